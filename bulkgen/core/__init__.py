@@ -1,0 +1,1 @@
+"""Rules and values. Nothing here does I/O or reads a clock."""

@@ -1,0 +1,34 @@
+"""Errors that end a command, each with a message that gives the cause and the way out."""
+
+from collections.abc import Iterable
+
+
+class BulkgenError(Exception):
+    """The base of every error that bulkgen raises on purpose."""
+
+
+class JobError(BulkgenError):
+    """The job, its options or its input are wrong. Nothing was sent."""
+
+
+class LockedError(BulkgenError):
+    """Another run holds this output."""
+
+
+class RunError(BulkgenError):
+    """The machine, the storage or the job's own code failed."""
+
+
+class RowError(Exception):
+    """One row cannot become a request. It fails alone."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or lists them when none is near."""
+    import difflib
+
+    by_lower = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6):
+        return f'Did you mean "{by_lower[near[0]]}"?'
+    names = list(by_lower.values())
+    return f"Choose from: {', '.join(names[:30])}{', …' if len(names) > 30 else ''}." if names else ""

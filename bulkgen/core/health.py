@@ -1,0 +1,96 @@
+"""Tells a provider that is down from rows that are bad."""
+
+import math
+import random
+
+OUTAGE_ROWS = 8
+ALL_FAILING_ROWS = 20
+# With the connect timeout, this keeps a dead address under 20 s.
+NEVER_REACHED_S = 7.0
+LONGEST_PROBE_GAP_S = 15.0
+LONGEST_BACKOFF_S = 30.0
+
+
+def backoff_s(failures: int) -> float:
+    return min(LONGEST_BACKOFF_S, 0.5 * 2.0 ** min(failures - 1, 16)) * random.uniform(0.5, 1.0)
+
+
+class Streak:
+    """Faults with no success between them. The attempts that it used are given back if it proves an outage."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.is_outage = False
+
+
+class Health:
+    def __init__(self, patience_s: float, has_answers: bool) -> None:
+        self._patience_s, self._has_answers = patience_s, has_answers
+        self._reached = False
+        self._failing_since: float | None = None
+        self._only_throttled = True
+        self._down_since: float | None = None
+        self._probes = 0
+        self._next_probe_at = 0.0
+        self._failure_code: str | None = None
+        self._same_failures = 0
+        self.streak = Streak()
+
+    @property
+    def down(self) -> bool:
+        return self._down_since is not None
+
+    def answered(self) -> None:
+        """The provider dealt with a request, whatever the fate of its row."""
+        self._reached = True
+        if self._failing_since is not None:
+            self._failing_since = self._down_since = None
+            self._only_throttled, self._probes, self.streak = True, 0, Streak()
+
+    def throttled(self, now: float) -> None:
+        self._reached, self._down_since = True, None
+        self._begin_failing(now)
+
+    def faulted(self, now: float, sent_at: float, *, reached: bool, new_row: bool) -> None:
+        """`new_row` is false for a row that has failed before, which says little about the provider."""
+        self._begin_failing(now if reached else sent_at)
+        self._only_throttled = False
+        self._reached |= reached
+        self.streak.rows += new_row
+        if not reached or (self._down_since is not None and sent_at > self._down_since):
+            self.streak.is_outage = True
+        if not self.down and (not reached or self.streak.rows >= OUTAGE_ROWS):
+            self._down_since = now
+            self._next_probe_at = now + 0.5
+
+    def _begin_failing(self, since: float) -> None:
+        if self._failing_since is None:
+            self._failing_since = since
+
+    def wait_s(self, now: float) -> float:
+        return max(0.0, self._next_probe_at - now) if self.down else 0.0
+
+    def sent(self, now: float) -> None:
+        if self.down:
+            self._probes += 1
+            self._next_probe_at = now + min(LONGEST_PROBE_GAP_S, 0.5 * 1.5 ** min(self._probes, 20))
+
+    def gives_up_at(self) -> float:
+        if self._failing_since is None:
+            return math.inf
+        return self._failing_since + (self._patience_s if self._reached else min(self._patience_s, NEVER_REACHED_S))
+
+    @property
+    def stop_reason(self) -> str:
+        return "quota" if self._only_throttled else "outage"
+
+    def row_ok(self) -> None:
+        self._has_answers = True
+
+    def row_failed(self, code: str) -> bool:
+        """Whether the job now looks as if every row would fail."""
+        if self._failure_code not in (None, code):
+            self._same_failures = -1
+        elif self._same_failures >= 0:
+            self._failure_code, self._same_failures = code, self._same_failures + 1
+        return not self._has_answers and self._same_failures >= ALL_FAILING_ROWS

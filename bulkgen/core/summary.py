@@ -1,0 +1,36 @@
+"""What a command reports: the fields of `--json`, and what the Python interface returns."""
+
+from dataclasses import dataclass, field
+
+EXIT_BY_STOP = {
+    **dict.fromkeys(("auth", "credit", "model", "endpoint", "billing_source", "all_failing"), 4),
+    **dict.fromkeys(("budget", "deadline", "quota", "outage"), 5),
+    "signal": 130,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Counts cover the whole output. Requests, tokens and cost cover this run, or for `status` all runs."""
+
+    rows: int
+    ok: int
+    failed: int
+    pending: int
+    skipped: int
+    stale: int
+    errors: dict[str, int]
+    error_examples: dict[str, dict[str, str]]
+    output: str
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cost_usd: float | None
+    estimated_requests: int
+    billing_sources: dict[str, int]
+    models: dict[str, int]
+    stopped: str | None = None
+    stop_message: str | None = None
+    exit_code: int = 0
+    seconds: float | None = None
+    pace: dict[str, float | str | None] = field(default_factory=dict)

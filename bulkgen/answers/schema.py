@@ -1,0 +1,131 @@
+"""A job's JSON Schema: finding the JSON in an answer, validating it, and putting the schema to a provider."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import jsonschema_rs
+
+from bulkgen.core.errors import JobError
+from bulkgen.core.profiles import Profile
+from bulkgen.core.records import Json
+from bulkgen.core.request import AnswerFormat
+from bulkgen.core.text import json_text, load_json, mend_all, shorten
+
+MOST_STARTS = 50
+MOST_PROBLEMS = 5
+FENCED = re.compile(r"```[a-zA-Z]*\s*(.*?)```", re.S)
+# What OpenAI's strict mode takes. Anything else is sent without it, and still validated here.
+STRICT_KEYWORDS = {
+    *("type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "$ref", "$defs"),
+    *("title", "description", "$schema", "pattern", "minItems", "maxItems", "minimum", "maximum"),
+}
+SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+DATA_KEYWORDS = ("enum", "const", "default", "examples")
+
+
+class Schema:
+    def __init__(self, path: Path) -> None:
+        try:
+            source = path.read_bytes()
+            self.document: Json = mend_all(json.loads(source))
+        except OSError as error:
+            raise JobError(f"The schema {path} cannot be read: {error.strerror}.") from None
+        except json.JSONDecodeError as error:
+            raise JobError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}.") from None
+        except (UnicodeError, RecursionError):
+            raise JobError(f"{path} is not JSON text. Save it as UTF-8.") from None
+        if not isinstance(self.document, dict):
+            raise JobError(f"{path}, line 1: a schema must be a JSON object.")
+        for part in subschemas(self.document):
+            if isinstance(target := part.get("$ref", part.get("$dynamicRef")), str) and not target.startswith("#"):
+                line = _line_of(source, [target])
+                raise JobError(f'{path}, line {line}: the remote $ref "{target}" is not fetched. Copy it under $defs.')
+        try:
+            self._validator = jsonschema_rs.validator_for(self.document, offline=True)
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            line = _line_of(source, getattr(error, "instance_path", []))
+            raise JobError(f"{path}, line {line}: invalid schema: {getattr(error, 'message', error)}") from None
+
+    def find(self, text: str) -> tuple[str, Any, str | None]:
+        """The JSON in the text, its value, and what is wrong with it. Fences and chatter around it are dropped."""
+        nearest: tuple[str, Any] | None = None
+        for candidate, value in _candidates(text):
+            if self._validator.is_valid(value):
+                return candidate, value, None
+            if nearest is None or len(candidate) > len(nearest[0]):
+                nearest = candidate, value
+        if nearest is None:
+            return text, None, "The answer is not JSON. Reply with JSON that fits the schema, and nothing else."
+        errors = islice(self._validator.iter_errors(nearest[1]), MOST_PROBLEMS)
+        found = (f"{'.'.join(map(str, each.instance_path)) or 'top level'}: {_brief(each.message)}" for each in errors)
+        return *nearest, f"The JSON does not fit the schema. {'; '.join(found)}."
+
+    def put_to(self, profile: Profile) -> AnswerFormat:
+        if profile.response_format == "schema":
+            wanted = {"name": "answer", "schema": self.document} | ({"strict": True} if self._is_strict() else {})
+            return AnswerFormat(None, {"type": "json_schema", "json_schema": wanted})
+        instruction = f"Reply with JSON that fits this JSON Schema, and nothing else:\n{json_text(self.document)}"
+        promises_object = profile.response_format == "object" and self.document.get("type") == "object"
+        return AnswerFormat(instruction, {"type": "json_object"} if promises_object else None)
+
+    def _is_strict(self) -> bool:
+        def meets_rules(part: Json) -> bool:
+            kinds = part.get("type", ())
+            closed = part.get("additionalProperties") is False
+            all_required = set(part.get("required", ())) == set(part.get("properties", ()))
+            described = bool(kinds) or "anyOf" in part or part.keys() == {"$ref"}
+            fits_kind = ("object" not in kinds or (closed and all_required)) and (
+                "array" not in kinds or "items" in part
+            )
+            return described and fits_kind and part.keys() <= STRICT_KEYWORDS
+
+        root = self.document
+        return root.get("type") == "object" and "anyOf" not in root and all(map(meets_rules, subschemas(root)))
+
+
+def subschemas(part: Any) -> Iterator[Json]:
+    if isinstance(part, list):
+        for each in part:
+            yield from subschemas(each)
+    elif isinstance(part, dict):
+        yield part
+        for key, value in part.items():
+            if key not in DATA_KEYWORDS:
+                yield from subschemas(list(value.values()) if key in SCHEMA_MAPS and isinstance(value, dict) else value)
+
+
+def _brief(message: str) -> str:
+    """A message quotes the value before it says what is wrong, so a long one loses its middle."""
+    return message if len(message) <= 240 else f"{shorten(message, 100)} {message[-120:]}"
+
+
+def _line_of(source: bytes, keys: list[Any]) -> int:
+    place = 0
+    for key in keys:
+        place = max(place, source.find(json_text(key).encode(), place)) if isinstance(key, str) else place
+    return source.count(b"\n", 0, place) + 1
+
+
+def _candidates(text: str) -> Iterator[tuple[str, Any]]:
+    for whole in (text.strip(), *(block.strip() for block in FENCED.findall(text))):
+        try:
+            value = load_json(whole)
+        except ValueError:
+            continue
+        yield whole, value
+        if len(whole) == len(text.strip()):
+            return
+    decoder, place = json.JSONDecoder(), 0
+    for _ in range(MOST_STARTS):
+        if (opening := re.compile(r"[{\[]").search(text, place)) is None:
+            return
+        try:
+            value, place = decoder.raw_decode(text, opening.start())
+            yield text[opening.start() : place], mend_all(value)
+        except (ValueError, RecursionError) as error:
+            # Past the fault, so that an object inside broken JSON is not taken for the answer.
+            place = max(opening.end(), getattr(error, "pos", len(text)))

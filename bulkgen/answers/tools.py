@@ -1,0 +1,89 @@
+"""Python functions as tools: described from their signatures, and called with checked arguments."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from bulkgen.answers.threads import Raised, Threads
+from bulkgen.answers.usercode import Loader, split_reference
+from bulkgen.core.errors import JobError, suggest
+from bulkgen.core.records import Json
+from bulkgen.core.text import json_text, mend
+
+MAX_RESULT_CHARACTERS = 1_000_000
+
+
+class Tool:
+    def __init__(self, reference: str, loader: Loader) -> None:
+        self.function = loader.function(reference)
+        file, self.name = split_reference(reference)
+        try:
+            self._arguments = _arguments_type(self.name, self.function)
+            (_,), parts = msgspec.json.schema_components([self._arguments], ref_template="#/$defs/{name}")
+        except (TypeError, NameError, ValueError) as error:
+            code = getattr(inspect.unwrap(self.function), "__code__", None)
+            where = f"{file}, line {code.co_firstlineno}" if code else file
+            raise JobError(f"{where}: {self.name} cannot be described to a model: {error}") from None
+        parameters = parts.pop(self._arguments.__name__)
+        del parameters["title"]
+        description = inspect.getdoc(self.function) or ""
+        function = {"name": self.name, "description": description, "parameters": parameters}
+        if parts:
+            parameters["$defs"] = parts
+        self.definition: Json = {"type": "function", "function": msgspec.to_builtins(function)}
+
+    def bound(self, arguments: object) -> Callable[[], Any]:
+        """Raises ValueError or a msgspec error where the arguments do not fit."""
+        text = arguments if isinstance(arguments, str) else json_text(arguments or {})
+        parsed = msgspec.json.decode(text.strip() or "{}", type=self._arguments, strict=False)
+        return partial(self.function, **msgspec.structs.asdict(parsed))
+
+
+def _arguments_type(name: str, function: Callable[..., Any]) -> Any:
+    hints = typing.get_type_hints(function, include_extras=True)
+    fields: list[Any] = []
+    for each in inspect.signature(function).parameters.values():
+        if each.kind is each.POSITIONAL_ONLY:
+            raise TypeError(f"its parameter {each.name} cannot be passed by name")
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            default = () if each.default is each.empty else (each.default,)
+            fields.append((each.name, hints.get(each.name, Any), *default))
+    return msgspec.defstruct(f"{name}_arguments", fields, kw_only=True, forbid_unknown_fields=True)
+
+
+class Toolbox:
+    def __init__(self, references: tuple[str, ...], loader: Loader, threads: Threads, timeout_s: float) -> None:
+        self._tools = {tool.name: tool for tool in (Tool(reference, loader) for reference in references)}
+        if len(self._tools) < len(references):
+            raise JobError("Two tools have the same name. Rename one of them.")
+        self._threads, self._timeout_s = threads, timeout_s
+        self.definitions = [tool.definition for tool in self._tools.values()]
+
+    async def call(self, function: Json) -> str:
+        """The tool's result. Whatever goes wrong is a result too, for the model to act on."""
+        name = str(function.get("name"))
+        if name not in self._tools:
+            return _error(f'There is no tool "{name}". {suggest(name, self._tools)}')
+        try:
+            bound = self._tools[name].bound(function.get("arguments"))
+        except (ValueError, msgspec.MsgspecError, RecursionError) as problem:
+            return _error(f"The arguments are invalid: {problem}")
+        try:
+            result = await self._threads.call(bound, self._timeout_s)
+        except TimeoutError:
+            return _error(f"{name} timed out after {self._timeout_s:g} s.")
+        if isinstance(result, Raised):
+            return _error(f"{type(result.error).__name__}: {result.error}")
+        try:
+            text = mend(result) if isinstance(result, str) else msgspec.json.encode(result, enc_hook=str).decode()
+        except (TypeError, ValueError, RecursionError) as problem:
+            return _error(f"The result cannot be written as JSON: {problem}")
+        return text if len(text) <= MAX_RESULT_CHARACTERS else _error("The result is too long to send.")
+
+
+def _error(message: str) -> str:
+    return json_text({"error": mend(message)})

@@ -1,0 +1,69 @@
+"""Loads the functions that a job names, and says where in the user's own file a fault lies."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from hashlib import blake2b
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from bulkgen.core.errors import JobError, suggest
+
+
+def split_reference(reference: str) -> tuple[Path, str]:
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise JobError(f'"{reference}" must name a Python file and a function in it, such as "stock.py:check_stock".')
+    return Path(file), name
+
+
+def source_digest(reference: str) -> str:
+    file, name = split_reference(reference)
+    return blake2b(file.read_bytes() + name.encode(), digest_size=8).hexdigest()
+
+
+class Loader:
+    """Runs each file once, however many functions come from it."""
+
+    def __init__(self) -> None:
+        self._modules: dict[Path, ModuleType] = {}
+
+    def function(self, reference: str) -> Callable[..., Any]:
+        file, name = split_reference(reference)
+        if file not in self._modules:
+            self._modules[file] = _run_file(file)
+        module = self._modules[file]
+        function: Callable[..., Any] | None = getattr(module, name, None)
+        if not callable(function):
+            own = [key for key, each in vars(module).items() if getattr(each, "__module__", None) == module.__name__]
+            raise JobError(f'{file} has no function "{name}". {suggest(name, own)}')
+        return function
+
+
+def _run_file(file: Path) -> ModuleType:
+    if not file.is_file():
+        raise JobError(f"The Python file {file} does not exist. Its path is relative to the job file.")
+    name = f"bulkgen_job_{file.stem}_{blake2b(bytes(file.resolve()), digest_size=4).hexdigest()}"
+    spec = importlib.util.spec_from_file_location(name, file.resolve())
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if (folder := str(file.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # for the file's neighbours; last, so that none hides a library
+    try:
+        # From source: Python's cache would miss an edit of the same size within the same second.
+        exec(compile(file.read_bytes(), file.resolve(), "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise JobError(f"Cannot load {describe(error, file)}") from error
+    return module
+
+
+def describe(error: BaseException, file: Path) -> str:
+    """The error, at the last line of the user's file that it passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file.resolve()]
+    line, said = frames[-1].lineno if frames else None, str(error)
+    if isinstance(error, SyntaxError) and not frames:
+        line, said = error.lineno, error.msg
+    code = f"\n    {frames[-1].line}" if frames and frames[-1].line else ""
+    return f"{file}{f', line {line}' if line else ''}: {type(error).__name__}: {said}{code}"

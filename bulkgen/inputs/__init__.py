@@ -1,0 +1,1 @@
+"""Input formats, each read as a stream of row batches."""

@@ -1,0 +1,1 @@
+"""What bulkgen keeps: the journal, the output, exports and the lock."""

@@ -1,0 +1,58 @@
+"""Reads ids, waits and limits from a reply's headers. All are hints, so one that makes no sense is passed over."""
+
+from collections.abc import Mapping
+from datetime import UTC
+from email.utils import parsedate_to_datetime
+
+from bulkgen.core import values
+from bulkgen.core.records import Allowance, Reply
+from bulkgen.core.text import mend
+
+REQUEST_ID_HEADERS = (
+    *("x-syntic-request-id", "x-request-id", "request-id", "apim-request-id"),
+    *("x-generation-id", "x-ds-trace-id", "mistral-correlation-id"),
+)
+
+
+def read_headers(headers: Mapping[str, str], reply: Reply, now: float) -> None:
+    for name in REQUEST_ID_HEADERS:
+        if request_id := headers.get(name):
+            reply.request_id = mend(request_id)
+            break
+    if source := headers.get("x-syntic-billing-source"):
+        reply.billing_source = mend(source)
+    reply.downgraded = "x-syntic-model-downgraded" in headers
+    if "retry-after" in headers or "retry-after-ms" in headers:
+        reply.retry_after_s = retry_after_s(headers, now)
+    if "x-ratelimit-remaining-requests" in headers:
+        reply.requests_left = _allowance(headers, "requests", now)
+    if "x-ratelimit-remaining-tokens" in headers:
+        reply.tokens_left = _allowance(headers, "tokens", now)
+
+
+def _figure(text: str | None) -> float | None:
+    try:
+        return values.duration(text)
+    except ValueError:
+        return None
+
+
+def retry_after_s(headers: Mapping[str, str], now: float) -> float | None:
+    if (milliseconds := _figure(headers.get("retry-after-ms"))) is not None:
+        return milliseconds / 1000
+    if (seconds := _figure(text := headers.get("retry-after", ""))) is not None:
+        return seconds
+    try:
+        moment = parsedate_to_datetime(text)
+        return max(0.0, moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() - now)
+    except (ValueError, OverflowError):
+        return None
+
+
+def _allowance(headers: Mapping[str, str], what: str, now: float) -> Allowance | None:
+    limit, remaining, reset = (_figure(headers.get(f"x-ratelimit-{n}-{what}")) for n in ("limit", "remaining", "reset"))
+    if remaining is None or reset is None:
+        return None
+    if reset > 1e9:  # a moment, in milliseconds or seconds since the epoch
+        reset = max(0.0, (reset / 1000 if reset > 1e12 else reset) - now)
+    return Allowance(limit, remaining, reset)

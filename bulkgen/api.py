@@ -1,0 +1,71 @@
+"""Running a job from Python. The job gets a thread and an event loop of its own, and leaves the host's alone."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from bulkgen.core.summary import Summary
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from bulkgen.engine.events import Interrupts
+
+
+def run(target: str | os.PathLike[str], **options: Any) -> Summary:
+    """Do what `bulkgen run` does. `options` are the job's keys and limits, `max_tokens`, `params` and `prices`.
+
+    Ctrl-C waits for replies in flight and writes the output before it raises. A second stops waiting.
+    """
+    from concurrent.futures import wait
+
+    outcome, interrupts = _start(target, options)
+    while not outcome.done():
+        try:
+            wait([outcome], timeout=0.5)
+        except KeyboardInterrupt:
+            interrupts.add()
+    if interrupts.count:
+        raise KeyboardInterrupt
+    return outcome.result()
+
+
+async def arun(target: str | os.PathLike[str], **options: Any) -> Summary:
+    """`run`, to be awaited. Cancelling it stops the job as a signal would, and then raises CancelledError."""
+    import asyncio
+
+    started, interrupts = _start(target, options)
+    outcome, cancelled = asyncio.wrap_future(started), None
+    while not outcome.done():
+        try:
+            await asyncio.wait([outcome])
+        except asyncio.CancelledError as error:
+            cancelled = error
+            interrupts.add()
+    if cancelled:
+        raise cancelled from outcome.exception()
+    return outcome.result()
+
+
+def _start(target: str | os.PathLike[str], options: dict[str, Any]) -> tuple["Future[Summary]", "Interrupts"]:
+    import logging
+    from concurrent.futures import ThreadPoolExecutor
+
+    from bulkgen.engine.events import Interrupts, Observer
+
+    class Logged(Observer):
+        def warn(self, message: str) -> None:
+            logging.getLogger("bulkgen").warning("%s", message)
+
+        def retrying(self, message: str) -> None:
+            logging.getLogger("bulkgen").info("%s", message)
+
+    def work() -> Summary:
+        from bulkgen.engine.loading import load_job
+        from bulkgen.engine.running import Runner
+
+        return Runner(load_job(os.fspath(target), options), Logged(), interrupts).run()
+
+    interrupts, thread = Interrupts(), ThreadPoolExecutor(1, "bulkgen")
+    outcome = thread.submit(work)
+    thread.shutdown(wait=False)
+    return outcome, interrupts

@@ -1,0 +1,211 @@
+"""The commands. Each imports what it needs only when it runs, which keeps `--help` quick."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bulkgen.cli import options
+from bulkgen.cli.console import Console
+
+if TYPE_CHECKING:
+    from bulkgen.core.decide import Retry
+
+target = click.argument("target", type=click.Path())
+where = click.argument("where", type=click.Path())
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+class InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=InOrder,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=_examples("bulkgen init products.csv > job.toml", "bulkgen preview job.toml", "bulkgen run job.toml"),
+)
+@click.version_option(package_name="bulkgen", message="%(prog)s %(version)s")
+def bulkgen() -> None:
+    """Send a file of prompts to an LLM, and pay for each answer once.
+
+    TARGET is a job file (.toml), or an input file with flags. WHERE is a job file or an output file.
+    """
+
+
+@bulkgen.command(epilog=_examples("bulkgen init products.csv > job.toml"))
+@click.argument("source", metavar="INPUT", type=click.Path())
+@options.setting("encoding")
+@options.setting("delimiter")
+@options.setting("sheet")
+@click.pass_obj
+def init(console: Console, source: str, **flags: str | None) -> None:
+    """Print a job file made from an input's columns."""
+    from bulkgen.engine.loading import load_job
+    from bulkgen.engine.sampling import sample_input
+    from bulkgen.inputs.batch import Layout
+    from bulkgen.views.starter import starter_job
+
+    job = load_job(source, flags)
+    layout = Layout(job.encoding, job.delimiter, job.sheet)
+    click.echo(starter_job(job.input, sample_input(job.input, layout), layout).encode())
+
+
+@bulkgen.command(epilog=_examples("bulkgen plan job.toml"))
+@target
+@options.as_json
+@options.job_flags
+@click.pass_obj
+def plan(console: Console, /, target: str, as_json: bool, **flags: Any) -> None:
+    """Say what a run would send and cost. Sends nothing."""
+    from bulkgen.engine import inquiry
+    from bulkgen.views.rows import print_plan
+
+    with console.watching(as_json=as_json) as view:
+        planned = inquiry.plan(options.job_from(target, flags), view)
+    console.print_json(planned) if as_json else print_plan(console.out, planned)
+
+
+@bulkgen.command(epilog=_examples("bulkgen preview job.toml -n 5"))
+@target
+@click.option("-n", "count", type=click.IntRange(1, 1000), default=3, metavar="N", help="Rows to answer. [3]")
+@options.verbose
+@options.job_flags
+@click.pass_obj
+def preview(console: Console, /, target: str, count: int, verbose: bool, **flags: Any) -> int:
+    """Answer a few rows, and project the cost of the rest."""
+    interrupts = console.interrupts()
+    from bulkgen.engine.running import Runner
+    from bulkgen.views.rows import print_preview
+
+    with console.watching(verbose=verbose) as view:
+        previewed = Runner(options.job_from(target, flags), view, interrupts).preview(count)
+    print_preview(console.out, previewed)
+    if previewed.stop:
+        console.stopped(*previewed.stop)
+    return console.signal_code or previewed.exit_code
+
+
+@bulkgen.command(
+    epilog=_examples("bulkgen run job.toml", 'bulkgen run prompts.jsonl --provider syntic --model "Amara S1.2"')
+)
+@target
+@options.as_json
+@options.quiet
+@options.verbose
+@options.job_flags
+@click.pass_obj
+def run(console: Console, /, target: str, **flags: Any) -> int:
+    """Send what is missing, and write the output. Also resumes."""
+    return _run(console, target, None, **flags)
+
+
+@bulkgen.command(epilog=_examples("bulkgen retry job.toml --code truncated --max-tokens 800"))
+@target
+@click.option("--code", "codes", multiple=True, metavar="CODE", help="Only rows that failed so. Repeats.")
+@click.option("--row", "ids", multiple=True, metavar="ID", help="This row, even if it is ok. Repeats.")
+@options.as_json
+@options.quiet
+@options.verbose
+@options.job_flags
+@click.pass_obj
+def retry(console: Console, /, target: str, codes: tuple[str, ...], ids: tuple[str, ...], **flags: Any) -> int:
+    """Send failed rows again."""
+    from bulkgen.core.decide import Retry
+
+    return _run(console, target, Retry(frozenset(codes), frozenset(ids)), **flags)
+
+
+def _run(
+    console: Console, target: str, retry: "Retry | None", /, as_json: bool, quiet: bool, verbose: bool, **flags: Any
+) -> int:
+    interrupts = console.interrupts()
+    from dataclasses import replace
+
+    from bulkgen.engine.running import Runner
+    from bulkgen.views.summary import print_summary
+
+    with console.watching(as_json=as_json, quiet=quiet, verbose=verbose) as view:
+        summary = Runner(options.job_from(target, flags), view, interrupts).run(retry)
+    code = console.signal_code if summary.stopped == "signal" else summary.exit_code
+    if code:
+        view.release()
+    if as_json:
+        console.print_json(replace(summary, exit_code=code))
+    elif code or not quiet:
+        print_summary(console.out, summary, target)
+    if summary.stopped:
+        console.stopped(summary.stopped, summary.stop_message or "")
+    return code
+
+
+@bulkgen.command(epilog=_examples("bulkgen status job.toml"))
+@where
+@options.as_json
+@click.pass_obj
+def status(console: Console, where: str, as_json: bool) -> None:
+    """Show counts, spend and errors. Works during a run."""
+    from dataclasses import asdict
+
+    from bulkgen.engine import inquiry
+    from bulkgen.views.summary import print_summary
+
+    with console.watching(as_json=as_json) as view:
+        summary, running = inquiry.status(where, view)
+    if as_json:
+        of_one_run = ("stopped", "stop_message", "exit_code", "seconds", "pace")
+        console.print_json({k: v for k, v in asdict(summary).items() if k not in of_one_run} | {"running": running})
+        return
+    print_summary(console.out, summary, where)
+    if running:
+        console.out.field("Running", "A run holds this output now.")
+
+
+@bulkgen.command(epilog=_examples("bulkgen show job.toml LAV-2L"))
+@where
+@click.argument("row_id", metavar="ID")
+@options.as_json
+@click.pass_obj
+def show(console: Console, where: str, row_id: str, as_json: bool) -> None:
+    """Show one row's conversation and every attempt."""
+    from bulkgen.engine import inquiry
+    from bulkgen.views.rows import print_row
+
+    with console.watching(as_json=as_json) as view:
+        row = inquiry.show(where, row_id, view)
+    console.print_json(row) if as_json else print_row(console.out, row)
+
+
+@bulkgen.command(
+    epilog=_examples(
+        "bulkgen export job.toml new.csv --since 24h --columns sku,content",
+        "bulkgen export job.toml ledger.xlsx --attempts",
+    )
+)
+@where
+@click.argument("file", type=click.Path())
+@click.option(
+    "--status",
+    "statuses",
+    multiple=True,
+    type=click.Choice(["ok", "failed", "pending", "skipped"], case_sensitive=False),
+    help="Only rows with this status. Repeats.",
+)
+@click.option("--since", metavar="TIME", help="Only rows changed since a date, a time or an age such as 24h.")
+@click.option("--columns", metavar="A,B", help="Only these columns, in this order.")
+@click.option("--attempts", is_flag=True, help="Write the ledger: a row for each attempt.")
+@click.option("--raw", is_flag=True, help="Leave CSV cells unescaped, for a program.")
+@options.quiet
+@click.pass_obj
+def export(console: Console, where: str, file: str, quiet: bool, **selection: Any) -> None:
+    """Write results as .csv, .xlsx, .jsonl or .parquet."""
+    from bulkgen.core.text import count_of
+    from bulkgen.engine import exporting
+
+    with console.watching(quiet=quiet) as view:
+        rows = exporting.export(where, file, exporting.Selection(**selection), view)
+    if not quiet:
+        console.out.say(f"Wrote {count_of(rows, 'attempt' if selection['attempts'] else 'row')} to {file}")

@@ -1,0 +1,69 @@
+"""A command's ties to the process: its streams and its signals."""
+
+import io
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING
+
+from bulkgen.views.terminal import Screen
+
+if TYPE_CHECKING:
+    from bulkgen.engine.events import Interrupts
+    from bulkgen.views.progress import ProgressView
+
+
+class Console:
+    def __init__(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        self.out, self.err = Screen(sys.stdout), Screen(sys.stderr)
+        self.as_json = False
+        self.signal_code = 0
+        self._view: ProgressView | None = None
+
+    @contextmanager
+    def watching(
+        self, *, as_json: bool = False, quiet: bool = False, verbose: bool = False
+    ) -> Iterator["ProgressView"]:
+        from bulkgen.views.progress import ProgressView
+
+        self.as_json, self._view = as_json, ProgressView(self.err, quiet=quiet, verbose=verbose)
+        try:
+            with redirect_stdout(sys.stderr):  # what a tool prints must not land in the summary
+                yield self._view
+        finally:
+            self._view.close()
+
+    def interrupts(self) -> "Interrupts":
+        from bulkgen.engine.events import Interrupts
+
+        interrupts = Interrupts()
+
+        def on_signal(number: int, _: object) -> None:
+            self.signal_code = self.signal_code or 128 + number
+            interrupts.add()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, on_signal)
+        return interrupts
+
+    def print_json(self, value: object) -> None:
+        import json
+
+        import msgspec
+
+        print(json.dumps(msgspec.to_builtins(value)), file=self.out.stream)
+
+    def stopped(self, reason: str, message: str) -> None:
+        self.err.say(message, label=f"stopped ({reason}): ", colour="red")
+
+    def fail(self, message: str, code: int) -> int:
+        if self._view:
+            self._view.release()
+        self.err.say(message, label="error: ", colour="red")
+        if self.as_json:
+            self.print_json({"error": message, "exit_code": code, "stopped": "signal" if self.signal_code else None})
+        return code

@@ -1,0 +1,45 @@
+"""The entry point, and the one map from errors to exit codes."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+
+import click
+
+from bulkgen.cli.commands import bulkgen
+from bulkgen.cli.console import Console
+from bulkgen.core.errors import BulkgenError, JobError, LockedError
+
+EXIT_BY_ERROR = {JobError: 2, LockedError: 6}
+
+
+def main() -> None:
+    # Rows make no cycles, so frequent collection only costs time. It is set here, and never for a host program.
+    gc.set_threshold(100_000, 20, 100)
+    # Arrow's own allocator keeps tens of megabytes that it has freed.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    console = Console()
+    code = _outcome(console)
+    with suppress(OSError):
+        sys.stdout.flush()
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+        os._exit(code)  # a thread that a tool left behind must not keep the process alive
+    gc.freeze()  # spares the last collection
+    sys.exit(code)
+
+
+def _outcome(console: Console) -> int:
+    try:
+        return int(bulkgen.main(prog_name="bulkgen", obj=console, standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return 128 + signal.SIGINT
+    except BulkgenError as error:
+        return console.fail(str(error), console.signal_code or EXIT_BY_ERROR.get(type(error), 1))
+    except OSError as error:
+        return console.fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", 1)

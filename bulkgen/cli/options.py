@@ -1,0 +1,52 @@
+"""Flags made from the job's settings."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from bulkgen.core import values
+from bulkgen.core.errors import JobError
+from bulkgen.core.job import SETTINGS, Job
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+quiet = click.option("-q", "--quiet", is_flag=True, help="Print nothing unless the exit code is not 0.")
+verbose = click.option("-v", "--verbose", is_flag=True, help="Log each retry with its request id.")
+
+
+def setting(name: str) -> Callable[[Function], Function]:
+    each, flag, default = SETTINGS[name], "--" + name.replace("_", "-"), getattr(Job, name)
+    if each.parse is values.boolean:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=each.help)
+    short = ["-o"] if name == "output" else []
+    kind = click.Path() if each.parse is values.path else None
+    told = f"{each.help} [{default}]" if default else each.help
+    return click.option(*short, flag, metavar=each.metavar, type=kind, multiple=each.parse is values.texts, help=told)
+
+
+def job_flags(function: Function) -> Function:
+    function = click.option("--param", multiple=True, metavar="KEY=VALUE", help="A chat field. Repeats.")(function)
+    function = click.option("--max-tokens", metavar="N", help="Longest answer.")(function)
+    for name in reversed(SETTINGS):
+        function = setting(name)(function)
+    return function
+
+
+def job_from(target: str, flags: dict[str, Any]) -> Job:
+    from bulkgen.engine.loading import load_job
+
+    params = dict(map(_param, flags.pop("param")))
+    return load_job(target, {name: value for name, value in flags.items() if value != ()} | {"params": params})
+
+
+def _param(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise JobError(f'--param takes KEY=VALUE, such as temperature=0.2, not "{text}".')
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value

@@ -1,0 +1,118 @@
+"""Makes each attempt's record, before it is sent and after, and keeps the books and the budget by it."""
+
+from msgspec import structs
+
+from bulkgen.core.job import Job
+from bulkgen.core.money import (
+    ASSUMED_COMPLETION_TOKENS,
+    BYTES_PER_TOKEN,
+    Books,
+    Budget,
+    Reservation,
+    cost_of,
+    likely_prompt_tokens,
+    worst_prompt_tokens,
+)
+from bulkgen.core.profiles import Profile
+from bulkgen.core.records import Attempt, Reply, Usage
+from bulkgen.engine.prices import Prices
+from bulkgen.engine.ticket import Ticket
+from bulkgen.store.recorder import Recorder
+
+SMOOTHING = 0.1
+
+
+class Accounts:
+    def __init__(self, job: Job, profile: Profile, recorder: Recorder, earlier: Books) -> None:
+        self.books = Books()
+        self.budget = None if job.budget is job.token_budget is None else Budget(job, earlier, self.books)
+        self._recorder, self._prices = recorder, Prices(job, profile)
+        self._completion_tokens: float | None = None
+        self._usd_per_token: float | None = None
+        if earlier.cost_usd and profile.reports_cost:
+            self._usd_per_token = earlier.cost_usd / max(1, earlier.prompt_tokens + earlier.completion_tokens)
+
+    def likely_usage(self, ticket: Ticket) -> Usage:
+        prompt, most = likely_prompt_tokens(ticket.size, ticket.images), ticket.request.max_tokens
+        completion = round(self._completion_tokens or most or ASSUMED_COMPLETION_TOKENS)
+        completion = min(completion, most) if most else completion
+        return Usage(prompt, completion, prompt + completion)
+
+    def reservation(self, ticket: Ticket) -> Reservation | None:
+        if self.budget is None:
+            return None
+        request, prompt = ticket.request, worst_prompt_tokens(ticket.size, ticket.images)
+        choices = request.params.get("n")
+        most = request.max_tokens and request.max_tokens * (choices if isinstance(choices, int) else 1)
+        return self.budget.reservation(prompt, most, self._prices.of(request.model, prompt))
+
+    def open(self, ticket: Ticket, likely: Usage, reservation: Reservation | None, now: float) -> Attempt:
+        """Record the attempt as an interrupted one, which is what it is if we never hear of it again."""
+        recorder, model = self._recorder, ticket.request.model
+        attempt = Attempt(recorder.next_attempt, recorder.run, ticket.id, now, model, likely, "interrupted", True)
+        if self._prices.any or self._usd_per_token:
+            self._price(attempt, None, fell_back=False)
+        if self.budget and reservation:
+            self.budget.reserve(reservation)
+            attempt.held_usd, attempt.held_tokens = reservation.usd, reservation.tokens
+        recorder.opened(ticket.number, attempt)
+        return attempt
+
+    def close(self, ticket: Ticket, opening: Attempt, reply: Reply, *, fell_back: bool) -> Attempt:
+        fault, usage = reply.fault, reply.usage
+        attempt = Attempt(
+            *(opening.number, opening.run, opening.row_id, opening.started_at, opening.model_requested),
+            *(usage or Usage(), fault and fault.code, False, None, 0.0, 0, round(reply.latency_s * 1000)),
+            *(reply.http_status, reply.request_id, reply.completion_id, reply.model, reply.billing_source),
+            *(reply.finish_reason, reply.text, reply.reasoning, reply.message, fault and fault.message, ticket.talk),
+        )
+        if usage:
+            self._learn(usage)
+        elif reply.maybe_billed:
+            attempt.usage, attempt.usage_estimated = _guessed(opening.usage, reply), True
+        if attempt.usage.cost_usd is not None:
+            attempt.cost_source = "provider"
+        elif self._prices.any or self._usd_per_token:
+            self._price(attempt, reply.model, fell_back=fell_back)
+        if self.budget:
+            self._settle(self.budget, ticket, opening, attempt, billed=bool(usage or reply.maybe_billed or not fault))
+        self.books.record(attempt)
+        return attempt
+
+    def _learn(self, usage: Usage) -> None:
+        if completion := usage.completion_tokens:
+            known = self._completion_tokens or completion
+            self._completion_tokens = known + (completion - known) * SMOOTHING
+        if usage.cost_usd and usage.total_tokens:
+            self._usd_per_token = usage.cost_usd / usage.total_tokens
+
+    def _price(self, attempt: Attempt, served: str | None, *, fell_back: bool) -> None:
+        usage = attempt.usage
+        price = self._prices.of_reply(
+            attempt.model_requested or "", served, usage.prompt_tokens or 0, fell_back=fell_back
+        )
+        if price:
+            usage.cost_usd = cost_of(usage, price)
+        elif attempt.usage_estimated and self._usd_per_token:
+            usage.cost_usd = self._usd_per_token * (usage.total_tokens or 0)
+        attempt.cost_source = None if usage.cost_usd is None else "prices"
+
+    def _settle(self, budget: Budget, ticket: Ticket, opening: Attempt, attempt: Attempt, *, billed: bool) -> None:
+        unforeseen = (attempt.usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images)
+        budget.release(Reservation(opening.held_usd, opening.held_tokens), unforeseen)
+        if billed and (attempt.usage_estimated or attempt.usage.cost_usd is None):
+            attempt.held_usd = opening.held_usd
+        if billed and (attempt.usage_estimated or attempt.usage.total_tokens is None):
+            attempt.held_tokens = opening.held_tokens
+
+
+def _guessed(likely: Usage, reply: Reply) -> Usage:
+    """A broken reply is billed for what was written, of which we may have seen only the start."""
+    seen = len(reply.text or "") + len(reply.reasoning or "")
+    completion = (
+        seen // BYTES_PER_TOKEN + 1
+        if reply.finish_reason
+        else max(seen // BYTES_PER_TOKEN, likely.completion_tokens or 0)
+    )
+    total = (likely.prompt_tokens or 0) + completion
+    return structs.replace(likely, completion_tokens=completion, total_tokens=total, cost_usd=None)

@@ -1,0 +1,72 @@
+"""The rows that wait to be sent: fresh ones from the spool, and those that come round again."""
+
+import heapq
+import math
+from itertools import count
+
+from msgspec import structs
+
+from bulkgen.core.decide import DONE
+from bulkgen.core.profiles import Profile
+from bulkgen.core.records import Json
+from bulkgen.core.request import decode_request, measure, wire_body, with_fields
+from bulkgen.core.text import encode_json
+from bulkgen.engine.survey import Survey
+from bulkgen.engine.ticket import Ticket
+from bulkgen.store.journal import Journal
+from bulkgen.store.spool import Queued
+
+# No fresh row is drawn while this many wait, which bounds memory.
+MOST_WAITING = 4096
+
+
+class Backlog:
+    def __init__(self, survey: Survey, journal: Journal, profile: Profile, overrides: Json | None) -> None:
+        """`overrides` are the chat fields of a retry, and None in any other run."""
+        self._journal, self._profile, self._overrides = journal, profile, overrides
+        self._images = survey.kit.images if survey.job.images else None
+        self._format = survey.kit.schema.put_to(profile) if survey.kit.schema else None
+        self._queue = survey.spool.queue()
+        self._fresh: Queued | None = next(self._queue, None)
+        self._waiting: list[tuple[float, int, Ticket]] = []
+        self._order = count()
+
+    def __bool__(self) -> bool:
+        return bool(self._fresh or self._waiting)
+
+    @property
+    def next_due(self) -> float:
+        return self._waiting[0][0] if self._waiting else math.inf
+
+    def put(self, ticket: Ticket, due: float) -> None:
+        ticket.body = b""
+        heapq.heappush(self._waiting, (due, next(self._order), ticket))
+
+    def take(self, now: float, *, fresh_first: bool, fresh_allowed: bool) -> Ticket | None:
+        fresh = self._fresh if fresh_allowed and len(self._waiting) < MOST_WAITING else None
+        if self._waiting and self._waiting[0][0] <= now and not (fresh and fresh_first):
+            return heapq.heappop(self._waiting)[2]
+        if fresh is None:
+            return None
+        self._fresh = next(self._queue, None)
+        return self._ticket(fresh)
+
+    def _ticket(self, queued: Queued) -> Ticket:
+        request = decode_request(queued.body)
+        ticket = Ticket(queued.request, queued.id, request, request.max_tokens, queued.data, queued.code is not None)
+        if self._overrides:
+            ticket.request = with_fields(request, self._overrides)
+        # A retry of a failure that stood, or of a good answer, is asked afresh. All else goes on from its last turn.
+        if queued.turn and not (self._overrides is not None and (queued.rules or queued.fate == DONE)):
+            reply = ticket.reply = self._journal.attempt(queued.turn)
+            if reply.talk and (queued.code == "invalid_output" or queued.turn == queued.answer):
+                reply.talk = structs.replace(reply.talk, repairs=0)
+        return ticket
+
+    def prepare(self, ticket: Ticket) -> None:
+        """Give the ticket the bytes to send. Raises RowError."""
+        body = wire_body(ticket.request, ticket.talk.messages if ticket.talk else [], self._profile, self._format)
+        if self._images:
+            body["messages"] = self._images.inlined(body["messages"])
+        ticket.body = encode_json(body)
+        ticket.size, ticket.images = measure(body) if b'"image_url"' in ticket.body else (len(ticket.body), 0)

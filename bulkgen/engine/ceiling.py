@@ -1,0 +1,47 @@
+"""The user's `rpm` or `tpm`, paced evenly."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiolimiter import AsyncLimiter
+
+SLICE_S = 0.02
+MOST_CREDIT_S = 0.5
+
+
+class Ceiling:
+    """A request is charged as it leaves, and the next waits until the limiter has let that amount through.
+
+    The limiter holds only an instant's allowance and is fed in slices. So it has no opening burst, takes a request
+    of any size, and an estimate can be settled afterwards by changing what is owed.
+    """
+
+    def __init__(self, name: str, per_minute: float, wake: Callable[[], None]) -> None:
+        self.name, self._wake = name, wake
+        self._slice = per_minute / 60 * SLICE_S
+        self._limiter = AsyncLimiter(2 * self._slice, 2 * SLICE_S)
+        self._owed = 0.0
+        self._paying: asyncio.Task[None] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._owed < self._slice
+
+    def charge(self, amount: float) -> None:
+        """A negative amount is a refund."""
+        self._owed = max(self._owed + amount, -self._slice * MOST_CREDIT_S / SLICE_S)
+        if self._owed > 0 and self._paying is None:
+            self._paying = asyncio.create_task(self._pay())
+
+    async def _pay(self) -> None:
+        while self._owed > 0:
+            part = min(self._owed, self._slice)
+            await self._limiter.acquire(part)
+            self._owed -= part
+            if self.is_open:
+                self._wake()
+        self._paying = None
+
+    def close(self) -> None:
+        if self._paying:
+            self._paying.cancel()

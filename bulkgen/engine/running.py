@@ -1,0 +1,124 @@
+"""The commands that send: run, retry and preview."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bulkgen.core.decide import Retry
+from bulkgen.core.errors import JobError
+from bulkgen.core.job import Job
+from bulkgen.core.money import Books
+from bulkgen.core.profiles import profile_for
+from bulkgen.core.records import Attempt, Json
+from bulkgen.core.summary import EXIT_BY_STOP, Summary
+from bulkgen.engine import stops
+from bulkgen.engine.checks import check_job, read_key
+from bulkgen.engine.estimate import Estimate, estimate
+from bulkgen.engine.events import Interrupts, Observer
+from bulkgen.engine.guard import objection
+from bulkgen.engine.inquiry import summarise
+from bulkgen.engine.publish import publish
+from bulkgen.engine.sending import Sending, Sent, deadline_of
+from bulkgen.engine.session import Session, writing
+from bulkgen.engine.survey import Survey, surveying
+from bulkgen.inputs.source import format_of
+from bulkgen.store.place import is_remote
+
+
+@dataclass
+class Previewed:
+    id: str
+    answer: Attempt | None
+    error: str | None
+    fields: Any = None
+
+
+@dataclass
+class Preview:
+    rows: list[Previewed]
+    books: Books
+    stop: stops.Stop | None
+    left_to_send: int
+    estimate: Estimate
+    exit_code: int
+
+
+class Runner:
+    def __init__(self, job: Job, observer: Observer, interrupts: Interrupts) -> None:
+        self._job, self._observer, self._interrupts = job, observer, interrupts
+        self._started, self._deadline_at = time.monotonic(), deadline_of(job.deadline)
+        if not is_remote(job.input):
+            format_of(Path(job.input))
+        self._profile = profile_for(job)
+        self._key = read_key(self._profile)
+        self._overrides: Json | None = None
+
+    def run(self, retry: Retry | None = None) -> Summary:
+        with self._surveyed(retry) as (session, survey):
+            if problem := objection(survey, session):
+                raise JobError(problem)
+            journal = session.journal
+            with journal.transaction():
+                self._register(session, survey, only_sent=False)
+                survey.spool.adopt(survey.recipe.name)
+                journal.remember("forced", survey.job.forced)
+            sent = self._send(session, survey, "retry" if retry else "run", survey.counts.to_send)
+            publish(survey, session.place)
+            summary = summarise(session, sent.books)
+        stop = stops.SIGNAL if self._interrupts.count else sent.stop
+        too_many = summary.failed > self._job.max_failed.of(summary.rows)
+        return replace(
+            summary,
+            stopped=stop and stop.reason,
+            stop_message=stop and stop.message,
+            exit_code=EXIT_BY_STOP[stop.reason] if stop else 3 * too_many,
+            seconds=round(time.monotonic() - self._started, 3),
+            pace=sent.pace,
+        )
+
+    def preview(self, count: int) -> Preview:
+        with self._surveyed(None) as (session, survey):
+            spool, journal = survey.spool, session.journal
+            positions = spool.spread(count)
+            with journal.transaction():
+                queued, were_due = spool.send_only(positions)
+                self._register(session, survey, only_sent=True)
+            sent = self._send(session, survey, "preview", queued)
+            rows = []
+            for row_id, number, code, message in map(spool.result_at, positions):
+                answer = journal.attempt(number) if number else None
+                fields = survey.kit.schema.find(answer.text or "")[1] if answer and survey.kit.schema else None
+                rows.append(Previewed(row_id, answer, None if answer or not code else f"{code}: {message}", fields))
+            left = max(0, survey.counts.to_send - (0 if sent.stop else were_due))
+            exit_code = EXIT_BY_STOP[sent.stop.reason] if sent.stop else 3 * any(row.error for row in rows)
+            return Preview(rows, sent.books, sent.stop, left, estimate(survey, journal, left), exit_code)
+
+    @contextmanager
+    def _surveyed(self, retry: Retry | None) -> Iterator[tuple[Session, Survey]]:
+        job = self._job
+        with writing(job, self._observer) as session:
+            if retry:
+                # Rows keep the identity that the last run's flags gave them. This command's flags only shape what is sent.
+                last = session.journal.recall("forced")
+                self._overrides, job = dict(job.forced), replace(job, forced=job.forced if last is None else last)
+            with surveying(job, session.journal, self._interrupts, retry) as survey:
+                check_job(survey, self._profile, self._observer, self._overrides or {})
+                yield session, survey
+
+    def _register(self, session: Session, survey: Survey, *, only_sent: bool) -> None:
+        session.journal.keep_recipe(survey.recipe.name, survey.recipe)
+        survey.spool.register(survey.recipe.name, only_sent=only_sent)
+
+    def _send(self, session: Session, survey: Survey, command: str, rows: int) -> Sent:
+        journal = session.journal
+        run = journal.start_run(command, self._profile.name, time.time())
+        sent = Sent(Books())
+        if rows:
+            context = (self._profile, self._key, self._observer, self._interrupts, self._deadline_at)
+            sent = Sending(survey, journal, run, *context, rows, self._overrides).send()
+        run.ended_at, run.books, run.stopped = time.time(), sent.books, sent.stop and sent.stop.reason
+        journal.save_run(run)
+        return sent

@@ -1,0 +1,128 @@
+"""Scans a job's input and decides every row's fate, changing nothing. Plan, preview, run and retry all start here."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from bulkgen.answers.kit import Kit
+from bulkgen.core.decide import DONE, FAILED, KEPT, SEND, SKIPPED, Facts, Retry, Rules, decide, replaces_an_answer
+from bulkgen.core.errors import JobError
+from bulkgen.core.job import Job
+from bulkgen.core.request import Recipe
+from bulkgen.engine.events import Interrupts
+from bulkgen.engine.scan import Scanned, Scanner, recipe_of
+from bulkgen.inputs.carry import Carry
+from bulkgen.store.journal import Journal
+from bulkgen.store.place import is_remote, place_of
+from bulkgen.store.spool import Spool
+
+BATCH_ROWS = 5000
+
+
+@dataclass
+class Counts:
+    # new, changed, unchanged, failed, skipped and invalid: each row is one of them.
+    kinds: Counter[str] = field(default_factory=Counter)
+    removed: int = 0
+    answered_before: int = 0
+    replaced: int = 0
+    rejected: int = 0
+    dropped: int = 0
+    to_send: int = 0
+    bytes_to_send: int = 0
+    first_to_send: int | None = None
+
+
+@dataclass
+class Survey:
+    job: Job
+    kit: Kit
+    recipe: Recipe
+    rules: Rules
+    spool: Spool
+    carry: Carry
+    scanned: Scanned
+    counts: Counts
+
+
+@contextmanager
+def surveying(job: Job, journal: Journal, interrupts: Interrupts, retry: Retry | None = None) -> Iterator[Survey]:
+    with ExitStack() as stack:
+        source = Path(job.input)
+        folder = None if is_remote(job.input) else source if source.is_dir() else source.parent
+        kit = stack.enter_context(closing(Kit(job, folder)))
+        carry = stack.enter_context(closing(Carry()))
+        spool, recipe = Spool(journal), recipe_of(job, kit)
+        only_kept = job.on_change != "keep"
+        with journal.snapshot():
+            names = [] if job.on_change == "redo" else spool.recipes_to_keep(only_kept=only_kept)
+            former = {name: each for name, each in journal.recipes().items() if name in names and name != recipe.name}
+            with place_of(job.input).fetched() as path:
+                if is_remote(job.input) and not path.exists():
+                    raise JobError(f"The input {job.input} does not exist. Check the bucket and the key.")
+                scanned = Scanner(job, kit, path, recipe, former).scan(spool, carry, interrupts)
+            if former:
+                spool.find_keepable(has_ids=scanned.has_ids, only_kept=only_kept)
+            survey = Survey(job, kit, recipe, Rules.of(job, kit.check_digest), spool, carry, scanned, Counts())
+            fates = _fates(survey, journal, retry)
+            while batch := list(islice(fates, BATCH_ROWS)):
+                interrupts.raise_if_any()
+                spool.add_fates(batch)
+        yield survey
+
+
+def _fates(survey: Survey, journal: Journal, retry: Retry | None) -> Iterator[tuple[Any, ...]]:
+    job, counts, rules = survey.job, survey.counts, survey.rules
+    counts.removed, counts.answered_before = survey.spool.rows_before()
+    counts.dropped = counts.answered_before
+    room = survey.scanned.rows if job.limit is None else job.limit
+    unseen = set(retry.ids if retry else ())
+    for row in survey.spool.facts():
+        if job.check and row.answer and not row.set_aside:
+            row.rejected = _turned_down(survey, journal, row.position, row.answer)
+        fate = decide(row, rules, job.on_change)
+        replaces = replaces_an_answer(row, fate)
+        send = (retry.wants(row, fate) if retry else fate == SEND) and counts.to_send < room
+        counts.kinds["unchanged" if fate == DONE else _kind(row, fate)] += 1
+        counts.removed -= row.fate_before is not None
+        counts.dropped -= row.content_before is not None
+        if replaces:
+            counts.replaced += 1
+            counts.rejected += row.rejected
+        if send:
+            counts.to_send += 1
+            counts.bytes_to_send += row.size
+            counts.first_to_send = counts.first_to_send or row.position
+        if unseen:
+            unseen.discard(row.id)
+        earlier = 0 if fate == DONE else _earlier(row, fate) or 0
+        yield row.position, fate, +send, row.request or 0, earlier, +replaces, +row.rejected
+    if unseen:
+        raise JobError(f'{job.input} has no row with the id "{min(unseen)}". `bulkgen status` lists failed rows.')
+
+
+def _turned_down(survey: Survey, journal: Journal, position: int, answer: int) -> bool:
+    stored = journal.attempt(answer)
+    if stored.tool_calls:
+        return False
+    return survey.kit.examine_now(survey.spool.data(position), stored.text or "").problem is not None
+
+
+def _earlier(row: Facts, fate: str) -> int | None:
+    """What the row shows while it has no good answer of its own."""
+    own = None if row.only_previewed else row.answer
+    return own or row.content_before if fate == SKIPPED else row.content_before or own
+
+
+def _kind(row: Facts, fate: str) -> str:
+    if row.set_aside:
+        return "skipped" if fate == SKIPPED else "invalid"
+    if fate == KEPT:
+        return "unchanged"
+    if fate == FAILED or row.state == "failed":
+        return "failed"
+    return "changed" if row.content_before or row.request_before not in (None, row.request) else "new"

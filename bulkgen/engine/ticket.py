@@ -1,0 +1,45 @@
+"""A row on its way to an answer."""
+
+from msgspec import Struct
+
+from bulkgen.core.health import Streak
+from bulkgen.core.records import Attempt, Fault, Talk
+from bulkgen.core.request import Request
+
+
+class Ticket(Struct, gc=False):
+    number: int
+    id: str
+    request: Request
+    # The job's own, which a retry may override in `request`. Failures are filed under this one.
+    max_tokens: int | None
+    # The pickled input row, for a check.
+    row: bytes | None
+    has_failed: bool
+    talk: Talk | None = None
+    # A reply that is paid for and not yet acted on.
+    reply: Attempt | None = None
+    body: bytes = b""
+    # The body's bytes of text, and its images.
+    size: int = 0
+    images: int = 0
+    throttles: int = 0
+    fault: Fault | None = None
+    streak: Streak | None = None
+    _settled_faults: int = 0
+    _faults_in_streak: int = 0
+
+    @property
+    def faults(self) -> int:
+        """Attempts used up. Those lost to an outage do not count."""
+        return self._settled_faults + (0 if self.streak and self.streak.is_outage else self._faults_in_streak)
+
+    def faulted(self, fault: Fault, streak: Streak) -> None:
+        if streak is not self.streak:
+            self._settled_faults, self._faults_in_streak, self.streak = self.faults, 0, streak
+        self._faults_in_streak += 1
+        self.fault, self.has_failed = fault, True
+
+    def continue_with(self, talk: Talk) -> None:
+        self.talk, self.reply, self.fault, self.streak = talk, None, None, None
+        self._settled_faults = self._faults_in_streak = self.throttles = 0

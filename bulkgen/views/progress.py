@@ -1,0 +1,84 @@
+"""A run as it goes, on stderr: a bar on a terminal, else a plain line now and then."""
+
+import time
+from typing import Any
+
+from bulkgen.core.text import dollars
+from bulkgen.engine.events import Observer, Progress
+from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
+
+PLAIN_EVERY_S = 30
+BAR = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{remaining} left, {rate_noinv_fmt}{postfix}]"
+
+
+class ProgressView(Observer):
+    """When `quiet`, warnings are held back until `release`, which is for a run that ends badly."""
+
+    def __init__(self, screen: Screen, *, quiet: bool = False, verbose: bool = False) -> None:
+        self._screen, self._quiet, self._verbose = screen, quiet, verbose
+        self._held: list[str] = []
+        self._bar: Any = None
+        self._note: Any = None
+        self._started = self._printed = time.monotonic()
+
+    def warn(self, message: str) -> None:
+        line = self._screen.format(message, label="warning: ", colour="yellow")
+        if self._quiet:
+            self._held.append(line)
+        else:
+            self._write(line)
+
+    def retrying(self, message: str) -> None:
+        if self._verbose:
+            self._write(self._screen.format(message, colour="dim"))
+
+    def release(self) -> None:
+        while self._held:
+            self._write(self._held.pop(0))
+
+    def _write(self, line: str) -> None:
+        try:
+            if self._bar:
+                self._bar.write(line, file=self._screen.stream)
+            else:
+                print(line, file=self._screen.stream, flush=True)
+        except OSError:  # whoever was reading has gone, which must not cost the replies in flight
+            self._quiet = True
+
+    def progress(self, progress: Progress) -> None:
+        if self._quiet:
+            return
+        if self._screen.is_terminal:
+            self._draw(progress)
+        elif (now := time.monotonic()) - self._printed >= PLAIN_EVERY_S:
+            self._printed, rate = now, progress.done / (now - self._started)
+            left = f", {spell_seconds((progress.total - progress.done) / rate)} left" if rate else ""
+            rows = f"{progress.done:,}/{progress.total:,} rows, {spell_rate(rate)}{left}"
+            self._write(f"{rows}, {_tally(progress)}; {_pace(progress)}")
+
+    def _draw(self, progress: Progress) -> None:
+        if self._bar is None:
+            from tqdm import tqdm
+
+            shared: dict[str, Any] = {"file": self._screen.stream, "leave": False, "dynamic_ncols": True, "miniters": 0}
+            self._bar = tqdm(total=progress.total, unit=" rows", bar_format=BAR, smoothing=0, **shared)
+            self._note = tqdm(bar_format="{desc}", position=1, **shared)
+        self._bar.set_postfix_str(_tally(progress), refresh=False)
+        self._bar.update(progress.done - self._bar.n)
+        self._note.set_description_str(_pace(progress))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._note.close()
+            self._bar.close()
+            self._bar = None
+
+
+def _tally(progress: Progress) -> str:
+    spend = f"{progress.tokens:,} tokens" if progress.cost_usd is None else dollars(progress.cost_usd)
+    return f"{progress.failed:,} failed, {spend}"
+
+
+def _pace(progress: Progress) -> str:
+    found = f", limit about {spell_rate(progress.found_per_second)}" if progress.found_per_second else ""
+    return f"{progress.in_flight} in flight{found}" + (f", held by {progress.held_by}" if progress.held_by else "")

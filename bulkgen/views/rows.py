@@ -1,0 +1,108 @@
+"""Plans, previews and single rows, for a person to read."""
+
+import json
+
+from bulkgen.core.records import Json
+from bulkgen.core.request import text_of
+from bulkgen.core.text import count_of, dollars, json_text, shorten
+from bulkgen.engine.estimate import Estimate
+from bulkgen.engine.inquiry import Plan, Shown
+from bulkgen.engine.running import Preview
+from bulkgen.views.terminal import Screen, spell_seconds
+
+LONGEST_REQUEST = 4000
+
+
+def print_plan(screen: Screen, plan: Plan) -> None:
+    kinds = ("new", "changed", "unchanged", "failed", "skipped", "invalid")
+    counts = ", ".join(f"{getattr(plan, kind):,} {kind}" for kind in kinds if getattr(plan, kind))
+    screen.field("Rows", f"{plan.rows:,}: {counts}" + f"; {plan.removed:,} removed" * bool(plan.removed))
+    if plan.first_problem:
+        screen.field("Invalid", plan.first_problem, "yellow")
+    _print_estimate(screen, "To send", plan.to_send, plan)
+    if plan.guard:
+        screen.field("Guard", plan.guard, "yellow")
+    if plan.first_request:
+        screen.say("\nThe first request:", colour="bold")
+        text = json.dumps(plan.first_request, indent=2, ensure_ascii=False)
+        screen.say(text if len(text) <= LONGEST_REQUEST else f"{text[:LONGEST_REQUEST]}\n… --json has it whole")
+
+
+def _print_estimate(screen: Screen, label: str, rows: int, likely: Estimate | Plan) -> None:
+    if not rows:
+        screen.field(label, "nothing")
+        return
+    parts = [count_of(rows, "row"), f"about {likely.prompt_tokens:,} tokens in and {likely.completion_tokens:,} out"]
+    parts += [] if likely.cost_usd is None else [dollars(likely.cost_usd)]
+    parts += [] if likely.seconds is None else [spell_seconds(likely.seconds)]
+    screen.field(label, ", ".join(parts))
+    screen.field("Basis", likely.basis)
+
+
+def print_preview(screen: Screen, preview: Preview) -> None:
+    for row in preview.rows:
+        screen.say(row.id, colour="bold")
+        if isinstance(row.fields, dict):
+            for name, value in row.fields.items():
+                screen.say(
+                    value if isinstance(value, str) else json_text(value), label=f"{name}: ", colour="dim", indent=2
+                )
+        elif row.answer:
+            screen.say(row.answer.text or json_text(row.answer.tool_calls), indent=2)
+        else:
+            screen.say(row.error or "not answered", colour="red", indent=2)
+        screen.say()
+    books = preview.books
+    cost = "" if books.cost_usd is None else f", {dollars(books.cost_usd)}"
+    tokens = books.prompt_tokens + books.completion_tokens
+    screen.field("Sent", f"{count_of(books.requests, 'request')}, {tokens:,} tokens{cost}. A run reuses these answers.")
+    _print_estimate(screen, "Left", preview.left_to_send, preview.estimate)
+
+
+def print_row(screen: Screen, row: Shown) -> None:
+    screen.field("Row", f"{row.id}: {row.status}{', stale' * row.stale}")
+    if row.error_code:
+        screen.field("Error", f"{row.error_code}: {row.error_message}", "red")
+    if row.request:
+        fields = {name: value for name, value in row.request.items() if name != "messages"}
+        screen.field("Request", ", ".join(f"{name} {shorten(json_text(value), 200)}" for name, value in fields.items()))
+    messages = [*(row.request["messages"] if row.request else []), *row.conversation]
+    if messages:
+        screen.say()
+    for message in messages:
+        screen.field(message.get("role") or "assistant", _spoken(message), "dim")
+    if row.content is not None and (not messages or messages[-1].get("content") != row.content):
+        screen.field("Last good", row.content)
+    if row.attempts:
+        screen.say()
+    for number, attempt in enumerate(row.attempts, 1):
+        screen.field(f"Try {number}", _attempt(attempt), "red" if attempt["error_code"] else "green")
+
+
+def _spoken(message: Json) -> str:
+    content = message.get("content")
+    lines = [text_of(content)]
+    parts = content if isinstance(content, list) else []
+    lines += [
+        f"[image {shorten(json_text(p['image_url']), 120)}]" for p in parts if isinstance(p, dict) and "image_url" in p
+    ]
+    for call in message.get("tool_calls") or ():
+        function = call.get("function") if isinstance(call, dict) else None
+        lines.append(
+            f"calls {function.get('name')} {function.get('arguments')}" if isinstance(function, dict) else str(call)
+        )
+    return "\n".join(filter(None, lines))
+
+
+def _attempt(attempt: Json) -> str:
+    parts = [f"{attempt['started_at']:%Y-%m-%d %H:%M:%S} UTC", f"run {attempt['run']}", attempt["error_code"] or "ok"]
+    parts += [f"HTTP {attempt['http_status']}"] if attempt["http_status"] else []
+    parts += [attempt["request_id"]] if attempt["request_id"] else []
+    parts += (
+        [f"{attempt['total_tokens']:,} tokens{' (estimated)' * attempt['usage_estimated']}"]
+        if attempt["total_tokens"]
+        else []
+    )
+    parts += [] if attempt["cost_usd"] is None else [dollars(attempt["cost_usd"])]
+    said = [f"It said: {shorten(attempt['text'], 500)}"] if attempt["error_code"] and attempt["text"] else []
+    return "\n".join([", ".join(parts), *filter(None, [attempt["error_message"]]), *said])

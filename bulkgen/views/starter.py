@@ -1,0 +1,66 @@
+"""The job file that `init` prints."""
+
+import json
+import keyword
+import re
+from pathlib import Path
+
+from bulkgen.core.columns import loose
+from bulkgen.core.text import shorten
+from bulkgen.engine.sampling import Sample
+from bulkgen.inputs.batch import Layout
+from bulkgen.views.terminal import UNSAFE, harmless
+
+MOST_COLUMNS = 12
+NOT_NAMES = {"row", "self", "loop", "true", "false", "none"}
+
+
+def starter_job(name: str, sample: Sample, layout: Layout) -> str:
+    lines = [
+        "# Paths are relative to this file. Next: bulkgen plan, then preview, then run.",
+        f"input = {_quoted(name)}",
+        f"output = {_quoted(Path(name).name.split('.')[0] + ('.next' * sample.is_output) + '.out.parquet')}",
+        *(f"{key} = {_quoted(value)}" for key, value in layout._asdict().items() if isinstance(value, str)),
+        f"id = {_quoted(sample.id)}"
+        if sample.id
+        else '# id = "sku"  # with no id column, an edited row counts as a new one',
+        "",
+        'provider = "syntic"  # reads the key from SYNTIC_API_KEY',
+        'model = "Amara S1.2"',
+        '# system = "You write product descriptions for a shop."',
+        "",
+    ]
+    if sample.holds_requests:
+        lines.append("# Each row holds its own prompt or messages, so no template is needed.")
+    else:
+        columns = ["content"] if sample.is_output else [name for name in sample.columns if name != sample.id]
+        columns = columns or list(sample.columns)
+        lines.append("# Say what you want. Keep only the columns it needs: a row is paid for again when one changes.")
+        lines += [f"#   {_comment(name)}: {_comment(sample.columns[name])}" for name in columns[:MOST_COLUMNS]]
+        facts = [f"{_label(name)}: {{{{ {_reference(name, sample)} }}}}" for name in columns[:MOST_COLUMNS]]
+        lines += ['prompt = """', "Write a short description of this item.", *map(_escaped, facts), '"""']
+    lines += ["", "[params]", "max_tokens = 500", "", "[limits]", "# token_budget = 1_000_000", '# deadline = "2h"']
+    return "\n".join(lines)
+
+
+def _quoted(text: str) -> str:
+    return UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(text, ensure_ascii=False))
+
+
+def _escaped(line: str) -> str:
+    return _quoted(line)[1:-1]
+
+
+def _comment(text: str) -> str:
+    return harmless(shorten(text, 50))
+
+
+def _label(column: str) -> str:
+    return re.sub(r"[{}\s]+", " ", column).strip()
+
+
+def _reference(column: str, sample: Sample) -> str:
+    name = column if column.isidentifier() else re.sub(r"[\s-]+", "_", column.lower())
+    rivals = sum(loose(other) == loose(name) for other in sample.columns)
+    usable = name.isidentifier() and not keyword.iskeyword(name) and name.lower() not in NOT_NAMES
+    return name if usable and (name == column or rivals == 1) else f"row[{column!r}]"

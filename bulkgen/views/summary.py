@@ -1,0 +1,71 @@
+"""The summary of a run, and of `status`."""
+
+import shlex
+
+from bulkgen.core.summary import Summary
+from bulkgen.core.text import count_of, dollars, shorten
+from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
+
+MOST_CODES = 10
+INPUT_CODES = ("invalid_input", "duplicate_id")
+
+
+def print_summary(screen: Screen, summary: Summary, target: str) -> None:
+    counts = [
+        f"{getattr(summary, name):,} {name}"
+        for name in ("failed", "pending", "skipped", "stale")
+        if getattr(summary, name)
+    ]
+    trouble = summary.failed or summary.pending
+    screen.field(
+        "Rows", f"{summary.rows:,}: {', '.join([f'{summary.ok:,} ok', *counts])}", "yellow" if trouble else "green"
+    )
+    screen.field("Sent" if summary.seconds is not None else "All runs", _spending(summary))
+    if summary.models:
+        screen.field("Models", ", ".join(f"{name} ({count:,})" for name, count in summary.models.items()))
+    if summary.billing_sources:
+        screen.field("Billed to", ", ".join(f"{name} ({n:,} tokens)" for name, n in summary.billing_sources.items()))
+    if pace := _pace(summary):
+        screen.field("Pace", pace)
+    for place, (code, count) in enumerate(list(summary.errors.items())[:MOST_CODES]):
+        example = summary.error_examples[code]
+        text = f"{code}: {count:,}, such as {shorten(example['id'], 40)}: {shorten(example['message'], 240)}"
+        screen.field("" if place else "Errors", text, "red")
+    if len(summary.errors) > MOST_CODES:
+        screen.field("", f"and {count_of(len(summary.errors) - MOST_CODES, 'more code')}; --json lists all")
+    screen.field("Output", summary.output)
+    if summary.failed and not summary.stopped:
+        screen.field("Next", mend_with(next(iter(summary.errors)), target))
+
+
+def mend_with(code: str, target: str) -> str:
+    """The way out of an error code. `target` is the job file, where it is known."""
+    target = shlex.quote(target) if target.lower().endswith(".toml") else "TARGET"
+    if code in INPUT_CODES:
+        return f"Mend those rows of the input, then: bulkgen run {target}"
+    if code == "truncated":
+        return f"bulkgen retry {target} --code truncated --max-tokens N"
+    return f"bulkgen retry {target} --code {shlex.quote(code)}"
+
+
+def _spending(summary: Summary) -> str:
+    took = "" if summary.seconds is None else f" in {spell_seconds(summary.seconds)}"
+    if not summary.requests:
+        return "nothing"
+    tokens = f"{summary.prompt_tokens:,} tokens in and {summary.completion_tokens:,} out"
+    cost = "cost unknown" if summary.cost_usd is None else dollars(summary.cost_usd)
+    estimated = f" (estimated for {count_of(summary.estimated_requests, 'request')})" * bool(summary.estimated_requests)
+    return f"{count_of(summary.requests, 'request')}{took}, {tokens}, {cost}{estimated}"
+
+
+def _pace(summary: Summary) -> str:
+    pace, parts = summary.pace, []
+    if isinstance(rate := pace.get("per_second"), float):
+        parts.append(f"the provider allows about {spell_rate(rate)}")
+    if pace.get("cap"):
+        parts.append(f"the provider allows about {pace['cap']} in flight")
+    elif pace.get("in_flight"):
+        parts.append(f"up to {pace['in_flight']} in flight")
+    if pace.get("held_by") and (summary.seconds or 0) > 3:
+        parts.append(f"held back mostly by {pace['held_by']}")
+    return "; ".join(parts)

@@ -1,0 +1,61 @@
+"""Text for a terminal. What came from a row, a model or a provider cannot move the cursor or change colours."""
+
+import os
+import re
+import shutil
+import textwrap
+from typing import TextIO
+
+# Control characters but tab and newline, marks that reverse the direction of text, and lone surrogates.
+UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+COLOURS = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
+WIDEST = 100
+
+
+def harmless(text: str) -> str:
+    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+class Screen:
+    """Wraps and colours only on a terminal, so that logs keep one line for each message."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.is_terminal = stream.isatty()
+        self._coloured = self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+    def format(self, text: str, *, label: str = "", colour: str | None = None, indent: int = 0) -> str:
+        """`colour` is for the label, or for the text where there is none."""
+        lead, width = " " * indent + harmless(label), min(WIDEST, shutil.get_terminal_size().columns - 1)
+        lines = []
+        for line in harmless(text).split("\n"):
+            fits = not self.is_terminal or len(lead) + len(line) <= width
+            room = max(20, width - len(lead))
+            lines += [line] if fits else textwrap.wrap(line, room, break_long_words=False, break_on_hyphens=False)
+        body = ("\n" + " " * len(lead)).join(lines)
+        return self._painted(lead, colour) + body if label else lead + self._painted(body, colour)
+
+    def _painted(self, text: str, colour: str | None) -> str:
+        return f"\x1b[{COLOURS[colour]}m{text}\x1b[0m" if colour and self._coloured else text
+
+    def say(self, text: str = "", *, label: str = "", colour: str | None = None, indent: int = 0) -> None:
+        print(self.format(text, label=label, colour=colour, indent=indent), file=self.stream, flush=True)
+
+    def field(self, name: str, text: str, colour: str = "bold") -> None:
+        self.say(text, label=f"{name:<9} ", colour=colour)
+
+
+def spell_seconds(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def spell_rate(per_second: float) -> str:
+    return (
+        f"{per_second:,.0f}/s"
+        if per_second >= 10
+        else f"{per_second:.1f}/s"
+        if per_second >= 1
+        else f"{per_second * 60:.1f}/min"
+    )

@@ -14,6 +14,8 @@ from bulkgen.answers.usercode import Loader, describe, source_digest, split_refe
 from bulkgen.core.columns import find_column
 from bulkgen.core.errors import JobError, RunError
 from bulkgen.core.job import Job
+from bulkgen.core.profiles import Profile
+from bulkgen.core.request import AnswerFormat
 from bulkgen.core.text import mend
 
 if TYPE_CHECKING:
@@ -55,6 +57,9 @@ class Kit:
 
     def close(self) -> None:
         self._threads.close()
+
+    def answer_format(self, profile: Profile) -> AnswerFormat | None:
+        return self.schema.put_to(profile) if self.schema else None
 
     async def examine(self, row: bytes | None, text: str) -> Verdict:
         """`row` is the pickled input row. Raises RunError if the check does."""

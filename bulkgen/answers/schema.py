@@ -20,9 +20,9 @@ MOST_PROBLEMS = 5
 FENCED = re.compile(r"```[a-zA-Z]*\s*(.*?)```", re.S)
 # What OpenAI's strict mode takes. Anything else is sent without it, and still validated here.
 STRICT_KEYWORDS = {
-    *("type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "$ref", "$defs"),
-    *("title", "description", "$schema", "pattern", "minItems", "maxItems", "minimum", "maximum"),
-}
+    "type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "$ref", "$defs",
+    "title", "description", "$schema", "pattern", "minItems", "maxItems", "minimum", "maximum",
+}  # fmt: skip
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 DATA_KEYWORDS = ("enum", "const", "default", "examples")
 

@@ -42,7 +42,7 @@ def bulkgen() -> None:
 @options.setting("delimiter")
 @options.setting("sheet")
 @click.pass_obj
-def init(console: Console, source: str, **flags: str | None) -> None:
+def init(console: Console, /, source: str, **flags: str | None) -> None:
     """Print a job file made from an input's columns."""
     from bulkgen.engine.loading import load_job
     from bulkgen.engine.sampling import sample_input
@@ -200,7 +200,7 @@ def show(console: Console, where: str, row_id: str, as_json: bool) -> None:
 @click.option("--raw", is_flag=True, help="Leave CSV cells unescaped, for a program.")
 @options.quiet
 @click.pass_obj
-def export(console: Console, where: str, file: str, quiet: bool, **selection: Any) -> None:
+def export(console: Console, /, where: str, file: str, quiet: bool, **selection: Any) -> None:
     """Write results as .csv, .xlsx, .jsonl or .parquet."""
     from bulkgen.core.text import count_of
     from bulkgen.engine import exporting

@@ -88,7 +88,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, float | Decimal):
         if not math.isfinite(value):
             return None
-        return int(value) if abs(value) < 1e38 and value == int(value) else float(value)
+        return int(value) if abs(float(value)) < 1e38 and value == int(value) else float(value)
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, dict):

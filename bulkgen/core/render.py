@@ -15,8 +15,17 @@ if TYPE_CHECKING:
 
 REQUEST_COLUMNS = ("prompt", "system", "messages", "body")
 NUMBER_FIELDS = (
-    *("max_tokens", "max_completion_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "top_logprobs"),
+    "max_tokens",
+    "max_completion_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "top_logprobs",
 )
 JSON_FIELDS = ("tools", "tool_choice", "response_format", "stop", "logit_bias", "logprobs", "parallel_tool_calls")
 CHAT_FIELDS = ("model", "user", "reasoning_effort", "verbosity", "service_tier", *NUMBER_FIELDS, *JSON_FIELDS)
@@ -38,7 +47,7 @@ class Renderer:
         self._system = compile_template("system", system, convert) if "{{" in system or "{%" in system else None
         self._images = [compile_template("images", source, convert) for source in recipe.images]
         self._own = Finder((*REQUEST_COLUMNS, *CHAT_FIELDS))
-        self._fields = {"model": recipe.model} | recipe.params
+        self._fields: Json = {"model": recipe.model} | recipe.params
         self._schema_digest = None if recipe.schema is None else digest(recipe.schema)
         self.templates = [template for template in (self._prompt, self._system, *self._images) if template]
         self.overruled: set[str] = set()
@@ -48,10 +57,7 @@ class Renderer:
         """The request and its hash. Raises RowError."""
         system = self._system.render(row) if self._system else self._recipe.system
         fields = self._fields.copy()
-        if self._prompt:
-            messages = [_user_message(self._prompt.render(row))]
-        else:
-            messages = self._read_request(row, fields)
+        messages = [_user_message(self._prompt.render(row))] if self._prompt else self._read_request(row, fields)
         if system or len(messages) > 1:
             messages = with_system(messages, before=system)
         if self._images:

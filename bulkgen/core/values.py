@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SECONDS_PER = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 DURATION_PART = r"([0-9]{1,15}(?:\.[0-9]+)?) ?(ms|s|m|h|d) ?"
@@ -37,7 +37,7 @@ def path(value: object) -> str:
 
 
 def texts(value: object) -> tuple[str, ...]:
-    items = value if isinstance(value, list | tuple) else [value]
+    items: Any = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, str) for item in items):
         raise ValueError('a list of text, such as ["a", "b"]')
     return tuple(items)

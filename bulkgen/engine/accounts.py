@@ -61,11 +61,26 @@ class Accounts:
     def close(self, ticket: Ticket, opening: Attempt, reply: Reply, *, fell_back: bool) -> Attempt:
         fault, usage = reply.fault, reply.usage
         attempt = Attempt(
-            *(opening.number, opening.run, opening.row_id, opening.started_at, opening.model_requested),
-            *(usage or Usage(), fault and fault.code, False, None, 0.0, 0, round(reply.latency_s * 1000)),
-            *(reply.http_status, reply.request_id, reply.completion_id, reply.model, reply.billing_source),
-            *(reply.finish_reason, reply.text, reply.reasoning, reply.message, fault and fault.message, ticket.talk),
+            opening.number,
+            opening.run,
+            opening.row_id,
+            opening.started_at,
+            opening.model_requested,
+            usage or Usage(),
+            latency_ms=round(reply.latency_s * 1000),
+            http_status=reply.http_status,
+            request_id=reply.request_id,
+            completion_id=reply.completion_id,
+            model=reply.model,
+            billing_source=reply.billing_source,
+            finish_reason=reply.finish_reason,
+            text=reply.text,
+            reasoning=reply.reasoning,
+            message=reply.message,
+            talk=ticket.talk,
         )
+        if fault:
+            attempt.error_code, attempt.error_message = fault.code, fault.message
         if usage:
             self._learn(usage)
         elif reply.maybe_billed:

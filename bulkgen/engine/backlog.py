@@ -25,7 +25,7 @@ class Backlog:
         """`overrides` are the chat fields of a retry, and None in any other run."""
         self._journal, self._profile, self._overrides = journal, profile, overrides
         self._images = survey.kit.images if survey.job.images else None
-        self._format = survey.kit.schema.put_to(profile) if survey.kit.schema else None
+        self._format = survey.kit.answer_format(profile)
         self._queue = survey.spool.queue()
         self._fresh: Queued | None = next(self._queue, None)
         self._waiting: list[tuple[float, int, Ticket]] = []

@@ -46,10 +46,10 @@ def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estim
         growth = (size - fmean(own or size for _, own in sample)) / BYTES_PER_TOKEN
         prompt = max(1.0, fmean(usage.prompt_tokens or 0 for usage in usages) + growth)
         completion = fmean(usage.completion_tokens or 0 for usage in usages)
-        basis = f"Tokens rest on {count_of(len(sample), 'earlier answer')} of this job{'' if same_model else ', from another model'}."
+        whose = "this job" if same_model else "this job, from another model"
+        basis = f"Tokens rest on {count_of(len(sample), 'earlier answer')} of {whose}."
     else:
-        schema = survey.kit.schema
-        body = wire_body(first, [], profile, schema.put_to(profile) if schema else None)
+        body = wire_body(first, [], profile, survey.kit.answer_format(profile))
         whole, images = measure(body)
         prompt = likely_prompt_tokens(int(size + whole - len(survey.spool.body(counts.first_to_send or 0))), images)
         completion = first.max_tokens or ASSUMED_COMPLETION_TOKENS

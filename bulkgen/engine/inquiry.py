@@ -88,17 +88,21 @@ def plan(job: Job, observer: Observer) -> Plan:
     profile = profile_for(job)
     with planning(job) as session, surveying(job, session.journal, Interrupts()) as survey:
         check_job(survey, profile, observer, {})
-        counts, first, schema = survey.counts, first_request(survey), survey.kit.schema
-        kinds = ("new", "changed", "unchanged", "failed", "skipped", "invalid")
+        counts, first = survey.counts, first_request(survey)
         return Plan(
             rows=survey.scanned.rows,
-            **{kind: counts.kinds[kind] for kind in kinds},
+            new=counts.kinds["new"],
+            changed=counts.kinds["changed"],
+            unchanged=counts.kinds["unchanged"],
+            failed=counts.kinds["failed"],
+            skipped=counts.kinds["skipped"],
+            invalid=counts.kinds["invalid"],
             removed=counts.removed,
             to_send=counts.to_send,
             **estimate(survey, session.journal)._asdict(),
             guard=objection(survey, session),
             first_problem=survey.spool.first_problem(),
-            first_request=first and wire_body(first, [], profile, schema.put_to(profile) if schema else None),
+            first_request=wire_body(first, [], profile, survey.kit.answer_format(profile)) if first else None,
         )
 
 
@@ -114,7 +118,11 @@ def show(where: str, row_id: str, observer: Observer) -> Shown:
         history = [attempt for attempt in listing.history_at(journal, row.position) if attempt.restored is None]
         errors = (row.error_code, row.error_message) if row.status == "failed" else (None, None)
         return Shown(
-            *(row.id, row.status, bool(row.stale), *errors, _request(listing.body_at(journal, row.position))),
+            row.id,
+            row.status,
+            bool(row.stale),
+            *errors,
+            _request(listing.body_at(journal, row.position)),
             _conversation(last) if last else [],
             answer.text if answer else None,
             [

@@ -44,7 +44,7 @@ def load_job(target: str, options: Mapping[str, Any]) -> Job:
     if "model" in flags:
         forced["model"] = flags.pop("model")
 
-    settings = _read_file(Path(target)) if is_job_file(target) else {"input": target}
+    settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
     settings |= flags | {"forced": forced, "prices": settings.get("prices", {}) | prices}
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')

@@ -14,10 +14,10 @@ class Prices:
         self._own, self._profile = job.prices, profile
         self.any = bool(job.prices or profile.price_table)
 
-    def of(self, model: str | None, prompt_tokens: int = 0) -> Price | None:
+    def of(self, model: str, prompt_tokens: int = 0) -> Price | None:
         if model in self._own:
             return self._own[model]
-        if model is None or self._profile.price_table is None:
+        if self._profile.price_table is None:
             return None
         listed = _listed(self._profile.price_table, model, int(time.time() // 60))
         if listed is None or listed.input_mtok is None or listed.output_mtok is None:

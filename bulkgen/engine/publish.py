@@ -63,9 +63,16 @@ class _Writer:
     def write(self, path: Path, publication: str, books: Books) -> None:
         job, journal, inputs = self._survey.job, self._journal, self._survey.carry.schema
         manifest = Manifest(
-            *(output.FORMAT, publication, _relative(job.input, job.output), _relative(job.journal, job.output)),
-            *(self._survey.scanned.has_ids, books, journal.recipes(), self._carried, self._field_names),
-            {name: journal.recall(name) for name in REMEMBERED},
+            format=output.FORMAT,
+            publication=publication,
+            input=_relative(job.input, job.output),
+            journal=_relative(job.journal, job.output),
+            has_ids=self._survey.scanned.has_ids,
+            books=books,
+            recipes=journal.recipes(),
+            carried=self._carried,
+            fields=self._field_names,
+            memory={name: journal.recall(name) for name in REMEMBERED},
         )
         fields = [pa.field(self._field_names[name], column.type) for name, column in self._fields.items()]
         carried = [pa.field(new, inputs.field(name).type) for name, new in self._carried.items()]
@@ -117,13 +124,14 @@ class _Writer:
         state = RowState(row.fate, row.hash, row.recipe, "" if row.keyless else row.key, row.rules if failed else None)
         if row.content and not row.answered:
             state.content_hash, state.content_recipe = request_behind(self._journal, row.content)
+        # In the order of COLUMNS.
         return (
-            *(row.id, row.status, answer.text, bool(row.stale)),
-            *((answer if row.content else last).finish_reason, answer.reasoning),
-            *(answer.message and json_text(answer.tool_calls), *error, served.model, served.model_requested),
-            *(last.request_id, last.completion_id, last.billing_source, *msgspec.structs.astuple(usage)),
-            *(estimated, count, last.latency_ms, row.changed_at, encode_json(state)),
-        )
+            row.id, row.status, answer.text, bool(row.stale),
+            (answer if row.content else last).finish_reason, answer.reasoning,
+            answer.message and json_text(answer.tool_calls), *error, served.model, served.model_requested,
+            last.request_id, last.completion_id, last.billing_source, *msgspec.structs.astuple(usage),
+            estimated, count, last.latency_ms, row.changed_at, encode_json(state),
+        )  # fmt: skip
 
     def _attempt(self, number: int | None) -> Attempt:
         return NO_ATTEMPT if number is None else self._journal.attempt(number)

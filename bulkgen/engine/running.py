@@ -101,7 +101,7 @@ class Runner:
         job = self._job
         with writing(job, self._observer) as session:
             if retry:
-                # Rows keep the identity that the last run's flags gave them. This command's flags only shape what is sent.
+                # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
                 last = session.journal.recall("forced")
                 self._overrides, job = dict(job.forced), replace(job, forced=job.forced if last is None else last)
             with surveying(job, session.journal, self._interrupts, retry) as survey:

@@ -80,11 +80,20 @@ class Sending:
         pacer = Pacer(most_in_flight, job.timeout, fixed=job.concurrency is not None, remembered=self._last_finding())
         backlog = Backlog(survey, journal, profile, self.overrides)
         return Dispatcher(
-            *(job, profile, worker, backlog, Gate(job, pacer, health, woken.set)),
-            Accounts(job, profile, recorder, journal.books()),
-            Outcomes(job, profile, survey.rules, health, backlog, recorder, self.observer, progress),
-            Conversation(job, survey.recipe.tools, worker, recorder),
-            *(recorder, self.observer, self.interrupts, progress, woken, self.deadline_at),
+            job=job,
+            profile=profile,
+            worker=worker,
+            backlog=backlog,
+            gate=Gate(job, pacer, health, woken.set),
+            accounts=Accounts(job, profile, recorder, journal.books()),
+            outcomes=Outcomes(job, profile, survey.rules, health, backlog, recorder, self.observer, progress),
+            conversation=Conversation(job, survey.recipe.tools, worker, recorder),
+            recorder=recorder,
+            observer=self.observer,
+            interrupts=self.interrupts,
+            progress=progress,
+            woken=woken,
+            deadline_at=self.deadline_at,
         )
 
     def _pace_name(self) -> str:

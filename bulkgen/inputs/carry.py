@@ -26,9 +26,16 @@ Shape = str | list[Any] | dict[str, Any] | None
 MIXED = "mixed"
 NAMES = {str: "text", bool: "bool", float: "float", datetime: "moment", date: "date", time: "time", timedelta: "span"}
 TYPES = {
-    **{"text": pa.string(), MIXED: pa.string(), "bool": pa.bool_()},
-    **{"int": pa.int64(), "long": pa.int64(), "float": pa.float64()},
-    **{"moment": pa.timestamp("us"), "date": pa.date32(), "time": pa.time64("us"), "span": pa.duration("us")},
+    "text": pa.string(),
+    MIXED: pa.string(),
+    "bool": pa.bool_(),
+    "int": pa.int64(),
+    "long": pa.int64(),
+    "float": pa.float64(),
+    "moment": pa.timestamp("us"),
+    "date": pa.date32(),
+    "time": pa.time64("us"),
+    "span": pa.duration("us"),
 }
 WIDER = {frozenset({"int", "float"}): "float", frozenset({"int", "long"}): "long"}
 

@@ -95,7 +95,8 @@ class Spool:
             (place, id_name),
         )
         self._db.execute(
-            """UPDATE scanned SET key = NULL, set_aside = iif(:may AND set_aside IS 'skipped', set_aside, 'duplicate_id'),
+            """UPDATE scanned SET key = NULL,
+                set_aside = iif(:may AND set_aside IS 'skipped', set_aside, 'duplicate_id'),
                 problem = iif(:may AND set_aside IS 'skipped', NULL,
                     printf('%s %d: its %s is also on %s %d.', :place, line, :name, lower(:place), first_line))
             FROM (SELECT key AS repeated, min(line) AS first_line FROM scanned WHERE key NOT NULL

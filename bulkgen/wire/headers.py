@@ -9,8 +9,13 @@ from bulkgen.core.records import Allowance, Reply
 from bulkgen.core.text import mend
 
 REQUEST_ID_HEADERS = (
-    *("x-syntic-request-id", "x-request-id", "request-id", "apim-request-id"),
-    *("x-generation-id", "x-ds-trace-id", "mistral-correlation-id"),
+    "x-syntic-request-id",
+    "x-request-id",
+    "request-id",
+    "apim-request-id",
+    "x-generation-id",
+    "x-ds-trace-id",
+    "mistral-correlation-id",
 )
 
 

@@ -26,7 +26,11 @@ class Pacer:
         self.in_flight = 0
         self.held_by = "the first reply"
         self._most, self._fixed, self._remembered = most_in_flight, fixed, remembered
-        self._window, self._cap, self._rate = Window(most_in_flight, timeout_s), Cap(), Rate(remembered.per_second)
+        self._window, self._cap, self._rate = (
+            Window(most_in_flight, timeout_s),
+            Cap(remembered.cap),
+            Rate(remembered.per_second),
+        )
         self._requests_left, self._tokens_left = Headroom(), Headroom()
         self._has_headers = self._trusted = False
         self._sent = self._tokens = self._peak = 0
@@ -74,7 +78,7 @@ class Pacer:
         self._peak = max(self._peak, stamp.others_in_flight + 1)
         self._cap.answered(stamp, self.in_flight)
         if not self._fixed:
-            self._window.answered(now, stamp, self.in_flight)
+            self._window.answered(now, stamp)
 
     def failed(self, now: float, stamp: Stamp, reply: Reply) -> None:
         self._landed(stamp, reply)
@@ -83,10 +87,12 @@ class Pacer:
 
     def throttled(self, now: float, stamp: Stamp, reply: Reply) -> None:
         self._landed(stamp, reply)
-        self._rate.note(now, stamp)
         # Retry-After is mostly rounded up to a second, and pausing everyone that long would waste a small bucket.
         wait_s = reply.retry_after_s if reply.retry_after_s and reply.retry_after_s > 1 else 0.0
-        if not self._cap.explains(stamp, stamp.others_in_flight, self._sent):
+        self._rate.note(now, stamp, wait_s)
+        if self._cap.explains(stamp, self._sent):
+            self._rate.lift()
+        else:
             self._rate.refused(now, stamp, self._sent, wait_s)
 
     def _landed(self, stamp: Stamp, reply: Reply) -> None:

@@ -82,7 +82,7 @@ class Meter:
 def simulate(s, remembered=None):
     rng, meter, order = random.Random(s.seed), Meter(s), count()
     pacer = Pacer(2048, 600, fixed=False, remembered=remembered or Finding())
-    events, waiting, slots = [], [], [0.0] * s.width
+    events, waiting, slots, connections = [], [], [0.0] * s.width, 0
     now, fresh, done, refused, serving, peak, busy, accepted_at = 0.0, s.rows, 0, 0, 0, 0, 0.0, []
 
     def later(at, *event):
@@ -118,6 +118,9 @@ def simulate(s, remembered=None):
             row = heapq.heappop(waiting)[1] if due else (rng.choice([0.25, 0.75, 2]) if s.by_tokens else 1, 0)
             fresh -= not due
             arrival = now + s.round_trip * rng.uniform(0.45, 0.55)
+            if pacer.in_flight >= connections:  # a handshake comes first, so later requests overtake this one
+                connections += 1
+                arrival += 2 * s.round_trip + rng.uniform(0, 0.01)
             later(arrival, "arrive", pacer.sent(now, round(1000 * row[0])), row, None)
         else:
             wait = waiting[0][0] - now if waiting else math.inf

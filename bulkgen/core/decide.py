@@ -76,6 +76,13 @@ def decide(row: Facts, rules: Rules, on_change: str) -> str:
     return SEND
 
 
+def is_as_before(row: Facts, fate: str) -> bool:
+    """Whether the row has the request and the standing that the last run left it with."""
+    if row.fate_before is None:
+        return row.set_aside is not None
+    return row.request == row.request_before and row.fate_before in (fate, SEND if fate == FAILED else fate)
+
+
 def replaces_an_answer(row: Facts, fate: str) -> bool:
     """Whether the row counts toward max_changed. What an earlier run set out to send has its consent."""
     if row.content_before is None:

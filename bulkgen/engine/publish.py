@@ -138,7 +138,7 @@ class _Writer:
 
     def _stamp(self, row: Listed, answer: Attempt) -> None:
         before = self._attempt(row.published)
-        if answer.text != before.text or answer.tool_calls != before.tool_calls:
+        if before is NO_ATTEMPT or answer.text != before.text or answer.tool_calls != before.tool_calls:
             row.changed_at = self._now_us
         self._changes.append((row.position, row.content, row.changed_at))
 

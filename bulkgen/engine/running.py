@@ -60,13 +60,11 @@ class Runner:
         with self._surveyed(retry) as (session, survey):
             if problem := objection(survey, session):
                 raise JobError(problem)
-            journal = session.journal
-            with journal.transaction():
-                self._register(session, survey, only_sent=False)
-                survey.spool.adopt(survey.recipe.name)
-                journal.remember("forced", survey.job.forced)
-            sent = self._send(session, survey, "retry" if retry else "run", survey.counts.to_send)
-            publish(survey, session.place)
+            if _is_up_to_date(session, survey):
+                sent = self._send(session, survey, "retry" if retry else "run", 0)
+                session.place.touch()
+            else:
+                sent = self._bring_up_to_date(session, survey, "retry" if retry else "run")
             summary = summarise(session, sent.books)
         stop = stops.SIGNAL if self._interrupts.count else sent.stop
         too_many = summary.failed > self._job.max_failed.of(summary.rows)
@@ -78,6 +76,17 @@ class Runner:
             seconds=round(time.monotonic() - self._started, 3),
             pace=sent.pace,
         )
+
+    def _bring_up_to_date(self, session: Session, survey: Survey, command: str) -> Sent:
+        journal = session.journal
+        with journal.transaction():
+            self._register(session, survey, only_sent=False)
+            survey.spool.adopt(survey.recipe.name)
+            journal.remember("forced", survey.job.forced)
+        sent = self._send(session, survey, command, survey.counts.to_send)
+        publish(survey, session.place)
+        journal.remember("up_to_date", [survey.fingerprint, journal.recall("publication")])
+        return sent
 
     def preview(self, count: int) -> Preview:
         with self._surveyed(None) as (session, survey):
@@ -109,6 +118,7 @@ class Runner:
                 yield session, survey
 
     def _register(self, session: Session, survey: Survey, *, only_sent: bool) -> None:
+        session.journal.remember("up_to_date", None)
         session.journal.keep_recipe(survey.recipe.name, survey.recipe)
         survey.spool.register(survey.recipe.name, only_sent=only_sent)
 
@@ -122,3 +132,11 @@ class Runner:
         run.ended_at, run.books, run.stopped = time.time(), sent.books, sent.stop and sent.stop.reason
         journal.save_run(run)
         return sent
+
+
+def _is_up_to_date(session: Session, survey: Survey) -> bool:
+    """Whether writing the output again would give the same rows."""
+    counts, manifest = survey.counts, session.manifest
+    if manifest is None or counts.to_send or counts.differing or counts.removed:
+        return False
+    return bool(session.journal.recall("up_to_date") == [survey.fingerprint, manifest.publication])

@@ -9,10 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from bulkgen.answers.kit import Kit
-from bulkgen.core.decide import DONE, FAILED, KEPT, SEND, SKIPPED, Facts, Retry, Rules, decide, replaces_an_answer
+from bulkgen.core.decide import (
+    DONE,
+    FAILED,
+    KEPT,
+    SEND,
+    SKIPPED,
+    Facts,
+    Retry,
+    Rules,
+    decide,
+    is_as_before,
+    replaces_an_answer,
+)
 from bulkgen.core.errors import JobError
 from bulkgen.core.job import Job
-from bulkgen.core.request import Recipe
+from bulkgen.core.request import Recipe, digest
 from bulkgen.engine.events import Interrupts
 from bulkgen.engine.scan import Scanned, Scanner, recipe_of
 from bulkgen.inputs.carry import Carry
@@ -32,6 +44,7 @@ class Counts:
     replaced: int = 0
     rejected: int = 0
     dropped: int = 0
+    differing: int = 0
     to_send: int = 0
     bytes_to_send: int = 0
     first_to_send: int | None = None
@@ -47,6 +60,12 @@ class Survey:
     carry: Carry
     scanned: Scanned
     counts: Counts
+
+    @property
+    def fingerprint(self) -> str:
+        """All that shapes the output, apart from the rows' fates."""
+        job = self.job
+        return digest((self.carry.digest, self.recipe.name, job.id, job.where, job.input, job.journal))
 
 
 @contextmanager
@@ -80,12 +99,20 @@ def _fates(survey: Survey, journal: Journal, retry: Retry | None) -> Iterator[tu
     counts.removed, counts.answered_before = survey.spool.rows_before()
     counts.dropped = counts.answered_before
     room = survey.scanned.rows if job.limit is None else job.limit
-    unseen = set(retry.ids if retry else ())
+    unseen, settled = set(retry.ids if retry else ()), 0
     for row in survey.spool.facts():
         if job.check and row.answer and not row.set_aside:
             row.rejected = _turned_down(survey, journal, row.position, row.answer)
         fate = decide(row, rules, job.on_change)
+        if unseen:
+            unseen.discard(row.id)
+        elif fate == DONE and row.fate_before == DONE and row.request == row.request_before:
+            # Nearly every row of a rerun, for which the rest comes to this.
+            settled += 1
+            yield row.position, fate, 0, row.request, 0, 0, 0
+            continue
         replaces = replaces_an_answer(row, fate)
+        counts.differing += not is_as_before(row, fate)
         send = (retry.wants(row, fate) if retry else fate == SEND) and counts.to_send < room
         counts.kinds["unchanged" if fate == DONE else _kind(row, fate)] += 1
         counts.removed -= row.fate_before is not None
@@ -97,10 +124,11 @@ def _fates(survey: Survey, journal: Journal, retry: Retry | None) -> Iterator[tu
             counts.to_send += 1
             counts.bytes_to_send += row.size
             counts.first_to_send = counts.first_to_send or row.position
-        if unseen:
-            unseen.discard(row.id)
         earlier = 0 if fate == DONE else _earlier(row, fate) or 0
         yield row.position, fate, +send, row.request or 0, earlier, +replaces, +row.rejected
+    counts.kinds["unchanged"] += settled
+    counts.removed -= settled
+    counts.dropped -= settled
     if unseen:
         raise JobError(f'{job.input} has no row with the id "{min(unseen)}". `bulkgen status` lists failed rows.')
 

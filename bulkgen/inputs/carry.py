@@ -3,6 +3,7 @@
 A column's type is known only after its last row, so values are kept as they came and typed on the way out.
 """
 
+import hashlib
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -46,6 +47,7 @@ class Carry:
         self._shapes: dict[str, Shape] = {}
         self._arrow_schema: Any = None
         self._batches = 0
+        self._hash = hashlib.sha256()
 
     def close(self) -> None:
         self._file.close()
@@ -61,8 +63,14 @@ class Carry:
             kept = {name: [row.get(name) for row in batch.rows] for name in names}
             for name, values in kept.items():
                 self._shapes[name] = _merged(self._shapes.get(name), _shape_of(values))
-        pickle.dump((len(batch.rows), kept), self._file, pickle.HIGHEST_PROTOCOL)
+        self._file.write(stored := pickle.dumps((len(batch.rows), kept), pickle.HIGHEST_PROTOCOL))
+        self._hash.update(stored + pickle.dumps((batch.lines, batch.problems)))
         self._batches += 1
+
+    @property
+    def digest(self) -> str:
+        """Equal only for equal input."""
+        return self._hash.hexdigest()
 
     @property
     def schema(self) -> Any:

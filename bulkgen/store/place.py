@@ -1,7 +1,7 @@
 """Where an input, an output or an export lives. The rest of bulkgen sees only local files."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +18,9 @@ class Place(Protocol):
 
     def held(self) -> AbstractContextManager[None]:
         """Keep other runs out."""
+
+    def touch(self) -> None:
+        """Mark the content as current, for whoever watches its age."""
 
 
 class LocalPlace:
@@ -36,6 +39,10 @@ class LocalPlace:
         with lock.holding(self._path):
             self._held = True
             yield
+
+    def touch(self) -> None:
+        with suppress(PermissionError):  # it is another user's file
+            self._path.touch()
 
 
 def is_remote(name: str) -> bool:

@@ -31,8 +31,8 @@ CREATE TEMP TABLE fates (
 FACTS = """
 SELECT s.position, s.id, s.set_aside, s.max_tokens, length(s.body),
     q.id, r.state, r.code, r.rules, r.answer, r.previewed,
-    b.fate, b.request,
-    CASE WHEN b.fate = 'done' AND b.request = q.id THEN r.answer
+    iif(b.request = q.id AND r.state = 'ok' AND b.fate IN ('send', 'failed', 'kept'), 'done', b.fate), b.request,
+    CASE WHEN b.request = q.id AND r.state = 'ok' AND b.fate IN ('done', 'send') THEN r.answer
          WHEN b.key IS NOT NULL THEN (SELECT content FROM listing WHERE position = b.position) END,
     k.position
 FROM scanned s

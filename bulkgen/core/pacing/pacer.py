@@ -29,7 +29,7 @@ class Pacer:
         self._window, self._cap, self._rate = (
             Window(most_in_flight, timeout_s),
             Cap(remembered.cap),
-            Rate(remembered.per_second),
+            Rate(remembered.per_second, unpaced=fixed),
         )
         self._requests_left, self._tokens_left = Headroom(), Headroom()
         self._has_headers = self._trusted = False
@@ -60,7 +60,7 @@ class Pacer:
                 ready_at = max(ready_at, requests_at, tokens_at)
             if ready_at <= now:
                 return 0.0
-            self.held_by = "the provider's rate limit"
+            self.held_by = "the provider's rate limit" if self._rate.found or self._has_headers else "ramping up"
             return ready_at - now
         return math.inf
 
@@ -70,7 +70,7 @@ class Pacer:
         stamp = Stamp(self._sent, now, self.in_flight, self._tokens)
         self.in_flight += 1
         self._last_sent_at = now
-        self._rate.sent(stamp)
+        self._rate.sent(now)
         return stamp
 
     def answered(self, now: float, stamp: Stamp, reply: Reply) -> None:
@@ -89,7 +89,7 @@ class Pacer:
         self._landed(stamp, reply)
         # Retry-After is mostly rounded up to a second, and pausing everyone that long would waste a small bucket.
         wait_s = reply.retry_after_s if reply.retry_after_s and reply.retry_after_s > 1 else 0.0
-        self._rate.note(now, stamp, wait_s)
+        self._rate.refusals.note(now, stamp, self._sent, wait_s)
         if self._cap.explains(stamp, self._sent):
             self._rate.lift()
         else:

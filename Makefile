@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+
+.PHONY: install demo test lint bench lock
+
+install: .venv/installed
+
+demo: .venv/demo
+	@$(BIN)/python scripts/demo.py $(DEMO_FLAGS)
+
+test: .venv/dev
+	$(BIN)/pytest -q -n 3 $(TEST_FLAGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python benchmarks/run.py $(BENCH_FLAGS)
+
+# Needs uv.
+lock:
+	uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group dev pyproject.toml -o requirements-dev.txt
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	@echo "Installing bulkgen and its libraries into .venv"
+	@$(PYTHON) -m venv .venv
+	@$(PIP) -c requirements-dev.txt -e .
+	@touch $@
+
+.venv/demo: .venv/installed
+	@$(PIP) -c requirements-dev.txt gguf huggingface-hub
+	@touch $@
+
+.venv/dev: .venv/installed
+	$(PIP) -r requirements-dev.txt
+	@touch $@

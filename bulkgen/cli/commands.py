@@ -209,3 +209,19 @@ def export(console: Console, /, where: str, file: str, quiet: bool, **selection:
         rows = exporting.export(where, file, exporting.Selection(**selection), view)
     if not quiet:
         console.out.say(f"Wrote {count_of(rows, 'attempt' if selection['attempts'] else 'row')} to {file}")
+
+
+@bulkgen.command(epilog=_examples("bulkgen report job.toml catalogue.html"))
+@where
+@click.argument("file", type=click.Path(), required=False)
+@options.quiet
+@click.pass_obj
+def report(console: Console, where: str, file: str | None, quiet: bool) -> None:
+    """Write one HTML page that works offline."""
+    from bulkgen.engine.reporting import write_report
+    from bulkgen.views.report.page import render_page
+
+    with console.watching(quiet=quiet) as view:
+        written = write_report(where, file, render_page, view)
+    if not quiet:
+        console.out.say(f"Wrote {written}")

@@ -62,6 +62,8 @@ class Job:
     schema: str | None = _key(values.path, "PATH", "JSON Schema that answers must fit.")
     check: str | None = _key(values.text, "FILE:FUNCTION", "A function that judges answers.")
     images: tuple[str, ...] = _key(values.texts, "TEMPLATE", "An image file or URL for each row.", ())
+    ray: str | None = _key(values.text, "ADDRESS", "Work on this Ray cluster, or auto.")
+    workers: int | None = _key(values.whole(1), "N", "Ray actors to use.")
 
     rpm: float | None = _limit(values.positive, "N", "Most requests a minute.")
     tpm: float | None = _limit(values.positive, "N", "Most tokens a minute.")
@@ -81,6 +83,8 @@ class Job:
     turns: int = _limit(values.whole(1), "N", "Most replies in a tool loop.", 8)
     tool_timeout: float = _limit(values.positive_duration, "TIME", "Longest call of a tool or check.", 60)
     repairs: int = _limit(values.whole(0), "N", "Tries to mend a bad answer.", 2)
+    publish_every: float = _limit(values.positive_duration, "TIME", "Between uploads of a remote output.", 300)
+    lease: float = _limit(values.positive_duration, "TIME", "Until a dead run's S3 lock ends.", 30)
 
     params: Mapping[str, Any] = field(default_factory=dict)
     prices: Mapping[str, Price] = field(default_factory=dict)

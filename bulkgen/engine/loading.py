@@ -46,6 +46,8 @@ def load_job(target: str, options: Mapping[str, Any]) -> Job:
 
     settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
     settings |= flags | {"forced": forced, "prices": settings.get("prices", {}) | prices}
+    if "workers" in settings and "ray" not in settings:
+        raise JobError("workers counts Ray actors. Add --ray auto, or use --concurrency for requests in flight.")
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
     settings.setdefault("output", _default_output(target))

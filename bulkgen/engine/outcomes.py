@@ -15,6 +15,8 @@ from bulkgen.store.recorder import Recorder
 # A row that is out of attempts waits this long to fail, in case other rows show an outage.
 LAST_CHANCE_S = 0.5
 LONGEST_THROTTLE_WAIT_S = 5.0
+# Losing one of our own workers says nothing of the row, until it keeps happening.
+FREE_LOSSES = 3
 
 
 class Outcomes:
@@ -86,7 +88,8 @@ class Outcomes:
             health.throttled(now)
             ticket.throttles += 1
             wait_s = min(LONGEST_THROTTLE_WAIT_S, 0.01 * 2 ** min(ticket.throttles, 16))
-        elif fault.code == "interrupted":  # our own worker was lost, which says nothing of the row or the provider
+        elif fault.code == "interrupted" and ticket.losses < FREE_LOSSES:
+            ticket.losses += 1
             wait_s = 0.0
         else:
             # An empty answer is a provider at work, and is billed, so it is no sign of an outage.

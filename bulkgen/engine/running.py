@@ -108,7 +108,7 @@ class Runner:
     @contextmanager
     def _surveyed(self, retry: Retry | None) -> Iterator[tuple[Session, Survey]]:
         job = self._job
-        with writing(job, self._observer) as session:
+        with writing(job, self._observer, self._interrupts) as session:
             if retry:
                 # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
                 last = session.journal.recall("forced")
@@ -128,7 +128,7 @@ class Runner:
         sent = Sent(Books())
         if rows:
             context = (self._profile, self._key, self._observer, self._interrupts, self._deadline_at)
-            sent = Sending(survey, journal, run, *context, rows, self._overrides).send()
+            sent = Sending(survey, journal, session.place, run, *context, rows, self._overrides).send()
         run.ended_at, run.books, run.stopped = time.time(), sent.books, sent.stop and sent.stop.reason
         journal.save_run(run)
         return sent

@@ -3,7 +3,8 @@
 import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,13 +25,12 @@ from bulkgen.engine.events import Interrupts, Observer, Progress
 from bulkgen.engine.gate import Gate
 from bulkgen.engine.outcomes import Outcomes
 from bulkgen.engine.survey import Survey
-from bulkgen.engine.worker import LocalWorker, Worker
+from bulkgen.engine.upkeep import Upkeep
+from bulkgen.engine.worker import MOST_IN_FLIGHT, LocalWorker, Worker, room_for_sockets
 from bulkgen.store.journal import Journal, Run
 from bulkgen.store.listing import has_answers
+from bulkgen.store.place import Place, is_remote
 from bulkgen.store.recorder import Recorder
-
-MOST_IN_FLIGHT = 2048
-SPARE_FILES = 48
 
 
 class Sent(NamedTuple):
@@ -43,6 +43,7 @@ class Sent(NamedTuple):
 class Sending:
     survey: Survey
     journal: Journal
+    place: Place
     run: Run
     profile: Profile
     key: str | None
@@ -53,17 +54,49 @@ class Sending:
     overrides: Json | None = None
 
     def send(self) -> Sent:
-        with asyncio.Runner(loop_factory=_loop_factory()) as runner:
-            return runner.run(self._send())
+        with ExitStack() as stack:
+            if address := self.survey.job.ray:
+                from bulkgen.engine.cluster.connection import connected
+
+                stack.enter_context(connected(address))
+            return stack.enter_context(asyncio.Runner(loop_factory=_loop_factory())).run(self._send())
+
+    @asynccontextmanager
+    async def _worker(self) -> AsyncIterator[tuple[Worker, int]]:
+        """A worker, and the most requests that it may have in flight."""
+        job = self.survey.job
+        if job.ray:
+            from bulkgen.engine.cluster.fleet import Fleet
+
+            fleet = Fleet(job, self.profile, self.key, self.observer)
+            try:
+                await fleet.ready(self.interrupts)
+                yield fleet, job.concurrency or MOST_IN_FLIGHT * fleet.size
+            finally:
+                await fleet.close()
+        else:
+            local = LocalWorker(self.profile, self.key, job.timeout, self.survey.kit)
+            try:
+                yield local, self._room_in_flight(job.concurrency or MOST_IN_FLIGHT)
+            finally:
+                await local.close()
+
+    @asynccontextmanager
+    async def _kept_up(self, dispatcher: Dispatcher) -> AsyncIterator[None]:
+        upkeep = Upkeep(self.survey, self.place, self.observer, publishes=self.run.command != "preview")
+        running = asyncio.create_task(upkeep.run(dispatcher.abort)) if is_remote(self.survey.job.output) else None
+        try:
+            yield
+        finally:
+            upkeep.stop()
+            if running:
+                await running
 
     async def _send(self) -> Sent:
-        job = self.survey.job
-        worker: Worker = LocalWorker(self.profile, self.key, job.timeout, self.survey.kit)
-        dispatcher = self._dispatcher(worker, self._room_in_flight(job.concurrency or MOST_IN_FLIGHT))
-        try:
-            await dispatcher.run()
-        finally:
-            await worker.close()
+        async with self._worker() as (worker, most_in_flight):
+            dispatcher = self._dispatcher(worker, most_in_flight)
+            async with self._kept_up(dispatcher):
+                await dispatcher.run()
         finding, stop = dispatcher.gate.pacer.finding, dispatcher.outcomes.stop
         if self.run.command == "run" and not (stop and stop.reason == "quota"):
             self.journal.remember("pace", {"for": self._pace_name(), "finding": finding})
@@ -109,24 +142,6 @@ class Sending:
         if room < wanted and self.survey.job.concurrency:
             self.observer.warn(f"The limit on open files allows {room} requests in flight. Raise it with ulimit -n.")
         return room
-
-
-def room_for_sockets(wanted: int) -> int:
-    """Raise the limit on open files as far as is needed and allowed, since cron's is low."""
-    if sys.platform == "win32":
-        return wanted
-    import resource
-    from contextlib import suppress
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 2 * wanted + SPARE_FILES
-    if soft == resource.RLIM_INFINITY or soft >= needed:
-        return wanted
-    with suppress(ValueError, OSError):
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else min(needed, hard), hard)
-        )
-    return max(1, min(wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES))
 
 
 def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bulkgen.core.errors import JobError
 from bulkgen.core.job import Job
-from bulkgen.engine.events import Observer
+from bulkgen.engine.events import Interrupts, Observer
 from bulkgen.engine.loading import default_journal, is_job_file, load_job
 from bulkgen.inputs.source import require_file
 from bulkgen.store import lock
@@ -58,11 +58,11 @@ def _require_separate(job: Job) -> None:
 
 
 @contextmanager
-def writing(job: Job, observer: Observer) -> Iterator[Session]:
+def writing(job: Job, observer: Observer, interrupts: Interrupts) -> Iterator[Session]:
     _require_separate(job)
     place, path = place_of(job.output), Path(job.journal)
     with ExitStack() as stack:
-        stack.enter_context(place.held())
+        stack.enter_context(place.held(job.lease, interrupts.raise_if_any))
         if job.journal != f"{job.output}.journal":
             stack.enter_context(lock.holding(path))
         published = stack.enter_context(place.fetched())

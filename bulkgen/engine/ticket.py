@@ -24,6 +24,7 @@ class Ticket(Struct, gc=False):
     size: int = 0
     images: int = 0
     throttles: int = 0
+    losses: int = 0
     fault: Fault | None = None
     streak: Streak | None = None
     _settled_faults: int = 0

@@ -1,11 +1,16 @@
 """The seam between deciding and doing. Plain values cross it, so the work can be done here or elsewhere."""
 
+import sys
+from contextlib import suppress
 from typing import Protocol
 
 from bulkgen.answers.kit import Kit, Verdict
 from bulkgen.core.profiles import Profile
 from bulkgen.core.records import Json, Reply
 from bulkgen.wire.client import Client
+
+MOST_IN_FLIGHT = 2048
+SPARE_FILES = 48
 
 
 class Worker(Protocol):
@@ -15,11 +20,26 @@ class Worker(Protocol):
 
     async def examine(self, row: bytes | None, text: str) -> Verdict: ...
 
-    async def close(self) -> None: ...
-
 
 class LocalWorker:
     def __init__(self, profile: Profile, key: str | None, timeout_s: float, kit: Kit) -> None:
         client = Client(profile, key, timeout_s)
         self.send, self.close = client.send, client.close
         self.call_tool, self.examine = kit.toolbox.call, kit.examine
+
+
+def room_for_sockets(wanted: int) -> int:
+    """Raise the limit on open files as far as is needed and allowed, since cron's is low."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 2 * wanted + SPARE_FILES
+    if soft == resource.RLIM_INFINITY or soft >= needed:
+        return wanted
+    with suppress(ValueError, OSError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else min(needed, hard), hard)
+        )
+    return max(1, min(wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES))

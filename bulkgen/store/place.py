@@ -1,7 +1,8 @@
 """Where an input, an output or an export lives. The rest of bulkgen sees only local files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
@@ -16,8 +17,11 @@ class Place(Protocol):
     def replacing(self) -> AbstractContextManager[Path]:
         """A local path to write, which replaces the place's content whole or not at all."""
 
-    def held(self) -> AbstractContextManager[None]:
-        """Keep other runs out."""
+    def held(self, term_s: float, while_waiting: Callable[[], None]) -> AbstractContextManager[None]:
+        """Keep other runs out. The arguments are for a lock that outlives its holder, and so has to expire."""
+
+    def require_held(self) -> None:
+        """Raise LockedError if the hold has been lost."""
 
     def touch(self) -> None:
         """Mark the content as current, for whoever watches its age."""
@@ -35,10 +39,13 @@ class LocalPlace:
         return atomic.replacing(self._path, exclusive=self._held)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, term_s: float, while_waiting: Callable[[], None]) -> Iterator[None]:
         with lock.holding(self._path):
             self._held = True
             yield
+
+    def require_held(self) -> None:
+        """The operating system's lock cannot be lost."""
 
     def touch(self) -> None:
         with suppress(PermissionError):  # it is another user's file
@@ -50,6 +57,12 @@ def is_remote(name: str) -> bool:
 
 
 def place_of(name: str) -> Place:
-    if is_remote(name):
-        raise JobError(f"{name} is not a local path.")
-    return LocalPlace(name)
+    if not is_remote(name):
+        return LocalPlace(name)
+    if not name.startswith("s3://"):
+        raise JobError(f"{name} is neither a path nor an s3:// URL. Download the file first.")
+    if find_spec("obstore") is None:
+        raise JobError(f"{name} needs object storage. Install bulkgen with its s3 extra.")
+    from bulkgen.store.s3 import S3Place
+
+    return S3Place(name)

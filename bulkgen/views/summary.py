@@ -1,6 +1,7 @@
 """The summary of a run, and of `status`."""
 
 import shlex
+from typing import NamedTuple
 
 from bulkgen.core.summary import Summary
 from bulkgen.core.text import count_of, dollars, shorten
@@ -35,17 +36,24 @@ def print_summary(screen: Screen, summary: Summary, target: str) -> None:
         screen.field("", f"and {count_of(len(summary.errors) - MOST_CODES, 'more code')}; --json lists all")
     screen.field("Output", summary.output)
     if summary.failed and not summary.stopped:
-        screen.field("Next", mend_with(next(iter(summary.errors)), target))
+        screen.field("Next", "".join(mend_with(next(iter(summary.errors)), target)))
 
 
-def mend_with(code: str, target: str) -> str:
-    """The way out of an error code. `target` is the job file, where it is known."""
-    target = shlex.quote(target) if target.lower().endswith(".toml") else "TARGET"
+class Mend(NamedTuple):
+    first: str
+    command: str
+
+
+def job_name(target: str) -> str:
+    """The job file as a shell takes it, or a stand-in where the job was given some other way."""
+    return shlex.quote(target) if target.lower().endswith(".toml") else "TARGET"
+
+
+def mend_with(code: str, target: str) -> Mend:
     if code in INPUT_CODES:
-        return f"Mend those rows of the input, then: bulkgen run {target}"
-    if code == "truncated":
-        return f"bulkgen retry {target} --code truncated --max-tokens N"
-    return f"bulkgen retry {target} --code {shlex.quote(code)}"
+        return Mend("Mend those rows of the input, then: ", f"bulkgen run {job_name(target)}")
+    retry = f"bulkgen retry {job_name(target)} --code {shlex.quote(code)}"
+    return Mend("", f"{retry} --max-tokens N" if code == "truncated" else retry)
 
 
 def _spending(summary: Summary) -> str:

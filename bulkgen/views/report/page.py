@@ -1,0 +1,80 @@
+"""Lays a report out as a page."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+import jinja2
+
+from bulkgen.core.money import Books
+from bulkgen.core.text import count_of, dollars, shorten
+from bulkgen.engine.reporting import Report
+from bulkgen.views.report.charts import Bar, Chart, histogram
+from bulkgen.views.summary import job_name, mend_with
+from bulkgen.views.terminal import spell_seconds
+
+KINDS = ("answered", "throttled", "failed")
+MOST_CODES = 20
+
+
+def render_page(report: Report) -> str:
+    files = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=files, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(dollars=dollars, number="{:,}".format, shorten=shorten, count_of=count_of)
+    summary = report.summary
+    return environment.get_template("page.html").render(
+        report=report,
+        summary=summary,
+        name=Path(summary.output).name,
+        made_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        job=job_name(report.where),
+        mends={code: mend_with(code, report.where) for code in list(summary.errors)[:MOST_CODES]},
+        charts=[
+            _throughput(report),
+            histogram("Latency, last run", report.latencies_s.values, "s", 0.001),
+            histogram("Answer length", report.lengths.values, "characters", 1),
+            _spend_per_run(report),
+        ],
+        sources=_sources(report.books),
+    )
+
+
+def _throughput(report: Report) -> Chart:
+    bars, totals = [], {kind: sum(counts[kind] for counts in report.slices) for kind in KINDS}
+    for place, counts in enumerate(report.slices):
+        told = ", ".join(f"{counts[kind]:,} {kind}" for kind in KINDS if counts[kind]) or "nothing"
+        parts = [(kind, counts[kind] / report.slice_s) for kind in KINDS]
+        bars.append(Bar(f"At {spell_seconds(place * report.slice_s)}: {told}", parts))
+    note = ", ".join(f"{count:,} {kind}" for kind, count in totals.items() if count)
+    ends = ("start", spell_seconds(len(bars) * report.slice_s))
+    return Chart("Requests a second, last run", note, bars, ends, legend=KINDS)
+
+
+def _tokens(books: Books) -> int:
+    return books.prompt_tokens + books.completion_tokens
+
+
+def _spend_per_run(report: Report) -> Chart:
+    priced, bars, days = report.books.cost_usd is not None, [], []
+    for run, books in report.spending:
+        days.append(f"{datetime.fromtimestamp(run.started_at, UTC):%d %b %H:%M}")
+        amount = (books.cost_usd or 0) if priced else _tokens(books)
+        what = (
+            "Runs before the journal" if run.command == "restore" else f"Run {run.number} ({run.command}), {days[-1]}"
+        )
+        bars.append(Bar(f"{what}: {dollars(amount) if priced else f'{amount:,} tokens'}", [("plain", amount)]))
+    note = f"The last {count_of(len(bars), 'run')} that sent anything"
+    ends = (days[0], days[-1] if len(days) > 1 else "") if days else ("", "")
+    return Chart("Spend per run" if priced else "Tokens per run", note, bars, ends, "${:,g}" if priced else "{:,.0f}")
+
+
+def _sources(books: Books) -> list[tuple[str, float, str]]:
+    """Each billing source, its share of the tokens, and what it was charged."""
+    total = sum(books.billing_sources.values()) or 1
+    return [
+        (
+            name,
+            tokens / total,
+            f"{tokens:,} tokens" + (f", {dollars(cost)}" if (cost := books.cost_by_source.get(name)) else ""),
+        )
+        for name, tokens in sorted(books.billing_sources.items(), key=lambda item: -item[1])[:MOST_CODES]
+    ]

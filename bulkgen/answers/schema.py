@@ -52,12 +52,15 @@ class Schema:
 
     def find(self, text: str) -> tuple[str, Any, str | None]:
         """The JSON in the text, its value, and what is wrong with it. Fences and chatter around it are dropped."""
-        nearest: tuple[str, Any] | None = None
-        for candidate, value in _candidates(text):
-            if self._validator.is_valid(value):
-                return candidate, value, None
-            if nearest is None or len(candidate) > len(nearest[0]):
-                nearest = candidate, value
+        # The longest, and of equals the last, since chatter may quote an example first.
+        ranked = (
+            (self._validator.is_valid(value), len(part), n, part, value)
+            for n, (part, value) in enumerate(_candidates(text))
+        )
+        best = max(ranked, default=None)
+        if best and best[0]:
+            return best[3], best[4], None
+        nearest = best[3:] if best else None
         if nearest is None:
             return text, None, "The answer is not JSON. Reply with JSON that fits the schema, and nothing else."
         errors = islice(self._validator.iter_errors(nearest[1]), MOST_PROBLEMS)

@@ -10,8 +10,8 @@ from typing import Any
 
 from bulkgen.core.text import json_text
 
-# A comma before exactly three digits could group thousands, so that is not read as a number.
-NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?")
+# A comma before exactly three digits could group thousands, so 1,250 is not read as a number.
+NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?|0,[0-9]{3})")
 
 
 class Blank(str):
@@ -48,13 +48,18 @@ class Numeral(str):
 
     @property
     def number(self) -> int | float:
-        return int(self) if self.lstrip("-").isdigit() else float(self)
+        return int(self) if self.lstrip("+-").isdigit() else float(self)
 
     def __float__(self) -> float:
         return float(self.replace(",", "."))
 
     def __int__(self) -> int:
         return int(re.split("[.,]", self)[0])
+
+    __index__ = __int__
+
+    def __format__(self, spec: str) -> str:
+        return format(self.number if spec[-1:] in tuple("dfge%,") else str(self), spec)
 
     def __bool__(self) -> bool:
         return self.number != 0
@@ -77,6 +82,22 @@ class Numeral(str):
     __mul__, __rmul__ = _as_number(operator.mul), _as_number(operator.mul, reflected=True)
     __truediv__, __rtruediv__ = _as_number(operator.truediv), _as_number(operator.truediv, reflected=True)
     __floordiv__, __mod__ = _as_number(operator.floordiv), _as_number(operator.mod)
+    __pow__ = _as_number(operator.pow)
+
+
+class Truth(str):
+    """A cell that spells true or false, in any case."""
+
+    __hash__ = str.__hash__
+
+    def __bool__(self) -> bool:
+        return str(self) == "true"
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == other.lower() if isinstance(other, str) else bool(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def plain(value: Any) -> Any:
@@ -88,7 +109,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, float | Decimal):
         if not math.isfinite(value):
             return None
-        return int(value) if abs(float(value)) < 1e38 and value == int(value) else float(value)
+        if abs(float(value)) < 1e38 and value == int(value):
+            return int(value)
+        return float(value) if isinstance(value, float) or Decimal(repr(float(value))) == value else str(value)
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, dict):
@@ -97,17 +120,23 @@ def plain(value: Any) -> Any:
         return value.date().isoformat()  # a spreadsheet stores a date as its midnight
     if isinstance(value, date | time):
         return value.isoformat()
-    return plain(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+    return plain(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
 
 
-def typed_cell(cell: str | None) -> Any:
-    """What a cell of a format with no types stands for."""
-    if not cell:
-        return BLANK
+def typed_cell(cell: Any) -> Any:
+    """What a cell of a table stands for. People keep numbers as text there, and a CSV has nothing else."""
+    if not isinstance(cell, str) or not cell:
+        return typed_value(cell)
     if NUMBER.fullmatch(cell):
         return Numeral(cell.removesuffix(".0"))
-    word = cell.lower() if len(cell) <= 5 else None
-    return word == "true" if word in ("true", "false") else plain(cell)
+    return Truth(cell.lower()) if len(cell) <= 5 and cell.lower() in ("true", "false") else plain(cell)
+
+
+def native(value: Any) -> Any:
+    """A template's value in Python's own types. Digits with a leading zero stay text, as a code should."""
+    if isinstance(value, Numeral):
+        return str(value) if re.match(r"[-+]?0[0-9]", value) else value.number
+    return bool(value) if isinstance(value, Truth) else None if value is BLANK else value
 
 
 def typed_value(value: Any) -> Any:

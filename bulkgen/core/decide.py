@@ -57,19 +57,18 @@ class Facts(Struct, gc=False):
     fate_before: str | None
     request_before: int | None
     content_before: int | None
-    # Whether an earlier job would still render the request that `content_before` answers.
+    # Whether a kept job would still render the request that `content_before` answers.
     keepable: int | None
     # Whether today's check turns `answer` down.
     rejected: bool = False
 
 
-def decide(row: Facts, rules: Rules, on_change: str) -> str:
+def decide(row: Facts, rules: Rules) -> str:
     if row.set_aside:
         return row.set_aside
     if row.answer is not None and not row.rejected:
         return DONE
-    still_kept = on_change == "stop" and row.fate_before == KEPT
-    if row.keepable and not row.rejected and (on_change == "keep" or still_kept):
+    if row.keepable and not row.rejected:
         return KEPT
     if row.state == "failed" and row.rules == rules.behind(row.code, row.max_tokens):
         return FAILED
@@ -87,9 +86,8 @@ def replaces_an_answer(row: Facts, fate: str) -> bool:
     """Whether the row counts toward max_changed. What an earlier run set out to send has its consent."""
     if row.content_before is None:
         return False
-    if fate == SEND:
-        return not (row.fate_before in (SEND, FAILED) and row.request_before == row.request)
-    return fate in (DONE, FAILED) and bool(row.only_previewed) and row.request_before != row.request
+    consented = row.fate_before in (SEND, FAILED) and row.request_before == row.request
+    return not consented and (fate == SEND or (fate in (DONE, FAILED) and bool(row.only_previewed)))
 
 
 class Retry(NamedTuple):

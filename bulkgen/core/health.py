@@ -25,7 +25,7 @@ class Streak:
 
 class Health:
     def __init__(self, patience_s: float, has_answers: bool) -> None:
-        self._patience_s, self._has_answers = patience_s, has_answers
+        self._patience_s, self.has_answers = patience_s, has_answers
         self._reached = False
         self._failing_since: float | None = None
         self._only_throttled = True
@@ -85,7 +85,7 @@ class Health:
         return "quota" if self._only_throttled else "outage"
 
     def row_ok(self) -> None:
-        self._has_answers = True
+        self.has_answers = True
 
     def row_failed(self, code: str) -> bool:
         """Whether the job now looks as if every row would fail."""
@@ -93,4 +93,4 @@ class Health:
             self._same_failures = -1
         elif self._same_failures >= 0:
             self._failure_code, self._same_failures = code, self._same_failures + 1
-        return not self._has_answers and self._same_failures >= ALL_FAILING_ROWS
+        return not self.has_answers and self._same_failures >= ALL_FAILING_ROWS

@@ -16,6 +16,8 @@ WORST_TOKENS_PER_IMAGE = 5000
 # Room for a chat template, and for the text that a provider puts before ours.
 HIDDEN_PROMPT_TOKENS = 256
 ASSUMED_COMPLETION_TOKENS = 256
+# Billed replies whose cost cannot even be estimated, before a budget gives up.
+MOST_UNPRICED = 3
 
 
 def cost_of(usage: Usage, price: Price) -> float | None:
@@ -110,11 +112,13 @@ class Reservation(Struct, gc=False):
 class Budget:
     """Invariant: what was spent in the period, plus all that is reserved, stays within the limits."""
 
-    def __init__(self, job: Job, earlier: Books, this_run: Books) -> None:
+    def __init__(self, job: Job, earlier: Books, this_run: Books, now: float, *, provider_sets_cost: bool) -> None:
         self._usd, self._tokens, self._per = job.budget, job.token_budget, job.budget_per
-        self._earlier, self._run = earlier, this_run
+        self._earlier, self._run, self._provider_sets_cost = earlier, this_run, provider_sets_cost
         self._reserved_usd, self._reserved_tokens = 0.0, 0
-        self._surprise_tokens = 0
+        self._surprise_tokens = self._unpriced = 0
+        # A first request goes alone and on trust, but not on what an earlier run left of the same period's budget.
+        self._known = earlier if any(self.spent(now)) else Books()
 
     def reservation(self, prompt_tokens: int, max_tokens: int | None, price: Price | None) -> Reservation:
         """The worst case where it is known, else the dearest reply so far."""
@@ -123,16 +127,29 @@ class Budget:
         usd, tokens = (cost_of(known, price) if price else None) or 0.0, prompt_tokens + (max_tokens or 0)
         alone = False
         if max_tokens is None and self._tokens is not None:
-            tokens = max(tokens, self._run.dearest_tokens or self._earlier.dearest_tokens)
+            tokens = max(tokens, self._run.dearest_tokens or self._known.dearest_tokens)
             alone = not self._run.dearest_tokens
-        if self._usd is not None and (max_tokens is None or price is None):
-            usd = max(usd, self._run.dearest_usd or self._earlier.dearest_usd)
+        if self._usd is not None and (max_tokens is None or price is None or self._provider_sets_cost):
+            usd = max(usd, self._run.dearest_usd or self._known.dearest_usd)
             alone = alone or not (self._run.dearest_usd or (self._run.cost_usd == 0 and self._run.dearest_tokens))
         return Reservation(usd, tokens, alone)
 
+    def is_exceeded_by(self, wanted: Reservation) -> bool:
+        """Whether the request is beyond the limits even with nothing spent."""
+        return bool((self._usd and wanted.usd > self._usd) or (self._tokens and wanted.tokens > self._tokens))
+
+    def billed_unknown_cost(self) -> None:
+        self._unpriced += 1
+
+    @property
+    def is_blind(self) -> bool:
+        return self._usd is not None and self._unpriced >= MOST_UNPRICED
+
     def covers(self, wanted: Reservation, now: float) -> bool:
         usd, tokens = self.spent(now)
-        if self._usd is not None and (usd + self._reserved_usd + wanted.usd > self._usd + 1e-12 or not self._usd):
+        if self._usd == 0 or self.is_blind:
+            return False
+        if self._usd is not None and usd + self._reserved_usd + wanted.usd > self._usd + 1e-12:
             return False
         return self._tokens is None or tokens + self._reserved_tokens + wanted.tokens <= self._tokens
 

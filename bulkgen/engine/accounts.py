@@ -1,5 +1,7 @@
 """Makes each attempt's record, before it is sent and after, and keeps the books and the budget by it."""
 
+import time
+
 from msgspec import structs
 
 from bulkgen.core.job import Job
@@ -25,7 +27,9 @@ SMOOTHING = 0.1
 class Accounts:
     def __init__(self, job: Job, profile: Profile, recorder: Recorder, earlier: Books) -> None:
         self.books = Books()
-        self.budget = None if job.budget is job.token_budget is None else Budget(job, earlier, self.books)
+        self.budget: Budget | None = None
+        if job.budget is not None or job.token_budget is not None:
+            self.budget = Budget(job, earlier, self.books, time.time(), provider_sets_cost=profile.reports_cost)
         self._recorder, self._prices = recorder, Prices(job, profile)
         self._completion_tokens: float | None = None
         self._usd_per_token: float | None = None
@@ -34,7 +38,7 @@ class Accounts:
 
     def likely_usage(self, ticket: Ticket) -> Usage:
         prompt, most = likely_prompt_tokens(ticket.size, ticket.images), ticket.request.max_tokens
-        completion = round(self._completion_tokens or most or ASSUMED_COMPLETION_TOKENS)
+        completion = round(self._completion_tokens or ASSUMED_COMPLETION_TOKENS)
         completion = min(completion, most) if most else completion
         return Usage(prompt, completion, prompt + completion)
 
@@ -90,7 +94,7 @@ class Accounts:
         elif self._prices.any or self._usd_per_token:
             self._price(attempt, reply.model, fell_back=fell_back)
         if self.budget:
-            self._settle(self.budget, ticket, opening, attempt, billed=bool(usage or reply.maybe_billed or not fault))
+            self._settle(self.budget, ticket, opening, attempt, reply)
         self.books.record(attempt)
         return attempt
 
@@ -112,13 +116,22 @@ class Accounts:
             usage.cost_usd = self._usd_per_token * (usage.total_tokens or 0)
         attempt.cost_source = None if usage.cost_usd is None else "prices"
 
-    def _settle(self, budget: Budget, ticket: Ticket, opening: Attempt, attempt: Attempt, *, billed: bool) -> None:
-        unforeseen = (attempt.usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images)
+    def _settle(self, budget: Budget, ticket: Ticket, opening: Attempt, attempt: Attempt, reply: Reply) -> None:
+        """Where the provider did not say what it billed, the budget keeps the reservation, or more if more was seen."""
+        usage = attempt.usage
+        unforeseen = (usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images)
         budget.release(Reservation(opening.held_usd, opening.held_tokens), unforeseen)
-        if billed and (attempt.usage_estimated or attempt.usage.cost_usd is None):
-            attempt.held_usd = opening.held_usd
-        if billed and (attempt.usage_estimated or attempt.usage.total_tokens is None):
-            attempt.held_tokens = opening.held_tokens
+        if reply.fault and not (reply.usage or reply.maybe_billed):
+            return
+        if attempt.usage_estimated or usage.cost_usd is None or usage.total_tokens is None:
+            guess = structs.replace(attempt, usage=_guessed(opening.usage, reply), usage_estimated=True)
+            self._price(guess, None, fell_back=False)
+            if attempt.usage_estimated or usage.total_tokens is None:
+                attempt.held_tokens = max(opening.held_tokens, guess.usage.total_tokens or 0)
+            if attempt.usage_estimated or usage.cost_usd is None:
+                attempt.held_usd = max(opening.held_usd, guess.usage.cost_usd or 0)
+                if guess.usage.cost_usd is None and not attempt.held_usd:
+                    budget.billed_unknown_cost()
 
 
 def _guessed(likely: Usage, reply: Reply) -> Usage:

@@ -6,7 +6,7 @@ from itertools import count
 
 from msgspec import structs
 
-from bulkgen.core.decide import DONE
+from bulkgen.core.decide import DONE, KEPT
 from bulkgen.core.profiles import Profile
 from bulkgen.core.records import Json
 from bulkgen.core.request import decode_request, measure, wire_body, with_fields
@@ -14,10 +14,7 @@ from bulkgen.core.text import encode_json
 from bulkgen.engine.survey import Survey
 from bulkgen.engine.ticket import Ticket
 from bulkgen.store.journal import Journal
-from bulkgen.store.spool import Queued
-
-# No fresh row is drawn while this many wait, which bounds memory.
-MOST_WAITING = 4096
+from bulkgen.store.queue import Queue, Queued
 
 
 class Backlog:
@@ -26,13 +23,12 @@ class Backlog:
         self._journal, self._profile, self._overrides = journal, profile, overrides
         self._images = survey.kit.images if survey.job.images else None
         self._format = survey.kit.answer_format(profile)
-        self._queue = survey.spool.queue()
-        self._fresh: Queued | None = next(self._queue, None)
+        self._queue = Queue(journal)
         self._waiting: list[tuple[float, int, Ticket]] = []
         self._order = count()
 
     def __bool__(self) -> bool:
-        return bool(self._fresh or self._waiting)
+        return bool(self._queue or self._waiting)
 
     @property
     def next_due(self) -> float:
@@ -42,22 +38,27 @@ class Backlog:
         ticket.body = b""
         heapq.heappush(self._waiting, (due, next(self._order), ticket))
 
-    def take(self, now: float, *, fresh_first: bool, fresh_allowed: bool) -> Ticket | None:
-        fresh = self._fresh if fresh_allowed and len(self._waiting) < MOST_WAITING else None
-        if self._waiting and self._waiting[0][0] <= now and not (fresh and fresh_first):
+    def take(self, now: float, *, probing: bool, most_waiting: int) -> Ticket | None:
+        """No fresh row is drawn while `most_waiting` others wait.
+
+        A probe is a fresh row from the far end, since the fault may lie with these rows and their neighbours.
+        """
+        has_room = len(self._waiting) < most_waiting
+        if probing and has_room and self._queue:
+            return self._ticket(self._queue.take_last())
+        if self._waiting and self._waiting[0][0] <= now:
             return heapq.heappop(self._waiting)[2]
-        if fresh is None:
-            return None
-        self._fresh = next(self._queue, None)
-        return self._ticket(fresh)
+        return self._ticket(self._queue.take_first()) if has_room and self._queue else None
 
     def _ticket(self, queued: Queued) -> Ticket:
         request = decode_request(queued.body)
         ticket = Ticket(queued.request, queued.id, request, request.max_tokens, queued.data, queued.code is not None)
+        ticket.renews = queued.fate in (DONE, KEPT)
         if self._overrides:
             ticket.request = with_fields(request, self._overrides)
+            ticket.failure_stands = bool(queued.rules) and ticket.request != request
         # A retry of a failure that stood, or of a good answer, is asked afresh. All else goes on from its last turn.
-        if queued.turn and not (self._overrides is not None and (queued.rules or queued.fate == DONE)):
+        if queued.turn and not (self._overrides is not None and (queued.rules or ticket.renews)):
             reply = ticket.reply = self._journal.attempt(queued.turn)
             if reply.talk and (queued.code == "invalid_output" or queued.turn == queued.answer):
                 reply.talk = structs.replace(reply.talk, repairs=0)

@@ -2,10 +2,12 @@
 
 import os
 import re
+from difflib import get_close_matches
 
 from bulkgen.core.errors import JobError, suggest
 from bulkgen.core.profiles import Profile
 from bulkgen.core.records import Json
+from bulkgen.core.render import CHAT_FIELDS
 from bulkgen.engine.events import Observer
 from bulkgen.engine.prices import Prices
 from bulkgen.engine.survey import Survey
@@ -39,5 +41,10 @@ def check_job(survey: Survey, profile: Profile, observer: Observer, overrides: J
         observer.warn(f"{profile.name} ignores {', '.join(dropped)}.")
     if job.params.get("n", 1) != 1 or job.forced.get("n", 1) != 1:
         observer.warn("With n above 1 every choice is paid for, and only the first is kept. Repeat the row instead.")
+    if scanned.prints_no_column and scanned.rows > 1:
+        observer.warn("The prompt prints no column, so every row asks the same. A column is written {{ name }}.")
+    for name in sorted(({*job.params, *job.forced} | set(overrides)) - set(CHAT_FIELDS)):
+        if near := get_close_matches(name.lower(), CHAT_FIELDS, n=1, cutoff=0.85):
+            observer.warn(f'The param "{name}" is sent as it is, and may be ignored. Did you mean "{near[0]}"?')
     if scanned.overruled:
         observer.warn(f"Flags replace the {', '.join(sorted(scanned.overruled))} that rows set for themselves.")

@@ -21,9 +21,9 @@ class Conversation:
 
     def is_final(self, ticket: Ticket, reply: Attempt) -> bool:
         """Whether the reply is the row's answer as it stands."""
-        if reply.message is None:
+        defined = ticket.request.params.get("tools")
+        if reply.message is None or not defined:
             return not self._examines
-        defined = ticket.request.params.get("tools") or ()
         without_function = {_function(tool).get("name") for tool in defined if tool not in self._own_tools}
         return not self._own_tools or any(
             _function(call).get("name") in without_function for call in reply.tool_calls or ()
@@ -34,7 +34,7 @@ class Conversation:
         if self.is_final(ticket, reply):
             return None
         talk = reply.talk or Talk()
-        if reply.message:
+        if reply.message and self._own_tools:
             if talk.turns + 1 >= self._job.turns:
                 problem = (
                     f"The model was still calling tools after {talk.turns + 1} turns. Raise turns, or mend the prompt."
@@ -51,7 +51,7 @@ class Conversation:
         fault = self._faulted(reply, "invalid_output", verdict.problem)
         if talk.repairs >= self._job.repairs:
             return fault
-        said = {"role": "assistant", "content": reply.text}
+        said = {"role": "assistant", "content": reply.text or ""}
         asked = {"role": "user", "content": REPAIR.format(problem=verdict.problem)}
         return Talk([*talk.messages, said, asked], talk.turns, talk.repairs + 1)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bulkgen.core.errors import RowError
+from bulkgen.core.health import ALL_FAILING_ROWS
 from bulkgen.core.job import Job
 from bulkgen.core.pacing.stamp import Stamp
 from bulkgen.core.profiles import Profile
@@ -29,8 +30,11 @@ from bulkgen.engine.worker import Worker
 from bulkgen.store.recorder import Recorder
 
 TICK_S = 0.1
-# No fresh row is started while this many are with tools or checks.
+# No fresh row is started while this many wait, or are with tools or checks, which bounds memory.
+MOST_WAITING = 4096
 MOST_AT_WORK = 1024
+# So many rows may be passed over as dearer than the whole budget, before all are taken to be.
+MOST_TOO_DEAR = 100
 
 
 @dataclass
@@ -56,6 +60,7 @@ class Dispatcher:
         self._unanswered: dict[int, Attempt] = {}
         self._next: Ticket | None = None
         self._at_work = 0
+        self._too_dear: list[str] = []
         self._crash: BaseException | None = None
         self._give_up_at = math.inf
         self._shown_at = 0.0
@@ -65,13 +70,15 @@ class Dispatcher:
             while await self._turn():
                 pass
         finally:
-            for unsent in self._ready:
-                unsent.close()
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
+            for unsent in self._ready:
+                unsent.close()
             self.gate.close()
         self.recorder.commit()
+        if self._too_dear:
+            self.outcomes.halt(stops.for_too_dear(self._too_dear))
         for attempt in self._unanswered.values():
             self.accounts.books.record(attempt)
         self._show(time.monotonic())
@@ -139,8 +146,12 @@ class Dispatcher:
             tokens = likely.total_tokens or 0
             if reservation and accounts.budget and not accounts.budget.covers(reservation, clock):
                 gate.held_by = "the budget"
+                if accounts.budget.is_exceeded_by(reservation) and len(self._too_dear) < MOST_TOO_DEAR:
+                    self._too_dear.append(ticket.id)
+                    self._next = None
+                    continue
                 if not self._tasks and not self._ready:
-                    self.outcomes.halt(stops.for_budget(self.job, *accounts.budget.spent(clock)))
+                    self.outcomes.halt(stops.for_budget(self.job, accounts.budget, clock))
                 return math.inf
             if wait_s := gate.wait_s(now, tokens, reservation):
                 return wait_s
@@ -153,10 +164,14 @@ class Dispatcher:
         return self.backlog.next_due - now
 
     def _draw(self, now: float) -> Ticket | None:
-        """The next row that needs a request. In an outage fresh rows probe, since the others may be at fault."""
-        down = self.gate.health.down
+        """The next row that needs a request."""
+        health = self.gate.health
+        # Until a job has had one good answer, no more of its rows are risked than it takes to see that all fail.
+        most_waiting = MOST_WAITING if health.has_answers or health.down else ALL_FAILING_ROWS
         while not self._stopping:
-            ticket = self.backlog.take(now, fresh_first=down, fresh_allowed=self._at_work < MOST_AT_WORK)
+            ticket = self.backlog.take(
+                now, probing=health.down, most_waiting=most_waiting * (self._at_work < MOST_AT_WORK)
+            )
             if ticket is None:
                 break
             if ticket.reply:

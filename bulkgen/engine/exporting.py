@@ -1,5 +1,6 @@
 """Exports the output's rows, or the ledger."""
 
+import csv
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -33,6 +34,8 @@ class Selection(NamedTuple):
 
 
 def require_not_own(file: str, session: Session) -> None:
+    if Path(file).is_dir():
+        raise JobError(f"{file} is a folder. Name a file.")
     if any(same_place(file, own) for own in session.own_files):
         raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
 
@@ -76,13 +79,16 @@ def parse_since(text: str, now: datetime) -> datetime:
         moment = datetime.fromisoformat(re.sub(r"^(\d{4})[/.](\d\d)[/.](\d\d)", r"\1-\2-\3", text.strip().upper()))
         return moment.replace(tzinfo=moment.tzinfo or UTC)
     with suppress(ValueError, OverflowError):
-        return now - timedelta(seconds=values.duration(text))
+        if text.strip()[-1:].isalpha():  # a bare 2026 is not an age
+            return now - timedelta(seconds=values.duration(text))
     raise JobError(f'--since must be a date (2026-03-31), a time (2026-03-31T06:00Z) or an age (24h), not "{text}".')
 
 
 def _chosen(wanted: str | None, names: list[str]) -> list[str]:
     chosen = []
-    for name in filter(None, map(str.strip, (wanted or "").split(","))):
+    for name in filter(
+        None, map(str.strip, [wanted] if wanted in names else next(csv.reader([wanted or ""], skipinitialspace=True)))
+    ):
         if (found := find_column(name, names)) is None:
             raise JobError(f'There is no column "{name}". {suggest(name, names)}')
         chosen.append(found)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from bulkgen.core.arrow import python_rows
 from bulkgen.core.cells import printed, typed_cell
 from bulkgen.core.request import Recipe
 from bulkgen.core.text import count_of, dollars
@@ -88,7 +89,7 @@ def _changed_columns(survey: Survey, session: Session) -> list[str]:
 
 def _cells(tables: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     for table in tables:
-        yield from zip(*(column.to_pylist() for column in table.columns), strict=True)
+        yield from python_rows(table)
 
 
 def _as_read(value: object) -> str:

@@ -22,6 +22,7 @@ from bulkgen.store.place import is_remote
 TABLES = ("params", "limits", "prices")
 # A chat field of the same name exists, so under [params] these are no slip.
 ALSO_CHAT_FIELDS = ("tools", "provider")
+TOML_ADVICE = 'Text, times ("2h") and model names need straight quotes, and paths need / for \\.'
 MAX_JOB_BYTES = 1 << 20
 MAX_TOKENS = Setting(values.whole(1), "", "", is_limit=False)
 PRICE = Setting(values.amount, "", "", is_limit=False)
@@ -82,7 +83,7 @@ def _read_file(path: Path) -> Json:
     except UnicodeError:
         raise JobError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
     except tomllib.TOMLDecodeError as error:
-        raise JobError(f"{path} is not valid TOML: {error}. Text needs straight quotes, and paths need /.") from None
+        raise JobError(f"{path} is not valid TOML: {error}. {TOML_ADVICE}") from None
     except OSError as error:
         raise JobError(f"{path} cannot be read: {error.strerror}.") from None
     except JobError as error:
@@ -121,6 +122,8 @@ def _read_settings(given: Json, folder: Path) -> Json:
     for name in ("system", "prompt", "model", "where"):
         if name in settings:
             settings[name] = plain(mend_all(settings[name]))
+    if settings.get("output", "").endswith(("/", os.sep)):
+        raise JobError(f"output must name a file, such as {settings['output']}answers.parquet.")
     for name in ("input", "output", "journal", "schema"):
         if name in settings:
             settings[name] = _located(settings[name], folder)
@@ -134,7 +137,7 @@ def _read_settings(given: Json, folder: Path) -> Json:
 def _located(name: str, folder: Path) -> str:
     if is_remote(name):
         return name
-    path = folder / Path(name).expanduser()
+    path = folder / os.path.expanduser(name)  # noqa: PTH111  (pathlib raises for a name like "~$book.xlsx")
     # Tidy "jobs/../out" for messages, unless a link makes that another place.
     return tidy if Path(tidy := os.path.normpath(path)).resolve() == path.resolve() else str(path)
 

@@ -88,12 +88,12 @@ class Outcomes:
             health.throttled(now)
             ticket.throttles += 1
             wait_s = min(LONGEST_THROTTLE_WAIT_S, 0.01 * 2 ** min(ticket.throttles, 16))
-        elif fault.code == "interrupted" and ticket.losses < FREE_LOSSES:
+        elif fault.code == "interrupted" and attempt.http_status is None and ticket.losses < FREE_LOSSES:
             ticket.losses += 1
             wait_s = 0.0
         else:
-            # An empty answer is a provider at work, and is billed, so it is no sign of an outage.
-            new_row = not ticket.has_failed and fault.code != "empty"
+            # Empty answers to a job that never had a good one are the job's fault, not an outage.
+            new_row = not ticket.has_failed and (fault.code != "empty" or health.has_answers)
             health.faulted(now, sent_at, reached=fault.kind is not Kind.UNREACHABLE, new_row=new_row)
             ticket.faulted(fault, health.streak)
             wait_s = backoff_s(max(1, ticket.faults))
@@ -124,7 +124,10 @@ class Outcomes:
     def fail(self, ticket: Ticket, fault: Fault) -> None:
         stands = fault.kind is Kind.ROW_FAILURE
         rules = self._rules.behind(fault.code, ticket.max_tokens) if stands else ""
-        self._recorder.failed(ticket.number, fault.code, fault.message, rules)
+        if ticket.renews:
+            self._observer.warn(f"Row {ticket.id} keeps its answer, since renewing it failed as {fault.code}.")
+        elif stands or not ticket.failure_stands:
+            self._recorder.failed(ticket.number, fault.code, fault.message, rules)
         self._progress.done += 1
         self._progress.failed += 1
         if self._health.row_failed(fault.code):

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from bulkgen.core.decide import DONE
 from bulkgen.core.errors import RunError
 from bulkgen.core.money import Books, total_usage
 from bulkgen.core.records import Attempt, Usage
@@ -17,12 +18,12 @@ from bulkgen.core.text import encode_json, json_text
 from bulkgen.engine.survey import Survey
 from bulkgen.store import output
 from bulkgen.store.journal import Journal, open_journal
-from bulkgen.store.listing import Listed, Stamps, listed_rows, request_behind
+from bulkgen.store.listing import Listed, Stamp, Stamps, listed_rows, request_behind
 from bulkgen.store.output import COLUMNS, STATE, Manifest, RowState
 from bulkgen.store.place import Place, is_remote
 
 BATCH_BYTES = 4 << 20
-REMEMBERED = ("recipe", "forced", "pace")
+REMEMBERED = ("recipe", "forced", "kept", "pace")
 NO_ATTEMPT = Attempt(0, 0, "", 0.0, None, Usage())
 
 
@@ -49,7 +50,7 @@ class _Writer:
     def __init__(self, survey: Survey, journal: Journal, stamps: Stamps) -> None:
         self._survey, self._journal, self._stamps = survey, journal, stamps
         self._now_us = time.time_ns() // 1000
-        self._changes: list[tuple[int, int | None, int | None]] = []
+        self._changes: list[Stamp] = []
         self._schema, self._fields = survey.kit.schema, {}
         if self._schema:
             from bulkgen.answers.fields import columns_of
@@ -121,7 +122,13 @@ class _Writer:
             self._stamp(row, answer)
         failed = row.status == "failed"
         error = (row.error_code, row.error_message, last.http_status) if failed else (None, None, None)
-        state = RowState(row.fate, row.hash, row.recipe, "" if row.keyless else row.key, row.rules if failed else None)
+        state = RowState(
+            DONE if row.answered else row.fate,
+            row.hash,
+            row.recipe,
+            "" if row.keyless else row.key,
+            row.rules if failed else None,
+        )
         if row.content and not row.answered:
             state.content_hash, state.content_recipe = request_behind(self._journal, row.content)
         # In the order of COLUMNS.
@@ -140,7 +147,7 @@ class _Writer:
         before = self._attempt(row.published)
         if before is NO_ATTEMPT or answer.text != before.text or answer.tool_calls != before.tool_calls:
             row.changed_at = self._now_us
-        self._changes.append((row.position, row.content, row.changed_at))
+        self._changes.append((row.position, row.content, row.changed_at, row.answered))
 
 
 def _relative(name: str, output_name: str) -> str:

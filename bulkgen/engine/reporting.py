@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from bulkgen.core.arrow import python_rows
 from bulkgen.core.cells import printed
 from bulkgen.core.money import Books
 from bulkgen.core.records import Json
@@ -133,7 +134,10 @@ def _add_lines(report: Report, session: Session, inputs: dict[str, str]) -> None
             report.lengths.add(len(content))
         pairs = zip(table["status"].to_pylist(), table["error_code"].to_pylist(), strict=True)
         if places := [place for place, pair in enumerate(pairs) if is_shown(*pair)]:
-            lines += [_line(row, inputs) for row in table.take(places).to_pylist()]
+            lines += [
+                _line(dict(zip(table.column_names, cells, strict=True)), inputs)
+                for cells in python_rows(table.take(places))
+            ]
     report.lines = list(_within_size([line for line in lines if line.error_code], TABLE_BYTES // 2))
     room = TABLE_BYTES - sum(map(_size, report.lines))
     report.lines += _within_size([line for line in lines if not line.error_code], room)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bulkgen.core.decide import Retry
-from bulkgen.core.errors import JobError
+from bulkgen.core.errors import JobError, suggest
 from bulkgen.core.job import Job
 from bulkgen.core.money import Books
 from bulkgen.core.profiles import profile_for
@@ -17,7 +17,7 @@ from bulkgen.core.summary import EXIT_BY_STOP, Summary
 from bulkgen.engine import stops
 from bulkgen.engine.checks import check_job, read_key
 from bulkgen.engine.estimate import Estimate, estimate
-from bulkgen.engine.events import Interrupts, Observer
+from bulkgen.engine.events import InterruptedScanError, Interrupts, Observer
 from bulkgen.engine.guard import objection
 from bulkgen.engine.inquiry import summarise
 from bulkgen.engine.publish import publish
@@ -57,14 +57,12 @@ class Runner:
         self._overrides: Json | None = None
 
     def run(self, retry: Retry | None = None) -> Summary:
-        with self._surveyed(retry) as (session, survey):
-            if problem := objection(survey, session):
-                raise JobError(problem)
-            if _is_up_to_date(session, survey):
-                sent = self._send(session, survey, "retry" if retry else "run", 0)
-                session.place.touch()
-            else:
-                sent = self._bring_up_to_date(session, survey, "retry" if retry else "run")
+        with writing(self._job, self._observer, self._interrupts) as session:
+            try:
+                with self._surveyed(session, retry) as survey:
+                    sent = self._carry_out(session, survey, "retry" if retry else "run")
+            except InterruptedScanError:
+                sent = Sent(Books())
             summary = summarise(session, sent.books)
         stop = stops.SIGNAL if self._interrupts.count else sent.stop
         too_many = summary.failed > self._job.max_failed.of(summary.rows)
@@ -77,23 +75,29 @@ class Runner:
             pace=sent.pace,
         )
 
-    def _bring_up_to_date(self, session: Session, survey: Survey, command: str) -> Sent:
+    def _carry_out(self, session: Session, survey: Survey, command: str) -> Sent:
+        if problem := objection(survey, session):
+            raise JobError(problem)
+        if _is_up_to_date(session, survey):
+            session.place.touch()
+            return self._send(session, survey, command, 0)
         journal = session.journal
         with journal.transaction():
             self._register(session, survey, only_sent=False)
             survey.spool.adopt(survey.recipe.name)
             journal.remember("forced", survey.job.forced)
+            journal.remember("kept", survey.kept)
         sent = self._send(session, survey, command, survey.counts.to_send)
         publish(survey, session.place)
         journal.remember("up_to_date", [survey.fingerprint, journal.recall("publication")])
         return sent
 
     def preview(self, count: int) -> Preview:
-        with self._surveyed(None) as (session, survey):
+        with writing(self._job, self._observer, self._interrupts) as session, self._surveyed(session, None) as survey:
             spool, journal = survey.spool, session.journal
             positions = spool.spread(count)
             with journal.transaction():
-                queued, were_due = spool.send_only(positions)
+                queued = spool.send_only(positions)
                 self._register(session, survey, only_sent=True)
             sent = self._send(session, survey, "preview", queued)
             rows = []
@@ -101,21 +105,22 @@ class Runner:
                 answer = journal.attempt(number) if number else None
                 fields = survey.kit.schema.find(answer.text or "")[1] if answer and survey.kit.schema else None
                 rows.append(Previewed(row_id, answer, None if answer or not code else f"{code}: {message}", fields))
-            left = max(0, survey.counts.to_send - (0 if sent.stop else were_due))
+            left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
             exit_code = EXIT_BY_STOP[sent.stop.reason] if sent.stop else 3 * any(row.error for row in rows)
             return Preview(rows, sent.books, sent.stop, left, estimate(survey, journal, left), exit_code)
 
     @contextmanager
-    def _surveyed(self, retry: Retry | None) -> Iterator[tuple[Session, Survey]]:
+    def _surveyed(self, session: Session, retry: Retry | None) -> Iterator[Survey]:
         job = self._job
-        with writing(job, self._observer, self._interrupts) as session:
-            if retry:
-                # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
-                last = session.journal.recall("forced")
-                self._overrides, job = dict(job.forced), replace(job, forced=job.forced if last is None else last)
-            with surveying(job, session.journal, self._interrupts, retry) as survey:
-                check_job(survey, self._profile, self._observer, self._overrides or {})
-                yield session, survey
+        if retry:
+            # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
+            last = session.journal.recall("forced")
+            self._overrides, job = dict(job.forced), replace(job, forced=job.forced if last is None else last)
+        with surveying(job, session.journal, self._interrupts, retry) as survey:
+            check_job(survey, self._profile, self._observer, self._overrides or {})
+            for code in sorted(retry.codes - survey.counts.codes if retry else ()):
+                self._observer.warn(f'No row to send failed as "{code}". {suggest(code, survey.counts.codes)}')
+            yield survey
 
     def _register(self, session: Session, survey: Survey, *, only_sent: bool) -> None:
         session.journal.remember("up_to_date", None)

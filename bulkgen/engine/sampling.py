@@ -25,7 +25,7 @@ class Sample(NamedTuple):
 
 def sample_input(name: str, layout: Layout) -> Sample:
     with place_of(name).fetched() as path:
-        batch = next(read_batches(path, layout._replace(expected=(*ID_NAMES, *REQUEST_COLUMNS))), None)
+        batch = next(read_batches(path, layout._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
         is_output = Path(path).is_file() and read_manifest(path) is not None
     rows = (
         [row for line, row in zip(batch.lines, batch.rows, strict=True) if line not in batch.problems] if batch else []
@@ -40,6 +40,7 @@ def sample_input(name: str, layout: Layout) -> Sample:
     named += [column for column in values if loose(column).endswith(("id", "sku", "code", "number"))]
     # A few gaps or repeats are bad rows, not a reason to pass over the column.
     distinct = [column for column in named if len(set(values[column]) - {""}) >= 0.9 * len(rows)]
-    holds_requests = not is_output and any(loose(column) in ("prompt", "messages", "body") for column in values)
+    names = set(map(loose, values))
+    holds_requests = not is_output and bool(names & {"prompt", "messages"} or names >= {"customid", "body"})
     examples = {column: next(filter(None, cells), "") for column, cells in values.items()}
     return Sample(examples, distinct[0] if distinct else None, holds_requests, is_output)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from bulkgen.answers.kit import Kit
-from bulkgen.core.cells import Numeral, printed
+from bulkgen.core.cells import native, printed
 from bulkgen.core.columns import Finder
 from bulkgen.core.decide import INVALID, SKIPPED
 from bulkgen.core.errors import JobError, RowError, suggest
@@ -36,6 +36,7 @@ class Scanned:
     has_ids: bool = False
     # The input column `id` is the id itself, and so is not carried a second time.
     id_is_own_column: bool = False
+    prints_no_column: bool = False
     models: set[str] = field(default_factory=set)
     fields_used: set[str] = field(default_factory=set)
     overruled: set[str] = field(default_factory=set)
@@ -58,6 +59,8 @@ class Scanner:
         convert = self._format.convert
         self._renderer = Renderer(recipe, convert, kit.images.part)
         self._former = {name: Renderer(each, convert, kit.images.part) for name, each in former.items()}
+        if job.prompt is not None and not (job.model or job.forced.get("model")):
+            raise JobError("The job names no model. Set model, or pass --model.")
         self._where = compile_template("where", job.where, convert, is_test=True) if job.where else None
         self._templates = [*self._renderer.templates, *filter(None, [self._where])]
         self._upstream = read_manifest(path) if path.is_file() and self._format.module == "parquet" else None
@@ -89,6 +92,7 @@ class Scanner:
         if not spool.has_usable_row():
             raise JobError(f"{job.input} has no usable row. {spool.first_problem() or 'It is empty.'}")
         found.fields_used, found.overruled = self._renderer.fields_used, self._renderer.overruled
+        found.prints_no_column = bool(job.prompt) and all(each.is_fixed for each in self._renderer.templates)
         found.columns_used = self._renderer.columns_used(columns)
         return found
 
@@ -96,11 +100,14 @@ class Scanner:
         if not columns:
             return
         everything = dict.fromkeys(columns)
+        sheets = " For another sheet, set sheet." * (self._format.module == "xlsx" and not self._job.sheet)
         wanted = [(template.key, template.finder) for template in self._templates]
         for key, finder in wanted + [("id", self._ids)] * bool(self._job.id):
             finder.columns(everything if finder.missing else {})  # a column may be only in rows that were not rendered
             for name in finder.missing:
-                raise JobError(f'{key} uses "{name}", and no row of {self._job.input} has it. {suggest(name, columns)}')
+                raise JobError(
+                    f'{key} uses "{name}", and no row of {self._job.input} has it. {suggest(name, columns)}{sheets}'
+                )
 
     def _spooled(self, batch: Batch) -> Iterator[tuple[Any, ...]]:
         models, render, problems = self._found.models, self._renderer.render, batch.problems
@@ -138,9 +145,7 @@ class Scanner:
         return self._where is not None and not self._where.render(row)
 
     def _for_check(self, row: Json) -> Json:
-        """Values as templates see them, in Python's own types."""
-        seen = {name: self._format.convert(value) for name, value in row.items() if name != STATE}
-        return {name: v.number if isinstance(v, Numeral) else None if v == "" else v for name, v in seen.items()}
+        return {name: native(self._format.convert(value)) for name, value in row.items() if name != STATE}
 
     def _as_formerly(self, batch: Batch) -> Iterator[tuple[int, str, str]]:
         for position, row in enumerate(batch.rows, self._found.rows + 1):

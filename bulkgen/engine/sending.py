@@ -102,7 +102,7 @@ class Sending:
             self.journal.remember("pace", {"for": self._pace_name(), "finding": finding})
         if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and dispatcher.progress.done == self.rows:
             stop = None
-        holds = [name for name, _ in dispatcher.gate.holds.most_common() if name]
+        holds = [name for name, ticks in dispatcher.gate.holds.most_common(2) if name and ticks > 1]
         pace = msgspec.structs.asdict(finding) | {"held_by": holds[0] if holds else None}
         return Sent(dispatcher.accounts.books, stop, pace)
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from bulkgen.core.job import Job
+from bulkgen.core.money import Budget
 from bulkgen.core.profiles import Profile
 from bulkgen.core.records import Fault, Reply
 from bulkgen.core.text import dollars, shorten
@@ -33,7 +34,15 @@ def for_fault(reason: str, fault: Fault, profile: Profile) -> Stop:
     return Stop(reason, f"{advice[reason]} ({fault.code}: {shorten(fault.message, 300)})")
 
 
-def for_budget(job: Job, usd: float, tokens: int) -> Stop:
+def for_too_dear(ids: list[str]) -> Stop:
+    rows = f"row {ids[0]}" + f" and {len(ids) - 1} more" * (len(ids) > 1)
+    return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or lower max_tokens.")
+
+
+def for_budget(job: Job, budget: Budget, now: float) -> Stop:
+    if budget.is_blind:
+        return Stop("budget", "Replies do not say what they cost, so no budget can be held. Add prices to the job.")
+    usd, tokens = budget.spent(now)
     used = [f"{dollars(usd)} of {dollars(job.budget)}"] if job.budget is not None else []
     used += [f"{tokens:,} of {job.token_budget:,} tokens"] if job.token_budget is not None else []
     later = "run again" if job.budget_per == "run" else f"run again next {job.budget_per} (UTC)"

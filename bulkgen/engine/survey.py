@@ -39,6 +39,8 @@ BATCH_ROWS = 5000
 class Counts:
     # new, changed, unchanged, failed, skipped and invalid: each row is one of them.
     kinds: Counter[str] = field(default_factory=Counter)
+    # The error codes that failed rows have.
+    codes: set[str] = field(default_factory=set)
     removed: int = 0
     answered_before: int = 0
     replaced: int = 0
@@ -60,12 +62,14 @@ class Survey:
     carry: Carry
     scanned: Scanned
     counts: Counts
+    # The earlier recipes whose answers stay, until a redo.
+    kept: list[str]
 
     @property
     def fingerprint(self) -> str:
         """All that shapes the output, apart from the rows' fates."""
         job = self.job
-        return digest((self.carry.digest, self.recipe.name, job.id, job.where, job.input, job.journal))
+        return digest((self.carry.digest, self.recipe.name, job.id, job.where, job.input, job.journal, self.kept))
 
 
 @contextmanager
@@ -76,17 +80,19 @@ def surveying(job: Job, journal: Journal, interrupts: Interrupts, retry: Retry |
         kit = stack.enter_context(closing(Kit(job, folder)))
         carry = stack.enter_context(closing(Carry()))
         spool, recipe = Spool(journal), recipe_of(job, kit)
-        only_kept = job.on_change != "keep"
         with journal.snapshot():
-            names = [] if job.on_change == "redo" else spool.recipes_to_keep(only_kept=only_kept)
+            names = spool.recipes_in_use() if job.on_change == "keep" else journal.recall("kept") or []
+            names = [] if job.on_change == "redo" else names
             former = {name: each for name, each in journal.recipes().items() if name in names and name != recipe.name}
             with place_of(job.input).fetched() as path:
                 if is_remote(job.input) and not path.exists():
                     raise JobError(f"The input {job.input} does not exist. Check the bucket and the key.")
                 scanned = Scanner(job, kit, path, recipe, former).scan(spool, carry, interrupts)
             if former:
-                spool.find_keepable(has_ids=scanned.has_ids, only_kept=only_kept)
-            survey = Survey(job, kit, recipe, Rules.of(job, kit.check_digest), spool, carry, scanned, Counts())
+                spool.find_keepable(has_ids=scanned.has_ids)
+            survey = Survey(
+                job, kit, recipe, Rules.of(job, kit.check_digest), spool, carry, scanned, Counts(), list(former)
+            )
             fates = _fates(survey, journal, retry)
             while batch := list(islice(fates, BATCH_ROWS)):
                 interrupts.raise_if_any()
@@ -101,12 +107,12 @@ def _fates(survey: Survey, journal: Journal, retry: Retry | None) -> Iterator[tu
     room = survey.scanned.rows if job.limit is None else job.limit
     unseen, settled = set(retry.ids if retry else ()), 0
     for row in survey.spool.facts():
-        if job.check and row.answer and not row.set_aside:
-            row.rejected = _turned_down(survey, journal, row.position, row.answer)
-        fate = decide(row, rules, job.on_change)
+        if job.check and not row.set_aside:
+            row.rejected = _turned_down(survey, journal, row)
+        fate = decide(row, rules)
         if unseen:
             unseen.discard(row.id)
-        elif fate == DONE and row.fate_before == DONE and row.request == row.request_before:
+        elif fate == DONE and row.fate_before == DONE and row.request == row.request_before and not row.only_previewed:
             # Nearly every row of a rerun, for which the rest comes to this.
             settled += 1
             yield row.position, fate, 0, row.request, 0, 0, 0
@@ -115,6 +121,8 @@ def _fates(survey: Survey, journal: Journal, retry: Retry | None) -> Iterator[tu
         counts.differing += not is_as_before(row, fate)
         send = (retry.wants(row, fate) if retry else fate == SEND) and counts.to_send < room
         counts.kinds["unchanged" if fate == DONE else _kind(row, fate)] += 1
+        if row.code and row.state == "failed":
+            counts.codes.add(row.code)
         counts.removed -= row.fate_before is not None
         counts.dropped -= row.content_before is not None
         if replaces:
@@ -133,11 +141,14 @@ def _fates(survey: Survey, journal: Journal, retry: Retry | None) -> Iterator[tu
         raise JobError(f'{job.input} has no row with the id "{min(unseen)}". `bulkgen status` lists failed rows.')
 
 
-def _turned_down(survey: Survey, journal: Journal, position: int, answer: int) -> bool:
-    stored = journal.attempt(answer)
-    if stored.tool_calls:
+def _turned_down(survey: Survey, journal: Journal, row: Facts) -> bool:
+    """Whether the check rejects the row's answer. One kept from before the schema is beyond what it can judge."""
+    if (number := row.answer or (row.content_before if row.keepable else None)) is None:
         return False
-    return survey.kit.examine_now(survey.spool.data(position), stored.text or "").problem is not None
+    stored, schema = journal.attempt(number), survey.kit.schema
+    if stored.tool_calls or (not row.answer and schema and schema.find(stored.text or "")[2]):
+        return False
+    return survey.kit.examine_now(survey.spool.data(row.position), stored.text or "").problem is not None
 
 
 def _earlier(row: Facts, fate: str) -> int | None:

@@ -16,6 +16,10 @@ class Ticket(Struct, gc=False):
     # The pickled input row, for a check.
     row: bytes | None
     has_failed: bool
+    # It has a good answer, which a failure must not disturb.
+    renews: bool = False
+    # A retry with other fields is trying to get round a standing failure, which a passing fault does not lift.
+    failure_stands: bool = False
     talk: Talk | None = None
     # A reply that is paid for and not yet acted on.
     reply: Attempt | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bulkgen.core.errors import JobError
 from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Layout, batched
-from bulkgen.inputs.header import Record, find_header, is_filled, matches, named_rows
+from bulkgen.inputs.header import Record, find_header, is_filled, is_label, matches, named_rows
 from bulkgen.inputs.lines import read_lines
 
 DELIMITERS = ",;\t|"
@@ -21,47 +21,55 @@ def read_delimited(path: Path, layout: Layout) -> Iterator[Batch]:
     lines = read_lines(path, layout.encoding, "strict")
     sample = list(islice(lines, SAMPLE_LINES))
     delimiter = layout.delimiter or choose_delimiter([line[:65536] for line in sample if line], layout.expected)
-    return batched(named_rows(_records(chain(sample, lines), delimiter), layout.expected, ragged_is_wrong=True))
+    # Typed by hand, with a space after every separator.
+    spaced = all(line.count(delimiter) == line.count(f"{delimiter} ") for line in sample if line)
+    records = _records(chain(sample, lines), delimiter, spaced and delimiter != NO_DELIMITER)
+    return batched(named_rows(records, layout.expected, ragged_is_wrong=True))
 
 
 def choose_delimiter(sample: list[str], expected: tuple[str, ...]) -> str:
     """The separator under which the header names the most expected columns, and the most rows fit it."""
 
-    def merit(delimiter: str) -> tuple[int, float, int]:
+    def merit(delimiter: str) -> tuple[int, bool, float, int]:
         rows = [cells for cells in csv.reader(sample, delimiter=delimiter) if any(map(is_filled, cells))]
         if not rows:
-            return 0, 0.0, 0
+            return 0, False, 0.0, 0
         header, *body = rows[find_header(rows, expected) :]
-        known, width = matches(header, expected), sum(map(is_filled, header))
-        if len(header) == 1:
-            return known, 0.5 * (delimiter == NO_DELIMITER), 0
-        fitting = 1 + sum(1 < len(cells) <= len(header) for cells in body)
-        return known, round(fitting / len(rows) ** 0.1 / (1 + len(body)) ** 0.9, 1), width
+        names = list(filter(is_filled, header))
+        fitting = sum(1 < len(cells) <= len(header) for cells in body)
+        share = round((1 + fitting) / (1 + len(body)), 1) if len(header) > 1 else 0.5 * (delimiter == NO_DELIMITER)
+        # A header far down the file, or made of sentences, is more likely a one-column file's text.
+        plausible = len(header) == 1 or len(rows) - len(body) == 1 or (bool(body) and all(map(is_label, names)))
+        return matches(header, expected), plausible, share, len(names)
 
     return max((*DELIMITERS, NO_DELIMITER), key=merit)
 
 
-def _records(lines: Iterable[str | None], delimiter: str) -> Iterator[Record]:
-    too_long: set[int] = set()
+def _records(lines: Iterable[str | None], delimiter: str, spaced: bool) -> Iterator[Record]:
+    taken: list[str | None] = []
 
     def texts() -> Iterator[str]:
-        for number, line in enumerate(lines, 1):
-            if line is None:
-                too_long.add(number)
-            yield line or "\n"
+        for text in lines:
+            taken.append(text)
+            yield text or "\n"
 
-    reader = csv.reader(texts(), delimiter=delimiter, strict=True)
+    reader = csv.reader(texts(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
-        line, problem = reader.line_num + 1, None
+        line = reader.line_num + 1
+        taken.clear()
         try:
             cells = next(reader)
         except StopIteration:
             return
-        except csv.Error as error:
-            if reader.line_num > line:  # the rows after it were swallowed, and must not vanish
-                raise JobError(f"A quote opens on line {line} of the input and is not closed ({error}).") from None
-            cells, problem = [], f"its quotes do not pair up ({error}). Double a quote that is part of the text"
-        if too_long:
-            cells, problem = [], TOO_LONG
-            too_long.clear()
-        yield line, [cell or None for cell in cells], problem
+        except csv.Error:
+            if len(taken) > 1:
+                raise _open_quote(line) from None
+            cells = (taken[0] or "").rstrip("\r\n").split(delimiter)  # the quotes are text, as in: "Peace" rose
+        # Many TSV writers quote nothing, and then each of these lines was a row.
+        if len(taken) > 1 and delimiter == "\t" and all(0 < (t or "").count("\t") == len(cells) - 1 for t in taken):
+            raise _open_quote(line)
+        yield (line, [], TOO_LONG) if None in taken else (line, [cell or None for cell in cells], None)
+
+
+def _open_quote(line: int) -> JobError:
+    return JobError(f'A quote on line {line} of the input would swallow the rows after it. Close it, or write "".')

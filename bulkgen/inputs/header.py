@@ -1,8 +1,8 @@
 """Finds a table's header among its first rows, and names each row's cells by it."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
-from statistics import median_low
 from typing import Any
 
 from bulkgen.core.cells import printed
@@ -11,6 +11,7 @@ from bulkgen.core.errors import JobError
 from bulkgen.core.records import Json
 
 SAMPLE_ROWS = 40
+NOT_A_LABEL = re.compile(r"^[-+]?\d[\d\s.,:/T-]*$|[:!]$|\s\S+\s.*[.?]$")
 # A line number, its cells with None for an empty one, and why it cannot be used.
 Record = tuple[int, Sequence[Any], str | None]
 
@@ -23,25 +24,30 @@ def matches(cells: Sequence[Any], expected: Iterable[str]) -> int:
     return len({loose(cell) for cell in cells if isinstance(cell, str)} & {loose(name) for name in expected})
 
 
+def is_label(cell: object) -> bool:
+    """Whether a cell could be a column's name, and not a number, a date or a sentence."""
+    return isinstance(cell, str) and len(cell) <= 60 and not NOT_A_LABEL.search(cell.strip())
+
+
 def find_header(rows: Sequence[Sequence[Any]], expected: Sequence[str]) -> int:
-    """The place of the first row that spans the table. Names that the job uses settle what width alone cannot."""
-    widths = [sum(map(is_filled, cells)) for cells in rows]
+    """The place of the first row that spans the table. Names that the job uses settle what shape alone cannot."""
+    filled = [list(filter(is_filled, cells)) for cells in rows]
 
-    def spans(place: int) -> bool:
-        if not (below := widths[place + 1 :]):
-            return True
-        if widths[place] == 1 and sum(width > 1 for width in below) * 4 > len(below):
+    def is_title(place: int) -> bool:
+        own, below = filled[place], filled[place + 1 :]
+        wider = [cells for cells in below if len(cells) > len(own)]
+        if not wider:
             return False
-        unnamed_index = widths[place] > 1 and not is_filled(rows[place][0])  # as pandas writes its index
-        return widths[place] + unnamed_index >= median_low(below)
+        labels_follow = all(map(is_label, wider[0]))
+        if len(own) == 1 and (is_filled(rows[place][0]) or len(rows[place]) > 2):  # not pandas' unnamed index
+            return len(wider) * 4 > len(below) or (labels_follow and len(rows[place]) > 1)
+        return labels_follow and (2 * len(own) <= len(wider[0]) or not all(map(is_label, own)))
 
-    first = next(place for place in range(len(rows)) if spans(place))
-    best = max(range(len(rows)), key=lambda place: (matches(rows[place], expected), spans(place), -place))
+    first = next(place for place in range(len(rows)) if not is_title(place))
+    best = max(range(len(rows)), key=lambda place: (matches(rows[place], expected), not is_title(place), -place))
+    known, width = matches(rows[best], expected), len(filled[first])
     # One word in a later row may be data that happens to spell a column's name.
-    known = matches(rows[best], expected)
-    return (
-        best if known > 1 or (known and (best < first or widths[best] > widths[first] or widths[first] == 1)) else first
-    )
+    return best if known > 1 or (known and (best < first or len(filled[best]) > width or width == 1)) else first
 
 
 def named_rows(
@@ -54,6 +60,8 @@ def named_rows(
     if not readable:
         return
     header_line, header, _ = readable[find_header([cells for _, cells, _ in readable], expected)]
+    if sample[0][2] and not matches(header, expected):
+        raise JobError(f"Line {sample[0][0]} of the input may be its header, and {sample[0][2]}.")
     names = _names(header, expected)
     for line, cells, problem in chain((record for record in sample if record[0] > header_line), filled):
         row = dict.fromkeys(names.values())

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from bulkgen.core.errors import JobError
 from bulkgen.core.records import Json
 from bulkgen.core.text import load_json
 from bulkgen.inputs.batch import TOO_LONG, Batch, Layout, batched
@@ -22,6 +23,8 @@ def _rows(path: Path, layout: Layout) -> Iterator[tuple[int, Json, str | None, i
             yield number, {}, TOO_LONG, 0
         elif not line.isspace():
             row, problem = _parse(line)
+            if problem and number == 1 and line.strip() == "[":
+                raise JobError(f"{path.name} is a JSON array. Make it JSONL, one object a line: jq -c '.[]'")
             yield number, row, problem, len(line)
 
 

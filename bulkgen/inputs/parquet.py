@@ -8,8 +8,12 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from bulkgen.core.arrow import python_rows
 from bulkgen.core.errors import JobError
 from bulkgen.inputs.batch import BATCH_BYTES, BATCH_ROWS, Batch, Layout
+
+WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_parquet(path: Path, layout: Layout) -> Iterator[Batch]:
@@ -20,11 +24,13 @@ def read_parquet(path: Path, layout: Layout) -> Iterator[Batch]:
         schema = pa.unify_schemas(schemas, promote_options="permissive")
         for name in dict.fromkeys(name for partition in partitions for name in partition if name not in schema.names):
             schema = schema.append(pa.field(name, pa.string()))
-        count = 0
+        # Few of Arrow's functions take the view types.
+        schema = pa.schema([field.with_type(WITHOUT_VIEWS.get(field.type, field.type)) for field in schema])
+        names, count = schema.names, 0
         for file, partition in zip(files, partitions, strict=True):
             for piece in _pieces(file):
                 table = pa.table({field.name: _column(piece, field, partition) for field in schema})
-                rows = pa.table([_readable(column) for column in table.columns], names=schema.names).to_pylist()
+                rows = [dict(zip(names, cells, strict=True)) for cells in python_rows(table)]
                 yield Batch(list(range(count + 1, count + len(rows) + 1)), rows, table=table)
                 count += len(rows)
     except (pa.ArrowException, ValueError, OverflowError) as error:
@@ -40,10 +46,10 @@ def _files_under(folder: Path) -> list[Path]:
     return files
 
 
-def _partition(relative: Path) -> dict[str, str]:
+def _partition(relative: Path) -> dict[str, str | None]:
     """Columns that are kept in folder names, such as `country=uk`."""
     pairs = (part.split("=", 1) for part in relative.parent.parts if "=" in part)
-    return {name: unquote(value) for name, value in pairs}
+    return {name: None if value == NULL_PARTITION else unquote(value) for name, value in pairs}
 
 
 def _pieces(file: Path) -> Iterator[Any]:
@@ -54,20 +60,8 @@ def _pieces(file: Path) -> Iterator[Any]:
             yield from reader.iter_batches(rows, row_groups=[index], use_threads=False)
 
 
-def _column(piece: Any, field: Any, partition: dict[str, str]) -> Any:
+def _column(piece: Any, field: Any, partition: dict[str, str | None]) -> Any:
     if field.name not in piece.schema.names:
         return pa.array([partition.get(field.name)] * piece.num_rows, field.type)
     column = piece.column(field.name)
     return column if column.type == field.type else column.cast(field.type)
-
-
-def _readable(column: Any) -> Any:
-    """The column as Python should see it. What is carried to the output keeps its own type."""
-    kind = column.type
-    if pa.types.is_float32(kind):
-        return column.cast(pa.string()).cast(pa.float64())  # 2.1, not 2.0999999046325684
-    if getattr(kind, "unit", None) == "ns":  # finer than Python's types
-        if pa.types.is_timestamp(kind):
-            return column.cast(pa.timestamp("us", kind.tz), safe=False)
-        return column.cast(pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us"), safe=False)
-    return column

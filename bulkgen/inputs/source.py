@@ -19,7 +19,7 @@ class Format(NamedTuple):
     convert: Callable[[Any], Any] = typed_value
 
 
-JSONL, PARQUET, XLSX = Format("jsonl", "Line"), Format("parquet", "Row"), Format("xlsx", "Row")
+JSONL, PARQUET, XLSX = Format("jsonl", "Line"), Format("parquet", "Row"), Format("xlsx", "Row", typed_cell)
 DELIMITED = Format("delimited", "Line", typed_cell)
 TEXT_FORMATS = {".jsonl": JSONL, ".ndjson": JSONL, ".json": JSONL} | dict.fromkeys((".csv", ".tsv", ".txt"), DELIMITED)
 FORMATS = TEXT_FORMATS | {".parquet": PARQUET, ".pq": PARQUET, ".xlsx": XLSX, ".xlsm": XLSX}

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
+from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -49,4 +50,6 @@ def _value(cell: Any) -> Any:
         return mend(unescape(value)) or None
     if type(value) is int and ZERO_PADDED.fullmatch(cell.number_format):
         return f"{value:0{len(cell.number_format)}d}"  # the sheet shows 007, and so the user means that
+    if isinstance(value, datetime) and value.time() == time() and "h" not in cell.number_format.lower():
+        return value.date()
     return value

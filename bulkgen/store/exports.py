@@ -1,15 +1,18 @@
 """Writes tables as CSV, xlsx, JSONL or Parquet, a batch at a time. Text stays text in each."""
 
+import base64
 import csv
 import math
 import re
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from bulkgen.core.arrow import python_rows
 from bulkgen.core.errors import JobError
 from bulkgen.store.output import write_parquet
 
@@ -28,7 +31,9 @@ def write_export(path: Path, suffix: str, schema: Any, tables: Iterable[Any], *,
         write_parquet(path, schema, tables)
     elif suffix == ".jsonl":
         with path.open("wb") as file:
-            file.writelines(_encode(row) + b"\n" for table in tables for row in table.to_pylist())
+            names = schema.names
+            rows = (dict(zip(names, cells, strict=True)) for table in tables for cells in python_rows(table))
+            file.writelines(_encode(row) + b"\n" for row in rows)
     elif suffix == ".csv":
         _write_csv(path, _grid(schema, tables), raw)
     else:
@@ -38,7 +43,7 @@ def write_export(path: Path, suffix: str, schema: Any, tables: Iterable[Any], *,
 def _grid(schema: Any, tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
     yield schema.names
     for table in tables:
-        yield from zip(*(column.to_pylist() for column in table.columns), strict=True)
+        yield from python_rows(table)
 
 
 def _text(value: Any) -> str:
@@ -46,7 +51,9 @@ def _text(value: Any) -> str:
         return ""
     if isinstance(value, date | time):
         return value.isoformat()
-    return _encode(value).decode() if isinstance(value, bool | list | dict | bytes) else str(value)
+    if isinstance(value, bytes):
+        return _defused(base64.b64encode(value).decode())
+    return _encode(value).decode() if isinstance(value, bool | list | dict) else str(value)
 
 
 def _defused(value: Any) -> str:
@@ -78,8 +85,8 @@ def _write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]]) -> 
             for column, value in enumerate(cells):
                 if isinstance(value, bool):
                     sheet.write_boolean(row, column, value)
-                elif isinstance(value, int | float) and abs(value) < EXACT_DIGITS:
-                    sheet.write_number(row, column, value)
+                elif isinstance(value, int | float | Decimal) and abs(float(value)) < EXACT_DIGITS:
+                    sheet.write_number(row, column, float(value))
                 elif isinstance(value, date) and value.year >= 1900:
                     sheet.write_datetime(row, column, value, moment if isinstance(value, datetime) else day)
                 elif text := _text(value):

@@ -13,8 +13,11 @@ from bulkgen.store.journal import Journal, decode_attempt
 
 _decode_attempts = msgspec.json.Decoder(list[Attempt]).decode
 
+# A position, the attempt that it shows, when its text last changed, and whether that answers its own request.
+Stamp = tuple[int, int | None, int | None, int]
+
 ROWS = """
-SELECT position, l.id, nullif(l.key, l.id), l.key IS NULL, fate, status, stale, content, answered,
+SELECT position, l.id, nullif(iif(answered, q.key, l.key), l.id), l.key IS NULL, fate, status, stale, content, answered,
     error_code, error_message, rules, q.hash, q.recipe, published, changed_at,
     (SELECT CAST('[' || group_concat(record) || ']' AS BLOB) FROM records WHERE request =
         iif(fate = 'kept' AND NOT answered, (SELECT request FROM attempts WHERE id = earlier), l.request))
@@ -74,7 +77,8 @@ def ids_near(journal: Journal, row_id: str) -> list[str]:
 
 
 def body_at(journal: Journal, position: int) -> bytes | None:
-    query = "SELECT body FROM rows JOIN bodies USING (request) WHERE position = ?"
+    query = """SELECT body FROM rows LEFT JOIN attempts a ON a.id = earlier AND fate = 'kept'
+        JOIN bodies b ON b.request = coalesce(a.request, rows.request) WHERE position = ?"""
     body: bytes | None = journal.one(query, position)
     return body
 
@@ -122,10 +126,11 @@ class Stamps:
 
     def __init__(self, journal: Journal) -> None:
         self._db = journal.db
-        self._db.execute("CREATE TEMP TABLE stamps (at INTEGER PRIMARY KEY, content INTEGER, moment INTEGER)")
+        self._db.execute("CREATE TEMP TABLE stamps (at INTEGER PRIMARY KEY, content, moment, answered)")
 
-    def add(self, stamps: Iterable[tuple[int, int | None, int | None]]) -> None:
-        self._db.executemany("INSERT INTO stamps VALUES (?, ?, ?)", stamps)
+    def add(self, stamps: Iterable[Stamp]) -> None:
+        self._db.executemany("INSERT INTO stamps VALUES (?, ?, ?, ?)", stamps)
 
     def apply(self) -> None:
-        self._db.execute("UPDATE rows SET published = content, changed_at = moment FROM stamps WHERE position = at")
+        self._db.execute("""UPDATE rows SET published = content, changed_at = moment, fate = iif(answered, 'done', fate)
+            FROM stamps WHERE position = at""")

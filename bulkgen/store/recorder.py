@@ -6,12 +6,15 @@ from bulkgen.core.records import Attempt
 from bulkgen.core.text import encode_json
 from bulkgen.store.journal import Journal, Run
 
-# A failure keeps the last good answer and the turns that were paid for. '' and 0 stand for NULL, which binds slowly.
+# '' and 0 stand for NULL, which binds slowly. A failure keeps the last good answer and the turns that were paid for.
+# A turn on the way ('pending') leaves the row's standing as it was, so that a stopped retry is still owed.
 RESULT = """
 INSERT INTO results VALUES (?, ?, nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, 0), nullif(?, 0), ?)
 ON CONFLICT DO UPDATE SET
-    state = excluded.state, code = excluded.code, message = excluded.message, rules = excluded.rules,
-    answer = coalesce(excluded.answer, answer), turn = coalesce(excluded.turn, turn), previewed = excluded.previewed
+    state = iif(?2 = 'pending', state, ?2), code = iif(?2 = 'pending', code, excluded.code),
+    message = iif(?2 = 'pending', message, excluded.message), rules = excluded.rules,
+    answer = coalesce(excluded.answer, answer), turn = coalesce(excluded.turn, turn),
+    previewed = iif(?2 = 'pending' AND answer, previewed, ?8)
 """
 
 

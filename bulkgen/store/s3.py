@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import obstore
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
@@ -91,21 +92,21 @@ class S3Place:
             self.require_held()
             try:
                 with self._explained():
-                    if draft.stat().st_size <= PIECE_BYTES:
-                        self._store.put(self._key, b"".join(self._pieces(draft)), use_multipart=False)
-                    else:
-                        self._store.put(self._key, self._pieces(draft), chunk_size=PIECE_BYTES, max_concurrency=2)
-            except (JobError, RunError) as error:
-                self.require_held()
+                    self._upload(draft)
+            except (JobError, RunError, OSError) as error:
                 raise RunError(f"The upload failed, and left {self._url} as it was. {error}") from None
 
-    def _pieces(self, draft: Path) -> Iterator[bytes]:
+    def _upload(self, draft: Path) -> None:
+        # No `with`: closing is what completes the upload, and must not happen after a fault.
+        writer = obstore.open_writer(self._store, self._key, buffer_size=PIECE_BYTES, max_concurrency=2)
         with draft.open("rb") as file:
             while piece := file.read(PIECE_BYTES):
-                yield piece
+                writer.write(piece)
+        writer.flush()
         if self._lease:
             self._lease.renew()
             self._lease.require()
+        writer.close()
 
     @contextmanager
     def held(self, term_s: float, while_waiting: Callable[[], None]) -> Iterator[None]:

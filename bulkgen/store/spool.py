@@ -6,13 +6,10 @@ The journal itself changes only in `register` and `adopt`.
 
 from collections.abc import Iterable, Iterator
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any
 
 from bulkgen.core.decide import Facts
 from bulkgen.store.journal import Journal
-
-PAGE_ROWS = 512
-PAGE_BYTES = 2 << 20
 
 TABLES = """
 PRAGMA temp.cache_size = -8000;
@@ -31,7 +28,9 @@ CREATE TEMP TABLE fates (
 FACTS = """
 SELECT s.position, s.id, s.set_aside, s.max_tokens, length(s.body),
     q.id, r.state, r.code, r.rules, r.answer, r.previewed,
-    iif(b.request = q.id AND r.state = 'ok' AND b.fate IN ('send', 'failed', 'kept'), 'done', b.fate), b.request,
+    iif(b.request = q.id AND r.state = 'ok' AND NOT r.previewed AND b.fate IN ('send', 'failed', 'kept'),
+        'done', b.fate),
+    b.request,
     CASE WHEN b.request = q.id AND r.state = 'ok' AND b.fate IN ('done', 'send') THEN r.answer
          WHEN b.key IS NOT NULL THEN (SELECT content FROM listing WHERE position = b.position) END,
     k.position
@@ -53,24 +52,6 @@ FROM scanned s JOIN fates f USING (position)
 LEFT JOIN keepable k USING (position)
 LEFT JOIN rows b ON b.key = coalesce(k.key, s.key)
 """
-QUEUE = """
-SELECT f.position, f.request, s.id, f.fate, s.body, s.data, r.code, r.rules, r.answer, r.turn
-FROM fates f JOIN scanned s USING (position) LEFT JOIN results r ON r.request = f.request
-WHERE f.position > ? AND f.send ORDER BY f.position LIMIT ?
-"""
-
-
-class Queued(NamedTuple):
-    position: int
-    request: int
-    id: str
-    fate: str
-    body: bytes
-    data: bytes | None
-    code: str | None
-    rules: str | None
-    answer: int | None
-    turn: int | None
 
 
 class Spool:
@@ -112,7 +93,7 @@ class Spool:
             WHERE position = at"""
         )
 
-    def find_keepable(self, *, has_ids: bool, only_kept: bool) -> None:
+    def find_keepable(self, *, has_ids: bool) -> None:
         """Mark the rows whose content answers the request that an earlier job still gives them."""
         self._db.execute(
             """INSERT OR IGNORE INTO keepable
@@ -122,16 +103,15 @@ class Spool:
                 FROM former JOIN scanned USING (position)
             ) f
             JOIN listing b ON b.key = f.key JOIN attempts a ON a.id = b.content JOIN requests q ON q.id = a.request
-            WHERE q.hash = f.hash AND (b.fate = 'kept' OR NOT :only_kept)
+            WHERE q.hash = f.hash
                 AND (:has_ids OR f.key NOT IN (SELECT key FROM scanned WHERE key NOT NULL))""",
-            {"has_ids": has_ids, "only_kept": only_kept},
+            {"has_ids": has_ids},
         )
 
-    def recipes_to_keep(self, *, only_kept: bool) -> list[str]:
+    def recipes_in_use(self) -> list[str]:
         """The recipes behind the content of the last run's rows."""
-        query = """SELECT DISTINCT q.recipe FROM listing JOIN attempts a ON a.id = content
-            JOIN requests q ON q.id = a.request WHERE fate = 'kept' OR NOT ?"""
-        return [name for (name,) in self._db.execute(query, (only_kept,))]
+        joined = "listing JOIN attempts a ON a.id = content JOIN requests q ON q.id = a.request"
+        return [name for (name,) in self._db.execute(f"SELECT DISTINCT q.recipe FROM {joined}")]
 
     def has_usable_row(self) -> bool:
         return bool(self._journal.one("SELECT 1 FROM scanned WHERE problem IS NULL LIMIT 1"))
@@ -171,15 +151,16 @@ class Spool:
             position for nth, (position,) in enumerate(self._db.execute(f"SELECT position {usable}")) if nth in wanted
         ]
 
-    def send_only(self, positions: list[int]) -> tuple[int, int]:
-        """Returns how many of these need sending, and how many of those a run would have sent."""
+    def send_only(self, positions: list[int]) -> int:
+        """Returns how many of these need sending."""
         self._db.execute("UPDATE fates SET send = 0")
-        self._db.executemany("UPDATE fates SET send = 1 WHERE position = ? AND fate != 'done'", zip(positions))
-        return tuple(self._db.execute("SELECT count(*), count(nullif(fate, 'kept')) FROM fates WHERE send").fetchone())
+        marking = "UPDATE fates SET send = 1 WHERE position = ? AND fate = 'send'"
+        return self._db.executemany(marking, zip(positions)).rowcount
 
     def result_at(self, position: int) -> tuple[str, int | None, str | None, str | None]:
         """A row's id, and its request's answer or error."""
-        query = """SELECT s.id, iif(state = 'ok' OR fate = 'done', answer, NULL), code, message
+        query = """SELECT s.id, iif(fate = 'kept', earlier, iif(state = 'ok' OR fate = 'done', answer, NULL)),
+                code, message
             FROM scanned s JOIN fates f USING (position) LEFT JOIN results USING (request) WHERE position = ?"""
         return tuple(self._db.execute(query, (position,)).fetchone())
 
@@ -221,19 +202,3 @@ class Spool:
             db.execute(f"UPDATE requests SET recipe = ?1 WHERE recipe != ?1 AND id IN ({listed})", (recipe,))
         journal.remember("recipe", recipe)
         journal.remember("lacks_bodies", False)
-
-    def queue(self) -> Iterator[Queued]:
-        """The rows to send, read in pages so that no query is open across a commit."""
-        position = 0
-        while True:
-            page, size = [], 0
-            cursor = self._db.execute(QUEUE, (position, PAGE_ROWS))
-            for row in cursor:
-                page.append(Queued(*row))
-                if (size := size + len(row[4]) + len(row[5] or b"")) > PAGE_BYTES:
-                    break
-            cursor.close()
-            if not page:
-                return
-            position = page[-1].position
-            yield from page

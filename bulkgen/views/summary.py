@@ -74,6 +74,6 @@ def _pace(summary: Summary) -> str:
         parts.append(f"the provider allows about {pace['cap']} in flight")
     elif pace.get("in_flight"):
         parts.append(f"up to {pace['in_flight']} in flight")
-    if pace.get("held_by") and (summary.seconds or 0) > 3:
+    if pace.get("held_by") and pace["held_by"] != "ramping up" and (summary.seconds or 0) > 3:
         parts.append(f"held back mostly by {pace['held_by']}")
     return "; ".join(parts)

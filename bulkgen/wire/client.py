@@ -25,6 +25,8 @@ KEEP_ALIVE_S = 4.0
 LINGER_S = 1.0
 # A shorter key is a placeholder such as "none", and blotting that out would spoil answers.
 SHORTEST_SECRET = 8
+# Being cancelled ends a request like any other break, so that the ids and text that had arrived are kept.
+BROKEN = (aiohttp.ClientError, OSError, asyncio.CancelledError)
 
 
 class _TooLargeError(Exception):
@@ -63,7 +65,7 @@ class Client:
                     await self._read_answer(response, reply)
                 else:
                     await self._read_error(response, reply)
-        except (aiohttp.ClientError, OSError) as error:
+        except BROKEN as error:
             reply.fault = self._sort_exception(error)
             reply.maybe_billed = reply.fault.kind is Kind.TRANSIENT
         reply.latency_s = time.monotonic() - started
@@ -73,8 +75,8 @@ class Client:
         return reply
 
     async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
-        assembler, broken = Assembler(), None
         streamed = "text/event-stream" in response.headers.get("Content-Type", "").lower()
+        assembler, broken = Assembler(streamed=streamed), None
         try:
             if streamed:
                 await _read_stream(response.content, assembler)
@@ -82,11 +84,11 @@ class Client:
                 assembler.add([await _read_body(response.content, MAX_REPLY_BYTES)])
         except _TooLargeError:
             broken = Fault(Kind.TRANSIENT, "bad_response", f"The reply is above {MAX_REPLY_BYTES >> 20} MB.")
-        except (aiohttp.ClientError, OSError) as error:
+        except BROKEN as error:
             # An answer that had finished is good, even if its usage never came.
             broken = None if assembler.complete else self._sort_exception(error)
             reply.maybe_billed = True
-        assembler.fill(reply, streamed=streamed)
+        assembler.fill(reply)
         if assembler.error is not None:
             _sort_error(response, assembler.error, reply)
             reply.maybe_billed = streamed and bool(reply.text or reply.reasoning or reply.message)
@@ -106,7 +108,9 @@ class Client:
             # Before the message is shortened, which could leave part of the key.
             _sort_error(response, read_json(body.replace(self._secret, b"[key]") if self._secret else body), reply)
 
-    def _sort_exception(self, error: Exception) -> Fault:
+    def _sort_exception(self, error: BaseException) -> Fault:
+        if isinstance(error, asyncio.CancelledError):
+            return Fault(Kind.TRANSIENT, "interrupted", "The run stopped before the reply was whole.")
         place = f"{self._url.host}:{self._url.port}"
         if isinstance(error, aiohttp.ClientSSLError):
             return Fault(Kind.JOB_FAILURE, "connection", mend(f"No secure connection: {error}"), "endpoint")

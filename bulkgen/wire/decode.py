@@ -45,7 +45,8 @@ _decode_chunk = msgspec.json.Decoder(Chunk).decode
 class Assembler:
     """Takes payloads in order. It never raises: what it cannot read becomes a fault."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, streamed: bool) -> None:
+        self._streamed = streamed
         self.ended = False
         self.error: Any = None
         self._done = False
@@ -61,7 +62,7 @@ class Assembler:
         self._message: Json | None = None
 
     def add(self, payloads: list[bytes]) -> None:
-        add_text = self._text.append
+        add_text, streamed = self._text.append, self._streamed
         for payload in payloads:
             if self.ended:
                 return
@@ -79,13 +80,13 @@ class Assembler:
             for choice in chunk.choices or ():
                 if choice.index:
                     continue
-                if part := choice.delta or choice.message:
+                if part := (choice.delta or choice.message) if streamed else (choice.message or choice.delta):
                     if type(part.content) is str:
                         add_text(part.content)
                     elif part.content:
                         self._add_parts(part.content)
                     if part.tool_calls or part.reasoning_content or part.reasoning or part.refusal:
-                        self._add_extras(part, None if choice.delta else payload)
+                        self._add_extras(part, None if part is choice.delta else payload)
                 if choice.finish_reason:
                     self._finish_reason = choice.finish_reason
                 if choice.error:
@@ -131,10 +132,10 @@ class Assembler:
     def complete(self) -> bool:
         return self._done or self._finish_reason is not None
 
-    def fill(self, reply: Reply, *, streamed: bool) -> None:
+    def fill(self, reply: Reply) -> None:
         """Put what was read into the reply, with any fault but an error object, which needs the headers to sort."""
         text, reasoning, refusal = "".join(self._text), "".join(self._reasoning), "".join(self._refusal)
-        reply.finish_reason = self._finish_reason
+        reply.finish_reason, streamed = self._finish_reason, self._streamed
         if self._loose:
             text, reasoning, refusal = mend(text), mend(reasoning), mend(refusal)
             reply.finish_reason = mend_all(self._finish_reason)

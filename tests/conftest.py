@@ -1,0 +1,37 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from provider import KEY, Provider
+from workspace import Workspace
+
+# Seeded and quick by default. `--hypothesis-profile fuzz` searches afresh, and for longer.
+unhurried = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", derandomize=True, max_examples=150, **unhurried)
+settings.register_profile("fuzz", derandomize=False, max_examples=20_000, **unhurried)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """No real key, credential or proxy can reach a test."""
+    for name in list(os.environ):
+        if name.upper().endswith(("_PROXY", "_API_KEY")) or name.startswith("AWS_"):
+            monkeypatch.delenv(name)
+    for provider in ("SYNTIC", "SYNAPS", "OPENAI", "AZURE_OPENAI"):
+        monkeypatch.setenv(f"{provider}_API_KEY", KEY)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+
+
+@pytest.fixture
+def provider():
+    server = Provider()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def ws(tmp_path, provider):
+    workspace = Workspace(tmp_path, provider)
+    yield workspace
+    workspace.close()

@@ -1,0 +1,81 @@
+"""Cases that need a Ray cluster. test_ray.py runs them where loopback is the only network."""
+
+import json
+import signal
+import threading
+from itertools import pairwise
+
+import pytest
+import ray_sandbox
+from provider import KEY, Say, answer_to, call
+from workspace import PRICES, asks, wait_for
+
+TOOL = '''
+import os
+from helper import UNITS
+
+def count(sku: str) -> dict:
+    """Count stock."""
+    return {"units": UNITS, "process": os.getpid()}
+
+def check(row, answer):
+    return None if "Leeds" in answer else "Name the town."
+'''
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with ray_sandbox.cluster(nodes=2) as started:
+        yield started
+
+
+def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, cluster):
+    running, _, logs = cluster
+    replies = {1: Say(calls=[call("c", "count", '{"sku": "A"}')]), 2: Say("38."), 3: Say("38 in Leeds.")}
+    provider.script = lambda seen: replies[seen.nth]
+    ws.write("shop.py", TOOL)
+    ws.write("helper.py", "UNITS = 38")
+    ws.job(asks(6), tools=["shop.py:count"], check="shop.py:check", stream=True)
+    done = ws.cli("run", "job.toml", "--ray", running.address, "--workers", 2, "--quiet")
+    assert ws.column("content") == ["38 in Leeds."] * 6 and done.stdout + done.stderr == ""
+    results = [json.loads(seen.messages[2]["content"]) for seen in provider.seen if seen.nth == 2]
+    assert {result["units"] for result in results} == {38}
+    assert ws.processes[0].pid not in {result["process"] for result in results}
+    assert not [path for path in logs.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_a_signal_costs_nothing_and_the_job_goes_on_without_ray(ws, provider, cluster):
+    gate = threading.Event()
+    provider.script = lambda seen: Say(gate=gate if seen.number > 10 else None)
+    ws.job(asks(40), limits={"concurrency": 4})
+    run = ws.start("run", "job.toml", "--ray", "auto")
+    wait_for(lambda: len(provider.seen) == 14)
+    run.send_signal(signal.SIGTERM)
+    assert "Stopping" in run.stderr.readline()
+    gate.set()
+    assert run.wait(60) == 143 and ws.column("status").count("ok") == 14
+    assert ws.run().ok == 40 == len(provider.seen)
+
+
+def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
+    running, nodes, _ = cluster
+    gate, cost = threading.Event(), (50 * 2.0 + 100 * 10.0) / 1e6
+    usage = {"prompt_tokens": 50, "completion_tokens": 100}
+    provider.script = lambda seen: Say(usage=usage, after_s=0.1, gate=gate if seen.number > 150 else None)
+    limits = {"rpm": 2400, "concurrency": 12, "budget": 200 * cost, "budget_per": "month", "attempts": 1}
+    ws.job(asks(260), prices=PRICES, params={"max_tokens": 100}, limits=limits)
+    run = ws.start("run", "job.toml", "--ray", running.address, "--workers", 2)
+    wait_for(lambda: len(provider.seen) == 162, 120)
+    running.remove_node(nodes[0], allow_graceful=False)
+    assert any("actor was lost" in line for line in run.stderr)
+    gate.set()
+    run.communicate(timeout=120)
+    assert run.returncode == 5 and 180 < len(provider.seen) <= 200
+
+    ws.cli("run", "job.toml", "--ray", running.address, "--budget", 1)
+    assert ws.column("content") == [answer_to(f"topic {n}") for n in range(260)]
+    ledger = ws.ledger()
+    interrupted = [line for line in ledger if line["error_code"] == "interrupted"]
+    assert 0 < len(interrupted) < 12 and 260 < len(provider.seen) <= len(ledger) == 260 + len(interrupted)
+    starts = [line["started_at"].timestamp() for line in ledger]
+    assert all(later - earlier > 0.85 for earlier, later in pairwise(starts[::40])), "more than rpm in a second"

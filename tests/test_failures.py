@@ -1,0 +1,160 @@
+"""The five kinds of failure, and limits, end to end."""
+
+import socket
+import threading
+
+import pytest
+from provider import Bytes, Refuse, Say, answer_to, piece, sse
+from workspace import MODEL, asks, wait_for
+
+from bulkgen.core import health
+
+HALF = sse(piece(content="junk"))
+TRANSIENT = {
+    "overloaded": Refuse(503, "overloaded"),
+    "http_504": Bytes([b"<html>Slow</html>"], "text/html", 504),
+    "http_502": Bytes([HALF, sse({"error": {"code": 502, "message": "Upstream."}})]),
+    "stream_error": Bytes([HALF, sse({"error": "stream_error", "detail": "Upstream."})]),
+    "connection": Bytes([HALF, 0.05, None]),
+    "bad_response": Bytes([b"<html>Welcome</html>"], "text/html"),
+    "empty": Say(" "),
+    "timeout": Bytes([b": alive\n\n", 0.1] * 600),
+}
+
+
+@pytest.fixture(autouse=True)
+def short_backoff(monkeypatch):
+    monkeypatch.setattr("bulkgen.engine.outcomes.backoff_s", lambda failures: 0.01)
+
+
+@pytest.mark.parametrize("code", TRANSIENT)
+def test_a_transient_fault_is_retried_and_recorded(ws, provider, code):
+    provider.script = lambda seen: TRANSIENT[code] if seen.nth == 1 else None
+    ws.job(asks(1), stream=True, limits={"timeout": 2 if code == "timeout" else 60})
+    ws.run()
+    (row,), ledger = ws.rows(), ws.ledger()
+    assert (row["content"], row["attempts"], row["error_code"]) == (answer_to("topic 0"), 2, None)
+    assert [(line["error_code"], line["request_id"]) for line in ledger] == [(code, "req-1"), (None, "req-2")]
+    assert row["usage_estimated"] == (code not in ("overloaded", "http_504", "empty"))
+    assert row["total_tokens"] == sum(line["total_tokens"] or 0 for line in ledger)
+
+
+@pytest.mark.parametrize("code", ["internal", "interrupted"])
+def test_a_row_out_of_attempts_fails_and_the_next_run_heals_it(ws, provider, code):
+    provider.script = lambda seen: Refuse(500, code) if seen.nth <= 3 else None
+    ws.job(asks(1), limits={"attempts": 3})
+    assert ws.run().errors == {code: 1} and ws.column("http_status") == [500]
+    assert ws.run().ok == 1 and len(provider.seen) == 4
+
+
+def test_a_row_failure_stands_until_its_rule_changes(ws, provider):
+    faults = {"topic 0": Say("Cut", "length"), "topic 1": Refuse(400, "too_many_messages")}
+    provider.script = lambda seen: faults.get(seen.prompt)
+    ws.job(asks(3))
+    assert [ws.run().requests for _ in range(2)] == [3, 0]
+    assert ws.column("content")[0] is None
+    assert ws.run(allow_truncated=True).requests == 1 and ws.column("content")[0] == "Cut"
+    assert ws.run(allow_truncated=True, max_tokens=99).requests == 1
+
+
+@pytest.mark.parametrize(
+    "reply, reason, code",
+    [
+        (Refuse(401), "auth", 4),
+        (Refuse(429, "insufficient_quota"), "credit", 4),
+        (Refuse(307, headers={"Location": "/elsewhere"}), "endpoint", 4),
+        (Say(headers={"x-syntic-model-downgraded": "1"}), "model", 4),
+        (Refuse(429, headers={"Retry-After": "9999"}), "quota", 5),
+    ],
+)
+def test_a_job_failure_costs_at_most_eight_requests(ws, provider, reply, reason, code):
+    provider.script = lambda seen: reply
+    ws.job(asks(100), limits={"concurrency": 50})
+    summary = ws.run()
+    assert (summary.stopped, summary.exit_code, summary.pending) == (reason, code, 100)
+    assert len(provider.seen) <= 8 and {seen.path for seen in provider.seen} == {"/v1/chat/completions"}
+
+
+def test_only_an_unknown_model_name_makes_another_name_a_fallback(ws, provider, caplog):
+    provider.script = lambda seen: Say(model="amara-s1.2-0601")
+    ws.job(asks(1))
+    assert ws.run().ok == 1
+    summary = ws.run(model="Amara S12")
+    assert (summary.stopped, summary.pending, summary.prompt_tokens > 0) == ("model", 1, True) and MODEL in caplog.text
+
+
+@pytest.mark.parametrize("reply, most", [(Say("Cut", "length"), 28), (Say(""), 100)])
+def test_a_job_whose_rows_all_fail_stops_early(ws, provider, reply, most):
+    provider.script = lambda seen: reply
+    ws.job(asks(500), limits={"attempts": 2})
+    assert ws.run().stopped == "all_failing" and len(provider.seen) <= most
+
+
+def test_an_outage_uses_no_attempts(ws, provider):
+    provider.script = lambda seen: Refuse(503) if 10 < seen.number <= 20 else None
+    ws.job(asks(40), limits={"attempts": 1, "concurrency": 1})
+    assert ws.run().ok == 40
+
+
+def test_a_block_of_bad_rows_does_not_hide_the_good_ones_behind_it(ws, provider):
+    provider.script = lambda seen: Refuse(500) if 5 <= int(seen.prompt.split()[1]) < 25 else None
+    ws.job(asks(60), limits={"attempts": 1, "concurrency": 1})
+    summary = ws.run()
+    assert (summary.ok, summary.failed, summary.stopped) == (40, 20, None)
+
+
+@pytest.mark.parametrize("reply, reason", [(Refuse(503), "outage"), (Refuse(429), "quota")])
+def test_patience_ends_a_run_that_gets_nowhere(ws, provider, reply, reason):
+    provider.script = lambda seen: reply
+    ws.job(asks(30), limits={"patience": 1})
+    summary = ws.run()
+    assert (summary.stopped, summary.pending) == (reason, 30)
+
+
+def test_an_address_that_was_never_reached_is_given_up_on(ws, monkeypatch):
+    monkeypatch.setattr(health, "NEVER_REACHED_S", 0.5)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        ws.job(asks(3), base_url=f"http://127.0.0.1:{silent.getsockname()[1]}", limits={"attempts": 1})
+        summary = ws.run()
+    assert (summary.stopped, summary.pending, summary.prompt_tokens) == ("outage", 3, 0)
+
+
+def test_throttling_waits_as_asked_and_uses_no_attempt(ws, provider):
+    provider.script = lambda seen: Refuse(429, headers={"retry-after-ms": "300"}) if seen.nth < 3 else None
+    ws.job(asks(1), limits={"attempts": 1})
+    assert ws.run().ok == 1 and provider.seen[2].at - provider.seen[0].at >= 0.6
+
+
+@pytest.mark.parametrize("limits", [{"rpm": 1200}, {"tpm": 1200 * 500}])
+def test_a_ceiling_allows_no_opening_burst(ws, provider, limits):
+    provider.script = lambda seen: Say(usage={"prompt_tokens": 400, "completion_tokens": 100})
+    ws.job([{"prompt": f"{n} " + "leaf " * 320} for n in range(15)], limits=limits, params={"max_tokens": 100})
+    assert ws.run().seconds >= 12 / 20
+
+
+def test_a_request_above_tpm_does_not_block_the_rest(ws):
+    ws.job([{"prompt": "long " * 90_000}, {"prompt": "short"}], limits={"tpm": 60_000})
+    ws.run()
+    assert ws.column("status") == ["failed", "ok"] and "tpm" in ws.column("error_message")[0]
+
+
+def test_concurrency_is_reached_under_a_low_limit_on_open_files(ws, provider):
+    import resource
+
+    gate = threading.Event()
+    provider.script = lambda seen: Say(gate=gate if seen.number > 8 else None)
+    ws.job(asks(200), limits={"concurrency": 120})
+    run = ws.start("run", "job.toml", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024)))
+    wait_for(lambda: len(provider.seen) >= 128)
+    gate.set()
+    assert (run.wait(60), provider.peak) == (0, 120)
+    low = ws.cli("run", "job.toml", "-o", "b.parquet", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)))
+    assert "ulimit" in low.stderr and len(provider.seen) == 400
+
+
+def test_the_next_run_starts_from_the_pace_that_this_one_found(ws, provider):
+    provider.script = lambda seen: Refuse(429) if seen.number in (10, 40) else None
+    ws.job(asks(60))
+    found = ws.run(limit=50).pace["per_second"]
+    assert found and ws.run().pace["per_second"] == found

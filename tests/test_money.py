@@ -1,0 +1,88 @@
+import pytest
+from provider import Bytes, Say, piece, sse
+from workspace import MODEL, PRICES, asks
+
+from bulkgen.core.job import Job, Price
+from bulkgen.core.money import DAY_S, Books, Budget, Reservation, cost_of
+from bulkgen.core.profiles import PROFILES
+from bulkgen.core.records import Usage
+from bulkgen.engine.prices import Prices
+
+
+def test_cached_tokens_are_charged_once_and_hidden_thinking_as_output():
+    price = Price(input=2, output=10, cached=0.5)
+    assert cost_of(Usage(1000, 100, 1100, 600), price) == pytest.approx(0.0021)
+    assert cost_of(Usage(1000, 100, 1500), price) == pytest.approx(0.007)
+    assert cost_of(Usage(), price) is None
+
+
+def test_no_model_borrows_another_s_price():
+    own = Price(1, 2, 1)
+    syntic = Prices(Job(prices={MODEL: own}), PROFILES["syntic"])
+    assert syntic.of_reply(MODEL, "amara-s1.2-0601", 1, fell_back=False) == own
+    assert syntic.of_reply(MODEL, "Amara Quick", 1, fell_back=False) is None
+    assert syntic.of_reply(MODEL, "other", 1, fell_back=True) is syntic.of("gpt-4o-mini") is None
+    openai = Prices(Job(), PROFILES["openai"])
+    assert (openai.of("gpt-4o-mini"), openai.of("gpt-4o-mini-of-my-own")) == (Price(0.15, 0.6, 0.075), None)
+
+
+@pytest.mark.parametrize("per, spent", [("run", 0), ("day", 4), ("month", 6)])
+def test_a_budget_counts_its_own_period(per, spent):
+    earlier, third_of_february = Books(usd_by_day={30: 1.0, 31: 2.0, 33: 4.0}), 33.5 * DAY_S
+    budget = Budget(Job(budget=7, budget_per=per), earlier, Books(), third_of_february, provider_sets_cost=False)
+    assert budget.covers(Reservation(7 - spent), third_of_february)
+    assert not budget.covers(Reservation(7.01 - spent), third_of_february)
+
+
+def test_a_budget_holds_with_many_in_flight_and_outlives_the_journal(ws, provider):
+    provider.script = lambda seen: Say(usage={"prompt_tokens": 50, "completion_tokens": 990}, after_s=0.02)
+    limits = {"concurrency": 100, "budget": 0.5, "budget_per": "month"}
+    ws.job(asks(200), prices=PRICES, params={"max_tokens": 990}, limits=limits)
+    assert (ws.run().stopped, len(provider.seen)) == ("budget", 49)
+    ws.lose_journal()
+    assert ws.run().requests == 0
+    assert ws.json("status", "job.toml")["cost_usd"] == pytest.approx(0.49)
+
+
+@pytest.mark.parametrize("keys", [{}, {"prices": PRICES, "params": {"max_tokens": 5}}])
+def test_where_the_provider_sets_the_cost_the_dearest_reply_is_reserved(ws, provider, keys):
+    provider.script = lambda seen: Say(usage={"cost": 0.1}, after_s=0.02)
+    ws.job(asks(50), provider="synaps", limits={"budget": 0.55}, **keys)
+    assert ws.run().cost_usd == pytest.approx(0.5)
+    assert {line["cost_source"] for line in ws.ledger()} == {"provider"}
+
+
+def test_a_reply_without_usage_still_counts_against_a_budget(ws, provider):
+    provider.script = lambda seen: Say("x" * 40_000, usage=None)
+    ws.job(asks(30), prices=PRICES, limits={"budget": 0.15})
+    assert (ws.run().stopped, len(provider.seen)) == ("budget", 2)
+
+
+def test_a_budget_that_cannot_see_costs_stops(ws, provider):
+    ws.job(asks(30), limits={"budget": 1})
+    assert "[prices." in ws.refusal()
+    provider.script = lambda seen: Bytes([sse(piece("stop", content="Free?"))])
+    summary = ws.run(provider="synaps")
+    assert (summary.stopped, summary.requests, "prices" in summary.stop_message) == ("budget", 3, True)
+
+
+def test_one_row_dearer_than_the_budget_does_not_block_the_rest(ws):
+    ws.job([{"id": "big", "prompt": "x" * 20_000}, *asks(3)], params={"max_tokens": 10}, limits={"token_budget": 5000})
+    summary = ws.run()
+    assert (summary.ok, summary.stopped, "row big" in summary.stop_message) == (3, "budget", True)
+
+
+def test_a_cost_is_fixed_when_it_is_incurred(ws, provider):
+    provider.script = lambda seen: Say(usage={"prompt_tokens": 1000, "completion_tokens": 0})
+    ws.job(asks(1), prices=PRICES)
+    ws.run()
+    ws.job(asks(2), prices={MODEL: {"input": 4, "output": 4}})
+    ws.run()
+    assert ws.column("cost_usd") == [0.002, 0.004] == [line["cost_usd"] for line in ws.ledger()]
+
+
+def test_another_billing_source_stops_the_run_and_keeps_its_answer(ws, provider):
+    provider.script = lambda seen: Say(headers={"x-syntic-billing-source": "wallet"}) if seen.number > 3 else None
+    ws.job(asks(10), limits={"concurrency": 1, "billing_source": "plan"})
+    summary = ws.run()
+    assert (summary.stopped, summary.exit_code, summary.ok) == ("billing_source", 4, 4)

@@ -1,0 +1,94 @@
+"""Real processes, really killed."""
+
+import json
+import resource
+import signal
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from provider import Bytes, Provider, Say, answer_to, piece, sse
+from workspace import Workspace, asks, wait_for
+
+
+@settings(max_examples=4)
+@given(st.lists(st.integers(1, 120), min_size=1, max_size=3), st.integers(1, 12), st.booleans())
+def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, gaps, concurrency, stream):
+    provider = Provider()
+    ws = Workspace(tmp_path_factory.mktemp("kills"), provider)
+    try:
+        provider.script = lambda seen: Say(after_s=0.002)
+        ws.job(asks(400), stream=stream, limits={"concurrency": concurrency})
+        for gap in gaps:
+            mark, run = min(400, len(provider.seen) + gap), ws.start("run", "job.toml")
+            wait_for(lambda mark=mark: len(provider.seen) >= mark)
+            run.kill()
+            run.wait()
+        ws.run()
+        ledger = ws.ledger()
+        interrupted = [line for line in ledger if line["error_code"] == "interrupted"]
+        assert ws.column("content") == [answer_to(f"topic {n}") for n in range(400)]
+        assert len(provider.seen) <= len(ledger) == 400 + len(interrupted) <= 400 + len(gaps) * concurrency
+        assert all(line["usage_estimated"] for line in interrupted)
+    finally:
+        ws.close()
+        provider.stop()
+
+
+@pytest.fixture
+def held(ws, provider):
+    """A run with six rows answered and four in flight."""
+    gate = threading.Event()
+    provider.script = lambda seen: Say(gate=gate if seen.number > 6 else None)
+    ws.job(asks(20), limits={"concurrency": 4})
+    run = ws.start("run", "job.toml", "--json")
+    wait_for(lambda: len(provider.seen) == 10)
+    yield run, gate
+    gate.set()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_waits_for_what_is_being_paid_for(ws, provider, held, number):
+    run, gate = held
+    run.send_signal(number)
+    assert "Stopping" in run.stderr.readline()
+    gate.set()
+    summary = json.loads(run.communicate()[0])
+    assert (run.returncode, summary["exit_code"], summary["stopped"]) == (128 + number, 128 + number, "signal")
+    assert ws.column("status").count("ok") == 10
+    assert ws.run().requests == 10
+
+
+def test_a_second_signal_stops_waiting(ws, held):
+    run, _ = held
+    run.send_signal(signal.SIGINT)
+    run.stderr.readline()
+    run.send_signal(signal.SIGINT)
+    assert run.wait(20) == 130 and ws.column("status").count("ok") == 6
+    assert [line["error_code"] for line in ws.ledger()].count("interrupted") == 4
+
+
+def test_a_second_run_is_kept_out_and_status_gets_in(ws, held):
+    assert "Another run" in ws.cli("run", "job.toml", code=6).stderr
+    status = ws.json("status", "job.toml")
+    assert (status["rows"], status["ok"], status["requests"], status["running"]) == (20, 6, 6, True)
+
+
+def test_a_reply_given_up_on_keeps_its_ids_in_the_ledger(ws, provider):
+    provider.script = lambda seen: Bytes([sse({"id": "gen-1"} | piece(content="Half")), 3600])
+    ws.job(asks(2), stream=True, limits={"concurrency": 1, "deadline": 2, "grace": 0.5})
+    summary, (line,) = ws.run(), ws.ledger()
+    assert (summary.stopped, summary.exit_code, summary.pending) == ("deadline", 5, 2)
+    assert (line["error_code"], line["request_id"], line["completion_id"]) == ("interrupted", "req-1", "gen-1")
+
+
+def test_a_full_disk_stops_the_run_and_leaves_the_old_output(ws, provider):
+    ws.job(asks(2), limits={"concurrency": 2})
+    ws.run()
+    before = (ws.folder / "out.parquet").read_bytes()
+    provider.script = lambda seen: Say("x" * 50_000)
+    ws.input(asks(100))
+    failed = ws.cli("run", "job.toml", code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2))
+    assert "journal" in failed.stderr and (ws.folder / "out.parquet").read_bytes() == before
+    assert ws.run().ok == 100 and len(provider.seen) <= 102

@@ -149,7 +149,9 @@ def test_concurrency_is_reached_under_a_low_limit_on_open_files(ws, provider):
     wait_for(lambda: len(provider.seen) >= 128)
     gate.set()
     assert (run.wait(60), provider.peak) == (0, 120)
-    low = ws.cli("run", "job.toml", "-o", "b.parquet", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)))
+    low = ws.cli(
+        "run", "job.toml", "-o", "b.parquet", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    )
     assert "ulimit" in low.stderr and len(provider.seen) == 400
 
 

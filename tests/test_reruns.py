@@ -133,7 +133,9 @@ def test_the_output_alone_restores_every_column(ws, provider, caplog):
 
 
 def test_a_retry_s_own_fields_hold_for_its_rows_alone(ws, provider):
-    provider.script = lambda seen: Say("Cut", "length") if seen.prompt < "topic 2" and seen.body["max_tokens"] < 50 else None
+    provider.script = lambda seen: (
+        Say("Cut", "length") if seen.prompt < "topic 2" and seen.body["max_tokens"] < 50 else None
+    )
     ws.input(asks(3))
     flags = ("in.jsonl", "--provider", "syntic", "--base-url", provider.url, "--model")
     ws.cli("run", *flags, MODEL, "--max-tokens", 5, code=3)

@@ -43,7 +43,10 @@ def test_a_plain_base_url_gets_no_key_and_azure_gets_its_own_header(ws, provider
 
 
 def test_rows_beat_the_job_and_flags_beat_both(ws, provider, caplog):
-    rows = [{"prompt": "a", "temperature": 0.1, "model": "Amara Quick", "system": "Row."}, {"prompt": "b", "top_p": None}]
+    rows = [
+        {"prompt": "a", "temperature": 0.1, "model": "Amara Quick", "system": "Row."},
+        {"prompt": "b", "top_p": None},
+    ]
     ws.job(rows, system="Job.", params={"temperature": 0.5, "top_p": 0.9, "seed": 1})
     ws.run(model=MODEL)
     a, b = sorted((seen.body for seen in provider.seen), key=lambda body: body["messages"][-1]["content"])
@@ -53,14 +56,26 @@ def test_rows_beat_the_job_and_flags_beat_both(ws, provider, caplog):
 
 
 def test_a_batch_line_is_a_request(ws, provider):
-    body = {"model": "Amara Quick", "stream": True, "metadata": {"a": 1}, "messages": [{"role": "user", "content": "x"}]}
+    body = {
+        "model": "Amara Quick",
+        "stream": True,
+        "metadata": {"a": 1},
+        "messages": [{"role": "user", "content": "x"}],
+    }
     ws.job([{"custom_id": "007", "method": "POST", "body": body}])
     ws.run()
     assert provider.seen[0].body == body | {"stream": False} and ws.column("id") == ["007"]
 
 
 def test_bad_rows_fail_alone_and_name_their_lines(ws):
-    lines = ['{"id":"a","prompt":"1"}', "", '{"id":"b",', '{"id":"a","prompt":"2"}', '{"prompt":"3"}', '{"id":"c","prompt":" "}']
+    lines = [
+        '{"id":"a","prompt":"1"}',
+        "",
+        '{"id":"b",',
+        '{"id":"a","prompt":"2"}',
+        '{"prompt":"3"}',
+        '{"id":"c","prompt":" "}',
+    ]
     ws.write("in.jsonl", "\n".join([*lines, "[1]", '{"id":"d","prompt":"caf']).encode() + b'\xe9"}')
     ws.job()
     assert ws.run().exit_code == 3
@@ -130,7 +145,9 @@ def test_an_input_replaced_during_a_run_changes_nothing(ws, provider):
     provider.script = lambda seen: ws.input(asks(30)[::-1])
     ws.job(asks(20), limits={"concurrency": 1})
     ws.run()
-    assert [(row["prompt"], row["content"]) for row in ws.rows()] == [(f"topic {n}", f"About topic {n}") for n in range(20)]
+    assert [(row["prompt"], row["content"]) for row in ws.rows()] == [
+        (f"topic {n}", f"About topic {n}") for n in range(20)
+    ]
 
 
 def test_raw_tool_definitions_make_the_calls_the_answer(ws, provider):

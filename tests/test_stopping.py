@@ -89,6 +89,8 @@ def test_a_full_disk_stops_the_run_and_leaves_the_old_output(ws, provider):
     before = (ws.folder / "out.parquet").read_bytes()
     provider.script = lambda seen: Say("x" * 50_000)
     ws.input(asks(100))
-    failed = ws.cli("run", "job.toml", code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2))
+    failed = ws.cli(
+        "run", "job.toml", code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2)
+    )
     assert "journal" in failed.stderr and (ws.folder / "out.parquet").read_bytes() == before
     assert ws.run().ok == 100 and len(provider.seen) <= 102

@@ -14,6 +14,7 @@ from bulkgen.cli.console import Console
 from bulkgen.core.errors import BulkgenError, JobError, LockedError
 
 EXIT_BY_ERROR = {JobError: 2, LockedError: 6}
+EXIT_WAIT_S = 3
 
 
 def main() -> None:
@@ -25,8 +26,10 @@ def main() -> None:
     code = _outcome(console)
     with suppress(OSError):
         sys.stdout.flush()
-    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
-        os._exit(code)  # a thread that a tool left behind must not keep the process alive
+    # Python waits at exit for threads that a tool left behind, which may be for ever.
+    last_resort = threading.Timer(EXIT_WAIT_S, os._exit, [code])
+    last_resort.daemon = True
+    last_resort.start()
     gc.freeze()  # spares the last collection
     sys.exit(code)
 

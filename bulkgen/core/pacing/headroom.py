@@ -4,6 +4,8 @@ from bulkgen.core.records import Allowance
 
 # Headers are hints. After this long we try anyway, and learn from the reply.
 LONGEST_WAIT_S = 5.0
+# Left unused, since requests arrive unevenly and their tokens are estimates.
+MARGIN = 0.05
 
 
 class Headroom:
@@ -17,7 +19,7 @@ class Headroom:
         """`sent_total` is all that we had sent, up to the request that was told this."""
         if sent_at >= self._told_at:
             self._told_at, self._until = sent_at, sent_at + allowance.reset_s
-            self._allowed_total = sent_total + allowance.remaining
+            self._allowed_total = sent_total + allowance.remaining - MARGIN * (allowance.limit or 0)
             used = (allowance.limit or 0) - allowance.remaining
             self._refill_per_s = used / allowance.reset_s if used > 0 and allowance.reset_s else 0.0
 

@@ -1,0 +1,201 @@
+"""Measures whole processes against a loopback server. It needs Linux, two cores and a quiet machine."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean, median
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent
+sys.path += [str(ROOT / "scripts"), str(ROOT / "tests")]
+BULKGEN = Path(sys.executable).with_name("bulkgen")
+PEER, PEER_PYTHON = "flexllm==0.17.10", ROOT / ".cache/flexllm/bin/python"
+CONCURRENCY = 256
+
+
+class Cost(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+
+
+@contextmanager
+def server(*flags: object) -> Iterator[tuple[str, dict]]:
+    """Yield its URL, and a dict that has its counts afterwards."""
+    command, counts = [sys.executable, HERE / "server.py", *map(str, flags)], {}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield f"http://127.0.0.1:{int(process.stdout.readline())}", counts
+        counts.update(json.loads(process.communicate()[0]))
+
+
+def measure(*commands: list, core: int | None = None) -> list[Cost]:
+    """Run the commands at once. On one `core`, the machine's noise falls on all of them alike."""
+    pin = None if core is None else lambda: os.sched_setaffinity(0, {core})
+    started, costs = time.monotonic(), []
+    for process in [
+        subprocess.Popen(list(map(str, each)), stdout=subprocess.DEVNULL, preexec_fn=pin) for each in commands
+    ]:
+        _, status, used = os.wait4(process.pid, 0)
+        if status:
+            sys.exit(f"Failed: {process.args}")
+        costs.append(Cost(time.monotonic() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024))
+    return costs
+
+
+def prompts(rows: int) -> Path:
+    """A new input, in a folder of its own."""
+    path = Path(tempfile.mkdtemp(dir=Path.cwd()), "in.jsonl")
+    with path.open("w") as file:
+        for n in range(rows):
+            text = f"Write about item {n}. " + "It likes sun, flowers in June and needs little water. " * 3
+            file.write(json.dumps({"id": f"SKU-{hash((n, rows)) % 10**15}", "prompt": text}) + "\n")
+    return path
+
+
+def ours(url: str, source: Path, *flags: object, command: str = "run") -> list:
+    return [BULKGEN, command, source, "--base-url", url, "--model", "bench", *flags]
+
+
+def overhead() -> None:
+    """CPU for each row, with the journal and Parquet, beside a loop that keeps nothing."""
+    for stream, rows in ((False, 40_000), (True, 20_000)):
+        with server() as (url, _):
+            source = prompts(rows)
+            rival = [sys.executable, HERE / "rivals.py", "bare" + "-stream" * stream, url, source, CONCURRENCY]
+            own = ours(url, source, "--concurrency", CONCURRENCY, *["--stream"] * stream)
+            bare, full = (cost.cpu_seconds / rows * 1e6 for cost in measure(rival, own, core=0))
+        print(
+            f"  {'streamed' if stream else 'whole'}: {full:.0f} µs a row, bare {bare:.0f}: {bare / full:.2f} of its speed"
+        )
+
+
+def peer() -> None:
+    """Rows a second, beside flexllm."""
+    if not PEER_PYTHON.exists():
+        subprocess.run([sys.executable, "-m", "venv", PEER_PYTHON.parent.parent], check=True)
+    subprocess.run([PEER_PYTHON, "-m", "pip", "install", "--quiet", PEER], check=True)
+    rows = 30_000
+    with server() as (url, _):
+        source = prompts(rows)
+        (theirs,) = measure([PEER_PYTHON, HERE / "rivals.py", "flexllm", url, source, CONCURRENCY])
+        (own,) = measure(ours(url, source, "--concurrency", CONCURRENCY))
+    for name, cost in (("bulkgen", own), (PEER, theirs)):
+        print(f"  {name}: {rows / cost.seconds:,.0f} rows a second, {cost.megabytes:.0f} MB")
+
+
+def scale() -> None:
+    """Time and peak memory of each command."""
+    for rows in (100_000, 1_000_000):
+        with server() as (url, _):
+            source = prompts(rows)
+            output, run = source.with_name("in.out.parquet"), ours(url, source, "--concurrency", CONCURRENCY)
+            steps = {
+                "run": run,
+                "unchanged rerun": run,
+                "rerun with one new row": run,
+                "plan": ours(url, source, command="plan"),
+                "status": [BULKGEN, "status", output],
+                "export to CSV": [BULKGEN, "export", output, source.with_name("rows.csv")],
+                "export of the ledger": [BULKGEN, "export", output, source.with_name("ledger.parquet"), "--attempts"],
+                "report": [BULKGEN, "report", output, source.with_name("report.html")],
+            }
+            for name, command in steps.items():
+                if "new row" in name:
+                    with source.open("a") as file:
+                        file.write('{"id": "new", "prompt": "One more."}\n')
+                (cost,) = measure(command)
+                print(f"  {rows:>9,} rows, {name}: {cost.seconds:.1f} s, {cost.megabytes:.0f} MB", flush=True)
+        sizes = (f"{path.name} {path.stat().st_size / 1e6:.1f}" for path in sorted(source.parent.iterdir()))
+        print(f"  files, in MB: {', '.join(sizes)}")
+
+
+def startup() -> None:
+    """The best of five."""
+    with server() as (url, _):
+        one = min(measure(ours(url, prompts(1)))[0].seconds for _ in range(5))
+    print(f"  one row: {one:.2f} s; --help: {min(measure([BULKGEN, '--help'])[0].seconds for _ in range(5)):.2f} s")
+
+
+def pacing() -> None:
+    """A hidden limit that moves, with no limits given. Draws docs/pacing.png."""
+    import matplotlib.pyplot as plt
+
+    rates, step_s = [100, 40, 160], 20
+    with server("--rates", *rates, "--step", step_s, "--latency", 0.3) as (url, counts):
+        measure(ours(url, prompts(sum(rates) * step_s)))
+    seconds = range(len(rates) * step_s)
+    accepted, refused = ([counts[kind].get(str(second), 0) for second in seconds] for kind in ("accepted", "refused"))
+    print(
+        f"  used {sum(accepted) / sum(rates) / step_s:.2f} of the limit, with {sum(refused) / sum(accepted):.3f} refusals a row"
+    )
+    figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
+    axes.stairs(
+        [rates[second // step_s] for second in seconds],
+        baseline=None,
+        color="#555",
+        linestyle="--",
+        label="hidden limit",
+    )
+    middles = [second + 0.5 for second in seconds]
+    axes.plot(middles, accepted, color="#2a7d55", linewidth=2, label="accepted")
+    axes.bar(middles, refused, color="#d9822b", label="refused with 429")
+    axes.set(xlabel="seconds", ylabel="requests a second", xlim=(0, len(seconds)))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper center")
+    figure.savefig(ROOT / "docs/pacing.png", dpi=110)
+
+
+def simulated() -> None:
+    """The pacer against 60 simulated providers of each kind."""
+    from simulation import family, simulate
+
+    for kind in ("bucket", "fixed", "sliding", "cap", "queue"):
+        results = [simulate(family(kind, seed)) for seed in range(60)]
+        uses, wastes = sorted(result.use for result in results), [result.waste for result in results]
+        print(f"  {kind}: use median {median(uses):.2f}, tenth percentile {uses[6]:.2f}, worst {uses[0]:.2f}; ", end="")
+        print(f"refusals a row mean {fmean(wastes):.3f}, worst {max(wastes):.2f}")
+
+
+def ray() -> None:
+    """The driver's CPU for each row under Ray: the difference between two sizes of job, which leaves start-up out."""
+    import ray_sandbox
+
+    if not ray_sandbox.is_isolated():
+        subprocess.run(ray_sandbox.isolated([sys.executable, __file__, "ray"]), check=True)
+        return
+    small, large = 10_000, 50_000
+    with ray_sandbox.cluster(nodes=2) as (cluster, _, _), server() as (url, _):
+        for stream in (False, True):
+            for place in ([], ["--ray", cluster.address]):
+                flags = ["--concurrency", 1024, *place, *["--stream"] * stream]
+                few, many = (measure(ours(url, prompts(rows), *flags))[0].cpu_seconds for rows in (small, large))
+                each_s = (many - few) / (large - small)
+                name = f"{'streamed' if stream else 'whole'}, {'Ray driver' if place else 'local'}"
+                print(
+                    f"  {name}: {each_s * 1e6:.0f} µs a row, which one core could do {1 / each_s:,.0f} times a second"
+                )
+
+
+BENCHMARKS = {each.__name__: each for each in (overhead, peer, startup, pacing, simulated, ray, scale)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    names = parser.parse_args().names or BENCHMARKS
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark is named {unknown.pop()}")
+    os.environ["no_proxy"] = "127.0.0.1"
+    for name in names:
+        print(f"{name}: {BENCHMARKS[name].__doc__}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            BENCHMARKS[name]()
+            os.chdir(ROOT)

@@ -1,0 +1,56 @@
+import asyncio
+import dataclasses
+import gc
+import logging
+import signal
+import threading
+
+import pytest
+from provider import Say
+from workspace import asks, wait_for
+
+import bulkgen
+
+
+def test_the_public_names():
+    assert bulkgen.__all__ == ["BulkgenError", "JobError", "LockedError", "Summary", "arun", "run"]
+
+
+def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
+    def host():
+        handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+        return handlers, gc.get_threshold(), logging.getLogger("bulkgen").handlers, asyncio.get_event_loop_policy()
+
+    async def notebook():
+        return ws.run(limit=1)
+
+    ws.job(asks(2))
+    before = host()
+    summary = asyncio.run(notebook())
+    assert (summary.ok, summary.pending, host(), capsys.readouterr()) == (1, 1, before, ("", ""))
+    assert dataclasses.asdict(summary).keys() == ws.json("run", "job.toml").keys()
+
+
+def test_an_unknown_option_gets_the_nearest_match(ws):
+    ws.job(asks(1))
+    assert '"concurrency"' in ws.refusal(concurency=1)
+
+
+def test_cancelling_stops_as_a_signal_does(ws, provider, caplog):
+    gate = threading.Event()
+    provider.script = lambda seen: Say(gate=gate)
+    job = ws.job(asks(20))
+
+    async def cancel():
+        task = asyncio.create_task(bulkgen.arun(job, concurrency=3))
+        await asyncio.to_thread(wait_for, lambda: len(provider.seen) == 3)
+        with pytest.raises(bulkgen.LockedError):
+            await bulkgen.arun(job)
+        task.cancel()
+        await asyncio.to_thread(wait_for, lambda: "Stopping" in caplog.text)
+        gate.set()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(cancel())
+    assert ws.column("status").count("ok") == 3 == len(provider.seen)

@@ -1,0 +1,74 @@
+"""The jobs in jobs/, run from a copy that points them at a test server."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+from provider import KEY, Say, call
+from workspace import COMMAND, ROOT
+
+LISTING = {"title": "A fine plant", "bullets": ["Hardy", "Scented"], "tags": ["garden"], "care": None}
+
+
+@pytest.fixture
+def checkout(ws, provider):
+    folder = ws.folder / "bulkgen"
+    for name in ("jobs", "sample_data"):
+        shutil.copytree(ROOT / name, folder / name)
+    for job in folder.glob("jobs/*.toml"):
+        job.write_text(f'base_url = "{provider.url}"\n{job.read_text()}')
+    return folder
+
+
+def test_the_catalogue_and_its_translation(ws, checkout):
+    assert ws.run(checkout / "jobs/catalogue.toml", limit=30).ok == 30
+    french = ws.run(checkout / "jobs/french.toml")
+    assert (french.ok, french.skipped) == (30, 170)
+
+
+def test_the_prompts(ws, provider, checkout):
+    provider.script = lambda seen: Say(usage={"cost": 0.001})
+    assert ws.run(checkout / "jobs/prompts.toml").cost_usd == pytest.approx(0.008)
+
+
+@pytest.mark.parametrize("bullet, told", [("Cures colds", "Cures"), ("Lasts 99 years", "99")])
+def test_the_listing_s_rules(ws, provider, checkout, bullet, told):
+    provider.script = lambda seen: Say(
+        json.dumps(LISTING | {"bullets": ["Hardy", bullet]} if seen.nth == 1 else LISTING)
+    )
+    assert ws.run(checkout / "jobs/listing.toml", limit=1).ok == 1
+    assert told in provider.seen[1].messages[-1]["content"]
+
+
+def test_the_stock_tool(ws, provider, checkout):
+    def script(seen):
+        sku = re.search(r"SKU (\S+)\)", seen.prompt)[1]
+        calls = [
+            call(town, "check_stock", json.dumps({"sku": sku, "warehouse": town})) for town in ("leeds", "bristol")
+        ]
+        return (
+            Say(calls=calls)
+            if seen.nth == 1
+            else Say(",".join([sku, *(str(json.loads(m["content"])["units"]) for m in seen.messages[-2:])]))
+        )
+
+    provider.script = script
+    assert ws.run(checkout / "jobs/stock.toml").ok == 20
+    answers = set(filter(None, ws.column("content", checkout / "out/stock.parquet")))
+    assert answers < set((checkout / "sample_data/stock.csv").read_text().splitlines())
+
+
+def test_the_crontab_line_runs_as_cron_would_run_it(ws, checkout):
+    ws.write(".config/bulkgen.env", f"SYNTIC_API_KEY={KEY}\n")
+    (checkout / ".venv").symlink_to(COMMAND.parent.parent)
+    line = (checkout / "jobs/nightly.crontab").read_text().splitlines()[-1]
+    assert "%" not in line, "cron would turn it into a newline"
+    bare = {"HOME": str(ws.folder), "PATH": "/usr/bin:/bin"}
+    command = ["/bin/sh", "-c", line.split(None, 5)[5]]
+    done = subprocess.run(
+        command, env=bare, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+    assert ws.column("status", checkout / "out/nightly.parquet").count("ok") == 196

@@ -1,0 +1,92 @@
+import csv
+import json
+from datetime import UTC, datetime
+
+import openpyxl
+import pytest
+from provider import Refuse, Say
+from workspace import asks
+
+from bulkgen import JobError
+from bulkgen.engine.events import Observer
+from bulkgen.engine.exporting import Selection, export, parse_since
+from bulkgen.store import exports
+
+TEXTS = ["=1+1", " @cmd", "-5", "007", "<r>x</r>", "http://example.com", "a\x1b[2J\nb"]
+
+
+def exported(ws, name, **selection):
+    export(str(ws.folder / "job.toml"), str(ws.folder / name), Selection(**selection), Observer())
+    return ws.folder / name
+
+
+def cells(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.reader(file))
+
+
+def test_text_stays_text_in_every_format(ws, provider):
+    provider.script = lambda seen: Say(seen.prompt)
+    ws.job([{"prompt": text} for text in TEXTS])
+    ws.run()
+    assert [row[0] for row in cells(exported(ws, "a.csv", columns="content"))[1:]] == ["'=1+1", "' @cmd", *TEXTS[2:]]
+    assert [row[0] for row in cells(exported(ws, "b.csv", columns="content", raw=True))[1:]] == TEXTS
+    lines = exported(ws, "a.jsonl").read_bytes().splitlines()
+    assert [json.loads(line)["content"] for line in lines] == TEXTS and b"bulkgen_state" not in lines[0]
+    column = openpyxl.load_workbook(exported(ws, "a.xlsx", columns="content")).active["A"][1:]
+    assert [cell.value for cell in column[:-1]] == TEXTS[:-1] and {cell.data_type for cell in column} == {"s"}
+    assert "\x1b" not in ws.cli("show", "job.toml", 7).stdout
+
+
+def test_rows_and_columns_can_be_narrowed(ws, provider):
+    provider.script = lambda seen: Refuse(400) if seen.prompt == "topic 1" else None
+    ws.job(asks(2))
+    ws.run()
+    since = datetime.now(UTC).isoformat()
+    ws.input(asks(3))
+    ws.run()
+    assert cells(exported(ws, "a.csv", columns="ID", since=since)) == [["id"], ["q2"]]
+    assert cells(exported(ws, "a.csv", columns="id", since="1h")) == [["id"], ["q0"], ["q2"]]
+    assert cells(exported(ws, "a.csv", columns="error code,id", statuses=("failed",))) == [
+        ["error_code", "id"],
+        ["http_400", "q1"],
+    ]
+    with pytest.raises(JobError, match='"content"'):
+        exported(ws, "a.csv", columns="contnet")
+
+
+def test_what_does_not_fit_a_sheet_is_refused_and_the_old_file_stays(ws, provider, monkeypatch):
+    provider.script = lambda seen: Say("x" * 40_000)
+    ws.job(asks(3))
+    ws.run()
+    old = ws.write("a.xlsx", "old")
+    with pytest.raises(JobError, match='"content" in row 1 has 40,000'):
+        exported(ws, "a.xlsx")
+    monkeypatch.setattr(exports, "SHEET_ROWS", 3)
+    with pytest.raises(JobError, match="sheet holds"):
+        exported(ws, "a.xlsx", columns="id")
+    assert old.read_text() == "old"
+
+
+@pytest.mark.parametrize("where", ["job.toml", "out.parquet"])
+def test_the_job_s_own_files_are_never_replaced(ws, where):
+    ws.job(asks(1), journal="state/j.csv")
+    ws.run()
+    for name in ("in.jsonl", "out.parquet", "state/j.csv"):
+        with pytest.raises(JobError, match="own input"):
+            export(str(ws.folder / where), str(ws.folder / name), Selection(), Observer())
+
+
+def test_an_exported_parquet_file_is_not_taken_for_an_output(ws):
+    ws.job(asks(1))
+    ws.run()
+    assert "left alone" in ws.refusal(output=exported(ws, "copy.parquet"))
+
+
+def test_since():
+    now = datetime(2026, 3, 2, tzinfo=UTC)
+    for text in ("24h", "1d", "2026-03-01", "2026/03/01", "2026-03-01 01:00+01:00", "2026-03-01t00:00z"):
+        assert parse_since(text, now) == datetime(2026, 3, 1, tzinfo=UTC)
+    for text in ("01/03/2026", "2026", "yesterday"):
+        with pytest.raises(JobError, match="2026-03-31"):
+            parse_since(text, now)

@@ -1,0 +1,69 @@
+"""The report, in a real browser."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+from provider import Refuse, Say
+from workspace import PRICES, asks, needs
+
+from bulkgen.engine import reporting
+from bulkgen.engine.events import Observer
+from bulkgen.views.report.page import render_page
+
+MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+OFFLINE += ["--disable-sync", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
+
+
+def written(ws):
+    return ws.folder / reporting.write_report(str(ws.folder / "job.toml"), None, render_page, Observer())
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    needs(chromium, "Chromium")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=OFFLINE) as browser:
+        yield browser.new_page(viewport={"width": 360, "height": 740})
+
+
+def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):
+    replies = {"topic 70": Refuse(400, "too_many_messages", MARKUP), "topic 1": Say(f"Crème {MARKUP}")}
+    provider.script = lambda seen: replies.get(seen.prompt)
+    ws.job([row | {MARKUP: MARKUP} for row in asks(80)], prices=PRICES)
+    ws.run(limit=78)
+    path, requests, problems = written(ws), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(error))
+    page.goto(path.as_uri())
+
+    def visible():
+        return page.locator("tbody tr:visible td:first-child b").all_inner_texts()
+
+    assert "3 of 80 rows" in page.inner_text("h1") and "--code too_many_messages" in page.inner_text(".mends")
+    assert (visible()[:2], len(visible()), page.locator("figure").count()) == (["q70", "q0"], 50, 5)
+    page.click("#more")
+    assert len(visible()) == 80
+    page.fill("#search", "CREME")
+    assert visible() == ["q1"] and MARKUP in page.inner_text("tbody tr:visible .answer")
+    page.fill("#search", "")
+    page.select_option("#filter", "pending")
+    assert visible() == ["q78", "q79"]
+    page.select_option("#filter", "code:too_many_messages")
+    assert visible() == ["q70"]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    light = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
+    assert (page.locator("img, #injected").count(), requests, problems) == (0, [path.as_uri()], [])
+
+
+def test_a_large_job_is_sampled_with_failures_first_and_says_so(ws, provider):
+    provider.script = lambda seen: Refuse(400) if seen.prompt == "topic 2099" else Say("<>&🌿" * 1000)
+    ws.job(asks(2100), limits={"concurrency": 16})
+    ws.run()
+    html = written(ws).read_bytes()
+    assert 2_000_000 < len(html) < 10_000_000 and b"of 2,100 rows: failures first" in html
+    assert html.index(b"<b>q2099</b>") < html.index(b"<b>q0</b>") and b"<b>q20" in html.split(b"<tr ")[-1]

@@ -1,0 +1,81 @@
+"""What a person sees."""
+
+import fcntl
+import os
+import pty
+import struct
+import termios
+import tomllib
+from contextlib import suppress
+
+import pytest
+from provider import Refuse, Say
+from workspace import asks
+
+from bulkgen.cli.commands import bulkgen
+
+
+def on_a_terminal(ws, *arguments, **variables):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
+    environment = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS")}
+    ws.start(*arguments, stdout=theirs, stderr=theirs, env=environment | {"TERM": "xterm"} | variables)
+    os.close(theirs)
+    seen = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            seen += chunk
+    os.close(ours)
+    return seen.decode()
+
+
+def test_a_terminal_gets_a_bar_and_colour_unless_told_otherwise(ws, provider):
+    provider.script = lambda seen: Say(after_s=0.3)
+    ws.job(asks(10))
+    shown = on_a_terminal(ws, "run", "job.toml")
+    assert "/10 [" in shown and "0 failed" in shown and "\x1b[32m" in shown
+    plain = on_a_terminal(ws, "plan", "job.toml", "--model", "Amara Quick", NO_COLOR="1")
+    assert "\x1b" not in plain and max(map(len, plain.splitlines())) < 80
+
+
+def test_quiet_is_silent_on_success_only(ws, provider):
+    ws.job(asks(1), params={"seed": 1})
+    done = ws.cli("run", "job.toml", "--quiet")
+    assert done.stdout + done.stderr == ""
+    provider.script = lambda seen: Refuse(400, "too_many_messages")
+    ws.input(asks(2))
+    done = ws.cli("run", "job.toml", "--quiet", code=3)
+    assert "ignores seed" in done.stderr and "bulkgen retry job.toml --code too_many_messages" in done.stdout
+    assert ws.cli("run", "job.toml", "--quiet", "--max-failed", "50%").stdout == ""
+
+
+def test_verbose_logs_each_retry_with_its_request_id(ws, provider):
+    provider.script = lambda seen: Refuse(503, "overloaded") if seen.nth == 1 else None
+    ws.job(asks(1))
+    assert "q0: overloaded, request id req-1" in ws.cli("run", "job.toml", "-v").stderr
+
+
+def test_an_error_is_json_too_when_asked(ws):
+    assert "does not exist" in ws.json("run", "gone.toml", code=2)["error"]
+
+
+def test_help_version_and_completion(ws):
+    assert all(f"bulkgen {name} " in command.epilog for name, command in bulkgen.commands.items())
+    assert ws.cli("--version").stdout.startswith("bulkgen 0.")
+    completing = {"_BULKGEN_COMPLETE": "bash_complete", "COMP_WORDS": "bulkgen run --conc", "COMP_CWORD": "2"}
+    assert "--concurrency" in ws.cli(env=os.environ | completing).stdout
+
+
+@pytest.mark.parametrize(
+    "content, row_id",
+    [
+        ('Item Code;Pot size (L);"a""{{b}}\\";class\n1;2;3;4\n', "Item Code"),
+        ("id,subject,body\n1,a,b\n", "id"),
+        ("prompt\nHi\n", None),
+    ],
+)
+def test_init_writes_a_job_that_plans(ws, content, row_id):
+    ws.write("my feed.csv", content)
+    job = ws.cli("init", "my feed.csv").stdout
+    ws.write("job.toml", job)
+    assert tomllib.loads(job).get("id") == row_id and ws.json("plan", "job.toml")["to_send"] == 1

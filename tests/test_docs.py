@@ -1,0 +1,67 @@
+"""The manual names everything that a user can type or read, and its guide works."""
+
+import dataclasses
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+from workspace import COMMAND, ROOT
+
+import bulkgen
+from bulkgen.cli.commands import bulkgen as group
+from bulkgen.core.job import SETTINGS
+from bulkgen.core.profiles import PROFILES
+from bulkgen.core.render import CHAT_FIELDS
+from bulkgen.core.summary import EXIT_BY_STOP
+from bulkgen.engine.inquiry import Plan, Shown
+from bulkgen.store.output import COLUMNS, LEDGER
+
+OWN_FLAGS = [flag for each in group.commands.values() for p in each.params if p.name not in SETTINGS for flag in p.opts[-1:]]
+JSON_FIELDS = [field.name for shape in (bulkgen.Summary, Plan, Shown) for field in dataclasses.fields(shape)]
+NAMED_IN = {
+    "commands.md": [
+        *(f"bulkgen {name}" for name in group.commands),
+        *(flag for flag in OWN_FLAGS if flag.startswith("-")),
+        *JSON_FIELDS,
+        *EXIT_BY_STOP,
+        *bulkgen.__all__,
+    ],
+    "job.md": list(SETTINGS),
+    "input.md": CHAT_FIELDS,
+    "output.md": [*COLUMNS.names, *LEDGER.names],
+    "providers.md": [text for each in PROFILES.values() for text in (each.name, each.base_url, each.key_env) if text],
+}
+
+
+@pytest.mark.parametrize("page", NAMED_IN)
+def test_nothing_is_missing(page):
+    text = (ROOT / "docs" / page).read_text()
+    assert [name for name in NAMED_IN[page] if not re.search(rf"`(await )?{re.escape(name)}[` (]", text)] == []
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+
+
+def test_the_nightly_guide(ws, provider):
+    first, *rest = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S)
+    shutil.copy(ROOT / "sample_data/products.csv", ws.folder)
+    environment = os.environ | {"PATH": f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"}
+
+    def shell(script):
+        done = subprocess.run(["sh", "-ec", script], cwd=ws.folder, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    shell(first)
+    ws.write("catalogue.toml", f'base_url = "{provider.url}"\n{(ws.folder / "catalogue.toml").read_text()}')
+    assert "would replace 200" in shell("\n".join(rest))
+    assert len(provider.seen) == 200 and (ws.folder / "changes.csv").read_text().startswith("sku,content\nCLE-1.5L,")

@@ -18,7 +18,9 @@ from bulkgen.core.summary import EXIT_BY_STOP
 from bulkgen.engine.inquiry import Plan, Shown
 from bulkgen.store.output import COLUMNS, LEDGER
 
-OWN_FLAGS = [flag for each in group.commands.values() for p in each.params if p.name not in SETTINGS for flag in p.opts[-1:]]
+OWN_FLAGS = [
+    flag for each in group.commands.values() for p in each.params if p.name not in SETTINGS for flag in p.opts[-1:]
+]
 JSON_FIELDS = [field.name for shape in (bulkgen.Summary, Plan, Shown) for field in dataclasses.fields(shape)]
 NAMED_IN = {
     "commands.md": [

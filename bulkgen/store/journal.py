@@ -150,7 +150,7 @@ def _connect(path: Path | None, create: bool) -> sqlite3.Connection:
         raise
     # In WAL mode this survives a killed process; only a power cut can lose the last commits.
     db.executescript("PRAGMA synchronous = NORMAL; PRAGMA cache_size = -16000; PRAGMA temp_store = FILE")
-    db.executescript("PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 33554432")
+    db.executescript("PRAGMA wal_autocheckpoint = 1000; PRAGMA journal_size_limit = 33554432")
     return db
 
 
@@ -172,4 +172,4 @@ def _require_ours(db: sqlite3.Connection, path: Path | None) -> None:
 def _create(db: sqlite3.Connection) -> None:
     tables = Path(__file__).with_name("schema.sql").read_text()
     marks = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-    db.executescript(f"PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {tables} {marks} COMMIT")
+    db.executescript(f"PRAGMA page_size = 16384; PRAGMA journal_mode = WAL; BEGIN IMMEDIATE; {tables} {marks} COMMIT")

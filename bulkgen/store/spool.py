@@ -12,6 +12,7 @@ from bulkgen.core.decide import Facts
 from bulkgen.store.journal import Journal
 
 TABLES = """
+PRAGMA temp.page_size = 16384;
 PRAGMA temp.cache_size = -8000;
 PRAGMA temp.journal_mode = OFF;
 CREATE TEMP TABLE scanned (

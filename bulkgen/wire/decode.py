@@ -1,7 +1,7 @@
 """Builds one reply out of a JSON body, or out of a stream's chunks."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -39,7 +39,32 @@ class Chunk(Struct, gc=False):
     error: Any = None
 
 
+class PlainDelta(Struct, gc=False):
+    content: str
+    reasoning_content: None = None
+    reasoning: None = None
+    refusal: None = None
+    tool_calls: None = None
+
+
+class PlainChoice(Struct, gc=False):
+    delta: PlainDelta
+    index: Literal[0] = 0
+    finish_reason: None = None
+    error: None = None
+
+
+class PlainChunk(Struct, gc=False):
+    """A chunk that holds text and nothing else, as nearly all do. Its decoder refuses any other."""
+
+    choices: tuple[PlainChoice]
+    usage: None = None
+    error: None = None
+
+
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
+_decode_plain = msgspec.json.Decoder(PlainChunk).decode
+UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
 
 
 class Assembler:
@@ -62,35 +87,47 @@ class Assembler:
         self._message: Json | None = None
 
     def add(self, payloads: list[bytes]) -> None:
-        add_text, streamed = self._text.append, self._streamed
-        for payload in payloads:
-            if self.ended:
-                return
+        add_text, rest = self._text.append, iter(payloads)
+        while not self.ended:
             try:
-                chunk = _decode_chunk(payload)
-            except (ValueError, msgspec.DecodeError, RecursionError):
-                if (loose := self._read_loosely(payload)) is None:
-                    continue
-                chunk = loose
-            self._id, self._model = chunk.id or self._id, chunk.model or self._model
-            if chunk.usage:
-                self._usage = chunk.usage
-            if chunk.error:
-                self._fail(payload)
-            for choice in chunk.choices or ():
-                if choice.index:
-                    continue
-                if part := (choice.delta or choice.message) if streamed else (choice.message or choice.delta):
-                    if type(part.content) is str:
-                        add_text(part.content)
-                    elif part.content:
-                        self._add_parts(part.content)
-                    if part.tool_calls or part.reasoning_content or part.reasoning or part.refusal:
-                        self._add_extras(part, None if part is choice.delta else payload)
-                if choice.finish_reason:
-                    self._finish_reason = choice.finish_reason
-                if choice.error:
-                    self.error, self.ended = {"error": mend_all(choice.error)}, True
+                for payload in rest:
+                    if self._id is None or self._model is None:
+                        break
+                    add_text(_decode_plain(payload).choices[0].delta.content)
+                else:
+                    return
+            except UNREADABLE:
+                pass
+            self._add_any(payload)
+
+    def _add_any(self, payload: bytes) -> None:
+        try:
+            chunk = None if payload == b"[DONE]" else _decode_chunk(payload)
+        except UNREADABLE:
+            chunk = None
+        if (chunk := chunk or self._read_loosely(payload)) is None:
+            return
+        self._id, self._model = chunk.id or self._id, chunk.model or self._model
+        if chunk.usage:
+            self._usage = chunk.usage
+        if chunk.error:
+            self.error, self.ended = read_json(payload), True
+        for choice in chunk.choices or ():
+            if not choice.index:
+                self._add_choice(choice, payload)
+
+    def _add_choice(self, choice: Choice, payload: bytes) -> None:
+        if part := (choice.delta or choice.message) if self._streamed else (choice.message or choice.delta):
+            if type(part.content) is str:
+                self._text.append(part.content)
+            elif part.content:
+                self._add_parts(part.content)
+            if part.tool_calls or part.reasoning_content or part.reasoning or part.refusal:
+                self._add_extras(part, None if part is choice.delta else payload)
+        if choice.finish_reason:
+            self._finish_reason = choice.finish_reason
+        if choice.error:
+            self.error, self.ended = {"error": mend_all(choice.error)}, True
 
     def _read_loosely(self, payload: bytes) -> Chunk | None:
         """For the end mark, and for what the strict decoder refuses: NaN, bad bytes, half a surrogate pair."""
@@ -105,9 +142,6 @@ class Assembler:
             except (ValueError, msgspec.ValidationError, RecursionError):
                 self._garbled, self.ended = payload, True
         return None
-
-    def _fail(self, payload: bytes) -> None:
-        self.error, self.ended = read_json(payload), True
 
     def _add_parts(self, content: Any) -> None:
         for part in content if isinstance(content, list) else [content]:

@@ -12,7 +12,6 @@ Json = dict[str, Any]
 
 
 class Kind(Enum):
-    ANSWER = "answer"
     THROTTLE = "throttle"
     TRANSIENT = "transient"
     UNREACHABLE = "unreachable"

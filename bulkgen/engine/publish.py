@@ -72,7 +72,6 @@ class _Writer:
             books=books,
             recipes=journal.recipes(),
             carried=self._carried,
-            fields=self._field_names,
             memory={name: journal.recall(name) for name in REMEMBERED},
         )
         fields = [pa.field(self._field_names[name], column.type) for name, column in self._fields.items()]

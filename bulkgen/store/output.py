@@ -85,7 +85,6 @@ class Manifest(Struct):
     recipes: dict[str, Recipe]
     # Input column to output column.
     carried: dict[str, str]
-    fields: dict[str, str]
     # What the last run was given and found, as `Journal.recall` has it.
     memory: Json
 

@@ -72,9 +72,8 @@ def overhead() -> None:
             rival = [sys.executable, HERE / "rivals.py", "bare" + "-stream" * stream, url, source, CONCURRENCY]
             own = ours(url, source, "--concurrency", CONCURRENCY, *["--stream"] * stream)
             bare, full = (cost.cpu_seconds / rows * 1e6 for cost in measure(rival, own, core=0))
-        print(
-            f"  {'streamed' if stream else 'whole'}: {full:.0f} µs a row, bare {bare:.0f}: {bare / full:.2f} of its speed"
-        )
+        name = "streamed" if stream else "whole"
+        print(f"  {name}: {full:.0f} µs a row, bare {bare:.0f}: {bare / full:.2f} of its speed")
 
 
 def peer() -> None:
@@ -133,9 +132,8 @@ def pacing() -> None:
         measure(ours(url, prompts(sum(rates) * step_s)))
     seconds = range(len(rates) * step_s)
     accepted, refused = ([counts[kind].get(str(second), 0) for second in seconds] for kind in ("accepted", "refused"))
-    print(
-        f"  used {sum(accepted) / sum(rates) / step_s:.2f} of the limit, with {sum(refused) / sum(accepted):.3f} refusals a row"
-    )
+    use, waste = sum(accepted) / sum(rates) / step_s, sum(refused) / sum(accepted)
+    print(f"  used {use:.2f} of the limit, with {waste:.3f} refusals a row")
     figure, axes = plt.subplots(figsize=(8, 3), layout="constrained")
     axes.stairs(
         [rates[second // step_s] for second in seconds],

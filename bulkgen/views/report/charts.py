@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 MOST_BINS = 24
@@ -19,7 +20,7 @@ class Chart(NamedTuple):
     bars: list[Bar]
     # Labels for the two ends of the horizontal axis, and a format for the vertical.
     ends: tuple[str, str]
-    unit: str = "{:,g}"
+    spell: Callable[[float], str] = "{:,g}".format
     legend: tuple[str, ...] = ()
 
     @property
@@ -31,7 +32,7 @@ def round_up(value: float) -> float:
     if value <= 0:
         return 1.0
     power = 10.0 ** math.floor(math.log10(value))
-    return next(step * power for step in (1, 2, 4, 5, 8, 10) if step * power >= value * (1 - 1e-9))
+    return next(step * power for step in (1, 2, 3, 4, 5, 8, 10) if step * power >= value * (1 - 1e-9))
 
 
 def histogram(title: str, values: list[float], unit: str, finest: float) -> Chart:
@@ -49,4 +50,5 @@ def histogram(title: str, values: list[float], unit: str, finest: float) -> Char
         span = f"from {place * width:,g}" if place == last else f"{place * width:,g} to {(place + 1) * width:,g}"
         bars.append(Bar(f"{span} {unit}: {share:.1f}%", [("plain", share)]))
     note = f"Median {median:,g} {unit}; 95% within {most:,g} {unit}"
-    return Chart(title, note, bars, ("0", f"{(last + 1) * width:,g}{'+' * (ordered[-1] > nearly_all)} {unit}"), "{:g}%")
+    end = f"{(last + 1) * width:,g}{'+' * (ordered[-1] > nearly_all)} {unit}"
+    return Chart(title, note, bars, ("0", end), "{:g}%".format)

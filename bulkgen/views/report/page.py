@@ -64,7 +64,8 @@ def _spend_per_run(report: Report) -> Chart:
         bars.append(Bar(f"{what}: {dollars(amount) if priced else f'{amount:,} tokens'}", [("plain", amount)]))
     note = f"The last {count_of(len(bars), 'run')} that sent anything"
     ends = (days[0], days[-1] if len(days) > 1 else "") if days else ("", "")
-    return Chart("Spend per run" if priced else "Tokens per run", note, bars, ends, "${:,g}" if priced else "{:,.0f}")
+    title, spell = ("Spend per run", dollars) if priced else ("Tokens per run", "{:,.0f}".format)
+    return Chart(title, note, bars, ends, spell)
 
 
 def _sources(books: Books) -> list[tuple[str, float, str]]:

@@ -6,6 +6,7 @@ from bulkgen.core.job import Job, Price
 from bulkgen.core.money import DAY_S, Books, Budget, Reservation, cost_of
 from bulkgen.core.profiles import PROFILES
 from bulkgen.core.records import Usage
+from bulkgen.core.text import dollars
 from bulkgen.engine.prices import Prices
 
 
@@ -86,3 +87,8 @@ def test_another_billing_source_stops_the_run_and_keeps_its_answer(ws, provider)
     ws.job(asks(10), limits={"concurrency": 1, "billing_source": "plan"})
     summary = ws.run()
     assert (summary.stopped, summary.exit_code, summary.ok) == ("billing_source", 4, 4)
+
+
+def test_small_amounts_keep_three_figures():
+    amounts = [0, 0.0000012, 0.080943, 0.05, 0.09999, 1234.567]
+    assert list(map(dollars, amounts)) == ["$0.00", "$0.0000012", "$0.0809", "$0.05", "$0.10", "$1,234.57"]

@@ -51,4 +51,7 @@ def count_of(number: int, noun: str) -> str:
 
 
 def dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.6f}".rstrip("0").ljust(5, "0")
+    """To the cent, or for a small amount to three figures."""
+    if amount >= 0.1:
+        return f"${amount:,.2f}"
+    return f"${float(f'{amount:.3g}'):.9f}".rstrip("0").ljust(5, "0")

@@ -55,7 +55,8 @@ def print_preview(screen: Screen, preview: Preview) -> None:
     books = preview.books
     cost = "" if books.cost_usd is None else f", {dollars(books.cost_usd)}"
     tokens = books.prompt_tokens + books.completion_tokens
-    screen.field("Sent", f"{count_of(books.requests, 'request')}, {tokens:,} tokens{cost}. A run reuses these answers.")
+    reuse = " A run reuses these answers." * any(row.answer for row in preview.rows)
+    screen.field("Sent", f"{count_of(books.requests, 'request')}, {tokens:,} tokens{cost}.{reuse}")
     _print_estimate(screen, "Left", preview.left_to_send, preview.estimate)
 
 

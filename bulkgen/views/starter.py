@@ -35,7 +35,8 @@ def starter_job(name: str, sample: Sample, layout: Layout) -> str:
     else:
         columns = ["content"] if sample.is_output else [name for name in sample.columns if name != sample.id]
         columns = columns or list(sample.columns)
-        lines.append("# Say what you want. Keep only the columns it needs: a row is paid for again when one changes.")
+        lines.append("# Say what you want, and keep only the columns that it needs:")
+        lines.append("# a row is paid for again when one of them changes.")
         lines += [f"#   {_comment(name)}: {_comment(sample.columns[name])}" for name in columns[:MOST_COLUMNS]]
         facts = [f"{_label(name)}: {{{{ {_reference(name, sample)} }}}}" for name in columns[:MOST_COLUMNS]]
         lines += ['prompt = """', "Write a short description of this item.", *map(_escaped, facts), '"""']

@@ -39,6 +39,16 @@ def test_a_transient_fault_is_retried_and_recorded(ws, provider, code):
     assert row["total_tokens"] == sum(line["total_tokens"] or 0 for line in ledger)
 
 
+def test_each_attempt_has_its_own_timeout(ws, provider):
+    stalled = threading.Event()
+    replies = [Say(gate=stalled), Bytes([b"{", 60], "application/json", 503), Say(gate=stalled), Say(after_s=0.1)]
+    provider.script = lambda seen: replies[seen.nth - 1]
+    ws.job(asks(1), limits={"timeout": 1.5})
+    assert ws.run().ok == 1
+    stalled.set()
+    assert [line["error_code"] for line in ws.ledger()] == ["timeout", "http_503", "timeout", None]
+
+
 @pytest.mark.parametrize("code", ["internal", "interrupted"])
 def test_a_row_out_of_attempts_fails_and_the_next_run_heals_it(ws, provider, code):
     provider.script = lambda seen: Refuse(500, code) if seen.nth <= 3 else None

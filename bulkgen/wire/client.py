@@ -13,6 +13,7 @@ from bulkgen.core.classify import error_object, sort_error
 from bulkgen.core.profiles import Profile, chat_url
 from bulkgen.core.records import Fault, Kind, Reply
 from bulkgen.core.text import encode_json, mend
+from bulkgen.wire.deadlines import Deadlines
 from bulkgen.wire.decode import Assembler, read_json
 from bulkgen.wire.headers import read_headers
 from bulkgen.wire.sse import EventParser
@@ -38,6 +39,7 @@ class Client:
 
     def __init__(self, profile: Profile, key: str | None, timeout_s: float) -> None:
         self._url, self._timeout_s = URL(chat_url(profile)), timeout_s
+        self._deadlines = Deadlines(timeout_s)
         self._secret = encode_json(key)[1:-1] if key and len(key) >= SHORTEST_SECRET else None
         headers = {"Content-Type": "application/json", "User-Agent": "bulkgen"}
         if key:
@@ -48,15 +50,16 @@ class Client:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
             headers=headers,
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=min(CONNECT_S, timeout_s * 0.9)),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=min(CONNECT_S, timeout_s * 0.9)),
             proxy=None if bypass else urllib.request.getproxies().get(self._url.scheme),
         )
 
     async def close(self) -> None:
+        self._deadlines.close()
         await self._session.close()
 
     async def send(self, body: bytes) -> Reply:
-        reply, started = Reply(), time.monotonic()
+        reply, started, task = Reply(), time.monotonic(), self._deadlines.start()
         try:
             async with self._session.post(self._url, data=body, allow_redirects=False) as response:
                 reply.http_status = response.status
@@ -68,6 +71,8 @@ class Client:
         except BROKEN as error:
             reply.fault = self._sort_exception(error)
             reply.maybe_billed = reply.fault.kind is Kind.TRANSIENT
+        finally:
+            self._deadlines.end(task)
         reply.latency_s = time.monotonic() - started
         reply.request_id = reply.request_id or reply.completion_id
         if self._secret and self._secret in (encoded := encode_json(reply)):
@@ -99,7 +104,7 @@ class Client:
 
     async def _read_error(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
         body = b""
-        with suppress(aiohttp.ClientError, OSError, _TooLargeError):  # the status says enough
+        with suppress(*BROKEN, _TooLargeError):  # the status says enough
             body = await _read_body(response.content, MAX_ERROR_BYTES)
         if 300 <= response.status < 400:
             place = mend(response.headers.get("Location", "another address"))
@@ -109,6 +114,8 @@ class Client:
             _sort_error(response, read_json(body.replace(self._secret, b"[key]") if self._secret else body), reply)
 
     def _sort_exception(self, error: BaseException) -> Fault:
+        if self._deadlines.has_expired:
+            return Fault(Kind.TRANSIENT, "timeout", f"No whole reply came within {self._timeout_s:g} s.")
         if isinstance(error, asyncio.CancelledError):
             return Fault(Kind.TRANSIENT, "interrupted", "The run stopped before the reply was whole.")
         place = f"{self._url.host}:{self._url.port}"
@@ -118,8 +125,6 @@ class Client:
             return Fault(Kind.UNREACHABLE, "connection", mend(f"Cannot connect to {place}: {error.strerror or error}"))
         if isinstance(error, aiohttp.ConnectionTimeoutError | aiohttp.ClientHttpProxyError):
             return Fault(Kind.UNREACHABLE, "connection", f"Cannot connect to {place}: nothing let us through.")
-        if isinstance(error, TimeoutError):
-            return Fault(Kind.TRANSIENT, "timeout", f"No whole reply came within {self._timeout_s:g} s.")
         return Fault(Kind.TRANSIENT, "connection", f"The connection to {place} broke ({type(error).__name__}).")
 
 

@@ -42,6 +42,8 @@ def read(folder, name, content, expected=(), **layout):
         "Spring range;\n;\nsku;name\n007;Crème, rosé\n8;",
         "Spring range, 2026\nsku;name\n007;Crème, rosé\n8;",
         'sku, name\n007, "Crème, rosé"\n8, \n',
+        'sku, name\n007,"Crème, rosé"\n8, \n',
+        "Spring,2026,\nsku; name\n007; Crème, rosé\n8;\n",
         'sku,name,,\n007,"Crème, rosé",,\n8,,,\n',
     ],
 )
@@ -75,7 +77,7 @@ def test_the_header_is_found(tmp_path, content, header, count):
         ("in.tsv", 'a\tb\n1\t"Big fern\n2\tRose\n3\tpot 6"\n', "line 2"),
         ("in.csv", "name,name\na,b\n", "Rename"),
         ("in.json", '[\n{"a": 1}\n]', "array"),
-        ("in.jsonl.gz", gzip.compress(b"{}\n" * 999)[:-9], "cannot be read"),
+        ("in.jsonl.gz", gzip.compress(b"{}\n" * 999, mtime=0)[:-9], "cannot be read"),
         ("in.xlsx", "not a workbook", "xlsx"),
         ("in.parquet", "not parquet", "Parquet"),
         ("in.xls", "", ".xlsx"),

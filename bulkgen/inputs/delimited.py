@@ -20,10 +20,12 @@ def read_delimited(path: Path, layout: Layout) -> Iterator[Batch]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = read_lines(path, layout.encoding, "strict")
     sample = list(islice(lines, SAMPLE_LINES))
-    delimiter = layout.delimiter or choose_delimiter([line[:65536] for line in sample if line], layout.expected)
-    # Typed by hand, with a space after every separator.
-    spaced = all(line.count(delimiter) == line.count(f"{delimiter} ") for line in sample if line)
-    records = _records(chain(sample, lines), delimiter, spaced and delimiter != NO_DELIMITER)
+    starts = [line[:65536] for line in sample if line]
+    delimiter = layout.delimiter or choose_delimiter(starts, layout.expected)
+    # A header typed with a space after a separator shows that such spaces are not part of the values.
+    rows = _filled_rows(starts, delimiter)
+    spaced = bool(rows) and any(name.startswith(" ") for name in rows[find_header(rows, layout.expected)][1:])
+    records = _records(chain(sample, lines), delimiter, spaced)
     return batched(named_rows(records, layout.expected, ragged_is_wrong=True))
 
 
@@ -31,7 +33,7 @@ def choose_delimiter(sample: list[str], expected: tuple[str, ...]) -> str:
     """The separator under which the header names the most expected columns, and the most rows fit it."""
 
     def merit(delimiter: str) -> tuple[int, bool, float, int]:
-        rows = [cells for cells in csv.reader(sample, delimiter=delimiter) if any(map(is_filled, cells))]
+        rows = _filled_rows(sample, delimiter)
         if not rows:
             return 0, False, 0.0, 0
         header, *body = rows[find_header(rows, expected) :]
@@ -43,6 +45,10 @@ def choose_delimiter(sample: list[str], expected: tuple[str, ...]) -> str:
         return matches(header, expected), plausible, share, len(names)
 
     return max((*DELIMITERS, NO_DELIMITER), key=merit)
+
+
+def _filled_rows(sample: list[str], delimiter: str) -> list[list[str]]:
+    return [cells for cells in csv.reader(sample, delimiter=delimiter) if any(map(is_filled, cells))]
 
 
 def _records(lines: Iterable[str | None], delimiter: str, spaced: bool) -> Iterator[Record]:

@@ -4,6 +4,8 @@ import fcntl
 import os
 import pty
 import struct
+import subprocess
+import sys
 import termios
 import tomllib
 from contextlib import suppress
@@ -62,6 +64,7 @@ def test_an_error_is_json_too_when_asked(ws):
 def test_help_version_and_completion(ws):
     assert all(f"bulkgen {name} " in command.epilog for name, command in bulkgen.commands.items())
     assert ws.cli("--version").stdout.startswith("bulkgen 0.")
+    assert subprocess.check_output([sys.executable, "-m", "bulkgen", "--version"], text=True).startswith("bulkgen 0.")
     completing = {"_BULKGEN_COMPLETE": "bash_complete", "COMP_WORDS": "bulkgen run --conc", "COMP_CWORD": "2"}
     assert "--concurrency" in ws.cli(env=os.environ | completing).stdout
 

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import threading
 from itertools import pairwise
 
@@ -12,11 +13,12 @@ from workspace import PRICES, asks, wait_for
 
 TOOL = '''
 import os
+from pathlib import Path
 from helper import UNITS
 
 def count(sku: str) -> dict:
     """Count stock."""
-    return {"units": UNITS, "process": os.getpid()}
+    return {"units": UNITS, "process": os.getpid(), "town": Path("town.txt").read_text()}
 
 def check(row, answer):
     return None if "Leeds" in answer else "Name the town."
@@ -35,11 +37,12 @@ def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, 
     provider.script = lambda seen: replies[seen.nth]
     ws.write("shop.py", TOOL)
     ws.write("helper.py", "UNITS = 38")
+    ws.write("town.txt", "Leeds")
     ws.job(asks(6), tools=["shop.py:count"], check="shop.py:check", stream=True)
     done = ws.cli("run", "job.toml", "--ray", running.address, "--workers", 2, "--quiet")
     assert ws.column("content") == ["38 in Leeds."] * 6 and done.stdout + done.stderr == ""
     results = [json.loads(seen.messages[2]["content"]) for seen in provider.seen if seen.nth == 2]
-    assert {result["units"] for result in results} == {38}
+    assert {(result["units"], result["town"]) for result in results} == {(38, "Leeds")}
     assert ws.processes[0].pid not in {result["process"] for result in results}
     assert not [path for path in logs.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
 
@@ -79,3 +82,25 @@ def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
     assert 0 < len(interrupted) < 12 and 260 < len(provider.seen) <= len(ledger) == 260 + len(interrupted)
     starts = [line["started_at"].timestamp() for line in ledger]
     assert all(later - earlier > 0.85 for earlier, later in pairwise(starts[::40])), "more than rpm in a second"
+
+
+def test_with_every_node_lost_nothing_is_charged_and_the_output_is_written(ws, provider, cluster):
+    running, nodes, _ = cluster
+    gate = threading.Event()
+    provider.script = lambda seen: Say(gate=gate if seen.number > 10 else None)
+    ws.job(asks(40), limits={"concurrency": 4, "patience": 2})
+    run = ws.start("run", "job.toml", "--ray", running.address, "--workers", 1, "--json")
+    wait_for(lambda: len(provider.seen) == 14, 120)
+    for node in set(nodes) & running.worker_nodes:
+        running.remove_node(node, allow_graceful=False)
+    summary = json.loads(run.communicate(timeout=120)[0])
+    gate.set()
+    assert (summary["stopped"], summary["requests"], ws.column("status").count("ok")) == ("outage", 14, 10)
+
+
+def test_a_head_that_does_not_answer_is_named(ws):
+    ws.job(asks(1))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        done = ws.cli("run", "job.toml", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}", code=2)
+    assert "Cannot join the Ray cluster" in done.stderr

@@ -103,7 +103,7 @@ def test_more_turns_go_on_from_the_last_one(ws, provider):
         ({"t.py": "def f(row): ...\n"}, {"check": "t.py:f"}, "two arguments"),
         ({}, {"tools": ["gone.py:f"]}, "gone.py does not exist"),
         ({}, {"tools": ["stock"]}, "stock.py:check_stock"),
-        ({"s.json": '{\n"type": "object",\n}'}, {"schema": "s.json"}, "s.json, line 3"),
+        ({"s.json": '{\n"type": "object",\n"required": }'}, {"schema": "s.json"}, "s.json, line 3"),
         ({"s.json": '{"properties": {\n"a": {\n"type": "strng"}}}'}, {"schema": "s.json"}, "s.json, line 3"),
         ({"s.json": '{"items":\n{"$ref": "http://127.0.0.1:9/s"}}'}, {"schema": "s.json"}, "line 2: the remote $ref"),
         ({"s.json": '{"$ref": "#/$defs/gone"}'}, {"schema": "s.json"}, "invalid schema"),

@@ -18,9 +18,10 @@ import pyarrow.parquet as pq
 import pytest
 from obstore.store import S3Store
 from provider import Say, answer_to
+from relay import LOSE_REPLY, REFUSE, Relay
 from workspace import PRICES, asks, wait_for
 
-from bulkgen import LockedError
+from bulkgen import BulkgenError, LockedError
 from bulkgen.store.s3 import PIECE_BYTES, S3Place
 
 
@@ -71,6 +72,18 @@ def bucket(endpoint, monkeypatch, only_loopback):
     return Bucket(name)
 
 
+@pytest.fixture
+def relay(bucket, endpoint, monkeypatch):
+    with Relay(endpoint) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+        yield server
+        server.shutdown()
+
+
+def is_upload(method, path):
+    return method == "PUT" and path.endswith("out.parquet")
+
+
 def container(ws, name, bucket, **limits):
     """A job in a folder of its own, as on a machine with an empty disk."""
     keys = {"input": bucket.url("in.jsonl"), "output": bucket.output, "prices": PRICES}
@@ -92,7 +105,9 @@ def test_input_output_status_export_and_report_may_be_remote(ws, bucket):
     ws.cli("report", job, bucket.url("report.html"))
     assert bucket.read("rows.csv").split() == [b"id", b"q0", b"q1", b"q2", b"q3", b"q4"]
     assert b"Complete: 5 rows" in bucket.read("report.html")
-    ws.cli("export", job, bucket.output, code=2)
+    for own in (bucket.output, f"{bucket.output}/"):
+        assert "job's own" in ws.cli("export", job, own, code=2).stderr
+    assert ws.cli("export", job, "ledger.csv", "--attempts").stderr == ""
 
 
 def test_a_remote_folder_of_parquet_is_one_input(ws, bucket):
@@ -102,6 +117,8 @@ def test_a_remote_folder_of_parquet_is_one_input(ws, bucket):
     ws.job(input=bucket.url("feed/"))
     ws.run()
     assert ws.column("content") == [answer_to("a"), answer_to("b")]
+    assert "read as input" in ws.refusal(output=bucket.url("feed/out.parquet"))
+    assert "read as input" in ws.cli("export", "job.toml", bucket.url("feed/rows.parquet"), code=2).stderr
 
 
 def test_two_runs_that_race_have_one_winner(ws, provider, bucket):
@@ -121,13 +138,16 @@ def test_a_killed_container_is_resumed_by_one_with_an_empty_disk(ws, provider, b
     upload(bucket, asks(50))
     first = ws.start("run", container(ws, "a", bucket, concurrency=4, publish_every=0.3))
     wait_for(lambda: bucket.column("status").count("ok") == 30 and sum(bucket.column("attempts")) == 34)
+    live = ws.json("status", "a/job.toml")
+    assert (live["running"], live["estimated_requests"]) == (True, 0)
     first.kill()
     gate.set()
     second = container(ws, "b", bucket)
     assert ws.run(second).requests == 20
+    assert "ledger lacks" in ws.cli("export", second, "ledger.csv", "--attempts").stderr
     assert bucket.column("content") == [answer_to(f"topic {n}") for n in range(50)]
     status = ws.json("status", bucket.output)
-    assert (status["requests"], status["estimated_requests"]) == (len(provider.seen), 4)
+    assert (status["requests"], status["estimated_requests"], status["running"]) == (len(provider.seen), 4, False)
 
 
 def test_containers_that_take_turns_share_answers_and_a_daily_budget(ws, provider, bucket):
@@ -152,6 +172,75 @@ def test_a_run_that_lost_its_lease_stops_and_does_not_publish(ws, provider, buck
     frozen.send_signal(signal.SIGCONT)
     assert frozen.wait(60) == 6 and "lost its lease" in frozen.stderr.read()
     assert bucket.read("out.parquet") == published and len(provider.seen) == 11
+
+
+def test_what_was_paid_for_is_uploaded_before_an_error_ends_the_run(ws, provider, bucket):
+    upload(bucket, asks(10))
+    ws.write("rules.py", "def check(row, answer):\n    assert row['id'] != 'q5'\n")
+    with pytest.raises(BulkgenError, match="AssertionError"):
+        ws.run(container(ws, "a", bucket, concurrency=1), check=f"{ws.folder}/rules.py:check")
+    assert bucket.column("status").count("ok") >= 5
+    assert ws.json("status", bucket.output)["requests"] == len(provider.seen)
+
+
+def test_the_last_upload_outlasts_a_fault(ws, bucket, relay, caplog):
+    upload(bucket, asks(3))
+    relay.script = lambda *request: REFUSE if is_upload(*request) and "Trying again" not in caplog.text else None
+    assert ws.run(container(ws, "a", bucket)).exit_code == 0
+    assert bucket.column("status") == ["ok"] * 3
+
+
+def test_a_run_waits_while_its_lease_cannot_be_renewed_and_then_goes_on(ws, provider, bucket, relay):
+    gate, renewals = threading.Event(), []
+    provider.script = lambda seen: Say(gate=gate)
+    upload(bucket, asks(5))
+    run = ws.start("run", container(ws, "a", bucket, concurrency=1, lease=2))
+    wait_for(lambda: provider.seen)
+    relay.script = lambda *request: renewals.append(request) or REFUSE
+    # A renewal is three tries, and six renewals take at least a term.
+    wait_for(lambda: len(renewals) >= 18)
+    gate.set()
+    wait_for(lambda: len(renewals) >= 24)
+    assert len(provider.seen) == 1
+    relay.script = lambda *request: None
+    assert run.wait(60) == 0 and bucket.column("status") == ["ok"] * 5
+
+
+def test_an_upload_whose_reply_was_lost_is_counted_once(ws, provider, bucket, relay):
+    upload(bucket, asks(20))
+    relay.script = lambda *request: LOSE_REPLY if is_upload(*request) else None
+    with pytest.raises(BulkgenError, match="keep it, and run again"):
+        ws.run(container(ws, "a", bucket), limit=10, patience=0.1)
+    relay.script = lambda *request: None
+    for name in "ba":
+        ws.run(container(ws, name, bucket))
+    assert ws.json("status", bucket.output)["requests"] == len(provider.seen) == 20
+
+
+@pytest.mark.parametrize("method", ["GET", "PUT"])
+def test_signals_end_a_stalled_transfer(ws, bucket, relay, method):
+    stalled = threading.Event()
+
+    def stall(asked, path):
+        if asked == method and path.endswith("out.parquet"):
+            stalled.set()
+            run.wait()
+
+    upload(bucket, asks(1))
+    relay.script = stall
+    run = ws.start("run", container(ws, "a", bucket))
+    wait_for(stalled.is_set)
+    run.send_signal(signal.SIGINT)
+    run.send_signal(signal.SIGTERM)
+    assert run.wait(50) in (130, 143) and "Traceback" not in run.stderr.read()
+
+
+@pytest.mark.parametrize(
+    "name, spoilt", [("ENDPOINT_URL", "{} "), ("ENDPOINT_URL", "127.0.0.1:9"), ("ACCESS_KEY_ID", "{}\n")]
+)
+def test_a_mistyped_variable_is_named(ws, bucket, monkeypatch, name, spoilt):
+    monkeypatch.setenv(f"AWS_{name}", spoilt.format(os.environ[f"AWS_{name}"]))
+    assert f"AWS_{name}" in ws.refusal(container(ws, "a", bucket))
 
 
 @pytest.mark.parametrize("size", [10, 2 * PIECE_BYTES + 1])

@@ -19,6 +19,10 @@ class RunError(BulkgenError):
     """The machine, the storage or the job's own code failed."""
 
 
+class UploadError(RunError):
+    """Object storage did not take a file, and may on another try."""
+
+
 class RowError(Exception):
     """One row cannot become a request. It fails alone."""
 

@@ -7,7 +7,7 @@ Each turn of the loop admits what it can, commits once, and only then sends.
 import asyncio
 import math
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,7 @@ class Dispatcher:
     progress: Progress
     woken: asyncio.Event
     deadline_at: float
+    obstacle: Callable[[], stops.Obstacle | None]
 
     def __post_init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
@@ -64,6 +65,7 @@ class Dispatcher:
         self._crash: BaseException | None = None
         self._give_up_at = math.inf
         self._shown_at = 0.0
+        self._unhindered_at = time.monotonic()
 
     async def run(self) -> None:
         try:
@@ -98,7 +100,7 @@ class Dispatcher:
         self.woken.clear()
         now = time.monotonic()
         self._watch(now)
-        wait_s = TICK_S if self._stopping else self._admit(now)
+        wait_s = TICK_S if self._stopping or self._is_hindered(now) else self._admit(now)
         self.recorder.commit()
         ready, self._ready = self._ready, []
         for work in ready:
@@ -136,6 +138,15 @@ class Dispatcher:
                 self.observer.warn(
                     f"Stopping. Waiting up to {self.job.grace:g} s for {waiting}; stop again to give up."
                 )
+
+    def _is_hindered(self, now: float) -> bool:
+        if (obstacle := self.obstacle()) is None:
+            self._unhindered_at = now
+            return False
+        self.gate.held_by = obstacle.name
+        if now - self._unhindered_at > self.job.patience:
+            self.outcomes.halt(obstacle.stop)
+        return True
 
     def _admit(self, now: float) -> float:
         """Open an attempt for every row that may go now. Returns how long until another might."""

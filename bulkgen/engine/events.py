@@ -1,8 +1,13 @@
 """How a run talks to whoever started it."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from bulkgen.core.errors import BulkgenError
+from bulkgen.core.errors import BulkgenError, RunError
+
+# How long an upload may still take after a second request to stop.
+HURRIED_S = 5
 
 
 @dataclass
@@ -43,3 +48,16 @@ class Interrupts:
     def raise_if_any(self) -> None:
         if self.count:
             raise InterruptedScanError("Stopped before anything was sent.")
+
+    def watch_on_upload(self) -> Callable[[], None]:
+        """An upload saves paid work, so it outlasts the first request to stop, and the second by a little."""
+        calm_at = time.monotonic()
+
+        def watch() -> None:
+            nonlocal calm_at
+            if self.count < 2:
+                calm_at = time.monotonic()
+            elif time.monotonic() > calm_at + HURRIED_S:
+                raise RunError("It was given up on request.")
+
+        return watch

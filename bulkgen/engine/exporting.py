@@ -16,10 +16,10 @@ from bulkgen.core.columns import find_column
 from bulkgen.core.errors import JobError, suggest
 from bulkgen.core.records import Attempt, Json
 from bulkgen.engine.events import Observer
-from bulkgen.engine.session import Session, reading, same_place
+from bulkgen.engine.session import Session, lies_in, reading, same_place
 from bulkgen.store import output
 from bulkgen.store.exports import SUFFIXES, write_export
-from bulkgen.store.place import place_of
+from bulkgen.store.place import is_remote, place_of
 
 COPIED = ("run", "latency_ms", "http_status", "error_code", "request_id", "completion_id", "model", "model_requested")
 BATCH_ROWS = 2000
@@ -38,6 +38,8 @@ def require_not_own(file: str, session: Session) -> None:
         raise JobError(f"{file} is a folder. Name a file.")
     if any(same_place(file, own) for own in session.own_files):
         raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
+    if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, session.own_files[0]):
+        raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
 
 
 def export(where: str, file: str, selection: Selection, observer: Observer) -> int:
@@ -51,6 +53,10 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
         require_not_own(file, session)
         if selection.attempts:
             schema, tables, moment = output.LEDGER, _ledger(session), "started_at"
+            if is_remote(session.output) and any(run.command == "restore" for run in session.journal.runs()):
+                observer.warn(
+                    "The ledger lacks the attempts that were made with another journal, as in other containers."
+                )
         elif session.manifest:
             schema, tables, moment = (
                 output.read_schema(session.published),

@@ -17,26 +17,28 @@ from bulkgen.core.records import Attempt, Usage
 from bulkgen.core.text import encode_json, json_text
 from bulkgen.engine.survey import Survey
 from bulkgen.store import output
+from bulkgen.store.background import WhileWaiting
 from bulkgen.store.journal import Journal, open_journal
 from bulkgen.store.listing import Listed, Stamp, Stamps, listed_rows, request_behind
 from bulkgen.store.output import COLUMNS, STATE, Manifest, RowState
 from bulkgen.store.place import Place, is_remote
 
 BATCH_BYTES = 4 << 20
-REMEMBERED = ("recipe", "forced", "kept", "pace")
+REMEMBERED = ("recipe", "forced", "kept", "pace", "taken_over")
 NO_ATTEMPT = Attempt(0, 0, "", 0.0, None, Usage())
 
 
-def publish(survey: Survey, place: Place) -> None:
+def publish(survey: Survey, place: Place, while_waiting: WhileWaiting) -> None:
     """It has its own connection, so that it may run on a thread while rows are being sent."""
     with open_journal(Path(survey.job.journal)) as journal:
         publication, stamps = uuid.uuid4().hex, Stamps(journal)
-        # Named first, so that a kill just after the output is replaced does not make it look like a stranger's.
-        journal.remember("next_publication", publication)
         try:
-            with place.replacing() as draft, journal.snapshot():
-                books = journal.books()
-                _Writer(survey, journal, stamps).write(draft, publication, books)
+            with place.replacing(while_waiting) as draft:
+                with journal.snapshot():
+                    books = journal.books()
+                    _Writer(survey, journal, stamps).write(draft, publication, books)
+                # After a kill or a lost reply it may have landed unknown to us, and must not look like a stranger's.
+                journal.remember("unconfirmed", (journal.recall("unconfirmed") or {}) | {publication: books})
         except OSError as error:
             advice = "The answers are safe in the journal: mend that, and run again."
             raise RunError(f"Cannot write {survey.job.output}: {error.strerror or error}. {advice}") from error
@@ -44,6 +46,7 @@ def publish(survey: Survey, place: Place) -> None:
             stamps.apply()
             journal.remember("publication", publication)
             journal.remember("published_books", books)
+            journal.remember("unconfirmed", None)
 
 
 class _Writer:

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bulkgen.core.decide import Retry
-from bulkgen.core.errors import JobError, suggest
+from bulkgen.core.errors import BulkgenError, JobError, LockedError, suggest
 from bulkgen.core.job import Job
 from bulkgen.core.money import Books
 from bulkgen.core.profiles import profile_for
@@ -20,10 +20,10 @@ from bulkgen.engine.estimate import Estimate, estimate
 from bulkgen.engine.events import InterruptedScanError, Interrupts, Observer
 from bulkgen.engine.guard import objection
 from bulkgen.engine.inquiry import summarise
-from bulkgen.engine.publish import publish
 from bulkgen.engine.sending import Sending, Sent, deadline_of
 from bulkgen.engine.session import Session, writing
 from bulkgen.engine.survey import Survey, surveying
+from bulkgen.engine.upkeep import publish_patiently
 from bulkgen.inputs.source import format_of
 from bulkgen.store.place import is_remote
 
@@ -87,8 +87,17 @@ class Runner:
             survey.spool.adopt(survey.recipe.name)
             journal.remember("forced", survey.job.forced)
             journal.remember("kept", survey.kept)
-        sent = self._send(session, survey, command, survey.counts.to_send)
-        publish(survey, session.place)
+        first_attempt = journal.next_attempt()
+        try:
+            sent = self._send(session, survey, command, survey.counts.to_send)
+        except Exception as error:
+            # The journal may not outlive this container, so what was paid for is saved before the error ends the run.
+            if is_remote(session.output) and not isinstance(error, LockedError):
+                with suppress(BulkgenError):
+                    if journal.next_attempt() > first_attempt:
+                        publish_patiently(survey, session.place, self._observer, self._interrupts)
+            raise
+        publish_patiently(survey, session.place, self._observer, self._interrupts)
         journal.remember("up_to_date", [survey.fingerprint, journal.recall("publication")])
         return sent
 

@@ -58,7 +58,7 @@ class Sending:
             if address := self.survey.job.ray:
                 from bulkgen.engine.cluster.connection import connected
 
-                stack.enter_context(connected(address))
+                stack.enter_context(connected(address, self.interrupts))
             return stack.enter_context(asyncio.Runner(loop_factory=_loop_factory())).run(self._send())
 
     @asynccontextmanager
@@ -82,9 +82,13 @@ class Sending:
                 await local.close()
 
     @asynccontextmanager
-    async def _kept_up(self, dispatcher: Dispatcher) -> AsyncIterator[None]:
-        upkeep = Upkeep(self.survey, self.place, self.observer, publishes=self.run.command != "preview")
-        running = asyncio.create_task(upkeep.run(dispatcher.abort)) if is_remote(self.survey.job.output) else None
+    async def _kept_up(self, upkeep: Upkeep, dispatcher: Dispatcher) -> AsyncIterator[None]:
+        watch = (
+            upkeep.run(dispatcher.abort, publishes=self.run.command != "preview")
+            if is_remote(self.survey.job.output)
+            else None
+        )
+        running = watch and asyncio.create_task(watch)
         try:
             yield
         finally:
@@ -94,8 +98,9 @@ class Sending:
 
     async def _send(self) -> Sent:
         async with self._worker() as (worker, most_in_flight):
-            dispatcher = self._dispatcher(worker, most_in_flight)
-            async with self._kept_up(dispatcher):
+            upkeep = Upkeep(self.survey, self.place, self.observer, self.interrupts)
+            dispatcher = self._dispatcher(worker, upkeep, most_in_flight)
+            async with self._kept_up(upkeep, dispatcher):
                 await dispatcher.run()
         finding, stop = dispatcher.gate.pacer.finding, dispatcher.outcomes.stop
         if self.run.command == "run" and not (stop and stop.reason == "quota"):
@@ -106,7 +111,7 @@ class Sending:
         pace = msgspec.structs.asdict(finding) | {"held_by": holds[0] if holds else None}
         return Sent(dispatcher.accounts.books, stop, pace)
 
-    def _dispatcher(self, worker: Worker, most_in_flight: int) -> Dispatcher:
+    def _dispatcher(self, worker: Worker, upkeep: Upkeep, most_in_flight: int) -> Dispatcher:
         survey, journal, profile, job = self.survey, self.journal, self.profile, self.survey.job
         woken, progress, recorder = asyncio.Event(), Progress(self.rows), Recorder(journal, self.run)
         health = Health(job.patience, has_answers=self.run.command != "run" or has_answers(journal))
@@ -127,6 +132,7 @@ class Sending:
             progress=progress,
             woken=woken,
             deadline_at=self.deadline_at,
+            obstacle=lambda: upkeep.obstacle() or worker.obstacle(),
         )
 
     def _pace_name(self) -> str:

@@ -34,9 +34,15 @@ class Session(NamedTuple):
 
 def same_place(one: str, other: str) -> bool:
     if is_remote(one) or is_remote(other):
-        return one == other
+        return one.rstrip("/") == other.rstrip("/")
     first, second = Path(one), Path(other)
     return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
+
+
+def lies_in(name: str, folder: str) -> bool:
+    if is_remote(name) or is_remote(folder):
+        return name.startswith(folder.rstrip("/") + "/")
+    return Path(folder).is_dir() and Path(name).resolve().is_relative_to(Path(folder).resolve())
 
 
 def our_manifest(path: Path, name: str) -> Manifest | None:
@@ -51,7 +57,7 @@ def _require_separate(job: Job) -> None:
         raise JobError("The journal must be a local file. Set journal to a path on this machine.")
     if same_place(job.input, job.output) or same_place(job.journal, job.output) or same_place(job.journal, job.input):
         raise JobError("The input, the output and the journal must be three different files. Set output.")
-    if Path(job.input).is_dir() and Path(job.output).resolve().is_relative_to(Path(job.input).resolve()):
+    if lies_in(job.output, job.input):
         raise JobError("The output lies in the input folder, and would be read as input. Set output to another place.")
     if Path(job.output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".jsonl", ".json"):
         raise JobError("The output is always Parquet. Name it .parquet, and use `bulkgen export` for other formats.")
@@ -65,7 +71,7 @@ def writing(job: Job, observer: Observer, interrupts: Interrupts) -> Iterator[Se
         stack.enter_context(place.held(job.lease, interrupts.raise_if_any))
         if job.journal != f"{job.output}.journal":
             stack.enter_context(lock.holding(path))
-        published = stack.enter_context(place.fetched())
+        published = stack.enter_context(place.fetched(interrupts.raise_if_any))
         manifest, had_journal = our_manifest(published, job.output), is_usable(path)
         journal = stack.enter_context(open_journal(path, create=True))
         journal.close_killed_runs()
@@ -103,7 +109,7 @@ def reading(where: str, observer: Observer, *, history: bool = True) -> Iterator
             raise JobError(f"{where} is neither a job file nor an output of bulkgen. Name one of those.")
         if history and not is_usable(path) and not is_remote(output):
             observer.warn(f"There is no journal at {path}. {LOST}")
-        running = not is_remote(output) and lock.is_held(Path(output))
+        running = place.is_held()
         own = (job.input if job else _beside(output, manifest.input if manifest else output), output, str(path))
         with _history(path, published, manifest if history else None) as journal, journal.snapshot():
             yield Session(journal, output, place, published, manifest, own, running)

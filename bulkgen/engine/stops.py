@@ -14,8 +14,16 @@ class Stop(NamedTuple):
     message: str
 
 
+class Obstacle(NamedTuple):
+    """What must pass before anything more is sent, and the stop if it outlasts the job's patience."""
+
+    name: str
+    stop: Stop
+
+
 SIGNAL = Stop("signal", "Stopped on request. Run the same command to go on.")
 DEADLINE = Stop("deadline", "The deadline came. Run the same command to go on.")
+NO_LEASE = Stop("outage", "The output's lease could not be renewed. Check the storage, and run again.")
 # These say only that rows are left, so they mean nothing once none is.
 ONLY_IF_ROWS_ARE_LEFT = ("deadline", "budget", "quota", "outage")
 

@@ -84,7 +84,7 @@ def surveying(job: Job, journal: Journal, interrupts: Interrupts, retry: Retry |
             names = spool.recipes_in_use() if job.on_change == "keep" else journal.recall("kept") or []
             names = [] if job.on_change == "redo" else names
             former = {name: each for name, each in journal.recipes().items() if name in names and name != recipe.name}
-            with place_of(job.input).fetched() as path:
+            with place_of(job.input).fetched(interrupts.raise_if_any) as path:
                 if is_remote(job.input) and not path.exists():
                     raise JobError(f"The input {job.input} does not exist. Check the bucket and the key.")
                 scanned = Scanner(job, kit, path, recipe, former).scan(spool, carry, interrupts)

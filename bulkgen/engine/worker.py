@@ -7,6 +7,7 @@ from typing import Protocol
 from bulkgen.answers.kit import Kit, Verdict
 from bulkgen.core.profiles import Profile
 from bulkgen.core.records import Json, Reply
+from bulkgen.engine.stops import Obstacle
 from bulkgen.wire.client import Client
 
 MOST_IN_FLIGHT = 2048
@@ -20,12 +21,17 @@ class Worker(Protocol):
 
     async def examine(self, row: bytes | None, text: str) -> Verdict: ...
 
+    def obstacle(self) -> Obstacle | None: ...
+
 
 class LocalWorker:
     def __init__(self, profile: Profile, key: str | None, timeout_s: float, kit: Kit) -> None:
         client = Client(profile, key, timeout_s)
         self.send, self.close = client.send, client.close
         self.call_tool, self.examine = kit.toolbox.call, kit.examine
+
+    def obstacle(self) -> None:
+        return None
 
 
 def room_for_sockets(wanted: int) -> int:

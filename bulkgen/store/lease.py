@@ -1,14 +1,14 @@
 """A lock on object storage, made of conditional writes.
 
 The holder rewrites the lease several times in each term. A rival takes it over only after seeing it unchanged for
-a whole term, so no two clocks are compared. The holder gives up sooner than that if it cannot renew.
+a whole term, so no two clocks are compared. A holder that cannot renew pauses sooner than that, and a later
+renewal, being conditional, proves that nobody took over in between.
 """
 
 import json
 import threading
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
 from bulkgen.core.errors import JobError, LockedError
+from bulkgen.store.background import WhileWaiting
 
 RENEWALS_PER_TERM = 6
 SAFE_SHARE_OF_TERM = 0.75
@@ -32,10 +33,11 @@ class Lease:
         self._version: Any = "create"
         self._writes = 0
         self._valid_until = 0.0
+        self._lost = False
         self._writing = threading.Lock()
         self._released = threading.Event()
 
-    def acquire(self, while_waiting: Callable[[], None]) -> None:
+    def acquire(self, while_waiting: WhileWaiting) -> None:
         taken = LockedError(f"Another run holds {self._output}. Wait for it to end.")
         if found := self._read():
             lease, meta = found
@@ -51,25 +53,32 @@ class Lease:
             raise taken
         threading.Thread(target=self._keep, daemon=True, name="bulkgen-lease").start()
 
-    def require(self) -> None:
-        if time.monotonic() >= self._valid_until:
+    def has_lapsed(self) -> bool:
+        if self._lost:
             raise LockedError(f"This run lost its lease on {self._output}, so it stopped and published nothing more.")
+        return time.monotonic() >= self._valid_until
 
     def renew(self) -> None:
         with self._writing:
-            if time.monotonic() < self._valid_until and not self._write(self._term_s):
-                self._valid_until = 0.0
+            self._lost = self._lost or not self._write(self._term_s)
+
+    def seems_held(self) -> bool:
+        """This does compare clocks, and so is only for telling people."""
+        found = self._read()
+        return bool(
+            found and found[0]["term_s"] > max(0, (datetime.now(UTC) - found[1]["last_modified"]).total_seconds())
+        )
 
     def release(self) -> None:
         """A delete cannot be conditional, so the lease is left with a term of zero."""
         self._released.set()
         with self._writing, suppress(BaseError, OSError):
+            self._lost = True
             self._write(0)
-            self._valid_until = 0.0
 
     def _keep(self) -> None:
         while not self._released.wait(self._term_s / RENEWALS_PER_TERM):
-            with suppress(BaseError, OSError):  # `require` notices if this goes on for too long
+            with suppress(BaseError, OSError):  # `has_lapsed` notices if this goes on for too long
                 self.renew()
 
     def _read(self) -> tuple[dict[str, Any], Any] | None:

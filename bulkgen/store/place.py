@@ -1,6 +1,6 @@
 """Where an input, an output or an export lives. The rest of bulkgen sees only local files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,20 +8,24 @@ from typing import Protocol
 
 from bulkgen.core.errors import JobError
 from bulkgen.store import atomic, lock
+from bulkgen.store.background import WhileWaiting, keep_waiting
 
 
 class Place(Protocol):
-    def fetched(self) -> AbstractContextManager[Path]:
+    def fetched(self, while_waiting: WhileWaiting = keep_waiting) -> AbstractContextManager[Path]:
         """A local path with the place's content. It does not exist if the place does not."""
 
-    def replacing(self) -> AbstractContextManager[Path]:
+    def replacing(self, while_waiting: WhileWaiting = keep_waiting) -> AbstractContextManager[Path]:
         """A local path to write, which replaces the place's content whole or not at all."""
 
-    def held(self, term_s: float, while_waiting: Callable[[], None]) -> AbstractContextManager[None]:
+    def held(self, term_s: float, while_waiting: WhileWaiting) -> AbstractContextManager[None]:
         """Keep other runs out. The arguments are for a lock that outlives its holder, and so has to expire."""
 
-    def require_held(self) -> None:
-        """Raise LockedError if the hold has been lost."""
+    def hold_has_lapsed(self) -> bool:
+        """Whether another run could take over just now. Raises LockedError once one has."""
+
+    def is_held(self) -> bool:
+        """Whether any run holds the place."""
 
     def touch(self) -> None:
         """Mark the content as current, for whoever watches its age."""
@@ -32,20 +36,23 @@ class LocalPlace:
         self._path, self._held = Path(name), False
 
     @contextmanager
-    def fetched(self) -> Iterator[Path]:
+    def fetched(self, while_waiting: WhileWaiting = keep_waiting) -> Iterator[Path]:
         yield self._path
 
-    def replacing(self) -> AbstractContextManager[Path]:
+    def replacing(self, while_waiting: WhileWaiting = keep_waiting) -> AbstractContextManager[Path]:
         return atomic.replacing(self._path, exclusive=self._held)
 
     @contextmanager
-    def held(self, term_s: float, while_waiting: Callable[[], None]) -> Iterator[None]:
+    def held(self, term_s: float, while_waiting: WhileWaiting) -> Iterator[None]:
         with lock.holding(self._path):
             self._held = True
             yield
 
-    def require_held(self) -> None:
-        """The operating system's lock cannot be lost."""
+    def hold_has_lapsed(self) -> bool:
+        return False
+
+    def is_held(self) -> bool:
+        return lock.is_held(self._path)
 
     def touch(self) -> None:
         with suppress(PermissionError):  # it is another user's file

@@ -15,21 +15,23 @@ from bulkgen.store.recorder import RESULT
 
 _decode_state = msgspec.json.Decoder(RowState).decode
 LAST_ATTEMPT = ("latency_ms", "http_status", "request_id", "completion_id", "model", "billing_source")
+MOST_TAKEN_OVER = 100
 
 
 def knows(journal: Journal, manifest: Manifest) -> bool:
-    return manifest.publication in (journal.recall("publication"), journal.recall("next_publication"))
+    return manifest.publication in (journal.recall("publication"), *(journal.recall("unconfirmed") or ()))
 
 
 def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
     with journal.transaction():
         run = journal.start_run("restore", None, now)
-        already_counted = msgspec.convert(journal.recall("published_books") or {}, Books, strict=False, str_keys=True)
-        run.ended_at, run.books = now, manifest.books.plus(already_counted, sign=-1)
+        taken_over = manifest.memory.get("taken_over") or []
+        run.ended_at, run.books = now, manifest.books.plus(_our_share(journal, taken_over), sign=-1)
         journal.save_run(run)
         for name, recipe in manifest.recipes.items():
             journal.keep_recipe(name, recipe)
         remembered = {"publication": manifest.publication, "published_books": manifest.books, "lacks_bodies": True}
+        remembered |= {"unconfirmed": None, "taken_over": [*taken_over, manifest.publication][-MOST_TAKEN_OVER:]}
         for name, value in (manifest.memory | remembered).items():
             journal.remember(name, value)
         journal.db.execute("DELETE FROM rows")
@@ -38,6 +40,13 @@ def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> N
             moments = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
             for row, changed_at in zip(table.drop_columns("changed_at").to_pylist(), moments, strict=True):
                 restorer.add(row, changed_at)
+
+
+def _our_share(journal: Journal, taken_over: list[str]) -> Books:
+    """The spend in another run's output that came from this journal: that of our last publication to reach it."""
+    landed = [books for name, books in (journal.recall("unconfirmed") or {}).items() if name in taken_over]
+    books = landed[-1] if landed else journal.recall("published_books")
+    return msgspec.convert(books or {}, Books, strict=False, str_keys=True)
 
 
 class _Restorer:

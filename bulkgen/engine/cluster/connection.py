@@ -2,20 +2,25 @@
 
 import logging
 import os
-import signal
-import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bulkgen.core.errors import JobError
 from bulkgen.core.text import shorten
+from bulkgen.engine.events import Interrupts
+from bulkgen.store.background import in_background
+
+JOIN_S = 20
 
 
 @contextmanager
-def connected(address: str) -> Iterator[None]:
+def connected(address: str, interrupts: Interrupts) -> Iterator[None]:
     if address == "local":
         raise JobError('ray joins a cluster that is running. Start one with `ray start --head`, and pass "auto".')
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # With this, and started off the main thread, Ray sets no signal handlers. Its own would not wait for replies.
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     try:
         import ray
     except ImportError:
@@ -23,14 +28,17 @@ def connected(address: str) -> Iterator[None]:
     if ray.is_initialized():  # the host program's own connection
         yield
         return
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    give_up_at = time.monotonic() + JOIN_S
+
+    def while_waiting() -> None:
+        interrupts.raise_if_any()
+        if time.monotonic() > give_up_at:
+            raise TimeoutError(f"it did not answer in {JOIN_S} s. Check the address, and that its head is running.")
+
     try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        in_background(lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR), while_waiting)
     except (OSError, ValueError, RuntimeError) as error:
         raise JobError(f'Cannot join the Ray cluster at "{address}": {shorten(str(error), 300)}') from None
-    if threading.current_thread() is threading.main_thread():
-        for number, handler in handlers.items():  # Ray's own would exit without waiting for replies
-            signal.signal(number, handler)
     try:
         yield
     finally:

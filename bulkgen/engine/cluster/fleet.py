@@ -15,9 +15,11 @@ from bulkgen.core.profiles import Profile
 from bulkgen.core.records import Fault, Json, Kind, Reply
 from bulkgen.engine.cluster.station import Luggage, Order, Station
 from bulkgen.engine.events import Interrupts, Observer
+from bulkgen.engine.stops import Obstacle, Stop
 
 # A call costs the driver half a millisecond, so each actor gets one for all that gathers in this time.
 CHUNK_S = 0.01
+# An actor is given up after this much silence on top of tool_timeout, since a tool can hold its whole process.
 SILENCE_S = 30.0
 START_S = 120.0
 MOST_LOSSES = 3
@@ -38,7 +40,8 @@ class _Link:
 class Fleet:
     def __init__(self, job: Job, profile: Profile, key: str | None, observer: Observer) -> None:
         self.size = job.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
-        self._setup, self._observer, self._patience_s = (Luggage.of(job), profile, key), observer, job.patience
+        self._setup, self._observer = (Luggage.of(job), profile, key), observer
+        self._silence_s = SILENCE_S + job.tool_timeout
         self._station: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Station)
         self._links: list[_Link] = []
         self._numbers = count()
@@ -53,7 +56,15 @@ class Fleet:
                 raise JobError(f"No Ray actor could start. {cause}")
             await asyncio.sleep(CHUNK_S)
 
+    def obstacle(self) -> Obstacle | None:
+        if self._links:
+            return None
+        advice = self._failure or "Check the cluster, and run again."
+        return Obstacle("the cluster", Stop("outage", f"Every Ray actor is lost. {advice}"))
+
     async def send(self, body: bytes) -> Reply:
+        if not self._links:  # to wait here would let requests pile up, and then leave together above any limit
+            return Reply(Fault(Kind.TRANSIENT, "interrupted", "No Ray actor was left to send it."))
         try:
             reply: Reply = await self._order("send", body)
         except _LostError:
@@ -82,11 +93,7 @@ class Fleet:
         )
 
     async def _order(self, method: str, *arguments: Any) -> Any:
-        give_up_at = None
-        while not self._links:
-            give_up_at = give_up_at or time.monotonic() + self._patience_s
-            if self._failure or time.monotonic() > give_up_at:
-                raise RunError(f"Every Ray actor is lost. {self._failure or 'Check the cluster, and run again.'}")
+        while not self._links:  # the dispatcher ends this wait when its patience does
             await asyncio.sleep(10 * CHUNK_S)
         number = next(self._numbers)
         # The less busy of two is nearly as good as the least busy of all.
@@ -128,7 +135,7 @@ class Fleet:
             await asyncio.sleep(CHUNK_S)
             if link.awaited:
                 orders, link.orders = link.orders, []
-                async with asyncio.timeout(SILENCE_S):
+                async with asyncio.timeout(self._silence_s):
                     finished = await actor.exchange.remote(orders)
                 for number, result in finished:
                     if not (future := link.awaited.pop(number)).done():

@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import os
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +26,7 @@ class Luggage(NamedTuple):
 
     job: Job
     files: dict[str, bytes]
+    working_folder: Path
 
     @classmethod
     def of(cls, job: Job) -> "Luggage":
@@ -37,7 +40,7 @@ class Luggage(NamedTuple):
             raise JobError(
                 f"The Python files beside the job's tools exceed {MAX_LUGGAGE_BYTES >> 20} MB. Move the tools."
             )
-        return cls(job, {str(path): path.read_bytes() for path in paths})
+        return cls(job, {str(path): path.read_bytes() for path in paths}, Path.cwd())
 
     def unpack(self, folder: Path) -> Job:
         """A node that has the very same files uses them in place, where the data beside them is too."""
@@ -71,6 +74,8 @@ class Station:
         self._folder = tempfile.TemporaryDirectory(prefix="bulkgen-")
         self._tasks: set[asyncio.Task[None]] = set()
         self._finished: list[tuple[int, Any]] = []
+        with suppress(OSError):  # where the node has it, tools find files by relative paths as on the driver
+            os.chdir(luggage.working_folder)
         try:
             job = luggage.unpack(Path(self._folder.name))
             self._worker = LocalWorker(profile, key, job.timeout, Kit(job, None))

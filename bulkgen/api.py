@@ -14,18 +14,21 @@ if TYPE_CHECKING:
 def run(target: str | os.PathLike[str], **options: Any) -> Summary:
     """Do what `bulkgen run` does. `options` are the job's keys and limits, `max_tokens`, `params` and `prices`.
 
-    Ctrl-C waits for replies in flight and writes the output before it raises. A second stops waiting.
+    Ctrl-C, or whatever else a signal handler raises, waits for replies in flight and writes the output before it
+    is raised. A second stops waiting.
     """
     from concurrent.futures import wait
 
     outcome, interrupts = _start(target, options)
+    raised: BaseException | None = None
     while not outcome.done():
         try:
             wait([outcome], timeout=0.5)
-        except KeyboardInterrupt:
+        except BaseException as error:  # noqa: BLE001  (raised below; to leave now would leave the job spending)
+            raised = raised or error
             interrupts.add()
-    if interrupts.count:
-        raise KeyboardInterrupt
+    if raised:
+        raise raised
     return outcome.result()
 
 
@@ -39,8 +42,9 @@ async def arun(target: str | os.PathLike[str], **options: Any) -> Summary:
         try:
             await asyncio.wait([outcome])
         except asyncio.CancelledError as error:
+            if not cancelled:  # anyio cancels again at every turn of the loop, which is no second request
+                interrupts.add()
             cancelled = error
-            interrupts.add()
     if cancelled:
         raise cancelled from outcome.exception()
     return outcome.result()
@@ -49,6 +53,7 @@ async def arun(target: str | os.PathLike[str], **options: Any) -> Summary:
 def _start(target: str | os.PathLike[str], options: dict[str, Any]) -> tuple["Future[Summary]", "Interrupts"]:
     import logging
     from concurrent.futures import ThreadPoolExecutor
+    from pathlib import Path
 
     from bulkgen.engine.events import Interrupts, Observer
 
@@ -63,8 +68,9 @@ def _start(target: str | os.PathLike[str], options: dict[str, Any]) -> tuple["Fu
         from bulkgen.engine.loading import load_job
         from bulkgen.engine.running import Runner
 
-        return Runner(load_job(os.fspath(target), options), Logged(), interrupts).run()
+        return Runner(load_job(os.fspath(target), options, folder), Logged(), interrupts).run()
 
+    folder = Path.cwd()  # the host may move on while the job runs
     interrupts, thread = Interrupts(), ThreadPoolExecutor(1, "bulkgen")
     outcome = thread.submit(work)
     thread.shutdown(wait=False)

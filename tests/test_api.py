@@ -2,7 +2,9 @@ import asyncio
 import dataclasses
 import gc
 import logging
+import os
 import signal
+import sys
 import threading
 
 import pytest
@@ -34,6 +36,29 @@ def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
 def test_an_unknown_option_gets_the_nearest_match(ws):
     ws.job(asks(1))
     assert '"concurrency"' in ws.refusal(concurency=1)
+    assert "params=" in ws.refusal(temperature=1) and "rpm=60" in ws.refusal(limits={})
+
+
+def test_an_exit_from_the_host_s_signal_handler_stops_the_job_first(ws, provider, caplog):
+    def signal_the_host(seen):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        wait_for(lambda: "Stopping" in caplog.text)
+
+    provider.script = signal_the_host
+    ws.job(asks(5))
+    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+    with pytest.raises(SystemExit, match="7"):
+        ws.run(concurrency=1)
+    signal.signal(signal.SIGUSR1, before)
+    assert ws.column("status") == ["ok", *["pending"] * 4]
+
+
+def test_the_host_may_change_its_folder_during_a_run(ws, provider, monkeypatch, tmp_path_factory):
+    provider.script = lambda seen: os.chdir(tmp_path_factory.mktemp("elsewhere"))
+    ws.job(asks(1))
+    monkeypatch.chdir(ws.folder)
+    bulkgen.run("job.toml", output="other.parquet")
+    assert ws.column("status", "other.parquet") == ["ok"]
 
 
 def test_cancelling_stops_as_a_signal_does(ws, provider, caplog):
@@ -48,6 +73,9 @@ def test_cancelling_stops_as_a_signal_does(ws, provider, caplog):
             await bulkgen.arun(job)
         task.cancel()
         await asyncio.to_thread(wait_for, lambda: "Stopping" in caplog.text)
+        for _ in range(3):  # as anyio does
+            task.cancel()
+            await asyncio.sleep(0.1)
         gate.set()
         with pytest.raises(asyncio.CancelledError):
             await task

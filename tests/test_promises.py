@@ -165,7 +165,7 @@ class Catalogue(RuleBasedStateMachine):
         billed = {each.request_id: (each.usage or {}).get("total_tokens") for each in seen}
         known = {line["request_id"]: None if line["usage_estimated"] else line["total_tokens"] for line in ledger}
         assert known == billed and len(ledger) == len(seen), "the books balance"
-        status, _ = inquiry.status(str(path), Observer())
+        status, *_ = inquiry.status(str(path), Observer())
         assert status.requests == len(self.provider.seen)
         if not self.ledger_from:
             assert (status.cost_usd or 0) == pytest.approx(sum(line["cost_usd"] or 0 for line in ledger))

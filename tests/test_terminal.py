@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pty
+import shlex
 import struct
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from provider import Refuse, Say
 from workspace import asks
 
 from bulkgen.cli.commands import bulkgen
+from bulkgen.core.invocation import Invocation
+from bulkgen.views.summary import mend_with
 
 
 def on_a_terminal(ws, *arguments, **variables):
@@ -49,6 +52,25 @@ def test_quiet_is_silent_on_success_only(ws, provider):
     done = ws.cli("run", "job.toml", "--quiet", code=3)
     assert "ignores seed" in done.stderr and "bulkgen retry job.toml --code too_many_messages" in done.stdout
     assert ws.cli("run", "job.toml", "--quiet", "--max-failed", "50%").stdout == ""
+
+
+def test_the_suggested_command_mends_the_same_job(ws, provider):
+    provider.script = lambda seen: Refuse(400, "too_many_messages") if seen.number == 1 else None
+    ws.input(asks(3))
+    flags = ["--provider", "syntic", "--base-url", provider.url, "--model", "Amara S1.2", "-o", "my answers.parquet"]
+    shown = on_a_terminal(ws, "run", "in.jsonl", *flags, "--param", "stop=END", "--no-stream", "--limit", 3)
+    command = shown[shown.index("bulkgen retry") :].strip()
+    assert "--limit" not in command and command in ws.cli("status", "my answers.parquet").stdout
+    ws.cli(*shlex.split(command)[1:])
+    assert ws.column("status", "my answers.parquet") == ["ok"] * 3 and len(provider.seen) == 4
+    assert provider.seen[3].body == provider.seen[0].body
+
+
+def test_a_suggested_command_keeps_an_address_with_a_secret_out():
+    invocation = Invocation.of("job.toml", {"base_url": "https://a.example/s3cret/v1", "max_tokens": 9})
+    assert mend_with("truncated", invocation).command == (
+        "bulkgen retry job.toml --base-url URL --code truncated --max-tokens N"
+    )
 
 
 def test_verbose_logs_each_retry_with_its_request_id(ws, provider):

@@ -129,14 +129,15 @@ def _run(
     from bulkgen.views.summary import print_summary
 
     with console.watching(as_json=as_json, quiet=quiet, verbose=verbose) as view:
-        summary = Runner(options.job_from(target, flags), view, interrupts).run(retry)
+        runner = Runner(options.job_from(target, flags), view, interrupts)
+        summary = runner.run(retry)
     code = console.signal_code if summary.stopped == "signal" else summary.exit_code
     if code:
         view.release()
     if as_json:
         console.print_json(replace(summary, exit_code=code))
     elif code or not quiet:
-        print_summary(console.out, summary, target)
+        print_summary(console.out, summary, runner.invocation)
     if summary.stopped:
         console.stopped(summary.stopped, summary.stop_message or "")
     return code
@@ -154,12 +155,12 @@ def status(console: Console, where: str, as_json: bool) -> None:
     from bulkgen.views.summary import print_summary
 
     with console.watching(as_json=as_json) as view:
-        summary, running = inquiry.status(where, view)
+        summary, invocation, running = inquiry.status(where, view)
     if as_json:
         of_one_run = ("stopped", "stop_message", "exit_code", "seconds", "pace")
         console.print_json({k: v for k, v in asdict(summary).items() if k not in of_one_run} | {"running": running})
         return
-    print_summary(console.out, summary, where)
+    print_summary(console.out, summary, invocation)
     if running:
         console.out.field("Running", "A run holds this output now.")
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from bulkgen.core import values
 from bulkgen.core.errors import JobError
+from bulkgen.core.invocation import Invocation
 from bulkgen.core.values import Share
 
 
@@ -90,6 +91,7 @@ class Job:
     prices: Mapping[str, Price] = field(default_factory=dict)
     # Chat fields given as flags, which beat a row's own as well as the job file's.
     forced: Mapping[str, Any] = field(default_factory=dict)
+    invocation: Invocation = field(default_factory=Invocation)
 
 
 SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Job) if each.metadata}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bulkgen.core.errors import JobError, suggest
+from bulkgen.core.invocation import Invocation
 from bulkgen.core.job import Job
 from bulkgen.core.money import Books
 from bulkgen.core.profiles import profile_for
@@ -78,10 +79,10 @@ def summarise(session: Session, books: Books) -> Summary:
     )
 
 
-def status(where: str, observer: Observer) -> tuple[Summary, bool]:
-    """The summary of all runs, and whether one is going on."""
+def status(where: str, observer: Observer) -> tuple[Summary, Invocation, bool]:
+    """The summary of all runs, how the last was started, and whether one is going on."""
     with reading(where, observer) as session:
-        return summarise(session, session.journal.books(live=session.running)), session.running
+        return summarise(session, session.journal.books(live=session.running)), session.invocation, session.running
 
 
 def plan(job: Job, observer: Observer) -> Plan:

@@ -12,6 +12,7 @@ from bulkgen.answers.usercode import split_reference
 from bulkgen.core import values
 from bulkgen.core.cells import plain
 from bulkgen.core.errors import JobError, suggest
+from bulkgen.core.invocation import Invocation
 from bulkgen.core.job import SETTINGS, Job, Price, Setting
 from bulkgen.core.records import Json
 from bulkgen.core.request import MAX_TOKENS_FIELDS
@@ -32,30 +33,44 @@ def is_job_file(target: str) -> bool:
     return target.lower().endswith(".toml")
 
 
-def load_job(target: str, options: Mapping[str, Any]) -> Job:
-    """`options` holds keys and limits, and may hold `max_tokens`, `params` and `prices`. None is unset."""
+def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> Job:
+    """`options` holds keys and limits, and may hold `max_tokens`, `params` and `prices`. None is unset.
+
+    Relative paths in `target` and `options` start from `folder`.
+    """
     given = {name: value for name, value in options.items() if value is not None}
     forced = _params(given.pop("params", {}))
     if "max_tokens" in given:
         forced |= _params({"max_tokens": given.pop("max_tokens")})
     prices = _prices(given.pop("prices", {}))
     for name in given.keys() - SETTINGS.keys():
-        raise JobError(f'There is no option "{name}". {suggest(name, [*SETTINGS, "max_tokens", "params", "prices"])}')
-    flags = _read_settings(given, Path())
+        raise JobError(f'There is no option "{name}". {_advice_on_option(name)}')
+    flags, invocation = _read_settings(given, folder), Invocation.of(target, options)
+    target = _located(target, folder)
     if "model" in flags:
         forced["model"] = flags.pop("model")
 
     settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
-    settings |= flags | {"forced": forced, "prices": settings.get("prices", {}) | prices}
+    settings |= flags | {"forced": forced, "invocation": invocation, "prices": settings.get("prices", {}) | prices}
     if "workers" in settings and "ray" not in settings:
         raise JobError("workers counts Ray actors. Add --ray auto, or use --concurrency for requests in flight.")
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
     settings.setdefault("output", _default_output(target))
     settings.setdefault(
-        "journal", default_journal(settings["output"], Path(target).parent if is_job_file(target) else Path())
+        "journal", default_journal(settings["output"], Path(target).parent if is_job_file(target) else folder)
     )
     return Job(**settings)
+
+
+def _advice_on_option(name: str) -> str:
+    from bulkgen.core.render import CHAT_FIELDS
+
+    if name in CHAT_FIELDS:
+        return f'Chat fields go in params, as params={{"{name}": ...}}.'
+    if name == "limits":
+        return "Give each limit as a keyword of its own, such as rpm=60."
+    return suggest(name, [*SETTINGS, "max_tokens", "params", "prices"])
 
 
 def _default_output(target: str) -> str:

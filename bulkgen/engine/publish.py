@@ -24,7 +24,7 @@ from bulkgen.store.output import COLUMNS, STATE, Manifest, RowState
 from bulkgen.store.place import Place, is_remote
 
 BATCH_BYTES = 4 << 20
-REMEMBERED = ("recipe", "forced", "kept", "pace", "taken_over")
+REMEMBERED = ("recipe", "forced", "kept", "pace", "taken_over", "invocation")
 NO_ATTEMPT = Attempt(0, 0, "", 0.0, None, Usage())
 
 

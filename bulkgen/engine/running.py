@@ -20,6 +20,7 @@ from bulkgen.engine.estimate import Estimate, estimate
 from bulkgen.engine.events import InterruptedScanError, Interrupts, Observer
 from bulkgen.engine.guard import objection
 from bulkgen.engine.inquiry import summarise
+from bulkgen.engine.loading import is_job_file
 from bulkgen.engine.sending import Sending, Sent, deadline_of
 from bulkgen.engine.session import Session, writing
 from bulkgen.engine.survey import Survey, surveying
@@ -55,6 +56,8 @@ class Runner:
         self._profile = profile_for(job)
         self._key = read_key(self._profile)
         self._overrides: Json | None = None
+        # What runs this job again. A retry's own flags are for the retry alone.
+        self.invocation = job.invocation
 
     def run(self, retry: Retry | None = None) -> Summary:
         with writing(self._job, self._observer, self._interrupts) as session:
@@ -64,6 +67,9 @@ class Runner:
             except InterruptedScanError:
                 sent = Sent(Books())
             summary = summarise(session, sent.books)
+            if retry and session.journal.recall("invocation"):
+                named = self._job.invocation.target
+                self.invocation = session._replace(job_file=named if is_job_file(named) else None).invocation
         stop = stops.SIGNAL if self._interrupts.count else sent.stop
         too_many = summary.failed > self._job.max_failed.of(summary.rows)
         return replace(
@@ -78,6 +84,8 @@ class Runner:
     def _carry_out(self, session: Session, survey: Survey, command: str) -> Sent:
         if problem := objection(survey, session):
             raise JobError(problem)
+        if command == "run":
+            session.journal.remember("invocation", survey.job.invocation)
         if _is_up_to_date(session, survey):
             session.place.touch()
             return self._send(session, survey, command, 0)
@@ -143,7 +151,8 @@ class Runner:
         if rows:
             context = (self._profile, self._key, self._observer, self._interrupts, self._deadline_at)
             sent = Sending(survey, journal, session.place, run, *context, rows, self._overrides).send()
-        run.ended_at, run.books, run.stopped = time.time(), sent.books, sent.stop and sent.stop.reason
+        run.ended_at, run.books = time.time(), sent.books
+        run.stopped, run.stop_message = sent.stop or (None, None)
         journal.save_run(run)
         return sent
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.core.errors import JobError
+from bulkgen.core.invocation import Invocation
 from bulkgen.core.job import Job
 from bulkgen.engine.events import Interrupts, Observer
 from bulkgen.engine.loading import default_journal, is_job_file, load_job
@@ -30,6 +31,14 @@ class Session(NamedTuple):
     # The input, output and journal, which no export may replace.
     own_files: tuple[str, ...]
     running: bool = False
+    # What was asked about, where that is a job file.
+    job_file: str | None = None
+
+    @property
+    def invocation(self) -> Invocation:
+        """The last `run`, as it would be typed again."""
+        target, flags = self.journal.recall("invocation") or (self.job_file or Invocation().target, ())
+        return Invocation(self.job_file if self.job_file and is_job_file(target) else target, tuple(flags))
 
 
 def same_place(one: str, other: str) -> bool:
@@ -112,7 +121,7 @@ def reading(where: str, observer: Observer, *, history: bool = True) -> Iterator
         running = place.is_held()
         own = (job.input if job else _beside(output, manifest.input if manifest else output), output, str(path))
         with _history(path, published, manifest if history else None) as journal, journal.snapshot():
-            yield Session(journal, output, place, published, manifest, own, running)
+            yield Session(journal, output, place, published, manifest, own, running, where if job else None)
 
 
 def _beside(output: str, name: str) -> str:

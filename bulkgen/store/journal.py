@@ -34,6 +34,7 @@ class Run(Struct):
     stopped: str | None = None
     # None until the run ends, and for one that was killed.
     books: Books | None = None
+    stop_message: str | None = None
 
 
 class Journal:

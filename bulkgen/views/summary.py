@@ -3,6 +3,7 @@
 import shlex
 from typing import NamedTuple
 
+from bulkgen.core.invocation import Invocation
 from bulkgen.core.summary import Summary
 from bulkgen.core.text import count_of, dollars, shorten
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
@@ -11,16 +12,15 @@ MOST_CODES = 10
 INPUT_CODES = ("invalid_input", "duplicate_id")
 
 
-def print_summary(screen: Screen, summary: Summary, target: str) -> None:
+def print_summary(screen: Screen, summary: Summary, invocation: Invocation) -> None:
     counts = [
         f"{getattr(summary, name):,} {name}"
         for name in ("failed", "pending", "skipped", "stale")
         if getattr(summary, name)
     ]
     trouble = summary.failed or summary.pending
-    screen.field(
-        "Rows", f"{summary.rows:,}: {', '.join([f'{summary.ok:,} ok', *counts])}", "yellow" if trouble else "green"
-    )
+    rows = f"{summary.rows:,}: {', '.join([f'{summary.ok:,} ok', *counts])}" if summary.rows else "none yet"
+    screen.field("Rows", rows, "yellow" if trouble else "green")
     screen.field("Sent" if summary.seconds is not None else "All runs", _spending(summary))
     if summary.models:
         screen.field("Models", ", ".join(f"{name} ({count:,})" for name, count in summary.models.items()))
@@ -36,7 +36,7 @@ def print_summary(screen: Screen, summary: Summary, target: str) -> None:
         screen.field("", f"and {count_of(len(summary.errors) - MOST_CODES, 'more code')}; --json lists all")
     screen.field("Output", summary.output)
     if summary.failed and not summary.stopped:
-        screen.field("Next", "".join(mend_with(next(iter(summary.errors)), target)))
+        screen.field("Next", "".join(mend_with(next(iter(summary.errors)), invocation)), wrap=False)
 
 
 class Mend(NamedTuple):
@@ -44,16 +44,11 @@ class Mend(NamedTuple):
     command: str
 
 
-def job_name(target: str) -> str:
-    """The job file as a shell takes it, or a stand-in where the job was given some other way."""
-    return shlex.quote(target) if target.lower().endswith(".toml") else "TARGET"
-
-
-def mend_with(code: str, target: str) -> Mend:
+def mend_with(code: str, invocation: Invocation) -> Mend:
     if code in INPUT_CODES:
-        return Mend("Mend those rows of the input, then: ", f"bulkgen run {job_name(target)}")
-    retry = f"bulkgen retry {job_name(target)} --code {shlex.quote(code)}"
-    return Mend("", f"{retry} --max-tokens N" if code == "truncated" else retry)
+        return Mend("Mend those rows of the input, then: ", invocation.command("run"))
+    longer = ["--max-tokens N"] if code == "truncated" else []
+    return Mend("", invocation.command("retry", f"--code {shlex.quote(code)}", *longer))
 
 
 def _spending(summary: Summary) -> str:

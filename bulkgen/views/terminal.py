@@ -24,12 +24,14 @@ class Screen:
         self.is_terminal = stream.isatty()
         self._coloured = self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
-    def format(self, text: str, *, label: str = "", colour: str | None = None, indent: int = 0) -> str:
-        """`colour` is for the label, or for the text where there is none."""
+    def format(
+        self, text: str, *, label: str = "", colour: str | None = None, indent: int = 0, wrap: bool = True
+    ) -> str:
+        """`colour` is for the label, or for the text where there is none. A command to copy must not `wrap`."""
         lead, width = " " * indent + harmless(label), min(WIDEST, shutil.get_terminal_size().columns - 1)
         lines = []
         for line in harmless(text).split("\n"):
-            fits = not self.is_terminal or len(lead) + len(line) <= width
+            fits = not (wrap and self.is_terminal) or len(lead) + len(line) <= width
             room = max(20, width - len(lead))
             lines += [line] if fits else textwrap.wrap(line, room, break_long_words=False, break_on_hyphens=False)
         body = ("\n" + " " * len(lead)).join(lines)
@@ -41,8 +43,8 @@ class Screen:
     def say(self, text: str = "", *, label: str = "", colour: str | None = None, indent: int = 0) -> None:
         print(self.format(text, label=label, colour=colour, indent=indent), file=self.stream, flush=True)
 
-    def field(self, name: str, text: str, colour: str = "bold") -> None:
-        self.say(text, label=f"{name:<9} ", colour=colour)
+    def field(self, name: str, text: str, colour: str = "bold", *, wrap: bool = True) -> None:
+        print(self.format(text, label=f"{name:<9} ", colour=colour, wrap=wrap), file=self.stream, flush=True)
 
 
 def spell_seconds(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """Lays a report out as a page."""
 
+import shlex
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,10 +10,11 @@ from bulkgen.core.money import Books
 from bulkgen.core.text import count_of, dollars, shorten
 from bulkgen.engine.reporting import Report
 from bulkgen.views.report.charts import Bar, Chart, histogram
-from bulkgen.views.summary import job_name, mend_with
+from bulkgen.views.summary import mend_with
 from bulkgen.views.terminal import spell_seconds
 
 KINDS = ("answered", "throttled", "failed")
+STATUSES = ("ok", "failed", "pending", "skipped")
 MOST_CODES = 20
 
 
@@ -26,8 +28,10 @@ def render_page(report: Report) -> str:
         summary=summary,
         name=Path(summary.output).name,
         made_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        job=job_name(report.where),
-        mends={code: mend_with(code, report.where) for code in list(summary.errors)[:MOST_CODES]},
+        output=shlex.quote(summary.output),
+        is_behind=any(report.rows.statuses[status] != getattr(summary, status) for status in STATUSES),
+        statuses=STATUSES,
+        mends={code: mend_with(code, report.invocation) for code in list(summary.errors)[:MOST_CODES]},
         charts=[
             _throughput(report),
             histogram("Latency, last run", report.latencies_s.values, "s", 0.001),
@@ -69,13 +73,16 @@ def _spend_per_run(report: Report) -> Chart:
 
 
 def _sources(books: Books) -> list[tuple[str, float, str]]:
-    """Each billing source, its share of the tokens, and what it was charged."""
-    total = sum(books.billing_sources.values()) or 1
+    """Each billing source, its share of the cost (or of the tokens, where there is none), and what it was charged."""
+    amounts = books.cost_by_source if any(books.cost_by_source.values()) else books.billing_sources
+    total = sum(amounts.values()) or 1
     return [
         (
             name,
-            tokens / total,
+            amounts.get(name, 0) / total,
             f"{tokens:,} tokens" + (f", {dollars(cost)}" if (cost := books.cost_by_source.get(name)) else ""),
         )
-        for name, tokens in sorted(books.billing_sources.items(), key=lambda item: -item[1])[:MOST_CODES]
+        for name, tokens in sorted(books.billing_sources.items(), key=lambda item: -amounts.get(item[0], 0))[
+            :MOST_CODES
+        ]
     ]

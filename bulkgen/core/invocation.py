@@ -1,0 +1,43 @@
+"""How a job was started, so that a suggested command names the same job and buys nothing twice."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+# The first two are meant for one run, and the last has no flag.
+NOT_REPEATED = ("limit", "on_change", "prices")
+# Any other address may hold a secret, and suggestions are stored and mailed.
+PLAIN_ADDRESS = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
+
+
+class Invocation(NamedTuple):
+    target: str = "TARGET"
+    # Each flag with its value, quoted for a shell.
+    flags: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, target: str, options: Mapping[str, Any]) -> "Invocation":
+        return cls(target, tuple(flag for name in sorted(options) for flag in _flags(name, options[name])))
+
+    def command(self, verb: str, *more: str) -> str:
+        """A flag in `more` takes the place of ours."""
+        replaced = {flag.split()[0] for flag in more}
+        flags = [flag for flag in self.flags if flag.split()[0] not in replaced]
+        return " ".join(["bulkgen", verb, shlex.quote(self.target), *flags, *more])
+
+
+def _flags(name: str, value: Any) -> Iterator[str]:
+    flag = name.replace("_", "-")
+    if value is None or name in NOT_REPEATED:
+        return
+    if isinstance(value, bool):
+        yield f"--{'' if value else 'no-'}{flag}"
+    elif name == "params":
+        yield from (f"--param {shlex.quote(f'{key}={json.dumps(each, default=str)}')}" for key, each in value.items())
+    elif name == "base_url" and not PLAIN_ADDRESS.fullmatch(value):
+        yield "--base-url URL"
+    else:
+        for each in value if isinstance(value, list | tuple) else [value]:
+            yield f"--{flag} {shlex.quote(str(each))}"

@@ -11,6 +11,8 @@ import ray_sandbox
 from provider import KEY, Say, answer_to, call
 from workspace import PRICES, asks, wait_for
 
+from bulkgen.engine.cluster import fleet
+
 TOOL = '''
 import os
 from pathlib import Path
@@ -22,6 +24,17 @@ def count(sku: str) -> dict:
 
 def check(row, answer):
     return None if "Leeds" in answer else "Name the town."
+'''
+FREEZING_TOOL = '''
+import ctypes
+from pathlib import Path
+
+def count() -> int:
+    """Count stock."""
+    if not (marker := Path(__file__).with_name("frozen")).exists():
+        marker.touch()
+        ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock, as native code can
+    return 38
 '''
 
 
@@ -45,6 +58,15 @@ def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, 
     assert {(result["units"], result["town"]) for result in results} == {(38, "Leeds")}
     assert ws.processes[0].pid not in {result["process"] for result in results}
     assert not [path for path in logs.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_an_actor_that_falls_silent_is_replaced_and_nothing_is_bought_again(ws, provider, cluster, monkeypatch):
+    monkeypatch.setattr(fleet, "SILENCE_S", 2.0)
+    provider.script = lambda seen: Say(calls=[call("c", "count", "{}")]) if seen.nth == 1 else Say("38.")
+    ws.write("shop.py", FREEZING_TOOL)
+    ws.job(asks(1), tools=["shop.py:count"], limits={"tool_timeout": 3})
+    assert ws.run(ray=cluster[0].address, workers=1).ok == 1
+    assert (ws.folder / "frozen").exists() and [seen.messages[2]["content"] for seen in provider.seen[1:]] == ["38"]
 
 
 def test_a_signal_costs_nothing_and_the_job_goes_on_without_ray(ws, provider, cluster):

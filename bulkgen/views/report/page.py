@@ -66,7 +66,7 @@ def _spend_per_run(report: Report) -> Chart:
             "Runs before the journal" if run.command == "restore" else f"Run {run.number} ({run.command}), {days[-1]}"
         )
         bars.append(Bar(f"{what}: {dollars(amount) if priced else f'{amount:,} tokens'}", [("plain", amount)]))
-    note = f"The last {count_of(len(bars), 'run')} that sent anything"
+    note = f"The last {'run' if len(bars) == 1 else f'{len(bars)} runs'} that sent anything"
     ends = (days[0], days[-1] if len(days) > 1 else "") if days else ("", "")
     title, spell = ("Spend per run", dollars) if priced else ("Tokens per run", "{:,.0f}".format)
     return Chart(title, note, bars, ends, spell)

@@ -132,6 +132,20 @@ def test_an_empty_feed_leaves_the_earlier_output(ws):
     assert "no usable row" in ws.refusal() and ws.column("status") == ["ok", "ok"]
 
 
+def test_a_journal_that_is_ahead_of_its_output_keeps_its_answers_and_spend(ws, provider):
+    """A backup was put back, or a reader fetched the output just before a run replaced it."""
+    ws.job(asks(2))
+    ws.run()
+    earlier = (ws.folder / "out.parquet").read_bytes()
+    ws.input(asks(5))
+    ws.run()
+    (ws.folder / "out.parquet").write_bytes(earlier)
+    status = ws.json("status", "job.toml")
+    assert (status["ok"], status["requests"]) == (5, 5)
+    assert ws.run().requests == 0 and ws.column("status") == ["ok"] * 5
+    assert ws.json("status", "job.toml")["requests"] == len(provider.seen) == 5
+
+
 def test_a_new_output_keeps_the_old_one_s_permissions(ws):
     ws.job(asks(1))
     ws.run()

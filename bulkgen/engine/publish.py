@@ -22,6 +22,7 @@ from bulkgen.store.journal import Journal, open_journal
 from bulkgen.store.listing import Listed, Stamp, Stamps, listed_rows, request_behind
 from bulkgen.store.output import COLUMNS, STATE, Manifest, RowState
 from bulkgen.store.place import Place, is_remote
+from bulkgen.store.restore import confirm
 
 BATCH_BYTES = 4 << 20
 REMEMBERED = ("recipe", "forced", "kept", "pace", "taken_over", "invocation")
@@ -44,9 +45,7 @@ def publish(survey: Survey, place: Place, while_waiting: WhileWaiting) -> None:
             raise RunError(f"Cannot write {survey.job.output}: {error.strerror or error}. {advice}") from error
         with journal.transaction():
             stamps.apply()
-            journal.remember("publication", publication)
-            journal.remember("published_books", books)
-            journal.remember("unconfirmed", None)
+            confirm(journal, publication, books)
 
 
 class _Writer:

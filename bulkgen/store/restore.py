@@ -15,11 +15,24 @@ from bulkgen.store.recorder import RESULT
 
 _decode_state = msgspec.json.Decoder(RowState).decode
 LAST_ATTEMPT = ("latency_ms", "http_status", "request_id", "completion_id", "model", "billing_source")
-MOST_TAKEN_OVER = 100
+MOST_REMEMBERED = 100
 
 
 def knows(journal: Journal, manifest: Manifest) -> bool:
-    return manifest.publication in (journal.recall("publication"), *(journal.recall("unconfirmed") or ()))
+    """Whether the journal holds all that the output does."""
+    # Read in the order in which a publication moves, since a run may be moving it just now.
+    unconfirmed, current, superseded = map(journal.recall, ("unconfirmed", "publication", "superseded"))
+    return manifest.publication in (*(unconfirmed or ()), current, *(superseded or ()))
+
+
+def confirm(journal: Journal, publication: str, books: Books) -> None:
+    """Earlier ones stay known: a reader may hold one still, or a backup may be put back."""
+    unconfirmed, current, superseded = map(journal.recall, ("unconfirmed", "publication", "superseded"))
+    earlier = [name for name in (*(superseded or ()), *(unconfirmed or ()), current) if name not in (None, publication)]
+    journal.remember("superseded", earlier[-MOST_REMEMBERED:])
+    journal.remember("publication", publication)
+    journal.remember("published_books", books)
+    journal.remember("unconfirmed", None)
 
 
 def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
@@ -30,8 +43,8 @@ def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> N
         journal.save_run(run)
         for name, recipe in manifest.recipes.items():
             journal.keep_recipe(name, recipe)
-        remembered = {"publication": manifest.publication, "published_books": manifest.books, "lacks_bodies": True}
-        remembered |= {"unconfirmed": None, "taken_over": [*taken_over, manifest.publication][-MOST_TAKEN_OVER:]}
+        confirm(journal, manifest.publication, manifest.books)
+        remembered = {"lacks_bodies": True, "taken_over": [*taken_over, manifest.publication][-MOST_REMEMBERED:]}
         for name, value in (manifest.memory | remembered).items():
             journal.remember(name, value)
         journal.db.execute("DELETE FROM rows")

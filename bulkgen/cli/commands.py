@@ -6,6 +6,7 @@ import click
 
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
+from bulkgen.core.summary import STATUSES
 
 if TYPE_CHECKING:
     from bulkgen.core.decide import Retry
@@ -192,7 +193,7 @@ def show(console: Console, where: str, row_id: str, as_json: bool) -> None:
     "--status",
     "statuses",
     multiple=True,
-    type=click.Choice(["ok", "failed", "pending", "skipped"], case_sensitive=False),
+    type=click.Choice(STATUSES, case_sensitive=False),
     help="Only rows with this status. Repeats.",
 )
 @click.option("--since", metavar="TIME", help="Only rows changed since a date, a time or an age such as 24h.")

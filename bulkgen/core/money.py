@@ -2,6 +2,8 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
+from functools import reduce
 
 from msgspec import Struct
 
@@ -83,6 +85,10 @@ class Books(Struct):
             self.dearest_usd, self.dearest_tokens = max(self.dearest_usd, cost), max(self.dearest_tokens, tokens)
         self.usd_by_day[day] = self.usd_by_day.get(day, 0.0) + max(cost, attempt.held_usd)
         self.tokens_by_day[day] = self.tokens_by_day.get(day, 0) + max(tokens, attempt.held_tokens)
+
+    @classmethod
+    def total(cls, parts: Iterable["Books"]) -> "Books":
+        return reduce(cls.plus, parts, cls())
 
     def plus(self, other: "Books", sign: int = 1) -> "Books":
         """The sum, or with a sign of -1 the difference, in which nothing falls below zero."""

@@ -36,9 +36,9 @@ class Selection(NamedTuple):
 def require_not_own(file: str, session: Session) -> None:
     if Path(file).is_dir():
         raise JobError(f"{file} is a folder. Name a file.")
-    if any(same_place(file, own) for own in session.own_files):
+    if any(same_place(file, own) for own in (session.input, session.output, session.journal_file)):
         raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
-    if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, session.own_files[0]):
+    if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, session.input):
         raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
 
 

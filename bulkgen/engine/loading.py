@@ -15,6 +15,7 @@ from bulkgen.core.errors import JobError, suggest
 from bulkgen.core.invocation import Invocation
 from bulkgen.core.job import SETTINGS, Job, Price, Setting
 from bulkgen.core.records import Json
+from bulkgen.core.render import CHAT_FIELDS
 from bulkgen.core.request import MAX_TOKENS_FIELDS
 from bulkgen.core.text import mend_all
 from bulkgen.inputs.source import require_file
@@ -64,8 +65,6 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
 
 
 def _advice_on_option(name: str) -> str:
-    from bulkgen.core.render import CHAT_FIELDS
-
     if name in CHAT_FIELDS:
         return f'Chat fields go in params, as params={{"{name}": ...}}.'
     if name == "limits":
@@ -112,8 +111,6 @@ def _table(value: object, name: str) -> Json:
 
 
 def _require_known(keys: Json, limits: Json) -> None:
-    from bulkgen.core.render import CHAT_FIELDS
-
     for name, in_limits in (*((name, False) for name in keys), *((name, True) for name in limits)):
         if name in SETTINGS:
             if SETTINGS[name].is_limit != in_limits:

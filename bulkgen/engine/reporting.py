@@ -67,11 +67,10 @@ def write_report(where: str, file: str | None, render: Callable[[Report], str], 
         require_not_own(file, session)
         if file.rstrip("/").lower().endswith(NOT_PAGES):
             raise JobError(f"{file} would be replaced by a web page. Give the report a name that ends in .html.")
-        journal, runs = session.journal, session.journal.runs()
-        spending = [(run, journal.books_of(run, live=session.running and run is runs[-1])) for run in runs]
-        spending = [(run, books) for run, books in spending if books.requests]
-        books = journal.books(live=session.running)
-        last_run = next((run for run in reversed(runs) if run.command != "preview"), None)
+        runs = session.journal.spending(live=session.running)
+        spending = [(run, books) for run, books in runs if books.requests]
+        books = Books.total(books for _, books in runs)
+        last_run = next((run for run, _ in reversed(runs) if run.command != "preview"), None)
         summary = summarise(session, books)
         report = Report(session.invocation, summary, books, session.running, spending[-MOST_RUNS:], last_run)
         if sent := [run for run, _ in spending if run.command != "restore"]:

@@ -20,7 +20,6 @@ from bulkgen.engine.estimate import Estimate, estimate
 from bulkgen.engine.events import InterruptedScanError, Interrupts, Observer
 from bulkgen.engine.guard import objection
 from bulkgen.engine.inquiry import summarise
-from bulkgen.engine.loading import is_job_file
 from bulkgen.engine.sending import Sending, Sent, deadline_of
 from bulkgen.engine.session import Session, writing
 from bulkgen.engine.survey import Survey, surveying
@@ -67,9 +66,8 @@ class Runner:
             except InterruptedScanError:
                 sent = Sent(Books())
             summary = summarise(session, sent.books)
-            if retry and session.journal.recall("invocation"):
-                named = self._job.invocation.target
-                self.invocation = session._replace(job_file=named if is_job_file(named) else None).invocation
+            if retry:
+                self.invocation = session.invocation
         stop = stops.SIGNAL if self._interrupts.count else sent.stop
         too_many = summary.failed > self._job.max_failed.of(summary.rows)
         return replace(
@@ -100,10 +98,10 @@ class Runner:
             sent = self._send(session, survey, command, survey.counts.to_send)
         except Exception as error:
             # The journal may not outlive this container, so what was paid for is saved before the error ends the run.
-            if is_remote(session.output) and not isinstance(error, LockedError):
+            may_upload = is_remote(session.output) and not isinstance(error, LockedError)
+            if may_upload and journal.next_attempt() > first_attempt:
                 with suppress(BulkgenError):
-                    if journal.next_attempt() > first_attempt:
-                        publish_patiently(survey, session.place, self._observer, self._interrupts)
+                    publish_patiently(survey, session.place, self._observer, self._interrupts)
             raise
         publish_patiently(survey, session.place, self._observer, self._interrupts)
         journal.remember("up_to_date", [survey.fingerprint, journal.recall("publication")])

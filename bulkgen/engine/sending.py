@@ -83,12 +83,9 @@ class Sending:
 
     @asynccontextmanager
     async def _kept_up(self, upkeep: Upkeep, dispatcher: Dispatcher) -> AsyncIterator[None]:
-        watch = (
-            upkeep.run(dispatcher.abort, publishes=self.run.command != "preview")
-            if is_remote(self.survey.job.output)
-            else None
-        )
-        running = watch and asyncio.create_task(watch)
+        running = None
+        if is_remote(self.survey.job.output):
+            running = asyncio.create_task(upkeep.run(dispatcher.abort, publishes=self.run.command != "preview"))
         try:
             yield
         finally:

@@ -28,17 +28,20 @@ class Session(NamedTuple):
     # The output as last published, on local disk, and what it says of itself. Neither exists before the first run.
     published: Path
     manifest: Manifest | None
-    # The input, output and journal, which no export may replace.
-    own_files: tuple[str, ...]
+    input: str
+    journal_file: str
+    # How this command named the job.
+    asked: Invocation
     running: bool = False
-    # What was asked about, where that is a job file.
-    job_file: str | None = None
 
     @property
     def invocation(self) -> Invocation:
         """The last `run`, as it would be typed again."""
-        target, flags = self.journal.recall("invocation") or (self.job_file or Invocation().target, ())
-        return Invocation(self.job_file if self.job_file and is_job_file(target) else target, tuple(flags))
+        target, flags = self.journal.recall("invocation") or self.asked
+        # The job file as it was named just now, since the run may have started in another folder.
+        if is_job_file(target) and is_job_file(self.asked.target):
+            target = self.asked.target
+        return Invocation(target, tuple(flags))
 
 
 def same_place(one: str, other: str) -> bool:
@@ -88,7 +91,7 @@ def writing(job: Job, observer: Observer, interrupts: Interrupts) -> Iterator[Se
             restore(journal, published, manifest, time.time())
             behind = f"Another run wrote {job.output} since this journal did. Its answers and spend are taken over."
             observer.warn(behind if had_journal else f"There is no journal at {path}. {LOST}")
-        yield Session(journal, job.output, place, published, manifest, (job.input, job.output, job.journal))
+        yield Session(journal, job.output, place, published, manifest, job.input, job.journal, job.invocation)
 
 
 @contextmanager
@@ -99,7 +102,7 @@ def planning(job: Job) -> Iterator[Session]:
     with place.fetched() as published:
         manifest = our_manifest(published, job.output)
         with _history(Path(job.journal), published, manifest) as journal:
-            yield Session(journal, job.output, place, published, manifest, (job.input, job.output, job.journal))
+            yield Session(journal, job.output, place, published, manifest, job.input, job.journal, job.invocation)
 
 
 @contextmanager
@@ -119,9 +122,10 @@ def reading(where: str, observer: Observer, *, history: bool = True) -> Iterator
         if history and not is_usable(path) and not is_remote(output):
             observer.warn(f"There is no journal at {path}. {LOST}")
         running = place.is_held()
-        own = (job.input if job else _beside(output, manifest.input if manifest else output), output, str(path))
+        source = job.input if job else _beside(output, manifest.input if manifest else output)
+        asked = job.invocation if job else Invocation()
         with _history(path, published, manifest if history else None) as journal, journal.snapshot():
-            yield Session(journal, output, place, published, manifest, own, running, where if job else None)
+            yield Session(journal, output, place, published, manifest, source, str(path), asked, running)
 
 
 def _beside(output: str, name: str) -> str:

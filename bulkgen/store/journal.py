@@ -107,11 +107,12 @@ class Journal:
             books.record(attempt)
         return books
 
+    def spending(self, *, live: bool = False) -> list[tuple[Run, Books]]:
+        runs = self.runs()
+        return [(run, self.books_of(run, live=live and run is runs[-1])) for run in runs]
+
     def books(self, *, live: bool = False) -> Books:
-        total, runs = Books(), self.runs()
-        for run in runs:
-            total = total.plus(self.books_of(run, live=live and run is runs[-1]))
-        return total
+        return Books.total(books for _, books in self.spending(live=live))
 
     def close_killed_runs(self) -> None:
         for run in self.runs():

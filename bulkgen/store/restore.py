@@ -20,15 +20,18 @@ MOST_REMEMBERED = 100
 
 def knows(journal: Journal, manifest: Manifest) -> bool:
     """Whether the journal holds all that the output does."""
+    return manifest.publication in _publications(journal)
+
+
+def _publications(journal: Journal) -> list[str]:
     # Read in the order in which a publication moves, since a run may be moving it just now.
     unconfirmed, current, superseded = map(journal.recall, ("unconfirmed", "publication", "superseded"))
-    return manifest.publication in (*(unconfirmed or ()), current, *(superseded or ()))
+    return [name for name in (*(superseded or ()), *(unconfirmed or ()), current) if name]
 
 
 def confirm(journal: Journal, publication: str, books: Books) -> None:
     """Earlier ones stay known: a reader may hold one still, or a backup may be put back."""
-    unconfirmed, current, superseded = map(journal.recall, ("unconfirmed", "publication", "superseded"))
-    earlier = [name for name in (*(superseded or ()), *(unconfirmed or ()), current) if name not in (None, publication)]
+    earlier = [name for name in _publications(journal) if name != publication]
     journal.remember("superseded", earlier[-MOST_REMEMBERED:])
     journal.remember("publication", publication)
     journal.remember("published_books", books)

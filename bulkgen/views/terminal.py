@@ -40,11 +40,13 @@ class Screen:
     def _painted(self, text: str, colour: str | None) -> str:
         return f"\x1b[{COLOURS[colour]}m{text}\x1b[0m" if colour and self._coloured else text
 
-    def say(self, text: str = "", *, label: str = "", colour: str | None = None, indent: int = 0) -> None:
-        print(self.format(text, label=label, colour=colour, indent=indent), file=self.stream, flush=True)
+    def say(
+        self, text: str = "", *, label: str = "", colour: str | None = None, indent: int = 0, wrap: bool = True
+    ) -> None:
+        print(self.format(text, label=label, colour=colour, indent=indent, wrap=wrap), file=self.stream, flush=True)
 
     def field(self, name: str, text: str, colour: str = "bold", *, wrap: bool = True) -> None:
-        print(self.format(text, label=f"{name:<9} ", colour=colour, wrap=wrap), file=self.stream, flush=True)
+        self.say(text, label=f"{name:<9} ", colour=colour, wrap=wrap)
 
 
 def spell_seconds(seconds: float) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from bulkgen.core.money import Books
+from bulkgen.core.summary import STATUSES
 from bulkgen.core.text import count_of, dollars, shorten
 from bulkgen.engine.reporting import Report
 from bulkgen.views.report.charts import Bar, Chart, histogram
@@ -14,7 +15,6 @@ from bulkgen.views.summary import mend_with
 from bulkgen.views.terminal import spell_seconds
 
 KINDS = ("answered", "throttled", "failed")
-STATUSES = ("ok", "failed", "pending", "skipped")
 MOST_CODES = 20
 
 
@@ -76,13 +76,12 @@ def _sources(books: Books) -> list[tuple[str, float, str]]:
     """Each billing source, its share of the cost (or of the tokens, where there is none), and what it was charged."""
     amounts = books.cost_by_source if any(books.cost_by_source.values()) else books.billing_sources
     total = sum(amounts.values()) or 1
+    largest_first = sorted(books.billing_sources.items(), key=lambda item: -amounts.get(item[0], 0))
     return [
         (
             name,
             amounts.get(name, 0) / total,
             f"{tokens:,} tokens" + (f", {dollars(cost)}" if (cost := books.cost_by_source.get(name)) else ""),
         )
-        for name, tokens in sorted(books.billing_sources.items(), key=lambda item: -amounts.get(item[0], 0))[
-            :MOST_CODES
-        ]
+        for name, tokens in largest_first[:MOST_CODES]
     ]

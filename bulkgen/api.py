@@ -3,12 +3,12 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from bulkgen.core.summary import Summary
+from bulkgen.summary import Summary
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from bulkgen.engine.events import Interrupts
+    from bulkgen.events import Interrupts
 
 
 def run(target: str | os.PathLike[str], **options: Any) -> Summary:
@@ -55,7 +55,7 @@ def _start(target: str | os.PathLike[str], options: dict[str, Any]) -> tuple["Fu
     from concurrent.futures import ThreadPoolExecutor
     from pathlib import Path
 
-    from bulkgen.engine.events import Interrupts, Observer
+    from bulkgen.events import Interrupts, Observer
 
     class Logged(Observer):
         def warn(self, message: str) -> None:
@@ -65,8 +65,8 @@ def _start(target: str | os.PathLike[str], options: dict[str, Any]) -> tuple["Fu
             logging.getLogger("bulkgen").info("%s", message)
 
     def work() -> Summary:
-        from bulkgen.engine.loading import load_job
-        from bulkgen.engine.running import Runner
+        from bulkgen.commands.run import Runner
+        from bulkgen.job.load import load_job
 
         return Runner(load_job(os.fspath(target), options, folder), Logged(), interrupts).run()
 

@@ -11,7 +11,7 @@ import ray_sandbox
 from provider import KEY, Say, answer_to, call
 from workspace import PRICES, asks, wait_for
 
-from bulkgen.engine.cluster import fleet
+from bulkgen.send.ray import fleet
 
 TOOL = '''
 import os

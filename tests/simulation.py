@@ -7,10 +7,10 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 
-from bulkgen.core.pacing.pacer import Finding, Pacer
-from bulkgen.core.records import Allowance, Fault, Kind, Reply
+from bulkgen.endpoint.pacing.pacer import Finding, Pacer
+from bulkgen.wire.reply import Allowance, Fault, FaultKind, Reply
 
-THROTTLE = Fault(Kind.THROTTLE, "rate_limit_exceeded", "")
+THROTTLE = Fault(FaultKind.THROTTLE, "rate_limit_exceeded", "")
 
 
 @dataclass

@@ -9,9 +9,9 @@ import pytest
 from provider import Refuse, Say, call
 from workspace import asks, plants, wait_for
 
-from bulkgen.answers import images
 from bulkgen.answers.schema import Schema
-from bulkgen.core.profiles import PROFILES
+from bulkgen.prompts import images
+from bulkgen.providers import PROFILES
 
 TOOLS = '''
 import asyncio, sys, time

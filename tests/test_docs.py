@@ -11,12 +11,13 @@ from workspace import COMMAND, ROOT
 
 import bulkgen
 from bulkgen.cli.commands import bulkgen as group
-from bulkgen.core.job import SETTINGS
-from bulkgen.core.profiles import PROFILES
-from bulkgen.core.render import CHAT_FIELDS
-from bulkgen.core.summary import EXIT_BY_STOP
-from bulkgen.engine.inquiry import Plan, Shown
-from bulkgen.store.output import COLUMNS, LEDGER
+from bulkgen.commands.plan import Plan
+from bulkgen.commands.show import Shown
+from bulkgen.job.chat_fields import CHAT_FIELDS
+from bulkgen.job.settings import SETTINGS
+from bulkgen.output.parquet import COLUMNS, LEDGER
+from bulkgen.providers import PROFILES
+from bulkgen.summary import EXIT_BY_STOP
 
 OWN_FLAGS = [
     flag for each in group.commands.values() for p in each.params if p.name not in SETTINGS for flag in p.opts[-1:]

@@ -8,9 +8,9 @@ from provider import Refuse, Say
 from workspace import asks
 
 from bulkgen import JobError
-from bulkgen.engine.events import Observer
-from bulkgen.engine.exporting import Selection, export, parse_since
-from bulkgen.store import exports
+from bulkgen.commands.export import Selection, export, parse_since
+from bulkgen.events import Observer
+from bulkgen.output import exports
 
 TEXTS = ["=1+1", " @cmd", "-5", "007", "<r>x</r>", "http://example.com", "a\x1b[2J\nb"]
 

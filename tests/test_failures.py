@@ -7,7 +7,7 @@ import pytest
 from provider import Bytes, Refuse, Say, answer_to, piece, sse
 from workspace import MODEL, asks, wait_for
 
-from bulkgen.core import health
+from bulkgen.endpoint import health
 
 HALF = sse(piece(content="junk"))
 TRANSIENT = {
@@ -24,7 +24,7 @@ TRANSIENT = {
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr("bulkgen.engine.outcomes.backoff_s", lambda failures: 0.01)
+    monkeypatch.setattr("bulkgen.send.settle.backoff_s", lambda failures: 0.01)
 
 
 @pytest.mark.parametrize("code", TRANSIENT)

@@ -15,8 +15,9 @@ import pytest
 from provider import KEY, Provider, Refuse, Say, call
 from workspace import Workspace
 
-from bulkgen.core.request import Request, request_hash
-from bulkgen.store import journal, output
+from bulkgen.journal import journal
+from bulkgen.output import parquet
+from bulkgen.prompts.request import Request, request_hash
 
 FORMATS = Path(__file__).with_name("formats")
 VERSIONS = sorted(path.name for path in FORMATS.glob("[0-9]*"))
@@ -63,7 +64,7 @@ def stored(request, ws, provider):
 
 
 def test_the_current_version_is_stored():
-    assert max(journal.FORMAT, output.FORMAT) == max(map(int, VERSIONS))
+    assert max(journal.FORMAT, parquet.FORMAT) == max(map(int, VERSIONS))
 
 
 def test_the_request_hash_never_changes():

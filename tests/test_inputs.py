@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from workspace import ROOT
 
 from bulkgen import JobError
-from bulkgen.core.cells import typed_cell, typed_value
-from bulkgen.core.errors import RowError
-from bulkgen.core.templates import Template
+from bulkgen.errors import RowError
 from bulkgen.inputs import lines
 from bulkgen.inputs.batch import Layout
+from bulkgen.inputs.cells import typed_cell, typed_value
 from bulkgen.inputs.source import read_batches
+from bulkgen.prompts.templates import Template
 
 CLEAN = [{"sku": "007", "name": "Crème, rosé"}, {"sku": "8", "name": None}]
 

@@ -2,12 +2,13 @@ import pytest
 from provider import Bytes, Say, piece, sse
 from workspace import MODEL, PRICES, asks
 
-from bulkgen.core.job import Job, Price
-from bulkgen.core.money import DAY_S, Books, Budget, Reservation, cost_of
-from bulkgen.core.profiles import PROFILES
-from bulkgen.core.records import Usage
-from bulkgen.core.text import dollars
-from bulkgen.engine.prices import Prices
+from bulkgen.job.settings import Job, Price
+from bulkgen.money.books import DAY_S, Books
+from bulkgen.money.budget import Budget, Reservation
+from bulkgen.money.prices import Prices, cost_of
+from bulkgen.providers import PROFILES
+from bulkgen.text import dollars
+from bulkgen.wire.reply import Usage
 
 
 def test_cached_tokens_are_charged_once_and_hidden_thinking_as_output():

@@ -12,11 +12,14 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from provider import Bytes, Provider, Refuse, Say, piece, sse
 from workspace import PRICES, Workspace
 
-from bulkgen.core.decide import Retry
-from bulkgen.engine import exporting, inquiry, outcomes
-from bulkgen.engine.events import Interrupts, Observer
-from bulkgen.engine.loading import load_job
-from bulkgen.engine.running import Runner
+from bulkgen.commands.export import Selection, export
+from bulkgen.commands.plan import plan
+from bulkgen.commands.run import Runner
+from bulkgen.commands.status import status as status_of
+from bulkgen.decide import Retry
+from bulkgen.events import Interrupts, Observer
+from bulkgen.job.load import load_job
+from bulkgen.send import settle
 
 SKUS = st.sampled_from("abcde")
 FAULTS = {
@@ -42,7 +45,7 @@ class Catalogue(RuleBasedStateMachine):
         super().__init__()
         self.provider = Provider()
         self.ws = Workspace(Path(tempfile.mkdtemp()), self.provider)
-        self.hurry = mock.patch.multiple(outcomes, backoff_s=lambda failures: 0, LAST_CHANCE_S=0)
+        self.hurry = mock.patch.multiple(settle, backoff_s=lambda failures: 0, LAST_CHANCE_S=0)
         self.hurry.start()
         self.feed, self.style = {}, 0
         # The model: what each prompt was last answered, which prompts' failures stand, and what each row shows.
@@ -118,7 +121,7 @@ class Catalogue(RuleBasedStateMachine):
         self.provider.script = script
         options = {"on_change": on_change, "limit": night["limit"], "token_budget": night["token_budget"]}
         job = load_job(str(path), options)
-        planned = inquiry.plan(job, Observer())
+        planned = plan(job, Observer())
         summary = Runner(job, Observer(), interrupts).run(retry)
         sent = self.provider.seen[start:]
 
@@ -160,12 +163,12 @@ class Catalogue(RuleBasedStateMachine):
         self.standing |= {self.prompt(row["id"]) for row in rows if row["error_code"] in codes}
 
     def check_the_books(self, path):
-        exporting.export(str(path), str(self.ws.folder / "l.parquet"), exporting.Selection(attempts=True), Observer())
+        export(str(path), str(self.ws.folder / "l.parquet"), Selection(attempts=True), Observer())
         ledger, seen = self.ws.rows("l.parquet"), self.provider.seen[self.ledger_from :]
         billed = {each.request_id: (each.usage or {}).get("total_tokens") for each in seen}
         known = {line["request_id"]: None if line["usage_estimated"] else line["total_tokens"] for line in ledger}
         assert known == billed and len(ledger) == len(seen), "the books balance"
-        status, *_ = inquiry.status(str(path), Observer())
+        status, *_ = status_of(str(path), Observer())
         assert status.requests == len(self.provider.seen)
         if not self.ledger_from:
             assert (status.cost_usd or 0) == pytest.approx(sum(line["cost_usd"] or 0 for line in ledger))

@@ -6,8 +6,8 @@ import ray_sandbox
 from workspace import ROOT, asks, needs
 
 from bulkgen.answers.kit import Kit
-from bulkgen.engine.cluster.station import Luggage
-from bulkgen.engine.loading import load_job
+from bulkgen.job.load import load_job
+from bulkgen.send.ray.station import Luggage
 
 
 def test_on_a_two_node_cluster():

@@ -8,8 +8,8 @@ from playwright.sync_api import sync_playwright
 from provider import Refuse, Say
 from workspace import PRICES, asks, needs, plants, wait_for
 
-from bulkgen.engine import reporting
-from bulkgen.engine.events import Observer
+from bulkgen.commands import report as reporting
+from bulkgen.events import Observer
 from bulkgen.views.report.page import render_page
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'

@@ -22,7 +22,7 @@ from relay import LOSE_REPLY, REFUSE, Relay
 from workspace import PRICES, asks, wait_for
 
 from bulkgen import BulkgenError, LockedError
-from bulkgen.store.s3 import PIECE_BYTES, S3Place
+from bulkgen.storage.s3 import PIECE_BYTES, S3Place
 
 
 def http(method, url):

@@ -16,7 +16,7 @@ from provider import Refuse, Say
 from workspace import asks
 
 from bulkgen.cli.commands import bulkgen
-from bulkgen.core.invocation import Invocation
+from bulkgen.job.invocation import Invocation
 from bulkgen.views.summary import mend_with
 
 

@@ -8,12 +8,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from provider import piece
 
-from bulkgen.core import values
-from bulkgen.core.classify import error_object, sort_error
-from bulkgen.core.records import Allowance, Kind, Reply, Usage
-from bulkgen.core.text import encode_json
-from bulkgen.wire.decode import Assembler, read_json
+from bulkgen.job import values
+from bulkgen.text import encode_json
+from bulkgen.wire.assembler import Assembler, read_json
+from bulkgen.wire.errors import error_object, sort_error
 from bulkgen.wire.headers import read_headers
+from bulkgen.wire.reply import Allowance, FaultKind, Reply, Usage
 from bulkgen.wire.sse import EventParser
 
 ANY_TEXT = st.text(st.characters(codec=None) | st.sampled_from("\ud83c\udf3f"), max_size=8)
@@ -89,7 +89,7 @@ def test_no_reply_makes_the_decoder_raise_or_give_what_cannot_be_stored(chunks, 
 @given(st.integers(200, 599), ANY_JSON.map(lambda body: json.dumps(body).encode()) | st.binary(), st.booleans())
 def test_any_error_body_is_sorted(status, body, waits):
     fault = sort_error(status, error_object(read_json(body)), asks_to_wait=waits, should_retry=None)
-    assert fault.code and fault.message.encode() and (fault.stop is not None) == (fault.kind is Kind.JOB_FAILURE)
+    assert fault.code and fault.message.encode() and (fault.stop is not None) == (fault.kind is FaultKind.JOB_FAILURE)
 
 
 @given(
@@ -186,6 +186,6 @@ def test_errors_are_sorted_by_code_then_status_then_words(status, body, expected
 
 
 def test_headers_can_overrule_the_status():
-    assert sort_error(402, {}, asks_to_wait=True, should_retry=None).kind is Kind.THROTTLE
-    assert sort_error(400, {}, asks_to_wait=False, should_retry="true").kind is Kind.TRANSIENT
-    assert sort_error(500, {}, asks_to_wait=False, should_retry="false").kind is Kind.ROW_FAILURE
+    assert sort_error(402, {}, asks_to_wait=True, should_retry=None).kind is FaultKind.THROTTLE
+    assert sort_error(400, {}, asks_to_wait=False, should_retry="true").kind is FaultKind.TRANSIENT
+    assert sort_error(500, {}, asks_to_wait=False, should_retry="false").kind is FaultKind.ROW_FAILURE

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from bulkgen.core.records import Json
-from bulkgen.core.text import json_text
+from bulkgen.text import Json, json_text
 
 MAX_DEPTH = 8
 

@@ -7,16 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from bulkgen.answers.images import Images
 from bulkgen.answers.threads import Raised, Threads
 from bulkgen.answers.tools import Toolbox
-from bulkgen.answers.usercode import Loader, describe, source_digest, split_reference
-from bulkgen.core.columns import find_column
-from bulkgen.core.errors import JobError, RunError
-from bulkgen.core.job import Job
-from bulkgen.core.profiles import Profile
-from bulkgen.core.request import AnswerFormat
-from bulkgen.core.text import mend
+from bulkgen.answers.usercode import Loader, describe, source_digest
+from bulkgen.errors import JobError, RunError
+from bulkgen.inputs.columns import find_column
+from bulkgen.job.settings import Job
+from bulkgen.job.values import split_reference
+from bulkgen.prompts.images import Images
+from bulkgen.providers import Profile
+from bulkgen.text import mend
+from bulkgen.wire.chat import AnswerFormat
 
 if TYPE_CHECKING:
     from bulkgen.answers.schema import Schema

@@ -9,11 +9,10 @@ from typing import Any
 
 import jsonschema_rs
 
-from bulkgen.core.errors import JobError
-from bulkgen.core.profiles import Profile
-from bulkgen.core.records import Json
-from bulkgen.core.request import AnswerFormat
-from bulkgen.core.text import json_text, load_json, mend_all, shorten
+from bulkgen.errors import JobError
+from bulkgen.providers import Profile
+from bulkgen.text import Json, json_text, load_json, mend_all, shorten
+from bulkgen.wire.chat import AnswerFormat
 
 MOST_STARTS = 50
 MOST_PROBLEMS = 5

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 
 from bulkgen.answers.threads import Raised, Threads
-from bulkgen.answers.usercode import Loader, split_reference
-from bulkgen.core.errors import JobError, suggest
-from bulkgen.core.records import Json
-from bulkgen.core.text import json_text, mend
+from bulkgen.answers.usercode import Loader
+from bulkgen.errors import JobError, suggest
+from bulkgen.job.values import split_reference
+from bulkgen.text import Json, json_text, mend
 
 MAX_RESULT_CHARACTERS = 1_000_000
 

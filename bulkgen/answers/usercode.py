@@ -9,14 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from bulkgen.core.errors import JobError, suggest
-
-
-def split_reference(reference: str) -> tuple[Path, str]:
-    file, _, name = reference.rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        raise JobError(f'"{reference}" must name a Python file and a function in it, such as "stock.py:check_stock".')
-    return Path(file), name
+from bulkgen.errors import JobError, suggest
+from bulkgen.job.values import split_reference
 
 
 def source_digest(reference: str) -> str:

@@ -6,10 +6,10 @@ import click
 
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
-from bulkgen.core.summary import STATUSES
+from bulkgen.summary import STATUSES
 
 if TYPE_CHECKING:
-    from bulkgen.core.decide import Retry
+    from bulkgen.decide import Retry
 
 target = click.argument("target", type=click.Path())
 where = click.argument("where", type=click.Path())
@@ -45,9 +45,9 @@ def bulkgen() -> None:
 @click.pass_obj
 def init(console: Console, /, source: str, **flags: str | None) -> None:
     """Print a job file made from an input's columns."""
-    from bulkgen.engine.loading import load_job
-    from bulkgen.engine.sampling import sample_input
+    from bulkgen.commands.init import sample_input
     from bulkgen.inputs.batch import Layout
+    from bulkgen.job.load import load_job
     from bulkgen.views.starter import starter_job
 
     job = load_job(source, flags)
@@ -62,11 +62,11 @@ def init(console: Console, /, source: str, **flags: str | None) -> None:
 @click.pass_obj
 def plan(console: Console, /, target: str, as_json: bool, **flags: Any) -> None:
     """Say what a run would send and cost. Sends nothing."""
-    from bulkgen.engine import inquiry
+    from bulkgen.commands.plan import plan
     from bulkgen.views.rows import print_plan
 
     with console.watching(as_json=as_json) as view:
-        planned = inquiry.plan(options.job_from(target, flags), view)
+        planned = plan(options.job_from(target, flags), view)
     console.print_json(planned) if as_json else print_plan(console.out, planned)
 
 
@@ -79,7 +79,7 @@ def plan(console: Console, /, target: str, as_json: bool, **flags: Any) -> None:
 def preview(console: Console, /, target: str, count: int, verbose: bool, **flags: Any) -> int:
     """Answer a few rows, and project the cost of the rest."""
     interrupts = console.interrupts()
-    from bulkgen.engine.running import Runner
+    from bulkgen.commands.run import Runner
     from bulkgen.views.rows import print_preview
 
     with console.watching(verbose=verbose) as view:
@@ -115,7 +115,7 @@ def run(console: Console, /, target: str, **flags: Any) -> int:
 @click.pass_obj
 def retry(console: Console, /, target: str, codes: tuple[str, ...], ids: tuple[str, ...], **flags: Any) -> int:
     """Send failed rows again."""
-    from bulkgen.core.decide import Retry
+    from bulkgen.decide import Retry
 
     return _run(console, target, Retry(frozenset(codes), frozenset(ids)), **flags)
 
@@ -126,7 +126,7 @@ def _run(
     interrupts = console.interrupts()
     from dataclasses import replace
 
-    from bulkgen.engine.running import Runner
+    from bulkgen.commands.run import Runner
     from bulkgen.views.summary import print_summary
 
     with console.watching(as_json=as_json, quiet=quiet, verbose=verbose) as view:
@@ -152,11 +152,11 @@ def status(console: Console, where: str, as_json: bool) -> None:
     """Show counts, spend and errors. Works during a run."""
     from dataclasses import asdict
 
-    from bulkgen.engine import inquiry
+    from bulkgen.commands.status import status
     from bulkgen.views.summary import print_summary
 
     with console.watching(as_json=as_json) as view:
-        summary, invocation, running = inquiry.status(where, view)
+        summary, invocation, running = status(where, view)
     if as_json:
         of_one_run = ("stopped", "stop_message", "exit_code", "seconds", "pace")
         console.print_json({k: v for k, v in asdict(summary).items() if k not in of_one_run} | {"running": running})
@@ -173,11 +173,11 @@ def status(console: Console, where: str, as_json: bool) -> None:
 @click.pass_obj
 def show(console: Console, where: str, row_id: str, as_json: bool) -> None:
     """Show one row's conversation and every attempt."""
-    from bulkgen.engine import inquiry
+    from bulkgen.commands.show import show
     from bulkgen.views.rows import print_row
 
     with console.watching(as_json=as_json) as view:
-        row = inquiry.show(where, row_id, view)
+        row = show(where, row_id, view)
     console.print_json(row) if as_json else print_row(console.out, row)
 
 
@@ -204,11 +204,11 @@ def show(console: Console, where: str, row_id: str, as_json: bool) -> None:
 @click.pass_obj
 def export(console: Console, /, where: str, file: str, quiet: bool, **selection: Any) -> None:
     """Write results as .csv, .xlsx, .jsonl or .parquet."""
-    from bulkgen.core.text import count_of
-    from bulkgen.engine import exporting
+    from bulkgen.commands.export import Selection, export
+    from bulkgen.text import count_of
 
     with console.watching(quiet=quiet) as view:
-        rows = exporting.export(where, file, exporting.Selection(**selection), view)
+        rows = export(where, file, Selection(**selection), view)
     if not quiet:
         console.out.say(f"Wrote {count_of(rows, 'attempt' if selection['attempts'] else 'row')} to {file}")
 
@@ -220,7 +220,7 @@ def export(console: Console, /, where: str, file: str, quiet: bool, **selection:
 @click.pass_obj
 def report(console: Console, where: str, file: str | None, quiet: bool) -> None:
     """Write one HTML page that works offline."""
-    from bulkgen.engine.reporting import write_report
+    from bulkgen.commands.report import write_report
     from bulkgen.views.report.page import render_page
 
     with console.watching(quiet=quiet) as view:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from bulkgen.views.terminal import Screen
 
 if TYPE_CHECKING:
-    from bulkgen.engine.events import Interrupts
+    from bulkgen.events import Interrupts
     from bulkgen.views.progress import ProgressView
 
 
@@ -38,7 +38,7 @@ class Console:
             self._view.close()
 
     def interrupts(self) -> "Interrupts":
-        from bulkgen.engine.events import Interrupts
+        from bulkgen.events import Interrupts
 
         interrupts = Interrupts()
 

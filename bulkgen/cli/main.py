@@ -11,7 +11,7 @@ import click
 
 from bulkgen.cli.commands import bulkgen
 from bulkgen.cli.console import Console
-from bulkgen.core.errors import BulkgenError, JobError, LockedError
+from bulkgen.errors import BulkgenError, JobError, LockedError
 
 EXIT_BY_ERROR = {JobError: 2, LockedError: 6}
 EXIT_WAIT_S = 3

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import click
 
-from bulkgen.core import values
-from bulkgen.core.errors import JobError
-from bulkgen.core.job import SETTINGS, Job
+from bulkgen.errors import JobError
+from bulkgen.job import values
+from bulkgen.job.settings import SETTINGS, Job
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -36,7 +36,7 @@ def job_flags(function: Function) -> Function:
 
 
 def job_from(target: str, flags: dict[str, Any]) -> Job:
-    from bulkgen.engine.loading import load_job
+    from bulkgen.job.load import load_job
 
     params = dict(map(_param, flags.pop("param")))
     return load_job(target, {name: value for name, value in flags.items() if value != ()} | {"params": params})

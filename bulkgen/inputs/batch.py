@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from bulkgen.core.records import Json
+from bulkgen.text import Json
 
 MAX_ROW_BYTES = 32 << 20
 TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"

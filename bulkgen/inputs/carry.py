@@ -13,9 +13,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from bulkgen.core.errors import JobError
-from bulkgen.core.text import json_text
+from bulkgen.errors import JobError
 from bulkgen.inputs.batch import Batch
+from bulkgen.text import json_text
 
 MAX_COLUMNS = 2000
 MAX_FIELDS = 64

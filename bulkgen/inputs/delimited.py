@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from bulkgen.core.errors import JobError
+from bulkgen.errors import JobError
 from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Layout, batched
 from bulkgen.inputs.header import Record, find_header, is_filled, is_label, matches, named_rows
 from bulkgen.inputs.lines import read_lines

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from bulkgen.core.cells import printed
-from bulkgen.core.columns import loose
-from bulkgen.core.errors import JobError
-from bulkgen.core.records import Json
+from bulkgen.errors import JobError
+from bulkgen.inputs.cells import printed
+from bulkgen.inputs.columns import loose
+from bulkgen.text import Json
 
 SAMPLE_ROWS = 40
 NOT_A_LABEL = re.compile(r"^[-+]?\d[\d\s.,:/T-]*$|[:!]$|\s\S+\s.*[.?]$")

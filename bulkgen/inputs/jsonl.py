@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from bulkgen.core.errors import JobError
-from bulkgen.core.records import Json
-from bulkgen.core.text import load_json
+from bulkgen.errors import JobError
 from bulkgen.inputs.batch import TOO_LONG, Batch, Layout, batched
 from bulkgen.inputs.lines import ENCODING_ADVICE, read_lines
+from bulkgen.text import Json, load_json
 
 MAX_DEPTH = 60
 

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bulkgen.core.arrow import python_rows
-from bulkgen.core.errors import JobError
+from bulkgen.errors import JobError
+from bulkgen.inputs.arrow import python_rows
 from bulkgen.inputs.batch import BATCH_BYTES, BATCH_ROWS, Batch, Layout
 
 WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}

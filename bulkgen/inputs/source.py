@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bulkgen.core.cells import typed_cell, typed_value
-from bulkgen.core.errors import JobError, suggest
+from bulkgen.errors import JobError
 from bulkgen.inputs.batch import Batch, Layout
+from bulkgen.inputs.cells import typed_cell, typed_value
 from bulkgen.inputs.lines import ENCODING_ADVICE
+from bulkgen.storage.place import require_file
 
 
 class Format(NamedTuple):
@@ -36,13 +37,6 @@ def format_of(path: Path) -> Format:
             f"{path.name} is not a kind of file that bulkgen reads. Use .jsonl, .parquet, .csv, .tsv or .xlsx."
         )
     return found
-
-
-def require_file(path: Path, what: str) -> None:
-    if not path.is_file():
-        beside = sorted(each.name for each in path.parent.iterdir()) if path.parent.is_dir() else []
-        hint = suggest(path.name, beside)
-        raise JobError(f"The {what} {path} does not exist. {hint if hint.endswith('?') else 'Check the path.'}")
 
 
 def read_batches(path: Path, layout: Layout) -> Iterator[Batch]:

@@ -12,11 +12,11 @@ from zipfile import BadZipFile
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from bulkgen.core.columns import find_column
-from bulkgen.core.errors import JobError, suggest
-from bulkgen.core.text import mend
+from bulkgen.errors import JobError, suggest
 from bulkgen.inputs.batch import Batch, Layout, batched
+from bulkgen.inputs.columns import find_column
 from bulkgen.inputs.header import named_rows
+from bulkgen.text import mend
 
 ZERO_PADDED = re.compile("00+")
 

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from bulkgen.core.text import dollars
-from bulkgen.engine.events import Observer, Progress
+from bulkgen.events import Observer, Progress
+from bulkgen.text import dollars
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 PLAIN_EVERY_S = 30

@@ -2,12 +2,12 @@
 
 import json
 
-from bulkgen.core.records import Json
-from bulkgen.core.request import text_of
-from bulkgen.core.text import count_of, dollars, json_text, shorten
-from bulkgen.engine.estimate import Estimate
-from bulkgen.engine.inquiry import Plan, Shown
-from bulkgen.engine.running import Preview
+from bulkgen.commands.plan import Plan
+from bulkgen.commands.run import Preview
+from bulkgen.commands.show import Shown
+from bulkgen.plan.estimate import Estimate
+from bulkgen.prompts.request import text_of
+from bulkgen.text import Json, count_of, dollars, json_text, shorten
 from bulkgen.views.terminal import Screen, spell_seconds
 
 LONGEST_REQUEST = 4000

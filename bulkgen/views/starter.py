@@ -5,10 +5,10 @@ import keyword
 import re
 from pathlib import Path
 
-from bulkgen.core.columns import loose
-from bulkgen.core.text import shorten
-from bulkgen.engine.sampling import Sample
+from bulkgen.commands.init import Sample
 from bulkgen.inputs.batch import Layout
+from bulkgen.inputs.columns import loose
+from bulkgen.text import shorten
 from bulkgen.views.terminal import UNSAFE, harmless
 
 MOST_COLUMNS = 12

@@ -3,9 +3,9 @@
 import shlex
 from typing import NamedTuple
 
-from bulkgen.core.invocation import Invocation
-from bulkgen.core.summary import Summary
-from bulkgen.core.text import count_of, dollars, shorten
+from bulkgen.job.invocation import Invocation
+from bulkgen.summary import Summary
+from bulkgen.text import count_of, dollars, shorten
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 MOST_CODES = 10

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
-from bulkgen.core import values
-from bulkgen.core.records import Allowance, Reply
-from bulkgen.core.text import mend
+from bulkgen.job import values
+from bulkgen.text import mend
+from bulkgen.wire.reply import Allowance, Reply
 
 REQUEST_ID_HEADERS = (
     "x-syntic-request-id",

@@ -1,7 +1,6 @@
 """Joins tool calls that arrive in pieces."""
 
-from bulkgen.core.records import Json
-from bulkgen.core.text import json_text, mend_all
+from bulkgen.text import Json, json_text, mend_all
 
 
 class ToolCalls:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import jinja2
 
-from bulkgen.core.money import Books
-from bulkgen.core.summary import STATUSES
-from bulkgen.core.text import count_of, dollars, shorten
-from bulkgen.engine.reporting import Report
+from bulkgen.commands.report import Report
+from bulkgen.money.books import Books
+from bulkgen.summary import STATUSES
+from bulkgen.text import count_of, dollars, shorten
 from bulkgen.views.report.charts import Bar, Chart, histogram
 from bulkgen.views.summary import mend_with
 from bulkgen.views.terminal import spell_seconds

@@ -1,0 +1,1 @@
+"""What each verb does, apart from how it is typed and printed."""

@@ -1,0 +1,133 @@
+"""Exports the output's rows, or the ledger."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from bulkgen.commands.session import Session, lies_in, reading, same_place
+from bulkgen.errors import JobError, suggest
+from bulkgen.events import Observer
+from bulkgen.facts.attempt import Attempt
+from bulkgen.inputs.columns import find_column
+from bulkgen.job import values
+from bulkgen.output.exports import SUFFIXES, write_export
+from bulkgen.output.parquet import LEDGER, STATE, read_schema, read_tables, table_of
+from bulkgen.storage.place import is_remote, place_of
+from bulkgen.text import Json
+
+COPIED = ("run", "latency_ms", "http_status", "error_code", "request_id", "completion_id", "model", "model_requested")
+BATCH_ROWS = 2000
+
+
+class Selection(NamedTuple):
+    statuses: tuple[str, ...] = ()
+    since: str | None = None
+    columns: str | None = None
+    attempts: bool = False
+    raw: bool = False
+
+
+def require_not_own(file: str, session: Session) -> None:
+    if Path(file).is_dir():
+        raise JobError(f"{file} is a folder. Name a file.")
+    if any(same_place(file, own) for own in (session.input, session.output, session.journal_file)):
+        raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
+    if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, session.input):
+        raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
+
+
+def export(where: str, file: str, selection: Selection, observer: Observer) -> int:
+    """Returns the number of rows written."""
+    if (suffix := Path(file).suffix.lower()) not in SUFFIXES:
+        raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(SUFFIXES)}.")
+    if selection.attempts and selection.statuses:
+        raise JobError("Attempts have no status. Leave out --status, or --attempts.")
+    since = parse_since(selection.since, datetime.now(UTC)) if selection.since else None
+    with reading(where, observer, history=selection.attempts) as session:
+        require_not_own(file, session)
+        if selection.attempts:
+            schema, tables, moment = LEDGER, _ledger(session), "started_at"
+            if is_remote(session.output) and any(run.command == "restore" for run in session.journal.runs()):
+                observer.warn(
+                    "The ledger lacks the attempts that were made with another journal, as in other containers."
+                )
+        elif session.manifest:
+            schema, tables, moment = (
+                read_schema(session.published),
+                read_tables(session.published),
+                "changed_at",
+            )
+        else:
+            raise JobError(f"There is no output at {session.output} yet. It is written when a run ends or stops.")
+        names = _chosen(selection.columns, [name for name in schema.names if name != STATE])
+        written = 0
+
+        def narrowed() -> Iterator[Any]:
+            nonlocal written
+            for table in _filtered(tables, selection.statuses, moment, since):
+                written += table.num_rows
+                yield table.select(names).replace_schema_metadata()
+
+        with place_of(file).replacing() as draft:
+            write_export(draft, suffix, schema.empty_table().select(names).schema, narrowed(), raw=selection.raw)
+        return written
+
+
+def parse_since(text: str, now: datetime) -> datetime:
+    """A time with no zone is UTC, as `changed_at` is."""
+    with suppress(ValueError):
+        moment = datetime.fromisoformat(re.sub(r"^(\d{4})[/.](\d\d)[/.](\d\d)", r"\1-\2-\3", text.strip().upper()))
+        return moment.replace(tzinfo=moment.tzinfo or UTC)
+    with suppress(ValueError, OverflowError):
+        if text.strip()[-1:].isalpha():  # a bare 2026 is not an age
+            return now - timedelta(seconds=values.duration(text))
+    raise JobError(f'--since must be a date (2026-03-31), a time (2026-03-31T06:00Z) or an age (24h), not "{text}".')
+
+
+def _chosen(wanted: str | None, names: list[str]) -> list[str]:
+    chosen = []
+    for name in filter(
+        None, map(str.strip, [wanted] if wanted in names else next(csv.reader([wanted or ""], skipinitialspace=True)))
+    ):
+        if (found := find_column(name, names)) is None:
+            raise JobError(f'There is no column "{name}". {suggest(name, names)}')
+        chosen.append(found)
+    return list(dict.fromkeys(chosen)) or names
+
+
+def _filtered(tables: Iterable[Any], statuses: tuple[str, ...], moment: str, since: datetime | None) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    for table in tables:
+        if statuses:
+            table = table.filter(pc.is_in(table["status"], pa.array(statuses)))
+        yield table.filter(pc.greater_equal(table[moment], since)) if since else table
+
+
+def ledger_line(attempt: Attempt, providers: dict[int, str | None]) -> Json:
+    line = {name: getattr(attempt, name) for name in (*COPIED, "billing_source", "usage_estimated", "cost_source")}
+    line |= structs.asdict(attempt.usage)
+    line |= {"id": attempt.row_id, "provider": providers[attempt.run]}
+    line["started_at"] = datetime.fromtimestamp(attempt.started_at, UTC)
+    return {name: line[name] for name in LEDGER_NAMES}
+
+
+LEDGER_NAMES = LEDGER.names
+
+
+def _ledger(session: Session) -> Iterator[Any]:
+    runs = session.journal.runs()
+    providers = {run.number: run.provider for run in runs}
+    attempts = (
+        each for run in runs for each in session.journal.attempts_of(run, live=session.running and run is runs[-1])
+    )
+    while lines := [tuple(ledger_line(attempt, providers).values()) for attempt in islice(attempts, BATCH_ROWS)]:
+        yield table_of(lines, LEDGER)

@@ -1,0 +1,46 @@
+"""Looks at the start of an input, for `init`."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from bulkgen.errors import JobError
+from bulkgen.inputs.batch import Layout
+from bulkgen.inputs.cells import printed
+from bulkgen.inputs.columns import loose
+from bulkgen.inputs.source import read_batches
+from bulkgen.output.parquet import read_manifest
+from bulkgen.prompts.render import REQUEST_COLUMNS
+from bulkgen.storage.place import place_of
+
+ID_NAMES = ("id", "customid", "sku", "variantsku", "productid", "itemid", "ean", "gtin", "code", "handle", "key")
+
+
+class Sample(NamedTuple):
+    # Each column with an example value.
+    columns: dict[str, str]
+    id: str | None
+    holds_requests: bool
+    is_output: bool
+
+
+def sample_input(name: str, layout: Layout) -> Sample:
+    with place_of(name).fetched() as path:
+        batch = next(read_batches(path, layout._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
+        is_output = Path(path).is_file() and read_manifest(path) is not None
+    rows = (
+        [row for line, row in zip(batch.lines, batch.rows, strict=True) if line not in batch.problems] if batch else []
+    )
+    if not rows:
+        problems = [f"Line {line}: {problem}." for line, problem in batch.problems.items()] if batch else []
+        raise JobError(f"{name} has no usable row. {problems[0] if problems else 'It is empty.'}")
+    values = {
+        column: [printed(row.get(column)) for row in rows] for column in {key: None for row in rows for key in row}
+    }
+    named = [column for wanted in ID_NAMES for column in values if loose(column) == wanted]
+    named += [column for column in values if loose(column).endswith(("id", "sku", "code", "number"))]
+    # A few gaps or repeats are bad rows, not a reason to pass over the column.
+    distinct = [column for column in named if len(set(values[column]) - {""}) >= 0.9 * len(rows)]
+    names = set(map(loose, values))
+    holds_requests = not is_output and bool(names & {"prompt", "messages"} or names >= {"customid", "body"})
+    examples = {column: next(filter(None, cells), "") for column, cells in values.items()}
+    return Sample(examples, distinct[0] if distinct else None, holds_requests, is_output)

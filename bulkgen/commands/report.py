@@ -1,0 +1,105 @@
+"""Gathers what a report shows. Charts are drawn from bounded samples, so memory does not grow with the job."""
+
+import random
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from bulkgen.commands.export import require_not_own
+from bulkgen.commands.report_rows import Rows, choose_rows
+from bulkgen.commands.session import Session, reading
+from bulkgen.commands.status import summarise
+from bulkgen.errors import JobError
+from bulkgen.events import Observer
+from bulkgen.inputs.source import FORMATS
+from bulkgen.job.invocation import Invocation
+from bulkgen.journal.journal import Run
+from bulkgen.money.books import Books
+from bulkgen.output.parquet import read_tables
+from bulkgen.storage.place import place_of
+from bulkgen.summary import Summary
+
+SAMPLE_SIZE = 20_000
+SLICES = 48
+MOST_RUNS = 30
+# A page is never meant to replace a file of these kinds: the arguments were mixed up.
+NOT_PAGES = (".toml", ".py", ".journal", *FORMATS)
+
+
+class Sample:
+    """A uniform sample of a stream."""
+
+    def __init__(self) -> None:
+        self.values: list[float] = []
+        self._seen, self._random = 0, random.Random(0).random
+
+    def add(self, value: float) -> None:
+        self._seen += 1
+        if len(self.values) < SAMPLE_SIZE:
+            self.values.append(value)
+        elif (place := int(self._random() * self._seen)) < SAMPLE_SIZE:
+            self.values[place] = value
+
+
+@dataclass
+class Report:
+    invocation: Invocation
+    summary: Summary
+    books: Books
+    running: bool
+    spending: list[tuple[Run, Books]]
+    # The last that was not a preview.
+    last_run: Run | None
+    # For the last run that sent anything: replies in each slice of its time, as answered, throttled or failed.
+    slice_s: float = 1.0
+    slices: list[Counter[str]] = field(default_factory=list)
+    latencies_s: Sample = field(default_factory=Sample)
+    lengths: Sample = field(default_factory=Sample)
+    rows: Rows = field(default_factory=Rows)
+
+
+def write_report(where: str, file: str | None, render: Callable[[Report], str], observer: Observer) -> str:
+    """Returns where the page was written."""
+    if where.lower().endswith((".html", ".htm")):
+        raise JobError(f"Name the job file or the output first, as in: bulkgen report job.toml {where}")
+    with reading(where, observer) as session:
+        file = file or session.output.removesuffix(".parquet") + ".html"
+        require_not_own(file, session)
+        if file.rstrip("/").lower().endswith(NOT_PAGES):
+            raise JobError(f"{file} would be replaced by a web page. Give the report a name that ends in .html.")
+        runs = session.journal.spending(live=session.running)
+        spending = [(run, books) for run, books in runs if books.requests]
+        books = Books.total(books for _, books in runs)
+        last_run = next((run for run, _ in reversed(runs) if run.command != "preview"), None)
+        summary = summarise(session, books)
+        report = Report(session.invocation, summary, books, session.running, spending[-MOST_RUNS:], last_run)
+        if sent := [run for run, _ in spending if run.command != "restore"]:
+            _add_timeline(report, session, sent[-1])
+        if session.manifest:
+            report.rows = choose_rows(session.published, session.manifest)
+            for table in read_tables(session.published, ["content"]):
+                for content in filter(None, table["content"].to_pylist()):
+                    report.lengths.add(len(content))
+    with place_of(file).replacing() as draft:
+        draft.write_text(render(report), "utf-8")
+    return file
+
+
+def _add_timeline(report: Report, session: Session, run: Run) -> None:
+    counts: Counter[tuple[int, str]] = Counter()
+    first_at, slice_s = None, 0.125
+    for attempt in session.journal.attempts_of(run, live=session.running):
+        first_at = first_at or attempt.started_at
+        while (place := max(0, int((attempt.started_at - first_at) / slice_s))) >= SLICES:
+            merged: Counter[tuple[int, str]] = Counter()
+            for (old, kind), count in counts.items():
+                merged[old // 2, kind] += count
+            counts, slice_s = merged, slice_s * 2
+        kind = "throttled" if attempt.http_status == 429 else "failed" if attempt.error_code else "answered"
+        counts[place, kind] += 1
+        if kind == "answered" and attempt.latency_ms is not None:
+            report.latencies_s.add(attempt.latency_ms / 1000)
+    report.slice_s = slice_s
+    report.slices = [Counter() for _ in range(1 + max((place for place, _ in counts), default=-1))]
+    for (place, kind), count in counts.items():
+        report.slices[place][kind] = count

@@ -1,1 +1,0 @@
-"""Rules and values. Nothing here does I/O or reads a clock."""

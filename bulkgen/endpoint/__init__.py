@@ -1,0 +1,1 @@
+"""A place to send to, with its health, its pace and the user's ceilings."""

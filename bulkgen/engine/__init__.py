@@ -1,1 +1,0 @@
-"""Scan, guard, send and publish: the only place that joins the rooms below it."""

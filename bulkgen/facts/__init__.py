@@ -1,0 +1,1 @@
+"""What is known of rows, requests and attempts, as plain values."""

@@ -1,0 +1,152 @@
+"""Makes the same data look the same to a template, whatever file it came from."""
+
+import math
+import operator
+import re
+from collections.abc import Callable
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+from bulkgen.text import json_text
+
+# A comma before exactly three digits could group thousands, so 1,250 is not read as a number.
+NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?|0,[0-9]{3})")
+
+
+class Blank(str):
+    """A missing value: it prints as nothing, and is neither above nor below anything."""
+
+    def _unordered(self, other: object) -> bool:
+        return False
+
+    __lt__ = __le__ = __gt__ = __ge__ = _unordered
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or (isinstance(other, str) and not len(other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+BLANK = Blank()
+
+
+def _as_number(apply: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+    def method(self: "Numeral", other: object) -> Any:
+        if isinstance(other, Numeral):
+            other = other.number
+        own = self.number if isinstance(other, int | float) else str(self)
+        return apply(other, own) if reflected else apply(own, other)
+
+    return method
+
+
+class Numeral(str):
+    """A CSV cell that spells a number. It prints as written, and is a number beside another number."""
+
+    @property
+    def number(self) -> int | float:
+        return int(self) if self.lstrip("+-").isdigit() else float(self)
+
+    def __float__(self) -> float:
+        return float(self.replace(",", "."))
+
+    def __int__(self) -> int:
+        return int(re.split("[.,]", self)[0])
+
+    __index__ = __int__
+
+    def __format__(self, spec: str) -> str:
+        return format(self.number if spec[-1:] in tuple("dfge%,") else str(self), spec)
+
+    def __bool__(self) -> bool:
+        return self.number != 0
+
+    def __neg__(self) -> float:
+        return -self.number
+
+    def __abs__(self) -> float:
+        return abs(self.number)
+
+    def __round__(self, digits: int = 0) -> float:
+        return round(self.number, digits)
+
+    __hash__ = str.__hash__
+    __eq__, __ne__ = _as_number(operator.eq), _as_number(operator.ne)
+    __lt__, __le__ = _as_number(operator.lt), _as_number(operator.le)
+    __gt__, __ge__ = _as_number(operator.gt), _as_number(operator.ge)
+    __add__, __radd__ = _as_number(operator.add), _as_number(operator.add, reflected=True)
+    __sub__, __rsub__ = _as_number(operator.sub), _as_number(operator.sub, reflected=True)
+    __mul__, __rmul__ = _as_number(operator.mul), _as_number(operator.mul, reflected=True)
+    __truediv__, __rtruediv__ = _as_number(operator.truediv), _as_number(operator.truediv, reflected=True)
+    __floordiv__, __mod__ = _as_number(operator.floordiv), _as_number(operator.mod)
+    __pow__ = _as_number(operator.pow)
+
+
+class Truth(str):
+    """A cell that spells true or false, in any case."""
+
+    __hash__ = str.__hash__
+
+    def __bool__(self) -> bool:
+        return str(self) == "true"
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == other.lower() if isinstance(other, str) else bool(self) == other
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def plain(value: Any) -> Any:
+    """The value as JSON would hold it: whole numbers as ints, dates as ISO text, NaN as None, line ends as LF."""
+    if isinstance(value, str):
+        return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float | Decimal):
+        if not math.isfinite(value):
+            return None
+        if abs(float(value)) < 1e38 and value == int(value):
+            return int(value)
+        return float(value) if isinstance(value, float) or Decimal(repr(float(value))) == value else str(value)
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, datetime) and value.timetz() == time():
+        return value.date().isoformat()  # a spreadsheet stores a date as its midnight
+    if isinstance(value, date | time):
+        return value.isoformat()
+    return plain(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
+
+
+def typed_cell(cell: Any) -> Any:
+    """What a cell of a table stands for. People keep numbers as text there, and a CSV has nothing else."""
+    if not isinstance(cell, str) or not cell:
+        return typed_value(cell)
+    if NUMBER.fullmatch(cell):
+        return Numeral(cell.removesuffix(".0"))
+    return Truth(cell.lower()) if len(cell) <= 5 and cell.lower() in ("true", "false") else plain(cell)
+
+
+def native(value: Any) -> Any:
+    """A template's value in Python's own types. Digits with a leading zero stay text, as a code should."""
+    if isinstance(value, Numeral):
+        return str(value) if re.match(r"[-+]?0[0-9]", value) else value.number
+    return bool(value) if isinstance(value, Truth) else None if value is BLANK else value
+
+
+def typed_value(value: Any) -> Any:
+    value = plain(value)
+    return BLANK if value is None or value == "" else value
+
+
+def printed(value: Any) -> str:
+    """How a value reads in a prompt or as an id."""
+    value = plain(value)
+    if isinstance(value, str):
+        return value
+    return "" if value is None else json_text(value) if isinstance(value, bool | list | dict) else str(value)

@@ -1,0 +1,48 @@
+"""Finds a column by the name that a person would type for it."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from bulkgen.errors import JobError
+from bulkgen.text import Json
+
+MAX_LAYOUTS = 1024
+
+
+def loose(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """The exact name, else its one match ignoring case, spaces, `_` and `-`."""
+    if name in columns:
+        return name
+    wanted = loose(name)
+    matches = [column for column in columns if loose(column) == wanted]
+    if len(matches) > 1:
+        raise JobError(f'"{name}" could be the column "{matches[0]}" or "{matches[1]}". Write the exact name.')
+    return matches[0] if matches else None
+
+
+class Finder:
+    """Finds a fixed set of names in rows whose keys may differ, and remembers which it ever found."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = tuple(names)
+        self.found: set[str] = set()
+        self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def columns(self, row: Json) -> dict[str, str]:
+        """Name to column, for the names that this row has."""
+        layout = self._layouts.get(keys := tuple(row))
+        if layout is None:
+            if len(self._layouts) >= MAX_LAYOUTS:
+                self._layouts.clear()
+            layout = {name: column for name in self.names if (column := find_column(name, row)) is not None}
+            self._layouts[keys] = layout
+            self.found.update(layout)
+        return layout
+
+    @property
+    def missing(self) -> list[str]:
+        return [name for name in self.names if name not in self.found]

@@ -1,0 +1,182 @@
+"""Reads a job from its file and its options. Options win."""
+
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+from bulkgen.errors import JobError, suggest
+from bulkgen.inputs.cells import plain
+from bulkgen.job import values
+from bulkgen.job.chat_fields import CHAT_FIELDS, MAX_TOKENS_FIELDS
+from bulkgen.job.invocation import Invocation
+from bulkgen.job.settings import SETTINGS, Job, Price, Setting
+from bulkgen.job.values import split_reference
+from bulkgen.storage.place import is_remote, require_file
+from bulkgen.text import Json, mend_all
+
+TABLES = ("params", "limits", "prices")
+# A chat field of the same name exists, so under [params] these are no slip.
+ALSO_CHAT_FIELDS = ("tools", "provider")
+TOML_ADVICE = 'Text, times ("2h") and model names need straight quotes, and paths need / for \\.'
+MAX_JOB_BYTES = 1 << 20
+MAX_TOKENS = Setting(values.whole(1), "", "", is_limit=False)
+PRICE = Setting(values.amount, "", "", is_limit=False)
+
+
+def is_job_file(target: str) -> bool:
+    return target.lower().endswith(".toml")
+
+
+def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> Job:
+    """`options` holds keys and limits, and may hold `max_tokens`, `params` and `prices`. None is unset.
+
+    Relative paths in `target` and `options` start from `folder`.
+    """
+    given = {name: value for name, value in options.items() if value is not None}
+    forced = _params(given.pop("params", {}))
+    if "max_tokens" in given:
+        forced |= _params({"max_tokens": given.pop("max_tokens")})
+    prices = _prices(given.pop("prices", {}))
+    for name in given.keys() - SETTINGS.keys():
+        raise JobError(f'There is no option "{name}". {_advice_on_option(name)}')
+    flags, invocation = _read_settings(given, folder), Invocation.of(target, options)
+    target = _located(target, folder)
+    if "model" in flags:
+        forced["model"] = flags.pop("model")
+
+    settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
+    settings |= flags | {"forced": forced, "invocation": invocation, "prices": settings.get("prices", {}) | prices}
+    if "workers" in settings and "ray" not in settings:
+        raise JobError("workers counts Ray actors. Add --ray auto, or use --concurrency for requests in flight.")
+    if "input" not in settings:
+        raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
+    settings.setdefault("output", _default_output(target))
+    settings.setdefault(
+        "journal", default_journal(settings["output"], Path(target).parent if is_job_file(target) else folder)
+    )
+    return Job(**settings)
+
+
+def _advice_on_option(name: str) -> str:
+    if name in CHAT_FIELDS:
+        return f'Chat fields go in params, as params={{"{name}": ...}}.'
+    if name == "limits":
+        return "Give each limit as a keyword of its own, such as rpm=60."
+    return suggest(name, [*SETTINGS, "max_tokens", "params", "prices"])
+
+
+def _default_output(target: str) -> str:
+    stem = target.rstrip("/")
+    return os.path.splitext(stem[:-3] if stem.lower().endswith(".gz") else stem)[0] + ".out.parquet"  # noqa: PTH122
+
+
+def default_journal(output: str, folder: Path) -> str:
+    """A journal stays local, so a remote output's lies in `folder`, named so that no two outputs share one."""
+    if not is_remote(output):
+        return f"{output}.journal"
+    return str(folder / f"{Path(output).name}.{blake2b(output.encode(), digest_size=4).hexdigest()}.journal")
+
+
+def _read_file(path: Path) -> Json:
+    require_file(path, "job file")
+    try:
+        if path.stat().st_size > MAX_JOB_BYTES:
+            raise JobError(f"it is above the limit of {MAX_JOB_BYTES >> 20} MB for a job file.")
+        raw = path.read_bytes()
+        document = tomllib.loads(raw.decode(json.detect_encoding(raw)))
+        params, limits, prices = (_table(document.pop(name, {}), name) for name in TABLES)
+        _require_known(document, limits)
+        return _read_settings(document | limits, path.parent) | {"params": _params(params), "prices": _prices(prices)}
+    except UnicodeError:
+        raise JobError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise JobError(f"{path} is not valid TOML: {error}. {TOML_ADVICE}") from None
+    except OSError as error:
+        raise JobError(f"{path} cannot be read: {error.strerror}.") from None
+    except JobError as error:
+        raise JobError(f"{path}: {error}") from None
+
+
+def _table(value: object, name: str) -> Json:
+    if not isinstance(value, Mapping):
+        raise JobError(f"{name} must be a table, under a line [{name}].")
+    return dict(value)
+
+
+def _require_known(keys: Json, limits: Json) -> None:
+    for name, in_limits in (*((name, False) for name in keys), *((name, True) for name in limits)):
+        if name in SETTINGS:
+            if SETTINGS[name].is_limit != in_limits:
+                raise _misplaced(name)
+        elif name in CHAT_FIELDS:
+            raise JobError(f'"{name}" belongs under [params].')
+        elif name.lower() in ("api_key", "key"):
+            raise JobError("the key comes only from the environment. Name its variable with api_key_env.")
+        else:
+            raise JobError(f'there is no key "{name}". {suggest(name, [*SETTINGS, *TABLES])}')
+
+
+def _misplaced(name: str) -> JobError:
+    return JobError(
+        f'"{name}" belongs {"under [limits]" if SETTINGS[name].is_limit else "at the top, above any [table]"}.'
+    )
+
+
+def _read_settings(given: Json, folder: Path) -> Json:
+    settings = {name: SETTINGS[name].read(name, value) for name, value in given.items()}
+    for name in ("system", "prompt", "model", "where"):
+        if name in settings:
+            settings[name] = plain(mend_all(settings[name]))
+    if settings.get("output", "").endswith(("/", os.sep)):
+        raise JobError(f"output must name a file, such as {settings['output']}answers.parquet.")
+    for name in ("input", "output", "journal", "schema"):
+        if name in settings:
+            settings[name] = _located(settings[name], folder)
+    if "check" in settings:
+        settings["check"] = _located_function(settings["check"], folder)
+    if "tools" in settings:
+        settings["tools"] = tuple(_located_function(reference, folder) for reference in settings["tools"])
+    return settings
+
+
+def _located(name: str, folder: Path) -> str:
+    if is_remote(name):
+        return name
+    path = folder / os.path.expanduser(name)  # noqa: PTH111  (pathlib raises for a name like "~$book.xlsx")
+    # Tidy "jobs/../out" for messages, unless a link makes that another place.
+    return tidy if Path(tidy := os.path.normpath(path)).resolve() == path.resolve() else str(path)
+
+
+def _located_function(reference: str, folder: Path) -> str:
+    file, name = split_reference(reference)
+    return f"{_located(str(file), folder)}:{name}"
+
+
+def _params(given: object) -> Json:
+    params: Json = {}
+    for name, value in _table(given, "params").items():
+        if name in SETTINGS and name not in ALSO_CHAT_FIELDS:
+            raise _misplaced(name)
+        if name == "messages":
+            raise JobError('"messages" come from the input or from prompt, and cannot be a param.')
+        if name == "tools" and not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+            raise JobError('"tools" under [params] must be tool definitions. Functions belong at the top.')
+        if name in MAX_TOKENS_FIELDS:
+            params["max_tokens"] = MAX_TOKENS.read(name, value)
+        else:
+            params[name] = mend_all(plain(value))
+    return params
+
+
+def _prices(given: object) -> dict[str, Price]:
+    prices = {}
+    for model, entry in _table(given, "prices").items():
+        if not isinstance(entry, Mapping) or not {"input", "output"} <= entry.keys() <= set(Price._fields):
+            raise JobError(f'prices go under [prices."MODEL"], in quotes, as input, output and cached. See "{model}".')
+        figures = {name: PRICE.read(f'the price "{name}" of {model}', figure) for name, figure in entry.items()}
+        prices[model] = Price(figures["input"], figures["output"], figures.get("cached", figures["input"]))
+    return prices

@@ -1,0 +1,97 @@
+"""A job's settings. Each field here is at once a job key, a flag and a Python keyword."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from bulkgen.errors import JobError
+from bulkgen.job import values
+from bulkgen.job.invocation import Invocation
+from bulkgen.job.values import Share
+
+
+class Setting(NamedTuple):
+    parse: Callable[[object], Any]
+    metavar: str
+    help: str
+    is_limit: bool
+
+    def read(self, name: str, value: object) -> Any:
+        try:
+            return self.parse(value)
+        except ValueError as wanted:
+            raise JobError(f"{name} must be {wanted}, not {value!r}.") from None
+
+
+class Price(NamedTuple):
+    """USD per million tokens."""
+
+    input: float
+    output: float
+    cached: float
+
+
+def _key(parse: Callable[[object], Any], metavar: str, help: str, default: Any = None, is_limit: bool = False) -> Any:
+    return field(default=default, metadata={"setting": Setting(parse, metavar, help, is_limit)})
+
+
+def _limit(parse: Callable[[object], Any], metavar: str, help: str, default: Any = None) -> Any:
+    return _key(parse, metavar, help, default, is_limit=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    input: str = _key(values.path, "PATH", "JSONL, Parquet, CSV, TSV or xlsx to read.", "")
+    output: str = _key(values.path, "PATH", "Parquet file to write.", "")
+    id: str | None = _key(values.text, "COLUMN", "Column that names each row.")
+    provider: str | None = _key(values.text, "NAME", "syntic, synaps, openai and others.")
+    base_url: str | None = _key(values.text, "URL", "Any OpenAI-compatible server.")
+    api_key_env: str | None = _key(values.text, "NAME", "Variable that holds the key.")
+    model: str | None = _key(values.text, "NAME", "Model to ask.")
+    system: str | None = _key(values.text, "TEXT", "System message.")
+    prompt: str | None = _key(values.text, "TEMPLATE", "Jinja template for each row.")
+    stream: bool | None = _key(values.boolean, "", "Ask for streamed replies.")
+    where: str | None = _key(values.text, "EXPRESSION", "Skip rows where this is false.")
+    allow_truncated: bool = _key(values.boolean, "", "Accept answers cut off by max_tokens.", False)
+    allow_fallback: bool = _key(values.boolean, "", "Accept a substituted model.", False)
+    on_change: str = _key(values.one_of("stop", "redo", "keep"), "stop|redo|keep", "When many rows change.", "stop")
+    encoding: str | None = _key(values.encoding, "NAME", "Encoding of a text input.")
+    delimiter: str | None = _key(values.delimiter, "CHARACTER", "Separator of a CSV input.")
+    sheet: str | None = _key(values.text, "NAME", "Sheet of an xlsx input.")
+    journal: str = _key(values.path, "PATH", "Checkpoint file.", "")
+    tools: tuple[str, ...] = _key(values.texts, "FILE:FUNCTION", "A function that the model may call.", ())
+    schema: str | None = _key(values.path, "PATH", "JSON Schema that answers must fit.")
+    check: str | None = _key(values.text, "FILE:FUNCTION", "A function that judges answers.")
+    images: tuple[str, ...] = _key(values.texts, "TEMPLATE", "An image file or URL for each row.", ())
+    ray: str | None = _key(values.text, "ADDRESS", "Work on this Ray cluster, or auto.")
+    workers: int | None = _key(values.whole(1), "N", "Ray actors to use.")
+
+    rpm: float | None = _limit(values.positive, "N", "Most requests a minute.")
+    tpm: float | None = _limit(values.positive, "N", "Most tokens a minute.")
+    concurrency: int | None = _limit(values.whole(1), "N", "Requests in flight.")
+    attempts: int = _limit(values.whole(1), "N", "Tries for a transient fault.", 5)
+    timeout: float = _limit(values.positive_duration, "TIME", "Longest attempt, in seconds.", 600)
+    patience: float = _limit(values.positive_duration, "TIME", "Longest time with no success.", 300)
+    deadline: float | None = _limit(values.duration, "TIME", "Send nothing new after this long.")
+    grace: float = _limit(values.duration, "TIME", "Wait for replies after a stop.", 25)
+    budget: float | None = _limit(values.amount, "USD", "Most to spend.")
+    token_budget: int | None = _limit(values.whole(0), "N", "Most tokens to use.")
+    budget_per: str = _limit(values.one_of("run", "day", "month"), "run|day|month", "What a budget covers.", "run")
+    billing_source: str | None = _limit(values.text, "VALUE", "Stop when Syntic bills any other.")
+    limit: int | None = _limit(values.whole(0), "N", "Most rows to send in this run.")
+    max_failed: Share = _limit(values.share, "N|N%", "Failed rows that still give exit 0.", Share(0))
+    max_changed: Share = _limit(values.share, "N|N%", "Answered rows a run may replace.", Share(20, percent=True))
+    turns: int = _limit(values.whole(1), "N", "Most replies in a tool loop.", 8)
+    tool_timeout: float = _limit(values.positive_duration, "TIME", "Longest call of a tool or check.", 60)
+    repairs: int = _limit(values.whole(0), "N", "Tries to mend a bad answer.", 2)
+    publish_every: float = _limit(values.positive_duration, "TIME", "Between uploads of a remote output.", 300)
+    lease: float = _limit(values.positive_duration, "TIME", "Until a dead run's S3 lock ends.", 30)
+
+    params: Mapping[str, Any] = field(default_factory=dict)
+    prices: Mapping[str, Price] = field(default_factory=dict)
+    # Chat fields given as flags, which beat a row's own as well as the job file's.
+    forced: Mapping[str, Any] = field(default_factory=dict)
+    invocation: Invocation = field(default_factory=Invocation)
+
+
+SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Job) if each.metadata}

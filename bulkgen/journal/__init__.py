@@ -1,0 +1,1 @@
+"""The checkpoint: facts in SQLite. Its queries select facts, and decide nothing."""

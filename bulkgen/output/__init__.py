@@ -1,0 +1,1 @@
+"""The Parquet output, and the files that are made from it."""

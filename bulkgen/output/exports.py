@@ -1,0 +1,110 @@
+"""Writes tables as CSV, xlsx, JSONL or Parquet, a batch at a time. Text stays text in each."""
+
+import base64
+import csv
+import math
+import re
+from collections.abc import Iterable, Iterator
+from datetime import date, datetime, time
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from bulkgen.errors import JobError
+from bulkgen.inputs.arrow import python_rows
+from bulkgen.output.parquet import write_parquet
+
+SUFFIXES = (".csv", ".xlsx", ".jsonl", ".parquet")
+SHEET_ROWS = 1_048_576
+CELL_CHARACTERS = 32_767
+EXACT_DIGITS = 10**15
+FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
+PLAIN_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)?")
+
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+def write_export(path: Path, suffix: str, schema: Any, tables: Iterable[Any], *, raw: bool) -> None:
+    if suffix == ".parquet":
+        write_parquet(path, schema, tables)
+    elif suffix == ".jsonl":
+        with path.open("wb") as file:
+            names = schema.names
+            rows = (dict(zip(names, cells, strict=True)) for table in tables for cells in python_rows(table))
+            file.writelines(_encode(row) + b"\n" for row in rows)
+    elif suffix == ".csv":
+        _write_csv(path, _grid(schema, tables), raw)
+    else:
+        _write_xlsx(path, schema.names, _grid(schema, tables))
+
+
+def _grid(schema: Any, tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
+    yield schema.names
+    for table in tables:
+        yield from python_rows(table)
+
+
+def _text(value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return _defused(base64.b64encode(value).decode())
+    return _encode(value).decode() if isinstance(value, bool | list | dict) else str(value)
+
+
+def _defused(value: Any) -> str:
+    """A leading quote keeps a spreadsheet from running the cell as a formula."""
+    if isinstance(value, str):
+        return "'" + value if FORMULA.match(value) and not PLAIN_NUMBER.fullmatch(value) else value
+    return _text(value)
+
+
+def _write_csv(path: Path, grid: Iterable[Iterable[Any]], raw: bool) -> None:
+    # Excel needs the byte-order mark to read UTF-8; a program's import is better off without.
+    with path.open("w", encoding="utf-8" if raw else "utf-8-sig", newline="") as file:
+        csv.writer(file).writerows(map(_text if raw else _defused, cells) for cells in grid)
+
+
+def _write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]]) -> None:
+    import xlsxwriter
+
+    options = {"constant_memory": True, "remove_timezone": True, "use_zip64": True}
+    with xlsxwriter.Workbook(path, options) as book:
+        sheet = book.add_worksheet()
+        sheet.freeze_panes(1, 0)
+        sheet.set_column(0, len(names) - 1, 20)
+        bold, day = book.add_format({"bold": True}), book.add_format({"num_format": "yyyy-mm-dd"})
+        moment = book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"})
+        for row, cells in enumerate(grid):
+            if row >= SHEET_ROWS:
+                raise JobError(f"A sheet holds {SHEET_ROWS - 1:,} rows. Export to .csv, or narrow it with --status.")
+            for column, value in enumerate(cells):
+                if isinstance(value, bool):
+                    sheet.write_boolean(row, column, value)
+                elif isinstance(value, int | float | Decimal) and abs(float(value)) < EXACT_DIGITS:
+                    sheet.write_number(row, column, float(value))
+                elif isinstance(value, date) and value.year >= 1900:
+                    sheet.write_datetime(row, column, value, moment if isinstance(value, datetime) else day)
+                elif text := _text(value):
+                    _require_fit(text, names[column], row)
+                    _write_text(sheet, row, column, text, None if row else bold)
+
+
+def _require_fit(text: str, name: str, row: int) -> None:
+    if len(text) * 2 > CELL_CHARACTERS and (length := len(text.encode("utf-16-le")) // 2) > CELL_CHARACTERS:
+        raise JobError(
+            f'"{name}" in row {row} has {length:,} characters, and a cell holds {CELL_CHARACTERS:,}. '
+            "Export to .csv or .jsonl, or leave that column out with --columns."
+        )
+
+
+def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> None:
+    if text.startswith("<r>") and text.endswith("</r>"):
+        # xlsxwriter would take this for markup of its own, and write it unescaped.
+        sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])
+    else:
+        sheet.write_string(row, column, text, style)

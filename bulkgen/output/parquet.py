@@ -1,0 +1,146 @@
+"""The Parquet output: its columns, and what it keeps so that it alone is enough to resume."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+from msgspec import Struct
+
+from bulkgen.errors import JobError
+from bulkgen.money.books import Books
+from bulkgen.prompts.request import Recipe
+from bulkgen.text import Json
+
+FORMAT = 1
+STATE = "bulkgen_state"
+GROUP_BYTES = 8 << 20
+MOMENT = pa.timestamp("us", "UTC")
+TOKEN_COLUMNS = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens", "reasoning_tokens")
+
+
+def _texts(*names: str) -> list[tuple[str, Any]]:
+    return [(name, pa.string()) for name in names]
+
+
+COLUMNS = pa.schema(
+    [
+        *_texts("id", "status", "content"),
+        ("stale", pa.bool_()),
+        *_texts("finish_reason", "reasoning", "tool_calls", "error_code", "error_message"),
+        ("http_status", pa.int32()),
+        *_texts("model", "model_requested", "request_id", "completion_id", "billing_source"),
+        *((name, pa.int64()) for name in TOKEN_COLUMNS),
+        ("cost_usd", pa.float64()),
+        ("usage_estimated", pa.bool_()),
+        ("attempts", pa.int32()),
+        ("latency_ms", pa.int64()),
+        ("changed_at", MOMENT),
+        *_texts(STATE),
+    ]
+)
+LEDGER = pa.schema(
+    [
+        *_texts("id"),
+        ("run", pa.int64()),
+        ("started_at", MOMENT),
+        ("latency_ms", pa.int64()),
+        ("http_status", pa.int32()),
+        *_texts("error_code", "request_id", "completion_id", "provider", "model", "model_requested", "billing_source"),
+        *((name, pa.int64()) for name in TOKEN_COLUMNS),
+        ("usage_estimated", pa.bool_()),
+        ("cost_usd", pa.float64()),
+        *_texts("cost_source"),
+    ]
+)
+
+
+class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
+    """The private column. A stored format: add fields only at the end, with defaults."""
+
+    fate: str
+    hash: str | None = None
+    recipe: str | None = None
+    # None where the key is the id.
+    key: str | None = None
+    # What a standing failure was judged by.
+    rules: str | None = None
+    # The request that `content` answers, on a row that has no good answer of its own.
+    content_hash: str | None = None
+    content_recipe: str | None = None
+
+
+class Manifest(Struct):
+    """The output's file metadata."""
+
+    format: int
+    publication: str
+    # Both are relative to the output's folder.
+    input: str
+    journal: str
+    has_ids: bool
+    books: Books
+    recipes: dict[str, Recipe]
+    # Input column to output column.
+    carried: dict[str, str]
+    # What the last run was given and found, as `Journal.recall` has it.
+    memory: Json
+
+
+def read_manifest(path: Path) -> Manifest | None:
+    """None for anything that bulkgen did not write."""
+    try:
+        schema = pq.read_schema(path)
+    except (pa.ArrowException, OSError):
+        return None
+    # Tools that edit a Parquet file often keep its metadata, so the columns count too.
+    if (stored := (schema.metadata or {}).get(b"bulkgen")) is None or not set(COLUMNS.names) <= set(schema.names):
+        return None
+    if msgspec.json.decode(stored)["format"] > FORMAT:
+        raise JobError(f"{path} was written by a newer bulkgen. Upgrade bulkgen to use it.")
+    return msgspec.json.decode(stored, type=Manifest)
+
+
+def free_names(names: Iterable[str], taken: Iterable[str], prefix: str) -> dict[str, str]:
+    """A name for each that clashes with nothing. Names that were free keep theirs."""
+    names, taken = list(names), set(taken)
+    used, chosen = taken | set(names), {}
+    for name in names:
+        chosen[name] = name
+        while name in taken and chosen[name] in used:
+            chosen[name] = prefix + chosen[name]
+        used.add(chosen[name])
+    return chosen
+
+
+def table_of(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
+    columns = zip(*rows, strict=True) if rows else [()] * len(schema)
+    arrays = [pa.array(values, field.type) for values, field in zip(columns, schema, strict=True)]
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def write_parquet(path: Path, schema: Any, tables: Iterable[Any]) -> None:
+    few_values = ["status", "finish_reason", "error_code", "model", "model_requested", "billing_source", "provider"]
+    options = {"use_dictionary": few_values, "write_statistics": ["id", "status", "changed_at"]}
+    with pq.ParquetWriter(path, schema, compression="zstd", **options) as writer:
+        group, size = [], 0
+        for table in tables:
+            group.append(table)
+            if (size := size + table.nbytes) >= GROUP_BYTES:
+                writer.write_table(pa.concat_tables(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.concat_tables(group))
+
+
+def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
+    with pq.ParquetFile(path, pre_buffer=False) as reader:
+        for group in range(reader.num_row_groups):
+            for batch in reader.iter_batches(2000, row_groups=[group], columns=columns, use_threads=False):
+                yield pa.Table.from_batches([batch])
+
+
+def read_schema(path: Path) -> Any:
+    return pq.read_schema(path).remove_metadata()

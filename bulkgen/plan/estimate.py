@@ -1,0 +1,105 @@
+"""What sending the surveyed rows is likely to take, and what that rests on."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from bulkgen.endpoint.pacing.window import OPENING
+from bulkgen.facts.attempt import Attempt
+from bulkgen.journal.journal import Journal
+from bulkgen.journal.listing import recent_answers
+from bulkgen.money.books import total_usage
+from bulkgen.money.prices import Prices, cost_of
+from bulkgen.money.tokens import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, likely_prompt_tokens
+from bulkgen.plan.survey import Survey
+from bulkgen.prompts.request import Request, decode_request, measure
+from bulkgen.providers import profile_for
+from bulkgen.text import count_of
+from bulkgen.wire.chat import wire_body
+from bulkgen.wire.reply import Usage
+
+SAMPLE_ROWS = 500
+
+
+class Estimate(NamedTuple):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cost_usd: float | None = 0.0
+    seconds: float | None = 0.0
+    basis: str = "There is nothing to send."
+
+
+def first_request(survey: Survey) -> Request | None:
+    position = survey.counts.first_to_send
+    return None if position is None else decode_request(survey.spool.body(position))
+
+
+def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estimate:
+    """For the rows that the survey would send, or for `rows` like them."""
+    first, counts, profile = first_request(survey), survey.counts, profile_for(survey.job)
+    rows = counts.to_send if rows is None else rows
+    if first is None or not rows:
+        return Estimate()
+    size = counts.bytes_to_send / counts.to_send
+    sample = [(attempts, own) for attempts, own in recent_answers(journal, SAMPLE_ROWS) if _has_usage(attempts)]
+    same_model = [(attempts, own) for attempts, own in sample if attempts[-1].model_requested == first.model]
+    sample = same_model or sample
+    usages = [total_usage(attempts) for attempts, _ in sample]
+    if sample:
+        # A longer or shorter prompt than before moves the figure; a provider's own additions stay in it.
+        growth = (size - fmean(own or size for _, own in sample)) / BYTES_PER_TOKEN
+        prompt = max(1.0, fmean(usage.prompt_tokens or 0 for usage in usages) + growth)
+        completion = fmean(usage.completion_tokens or 0 for usage in usages)
+        whose = "this job" if same_model else "this job, from another model"
+        basis = f"Tokens rest on {count_of(len(sample), 'earlier answer')} of {whose}."
+    else:
+        body = wire_body(first, [], profile, survey.kit.answer_format(profile))
+        whole, images = measure(body)
+        prompt = likely_prompt_tokens(int(size + whole - len(survey.spool.body(counts.first_to_send or 0))), images)
+        completion = first.max_tokens or ASSUMED_COMPLETION_TOKENS
+        length = "all of max_tokens" if first.max_tokens else f"a guess of {completion} tokens"
+        basis = f"Tokens rest on the prompts' length, and {length} for each answer; `bulkgen preview` measures them."
+    cached = fmean(usage.cached_tokens or 0 for usage in usages) if usages else 0
+    total = Usage(round(prompt * rows), round(completion * rows), None, round(cached * rows))
+    cost, cost_basis = _cost(survey, first, total, usages if same_model else [], int(prompt))
+    latencies = [sum(each.latency_ms or 0 for each in attempts) / 1000 for attempts, _ in same_model]
+    seconds, time_basis = _time(survey, journal, rows, (prompt + completion) * rows, latencies)
+    return Estimate(
+        total.prompt_tokens or 0, total.completion_tokens or 0, cost, seconds, f"{basis} {cost_basis} {time_basis}"
+    )
+
+
+def _has_usage(attempts: list[Attempt]) -> bool:
+    return any(each.usage.completion_tokens is not None and not each.usage_estimated for each in attempts)
+
+
+def _cost(survey: Survey, first: Request, total: Usage, usages: list[Usage], prompt: int) -> tuple[float | None, str]:
+    profile = profile_for(survey.job)
+    price = Prices(survey.job, profile).of(first.model, prompt)
+    paid = [usage for usage in usages if usage.cost_usd is not None and usage.total_tokens]
+    if paid and (profile.reports_cost or not price):
+        per_token = sum(usage.cost_usd or 0 for usage in paid) / sum(usage.total_tokens or 0 for usage in paid)
+        return per_token * (
+            (total.prompt_tokens or 0) + (total.completion_tokens or 0)
+        ), "Cost rests on what those cost."
+    if price:
+        source = "the job's prices" if first.model in survey.job.prices else "the offline price table"
+        return cost_of(total, price), f"Cost rests on {source}."
+    return None, f'The cost is unknown: add [prices."{first.model}"] to the job.'
+
+
+def _time(
+    survey: Survey, journal: Journal, rows: int, tokens: float, latencies: list[float]
+) -> tuple[float | None, str]:
+    job, found = survey.job, (journal.recall("pace") or {}).get("finding", {})
+    in_flight = job.concurrency or max(OPENING, found.get("cap") or found.get("in_flight") or 0)
+    bounds = {
+        "rpm": job.rpm and rows / job.rpm * 60,
+        "tpm": job.tpm and tokens / job.tpm * 60,
+        "the rate limit that the last run found": found.get("per_second") and rows / found["per_second"],
+        f"earlier latency, with {in_flight} in flight": latencies and fmean(latencies) * max(1, rows / in_flight),
+    }
+    known = {name: seconds for name, seconds in bounds.items() if seconds}
+    if not known:
+        return None, "The time depends on the provider's limit."
+    slowest = max(known, key=known.__getitem__)
+    return known[slowest], f"Time rests on {slowest}."

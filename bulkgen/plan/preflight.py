@@ -1,0 +1,50 @@
+"""What is looked at before any request is sent."""
+
+import os
+import re
+from difflib import get_close_matches
+
+from bulkgen.errors import JobError, suggest
+from bulkgen.events import Observer
+from bulkgen.job.chat_fields import CHAT_FIELDS
+from bulkgen.money.prices import Prices
+from bulkgen.plan.survey import Survey
+from bulkgen.providers import Profile
+from bulkgen.text import Json
+
+
+def read_key(profile: Profile) -> str | None:
+    if profile.key_env is None:
+        return None
+    if not re.fullmatch(r"[A-Za-z_]\w{0,63}", profile.key_env):
+        raise JobError("api_key_env must be the name of a variable, such as MY_API_KEY, and not the key itself.")
+    key = os.environ.get(profile.key_env, "").strip()
+    if not key and not profile.key_optional:
+        raise JobError(f"{profile.key_env} is not set. Put your key in it: export {profile.key_env}=…")
+    if not (key.isascii() and key.isprintable()):
+        raise JobError(f"{profile.key_env} holds characters that no key has. Copy the key again.")
+    return key or None
+
+
+def check_job(survey: Survey, profile: Profile, observer: Observer, overrides: Json) -> None:
+    job, scanned = survey.job, survey.scanned
+    models = sorted({overrides["model"]} if "model" in overrides else scanned.models)
+    if job.budget is not None and not profile.reports_cost:
+        prices = Prices(job, profile)
+        for model in (model for model in models if prices.of(model) is None):
+            raise JobError(f'A budget needs prices. Add [prices."{model}"] with input and output, or use token_budget.')
+    for model in (model for model in models if profile.known_models and model not in profile.known_models):
+        hint = suggest(model, profile.known_models)
+        observer.warn(f'"{model}" is not a model that {profile.name} is known to have, so it may serve another. {hint}')
+    used = scanned.fields_used | set(overrides)
+    if dropped := [name for name in profile.drops if name in used]:
+        observer.warn(f"{profile.name} ignores {', '.join(dropped)}.")
+    if job.params.get("n", 1) != 1 or job.forced.get("n", 1) != 1:
+        observer.warn("With n above 1 every choice is paid for, and only the first is kept. Repeat the row instead.")
+    if scanned.prints_no_column and scanned.rows > 1:
+        observer.warn("The prompt prints no column, so every row asks the same. A column is written {{ name }}.")
+    for name in sorted(({*job.params, *job.forced} | set(overrides)) - set(CHAT_FIELDS)):
+        if near := get_close_matches(name.lower(), CHAT_FIELDS, n=1, cutoff=0.85):
+            observer.warn(f'The param "{name}" is sent as it is, and may be ignored. Did you mean "{near[0]}"?')
+    if scanned.overruled:
+        observer.warn(f"Flags replace the {', '.join(sorted(scanned.overruled))} that rows set for themselves.")

@@ -1,0 +1,144 @@
+"""Turns a row into a request, by a template or from the row's own chat fields."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from bulkgen.errors import RowError
+from bulkgen.inputs.cells import plain, printed
+from bulkgen.inputs.columns import Finder, loose
+from bulkgen.job.chat_fields import CHAT_FIELDS, NUMBER_FIELDS
+from bulkgen.prompts.request import Recipe, Request, digest, request_hash, text_of, with_system
+from bulkgen.text import Json, load_json
+
+if TYPE_CHECKING:
+    from bulkgen.prompts.templates import Template
+
+REQUEST_COLUMNS = ("prompt", "system", "messages", "body")
+
+
+def compile_template(key: str, source: str, convert: Callable[[Any], Any], *, is_test: bool = False) -> "Template":
+    from bulkgen.prompts.templates import Template
+
+    return Template(key, source, convert, is_test=is_test)
+
+
+class Renderer:
+    """Renders rows by one recipe. `image_part` turns a rendered image reference into a part of a message."""
+
+    def __init__(self, recipe: Recipe, convert: Callable[[Any], Any], image_part: Callable[[str], Json]) -> None:
+        self._recipe, self._image_part = recipe, image_part
+        self._prompt = None if recipe.prompt is None else compile_template("prompt", recipe.prompt, convert)
+        system = recipe.system or ""
+        self._system = compile_template("system", system, convert) if "{{" in system or "{%" in system else None
+        self._images = [compile_template("images", source, convert) for source in recipe.images]
+        self._own = Finder((*REQUEST_COLUMNS, *CHAT_FIELDS))
+        self._fields: Json = {"model": recipe.model} | recipe.params
+        self._schema_digest = None if recipe.schema is None else digest(recipe.schema)
+        self.templates = [template for template in (self._prompt, self._system, *self._images) if template]
+        self.overruled: set[str] = set()
+        self.fields_used = set(recipe.params) | set(recipe.forced)
+
+    def render(self, row: Json) -> tuple[Request, str]:
+        """The request and its hash. Raises RowError."""
+        system = self._system.render(row) if self._system else self._recipe.system
+        fields = self._fields.copy()
+        messages = [_user_message(self._prompt.render(row))] if self._prompt else self._read_request(row, fields)
+        if system or len(messages) > 1:
+            messages = with_system(messages, before=system)
+        if self._images:
+            self._attach_images(messages, row)
+        fields |= self._recipe.forced
+        if self._recipe.tools:
+            fields["tools"] = [*fields.get("tools", ()), *self._recipe.tools]
+        if not (model := fields.pop("model")):
+            raise RowError("no model is named. Set model in the job, or pass --model")
+        max_tokens = fields.pop("max_tokens", None)
+        request = Request(model, messages, fields, max_tokens)
+        return request, request_hash(request, self._schema_digest)
+
+    def columns_used(self, columns: list[str]) -> list[str]:
+        finders = [template.finder for template in self.templates] + ([] if self._prompt else [self._own])
+        names = {loose(name) for finder in finders for name in finder.found}
+        return [column for column in columns if loose(column) in names]
+
+    def _read_request(self, row: Json, fields: Json) -> list[Json]:
+        """The row's own messages. Its chat fields go into `fields`."""
+        own = {name: row[column] for name, column in self._own.columns(row).items()}
+        if len(own) == 1 and "prompt" in own:
+            return [_user_message(printed(own["prompt"]))]
+        own = {name: value for name, raw in own.items() if (value := plain(raw)) not in (None, "")}
+        body = _parsed(own.pop("body", None))
+        if isinstance(body, dict):
+            own = {name: value for name, value in body.items() if value is not None}
+            own.pop("stream", None)
+            own.pop("stream_options", None)
+        system, prompt, talk = own.pop("system", None), own.pop("prompt", None), own.pop("messages", None)
+        if talk is None and not self._own.found & {"prompt", "messages"}:
+            raise RowError('it has no "prompt" or "messages". To build prompts from columns, set prompt in the job')
+        messages = [_user_message(printed(prompt))] if talk is None else _checked_messages(_parsed(talk))
+        for name, value in own.items():
+            field = "max_tokens" if name == "max_completion_tokens" else name
+            fields[field] = _chat_field(field, value)
+            self.fields_used.add(field)
+            if self._recipe.forced.get(field, fields[field]) != fields[field]:
+                self.overruled.add(field)
+        return messages if system is None else [{"role": "system", "content": printed(system)}, *messages]
+
+    def _attach_images(self, messages: list[Json], row: Json) -> None:
+        references = [reference for template in self._images if (reference := template.render(row).strip())]
+        last = next((message for message in reversed(messages) if message["role"] == "user"), None)
+        if references and last is None:
+            raise RowError("it has no user message to put images in")
+        if references and last:
+            content = last.get("content")
+            parts = content if isinstance(content, list) else [{"type": "text", "text": text_of(content)}]
+            last["content"] = [*parts, *map(self._image_part, references)]
+
+
+def _user_message(prompt: str) -> Json:
+    if not prompt or prompt.isspace():
+        raise RowError("its prompt is blank")
+    return {"role": "user", "content": prompt}
+
+
+def _parsed(value: Any) -> Any:
+    """A table holds structured values as JSON text."""
+    if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
+        try:
+            return plain(load_json(value))
+        except ValueError:
+            return value
+    return value
+
+
+def _checked_messages(talk: Any) -> list[Json]:
+    if not isinstance(talk, list) or not all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in talk):
+        raise RowError('"messages" must be a list of objects that each have a "role"')
+    messages: list[Json] = _without_nulls(talk)
+    spoken = [message.get("content") for message in messages if message["role"] != "system"]
+    if not any(content.strip() if isinstance(content, str) else content for content in spoken):
+        raise RowError("its messages are blank")
+    return messages
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet fills in every key that any row has, which must not make a different request."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _chat_field(name: str, value: Any) -> Any:
+    if name in NUMBER_FIELDS:
+        try:
+            number = value if type(value) is int else plain(float(printed(value).replace(",", ".")))
+        except ValueError:
+            number = None
+        if number is None or (name == "max_tokens" and not (isinstance(number, int) and 0 < number < 2**31)):
+            raise RowError(f'"{name}" must be a {"count" if name == "max_tokens" else "number"}, not {value!r:.40}')
+        return number
+    if name in ("logprobs", "parallel_tool_calls") and isinstance(value, str):
+        return value.lower() == "true"
+    if name == "tools" and not isinstance(_parsed(value), list):
+        raise RowError('"tools" must be a list')
+    return printed(value) if name in ("model", "user") else _without_nulls(_parsed(value))

@@ -1,0 +1,80 @@
+"""The provider-neutral request, its identity, and its form on the wire."""
+
+from hashlib import blake2b
+
+import msgspec
+from msgspec import Struct
+
+from bulkgen.text import Json, encode_json, json_text
+
+_canonical = msgspec.json.Encoder(order="sorted").encode
+
+
+class Request(Struct, array_like=True, omit_defaults=True, gc=False):
+    model: str
+    messages: list[Json]
+    params: Json
+    max_tokens: int | None = None
+
+
+class Recipe(Struct, omit_defaults=True):
+    """All that a job puts into a request. It is stored, so that rows can be rendered as an earlier job would."""
+
+    model: str | None = None
+    system: str | None = None
+    prompt: str | None = None
+    params: Json = {}
+    forced: Json = {}
+    tools: list[Json] = []
+    schema: Json | None = None
+    images: list[str] = []
+
+    @property
+    def name(self) -> str:
+        return digest(self)[:12]
+
+
+decode_request = msgspec.json.Decoder(Request).decode
+
+
+def digest(value: object) -> str:
+    return blake2b(_canonical(value), digest_size=16).hexdigest()
+
+
+def request_hash(request: Request, schema_digest: str | None) -> str:
+    """What an answer belongs to. This is a stored format: a change would buy every answer again."""
+    return digest((request.model, request.messages, request.params, schema_digest))
+
+
+def with_fields(request: Request, fields: Json) -> Request:
+    """The request with some of its chat fields replaced."""
+    params = request.params | fields
+    model, max_tokens = params.pop("model", request.model), params.pop("max_tokens", request.max_tokens)
+    return Request(model, request.messages, params, max_tokens)
+
+
+def with_system(messages: list[Json], before: str | None = None, after: str | None = None) -> list[Json]:
+    """Gather all system text into one message, placed first."""
+    own = [text_of(message.get("content")) for message in messages if message["role"] == "system"]
+    rest = [message for message in messages if message["role"] != "system"]
+    text = "\n\n".join(part for part in (before, *own, after) if part and not part.isspace())
+    return [{"role": "system", "content": text}, *rest] if text else rest
+
+
+def text_of(content: object) -> str:
+    """The text in a message's content, which may be a list of parts."""
+    if isinstance(content, list):
+        texts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        return "".join(text for text in texts if isinstance(text, str))
+    return content if isinstance(content, str) else "" if content is None else json_text(content)
+
+
+def measure(body: Json) -> tuple[int, int]:
+    """The bytes of a body's text, and its number of images, which are billed by neither bytes nor URL."""
+    size, images = len(encode_json(body)), 0
+    for message in body["messages"]:
+        if isinstance(content := message.get("content"), list):
+            pictures = [part for part in content if isinstance(part, dict) and "image_url" in part]
+            images += len(pictures)
+            size -= sum(len(encode_json(picture)) for picture in pictures)
+    return size, images

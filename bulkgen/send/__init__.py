@@ -1,0 +1,1 @@
+"""Sending requests, and acting on what comes back."""

@@ -1,0 +1,140 @@
+"""Makes each attempt's record, before it is sent and after, and keeps the books and the budget by it."""
+
+import time
+
+from msgspec import structs
+
+from bulkgen.facts.attempt import Attempt
+from bulkgen.job.settings import Job
+from bulkgen.journal.recorder import Recorder
+from bulkgen.money.books import Books
+from bulkgen.money.budget import Budget, Reservation
+from bulkgen.money.prices import Prices, cost_of
+from bulkgen.money.tokens import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, likely_prompt_tokens, worst_prompt_tokens
+from bulkgen.providers import Profile
+from bulkgen.send.ticket import Ticket
+from bulkgen.wire.reply import Reply, Usage
+
+SMOOTHING = 0.1
+
+
+class Accounts:
+    def __init__(self, job: Job, profile: Profile, recorder: Recorder, earlier: Books) -> None:
+        self.books = Books()
+        self.budget: Budget | None = None
+        if job.budget is not None or job.token_budget is not None:
+            self.budget = Budget(job, earlier, self.books, time.time(), provider_sets_cost=profile.reports_cost)
+        self._recorder, self._prices = recorder, Prices(job, profile)
+        self._completion_tokens: float | None = None
+        self._usd_per_token: float | None = None
+        if earlier.cost_usd and profile.reports_cost:
+            self._usd_per_token = earlier.cost_usd / max(1, earlier.prompt_tokens + earlier.completion_tokens)
+
+    def likely_usage(self, ticket: Ticket) -> Usage:
+        prompt, most = likely_prompt_tokens(ticket.size, ticket.images), ticket.request.max_tokens
+        completion = round(self._completion_tokens or ASSUMED_COMPLETION_TOKENS)
+        completion = min(completion, most) if most else completion
+        return Usage(prompt, completion, prompt + completion)
+
+    def reservation(self, ticket: Ticket) -> Reservation | None:
+        if self.budget is None:
+            return None
+        request, prompt = ticket.request, worst_prompt_tokens(ticket.size, ticket.images)
+        choices = request.params.get("n")
+        most = request.max_tokens and request.max_tokens * (choices if isinstance(choices, int) else 1)
+        return self.budget.reservation(prompt, most, self._prices.of(request.model, prompt))
+
+    def open(self, ticket: Ticket, likely: Usage, reservation: Reservation | None, now: float) -> Attempt:
+        """Record the attempt as an interrupted one, which is what it is if we never hear of it again."""
+        recorder, model = self._recorder, ticket.request.model
+        attempt = Attempt(recorder.next_attempt, recorder.run, ticket.id, now, model, likely, "interrupted", True)
+        if self._prices.any or self._usd_per_token:
+            self._price(attempt, None, fell_back=False)
+        if self.budget and reservation:
+            self.budget.reserve(reservation)
+            attempt.held_usd, attempt.held_tokens = reservation.usd, reservation.tokens
+        recorder.opened(ticket.number, attempt)
+        return attempt
+
+    def close(self, ticket: Ticket, opening: Attempt, reply: Reply, *, fell_back: bool) -> Attempt:
+        fault, usage = reply.fault, reply.usage
+        attempt = Attempt(
+            opening.number,
+            opening.run,
+            opening.row_id,
+            opening.started_at,
+            opening.model_requested,
+            usage or Usage(),
+            latency_ms=round(reply.latency_s * 1000),
+            http_status=reply.http_status,
+            request_id=reply.request_id,
+            completion_id=reply.completion_id,
+            model=reply.model,
+            billing_source=reply.billing_source,
+            finish_reason=reply.finish_reason,
+            text=reply.text,
+            reasoning=reply.reasoning,
+            message=reply.message,
+            talk=ticket.talk,
+        )
+        if fault:
+            attempt.error_code, attempt.error_message = fault.code, fault.message
+        if usage:
+            self._learn(usage)
+        elif reply.maybe_billed:
+            attempt.usage, attempt.usage_estimated = _guessed(opening.usage, reply), True
+        if attempt.usage.cost_usd is not None:
+            attempt.cost_source = "provider"
+        elif self._prices.any or self._usd_per_token:
+            self._price(attempt, reply.model, fell_back=fell_back)
+        if self.budget:
+            self._settle(self.budget, ticket, opening, attempt, reply)
+        self.books.record(attempt)
+        return attempt
+
+    def _learn(self, usage: Usage) -> None:
+        if completion := usage.completion_tokens:
+            known = self._completion_tokens or completion
+            self._completion_tokens = known + (completion - known) * SMOOTHING
+        if usage.cost_usd and usage.total_tokens:
+            self._usd_per_token = usage.cost_usd / usage.total_tokens
+
+    def _price(self, attempt: Attempt, served: str | None, *, fell_back: bool) -> None:
+        usage = attempt.usage
+        price = self._prices.of_reply(
+            attempt.model_requested or "", served, usage.prompt_tokens or 0, fell_back=fell_back
+        )
+        if price:
+            usage.cost_usd = cost_of(usage, price)
+        elif attempt.usage_estimated and self._usd_per_token:
+            usage.cost_usd = self._usd_per_token * (usage.total_tokens or 0)
+        attempt.cost_source = None if usage.cost_usd is None else "prices"
+
+    def _settle(self, budget: Budget, ticket: Ticket, opening: Attempt, attempt: Attempt, reply: Reply) -> None:
+        """Where the provider did not say what it billed, the budget keeps the reservation, or more if more was seen."""
+        usage = attempt.usage
+        unforeseen = (usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images)
+        budget.release(Reservation(opening.held_usd, opening.held_tokens), unforeseen)
+        if reply.fault and not (reply.usage or reply.maybe_billed):
+            return
+        if attempt.usage_estimated or usage.cost_usd is None or usage.total_tokens is None:
+            guess = structs.replace(attempt, usage=_guessed(opening.usage, reply), usage_estimated=True)
+            self._price(guess, None, fell_back=False)
+            if attempt.usage_estimated or usage.total_tokens is None:
+                attempt.held_tokens = max(opening.held_tokens, guess.usage.total_tokens or 0)
+            if attempt.usage_estimated or usage.cost_usd is None:
+                attempt.held_usd = max(opening.held_usd, guess.usage.cost_usd or 0)
+                if guess.usage.cost_usd is None and not attempt.held_usd:
+                    budget.billed_unknown_cost()
+
+
+def _guessed(likely: Usage, reply: Reply) -> Usage:
+    """A broken reply is billed for what was written, of which we may have seen only the start."""
+    seen = len(reply.text or "") + len(reply.reasoning or "")
+    completion = (
+        seen // BYTES_PER_TOKEN + 1
+        if reply.finish_reason
+        else max(seen // BYTES_PER_TOKEN, likely.completion_tokens or 0)
+    )
+    total = (likely.prompt_tokens or 0) + completion
+    return structs.replace(likely, completion_tokens=completion, total_tokens=total, cost_usd=None)

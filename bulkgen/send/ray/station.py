@@ -1,0 +1,100 @@
+"""What runs on a Ray actor: a local worker, fed and emptied in chunks."""
+
+import asyncio
+import gc
+import os
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bulkgen.answers.kit import Kit
+from bulkgen.errors import BulkgenError, JobError
+from bulkgen.job.settings import Job
+from bulkgen.job.values import split_reference
+from bulkgen.providers import Profile
+from bulkgen.send.worker import MOST_IN_FLIGHT, LocalWorker, room_for_sockets
+
+MAX_LUGGAGE_BYTES = 20 << 20
+# A number, the name of a worker's method, and its arguments.
+Order = tuple[int, str, tuple[Any, ...]]
+
+
+class Luggage(NamedTuple):
+    """A job with the files that it needs on another machine, by their absolute paths here."""
+
+    job: Job
+    files: dict[str, bytes]
+    working_folder: Path
+
+    @classmethod
+    def of(cls, job: Job) -> "Luggage":
+        job = _moved(job, None)
+        folders = {split_reference(reference)[0].parent for reference in (*job.tools, *filter(None, [job.check]))}
+        packages = [marker.parent for folder in folders for marker in folder.glob("*/__init__.py")]
+        paths = [path for folder in folders for path in folder.glob("*.py")]
+        paths += [path for package in packages for path in package.rglob("*.py")]
+        paths += [Path(job.schema)] if job.schema else []
+        if sum(path.stat().st_size for path in paths) > MAX_LUGGAGE_BYTES:
+            raise JobError(
+                f"The Python files beside the job's tools exceed {MAX_LUGGAGE_BYTES >> 20} MB. Move the tools."
+            )
+        return cls(job, {str(path): path.read_bytes() for path in paths}, Path.cwd())
+
+    def unpack(self, folder: Path) -> Job:
+        """A node that has the very same files uses them in place, where the data beside them is too."""
+        if all(Path(name).is_file() and Path(name).read_bytes() == data for name, data in self.files.items()):
+            return self.job
+        for name, data in self.files.items():
+            path = _under(Path(name), folder)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        return _moved(self.job, folder)
+
+
+def _under(path: Path, folder: Path | None) -> Path:
+    return path.resolve() if folder is None else folder / path.relative_to(path.anchor)
+
+
+def _moved(job: Job, folder: Path | None) -> Job:
+    def function(reference: str) -> str:
+        file, name = split_reference(reference)
+        return f"{_under(file, folder)}:{name}"
+
+    schema = job.schema and str(_under(Path(job.schema), folder))
+    return replace(job, tools=tuple(map(function, job.tools)), check=job.check and function(job.check), schema=schema)
+
+
+class Station:
+    async def start(self, luggage: Luggage, profile: Profile, key: str | None) -> BulkgenError | None:
+        """Errors cross as values, so that Ray has nothing to log."""
+        gc.set_threshold(100_000, 20, 100)  # the process is ours alone
+        room_for_sockets(luggage.job.concurrency or MOST_IN_FLIGHT)
+        self._folder = tempfile.TemporaryDirectory(prefix="bulkgen-")
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._finished: list[tuple[int, Any]] = []
+        with suppress(OSError):  # where the node has it, tools find files by relative paths as on the driver
+            os.chdir(luggage.working_folder)
+        try:
+            job = luggage.unpack(Path(self._folder.name))
+            self._worker = LocalWorker(profile, key, job.timeout, Kit(job, None))
+        except BulkgenError as error:
+            return error
+        return None
+
+    async def exchange(self, orders: list[Order]) -> list[tuple[int, Any]]:
+        """Take new work, and hand over whatever has finished, without waiting for the rest."""
+        for order in orders:
+            task = asyncio.create_task(self._carry_out(*order))
+            self._tasks.add(task)
+            task.add_done_callback(self._tasks.discard)
+        finished, self._finished = self._finished, []
+        return finished
+
+    async def _carry_out(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            result = await getattr(self._worker, method)(*arguments)
+        except Exception as error:  # noqa: BLE001  (the driver raises it)
+            result = error
+        self._finished.append((number, result))

@@ -1,0 +1,74 @@
+"""Why a run stops early, in words that give the way out."""
+
+from typing import NamedTuple
+
+from bulkgen.job.settings import Job
+from bulkgen.money.budget import Budget
+from bulkgen.providers import Profile
+from bulkgen.text import dollars, shorten
+from bulkgen.wire.reply import Fault, Reply
+
+
+class Stop(NamedTuple):
+    reason: str
+    message: str
+
+
+class Obstacle(NamedTuple):
+    """What must pass before anything more is sent, and the stop if it outlasts the job's patience."""
+
+    name: str
+    stop: Stop
+
+
+SIGNAL = Stop("signal", "Stopped on request. Run the same command to go on.")
+DEADLINE = Stop("deadline", "The deadline came. Run the same command to go on.")
+NO_LEASE = Stop("outage", "The output's lease could not be renewed. Check the storage, and run again.")
+# These say only that rows are left, so they mean nothing once none is.
+ONLY_IF_ROWS_ARE_LEFT = ("deadline", "budget", "quota", "outage")
+
+
+def for_fault(reason: str, fault: Fault, profile: Profile) -> Stop:
+    key = f"Check the key in {profile.key_env}." if profile.key_env else "Name the key's variable with api_key_env."
+    advice = {
+        "auth": f"The provider refused the key. {key}",
+        "credit": "The account is out of credit. Top it up, and run again.",
+        "model": "The provider will not serve this model. Check model.",
+        "endpoint": "That address does not serve chat completions. Check base_url, which often ends in /v1.",
+        "quota": "The provider's quota is used up for now. Run again later.",
+        "outage": "The provider is not answering. Check base_url, or run again later.",
+        "all_failing": f"Every row so far failed as {fault.code}. Mend the job, and run again.",
+    }
+    return Stop(reason, f"{advice[reason]} ({fault.code}: {shorten(fault.message, 300)})")
+
+
+def for_too_dear(ids: list[str]) -> Stop:
+    rows = f"row {ids[0]}" + f" and {len(ids) - 1} more" * (len(ids) > 1)
+    return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or lower max_tokens.")
+
+
+def for_budget(job: Job, budget: Budget, now: float) -> Stop:
+    if budget.is_blind:
+        return Stop("budget", "Replies do not say what they cost, so no budget can be held. Add prices to the job.")
+    usd, tokens = budget.spent(now)
+    used = [f"{dollars(usd)} of {dollars(job.budget)}"] if job.budget is not None else []
+    used += [f"{tokens:,} of {job.token_budget:,} tokens"] if job.token_budget is not None else []
+    later = "run again" if job.budget_per == "run" else f"run again next {job.budget_per} (UTC)"
+    spent = f"{' and '.join(used)} used this {job.budget_per}"
+    return Stop("budget", f"The budget cannot cover the next request: {spent}. Raise it, or {later}.")
+
+
+def for_fallback(requested: str, served: str | None) -> Stop:
+    other = f'"{served}"' if served and served != requested else "another model"
+    return Stop("model", f'The provider served {other} in place of "{requested}". Mend model, or set allow_fallback.')
+
+
+def for_billing_source(wanted: str, found: str) -> Stop:
+    return Stop("billing_source", f'Requests are now billed to "{found}", and billing_source allows only "{wanted}".')
+
+
+def fell_back(profile: Profile, requested: str, reply: Reply) -> bool:
+    if reply.downgraded:
+        return True
+    unknown = profile.known_models and requested not in profile.known_models
+    return bool(unknown and reply.model and reply.model.casefold() != requested.casefold())

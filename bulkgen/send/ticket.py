@@ -1,0 +1,51 @@
+"""A row on its way to an answer."""
+
+from msgspec import Struct
+
+from bulkgen.endpoint.health import Streak
+from bulkgen.facts.attempt import Attempt, Talk
+from bulkgen.prompts.request import Request
+from bulkgen.wire.reply import Fault
+
+
+class Ticket(Struct, gc=False):
+    number: int
+    id: str
+    request: Request
+    # The job's own, which a retry may override in `request`. Failures are filed under this one.
+    max_tokens: int | None
+    # The pickled input row, for a check.
+    row: bytes | None
+    has_failed: bool
+    # It has a good answer, which a failure must not disturb.
+    renews: bool = False
+    # A retry with other fields is trying to get round a standing failure, which a passing fault does not lift.
+    failure_stands: bool = False
+    talk: Talk | None = None
+    # A reply that is paid for and not yet acted on.
+    reply: Attempt | None = None
+    body: bytes = b""
+    # The body's bytes of text, and its images.
+    size: int = 0
+    images: int = 0
+    throttles: int = 0
+    losses: int = 0
+    fault: Fault | None = None
+    streak: Streak | None = None
+    _settled_faults: int = 0
+    _faults_in_streak: int = 0
+
+    @property
+    def faults(self) -> int:
+        """Attempts used up. Those lost to an outage do not count."""
+        return self._settled_faults + (0 if self.streak and self.streak.is_outage else self._faults_in_streak)
+
+    def faulted(self, fault: Fault, streak: Streak) -> None:
+        if streak is not self.streak:
+            self._settled_faults, self._faults_in_streak, self.streak = self.faults, 0, streak
+        self._faults_in_streak += 1
+        self.fault, self.has_failed = fault, True
+
+    def continue_with(self, talk: Talk) -> None:
+        self.talk, self.reply, self.fault, self.streak = talk, None, None, None
+        self._settled_faults = self._faults_in_streak = self.throttles = 0

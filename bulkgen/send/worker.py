@@ -1,0 +1,52 @@
+"""The seam between deciding and doing. Plain values cross it, so the work can be done here or elsewhere."""
+
+import sys
+from contextlib import suppress
+from typing import Protocol
+
+from bulkgen.answers.kit import Kit, Verdict
+from bulkgen.providers import Profile
+from bulkgen.send.stops import Obstacle
+from bulkgen.text import Json
+from bulkgen.wire.http import Client
+from bulkgen.wire.reply import Reply
+
+MOST_IN_FLIGHT = 2048
+SPARE_FILES = 48
+
+
+class Worker(Protocol):
+    async def send(self, body: bytes) -> Reply: ...
+
+    async def call_tool(self, function: Json) -> str: ...
+
+    async def examine(self, row: bytes | None, text: str) -> Verdict: ...
+
+    def obstacle(self) -> Obstacle | None: ...
+
+
+class LocalWorker:
+    def __init__(self, profile: Profile, key: str | None, timeout_s: float, kit: Kit) -> None:
+        client = Client(profile, key, timeout_s)
+        self.send, self.close = client.send, client.close
+        self.call_tool, self.examine = kit.toolbox.call, kit.examine
+
+    def obstacle(self) -> None:
+        return None
+
+
+def room_for_sockets(wanted: int) -> int:
+    """Raise the limit on open files as far as is needed and allowed, since cron's is low."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 2 * wanted + SPARE_FILES
+    if soft == resource.RLIM_INFINITY or soft >= needed:
+        return wanted
+    with suppress(ValueError, OSError):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else min(needed, hard), hard)
+        )
+    return max(1, min(wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES))

@@ -1,0 +1,1 @@
+"""Where files live, locally or on S3, and who may write them."""

@@ -1,0 +1,109 @@
+"""A lock on object storage, made of conditional writes.
+
+The holder rewrites the lease several times in each term. A rival takes it over only after seeing it unchanged for
+a whole term, so no two clocks are compared. A holder that cannot renew pauses sooner than that, and a later
+renewal, being conditional, proves that nobody took over in between.
+"""
+
+import json
+import threading
+import time
+import uuid
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+
+from bulkgen.errors import JobError, LockedError
+from bulkgen.storage.background import WhileWaiting
+
+RENEWALS_PER_TERM = 6
+SAFE_SHARE_OF_TERM = 0.75
+# S3 refuses a client whose clock is out by more, so a lease that looks this much overdue is overdue.
+MOST_SKEW = timedelta(minutes=15)
+POLL_S = 0.5
+CONFLICT = (AlreadyExistsError, PreconditionError)
+
+
+class Lease:
+    def __init__(self, store: Any, key: str, output: str, term_s: float) -> None:
+        self._store, self._key, self._output, self._term_s = store, key, output, term_s
+        self._holder = uuid.uuid4().hex
+        self._version: Any = "create"
+        self._writes = 0
+        self._valid_until = 0.0
+        self._lost = False
+        self._writing = threading.Lock()
+        self._released = threading.Event()
+
+    def acquire(self, while_waiting: WhileWaiting) -> None:
+        taken = LockedError(f"Another run holds {self._output}. Wait for it to end.")
+        if found := self._read():
+            lease, meta = found
+            overdue = datetime.now(UTC) - meta["last_modified"] > MOST_SKEW + timedelta(seconds=lease["term_s"])
+            expires_at = time.monotonic() + (0 if overdue else lease["term_s"])
+            while time.monotonic() < expires_at:
+                while_waiting()
+                time.sleep(POLL_S)
+                if self._store.head(self._key)["e_tag"] != meta["e_tag"]:
+                    raise taken
+            self._version = {"e_tag": meta["e_tag"]}
+        if not self._write(self._term_s):
+            raise taken
+        threading.Thread(target=self._keep, daemon=True, name="bulkgen-lease").start()
+
+    def has_lapsed(self) -> bool:
+        if self._lost:
+            raise LockedError(f"This run lost its lease on {self._output}, so it stopped and published nothing more.")
+        return time.monotonic() >= self._valid_until
+
+    def renew(self) -> None:
+        with self._writing:
+            self._lost = self._lost or not self._write(self._term_s)
+
+    def seems_held(self) -> bool:
+        """This does compare clocks, and so is only for telling people."""
+        found = self._read()
+        return bool(
+            found and found[0]["term_s"] > max(0, (datetime.now(UTC) - found[1]["last_modified"]).total_seconds())
+        )
+
+    def release(self) -> None:
+        """A delete cannot be conditional, so the lease is left with a term of zero."""
+        self._released.set()
+        with self._writing, suppress(BaseError, OSError):
+            self._lost = True
+            self._write(0)
+
+    def _keep(self) -> None:
+        while not self._released.wait(self._term_s / RENEWALS_PER_TERM):
+            with suppress(BaseError, OSError):  # `has_lapsed` notices if this goes on for too long
+                self.renew()
+
+    def _read(self) -> tuple[dict[str, Any], Any] | None:
+        try:
+            result = self._store.get(self._key)
+        except FileNotFoundError:
+            return None
+        meta = result.meta
+        with suppress(ValueError, TypeError, KeyError):
+            lease = json.loads(bytes(result.bytes()))
+            return {"holder": lease["holder"], "term_s": float(lease["term_s"])}, meta
+        raise JobError(f"{self._output}.lease is not a lease of bulkgen, and is left alone. Move it, or set output.")
+
+    def _write(self, term_s: float) -> bool:
+        """False if another has written the lease since we did."""
+        started, self._writes = time.monotonic(), self._writes + 1
+        content = json.dumps({"holder": self._holder, "write": self._writes, "term_s": term_s}).encode()
+        try:
+            e_tag = self._store.put(self._key, content, mode=self._version)["e_tag"]
+        except CONFLICT:
+            found = self._read()
+            if not found or found[0]["holder"] != self._holder:
+                return False
+            # The rival was our own earlier write, whose reply was lost.
+            self._version = {"e_tag": found[1]["e_tag"]}
+            return self._write(term_s)
+        self._version, self._valid_until = {"e_tag": e_tag}, started + term_s * SAFE_SHARE_OF_TERM
+        return True

@@ -1,1 +1,0 @@
-"""What bulkgen keeps: the journal, the output, exports and the lock."""

@@ -1,0 +1,230 @@
+"""Builds one reply out of a JSON body, or out of a stream's chunks."""
+
+import json
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from bulkgen.prompts.request import text_of
+from bulkgen.text import Json, load_json, mend, mend_all, shorten
+from bulkgen.wire.errors import sort_answer
+from bulkgen.wire.reply import Fault, FaultKind, Reply, Usage
+from bulkgen.wire.tool_calls import ToolCalls
+
+MOST_TOKENS = 10**12
+
+
+class Message(Struct, gc=False):
+    content: Any = None
+    reasoning_content: Any = None
+    reasoning: Any = None
+    refusal: Any = None
+    tool_calls: list[Json] | None = None
+
+
+class Choice(Struct, gc=False):
+    index: int | None = 0
+    delta: Message | None = None
+    message: Message | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class Chunk(Struct, gc=False):
+    id: Any = None
+    model: Any = None
+    choices: list[Choice] | None = None
+    usage: Any = None
+    error: Any = None
+
+
+class PlainDelta(Struct, gc=False):
+    content: str
+    reasoning_content: None = None
+    reasoning: None = None
+    refusal: None = None
+    tool_calls: None = None
+
+
+class PlainChoice(Struct, gc=False):
+    delta: PlainDelta
+    index: Literal[0] = 0
+    finish_reason: None = None
+    error: None = None
+
+
+class PlainChunk(Struct, gc=False):
+    """A chunk that holds text and nothing else, as nearly all do. Its decoder refuses any other."""
+
+    choices: tuple[PlainChoice]
+    usage: None = None
+    error: None = None
+
+
+_decode_chunk = msgspec.json.Decoder(Chunk).decode
+_decode_plain = msgspec.json.Decoder(PlainChunk).decode
+UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
+
+
+class Assembler:
+    """Takes payloads in order. It never raises: what it cannot read becomes a fault."""
+
+    def __init__(self, *, streamed: bool) -> None:
+        self._streamed = streamed
+        self.ended = False
+        self.error: Any = None
+        self._done = False
+        self._garbled: bytes | None = None
+        self._loose = False
+        self._id = self._model = self._usage = None
+        self._finish_reason: str | None = None
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._reasoning_field: str | None = None
+        self._refusal: list[str] = []
+        self._calls: ToolCalls | None = None
+        self._message: Json | None = None
+
+    def add(self, payloads: list[bytes]) -> None:
+        add_text, rest = self._text.append, iter(payloads)
+        while not self.ended:
+            try:
+                for payload in rest:
+                    if self._id is None or self._model is None:
+                        break
+                    add_text(_decode_plain(payload).choices[0].delta.content)
+                else:
+                    return
+            except UNREADABLE:
+                pass
+            self._add_any(payload)
+
+    def _add_any(self, payload: bytes) -> None:
+        try:
+            chunk = None if payload == b"[DONE]" else _decode_chunk(payload)
+        except UNREADABLE:
+            chunk = None
+        if (chunk := chunk or self._read_loosely(payload)) is None:
+            return
+        self._id, self._model = chunk.id or self._id, chunk.model or self._model
+        if chunk.usage:
+            self._usage = chunk.usage
+        if chunk.error:
+            self.error, self.ended = read_json(payload), True
+        for choice in chunk.choices or ():
+            if not choice.index:
+                self._add_choice(choice, payload)
+
+    def _add_choice(self, choice: Choice, payload: bytes) -> None:
+        if part := (choice.delta or choice.message) if self._streamed else (choice.message or choice.delta):
+            if type(part.content) is str:
+                self._text.append(part.content)
+            elif part.content:
+                self._add_parts(part.content)
+            if part.tool_calls or part.reasoning_content or part.reasoning or part.refusal:
+                self._add_extras(part, None if part is choice.delta else payload)
+        if choice.finish_reason:
+            self._finish_reason = choice.finish_reason
+        if choice.error:
+            self.error, self.ended = {"error": mend_all(choice.error)}, True
+
+    def _read_loosely(self, payload: bytes) -> Chunk | None:
+        """For the end mark, and for what the strict decoder refuses: NaN, bad bytes, half a surrogate pair."""
+        text = payload.decode("utf-8-sig", "replace").strip()
+        if text == "[DONE]":
+            self._done = self.ended = True
+        elif text:
+            try:
+                self._loose, parsed = True, json.loads(text)
+                mend_all(parsed)  # refuses here, not later, what is nested too deeply
+                return msgspec.convert(parsed[0] if isinstance(parsed, list) and parsed else parsed, Chunk)
+            except (ValueError, msgspec.ValidationError, RecursionError):
+                self._garbled, self.ended = payload, True
+        return None
+
+    def _add_parts(self, content: Any) -> None:
+        for part in content if isinstance(content, list) else [content]:
+            if isinstance(part, dict) and part.get("type") == "thinking":
+                self._reasoning.append(text_of(mend_all(part.get("thinking"))))
+            else:
+                self._text.append(text_of([part]))
+
+    def _add_extras(self, part: Message, whole: bytes | None) -> None:
+        if isinstance(reasoning := part.reasoning_content or part.reasoning, str):
+            self._reasoning.append(reasoning)
+            self._reasoning_field = "reasoning_content" if part.reasoning_content else "reasoning"
+        if isinstance(part.refusal, str):
+            self._refusal.append(part.refusal)
+        if part.tool_calls:
+            self._calls = self._calls or ToolCalls()
+            self._calls.add(part.tool_calls, in_pieces=whole is None)
+            if whole is not None and isinstance(body := read_json(whole), dict):
+                self._message = next(c["message"] for c in body["choices"] if not c.get("index") and c.get("message"))
+
+    @property
+    def complete(self) -> bool:
+        return self._done or self._finish_reason is not None
+
+    def fill(self, reply: Reply) -> None:
+        """Put what was read into the reply, with any fault but an error object, which needs the headers to sort."""
+        text, reasoning, refusal = "".join(self._text), "".join(self._reasoning), "".join(self._refusal)
+        reply.finish_reason, streamed = self._finish_reason, self._streamed
+        if self._loose:
+            text, reasoning, refusal = mend(text), mend(reasoning), mend(refusal)
+            reply.finish_reason = mend_all(self._finish_reason)
+        reply.text, reply.reasoning = text or None, reasoning or None
+        reply.completion_id, reply.model = _label(self._id), _label(self._model)
+        reply.usage = _usage(self._usage) if isinstance(self._usage, dict) else None
+        if self._calls:
+            # Some providers need their reasoning back with the calls that it led to.
+            thought = {self._reasoning_field: reasoning} if self._reasoning_field else {}
+            streamed_message = {"role": "assistant", "content": text, **thought, "tool_calls": self._calls.whole()}
+            reply.message = self._message or streamed_message
+        if self._garbled is not None and not (streamed and self._finish_reason):
+            start = shorten(self._garbled.decode(errors="replace"), 200)
+            reply.fault = Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is not a chat completion: {start}")
+        elif streamed and not self.complete:
+            reply.fault = Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
+        elif (
+            not streamed and self._id is self._usage is self._finish_reason is None and not (self._text or self._calls)
+        ):
+            reply.fault = Fault(FaultKind.TRANSIENT, "bad_response", "The reply is blank, or is not a chat completion.")
+        else:
+            reply.fault = sort_answer(reply.finish_reason, refusal, bool(self._calls or (text and not text.isspace())))
+
+
+def read_json(body: bytes) -> Any:
+    """The body's JSON, or its text when it has none."""
+    text = body.decode("utf-8-sig", "replace")
+    try:
+        return load_json(text)
+    except ValueError:
+        return text
+
+
+def _label(value: object) -> str | None:
+    return mend(str(value))[:500] if isinstance(value, str | int) else None
+
+
+def _count(value: Any) -> int | None:
+    return int(value) if type(value) in (int, float) and 0 <= value < MOST_TOKENS else None
+
+
+def _detail(usage: Json, group: str, name: str) -> int | None:
+    details = usage.get(group)
+    nested = details.get(name) if isinstance(details, dict) else None
+    return _count(usage.get(name) if nested is None else nested)
+
+
+def _usage(usage: Json) -> Usage | None:
+    prompt, completion = _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens"))
+    total, cost = _count(usage.get("total_tokens")), usage.get("cost")
+    if total is None and prompt is not None and completion is not None:
+        total = prompt + completion
+    cost_usd = float(cost) if isinstance(cost, int | float) and 0 <= cost < MOST_TOKENS else None
+    if prompt is completion is total is None and cost_usd is None:
+        return None
+    cached = _detail(usage, "prompt_tokens_details", "cached_tokens")
+    reasoning = _detail(usage, "completion_tokens_details", "reasoning_tokens")
+    return Usage(prompt, completion, total, cached, reasoning, cost_usd)

@@ -1,0 +1,62 @@
+"""What came of sending one request, in terms that no provider owns."""
+
+from enum import Enum
+
+from msgspec import Struct
+
+from bulkgen.text import Json
+
+
+class FaultKind(Enum):
+    THROTTLE = "throttle"
+    TRANSIENT = "transient"
+    UNREACHABLE = "unreachable"
+    ROW_FAILURE = "row_failure"
+    JOB_FAILURE = "job_failure"
+
+
+class Fault(Struct, frozen=True, gc=False):
+    kind: FaultKind
+    code: str
+    message: str
+    stop: str | None = None
+
+
+class Usage(Struct, array_like=True, omit_defaults=True, gc=False):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost_usd: float | None = None
+
+
+class Allowance(Struct, array_like=True, gc=False):
+    """One family of a provider's limit headers."""
+
+    limit: float | None
+    remaining: float
+    reset_s: float
+
+
+class Reply(Struct, array_like=True, gc=False):
+    """What came of sending one request."""
+
+    fault: Fault | None = None
+    http_status: int | None = None
+    request_id: str | None = None
+    completion_id: str | None = None
+    model: str | None = None
+    billing_source: str | None = None
+    text: str | None = None
+    reasoning: str | None = None
+    finish_reason: str | None = None
+    # The assistant's message as it came, kept only when it calls tools.
+    message: Json | None = None
+    usage: Usage | None = None
+    maybe_billed: bool = False
+    downgraded: bool = False
+    latency_s: float = 0.0
+    retry_after_s: float | None = None
+    requests_left: Allowance | None = None
+    tokens_left: Allowance | None = None

@@ -12,6 +12,9 @@ from bulkgen.text import json_text
 
 # A comma before exactly three digits could group thousands, so 1,250 is not read as a number.
 NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?|0,[0-9]{3})")
+# Below this, which is the most that a Parquet decimal holds, a whole number is written out in digits.
+WHOLE_NUMBER_LIMIT = 1e38
+NUMERIC_FORMATS = tuple("dfge%,")
 
 
 class Blank(str):
@@ -33,7 +36,9 @@ class Blank(str):
 BLANK = Blank()
 
 
-def _as_number(apply: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+def _as_number(apply: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
+    """An operator for Numeral, which acts as a number beside a number and as text beside anything else."""
+
     def method(self: "Numeral", other: object) -> Any:
         if isinstance(other, Numeral):
             other = other.number
@@ -59,7 +64,7 @@ class Numeral(str):
     __index__ = __int__
 
     def __format__(self, spec: str) -> str:
-        return format(self.number if spec[-1:] in tuple("dfge%,") else str(self), spec)
+        return format(self.number if spec.endswith(NUMERIC_FORMATS) else str(self), spec)
 
     def __bool__(self) -> bool:
         return self.number != 0
@@ -107,11 +112,7 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float | Decimal):
-        if not math.isfinite(value):
-            return None
-        if abs(float(value)) < 1e38 and value == int(value):
-            return int(value)
-        return float(value) if isinstance(value, float) or Decimal(repr(float(value))) == value else str(value)
+        return _plain_number(value)
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, dict):
@@ -121,6 +122,16 @@ def plain(value: Any) -> Any:
     if isinstance(value, date | time):
         return value.isoformat()
     return plain(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
+
+
+def _plain_number(value: float | Decimal) -> int | float | str | None:
+    if not math.isfinite(value):
+        return None
+    if abs(float(value)) < WHOLE_NUMBER_LIMIT and value == int(value):
+        return int(value)
+    if isinstance(value, Decimal) and Decimal(repr(float(value))) != value:
+        return str(value)  # a float would lose digits
+    return float(value)
 
 
 def typed_cell(cell: Any) -> Any:
@@ -136,10 +147,13 @@ def native(value: Any) -> Any:
     """A template's value in Python's own types. Digits with a leading zero stay text, as a code should."""
     if isinstance(value, Numeral):
         return str(value) if re.match(r"[-+]?0[0-9]", value) else value.number
-    return bool(value) if isinstance(value, Truth) else None if value is BLANK else value
+    if isinstance(value, Truth):
+        return bool(value)
+    return None if value is BLANK else value
 
 
 def typed_value(value: Any) -> Any:
+    """What a value stands for in a format that has its own types, where text is only text."""
     value = plain(value)
     return BLANK if value is None or value == "" else value
 
@@ -149,4 +163,6 @@ def printed(value: Any) -> str:
     value = plain(value)
     if isinstance(value, str):
         return value
-    return "" if value is None else json_text(value) if isinstance(value, bool | list | dict) else str(value)
+    if value is None:
+        return ""
+    return json_text(value) if isinstance(value, bool | list | dict) else str(value)

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable
 from bulkgen.errors import JobError
 from bulkgen.text import Json
 
-MAX_LAYOUTS = 1024
+# Bounds Finder's cache, for an input whose rows all have different keys.
+MAX_KEY_SETS = 1024
 
 
 def loose(name: str) -> str:
@@ -30,18 +31,18 @@ class Finder:
     def __init__(self, names: Iterable[str]) -> None:
         self.names = tuple(names)
         self.found: set[str] = set()
-        self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
+        self._by_keys: dict[tuple[str, ...], dict[str, str]] = {}
 
     def columns(self, row: Json) -> dict[str, str]:
         """Name to column, for the names that this row has."""
-        layout = self._layouts.get(keys := tuple(row))
-        if layout is None:
-            if len(self._layouts) >= MAX_LAYOUTS:
-                self._layouts.clear()
-            layout = {name: column for name in self.names if (column := find_column(name, row)) is not None}
-            self._layouts[keys] = layout
-            self.found.update(layout)
-        return layout
+        columns = self._by_keys.get(keys := tuple(row))
+        if columns is None:
+            if len(self._by_keys) >= MAX_KEY_SETS:
+                self._by_keys.clear()
+            columns = {name: column for name in self.names if (column := find_column(name, row)) is not None}
+            self._by_keys[keys] = columns
+            self.found.update(columns)
+        return columns
 
     @property
     def missing(self) -> list[str]:

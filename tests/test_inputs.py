@@ -18,7 +18,7 @@ from workspace import ROOT
 from bulkgen import JobError
 from bulkgen.errors import RowError
 from bulkgen.inputs import lines
-from bulkgen.inputs.batch import Layout
+from bulkgen.inputs.batch import ColumnBatch, Layout, RowBatch
 from bulkgen.inputs.cells import typed_cell, typed_value
 from bulkgen.inputs.source import read_batches
 from bulkgen.prompts.templates import Template
@@ -228,3 +228,87 @@ def test_parquet_columns_keep_their_types_and_can_be_exported(ws):
     assert pq.read_table(ws.folder / "out.parquet", columns=list(columns)).equals(source)
     for name in ("x.csv", "x.xlsx", "x.jsonl"):
         assert "1 row" in ws.cli("export", "job.toml", name, "--status", "ok").stdout
+
+
+def batches_of(path, content=None, expected=()):
+    if content is not None:
+        path.write_bytes(content.encode())
+    return list(read_batches(path, Layout(expected=expected)))
+
+
+def check_views_agree(batch):
+    singly = [batch.row(index) for index in range(len(batch))]
+    assert [list(row.items()) for row in singly] == [list(row.items()) for row in batch.rows]
+    assert len(batch) == len(batch.lines) > 0 and batch.rows is batch.rows
+    assert batch.names == list(dict.fromkeys(name for row in singly for name in row))
+    assert batch.is_uniform == all(list(row) == batch.names for row in singly)
+    for name in [*batch.names, "absent"]:
+        assert batch.column(name) == [row.get(name) for row in singly]
+
+
+@pytest.mark.parametrize(
+    "name, content, kind, names, is_uniform",
+    [
+        ("in.csv", 'a,b\n1,\n\n , \n2,"x\ny"\n', ColumnBatch, ["a", "b"], True),
+        ("in.csv", ",a,b\n0,x,\n1,y,z\n", ColumnBatch, ["a", "b", "column_1"], True),
+        ("in.csv", "a,b\n1\n2,x\n", RowBatch, ["a", "b"], True),
+        ("in.csv", "a,b\n1,x\n2,y,z\n", RowBatch, ["a", "b", "column_3"], False),
+        ("in.jsonl", '{"a": 1, "b": 2}\n\n{"a": null, "b": [3]}\n', RowBatch, ["a", "b"], True),
+        ("in.jsonl", '{"a": 1, "b": 2}\n{"b": 3, "a": 4}\n', RowBatch, ["a", "b"], False),
+        ("in.jsonl", '{"b": 1}\nbroken\n{"a": 2}\n', RowBatch, ["b", "a"], False),
+    ],
+)
+def test_a_batch_gives_the_same_values_by_row_and_by_column(tmp_path, name, content, kind, names, is_uniform):
+    (batch,) = batches_of(tmp_path / name, content, ("a",))
+    assert isinstance(batch, kind) and (batch.names, batch.is_uniform) == (names, is_uniform)
+    check_views_agree(batch)
+
+
+@given(
+    st.sampled_from(["a,b\n", ",a,b\n", "a,,column_2\n"]),
+    st.lists(st.lists(st.sampled_from(["", " ", "x", '"y,\nz"', '"P" q']), min_size=2, max_size=3), max_size=8),
+    st.integers(1, 4),
+)
+def test_the_quick_and_the_careful_way_give_the_same_rows(tmp_path_factory, header, records, batch_rows):
+    def outcome():
+        try:
+            batches = batches_of(tmp_path_factory.getbasetemp() / "any.csv", content, ("a",))
+        except JobError as error:
+            return str(error)
+        for batch in batches:
+            check_views_agree(batch)
+        return [
+            (line, list(row.items()), batch.problems.get(line))
+            for batch in batches
+            for line, row in zip(batch.lines, batch.rows, strict=True)
+        ]
+
+    content = header + "".join(",".join(cells) + "\n" for cells in records)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bulkgen.inputs.batch.BATCH_ROWS", batch_rows)
+        quick = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bulkgen.inputs.delimited._parse_at_once", lambda *_: None)
+        patch.setattr("bulkgen.inputs.table._by_column", lambda *_: None)
+        assert outcome() == quick
+
+
+@pytest.mark.parametrize("name, row", [("in.csv", "{}\n"), ("in.csv", '"{}\n"\n'), ("in.jsonl", '{{"a": "{}"}}\n')])
+def test_long_rows_make_short_batches(tmp_path, monkeypatch, name, row):
+    monkeypatch.setattr("bulkgen.inputs.batch.BATCH_BYTES", 250)
+    assert max(map(len, batches_of(tmp_path / name, row.format("x" * 100) * 60))) == 3
+
+
+def test_a_parquet_row_alone_is_the_row_among_the_others(tmp_path):
+    beyond_python = pa.array([0, 3_000_000], pa.date32())
+    columns = {"day": beyond_python, "size": pa.array([2.1, None], pa.float32()), "tags": [["a"], []]}
+    pq.write_table(pa.table(columns), tmp_path / "in.parquet")
+    (batch,) = batches_of(tmp_path / "in.parquet")
+    assert batch.row(0) == {"day": "1970-01-01", "size": 2.1, "tags": ["a"]}
+    check_views_agree(batch)
+
+
+def test_broken_text_in_parquet_is_refused_though_nothing_reads_it(tmp_path):
+    pq.write_table(pa.table({"a": pa.array([b"\xff"]).view(pa.string())}), tmp_path / "in.parquet")
+    with pytest.raises(JobError, match="Parquet"):
+        batches_of(tmp_path / "in.parquet")

@@ -12,13 +12,23 @@ def python_values(column: Any) -> list[Any]:
     elif (coarser := _without_nanoseconds(column.type)) != column.type:
         column = column.cast(coarser, safe=False)
     try:
-        return list(column.to_pylist())
+        values: list[Any] = column.to_pylist()
     except OverflowError:
-        return list(column.cast(pa.string()).to_pylist())
+        values = column.cast(pa.string()).to_pylist()
+    return values
 
 
 def python_rows(table: Any) -> list[tuple[Any, ...]]:
     return list(zip(*map(python_values, table.columns), strict=True))
+
+
+def holds_times(kind: Any) -> bool:
+    """Whether `python_values` may turn a whole column of this type into text for the sake of one value."""
+    if pa.types.is_dictionary(kind):
+        return holds_times(kind.value_type)
+    if isinstance(kind, pa.BaseExtensionType):
+        return holds_times(kind.storage_type)
+    return pa.types.is_temporal(kind) or any(holds_times(kind.field(place).type) for place in range(kind.num_fields))
 
 
 def _without_nanoseconds(kind: Any) -> Any:

@@ -1,8 +1,14 @@
-"""What every reader yields, and what it is told."""
+"""What every reader yields, and what it is told.
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+A batch is never empty, and is small both in rows and in bytes. It keeps its values in the form that its format
+gives most cheaply, and makes other forms on request. The lists that it hands out are shared: do not change them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
 from bulkgen.text import Json
 
@@ -10,6 +16,8 @@ MAX_ROW_BYTES = 32 << 20
 TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
 BATCH_ROWS = 2000
 BATCH_BYTES = 2 << 20
+
+T = TypeVar("T")
 
 
 class Layout(NamedTuple):
@@ -20,26 +28,96 @@ class Layout(NamedTuple):
     expected: tuple[str, ...] = ()
 
 
-@dataclass
-class Batch:
-    lines: list[int] = field(default_factory=list)
-    rows: list[Json] = field(default_factory=list)
-    # Why a row cannot be used, by its line.
-    problems: dict[int, str] = field(default_factory=dict)
+class Batch(ABC):
     # The same rows as Arrow, from a format that has its own types.
     table: Any = None
 
+    def __init__(self, lines: list[int], problems: dict[int, str]) -> None:
+        self.lines = lines
+        # Why a row cannot be used, by its line.
+        self.problems = problems
 
-def batched(rows: Iterable[tuple[int, Json, str | None, int]]) -> Iterator[Batch]:
-    """Group (line, row, problem, size) so that a batch is small in rows and in bytes."""
-    batch, held = Batch(), 0
-    for line, row, problem, size in rows:
-        batch.lines.append(line)
-        batch.rows.append(row)
-        if problem:
-            batch.problems[line] = problem
-        if (held := held + size) > BATCH_BYTES or len(batch.rows) >= BATCH_ROWS:
-            yield batch
-            batch, held = Batch(), 0
-    if batch.rows:
-        yield batch
+    def __len__(self) -> int:
+        return len(self.lines)
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The columns that any row has, in the order first seen."""
+
+    @abstractmethod
+    def column(self, name: str) -> list[Any]:
+        """A value for each row, which is None where the row lacks the column."""
+
+    @abstractmethod
+    def row(self, index: int) -> Json:
+        """The same as `rows[index]`, without making the other rows."""
+
+    @cached_property
+    def rows(self) -> list[Json]:
+        names = self.names
+        return [dict(zip(names, cells, strict=True)) for cells in zip(*map(self.column, names), strict=True)]
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether every row has exactly the keys `names`, in that order."""
+        return True
+
+
+class ColumnBatch(Batch):
+    """Usable rows that all have the same columns."""
+
+    def __init__(self, lines: list[int], columns: dict[str, list[Any]]) -> None:
+        super().__init__(lines, problems={})
+        self._columns = columns
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self._columns)
+
+    def column(self, name: str) -> list[Any]:
+        return self._columns.get(name) or [None] * len(self)
+
+    def row(self, index: int) -> Json:
+        return {name: values[index] for name, values in self._columns.items()}
+
+
+class RowBatch(Batch):
+    """Rows that each have their own keys."""
+
+    def __init__(self, lines: list[int], rows: list[Json], problems: dict[int, str]) -> None:
+        super().__init__(lines, problems)
+        self.rows = rows
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(chain.from_iterable(self.rows)))
+
+    def column(self, name: str) -> list[Any]:
+        return [row.get(name) for row in self.rows]
+
+    def row(self, index: int) -> Json:
+        return self.rows[index]
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        names = self.names
+        return all(list(row) == names for row in self.rows)
+
+
+def is_full(rows: int, size: int) -> bool:
+    return rows >= BATCH_ROWS or size > BATCH_BYTES
+
+
+def batch_sized(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """The items in groups that each fill a batch. It never reads ahead of the group that it yields."""
+    group: list[T] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += size_of(item)
+        if len(group) >= BATCH_ROWS or size > BATCH_BYTES:  # `is_full`, without a call for each row
+            yield group
+            group, size = [], 0
+    if group:
+        yield group

@@ -8,30 +8,31 @@ import pickle
 import tempfile
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from bulkgen.errors import JobError
 from bulkgen.inputs.batch import Batch
-from bulkgen.text import json_text
+from bulkgen.text import Json, json_text
 
 MAX_COLUMNS = 2000
 MAX_FIELDS = 64
 MAX_DEPTH = 8
 LARGEST_EXACT_FLOAT = 2**53
+LARGEST_INT64 = 2**63 - 1
 
-# A shape is None while only nulls were seen, a name below, [item shape] or {key: shape}.
+# What a column's values have in common: None while all are null, a key of TYPES, [item shape] or {key: shape}.
 Shape = str | list[Any] | dict[str, Any] | None
+# Values that no one type holds, which are carried as text.
 MIXED = "mixed"
-NAMES = {str: "text", bool: "bool", float: "float", datetime: "moment", date: "date", time: "time", timedelta: "span"}
+SHAPES = {str: "text", bool: "bool", float: "float", datetime: "moment", date: "date", time: "time", timedelta: "span"}
 TYPES = {
     "text": pa.string(),
     MIXED: pa.string(),
     "bool": pa.bool_(),
     "int": pa.int64(),
-    "long": pa.int64(),
+    "long": pa.int64(),  # too large to share a column with floats
     "float": pa.float64(),
     "moment": pa.timestamp("us"),
     "date": pa.date32(),
@@ -41,36 +42,54 @@ TYPES = {
 WIDER = {frozenset({"int", "float"}): "float", frozenset({"int", "long"}): "long"}
 
 
+class Stored(NamedTuple):
+    """One batch on disk."""
+
+    lines: list[int]
+    problems: dict[int, str]
+    # From a format that has its own types, and then there are no `columns`.
+    table: Any
+    # Each a list of Python values, or an Arrow array if it is all text.
+    columns: dict[str, Any]
+
+
 class Carry:
+    """Takes every batch through `add`, and then gives them back as tables of one schema."""
+
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed by close)
         self._shapes: dict[str, Shape] = {}
         self._arrow_schema: Any = None
         self._batches = 0
-        self._hash = hashlib.sha256()
 
     def close(self) -> None:
         self._file.close()
 
     def add(self, batch: Batch) -> None:
-        kept: Any = batch.table
-        if kept is not None:
-            self._arrow_schema = kept.schema
+        columns = {}
+        if batch.table is not None:
+            self._arrow_schema = batch.table.schema
+        elif len(self._shapes.keys() | batch.names) > MAX_COLUMNS:
+            raise JobError(f"The input has more than {MAX_COLUMNS:,} columns. Put varying keys under one column.")
         else:
-            names = dict.fromkeys(chain.from_iterable(batch.rows))
-            if len(names.keys() | self._shapes.keys()) > MAX_COLUMNS:
-                raise JobError(f"The input has more than {MAX_COLUMNS:,} columns. Put varying keys under one column.")
-            kept = {name: [row.get(name) for row in batch.rows] for name in names}
-            for name, values in kept.items():
-                self._shapes[name] = _merged(self._shapes.get(name), _shape_of(values))
-        self._file.write(stored := pickle.dumps((len(batch.rows), kept), pickle.HIGHEST_PROTOCOL))
-        self._hash.update(stored + pickle.dumps((batch.lines, batch.problems)))
+            columns = {name: self._take_column(name, batch.column(name)) for name in batch.names}
+        pickle.dump(Stored(batch.lines, batch.problems, batch.table, columns), self._file, pickle.HIGHEST_PROTOCOL)
         self._batches += 1
+
+    def _take_column(self, name: str, values: list[Any]) -> Any:
+        shape = _shape_of(values)
+        self._shapes[name] = _merged(self._shapes.get(name), shape)
+        # Text stays text whatever later rows hold, and Arrow is much quicker to store and load than a list.
+        return pa.array(values, pa.string()) if shape == "text" else values
 
     @property
     def digest(self) -> str:
         """Equal only for equal input."""
-        return self._hash.hexdigest()
+        position = self._file.tell()
+        self._file.seek(0)
+        digest = hashlib.file_digest(self._file, "sha256").hexdigest()
+        self._file.seek(position)
+        return digest
 
     @property
     def schema(self) -> Any:
@@ -82,13 +101,18 @@ class Carry:
         schema = self.schema
         self._file.seek(0)
         for _ in range(self._batches):
-            count, kept = pickle.load(self._file)
-            if isinstance(kept, dict):
-                columns = [self._array(kept.get(field.name, [None] * count), field) for field in schema]
-                kept = pa.Table.from_arrays(columns, schema=schema)
-            yield kept
+            stored: Stored = pickle.load(self._file)
+            if stored.table is not None:
+                yield stored.table
+            else:
+                yield pa.Table.from_arrays([self._array(stored, field) for field in schema], schema=schema)
 
-    def _array(self, values: list[Any], field: Any) -> Any:
+    def _array(self, stored: Stored, field: Any) -> Any:
+        values = stored.columns.get(field.name)
+        if values is None:
+            values = [None] * len(stored.lines)
+        if not isinstance(values, list):
+            return values
         if _settled(self._shapes[field.name]) == MIXED:
             values = list(map(_as_text, values))
         return pa.array(values, field.type)
@@ -105,34 +129,49 @@ def _shape_of(values: list[Any], depth: int = 0) -> Shape:
     if depth > MAX_DEPTH or (len(kinds) > 1 and kinds != {int, float}):
         return MIXED
     if int in kinds:
-        largest = max(abs(value) for value in values if type(value) is int)
-        whole = "int" if largest <= LARGEST_EXACT_FLOAT else "long" if largest < 2**63 else MIXED
-        return _merged(whole, "float" if float in kinds else None)
+        whole = _shape_of_ints([value for value in values if type(value) is int])
+        return _merged(whole, "float") if float in kinds else whole
     if kinds == {list}:
         return [_shape_of([item for value in values if value for item in value], depth + 1)]
     if kinds == {dict}:
-        objects = [value for value in values if value is not None]
-        keys = objects[0].keys()
-        # A struct would give every object the keys of all the others.
-        if not 0 < len(keys) <= MAX_FIELDS or any(each.keys() != keys for each in objects):
-            return MIXED
-        return {key: _shape_of([each[key] for each in objects], depth + 1) for key in keys}
-    return NAMES.get(kinds.pop(), MIXED) if kinds else None
+        return _shape_of_objects([value for value in values if value is not None], depth)
+    return SHAPES.get(kinds.pop(), MIXED) if kinds else None
+
+
+def _shape_of_ints(values: list[int]) -> Shape:
+    largest = max(map(abs, values))
+    if largest <= LARGEST_EXACT_FLOAT:
+        return "int"
+    return "long" if largest <= LARGEST_INT64 else MIXED
+
+
+def _shape_of_objects(objects: list[Json], depth: int) -> Shape:
+    keys = objects[0].keys()
+    # A struct would give every object the keys of all the others.
+    if not 0 < len(keys) <= MAX_FIELDS or any(each.keys() != keys for each in objects):
+        return MIXED
+    return {key: _shape_of([each[key] for each in objects], depth + 1) for key in keys}
 
 
 def _merged(one: Shape, other: Shape) -> Shape:
-    if one is None or other is None or one == other:
-        return other if one is None else one
+    if one is None:
+        return other
+    if other is None or one == other:
+        return one
     if isinstance(one, list) and isinstance(other, list):
         return [_merged(one[0], other[0])]
     if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
         return {key: _merged(one[key], other[key]) for key in one}
-    return WIDER.get(frozenset({one, other}), MIXED) if isinstance(one, str) and isinstance(other, str) else MIXED
+    if isinstance(one, str) and isinstance(other, str):
+        return WIDER.get(frozenset({one, other}), MIXED)
+    return MIXED
 
 
 def _settled(shape: Shape) -> Shape:
     """A column with a mixed part anywhere becomes JSON text as a whole."""
-    parts = shape.values() if isinstance(shape, dict) else shape if isinstance(shape, list) else ()
+    if shape is None or isinstance(shape, str):
+        return shape
+    parts = shape.values() if isinstance(shape, dict) else shape
     return MIXED if any(_settled(part) == MIXED for part in parts) else shape
 
 

@@ -3,42 +3,58 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from bulkgen.errors import JobError
-from bulkgen.inputs.batch import TOO_LONG, Batch, Layout, batched
-from bulkgen.inputs.lines import ENCODING_ADVICE, read_lines
+from bulkgen.errors import JobError, RowError
+from bulkgen.inputs.batch import TOO_LONG, Batch, Layout, RowBatch
+from bulkgen.inputs.lines import ENCODING_ADVICE, line_groups, read_lines
 from bulkgen.text import Json, load_json
 
 MAX_DEPTH = 60
 
 
 def read_jsonl(path: Path, layout: Layout) -> Iterator[Batch]:
-    return batched(_rows(path, layout))
-
-
-def _rows(path: Path, layout: Layout) -> Iterator[tuple[int, Json, str | None, int]]:
+    first_line = 1
     # Escaping bad bytes, where raising would end the file, lets their row fail alone.
-    for number, line in enumerate(read_lines(path, layout.encoding, "surrogateescape"), 1):
-        if line is None:
-            yield number, {}, TOO_LONG, 0
-        elif not line.isspace():
-            row, problem = _parse(line)
-            if problem and number == 1 and line.strip() == "[":
-                raise JobError(f"{path.name} is a JSON array. Make it JSONL, one object a line: jq -c '.[]'")
-            yield number, row, problem, len(line)
+    for group in line_groups(read_lines(path, layout.encoding, "surrogateescape")):
+        if first_line == 1 and (group[0] or "").strip() == "[":
+            raise JobError(f"{path.name} is a JSON array. Make it JSONL, one object a line: jq -c '.[]'")
+        if batch := _batch_of(group, first_line):
+            yield batch
+        first_line += len(group)
 
 
-def _parse(line: str) -> tuple[Json, str | None]:
+def _batch_of(group: list[str | None], first_line: int) -> Batch:
+    lines: list[int] = []
+    rows: list[Json] = []
+    problems: dict[int, str] = {}
+    for line, text in enumerate(group, first_line):
+        if text is not None and text.isspace():
+            continue
+        lines.append(line)
+        try:
+            rows.append(_parse(text))
+        except RowError as error:
+            rows.append({})
+            problems[line] = str(error)
+    return RowBatch(lines, rows, problems)
+
+
+def _parse(text: str | None) -> Json:
+    if text is None:
+        raise RowError(TOO_LONG)
     try:
-        row = load_json(line)
+        row = load_json(text)
     except UnicodeError:
-        return {}, f"it is not in the expected encoding. {ENCODING_ADVICE}"
+        raise RowError(f"it is not in the expected encoding. {ENCODING_ADVICE}") from None
     except ValueError as error:
-        return {}, f"it is not valid JSON ({getattr(error, 'msg', error)}). JSONL has one whole object on each line"
+        cause = getattr(error, "msg", error)
+        raise RowError(f"it is not valid JSON ({cause}). JSONL has one whole object on each line") from None
     if not isinstance(row, dict):
-        return {}, "it is not a JSON object. JSONL has one {…} on each line"
-    if (line.find("{", 1) > 0 or "[" in line) and _too_deep(row):
-        return {}, f"it is nested more than {MAX_DEPTH} levels deep"
-    return row, None
+        raise RowError("it is not a JSON object. JSONL has one {…} on each line")
+    # Each level takes a bracket, so the text rules out nearly every row more cheaply than a walk.
+    is_nested = "[" in text or text.rfind("{") > 0
+    if is_nested and text.count("{") + text.count("[") > MAX_DEPTH and _too_deep(row):
+        raise RowError(f"it is nested more than {MAX_DEPTH} levels deep")
+    return row
 
 
 def _too_deep(row: Json) -> bool:

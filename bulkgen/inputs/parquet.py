@@ -1,6 +1,8 @@
 """A Parquet file, or a folder of them."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -9,35 +11,91 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
-from bulkgen.inputs.arrow import python_rows
+from bulkgen.inputs.arrow import holds_times, python_values
 from bulkgen.inputs.batch import BATCH_BYTES, BATCH_ROWS, Batch, Layout
+from bulkgen.text import Json
 
+# Few of Arrow's functions take the view types.
 WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+# The columns that a file's folders give it, by name.
+Partition = dict[str, str | None]
+
+
+class ArrowBatch(Batch):
+    """Makes Python values only of the columns that are asked for."""
+
+    def __init__(self, path: Path, first_row: int, table: Any) -> None:
+        super().__init__(list(range(first_row, first_row + table.num_rows)), problems={})
+        self.table = table
+        self._path = path
+        self._columns: dict[str, list[Any]] = {}
+
+    @cached_property
+    def names(self) -> list[str]:
+        return list(self.table.column_names)
+
+    def column(self, name: str) -> list[Any]:
+        if name not in self.names:
+            return [None] * len(self)
+        if name not in self._columns:
+            with _reading(self._path):
+                self._columns[name] = python_values(self.table.column(name))
+        return self._columns[name]
+
+    def row(self, index: int) -> Json:
+        index = range(len(self))[index]  # as a list would take it
+        with _reading(self._path):
+            return {name: self._cell(name, index) for name in self.names}
+
+    def _cell(self, name: str, index: int) -> Any:
+        if name in self._columns or holds_times(self.table.column(name).type):
+            return self.column(name)[index]
+        return python_values(self.table.column(name).slice(index, 1))[0]
 
 
 def read_parquet(path: Path, layout: Layout) -> Iterator[Batch]:
     files = _files_under(path) if path.is_dir() else [path]
-    partitions = [_partition(file.relative_to(path)) for file in files]
-    try:
-        schemas = [pq.read_schema(file).remove_metadata() for file in files]
-        schema = pa.unify_schemas(schemas, promote_options="permissive")
-        for name in dict.fromkeys(name for partition in partitions for name in partition if name not in schema.names):
-            schema = schema.append(pa.field(name, pa.string()))
-        # Few of Arrow's functions take the view types.
-        schema = pa.schema([field.with_type(WITHOUT_VIEWS.get(field.type, field.type)) for field in schema])
-        names, count = schema.names, 0
-        for file, partition in zip(files, partitions, strict=True):
+    partitions = {file: _partition(file.relative_to(path)) for file in files}
+    with _reading(path):
+        schema, first_row = _common_schema(partitions), 1
+        for file, partition in partitions.items():
             for piece in _pieces(file):
                 table = pa.table({field.name: _column(piece, field, partition) for field in schema})
-                rows = [dict(zip(names, cells, strict=True)) for cells in python_rows(table)]
-                yield Batch(list(range(count + 1, count + len(rows) + 1)), rows, table=table)
-                count += len(rows)
+                _require_valid_text(table)
+                if table.num_rows:
+                    yield ArrowBatch(path, first_row, table)
+                first_row += table.num_rows
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (pa.ArrowException, ValueError, OverflowError) as error:
         raise JobError(f"{path} cannot be read as Parquet: {error}") from None
 
 
+def _common_schema(partitions: dict[Path, Partition]) -> Any:
+    """The columns of all the files, and then those that only folder names give, as text."""
+    schemas = [pq.read_schema(file).remove_metadata() for file in partitions]
+    schema = pa.unify_schemas(schemas, promote_options="permissive")
+    for name in dict.fromkeys(name for partition in partitions.values() for name in partition):
+        if name not in schema.names:
+            schema = schema.append(pa.field(name, pa.string()))
+    return pa.schema([field.with_type(WITHOUT_VIEWS.get(field.type, field.type)) for field in schema])
+
+
+def _require_valid_text(table: Any) -> None:
+    """Arrow reads text unchecked, and a column that is only carried would take broken UTF-8 into the output."""
+    for column in table.columns:
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+            column.validate(full=True)
+
+
 def _files_under(folder: Path) -> list[Path]:
+    """Not pyarrow.dataset's discovery, which takes files of any kind and puts `a-b/` before `a/`."""
     found = (file for file in folder.rglob("*") if file.suffix.lower() == ".parquet" and file.is_file())
     # Writers keep their own books in files and folders named like this.
     files = sorted(file for file in found if not any(part[0] in "._" for part in file.relative_to(folder).parts))
@@ -46,13 +104,14 @@ def _files_under(folder: Path) -> list[Path]:
     return files
 
 
-def _partition(relative: Path) -> dict[str, str | None]:
+def _partition(relative: Path) -> Partition:
     """Columns that are kept in folder names, such as `country=uk`."""
     pairs = (part.split("=", 1) for part in relative.parent.parts if "=" in part)
     return {name: None if value == NULL_PARTITION else unquote(value) for name, value in pairs}
 
 
 def _pieces(file: Path) -> Iterator[Any]:
+    """Record batches, each sized by the average row of its row group."""
     with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as reader:
         for index in range(reader.num_row_groups):
             group = reader.metadata.row_group(index)
@@ -60,7 +119,7 @@ def _pieces(file: Path) -> Iterator[Any]:
             yield from reader.iter_batches(rows, row_groups=[index], use_threads=False)
 
 
-def _column(piece: Any, field: Any, partition: dict[str, str | None]) -> Any:
+def _column(piece: Any, field: Any, partition: Partition) -> Any:
     if field.name not in piece.schema.names:
         return pa.array([partition.get(field.name)] * piece.num_rows, field.type)
     column = piece.column(field.name)

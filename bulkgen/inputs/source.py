@@ -1,27 +1,45 @@
 """Chooses the reader for an input, and gives its faults one voice."""
 
-import importlib
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from bulkgen.errors import JobError
 from bulkgen.inputs.batch import Batch, Layout
 from bulkgen.inputs.cells import typed_cell, typed_value
+from bulkgen.inputs.delimited import read_delimited
+from bulkgen.inputs.jsonl import read_jsonl
 from bulkgen.inputs.lines import ENCODING_ADVICE
 from bulkgen.storage.place import require_file
 
 
 class Format(NamedTuple):
-    # The module is named, not imported, since a run needs only one and some are slow to load.
-    module: str
+    name: Literal["jsonl", "parquet", "xlsx", "delimited"]
+    read: Callable[[Path, Layout], Iterator[Batch]]
+    # The word before a row's number in a message.
     place: str
-    convert: Callable[[Any], Any] = typed_value
+    # From a raw value to what a template sees.
+    convert: Callable[[Any], Any]
 
 
-JSONL, PARQUET, XLSX = Format("jsonl", "Line"), Format("parquet", "Row"), Format("xlsx", "Row", typed_cell)
-DELIMITED = Format("delimited", "Line", typed_cell)
+def _read_parquet(path: Path, layout: Layout) -> Iterator[Batch]:
+    from bulkgen.inputs.parquet import read_parquet  # pyarrow is slow to load
+
+    return read_parquet(path, layout)
+
+
+def _read_xlsx(path: Path, layout: Layout) -> Iterator[Batch]:
+    from bulkgen.inputs.xlsx import read_xlsx  # openpyxl is slow to load
+
+    return read_xlsx(path, layout)
+
+
+JSONL = Format("jsonl", read_jsonl, place="Line", convert=typed_value)
+DELIMITED = Format("delimited", read_delimited, place="Line", convert=typed_cell)
+PARQUET = Format("parquet", _read_parquet, place="Row", convert=typed_value)
+XLSX = Format("xlsx", _read_xlsx, place="Row", convert=typed_cell)
+# These may also be gzipped.
 TEXT_FORMATS = {".jsonl": JSONL, ".ndjson": JSONL, ".json": JSONL} | dict.fromkeys((".csv", ".tsv", ".txt"), DELIMITED)
 FORMATS = TEXT_FORMATS | {".parquet": PARQUET, ".pq": PARQUET, ".xlsx": XLSX, ".xlsm": XLSX}
 
@@ -40,10 +58,9 @@ def format_of(path: Path) -> Format:
 
 
 def read_batches(path: Path, layout: Layout) -> Iterator[Batch]:
-    module = format_of(path).module
-    reader = getattr(importlib.import_module(f"bulkgen.inputs.{module}"), f"read_{module}")
+    read = format_of(path).read
     try:
-        yield from reader(path, layout)
+        yield from read(path, layout)
     except UnicodeError:
         raise JobError(f"{path} is not {layout.encoding or 'UTF-8'} text. {ENCODING_ADVICE}.") from None
     except (OSError, EOFError, zlib.error) as error:

@@ -13,9 +13,9 @@ import openpyxl
 from openpyxl.utils.escape import unescape
 
 from bulkgen.errors import JobError, suggest
-from bulkgen.inputs.batch import Batch, Layout, batched
+from bulkgen.inputs.batch import Batch, Layout, batch_sized
 from bulkgen.inputs.columns import find_column
-from bulkgen.inputs.header import named_rows
+from bulkgen.inputs.table import Block, table_batches
 from bulkgen.text import mend
 
 ZERO_PADDED = re.compile("00+")
@@ -28,13 +28,24 @@ def read_xlsx(path: Path, layout: Layout) -> Iterator[Batch]:
         with closing(book):
             sheet = _sheet(book, layout.sheet)
             sheet.reset_dimensions()  # some programs state a wrong size, which would hide rows
-            records = ((line, list(map(_value, cells)), None) for line, cells in enumerate(sheet.iter_rows(), 1))
-            yield from batched(named_rows(records, layout.expected, ragged_is_wrong=False))
+            yield from table_batches(_blocks(sheet), layout.expected, ragged_is_wrong=False)
     except (BadZipFile, KeyError, SyntaxError, ValueError) as error:
         raise JobError(f"{path} is not a readable workbook ({error}). Save it as xlsx, with no password.") from None
 
 
+def _blocks(sheet: Any) -> Iterator[Block]:
+    first_line = 1
+    for group in batch_sized((list(map(_value, cells)) for cells in sheet.iter_rows()), _text_size):
+        yield Block(list(range(first_line, first_line + len(group))), group)
+        first_line += len(group)
+
+
+def _text_size(cells: list[Any]) -> int:
+    return sum(len(cell) for cell in cells if isinstance(cell, str))
+
+
 def _sheet(book: Any, wanted: str | None) -> Any:
+    """The named sheet, or else the first visible one that holds anything."""
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if wanted is None:
         shown = (sheet for sheet in sheets.values() if sheet.sheet_state == "visible")

@@ -62,7 +62,7 @@ class Scanner:
             raise JobError("The job names no model. Set model, or pass --model.")
         self._where = compile_template("where", job.where, convert, is_test=True) if job.where else None
         self._templates = [*self._renderer.templates, *filter(None, [self._where])]
-        self._upstream = read_manifest(path) if path.is_file() and self._format.module == "parquet" else None
+        self._upstream = read_manifest(path) if path.is_file() and self._format.name == "parquet" else None
         numbered_upstream = self._upstream is not None and not self._upstream.has_ids
         self._ids = Finder([job.id] if job.id else [] if numbered_upstream else USUAL_IDS)
         self._id_columns: set[str] = set()
@@ -99,7 +99,7 @@ class Scanner:
         if not columns:
             return
         everything = dict.fromkeys(columns)
-        sheets = " For another sheet, set sheet." * (self._format.module == "xlsx" and not self._job.sheet)
+        sheets = " For another sheet, set sheet." * (self._format.name == "xlsx" and not self._job.sheet)
         wanted = [(template.key, template.finder) for template in self._templates]
         for key, finder in wanted + [("id", self._ids)] * bool(self._job.id):
             finder.columns(everything if finder.missing else {})  # a column may be only in rows that were not rendered

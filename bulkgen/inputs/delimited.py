@@ -29,6 +29,12 @@ class Dialect(NamedTuple):
     def parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
         return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=True)
 
+    def parse_all(self, lines: list[str]) -> list[list[str]]:
+        if self.is_spaced or '"' in "".join(lines):
+            return list(self.parse(lines))
+        delimiter = self.delimiter
+        return [line.rstrip("\r\n").split(delimiter) for line in lines]  # quicker, and enough without quotes
+
 
 class Merit(NamedTuple):
     """How well a separator suits a file. An earlier field outweighs all later ones."""
@@ -94,7 +100,7 @@ def _blocks(lines: Iterator[str | None], dialect: Dialect) -> Iterator[Block]:
 def _parse_at_once(group: list[str | None], first_line: int, dialect: Dialect) -> Block | None:
     """None unless each line is one well-formed record."""
     try:
-        cells = list(dialect.parse(filter(None, group)))
+        cells = dialect.parse_all(list(filter(None, group)))
     except csv.Error:
         return None
     if len(cells) != len(group):

@@ -39,12 +39,11 @@ class Block:
             yield Record(line, _empty_as_none(cells), self.problems.get(line))
 
     def without_blanks(self) -> "Block":
-        # The first cell nearly always settles it, and is much quicker to ask alone.
-        keep = [
-            (bool(cells) and is_filled(cells[0])) or any(map(is_filled, cells)) or line in self.problems
-            for line, cells in zip(self.lines, self.cells, strict=True)
-        ]
-        return self if all(keep) else self._only(keep)
+        # Text in every first cell settles it, and is much quicker to look for.
+        if all(cells and isinstance(cells[0], str) and cells[0].strip() for cells in self.cells):
+            return self
+        records = zip(self.lines, self.cells, strict=True)
+        return self._only([line in self.problems or any(map(is_filled, cells)) for line, cells in records])
 
     def below(self, line: int) -> "Block":
         return self._only([own > line for own in self.lines])

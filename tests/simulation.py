@@ -88,7 +88,7 @@ def simulate(s, remembered=None):
     def later(at, *event):
         heapq.heappush(events, (at, next(order), *event))
 
-    def arrive(stamp, row):
+    def arrive(departure, row):
         nonlocal serving, peak, busy
         reply, (cost, _) = Reply(), row
         wait, allowance = meter.admit(now, cost) if s.rate else (s.kind == "cap" and serving >= s.width, None)
@@ -96,7 +96,7 @@ def simulate(s, remembered=None):
             setattr(reply, "tokens_left" if s.by_tokens else "requests_left", allowance and scaled(allowance))
         if wait:
             reply.fault, reply.retry_after_s = THROTTLE, math.ceil(wait) if s.retry_after else None
-            later(now + s.round_trip * rng.uniform(0.45, 0.55), "reply", stamp, row, reply)
+            later(now + s.round_trip * rng.uniform(0.45, 0.55), "reply", departure, row, reply)
             return
         accepted_at.append(now)
         serving, seconds = serving + 1, s.latency * rng.uniform(0.5, 1.5)
@@ -104,7 +104,7 @@ def simulate(s, remembered=None):
         if s.kind == "queue":
             end = max(now, slots[0]) + seconds
             heapq.heapreplace(slots, end)
-        later(end, "served", stamp, row, reply)
+        later(end, "served", departure, row, reply)
 
     def scaled(allowance):
         unit = 1000 if s.by_tokens else 1
@@ -127,21 +127,21 @@ def simulate(s, remembered=None):
         if not events or now + wait < events[0][0]:
             now += max(wait, 0.001)  # a real timer is no finer
             continue
-        at, _, what, stamp, row, reply = heapq.heappop(events)
+        at, _, what, departure, row, reply = heapq.heappop(events)
         now = max(now, at)
         if what == "arrive":
-            arrive(stamp, row)
+            arrive(departure, row)
         elif what == "served":
             serving -= 1
-            later(now + s.round_trip / 2, "reply", stamp, row, reply)
+            later(now + s.round_trip / 2, "reply", departure, row, reply)
         elif reply.fault:
             refused += 1
-            pacer.throttled(now, stamp, reply)
+            pacer.throttled(now, departure, reply)
             pause = max(reply.retry_after_s or 0, min(5, 0.02 * 2 ** min(row[1], 16)))
             heapq.heappush(waiting, (now + pause, (row[0], row[1] + 1)))
         else:
             done += 1
-            pacer.answered(now, stamp, reply)
+            pacer.answered(now, departure, reply)
             pacer.trust()
     use = meter.used / meter.offered if s.rate else busy / s.width / now if s.width else 1
     return Result(min(1, use), refused / s.rows, peak, now, pacer.finding, accepted_at)

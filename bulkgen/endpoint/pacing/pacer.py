@@ -5,11 +5,14 @@ import math
 from msgspec import Struct
 
 from bulkgen.endpoint.pacing.cap import Cap
+from bulkgen.endpoint.pacing.departure import Departure
 from bulkgen.endpoint.pacing.headroom import Headroom
 from bulkgen.endpoint.pacing.rate import Rate
-from bulkgen.endpoint.pacing.stamp import Stamp
 from bulkgen.endpoint.pacing.window import OPENING, Window
 from bulkgen.wire.reply import Reply
+
+# Retry-After is mostly rounded up to a second, and pausing everyone that long would waste a small bucket.
+LONGEST_IGNORED_WAIT_S = 1
 
 
 class Finding(Struct):
@@ -21,16 +24,19 @@ class Finding(Struct):
 
 
 class Pacer:
+    """A request may go only when the window, the cap, the rate and the limit headers all allow it.
+
+    Each `sent` must be followed by exactly one of `answered`, `failed` and `throttled`, which keeps `in_flight` true.
+    """
+
     def __init__(self, most_in_flight: int, timeout_s: float, *, fixed: bool, remembered: Finding) -> None:
         """With `fixed`, the user chose the number in flight, and only throttling lowers it."""
         self.in_flight = 0
         self.held_by = "the first reply"
         self._most, self._fixed, self._remembered = most_in_flight, fixed, remembered
-        self._window, self._cap, self._rate = (
-            Window(most_in_flight, timeout_s),
-            Cap(remembered.cap),
-            Rate(remembered.per_second, unpaced=fixed),
-        )
+        self._window = Window(most_in_flight, timeout_s)
+        self._cap = Cap(remembered.cap)
+        self._rate = Rate(remembered.per_second, unpaced=fixed)
         self._requests_left, self._tokens_left = Headroom(), Headroom()
         self._has_headers = self._trusted = False
         self._sent = self._tokens = self._peak = 0
@@ -64,46 +70,47 @@ class Pacer:
             return ready_at - now
         return math.inf
 
-    def sent(self, now: float, tokens: int) -> Stamp:
+    def sent(self, now: float, tokens: int) -> Departure:
         self._sent += 1
         self._tokens += tokens
-        stamp = Stamp(self._sent, now, self.in_flight, self._tokens)
+        departure = Departure(self._sent, now, self.in_flight, self._tokens)
         self.in_flight += 1
         self._last_sent_at = now
         self._rate.sent(now)
-        return stamp
+        return departure
 
-    def answered(self, now: float, stamp: Stamp, reply: Reply) -> None:
-        self._landed(stamp, reply)
-        self._peak = max(self._peak, stamp.others_in_flight + 1)
-        self._cap.answered(stamp, self.in_flight)
+    def answered(self, now: float, departure: Departure, reply: Reply) -> None:
+        self._landed(departure, reply)
+        self._peak = max(self._peak, departure.others_in_flight + 1)
+        self._cap.answered(departure, self.in_flight)
         if not self._fixed:
-            self._window.answered(now, stamp)
+            self._window.answered(now, departure)
 
-    def failed(self, now: float, stamp: Stamp, reply: Reply) -> None:
-        self._landed(stamp, reply)
+    def failed(self, now: float, departure: Departure, reply: Reply) -> None:
+        self._landed(departure, reply)
         if reply.fault and reply.fault.code == "timeout":
-            self._window.timed_out(now, stamp)
+            self._window.timed_out(now, departure)
 
-    def throttled(self, now: float, stamp: Stamp, reply: Reply) -> None:
-        self._landed(stamp, reply)
-        # Retry-After is mostly rounded up to a second, and pausing everyone that long would waste a small bucket.
-        wait_s = reply.retry_after_s if reply.retry_after_s and reply.retry_after_s > 1 else 0.0
-        self._rate.refusals.note(now, stamp, self._sent, wait_s)
-        if self._cap.explains(stamp, self._sent):
+    def throttled(self, now: float, departure: Departure, reply: Reply) -> None:
+        self._landed(departure, reply)
+        asked_s = reply.retry_after_s or 0.0
+        wait_s = asked_s if asked_s > LONGEST_IGNORED_WAIT_S else 0.0
+        self._rate.refusals.note(now, departure, self._sent, wait_s)
+        if self._cap.explains(departure, self._sent):
             self._rate.lift()
         else:
-            self._rate.refused(now, stamp, self._sent, wait_s)
+            self._rate.refused(now, departure, self._sent, wait_s)
 
-    def _landed(self, stamp: Stamp, reply: Reply) -> None:
+    def _landed(self, departure: Departure, reply: Reply) -> None:
         self.in_flight -= 1
         if reply.requests_left:
             self._has_headers = True
-            self._requests_left.told(reply.requests_left, stamp.at, stamp.number)
+            self._requests_left.told(reply.requests_left, departure.at, departure.number)
         if reply.tokens_left:
             self._has_headers = True
-            self._tokens_left.told(reply.tokens_left, stamp.at, stamp.tokens_so_far)
+            self._tokens_left.told(reply.tokens_left, departure.at, departure.tokens_so_far)
 
     @property
     def finding(self) -> Finding:
-        return Finding(self._rate.found, self._cap.size, min(self._peak, int(self._window.size)) or None)
+        in_flight = min(self._peak, int(self._window.size))
+        return Finding(per_second=self._rate.found, cap=self._cap.size, in_flight=in_flight or None)

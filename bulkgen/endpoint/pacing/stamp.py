@@ -1,11 +1,5 @@
-"""What was true as a request left, against which its reply is read."""
+"""The former name of `Departure`."""
 
-from msgspec import Struct
+from bulkgen.endpoint.pacing.departure import Departure
 
-
-class Stamp(Struct, gc=False):
-    number: int
-    at: float
-    others_in_flight: int
-    # Estimated tokens of every request so far, this one included.
-    tokens_so_far: int
+Stamp = Departure

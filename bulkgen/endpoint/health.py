@@ -3,16 +3,25 @@
 import math
 import random
 
+# This many rows that fault with no answer between them are unlikely all to be bad rows.
 OUTAGE_ROWS = 8
+# This many rows that fail alike before any is answered point to the job.
 ALL_FAILING_ROWS = 20
 # With the connect timeout, this keeps a dead address under 20 s.
 NEVER_REACHED_S = 7.0
+FIRST_PROBE_GAP_S = 0.5
+PROBE_GAP_GROWTH = 1.5
 LONGEST_PROBE_GAP_S = 15.0
+FIRST_BACKOFF_S = 0.5
 LONGEST_BACKOFF_S = 30.0
+# Both waits are at their longest well before this. It only keeps a power from overflowing.
+LARGEST_EXPONENT = 20
 
 
 def backoff_s(failures: int) -> float:
-    return min(LONGEST_BACKOFF_S, 0.5 * 2.0 ** min(failures - 1, 16)) * random.uniform(0.5, 1.0)
+    """Doubles with each failure, less up to half at random, so that rows that failed together come back apart."""
+    doubled_s = FIRST_BACKOFF_S * 2.0 ** min(failures - 1, LARGEST_EXPONENT)
+    return min(LONGEST_BACKOFF_S, doubled_s) * random.uniform(0.5, 1.0)
 
 
 class Streak:
@@ -24,6 +33,13 @@ class Streak:
 
 
 class Health:
+    """The provider is in one of three states, and any answer makes it well again.
+
+    well      The last thing heard was an answer.
+    failing   Only faults and throttles since `_failing_since`. Patience runs from then, and requests go as usual.
+    down      Failing, and out of reach or faulting for many rows. Only probes go. A throttle leads back to failing.
+    """
+
     def __init__(self, patience_s: float, has_answers: bool) -> None:
         self._patience_s, self.has_answers = patience_s, has_answers
         self._reached = False
@@ -33,7 +49,8 @@ class Health:
         self._probes = 0
         self._next_probe_at = 0.0
         self._failure_code: str | None = None
-        self._same_failures = 0
+        self._failed_rows = 0
+        self._failures_differ = False
         self.streak = Streak()
 
     @property
@@ -45,23 +62,29 @@ class Health:
         self._reached = True
         if self._failing_since is not None:
             self._failing_since = self._down_since = None
-            self._only_throttled, self._probes, self.streak = True, 0, Streak()
+            self._only_throttled = True
+            self._probes = 0
+            self.streak = Streak()
 
     def throttled(self, now: float) -> None:
-        self._reached, self._down_since = True, None
+        self._reached = True
+        self._down_since = None
         self._begin_failing(now)
 
     def faulted(self, now: float, sent_at: float, *, reached: bool, new_row: bool) -> None:
         """`new_row` is false for a row that has failed before, which says little about the provider."""
         self._begin_failing(now if reached else sent_at)
         self._only_throttled = False
-        self._reached |= reached
-        self.streak.rows += new_row
-        if not reached or (self._down_since is not None and sent_at > self._down_since):
+        if reached:
+            self._reached = True
+        if new_row:
+            self.streak.rows += 1
+        was_probe = self._down_since is not None and sent_at > self._down_since
+        if not reached or was_probe:
             self.streak.is_outage = True
         if not self.down and (not reached or self.streak.rows >= OUTAGE_ROWS):
             self._down_since = now
-            self._next_probe_at = now + 0.5
+            self._next_probe_at = now + FIRST_PROBE_GAP_S
 
     def _begin_failing(self, since: float) -> None:
         if self._failing_since is None:
@@ -73,7 +96,8 @@ class Health:
     def sent(self, now: float) -> None:
         if self.down:
             self._probes += 1
-            self._next_probe_at = now + min(LONGEST_PROBE_GAP_S, 0.5 * 1.5 ** min(self._probes, 20))
+            gap_s = FIRST_PROBE_GAP_S * PROBE_GAP_GROWTH ** min(self._probes, LARGEST_EXPONENT)
+            self._next_probe_at = now + min(LONGEST_PROBE_GAP_S, gap_s)
 
     def gives_up_at(self) -> float:
         if self._failing_since is None:
@@ -90,7 +114,7 @@ class Health:
     def row_failed(self, code: str) -> bool:
         """Whether the job now looks as if every row would fail."""
         if self._failure_code not in (None, code):
-            self._same_failures = -1
-        elif self._same_failures >= 0:
-            self._failure_code, self._same_failures = code, self._same_failures + 1
-        return not self.has_answers and self._same_failures >= ALL_FAILING_ROWS
+            self._failures_differ = True
+        self._failure_code = code
+        self._failed_rows += 1
+        return not self.has_answers and not self._failures_differ and self._failed_rows >= ALL_FAILING_ROWS

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 from aiolimiter import AsyncLimiter
 
+# Short enough for an even pace, and long enough for a timer to keep.
 SLICE_S = 0.02
+# Refunds build up to this much time's allowance at most, since credit is spent in a burst.
 MOST_CREDIT_S = 0.5
 
 
@@ -19,6 +21,7 @@ class Ceiling:
     def __init__(self, name: str, per_minute: float, wake: Callable[[], None]) -> None:
         self.name, self._wake = name, wake
         self._slice = per_minute / 60 * SLICE_S
+        # Room for a second slice, so that a timer that fires late loses no allowance.
         self._limiter = AsyncLimiter(2 * self._slice, 2 * SLICE_S)
         self._owed = 0.0
         self._paying: asyncio.Task[None] | None = None

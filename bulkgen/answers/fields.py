@@ -7,7 +7,10 @@ import pyarrow as pa
 
 from bulkgen.text import Json, json_text
 
+# A schema may refer to itself, and an Arrow type may not.
 MAX_DEPTH = 8
+# Beyond about this, an integer has no float.
+LARGEST_REAL = 1e308
 
 
 class Column(NamedTuple):
@@ -23,7 +26,7 @@ def _whole(value: float) -> int | None:
 
 
 def _real(value: float) -> float | None:
-    return float(value) if abs(value) < 1e308 else None
+    return float(value) if abs(value) < LARGEST_REAL else None
 
 
 JSON_TEXT = Column(pa.string(), json_text)
@@ -50,26 +53,44 @@ def _resolved(part: Any, root: Json) -> Json:
     for _ in range(MAX_DEPTH):
         if not isinstance(part, dict):
             break
-        choices = part.get("anyOf") or part.get("oneOf") or (part.get("allOf") if "type" not in part else ()) or ()
-        real = [choice for choice in choices if not isinstance(choice, dict) or choice.get("type") != "null"]
+        choices = _choices_but_null(part)
         if str(part.get("$ref"))[:2] in ("#", "#/"):
-            target: Any = root
-            for step in part["$ref"].split("/")[1:]:
-                target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-            part = target
-        elif len(real) == 1 and "properties" not in part:
-            part = real[0]
+            part = _pointed_at(part["$ref"], root)
+        elif len(choices) == 1 and "properties" not in part:
+            part = choices[0]
         else:
             return part
     return {}
 
 
+def _choices_but_null(part: Json) -> list[Any]:
+    choices = part.get("anyOf") or part.get("oneOf")
+    if not choices and "type" not in part:
+        choices = part.get("allOf")
+    return [choice for choice in choices or () if not isinstance(choice, dict) or choice.get("type") != "null"]
+
+
+def _pointed_at(pointer: str, root: Json) -> Any:
+    target: Any = root
+    for step in pointer.split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")  # JSON Pointer's escapes
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
+
+
+def _kind_of(part: Json) -> str | None:
+    """The one JSON type, null aside, that the part allows."""
+    values = part.get("enum", [part["const"]] if "const" in part else [])
+    declared = part.get("type", [KINDS.get(type(value), "other") for value in values])
+    kinds = ({declared} if isinstance(declared, str) else set(declared)) - {"null"}
+    if kinds == {"integer", "number"}:
+        return "number"
+    return kinds.pop() if len(kinds) == 1 else None
+
+
 def _column(given: Any, root: Json, depth: int) -> Column:
     part = _resolved(given, root)
-    listed = [KINDS.get(type(value), "other") for value in part.get("enum", [part["const"]] if "const" in part else [])]
-    declared = part.get("type", listed)
-    kinds = ({declared} if isinstance(declared, str) else set(declared)) - {"null"}
-    kind = "number" if kinds == {"integer", "number"} else kinds.pop() if len(kinds) == 1 else None
+    kind = _kind_of(part)
     if kind == "array" and depth < MAX_DEPTH and isinstance(part.get("items"), dict) and "prefixItems" not in part:
         item = _column(part["items"], root, depth + 1)
         return Column(pa.list_(item.type), lambda values: [item.value(each) for each in values])

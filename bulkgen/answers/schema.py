@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonschema_rs
 
@@ -14,8 +14,10 @@ from bulkgen.providers import Profile
 from bulkgen.text import Json, json_text, load_json, mend_all, shorten
 from bulkgen.wire.chat import AnswerFormat
 
+# Brackets to try as the start of JSON, which bounds the work on an answer full of them.
 MOST_STARTS = 50
 MOST_PROBLEMS = 5
+OPENING_BRACKET = re.compile(r"[{\[]")
 FENCED = re.compile(r"```[a-zA-Z]*\s*(.*?)```", re.S)
 # What OpenAI's strict mode takes. Anything else is sent without it, and still validated here.
 STRICT_KEYWORDS = {
@@ -24,6 +26,20 @@ STRICT_KEYWORDS = {
 }  # fmt: skip
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 DATA_KEYWORDS = ("enum", "const", "default", "examples")
+
+
+class Found(NamedTuple):
+    """The JSON in an answer, or the whole answer if it has none."""
+
+    text: str
+    value: Any
+    # What to tell the model, or None if the value fits.
+    problem: str | None
+
+
+class _Candidate(NamedTuple):
+    text: str
+    value: Any
 
 
 class Schema:
@@ -49,22 +65,22 @@ class Schema:
             line = _line_of(source, getattr(error, "instance_path", []))
             raise JobError(f"{path}, line {line}: invalid schema: {getattr(error, 'message', error)}") from None
 
-    def find(self, text: str) -> tuple[str, Any, str | None]:
-        """The JSON in the text, its value, and what is wrong with it. Fences and chatter around it are dropped."""
-        # The longest, and of equals the last, since chatter may quote an example first.
-        ranked = (
-            (self._validator.is_valid(value), len(part), n, part, value)
-            for n, (part, value) in enumerate(_candidates(text))
-        )
-        best = max(ranked, default=None)
-        if best and best[0]:
-            return best[3], best[4], None
-        nearest = best[3:] if best else None
-        if nearest is None:
-            return text, None, "The answer is not JSON. Reply with JSON that fits the schema, and nothing else."
-        errors = islice(self._validator.iter_errors(nearest[1]), MOST_PROBLEMS)
+    def find(self, text: str) -> Found:
+        """Fences and chatter around the JSON are dropped."""
+        best, best_fits = None, False
+        for each in _candidates(text):
+            fits = self._validator.is_valid(each.value)
+            # One that fits, then the longest, and of equals the last, since chatter may quote an example first.
+            if best is None or (fits, len(each.text)) >= (best_fits, len(best.text)):
+                best, best_fits = each, fits
+        if best is None:
+            return Found(text, None, "The answer is not JSON. Reply with JSON that fits the schema, and nothing else.")
+        return Found(best.text, best.value, None if best_fits else self._problem_with(best.value))
+
+    def _problem_with(self, value: Any) -> str:
+        errors = islice(self._validator.iter_errors(value), MOST_PROBLEMS)
         found = (f"{'.'.join(map(str, each.instance_path)) or 'top level'}: {_brief(each.message)}" for each in errors)
-        return *nearest, f"The JSON does not fit the schema. {'; '.join(found)}."
+        return f"The JSON does not fit the schema. {'; '.join(found)}."
 
     def put_to(self, profile: Profile) -> AnswerFormat:
         if profile.response_format == "schema":
@@ -80,10 +96,9 @@ class Schema:
             closed = part.get("additionalProperties") is False
             all_required = set(part.get("required", ())) == set(part.get("properties", ()))
             described = bool(kinds) or "anyOf" in part or part.keys() == {"$ref"}
-            fits_kind = ("object" not in kinds or (closed and all_required)) and (
-                "array" not in kinds or "items" in part
-            )
-            return described and fits_kind and part.keys() <= STRICT_KEYWORDS
+            object_fits = "object" not in kinds or (closed and all_required)
+            array_fits = "array" not in kinds or "items" in part
+            return described and object_fits and array_fits and part.keys() <= STRICT_KEYWORDS
 
         root = self.document
         return root.get("type") == "object" and "anyOf" not in root and all(map(meets_rules, subschemas(root)))
@@ -112,22 +127,22 @@ def _line_of(source: bytes, keys: list[Any]) -> int:
     return source.count(b"\n", 0, place) + 1
 
 
-def _candidates(text: str) -> Iterator[tuple[str, Any]]:
+def _candidates(text: str) -> Iterator[_Candidate]:
     for whole in (text.strip(), *(block.strip() for block in FENCED.findall(text))):
         try:
             value = load_json(whole)
         except ValueError:
             continue
-        yield whole, value
+        yield _Candidate(whole, value)
         if len(whole) == len(text.strip()):
             return
     decoder, place = json.JSONDecoder(), 0
     for _ in range(MOST_STARTS):
-        if (opening := re.compile(r"[{\[]").search(text, place)) is None:
+        if (opening := OPENING_BRACKET.search(text, place)) is None:
             return
         try:
             value, place = decoder.raw_decode(text, opening.start())
-            yield text[opening.start() : place], mend_all(value)
+            yield _Candidate(text[opening.start() : place], mend_all(value))
         except (ValueError, RecursionError) as error:
             # Past the fault, so that an object inside broken JSON is not taken for the answer.
             place = max(opening.end(), getattr(error, "pos", len(text)))

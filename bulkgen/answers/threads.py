@@ -6,10 +6,14 @@ import queue
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 MOST_THREADS = 64
-Work = tuple[Callable[[], Any], Future[Any]]
+
+
+class Work(NamedTuple):
+    function: Callable[[], Any]
+    outcome: Future[Any]
 
 
 class Raised:
@@ -20,6 +24,8 @@ class Raised:
 
 
 class Threads:
+    """Work never waits behind a stuck function: a thread is started whenever none is idle."""
+
     def __init__(self) -> None:
         self._work: queue.SimpleQueue[Work | None] = queue.SimpleQueue()
         self._idle = threading.Semaphore(0)
@@ -42,19 +48,18 @@ class Threads:
 
     def start(self, function: Callable[[], Any]) -> Future[Any]:
         outcome: Future[Any] = Future()
-        self._work.put((function, outcome))
+        self._work.put(Work(function, outcome))
         if not self._idle.acquire(blocking=False):
             threading.Thread(target=self._serve, daemon=True, name="bulkgen-tool").start()
         return outcome
 
     def _serve(self) -> None:
         while work := self._work.get():
-            function, outcome = work
-            if outcome.set_running_or_notify_cancel():
+            if work.outcome.set_running_or_notify_cancel():
                 try:
-                    outcome.set_result(function())
+                    work.outcome.set_result(work.function())
                 except BaseException as error:  # noqa: BLE001  (the user's code can raise anything)
-                    outcome.set_result(Raised(error))
+                    work.outcome.set_result(Raised(error))
             self._idle.release()
         self._work.put(None)  # for the next thread
 

@@ -23,7 +23,7 @@ class Tool:
         file, self.name = split_reference(reference)
         try:
             self._arguments = _arguments_type(self.name, self.function)
-            (_,), parts = msgspec.json.schema_components([self._arguments], ref_template="#/$defs/{name}")
+            _, parts = msgspec.json.schema_components([self._arguments], ref_template="#/$defs/{name}")
         except (TypeError, NameError, ValueError) as error:
             code = getattr(inspect.unwrap(self.function), "__code__", None)
             where = f"{file}, line {code.co_firstlineno}" if code else file

@@ -56,8 +56,11 @@ def _run_file(file: Path) -> ModuleType:
 def describe(error: BaseException, file: Path) -> str:
     """The error, at the last line of the user's file that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file.resolve()]
-    line, said = frames[-1].lineno if frames else None, str(error)
-    if isinstance(error, SyntaxError) and not frames:
+    line, said, code = None, str(error), ""
+    if frames:
+        line = frames[-1].lineno
+        code = f"\n    {frames[-1].line}" if frames[-1].line else ""
+    elif isinstance(error, SyntaxError):
         line, said = error.lineno, error.msg
-    code = f"\n    {frames[-1].line}" if frames and frames[-1].line else ""
-    return f"{file}{f', line {line}' if line else ''}: {type(error).__name__}: {said}{code}"
+    where = f"{file}, line {line}" if line else file
+    return f"{where}: {type(error).__name__}: {said}{code}"

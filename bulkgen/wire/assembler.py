@@ -12,7 +12,9 @@ from bulkgen.wire.errors import sort_answer
 from bulkgen.wire.reply import Fault, FaultKind, Reply, Usage
 from bulkgen.wire.tool_calls import ToolCalls
 
+# A count or a cost beyond this is nonsense, and would overflow a total.
 MOST_TOKENS = 10**12
+LONGEST_LABEL = 500
 
 
 class Message(Struct, gc=False):
@@ -76,6 +78,7 @@ class Assembler:
         self.error: Any = None
         self._done = False
         self._garbled: bytes | None = None
+        # Whether any payload needed the lenient parser, so that its text may need mending.
         self._loose = False
         self._id = self._model = self._usage = None
         self._finish_reason: str | None = None
@@ -87,6 +90,7 @@ class Assembler:
         self._message: Json | None = None
 
     def add(self, payloads: list[bytes]) -> None:
+        """Plain chunks stay in the inner loop. Any other, and all until id and model are known, go to `_add_any`."""
         add_text, rest = self._text.append, iter(payloads)
         while not self.ended:
             try:
@@ -117,6 +121,7 @@ class Assembler:
                 self._add_choice(choice, payload)
 
     def _add_choice(self, choice: Choice, payload: bytes) -> None:
+        # Some servers send the other field, or both.
         if part := (choice.delta or choice.message) if self._streamed else (choice.message or choice.delta):
             if type(part.content) is str:
                 self._text.append(part.content)
@@ -151,6 +156,7 @@ class Assembler:
                 self._text.append(text_of([part]))
 
     def _add_extras(self, part: Message, whole: bytes | None) -> None:
+        """`whole` is the payload if `part` is a whole message, and None if it is a delta."""
         if isinstance(reasoning := part.reasoning_content or part.reasoning, str):
             self._reasoning.append(reasoning)
             self._reasoning_field = "reasoning_content" if part.reasoning_content else "reasoning"
@@ -169,7 +175,7 @@ class Assembler:
     def fill(self, reply: Reply) -> None:
         """Put what was read into the reply, with any fault but an error object, which needs the headers to sort."""
         text, reasoning, refusal = "".join(self._text), "".join(self._reasoning), "".join(self._refusal)
-        reply.finish_reason, streamed = self._finish_reason, self._streamed
+        reply.finish_reason = self._finish_reason
         if self._loose:
             text, reasoning, refusal = mend(text), mend(reasoning), mend(refusal)
             reply.finish_reason = mend_all(self._finish_reason)
@@ -181,17 +187,21 @@ class Assembler:
             thought = {self._reasoning_field: reasoning} if self._reasoning_field else {}
             streamed_message = {"role": "assistant", "content": text, **thought, "tool_calls": self._calls.whole()}
             reply.message = self._message or streamed_message
-        if self._garbled is not None and not (streamed and self._finish_reason):
+        has_answer = bool(self._calls or (text and not text.isspace()))
+        reply.fault = self._delivery_fault() or sort_answer(reply.finish_reason, refusal, has_answer)
+
+    def _delivery_fault(self) -> Fault | None:
+        """Why what arrived is not a whole completion, if it is not."""
+        # Rubbish after a stream's last word costs the answer nothing.
+        if self._garbled is not None and not (self._streamed and self._finish_reason):
             start = shorten(self._garbled.decode(errors="replace"), 200)
-            reply.fault = Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is not a chat completion: {start}")
-        elif streamed and not self.complete:
-            reply.fault = Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
-        elif (
-            not streamed and self._id is self._usage is self._finish_reason is None and not (self._text or self._calls)
-        ):
-            reply.fault = Fault(FaultKind.TRANSIENT, "bad_response", "The reply is blank, or is not a chat completion.")
-        else:
-            reply.fault = sort_answer(reply.finish_reason, refusal, bool(self._calls or (text and not text.isspace())))
+            return Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is not a chat completion: {start}")
+        if self._streamed:
+            if not self.complete:
+                return Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
+        elif self._id is self._usage is self._finish_reason is None and not (self._text or self._calls):
+            return Fault(FaultKind.TRANSIENT, "bad_response", "The reply is blank, or is not a chat completion.")
+        return None
 
 
 def read_json(body: bytes) -> Any:
@@ -204,7 +214,7 @@ def read_json(body: bytes) -> Any:
 
 
 def _label(value: object) -> str | None:
-    return mend(str(value))[:500] if isinstance(value, str | int) else None
+    return mend(str(value))[:LONGEST_LABEL] if isinstance(value, str | int) else None
 
 
 def _count(value: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Sorts what a provider said into the kinds of failure: by code first, then by status, and by words last."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from bulkgen.text import json_text, shorten
 from bulkgen.wire.reply import Fault, FaultKind
@@ -38,6 +38,7 @@ STATUS_BY_CODE = {
     "too_many_messages": 400,
     "content_filter": 400,
 }
+LONGEST_MESSAGE = 2000
 TRANSIENT_STATUSES = {408, 409, 498}
 TRANSIENT_FINISHES = {"error", "abort", "insufficient_system_resource"}
 
@@ -47,6 +48,12 @@ SPEND_LIMIT = re.compile(r"spend(?:ing)?[ _-](?:limit|cap)|credit balance is too
 TOO_LARGE = re.compile(r"request too large", re.I)
 MODERATION = re.compile(r"moderation|flagged|content[ _](?:policy|filter)", re.I)
 BAD_KEY = re.compile(r"API_KEY_INVALID|API key not valid|pass a valid API key")
+
+
+class _Sorted(NamedTuple):
+    kind: FaultKind
+    # Why the job must stop, for a job failure.
+    stop: str | None = None
 
 
 def error_object(body: Any) -> dict[str, Any]:
@@ -68,8 +75,8 @@ def sort_error(status: int, error: dict[str, Any], *, asks_to_wait: bool, should
     code, kind = error.get("code"), error.get("type")
     # A `type` stands in for a missing code, except that "error" says nothing.
     words = [each for each in (code, kind) if isinstance(each, str) and WORD.fullmatch(each) and each != "error"]
-    said = error.get("message") or error.get("detail") or error.get("details")
-    message = (said if isinstance(said, str) else json_text(said)) if said else ""
+    said = error.get("message") or error.get("detail") or error.get("details") or ""
+    message = said if isinstance(said, str) else json_text(said)
     inside_success = 200 <= status < 300
     if inside_success:
         status = _own_status(code, words)
@@ -80,7 +87,9 @@ def sort_error(status: int, error: dict[str, Any], *, asks_to_wait: bool, should
         sorted_kind, stop = FaultKind.TRANSIENT, None
     elif should_retry == "false" and sorted_kind in (FaultKind.TRANSIENT, FaultKind.THROTTLE):
         sorted_kind = FaultKind.ROW_FAILURE
-    return Fault(sorted_kind, name, shorten(message, 2000) or f"The provider answered {name} and no message.", stop)
+    return Fault(
+        sorted_kind, name, shorten(message, LONGEST_MESSAGE) or f"The provider answered {name} and no message.", stop
+    )
 
 
 def _own_status(code: object, words: list[str]) -> int:
@@ -93,32 +102,33 @@ def _stop_by_code(words: list[str]) -> str | None:
     return next((STOP_BY_CODE[word.lower()] for word in words if word.lower() in STOP_BY_CODE), None)
 
 
-def _sort(status: int, words: list[str], whole: str, asks_to_wait: bool) -> tuple[FaultKind, str | None]:
+def _sort(status: int, words: list[str], whole: str, asks_to_wait: bool) -> _Sorted:
     if status == 402 and asks_to_wait:
-        return FaultKind.THROTTLE, None
+        return _Sorted(FaultKind.THROTTLE)
     if stop := _stop_by_code(words):
-        return FaultKind.JOB_FAILURE, stop
+        return _Sorted(FaultKind.JOB_FAILURE, stop)
     if status in (400, 403, 429) and SPEND_LIMIT.search(whole):
-        return FaultKind.JOB_FAILURE, "credit"
+        return _Sorted(FaultKind.JOB_FAILURE, "credit")
     if status == 429:
         if TOO_LARGE.search(whole):
-            return FaultKind.ROW_FAILURE, None
-        return (FaultKind.JOB_FAILURE, "quota") if PER_DAY.search(whole) else (FaultKind.THROTTLE, None)
+            return _Sorted(FaultKind.ROW_FAILURE)
+        return _Sorted(FaultKind.JOB_FAILURE, "quota") if PER_DAY.search(whole) else _Sorted(FaultKind.THROTTLE)
     if status == 403 and MODERATION.search(whole):
-        return FaultKind.ROW_FAILURE, None
+        return _Sorted(FaultKind.ROW_FAILURE)
     if status == 400 and BAD_KEY.search(whole):
-        return FaultKind.JOB_FAILURE, "auth"
+        return _Sorted(FaultKind.JOB_FAILURE, "auth")
     if status in STOP_BY_STATUS or status < 400:
-        return FaultKind.JOB_FAILURE, STOP_BY_STATUS.get(status, "endpoint")
-    return FaultKind.TRANSIENT if status >= 500 or status in TRANSIENT_STATUSES else FaultKind.ROW_FAILURE, None
+        return _Sorted(FaultKind.JOB_FAILURE, STOP_BY_STATUS.get(status, "endpoint"))
+    if status >= 500 or status in TRANSIENT_STATUSES:
+        return _Sorted(FaultKind.TRANSIENT)
+    return _Sorted(FaultKind.ROW_FAILURE)
 
 
 def sort_answer(finish_reason: str | None, refusal: str | None, has_answer: bool) -> Fault | None:
     """Sort a reply that arrived whole."""
     if refusal or finish_reason in ("content_filter", "refusal"):
-        return Fault(
-            FaultKind.ROW_FAILURE, "refused", shorten(refusal or "The provider's filter withheld the answer.", 2000)
-        )
+        message = shorten(refusal or "The provider's filter withheld the answer.", LONGEST_MESSAGE)
+        return Fault(FaultKind.ROW_FAILURE, "refused", message)
     if finish_reason in ("length", "model_length"):
         return Fault(
             FaultKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."

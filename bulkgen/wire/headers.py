@@ -17,6 +17,9 @@ REQUEST_ID_HEADERS = (
     "x-ds-trace-id",
     "mistral-correlation-id",
 )
+# A reset above these is no duration but a moment since 2001, in seconds or milliseconds from the epoch.
+EPOCH_S_ABOVE = 1e9
+EPOCH_MS_ABOVE = 1e12
 
 
 def read_headers(headers: Mapping[str, str], reply: Reply, now: float) -> None:
@@ -58,6 +61,8 @@ def _allowance(headers: Mapping[str, str], what: str, now: float) -> Allowance |
     limit, remaining, reset = (_figure(headers.get(f"x-ratelimit-{n}-{what}")) for n in ("limit", "remaining", "reset"))
     if remaining is None or reset is None:
         return None
-    if reset > 1e9:  # a moment, in milliseconds or seconds since the epoch
-        reset = max(0.0, (reset / 1000 if reset > 1e12 else reset) - now)
+    if reset > EPOCH_MS_ABOVE:
+        reset = max(0.0, reset / 1000 - now)
+    elif reset > EPOCH_S_ABOVE:
+        reset = max(0.0, reset - now)
     return Allowance(limit, remaining, reset)

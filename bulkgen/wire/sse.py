@@ -4,6 +4,8 @@ BOM = b"\xef\xbb\xbf"
 
 
 class EventParser:
+    """`_pending` holds the unfinished event in pieces, none empty, with every line ending made a line feed."""
+
     def __init__(self) -> None:
         self._pending: list[bytes] = []
         self._after_cr = False
@@ -19,11 +21,14 @@ class EventParser:
         if b"\r" in chunk:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         end = chunk.rfind(b"\n\n")
-        if end < 0 and not (self._pending and chunk.startswith(b"\n") and self._pending[-1].endswith(b"\n")):
+        if end >= 0:
+            complete, rest = chunk[:end], chunk[end + 2 :]
+        elif self._pending and chunk.startswith(b"\n") and self._pending[-1].endswith(b"\n"):
+            complete, rest = b"", chunk[1:]  # the blank line was split between two chunks
+        else:
             if chunk:
                 self._pending.append(chunk)
             return []
-        complete, rest = (chunk[:end], chunk[end + 2 :]) if end >= 0 else (b"", chunk[1:])
         self._pending.append(complete)
         payloads = self.finish()
         if rest:
@@ -37,7 +42,7 @@ class EventParser:
             events, self._started = events.removeprefix(BOM), True
         if events.startswith(b"data: "):
             # Nearly every event is a single data line, and then one split does for all.
-            payloads = events[6:].split(b"\n\ndata: ")
+            payloads = events.removeprefix(b"data: ").split(b"\n\ndata: ")
             if b"\n" not in b"".join(payloads):
                 return payloads
         return [data for event in events.split(b"\n\n") if (data := _data_of(event)) is not None]

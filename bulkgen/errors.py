@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+MOST_CHOICES = 30
+
 
 class BulkgenError(Exception):
     """The base of every error that bulkgen raises on purpose."""
@@ -35,4 +37,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6):
         return f'Did you mean "{by_lower[near[0]]}"?'
     names = list(by_lower.values())
-    return f"Choose from: {', '.join(names[:30])}{', …' if len(names) > 30 else ''}." if names else ""
+    if len(names) > MOST_CHOICES:
+        names = [*names[:MOST_CHOICES], "…"]
+    return f"Choose from: {', '.join(names)}." if names else ""

@@ -6,6 +6,11 @@ from typing import Any
 
 import msgspec
 
+Json = dict[str, Any]
+
+# `shorten` reads this many times its limit, which leaves room for white space and spares it a huge text.
+READ_AHEAD = 8
+
 _decode = msgspec.json.Decoder().decode
 encode_json = msgspec.json.Encoder().encode
 
@@ -42,19 +47,18 @@ def load_json(data: str | bytes) -> Any:
 
 def shorten(text: str, limit: int) -> str:
     """One line of at most `limit` characters."""
-    line = " ".join(text[: limit * 8].split())
-    return line if len(line) <= limit and len(text) <= limit * 8 else line[: limit - 1] + "…"
+    most_read = limit * READ_AHEAD
+    line = " ".join(text[:most_read].split())
+    return line if len(line) <= limit and len(text) <= most_read else line[: limit - 1] + "…"
 
 
 def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def dollars(amount: float) -> str:
     """To the cent, or for a small amount to three figures."""
     if amount >= 0.1:
         return f"${amount:,.2f}"
-    return f"${float(f'{amount:.3g}'):.9f}".rstrip("0").ljust(5, "0")
-
-
-Json = dict[str, Any]
+    rounded = float(f"{amount:.3g}")
+    return f"${rounded:.9f}".rstrip("0").ljust(len("$0.00"), "0")

@@ -33,9 +33,11 @@ def _flags(name: str, value: Any) -> Iterator[str]:
     if value is None or name in NOT_REPEATED:
         return
     if isinstance(value, bool):
-        yield f"--{'' if value else 'no-'}{flag}"
+        yield f"--{flag}" if value else f"--no-{flag}"
     elif name == "params":
-        yield from (f"--param {shlex.quote(f'{key}={json.dumps(each, default=str)}')}" for key, each in value.items())
+        for key, each in value.items():
+            setting = f"{key}={json.dumps(each, default=str)}"
+            yield f"--param {shlex.quote(setting)}"
     elif name == "base_url" and not PLAIN_ADDRESS.fullmatch(value):
         yield "--base-url URL"
     else:

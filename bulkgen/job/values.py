@@ -11,6 +11,10 @@ from bulkgen.errors import JobError
 
 SECONDS_PER = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 DURATION_PART = r"([0-9]{1,15}(?:\.[0-9]+)?) ?(ms|s|m|h|d) ?"
+# Anything below this fits a 64-bit integer.
+TOO_LARGE = 1e18
+# Keeps a product that should be whole from rounding down to one less.
+FLOAT_ERROR = 1e-9
 
 
 class Share(NamedTuple):
@@ -20,10 +24,10 @@ class Share(NamedTuple):
     percent: bool = False
 
     def of(self, total: int) -> int:
-        return math.floor(total * self.amount / 100 + 1e-9) if self.percent else int(self.amount)
+        return math.floor(total * self.amount / 100 + FLOAT_ERROR) if self.percent else int(self.amount)
 
     def __str__(self) -> str:
-        return f"{self.amount:g}{'%' * self.percent}"
+        return f"{self.amount:g}%" if self.percent else f"{self.amount:g}"
 
 
 def text(value: object) -> str:
@@ -60,7 +64,7 @@ def _number(value: object) -> float:
         number = float(value)
     except (ValueError, OverflowError):
         return math.nan
-    return number if abs(number) < 1e18 else math.nan
+    return number if abs(number) < TOO_LARGE else math.nan
 
 
 def amount(value: object) -> float:

@@ -5,6 +5,7 @@ import re
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
+from typing import NamedTuple
 
 from bulkgen.errors import RowError
 from bulkgen.text import Json
@@ -15,10 +16,17 @@ SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "we
 VETTED = "bulkgen-image:"
 
 
+class ImageFile(NamedTuple):
+    kind: str
+    data: bytes
+
+
 class Images:
+    """Reads no file outside `folder`, and sends none that differs from what was scanned."""
+
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder.resolve() if folder else None
-        self._digest = lru_cache(1024)(lambda name: _digest_of(self._read(name)[1]))
+        self._digest = lru_cache(1024)(lambda name: _digest_of(self._read(name).data))
 
     def part(self, reference: str) -> Json:
         """Raises RowError."""
@@ -40,12 +48,12 @@ class Images:
         if not isinstance(image, dict) or not str(image.get("url")).startswith(VETTED):
             return part
         digest, _, name = image["url"].removeprefix(VETTED).partition(":")
-        kind, data = self._read(name)
-        if _digest_of(data) != digest:
+        file = self._read(name)
+        if _digest_of(file.data) != digest:
             raise RowError(f'the image "{name}" changed during the run')
-        return part | {"image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"}}
+        return part | {"image_url": {"url": f"data:image/{file.kind};base64,{base64.b64encode(file.data).decode()}"}}
 
-    def _read(self, name: str) -> tuple[str, bytes]:
+    def _read(self, name: str) -> ImageFile:
         if self._folder is None:
             raise RowError(f'the image "{name}" is not an http(s) URL, and a remote input has no folder')
         try:
@@ -61,7 +69,7 @@ class Images:
             raise RowError(f'the image "{name}" cannot be read ({error})') from None
         for kind, signature in SIGNATURES.items():
             if re.match(signature, data, re.S):
-                return kind, data
+                return ImageFile(kind, data)
         raise RowError(f'"{name}" is not a PNG, JPEG, GIF or WebP image')
 
 

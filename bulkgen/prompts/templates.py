@@ -12,6 +12,8 @@ from bulkgen.inputs.cells import BLANK, Blank, Numeral, printed
 from bulkgen.inputs.columns import Finder, find_column
 from bulkgen.text import Json, json_text
 
+MOST_VALUES_QUOTED = 6
+
 
 class RowView(Mapping[str, Any]):
     """`row["Pot size (L)"]` in a template, and the row that a check gets."""
@@ -131,18 +133,28 @@ class Template:
         except BulkgenError:
             raise
         except Exception as error:  # a template can raise whatever its filters and methods do
-            held = ", ".join(f"{name} = {context[name]!r:.40}" for name in self._variables[:6])
+            held = ", ".join(f"{name} = {context[name]!r:.40}" for name in self._variables[:MOST_VALUES_QUOTED])
             raise RowError(f"{self.key} cannot be worked out ({error}) with {held or 'this row'}") from error
 
 
 def _names_under_row(tree: nodes.Template) -> Iterator[str]:
+    """The columns named as `row.name`, `row["name"]` or `row.get("name")`. With a default, `get` needs no column."""
     for node in tree.find_all((nodes.Getitem, nodes.Getattr)):
-        if isinstance(node, nodes.Getitem | nodes.Getattr) and getattr(node.node, "name", None) == "row":
-            name = node.attr if isinstance(node, nodes.Getattr) else getattr(node.arg, "value", None)
-            if isinstance(name, str) and not (isinstance(node, nodes.Getattr) and hasattr(RowView, name)):
-                yield name
+        if isinstance(node, nodes.Getattr) and _is_row(node.node) and not hasattr(RowView, node.attr):
+            yield node.attr
+        elif isinstance(node, nodes.Getitem) and _is_row(node.node) and (name := _literal(node.arg)) is not None:
+            yield name
     for call in tree.find_all(nodes.Call):
         method = call.node
-        is_get = isinstance(method, nodes.Getattr) and method.attr == "get" and getattr(method.node, "name", 0) == "row"
-        if is_get and len(call.args) == 1 and isinstance(name := getattr(call.args[0], "value", None), str):
+        is_get = isinstance(method, nodes.Getattr) and method.attr == "get" and _is_row(method.node)
+        if is_get and len(call.args) == 1 and (name := _literal(call.args[0])) is not None:
             yield name
+
+
+def _is_row(node: nodes.Node) -> bool:
+    return getattr(node, "name", None) == "row"
+
+
+def _literal(node: nodes.Node) -> str | None:
+    value = getattr(node, "value", None)
+    return value if isinstance(value, str) else None

@@ -11,7 +11,7 @@ import time
 import uuid
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
@@ -24,6 +24,18 @@ SAFE_SHARE_OF_TERM = 0.75
 MOST_SKEW = timedelta(minutes=15)
 POLL_S = 0.5
 CONFLICT = (AlreadyExistsError, PreconditionError)
+
+
+class StoredLease(NamedTuple):
+    holder: str
+    term_s: float
+    e_tag: str
+    written_at: datetime
+
+    @property
+    def age(self) -> timedelta:
+        """By our clock against the store's."""
+        return datetime.now(UTC) - self.written_at
 
 
 class Lease:
@@ -40,15 +52,14 @@ class Lease:
     def acquire(self, while_waiting: WhileWaiting) -> None:
         taken = LockedError(f"Another run holds {self._output}. Wait for it to end.")
         if found := self._read():
-            lease, meta = found
-            overdue = datetime.now(UTC) - meta["last_modified"] > MOST_SKEW + timedelta(seconds=lease["term_s"])
-            expires_at = time.monotonic() + (0 if overdue else lease["term_s"])
+            overdue = found.age > MOST_SKEW + timedelta(seconds=found.term_s)
+            expires_at = time.monotonic() + (0 if overdue else found.term_s)
             while time.monotonic() < expires_at:
                 while_waiting()
                 time.sleep(POLL_S)
-                if self._store.head(self._key)["e_tag"] != meta["e_tag"]:
+                if self._store.head(self._key)["e_tag"] != found.e_tag:
                     raise taken
-            self._version = {"e_tag": meta["e_tag"]}
+            self._version = {"e_tag": found.e_tag}
         if not self._write(self._term_s):
             raise taken
         threading.Thread(target=self._keep, daemon=True, name="bulkgen-lease").start()
@@ -65,9 +76,7 @@ class Lease:
     def seems_held(self) -> bool:
         """This does compare clocks, and so is only for telling people."""
         found = self._read()
-        return bool(
-            found and found[0]["term_s"] > max(0, (datetime.now(UTC) - found[1]["last_modified"]).total_seconds())
-        )
+        return found is not None and found.term_s > max(0, found.age.total_seconds())
 
     def release(self) -> None:
         """A delete cannot be conditional, so the lease is left with a term of zero."""
@@ -81,7 +90,7 @@ class Lease:
             with suppress(BaseError, OSError):  # `has_lapsed` notices if this goes on for too long
                 self.renew()
 
-    def _read(self) -> tuple[dict[str, Any], Any] | None:
+    def _read(self) -> StoredLease | None:
         try:
             result = self._store.get(self._key)
         except FileNotFoundError:
@@ -89,7 +98,7 @@ class Lease:
         meta = result.meta
         with suppress(ValueError, TypeError, KeyError):
             lease = json.loads(bytes(result.bytes()))
-            return {"holder": lease["holder"], "term_s": float(lease["term_s"])}, meta
+            return StoredLease(lease["holder"], float(lease["term_s"]), meta["e_tag"], meta["last_modified"])
         raise JobError(f"{self._output}.lease is not a lease of bulkgen, and is left alone. Move it, or set output.")
 
     def _write(self, term_s: float) -> bool:
@@ -100,10 +109,10 @@ class Lease:
             e_tag = self._store.put(self._key, content, mode=self._version)["e_tag"]
         except CONFLICT:
             found = self._read()
-            if not found or found[0]["holder"] != self._holder:
+            if not found or found.holder != self._holder:
                 return False
             # The rival was our own earlier write, whose reply was lost.
-            self._version = {"e_tag": found[1]["e_tag"]}
+            self._version = {"e_tag": found.e_tag}
             return self._write(term_s)
         self._version, self._valid_until = {"e_tag": e_tag}, started + term_s * SAFE_SHARE_OF_TERM
         return True

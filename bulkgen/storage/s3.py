@@ -22,6 +22,10 @@ PIECE_BYTES = 8 << 20
 LONGEST_TRANSFER_S = 900
 LONGEST_SILENCE_S = 60
 GLANCE_S = 5
+# A call about the lease must end well within its term, so that a stalled one leaves time for another.
+LEASE_CALLS_PER_TERM = 3
+LEAST_LEASE_TIMEOUT_S = 2
+ADDRESS = re.compile(r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?")
 ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 # These go into addresses and headers, where the client panics at a space or a line break.
 SENT_AS_GIVEN = (*ENDPOINTS, "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
@@ -38,11 +42,7 @@ def _require_sound_variables(url: str) -> None:
     for name in SENT_AS_GIVEN:
         if not re.fullmatch("[!-~]*", value := os.environ.get(name, "")):
             raise JobError(f"{name} holds a space, a line break or another stray character. Set it again.")
-        if (
-            value
-            and name in ENDPOINTS
-            and not re.fullmatch(r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?", value)
-        ):
+        if value and name in ENDPOINTS and not ADDRESS.fullmatch(value):
             raise JobError(f"{name} must be an address such as https://storage.example:9000.")
     if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and not any(map(os.getenv, CREDENTIALS)):
         raise JobError(f"There are no credentials for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
@@ -135,7 +135,7 @@ class S3Place:
     @contextmanager
     def held(self, term_s: float, while_waiting: WhileWaiting) -> Iterator[None]:
         with self._explained():
-            lease = self._lease_of(term_s, timeout_s=max(2, term_s / 3))
+            lease = self._lease_of(term_s, timeout_s=max(LEAST_LEASE_TIMEOUT_S, term_s / LEASE_CALLS_PER_TERM))
             lease.acquire(while_waiting)
         self._lease = lease
         try:

@@ -16,7 +16,8 @@ LONGEST_REQUEST = 4000
 def print_plan(screen: Screen, plan: Plan) -> None:
     kinds = ("new", "changed", "unchanged", "failed", "skipped", "invalid")
     counts = ", ".join(f"{getattr(plan, kind):,} {kind}" for kind in kinds if getattr(plan, kind))
-    screen.field("Rows", f"{plan.rows:,}: {counts}" + f"; {plan.removed:,} removed" * bool(plan.removed))
+    removed = f"; {plan.removed:,} removed" if plan.removed else ""
+    screen.field("Rows", f"{plan.rows:,}: {counts}{removed}")
     if plan.first_problem:
         screen.field("Invalid", plan.first_problem, "yellow")
     _print_estimate(screen, "To send", plan.to_send, plan)
@@ -33,8 +34,10 @@ def _print_estimate(screen: Screen, label: str, rows: int, likely: Estimate | Pl
         screen.field(label, "nothing")
         return
     parts = [count_of(rows, "row"), f"about {likely.prompt_tokens:,} tokens in and {likely.completion_tokens:,} out"]
-    parts += [] if likely.cost_usd is None else [dollars(likely.cost_usd)]
-    parts += [] if likely.seconds is None else [spell_seconds(likely.seconds)]
+    if likely.cost_usd is not None:
+        parts.append(dollars(likely.cost_usd))
+    if likely.seconds is not None:
+        parts.append(spell_seconds(likely.seconds))
     screen.field(label, ", ".join(parts))
     screen.field("Basis", likely.basis)
 
@@ -55,13 +58,14 @@ def print_preview(screen: Screen, preview: Preview) -> None:
     books = preview.books
     cost = "" if books.cost_usd is None else f", {dollars(books.cost_usd)}"
     tokens = books.prompt_tokens + books.completion_tokens
-    reuse = " A run reuses these answers." * any(row.answer for row in preview.rows)
+    reuse = " A run reuses these answers." if any(row.answer for row in preview.rows) else ""
     screen.field("Sent", f"{count_of(books.requests, 'request')}, {tokens:,} tokens{cost}.{reuse}")
     _print_estimate(screen, "Left", preview.left_to_send, preview.estimate)
 
 
 def print_row(screen: Screen, row: Shown) -> None:
-    screen.field("Row", f"{row.id}: {row.status}{', stale' * row.stale}")
+    stale = ", stale" if row.stale else ""
+    screen.field("Row", f"{row.id}: {row.status}{stale}")
     if row.error_code:
         screen.field("Error", f"{row.error_code}: {row.error_message}", "red")
     if row.request:
@@ -97,13 +101,18 @@ def _spoken(message: Json) -> str:
 
 def _attempt(attempt: Json) -> str:
     parts = [f"{attempt['started_at']:%Y-%m-%d %H:%M:%S} UTC", f"run {attempt['run']}", attempt["error_code"] or "ok"]
-    parts += [f"HTTP {attempt['http_status']}"] if attempt["http_status"] else []
-    parts += [attempt["request_id"]] if attempt["request_id"] else []
-    parts += (
-        [f"{attempt['total_tokens']:,} tokens{' (estimated)' * attempt['usage_estimated']}"]
-        if attempt["total_tokens"]
-        else []
-    )
-    parts += [] if attempt["cost_usd"] is None else [dollars(attempt["cost_usd"])]
-    said = [f"It said: {shorten(attempt['text'], 500)}"] if attempt["error_code"] and attempt["text"] else []
-    return "\n".join([", ".join(parts), *filter(None, [attempt["error_message"]]), *said])
+    if attempt["http_status"]:
+        parts.append(f"HTTP {attempt['http_status']}")
+    if attempt["request_id"]:
+        parts.append(attempt["request_id"])
+    if attempt["total_tokens"]:
+        estimated = " (estimated)" if attempt["usage_estimated"] else ""
+        parts.append(f"{attempt['total_tokens']:,} tokens{estimated}")
+    if attempt["cost_usd"] is not None:
+        parts.append(dollars(attempt["cost_usd"]))
+    lines = [", ".join(parts)]
+    if attempt["error_message"]:
+        lines.append(attempt["error_message"])
+    if attempt["error_code"] and attempt["text"]:
+        lines.append(f"It said: {shorten(attempt['text'], 500)}")
+    return "\n".join(lines)

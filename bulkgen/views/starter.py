@@ -16,10 +16,12 @@ NOT_NAMES = {"row", "self", "loop", "true", "false", "none"}
 
 
 def starter_job(name: str, sample: Sample, layout: Layout) -> str:
+    stem = Path(name).name.split(".")[0]
+    output = f"{stem}.next.out.parquet" if sample.is_output else f"{stem}.out.parquet"
     lines = [
         "# Paths are relative to this file. Next: bulkgen plan, then preview, then run.",
         f"input = {_quoted(name)}",
-        f"output = {_quoted(Path(name).name.split('.')[0] + ('.next' * sample.is_output) + '.out.parquet')}",
+        f"output = {_quoted(output)}",
         *(f"{key} = {_quoted(value)}" for key, value in layout._asdict().items() if isinstance(value, str)),
         f"id = {_quoted(sample.id)}"
         if sample.id

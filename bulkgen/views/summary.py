@@ -9,6 +9,8 @@ from bulkgen.text import count_of, dollars, shorten
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 MOST_CODES = 10
+# In a shorter run, what held it back says nothing about the job.
+TELLING_RUN_S = 3
 INPUT_CODES = ("invalid_input", "duplicate_id")
 
 
@@ -36,7 +38,8 @@ def print_summary(screen: Screen, summary: Summary, invocation: Invocation) -> N
         screen.field("", f"and {count_of(len(summary.errors) - MOST_CODES, 'more code')}; --json lists all")
     screen.field("Output", summary.output)
     if summary.failed and not summary.stopped:
-        screen.field("Next", "".join(mend_with(next(iter(summary.errors)), invocation)), wrap=False)
+        mend = mend_with(next(iter(summary.errors)), invocation)
+        screen.field("Next", mend.first + mend.command, wrap=False)
 
 
 class Mend(NamedTuple):
@@ -57,8 +60,9 @@ def _spending(summary: Summary) -> str:
         return "nothing"
     tokens = f"{summary.prompt_tokens:,} tokens in and {summary.completion_tokens:,} out"
     cost = "cost unknown" if summary.cost_usd is None else dollars(summary.cost_usd)
-    estimated = f" (estimated for {count_of(summary.estimated_requests, 'request')})" * bool(summary.estimated_requests)
-    return f"{count_of(summary.requests, 'request')}{took}, {tokens}, {cost}{estimated}"
+    if summary.estimated_requests:
+        cost += f" (estimated for {count_of(summary.estimated_requests, 'request')})"
+    return f"{count_of(summary.requests, 'request')}{took}, {tokens}, {cost}"
 
 
 def _pace(summary: Summary) -> str:
@@ -69,6 +73,6 @@ def _pace(summary: Summary) -> str:
         parts.append(f"the provider allows about {pace['cap']} in flight")
     elif pace.get("in_flight"):
         parts.append(f"up to {pace['in_flight']} in flight")
-    if pace.get("held_by") and pace["held_by"] != "ramping up" and (summary.seconds or 0) > 3:
+    if pace.get("held_by") and pace["held_by"] != "ramping up" and (summary.seconds or 0) > TELLING_RUN_S:
         parts.append(f"held back mostly by {pace['held_by']}")
     return "; ".join(parts)

@@ -10,6 +10,7 @@ from typing import TextIO
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 COLOURS = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
 WIDEST = 100
+NARROWEST = 20
 
 
 def harmless(text: str) -> str:
@@ -32,7 +33,7 @@ class Screen:
         lines = []
         for line in harmless(text).split("\n"):
             fits = not (wrap and self.is_terminal) or len(lead) + len(line) <= width
-            room = max(20, width - len(lead))
+            room = max(NARROWEST, width - len(lead))
             lines += [line] if fits else textwrap.wrap(line, room, break_long_words=False, break_on_hyphens=False)
         body = ("\n" + " " * len(lead)).join(lines)
         return self._painted(lead, colour) + body if label else lead + self._painted(body, colour)
@@ -50,16 +51,18 @@ class Screen:
 
 
 def spell_seconds(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
     if seconds < 90:
-        return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+        return f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def spell_rate(per_second: float) -> str:
-    return (
-        f"{per_second:,.0f}/s"
-        if per_second >= 10
-        else f"{per_second:.1f}/s"
-        if per_second >= 1
-        else f"{per_second * 60:.1f}/min"
-    )
+    if per_second >= 10:
+        return f"{per_second:,.0f}/s"
+    if per_second >= 1:
+        return f"{per_second:.1f}/s"
+    return f"{per_second * 60:.1f}/min"

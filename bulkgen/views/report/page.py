@@ -3,6 +3,7 @@
 import shlex
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 
@@ -10,12 +11,20 @@ from bulkgen.commands.report import Report
 from bulkgen.money.books import Books
 from bulkgen.summary import STATUSES
 from bulkgen.text import count_of, dollars, shorten
-from bulkgen.views.report.charts import Bar, Chart, histogram
+from bulkgen.views.report.charts import Bar, Chart, Ends, Part, histogram
 from bulkgen.views.summary import mend_with
 from bulkgen.views.terminal import spell_seconds
 
 KINDS = ("answered", "throttled", "failed")
 MOST_CODES = 20
+
+
+class Source(NamedTuple):
+    """A billing source, with its share of the cost, or of the tokens where there is no cost."""
+
+    name: str
+    share: float
+    charged: str
 
 
 def render_page(report: Report) -> str:
@@ -46,10 +55,10 @@ def _throughput(report: Report) -> Chart:
     bars, totals = [], {kind: sum(counts[kind] for counts in report.slices) for kind in KINDS}
     for place, counts in enumerate(report.slices):
         told = ", ".join(f"{counts[kind]:,} {kind}" for kind in KINDS if counts[kind]) or "nothing"
-        parts = [(kind, counts[kind] / report.slice_s) for kind in KINDS]
+        parts = [Part(kind, counts[kind] / report.slice_s) for kind in KINDS]
         bars.append(Bar(f"At {spell_seconds(place * report.slice_s)}: {told}", parts))
     note = ", ".join(f"{count:,} {kind}" for kind, count in totals.items() if count)
-    ends = ("start", spell_seconds(len(bars) * report.slice_s))
+    ends = Ends("start", spell_seconds(len(bars) * report.slice_s))
     return Chart("Requests a second, last run", note, bars, ends, legend=KINDS)
 
 
@@ -62,26 +71,27 @@ def _spend_per_run(report: Report) -> Chart:
     for run, books in report.spending:
         days.append(f"{datetime.fromtimestamp(run.started_at, UTC):%d %b %H:%M}")
         amount = (books.cost_usd or 0) if priced else _tokens(books)
-        what = (
-            "Runs before the journal" if run.command == "restore" else f"Run {run.number} ({run.command}), {days[-1]}"
-        )
-        bars.append(Bar(f"{what}: {dollars(amount) if priced else f'{amount:,} tokens'}", [("plain", amount)]))
-    note = f"The last {'run' if len(bars) == 1 else f'{len(bars)} runs'} that sent anything"
-    ends = (days[0], days[-1] if len(days) > 1 else "") if days else ("", "")
+        spent = dollars(amount) if priced else f"{amount:,} tokens"
+        if run.command == "restore":
+            what = "Runs before the journal"
+        else:
+            what = f"Run {run.number} ({run.command}), {days[-1]}"
+        bars.append(Bar(f"{what}: {spent}", [Part("plain", amount)]))
+    runs = "run" if len(bars) == 1 else f"{len(bars)} runs"
+    note = f"The last {runs} that sent anything"
+    ends = Ends(left=days[0] if days else "", right=days[-1] if len(days) > 1 else "")
     title, spell = ("Spend per run", dollars) if priced else ("Tokens per run", "{:,.0f}".format)
     return Chart(title, note, bars, ends, spell)
 
 
-def _sources(books: Books) -> list[tuple[str, float, str]]:
-    """Each billing source, its share of the cost (or of the tokens, where there is none), and what it was charged."""
+def _sources(books: Books) -> list[Source]:
     amounts = books.cost_by_source if any(books.cost_by_source.values()) else books.billing_sources
     total = sum(amounts.values()) or 1
-    largest_first = sorted(books.billing_sources.items(), key=lambda item: -amounts.get(item[0], 0))
-    return [
-        (
-            name,
-            amounts.get(name, 0) / total,
-            f"{tokens:,} tokens" + (f", {dollars(cost)}" if (cost := books.cost_by_source.get(name)) else ""),
-        )
-        for name, tokens in largest_first[:MOST_CODES]
-    ]
+    largest_first = sorted(books.billing_sources, key=lambda name: -amounts.get(name, 0))
+    sources = []
+    for name in largest_first[:MOST_CODES]:
+        charged = f"{books.billing_sources[name]:,} tokens"
+        if cost := books.cost_by_source.get(name):
+            charged += f", {dollars(cost)}"
+        sources.append(Source(name, amounts.get(name, 0) / total, charged))
+    return sources

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from bulkgen.endpoint.ceiling import Ceiling
 from bulkgen.endpoint.health import Health
+from bulkgen.endpoint.pacing.departure import Departure
 from bulkgen.endpoint.pacing.pacer import Pacer
-from bulkgen.endpoint.pacing.stamp import Stamp
 from bulkgen.job.settings import Job
 from bulkgen.money.budget import Reservation
 from bulkgen.wire.reply import FaultKind, Reply
@@ -44,7 +44,7 @@ class Gate:
             return wait_s
         return math.inf
 
-    def enter(self, now: float, tokens: int, size: int, reservation: Reservation | None) -> Stamp:
+    def enter(self, now: float, tokens: int, size: int, reservation: Reservation | None) -> Departure:
         self._bytes += size
         self._one_at_a_time = bool(reservation and reservation.alone)
         if self._requests:
@@ -55,7 +55,7 @@ class Gate:
             self.health.sent(now)
         return self.pacer.sent(now, tokens)
 
-    def leave(self, now: float, stamp: Stamp, reply: Reply, size: int, tokens_over_estimate: int) -> None:
+    def leave(self, now: float, stamp: Departure, reply: Reply, size: int, tokens_over_estimate: int) -> None:
         self._bytes -= size
         if self._tokens:
             self._tokens.charge(tokens_over_estimate)

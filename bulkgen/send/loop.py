@@ -13,7 +13,7 @@ from typing import Any
 
 from bulkgen.endpoint.endpoint import Gate
 from bulkgen.endpoint.health import ALL_FAILING_ROWS
-from bulkgen.endpoint.pacing.stamp import Stamp
+from bulkgen.endpoint.pacing.departure import Departure
 from bulkgen.errors import RowError
 from bulkgen.events import Interrupts, Observer, Progress
 from bulkgen.facts.attempt import Attempt, Talk
@@ -205,7 +205,7 @@ class Dispatcher:
             )
         return None
 
-    async def _attempt(self, ticket: Ticket, opening: Attempt, stamp: Stamp) -> None:
+    async def _attempt(self, ticket: Ticket, opening: Attempt, stamp: Departure) -> None:
         reply = await self.worker.send(ticket.body)
         now, outcomes = time.monotonic(), self.outcomes
         self.woken.set()

@@ -1,5 +1,0 @@
-"""The former name of `Departure`."""
-
-from bulkgen.endpoint.pacing.departure import Departure
-
-Stamp = Departure

@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 
-class Stamp(Struct, gc=False):
+class Departure(Struct, gc=False):
+    # Counts from 1, in the order of leaving.
     number: int
     at: float
     others_in_flight: int

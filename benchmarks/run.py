@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent
-sys.path += [str(ROOT / "scripts"), str(ROOT / "tests")]
+sys.path += [str(ROOT / "scripts"), str(ROOT / "tests/support")]
 BULKGEN = Path(sys.executable).with_name("bulkgen")
 PEER, PEER_PYTHON = "flexllm==0.17.10", ROOT / ".cache/flexllm/bin/python"
 CONCURRENCY = 256

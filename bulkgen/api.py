@@ -55,7 +55,7 @@ def _start(target: str | os.PathLike[str], options: dict[str, Any]) -> tuple["Fu
     from concurrent.futures import ThreadPoolExecutor
     from pathlib import Path
 
-    from bulkgen.events import Interrupts, Observer
+    from bulkgen.events import Interrupts, Observer, Supervisor
 
     class Logged(Observer):
         def warn(self, message: str) -> None:
@@ -65,10 +65,11 @@ def _start(target: str | os.PathLike[str], options: dict[str, Any]) -> tuple["Fu
             logging.getLogger("bulkgen").info("%s", message)
 
     def work() -> Summary:
-        from bulkgen.commands.run import Runner
+        from bulkgen.commands.run import run_job
         from bulkgen.job.load import load_job
 
-        return Runner(load_job(os.fspath(target), options, folder), Logged(), interrupts).run()
+        job = load_job(os.fspath(target), options, folder)
+        return run_job(job, Supervisor(Logged(), interrupts, job.deadline)).summary
 
     folder = Path.cwd()  # the host may move on while the job runs
     interrupts, thread = Interrupts(), ThreadPoolExecutor(1, "bulkgen")

@@ -1,105 +1,115 @@
-"""The one function that decides a row's fate, so that plan, the guard, run and retry cannot disagree."""
+"""The one function that turns a row's facts and today's rules into its action and what it shows.
 
-from typing import Final, NamedTuple
+Plan, guard, run, status, publish and prune all call it, so they cannot disagree. It reads no file and no clock.
+"""
+
+from collections.abc import Iterator
 
 from msgspec import Struct
 
-from bulkgen.job.settings import Job
-
-# These words are stored, in the journal and in the output's private column.
-INVALID: Final = "invalid_input"
-DUPLICATE: Final = "duplicate_id"
-SKIPPED: Final = "skipped"
-DONE: Final = "done"
-KEPT: Final = "kept"
-FAILED: Final = "failed"
-SEND: Final = "send"
+from bulkgen.facts.row import ANSWER, GAVE_UP, PASSED, SKIPPED, Facts, Link, Outcome, Verdict
+from bulkgen.facts.rules import Rules
+from bulkgen.wire.errors import TRUNCATED
 
 
-class Rules(NamedTuple):
-    """What judges answers, besides max_tokens."""
+class Content(Struct, gc=False):
+    """The answer that a row shows."""
 
-    allow_truncated: bool
-    check: str | None
-    repairs: int
-    turns: int
-
-    @classmethod
-    def of(cls, job: Job, check_digest: str | None) -> "Rules":
-        return cls(job.allow_truncated, check_digest, job.repairs, job.turns)
-
-    def behind(self, code: str | None, max_tokens: int | None) -> str:
-        """The rules that gave a failure. It stands while this text is unchanged."""
-        particular = {
-            "truncated": f"{self.allow_truncated}",
-            "invalid_output": f"{self.check} {self.repairs}",
-            "too_many_turns": f"{self.turns}",
-        }
-        return f"{max_tokens} {particular.get(code or '', '')}"
+    link: Link
+    outcome: Outcome
+    # In place of the attempt's own text, if not empty.
+    text: str = ""
 
 
-class Facts(Struct, gc=False):
-    """A scanned row and its history. Answers are named by the number of the attempt that brought them."""
-
-    position: int
-    id: str
-    set_aside: str | None
-    max_tokens: int | None
-    size: int
-    # The row's request as it renders now.
-    request: int | None
-    state: str | None
-    code: str | None
-    rules: str | None
-    answer: int | None
-    only_previewed: int | None
-    # The same row as the last run left it.
-    fate_before: str | None
-    request_before: int | None
-    content_before: int | None
-    # Whether a kept job would still render the request that `content_before` answers.
-    keepable: int | None
-    # Whether today's check turns `answer` down.
-    rejected: bool = False
+class Failure(Struct, gc=False):
+    code: str
+    message: str
+    # What it stands by. A failure with none is tried again by the next run.
+    rules: str = ""
 
 
-def decide(row: Facts, rules: Rules) -> str:
-    if row.set_aside:
-        return row.set_aside
-    if row.answer is not None and not row.rejected:
-        return DONE
-    if row.keepable and not row.rejected:
-        return KEPT
-    if row.state == "failed" and row.rules == rules.behind(row.code, row.max_tokens):
-        return FAILED
-    return SEND
+class Decision(Struct, gc=False):
+    status: str
+    content: Content | None = None
+    stale: bool = False
+    # Whether `run` owes the row a request.
+    send: bool = False
+    failure: Failure | None = None
+    # A reply that is paid for, from which the row's conversation can go on.
+    resume: int = 0
+    # That reply had no repairs left under earlier rules, or needed none.
+    repairs_afresh: bool = False
 
 
-def is_as_before(row: Facts, fate: str) -> bool:
-    """Whether the row has the request and the standing that the last run left it with."""
-    if row.fate_before is None:
-        return row.set_aside is not None
-    return row.request == row.request_before and row.fate_before in (fate, SEND if fate == FAILED else fate)
+def decide(row: Facts, rules: Rules) -> Decision:
+    """The first that applies: set aside, answered, kept, failed, pending."""
+    entry, own, content = row.entry, row.own, _content(row, rules)
+    stale = content is not None and content.link is not own
+    if entry.set_aside == SKIPPED:
+        return Decision("skipped", content, stale)
+    if entry.set_aside:
+        return Decision("failed", content, content is not None, failure=Failure(entry.set_aside, entry.problem))
+    if content and (not stale or content.link.hash in entry.kept_hashes):
+        return Decision("ok", content, stale)
+    decision = Decision("pending", content, stale, send=True)
+    if own and (own.outcomes or own.verdicts):
+        _go_on_from(own, decision, rules, entry.max_tokens)
+    return decision
 
 
-def replaces_an_answer(row: Facts, fate: str) -> bool:
-    """Whether the row counts toward max_changed. What an earlier run set out to send has its consent."""
-    if row.content_before is None:
-        return False
-    consented = row.fate_before in (SEND, FAILED) and row.request_before == row.request
-    return not consented and (fate == SEND or (fate in (DONE, FAILED) and bool(row.only_previewed)))
+def candidates(row: Facts, rules: Rules) -> Iterator[tuple[Link, Outcome]]:
+    """The replies that the row could show, best first, whatever verdicts now say of them.
+
+    Its own request's come first, unless it is set aside: then it keeps what it had. Another request's reply can only
+    stand in if it once was an answer.
+    """
+    own = None if row.entry.set_aside else row.own
+    links = row.links if own is None or own is row.links[0] else sorted(row.links, key=lambda link: link is not own)
+    for link in links:
+        for outcome in reversed(link.outcomes):
+            counts = outcome.offers == ANSWER and outcome.preview_run <= link.run and rules.allow(outcome)
+            if counts and (link is own or link.ever_passed(outcome)):
+                yield link, outcome
 
 
-class Retry(NamedTuple):
-    """The rows that `retry` asks for: all failed ones, unless codes or ids narrow it."""
+def billed_link(row: Facts, decision: Decision) -> Link | None:
+    """The request whose attempts the row reports: its own, unless it keeps an earlier job's answer."""
+    return decision.content.link if decision.content and decision.status == "ok" else row.own
 
-    codes: frozenset[str] = frozenset()
-    ids: frozenset[str] = frozenset()
 
-    def wants(self, row: Facts, fate: str) -> bool:
-        if row.set_aside:
-            return False
-        if row.id in self.ids:
-            return True
-        failed = fate in (FAILED, SEND) and row.state == "failed"
-        return failed and (row.code in self.codes if self.codes or self.ids else True)
+def _content(row: Facts, rules: Rules) -> Content | None:
+    for link, outcome in candidates(row, rules) if row.links else ():
+        if link.passes(outcome):
+            return Content(link, outcome, row.tidied_text(outcome.attempt) if link.verdicts else "")
+    return None
+
+
+def _go_on_from(own: Link, decision: Decision, rules: Rules, max_tokens: int) -> None:
+    """For a request with no usable answer: whether it has failed, whether that stands, and where it had got to."""
+    replies = [outcome for outcome in own.counted_outcomes() if outcome.offers]
+    latest = replies[-1] if replies else None
+    gave_up = _last_giving_up(own, replies)
+    went_on = bool(gave_up and latest and latest.attempt > gave_up.attempt)
+    if latest and latest.cut_off and rules.allow_truncated is False and (went_on or not gave_up):
+        decision.failure = Failure(TRUNCATED.code, TRUNCATED.message, rules.behind(TRUNCATED.code, latest.max_tokens))
+    elif gave_up:
+        # A retry that was stopped halfway is still owed, so the failure that it set out from no longer stands.
+        decision.failure = Failure(gave_up.code, gave_up.message, "" if went_on else gave_up.rules)
+    if failure := decision.failure:
+        decision.status = "failed"
+        decision.send = failure.rules != rules.behind(failure.code, max_tokens)
+    if turn := next((reply for reply in reversed(replies) if rules.allow(reply)), None):
+        ran_out = bool(gave_up and gave_up.code == "invalid_output" and not went_on)
+        decision.resume = turn.attempt
+        decision.repairs_afresh = ran_out or (turn.offers == ANSWER and own.ever_passed(turn))
+
+
+def _last_giving_up(own: Link, replies: list[Outcome]) -> Verdict | None:
+    """None if the request has had a good answer since."""
+    for verdict in reversed(own.counted_verdicts()):
+        if verdict.says == PASSED:
+            return None
+        if verdict.says == GAVE_UP:
+            later = (reply for reply in replies if reply.attempt > verdict.attempt and reply.offers == ANSWER)
+            return verdict if all(reply.needs_verdict or reply.disallowed for reply in later) else None
+    return None

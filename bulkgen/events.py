@@ -1,9 +1,11 @@
 """How a run talks to whoever started it."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from bulkgen.clock import REAL_TIME, Clock
 from bulkgen.errors import BulkgenError, RunError
 
 # How long an upload may still take after a second request to stop.
@@ -31,9 +33,15 @@ class Observer:
 
     def progress(self, progress: Progress) -> None: ...
 
+    def upgrading(self, share_done: float) -> None: ...
 
-class InterruptedScanError(BulkgenError):
-    """A stop came before anything was sent."""
+
+class StoppedEarlyError(BulkgenError):
+    """A signal or the deadline came before anything was sent. `reason` is the summary's `stopped`."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Interrupts:
@@ -47,7 +55,7 @@ class Interrupts:
 
     def raise_if_any(self) -> None:
         if self.count:
-            raise InterruptedScanError("Stopped before anything was sent.")
+            raise StoppedEarlyError("signal", "Stopped before anything was sent.")
 
     def watch_on_upload(self) -> Callable[[], None]:
         """An upload saves paid work, so it outlasts the first request to stop, and the second by a little."""
@@ -61,3 +69,24 @@ class Interrupts:
                 raise RunError("It was given up on request.")
 
         return watch
+
+
+class Supervisor:
+    """Whom a command tells, whom it obeys, and the time that it goes by. The deadline runs from its making."""
+
+    def __init__(
+        self, observer: Observer, interrupts: Interrupts, deadline_s: float | None = None, clock: Clock = REAL_TIME
+    ) -> None:
+        self.observer, self.interrupts, self.clock = observer, interrupts, clock
+        self._started_at = clock.monotonic()
+        self.deadline_at = math.inf if deadline_s is None else self._started_at + deadline_s
+
+    def elapsed_s(self) -> float:
+        return self.clock.monotonic() - self._started_at
+
+    def heed_stops(self) -> None:
+        """For long work before anything is sent."""
+        self.interrupts.raise_if_any()
+        if self.clock.monotonic() >= self.deadline_at:
+            problem = "The deadline came while the input and the stored answers were looked at, so nothing was sent."
+            raise StoppedEarlyError("deadline", f"{problem} Allow more time.")

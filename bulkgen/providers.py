@@ -23,6 +23,8 @@ class Profile(NamedTuple):
     known_models: tuple[str, ...] = ()
     reports_cost: bool = False
     price_table: str | None = None
+    # The dialect that it speaks.
+    api: str = "chat"
 
 
 _PROFILES = [
@@ -102,11 +104,11 @@ def profile_for(job: Job) -> Profile:
     profile = profile._replace(
         base_url=job.base_url or profile.base_url, streams=profile.streams if job.stream is None else job.stream
     )
-    chat_url(profile)
+    url_of(profile, "")
     return profile
 
 
-def chat_url(profile: Profile) -> str:
+def url_of(profile: Profile, route: str) -> str:
     if profile.base_url is None:
         raise JobError(f"{profile.name} has no address of its own. Set base_url to your deployment's.")
     try:
@@ -118,5 +120,12 @@ def chat_url(profile: Profile) -> str:
         raise JobError('base_url must be a web address, such as "http://127.0.0.1:8080/v1".')
     if "@" in parts.netloc:
         raise JobError("base_url must not hold a name or password. Put the key in a variable, and set api_key_env.")
-    route = parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
-    return urlunsplit(parts._replace(path=route, fragment=""))
+    base = parts.path.rstrip("/").removesuffix("/chat/completions")
+    return urlunsplit(parts._replace(path=base + route, fragment=""))
+
+
+class Access(NamedTuple):
+    """A provider, and the key that opens it."""
+
+    profile: Profile
+    key: str | None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 STATUSES = ("ok", "failed", "pending", "skipped")
+EXIT_FAILED_ROWS = 3
 EXIT_BY_STOP = {
     **dict.fromkeys(("auth", "credit", "model", "endpoint", "billing_source", "all_failing"), 4),
     **dict.fromkeys(("budget", "deadline", "quota", "outage"), 5),

@@ -24,7 +24,7 @@ def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
         return handlers, gc.get_threshold(), logging.getLogger("bulkgen").handlers, asyncio.get_event_loop_policy()
 
     async def notebook():
-        return ws.run(limit=1)
+        return bulkgen.run(ws.folder / "job.toml", limit=1)
 
     ws.job(asks(2))
     before = host()
@@ -48,7 +48,7 @@ def test_an_exit_from_the_host_s_signal_handler_stops_the_job_first(ws, provider
     ws.job(asks(5))
     before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
     with pytest.raises(SystemExit, match="7"):
-        ws.run(concurrency=1)
+        bulkgen.run(ws.folder / "job.toml", concurrency=1)
     signal.signal(signal.SIGUSR1, before)
     assert ws.column("status") == ["ok", *["pending"] * 4]
 

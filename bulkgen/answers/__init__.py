@@ -1,1 +1,1 @@
-"""What a job brings to shape its answers: tools, a schema, a check and images."""
+"""What a job brings to shape its answers: tools, a schema and a check."""

@@ -12,7 +12,7 @@ import jsonschema_rs
 from bulkgen.errors import JobError
 from bulkgen.providers import Profile
 from bulkgen.text import Json, json_text, load_json, mend_all, shorten
-from bulkgen.wire.chat import AnswerFormat
+from bulkgen.wire.dialect import AnswerFormat
 
 # Brackets to try as the start of JSON, which bounds the work on an answer full of them.
 MOST_STARTS = 50

@@ -4,9 +4,12 @@ import asyncio
 import inspect
 import queue
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
+
+from bulkgen.storage.background import WhileWaiting, result_of
 
 MOST_THREADS = 64
 
@@ -41,10 +44,17 @@ class Threads:
                 result = await asyncio.wrap_future(outcome)
                 return await asyncio.wrap_future(self._finish(result)) if inspect.isawaitable(result) else result
 
-    def wait(self, function: Callable[[], Any], timeout_s: float) -> Any:
+    def wait(self, function: Callable[[], Any], timeout_s: float, while_waiting: WhileWaiting) -> Any:
         """`call`, for where no loop is running."""
-        result = self.start(function).result(timeout_s)
-        return self._finish(result).result(timeout_s) if inspect.isawaitable(result) else result
+        give_up_at = time.monotonic() + timeout_s
+
+        def watch() -> None:
+            while_waiting()
+            if time.monotonic() > give_up_at:
+                raise TimeoutError
+
+        result = result_of(self.start(function), watch)
+        return result_of(self._finish(result), watch) if inspect.isawaitable(result) else result
 
     def start(self, function: Callable[[], Any]) -> Future[Any]:
         outcome: Future[Any] = Future()

@@ -6,10 +6,11 @@ import click
 
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
+from bulkgen.events import Supervisor
 from bulkgen.summary import STATUSES
 
 if TYPE_CHECKING:
-    from bulkgen.decide import Retry
+    from bulkgen.plan.brief import Retry
 
 target = click.argument("target", type=click.Path())
 where = click.argument("where", type=click.Path())
@@ -79,11 +80,12 @@ def plan(console: Console, /, target: str, as_json: bool, **flags: Any) -> None:
 def preview(console: Console, /, target: str, count: int, verbose: bool, **flags: Any) -> int:
     """Answer a few rows, and project the cost of the rest."""
     interrupts = console.interrupts()
-    from bulkgen.commands.run import Runner
+    from bulkgen.commands.preview import preview_job
     from bulkgen.views.rows import print_preview
 
     with console.watching(verbose=verbose) as view:
-        previewed = Runner(options.job_from(target, flags), view, interrupts).preview(count)
+        job = options.job_from(target, flags)
+        previewed = preview_job(job, Supervisor(view, interrupts, job.deadline), count)
     print_preview(console.out, previewed)
     if previewed.stop:
         console.stopped(*previewed.stop)
@@ -115,7 +117,7 @@ def run(console: Console, /, target: str, **flags: Any) -> int:
 @click.pass_obj
 def retry(console: Console, /, target: str, codes: tuple[str, ...], ids: tuple[str, ...], **flags: Any) -> int:
     """Send failed rows again."""
-    from bulkgen.decide import Retry
+    from bulkgen.plan.brief import Retry
 
     return _run(console, target, Retry(frozenset(codes), frozenset(ids)), **flags)
 
@@ -126,19 +128,19 @@ def _run(
     interrupts = console.interrupts()
     from dataclasses import replace
 
-    from bulkgen.commands.run import Runner
+    from bulkgen.commands.run import run_job
     from bulkgen.views.summary import print_summary
 
     with console.watching(as_json=as_json, quiet=quiet, verbose=verbose) as view:
-        runner = Runner(options.job_from(target, flags), view, interrupts)
-        summary = runner.run(retry)
+        job = options.job_from(target, flags)
+        summary, invocation = run_job(job, Supervisor(view, interrupts, job.deadline), retry)
     code = console.signal_code if summary.stopped == "signal" else summary.exit_code
     if code:
         view.release()
     if as_json:
         console.print_json(replace(summary, exit_code=code))
     elif code or not quiet:
-        print_summary(console.out, summary, runner.invocation)
+        print_summary(console.out, summary, invocation)
     if summary.stopped:
         console.stopped(summary.stopped, summary.stop_message or "")
     return code
@@ -227,3 +229,21 @@ def report(console: Console, where: str, file: str | None, quiet: bool) -> None:
         written = write_report(where, file, render_page, view)
     if not quiet:
         console.out.say(f"Wrote {written}")
+
+
+@bulkgen.command(epilog=_examples("bulkgen prune job.toml --keep 30d"))
+@where
+@click.option("--keep", default="90d", metavar="TIME", help="Keep texts that were in use within this time. [90d]")
+@options.quiet
+@click.pass_obj
+def prune(console: Console, where: str, keep: str, quiet: bool) -> None:
+    """Free old texts in the journal, and shrink it."""
+    interrupts = console.interrupts()
+    from bulkgen.commands.prune import prune
+    from bulkgen.views.summary import print_pruned
+
+    keep_s = options.DURATION.read("--keep", keep)
+    with console.watching(quiet=quiet) as view:
+        pruned = prune(where, keep_s, Supervisor(view, interrupts))
+    if not quiet:
+        print_pruned(console.out, pruned)

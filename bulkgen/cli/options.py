@@ -8,9 +8,11 @@ import click
 
 from bulkgen.errors import JobError
 from bulkgen.job import values
-from bulkgen.job.settings import SETTINGS, Job
+from bulkgen.job.settings import SETTINGS, Job, Setting
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+DURATION = Setting(values.duration, "", "", is_limit=False)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 quiet = click.option("-q", "--quiet", is_flag=True, help="Print nothing unless the exit code is not 0.")

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from bulkgen.commands.session import Session, lies_in, reading, same_place
+from bulkgen.commands.session import Session, reading
 from bulkgen.errors import JobError, suggest
 from bulkgen.events import Observer
 from bulkgen.facts.attempt import Attempt
 from bulkgen.inputs.columns import find_column
 from bulkgen.job import values
+from bulkgen.journal.ledger import attempts_of
 from bulkgen.output.exports import SUFFIXES, write_export
 from bulkgen.output.parquet import LEDGER, STATE, read_schema, read_tables, table_of
-from bulkgen.storage.place import is_remote, place_of
+from bulkgen.storage.place import is_remote, lies_in, place_of, same_place
 from bulkgen.text import Json
 
 COPIED = ("run", "latency_ms", "http_status", "error_code", "request_id", "completion_id", "model", "model_requested")
@@ -37,9 +38,9 @@ class Selection(NamedTuple):
 def require_not_own(file: str, session: Session) -> None:
     if Path(file).is_dir():
         raise JobError(f"{file} is a folder. Name a file.")
-    if any(same_place(file, own) for own in (session.input, session.output, session.journal_file)):
+    if any(same_place(file, own) for own in (session.files.input, session.files.output, session.files.journal)):
         raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
-    if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, session.input):
+    if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, session.files.input):
         raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
 
 
@@ -54,7 +55,7 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
         require_not_own(file, session)
         if selection.attempts:
             schema, tables, moment = LEDGER, _ledger(session), "started_at"
-            if is_remote(session.output) and any(run.command == "restore" for run in session.journal.runs()):
+            if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):
                 observer.warn(
                     "The ledger lacks the attempts that were made with another journal, as in other containers."
                 )
@@ -65,7 +66,7 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
                 "changed_at",
             )
         else:
-            raise JobError(f"There is no output at {session.output} yet. It is written when a run ends or stops.")
+            raise JobError(f"There is no output at {session.files.output} yet. It is written when a run ends or stops.")
         names = _chosen(selection.columns, [name for name in schema.names if name != STATE])
         written = 0
 
@@ -127,7 +128,7 @@ def _ledger(session: Session) -> Iterator[Any]:
     runs = session.journal.runs()
     providers = {run.number: run.provider for run in runs}
     attempts = (
-        each for run in runs for each in session.journal.attempts_of(run, live=session.running and run is runs[-1])
+        each for run in runs for each in attempts_of(session.journal, run, live=session.running and run is runs[-1])
     )
     while lines := [tuple(ledger_line(attempt, providers).values()) for attempt in islice(attempts, BATCH_ROWS)]:
         yield table_of(lines, LEDGER)

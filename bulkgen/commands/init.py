@@ -15,7 +15,7 @@ from bulkgen.storage.place import place_of
 ID_NAMES = ("id", "customid", "sku", "variantsku", "productid", "itemid", "ean", "gtin", "code", "handle", "key")
 
 
-class Sample(NamedTuple):
+class InputStart(NamedTuple):
     # Each column with an example value.
     columns: dict[str, str]
     id: str | None
@@ -23,7 +23,7 @@ class Sample(NamedTuple):
     is_output: bool
 
 
-def sample_input(name: str, layout: Layout) -> Sample:
+def sample_input(name: str, layout: Layout) -> InputStart:
     with place_of(name).fetched() as path:
         batch = next(read_batches(path, layout._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
         is_output = Path(path).is_file() and read_manifest(path) is not None
@@ -43,4 +43,4 @@ def sample_input(name: str, layout: Layout) -> Sample:
     names = set(map(loose, values))
     holds_requests = not is_output and bool(names & {"prompt", "messages"} or names >= {"customid", "body"})
     examples = {column: next(filter(None, cells), "") for column, cells in values.items()}
-    return Sample(examples, distinct[0] if distinct else None, holds_requests, is_output)
+    return InputStart(examples, distinct[0] if distinct else None, holds_requests, is_output)

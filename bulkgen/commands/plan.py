@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from bulkgen.commands.session import planning
-from bulkgen.events import Interrupts, Observer
+from bulkgen.commands.session import Session, planning
+from bulkgen.events import Observer
 from bulkgen.job.settings import Job
-from bulkgen.plan.estimate import estimate, first_request
+from bulkgen.plan.brief import briefing
+from bulkgen.plan.estimate import as_sent, estimate, first_request
 from bulkgen.plan.guard import objection
 from bulkgen.plan.preflight import check_job
-from bulkgen.plan.survey import surveying
-from bulkgen.providers import profile_for
+from bulkgen.plan.shortcuts import Fingerprint
+from bulkgen.plan.survey import Survey, surveying
+from bulkgen.providers import Profile, profile_for
+from bulkgen.storage.background import keep_waiting
 from bulkgen.text import Json
-from bulkgen.wire.chat import wire_body
 
 
 @dataclass
@@ -38,21 +40,27 @@ class Plan:
 
 def plan(job: Job, observer: Observer) -> Plan:
     profile = profile_for(job)
-    with planning(job) as session, surveying(job, session.journal, Interrupts()) as survey:
-        check_job(survey, profile, observer, {})
-        counts, first = survey.counts, first_request(survey)
-        return Plan(
-            rows=survey.scanned.rows,
-            new=counts.kinds["new"],
-            changed=counts.kinds["changed"],
-            unchanged=counts.kinds["unchanged"],
-            failed=counts.kinds["failed"],
-            skipped=counts.kinds["skipped"],
-            invalid=counts.kinds["invalid"],
-            removed=counts.removed,
-            to_send=counts.to_send,
-            **estimate(survey, session.journal)._asdict(),
-            guard=objection(survey, session),
-            first_problem=survey.spool.first_problem(),
-            first_request=wire_body(first, [], profile, survey.kit.answer_format(profile)) if first else None,
-        )
+    with planning(job, observer) as session, briefing(job, session.journal, keep_waiting) as brief:
+        journal = session.journal
+        with surveying(brief, Fingerprint(brief, journal.memory()), journal, keep_waiting) as survey:
+            check_job(brief, survey.scanned, profile, observer)
+            return _plan_of(survey, session, profile)
+
+
+def _plan_of(survey: Survey, session: Session, profile: Profile) -> Plan:
+    counts, first = survey.counts, first_request(survey)
+    return Plan(
+        rows=survey.scanned.rows,
+        new=counts.kinds["new"],
+        changed=counts.kinds["changed"],
+        unchanged=counts.kinds["unchanged"],
+        failed=counts.kinds["failed"],
+        skipped=counts.kinds["skipped"],
+        invalid=counts.kinds["invalid"],
+        removed=counts.removed,
+        to_send=counts.to_send,
+        **estimate(survey, session.journal)._asdict(),
+        guard=objection(survey, session.journal, session.published),
+        first_problem=survey.spool.first_problem(),
+        first_request=as_sent(first, survey.brief, profile) if first else None,
+    )

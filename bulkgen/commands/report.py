@@ -14,6 +14,7 @@ from bulkgen.events import Observer
 from bulkgen.inputs.source import FORMATS
 from bulkgen.job.invocation import Invocation
 from bulkgen.journal.journal import Run
+from bulkgen.journal.ledger import attempts_of, spending
 from bulkgen.money.books import Books
 from bulkgen.output.parquet import read_tables
 from bulkgen.storage.place import place_of
@@ -26,7 +27,7 @@ MOST_RUNS = 30
 NOT_PAGES = (".toml", ".py", ".journal", *FORMATS)
 
 
-class Sample:
+class Reservoir:
     """A uniform sample of a stream."""
 
     def __init__(self) -> None:
@@ -53,8 +54,8 @@ class Report:
     # For the last run that sent anything: replies in each slice of its time, as answered, throttled or failed.
     slice_s: float = 1.0
     slices: list[Counter[str]] = field(default_factory=list)
-    latencies_s: Sample = field(default_factory=Sample)
-    lengths: Sample = field(default_factory=Sample)
+    latencies_s: Reservoir = field(default_factory=Reservoir)
+    lengths: Reservoir = field(default_factory=Reservoir)
     rows: Rows = field(default_factory=Rows)
 
 
@@ -63,17 +64,17 @@ def write_report(where: str, file: str | None, render: Callable[[Report], str], 
     if where.lower().endswith((".html", ".htm")):
         raise JobError(f"Name the job file or the output first, as in: bulkgen report job.toml {where}")
     with reading(where, observer) as session:
-        file = file or session.output.removesuffix(".parquet") + ".html"
+        file = file or session.files.output.removesuffix(".parquet") + ".html"
         require_not_own(file, session)
         if file.rstrip("/").lower().endswith(NOT_PAGES):
             raise JobError(f"{file} would be replaced by a web page. Give the report a name that ends in .html.")
-        runs = session.journal.spending(live=session.running)
-        spending = [(run, books) for run, books in runs if books.requests]
+        runs = spending(session.journal, live=session.running)
+        paid = [(run, books) for run, books in runs if books.requests]
         books = Books.total(books for _, books in runs)
         last_run = next((run for run, _ in reversed(runs) if run.command != "preview"), None)
         summary = summarise(session, books)
-        report = Report(session.invocation, summary, books, session.running, spending[-MOST_RUNS:], last_run)
-        if sent := [run for run, _ in spending if run.command != "restore"]:
+        report = Report(session.invocation, summary, books, session.running, paid[-MOST_RUNS:], last_run)
+        if sent := [run for run, _ in paid if run.command != "restore"]:
             _add_timeline(report, session, sent[-1])
         if session.manifest:
             report.rows = choose_rows(session.published, session.manifest)
@@ -88,7 +89,7 @@ def write_report(where: str, file: str | None, render: Callable[[Report], str], 
 def _add_timeline(report: Report, session: Session, run: Run) -> None:
     counts: Counter[tuple[int, str]] = Counter()
     first_at, slice_s = None, 0.125
-    for attempt in session.journal.attempts_of(run, live=session.running):
+    for attempt in attempts_of(session.journal, run, live=session.running):
         first_at = first_at or attempt.started_at
         while (place := max(0, int((attempt.started_at - first_at) / slice_s))) >= SLICES:
             merged: Counter[tuple[int, str]] = Counter()

@@ -17,13 +17,13 @@ TABLE_BYTES = 6_000_000
 MOST_INPUT_COLUMNS = 12
 LONGEST_ANSWER = 3000
 LONGEST_INPUT = 600
-KIND = ("status", "stale", "error_code")
-OWN = (*KIND, "id", "content", "tool_calls", "error_message", "request_id", "total_tokens")
+STANDING = ("status", "stale", "error_code")
+OWN = (*STANDING, "id", "content", "tool_calls", "error_message", "request_id", "total_tokens")
 # A row's status, whether it is stale, and its error code.
-Kind = tuple[str, bool, str | None]
+Standing = tuple[str, bool, str | None]
 
 
-class Line(NamedTuple):
+class TableRow(NamedTuple):
     position: int
     id: str
     status: str
@@ -38,7 +38,7 @@ class Line(NamedTuple):
 
 @dataclass
 class Rows:
-    lines: list[Line] = field(default_factory=list)
+    lines: list[TableRow] = field(default_factory=list)
     # Of the whole output.
     statuses: Counter[str] = field(default_factory=Counter)
     columns_left_out: int = 0
@@ -46,17 +46,17 @@ class Rows:
 
 def choose_rows(path: Path, manifest: Manifest) -> Rows:
     """Failures first, then the rest. Each kind of row is sampled at even steps, so that a rare one still shows."""
-    sizes = Counter(kind for table in read_tables(path, KIND) for kind in _kinds(table))
+    sizes = Counter(kind for table in read_tables(path, STANDING) for kind in _standings(table))
     shares = _shares({kind: size for kind, size in sizes.items() if kind[2]}, MOST_FAILED_ROWS)
     shares |= _shares({kind: size for kind, size in sizes.items() if not kind[2]}, MOST_ROWS - sum(shares.values()))
     inputs = dict(list(manifest.carried.items())[:MOST_INPUT_COLUMNS])
     others = {*COLUMNS.names, *manifest.carried.values()}
     fields = [name for name in read_schema(path).names if name not in others]
-    seen: Counter[Kind] = Counter()
-    lines: list[Line] = []
+    seen: Counter[Standing] = Counter()
+    lines: list[TableRow] = []
     for table in read_tables(path, list(dict.fromkeys([*OWN, *fields, *inputs.values()]))):
         places = []
-        for place, kind in enumerate(_kinds(table)):
+        for place, kind in enumerate(_standings(table)):
             if seen[kind] * shares[kind] % sizes[kind] < shares[kind]:
                 places.append(place)
             seen[kind] += 1
@@ -68,11 +68,11 @@ def choose_rows(path: Path, manifest: Manifest) -> Rows:
     return rows
 
 
-def _kinds(table: Any) -> Iterator[Kind]:
-    return zip(*(table[name].to_pylist() for name in KIND), strict=True)
+def _standings(table: Any) -> Iterator[Standing]:
+    return zip(*(table[name].to_pylist() for name in STANDING), strict=True)
 
 
-def _shares(sizes: dict[Kind, int], room: int) -> dict[Kind, int]:
+def _shares(sizes: dict[Standing, int], room: int) -> dict[Standing, int]:
     """Equal shares, where what a small kind cannot use goes to the larger ones."""
     shares = {}
     for place, kind in enumerate(sorted(sizes, key=sizes.__getitem__)):
@@ -81,9 +81,9 @@ def _shares(sizes: dict[Kind, int], room: int) -> dict[Kind, int]:
     return shares
 
 
-def _line(position: int, row: Json, inputs: dict[str, str], fields: list[str]) -> Line:
+def _line(position: int, row: Json, inputs: dict[str, str], fields: list[str]) -> TableRow:
     typed = "\n".join(f"{name}: {printed(row[name])}" for name in fields if row[name] is not None)
-    return Line(
+    return TableRow(
         position=position,
         id=_cut(row["id"], 200),
         status=row["status"],
@@ -99,7 +99,7 @@ def _line(position: int, row: Json, inputs: dict[str, str], fields: list[str]) -
     )
 
 
-def _without_id_column(lines: list[Line], names: Iterable[str]) -> list[Line]:
+def _without_id_column(lines: list[TableRow], names: Iterable[str]) -> list[TableRow]:
     repeats_id = next((name for name in names if all((name, line.id) in line.inputs for line in lines)), None)
     return [line._replace(inputs=[cell for cell in line.inputs if cell[0] != repeats_id]) for line in lines]
 
@@ -108,23 +108,23 @@ def _cut(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[:most]}… ({len(text):,} characters)"
 
 
-def _fitted(lines: list[Line]) -> list[Line]:
+def _fitted(lines: list[TableRow]) -> list[TableRow]:
     failed = list(_within_size([line for line in lines if line.error_code], TABLE_BYTES // 2))
     rest = [line for line in lines if not line.error_code]
-    room_each, kept = (TABLE_BYTES - sum(map(_size, failed))) / max(1, len(rest)), list[Line]()
+    room_each, kept = (TABLE_BYTES - sum(map(_size, failed))) / max(1, len(rest)), list[TableRow]()
     for kind in {(line.status, line.stale) for line in rest}:
         alike = [line for line in rest if (line.status, line.stale) == kind]
         kept += _within_size(alike, room_each * len(alike))
     return failed + sorted(kept)
 
 
-def _size(line: Line) -> int:
+def _size(line: TableRow) -> int:
     """At least what the line takes as HTML."""
     text = "".join([line.id, line.answer, line.error_message, line.request_id, *map("".join, line.inputs)])
     return len(text.encode()) + 4 * sum(map(text.count, "<>&\"'")) + 600 + 25 * len(line.inputs)
 
 
-def _within_size(lines: list[Line], room: float) -> Iterator[Line]:
+def _within_size(lines: list[TableRow], room: float) -> Iterator[TableRow]:
     """Thinned evenly, so that a sample stays spread over the whole."""
     share, spent, earned = room / max(1, len(lines)), 0, 0.0
     for line in lines:

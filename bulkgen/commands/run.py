@@ -1,164 +1,134 @@
-"""The commands that send: run, retry and preview."""
+"""`run` and `retry`: send what is missing or asked for, and write the output."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
 
+from bulkgen.commands.sending import access_for, end_run, send_queued
 from bulkgen.commands.session import Session, writing
 from bulkgen.commands.status import summarise
-from bulkgen.decide import Retry
 from bulkgen.errors import BulkgenError, JobError, LockedError, suggest
-from bulkgen.events import InterruptedScanError, Interrupts, Observer
-from bulkgen.facts.attempt import Attempt
-from bulkgen.inputs.source import format_of
+from bulkgen.events import StoppedEarlyError, Supervisor
+from bulkgen.job.invocation import Invocation
 from bulkgen.job.settings import Job
+from bulkgen.journal.journal import Run
 from bulkgen.money.books import Books
-from bulkgen.plan.estimate import Estimate, estimate
+from bulkgen.plan.brief import Brief, Retry, briefing
 from bulkgen.plan.guard import objection
-from bulkgen.plan.preflight import check_job, read_key
+from bulkgen.plan.preflight import check_job
+from bulkgen.plan.shortcuts import Fingerprint
 from bulkgen.plan.survey import Survey, surveying
-from bulkgen.providers import profile_for
+from bulkgen.plan.tally import Tally, tally
+from bulkgen.providers import Access
 from bulkgen.send import stops
-from bulkgen.send.sender import Sending, Sent, deadline_of
-from bulkgen.send.upkeep import publish_patiently
+from bulkgen.send.sent import Sent
+from bulkgen.send.stops import Stop
+from bulkgen.send.upkeep import Upkeep
 from bulkgen.storage.place import is_remote
-from bulkgen.summary import EXIT_BY_STOP, Summary
-from bulkgen.text import Json
+from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS, Summary
 
 
-@dataclass
-class Previewed:
-    id: str
-    answer: Attempt | None
-    error: str | None
-    fields: Any = None
+class Finished(NamedTuple):
+    summary: Summary
+    # What runs this job again. A retry's own flags are for the retry alone.
+    invocation: Invocation
 
 
-@dataclass
-class Preview:
-    rows: list[Previewed]
-    books: Books
-    stop: stops.Stop | None
-    left_to_send: int
-    estimate: Estimate
-    exit_code: int
-
-
-class Runner:
-    def __init__(self, job: Job, observer: Observer, interrupts: Interrupts) -> None:
-        self._job, self._observer, self._interrupts = job, observer, interrupts
-        self._started, self._deadline_at = time.monotonic(), deadline_of(job.deadline)
-        if not is_remote(job.input):
-            format_of(Path(job.input))
-        self._profile = profile_for(job)
-        self._key = read_key(self._profile)
-        self._overrides: Json | None = None
-        # What runs this job again. A retry's own flags are for the retry alone.
-        self.invocation = job.invocation
-
-    def run(self, retry: Retry | None = None) -> Summary:
-        with writing(self._job, self._observer, self._interrupts) as session:
-            try:
-                with self._surveyed(session, retry) as survey:
-                    sent = self._carry_out(session, survey, "retry" if retry else "run")
-            except InterruptedScanError:
-                sent = Sent(Books())
-            summary = summarise(session, sent.books)
-            if retry:
-                self.invocation = session.invocation
-        stop = stops.SIGNAL if self._interrupts.count else sent.stop
-        too_many = summary.failed > self._job.max_failed.of(summary.rows)
-        return replace(
-            summary,
-            stopped=stop and stop.reason,
-            stop_message=stop and stop.message,
-            exit_code=EXIT_BY_STOP[stop.reason] if stop else 3 * too_many,
-            seconds=round(time.monotonic() - self._started, 3),
-            pace=sent.pace,
-        )
-
-    def _carry_out(self, session: Session, survey: Survey, command: str) -> Sent:
-        if problem := objection(survey, session):
-            raise JobError(problem)
-        if command == "run":
-            session.journal.remember("invocation", survey.job.invocation)
-        if _is_up_to_date(session, survey):
-            session.place.touch()
-            return self._send(session, survey, command, 0)
-        journal = session.journal
-        with journal.transaction():
-            self._register(session, survey, only_sent=False)
-            survey.spool.adopt(survey.recipe.name)
-            journal.remember("forced", survey.job.forced)
-            journal.remember("kept", survey.kept)
-        first_attempt = journal.next_attempt()
+def run_job(job: Job, supervisor: Supervisor, retry: Retry | None = None) -> Finished:
+    access = access_for(job)
+    with writing(job, supervisor) as session:
+        counted = None
         try:
-            sent = self._send(session, survey, command, survey.counts.to_send)
+            with briefing(job, session.journal, supervisor.interrupts.raise_if_any, retry) as brief:
+                run = _Run(session, brief, access, supervisor)
+                sent, counted = run.carry_out(), run.counted
+        except StoppedEarlyError as early:
+            sent = Sent(Books(), Stop(early.reason, str(early)))
+        summary = summarise(session, sent.books, counted)
+        invocation = session.invocation if retry else job.invocation
+    stop = stops.SIGNAL if supervisor.interrupts.count else sent.stop
+    summary = replace(summary, seconds=round(supervisor.elapsed_s(), 3), pace=sent.pace or {})
+    if stop:
+        summary = replace(summary, stopped=stop.reason, stop_message=stop.message, exit_code=EXIT_BY_STOP[stop.reason])
+    elif summary.failed > job.max_failed.of(summary.rows):
+        summary = replace(summary, exit_code=EXIT_FAILED_ROWS)
+    return Finished(summary, invocation)
+
+
+class _Run:
+    def __init__(self, session: Session, brief: Brief, access: Access, supervisor: Supervisor) -> None:
+        self._session, self._journal, self._brief = session, session.journal, brief
+        self._access, self._supervisor = access, supervisor
+        self._fingerprint = Fingerprint(brief, session.journal.memory())
+        self.counted: Tally | None = None
+
+    def carry_out(self) -> Sent:
+        brief, journal, fingerprint = self._brief, self._journal, self._fingerprint
+        is_as_published = fingerprint.has_same_source and self._session.is_intact
+        if is_as_published and fingerprint.tells_all and not brief.retry:
+            check_job(brief, journal.memory().scanned, self._access.profile, self._supervisor.observer)
+            return self._leave_as_it_is()
+        with surveying(
+            brief, fingerprint, journal, self._supervisor.heed_stops, renders_all=bool(brief.retry)
+        ) as survey:
+            source = fingerprint.source_as_scanned()
+            self._vet(survey)
+            if is_as_published and source and not (survey.counts.to_send or survey.counts.differing):
+                return self._leave_as_it_is()
+            sent = self._send_and_publish(survey)
+        self.counted = tally(journal)
+        if not self.counted.owed:
+            with journal.remembering() as memory:
+                memory.published_source = source
+        return sent
+
+    def _vet(self, survey: Survey) -> None:
+        observer, retry, codes = self._supervisor.observer, self._brief.retry, survey.counts.codes
+        check_job(self._brief, survey.scanned, self._access.profile, observer)
+        for code in sorted(retry.codes - codes if retry else ()):
+            observer.warn(f'No row to send failed as "{code}". {suggest(code, codes)}')
+        if problem := objection(survey, self._journal, self._session.published):
+            raise JobError(problem)
+        self._supervisor.interrupts.raise_if_any()
+
+    def _start(self) -> Run:
+        command, now = "retry" if self._brief.retry else "run", self._supervisor.clock.wall()
+        with self._journal.remembering() as memory:
+            if not self._brief.retry:
+                memory.last_run.invocation = self._brief.job.invocation
+            return self._journal.start_run(command, self._access.profile.name, now)
+
+    def _leave_as_it_is(self) -> Sent:
+        self._session.place.touch()
+        return end_run(self._journal, self._start(), Sent(Books()), self._supervisor.clock.wall())
+
+    def _send_and_publish(self, survey: Survey) -> Sent:
+        session, run = self._session, self._adopt(survey)
+        upkeep = Upkeep(survey.edition, session.place, session.published, self._supervisor)
+        try:
+            sent = send_queued(
+                survey, self._journal, run, self._access, self._supervisor, upkeep, survey.counts.to_send
+            )
         except Exception as error:
             # The journal may not outlive this container, so what was paid for is saved before the error ends the run.
-            may_upload = is_remote(session.output) and not isinstance(error, LockedError)
-            if may_upload and journal.next_attempt() > first_attempt:
+            may_upload = is_remote(session.files.output) and not isinstance(error, LockedError)
+            if may_upload and self._journal.next_attempt() > run.first_attempt:
                 with suppress(BulkgenError):
-                    publish_patiently(survey, session.place, self._observer, self._interrupts)
+                    upkeep.publish_patiently()
             raise
-        publish_patiently(survey, session.place, self._observer, self._interrupts)
-        journal.remember("up_to_date", [survey.fingerprint, journal.recall("publication")])
+        upkeep.publish_patiently()
         return sent
 
-    def preview(self, count: int) -> Preview:
-        with writing(self._job, self._observer, self._interrupts) as session, self._surveyed(session, None) as survey:
-            spool, journal = survey.spool, session.journal
-            positions = spool.spread(count)
-            with journal.transaction():
-                queued = spool.send_only(positions)
-                self._register(session, survey, only_sent=True)
-            sent = self._send(session, survey, "preview", queued)
-            rows = []
-            for row_id, number, code, message in map(spool.result_at, positions):
-                answer = journal.attempt(number) if number else None
-                fields = survey.kit.schema.find(answer.text or "")[1] if answer and survey.kit.schema else None
-                rows.append(Previewed(row_id, answer, None if answer or not code else f"{code}: {message}", fields))
-            left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
-            exit_code = EXIT_BY_STOP[sent.stop.reason] if sent.stop else 3 * any(row.error for row in rows)
-            return Preview(rows, sent.books, sent.stop, left, estimate(survey, journal, left), exit_code)
-
-    @contextmanager
-    def _surveyed(self, session: Session, retry: Retry | None) -> Iterator[Survey]:
-        job = self._job
-        if retry:
-            # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
-            last = session.journal.recall("forced")
-            self._overrides, job = dict(job.forced), replace(job, forced=job.forced if last is None else last)
-        with surveying(job, session.journal, self._interrupts, retry) as survey:
-            check_job(survey, self._profile, self._observer, self._overrides or {})
-            for code in sorted(retry.codes - survey.counts.codes if retry else ()):
-                self._observer.warn(f'No row to send failed as "{code}". {suggest(code, survey.counts.codes)}')
-            yield survey
-
-    def _register(self, session: Session, survey: Survey, *, only_sent: bool) -> None:
-        session.journal.remember("up_to_date", None)
-        session.journal.keep_recipe(survey.recipe.name, survey.recipe)
-        survey.spool.register(survey.recipe.name, only_sent=only_sent)
-
-    def _send(self, session: Session, survey: Survey, command: str, rows: int) -> Sent:
-        journal = session.journal
-        run = journal.start_run(command, self._profile.name, time.time())
-        sent = Sent(Books())
-        if rows:
-            context = (self._profile, self._key, self._observer, self._interrupts, self._deadline_at)
-            sent = Sending(survey, journal, session.place, run, *context, rows, self._overrides).send()
-        run.ended_at, run.books = time.time(), sent.books
-        run.stopped, run.stop_message = sent.stop or (None, None)
-        journal.save_run(run)
-        return sent
-
-
-def _is_up_to_date(session: Session, survey: Survey) -> bool:
-    """Whether writing the output again would give the same rows."""
-    counts, manifest = survey.counts, session.manifest
-    if manifest is None or counts.to_send or counts.differing or counts.removed:
-        return False
-    return bool(session.journal.recall("up_to_date") == [survey.fingerprint, manifest.publication])
+    def _adopt(self, survey: Survey) -> Run:
+        """In one transaction, the journal takes the surveyed rows and today's rules as its own."""
+        brief, journal = self._brief, self._journal
+        with journal.transaction():
+            run = self._start()
+            journal.keep_recipe(brief.recipe.name, brief.recipe)
+            survey.steps.adopt(run, brief.recipe.name)
+            with journal.remembering() as memory:
+                last = memory.last_run
+                last.recipe, last.rules = brief.recipe.name, brief.rules
+                last.forced, last.kept = dict(brief.job.forced), list(brief.former)
+                memory.scanned, memory.basis, memory.published_source = survey.scanned, self._fingerprint.basis, None
+        return run

@@ -1,62 +1,155 @@
-"""Opens an output with its journal, to run it or to read it."""
+"""Opens an output with its journal, to run it, to amend it or to read it."""
 
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.events import Interrupts, Observer
+from bulkgen.events import Observer, Supervisor
 from bulkgen.job.invocation import Invocation
 from bulkgen.job.load import default_journal, is_job_file, load_job
 from bulkgen.job.settings import Job
-from bulkgen.journal.journal import Journal, is_usable, open_journal
+from bulkgen.journal.file import UpgradeWatch, is_usable, open_to_read, open_to_write, temporary
+from bulkgen.journal.journal import Journal
+from bulkgen.journal.ledger import close_killed_runs
 from bulkgen.output.parquet import Manifest, read_manifest
-from bulkgen.output.restore import knows, restore
+from bulkgen.output.restore import restore
 from bulkgen.storage import lock
-from bulkgen.storage.place import Place, is_remote, place_of, require_file
+from bulkgen.storage.digests import file_digest
+from bulkgen.storage.place import Place, is_remote, lies_in, place_of, require_file, same_place
 
 LOST = "Answers, failures and spend come from the output; the ledger and older answers are lost."
 
 
-class Session(NamedTuple):
-    journal: Journal
-    output: str
-    place: Place
-    # The output as last published, on local disk, and what it says of itself. Neither exists before the first run.
-    published: Path
-    manifest: Manifest | None
+class Files(NamedTuple):
+    """Where a job's three files are, and how this command named the job."""
+
     input: str
-    journal_file: str
-    # How this command named the job.
+    output: str
+    journal: str
     asked: Invocation
+
+    @classmethod
+    def of(cls, job: Job) -> "Files":
+        return cls(job.input, job.output, job.journal, job.invocation)
+
+
+@dataclass
+class Session:
+    journal: Journal
+    files: Files
+    place: Place
+    # The output as last published, on local disk. It does not exist before the first run.
+    published: Path
+    # The output is, byte for byte, the last that this journal wrote.
+    is_intact: bool = False
     running: bool = False
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        return read_manifest(self.published)
 
     @property
     def invocation(self) -> Invocation:
         """The last `run`, as it would be typed again."""
-        target, flags = self.journal.recall("invocation") or self.asked
+        asked = self.files.asked
+        target, flags = self.journal.memory().last_run.invocation or asked
         # The job file as it was named just now, since the run may have started in another folder.
-        if is_job_file(target) and is_job_file(self.asked.target):
-            target = self.asked.target
+        if is_job_file(target) and is_job_file(asked.target):
+            target = asked.target
         return Invocation(target, tuple(flags))
 
 
-def same_place(one: str, other: str) -> bool:
-    if is_remote(one) or is_remote(other):
-        return one.rstrip("/") == other.rstrip("/")
-    first, second = Path(one), Path(other)
-    return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
+@contextmanager
+def writing(job: Job, supervisor: Supervisor) -> Iterator[Session]:
+    _require_separate(job)
+    with _locked(Files.of(job), job.lease, supervisor) as session:
+        yield session
 
 
-def lies_in(name: str, folder: str) -> bool:
-    if is_remote(name) or is_remote(folder):
-        return name.startswith(folder.rstrip("/") + "/")
-    return Path(folder).is_dir() and Path(name).resolve().is_relative_to(Path(folder).resolve())
+@contextmanager
+def amending(where: str, supervisor: Supervisor) -> Iterator[Session]:
+    """`writing`, for a command that is given a job file or an output, and needs a run to have been."""
+    job = load_job(where, {}) if is_job_file(where) else None
+    with place_of(job.output if job else where).fetched() as published:
+        files = _files_of(where, job, published, read_manifest(published))
+    with _locked(files, job.lease if job else Job.lease, supervisor) as session:
+        yield session
 
 
-def our_manifest(path: Path, name: str) -> Manifest | None:
+@contextmanager
+def _locked(files: Files, lease_s: float, supervisor: Supervisor) -> Iterator[Session]:
+    place, path, heed_signals = place_of(files.output), Path(files.journal), supervisor.interrupts.raise_if_any
+    with ExitStack() as stack:
+        stack.enter_context(place.held(lease_s, heed_signals))
+        if files.journal != f"{files.output}.journal":
+            stack.enter_context(lock.holding(path))
+        published = stack.enter_context(place.fetched(heed_signals))
+        manifest, had_journal = _our_manifest(published, files.output), is_usable(path)
+        journal = stack.enter_context(open_to_write(path, _upgrade_watch(supervisor.observer, heed_signals)))
+        close_killed_runs(journal)
+        if manifest and not _knows(journal, manifest):
+            restore(journal, published, manifest, supervisor.clock.wall())
+            behind = f"Another run wrote {files.output} since this journal did. Its answers and spend are taken over."
+            supervisor.observer.warn(behind if had_journal else f"There is no journal at {path}. {LOST}")
+        yield Session(journal, files, place, published, journal.memory().publications.wrote(file_digest(published)))
+
+
+@contextmanager
+def planning(job: Job, observer: Observer) -> Iterator[Session]:
+    """The job's history, however little there is of it, with nothing written."""
+    _require_separate(job)
+    place = place_of(job.output)
+    with place.fetched() as published:
+        manifest = _our_manifest(published, job.output)
+        with _history(Path(job.journal), published, manifest, observer) as journal:
+            yield Session(journal, Files.of(job), place, published)
+
+
+@contextmanager
+def reading(where: str, observer: Observer, *, history: bool = True) -> Iterator[Session]:
+    """`where` is a job file or an output. Without `history`, the session's journal is an empty one."""
+    job = load_job(where, {}) if is_job_file(where) else None
+    place = place_of(job.output if job else where)
+    with place.fetched() as published:
+        manifest = read_manifest(published)
+        files = _files_of(where, job, published, manifest)
+        path = Path(files.journal)
+        if history and not is_usable(path) and not is_remote(files.output):
+            observer.warn(f"There is no journal at {path}. {LOST}")
+        running = place.is_held()
+        with _history(path, published, manifest, observer) if history else temporary() as journal, journal.snapshot():
+            yield Session(journal, files, place, published, running=running)
+
+
+def _files_of(where: str, job: Job | None, published: Path, manifest: Manifest | None) -> Files:
+    if job:
+        files = Files.of(job)
+    else:
+        source = _beside(where, manifest.input if manifest else where)
+        files = Files(source, where, _journal_of(where, manifest), Invocation())
+    if manifest or is_usable(Path(files.journal)):
+        return files
+    if job or is_remote(files.output):
+        raise JobError(f"There is no output at {files.output} yet. Run the job first.")
+    require_file(published, "output")
+    raise JobError(f"{where} is neither a job file nor an output of bulkgen. Name one of those.")
+
+
+def _beside(output: str, name: str) -> str:
+    return name if is_remote(name) or is_remote(output) else str(Path(output).parent / name)
+
+
+def _journal_of(output: str, manifest: Manifest | None) -> str:
+    usual = default_journal(output, Path())
+    return usual if not manifest or Path(usual).exists() else _beside(output, manifest.journal)
+
+
+def _our_manifest(path: Path, name: str) -> Manifest | None:
     manifest = read_manifest(path)
     if manifest is None and path.exists():
         raise JobError(f"{name} exists, and is not an output of bulkgen, so it is left alone. Move it, or set output.")
@@ -74,78 +167,27 @@ def _require_separate(job: Job) -> None:
         raise JobError("The output is always Parquet. Name it .parquet, and use `bulkgen export` for other formats.")
 
 
-@contextmanager
-def writing(job: Job, observer: Observer, interrupts: Interrupts) -> Iterator[Session]:
-    _require_separate(job)
-    place, path = place_of(job.output), Path(job.journal)
-    with ExitStack() as stack:
-        stack.enter_context(place.held(job.lease, interrupts.raise_if_any))
-        if job.journal != f"{job.output}.journal":
-            stack.enter_context(lock.holding(path))
-        published = stack.enter_context(place.fetched(interrupts.raise_if_any))
-        manifest, had_journal = our_manifest(published, job.output), is_usable(path)
-        journal = stack.enter_context(open_journal(path, create=True))
-        journal.close_killed_runs()
-        if manifest and not knows(journal, manifest):
-            restore(journal, published, manifest, time.time())
-            behind = f"Another run wrote {job.output} since this journal did. Its answers and spend are taken over."
-            observer.warn(behind if had_journal else f"There is no journal at {path}. {LOST}")
-        yield Session(journal, job.output, place, published, manifest, job.input, job.journal, job.invocation)
+def _knows(journal: Journal, manifest: Manifest) -> bool:
+    """Whether the journal holds all that the output does."""
+    return manifest.publication in journal.memory().publications.names
+
+
+def _upgrade_watch(observer: Observer, heed_signals: Callable[[], None]) -> UpgradeWatch:
+    def watch(share_done: float) -> None:
+        heed_signals()
+        observer.upgrading(share_done)
+
+    return watch
 
 
 @contextmanager
-def planning(job: Job) -> Iterator[Session]:
-    """The job's history, however little there is of it, with nothing written."""
-    _require_separate(job)
-    place = place_of(job.output)
-    with place.fetched() as published:
-        manifest = our_manifest(published, job.output)
-        with _history(Path(job.journal), published, manifest) as journal:
-            yield Session(journal, job.output, place, published, manifest, job.input, job.journal, job.invocation)
-
-
-@contextmanager
-def reading(where: str, observer: Observer, *, history: bool = True) -> Iterator[Session]:
-    """`where` is a job file or an output. Without `history`, a lost journal is not rebuilt."""
-    job = load_job(where, {}) if is_job_file(where) else None
-    output = job.output if job else where
-    place = place_of(output)
-    with place.fetched() as published:
-        manifest = read_manifest(published)
-        path = Path(job.journal if job else _journal_of(output, manifest))
-        if not manifest and not is_usable(path):
-            if job or is_remote(output):
-                raise JobError(f"There is no output at {output} yet. Run the job first.")
-            require_file(published, "output")
-            raise JobError(f"{where} is neither a job file nor an output of bulkgen. Name one of those.")
-        if history and not is_usable(path) and not is_remote(output):
-            observer.warn(f"There is no journal at {path}. {LOST}")
-        running = place.is_held()
-        source = job.input if job else _beside(output, manifest.input if manifest else output)
-        asked = job.invocation if job else Invocation()
-        with _history(path, published, manifest if history else None) as journal, journal.snapshot():
-            yield Session(journal, output, place, published, manifest, source, str(path), asked, running)
-
-
-def _beside(output: str, name: str) -> str:
-    return name if is_remote(name) or is_remote(output) else str(Path(output).parent / name)
-
-
-def _journal_of(output: str, manifest: Manifest | None) -> str:
-    usual = default_journal(output, Path())
-    return usual if not manifest or Path(usual).exists() else _beside(output, manifest.journal)
-
-
-@contextmanager
-def _history(path: Path, published: Path, manifest: Manifest | None) -> Iterator[Journal]:
+def _history(path: Path, published: Path, manifest: Manifest | None, observer: Observer) -> Iterator[Journal]:
     """The journal, or where it is lost or behind, a temporary one brought up to the output."""
-    exists = is_usable(path)
-    if exists:
-        with open_journal(path) as journal:
-            if not manifest or knows(journal, manifest):
-                yield journal
-                return
-    with open_journal(path if exists else None, copy=exists) as journal:
-        if manifest:
-            restore(journal, published, manifest, time.time())
-        yield journal
+    with open_to_read(path, observer.upgrading) if is_usable(path) else nullcontext() as stored:
+        if stored and (manifest is None or _knows(stored, manifest)):
+            yield stored
+            return
+        with temporary(stored) as journal:
+            if manifest:
+                restore(journal, published, manifest, time.time())
+            yield journal

@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import structs
+
 from bulkgen.commands.export import ledger_line
 from bulkgen.commands.session import reading
+from bulkgen.decide import Content, billed_link, decide
 from bulkgen.errors import JobError, suggest
 from bulkgen.events import Observer
 from bulkgen.facts.attempt import Attempt
-from bulkgen.journal import listing
-from bulkgen.prompts.request import decode_request
+from bulkgen.journal.journal import Journal
+from bulkgen.journal.ledger import attempts_for_row
+from bulkgen.journal.rows import find_row, ids_near
+from bulkgen.prompts.request import Request
 from bulkgen.text import Json
 
 
@@ -30,33 +35,40 @@ class Shown:
 def show(where: str, row_id: str, observer: Observer) -> Shown:
     with reading(where, observer) as session:
         journal = session.journal
-        if (row := listing.find_row(journal, row_id)) is None:
-            raise JobError(f'No row has the id "{row_id}". {suggest(row_id, listing.ids_near(journal, row_id))}')
-        answer = journal.attempt(row.content) if row.content else None
-        spoken = [attempt for attempt in row.attempts() if attempt.text or attempt.message]
-        last = answer if row.status == "ok" or not spoken else spoken[-1]
+        if (row := find_row(journal, row_id)) is None:
+            raise JobError(f'No row has the id "{row_id}". {suggest(row_id, ids_near(journal, row_id))}')
+        decision = decide(row, journal.memory().last_run.rules)
+        link, failure, answer = billed_link(row, decision), decision.failure, answer_of(journal, decision.content)
+        attempts = [journal.attempt(outcome.attempt) for outcome in link.outcomes] if link else []
+        spoken = [attempt for attempt in attempts if attempt.text or attempt.message]
+        last = answer if decision.status == "ok" or not spoken else spoken[-1]
+        request = journal.request(link.request) if link else None
         providers = {run.number: run.provider for run in journal.runs()}
-        history = [attempt for attempt in listing.history_at(journal, row.position) if attempt.restored is None]
-        errors = (row.error_code, row.error_message) if row.status == "failed" else (None, None)
         return Shown(
-            row.id,
-            row.status,
-            bool(row.stale),
-            *errors,
-            _request(listing.body_at(journal, row.position)),
-            _conversation(last) if last else [],
-            answer.text if answer else None,
-            [
+            id=row.entry.id,
+            status=decision.status,
+            stale=decision.stale,
+            error_code=failure.code if failure else None,
+            error_message=failure.message if failure else None,
+            request=_as_json(request) if request else None,
+            conversation=_conversation(last) if last else [],
+            content=answer.text if answer else None,
+            attempts=[
                 ledger_line(each, providers) | {"error_message": each.error_message, "text": each.text}
-                for each in history
+                for each in attempts_for_row(journal, row.number)
             ],
         )
 
 
-def _request(body: bytes | None) -> Json | None:
-    if not body:
+def answer_of(journal: Journal, content: Content | None) -> Attempt | None:
+    """The attempt behind a row's content, with the text as it is published."""
+    if content is None:
         return None
-    request = decode_request(body)
+    attempt = journal.attempt(content.outcome.attempt)
+    return structs.replace(attempt, text=content.text or attempt.text)
+
+
+def _as_json(request: Request) -> Json:
     most: dict[str, Any] = {} if request.max_tokens is None else {"max_tokens": request.max_tokens}
     return {"model": request.model, "messages": request.messages, **request.params, **most}
 

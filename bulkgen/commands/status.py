@@ -1,25 +1,27 @@
-"""The commands that only read: status, plan and show."""
+"""`status`, and the summary that every run ends with."""
 
 from bulkgen.commands.session import Session, reading
 from bulkgen.events import Observer
 from bulkgen.job.invocation import Invocation
-from bulkgen.journal import listing
+from bulkgen.journal.ledger import total_books
 from bulkgen.money.books import Books
+from bulkgen.plan.tally import Tally, tally
 from bulkgen.summary import Summary
 
 
-def summarise(session: Session, books: Books) -> Summary:
-    tally = listing.tally(session.journal)
+def summarise(session: Session, books: Books, counted: Tally | None = None) -> Summary:
+    """`counted` is for a caller that has just made the tally."""
+    counted = counted or tally(session.journal)
     return Summary(
-        rows=tally.statuses.total(),
-        ok=tally.statuses["ok"],
-        failed=tally.statuses["failed"],
-        pending=tally.statuses["pending"],
-        skipped=tally.statuses["skipped"],
-        stale=tally.stale,
-        errors=tally.errors,
-        error_examples={code: {"id": row_id, "message": message} for code, (row_id, message) in tally.examples.items()},
-        output=session.output,
+        rows=counted.statuses.total(),
+        ok=counted.statuses["ok"],
+        failed=counted.statuses["failed"],
+        pending=counted.statuses["pending"],
+        skipped=counted.statuses["skipped"],
+        stale=counted.stale,
+        errors=dict(counted.errors.most_common()),
+        error_examples=counted.examples,
+        output=session.files.output,
         requests=books.requests,
         prompt_tokens=books.prompt_tokens,
         completion_tokens=books.completion_tokens,
@@ -33,4 +35,8 @@ def summarise(session: Session, books: Books) -> Summary:
 def status(where: str, observer: Observer) -> tuple[Summary, Invocation, bool]:
     """The summary of all runs, how the last was started, and whether one is going on."""
     with reading(where, observer) as session:
-        return summarise(session, session.journal.books(live=session.running)), session.invocation, session.running
+        return (
+            summarise(session, total_books(session.journal, live=session.running)),
+            session.invocation,
+            session.running,
+        )

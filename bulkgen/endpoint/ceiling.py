@@ -48,3 +48,29 @@ class Ceiling:
     def close(self) -> None:
         if self._paying:
             self._paying.cancel()
+
+
+class Ceilings:
+    """`rpm` and `tpm` together. Either may be unset."""
+
+    def __init__(self, rpm: float | None, tpm: float | None, wake: Callable[[], None]) -> None:
+        self._requests = Ceiling("rpm", rpm, wake) if rpm else None
+        self._tokens = Ceiling("tpm", tpm, wake) if tpm else None
+        self._all = [ceiling for ceiling in (self._requests, self._tokens) if ceiling]
+
+    def closed(self) -> str | None:
+        """The name of one that lets no request go just now."""
+        for ceiling in self._all:
+            if not ceiling.is_open:
+                return ceiling.name
+        return None
+
+    def charge(self, requests: int, tokens: int) -> None:
+        if self._requests:
+            self._requests.charge(requests)
+        if self._tokens:
+            self._tokens.charge(tokens)
+
+    def close(self) -> None:
+        for ceiling in self._all:
+            ceiling.close()

@@ -44,7 +44,7 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     message: Json | None = None
     error_message: str | None = None
     talk: Talk | None = None
-    # Results of the message's tool calls, by their place in it.
+    # Only in format 1, which kept the results of the message's tool calls here.
     tool_results: dict[int, str] | None = None
     # Set on a record restored from an output, which stands for this many earlier attempts.
     restored: int | None = None

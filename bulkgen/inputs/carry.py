@@ -3,7 +3,6 @@
 A column's type is known only after its last row, so values are kept as they came and typed on the way out.
 """
 
-import hashlib
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -45,8 +44,7 @@ WIDER = {frozenset({"int", "float"}): "float", frozenset({"int", "long"}): "long
 class Stored(NamedTuple):
     """One batch on disk."""
 
-    lines: list[int]
-    problems: dict[int, str]
+    rows: int
     # From a format that has its own types, and then there are no `columns`.
     table: Any
     # Each a list of Python values, or an Arrow array if it is all text.
@@ -73,7 +71,7 @@ class Carry:
             raise JobError(f"The input has more than {MAX_COLUMNS:,} columns. Put varying keys under one column.")
         else:
             columns = {name: self._take_column(name, batch.column(name)) for name in batch.names}
-        pickle.dump(Stored(batch.lines, batch.problems, batch.table, columns), self._file, pickle.HIGHEST_PROTOCOL)
+        pickle.dump(Stored(len(batch), batch.table, columns), self._file, pickle.HIGHEST_PROTOCOL)
         self._batches += 1
 
     def _take_column(self, name: str, values: list[Any]) -> Any:
@@ -81,15 +79,6 @@ class Carry:
         self._shapes[name] = _merged(self._shapes.get(name), shape)
         # Text stays text whatever later rows hold, and Arrow is much quicker to store and load than a list.
         return pa.array(values, pa.string()) if shape == "text" else values
-
-    @property
-    def digest(self) -> str:
-        """Equal only for equal input."""
-        position = self._file.tell()
-        self._file.seek(0)
-        digest = hashlib.file_digest(self._file, "sha256").hexdigest()
-        self._file.seek(position)
-        return digest
 
     @property
     def schema(self) -> Any:
@@ -104,13 +93,15 @@ class Carry:
             stored: Stored = pickle.load(self._file)
             if stored.table is not None:
                 yield stored.table
-            else:
+            elif schema.names:
                 yield pa.Table.from_arrays([self._array(stored, field) for field in schema], schema=schema)
+            else:  # this is how Arrow makes a table that has rows and no columns
+                yield pa.table({"": pa.nulls(stored.rows)}).select([])
 
     def _array(self, stored: Stored, field: Any) -> Any:
         values = stored.columns.get(field.name)
         if values is None:
-            values = [None] * len(stored.lines)
+            values = [None] * stored.rows
         if not isinstance(values, list):
             return values
         if _settled(self._shapes[field.name]) == MIXED:

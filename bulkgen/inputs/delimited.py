@@ -21,7 +21,7 @@ SAMPLE_LINE_CHARS = 65536
 ONE_COLUMN_SHARE = 0.5
 
 
-class Dialect(NamedTuple):
+class Spelling(NamedTuple):
     delimiter: str
     # Spaces after a separator are not part of the values.
     is_spaced: bool
@@ -50,16 +50,16 @@ def read_delimited(path: Path, layout: Layout) -> Iterator[Batch]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = read_lines(path, layout.encoding, "strict")
     sample = list(islice(lines, SAMPLE_LINES))
-    dialect = _dialect_of([line[:SAMPLE_LINE_CHARS] for line in sample if line], layout)
-    return table_batches(_blocks(chain(sample, lines), dialect), layout.expected, ragged_is_wrong=True)
+    spelling = _spelling_of([line[:SAMPLE_LINE_CHARS] for line in sample if line], layout)
+    return table_batches(_blocks(chain(sample, lines), spelling), layout.expected, ragged_is_wrong=True)
 
 
-def _dialect_of(sample: list[str], layout: Layout) -> Dialect:
+def _spelling_of(sample: list[str], layout: Layout) -> Spelling:
     candidates = (*DELIMITERS, NO_DELIMITER)
     delimiter = layout.delimiter or max(candidates, key=lambda each: _merit(each, sample, layout.expected))
     rows = _filled_rows(sample, delimiter)
     header = rows[find_header(rows, layout.expected)] if rows else []
-    return Dialect(delimiter, is_spaced=any(name.startswith(" ") for name in header[1:]))
+    return Spelling(delimiter, is_spaced=any(name.startswith(" ") for name in header[1:]))
 
 
 def _merit(delimiter: str, sample: list[str], expected: tuple[str, ...]) -> Merit:
@@ -83,24 +83,24 @@ def _filled_rows(sample: list[str], delimiter: str) -> list[list[str]]:
     return [cells for cells in csv.reader(sample, delimiter=delimiter) if any(map(is_filled, cells))]
 
 
-def _blocks(lines: Iterator[str | None], dialect: Dialect) -> Iterator[Block]:
+def _blocks(lines: Iterator[str | None], spelling: Spelling) -> Iterator[Block]:
     first_line = 1
     for group in line_groups(lines):
-        block = _parse_at_once(group, first_line, dialect)
+        block = _parse_at_once(group, first_line, spelling)
         if block:
             first_line += len(group)
         else:
             # The group may end inside a quoted cell, so the parser may go on into the lines after it.
-            parser = CarefulParser(chain(group, lines), first_line, dialect)
+            parser = CarefulParser(chain(group, lines), first_line, spelling)
             block = parser.block(at_least_lines=len(group))
             first_line = parser.next_line
         yield block
 
 
-def _parse_at_once(group: list[str | None], first_line: int, dialect: Dialect) -> Block | None:
+def _parse_at_once(group: list[str | None], first_line: int, spelling: Spelling) -> Block | None:
     """None unless each line is one well-formed record."""
     try:
-        cells = dialect.parse_all(list(filter(None, group)))
+        cells = spelling.parse_all(list(filter(None, group)))
     except csv.Error:
         return None
     if len(cells) != len(group):
@@ -111,9 +111,9 @@ def _parse_at_once(group: list[str | None], first_line: int, dialect: Dialect) -
 class CarefulParser:
     """Knows which lines each record came from, and so copes with long lines, stray quotes and line breaks in cells."""
 
-    def __init__(self, lines: Iterable[str | None], first_line: int, dialect: Dialect) -> None:
+    def __init__(self, lines: Iterable[str | None], first_line: int, spelling: Spelling) -> None:
         self.next_line = first_line
-        self._lines, self._dialect = lines, dialect
+        self._lines, self._dialect = lines, spelling
 
     def block(self, at_least_lines: int) -> Block:
         block, size, end = Block(), 0, self.next_line + at_least_lines

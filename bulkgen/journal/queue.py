@@ -2,30 +2,31 @@
 
 from collections import deque
 from contextlib import closing
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from bulkgen.journal.journal import Journal
+from bulkgen.journal.steps import Step
 
 PAGE_ROWS = 512
 PAGE_BYTES = 2 << 20
 BETWEEN = """
-SELECT f.position, f.request, s.id, f.fate, s.body, s.data, r.code, r.rules, r.answer, r.turn
-FROM fates f JOIN scanned s USING (position) LEFT JOIN results r ON r.request = f.request
-WHERE f.position > ? AND f.position < ? AND f.send ORDER BY f.position
+SELECT s.id, s.max_tokens, s.body, s.data, steps.* FROM steps JOIN scanned s USING (position)
+WHERE position > ? AND position < ? AND queued ORDER BY position
 """
 
 
-class Queued(NamedTuple):
-    position: int
-    request: int
+class Queued(Struct, gc=False):
     id: str
-    fate: str
+    max_tokens: int
+    # Packed.
     body: bytes
     data: bytes | None
-    code: str | None
-    rules: str | None
-    answer: int | None
-    turn: int | None
+    step: Step
+
+
+def _queued(row_id: str, max_tokens: int, body: bytes, data: bytes | None, *step: int) -> Queued:
+    return Queued(row_id, max_tokens, body, data, Step(*step))
 
 
 class Queue:
@@ -45,15 +46,16 @@ class Queue:
 
     def take_last(self) -> Queued:
         for row in self._db.execute(f"{BETWEEN} DESC LIMIT 1", (self._after, self._before)).fetchall():
-            self._before = row[0]
-            return Queued(*row)
+            queued = _queued(*row)
+            self._before = queued.step.position
+            return queued
         return self._page.pop()
 
     def _read_page(self) -> None:
         size = 0
         with closing(self._db.execute(f"{BETWEEN} LIMIT {PAGE_ROWS}", (self._after, self._before))) as rows:
             for row in rows:
-                self._page.append(queued := Queued(*row))
+                self._page.append(queued := _queued(*row))
                 if (size := size + len(queued.body) + len(queued.data or b"")) > PAGE_BYTES:
                     break
-        self._after = self._page[-1].position if self._page else self._before
+        self._after = self._page[-1].step.position if self._page else self._before

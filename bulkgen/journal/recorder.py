@@ -1,55 +1,72 @@
-"""Writes a run's attempts and results. Whatever has queued shares one commit, in the order that it happened."""
+"""Appends attempts and verdicts. Whatever has queued shares one commit."""
 
+from collections.abc import Callable
 from typing import Any
 
-from bulkgen.facts.attempt import Attempt
-from bulkgen.journal.journal import Journal, Run
-from bulkgen.text import encode_json
+from msgspec import structs
 
-# '' and 0 stand for NULL, which binds slowly. A failure keeps the last good answer and the turns that were paid for.
-# A turn on the way ('pending') leaves the row's standing as it was, so that a stopped retry is still owed.
-RESULT = """
-INSERT INTO results VALUES (?, ?, nullif(?, ''), nullif(?, ''), nullif(?, ''), nullif(?, 0), nullif(?, 0), ?)
-ON CONFLICT DO UPDATE SET
-    state = iif(?2 = 'pending', state, ?2), code = iif(?2 = 'pending', code, excluded.code),
-    message = iif(?2 = 'pending', message, excluded.message), rules = excluded.rules,
-    answer = coalesce(excluded.answer, answer), turn = coalesce(excluded.turn, turn),
-    previewed = iif(?2 = 'pending' AND answer, previewed, ?8)
-"""
+from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.row import Outcome, Verdict
+from bulkgen.journal.journal import Journal, decode_attempt
+from bulkgen.text import encode_json, json_text
+
+ATTEMPT_COLUMNS = "request, number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, max_tokens"
+VERDICT_COLUMNS = "row, request, attempt, says, run, preview_run, code, message, rules, text"
 
 
 class Recorder:
-    def __init__(self, journal: Journal, run: Run) -> None:
+    """`recipe` names the job whose replies these are, since those of one job are alike and pack well together."""
+
+    def __init__(self, journal: Journal, recipe: str = "") -> None:
         self._journal = journal
-        self._previewing = int(run.command == "preview")
-        self.run = run.number
-        self.next_attempt = run.first_attempt
-        self._openings: list[tuple[Any, ...]] = []
-        self._replies: list[tuple[Any, ...]] = []
-        self._results: list[tuple[Any, ...]] = []
+        self._pack = journal.packer(f"attempts {recipe}").pack
+        self._openings: list[tuple[int, int, bytes]] = []
+        self._attempts: list[tuple[int, Outcome]] = []
+        self._verdicts: list[tuple[Any, ...]] = []
+        self._tool_results: list[tuple[int, int, str]] = []
 
     def opened(self, request: int, as_if_interrupted: Attempt) -> None:
         self._openings.append((as_if_interrupted.number, request, encode_json(as_if_interrupted)))
-        self.next_attempt += 1
 
-    def replied(self, attempt: Attempt) -> None:
-        self._replies.append((attempt.number, encode_json(attempt)))
+    def closed(self, request: int, outcome: Outcome, attempt: Attempt) -> None:
+        outcome.record = encode_json(attempt)
+        self._attempts.append((request, outcome))
 
-    def answered(self, request: int, attempt: int) -> None:
-        self._results.append((request, "ok", "", "", "", attempt, attempt, self._previewing))
+    def judged(self, row: int, request: int, verdict: Verdict) -> None:
+        self._verdicts.append(verdict_line(row, request, verdict, self._pack))
 
-    def reached(self, request: int, turn: int) -> None:
-        self._results.append((request, "pending", "", "", "", 0, turn, self._previewing))
-
-    def failed(self, request: int, code: str, message: str, rules: str = "") -> None:
-        self._results.append((request, "failed", code, message, rules, 0, 0, self._previewing))
+    def tool_ran(self, attempt: int, place: int, result: str) -> None:
+        self._tool_results.append((attempt, place, result))
 
     def commit(self) -> None:
-        if not (self._openings or self._replies or self._results):
+        if not (self._openings or self._attempts or self._verdicts or self._tool_results):
             return
-        db = self._journal.db
+        for _, outcome in self._attempts:
+            outcome.record = self._pack(outcome.record or b"")
+        write, closings = self._journal.db.executemany, json_text([outcome.attempt for _, outcome in self._attempts])
+        attempts = [(request, *structs.astuple(outcome)) for request, outcome in self._attempts]
         with self._journal.transaction():
-            db.executemany("INSERT INTO attempts VALUES (?, ?, ?)", self._openings)
-            db.executemany("REPLACE INTO replies VALUES (?, ?)", self._replies)
-            db.executemany(RESULT, self._results)
-        self._openings, self._replies, self._results = [], [], []
+            write("INSERT INTO openings VALUES (?, ?, ?)", self._openings)
+            self._journal.db.execute(
+                "DELETE FROM openings WHERE number IN (SELECT value FROM json_each(?))", (closings,)
+            )
+            write(f"INSERT INTO attempts ({ATTEMPT_COLUMNS}, record) VALUES ({'?, ' * 9}?)", attempts)
+            if self._verdicts:
+                write(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) VALUES ({'?, ' * 9}?)", self._verdicts)
+            if self._tool_results:
+                write("INSERT INTO tool_results VALUES (?, ?, ?)", self._tool_results)
+        self._openings, self._attempts, self._verdicts, self._tool_results = [], [], [], []
+
+
+def verdict_line(row: int, request: int, verdict: Verdict, pack: Callable[[bytes], bytes]) -> tuple[Any, ...]:
+    """The values of VERDICT_COLUMNS."""
+    *fields, text = structs.astuple(verdict)
+    return row, request, *fields, pack(text.encode()) if text else ""
+
+
+def close_openings(journal: Journal) -> None:
+    """What is still open was interrupted, as its record says."""
+    recorder = Recorder(journal, journal.memory().last_run.recipe or "")
+    for number, request, record in journal.db.execute("SELECT * FROM openings").fetchall():
+        recorder.closed(request, Outcome(number), decode_attempt(record))
+    recorder.commit()

@@ -1,50 +1,46 @@
--- Format 1 of the journal. Columns of type BLOB hold JSON.
+-- Format 2 of the journal. It holds facts; `decide` says what they mean.
+-- 0 and '' stand for none, since Python binds NULL slowly. A "packed" BLOB is JSON as packing.py compresses it.
 
-CREATE TABLE memory (name TEXT PRIMARY KEY, value BLOB);
+CREATE TABLE memory (one INTEGER PRIMARY KEY CHECK (one = 1), value BLOB);
 CREATE TABLE recipes (name TEXT PRIMARY KEY, recipe BLOB);
-CREATE TABLE runs (id INTEGER PRIMARY KEY, run BLOB);
+CREATE TABLE runs (number INTEGER PRIMARY KEY, run BLOB);
+CREATE TABLE dictionaries (number INTEGER PRIMARY KEY, subject TEXT, content BLOB);
 
--- An answer belongs to a request: a row's key (its id, or "hash#occurrence") and the hash of what it asks.
-CREATE TABLE requests (id INTEGER PRIMARY KEY, key TEXT, hash TEXT, recipe TEXT);
-CREATE UNIQUE INDEX requests_by_key ON requests (key, hash);
-CREATE TABLE bodies (request INTEGER PRIMARY KEY, body BLOB);
+-- What is bought. The packed body is NULL once pruned, and for a request that is known only from an output.
+CREATE TABLE requests (number INTEGER PRIMARY KEY, hash TEXT, body BLOB);
 
--- An attempt is written before it is sent, as the record of an interrupted one. Its reply supersedes that.
-CREATE TABLE attempts (id INTEGER PRIMARY KEY, request INTEGER, opening BLOB);
-CREATE INDEX attempts_by_request ON attempts (request);
-CREATE TABLE replies (attempt INTEGER PRIMARY KEY, record BLOB);
-
--- Where each request stands. `answer` is its good attempt, and `turn` the one that its conversation has reached.
--- A failure with `rules` stands while they are unchanged; one without is tried again by the next run.
-CREATE TABLE results (
-    request INTEGER PRIMARY KEY, state TEXT, code TEXT, message TEXT, rules TEXT,
-    answer INTEGER, turn INTEGER, previewed INTEGER
+-- An attempt is opened before it is sent, with the record that is true if we never hear of it again. It moves to
+-- `attempts` once, with its reply or as it is, and only `prune` changes it after that, by dropping its text.
+CREATE TABLE openings (number INTEGER PRIMARY KEY, request INTEGER, record BLOB);
+CREATE TABLE attempts (
+    number INTEGER PRIMARY KEY, request INTEGER, offers INTEGER, cut_off INTEGER, substituted INTEGER,
+    disallowed INTEGER, needs_verdict INTEGER, preview_run INTEGER, max_tokens INTEGER, record BLOB
 );
+CREATE INDEX attempts_by_request ON attempts (request);
+CREATE TABLE tool_results (attempt INTEGER, place INTEGER, result TEXT, PRIMARY KEY (attempt, place));
 
--- The input as the last run read it. `earlier` is the attempt to show until the request has an answer,
--- and `published` the one that the output shows.
+-- Only ever appended to.
+CREATE TABLE verdicts (
+    number INTEGER PRIMARY KEY, row INTEGER, request INTEGER, attempt INTEGER, says TEXT, run INTEGER,
+    preview_run INTEGER, code TEXT, message TEXT, rules TEXT, text BLOB
+);
+CREATE INDEX verdicts_by_request ON verdicts (request, row);
+
+-- Every row that an input has had, as it was last listed. One that has left has position 0, and the time in `left_at`.
+-- `cells` is a digest of all that its hash was rendered from.
 CREATE TABLE rows (
-    position INTEGER PRIMARY KEY, id TEXT, key TEXT, request INTEGER, fate TEXT, problem TEXT,
-    earlier INTEGER, published INTEGER, changed_at INTEGER
+    number INTEGER PRIMARY KEY, position INTEGER, id TEXT, key TEXT, hash TEXT, set_aside TEXT, problem TEXT,
+    max_tokens INTEGER, kept_hashes TEXT, cells BLOB, left_at REAL
 );
 CREATE UNIQUE INDEX rows_by_key ON rows (key);
+CREATE INDEX rows_by_cells ON rows (cells);
 
-CREATE VIEW records AS
-SELECT id, request, coalesce(record, opening) AS record, record IS NULL AS unanswered
-FROM attempts LEFT JOIN replies ON attempt = id;
+CREATE TABLE links (row INTEGER, request INTEGER, run INTEGER, recipe TEXT, PRIMARY KEY (row, request)) WITHOUT ROWID;
 
-CREATE VIEW listing AS
-SELECT *,
-    CASE WHEN answered OR fate = 'kept' THEN 'ok'
-         WHEN fate = 'skipped' THEN 'skipped'
-         WHEN fate IN ('send', 'failed') AND state IS NOT 'failed' THEN 'pending'
-         ELSE 'failed' END AS status,
-    iif(answered, answer, earlier) AS content,
-    NOT answered AND earlier IS NOT NULL AND (fate != 'skipped' OR earlier IS NOT answer) AS stale,
-    iif(problem IS NULL, code, fate) AS error_code,
-    coalesce(problem, message) AS error_message
-FROM (
-    SELECT rows.*, state, code, message, rules, answer,
-        fate = 'done' OR (state IS 'ok' AND fate IN ('send', 'failed', 'kept')) AS answered
-    FROM rows LEFT JOIN results USING (request)
+-- What the output holds for a row. `settled` is the status of a row that was ok or skipped when it was published, and
+-- of which nothing has changed since. Only such a row may take a short cut.
+CREATE TABLE lines (
+    row INTEGER PRIMARY KEY, line INTEGER, shown INTEGER, changed_at INTEGER, stale INTEGER, settled TEXT
 );
+-- When an attempt's text last left the output.
+CREATE TABLE withdrawals (attempt INTEGER PRIMARY KEY, at REAL);

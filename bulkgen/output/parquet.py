@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from bulkgen.errors import JobError
+from bulkgen.journal.memory import LastRun
 from bulkgen.money.books import Books
 from bulkgen.prompts.request import Recipe
-from bulkgen.text import Json
 
-FORMAT = 1
+FORMAT = 2
 STATE = "bulkgen_state"
 GROUP_BYTES = 8 << 20
 MOMENT = pa.timestamp("us", "UTC")
@@ -57,19 +57,25 @@ LEDGER = pa.schema(
 )
 
 
+# A row's fate in the private column is one of these, or why it is set aside. These words are stored.
+DONE, KEPT, FAILED, SEND = "done", "kept", "failed", "send"
+
+
 class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     """The private column. A stored format: add fields only at the end, with defaults."""
 
     fate: str
     hash: str | None = None
     recipe: str | None = None
-    # None where the key is the id.
+    # None where the key is the id, and "" for a row that has none.
     key: str | None = None
     # What a standing failure was judged by.
     rules: str | None = None
     # The request that `content` answers, on a row that has no good answer of its own.
     content_hash: str | None = None
     content_recipe: str | None = None
+    # `content` came from another model than was asked for.
+    substituted: bool = False
 
 
 class Manifest(Struct):
@@ -85,8 +91,7 @@ class Manifest(Struct):
     recipes: dict[str, Recipe]
     # Input column to output column.
     carried: dict[str, str]
-    # What the last run was given and found, as `Journal.recall` has it.
-    memory: Json
+    memory: LastRun
 
 
 def read_manifest(path: Path) -> Manifest | None:

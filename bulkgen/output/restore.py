@@ -1,131 +1,142 @@
-"""Brings a journal up to an output that it did not write: a lost journal, or another machine's run."""
+"""Brings a journal up to an output that it did not write: a lost journal, or another machine's run.
 
+Each line is turned back into the facts from which `decide` comes to that line.
+"""
+
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import pyarrow as pa
+from msgspec import structs
 
-from bulkgen.decide import DONE, DUPLICATE, INVALID, KEPT, SEND
 from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.row import ANSWER, DUPLICATE, GAVE_UP, INVALID, SKIPPED, Entry, Outcome, Verdict, turned_down
+from bulkgen.journal.filing import link_row, list_row, note_shown, number_for_key, unlist_all_rows
 from bulkgen.journal.journal import Journal, Run
-from bulkgen.journal.recorder import RESULT
+from bulkgen.journal.memory import MOST_PUBLICATIONS, Publications
+from bulkgen.journal.recorder import Recorder
 from bulkgen.money.books import Books
-from bulkgen.output.parquet import COLUMNS, STATE, Manifest, RowState, read_tables
-from bulkgen.text import Json, encode_json, load_json
+from bulkgen.output.parquet import COLUMNS, KEPT, STATE, TOKEN_COLUMNS, Manifest, RowState, read_tables
+from bulkgen.text import Json, load_json
+from bulkgen.wire.errors import is_cut_off
 from bulkgen.wire.reply import Usage
 
 _decode_state = msgspec.json.Decoder(RowState).decode
-LAST_ATTEMPT = ("latency_ms", "http_status", "request_id", "completion_id", "model", "billing_source")
-MOST_REMEMBERED = 100
-
-
-def knows(journal: Journal, manifest: Manifest) -> bool:
-    """Whether the journal holds all that the output does."""
-    return manifest.publication in _publications(journal)
-
-
-def _publications(journal: Journal) -> list[str]:
-    # Read in the order in which a publication moves, since a run may be moving it just now.
-    unconfirmed, current, superseded = map(journal.recall, ("unconfirmed", "publication", "superseded"))
-    return [name for name in (*(superseded or ()), *(unconfirmed or ()), current) if name]
-
-
-def confirm(journal: Journal, publication: str, books: Books) -> None:
-    """Earlier ones stay known: a reader may hold one still, or a backup may be put back."""
-    earlier = [name for name in _publications(journal) if name != publication]
-    journal.remember("superseded", earlier[-MOST_REMEMBERED:])
-    journal.remember("publication", publication)
-    journal.remember("published_books", books)
-    journal.remember("unconfirmed", None)
+OF_THE_LAST_ATTEMPT = (
+    "latency_ms", "http_status", "request_id", "completion_id", "model", "model_requested", "billing_source",
+    "finish_reason",
+)  # fmt: skip
 
 
 def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
-    with journal.transaction():
+    with journal.remembering() as memory:
         run = journal.start_run("restore", None, now)
-        taken_over = manifest.memory.get("taken_over") or []
-        run.ended_at, run.books = now, manifest.books.plus(_our_share(journal, taken_over), sign=-1)
+        taken_over = manifest.memory.taken_over or []
+        run.ended_at, run.books = now, manifest.books.plus(_our_share(memory.publications, taken_over), sign=-1)
         journal.save_run(run)
         for name, recipe in manifest.recipes.items():
             journal.keep_recipe(name, recipe)
-        confirm(journal, manifest.publication, manifest.books)
-        remembered = {"lacks_bodies": True, "taken_over": [*taken_over, manifest.publication][-MOST_REMEMBERED:]}
-        for name, value in (manifest.memory | remembered).items():
-            journal.remember(name, value)
-        journal.db.execute("DELETE FROM rows")
-        restorer = _Restorer(journal, run)
+        memory.publications.confirm(manifest.publication, manifest.books, None)
+        taken_over = [*taken_over, manifest.publication][-MOST_PUBLICATIONS:]
+        memory.last_run = structs.replace(manifest.memory, taken_over=taken_over)
+        memory.basis = memory.published_source = None
+        unlist_all_rows(journal, now)
+        restorer = _Restorer(journal, run, manifest)
         for table in read_tables(output, COLUMNS.names):
-            moments = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
-            for row, changed_at in zip(table.drop_columns("changed_at").to_pylist(), moments, strict=True):
-                restorer.add(row, changed_at)
+            restorer.add(table)
 
 
-def _our_share(journal: Journal, taken_over: list[str]) -> Books:
+def _our_share(ours: Publications, taken_over: list[str]) -> Books:
     """The spend in another run's output that came from this journal: that of our last publication to reach it."""
-    landed = [books for name, books in (journal.recall("unconfirmed") or {}).items() if name in taken_over]
-    books = landed[-1] if landed else journal.recall("published_books")
-    return msgspec.convert(books or {}, Books, strict=False, str_keys=True)
+    landed = [books for name, books in ours.unconfirmed.items() if name in taken_over]
+    return landed[-1] if landed else ours.current_books
 
 
 class _Restorer:
-    def __init__(self, journal: Journal, run: Run) -> None:
+    def __init__(self, journal: Journal, run: Run, manifest: Manifest) -> None:
         self._journal, self._run = journal, run
-        self._next_attempt = run.first_attempt
+        self._recorder = Recorder(journal, manifest.memory.recipe or "")
+        self._max_tokens = {name: recipe.max_tokens for name, recipe in manifest.recipes.items()}
+        self._attempt_numbers, self._positions = count(run.first_attempt), count(1)
 
-    def add(self, row: Json, changed_at: int | None) -> None:
-        state = _decode_state(row[STATE])
-        key = row["id"] if state.key is None else state.key or None
-        request = self._request(key, state.hash, state.recipe)
-        content = earlier = None
-        if state.content_hash:
-            # A kept row's usage is that of the earlier request, and so is filed there.
-            former = self._request(key, state.content_hash, state.content_recipe)
-            content = earlier = self._record(former, row, usage=state.fate == KEPT, content=True)
-            self._result(former, "pending" if former == request and row["stale"] else "ok", answer=earlier)
-        if request and state.fate != KEPT and (row["attempts"] or row["status"] == "ok"):
-            own = self._record(request, row, usage=True, content=row["status"] == "ok")
-            if row["status"] == "ok":
-                content = own
-                self._result(request, "ok", answer=own)
-        set_aside = state.fate in (INVALID, DUPLICATE)
-        if row["status"] == "failed" and not set_aside:
-            self._result(request, "failed", row["error_code"], row["error_message"], state.rules)
-        fate = DONE if row["status"] == "ok" and not earlier else SEND if state.fate == DONE else state.fate
-        listed = (row["id"], key, request, fate, row["error_message"] if set_aside else None, earlier, content)
-        self._journal.db.execute("INSERT INTO rows VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", (*listed, changed_at))
+    def add(self, table: Any) -> None:
+        moments = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
+        for line, changed_at in zip(table.drop_columns("changed_at").to_pylist(), moments, strict=True):
+            self._add_line(line, _decode_state(line[STATE]), changed_at)
+        self._recorder.commit()
 
-    def _request(self, key: str | None, digest: str | None, recipe: str | None) -> int | None:
-        if digest is None:
-            return None
-        known: int | None = self._journal.one("SELECT id FROM requests WHERE key = ? AND hash = ?", key, digest)
-        adding = "INSERT INTO requests VALUES (NULL, ?, ?, ?)"
-        return known or self._journal.db.execute(adding, (key, digest, recipe)).lastrowid
+    def _add_line(self, line: Json, state: RowState, changed_at: int | None) -> None:
+        entry = self._entry_of(line, state)
+        row = number_for_key(self._journal, entry.key, self._run.started_at)
+        list_row(self._journal, row, entry)
+        shown = self._add_earlier_answer(row, line, state) if state.content_hash else 0
+        if state.hash and state.fate != KEPT and (line["attempts"] or not entry.set_aside):
+            # A row that is set aside goes on showing what it has, so that must stay its most recent link.
+            wanted_in = 0 if entry.set_aside else self._run.number
+            request = link_row(self._journal, row, state.hash, state.recipe or "", wanted_in)
+            shown = self._add_own_attempts(row, request, line, state) or shown
+        if entry.key:
+            note_shown(self._journal, row, shown, changed_at)
 
-    def _record(self, request: int | None, row: Json, *, usage: bool, content: bool) -> int:
-        number, self._next_attempt = self._next_attempt, self._next_attempt + 1
-        record = Attempt(number, self._run.number, row["id"], self._run.started_at, None, Usage(), restored=0)
-        if usage:
-            record.usage = Usage(*(row[name] for name in Usage.__struct_fields__))
-            record.restored, record.usage_estimated = row["attempts"], row["usage_estimated"]
-            for name in (*LAST_ATTEMPT, "model_requested", "finish_reason"):
-                setattr(record, name, row[name])
-        if content:
-            record.text, record.reasoning, record.finish_reason = row["content"], row["reasoning"], row["finish_reason"]
-            if row["tool_calls"]:
-                record.message = {
-                    "role": "assistant",
-                    "content": record.text,
-                    "tool_calls": load_json(row["tool_calls"]),
-                }
-        self._journal.db.execute("INSERT INTO attempts VALUES (?, ?, ?)", (number, request, encode_json(record)))
-        return number
+    def _entry_of(self, line: Json, state: RowState) -> Entry:
+        entry = Entry(next(self._positions), line["id"], line["id"] if state.key is None else state.key)
+        entry.hash, entry.max_tokens = state.hash or "", self._max_tokens.get(state.recipe or "", 0)
+        if state.fate in (INVALID, DUPLICATE, SKIPPED):
+            entry.set_aside, entry.problem = state.fate, line["error_message"] or ""
+        elif state.fate == KEPT:
+            entry.kept_hashes = state.content_hash or ""
+        return entry
 
-    def _result(
-        self,
-        request: int | None,
-        state: str,
-        code: str | None = None,
-        message: str | None = None,
-        rules: str | None = None,
-        answer: int | None = None,
-    ) -> None:
-        self._journal.db.execute(RESULT, (request, state, code, message, rules, answer, answer, 0))
+    def _add_earlier_answer(self, row: int, line: Json, state: RowState) -> int:
+        request = link_row(self._journal, row, state.content_hash or "", state.content_recipe or "", self._run.number)
+        attempt = self._new_attempt(line)
+        if state.fate == KEPT:  # its usage is that of the earlier request
+            _take_usage(attempt, line)
+        self._recorder.closed(request, self._answer(attempt, line, state, state.content_recipe), attempt)
+        if state.content_hash == state.hash and line["stale"]:  # format 1 went on showing what a check turned down
+            self._recorder.judged(row, request, turned_down(attempt.number))
+        return attempt.number
+
+    def _add_own_attempts(self, row: int, request: int, line: Json, state: RowState) -> int:
+        """One record stands for them all. Returns its number if it holds the row's answer."""
+        attempt, is_answer = self._new_attempt(line), line["status"] == "ok"
+        if is_answer or line["attempts"]:
+            _take_usage(attempt, line)
+            outcome = self._answer(attempt, line, state, state.recipe) if is_answer else Outcome(attempt.number)
+            self._recorder.closed(request, outcome, attempt)
+        if line["status"] == "failed":
+            code, message = line["error_code"], line["error_message"] or ""
+            latest = attempt.number if line["attempts"] else attempt.number - 1
+            verdict = Verdict(latest, GAVE_UP, self._run.number, code=code, message=message, rules=state.rules or "")
+            self._recorder.judged(row, request, verdict)
+        return attempt.number if is_answer else 0
+
+    def _new_attempt(self, line: Json) -> Attempt:
+        run = self._run
+        return Attempt(next(self._attempt_numbers), run.number, line["id"], run.started_at, None, Usage(), restored=0)
+
+    def _answer(self, attempt: Attempt, line: Json, state: RowState, recipe: str | None) -> Outcome:
+        attempt.text, attempt.reasoning, attempt.finish_reason = (
+            line["content"],
+            line["reasoning"],
+            line["finish_reason"],
+        )
+        if line["tool_calls"]:
+            calls = load_json(line["tool_calls"])
+            attempt.message = {"role": "assistant", "content": attempt.text, "tool_calls": calls}
+        return Outcome(
+            attempt.number,
+            ANSWER,
+            cut_off=int(is_cut_off(attempt.finish_reason)),
+            substituted=int(state.substituted),
+            max_tokens=self._max_tokens.get(recipe or "", 0),
+        )
+
+
+def _take_usage(attempt: Attempt, line: Json) -> None:
+    attempt.usage = Usage(**{name: line[name] for name in (*TOKEN_COLUMNS, "cost_usd")})
+    attempt.restored, attempt.usage_estimated = line["attempts"], line["usage_estimated"]
+    for name in OF_THE_LAST_ATTEMPT:
+        setattr(attempt, name, line[name])

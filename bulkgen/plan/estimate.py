@@ -3,18 +3,20 @@
 from statistics import fmean
 from typing import NamedTuple
 
+from bulkgen.endpoint.pacing.pacer import Finding
 from bulkgen.endpoint.pacing.window import OPENING
 from bulkgen.facts.attempt import Attempt
 from bulkgen.journal.journal import Journal
-from bulkgen.journal.listing import recent_answers
+from bulkgen.journal.ledger import recent_answers
 from bulkgen.money.books import total_usage
 from bulkgen.money.prices import Prices, cost_of
 from bulkgen.money.tokens import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, likely_prompt_tokens
+from bulkgen.plan.brief import Brief
 from bulkgen.plan.survey import Survey
-from bulkgen.prompts.request import Request, decode_request, measure
-from bulkgen.providers import profile_for
-from bulkgen.text import count_of
-from bulkgen.wire.chat import wire_body
+from bulkgen.prompts.request import Request, measure
+from bulkgen.providers import Profile, profile_for
+from bulkgen.text import Json, count_of, encode_json
+from bulkgen.wire.dialects import dialect_of
 from bulkgen.wire.reply import Usage
 
 SAMPLE_ROWS = 500
@@ -30,12 +32,16 @@ class Estimate(NamedTuple):
 
 def first_request(survey: Survey) -> Request | None:
     position = survey.counts.first_to_send
-    return None if position is None else decode_request(survey.spool.body(position))
+    return None if position is None else survey.spool.request(position)
+
+
+def as_sent(request: Request, brief: Brief, profile: Profile) -> Json:
+    return dialect_of(profile).encode(request, [], profile, brief.answer_format(profile))
 
 
 def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estimate:
     """For the rows that the survey would send, or for `rows` like them."""
-    first, counts, profile = first_request(survey), survey.counts, profile_for(survey.job)
+    first, counts, profile = first_request(survey), survey.counts, profile_for(survey.brief.job)
     rows = counts.to_send if rows is None else rows
     if first is None or not rows:
         return Estimate()
@@ -52,9 +58,8 @@ def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estim
         whose = "this job" if same_model else "this job, from another model"
         basis = f"Tokens rest on {count_of(len(sample), 'earlier answer')} of {whose}."
     else:
-        body = wire_body(first, [], profile, survey.kit.answer_format(profile))
-        whole, images = measure(body)
-        prompt = likely_prompt_tokens(int(size + whole - len(survey.spool.body(counts.first_to_send or 0))), images)
+        whole, images = measure(as_sent(first, survey.brief, profile))
+        prompt = likely_prompt_tokens(int(size + whole - len(encode_json(first))), images)
         completion = first.max_tokens or ASSUMED_COMPLETION_TOKENS
         length = "all of max_tokens" if first.max_tokens else f"a guess of {completion} tokens"
         basis = f"Tokens rest on the prompts' length, and {length} for each answer; `bulkgen preview` measures them."
@@ -73,16 +78,15 @@ def _has_usage(attempts: list[Attempt]) -> bool:
 
 
 def _cost(survey: Survey, first: Request, total: Usage, usages: list[Usage], prompt: int) -> tuple[float | None, str]:
-    profile = profile_for(survey.job)
-    price = Prices(survey.job, profile).of(first.model, prompt)
+    profile = profile_for(survey.brief.job)
+    price = Prices(survey.brief.job, profile).of(first.model, prompt)
     paid = [usage for usage in usages if usage.cost_usd is not None and usage.total_tokens]
     if paid and (profile.reports_cost or not price):
         per_token = sum(usage.cost_usd or 0 for usage in paid) / sum(usage.total_tokens or 0 for usage in paid)
-        return per_token * (
-            (total.prompt_tokens or 0) + (total.completion_tokens or 0)
-        ), "Cost rests on what those cost."
+        tokens = (total.prompt_tokens or 0) + (total.completion_tokens or 0)
+        return per_token * tokens, "Cost rests on what those cost."
     if price:
-        source = "the job's prices" if first.model in survey.job.prices else "the offline price table"
+        source = "the job's prices" if first.model in survey.brief.job.prices else "the offline price table"
         return cost_of(total, price), f"Cost rests on {source}."
     return None, f'The cost is unknown: add [prices."{first.model}"] to the job.'
 
@@ -90,12 +94,13 @@ def _cost(survey: Survey, first: Request, total: Usage, usages: list[Usage], pro
 def _time(
     survey: Survey, journal: Journal, rows: int, tokens: float, latencies: list[float]
 ) -> tuple[float | None, str]:
-    job, found = survey.job, (journal.recall("pace") or {}).get("finding", {})
-    in_flight = job.concurrency or max(OPENING, found.get("cap") or found.get("in_flight") or 0)
+    job, pace = survey.brief.job, journal.memory().last_run.pace
+    found = pace.finding if pace else Finding()
+    in_flight = job.concurrency or max(OPENING, found.cap or found.in_flight or 0)
     bounds = {
         "rpm": job.rpm and rows / job.rpm * 60,
         "tpm": job.tpm and tokens / job.tpm * 60,
-        "the rate limit that the last run found": found.get("per_second") and rows / found["per_second"],
+        "the rate limit that the last run found": found.per_second and rows / found.per_second,
         f"earlier latency, with {in_flight} in flight": latencies and fmean(latencies) * max(1, rows / in_flight),
     }
     known = {name: seconds for name, seconds in bounds.items() if seconds}

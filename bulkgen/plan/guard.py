@@ -2,12 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
-from bulkgen.commands.session import Session
+from msgspec import structs
+
 from bulkgen.inputs.arrow import python_rows
 from bulkgen.inputs.cells import printed, typed_cell
-from bulkgen.output.parquet import read_tables
+from bulkgen.journal.journal import Journal
+from bulkgen.output.parquet import read_manifest, read_tables
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.survey import Survey
 from bulkgen.prompts.request import Recipe
@@ -17,68 +20,71 @@ ALWAYS_ALLOWED = 100
 SAMPLE_ROWS = 200
 
 
-def objection(survey: Survey, session: Session) -> str | None:
-    job, counts = survey.job, survey.counts
+def objection(survey: Survey, journal: Journal, last_output: Path) -> str | None:
+    """Why the run may not go ahead, if it may not."""
+    job, counts = survey.brief.job, survey.counts
     allowed = max(ALWAYS_ALLOWED, job.max_changed.of(counts.answered_before))
     if job.on_change == "redo" or counts.replaced + counts.dropped <= allowed:
         return None
-    harms = [f"replace {counts.replaced:,}"] * bool(counts.replaced) + [f"drop {counts.dropped:,}"] * bool(
-        counts.dropped
-    )
-    keys = _changed_keys(session.journal.recipes().get(session.journal.recall("recipe")), survey.recipe)
-    causes = [f"the job's {' and '.join(keys)} changed"] * bool(keys)
-    if columns := _changed_columns(survey, session):
+    harms = [f"{verb} {rows:,}" for verb, rows in (("replace", counts.replaced), ("drop", counts.dropped)) if rows]
+    keys = _changed_keys(journal.recipes().get(journal.memory().last_run.recipe or ""), survey.brief.recipe)
+    sentences = [
+        f"This run would {' and '.join(harms)} of {counts.answered_before:,} answered rows, and max_changed allows "
+        f"{allowed:,}: {', and '.join(_causes(survey, keys, last_output))}."
+    ]
+    if counts.to_send:
+        sentences.append(f"Sending {count_of(counts.to_send, 'row')} would cost about {_cost(survey, journal)}.")
+    way_out = "If that is meant, pass --on-change redo"
+    if keys and job.on_change == "stop":
+        way_out += ", or --on-change keep to use the new job for new and edited rows only"
+    return " ".join([*sentences, f"{way_out}."])
+
+
+def _causes(survey: Survey, keys: list[str], last_output: Path) -> list[str]:
+    counts, causes = survey.counts, []
+    if keys:
+        causes.append(f"the job's {' and '.join(keys)} changed")
+    if columns := _changed_columns(survey, last_output):
         causes.append(f"the input's column {' and '.join(columns)} changed")
     if counts.rejected:
         causes.append(f"the check now turns down {count_of(counts.rejected, 'answer')}")
     if counts.dropped and (survey.scanned.has_ids or not causes):
         causes.append(f"{count_of(counts.dropped, 'row')} left the input, or changed id")
-    likely = estimate(survey, session.journal)
-    cost = (
-        f"{likely.prompt_tokens + likely.completion_tokens:,} tokens"
-        if likely.cost_usd is None
-        else dollars(likely.cost_usd)
-    )
-    sending = f" Sending {count_of(counts.to_send, 'row')} would cost about {cost}." * bool(counts.to_send)
-    keeping = ", or --on-change keep to use the new job for new and edited rows only" * (
-        bool(keys) and job.on_change == "stop"
-    )
-    return (
-        f"This run would {' and '.join(harms)} of {counts.answered_before:,} answered rows, and max_changed allows "
-        f"{allowed:,}: {', and '.join(causes) or 'their requests changed'}.{sending} "
-        f"If that is meant, pass --on-change redo{keeping}."
-    )
+    return causes or ["their requests changed, or the rules that their answers must meet"]
+
+
+def _cost(survey: Survey, journal: Journal) -> str:
+    likely = estimate(survey, journal)
+    if likely.cost_usd is None:
+        return f"{likely.prompt_tokens + likely.completion_tokens:,} tokens"
+    return dollars(likely.cost_usd)
 
 
 def _changed_keys(old: Recipe | None, new: Recipe) -> list[str]:
-    def keys(recipe: Recipe) -> dict[str, Any]:
-        own = {name: getattr(recipe, name) for name in Recipe.__struct_fields__ if name not in ("params", "forced")}
-        return (
-            own
-            | {f"params.{name}": value for name, value in (recipe.params | recipe.forced).items()}
-            | {
-                "model": recipe.forced.get("model", recipe.model),
-                "params.model": None,
-                "params.max_tokens": None,
-            }
-        )
-
-    before, after = keys(old or new), keys(new)
+    before, after = _by_job_key(old or new), _by_job_key(new)
     return [name for name in before | after if before.get(name) != after.get(name)]
 
 
-def _changed_columns(survey: Survey, session: Session) -> list[str]:
+def _by_job_key(recipe: Recipe) -> dict[str, Any]:
+    keys = structs.asdict(recipe)
+    params = keys.pop("params") | keys.pop("forced")
+    keys["model"] = params.pop("model", recipe.model)
+    return keys | {f"params.{name}": value for name, value in params.items() if name != "max_tokens"}
+
+
+def _changed_columns(survey: Survey, last_output: Path) -> list[str]:
     """Compare a sample of the changed rows with the input that the last output carries."""
-    carried = session.manifest.carried if session.manifest else {}
+    manifest = read_manifest(last_output)
+    carried = manifest.carried if manifest else {}
     columns = [name for name in survey.scanned.columns_used if name in carried]
     if not columns:
         return []
-    old_tables = read_tables(session.published, ["id", *(carried[name] for name in columns)])
+    old_tables = read_tables(last_output, ["id", *(carried[name] for name in columns)])
     if survey.scanned.has_ids:
-        positions = survey.spool.replaced_ids(SAMPLE_ROWS)
+        positions = survey.steps.replaced_ids(SAMPLE_ROWS)
     else:
         positions = {str(position): position for position in range(1, SAMPLE_ROWS + 1)}
-    old = {positions[row[0]]: row[1:] for row in _cells(old_tables) if row[0] in positions}
+    old = {positions[row_id]: cells for row_id, *cells in _cells(old_tables) if row_id in positions}
     differences: Counter[str] = Counter()
     for position, row in enumerate(_cells(table.select(columns) for table in survey.carry.tables()), 1):
         if position in old:

@@ -6,11 +6,11 @@ from difflib import get_close_matches
 
 from bulkgen.errors import JobError, suggest
 from bulkgen.events import Observer
+from bulkgen.facts.scanned import Scanned
 from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.money.prices import Prices
-from bulkgen.plan.survey import Survey
+from bulkgen.plan.brief import Brief
 from bulkgen.providers import Profile
-from bulkgen.text import Json
 
 
 def read_key(profile: Profile) -> str | None:
@@ -26,8 +26,8 @@ def read_key(profile: Profile) -> str | None:
     return key or None
 
 
-def check_job(survey: Survey, profile: Profile, observer: Observer, overrides: Json) -> None:
-    job, scanned = survey.job, survey.scanned
+def check_job(brief: Brief, scanned: Scanned, profile: Profile, observer: Observer) -> None:
+    job, overrides = brief.job, brief.overrides or {}
     models = sorted({overrides["model"]} if "model" in overrides else scanned.models)
     if job.budget is not None and not profile.reports_cost:
         prices = Prices(job, profile)

@@ -1,63 +1,40 @@
-"""Reads the input once, renders each row, and spools the result."""
+"""Reads the input once, renders each row that needs it, and spools the result."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
-from bulkgen.answers.kit import Kit
-from bulkgen.decide import INVALID, SKIPPED
 from bulkgen.errors import JobError, RowError, suggest
-from bulkgen.events import Interrupts
+from bulkgen.facts.row import INVALID, SKIPPED
+from bulkgen.facts.scanned import Scanned
 from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Layout
 from bulkgen.inputs.carry import Carry
 from bulkgen.inputs.cells import native, printed
 from bulkgen.inputs.columns import Finder
 from bulkgen.inputs.source import format_of, read_batches
-from bulkgen.job.settings import Job
-from bulkgen.journal.spool import Spool
+from bulkgen.job.chat_fields import CHAT_FIELDS
+from bulkgen.journal.journal import Journal
+from bulkgen.journal.spool import Rendered, Spool
 from bulkgen.output.parquet import STATE, read_manifest
+from bulkgen.plan.brief import Brief
+from bulkgen.plan.shortcuts import CellDigests
 from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, compile_template
-from bulkgen.prompts.request import Recipe
 from bulkgen.text import Json, encode_json, mend
 
 USUAL_IDS = ("id", "custom_id")
+# In the output of another job, a row with neither has no answer.
+ANSWER_COLUMNS = ("content", "tool_calls")
 MOST_MODELS = 100
 
 
-@dataclass
-class Scanned:
-    """What is known of the input as a whole."""
-
-    rows: int = 0
-    has_ids: bool = False
-    # The input column `id` is the id itself, and so is not carried a second time.
-    id_is_own_column: bool = False
-    prints_no_column: bool = False
-    models: set[str] = field(default_factory=set)
-    fields_used: set[str] = field(default_factory=set)
-    overruled: set[str] = field(default_factory=set)
-    # The columns that requests are made from.
-    columns_used: list[str] = field(default_factory=list)
-
-
-def recipe_of(job: Job, kit: Kit) -> Recipe:
-    schema = kit.schema.document if kit.schema else None
-    tools = kit.toolbox.definitions
-    return Recipe(
-        job.model, job.system, job.prompt, dict(job.params), dict(job.forced), tools, schema, list(job.images)
-    )
-
-
 class Scanner:
-    def __init__(self, job: Job, kit: Kit, path: Path, recipe: Recipe, former: dict[str, Recipe]) -> None:
-        self._job, self._path = job, path
+    def __init__(self, brief: Brief, basis: str, journal: Journal, spool: Spool) -> None:
+        job, path = brief.job, brief.source
+        self._brief, self._job, self._spool = brief, job, spool
         self._format = format_of(path)
         convert = self._format.convert
-        self._renderer = Renderer(recipe, convert, kit.images.part)
-        self._former = {name: Renderer(each, convert, kit.images.part) for name, each in former.items()}
+        self._renderer = Renderer(brief.recipe, convert, brief.images.part)
+        self._former = {name: Renderer(each, convert, brief.images.part) for name, each in brief.former.items()}
         if job.prompt is not None and not (job.model or job.forced.get("model")):
             raise JobError("The job names no model. Set model, or pass --model.")
         self._where = compile_template("where", job.where, convert, is_test=True) if job.where else None
@@ -65,81 +42,123 @@ class Scanner:
         self._upstream = read_manifest(path) if path.is_file() and self._format.name == "parquet" else None
         numbered_upstream = self._upstream is not None and not self._upstream.has_ids
         self._ids = Finder([job.id] if job.id else [] if numbered_upstream else USUAL_IDS)
-        self._id_columns: set[str] = set()
+        salt = f"{basis} {self._format.name} {self._upstream is not None} {self._ids.names}"
+        self._cell_digests = CellDigests(salt, self._names_read())
+        self._pack = journal.packer(f"requests {brief.recipe.name}").pack
         self._found = Scanned()
 
-    def scan(self, spool: Spool, carry: Carry, interrupts: Interrupts) -> Scanned:
-        job, found = self._job, self._found
+    def _names_read(self) -> list[str] | None:
+        if any(template.reads_any_column for template in self._templates):
+            return None
+        names = [*self._names_expected(), *(() if self._job.prompt else CHAT_FIELDS)]
+        return [*names, *ANSWER_COLUMNS] if self._upstream else names
+
+    def _names_expected(self) -> tuple[str, ...]:
         used = [name for template in self._templates for name in template.finder.names]
-        expected = (*used, *self._ids.names, *(() if job.prompt else REQUEST_COLUMNS))
-        for batch in read_batches(self._path, Layout(job.encoding, job.delimiter, job.sheet, expected)):
-            interrupts.raise_if_any()
-            spool.add(self._spooled(batch))
-            if self._former:
-                spool.add_former(self._as_formerly(batch))
+        return *used, *self._ids.names, *(() if self._job.prompt else REQUEST_COLUMNS)
+
+    def scan(self, carry: Carry, last_scan: Scanned | None, heed_stops: Callable[[], None]) -> Scanned:
+        """With `last_scan`, a row that has a settled row's cells is taken as that one was rendered."""
+        job, found = self._job, self._found
+        for batch in read_batches(
+            self._brief.source, Layout(job.encoding, job.delimiter, job.sheet, self._names_expected())
+        ):
+            if found.rows:
+                heed_stops()
+            self._spool_batch(batch, last_scan)
             carry.add(batch)
-            found.rows += len(batch.rows)
+            found.rows += len(batch)
         columns = [name for name in carry.schema.names if name != STATE]
         self._require_columns(columns)
-        found.has_ids = bool(self._id_columns or job.id)
-        found.id_is_own_column = self._id_columns == {"id"}
-        if found.has_ids:
-            id_name = job.id or min(self._id_columns)
-            spool.key_by_id(self._format.place, id_name, skipped_may_repeat=self._upstream is not None)
-        else:
-            spool.key_by_occurrence()
-        if not spool.has_usable_row():
-            raise JobError(f"{job.input} has no usable row. {spool.first_problem() or 'It is empty.'}")
+        self._give_keys()
+        if not self._spool.has_usable_row():
+            raise JobError(f"{job.input} has no usable row. {self._spool.first_problem() or 'It is empty.'}")
         found.fields_used, found.overruled = self._renderer.fields_used, self._renderer.overruled
         found.prints_no_column = bool(job.prompt) and all(each.is_fixed for each in self._renderer.templates)
         found.columns_used = self._renderer.columns_used(columns)
+        found.reads_images = self._brief.images.has_read_files
         return found
+
+    def _spool_batch(self, batch: Batch, last_scan: Scanned | None) -> None:
+        first, cells = self._found.rows + 1, self._cell_digests.of(batch)
+        if last_scan is None:
+            rows: Iterable[tuple[int, Json]] = enumerate(batch.rows)
+        else:
+            # The first is always rendered, so that the models and fields in use stay known.
+            readable = [index for index in range(1, len(batch)) if batch.lines[index] not in batch.problems]
+            twins = self._spool.add_twins(
+                ((first + index, batch.lines[index], cells[index]) for index in readable), first, last_scan.has_ids
+            )
+            if twins:
+                self._found.id_columns |= last_scan.id_columns
+            rows = ((index, batch.row(index)) for index in range(len(batch)) if first + index not in twins)
+        self._spool.add(
+            self._rendered(Rendered(first + index, batch.lines[index], self._id_of(row), cells[index]), row, batch)
+            for index, row in rows
+        )
+        if self._former:
+            self._spool.add_former(self._as_formerly(batch))
+
+    def _rendered(self, rendered: Rendered, row: Json, batch: Batch) -> Rendered:
+        is_skipped = False
+        try:
+            if rendered.line in batch.problems:
+                raise RowError(batch.problems[rendered.line])
+            is_skipped = self._skips(row)
+            request, request_hash = self._renderer.render(row)
+            if len(body := encode_json(request)) > MAX_ROW_BYTES:
+                raise RowError(TOO_LONG)
+        except RowError as error:
+            if is_skipped:
+                rendered.set_aside = SKIPPED
+            else:
+                rendered.set_aside, rendered.problem = INVALID, mend(f"{self._format.place} {rendered.line}: {error}.")
+            return rendered
+        rendered.hash, rendered.max_tokens = request_hash, request.max_tokens or 0
+        rendered.body, rendered.size = self._pack(body), len(body)
+        if is_skipped:
+            rendered.set_aside = SKIPPED
+        elif len(self._found.models) < MOST_MODELS:
+            self._found.models.add(request.model)
+        if self._job.check:
+            rendered.data = pickle.dumps(self._for_check(row))
+        return rendered
+
+    def _give_keys(self) -> None:
+        found = self._found
+        found.has_ids = bool(found.id_columns or self._job.id)
+        if found.has_ids:
+            id_name = self._job.id or min(found.id_columns)
+            self._spool.key_by_id(self._format.place, id_name, skipped_may_repeat=self._upstream is not None)
+        else:
+            self._spool.key_by_occurrence()
 
     def _require_columns(self, columns: list[str]) -> None:
         if not columns:
             return
-        everything = dict.fromkeys(columns)
-        sheets = " For another sheet, set sheet." * (self._format.name == "xlsx" and not self._job.sheet)
         wanted = [(template.key, template.finder) for template in self._templates]
-        for key, finder in wanted + [("id", self._ids)] * bool(self._job.id):
-            finder.columns(everything if finder.missing else {})  # a column may be only in rows that were not rendered
+        if self._job.id:
+            wanted.append(("id", self._ids))
+        for key, finder in wanted:
+            if finder.missing:  # a column may be only in rows that were not rendered
+                finder.columns(dict.fromkeys(columns))
             for name in finder.missing:
-                raise JobError(
-                    f'{key} uses "{name}", and no row of {self._job.input} has it. {suggest(name, columns)}{sheets}'
-                )
-
-    def _spooled(self, batch: Batch) -> Iterator[tuple[Any, ...]]:
-        models, render, problems = self._found.models, self._renderer.render, batch.problems
-        keeps_rows, selective = bool(self._job.check), bool(self._where or self._upstream)
-        for position, (line, row) in enumerate(zip(batch.lines, batch.rows, strict=True), self._found.rows + 1):
-            row_id, skipped = self._id_of(row), False
-            try:
-                if line in problems:
-                    raise RowError(problems[line])
-                skipped = selective and self._skips(row)
-                request, digest = render(row)
-                if len(body := encode_json(request)) > MAX_ROW_BYTES:
-                    raise RowError(TOO_LONG)
-            except RowError as error:
-                problem = "" if skipped else mend(f"{self._format.place} {line}: {error}.")
-                yield position, line, row_id, "", SKIPPED if skipped else INVALID, problem, 0, b"", ""
-                continue
-            if request.model not in models and len(models) < MOST_MODELS and not skipped:
-                models.add(request.model)
-            data = pickle.dumps(self._for_check(row)) if keeps_rows else ""
-            yield position, line, row_id, digest, SKIPPED if skipped else "", "", request.max_tokens or 0, body, data
+                advice = suggest(name, columns)
+                if self._format.name == "xlsx" and not self._job.sheet:
+                    advice += " For another sheet, set sheet."
+                raise JobError(f'{key} uses "{name}", and no row of {self._job.input} has it. {advice}')
 
     def _id_of(self, row: Json) -> str:
         for column in self._ids.columns(row).values():
             value = row[column]
             text = value if type(value) is str else printed(value)
             if text and not text.isspace():
-                self._id_columns.add(column)
+                self._found.id_columns.add(column)
                 return text
         return ""
 
     def _skips(self, row: Json) -> bool:
-        if self._upstream and row["content"] is None and row["tool_calls"] is None:
+        if self._upstream and all(row[name] is None for name in ANSWER_COLUMNS):
             return True
         return self._where is not None and not self._where.render(row)
 

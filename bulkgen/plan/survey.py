@@ -1,167 +1,119 @@
-"""Scans a job's input and decides every row's fate, changing nothing. Plan, preview, run and retry all start here."""
+"""Scans a job's input and decides what to do with each row, changing nothing. Every command that sends starts here."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import count
+from typing import NamedTuple
 
-from bulkgen.answers.kit import Kit
-from bulkgen.decide import (
-    DONE,
-    FAILED,
-    KEPT,
-    SEND,
-    SKIPPED,
-    Facts,
-    Retry,
-    Rules,
-    decide,
-    is_as_before,
-    replaces_an_answer,
-)
+from bulkgen.decide import Decision, decide
 from bulkgen.errors import JobError
-from bulkgen.events import Interrupts
+from bulkgen.facts.rules import Rules
+from bulkgen.facts.scanned import Scanned
 from bulkgen.inputs.carry import Carry
-from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal
-from bulkgen.journal.spool import Spool
-from bulkgen.plan.scan import Scanned, Scanner, recipe_of
-from bulkgen.prompts.request import Recipe, digest
-from bulkgen.storage.place import is_remote, place_of
-
-BATCH_ROWS = 5000
-
-
-@dataclass
-class Counts:
-    # new, changed, unchanged, failed, skipped and invalid: each row is one of them.
-    kinds: Counter[str] = field(default_factory=Counter)
-    # The error codes that failed rows have.
-    codes: set[str] = field(default_factory=set)
-    removed: int = 0
-    answered_before: int = 0
-    replaced: int = 0
-    rejected: int = 0
-    dropped: int = 0
-    differing: int = 0
-    to_send: int = 0
-    bytes_to_send: int = 0
-    first_to_send: int | None = None
+from bulkgen.journal.spool import Spool, Spooled
+from bulkgen.journal.steps import Step, Steps
+from bulkgen.output.edition import Edition
+from bulkgen.plan.brief import Brief
+from bulkgen.plan.counts import Counts, replaces_an_answer
+from bulkgen.plan.history import History, Joined
+from bulkgen.plan.scan import Scanner
+from bulkgen.plan.shortcuts import Fingerprint
 
 
-@dataclass
-class Survey:
-    job: Job
-    kit: Kit
-    recipe: Recipe
-    rules: Rules
+class Survey(NamedTuple):
+    brief: Brief
     spool: Spool
+    steps: Steps
     carry: Carry
     scanned: Scanned
     counts: Counts
-    # The earlier recipes whose answers stay, until a redo.
-    kept: list[str]
 
     @property
-    def fingerprint(self) -> str:
-        """All that shapes the output, apart from the rows' fates."""
-        job = self.job
-        return digest((self.carry.digest, self.recipe.name, job.id, job.where, job.input, job.journal, self.kept))
+    def edition(self) -> Edition:
+        return Edition(self.brief.job, self.carry, self.scanned, self.brief.code.examiner.schema)
 
 
 @contextmanager
-def surveying(job: Job, journal: Journal, interrupts: Interrupts, retry: Retry | None = None) -> Iterator[Survey]:
-    with ExitStack() as stack:
-        source = Path(job.input)
-        folder = None if is_remote(job.input) else source if source.is_dir() else source.parent
-        kit = stack.enter_context(closing(Kit(job, folder)))
-        carry = stack.enter_context(closing(Carry()))
-        spool, recipe = Spool(journal), recipe_of(job, kit)
+def surveying(
+    brief: Brief,
+    fingerprint: Fingerprint,
+    journal: Journal,
+    heed_stops: Callable[[], None],
+    *,
+    renders_all: bool = False,
+) -> Iterator[Survey]:
+    """`renders_all` is for a command that may send or show a settled row."""
+    with closing(Carry()) as carry:
+        spool, steps = Spool(journal), Steps(journal)
         with journal.snapshot():
-            names = spool.recipes_in_use() if job.on_change == "keep" else journal.recall("kept") or []
-            names = [] if job.on_change == "redo" else names
-            former = {name: each for name, each in journal.recipes().items() if name in names and name != recipe.name}
-            with place_of(job.input).fetched(interrupts.raise_if_any) as path:
-                if is_remote(job.input) and not path.exists():
-                    raise JobError(f"The input {job.input} does not exist. Check the bucket and the key.")
-                scanned = Scanner(job, kit, path, recipe, former).scan(spool, carry, interrupts)
-            if former:
-                spool.find_keepable(has_ids=scanned.has_ids)
-            survey = Survey(
-                job, kit, recipe, Rules.of(job, kit.check_digest), spool, carry, scanned, Counts(), list(former)
-            )
-            fates = _fates(survey, journal, retry)
-            while batch := list(islice(fates, BATCH_ROWS)):
-                interrupts.raise_if_any()
-                spool.add_fates(batch)
-        yield survey
+            memory = journal.memory()
+            may_skip = fingerprint.has_same_basis and fingerprint.tells_all and not (renders_all or brief.former)
+            # With two id columns, which of them a row that is not rendered has used would be unknown.
+            last_scan = memory.scanned if may_skip and len(memory.scanned.id_columns) <= 1 else None
+            scanned = Scanner(brief, fingerprint.basis, journal, spool).scan(carry, last_scan, heed_stops)
+            spool.find_history(has_ids=scanned.has_ids, same_basis=fingerprint.has_same_basis)
+            planner = _Planner(brief, journal, steps, memory.last_run.rules)
+            planner.plan(spool, History(brief, journal, spool, heed_stops), heed_stops)
+        yield Survey(brief, spool, steps, carry, scanned, planner.counts)
 
 
-def _fates(survey: Survey, journal: Journal, retry: Retry | None) -> Iterator[tuple[Any, ...]]:
-    job, counts, rules = survey.job, survey.counts, survey.rules
-    counts.removed, counts.answered_before = survey.spool.rows_before()
-    counts.dropped = counts.answered_before
-    room = survey.scanned.rows if job.limit is None else job.limit
-    unseen, settled = set(retry.ids if retry else ()), 0
-    for row in survey.spool.facts():
-        if job.check and not row.set_aside:
-            row.rejected = _turned_down(survey, journal, row)
-        fate = decide(row, rules)
-        if unseen:
-            unseen.discard(row.id)
-        elif fate == DONE and row.fate_before == DONE and row.request == row.request_before and not row.only_previewed:
-            # Nearly every row of a rerun, for which the rest comes to this.
-            settled += 1
-            yield row.position, fate, 0, row.request, 0, 0, 0
-            continue
-        replaces = replaces_an_answer(row, fate)
-        counts.differing += not is_as_before(row, fate)
-        send = (retry.wants(row, fate) if retry else fate == SEND) and counts.to_send < room
-        counts.kinds["unchanged" if fate == DONE else _kind(row, fate)] += 1
-        if row.code and row.state == "failed":
-            counts.codes.add(row.code)
-        counts.removed -= row.fate_before is not None
-        counts.dropped -= row.content_before is not None
-        if replaces:
-            counts.replaced += 1
-            counts.rejected += row.rejected
-        if send:
-            counts.to_send += 1
-            counts.bytes_to_send += row.size
-            counts.first_to_send = counts.first_to_send or row.position
-        earlier = 0 if fate == DONE else _earlier(row, fate) or 0
-        yield row.position, fate, +send, row.request or 0, earlier, +replaces, +row.rejected
-    counts.kinds["unchanged"] += settled
-    counts.removed -= settled
-    counts.dropped -= settled
-    if unseen:
-        raise JobError(f'{job.input} has no row with the id "{min(unseen)}". `bulkgen status` lists failed rows.')
+class _Planner:
+    """Gives a step to every row that is not settled, with numbers for the rows and requests that are new."""
 
+    def __init__(self, brief: Brief, journal: Journal, steps: Steps, last_rules: Rules) -> None:
+        self._brief, self._steps, self._last_rules = brief, steps, last_rules
+        self._row_numbers = count(journal.next_number("rows"))
+        self._request_numbers = count(journal.next_number("requests"))
+        self._unseen_ids = set(brief.retry.ids if brief.retry else ())
+        self.counts = Counts()
 
-def _turned_down(survey: Survey, journal: Journal, row: Facts) -> bool:
-    """Whether the check rejects the row's answer. One kept from before the schema is beyond what it can judge."""
-    if (number := row.answer or (row.content_before if row.keepable else None)) is None:
-        return False
-    stored, schema = journal.attempt(number), survey.kit.schema
-    if stored.tool_calls or (not row.answer and schema and schema.find(stored.text or "")[2]):
-        return False
-    return survey.kit.examine_now(survey.spool.data(row.position), stored.text or "").problem is not None
+    def plan(self, spool: Spool, history: History, heed_stops: Callable[[], None]) -> None:
+        looks_at_settled = bool(self._brief.job.check or self._unseen_ids)
+        if not looks_at_settled:
+            self.counts.add_settled(spool.settled_counts())
+        for number, batch in enumerate(spool.batches(with_settled=looks_at_settled)):
+            if number:
+                heed_stops()
+            self._steps.add([step for row in history.join(batch) if (step := self._step_for(row))])
+        for row in spool.rows_that_left():
+            self.counts.add_removed(decide(row, self._last_rules))
+        if self._unseen_ids:
+            missing, source = min(self._unseen_ids), self._brief.job.input
+            raise JobError(f'{source} has no row with the id "{missing}". `bulkgen status` lists failed rows.')
 
+    def _step_for(self, row: Joined) -> Step | None:
+        spooled, own = row.spooled, row.today.own
+        before = decide(row.before, self._last_rules) if row.before else None
+        today = decide(row.today, self._brief.rules)
+        self.counts.add_row(row, before, today)
+        is_queued = self._queues(spooled, today)
+        if spooled.settled and not (is_queued or row.verdicts):
+            return None
+        step = Step(spooled.entry.position, spooled.row or next(self._row_numbers), own.request if own else 0)
+        if today.send or is_queued:
+            step.request = step.request or next(self._request_numbers)
+            step.owed, step.queued = int(today.send), int(is_queued)
+            step.renews = int(today.status == "ok")
+        if today.failure:
+            step.has_failed, step.failure_stands = 1, int(not today.send)
+        if today.send:  # a retry of a failure that stands is asked afresh
+            step.resume, step.repairs_afresh = today.resume, int(today.repairs_afresh)
+        if replaces_an_answer(row, before, today):
+            step.replaces = 1
+            self.counts.add_replaced(row)
+        for link in row.inherited:
+            self._steps.inherit(step.row, link.request, link.recipe, spooled.donor)
+        for request, verdict in row.verdicts:
+            self._steps.add_verdict(step.row, request, verdict)
+        return step
 
-def _earlier(row: Facts, fate: str) -> int | None:
-    """What the row shows while it has no good answer of its own."""
-    own = None if row.only_previewed else row.answer
-    return own or row.content_before if fate == SKIPPED else row.content_before or own
-
-
-def _kind(row: Facts, fate: str) -> str:
-    if row.set_aside:
-        return "skipped" if fate == SKIPPED else "invalid"
-    if fate == KEPT:
-        return "unchanged"
-    if fate == FAILED or row.state == "failed":
-        return "failed"
-    return "changed" if row.content_before or row.request_before not in (None, row.request) else "new"
+    def _queues(self, spooled: Spooled, decision: Decision) -> bool:
+        retry, limit = self._brief.retry, self._brief.job.limit
+        if self._unseen_ids:
+            self._unseen_ids.discard(spooled.entry.id)
+        is_wanted = retry.wants(spooled.entry, decision) if retry else decision.send
+        if not is_wanted or (limit is not None and self.counts.to_send >= limit):
+            return False
+        self.counts.add_queued(spooled)
+        return True

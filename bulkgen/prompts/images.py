@@ -26,12 +26,14 @@ class Images:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder.resolve() if folder else None
+        self.has_read_files = False
         self._digest = lru_cache(1024)(lambda name: _digest_of(self._read(name).data))
 
     def part(self, reference: str) -> Json:
         """Raises RowError."""
         if re.match("https?://", reference, re.I):
             return {"type": "image_url", "image_url": {"url": reference}}
+        self.has_read_files = True
         return {"type": "image_url", "image_url": {"url": f"{VETTED}{self._digest(reference)}:{reference}"}}
 
     def inlined(self, messages: list[Json]) -> list[Json]:

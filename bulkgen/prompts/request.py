@@ -33,6 +33,11 @@ class Recipe(Struct, omit_defaults=True):
     def name(self) -> str:
         return digest(self)[:12]
 
+    @property
+    def max_tokens(self) -> int:
+        """0 if it sets none."""
+        return int((self.params | self.forced).get("max_tokens") or 0)
+
 
 decode_request = msgspec.json.Decoder(Request).decode
 

@@ -121,7 +121,10 @@ class Template:
             raise JobError(f"{key} is not valid Jinja, at its line {error.lineno} ({error.message}). {hint}.") from None
         self._variables = sorted(variables - {"row"})
         self._uses_row, self.is_fixed = "row" in variables, not variables
-        self.finder = Finder([*self._variables, *_names_under_row(tree)])
+        under_row = list(_names_under_row(tree))
+        self.finder = Finder([*self._variables, *under_row])
+        # It uses `row` in some other way than to name a column outright.
+        self.reads_any_column = sum(map(_is_row, tree.find_all(nodes.Name))) > len(under_row)
 
     def render(self, row: Json) -> str:
         columns = self.finder.columns(row)

@@ -1,11 +1,11 @@
 """Makes each attempt's record, before it is sent and after, and keeps the books and the budget by it."""
 
-import time
-
 from msgspec import structs
 
+from bulkgen.endpoint.endpoint import Endpoint
 from bulkgen.facts.attempt import Attempt
 from bulkgen.job.settings import Job
+from bulkgen.journal.journal import Run
 from bulkgen.journal.recorder import Recorder
 from bulkgen.money.books import Books
 from bulkgen.money.budget import Budget, Reservation
@@ -19,12 +19,13 @@ SMOOTHING = 0.1
 
 
 class Accounts:
-    def __init__(self, job: Job, profile: Profile, recorder: Recorder, earlier: Books) -> None:
+    def __init__(self, job: Job, profile: Profile, run: Run, recorder: Recorder, earlier: Books) -> None:
         self.books = Books()
         self.budget: Budget | None = None
         if job.budget is not None or job.token_budget is not None:
-            self.budget = Budget(job, earlier, self.books, time.time(), provider_sets_cost=profile.reports_cost)
-        self._recorder, self._prices = recorder, Prices(job, profile)
+            self.budget = Budget(job, earlier, self.books, run.started_at, provider_sets_cost=profile.reports_cost)
+        self._run, self._recorder = run.number, recorder
+        self.latest_attempt = run.first_attempt - 1
         self._completion_tokens: float | None = None
         self._usd_per_token: float | None = None
         if earlier.cost_usd and profile.reports_cost:
@@ -36,27 +37,38 @@ class Accounts:
         completion = min(completion, most) if most else completion
         return Usage(prompt, completion, prompt + completion)
 
-    def reservation(self, ticket: Ticket) -> Reservation | None:
+    def reservation(self, ticket: Ticket, endpoint: Endpoint) -> Reservation | None:
         if self.budget is None:
             return None
         request, prompt = ticket.request, worst_prompt_tokens(ticket.size, ticket.images)
         choices = request.params.get("n")
         most = request.max_tokens and request.max_tokens * (choices if isinstance(choices, int) else 1)
-        return self.budget.reservation(prompt, most, self._prices.of(request.model, prompt))
+        return self.budget.reservation(prompt, most, endpoint.prices.of(request.model, prompt))
 
-    def open(self, ticket: Ticket, likely: Usage, reservation: Reservation | None, now: float) -> Attempt:
+    def open(
+        self, ticket: Ticket, endpoint: Endpoint, likely: Usage, reservation: Reservation | None, now: float
+    ) -> Attempt:
         """Record the attempt as an interrupted one, which is what it is if we never hear of it again."""
-        recorder, model = self._recorder, ticket.request.model
-        attempt = Attempt(recorder.next_attempt, recorder.run, ticket.id, now, model, likely, "interrupted", True)
-        if self._prices.any or self._usd_per_token:
-            self._price(attempt, None, fell_back=False)
+        self.latest_attempt += 1
+        attempt = Attempt(
+            self.latest_attempt,
+            self._run,
+            ticket.id,
+            now,
+            ticket.request.model,
+            likely,
+            "interrupted",
+            usage_estimated=True,
+        )
+        if endpoint.prices.any or self._usd_per_token:
+            self._price(attempt, endpoint.prices, None, fell_back=False)
         if self.budget and reservation:
             self.budget.reserve(reservation)
             attempt.held_usd, attempt.held_tokens = reservation.usd, reservation.tokens
-        recorder.opened(ticket.number, attempt)
+        self._recorder.opened(ticket.step.request, attempt)
         return attempt
 
-    def close(self, ticket: Ticket, opening: Attempt, reply: Reply, *, fell_back: bool) -> Attempt:
+    def close(self, ticket: Ticket, endpoint: Endpoint, opening: Attempt, reply: Reply, *, fell_back: bool) -> Attempt:
         fault, usage = reply.fault, reply.usage
         attempt = Attempt(
             opening.number,
@@ -85,10 +97,10 @@ class Accounts:
             attempt.usage, attempt.usage_estimated = _guessed(opening.usage, reply), True
         if attempt.usage.cost_usd is not None:
             attempt.cost_source = "provider"
-        elif self._prices.any or self._usd_per_token:
-            self._price(attempt, reply.model, fell_back=fell_back)
+        elif endpoint.prices.any or self._usd_per_token:
+            self._price(attempt, endpoint.prices, reply.model, fell_back=fell_back)
         if self.budget:
-            self._settle(self.budget, ticket, opening, attempt, reply)
+            self._square_with(self.budget, endpoint.prices, ticket, opening, attempt, reply)
         self.books.record(attempt)
         return attempt
 
@@ -99,18 +111,18 @@ class Accounts:
         if usage.cost_usd and usage.total_tokens:
             self._usd_per_token = usage.cost_usd / usage.total_tokens
 
-    def _price(self, attempt: Attempt, served: str | None, *, fell_back: bool) -> None:
+    def _price(self, attempt: Attempt, prices: Prices, served: str | None, *, fell_back: bool) -> None:
         usage = attempt.usage
-        price = self._prices.of_reply(
-            attempt.model_requested or "", served, usage.prompt_tokens or 0, fell_back=fell_back
-        )
+        price = prices.of_reply(attempt.model_requested or "", served, usage.prompt_tokens or 0, fell_back=fell_back)
         if price:
             usage.cost_usd = cost_of(usage, price)
         elif attempt.usage_estimated and self._usd_per_token:
             usage.cost_usd = self._usd_per_token * (usage.total_tokens or 0)
         attempt.cost_source = None if usage.cost_usd is None else "prices"
 
-    def _settle(self, budget: Budget, ticket: Ticket, opening: Attempt, attempt: Attempt, reply: Reply) -> None:
+    def _square_with(
+        self, budget: Budget, prices: Prices, ticket: Ticket, opening: Attempt, attempt: Attempt, reply: Reply
+    ) -> None:
         """Where the provider did not say what it billed, the budget keeps the reservation, or more if more was seen."""
         usage = attempt.usage
         unforeseen = (usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images)
@@ -119,7 +131,7 @@ class Accounts:
             return
         if attempt.usage_estimated or usage.cost_usd is None or usage.total_tokens is None:
             guess = structs.replace(attempt, usage=_guessed(opening.usage, reply), usage_estimated=True)
-            self._price(guess, None, fell_back=False)
+            self._price(guess, prices, None, fell_back=False)
             if attempt.usage_estimated or usage.total_tokens is None:
                 attempt.held_tokens = max(opening.held_tokens, guess.usage.total_tokens or 0)
             if attempt.usage_estimated or usage.cost_usd is None:

@@ -4,25 +4,16 @@ import heapq
 import math
 from itertools import count
 
-from msgspec import structs
-
-from bulkgen.decide import DONE, KEPT
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.queue import Queue, Queued
-from bulkgen.plan.survey import Survey
-from bulkgen.prompts.request import decode_request, measure, with_fields
-from bulkgen.providers import Profile
+from bulkgen.prompts.request import decode_request, with_fields
 from bulkgen.send.ticket import Ticket
-from bulkgen.text import Json, encode_json
-from bulkgen.wire.chat import wire_body
+from bulkgen.text import Json
 
 
 class Backlog:
-    def __init__(self, survey: Survey, journal: Journal, profile: Profile, overrides: Json | None) -> None:
-        """`overrides` are the chat fields of a retry, and None in any other run."""
-        self._journal, self._profile, self._overrides = journal, profile, overrides
-        self._images = survey.kit.images if survey.job.images else None
-        self._format = survey.kit.answer_format(profile)
+    def __init__(self, journal: Journal, overrides: Json | None) -> None:
+        self._journal, self._overrides = journal, overrides
         self._queue = Queue(journal)
         self._waiting: list[tuple[float, int, Ticket]] = []
         self._order = count()
@@ -51,23 +42,13 @@ class Backlog:
         return self._ticket(self._queue.take_first()) if has_room and self._queue else None
 
     def _ticket(self, queued: Queued) -> Ticket:
-        request = decode_request(queued.body)
-        ticket = Ticket(queued.request, queued.id, request, request.max_tokens, queued.data, queued.code is not None)
-        ticket.renews = queued.fate in (DONE, KEPT)
+        request, step = decode_request(self._journal.unpack(queued.body)), queued.step
+        ticket = Ticket(step, queued.id, request, queued.max_tokens, queued.data, bool(step.has_failed))
         if self._overrides:
             ticket.request = with_fields(request, self._overrides)
-            ticket.failure_stands = bool(queued.rules) and ticket.request != request
-        # A retry of a failure that stood, or of a good answer, is asked afresh. All else goes on from its last turn.
-        if queued.turn and not (self._overrides is not None and (queued.rules or ticket.renews)):
-            reply = ticket.reply = self._journal.attempt(queued.turn)
-            if reply.talk and (queued.code == "invalid_output" or queued.turn == queued.answer):
-                reply.talk = structs.replace(reply.talk, repairs=0)
+            ticket.failure_stands = bool(step.failure_stands) and ticket.request != request
+        if step.resume:
+            reply = ticket.reply = self._journal.attempt(step.resume)
+            if reply.talk and step.repairs_afresh:
+                reply.talk.repairs = 0
         return ticket
-
-    def prepare(self, ticket: Ticket) -> None:
-        """Give the ticket the bytes to send. Raises RowError."""
-        body = wire_body(ticket.request, ticket.talk.messages if ticket.talk else [], self._profile, self._format)
-        if self._images:
-            body["messages"] = self._images.inlined(body["messages"])
-        ticket.body = encode_json(body)
-        ticket.size, ticket.images = measure(body) if b'"image_url"' in ticket.body else (len(ticket.body), 0)

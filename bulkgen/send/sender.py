@@ -1,159 +1,134 @@
 """Puts the sending loop together for one run, and runs it."""
 
 import asyncio
-import sys
-import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import msgspec
+from msgspec import structs
 
-from bulkgen.endpoint.endpoint import Gate
+from bulkgen.endpoint.ceiling import Ceilings
+from bulkgen.endpoint.endpoint import Endpoint
 from bulkgen.endpoint.health import Health
 from bulkgen.endpoint.pacing.pacer import Finding, Pacer
-from bulkgen.events import Interrupts, Observer, Progress
+from bulkgen.events import Progress, Supervisor
 from bulkgen.journal.journal import Journal, Run
-from bulkgen.journal.listing import has_answers
-from bulkgen.journal.recorder import Recorder
-from bulkgen.money.books import Books
+from bulkgen.journal.ledger import total_books
+from bulkgen.journal.memory import Pace
+from bulkgen.journal.recorder import Recorder, close_openings
+from bulkgen.money.prices import Prices
 from bulkgen.plan.survey import Survey
 from bulkgen.prompts.request import digest
-from bulkgen.providers import Profile, chat_url
+from bulkgen.providers import Access, url_of
 from bulkgen.send import stops
 from bulkgen.send.accounts import Accounts
+from bulkgen.send.admission import Admission
 from bulkgen.send.backlog import Backlog
+from bulkgen.send.brake import Brake
 from bulkgen.send.conversation import Conversation
-from bulkgen.send.loop import Dispatcher
-from bulkgen.send.settle import Outcomes
+from bulkgen.send.encoder import Encoder
+from bulkgen.send.gauge import Gauge
+from bulkgen.send.loop import Loop
+from bulkgen.send.sent import Sent
+from bulkgen.send.settle import Settler
+from bulkgen.send.sitting import Sitting
+from bulkgen.send.tasks import Tasks
 from bulkgen.send.upkeep import Upkeep
 from bulkgen.send.worker import MOST_IN_FLIGHT, LocalWorker, Worker, room_for_sockets
-from bulkgen.storage.place import Place, is_remote
-from bulkgen.text import Json
-
-
-class Sent(NamedTuple):
-    books: Books
-    stop: stops.Stop | None = None
-    pace: dict[str, float | str | None] = {}  # noqa: RUF012  (never changed)
+from bulkgen.wire.dialects import dialect_of
 
 
 @dataclass
-class Sending:
+class Sender:
     survey: Survey
     journal: Journal
-    place: Place
     run: Run
-    profile: Profile
-    key: str | None
-    observer: Observer
-    interrupts: Interrupts
-    deadline_at: float
+    access: Access
+    supervisor: Supervisor
+    upkeep: Upkeep
+    # How many are queued.
     rows: int
-    overrides: Json | None = None
+
+    def __post_init__(self) -> None:
+        self._brief, self._job = self.survey.brief, self.survey.brief.job
 
     def send(self) -> Sent:
         with ExitStack() as stack:
-            if address := self.survey.job.ray:
+            if self._job.ray:
                 from bulkgen.send.ray.connection import connected
 
-                stack.enter_context(connected(address, self.interrupts))
-            return stack.enter_context(asyncio.Runner(loop_factory=_loop_factory())).run(self._send())
+                stack.enter_context(connected(self._job.ray, self.supervisor.interrupts))
+            runner = stack.enter_context(asyncio.Runner(loop_factory=self.supervisor.clock.new_loop))
+            return runner.run(self._sit())
+
+    async def _sit(self) -> Sent:
+        async with self._worker() as (worker, most_in_flight):
+            sitting = self._sitting(worker)
+            with closing(self._endpoint(most_in_flight, sitting.tasks.wake)) as endpoint:
+                conversation = Conversation(self._brief, self.run, worker, self.journal, sitting.recorder)
+                admission = Admission(sitting, endpoint, worker, Encoder(self._brief), Settler(sitting, conversation))
+                gauge = Gauge(sitting, admission, endpoint)
+                loop = Loop(admission, sitting.brake, sitting.tasks, sitting.recorder, sitting.clock, gauge.show)
+                async with self.upkeep.going(sitting.brake.abort, publishes=self.run.command != "preview"):
+                    await loop.run()
+        close_openings(self.journal)
+        finding, stop = endpoint.pacer.finding, sitting.brake.stop
+        if self.run.command == "run" and not (stop and stop.reason == "quota"):
+            with self.journal.remembering() as memory:
+                memory.last_run.pace = Pace(self._pace_name(), finding)
+        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and sitting.progress.done == self.rows:
+            stop = None
+        return Sent(sitting.accounts.books, stop, structs.asdict(finding) | {"held_by": gauge.mostly_held_by()})
 
     @asynccontextmanager
     async def _worker(self) -> AsyncIterator[tuple[Worker, int]]:
         """A worker, and the most requests that it may have in flight."""
-        job = self.survey.job
+        job, (profile, key) = self._job, self.access
         if job.ray:
             from bulkgen.send.ray.fleet import Fleet
 
-            fleet = Fleet(job, self.profile, self.key, self.observer)
-            try:
-                await fleet.ready(self.interrupts)
+            async with aclosing(Fleet(job, profile, key, self.supervisor.observer)) as fleet:
+                await fleet.ready(self.supervisor.interrupts)
                 yield fleet, job.concurrency or MOST_IN_FLIGHT * fleet.size
-            finally:
-                await fleet.close()
         else:
-            local = LocalWorker(self.profile, self.key, job.timeout, self.survey.kit)
-            try:
+            async with aclosing(LocalWorker(profile, key, job.timeout, self._brief.code)) as local:
                 yield local, self._room_in_flight(job.concurrency or MOST_IN_FLIGHT)
-            finally:
-                await local.close()
-
-    @asynccontextmanager
-    async def _kept_up(self, upkeep: Upkeep, dispatcher: Dispatcher) -> AsyncIterator[None]:
-        running = None
-        if is_remote(self.survey.job.output):
-            running = asyncio.create_task(upkeep.run(dispatcher.abort, publishes=self.run.command != "preview"))
-        try:
-            yield
-        finally:
-            upkeep.stop()
-            if running:
-                await running
-
-    async def _send(self) -> Sent:
-        async with self._worker() as (worker, most_in_flight):
-            upkeep = Upkeep(self.survey, self.place, self.observer, self.interrupts)
-            dispatcher = self._dispatcher(worker, upkeep, most_in_flight)
-            async with self._kept_up(upkeep, dispatcher):
-                await dispatcher.run()
-        finding, stop = dispatcher.gate.pacer.finding, dispatcher.outcomes.stop
-        if self.run.command == "run" and not (stop and stop.reason == "quota"):
-            self.journal.remember("pace", {"for": self._pace_name(), "finding": finding})
-        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and dispatcher.progress.done == self.rows:
-            stop = None
-        holds = [name for name, ticks in dispatcher.gate.holds.most_common(2) if name and ticks > 1]
-        pace = msgspec.structs.asdict(finding) | {"held_by": holds[0] if holds else None}
-        return Sent(dispatcher.accounts.books, stop, pace)
-
-    def _dispatcher(self, worker: Worker, upkeep: Upkeep, most_in_flight: int) -> Dispatcher:
-        survey, journal, profile, job = self.survey, self.journal, self.profile, self.survey.job
-        woken, progress, recorder = asyncio.Event(), Progress(self.rows), Recorder(journal, self.run)
-        health = Health(job.patience, has_answers=self.run.command != "run" or has_answers(journal))
-        pacer = Pacer(most_in_flight, job.timeout, fixed=job.concurrency is not None, remembered=self._last_finding())
-        backlog = Backlog(survey, journal, profile, self.overrides)
-        return Dispatcher(
-            job=job,
-            profile=profile,
-            worker=worker,
-            backlog=backlog,
-            gate=Gate(job, pacer, health, woken.set),
-            accounts=Accounts(job, profile, recorder, journal.books()),
-            outcomes=Outcomes(job, profile, survey.rules, health, backlog, recorder, self.observer, progress),
-            conversation=Conversation(job, survey.recipe.tools, worker, recorder),
-            recorder=recorder,
-            observer=self.observer,
-            interrupts=self.interrupts,
-            progress=progress,
-            woken=woken,
-            deadline_at=self.deadline_at,
-            obstacle=lambda: upkeep.obstacle() or worker.obstacle(),
-        )
-
-    def _pace_name(self) -> str:
-        """A digest, since an address can hold a secret."""
-        return digest((chat_url(self.profile), sorted(self.survey.scanned.models), (self.overrides or {}).get("model")))
-
-    def _last_finding(self) -> Finding:
-        last = self.journal.recall("pace") or {}
-        return msgspec.convert(last["finding"], Finding) if last.get("for") == self._pace_name() else Finding()
 
     def _room_in_flight(self, wanted: int) -> int:
         room = room_for_sockets(wanted)
-        if room < wanted and self.survey.job.concurrency:
-            self.observer.warn(f"The limit on open files allows {room} requests in flight. Raise it with ulimit -n.")
+        if room < wanted and self._job.concurrency:
+            advice = "Raise it with ulimit -n."
+            self.supervisor.observer.warn(f"The limit on open files allows {room} requests in flight. {advice}")
         return room
 
+    def _sitting(self, worker: Worker) -> Sitting:
+        job, journal, clock = self._job, self.journal, self.supervisor.clock
+        brake = Brake(job, self.supervisor, lambda: self.upkeep.obstacle() or worker.obstacle())
+        recorder = Recorder(journal, self._brief.recipe.name)
+        return Sitting(
+            job=job,
+            rules=self._brief.rules,
+            run=self.run,
+            clock=clock,
+            observer=self.supervisor.observer,
+            progress=Progress(self.rows),
+            brake=brake,
+            tasks=Tasks(brake.abort),
+            backlog=Backlog(journal, self._brief.overrides),
+            accounts=Accounts(job, self.access.profile, self.run, recorder, total_books(journal)),
+            recorder=recorder,
+        )
 
-def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop]:
-    if sys.platform == "win32":
-        return asyncio.new_event_loop
-    import uvloop
+    def _endpoint(self, most_in_flight: int, wake: Callable[[], None]) -> Endpoint:
+        job, profile, last = self._job, self.access.profile, self.journal.memory().last_run.pace
+        remembered = last.finding if last and last.found_for == self._pace_name() else Finding()
+        pacer = Pacer(most_in_flight, job.timeout, fixed=job.concurrency is not None, remembered=remembered)
+        has_answers = self.run.command != "run" or self.survey.counts.kinds["unchanged"] > 0
+        health = Health(job.patience, has_answers)
+        return Endpoint(profile, Prices(job, profile), pacer, health, Ceilings(job.rpm, job.tpm, wake))
 
-    return uvloop.new_event_loop
-
-
-def deadline_of(seconds: float | None) -> float:
-    return float("inf") if seconds is None else time.monotonic() + seconds
+    def _pace_name(self) -> str:
+        """A digest, since an address can hold a secret."""
+        profile, overrides = self.access.profile, self._brief.overrides or {}
+        address = url_of(profile, dialect_of(profile).route)
+        return digest((address, sorted(self.survey.scanned.models), overrides.get("model")))

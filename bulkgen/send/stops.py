@@ -43,7 +43,7 @@ def for_fault(reason: str, fault: Fault, profile: Profile) -> Stop:
 
 
 def for_too_dear(ids: list[str]) -> Stop:
-    rows = f"row {ids[0]}" + f" and {len(ids) - 1} more" * (len(ids) > 1)
+    rows = f"row {ids[0]} and {len(ids) - 1} more" if len(ids) > 1 else f"row {ids[0]}"
     return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or lower max_tokens.")
 
 

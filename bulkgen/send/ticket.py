@@ -4,23 +4,24 @@ from msgspec import Struct
 
 from bulkgen.endpoint.health import Streak
 from bulkgen.facts.attempt import Attempt, Talk
+from bulkgen.journal.steps import Step
 from bulkgen.prompts.request import Request
 from bulkgen.wire.reply import Fault
 
 
 class Ticket(Struct, gc=False):
-    number: int
+    step: Step
     id: str
     request: Request
     # The job's own, which a retry may override in `request`. Failures are filed under this one.
-    max_tokens: int | None
+    max_tokens: int
     # The pickled input row, for a check.
     row: bytes | None
     has_failed: bool
-    # It has a good answer, which a failure must not disturb.
-    renews: bool = False
     # A retry with other fields is trying to get round a standing failure, which a passing fault does not lift.
     failure_stands: bool = False
+    # Its last in this run.
+    latest_attempt: int = 0
     talk: Talk | None = None
     # A reply that is paid for and not yet acted on.
     reply: Attempt | None = None

@@ -1,72 +1,83 @@
 """Looks after a remote output: its lease, a publication now and then, and a last one that outlasts a fault."""
 
 import asyncio
+import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
 
 from bulkgen.errors import LockedError, RunError, UploadError
-from bulkgen.events import Interrupts, Observer
+from bulkgen.events import Supervisor
+from bulkgen.output.edition import Edition
 from bulkgen.output.publish import publish
-from bulkgen.plan.survey import Survey
 from bulkgen.send.stops import NO_LEASE, Obstacle
-from bulkgen.storage.place import Place
+from bulkgen.storage.place import Place, is_remote
 
 WATCH_S = 0.1
 LONGEST_PAUSE_S = 30
 
 
 class Upkeep:
-    def __init__(self, survey: Survey, place: Place, observer: Observer, interrupts: Interrupts) -> None:
-        self._survey, self._place, self._observer, self._interrupts = survey, place, observer, interrupts
+    def __init__(self, edition: Edition, place: Place, last_output: Path, supervisor: Supervisor) -> None:
+        self._job, self._place = edition.job, place
+        self._publish = partial(publish, edition, place, last_output)
+        self._observer, self._interrupts, self._clock = supervisor.observer, supervisor.interrupts, supervisor.clock
         self._sending = True
         self._publishing: asyncio.Task[None] | None = None
 
     def obstacle(self) -> Obstacle | None:
         """Nothing is bought while another run could be buying it too."""
-        with suppress(LockedError):  # `run` reports it
+        with suppress(LockedError):  # `_watch` reports it
             if not self._place.hold_has_lapsed():
                 return None
         return Obstacle("the lease", NO_LEASE)
 
-    async def run(self, abort: Callable[[BaseException], None], *, publishes: bool) -> None:
-        """Returns after `stop`, once any upload under way has ended, so that none can follow the last one."""
-        every_s = self._survey.job.publish_every if publishes else float("inf")
-        due_at = time.monotonic() + every_s
+    @asynccontextmanager
+    async def going(self, abort: Callable[[BaseException], None], *, publishes: bool) -> AsyncIterator[None]:
+        """Ends once any upload under way has, so that none can follow the last one."""
+        every_s = self._job.publish_every if publishes else math.inf
+        watching = asyncio.create_task(self._watch(abort, every_s)) if is_remote(self._job.output) else None
+        try:
+            yield
+        finally:
+            self._sending = False
+            if watching:
+                await watching
+
+    async def _watch(self, abort: Callable[[BaseException], None], every_s: float) -> None:
+        due_at = self._clock.monotonic() + every_s
         try:
             while self._sending:
-                lapsed = self._place.hold_has_lapsed()
+                lapsed, now = self._place.hold_has_lapsed(), self._clock.monotonic()
                 if self._publishing and self._publishing.done():
-                    finished, self._publishing, due_at = self._publishing, None, time.monotonic() + every_s
+                    finished, self._publishing, due_at = self._publishing, None, now + every_s
                     finished.result()
-                elif not self._publishing and not lapsed and time.monotonic() >= due_at:
-                    self._publishing = asyncio.create_task(self._publish())
+                elif not self._publishing and not lapsed and now >= due_at:
+                    self._publishing = asyncio.create_task(self._publish_meanwhile())
                 await asyncio.sleep(WATCH_S)
-        except Exception as error:  # noqa: BLE001  (the dispatcher raises it, after the replies in flight)
+        except Exception as error:  # noqa: BLE001  (the loop raises it, after the replies in flight)
             abort(error)
         if self._publishing:
             await asyncio.gather(self._publishing, return_exceptions=True)
 
-    def stop(self) -> None:
-        self._sending = False
-
-    async def _publish(self) -> None:
+    async def _publish_meanwhile(self) -> None:
         try:
-            await asyncio.to_thread(publish, self._survey, self._place, self._interrupts.watch_on_upload())
+            await asyncio.to_thread(self._publish, self._interrupts.watch_on_upload(), is_final=False)
         except RunError as error:
             self._observer.warn(f"{error} It will be tried again.")
 
-
-def publish_patiently(survey: Survey, place: Place, observer: Observer, interrupts: Interrupts) -> None:
-    """In a container the journal ends with the run, so all that is not uploaded would be paid for again."""
-    give_up_at, pause_s = time.monotonic() + survey.job.patience, 1
-    while True:
-        try:
-            return publish(survey, place, interrupts.watch_on_upload())
-        except UploadError as error:
-            if interrupts.count > 1 or time.monotonic() >= give_up_at:
-                raise RunError(f"{error} The answers are in {survey.job.journal}: keep it, and run again.") from None
-            observer.warn(f"{error} Trying again for up to {give_up_at - time.monotonic():.0f} s.")
-        again_at, pause_s = min(give_up_at, time.monotonic() + pause_s), min(2 * pause_s, LONGEST_PAUSE_S)
-        while time.monotonic() < again_at and interrupts.count < 2:
-            time.sleep(WATCH_S)
+    def publish_patiently(self) -> None:
+        """In a container the journal ends with the run, so all that is not uploaded would be paid for again."""
+        give_up_at, pause_s = time.monotonic() + self._job.patience, 1
+        while True:
+            try:
+                return self._publish(self._interrupts.watch_on_upload(), is_final=True)
+            except UploadError as error:
+                if self._interrupts.count > 1 or time.monotonic() >= give_up_at:
+                    raise RunError(f"{error} The answers are in {self._job.journal}: keep it, and run again.") from None
+                self._observer.warn(f"{error} Trying again for up to {give_up_at - time.monotonic():.0f} s.")
+            again_at, pause_s = min(give_up_at, time.monotonic() + pause_s), min(2 * pause_s, LONGEST_PAUSE_S)
+            while time.monotonic() < again_at and self._interrupts.count < 2:
+                time.sleep(WATCH_S)

@@ -4,7 +4,8 @@ import sys
 from contextlib import suppress
 from typing import Protocol
 
-from bulkgen.answers.kit import Kit, Verdict
+from bulkgen.answers.examiner import Examined
+from bulkgen.answers.jobcode import JobCode
 from bulkgen.providers import Profile
 from bulkgen.send.stops import Obstacle
 from bulkgen.text import Json
@@ -20,16 +21,16 @@ class Worker(Protocol):
 
     async def call_tool(self, function: Json) -> str: ...
 
-    async def examine(self, row: bytes | None, text: str) -> Verdict: ...
+    async def examine(self, row: bytes | None, text: str) -> Examined: ...
 
     def obstacle(self) -> Obstacle | None: ...
 
 
 class LocalWorker:
-    def __init__(self, profile: Profile, key: str | None, timeout_s: float, kit: Kit) -> None:
+    def __init__(self, profile: Profile, key: str | None, timeout_s: float, code: JobCode) -> None:
         client = Client(profile, key, timeout_s)
-        self.send, self.close = client.send, client.close
-        self.call_tool, self.examine = kit.toolbox.call, kit.examine
+        self.send, self.aclose = client.send, client.close
+        self.call_tool, self.examine = code.toolbox.call, code.examiner.examine
 
     def obstacle(self) -> None:
         return None

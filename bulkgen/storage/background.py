@@ -24,6 +24,10 @@ def in_background(work: Callable[[], Result], while_waiting: WhileWaiting) -> Re
             outcome.set_exception(error)
 
     threading.Thread(target=carry_out, daemon=True, name="bulkgen-background").start()
+    return result_of(outcome, while_waiting)
+
+
+def result_of(outcome: Future[Result], while_waiting: WhileWaiting) -> Result:
     while not wait([outcome], POLL_S).done:
         while_waiting()
     return outcome.result()

@@ -80,3 +80,16 @@ def require_file(path: Path, what: str) -> None:
         beside = sorted(each.name for each in path.parent.iterdir()) if path.parent.is_dir() else []
         hint = suggest(path.name, beside)
         raise JobError(f"The {what} {path} does not exist. {hint if hint.endswith('?') else 'Check the path.'}")
+
+
+def same_place(one: str, other: str) -> bool:
+    if is_remote(one) or is_remote(other):
+        return one.rstrip("/") == other.rstrip("/")
+    first, second = Path(one), Path(other)
+    return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
+
+
+def lies_in(name: str, folder: str) -> bool:
+    if is_remote(name) or is_remote(folder):
+        return name.startswith(folder.rstrip("/") + "/")
+    return Path(folder).is_dir() and Path(name).resolve().is_relative_to(Path(folder).resolve())

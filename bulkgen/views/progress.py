@@ -8,6 +8,7 @@ from bulkgen.text import dollars
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 PLAIN_EVERY_S = 30
+UPGRADE_EVERY_S = 3
 BAR = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{remaining} left, {rate_noinv_fmt}{postfix}]"
 
 
@@ -31,6 +32,11 @@ class ProgressView(Observer):
     def retrying(self, message: str) -> None:
         if self._verbose:
             self._write(self._screen.format(message, colour="dim"))
+
+    def upgrading(self, share_done: float) -> None:
+        if not self._quiet and (now := time.monotonic()) - self._printed >= UPGRADE_EVERY_S:
+            self._printed = now
+            self._write(f"Bringing the journal to this version's format: {share_done:.0%}")
 
     def release(self) -> None:
         while self._held:

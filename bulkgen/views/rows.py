@@ -3,7 +3,7 @@
 import json
 
 from bulkgen.commands.plan import Plan
-from bulkgen.commands.run import Preview
+from bulkgen.commands.preview import Preview
 from bulkgen.commands.show import Shown
 from bulkgen.plan.estimate import Estimate
 from bulkgen.prompts.request import text_of

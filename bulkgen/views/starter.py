@@ -5,7 +5,7 @@ import keyword
 import re
 from pathlib import Path
 
-from bulkgen.commands.init import Sample
+from bulkgen.commands.init import InputStart
 from bulkgen.inputs.batch import Layout
 from bulkgen.inputs.columns import loose
 from bulkgen.text import shorten
@@ -15,7 +15,7 @@ MOST_COLUMNS = 12
 NOT_NAMES = {"row", "self", "loop", "true", "false", "none"}
 
 
-def starter_job(name: str, sample: Sample, layout: Layout) -> str:
+def starter_job(name: str, sample: InputStart, layout: Layout) -> str:
     stem = Path(name).name.split(".")[0]
     output = f"{stem}.next.out.parquet" if sample.is_output else f"{stem}.out.parquet"
     lines = [
@@ -62,7 +62,7 @@ def _label(column: str) -> str:
     return re.sub(r"[{}\s]+", " ", column).strip()
 
 
-def _reference(column: str, sample: Sample) -> str:
+def _reference(column: str, sample: InputStart) -> str:
     name = column if column.isidentifier() else re.sub(r"[\s-]+", "_", column.lower())
     rivals = sum(loose(other) == loose(name) for other in sample.columns)
     usable = name.isidentifier() and not keyword.iskeyword(name) and name.lower() not in NOT_NAMES

@@ -1,12 +1,15 @@
 """The summary of a run, and of `status`."""
 
 import shlex
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from bulkgen.job.invocation import Invocation
 from bulkgen.summary import Summary
 from bulkgen.text import count_of, dollars, shorten
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
+
+if TYPE_CHECKING:
+    from bulkgen.commands.prune import Pruned
 
 MOST_CODES = 10
 # In a shorter run, what held it back says nothing about the job.
@@ -40,6 +43,14 @@ def print_summary(screen: Screen, summary: Summary, invocation: Invocation) -> N
     if summary.failed and not summary.stopped:
         mend = mend_with(next(iter(summary.errors)), invocation)
         screen.field("Next", mend.first + mend.command, wrap=False)
+
+
+def print_pruned(screen: Screen, pruned: "Pruned") -> None:
+    freed = pruned.freed
+    screen.field("Freed", f"{count_of(freed.answers, 'answer')} and {count_of(freed.requests, 'prompt')}")
+    screen.field(
+        "Journal", f"{pruned.journal}: {pruned.bytes_before / 1e6:,.1f} MB, now {pruned.bytes_after / 1e6:,.1f} MB"
+    )
 
 
 class Mend(NamedTuple):

@@ -2,22 +2,14 @@
 
 from typing import Any
 
-from msgspec import Struct
-
 from bulkgen.prompts.request import Request, with_system
 from bulkgen.providers import Profile
 from bulkgen.text import Json
+from bulkgen.wire.assembler import Assembler
+from bulkgen.wire.dialect import AnswerFormat, Dialect
 
 
-class AnswerFormat(Struct):
-    """How a schema is put to one provider."""
-
-    instruction: str | None
-    response_format: Json | None
-
-
-def wire_body(request: Request, later: list[Json], profile: Profile, answer_format: AnswerFormat | None) -> Json:
-    """The JSON to send. `later` is the conversation since the row's own messages."""
+def _encode(request: Request, later: list[Json], profile: Profile, answer_format: AnswerFormat | None) -> Json:
     messages = request.messages + later if later else request.messages
     body: dict[str, Any] = {"model": request.model, "messages": messages, **request.params}
     if answer_format:
@@ -31,3 +23,10 @@ def wire_body(request: Request, later: list[Json], profile: Profile, answer_form
     if profile.streams and profile.needs_stream_options:
         body["stream_options"] = {"include_usage": True}
     return body
+
+
+def _credentials(profile: Profile, key: str) -> dict[str, str]:
+    return {profile.key_header: f"Bearer {key}" if profile.key_header == "Authorization" else key}
+
+
+CHAT = Dialect("/chat/completions", _credentials, _encode, Assembler)

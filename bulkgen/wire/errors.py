@@ -41,6 +41,9 @@ STATUS_BY_CODE = {
 LONGEST_MESSAGE = 2000
 TRANSIENT_STATUSES = {408, 409, 498}
 TRANSIENT_FINISHES = {"error", "abort", "insufficient_system_resource"}
+TRUNCATED = Fault(
+    FaultKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
+)
 
 WORD = re.compile(r"[A-Za-z][\w.-]{0,79}")
 PER_DAY = re.compile(r"per[ _-]?day|\bdaily|\((?:rpd|tpd)\)", re.I)
@@ -124,15 +127,17 @@ def _sort(status: int, words: list[str], whole: str, asks_to_wait: bool) -> _Sor
     return _Sorted(FaultKind.ROW_FAILURE)
 
 
+def is_cut_off(finish_reason: str | None) -> bool:
+    return finish_reason in ("length", "model_length")
+
+
 def sort_answer(finish_reason: str | None, refusal: str | None, has_answer: bool) -> Fault | None:
     """Sort a reply that arrived whole."""
     if refusal or finish_reason in ("content_filter", "refusal"):
         message = shorten(refusal or "The provider's filter withheld the answer.", LONGEST_MESSAGE)
         return Fault(FaultKind.ROW_FAILURE, "refused", message)
-    if finish_reason in ("length", "model_length"):
-        return Fault(
-            FaultKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
-        )
+    if is_cut_off(finish_reason):
+        return TRUNCATED
     if finish_reason in TRANSIENT_FINISHES:
         return Fault(
             FaultKind.TRANSIENT, "stream_error", f'The provider gave up, with finish_reason "{finish_reason}".'

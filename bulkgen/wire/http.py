@@ -9,10 +9,12 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from bulkgen.providers import Profile, chat_url
+from bulkgen.providers import Profile, url_of
 from bulkgen.text import encode_json, mend
-from bulkgen.wire.assembler import Assembler, read_json
+from bulkgen.wire.assembler import read_json
 from bulkgen.wire.deadlines import Deadlines
+from bulkgen.wire.dialect import ReplyReader
+from bulkgen.wire.dialects import dialect_of
 from bulkgen.wire.errors import error_object, sort_error
 from bulkgen.wire.headers import read_headers
 from bulkgen.wire.reply import Fault, FaultKind, Reply
@@ -38,12 +40,13 @@ class Client:
     """Must be made inside a running loop."""
 
     def __init__(self, profile: Profile, key: str | None, timeout_s: float) -> None:
-        self._url, self._timeout_s = URL(chat_url(profile)), timeout_s
+        self._dialect = dialect_of(profile)
+        self._url, self._timeout_s = URL(url_of(profile, self._dialect.route)), timeout_s
         self._deadlines = Deadlines(timeout_s)
         self._secret = encode_json(key)[1:-1] if key and len(key) >= SHORTEST_SECRET else None
         headers = {"Content-Type": "application/json", "User-Agent": "bulkgen"}
         if key:
-            headers[profile.key_header] = f"Bearer {key}" if profile.key_header == "Authorization" else key
+            headers |= self._dialect.credentials(profile, key)
         # `trust_env` would also read .netrc, whose credentials clash with our own header.
         bypass = urllib.request.proxy_bypass(self._url.host or "")
         self._session = aiohttp.ClientSession(
@@ -81,21 +84,21 @@ class Client:
 
     async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
         streamed = "text/event-stream" in response.headers.get("Content-Type", "").lower()
-        assembler, broken = Assembler(streamed=streamed), None
+        reader, broken = self._dialect.new_reader(streamed=streamed), None
         try:
             if streamed:
-                await _read_stream(response.content, assembler)
+                await _read_stream(response.content, reader)
             else:
-                assembler.add([await _read_body(response.content, MAX_REPLY_BYTES)])
+                reader.add([await _read_body(response.content, MAX_REPLY_BYTES)])
         except _TooLargeError:
             broken = Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is above {MAX_REPLY_BYTES >> 20} MB.")
         except BROKEN as error:
             # An answer that had finished is good, even if its usage never came.
-            broken = None if assembler.complete else self._sort_exception(error)
+            broken = None if reader.complete else self._sort_exception(error)
             reply.maybe_billed = True
-        assembler.fill(reply)
-        if assembler.error is not None:
-            _sort_error(response, assembler.error, reply)
+        reader.fill(reply)
+        if reader.error is not None:
+            _sort_error(response, reader.error, reply)
             reply.maybe_billed = streamed and bool(reply.text or reply.reasoning or reply.message)
             reply.maybe_billed |= streamed and reply.fault is not None and reply.fault.kind is FaultKind.TRANSIENT
         elif broken or reply.fault:
@@ -149,13 +152,13 @@ async def _read_body(content: aiohttp.StreamReader, limit: int) -> bytes:
     return b"".join(pieces)
 
 
-async def _read_stream(content: aiohttp.StreamReader, assembler: Assembler) -> None:
+async def _read_stream(content: aiohttp.StreamReader, reader: ReplyReader) -> None:
     parser, size = EventParser(), 0
-    while not assembler.ended:
+    while not reader.ended:
         chunk = await content.readany()
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:
             raise _TooLargeError
-        assembler.add(parser.feed(chunk) if chunk else parser.finish())
+        reader.add(parser.feed(chunk) if chunk else parser.finish())
         if not chunk:
             return
     if not content.is_eof():

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from bulkgen.answers.kit import Verdict
+from bulkgen.answers.examiner import Examined
 from bulkgen.errors import JobError, RunError
 from bulkgen.events import Interrupts, Observer
 from bulkgen.job.settings import Job
@@ -75,10 +75,10 @@ class Fleet:
     async def call_tool(self, function: Json) -> str:
         return str(await self._order_until_done("call_tool", function))
 
-    async def examine(self, row: bytes | None, text: str) -> Verdict:
-        return Verdict(*await self._order_until_done("examine", row, text))
+    async def examine(self, row: bytes | None, text: str) -> Examined:
+        return Examined(*await self._order_until_done("examine", row, text))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -94,7 +94,7 @@ class Fleet:
         )
 
     async def _order(self, method: str, *arguments: Any) -> Any:
-        while not self._links:  # the dispatcher ends this wait when its patience does
+        while not self._links:  # the loop ends this wait when its patience does
             await asyncio.sleep(10 * CHUNK_S)
         number = next(self._numbers)
         # The less busy of two is nearly as good as the least busy of all.

@@ -4,12 +4,12 @@ import asyncio
 import gc
 import os
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bulkgen.answers.kit import Kit
+from bulkgen.answers.jobcode import job_code
 from bulkgen.errors import BulkgenError, JobError
 from bulkgen.job.settings import Job
 from bulkgen.job.values import split_reference
@@ -72,13 +72,14 @@ class Station:
         gc.set_threshold(100_000, 20, 100)  # the process is ours alone
         room_for_sockets(luggage.job.concurrency or MOST_IN_FLIGHT)
         self._folder = tempfile.TemporaryDirectory(prefix="bulkgen-")
+        self._for_life = ExitStack()
         self._tasks: set[asyncio.Task[None]] = set()
         self._finished: list[tuple[int, Any]] = []
         with suppress(OSError):  # where the node has it, tools find files by relative paths as on the driver
             os.chdir(luggage.working_folder)
         try:
             job = luggage.unpack(Path(self._folder.name))
-            self._worker = LocalWorker(profile, key, job.timeout, Kit(job, None))
+            self._worker = LocalWorker(profile, key, job.timeout, self._for_life.enter_context(job_code(job)))
         except BulkgenError as error:
             return error
         return None

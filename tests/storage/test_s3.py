@@ -183,9 +183,9 @@ def test_what_was_paid_for_is_uploaded_before_an_error_ends_the_run(ws, provider
     assert ws.json("status", bucket.output)["requests"] == len(provider.seen)
 
 
-def test_the_last_upload_outlasts_a_fault(ws, bucket, relay, caplog):
+def test_the_last_upload_outlasts_a_fault(ws, bucket, relay):
     upload(bucket, asks(3))
-    relay.script = lambda *request: REFUSE if is_upload(*request) and "Trying again" not in caplog.text else None
+    relay.script = lambda *request: REFUSE if is_upload(*request) and "Trying again" not in ws.warnings else None
     assert ws.run(container(ws, "a", bucket)).exit_code == 0
     assert bucket.column("status") == ["ok"] * 3
 

@@ -5,14 +5,27 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from stepped import SteppedClock
 
 import bulkgen
+from bulkgen.clock import REAL_TIME
+from bulkgen.commands.export import Selection, export
+from bulkgen.commands.plan import plan
+from bulkgen.commands.preview import preview_job
+from bulkgen.commands.prune import prune
+from bulkgen.commands.run import run_job
+from bulkgen.commands.status import status
+from bulkgen.events import Interrupts, Observer, Supervisor
+from bulkgen.job.load import load_job
+from bulkgen.plan.brief import Retry
+from bulkgen.storage.place import is_remote
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("bulkgen")
 MODEL = "Amara S1.2"
 PRICES = {MODEL: {"input": 2.0, "cached": 0.5, "output": 10.0}}
@@ -45,10 +58,18 @@ def toml(value):
     return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
 
 
+class Listener(Observer):
+    def __init__(self):
+        self.warnings = []
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+
 class Workspace:
     def __init__(self, folder, provider):
         self.folder, self.provider = folder, provider
-        self.processes = []
+        self.processes, self.listener = [], Listener()
 
     def write(self, name, content):
         path = self.folder / name
@@ -66,9 +87,39 @@ class Workspace:
         keys = usual | {"base_url": self.provider.url} | keys
         return self.write(name, "".join(f"{key} = {toml(value)}\n" for key, value in keys.items() if value is not None))
 
-    def run(self, name="job.toml", **options):
-        """In this process, which is quicker."""
-        return bulkgen.run(self.folder / name, **options)
+    def load(self, name="job.toml", **options):
+        return load_job(str(name), options, self.folder)
+
+    def run(self, name="job.toml", retry=None, interrupts=None, **options):
+        """In this process, and on a clock that skips the waits. Warnings are added to `warnings`."""
+        job = self.load(name, **options)
+        with ThreadPoolExecutor(1) as thread:  # a browser's loop may be running on this one
+            return thread.submit(run_job, job, self.supervisor(job, interrupts), retry).result().summary
+
+    def retry(self, name="job.toml", codes=(), ids=(), **options):
+        return self.run(name, Retry(frozenset(codes), frozenset(ids)), **options)
+
+    def preview(self, count=3, name="job.toml", **options):
+        job = self.load(name, **options)
+        return preview_job(job, self.supervisor(job), count)
+
+    def plan(self, name="job.toml", **options):
+        return plan(self.load(name, **options), self.listener)
+
+    def status(self, where="job.toml"):
+        return status(str(self.folder / where), self.listener)[0]
+
+    def prune(self, keep_s=0, where="job.toml"):
+        return prune(str(self.folder / where), keep_s, Supervisor(self.listener, Interrupts()))
+
+    def supervisor(self, job, interrupts=None):
+        clock = REAL_TIME if job.ray or is_remote(job.output) else SteppedClock().clock  # leases and actors are real
+        self.provider.now = clock.monotonic
+        return Supervisor(self.listener, interrupts or Interrupts(), job.deadline, clock)
+
+    @property
+    def warnings(self):
+        return "\n".join(self.listener.warnings)
 
     def refusal(self, name="job.toml", **options):
         sent = len(self.provider.seen)
@@ -99,7 +150,7 @@ class Workspace:
         return pq.read_table(self.folder / name, columns=[column])[column].to_pylist()
 
     def ledger(self, where="job.toml"):
-        self.cli("export", where, "ledger.parquet", "--attempts")
+        export(str(self.folder / where), str(self.folder / "ledger.parquet"), Selection(attempts=True), self.listener)
         return self.rows("ledger.parquet")
 
     def lose_journal(self):

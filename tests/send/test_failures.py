@@ -7,8 +7,6 @@ import pytest
 from provider import Bytes, Refuse, Say, answer_to, piece, sse
 from workspace import MODEL, asks, wait_for
 
-from bulkgen.endpoint import health
-
 HALF = sse(piece(content="junk"))
 TRANSIENT = {
     "overloaded": Refuse(503, "overloaded"),
@@ -20,11 +18,6 @@ TRANSIENT = {
     "empty": Say(" "),
     "timeout": Bytes([b": alive\n\n", 0.1] * 600),
 }
-
-
-@pytest.fixture(autouse=True)
-def short_backoff(monkeypatch):
-    monkeypatch.setattr("bulkgen.send.settle.backoff_s", lambda failures: 0.01)
 
 
 @pytest.mark.parametrize("code", TRANSIENT)
@@ -63,7 +56,7 @@ def test_a_row_failure_stands_until_its_rule_changes(ws, provider):
     ws.job(asks(3))
     assert [ws.run().requests for _ in range(2)] == [3, 0]
     assert ws.column("content")[0] is None
-    assert ws.run(allow_truncated=True).requests == 1 and ws.column("content")[0] == "Cut"
+    assert ws.run(allow_truncated=True).requests == 0 and ws.column("content")[0] == "Cut"
     assert ws.run(allow_truncated=True, max_tokens=99).requests == 1
 
 
@@ -85,12 +78,12 @@ def test_a_job_failure_costs_at_most_eight_requests(ws, provider, reply, reason,
     assert len(provider.seen) <= 8 and {seen.path for seen in provider.seen} == {"/v1/chat/completions"}
 
 
-def test_only_an_unknown_model_name_makes_another_name_a_fallback(ws, provider, caplog):
+def test_only_an_unknown_model_name_makes_another_name_a_fallback(ws, provider):
     provider.script = lambda seen: Say(model="amara-s1.2-0601")
     ws.job(asks(1))
     assert ws.run().ok == 1
     summary = ws.run(model="Amara S12")
-    assert (summary.stopped, summary.pending, summary.prompt_tokens > 0) == ("model", 1, True) and MODEL in caplog.text
+    assert (summary.stopped, summary.pending, summary.prompt_tokens > 0) == ("model", 1, True) and MODEL in ws.warnings
 
 
 @pytest.mark.parametrize("reply, most", [(Say("Cut", "length"), 28), (Say(""), 100)])
@@ -116,24 +109,25 @@ def test_a_block_of_bad_rows_does_not_hide_the_good_ones_behind_it(ws, provider)
 @pytest.mark.parametrize("reply, reason", [(Refuse(503), "outage"), (Refuse(429), "quota")])
 def test_patience_ends_a_run_that_gets_nowhere(ws, provider, reply, reason):
     provider.script = lambda seen: reply
-    ws.job(asks(30), limits={"patience": 1})
+    ws.job(
+        asks(30),
+    )
     summary = ws.run()
-    assert (summary.stopped, summary.pending) == (reason, 30)
+    assert (summary.stopped, summary.pending) == (reason, 30) and summary.seconds >= 300
 
 
-def test_an_address_that_was_never_reached_is_given_up_on(ws, monkeypatch):
-    monkeypatch.setattr(health, "NEVER_REACHED_S", 0.5)
+def test_an_address_that_was_never_reached_is_given_up_on(ws):
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         ws.job(asks(3), base_url=f"http://127.0.0.1:{silent.getsockname()[1]}", limits={"attempts": 1})
         summary = ws.run()
-    assert (summary.stopped, summary.pending, summary.prompt_tokens) == ("outage", 3, 0)
+    assert (summary.stopped, summary.pending, summary.prompt_tokens) == ("outage", 3, 0) and summary.seconds < 20
 
 
 def test_throttling_waits_as_asked_and_uses_no_attempt(ws, provider):
-    provider.script = lambda seen: Refuse(429, headers={"retry-after-ms": "300"}) if seen.nth < 3 else None
+    provider.script = lambda seen: Refuse(429, headers={"retry-after-ms": "30000"}) if seen.nth < 3 else None
     ws.job(asks(1), limits={"attempts": 1})
-    assert ws.run().ok == 1 and provider.seen[2].at - provider.seen[0].at >= 0.6
+    assert ws.run().ok == 1 and provider.seen[2].at - provider.seen[0].at >= 60
 
 
 @pytest.mark.parametrize("limits", [{"rpm": 1200}, {"tpm": 1200 * 500}])

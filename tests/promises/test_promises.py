@@ -3,7 +3,6 @@
 import shutil
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -12,14 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from provider import Bytes, Provider, Refuse, Say, piece, sse
 from workspace import PRICES, Workspace
 
-from bulkgen.commands.export import Selection, export
-from bulkgen.commands.plan import plan
-from bulkgen.commands.run import Runner
-from bulkgen.commands.status import status as status_of
-from bulkgen.decide import Retry
-from bulkgen.events import Interrupts, Observer
-from bulkgen.job.load import load_job
-from bulkgen.send import settle
+from bulkgen.events import Interrupts
+from bulkgen.plan.brief import Retry
 
 SKUS = st.sampled_from("abcde")
 FAULTS = {
@@ -45,15 +38,12 @@ class Catalogue(RuleBasedStateMachine):
         super().__init__()
         self.provider = Provider()
         self.ws = Workspace(Path(tempfile.mkdtemp()), self.provider)
-        self.hurry = mock.patch.multiple(settle, backoff_s=lambda failures: 0, LAST_CHANCE_S=0)
-        self.hurry.start()
         self.feed, self.style = {}, 0
         # The model: what each prompt was last answered, which prompts' failures stand, and what each row shows.
         self.answers, self.standing, self.shown = {}, set(), {}
         self.kept_styles, self.ledger_from = set(), 0
 
     def teardown(self):
-        self.hurry.stop()
         self.provider.stop()
         shutil.rmtree(self.ws.folder)
 
@@ -105,7 +95,7 @@ class Catalogue(RuleBasedStateMachine):
         rows = [{"sku": sku, "version": version} for sku, version in self.feed.items()]
         template = f"{{{{ sku }}}} {{{{ version }}}} {self.style}"
         limits = {"attempts": 1, "concurrency": 2}
-        path = self.ws.job(rows, id="sku", prompt=template, prices=PRICES, params={"max_tokens": 20}, limits=limits)
+        self.ws.job(rows, id="sku", prompt=template, prices=PRICES, params={"max_tokens": 20}, limits=limits)
         interrupts, start = Interrupts(), len(self.provider.seen)
         styles_shown = {int(prompt[-1]) for prompt, _ in self.shown.values()}
         self.kept_styles = {"keep": styles_shown, "stop": self.kept_styles, "redo": set()}[on_change] - {self.style}
@@ -120,9 +110,8 @@ class Catalogue(RuleBasedStateMachine):
 
         self.provider.script = script
         options = {"on_change": on_change, "limit": night["limit"], "token_budget": night["token_budget"]}
-        job = load_job(str(path), options)
-        planned = plan(job, Observer())
-        summary = Runner(job, Observer(), interrupts).run(retry)
+        planned = self.ws.plan(**options)
+        summary = self.ws.run(retry=retry, interrupts=interrupts, **options)
         sent = self.provider.seen[start:]
 
         prompts = [seen.prompt for seen in sent]
@@ -141,7 +130,7 @@ class Catalogue(RuleBasedStateMachine):
             elif fault in ("down", "broken"):
                 self.standing.discard(seen.prompt)
         self.check_the_output()
-        self.check_the_books(path)
+        self.check_the_books()
 
     def check_the_output(self):
         rows, shown = self.ws.rows(), {}
@@ -162,13 +151,12 @@ class Catalogue(RuleBasedStateMachine):
         codes = ("refused_by_rule", "truncated")
         self.standing |= {self.prompt(row["id"]) for row in rows if row["error_code"] in codes}
 
-    def check_the_books(self, path):
-        export(str(path), str(self.ws.folder / "l.parquet"), Selection(attempts=True), Observer())
-        ledger, seen = self.ws.rows("l.parquet"), self.provider.seen[self.ledger_from :]
+    def check_the_books(self):
+        ledger, seen = self.ws.ledger(), self.provider.seen[self.ledger_from :]
         billed = {each.request_id: (each.usage or {}).get("total_tokens") for each in seen}
         known = {line["request_id"]: None if line["usage_estimated"] else line["total_tokens"] for line in ledger}
         assert known == billed and len(ledger) == len(seen), "the books balance"
-        status, *_ = status_of(str(path), Observer())
+        status = self.ws.status()
         assert status.requests == len(self.provider.seen)
         if not self.ledger_from:
             assert (status.cost_usd or 0) == pytest.approx(sum(line["cost_usd"] or 0 for line in ledger))

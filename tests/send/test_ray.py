@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -5,15 +6,16 @@ from pathlib import Path
 import ray_sandbox
 from workspace import ROOT, asks, needs
 
-from bulkgen.answers.kit import Kit
+from bulkgen.answers.jobcode import job_code
 from bulkgen.job.load import load_job
 from bulkgen.send.ray.station import Luggage
+from bulkgen.storage.background import keep_waiting
 
 
 def test_on_a_two_node_cluster():
     needs(ray_sandbox.can_isolate(), "unshare and ip, to keep Ray on loopback")
     command = ray_sandbox.isolated(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/ray_cases.py"]
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/send/ray_cases.py"]
     )
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -28,7 +30,8 @@ def test_a_job_s_python_files_travel_to_a_node_that_lacks_them(ws, tmp_path_fact
     node = tmp_path_factory.mktemp("node")
     job = luggage.unpack(node)
     assert Path(job.check).is_relative_to(node)
-    assert Kit(job, None).examine_now(b"}.", "text").problem == "arrived"  # the row is an empty dict, pickled
+    with job_code(job) as code:
+        assert code.examiner.examine_now(pickle.dumps({}), "text", keep_waiting).problem == "arrived"
 
 
 def test_without_the_extras_nothing_of_them_is_imported(ws):

@@ -171,14 +171,13 @@ def test_a_check_asks_for_repairs_and_a_looser_one_accepts_for_free(ws, provider
     assert (ws.run().requests, ws.column("content")) == (0, ["x" * 8, "x" * 7])
 
 
-def test_an_answer_that_a_stricter_check_rejects_is_stale_until_mended(ws, provider):
+def test_an_answer_that_a_stricter_check_rejects_is_withheld_until_mended(ws, provider):
     ws.job([{"prompt": "a", "stock": 5}])
     ws.run()
     provider.script = lambda seen: Refuse(402)
     ws.write("rules.py", SHORT)
     ws.job(check="rules.py:check")
-    assert ws.run().pending == 1 and (ws.column("content"), ws.column("stale")) == (["About a"], [True])
-    ws.lose_journal()
+    assert ws.run().pending == 1 and (ws.column("content"), ws.column("stale")) == ([None], [False])
     provider.script = lambda seen: Say("Ok")
     ws.run()
     assert ws.column("content") == ["Ok"] and provider.seen[-1].messages[1]["content"] == "About a"

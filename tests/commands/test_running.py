@@ -42,7 +42,7 @@ def test_a_plain_base_url_gets_no_key_and_azure_gets_its_own_header(ws, provider
     assert (azure.headers["api-key"], azure.path) == (KEY, "/v1/chat/completions?api-version=1")
 
 
-def test_rows_beat_the_job_and_flags_beat_both(ws, provider, caplog):
+def test_rows_beat_the_job_and_flags_beat_both(ws, provider):
     rows = [
         {"prompt": "a", "temperature": 0.1, "model": "Amara Quick", "system": "Row."},
         {"prompt": "b", "top_p": None},
@@ -52,7 +52,7 @@ def test_rows_beat_the_job_and_flags_beat_both(ws, provider, caplog):
     a, b = sorted((seen.body for seen in provider.seen), key=lambda body: body["messages"][-1]["content"])
     assert (a["temperature"], a["model"], b["temperature"], b["top_p"]) == (0.1, MODEL, 0.5, 0.9)
     assert a["messages"][0] == {"role": "system", "content": "Job.\n\nRow."}
-    assert caplog.messages == ["syntic ignores seed.", "Flags replace the model that rows set for themselves."]
+    assert ws.listener.warnings == ["syntic ignores seed.", "Flags replace the model that rows set for themselves."]
 
 
 def test_a_batch_line_is_a_request(ws, provider):
@@ -201,14 +201,14 @@ def test_an_echoed_key_is_kept_out_of_every_file(ws, provider):
     assert not [path for path in ws.folder.iterdir() if KEY.encode() in path.read_bytes()]
 
 
-def test_a_change_of_billing_source_is_warned_of_once(ws, provider, caplog):
+def test_a_change_of_billing_source_is_warned_of_once(ws, provider):
     provider.script = lambda seen: Say(headers={"x-syntic-billing-source": "wallet"}) if seen.number > 2 else None
     ws.job(asks(6), limits={"concurrency": 1})
     ws.run()
-    assert caplog.messages == ['The billing source changed from "plan" to "wallet".']
+    assert ws.listener.warnings == ['The billing source changed from "plan" to "wallet".']
 
 
-def test_likely_slips_are_warned_of(ws, caplog):
+def test_likely_slips_are_warned_of(ws):
     ws.job(asks(2), prompt="Describe {prompt}", params={"max_token": 5})
     ws.run()
-    assert "prints no column" in caplog.text and 'Did you mean "max_tokens"?' in caplog.text
+    assert "prints no column" in ws.warnings and 'Did you mean "max_tokens"?' in ws.warnings

@@ -4,10 +4,14 @@ import asyncio
 import selectors
 import time
 
+from bulkgen.clock import Clock
+
 # Each turn of the loop takes this long. On a clock that stood still, code that waits out a rounding error would spin.
 TURN_S = 1e-6
 # How often `is_busy` is asked again, since it may change without waking the loop.
 POLL_S = 0.005
+# The coroutines of the sending loop that wait for a socket or a thread.
+WORK = ("_send", "_advance", "_publish_meanwhile")
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):
@@ -46,6 +50,25 @@ class _SteppingSelector(selectors.DefaultSelector):
         self.now += max(passed_s, TURN_S)
         self._turn_began_at = time.monotonic()
         return events
+
+
+class SteppedClock:
+    """For a whole run. It skips ahead whenever the run only waits: when no request, tool or check is under way."""
+
+    def __init__(self):
+        self._loop, self._earlier_s, self._began_at = None, 0.0, time.time()
+        self.clock = Clock(self.monotonic, lambda: self._began_at + self.monotonic(), self._new_loop)
+
+    def monotonic(self):
+        return self._earlier_s + (self._loop.time() if self._loop else 0.0)
+
+    def _new_loop(self):
+        self._earlier_s = self.monotonic()
+        self._loop = SteppedLoop(self._is_busy)
+        return self._loop
+
+    def _is_busy(self):
+        return any(task.get_coro().__name__ in WORK for task in asyncio.all_tasks(self._loop))
 
 
 def run_stepped(coroutine, is_busy=None):

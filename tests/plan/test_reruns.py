@@ -118,7 +118,7 @@ def test_a_stricter_check_examines_kept_answers_too(ws, provider):
     assert ws.run(on_change="keep").requests == 1 and ws.column("stale") == [True, False, True]
 
 
-def test_the_output_alone_restores_every_column(ws, provider, caplog):
+def test_the_output_alone_restores_every_column(ws, provider):
     faults = {"topic 1": Say("Cut", "length"), "topic 2": Refuse(503)}
     provider.script = lambda seen: faults.get(seen.prompt) if seen.nth == 1 else None
     ws.job([*asks(5), {"id": "q0", "prompt": "again"}, {"id": "blank"}])
@@ -128,7 +128,7 @@ def test_the_output_alone_restores_every_column(ws, provider, caplog):
     assert ws.json("status", "out.parquet") == totals
     ws.run(limit=0)
     private = {"bulkgen_state": None}
-    assert [row | private for row in ws.rows()] == [row | private for row in before] and "ledger" in caplog.text
+    assert [row | private for row in ws.rows()] == [row | private for row in before] and "ledger" in ws.warnings
     assert ws.run().requests == 1
 
 

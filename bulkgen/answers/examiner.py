@@ -1,0 +1,110 @@
+"""Judges an answer's text by the job's schema, and then by its check."""
+
+import inspect
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bulkgen.answers.threads import Raised, Threads
+from bulkgen.answers.usercode import Loader, describe, source_digest
+from bulkgen.errors import JobError, RunError
+from bulkgen.inputs.columns import find_column
+from bulkgen.job.values import split_reference
+from bulkgen.storage.background import WhileWaiting
+from bulkgen.text import mend
+
+if TYPE_CHECKING:
+    from bulkgen.answers.schema import Schema
+
+
+class Examined(NamedTuple):
+    # The answer as it should be published.
+    text: str
+    problem: str | None
+
+
+class CheckedRow(dict[str, Any]):
+    """The row that a check gets. Like a template, it finds a column whatever its case or spacing."""
+
+    def __missing__(self, name: str) -> Any:
+        if (column := find_column(name, self)) is None:
+            raise KeyError(name)
+        return self[column]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        column = find_column(name, self)
+        return default if column is None else self[column]
+
+
+class Check(NamedTuple):
+    # As the job names it: FILE:FUNCTION.
+    reference: str
+    function: Callable[..., Any]
+    digest: str
+
+    @classmethod
+    def load(cls, reference: str, loader: Loader) -> "Check":
+        function = loader.function(reference)
+        try:
+            inspect.signature(function).bind("row", "answer")
+        except TypeError:
+            raise JobError(f"{reference} must take two arguments: the row and the answer.") from None
+        return cls(reference, function, source_digest(reference))
+
+
+class Examiner:
+    """`row` is always the pickled input row. A check that raises or hangs is a RunError, and no verdict."""
+
+    def __init__(self, schema: "Schema | None", check: Check | None, threads: Threads, timeout_s: float) -> None:
+        self.schema, self.check = schema, check
+        self._threads, self._timeout_s = threads, timeout_s
+
+    @property
+    def has_rules(self) -> bool:
+        return bool(self.schema or self.check)
+
+    async def examine(self, row: bytes | None, text: str) -> Examined:
+        examined, checking = self._by_schema(row, text)
+        if checking is None:
+            return examined
+        try:
+            return self._by_check(examined, await self._threads.call(checking, self._timeout_s))
+        except TimeoutError:
+            raise self._too_slow() from None
+
+    def examine_now(self, row: bytes | None, text: str, while_waiting: WhileWaiting) -> Examined:
+        """`examine`, for where no loop is running."""
+        examined, checking = self._by_schema(row, text)
+        if checking is None:
+            return examined
+        try:
+            return self._by_check(examined, self._threads.wait(checking, self._timeout_s, while_waiting))
+        except TimeoutError:
+            raise self._too_slow() from None
+
+    def _by_schema(self, row: bytes | None, text: str) -> tuple[Examined, Callable[[], Any] | None]:
+        """With the call of the check, if that is still to be made."""
+        answer, problem = text, None
+        if self.schema:
+            text, answer, problem = self.schema.find(text)
+        if problem or not (self.check and row):
+            return Examined(text, problem), None
+        return Examined(text, None), partial(self.check.function, CheckedRow(pickle.loads(row)), answer)
+
+    def _by_check(self, examined: Examined, said: Any) -> Examined:
+        if said is None:
+            return examined
+        assert self.check
+        file, name = split_reference(self.check.reference)
+        if isinstance(said, Raised):
+            raise RunError(
+                f"The check failed at {describe(said.error, file)}\nMend it and run again: no answer is lost."
+            )
+        if not isinstance(said, str):
+            raise RunError(f"{name} in {file} returned {said!r:.60}. It must return None, or the problem in words.")
+        return Examined(examined.text, mend(said) or None)
+
+    def _too_slow(self) -> RunError:
+        assert self.check
+        return RunError(f"{self.check.reference} took over {self._timeout_s:g} s. Mend it, or raise tool_timeout.")

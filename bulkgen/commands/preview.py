@@ -1,0 +1,88 @@
+"""`preview`: answers a few rows, and leaves the output and the journal's listing as they are."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bulkgen.commands.sending import access_for, send_queued
+from bulkgen.commands.session import Session, writing
+from bulkgen.commands.show import answer_of
+from bulkgen.decide import decide
+from bulkgen.events import Supervisor
+from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.row import Facts
+from bulkgen.job.settings import Job
+from bulkgen.journal.journal import Journal
+from bulkgen.money.books import Books
+from bulkgen.plan.brief import Brief, briefing
+from bulkgen.plan.estimate import Estimate, estimate
+from bulkgen.plan.history import History
+from bulkgen.plan.preflight import check_job
+from bulkgen.plan.shortcuts import Fingerprint
+from bulkgen.plan.survey import Survey, surveying
+from bulkgen.providers import Access
+from bulkgen.send.sent import Sent
+from bulkgen.send.stops import Stop
+from bulkgen.send.upkeep import Upkeep
+from bulkgen.storage.background import keep_waiting
+from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS
+
+
+@dataclass
+class Previewed:
+    id: str
+    answer: Attempt | None = None
+    error: str | None = None
+    fields: Any = None
+
+
+@dataclass
+class Preview:
+    rows: list[Previewed]
+    books: Books
+    stop: Stop | None
+    left_to_send: int
+    estimate: Estimate
+
+    @property
+    def exit_code(self) -> int:
+        if self.stop:
+            return EXIT_BY_STOP[self.stop.reason]
+        return EXIT_FAILED_ROWS if any(row.error for row in self.rows) else 0
+
+
+def preview_job(job: Job, supervisor: Supervisor, count: int) -> Preview:
+    access, heed_signals = access_for(job), supervisor.interrupts.raise_if_any
+    with writing(job, supervisor) as session, briefing(job, session.journal, heed_signals) as brief:
+        journal = session.journal
+        with surveying(brief, Fingerprint(brief, journal.memory()), journal, heed_signals, renders_all=True) as survey:
+            check_job(brief, survey.scanned, access.profile, supervisor.observer)
+            heed_signals()
+            positions = survey.steps.spread(count)
+            sent, queued = _answer(session, survey, positions, access, supervisor)
+            joined = History(brief, journal, survey.spool, keep_waiting).join(list(map(survey.spool.at, positions)))
+            rows = [_previewed(row.today, brief, journal) for row in joined]
+            left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
+            return Preview(rows, sent.books, sent.stop, left, estimate(survey, journal, left))
+
+
+def _answer(
+    session: Session, survey: Survey, positions: list[int], access: Access, supervisor: Supervisor
+) -> tuple[Sent, int]:
+    journal, recipe = session.journal, survey.brief.recipe
+    with journal.remembering() as memory:
+        run = journal.start_run("preview", access.profile.name, supervisor.clock.wall())
+        if queued := survey.steps.queue_only(positions):
+            journal.keep_recipe(recipe.name, recipe)
+            survey.steps.adopt_for_preview(run, recipe.name)
+            memory.published_source = None
+    upkeep = Upkeep(survey.edition, session.place, session.published, supervisor)
+    return send_queued(survey, journal, run, access, supervisor, upkeep, queued), queued
+
+
+def _previewed(row: Facts, brief: Brief, journal: Journal) -> Previewed:
+    decision, schema = decide(row, brief.rules), brief.code.examiner.schema
+    if decision.failure:
+        return Previewed(row.entry.id, error=f"{decision.failure.code}: {decision.failure.message}")
+    if decision.status != "ok" or not (answer := answer_of(journal, decision.content)):
+        return Previewed(row.entry.id)
+    return Previewed(row.entry.id, answer, fields=schema.find(answer.text or "").value if schema else None)

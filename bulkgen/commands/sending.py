@@ -1,0 +1,41 @@
+"""What the commands that send have in common."""
+
+from pathlib import Path
+
+from bulkgen.events import Supervisor
+from bulkgen.inputs.source import format_of
+from bulkgen.job.settings import Job
+from bulkgen.journal.journal import Journal, Run
+from bulkgen.money.books import Books
+from bulkgen.plan.preflight import read_key
+from bulkgen.plan.survey import Survey
+from bulkgen.providers import Access, profile_for
+from bulkgen.send.sent import Sent
+from bulkgen.send.upkeep import Upkeep
+from bulkgen.storage.place import is_remote
+
+
+def access_for(job: Job) -> Access:
+    """Finds the faults that need no lock and no scan to be seen."""
+    if not is_remote(job.input):
+        format_of(Path(job.input))
+    profile = profile_for(job)
+    return Access(profile, read_key(profile))
+
+
+def send_queued(
+    survey: Survey, journal: Journal, run: Run, access: Access, supervisor: Supervisor, upkeep: Upkeep, rows: int
+) -> Sent:
+    sent = Sent(Books())
+    if rows:
+        from bulkgen.send.sender import Sender  # aiohttp is slow to load
+
+        sent = Sender(survey, journal, run, access, supervisor, upkeep, rows).send()
+    return end_run(journal, run, sent, supervisor.clock.wall())
+
+
+def end_run(journal: Journal, run: Run, sent: Sent, now: float) -> Sent:
+    run.ended_at, run.books = now, sent.books
+    run.stopped, run.stop_message = sent.stop or (None, None)
+    journal.save_run(run)
+    return sent

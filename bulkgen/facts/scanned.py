@@ -1,0 +1,19 @@
+"""What a scan learnt of the input as a whole."""
+
+from msgspec import Struct
+
+
+class Scanned(Struct):
+    rows: int = 0
+    has_ids: bool = False
+    # The columns in which ids were found.
+    id_columns: set[str] = set()
+    prints_no_column: bool = False
+    # These three are of the rows that were rendered, among which are all that may be sent.
+    models: set[str] = set()
+    fields_used: set[str] = set()
+    overruled: set[str] = set()
+    # The columns that requests are made from.
+    columns_used: list[str] = []
+    # A request holds an image file.
+    reads_images: bool = False

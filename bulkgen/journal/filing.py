@@ -1,0 +1,41 @@
+"""Files rows one at a time, for when they come from an output or an older journal and not from a scan."""
+
+from msgspec import structs
+
+from bulkgen.facts.row import Entry
+from bulkgen.journal.journal import Journal
+
+
+def list_row(journal: Journal, number: int, entry: Entry) -> None:
+    journal.db.execute(
+        "REPLACE INTO rows VALUES (?, ?, ?, nullif(?, ''), ?, ?, ?, ?, ?, NULL, 0)", (number, *structs.astuple(entry))
+    )
+
+
+def unlist_all_rows(journal: Journal, now: float) -> None:
+    journal.db.execute("DELETE FROM rows WHERE key IS NULL")
+    journal.db.execute("UPDATE rows SET position = 0, left_at = ? WHERE position", (now,))
+    journal.db.execute("UPDATE lines SET settled = ''")
+
+
+def number_for_key(journal: Journal, key: str, left_at: float) -> int:
+    """A key that is new gets a row which is not listed."""
+    adding = "INSERT INTO rows VALUES (NULL, 0, ?1, nullif(?1, ''), '', '', '', 0, '', NULL, ?2)"
+    known = journal.one("SELECT number FROM rows WHERE key = ?", key)
+    return int(known or journal.db.execute(adding, (key, left_at)).lastrowid or 0)
+
+
+def link_row(journal: Journal, row: int, request_hash: str, recipe: str, run: int) -> int:
+    """Returns the number of the request, which is new unless the row has had it before."""
+    query = "SELECT request FROM links JOIN requests ON number = request WHERE row = ? AND hash = ?"
+    adding = "INSERT INTO requests VALUES (NULL, ?, NULL)"
+    request = journal.one(query, row, request_hash) or journal.db.execute(adding, (request_hash,)).lastrowid
+    journal.db.execute(
+        "INSERT INTO links VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET run = max(run, ?3), recipe = ?4",
+        (row, request, run, recipe),
+    )
+    return int(request or 0)
+
+
+def note_shown(journal: Journal, row: int, attempt: int, changed_at: int | None) -> None:
+    journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '')", (row, attempt, changed_at or 0))

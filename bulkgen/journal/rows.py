@@ -1,0 +1,106 @@
+"""Selects rows, and the facts about them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from bulkgen.facts.row import Entry, Facts, Link, Outcome, Verdict
+from bulkgen.journal.journal import Journal
+from bulkgen.text import json_text
+
+BATCH_ROWS = 2000
+# In the order of their classes' fields.
+ENTRY = "position, r.id, coalesce(r.key, ''), r.hash, set_aside, problem, r.max_tokens, kept_hashes"
+LINK = "k.request, q.hash, k.run, k.recipe"
+OUTCOME = "a.number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, a.max_tokens"
+# Where each part lies in a line of FACTS.
+ENTRY_AT, LINK_AT, OUTCOME_AT = slice(3, 11), slice(11, 15), slice(15, 24)
+# CROSS JOIN keeps the order of the numbers, and the joins keep the order of their indexes.
+FACTS = f"""
+SELECT r.number, coalesce(shown, 0), coalesce(changed_at, 0), {ENTRY}, {LINK}, {OUTCOME},
+    CASE WHEN :with_records AND q.hash = r.hash THEN record END
+FROM json_each(:numbers) j CROSS JOIN rows r ON r.number = j.value
+LEFT JOIN lines ON lines.row = r.number
+LEFT JOIN links k ON k.row = r.number
+LEFT JOIN requests q ON q.number = k.request
+LEFT JOIN attempts a ON a.request = k.request
+"""
+VERDICTS = """
+SELECT v.row, v.request, attempt, says, v.run, preview_run, code, message, rules, text
+FROM json_each(?) j CROSS JOIN links k ON k.row = j.value
+CROSS JOIN verdicts v ON v.request = k.request AND v.row = k.row
+"""
+UNSETTLED = "FROM rows LEFT JOIN lines ON row = number WHERE position AND coalesce(settled, '') = ''"
+
+
+def facts_of(journal: Journal, numbers: Sequence[int], *, with_records: bool = False) -> Iterator[Facts]:
+    """In the order of `numbers`, which are distinct. `with_records` is for the attempts at each row's own request."""
+    listed = json_text(numbers)
+    verdicts = _verdicts(journal, listed)
+    row: Facts | None = None
+    for line in journal.db.execute(FACTS, {"numbers": listed, "with_records": with_records}):
+        number, request, attempt = line[0], line[LINK_AT.start], line[OUTCOME_AT.start]
+        if row is None or number != row.number:
+            if row:
+                row.sort_links()
+                yield row
+            row = Facts(number, Entry(*line[ENTRY_AT]), [], *line[1 : ENTRY_AT.start])
+        if request and not (row.links and row.links[-1].request == request):
+            own_verdicts = verdicts.get((number, request)) if verdicts else None
+            row.links.append(Link(*line[LINK_AT], [], own_verdicts or []))  # type: ignore[call-arg]
+        if attempt:
+            row.links[-1].outcomes.append(Outcome(*line[OUTCOME_AT]))
+    if row:
+        row.sort_links()
+        yield row
+
+
+def _verdicts(journal: Journal, listed: str) -> dict[tuple[int, int], list[Verdict]]:
+    found = defaultdict(list)
+    if journal.one("SELECT 1 FROM verdicts LIMIT 1"):
+        for row, request, *fields, text in journal.db.execute(VERDICTS, (listed,)):
+            verdict = Verdict(*fields)
+            verdict.text = journal.unpack(text).decode() if text else ""
+            found[row, request].append(verdict)
+    return found
+
+
+def facts_where(journal: Journal, query: str, *parameters: object) -> Iterator[Facts]:
+    """For the rows whose numbers the query selects."""
+    numbers = (number for (number,) in journal.db.execute(query, parameters))
+    while batch := list(islice(numbers, BATCH_ROWS)):
+        yield from facts_of(journal, batch)
+
+
+def every_row(journal: Journal) -> Iterator[Facts]:
+    return facts_where(journal, "SELECT number FROM rows")
+
+
+def unsettled_rows(journal: Journal) -> Iterator[Facts]:
+    return facts_where(journal, f"SELECT number {UNSETTLED} ORDER BY position")
+
+
+def settled_counts(journal: Journal) -> tuple[int, int, int]:
+    """How many settled rows are ok, skipped and stale."""
+    query = "SELECT total(settled = 'ok'), total(settled = 'skipped'), total(stale) FROM lines WHERE settled != ''"
+    ok, skipped, stale = map(int, journal.db.execute(query).fetchone())
+    return ok, skipped, stale
+
+
+def find_row(journal: Journal, row_id: str) -> Facts | None:
+    query = "SELECT number FROM rows WHERE id = ? AND position ORDER BY position LIMIT 1"
+    return next(facts_where(journal, query, row_id), None)
+
+
+def ids_near(journal: Journal, row_id: str) -> list[str]:
+    query = """SELECT id FROM rows WHERE position AND (id LIKE ? || '%' OR position <= 3)
+        ORDER BY position > 3 DESC LIMIT 2000"""
+    return [found for (found,) in journal.db.execute(query, (row_id[: len(row_id) // 2],))]
+
+
+def recipes_shown(journal: Journal) -> list[str]:
+    """The recipes behind the content that the output holds."""
+    query = """SELECT DISTINCT recipe FROM rows JOIN lines ON lines.row = rows.number
+        JOIN attempts a ON a.number = shown JOIN links k ON k.row = rows.number AND k.request = a.request
+        WHERE position"""
+    return [name for (name,) in journal.db.execute(query)]

@@ -1,0 +1,165 @@
+"""What a run means to do with the spooled rows, and the moment at which that becomes the journal's own.
+
+A settled row has no step. Until `adopt` or `adopt_for_preview`, all of this lies in temporary tables.
+"""
+
+from collections.abc import Iterable
+
+from msgspec import Struct, structs
+
+from bulkgen.facts.row import Verdict
+from bulkgen.journal.journal import Journal, Run
+from bulkgen.journal.recorder import VERDICT_COLUMNS, verdict_line
+
+TABLES = """
+CREATE TEMP TABLE steps (
+    position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, owed INTEGER, queued INTEGER, replaces INTEGER,
+    resume INTEGER, repairs_afresh INTEGER, has_failed INTEGER, failure_stands INTEGER, renews INTEGER
+);
+CREATE TEMP TABLE inherited (row INTEGER, request INTEGER, recipe TEXT, donor INTEGER);
+CREATE TEMP TABLE new_verdicts (row, request, attempt, says, run, preview_run, code, message, rules, text);
+"""
+ROW_INDEXES = {
+    "rows_by_key": "UNIQUE INDEX rows_by_key ON rows (key)",
+    "rows_by_cells": "INDEX rows_by_cells ON rows (cells)",
+}
+# With more rows changing than this share, sorting anew is quicker than keeping the indexes up.
+REINDEX_SHARE = 0.1
+STEPS = "FROM steps JOIN scanned s USING (position)"
+
+
+class Step(Struct, gc=False):
+    """Flags are 0 or 1."""
+
+    position: int
+    # The journal's numbers for the row and its request, which may be new ones. 0 if it needs no request.
+    row: int
+    request: int
+    owed: int = 0
+    queued: int = 0
+    # It counts toward max_changed.
+    replaces: int = 0
+    # As in `Decision`.
+    resume: int = 0
+    repairs_afresh: int = 0
+    has_failed: int = 0
+    failure_stands: int = 0
+    # It has a good answer, which a failure must not disturb.
+    renews: int = 0
+
+
+class Steps:
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._db = journal, journal.db
+        self._db.executescript(TABLES)
+        self._pack = journal.packer("verdicts").pack
+
+    def add(self, steps: Iterable[Step]) -> None:
+        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 10}?)", map(structs.astuple, steps))
+
+    def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
+        stored = verdict_line(row, request, verdict, self._pack)
+        self._db.execute(f"INSERT INTO new_verdicts VALUES ({'?, ' * 9}?)", stored)
+
+    def inherit(self, row: int, request: int, recipe: str, donor: int) -> None:
+        self._db.execute("INSERT INTO inherited VALUES (?, ?, ?, ?)", (row, request, recipe, donor))
+
+    def replaced_ids(self, most: int) -> dict[str, int]:
+        return dict(self._db.execute(f"SELECT id, position {STEPS} WHERE replaces LIMIT ?", (most,)))
+
+    def spread(self, count: int) -> list[int]:
+        """Positions of rows that can have an answer, evenly over the input."""
+        usable = """FROM scanned LEFT JOIN steps USING (position)
+            WHERE set_aside = '' AND failure_stands IS NOT 1"""
+        total = self._journal.one(f"SELECT count(*) {usable}")
+        count = min(count, total)
+        wanted = {total * (2 * turn + 1) // (2 * count) for turn in range(count)}
+        positions = self._db.execute(f"SELECT position {usable} ORDER BY position")
+        return [position for nth, (position,) in enumerate(positions) if nth in wanted]
+
+    def queue_only(self, positions: list[int]) -> int:
+        """Returns how many of these are owed a request."""
+        self._db.execute("UPDATE steps SET queued = 0")
+        return self._db.executemany("UPDATE steps SET queued = 1 WHERE position = ? AND owed", zip(positions)).rowcount
+
+    def adopt(self, run: Run, recipe: str) -> None:
+        """Make the spooled rows the journal's listing. This is also the consent that the guard looks for later."""
+        self._let_rows_leave(run.started_at)
+        self._list_rows()
+        self._keep_bodies("steps.request")
+        self._db.execute(
+            f"""INSERT INTO links SELECT steps.row, request, ?1, ?2 {STEPS} WHERE request AND set_aside = ''
+            ON CONFLICT DO UPDATE SET run = ?1, recipe = ?2""",
+            (run.number, recipe),
+        )
+        self._hand_down(run.number)
+        self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts")
+        self._db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT row FROM steps) AND settled != ''")
+
+    def adopt_for_preview(self, run: Run, recipe: str) -> None:
+        """Store what the queued rows need, in such a way that the listing, and so the guard, does not feel it."""
+        self._db.execute(
+            f"INSERT OR IGNORE INTO rows SELECT steps.row, 0, id, key, '', '', '', 0, '', NULL, ? {STEPS} WHERE queued",
+            (run.started_at,),
+        )
+        self._keep_bodies("queued")
+        self._db.execute("INSERT OR IGNORE INTO links SELECT row, request, 0, ? FROM steps WHERE queued", (recipe,))
+        queued = "row IN (SELECT row FROM steps WHERE queued)"
+        self._db.execute("UPDATE new_verdicts SET preview_run = ?", (run.number,))
+        self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts WHERE {queued}")
+        self._db.execute(f"UPDATE lines SET settled = '' WHERE {queued}")
+        self._db.execute(
+            "UPDATE scanned SET row = steps.row FROM steps WHERE steps.position = scanned.position AND queued"
+        )
+
+    def _let_rows_leave(self, now: float) -> None:
+        self._db.execute("DELETE FROM rows WHERE key IS NULL")
+        leaving = self._db.execute(
+            "UPDATE rows SET position = 0, left_at = ? WHERE position AND number NOT IN (SELECT row FROM scanned)",
+            (now,),
+        )
+        if leaving.rowcount:
+            self._db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT number FROM rows WHERE NOT position)")
+
+    def _list_rows(self) -> None:
+        changing, known = self._journal.one("SELECT count(*) FROM steps"), self._journal.next_number("rows")
+        indexes = ROW_INDEXES if changing > REINDEX_SHARE * known else {}
+        for name in indexes:
+            self._db.execute(f"DROP INDEX {name}")
+        self._db.execute(
+            f"""REPLACE INTO rows
+            SELECT steps.row, position, id, key, hash, set_aside, problem, max_tokens, kept_hashes, cells, 0 {STEPS}"""
+        )
+        self._db.execute(
+            """UPDATE rows SET position = s.position, id = s.id FROM scanned s
+            WHERE s.settled AND number = s.row AND rows.position != s.position"""
+        )
+        self._db.execute(
+            """UPDATE rows SET cells = s.cells FROM scanned s
+            WHERE s.settled AND NOT s.twin AND number = s.row AND rows.cells IS NOT s.cells"""
+        )
+        for definition in indexes.values():
+            self._db.execute(f"CREATE {definition}")
+
+    def _keep_bodies(self, condition: str) -> None:
+        """A failed request's body is renewed, since its max_tokens may have been raised."""
+        self._db.execute(
+            f"""INSERT INTO requests SELECT request, hash, body {STEPS} WHERE {condition} AND body NOT NULL
+            ON CONFLICT DO UPDATE SET body = excluded.body WHERE requests.body IS NULL"""
+        )
+        self._db.execute(
+            """UPDATE requests SET body = s.body FROM steps JOIN scanned s USING (position)
+            WHERE queued AND has_failed AND number = request"""
+        )
+
+    def _hand_down(self, run: int) -> None:
+        self._db.execute("REPLACE INTO links SELECT row, request, ?, recipe FROM inherited", (run,))
+        self._db.execute(
+            f"""INSERT INTO verdicts ({VERDICT_COLUMNS})
+            SELECT i.row, i.request, attempt, says, run, preview_run, code, message, rules, text
+            FROM inherited i JOIN verdicts v ON v.request = i.request AND v.row = i.donor ORDER BY v.number"""
+        )
+        self._db.execute(
+            """INSERT OR IGNORE INTO lines SELECT i.row, 0, shown, changed_at, stale, ''
+            FROM inherited i JOIN lines ON lines.row = i.donor"""
+        )

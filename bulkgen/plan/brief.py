@@ -1,0 +1,103 @@
+"""A job made ready to work on: its code loaded, its input at hand, and its rules and recipes worked out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from bulkgen.answers.jobcode import JobCode, job_code
+from bulkgen.decide import Decision
+from bulkgen.errors import JobError
+from bulkgen.facts.row import Entry
+from bulkgen.facts.rules import Rules
+from bulkgen.job.settings import Job
+from bulkgen.journal.journal import Journal
+from bulkgen.journal.memory import LastRun
+from bulkgen.journal.rows import recipes_shown
+from bulkgen.prompts.images import Images
+from bulkgen.prompts.request import Recipe
+from bulkgen.providers import Profile
+from bulkgen.storage.background import WhileWaiting
+from bulkgen.storage.place import is_remote, place_of
+from bulkgen.text import Json
+from bulkgen.wire.dialect import AnswerFormat
+
+
+class Retry(NamedTuple):
+    """The rows that `retry` asks for: all failed ones, unless codes or ids narrow it."""
+
+    codes: frozenset[str] = frozenset()
+    ids: frozenset[str] = frozenset()
+
+    def wants(self, entry: Entry, decision: Decision) -> bool:
+        if entry.set_aside:
+            return False
+        if entry.id in self.ids:
+            return True
+        if decision.failure is None:
+            return False
+        return decision.failure.code in self.codes if self.codes or self.ids else True
+
+
+class Brief(NamedTuple):
+    job: Job
+    code: JobCode
+    images: Images
+    recipe: Recipe
+    rules: Rules
+    # The earlier recipes whose answers stay, until a redo.
+    former: dict[str, Recipe]
+    # The input, on local disk.
+    source: Path
+    retry: Retry | None = None
+    # Chat fields that a retry sends in place of the job's. They are no part of what an answer belongs to.
+    overrides: Json | None = None
+
+    def answer_format(self, profile: Profile) -> AnswerFormat | None:
+        schema = self.code.examiner.schema
+        return schema.put_to(profile) if schema else None
+
+
+@contextmanager
+def briefing(job: Job, journal: Journal, while_waiting: WhileWaiting, retry: Retry | None = None) -> Iterator[Brief]:
+    last_run, overrides = journal.memory().last_run, None
+    if retry:
+        # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
+        overrides = dict(job.forced)
+        job = replace(job, forced=job.forced if last_run.forced is None else last_run.forced)
+    with job_code(job) as code, place_of(job.input).fetched(while_waiting) as source:
+        if is_remote(job.input) and not source.exists():
+            raise JobError(f"The input {job.input} does not exist. Check the bucket and the key.")
+        recipe, check = _recipe_of(job, code), code.examiner.check
+        rules = Rules(job.allow_truncated, job.allow_fallback, check.digest if check else None, job.repairs, job.turns)
+        former = _former_recipes(job, journal, last_run, recipe)
+        yield Brief(job, code, Images(_folder_of(job.input)), recipe, rules, former, source, retry, overrides)
+
+
+def _recipe_of(job: Job, code: JobCode) -> Recipe:
+    schema = code.examiner.schema
+    return Recipe(
+        model=job.model,
+        system=job.system,
+        prompt=job.prompt,
+        params=dict(job.params),
+        forced=dict(job.forced),
+        tools=code.toolbox.definitions,
+        schema=schema.document if schema else None,
+        images=list(job.images),
+    )
+
+
+def _former_recipes(job: Job, journal: Journal, last_run: LastRun, current: Recipe) -> dict[str, Recipe]:
+    if job.on_change == "redo":
+        return {}
+    names = [*recipes_shown(journal), last_run.recipe] if job.on_change == "keep" else last_run.kept or []
+    return {name: recipe for name, recipe in journal.recipes().items() if name in names and name != current.name}
+
+
+def _folder_of(input_name: str) -> Path | None:
+    if is_remote(input_name):
+        return None
+    path = Path(input_name)
+    return path if path.is_dir() else path.parent

@@ -1,0 +1,84 @@
+"""How a run would differ from the last: the figures of `plan` and of the guard."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from bulkgen.decide import Decision
+from bulkgen.facts.row import REJECTED
+from bulkgen.journal.spool import SettledCounts, Spooled
+from bulkgen.plan.history import Joined
+
+
+@dataclass
+class Counts:
+    # new, changed, unchanged, failed, skipped and invalid: each row is one of them.
+    kinds: Counter[str] = field(default_factory=Counter)
+    # The error codes that failed rows have.
+    codes: set[str] = field(default_factory=set)
+    removed: int = 0
+    # Rows that had content after the last run, and those of them that would have it replaced, or would leave.
+    answered_before: int = 0
+    replaced: int = 0
+    dropped: int = 0
+    # Of the replaced, those that the check now turns down.
+    rejected: int = 0
+    # Rows that the journal would list or judge otherwise than it does.
+    differing: int = 0
+    to_send: int = 0
+    bytes_to_send: int = 0
+    first_to_send: int | None = None
+
+    def add_settled(self, settled: SettledCounts) -> None:
+        self.kinds.update(unchanged=settled.ok, skipped=settled.skipped)
+        self.answered_before += settled.with_content
+
+    def add_row(self, row: Joined, before: Decision | None, today: Decision) -> None:
+        self.kinds[_kind(row, before, today)] += 1
+        if today.failure and not row.today.entry.set_aside:
+            self.codes.add(today.failure.code)
+        if before and before.content:
+            self.answered_before += 1
+        if _differs(row):
+            self.differing += 1
+
+    def add_replaced(self, row: Joined) -> None:
+        self.replaced += 1
+        if any(verdict.says == REJECTED for _, verdict in row.verdicts):
+            self.rejected += 1
+
+    def add_queued(self, spooled: Spooled) -> None:
+        self.to_send += 1
+        self.bytes_to_send += spooled.size
+        self.first_to_send = self.first_to_send or spooled.entry.position
+
+    def add_removed(self, before: Decision) -> None:
+        self.removed += 1
+        if before.content:
+            self.answered_before += 1
+            self.dropped += 1
+
+
+def replaces_an_answer(row: Joined, before: Decision | None, today: Decision) -> bool:
+    """Whether the row counts toward max_changed. What an earlier run set out to send has its consent."""
+    if not (row.before and before and before.content):
+        return False
+    was = row.before.entry
+    if before.status in ("pending", "failed") and not was.set_aside and was.hash == row.today.entry.hash:
+        return False
+    return today.send or row.was_only_previewed or today.content is None
+
+
+def _differs(row: Joined) -> bool:
+    if row.before is None:
+        return bool(row.today.entry.key)
+    return bool(row.verdicts or row.was_only_previewed or row.before.entry != row.today.entry)
+
+
+def _kind(row: Joined, before: Decision | None, today: Decision) -> str:
+    if row.today.entry.set_aside:
+        return "skipped" if today.status == "skipped" else "invalid"
+    if today.status != "pending":
+        return "unchanged" if today.status == "ok" else "failed"
+    if row.before and before and (before.content or row.before.entry.hash not in ("", row.today.entry.hash)):
+        return "changed"
+    return "new"

@@ -1,0 +1,102 @@
+"""Joins spooled rows to their history, and gives each as the journal would hold it once a run had adopted it."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct, structs
+
+from bulkgen.answers.examiner import Examined
+from bulkgen.decide import candidates
+from bulkgen.errors import RunError
+from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.row import PASSED, REJECTED, Facts, Link, Outcome, Verdict
+from bulkgen.journal.journal import Journal
+from bulkgen.journal.rows import facts_of
+from bulkgen.journal.spool import Spool, Spooled
+from bulkgen.plan.brief import Brief
+
+
+class Joined(Struct, gc=False):
+    spooled: Spooled
+    # As the last run left it, if that had the row.
+    before: Facts | None
+    today: Facts
+    # What today's schema and check say anew, with the request that each is about. They are in `today` already.
+    verdicts: list[tuple[int, Verdict]]
+    # Its links that come from a donor.
+    inherited: list[Link]
+    # A preview has bought something for its request that no run has taken up.
+    was_only_previewed: bool = False
+
+
+class History:
+    def __init__(self, brief: Brief, journal: Journal, spool: Spool, heed_stops: Callable[[], None]) -> None:
+        self._brief, self._journal, self._spool, self._heed_stops = brief, journal, spool, heed_stops
+        self._examiner, self._recipe = brief.code.examiner, brief.recipe.name
+        self._run = journal.next_number("runs")
+
+    def join(self, batch: list[Spooled]) -> Iterator[Joined]:
+        numbers = [number for spooled in batch for number in (spooled.row, spooled.donor) if number]
+        known = {row.number: row for row in facts_of(self._journal, numbers)}
+        for spooled in batch:
+            joined = Joined(spooled, None, Facts(spooled.row, spooled.entry, []), [], [])
+            if spooled.row or spooled.donor:
+                self._add_history(joined, known.get(spooled.row), known.get(spooled.donor))
+                self._examine_again(joined)
+            yield joined
+
+    def _add_history(self, joined: Joined, own: Facts | None, donor: Facts | None) -> None:
+        today = joined.today
+        joined.before = next((each for each in (own, donor) if each and each.entry.position), None)
+        if donor:
+            had = {link.hash for link in own.links} if own else set()
+            joined.inherited = [link for link in donor.links if link.hash not in had]
+        for link in (*joined.inherited, *(own.links if own else ())):
+            link = structs.replace(link, verdicts=list(link.verdicts))
+            if link.hash == today.entry.hash and not today.entry.set_aside:
+                joined.was_only_previewed = link.has_unadopted_preview
+                link.run, link.recipe = self._run, self._recipe
+            today.links.append(link)
+        today.sort_links()
+
+    def _examine_again(self, joined: Joined) -> None:
+        """Judge the row's replies, best first, until one passes. A verdict is added only where it is news."""
+        row = joined.today
+        for link, outcome in candidates(row, self._brief.rules):
+            passed = link.passes(outcome)
+            if passed and not self._examiner.check:
+                return
+            examined = self._examine(row, link, outcome)
+            if examined and (examined.problem is None) != passed:
+                passed = not passed
+                verdict = verdict_of(examined, self._journal.attempt(outcome.attempt), self._run)
+                link.verdicts.append(verdict)
+                joined.verdicts.append((link.request, verdict))
+            if passed:
+                return
+
+    def _examine(self, row: Facts, link: Link, outcome: Outcome) -> Examined | None:
+        """None if today's rules cannot judge it."""
+        attempt, schema = self._journal.attempt(outcome.attempt), self._examiner.schema
+        if attempt.tool_calls and not outcome.needs_verdict:
+            return None
+        if schema and link is not row.own and schema.find(attempt.text or "").problem:
+            return None  # it answers an earlier schema
+        data = self._spool.data(row.entry.position)
+        if self._examiner.check:
+            if data is None:
+                return None
+            self._heed_stops()
+        try:
+            return self._examiner.examine_now(data, attempt.text or "", self._heed_stops)
+        except RunError:
+            if row.entry.set_aside:  # a check need not be written for rows that `where` leaves out
+                return None
+            raise
+
+
+def verdict_of(examined: Examined, attempt: Attempt, run: int, preview_run: int = 0) -> Verdict:
+    if examined.problem is not None:
+        return Verdict(attempt.number, REJECTED, run, preview_run, "invalid_output", examined.problem)
+    return Verdict(
+        attempt.number, PASSED, run, preview_run, text="" if examined.text == attempt.text else examined.text
+    )

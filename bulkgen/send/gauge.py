@@ -1,0 +1,25 @@
+"""Reads the state of the loop, for the progress bar and the summary."""
+
+from collections import Counter
+
+from bulkgen.endpoint.endpoint import Endpoint
+from bulkgen.send.admission import Admission
+from bulkgen.send.sitting import Sitting
+
+
+class Gauge:
+    def __init__(self, sitting: Sitting, admission: Admission, endpoint: Endpoint) -> None:
+        self._sitting, self._admission, self._endpoint = sitting, admission, endpoint
+        self._holds: Counter[str] = Counter()
+
+    def show(self) -> None:
+        progress, books = self._sitting.progress, self._sitting.accounts.books
+        progress.cost_usd, progress.tokens = books.cost_usd, books.prompt_tokens + books.completion_tokens
+        progress.in_flight = self._admission.in_flight
+        progress.held_by = self._sitting.brake.hindered_by or self._admission.held_by
+        progress.found_per_second = self._endpoint.pacer.finding.per_second
+        self._holds[progress.held_by] += 1
+        self._sitting.observer.progress(progress)
+
+    def mostly_held_by(self) -> str | None:
+        return next((name for name, readings in self._holds.most_common(2) if name and readings > 1), None)

@@ -1,0 +1,66 @@
+"""When a request that was throttled, or met a passing fault, goes again, and when the run gives up instead."""
+
+from bulkgen.endpoint.endpoint import Endpoint
+from bulkgen.endpoint.health import LARGEST_EXPONENT, Health, backoff_s
+from bulkgen.facts.attempt import Attempt
+from bulkgen.send import stops
+from bulkgen.send.sitting import Sitting
+from bulkgen.send.ticket import Ticket
+from bulkgen.wire.reply import Fault, FaultKind, Reply
+
+# A row that is out of attempts waits this long to fail, in case other rows show an outage.
+LAST_CHANCE_S = 0.5
+FIRST_THROTTLE_WAIT_S = 0.01
+LONGEST_THROTTLE_WAIT_S = 5.0
+# Losing one of our own workers says nothing of the row, until it keeps happening.
+FREE_LOSSES = 3
+
+
+class Retries:
+    def __init__(self, sitting: Sitting) -> None:
+        self._sitting, self._job = sitting, sitting.job
+        self._last_fault: Fault | None = None
+
+    def put_back(self, ticket: Ticket, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float) -> None:
+        fault = self._last_fault = reply.fault
+        assert fault
+        now, asked_s = self._sitting.clock.monotonic(), reply.retry_after_s or 0.0
+        is_throttle = fault.kind is FaultKind.THROTTLE
+        if is_throttle:
+            endpoint.health.throttled(now)
+            ticket.throttles += 1
+            wait_s = min(LONGEST_THROTTLE_WAIT_S, FIRST_THROTTLE_WAIT_S * 2 ** min(ticket.throttles, LARGEST_EXPONENT))
+        elif fault.code == "interrupted" and attempt.http_status is None and ticket.losses < FREE_LOSSES:
+            ticket.losses += 1
+            wait_s = 0.0
+        else:
+            _count_fault(ticket, fault, endpoint.health, now, sent_at)
+            wait_s = backoff_s(max(1, ticket.faults))
+            if self.is_spent(ticket, endpoint):
+                wait_s, asked_s = LAST_CHANCE_S, 0.0
+        if asked_s > self._job.patience:
+            waiting = Fault(fault.kind, fault.code, f"It asks for a wait of {asked_s:,.0f} s. {fault.message}")
+            self._sitting.brake.halt(stops.for_fault("quota" if is_throttle else "outage", waiting, endpoint.profile))
+        elif is_throttle or endpoint.health.down:
+            self.lose_patience(endpoint, now)
+        wait_s = max(wait_s, asked_s)
+        self._sitting.backlog.put(ticket, now + wait_s)
+        after = "out of attempts" if self.is_spent(ticket, endpoint) else f"trying again in {wait_s:.1f} s"
+        request_id = attempt.request_id or "none"
+        self._sitting.observer.retrying(f"Row {ticket.id}: {fault.code}, request id {request_id}; {after}.")
+
+    def lose_patience(self, endpoint: Endpoint, now: float) -> None:
+        """Stop the run if the endpoint has been failing for too long."""
+        health = endpoint.health
+        if self._last_fault and now >= health.gives_up_at():
+            self._sitting.brake.halt(stops.for_fault(health.stop_reason, self._last_fault, endpoint.profile))
+
+    def is_spent(self, ticket: Ticket, endpoint: Endpoint) -> bool:
+        return ticket.faults >= self._job.attempts and not endpoint.health.down
+
+
+def _count_fault(ticket: Ticket, fault: Fault, health: Health, now: float, sent_at: float) -> None:
+    # Empty answers to a job that never had a good one are the job's fault, not an outage.
+    new_row = not ticket.has_failed and (fault.code != "empty" or health.has_answers)
+    health.faulted(now, sent_at, reached=fault.kind is not FaultKind.UNREACHABLE, new_row=new_row)
+    ticket.faulted(fault, health.streak)

@@ -1,0 +1,12 @@
+"""What a run's sending came to."""
+
+from typing import NamedTuple
+
+from bulkgen.money.books import Books
+from bulkgen.send.stops import Stop
+
+
+class Sent(NamedTuple):
+    books: Books
+    stop: Stop | None = None
+    pace: dict[str, float | str | None] | None = None

@@ -1,0 +1,87 @@
+"""A rerun does only the work that its changes call for, and hears stops while it looks."""
+
+import json
+import os
+import random
+
+import pytest
+from provider import answer_to
+from workspace import asks, plants, wait_for
+
+from bulkgen.events import Interrupts
+from bulkgen.prompts.render import Renderer
+
+
+@pytest.fixture
+def rendered(monkeypatch):
+    """The rows that get rendered."""
+    rows, render = [], Renderer.render
+    monkeypatch.setattr(Renderer, "render", lambda self, row: rows.append(row) or render(self, row))
+    return rows
+
+
+def test_an_unchanged_rerun_renders_nothing_and_writes_nothing(ws, rendered):
+    ws.job(plants(30), id="sku", prompt="{{ name }}")
+    ws.run()
+    before = (ws.folder / "out.parquet").read_bytes()
+    rendered.clear()
+    assert ws.run().ok == 30 and not rendered and (ws.folder / "out.parquet").read_bytes() == before
+
+
+def test_only_rows_whose_printed_cells_differ_are_rendered(ws, rendered):
+    ws.job(plants(30), id="sku", prompt="{{ name }}")
+    ws.run()
+    rows = plants(30, stock=7)
+    rows[9]["name"] = "renamed"
+    ws.input(rows)
+    rendered.clear()
+    assert ws.run().requests == 1 and [row["sku"] for row in rendered] == ["P0", "P9"]
+    assert ws.column("stock") == [7] * 30 and ws.column("content")[9] == answer_to("renamed")
+
+
+def test_an_edit_that_keeps_the_size_and_the_time_is_seen(ws):
+    ws.job(asks(3))
+    ws.run()
+    path = ws.folder / "in.jsonl"
+    stat = path.stat()
+    path.write_text(path.read_text().replace("topic 2", "topic 9"))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert ws.run().requests == 1
+
+
+def test_long_answers_and_a_shuffled_input_are_copied_rightly(ws, provider, monkeypatch):
+    monkeypatch.setattr("bulkgen.output.parquet.GROUP_BYTES", 1)
+    monkeypatch.setattr("bulkgen.inputs.batch.BATCH_ROWS", 7)
+    rows = asks(60)
+    ws.job(rows)
+    ws.run()
+    rows = [*rows[5:30], {"id": "new", "prompt": "fresh"}, *random.Random(1).sample(rows[30:], 30)]
+    ws.input(rows)
+    assert ws.run().requests == 1
+    assert ws.column("content") == [answer_to(row["prompt"]) for row in rows]
+
+
+def test_a_signal_is_heard_during_the_scan(ws, provider, monkeypatch):
+    monkeypatch.setattr("bulkgen.inputs.batch.BATCH_ROWS", 2)
+    interrupts, rows, render = Interrupts(), [], Renderer.render
+    monkeypatch.setattr(Renderer, "render", lambda self, row: interrupts.add() or rows.append(row) or render(self, row))
+    ws.job(asks(50))
+    assert ws.run(interrupts=interrupts).stopped == "signal" and len(rows) == 2 and not provider.seen
+
+
+@pytest.mark.parametrize("stop, code", [("signal", 143), ("deadline", 5)])
+def test_a_stop_is_heard_while_stored_answers_are_checked(ws, stop, code):
+    ws.job(asks(3))
+    ws.run()
+    before = ws.rows()
+    ws.write(
+        "rules.py", "import threading\ndef check(row, answer):\n    open('begun', 'w')\n    threading.Event().wait()"
+    )
+    run = ws.start(
+        "run", "job.toml", "--json", "--check", "rules.py:check", "--deadline", 2 if stop == "deadline" else 900
+    )
+    if stop == "signal":
+        wait_for((ws.folder / "begun").exists)
+        run.terminate()
+    summary = json.loads(run.communicate(timeout=40)[0])
+    assert (run.returncode, summary["stopped"], ws.rows()) == (code, stop, before)

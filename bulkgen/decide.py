@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from bulkgen.facts.row import ANSWER, GAVE_UP, PASSED, SKIPPED, Facts, Link, Outcome, Verdict
 from bulkgen.facts.rules import Rules
-from bulkgen.wire.errors import TRUNCATED
+from bulkgen.wire.finishes import TRUNCATED
 
 
 class Content(Struct, gc=False):

@@ -18,6 +18,7 @@ class Progress:
     done: int = 0
     failed: int = 0
     cost_usd: float | None = None
+    unpriced: int = 0
     tokens: int = 0
     in_flight: int = 0
     found_per_second: float | None = None

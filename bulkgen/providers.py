@@ -18,6 +18,13 @@ class Profile(NamedTuple):
     max_tokens_field: str = "max_tokens"
     # "schema" takes a JSON Schema, "object" only promises JSON, and None ignores the field.
     response_format: str | None = "schema"
+    # Its model is shown a schema that goes as response_format. Elsewhere that may only constrain the text.
+    shows_schema: bool = False
+    # Elsewhere response_format leaves no way to call a tool, or is refused beside one.
+    formats_beside_tools: bool = False
+    # With tools, each of the assistant's messages must come back with its reasoning.
+    needs_reasoning_back: bool = False
+    seed_field: str = "seed"
     drops: tuple[str, ...] = ()
     # Given only where an unknown name silently falls back to another model.
     known_models: tuple[str, ...] = ()
@@ -51,27 +58,53 @@ _PROFILES = [
         "https://api.openai.com/v1",
         "OPENAI_API_KEY",
         max_tokens_field="max_completion_tokens",
+        shows_schema=True,
+        formats_beside_tools=True,
         price_table="openai",
     ),
     Profile(
         "openrouter", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", reports_cost=True, price_table="openrouter"
     ),
     Profile(
-        "deepseek", "https://api.deepseek.com", "DEEPSEEK_API_KEY", response_format="object", price_table="deepseek"
+        "deepseek",
+        "https://api.deepseek.com",
+        "DEEPSEEK_API_KEY",
+        response_format="object",
+        needs_reasoning_back=True,
+        price_table="deepseek",
     ),
     Profile("groq", "https://api.groq.com/openai/v1", "GROQ_API_KEY", response_format="object", price_table="groq"),
     Profile(
-        "mistral", "https://api.mistral.ai/v1", "MISTRAL_API_KEY", needs_stream_options=False, price_table="mistral"
+        "mistral",
+        "https://api.mistral.ai/v1",
+        "MISTRAL_API_KEY",
+        needs_stream_options=False,
+        shows_schema=True,
+        seed_field="random_seed",
+        price_table="mistral",
     ),
     Profile(
-        "gemini", "https://generativelanguage.googleapis.com/v1beta/openai", "GEMINI_API_KEY", price_table="google"
+        "gemini",
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        "GEMINI_API_KEY",
+        shows_schema=True,
+        price_table="google",
     ),
     Profile(
         "anthropic",
         "https://api.anthropic.com/v1",
         "ANTHROPIC_API_KEY",
         response_format=None,
-        drops=("response_format", "seed", "logprobs", "user"),
+        drops=(
+            "response_format",
+            "seed",
+            "logprobs",
+            "user",
+            "presence_penalty",
+            "frequency_penalty",
+            "logit_bias",
+            "service_tier",
+        ),
         price_table="anthropic",
     ),
     Profile(
@@ -80,6 +113,8 @@ _PROFILES = [
         "AZURE_OPENAI_API_KEY",
         key_header="api-key",
         max_tokens_field="max_completion_tokens",
+        shows_schema=True,
+        formats_beside_tools=True,
         price_table="azure",
     ),
     Profile("ollama", "http://127.0.0.1:11434/v1"),

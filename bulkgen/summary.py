@@ -36,3 +36,5 @@ class Summary:
     exit_code: int = 0
     seconds: float | None = None
     pace: dict[str, float | str | None] = field(default_factory=dict)
+    # Billed requests that `cost_usd` leaves out.
+    unpriced_requests: int = 0

@@ -62,3 +62,10 @@ def dollars(amount: float) -> str:
         return f"${amount:,.2f}"
     rounded = float(f"{amount:.3g}")
     return f"${rounded:.9f}".rstrip("0").ljust(len("$0.00"), "0")
+
+
+def spell_cost(amount: float | None, unpriced: int) -> str:
+    """A total that lacks some prices says so."""
+    if amount is None:
+        return "cost unknown"
+    return f"{dollars(amount)} and {count_of(unpriced, 'unpriced request')}" if unpriced else dollars(amount)

@@ -1,7 +1,6 @@
 """A job's JSON Schema: finding the JSON in an answer, validating it, and putting the schema to a provider."""
 
 import json
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,16 +8,13 @@ from typing import Any, NamedTuple
 
 import jsonschema_rs
 
+from bulkgen.answers.json_search import JsonSearch
 from bulkgen.errors import JobError
 from bulkgen.providers import Profile
-from bulkgen.text import Json, json_text, load_json, mend_all, shorten
+from bulkgen.text import Json, json_text, mend_all, shorten
 from bulkgen.wire.dialect import AnswerFormat
 
-# Brackets to try as the start of JSON, which bounds the work on an answer full of them.
-MOST_STARTS = 50
 MOST_PROBLEMS = 5
-OPENING_BRACKET = re.compile(r"[{\[]")
-FENCED = re.compile(r"```[a-zA-Z]*\s*(.*?)```", re.S)
 # What OpenAI's strict mode takes. Anything else is sent without it, and still validated here.
 STRICT_KEYWORDS = {
     "type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "$ref", "$defs",
@@ -35,11 +31,6 @@ class Found(NamedTuple):
     value: Any
     # What to tell the model, or None if the value fits.
     problem: str | None
-
-
-class _Candidate(NamedTuple):
-    text: str
-    value: Any
 
 
 class Schema:
@@ -60,21 +51,22 @@ class Schema:
                 line = _line_of(source, [target])
                 raise JobError(f'{path}, line {line}: the remote $ref "{target}" is not fetched. Copy it under $defs.')
         try:
-            self._validator = jsonschema_rs.validator_for(self.document, offline=True)
+            self._validator = jsonschema_rs.validator_for(self.document, offline=True, validate_formats=True)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             line = _line_of(source, getattr(error, "instance_path", []))
             raise JobError(f"{path}, line {line}: invalid schema: {getattr(error, 'message', error)}") from None
 
     def find(self, text: str) -> Found:
         """Fences and chatter around the JSON are dropped."""
-        best, best_fits = None, False
-        for each in _candidates(text):
+        best, best_fits, search = None, False, JsonSearch(text)
+        for each in search:
             fits = self._validator.is_valid(each.value)
             # One that fits, then the longest, and of equals the last, since chatter may quote an example first.
             if best is None or (fits, len(each.text)) >= (best_fits, len(best.text)):
                 best, best_fits = each, fits
-        if best is None:
-            return Found(text, None, "The answer is not JSON. Reply with JSON that fits the schema, and nothing else.")
+        if best is None or (search.fault and not best_fits):
+            problem = f"The JSON is broken: {search.fault}." if search.fault else "The answer is not JSON."
+            return Found(text, None, f"{problem} Reply with JSON that fits the schema, and nothing else.")
         return Found(best.text, best.value, None if best_fits else self._problem_with(best.value))
 
     def _problem_with(self, value: Any) -> str:
@@ -82,13 +74,17 @@ class Schema:
         found = (f"{'.'.join(map(str, each.instance_path)) or 'top level'}: {_brief(each.message)}" for each in errors)
         return f"The JSON does not fit the schema. {'; '.join(found)}."
 
-    def put_to(self, profile: Profile) -> AnswerFormat:
-        if profile.response_format == "schema":
-            wanted = {"name": "answer", "schema": self.document} | ({"strict": True} if self._is_strict() else {})
-            return AnswerFormat(None, {"type": "json_schema", "json_schema": wanted})
+    def put_to(self, profile: Profile, has_tools: bool) -> AnswerFormat:
         instruction = f"Reply with JSON that fits this JSON Schema, and nothing else:\n{json_text(self.document)}"
-        promises_object = profile.response_format == "object" and self.document.get("type") == "object"
-        return AnswerFormat(instruction, {"type": "json_object"} if promises_object else None)
+        is_object = self.document.get("type") == "object"
+        if not profile.response_format or not is_object or (has_tools and not profile.formats_beside_tools):
+            return AnswerFormat(instruction, None)
+        if profile.response_format == "object":
+            return AnswerFormat(instruction, {"type": "json_object"})
+        wanted = {"name": "answer", "schema": self.document} | ({"strict": True} if self._is_strict() else {})
+        return AnswerFormat(
+            None if profile.shows_schema else instruction, {"type": "json_schema", "json_schema": wanted}
+        )
 
     def _is_strict(self) -> bool:
         def meets_rules(part: Json) -> bool:
@@ -125,24 +121,3 @@ def _line_of(source: bytes, keys: list[Any]) -> int:
     for key in keys:
         place = max(place, source.find(json_text(key).encode(), place)) if isinstance(key, str) else place
     return source.count(b"\n", 0, place) + 1
-
-
-def _candidates(text: str) -> Iterator[_Candidate]:
-    for whole in (text.strip(), *(block.strip() for block in FENCED.findall(text))):
-        try:
-            value = load_json(whole)
-        except ValueError:
-            continue
-        yield _Candidate(whole, value)
-        if len(whole) == len(text.strip()):
-            return
-    decoder, place = json.JSONDecoder(), 0
-    for _ in range(MOST_STARTS):
-        if (opening := OPENING_BRACKET.search(text, place)) is None:
-            return
-        try:
-            value, place = decoder.raw_decode(text, opening.start())
-            yield _Candidate(text[opening.start() : place], mend_all(value))
-        except (ValueError, RecursionError) as error:
-            # Past the fault, so that an object inside broken JSON is not taken for the answer.
-            place = max(opening.end(), getattr(error, "pos", len(text)))

@@ -79,7 +79,7 @@ class Threads:
         async def guarded() -> Any:
             try:
                 return await awaitable
-            except (Exception, SystemExit) as error:  # noqa: BLE001  (the user's code can raise anything)
+            except BaseException as error:  # noqa: BLE001  (even a CancelledError may be the user's own)
                 return Raised(error)
 
         with self._starting:

@@ -18,6 +18,29 @@ def source_digest(reference: str) -> str:
     return blake2b(file.read_bytes() + name.encode(), digest_size=8).hexdigest()
 
 
+# Those that were put on the import path for a job's sake.
+_folders: list[Path] = []
+
+
+def _open_folder(folder: Path) -> None:
+    """Let a file import its neighbours. They come last, so that none hides a library."""
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+        _folders.append(folder)
+
+
+def _forget_earlier_jobs() -> None:
+    """In one process, a later job must not get an earlier one's `helper`, or its own as it was before an edit."""
+    for folder in _folders:
+        for name, module in list(sys.modules.items()):
+            file, top = getattr(module, "__dict__", {}).get("__file__"), folder / name.partition(".")[0]
+            if isinstance(file, str) and (Path(file) == top.with_suffix(".py") or Path(file).is_relative_to(top)):
+                del sys.modules[name]
+        if str(folder) in sys.path:
+            sys.path.remove(str(folder))
+    _folders.clear()
+
+
 class Loader:
     """Runs each file once, however many functions come from it."""
 
@@ -27,6 +50,9 @@ class Loader:
     def function(self, reference: str) -> Callable[..., Any]:
         file, name = split_reference(reference)
         if file not in self._modules:
+            if not self._modules:
+                _forget_earlier_jobs()
+            _open_folder(file.resolve().parent)
             self._modules[file] = _run_file(file)
         module = self._modules[file]
         function: Callable[..., Any] | None = getattr(module, name, None)
@@ -43,8 +69,6 @@ def _run_file(file: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, file.resolve())
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    if (folder := str(file.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # for the file's neighbours; last, so that none hides a library
     try:
         # From source: Python's cache would miss an edit of the same size within the same second.
         exec(compile(file.read_bytes(), file.resolve(), "exec"), vars(module))

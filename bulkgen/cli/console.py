@@ -1,13 +1,14 @@
 """A command's ties to the process: its streams and its signals."""
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
-from bulkgen.views.terminal import Screen
+from bulkgen.views.terminal import Screen, point_at_nothing
 
 if TYPE_CHECKING:
     from bulkgen.events import Interrupts
@@ -16,10 +17,14 @@ if TYPE_CHECKING:
 
 class Console:
     def __init__(self) -> None:
+        for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+            if getattr(sys, name) is None:  # left closed, its number would go to the journal, and prints with it
+                point_at_nothing(descriptor)
+                setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(errors="backslashreplace")
-        self.out, self.err = Screen(sys.stdout), Screen(sys.stderr)
+        self.out, self.err = Screen(sys.stdout), Screen(sys.stderr, is_dispensable=True)
         self.as_json = False
         self.signal_code = 0
         self._view: ProgressView | None = None
@@ -55,7 +60,7 @@ class Console:
 
         import msgspec
 
-        print(json.dumps(msgspec.to_builtins(value)), file=self.out.stream)
+        self.out.write(json.dumps(msgspec.to_builtins(value)))
 
     def stopped(self, reason: str, message: str) -> None:
         self.err.say(message, label=f"stopped ({reason}): ", colour="red")

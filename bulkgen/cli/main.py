@@ -12,6 +12,7 @@ import click
 from bulkgen.cli.commands import bulkgen
 from bulkgen.cli.console import Console
 from bulkgen.errors import BulkgenError, JobError, LockedError
+from bulkgen.views.terminal import point_at_nothing
 
 EXIT_BY_ERROR = {JobError: 2, LockedError: 6}
 EXIT_WAIT_S = 3
@@ -24,8 +25,11 @@ def main() -> None:
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     console = Console()
     code = _outcome(console)
-    with suppress(OSError):
-        sys.stdout.flush()
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # or Python would try again at exit, and change the exit code
+            point_at_nothing(stream.fileno())
     # Python waits at exit for threads that a tool left behind, which may be for ever.
     last_resort = threading.Timer(EXIT_WAIT_S, os._exit, [code])
     last_resort.daemon = True
@@ -38,7 +42,8 @@ def _outcome(console: Console) -> int:
     try:
         return int(bulkgen.main(prog_name="bulkgen", obj=console, standalone_mode=False) or 0)
     except click.ClickException as error:
-        error.show()
+        with suppress(OSError):
+            error.show()
         return error.exit_code
     except click.Abort:
         return 128 + signal.SIGINT

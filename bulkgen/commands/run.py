@@ -116,6 +116,7 @@ class _Run:
                 with suppress(BulkgenError):
                     upkeep.publish_patiently()
             raise
+        self._journal.require_in_place()
         upkeep.publish_patiently()
         return sent
 

@@ -9,10 +9,11 @@ from bulkgen.journal.journal import Journal, Run
 from bulkgen.money.books import Books
 from bulkgen.plan.preflight import read_key
 from bulkgen.plan.survey import Survey
-from bulkgen.providers import Access, profile_for
+from bulkgen.providers import Access, profile_for, url_of
 from bulkgen.send.sent import Sent
 from bulkgen.send.upkeep import Upkeep
 from bulkgen.storage.place import is_remote
+from bulkgen.wire.proxies import proxy_for
 
 
 def access_for(job: Job) -> Access:
@@ -20,6 +21,7 @@ def access_for(job: Job) -> Access:
     if not is_remote(job.input):
         format_of(Path(job.input))
     profile = profile_for(job)
+    proxy_for(url_of(profile, ""))
     return Access(profile, read_key(profile))
 
 

@@ -13,13 +13,13 @@ from bulkgen.events import Observer, Supervisor
 from bulkgen.job.invocation import Invocation
 from bulkgen.job.load import default_journal, is_job_file, load_job
 from bulkgen.job.settings import Job
-from bulkgen.journal.file import UpgradeWatch, is_usable, open_to_read, open_to_write, temporary
+from bulkgen.journal.file import UpgradeWatch, has_journal, open_to_read, open_to_write, temporary
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.ledger import close_killed_runs
-from bulkgen.output.parquet import Manifest, read_manifest
+from bulkgen.output.parquet import Manifest, read_manifest, was_an_output
 from bulkgen.output.restore import restore
+from bulkgen.output.seal import unbroken_seal
 from bulkgen.storage import lock
-from bulkgen.storage.digests import file_digest
 from bulkgen.storage.place import Place, is_remote, lies_in, place_of, require_file, same_place
 
 LOST = "Answers, failures and spend come from the output; the ledger and older answers are lost."
@@ -89,14 +89,14 @@ def _locked(files: Files, lease_s: float, supervisor: Supervisor) -> Iterator[Se
         if files.journal != f"{files.output}.journal":
             stack.enter_context(lock.holding(path))
         published = stack.enter_context(place.fetched(heed_signals))
-        manifest, had_journal = _our_manifest(published, files.output), is_usable(path)
+        manifest, had_journal = _our_manifest(published, files), has_journal(path)
         journal = stack.enter_context(open_to_write(path, _upgrade_watch(supervisor.observer, heed_signals)))
         close_killed_runs(journal)
         if manifest and not _knows(journal, manifest):
             restore(journal, published, manifest, supervisor.clock.wall())
             behind = f"Another run wrote {files.output} since this journal did. Its answers and spend are taken over."
             supervisor.observer.warn(behind if had_journal else f"There is no journal at {path}. {LOST}")
-        yield Session(journal, files, place, published, journal.memory().publications.wrote(file_digest(published)))
+        yield Session(journal, files, place, published, journal.memory().publications.wrote(unbroken_seal(published)))
 
 
 @contextmanager
@@ -105,7 +105,7 @@ def planning(job: Job, observer: Observer) -> Iterator[Session]:
     _require_separate(job)
     place = place_of(job.output)
     with place.fetched() as published:
-        manifest = _our_manifest(published, job.output)
+        manifest = _our_manifest(published, Files.of(job))
         with _history(Path(job.journal), published, manifest, observer) as journal:
             yield Session(journal, Files.of(job), place, published)
 
@@ -119,7 +119,7 @@ def reading(where: str, observer: Observer, *, history: bool = True) -> Iterator
         manifest = read_manifest(published)
         files = _files_of(where, job, published, manifest)
         path = Path(files.journal)
-        if history and not is_usable(path) and not is_remote(files.output):
+        if history and not has_journal(path) and not is_remote(files.output):
             observer.warn(f"There is no journal at {path}. {LOST}")
         running = place.is_held()
         with _history(path, published, manifest, observer) if history else temporary() as journal, journal.snapshot():
@@ -132,7 +132,7 @@ def _files_of(where: str, job: Job | None, published: Path, manifest: Manifest |
     else:
         source = _beside(where, manifest.input if manifest else where)
         files = Files(source, where, _journal_of(where, manifest), Invocation())
-    if manifest or is_usable(Path(files.journal)):
+    if manifest or has_journal(Path(files.journal)):
         return files
     if job or is_remote(files.output):
         raise JobError(f"There is no output at {files.output} yet. Run the job first.")
@@ -149,11 +149,20 @@ def _journal_of(output: str, manifest: Manifest | None) -> str:
     return usual if not manifest or Path(usual).exists() else _beside(output, manifest.journal)
 
 
-def _our_manifest(path: Path, name: str) -> Manifest | None:
+def _our_manifest(path: Path, files: Files) -> Manifest | None:
     manifest = read_manifest(path)
-    if manifest is None and path.exists():
-        raise JobError(f"{name} exists, and is not an output of bulkgen, so it is left alone. Move it, or set output.")
-    return manifest
+    if manifest or not path.exists():
+        return manifest
+    if not was_an_output(path):
+        raise JobError(
+            f"{files.output} exists, and is not an output of bulkgen, so it is left alone. Move it, or set output."
+        )
+    if not has_journal(Path(files.journal)):
+        raise JobError(
+            f"{files.output} is not an output as bulkgen wrote it, and there is no journal to write one from. "
+            "Put the original back, or move it away to start afresh."
+        )
+    return None
 
 
 def _require_separate(job: Job) -> None:
@@ -183,7 +192,7 @@ def _upgrade_watch(observer: Observer, heed_signals: Callable[[], None]) -> Upgr
 @contextmanager
 def _history(path: Path, published: Path, manifest: Manifest | None, observer: Observer) -> Iterator[Journal]:
     """The journal, or where it is lost or behind, a temporary one brought up to the output."""
-    with open_to_read(path, observer.upgrading) if is_usable(path) else nullcontext() as stored:
+    with open_to_read(path, observer.upgrading) if has_journal(path) else nullcontext() as stored:
         if stored and (manifest is None or _knows(stored, manifest)):
             yield stored
             return

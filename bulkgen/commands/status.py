@@ -27,6 +27,7 @@ def summarise(session: Session, books: Books, counted: Tally | None = None) -> S
         completion_tokens=books.completion_tokens,
         cost_usd=books.cost_usd and round(books.cost_usd, 10),
         estimated_requests=books.estimated,
+        unpriced_requests=books.unpriced,
         billing_sources=books.billing_sources,
         models=books.models,
     )

@@ -5,8 +5,6 @@ import random
 
 # This many rows that fault with no answer between them are unlikely all to be bad rows.
 OUTAGE_ROWS = 8
-# This many rows that fail alike before any is answered point to the job.
-ALL_FAILING_ROWS = 20
 # With the connect timeout, this keeps a dead address under 20 s.
 NEVER_REACHED_S = 7.0
 FIRST_PROBE_GAP_S = 0.5
@@ -40,17 +38,14 @@ class Health:
     down      Failing, and out of reach or faulting for many rows. Only probes go. A throttle leads back to failing.
     """
 
-    def __init__(self, patience_s: float, has_answers: bool) -> None:
-        self._patience_s, self.has_answers = patience_s, has_answers
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
         self._reached = False
         self._failing_since: float | None = None
         self._only_throttled = True
         self._down_since: float | None = None
         self._probes = 0
         self._next_probe_at = 0.0
-        self._failure_code: str | None = None
-        self._failed_rows = 0
-        self._failures_differ = False
         self.streak = Streak()
 
     @property
@@ -107,14 +102,3 @@ class Health:
     @property
     def stop_reason(self) -> str:
         return "quota" if self._only_throttled else "outage"
-
-    def row_ok(self) -> None:
-        self.has_answers = True
-
-    def row_failed(self, code: str) -> bool:
-        """Whether the job now looks as if every row would fail."""
-        if self._failure_code not in (None, code):
-            self._failures_differ = True
-        self._failure_code = code
-        self._failed_rows += 1
-        return not self.has_answers and not self._failures_differ and self._failed_rows >= ALL_FAILING_ROWS

@@ -52,3 +52,7 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     @property
     def tool_calls(self) -> list[Json] | None:
         return self.message.get("tool_calls") if self.message else None
+
+    @property
+    def was_billed(self) -> bool:
+        return self.error_code is None or bool(self.usage.total_tokens or self.usage.prompt_tokens)

@@ -21,6 +21,9 @@ class Invocation(NamedTuple):
     def of(cls, target: str, options: Mapping[str, Any]) -> "Invocation":
         return cls(target, tuple(flag for name in sorted(options) for flag in _flags(name, options[name])))
 
+    def gives(self, key: str) -> bool:
+        return any(flag.split()[0] == f"--{key}" for flag in self.flags)
+
     def command(self, verb: str, *more: str) -> str:
         """A flag in `more` takes the place of ours."""
         replaced = {flag.split()[0] for flag in more}

@@ -176,7 +176,9 @@ def _prices(given: object) -> dict[str, Price]:
     prices = {}
     for model, entry in _table(given, "prices").items():
         if not isinstance(entry, Mapping) or not {"input", "output"} <= entry.keys() <= set(Price._fields):
-            raise JobError(f'prices go under [prices."MODEL"], in quotes, as input, output and cached. See "{model}".')
+            raise JobError(
+                f'prices go under [prices."MODEL"], in quotes, as input, output, cached and cache_write. See "{model}".'
+            )
         figures = {name: PRICE.read(f'the price "{name}" of {model}', figure) for name, figure in entry.items()}
-        prices[model] = Price(figures["input"], figures["output"], figures.get("cached", figures["input"]))
+        prices[model] = Price(**{"cached": figures["input"]} | figures)
     return prices

@@ -29,6 +29,9 @@ class Price(NamedTuple):
     input: float
     output: float
     cached: float
+    # None where writing to a cache costs the same as other input.
+    cache_write: float | None = None
+    cache_write_1h: float | None = None
 
 
 def _key(parse: Callable[[object], Any], metavar: str, help: str, default: Any = None, is_limit: bool = False) -> Any:

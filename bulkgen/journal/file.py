@@ -10,7 +10,8 @@ import msgspec
 import zstandard
 
 from bulkgen.errors import JobError, RunError
-from bulkgen.journal.journal import Journal
+from bulkgen.journal.journal import DamagedRecordError, Journal
+from bulkgen.storage import atomic
 
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"bulk")
@@ -20,9 +21,8 @@ DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 UpgradeWatch = Callable[[float], None]
 
 
-def is_usable(path: Path) -> bool:
-    """SQLite needs to write beside a journal even to read it."""
-    return path.is_file() and path.stat().st_size > 0 and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)
+def has_journal(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
 
 
 @contextmanager
@@ -36,7 +36,33 @@ def open_to_write(path: Path, watch: UpgradeWatch) -> Iterator[Journal]:
                 # One transaction of the old file, so a kill or a full disk leaves that as it was.
                 copy.db.backup(db)
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-        yield Journal(db)
+        opened = _inodes(path)
+        try:
+            yield Journal(db, lambda: _inodes(path) == opened)
+        finally:
+            if _inodes(path) != opened:
+                _write_again(db, path)
+
+
+def _files_of(path: Path) -> list[Path]:
+    return [Path(f"{path.resolve()}{suffix}") for suffix in ("", "-wal", "-shm")]
+
+
+def _inodes(path: Path) -> list[int] | None:
+    try:
+        return [file.stat().st_ino for file in _files_of(path)]
+    except FileNotFoundError:
+        return None
+
+
+def _write_again(db: sqlite3.Connection, path: Path) -> None:
+    """An open file outlives its name, so all that was paid for is still at hand."""
+    with atomic.replacing(path) as draft:
+        with closing(sqlite3.connect(draft)) as copy:
+            db.backup(copy)
+        db.close()
+        for log in _files_of(path)[1:]:
+            log.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -49,12 +75,19 @@ def open_again(path: Path) -> Iterator[Journal]:
 @contextmanager
 def open_to_read(path: Path, watch: UpgradeWatch) -> Iterator[Journal]:
     """The file stays as it is: one of an older format is read through an upgraded copy."""
-    with _explained(path), closing(_connect(path, "rw")) as db:
+    with _explained(path), closing(_connect(path, _reading_mode(path))) as db:
         if (version := _format_of(db, path)) == FORMAT:
             yield Journal(db)
         else:
             with _upgraded_copy(db, watch) if version else temporary() as journal:
                 yield journal
+
+
+def _reading_mode(path: Path) -> str:
+    """SQLite wants to write beside a journal even to read it, unless it is told that nobody else is writing."""
+    if os.access(path, os.W_OK) and os.access(path.parent, os.W_OK):
+        return "rw"
+    return "ro" if _files_of(path)[1].exists() else "ro&immutable=1"
 
 
 @contextmanager
@@ -87,7 +120,7 @@ def _explained(name: object) -> Iterator[None]:
         is_damaged = getattr(error, "sqlite_errorname", "").startswith(DAMAGED)
         advice = start_afresh if is_damaged else "Check its disk, and that of the temporary folder."
         raise RunError(f"The journal {name} failed: {error}. {advice}") from error
-    except (zstandard.ZstdError, msgspec.DecodeError) as error:
+    except (zstandard.ZstdError, msgspec.DecodeError, DamagedRecordError) as error:
         raise RunError(f"The journal {name} holds a damaged record. {start_afresh}") from error
 
 

@@ -5,6 +5,7 @@ into the facts from which `decide` comes to the same. Requests, attempts and run
 """
 
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby
@@ -32,7 +33,7 @@ from bulkgen.journal.memory import LastRun, Publications
 from bulkgen.journal.recorder import Recorder
 from bulkgen.prompts.request import decode_request
 from bulkgen.text import encode_json
-from bulkgen.wire.errors import is_cut_off
+from bulkgen.wire.finishes import is_cut_off
 
 BATCH = 2000
 # Links that the output shows are ranked above the others, and below those of any run to come.
@@ -72,6 +73,10 @@ def copy_from_format_1(old: sqlite3.Connection, journal: Journal, watch: Callabl
             copier.recorder.commit()
             watch(done / total)
     copier.recorder.commit()
+    for run in journal.runs():
+        if run.books:
+            run.books.unpriced = copier.unpriced[run.number]
+            journal.save_run(run)
 
 
 def _copy_memory(old: sqlite3.Connection, journal: Journal) -> None:
@@ -88,6 +93,8 @@ class _Copier:
         self._journal, self._db = journal, journal.db
         self.recorder = Recorder(journal)
         self._pack_body = journal.packer("requests").pack
+        # By run. Format 1 did not count them.
+        self.unpriced: Counter[int] = Counter()
         runs = journal.runs()
         self._previews = {run.number for run in runs if run.command == "preview"}
         self._next_run = journal.next_number("runs")
@@ -122,6 +129,8 @@ class _Copier:
         latest = 0
         for line in (line for line in lines if line["attempt"]):
             attempt, latest = decode_attempt(line["record"] or line["opening"]), line["attempt"]
+            if attempt.usage.cost_usd is None and attempt.was_billed and attempt.restored != 0:
+                self.unpriced[attempt.run] += 1
             if line["record"] is None and attempt.restored is None:
                 self.recorder.opened(number, attempt)
             else:

@@ -1,13 +1,14 @@
 """An open journal: its transactions, its runs, and what it remembers between them."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from bulkgen.errors import RunError
 from bulkgen.facts.attempt import Attempt
 from bulkgen.journal.memory import Memory
 from bulkgen.journal.packing import Dictionaries, Packer
@@ -16,6 +17,10 @@ from bulkgen.prompts.request import Recipe, Request, decode_request
 from bulkgen.text import encode_json
 
 decode_attempt = msgspec.json.Decoder(Attempt).decode
+
+
+class DamagedRecordError(Exception):
+    pass
 
 
 class Run(Struct):
@@ -37,8 +42,8 @@ class Run(Struct):
 
 
 class Journal:
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self.db = db
+    def __init__(self, db: sqlite3.Connection, is_in_place: Callable[[], bool] = lambda: True) -> None:
+        self.db, self._is_in_place = db, is_in_place
         self._dictionaries = Dictionaries(db)
         self.unpack = self._dictionaries.unpack
 
@@ -59,6 +64,10 @@ class Journal:
         self.db.execute("BEGIN")
         with self.db:
             yield
+
+    def require_in_place(self) -> None:
+        if not self._is_in_place():
+            raise RunError("The journal was deleted or moved during the run, and is written again. Run again to go on.")
 
     def one(self, query: str, *parameters: object) -> Any:
         found = self.db.execute(query, parameters).fetchone()
@@ -108,7 +117,10 @@ class Journal:
         return self.attempt_in(self.one("SELECT record FROM attempts WHERE number = ?", number))
 
     def attempt_in(self, record: bytes) -> Attempt:
-        return decode_attempt(self.unpack(record))
+        try:
+            return decode_attempt(self.unpack(record))
+        except (TypeError, UnicodeError) as error:
+            raise DamagedRecordError from error
 
     def tool_results(self, attempt: int) -> dict[int, str]:
         """The results of a reply's tool calls, by their place in it."""

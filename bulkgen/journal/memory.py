@@ -38,8 +38,8 @@ class Publications(Struct):
 
     current: str | None = None
     current_books: Books = field(default_factory=Books)
-    # A digest of the current one's file, if this journal wrote it.
-    file_digest: str | None = None
+    # The seal of the current one's file, if this journal wrote it.
+    seal: str | None = None
     # A reader may hold one of these still, or a backup may be put back.
     earlier: list[str] = []
     # After a kill or a lost reply these may have landed unknown to us, and must not look like a stranger's.
@@ -49,13 +49,13 @@ class Publications(Struct):
     def names(self) -> list[str]:
         return [name for name in (*self.earlier, *self.unconfirmed, self.current) if name]
 
-    def wrote(self, file_digest: str | None) -> bool:
-        """Whether that file is the current publication, byte for byte."""
-        return file_digest is not None and file_digest == self.file_digest
+    def wrote(self, seal: str | None) -> bool:
+        """Whether the file with that seal is the current publication, byte for byte."""
+        return seal is not None and seal == self.seal
 
-    def confirm(self, name: str, books: Books, file_digest: str | None) -> None:
+    def confirm(self, name: str, books: Books, seal: str | None) -> None:
         self.earlier = [each for each in self.names if each != name][-MOST_PUBLICATIONS:]
-        self.current, self.current_books, self.file_digest, self.unconfirmed = name, books, file_digest, {}
+        self.current, self.current_books, self.seal, self.unconfirmed = name, books, seal, {}
 
 
 class Memory(Struct):

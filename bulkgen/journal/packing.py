@@ -2,10 +2,11 @@
 
 That is how a long system prompt, and the wording that answers share, come to be stored about once.
 A packed record is its dictionary's number and one zstd frame. Dictionary 0 is the empty one. A short record is kept as
-it is, behind a number that no dictionary has.
+it is, behind a number that no dictionary has. Both kinds end in a checksum.
 """
 
 import sqlite3
+import zlib
 from collections.abc import Callable
 
 import zstandard
@@ -14,6 +15,7 @@ NUMBER_BYTES = 3
 UNCOMPRESSED = b"\xff" * NUMBER_BYTES
 # Below this, the time that compressing takes is worth more than the bytes that it saves.
 SHORTEST_COMPRESSED = 320
+CHECK_BYTES = 4
 LEVEL = 1
 # A dictionary is made once this much has been packed without one.
 SAMPLE_BYTES = 256 << 10
@@ -33,7 +35,10 @@ class Dictionaries:
     def unpack(self, packed: bytes) -> bytes:
         """Raises zstandard.ZstdError if the record is damaged."""
         if (head := packed[:NUMBER_BYTES]) == UNCOMPRESSED:
-            return packed[NUMBER_BYTES:]
+            record = packed[NUMBER_BYTES:-CHECK_BYTES]
+            if _check_of(record) != packed[-CHECK_BYTES:]:
+                raise zstandard.ZstdError("wrong checksum")
+            return record
         if (unpack := self._unpackers.get(head)) is None:
             dictionary = self.dictionary(int.from_bytes(head))
             unpack = self._unpackers[head] = zstandard.ZstdDecompressor(dict_data=dictionary).decompress
@@ -74,7 +79,7 @@ class Packer:
 
     def pack(self, record: bytes) -> bytes:
         if len(record) < SHORTEST_COMPRESSED:
-            return UNCOMPRESSED + record
+            return UNCOMPRESSED + record + _check_of(record)
         if not self._number:
             self._learn_from(record[:SAMPLE_BYTES])
         return self._head + self._compress(record)
@@ -90,6 +95,10 @@ class Packer:
         if self._sampled_bytes >= SAMPLE_BYTES:
             self._use(self._dictionaries.add(self._subject, _dictionary_of(self._samples)))
             self._samples = []
+
+
+def _check_of(record: bytes) -> bytes:
+    return zlib.crc32(record).to_bytes(CHECK_BYTES)
 
 
 def _dictionary_of(samples: list[bytes]) -> bytes:

@@ -11,7 +11,7 @@ from bulkgen.journal.steps import Step
 PAGE_ROWS = 512
 PAGE_BYTES = 2 << 20
 BETWEEN = """
-SELECT s.id, s.max_tokens, s.body, s.data, steps.* FROM steps JOIN scanned s USING (position)
+SELECT s.id, s.max_tokens, coalesce(reworded, s.body), s.data, steps.* FROM steps JOIN scanned s USING (position)
 WHERE position > ? AND position < ? AND queued ORDER BY position
 """
 

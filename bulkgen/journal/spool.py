@@ -24,7 +24,7 @@ PRAGMA temp.journal_mode = OFF;
 CREATE TEMP TABLE scanned (
     position INTEGER PRIMARY KEY, line INTEGER, id TEXT, key TEXT, hash TEXT, set_aside TEXT, problem TEXT DEFAULT '',
     max_tokens INTEGER, size INTEGER DEFAULT 0, row INTEGER DEFAULT 0, twin INTEGER DEFAULT 0,
-    settled INTEGER DEFAULT 0, kept_hashes TEXT DEFAULT '', cells BLOB, body BLOB, data BLOB
+    settled INTEGER DEFAULT 0, kept_hashes TEXT DEFAULT '', cells BLOB, body BLOB, data BLOB, reworded BLOB
 );
 CREATE TEMP TABLE former (position INTEGER, recipe TEXT, hash TEXT);
 -- A row of the journal that lives on under another key, and hands that its answers.
@@ -52,6 +52,8 @@ class Rendered(Struct, gc=False):
     size: int = 0
     # The pickled row, for a check.
     data: bytes | str = ""
+    # The request that a retry sends in its place, packed.
+    reworded: bytes | str = ""
 
 
 class Spooled(NamedTuple):
@@ -78,8 +80,9 @@ class Spool:
     def add(self, rows: Iterable[Rendered]) -> None:
         self._db.executemany(
             """INSERT INTO scanned
-            (position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, data) VALUES
-            (?1, ?2, ?3, nullif(?3, ''), nullif(?4, ''), ?5, ?6, ?7, ?8, nullif(?9, ''), ?10, nullif(?11, ''))""",
+            (position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, data, reworded) VALUES
+            (?1, ?2, ?3, nullif(?3, ''), nullif(?4, ''), ?5, ?6, ?7, ?8, nullif(?9, ''), ?10, nullif(?11, ''),
+            nullif(?12, ''))""",
             map(structs.astuple, rows),
         )
 

@@ -14,7 +14,8 @@ from bulkgen.journal.recorder import VERDICT_COLUMNS, verdict_line
 TABLES = """
 CREATE TEMP TABLE steps (
     position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, owed INTEGER, queued INTEGER, replaces INTEGER,
-    resume INTEGER, repairs_afresh INTEGER, has_failed INTEGER, failure_stands INTEGER, renews INTEGER
+    resume INTEGER, repairs_afresh INTEGER, has_failed INTEGER, failure_stands INTEGER, renews INTEGER,
+    last_attempt INTEGER
 );
 CREATE TEMP TABLE inherited (row INTEGER, request INTEGER, recipe TEXT, donor INTEGER);
 CREATE TEMP TABLE new_verdicts (row, request, attempt, says, run, preview_run, code, message, rules, text);
@@ -46,6 +47,7 @@ class Step(Struct, gc=False):
     failure_stands: int = 0
     # It has a good answer, which a failure must not disturb.
     renews: int = 0
+    last_attempt: int = 0
 
 
 class Steps:
@@ -55,7 +57,7 @@ class Steps:
         self._pack = journal.packer("verdicts").pack
 
     def add(self, steps: Iterable[Step]) -> None:
-        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 10}?)", map(structs.astuple, steps))
+        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 11}?)", map(structs.astuple, steps))
 
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         stored = verdict_line(row, request, verdict, self._pack)

@@ -1,4 +1,4 @@
-"""Costs, the running books, and the budget that requests reserve against."""
+"""Totals of usage and cost."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -38,6 +38,8 @@ class Books(Struct):
     tokens_by_day: dict[int, int] = {}
     dearest_usd: float = 0.0
     dearest_tokens: int = 0
+    # Requests that were billed, and that `cost_usd` leaves out.
+    unpriced: int = 0
 
     def record(self, attempt: Attempt) -> None:
         usage, day = attempt.usage, int(attempt.started_at // DAY_S)
@@ -47,6 +49,8 @@ class Books(Struct):
         self.completion_tokens += usage.completion_tokens or 0
         if usage.cost_usd is not None:
             self.cost_usd = (self.cost_usd or 0.0) + cost
+        elif attempt.was_billed:
+            self.unpriced += 1
         if source := attempt.billing_source:
             self.billing_sources[source] = self.billing_sources.get(source, 0) + tokens
             self.cost_by_source[source] = self.cost_by_source.get(source, 0.0) + cost
@@ -69,7 +73,7 @@ class Books(Struct):
             dearest_usd=max(self.dearest_usd, other.dearest_usd),
             dearest_tokens=max(self.dearest_tokens, other.dearest_tokens),
         )
-        for name in ("requests", "estimated", "prompt_tokens", "completion_tokens", "cost_usd"):
+        for name in ("requests", "estimated", "unpriced", "prompt_tokens", "completion_tokens", "cost_usd"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if mine is not None or theirs is not None:
                 setattr(result, name, max(0, (mine or 0) + sign * (theirs or 0)))

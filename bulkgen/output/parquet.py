@@ -1,6 +1,7 @@
 """The Parquet output: its columns, and what it keeps so that it alone is enough to resume."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,17 +96,29 @@ class Manifest(Struct):
 
 
 def read_manifest(path: Path) -> Manifest | None:
-    """None for anything that bulkgen did not write."""
+    """None for anything that bulkgen did not write, or that is damaged past telling."""
     try:
         schema = pq.read_schema(path)
-    except (pa.ArrowException, OSError):
+    except (pa.ArrowException, OSError, UnicodeError):
         return None
     # Tools that edit a Parquet file often keep its metadata, so the columns count too.
     if (stored := (schema.metadata or {}).get(b"bulkgen")) is None or not set(COLUMNS.names) <= set(schema.names):
         return None
-    if msgspec.json.decode(stored)["format"] > FORMAT:
-        raise JobError(f"{path} was written by a newer bulkgen. Upgrade bulkgen to use it.")
-    return msgspec.json.decode(stored, type=Manifest)
+    with suppress(msgspec.DecodeError, UnicodeError, KeyError):
+        if msgspec.json.decode(stored)["format"] > FORMAT:
+            raise JobError(f"{path} was written by a newer bulkgen. Upgrade bulkgen to use it.")
+        return msgspec.json.decode(stored, type=Manifest)
+    return None
+
+
+def was_an_output(path: Path) -> bool:
+    """Of a file with no manifest: whether it may be one of ours that was rewritten, cut short or damaged."""
+    try:
+        return {"id", "status", "content"} <= set(pq.read_schema(path).names)
+    except (pa.ArrowException, OSError, UnicodeError):
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(4) in (b"PAR1", bytes(4), b"")
+    return False
 
 
 def free_names(names: Iterable[str], taken: Iterable[str], prefix: str) -> dict[str, str]:
@@ -126,7 +139,7 @@ def table_of(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
     return pa.Table.from_arrays(arrays, schema=schema)
 
 
-def write_parquet(path: Path, schema: Any, tables: Iterable[Any]) -> None:
+def write_parquet(path: Path, schema: Any, tables: Iterable[Any], last_metadata: dict[str, str] | None = None) -> None:
     few_values = ["status", "finish_reason", "error_code", "model", "model_requested", "billing_source", "provider"]
     options = {"use_dictionary": few_values, "write_statistics": ["id", "status", "changed_at"]}
     with pq.ParquetWriter(path, schema, compression="zstd", **options) as writer:
@@ -138,6 +151,8 @@ def write_parquet(path: Path, schema: Any, tables: Iterable[Any]) -> None:
                 group, size = [], 0
         if group:
             writer.write_table(pa.concat_tables(group))
+        if last_metadata:
+            writer.add_key_value_metadata(last_metadata)
 
 
 def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:

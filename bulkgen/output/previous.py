@@ -42,7 +42,8 @@ class PreviousOutput:
 
     def take(self, lines: list[int], others: Any) -> Any:
         """A row for each of `lines`. The rows of `others` stand in turn for its zeros."""
-        tables, places, taken = [others], {}, others.num_rows
+        tables, taken = [others], others.num_rows
+        places: dict[int, int] = {}
         for group, table in self._held.items():
             first, end = self._first_lines[group], self._first_lines[group + 1]
             if inside := [line for line in lines if first <= line < end]:

@@ -1,9 +1,11 @@
 """Replaces the output with a new edition, and tells the journal that it is out."""
 
 import os
+import shutil
 import time
 import uuid
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,9 +21,10 @@ from bulkgen.output import parquet
 from bulkgen.output.edition import Columns, Edition, Tables
 from bulkgen.output.parquet import Manifest, write_parquet
 from bulkgen.output.previous import PreviousOutput
+from bulkgen.output.seal import BLANK_SEAL, seal, unbroken_seal
 from bulkgen.storage.background import WhileWaiting
 from bulkgen.storage.digests import file_digest
-from bulkgen.storage.place import Place, is_remote
+from bulkgen.storage.place import Place, is_remote, place_of
 from bulkgen.text import encode_json
 
 
@@ -39,7 +42,7 @@ def publish(edition: Edition, place: Place, last: Path, while_waiting: WhileWait
                 with journal.snapshot():
                     books = total_books(journal)
                     _write(draft, edition, journal, lines, last, _Imprint(publication, books, now))
-                written = file_digest(draft)
+                written = seal(draft)
                 with journal.remembering() as memory:
                     memory.publications.unconfirmed[publication] = books
         except OSError as error:
@@ -71,11 +74,11 @@ def _write(draft: Path, edition: Edition, journal: Journal, lines: Lines, last: 
     )
     with ExitStack() as stack:
         previous = None
-        if lines.has_settled_rows() and memory.publications.wrote(file_digest(last)):
+        if lines.has_settled_rows() and memory.publications.wrote(unbroken_seal(last)):
             reader = stack.enter_context(pq.ParquetFile(last, pre_buffer=False))
             previous = PreviousOutput(reader, columns.answers.names)
         tables = Tables(edition, columns, journal, lines, imprint.at).read(previous)
-        write_parquet(draft, columns.whole.with_metadata({"bulkgen": encode_json(manifest)}), tables)
+        write_parquet(draft, columns.whole.with_metadata({"bulkgen": encode_json(manifest)}), tables, BLANK_SEAL)
 
 
 def _relative(name: str, output_name: str) -> str:
@@ -85,3 +88,12 @@ def _relative(name: str, output_name: str) -> str:
         return os.path.relpath(name, Path(output_name).parent)
     except ValueError:  # on another drive
         return name
+
+
+def keep_aside(last: Path, output: str) -> str:
+    """Copy an output that someone has changed to a name of its own, which is returned."""
+    stem = f"{output.removesuffix('.parquet')}.changed-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+    name = f"{stem}-{(file_digest(last) or '')[:4]}.parquet"
+    with place_of(name).replacing() as draft:
+        shutil.copyfile(last, draft)
+    return name

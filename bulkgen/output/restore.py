@@ -11,6 +11,7 @@ import msgspec
 import pyarrow as pa
 from msgspec import structs
 
+from bulkgen.errors import JobError
 from bulkgen.facts.attempt import Attempt
 from bulkgen.facts.row import ANSWER, DUPLICATE, GAVE_UP, INVALID, SKIPPED, Entry, Outcome, Verdict, turned_down
 from bulkgen.journal.filing import link_row, list_row, note_shown, number_for_key, unlist_all_rows
@@ -19,8 +20,8 @@ from bulkgen.journal.memory import MOST_PUBLICATIONS, Publications
 from bulkgen.journal.recorder import Recorder
 from bulkgen.money.books import Books
 from bulkgen.output.parquet import COLUMNS, KEPT, STATE, TOKEN_COLUMNS, Manifest, RowState, read_tables
-from bulkgen.text import Json, load_json
-from bulkgen.wire.errors import is_cut_off
+from bulkgen.text import Json, load_json, shorten
+from bulkgen.wire.finishes import is_cut_off
 from bulkgen.wire.reply import Usage
 
 _decode_state = msgspec.json.Decoder(RowState).decode
@@ -31,6 +32,16 @@ OF_THE_LAST_ATTEMPT = (
 
 
 def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
+    try:
+        _restore(journal, output, manifest, now)
+    except (pa.ArrowException, OSError, ValueError, TypeError, msgspec.DecodeError) as error:
+        raise JobError(
+            f"The answers in {output} cannot be restored, since it is changed or damaged ({shorten(str(error), 100)}). "
+            "Put back the original or its journal, or move it away to start afresh."
+        ) from None
+
+
+def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
     with journal.remembering() as memory:
         run = journal.start_run("restore", None, now)
         taken_over = manifest.memory.taken_over or []
@@ -46,6 +57,9 @@ def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> N
         restorer = _Restorer(journal, run, manifest)
         for table in read_tables(output, COLUMNS.names):
             restorer.add(table)
+        if manifest.format == 1:  # which did not count them
+            run.books.unpriced = min(restorer.unpriced_rows, run.books.requests)
+            journal.save_run(run)
 
 
 def _our_share(ours: Publications, taken_over: list[str]) -> Books:
@@ -60,6 +74,7 @@ class _Restorer:
         self._recorder = Recorder(journal, manifest.memory.recipe or "")
         self._max_tokens = {name: recipe.max_tokens for name, recipe in manifest.recipes.items()}
         self._attempt_numbers, self._positions = count(run.first_attempt), count(1)
+        self.unpriced_rows = 0
 
     def add(self, table: Any) -> None:
         moments = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
@@ -69,6 +84,8 @@ class _Restorer:
 
     def _add_line(self, line: Json, state: RowState, changed_at: int | None) -> None:
         entry = self._entry_of(line, state)
+        if line["total_tokens"] and line["cost_usd"] is None:
+            self.unpriced_rows += 1
         row = number_for_key(self._journal, entry.key, self._run.started_at)
         list_row(self._journal, row, entry)
         shown = self._add_earlier_answer(row, line, state) if state.content_hash else 0
@@ -138,5 +155,6 @@ class _Restorer:
 def _take_usage(attempt: Attempt, line: Json) -> None:
     attempt.usage = Usage(**{name: line[name] for name in (*TOKEN_COLUMNS, "cost_usd")})
     attempt.restored, attempt.usage_estimated = line["attempts"], line["usage_estimated"]
+    attempt.error_code = line["error_code"]
     for name in OF_THE_LAST_ATTEMPT:
         setattr(attempt, name, line[name])

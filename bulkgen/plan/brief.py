@@ -6,11 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec import structs
+
 from bulkgen.answers.jobcode import JobCode, job_code
 from bulkgen.decide import Decision
 from bulkgen.errors import JobError
 from bulkgen.facts.row import Entry
 from bulkgen.facts.rules import Rules
+from bulkgen.job.invocation import Invocation
 from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.memory import LastRun
@@ -53,26 +56,47 @@ class Brief(NamedTuple):
     retry: Retry | None = None
     # Chat fields that a retry sends in place of the job's. They are no part of what an answer belongs to.
     overrides: Json | None = None
+    # The recipe whose messages a retry sends in place of the job's, likewise.
+    reworded: Recipe | None = None
 
-    def answer_format(self, profile: Profile) -> AnswerFormat | None:
+    def answer_format(self, profile: Profile, has_tools: bool) -> AnswerFormat | None:
         schema = self.code.examiner.schema
-        return schema.put_to(profile) if schema else None
+        return schema.put_to(profile, has_tools) if schema else None
 
 
 @contextmanager
 def briefing(job: Job, journal: Journal, while_waiting: WhileWaiting, retry: Retry | None = None) -> Iterator[Brief]:
-    last_run, overrides = journal.memory().last_run, None
+    last_run, overrides, asked = journal.memory().last_run, None, job
     if retry:
         # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
         overrides = dict(job.forced)
         job = replace(job, forced=job.forced if last_run.forced is None else last_run.forced)
+        job = _worded_as_before(job, last_run, journal)
     with job_code(job) as code, place_of(job.input).fetched(while_waiting) as source:
         if is_remote(job.input) and not source.exists():
             raise JobError(f"The input {job.input} does not exist. Check the bucket and the key.")
         recipe, check = _recipe_of(job, code), code.examiner.check
         rules = Rules(job.allow_truncated, job.allow_fallback, check.digest if check else None, job.repairs, job.turns)
         former = _former_recipes(job, journal, last_run, recipe)
-        yield Brief(job, code, Images(_folder_of(job.input)), recipe, rules, former, source, retry, overrides)
+        reworded = None
+        if changes := {
+            key: getattr(asked, key)
+            for key in _flagged_wording(asked.invocation)
+            if getattr(asked, key) != getattr(job, key)
+        }:
+            reworded = structs.replace(recipe, **changes)
+        yield Brief(job, code, Images(_folder_of(job.input)), recipe, rules, former, source, retry, overrides, reworded)
+
+
+def _flagged_wording(invocation: Invocation | None) -> list[str]:
+    return [key for key in ("prompt", "system") if invocation and invocation.gives(key)]
+
+
+def _worded_as_before(job: Job, last_run: LastRun, journal: Journal) -> Job:
+    if (before := journal.recipes().get(last_run.recipe or "")) is None:
+        return job
+    keys = {*_flagged_wording(job.invocation), *_flagged_wording(last_run.invocation)}
+    return replace(job, **{key: getattr(before, key) for key in keys})
 
 
 def _recipe_of(job: Job, code: JobCode) -> Recipe:

@@ -36,7 +36,7 @@ def first_request(survey: Survey) -> Request | None:
 
 
 def as_sent(request: Request, brief: Brief, profile: Profile) -> Json:
-    return dialect_of(profile).encode(request, [], profile, brief.answer_format(profile))
+    return dialect_of(profile).encode(request, [], profile, brief.answer_format(profile, "tools" in request.params))
 
 
 def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estimate:

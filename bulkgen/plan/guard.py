@@ -11,6 +11,7 @@ from bulkgen.inputs.arrow import python_rows
 from bulkgen.inputs.cells import printed, typed_cell
 from bulkgen.journal.journal import Journal
 from bulkgen.output.parquet import read_manifest, read_tables
+from bulkgen.output.seal import was_changed
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.survey import Survey
 from bulkgen.prompts.request import Recipe
@@ -74,7 +75,7 @@ def _by_job_key(recipe: Recipe) -> dict[str, Any]:
 
 def _changed_columns(survey: Survey, last_output: Path) -> list[str]:
     """Compare a sample of the changed rows with the input that the last output carries."""
-    manifest = read_manifest(last_output)
+    manifest = None if was_changed(last_output) else read_manifest(last_output)
     carried = manifest.carried if manifest else {}
     columns = [name for name in survey.scanned.columns_used if name in carried]
     if not columns:

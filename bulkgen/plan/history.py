@@ -63,7 +63,7 @@ class History:
         row = joined.today
         for link, outcome in candidates(row, self._brief.rules):
             passed = link.passes(outcome)
-            if passed and not self._examiner.check:
+            if passed and not self._examiner.has_rules:
                 return
             examined = self._examine(row, link, outcome)
             if examined and (examined.problem is None) != passed:

@@ -95,9 +95,10 @@ class _Planner:
             step.request = step.request or next(self._request_numbers)
             step.owed, step.queued = int(today.send), int(is_queued)
             step.renews = int(today.status == "ok")
+            step.last_attempt = own.outcomes[-1].attempt if own and own.outcomes else 0
         if today.failure:
             step.has_failed, step.failure_stands = 1, int(not today.send)
-        if today.send:  # a retry of a failure that stands is asked afresh
+        if today.send and not self._brief.reworded:  # a retry of a failure that stands is asked afresh
             step.resume, step.repairs_afresh = today.resume, int(today.repairs_afresh)
         if replaces_an_answer(row, before, today):
             step.replaces = 1

@@ -1,6 +1,7 @@
 """The provider-neutral request, its identity, and its form on the wire."""
 
 from hashlib import blake2b
+from typing import TypeGuard
 
 import msgspec
 from msgspec import Struct
@@ -48,7 +49,10 @@ def digest(value: object) -> str:
 
 def request_hash(request: Request, schema_digest: str | None) -> str:
     """What an answer belongs to. This is a stored format: a change would buy every answer again."""
-    return digest((request.model, request.messages, request.params, schema_digest))
+    messages = request.messages
+    if messages and messages[0]["role"] == "system" and isinstance(parts := messages[0].get("content"), list):
+        messages = [{"role": "system", "content": text_of(parts)}, *messages[1:]]  # marks for a cache are no part of it
+    return digest((request.model, messages, request.params, schema_digest))
 
 
 def with_fields(request: Request, fields: Json) -> Request:
@@ -59,11 +63,26 @@ def with_fields(request: Request, fields: Json) -> Request:
 
 
 def with_system(messages: list[Json], before: str | None = None, after: str | None = None) -> list[Json]:
-    """Gather all system text into one message, placed first."""
-    own = [text_of(message.get("content")) for message in messages if message["role"] == "system"]
+    """Gather all system text into one message, placed first. It stays in parts only where they carry marks."""
+    own = [message.get("content") for message in messages if message["role"] == "system"]
     rest = [message for message in messages if message["role"] != "system"]
-    text = "\n\n".join(part for part in (before, *own, after) if part and not part.isspace())
-    return [{"role": "system", "content": text}, *rest] if text else rest
+    contents = [content for content in (before, *own, after) if text_of(content).strip()]
+    if not contents:
+        return rest
+    if not any(map(_has_marks, contents)):
+        return [{"role": "system", "content": "\n\n".join(map(text_of, contents))}, *rest]
+    parts: list[Json] = []
+    for content in contents:
+        first, *others = content if _has_marks(content) else [{"type": "text", "text": text_of(content)}]
+        parts += [first | {"text": "\n\n" + first["text"]} if parts else first, *others]
+    return [{"role": "system", "content": parts}, *rest]
+
+
+def _has_marks(content: object) -> TypeGuard[list[Json]]:
+    if not isinstance(content, list):
+        return False
+    is_all_text = all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
+    return is_all_text and any("cache_control" in part for part in content)
 
 
 def text_of(content: object) -> str:

@@ -40,10 +40,11 @@ class Accounts:
     def reservation(self, ticket: Ticket, endpoint: Endpoint) -> Reservation | None:
         if self.budget is None:
             return None
-        request, prompt = ticket.request, worst_prompt_tokens(ticket.size, ticket.images)
-        choices = request.params.get("n")
+        request = ticket.request
+        prompt, choices = worst_prompt_tokens(ticket.size, ticket.images, request.model), request.params.get("n")
         most = request.max_tokens and request.max_tokens * (choices if isinstance(choices, int) else 1)
-        return self.budget.reservation(prompt, most, endpoint.prices.of(request.model, prompt))
+        price = endpoint.prices.worst(request.model, prompt, _tier_of(ticket))
+        return self.budget.reservation(prompt, most, price, has_images=ticket.images > 0)
 
     def open(
         self, ticket: Ticket, endpoint: Endpoint, likely: Usage, reservation: Reservation | None, now: float
@@ -61,7 +62,7 @@ class Accounts:
             usage_estimated=True,
         )
         if endpoint.prices.any or self._usd_per_token:
-            self._price(attempt, endpoint.prices, None, fell_back=False)
+            self._price(attempt, endpoint.prices, _tier_of(ticket))
         if self.budget and reservation:
             self.budget.reserve(reservation)
             attempt.held_usd, attempt.held_tokens = reservation.usd, reservation.tokens
@@ -98,9 +99,11 @@ class Accounts:
         if attempt.usage.cost_usd is not None:
             attempt.cost_source = "provider"
         elif endpoint.prices.any or self._usd_per_token:
-            self._price(attempt, endpoint.prices, reply.model, fell_back=fell_back)
+            self._price(attempt, endpoint.prices, reply.service_tier or _tier_of(ticket), fell_back=fell_back)
         if self.budget:
             self._square_with(self.budget, endpoint.prices, ticket, opening, attempt, reply)
+            if fell_back and attempt.usage.cost_usd is None:  # what it holds is at another model's price
+                self.budget.billed_unknown_cost()
         self.books.record(attempt)
         return attempt
 
@@ -111,9 +114,11 @@ class Accounts:
         if usage.cost_usd and usage.total_tokens:
             self._usd_per_token = usage.cost_usd / usage.total_tokens
 
-    def _price(self, attempt: Attempt, prices: Prices, served: str | None, *, fell_back: bool) -> None:
-        usage = attempt.usage
-        price = prices.of_reply(attempt.model_requested or "", served, usage.prompt_tokens or 0, fell_back=fell_back)
+    def _price(self, attempt: Attempt, prices: Prices, tier: str | None, *, fell_back: bool = False) -> None:
+        usage, served = attempt.usage, attempt.model
+        price = prices.of_reply(
+            attempt.model_requested or "", served, usage.prompt_tokens or 0, fell_back=fell_back, tier=tier
+        )
         if price:
             usage.cost_usd = cost_of(usage, price)
         elif attempt.usage_estimated and self._usd_per_token:
@@ -125,19 +130,28 @@ class Accounts:
     ) -> None:
         """Where the provider did not say what it billed, the budget keeps the reservation, or more if more was seen."""
         usage = attempt.usage
-        unforeseen = (usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images)
-        budget.release(Reservation(opening.held_usd, opening.held_tokens), unforeseen)
+        reserved = Reservation(opening.held_usd, opening.held_tokens)
+        budget.release(reserved)
         if reply.fault and not (reply.usage or reply.maybe_billed):
             return
-        if attempt.usage_estimated or usage.cost_usd is None or usage.total_tokens is None:
-            guess = structs.replace(attempt, usage=_guessed(opening.usage, reply), usage_estimated=True)
-            self._price(guess, prices, None, fell_back=False)
-            if attempt.usage_estimated or usage.total_tokens is None:
+        is_understated = bool(reply.text) and 0 in (usage.prompt_tokens, usage.completion_tokens)
+        is_unsure = attempt.usage_estimated or is_understated
+        if is_unsure or usage.cost_usd is None or usage.total_tokens is None:
+            guess = structs.replace(attempt, usage=_guessed(opening.usage, reply), usage_estimated=True, model=None)
+            self._price(guess, prices, _tier_of(ticket))
+            if is_unsure or usage.total_tokens is None:
                 attempt.held_tokens = max(opening.held_tokens, guess.usage.total_tokens or 0)
-            if attempt.usage_estimated or usage.cost_usd is None:
+            if is_unsure or usage.cost_usd is None:
                 attempt.held_usd = max(opening.held_usd, guess.usage.cost_usd or 0)
                 if guess.usage.cost_usd is None and not attempt.held_usd:
                     budget.billed_unknown_cost()
+        unforeseen = (usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images, ticket.request.model)
+        budget.learn(reserved, attempt.held_usd or usage.cost_usd, unforeseen)
+
+
+def _tier_of(ticket: Ticket) -> str | None:
+    tier = ticket.request.params.get("service_tier")
+    return tier if isinstance(tier, str) else None
 
 
 def _guessed(likely: Usage, reply: Reply) -> Usage:

@@ -4,6 +4,7 @@ import heapq
 import math
 from itertools import count
 
+from bulkgen.facts.attempt import Attempt
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.queue import Queue, Queued
 from bulkgen.prompts.request import decode_request, with_fields
@@ -47,8 +48,19 @@ class Backlog:
         if self._overrides:
             ticket.request = with_fields(request, self._overrides)
             ticket.failure_stands = bool(step.failure_stands) and ticket.request != request
+        if step.last_attempt:
+            earlier = self._journal.attempt(step.last_attempt)
+            ticket.earlier_code = earlier.error_code
+            ticket.has_failed = ticket.has_failed or _met_a_fault(earlier)
         if step.resume:
             reply = ticket.reply = self._journal.attempt(step.resume)
             if reply.talk and step.repairs_afresh:
                 reply.talk.repairs = 0
         return ticket
+
+
+def _met_a_fault(attempt: Attempt) -> bool:
+    """Of a row that a stop left pending. A record from an output does not say what its attempts came to."""
+    if attempt.restored or (attempt.http_status or 0) >= 500:
+        return True
+    return attempt.error_code in ("timeout", "stream_error", "bad_response", "empty")

@@ -1,17 +1,28 @@
 """Whether, and why, a run stops sending. The first reason stands."""
 
+import math
 from collections.abc import Callable
 
+from bulkgen.errors import RunError
 from bulkgen.events import Supervisor
 from bulkgen.job.settings import Job
 from bulkgen.send import stops
 from bulkgen.send.stops import Obstacle, Stop
 from bulkgen.text import count_of
 
+JOURNAL_WATCH_S = 0.1
+
 
 class Brake:
-    def __init__(self, job: Job, supervisor: Supervisor, obstacle: Callable[[], Obstacle | None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        supervisor: Supervisor,
+        obstacle: Callable[[], Obstacle | None],
+        require_journal: Callable[[], None],
+    ) -> None:
         self._job, self._supervisor, self._obstacle = job, supervisor, obstacle
+        self._require_journal, self._journal_seen_at = require_journal, -math.inf
         self.stop: Stop | None = None
         self.crash: BaseException | None = None
         # The name of what must pass before anything more is sent.
@@ -38,6 +49,7 @@ class Brake:
             self.halt(stops.DEADLINE)
         elif not self.is_on:
             self._watch_obstacle(now)
+            self._watch_journal(now)
         if self.is_on and self._give_up_at is None:
             self._give_up_at = now + self._job.grace
             if self._supervisor.interrupts.count and in_flight:
@@ -51,6 +63,14 @@ class Brake:
         self.hindered_by = obstacle.name
         if now - self._unhindered_at > self._job.patience:
             self.halt(obstacle.stop)
+
+    def _watch_journal(self, now: float) -> None:
+        if now - self._journal_seen_at >= JOURNAL_WATCH_S:
+            self._journal_seen_at = now
+            try:
+                self._require_journal()
+            except RunError as error:
+                self.abort(error)
 
     def has_waited_enough(self, now: float) -> bool:
         return self._supervisor.interrupts.count > 1 or (self._give_up_at is not None and now >= self._give_up_at)

@@ -12,9 +12,10 @@ from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.recorder import Recorder
 from bulkgen.plan.brief import Brief
 from bulkgen.plan.history import verdict_of
+from bulkgen.providers import Profile
 from bulkgen.send.ticket import Ticket
 from bulkgen.send.worker import Worker
-from bulkgen.text import Json
+from bulkgen.text import Json, shorten
 from bulkgen.wire.reply import Fault, FaultKind
 
 REPAIR = "That answer cannot be used. {problem}\nSend the whole answer again, corrected."
@@ -42,7 +43,16 @@ class Conversation:
         called = {_function(call).get("name") for call in message.get("tool_calls") or ()}
         return Offer(TOOL_CALLS if self._own_tools and not called & without_function else ANSWER)
 
-    async def advance(self, ticket: Ticket, reply: Attempt) -> Fault | Talk | None:
+    def fault_in_calls(self, ticket: Ticket, message: Json) -> Fault | None:
+        """In a tool loop, an unknown tool goes back to the model. Anywhere else it would pass for the answer."""
+        offered = {_function(tool).get("name") for tool in ticket.request.params.get("tools") or ()}
+        strays = {_function(call).get("name") for call in message.get("tool_calls") or ()} - offered
+        if not strays or self.offer_of(ticket, message).offers == TOOL_CALLS:
+            return None
+        names = shorten(", ".join(sorted(map(str, strays))), 200)
+        return Fault(FaultKind.TRANSIENT, "bad_response", f"The model called a tool that was not offered: {names}.")
+
+    async def advance(self, ticket: Ticket, reply: Attempt, profile: Profile) -> Fault | Talk | None:
         """None if the reply is the answer, the conversation to send next, or why the row fails."""
         talk = reply.talk or Talk()
         if reply.message and self.offer_of(ticket, reply.message).offers == TOOL_CALLS:
@@ -55,6 +65,8 @@ class Conversation:
         if talk.repairs >= self._job.repairs:
             return Fault(FaultKind.ROW_FAILURE, "invalid_output", examined.problem)
         said = {"role": "assistant", "content": reply.text or ""}
+        if profile.needs_reasoning_back and "tools" in ticket.request.params:
+            said["reasoning_content"] = reply.reasoning or ""
         asked = {"role": "user", "content": REPAIR.format(problem=examined.problem)}
         return Talk([*talk.messages, said, asked], talk.turns, talk.repairs + 1)
 

@@ -29,7 +29,7 @@ class Encoder:
             except RowError as error:
                 return _unsendable(f"Row {ticket.id}: {error}.")
         later = ticket.talk.messages if ticket.talk else []
-        body = endpoint.dialect.encode(request, later, profile, self._answer_format(profile))
+        body = endpoint.dialect.encode(request, later, profile, self._answer_format(profile, "tools" in request.params))
         ticket.body = encode_json(body)
         ticket.size, ticket.images = measure(body) if b'"image_url"' in ticket.body else (len(ticket.body), 0)
         if self._tpm and (tokens := likely_prompt_tokens(ticket.size, ticket.images)) > self._tpm:

@@ -1,25 +1,42 @@
-"""The two ways in which a run is done with a row."""
+"""The two ways in which a run is done with a row, and the patterns of failure that point to the job."""
+
+from collections import Counter
+
+from msgspec import structs
 
 from bulkgen.endpoint.endpoint import Endpoint
 from bulkgen.facts.row import GAVE_UP, Verdict
+from bulkgen.journal.steps import Step
 from bulkgen.send import stops
 from bulkgen.send.sitting import Sitting
 from bulkgen.send.ticket import Ticket
 from bulkgen.wire.reply import Fault, FaultKind
 
+# This many rows that fail alike before any is answered.
+ALL_FAILING_ROWS = 20
+# This many new rows in a row that get the same 4xx, in any job.
+REFUSED_IN_A_ROW = 50
+
 
 class Endings:
-    def __init__(self, sitting: Sitting) -> None:
+    def __init__(self, sitting: Sitting, *, has_answers: bool) -> None:
         self._sitting, self._progress = sitting, sitting.progress
+        self.has_answers = has_answers
+        self._failures: Counter[str] = Counter()
+        # The latest rows, all refused with one code and with no answer between them.
+        self._refused: list[tuple[Step, Verdict]] = []
+        self._account_s_code: str | None = None
 
     def succeed(self, endpoint: Endpoint) -> None:
         """The journal needs no word of it: the attempt, and any verdict, say it all."""
         self._progress.done += 1
-        endpoint.health.row_ok()
+        self.has_answers = True
+        self._refused.clear()
         endpoint.pacer.trust()
 
-    def fail(self, ticket: Ticket, fault: Fault, endpoint: Endpoint) -> None:
-        sitting, stands = self._sitting, fault.kind is FaultKind.ROW_FAILURE
+    def fail(self, ticket: Ticket, fault: Fault, http_status: int | None = None) -> None:
+        sitting = self._sitting
+        stands = fault.kind is FaultKind.ROW_FAILURE and fault.code != self._account_s_code
         if ticket.step.renews:
             sitting.observer.warn(f"Row {ticket.id} keeps its answer, since renewing it failed as {fault.code}.")
         elif stands or not ticket.failure_stands:
@@ -28,7 +45,21 @@ class Endings:
             if stands:
                 verdict.rules = sitting.rules.behind(fault.code, ticket.max_tokens)
             sitting.recorder.judged(ticket.step.row, ticket.step.request, verdict)
+            if stands and 400 <= (http_status or 0) < 500 and not ticket.step.has_failed:
+                self._note_refusal(ticket.step, verdict, fault)
         self._progress.done += 1
         self._progress.failed += 1
-        if endpoint.health.row_failed(fault.code):
-            sitting.brake.halt(stops.for_fault("all_failing", fault, endpoint.profile))
+        self._failures[fault.code] += 1
+        if not self.has_answers and self._failures[fault.code] >= ALL_FAILING_ROWS:
+            sitting.brake.halt(stops.for_all_failing("Every row so far", fault))
+
+    def _note_refusal(self, step: Step, verdict: Verdict, fault: Fault) -> None:
+        """So many alike are likely about the account, so their failures do not stand."""
+        if self._refused and self._refused[-1][1].code != verdict.code:
+            self._refused.clear()
+        self._refused.append((step, verdict))
+        if len(self._refused) >= REFUSED_IN_A_ROW:
+            for refused, standing in self._refused:
+                self._sitting.recorder.judged(refused.row, refused.request, structs.replace(standing, rules=""))
+            self._account_s_code = fault.code
+            self._sitting.brake.halt(stops.for_all_failing(f"{REFUSED_IN_A_ROW} rows in a row", fault))

@@ -4,6 +4,7 @@ from bulkgen.endpoint.endpoint import Endpoint
 from bulkgen.endpoint.health import LARGEST_EXPONENT, Health, backoff_s
 from bulkgen.facts.attempt import Attempt
 from bulkgen.send import stops
+from bulkgen.send.endings import Endings
 from bulkgen.send.sitting import Sitting
 from bulkgen.send.ticket import Ticket
 from bulkgen.wire.reply import Fault, FaultKind, Reply
@@ -17,8 +18,8 @@ FREE_LOSSES = 3
 
 
 class Retries:
-    def __init__(self, sitting: Sitting) -> None:
-        self._sitting, self._job = sitting, sitting.job
+    def __init__(self, sitting: Sitting, endings: Endings) -> None:
+        self._sitting, self._job, self._endings = sitting, sitting.job, endings
         self._last_fault: Fault | None = None
 
     def put_back(self, ticket: Ticket, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float) -> None:
@@ -34,7 +35,9 @@ class Retries:
             ticket.losses += 1
             wait_s = 0.0
         else:
-            _count_fault(ticket, fault, endpoint.health, now, sent_at)
+            self._count_fault(ticket, fault, endpoint.health, now, sent_at)
+            # One row that is told to stay away is out of tries. It takes many to show an outage.
+            ticket.has_no_tries_left = fault.ends_tries or asked_s > self._job.patience
             wait_s = backoff_s(max(1, ticket.faults))
             if self.is_spent(ticket, endpoint):
                 wait_s, asked_s = LAST_CHANCE_S, 0.0
@@ -56,11 +59,10 @@ class Retries:
             self._sitting.brake.halt(stops.for_fault(health.stop_reason, self._last_fault, endpoint.profile))
 
     def is_spent(self, ticket: Ticket, endpoint: Endpoint) -> bool:
-        return ticket.faults >= self._job.attempts and not endpoint.health.down
+        return (ticket.has_no_tries_left or ticket.faults >= self._job.attempts) and not endpoint.health.down
 
-
-def _count_fault(ticket: Ticket, fault: Fault, health: Health, now: float, sent_at: float) -> None:
-    # Empty answers to a job that never had a good one are the job's fault, not an outage.
-    new_row = not ticket.has_failed and (fault.code != "empty" or health.has_answers)
-    health.faulted(now, sent_at, reached=fault.kind is not FaultKind.UNREACHABLE, new_row=new_row)
-    ticket.faulted(fault, health.streak)
+    def _count_fault(self, ticket: Ticket, fault: Fault, health: Health, now: float, sent_at: float) -> None:
+        # Useless answers to a job that never had a good one are the job's fault, not an outage.
+        new_row = not ticket.has_failed and (fault.code != "empty" or self._endings.has_answers)
+        health.faulted(now, sent_at, reached=fault.kind is not FaultKind.UNREACHABLE, new_row=new_row)
+        ticket.faulted(fault, health.streak)

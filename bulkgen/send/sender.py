@@ -11,6 +11,7 @@ from bulkgen.endpoint.ceiling import Ceilings
 from bulkgen.endpoint.endpoint import Endpoint
 from bulkgen.endpoint.health import Health
 from bulkgen.endpoint.pacing.pacer import Finding, Pacer
+from bulkgen.errors import RunError
 from bulkgen.events import Progress, Supervisor
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.ledger import total_books
@@ -27,6 +28,7 @@ from bulkgen.send.backlog import Backlog
 from bulkgen.send.brake import Brake
 from bulkgen.send.conversation import Conversation
 from bulkgen.send.encoder import Encoder
+from bulkgen.send.endings import Endings
 from bulkgen.send.gauge import Gauge
 from bulkgen.send.loop import Loop
 from bulkgen.send.sent import Sent
@@ -66,7 +68,9 @@ class Sender:
             sitting = self._sitting(worker)
             with closing(self._endpoint(most_in_flight, sitting.tasks.wake)) as endpoint:
                 conversation = Conversation(self._brief, self.run, worker, self.journal, sitting.recorder)
-                admission = Admission(sitting, endpoint, worker, Encoder(self._brief), Settler(sitting, conversation))
+                has_answers = self.run.command != "run" or self.survey.counts.kinds["unchanged"] > 0
+                settler = Settler(sitting, conversation, Endings(sitting, has_answers=has_answers))
+                admission = Admission(sitting, endpoint, worker, Encoder(self._brief), settler)
                 gauge = Gauge(sitting, admission, endpoint)
                 loop = Loop(admission, sitting.brake, sitting.tasks, sitting.recorder, sitting.clock, gauge.show)
                 async with self.upkeep.going(sitting.brake.abort, publishes=self.run.command != "preview"):
@@ -78,6 +82,8 @@ class Sender:
                 memory.last_run.pace = Pace(self._pace_name(), finding)
         if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and sitting.progress.done == self.rows:
             stop = None
+        elif not sitting.brake.stop and sitting.progress.done < self.rows:
+            raise RunError("Work on some rows was cancelled, perhaps by a tool or the check. Run again to go on.")
         return Sent(sitting.accounts.books, stop, structs.asdict(finding) | {"held_by": gauge.mostly_held_by()})
 
     @asynccontextmanager
@@ -103,7 +109,9 @@ class Sender:
 
     def _sitting(self, worker: Worker) -> Sitting:
         job, journal, clock = self._job, self.journal, self.supervisor.clock
-        brake = Brake(job, self.supervisor, lambda: self.upkeep.obstacle() or worker.obstacle())
+        brake = Brake(
+            job, self.supervisor, lambda: self.upkeep.obstacle() or worker.obstacle(), journal.require_in_place
+        )
         recorder = Recorder(journal, self._brief.recipe.name)
         return Sitting(
             job=job,
@@ -117,14 +125,16 @@ class Sender:
             backlog=Backlog(journal, self._brief.overrides),
             accounts=Accounts(job, self.access.profile, self.run, recorder, total_books(journal)),
             recorder=recorder,
+            last_stop=next(
+                (run.stopped for run in reversed(journal.runs()[:-1]) if run.books and run.books.requests), None
+            ),
         )
 
     def _endpoint(self, most_in_flight: int, wake: Callable[[], None]) -> Endpoint:
         job, profile, last = self._job, self.access.profile, self.journal.memory().last_run.pace
         remembered = last.finding if last and last.found_for == self._pace_name() else Finding()
         pacer = Pacer(most_in_flight, job.timeout, fixed=job.concurrency is not None, remembered=remembered)
-        has_answers = self.run.command != "run" or self.survey.counts.kinds["unchanged"] > 0
-        health = Health(job.patience, has_answers)
+        health = Health(job.patience)
         return Endpoint(profile, Prices(job, profile), pacer, health, Ceilings(job.rpm, job.tpm, wake))
 
     def _pace_name(self) -> str:

@@ -3,22 +3,24 @@
 import math
 
 from bulkgen.endpoint.endpoint import Endpoint
+from bulkgen.endpoint.fallback import fell_back
 from bulkgen.facts.attempt import Attempt, Talk
 from bulkgen.facts.row import ANSWER, Outcome
 from bulkgen.send import stops
 from bulkgen.send.conversation import Conversation
+from bulkgen.send.doubts import Doubts
 from bulkgen.send.endings import Endings
 from bulkgen.send.retries import Retries
 from bulkgen.send.sitting import Sitting
 from bulkgen.send.ticket import Ticket
-from bulkgen.wire.errors import TRUNCATED
+from bulkgen.wire.finishes import TRUNCATED
 from bulkgen.wire.reply import FaultKind, Reply
 
 
 class Settler:
-    def __init__(self, sitting: Sitting, conversation: Conversation) -> None:
+    def __init__(self, sitting: Sitting, conversation: Conversation, endings: Endings) -> None:
         self._sitting, self._job, self._conversation = sitting, sitting.job, conversation
-        self.retries, self.endings = Retries(sitting), Endings(sitting)
+        self.retries, self.endings, self.doubts = Retries(sitting, endings), endings, Doubts(endings)
         self._billing_source: str | None = None
         self._billing_sources: set[str] = set()
         # Rows that are with tools or a check.
@@ -27,6 +29,8 @@ class Settler:
     def settle(self, ticket: Ticket, opening: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float) -> Attempt:
         """Record the attempt, and then end its row, put it back, or hand it to tools and checks."""
         sitting = self._sitting
+        if reply.message and reply.fault is None:
+            reply.fault = self._conversation.fault_in_calls(ticket, reply.message)
         outcome = self._outcome_of(ticket, opening, reply, endpoint)
         if outcome.offers and not outcome.disallowed:
             reply.fault = None
@@ -44,6 +48,7 @@ class Settler:
             self._settle_fault(ticket, attempt, reply, endpoint, sent_at)
         else:
             endpoint.health.answered()
+            self.doubts.answered(attempt.number, sent_at)
             if outcome.offers == ANSWER and not outcome.needs_verdict:
                 self.endings.succeed(endpoint)
             elif outcome.offers == ANSWER or not sitting.brake.is_on:  # a stopping run starts no tool
@@ -52,7 +57,7 @@ class Settler:
 
     def _outcome_of(self, ticket: Ticket, opening: Attempt, reply: Reply, endpoint: Endpoint) -> Outcome:
         outcome = Outcome(opening.number, preview_run=self._sitting.run.preview_run, max_tokens=ticket.max_tokens)
-        if stops.fell_back(endpoint.profile, ticket.request.model, reply):
+        if fell_back(endpoint.profile, ticket.request.model, reply):
             outcome.substituted = 1
         if reply.fault is None:
             outcome.offers, outcome.needs_verdict = self._conversation.offer_of(ticket, reply.message)
@@ -66,11 +71,13 @@ class Settler:
     def _settle_fault(self, ticket: Ticket, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float) -> None:
         fault = reply.fault
         assert fault
-        if fault.kind is FaultKind.JOB_FAILURE:
+        if fault.may_be_the_row:
+            self.doubts.add(ticket, fault, self._sitting.clock.monotonic())
+        elif fault.kind is FaultKind.JOB_FAILURE:
             self._sitting.brake.halt(stops.for_fault(fault.stop or "endpoint", fault, endpoint.profile))
         elif fault.kind is FaultKind.ROW_FAILURE:
             endpoint.health.answered()
-            self.endings.fail(ticket, fault, endpoint)
+            self.endings.fail(ticket, fault, reply.http_status)
         else:
             self.retries.put_back(ticket, attempt, reply, endpoint, sent_at)
 
@@ -89,13 +96,13 @@ class Settler:
 
     async def _advance(self, ticket: Ticket, reply: Attempt, endpoint: Endpoint) -> None:
         try:
-            step = await self._conversation.advance(ticket, reply)
+            step = await self._conversation.advance(ticket, reply, endpoint.profile)
         finally:
             self.at_work -= 1
         if isinstance(step, Talk):
             ticket.continue_with(step)
             self._sitting.backlog.put(ticket, -math.inf)
         elif step:
-            self.endings.fail(ticket, step, endpoint)
+            self.endings.fail(ticket, step)
         else:
             self.endings.succeed(endpoint)

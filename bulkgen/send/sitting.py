@@ -26,3 +26,6 @@ class Sitting(NamedTuple):
     backlog: Backlog
     accounts: Accounts
     recorder: Recorder
+
+    # Why the run before this one stopped, if it did.
+    last_stop: str | None

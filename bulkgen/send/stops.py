@@ -6,7 +6,7 @@ from bulkgen.job.settings import Job
 from bulkgen.money.budget import Budget
 from bulkgen.providers import Profile
 from bulkgen.text import dollars, shorten
-from bulkgen.wire.reply import Fault, Reply
+from bulkgen.wire.reply import Fault
 
 
 class Stop(NamedTuple):
@@ -26,6 +26,8 @@ DEADLINE = Stop("deadline", "The deadline came. Run the same command to go on.")
 NO_LEASE = Stop("outage", "The output's lease could not be renewed. Check the storage, and run again.")
 # These say only that rows are left, so they mean nothing once none is.
 ONLY_IF_ROWS_ARE_LEFT = ("deadline", "budget", "quota", "outage")
+# These can be the doing of the rows that came first.
+MAY_BE_THE_ROWS = ("auth", "credit", "model", "endpoint", "all_failing", "outage")
 
 
 def for_fault(reason: str, fault: Fault, profile: Profile) -> Stop:
@@ -37,9 +39,15 @@ def for_fault(reason: str, fault: Fault, profile: Profile) -> Stop:
         "endpoint": "That address does not serve chat completions. Check base_url, which often ends in /v1.",
         "quota": "The provider's quota is used up for now. Run again later.",
         "outage": "The provider is not answering. Check base_url, or run again later.",
-        "all_failing": f"Every row so far failed as {fault.code}. Mend the job, and run again.",
     }
+    if fault.code == "connection" and reason == "endpoint":
+        return Stop(reason, shorten(fault.message, 400))
     return Stop(reason, f"{advice[reason]} ({fault.code}: {shorten(fault.message, 300)})")
+
+
+def for_all_failing(which: str, fault: Fault) -> Stop:
+    advice = f"{which} failed as {fault.code}. Mend the job or the account, and run again."
+    return Stop("all_failing", f"{advice} ({shorten(fault.message, 300)})")
 
 
 def for_too_dear(ids: list[str]) -> Stop:
@@ -65,10 +73,3 @@ def for_fallback(requested: str, served: str | None) -> Stop:
 
 def for_billing_source(wanted: str, found: str) -> Stop:
     return Stop("billing_source", f'Requests are now billed to "{found}", and billing_source allows only "{wanted}".')
-
-
-def fell_back(profile: Profile, requested: str, reply: Reply) -> bool:
-    if reply.downgraded:
-        return True
-    unknown = profile.known_models and requested not in profile.known_models
-    return bool(unknown and reply.model and reply.model.casefold() != requested.casefold())

@@ -17,7 +17,10 @@ class Ticket(Struct, gc=False):
     max_tokens: int
     # The pickled input row, for a check.
     row: bytes | None
+    # In this run or an earlier one, it has met a fault that may be its own.
     has_failed: bool
+    # What its last attempt in an earlier run came to.
+    earlier_code: str | None = None
     # A retry with other fields is trying to get round a standing failure, which a passing fault does not lift.
     failure_stands: bool = False
     # Its last in this run.
@@ -31,6 +34,7 @@ class Ticket(Struct, gc=False):
     images: int = 0
     throttles: int = 0
     losses: int = 0
+    has_no_tries_left: bool = False
     fault: Fault | None = None
     streak: Streak | None = None
     _settled_faults: int = 0
@@ -50,3 +54,4 @@ class Ticket(Struct, gc=False):
     def continue_with(self, talk: Talk) -> None:
         self.talk, self.reply, self.fault, self.streak = talk, None, None, None
         self._settled_faults = self._faults_in_streak = self.throttles = 0
+        self.has_no_tries_left = False

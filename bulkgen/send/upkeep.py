@@ -5,14 +5,15 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from bulkgen.errors import LockedError, RunError, UploadError
 from bulkgen.events import Supervisor
 from bulkgen.output.edition import Edition
-from bulkgen.output.publish import publish
+from bulkgen.output.publish import keep_aside, publish
+from bulkgen.output.seal import was_changed
 from bulkgen.send.stops import NO_LEASE, Obstacle
+from bulkgen.storage.background import WhileWaiting
 from bulkgen.storage.place import Place, is_remote
 
 WATCH_S = 0.1
@@ -22,7 +23,8 @@ LONGEST_PAUSE_S = 30
 class Upkeep:
     def __init__(self, edition: Edition, place: Place, last_output: Path, supervisor: Supervisor) -> None:
         self._job, self._place = edition.job, place
-        self._publish = partial(publish, edition, place, last_output)
+        self._edition, self._last_output = edition, last_output
+        self._has_looked_at_last = False
         self._observer, self._interrupts, self._clock = supervisor.observer, supervisor.interrupts, supervisor.clock
         self._sending = True
         self._publishing: asyncio.Task[None] | None = None
@@ -61,6 +63,15 @@ class Upkeep:
             abort(error)
         if self._publishing:
             await asyncio.gather(self._publishing, return_exceptions=True)
+
+    def _publish(self, while_waiting: WhileWaiting, *, is_final: bool) -> None:
+        last, output = self._last_output, self._job.output
+        if not self._has_looked_at_last and was_changed(last):
+            self._observer.warn(
+                f"{output} was changed or damaged, and is written anew. It is kept as {keep_aside(last, output)}."
+            )
+        self._has_looked_at_last = is_remote(output)  # then `last` is a copy, which nobody can change
+        publish(self._edition, self._place, last, while_waiting, is_final=is_final)
 
     async def _publish_meanwhile(self) -> None:
         try:

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from bulkgen.events import Observer, Progress
-from bulkgen.text import dollars
+from bulkgen.text import spell_cost
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 PLAIN_EVERY_S = 30
@@ -47,7 +47,7 @@ class ProgressView(Observer):
             if self._bar:
                 self._bar.write(line, file=self._screen.stream)
             else:
-                print(line, file=self._screen.stream, flush=True)
+                self._screen.write(line)
         except OSError:  # whoever was reading has gone, which must not cost the replies in flight
             self._quiet = True
 
@@ -81,7 +81,9 @@ class ProgressView(Observer):
 
 
 def _tally(progress: Progress) -> str:
-    spend = f"{progress.tokens:,} tokens" if progress.cost_usd is None else dollars(progress.cost_usd)
+    spend = (
+        f"{progress.tokens:,} tokens" if progress.cost_usd is None else spell_cost(progress.cost_usd, progress.unpriced)
+    )
     return f"{progress.failed:,} failed, {spend}"
 
 

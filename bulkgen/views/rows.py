@@ -7,7 +7,7 @@ from bulkgen.commands.preview import Preview
 from bulkgen.commands.show import Shown
 from bulkgen.plan.estimate import Estimate
 from bulkgen.prompts.request import text_of
-from bulkgen.text import Json, count_of, dollars, json_text, shorten
+from bulkgen.text import Json, count_of, dollars, json_text, shorten, spell_cost
 from bulkgen.views.terminal import Screen, spell_seconds
 
 LONGEST_REQUEST = 4000
@@ -56,7 +56,7 @@ def print_preview(screen: Screen, preview: Preview) -> None:
             screen.say(row.error or "not answered", colour="red", indent=2)
         screen.say()
     books = preview.books
-    cost = "" if books.cost_usd is None else f", {dollars(books.cost_usd)}"
+    cost = "" if books.cost_usd is None else f", {spell_cost(books.cost_usd, books.unpriced)}"
     tokens = books.prompt_tokens + books.completion_tokens
     reuse = " A run reuses these answers." if any(row.answer for row in preview.rows) else ""
     screen.field("Sent", f"{count_of(books.requests, 'request')}, {tokens:,} tokens{cost}.{reuse}")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from bulkgen.job.invocation import Invocation
 from bulkgen.summary import Summary
-from bulkgen.text import count_of, dollars, shorten
+from bulkgen.text import count_of, shorten, spell_cost
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def _spending(summary: Summary) -> str:
     if not summary.requests:
         return "nothing"
     tokens = f"{summary.prompt_tokens:,} tokens in and {summary.completion_tokens:,} out"
-    cost = "cost unknown" if summary.cost_usd is None else dollars(summary.cost_usd)
+    cost = spell_cost(summary.cost_usd, summary.unpriced_requests)
     if summary.estimated_requests:
         cost += f" (estimated for {count_of(summary.estimated_requests, 'request')})"
     return f"{count_of(summary.requests, 'request')}{took}, {tokens}, {cost}"

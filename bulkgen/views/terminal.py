@@ -17,11 +17,18 @@ def harmless(text: str) -> str:
     return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def point_at_nothing(descriptor: int) -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    if nothing != descriptor:
+        os.dup2(nothing, descriptor)
+        os.close(nothing)
+
+
 class Screen:
     """Wraps and colours only on a terminal, so that logs keep one line for each message."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self.stream = stream
+    def __init__(self, stream: TextIO, *, is_dispensable: bool = False) -> None:
+        self.stream, self._is_dispensable = stream, is_dispensable
         self.is_terminal = stream.isatty()
         self._coloured = self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
@@ -44,7 +51,16 @@ class Screen:
     def say(
         self, text: str = "", *, label: str = "", colour: str | None = None, indent: int = 0, wrap: bool = True
     ) -> None:
-        print(self.format(text, label=label, colour=colour, indent=indent, wrap=wrap), file=self.stream, flush=True)
+        self.write(self.format(text, label=label, colour=colour, indent=indent, wrap=wrap))
+
+    def write(self, line: str) -> None:
+        """A reader that has gone changes nothing. A full disk is an error, unless the stream is dispensable."""
+        try:
+            print(line, file=self.stream, flush=True)
+        except OSError as error:
+            point_at_nothing(self.stream.fileno())
+            if not (self._is_dispensable or isinstance(error, BrokenPipeError)):
+                raise
 
     def field(self, name: str, text: str, colour: str = "bold", *, wrap: bool = True) -> None:
         self.say(text, label=f"{name:<9} ", colour=colour, wrap=wrap)

@@ -1,67 +1,20 @@
 """Builds one reply out of a JSON body, or out of a stream's chunks."""
 
 import json
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 
 from bulkgen.prompts.request import text_of
 from bulkgen.text import Json, load_json, mend, mend_all, shorten
-from bulkgen.wire.errors import sort_answer
-from bulkgen.wire.reply import Fault, FaultKind, Reply, Usage
+from bulkgen.wire.chunks import Choice, Chunk, Message, PlainChunk
+from bulkgen.wire.finishes import fault_in_finish, sort_answer
+from bulkgen.wire.reply import Fault, FaultKind, Reply
+from bulkgen.wire.thinking import add_reasoning_details, split_thinking
 from bulkgen.wire.tool_calls import ToolCalls
+from bulkgen.wire.usage import read_usage
 
-# A count or a cost beyond this is nonsense, and would overflow a total.
-MOST_TOKENS = 10**12
 LONGEST_LABEL = 500
-
-
-class Message(Struct, gc=False):
-    content: Any = None
-    reasoning_content: Any = None
-    reasoning: Any = None
-    refusal: Any = None
-    tool_calls: list[Json] | None = None
-
-
-class Choice(Struct, gc=False):
-    index: int | None = 0
-    delta: Message | None = None
-    message: Message | None = None
-    finish_reason: str | None = None
-    error: Any = None
-
-
-class Chunk(Struct, gc=False):
-    id: Any = None
-    model: Any = None
-    choices: list[Choice] | None = None
-    usage: Any = None
-    error: Any = None
-
-
-class PlainDelta(Struct, gc=False):
-    content: str
-    reasoning_content: None = None
-    reasoning: None = None
-    refusal: None = None
-    tool_calls: None = None
-
-
-class PlainChoice(Struct, gc=False):
-    delta: PlainDelta
-    index: Literal[0] = 0
-    finish_reason: None = None
-    error: None = None
-
-
-class PlainChunk(Struct, gc=False):
-    """A chunk that holds text and nothing else, as nearly all do. Its decoder refuses any other."""
-
-    choices: tuple[PlainChoice]
-    usage: None = None
-    error: None = None
 
 
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
@@ -80,22 +33,23 @@ class Assembler:
         self._garbled: bytes | None = None
         # Whether any payload needed the lenient parser, so that its text may need mending.
         self._loose = False
-        self._id = self._model = self._usage = None
+        self._id = self._model = self._usage = self._service_tier = None
         self._finish_reason: str | None = None
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._reasoning_field: str | None = None
+        self._reasoning_details: list[Json] = []
         self._refusal: list[str] = []
         self._calls: ToolCalls | None = None
         self._message: Json | None = None
 
     def add(self, payloads: list[bytes]) -> None:
-        """Plain chunks stay in the inner loop. Any other, and all until id and model are known, go to `_add_any`."""
+        """Plain chunks stay in the inner loop. Any other, and the first, which has the id, go to `_add_any`."""
         add_text, rest = self._text.append, iter(payloads)
         while not self.ended:
             try:
                 for payload in rest:
-                    if self._id is None or self._model is None:
+                    if self._id is None:
                         break
                     add_text(_decode_plain(payload).choices[0].delta.content)
                 else:
@@ -114,6 +68,11 @@ class Assembler:
         self._id, self._model = chunk.id or self._id, chunk.model or self._model
         if chunk.usage:
             self._usage = chunk.usage
+        self._service_tier = chunk.service_tier or self._service_tier
+        if isinstance(chunk.x_groq, dict):
+            self._usage = self._usage or chunk.x_groq.get("usage")
+            if stopped := chunk.x_groq.get("error"):
+                self.error, self.ended = {"error": mend_all(stopped)}, True
         if chunk.error:
             self.error, self.ended = read_json(payload), True
         for choice in chunk.choices or ():
@@ -127,10 +86,13 @@ class Assembler:
                 self._text.append(part.content)
             elif part.content:
                 self._add_parts(part.content)
-            if part.tool_calls or part.reasoning_content or part.reasoning or part.refusal:
+            if part.tool_calls or part.reasoning_content or part.reasoning or part.refusal or part.reasoning_details:
                 self._add_extras(part, None if part is choice.delta else payload)
         if choice.finish_reason:
             self._finish_reason = choice.finish_reason
+        native = choice.native_finish_reason
+        if isinstance(native, str) and fault_in_finish(native) and not fault_in_finish(self._finish_reason):
+            self._finish_reason = native
         if choice.error:
             self.error, self.ended = {"error": mend_all(choice.error)}, True
 
@@ -160,6 +122,8 @@ class Assembler:
         if isinstance(reasoning := part.reasoning_content or part.reasoning, str):
             self._reasoning.append(reasoning)
             self._reasoning_field = "reasoning_content" if part.reasoning_content else "reasoning"
+        if isinstance(part.reasoning_details, list):
+            add_reasoning_details(self._reasoning_details, part.reasoning_details)
         if isinstance(part.refusal, str):
             self._refusal.append(part.refusal)
         if part.tool_calls:
@@ -180,14 +144,20 @@ class Assembler:
             text, reasoning, refusal = mend(text), mend(reasoning), mend(refusal)
             reply.finish_reason = mend_all(self._finish_reason)
         reply.text, reply.reasoning = text or None, reasoning or None
+        if spoken := split_thinking(text):
+            reply.text, reply.reasoning = spoken.answer or None, reasoning + spoken.thinking or None
+        if self._service_tier:
+            reply.service_tier = _label(self._service_tier)
         reply.completion_id, reply.model = _label(self._id), _label(self._model)
-        reply.usage = _usage(self._usage) if isinstance(self._usage, dict) else None
+        reply.usage = read_usage(self._usage) if isinstance(self._usage, dict) else None
         if self._calls:
             # Some providers need their reasoning back with the calls that it led to.
-            thought = {self._reasoning_field: reasoning} if self._reasoning_field else {}
+            thought: Json = {self._reasoning_field: reasoning} if self._reasoning_field else {}
+            if self._reasoning_details:
+                thought["reasoning_details"] = mend_all(self._reasoning_details)
             streamed_message = {"role": "assistant", "content": text, **thought, "tool_calls": self._calls.whole()}
             reply.message = self._message or streamed_message
-        has_answer = bool(self._calls or (text and not text.isspace()))
+        has_answer = bool(self._calls or (reply.text and not reply.text.isspace()))
         reply.fault = self._delivery_fault() or sort_answer(reply.finish_reason, refusal, has_answer)
 
     def _delivery_fault(self) -> Fault | None:
@@ -215,26 +185,3 @@ def read_json(body: bytes) -> Any:
 
 def _label(value: object) -> str | None:
     return mend(str(value))[:LONGEST_LABEL] if isinstance(value, str | int) else None
-
-
-def _count(value: Any) -> int | None:
-    return int(value) if type(value) in (int, float) and 0 <= value < MOST_TOKENS else None
-
-
-def _detail(usage: Json, group: str, name: str) -> int | None:
-    details = usage.get(group)
-    nested = details.get(name) if isinstance(details, dict) else None
-    return _count(usage.get(name) if nested is None else nested)
-
-
-def _usage(usage: Json) -> Usage | None:
-    prompt, completion = _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens"))
-    total, cost = _count(usage.get("total_tokens")), usage.get("cost")
-    if total is None and prompt is not None and completion is not None:
-        total = prompt + completion
-    cost_usd = float(cost) if isinstance(cost, int | float) and 0 <= cost < MOST_TOKENS else None
-    if prompt is completion is total is None and cost_usd is None:
-        return None
-    cached = _detail(usage, "prompt_tokens_details", "cached_tokens")
-    reasoning = _detail(usage, "completion_tokens_details", "reasoning_tokens")
-    return Usage(prompt, completion, total, cached, reasoning, cost_usd)

@@ -19,6 +19,8 @@ def _encode(request: Request, later: list[Json], profile: Profile, answer_format
             body["response_format"] = answer_format.response_format
     if request.max_tokens is not None:
         body[profile.max_tokens_field] = request.max_tokens
+    if "seed" in body and profile.seed_field != "seed":
+        body[profile.seed_field] = body.pop("seed")
     body["stream"] = profile.streams
     if profile.streams and profile.needs_stream_options:
         body["stream_options"] = {"include_usage": True}

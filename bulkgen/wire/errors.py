@@ -1,10 +1,15 @@
 """Sorts what a provider said into the kinds of failure: by code first, then by status, and by words last."""
 
 import re
+from collections.abc import Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
-from bulkgen.text import json_text, shorten
-from bulkgen.wire.reply import Fault, FaultKind
+from msgspec import structs
+
+from bulkgen.text import Json, json_text, shorten
+from bulkgen.wire.headers import seconds_in
+from bulkgen.wire.reply import Fault, FaultKind, Reply
 
 STOP_BY_CODE = {
     "invalid_api_key": "auth",
@@ -17,6 +22,13 @@ STOP_BY_CODE = {
     "model_not_found": "model",
     "model_not_in_plan": "model",
     "deploymentnotfound": "model",
+    "model_decommissioned": "model",
+    "invalid_model": "model",
+    "billing_error": "credit",
+    "billing_not_active": "credit",
+    "enforced_spend_limit_reached": "credit",
+    "account_deactivated": "auth",
+    "organization_restricted": "auth",
 }
 STOP_BY_STATUS = {
     401: "auth",
@@ -38,19 +50,27 @@ STATUS_BY_CODE = {
     "too_many_messages": 400,
     "content_filter": 400,
 }
+# The model wrote something unusable, which was paid for and may go better next time.
+BAD_GENERATION = {"json_validate_failed", "tool_use_failed"}
+# With these, one row may be the cause of what looks like a job failure.
+DOUBTFUL_STATUSES = {400, 403, 404}
+# A code that only repeats the status, and so leaves the message to be read.
+VAGUE_CODE = re.compile(
+    r"invalid.?(request|argument)|bad.?request|rate.?limit|forbidden|permission|not.?found$|exhausted|^error$"
+)
 LONGEST_MESSAGE = 2000
 TRANSIENT_STATUSES = {408, 409, 498}
-TRANSIENT_FINISHES = {"error", "abort", "insufficient_system_resource"}
-TRUNCATED = Fault(
-    FaultKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
-)
 
 WORD = re.compile(r"[A-Za-z][\w.-]{0,79}")
 PER_DAY = re.compile(r"per[ _-]?day|\bdaily|\((?:rpd|tpd)\)", re.I)
-SPEND_LIMIT = re.compile(r"spend(?:ing)?[ _-](?:limit|cap)|credit balance is too low", re.I)
+SPEND_LIMIT = re.compile(r"spend(?:ing)?[ _-](?:limit|cap)|credit balance is too low|usage limits", re.I)
 TOO_LARGE = re.compile(r"request too large", re.I)
 MODERATION = re.compile(r"moderation|flagged|content[ _](?:policy|filter)", re.I)
 BAD_KEY = re.compile(r"API_KEY_INVALID|API key not valid|pass a valid API key")
+NO_SUCH_MODEL = re.compile(
+    r"not a valid model|invalid model|unknown model|model not (?:exist|found)|decommissioned", re.I
+)
+MODEL = re.compile(r"\bmodels?\b", re.I)
 
 
 class _Sorted(NamedTuple):
@@ -69,30 +89,82 @@ def error_object(body: Any) -> dict[str, Any]:
     if isinstance(inner, dict):
         return body | inner
     if isinstance(inner, str):
-        return body | {"code": inner} if WORD.fullmatch(inner) else {"message": inner} | body
+        return body | {"code": inner} if WORD.fullmatch(inner) else body | {"title": inner}
     return body
 
 
-def sort_error(status: int, error: dict[str, Any], *, asks_to_wait: bool, should_retry: str | None) -> Fault:
-    """Sort an HTTP error, or, when `status` is a success, an error found inside the reply."""
-    code, kind = error.get("code"), error.get("type")
-    # A `type` stands in for a missing code, except that "error" says nothing.
-    words = [each for each in (code, kind) if isinstance(each, str) and WORD.fullmatch(each) and each != "error"]
-    said = error.get("message") or error.get("detail") or error.get("details") or ""
-    message = said if isinstance(said, str) else json_text(said)
-    inside_success = 200 <= status < 300
-    if inside_success:
-        status = _own_status(code, words)
-    fallback = f"http_{status}" if status else "stream_error"
-    name = words[0] if words else fallback
-    sorted_kind, stop = _sort(status or 500, [word.lower() for word in words], json_text(error), asks_to_wait)
-    if should_retry == "true" and sorted_kind is not FaultKind.THROTTLE and not _stop_by_code(words):
-        sorted_kind, stop = FaultKind.TRANSIENT, None
-    elif should_retry == "false" and sorted_kind in (FaultKind.TRANSIENT, FaultKind.THROTTLE):
-        sorted_kind = FaultKind.ROW_FAILURE
-    return Fault(
-        sorted_kind, name, shorten(message, LONGEST_MESSAGE) or f"The provider answered {name} and no message.", stop
+def note_error(reply: Reply, body: Any, sent: bytes = b"", should_retry: str | None = None) -> None:
+    """Give the reply its fault, and whatever else the error's body tells. `sent` is the request."""
+    error = error_object(body)
+    if reply.retry_after_s is None:
+        reply.retry_after_s = next(filter(None, map(seconds_in, _in_details(error, "retryDelay"))), None)
+    if reply.request_id is None and isinstance(error.get("request_id"), str):
+        reply.request_id = error["request_id"]
+    fault = sort_error(
+        reply.http_status or 200, error, sent, asks_to_wait=reply.retry_after_s is not None, should_retry=should_retry
     )
+    reply.maybe_billed = bool(reply.text or reply.reasoning or reply.message) or fault.code in BAD_GENERATION
+    if fault.kind is FaultKind.THROTTLE and (reply.maybe_billed or reply.usage):
+        fault = structs.replace(fault, kind=FaultKind.TRANSIENT)  # what costs money must use up attempts
+    reply.fault = fault
+
+
+def sort_error(status: int, error: Json, sent: bytes = b"", *, asks_to_wait: bool, should_retry: str | None) -> Fault:
+    """Sort an HTTP error, or, when `status` is a success, an error found inside the reply."""
+    said = _Said(error, sent)
+    if 200 <= status < 300:
+        status = _own_status(error.get("code"), said.codes)
+    name = said.name or (f"http_{status}" if status else "stream_error")
+    kind, stop = _sort(status or 500, said, asks_to_wait)
+    advice = (should_retry or "").lower()
+    ends_tries = advice == "false" and kind in (FaultKind.TRANSIENT, FaultKind.THROTTLE)
+    if ends_tries or (advice == "true" and kind is not FaultKind.THROTTLE and not said.stop):
+        kind, stop = FaultKind.TRANSIENT, None
+    message = shorten(said.message, LONGEST_MESSAGE) or f"The provider answered {name} and no message."
+    return Fault(kind, name, message, stop, stop is not None and status in DOUBTFUL_STATUSES, ends_tries)
+
+
+class _Said:
+    """An error's codes and words."""
+
+    def __init__(self, error: Json, sent: bytes) -> None:
+        # A `type` stands in for a missing code, except that "error" says nothing.
+        given: list[Any] = [
+            error.get("code"),
+            error.get("type"),
+            *_in_details(error, "reason"),
+            *_in_details(error, "error_code"),
+        ]
+        is_word = [isinstance(each, str) and each != "error" and bool(WORD.fullmatch(each)) for each in given]
+        self.name: str | None = next(compress(given[:2], is_word), None)
+        self.codes: list[str] = [code.lower() for code in compress(given, is_word)]
+        self.stop = next((STOP_BY_CODE[code] for code in self.codes if code in STOP_BY_CODE), None)
+        self.quota_ids = [str(each.get("quotaId")) for each in _details_of(error)]
+        metadata = error.get("metadata")
+        own = error.get("message") or error.get("detail") or error.get("details")
+        parts = (error.get("title"), own, metadata.get("raw") if isinstance(metadata, dict) else None)
+        self.message = ": ".join(part if isinstance(part, str) else json_text(part) for part in parts if part)
+        self._has_telling_code = isinstance(given[0], str) and is_word[0] and not VAGUE_CODE.search(self.codes[0])
+        self._sent = sent
+
+    def mentions(self, words: re.Pattern[str]) -> bool:
+        """Errors quote the row, so words that the request holds too do not count."""
+        if self._has_telling_code:
+            return any(map(words.search, self.codes))
+        found = {match.lower().encode() for match in words.findall(self.message)}
+        return bool(found) and any(each not in self._sent.lower() for each in found)
+
+
+def _details_of(error: Json) -> Iterator[Json]:
+    details = error.get("details")
+    for detail in details if isinstance(details, list) else [details]:
+        if isinstance(detail, dict):
+            yield detail
+            yield from _details_of({"details": detail.get("violations")})
+
+
+def _in_details(error: Json, name: str) -> list[Any]:
+    return [detail[name] for detail in _details_of(error) if name in detail]
 
 
 def _own_status(code: object, words: list[str]) -> int:
@@ -101,45 +173,29 @@ def _own_status(code: object, words: list[str]) -> int:
     return next((STATUS_BY_CODE[word] for word in words if word in STATUS_BY_CODE), 0)
 
 
-def _stop_by_code(words: list[str]) -> str | None:
-    return next((STOP_BY_CODE[word.lower()] for word in words if word.lower() in STOP_BY_CODE), None)
-
-
-def _sort(status: int, words: list[str], whole: str, asks_to_wait: bool) -> _Sorted:
+def _sort(status: int, said: _Said, asks_to_wait: bool) -> _Sorted:
     if status == 402 and asks_to_wait:
         return _Sorted(FaultKind.THROTTLE)
-    if stop := _stop_by_code(words):
+    if stop := said.stop or _stop_by_words(status, said):
         return _Sorted(FaultKind.JOB_FAILURE, stop)
-    if status in (400, 403, 429) and SPEND_LIMIT.search(whole):
-        return _Sorted(FaultKind.JOB_FAILURE, "credit")
     if status == 429:
-        if TOO_LARGE.search(whole):
-            return _Sorted(FaultKind.ROW_FAILURE)
-        return _Sorted(FaultKind.JOB_FAILURE, "quota") if PER_DAY.search(whole) else _Sorted(FaultKind.THROTTLE)
-    if status == 403 and MODERATION.search(whole):
+        return _Sorted(FaultKind.ROW_FAILURE if said.mentions(TOO_LARGE) else FaultKind.THROTTLE)
+    if status == 403 and said.mentions(MODERATION):
         return _Sorted(FaultKind.ROW_FAILURE)
-    if status == 400 and BAD_KEY.search(whole):
-        return _Sorted(FaultKind.JOB_FAILURE, "auth")
     if status in STOP_BY_STATUS or status < 400:
         return _Sorted(FaultKind.JOB_FAILURE, STOP_BY_STATUS.get(status, "endpoint"))
-    if status >= 500 or status in TRANSIENT_STATUSES:
+    if status >= 500 or status in TRANSIENT_STATUSES or BAD_GENERATION.intersection(said.codes):
         return _Sorted(FaultKind.TRANSIENT)
     return _Sorted(FaultKind.ROW_FAILURE)
 
 
-def is_cut_off(finish_reason: str | None) -> bool:
-    return finish_reason in ("length", "model_length")
-
-
-def sort_answer(finish_reason: str | None, refusal: str | None, has_answer: bool) -> Fault | None:
-    """Sort a reply that arrived whole."""
-    if refusal or finish_reason in ("content_filter", "refusal"):
-        message = shorten(refusal or "The provider's filter withheld the answer.", LONGEST_MESSAGE)
-        return Fault(FaultKind.ROW_FAILURE, "refused", message)
-    if is_cut_off(finish_reason):
-        return TRUNCATED
-    if finish_reason in TRANSIENT_FINISHES:
-        return Fault(
-            FaultKind.TRANSIENT, "stream_error", f'The provider gave up, with finish_reason "{finish_reason}".'
-        )
-    return None if has_answer else Fault(FaultKind.TRANSIENT, "empty", "The reply held no text and no tool call.")
+def _stop_by_words(status: int, said: _Said) -> str | None:
+    if status in (400, 403, 429) and said.mentions(SPEND_LIMIT):
+        return "credit"
+    if status == 429 and not said.mentions(TOO_LARGE):
+        return "quota" if said.mentions(PER_DAY) or any(map(PER_DAY.search, said.quota_ids)) else None
+    if status == 400 and said.mentions(BAD_KEY):
+        return "auth"
+    if (status == 400 and said.mentions(NO_SUCH_MODEL)) or (status == 404 and MODEL.search(said.message)):
+        return "model"
+    return None

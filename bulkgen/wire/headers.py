@@ -38,7 +38,7 @@ def read_headers(headers: Mapping[str, str], reply: Reply, now: float) -> None:
         reply.tokens_left = _allowance(headers, "tokens", now)
 
 
-def _figure(text: str | None) -> float | None:
+def seconds_in(text: object) -> float | None:
     try:
         return values.duration(text)
     except ValueError:
@@ -46,9 +46,9 @@ def _figure(text: str | None) -> float | None:
 
 
 def retry_after_s(headers: Mapping[str, str], now: float) -> float | None:
-    if (milliseconds := _figure(headers.get("retry-after-ms"))) is not None:
+    if (milliseconds := seconds_in(headers.get("retry-after-ms"))) is not None:
         return milliseconds / 1000
-    if (seconds := _figure(text := headers.get("retry-after", ""))) is not None:
+    if (seconds := seconds_in(text := headers.get("retry-after", ""))) is not None:
         return seconds
     try:
         moment = parsedate_to_datetime(text)
@@ -58,7 +58,9 @@ def retry_after_s(headers: Mapping[str, str], now: float) -> float | None:
 
 
 def _allowance(headers: Mapping[str, str], what: str, now: float) -> Allowance | None:
-    limit, remaining, reset = (_figure(headers.get(f"x-ratelimit-{n}-{what}")) for n in ("limit", "remaining", "reset"))
+    limit, remaining, reset = (
+        seconds_in(headers.get(f"x-ratelimit-{n}-{what}")) for n in ("limit", "remaining", "reset")
+    )
     if remaining is None or reset is None:
         return None
     if reset > EPOCH_MS_ABOVE:

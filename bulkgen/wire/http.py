@@ -2,23 +2,24 @@
 
 import asyncio
 import time
-import urllib.request
 from contextlib import suppress
 
 import aiohttp
-import msgspec
+from multidict import CIMultiDict
 from yarl import URL
 
 from bulkgen.providers import Profile, url_of
-from bulkgen.text import encode_json, mend
+from bulkgen.text import mend
 from bulkgen.wire.assembler import read_json
 from bulkgen.wire.deadlines import Deadlines
 from bulkgen.wire.dialect import ReplyReader
 from bulkgen.wire.dialects import dialect_of
-from bulkgen.wire.errors import error_object, sort_error
+from bulkgen.wire.errors import note_error
 from bulkgen.wire.headers import read_headers
+from bulkgen.wire.proxies import proxy_for
 from bulkgen.wire.reply import Fault, FaultKind, Reply
-from bulkgen.wire.sse import EventParser
+from bulkgen.wire.secrets import Secrets
+from bulkgen.wire.sse import BOM, EventParser
 
 MAX_REPLY_BYTES = 64 << 20
 MAX_ERROR_BYTES = 1 << 20
@@ -26,8 +27,8 @@ CONNECT_S = 10.0
 # Below the 5 s after which common servers drop an idle connection, since a POST on a dead one is not retried.
 KEEP_ALIVE_S = 4.0
 LINGER_S = 1.0
-# A shorter key is a placeholder such as "none", and blotting that out would spoil answers.
-SHORTEST_SECRET = 8
+JSON_STARTS = (b"{", b"[")
+EVENT_STARTS = (b"data:", b"event:", b":")
 # Being cancelled ends a request like any other break, so that the ids and text that had arrived are kept.
 BROKEN = (aiohttp.ClientError, OSError, asyncio.CancelledError)
 
@@ -43,18 +44,18 @@ class Client:
         self._dialect = dialect_of(profile)
         self._url, self._timeout_s = URL(url_of(profile, self._dialect.route)), timeout_s
         self._deadlines = Deadlines(timeout_s)
-        self._secret = encode_json(key)[1:-1] if key and len(key) >= SHORTEST_SECRET else None
-        headers = {"Content-Type": "application/json", "User-Agent": "bulkgen"}
+        self._secrets = Secrets([key] if key else [])
+        # These go with each request. A session's own headers are also shown to a proxy, outside the tunnel.
+        self._headers = CIMultiDict({"Content-Type": "application/json"})
         if key:
-            headers |= self._dialect.credentials(profile, key)
-        # `trust_env` would also read .netrc, whose credentials clash with our own header.
-        bypass = urllib.request.proxy_bypass(self._url.host or "")
+            self._headers.update(self._dialect.credentials(profile, key))
+        self._proxy = proxy_for(str(self._url))
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
-            headers=headers,
+            headers={"User-Agent": "bulkgen"},
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=min(CONNECT_S, timeout_s * 0.9)),
-            proxy=None if bypass else urllib.request.getproxies().get(self._url.scheme),
+            proxy=self._proxy,
         )
 
     async def close(self) -> None:
@@ -64,13 +65,15 @@ class Client:
     async def send(self, body: bytes) -> Reply:
         reply, started, task = Reply(), time.monotonic(), self._deadlines.start()
         try:
-            async with self._session.post(self._url, data=body, allow_redirects=False) as response:
+            async with self._session.post(
+                self._url, data=body, headers=self._headers, allow_redirects=False
+            ) as response:
                 reply.http_status = response.status
                 read_headers(response.headers, reply, time.time())
                 if 200 <= response.status < 300:
-                    await self._read_answer(response, reply)
+                    await self._read_answer(response, reply, body)
                 else:
-                    await self._read_error(response, reply)
+                    await self._read_error(response, reply, body)
         except BROKEN as error:
             reply.fault = self._sort_exception(error)
             reply.maybe_billed = reply.fault.kind is FaultKind.TRANSIENT
@@ -78,18 +81,17 @@ class Client:
             self._deadlines.end(task)
         reply.latency_s = time.monotonic() - started
         reply.request_id = reply.request_id or reply.completion_id
-        if self._secret and self._secret in (encoded := encode_json(reply)):
-            return msgspec.json.decode(encoded.replace(self._secret, b"[key]"), type=Reply)
-        return reply
+        return self._secrets.out_of_reply(reply)
 
-    async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
-        streamed = "text/event-stream" in response.headers.get("Content-Type", "").lower()
+    async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply, sent: bytes) -> None:
+        start = await _read_start(response.content)
+        streamed = _is_stream(start, response.headers.get("Content-Type", ""))
         reader, broken = self._dialect.new_reader(streamed=streamed), None
         try:
             if streamed:
-                await _read_stream(response.content, reader)
+                await _read_stream(response.content, start, reader)
             else:
-                reader.add([await _read_body(response.content, MAX_REPLY_BYTES)])
+                reader.add([await _read_body(response.content, MAX_REPLY_BYTES, start)])
         except _TooLargeError:
             broken = Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is above {MAX_REPLY_BYTES >> 20} MB.")
         except BROKEN as error:
@@ -98,62 +100,78 @@ class Client:
             reply.maybe_billed = True
         reader.fill(reply)
         if reader.error is not None:
-            _sort_error(response, reader.error, reply)
-            reply.maybe_billed = streamed and bool(reply.text or reply.reasoning or reply.message)
-            reply.maybe_billed |= streamed and reply.fault is not None and reply.fault.kind is FaultKind.TRANSIENT
+            note_error(reply, reader.error, sent, response.headers.get("x-should-retry"))
+            if streamed and reply.fault and reply.fault.kind is FaultKind.TRANSIENT:
+                reply.maybe_billed = True
         elif broken or reply.fault:
             reply.fault = broken or reply.fault
             reply.maybe_billed = True
 
-    async def _read_error(self, response: aiohttp.ClientResponse, reply: Reply) -> None:
+    async def _read_error(self, response: aiohttp.ClientResponse, reply: Reply, sent: bytes) -> None:
         body = b""
         with suppress(*BROKEN, _TooLargeError):  # the status says enough
             body = await _read_body(response.content, MAX_ERROR_BYTES)
         if 300 <= response.status < 400:
             place = mend(response.headers.get("Location", "another address"))
-            _sort_error(response, f"The server redirects to {place}, and redirects are not followed.", reply)
+            said = f"The server redirects to {place}, and redirects are not followed."
         else:
-            # Before the message is shortened, which could leave part of the key.
-            _sort_error(response, read_json(body.replace(self._secret, b"[key]") if self._secret else body), reply)
+            said = read_json(
+                self._secrets.out_of_error(body)
+            )  # before it is shortened, which could leave part of a key
+        note_error(reply, said, sent, response.headers.get("x-should-retry"))
 
     def _sort_exception(self, error: BaseException) -> Fault:
         if self._deadlines.has_expired:
             return Fault(FaultKind.TRANSIENT, "timeout", f"No whole reply came within {self._timeout_s:g} s.")
         if isinstance(error, asyncio.CancelledError):
             return Fault(FaultKind.TRANSIENT, "interrupted", "The run stopped before the reply was whole.")
-        place = f"{self._url.host}:{self._url.port}"
+        place = f"{self._url.host}:{self._url.port}" + (" through the proxy" if self._proxy else "")
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            advice = "For a private authority, name its certificate in SSL_CERT_FILE."
+            problem = mend(f"The certificate of {place} is not trusted. {advice} ({error.certificate_error})")
+            return Fault(FaultKind.JOB_FAILURE, "connection", problem, "endpoint")
         if isinstance(error, aiohttp.ClientSSLError):
             return Fault(FaultKind.JOB_FAILURE, "connection", mend(f"No secure connection: {error}"), "endpoint")
         if isinstance(error, aiohttp.ClientConnectorError):
             return Fault(
                 FaultKind.UNREACHABLE, "connection", mend(f"Cannot connect to {place}: {error.strerror or error}")
             )
-        if isinstance(error, aiohttp.ConnectionTimeoutError | aiohttp.ClientHttpProxyError):
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return Fault(FaultKind.UNREACHABLE, "connection", f"Cannot connect to {place}: it said {error.status}.")
+        if isinstance(error, aiohttp.ConnectionTimeoutError):
             return Fault(FaultKind.UNREACHABLE, "connection", f"Cannot connect to {place}: nothing let us through.")
         return Fault(FaultKind.TRANSIENT, "connection", f"The connection to {place} broke ({type(error).__name__}).")
 
 
-def _sort_error(response: aiohttp.ClientResponse, body: object, reply: Reply) -> None:
-    error = error_object(body)
-    should_retry = response.headers.get("x-should-retry", "").lower()
-    reply.fault = sort_error(
-        response.status, error, asks_to_wait=reply.retry_after_s is not None, should_retry=should_retry
-    )
-    if reply.request_id is None and isinstance(error.get("request_id"), str):
-        reply.request_id = error["request_id"]
+async def _read_start(content: aiohttp.StreamReader) -> bytes:
+    """Enough of a body to tell its kind. White space before it only keeps the connection alive."""
+    start = b""
+    while len(start) < len(BOM + b"event:") and (piece := await content.readany()):
+        start = (start + piece).lstrip()
+    return start
 
 
-async def _read_body(content: aiohttp.StreamReader, limit: int) -> bytes:
-    pieces, size = [], 0
-    while not content.at_eof():
+def _is_stream(start: bytes, content_type: str) -> bool:
+    """The body itself counts first, since gateways mislabel both kinds, and a reply that is misread is paid for."""
+    start = start.removeprefix(BOM)
+    if start.startswith(JSON_STARTS):
+        return False
+    return start.startswith(EVENT_STARTS) or "text/event-stream" in content_type.lower()
+
+
+async def _read_body(content: aiohttp.StreamReader, limit: int, start: bytes = b"") -> bytes:
+    pieces, size = [start], len(start)
+    while size <= limit and not content.at_eof():
         pieces.append(await content.readany())
-        if (size := size + len(pieces[-1])) > limit:
-            raise _TooLargeError
+        size += len(pieces[-1])
+    if size > limit:
+        raise _TooLargeError
     return b"".join(pieces)
 
 
-async def _read_stream(content: aiohttp.StreamReader, reader: ReplyReader) -> None:
-    parser, size = EventParser(), 0
+async def _read_stream(content: aiohttp.StreamReader, start: bytes, reader: ReplyReader) -> None:
+    parser, size = EventParser(), len(start)
+    reader.add(parser.feed(start))
     while not reader.ended:
         chunk = await content.readany()
         if (size := size + len(chunk)) > MAX_REPLY_BYTES:

@@ -19,7 +19,12 @@ class Fault(Struct, frozen=True, gc=False):
     kind: FaultKind
     code: str
     message: str
+    # For a job failure, why the run stops.
     stop: str | None = None
+    # A job failure that this row alone could have caused, so that other rows must decide.
+    may_be_the_row: bool = False
+    # The provider asks not to be tried again now.
+    ends_tries: bool = False
 
 
 class Usage(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -29,6 +34,9 @@ class Usage(Struct, array_like=True, omit_defaults=True, gc=False):
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
     cost_usd: float | None = None
+    # These lie inside prompt_tokens, and the second inside the first.
+    cache_write_tokens: int | None = None
+    cache_write_1h_tokens: int | None = None
 
 
 class Allowance(Struct, array_like=True, gc=False):
@@ -60,3 +68,4 @@ class Reply(Struct, array_like=True, gc=False):
     retry_after_s: float | None = None
     requests_left: Allowance | None = None
     tokens_left: Allowance | None = None
+    service_tier: str | None = None

@@ -149,14 +149,14 @@ def test_strict_mode_is_asked_for_only_where_the_schema_meets_its_rules(ws, chan
         "additionalProperties": False,
     }
     schema = Schema(ws.write("s.json", json.dumps(closed | change)))
-    assert schema.put_to(PROFILES["openai"]).response_format["json_schema"].get("strict") is strict
+    assert schema.put_to(PROFILES["openai"], False).response_format["json_schema"].get("strict") is strict
 
 
 def test_a_stray_tool_call_is_no_answer_to_a_schema(ws, provider):
     provider.script = lambda seen: Say(calls=[asking("A")])
     ws.write("s.json", '{"type": "object"}')
     ws.job(asks(1), schema="s.json")
-    assert ws.run().errors == {"invalid_output": 1} and len(provider.seen) == 3
+    assert ws.run().errors == {"bad_response": 1} and ws.column("content") == [None]
 
 
 def test_a_check_asks_for_repairs_and_a_looser_one_accepts_for_free(ws, provider):
@@ -225,3 +225,18 @@ def test_a_chained_job_skips_unanswered_rows_and_pays_only_for_changed_ones(ws, 
         "About About fern",
         "About fern",
     )
+
+
+def test_a_tool_that_is_cancelled_is_a_result_for_the_model(ws, provider):
+    ws.write("tools.py", "import asyncio\nasync def look() -> str:\n    raise asyncio.CancelledError\n")
+    provider.script = lambda seen: Say(calls=[call("c", "look", "{}")]) if seen.nth == 1 else None
+    ws.job(asks(1), tools=["tools.py:look"])
+    assert ws.run().ok == 1 and "CancelledError" in provider.seen[1].messages[-1]["content"]
+
+
+def test_each_job_in_a_process_gets_its_own_neighbours(ws):
+    for folder, verdict in (("a", None), ("b", "No.")):
+        ws.write(f"{folder}/neighbour.py", f"VERDICT = {verdict!r}")
+        ws.write(f"{folder}/rules.py", "import neighbour\ndef check(row, answer):\n    return neighbour.VERDICT")
+    ws.job(asks(1))
+    assert [ws.run(check=f"{folder}/rules.py:check").ok for folder in "aba"] == [1, 0, 1]

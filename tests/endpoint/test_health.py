@@ -10,7 +10,7 @@ from bulkgen.endpoint.health import Health, backoff_s
 
 @pytest.fixture
 def health():
-    return Health(patience_s=300, has_answers=False)
+    return Health(patience_s=300)
 
 
 def fault(health, now, *, rows=1, sent_at=None, reached=True, new_row=True):
@@ -122,7 +122,7 @@ def test_patience_runs_from_the_first_fault_since_an_answer(health):
 
 @pytest.mark.parametrize("patience_s, gives_up_at", [(300, 17), (2, 12)])
 def test_an_address_never_reached_gets_seven_seconds_from_the_first_try(patience_s, gives_up_at):
-    health = Health(patience_s, has_answers=True)
+    health = Health(patience_s)
     fault(health, 15, sent_at=10, reached=False)
     assert health.gives_up_at() == gives_up_at
 
@@ -154,18 +154,3 @@ def test_a_throttle_ends_the_probing_but_does_not_renew_patience(health):
     fault(health, 1, rows=8)
     health.throttled(2)
     assert (health.down, health.gives_up_at()) == (False, 301)
-
-
-def test_twenty_rows_that_fail_alike_mean_that_all_would(health):
-    assert [health.row_failed("truncated") for _ in range(21)] == [False] * 19 + [True] * 2
-
-
-def test_rows_that_fail_in_different_ways_never_do(health):
-    codes = ["truncated", "refused", *["truncated"] * 50, *["refused"] * 50]
-    assert not any(health.row_failed(code) for code in codes)
-
-
-def test_a_good_answer_in_this_run_or_an_earlier_one_clears_the_job(health):
-    health.row_ok()
-    for cleared in (health, Health(300, has_answers=True)):
-        assert not any(cleared.row_failed("truncated") for _ in range(50))

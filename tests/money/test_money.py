@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from provider import Bytes, Say, piece, sse
 from workspace import MODEL, PRICES, asks
@@ -57,7 +59,7 @@ def test_where_the_provider_sets_the_cost_the_dearest_reply_is_reserved(ws, prov
 def test_a_reply_without_usage_still_counts_against_a_budget(ws, provider):
     provider.script = lambda seen: Say("x" * 40_000, usage=None)
     ws.job(asks(30), prices=PRICES, limits={"budget": 0.15})
-    assert (ws.run().stopped, len(provider.seen)) == ("budget", 2)
+    assert (ws.run().stopped, len(provider.seen)) == ("budget", 1)
 
 
 def test_a_budget_that_cannot_see_costs_stops(ws, provider):
@@ -93,3 +95,58 @@ def test_another_billing_source_stops_the_run_and_keeps_its_answer(ws, provider)
 def test_small_amounts_keep_three_figures():
     amounts = [0, 0.0000012, 0.080943, 0.05, 0.09999, 1234.567]
     assert list(map(dollars, amounts)) == ["$0.00", "$0.0000012", "$0.0809", "$0.05", "$0.10", "$1,234.57"]
+
+
+def test_tiers_cache_writes_and_gemini_s_names():
+    openai, gemini = Prices(Job(), PROFILES["openai"]), Prices(Job(), PROFILES["gemini"])
+    assert (
+        openai.of("gpt-5", tier="priority").output > openai.of("gpt-5").output > openai.of("gpt-5", tier="flex").output
+    )
+    assert gemini.of("models/gemini-2.5-flash") == gemini.of("gemini-2.5-flash") is not None
+    usage = Usage(1000, 0, 1000, 100, cache_write_tokens=600, cache_write_1h_tokens=200)
+    assert cost_of(usage, Price(1, 1, 0.1, 1.25, 2)) == pytest.approx((300 + 10 + 500 + 400) / 1e6)
+
+
+@pytest.mark.parametrize("cheap", [1, 5, 30])
+def test_cheap_first_replies_do_not_open_the_gates(ws, provider, cheap):
+    provider.script = lambda seen: Say(usage={"completion_tokens": 1 if seen.number <= cheap else 3000})
+    ws.job(asks(400), prices=PRICES, limits={"budget": 0.2, "concurrency": 200})
+    summary = ws.run()
+    assert summary.stopped == "budget" and 0.15 < summary.cost_usd <= 0.2
+
+
+@pytest.mark.parametrize(
+    "reply, keys",
+    [
+        (Say("x" * 400, usage={"prompt_tokens": 0, "completion_tokens": 0}), {}),
+        (Say("x" * 400, usage={"completion_tokens": 0}), {}),
+        (
+            Say(model="Large", usage={"completion_tokens": 10}, headers={"x-syntic-model-downgraded": "1"}),
+            {
+                "allow_fallback": True,
+                "prices": {MODEL: {"input": 0, "output": 1}, "Large": {"input": 0, "output": 100}},
+            },
+        ),
+    ],
+)
+def test_a_budget_holds_when_replies_understate_or_come_from_a_dearer_model(ws, provider, reply, keys):
+    """Each reply is worth at least $0.001."""
+    provider.script = lambda seen: reply
+    ws.job(
+        asks(60), **{"prices": PRICES} | keys, params={"max_tokens": 100}, limits={"budget": 0.02, "concurrency": 30}
+    )
+    assert ws.run().stopped == "budget" and len(provider.seen) <= 20
+
+
+def test_images_are_reserved_for(ws, provider):
+    provider.script = lambda seen: Say(usage={"prompt_tokens": 25_000})
+    keys = {"images": ["http://127.0.0.1:9/a.png"], "params": {"max_tokens": 10}}
+    ws.job(asks(20), prices=PRICES, limits={"budget": 0.16}, **keys)
+    assert ws.run().cost_usd <= 0.16
+
+
+def test_a_total_that_lacks_prices_says_so_and_outlives_the_journal(ws):
+    ws.job([{"prompt": "a"}, *({"prompt": "b", "model": "Amara Quick"} for _ in range(2))], prices=PRICES)
+    assert ws.run().unpriced_requests == 2
+    ws.lose_journal()
+    assert re.search(r"\$[\d.]+ and 2 unpriced requests", ws.cli("status", "job.toml").stdout)

@@ -188,4 +188,5 @@ def test_errors_are_sorted_by_code_then_status_then_words(status, body, expected
 def test_headers_can_overrule_the_status():
     assert sort_error(402, {}, asks_to_wait=True, should_retry=None).kind is FaultKind.THROTTLE
     assert sort_error(400, {}, asks_to_wait=False, should_retry="true").kind is FaultKind.TRANSIENT
-    assert sort_error(500, {}, asks_to_wait=False, should_retry="false").kind is FaultKind.ROW_FAILURE
+    final = sort_error(500, {}, asks_to_wait=False, should_retry="false")
+    assert (final.kind, final.ends_tries) == (FaultKind.TRANSIENT, True)

@@ -10,7 +10,7 @@ import jinja2
 from bulkgen.commands.report import Report
 from bulkgen.money.books import Books
 from bulkgen.summary import STATUSES
-from bulkgen.text import count_of, dollars, shorten
+from bulkgen.text import count_of, dollars, shorten, spell_cost
 from bulkgen.views.report.charts import Bar, Chart, Ends, Part, histogram
 from bulkgen.views.summary import mend_with
 from bulkgen.views.terminal import spell_seconds
@@ -71,7 +71,7 @@ def _spend_per_run(report: Report) -> Chart:
     for run, books in report.spending:
         days.append(f"{datetime.fromtimestamp(run.started_at, UTC):%d %b %H:%M}")
         amount = (books.cost_usd or 0) if priced else _tokens(books)
-        spent = dollars(amount) if priced else f"{amount:,} tokens"
+        spent = spell_cost(amount, books.unpriced) if priced else f"{amount:,} tokens"
         if run.command == "restore":
             what = "Runs before the journal"
         else:

@@ -1,5 +1,8 @@
 """Arrow columns as Python values."""
 
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -7,15 +10,18 @@ import pyarrow as pa
 
 def python_values(column: Any) -> list[Any]:
     """Times lose their nanoseconds, which Python cannot hold, and a date beyond its years becomes text."""
-    if pa.types.is_float32(column.type):
-        column = column.cast(pa.string()).cast(pa.float64())  # 2.1, not 2.0999999046325684
-    elif (coarser := _without_nanoseconds(column.type)) != column.type:
-        column = column.cast(coarser, safe=False)
+    if any(map(pa.types.is_float32, _types_in(column.type))):
+        # By way of text it is 2.1, and not 2.0999999046325684.
+        as_text = _retyped(column.type, lambda leaf: pa.string() if pa.types.is_float32(leaf) else leaf)
+        as_double = _retyped(column.type, lambda leaf: pa.float64() if pa.types.is_float32(leaf) else leaf)
+        column = column.cast(as_text).cast(as_double)
+    if any(getattr(kind, "unit", None) == "ns" for kind in _types_in(column.type)):
+        column = column.cast(_retyped(column.type, _without_nanoseconds), safe=False)
     try:
-        values: list[Any] = column.to_pylist()
+        return _listed(column)
     except OverflowError:
-        values = column.cast(pa.string()).to_pylist()
-    return values
+        as_text = _retyped(column.type, lambda leaf: pa.string() if holds_times(leaf) else leaf)
+        return _listed(column.cast(as_text))
 
 
 def python_rows(table: Any) -> list[tuple[Any, ...]]:
@@ -24,21 +30,48 @@ def python_rows(table: Any) -> list[tuple[Any, ...]]:
 
 def holds_times(kind: Any) -> bool:
     """Whether `python_values` may turn a whole column of this type into text for the sake of one value."""
+    return any(map(pa.types.is_temporal, _types_in(kind)))
+
+
+def _listed(column: Any) -> list[Any]:
+    """A map becomes an object, in which the last of a repeated key counts, as in JSON."""
+    if any(map(pa.types.is_map, _types_in(column.type))):
+        with warnings.catch_warnings(action="ignore"), suppress(TypeError):  # keys that are lists stay in pairs
+            return list(column.to_pylist(maps_as_pydicts="lossy"))
+    return list(column.to_pylist())
+
+
+def _types_in(kind: Any) -> Iterator[Any]:
+    yield kind
     if pa.types.is_dictionary(kind):
-        return holds_times(kind.value_type)
-    if isinstance(kind, pa.BaseExtensionType):
-        return holds_times(kind.storage_type)
-    return pa.types.is_temporal(kind) or any(holds_times(kind.field(place).type) for place in range(kind.num_fields))
+        yield from _types_in(kind.value_type)
+    elif isinstance(kind, pa.BaseExtensionType):
+        yield from _types_in(kind.storage_type)
+    else:
+        for place in range(kind.num_fields):
+            yield from _types_in(kind.field(place).type)
+
+
+def _retyped(kind: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nesting, with `change` made to each type at its ends."""
+
+    def changed(field: Any) -> Any:
+        return field.with_type(_retyped(field.type, change))
+
+    if pa.types.is_map(kind):
+        return pa.map_(changed(kind.key_field), changed(kind.item_field))
+    if pa.types.is_struct(kind):
+        return pa.struct(map(changed, kind))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(changed(kind.value_field), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.large_list(changed(kind.value_field))
+    return change(kind)
 
 
 def _without_nanoseconds(kind: Any) -> Any:
-    if getattr(kind, "unit", None) == "ns":
-        if pa.types.is_timestamp(kind):
-            return pa.timestamp("us", kind.tz)
-        return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        item = kind.value_field.with_type(_without_nanoseconds(kind.value_type))
-        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_without_nanoseconds(field.type)) for field in kind])
-    return kind
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")

@@ -14,6 +14,8 @@ from bulkgen.text import Json
 
 MAX_ROW_BYTES = 32 << 20
 TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
+MAX_COLUMNS = 2000
+TOO_WIDE = f"it has more than {MAX_COLUMNS:,} columns"
 BATCH_ROWS = 2000
 BATCH_BYTES = 2 << 20
 

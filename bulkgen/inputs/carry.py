@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from bulkgen.errors import JobError
-from bulkgen.inputs.batch import Batch
+from bulkgen.inputs.batch import MAX_COLUMNS, Batch
 from bulkgen.text import Json, json_text
 
-MAX_COLUMNS = 2000
 MAX_FIELDS = 64
 MAX_DEPTH = 8
 LARGEST_EXACT_FLOAT = 2**53

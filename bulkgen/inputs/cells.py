@@ -4,6 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
@@ -48,12 +49,31 @@ def _as_number(apply: Callable[[Any, Any], Any], *, reflected: bool = False) -> 
     return method
 
 
+def _as_count(self: "Numeral", other: Any) -> Any:
+    """Multiplication, which also repeats a text or a list."""
+    return self.number * (other.number if isinstance(other, Numeral) else other)
+
+
+def _as_divisor(self: "Numeral", other: object) -> Any:
+    """Text before `%` is a format, and is left to do its own work."""
+    return other % self.number if isinstance(other, int | float) else NotImplemented
+
+
 class Numeral(str):
     """A CSV cell that spells a number. It prints as written, and is a number beside another number."""
 
     @property
     def number(self) -> int | float:
         return int(self) if self.lstrip("+-").isdigit() else float(self)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its number prints just as it is written, unlike 007, +44 or 1.10."""
+        return str(self.number) == str(self)
+
+    def lower(self) -> "Numeral":
+        """Jinja's `sort`, `min` and `max` compare what this gives."""
+        return self
 
     def __float__(self) -> float:
         return float(self.replace(",", "."))
@@ -64,13 +84,21 @@ class Numeral(str):
     __index__ = __int__
 
     def __format__(self, spec: str) -> str:
-        return format(self.number if spec.endswith(NUMERIC_FORMATS) else str(self), spec)
+        if spec.endswith(NUMERIC_FORMATS):
+            return format(self.number, spec)
+        if spec and self.is_plain:
+            with suppress(ValueError):  # a format for text
+                return format(self.number, spec)
+        return format(str(self), spec)
 
     def __bool__(self) -> bool:
         return self.number != 0
 
     def __neg__(self) -> float:
         return -self.number
+
+    def __pos__(self) -> float:
+        return self.number
 
     def __abs__(self) -> float:
         return abs(self.number)
@@ -84,10 +112,11 @@ class Numeral(str):
     __gt__, __ge__ = _as_number(operator.gt), _as_number(operator.ge)
     __add__, __radd__ = _as_number(operator.add), _as_number(operator.add, reflected=True)
     __sub__, __rsub__ = _as_number(operator.sub), _as_number(operator.sub, reflected=True)
-    __mul__, __rmul__ = _as_number(operator.mul), _as_number(operator.mul, reflected=True)
+    __mul__ = __rmul__ = _as_count
     __truediv__, __rtruediv__ = _as_number(operator.truediv), _as_number(operator.truediv, reflected=True)
-    __floordiv__, __mod__ = _as_number(operator.floordiv), _as_number(operator.mod)
-    __pow__ = _as_number(operator.pow)
+    __floordiv__, __rfloordiv__ = _as_number(operator.floordiv), _as_number(operator.floordiv, reflected=True)
+    __mod__, __rmod__ = _as_number(operator.mod), _as_divisor
+    __pow__, __rpow__ = _as_number(operator.pow), _as_number(operator.pow, reflected=True)
 
 
 class Truth(str):
@@ -150,6 +179,19 @@ def native(value: Any) -> Any:
     if isinstance(value, Truth):
         return bool(value)
     return None if value is BLANK else value
+
+
+def json_value(value: Any) -> Any:
+    """A template's value as it goes into JSON. A cell becomes a number only if that leaves it as written."""
+    if isinstance(value, Numeral):
+        return value.number if value.is_plain else str(value)
+    if isinstance(value, Truth):
+        return bool(value)
+    if isinstance(value, list | tuple):
+        return list(map(json_value, value))
+    if isinstance(value, dict):
+        return {key: json_value(item) for key, item in value.items()}
+    return "" if value is BLANK else value
 
 
 def typed_value(value: Any) -> Any:

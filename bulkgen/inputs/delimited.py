@@ -1,15 +1,15 @@
 """CSV and TSV. Every cell is text, exactly as written."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.errors import JobError
-from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Layout, is_full
+from bulkgen.inputs.batch import MAX_ROW_BYTES, Batch, Layout
 from bulkgen.inputs.header import count_expected, find_header, is_filled, is_label
 from bulkgen.inputs.lines import line_groups, read_lines
+from bulkgen.inputs.quoting import CarefulParser, Spelling
 from bulkgen.inputs.table import Block, table_batches
 
 DELIMITERS = ",;\t|"
@@ -19,21 +19,6 @@ SAMPLE_LINES = 100
 SAMPLE_LINE_CHARS = 65536
 # A real separator must fit this share of the rows to be preferred to reading the file as one column.
 ONE_COLUMN_SHARE = 0.5
-
-
-class Spelling(NamedTuple):
-    delimiter: str
-    # Spaces after a separator are not part of the values.
-    is_spaced: bool
-
-    def parse(self, lines: Iterable[str]) -> Iterator[list[str]]:
-        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=True)
-
-    def parse_all(self, lines: list[str]) -> list[list[str]]:
-        if self.is_spaced or '"' in "".join(lines):
-            return list(self.parse(lines))
-        delimiter = self.delimiter
-        return [line.rstrip("\r\n").split(delimiter) for line in lines]  # quicker, and enough without quotes
 
 
 class Merit(NamedTuple):
@@ -59,7 +44,7 @@ def _spelling_of(sample: list[str], layout: Layout) -> Spelling:
     delimiter = layout.delimiter or max(candidates, key=lambda each: _merit(each, sample, layout.expected))
     rows = _filled_rows(sample, delimiter)
     header = rows[find_header(rows, layout.expected)] if rows else []
-    return Spelling(delimiter, is_spaced=any(name.startswith(" ") for name in header[1:]))
+    return Spelling(delimiter, is_spaced=any(name.startswith(" ") for name in header[1:]), width=len(header))
 
 
 def _merit(delimiter: str, sample: list[str], expected: tuple[str, ...]) -> Merit:
@@ -89,12 +74,14 @@ def _blocks(lines: Iterator[str | None], spelling: Spelling) -> Iterator[Block]:
         block = _parse_at_once(group, first_line, spelling)
         if block:
             first_line += len(group)
-        else:
-            # The group may end inside a quoted cell, so the parser may go on into the lines after it.
-            parser = CarefulParser(chain(group, lines), first_line, spelling)
-            block = parser.block(at_least_lines=len(group))
-            first_line = parser.next_line
-        yield block
+            yield block
+            continue
+        # The group may end inside a quoted cell, so the parser may go on into the lines after it.
+        parser = CarefulParser(chain(group, lines), first_line, spelling)
+        yield parser.block(at_least_lines=len(group))
+        while parser.has_lines_ahead:
+            yield parser.block(at_least_lines=1)
+        first_line = parser.next_line
 
 
 def _parse_at_once(group: list[str | None], first_line: int, spelling: Spelling) -> Block | None:
@@ -106,57 +93,3 @@ def _parse_at_once(group: list[str | None], first_line: int, spelling: Spelling)
     if len(cells) != len(group):
         return None
     return Block(list(range(first_line, first_line + len(group))), cells)
-
-
-class CarefulParser:
-    """Knows which lines each record came from, and so copes with long lines, stray quotes and line breaks in cells."""
-
-    def __init__(self, lines: Iterable[str | None], first_line: int, spelling: Spelling) -> None:
-        self.next_line = first_line
-        self._lines, self._dialect = lines, spelling
-
-    def block(self, at_least_lines: int) -> Block:
-        block, size, end = Block(), 0, self.next_line + at_least_lines
-        taken: list[str | None] = []
-        records = self._dialect.parse(_noting(self._lines, taken))
-        while self.next_line < end or not is_full(len(block.lines), size):
-            taken.clear()
-            cells = self._next_cells(records, taken)
-            if cells is None:
-                break
-            if None in taken:
-                cells = []
-                block.problems[self.next_line] = TOO_LONG
-            block.lines.append(self.next_line)
-            block.cells.append(cells)
-            size += sum(map(len, cells))
-            self.next_line += len(taken)
-        return block
-
-    def _next_cells(self, records: Iterator[list[str]], taken: list[str | None]) -> list[str] | None:
-        delimiter = self._dialect.delimiter
-        try:
-            cells = next(records, None)
-        except csv.Error:
-            if len(taken) > 1:
-                raise _open_quote(self.next_line) from None
-            return (taken[0] or "").rstrip("\r\n").split(delimiter)  # the quotes are text, as in: "Peace" rose
-        if cells and len(taken) > 1 and delimiter == "\t" and _each_is_a_row(taken, len(cells)):
-            raise _open_quote(self.next_line)
-        return cells
-
-
-def _noting(lines: Iterable[str | None], taken: list[str | None]) -> Iterator[str]:
-    """Adds each line to `taken` as it is read. One above the limit reads as empty."""
-    for line in lines:
-        taken.append(line)
-        yield line or "\n"
-
-
-def _each_is_a_row(lines: list[str | None], width: int) -> bool:
-    """Many TSV writers quote nothing, so a quote in their text can join whole rows into one."""
-    return width > 1 and all(line is not None and line.count("\t") == width - 1 for line in lines)
-
-
-def _open_quote(line: int) -> JobError:
-    return JobError(f'A quote on line {line} of the input would swallow the rows after it. Close it, or write "".')

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bulkgen.errors import JobError, RowError
-from bulkgen.inputs.batch import TOO_LONG, Batch, Layout, RowBatch
+from bulkgen.inputs.batch import MAX_COLUMNS, TOO_LONG, TOO_WIDE, Batch, Layout, RowBatch
 from bulkgen.inputs.lines import ENCODING_ADVICE, line_groups, read_lines
 from bulkgen.text import Json, load_json
 
@@ -50,6 +50,8 @@ def _parse(text: str | None) -> Json:
         raise RowError(f"it is not valid JSON ({cause}). JSONL has one whole object on each line") from None
     if not isinstance(row, dict):
         raise RowError("it is not a JSON object. JSONL has one {…} on each line")
+    if len(row) > MAX_COLUMNS:
+        raise RowError(TOO_WIDE)
     # Each level takes a bracket, so the text rules out nearly every row more cheaply than a walk.
     is_nested = "[" in text or text.rfind("{") > 0
     if is_nested and text.count("{") + text.count("[") > MAX_DEPTH and _too_deep(row):

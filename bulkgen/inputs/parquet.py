@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
 from bulkgen.inputs.arrow import holds_times, python_values
-from bulkgen.inputs.batch import BATCH_BYTES, BATCH_ROWS, Batch, Layout
+from bulkgen.inputs.batch import Batch, Layout
+from bulkgen.inputs.folder import parts_under
+from bulkgen.inputs.parquet_pieces import read_pieces
 from bulkgen.text import Json
 
 # Few of Arrow's functions take the view types.
@@ -56,12 +58,12 @@ class ArrowBatch(Batch):
 
 
 def read_parquet(path: Path, layout: Layout) -> Iterator[Batch]:
-    files = _files_under(path) if path.is_dir() else [path]
+    files = parts_under(path) if path.is_dir() else [path]
     partitions = {file: _partition(file.relative_to(path)) for file in files}
     with _reading(path):
         schema, first_row = _common_schema(partitions), 1
         for file, partition in partitions.items():
-            for piece in _pieces(file):
+            for piece in read_pieces(file):
                 table = pa.table({field.name: _column(piece, field, partition) for field in schema})
                 _require_valid_text(table)
                 if table.num_rows:
@@ -94,29 +96,10 @@ def _require_valid_text(table: Any) -> None:
             column.validate(full=True)
 
 
-def _files_under(folder: Path) -> list[Path]:
-    """Not pyarrow.dataset's discovery, which takes files of any kind and puts `a-b/` before `a/`."""
-    found = (file for file in folder.rglob("*") if file.suffix.lower() == ".parquet" and file.is_file())
-    # Writers keep their own books in files and folders named like this.
-    files = sorted(file for file in found if not any(part[0] in "._" for part in file.relative_to(folder).parts))
-    if not files:
-        raise JobError(f"The folder {folder} holds no .parquet file.")
-    return files
-
-
 def _partition(relative: Path) -> Partition:
     """Columns that are kept in folder names, such as `country=uk`."""
     pairs = (part.split("=", 1) for part in relative.parent.parts if "=" in part)
     return {name: None if value == NULL_PARTITION else unquote(value) for name, value in pairs}
-
-
-def _pieces(file: Path) -> Iterator[Any]:
-    """Record batches, each sized by the average row of its row group."""
-    with pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as reader:
-        for index in range(reader.num_row_groups):
-            group = reader.metadata.row_group(index)
-            rows = min(BATCH_ROWS, max(1, BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
-            yield from reader.iter_batches(rows, row_groups=[index], use_threads=False)
 
 
 def _column(piece: Any, field: Any, partition: Partition) -> Any:

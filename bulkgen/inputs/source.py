@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +10,7 @@ from bulkgen.errors import JobError
 from bulkgen.inputs.batch import Batch, Layout
 from bulkgen.inputs.cells import typed_cell, typed_value
 from bulkgen.inputs.delimited import read_delimited
+from bulkgen.inputs.folder import PARQUET_SUFFIXES, starts_as_parquet
 from bulkgen.inputs.jsonl import read_jsonl
 from bulkgen.inputs.lines import ENCODING_ADVICE
 from bulkgen.storage.place import require_file
@@ -41,7 +43,7 @@ PARQUET = Format("parquet", _read_parquet, place="Row", convert=typed_value)
 XLSX = Format("xlsx", _read_xlsx, place="Row", convert=typed_cell)
 # These may also be gzipped.
 TEXT_FORMATS = {".jsonl": JSONL, ".ndjson": JSONL, ".json": JSONL} | dict.fromkeys((".csv", ".tsv", ".txt"), DELIMITED)
-FORMATS = TEXT_FORMATS | {".parquet": PARQUET, ".pq": PARQUET, ".xlsx": XLSX, ".xlsm": XLSX}
+FORMATS = TEXT_FORMATS | dict.fromkeys(PARQUET_SUFFIXES, PARQUET) | {".xlsx": XLSX, ".xlsm": XLSX}
 
 
 def format_of(path: Path) -> Format:
@@ -50,6 +52,9 @@ def format_of(path: Path) -> Format:
     require_file(path, "input")
     suffix = path.suffix.lower()
     found = TEXT_FORMATS.get(Path(path.stem).suffix.lower()) if suffix == ".gz" else FORMATS.get(suffix)
+    with suppress(OSError):
+        if found is None and starts_as_parquet(path):
+            return PARQUET
     if found is None:
         raise JobError(
             f"{path.name} is not a kind of file that bulkgen reads. Use .jsonl, .parquet, .csv, .tsv or .xlsx."

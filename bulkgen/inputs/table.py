@@ -4,17 +4,19 @@ A block of regular records is turned into columns at once. Any other block is na
 Where both ways apply, they give the same rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.inputs.batch import Batch, ColumnBatch, RowBatch
+from bulkgen.inputs.batch import MAX_COLUMNS, TOO_WIDE, Batch, ColumnBatch, RowBatch
 from bulkgen.inputs.header import column_names, count_expected, find_header, is_filled
 from bulkgen.text import Json
 
 SAMPLE_RECORDS = 40
+# Of a row that fails. Each becomes a column of the whole output.
+MOST_STRAY_CELLS_KEPT = 20
 
 
 class Record(NamedTuple):
@@ -62,8 +64,17 @@ class Header(NamedTuple):
     names: dict[int, str]
 
 
-def table_batches(blocks: Iterator[Block], expected: Sequence[str], *, ragged_is_wrong: bool) -> Iterator[Batch]:
-    """The rows under the header. With `ragged_is_wrong`, a cell beyond the header's width fails its row."""
+def table_batches(
+    blocks: Iterator[Block],
+    expected: Sequence[str],
+    *,
+    ragged_is_wrong: bool,
+    fill: Callable[[Block], None] | None = None,
+) -> Iterator[Batch]:
+    """The rows under the header. With `ragged_is_wrong`, a cell beyond the header's width fails its row.
+
+    `fill` may add cells to those rows. It never sees a title, the header or a blank row, and so makes no row of one.
+    """
     filled = (block for block in map(Block.without_blanks, blocks) if block.lines)
     opening: list[Block] = []
     sample: list[Record] = []
@@ -74,6 +85,8 @@ def table_batches(blocks: Iterator[Block], expected: Sequence[str], *, ragged_is
     if header is None:
         return
     for block in chain((each.below(header.line) for each in opening), filled):
+        if fill:
+            fill(block)
         if block.lines:
             yield _by_column(block, header) or _by_row(block, header, ragged_is_wrong=ragged_is_wrong)
 
@@ -104,13 +117,16 @@ def _by_column(block: Block, header: Header) -> Batch | None:
 
 
 def _by_row(block: Block, header: Header, *, ragged_is_wrong: bool) -> Batch:
-    problems = dict(block.problems)
+    problems, rows = dict(block.problems), []
     for line, cells in zip(block.lines, block.cells, strict=True):
-        if ragged_is_wrong and len(cells) > header.width and any(map(is_filled, cells[header.width :])):
-            problems[line] = (
-                f"it has {len(cells)} cells under a header of {header.width}. Quote text that holds the separator"
-            )
-    rows = [_named(cells, header.names) for cells in block.cells]
+        if len(cells) > header.width and any(map(is_filled, cells[header.width :])):
+            if ragged_is_wrong:
+                problems[line] = (
+                    f"it has {len(cells)} cells under a header of {header.width}. Quote text that holds the separator"
+                )
+            elif len(list(filter(is_filled, cells))) > MAX_COLUMNS:
+                problems[line] = TOO_WIDE
+        rows.append(_named(cells[: header.width + MOST_STRAY_CELLS_KEPT] if line in problems else cells, header.names))
     return RowBatch(block.lines, rows, dict(sorted(problems.items())))
 
 

@@ -1,66 +1,83 @@
 """One sheet of an Excel workbook, with the values that its formulas last had."""
 
-import re
-import warnings
 from collections.abc import Iterator
-from contextlib import closing
-from datetime import datetime, time
 from pathlib import Path
+from string import digits
 from typing import Any
-from zipfile import BadZipFile
+from xml.etree.ElementTree import Element, ParseError
+from zipfile import BadZipFile, ZipFile
 
-import openpyxl
-from openpyxl.utils.escape import unescape
+from openpyxl.utils.cell import column_index_from_string
 
 from bulkgen.errors import JobError, suggest
-from bulkgen.inputs.batch import Batch, Layout, batch_sized
+from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Layout, batch_sized
 from bulkgen.inputs.columns import find_column
-from bulkgen.inputs.table import Block, table_batches
-from bulkgen.text import mend
+from bulkgen.inputs.header import is_filled
+from bulkgen.inputs.merges import Merges
+from bulkgen.inputs.sheet_cells import CellReader
+from bulkgen.inputs.table import Block, Record, table_batches
+from bulkgen.inputs.workbook import Sheet, Workbook
 
-ZERO_PADDED = re.compile("00+")
+# What a cell takes in a list, even an empty one.
+CELL_BYTES = 8
+# zipfile raises RuntimeError for a password, or a way of packing that it lacks.
+DAMAGE = (BadZipFile, ParseError, LookupError, ValueError, OverflowError, RuntimeError)
 
 
 def read_xlsx(path: Path, layout: Layout) -> Iterator[Batch]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # about styles, which we do not read
-            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        with closing(book):
+        with ZipFile(path) as archive:
+            book = Workbook(archive)
             sheet = _sheet(book, layout.sheet)
-            sheet.reset_dimensions()  # some programs state a wrong size, which would hide rows
-            yield from table_batches(_blocks(sheet), layout.expected, ragged_is_wrong=False)
-    except (BadZipFile, KeyError, SyntaxError, ValueError) as error:
+            merges = Merges(book.chunks(sheet.part))
+            yield from table_batches(_blocks(book, sheet), layout.expected, ragged_is_wrong=False, fill=merges.fill)
+    except DAMAGE as error:
         raise JobError(f"{path} is not a readable workbook ({error}). Save it as xlsx, with no password.") from None
 
 
-def _blocks(sheet: Any) -> Iterator[Block]:
-    first_line = 1
-    for group in batch_sized((list(map(_value, cells)) for cells in sheet.iter_rows()), _text_size):
-        yield Block(list(range(first_line, first_line + len(group))), group)
-        first_line += len(group)
-
-
-def _text_size(cells: list[Any]) -> int:
-    return sum(len(cell) for cell in cells if isinstance(cell, str))
-
-
-def _sheet(book: Any, wanted: str | None) -> Any:
+def _sheet(book: Workbook, wanted: str | None) -> Sheet:
     """The named sheet, or else the first visible one that holds anything."""
-    sheets = {sheet.title: sheet for sheet in book.worksheets}
+    if not book.sheets:
+        raise ValueError("it has no sheet of cells")
     if wanted is None:
-        shown = (sheet for sheet in sheets.values() if sheet.sheet_state == "visible")
-        return next((sheet for sheet in shown if any(map(any, sheet.values))), book.worksheets[0])
+        shown = (sheet for sheet in book.sheets if sheet.is_visible)
+        return next((sheet for sheet in shown if _holds_anything(book, sheet)), book.sheets[0])
+    sheets = {sheet.title: sheet for sheet in book.sheets}
     if (title := find_column(wanted, sheets)) is None:
         raise JobError(f'The workbook has no sheet "{wanted}". {suggest(wanted, sheets)}')
     return sheets[title]
 
 
-def _value(cell: Any) -> Any:
-    value = cell.value
-    if isinstance(value, str):
-        return mend(unescape(value)) or None
-    if type(value) is int and ZERO_PADDED.fullmatch(cell.number_format):
-        return f"{value:0{len(cell.number_format)}d}"  # the sheet shows 007, and so the user means that
-    if isinstance(value, datetime) and value.time() == time() and "h" not in cell.number_format.lower():
-        return value.date()
-    return value
+def _holds_anything(book: Workbook, sheet: Sheet) -> bool:
+    return any(record.problem or any(map(is_filled, record.cells)) for record in _records(book, sheet))
+
+
+def _blocks(book: Workbook, sheet: Sheet) -> Iterator[Block]:
+    for group in batch_sized(_records(book, sheet), lambda record: _size(record.cells)):
+        problems = {record.line: record.problem for record in group if record.problem}
+        yield Block([record.line for record in group], [record.cells for record in group], problems)
+
+
+def _records(book: Workbook, sheet: Sheet) -> Iterator[Record]:
+    """The size that a sheet states is not looked at, since some programs state a wrong one."""
+    reader, line = CellReader(book), 0
+    for row in book.elements(sheet.part, "row"):
+        line = max(line + 1, int(float(row.get("r") or 0)))
+        cells = _cells(row, reader)
+        yield Record(line, cells, None) if _size(cells) <= MAX_ROW_BYTES else Record(line, [], TOO_LONG)
+
+
+def _cells(row: Element, reader: CellReader) -> list[Any]:
+    cells: list[Any] = []
+    column = 0
+    for cell in row.findall("c"):
+        address = cell.get("r")
+        column = column_index_from_string(address.rstrip(digits)) if address else column + 1
+        if column > len(cells):
+            cells.extend([None] * (column - len(cells)))
+        cells[column - 1] = reader.value(cell)
+    return cells
+
+
+def _size(cells: list[Any]) -> int:
+    return CELL_BYTES * len(cells) + sum(len(cell) for cell in cells if isinstance(cell, str))

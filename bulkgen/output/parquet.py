@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from bulkgen.errors import JobError
+from bulkgen.inputs.parquet_pieces import read_pieces
 from bulkgen.journal.memory import LastRun
 from bulkgen.money.books import Books
 from bulkgen.prompts.request import Recipe
@@ -141,10 +142,8 @@ def write_parquet(path: Path, schema: Any, tables: Iterable[Any]) -> None:
 
 
 def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
-    with pq.ParquetFile(path, pre_buffer=False) as reader:
-        for group in range(reader.num_row_groups):
-            for batch in reader.iter_batches(2000, row_groups=[group], columns=columns, use_threads=False):
-                yield pa.Table.from_batches([batch])
+    for piece in read_pieces(path, columns):
+        yield pa.Table.from_batches([piece])
 
 
 def read_schema(path: Path) -> Any:

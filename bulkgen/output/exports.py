@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import pyarrow as pa
 
 from bulkgen.errors import JobError
-from bulkgen.inputs.arrow import python_rows
+from bulkgen.inputs.arrow import python_rows, python_values
 from bulkgen.output.parquet import write_parquet
 
 SUFFIXES = (".csv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS = 1_048_576
 CELL_CHARACTERS = 32_767
 EXACT_DIGITS = 10**15
+# Spreadsheets disagree about earlier days, and take 1 January 1900 for a time with no date.
+FIRST_SHEET_DAY = date(1900, 3, 1)
 FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 PLAIN_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)?")
 
@@ -32,12 +35,30 @@ def write_export(path: Path, suffix: str, schema: Any, tables: Iterable[Any], *,
     elif suffix == ".jsonl":
         with path.open("wb") as file:
             names = schema.names
-            rows = (dict(zip(names, cells, strict=True)) for table in tables for cells in python_rows(table))
+            rows = (dict(zip(names, cells, strict=True)) for table in tables for cells in _json_rows(table))
             file.writelines(_encode(row) + b"\n" for row in rows)
     elif suffix == ".csv":
         _write_csv(path, _grid(schema, tables), raw)
     else:
         _write_xlsx(path, schema.names, _grid(schema, tables))
+
+
+def _json_rows(table: Any) -> Iterator[tuple[Any, ...]]:
+    columns = []
+    for column in table.columns:
+        values = python_values(column)
+        may_need_work = pa.types.is_nested(column.type) or pa.types.is_decimal(column.type)
+        columns.append(map(_json_ready, values) if may_need_work else iter(values))
+    return zip(*columns, strict=True)
+
+
+def _json_ready(value: Any) -> Any:
+    """Decimals in plain digits, and the keys of a map as text."""
+    if isinstance(value, dict):
+        return {_text(key): _json_ready(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_json_ready, value))
+    return _text(value) if isinstance(value, Decimal) else value
 
 
 def _grid(schema: Any, tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
@@ -51,9 +72,11 @@ def _text(value: Any) -> str:
         return ""
     if isinstance(value, date | time):
         return value.isoformat()
+    if isinstance(value, Decimal):
+        return f"{value:f}"  # str gives 0E-8
     if isinstance(value, bytes):
         return _defused(base64.b64encode(value).decode())
-    return _encode(value).decode() if isinstance(value, bool | list | dict) else str(value)
+    return _encode(_json_ready(value)).decode() if isinstance(value, bool | list | dict) else str(value)
 
 
 def _defused(value: Any) -> str:
@@ -87,11 +110,16 @@ def _write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]]) -> 
                     sheet.write_boolean(row, column, value)
                 elif isinstance(value, int | float | Decimal) and abs(float(value)) < EXACT_DIGITS:
                     sheet.write_number(row, column, float(value))
-                elif isinstance(value, date) and value.year >= 1900:
+                elif isinstance(value, date) and _is_in_sheet_calendar(value):
                     sheet.write_datetime(row, column, value, moment if isinstance(value, datetime) else day)
                 elif text := _text(value):
                     _require_fit(text, names[column], row)
                     _write_text(sheet, row, column, text, None if row else bold)
+
+
+def _is_in_sheet_calendar(moment: date) -> bool:
+    """The last moment of 9999, which databases use for "for ever", would be rounded past the calendar's end."""
+    return FIRST_SHEET_DAY.toordinal() <= moment.toordinal() < date.max.toordinal()
 
 
 def _require_fit(text: str, name: str, row: int) -> None:

@@ -1,8 +1,11 @@
 import csv
 import json
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from provider import Refuse, Say
 from workspace import asks
@@ -90,3 +93,25 @@ def test_since():
     for text in ("01/03/2026", "2026", "yesterday"):
         with pytest.raises(JobError, match="2026-03-31"):
             parse_since(text, now)
+
+
+@pytest.mark.parametrize(
+    "column, as_json, as_text",
+    [
+        (pa.array([Decimal(0)], pa.decimal128(12, 9)), "0.000000000", "0.000000000"),
+        (pa.array([[Decimal("1e-7")]]), ["0.0000001"], '["0.0000001"]'),
+        (pa.array([[("cm", 0.1)]], pa.map_(pa.string(), pa.float32())), {"cm": 0.1}, '{"cm":0.1}'),
+        (pa.array([[(True, 1)]], pa.map_(pa.bool_(), pa.int8())), {"true": 1}, '{"true":1}'),
+        (pa.array([datetime(1900, 1, 1, 6)]), "1900-01-01T06:00:00", "1900-01-01T06:00:00"),
+        (pa.array([datetime.max]), "9999-12-31T23:59:59.999999", "9999-12-31T23:59:59.999999"),
+    ],
+)
+def test_unusual_values_in_every_format(tmp_path, column, as_json, as_text):
+    table = pa.table({"value": column})
+    for suffix in exports.SUFFIXES:
+        exports.write_export(tmp_path / f"a{suffix}", suffix, table.schema, [table], raw=False)
+    assert json.loads((tmp_path / "a.jsonl").read_text()) == {"value": as_json}
+    assert cells(tmp_path / "a.csv")[1] == [as_text]
+    in_sheet = openpyxl.load_workbook(tmp_path / "a.xlsx").active["A2"].value
+    assert in_sheet == (0 if pa.types.is_decimal(column.type) else as_text)
+    assert pq.read_table(tmp_path / "a.parquet").to_pylist() == table.to_pylist()

@@ -17,3 +17,6 @@ class Scanned(Struct):
     columns_used: list[str] = []
     # A request holds an image file.
     reads_images: bool = False
+    # Of what templates print: nested names that no row has, and names that are blank in every row.
+    absent_names: list[str] = []
+    blank_names: list[str] = []

@@ -43,6 +43,10 @@ def check_job(brief: Brief, scanned: Scanned, profile: Profile, observer: Observ
         observer.warn("With n above 1 every choice is paid for, and only the first is kept. Repeat the row instead.")
     if scanned.prints_no_column and scanned.rows > 1:
         observer.warn("The prompt prints no column, so every row asks the same. A column is written {{ name }}.")
+    for name in scanned.absent_names:
+        observer.warn(f"A template prints {name}, and no row has it.")
+    for name in scanned.blank_names:
+        observer.warn(f"A template prints {name}, which is blank in every row.")
     for name in sorted(({*job.params, *job.forced} | set(overrides)) - set(CHAT_FIELDS)):
         if near := get_close_matches(name.lower(), CHAT_FIELDS, n=1, cutoff=0.85):
             observer.warn(f'The param "{name}" is sent as it is, and may be ignored. Did you mean "{near[0]}"?')

@@ -15,10 +15,10 @@ from bulkgen.inputs.source import format_of, read_batches
 from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.spool import Rendered, Spool
-from bulkgen.output.parquet import STATE, read_manifest
+from bulkgen.output.parquet import COLUMNS, STATE, read_manifest
 from bulkgen.plan.brief import Brief
 from bulkgen.plan.shortcuts import CellDigests
-from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, compile_template
+from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, Source
 from bulkgen.text import Json, encode_json, mend
 
 USUAL_IDS = ("id", "custom_id")
@@ -27,19 +27,27 @@ ANSWER_COLUMNS = ("content", "tool_calls")
 MOST_MODELS = 100
 
 
+def require_printed_names(scanned: Scanned, input_name: str) -> None:
+    for name in scanned.absent_names:
+        advice = "Mend the name, or add | default('') if it may be missing"
+        raise JobError(f"A template prints {name}, and no row of {input_name} has it. {advice}.")
+
+
 class Scanner:
-    def __init__(self, brief: Brief, basis: str, journal: Journal, spool: Spool) -> None:
+    def __init__(
+        self, brief: Brief, basis: str, journal: Journal, spool: Spool, heed_stops: Callable[[], None]
+    ) -> None:
         job, path = brief.job, brief.source
-        self._brief, self._job, self._spool = brief, job, spool
+        self._brief, self._job, self._spool, self._heed_stops = brief, job, spool, heed_stops
         self._format = format_of(path)
-        convert = self._format.convert
-        self._renderer = Renderer(brief.recipe, convert, brief.images.part)
-        self._former = {name: Renderer(each, convert, brief.images.part) for name, each in brief.former.items()}
+        self._upstream = read_manifest(path) if path.is_file() and self._format.name == "parquet" else None
+        source = Source(self._format.convert, brief.images.part, heed_stops, COLUMNS.names if self._upstream else ())
+        self._renderer = Renderer(brief.recipe, source)
+        self._former = {name: Renderer(each, source) for name, each in brief.former.items()}
         if job.prompt is not None and not (job.model or job.forced.get("model")):
             raise JobError("The job names no model. Set model, or pass --model.")
-        self._where = compile_template("where", job.where, convert, is_test=True) if job.where else None
+        self._where = source.compile("where", job.where, is_test=True) if job.where else None
         self._templates = [*self._renderer.templates, *filter(None, [self._where])]
-        self._upstream = read_manifest(path) if path.is_file() and self._format.name == "parquet" else None
         numbered_upstream = self._upstream is not None and not self._upstream.has_ids
         self._ids = Finder([job.id] if job.id else [] if numbered_upstream else USUAL_IDS)
         salt = f"{basis} {self._format.name} {self._upstream is not None} {self._ids.names}"
@@ -57,21 +65,26 @@ class Scanner:
         used = [name for template in self._templates for name in template.finder.names]
         return *used, *self._ids.names, *(() if self._job.prompt else REQUEST_COLUMNS)
 
-    def scan(self, carry: Carry, last_scan: Scanned | None, heed_stops: Callable[[], None]) -> Scanned:
+    def scan(self, carry: Carry, last_scan: Scanned | None) -> Scanned:
         """With `last_scan`, a row that has a settled row's cells is taken as that one was rendered."""
         job, found = self._job, self._found
         for batch in read_batches(
             self._brief.source, Layout(job.encoding, job.delimiter, job.sheet, self._names_expected())
         ):
             if found.rows:
-                heed_stops()
+                self._heed_stops()
             self._spool_batch(batch, last_scan)
+            for template in self._templates:
+                template.sightings.look_at(batch)
             carry.add(batch)
             found.rows += len(batch)
         columns = [name for name in carry.schema.names if name != STATE]
         self._require_columns(columns)
         self._give_keys()
+        found.absent_names = sorted({name for each in self._templates for name in each.sightings.absent})
+        found.blank_names = sorted({name for each in self._templates for name in each.sightings.blank})
         if not self._spool.has_usable_row():
+            require_printed_names(found, job.input)
             raise JobError(f"{job.input} has no usable row. {self._spool.first_problem() or 'It is empty.'}")
         found.fields_used, found.overruled = self._renderer.fields_used, self._renderer.overruled
         found.prints_no_column = bool(job.prompt) and all(each.is_fixed for each in self._renderer.templates)
@@ -134,7 +147,7 @@ class Scanner:
             self._spool.key_by_occurrence()
 
     def _require_columns(self, columns: list[str]) -> None:
-        if not columns:
+        if not columns and not self._spool.has_usable_row():
             return
         wanted = [(template.key, template.finder) for template in self._templates]
         if self._job.id:

@@ -17,7 +17,7 @@ from bulkgen.output.edition import Edition
 from bulkgen.plan.brief import Brief
 from bulkgen.plan.counts import Counts, replaces_an_answer
 from bulkgen.plan.history import History, Joined
-from bulkgen.plan.scan import Scanner
+from bulkgen.plan.scan import Scanner, require_printed_names
 from bulkgen.plan.shortcuts import Fingerprint
 
 
@@ -51,10 +51,12 @@ def surveying(
             may_skip = fingerprint.has_same_basis and fingerprint.tells_all and not (renders_all or brief.former)
             # With two id columns, which of them a row that is not rendered has used would be unknown.
             last_scan = memory.scanned if may_skip and len(memory.scanned.id_columns) <= 1 else None
-            scanned = Scanner(brief, fingerprint.basis, journal, spool).scan(carry, last_scan, heed_stops)
+            scanned = Scanner(brief, fingerprint.basis, journal, spool, heed_stops).scan(carry, last_scan)
             spool.find_history(has_ids=scanned.has_ids, same_basis=fingerprint.has_same_basis)
             planner = _Planner(brief, journal, steps, memory.last_run.rules)
             planner.plan(spool, History(brief, journal, spool, heed_stops), heed_stops)
+        if not planner.counts.answered_before:  # later, one night's feed may lack a name that is right
+            require_printed_names(scanned, brief.job.input)
         yield Survey(brief, spool, steps, carry, scanned, planner.counts)
 
 

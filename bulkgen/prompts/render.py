@@ -1,7 +1,7 @@
 """Turns a row into a request, by a template or from the row's own chat fields."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bulkgen.errors import RowError
 from bulkgen.inputs.cells import plain, printed
@@ -16,22 +16,33 @@ if TYPE_CHECKING:
 REQUEST_COLUMNS = ("prompt", "system", "messages", "body")
 
 
-def compile_template(key: str, source: str, convert: Callable[[Any], Any], *, is_test: bool = False) -> "Template":
-    from bulkgen.prompts.templates import Template
+class Source(NamedTuple):
+    """What rendering needs to know of the input and the run."""
 
-    return Template(key, source, convert, is_test=is_test)
+    # From a raw value to what a template sees.
+    convert: Callable[[Any], Any]
+    # From a rendered image reference to a part of a message.
+    image_part: Callable[[str], Json]
+    heed_stops: Callable[[], None]
+    # Columns that are never a row's chat fields, whatever they are called.
+    reserved: Collection[str]
+
+    def compile(self, key: str, text: str, *, is_test: bool = False) -> "Template":
+        from bulkgen.prompts.templates import Template  # Jinja is slow to load
+
+        return Template(key, text, self.convert, self.heed_stops, is_test=is_test)
 
 
 class Renderer:
-    """Renders rows by one recipe. `image_part` turns a rendered image reference into a part of a message."""
+    """Renders rows by one recipe."""
 
-    def __init__(self, recipe: Recipe, convert: Callable[[Any], Any], image_part: Callable[[str], Json]) -> None:
-        self._recipe, self._image_part = recipe, image_part
-        self._prompt = None if recipe.prompt is None else compile_template("prompt", recipe.prompt, convert)
+    def __init__(self, recipe: Recipe, source: Source) -> None:
+        self._recipe, self._image_part = recipe, source.image_part
+        self._prompt = None if recipe.prompt is None else source.compile("prompt", recipe.prompt)
         system = recipe.system or ""
-        self._system = compile_template("system", system, convert) if "{{" in system or "{%" in system else None
-        self._images = [compile_template("images", source, convert) for source in recipe.images]
-        self._own = Finder((*REQUEST_COLUMNS, *CHAT_FIELDS))
+        self._system = source.compile("system", system) if "{{" in system or "{%" in system else None
+        self._images = [source.compile("images", text) for text in recipe.images]
+        self._own = Finder(name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in source.reserved)
         self._fields: Json = {"model": recipe.model} | recipe.params
         self._schema_digest = None if recipe.schema is None else digest(recipe.schema)
         self.templates = [template for template in (self._prompt, self._system, *self._images) if template]
@@ -73,6 +84,11 @@ class Renderer:
             own.pop("stream", None)
             own.pop("stream_options", None)
         system, prompt, talk = own.pop("system", None), own.pop("prompt", None), own.pop("messages", None)
+        if talk is None and prompt is None and isinstance(body, dict) and "input" in body:
+            raise RowError(
+                f"it is a request for {row.get('url') or '/v1/responses'}, and bulkgen sends only chat completions. "
+                'Give its body "messages" in place of "input"'
+            )
         if talk is None and not self._own.found & {"prompt", "messages"}:
             raise RowError('it has no "prompt" or "messages". To build prompts from columns, set prompt in the job')
         messages = [_user_message(printed(prompt))] if talk is None else _checked_messages(_parsed(talk))

@@ -50,7 +50,8 @@ class Allowance:
 
     def spend(self, text: str) -> str:
         self._printed += len(text) + PIECE_BYTES
-        require_room(self._printed)
+        if self._printed > MAX_ROW_BYTES:
+            raise RowError(TOO_LONG)
         return text
 
     def _look(self) -> None:

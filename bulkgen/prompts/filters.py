@@ -18,6 +18,8 @@ def is_missing(value: object) -> bool:
 
 def text_of(value: object) -> str:
     """A method or a generator would print its address, and so be a new request on every run."""
+    if isinstance(value, (str, int, float)):
+        return printed(value)
     if isinstance(value, Iterator):
         value = list(value)
     if isinstance(value, list | tuple | dict):

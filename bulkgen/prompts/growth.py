@@ -14,13 +14,14 @@ from bulkgen.prompts.allowance import PIECE_BYTES
 MOST_DIGITS = 4300
 PERCENT_FIELD = re.compile(r"%(?:\((?P<key>[^)]*)\))?[-+ #0]*(?P<width>\*|\d*)(?:\.(?P<precision>\*|\d*))?(?P<kind>.)")
 DIGITS = re.compile(r"\d+")
+NUMBERS = (int, float)
 
 
 def size_of(value: Any, indent: int = 0, depth: int = 1) -> int:
     """About as long as it would print. Counting ends at the limit, since a list may hold one text many times."""
-    if isinstance(value, str | bytes):
+    if isinstance(value, (str, bytes)):
         return len(value)
-    if not isinstance(value, list | tuple | dict):
+    if not isinstance(value, (list, tuple, dict)):
         return 1
     size = 0
     for item in (*value, *value.values()) if isinstance(value, dict) else value:
@@ -31,12 +32,12 @@ def size_of(value: Any, indent: int = 0, depth: int = 1) -> int:
 
 
 def of_operator(symbol: str, left: Any, right: Any) -> float:
-    if isinstance(left, Numeral) and symbol != "+":
-        left = left.number
-    if isinstance(right, Numeral) and symbol != "+":
-        right = right.number
     if symbol == "+":
-        return size_of(left) + size_of(right)
+        return 0 if type(left) in NUMBERS else size_of(left) + size_of(right)
+    if isinstance(left, Numeral):
+        left = left.number
+    if isinstance(right, Numeral):
+        right = right.number
     if symbol == "%":
         return of_percent_format(left, right) if isinstance(left, str) else 0
     if isinstance(left, int) and isinstance(right, int):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
-from jinja2.runtime import Context, markup_join, str_join
+from jinja2.runtime import Context, LoopContext, markup_join, str_join
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.visitor import NodeTransformer
 
@@ -19,6 +19,8 @@ from bulkgen.prompts.filters import FILTERS, TESTS, text_of
 PRINT, LOOP, CONCAT = "metered print", "metered loop", "metered concat"
 # Jinja adds these to a call within a loop or a block.
 JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
+# Plain numbers and booleans, which are spared the sandbox's slow checks.
+LOOP_COUNTERS = frozenset(("index", "index0", "revindex", "revindex0", "first", "last", "length"))
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -53,6 +55,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Data comes before methods: `order.items` is the order's items."""
+        if type(obj) is LoopContext and attribute in LOOP_COUNTERS:
+            return getattr(obj, attribute)
         if isinstance(obj, Mapping) and attribute in obj:
             return self.getitem(obj, attribute)
         return super().getattr(str(obj) if isinstance(obj, Numeral) and attribute == "lower" else obj, attribute)

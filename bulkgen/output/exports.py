@@ -5,6 +5,7 @@ import csv
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import date, datetime, time
 from decimal import Decimal
 from pathlib import Path
@@ -92,11 +93,19 @@ def _write_csv(path: Path, grid: Iterable[Iterable[Any]], raw: bool) -> None:
         csv.writer(file).writerows(map(_text if raw else _defused, cells) for cells in grid)
 
 
-def _write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]]) -> None:
+@contextmanager
+def new_workbook(path: Path) -> Iterator[Any]:
     import xlsxwriter
 
-    options = {"constant_memory": True, "remove_timezone": True, "use_zip64": True}
-    with xlsxwriter.Workbook(path, options) as book:
+    try:
+        with xlsxwriter.Workbook(path, {"constant_memory": True, "remove_timezone": True, "use_zip64": True}) as book:
+            yield book
+    except xlsxwriter.exceptions.FileCreateError as error:
+        raise error.args[0] from None  # the OSError that it wraps
+
+
+def _write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]]) -> None:
+    with new_workbook(path) as book:
         sheet = book.add_worksheet()
         sheet.freeze_panes(1, 0)
         sheet.set_column(0, len(names) - 1, 20)

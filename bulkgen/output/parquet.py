@@ -15,6 +15,7 @@ from bulkgen.inputs.parquet_pieces import read_pieces
 from bulkgen.journal.memory import LastRun
 from bulkgen.money.books import Books
 from bulkgen.prompts.request import Recipe
+from bulkgen.text import shorten
 
 FORMAT = 2
 STATE = "bulkgen_state"
@@ -157,8 +158,14 @@ def write_parquet(path: Path, schema: Any, tables: Iterable[Any], last_metadata:
 
 
 def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
-    for piece in read_pieces(path, columns):
-        yield pa.Table.from_batches([piece])
+    try:
+        for piece in read_pieces(path, columns):
+            yield pa.Table.from_batches([piece])
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        advice = (
+            "With its journal, a run writes it anew. Without, put the original back, or move it away to start afresh."
+        )
+        raise JobError(f"{path} is damaged ({shorten(str(error), 100)}). {advice}") from None
 
 
 def read_schema(path: Path) -> Any:

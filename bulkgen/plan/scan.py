@@ -44,6 +44,7 @@ class Scanner:
         source = Source(self._format.convert, brief.images.part, heed_stops, COLUMNS.names if self._upstream else ())
         self._renderer = Renderer(brief.recipe, source)
         self._former = {name: Renderer(each, source) for name, each in brief.former.items()}
+        self._reworded = Renderer(brief.reworded, source) if brief.reworded else None
         if job.prompt is not None and not (job.model or job.forced.get("model")):
             raise JobError("The job names no model. Set model, or pass --model.")
         self._where = source.compile("where", job.where, is_test=True) if job.where else None
@@ -135,6 +136,13 @@ class Scanner:
             self._found.models.add(request.model)
         if self._job.check:
             rendered.data = pickle.dumps(self._for_check(row))
+        if self._reworded and not is_skipped:
+            try:
+                rendered.reworded = self._pack(encode_json(self._reworded.render(row)[0]))
+            except RowError as error:
+                raise JobError(
+                    f"{self._format.place} {rendered.line}, with the wording given to retry: {error}."
+                ) from None
         return rendered
 
     def _give_keys(self) -> None:

@@ -22,6 +22,8 @@ class Examined(NamedTuple):
     # The answer as it should be published.
     text: str
     problem: str | None
+    # The problem is the check's, and so may be this row's alone. The schema's is every row's.
+    is_by_check: bool = False
 
 
 class CheckedRow(dict[str, Any]):
@@ -103,7 +105,7 @@ class Examiner:
             )
         if not isinstance(said, str):
             raise RunError(f"{name} in {file} returned {said!r:.60}. It must return None, or the problem in words.")
-        return Examined(examined.text, mend(said) or None)
+        return Examined(examined.text, mend(said) or None, is_by_check=True)
 
     def _too_slow(self) -> RunError:
         assert self.check

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from bulkgen.commands.session import Session, planning
 from bulkgen.events import Observer
 from bulkgen.job.settings import Job
+from bulkgen.journal.sharing import repeats_among_queued
 from bulkgen.plan.brief import briefing
 from bulkgen.plan.estimate import as_sent, estimate, first_request
 from bulkgen.plan.guard import objection
@@ -27,6 +28,9 @@ class Plan:
     invalid: int
     removed: int
     to_send: int
+    # Of the rows that want an answer, those that `dedupe` saves, or would.
+    repeats: int
+    dedupe: bool
     prompt_tokens: int
     completion_tokens: int
     cost_usd: float | None
@@ -59,6 +63,8 @@ def _plan_of(survey: Survey, session: Session, profile: Profile) -> Plan:
         invalid=counts.kinds["invalid"],
         removed=counts.removed,
         to_send=counts.to_send,
+        repeats=counts.repeats if survey.brief.job.dedupe else repeats_among_queued(session.journal),
+        dedupe=survey.brief.job.dedupe,
         **estimate(survey, session.journal)._asdict(),
         guard=objection(survey, session.journal, session.published),
         first_problem=survey.spool.first_problem(),

@@ -59,7 +59,9 @@ def preview_job(job: Job, supervisor: Supervisor, count: int) -> Preview:
             heed_signals()
             positions = survey.steps.spread(count)
             sent, queued = _answer(session, survey, positions, access, supervisor)
-            joined = History(brief, journal, survey.spool, keep_waiting).join(list(map(survey.spool.at, positions)))
+            joined = History(brief, journal, survey.spool, survey.pool, keep_waiting).join(
+                list(map(survey.spool.at, positions))
+            )
             rows = [_previewed(row.today, brief, journal) for row in joined]
             left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
             return Preview(rows, sent.books, sent.stop, left, estimate(survey, journal, left))

@@ -50,7 +50,7 @@ def choose_rows(path: Path, manifest: Manifest) -> Rows:
     shares = _shares({kind: size for kind, size in sizes.items() if kind[2]}, MOST_FAILED_ROWS)
     shares |= _shares({kind: size for kind, size in sizes.items() if not kind[2]}, MOST_ROWS - sum(shares.values()))
     inputs = dict(list(manifest.carried.items())[:MOST_INPUT_COLUMNS])
-    others = {*COLUMNS.names, *manifest.carried.values()}
+    others = {*COLUMNS.names, *manifest.optional, *manifest.carried.values()}
     fields = [name for name in read_schema(path).names if name not in others]
     seen: Counter[Standing] = Counter()
     lines: list[TableRow] = []

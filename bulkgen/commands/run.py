@@ -130,6 +130,10 @@ class _Run:
             with journal.remembering() as memory:
                 last = memory.last_run
                 last.recipe, last.rules = brief.recipe.name, brief.rules
+                last.shape = survey.scanned.shape
+                last.shares_requests |= brief.job.dedupe or survey.spool.has_joint_heirs()
+                if last.shares_requests:
+                    survey.steps.share()
                 last.forced, last.kept = dict(brief.job.forced), list(brief.former)
                 memory.scanned, memory.basis, memory.published_source = survey.scanned, self._fingerprint.basis, None
         return run

@@ -21,6 +21,8 @@ TOOL_CALLS: Final = 2
 PASSED: Final = "passed"
 REJECTED: Final = "rejected"
 GAVE_UP: Final = "gave_up"
+# In place of a row's number, for a verdict on all the rows that share a request.
+ALL_ROWS: Final = 0
 
 
 class Outcome(Struct, gc=False):
@@ -37,6 +39,8 @@ class Outcome(Struct, gc=False):
     preview_run: int = 0
     # The job's own at the time, whatever a retry sent in its place.
     max_tokens: int = 0
+    # It was made for some of the rows that share its request, and the others do not see it.
+    private: int = 0
     # The whole attempt, packed, where it was asked for.
     record: bytes | None = None
 
@@ -66,6 +70,8 @@ class Link(Struct, gc=False):
     recipe: str
     outcomes: list[Outcome]
     verdicts: list[Verdict]
+    # The id of another row, which carries the cost of what the two share.
+    shared_with: str = ""
 
     def counted_verdicts(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.preview_run <= self.run]

@@ -1,6 +1,8 @@
 """What a scan learnt of the input as a whole."""
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from bulkgen.facts.shape import Shape
 
 
 class Scanned(Struct):
@@ -15,8 +17,9 @@ class Scanned(Struct):
     overruled: set[str] = set()
     # The columns that requests are made from.
     columns_used: list[str] = []
-    # A request holds an image file.
-    reads_images: bool = False
+    # A request holds an image file, or includes a file that its row names.
+    reads_files: bool = False
+    shape: Shape = field(default_factory=Shape)
     # Of what templates print: nested names that no row has, and names that are blank in every row.
     absent_names: list[str] = []
     blank_names: list[str] = []

@@ -28,6 +28,28 @@ def python_rows(table: Any) -> list[tuple[Any, ...]]:
     return list(zip(*map(python_values, table.columns), strict=True))
 
 
+def storable_values(column: Any) -> list[Any]:
+    """Python values from which `array_of` makes the very same column."""
+    return list(column.cast(_storable_type(column.type)).to_pylist())
+
+
+def array_of(storable: list[Any], kind: Any) -> Any:
+    return pa.array(storable, _storable_type(kind)).cast(kind)
+
+
+def _storable_type(kind: Any) -> Any:
+    def storable(leaf: Any) -> Any:
+        if pa.types.is_dictionary(leaf):
+            return _storable_type(leaf.value_type)
+        if isinstance(leaf, pa.BaseExtensionType):
+            return _storable_type(leaf.storage_type)
+        if pa.types.is_temporal(leaf):
+            return pa.int32() if leaf.bit_width == 32 else pa.int64()
+        return leaf
+
+    return _retyped(kind, storable)
+
+
 def holds_times(kind: Any) -> bool:
     """Whether `python_values` may turn a whole column of this type into text for the sake of one value."""
     return any(map(pa.types.is_temporal, _types_in(kind)))

@@ -5,10 +5,13 @@ gives most cheaply, and makes other forms on request. The lists that it hands ou
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from bulkgen.text import Json
 
@@ -30,9 +33,28 @@ class Layout(NamedTuple):
     expected: tuple[str, ...] = ()
 
 
+class Label(Struct, gc=False):
+    """What a row that `group` or `each` made is known by."""
+
+    # The number of the first input row that it was made from, and all those rows.
+    number: int
+    members: list[Json]
+    # Its id, unless that is its own row's.
+    group: str | None = None
+    # What follows in its id, such as "/fr".
+    suffix: str = ""
+    sample: int = 1
+    # Its list was empty, so there is nothing to ask.
+    is_empty: bool = False
+
+
 class Batch(ABC):
     # The same rows as Arrow, from a format that has its own types.
     table: Any = None
+    # Or the Arrow types of columns whose values are as `storable_values` gives them.
+    types: Mapping[str, Any] = MappingProxyType({})
+    # For rows that were reshaped.
+    labels: list[Label] | None = None
 
     def __init__(self, lines: list[int], problems: dict[int, str]) -> None:
         self.lines = lines
@@ -59,6 +81,11 @@ class Batch(ABC):
     def rows(self) -> list[Json]:
         names = self.names
         return [dict(zip(names, cells, strict=True)) for cells in zip(*map(self.column, names), strict=True)]
+
+    @property
+    def carried(self) -> "Batch":
+        """The rows as they go into the output."""
+        return self
 
     @property
     def is_uniform(self) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from bulkgen.errors import JobError
+from bulkgen.inputs.arrow import array_of
 from bulkgen.inputs.batch import MAX_COLUMNS, Batch
 from bulkgen.text import Json, json_text
 
@@ -20,11 +21,11 @@ MAX_DEPTH = 8
 LARGEST_EXACT_FLOAT = 2**53
 LARGEST_INT64 = 2**63 - 1
 
-# What a column's values have in common: None while all are null, a key of TYPES, [item shape] or {key: shape}.
-Shape = str | list[Any] | dict[str, Any] | None
+# What a column's values have in common: None while all are null, a key of TYPES, [item form] or {key: form}.
+Form = str | list[Any] | dict[str, Any] | None
 # Values that no one type holds, which are carried as text.
 MIXED = "mixed"
-SHAPES = {str: "text", bool: "bool", float: "float", datetime: "moment", date: "date", time: "time", timedelta: "span"}
+FORMS = {str: "text", bool: "bool", float: "float", datetime: "moment", date: "date", time: "time", timedelta: "span"}
 TYPES = {
     "text": pa.string(),
     MIXED: pa.string(),
@@ -55,8 +56,9 @@ class Carry:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed by close)
-        self._shapes: dict[str, Shape] = {}
+        self._forms: dict[str, Form] = {}
         self._arrow_schema: Any = None
+        self._types: dict[str, Any] = {}
         self._batches = 0
 
     def close(self) -> None:
@@ -66,24 +68,30 @@ class Carry:
         columns = {}
         if batch.table is not None:
             self._arrow_schema = batch.table.schema
-        elif len(self._shapes.keys() | batch.names) > MAX_COLUMNS:
+        elif len(self._forms.keys() | batch.names) > MAX_COLUMNS:
             raise JobError(f"The input has more than {MAX_COLUMNS:,} columns. Put varying keys under one column.")
         else:
+            self._types.update(batch.types)
             columns = {name: self._take_column(name, batch.column(name)) for name in batch.names}
         pickle.dump(Stored(len(batch), batch.table, columns), self._file, pickle.HIGHEST_PROTOCOL)
         self._batches += 1
 
     def _take_column(self, name: str, values: list[Any]) -> Any:
-        shape = _shape_of(values)
-        self._shapes[name] = _merged(self._shapes.get(name), shape)
+        if name in self._types:
+            self._forms[name] = None
+            return array_of(values, self._types[name])
+        form = _form_of(values)
+        self._forms[name] = _merged(self._forms.get(name), form)
         # Text stays text whatever later rows hold, and Arrow is much quicker to store and load than a list.
-        return pa.array(values, pa.string()) if shape == "text" else values
+        return pa.array(values, pa.string()) if form == "text" else values
 
     @property
     def schema(self) -> Any:
         if self._arrow_schema is not None:
             return self._arrow_schema
-        return pa.schema([(name, _arrow_type(_settled(shape))) for name, shape in self._shapes.items()])
+        return pa.schema(
+            [(name, self._types.get(name) or _arrow_type(_settled(form))) for name, form in self._forms.items()]
+        )
 
     def tables(self) -> Iterator[Any]:
         schema = self.schema
@@ -103,7 +111,7 @@ class Carry:
             values = [None] * stored.rows
         if not isinstance(values, list):
             return values
-        if _settled(self._shapes[field.name]) == MIXED:
+        if _settled(self._forms[field.name]) == MIXED:
             values = list(map(_as_text, values))
         return pa.array(values, field.type)
 
@@ -114,36 +122,36 @@ def _as_text(value: object) -> str | None:
     return value.isoformat() if isinstance(value, date | time) else json_text(value)
 
 
-def _shape_of(values: list[Any], depth: int = 0) -> Shape:
+def _form_of(values: list[Any], depth: int = 0) -> Form:
     kinds = set(map(type, values)) - {type(None)}
     if depth > MAX_DEPTH or (len(kinds) > 1 and kinds != {int, float}):
         return MIXED
     if int in kinds:
-        whole = _shape_of_ints([value for value in values if type(value) is int])
+        whole = _form_of_ints([value for value in values if type(value) is int])
         return _merged(whole, "float") if float in kinds else whole
     if kinds == {list}:
-        return [_shape_of([item for value in values if value for item in value], depth + 1)]
+        return [_form_of([item for value in values if value for item in value], depth + 1)]
     if kinds == {dict}:
-        return _shape_of_objects([value for value in values if value is not None], depth)
-    return SHAPES.get(kinds.pop(), MIXED) if kinds else None
+        return _form_of_objects([value for value in values if value is not None], depth)
+    return FORMS.get(kinds.pop(), MIXED) if kinds else None
 
 
-def _shape_of_ints(values: list[int]) -> Shape:
+def _form_of_ints(values: list[int]) -> Form:
     largest = max(map(abs, values))
     if largest <= LARGEST_EXACT_FLOAT:
         return "int"
     return "long" if largest <= LARGEST_INT64 else MIXED
 
 
-def _shape_of_objects(objects: list[Json], depth: int) -> Shape:
+def _form_of_objects(objects: list[Json], depth: int) -> Form:
     keys = objects[0].keys()
     # A struct would give every object the keys of all the others.
     if not 0 < len(keys) <= MAX_FIELDS or any(each.keys() != keys for each in objects):
         return MIXED
-    return {key: _shape_of([each[key] for each in objects], depth + 1) for key in keys}
+    return {key: _form_of([each[key] for each in objects], depth + 1) for key in keys}
 
 
-def _merged(one: Shape, other: Shape) -> Shape:
+def _merged(one: Form, other: Form) -> Form:
     if one is None:
         return other
     if other is None or one == other:
@@ -157,17 +165,17 @@ def _merged(one: Shape, other: Shape) -> Shape:
     return MIXED
 
 
-def _settled(shape: Shape) -> Shape:
+def _settled(form: Form) -> Form:
     """A column with a mixed part anywhere becomes JSON text as a whole."""
-    if shape is None or isinstance(shape, str):
-        return shape
-    parts = shape.values() if isinstance(shape, dict) else shape
-    return MIXED if any(_settled(part) == MIXED for part in parts) else shape
+    if form is None or isinstance(form, str):
+        return form
+    parts = form.values() if isinstance(form, dict) else form
+    return MIXED if any(_settled(part) == MIXED for part in parts) else form
 
 
-def _arrow_type(shape: Shape) -> Any:
-    if isinstance(shape, list):
-        return pa.list_(_arrow_type(shape[0]))
-    if isinstance(shape, dict):
-        return pa.struct([(key, _arrow_type(part)) for key, part in shape.items()])
-    return TYPES[shape or "text"]
+def _arrow_type(form: Form) -> Any:
+    if isinstance(form, list):
+        return pa.list_(_arrow_type(form[0]))
+    if isinstance(form, dict):
+        return pa.struct([(key, _arrow_type(part)) for key, part in form.items()])
+    return TYPES[form or "text"]

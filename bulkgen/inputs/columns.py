@@ -31,7 +31,14 @@ class Finder:
     def __init__(self, names: Iterable[str]) -> None:
         self.names = tuple(names)
         self.found: set[str] = set()
+        self._optional: set[str] = set()
         self._by_keys: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def add(self, names: Iterable[str], optional: Iterable[str]) -> None:
+        """The optional ones are never `missing`."""
+        self._optional |= set(optional) - set(self.names)
+        self.names = tuple(dict.fromkeys([*self.names, *names]))
+        self._by_keys.clear()
 
     def columns(self, row: Json) -> dict[str, str]:
         """Name to column, for the names that this row has."""
@@ -46,4 +53,4 @@ class Finder:
 
     @property
     def missing(self) -> list[str]:
-        return [name for name in self.names if name not in self.found]
+        return [name for name in self.names if name not in self.found | self._optional]

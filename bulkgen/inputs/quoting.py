@@ -37,7 +37,7 @@ class Spelling(NamedTuple):
         return [line.rstrip("\r\n").split(delimiter) for line in lines]  # quicker, and enough without quotes
 
 
-class Reading(NamedTuple):
+class Quoting(NamedTuple):
     """One way to read the next record."""
 
     # None for a line above the limit.
@@ -80,7 +80,7 @@ class CarefulParser:
             self.next_line += len(lines)
         return block
 
-    def _next_record(self) -> Reading:
+    def _next_record(self) -> Quoting:
         reading = self._read(escapes=False)
         if ESCAPED_QUOTE in _text_of(reading) and not self._well_formed.fullmatch(_text_of(reading)):
             self._put_back(reading.lines)
@@ -93,7 +93,7 @@ class CarefulParser:
             return self._across_lines(reading)
         return self._first_line_alone(reading) if reading.lines and reading.cells is None else reading
 
-    def _across_lines(self, reading: Reading) -> Reading:
+    def _across_lines(self, reading: Quoting) -> Quoting:
         """Many TSV writers quote nothing, so a quote in their text can join whole rows into one."""
         filled = [line for line in reading.lines if line and line.strip("\r\n")]
         if reading.cells is None:
@@ -111,24 +111,24 @@ class CarefulParser:
         tabs = self._spelling.width - 1
         return self._spelling.delimiter == "\t" and tabs > 0 and all(line.count("\t") == tabs for line in lines)
 
-    def _first_line_alone(self, reading: Reading) -> Reading:
+    def _first_line_alone(self, reading: Quoting) -> Quoting:
         """Quotes that do not enclose a cell are text, as in: "Peace" rose. In a TSV, all on that line are."""
         first, *rest = reading.lines
         self._put_back(rest)
         text = (first or "").rstrip("\r\n")
         if self._spelling.delimiter == "\t":
-            return Reading([first], text.split("\t"))
+            return Quoting([first], text.split("\t"))
         found = self._any_cell.finditer(self._spelling.delimiter + text)
-        return Reading([first], [_unquoted(cell["quoted"]) if cell["quoted"] else cell["bare"] for cell in found])
+        return Quoting([first], [_unquoted(cell["quoted"]) if cell["quoted"] else cell["bare"] for cell in found])
 
-    def _read(self, *, escapes: bool) -> Reading:
+    def _read(self, *, escapes: bool) -> Quoting:
         taken: list[str | None] = []
         lines = self._noting(taken)
         try:
             cells = next(self._spelling.parse(map(_with_doubled_quotes, lines) if escapes else lines), None)
         except csv.Error:
             cells = None
-        return Reading(taken, cells)
+        return Quoting(taken, cells)
 
     def _noting(self, taken: list[str | None]) -> Iterator[str]:
         """Adds each line to `taken` as it is read. One above the limit reads as empty."""
@@ -143,7 +143,7 @@ class CarefulParser:
         self._ahead.extendleft(reversed(lines))
 
 
-def _text_of(reading: Reading) -> str:
+def _text_of(reading: Quoting) -> str:
     return "".join(filter(None, reading.lines))
 
 

@@ -36,7 +36,7 @@ class Sheet(NamedTuple):
     is_visible: bool
 
 
-class Link(NamedTuple):
+class Relation(NamedTuple):
     kind: str
     part: str
 
@@ -109,13 +109,13 @@ class Workbook:
                 "Save it as CSV."
             )
 
-    def _links_of(self, part: str) -> dict[str, Link]:
+    def _links_of(self, part: str) -> dict[str, Relation]:
         folder, name = posixpath.split(part)
         listing = posixpath.join(folder, "_rels", f"{name}.rels")
         links = {}
         for each in self.elements(listing, "Relationship") if listing in self._entries else ():
             target = posixpath.join(folder, each.get("Target", "").replace("\\", "/"))
-            links[each.get("Id", "")] = Link(posixpath.basename(each.get("Type", "")), _part_name(target))
+            links[each.get("Id", "")] = Relation(posixpath.basename(each.get("Type", "")), _part_name(target))
         return links
 
     def _sheets_in(self, main: str) -> Iterator[Sheet]:
@@ -145,7 +145,7 @@ def _part_name(path: str) -> str:
     return posixpath.normpath(unquote(path).replace("\\", "/")).lstrip("/").lower()
 
 
-def _part_of(kind: str, links: dict[str, Link], usual: str) -> str:
+def _part_of(kind: str, links: dict[str, Relation], usual: str) -> str:
     return next((link.part for link in links.values() if link.kind == kind), usual)
 
 

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-# The first two are meant for one run, and the last has no flag.
-NOT_REPEATED = ("limit", "on_change", "prices")
+# The first two are meant for one run, and the tables have no flag.
+NOT_REPEATED = ("limit", "on_change", "prices", "messages", "data", "each")
 # Any other address may hold a secret, and suggestions are stored and mailed.
 PLAIN_ADDRESS = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 

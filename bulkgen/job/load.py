@@ -10,21 +10,18 @@ from typing import Any
 
 from bulkgen.errors import JobError, suggest
 from bulkgen.inputs.cells import plain
-from bulkgen.job import values
-from bulkgen.job.chat_fields import CHAT_FIELDS, MAX_TOKENS_FIELDS
+from bulkgen.job.agreement import require_agreement
+from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.job.invocation import Invocation
-from bulkgen.job.settings import SETTINGS, Job, Price, Setting
+from bulkgen.job.settings import SETTINGS, Job
+from bulkgen.job.tables import TABLE_READERS, as_table, misplaced, read_params
 from bulkgen.job.values import split_reference
 from bulkgen.storage.place import is_remote, require_file
 from bulkgen.text import Json, mend_all
 
-TABLES = ("params", "limits", "prices")
-# A chat field of the same name exists, so under [params] these are no slip.
-ALSO_CHAT_FIELDS = ("tools", "provider")
+TABLES = ("limits", *TABLE_READERS)
 TOML_ADVICE = 'Text, times ("2h") and model names need straight quotes, and paths need / for \\.'
 MAX_JOB_BYTES = 1 << 20
-MAX_TOKENS = Setting(values.whole(1), "", "", is_limit=False)
-PRICE = Setting(values.amount, "", "", is_limit=False)
 
 
 def is_job_file(target: str) -> bool:
@@ -32,15 +29,15 @@ def is_job_file(target: str) -> bool:
 
 
 def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> Job:
-    """`options` holds keys and limits, and may hold `max_tokens`, `params` and `prices`. None is unset.
+    """`options` holds keys and limits, and may hold `max_tokens` and the tables. None is unset.
 
     Relative paths in `target` and `options` start from `folder`.
     """
     given = {name: value for name, value in options.items() if value is not None}
-    forced = _params(given.pop("params", {}))
+    forced = read_params(given.pop("params", {}))
     if "max_tokens" in given:
-        forced |= _params({"max_tokens": given.pop("max_tokens")})
-    prices = _prices(given.pop("prices", {}))
+        forced |= read_params({"max_tokens": given.pop("max_tokens")})
+    tables = _take_tables(given, folder)
     for name in given.keys() - SETTINGS.keys():
         raise JobError(f'There is no option "{name}". {_advice_on_option(name)}')
     flags, invocation = _read_settings(given, folder), Invocation.of(target, options)
@@ -48,17 +45,23 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
     if "model" in flags:
         forced["model"] = flags.pop("model")
 
+    home = Path(target).parent if is_job_file(target) else folder
     settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
-    settings |= flags | {"forced": forced, "invocation": invocation, "prices": settings.get("prices", {}) | prices}
-    if "workers" in settings and "ray" not in settings:
-        raise JobError("workers counts Ray actors. Add --ray auto, or use --concurrency for requests in flight.")
+    tables["prices"] = settings.get("prices", {}) | tables.get("prices", {})
+    settings |= flags | tables | {"forced": forced, "invocation": invocation, "folder": str(home)}
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
     settings.setdefault("output", _default_output(target))
-    settings.setdefault(
-        "journal", default_journal(settings["output"], Path(target).parent if is_job_file(target) else folder)
-    )
-    return Job(**settings)
+    settings.setdefault("journal", default_journal(settings["output"], home))
+    require_agreement(job := Job(**settings))
+    return job
+
+
+def _take_tables(given: Json, folder: Path) -> Json:
+    tables = {name: read(given.pop(name)) for name, read in TABLE_READERS.items() if name in given}
+    if "data" in tables:
+        tables["data"] = {name: _located(file, folder) for name, file in tables["data"].items()}
+    return tables
 
 
 def _advice_on_option(name: str) -> str:
@@ -66,7 +69,7 @@ def _advice_on_option(name: str) -> str:
         return f'Chat fields go in params, as params={{"{name}": ...}}.'
     if name == "limits":
         return "Give each limit as a keyword of its own, such as rpm=60."
-    return suggest(name, [*SETTINGS, "max_tokens", "params", "prices"])
+    return suggest(name, [*SETTINGS, "max_tokens", *TABLE_READERS])
 
 
 def _default_output(target: str) -> str:
@@ -88,9 +91,9 @@ def _read_file(path: Path) -> Json:
             raise JobError(f"it is above the limit of {MAX_JOB_BYTES >> 20} MB for a job file.")
         raw = path.read_bytes()
         document = tomllib.loads(raw.decode(json.detect_encoding(raw)))
-        params, limits, prices = (_table(document.pop(name, {}), name) for name in TABLES)
+        limits, tables = as_table(document.pop("limits", {}), "limits"), _take_tables(document, path.parent)
         _require_known(document, limits)
-        return _read_settings(document | limits, path.parent) | {"params": _params(params), "prices": _prices(prices)}
+        return _read_settings(document | limits, path.parent) | tables
     except UnicodeError:
         raise JobError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
     except tomllib.TOMLDecodeError as error:
@@ -101,29 +104,17 @@ def _read_file(path: Path) -> Json:
         raise JobError(f"{path}: {error}") from None
 
 
-def _table(value: object, name: str) -> Json:
-    if not isinstance(value, Mapping):
-        raise JobError(f"{name} must be a table, under a line [{name}].")
-    return dict(value)
-
-
 def _require_known(keys: Json, limits: Json) -> None:
     for name, in_limits in (*((name, False) for name in keys), *((name, True) for name in limits)):
         if name in SETTINGS:
             if SETTINGS[name].is_limit != in_limits:
-                raise _misplaced(name)
+                raise misplaced(name)
         elif name in CHAT_FIELDS:
             raise JobError(f'"{name}" belongs under [params].')
         elif name.lower() in ("api_key", "key"):
             raise JobError("the key comes only from the environment. Name its variable with api_key_env.")
         else:
             raise JobError(f'there is no key "{name}". {suggest(name, [*SETTINGS, *TABLES])}')
-
-
-def _misplaced(name: str) -> JobError:
-    return JobError(
-        f'"{name}" belongs {"under [limits]" if SETTINGS[name].is_limit else "at the top, above any [table]"}.'
-    )
 
 
 def _read_settings(given: Json, folder: Path) -> Json:
@@ -154,31 +145,3 @@ def _located(name: str, folder: Path) -> str:
 def _located_function(reference: str, folder: Path) -> str:
     file, name = split_reference(reference)
     return f"{_located(str(file), folder)}:{name}"
-
-
-def _params(given: object) -> Json:
-    params: Json = {}
-    for name, value in _table(given, "params").items():
-        if name in SETTINGS and name not in ALSO_CHAT_FIELDS:
-            raise _misplaced(name)
-        if name == "messages":
-            raise JobError('"messages" come from the input or from prompt, and cannot be a param.')
-        if name == "tools" and not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
-            raise JobError('"tools" under [params] must be tool definitions. Functions belong at the top.')
-        if name in MAX_TOKENS_FIELDS:
-            params["max_tokens"] = MAX_TOKENS.read(name, value)
-        else:
-            params[name] = mend_all(plain(value))
-    return params
-
-
-def _prices(given: object) -> dict[str, Price]:
-    prices = {}
-    for model, entry in _table(given, "prices").items():
-        if not isinstance(entry, Mapping) or not {"input", "output"} <= entry.keys() <= set(Price._fields):
-            raise JobError(
-                f'prices go under [prices."MODEL"], in quotes, as input, output, cached and cache_write. See "{model}".'
-            )
-        figures = {name: PRICE.read(f'the price "{name}" of {model}', figure) for name, figure in entry.items()}
-        prices[model] = Price(**{"cached": figures["input"]} | figures)
-    return prices

@@ -1,6 +1,6 @@
 """A job's settings. Each field here is at once a job key, a flag and a Python keyword."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -66,6 +66,9 @@ class Job:
     schema: str | None = _key(values.path, "PATH", "JSON Schema that answers must fit.")
     check: str | None = _key(values.text, "FILE:FUNCTION", "A function that judges answers.")
     images: tuple[str, ...] = _key(values.texts, "TEMPLATE", "An image file or URL for each row.", ())
+    group: str | None = _key(values.text, "COLUMN", "Rows with the same value share one answer.")
+    samples: int | None = _key(values.whole(1), "N", "Answers for each row.")
+    dedupe: bool = _key(values.boolean, "", "Buy equal requests once.", False)
     ray: str | None = _key(values.text, "ADDRESS", "Work on this Ray cluster, or auto.")
     workers: int | None = _key(values.whole(1), "N", "Ray actors to use.")
 
@@ -92,9 +95,22 @@ class Job:
 
     params: Mapping[str, Any] = field(default_factory=dict)
     prices: Mapping[str, Price] = field(default_factory=dict)
+    # Each with a role and a content template.
+    messages: tuple[Mapping[str, str], ...] = ()
+    # By the name that templates know it by, a file of rows.
+    data: Mapping[str, str] = field(default_factory=dict)
+    # By name, a list, or an expression that gives one.
+    each: Mapping[str, Any] = field(default_factory=dict)
+    # Templates may include the files under it.
+    folder: str = "."
     # Chat fields given as flags, which beat a row's own as well as the job file's.
     forced: Mapping[str, Any] = field(default_factory=dict)
     invocation: Invocation = field(default_factory=Invocation)
+
+    @property
+    def dimensions(self) -> dict[str, Sequence[Any]]:
+        """`each`, with `samples` as its last name."""
+        return {**self.each, **({"sample": range(1, self.samples + 1)} if self.samples else {})}
 
 
 SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Job) if each.metadata}

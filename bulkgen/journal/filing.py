@@ -1,5 +1,7 @@
 """Files rows one at a time, for when they come from an output or an older journal and not from a scan."""
 
+from typing import NamedTuple
+
 from msgspec import structs
 
 from bulkgen.facts.row import Entry
@@ -31,7 +33,8 @@ def link_row(journal: Journal, row: int, request_hash: str, recipe: str, run: in
     adding = "INSERT INTO requests VALUES (NULL, ?, NULL)"
     request = journal.one(query, row, request_hash) or journal.db.execute(adding, (request_hash,)).lastrowid
     journal.db.execute(
-        "INSERT INTO links VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET run = max(run, ?3), recipe = ?4",
+        "INSERT INTO links (row, request, run, recipe) VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE "
+        "SET run = max(run, ?3), recipe = ?4",
         (row, request, run, recipe),
     )
     return int(request or 0)
@@ -39,3 +42,31 @@ def link_row(journal: Journal, row: int, request_hash: str, recipe: str, run: in
 
 def note_shown(journal: Journal, row: int, attempt: int, changed_at: int | None) -> None:
     journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '')", (row, attempt, changed_at or 0))
+
+
+class ShownAnswer(NamedTuple):
+    request: int
+    attempt: int
+
+
+def index_ids(journal: Journal) -> None:
+    """For `answer_shown_by`."""
+    journal.db.execute("CREATE TEMP TABLE by_id (id TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
+    journal.db.execute("INSERT OR IGNORE INTO by_id SELECT id, number FROM rows WHERE position AND key NOT NULL")
+
+
+def answer_shown_by(journal: Journal, row_id: str, request_hash: str) -> ShownAnswer | None:
+    query = """SELECT request, shown FROM by_id JOIN lines USING (row) JOIN attempts a ON a.number = shown
+        JOIN requests q ON q.number = request WHERE id = ? AND hash = ?"""
+    found = journal.db.execute(query, (row_id, request_hash)).fetchone()
+    return ShownAnswer(*found) if found else None
+
+
+def share_request(journal: Journal, row: int, request: int, carrier_id: str, recipe: str, run: int) -> None:
+    unlink_row(journal, row, journal.one("SELECT hash FROM requests WHERE number = ?", request))
+    journal.db.execute("INSERT INTO links VALUES (?, ?, ?, ?, ?)", (row, request, run, recipe, carrier_id))
+
+
+def unlink_row(journal: Journal, row: int, request_hash: str) -> None:
+    query = "DELETE FROM links WHERE row = ? AND (SELECT hash FROM requests WHERE number = request) = ?"
+    journal.db.execute(query, (row, request_hash))

@@ -111,7 +111,9 @@ class _Copier:
         if row["key"]:
             for request, rank in ((row["request"], 0), (row["content_request"], SHOWN_RANK)):
                 if request:
-                    self._db.execute("REPLACE INTO links VALUES (?, ?, ?, '')", (number, request, rank))
+                    self._db.execute(
+                        "REPLACE INTO links (row, request, run, recipe) VALUES (?, ?, ?, '')", (number, request, rank)
+                    )
 
     def copy_request(self, lines: list[Any]) -> None:
         """`lines` has one for each of its attempts."""
@@ -122,7 +124,8 @@ class _Copier:
         )
         row = number_for_key(self._journal, request["key"], self._upgraded_at)
         self._db.execute(
-            "INSERT INTO links VALUES (?1, ?2, 0, ?3) ON CONFLICT DO UPDATE SET recipe = ?3",
+            "INSERT INTO links (row, request, run, recipe) VALUES (?1, ?2, 0, ?3) ON CONFLICT DO UPDATE "
+            "SET recipe = ?3",
             (row, number, request["recipe"] or ""),
         )
         shown = self._journal.one("SELECT shown FROM lines WHERE row = ?", row)

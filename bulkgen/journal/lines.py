@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from bulkgen.journal.journal import Journal
+from bulkgen.text import json_text
 
 
 class Published(NamedTuple):
@@ -37,6 +38,10 @@ class Lines:
     def next_rows(self, count: int) -> list[tuple[int, int]]:
         """Each row's number and, if it is settled, its line in the last output."""
         return self._listed.fetchmany(count)
+
+    def ids_of(self, rows: list[int]) -> list[str]:
+        query = "SELECT r.id FROM json_each(?) j CROSS JOIN rows r ON number = j.value"
+        return [row_id for (row_id,) in self._db.execute(query, (json_text(rows),))]
 
     def note(self, lines: Iterable[Published]) -> None:
         self._db.executemany("INSERT INTO published VALUES (?, ?, ?, ?, ?, ?)", lines)

@@ -5,6 +5,7 @@ from msgspec import Struct, field
 from bulkgen.endpoint.pacing.pacer import Finding
 from bulkgen.facts.rules import Rules
 from bulkgen.facts.scanned import Scanned
+from bulkgen.facts.shape import Shape
 from bulkgen.job.invocation import Invocation
 from bulkgen.money.books import Books
 from bulkgen.text import Json
@@ -31,6 +32,9 @@ class LastRun(Struct):
     pace: Pace | None = None
     # Other journals' publications that this one has been restored from.
     taken_over: list[str] | None = None
+    # Rows share requests, or once did.
+    shares_requests: bool = False
+    shape: Shape | None = None
 
 
 class Publications(Struct):

@@ -1,6 +1,7 @@
 """The spooled rows that a run is to send, read in pages so that no query is open across a commit."""
 
 from collections import deque
+from collections.abc import Iterator
 from contextlib import closing
 
 from msgspec import Struct
@@ -10,10 +11,10 @@ from bulkgen.journal.steps import Step
 
 PAGE_ROWS = 512
 PAGE_BYTES = 2 << 20
-BETWEEN = """
-SELECT s.id, s.max_tokens, coalesce(reworded, s.body), s.data, steps.* FROM steps JOIN scanned s USING (position)
-WHERE position > ? AND position < ? AND queued ORDER BY position
-"""
+ROWS = (
+    "SELECT s.id, s.max_tokens, coalesce(reworded, s.body), s.data, steps.* FROM steps JOIN scanned s USING (position)"
+)
+BETWEEN = f"{ROWS} WHERE position > ? AND position < ? AND queued ORDER BY position"
 
 
 class Queued(Struct, gc=False):
@@ -50,6 +51,17 @@ class Queue:
             self._before = queued.step.position
             return queued
         return self._page.pop()
+
+    def count_followers(self, request: int) -> int:
+        return int(
+            self._db.execute("SELECT count(*) FROM steps WHERE follows AND request = ?", (request,)).fetchone()[0]
+        )
+
+    def followers(self, request: int) -> Iterator[Queued]:
+        query, after = f"{ROWS} WHERE follows AND request = ? AND position > ? ORDER BY position LIMIT 1", 0
+        while rows := self._db.execute(query, (request, after)).fetchall():
+            yield (queued := _queued(*rows[0]))
+            after = queued.step.position
 
     def _read_page(self) -> None:
         size = 0

@@ -10,7 +10,9 @@ from bulkgen.facts.row import Outcome, Verdict
 from bulkgen.journal.journal import Journal, decode_attempt
 from bulkgen.text import encode_json, json_text
 
-ATTEMPT_COLUMNS = "request, number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, max_tokens"
+ATTEMPT_COLUMNS = (
+    "request, number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, max_tokens, private"
+)
 VERDICT_COLUMNS = "row, request, attempt, says, run, preview_run, code, message, rules, text"
 
 
@@ -22,6 +24,7 @@ class Recorder:
         self._pack = journal.packer(f"attempts {recipe}").pack
         self._openings: list[tuple[int, int, bytes]] = []
         self._attempts: list[tuple[int, Outcome]] = []
+        self._claims: list[tuple[int, int]] = []
         self._verdicts: list[tuple[Any, ...]] = []
         self._tool_results: list[tuple[int, int, str]] = []
 
@@ -32,6 +35,9 @@ class Recorder:
         outcome.record = encode_json(attempt)
         self._attempts.append((request, outcome))
 
+    def claimed(self, row: int, attempt: int) -> None:
+        self._claims.append((row, attempt))
+
     def judged(self, row: int, request: int, verdict: Verdict) -> None:
         self._verdicts.append(verdict_line(row, request, verdict, self._pack))
 
@@ -39,7 +45,7 @@ class Recorder:
         self._tool_results.append((attempt, place, result))
 
     def commit(self) -> None:
-        if not (self._openings or self._attempts or self._verdicts or self._tool_results):
+        if not (self._openings or self._attempts or self._verdicts or self._tool_results or self._claims):
             return
         for _, outcome in self._attempts:
             outcome.record = self._pack(outcome.record or b"")
@@ -50,7 +56,10 @@ class Recorder:
             self._journal.db.execute(
                 "DELETE FROM openings WHERE number IN (SELECT value FROM json_each(?))", (closings,)
             )
-            write(f"INSERT INTO attempts ({ATTEMPT_COLUMNS}, record) VALUES ({'?, ' * 9}?)", attempts)
+            write(f"INSERT INTO attempts ({ATTEMPT_COLUMNS}, record) VALUES ({'?, ' * 10}?)", attempts)
+            if self._claims:
+                write("INSERT INTO claims VALUES (?, ?)", self._claims)
+                self._claims = []
             if self._verdicts:
                 write(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) VALUES ({'?, ' * 9}?)", self._verdicts)
             if self._tool_results:
@@ -67,6 +76,7 @@ def verdict_line(row: int, request: int, verdict: Verdict, pack: Callable[[bytes
 def close_openings(journal: Journal) -> None:
     """What is still open was interrupted, as its record says."""
     recorder = Recorder(journal, journal.memory().last_run.recipe or "")
-    for number, request, record in journal.db.execute("SELECT * FROM openings").fetchall():
-        recorder.closed(request, Outcome(number), decode_attempt(record))
+    query = "SELECT *, number IN (SELECT attempt FROM claims) FROM openings"
+    for number, request, record, is_claimed in journal.db.execute(query).fetchall():
+        recorder.closed(request, Outcome(number, private=is_claimed), decode_attempt(record))
     recorder.commit()

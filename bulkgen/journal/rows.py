@@ -11,10 +11,10 @@ from bulkgen.text import json_text
 BATCH_ROWS = 2000
 # In the order of their classes' fields.
 ENTRY = "position, r.id, coalesce(r.key, ''), r.hash, set_aside, problem, r.max_tokens, kept_hashes"
-LINK = "k.request, q.hash, k.run, k.recipe"
-OUTCOME = "a.number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, a.max_tokens"
+LINK = "k.request, q.hash, k.run, k.recipe, k.shared_with"
+OUTCOME = "a.number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, a.max_tokens, private"
 # Where each part lies in a line of FACTS.
-ENTRY_AT, LINK_AT, OUTCOME_AT = slice(3, 11), slice(11, 15), slice(15, 24)
+ENTRY_AT, LINK_AT, OUTCOME_AT = slice(3, 11), slice(11, 16), slice(16, 26)
 # CROSS JOIN keeps the order of the numbers, and the joins keep the order of their indexes.
 FACTS = f"""
 SELECT r.number, coalesce(shown, 0), coalesce(changed_at, 0), {ENTRY}, {LINK}, {OUTCOME},
@@ -24,11 +24,12 @@ LEFT JOIN lines ON lines.row = r.number
 LEFT JOIN links k ON k.row = r.number
 LEFT JOIN requests q ON q.number = k.request
 LEFT JOIN attempts a ON a.request = k.request
+    AND (NOT private OR EXISTS (SELECT 1 FROM claims c WHERE c.row = r.number AND c.attempt = a.number))
 """
 VERDICTS = """
-SELECT v.row, v.request, attempt, says, v.run, preview_run, code, message, rules, text
+SELECT k.row, v.request, attempt, says, v.run, preview_run, code, message, rules, text
 FROM json_each(?) j CROSS JOIN links k ON k.row = j.value
-CROSS JOIN verdicts v ON v.request = k.request AND v.row = k.row
+CROSS JOIN verdicts v ON v.request = k.request AND v.row IN (k.row, 0) ORDER BY v.number
 """
 UNSETTLED = "FROM rows LEFT JOIN lines ON row = number WHERE position AND coalesce(settled, '') = ''"
 
@@ -47,9 +48,13 @@ def facts_of(journal: Journal, numbers: Sequence[int], *, with_records: bool = F
             row = Facts(number, Entry(*line[ENTRY_AT]), [], *line[1 : ENTRY_AT.start])
         if request and not (row.links and row.links[-1].request == request):
             own_verdicts = verdicts.get((number, request)) if verdicts else None
-            row.links.append(Link(*line[LINK_AT], [], own_verdicts or []))  # type: ignore[call-arg]
+            _, request_hash, run, recipe, shared_with = line[LINK_AT]
+            row.links.append(Link(request, request_hash, run, recipe, [], own_verdicts or [], shared_with))
         if attempt:
-            row.links[-1].outcomes.append(Outcome(*line[OUTCOME_AT]))
+            outcomes, outcome = row.links[-1].outcomes, Outcome(*line[OUTCOME_AT])
+            # Once a row has gone its own way, what is bought for the others is nothing to it.
+            if outcome.private or not (outcomes and outcomes[-1].private):
+                outcomes.append(outcome)
     if row:
         row.sort_links()
         yield row

@@ -14,12 +14,14 @@ CREATE TABLE requests (number INTEGER PRIMARY KEY, hash TEXT, body BLOB);
 CREATE TABLE openings (number INTEGER PRIMARY KEY, request INTEGER, record BLOB);
 CREATE TABLE attempts (
     number INTEGER PRIMARY KEY, request INTEGER, offers INTEGER, cut_off INTEGER, substituted INTEGER,
-    disallowed INTEGER, needs_verdict INTEGER, preview_run INTEGER, max_tokens INTEGER, record BLOB
+    disallowed INTEGER, needs_verdict INTEGER, preview_run INTEGER, max_tokens INTEGER, private INTEGER, record BLOB
 );
 CREATE INDEX attempts_by_request ON attempts (request);
+-- Several rows may link to one request. A private attempt at it, such as a repair, is only for the rows that claim it.
+CREATE TABLE claims (row INTEGER, attempt INTEGER, PRIMARY KEY (row, attempt)) WITHOUT ROWID;
 CREATE TABLE tool_results (attempt INTEGER, place INTEGER, result TEXT, PRIMARY KEY (attempt, place));
 
--- Only ever appended to.
+-- Only ever appended to. One with row 0 holds for every row that links to its request.
 CREATE TABLE verdicts (
     number INTEGER PRIMARY KEY, row INTEGER, request INTEGER, attempt INTEGER, says TEXT, run INTEGER,
     preview_run INTEGER, code TEXT, message TEXT, rules TEXT, text BLOB
@@ -35,7 +37,10 @@ CREATE TABLE rows (
 CREATE UNIQUE INDEX rows_by_key ON rows (key);
 CREATE INDEX rows_by_cells ON rows (cells);
 
-CREATE TABLE links (row INTEGER, request INTEGER, run INTEGER, recipe TEXT, PRIMARY KEY (row, request)) WITHOUT ROWID;
+-- `shared_with` is the id of another row, which links to the same request and carries its cost.
+CREATE TABLE links (
+    row INTEGER, request INTEGER, run INTEGER, recipe TEXT, shared_with TEXT DEFAULT '', PRIMARY KEY (row, request)
+) WITHOUT ROWID;
 
 -- What the output holds for a row. `settled` is the status of a row that was ok or skipped when it was published, and
 -- of which nothing has changed since. Only such a row may take a short cut.

@@ -24,15 +24,21 @@ PRAGMA temp.journal_mode = OFF;
 CREATE TEMP TABLE scanned (
     position INTEGER PRIMARY KEY, line INTEGER, id TEXT, key TEXT, hash TEXT, set_aside TEXT, problem TEXT DEFAULT '',
     max_tokens INTEGER, size INTEGER DEFAULT 0, row INTEGER DEFAULT 0, twin INTEGER DEFAULT 0,
-    settled INTEGER DEFAULT 0, kept_hashes TEXT DEFAULT '', cells BLOB, body BLOB, data BLOB, reworded BLOB
+    settled INTEGER DEFAULT 0, kept_hashes TEXT DEFAULT '', cells BLOB, body BLOB, data BLOB, reworded BLOB,
+    input_row INTEGER DEFAULT 0, suffix TEXT DEFAULT ''
 );
 CREATE TEMP TABLE former (position INTEGER, recipe TEXT, hash TEXT);
 -- A row of the journal that lives on under another key, and hands that its answers.
-CREATE TEMP TABLE donors (position INTEGER PRIMARY KEY, row INTEGER UNIQUE);
+-- With `sole` it hands them to no other.
+CREATE TEMP TABLE donors (position INTEGER PRIMARY KEY, row INTEGER, sole INTEGER UNIQUE);
+-- After a reshaping: the ids that a row's input rows had before, and the journal's rows that live on in an heir.
+CREATE TEMP TABLE kin (position INTEGER, id TEXT);
+CREATE TEMP TABLE absorbed (row INTEGER PRIMARY KEY);
 """
 BATCH_ROWS = 2000
+GROUP_ADVICE = "If they are variants of one product, use group in place of id."
 LEFT = """FROM rows WHERE position AND key NOT NULL
-    AND number NOT IN (SELECT row FROM scanned) AND number NOT IN (SELECT row FROM donors)"""
+    AND number NOT IN (SELECT row FROM scanned) AND number NOT IN (SELECT row FROM donors) AND number NOT IN absorbed"""
 
 
 class Rendered(Struct, gc=False):
@@ -54,6 +60,9 @@ class Rendered(Struct, gc=False):
     data: bytes | str = ""
     # The request that a retry sends in its place, packed.
     reworded: bytes | str = ""
+    # Of a reshaped row, for when the input gives it no id.
+    input_row: int = 0
+    suffix: str = ""
 
 
 class Spooled(NamedTuple):
@@ -80,9 +89,10 @@ class Spool:
     def add(self, rows: Iterable[Rendered]) -> None:
         self._db.executemany(
             """INSERT INTO scanned
-            (position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, data, reworded) VALUES
+            (position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, data, reworded,
+            input_row, suffix) VALUES
             (?1, ?2, ?3, nullif(?3, ''), nullif(?4, ''), ?5, ?6, ?7, ?8, nullif(?9, ''), ?10, nullif(?11, ''),
-            nullif(?12, ''))""",
+            nullif(?12, ''), ?13, ?14)""",
             map(structs.astuple, rows),
         )
 
@@ -102,9 +112,42 @@ class Spool:
         """Take (position, recipe, hash) for rows as a kept job renders them."""
         self._db.executemany("INSERT INTO former VALUES (?, ?, ?)", rows)
 
+    def add_kin(self, rows: Iterable[tuple[int, str]]) -> None:
+        self._db.executemany("INSERT INTO kin VALUES (?, ?)", rows)
+
+    def find_heirs(self) -> None:
+        """After `find_history`: a new row takes over from a leaving one of its kin that had an equal request."""
+        self._db.execute(
+            """INSERT INTO kin SELECT position, hash || '#' || row_number() OVER (PARTITION BY hash ORDER BY position)
+            FROM scanned WHERE hash != '' AND key NOT LIKE '%#%'"""
+        )
+        self._db.execute(
+            """CREATE TEMP TABLE bequests AS
+            SELECT s.position, r.number AS row, r.position AS was_at, r.hash = s.hash AS is_equal, r.key =
+            kin.id AS is_whole
+            FROM kin CROSS JOIN scanned s USING (position)
+            CROSS JOIN rows r ON r.key >= kin.id AND r.key < kin.id || '0'
+            AND (r.key = kin.id OR r.key >= kin.id || '/')
+            WHERE r.position AND s.key NOT NULL AND r.number NOT IN (SELECT row FROM scanned)
+                AND NOT EXISTS (SELECT 1 FROM rows own WHERE own.number = s.row AND own.position)"""
+        )
+        self._db.execute(
+            """INSERT OR IGNORE INTO donors (position, row) SELECT position, row FROM bequests LEFT
+            JOIN lines USING (row)
+            WHERE is_equal ORDER BY NOT coalesce(shown, 0), was_at"""
+        )
+        self._db.execute(
+            """INSERT OR IGNORE INTO absorbed SELECT row FROM bequests
+            WHERE (is_equal OR is_whole) AND position IN (SELECT position FROM donors)"""
+        )
+
+    def has_joint_heirs(self) -> bool:
+        return bool(self._journal.one("SELECT count(*) > count(DISTINCT row) FROM donors"))
+
     def key_by_id(self, place: str, id_name: str, *, skipped_may_repeat: bool) -> None:
         self._db.execute(
-            """UPDATE scanned SET id = 'line-' || line, set_aside = iif(set_aside = '', 'invalid_input', set_aside),
+            """UPDATE scanned SET id = 'line-' || line || suffix, set_aside = iif(set_aside = '',
+            'invalid_input', set_aside),
                 problem = iif(set_aside = '', ? || ' ' || line || ': it has no ' || ? || '.', problem)
             WHERE id = ''""",
             (place, id_name),
@@ -113,16 +156,18 @@ class Spool:
             """UPDATE scanned SET key = NULL, row = 0, settled = 0,
                 set_aside = iif(:may AND set_aside = 'skipped', set_aside, 'duplicate_id'),
                 problem = iif(:may AND set_aside = 'skipped', '',
-                    printf('%s %d: its %s is also on %s %d.', :place, line, :name, lower(:place), first_line))
+                    printf('%s %d: its %s is also on %s %d.
+                    %s', :place, line, :name, lower(:place), first_line, :advice))
             FROM (SELECT key AS repeated, min(position) AS first, line AS first_line FROM scanned WHERE key NOT NULL
                   GROUP BY key HAVING count(*) > 1)
             WHERE key = repeated AND position > first""",
-            {"place": place, "name": id_name, "may": skipped_may_repeat},
+            {"place": place, "name": id_name, "may": skipped_may_repeat, "advice": GROUP_ADVICE},
         )
 
     def key_by_occurrence(self) -> None:
         self._db.execute(
-            """UPDATE scanned SET id = position, key = nullif(hash, '') || '#' || nth
+            """UPDATE scanned SET id = iif(input_row, input_row, position) || suffix, key = nullif(hash, '') ||
+            '#' || nth
             FROM (SELECT position AS at, row_number() OVER (PARTITION BY hash ORDER BY position) AS nth FROM scanned)
             WHERE position = at"""
         )
@@ -159,7 +204,7 @@ class Spool:
     def _find_donors(self) -> None:
         """With no ids, a kept job knows a row by another key than today's does."""
         self._db.execute(
-            """INSERT OR IGNORE INTO donors SELECT f.position, rows.number FROM (
+            """INSERT OR IGNORE INTO donors SELECT f.position, rows.number, rows.number FROM (
                 SELECT position, hash || '#' || row_number() OVER (PARTITION BY recipe, hash ORDER BY position) AS key
                 FROM former
             ) f JOIN rows USING (key) WHERE rows.number NOT IN (SELECT row FROM scanned) ORDER BY rows.position = 0"""

@@ -10,14 +10,16 @@ from msgspec import Struct, structs
 from bulkgen.facts.row import Verdict
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.recorder import VERDICT_COLUMNS, verdict_line
+from bulkgen.journal.sharing import assign_costs
 
 TABLES = """
 CREATE TEMP TABLE steps (
     position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, owed INTEGER, queued INTEGER, replaces INTEGER,
     resume INTEGER, repairs_afresh INTEGER, has_failed INTEGER, failure_stands INTEGER, renews INTEGER,
-    last_attempt INTEGER
+    last_attempt INTEGER, is_private INTEGER, follows INTEGER
 );
-CREATE TEMP TABLE inherited (row INTEGER, request INTEGER, recipe TEXT, donor INTEGER);
+CREATE INDEX temp.followers ON steps (request, position) WHERE follows;
+CREATE TEMP TABLE inherited (row INTEGER, request INTEGER, donor INTEGER);
 CREATE TEMP TABLE new_verdicts (row, request, attempt, says, run, preview_run, code, message, rules, text);
 """
 ROW_INDEXES = {
@@ -48,6 +50,10 @@ class Step(Struct, gc=False):
     # It has a good answer, which a failure must not disturb.
     renews: int = 0
     last_attempt: int = 0
+    # What it buys is for itself alone, though other rows may share its request.
+    is_private: int = 0
+    # Another row is queued to send its request for both.
+    follows: int = 0
 
 
 class Steps:
@@ -57,14 +63,14 @@ class Steps:
         self._pack = journal.packer("verdicts").pack
 
     def add(self, steps: Iterable[Step]) -> None:
-        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 11}?)", map(structs.astuple, steps))
+        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 13}?)", map(structs.astuple, steps))
 
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         stored = verdict_line(row, request, verdict, self._pack)
         self._db.execute(f"INSERT INTO new_verdicts VALUES ({'?, ' * 9}?)", stored)
 
-    def inherit(self, row: int, request: int, recipe: str, donor: int) -> None:
-        self._db.execute("INSERT INTO inherited VALUES (?, ?, ?, ?)", (row, request, recipe, donor))
+    def inherit(self, row: int, request: int, donor: int) -> None:
+        self._db.execute("INSERT INTO inherited VALUES (?, ?, ?)", (row, request, donor))
 
     def replaced_ids(self, most: int) -> dict[str, int]:
         return dict(self._db.execute(f"SELECT id, position {STEPS} WHERE replaces LIMIT ?", (most,)))
@@ -80,9 +86,14 @@ class Steps:
         return [position for nth, (position,) in enumerate(positions) if nth in wanted]
 
     def queue_only(self, positions: list[int]) -> int:
-        """Returns how many of these are owed a request."""
-        self._db.execute("UPDATE steps SET queued = 0")
-        return self._db.executemany("UPDATE steps SET queued = 1 WHERE position = ? AND owed", zip(positions)).rowcount
+        """Returns how many requests these are owed."""
+        self._db.execute("UPDATE steps SET queued = 0, follows = 0")
+        owed = self._db.executemany("UPDATE steps SET queued = 1 WHERE position = ? AND owed", zip(positions)).rowcount
+        repeats = self._db.execute(
+            """UPDATE steps SET queued = 0, follows = 1 WHERE queued AND NOT is_private
+            AND position NOT IN (SELECT min(position) FROM steps WHERE queued AND NOT is_private GROUP BY request)"""
+        )
+        return owed - repeats.rowcount
 
     def adopt(self, run: Run, recipe: str) -> None:
         """Make the spooled rows the journal's listing. This is also the consent that the guard looks for later."""
@@ -90,28 +101,56 @@ class Steps:
         self._list_rows()
         self._keep_bodies("steps.request")
         self._db.execute(
-            f"""INSERT INTO links SELECT steps.row, request, ?1, ?2 {STEPS} WHERE request AND set_aside = ''
+            f"""INSERT INTO links (row, request, run, recipe) SELECT steps.row, request, ?1, ?2 {STEPS}
+            WHERE request AND set_aside = ''
             ON CONFLICT DO UPDATE SET run = ?1, recipe = ?2""",
             (run.number, recipe),
         )
-        self._hand_down(run.number)
+        self._hand_down()
         self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts")
         self._db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT row FROM steps) AND settled != ''")
 
+    def share(self) -> None:
+        """The rest of `adopt`, for a journal in which rows share requests."""
+        self._drop_twin_links("request")
+        assign_costs(self._journal)
+        self._db.execute(
+            """UPDATE lines SET settled = '' WHERE settled != ''
+            AND row IN (SELECT row FROM links WHERE request IN (SELECT request FROM steps WHERE queued))"""
+        )
+
+    def _drop_twin_links(self, condition: str) -> None:
+        """A row that joins a shared request gives up an equal one of its own, for which nothing was answered."""
+        self._db.execute(
+            f"""DELETE FROM links WHERE (row, request) IN (
+                SELECT k.row, k.request FROM (SELECT * FROM steps WHERE {condition}) steps
+                JOIN scanned s USING (position)
+                JOIN links k ON k.row = steps.row JOIN requests q ON q.number = k.request
+                WHERE q.hash = s.hash AND k.request != steps.request
+            )"""
+        )
+
     def adopt_for_preview(self, run: Run, recipe: str) -> None:
         """Store what the queued rows need, in such a way that the listing, and so the guard, does not feel it."""
+        chosen = "(queued OR follows)"
         self._db.execute(
-            f"INSERT OR IGNORE INTO rows SELECT steps.row, 0, id, key, '', '', '', 0, '', NULL, ? {STEPS} WHERE queued",
+            f"""INSERT OR IGNORE INTO rows SELECT steps.row, 0, id, key, '', '', '', 0, '', NULL, ?
+            {STEPS} WHERE {chosen}""",
             (run.started_at,),
         )
         self._keep_bodies("queued")
-        self._db.execute("INSERT OR IGNORE INTO links SELECT row, request, 0, ? FROM steps WHERE queued", (recipe,))
-        queued = "row IN (SELECT row FROM steps WHERE queued)"
-        self._db.execute("UPDATE new_verdicts SET preview_run = ?", (run.number,))
-        self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts WHERE {queued}")
-        self._db.execute(f"UPDATE lines SET settled = '' WHERE {queued}")
         self._db.execute(
-            "UPDATE scanned SET row = steps.row FROM steps WHERE steps.position = scanned.position AND queued"
+            f"INSERT OR IGNORE INTO links (row, request, run, recipe) SELECT row, request, 0, ? FROM steps "
+            f"WHERE {chosen}",
+            (recipe,),
+        )
+        self._drop_twin_links(chosen)
+        their_rows = f"row IN (SELECT row FROM steps WHERE {chosen})"
+        self._db.execute("UPDATE new_verdicts SET preview_run = ?", (run.number,))
+        self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts WHERE {their_rows}")
+        self._db.execute(f"UPDATE lines SET settled = '' WHERE {their_rows}")
+        self._db.execute(
+            f"UPDATE scanned SET row = steps.row FROM steps WHERE steps.position = scanned.position AND {chosen}"
         )
 
     def _let_rows_leave(self, now: float) -> None:
@@ -154,8 +193,16 @@ class Steps:
             WHERE queued AND has_failed AND number = request"""
         )
 
-    def _hand_down(self, run: int) -> None:
-        self._db.execute("REPLACE INTO links SELECT row, request, ?, recipe FROM inherited", (run,))
+    def _hand_down(self) -> None:
+        self._db.execute(
+            """INSERT OR IGNORE INTO links (row, request, run, recipe)
+            SELECT i.row, request, k.run, k.recipe FROM inherited i JOIN links k USING (request)
+            WHERE k.row = i.donor"""
+        )
+        self._db.execute(
+            """INSERT OR IGNORE INTO claims SELECT i.row, attempt
+            FROM (SELECT DISTINCT row, donor FROM inherited) i JOIN claims c ON c.row = i.donor"""
+        )
         self._db.execute(
             f"""INSERT INTO verdicts ({VERDICT_COLUMNS})
             SELECT i.row, i.request, attempt, says, run, preview_run, code, message, rules, text

@@ -18,7 +18,7 @@ from bulkgen.journal.journal import Journal
 from bulkgen.journal.lines import Lines, Published
 from bulkgen.journal.rows import facts_of
 from bulkgen.output.lines import Line, LineMaker
-from bulkgen.output.parquet import COLUMNS, STATE, free_names
+from bulkgen.output.parquet import COLUMNS, OPTIONAL_COLUMNS, STATE, free_names
 from bulkgen.output.previous import PreviousOutput
 from bulkgen.text import Json
 
@@ -44,13 +44,16 @@ class Columns:
     def __init__(self, edition: Edition) -> None:
         self._answer_schema, inputs = edition.schema, edition.carry.schema
         fields = columns_of(edition.schema.document) if edition.schema else {}
-        names = free_names(fields, COLUMNS.names, "output_")
+        self.optional = ["shared_with"] if edition.job.dedupe else []
+        taken = [*COLUMNS.names, *self.optional]
+        names = free_names(fields, taken, "output_")
         self._fields = [(names[name], name, column) for name, column in fields.items()]
-        left_out = {STATE, "id"} if edition.scanned.id_columns == {"id"} else {STATE}
+        left_out = {STATE, "id"} if edition.scanned.id_columns == {"id"} and not edition.scanned.shape.each else {STATE}
         kept = [name for name in inputs.names if name not in left_out]
         # Input column to output column.
-        self.carried = free_names(kept, [*COLUMNS.names, *names.values()], "input_")
+        self.carried = free_names(kept, [*taken, *names.values()], "input_")
         *own, state = COLUMNS
+        own += map(OPTIONAL_COLUMNS.field, self.optional)
         typed = [pa.field(names[name], column.type) for name, column in fields.items()]
         carried = [pa.field(new, inputs.field(name).type) for name, new in self.carried.items()]
         self.answers = pa.schema([*own, *typed, state])
@@ -87,15 +90,15 @@ class Tables:
 
     def read(self, previous: PreviousOutput | None) -> Iterator[Any]:
         self._lines.begin()
-        written = 0
         for inputs in self._edition.carry.tables():
+            written = 0
             listed = self._lines.next_rows(inputs.num_rows)
             if len(listed) < inputs.num_rows:
                 raise RunError("The journal lost rows while the output was written. Run again.")
             for answers in self._answers(listed, previous):
-                if previous and not self._edition.scanned.has_ids:
-                    numbers = range(written + 1, written + 1 + answers.num_rows)
-                    answers = answers.set_column(0, COLUMNS.field("id"), pa.array(map(str, numbers), pa.string()))
+                if previous and not self._edition.scanned.has_ids:  # they are row numbers, and rows may have moved
+                    ids = self._lines.ids_of([number for number, _ in listed[written : written + answers.num_rows]])
+                    answers = answers.set_column(0, COLUMNS.field("id"), pa.array(ids, pa.string()))
                 yield self._columns.joined(answers, inputs.slice(0, answers.num_rows))
                 inputs, written = inputs.slice(answers.num_rows), written + answers.num_rows
 

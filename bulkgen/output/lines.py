@@ -45,6 +45,7 @@ class Line(Struct, kw_only=True, gc=False):
     latency_ms: int | None
     changed_at: int | None
     bulkgen_state: bytes
+    shared_with: str | None = None
 
     def size(self) -> int:
         return len(self.content or "") + len(self.reasoning or "") + len(self.tool_calls or "")
@@ -59,8 +60,12 @@ class LineMaker:
 
     def line_of(self, row: Facts, decision: Decision) -> Line:
         content = decision.content
-        attempts = self._attempts_at(billed_link(row, decision))
+        link = billed_link(row, decision)
+        attempts = self._attempts_at(link)
         last = attempts[-1] if attempts else NO_ATTEMPT
+        if link and link.shared_with:
+            own = {outcome.attempt for outcome in link.outcomes if outcome.private}
+            attempts = [attempt for attempt in attempts if attempt.number in own]
         answer = NO_ATTEMPT
         if content:
             answer = last if last.number == content.outcome.attempt else self._journal.attempt(content.outcome.attempt)
@@ -96,6 +101,8 @@ class LineMaker:
             changed_at=self._changed_at(row, answer, text),
             bulkgen_state=encode_json(self._state_of(row, decision)),
         )
+        if link and link.shared_with and not attempts:
+            line.shared_with = link.shared_with
         if failure := decision.failure:
             line.error_code, line.error_message, line.http_status = failure.code, failure.message, last.http_status
         return line

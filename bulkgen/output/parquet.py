@@ -44,6 +44,8 @@ COLUMNS = pa.schema(
         *_texts(STATE),
     ]
 )
+# These exist only in jobs that use what they are for.
+OPTIONAL_COLUMNS = pa.schema(_texts("shared_with"))
 LEDGER = pa.schema(
     [
         *_texts("id"),
@@ -95,6 +97,8 @@ class Manifest(Struct):
     # Input column to output column.
     carried: dict[str, str]
     memory: LastRun
+    # Those of OPTIONAL_COLUMNS that it has.
+    optional: list[str] = []
 
 
 def read_manifest(path: Path) -> Manifest | None:

@@ -16,12 +16,15 @@ from bulkgen.journal.file import open_again
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.ledger import total_books
 from bulkgen.journal.lines import Lines
+from bulkgen.journal.memory import LastRun
+from bulkgen.journal.rows import recipes_shown
 from bulkgen.money.books import Books
 from bulkgen.output import parquet
 from bulkgen.output.edition import Columns, Edition, Tables
 from bulkgen.output.parquet import Manifest, write_parquet
 from bulkgen.output.previous import PreviousOutput
 from bulkgen.output.seal import BLANK_SEAL, seal, unbroken_seal
+from bulkgen.prompts.request import Recipe
 from bulkgen.storage.background import WhileWaiting
 from bulkgen.storage.digests import file_digest
 from bulkgen.storage.place import Place, is_remote, place_of
@@ -68,9 +71,10 @@ def _write(draft: Path, edition: Edition, journal: Journal, lines: Lines, last: 
         journal=_relative(job.journal, job.output),
         has_ids=edition.scanned.has_ids,
         books=imprint.books,
-        recipes=journal.recipes(),
+        recipes=_recipes_to_carry(journal, memory.last_run),
         carried=columns.carried,
         memory=memory.last_run,
+        optional=columns.optional,
     )
     with ExitStack() as stack:
         previous = None
@@ -79,6 +83,16 @@ def _write(draft: Path, edition: Edition, journal: Journal, lines: Lines, last: 
             previous = PreviousOutput(reader, columns.answers.names)
         tables = Tables(edition, columns, journal, lines, imprint.at).read(previous)
         write_parquet(draft, columns.whole.with_metadata({"bulkgen": encode_json(manifest)}), tables, BLANK_SEAL)
+
+
+def _recipes_to_carry(journal: Journal, last_run: LastRun) -> dict[str, Recipe]:
+    """Those that hold files can be large, so they travel only while something rests on them."""
+    recipes = journal.recipes()
+    idle = {name for name, recipe in recipes.items() if recipe.files or recipe.data}
+    idle -= {last_run.recipe, *(last_run.kept or ())}
+    if idle:
+        idle -= set(recipes_shown(journal))
+    return {name: recipe for name, recipe in recipes.items() if name not in idle}
 
 
 def _relative(name: str, output_name: str) -> str:

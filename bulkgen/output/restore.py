@@ -5,7 +5,6 @@ Each line is turned back into the facts from which `decide` comes to that line.
 
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -14,7 +13,17 @@ from msgspec import structs
 from bulkgen.errors import JobError
 from bulkgen.facts.attempt import Attempt
 from bulkgen.facts.row import ANSWER, DUPLICATE, GAVE_UP, INVALID, SKIPPED, Entry, Outcome, Verdict, turned_down
-from bulkgen.journal.filing import link_row, list_row, note_shown, number_for_key, unlist_all_rows
+from bulkgen.journal.filing import (
+    answer_shown_by,
+    index_ids,
+    link_row,
+    list_row,
+    note_shown,
+    number_for_key,
+    share_request,
+    unlink_row,
+    unlist_all_rows,
+)
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.memory import MOST_PUBLICATIONS, Publications
 from bulkgen.journal.recorder import Recorder
@@ -55,8 +64,7 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         memory.basis = memory.published_source = None
         unlist_all_rows(journal, now)
         restorer = _Restorer(journal, run, manifest)
-        for table in read_tables(output, COLUMNS.names):
-            restorer.add(table)
+        restorer.add_all(output)
         if manifest.format == 1:  # which did not count them
             run.books.unpriced = min(restorer.unpriced_rows, run.books.requests)
             journal.save_run(run)
@@ -73,16 +81,26 @@ class _Restorer:
         self._journal, self._run = journal, run
         self._recorder = Recorder(journal, manifest.memory.recipe or "")
         self._max_tokens = {name: recipe.max_tokens for name, recipe in manifest.recipes.items()}
-        self._attempt_numbers, self._positions = count(run.first_attempt), count(1)
+        self._attempt_numbers = count(run.first_attempt)
+        self._optional, self._shares_requests = manifest.optional, manifest.memory.shares_requests
         self.unpriced_rows = 0
 
-    def add(self, table: Any) -> None:
-        moments = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
-        for line, changed_at in zip(table.drop_columns("changed_at").to_pylist(), moments, strict=True):
-            self._add_line(line, _decode_state(line[STATE]), changed_at)
-        self._recorder.commit()
+    def add_all(self, output: Path) -> None:
+        """Rows that share another's answer come second, when that one is there to be joined."""
+        columns = [*COLUMNS.names, *self._optional]
+        for sharers in (False, True) if "shared_with" in columns else (False,):
+            positions = count(1)
+            for table in read_tables(output, columns):
+                moments = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
+                for line, changed_at in zip(table.drop_columns("changed_at").to_pylist(), moments, strict=True):
+                    line["position"], line["changed_at"] = next(positions), changed_at
+                    if bool(line.get("shared_with")) == sharers:
+                        self._add_line(line, _decode_state(line[STATE]))
+                self._recorder.commit()
+            if "shared_with" in columns and not sharers:
+                index_ids(self._journal)
 
-    def _add_line(self, line: Json, state: RowState, changed_at: int | None) -> None:
+    def _add_line(self, line: Json, state: RowState) -> None:
         entry = self._entry_of(line, state)
         if line["total_tokens"] and line["cost_usd"] is None:
             self.unpriced_rows += 1
@@ -92,13 +110,28 @@ class _Restorer:
         if state.hash and state.fate != KEPT and (line["attempts"] or not entry.set_aside):
             # A row that is set aside goes on showing what it has, so that must stay its most recent link.
             wanted_in = 0 if entry.set_aside else self._run.number
-            request = link_row(self._journal, row, state.hash, state.recipe or "", wanted_in)
-            shown = self._add_own_attempts(row, request, line, state) or shown
+            shown = self._join_carrier(row, line, state) or self._add_own(row, wanted_in, line, state) or shown
         if entry.key:
-            note_shown(self._journal, row, shown, changed_at)
+            note_shown(self._journal, row, shown, line["changed_at"])
+
+    def _join_carrier(self, row: int, line: Json, state: RowState) -> int:
+        """Returns the answer that it shares, unless the row that carries the cost has since got another."""
+        if not line.get("shared_with") or line["status"] != "ok":
+            return 0
+        carrier = answer_shown_by(self._journal, line["shared_with"], state.hash or "")
+        if carrier is None or self._journal.attempt(carrier.attempt).text != line["content"]:
+            return 0
+        share_request(self._journal, row, carrier.request, line["shared_with"], state.recipe or "", self._run.number)
+        return carrier.attempt
+
+    def _add_own(self, row: int, wanted_in: int, line: Json, state: RowState) -> int:
+        if self._shares_requests:  # what is restored for this row must not reach others
+            unlink_row(self._journal, row, state.hash or "")
+        request = link_row(self._journal, row, state.hash or "", state.recipe or "", wanted_in)
+        return self._add_own_attempts(row, request, line, state)
 
     def _entry_of(self, line: Json, state: RowState) -> Entry:
-        entry = Entry(next(self._positions), line["id"], line["id"] if state.key is None else state.key)
+        entry = Entry(line["position"], line["id"], line["id"] if state.key is None else state.key)
         entry.hash, entry.max_tokens = state.hash or "", self._max_tokens.get(state.recipe or "", 0)
         if state.fate in (INVALID, DUPLICATE, SKIPPED):
             entry.set_aside, entry.problem = state.fate, line["error_message"] or ""

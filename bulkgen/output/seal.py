@@ -15,8 +15,8 @@ from bulkgen.errors import JobError
 from bulkgen.output.parquet import COLUMNS, read_manifest, read_tables
 
 MARK = b"sealed:"
-BLANK = MARK + b"0" * 64
-BLANK_SEAL = {"bulkgen_seal": BLANK.decode()}
+UNFILLED = MARK + b"0" * 64
+BLANK_SEAL = {"bulkgen_seal": UNFILLED.decode()}
 # A Parquet file ends with the length of its metadata, and four more bytes.
 TAIL_BYTES = 8
 SEAL = re.compile(MARK + rb"[0-9a-f]{64}")
@@ -39,7 +39,7 @@ def unbroken_seal(path: Path) -> str | None:
         if (place := _place_of_seal(file)) is not None:
             digest = _digest_around(file, place)
             file.seek(place)
-            return digest if file.read(len(BLANK)) == MARK + digest.encode() else None
+            return digest if file.read(len(UNFILLED)) == MARK + digest.encode() else None
     return None
 
 
@@ -77,5 +77,5 @@ def _digest_around(file: BinaryIO, place: int) -> str:
     file.seek(0)
     while piece := file.read(min(PIECE_BYTES, place - file.tell())):
         digest.update(piece)
-    digest.update(file.read()[len(BLANK) :])
+    digest.update(file.read()[len(UNFILLED) :])
     return digest.hexdigest()

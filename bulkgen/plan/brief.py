@@ -13,13 +13,15 @@ from bulkgen.decide import Decision
 from bulkgen.errors import JobError
 from bulkgen.facts.row import Entry
 from bulkgen.facts.rules import Rules
+from bulkgen.inputs.cells import typed_value
 from bulkgen.job.invocation import Invocation
 from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.memory import LastRun
 from bulkgen.journal.rows import recipes_shown
 from bulkgen.prompts.images import Images
-from bulkgen.prompts.request import Recipe
+from bulkgen.prompts.library import Library, read_data_table
+from bulkgen.prompts.request import DataTable, Recipe
 from bulkgen.providers import Profile
 from bulkgen.storage.background import WhileWaiting
 from bulkgen.storage.place import is_remote, place_of
@@ -84,7 +86,7 @@ def briefing(job: Job, journal: Journal, while_waiting: WhileWaiting, retry: Ret
             for key in _flagged_wording(asked.invocation)
             if getattr(asked, key) != getattr(job, key)
         }:
-            reworded = structs.replace(recipe, **changes)
+            reworded = structs.replace(recipe, **changes, files=dict(recipe.files))
         yield Brief(job, code, Images(_folder_of(job.input)), recipe, rules, former, source, retry, overrides, reworded)
 
 
@@ -101,7 +103,7 @@ def _worded_as_before(job: Job, last_run: LastRun, journal: Journal) -> Job:
 
 def _recipe_of(job: Job, code: JobCode) -> Recipe:
     schema = code.examiner.schema
-    return Recipe(
+    recipe = Recipe(
         model=job.model,
         system=job.system,
         prompt=job.prompt,
@@ -110,7 +112,31 @@ def _recipe_of(job: Job, code: JobCode) -> Recipe:
         tools=code.toolbox.definitions,
         schema=schema.document if schema else None,
         images=list(job.images),
+        messages=[dict(message) for message in job.messages],
+        data={name: _data_table(name, file) for name, file in job.data.items()},
     )
+    # Compiling a template reads the files that it names into the recipe.
+    for key, text in _templates_of(recipe):
+        if "{%" in text:
+            from bulkgen.prompts.templates import Template  # Jinja is slow to load
+
+            Template(key, text, typed_value, library=Library(recipe, Path(job.folder)))
+    return recipe
+
+
+def _templates_of(recipe: Recipe) -> list[tuple[str, str]]:
+    messages = [("[[messages]]", message["content"]) for message in recipe.messages]
+    return [
+        ("prompt", recipe.prompt or ""),
+        ("system", recipe.system or ""),
+        *messages,
+        *(("images", each) for each in recipe.images),
+    ]
+
+
+def _data_table(name: str, file: str) -> DataTable:
+    with place_of(file).fetched() as path:
+        return read_data_table(name, path)
 
 
 def _former_recipes(job: Job, journal: Journal, last_run: LastRun, current: Recipe) -> dict[str, Recipe]:

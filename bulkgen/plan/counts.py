@@ -25,6 +25,8 @@ class Counts:
     # Rows that the journal would list or judge otherwise than it does.
     differing: int = 0
     to_send: int = 0
+    # Rows that need no request, since an equal one is bought.
+    repeats: int = 0
     bytes_to_send: int = 0
     first_to_send: int | None = None
 
@@ -38,6 +40,8 @@ class Counts:
             self.codes.add(today.failure.code)
         if before and before.content:
             self.answered_before += 1
+        if row.has_joined and not today.send:
+            self.repeats += 1
         if _differs(row):
             self.differing += 1
 
@@ -65,19 +69,19 @@ def replaces_an_answer(row: Joined, before: Decision | None, today: Decision) ->
     was = row.before.entry
     if before.status in ("pending", "failed") and not was.set_aside and was.hash == row.today.entry.hash:
         return False
-    return today.send or row.was_only_previewed or today.content is None
+    return today.send or row.was_only_previewed or row.has_joined or today.content is None
 
 
 def _differs(row: Joined) -> bool:
     if row.before is None:
         return bool(row.today.entry.key)
-    return bool(row.verdicts or row.was_only_previewed or row.before.entry != row.today.entry)
+    return bool(row.verdicts or row.has_joined or row.was_only_previewed or row.before.entry != row.today.entry)
 
 
 def _kind(row: Joined, before: Decision | None, today: Decision) -> str:
     if row.today.entry.set_aside:
         return "skipped" if today.status == "skipped" else "invalid"
-    if today.status != "pending":
+    if today.status != "pending" and not (row.has_joined and today.status == "ok"):
         return "unchanged" if today.status == "ok" else "failed"
     if row.before and before and (before.content or row.before.entry.hash not in ("", row.today.entry.hash)):
         return "changed"

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from bulkgen.inputs.arrow import python_rows
 from bulkgen.inputs.cells import printed, typed_cell
+from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal
 from bulkgen.output.parquet import read_manifest, read_tables
 from bulkgen.output.seal import was_changed
@@ -28,7 +29,7 @@ def objection(survey: Survey, journal: Journal, last_output: Path) -> str | None
     if job.on_change == "redo" or counts.replaced + counts.dropped <= allowed:
         return None
     harms = [f"{verb} {rows:,}" for verb, rows in (("replace", counts.replaced), ("drop", counts.dropped)) if rows]
-    keys = _changed_keys(journal.recipes().get(journal.memory().last_run.recipe or ""), survey.brief.recipe)
+    keys = _changed_keys(journal.recipes().get(journal.memory().last_run.recipe or ""), survey.brief.recipe, job)
     sentences = [
         f"This run would {' and '.join(harms)} of {counts.answered_before:,} answered rows, and max_changed allows "
         f"{allowed:,}: {', and '.join(_causes(survey, keys, last_output))}."
@@ -45,6 +46,8 @@ def _causes(survey: Survey, keys: list[str], last_output: Path) -> list[str]:
     counts, causes = survey.counts, []
     if keys:
         causes.append(f"the job's {' and '.join(keys)} changed")
+    if survey.is_reshaped_anew:
+        causes.append("the job's group, [each] or samples changed")
     if columns := _changed_columns(survey, last_output):
         causes.append(f"the input's column {' and '.join(columns)} changed")
     if counts.rejected:
@@ -61,13 +64,17 @@ def _cost(survey: Survey, journal: Journal) -> str:
     return dollars(likely.cost_usd)
 
 
-def _changed_keys(old: Recipe | None, new: Recipe) -> list[str]:
-    before, after = _by_job_key(old or new), _by_job_key(new)
-    return [name for name in before | after if before.get(name) != after.get(name)]
+def _changed_keys(old: Recipe | None, new: Recipe, job: Job) -> list[str]:
+    old = old or new
+    before, after = _by_job_key(old), _by_job_key(new)
+    keys = [name for name in before | after if before.get(name) != after.get(name)]
+    keys += [f"file {name}" for name, text in new.files.items() if old.files.get(name, text) != text]
+    return keys + [f"file {Path(job.data[name]).name}" for name in new.data if old.data.get(name) != new.data[name]]
 
 
 def _by_job_key(recipe: Recipe) -> dict[str, Any]:
     keys = structs.asdict(recipe)
+    del keys["files"], keys["data"]
     params = keys.pop("params") | keys.pop("forced")
     keys["model"] = params.pop("model", recipe.model)
     return keys | {f"params.{name}": value for name, value in params.items() if name != "max_tokens"}
@@ -77,7 +84,7 @@ def _changed_columns(survey: Survey, last_output: Path) -> list[str]:
     """Compare a sample of the changed rows with the input that the last output carries."""
     manifest = None if was_changed(last_output) else read_manifest(last_output)
     carried = manifest.carried if manifest else {}
-    columns = [name for name in survey.scanned.columns_used if name in carried]
+    columns = [name for name in survey.scanned.columns_used if name in carried and name in survey.carry.schema.names]
     if not columns:
         return []
     old_tables = read_tables(last_output, ["id", *(carried[name] for name in columns)])

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct, structs
 
 from bulkgen.answers.examiner import Examined
-from bulkgen.decide import candidates
+from bulkgen.decide import candidates, decide
 from bulkgen.errors import RunError
 from bulkgen.facts.attempt import Attempt
 from bulkgen.facts.row import PASSED, REJECTED, Facts, Link, Outcome, Verdict
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.rows import facts_of
+from bulkgen.journal.sharing import Pool
 from bulkgen.journal.spool import Spool, Spooled
 from bulkgen.plan.brief import Brief
 
@@ -26,23 +27,43 @@ class Joined(Struct, gc=False):
     inherited: list[Link]
     # A preview has bought something for its request that no run has taken up.
     was_only_previewed: bool = False
+    # It joins a request that it had no link to.
+    has_joined: bool = False
 
 
 class History:
-    def __init__(self, brief: Brief, journal: Journal, spool: Spool, heed_stops: Callable[[], None]) -> None:
+    def __init__(
+        self, brief: Brief, journal: Journal, spool: Spool, pool: Pool, heed_stops: Callable[[], None]
+    ) -> None:
+        self._pool = pool
         self._brief, self._journal, self._spool, self._heed_stops = brief, journal, spool, heed_stops
         self._examiner, self._recipe = brief.code.examiner, brief.recipe.name
         self._run = journal.next_number("runs")
 
     def join(self, batch: list[Spooled]) -> Iterator[Joined]:
-        numbers = [number for spooled in batch for number in (spooled.row, spooled.donor) if number]
+        numbers = list({number for spooled in batch for number in (spooled.row, spooled.donor) if number})
         known = {row.number: row for row in facts_of(self._journal, numbers)}
+        pooled = self._pool.links_for(spooled.entry.hash for spooled in batch) if self._brief.job.dedupe else {}
         for spooled in batch:
             joined = Joined(spooled, None, Facts(spooled.row, spooled.entry, []), [], [])
             if spooled.row or spooled.donor:
                 self._add_history(joined, known.get(spooled.row), known.get(spooled.donor))
                 self._examine_again(joined)
+            if pooled and not spooled.entry.set_aside and (shared := pooled.get(spooled.entry.hash)):
+                self._join_shared(joined, shared)
             yield joined
+
+    def _join_shared(self, joined: Joined, shared: Link) -> None:
+        """Only a row that is owed an answer joins, and not if anything has been answered for it alone."""
+        row, own = joined.today, joined.today.own
+        if own and (own.request == shared.request or any(outcome.offers for outcome in own.outcomes)):
+            return
+        if row.links and not decide(row, self._brief.rules).send:
+            return
+        link = structs.replace(shared, run=self._run, recipe=self._recipe, verdicts=list(shared.verdicts))
+        row.links, joined.has_joined = [link, *(each for each in row.links if each is not own)], True
+        if link.outcomes:
+            self._examine_again(joined)
 
     def _add_history(self, joined: Joined, own: Facts | None, donor: Facts | None) -> None:
         today = joined.today

@@ -3,28 +3,29 @@
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
-from bulkgen.errors import JobError, RowError, suggest
+from bulkgen.errors import JobError, RowError
 from bulkgen.facts.row import INVALID, SKIPPED
 from bulkgen.facts.scanned import Scanned
-from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Layout
+from bulkgen.facts.shape import Shape
+from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Label
 from bulkgen.inputs.carry import Carry
 from bulkgen.inputs.cells import native, printed
-from bulkgen.inputs.columns import Finder
-from bulkgen.inputs.source import format_of, read_batches
-from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.spool import Rendered, Spool
-from bulkgen.output.parquet import COLUMNS, STATE, read_manifest
+from bulkgen.output.parquet import STATE
 from bulkgen.plan.brief import Brief
+from bulkgen.plan.reading import Reading
 from bulkgen.plan.shortcuts import CellDigests
-from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, Source
+from bulkgen.prompts.render import Renderer
+from bulkgen.shapes.kinship import Kinship, is_reshaped, shape_of
+from bulkgen.shapes.unit import GroupRows
 from bulkgen.text import Json, encode_json, mend
 
-USUAL_IDS = ("id", "custom_id")
-# In the output of another job, a row with neither has no answer.
-ANSWER_COLUMNS = ("content", "tool_calls")
 MOST_MODELS = 100
+# The label of a row that was not reshaped.
+AS_READ = Label(0, [])
 
 
 def require_printed_names(scanned: Scanned, input_name: str) -> None:
@@ -37,60 +38,48 @@ class Scanner:
     def __init__(
         self, brief: Brief, basis: str, journal: Journal, spool: Spool, heed_stops: Callable[[], None]
     ) -> None:
-        job, path = brief.job, brief.source
-        self._brief, self._job, self._spool, self._heed_stops = brief, job, spool, heed_stops
-        self._format = format_of(path)
-        self._upstream = read_manifest(path) if path.is_file() and self._format.name == "parquet" else None
-        source = Source(self._format.convert, brief.images.part, heed_stops, COLUMNS.names if self._upstream else ())
-        self._renderer = Renderer(brief.recipe, source)
-        self._former = {name: Renderer(each, source) for name, each in brief.former.items()}
-        self._reworded = Renderer(brief.reworded, source) if brief.reworded else None
-        if job.prompt is not None and not (job.model or job.forced.get("model")):
-            raise JobError("The job names no model. Set model, or pass --model.")
-        self._where = source.compile("where", job.where, is_test=True) if job.where else None
-        self._templates = [*self._renderer.templates, *filter(None, [self._where])]
-        numbered_upstream = self._upstream is not None and not self._upstream.has_ids
-        self._ids = Finder([job.id] if job.id else [] if numbered_upstream else USUAL_IDS)
-        salt = f"{basis} {self._format.name} {self._upstream is not None} {self._ids.names}"
-        self._cell_digests = CellDigests(salt, self._names_read())
+        job = self._job = brief.job
+        self._brief, self._spool, self._heed_stops = brief, spool, heed_stops
+        reading = self._reading = Reading(brief, journal, heed_stops)
+        self._renderer, self._format = reading.renderer, reading.format
+        self._former = {name: reading.renderer_for(each) for name, each in brief.former.items()}
+        self._reworded = reading.renderer_for(brief.reworded) if brief.reworded else None
+        salt = f"{basis} {self._format.name} {reading.is_chained} {reading.ids.names}"
+        self._cell_digests = CellDigests(salt, reading.names_read())
         self._pack = journal.packer(f"requests {brief.recipe.name}").pack
-        self._found = Scanned()
-
-    def _names_read(self) -> list[str] | None:
-        if any(template.reads_any_column for template in self._templates):
-            return None
-        names = [*self._names_expected(), *(() if self._job.prompt else CHAT_FIELDS)]
-        return [*names, *ANSWER_COLUMNS] if self._upstream else names
-
-    def _names_expected(self) -> tuple[str, ...]:
-        used = [name for template in self._templates for name in template.finder.names]
-        return *used, *self._ids.names, *(() if self._job.prompt else REQUEST_COLUMNS)
+        self._found = Scanned(shape=shape_of(job))
+        last_run = journal.memory().last_run
+        self.is_reshaped_anew = bool(last_run.recipe) and is_reshaped(last_run.shape or Shape(), self._found.shape)
+        self._kinship = Kinship(last_run.shape or Shape(), reading.source) if self.is_reshaped_anew else None
 
     def scan(self, carry: Carry, last_scan: Scanned | None) -> Scanned:
         """With `last_scan`, a row that has a settled row's cells is taken as that one was rendered."""
-        job, found = self._job, self._found
-        for batch in read_batches(
-            self._brief.source, Layout(job.encoding, job.delimiter, job.sheet, self._names_expected())
-        ):
+        job, found, templates = self._job, self._found, self._reading.templates
+        if last_scan and not (last_scan.has_ids or found.shape.is_plain):
+            last_scan = None  # its id is made of its input row's number, which a twin does not tell
+        for batch in self._reading.batches():
             if found.rows:
                 self._heed_stops()
             self._spool_batch(batch, last_scan)
-            for template in self._templates:
+            for template in templates:
                 template.sightings.look_at(batch)
-            carry.add(batch)
+            carry.add(batch.carried)
             found.rows += len(batch)
         columns = [name for name in carry.schema.names if name != STATE]
-        self._require_columns(columns)
+        if columns or self._spool.has_usable_row():
+            self._reading.require_columns(columns)
         self._give_keys()
-        found.absent_names = sorted({name for each in self._templates for name in each.sightings.absent})
-        found.blank_names = sorted({name for each in self._templates for name in each.sightings.blank})
+        found.absent_names = sorted({name for each in templates for name in each.sightings.absent})
+        found.blank_names = sorted({name for each in templates for name in each.sightings.blank})
         if not self._spool.has_usable_row():
             require_printed_names(found, job.input)
             raise JobError(f"{job.input} has no usable row. {self._spool.first_problem() or 'It is empty.'}")
         found.fields_used, found.overruled = self._renderer.fields_used, self._renderer.overruled
-        found.prints_no_column = bool(job.prompt) and all(each.is_fixed for each in self._renderer.templates)
+        found.prints_no_column = not self._renderer.reads_requests and all(
+            each.is_fixed for each in self._renderer.templates
+        )
         found.columns_used = self._renderer.columns_used(columns)
-        found.reads_images = self._brief.images.has_read_files
+        found.reads_files = self._brief.images.has_read_files or any(each.includes_by_row for each in templates)
         return found
 
     def _spool_batch(self, batch: Batch, last_scan: Scanned | None) -> None:
@@ -106,20 +95,31 @@ class Scanner:
             if twins:
                 self._found.id_columns |= last_scan.id_columns
             rows = ((index, batch.row(index)) for index in range(len(batch)) if first + index not in twins)
+        labels = batch.labels or [AS_READ] * len(batch)
         self._spool.add(
-            self._rendered(Rendered(first + index, batch.lines[index], self._id_of(row), cells[index]), row, batch)
+            self._rendered(Rendered(first + index, batch.lines[index], "", cells[index]), row, labels[index], batch)
             for index, row in rows
         )
         if self._former:
-            self._spool.add_former(self._as_formerly(batch))
+            self._spool.add_former(self._as_formerly(batch, labels))
+        if kinship := self._kinship:
+            for position, (row, label) in enumerate(zip(batch.rows, labels, strict=True), first):
+                self._spool.add_kin((position, each) for each in kinship.earlier_ids(label.members or [row]))
 
-    def _rendered(self, rendered: Rendered, row: Json, batch: Batch) -> Rendered:
+    def _rendered(self, rendered: Rendered, row: Json, label: Label, batch: Batch) -> Rendered:
+        rendered.id = self._id_of(row) if label.group is None else label.group
+        if label is not AS_READ:
+            rendered.id = rendered.id and rendered.id + label.suffix
+            rendered.input_row, rendered.suffix = label.number, label.suffix
+        if label.is_empty:
+            rendered.set_aside = SKIPPED
+            return rendered
         is_skipped = False
         try:
             if rendered.line in batch.problems:
                 raise RowError(batch.problems[rendered.line])
-            is_skipped = self._skips(row)
-            request, request_hash = self._renderer.render(row)
+            is_skipped = self._reading.skips(row)
+            request, request_hash = self._renderer.render(row, label.sample)
             if len(body := encode_json(request)) > MAX_ROW_BYTES:
                 raise RowError(TOO_LONG)
         except RowError as error:
@@ -135,42 +135,29 @@ class Scanner:
         elif len(self._found.models) < MOST_MODELS:
             self._found.models.add(request.model)
         if self._job.check:
-            rendered.data = pickle.dumps(self._for_check(row))
+            rendered.data = row_for_check(row, self._format.convert)
         if self._reworded and not is_skipped:
-            try:
-                rendered.reworded = self._pack(encode_json(self._reworded.render(row)[0]))
-            except RowError as error:
-                raise JobError(
-                    f"{self._format.place} {rendered.line}, with the wording given to retry: {error}."
-                ) from None
+            rendered.reworded = self._in_other_words(self._reworded, row, label, rendered.line)
         return rendered
 
+    def _in_other_words(self, reworded: Renderer, row: Json, label: Label, line: int) -> bytes:
+        try:
+            return self._pack(encode_json(reworded.render(row, label.sample)[0]))
+        except RowError as error:
+            raise JobError(f"{self._format.place} {line}, with the wording given to retry: {error}.") from None
+
     def _give_keys(self) -> None:
-        found = self._found
-        found.has_ids = bool(found.id_columns or self._job.id)
+        job, found = self._job, self._found
+        found.has_ids = bool(found.id_columns or job.id or job.group)
         if found.has_ids:
-            id_name = self._job.id or min(found.id_columns)
-            self._spool.key_by_id(self._format.place, id_name, skipped_may_repeat=self._upstream is not None)
+            id_name = job.id or job.group or min(found.id_columns)
+            found.shape.id = None if job.group else id_name
+            self._spool.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reading.is_chained)
         else:
             self._spool.key_by_occurrence()
 
-    def _require_columns(self, columns: list[str]) -> None:
-        if not columns and not self._spool.has_usable_row():
-            return
-        wanted = [(template.key, template.finder) for template in self._templates]
-        if self._job.id:
-            wanted.append(("id", self._ids))
-        for key, finder in wanted:
-            if finder.missing:  # a column may be only in rows that were not rendered
-                finder.columns(dict.fromkeys(columns))
-            for name in finder.missing:
-                advice = suggest(name, columns)
-                if self._format.name == "xlsx" and not self._job.sheet:
-                    advice += " For another sheet, set sheet."
-                raise JobError(f'{key} uses "{name}", and no row of {self._job.input} has it. {advice}')
-
     def _id_of(self, row: Json) -> str:
-        for column in self._ids.columns(row).values():
+        for column in self._reading.ids.columns(row).values():
             value = row[column]
             text = value if type(value) is str else printed(value)
             if text and not text.isspace():
@@ -178,16 +165,14 @@ class Scanner:
                 return text
         return ""
 
-    def _skips(self, row: Json) -> bool:
-        if self._upstream and all(row[name] is None for name in ANSWER_COLUMNS):
-            return True
-        return self._where is not None and not self._where.render(row)
-
-    def _for_check(self, row: Json) -> Json:
-        return {name: native(self._format.convert(value)) for name, value in row.items() if name != STATE}
-
-    def _as_formerly(self, batch: Batch) -> Iterator[tuple[int, str, str]]:
-        for position, row in enumerate(batch.rows, self._found.rows + 1):
+    def _as_formerly(self, batch: Batch, labels: list[Label]) -> Iterator[tuple[int, str, str]]:
+        for position, (row, label) in enumerate(zip(batch.rows, labels, strict=True), self._found.rows + 1):
             for name, renderer in self._former.items():
                 with suppress(RowError):
-                    yield position, name, renderer.render(row)[1]
+                    yield position, name, renderer.render(row, label.sample)[1]
+
+
+def row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
+    """The columns of the output that come from the input, pickled."""
+    cells = {name: value for name, value in row.items() if name != STATE and type(value) is not GroupRows}
+    return pickle.dumps({name: native(convert(value)) for name, value in cells.items()})

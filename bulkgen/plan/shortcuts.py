@@ -4,7 +4,7 @@
 2. Same basis and same cells as a settled row: the row is not rendered. See `CellDigests`.
 3. Same basis, and listed as it was: a settled row is not decided, and its line is copied from the last output.
 
-A check and a local image can change with nothing else changing, so with either every row is looked at.
+A check, and a file that a row names, can change with nothing else changing, so with either every row is looked at.
 """
 
 import hashlib
@@ -36,7 +36,8 @@ class Fingerprint:
         job = self._job = brief.job
         self._memory, self._path = memory, brief.source
         reading = (job.id, job.where, job.encoding, job.delimiter, job.sheet, brief.source.suffixes)
-        self.basis = digest((_program_digest(), brief.recipe, brief.rules, sorted(brief.former), reading))
+        shaping = (job.group, list(job.each.items()), job.samples, job.dedupe)
+        self.basis = digest((_program_digest(), brief.recipe, brief.rules, sorted(brief.former), reading, shaping))
         self._stats = _stats_of(self._path)
         contents = [(str(file.relative_to(self._path)), file_digest(file)) for file in self._stats]
         self._source = digest((self.basis, contents, job.input, job.journal))
@@ -52,7 +53,7 @@ class Fingerprint:
     @property
     def tells_all(self) -> bool:
         """Whether rows depend on nothing but the basis and the input."""
-        return not (self._job.check or self._memory.scanned.reads_images)
+        return not (self._job.check or self._memory.scanned.reads_files)
 
     def source_as_scanned(self) -> str | None:
         """To be asked after the scan. None if the input was touched since its digest was taken."""
@@ -96,6 +97,8 @@ class CellDigests:
             wanted = set(columns)
             cells = ({name: value for name, value in row.items() if name in wanted} for row in batch.rows)
             columns = []
+        if batch.labels:
+            cells = zip(cells, ((label.group, label.suffix, label.is_empty) for label in batch.labels), strict=True)
         salt = blake2b(encode_json((self._salt, columns)), digest_size=16).digest()
         # Pickle tells 1 from 1.0 and from "1". It may spell equal rows in two ways, which only costs a rendering.
         return [blake2b(pickle.dumps(each), digest_size=CELL_DIGEST_BYTES, salt=salt).digest() for each in cells]

@@ -12,16 +12,16 @@ from bulkgen.prompts.filters import is_missing
 
 # A step to every item of a list, as a loop takes it.
 EACH = None
-Step = str | int | None
+Hop = str | int | None
 
 
 class Place(NamedTuple):
     """A column, or something within one."""
 
     column: str
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Hop, ...] = ()
 
-    def then(self, step: Step) -> "Place":
+    def then(self, step: Hop) -> "Place":
         return Place(self.column, (*self.steps, step))
 
     def __str__(self) -> str:
@@ -43,7 +43,7 @@ def printed_in(tree: nodes.Template, variables: Iterable[str]) -> list[Printed]:
     return list(dict.fromkeys(_printed_under(tree, scope, asked=frozenset())))
 
 
-def _printed_under(node: nodes.Node, scope: dict[str, Place], asked: frozenset[Step]) -> Iterator[Printed]:
+def _printed_under(node: nodes.Node, scope: dict[str, Place], asked: frozenset[Hop]) -> Iterator[Printed]:
     if isinstance(node, nodes.Output):
         for each in node.nodes:
             place = _place_of(_unfiltered(each), scope)
@@ -81,13 +81,13 @@ def _place_of(node: nodes.Node, scope: dict[str, Place]) -> Place | None:
     return owner.then(step) if owner else None
 
 
-def _constant(node: nodes.Node) -> Step:
+def _constant(node: nodes.Node) -> Hop:
     if isinstance(node, nodes.Neg) and isinstance(index := _constant(node.node), int):
         return -index
     return node.value if isinstance(node, nodes.Const) and isinstance(node.value, str | int) else None
 
 
-def _words_in(node: nodes.Node) -> frozenset[Step]:
+def _words_in(node: nodes.Node) -> frozenset[Hop]:
     """The names, attributes and constants in an expression."""
     own = node.name if isinstance(node, nodes.Name) else node.attr if isinstance(node, nodes.Getattr) else None
     return frozenset({own, _constant(node)} - {None}).union(*map(_words_in, node.iter_child_nodes()))
@@ -134,7 +134,7 @@ class Sightings:
                 self._present.add(place)
         return False
 
-    def _values_at(self, steps: tuple[Step, ...], start: Any) -> list[Any]:
+    def _values_at(self, steps: tuple[Hop, ...], start: Any) -> list[Any]:
         values = [start]
         for step in steps:
             if step is EACH:

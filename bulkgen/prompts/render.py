@@ -7,6 +7,7 @@ from bulkgen.errors import RowError
 from bulkgen.inputs.cells import plain, printed
 from bulkgen.inputs.columns import Finder, loose
 from bulkgen.job.chat_fields import CHAT_FIELDS, NUMBER_FIELDS
+from bulkgen.prompts.library import Library
 from bulkgen.prompts.request import Recipe, Request, digest, request_hash, text_of, with_system
 from bulkgen.text import Json, load_json
 
@@ -26,11 +27,12 @@ class Source(NamedTuple):
     heed_stops: Callable[[], None]
     # Columns that are never a row's chat fields, whatever they are called.
     reserved: Collection[str]
+    library: Library
 
-    def compile(self, key: str, text: str, *, is_test: bool = False) -> "Template":
+    def compile(self, key: str, text: str, *, is_expression: bool = False) -> "Template":
         from bulkgen.prompts.templates import Template  # Jinja is slow to load
 
-        return Template(key, text, self.convert, self.heed_stops, is_test=is_test)
+        return Template(key, text, self.convert, self.heed_stops, self.library, is_expression=is_expression)
 
 
 class Renderer:
@@ -45,15 +47,22 @@ class Renderer:
         self._own = Finder(name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in source.reserved)
         self._fields: Json = {"model": recipe.model} | recipe.params
         self._schema_digest = None if recipe.schema is None else digest(recipe.schema)
-        self.templates = [template for template in (self._prompt, self._system, *self._images) if template]
+        self._messages = [(each["role"], source.compile("[[messages]]", each["content"])) for each in recipe.messages]
+        spoken = (self._prompt, self._system, *(template for _, template in self._messages))
+        self.templates = [template for template in (*spoken, *self._images) if template]
+        # Without a prompt, messages that do not end with the user's are examples for each row's own request.
+        self.reads_requests = not (self._prompt or (recipe.messages and recipe.messages[-1]["role"] == "user"))
         self.overruled: set[str] = set()
         self.fields_used = set(recipe.params) | set(recipe.forced)
 
-    def render(self, row: Json) -> tuple[Request, str]:
+    def render(self, row: Json, sample: int = 1) -> tuple[Request, str]:
         """The request and its hash. Raises RowError."""
         system = self._system.render(row) if self._system else self._recipe.system
         fields = self._fields.copy()
-        messages = [_user_message(self._prompt.render(row))] if self._prompt else self._read_request(row, fields)
+        if self._messages:
+            messages = self._conversation(row, fields)
+        else:
+            messages = [_user_message(self._prompt.render(row))] if self._prompt else self._read_request(row, fields)
         if system or len(messages) > 1:
             messages = with_system(messages, before=system)
         if self._images:
@@ -64,11 +73,24 @@ class Renderer:
         if not (model := fields.pop("model")):
             raise RowError("no model is named. Set model in the job, or pass --model")
         max_tokens = fields.pop("max_tokens", None)
+        if sample > 1 and isinstance(fields.get("seed"), int):
+            fields["seed"] += sample - 1
         request = Request(model, messages, fields, max_tokens)
-        return request, request_hash(request, self._schema_digest)
+        return request, request_hash(request, self._schema_digest, sample)
+
+    def _conversation(self, row: Json, fields: Json) -> list[Json]:
+        said = ({"role": role, "content": template.render(row)} for role, template in self._messages)
+        messages = [message for message in said if message["content"].strip()]
+        if self._prompt:
+            messages.append(_user_message(self._prompt.render(row)))
+        elif self.reads_requests and self._own.columns(row).keys() & {"prompt", "messages", "body"}:
+            messages += self._read_request(row, fields)
+        if not any(message["role"] == "user" for message in messages):
+            raise RowError("its messages are blank")
+        return messages
 
     def columns_used(self, columns: list[str]) -> list[str]:
-        finders = [template.finder for template in self.templates] + ([] if self._prompt else [self._own])
+        finders = [template.finder for template in self.templates] + ([self._own] if self.reads_requests else [])
         names = {loose(name) for finder in finders for name in finder.found}
         return [column for column in columns if loose(column) in names]
 

@@ -18,6 +18,12 @@ class Request(Struct, array_like=True, omit_defaults=True, gc=False):
     max_tokens: int | None = None
 
 
+class DataTable(Struct):
+    rows: list[Json]
+    # From a format in which every cell is text, so that digits stand for numbers.
+    is_text: bool
+
+
 class Recipe(Struct, omit_defaults=True):
     """All that a job puts into a request. It is stored, so that rows can be rendered as an earlier job would."""
 
@@ -29,6 +35,10 @@ class Recipe(Struct, omit_defaults=True):
     tools: list[Json] = []
     schema: Json | None = None
     images: list[str] = []
+    messages: list[Json] = []
+    # The text of included files, by name. One that a row names is added when it is first read.
+    files: dict[str, str] = {}
+    data: dict[str, DataTable] = {}
 
     @property
     def name(self) -> str:
@@ -47,12 +57,13 @@ def digest(value: object) -> str:
     return blake2b(_canonical(value), digest_size=16).hexdigest()
 
 
-def request_hash(request: Request, schema_digest: str | None) -> str:
+def request_hash(request: Request, schema_digest: str | None, sample: int = 1) -> str:
     """What an answer belongs to. This is a stored format: a change would buy every answer again."""
     messages = request.messages
     if messages and messages[0]["role"] == "system" and isinstance(parts := messages[0].get("content"), list):
         messages = [{"role": "system", "content": text_of(parts)}, *messages[1:]]  # marks for a cache are no part of it
-    return digest((request.model, messages, request.params, schema_digest))
+    identity = (request.model, messages, request.params, schema_digest)
+    return digest(identity if sample == 1 else (*identity, sample))
 
 
 def with_fields(request: Request, fields: Json) -> Request:

@@ -38,9 +38,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
             self.filters[name] = _measured(self.filters[name], measure)
         self.filters.update({PRINT: self._print, LOOP: self._loop, CONCAT: _concat})
 
-    def metered(self, source: str) -> jinja2.Template:
+    def metered(self, source: str, *, is_included: bool = False) -> jinja2.Template:
         tree = self.parse(source)
-        may_repeat = any(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
+        imports: Any = tree.find_all((nodes.Import, nodes.FromImport))
+        for statement in imports:
+            statement.with_context = True  # or a column in a macro would print as nothing
+        may_repeat = is_included or any(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
         return self.from_string(_Metering(may_repeat).visit(tree).set_environment(self))
 
     # With the context, Jinja does not work these out once and for all while it compiles.

@@ -1,21 +1,32 @@
 """Sandboxed Jinja over a row. A row's text is only ever a value, never a template."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
+from msgspec import Struct
 
 from bulkgen.errors import BulkgenError, JobError, RowError
 from bulkgen.inputs.cells import BLANK, printed
 from bulkgen.inputs.columns import Finder
 from bulkgen.prompts.allowance import Allowance, require_room
-from bulkgen.prompts.printed_names import Sightings, printed_in
+from bulkgen.prompts.includes import Includes, assigned_in
+from bulkgen.prompts.library import Library
+from bulkgen.prompts.printed_names import Printed, Sightings, printed_in
 from bulkgen.prompts.row_view import RowView
 from bulkgen.prompts.sandbox import Sandbox
 from bulkgen.text import Json
 
 MOST_VALUES_QUOTED = 6
+# The variable that takes an expression's value.
+RESULT = "_result"
+
+
+class _Result(Struct, gc=False):
+    text: str
+    value: Any
 
 
 class Template:
@@ -27,56 +38,108 @@ class Template:
         source: str,
         convert: Callable[[Any], Any],
         heed_stops: Callable[[], None] = lambda: None,
+        library: Library | None = None,
         *,
-        is_test: bool = False,
+        is_expression: bool = False,
     ) -> None:
         self.key, self._convert = key, convert
+        self._tables = library.tables if library else {}
         self._allowance = Allowance(key, heed_stops)
-        sandbox = Sandbox(self._allowance)
-        try:
-            if is_test:
+        sandbox = self._sandbox = Sandbox(self._allowance)
+        self._includes = sandbox.loader = Includes(library, self._note_names_in)
+        self.finder = Finder(())
+        self._variables: list[str] = []
+        # Names that some part of it sets, and which another may therefore use with no such column.
+        self._assigned: set[str] = set()
+        self._printed: list[Printed] = []
+        self._uses_row = False
+        # It uses `row` in some other way than to name a column outright, or a row names a file for it.
+        self.reads_any_column = self.includes_by_row = False
+        with _explained(key, is_expression):
+            if is_expression:
                 source = source.strip().removeprefix("{{").removesuffix("}}")
                 sandbox.compile_expression(source)
-                source = f"{{% if {source} %}}true{{% endif %}}"
-            tree = sandbox.parse(source)
-            variables = meta.find_undeclared_variables(tree)
+                source = f"{{% set {RESULT} = ({source}) %}}"
             self._template = sandbox.metered(source)
-        except jinja2.TemplateSyntaxError as error:
-            hint = (
-                "Compare with ==, as in stock == 0"
-                if is_test
-                else 'Write a column as {{ pot_size }} or {{ row["Pot size"] }}'
-            )
-            raise JobError(f"{key} is not valid Jinja, at its line {error.lineno} ({error.message}). {hint}.") from None
-        except (RecursionError, SyntaxError):  # Python's own limits, on the code that Jinja makes
-            raise JobError(f"{key} is nested too deeply. Make it simpler.") from None
-        self._variables = sorted(variables - {"row"})
-        self._uses_row, self.is_fixed = "row" in variables, not variables
-        under_row = list(_names_under_row(tree))
-        self.finder = Finder([*self._variables, *under_row])
-        # It uses `row` in some other way than to name a column outright.
-        self.reads_any_column = sum(map(_is_row, tree.find_all(nodes.Name))) > len(under_row)
-        self.sightings = Sightings(printed_in(tree, variables), sandbox, convert)
+            self._note_names_in(tree := sandbox.parse(source))
+        self.is_fixed = not (self._variables or self._uses_row)
+        self.sightings = Sightings(self._printed, sandbox, convert)
         self._pieces = _plain_pieces(tree, self._variables)
 
+    def _note_names_in(self, tree: nodes.Template) -> None:
+        """For its own text, and for each file that it includes."""
+        variables = meta.find_undeclared_variables(tree) - self._tables.keys()
+        under_row = list(_names_under_row(tree))
+        self._variables = sorted({*self._variables, *variables} - {"row"})
+        self.finder.add([*sorted(variables - {"row"}), *under_row], optional=variables & self._assigned)
+        self._printed += printed_in(tree, variables - self._assigned)
+        self._assigned |= assigned_in(tree)
+        self._uses_row |= "row" in variables
+        self.includes_by_row |= None in meta.find_referenced_templates(tree)
+        self.reads_any_column |= self.includes_by_row or sum(map(_is_row, tree.find_all(nodes.Name))) > len(under_row)
+        self._includes.load_named_in(tree, self._sandbox)
+
     def render(self, row: Json) -> str:
-        columns = self.finder.columns(row)
-        context = {name: self._convert(row[columns[name]]) if name in columns else BLANK for name in self._variables}
         if self._pieces is not None:
+            context = self._context(row)
             texts = [each if isinstance(each, str) else printed(context[each.name]) for each in self._pieces]
             require_room(sum(map(len, texts)))
             return "".join(texts)
+        known = self._includes.count
+        try:
+            text = self._run(row).text
+        except RowError:
+            if self._includes.count == known:
+                raise
+        # A file that was read on the way may use columns that the row was not asked for.
+        return text if self._includes.count == known else self.render(row)
+
+    def value(self, row: Json) -> Any:
+        """Of an expression."""
+        return self._run(row).value
+
+    def _context(self, row: Json) -> Json:
+        columns = self.finder.columns(row)
+        return {name: self._convert(row[columns[name]]) if name in columns else BLANK for name in self._variables}
+
+    def _run(self, row: Json) -> _Result:
+        context = self._context(row)
         if self._uses_row:
             context["row"] = RowView(row, self._convert)
         self._allowance.start_row()
         try:
             # `render` would copy the context twice, and rewrite a traceback that nobody sees.
-            return "".join(self._template.root_render_func(self._template.new_context(context, shared=True)))
+            scope = self._template.new_context(context | self._tables if self._tables else context, shared=True)
+            text, value = "".join(self._template.root_render_func(scope)), scope.vars.get(RESULT)
+            return _Result(text, list(value) if isinstance(value, Iterator) else value)
         except (BulkgenError, RowError):
             raise
+        except jinja2.TemplateNotFound as error:
+            raise RowError(f'{self.key} includes "{error.name}", and the job\'s folder has no such file') from None
         except Exception as error:  # a template can raise whatever its filters and methods do
-            held = ", ".join(f"{name} = {context[name]!r:.40}" for name in self._variables[:MOST_VALUES_QUOTED])
+            held = ", ".join(f"{name} = {context[name]!r:.40}" for name in list(context)[:MOST_VALUES_QUOTED])
             raise RowError(f"{self.key} cannot be worked out ({error}) with {held or 'this row'}") from error
+
+
+@contextmanager
+def _explained(key: str, is_expression: bool) -> Iterator[None]:
+    try:
+        yield
+    except jinja2.TemplateSyntaxError as error:
+        hint = (
+            "Compare with ==, as in stock == 0"
+            if is_expression
+            else 'Write a column as {{ pot_size }} or {{ row["Pot size"] }}'
+        )
+        raise JobError(
+            f"{error.name or key} is not valid Jinja, at its line {error.lineno} ({error.message}). {hint}."
+        ) from None
+    except jinja2.TemplateNotFound as error:
+        raise JobError(f'{key} includes "{error.name}", and the job\'s folder has no such file.') from None
+    except RowError as error:
+        raise JobError(f"{key}: {error}.") from None
+    except (RecursionError, SyntaxError):  # Python's own limits, on the code that Jinja makes
+        raise JobError(f"{key} is nested too deeply. Make it simpler.") from None
 
 
 def _plain_pieces(tree: nodes.Template, variables: list[str]) -> list[str | nodes.Name] | None:

@@ -67,6 +67,8 @@ class Accounts:
             self.budget.reserve(reservation)
             attempt.held_usd, attempt.held_tokens = reservation.usd, reservation.tokens
         self._recorder.opened(ticket.step.request, attempt)
+        if ticket.is_private:
+            self._recorder.claimed(ticket.step.row, attempt.number)
         return attempt
 
     def close(self, ticket: Ticket, endpoint: Endpoint, opening: Attempt, reply: Reply, *, fell_back: bool) -> Attempt:

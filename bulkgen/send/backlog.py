@@ -2,6 +2,8 @@
 
 import heapq
 import math
+from collections import deque
+from collections.abc import Iterator
 from itertools import count
 
 from bulkgen.facts.attempt import Attempt
@@ -18,9 +20,12 @@ class Backlog:
         self._queue = Queue(journal)
         self._waiting: list[tuple[float, int, Ticket]] = []
         self._order = count()
+        # Rows whose shared answer has come and is still to be judged for them, and how many they are.
+        self._followers: deque[Iterator[Ticket]] = deque()
+        self._following = 0
 
     def __bool__(self) -> bool:
-        return bool(self._queue or self._waiting)
+        return bool(self._queue or self._waiting or self._following)
 
     @property
     def next_due(self) -> float:
@@ -29,6 +34,26 @@ class Backlog:
     def put(self, ticket: Ticket, due: float) -> None:
         ticket.body = b""
         heapq.heappush(self._waiting, (due, next(self._order), ticket))
+
+    def release_followers(self, request: int, answer: Attempt) -> int:
+        """Returns how many rows wait for that answer."""
+
+        def tickets() -> Iterator[Ticket]:
+            for queued in self._queue.followers(request):
+                ticket = self._ticket(queued)
+                ticket.reply, ticket.is_private = answer, True
+                yield ticket
+
+        if rows := self._queue.count_followers(request):
+            self._followers.append(tickets())
+            self._following += rows
+        return rows
+
+    def _next_follower(self) -> Ticket:
+        self._following -= 1
+        while (ticket := next(self._followers[0], None)) is None:
+            self._followers.popleft()
+        return ticket
 
     def take(self, now: float, *, probing: bool, most_waiting: int) -> Ticket | None:
         """No fresh row is drawn while `most_waiting` others wait.
@@ -40,11 +65,14 @@ class Backlog:
             return self._ticket(self._queue.take_last())
         if self._waiting and self._waiting[0][0] <= now:
             return heapq.heappop(self._waiting)[2]
+        if has_room and self._following:
+            return self._next_follower()
         return self._ticket(self._queue.take_first()) if has_room and self._queue else None
 
     def _ticket(self, queued: Queued) -> Ticket:
         request, step = decode_request(self._journal.unpack(queued.body)), queued.step
         ticket = Ticket(step, queued.id, request, queued.max_tokens, queued.data, bool(step.has_failed))
+        ticket.is_private = bool(step.is_private)
         if self._overrides:
             ticket.request = with_fields(request, self._overrides)
             ticket.failure_stands = bool(step.failure_stands) and ticket.request != request

@@ -32,6 +32,7 @@ class Conversation:
     def __init__(self, brief: Brief, run: Run, worker: Worker, journal: Journal, recorder: Recorder) -> None:
         self._job, self._own_tools, self._run = brief.job, brief.recipe.tools, run
         self._worker, self._journal, self._recorder = worker, journal, recorder
+        self._may_share = brief.job.dedupe or journal.memory().last_run.shares_requests
         self._text_offer = Offer(ANSWER, int(brief.code.examiner.has_rules))
 
     def offer_of(self, ticket: Ticket, message: Json | None) -> Offer:
@@ -62,6 +63,8 @@ class Conversation:
         self._recorder.judged(ticket.step.row, ticket.step.request, verdict)
         if examined.problem is None:
             return None
+        if examined.is_by_check and self._may_share:
+            ticket.is_private = True
         if talk.repairs >= self._job.repairs:
             return Fault(FaultKind.ROW_FAILURE, "invalid_output", examined.problem)
         said = {"role": "assistant", "content": reply.text or ""}

@@ -6,7 +6,6 @@ from msgspec import structs
 
 from bulkgen.endpoint.endpoint import Endpoint
 from bulkgen.facts.row import GAVE_UP, Verdict
-from bulkgen.journal.steps import Step
 from bulkgen.send import stops
 from bulkgen.send.sitting import Sitting
 from bulkgen.send.ticket import Ticket
@@ -24,7 +23,7 @@ class Endings:
         self.has_answers = has_answers
         self._failures: Counter[str] = Counter()
         # The latest rows, all refused with one code and with no answer between them.
-        self._refused: list[tuple[Step, Verdict]] = []
+        self._refused: list[tuple[Ticket, Verdict]] = []
         self._account_s_code: str | None = None
 
     def succeed(self, endpoint: Endpoint) -> None:
@@ -44,22 +43,24 @@ class Endings:
             verdict = Verdict(latest, GAVE_UP, sitting.run.number, sitting.run.preview_run, fault.code, fault.message)
             if stands:
                 verdict.rules = sitting.rules.behind(fault.code, ticket.max_tokens)
-            sitting.recorder.judged(ticket.step.row, ticket.step.request, verdict)
+            sitting.recorder.judged(ticket.concerns, ticket.step.request, verdict)
             if stands and 400 <= (http_status or 0) < 500 and not ticket.step.has_failed:
-                self._note_refusal(ticket.step, verdict, fault)
+                self._note_refusal(ticket, verdict, fault)
         self._progress.done += 1
         self._progress.failed += 1
         self._failures[fault.code] += 1
         if not self.has_answers and self._failures[fault.code] >= ALL_FAILING_ROWS:
             sitting.brake.halt(stops.for_all_failing("Every row so far", fault))
 
-    def _note_refusal(self, step: Step, verdict: Verdict, fault: Fault) -> None:
+    def _note_refusal(self, ticket: Ticket, verdict: Verdict, fault: Fault) -> None:
         """So many alike are likely about the account, so their failures do not stand."""
         if self._refused and self._refused[-1][1].code != verdict.code:
             self._refused.clear()
-        self._refused.append((step, verdict))
+        self._refused.append((ticket, verdict))
         if len(self._refused) >= REFUSED_IN_A_ROW:
             for refused, standing in self._refused:
-                self._sitting.recorder.judged(refused.row, refused.request, structs.replace(standing, rules=""))
+                self._sitting.recorder.judged(
+                    refused.concerns, refused.step.request, structs.replace(standing, rules="")
+                )
             self._account_s_code = fault.code
             self._sitting.brake.halt(stops.for_all_failing(f"{REFUSED_IN_A_ROW} rows in a row", fault))

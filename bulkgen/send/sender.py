@@ -80,9 +80,9 @@ class Sender:
         if self.run.command == "run" and not (stop and stop.reason == "quota"):
             with self.journal.remembering() as memory:
                 memory.last_run.pace = Pace(self._pace_name(), finding)
-        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and sitting.progress.done == self.rows:
+        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and sitting.progress.done == sitting.progress.total:
             stop = None
-        elif not sitting.brake.stop and sitting.progress.done < self.rows:
+        elif not sitting.brake.stop and sitting.progress.done < sitting.progress.total:
             raise RunError("Work on some rows was cancelled, perhaps by a tool or the check. Run again to go on.")
         return Sent(sitting.accounts.books, stop, structs.asdict(finding) | {"held_by": gauge.mostly_held_by()})
 

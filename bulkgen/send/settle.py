@@ -57,6 +57,7 @@ class Settler:
 
     def _outcome_of(self, ticket: Ticket, opening: Attempt, reply: Reply, endpoint: Endpoint) -> Outcome:
         outcome = Outcome(opening.number, preview_run=self._sitting.run.preview_run, max_tokens=ticket.max_tokens)
+        outcome.private = int(ticket.is_private)
         if fell_back(endpoint.profile, ticket.request.model, reply):
             outcome.substituted = 1
         if reply.fault is None:
@@ -95,10 +96,13 @@ class Settler:
         self._sitting.tasks.add(self._advance(ticket, reply, endpoint))
 
     async def _advance(self, ticket: Ticket, reply: Attempt, endpoint: Endpoint) -> None:
+        was_shared = self._job.dedupe and not ticket.is_private
         try:
             step = await self._conversation.advance(ticket, reply, endpoint.profile)
         finally:
             self.at_work -= 1
+        if was_shared and (step is None or ticket.is_private):  # the rest is for each row's own check to say
+            self._sitting.progress.total += self._sitting.backlog.release_followers(ticket.step.request, reply)
         if isinstance(step, Talk):
             ticket.continue_with(step)
             self._sitting.backlog.put(ticket, -math.inf)

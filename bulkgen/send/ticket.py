@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from bulkgen.endpoint.health import Streak
 from bulkgen.facts.attempt import Attempt, Talk
+from bulkgen.facts.row import ALL_ROWS
 from bulkgen.journal.steps import Step
 from bulkgen.prompts.request import Request
 from bulkgen.wire.reply import Fault
@@ -23,6 +24,8 @@ class Ticket(Struct, gc=False):
     earlier_code: str | None = None
     # A retry with other fields is trying to get round a standing failure, which a passing fault does not lift.
     failure_stands: bool = False
+    # From here on, what it buys is not for the other rows that share its request.
+    is_private: bool = False
     # Its last in this run.
     latest_attempt: int = 0
     talk: Talk | None = None
@@ -39,6 +42,11 @@ class Ticket(Struct, gc=False):
     streak: Streak | None = None
     _settled_faults: int = 0
     _faults_in_streak: int = 0
+
+    @property
+    def concerns(self) -> int:
+        """The row that a failure holds for."""
+        return self.step.row if self.is_private else ALL_ROWS
 
     @property
     def faults(self) -> int:

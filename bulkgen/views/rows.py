@@ -11,6 +11,8 @@ from bulkgen.text import Json, count_of, dollars, json_text, shorten, spell_cost
 from bulkgen.views.terminal import Screen, spell_seconds
 
 LONGEST_REQUEST = 4000
+# A smaller saving is not worth a line.
+TELLING_SHARE = 0.05
 
 
 def print_plan(screen: Screen, plan: Plan) -> None:
@@ -21,6 +23,11 @@ def print_plan(screen: Screen, plan: Plan) -> None:
     if plan.first_problem:
         screen.field("Invalid", plan.first_problem, "yellow")
     _print_estimate(screen, "To send", plan.to_send, plan)
+    if plan.repeats > TELLING_SHARE * (wanted := plan.to_send + (plan.repeats if plan.dedupe else 0)):
+        saves = "dedupe saves" if plan.dedupe else "dedupe = true would save"
+        screen.field(
+            "Repeats", f"{saves} {plan.repeats:,} of {count_of(wanted, 'request')} ({plan.repeats / wanted:.0%})"
+        )
     if plan.guard:
         screen.field("Guard", plan.guard, "yellow")
     if plan.first_request:

@@ -19,7 +19,7 @@ KINDS = ("answered", "throttled", "failed")
 MOST_CODES = 20
 
 
-class Source(NamedTuple):
+class BillingSource(NamedTuple):
     """A billing source, with its share of the cost, or of the tokens where there is no cost."""
 
     name: str
@@ -84,7 +84,7 @@ def _spend_per_run(report: Report) -> Chart:
     return Chart(title, note, bars, ends, spell)
 
 
-def _sources(books: Books) -> list[Source]:
+def _sources(books: Books) -> list[BillingSource]:
     amounts = books.cost_by_source if any(books.cost_by_source.values()) else books.billing_sources
     total = sum(amounts.values()) or 1
     largest_first = sorted(books.billing_sources, key=lambda name: -amounts.get(name, 0))
@@ -93,5 +93,5 @@ def _sources(books: Books) -> list[Source]:
         charged = f"{books.billing_sources[name]:,} tokens"
         if cost := books.cost_by_source.get(name):
             charged += f", {dollars(cost)}"
-        sources.append(Source(name, amounts.get(name, 0) / total, charged))
+        sources.append(BillingSource(name, amounts.get(name, 0) / total, charged))
     return sources

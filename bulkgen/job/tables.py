@@ -1,0 +1,112 @@
+"""Reads the tables of a job file, which Python gives as dicts and lists."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bulkgen.errors import JobError, suggest
+from bulkgen.inputs.cells import plain
+from bulkgen.job import values
+from bulkgen.job.chat_fields import MAX_TOKENS_FIELDS
+from bulkgen.job.settings import SETTINGS, Price, Setting
+from bulkgen.text import Json, mend_all
+
+# These settings are likely names for a variable too. Any other has slipped under the table.
+ALSO_VARIABLES = ("model", "prompt", "system", "images", "input")
+ROLES = ("system", "developer", "user", "assistant")
+# Templates, or the output, have their own use for these.
+TAKEN_NAMES = ("id", "row", "rows", "loop", "self", "bulkgen_state")
+# A chat field of the same name exists, so under [params] these are no slip.
+ALSO_CHAT_FIELDS = ("tools", "provider")
+
+
+MAX_TOKENS = Setting(values.whole(1), "", "", is_limit=False)
+
+
+PRICE = Setting(values.amount, "", "", is_limit=False)
+
+
+def as_table(value: object, name: str) -> Json:
+    if not isinstance(value, Mapping):
+        raise JobError(f"{name} must be a table, under a line [{name}].")
+    return dict(value)
+
+
+def misplaced(name: str) -> JobError:
+    return JobError(
+        f'"{name}" belongs {"under [limits]" if SETTINGS[name].is_limit else "at the top, above any [table]"}.'
+    )
+
+
+def read_params(given: object) -> Json:
+    params: Json = {}
+    for name, value in as_table(given, "params").items():
+        if name in SETTINGS and name not in ALSO_CHAT_FIELDS:
+            raise misplaced(name)
+        if name == "messages":
+            raise JobError('"messages" come from the input or from prompt, and cannot be a param.')
+        if name == "tools" and not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+            raise JobError('"tools" under [params] must be tool definitions. Functions belong at the top.')
+        if name in MAX_TOKENS_FIELDS:
+            params["max_tokens"] = MAX_TOKENS.read(name, value)
+        else:
+            params[name] = mend_all(plain(value))
+    return params
+
+
+def read_prices(given: object) -> dict[str, Price]:
+    prices = {}
+    for model, entry in as_table(given, "prices").items():
+        if not isinstance(entry, Mapping) or not {"input", "output"} <= entry.keys() <= set(Price._fields):
+            raise JobError(
+                f'prices go under [prices."MODEL"], in quotes, as input, output, cached and cache_write. See "{model}".'
+            )
+        figures = {name: PRICE.read(f'the price "{name}" of {model}', figure) for name, figure in entry.items()}
+        prices[model] = Price(**{"cached": figures["input"]} | figures)
+    return prices
+
+
+def read_messages(given: object) -> tuple[Json, ...]:
+    if not isinstance(given, list | tuple):
+        raise JobError("each of the messages needs a line [[messages]] of its own, in double brackets.")
+    for message in given:
+        if not (
+            isinstance(message, Mapping)
+            and message.keys() == {"role", "content"}
+            and isinstance(message["content"], str)
+        ):
+            raise JobError("each [[messages]] must have a role and a content in quotes, and nothing else.")
+        if str(message["role"]).lower() not in ROLES:
+            raise JobError(f'[[messages]] has no role "{message["role"]}". {suggest(str(message["role"]), ROLES)}')
+    return tuple({"role": each["role"].lower(), "content": plain(mend_all(each["content"]))} for each in given)
+
+
+def read_data(given: object) -> dict[str, str]:
+    file = Setting(values.path, "", "", is_limit=False)
+    return {name: file.read(f"[data] {name}", value) for name, value in _variables(given, "data").items()}
+
+
+def read_each(given: object) -> Json:
+    each = _variables(given, "each")
+    for name, value in each.items():
+        if not isinstance(value, list | tuple | str) or not value:
+            raise JobError(f'[each] {name} must be a list such as ["fr", "de"], or in quotes a column that holds one.')
+    return {name: mend_all(plain(value)) for name, value in each.items()}
+
+
+def _variables(given: object, table: str) -> Json:
+    for name in (variables := as_table(given, table)):
+        if not name.isidentifier() or name in TAKEN_NAMES:
+            raise JobError(f'[{table}] cannot use the name "{name}". Choose another, of letters, digits and _.')
+        if name in SETTINGS and name not in ALSO_VARIABLES:
+            raise misplaced(name)
+    return variables
+
+
+# Each is a field of `Job` too.
+TABLE_READERS: dict[str, Callable[[object], Any]] = {
+    "params": read_params,
+    "prices": read_prices,
+    "messages": read_messages,
+    "data": read_data,
+    "each": read_each,
+}

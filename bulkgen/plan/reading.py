@@ -1,0 +1,93 @@
+"""How a job reads its input: the batches, the templates that go over them, and the columns that those need."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from bulkgen.errors import JobError, suggest
+from bulkgen.inputs.batch import Batch, Layout
+from bulkgen.inputs.columns import Finder, find_column
+from bulkgen.inputs.source import format_of, read_batches
+from bulkgen.job.chat_fields import CHAT_FIELDS
+from bulkgen.journal.journal import Journal
+from bulkgen.output.parquet import COLUMNS, read_manifest
+from bulkgen.plan.brief import Brief
+from bulkgen.prompts.library import Library
+from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, Source
+from bulkgen.prompts.request import Recipe
+from bulkgen.shapes.reshape import GROUP_ROWS, Reshaper
+from bulkgen.shapes.unit import seeing_groups
+from bulkgen.text import Json
+
+USUAL_IDS = ("id", "custom_id")
+# In the output of another job, a row with neither has no answer.
+ANSWER_COLUMNS = ("content", "tool_calls")
+
+
+class Reading:
+    def __init__(self, brief: Brief, journal: Journal, heed_stops: Callable[[], None]) -> None:
+        job, path = self._job, self._path = brief.job, brief.source
+        self.format = format_of(path)
+        upstream = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
+        self.is_chained = upstream is not None
+        self.source = Source(
+            seeing_groups(self.format.convert) if job.group else self.format.convert,
+            brief.images.part,
+            heed_stops,
+            COLUMNS.names if upstream else (),
+            Library(brief.recipe, Path(job.folder)),
+        )
+        self.renderer = Renderer(brief.recipe, self.source)
+        if not self.renderer.reads_requests and not (job.model or job.forced.get("model")):
+            raise JobError("The job names no model. Set model, or pass --model.")
+        self._where = self.source.compile("where", job.where, is_expression=True) if job.where else None
+        self.templates = [*self.renderer.templates, *filter(None, [self._where])]
+        self._reshaper = Reshaper(job, self.source, journal) if job.group or job.dimensions else None
+        self._expressions = self._reshaper.expressions if self._reshaper else []
+        has_no_id_column = job.group or (upstream and not upstream.has_ids)
+        self.ids = Finder([job.id] if job.id else [] if has_no_id_column else USUAL_IDS)
+
+    def renderer_for(self, recipe: Recipe) -> Renderer:
+        """For another recipe than the job's own."""
+        return Renderer(recipe, self.source._replace(library=Library(recipe, Path(self._job.folder))))
+
+    def batches(self) -> Iterator[Batch]:
+        job = self._job
+        batches = read_batches(self._path, Layout(job.encoding, job.delimiter, job.sheet, self._names_expected()))
+        return self._reshaper.batches(batches) if self._reshaper else batches
+
+    def skips(self, row: Json) -> bool:
+        if self.is_chained and all(row[name] is None for name in ANSWER_COLUMNS):
+            return True
+        return self._where is not None and not self._where.value(row)
+
+    def names_read(self) -> list[str] | None:
+        """The columns that a row's id and request can depend on, or None if any can."""
+        if any(template.reads_any_column for template in self.templates):
+            return None
+        names = [*self._names_expected(), *(CHAT_FIELDS if self.renderer.reads_requests else ())]
+        return [*names, *ANSWER_COLUMNS] if self.is_chained else names
+
+    def _names_expected(self) -> tuple[str, ...]:
+        used = [name for template in self.templates for name in template.finder.names]
+        shaping = [name for expression in self._expressions for name in expression.names]
+        return *used, *shaping, *self.ids.names, *(REQUEST_COLUMNS if self.renderer.reads_requests else ())
+
+    def require_columns(self, columns: list[str]) -> None:
+        job = self._job
+        for name in (name for name in job.data if find_column(name, columns)):
+            raise JobError(f'"{name}" is both a table of [data] and a column of {job.input}. Rename the table.')
+        # What `each` runs over is looked for among the input's own columns, and not among those that it makes.
+        own = [name for name in columns if name not in job.dimensions]
+        own += [name for name in job.dimensions if f"input_{name}" in columns]
+        wanted = [(each.key, each.finder, own) for each in self._expressions]
+        wanted += [(template.key, template.finder, columns) for template in self.templates]
+        if job.id:
+            wanted.append(("id", self.ids, columns))
+        for key, finder, known in wanted:
+            if finder.missing:  # a column may be only in rows that were not rendered
+                finder.columns(dict.fromkeys([*known, *([GROUP_ROWS] if job.group else [])]))
+            for name in finder.missing:
+                advice = suggest(name, known)
+                if self.format.name == "xlsx" and not job.sheet:
+                    advice += " For another sheet, set sheet."
+                raise JobError(f'{key} uses "{name}", and no row of {job.input} has it. {advice}')

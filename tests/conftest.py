@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from browser import narrow_page
 from hypothesis import HealthCheck, settings
 from provider import KEY, Provider
 from workspace import Workspace
@@ -35,3 +36,9 @@ def ws(tmp_path, provider):
     workspace = Workspace(tmp_path, provider)
     yield workspace
     workspace.close()
+
+
+@pytest.fixture
+def page():
+    with narrow_page() as opened:
+        yield opened

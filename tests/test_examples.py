@@ -72,3 +72,10 @@ def test_the_crontab_line_runs_as_cron_would_run_it(ws, checkout):
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
     assert ws.column("status", checkout / "out/nightly.parquet").count("ok") == 196
+
+
+def test_the_shop(ws, provider, checkout):
+    assert ws.run(checkout / "jobs/shop.toml").ok == 12
+    apron = next(seen for seen in provider.seen if "apron" in seen.prompt and "French" in seen.prompt)
+    assert "S, M, L" in apron.prompt and "tablier" in apron.prompt and "trowel" not in apron.prompt
+    assert apron.messages[0]["content"].startswith("You write for a garden shop.")

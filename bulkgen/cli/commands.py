@@ -93,6 +93,47 @@ def preview(console: Console, /, target: str, count: int, verbose: bool, **flags
 
 
 @bulkgen.command(
+    epilog=_examples("bulkgen compare short.toml warm.toml", "bulkgen compare job.toml --model A --model B")
+)
+@click.argument("targets", metavar="JOB...", nargs=-1, required=True, type=click.Path())
+@click.option("-n", "count", type=click.IntRange(1, 1000), default=20, metavar="N", help="Rows to answer. [20]")
+@click.option("--model", "models", multiple=True, metavar="NAME", help="A model to try. Repeats.")
+@click.option("--page", default="compare.html", type=click.Path(), help="Page to write. [compare.html]")
+@options.as_json
+@options.job_flags_but("model")
+@click.pass_obj
+def compare(
+    console: Console,
+    /,
+    targets: tuple[str, ...],
+    models: tuple[str, ...],
+    count: int,
+    page: str,
+    as_json: bool,
+    **flags: Any,
+) -> int:
+    """Answer the same rows under several jobs or models."""
+    interrupts = console.interrupts()
+    from bulkgen.commands.compare import compare
+    from bulkgen.commands.page_file import write_page
+    from bulkgen.views.comparison import comparison_page, print_comparison
+
+    with console.watching(as_json=as_json) as view:
+        jobs = options.candidates_from(targets, models, flags)
+        deadline = min((job.deadline for job in jobs.values() if job.deadline is not None), default=None)
+        comparison = compare(jobs, count, page, Supervisor(view, interrupts, deadline))
+        write_page(page, comparison_page(comparison))
+    if as_json:
+        console.print_json({"candidates": comparison.candidates, "page": page})
+    else:
+        print_comparison(console.out, comparison, page)
+    for each in comparison.candidates:
+        if each.stopped:
+            console.stopped(each.stopped, f"{each.name}: {each.stop_message}")
+    return console.signal_code or comparison.exit_code
+
+
+@bulkgen.command(
     epilog=_examples("bulkgen run job.toml", 'bulkgen run prompts.jsonl --provider syntic --model "Amara S1.2"')
 )
 @target
@@ -223,7 +264,7 @@ def export(console: Console, /, where: str, file: str, quiet: bool, **selection:
 def report(console: Console, where: str, file: str | None, quiet: bool) -> None:
     """Write one HTML page that works offline."""
     from bulkgen.commands.report import write_report
-    from bulkgen.views.report.page import render_page
+    from bulkgen.views.pages.report import render_page
 
     with console.watching(quiet=quiet) as view:
         written = write_report(where, file, render_page, view)

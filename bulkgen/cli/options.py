@@ -29,12 +29,34 @@ def setting(name: str) -> Callable[[Function], Function]:
     return click.option(*short, flag, metavar=each.metavar, type=kind, multiple=each.parse is values.texts, help=told)
 
 
+def job_flags_but(*left_out: str) -> Callable[[Function], Function]:
+    def add_flags(function: Function) -> Function:
+        function = click.option("--param", multiple=True, metavar="KEY=VALUE", help="A chat field. Repeats.")(function)
+        function = click.option("--max-tokens", metavar="N", help="Longest answer.")(function)
+        for name in reversed(SETTINGS):
+            if name not in left_out:
+                function = setting(name)(function)
+        return function
+
+    return add_flags
+
+
 def job_flags(function: Function) -> Function:
-    function = click.option("--param", multiple=True, metavar="KEY=VALUE", help="A chat field. Repeats.")(function)
-    function = click.option("--max-tokens", metavar="N", help="Longest answer.")(function)
-    for name in reversed(SETTINGS):
-        function = setting(name)(function)
-    return function
+    add_flags: Callable[[Function], Function] = job_flags_but()
+    return add_flags(function)
+
+
+def candidates_from(targets: tuple[str, ...], models: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Job]:
+    """Each job with each model, by a name that tells it from the others."""
+    jobs = {}
+    for target in targets:
+        for model in models or [None]:
+            parts = [target] if len(targets) > 1 else []
+            name = ", ".join([*parts, model] if model and len(models) > 1 else parts)
+            jobs[name] = job_from(target, flags | {"model": model})
+    if len(jobs) < 2:
+        raise JobError("There is only one candidate. Name two job files, or repeat --model.")
+    return jobs
 
 
 def job_from(target: str, flags: dict[str, Any]) -> Job:

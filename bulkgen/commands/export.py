@@ -20,7 +20,7 @@ from bulkgen.job import values
 from bulkgen.journal.ledger import attempts_of
 from bulkgen.output.exports import SUFFIXES, write_export
 from bulkgen.output.parquet import LEDGER, STATE, read_schema, read_tables, table_of
-from bulkgen.storage.place import is_remote, lies_in, place_of, same_place
+from bulkgen.storage.place import is_remote, place_of
 from bulkgen.text import Json
 
 COPIED = ("run", "latency_ms", "http_status", "error_code", "request_id", "completion_id", "model", "model_requested")
@@ -35,15 +35,6 @@ class Selection(NamedTuple):
     raw: bool = False
 
 
-def require_not_own(file: str, session: Session) -> None:
-    if Path(file).is_dir():
-        raise JobError(f"{file} is a folder. Name a file.")
-    if any(same_place(file, own) for own in (session.files.input, session.files.output, session.files.journal)):
-        raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
-    if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, session.files.input):
-        raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
-
-
 def export(where: str, file: str, selection: Selection, observer: Observer) -> int:
     """Returns the number of rows written."""
     if (suffix := Path(file).suffix.lower()) not in SUFFIXES:
@@ -52,7 +43,7 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
         raise JobError("Attempts have no status. Leave out --status, or --attempts.")
     since = parse_since(selection.since, datetime.now(UTC)) if selection.since else None
     with reading(where, observer, history=selection.attempts) as session:
-        require_not_own(file, session)
+        session.files.require_other(file)
         if selection.attempts:
             schema, tables, moment = LEDGER, _ledger(session), "started_at"
             if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):

@@ -15,12 +15,19 @@ from bulkgen.storage.place import place_of
 ID_NAMES = ("id", "customid", "sku", "variantsku", "productid", "itemid", "ean", "gtin", "code", "handle", "key")
 
 
+PRODUCT_NAMES = ("handle", "urlhandle", "itemgroupid", "parentsku", "parentid", "productid")
+# With more rows to a value than this on average, a column is a category and not a product.
+MOST_VARIANTS = 50
+
+
 class InputStart(NamedTuple):
     # Each column with an example value.
     columns: dict[str, str]
     id: str | None
     holds_requests: bool
     is_output: bool
+    # A column that names a product whose variants are rows.
+    group: str | None = None
 
 
 def sample_input(name: str, layout: Layout) -> InputStart:
@@ -43,4 +50,17 @@ def sample_input(name: str, layout: Layout) -> InputStart:
     names = set(map(loose, values))
     holds_requests = not is_output and bool(names & {"prompt", "messages"} or names >= {"customid", "body"})
     examples = {column: next(filter(None, cells), "") for column, cells in values.items()}
+    if not (holds_requests or is_output) and (group := _group_among(values, named, distinct)):
+        return InputStart(examples, None, holds_requests, is_output, group)
     return InputStart(examples, distinct[0] if distinct else None, holds_requests, is_output)
+
+
+def _group_among(values: dict[str, list[str]], likely_ids: list[str], distinct: list[str]) -> str | None:
+    """A product's own name comes before a variant's. Any other id must be the only hope of one."""
+    products = [column for wanted in PRODUCT_NAMES for column in values if loose(column) == wanted]
+    for column in products + ([] if distinct else likely_ids):
+        cells = values[column]
+        has_repeats = len(set(cells)) < len(cells)
+        if has_repeats and all(cells) and len(set(cells)) * MOST_VARIANTS >= len(cells):
+            return column
+    return None

@@ -1,6 +1,6 @@
 """`preview`: answers a few rows, and leaves the output and the journal's listing as they are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from bulkgen.commands.sending import access_for, send_queued
@@ -10,6 +10,7 @@ from bulkgen.decide import decide
 from bulkgen.events import Supervisor
 from bulkgen.facts.attempt import Attempt
 from bulkgen.facts.row import Facts
+from bulkgen.inputs.arrow import python_values
 from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal
 from bulkgen.money.books import Books
@@ -25,6 +26,7 @@ from bulkgen.send.stops import Stop
 from bulkgen.send.upkeep import Upkeep
 from bulkgen.storage.background import keep_waiting
 from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS
+from bulkgen.text import Json
 
 
 @dataclass
@@ -33,6 +35,9 @@ class Previewed:
     answer: Attempt | None = None
     error: str | None = None
     fields: Any = None
+    # The columns that its request was made from, and all attempts at that, in this run or earlier.
+    inputs: Json = field(default_factory=dict)
+    attempts: list[Attempt] = field(default_factory=list)
 
 
 @dataclass
@@ -42,6 +47,7 @@ class Preview:
     stop: Stop | None
     left_to_send: int
     estimate: Estimate
+    requests_for_all: int
 
     @property
     def exit_code(self) -> int:
@@ -50,21 +56,24 @@ class Preview:
         return EXIT_FAILED_ROWS if any(row.error for row in self.rows) else 0
 
 
-def preview_job(job: Job, supervisor: Supervisor, count: int) -> Preview:
+def preview_job(job: Job, supervisor: Supervisor, rows: int | list[str]) -> Preview:
+    """`rows` is a number to spread over the input, or their ids."""
     access, heed_signals = access_for(job), supervisor.interrupts.raise_if_any
     with writing(job, supervisor) as session, briefing(job, session.journal, heed_signals) as brief:
         journal = session.journal
         with surveying(brief, Fingerprint(brief, journal.memory()), journal, heed_signals, renders_all=True) as survey:
             check_job(brief, survey.scanned, access.profile, supervisor.observer)
             heed_signals()
-            positions = survey.steps.spread(count)
+            positions = survey.steps.spread(rows) if isinstance(rows, int) else survey.steps.positions_of(rows)
             sent, queued = _answer(session, survey, positions, access, supervisor)
             joined = History(brief, journal, survey.spool, survey.pool, keep_waiting).join(
                 list(map(survey.spool.at, positions))
             )
-            rows = [_previewed(row.today, brief, journal) for row in joined]
+            inputs = _inputs_at(survey, set(positions))
+            previewed = [_previewed(row.today, inputs[row.today.entry.position], brief, journal) for row in joined]
             left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
-            return Preview(rows, sent.books, sent.stop, left, estimate(survey, journal, left))
+            for_all = survey.spool.requests_for_all(dedupe=job.dedupe)
+            return Preview(previewed, sent.books, sent.stop, left, estimate(survey, journal, left), for_all)
 
 
 def _answer(
@@ -81,10 +90,21 @@ def _answer(
     return send_queued(survey, journal, run, access, supervisor, upkeep, queued), queued
 
 
-def _previewed(row: Facts, brief: Brief, journal: Journal) -> Previewed:
+def _inputs_at(survey: Survey, positions: set[int]) -> dict[int, Json]:
+    found, first, names = {}, 1, survey.scanned.columns_used
+    for table in survey.carry.tables():
+        for position in positions.intersection(range(first, first + table.num_rows)):
+            found[position] = {name: python_values(table[name].slice(position - first, 1))[0] for name in names}
+        first += table.num_rows
+    return found
+
+
+def _previewed(row: Facts, inputs: Json, brief: Brief, journal: Journal) -> Previewed:
     decision, schema = decide(row, brief.rules), brief.code.examiner.schema
+    attempts = [journal.attempt(outcome.attempt) for outcome in row.own.outcomes] if row.own else []
+    previewed = Previewed(row.entry.id, inputs=inputs, attempts=attempts)
     if decision.failure:
-        return Previewed(row.entry.id, error=f"{decision.failure.code}: {decision.failure.message}")
-    if decision.status != "ok" or not (answer := answer_of(journal, decision.content)):
-        return Previewed(row.entry.id)
-    return Previewed(row.entry.id, answer, fields=schema.find(answer.text or "").value if schema else None)
+        previewed.error = f"{decision.failure.code}: {decision.failure.message}"
+    elif not decision.send and (answer := answer_of(journal, decision.content)):
+        previewed.answer, previewed.fields = answer, schema.find(answer.text or "").value if schema else None
+    return previewed

@@ -5,26 +5,22 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from bulkgen.commands.export import require_not_own
+from bulkgen.commands.page_file import require_page_name, write_page
 from bulkgen.commands.report_rows import Rows, choose_rows
 from bulkgen.commands.session import Session, reading
 from bulkgen.commands.status import summarise
 from bulkgen.errors import JobError
 from bulkgen.events import Observer
-from bulkgen.inputs.source import FORMATS
 from bulkgen.job.invocation import Invocation
 from bulkgen.journal.journal import Run
 from bulkgen.journal.ledger import attempts_of, spending
 from bulkgen.money.books import Books
 from bulkgen.output.parquet import read_tables
-from bulkgen.storage.place import place_of
 from bulkgen.summary import Summary
 
 SAMPLE_SIZE = 20_000
 SLICES = 48
 MOST_RUNS = 30
-# A page is never meant to replace a file of these kinds: the arguments were mixed up.
-NOT_PAGES = (".toml", ".py", ".journal", *FORMATS)
 
 
 class Reservoir:
@@ -65,9 +61,8 @@ def write_report(where: str, file: str | None, render: Callable[[Report], str], 
         raise JobError(f"Name the job file or the output first, as in: bulkgen report job.toml {where}")
     with reading(where, observer) as session:
         file = file or session.files.output.removesuffix(".parquet") + ".html"
-        require_not_own(file, session)
-        if file.rstrip("/").lower().endswith(NOT_PAGES):
-            raise JobError(f"{file} would be replaced by a web page. Give the report a name that ends in .html.")
+        session.files.require_other(file)
+        require_page_name(file)
         runs = spending(session.journal, live=session.running)
         paid = [(run, books) for run, books in runs if books.requests]
         books = Books.total(books for _, books in runs)
@@ -81,8 +76,7 @@ def write_report(where: str, file: str | None, render: Callable[[Report], str], 
             for table in read_tables(session.published, ["content"]):
                 for content in filter(None, table["content"].to_pylist()):
                     report.lengths.add(len(content))
-    with place_of(file).replacing() as draft:
-        draft.write_text(render(report), "utf-8")
+    write_page(file, render(report))
     return file
 
 

@@ -37,6 +37,14 @@ class Files(NamedTuple):
     def of(cls, job: Job) -> "Files":
         return cls(job.input, job.output, job.journal, job.invocation)
 
+    def require_other(self, file: str) -> None:
+        if Path(file).is_dir():
+            raise JobError(f"{file} is a folder. Name a file.")
+        if any(same_place(file, own) for own in (self.input, self.output, self.journal)):
+            raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
+        if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, self.input):
+            raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
+
 
 @dataclass
 class Session:
@@ -160,7 +168,7 @@ def _our_manifest(path: Path, files: Files) -> Manifest | None:
     if not has_journal(Path(files.journal)):
         raise JobError(
             f"{files.output} is not an output as bulkgen wrote it, and there is no journal to write one from. "
-            "Put the original back, or move it away to start afresh."
+            "It is left alone: put the original back, or move it away to start afresh."
         )
     return None
 

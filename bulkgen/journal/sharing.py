@@ -19,13 +19,14 @@ SELECT hash, number, row_number() OVER (PARTITION BY hash ORDER BY (
 ) DESC NULLS LAST, number) AS rank
 FROM requests q WHERE hash IN (SELECT hash FROM pool)
 """
-# Each listed row, with the request whose attempts it reports. A row that carries a cost goes on doing so.
+# Each listed row, with the request whose attempts it reports. A settled row that carries a cost goes on doing so.
 HOLDERS = """
 SELECT k.row, k.request, k.shared_with AS was,
     iif(k.row = first_value(k.row) OVER sharers, '', first_value(r.id) OVER sharers) AS shared_with
 FROM rows r JOIN links k ON k.row = r.number JOIN requests q ON q.number = k.request
 WHERE r.position AND (q.hash = r.hash OR instr(r.kept_hashes, q.hash))
-WINDOW sharers AS (PARTITION BY k.request ORDER BY k.shared_with != '', k.run, r.position)
+WINDOW sharers AS (PARTITION BY k.request ORDER BY k.shared_with != '' OR r.position IN (SELECT position
+FROM steps), r.position)
 """
 
 

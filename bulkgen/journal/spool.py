@@ -140,6 +140,10 @@ class Spool:
             """INSERT OR IGNORE INTO absorbed SELECT row FROM bequests
             WHERE (is_equal OR is_whole) AND position IN (SELECT position FROM donors)"""
         )
+        self._db.execute(
+            """INSERT OR IGNORE INTO absorbed SELECT number FROM rows WHERE position AND key LIKE hash || '#%'
+            AND hash IN (SELECT hash FROM scanned JOIN donors USING (position))"""
+        )
 
     def has_joint_heirs(self) -> bool:
         return bool(self._journal.one("SELECT count(*) > count(DISTINCT row) FROM donors"))
@@ -212,6 +216,12 @@ class Spool:
 
     def has_usable_row(self) -> bool:
         return bool(self._journal.one("SELECT 1 FROM scanned WHERE problem = '' LIMIT 1"))
+
+    def requests_for_all(self, *, dedupe: bool) -> int:
+        """What the whole job would take, with nothing answered yet."""
+        return int(
+            self._journal.one(f"SELECT count({'DISTINCT' if dedupe else ''} hash) FROM scanned WHERE set_aside = ''")
+        )
 
     def first_problem(self) -> str | None:
         problem: str | None = self._journal.one("SELECT problem FROM scanned WHERE problem != '' LIMIT 1")

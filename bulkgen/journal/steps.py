@@ -11,6 +11,7 @@ from bulkgen.facts.row import Verdict
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.recorder import VERDICT_COLUMNS, verdict_line
 from bulkgen.journal.sharing import assign_costs
+from bulkgen.text import json_text
 
 TABLES = """
 CREATE TEMP TABLE steps (
@@ -75,10 +76,16 @@ class Steps:
     def replaced_ids(self, most: int) -> dict[str, int]:
         return dict(self._db.execute(f"SELECT id, position {STEPS} WHERE replaces LIMIT ?", (most,)))
 
-    def spread(self, count: int) -> list[int]:
+    def positions_of(self, ids: list[str]) -> list[int]:
+        """Of the rows with these ids that can have an answer."""
+        query = "SELECT position FROM scanned WHERE set_aside = '' AND id IN (SELECT value FROM json_each(?))"
+        return [position for (position,) in self._db.execute(query, (json_text(ids),))]
+
+    def spread(self, count: int, *, with_failed: bool = False) -> list[int]:
         """Positions of rows that can have an answer, evenly over the input."""
-        usable = """FROM scanned LEFT JOIN steps USING (position)
-            WHERE set_aside = '' AND failure_stands IS NOT 1"""
+        usable = "FROM scanned LEFT JOIN steps USING (position) WHERE set_aside = ''"
+        if not with_failed:
+            usable += " AND failure_stands IS NOT 1"
         total = self._journal.one(f"SELECT count(*) {usable}")
         count = min(count, total)
         wanted = {total * (2 * turn + 1) // (2 * count) for turn in range(count)}

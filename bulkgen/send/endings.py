@@ -26,11 +26,12 @@ class Endings:
         self._refused: list[tuple[Ticket, Verdict]] = []
         self._account_s_code: str | None = None
 
-    def succeed(self, endpoint: Endpoint) -> None:
+    def succeed(self, ticket: Ticket, endpoint: Endpoint) -> None:
         """The journal needs no word of it: the attempt, and any verdict, say it all."""
         self._progress.done += 1
         self.has_answers = True
-        self._refused.clear()
+        if self._refused:  # refusals come back sooner than answers, so it is the order of leaving that counts
+            self._refused = [each for each in self._refused if each[0].latest_attempt > ticket.latest_attempt]
         endpoint.pacer.trust()
 
     def fail(self, ticket: Ticket, fault: Fault, http_status: int | None = None) -> None:

@@ -50,7 +50,7 @@ class Settler:
             endpoint.health.answered()
             self.doubts.answered(attempt.number, sent_at)
             if outcome.offers == ANSWER and not outcome.needs_verdict:
-                self.endings.succeed(endpoint)
+                self.endings.succeed(ticket, endpoint)
             elif outcome.offers == ANSWER or not sitting.brake.is_on:  # a stopping run starts no tool
                 self.act_on(ticket, attempt, endpoint)
         return attempt
@@ -109,4 +109,4 @@ class Settler:
         elif step:
             self.endings.fail(ticket, step)
         else:
-            self.endings.succeed(endpoint)
+            self.endings.succeed(ticket, endpoint)

@@ -23,9 +23,7 @@ def starter_job(name: str, sample: InputStart, layout: Layout) -> str:
         f"input = {_quoted(name)}",
         f"output = {_quoted(output)}",
         *(f"{key} = {_quoted(value)}" for key, value in layout._asdict().items() if isinstance(value, str)),
-        f"id = {_quoted(sample.id)}"
-        if sample.id
-        else '# id = "sku"  # with no id column, an edited row counts as a new one',
+        _identity(sample),
         "",
         'provider = "syntic"  # reads the key from SYNTIC_API_KEY',
         'model = "Amara S1.2"',
@@ -35,7 +33,11 @@ def starter_job(name: str, sample: InputStart, layout: Layout) -> str:
     if sample.holds_requests:
         lines.append("# Each row holds its own prompt or messages, so no template is needed.")
     else:
-        columns = ["content"] if sample.is_output else [name for name in sample.columns if name != sample.id]
+        columns = (
+            ["content"]
+            if sample.is_output
+            else [name for name in sample.columns if name not in (sample.id, sample.group)]
+        )
         columns = columns or list(sample.columns)
         lines.append("# Say what you want, and keep only the columns that it needs:")
         lines.append("# a row is paid for again when one of them changes.")
@@ -44,6 +46,16 @@ def starter_job(name: str, sample: InputStart, layout: Layout) -> str:
         lines += ['prompt = """', "Write a short description of this item.", *map(_escaped, facts), '"""']
     lines += ["", "[params]", "max_tokens = 500", "", "[limits]", "# token_budget = 1_000_000", '# deadline = "2h"']
     return "\n".join(lines)
+
+
+def _identity(sample: InputStart) -> str:
+    if sample.group:
+        return f"group = {_quoted(sample.group)}  # rows with the same value share one answer"
+    return (
+        f"id = {_quoted(sample.id)}"
+        if sample.id
+        else '# id = "sku"  # with no id column, an edited row counts as a new one'
+    )
 
 
 def _quoted(text: str) -> str:

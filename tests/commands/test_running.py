@@ -93,7 +93,7 @@ def test_bad_rows_fail_alone_and_name_their_lines(ws):
         ({"prompt": "{{ row.get('promtp') }}"}, '"prompt"'),
         ({"prompt": "{{ a b }}"}, "row["),
         ({"prompt": "{{ prompt.title }}"}, "method"),
-        ({"prompt": "{{ prompt.__class__.__mro__ }}"}, "blank"),
+        ({"prompt": "{{ prompt.__class__.__mro__ }}"}, "no row"),
         ({"where": "id = 1"}, "=="),
         ({"id": "di"}, "id"),
         ({"provider": "syntik"}, '"syntic"'),

@@ -1,4 +1,4 @@
-"""Random histories with checks, tools, `where`, previews, the guard and pruning, with ids and without.
+"""Random histories with checks, tools, `dedupe`, `where`, previews, the guard and pruning, with ids and without.
 
 Each step is taken twice: as usual, and in a twin folder with every short cut off. The two must agree in all that they
 send and publish, and keep the promises.
@@ -118,6 +118,10 @@ class Twins(RuleBasedStateMachine):
     @rule(where=st.sampled_from([None, "version != 1", "stock % 2 == 0"]))
     def edit_where(self, where):
         self.keys["where"] = where
+
+    @rule(dedupe=st.booleans())
+    def edit_dedupe(self, dedupe):
+        self.keys["dedupe"] = dedupe
 
     @rule(banned=st.sampled_from(CHECKS))
     def edit_the_check(self, banned):

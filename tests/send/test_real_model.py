@@ -57,3 +57,9 @@ def test_the_structured_listing_gives_typed_columns(ws, server):
     assert ws.run(job, check=f"{lenient}:check", **options).requests == 0
     (row,) = (row for row in ws.rows() if row["id"] == "CHO-10L")
     assert row["status"] == "ok" and 0 < len(row["title"]) <= 150 and 2 <= len(row["bullets"]) <= 3
+
+
+def test_the_shop_gets_a_text_for_each_product_and_language(ws, server):
+    place = {"provider": "llamacpp", "base_url": server, "model": MODEL, "output": ws.folder / "out.parquet"}
+    summary = ws.run(ROOT / "jobs/shop.toml", max_tokens=24, allow_truncated=True, **place)
+    assert summary.ok == 12 and ws.column("id")[:2] == ["potting-apron/French", "potting-apron/German"]

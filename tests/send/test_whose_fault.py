@@ -50,7 +50,7 @@ def test_when_other_rows_fare_no_better_the_run_stops_and_no_row_fails(ws, provi
 
 
 def test_fifty_new_rows_refused_alike_stop_the_run_and_are_tried_again(ws, provider):
-    provider.script = lambda seen: Refuse(400, "account_on_hold") if seen.number > 5 else None
+    provider.script = lambda seen: Refuse(400, "account_on_hold") if int(seen.prompt.split()[1]) >= 5 else None
     ws.job(asks(300), limits={"concurrency": 4})
     summary = ws.run()
     assert summary.stopped == "all_failing" and 50 <= summary.failed < 60

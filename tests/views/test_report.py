@@ -1,32 +1,18 @@
 """The report, in a real browser."""
 
-import shutil
 import threading
 
-import pytest
-from playwright.sync_api import sync_playwright
+from browser import MARKUP
 from provider import Refuse, Say
-from workspace import PRICES, asks, needs, plants, wait_for
+from workspace import PRICES, asks, plants, wait_for
 
 from bulkgen.commands import report as reporting
 from bulkgen.events import Observer
-from bulkgen.views.report.page import render_page
-
-MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-OFFLINE += ["--disable-sync", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
+from bulkgen.views.pages.report import render_page
 
 
 def written(ws):
     return ws.folder / reporting.write_report(str(ws.folder / "job.toml"), None, render_page, Observer())
-
-
-@pytest.fixture
-def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    needs(chromium, "Chromium")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=OFFLINE) as browser:
-        yield browser.new_page(viewport={"width": 360, "height": 740})
 
 
 def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):

@@ -11,7 +11,7 @@ from bulkgen.commands.report import Report
 from bulkgen.money.books import Books
 from bulkgen.summary import STATUSES
 from bulkgen.text import count_of, dollars, shorten, spell_cost
-from bulkgen.views.report.charts import Bar, Chart, Ends, Part, histogram
+from bulkgen.views.pages.charts import Bar, Chart, Ends, Part, histogram
 from bulkgen.views.summary import mend_with
 from bulkgen.views.terminal import spell_seconds
 
@@ -32,7 +32,7 @@ def render_page(report: Report) -> str:
     environment = jinja2.Environment(loader=files, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(dollars=dollars, number="{:,}".format, shorten=shorten, count_of=count_of)
     summary = report.summary
-    return environment.get_template("page.html").render(
+    return environment.get_template("report.html").render(
         report=report,
         summary=summary,
         name=Path(summary.output).name,

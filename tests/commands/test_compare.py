@@ -1,0 +1,53 @@
+"""`compare`, and its page."""
+
+import pytest
+from browser import MARKUP, ids_on, visit
+from provider import Refuse, Say
+from workspace import MODEL, PRICES, asks, plants
+
+
+def test_jobs_are_compared_on_the_same_rows_and_the_page_shows_them_side_by_side(ws, provider, page):
+    provider.script = lambda seen: (
+        Refuse(400, "bad", MARKUP) if seen.prompt == "b plant 5" else Say(seen.prompt + MARKUP)
+    )
+    for name in "ab":
+        ws.job(plants(40), f"{name}.toml", id="sku", prompt=name + " {{ name }}", prices=PRICES)
+    first, second = ws.json("compare", "a.toml", "b.toml", "-n", 4)["candidates"]
+    assert [(each["name"], each["ok"], each["failed"]) for each in (first, second)] == [
+        ("a.toml", 4, 0),
+        ("b.toml", 3, 1),
+    ]
+    assert first["projected_cost_usd"] == pytest.approx(10 * first["cost_usd"])
+    visit(page, ws.folder / "compare.html")
+    assert ids_on(page) == ["P5", "P15", "P25", "P35"]
+    assert page.locator(".row").nth(1).locator(".panel .text").all_inner_texts() == [
+        f"{name} plant 15{MARKUP}" for name in "ab"
+    ]
+    page.select_option("#filter", "failed")
+    assert ids_on(page) == ["P5"]
+    assert "3 of 4 (75%)" in ws.cli("compare", "a.toml", "b.toml", "-n", 4).stdout and len(provider.seen) == 8
+    assert not (ws.folder / "out.parquet").exists() and ws.run("a.toml").requests == 36
+
+
+def test_models_are_compared_and_the_winner_can_go_into_the_job(ws, provider):
+    ws.job(asks(10))
+    found = ws.json("compare", "job.toml", "--model", MODEL, "--model", "Amara Quick", "-n", 2)["candidates"]
+    assert [each["name"] for each in found] == [MODEL, "Amara Quick"]
+    ws.job(model="Amara Quick")
+    assert ws.run().requests == 8
+
+
+@pytest.mark.parametrize(
+    "arguments, cause",
+    [
+        ([], "only one"),
+        (["bad.toml"], "colour"),
+        (["other.toml"], "same ids"),
+        (["bad.toml", "--page", "in.jsonl"], ".html"),
+    ],
+)
+def test_a_fault_in_any_candidate_is_found_before_anything_is_sent(ws, provider, arguments, cause):
+    ws.job(plants(3), id="sku", prompt="{{ name }}")
+    ws.job(name="bad.toml", id="sku", prompt="{{ colour }}")
+    ws.job(name="other.toml", id="name", prompt="{{ name }}")
+    assert cause in ws.cli("compare", "job.toml", *arguments, code=2).stderr and not provider.seen

@@ -1,0 +1,168 @@
+"""`group`, `each` and `samples`, and what reshaping a job costs."""
+
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from provider import Say, answer_to
+from workspace import PRICES, ROOT, asks, plants
+
+VARIANTS = [
+    {"sku": "A1", "product": "A", "name": None, "size": 1},
+    {"sku": "B1", "product": "B", "name": "Cap", "size": 5},
+    {"sku": "A2", "product": "A", "name": "Tee", "size": 10},
+]
+LANGUAGES = {"lang": ["fr", "de"]}
+
+
+def pairs(ws, column="content"):
+    return list(zip(ws.column("id"), ws.column(column), strict=True))
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.csv", "in.parquet"])
+@pytest.mark.parametrize("group", ["product", "PRODUCT", "sku[0]"])
+def test_a_group_is_the_same_in_every_format(ws, name, group):
+    ws.write("in.csv", "sku,product,name,size\nA1,A,,1\nB1,B,Cap,5\nA2,A,Tee,10\n")
+    pq.write_table(pa.Table.from_pylist(VARIANTS), ws.folder / "in.parquet")
+    ws.job(VARIANTS, input=name, group=group, prompt="{{ name }} {{ rows|sum(attribute='Size') }} {{ rows[-1].sku }}")
+    ws.run()
+    assert pairs(ws) == [("A", answer_to("Tee 11 A2")), ("B", answer_to("Cap 5 B1"))]
+    assert (ws.column("sku"), ws.column("name")) == (["A1", "B1"], ["Tee", "Cap"])
+
+
+def test_parquet_columns_keep_their_types_and_values(ws):
+    columns = {
+        "at": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns", "UTC")),
+        "price": pa.array([Decimal("1.50")], pa.decimal128(5, 2)),
+        "kind": pa.array(["pot"]).dictionary_encode(),
+        "facts": pa.array([[("a", 2.1)]], pa.map_(pa.string(), pa.float32())),
+        "days": pa.array([[3]], pa.list_(pa.date32())),
+    }
+    pq.write_table(pa.table(columns), ws.folder / "in.parquet")
+    ws.job(input="in.parquet", group="kind", each={"lang": ["fr"]}, prompt="{{ lang }} {{ facts.a }}")
+    ws.run()
+    assert pq.read_table(ws.folder / "out.parquet", columns=list(columns)).equals(
+        pq.read_table(ws.folder / "in.parquet")
+    )
+    assert pairs(ws) == [("pot/fr", answer_to("fr 2.1"))]
+
+
+def test_bad_rows_fail_alone(ws):
+    rows = [{"p": "A", "q": ["x"]}, {"p": " ", "q": ["x"]}, {"p": "B", "q": "x"}, {"p": "C", "q": []}]
+    ws.job([*rows, {"p": "D", "q": list(range(10_001))}], group="p", each={"q": "q"}, prompt="{{ q }}")
+    ws.run()
+    assert pairs(ws, "status") == [
+        ("A/x", "ok"),
+        ("line-2/x", "failed"),
+        ("B", "failed"),
+        ("C", "skipped"),
+        ("D", "failed"),
+    ]
+    assert ws.column("q")[0] == "x" and ws.column("input_q")[0] == '["x"]'
+
+
+def test_ids_are_unique_and_do_not_depend_on_the_order(ws):
+    values = ["a/b", "x" * 41, "s", "s", "s~2", "", {"k": 1}]
+    ws.job([{"id": "r", "list": values}], each={"v": "list"}, prompt="- {{ v }}")
+    ws.run()
+    ids = ws.column("id")
+    assert len(set(ids)) == 7 and all(len(each) <= 12 and each.count("/") == 1 for each in ids)
+    ws.input([{"id": "r", "list": values[::-1]}])
+    assert ws.run().requests == 0 and set(ws.column("id")) == set(ids) and ws.column("input_id") == ["r"] * 7
+
+
+def test_rows_without_ids_are_numbered_as_in_the_input(ws):
+    ws.job([{"name": "a"}, {"name": "b"}], each=LANGUAGES, prompt="{{ lang }} {{ name }}")
+    ws.run()
+    ws.input([{"name": "c"}, {"name": "a"}])
+    assert ws.run().requests == 2
+    assert pairs(ws) == [
+        (f"{n}/{lang}", answer_to(f"{lang} {name}")) for n, name in ((1, "c"), (2, "a")) for lang in ("fr", "de")
+    ]
+
+
+def test_samples_differ_in_seed_and_are_not_shared(ws, provider):
+    ws.job(asks(1), provider="openai", params={"seed": 5}, dedupe=True)
+    ws.run()
+    assert ws.run(samples=3).requests == 2 and ws.column("sample") == [1, 2, 3]
+    assert sorted(seen.body["seed"] for seen in provider.seen) == [5, 6, 7]
+
+
+SHAPES = {
+    "sku": {"id": "sku"},
+    "no ids": {},
+    "group": {"group": "product"},
+    "each": {"id": "sku", "each": {"lang": ["en"]}},
+    "group and samples": {"group": "product", "samples": 1},
+}
+RESHAPINGS = [(old, new) for old in SHAPES for new in SHAPES if old != new and {old, new} != {"sku", "no ids"}]
+
+
+@pytest.mark.parametrize("old, new", RESHAPINGS)
+@pytest.mark.parametrize("has_journal", [True, False])
+def test_reshaping_buys_nothing_and_drops_nothing(ws, provider, monkeypatch, old, new, has_journal):
+    monkeypatch.setattr("bulkgen.plan.guard.ALWAYS_ALLOWED", 0)
+    rows = [{"sku": f"S{n}", "product": f"G{n // 2}"} for n in range(6)]
+    ws.job(rows, prompt="{{ product }}", prices=PRICES, **SHAPES[old])
+    bill = ws.run().cost_usd
+    if not has_journal:
+        ws.lose_journal()
+    ws.job(prompt="{{ product }}", prices=PRICES, **SHAPES[new])
+    assert [ws.run().requests for _ in range(2)] == [0, 0]
+    assert all(row["content"] == answer_to(row["product"]) for row in ws.rows())
+    assert sum(filter(None, ws.column("cost_usd"))) <= bill * 1.000001
+
+
+def test_a_row_inherits_from_its_own_input_rows_and_not_from_a_stranger(ws, provider):
+    provider.script = lambda seen: Say(f"take {seen.nth}")
+    ws.job(
+        [{"sku": f"S{n}", "product": f"G{n // 2}"} for n in range(4)],
+        id="sku",
+        prompt="Same",
+        limits={"concurrency": 1},
+    )
+    ws.run()
+    ws.job(group="product", prompt="Same")
+    ws.run()
+    assert pairs(ws) == [("G0", "take 1"), ("G1", "take 3")]
+
+
+def test_the_guard_sees_a_dropped_language(ws):
+    ws.job(plants(110), id="sku", each=LANGUAGES, prompt="{{ lang }} {{ name }}")
+    ws.run()
+    assert "[each]" in ws.refusal(each={"lang": ["fr"]})
+
+
+def test_retry_show_and_a_chained_job_know_the_new_rows(ws):
+    ws.job(VARIANTS, group="product", each=LANGUAGES, prompt="{{ lang }} {{ name }}")
+    ws.run()
+    assert ws.retry(ids=["A/de"]).requests == 1 and len(ws.json("show", "job.toml", "A/de")["attempts"]) == 2
+    ws.job(input="out.parquet", output="next.parquet", group="product", prompt="{{ rows|map(attribute='lang')|join }}")
+    ws.run()
+    assert ws.column("content", "next.parquet") == [answer_to("frde")] * 2
+
+
+@pytest.mark.parametrize(
+    "keys, cause",
+    [
+        ({"id": "sku", "group": "product"}, "Remove id"),
+        ({"group": "prodcut"}, '"product"'),
+        ({"group": "Product ID"}, "Product ID"),
+        ({"each": {"lang": "fr"}}, '"fr"'),
+        ({"each": {"lang": []}}, "must be a list"),
+        ({"each": {"id": [1]}}, "cannot use"),
+        ({"each": {"dedupe": [1]}}, "at the top"),
+        ({"each": LANGUAGES, "samples": 5001}, "10,000"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_cause(ws, keys, cause):
+    ws.job(VARIANTS, prompt="{{ name }}", **keys)
+    assert cause in ws.refusal()
+
+
+def test_init_and_a_repeated_id_point_to_group(ws):
+    assert 'group = "Handle"' in ws.cli("init", ROOT / "sample_data/shop.csv").stdout
+    ws.job(VARIANTS, id="product", prompt="{{ sku }}")
+    ws.run()
+    assert "group" in ws.column("error_message")[2]

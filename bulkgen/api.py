@@ -65,10 +65,12 @@ def _start(target: str | os.PathLike[str], options: dict[str, Any]) -> tuple["Fu
             logging.getLogger("bulkgen").info("%s", message)
 
     def work() -> Summary:
+        from bulkgen.commands.conclusion import recording_errors
         from bulkgen.commands.run import run_job
-        from bulkgen.job.load import load_job
+        from bulkgen.job.load import load_job, load_places
 
-        job = load_job(os.fspath(target), options, folder)
+        with recording_errors(lambda: load_places(os.fspath(target), options, folder), "run"):
+            job = load_job(os.fspath(target), options, folder)
         return run_job(job, Supervisor(Logged(), interrupts, job.deadline)).summary
 
     folder = Path.cwd()  # the host may move on while the job runs

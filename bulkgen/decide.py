@@ -3,12 +3,38 @@
 Plan, guard, run, status, publish and prune all call it, so they cannot disagree. It reads no file and no clock.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
 
 from msgspec import Struct
 
-from bulkgen.facts.row import ANSWER, GAVE_UP, PASSED, SKIPPED, Facts, Link, Outcome, Verdict
-from bulkgen.facts.rules import Rules
+from bulkgen.facts.editorial import (
+    is_approved,
+    is_freshly_undone,
+    is_reviewed,
+    is_withdrawn,
+    last_withdrawn,
+    latest_veto,
+    standing_edit,
+    word_on,
+)
+from bulkgen.facts.row import (
+    ANSWER,
+    APPROVED,
+    EDIT,
+    GAVE_UP,
+    PASSED,
+    REJECTED,
+    SKIPPED,
+    UNDONE,
+    VETOED,
+    Facts,
+    Link,
+    Outcome,
+    Verdict,
+)
+from bulkgen.facts.rules import REQUIRED, Rules
 from bulkgen.wire.finishes import TRUNCATED
 
 
@@ -39,17 +65,96 @@ class Decision(Struct, gc=False):
     resume: int = 0
     # That reply had no repairs left under earlier rules, or needed none.
     repairs_afresh: bool = False
+    # A text that waits for an editor, in place of being the content.
+    held: Content | None = None
+    # An editor's text stands, so nothing is bought for the row.
+    is_edited: bool = False
+    # A rejection that no answer has followed yet.
+    veto: Verdict | None = None
+    # An undo took its answer, and no run has had consent to buy another.
+    is_undone: bool = False
+
+    @property
+    def answer(self) -> Content | None:
+        """Its present text, published or not."""
+        return self.held or self.content
 
 
 def decide(row: Facts, rules: Rules) -> Decision:
-    """The first that applies: set aside, answered, kept, failed, pending."""
-    entry, own, content = row.entry, row.own, _content(row, rules)
+    """The first that applies: set aside, edited, answered, kept, failed, pending. Then review may hold a text back."""
+    if not row.links:
+        return _by_requests(row, rules, None)
+    answer = first_passing(row, candidates(row, rules))
+    decision = _by_people(row, rules, answer) if is_reviewed(row) else _by_requests(row, rules, answer)
+    if rules.review == REQUIRED and answer and not is_approved(answer.link, answer.outcome):
+        decision.held, decision.content = decision.held or answer, last_approved(row, rules)
+        decision.stale = decision.content is not None
+        if decision.status == "ok":
+            decision.status = "waiting"
+    return decision
+
+
+def candidates(row: Facts, rules: Rules) -> Iterator[tuple[Link, Outcome]]:
+    """The texts that the row could show, best first, whatever the schema and the check now say of them."""
+    if not is_reviewed(row):
+        return _offered(row, rules)
+    edit = standing_edit(row)
+    others = (each for each in _offered(row, rules) if each != edit and not is_withdrawn(row, *each))
+    return chain([edit] if edit else [], others)
+
+
+def last_approved(row: Facts, rules: Rules, besides: Content | None = None) -> Content | None:
+    approved = (each for each in candidates(row, rules) if is_approved(*each))
+    return first_passing(row, (each for each in approved if not (besides and each[1] is besides.outcome)))
+
+
+def review_of(decision: Decision) -> tuple[str | None, str | None]:
+    """The editor's decision on the row as it is now, and her note."""
+    if decision.veto:
+        return "rejected", decision.veto.message or None
+    answer = decision.held if decision.status == "waiting" else decision.content
+    word = word_on(answer.link, answer.outcome.attempt) if answer else None
+    if not (answer and word and word.says == APPROVED):
+        return None, None
+    return "edited" if answer.outcome.offers == EDIT else "approved", word.message or None
+
+
+def billed_link(row: Facts, decision: Decision) -> Link | None:
+    """The request whose attempts the row reports: its own, unless an earlier one's text is its answer."""
+    answer = decision.held or decision.content
+    return answer.link if answer and decision.status in ("ok", "waiting") else row.own
+
+
+def _offered(row: Facts, rules: Rules) -> Iterator[tuple[Link, Outcome]]:
+    """Its own request's come first, unless it is set aside: then it keeps what it had.
+
+    Another request's reply can only stand in if it once was an answer.
+    """
+    own = None if row.entry.set_aside else row.own
+    links = row.links if own is None or own is row.links[0] else sorted(row.links, key=lambda link: link is not own)
+    for link in links:
+        texts = sorted((*link.outcomes, *link.edits), key=attrgetter("attempt")) if link.edits else link.outcomes
+        for outcome in reversed(texts):
+            counts = outcome.offers in (ANSWER, EDIT) and outcome.preview_run <= link.run and rules.allow(outcome)
+            if counts and (link is own or link.ever_passed(outcome)):
+                yield link, outcome
+
+
+def first_passing(row: Facts, texts: Iterable[tuple[Link, Outcome]]) -> Content | None:
+    for link, outcome in texts:
+        if link.passes(outcome):
+            return Content(link, outcome, row.tidied_text(outcome.attempt) if link.verdicts else "")
+    return None
+
+
+def _by_requests(row: Facts, rules: Rules, content: Content | None, *, is_owed_another: bool = False) -> Decision:
+    entry, own = row.entry, row.own
     stale = content is not None and content.link is not own
     if entry.set_aside == SKIPPED:
         return Decision("skipped", content, stale)
     if entry.set_aside:
         return Decision("failed", content, content is not None, failure=Failure(entry.set_aside, entry.problem))
-    if content and (not stale or content.link.hash in entry.kept_hashes):
+    if content and not is_owed_another and (not stale or content.link.hash in entry.kept_hashes):
         return Decision("ok", content, stale)
     decision = Decision("pending", content, stale, send=True)
     if own and (own.outcomes or own.verdicts):
@@ -57,36 +162,45 @@ def decide(row: Facts, rules: Rules) -> Decision:
     return decision
 
 
-def candidates(row: Facts, rules: Rules) -> Iterator[tuple[Link, Outcome]]:
-    """The replies that the row could show, best first, whatever verdicts now say of them.
-
-    Its own request's come first, unless it is set aside: then it keeps what it had. Another request's reply can only
-    stand in if it once was an answer.
-    """
-    own = None if row.entry.set_aside else row.own
-    links = row.links if own is None or own is row.links[0] else sorted(row.links, key=lambda link: link is not own)
-    for link in links:
-        for outcome in reversed(link.outcomes):
-            counts = outcome.offers == ANSWER and outcome.preview_run <= link.run and rules.allow(outcome)
-            if counts and (link is own or link.ever_passed(outcome)):
-                yield link, outcome
-
-
-def billed_link(row: Facts, decision: Decision) -> Link | None:
-    """The request whose attempts the row reports: its own, unless it keeps an earlier job's answer."""
-    return decision.content.link if decision.content and decision.status == "ok" else row.own
+def _by_people(row: Facts, rules: Rules, answer: Content | None) -> Decision:
+    if edit := standing_edit(row):
+        return _by_edit(row, rules, Content(*edit), answer)
+    own = row.own
+    own_veto = latest_veto(row, [own]) if own else None
+    is_owed = bool(own_veto and not (answer and answer.link is own and answer.outcome.attempt > own_veto.attempt))
+    decision = _by_requests(row, rules, answer, is_owed_another=is_owed)
+    if decision.status != "ok":
+        veto = own_veto if is_owed else latest_veto(row, row.links)
+        if veto and (is_owed or answer is None or answer.outcome.attempt < veto.attempt):
+            decision.veto = veto
+        decision.is_undone = bool(decision.send and own and is_freshly_undone(own))
+    return decision
 
 
-def _content(row: Facts, rules: Rules) -> Content | None:
-    for link, outcome in candidates(row, rules) if row.links else ():
-        if link.passes(outcome):
-            return Content(link, outcome, row.tidied_text(outcome.attempt) if link.verdicts else "")
-    return None
+def _by_edit(row: Facts, rules: Rules, edit: Content, answer: Content | None) -> Decision:
+    if row.entry.set_aside:
+        decision = _by_requests(row, rules, answer)
+    elif edit.link.passes(edit.outcome):
+        decision = Decision("ok", edit, stale=edit.link is not row.own)
+    else:
+        decision = Decision("waiting", answer, stale=answer is not None, held=edit)
+        if not rules.review:  # nobody is expected to look, so it must not pass in silence
+            problem = f"The check turns down the editor's text, which `bulkgen review` lists. {problem_with(edit)}"
+            decision.status, decision.failure = "failed", Failure("invalid_output", problem)
+    decision.is_edited = True
+    return decision
+
+
+def problem_with(text: Content) -> str:
+    """What the check has against it, if anything."""
+    verdict = text.link.verdict_on(text.outcome.attempt)
+    return verdict.message if verdict and verdict.says == REJECTED else ""
 
 
 def _go_on_from(own: Link, decision: Decision, rules: Rules, max_tokens: int) -> None:
     """For a request with no usable answer: whether it has failed, whether that stands, and where it had got to."""
-    replies = [outcome for outcome in own.counted_outcomes() if outcome.offers]
+    afresh_after = last_withdrawn(own)
+    replies = [outcome for outcome in own.counted_outcomes() if outcome.offers and outcome.attempt > afresh_after]
     latest = replies[-1] if replies else None
     gave_up = _last_giving_up(own, replies)
     went_on = bool(gave_up and latest and latest.attempt > gave_up.attempt)
@@ -107,7 +221,7 @@ def _go_on_from(own: Link, decision: Decision, rules: Rules, max_tokens: int) ->
 def _last_giving_up(own: Link, replies: list[Outcome]) -> Verdict | None:
     """None if the request has had a good answer since."""
     for verdict in reversed(own.counted_verdicts()):
-        if verdict.says == PASSED:
+        if verdict.says in (PASSED, VETOED, UNDONE):
             return None
         if verdict.says == GAVE_UP:
             later = (reply for reply in replies if reply.attempt > verdict.attempt and reply.offers == ANSWER)

@@ -50,6 +50,8 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.count = 0
+        # As the first signal asks.
+        self.exit_code = 130
 
     def add(self) -> None:
         self.count += 1

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-STATUSES = ("ok", "failed", "pending", "skipped")
+STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
 EXIT_BY_STOP = {
     **dict.fromkeys(("auth", "credit", "model", "endpoint", "billing_source", "all_failing"), 4),
@@ -38,3 +38,9 @@ class Summary:
     pace: dict[str, float | str | None] = field(default_factory=dict)
     # Billed requests that `cost_usd` leaves out.
     unpriced_requests: int = 0
+    # Rows whose text waits for an editor.
+    waiting: int = 0
+
+    @property
+    def row_counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("rows", *STATUSES, "stale")}

@@ -3,7 +3,7 @@ import os
 import pytest
 from browser import narrow_page
 from hypothesis import HealthCheck, settings
-from provider import KEY, Provider
+from provider import KEY, Provider, Say
 from workspace import Workspace
 
 # Seeded and quick by default. `--hypothesis-profile fuzz` searches afresh, and for longer.
@@ -42,3 +42,14 @@ def ws(tmp_path, provider):
 def page():
     with narrow_page() as opened:
         yield opened
+
+
+@pytest.fixture
+def numbered(provider):
+    """Each answer says which take it is."""
+    provider.script = lambda seen: Say(f"{seen.prompt} #{seen.nth}")
+
+
+@pytest.fixture(params=["with its journal", "from the output alone"])
+def maybe_lose_journal(request, ws):
+    return ws.lose_journal if request.param == "from the output alone" else lambda: None

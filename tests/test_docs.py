@@ -6,23 +6,28 @@ import re
 import shutil
 import subprocess
 
+import openpyxl
 import pytest
 from workspace import COMMAND, ROOT
 
 import bulkgen
 from bulkgen.cli.commands import bulkgen as group
+from bulkgen.commands.apply import Problem
 from bulkgen.commands.plan import Plan
+from bulkgen.commands.runs import RunLine
 from bulkgen.commands.show import Shown
 from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.job.settings import SETTINGS
-from bulkgen.output.parquet import COLUMNS, LEDGER
+from bulkgen.output.parquet import COLUMNS, LEDGER, OPTIONAL_COLUMNS
 from bulkgen.providers import PROFILES
 from bulkgen.summary import EXIT_BY_STOP
 
 OWN_FLAGS = [
     flag for each in group.commands.values() for p in each.params if p.name not in SETTINGS for flag in p.opts[-1:]
 ]
-JSON_FIELDS = [field.name for shape in (bulkgen.Summary, Plan, Shown) for field in dataclasses.fields(shape)]
+JSON_FIELDS = [
+    field.name for shape in (bulkgen.Summary, Plan, Shown, RunLine, Problem) for field in dataclasses.fields(shape)
+]
 NAMED_IN = {
     "commands.md": [
         *(f"bulkgen {name}" for name in group.commands),
@@ -33,7 +38,7 @@ NAMED_IN = {
     ],
     "job.md": list(SETTINGS),
     "input.md": CHAT_FIELDS,
-    "output.md": [*COLUMNS.names, *LEDGER.names],
+    "output.md": [*COLUMNS.names, *OPTIONAL_COLUMNS.names, *LEDGER.names],
     "providers.md": [text for each in PROFILES.values() for text in (each.name, each.base_url, each.key_env) if text],
 }
 
@@ -54,17 +59,26 @@ def test_links_lead_somewhere():
                 assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
 
 
-def test_the_nightly_guide(ws, provider):
-    first, *rest = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S)
-    shutil.copy(ROOT / "sample_data/products.csv", ws.folder)
+def test_the_nightly_guide(ws, provider, numbered):
+    job, run, review, apply, cron, look_back = re.findall(
+        r"```sh\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S
+    )
+    shutil.copy(ROOT / "sample_data/shop.csv", ws.folder)
     environment = os.environ | {"PATH": f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"}
 
     def shell(script):
         done = subprocess.run(["sh", "-ec", script], cwd=ws.folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-        return done.stdout
+        return done.stdout + done.stderr
 
-    shell(first)
-    ws.write("catalogue.toml", f'base_url = "{provider.url}"\n{(ws.folder / "catalogue.toml").read_text()}')
-    assert "would replace 200" in shell("\n".join(rest))
-    assert len(provider.seen) == 200 and (ws.folder / "changes.csv").read_text().startswith("sku,content\nCLE-1.5L,")
+    shell(job)
+    ws.write("shop.toml", f'base_url = "{provider.url}"\n{(ws.folder / "shop.toml").read_text()}')
+    shell(run + review)
+    book = openpyxl.load_workbook(ws.folder / "sheet.xlsx")
+    book.active["D2"], book.active["E3"] = "Waxed & warm.", "reject"
+    book.save(ws.folder / "sheet.xlsx")
+    shell(apply)
+    assert [row["Body (HTML)"] for row in ws.table("import.csv")] == ["<p>Waxed &amp; warm.</p>", "", ""]
+    shell("bulkgen fill shop.toml next.csv && mv next.csv shop.csv && mkdir decisions && mv sheet.xlsx decisions")
+    assert shell(cron) == "" and ws.table("import.csv") == [] and len(provider.seen) == 7
+    assert "1 answer withdrawn" in shell(look_back)

@@ -26,6 +26,6 @@ def job_code(job: Job) -> Iterator[JobCode]:
         if job.schema:
             from bulkgen.answers.schema import Schema  # its validator is slow to load
 
-            schema = Schema(Path(job.schema))
+            schema = Schema.read(Path(job.schema))
         check = Check.load(job.check, loader) if job.check else None
         yield JobCode(toolbox, Examiner(schema, check, threads, job.tool_timeout))

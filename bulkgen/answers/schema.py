@@ -34,27 +34,40 @@ class Found(NamedTuple):
 
 
 class Schema:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, document: Json) -> None:
+        self.document = document
+        self._validator = jsonschema_rs.validator_for(document, offline=True, validate_formats=True)
+
+    @classmethod
+    def read(cls, path: Path) -> "Schema":
         try:
             source = path.read_bytes()
-            self.document: Json = mend_all(json.loads(source))
+            document = mend_all(json.loads(source))
         except OSError as error:
             raise JobError(f"The schema {path} cannot be read: {error.strerror}.") from None
         except json.JSONDecodeError as error:
             raise JobError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}.") from None
         except (UnicodeError, RecursionError):
             raise JobError(f"{path} is not JSON text. Save it as UTF-8.") from None
-        if not isinstance(self.document, dict):
+        if not isinstance(document, dict):
             raise JobError(f"{path}, line 1: a schema must be a JSON object.")
-        for part in subschemas(self.document):
+        for part in subschemas(document):
             if isinstance(target := part.get("$ref", part.get("$dynamicRef")), str) and not target.startswith("#"):
                 line = _line_of(source, [target])
                 raise JobError(f'{path}, line {line}: the remote $ref "{target}" is not fetched. Copy it under $defs.')
         try:
-            self._validator = jsonschema_rs.validator_for(self.document, offline=True, validate_formats=True)
+            return cls(document)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             line = _line_of(source, getattr(error, "instance_path", []))
             raise JobError(f"{path}, line {line}: invalid schema: {getattr(error, 'message', error)}") from None
+
+    def count_problems(self, value: Any) -> int:
+        return sum(1 for _ in self._validator.iter_errors(value))
+
+    def fields_in(self, text: str) -> Json | None:
+        """None for a text that does not fit, as one that answers an earlier schema may not."""
+        found = self.find(text)
+        return found.value if not found.problem and isinstance(found.value, dict) else None
 
     def find(self, text: str) -> Found:
         """Fences and chatter around the JSON are dropped."""

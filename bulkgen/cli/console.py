@@ -48,7 +48,7 @@ class Console:
         interrupts = Interrupts()
 
         def on_signal(number: int, _: object) -> None:
-            self.signal_code = self.signal_code or 128 + number
+            self.signal_code = interrupts.exit_code = self.signal_code or 128 + number
             interrupts.add()
 
         for number in (signal.SIGINT, signal.SIGTERM):

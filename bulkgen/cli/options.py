@@ -74,3 +74,16 @@ def _param(text: str) -> tuple[str, Any]:
         return name, json.loads(value)
     except ValueError:
         return name, value
+
+
+target = click.argument("target", type=click.Path())
+where = click.argument("where", type=click.Path())
+
+
+def examples(*lines: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+raw = click.option("--raw", is_flag=True, help="Leave CSV cells unescaped, for a program.")
+since = click.option("--since", metavar="TIME", help="From a date, a time or an age such as 24h.")
+until = click.option("--until", metavar="TIME", help="Up to a time, or to the end of a date.")

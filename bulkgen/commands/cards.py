@@ -12,6 +12,8 @@ from bulkgen.inputs.cells import printed
 from bulkgen.text import Json, encode_json, load_json
 
 LONGEST_TEXT = 20_000
+# A browser must hold the rows unpacked, however well they pack.
+MOST_UNPACKED_PER_BYTE = 12
 GZIP = 16 + zlib.MAX_WBITS
 
 
@@ -71,11 +73,11 @@ class Pack(NamedTuple):
 
 def packed(cards: Iterable[Card], most_bytes: float = math.inf) -> Pack:
     """It stops once it has passed `most_bytes`, which it may do by a little."""
-    packer, data, count, is_whole = zlib.compressobj(wbits=GZIP), bytearray(), 0, True
+    packer, data, count, unpacked, is_whole = zlib.compressobj(wbits=GZIP), bytearray(), 0, 0, True
     for card in cards:
-        if len(data) > most_bytes:
+        if len(data) > most_bytes or unpacked > most_bytes * MOST_UNPACKED_PER_BYTE:
             is_whole = False
             break
-        data += packer.compress(encode_json(card) + b"\n")
-        count += 1
+        data += packer.compress(line := encode_json(card) + b"\n")
+        count, unpacked = count + 1, unpacked + len(line)
     return Pack(bytes(data) + packer.flush(), count, is_whole)

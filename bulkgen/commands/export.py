@@ -1,22 +1,20 @@
 """Exports the output's rows, or the ledger."""
 
 import csv
-import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from bulkgen.commands.period import Period
 from bulkgen.commands.session import Session, reading
 from bulkgen.errors import JobError, suggest
 from bulkgen.events import Observer
 from bulkgen.facts.attempt import Attempt
 from bulkgen.inputs.columns import find_column
-from bulkgen.job import values
 from bulkgen.journal.ledger import attempts_of
 from bulkgen.output.exports import SUFFIXES, write_export
 from bulkgen.output.parquet import LEDGER, STATE, read_schema, read_tables, table_of
@@ -33,6 +31,7 @@ class Selection(NamedTuple):
     columns: str | None = None
     attempts: bool = False
     raw: bool = False
+    until: str | None = None
 
 
 def export(where: str, file: str, selection: Selection, observer: Observer) -> int:
@@ -41,7 +40,7 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
         raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(SUFFIXES)}.")
     if selection.attempts and selection.statuses:
         raise JobError("Attempts have no status. Leave out --status, or --attempts.")
-    since = parse_since(selection.since, datetime.now(UTC)) if selection.since else None
+    period = Period.of(selection.since, selection.until, datetime.now(UTC))
     with reading(where, observer, history=selection.attempts) as session:
         session.files.require_other(file)
         if selection.attempts:
@@ -63,24 +62,13 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
 
         def narrowed() -> Iterator[Any]:
             nonlocal written
-            for table in _filtered(tables, selection.statuses, moment, since):
+            for table in _filtered(tables, selection.statuses, moment, period):
                 written += table.num_rows
                 yield table.select(names).replace_schema_metadata()
 
         with place_of(file).replacing() as draft:
             write_export(draft, suffix, schema.empty_table().select(names).schema, narrowed(), raw=selection.raw)
         return written
-
-
-def parse_since(text: str, now: datetime) -> datetime:
-    """A time with no zone is UTC, as `changed_at` is."""
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(re.sub(r"^(\d{4})[/.](\d\d)[/.](\d\d)", r"\1-\2-\3", text.strip().upper()))
-        return moment.replace(tzinfo=moment.tzinfo or UTC)
-    with suppress(ValueError, OverflowError):
-        if text.strip()[-1:].isalpha():  # a bare 2026 is not an age
-            return now - timedelta(seconds=values.duration(text))
-    raise JobError(f'--since must be a date (2026-03-31), a time (2026-03-31T06:00Z) or an age (24h), not "{text}".')
 
 
 def _chosen(wanted: str | None, names: list[str]) -> list[str]:
@@ -94,14 +82,16 @@ def _chosen(wanted: str | None, names: list[str]) -> list[str]:
     return list(dict.fromkeys(chosen)) or names
 
 
-def _filtered(tables: Iterable[Any], statuses: tuple[str, ...], moment: str, since: datetime | None) -> Iterator[Any]:
+def _filtered(tables: Iterable[Any], statuses: tuple[str, ...], moment: str, period: Period) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.compute as pc
 
     for table in tables:
         if statuses:
             table = table.filter(pc.is_in(table["status"], pa.array(statuses)))
-        yield table.filter(pc.greater_equal(table[moment], since)) if since else table
+        if period.since:
+            table = table.filter(pc.greater_equal(table[moment], period.since))
+        yield table.filter(pc.less(table[moment], period.until)) if period.until else table
 
 
 def ledger_line(attempt: Attempt, providers: dict[int, str | None]) -> Json:

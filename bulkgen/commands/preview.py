@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from bulkgen.commands.conclusion import conclude
 from bulkgen.commands.sending import access_for, send_queued
 from bulkgen.commands.session import Session, writing
 from bulkgen.commands.show import answer_of
@@ -73,7 +74,10 @@ def preview_job(job: Job, supervisor: Supervisor, rows: int | list[str]) -> Prev
             previewed = [_previewed(row.today, inputs[row.today.entry.position], brief, journal) for row in joined]
             left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
             for_all = survey.spool.requests_for_all(dedupe=job.dedupe)
-            return Preview(previewed, sent.books, sent.stop, left, estimate(survey, journal, left), for_all)
+            preview = Preview(previewed, sent.books, sent.stop, left, estimate(survey, journal, left), for_all)
+            run = journal.runs()[-1]
+            conclude(journal, run, preview.exit_code, run.stop_message, supervisor.clock.wall())
+            return preview
 
 
 def _answer(
@@ -86,7 +90,7 @@ def _answer(
             journal.keep_recipe(recipe.name, recipe)
             survey.steps.adopt_for_preview(run, recipe.name)
             memory.published_source = None
-    upkeep = Upkeep(survey.edition, session.place, session.published, supervisor)
+    upkeep = Upkeep(survey.brief.job, survey.edition(run.number), session.place, session.published, supervisor)
     return send_queued(survey, journal, run, access, supervisor, upkeep, queued), queued
 
 
@@ -105,6 +109,6 @@ def _previewed(row: Facts, inputs: Json, brief: Brief, journal: Journal) -> Prev
     previewed = Previewed(row.entry.id, inputs=inputs, attempts=attempts)
     if decision.failure:
         previewed.error = f"{decision.failure.code}: {decision.failure.message}"
-    elif not decision.send and (answer := answer_of(journal, decision.content)):
+    elif not decision.send and (answer := answer_of(journal, decision.answer)):
         previewed.answer, previewed.fields = answer, schema.find(answer.text or "").value if schema else None
     return previewed

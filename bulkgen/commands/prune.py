@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.commands.session import amending
-from bulkgen.decide import decide
+from bulkgen.decide import decide, last_approved
 from bulkgen.events import Supervisor
 from bulkgen.facts.row import Facts
 from bulkgen.facts.rules import Rules
@@ -36,7 +36,10 @@ def _needed_by(row: Facts, rules: Rules) -> Iterator[int]:
     decision = decide(row, rules)
     if row.shown:
         yield row.shown
-    if decision.content:
-        yield decision.content.outcome.attempt
-    if decision.status != "ok" and (own := row.own):
+    for text in (decision.content, decision.held, last_approved(row, rules) if rules.review else None):
+        if text:
+            yield text.outcome.attempt
+    if decision.veto:
+        yield decision.veto.attempt
+    if decision.status not in ("ok", "waiting") and (own := row.own):
         yield from (outcome.attempt for outcome in own.outcomes)

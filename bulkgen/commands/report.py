@@ -8,15 +8,13 @@ from dataclasses import dataclass, field
 from bulkgen.commands.page_file import require_page_name, write_page
 from bulkgen.commands.report_rows import Rows, choose_rows
 from bulkgen.commands.session import Session, reading
-from bulkgen.commands.status import summarise
+from bulkgen.commands.status import Status, status_of
 from bulkgen.errors import JobError
 from bulkgen.events import Observer
-from bulkgen.job.invocation import Invocation
 from bulkgen.journal.journal import Run
 from bulkgen.journal.ledger import attempts_of, spending
 from bulkgen.money.books import Books
 from bulkgen.output.parquet import read_tables
-from bulkgen.summary import Summary
 
 SAMPLE_SIZE = 20_000
 SLICES = 48
@@ -40,13 +38,9 @@ class Reservoir:
 
 @dataclass
 class Report:
-    invocation: Invocation
-    summary: Summary
+    status: Status
     books: Books
-    running: bool
     spending: list[tuple[Run, Books]]
-    # The last that was not a preview.
-    last_run: Run | None
     # For the last run that sent anything: replies in each slice of its time, as answered, throttled or failed.
     slice_s: float = 1.0
     slices: list[Counter[str]] = field(default_factory=list)
@@ -66,13 +60,11 @@ def write_report(where: str, file: str | None, render: Callable[[Report], str], 
         runs = spending(session.journal, live=session.running)
         paid = [(run, books) for run, books in runs if books.requests]
         books = Books.total(books for _, books in runs)
-        last_run = next((run for run, _ in reversed(runs) if run.command != "preview"), None)
-        summary = summarise(session, books)
-        report = Report(session.invocation, summary, books, session.running, paid[-MOST_RUNS:], last_run)
+        report = Report(status_of(session), books, paid[-MOST_RUNS:])
         if sent := [run for run, _ in paid if run.command != "restore"]:
             _add_timeline(report, session, sent[-1])
         if session.manifest:
-            report.rows = choose_rows(session.published, session.manifest)
+            report.rows = choose_rows(session, session.manifest)
             for table in read_tables(session.published, ["content"]):
                 for content in filter(None, table["content"].to_pylist()):
                     report.lengths.add(len(content))

@@ -1,134 +1,111 @@
-"""Chooses the rows that a report's table holds, and cuts them to fit."""
+"""Packs the output's rows for the report: all of them if they fit, and else failed and changed ones first."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple
 
+from bulkgen.commands.cards import LONGEST_TEXT, Card, Pack, Panel, cut, inputs_of, packed, panel_of
+from bulkgen.commands.republish import last_schema
+from bulkgen.commands.session import Session
+from bulkgen.facts.shape import Shape
 from bulkgen.inputs.arrow import python_rows
-from bulkgen.inputs.cells import printed
-from bulkgen.output.parquet import COLUMNS, Manifest, read_schema, read_tables
-from bulkgen.text import Json
+from bulkgen.journal.changes import Change, changed_rows, news_at
+from bulkgen.output.parquet import Manifest, read_tables
+from bulkgen.text import Json, count_of
 
-MOST_ROWS = 2000
-MOST_FAILED_ROWS = 1000
-TABLE_BYTES = 6_000_000
-MOST_INPUT_COLUMNS = 12
-LONGEST_ANSWER = 3000
-LONGEST_INPUT = 600
-STANDING = ("status", "stale", "error_code")
-OWN = (*STANDING, "id", "content", "tool_calls", "error_message", "request_id", "total_tokens")
-# A row's status, whether it is stale, and its error code.
-Standing = tuple[str, bool, str | None]
-
-
-class TableRow(NamedTuple):
-    position: int
-    id: str
-    status: str
-    stale: bool
-    inputs: list[tuple[str, str]]
-    answer: str
-    error_code: str
-    error_message: str
-    request_id: str
-    tokens: int | None
+# In the page this takes a third more, and in a mail a third more again, which stays under the usual 25 MB.
+MOST_BYTES = 12_000_000
+# Before any row is left out, texts are cut to each of these lengths in turn.
+LENGTHS = (LONGEST_TEXT, 2000, 600, 200)
+FAILED, CHANGED, OTHER = range(3)
+OWN = ("id", "status", "stale", "content", "tool_calls", "error_code", "error_message", "request_id", "total_tokens")
 
 
 @dataclass
 class Rows:
-    lines: list[TableRow] = field(default_factory=list)
+    packs: list[Pack] = field(default_factory=list)
     # Of the whole output.
     statuses: Counter[str] = field(default_factory=Counter)
-    columns_left_out: int = 0
+    longest_text: int = LONGEST_TEXT
+    # The run whose changes are marked.
+    changed_in: int = 0
+
+    @property
+    def held(self) -> int:
+        return sum(pack.cards for pack in self.packs)
 
 
-def choose_rows(path: Path, manifest: Manifest) -> Rows:
-    """Failures first, then the rest. Each kind of row is sampled at even steps, so that a rare one still shows."""
-    sizes = Counter(kind for table in read_tables(path, STANDING) for kind in _standings(table))
-    shares = _shares({kind: size for kind, size in sizes.items() if kind[2]}, MOST_FAILED_ROWS)
-    shares |= _shares({kind: size for kind, size in sizes.items() if not kind[2]}, MOST_ROWS - sum(shares.values()))
-    inputs = dict(list(manifest.carried.items())[:MOST_INPUT_COLUMNS])
-    others = {*COLUMNS.names, *manifest.optional, *manifest.carried.values()}
-    fields = [name for name in read_schema(path).names if name not in others]
-    seen: Counter[Standing] = Counter()
-    lines: list[TableRow] = []
-    for table in read_tables(path, list(dict.fromkeys([*OWN, *fields, *inputs.values()]))):
-        places = []
-        for place, kind in enumerate(_standings(table)):
-            if seen[kind] * shares[kind] % sizes[kind] < shares[kind]:
-                places.append(place)
-            seen[kind] += 1
-        for cells in python_rows(table.take(places)) if places else ():
-            lines.append(_line(len(lines), dict(zip(table.column_names, cells, strict=True)), inputs, fields))
-    rows = Rows(_fitted(_without_id_column(lines, inputs)), Counter(), len(manifest.carried) - len(inputs))
-    for (status, _, _), size in sizes.items():
-        rows.statuses[status] += size
+def choose_rows(session: Session, manifest: Manifest) -> Rows:
+    changed_in = max(changed_rows(session.journal), default=0)
+    rows, maker = Rows(changed_in=changed_in), _CardMaker(session, manifest, changed_in)
+    for table in read_tables(session.published, ["status"]):
+        rows.statuses.update(table["status"].to_pylist())
+    for length in LENGTHS:
+        rows.longest_text, rows.packs, room = length, [], MOST_BYTES
+        for kind in (FAILED, CHANGED, OTHER):
+            leaves_room = kind == FAILED and length == LENGTHS[-1] and maker.has_changes
+            rows.packs.append(pack := packed(maker.cards(kind, length), room // 2 if leaves_room else room))
+            room -= len(pack.data)
+            if not pack.is_whole and length != LENGTHS[-1]:
+                break
+        else:
+            break
     return rows
 
 
-def _standings(table: Any) -> Iterator[Standing]:
-    return zip(*(table[name].to_pylist() for name in STANDING), strict=True)
+class _CardMaker:
+    def __init__(self, session: Session, manifest: Manifest, changed_in: int) -> None:
+        journal = self._journal = session.journal
+        self._path, self._optional = session.published, manifest.optional
+        self._schema = last_schema(journal)
+        self._news = news_at(journal, changed_in)
+        # To mark every row of a first run would say nothing.
+        self.has_changes = len(changed_rows(journal)) > 1 or any(run.command == "restore" for run in journal.runs())
+        shape, used = manifest.memory.shape or Shape(), manifest.memory.columns_used or ()
+        repeats_id = (shape.id or shape.group) if not shape.each else None
+        names = sorted((name for name in manifest.carried if name != repeats_id), key=lambda name: name not in used)
+        self._inputs = {name: manifest.carried[name] for name in names}
 
+    def cards(self, kind: int, length: int) -> Iterator[Card]:
+        first = 1
+        for table in read_tables(self._path, [*OWN, *self._optional, *self._inputs.values()]):
+            news = self._news(first, first + table.num_rows) if self.has_changes else {}
+            kinds = [
+                FAILED if code else CHANGED if line in news else OTHER
+                for line, code in enumerate(table["error_code"].to_pylist(), first)
+            ]
+            places = [place for place, own in enumerate(kinds) if own == kind]
+            for place, cells in zip(places, python_rows(table.take(places)) if places else (), strict=True):
+                line = dict(zip(table.column_names, cells, strict=True))
+                yield self._card(first + place, line, news.get(first + place), length)
+            first += table.num_rows
 
-def _shares(sizes: dict[Standing, int], room: int) -> dict[Standing, int]:
-    """Equal shares, where what a small kind cannot use goes to the larger ones."""
-    shares = {}
-    for place, kind in enumerate(sorted(sizes, key=sizes.__getitem__)):
-        shares[kind] = min(sizes[kind], room // (len(sizes) - place))
-        room -= shares[kind]
-    return shares
+    def _card(self, position: int, line: Json, change: Change | None, length: int) -> Card:
+        draft, code = line.get("draft"), line["error_code"]
+        tags = [f"failed: {cut(code, 80)}" if code else line["status"], *filter(None, [line.get("review")])]
+        if line["stale"]:
+            tags.append("stale")
+        texts = [("Draft", draft), ("Published" if draft else "", line["content"] or line["tool_calls"])]
+        if change:
+            tags.append("changed" if change.before else "new")
+        if change and change.before and not draft:
+            texts = [("Now", texts[1][1]), ("Before", self._text_of(change.before))]
+        panels = [
+            panel_of(title, text, has_fields=self._schema is not None, most=length) for title, text in texts if text
+        ] or [Panel()]
+        panels[0].error = cut(line["error_message"] or "", length)
+        if note := line.get("review_note"):
+            panels[0].note = f"Editor's note: {cut(note, length)}"
+        tokens = count_of(line["total_tokens"], "token") if line["total_tokens"] else ""
+        # Ids of requests are random, and would take more room than short texts do.
+        request_id = cut(line["request_id"] or "", 200) if code or length > LENGTHS[-1] else ""
+        inputs = inputs_of({name: line[own] for name, own in self._inputs.items()}, length)
+        return Card(
+            position, cut(line["id"], 200), inputs, panels, tags, " · ".join(filter(None, [tokens, request_id]))
+        )
 
-
-def _line(position: int, row: Json, inputs: dict[str, str], fields: list[str]) -> TableRow:
-    typed = "\n".join(f"{name}: {printed(row[name])}" for name in fields if row[name] is not None)
-    return TableRow(
-        position=position,
-        id=_cut(row["id"], 200),
-        status=row["status"],
-        stale=row["stale"],
-        inputs=[
-            (_cut(name, 60), _cut(text, LONGEST_INPUT)) for name, own in inputs.items() if (text := printed(row[own]))
-        ],
-        answer=_cut(typed or row["content"] or row["tool_calls"] or "", LONGEST_ANSWER),
-        error_code=row["error_code"] or "",
-        error_message=_cut(row["error_message"] or "", LONGEST_INPUT),
-        request_id=_cut(row["request_id"] or "", 200),
-        tokens=row["total_tokens"],
-    )
-
-
-def _without_id_column(lines: list[TableRow], names: Iterable[str]) -> list[TableRow]:
-    repeats_id = next((name for name in names if all((name, line.id) in line.inputs for line in lines)), None)
-    return [line._replace(inputs=[cell for cell in line.inputs if cell[0] != repeats_id]) for line in lines]
-
-
-def _cut(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[:most]}… ({len(text):,} characters)"
-
-
-def _fitted(lines: list[TableRow]) -> list[TableRow]:
-    failed = list(_within_size([line for line in lines if line.error_code], TABLE_BYTES // 2))
-    rest = [line for line in lines if not line.error_code]
-    room_each, kept = (TABLE_BYTES - sum(map(_size, failed))) / max(1, len(rest)), list[TableRow]()
-    for kind in {(line.status, line.stale) for line in rest}:
-        alike = [line for line in rest if (line.status, line.stale) == kind]
-        kept += _within_size(alike, room_each * len(alike))
-    return failed + sorted(kept)
-
-
-def _size(line: TableRow) -> int:
-    """At least what the line takes as HTML."""
-    text = "".join([line.id, line.answer, line.error_message, line.request_id, *map("".join, line.inputs)])
-    return len(text.encode()) + 4 * sum(map(text.count, "<>&\"'")) + 600 + 25 * len(line.inputs)
-
-
-def _within_size(lines: list[TableRow], room: float) -> Iterator[TableRow]:
-    """Thinned evenly, so that a sample stays spread over the whole."""
-    share, spent, earned = room / max(1, len(lines)), 0, 0.0
-    for line in lines:
-        earned += share
-        if spent <= earned:
-            spent += _size(line)
-            yield line
+    def _text_of(self, attempt: int) -> str:
+        text = self._journal.attempt(attempt).text
+        if text is None:
+            return "(pruned)"
+        return self._schema.find(text).text if self._schema else text

@@ -1,15 +1,17 @@
 """`run` and `retry`: send what is missing or asked for, and write the output."""
 
+import uuid
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from bulkgen.commands.advice import Advice, advise
+from bulkgen.commands.conclusion import conclude, recording_errors
 from bulkgen.commands.sending import access_for, end_run, send_queued
 from bulkgen.commands.session import Session, writing
 from bulkgen.commands.status import summarise
 from bulkgen.errors import BulkgenError, JobError, LockedError, suggest
 from bulkgen.events import StoppedEarlyError, Supervisor
-from bulkgen.job.invocation import Invocation
 from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Run
 from bulkgen.money.books import Books
@@ -26,33 +28,44 @@ from bulkgen.send.stops import Stop
 from bulkgen.send.upkeep import Upkeep
 from bulkgen.storage.place import is_remote
 from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS, Summary
+from bulkgen.text import count_of
 
 
 class Finished(NamedTuple):
     summary: Summary
-    # What runs this job again. A retry's own flags are for the retry alone.
-    invocation: Invocation
+    advice: Advice
 
 
 def run_job(job: Job, supervisor: Supervisor, retry: Retry | None = None) -> Finished:
-    access = access_for(job)
-    with writing(job, supervisor) as session:
-        counted = None
-        try:
-            with briefing(job, session.journal, supervisor.interrupts.raise_if_any, retry) as brief:
-                run = _Run(session, brief, access, supervisor)
-                sent, counted = run.carry_out(), run.counted
-        except StoppedEarlyError as early:
-            sent = Sent(Books(), Stop(early.reason, str(early)))
-        summary = summarise(session, sent.books, counted)
-        invocation = session.invocation if retry else job.invocation
-    stop = stops.SIGNAL if supervisor.interrupts.count else sent.stop
+    with recording_errors(lambda: job, "retry" if retry else "run", supervisor.clock):
+        access = access_for(job)
+        with writing(job, supervisor) as session:
+            return _run_in(session, job, access, supervisor, retry)
+
+
+def _run_in(session: Session, job: Job, access: Access, supervisor: Supervisor, retry: Retry | None) -> Finished:
+    journal, clock, counted = session.journal, supervisor.clock, None
+    try:
+        with briefing(job, journal, supervisor.interrupts.raise_if_any, retry) as brief:
+            run = _Run(session, brief, access, supervisor)
+            sent, counted = run.carry_out(), run.counted
+    except StoppedEarlyError as early:
+        stopped = journal.start_run("retry" if retry else "run", None, clock.wall() - supervisor.elapsed_s())
+        sent = end_run(journal, stopped, Sent(Books(), Stop(early.reason, str(early))), clock.wall())
+    counted = counted or tally(journal)
+    summary = _concluded(summarise(session, sent.books, counted), sent, job, supervisor)
+    failed = f"{count_of(summary.failed, 'row')} failed." if summary.exit_code == EXIT_FAILED_ROWS else None
+    conclude(journal, journal.runs()[-1], summary.exit_code, summary.stop_message or failed, clock.wall())
+    # A retry's own flags are for the retry alone.
+    return Finished(summary, advise(journal, counted, session.invocation if retry else job.invocation, clock.wall()))
+
+
+def _concluded(summary: Summary, sent: Sent, job: Job, supervisor: Supervisor) -> Summary:
     summary = replace(summary, seconds=round(supervisor.elapsed_s(), 3), pace=sent.pace or {})
-    if stop:
-        summary = replace(summary, stopped=stop.reason, stop_message=stop.message, exit_code=EXIT_BY_STOP[stop.reason])
-    elif summary.failed > job.max_failed.of(summary.rows):
-        summary = replace(summary, exit_code=EXIT_FAILED_ROWS)
-    return Finished(summary, invocation)
+    if stop := stops.SIGNAL if supervisor.interrupts.count else sent.stop:
+        code = supervisor.interrupts.exit_code if stop.reason == "signal" else EXIT_BY_STOP[stop.reason]
+        return replace(summary, stopped=stop.reason, stop_message=stop.message, exit_code=code)
+    return replace(summary, exit_code=EXIT_FAILED_ROWS) if summary.failed > job.max_failed.of(summary.rows) else summary
 
 
 class _Run:
@@ -87,6 +100,8 @@ class _Run:
         check_job(self._brief, survey.scanned, self._access.profile, observer)
         for code in sorted(retry.codes - codes if retry else ()):
             observer.warn(f'No row to send failed as "{code}". {suggest(code, codes)}')
+        for row_id in survey.counts.edited_ids:
+            observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
         if problem := objection(survey, self._journal, self._session.published):
             raise JobError(problem)
         self._supervisor.interrupts.raise_if_any()
@@ -104,7 +119,7 @@ class _Run:
 
     def _send_and_publish(self, survey: Survey) -> Sent:
         session, run = self._session, self._adopt(survey)
-        upkeep = Upkeep(survey.edition, session.place, session.published, self._supervisor)
+        upkeep = Upkeep(self._brief.job, survey.edition(run.number), session.place, session.published, self._supervisor)
         try:
             sent = send_queued(
                 survey, self._journal, run, self._access, self._supervisor, upkeep, survey.counts.to_send
@@ -127,13 +142,18 @@ class _Run:
             run = self._start()
             journal.keep_recipe(brief.recipe.name, brief.recipe)
             survey.steps.adopt(run, brief.recipe.name)
+            survey.filled.adopt()
             with journal.remembering() as memory:
                 last = memory.last_run
+                if last.recipe is None:
+                    last.tag = uuid.uuid4().hex
+                last.columns_used, last.has_text_cells = survey.scanned.columns_used, survey.scanned.has_text_cells
                 last.recipe, last.rules = brief.recipe.name, brief.rules
                 last.shape = survey.scanned.shape
                 last.shares_requests |= brief.job.dedupe or survey.spool.has_joint_heirs()
                 if last.shares_requests:
                     survey.steps.share()
                 last.forced, last.kept = dict(brief.job.forced), list(brief.former)
+                memory.has_unpublished_rows = True
                 memory.scanned, memory.basis, memory.published_source = survey.scanned, self._fingerprint.basis, None
         return run

@@ -7,6 +7,7 @@ from bulkgen.inputs.source import format_of
 from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.money.books import Books
+from bulkgen.money.budget import next_period
 from bulkgen.plan.preflight import read_key
 from bulkgen.plan.survey import Survey
 from bulkgen.providers import Access, profile_for, url_of
@@ -33,6 +34,8 @@ def send_queued(
         from bulkgen.send.sender import Sender  # aiohttp is slow to load
 
         sent = Sender(survey, journal, run, access, supervisor, upkeep, rows).send()
+    if sent.stop and sent.stop.reason == "budget":
+        run.budget_renews_at = next_period(survey.brief.job.budget_per, supervisor.clock.wall())
     return end_run(journal, run, sent, supervisor.clock.wall())
 
 

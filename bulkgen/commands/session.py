@@ -18,7 +18,7 @@ from bulkgen.journal.journal import Journal
 from bulkgen.journal.ledger import close_killed_runs
 from bulkgen.output.parquet import Manifest, read_manifest, was_an_output
 from bulkgen.output.restore import restore
-from bulkgen.output.seal import unbroken_seal
+from bulkgen.output.seal import unbroken_seal, was_changed
 from bulkgen.storage import lock
 from bulkgen.storage.place import Place, is_remote, lies_in, place_of, require_file, same_place
 
@@ -65,11 +65,19 @@ class Session:
     def invocation(self) -> Invocation:
         """The last `run`, as it would be typed again."""
         asked = self.files.asked
-        target, flags = self.journal.memory().last_run.invocation or asked
-        # The job file as it was named just now, since the run may have started in another folder.
-        if is_job_file(target) and is_job_file(asked.target):
-            target = asked.target
-        return Invocation(target, tuple(flags))
+        last = self.journal.memory().last_run.invocation or asked
+        # The job file as it was named just now, since it may have moved.
+        if is_job_file(last.target) and is_job_file(asked.target) and not (last.folder and last.names_files):
+            return asked._replace(flags=tuple(last.flags))
+        return last
+
+    def require_output(self) -> Manifest:
+        """For a command that works from the output's own lines."""
+        if not self.published.exists():
+            raise JobError(f"There is no output at {self.files.output} yet. It is written when a run ends or stops.")
+        if self.manifest is None or was_changed(self.published):
+            raise JobError(f"{self.files.output} was changed or damaged. Run the job, which writes it anew.")
+        return self.manifest
 
 
 @contextmanager
@@ -80,11 +88,12 @@ def writing(job: Job, supervisor: Supervisor) -> Iterator[Session]:
 
 
 @contextmanager
-def amending(where: str, supervisor: Supervisor) -> Iterator[Session]:
-    """`writing`, for a command that is given a job file or an output, and needs a run to have been."""
-    job = load_job(where, {}) if is_job_file(where) else None
-    with place_of(job.output if job else where).fetched() as published:
-        files = _files_of(where, job, published, read_manifest(published))
+def amending(where: str | Job, supervisor: Supervisor) -> Iterator[Session]:
+    """`writing`, for a command that needs a run to have been. `where` is a job, a job file or an output."""
+    job = where if isinstance(where, Job) else load_job(where, {}) if is_job_file(where) else None
+    output = job.output if job else str(where)
+    with place_of(output).fetched() as published:
+        files = _files_of(output, job, published, read_manifest(published))
     with _locked(files, job.lease if job else Job.lease, supervisor) as session:
         yield session
 
@@ -138,7 +147,7 @@ def _files_of(where: str, job: Job | None, published: Path, manifest: Manifest |
     if job:
         files = Files.of(job)
     else:
-        source = _beside(where, manifest.input if manifest else where)
+        source = beside(where, manifest.input if manifest else where)
         files = Files(source, where, _journal_of(where, manifest), Invocation())
     if manifest or has_journal(Path(files.journal)):
         return files
@@ -148,13 +157,13 @@ def _files_of(where: str, job: Job | None, published: Path, manifest: Manifest |
     raise JobError(f"{where} is neither a job file nor an output of bulkgen. Name one of those.")
 
 
-def _beside(output: str, name: str) -> str:
+def beside(output: str, name: str) -> str:
     return name if is_remote(name) or is_remote(output) else str(Path(output).parent / name)
 
 
 def _journal_of(output: str, manifest: Manifest | None) -> str:
     usual = default_journal(output, Path())
-    return usual if not manifest or Path(usual).exists() else _beside(output, manifest.journal)
+    return usual if not manifest or Path(usual).exists() else beside(output, manifest.journal)
 
 
 def _our_manifest(path: Path, files: Files) -> Manifest | None:

@@ -7,13 +7,14 @@ from msgspec import structs
 
 from bulkgen.commands.export import ledger_line
 from bulkgen.commands.session import reading
-from bulkgen.decide import Content, billed_link, decide
+from bulkgen.decide import Content, billed_link, decide, review_of
 from bulkgen.errors import JobError, suggest
 from bulkgen.events import Observer
 from bulkgen.facts.attempt import Attempt
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.ledger import attempts_for_row
 from bulkgen.journal.rows import find_row, ids_near
+from bulkgen.output.decisions import text_of_answer
 from bulkgen.prompts.request import Request
 from bulkgen.text import Json
 
@@ -30,6 +31,9 @@ class Shown:
     conversation: list[Json]
     content: str | None
     attempts: list[Json]
+    draft: str | None = None
+    review: str | None = None
+    review_note: str | None = None
 
 
 def show(where: str, row_id: str, observer: Observer) -> Shown:
@@ -41,9 +45,10 @@ def show(where: str, row_id: str, observer: Observer) -> Shown:
         link, failure, answer = billed_link(row, decision), decision.failure, answer_of(journal, decision.content)
         attempts = [journal.attempt(outcome.attempt) for outcome in link.outcomes] if link else []
         spoken = [attempt for attempt in attempts if attempt.text or attempt.message]
-        last = answer if decision.status == "ok" or not spoken else spoken[-1]
+        last = answer if (decision.status == "ok" and not decision.is_edited) or not spoken else spoken[-1]
         request = journal.request(link.request) if link else None
         providers = {run.number: run.provider for run in journal.runs()}
+        review, note = review_of(decision)
         return Shown(
             id=row.entry.id,
             status=decision.status,
@@ -57,6 +62,9 @@ def show(where: str, row_id: str, observer: Observer) -> Shown:
                 ledger_line(each, providers) | {"error_message": each.error_message, "text": each.text}
                 for each in attempts_for_row(journal, row.number)
             ],
+            draft=text_of_answer(journal, decision.held) if decision.held else None,
+            review=review,
+            review_note=note,
         )
 
 

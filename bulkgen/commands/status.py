@@ -1,20 +1,27 @@
 """`status`, and the summary that every run ends with."""
 
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from bulkgen.commands.advice import Advice, advise
+from bulkgen.commands.period import Period
+from bulkgen.commands.runs import RunLine, last_of, run_lines
 from bulkgen.commands.session import Session, reading
+from bulkgen.commands.spend import spend_by
 from bulkgen.events import Observer
-from bulkgen.job.invocation import Invocation
 from bulkgen.journal.ledger import total_books
 from bulkgen.money.books import Books
 from bulkgen.plan.tally import Tally, tally
 from bulkgen.summary import Summary
+from bulkgen.text import Json
 
 
-def summarise(session: Session, books: Books, counted: Tally | None = None) -> Summary:
-    """`counted` is for a caller that has just made the tally."""
-    counted = counted or tally(session.journal)
+def summarise(session: Session, books: Books, counted: Tally) -> Summary:
     return Summary(
         rows=counted.statuses.total(),
         ok=counted.statuses["ok"],
+        waiting=counted.statuses["waiting"],
         failed=counted.statuses["failed"],
         pending=counted.statuses["pending"],
         skipped=counted.statuses["skipped"],
@@ -33,11 +40,30 @@ def summarise(session: Session, books: Books, counted: Tally | None = None) -> S
     )
 
 
-def status(where: str, observer: Observer) -> tuple[Summary, Invocation, bool]:
-    """The summary of all runs, how the last was started, and whether one is going on."""
+class Status(NamedTuple):
+    # Of all runs.
+    summary: Summary
+    advice: Advice
+    running: bool
+    last_run: RunLine | None
+    # Stale rows that are not ok or skipped, by status.
+    stale: Mapping[str, int]
+    spend: list[Json] | None = None
+
+
+def status_of(session: Session) -> Status:
+    journal, counted = session.journal, tally(session.journal)
+    return Status(
+        summarise(session, total_books(journal, live=session.running), counted),
+        advise(journal, counted, session.invocation, time.time()),
+        session.running,
+        last_of(run_lines(session)),
+        counted.stale_by_status,
+    )
+
+
+def status(where: str, observer: Observer, by: Sequence[str] = (), period: Period | None = None) -> Status:
+    period = period or Period()
     with reading(where, observer) as session:
-        return (
-            summarise(session, total_books(session.journal, live=session.running)),
-            session.invocation,
-            session.running,
-        )
+        spend = spend_by(session, list(dict.fromkeys(by)), period, observer) if by or any(period) else None
+        return status_of(session)._replace(spend=spend)

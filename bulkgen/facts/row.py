@@ -16,11 +16,19 @@ SKIPPED: Final = "skipped"
 NOTHING: Final = 0
 ANSWER: Final = 1
 TOOL_CALLS: Final = 2
+# An editor's text, which is filed like a reply that cost nothing.
+EDIT: Final = 3
 
 # What a verdict says. These words are stored.
 PASSED: Final = "passed"
 REJECTED: Final = "rejected"
 GAVE_UP: Final = "gave_up"
+# An editor's approval and rejection.
+APPROVED: Final = "approved"
+VETOED: Final = "vetoed"
+# It was published when review was turned on.
+STANDS: Final = "stands"
+UNDONE: Final = "undone"
 # In place of a row's number, for a verdict on all the rows that share a request.
 ALL_ROWS: Final = 0
 
@@ -46,7 +54,11 @@ class Outcome(Struct, gc=False):
 
 
 class Verdict(Struct, gc=False):
-    """What a rule said of an attempt for one row. For GAVE_UP, `attempt` is the latest that anyone had made."""
+    """What a rule or a person said of an attempt for one row.
+
+    For GAVE_UP, `attempt` is the latest that anyone had made. For an editor's, `message` is her note and `code` a mark
+    of the sheet's line that it came from. A person's `run` is the latest that there had been.
+    """
 
     attempt: int
     says: str
@@ -72,6 +84,7 @@ class Link(Struct, gc=False):
     verdicts: list[Verdict]
     # The id of another row, which carries the cost of what the two share.
     shared_with: str = ""
+    edits: tuple[Outcome, ...] = ()
 
     def counted_verdicts(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.preview_run <= self.run]
@@ -80,9 +93,9 @@ class Link(Struct, gc=False):
         return [outcome for outcome in self.outcomes if outcome.preview_run <= self.run]
 
     def verdict_on(self, attempt: int) -> Verdict | None:
-        """The latest on its text."""
+        """The latest that the schema and the check gave on its text."""
         for verdict in reversed(self.verdicts):
-            if verdict.attempt == attempt and verdict.says != GAVE_UP and verdict.preview_run <= self.run:
+            if verdict.attempt == attempt and verdict.says in (PASSED, REJECTED) and verdict.preview_run <= self.run:
                 return verdict
         return None
 

@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from bulkgen.facts.row import Outcome
 
+# The value of `review` under which nothing is published unseen.
+REQUIRED = "required"
+
 
 class Rules(Struct, frozen=True):
     """The defaults are for files of format 1, which do not say: there a reply counts as it did when it came."""
@@ -14,6 +17,7 @@ class Rules(Struct, frozen=True):
     check: str | None = None
     repairs: int = 0
     turns: int = 0
+    review: str | None = None
 
     def allow(self, outcome: Outcome) -> bool:
         if not (outcome.cut_off or outcome.substituted):

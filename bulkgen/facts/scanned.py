@@ -17,6 +17,7 @@ class Scanned(Struct):
     overruled: set[str] = set()
     # The columns that requests are made from.
     columns_used: list[str] = []
+    has_text_cells: bool = False
     # A request holds an image file, or includes a file that its row names.
     reads_files: bool = False
     shape: Shape = field(default_factory=Shape)

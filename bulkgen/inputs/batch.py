@@ -5,7 +5,7 @@ gives most cheaply, and makes other forms on request. The lists that it hands ou
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from types import MappingProxyType
@@ -55,6 +55,10 @@ class Batch(ABC):
     types: Mapping[str, Any] = MappingProxyType({})
     # For rows that were reshaped.
     labels: list[Label] | None = None
+
+    # From a table: its header's cells as written, each with its column's name, and a text file's separator.
+    headings: Sequence[tuple[str, str]] = ()
+    delimiter: str | None = None
 
     def __init__(self, lines: list[int], problems: dict[int, str]) -> None:
         self.lines = lines

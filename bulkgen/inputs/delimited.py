@@ -36,7 +36,9 @@ def read_delimited(path: Path, layout: Layout) -> Iterator[Batch]:
     lines = read_lines(path, layout.encoding, "strict")
     sample = list(islice(lines, SAMPLE_LINES))
     spelling = _spelling_of([line[:SAMPLE_LINE_CHARS] for line in sample if line], layout)
-    return table_batches(_blocks(chain(sample, lines), spelling), layout.expected, ragged_is_wrong=True)
+    for batch in table_batches(_blocks(chain(sample, lines), spelling), layout.expected, ragged_is_wrong=True):
+        batch.delimiter = None if spelling.delimiter == NO_DELIMITER else spelling.delimiter
+        yield batch
 
 
 def _spelling_of(sample: list[str], layout: Layout) -> Spelling:

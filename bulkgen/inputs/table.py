@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError
 from bulkgen.inputs.batch import MAX_COLUMNS, TOO_WIDE, Batch, ColumnBatch, RowBatch
+from bulkgen.inputs.cells import printed
 from bulkgen.inputs.header import column_names, count_expected, find_header, is_filled
 from bulkgen.text import Json
 
@@ -62,6 +63,7 @@ class Header(NamedTuple):
     width: int
     # By the cell's place, from 0.
     names: dict[int, str]
+    cells: list[Any]
 
 
 def table_batches(
@@ -84,11 +86,14 @@ def table_batches(
     header = _header_among(sample, expected)
     if header is None:
         return
+    headings = [(printed(cell), header.names.get(at) or _stand_in_name(at)) for at, cell in enumerate(header.cells)]
     for block in chain((each.below(header.line) for each in opening), filled):
         if fill:
             fill(block)
         if block.lines:
-            yield _by_column(block, header) or _by_row(block, header, ragged_is_wrong=ragged_is_wrong)
+            batch = _by_column(block, header) or _by_row(block, header, ragged_is_wrong=ragged_is_wrong)
+            batch.headings = headings
+            yield batch
 
 
 def _header_among(sample: list[Record], expected: Sequence[str]) -> Header | None:
@@ -98,7 +103,7 @@ def _header_among(sample: list[Record], expected: Sequence[str]) -> Header | Non
     first, found = sample[0], readable[find_header([record.cells for record in readable], expected)]
     if first.problem and not count_expected(found.cells, expected):
         raise JobError(f"Line {first.line} of the input may be its header, and {first.problem}.")
-    return Header(found.line, len(found.cells), column_names(found.cells, expected))
+    return Header(found.line, len(found.cells), column_names(found.cells, expected), found.cells)
 
 
 def _by_column(block: Block, header: Header) -> Batch | None:

@@ -4,10 +4,14 @@ import json
 import re
 import shlex
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from bulkgen.storage.place import is_remote
+
 # The first two are meant for one run, and the tables have no flag.
-NOT_REPEATED = ("limit", "on_change", "prices", "messages", "data", "each")
+NOT_REPEATED = ("limit", "on_change", "prices", "messages", "data", "each", "fill")
+PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools")
 # Any other address may hold a secret, and suggestions are stored and mailed.
 PLAIN_ADDRESS = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 
@@ -16,19 +20,31 @@ class Invocation(NamedTuple):
     target: str = "TARGET"
     # Each flag with its value, quoted for a shell.
     flags: tuple[str, ...] = ()
+    # Where it was typed.
+    folder: str = ""
 
     @classmethod
-    def of(cls, target: str, options: Mapping[str, Any]) -> "Invocation":
-        return cls(target, tuple(flag for name in sorted(options) for flag in _flags(name, options[name])))
+    def of(cls, target: str, options: Mapping[str, Any], folder: Path) -> "Invocation":
+        flags = tuple(flag for name in sorted(options) for flag in _flags(name, options[name]))
+        return cls(target, flags, str(folder.absolute()))
 
     def gives(self, key: str) -> bool:
         return any(flag.split()[0] == f"--{key}" for flag in self.flags)
 
-    def command(self, verb: str, *more: str) -> str:
-        """A flag in `more` takes the place of ours."""
+    @property
+    def names_files(self) -> bool:
+        return any(map(self.gives, PATH_FLAGS))
+
+    def command(self, verb: str, *more: str, typed_in: str | None = None) -> str:
+        """A flag in `more` takes the place of ours. Unless `typed_in` is our folder, it works from any."""
         replaced = {flag.split()[0] for flag in more}
-        flags = [flag for flag in self.flags if flag.split()[0] not in replaced]
-        return " ".join(["bulkgen", verb, shlex.quote(self.target), *flags, *more])
+        flags, target, moving = [flag for flag in self.flags if flag.split()[0] not in replaced], self.target, []
+        if self.folder and self.folder != typed_in:
+            if self.names_files or is_remote(target):
+                moving = ["cd", shlex.quote(self.folder), "&&"]
+            else:
+                target = str(Path(self.folder, target))
+        return " ".join([*moving, "bulkgen", verb, shlex.quote(target), *flags, *more])
 
 
 def _flags(name: str, value: Any) -> Iterator[str]:

@@ -40,7 +40,7 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
     tables = _take_tables(given, folder)
     for name in given.keys() - SETTINGS.keys():
         raise JobError(f'There is no option "{name}". {_advice_on_option(name)}')
-    flags, invocation = _read_settings(given, folder), Invocation.of(target, options)
+    flags, invocation = _read_settings(given, folder), Invocation.of(target, options, folder)
     target = _located(target, folder)
     if "model" in flags:
         forced["model"] = flags.pop("model")
@@ -55,6 +55,17 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
     settings.setdefault("journal", default_journal(settings["output"], home))
     require_agreement(job := Job(**settings))
     return job
+
+
+def load_places(target: str, options: Mapping[str, Any], folder: Path = Path()) -> Job:
+    """Only where the job's output and journal are, for a job that may be wrong in any other way."""
+    keys, path = ("output", "journal"), Path(_located(target, folder))
+    home = path.parent if is_job_file(target) else folder
+    document = _document_in(path) if is_job_file(target) else {}
+    settings = _read_settings({key: document[key] for key in keys if key in document}, home)
+    settings |= _read_settings({key: options[key] for key in keys if options.get(key) is not None}, folder)
+    output = settings.get("output") or _default_output(_located(target, folder))
+    return Job(output=output, journal=settings.get("journal") or default_journal(output, home))
 
 
 def _take_tables(given: Json, folder: Path) -> Json:
@@ -84,22 +95,27 @@ def default_journal(output: str, folder: Path) -> str:
     return str(folder / f"{Path(output).name}.{blake2b(output.encode(), digest_size=4).hexdigest()}.journal")
 
 
-def _read_file(path: Path) -> Json:
+def _document_in(path: Path) -> Json:
     require_file(path, "job file")
     try:
         if path.stat().st_size > MAX_JOB_BYTES:
-            raise JobError(f"it is above the limit of {MAX_JOB_BYTES >> 20} MB for a job file.")
+            raise JobError(f"{path} is above the limit of {MAX_JOB_BYTES >> 20} MB for a job file.")
         raw = path.read_bytes()
-        document = tomllib.loads(raw.decode(json.detect_encoding(raw)))
-        limits, tables = as_table(document.pop("limits", {}), "limits"), _take_tables(document, path.parent)
-        _require_known(document, limits)
-        return _read_settings(document | limits, path.parent) | tables
+        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except UnicodeError:
         raise JobError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
     except tomllib.TOMLDecodeError as error:
         raise JobError(f"{path} is not valid TOML: {error}. {TOML_ADVICE}") from None
     except OSError as error:
         raise JobError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _read_file(path: Path) -> Json:
+    document = _document_in(path)
+    try:
+        limits, tables = as_table(document.pop("limits", {}), "limits"), _take_tables(document, path.parent)
+        _require_known(document, limits)
+        return _read_settings(document | limits, path.parent) | tables
     except JobError as error:
         raise JobError(f"{path}: {error}") from None
 

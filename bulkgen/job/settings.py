@@ -69,6 +69,7 @@ class Job:
     group: str | None = _key(values.text, "COLUMN", "Rows with the same value share one answer.")
     samples: int | None = _key(values.whole(1), "N", "Answers for each row.")
     dedupe: bool = _key(values.boolean, "", "Buy equal requests once.", False)
+    review: str | None = _key(values.one_of("optional", "required"), "optional|required", "An editor's say in texts.")
     ray: str | None = _key(values.text, "ADDRESS", "Work on this Ray cluster, or auto.")
     workers: int | None = _key(values.whole(1), "N", "Ray actors to use.")
 
@@ -101,6 +102,8 @@ class Job:
     data: Mapping[str, str] = field(default_factory=dict)
     # By name, a list, or an expression that gives one.
     each: Mapping[str, Any] = field(default_factory=dict)
+    # By heading, the template of the cell that `fill` writes.
+    fill: Mapping[str, str] = field(default_factory=dict)
     # Templates may include the files under it.
     folder: str = "."
     # Chat fields given as flags, which beat a row's own as well as the job file's.

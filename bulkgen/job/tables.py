@@ -93,6 +93,15 @@ def read_each(given: object) -> Json:
     return {name: mend_all(plain(value)) for name, value in each.items()}
 
 
+def read_fill(given: object) -> dict[str, str]:
+    for heading, template in (fill := as_table(given, "fill")).items():
+        if not (heading.strip() and isinstance(template, str)):
+            raise JobError(
+                f'[fill] "{heading}" must be a heading and a template, such as "Body" = "{{{{ content }}}}".'
+            )
+    return {heading: plain(mend_all(template)) for heading, template in fill.items()}
+
+
 def _variables(given: object, table: str) -> Json:
     for name in (variables := as_table(given, table)):
         if not name.isidentifier() or name in TAKEN_NAMES:
@@ -109,4 +118,5 @@ TABLE_READERS: dict[str, Callable[[object], Any]] = {
     "messages": read_messages,
     "data": read_data,
     "each": read_each,
+    "fill": read_fill,
 }

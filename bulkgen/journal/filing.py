@@ -40,8 +40,9 @@ def link_row(journal: Journal, row: int, request_hash: str, recipe: str, run: in
     return int(request or 0)
 
 
-def note_shown(journal: Journal, row: int, attempt: int, changed_at: int | None) -> None:
-    journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '')", (row, attempt, changed_at or 0))
+def note_shown(journal: Journal, row: int, attempt: int, changed_at: int | None, held: int = 0) -> None:
+    line = (row, attempt, changed_at or 0, held or attempt)
+    journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '', ?)", line)
 
 
 class ShownAnswer(NamedTuple):
@@ -70,3 +71,27 @@ def share_request(journal: Journal, row: int, request: int, carrier_id: str, rec
 def unlink_row(journal: Journal, row: int, request_hash: str) -> None:
     query = "DELETE FROM links WHERE row = ? AND (SELECT hash FROM requests WHERE number = request) = ?"
     journal.db.execute(query, (row, request_hash))
+
+
+class Likenesses:
+    """Lets a restored row take over all that an earlier one has, if their lines say the same."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._db = journal, journal.db
+        self._db.execute("CREATE TEMP TABLE likenesses (digest TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
+
+    def note(self, likeness: str, row: int) -> None:
+        self._db.execute("INSERT OR IGNORE INTO likenesses VALUES (?, ?)", (likeness, row))
+
+    def copy_to(self, row: int, likeness: str, carrier_id: str, changed_at: int | None) -> bool:
+        if not (model := self._journal.one("SELECT row FROM likenesses WHERE digest = ?", likeness)):
+            return False
+        values = {"row": row, "model": model, "carrier": carrier_id, "changed_at": changed_at or 0}
+        for copying in (
+            "DELETE FROM links WHERE row = :row",
+            "INSERT INTO links SELECT :row, request, run, recipe, :carrier FROM links WHERE row = :model",
+            "INSERT OR IGNORE INTO claims SELECT :row, attempt FROM claims WHERE row = :model",
+            "REPLACE INTO lines SELECT :row, 0, shown, :changed_at, 0, '', answer FROM lines WHERE row = :model",
+        ):
+            self._db.execute(copying, values)
+        return True

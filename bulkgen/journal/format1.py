@@ -86,6 +86,7 @@ def _copy_memory(old: sqlite3.Connection, journal: Journal) -> None:
     with journal.remembering() as memory:
         memory.last_run = msgspec.json.decode(encode_json(stored), type=LastRun)
         memory.publications = msgspec.json.decode(encode_json(stored), type=Publications)
+        memory.has_unpublished_rows = True  # format 1 does not say
 
 
 class _Copier:

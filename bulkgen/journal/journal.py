@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from bulkgen.errors import RunError
 from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.row import VETOED
 from bulkgen.journal.memory import Memory
 from bulkgen.journal.packing import Dictionaries, Packer
 from bulkgen.money.books import Books
@@ -35,6 +36,12 @@ class Run(Struct):
     # None until the run ends, and for one that was killed.
     books: Books | None = None
     stop_message: str | None = None
+    # It has no exit code yet: it is going on, or was killed. Format 1 kept neither this nor the code.
+    is_open: bool = False
+    exit_code: int | None = None
+    # When the budget that stopped it starts again.
+    budget_renews_at: float | None = None
+    is_undone: bool = False
 
     @property
     def preview_run(self) -> int:
@@ -102,7 +109,7 @@ class Journal:
         self.db.execute("INSERT OR IGNORE INTO recipes VALUES (?, ?)", (name, encode_json(recipe)))
 
     def start_run(self, command: str, provider: str | None, now: float) -> Run:
-        run = Run(self.next_number("runs"), command, provider, now, self.next_attempt())
+        run = Run(self.next_number("runs"), command, provider, now, self.next_attempt(), is_open=command != "restore")
         self.save_run(run)
         return run
 
@@ -121,6 +128,12 @@ class Journal:
             return decode_attempt(self.unpack(record))
         except (TypeError, UnicodeError) as error:
             raise DamagedRecordError from error
+
+    def note_on(self, attempt: int) -> str:
+        """The editor's, with which she rejected it."""
+        query = """SELECT message FROM attempts a JOIN verdicts v USING (request)
+            WHERE a.number = ?1 AND attempt = ?1 AND says = ?2 ORDER BY v.number DESC"""
+        return str(self.one(query, attempt, VETOED) or "")
 
     def tool_results(self, attempt: int) -> dict[int, str]:
         """The results of a reply's tool calls, by their place in it."""

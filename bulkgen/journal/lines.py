@@ -17,6 +17,7 @@ class Published(NamedTuple):
     stale: int
     # Its status, if that is a settled one.
     settled: str
+    answer: int
 
 
 class Lines:
@@ -24,7 +25,7 @@ class Lines:
 
     def __init__(self, journal: Journal) -> None:
         self._db = journal.db
-        self._db.execute("CREATE TEMP TABLE published (row INTEGER, line, shown, changed_at, stale, settled)")
+        self._db.execute("CREATE TEMP TABLE published (row INTEGER, line, shown, changed_at, stale, settled, answer)")
 
     def has_settled_rows(self) -> bool:
         return self._db.execute("SELECT 1 FROM lines WHERE settled != '' LIMIT 1").fetchone() is not None
@@ -44,18 +45,19 @@ class Lines:
         return [row_id for (row_id,) in self._db.execute(query, (json_text(rows),))]
 
     def note(self, lines: Iterable[Published]) -> None:
-        self._db.executemany("INSERT INTO published VALUES (?, ?, ?, ?, ?, ?)", lines)
+        self._db.executemany("INSERT INTO published VALUES (?, ?, ?, ?, ?, ?, ?)", lines)
 
-    def apply(self, now: float, *, may_settle: bool) -> None:
+    def apply(self, run: int, now: float, *, may_settle: bool) -> None:
         self._db.execute(
-            """REPLACE INTO withdrawals SELECT old.shown, ? FROM published new JOIN lines old USING (row)
-            WHERE old.shown AND old.shown != new.shown""",
-            (now,),
+            """REPLACE INTO changes SELECT ?, row, coalesce(old.answer, 0), new.answer,
+                new.changed_at IS NOT old.changed_at OR new.answer != new.shown, ?
+            FROM published new LEFT JOIN lines old USING (row) WHERE new.answer != coalesce(old.answer, 0)""",
+            (run, now),
         )
         self._db.execute(
             "UPDATE lines SET line = position FROM rows WHERE number = row AND position != line AND settled != ''"
         )
         self._db.execute(
-            "REPLACE INTO lines SELECT row, line, shown, changed_at, stale, iif(?, settled, '') FROM published",
+            "REPLACE INTO lines SELECT row, line, shown, changed_at, stale, iif(?, settled, ''), answer FROM published",
             (may_settle,),
         )

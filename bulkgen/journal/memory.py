@@ -35,6 +35,11 @@ class LastRun(Struct):
     # Rows share requests, or once did.
     shares_requests: bool = False
     shape: Shape | None = None
+    # A random name for the output, by which its review sheets are known.
+    tag: str | None = None
+    # The input columns that requests are made from, and whether the input holds numbers as text.
+    columns_used: list[str] | None = None
+    has_text_cells: bool = False
 
 
 class Publications(Struct):
@@ -70,3 +75,7 @@ class Memory(Struct):
     basis: str | None = None
     # A digest of the basis and the whole input, while the output holds all that the journal has for them.
     published_source: str | None = None
+    # `apply`, `undo` or `fill` has added facts that the output does not hold yet.
+    is_amended: bool = False
+    # A run has listed its rows, and not yet written them all.
+    has_unpublished_rows: bool = False

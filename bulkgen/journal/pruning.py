@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from bulkgen.facts.row import NOTHING
+from bulkgen.facts.row import APPROVED, EDIT, NOTHING
 from bulkgen.journal.journal import Journal
 from bulkgen.text import encode_json
 
@@ -19,14 +19,17 @@ def prune_texts(journal: Journal, needed: Iterable[int], cutoff: float) -> Freed
     """Free the texts of attempts that are not `needed` and were last used before `cutoff`. Their figures stay.
 
     A text was last used when it was bought, when it left the output, or when a row that showed it left the input.
+    What an editor wrote or approved always stays.
     """
     db = journal.db
     with journal.transaction():
         db.execute("CREATE TEMP TABLE needed (attempt INTEGER PRIMARY KEY)")
         db.executemany("INSERT OR IGNORE INTO needed VALUES (?)", zip(needed))
-        db.execute("INSERT OR IGNORE INTO needed SELECT attempt FROM withdrawals WHERE at > ?", (cutoff,))
+        db.execute("INSERT OR IGNORE INTO needed SELECT before FROM changes WHERE at > ?", (cutoff,))
+        db.execute("INSERT OR IGNORE INTO needed SELECT number FROM attempts WHERE offers = ?", (EDIT,))
+        db.execute("INSERT OR IGNORE INTO needed SELECT attempt FROM verdicts WHERE says = ?", (APPROVED,))
         db.execute(
-            "INSERT OR IGNORE INTO needed SELECT shown FROM lines JOIN rows ON number = row WHERE left_at > ?",
+            "INSERT OR IGNORE INTO needed SELECT answer FROM lines JOIN rows ON number = row WHERE left_at > ?",
             (cutoff,),
         )
         answers = _drop_replies(journal, cutoff)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from bulkgen.facts.row import Entry, Facts, Link, Outcome, Verdict
+from bulkgen.facts.row import EDIT, Entry, Facts, Link, Outcome, Verdict
 from bulkgen.journal.journal import Journal
 from bulkgen.text import json_text
 
@@ -52,8 +52,10 @@ def facts_of(journal: Journal, numbers: Sequence[int], *, with_records: bool = F
             row.links.append(Link(request, request_hash, run, recipe, [], own_verdicts or [], shared_with))
         if attempt:
             outcomes, outcome = row.links[-1].outcomes, Outcome(*line[OUTCOME_AT])
-            # Once a row has gone its own way, what is bought for the others is nothing to it.
-            if outcome.private or not (outcomes and outcomes[-1].private):
+            if outcome.offers == EDIT:
+                row.links[-1].edits += (outcome,)
+            elif outcome.private or not (outcomes and outcomes[-1].private):
+                # Once a row has gone its own way, what is bought for the others is nothing to it.
                 outcomes.append(outcome)
     if row:
         row.sort_links()
@@ -79,6 +81,19 @@ def facts_where(journal: Journal, query: str, *parameters: object) -> Iterator[F
 
 def every_row(journal: Journal) -> Iterator[Facts]:
     return facts_where(journal, "SELECT number FROM rows")
+
+
+def listed_rows(journal: Journal) -> Iterator[Facts]:
+    return facts_where(journal, "SELECT number FROM rows WHERE position ORDER BY position")
+
+
+def listed_ids(journal: Journal) -> Iterator[str]:
+    return (row_id for (row_id,) in journal.db.execute("SELECT id FROM rows WHERE position ORDER BY position"))
+
+
+def row_keys(journal: Journal) -> Iterator[tuple[int, str]]:
+    """With each row's number, whether or not it is listed."""
+    return journal.db.execute("SELECT number, key FROM rows WHERE key NOT NULL")
 
 
 def unsettled_rows(journal: Journal) -> Iterator[Facts]:

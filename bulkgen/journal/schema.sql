@@ -17,7 +17,8 @@ CREATE TABLE attempts (
     disallowed INTEGER, needs_verdict INTEGER, preview_run INTEGER, max_tokens INTEGER, private INTEGER, record BLOB
 );
 CREATE INDEX attempts_by_request ON attempts (request);
--- Several rows may link to one request. A private attempt at it, such as a repair, is only for the rows that claim it.
+-- Several rows may link to one request. A private attempt at it, such as a repair or an editor's text, is only for the
+-- rows that claim it.
 CREATE TABLE claims (row INTEGER, attempt INTEGER, PRIMARY KEY (row, attempt)) WITHOUT ROWID;
 CREATE TABLE tool_results (attempt INTEGER, place INTEGER, result TEXT, PRIMARY KEY (attempt, place));
 
@@ -44,8 +45,17 @@ CREATE TABLE links (
 
 -- What the output holds for a row. `settled` is the status of a row that was ok or skipped when it was published, and
 -- of which nothing has changed since. Only such a row may take a short cut.
+-- `answer` is the draft if there is one, and else the same as `shown`.
 CREATE TABLE lines (
-    row INTEGER PRIMARY KEY, line INTEGER, shown INTEGER, changed_at INTEGER, stale INTEGER, settled TEXT
+    row INTEGER PRIMARY KEY, line INTEGER, shown INTEGER, changed_at INTEGER, stale INTEGER, settled TEXT, answer INTEGER
 );
--- When an attempt's text last left the output.
-CREATE TABLE withdrawals (attempt INTEGER PRIMARY KEY, at REAL);
+
+-- The answers that a run put into the output, and those that they replaced. Run 0 stands for `apply` and `undo`.
+-- Without `is_news`, the two attempts say the same.
+CREATE TABLE changes (
+    run INTEGER, row INTEGER, before INTEGER, after INTEGER, is_news INTEGER, at REAL, PRIMARY KEY (run, row, after)
+) WITHOUT ROWID;
+
+-- What `fill` wrote for the row with that key, into the input rows with that id or group.
+CREATE TABLE filled (key TEXT PRIMARY KEY, product TEXT, cells BLOB);
+CREATE INDEX filled_by_product ON filled (product);

@@ -17,7 +17,7 @@ TABLES = """
 CREATE TEMP TABLE steps (
     position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, owed INTEGER, queued INTEGER, replaces INTEGER,
     resume INTEGER, repairs_afresh INTEGER, has_failed INTEGER, failure_stands INTEGER, renews INTEGER,
-    last_attempt INTEGER, is_private INTEGER, follows INTEGER
+    last_attempt INTEGER, is_private INTEGER, follows INTEGER, vetoed INTEGER
 );
 CREATE INDEX temp.followers ON steps (request, position) WHERE follows;
 CREATE TEMP TABLE inherited (row INTEGER, request INTEGER, donor INTEGER);
@@ -55,6 +55,8 @@ class Step(Struct, gc=False):
     is_private: int = 0
     # Another row is queued to send its request for both.
     follows: int = 0
+    # The text that an editor rejected, which the model is to be told of.
+    vetoed: int = 0
 
 
 class Steps:
@@ -64,7 +66,7 @@ class Steps:
         self._pack = journal.packer("verdicts").pack
 
     def add(self, steps: Iterable[Step]) -> None:
-        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 13}?)", map(structs.astuple, steps))
+        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 14}?)", map(structs.astuple, steps))
 
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         stored = verdict_line(row, request, verdict, self._pack)
@@ -216,6 +218,6 @@ class Steps:
             FROM inherited i JOIN verdicts v ON v.request = i.request AND v.row = i.donor ORDER BY v.number"""
         )
         self._db.execute(
-            """INSERT OR IGNORE INTO lines SELECT i.row, 0, shown, changed_at, stale, ''
+            """INSERT OR IGNORE INTO lines SELECT i.row, 0, shown, changed_at, stale, '', answer
             FROM inherited i JOIN lines ON lines.row = i.donor"""
         )

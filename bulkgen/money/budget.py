@@ -1,5 +1,6 @@
 """The budget that each request reserves its worst case against."""
 
+import calendar
 import time
 
 from msgspec import Struct
@@ -111,3 +112,10 @@ class Budget:
             sum(usd for books in counted for day, usd in books.usd_by_day.items() if day >= first_day),
             sum(tokens for books in counted for day, tokens in books.tokens_by_day.items() if day >= first_day),
         )
+
+
+def next_period(per: str, now: float) -> float | None:
+    """When a budget starts again. None for one that does with each run."""
+    today = time.gmtime(now)
+    days_left = {"day": 1, "month": calendar.monthrange(today.tm_year, today.tm_mon)[1] - today.tm_mday + 1}.get(per)
+    return days_left and (now // DAY_S + days_left) * DAY_S

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import repeat
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pyarrow as pa
 from msgspec import structs
@@ -11,9 +11,6 @@ from bulkgen.answers.fields import columns_of
 from bulkgen.decide import decide
 from bulkgen.errors import RunError
 from bulkgen.facts.row import Facts
-from bulkgen.facts.scanned import Scanned
-from bulkgen.inputs.carry import Carry
-from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.lines import Lines, Published
 from bulkgen.journal.rows import facts_of
@@ -29,13 +26,34 @@ FRESH_BYTES = 4 << 20
 SETTLED_STATUSES = ("ok", "skipped")
 
 
+class Places(NamedTuple):
+    input: str
+    output: str
+    journal: str
+
+
+class Carried(Protocol):
+    """The input's columns, for each row of the journal's listing."""
+
+    @property
+    def schema(self) -> Any: ...
+
+    def tables(self) -> Iterator[Any]: ...
+
+
 class Edition(NamedTuple):
     """What goes into an output, besides the journal."""
 
-    job: Job
-    carry: Carry
-    scanned: Scanned
+    places: Places
+    carry: Carried
     schema: "Schema | None"
+    # Those of OPTIONAL_COLUMNS that it has.
+    optional: list[str]
+    has_ids: bool
+    # The input's column `id` is the id, and so is not carried.
+    has_own_id_column: bool = False
+    # The run that its changes are put down to, or 0.
+    run: int = 0
 
 
 class Columns:
@@ -44,16 +62,15 @@ class Columns:
     def __init__(self, edition: Edition) -> None:
         self._answer_schema, inputs = edition.schema, edition.carry.schema
         fields = columns_of(edition.schema.document) if edition.schema else {}
-        self.optional = ["shared_with"] if edition.job.dedupe else []
-        taken = [*COLUMNS.names, *self.optional]
+        taken = [*COLUMNS.names, *edition.optional]
         names = free_names(fields, taken, "output_")
         self._fields = [(names[name], name, column) for name, column in fields.items()]
-        left_out = {STATE, "id"} if edition.scanned.id_columns == {"id"} and not edition.scanned.shape.each else {STATE}
+        left_out = {STATE, "id"} if edition.has_own_id_column else {STATE}
         kept = [name for name in inputs.names if name not in left_out]
         # Input column to output column.
         self.carried = free_names(kept, [*taken, *names.values()], "input_")
         *own, state = COLUMNS
-        own += map(OPTIONAL_COLUMNS.field, self.optional)
+        own += map(OPTIONAL_COLUMNS.field, edition.optional)
         typed = [pa.field(names[name], column.type) for name, column in fields.items()]
         carried = [pa.field(new, inputs.field(name).type) for name, new in self.carried.items()]
         self.answers = pa.schema([*own, *typed, state])
@@ -69,11 +86,7 @@ class Columns:
         return pa.Table.from_pydict(by_name, self.answers)
 
     def _object_in(self, content: str | None) -> Json:
-        """Content that answers an earlier schema may not fit this one, and then has no fields."""
-        if content is None or self._answer_schema is None:
-            return {}
-        found = self._answer_schema.find(content)
-        return found.value if not found.problem and isinstance(found.value, dict) else {}
+        return (self._answer_schema.fields_in(content) if content and self._answer_schema else None) or {}
 
     def joined(self, answers: Any, inputs: Any) -> Any:
         *own, state = answers.columns
@@ -96,7 +109,7 @@ class Tables:
             if len(listed) < inputs.num_rows:
                 raise RunError("The journal lost rows while the output was written. Run again.")
             for answers in self._answers(listed, previous):
-                if previous and not self._edition.scanned.has_ids:  # they are row numbers, and rows may have moved
+                if previous and not self._edition.has_ids:  # they are row numbers, and rows may have moved
                     ids = self._lines.ids_of([number for number, _ in listed[written : written + answers.num_rows]])
                     answers = answers.set_column(0, COLUMNS.field("id"), pa.array(ids, pa.string()))
                 yield self._columns.joined(answers, inputs.slice(0, answers.num_rows))
@@ -124,9 +137,8 @@ class Tables:
             if row.entry.key:
                 shown = decision.content.outcome.attempt if decision.content else 0
                 settled = line.status if line.status in SETTLED_STATUSES else ""
-                noted.append(
-                    Published(row.number, row.entry.position, shown, line.changed_at or 0, int(line.stale), settled)
-                )
+                answer, at = decision.held.outcome.attempt if decision.held else shown, row.entry.position
+                noted.append(Published(row.number, at, shown, line.changed_at or 0, int(line.stale), settled, answer))
             if (size := size + line.size()) > FRESH_BYTES:
                 break
         self._lines.note(noted)

@@ -3,7 +3,6 @@
 import base64
 import csv
 import math
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import date, datetime, time
@@ -16,7 +15,9 @@ import pyarrow as pa
 
 from bulkgen.errors import JobError
 from bulkgen.inputs.arrow import python_rows, python_values
+from bulkgen.inputs.escape import escaped_cell
 from bulkgen.output.parquet import write_parquet
+from bulkgen.text import Json
 
 SUFFIXES = (".csv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS = 1_048_576
@@ -24,8 +25,6 @@ CELL_CHARACTERS = 32_767
 EXACT_DIGITS = 10**15
 # Spreadsheets disagree about earlier days, and take 1 January 1900 for a time with no date.
 FIRST_SHEET_DAY = date(1900, 3, 1)
-FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-PLAIN_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)?")
 
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
@@ -34,14 +33,15 @@ def write_export(path: Path, suffix: str, schema: Any, tables: Iterable[Any], *,
     if suffix == ".parquet":
         write_parquet(path, schema, tables)
     elif suffix == ".jsonl":
-        with path.open("wb") as file:
-            names = schema.names
-            rows = (dict(zip(names, cells, strict=True)) for table in tables for cells in _json_rows(table))
-            file.writelines(_encode(row) + b"\n" for row in rows)
+        names = schema.names
+        write_jsonl(path, (dict(zip(names, cells, strict=True)) for table in tables for cells in _json_rows(table)))
     elif suffix == ".csv":
-        _write_csv(path, _grid(schema, tables), raw)
+        # Excel needs the byte-order mark to read UTF-8; a program's import is better off without.
+        spelt = (map(cell_text if raw else _defused, cells) for cells in _grid(schema, tables))
+        write_csv(path, spelt, has_mark=not raw)
     else:
-        _write_xlsx(path, schema.names, _grid(schema, tables))
+        advice = "Export to .csv or .jsonl, or narrow it with --status or --columns."
+        write_xlsx(path, schema.names, _grid(schema, tables), advice)
 
 
 def _json_rows(table: Any) -> Iterator[tuple[Any, ...]]:
@@ -49,17 +49,17 @@ def _json_rows(table: Any) -> Iterator[tuple[Any, ...]]:
     for column in table.columns:
         values = python_values(column)
         may_need_work = pa.types.is_nested(column.type) or pa.types.is_decimal(column.type)
-        columns.append(map(_json_ready, values) if may_need_work else iter(values))
+        columns.append(map(json_ready, values) if may_need_work else iter(values))
     return zip(*columns, strict=True)
 
 
-def _json_ready(value: Any) -> Any:
+def json_ready(value: Any) -> Any:
     """Decimals in plain digits, and the keys of a map as text."""
     if isinstance(value, dict):
-        return {_text(key): _json_ready(item) for key, item in value.items()}
+        return {cell_text(key): json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_json_ready, value))
-    return _text(value) if isinstance(value, Decimal) else value
+        return list(map(json_ready, value))
+    return cell_text(value) if isinstance(value, Decimal) else value
 
 
 def _grid(schema: Any, tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
@@ -68,7 +68,7 @@ def _grid(schema: Any, tables: Iterable[Any]) -> Iterator[Iterable[Any]]:
         yield from python_rows(table)
 
 
-def _text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, date | time):
@@ -77,20 +77,21 @@ def _text(value: Any) -> str:
         return f"{value:f}"  # str gives 0E-8
     if isinstance(value, bytes):
         return _defused(base64.b64encode(value).decode())
-    return _encode(_json_ready(value)).decode() if isinstance(value, bool | list | dict) else str(value)
+    return _encode(json_ready(value)).decode() if isinstance(value, bool | list | dict) else str(value)
 
 
 def _defused(value: Any) -> str:
-    """A leading quote keeps a spreadsheet from running the cell as a formula."""
-    if isinstance(value, str):
-        return "'" + value if FORMULA.match(value) and not PLAIN_NUMBER.fullmatch(value) else value
-    return _text(value)
+    return escaped_cell(value) if isinstance(value, str) else cell_text(value)
 
 
-def _write_csv(path: Path, grid: Iterable[Iterable[Any]], raw: bool) -> None:
-    # Excel needs the byte-order mark to read UTF-8; a program's import is better off without.
-    with path.open("w", encoding="utf-8" if raw else "utf-8-sig", newline="") as file:
-        csv.writer(file).writerows(map(_text if raw else _defused, cells) for cells in grid)
+def write_jsonl(path: Path, rows: Iterable[Json]) -> None:
+    with path.open("wb") as file:
+        file.writelines(_encode(row) + b"\n" for row in rows)
+
+
+def write_csv(path: Path, grid: Iterable[Iterable[str]], *, has_mark: bool, delimiter: str = ",") -> None:
+    with path.open("w", encoding="utf-8-sig" if has_mark else "utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows(grid)
 
 
 @contextmanager
@@ -104,7 +105,8 @@ def new_workbook(path: Path) -> Iterator[Any]:
         raise error.args[0] from None  # the OSError that it wraps
 
 
-def _write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]]) -> None:
+def write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]], advice: str) -> None:
+    """`advice` is for data that a sheet cannot hold."""
     with new_workbook(path) as book:
         sheet = book.add_worksheet()
         sheet.freeze_panes(1, 0)
@@ -113,7 +115,7 @@ def _write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]]) -> 
         moment = book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"})
         for row, cells in enumerate(grid):
             if row >= SHEET_ROWS:
-                raise JobError(f"A sheet holds {SHEET_ROWS - 1:,} rows. Export to .csv, or narrow it with --status.")
+                raise JobError(f"A sheet holds {SHEET_ROWS - 1:,} rows. {advice}")
             for column, value in enumerate(cells):
                 if isinstance(value, bool):
                     sheet.write_boolean(row, column, value)
@@ -121,9 +123,9 @@ def _write_xlsx(path: Path, names: list[str], grid: Iterable[Iterable[Any]]) -> 
                     sheet.write_number(row, column, float(value))
                 elif isinstance(value, date) and _is_in_sheet_calendar(value):
                     sheet.write_datetime(row, column, value, moment if isinstance(value, datetime) else day)
-                elif text := _text(value):
-                    _require_fit(text, names[column], row)
-                    _write_text(sheet, row, column, text, None if row else bold)
+                elif text := cell_text(value):
+                    require_fit(text, names[column], row, advice)
+                    write_text(sheet, row, column, text, None if row else bold)
 
 
 def _is_in_sheet_calendar(moment: date) -> bool:
@@ -131,17 +133,16 @@ def _is_in_sheet_calendar(moment: date) -> bool:
     return FIRST_SHEET_DAY.toordinal() <= moment.toordinal() < date.max.toordinal()
 
 
-def _require_fit(text: str, name: str, row: int) -> None:
+def require_fit(text: str, name: str, row: int, advice: str) -> None:
     if len(text) * 2 > CELL_CHARACTERS and (length := len(text.encode("utf-16-le")) // 2) > CELL_CHARACTERS:
         raise JobError(
-            f'"{name}" in row {row} has {length:,} characters, and a cell holds {CELL_CHARACTERS:,}. '
-            "Export to .csv or .jsonl, or leave that column out with --columns."
+            f'"{name}" in row {row} has {length:,} characters, and a cell holds {CELL_CHARACTERS:,}. {advice}'
         )
 
 
-def _write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> None:
+def write_text(sheet: Any, row: int, column: int, text: str, style: Any) -> None:
     if text.startswith("<r>") and text.endswith("</r>"):
         # xlsxwriter would take this for markup of its own, and write it unescaped.
-        sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:])
+        sheet.write_rich_string(row, column, text[:1], text[1:2], text[2:], *filter(None, [style]))
     else:
         sheet.write_string(row, column, text, style)

@@ -2,13 +2,16 @@
 
 from msgspec import Struct
 
-from bulkgen.decide import Decision, billed_link
+from bulkgen.decide import Decision, billed_link, review_of
 from bulkgen.facts.attempt import Attempt
-from bulkgen.facts.row import Entry, Facts, Link
+from bulkgen.facts.editorial import is_reviewed
+from bulkgen.facts.row import Facts, Link
+from bulkgen.journal.filled import FilledCells
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.ledger import open_attempts
 from bulkgen.journal.memory import LastRun
 from bulkgen.money.books import total_usage
+from bulkgen.output.decisions import decisions_to_keep, text_of_answer
 from bulkgen.output.parquet import DONE, FAILED, KEPT, SEND, RowState
 from bulkgen.text import encode_json, json_text
 from bulkgen.wire.reply import Usage
@@ -46,9 +49,18 @@ class Line(Struct, kw_only=True, gc=False):
     changed_at: int | None
     bulkgen_state: bytes
     shared_with: str | None = None
+    draft: str | None = None
+    review: str | None = None
+    review_note: str | None = None
 
     def size(self) -> int:
-        return len(self.content or "") + len(self.reasoning or "") + len(self.tool_calls or "")
+        return (
+            len(self.content or "")
+            + len(self.reasoning or "")
+            + len(self.tool_calls or "")
+            + len(self.bulkgen_state)
+            + len(self.draft or "")
+        )
 
 
 class LineMaker:
@@ -57,6 +69,7 @@ class LineMaker:
         self._now_us = int(now * 1e6)
         # An output written during a run may be all that outlives it, so it counts what is in flight as interrupted.
         self._in_flight = open_attempts(journal)
+        self._filled = FilledCells(journal)
 
     def line_of(self, row: Facts, decision: Decision) -> Line:
         content = decision.content
@@ -70,7 +83,7 @@ class LineMaker:
         if content:
             answer = last if last.number == content.outcome.attempt else self._journal.attempt(content.outcome.attempt)
         text = content.text if content and content.text else answer.text
-        served = answer if decision.status == "ok" else last
+        served = answer if decision.status == "ok" and not decision.is_edited else last
         if len(attempts) == 1 and last.restored is None:
             usage, is_estimated, count = last.usage, last.usage_estimated, 1
         else:
@@ -103,6 +116,10 @@ class LineMaker:
         )
         if link and link.shared_with and not attempts:
             line.shared_with = link.shared_with
+        if self._last_run.rules.review:
+            line.review, line.review_note = review_of(decision)
+            if decision.held and decision.status == "waiting":
+                line.draft = text_of_answer(self._journal, decision.held)
         if failure := decision.failure:
             line.error_code, line.error_message, line.http_status = failure.code, failure.message, last.http_status
         return line
@@ -132,23 +149,29 @@ class LineMaker:
 
     def _state_of(self, row: Facts, decision: Decision) -> RowState:
         entry, own, content = row.entry, row.own, decision.content
-        state = RowState(_fate_of(entry, decision))
+        state = RowState(_fate_of(row, decision))
         if entry.hash:
             state.hash, state.recipe = entry.hash, own.recipe if own else self._last_run.recipe
         if entry.key != entry.id:
             state.key = entry.key
         if decision.failure:
             state.rules = decision.failure.rules
-        if content and state.fate != DONE:
-            state.content_hash, state.content_recipe = content.link.hash, content.link.recipe
+        if (answer := decision.held or content) and state.fate != DONE:
+            state.content_hash, state.content_recipe = answer.link.hash, answer.link.recipe
+        if decision.held or is_reviewed(row):
+            state.decisions = decisions_to_keep(self._journal, row, decision, self._last_run.rules)
+        if self._filled.has_any:
+            state.filled = self._filled.of_row(entry.key)
         if content and content.outcome.substituted:
             state.substituted = True
         return state
 
 
-def _fate_of(entry: Entry, decision: Decision) -> str:
-    if entry.set_aside:
-        return entry.set_aside
+def _fate_of(row: Facts, decision: Decision) -> str:
+    if row.entry.set_aside:
+        return row.entry.set_aside
     if decision.status == "ok":
-        return KEPT if decision.stale else DONE
+        return KEPT if decision.stale and not decision.is_edited else DONE
+    if decision.held and decision.status == "waiting":
+        return DONE if decision.held.link is row.own or decision.is_edited else KEPT
     return SEND if decision.send else FAILED

@@ -11,11 +11,13 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from bulkgen.errors import JobError
+from bulkgen.facts.filled import FilledCell
+from bulkgen.facts.rules import REQUIRED
 from bulkgen.inputs.parquet_pieces import read_pieces
 from bulkgen.journal.memory import LastRun
 from bulkgen.money.books import Books
 from bulkgen.prompts.request import Recipe
-from bulkgen.text import shorten
+from bulkgen.text import Json, shorten
 
 FORMAT = 2
 STATE = "bulkgen_state"
@@ -45,7 +47,7 @@ COLUMNS = pa.schema(
     ]
 )
 # These exist only in jobs that use what they are for.
-OPTIONAL_COLUMNS = pa.schema(_texts("shared_with"))
+OPTIONAL_COLUMNS = pa.schema(_texts("shared_with", "draft", "review", "review_note"))
 LEDGER = pa.schema(
     [
         *_texts("id"),
@@ -66,6 +68,39 @@ LEDGER = pa.schema(
 DONE, KEPT, FAILED, SEND = "done", "kept", "failed", "send"
 
 
+class KeptText(Struct, array_like=True, omit_defaults=True):
+    """A text that a person's decision rests on, or that waits for one."""
+
+    hash: str
+    recipe: str
+    # The line's column that holds it, unless `text` does.
+    column: str = ""
+    # As in the verdict on it.
+    says: str = ""
+    note: str = ""
+    code: str = ""
+    finish_reason: str | None = None
+    is_edit: bool = False
+    text: str | None = None
+    # What the check has against it.
+    problem: str = ""
+    substituted: bool = False
+    tool_calls: list[Json] | None = None
+    is_held: bool = False
+    # For an edit, a mark of the sheet's line that it came from.
+    source: str | None = None
+
+
+class KeptDecisions(Struct, array_like=True, omit_defaults=True):
+    # Oldest first.
+    texts: list[KeptText]
+    # The request whose attempts the line reports, where that is not the row's own.
+    billed_hash: str | None = None
+    # As in `Decision`.
+    has_veto: bool = False
+    is_undone: bool = False
+
+
 class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     """The private column. A stored format: add fields only at the end, with defaults."""
 
@@ -81,6 +116,9 @@ class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     content_recipe: str | None = None
     # `content` came from another model than was asked for.
     substituted: bool = False
+    decisions: KeptDecisions | None = None
+    # The product that `fill` has written this row's text for, and into which cells.
+    filled: tuple[str, list[FilledCell]] | None = None
 
 
 class Manifest(Struct):
@@ -99,6 +137,11 @@ class Manifest(Struct):
     memory: LastRun
     # Those of OPTIONAL_COLUMNS that it has.
     optional: list[str] = []
+
+
+def optional_columns(review: str | None, *, dedupe: bool) -> list[str]:
+    wanted = {"shared_with": dedupe, "draft": review == REQUIRED, "review": review, "review_note": review}
+    return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
 def read_manifest(path: Path) -> Manifest | None:

@@ -37,8 +37,8 @@ def publish(edition: Edition, place: Place, last: Path, while_waiting: WhileWait
     It has its own connection, so that it may run on a thread while rows are being sent. Then it is not final, and
     no row counts as settled by it.
     """
-    job = edition.job
-    with open_again(Path(job.journal)) as journal:
+    places = edition.places
+    with open_again(Path(places.journal)) as journal:
         publication, lines, now = uuid.uuid4().hex, Lines(journal), time.time()
         try:
             with place.replacing(while_waiting) as draft:
@@ -50,10 +50,13 @@ def publish(edition: Edition, place: Place, last: Path, while_waiting: WhileWait
                     memory.publications.unconfirmed[publication] = books
         except OSError as error:
             advice = "The answers are safe in the journal: mend that, and run again."
-            raise RunError(f"Cannot write {job.output}: {error.strerror or error}. {advice}") from error
+            raise RunError(f"Cannot write {places.output}: {error.strerror or error}. {advice}") from error
         with journal.remembering() as memory:
-            lines.apply(now, may_settle=is_final)
+            lines.apply(edition.run, now, may_settle=is_final)
             memory.publications.confirm(publication, books, written)
+            memory.is_amended = False
+            if is_final and edition.run:
+                memory.has_unpublished_rows = False
 
 
 class _Imprint(NamedTuple):
@@ -63,18 +66,18 @@ class _Imprint(NamedTuple):
 
 
 def _write(draft: Path, edition: Edition, journal: Journal, lines: Lines, last: Path, imprint: _Imprint) -> None:
-    job, memory, columns = edition.job, journal.memory(), Columns(edition)
+    places, memory, columns = edition.places, journal.memory(), Columns(edition)
     manifest = Manifest(
         format=parquet.FORMAT,
         publication=imprint.publication,
-        input=_relative(job.input, job.output),
-        journal=_relative(job.journal, job.output),
-        has_ids=edition.scanned.has_ids,
+        input=_relative(places.input, places.output),
+        journal=_relative(places.journal, places.output),
+        has_ids=edition.has_ids,
         books=imprint.books,
         recipes=_recipes_to_carry(journal, memory.last_run),
         carried=columns.carried,
         memory=memory.last_run,
-        optional=columns.optional,
+        optional=edition.optional,
     )
     with ExitStack() as stack:
         previous = None

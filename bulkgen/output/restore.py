@@ -12,8 +12,24 @@ from msgspec import structs
 
 from bulkgen.errors import JobError
 from bulkgen.facts.attempt import Attempt
-from bulkgen.facts.row import ANSWER, DUPLICATE, GAVE_UP, INVALID, SKIPPED, Entry, Outcome, Verdict, turned_down
+from bulkgen.facts.row import (
+    ALL_ROWS,
+    ANSWER,
+    DUPLICATE,
+    EDIT,
+    GAVE_UP,
+    INVALID,
+    REJECTED,
+    SKIPPED,
+    UNDONE,
+    VETOED,
+    Entry,
+    Outcome,
+    Verdict,
+    turned_down,
+)
 from bulkgen.journal.filing import (
+    Likenesses,
     answer_shown_by,
     index_ids,
     link_row,
@@ -24,11 +40,23 @@ from bulkgen.journal.filing import (
     unlink_row,
     unlist_all_rows,
 )
+from bulkgen.journal.filled import FilledCells
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.memory import MOST_PUBLICATIONS, Publications
 from bulkgen.journal.recorder import Recorder
 from bulkgen.money.books import Books
-from bulkgen.output.parquet import COLUMNS, KEPT, STATE, TOKEN_COLUMNS, Manifest, RowState, read_tables
+from bulkgen.output.parquet import (
+    COLUMNS,
+    KEPT,
+    STATE,
+    TOKEN_COLUMNS,
+    KeptDecisions,
+    KeptText,
+    Manifest,
+    RowState,
+    read_tables,
+)
+from bulkgen.prompts.request import digest
 from bulkgen.text import Json, load_json, shorten
 from bulkgen.wire.finishes import is_cut_off
 from bulkgen.wire.reply import Usage
@@ -62,6 +90,7 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         taken_over = [*taken_over, manifest.publication][-MOST_PUBLICATIONS:]
         memory.last_run = structs.replace(manifest.memory, taken_over=taken_over)
         memory.basis = memory.published_source = None
+        memory.has_unpublished_rows = False
         unlist_all_rows(journal, now)
         restorer = _Restorer(journal, run, manifest)
         restorer.add_all(output)
@@ -83,6 +112,7 @@ class _Restorer:
         self._max_tokens = {name: recipe.max_tokens for name, recipe in manifest.recipes.items()}
         self._attempt_numbers = count(run.first_attempt)
         self._optional, self._shares_requests = manifest.optional, manifest.memory.shares_requests
+        self._filled, self._likenesses = FilledCells(journal), Likenesses(journal)
         self.unpriced_rows = 0
 
     def add_all(self, output: Path) -> None:
@@ -106,6 +136,11 @@ class _Restorer:
             self.unpriced_rows += 1
         row = number_for_key(self._journal, entry.key, self._run.started_at)
         list_row(self._journal, row, entry)
+        if state.filled:
+            self._filled.keep(entry.key, *state.filled)
+        if state.decisions:
+            self._add_reviewed(row, line, state, state.decisions)
+            return
         shown = self._add_earlier_answer(row, line, state) if state.content_hash else 0
         if state.hash and state.fate != KEPT and (line["attempts"] or not entry.set_aside):
             # A row that is set aside goes on showing what it has, so that must stay its most recent link.
@@ -113,6 +148,57 @@ class _Restorer:
             shown = self._join_carrier(row, line, state) or self._add_own(row, wanted_in, line, state) or shown
         if entry.key:
             note_shown(self._journal, row, shown, line["changed_at"])
+
+    def _add_reviewed(self, row: int, line: Json, state: RowState, kept: KeptDecisions) -> None:
+        likeness = digest((state.fate, state.hash, kept, line["content"], line.get("draft")))
+        if line.get("shared_with") and self._likenesses.copy_to(row, likeness, line["shared_with"], line["changed_at"]):
+            return
+        if self._shares_requests:  # what is restored for this row must not reach others
+            self._likenesses.note(likeness, row)
+            for request_hash in {state.hash or "", *(text.hash for text in kept.texts)}:
+                unlink_row(self._journal, row, request_hash)
+        attempts = [self._add_kept_text(row, line, text) for text in kept.texts]
+        numbered = list(zip(attempts, kept.texts, strict=True))
+        shown = next((attempt for attempt, text in numbered if text.column == "content"), 0)
+        held = next((attempt for attempt, text in numbered if text.is_held), 0)
+        note_shown(self._journal, row, shown, line["changed_at"], held)
+        if not (billed_hash := kept.billed_hash or state.hash):
+            return
+        wanted_in = 0 if state.fate in (INVALID, SKIPPED) else self._run.number
+        recipe = next((text.recipe for text in kept.texts if text.hash == billed_hash), state.recipe or "")
+        request = link_row(self._journal, row, billed_hash, recipe, wanted_in)
+        for attempt, text in numbered:
+            if kept.has_veto and text.says == VETOED and text.hash != billed_hash:
+                self._recorder.judged(ALL_ROWS, request, self._word_on(attempt, text))
+        if kept.is_undone:
+            self._recorder.judged(ALL_ROWS, request, Verdict(0, UNDONE, self._run.number))
+        self._add_own_attempts(ALL_ROWS, request, line, state)
+        self._recorder.commit()
+
+    def _add_kept_text(self, row: int, line: Json, text: KeptText) -> int:
+        is_present = bool(text.column or text.is_held)
+        request = link_row(self._journal, row, text.hash, text.recipe, self._run.number if is_present else 0)
+        attempt = self._new_attempt(line)
+        attempt.text, attempt.finish_reason = line[text.column] if text.column else text.text, text.finish_reason
+        attempt.model, attempt.model_requested = line["model"], line["model_requested"]
+        if text.column == "content":
+            attempt.reasoning = line["reasoning"]
+        if text.tool_calls:
+            attempt.message = {"role": "assistant", "content": attempt.text, "tool_calls": text.tool_calls}
+        outcome = Outcome(attempt.number, ANSWER, int(is_cut_off(text.finish_reason)), int(text.substituted))
+        if text.is_edit:
+            outcome.offers, outcome.private, attempt.completion_id = EDIT, 1, text.source
+            self._recorder.claimed(row, attempt.number)
+        self._recorder.closed(request, outcome, attempt)
+        if text.problem:
+            problem = Verdict(attempt.number, REJECTED, self._run.number, code="invalid_output", message=text.problem)
+            self._recorder.judged(ALL_ROWS, request, problem)
+        if text.says:
+            self._recorder.judged(ALL_ROWS, request, self._word_on(attempt.number, text))
+        return attempt.number
+
+    def _word_on(self, attempt: int, text: KeptText) -> Verdict:
+        return Verdict(attempt, text.says, self._run.number - 1, code=text.code, message=text.note)
 
     def _join_carrier(self, row: int, line: Json, state: RowState) -> int:
         """Returns the answer that it shares, unless the row that carries the cost has since got another."""
@@ -151,7 +237,7 @@ class _Restorer:
 
     def _add_own_attempts(self, row: int, request: int, line: Json, state: RowState) -> int:
         """One record stands for them all. Returns its number if it holds the row's answer."""
-        attempt, is_answer = self._new_attempt(line), line["status"] == "ok"
+        attempt, is_answer = self._new_attempt(line), line["status"] == "ok" and not state.decisions
         if is_answer or line["attempts"]:
             _take_usage(attempt, line)
             outcome = self._answer(attempt, line, state, state.recipe) if is_answer else Outcome(attempt.number)

@@ -36,7 +36,7 @@ class Retry(NamedTuple):
     ids: frozenset[str] = frozenset()
 
     def wants(self, entry: Entry, decision: Decision) -> bool:
-        if entry.set_aside:
+        if entry.set_aside or decision.is_edited:
             return False
         if entry.id in self.ids:
             return True
@@ -78,7 +78,9 @@ def briefing(job: Job, journal: Journal, while_waiting: WhileWaiting, retry: Ret
         if is_remote(job.input) and not source.exists():
             raise JobError(f"The input {job.input} does not exist. Check the bucket and the key.")
         recipe, check = _recipe_of(job, code), code.examiner.check
-        rules = Rules(job.allow_truncated, job.allow_fallback, check.digest if check else None, job.repairs, job.turns)
+        rules = Rules(
+            job.allow_truncated, job.allow_fallback, check.digest if check else None, job.repairs, job.turns, job.review
+        )
         former = _former_recipes(job, journal, last_run, recipe)
         reworded = None
         if changes := {

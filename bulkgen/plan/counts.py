@@ -22,6 +22,12 @@ class Counts:
     dropped: int = 0
     # Of the replaced, those that the check now turns down.
     rejected: int = 0
+    # Of the replaced, those that an undo left pending.
+    undone: int = 0
+    # Rows whose answer waited for an editor after the last run.
+    drafts: int = 0
+    # Ids that a retry names, and whose text is an editor's.
+    edited_ids: list[str] = field(default_factory=list)
     # Rows that the journal would list or judge otherwise than it does.
     differing: int = 0
     to_send: int = 0
@@ -38,15 +44,19 @@ class Counts:
         self.kinds[_kind(row, before, today)] += 1
         if today.failure and not row.today.entry.set_aside:
             self.codes.add(today.failure.code)
-        if before and before.content:
+        if before and (before.answer or before.is_undone):
             self.answered_before += 1
+        if before and before.status == "waiting" and not before.is_edited:
+            self.drafts += 1
         if row.has_joined and not today.send:
             self.repeats += 1
         if _differs(row):
             self.differing += 1
 
-    def add_replaced(self, row: Joined) -> None:
+    def add_replaced(self, row: Joined, before: Decision | None) -> None:
         self.replaced += 1
+        if before and before.is_undone:
+            self.undone += 1
         if any(verdict.says == REJECTED for _, verdict in row.verdicts):
             self.rejected += 1
 
@@ -57,19 +67,21 @@ class Counts:
 
     def add_removed(self, before: Decision) -> None:
         self.removed += 1
-        if before.content:
+        if before.answer:
             self.answered_before += 1
             self.dropped += 1
 
 
 def replaces_an_answer(row: Joined, before: Decision | None, today: Decision) -> bool:
     """Whether the row counts toward max_changed. What an earlier run set out to send has its consent."""
-    if not (row.before and before and before.content):
+    if before and before.is_undone:
+        return today.send
+    if not (row.before and before and before.answer):
         return False
     was = row.before.entry
     if before.status in ("pending", "failed") and not was.set_aside and was.hash == row.today.entry.hash:
         return False
-    return today.send or row.was_only_previewed or row.has_joined or today.content is None
+    return today.send or row.was_only_previewed or row.has_joined or today.answer is None
 
 
 def _differs(row: Joined) -> bool:
@@ -81,8 +93,9 @@ def _differs(row: Joined) -> bool:
 def _kind(row: Joined, before: Decision | None, today: Decision) -> str:
     if row.today.entry.set_aside:
         return "skipped" if today.status == "skipped" else "invalid"
-    if today.status != "pending" and not (row.has_joined and today.status == "ok"):
-        return "unchanged" if today.status == "ok" else "failed"
-    if row.before and before and (before.content or row.before.entry.hash not in ("", row.today.entry.hash)):
+    is_answered = today.status in ("ok", "waiting")
+    if today.status != "pending" and not (row.has_joined and is_answered):
+        return "unchanged" if is_answered else "failed"
+    if row.before and before and (before.answer or row.before.entry.hash not in ("", row.today.entry.hash)):
         return "changed"
     return "new"

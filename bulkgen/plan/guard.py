@@ -25,6 +25,11 @@ SAMPLE_ROWS = 200
 def objection(survey: Survey, journal: Journal, last_output: Path) -> str | None:
     """Why the run may not go ahead, if it may not."""
     job, counts = survey.brief.job, survey.counts
+    if counts.drafts and not job.review:
+        return (
+            f"The job has no review now, and {count_of(counts.drafts, 'draft')} would be published unseen. "
+            'Put it back and apply an editor\'s decisions, or set review = "optional" to publish them.'
+        )
     allowed = max(ALWAYS_ALLOWED, job.max_changed.of(counts.answered_before))
     if job.on_change == "redo" or counts.replaced + counts.dropped <= allowed:
         return None
@@ -50,6 +55,8 @@ def _causes(survey: Survey, keys: list[str], last_output: Path) -> list[str]:
         causes.append("the job's group, [each] or samples changed")
     if columns := _changed_columns(survey, last_output):
         causes.append(f"the input's column {' and '.join(columns)} changed")
+    if counts.undone:
+        causes.append(f"an undo withdrew {count_of(counts.undone, 'answer')}")
     if counts.rejected:
         causes.append(f"the check now turns down {count_of(counts.rejected, 'answer')}")
     if counts.dropped and (survey.scanned.has_ids or not causes):

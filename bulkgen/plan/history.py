@@ -8,7 +8,9 @@ from bulkgen.answers.examiner import Examined
 from bulkgen.decide import candidates, decide
 from bulkgen.errors import RunError
 from bulkgen.facts.attempt import Attempt
-from bulkgen.facts.row import PASSED, REJECTED, Facts, Link, Outcome, Verdict
+from bulkgen.facts.editorial import is_approved, last_withdrawn, word_on
+from bulkgen.facts.row import PASSED, REJECTED, STANDS, Facts, Link, Outcome, Verdict
+from bulkgen.facts.rules import REQUIRED
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.rows import facts_of
 from bulkgen.journal.sharing import Pool
@@ -39,6 +41,8 @@ class History:
         self._brief, self._journal, self._spool, self._heed_stops = brief, journal, spool, heed_stops
         self._examiner, self._recipe = brief.code.examiner, brief.recipe.name
         self._run = journal.next_number("runs")
+        review, before = brief.rules.review, journal.memory().last_run.rules.review
+        self._turns_review_on = bool(review) and review != before and before != REQUIRED
 
     def join(self, batch: list[Spooled]) -> Iterator[Joined]:
         numbers = list({number for spooled in batch for number in (spooled.row, spooled.donor) if number})
@@ -56,7 +60,7 @@ class History:
     def _join_shared(self, joined: Joined, shared: Link) -> None:
         """Only a row that is owed an answer joins, and not if anything has been answered for it alone."""
         row, own = joined.today, joined.today.own
-        if own and (own.request == shared.request or any(outcome.offers for outcome in own.outcomes)):
+        if own and (own.request == shared.request or last_withdrawn(own) or any(each.offers for each in own.outcomes)):
             return
         if row.links and not decide(row, self._brief.rules).send:
             return
@@ -78,22 +82,32 @@ class History:
                 link.run, link.recipe = self._run, self._recipe
             today.links.append(link)
         today.sort_links()
+        if self._turns_review_on and joined.before:
+            self._let_stand(joined, joined.before.shown)
+
+    def _let_stand(self, joined: Joined, shown: int) -> None:
+        for link in joined.today.links:
+            if any(outcome.attempt == shown for outcome in link.outcomes) and not word_on(link, shown):
+                link.verdicts.append(verdict := Verdict(shown, STANDS, self._run))
+                joined.verdicts.append((link.request, verdict))
 
     def _examine_again(self, joined: Joined) -> None:
-        """Judge the row's replies, best first, until one passes. A verdict is added only where it is news."""
-        row = joined.today
-        for link, outcome in candidates(row, self._brief.rules):
+        """Judge the row's texts, best first, until one can be published. A verdict is added only where it is news."""
+        row, rules, has_draft = joined.today, self._brief.rules, False
+        for link, outcome in candidates(row, rules):
+            is_draft = rules.review == REQUIRED and not is_approved(link, outcome)
+            if is_draft and has_draft:
+                continue
             passed = link.passes(outcome)
-            if passed and not self._examiner.has_rules:
-                return
-            examined = self._examine(row, link, outcome)
+            examined = self._examine(row, link, outcome) if self._examiner.has_rules or not passed else None
             if examined and (examined.problem is None) != passed:
                 passed = not passed
                 verdict = verdict_of(examined, self._journal.attempt(outcome.attempt), self._run)
                 link.verdicts.append(verdict)
                 joined.verdicts.append((link.request, verdict))
-            if passed:
+            if passed and not is_draft:
                 return
+            has_draft |= passed
 
     def _examine(self, row: Facts, link: Link, outcome: Outcome) -> Examined | None:
         """None if today's rules cannot judge it."""

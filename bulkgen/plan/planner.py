@@ -5,7 +5,8 @@ from itertools import count
 
 from bulkgen.decide import Decision, decide
 from bulkgen.errors import JobError
-from bulkgen.facts.row import ANSWER, Entry
+from bulkgen.facts.editorial import ALONE, last_withdrawn
+from bulkgen.facts.row import ANSWER, UNDONE, Entry
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.memory import LastRun
 from bulkgen.journal.sharing import Pool
@@ -59,7 +60,8 @@ class Planner:
             step.request = step.request or next(self._request_numbers)
             step.owed, step.queued = int(today.send), int(is_queued)
             step.is_private = int(is_private)
-            step.renews = int(today.status == "ok")
+            step.renews = int(today.status in ("ok", "waiting"))
+            step.vetoed = today.veto.attempt if today.veto else 0
             step.last_attempt = own.outcomes[-1].attempt if own and own.outcomes else 0
         if follows:
             step.follows = 1
@@ -70,7 +72,7 @@ class Planner:
             step.resume, step.repairs_afresh = today.resume, int(today.repairs_afresh)
         if replaces_an_answer(row, before, today):
             step.replaces = 1
-            self.counts.add_replaced(row)
+            self.counts.add_replaced(row, before)
         for link in row.inherited:
             self._steps.inherit(step.row, link.request, spooled.donor)
         for request, verdict in row.verdicts:
@@ -78,8 +80,10 @@ class Planner:
         return step
 
     def _is_wanted(self, entry: Entry, decision: Decision) -> bool:
-        if self._unseen_ids:
+        if entry.id in self._unseen_ids:
             self._unseen_ids.discard(entry.id)
+            if decision.is_edited:
+                self.counts.edited_ids.append(entry.id)
         return self._brief.retry.wants(entry, decision) if self._brief.retry else decision.send
 
     def _queue(self, spooled: Spooled, shared_request: int) -> bool:
@@ -101,6 +105,9 @@ class Planner:
             return True
         if decision.failure and entry.max_tokens != brief.recipe.max_tokens:  # its own limit makes its failure its own
             return True
+        if any(verdict.says == UNDONE and verdict.code == ALONE for verdict in own.verdicts):
+            return True
         is_asked_afresh = not (decision.send and decision.resume)
-        may_serve_others = any(outcome.offers == ANSWER and brief.rules.allow(outcome) for outcome in own.outcomes)
+        standing = (outcome for outcome in own.outcomes if outcome.attempt > last_withdrawn(own))
+        may_serve_others = any(outcome.offers == ANSWER and brief.rules.allow(outcome) for outcome in standing)
         return is_asked_afresh and may_serve_others and bool(brief.job.check)

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from bulkgen.errors import JobError, suggest
 from bulkgen.inputs.batch import Batch, Layout
+from bulkgen.inputs.cells import printed
 from bulkgen.inputs.columns import Finder, find_column
 from bulkgen.inputs.source import format_of, read_batches
 from bulkgen.job.chat_fields import CHAT_FIELDS
+from bulkgen.journal.filled import FilledCells
 from bulkgen.journal.journal import Journal
 from bulkgen.output.parquet import COLUMNS, read_manifest
 from bulkgen.plan.brief import Brief
@@ -16,6 +18,7 @@ from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, Source
 from bulkgen.prompts.request import Recipe
 from bulkgen.shapes.reshape import GROUP_ROWS, Reshaper
 from bulkgen.shapes.unit import seeing_groups
+from bulkgen.shapes.unmask import Unmasker
 from bulkgen.text import Json
 
 USUAL_IDS = ("id", "custom_id")
@@ -24,7 +27,7 @@ ANSWER_COLUMNS = ("content", "tool_calls")
 
 
 class Reading:
-    def __init__(self, brief: Brief, journal: Journal, heed_stops: Callable[[], None]) -> None:
+    def __init__(self, brief: Brief, journal: Journal, filled: FilledCells, heed_stops: Callable[[], None]) -> None:
         job, path = self._job, self._path = brief.job, brief.source
         self.format = format_of(path)
         upstream = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
@@ -41,10 +44,13 @@ class Reading:
             raise JobError("The job names no model. Set model, or pass --model.")
         self._where = self.source.compile("where", job.where, is_expression=True) if job.where else None
         self.templates = [*self.renderer.templates, *filter(None, [self._where])]
-        self._reshaper = Reshaper(job, self.source, journal) if job.group or job.dimensions else None
+        self._unmasker = Unmasker(filled, self.id_of) if filled.has_any else None
+        self._reshaper = Reshaper(job, self.source, journal, self._unmasker) if job.group or job.dimensions else None
         self._expressions = self._reshaper.expressions if self._reshaper else []
         has_no_id_column = job.group or (upstream and not upstream.has_ids)
         self.ids = Finder([job.id] if job.id else [] if has_no_id_column else USUAL_IDS)
+        # Those in which ids were found.
+        self.id_columns: set[str] = set()
 
     def renderer_for(self, recipe: Recipe) -> Renderer:
         """For another recipe than the job's own."""
@@ -53,7 +59,18 @@ class Reading:
     def batches(self) -> Iterator[Batch]:
         job = self._job
         batches = read_batches(self._path, Layout(job.encoding, job.delimiter, job.sheet, self._names_expected()))
-        return self._reshaper.batches(batches) if self._reshaper else batches
+        if self._reshaper:
+            return self._reshaper.batches(batches)
+        return map(self._unmasker.batch, batches) if self._unmasker else batches
+
+    def id_of(self, row: Json) -> str:
+        for column in self.ids.columns(row).values():
+            value = row[column]
+            text = value if type(value) is str else printed(value)
+            if text and not text.isspace():
+                self.id_columns.add(column)
+                return text
+        return ""
 
     def skips(self, row: Json) -> bool:
         if self.is_chained and all(row[name] is None for name in ANSWER_COLUMNS):

@@ -11,7 +11,8 @@ from bulkgen.facts.scanned import Scanned
 from bulkgen.facts.shape import Shape
 from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Label
 from bulkgen.inputs.carry import Carry
-from bulkgen.inputs.cells import native, printed
+from bulkgen.inputs.cells import native, typed_cell
+from bulkgen.journal.filled import FilledCells
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.spool import Rendered, Spool
 from bulkgen.output.parquet import STATE
@@ -36,11 +37,17 @@ def require_printed_names(scanned: Scanned, input_name: str) -> None:
 
 class Scanner:
     def __init__(
-        self, brief: Brief, basis: str, journal: Journal, spool: Spool, heed_stops: Callable[[], None]
+        self,
+        brief: Brief,
+        basis: str,
+        journal: Journal,
+        spool: Spool,
+        filled: FilledCells,
+        heed_stops: Callable[[], None],
     ) -> None:
         job = self._job = brief.job
         self._brief, self._spool, self._heed_stops = brief, spool, heed_stops
-        reading = self._reading = Reading(brief, journal, heed_stops)
+        reading = self._reading = Reading(brief, journal, filled, heed_stops)
         self._renderer, self._format = reading.renderer, reading.format
         self._former = {name: reading.renderer_for(each) for name, each in brief.former.items()}
         self._reworded = reading.renderer_for(brief.reworded) if brief.reworded else None
@@ -78,6 +85,7 @@ class Scanner:
         found.prints_no_column = not self._renderer.reads_requests and all(
             each.is_fixed for each in self._renderer.templates
         )
+        found.has_text_cells = self._format.convert is typed_cell
         found.columns_used = self._renderer.columns_used(columns)
         found.reads_files = self._brief.images.has_read_files or any(each.includes_by_row for each in templates)
         return found
@@ -107,7 +115,7 @@ class Scanner:
                 self._spool.add_kin((position, each) for each in kinship.earlier_ids(label.members or [row]))
 
     def _rendered(self, rendered: Rendered, row: Json, label: Label, batch: Batch) -> Rendered:
-        rendered.id = self._id_of(row) if label.group is None else label.group
+        rendered.id = self._reading.id_of(row) if label.group is None else label.group
         if label is not AS_READ:
             rendered.id = rendered.id and rendered.id + label.suffix
             rendered.input_row, rendered.suffix = label.number, label.suffix
@@ -148,22 +156,18 @@ class Scanner:
 
     def _give_keys(self) -> None:
         job, found = self._job, self._found
+        found.id_columns |= self._reading.id_columns
         found.has_ids = bool(found.id_columns or job.id or job.group)
         if found.has_ids:
             id_name = job.id or job.group or min(found.id_columns)
             found.shape.id = None if job.group else id_name
             self._spool.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reading.is_chained)
+        elif job.review or job.fill:
+            raise JobError(
+                f"{'review' if job.review else '[fill]'} needs to know rows from night to night. Set id or group."
+            )
         else:
             self._spool.key_by_occurrence()
-
-    def _id_of(self, row: Json) -> str:
-        for column in self._reading.ids.columns(row).values():
-            value = row[column]
-            text = value if type(value) is str else printed(value)
-            if text and not text.isspace():
-                self._found.id_columns.add(column)
-                return text
-        return ""
 
     def _as_formerly(self, batch: Batch, labels: list[Label]) -> Iterator[tuple[int, str, str]]:
         for position, (row, label) in enumerate(zip(batch.rows, labels, strict=True), self._found.rows + 1):

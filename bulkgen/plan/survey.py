@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from bulkgen.facts.scanned import Scanned
 from bulkgen.inputs.carry import Carry
+from bulkgen.journal.filled import FilledCells
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.sharing import Pool
 from bulkgen.journal.spool import Spool
 from bulkgen.journal.steps import Steps
-from bulkgen.output.edition import Edition
+from bulkgen.output.edition import Edition, Places
+from bulkgen.output.parquet import optional_columns
 from bulkgen.plan.brief import Brief
 from bulkgen.plan.counts import Counts
 from bulkgen.plan.history import History
@@ -27,11 +29,20 @@ class Survey(NamedTuple):
     scanned: Scanned
     counts: Counts
     pool: Pool
+    filled: FilledCells
     is_reshaped_anew: bool
 
-    @property
-    def edition(self) -> Edition:
-        return Edition(self.brief.job, self.carry, self.scanned, self.brief.code.examiner.schema)
+    def edition(self, run: int) -> Edition:
+        job, scanned = self.brief.job, self.scanned
+        return Edition(
+            Places(job.input, job.output, job.journal),
+            self.carry,
+            self.brief.code.examiner.schema,
+            optional_columns(job.review, dedupe=job.dedupe),
+            has_ids=scanned.has_ids,
+            has_own_id_column=scanned.id_columns == {"id"} and not scanned.shape.each,
+            run=run,
+        )
 
 
 @contextmanager
@@ -46,12 +57,13 @@ def surveying(
     """`renders_all` is for a command that may send or show a settled row."""
     with closing(Carry()) as carry:
         spool, steps, pool = Spool(journal), Steps(journal), Pool(journal)
+        filled = FilledCells(journal)
         with journal.snapshot():
             memory = journal.memory()
             may_skip = fingerprint.has_same_basis and fingerprint.tells_all and not (renders_all or brief.former)
             # With two id columns, which of them a row that is not rendered has used would be unknown.
             last_scan = memory.scanned if may_skip and len(memory.scanned.id_columns) <= 1 else None
-            scanner = Scanner(brief, fingerprint.basis, journal, spool, heed_stops)
+            scanner = Scanner(brief, fingerprint.basis, journal, spool, filled, heed_stops)
             scanned = scanner.scan(carry, last_scan)
             spool.find_history(has_ids=scanned.has_ids, same_basis=fingerprint.has_same_basis)
             if scanner.is_reshaped_anew:
@@ -62,4 +74,4 @@ def surveying(
             planner.plan(spool, History(brief, journal, spool, pool, heed_stops), heed_stops)
         if not planner.counts.answered_before:  # later, one night's feed may lack a name that is right
             require_printed_names(scanned, brief.job.input)
-        yield Survey(brief, spool, steps, carry, scanned, planner.counts, pool, scanner.is_reshaped_anew)
+        yield Survey(brief, spool, steps, carry, scanned, planner.counts, pool, filled, scanner.is_reshaped_anew)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from bulkgen.decide import decide
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.rows import settled_counts, unsettled_rows
+from bulkgen.wire.finishes import TRUNCATED
 
 
 @dataclass
@@ -17,6 +18,12 @@ class Tally:
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
     # Rows that the next run would send, with nothing changed.
     owed: int = 0
+    undone: int = 0
+    # Of the stale rows, those that are not settled, by status.
+    stale_by_status: Counter[str] = field(default_factory=Counter)
+    # The highest max_tokens of a row that was cut off, and the last attempt that was.
+    cut_at_tokens: int = 0
+    cut_attempt: int = 0
 
 
 def tally(journal: Journal) -> Tally:
@@ -27,9 +34,14 @@ def tally(journal: Journal) -> Tally:
         found.statuses[decision.status] += 1
         if decision.stale:
             found.stale += 1
+            found.stale_by_status[decision.status] += 1
         if decision.send:
             found.owed += 1
+            found.undone += decision.is_undone
         if failure := decision.failure:
             found.errors[failure.code] += 1
             found.examples.setdefault(failure.code, {"id": row.entry.id, "message": failure.message})
+            if failure.code == TRUNCATED.code and (own := row.own) and own.outcomes:
+                found.cut_at_tokens = max(found.cut_at_tokens, row.entry.max_tokens)
+                found.cut_attempt = max(found.cut_attempt, own.outcomes[-1].attempt)
     return found

@@ -79,7 +79,18 @@ class Template:
         self.reads_any_column |= self.includes_by_row or sum(map(_is_row, tree.find_all(nodes.Name))) > len(under_row)
         self._includes.load_named_in(tree, self._sandbox)
 
-    def render(self, row: Json) -> str:
+    @property
+    def names(self) -> list[str]:
+        """Those that it uses by themselves, and not under `row`."""
+        return self._variables
+
+    @property
+    def needed(self) -> list[str]:
+        """The names that it prints or asks about, and does not set itself."""
+        return [name for name in self._variables if name not in self._assigned]
+
+    def render(self, row: Json, as_row: RowView | None = None) -> str:
+        """`as_row` is what it sees under `row`, if not the row that its other names come from."""
         if self._pieces is not None:
             context = self._context(row)
             texts = [each if isinstance(each, str) else printed(context[each.name]) for each in self._pieces]
@@ -87,12 +98,12 @@ class Template:
             return "".join(texts)
         known = self._includes.count
         try:
-            text = self._run(row).text
+            text = self._run(row, as_row).text
         except RowError:
             if self._includes.count == known:
                 raise
         # A file that was read on the way may use columns that the row was not asked for.
-        return text if self._includes.count == known else self.render(row)
+        return text if self._includes.count == known else self.render(row, as_row)
 
     def value(self, row: Json) -> Any:
         """Of an expression."""
@@ -102,10 +113,10 @@ class Template:
         columns = self.finder.columns(row)
         return {name: self._convert(row[columns[name]]) if name in columns else BLANK for name in self._variables}
 
-    def _run(self, row: Json) -> _Result:
+    def _run(self, row: Json, as_row: RowView | None = None) -> _Result:
         context = self._context(row)
         if self._uses_row:
-            context["row"] = RowView(row, self._convert)
+            context["row"] = RowView(row, self._convert) if as_row is None else as_row
         self._allowance.start_row()
         try:
             # `render` would copy the context twice, and rewrite a traceback that nobody sees.

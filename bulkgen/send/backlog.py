@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import count
 
-from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.attempt import Attempt, Talk
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.queue import Queue, Queued
 from bulkgen.prompts.request import decode_request, with_fields
@@ -84,7 +84,14 @@ class Backlog:
             reply = ticket.reply = self._journal.attempt(step.resume)
             if reply.talk and step.repairs_afresh:
                 reply.talk.repairs = 0
+        elif step.vetoed and (text := self._journal.attempt(step.vetoed).text):
+            ticket.talk = _after_rejection(text, self._journal.note_on(step.vetoed))
         return ticket
+
+
+def _after_rejection(text: str, note: str) -> Talk:
+    asked = "\n".join(filter(None, ["An editor rejected that answer.", note, "Send a whole new answer."]))
+    return Talk([{"role": "assistant", "content": text}, {"role": "user", "content": asked}])
 
 
 def _met_a_fault(attempt: Attempt) -> bool:

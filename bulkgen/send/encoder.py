@@ -29,6 +29,8 @@ class Encoder:
             except RowError as error:
                 return _unsendable(f"Row {ticket.id}: {error}.")
         later = ticket.talk.messages if ticket.talk else []
+        if profile.needs_reasoning_back and "tools" in request.params:  # even an editor's text must have some
+            later = [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in later]
         body = endpoint.dialect.encode(request, later, profile, self._answer_format(profile, "tools" in request.params))
         ticket.body = encode_json(body)
         ticket.size, ticket.images = measure(body) if b'"image_url"' in ticket.body else (len(ticket.body), 0)

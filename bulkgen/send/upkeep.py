@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bulkgen.errors import LockedError, RunError, UploadError
 from bulkgen.events import Supervisor
+from bulkgen.job.settings import Job
 from bulkgen.output.edition import Edition
 from bulkgen.output.publish import keep_aside, publish
 from bulkgen.output.seal import was_changed
@@ -21,8 +22,8 @@ LONGEST_PAUSE_S = 30
 
 
 class Upkeep:
-    def __init__(self, edition: Edition, place: Place, last_output: Path, supervisor: Supervisor) -> None:
-        self._job, self._place = edition.job, place
+    def __init__(self, job: Job, edition: Edition, place: Place, last_output: Path, supervisor: Supervisor) -> None:
+        self._job, self._place = job, place
         self._edition, self._last_output = edition, last_output
         self._has_looked_at_last = False
         self._observer, self._interrupts, self._clock = supervisor.observer, supervisor.interrupts, supervisor.clock

@@ -19,6 +19,7 @@ from bulkgen.shapes.each import Fan
 from bulkgen.shapes.expression import Expression
 from bulkgen.shapes.group import grouped
 from bulkgen.shapes.unit import GroupRows, Member, Unit, folded, units_of
+from bulkgen.shapes.unmask import Unmasker
 from bulkgen.text import Json
 
 GROUP_ROWS = "rows"
@@ -46,7 +47,8 @@ class ShapedBatch(RowBatch):
 
 
 class Reshaper:
-    def __init__(self, job: Job, source: Source, journal: Journal) -> None:
+    def __init__(self, job: Job, source: Source, journal: Journal, unmasker: Unmasker | None) -> None:
+        self._unmasker = unmasker
         self._journal, self._heed_stops, self._has_samples = journal, source.heed_stops, bool(job.samples)
         self._group = Expression("group", job.group, source) if job.group else None
         self._fan = Fan(job.dimensions, source)
@@ -58,6 +60,8 @@ class Reshaper:
         units = self._units(batches)
         if self._group:
             units = grouped(units, self._group, Grouper(self._journal))
+        if self._unmasker:
+            units = map(self._unmasker.unit, units)
         for shaped in batch_sized(chain.from_iterable(map(self._rows_of, units)), attrgetter("size")):
             yield ShapedBatch(shaped, self._types)
 

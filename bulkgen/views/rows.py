@@ -75,6 +75,8 @@ def print_row(screen: Screen, row: Shown) -> None:
     screen.field("Row", f"{row.id}: {row.status}{stale}")
     if row.error_code:
         screen.field("Error", f"{row.error_code}: {row.error_message}", "red")
+    if row.review:
+        screen.field("Review", f"{row.review}: {row.review_note}" if row.review_note else row.review)
     if row.request:
         fields = {name: value for name, value in row.request.items() if name != "messages"}
         screen.field("Request", ", ".join(f"{name} {shorten(json_text(value), 200)}" for name, value in fields.items()))
@@ -84,7 +86,9 @@ def print_row(screen: Screen, row: Shown) -> None:
     for message in messages:
         screen.field(message.get("role") or "assistant", _spoken(message), "dim")
     if row.content is not None and (not messages or messages[-1].get("content") != row.content):
-        screen.field("Last good", row.content)
+        screen.field("Published" if row.review or row.draft else "Last good", row.content)
+    if row.draft and (not messages or messages[-1].get("content") != row.draft):
+        screen.field("Draft", row.draft)
     if row.attempts:
         screen.say()
     for number, attempt in enumerate(row.attempts, 1):

@@ -1,31 +1,34 @@
 """The summary of a run, and of `status`."""
 
-import shlex
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from bulkgen.job.invocation import Invocation
 from bulkgen.summary import Summary
 from bulkgen.text import count_of, shorten, spell_cost
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 if TYPE_CHECKING:
+    from bulkgen.commands.advice import Advice
     from bulkgen.commands.prune import Pruned
 
 MOST_CODES = 10
 # In a shorter run, what held it back says nothing about the job.
 TELLING_RUN_S = 3
-INPUT_CODES = ("invalid_input", "duplicate_id")
 
 
-def print_summary(screen: Screen, summary: Summary, invocation: Invocation) -> None:
+def print_row_counts(screen: Screen, summary: Summary) -> None:
     counts = [
         f"{getattr(summary, name):,} {name}"
-        for name in ("failed", "pending", "skipped", "stale")
+        for name in ("waiting", "failed", "pending", "skipped", "stale")
         if getattr(summary, name)
     ]
     trouble = summary.failed or summary.pending
     rows = f"{summary.rows:,}: {', '.join([f'{summary.ok:,} ok', *counts])}" if summary.rows else "none yet"
     screen.field("Rows", rows, "yellow" if trouble else "green")
+
+
+def print_summary(screen: Screen, summary: Summary, advice: "Advice") -> None:
+    print_row_counts(screen, summary)
     screen.field("Sent" if summary.seconds is not None else "All runs", _spending(summary))
     if summary.models:
         screen.field("Models", ", ".join(f"{name} ({count:,})" for name, count in summary.models.items()))
@@ -41,8 +44,8 @@ def print_summary(screen: Screen, summary: Summary, invocation: Invocation) -> N
         screen.field("", f"and {count_of(len(summary.errors) - MOST_CODES, 'more code')}; --json lists all")
     screen.field("Output", summary.output)
     if summary.failed and not summary.stopped:
-        mend = mend_with(next(iter(summary.errors)), invocation)
-        screen.field("Next", mend.first + mend.command, wrap=False)
+        mend = next(iter(advice.by_code.values()))
+        screen.field("Next", mend.first + mend.command(typed_in=str(Path.cwd())), wrap=False)
 
 
 def print_pruned(screen: Screen, pruned: "Pruned") -> None:
@@ -51,18 +54,6 @@ def print_pruned(screen: Screen, pruned: "Pruned") -> None:
     screen.field(
         "Journal", f"{pruned.journal}: {pruned.bytes_before / 1e6:,.1f} MB, now {pruned.bytes_after / 1e6:,.1f} MB"
     )
-
-
-class Mend(NamedTuple):
-    first: str
-    command: str
-
-
-def mend_with(code: str, invocation: Invocation) -> Mend:
-    if code in INPUT_CODES:
-        return Mend("Mend those rows of the input, then: ", invocation.command("run"))
-    longer = ["--max-tokens N"] if code == "truncated" else []
-    return Mend("", invocation.command("retry", f"--code {shlex.quote(code)}", *longer))
 
 
 def _spending(summary: Summary) -> str:

@@ -148,7 +148,7 @@ def test_strict_mode_is_asked_for_only_where_the_schema_meets_its_rules(ws, chan
         "required": ["a"],
         "additionalProperties": False,
     }
-    schema = Schema(ws.write("s.json", json.dumps(closed | change)))
+    schema = Schema.read(ws.write("s.json", json.dumps(closed | change)))
     assert schema.put_to(PROFILES["openai"], False).response_format["json_schema"].get("strict") is strict
 
 

@@ -12,7 +12,7 @@ NAMED = {"type": "object", "properties": {"name": {"type": "string"}, "day": {"f
 
 @pytest.fixture
 def schema(ws):
-    return Schema(ws.write("schema.json", json.dumps(NAMED)))
+    return Schema.read(ws.write("schema.json", json.dumps(NAMED)))
 
 
 @pytest.mark.parametrize(
@@ -58,4 +58,6 @@ def test_the_model_always_sees_the_schema_and_can_always_call_tools(
 
 
 def test_a_schema_for_a_list_goes_as_text(ws):
-    assert Schema(ws.write("s.json", '{"type": "array"}')).put_to(PROFILES["openai"], False).response_format is None
+    assert (
+        Schema.read(ws.write("s.json", '{"type": "array"}')).put_to(PROFILES["openai"], False).response_format is None
+    )

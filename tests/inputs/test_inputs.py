@@ -184,7 +184,7 @@ def test_nested_values_and_ambiguity_in_templates():
         == "x, , true/"
     )
     with pytest.raises(RowError, match="1,250"):
-        Template("where", "v | float > 1", typed_cell, is_test=True).render({"v": "1,250"})
+        Template("where", "v | float > 1", typed_cell, is_expression=True).value({"v": "1,250"})
     with pytest.raises(JobError, match="exact name"):
         Template("prompt", "{{ pot_size }}", typed_value).render({"Pot size": 1, "pot-size": 2})
 

@@ -11,7 +11,8 @@ from provider import Refuse, Say
 from workspace import asks
 
 from bulkgen import JobError
-from bulkgen.commands.export import Selection, export, parse_since
+from bulkgen.commands.export import Selection, export
+from bulkgen.commands.period import Period
 from bulkgen.events import Observer
 from bulkgen.output import exports
 
@@ -89,10 +90,14 @@ def test_an_exported_parquet_file_is_not_taken_for_an_output(ws):
 def test_since():
     now = datetime(2026, 3, 2, tzinfo=UTC)
     for text in ("24h", "1d", "2026-03-01", "2026/03/01", "2026-03-01 01:00+01:00", "2026-03-01t00:00z"):
-        assert parse_since(text, now) == datetime(2026, 3, 1, tzinfo=UTC)
+        assert Period.of(text, None, now).since == datetime(2026, 3, 1, tzinfo=UTC)
     for text in ("01/03/2026", "2026", "yesterday"):
         with pytest.raises(JobError, match="2026-03-31"):
-            parse_since(text, now)
+            Period.of(text, None, now)
+    assert Period.of(None, "2026-03-01", now).until == now, "the whole of that day"
+    assert Period.of(None, "2026-03-01T06:00", now).until == datetime(2026, 3, 1, 6, tzinfo=UTC)
+    with pytest.raises(JobError, match="not before"):
+        Period.of("2026-03-02", "2026-03-01", now)
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ def test_the_output_alone_restores_every_column(ws, provider):
     ws.run(limit=4)
     before, totals = ws.rows(), ws.json("status", "out.parquet")
     ws.lose_journal()
-    assert ws.json("status", "out.parquet") == totals
+    assert ws.json("status", "out.parquet") == totals | {"last_run": None}
     ws.run(limit=0)
     private = {"bulkgen_state": None}
     assert [row | private for row in ws.rows()] == [row | private for row in before] and "ledger" in ws.warnings

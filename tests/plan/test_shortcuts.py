@@ -16,7 +16,7 @@ from bulkgen.prompts.render import Renderer
 def rendered(monkeypatch):
     """The rows that get rendered."""
     rows, render = [], Renderer.render
-    monkeypatch.setattr(Renderer, "render", lambda self, row: rows.append(row) or render(self, row))
+    monkeypatch.setattr(Renderer, "render", lambda self, row, nth: rows.append(row) or render(self, row))
     return rows
 
 
@@ -64,7 +64,9 @@ def test_long_answers_and_a_shuffled_input_are_copied_rightly(ws, provider, monk
 def test_a_signal_is_heard_during_the_scan(ws, provider, monkeypatch):
     monkeypatch.setattr("bulkgen.inputs.batch.BATCH_ROWS", 2)
     interrupts, rows, render = Interrupts(), [], Renderer.render
-    monkeypatch.setattr(Renderer, "render", lambda self, row: interrupts.add() or rows.append(row) or render(self, row))
+    monkeypatch.setattr(
+        Renderer, "render", lambda self, row, nth: interrupts.add() or rows.append(row) or render(self, row)
+    )
     ws.job(asks(50))
     assert ws.run(interrupts=interrupts).stopped == "signal" and len(rows) == 2 and not provider.seen
 

@@ -1,9 +1,11 @@
-"""Random histories with checks, tools, `dedupe`, `where`, previews, the guard and pruning, with ids and without.
+"""Random histories with checks, tools, `dedupe`, `where`, previews, the guard, review, undo and pruning, with
+ids and without.
 
 Each step is taken twice: as usual, and in a twin folder with every short cut off. The two must agree in all that they
 send and publish, and keep the promises.
 """
 
+import dataclasses
 import shutil
 import tempfile
 from contextlib import contextmanager, nullcontext
@@ -12,7 +14,7 @@ from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from provider import Provider, Refuse, Say, call
 from workspace import Workspace
 
@@ -87,6 +89,8 @@ class Twins(RuleBasedStateMachine):
         self.feed, self.stock = [(sku, 0) for sku in "abcd"], 0
         self.keys, self.banned, self.style = {}, None, 0
         self.ledger_from = 0
+        # By id, the editor's text that stands, and the texts that she has rejected or may publish.
+        self.edits, self.rejected, self.publishable = {}, set(), set()
 
     def teardown(self):
         self.guard.stop()
@@ -131,6 +135,7 @@ class Twins(RuleBasedStateMachine):
     def lose_the_journal(self):
         if self.quick.rows():
             self.ledger_from = len(self.quick.provider.seen)
+            self.edits = {row["id"]: self.edits[row["id"]] for row in self.quick.rows() if row["id"] in self.edits}
             for folder in self.folders:
                 folder.ws.lose_journal()
 
@@ -139,6 +144,48 @@ class Twins(RuleBasedStateMachine):
         if before := self.quick.rows():
             self.in_both(lambda ws: ws.prune().freed)
             assert self.quick.rows() == before
+
+    @precondition(lambda self: self.keys["id"])
+    @rule(review=st.sampled_from([None, "optional", "required"]))
+    def edit_review(self, review):
+        self.keys["review"] = review
+
+    @precondition(lambda self: self.keys["id"] and self.quick.rows())
+    @rule(typed=st.dictionaries(SKUS, st.sampled_from(["approve", "reject", "edit"]), min_size=1))
+    def decide(self, typed):
+        text = f"hers of night {self.quick.nights}"
+        cells = {sku: {"content": f"{sku} {text}"} if word == "edit" else word for sku, word in typed.items()}
+        shown = {line["id"]: line["content"] for line in self.quick.ws.review("all.csv", with_decided=True)}
+        if not shown:
+            return
+        problems, sent, rows = self.in_both(lambda ws: ws.decide(**cells).problems)
+        assert not sent and not problems
+        for sku in typed.keys() & shown.keys():
+            self.publishable.add(cells[sku]["content"] if typed[sku] == "edit" else shown[sku])
+            if typed[sku] == "edit":
+                self.edits[sku] = cells[sku]["content"]
+            elif typed[sku] == "reject":
+                self.rejected.add(shown[sku])
+                self.edits.pop(sku, None)
+        self.check_the_decisions(rows)
+        again, _, rows_again = self.in_both(lambda ws: dataclasses.astuple(ws.apply())[:5])
+        assert not any(again) and rows_again == [row | {"is_news": False} for row in rows], "twice changes nothing"
+
+    @precondition(lambda self: self.quick.rows())
+    @rule()
+    def undo(self):
+        _, sent, rows = self.in_both(lambda ws: ws.undo()[:3])
+        assert not sent
+        self.check_the_decisions(rows)
+
+    def check_the_decisions(self, rows):
+        for row in (row for row in rows if row["error_code"] != "duplicate_id"):
+            assert row["content"] == self.edits.get(row["id"], row["content"]), "her text is never lost"
+            assert row["content"] not in self.rejected, "a rejected text never returns"
+            if "draft" in row:
+                assert row["content"] in {None, *self.publishable}, "nothing is published unseen"
+            else:
+                self.publishable.add(row["content"])
 
     @rule(faults=NIGHT_FAULTS, count=st.integers(1, 3))
     def preview(self, faults, count):
@@ -198,10 +245,11 @@ class Twins(RuleBasedStateMachine):
 
     def check_the_output(self, rows):
         assert [(row["sku"], row["version"]) for row in rows] == self.feed, "one row for each, in order"
+        self.check_the_decisions(rows)
         for row in rows:
             if row["content"] and row["status"] != "skipped" and row["error_code"] != "duplicate_id":
                 assert row["content"][0] == row["sku"] and (self.banned or "Cut") not in row["content"]
-            if row["status"] == "ok" and not row["stale"]:
+            if row["status"] == "ok" and not row["stale"] and "hers" not in row["content"]:
                 assert row["content"].startswith(f"{row['sku']} {row['version']} {self.style} take"), "ok is usable"
         seen = self.quick.provider.seen
         assert [line["request_id"] for line in self.quick.ws.ledger()] == [

@@ -1,5 +1,6 @@
 """A folder with a job in it, and the ways a user would drive it."""
 
+import csv
 import json
 import os
 import subprocess
@@ -14,16 +15,22 @@ from stepped import SteppedClock
 
 import bulkgen
 from bulkgen.clock import REAL_TIME
+from bulkgen.commands.apply import apply
 from bulkgen.commands.export import Selection, export
+from bulkgen.commands.fill import fill
 from bulkgen.commands.plan import plan
 from bulkgen.commands.preview import preview_job
 from bulkgen.commands.prune import prune
+from bulkgen.commands.review import write_review
 from bulkgen.commands.run import run_job
+from bulkgen.commands.runs import list_runs
 from bulkgen.commands.status import status
+from bulkgen.commands.undo import undo
 from bulkgen.events import Interrupts, Observer, Supervisor
 from bulkgen.job.load import load_job
 from bulkgen.plan.brief import Retry
 from bulkgen.storage.place import is_remote
+from bulkgen.views.review import review_page
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("bulkgen")
@@ -111,6 +118,44 @@ class Workspace:
 
     def prune(self, keep_s=0, where="job.toml"):
         return prune(str(self.folder / where), keep_s, Supervisor(self.listener, Interrupts()))
+
+    def at(self, name):
+        return str(self.folder / name)
+
+    def review(self, name="sheet.csv", *, with_decided=False):
+        """For a CSV, returns its lines."""
+        write_review(self.at("job.toml"), self.at(name), review_page, self.listener, with_decided=with_decided)
+        return self.table(name) if name.endswith(".csv") else self.folder / name
+
+    def table(self, name, delimiter=","):
+        with (self.folder / name).open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file, delimiter=delimiter))
+
+    def apply(self, lines=None, name="sheet.csv"):
+        if lines:
+            with (self.folder / name).open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file).writerows([lines[0].keys(), *(line.values() for line in lines)])
+        return apply(self.load(), self.at(name), Supervisor(self.listener, Interrupts()))
+
+    def decide(self, **typed):
+        """A whole round. By id, a decision, or the cells that the editor changes."""
+        (self.folder / "sheet.csv").unlink(missing_ok=True)
+        cells = {key: {"decision": each} if isinstance(each, str) else each for key, each in typed.items()}
+        return self.apply([line | cells.get(line["id"], {}) for line in self.review(with_decided=True)])
+
+    def fill(self, name="shop.csv", *, only_changed=False, raw=False, **options):
+        supervisor = Supervisor(self.listener, Interrupts())
+        fill(self.load(**options), self.at(name), supervisor, only_changed=only_changed, raw=raw)
+        return (self.folder / name).read_bytes().decode(errors="replace").replace("\r\n", "\n")
+
+    def undo(self, run=None):
+        return undo(self.at("job.toml"), run, Supervisor(self.listener, Interrupts()))
+
+    def runs(self):
+        return list_runs(self.at("job.toml"), self.listener)
+
+    def columns(self, *names):
+        return [tuple(row[name] for name in names) for row in self.rows()]
 
     def supervisor(self, job, interrupts=None):
         clock = REAL_TIME if job.ray or is_remote(job.output) else SteppedClock().clock  # leases and actors are real

@@ -1,8 +1,12 @@
 """The report, in a real browser."""
 
+import json
+import random
 import threading
+from datetime import UTC, datetime, timedelta
 
-from browser import MARKUP
+import pytest
+from browser import MARKUP, ids_on, visit
 from provider import Refuse, Say
 from workspace import PRICES, asks, plants, wait_for
 
@@ -16,62 +20,96 @@ def written(ws):
 
 
 def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):
-    replies = {"topic 70": Refuse(400, "too_many_messages", MARKUP), "topic 1": Say(f"Crème {MARKUP}")}
+    replies = {"topic 70": Refuse(400, "too_many_messages", MARKUP), "topic 1": Say(f"Crème d\u2019or {MARKUP}")}
     provider.script = lambda seen: replies.get(seen.prompt)
-    ws.job([row | {MARKUP: MARKUP} for row in asks(80)], prices=PRICES)
+    columns = dict.fromkeys("abcdefghijklm", "x") | {MARKUP: MARKUP}
+    ws.job([row | columns | {"last": f"name{row['id']}"} for row in asks(80)], prices=PRICES)
     ws.run(limit=78)
-    path, requests, problems = written(ws), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error))
-    page.goto(path.as_uri())
-
-    def visible():
-        return page.locator("tbody tr:visible td:first-child b").all_inner_texts()
-
+    visit(page, written(ws))
     assert "3 of 80 rows" in page.inner_text("h1") and "--code too_many_messages" in page.inner_text(".mends")
-    assert (visible()[:2], len(visible()), page.locator("figure").count()) == (["q70", "q0"], 50, 5)
-    page.click("#more")
-    assert len(visible()) == 80
-    page.fill("#search", "CREME")
-    assert visible() == ["q1"] and MARKUP in page.inner_text("tbody tr:visible .answer")
-    page.fill("#search", "")
+    assert (ids_on(page)[:2], len(ids_on(page)), page.locator("figure").count()) == (["q70", "q0"], 50, 5)
+    page.press("#more", "Enter")
+    assert len(ids_on(page)) == 80 and page.evaluate("document.activeElement.matches('.row')")
+    for words, first in (("CREME d'or", ["q1"]), ("q7", ["q7"]), ("nameq33", ["q33"]), ("nowhere", [])):
+        page.fill("#search", words)
+        assert ids_on(page)[:1] == first
+    assert "No row matches" in page.inner_text("#count")
+    page.fill("#search", "topic")
     page.select_option("#filter", "pending")
-    assert visible() == ["q78", "q79"]
-    page.select_option("#filter", "code:too_many_messages")
-    assert visible() == ["q70"]
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    page.goto("about:blank")
+    page.go_back()
+    page.wait_for_selector("body.ready")
+    assert (ids_on(page), page.input_value("#search")) == (["q78", "q79"], "topic")
+    page.press(".copy", "Enter")
+    assert page.evaluate("getSelection().toString()").startswith(f"bulkgen retry {ws.folder / 'job.toml'}")
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.emulate_media(color_scheme="dark")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light
-    assert (page.locator("img, #injected").count(), requests, problems) == (0, [path.as_uri()], [])
 
 
-def test_a_large_job_is_sampled_with_failures_first_and_says_so(ws, provider):
-    provider.script = lambda seen: Refuse(400) if seen.prompt == "topic 2099" else Say("<>&🌿" * 1000)
-    ws.job(asks(2100), limits={"concurrency": 16})
+def test_print_has_the_charts_and_every_row(ws, page):
+    ws.job(asks(300))
     ws.run()
-    html = written(ws).read_bytes()
-    assert 2_000_000 < len(html) < 10_000_000 and b"of 2,100 rows: failures first" in html
-    assert html.index(b"<b>q2099</b>") < html.index(b"<b>q0</b>") and b"<b>q20" in html.split(b"<tr ")[-1]
+    visit(page, written(ws))
+    page.pdf()
+    assert (len(ids_on(page)), page.inner_text("#count")) == (300, "300 rows")
+    page.emulate_media(media="print")
+    assert page.evaluate("getComputedStyle(document.querySelector('.bars i')).printColorAdjust") == "exact"
 
 
-def test_a_rare_status_is_in_the_sample_and_the_room_is_used(ws):
-    ws.job(plants(2500), id="sku", prompt="{{ name }}", where="stock != 1001")
-    ws.run(limit=3)
-    html = written(ws).read_text()
-    assert [html.count(f'data-kinds="{status}"') for status in ("ok", "skipped", "pending")] == [3, 1, 1996]
-
-
-def test_the_table_shows_fields_and_every_input_but_the_id(ws, provider):
-    provider.script = lambda seen: Say('{"title": "Cr\\u00e8me"}')
-    ws.write("s.json", '{"type": "object", "properties": {"title": {"type": "string"}}}')
-    rows = [{"sku": n, "stock": 1} | dict.fromkeys("abcdefghijkl", "x") for n in (1, 2)]
-    ws.job(rows, id="sku", prompt="{{ sku }}", schema="s.json")
+def second_night(ws, provider, rows):
+    """Its last row fails, and the one before that changes."""
+    provider.script = lambda seen: (
+        Refuse(400) if seen.prompt == "bad" else Say(random.Random(seen.prompt).randbytes(500).hex())
+    )
+    ws.job(asks(rows))
     ws.run()
-    html = written(ws).read_text()
-    assert (html.count("<dt>stock"), html.count("<dt>sku"), html.count("title: Crème")) == (2, 0, 2)
-    assert "2 more columns" in html
+    ws.input([*asks(rows - 2), {"id": f"q{rows - 2}", "prompt": "other"}, {"id": f"q{rows - 1}", "prompt": "bad"}])
+    before = ws.column("content")
+    ws.run()
+    return before
+
+
+def test_changed_rows_show_both_texts_and_stale_failures_count_as_failed(ws, provider, page):
+    before = second_night(ws, provider, 4)
+    visit(page, written(ws))
+    assert page.locator(".figures .card").all_inner_texts()[:2] == ["3\nok", "1\nfailed\n1 with stale text"]
+    page.select_option("#filter", "changed")
+    assert ids_on(page) == ["q2"]
+    assert page.locator(".panel .text").all_text_contents() == [ws.column("content")[2], before[2]]
+
+
+@pytest.mark.parametrize("room, whole", [(200_000, True), (20_000, False)])
+def test_past_its_size_texts_are_cut_and_then_plain_rows_left_out(ws, provider, page, monkeypatch, room, whole):
+    monkeypatch.setattr("bulkgen.commands.report_rows.MOST_BYTES", room)
+    second_night(ws, provider, 900)
+    visit(page, written(ws))
+    assert ids_on(page)[:3] == ["q899", "q898", "q0"] and "texts are cut" in page.inner_text("body")
+    assert ("of 900 rows" in page.inner_text("#count")) == whole
+
+
+def test_a_refused_night_comes_first(ws, page):
+    ws.job(asks(101))
+    ws.run()
+    ws.refusal(system="Be brief.")
+    visit(page, written(ws))
+    assert page.inner_text("h1") == "The last run was refused" and "max_changed" in page.inner_text("header")
+
+
+def test_a_spent_daily_budget_says_when_to_run_again(ws):
+    ws.job(asks(9), params={"max_tokens": 10}, limits={"token_budget": 420, "budget_per": "day"})
+    ws.run()
+    assert f"From {datetime.now(UTC) + timedelta(1):%Y-%m-%d} 00:00 UTC" in written(ws).read_text()
+
+
+def test_fields_are_labelled_and_a_long_one_hides_none(ws, provider, page):
+    provider.script = lambda seen: Say(json.dumps({"long": "word " * 900, "bullets": ["a", "b"]}))
+    ws.write("s.json", '{"type": "object", "properties": {"long": {"type": "string"}}}')
+    ws.job(plants(1), id="sku", prompt="{{ name }}", schema="s.json")
+    ws.run()
+    visit(page, written(ws))
+    assert page.locator(".row dt").all_inner_texts() == ["name", "notes", "stock", "long", "bullets"]
+    assert page.locator(".fields li:visible").all_inner_texts() == ["a", "b"]
 
 
 def test_the_page_is_true_before_during_and_after_a_stopped_run(ws, provider):

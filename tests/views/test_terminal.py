@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pty
+import re
 import shlex
 import struct
 import subprocess
@@ -10,14 +11,14 @@ import sys
 import termios
 import tomllib
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from provider import Refuse, Say
-from workspace import asks
+from workspace import COMMAND, asks
 
 from bulkgen.cli.commands import bulkgen
 from bulkgen.job.invocation import Invocation
-from bulkgen.views.summary import mend_with
 
 
 def on_a_terminal(ws, *arguments, **variables):
@@ -67,10 +68,25 @@ def test_the_suggested_command_mends_the_same_job(ws, provider):
 
 
 def test_a_suggested_command_keeps_an_address_with_a_secret_out():
-    invocation = Invocation.of("job.toml", {"base_url": "https://a.example/s3cret/v1", "max_tokens": 9})
-    assert mend_with("truncated", invocation).command == (
-        "bulkgen retry job.toml --base-url URL --code truncated --max-tokens N"
+    invocation = Invocation.of("job.toml", {"base_url": "https://a.example/s3cret/v1", "max_tokens": 9}, Path("/shop"))
+    assert invocation.command("retry", "--max-tokens 36", typed_in="/shop") == (
+        "bulkgen retry job.toml --base-url URL --max-tokens 36"
     )
+
+
+@pytest.mark.parametrize("flags", [(), ("-o", "other.parquet")])
+def test_a_suggested_command_mends_cut_off_answers_from_any_folder(ws, provider, flags):
+    provider.script = lambda seen: Say("Cut", "length") if seen.body["max_tokens"] < 2000 else None
+    ws.job(asks(2), params={"max_tokens": 600})
+    ws.cli("run", "job.toml", *flags, code=3)
+    (elsewhere := ws.folder / "elsewhere").mkdir()
+    output = flags[1] if flags else "out.parquet"
+    told = ws.cli("status", f"../{output}", cwd=elsewhere).stdout
+    assert told.startswith("Last run") and "2 rows failed" in told.splitlines()[0]
+    command = re.search(r"^Next +(.*)", told, re.M)[1]
+    path = f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["sh", "-ec", command], cwd=elsewhere, env=os.environ | {"PATH": path}, check=True)
+    assert ws.column("status", output) == ["ok", "ok"]
 
 
 def test_verbose_logs_each_retry_with_its_request_id(ws, provider):

@@ -10,6 +10,7 @@ import jinja2
 
 from bulkgen.commands.cards import Pack
 from bulkgen.text import count_of, dollars, shorten, spell_cost
+from bulkgen.views.history import ending_of
 from bulkgen.views.terminal import spell_seconds
 
 
@@ -23,6 +24,7 @@ def render(template: str, packs: Iterable[Pack], **values: Any) -> str:
         count_of=count_of,
         cost=spell_cost,
         seconds=spell_seconds,
+        ending=ending_of,
     )
     encoded = [base64.b64encode(pack.data).decode() for pack in packs if pack.cards]
     return environment.get_template(template).render(

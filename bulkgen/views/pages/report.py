@@ -5,18 +5,18 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
-
+from bulkgen.commands.cards import LONGEST_TEXT
 from bulkgen.commands.report import Report
 from bulkgen.money.books import Books
+from bulkgen.storage.place import is_remote
 from bulkgen.summary import STATUSES
-from bulkgen.text import count_of, dollars, shorten, spell_cost
+from bulkgen.text import dollars, spell_cost
 from bulkgen.views.pages.charts import Bar, Chart, Ends, Part, histogram
-from bulkgen.views.summary import mend_with
+from bulkgen.views.pages.layout import render
 from bulkgen.views.terminal import spell_seconds
 
 KINDS = ("answered", "throttled", "failed")
-MOST_CODES = 20
+MOST_SOURCES = 20
 
 
 class BillingSource(NamedTuple):
@@ -28,19 +28,18 @@ class BillingSource(NamedTuple):
 
 
 def render_page(report: Report) -> str:
-    files = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=files, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(dollars=dollars, number="{:,}".format, shorten=shorten, count_of=count_of)
-    summary = report.summary
-    return environment.get_template("report.html").render(
-        report=report,
+    summary, rows = report.status.summary, report.rows
+    return render(
+        "report.html",
+        rows.packs,
+        status=report.status,
         summary=summary,
+        rows=rows,
         name=Path(summary.output).name,
-        made_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        output=shlex.quote(summary.output),
-        is_behind=any(report.rows.statuses[status] != getattr(summary, status) for status in STATUSES),
+        output=shlex.quote(summary.output if is_remote(summary.output) else str(Path(summary.output).absolute())),
+        is_behind=any(rows.statuses[status] != getattr(summary, status) for status in STATUSES),
+        is_shortened=rows.longest_text < LONGEST_TEXT,
         statuses=STATUSES,
-        mends={code: mend_with(code, report.invocation) for code in list(summary.errors)[:MOST_CODES]},
         charts=[
             _throughput(report),
             histogram("Latency, last run", report.latencies_s.values, "s", 0.001),
@@ -89,7 +88,7 @@ def _sources(books: Books) -> list[BillingSource]:
     total = sum(amounts.values()) or 1
     largest_first = sorted(books.billing_sources, key=lambda name: -amounts.get(name, 0))
     sources = []
-    for name in largest_first[:MOST_CODES]:
+    for name in largest_first[:MOST_SOURCES]:
         charged = f"{books.billing_sources[name]:,} tokens"
         if cost := books.cost_by_source.get(name):
             charged += f", {dollars(cost)}"

@@ -3,7 +3,8 @@ const FIRST_ROWS = 50;
 const MORE_ROWS = 200;
 const MOST_PRINTED = 2000;
 const FOLD_ABOVE = 700;
-const TONES = { ok: "ok", approved: "ok", edited: "ok", failed: "failed", rejected: "failed", skipped: "skipped", changed: "plain" };
+const FIRST_INPUTS = 8;
+const TONES = { ok: "ok", approved: "ok", edited: "ok", failed: "failed", rejected: "failed", skipped: "skipped", changed: "plain", new: "plain", waiting: "waiting" };
 const byId = (id) => document.getElementById(id);
 const spelt = (number) => number.toLocaleString("en");
 const rowsOf = (number) => `${spelt(number)} ${number === 1 ? "row" : "rows"}`;
@@ -53,11 +54,18 @@ const tagElement = (tag) => make("span", { className: `tag ${TONES[tag.split(":"
 function rowElement(row) {
   const heading = make("header", {}, make("h3", {}, row.id), ...row.tags.map(tagElement), row.note && make("small", {}, row.note));
   const panels = make("div", { className: "panels" }, ...row.panels.map(panelElement));
-  return make("article", { className: "card row", tabIndex: -1 }, heading, listElement(row.inputs, "inputs"), panels);
+  return make("article", { className: "card row", tabIndex: -1 }, heading, inputsElement(row.inputs), panels);
+}
+
+function inputsElement(inputs) {
+  const first = listElement(inputs.slice(0, FIRST_INPUTS), "inputs");
+  const rest = inputs.slice(FIRST_INPUTS);
+  const more = rest.length && make("details", {}, make("summary", {}, `${rest.length} more`), listElement(rest, "inputs"));
+  return make("div", {}, first, more);
 }
 
 function searchable(row) {
-  const panels = row.panels.flatMap((panel) => [panel.text, panel.error, ...(panel.fields ?? []).map(([, value]) => value)]);
+  const panels = row.panels.flatMap((panel) => [panel.text, panel.error, panel.note, ...(panel.fields ?? []).map(([, value]) => value)]);
   return folded([row.id, row.note, ...row.inputs.map(([, value]) => value), ...panels].flat().join("\n"));
 }
 
@@ -96,19 +104,25 @@ async function showRows({ kindsOf = (row) => row.tags, kinds = [], decorate = ()
     onSearch(viewer);
   }
 
+  function recall() {
+    const before = history.state ?? {};
+    search.value = before.search ?? "";
+    filter.value = before.filter ?? "";
+    update(Math.max(FIRST_ROWS, before.shown ?? 0));
+  }
+
   form.hidden = !rows.length;
   form.onsubmit = (event) => event.preventDefault();
-  form.oninput = () => update();
+  search.oninput = filter.oninput = () => update();
   more.onclick = () => {
     const next = list.childElementCount;
     showUpTo(next + MORE_ROWS);
     list.children[next].focus();
   };
+  // A browser may clear the fields of a page that it returns to.
+  addEventListener("pageshow", (event) => event.persisted && recall());
   addEventListener("beforeprint", () => showUpTo(MOST_PRINTED));
-  const before = history.state ?? {};
-  search.value = before.search ?? "";
-  filter.value = before.filter ?? "";
-  update(Math.max(FIRST_ROWS, before.shown ?? 0));
+  recall();
   document.body.classList.add("ready");
   return viewer;
 }

@@ -1,0 +1,66 @@
+"""The commands that send a job."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bulkgen.cli import options
+from bulkgen.cli.console import Console
+from bulkgen.events import Supervisor
+
+if TYPE_CHECKING:
+    from bulkgen.plan.brief import Retry
+
+
+@click.command(
+    epilog=options.examples("bulkgen run job.toml", 'bulkgen run prompts.jsonl --provider syntic --model "Amara S1.2"')
+)
+@options.target
+@options.as_json
+@options.quiet
+@options.verbose
+@options.job_flags
+@click.pass_obj
+def run(console: Console, /, target: str, **flags: Any) -> int:
+    """Send what is missing, and write the output. Also resumes."""
+    return _run(console, target, None, **flags)
+
+
+@click.command(epilog=options.examples("bulkgen retry job.toml --code truncated --max-tokens 800"))
+@options.target
+@click.option("--code", "codes", multiple=True, metavar="CODE", help="Only rows that failed so. Repeats.")
+@click.option("--row", "ids", multiple=True, metavar="ID", help="This row, even if it is ok. Repeats.")
+@options.as_json
+@options.quiet
+@options.verbose
+@options.job_flags
+@click.pass_obj
+def retry(console: Console, /, target: str, codes: tuple[str, ...], ids: tuple[str, ...], **flags: Any) -> int:
+    """Send failed rows again."""
+    from bulkgen.plan.brief import Retry
+
+    return _run(console, target, Retry(frozenset(codes), frozenset(ids)), **flags)
+
+
+def _run(
+    console: Console, target: str, retry: "Retry | None", /, as_json: bool, quiet: bool, verbose: bool, **flags: Any
+) -> int:
+    interrupts = console.interrupts()
+    from bulkgen.commands.conclusion import recording_errors
+    from bulkgen.commands.run import run_job
+    from bulkgen.job.load import load_places
+    from bulkgen.views.summary import print_summary
+
+    with console.watching(as_json=as_json, quiet=quiet, verbose=verbose) as view:
+        with recording_errors(lambda: load_places(target, flags), "retry" if retry else "run"):
+            job = options.job_from(target, flags)
+        summary, advice = run_job(job, Supervisor(view, interrupts, job.deadline), retry)
+    if code := summary.exit_code:
+        view.release()
+    if as_json:
+        console.print_json(summary)
+    elif code or not quiet:
+        print_summary(console.out, summary, advice)
+    if summary.stopped:
+        console.stopped(summary.stopped, summary.stop_message or "")
+    return code

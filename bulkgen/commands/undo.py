@@ -1,0 +1,109 @@
+"""`undo`: withdraws the answers that a run put into the output."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from bulkgen.commands.republish import republish
+from bulkgen.commands.session import amending
+from bulkgen.commands.status import summarise
+from bulkgen.decide import candidates, decide
+from bulkgen.errors import JobError
+from bulkgen.events import Supervisor
+from bulkgen.facts.editorial import ALONE, edits_of, word_on
+from bulkgen.facts.row import ALL_ROWS, APPROVED, UNDONE, VETOED, Facts
+from bulkgen.facts.rules import Rules
+from bulkgen.journal.amendments import Amendments
+from bulkgen.journal.changes import Change, changed_rows, changes_by, runs_with_answers
+from bulkgen.journal.journal import Journal, Run
+from bulkgen.journal.rows import facts_of
+from bulkgen.money.books import Books
+from bulkgen.plan.tally import tally
+from bulkgen.summary import Summary
+
+BATCH_ROWS = 2000
+
+
+class Undone(NamedTuple):
+    run: int
+    withdrawn: int
+    # Rows that an editor has decided on since.
+    kept: int
+    summary: Summary
+
+
+def undo(where: str, number: int | None, supervisor: Supervisor) -> Undone:
+    with amending(where, supervisor) as session:
+        session.require_output()
+        journal = session.journal
+        run, rules = _run_to_undo(journal, number), journal.memory().last_run.rules
+        counts = Counter(_is_decided(row, change) for row, change in _changed(journal, run))
+        if not run.is_undone:
+            _require_earlier_texts(journal, run, rules)
+            with journal.transaction():
+                amendments = Amendments(journal, supervisor.clock.wall())
+                for row, change in _changed(journal, run):
+                    supervisor.interrupts.raise_if_any()
+                    if not _is_decided(row, change):
+                        _withdraw(row, change, run, rules, amendments)
+                amendments.finish()
+                run.is_undone = True
+                journal.save_run(run)
+        republish(session, supervisor)
+        return Undone(run.number, counts[False], counts[True], summarise(session, Books(), tally(journal)))
+
+
+def _run_to_undo(journal: Journal, number: int | None) -> Run:
+    runs, answering = {run.number: run for run in journal.runs()}, runs_with_answers(journal)
+    restored_in = max((run.number for run in runs.values() if run.command == "restore"), default=0)
+    if number is None:
+        number = max((each for each in answering & changed_rows(journal).keys() if not runs[each].is_undone), default=0)
+    elif number not in runs:
+        raise JobError(f"There is no run {number}. `bulkgen runs` lists them.")
+    if restored_in and number <= restored_in:
+        raise JobError("The earlier texts were lost with the journal that had them, so that run cannot be undone.")
+    if number not in answering:
+        subject = f"Run {number} has no" if number else "No run has"
+        raise JobError(f"{subject} answers to withdraw, or is from before bulkgen kept what each replaced.")
+    return runs[number]
+
+
+def _changed(journal: Journal, run: Run) -> Iterator[tuple[Facts, Change]]:
+    changes = changes_by(journal, run.number)
+    while batch := list(islice(changes, BATCH_ROWS)):
+        rows = {row.number: row for row in facts_of(journal, list({change.row for change in batch}))}
+        yield from ((rows[change.row], change) for change in batch if change.row in rows)
+
+
+def _is_decided(row: Facts, change: Change) -> bool:
+    if any(edit.attempt >= change.after for _, edit in edits_of(row)):
+        return True
+    words = (word_on(link, change.after) for link in row.links)
+    return any(word and word.says in (APPROVED, VETOED) for word in words)
+
+
+def _require_earlier_texts(journal: Journal, run: Run, rules: Rules) -> None:
+    for row, change in _changed(journal, run):
+        answer = decide(row, rules).answer
+        if change.before and answer and answer.outcome.attempt == change.after and not _is_decided(row, change):
+            kept = (each.attempt for link in row.links for each in (*link.outcomes, *link.edits) if each.offers)
+            if change.before not in kept:
+                raise JobError(
+                    f"The text that row {row.entry.id} had before run {run.number} was pruned, so nothing is undone."
+                )
+
+
+def _withdraw(row: Facts, change: Change, run: Run, rules: Rules, amendments: Amendments) -> None:
+    """With the run's answer go any that would stand between the row and the text that it had."""
+    texts = list(candidates(row, rules)) if row.links else []
+    attempts = [outcome.attempt for _, outcome in texts]
+    if change.after not in attempts:
+        return
+    start = attempts.index(change.after)
+    end = attempts.index(change.before) if change.before in attempts[start:] and not start else start + 1
+    for link, outcome in texts[start:end]:
+        if outcome.attempt >= run.first_attempt:
+            amendments.say(ALL_ROWS, link.request, outcome.attempt, UNDONE)
+        else:  # other rows may have had it before that run
+            amendments.say(row.number, link.request, outcome.attempt, UNDONE, code=ALONE)

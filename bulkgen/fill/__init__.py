@@ -1,0 +1,1 @@
+"""Writing answers back into the cells of the input."""

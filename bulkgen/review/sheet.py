@@ -1,0 +1,131 @@
+"""Writes an editor's sheet as xlsx or CSV, and reads back what she typed."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from bulkgen.errors import JobError
+from bulkgen.inputs.batch import Batch, Layout
+from bulkgen.inputs.cells import printed
+from bulkgen.inputs.columns import find_column
+from bulkgen.inputs.escape import escaped_cell
+from bulkgen.inputs.lines import ENCODING_ADVICE
+from bulkgen.inputs.source import format_of, read_batches
+from bulkgen.output.exports import SHEET_ROWS, new_workbook, require_fit, write_csv, write_text
+from bulkgen.output.parquet import free_names
+from bulkgen.review.cells import OWN_HEADINGS, TextCells, mark_of_cells, tidied
+from bulkgen.review.lines import ReviewLine
+from bulkgen.review.seen import Seen
+
+SHEET_NAME = "Review"
+LONGEST_INPUT = 5000
+HELP = (
+    "How to review",
+    'Each line of the sheet "Review" is one text. The grey columns say what it was written from.',
+    "It is good: choose approve under decision.",
+    "It is nearly good: correct it where it stands. Your text is then published, and never written over.",
+    "It is wrong: choose reject, and say why under note. A new text is written with your note in mind.",
+    "You have not got to it: leave the line alone, and it comes back in the next sheet.",
+    "A list has one item on each line of its cell. Alt+Enter starts a new line (Ctrl+Enter in LibreOffice).",
+    "You may sort, filter, delete lines and add columns. Keep the headings, and keep seen with its line.",
+    "Save the file as .xlsx, and send it back.",
+)
+
+
+class Typed(NamedTuple):
+    """A line of a sheet, as it came back."""
+
+    line: int
+    id: str
+    cells: list[str]
+    decision: str
+    note: str
+    seen: Seen | None
+    # Why the line cannot be read.
+    problem: str = ""
+
+
+def write_sheet(path: Path, suffix: str, inputs: list[str], cells: TextCells, lines: Iterable[ReviewLine]) -> None:
+    own = [*OWN_HEADINGS, *cells.headings]
+    header = ["id", *free_names(inputs, own, "input_").values(), *cells.headings, *OWN_HEADINGS[1:]]
+
+    def spelt(line: ReviewLine) -> list[str]:
+        given = [printed(line.inputs.get(name))[:LONGEST_INPUT] for name in inputs]
+        return [line.id, *given, *cells.of(line.text), "", "", str(line.seen)]
+
+    if suffix == ".csv":
+        write_csv(path, (map(escaped_cell, row) for row in chain([header], map(spelt, lines))), has_mark=True)
+    else:
+        _write_workbook(path, header, 1 + len(inputs), ((spelt(line), line.remark) for line in lines))
+
+
+def _write_workbook(path: Path, header: list[str], given: int, rows: Iterable[tuple[list[str], str]]) -> None:
+    """The first `given` columns are there to be read. Cells have the text format, so what is typed stays as typed."""
+    with new_workbook(path) as book:
+        sheet, text = book.add_worksheet(SHEET_NAME), {"text_wrap": True, "valign": "top", "num_format": "@"}
+        grey, white = book.add_format(text | {"bg_color": "#F2F2F2"}), book.add_format(text)
+        faint = book.add_format({"font_color": "#808080", "font_size": 8, "valign": "top", "num_format": "@"})
+        typed_in, decision = len(header) - given - 3, len(header) - 3
+        styles = [grey] * given + [white] * (typed_in + 2) + [faint]
+        widths = [18, *[26] * (given - 1), *[70 if typed_in == 1 else 42] * typed_in, 11, 30, 8]
+        bold = book.add_format({"bold": True, "bottom": 1})
+        for column, (heading, width) in enumerate(zip(header, widths, strict=True)):
+            sheet.set_column(column, column, width, None if column < given else styles[column])
+            write_text(sheet, 0, column, heading, bold)
+        last = 0
+        for last, (cells, remark) in enumerate(rows, 1):
+            if last >= SHEET_ROWS:
+                raise JobError(f"A sheet holds {SHEET_ROWS - 1:,} rows. Name a .csv file.")
+            for column, cell in enumerate(cells):
+                require_fit(cell, header[column], last, "Name a .csv or .html file.")
+                write_text(sheet, last, column, cell, styles[column])
+            if remark:
+                sheet.write_comment(last, given, remark[:LONGEST_INPUT])
+        hint = "Choose approve or reject. To correct a text, type in its cell and leave this empty."
+        choices = {"validate": "list", "source": ["approve", "reject"], "input_message": hint, "error_type": "warning"}
+        sheet.data_validation(1, decision, max(1, last), decision, choices)
+        sheet.autofilter(0, 0, last, len(header) - 1)
+        sheet.freeze_panes(1, 1)
+        guide = book.add_worksheet(HELP[0])
+        guide.set_column(0, 0, 110)
+        for line, sentence in enumerate(HELP):
+            guide.write_string(line, 0, sentence, white if line else bold)
+
+
+class NoSheetError(JobError):
+    """The file can be read, and is no sheet of ours."""
+
+
+def read_sheet(path: Path, cells: TextCells) -> Iterator[Typed]:
+    """Only the lines that have a decision, or a text that may have been changed."""
+    wanted = [*cells.headings, "decision", "seen"]
+    for batch in _batches(path, (*wanted, "id", "note")):
+        columns = {name: find_column(name, batch.names) for name in (*wanted, "id", "note")}
+        for name in (name for name in wanted if columns[name] is None):
+            raise JobError(f'{path} has no column "{name}". Put its heading back, or have a new sheet made.')
+        for line, row in zip(batch.lines, batch.rows, strict=True):
+            found = {name: printed(row.get(column or "")) for name, column in columns.items()}
+            texts, seen = [found[name] for name in cells.headings], Seen.read(found["seen"])
+            typed = Typed(line, tidied(found["id"]), texts, tidied(found["decision"]), tidied(found["note"]), seen)
+            if line in batch.problems:
+                yield typed._replace(problem=f"The line cannot be read: {batch.problems[line]}.")
+            elif typed.decision or (mark_of_cells(texts) != seen.text if seen else any(map(tidied, texts))):
+                yield typed
+
+
+def _batches(path: Path, expected: tuple[str, ...]) -> Iterator[Batch]:
+    layout = Layout(expected=expected)
+    if format_of(path).name == "xlsx":
+        with suppress(JobError):  # ours may no longer be the first sheet
+            next(read_batches(path, named := layout._replace(sheet=SHEET_NAME)), None)
+            layout = named
+    try:
+        for batch in read_batches(path, layout):
+            if not any(find_column(name, batch.names) for name in ("seen", "decision")):
+                raise NoSheetError(f'{path} has no column "seen", so it is no sheet from `bulkgen review`.')
+            yield batch
+    except JobError as error:
+        advice = 'Save it as .xlsx, or as "CSV UTF-8"'
+        raise type(error)(str(error).replace(ENCODING_ADVICE, advice)) from None

@@ -128,13 +128,7 @@ def test_libreoffice_changes_nothing(ws, provider, ours, theirs):
     with_awkward_texts(ws, provider)
     ws.review(f"sheet.{ours}")
     utf8 = "Text - txt - csv (StarCalc):44,34,76"
-    command = [
-        "soffice",
-        f"-env:UserInstallation={(ws.folder / 'profile').as_uri()}",
-        "--headless",
-        "--outdir",
-        "saved",
-    ]
+    command = ["soffice", f"-env:UserInstallation={(ws.folder / 'profile').as_uri()}", "--headless"]
     command += [f"--infilter={utf8}"] if ours == "csv" else []
     command += ["--convert-to", f"csv:{utf8}" if theirs == "csv" else "xlsx", "--outdir", "saved", f"sheet.{ours}"]
     subprocess.run(command, cwd=ws.folder, check=True, capture_output=True)

@@ -265,3 +265,16 @@ def test_mistakes_are_named(ws, bucket, monkeypatch):
     assert "left alone" in ws.refusal() and bucket.read("out.parquet") == b"precious"
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "AWS_ACCESS_KEY_ID" in ws.refusal()
+
+
+def test_an_editor_s_round_from_fresh_containers(ws, provider, bucket, numbered):
+    upload(bucket, asks(2))
+    keys = {"input": bucket.url("in.jsonl"), "output": bucket.output, "fill": {"prompt": "{{ content }}"}}
+    ws.job(review="required", **keys)
+    for step in (ws.run, lambda: ws.decide(q0={"content": "Hers."}, q1="reject"), lambda: ws.fill("shop.jsonl")):
+        step()
+        ws.lose_journal()
+    bucket.store.put("in.jsonl", (ws.folder / "shop.jsonl").read_bytes())
+    assert ws.run().requests == 1
+    assert bucket.column("content") + bucket.column("draft") == ["Hers.", None, None, "topic 1 #2"]
+    assert bucket.column("stale") == [False, False]

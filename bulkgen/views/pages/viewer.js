@@ -20,7 +20,9 @@ const folded = (text) =>
   text.normalize("NFKD").replace(/\p{M}/gu, "").replace(/[‘’‚`´′]/g, "'").replace(/[“”„«»]/g, '"').replace(/[‐-―]/g, "-").toLowerCase();
 
 async function unpack(element) {
-  const bytes = Uint8Array.from(atob(element.textContent), (character) => character.charCodeAt(0));
+  const binary = atob(element.textContent);
+  const bytes = new Uint8Array(binary.length);
+  for (let at = 0; at < binary.length; at++) bytes[at] = binary.charCodeAt(at);
   const text = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
   return text.split("\n").filter(Boolean).map((line) => ({ tags: [], ...JSON.parse(line) }));
 }
@@ -69,12 +71,12 @@ function searchable(row) {
   return folded([row.id, row.note, ...row.inputs.map(([, value]) => value), ...panels].flat().join("\n"));
 }
 
-// Rows that hold every word: the one with that very id first, and then those whose id holds it.
+// Rows that hold every word: the one with that very id first, then those whose id holds it, then the very phrase.
 function found(rows, query) {
   const phrase = folded(query).trim();
   if (!phrase) return rows;
   const words = phrase.split(/\s+/);
-  const rank = (row) => (folded(row.id) === phrase ? 0 : folded(row.id).includes(phrase) ? 1 : 2);
+  const rank = (row) => (folded(row.id) === phrase ? 0 : folded(row.id).includes(phrase) ? 1 : row.text.includes(phrase) ? 2 : 3);
   const matches = rows.filter((row) => words.every((word) => (row.text ??= searchable(row)).includes(word)));
   return matches.map((row) => [rank(row), row]).sort((one, other) => one[0] - other[0]).map(([, row]) => row);
 }

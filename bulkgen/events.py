@@ -23,6 +23,8 @@ class Progress:
     in_flight: int = 0
     found_per_second: float | None = None
     held_by: str = ""
+    open_batches: int = 0
+    in_batches: int = 0
 
 
 class Observer:

@@ -7,6 +7,13 @@ from bulkgen.errors import JobError, suggest
 from bulkgen.job.settings import Job
 
 
+class BatchTerms(NamedTuple):
+    most_rows: int
+    most_bytes: int
+    # The share of the live price.
+    factor: float
+
+
 class Profile(NamedTuple):
     name: str
     base_url: str | None = None
@@ -16,7 +23,8 @@ class Profile(NamedTuple):
     streams: bool = False
     needs_stream_options: bool = True
     max_tokens_field: str = "max_tokens"
-    # "schema" takes a JSON Schema, "object" only promises JSON, and None ignores the field.
+    # "schema" takes a JSON Schema, "plain schema" only one with no bounds, "object" only promises JSON, and None
+    # ignores the field.
     response_format: str | None = "schema"
     # Its model is shown a schema that goes as response_format. Elsewhere that may only constrain the text.
     shows_schema: bool = False
@@ -32,6 +40,24 @@ class Profile(NamedTuple):
     price_table: str | None = None
     # The dialect that it speaks.
     api: str = "chat"
+    # None if it has no batch endpoint that we speak.
+    batches: BatchTerms | None = None
+    # It caches only what a request marks, for the models whose names start so. None if nothing is marked.
+    marks_cache_for: str | None = None
+
+
+# What Anthropic's Messages has no field for.
+NOT_IN_MESSAGES = (
+    "seed",
+    "logprobs",
+    "top_logprobs",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "verbosity",
+    "n",
+)
+ANY_SERVER = Profile("custom", batches=BatchTerms(50_000, 200_000_000, 1.0))
 
 
 _PROFILES = [
@@ -61,9 +87,15 @@ _PROFILES = [
         shows_schema=True,
         formats_beside_tools=True,
         price_table="openai",
+        batches=BatchTerms(50_000, 200_000_000, 0.5),
     ),
     Profile(
-        "openrouter", "https://openrouter.ai/api/v1", "OPENROUTER_API_KEY", reports_cost=True, price_table="openrouter"
+        "openrouter",
+        "https://openrouter.ai/api/v1",
+        "OPENROUTER_API_KEY",
+        reports_cost=True,
+        price_table="openrouter",
+        marks_cache_for="anthropic/",
     ),
     Profile(
         "deepseek",
@@ -73,7 +105,14 @@ _PROFILES = [
         needs_reasoning_back=True,
         price_table="deepseek",
     ),
-    Profile("groq", "https://api.groq.com/openai/v1", "GROQ_API_KEY", response_format="object", price_table="groq"),
+    Profile(
+        "groq",
+        "https://api.groq.com/openai/v1",
+        "GROQ_API_KEY",
+        response_format="object",
+        price_table="groq",
+        batches=BatchTerms(50_000, 100_000_000, 0.5),
+    ),
     Profile(
         "mistral",
         "https://api.mistral.ai/v1",
@@ -106,6 +145,7 @@ _PROFILES = [
             "service_tier",
         ),
         price_table="anthropic",
+        batches=BatchTerms(100_000, 256_000_000, 0.5),
     ),
     Profile(
         "azure",
@@ -116,6 +156,7 @@ _PROFILES = [
         shows_schema=True,
         formats_beside_tools=True,
         price_table="azure",
+        batches=BatchTerms(100_000, 200_000_000, 0.5),
     ),
     Profile("ollama", "http://127.0.0.1:11434/v1"),
     Profile("llamacpp", "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", key_optional=True),
@@ -129,7 +170,7 @@ def profile_for(job: Job) -> Profile:
     if job.provider is None:
         if job.base_url is None:
             raise JobError("The job names no provider. Set provider (such as --provider syntic), or base_url.")
-        profile = Profile("custom")
+        profile = ANY_SERVER
     elif job.provider.lower() in PROFILES:
         profile = PROFILES[job.provider.lower()]
     else:
@@ -140,7 +181,28 @@ def profile_for(job: Job) -> Profile:
         base_url=job.base_url or profile.base_url, streams=profile.streams if job.stream is None else job.stream
     )
     url_of(profile, "")
-    return profile
+    is_anthropic = profile.name == "anthropic"
+    needs_messages = is_anthropic and (job.batch or (job.prompt_cache and job.api is None))
+    profile = speaking(profile, "messages" if needs_messages else job.api or profile.api)
+    return profile if job.prompt_cache else profile._replace(marks_cache_for=None)
+
+
+def speaking(profile: Profile, api: str) -> Profile:
+    """The profile for another dialect than its usual one."""
+    if api == profile.api or api == "chat":
+        return profile._replace(api=api)
+    if profile.name == "anthropic":
+        return profile._replace(api=api, drops=NOT_IN_MESSAGES, response_format="plain schema", marks_cache_for="")
+    marks_for = "" if profile.name == ANY_SERVER.name else profile.marks_cache_for
+    drops = tuple(dict.fromkeys(profile.drops + NOT_IN_MESSAGES))
+    return profile._replace(api=api, drops=drops, response_format=None, marks_cache_for=marks_for)
+
+
+def require_batches(profile: Profile) -> BatchTerms:
+    if profile.batches is None:
+        names = ", ".join(name for name, each in PROFILES.items() if each.batches)
+        raise JobError(f"batch does not work with {profile.name}. Remove it, or use {names}, or base_url alone.")
+    return profile.batches
 
 
 def url_of(profile: Profile, route: str) -> str:
@@ -155,7 +217,7 @@ def url_of(profile: Profile, route: str) -> str:
         raise JobError('base_url must be a web address, such as "http://127.0.0.1:8080/v1".')
     if "@" in parts.netloc:
         raise JobError("base_url must not hold a name or password. Put the key in a variable, and set api_key_env.")
-    base = parts.path.rstrip("/").removesuffix("/chat/completions")
+    base = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
     return urlunsplit(parts._replace(path=base + route, fragment=""))
 
 

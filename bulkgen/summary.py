@@ -6,7 +6,7 @@ STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
 EXIT_BY_STOP = {
     **dict.fromkeys(("auth", "credit", "model", "endpoint", "billing_source", "all_failing"), 4),
-    **dict.fromkeys(("budget", "deadline", "quota", "outage"), 5),
+    **dict.fromkeys(("budget", "deadline", "quota", "outage", "batch"), 5),
     "signal": 130,
 }
 
@@ -40,6 +40,8 @@ class Summary:
     unpriced_requests: int = 0
     # Rows whose text waits for an editor.
     waiting: int = 0
+    # The open ones, each with its id, status, requests and submitted_at.
+    batches: list[dict[str, str | int | None]] = field(default_factory=list)
 
     @property
     def row_counts(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from batches import BatchProvider
 from browser import narrow_page
 from hypothesis import HealthCheck, settings
 from provider import KEY, Provider, Say
@@ -19,7 +20,7 @@ def only_loopback(monkeypatch):
     for name in list(os.environ):
         if name.upper().endswith(("_PROXY", "_API_KEY")) or name.startswith("AWS_"):
             monkeypatch.delenv(name)
-    for provider in ("SYNTIC", "SYNAPS", "OPENAI", "AZURE_OPENAI"):
+    for provider in ("SYNTIC", "SYNAPS", "OPENAI", "AZURE_OPENAI", "ANTHROPIC", "OPENROUTER"):
         monkeypatch.setenv(f"{provider}_API_KEY", KEY)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
@@ -53,3 +54,13 @@ def numbered(provider):
 @pytest.fixture(params=["with its journal", "from the output alone"])
 def maybe_lose_journal(request, ws):
     return ws.lose_journal if request.param == "from the output alone" else lambda: None
+
+
+@pytest.fixture(params=["openai", "anthropic"])
+def batches(request, ws, monkeypatch):
+    """A provider of each batch protocol, which the workspace's jobs then go to."""
+    monkeypatch.setattr("bulkgen.send.batch.finder.LISTING_LAG_S", 0.01)
+    monkeypatch.setattr("bulkgen.send.batch.counter.backoff_s", lambda failures: 0.01)
+    ws.provider = BatchProvider(request.param)
+    yield ws.provider
+    ws.provider.stop()

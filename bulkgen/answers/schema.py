@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ STRICT_KEYWORDS = {
     "type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "$ref", "$defs",
     "title", "description", "$schema", "pattern", "minItems", "maxItems", "minimum", "maximum",
 }  # fmt: skip
+BOUNDS = {"$ref", "pattern", "minItems", "maxItems", "minimum", "maximum"}
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 DATA_KEYWORDS = ("enum", "const", "default", "examples")
 
@@ -36,6 +38,7 @@ class Found(NamedTuple):
 class Schema:
     def __init__(self, document: Json) -> None:
         self.document = document
+        self.put_to = cache(self._put_to)
         self._validator = jsonschema_rs.validator_for(document, offline=True, validate_formats=True)
 
     @classmethod
@@ -87,10 +90,12 @@ class Schema:
         found = (f"{'.'.join(map(str, each.instance_path)) or 'top level'}: {_brief(each.message)}" for each in errors)
         return f"The JSON does not fit the schema. {'; '.join(found)}."
 
-    def put_to(self, profile: Profile, has_tools: bool) -> AnswerFormat:
+    def _put_to(self, profile: Profile, has_tools: bool) -> AnswerFormat:
         instruction = f"Reply with JSON that fits this JSON Schema, and nothing else:\n{json_text(self.document)}"
         is_object = self.document.get("type") == "object"
         if not profile.response_format or not is_object or (has_tools and not profile.formats_beside_tools):
+            return AnswerFormat(instruction, None)
+        if profile.response_format == "plain schema" and not (self._is_strict() and self._has_no_bounds()):
             return AnswerFormat(instruction, None)
         if profile.response_format == "object":
             return AnswerFormat(instruction, {"type": "json_object"})
@@ -98,6 +103,10 @@ class Schema:
         return AnswerFormat(
             None if profile.shows_schema else instruction, {"type": "json_schema", "json_schema": wanted}
         )
+
+    def _has_no_bounds(self) -> bool:
+        """A `$ref` counts as one, since it may be recursive."""
+        return not any(part.keys() & BOUNDS for part in subschemas(self.document))
 
     def _is_strict(self) -> bool:
         def meets_rules(part: Json) -> bool:

@@ -6,7 +6,7 @@ from bulkgen.cli import history, looking, options, preparing, publishing, runnin
 
 BY_TASK = {
     "Prepare": (preparing.init, preparing.plan, preparing.preview, preparing.compare),
-    "Run": (running.run, running.retry),
+    "Run": (running.run, running.retry, running.cancel),
     "Look": (looking.status, looking.show, looking.report, looking.export),
     "Edit and publish": (publishing.review, publishing.apply, publishing.fill),
     "History": (history.runs, history.undo, history.prune),

@@ -55,7 +55,10 @@ def _run(
         with recording_errors(lambda: load_places(target, flags), "retry" if retry else "run"):
             job = options.job_from(target, flags)
         summary, advice = run_job(job, Supervisor(view, interrupts, job.deadline), retry)
-    if code := summary.exit_code:
+    code = summary.exit_code
+    if quiet and not as_json and summary.stopped == "batch":  # under cron that is a good night
+        return code
+    if code:
         view.release()
     if as_json:
         console.print_json(summary)
@@ -64,3 +67,27 @@ def _run(
     if summary.stopped:
         console.stopped(summary.stopped, summary.stop_message or "")
     return code
+
+
+@click.command(epilog=options.examples("bulkgen cancel job.toml"))
+@options.target
+@click.option("--forget", is_flag=True, help="Give up batches that the provider does not know.")
+@options.as_json
+@options.quiet
+@options.job_flags
+@click.pass_obj
+def cancel(console: Console, /, target: str, forget: bool, as_json: bool, quiet: bool, **flags: Any) -> int:
+    """Cancel open batches, and collect what they had done."""
+    interrupts = console.interrupts()
+    from bulkgen.commands.cancel import cancel
+    from bulkgen.views.summary import print_summary
+
+    with console.watching(as_json=as_json, quiet=quiet) as view:
+        summary, advice = cancel(options.job_from(target, flags), Supervisor(view, interrupts), forgets=forget)
+    if as_json:
+        console.print_json(summary)
+    elif summary.exit_code or not quiet:
+        print_summary(console.out, summary, advice)
+    if summary.stopped:
+        console.stopped(summary.stopped, summary.stop_message or "")
+    return summary.exit_code

@@ -54,6 +54,8 @@ def _before_any(last: Run, now: float) -> str:
         return f"From {renewal:%Y-%m-%d %H:%M} UTC, or with a higher budget: " if last.budget_renews_at > now else ""
     if last.stopped == "budget" and not (last.books and last.books.requests):
         return "With a higher budget: "
+    if last.stopped == "batch":
+        return "When the batches have ended: "
     if last.stopped in ("quota", "outage"):
         return "When the provider takes requests again: "
     return "When what stopped the last run is mended: " if last.exit_code in (1, 2, 4) else ""

@@ -9,7 +9,7 @@ from bulkgen.journal.sharing import repeats_among_queued
 from bulkgen.plan.brief import briefing
 from bulkgen.plan.estimate import as_sent, estimate, first_request
 from bulkgen.plan.guard import objection
-from bulkgen.plan.preflight import check_job
+from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.shortcuts import Fingerprint
 from bulkgen.plan.survey import Survey, surveying
 from bulkgen.providers import Profile, profile_for
@@ -36,6 +36,8 @@ class Plan:
     cost_usd: float | None
     seconds: float | None
     basis: str
+    batch_saving_usd: float | None
+    in_batches: int
     # Why `run` would refuse, if it would.
     guard: str | None
     first_problem: str | None
@@ -48,6 +50,7 @@ def plan(job: Job, observer: Observer) -> Plan:
         journal = session.journal
         with surveying(brief, Fingerprint(brief, journal.memory()), journal, keep_waiting) as survey:
             check_job(brief, survey.scanned, profile, observer)
+            require_bounded_batches(survey)
             return _plan_of(survey, session, profile)
 
 
@@ -63,6 +66,7 @@ def _plan_of(survey: Survey, session: Session, profile: Profile) -> Plan:
         invalid=counts.kinds["invalid"],
         removed=counts.removed,
         to_send=counts.to_send,
+        in_batches=counts.in_batches,
         repeats=counts.repeats if survey.brief.job.dedupe else repeats_among_queued(session.journal),
         dedupe=survey.brief.job.dedupe,
         **estimate(survey, session.journal)._asdict(),

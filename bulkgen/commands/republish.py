@@ -30,7 +30,7 @@ def last_schema(journal: Journal) -> "Schema | None":
     return Schema(document)
 
 
-def republish(session: Session, supervisor: Supervisor) -> None:
+def republish(session: Session, supervisor: Supervisor, *, may_settle: bool = True) -> None:
     journal, files, manifest = session.journal, session.files, session.require_output()
     if not (memory := journal.memory()).is_amended:
         return
@@ -48,4 +48,4 @@ def republish(session: Session, supervisor: Supervisor) -> None:
         optional_columns(memory.last_run.rules.review, dedupe="shared_with" in manifest.optional),
         has_ids=manifest.has_ids,
     )
-    publish(edition, session.place, session.published, supervisor.interrupts.watch_on_upload(), is_final=True)
+    publish(edition, session.place, session.published, supervisor.interrupts.watch_on_upload(), is_final=may_settle)

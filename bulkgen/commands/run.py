@@ -13,11 +13,14 @@ from bulkgen.commands.status import summarise
 from bulkgen.errors import BulkgenError, JobError, LockedError, suggest
 from bulkgen.events import StoppedEarlyError, Supervisor
 from bulkgen.job.settings import Job
-from bulkgen.journal.journal import Run
+from bulkgen.job.values import Share
+from bulkgen.journal.batches import BatchBook
+from bulkgen.journal.journal import Journal, Run
+from bulkgen.journal.ledger import close_killed_runs
 from bulkgen.money.books import Books
-from bulkgen.plan.brief import Brief, Retry, briefing
+from bulkgen.plan.brief import Brief, Cancel, Retry, briefing
 from bulkgen.plan.guard import objection
-from bulkgen.plan.preflight import check_job
+from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.shortcuts import Fingerprint
 from bulkgen.plan.survey import Survey, surveying
 from bulkgen.plan.tally import Tally, tally
@@ -40,32 +43,60 @@ def run_job(job: Job, supervisor: Supervisor, retry: Retry | None = None) -> Fin
     with recording_errors(lambda: job, "retry" if retry else "run", supervisor.clock):
         access = access_for(job)
         with writing(job, supervisor) as session:
-            return _run_in(session, job, access, supervisor, retry)
+            try:
+                return run_in(session, job, access, supervisor, retry)
+            except JobError:
+                collect_anyway(session.journal, job, access, supervisor, "retry" if retry else "run")
+                raise
 
 
-def _run_in(session: Session, job: Job, access: Access, supervisor: Supervisor, retry: Retry | None) -> Finished:
+def collect_anyway(journal: Journal, job: Job, access: Access, supervisor: Supervisor, command: str) -> None:
+    """A provider keeps results only for a while, so a night that is refused still fetches them."""
+    if BatchBook(journal).open():
+        from bulkgen.send.batch.errands import collect_ended  # aiohttp is slow to load
+
+        close_killed_runs(journal)
+        run = journal.start_run(command, access.profile.name, supervisor.clock.wall())
+        collect_ended(job, access, journal, run, supervisor)
+
+
+def run_in(
+    session: Session,
+    job: Job,
+    access: Access,
+    supervisor: Supervisor,
+    retry: Retry | None,
+    cancel: Cancel | None = None,
+) -> Finished:
     journal, clock, counted = session.journal, supervisor.clock, None
     try:
-        with briefing(job, journal, supervisor.interrupts.raise_if_any, retry) as brief:
+        with briefing(job, journal, supervisor.interrupts.raise_if_any, retry, cancel) as brief:
             run = _Run(session, brief, access, supervisor)
             sent, counted = run.carry_out(), run.counted
     except StoppedEarlyError as early:
-        stopped = journal.start_run("retry" if retry else "run", None, clock.wall() - supervisor.elapsed_s())
+        stopped = journal.start_run(_command_of(retry, cancel), None, clock.wall() - supervisor.elapsed_s())
         sent = end_run(journal, stopped, Sent(Books(), Stop(early.reason, str(early))), clock.wall())
     counted = counted or tally(journal)
-    summary = _concluded(summarise(session, sent.books, counted), sent, job, supervisor)
+    summary = concluded(summarise(session, sent.books, counted), sent, None if cancel else job.max_failed, supervisor)
     failed = f"{count_of(summary.failed, 'row')} failed." if summary.exit_code == EXIT_FAILED_ROWS else None
     conclude(journal, journal.runs()[-1], summary.exit_code, summary.stop_message or failed, clock.wall())
     # A retry's own flags are for the retry alone.
-    return Finished(summary, advise(journal, counted, session.invocation if retry else job.invocation, clock.wall()))
+    return Finished(
+        summary, advise(journal, counted, session.invocation if retry or cancel else job.invocation, clock.wall())
+    )
 
 
-def _concluded(summary: Summary, sent: Sent, job: Job, supervisor: Supervisor) -> Summary:
+def _command_of(retry: Retry | None, cancel: Cancel | None) -> str:
+    return "cancel" if cancel else "retry" if retry else "run"
+
+
+def concluded(summary: Summary, sent: Sent, max_failed: Share | None, supervisor: Supervisor) -> Summary:
     summary = replace(summary, seconds=round(supervisor.elapsed_s(), 3), pace=sent.pace or {})
     if stop := stops.SIGNAL if supervisor.interrupts.count else sent.stop:
         code = supervisor.interrupts.exit_code if stop.reason == "signal" else EXIT_BY_STOP[stop.reason]
         return replace(summary, stopped=stop.reason, stop_message=stop.message, exit_code=code)
-    return replace(summary, exit_code=EXIT_FAILED_ROWS) if summary.failed > job.max_failed.of(summary.rows) else summary
+    is_too_many = max_failed is not None and summary.failed > max_failed.of(summary.rows)
+    return replace(summary, exit_code=EXIT_FAILED_ROWS) if is_too_many else summary
 
 
 class _Run:
@@ -90,7 +121,7 @@ class _Run:
                 return self._leave_as_it_is()
             sent = self._send_and_publish(survey)
         self.counted = tally(journal)
-        if not self.counted.owed:
+        if not (self.counted.owed or BatchBook(journal).all()):
             with journal.remembering() as memory:
                 memory.published_source = source
         return sent
@@ -98,6 +129,7 @@ class _Run:
     def _vet(self, survey: Survey) -> None:
         observer, retry, codes = self._supervisor.observer, self._brief.retry, survey.counts.codes
         check_job(self._brief, survey.scanned, self._access.profile, observer)
+        require_bounded_batches(survey)
         for code in sorted(retry.codes - codes if retry else ()):
             observer.warn(f'No row to send failed as "{code}". {suggest(code, codes)}')
         for row_id in survey.counts.edited_ids:
@@ -107,9 +139,9 @@ class _Run:
         self._supervisor.interrupts.raise_if_any()
 
     def _start(self) -> Run:
-        command, now = "retry" if self._brief.retry else "run", self._supervisor.clock.wall()
+        command, now = _command_of(self._brief.retry, self._brief.cancel), self._supervisor.clock.wall()
         with self._journal.remembering() as memory:
-            if not self._brief.retry:
+            if command == "run":
                 memory.last_run.invocation = self._brief.job.invocation
             return self._journal.start_run(command, self._access.profile.name, now)
 
@@ -122,17 +154,27 @@ class _Run:
         upkeep = Upkeep(self._brief.job, survey.edition(run.number), session.place, session.published, self._supervisor)
         try:
             sent = send_queued(
-                survey, self._journal, run, self._access, self._supervisor, upkeep, survey.counts.to_send
+                survey,
+                self._journal,
+                run,
+                self._access,
+                self._supervisor,
+                upkeep,
+                survey.counts.to_send + survey.counts.in_batches,
             )
         except Exception as error:
             # The journal may not outlive this container, so what was paid for is saved before the error ends the run.
             may_upload = is_remote(session.files.output) and not isinstance(error, LockedError)
-            if may_upload and self._journal.next_attempt() > run.first_attempt:
+            if may_upload and (self._journal.next_attempt() > run.first_attempt or self._brief.job.batch):
                 with suppress(BulkgenError):
                     upkeep.publish_patiently()
             raise
         self._journal.require_in_place()
         upkeep.publish_patiently()
+        if BatchBook(self._journal).all():
+            from bulkgen.send.batch.errands import delete_leftovers  # aiohttp is slow to load
+
+            delete_leftovers(self._brief.job, self._access, self._journal, self._supervisor)
         return sent
 
     def _adopt(self, survey: Survey) -> Run:

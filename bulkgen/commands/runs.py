@@ -15,7 +15,7 @@ CUT_OFF = "It was killed, or its machine went down."
 @dataclass
 class RunLine:
     run: int
-    # run, retry, preview, or restore for what was taken over from an output.
+    # run, retry, cancel, preview, or restore for what was taken over from an output.
     command: str
     started_at: datetime
     seconds: float | None
@@ -68,4 +68,4 @@ def run_lines(session: Session) -> list[RunLine]:
 
 def last_of(lines: list[RunLine]) -> RunLine | None:
     """The last that was meant to write the output."""
-    return next((line for line in reversed(lines) if line.command in ("run", "retry")), None)
+    return next((line for line in reversed(lines) if line.command in ("run", "retry", "cancel")), None)

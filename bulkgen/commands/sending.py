@@ -5,6 +5,7 @@ from pathlib import Path
 from bulkgen.events import Supervisor
 from bulkgen.inputs.source import format_of
 from bulkgen.job.settings import Job
+from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.money.books import Books
 from bulkgen.money.budget import next_period
@@ -30,7 +31,7 @@ def send_queued(
     survey: Survey, journal: Journal, run: Run, access: Access, supervisor: Supervisor, upkeep: Upkeep, rows: int
 ) -> Sent:
     sent = Sent(Books())
-    if rows:
+    if rows or (run.command != "preview" and BatchBook(journal).open()):
         from bulkgen.send.sender import Sender  # aiohttp is slow to load
 
         sent = Sender(survey, journal, run, access, supervisor, upkeep, rows).send()

@@ -10,6 +10,8 @@ from bulkgen.commands.runs import RunLine, last_of, run_lines
 from bulkgen.commands.session import Session, reading
 from bulkgen.commands.spend import spend_by
 from bulkgen.events import Observer
+from bulkgen.facts.batch import SentBatch
+from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.ledger import total_books
 from bulkgen.money.books import Books
 from bulkgen.plan.tally import Tally, tally
@@ -37,7 +39,13 @@ def summarise(session: Session, books: Books, counted: Tally) -> Summary:
         unpriced_requests=books.unpriced,
         billing_sources=books.billing_sources,
         models=books.models,
+        batches=list(map(_open_batch, BatchBook(session.journal).open())),
     )
+
+
+def _open_batch(batch: SentBatch) -> dict[str, str | int | None]:
+    submitted_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(batch.submitted_at))
+    return {"id": batch.id, "status": batch.status, "requests": batch.requests, "submitted_at": submitted_at}
 
 
 class Status(NamedTuple):

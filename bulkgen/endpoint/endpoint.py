@@ -5,7 +5,7 @@ import math
 from bulkgen.endpoint.ceiling import Ceilings
 from bulkgen.endpoint.health import Health
 from bulkgen.endpoint.pacing.departure import Departure
-from bulkgen.endpoint.pacing.pacer import Pacer
+from bulkgen.endpoint.pacing.pacer import Finding, Pacer
 from bulkgen.money.prices import Prices
 from bulkgen.providers import Profile
 from bulkgen.wire.dialects import dialect_of
@@ -21,14 +21,25 @@ class Endpoint:
         self.profile, self.dialect, self.prices = profile, dialect_of(profile), prices
         self.pacer, self.health, self._ceilings = pacer, health, ceilings
         self._bytes_in_flight = 0
+        # One request is to write the provider's cache before others leave.
+        self.awaits_cache = False
         # What last made a request wait, in words for the user.
         self.held_by = ""
+
+    @classmethod
+    def unpaced(cls, profile: Profile, prices: Prices) -> "Endpoint":
+        """For batches, which have only its dialect and prices to go by."""
+        pacer = Pacer(1, math.inf, fixed=True, remembered=Finding())
+        return cls(profile, prices, pacer, Health(math.inf), Ceilings(None, None, lambda: None))
 
     def wait_s(self, now: float, tokens: int) -> float:
         """0 if a request may go now. Infinite if something other than time must happen first."""
         if self.health.down and (wait_s := self.health.wait_s(now)):
             self.held_by = "an outage"
             return wait_s
+        if self.awaits_cache and self.pacer.in_flight:
+            self.held_by = "the first reply"
+            return math.inf
         if self._bytes_in_flight > MOST_BYTES_IN_FLIGHT:
             self.held_by = "the size of the requests"
             return math.inf
@@ -49,6 +60,8 @@ class Endpoint:
     def leave(self, now: float, departure: Departure, reply: Reply, size: int, tokens_over_estimate: int) -> None:
         self._bytes_in_flight -= size
         self._ceilings.charge(0, tokens_over_estimate)
+        if self.awaits_cache and (reply.usage or reply.fault is None):
+            self.awaits_cache = False
         if reply.fault is None:
             self.pacer.answered(now, departure, reply)
         elif reply.fault.kind is FaultKind.THROTTLE:

@@ -48,6 +48,9 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     tool_results: dict[int, str] | None = None
     # Set on a record restored from an output, which stands for this many earlier attempts.
     restored: int | None = None
+    batch_id: str | None = None
+    # When its row was first put into a batch, from which `due` runs.
+    due_from: float | None = None
 
     @property
     def tool_calls(self) -> list[Json] | None:

@@ -14,7 +14,7 @@ from bulkgen.job.agreement import require_agreement
 from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.job.invocation import Invocation
 from bulkgen.job.settings import SETTINGS, Job
-from bulkgen.job.tables import TABLE_READERS, as_table, misplaced, read_params
+from bulkgen.job.tables import TABLE_READERS, as_table, misplaced, price_settings, read_params
 from bulkgen.job.values import split_reference
 from bulkgen.storage.place import is_remote, require_file
 from bulkgen.text import Json, mend_all
@@ -47,7 +47,7 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
 
     home = Path(target).parent if is_job_file(target) else folder
     settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
-    tables["prices"] = settings.get("prices", {}) | tables.get("prices", {})
+    tables |= price_settings(settings.get("prices", {}) | tables.get("prices", {}))
     settings |= flags | tables | {"forced": forced, "invocation": invocation, "folder": str(home)}
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')

@@ -33,6 +33,10 @@ class Price(NamedTuple):
     cache_write: float | None = None
     cache_write_1h: float | None = None
 
+    def times(self, factor: float) -> "Price":
+        figures: list[Any] = [figure and figure * factor for figure in self]
+        return Price(*figures)
+
 
 def _key(parse: Callable[[object], Any], metavar: str, help: str, default: Any = None, is_limit: bool = False) -> Any:
     return field(default=default, metadata={"setting": Setting(parse, metavar, help, is_limit)})
@@ -70,6 +74,11 @@ class Job:
     samples: int | None = _key(values.whole(1), "N", "Answers for each row.")
     dedupe: bool = _key(values.boolean, "", "Buy equal requests once.", False)
     review: str | None = _key(values.one_of("optional", "required"), "optional|required", "An editor's say in texts.")
+    api: str | None = _key(
+        values.one_of("chat", "messages"), "chat|messages", "Chat completions, or Anthropic's Messages."
+    )
+    batch: bool = _key(values.boolean, "", "Use the provider's batch endpoint.", False)
+    prompt_cache: bool = _key(values.boolean, "", "Mark what requests have in common for the cache.", False)
     ray: str | None = _key(values.text, "ADDRESS", "Work on this Ray cluster, or auto.")
     workers: int | None = _key(values.whole(1), "N", "Ray actors to use.")
 
@@ -91,11 +100,17 @@ class Job:
     turns: int = _limit(values.whole(1), "N", "Most replies in a tool loop.", 8)
     tool_timeout: float = _limit(values.positive_duration, "TIME", "Longest call of a tool or check.", 60)
     repairs: int = _limit(values.whole(0), "N", "Tries to mend a bad answer.", 2)
+    wait: float | None = _limit(values.duration, "TIME", "Longest wait for open batches.")
+    due: float | None = _limit(values.duration, "TIME", "Finish a batch's rows live after this long.")
+    poll: float | None = _limit(values.positive_duration, "TIME", "Between looks at a batch.")
+    batch_rows: int | None = _limit(values.whole(1), "N", "Most requests in a batch.")
     publish_every: float = _limit(values.positive_duration, "TIME", "Between uploads of a remote output.", 300)
     lease: float = _limit(values.positive_duration, "TIME", "Until a dead run's S3 lock ends.", 30)
 
     params: Mapping[str, Any] = field(default_factory=dict)
     prices: Mapping[str, Price] = field(default_factory=dict)
+    # By model, the share of its price that a batch costs.
+    batch_factors: Mapping[str, float] = field(default_factory=dict)
     # Each with a role and a content template.
     messages: tuple[Mapping[str, str], ...] = ()
     # By the name that templates know it by, a file of rows.

@@ -11,7 +11,7 @@ from bulkgen.job.settings import SETTINGS, Price, Setting
 from bulkgen.text import Json, mend_all
 
 # These settings are likely names for a variable too. Any other has slipped under the table.
-ALSO_VARIABLES = ("model", "prompt", "system", "images", "input")
+ALSO_VARIABLES = ("model", "prompt", "system", "images", "input", "batch", "due", "review", "api")
 ROLES = ("system", "developer", "user", "assistant")
 # Templates, or the output, have their own use for these.
 TAKEN_NAMES = ("id", "row", "rows", "loop", "self", "bulkgen_state")
@@ -53,16 +53,25 @@ def read_params(given: object) -> Json:
     return params
 
 
-def read_prices(given: object) -> dict[str, Price]:
+def read_prices(given: object) -> dict[str, dict[str, float]]:
+    """By model, its figures. `batch_factor` may stand alone, for a model that the offline table knows."""
     prices = {}
     for model, entry in as_table(given, "prices").items():
-        if not isinstance(entry, Mapping) or not {"input", "output"} <= entry.keys() <= set(Price._fields):
+        names = entry.keys() if isinstance(entry, Mapping) else set()
+        if names != {"batch_factor"} and not {"input", "output"} <= names <= {*Price._fields, "batch_factor"}:
             raise JobError(
-                f'prices go under [prices."MODEL"], in quotes, as input, output, cached and cache_write. See "{model}".'
+                'prices go under [prices."MODEL"], in quotes, as input, output, cached, cache_write and batch_factor. '
+                f'See "{model}".'
             )
-        figures = {name: PRICE.read(f'the price "{name}" of {model}', figure) for name, figure in entry.items()}
-        prices[model] = Price(**{"cached": figures["input"]} | figures)
+        prices[model] = {name: PRICE.read(f'the price "{name}" of {model}', figure) for name, figure in entry.items()}
     return prices
+
+
+def price_settings(figures: dict[str, dict[str, float]]) -> Json:
+    """The two fields of `Job` that `[prices]` fills."""
+    factors = {model: each.pop("batch_factor") for model, each in figures.items() if "batch_factor" in each}
+    prices = {model: Price(**{"cached": each["input"]} | each) for model, each in figures.items() if each}
+    return {"prices": prices, "batch_factors": factors}
 
 
 def read_messages(given: object) -> tuple[Json, ...]:

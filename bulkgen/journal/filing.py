@@ -34,7 +34,7 @@ def link_row(journal: Journal, row: int, request_hash: str, recipe: str, run: in
     request = journal.one(query, row, request_hash) or journal.db.execute(adding, (request_hash,)).lastrowid
     journal.db.execute(
         "INSERT INTO links (row, request, run, recipe) VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE "
-        "SET run = max(run, ?3), recipe = ?4",
+        "SET run = max(run, ?3), recipe = iif(?4 = '', recipe, ?4)",
         (row, request, run, recipe),
     )
     return int(request or 0)

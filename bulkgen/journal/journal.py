@@ -26,7 +26,7 @@ class DamagedRecordError(Exception):
 
 class Run(Struct):
     number: int
-    # run, retry, preview, or restore for what was taken from an output.
+    # run, retry, cancel, preview, or restore for what was taken from an output.
     command: str
     provider: str | None
     started_at: float

@@ -61,3 +61,4 @@ class Lines:
             "REPLACE INTO lines SELECT row, line, shown, changed_at, stale, iif(?, settled, ''), answer FROM published",
             (may_settle,),
         )
+        self._db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT row FROM batch_lines)")

@@ -19,6 +19,13 @@ class Pace(Struct):
     finding: Finding
 
 
+class BatchRoom(Struct):
+    """What was learnt of the provider's queue, while rows still wait for room in it."""
+
+    rows: int
+    waiting_since: float
+
+
 class LastRun(Struct):
     """What the last run was given and found. It travels in the output too, for when the journal is gone."""
 
@@ -40,6 +47,7 @@ class LastRun(Struct):
     # The input columns that requests are made from, and whether the input holds numbers as text.
     columns_used: list[str] | None = None
     has_text_cells: bool = False
+    batch_room: BatchRoom | None = None
 
 
 class Publications(Struct):
@@ -53,6 +61,8 @@ class Publications(Struct):
     earlier: list[str] = []
     # After a kill or a lost reply these may have landed unknown to us, and must not look like a stranger's.
     unconfirmed: dict[str, Books] = {}
+    # The tokens of the batches that the current one tells of.
+    batches: list[str] = []
 
     @property
     def names(self) -> list[str]:

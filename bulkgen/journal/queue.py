@@ -6,6 +6,7 @@ from contextlib import closing
 
 from msgspec import Struct
 
+from bulkgen.facts.batch import BatchLine
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.steps import Step
 
@@ -36,6 +37,7 @@ class Queue:
         self._page: deque[Queued] = deque()
         # The rows not yet read lie strictly between these positions.
         self._after, self._before = 0, 2**62
+        self._is_indexed = False
 
     def __bool__(self) -> bool:
         if not self._page and self._after < self._before:
@@ -51,6 +53,17 @@ class Queue:
             self._before = queued.step.position
             return queued
         return self._page.pop()
+
+    def row_for(self, line: BatchLine) -> Queued | None:
+        """The row of this run that waits for that line, if any."""
+        if not self._is_indexed:
+            self._db.execute("CREATE INDEX temp.steps_by_request ON steps (request, row)")
+            self._is_indexed = True
+        own = f"{ROWS} WHERE request = ? AND steps.row = ? AND (queued OR batched OR (follows AND ?))"
+        found = self._db.execute(own, (line.request, line.row, line.is_private)).fetchone()
+        if not (found or line.is_private):
+            found = self._db.execute(f"{ROWS} WHERE request = ? AND batched LIMIT 1", (line.request,)).fetchone()
+        return _queued(*found) if found else None
 
     def count_followers(self, request: int) -> int:
         return int(

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import structs
 
 from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.batch import BatchLine
 from bulkgen.facts.row import Outcome, Verdict
 from bulkgen.journal.journal import Journal, decode_attempt
 from bulkgen.text import encode_json, json_text
@@ -27,6 +28,7 @@ class Recorder:
         self._claims: list[tuple[int, int]] = []
         self._verdicts: list[tuple[Any, ...]] = []
         self._tool_results: list[tuple[int, int, str]] = []
+        self._done_lines: list[tuple[str, int]] = []
 
     def opened(self, request: int, as_if_interrupted: Attempt) -> None:
         self._openings.append((as_if_interrupted.number, request, encode_json(as_if_interrupted)))
@@ -44,8 +46,14 @@ class Recorder:
     def tool_ran(self, attempt: int, place: int, result: str) -> None:
         self._tool_results.append((attempt, place, result))
 
+    def line_done(self, line: BatchLine) -> None:
+        """It goes in the same commit as its attempt, so that a result is recorded exactly once."""
+        self._done_lines.append((line.token, line.number))
+
     def commit(self) -> None:
-        if not (self._openings or self._attempts or self._verdicts or self._tool_results or self._claims):
+        if not (
+            self._openings or self._attempts or self._verdicts or self._tool_results or self._claims or self._done_lines
+        ):
             return
         for _, outcome in self._attempts:
             outcome.record = self._pack(outcome.record or b"")
@@ -62,6 +70,9 @@ class Recorder:
                 self._claims = []
             if self._verdicts:
                 write(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) VALUES ({'?, ' * 9}?)", self._verdicts)
+            if self._done_lines:
+                write("DELETE FROM batch_lines WHERE token = ? AND number = ?", self._done_lines)
+                self._done_lines = []
             if self._tool_results:
                 write("INSERT INTO tool_results VALUES (?, ?, ?)", self._tool_results)
         self._openings, self._attempts, self._verdicts, self._tool_results = [], [], [], []

@@ -59,3 +59,11 @@ CREATE TABLE changes (
 -- What `fill` wrote for the row with that key, into the input rows with that id or group.
 CREATE TABLE filled (key TEXT PRIMARY KEY, product TEXT, cells BLOB);
 CREATE INDEX filled_by_product ON filled (product);
+
+-- Our batches at a provider, and their requests that have no attempt yet. See facts/batch.py.
+CREATE TABLE batches (token TEXT PRIMARY KEY, batch BLOB);
+CREATE TABLE batch_lines (
+    token TEXT, number INTEGER, request INTEGER, row INTEGER, private INTEGER, held_usd REAL, held_tokens INTEGER,
+    line BLOB, PRIMARY KEY (token, number)
+) WITHOUT ROWID;
+CREATE INDEX batch_lines_by_request ON batch_lines (request);

@@ -12,11 +12,15 @@ POOL = """
 CREATE TEMP TABLE pool (hash TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID;
 CREATE TEMP TABLE taken (request INTEGER PRIMARY KEY);
 """
-# For each wanted hash: an answered request, else one that was tried, else any. Of equals, the first.
+# For each wanted hash: an answered request, else one in a batch, else one that was tried, else any. Of equals, the
+# first.
 BEST = f"""
-SELECT hash, number, row_number() OVER (PARTITION BY hash ORDER BY (
-    SELECT max(offers = {ANSWER} AND NOT disallowed) FROM attempts WHERE request = q.number AND NOT private
-) DESC NULLS LAST, number) AS rank
+SELECT hash, number, row_number() OVER (PARTITION BY hash ORDER BY
+    EXISTS (SELECT 1 FROM attempts WHERE request = q.number AND NOT private AND offers = {ANSWER}
+    AND NOT disallowed) DESC,
+    EXISTS (SELECT 1 FROM batch_lines WHERE request = q.number AND NOT private) DESC,
+    EXISTS (SELECT 1 FROM attempts WHERE request = q.number AND NOT private) DESC,
+number) AS rank
 FROM requests q WHERE hash IN (SELECT hash FROM pool)
 """
 # Each listed row, with the request whose attempts it reports. A settled row that carries a cost goes on doing so.

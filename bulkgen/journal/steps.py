@@ -17,7 +17,7 @@ TABLES = """
 CREATE TEMP TABLE steps (
     position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, owed INTEGER, queued INTEGER, replaces INTEGER,
     resume INTEGER, repairs_afresh INTEGER, has_failed INTEGER, failure_stands INTEGER, renews INTEGER,
-    last_attempt INTEGER, is_private INTEGER, follows INTEGER, vetoed INTEGER
+    last_attempt INTEGER, is_private INTEGER, follows INTEGER, vetoed INTEGER, batched INTEGER
 );
 CREATE INDEX temp.followers ON steps (request, position) WHERE follows;
 CREATE TEMP TABLE inherited (row INTEGER, request INTEGER, donor INTEGER);
@@ -57,6 +57,8 @@ class Step(Struct, gc=False):
     follows: int = 0
     # The text that an editor rejected, which the model is to be told of.
     vetoed: int = 0
+    # Its request is in an open batch.
+    batched: int = 0
 
 
 class Steps:
@@ -66,7 +68,7 @@ class Steps:
         self._pack = journal.packer("verdicts").pack
 
     def add(self, steps: Iterable[Step]) -> None:
-        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 14}?)", map(structs.astuple, steps))
+        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 15}?)", map(structs.astuple, steps))
 
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         stored = verdict_line(row, request, verdict, self._pack)
@@ -74,6 +76,10 @@ class Steps:
 
     def inherit(self, row: int, request: int, donor: int) -> None:
         self._db.execute("INSERT INTO inherited VALUES (?, ?, ?)", (row, request, donor))
+
+    def queues_unbounded(self) -> bool:
+        """Whether a row with no max_tokens is queued."""
+        return bool(self._journal.one(f"SELECT 1 {STEPS} WHERE queued AND NOT max_tokens LIMIT 1"))
 
     def replaced_ids(self, most: int) -> dict[str, int]:
         return dict(self._db.execute(f"SELECT id, position {STEPS} WHERE replaces LIMIT ?", (most,)))

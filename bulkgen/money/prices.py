@@ -1,5 +1,6 @@
 """A model's price: the job's own, else the offline table's. One model's is never borrowed for another."""
 
+import re
 import time
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -13,12 +14,24 @@ from bulkgen.wire.reply import Usage
 class Prices:
     """`tier` is a service tier, which changes the table's prices and not the job's own."""
 
-    def __init__(self, job: Job, profile: Profile) -> None:
+    def __init__(self, job: Job, profile: Profile, *, in_batches: bool = False) -> None:
         self._own, self._profile = job.prices, profile
+        self._batch_factors = job.batch_factors if in_batches else None
         self._may_fall_back = job.allow_fallback or bool(profile.known_models)
         self.any = bool(job.prices or profile.price_table)
 
     def of(self, model: str, prompt_tokens: int = 0, tier: str | None = None) -> Price | None:
+        if self._batch_factors is None:
+            return self._live(model, prompt_tokens, tier)
+        price = self._live(model, prompt_tokens, None)  # a reply's tier may be "batch", which is no second discount
+        return price and price.times(self.batch_factor(model))
+
+    def batch_factor(self, model: str) -> float:
+        """A reply may name the model with its date."""
+        usual, own = self._profile.batches.factor if self._profile.batches else 1.0, self._batch_factors or {}
+        return own.get(model, own.get(re.sub(r"-\d{4}-?\d\d-?\d\d$", "", model), usual))
+
+    def _live(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
         for name in (model, model := model.removeprefix("models/")):  # Gemini has both spellings
             if name in self._own:
                 return self._own[name]
@@ -41,7 +54,7 @@ class Prices:
         """As if the whole prompt were written to a cache, by the dearest model that might be served."""
         if (price := self.of(model, prompt_tokens, tier)) is None:
             return None
-        possible = [price, *self._own.values()] if self._may_fall_back else [price]
+        possible = [price, *filter(None, map(self.of, self._own))] if self._may_fall_back else [price]
         dearest_input = max(max(each.input, each.cache_write or 0) for each in possible)
         return Price(dearest_input, max(each.output for each in possible), dearest_input)
 

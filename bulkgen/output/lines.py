@@ -6,6 +6,7 @@ from bulkgen.decide import Decision, billed_link, review_of
 from bulkgen.facts.attempt import Attempt
 from bulkgen.facts.editorial import is_reviewed
 from bulkgen.facts.row import Facts, Link
+from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.filled import FilledCells
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.ledger import open_attempts
@@ -70,6 +71,7 @@ class LineMaker:
         # An output written during a run may be all that outlives it, so it counts what is in flight as interrupted.
         self._in_flight = open_attempts(journal)
         self._filled = FilledCells(journal)
+        self._batches = book if (book := BatchBook(journal)).has_lines else None
 
     def line_of(self, row: Facts, decision: Decision) -> Line:
         content = decision.content
@@ -160,6 +162,9 @@ class LineMaker:
             state.content_hash, state.content_recipe = answer.link.hash, answer.link.recipe
         if decision.held or is_reviewed(row):
             state.decisions = decisions_to_keep(self._journal, row, decision, self._last_run.rules)
+        if book := self._batches:
+            lines = [(link.hash, line) for link in row.links for line in book.lines_of(row.number, link.request)]
+            state.batched = lines or None
         if self._filled.has_any:
             state.filled = self._filled.of_row(entry.key)
         if content and content.outcome.substituted:

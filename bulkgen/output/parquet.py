@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from msgspec import Struct
 
 from bulkgen.errors import JobError
+from bulkgen.facts.batch import BatchLine, SentBatch
 from bulkgen.facts.filled import FilledCell
 from bulkgen.facts.rules import REQUIRED
 from bulkgen.inputs.parquet_pieces import read_pieces
@@ -59,7 +60,8 @@ LEDGER = pa.schema(
         *((name, pa.int64()) for name in TOKEN_COLUMNS),
         ("usage_estimated", pa.bool_()),
         ("cost_usd", pa.float64()),
-        *_texts("cost_source"),
+        *_texts("cost_source", "batch_id"),
+        ("cache_write_tokens", pa.int64()),
     ]
 )
 
@@ -119,6 +121,8 @@ class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     decisions: KeptDecisions | None = None
     # The product that `fill` has written this row's text for, and into which cells.
     filled: tuple[str, list[FilledCell]] | None = None
+    # Its requests in open batches, each by its hash.
+    batched: list[tuple[str, BatchLine]] | None = None
 
 
 class Manifest(Struct):
@@ -137,6 +141,9 @@ class Manifest(Struct):
     memory: LastRun
     # Those of OPTIONAL_COLUMNS that it has.
     optional: list[str] = []
+    batches: list[SentBatch] = []
+    # Lines of those whose rows have left, each with its row's key and its request's hash.
+    unlisted_lines: list[tuple[str, str, BatchLine]] = []
 
 
 def optional_columns(review: str | None, *, dedupe: bool) -> list[str]:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pyarrow.parquet as pq
 
 from bulkgen.errors import RunError
+from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.file import open_again
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.ledger import total_books
@@ -43,7 +44,7 @@ def publish(edition: Edition, place: Place, last: Path, while_waiting: WhileWait
         try:
             with place.replacing(while_waiting) as draft:
                 with journal.snapshot():
-                    books = total_books(journal)
+                    books, batches = total_books(journal), BatchBook(journal).all()
                     _write(draft, edition, journal, lines, last, _Imprint(publication, books, now))
                 written = seal(draft)
                 with journal.remembering() as memory:
@@ -54,6 +55,7 @@ def publish(edition: Edition, place: Place, last: Path, while_waiting: WhileWait
         with journal.remembering() as memory:
             lines.apply(edition.run, now, may_settle=is_final)
             memory.publications.confirm(publication, books, written)
+            memory.publications.batches = [batch.token for batch in batches]
             memory.is_amended = False
             if is_final and edition.run:
                 memory.has_unpublished_rows = False
@@ -78,6 +80,8 @@ def _write(draft: Path, edition: Edition, journal: Journal, lines: Lines, last: 
         carried=columns.carried,
         memory=memory.last_run,
         optional=edition.optional,
+        batches=BatchBook(journal).all(),
+        unlisted_lines=list(BatchBook(journal).lines_of_unlisted()),
     )
     with ExitStack() as stack:
         previous = None
@@ -92,7 +96,7 @@ def _recipes_to_carry(journal: Journal, last_run: LastRun) -> dict[str, Recipe]:
     """Those that hold files can be large, so they travel only while something rests on them."""
     recipes = journal.recipes()
     idle = {name for name, recipe in recipes.items() if recipe.files or recipe.data}
-    idle -= {last_run.recipe, *(last_run.kept or ())}
+    idle -= {last_run.recipe, *(last_run.kept or ()), *(batch.recipe for batch in BatchBook(journal).open())}
     if idle:
         idle -= set(recipes_shown(journal))
     return {name: recipe for name, recipe in recipes.items() if name not in idle}

@@ -12,6 +12,7 @@ from msgspec import structs
 
 from bulkgen.errors import JobError
 from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.batch import BatchLine
 from bulkgen.facts.row import (
     ALL_ROWS,
     ANSWER,
@@ -28,6 +29,7 @@ from bulkgen.facts.row import (
     Verdict,
     turned_down,
 )
+from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.filing import (
     Likenesses,
     answer_shown_by,
@@ -93,6 +95,7 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         memory.has_unpublished_rows = False
         unlist_all_rows(journal, now)
         restorer = _Restorer(journal, run, manifest)
+        restorer.replace_batches(manifest, memory.publications)
         restorer.add_all(output)
         if manifest.format == 1:  # which did not count them
             run.books.unpriced = min(restorer.unpriced_rows, run.books.requests)
@@ -113,7 +116,23 @@ class _Restorer:
         self._attempt_numbers = count(run.first_attempt)
         self._optional, self._shares_requests = manifest.optional, manifest.memory.shares_requests
         self._filled, self._likenesses = FilledCells(journal), Likenesses(journal)
+        self._batches = BatchBook(journal)
         self.unpriced_rows = 0
+
+    def replace_batches(self, manifest: Manifest, publications: Publications) -> None:
+        """Those that we had published are the other run's to tell of. Any that we had not stay."""
+        told_of = [batch.token for batch in manifest.batches]
+        for token in (*publications.batches, *told_of):
+            self._batches.drop(token)
+        publications.batches = told_of
+        for batch in manifest.batches:
+            self._batches.save(batch)
+        for key, request_hash, line in manifest.unlisted_lines:
+            self._add_batch_line(number_for_key(self._journal, key, self._run.started_at), request_hash, line)
+
+    def _add_batch_line(self, row: int, request_hash: str, line: BatchLine) -> None:
+        line.row, line.request = row, link_row(self._journal, row, request_hash, "", 0)
+        self._batches.add_lines([line])
 
     def add_all(self, output: Path) -> None:
         """Rows that share another's answer come second, when that one is there to be joined."""
@@ -140,7 +159,12 @@ class _Restorer:
             self._filled.keep(entry.key, *state.filled)
         if state.decisions:
             self._add_reviewed(row, line, state, state.decisions)
-            return
+        else:
+            self._add_unreviewed(row, entry, line, state)
+        for request_hash, batch_line in state.batched or ():
+            self._add_batch_line(row, request_hash, batch_line)
+
+    def _add_unreviewed(self, row: int, entry: Entry, line: Json, state: RowState) -> None:
         shown = self._add_earlier_answer(row, line, state) if state.content_hash else 0
         if state.hash and state.fate != KEPT and (line["attempts"] or not entry.set_aside):
             # A row that is set aside goes on showing what it has, so that must stay its most recent link.

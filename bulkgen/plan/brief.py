@@ -21,12 +21,13 @@ from bulkgen.journal.memory import LastRun
 from bulkgen.journal.rows import recipes_shown
 from bulkgen.prompts.images import Images
 from bulkgen.prompts.library import Library, read_data_table
-from bulkgen.prompts.request import DataTable, Recipe
+from bulkgen.prompts.request import DataTable, Recipe, Request
 from bulkgen.providers import Profile
 from bulkgen.storage.background import WhileWaiting
 from bulkgen.storage.place import is_remote, place_of
 from bulkgen.text import Json
-from bulkgen.wire.dialect import AnswerFormat
+from bulkgen.wire.caching import marked
+from bulkgen.wire.dialects import dialect_of
 
 
 class Retry(NamedTuple):
@@ -45,6 +46,13 @@ class Retry(NamedTuple):
         return decision.failure.code in self.codes if self.codes or self.ids else True
 
 
+class Cancel(NamedTuple):
+    """The run is only to end the open batches."""
+
+    # Give up those that the provider does not know.
+    forgets: bool = False
+
+
 class Brief(NamedTuple):
     job: Job
     code: JobCode
@@ -60,16 +68,30 @@ class Brief(NamedTuple):
     overrides: Json | None = None
     # The recipe whose messages a retry sends in place of the job's, likewise.
     reworded: Recipe | None = None
+    cancel: Cancel | None = None
 
-    def answer_format(self, profile: Profile, has_tools: bool) -> AnswerFormat | None:
-        schema = self.code.examiner.schema
-        return schema.put_to(profile, has_tools) if schema else None
+    def body_of(self, request: Request, later: list[Json], profile: Profile) -> Json:
+        """As it goes to that provider."""
+        schema, has_tools = self.code.examiner.schema, "tools" in request.params
+        if profile.needs_reasoning_back and has_tools:  # even an editor's text must have some
+            later = [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in later]
+        body = dialect_of(profile).encode(
+            request, later, profile, schema.put_to(profile, has_tools) if schema else None
+        )
+        if profile.marks_cache_for is None or not request.model.startswith(profile.marks_cache_for):
+            return body
+        spoken = sum(message["role"] in ("user", "assistant") for message in request.messages)
+        return marked(
+            body, min(spoken - 1, sum(each["role"] in ("user", "assistant") for each in self.recipe.messages))
+        )
 
 
 @contextmanager
-def briefing(job: Job, journal: Journal, while_waiting: WhileWaiting, retry: Retry | None = None) -> Iterator[Brief]:
+def briefing(
+    job: Job, journal: Journal, while_waiting: WhileWaiting, retry: Retry | None = None, cancel: Cancel | None = None
+) -> Iterator[Brief]:
     last_run, overrides, asked = journal.memory().last_run, None, job
-    if retry:
+    if retry or cancel:
         # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
         overrides = dict(job.forced)
         job = replace(job, forced=job.forced if last_run.forced is None else last_run.forced)
@@ -89,7 +111,9 @@ def briefing(job: Job, journal: Journal, while_waiting: WhileWaiting, retry: Ret
             if getattr(asked, key) != getattr(job, key)
         }:
             reworded = structs.replace(recipe, **changes, files=dict(recipe.files))
-        yield Brief(job, code, Images(_folder_of(job.input)), recipe, rules, former, source, retry, overrides, reworded)
+        yield Brief(
+            job, code, Images(_folder_of(job.input)), recipe, rules, former, source, retry, overrides, reworded, cancel
+        )
 
 
 def _flagged_wording(invocation: Invocation | None) -> list[str]:

@@ -31,6 +31,8 @@ class Counts:
     # Rows that the journal would list or judge otherwise than it does.
     differing: int = 0
     to_send: int = 0
+    # Rows that wait for a batch which is already open.
+    in_batches: int = 0
     # Rows that need no request, since an equal one is bought.
     repeats: int = 0
     bytes_to_send: int = 0

@@ -16,7 +16,6 @@ from bulkgen.plan.survey import Survey
 from bulkgen.prompts.request import Request, measure
 from bulkgen.providers import Profile, profile_for
 from bulkgen.text import Json, count_of, encode_json
-from bulkgen.wire.dialects import dialect_of
 from bulkgen.wire.reply import Usage
 
 SAMPLE_ROWS = 500
@@ -28,6 +27,8 @@ class Estimate(NamedTuple):
     cost_usd: float | None = 0.0
     seconds: float | None = 0.0
     basis: str = "There is nothing to send."
+    # For a live job whose provider has a batch price.
+    batch_saving_usd: float | None = None
 
 
 def first_request(survey: Survey) -> Request | None:
@@ -36,7 +37,7 @@ def first_request(survey: Survey) -> Request | None:
 
 
 def as_sent(request: Request, brief: Brief, profile: Profile) -> Json:
-    return dialect_of(profile).encode(request, [], profile, brief.answer_format(profile, "tools" in request.params))
+    return brief.body_of(request, [], profile)
 
 
 def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estimate:
@@ -68,9 +69,13 @@ def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estim
     cost, cost_basis = _cost(survey, first, total, usages if same_model else [], int(prompt))
     latencies = [sum(each.latency_ms or 0 for each in attempts) / 1000 for attempts, _ in same_model]
     seconds, time_basis = _time(survey, journal, rows, (prompt + completion) * rows, latencies)
-    return Estimate(
-        total.prompt_tokens or 0, total.completion_tokens or 0, cost, seconds, f"{basis} {cost_basis} {time_basis}"
-    )
+    factor, saving = Prices(survey.brief.job, profile, in_batches=True).batch_factor(first.model), None
+    if survey.brief.job.batch:
+        seconds, time_basis = None, f"It is {factor:g} of the live price, and a batch may take up to 24 hours."
+    elif cost and profile.batches and factor < 1:
+        saving = cost * (1 - factor)
+    basis = f"{basis} {cost_basis} {time_basis}"
+    return Estimate(total.prompt_tokens or 0, total.completion_tokens or 0, cost, seconds, basis, saving)
 
 
 def _has_usage(attempts: list[Attempt]) -> bool:
@@ -79,7 +84,7 @@ def _has_usage(attempts: list[Attempt]) -> bool:
 
 def _cost(survey: Survey, first: Request, total: Usage, usages: list[Usage], prompt: int) -> tuple[float | None, str]:
     profile = profile_for(survey.brief.job)
-    price = Prices(survey.brief.job, profile).of(first.model, prompt)
+    price = Prices(survey.brief.job, profile, in_batches=survey.brief.job.batch).of(first.model, prompt)
     paid = [usage for usage in usages if usage.cost_usd is not None and usage.total_tokens]
     if paid and (profile.reports_cost or not price):
         per_token = sum(usage.cost_usd or 0 for usage in paid) / sum(usage.total_tokens or 0 for usage in paid)

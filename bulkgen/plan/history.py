@@ -11,6 +11,7 @@ from bulkgen.facts.attempt import Attempt
 from bulkgen.facts.editorial import is_approved, last_withdrawn, word_on
 from bulkgen.facts.row import PASSED, REJECTED, STANDS, Facts, Link, Outcome, Verdict
 from bulkgen.facts.rules import REQUIRED
+from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.rows import facts_of
 from bulkgen.journal.sharing import Pool
@@ -37,7 +38,7 @@ class History:
     def __init__(
         self, brief: Brief, journal: Journal, spool: Spool, pool: Pool, heed_stops: Callable[[], None]
     ) -> None:
-        self._pool = pool
+        self._pool, self._batches = pool, BatchBook(journal)
         self._brief, self._journal, self._spool, self._heed_stops = brief, journal, spool, heed_stops
         self._examiner, self._recipe = brief.code.examiner, brief.recipe.name
         self._run = journal.next_number("runs")
@@ -61,6 +62,8 @@ class History:
         """Only a row that is owed an answer joins, and not if anything has been answered for it alone."""
         row, own = joined.today, joined.today.own
         if own and (own.request == shared.request or last_withdrawn(own) or any(each.offers for each in own.outcomes)):
+            return
+        if own and self._batches.line_for(own.request, row.number):
             return
         if row.links and not decide(row, self._brief.rules).send:
             return

@@ -5,8 +5,10 @@ from itertools import count
 
 from bulkgen.decide import Decision, decide
 from bulkgen.errors import JobError
+from bulkgen.facts.batch import BatchLine
 from bulkgen.facts.editorial import ALONE, last_withdrawn
 from bulkgen.facts.row import ANSWER, UNDONE, Entry
+from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.memory import LastRun
 from bulkgen.journal.sharing import Pool
@@ -27,6 +29,7 @@ class Planner:
         self._row_numbers = count(journal.next_number("rows"))
         self._request_numbers = count(pool.next_request())
         self._unseen_ids = set(brief.retry.ids if brief.retry else ())
+        self._batches = book if (book := BatchBook(journal)).has_lines else None
         self.counts = Counts()
 
     def plan(self, spool: Spool, history: History, heed_stops: Callable[[], None]) -> None:
@@ -49,16 +52,19 @@ class Planner:
         today = decide(row.today, self._brief.rules)
         self.counts.add_row(row, before, today)
         is_private = (self._may_share or bool(row.inherited)) and self._goes_alone(row, today)
-        is_wanted = self._is_wanted(spooled.entry, today)
+        line = self._line_for(row)
+        if line:
+            is_private = line.is_private
+        is_wanted = self._is_wanted(spooled.entry, today) or line is not None
         shared = own.request if own and self._dedupes and not is_private else 0
         follows = bool(is_wanted and shared and self._pool.is_taken(shared))
-        is_queued = is_wanted and not follows and self._queue(spooled, shared)
-        if spooled.settled and not (is_queued or row.verdicts):
+        is_queued = is_wanted and not (follows or line) and self._queue(spooled, shared)
+        if spooled.settled and not (is_queued or line or row.verdicts):
             return None
         step = Step(spooled.entry.position, spooled.row or next(self._row_numbers), own.request if own else 0)
-        if today.send or is_queued:
+        if today.send or is_queued or line:
             step.request = step.request or next(self._request_numbers)
-            step.owed, step.queued = int(today.send), int(is_queued)
+            step.owed, step.queued = int(today.send and not line), int(is_queued)
             step.is_private = int(is_private)
             step.renews = int(today.status in ("ok", "waiting"))
             step.vetoed = today.veto.attempt if today.veto else 0
@@ -66,6 +72,11 @@ class Planner:
         if follows:
             step.follows = 1
             self.counts.repeats += 1
+        elif line:
+            step.batched = 1
+            self.counts.in_batches += 1
+            if shared:
+                self._pool.take(shared)
         if today.failure:
             step.has_failed, step.failure_stands = 1, int(not today.send)
         if today.send and not self._brief.reworded:  # a retry of a failure that stands is asked afresh
@@ -79,11 +90,17 @@ class Planner:
             self._steps.add_verdict(step.row, request, verdict)
         return step
 
+    def _line_for(self, row: Joined) -> BatchLine | None:
+        own = row.today.own if self._batches and not row.today.entry.set_aside else None
+        return self._batches.line_for(own.request, row.spooled.row) if own and self._batches else None
+
     def _is_wanted(self, entry: Entry, decision: Decision) -> bool:
         if entry.id in self._unseen_ids:
             self._unseen_ids.discard(entry.id)
             if decision.is_edited:
                 self.counts.edited_ids.append(entry.id)
+        if self._brief.cancel:
+            return False
         return self._brief.retry.wants(entry, decision) if self._brief.retry else decision.send
 
     def _queue(self, spooled: Spooled, shared_request: int) -> bool:

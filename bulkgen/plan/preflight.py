@@ -10,7 +10,8 @@ from bulkgen.facts.scanned import Scanned
 from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.money.prices import Prices
 from bulkgen.plan.brief import Brief
-from bulkgen.providers import Profile
+from bulkgen.plan.survey import Survey
+from bulkgen.providers import Profile, require_batches
 
 
 def read_key(profile: Profile) -> str | None:
@@ -28,11 +29,15 @@ def read_key(profile: Profile) -> str | None:
 
 def check_job(brief: Brief, scanned: Scanned, profile: Profile, observer: Observer) -> None:
     job, overrides = brief.job, brief.overrides or {}
+    if job.batch and not brief.cancel:
+        require_batches(profile)
     models = sorted({overrides["model"]} if "model" in overrides else scanned.models)
     if job.budget is not None and not profile.reports_cost:
         prices = Prices(job, profile)
         for model in (model for model in models if prices.of(model) is None):
             raise JobError(f'A budget needs prices. Add [prices."{model}"] with input and output, or use token_budget.')
+    if job.prompt_cache and profile.name == "anthropic" and profile.api == "chat":
+        observer.warn('Anthropic caches nothing over chat completions. Remove api, or set it to "messages".')
     for model in (model for model in models if profile.known_models and model not in profile.known_models):
         hint = suggest(model, profile.known_models)
         observer.warn(f'"{model}" is not a model that {profile.name} is known to have, so it may serve another. {hint}')
@@ -52,3 +57,15 @@ def check_job(brief: Brief, scanned: Scanned, profile: Profile, observer: Observ
             observer.warn(f'The param "{name}" is sent as it is, and may be ignored. Did you mean "{near[0]}"?')
     if scanned.overruled:
         observer.warn(f"Flags replace the {', '.join(sorted(scanned.overruled))} that rows set for themselves.")
+
+
+def require_bounded_batches(survey: Survey) -> None:
+    job = survey.brief.job
+    has_budget = job.budget is not None or job.token_budget is not None
+    if (
+        job.batch
+        and has_budget
+        and "max_tokens" not in (survey.brief.overrides or {})
+        and survey.steps.queues_unbounded()
+    ):
+        raise JobError("A batch cannot be stopped halfway, so a budget needs max_tokens. Set it under [params].")

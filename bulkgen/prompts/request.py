@@ -109,7 +109,9 @@ def measure(body: Json) -> tuple[int, int]:
     size, images = len(encode_json(body)), 0
     for message in body["messages"]:
         if isinstance(content := message.get("content"), list):
-            pictures = [part for part in content if isinstance(part, dict) and "image_url" in part]
+            pictures = [
+                part for part in content if isinstance(part, dict) and part.get("type") in ("image_url", "image")
+            ]
             images += len(pictures)
             size -= sum(len(encode_json(picture)) for picture in pictures)
     return size, images

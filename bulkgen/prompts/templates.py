@@ -12,6 +12,7 @@ from bulkgen.errors import BulkgenError, JobError, RowError
 from bulkgen.inputs.cells import BLANK, printed
 from bulkgen.inputs.columns import Finder
 from bulkgen.prompts.allowance import Allowance, require_room
+from bulkgen.prompts.filters import is_missing
 from bulkgen.prompts.includes import Includes, assigned_in
 from bulkgen.prompts.library import Library
 from bulkgen.prompts.printed_names import Printed, Sightings, printed_in
@@ -108,6 +109,9 @@ class Template:
     def value(self, row: Json) -> Any:
         """Of an expression."""
         return self._run(row).value
+
+    def value_or_none(self, row: Json) -> Any:
+        return None if is_missing(value := self.value(row)) else value
 
     def _context(self, row: Json) -> Json:
         columns = self.finder.columns(row)

@@ -4,8 +4,11 @@ from msgspec import structs
 
 from bulkgen.endpoint.endpoint import Endpoint
 from bulkgen.facts.attempt import Attempt
+from bulkgen.facts.batch import BatchLine, SentBatch
 from bulkgen.job.settings import Job
-from bulkgen.journal.journal import Run
+from bulkgen.journal.batches import BatchBook
+from bulkgen.journal.journal import Journal, Run
+from bulkgen.journal.ledger import total_books
 from bulkgen.journal.recorder import Recorder
 from bulkgen.money.books import Books
 from bulkgen.money.budget import Budget, Reservation
@@ -19,11 +22,13 @@ SMOOTHING = 0.1
 
 
 class Accounts:
-    def __init__(self, job: Job, profile: Profile, run: Run, recorder: Recorder, earlier: Books) -> None:
+    def __init__(self, job: Job, profile: Profile, run: Run, recorder: Recorder, journal: Journal) -> None:
+        earlier = total_books(journal)
         self.books = Books()
         self.budget: Budget | None = None
         if job.budget is not None or job.token_budget is not None:
             self.budget = Budget(job, earlier, self.books, run.started_at, provider_sets_cost=profile.reports_cost)
+            self.budget.reserve(Reservation(*BatchBook(journal).held()))
         self._run, self._recorder = run.number, recorder
         self.latest_attempt = run.first_attempt - 1
         self._completion_tokens: float | None = None
@@ -60,6 +65,7 @@ class Accounts:
             likely,
             "interrupted",
             usage_estimated=True,
+            due_from=ticket.due_from,
         )
         if endpoint.prices.any or self._usd_per_token:
             self._price(attempt, endpoint.prices, _tier_of(ticket))
@@ -71,6 +77,52 @@ class Accounts:
             self._recorder.claimed(ticket.step.row, attempt.number)
         return attempt
 
+    def line_for(
+        self, ticket: Ticket, endpoint: Endpoint, token: str, number: int, reservation: Reservation | None
+    ) -> BatchLine:
+        """With no budget it holds its likely cost, for a later run that has one."""
+        likely, step = self.likely_usage(ticket), ticket.step
+        if self.budget and reservation:
+            self.budget.reserve(reservation)
+        else:
+            price = endpoint.prices.of(ticket.request.model) if endpoint.prices.any else None
+            reservation = Reservation((cost_of(likely, price) if price else None) or 0.0, likely.total_tokens or 0)
+        return BatchLine(
+            token=token,
+            number=number,
+            request=step.request,
+            row=step.row,
+            row_id=ticket.id,
+            is_private=ticket.is_private,
+            max_tokens=ticket.max_tokens,
+            due_from=ticket.due_from or 0.0,
+            faults=ticket.faults,
+            likely=likely,
+            held_usd=reservation.usd,
+            held_tokens=reservation.tokens,
+            size=ticket.size,
+            images=ticket.images,
+            talk=ticket.talk,
+        )
+
+    def open_line(self, ticket: Ticket, batch: SentBatch, line: BatchLine) -> Attempt:
+        """The opening for a line whose result has come. It dates from its submission, and is this run's to count."""
+        self.latest_attempt += 1
+        attempt = Attempt(self.latest_attempt, self._run, ticket.id, batch.submitted_at, batch.model, line.likely)
+        attempt.held_usd, attempt.held_tokens = line.held_usd, line.held_tokens
+        attempt.batch_id, attempt.due_from = batch.id, line.due_from
+        ticket.size, ticket.images = line.size, line.images
+        self._recorder.line_done(line)
+        if ticket.is_private:
+            self._recorder.claimed(ticket.step.row, attempt.number)
+        return attempt
+
+    def give_up_line(self, line: BatchLine) -> None:
+        """For one that the provider never took."""
+        self._recorder.line_done(line)
+        if self.budget:
+            self.budget.release(Reservation(line.held_usd, line.held_tokens))
+
     def close(self, ticket: Ticket, endpoint: Endpoint, opening: Attempt, reply: Reply, *, fell_back: bool) -> Attempt:
         fault, usage = reply.fault, reply.usage
         attempt = Attempt(
@@ -80,7 +132,7 @@ class Accounts:
             opening.started_at,
             opening.model_requested,
             usage or Usage(),
-            latency_ms=round(reply.latency_s * 1000),
+            latency_ms=None if opening.batch_id else round(reply.latency_s * 1000),
             http_status=reply.http_status,
             request_id=reply.request_id,
             completion_id=reply.completion_id,
@@ -91,6 +143,8 @@ class Accounts:
             reasoning=reply.reasoning,
             message=reply.message,
             talk=ticket.talk,
+            batch_id=opening.batch_id,
+            due_from=opening.due_from,
         )
         if fault:
             attempt.error_code, attempt.error_message = fault.code, fault.message

@@ -7,16 +7,21 @@ from collections.abc import Iterator
 from itertools import count
 
 from bulkgen.facts.attempt import Attempt, Talk
+from bulkgen.facts.batch import BatchLine
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.queue import Queue, Queued
+from bulkgen.journal.shelf import Shelf
 from bulkgen.prompts.request import decode_request, with_fields
 from bulkgen.send.ticket import Ticket
 from bulkgen.text import Json
 
 
 class Backlog:
-    def __init__(self, journal: Journal, overrides: Json | None) -> None:
-        self._journal, self._overrides = journal, overrides
+    def __init__(self, journal: Journal, overrides: Json | None, *, in_batches: bool) -> None:
+        """With `in_batches`, fresh rows are for batches, and only those given to `put_live` are sent live."""
+        self._journal, self._overrides, self._in_batches = journal, overrides, in_batches
+        # Rows that come back from a batch, to go into the next one or to be sent live.
+        self._again, self._late = Shelf[Ticket](journal, "again"), Shelf[Ticket](journal, "late")
         self._queue = Queue(journal)
         self._waiting: list[tuple[float, int, Ticket]] = []
         self._order = count()
@@ -25,7 +30,12 @@ class Backlog:
         self._following = 0
 
     def __bool__(self) -> bool:
-        return bool(self._queue or self._waiting or self._following)
+        """Whether any is to be sent live."""
+        return bool(self._waiting or self._following or self._late or (not self._in_batches and self._queue))
+
+    @property
+    def has_rows_for_batches(self) -> bool:
+        return bool(self._again or (self._in_batches and self._queue))
 
     @property
     def next_due(self) -> float:
@@ -33,7 +43,33 @@ class Backlog:
 
     def put(self, ticket: Ticket, due: float) -> None:
         ticket.body = b""
-        heapq.heappush(self._waiting, (due, next(self._order), ticket))
+        if not ticket.is_batched:
+            heapq.heappush(self._waiting, (due, next(self._order), ticket))
+        elif self._in_batches:
+            self._again.add(ticket)
+        else:
+            self.put_live(ticket)
+
+    def put_live(self, ticket: Ticket) -> None:
+        ticket.body, ticket.is_batched = b"", False
+        self._late.add(ticket)
+
+    def take_for_batch(self) -> Ticket | None:
+        if self._again:
+            return self._again.take()
+        return self._ticket(self._queue.take_first()) if self._in_batches and self._queue else None
+
+    def take_follower(self) -> Ticket | None:
+        return self._next_follower() if self._following else None
+
+    def ticket_for(self, line: BatchLine) -> Ticket | None:
+        """The row as it was when that line was written, or None if this run has no row that waits for it."""
+        if (queued := self._queue.row_for(line)) is None:
+            return None
+        ticket = self._ticket(queued)
+        ticket.reply, ticket.talk, ticket.is_private, ticket.is_batched = None, line.talk, line.is_private, True
+        ticket.due_from, ticket.settled_faults, ticket.max_tokens = line.due_from, line.faults, line.max_tokens
+        return ticket
 
     def release_followers(self, request: int, answer: Attempt) -> int:
         """Returns how many rows wait for that answer."""
@@ -61,18 +97,21 @@ class Backlog:
         A probe is a fresh row from the far end, since the fault may lie with these rows and their neighbours.
         """
         has_room = len(self._waiting) < most_waiting
-        if probing and has_room and self._queue:
+        has_fresh = has_room and not self._in_batches and bool(self._queue)
+        if probing and has_fresh:
             return self._ticket(self._queue.take_last())
         if self._waiting and self._waiting[0][0] <= now:
             return heapq.heappop(self._waiting)[2]
         if has_room and self._following:
             return self._next_follower()
-        return self._ticket(self._queue.take_first()) if has_room and self._queue else None
+        if has_room and self._late:
+            return self._late.take()
+        return self._ticket(self._queue.take_first()) if has_fresh else None
 
     def _ticket(self, queued: Queued) -> Ticket:
         request, step = decode_request(self._journal.unpack(queued.body)), queued.step
         ticket = Ticket(step, queued.id, request, queued.max_tokens, queued.data, bool(step.has_failed))
-        ticket.is_private = bool(step.is_private)
+        ticket.is_private, ticket.is_batched = bool(step.is_private), self._in_batches
         if self._overrides:
             ticket.request = with_fields(request, self._overrides)
             ticket.failure_stands = bool(step.failure_stands) and ticket.request != request
@@ -80,6 +119,8 @@ class Backlog:
             earlier = self._journal.attempt(step.last_attempt)
             ticket.earlier_code = earlier.error_code
             ticket.has_failed = ticket.has_failed or _met_a_fault(earlier)
+            if not (step.has_failed or step.renews) and (step.resume or earlier.error_code):  # it is still under way
+                ticket.due_from = earlier.due_from
         if step.resume:
             reply = ticket.reply = self._journal.attempt(step.resume)
             if reply.talk and step.repairs_afresh:

@@ -4,59 +4,34 @@ Each step is in the journal before the next begins, so a resume repeats neither 
 """
 
 import asyncio
-from typing import NamedTuple
 
 from bulkgen.facts.attempt import Attempt, Talk
-from bulkgen.facts.row import ANSWER, TOOL_CALLS
+from bulkgen.facts.row import TOOL_CALLS
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.recorder import Recorder
 from bulkgen.plan.brief import Brief
 from bulkgen.plan.history import verdict_of
 from bulkgen.providers import Profile
+from bulkgen.send.offers import Offers, function_of
 from bulkgen.send.ticket import Ticket
 from bulkgen.send.worker import Worker
-from bulkgen.text import Json, shorten
+from bulkgen.text import Json
 from bulkgen.wire.reply import Fault, FaultKind
 
 REPAIR = "That answer cannot be used. {problem}\nSend the whole answer again, corrected."
 
 
-class Offer(NamedTuple):
-    """As in `Outcome`."""
-
-    offers: int
-    needs_verdict: int = 0
-
-
 class Conversation:
     def __init__(self, brief: Brief, run: Run, worker: Worker, journal: Journal, recorder: Recorder) -> None:
-        self._job, self._own_tools, self._run = brief.job, brief.recipe.tools, run
+        self._job, self._run = brief.job, run
         self._worker, self._journal, self._recorder = worker, journal, recorder
         self._may_share = brief.job.dedupe or journal.memory().last_run.shares_requests
-        self._text_offer = Offer(ANSWER, int(brief.code.examiner.has_rules))
-
-    def offer_of(self, ticket: Ticket, message: Json | None) -> Offer:
-        """`message` is there only if the reply calls tools. A call to a tool that has no function is the answer."""
-        defined = ticket.request.params.get("tools")
-        if message is None or not defined:
-            return self._text_offer
-        without_function = {_function(tool).get("name") for tool in defined if tool not in self._own_tools}
-        called = {_function(call).get("name") for call in message.get("tool_calls") or ()}
-        return Offer(TOOL_CALLS if self._own_tools and not called & without_function else ANSWER)
-
-    def fault_in_calls(self, ticket: Ticket, message: Json) -> Fault | None:
-        """In a tool loop, an unknown tool goes back to the model. Anywhere else it would pass for the answer."""
-        offered = {_function(tool).get("name") for tool in ticket.request.params.get("tools") or ()}
-        strays = {_function(call).get("name") for call in message.get("tool_calls") or ()} - offered
-        if not strays or self.offer_of(ticket, message).offers == TOOL_CALLS:
-            return None
-        names = shorten(", ".join(sorted(map(str, strays))), 200)
-        return Fault(FaultKind.TRANSIENT, "bad_response", f"The model called a tool that was not offered: {names}.")
+        self.offers = Offers(brief.recipe.tools, has_rules=brief.code.examiner.has_rules)
 
     async def advance(self, ticket: Ticket, reply: Attempt, profile: Profile) -> Fault | Talk | None:
         """None if the reply is the answer, the conversation to send next, or why the row fails."""
         talk = reply.talk or Talk()
-        if reply.message and self.offer_of(ticket, reply.message).offers == TOOL_CALLS:
+        if reply.message and self.offers.of(ticket, reply.message).offers == TOOL_CALLS:
             return await self._answer_calls(reply, reply.message, talk)
         examined = await self._worker.examine(ticket.row, reply.text or "")
         verdict = verdict_of(examined, reply, self._run.number, self._run.preview_run)
@@ -81,7 +56,7 @@ class Conversation:
         calls, results = reply.tool_calls or [], self._journal.tool_results(reply.number)
 
         async def run(place: int) -> None:
-            results[place] = await self._worker.call_tool(_function(calls[place]))
+            results[place] = await self._worker.call_tool(function_of(calls[place]))
             self._recorder.tool_ran(reply.number, place, results[place])
             self._recorder.commit()
 
@@ -91,8 +66,3 @@ class Conversation:
             for place, call in enumerate(calls)
         ]
         return Talk([*talk.messages, message, *answers], turns, talk.repairs)
-
-
-def _function(tool: object) -> Json:
-    function = tool.get("function") if isinstance(tool, dict) else None
-    return function if isinstance(function, dict) and isinstance(function.get("name"), str) else {}

@@ -13,8 +13,8 @@ from bulkgen.endpoint.health import Health
 from bulkgen.endpoint.pacing.pacer import Finding, Pacer
 from bulkgen.errors import RunError
 from bulkgen.events import Progress, Supervisor
+from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.journal import Journal, Run
-from bulkgen.journal.ledger import total_books
 from bulkgen.journal.memory import Pace
 from bulkgen.journal.recorder import Recorder, close_openings
 from bulkgen.money.prices import Prices
@@ -48,11 +48,14 @@ class Sender:
     access: Access
     supervisor: Supervisor
     upkeep: Upkeep
-    # How many are queued.
+    # How many are queued, or wait for an open batch.
     rows: int
 
     def __post_init__(self) -> None:
         self._brief, self._job = self.survey.brief, self.survey.brief.job
+        is_preview = self.run.command == "preview"
+        self._submits = self._job.batch and not is_preview
+        self._has_batches = self._submits or (not is_preview and bool(BatchBook(self.journal).open()))
 
     def send(self) -> Sent:
         with ExitStack() as stack:
@@ -74,30 +77,43 @@ class Sender:
                 gauge = Gauge(sitting, admission, endpoint)
                 loop = Loop(admission, sitting.brake, sitting.tasks, sitting.recorder, sitting.clock, gauge.show)
                 async with self.upkeep.going(sitting.brake.abort, publishes=self.run.command != "preview"):
-                    await loop.run()
+                    await self._send_all(loop, sitting, settler)
         close_openings(self.journal)
         finding, stop = endpoint.pacer.finding, sitting.brake.stop
-        if self.run.command == "run" and not (stop and stop.reason == "quota"):
+        if self.run.command == "run" and not self._submits and not (stop and stop.reason == "quota"):
             with self.journal.remembering() as memory:
                 memory.last_run.pace = Pace(self._pace_name(), finding)
-        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and sitting.progress.done == sitting.progress.total:
+        is_done = sitting.progress.done >= sitting.progress.total
+        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and is_done and not BatchBook(self.journal).open():
             stop = None
-        elif not sitting.brake.stop and sitting.progress.done < sitting.progress.total:
+        elif not (sitting.brake.stop or is_done or self._has_batches):
             raise RunError("Work on some rows was cancelled, perhaps by a tool or the check. Run again to go on.")
         return Sent(sitting.accounts.books, stop, structs.asdict(finding) | {"held_by": gauge.mostly_held_by()})
+
+    async def _send_all(self, loop: Loop, sitting: Sitting, settler: Settler) -> None:
+        if not self._has_batches:
+            await loop.run()
+            return
+        from bulkgen.send.batch.counter import BatchCounter
+        from bulkgen.send.batch.desk import Desk
+
+        async with aclosing(BatchCounter(self._job, self.access, sitting.clock, sitting.observer)) as counter:
+            await Desk(self._brief, self.journal, sitting, settler, counter, self.upkeep, loop.show_progress).run(
+                loop.run
+            )
 
     @asynccontextmanager
     async def _worker(self) -> AsyncIterator[tuple[Worker, int]]:
         """A worker, and the most requests that it may have in flight."""
-        job, (profile, key) = self._job, self.access
+        job = self._job
         if job.ray:
             from bulkgen.send.ray.fleet import Fleet
 
-            async with aclosing(Fleet(job, profile, key, self.supervisor.observer)) as fleet:
+            async with aclosing(Fleet(job, self.access, self.supervisor.observer)) as fleet:
                 await fleet.ready(self.supervisor.interrupts)
                 yield fleet, job.concurrency or MOST_IN_FLIGHT * fleet.size
         else:
-            async with aclosing(LocalWorker(profile, key, job.timeout, self._brief.code)) as local:
+            async with aclosing(LocalWorker(self.access, job.timeout, self._brief.code)) as local:
                 yield local, self._room_in_flight(job.concurrency or MOST_IN_FLIGHT)
 
     def _room_in_flight(self, wanted: int) -> int:
@@ -122,8 +138,8 @@ class Sender:
             progress=Progress(self.rows),
             brake=brake,
             tasks=Tasks(brake.abort),
-            backlog=Backlog(journal, self._brief.overrides),
-            accounts=Accounts(job, self.access.profile, self.run, recorder, total_books(journal)),
+            backlog=Backlog(journal, self._brief.overrides, in_batches=self._submits),
+            accounts=Accounts(job, self.access.profile, self.run, recorder, journal),
             recorder=recorder,
             last_stop=next(
                 (run.stopped for run in reversed(journal.runs()[:-1]) if run.books and run.books.requests), None
@@ -135,7 +151,9 @@ class Sender:
         remembered = last.finding if last and last.found_for == self._pace_name() else Finding()
         pacer = Pacer(most_in_flight, job.timeout, fixed=job.concurrency is not None, remembered=remembered)
         health = Health(job.patience)
-        return Endpoint(profile, Prices(job, profile), pacer, health, Ceilings(job.rpm, job.tpm, wake))
+        endpoint = Endpoint(profile, Prices(job, profile), pacer, health, Ceilings(job.rpm, job.tpm, wake))
+        endpoint.awaits_cache = job.prompt_cache
+        return endpoint
 
     def _pace_name(self) -> str:
         """A digest, since an address can hold a secret."""

@@ -3,17 +3,17 @@
 import math
 
 from bulkgen.endpoint.endpoint import Endpoint
-from bulkgen.endpoint.fallback import fell_back
 from bulkgen.facts.attempt import Attempt, Talk
-from bulkgen.facts.row import ANSWER, Outcome
+from bulkgen.facts.row import ANSWER
 from bulkgen.send import stops
+from bulkgen.send.batch.faults import LineFaults
 from bulkgen.send.conversation import Conversation
 from bulkgen.send.doubts import Doubts
 from bulkgen.send.endings import Endings
+from bulkgen.send.registrar import Registrar
 from bulkgen.send.retries import Retries
 from bulkgen.send.sitting import Sitting
 from bulkgen.send.ticket import Ticket
-from bulkgen.wire.finishes import TRUNCATED
 from bulkgen.wire.reply import FaultKind, Reply
 
 
@@ -21,6 +21,8 @@ class Settler:
     def __init__(self, sitting: Sitting, conversation: Conversation, endings: Endings) -> None:
         self._sitting, self._job, self._conversation = sitting, sitting.job, conversation
         self.retries, self.endings, self.doubts = Retries(sitting, endings), endings, Doubts(endings)
+        self.line_faults = LineFaults(sitting, endings)
+        self._registrar = Registrar(sitting.accounts, sitting.recorder, conversation.offers, sitting.rules, sitting.run)
         self._billing_source: str | None = None
         self._billing_sources: set[str] = set()
         # Rows that are with tools or a check.
@@ -29,21 +31,13 @@ class Settler:
     def settle(self, ticket: Ticket, opening: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float) -> Attempt:
         """Record the attempt, and then end its row, put it back, or hand it to tools and checks."""
         sitting = self._sitting
-        if reply.message and reply.fault is None:
-            reply.fault = self._conversation.fault_in_calls(ticket, reply.message)
-        outcome = self._outcome_of(ticket, opening, reply, endpoint)
-        if outcome.offers and not outcome.disallowed:
-            reply.fault = None
-        attempt = sitting.accounts.close(ticket, endpoint, opening, reply, fell_back=bool(outcome.substituted))
+        outcome, attempt = self._registrar.record(ticket, opening, reply, endpoint)
         if reply.billing_source not in (None, self._billing_source):
             self._billed_to(reply.billing_source or "")
-        is_unwanted_model = outcome.substituted and not self._job.allow_fallback
-        if is_unwanted_model:
-            attempt.error_message = f"Not used: the provider served another model than {ticket.request.model}."
-        sitting.recorder.closed(ticket.step.request, outcome, attempt)
-        ticket.latest_attempt = attempt.number
-        if is_unwanted_model:
-            sitting.brake.halt(stops.for_fallback(ticket.request.model, reply.model))
+        if outcome.substituted and not self._job.allow_fallback:
+            sitting.brake.halt(stops.for_fallback(opening.model_requested or "", reply.model))
+        elif reply.fault and ticket.is_batched:
+            self.line_faults.settle(ticket, reply, endpoint)
         elif reply.fault:
             self._settle_fault(ticket, attempt, reply, endpoint, sent_at)
         else:
@@ -54,20 +48,6 @@ class Settler:
             elif outcome.offers == ANSWER or not sitting.brake.is_on:  # a stopping run starts no tool
                 self.act_on(ticket, attempt, endpoint)
         return attempt
-
-    def _outcome_of(self, ticket: Ticket, opening: Attempt, reply: Reply, endpoint: Endpoint) -> Outcome:
-        outcome = Outcome(opening.number, preview_run=self._sitting.run.preview_run, max_tokens=ticket.max_tokens)
-        outcome.private = int(ticket.is_private)
-        if fell_back(endpoint.profile, ticket.request.model, reply):
-            outcome.substituted = 1
-        if reply.fault is None:
-            outcome.offers, outcome.needs_verdict = self._conversation.offer_of(ticket, reply.message)
-        elif reply.fault.code == TRUNCATED.code and (reply.text or "").strip() and not reply.message:
-            outcome.offers, outcome.needs_verdict = self._conversation.offer_of(ticket, None)
-            outcome.cut_off = 1
-        if not self._sitting.rules.allow(outcome):
-            outcome.disallowed = 1
-        return outcome
 
     def _settle_fault(self, ticket: Ticket, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float) -> None:
         fault = reply.fault

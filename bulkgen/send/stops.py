@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+from bulkgen.facts.batch import SentBatch
 from bulkgen.job.settings import Job
 from bulkgen.money.budget import Budget
 from bulkgen.providers import Profile
-from bulkgen.text import dollars, shorten
+from bulkgen.text import count_of, dollars, shorten
 from bulkgen.wire.reply import Fault
 
 
@@ -24,6 +25,7 @@ class Obstacle(NamedTuple):
 SIGNAL = Stop("signal", "Stopped on request. Run the same command to go on.")
 DEADLINE = Stop("deadline", "The deadline came. Run the same command to go on.")
 NO_LEASE = Stop("outage", "The output's lease could not be renewed. Check the storage, and run again.")
+CANCEL_IS_SLOW = Stop("batch", "A cancelled batch has not ended yet. Run again later, which collects it.")
 # These say only that rows are left, so they mean nothing once none is.
 ONLY_IF_ROWS_ARE_LEFT = ("deadline", "budget", "quota", "outage")
 # These can be the doing of the rows that came first.
@@ -43,6 +45,31 @@ def for_fault(reason: str, fault: Fault, profile: Profile) -> Stop:
     if fault.code == "connection" and reason == "endpoint":
         return Stop(reason, shorten(fault.message, 400))
     return Stop(reason, f"{advice[reason]} ({fault.code}: {shorten(fault.message, 300)})")
+
+
+def for_open_batches(batches: list[SentBatch]) -> Stop:
+    if not batches:
+        return Stop("batch", "The provider's queue has no room for a batch yet. Run again later.")
+    which = "1 batch is" if len(batches) == 1 else f"{len(batches):,} batches are"
+    rows = count_of(sum(batch.requests for batch in batches), "request")
+    unsure = " One whose create was not answered cannot be cancelled." if any(each.guesses for each in batches) else ""
+    return Stop("batch", f"{which} open, with {rows}.{unsure} Run again later, which collects what has ended.")
+
+
+def for_unknown_batch(batch: SentBatch, detail: str) -> Stop:
+    name = batch.id or f"of {count_of(batch.requests, 'request')}"
+    advice = "Run with the address and key that sent it, or give it up with `bulkgen cancel --forget`."
+    return Stop(
+        "endpoint",
+        f"The provider does not know the batch {name}, or no longer has its results. {advice} ({shorten(detail, 200)})",
+    )
+
+
+def for_batch_fault(fault: Fault, profile: Profile) -> Stop:
+    """For a call that was refused, or a batch that failed validation."""
+    if fault.stop and fault.stop != "endpoint":
+        return for_fault(fault.stop, fault, profile)
+    return Stop("endpoint", f"The provider refused the batch. ({fault.code}: {shorten(fault.message, 400)})")
 
 
 def for_all_failing(which: str, fault: Fault) -> Stop:

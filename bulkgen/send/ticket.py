@@ -26,6 +26,9 @@ class Ticket(Struct, gc=False):
     failure_stands: bool = False
     # From here on, what it buys is not for the other rows that share its request.
     is_private: bool = False
+    # Its next request goes into a batch, and when its first one did.
+    is_batched: bool = False
+    due_from: float | None = None
     # Its last in this run.
     latest_attempt: int = 0
     talk: Talk | None = None
@@ -40,7 +43,7 @@ class Ticket(Struct, gc=False):
     has_no_tries_left: bool = False
     fault: Fault | None = None
     streak: Streak | None = None
-    _settled_faults: int = 0
+    settled_faults: int = 0
     _faults_in_streak: int = 0
 
     @property
@@ -51,15 +54,15 @@ class Ticket(Struct, gc=False):
     @property
     def faults(self) -> int:
         """Attempts used up. Those lost to an outage do not count."""
-        return self._settled_faults + (0 if self.streak and self.streak.is_outage else self._faults_in_streak)
+        return self.settled_faults + (0 if self.streak and self.streak.is_outage else self._faults_in_streak)
 
     def faulted(self, fault: Fault, streak: Streak) -> None:
         if streak is not self.streak:
-            self._settled_faults, self._faults_in_streak, self.streak = self.faults, 0, streak
+            self.settled_faults, self._faults_in_streak, self.streak = self.faults, 0, streak
         self._faults_in_streak += 1
         self.fault, self.has_failed = fault, True
 
     def continue_with(self, talk: Talk) -> None:
         self.talk, self.reply, self.fault, self.streak = talk, None, None, None
-        self._settled_faults = self._faults_in_streak = self.throttles = 0
+        self.settled_faults = self._faults_in_streak = self.throttles = 0
         self.has_no_tries_left = False

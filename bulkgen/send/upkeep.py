@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -28,6 +29,7 @@ class Upkeep:
         self._has_looked_at_last = False
         self._observer, self._interrupts, self._clock = supervisor.observer, supervisor.interrupts, supervisor.clock
         self._sending = True
+        self._one_at_a_time = threading.Lock()
         self._publishing: asyncio.Task[None] | None = None
 
     def obstacle(self) -> Obstacle | None:
@@ -72,7 +74,13 @@ class Upkeep:
                 f"{output} was changed or damaged, and is written anew. It is kept as {keep_aside(last, output)}."
             )
         self._has_looked_at_last = is_remote(output)  # then `last` is a copy, which nobody can change
-        publish(self._edition, self._place, last, while_waiting, is_final=is_final)
+        with self._one_at_a_time:
+            publish(self._edition, self._place, last, while_waiting, is_final=is_final)
+
+    async def publish_intent(self) -> None:
+        """A remote output may be all that outlives this run, so it must tell of a batch before that exists."""
+        if is_remote(self._job.output):
+            await asyncio.to_thread(self.publish_patiently, is_final=False)
 
     async def _publish_meanwhile(self) -> None:
         try:
@@ -80,12 +88,12 @@ class Upkeep:
         except RunError as error:
             self._observer.warn(f"{error} It will be tried again.")
 
-    def publish_patiently(self) -> None:
+    def publish_patiently(self, *, is_final: bool = True) -> None:
         """In a container the journal ends with the run, so all that is not uploaded would be paid for again."""
         give_up_at, pause_s = time.monotonic() + self._job.patience, 1
         while True:
             try:
-                return self._publish(self._interrupts.watch_on_upload(), is_final=True)
+                return self._publish(self._interrupts.watch_on_upload(), is_final=is_final)
             except UploadError as error:
                 if self._interrupts.count > 1 or time.monotonic() >= give_up_at:
                     raise RunError(f"{error} The answers are in {self._job.journal}: keep it, and run again.") from None

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from bulkgen.answers.examiner import Examined
 from bulkgen.answers.jobcode import JobCode
-from bulkgen.providers import Profile
+from bulkgen.providers import Access
 from bulkgen.send.stops import Obstacle
 from bulkgen.text import Json
 from bulkgen.wire.http import Client
@@ -27,8 +27,8 @@ class Worker(Protocol):
 
 
 class LocalWorker:
-    def __init__(self, profile: Profile, key: str | None, timeout_s: float, code: JobCode) -> None:
-        client = Client(profile, key, timeout_s)
+    def __init__(self, access: Access, timeout_s: float, code: JobCode) -> None:
+        client = Client(access, timeout_s)
         self.send, self.aclose = client.send, client.close
         self.call_tool, self.examine = code.toolbox.call, code.examiner.examine
 

@@ -1,13 +1,14 @@
 """A setting that is a column's name, or else a Jinja expression."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bulkgen.errors import JobError
 from bulkgen.inputs.columns import Finder
-from bulkgen.prompts.filters import is_missing
 from bulkgen.prompts.render import Source
-from bulkgen.prompts.templates import Template
 from bulkgen.text import Json
+
+if TYPE_CHECKING:
+    from bulkgen.prompts.templates import Template
 
 
 class Expression:
@@ -35,6 +36,5 @@ class Expression:
             self._is_a_column = True
             return row[self.text]
         if self._template and not self._is_a_column:
-            value = self._template.value(row)
-            return None if is_missing(value) else value
+            return self._template.value_or_none(row)
         return row.get(self._column.columns(row).get(self.text, self.text))

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 def ending_of(run: "RunLine") -> str:
     """Of one that went wrong."""
     endings = {None: "was cut off", 1: "failed", 2: "was refused", 3: "left failed rows"}
+    if run.stopped == "batch":
+        return "left batches open"
     return endings.get(run.exit_code, "stopped early")
 
 

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from bulkgen.events import Observer, Progress
-from bulkgen.text import spell_cost
+from bulkgen.text import count_of, spell_cost
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 PLAIN_EVERY_S = 30
@@ -88,5 +88,10 @@ def _tally(progress: Progress) -> str:
 
 
 def _pace(progress: Progress) -> str:
+    if progress.open_batches and not progress.in_flight:
+        return (
+            f"{count_of(progress.in_batches, 'request')} in {progress.open_batches:,} open "
+            f"{'batch' if progress.open_batches == 1 else 'batches'}"
+        )
     found = f", limit about {spell_rate(progress.found_per_second)}" if progress.found_per_second else ""
     return f"{progress.in_flight} in flight{found}" + (f", held by {progress.held_by}" if progress.held_by else "")

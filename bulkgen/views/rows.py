@@ -28,6 +28,10 @@ def print_plan(screen: Screen, plan: Plan) -> None:
         screen.field(
             "Repeats", f"{saves} {plan.repeats:,} of {count_of(wanted, 'request')} ({plan.repeats / wanted:.0%})"
         )
+    if plan.in_batches:
+        screen.field("Batches", f"{count_of(plan.in_batches, 'row')} in open ones")
+    if plan.batch_saving_usd:
+        screen.field("Batches", f"batch = true would save about {dollars(plan.batch_saving_usd)}")
     if plan.guard:
         screen.field("Guard", plan.guard, "yellow")
     if plan.first_request:
@@ -114,6 +118,8 @@ def _attempt(attempt: Json) -> str:
     parts = [f"{attempt['started_at']:%Y-%m-%d %H:%M:%S} UTC", f"run {attempt['run']}", attempt["error_code"] or "ok"]
     if attempt["http_status"]:
         parts.append(f"HTTP {attempt['http_status']}")
+    if attempt["batch_id"]:
+        parts.append(attempt["batch_id"])
     if attempt["request_id"]:
         parts.append(attempt["request_id"])
     if attempt["total_tokens"]:

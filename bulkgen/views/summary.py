@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bulkgen.summary import Summary
-from bulkgen.text import count_of, shorten, spell_cost
+from bulkgen.text import Json, count_of, shorten, spell_cost
 from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
 
 if TYPE_CHECKING:
@@ -34,6 +34,10 @@ def print_summary(screen: Screen, summary: Summary, advice: "Advice") -> None:
         screen.field("Models", ", ".join(f"{name} ({count:,})" for name, count in summary.models.items()))
     if summary.billing_sources:
         screen.field("Billed to", ", ".join(f"{name} ({n:,} tokens)" for name, n in summary.billing_sources.items()))
+    for place, batch in enumerate(summary.batches[:MOST_CODES]):
+        screen.field("" if place else "Batches", spell_batch(batch))
+    if len(summary.batches) > MOST_CODES:
+        screen.field("", f"and {len(summary.batches) - MOST_CODES:,} more; --json lists all")
     if pace := _pace(summary):
         screen.field("Pace", pace)
     for place, (code, count) in enumerate(list(summary.errors.items())[:MOST_CODES]):
@@ -46,6 +50,13 @@ def print_summary(screen: Screen, summary: Summary, advice: "Advice") -> None:
     if summary.failed and not summary.stopped:
         mend = next(iter(advice.by_code.values()))
         screen.field("Next", mend.first + mend.command(typed_in=str(Path.cwd())), wrap=False)
+
+
+def spell_batch(batch: Json) -> str:
+    since = batch["submitted_at"][:16].replace("T", " ")
+    return (
+        f"{batch['id'] or 'No id yet'}: {batch['status']}, {count_of(batch['requests'], 'request')}, since {since} UTC"
+    )
 
 
 def print_pruned(screen: Screen, pruned: "Pruned") -> None:

@@ -147,8 +147,8 @@ class Assembler:
         if spoken := split_thinking(text):
             reply.text, reply.reasoning = spoken.answer or None, reasoning + spoken.thinking or None
         if self._service_tier:
-            reply.service_tier = _label(self._service_tier)
-        reply.completion_id, reply.model = _label(self._id), _label(self._model)
+            reply.service_tier = label_of(self._service_tier)
+        reply.completion_id, reply.model = label_of(self._id), label_of(self._model)
         reply.usage = read_usage(self._usage) if isinstance(self._usage, dict) else None
         if self._calls:
             # Some providers need their reasoning back with the calls that it led to.
@@ -183,5 +183,5 @@ def read_json(body: bytes) -> Any:
         return text
 
 
-def _label(value: object) -> str | None:
+def label_of(value: object) -> str | None:
     return mend(str(value))[:LONGEST_LABEL] if isinstance(value, str | int) else None

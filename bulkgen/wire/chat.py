@@ -7,10 +7,11 @@ from bulkgen.providers import Profile
 from bulkgen.text import Json
 from bulkgen.wire.assembler import Assembler
 from bulkgen.wire.dialect import AnswerFormat, Dialect
+from bulkgen.wire.reply import BLOCKS
 
 
 def _encode(request: Request, later: list[Json], profile: Profile, answer_format: AnswerFormat | None) -> Json:
-    messages = request.messages + later if later else request.messages
+    messages = [*request.messages, *map(_without_blocks, later)] if later else request.messages
     body: dict[str, Any] = {"model": request.model, "messages": messages, **request.params}
     if answer_format:
         if answer_format.instruction:
@@ -27,8 +28,13 @@ def _encode(request: Request, later: list[Json], profile: Profile, answer_format
     return body
 
 
-def _credentials(profile: Profile, key: str) -> dict[str, str]:
-    return {profile.key_header: f"Bearer {key}" if profile.key_header == "Authorization" else key}
+def key_headers(profile: Profile, key: str | None) -> dict[str, str]:
+    return {profile.key_header: f"Bearer {key}" if profile.key_header == "Authorization" else key} if key else {}
 
 
-CHAT = Dialect("/chat/completions", _credentials, _encode, Assembler)
+def _without_blocks(message: Json) -> Json:
+    """A conversation may have begun in another dialect."""
+    return {name: value for name, value in message.items() if name != BLOCKS}
+
+
+CHAT = Dialect("/chat/completions", key_headers, _encode, Assembler)

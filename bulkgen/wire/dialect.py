@@ -41,8 +41,8 @@ class NewReader(Protocol):
 class Dialect(NamedTuple):
     # After the base URL.
     route: str
-    # The headers that carry a key.
-    credentials: Callable[[Profile, str], dict[str, str]]
+    # The headers that it needs, with the key if there is one.
+    headers: Callable[[Profile, str | None], dict[str, str]]
     # From a request, the conversation since, and the job's schema, to the JSON to send.
     encode: Callable[[Request, list[Json], Profile, AnswerFormat | None], Json]
     new_reader: NewReader

@@ -1,7 +1,7 @@
 """Reads ids, waits and limits from a reply's headers. All are hints, so one that makes no sense is passed over."""
 
 from collections.abc import Mapping
-from datetime import UTC
+from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
 from bulkgen.job import values
@@ -36,6 +36,11 @@ def read_headers(headers: Mapping[str, str], reply: Reply, now: float) -> None:
         reply.requests_left = _allowance(headers, "requests", now)
     if "x-ratelimit-remaining-tokens" in headers:
         reply.tokens_left = _allowance(headers, "tokens", now)
+    if "anthropic-ratelimit-requests-remaining" in headers:
+        reply.requests_left = _anthropic_allowance(headers, "requests", now)
+        reply.tokens_left = _anthropic_allowance(headers, "tokens", now) or _anthropic_allowance(
+            headers, "input-tokens", now
+        )
 
 
 def seconds_in(text: object) -> float | None:
@@ -68,3 +73,17 @@ def _allowance(headers: Mapping[str, str], what: str, now: float) -> Allowance |
     elif reset > EPOCH_S_ABOVE:
         reset = max(0.0, reset - now)
     return Allowance(limit, remaining, reset)
+
+
+def _anthropic_allowance(headers: Mapping[str, str], what: str, now: float) -> Allowance | None:
+    limit, remaining = (seconds_in(headers.get(f"anthropic-ratelimit-{what}-{n}")) for n in ("limit", "remaining"))
+    reset_at = moment_in(headers.get(f"anthropic-ratelimit-{what}-reset"))
+    return None if remaining is None or reset_at is None else Allowance(limit, remaining, max(0.0, reset_at - now))
+
+
+def moment_in(text: object) -> float | None:
+    """Seconds since the epoch, from RFC 3339."""
+    try:
+        return datetime.fromisoformat(str(text)).timestamp()
+    except (ValueError, OverflowError):
+        return None

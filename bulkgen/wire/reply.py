@@ -69,3 +69,7 @@ class Reply(Struct, array_like=True, gc=False):
     requests_left: Allowance | None = None
     tokens_left: Allowance | None = None
     service_tier: str | None = None
+
+
+# The key under which a message keeps its content as Messages gave it, to be sent back unchanged.
+BLOCKS = "content_blocks"

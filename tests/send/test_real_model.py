@@ -63,3 +63,19 @@ def test_the_shop_gets_a_text_for_each_product_and_language(ws, server):
     place = {"provider": "llamacpp", "base_url": server, "model": MODEL, "output": ws.folder / "out.parquet"}
     summary = ws.run(ROOT / "jobs/shop.toml", max_tokens=24, allow_truncated=True, **place)
     assert summary.ok == 12 and ws.column("id")[:2] == ["potting-apron/French", "potting-apron/German"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_messages_give_what_chat_does(ws, server, stream):
+    keys = {"provider": "llamacpp", "base_url": server, "model": MODEL, "stream": stream, "allow_truncated": True}
+    ws.job(
+        [{"prompt": "Describe lavender."}],
+        system="Be plain.",
+        params={"max_tokens": 12, "ignore_eos": True, "temperature": 0},
+        **keys,
+    )
+    ws.run(output="chat.parquet")
+    ws.run(api="messages")
+    (chat,), (row,) = ws.rows("chat.parquet"), ws.rows()
+    assert (row["status"], row["usage_estimated"]) == ("ok", False) and row["content"]
+    assert all(row[name] == chat[name] for name in ("prompt_tokens", "completion_tokens", "finish_reason"))

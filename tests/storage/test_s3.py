@@ -278,3 +278,16 @@ def test_an_editor_s_round_from_fresh_containers(ws, provider, bucket, numbered)
     assert ws.run().requests == 1
     assert bucket.column("content") + bucket.column("draft") == ["Hers.", None, None, "topic 1 #2"]
     assert bucket.column("stale") == [False, False]
+
+
+def test_a_batch_outlives_a_container_that_is_killed_as_it_is_created(ws, batches, bucket):
+    def kill(method, path):
+        if method == "POST" and path.endswith("batches"):
+            process.kill()
+
+    batches.after = kill
+    ws.batch_job(asks(3), {"lease": 1}, output=bucket.output)
+    process = ws.start("run", "job.toml")
+    assert process.wait(60) == -9
+    ws.lose_journal()
+    assert ws.run(lease=6).ok == 3 and batches.sizes == [3] and not batches.files

@@ -11,7 +11,7 @@ TURN_S = 1e-6
 # How often `is_busy` is asked again, since it may change without waking the loop.
 POLL_S = 0.005
 # The coroutines of the sending loop that wait for a socket or a thread.
-WORK = ("_send", "_advance", "_publish_meanwhile")
+WORK = ("_send", "_advance", "_publish_meanwhile", "_round", "_collect", "_delete")
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):
@@ -68,7 +68,7 @@ class SteppedClock:
         return self._loop
 
     def _is_busy(self):
-        return any(task.get_coro().__name__ in WORK for task in asyncio.all_tasks(self._loop))
+        return any(getattr(task.get_coro(), "__name__", "") in WORK for task in asyncio.all_tasks(self._loop))
 
 
 def run_stepped(coroutine, is_busy=None):

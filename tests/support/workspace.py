@@ -16,6 +16,7 @@ from stepped import SteppedClock
 import bulkgen
 from bulkgen.clock import REAL_TIME
 from bulkgen.commands.apply import apply
+from bulkgen.commands.cancel import cancel
 from bulkgen.commands.export import Selection, export
 from bulkgen.commands.fill import fill
 from bulkgen.commands.plan import plan
@@ -93,6 +94,14 @@ class Workspace:
         usual = {"input": "in.jsonl", "output": "out.parquet", "provider": "syntic", "model": MODEL}
         keys = usual | {"base_url": self.provider.url} | keys
         return self.write(name, "".join(f"{key} = {toml(value)}\n" for key, value in keys.items() if value is not None))
+
+    def batch_job(self, rows=None, limits=None, **keys):
+        usual = {"provider": self.provider.name, "batch": True, "prices": PRICES, "params": {"max_tokens": 50}}
+        return self.job(rows, limits=limits, **usual | keys)
+
+    def cancel(self, *, forgets=False):
+        job = self.load()
+        return cancel(job, self.supervisor(job), forgets=forgets).summary
 
     def load(self, name="job.toml", **options):
         return load_job(str(name), options, self.folder)

@@ -12,7 +12,7 @@ from bulkgen.answers.examiner import Examined
 from bulkgen.errors import JobError, RunError
 from bulkgen.events import Interrupts, Observer
 from bulkgen.job.settings import Job
-from bulkgen.providers import Profile
+from bulkgen.providers import Access
 from bulkgen.send.ray.station import Luggage, Order, Station
 from bulkgen.send.stops import Obstacle, Stop
 from bulkgen.text import Json
@@ -39,9 +39,9 @@ class _Link:
 
 
 class Fleet:
-    def __init__(self, job: Job, profile: Profile, key: str | None, observer: Observer) -> None:
+    def __init__(self, job: Job, access: Access, observer: Observer) -> None:
         self.size = job.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
-        self._setup, self._observer = (Luggage.of(job), profile, key), observer
+        self._setup, self._observer = (Luggage.of(job), access), observer
         self._silence_s = SILENCE_S + job.tool_timeout
         self._station: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(Station)
         self._links: list[_Link] = []

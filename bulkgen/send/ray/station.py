@@ -13,7 +13,7 @@ from bulkgen.answers.jobcode import job_code
 from bulkgen.errors import BulkgenError, JobError
 from bulkgen.job.settings import Job
 from bulkgen.job.values import split_reference
-from bulkgen.providers import Profile
+from bulkgen.providers import Access
 from bulkgen.send.worker import MOST_IN_FLIGHT, LocalWorker, room_for_sockets
 
 MAX_LUGGAGE_BYTES = 20 << 20
@@ -67,7 +67,7 @@ def _moved(job: Job, folder: Path | None) -> Job:
 
 
 class Station:
-    async def start(self, luggage: Luggage, profile: Profile, key: str | None) -> BulkgenError | None:
+    async def start(self, luggage: Luggage, access: Access) -> BulkgenError | None:
         """Errors cross as values, so that Ray has nothing to log."""
         gc.set_threshold(100_000, 20, 100)  # the process is ours alone
         room_for_sockets(luggage.job.concurrency or MOST_IN_FLIGHT)
@@ -79,7 +79,7 @@ class Station:
             os.chdir(luggage.working_folder)
         try:
             job = luggage.unpack(Path(self._folder.name))
-            self._worker = LocalWorker(profile, key, job.timeout, self._for_life.enter_context(job_code(job)))
+            self._worker = LocalWorker(access, job.timeout, self._for_life.enter_context(job_code(job)))
         except BulkgenError as error:
             return error
         return None

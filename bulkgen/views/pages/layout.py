@@ -11,6 +11,7 @@ import jinja2
 from bulkgen.commands.cards import Pack
 from bulkgen.text import count_of, dollars, shorten, spell_cost
 from bulkgen.views.history import ending_of
+from bulkgen.views.summary import spell_batch
 from bulkgen.views.terminal import spell_seconds
 
 
@@ -25,6 +26,7 @@ def render(template: str, packs: Iterable[Pack], **values: Any) -> str:
         cost=spell_cost,
         seconds=spell_seconds,
         ending=ending_of,
+        batch=spell_batch,
     )
     encoded = [base64.b64encode(pack.data).decode() for pack in packs if pack.cards]
     return environment.get_template(template).render(

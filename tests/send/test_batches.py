@@ -1,0 +1,297 @@
+"""Batches, over both protocols."""
+
+import importlib
+import json
+import re
+from collections import Counter
+from itertools import count
+
+import pytest
+from provider import Bytes, Refuse, Say, answer_to, call
+from workspace import MODEL, PRICES, asks
+
+from bulkgen.errors import JobError, RunError
+
+only_files = pytest.mark.parametrize("batches", ["openai"], indirect=True)
+only_inline = pytest.mark.parametrize("batches", ["anthropic"], indirect=True)
+TOOL = 'def stock(sku: str) -> int:\n    "How many."\n    return 3\n'
+CHECK = "def check(row, answer):\n    return None if answer == '3' or row['id'] == 'q0' else 'A number.'\n"
+
+
+def topics(count):
+    return sorted(f"topic {n}" for n in range(count))
+
+
+def is_answered(ws, count):
+    return ws.column("content") == [answer_to(f"topic {n}") for n in range(count)]
+
+
+def submit(ws, batches, count=6, **limits):
+    """Leave one batch open."""
+    batches.holds = True
+    ws.batch_job(asks(count), {"wait": 0} | limits)
+    assert ws.run().stopped == "batch"
+
+
+def is_create(method, path):
+    return method == "POST" and path.endswith("batches")
+
+
+def test_lines_are_judged_like_live_replies_at_half_the_price(ws, batches):
+    odd = {"topic 1": Refuse(400), "topic 2": Say("Cut", "length"), "topic 3": Refuse(500), "topic 4": Refuse(404)}
+    batches.script = lambda seen: odd.get(seen.prompt)
+    ws.batch_job([*asks(8), {"id": "x", "prompt": "x", "model": "other"}], {"batch_rows": 5, "attempts": 2})
+    summary = ws.run()
+    assert ws.column("status") == ["ok", *["failed"] * 4, *["ok"] * 4] and batches.sizes == [5, 3, 1, 1]
+    lines = [line for line in ws.ledger() if line["cost_usd"]]
+    assert summary.cost_usd == pytest.approx(
+        sum(line["prompt_tokens"] + 5 * line["completion_tokens"] for line in lines) / 1e6
+    )
+    assert not batches.files and not batches.live and summary.batches == []
+    assert ws.run().requests == 2, "only the transient failure goes again"
+
+
+def test_many_bad_lines_among_answers_are_no_fault_of_the_account(ws, batches):
+    batches.script = lambda seen: Refuse(400) if seen.number <= 60 else None
+    ws.batch_job(asks(62))
+    assert (ws.run().stopped, ws.run().requests) == (None, 0)
+
+
+def test_lines_that_fail_for_credit_stay_pending(ws, batches):
+    batches.script = lambda seen: Refuse(400, None, "Your credit balance is too low.") if 2 < seen.number <= 5 else None
+    ws.batch_job(asks(5))
+    assert (ws.run().stopped, ws.column("status").count("pending"), ws.run().ok) == ("credit", 3, 5)
+
+
+def test_nothing_else_sends_a_request_that_is_in_a_batch(ws, batches, maybe_lose_journal):
+    submit(ws, batches)
+    for step in (lambda: ws.run(batch=False), lambda: ws.retry(ids=["q0"]), ws.preview, lambda: ws.run(dedupe=True)):
+        maybe_lose_journal()
+        step()
+    assert (ws.plan().to_send, ws.plan().in_batches, ws.status().batches[0]["requests"]) == (0, 6, 6)
+    assert ws.cli("run", "job.toml", "--quiet", code=5).stderr == ""
+    batches.holds = False
+    assert ws.run(batch=False).requests == 6 and is_answered(ws, 6) and batches.sizes == [6] and not batches.live
+
+
+def test_rows_that_change_or_leave_get_their_answers_when_they_return(ws, batches, maybe_lose_journal):
+    submit(ws, batches, 3)
+    ws.input([{"id": "q0", "prompt": "edited"}])
+    ws.run()
+    maybe_lose_journal()
+    batches.holds = False
+    assert ws.run().requests == 4 and ws.column("content") == [answer_to("edited")]
+    ws.input(asks(3))
+    assert ws.run().requests == 0 and is_answered(ws, 3)
+
+
+def test_a_refused_night_still_collects(ws, batches):
+    submit(ws, batches)
+    batches.holds = False
+    (ws.folder / "in.jsonl").write_text("")
+    with pytest.raises(JobError, match="no usable row"):
+        ws.run()
+    assert [(run.exit_code, run.requests) for run in ws.runs()] == [(5, 0), (2, 6)]
+    assert batches.is_inline or batches.files, "they are not in the output yet"
+    ws.input(asks(6))
+    assert ws.run().requests == 0 and is_answered(ws, 6) and not batches.files
+
+
+def test_due_runs_from_the_first_submission_and_the_rest_goes_live(ws, batches):
+    submit(ws, batches, due="2h")
+    batches.work(2, "expired")
+    ws.run()
+    batches.work(1)
+    summary = ws.run(wait="3h", poll="10m")
+    assert batches.sizes == [6, 4] and len(batches.live) == 3 and batches.billed == topics(6)
+    assert is_answered(ws, 6) and 7000 < summary.seconds < 8000
+
+
+def test_a_cancel_that_never_ends_is_given_fifteen_minutes(ws, batches):
+    submit(ws, batches, due=60, poll=60)
+    batches.before = lambda method, path: {} if path.endswith("cancel") else None
+    summary = ws.run(due=0)
+    assert summary.stopped == "batch" and 900 <= summary.seconds < 1000 and not batches.live
+
+
+@pytest.mark.parametrize("is_feed_broken", [False, True])
+def test_cancel_collects_what_was_done(ws, batches, maybe_lose_journal, is_feed_broken):
+    submit(ws, batches, poll=0.01)
+    batches.work(2)
+    maybe_lose_journal()
+    if is_feed_broken:
+        (ws.folder / "in.jsonl").unlink()
+    assert ws.cancel().exit_code == 0 and ws.column("status") == ["ok"] * 2 + ["pending"] * 4
+    assert batches.sizes == [6] and ws.cancel().batches == [] and "No batch is open" in ws.warnings
+
+
+def test_a_batch_that_the_provider_does_not_know(ws, batches):
+    submit(ws, batches)
+    batches.batches.clear()
+    assert "--forget" in ws.run().stop_message and ws.cancel().exit_code == 4
+    assert ws.cancel(forgets=True).estimated_requests == 6 and ws.status().cost_usd > 0
+    batches.holds = False
+    assert ws.run().ok == 6
+
+
+@pytest.mark.parametrize("room", [1, 3])
+def test_a_full_queue_fails_no_row(ws, batches, room):
+    batches.room = room
+    ws.batch_job(asks(10))
+    assert ws.run().requests == 10 and is_answered(ws, 10) and not batches.files
+
+
+def test_rows_that_never_get_into_the_queue_are_due_too(ws, batches):
+    batches.room = 0
+    ws.batch_job(asks(4), {"patience": 100})
+    assert ws.run().stopped == "quota"
+    assert ws.run(due="10m").ok == 4 and len(batches.live) == 4
+
+
+@only_files
+def test_validation(ws, batches):
+    batches.validate = lambda bodies: [{"code": "invalid_request", "message": "Bad file.", "line": None}]
+    ws.batch_job(asks(4))
+    summary = ws.run()
+    assert (summary.stopped, summary.pending, "Bad file." in summary.stop_message) == ("endpoint", 4, True)
+    batches.validate = lambda bodies: [{"code": "invalid_request", "line": 2}] if len(bodies) == 4 else []
+    ws.run()
+    assert ws.column("status") == ["ok", "failed", "ok", "ok"] and not batches.files
+
+
+def test_broken_calls_lose_nothing(ws, batches):
+    calls = Counter()
+
+    def the_first_time(method, path):
+        calls[method, path] += 1
+        return Bytes([b'{"id": ', None]) if calls[method, path] == 1 else None
+
+    batches.after = the_first_time
+    for _ in range(3):
+        batches.add_stranger(1)
+    ws.batch_job(asks(5))
+    ws.run()
+    assert is_answered(ws, 5) and batches.billed == topics(5) and batches.sizes == [1, 1, 1, 5] and not batches.files
+
+
+def test_a_create_that_failed_unseen_is_repeated(ws, batches):
+    creates = count()
+    batches.before = lambda method, path: Refuse(502) if is_create(method, path) and not next(creates) else None
+    ws.batch_job(asks(3))
+    assert ws.run().ok == 3 and batches.sizes == [3]
+
+
+@only_inline
+def test_a_batch_that_may_be_a_stranger_s_is_never_touched(ws, batches):
+    stranger, creates = batches.add_stranger(6), count()
+    batches.before = lambda method, path: Refuse(502) if is_create(method, path) and not next(creates) else None
+    submit(ws, batches)
+    assert ws.cancel().exit_code == 5 and ws.run(due=0).stopped == "batch" and not batches.live
+    batches.holds = False
+    ws.run()
+    assert is_answered(ws, 6) and stranger.ending == "completed" and stranger.fields == {}
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize(
+    "step", ["POST /files", "POST .*batches", r"GET .*batch_\d+", "GET .*(content|results)", "DELETE .*"]
+)
+def test_a_kill_at_each_step(ws, batches, step, moment):
+    if batches.is_inline and step == "POST /files":
+        pytest.skip("it has no upload")
+
+    def kill(method, path):
+        if re.fullmatch(step, f"{method} {path}") and process.poll() is None:
+            process.kill()
+            process.wait()
+            return Refuse(500)
+        return None
+
+    ws.batch_job(asks(4))
+    setattr(batches, moment, kill)
+    process = ws.start("run", "job.toml")
+    assert process.wait(60) == -9
+    ws.run()
+    assert is_answered(ws, 4) and batches.billed == topics(4) and len(ws.ledger()) == 4 and not batches.files
+
+
+@pytest.mark.parametrize(
+    "where", ["bulkgen.send.batch.drafts.Draft.flush", "bulkgen.send.batch.receivers.Archive.catch_up"]
+)
+def test_a_stop_halfway_through_writing_or_collecting(ws, batches, monkeypatch, where):
+    module, owner, name = where.rsplit(".", 2)
+    usual, calls = getattr(getattr(importlib.import_module(module), owner), name), count()
+
+    def failing(self, *arguments, **options):
+        if next(calls) == (1 if name == "flush" else 5):
+            raise RunError("Broken.")
+        return usual(self, *arguments, **options)
+
+    ws.batch_job(asks(12))
+    with monkeypatch.context() as patch, pytest.raises(RunError):
+        patch.setattr("bulkgen.inputs.batch.BATCH_ROWS", 2)
+        patch.setattr(where, failing)
+        patch.setattr("bulkgen.journal.batches.BatchBook.drop_lines", lambda self, batch: None)  # as in a kill
+        ws.run()
+    ws.run()
+    assert is_answered(ws, 12) and batches.billed == topics(12) and len(ws.ledger()) == 12
+
+
+def test_a_budget_holds_across_runs_and_frees_as_batches_end(ws, batches, maybe_lose_journal):
+    submit(ws, batches, 40, budget=0.002, budget_per="day")
+    maybe_lose_journal()
+    ws.run()
+    assert len(batches.sizes) == 1
+    batches.holds = False
+    assert ws.run(wait="1h").stopped == "budget" and len(batches.sizes) > 1 and 0.001 < ws.status().cost_usd <= 0.002
+    ws.batch_job(params=None)
+    assert "needs max_tokens" in ws.refusal(budget=1)
+
+
+def test_tools_repairs_and_shared_requests_from_night_to_night(ws, batches, maybe_lose_journal):
+    def script(seen):
+        return (
+            Say(calls=[call("c", "stock", '{"sku": "a"}')])
+            if len(seen.messages) == 1
+            else Say("3" if len(seen.messages) > 3 else "Some")
+        )
+
+    batches.script, batches.holds = script, True
+    ws.write("code.py", TOOL + CHECK)
+    ws.batch_job(
+        [row | {"prompt": "same"} for row in asks(3)],
+        {"wait": 0},
+        tools=["code.py:stock"],
+        check="code.py:check",
+        dedupe=True,
+    )
+    while ws.run().stopped:
+        batches.work(ending="completed")
+        maybe_lose_journal()
+    assert ws.column("content") == ["Some", "3", "3"] and batches.sizes == [1, 1, 2]
+
+
+def test_a_rejection_and_a_renewal_go_by_batch(ws, batches, maybe_lose_journal):
+    batches.script = lambda seen: Say(json.dumps({"take": seen.nth}))
+    ws.write("s.json", '{"type": "object", "properties": {"take": {"type": "integer"}}}')
+    ws.batch_job(asks(2), {"wait": 0}, schema="s.json", review="optional")
+    ws.run()
+    ws.decide(q0={"decision": "reject", "note": "Dull."})
+    batches.holds = True
+    ws.run()
+    ws.retry(ids=["q1"])
+    maybe_lose_journal()
+    batches.holds = False
+    ws.run()
+    assert ws.column("take") == [2, 2] and "Dull." in str(batches.seen[2].messages) and batches.sizes == [2, 1, 1]
+
+
+@only_files
+def test_plan_shows_the_batch_price(ws, batches):
+    ws.batch_job(asks(4))
+    live = ws.plan(batch=False)
+    assert ws.plan().cost_usd == pytest.approx(live.cost_usd / 2) == live.batch_saving_usd
+    assert ws.plan(prices={MODEL: PRICES[MODEL] | {"batch_factor": 0.25}}).cost_usd == pytest.approx(live.cost_usd / 4)
+    ws.batch_job(provider=None)
+    assert ws.plan().cost_usd == pytest.approx(live.cost_usd, rel=0.02)
+    assert "does not work with syntic" in ws.refusal(provider="syntic")

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bulkgen.clock import REAL_TIME, Clock
 from bulkgen.errors import BulkgenError, RunError
@@ -25,12 +25,18 @@ class Progress:
     held_by: str = ""
     open_batches: int = 0
     in_batches: int = 0
+    # Where the job lists them: by name, what each is doing.
+    endpoints: dict[str, str] = field(default_factory=dict)
 
 
 class Observer:
     """Hears nothing. A view overrides what it shows."""
 
     def warn(self, message: str) -> None: ...
+
+    def alert(self, message: str) -> None:
+        """A warning that must be heard even after a good night."""
+        self.warn(message)
 
     def retrying(self, message: str) -> None: ...
 

@@ -165,8 +165,8 @@ _PROFILES = [
 PROFILES = {profile.name: profile for profile in _PROFILES}
 
 
-def profile_for(job: Job) -> Profile:
-    """The job's profile, with the job's own address, key variable and streaming in it."""
+def profile_of(job: Job) -> Profile:
+    """That of the top of the job, with its own address, key variable and streaming in it."""
     if job.provider is None:
         if job.base_url is None:
             raise JobError("The job names no provider. Set provider (such as --provider syntic), or base_url.")
@@ -219,10 +219,3 @@ def url_of(profile: Profile, route: str) -> str:
         raise JobError("base_url must not hold a name or password. Put the key in a variable, and set api_key_env.")
     base = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
     return urlunsplit(parts._replace(path=base + route, fragment=""))
-
-
-class Access(NamedTuple):
-    """A provider, and the key that opens it."""
-
-    profile: Profile
-    key: str | None

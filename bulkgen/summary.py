@@ -1,6 +1,7 @@
 """What a command reports: the fields of `--json`, and what the Python interface returns."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
@@ -42,6 +43,9 @@ class Summary:
     waiting: int = 0
     # The open ones, each with its id, status, requests and submitted_at.
     batches: list[dict[str, str | int | None]] = field(default_factory=list)
+
+    # Where the job lists them, each with its name, requests, cost_usd, unpriced_requests, and why it was retired.
+    endpoints: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def row_counts(self) -> dict[str, int]:

@@ -32,6 +32,9 @@ def setting(name: str) -> Callable[[Function], Function]:
 def job_flags_but(*left_out: str) -> Callable[[Function], Function]:
     def add_flags(function: Function) -> Function:
         function = click.option("--param", multiple=True, metavar="KEY=VALUE", help="A chat field. Repeats.")(function)
+        function = click.option(
+            "--header", multiple=True, metavar="NAME=VALUE", help="Sent with each request. Repeats."
+        )(function)
         function = click.option("--max-tokens", metavar="N", help="Longest answer.")(function)
         for name in reversed(SETTINGS):
             if name not in left_out:
@@ -63,7 +66,15 @@ def job_from(target: str, flags: dict[str, Any]) -> Job:
     from bulkgen.job.load import load_job
 
     params = dict(map(_param, flags.pop("param")))
-    return load_job(target, {name: value for name, value in flags.items() if value != ()} | {"params": params})
+    tables = {"params": params, "headers": dict(map(_header, flags.pop("header"))) or None}
+    return load_job(target, {name: value for name, value in flags.items() if value != ()} | tables)
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise JobError("--header takes NAME=VALUE, such as X-Team=catalogue.")
+    return name.strip(), value
 
 
 def _param(text: str) -> tuple[str, Any]:

@@ -14,10 +14,9 @@ from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.ledger import close_killed_runs
 from bulkgen.money.books import Books
 from bulkgen.plan.brief import Cancel
-from bulkgen.plan.preflight import read_key
 from bulkgen.plan.tally import tally
-from bulkgen.providers import Access, profile_for
 from bulkgen.send.sent import Sent
+from bulkgen.sites import Access, access_to, sites_of
 
 
 def cancel(job: Job, supervisor: Supervisor, *, forgets: bool) -> Finished:
@@ -26,12 +25,12 @@ def cancel(job: Job, supervisor: Supervisor, *, forgets: bool) -> Finished:
             supervisor.observer.warn("No batch is open.")
             found = status_of(session)
             return Finished(found.summary, found.advice)
-        access = Access(profile := profile_for(job), read_key(profile))
+        access = list(map(access_to, sites_of(job)))
         try:
             return run_in(session, job, access, supervisor, None, Cancel(forgets))
         except JobError as error:
             supervisor.observer.warn(f"{error} Answers that need the schema or the check are left for the next run.")
-        return _without_input(session, job, access, supervisor, Cancel(forgets))
+        return _without_input(session, job, access[0], supervisor, Cancel(forgets))
 
 
 def _without_input(session: Session, job: Job, access: Access, supervisor: Supervisor, order: Cancel) -> Finished:

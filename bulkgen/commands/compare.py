@@ -73,11 +73,12 @@ def compare(jobs: dict[str, Job], count: int, page: str, supervisor: Supervisor)
 
 def _ids_in(name: str, job: Job, chosen: list[str], count: int, supervisor: Supervisor) -> list[str]:
     """Those of the chosen rows that this job would answer too. The first job chooses."""
-    profile, heed_signals = access_for(job).profile, supervisor.interrupts.raise_if_any
+    access_for(job)
+    heed_signals = supervisor.interrupts.raise_if_any
     with planning(job, supervisor.observer) as session, briefing(job, session.journal, heed_signals) as brief:
         journal = session.journal
         with surveying(brief, Fingerprint(brief, journal.memory()), journal, heed_signals) as survey:
-            check_job(brief, survey.scanned, profile, Observer())  # its preview gives the warnings
+            check_job(brief, survey.scanned, Observer())  # its preview gives the warnings
             positions = survey.steps.positions_of(chosen) if chosen else survey.steps.spread(count, with_failed=True)
             if not positions:
                 cause = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"

@@ -97,10 +97,10 @@ def _filtered(tables: Iterable[Any], statuses: tuple[str, ...], moment: str, per
 def ledger_line(attempt: Attempt, providers: dict[int, str | None]) -> Json:
     line = {
         name: getattr(attempt, name)
-        for name in (*COPIED, "billing_source", "usage_estimated", "cost_source", "batch_id")
+        for name in (*COPIED, "billing_source", "usage_estimated", "cost_source", "batch_id", "endpoint")
     }
     line |= structs.asdict(attempt.usage)
-    line |= {"id": attempt.row_id, "provider": providers[attempt.run]}
+    line |= {"id": attempt.row_id, "provider": attempt.provider or providers[attempt.run]}
     line["started_at"] = datetime.fromtimestamp(attempt.started_at, UTC)
     return {name: line[name] for name in LEDGER_NAMES}
 

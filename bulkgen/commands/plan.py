@@ -12,7 +12,8 @@ from bulkgen.plan.guard import objection
 from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.shortcuts import Fingerprint
 from bulkgen.plan.survey import Survey, surveying
-from bulkgen.providers import Profile, profile_for
+from bulkgen.providers import Profile
+from bulkgen.sites import profile_for
 from bulkgen.storage.background import keep_waiting
 from bulkgen.text import Json
 
@@ -49,7 +50,7 @@ def plan(job: Job, observer: Observer) -> Plan:
     with planning(job, observer) as session, briefing(job, session.journal, keep_waiting) as brief:
         journal = session.journal
         with surveying(brief, Fingerprint(brief, journal.memory()), journal, keep_waiting) as survey:
-            check_job(brief, survey.scanned, profile, observer)
+            check_job(brief, survey.scanned, observer)
             require_bounded_batches(survey)
             return _plan_of(survey, session, profile)
 

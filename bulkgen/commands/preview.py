@@ -21,10 +21,10 @@ from bulkgen.plan.history import History
 from bulkgen.plan.preflight import check_job
 from bulkgen.plan.shortcuts import Fingerprint
 from bulkgen.plan.survey import Survey, surveying
-from bulkgen.providers import Access
 from bulkgen.send.sent import Sent
 from bulkgen.send.stops import Stop
 from bulkgen.send.upkeep import Upkeep
+from bulkgen.sites import Access
 from bulkgen.storage.background import keep_waiting
 from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS
 from bulkgen.text import Json
@@ -63,7 +63,7 @@ def preview_job(job: Job, supervisor: Supervisor, rows: int | list[str]) -> Prev
     with writing(job, supervisor) as session, briefing(job, session.journal, heed_signals) as brief:
         journal = session.journal
         with surveying(brief, Fingerprint(brief, journal.memory()), journal, heed_signals, renders_all=True) as survey:
-            check_job(brief, survey.scanned, access.profile, supervisor.observer)
+            check_job(brief, survey.scanned, supervisor.observer)
             heed_signals()
             positions = survey.steps.spread(rows) if isinstance(rows, int) else survey.steps.positions_of(rows)
             sent, queued = _answer(session, survey, positions, access, supervisor)
@@ -81,11 +81,11 @@ def preview_job(job: Job, supervisor: Supervisor, rows: int | list[str]) -> Prev
 
 
 def _answer(
-    session: Session, survey: Survey, positions: list[int], access: Access, supervisor: Supervisor
+    session: Session, survey: Survey, positions: list[int], access: list[Access], supervisor: Supervisor
 ) -> tuple[Sent, int]:
     journal, recipe = session.journal, survey.brief.recipe
     with journal.remembering() as memory:
-        run = journal.start_run("preview", access.profile.name, supervisor.clock.wall())
+        run = journal.start_run("preview", access[0].profile.name, supervisor.clock.wall())
         if queued := survey.steps.queue_only(positions):
             journal.keep_recipe(recipe.name, recipe)
             survey.steps.adopt_for_preview(run, recipe.name)

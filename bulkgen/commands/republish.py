@@ -45,7 +45,11 @@ def republish(session: Session, supervisor: Supervisor, *, may_settle: bool = Tr
         Places(beside(files.output, manifest.input), files.output, files.journal),
         carry,
         last_schema(journal),
-        optional_columns(memory.last_run.rules.review, dedupe="shared_with" in manifest.optional),
+        optional_columns(
+            memory.last_run.rules.review,
+            dedupe="shared_with" in manifest.optional,
+            has_endpoints=bool(memory.last_run.endpoints),
+        ),
         has_ids=manifest.has_ids,
     )
     publish(edition, session.place, session.published, supervisor.interrupts.watch_on_upload(), is_final=may_settle)

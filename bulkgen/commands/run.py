@@ -9,7 +9,7 @@ from bulkgen.commands.advice import Advice, advise
 from bulkgen.commands.conclusion import conclude, recording_errors
 from bulkgen.commands.sending import access_for, end_run, send_queued
 from bulkgen.commands.session import Session, writing
-from bulkgen.commands.status import summarise
+from bulkgen.commands.status import endpoint_lines, summarise
 from bulkgen.errors import BulkgenError, JobError, LockedError, suggest
 from bulkgen.events import StoppedEarlyError, Supervisor
 from bulkgen.job.settings import Job
@@ -24,11 +24,11 @@ from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.shortcuts import Fingerprint
 from bulkgen.plan.survey import Survey, surveying
 from bulkgen.plan.tally import Tally, tally
-from bulkgen.providers import Access
 from bulkgen.send import stops
 from bulkgen.send.sent import Sent
 from bulkgen.send.stops import Stop
 from bulkgen.send.upkeep import Upkeep
+from bulkgen.sites import Access
 from bulkgen.storage.place import is_remote
 from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS, Summary
 from bulkgen.text import count_of
@@ -50,20 +50,20 @@ def run_job(job: Job, supervisor: Supervisor, retry: Retry | None = None) -> Fin
                 raise
 
 
-def collect_anyway(journal: Journal, job: Job, access: Access, supervisor: Supervisor, command: str) -> None:
+def collect_anyway(journal: Journal, job: Job, access: list[Access], supervisor: Supervisor, command: str) -> None:
     """A provider keeps results only for a while, so a night that is refused still fetches them."""
     if BatchBook(journal).open():
         from bulkgen.send.batch.errands import collect_ended  # aiohttp is slow to load
 
         close_killed_runs(journal)
-        run = journal.start_run(command, access.profile.name, supervisor.clock.wall())
-        collect_ended(job, access, journal, run, supervisor)
+        run = journal.start_run(command, access[0].profile.name, supervisor.clock.wall())
+        collect_ended(job, access[0], journal, run, supervisor)
 
 
 def run_in(
     session: Session,
     job: Job,
-    access: Access,
+    access: list[Access],
     supervisor: Supervisor,
     retry: Retry | None,
     cancel: Cancel | None = None,
@@ -78,6 +78,9 @@ def run_in(
         sent = end_run(journal, stopped, Sent(Books(), Stop(early.reason, str(early))), clock.wall())
     counted = counted or tally(journal)
     summary = concluded(summarise(session, sent.books, counted), sent, None if cancel else job.max_failed, supervisor)
+    summary = replace(
+        summary, endpoints=endpoint_lines([each["name"] for each in job.endpoints], sent.books, sent.retired or {})
+    )
     failed = f"{count_of(summary.failed, 'row')} failed." if summary.exit_code == EXIT_FAILED_ROWS else None
     conclude(journal, journal.runs()[-1], summary.exit_code, summary.stop_message or failed, clock.wall())
     # A retry's own flags are for the retry alone.
@@ -100,7 +103,7 @@ def concluded(summary: Summary, sent: Sent, max_failed: Share | None, supervisor
 
 
 class _Run:
-    def __init__(self, session: Session, brief: Brief, access: Access, supervisor: Supervisor) -> None:
+    def __init__(self, session: Session, brief: Brief, access: list[Access], supervisor: Supervisor) -> None:
         self._session, self._journal, self._brief = session, session.journal, brief
         self._access, self._supervisor = access, supervisor
         self._fingerprint = Fingerprint(brief, session.journal.memory())
@@ -110,7 +113,7 @@ class _Run:
         brief, journal, fingerprint = self._brief, self._journal, self._fingerprint
         is_as_published = fingerprint.has_same_source and self._session.is_intact
         if is_as_published and fingerprint.tells_all and not brief.retry:
-            check_job(brief, journal.memory().scanned, self._access.profile, self._supervisor.observer)
+            check_job(brief, journal.memory().scanned, self._supervisor.observer)
             return self._leave_as_it_is()
         with surveying(
             brief, fingerprint, journal, self._supervisor.heed_stops, renders_all=bool(brief.retry)
@@ -128,7 +131,7 @@ class _Run:
 
     def _vet(self, survey: Survey) -> None:
         observer, retry, codes = self._supervisor.observer, self._brief.retry, survey.counts.codes
-        check_job(self._brief, survey.scanned, self._access.profile, observer)
+        check_job(self._brief, survey.scanned, observer)
         require_bounded_batches(survey)
         for code in sorted(retry.codes - codes if retry else ()):
             observer.warn(f'No row to send failed as "{code}". {suggest(code, codes)}')
@@ -143,7 +146,7 @@ class _Run:
         with self._journal.remembering() as memory:
             if command == "run":
                 memory.last_run.invocation = self._brief.job.invocation
-            return self._journal.start_run(command, self._access.profile.name, now)
+            return self._journal.start_run(command, self._access[0].profile.name, now)
 
     def _leave_as_it_is(self) -> Sent:
         self._session.place.touch()
@@ -174,7 +177,7 @@ class _Run:
         if BatchBook(self._journal).all():
             from bulkgen.send.batch.errands import delete_leftovers  # aiohttp is slow to load
 
-            delete_leftovers(self._brief.job, self._access, self._journal, self._supervisor)
+            delete_leftovers(self._brief.job, self._access[0], self._journal, self._supervisor)
         return sent
 
     def _adopt(self, survey: Survey) -> Run:
@@ -191,6 +194,7 @@ class _Run:
                     last.tag = uuid.uuid4().hex
                 last.columns_used, last.has_text_cells = survey.scanned.columns_used, survey.scanned.has_text_cells
                 last.recipe, last.rules = brief.recipe.name, brief.rules
+                last.endpoints = [each["name"] for each in brief.job.endpoints]
                 last.shape = survey.scanned.shape
                 last.shares_requests |= brief.job.dedupe or survey.spool.has_joint_heirs()
                 if last.shares_requests:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from bulkgen.commands.advice import Advice, advise
@@ -48,6 +49,19 @@ def _open_batch(batch: SentBatch) -> dict[str, str | int | None]:
     return {"id": batch.id, "status": batch.status, "requests": batch.requests, "submitted_at": submitted_at}
 
 
+def endpoint_lines(names: list[str], books: Books, retired: Mapping[str, str]) -> list[Json]:
+    return [
+        {
+            "name": name,
+            "requests": books.requests_by_endpoint.get(name, 0),
+            "cost_usd": round(books.cost_by_endpoint[name], 10) if name in books.cost_by_endpoint else None,
+            "unpriced_requests": books.unpriced_by_endpoint.get(name, 0),
+            "retired": retired.get(name),
+        }
+        for name in dict.fromkeys([*names, *books.requests_by_endpoint])
+    ]
+
+
 class Status(NamedTuple):
     # Of all runs.
     summary: Summary
@@ -61,8 +75,11 @@ class Status(NamedTuple):
 
 def status_of(session: Session) -> Status:
     journal, counted = session.journal, tally(session.journal)
+    books = total_books(journal, live=session.running)
+    retired = next((run.retired for run in reversed(journal.runs()) if run.books and run.books.requests), {})
+    endpoints = endpoint_lines(journal.memory().last_run.endpoints, books, retired)
     return Status(
-        summarise(session, total_books(journal, live=session.running), counted),
+        replace(summarise(session, books, counted), endpoints=endpoints),
         advise(journal, counted, session.invocation, time.time()),
         session.running,
         last_of(run_lines(session)),

@@ -51,12 +51,17 @@ class Ceiling:
 
 
 class Ceilings:
-    """`rpm` and `tpm` together. Either may be unset."""
+    """`rpm` and `tpm` together. Either may be unset. Those of `within` hold too, and are shared with others."""
 
-    def __init__(self, rpm: float | None, tpm: float | None, wake: Callable[[], None]) -> None:
-        self._requests = Ceiling("rpm", rpm, wake) if rpm else None
-        self._tokens = Ceiling("tpm", tpm, wake) if tpm else None
-        self._all = [ceiling for ceiling in (self._requests, self._tokens) if ceiling]
+    def __init__(
+        self, rpm: float | None, tpm: float | None, wake: Callable[[], None], within: "Ceilings | None" = None
+    ) -> None:
+        self._requests: list[Ceiling] = [Ceiling("rpm", rpm, wake)] if rpm else []
+        self._tokens: list[Ceiling] = [Ceiling("tpm", tpm, wake)] if tpm else []
+        if within:
+            self._requests += within._requests
+            self._tokens += within._tokens
+        self._all = self._requests + self._tokens
 
     def closed(self) -> str | None:
         """The name of one that lets no request go just now."""
@@ -66,10 +71,10 @@ class Ceilings:
         return None
 
     def charge(self, requests: int, tokens: int) -> None:
-        if self._requests:
-            self._requests.charge(requests)
-        if self._tokens:
-            self._tokens.charge(tokens)
+        for ceiling in self._requests:
+            ceiling.charge(requests)
+        for ceiling in self._tokens:
+            ceiling.charge(tokens)
 
     def close(self) -> None:
         for ceiling in self._all:

@@ -7,8 +7,7 @@ from bulkgen.endpoint.health import Health
 from bulkgen.endpoint.pacing.departure import Departure
 from bulkgen.endpoint.pacing.pacer import Finding, Pacer
 from bulkgen.money.prices import Prices
-from bulkgen.providers import Profile
-from bulkgen.wire.dialects import dialect_of
+from bulkgen.sites import Site
 from bulkgen.wire.reply import FaultKind, Reply
 
 MOST_BYTES_IN_FLIGHT = 256 << 20
@@ -17,8 +16,13 @@ MOST_BYTES_IN_FLIGHT = 256 << 20
 class Endpoint:
     """Every request asks `wait_s`, then calls `enter` as it goes and `leave` with what came of it."""
 
-    def __init__(self, profile: Profile, prices: Prices, pacer: Pacer, health: Health, ceilings: Ceilings) -> None:
-        self.profile, self.dialect, self.prices = profile, dialect_of(profile), prices
+    def __init__(
+        self, place: int, site: Site, prices: Prices, pacer: Pacer, health: Health, ceilings: Ceilings
+    ) -> None:
+        """`place` is its number among the job's, from 0."""
+        self.place, self.site, self.profile, self.prices = place, site, site.profile, prices
+        # Why it gets no more requests in this run, as a summary's `stopped` and in words.
+        self.retired: tuple[str, str] | None = None
         self.pacer, self.health, self._ceilings = pacer, health, ceilings
         self._bytes_in_flight = 0
         # One request is to write the provider's cache before others leave.
@@ -27,10 +31,10 @@ class Endpoint:
         self.held_by = ""
 
     @classmethod
-    def unpaced(cls, profile: Profile, prices: Prices) -> "Endpoint":
+    def unpaced(cls, site: Site, prices: Prices) -> "Endpoint":
         """For batches, which have only its dialect and prices to go by."""
         pacer = Pacer(1, math.inf, fixed=True, remembered=Finding())
-        return cls(profile, prices, pacer, Health(math.inf), Ceilings(None, None, lambda: None))
+        return cls(0, site, prices, pacer, Health(math.inf), Ceilings(None, None, lambda: None))
 
     def wait_s(self, now: float, tokens: int) -> float:
         """0 if a request may go now. Infinite if something other than time must happen first."""

@@ -78,8 +78,11 @@ class Health:
         if not reached or was_probe:
             self.streak.is_outage = True
         if not self.down and (not reached or self.streak.rows >= OUTAGE_ROWS):
-            self._down_since = now
-            self._next_probe_at = now + FIRST_PROBE_GAP_S
+            self.rest(now)
+
+    def rest(self, now: float) -> None:
+        self._down_since = now
+        self._next_probe_at = now + FIRST_PROBE_GAP_S
 
     def _begin_failing(self, since: float) -> None:
         if self._failing_since is None:

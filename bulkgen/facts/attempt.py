@@ -51,6 +51,9 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     batch_id: str | None = None
     # When its row was first put into a batch, from which `due` runs.
     due_from: float | None = None
+    # Only where the job lists endpoints. Elsewhere the provider is its run's.
+    endpoint: str | None = None
+    provider: str | None = None
 
     @property
     def tool_calls(self) -> list[Json] | None:

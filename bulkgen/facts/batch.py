@@ -61,6 +61,7 @@ class SentBatch(Struct, omit_defaults=True):
     # An upload was started whose reply has not been seen.
     may_have_strays: bool = False
     is_collected: bool = False
+    endpoint: str | None = None
 
     @property
     def stage(self) -> Stage:

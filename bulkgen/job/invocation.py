@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from bulkgen.storage.place import is_remote
 
 # The first two are meant for one run, and the tables have no flag.
-NOT_REPEATED = ("limit", "on_change", "prices", "messages", "data", "each", "fill")
+NOT_REPEATED = ("limit", "on_change", "prices", "messages", "data", "each", "fill", "endpoints")
 PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools")
 # Any other address may hold a secret, and suggestions are stored and mailed.
+SHORTEST_SECRET = 12
 PLAIN_ADDRESS = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 
 
@@ -57,6 +58,10 @@ def _flags(name: str, value: Any) -> Iterator[str]:
         for key, each in value.items():
             setting = f"{key}={json.dumps(each, default=str)}"
             yield f"--param {shlex.quote(setting)}"
+    elif name == "headers":
+        for key, each in value.items():
+            is_harmless = len(str(each)) < SHORTEST_SECRET or re.fullmatch(r"(\w+ )?\$\{\w+\}", str(each))
+            yield f"--header {shlex.quote(f'{key}={each}') if is_harmless else f'{key}=VALUE'}"
     elif name == "base_url" and not PLAIN_ADDRESS.fullmatch(value):
         yield "--base-url URL"
     else:

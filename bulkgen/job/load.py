@@ -47,6 +47,9 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
 
     home = Path(target).parent if is_job_file(target) else folder
     settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
+    if flags.keys() & {"base_url", "provider"}:  # the file's headers were not meant for that address
+        settings |= {"endpoints": (), "headers": {}}
+    tables["headers"] = settings.get("headers", {}) | tables.get("headers", {})
     tables |= price_settings(settings.get("prices", {}) | tables.get("prices", {}))
     settings |= flags | tables | {"forced": forced, "invocation": invocation, "folder": str(home)}
     if "input" not in settings:

@@ -117,6 +117,10 @@ class Job:
     data: Mapping[str, str] = field(default_factory=dict)
     # By name, a list, or an expression that gives one.
     each: Mapping[str, Any] = field(default_factory=dict)
+    # As written, with any ${VARIABLE} still in them.
+    headers: Mapping[str, str] = field(default_factory=dict)
+    # Each with those of ENDPOINT_SETTINGS that it gives, and perhaps headers.
+    endpoints: tuple[Mapping[str, Any], ...] = ()
     # By heading, the template of the cell that `fill` writes.
     fill: Mapping[str, str] = field(default_factory=dict)
     # Templates may include the files under it.
@@ -132,3 +136,10 @@ class Job:
 
 
 SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Job) if each.metadata}
+
+ENDPOINT_SETTINGS = {
+    "name": Setting(values.text, "", "", is_limit=False),
+    "standby": Setting(values.boolean, "", "", is_limit=False),
+    **{name: SETTINGS[name] for name in ("provider", "base_url", "api_key_env", "api", "stream", "model")},
+    **{name: SETTINGS[name] for name in ("rpm", "tpm", "concurrency")},
+}

@@ -1,5 +1,6 @@
 """Reads the tables of a job file, which Python gives as dicts and lists."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from bulkgen.errors import JobError, suggest
 from bulkgen.inputs.cells import plain
 from bulkgen.job import values
 from bulkgen.job.chat_fields import MAX_TOKENS_FIELDS
-from bulkgen.job.settings import SETTINGS, Price, Setting
+from bulkgen.job.settings import ENDPOINT_SETTINGS, SETTINGS, Price, Setting
 from bulkgen.text import Json, mend_all
 
 # These settings are likely names for a variable too. Any other has slipped under the table.
@@ -19,6 +20,7 @@ TAKEN_NAMES = ("id", "row", "rows", "loop", "self", "bulkgen_state")
 ALSO_CHAT_FIELDS = ("tools", "provider")
 
 
+OUR_HEADERS = ("content-length", "transfer-encoding", "content-type")
 MAX_TOKENS = Setting(values.whole(1), "", "", is_limit=False)
 
 
@@ -111,6 +113,41 @@ def read_fill(given: object) -> dict[str, str]:
     return {heading: plain(mend_all(template)) for heading, template in fill.items()}
 
 
+def read_own_headers(given: object) -> dict[str, str]:
+    """No message quotes a value, which may be a secret."""
+    for name, value in (headers := as_table(given, "headers")).items():
+        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or name.lower() in OUR_HEADERS:
+            raise JobError(f"{name!r:.60} cannot be the name of a header.")
+        if name in SETTINGS and name not in ALSO_VARIABLES:
+            raise misplaced(name)
+        if type(value) not in (str, int) or not str(value).isprintable():
+            raise JobError(f"The header {name} must be text in quotes, with no line break.")
+    return {name: str(value) for name, value in headers.items()}
+
+
+def read_endpoints(given: object) -> tuple[Json, ...]:
+    if not (isinstance(given, list | tuple) and all(isinstance(each, Mapping) for each in given)):
+        raise JobError("each endpoint needs a line [[endpoints]] of its own, in double brackets.")
+    endpoints = tuple(
+        {"name": str(place)} | dict(map(_endpoint_key, each.items())) for place, each in enumerate(given, 1)
+    )
+    names = [each["name"] for each in endpoints]
+    for name in (name for name in names if names.count(name) > 1):
+        raise JobError(f'Two endpoints are named "{name}". Rename one.')
+    return endpoints
+
+
+def _endpoint_key(item: tuple[str, Any]) -> tuple[str, Any]:
+    name, value = item
+    if name == "headers":
+        return name, read_own_headers(value)
+    if name in ENDPOINT_SETTINGS:
+        return name, ENDPOINT_SETTINGS[name].read(f"An endpoint's {name}", value)
+    if name in SETTINGS:
+        raise misplaced(name)
+    raise JobError(f'[[endpoints]] has no key "{name}". {suggest(name, [*ENDPOINT_SETTINGS, "headers"])}')
+
+
 def _variables(given: object, table: str) -> Json:
     for name in (variables := as_table(given, table)):
         if not name.isidentifier() or name in TAKEN_NAMES:
@@ -128,4 +165,6 @@ TABLE_READERS: dict[str, Callable[[object], Any]] = {
     "data": read_data,
     "each": read_each,
     "fill": read_fill,
+    "headers": read_own_headers,
+    "endpoints": read_endpoints,
 }

@@ -42,6 +42,8 @@ class Run(Struct):
     # When the budget that stopped it starts again.
     budget_renews_at: float | None = None
     is_undone: bool = False
+    # By name, why each endpoint was retired.
+    retired: dict[str, str] = {}
 
     @property
     def preview_run(self) -> int:

@@ -48,6 +48,9 @@ class LastRun(Struct):
     columns_used: list[str] | None = None
     has_text_cells: bool = False
     batch_room: BatchRoom | None = None
+    # The names of those that the job lists, and by a digest like that of `pace`, what each was found to allow.
+    endpoints: list[str] = []
+    paces: dict[str, Finding] = {}
 
 
 class Publications(Struct):

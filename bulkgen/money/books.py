@@ -40,6 +40,9 @@ class Books(Struct):
     dearest_tokens: int = 0
     # Requests that were billed, and that `cost_usd` leaves out.
     unpriced: int = 0
+    requests_by_endpoint: dict[str, int] = {}
+    cost_by_endpoint: dict[str, float] = {}
+    unpriced_by_endpoint: dict[str, int] = {}
 
     def record(self, attempt: Attempt) -> None:
         usage, day = attempt.usage, int(attempt.started_at // DAY_S)
@@ -54,6 +57,12 @@ class Books(Struct):
         if source := attempt.billing_source:
             self.billing_sources[source] = self.billing_sources.get(source, 0) + tokens
             self.cost_by_source[source] = self.cost_by_source.get(source, 0.0) + cost
+        if name := attempt.endpoint:
+            self.requests_by_endpoint[name] = self.requests_by_endpoint.get(name, 0) + 1
+            if usage.cost_usd is not None:
+                self.cost_by_endpoint[name] = self.cost_by_endpoint.get(name, 0.0) + cost
+            elif attempt.was_billed:
+                self.unpriced_by_endpoint[name] = self.unpriced_by_endpoint.get(name, 0) + 1
         if model := attempt.model:
             self.models[model] = self.models.get(model, 0) + 1
         if attempt.usage_estimated:
@@ -77,7 +86,7 @@ class Books(Struct):
             mine, theirs = getattr(self, name), getattr(other, name)
             if mine is not None or theirs is not None:
                 setattr(result, name, max(0, (mine or 0) + sign * (theirs or 0)))
-        for name in ("billing_sources", "cost_by_source", "models", "usd_by_day", "tokens_by_day"):
+        for name in (name for name in self.__struct_fields__ if isinstance(getattr(self, name), dict)):
             counts = Counter(getattr(self, name))
             (counts.update if sign > 0 else counts.subtract)(getattr(other, name))
             kept = sorted(counts)[-DAYS_KEPT:] if name.endswith("_by_day") else counts

@@ -30,9 +30,9 @@ class Reservation(Struct, gc=False):
 class Budget:
     """Invariant: what was spent in the period, plus all that is reserved, stays within the limits."""
 
-    def __init__(self, job: Job, earlier: Books, this_run: Books, now: float, *, provider_sets_cost: bool) -> None:
+    def __init__(self, job: Job, earlier: Books, this_run: Books, now: float) -> None:
         self._usd, self._tokens, self._per = job.budget, job.token_budget, job.budget_per
-        self._earlier, self._run, self._provider_sets_cost = earlier, this_run, provider_sets_cost
+        self._earlier, self._run = earlier, this_run
         self._reserved_usd, self._reserved_tokens = 0.0, 0
         self._surprise_tokens = self._unpriced = self._billed_replies = 0
         # The most that a reply has cost, among those that passed their reservation.
@@ -41,7 +41,13 @@ class Budget:
         self._known = earlier if any(self.spent(now)) else Books()
 
     def reservation(
-        self, prompt_tokens: int, max_tokens: int | None, price: Price | None, *, has_images: bool
+        self,
+        prompt_tokens: int,
+        max_tokens: int | None,
+        price: Price | None,
+        *,
+        has_images: bool,
+        is_priced_by_provider: bool,
     ) -> Reservation:
         """The worst case where it is known, else the dearest reply so far."""
         prompt_tokens += self._surprise_tokens
@@ -53,7 +59,7 @@ class Budget:
         if self._tokens is not None and max_tokens is None:
             wanted.tokens = max(wanted.tokens, dearest.dearest_tokens)
             wanted.long_tokens, wanted.is_guess = long_tokens, True
-        if self._usd is not None and (max_tokens is None or price is None or self._provider_sets_cost):
+        if self._usd is not None and (max_tokens is None or price is None or is_priced_by_provider):
             wanted.usd, wanted.is_guess = max(usd, dearest.dearest_usd), True
             by_price = cost_of(long, price) if price else None
             wanted.long_usd = by_price or dearest.dearest_usd / max(1, dearest.dearest_tokens) * long_tokens

@@ -53,6 +53,7 @@ class Line(Struct, kw_only=True, gc=False):
     draft: str | None = None
     review: str | None = None
     review_note: str | None = None
+    endpoint: str | None = None
 
     def size(self) -> int:
         return (
@@ -102,6 +103,7 @@ class LineMaker:
             model=served.model,
             model_requested=served.model_requested,
             request_id=last.request_id,
+            endpoint=served.endpoint,
             completion_id=last.completion_id,
             billing_source=last.billing_source,
             prompt_tokens=usage.prompt_tokens,

@@ -48,7 +48,7 @@ COLUMNS = pa.schema(
     ]
 )
 # These exist only in jobs that use what they are for.
-OPTIONAL_COLUMNS = pa.schema(_texts("shared_with", "draft", "review", "review_note"))
+OPTIONAL_COLUMNS = pa.schema(_texts("shared_with", "draft", "review", "review_note", "endpoint"))
 LEDGER = pa.schema(
     [
         *_texts("id"),
@@ -62,6 +62,7 @@ LEDGER = pa.schema(
         ("cost_usd", pa.float64()),
         *_texts("cost_source", "batch_id"),
         ("cache_write_tokens", pa.int64()),
+        *_texts("endpoint"),
     ]
 )
 
@@ -146,8 +147,14 @@ class Manifest(Struct):
     unlisted_lines: list[tuple[str, str, BatchLine]] = []
 
 
-def optional_columns(review: str | None, *, dedupe: bool) -> list[str]:
-    wanted = {"shared_with": dedupe, "draft": review == REQUIRED, "review": review, "review_note": review}
+def optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool) -> list[str]:
+    wanted = {
+        "shared_with": dedupe,
+        "draft": review == REQUIRED,
+        "review": review,
+        "review_note": review,
+        "endpoint": has_endpoints,
+    }
     return [name for name, is_wanted in wanted.items() if is_wanted]
 
 

@@ -275,7 +275,16 @@ class _Restorer:
 
     def _new_attempt(self, line: Json) -> Attempt:
         run = self._run
-        return Attempt(next(self._attempt_numbers), run.number, line["id"], run.started_at, None, Usage(), restored=0)
+        return Attempt(
+            next(self._attempt_numbers),
+            run.number,
+            line["id"],
+            run.started_at,
+            None,
+            Usage(),
+            restored=0,
+            endpoint=line.get("endpoint"),
+        )
 
     def _answer(self, attempt: Attempt, line: Json, state: RowState, recipe: str | None) -> Outcome:
         attempt.text, attempt.reasoning, attempt.finish_reason = (

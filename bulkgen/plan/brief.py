@@ -70,6 +70,10 @@ class Brief(NamedTuple):
     reworded: Recipe | None = None
     cancel: Cancel | None = None
 
+    def is_own_model(self, model: str) -> bool:
+        """Whether an endpoint may put its own in its place, as it may not for a row's or a flag's."""
+        return model == self.job.model and "model" not in self.job.forced and "model" not in (self.overrides or {})
+
     def body_of(self, request: Request, later: list[Json], profile: Profile) -> Json:
         """As it goes to that provider."""
         schema, has_tools = self.code.examiner.schema, "tools" in request.params

@@ -3,6 +3,8 @@
 from statistics import fmean
 from typing import NamedTuple
 
+from msgspec import structs
+
 from bulkgen.endpoint.pacing.pacer import Finding
 from bulkgen.endpoint.pacing.window import OPENING
 from bulkgen.facts.attempt import Attempt
@@ -14,7 +16,8 @@ from bulkgen.money.tokens import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, lik
 from bulkgen.plan.brief import Brief
 from bulkgen.plan.survey import Survey
 from bulkgen.prompts.request import Request, measure
-from bulkgen.providers import Profile, profile_for
+from bulkgen.providers import Profile
+from bulkgen.sites import profile_for, sites_of
 from bulkgen.text import Json, count_of, encode_json
 from bulkgen.wire.reply import Usage
 
@@ -32,8 +35,12 @@ class Estimate(NamedTuple):
 
 
 def first_request(survey: Survey) -> Request | None:
+    """As the first endpoint would be asked."""
     position = survey.counts.first_to_send
-    return None if position is None else survey.spool.request(position)
+    if position is None:
+        return None
+    request, own = survey.spool.request(position), sites_of(survey.brief.job)[0].model
+    return structs.replace(request, model=own) if own and survey.brief.is_own_model(request.model) else request
 
 
 def as_sent(request: Request, brief: Brief, profile: Profile) -> Json:

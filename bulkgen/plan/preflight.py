@@ -1,49 +1,36 @@
 """What is looked at before any request is sent."""
 
-import os
-import re
+from collections.abc import Iterator
 from difflib import get_close_matches
 
 from bulkgen.errors import JobError, suggest
 from bulkgen.events import Observer
 from bulkgen.facts.scanned import Scanned
 from bulkgen.job.chat_fields import CHAT_FIELDS
+from bulkgen.job.settings import Job
 from bulkgen.money.prices import Prices
 from bulkgen.plan.brief import Brief
 from bulkgen.plan.survey import Survey
 from bulkgen.providers import Profile, require_batches
+from bulkgen.sites import sites_of
 
 
-def read_key(profile: Profile) -> str | None:
-    if profile.key_env is None:
-        return None
-    if not re.fullmatch(r"[A-Za-z_]\w{0,63}", profile.key_env):
-        raise JobError("api_key_env must be the name of a variable, such as MY_API_KEY, and not the key itself.")
-    key = os.environ.get(profile.key_env, "").strip()
-    if not key and not profile.key_optional:
-        raise JobError(f"{profile.key_env} is not set. Put your key in it: export {profile.key_env}=…")
-    if not (key.isascii() and key.isprintable()):
-        raise JobError(f"{profile.key_env} holds characters that no key has. Copy the key again.")
-    return key or None
-
-
-def check_job(brief: Brief, scanned: Scanned, profile: Profile, observer: Observer) -> None:
-    job, overrides = brief.job, brief.overrides or {}
-    if job.batch and not brief.cancel:
-        require_batches(profile)
+def check_job(brief: Brief, scanned: Scanned, observer: Observer) -> None:
+    job, overrides, sites = brief.job, brief.overrides or {}, sites_of(brief.job)
     models = sorted({overrides["model"]} if "model" in overrides else scanned.models)
-    if job.budget is not None and not profile.reports_cost:
-        prices = Prices(job, profile)
-        for model in (model for model in models if prices.of(model) is None):
-            raise JobError(f'A budget needs prices. Add [prices."{model}"] with input and output, or use token_budget.')
-    if job.prompt_cache and profile.name == "anthropic" and profile.api == "chat":
-        observer.warn('Anthropic caches nothing over chat completions. Remove api, or set it to "messages".')
-    for model in (model for model in models if profile.known_models and model not in profile.known_models):
-        hint = suggest(model, profile.known_models)
-        observer.warn(f'"{model}" is not a model that {profile.name} is known to have, so it may serve another. {hint}')
-    used = scanned.fields_used | set(overrides)
-    if dropped := [name for name in profile.drops if name in used]:
-        observer.warn(f"{profile.name} ignores {', '.join(dropped)}.")
+    if job.batch and not brief.cancel:
+        require_batches(sites[0].profile)
+    if (
+        not any(site.takes(model, is_the_job_s=brief.is_own_model(model)) for site in sites for model in models)
+        and models
+    ):
+        raise JobError(f'Every endpoint names a model of its own, so none can be asked for "{models[0]}".')
+    warnings: list[str] = []
+    for site in sites:
+        asked = [site.model or model for model in models if site.takes(model, is_the_job_s=brief.is_own_model(model))]
+        warnings += _check_site(job, site.profile, asked, scanned.fields_used | set(overrides))
+    for warning in dict.fromkeys(warnings):
+        observer.warn(warning)
     if job.params.get("n", 1) != 1 or job.forced.get("n", 1) != 1:
         observer.warn("With n above 1 every choice is paid for, and only the first is kept. Repeat the row instead.")
     if scanned.prints_no_column and scanned.rows > 1:
@@ -57,6 +44,21 @@ def check_job(brief: Brief, scanned: Scanned, profile: Profile, observer: Observ
             observer.warn(f'The param "{name}" is sent as it is, and may be ignored. Did you mean "{near[0]}"?')
     if scanned.overruled:
         observer.warn(f"Flags replace the {', '.join(sorted(scanned.overruled))} that rows set for themselves.")
+
+
+def _check_site(job: Job, profile: Profile, models: list[str], fields: set[str]) -> Iterator[str]:
+    """Gives warnings."""
+    if job.budget is not None and not profile.reports_cost:
+        prices = Prices(job, profile)
+        for model in (model for model in models if prices.of(model) is None):
+            raise JobError(f'A budget needs prices. Add [prices."{model}"] with input and output, or use token_budget.')
+    if job.prompt_cache and profile.name == "anthropic" and profile.api == "chat":
+        yield 'Anthropic caches nothing over chat completions. Remove api, or set it to "messages".'
+    for model in (model for model in models if profile.known_models and model not in profile.known_models):
+        hint = suggest(model, profile.known_models)
+        yield f'"{model}" is not a model that {profile.name} is known to have, so it may serve another. {hint}'
+    if dropped := [name for name in profile.drops if name in fields]:
+        yield f"{profile.name} ignores {', '.join(dropped)}."
 
 
 def require_bounded_batches(survey: Survey) -> None:

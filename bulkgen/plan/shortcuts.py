@@ -36,7 +36,7 @@ class Fingerprint:
         job = self._job = brief.job
         self._memory, self._path = memory, brief.source
         reading = (job.id, job.where, job.encoding, job.delimiter, job.sheet, brief.source.suffixes)
-        shaping = (job.group, list(job.each.items()), job.samples, job.dedupe)
+        shaping = (job.group, list(job.each.items()), job.samples, job.dedupe, bool(job.endpoints))
         self.basis = digest((_program_digest(), brief.recipe, brief.rules, sorted(brief.former), reading, shaping))
         self._stats = _stats_of(self._path)
         contents = [(str(file.relative_to(self._path)), file_digest(file)) for file in self._stats]

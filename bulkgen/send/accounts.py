@@ -14,26 +14,26 @@ from bulkgen.money.books import Books
 from bulkgen.money.budget import Budget, Reservation
 from bulkgen.money.prices import Prices, cost_of
 from bulkgen.money.tokens import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, likely_prompt_tokens, worst_prompt_tokens
-from bulkgen.providers import Profile
 from bulkgen.send.ticket import Ticket
+from bulkgen.sites import sites_of
 from bulkgen.wire.reply import Reply, Usage
 
 SMOOTHING = 0.1
 
 
 class Accounts:
-    def __init__(self, job: Job, profile: Profile, run: Run, recorder: Recorder, journal: Journal) -> None:
+    def __init__(self, job: Job, run: Run, recorder: Recorder, journal: Journal) -> None:
         earlier = total_books(journal)
         self.books = Books()
         self.budget: Budget | None = None
         if job.budget is not None or job.token_budget is not None:
-            self.budget = Budget(job, earlier, self.books, run.started_at, provider_sets_cost=profile.reports_cost)
+            self.budget = Budget(job, earlier, self.books, run.started_at)
             self.budget.reserve(Reservation(*BatchBook(journal).held()))
         self._run, self._recorder = run.number, recorder
         self.latest_attempt = run.first_attempt - 1
         self._completion_tokens: float | None = None
         self._usd_per_token: float | None = None
-        if earlier.cost_usd and profile.reports_cost:
+        if earlier.cost_usd and all(site.profile.reports_cost for site in sites_of(job)):
             self._usd_per_token = earlier.cost_usd / max(1, earlier.prompt_tokens + earlier.completion_tokens)
 
     def likely_usage(self, ticket: Ticket) -> Usage:
@@ -46,10 +46,12 @@ class Accounts:
         if self.budget is None:
             return None
         request = ticket.request
-        prompt, choices = worst_prompt_tokens(ticket.size, ticket.images, request.model), request.params.get("n")
+        prompt, choices = worst_prompt_tokens(ticket.size, ticket.images, ticket.model), request.params.get("n")
         most = request.max_tokens and request.max_tokens * (choices if isinstance(choices, int) else 1)
-        price = endpoint.prices.worst(request.model, prompt, _tier_of(ticket))
-        return self.budget.reservation(prompt, most, price, has_images=ticket.images > 0)
+        price = endpoint.prices.worst(ticket.model, prompt, _tier_of(ticket))
+        return self.budget.reservation(
+            prompt, most, price, has_images=ticket.images > 0, is_priced_by_provider=endpoint.profile.reports_cost
+        )
 
     def open(
         self, ticket: Ticket, endpoint: Endpoint, likely: Usage, reservation: Reservation | None, now: float
@@ -61,12 +63,14 @@ class Accounts:
             self._run,
             ticket.id,
             now,
-            ticket.request.model,
+            ticket.model,
             likely,
             "interrupted",
             usage_estimated=True,
             due_from=ticket.due_from,
         )
+        if name := endpoint.site.name:
+            attempt.endpoint, attempt.provider = name, endpoint.profile.name
         if endpoint.prices.any or self._usd_per_token:
             self._price(attempt, endpoint.prices, _tier_of(ticket))
         if self.budget and reservation:
@@ -85,7 +89,7 @@ class Accounts:
         if self.budget and reservation:
             self.budget.reserve(reservation)
         else:
-            price = endpoint.prices.of(ticket.request.model) if endpoint.prices.any else None
+            price = endpoint.prices.of(ticket.model) if endpoint.prices.any else None
             reservation = Reservation((cost_of(likely, price) if price else None) or 0.0, likely.total_tokens or 0)
         return BatchLine(
             token=token,
@@ -111,7 +115,8 @@ class Accounts:
         attempt = Attempt(self.latest_attempt, self._run, ticket.id, batch.submitted_at, batch.model, line.likely)
         attempt.held_usd, attempt.held_tokens = line.held_usd, line.held_tokens
         attempt.batch_id, attempt.due_from = batch.id, line.due_from
-        ticket.size, ticket.images = line.size, line.images
+        attempt.endpoint, attempt.provider = batch.endpoint, batch.provider
+        ticket.size, ticket.images, ticket.model = line.size, line.images, batch.model
         self._recorder.line_done(line)
         if ticket.is_private:
             self._recorder.claimed(ticket.step.row, attempt.number)
@@ -145,6 +150,8 @@ class Accounts:
             talk=ticket.talk,
             batch_id=opening.batch_id,
             due_from=opening.due_from,
+            endpoint=opening.endpoint,
+            provider=opening.provider,
         )
         if fault:
             attempt.error_code, attempt.error_message = fault.code, fault.message
@@ -201,7 +208,7 @@ class Accounts:
                 attempt.held_usd = max(opening.held_usd, guess.usage.cost_usd or 0)
                 if guess.usage.cost_usd is None and not attempt.held_usd:
                     budget.billed_unknown_cost()
-        unforeseen = (usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images, ticket.request.model)
+        unforeseen = (usage.prompt_tokens or 0) - worst_prompt_tokens(ticket.size, ticket.images, ticket.model)
         budget.learn(reserved, attempt.held_usd or usage.cost_usd, unforeseen)
 
 

@@ -24,6 +24,8 @@ class Suspect(NamedTuple):
 
 
 class Doubts:
+    """Of one endpoint."""
+
     def __init__(self, endings: Endings) -> None:
         self._endings = endings
         self._suspects: list[Suspect] = []
@@ -58,18 +60,18 @@ class Doubts:
         if len(self._suspects) >= MOST_SUSPECTS:
             self._probes += 1
 
-    def conclude(self) -> Fault | None:
-        """For when no other row can be asked. Returns the job's fault, if it is one."""
+    def conclude(self) -> list[Suspect]:
+        """For when no other row can be asked. Returns the suspects if the fault is the endpoint's."""
         suspects, self._suspects = self._suspects, []
         if not suspects:
-            return None
+            return []
         first = suspects[0]
         is_isolated = len(suspects) < MOST_SUSPECTS or self._latest_answered > first.ticket.latest_attempt
         if self._probes or not (self._latest_answered and is_isolated) or first.fault.stop == "credit":
-            return suspects[-1].fault
+            return suspects
         for suspect in suspects:  # likely their own doing, but unproved, so the next run tries them again
             self._fail_alone(suspect.ticket, suspect.fault, FaultKind.TRANSIENT)
-        return None
+        return []
 
     def _fail_alone(self, ticket: Ticket, fault: Fault, kind: FaultKind) -> None:
         self._endings.fail(ticket, Fault(kind, fault.code, fault.message))

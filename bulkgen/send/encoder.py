@@ -20,6 +20,9 @@ class Encoder:
     def encode(self, ticket: Ticket, endpoint: Endpoint) -> Fault | None:
         """Returns why the row cannot be sent, if it cannot."""
         request = ticket.request
+        if model := endpoint.site.model:
+            request = structs.replace(request, model=model)
+        ticket.encoded_for, ticket.model = endpoint.place, request.model
         if self._images:
             try:
                 request = structs.replace(request, messages=self._images.inlined(request.messages))

@@ -20,7 +20,8 @@ REFUSED_IN_A_ROW = 50
 class Endings:
     def __init__(self, sitting: Sitting, *, has_answers: bool) -> None:
         self._sitting, self._progress = sitting, sitting.progress
-        self.has_answers = has_answers
+        # The job has had a good answer, and this run has.
+        self.has_answers, self.has_succeeded = has_answers, False
         self._failures: Counter[str] = Counter()
         # The latest rows, all refused with one code and with no answer between them.
         self._refused: list[tuple[Ticket, Verdict]] = []
@@ -29,7 +30,7 @@ class Endings:
     def succeed(self, ticket: Ticket, endpoint: Endpoint) -> None:
         """The journal needs no word of it: the attempt, and any verdict, say it all."""
         self._progress.done += 1
-        self.has_answers = True
+        self.has_answers = self.has_succeeded = True
         if self._refused:  # refusals come back sooner than answers, so it is the order of leaving that counts
             self._refused = [each for each in self._refused if each[0].latest_attempt > ticket.latest_attempt]
         endpoint.pacer.trust()

@@ -1,7 +1,7 @@
 """When a request that was throttled, or met a passing fault, goes again, and when the run gives up instead."""
 
 from bulkgen.endpoint.endpoint import Endpoint
-from bulkgen.endpoint.health import LARGEST_EXPONENT, Health, backoff_s
+from bulkgen.endpoint.health import LARGEST_EXPONENT, backoff_s
 from bulkgen.facts.attempt import Attempt
 from bulkgen.send import stops
 from bulkgen.send.endings import Endings
@@ -20,11 +20,15 @@ FREE_LOSSES = 3
 class Retries:
     def __init__(self, sitting: Sitting, endings: Endings) -> None:
         self._sitting, self._job, self._endings = sitting, sitting.job, endings
-        self._last_fault: Fault | None = None
+        self._roster = sitting.roster
+        # By the endpoint's place.
+        self._last_faults: dict[int, Fault] = {}
 
     def put_back(self, ticket: Ticket, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float) -> None:
-        fault = self._last_fault = reply.fault
+        fault = reply.fault
         assert fault
+        self._last_faults[endpoint.place] = fault
+        has_just_moved, ticket.avoids = ticket.avoids is not None, endpoint.place
         now, asked_s = self._sitting.clock.monotonic(), reply.retry_after_s or 0.0
         is_throttle = fault.kind is FaultKind.THROTTLE
         if is_throttle:
@@ -35,34 +39,45 @@ class Retries:
             ticket.losses += 1
             wait_s = 0.0
         else:
-            self._count_fault(ticket, fault, endpoint.health, now, sent_at)
+            self._count_fault(ticket, fault, endpoint, now, sent_at)
             # One row that is told to stay away is out of tries. It takes many to show an outage.
-            ticket.has_no_tries_left = fault.ends_tries or asked_s > self._job.patience
+            is_told_to_stay_away = fault.ends_tries or asked_s > self._job.patience
+            ticket.has_no_tries_left = is_told_to_stay_away and not self._roster.has_other_for(ticket, endpoint)
             wait_s = backoff_s(max(1, ticket.faults))
-            if self.is_spent(ticket, endpoint):
+            if self.is_spent(ticket) and endpoint.health.streak.rows > 1 and self._roster.has_standby_for(ticket):
+                endpoint.health.rest(now)  # too few rows to prove an outage, but enough not to fail any unasked
+            if self.is_spent(ticket):
                 wait_s, asked_s = LAST_CHANCE_S, 0.0
         if asked_s > self._job.patience:
             waiting = Fault(fault.kind, fault.code, f"It asks for a wait of {asked_s:,.0f} s. {fault.message}")
-            self._sitting.brake.halt(stops.for_fault("quota" if is_throttle else "outage", waiting, endpoint.profile))
+            if is_throttle or endpoint.health.down:
+                self._roster.retire(
+                    endpoint, stops.for_fault("quota" if is_throttle else "outage", waiting, endpoint.profile)
+                )
+            asked_s = 0.0
         elif is_throttle or endpoint.health.down:
             self.lose_patience(endpoint, now)
-        wait_s = max(wait_s, asked_s)
+        moves_at_once = not (has_just_moved or self.is_spent(ticket)) and self._roster.has_other_for(ticket, endpoint)
+        wait_s = 0.0 if moves_at_once else max(wait_s, asked_s)
         self._sitting.backlog.put(ticket, now + wait_s)
-        after = "out of attempts" if self.is_spent(ticket, endpoint) else f"trying again in {wait_s:.1f} s"
+        after = "out of attempts" if self.is_spent(ticket) else f"trying again in {wait_s:.1f} s"
         request_id = attempt.request_id or "none"
         self._sitting.observer.retrying(f"Row {ticket.id}: {fault.code}, request id {request_id}; {after}.")
 
     def lose_patience(self, endpoint: Endpoint, now: float) -> None:
-        """Stop the run if the endpoint has been failing for too long."""
+        """Give it up if it has been failing for too long."""
         health = endpoint.health
-        if self._last_fault and now >= health.gives_up_at():
-            self._sitting.brake.halt(stops.for_fault(health.stop_reason, self._last_fault, endpoint.profile))
+        if (fault := self._last_faults.get(endpoint.place)) and now >= health.gives_up_at():
+            self._roster.lose_patience(endpoint, stops.for_fault(health.stop_reason, fault, endpoint.profile), now)
 
-    def is_spent(self, ticket: Ticket, endpoint: Endpoint) -> bool:
-        return (ticket.has_no_tries_left or ticket.faults >= self._job.attempts) and not endpoint.health.down
+    def is_spent(self, ticket: Ticket) -> bool:
+        is_out = ticket.has_no_tries_left or ticket.faults >= self._job.attempts
+        return is_out and not self._roster.endpoints[ticket.avoids or 0].health.down
 
-    def _count_fault(self, ticket: Ticket, fault: Fault, health: Health, now: float, sent_at: float) -> None:
+    def _count_fault(self, ticket: Ticket, fault: Fault, endpoint: Endpoint, now: float, sent_at: float) -> None:
         # Useless answers to a job that never had a good one are the job's fault, not an outage.
-        new_row = not ticket.has_failed and (fault.code != "empty" or self._endings.has_answers)
-        health.faulted(now, sent_at, reached=fault.kind is not FaultKind.UNREACHABLE, new_row=new_row)
-        ticket.faulted(fault, health.streak)
+        is_new_here = endpoint.place not in ticket.faulted_at and not ticket.has_failed
+        new_row = is_new_here and (fault.code != "empty" or self._endings.has_answers)
+        ticket.faulted_at += (endpoint.place,)
+        endpoint.health.faulted(now, sent_at, reached=fault.kind is not FaultKind.UNREACHABLE, new_row=new_row)
+        ticket.faulted(fault, endpoint.health.streak)

@@ -4,23 +4,18 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec import structs
 
-from bulkgen.endpoint.ceiling import Ceilings
 from bulkgen.endpoint.endpoint import Endpoint
-from bulkgen.endpoint.health import Health
-from bulkgen.endpoint.pacing.pacer import Finding, Pacer
+from bulkgen.endpoint.pacing.pacer import Finding
 from bulkgen.errors import RunError
 from bulkgen.events import Progress, Supervisor
 from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.journal import Journal, Run
-from bulkgen.journal.memory import Pace
 from bulkgen.journal.recorder import Recorder, close_openings
-from bulkgen.money.prices import Prices
 from bulkgen.plan.survey import Survey
-from bulkgen.prompts.request import digest
-from bulkgen.providers import Access, url_of
 from bulkgen.send import stops
 from bulkgen.send.accounts import Accounts
 from bulkgen.send.admission import Admission
@@ -31,13 +26,16 @@ from bulkgen.send.encoder import Encoder
 from bulkgen.send.endings import Endings
 from bulkgen.send.gauge import Gauge
 from bulkgen.send.loop import Loop
+from bulkgen.send.paces import Paces
+from bulkgen.send.roster import Roster
 from bulkgen.send.sent import Sent
 from bulkgen.send.settle import Settler
 from bulkgen.send.sitting import Sitting
+from bulkgen.send.stops import Stop
 from bulkgen.send.tasks import Tasks
 from bulkgen.send.upkeep import Upkeep
 from bulkgen.send.worker import MOST_IN_FLIGHT, LocalWorker, Worker, room_for_sockets
-from bulkgen.wire.dialects import dialect_of
+from bulkgen.sites import Access
 
 
 @dataclass
@@ -45,7 +43,7 @@ class Sender:
     survey: Survey
     journal: Journal
     run: Run
-    access: Access
+    access: list[Access]
     supervisor: Supervisor
     upkeep: Upkeep
     # How many are queued, or wait for an open batch.
@@ -67,28 +65,40 @@ class Sender:
             return runner.run(self._sit())
 
     async def _sit(self) -> Sent:
+        paces = Paces(self.survey, self.journal)
         async with self._worker() as (worker, most_in_flight):
-            sitting = self._sitting(worker)
-            with closing(self._endpoint(most_in_flight, sitting.tasks.wake)) as endpoint:
+            sitting = self._sitting(
+                worker, partial(paces.endpoints, [each.site for each in self.access], most_in_flight)
+            )
+            with closing(sitting.roster):
                 conversation = Conversation(self._brief, self.run, worker, self.journal, sitting.recorder)
                 has_answers = self.run.command != "run" or self.survey.counts.kinds["unchanged"] > 0
                 settler = Settler(sitting, conversation, Endings(sitting, has_answers=has_answers))
-                admission = Admission(sitting, endpoint, worker, Encoder(self._brief), settler)
-                gauge = Gauge(sitting, admission, endpoint)
+                admission = Admission(sitting, worker, Encoder(self._brief), settler)
+                gauge = Gauge(sitting, admission)
                 loop = Loop(admission, sitting.brake, sitting.tasks, sitting.recorder, sitting.clock, gauge.show)
                 async with self.upkeep.going(sitting.brake.abort, publishes=self.run.command != "preview"):
                     await self._send_all(loop, sitting, settler)
         close_openings(self.journal)
-        finding, stop = endpoint.pacer.finding, sitting.brake.stop
-        if self.run.command == "run" and not self._submits and not (stop and stop.reason == "quota"):
-            with self.journal.remembering() as memory:
-                memory.last_run.pace = Pace(self._pace_name(), finding)
-        is_done = sitting.progress.done >= sitting.progress.total
-        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and is_done and not BatchBook(self.journal).open():
-            stop = None
-        elif not (sitting.brake.stop or is_done or self._has_batches):
+        endpoints, stop = sitting.roster.endpoints, self._stop_of(sitting)
+        if self.run.command == "run" and not self._submits:
+            paces.remember(endpoints)
+        retired = {each.site.name: Stop(*each.retired) for each in endpoints if each.site.name and each.retired}
+        for reason in (reason for reason in retired.values() if reason != stop):
+            sitting.observer.alert(f"Retired for this run. {reason.message}")
+        for resting in (each for each in endpoints if each.site.name and each.health.down and not stop):
+            sitting.observer.warn(f"Endpoint {resting.site.name} was not answering.")
+        found = structs.asdict(Finding() if sitting.roster.has_several else endpoints[0].pacer.finding)
+        reasons = {name: reason.reason for name, reason in retired.items()}
+        return Sent(sitting.accounts.books, stop, found | {"held_by": gauge.mostly_held_by()}, reasons)
+
+    def _stop_of(self, sitting: Sitting) -> Stop | None:
+        stop, is_done = sitting.brake.stop, sitting.progress.done >= sitting.progress.total
+        if not (stop or is_done or self._has_batches):
             raise RunError("Work on some rows was cancelled, perhaps by a tool or the check. Run again to go on.")
-        return Sent(sitting.accounts.books, stop, structs.asdict(finding) | {"held_by": gauge.mostly_held_by()})
+        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and is_done and not BatchBook(self.journal).open():
+            return None
+        return stop
 
     async def _send_all(self, loop: Loop, sitting: Sitting, settler: Settler) -> None:
         if not self._has_batches:
@@ -97,7 +107,7 @@ class Sender:
         from bulkgen.send.batch.counter import BatchCounter
         from bulkgen.send.batch.desk import Desk
 
-        async with aclosing(BatchCounter(self._job, self.access, sitting.clock, sitting.observer)) as counter:
+        async with aclosing(BatchCounter(self._job, self.access[0], sitting.clock, sitting.observer)) as counter:
             await Desk(self._brief, self.journal, sitting, settler, counter, self.upkeep, loop.show_progress).run(
                 loop.run
             )
@@ -114,7 +124,9 @@ class Sender:
                 yield fleet, job.concurrency or MOST_IN_FLIGHT * fleet.size
         else:
             async with aclosing(LocalWorker(self.access, job.timeout, self._brief.code)) as local:
-                yield local, self._room_in_flight(job.concurrency or MOST_IN_FLIGHT)
+                wanted = [each.site.concurrency or job.concurrency or MOST_IN_FLIGHT for each in self.access]
+                room = self._room_in_flight(total := min(sum(wanted), job.concurrency or sum(wanted)))
+                yield local, max(wanted) if room >= total else max(1, room // len(wanted))
 
     def _room_in_flight(self, wanted: int) -> int:
         room = room_for_sockets(wanted)
@@ -123,12 +135,12 @@ class Sender:
             self.supervisor.observer.warn(f"The limit on open files allows {room} requests in flight. {advice}")
         return room
 
-    def _sitting(self, worker: Worker) -> Sitting:
+    def _sitting(self, worker: Worker, endpoints: Callable[[Callable[[], None]], list[Endpoint]]) -> Sitting:
         job, journal, clock = self._job, self.journal, self.supervisor.clock
         brake = Brake(
             job, self.supervisor, lambda: self.upkeep.obstacle() or worker.obstacle(), journal.require_in_place
         )
-        recorder = Recorder(journal, self._brief.recipe.name)
+        recorder, tasks = Recorder(journal, self._brief.recipe.name), Tasks(brake.abort)
         return Sitting(
             job=job,
             rules=self._brief.rules,
@@ -137,26 +149,12 @@ class Sender:
             observer=self.supervisor.observer,
             progress=Progress(self.rows),
             brake=brake,
-            tasks=Tasks(brake.abort),
+            tasks=tasks,
+            roster=Roster(endpoints(tasks.wake), brake, self._brief.is_own_model),
             backlog=Backlog(journal, self._brief.overrides, in_batches=self._submits),
-            accounts=Accounts(job, self.access.profile, self.run, recorder, journal),
+            accounts=Accounts(job, self.run, recorder, journal),
             recorder=recorder,
             last_stop=next(
                 (run.stopped for run in reversed(journal.runs()[:-1]) if run.books and run.books.requests), None
             ),
         )
-
-    def _endpoint(self, most_in_flight: int, wake: Callable[[], None]) -> Endpoint:
-        job, profile, last = self._job, self.access.profile, self.journal.memory().last_run.pace
-        remembered = last.finding if last and last.found_for == self._pace_name() else Finding()
-        pacer = Pacer(most_in_flight, job.timeout, fixed=job.concurrency is not None, remembered=remembered)
-        health = Health(job.patience)
-        endpoint = Endpoint(profile, Prices(job, profile), pacer, health, Ceilings(job.rpm, job.tpm, wake))
-        endpoint.awaits_cache = job.prompt_cache
-        return endpoint
-
-    def _pace_name(self) -> str:
-        """A digest, since an address can hold a secret."""
-        profile, overrides = self.access.profile, self._brief.overrides or {}
-        address = url_of(profile, dialect_of(profile).route)
-        return digest((address, sorted(self.survey.scanned.models), overrides.get("model")))

@@ -10,3 +10,5 @@ class Sent(NamedTuple):
     books: Books
     stop: Stop | None = None
     pace: dict[str, float | str | None] | None = None
+    # By name, why each endpoint was retired.
+    retired: dict[str, str] | None = None

@@ -13,6 +13,7 @@ from bulkgen.send.endings import Endings
 from bulkgen.send.registrar import Registrar
 from bulkgen.send.retries import Retries
 from bulkgen.send.sitting import Sitting
+from bulkgen.send.stops import Stop
 from bulkgen.send.ticket import Ticket
 from bulkgen.wire.reply import FaultKind, Reply
 
@@ -20,7 +21,9 @@ from bulkgen.wire.reply import FaultKind, Reply
 class Settler:
     def __init__(self, sitting: Sitting, conversation: Conversation, endings: Endings) -> None:
         self._sitting, self._job, self._conversation = sitting, sitting.job, conversation
-        self.retries, self.endings, self.doubts = Retries(sitting, endings), endings, Doubts(endings)
+        self.retries, self.endings = Retries(sitting, endings), endings
+        # By the endpoint's place.
+        self.doubts = [Doubts(endings) for _ in sitting.roster.endpoints]
         self.line_faults = LineFaults(sitting, endings)
         self._registrar = Registrar(sitting.accounts, sitting.recorder, conversation.offers, sitting.rules, sitting.run)
         self._billing_source: str | None = None
@@ -35,14 +38,14 @@ class Settler:
         if reply.billing_source not in (None, self._billing_source):
             self._billed_to(reply.billing_source or "")
         if outcome.substituted and not self._job.allow_fallback:
-            sitting.brake.halt(stops.for_fallback(opening.model_requested or "", reply.model))
+            self.retire(endpoint, stops.for_fallback(opening.model_requested or "", reply.model), ticket)
         elif reply.fault and ticket.is_batched:
             self.line_faults.settle(ticket, reply, endpoint)
         elif reply.fault:
             self._settle_fault(ticket, attempt, reply, endpoint, sent_at)
         else:
             endpoint.health.answered()
-            self.doubts.answered(attempt.number, sent_at)
+            self.doubts[endpoint.place].answered(attempt.number, sent_at)
             if outcome.offers == ANSWER and not outcome.needs_verdict:
                 self.endings.succeed(ticket, endpoint)
             elif outcome.offers == ANSWER or not sitting.brake.is_on:  # a stopping run starts no tool
@@ -53,14 +56,23 @@ class Settler:
         fault = reply.fault
         assert fault
         if fault.may_be_the_row:
-            self.doubts.add(ticket, fault, self._sitting.clock.monotonic())
+            self.doubts[endpoint.place].add(ticket, fault, self._sitting.clock.monotonic())
         elif fault.kind is FaultKind.JOB_FAILURE:
-            self._sitting.brake.halt(stops.for_fault(fault.stop or "endpoint", fault, endpoint.profile))
+            self.retire(endpoint, stops.for_fault(fault.stop or "endpoint", fault, endpoint.profile), ticket)
         elif fault.kind is FaultKind.ROW_FAILURE:
             endpoint.health.answered()
             self.endings.fail(ticket, fault, reply.http_status)
         else:
             self.retries.put_back(ticket, attempt, reply, endpoint, sent_at)
+
+    def retire(self, endpoint: Endpoint, stop: Stop, *tickets: Ticket) -> None:
+        """Those rows go to the other endpoints. Batches have only the one."""
+        if any(ticket.is_batched for ticket in tickets):
+            self._sitting.brake.halt(stop)
+            return
+        self._sitting.roster.retire(endpoint, stop)
+        for ticket in tickets:
+            self._sitting.backlog.put(ticket, -math.inf)
 
     def _billed_to(self, source: str) -> None:
         if self._job.billing_source not in (None, source):
@@ -84,7 +96,7 @@ class Settler:
         if was_shared and (step is None or ticket.is_private):  # the rest is for each row's own check to say
             self._sitting.progress.total += self._sitting.backlog.release_followers(ticket.step.request, reply)
         if isinstance(step, Talk):
-            ticket.continue_with(step)
+            ticket.continue_with(step, reply.endpoint)
             self._sitting.backlog.put(ticket, -math.inf)
         elif step:
             self.endings.fail(ticket, step)

@@ -11,6 +11,7 @@ from bulkgen.journal.recorder import Recorder
 from bulkgen.send.accounts import Accounts
 from bulkgen.send.backlog import Backlog
 from bulkgen.send.brake import Brake
+from bulkgen.send.roster import Roster
 from bulkgen.send.tasks import Tasks
 
 
@@ -23,6 +24,7 @@ class Sitting(NamedTuple):
     progress: Progress
     brake: Brake
     tasks: Tasks
+    roster: Roster
     backlog: Backlog
     accounts: Accounts
     recorder: Recorder

@@ -18,7 +18,7 @@ class Ticket(Struct, gc=False):
     max_tokens: int
     # The pickled input row, for a check.
     row: bytes | None
-    # In this run or an earlier one, it has met a fault that may be its own.
+    # In an earlier run it has met a fault that may be its own.
     has_failed: bool
     # What its last attempt in an earlier run came to.
     earlier_code: str | None = None
@@ -34,7 +34,15 @@ class Ticket(Struct, gc=False):
     talk: Talk | None = None
     # A reply that is paid for and not yet acted on.
     reply: Attempt | None = None
+    # The name of the endpoint that its conversation is with, and the place of one that has just failed it.
+    stays_at: str | None = None
+    avoids: int | None = None
+    # The places of those at which it has met a fault in this run.
+    faulted_at: tuple[int, ...] = ()
+    # As it goes to the endpoint with that place, which is asked for that model.
     body: bytes = b""
+    encoded_for: int = 0
+    model: str = ""
     # The body's bytes of text, and its images.
     size: int = 0
     images: int = 0
@@ -60,9 +68,10 @@ class Ticket(Struct, gc=False):
         if streak is not self.streak:
             self.settled_faults, self._faults_in_streak, self.streak = self.faults, 0, streak
         self._faults_in_streak += 1
-        self.fault, self.has_failed = fault, True
+        self.fault = fault
 
-    def continue_with(self, talk: Talk) -> None:
+    def continue_with(self, talk: Talk, endpoint_name: str | None) -> None:
+        self.stays_at, self.avoids = endpoint_name, None
         self.talk, self.reply, self.fault, self.streak = talk, None, None, None
         self.settled_faults = self._faults_in_streak = self.throttles = 0
         self.has_no_tries_left = False

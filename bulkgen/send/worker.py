@@ -1,13 +1,14 @@
 """The seam between deciding and doing. Plain values cross it, so the work can be done here or elsewhere."""
 
 import sys
+from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from bulkgen.answers.examiner import Examined
 from bulkgen.answers.jobcode import JobCode
-from bulkgen.providers import Access
 from bulkgen.send.stops import Obstacle
+from bulkgen.sites import Access
 from bulkgen.text import Json
 from bulkgen.wire.http import Client
 from bulkgen.wire.reply import Reply
@@ -17,7 +18,8 @@ SPARE_FILES = 48
 
 
 class Worker(Protocol):
-    async def send(self, body: bytes) -> Reply: ...
+    async def send(self, place: int, body: bytes) -> Reply:
+        """To the endpoint with that place among the job's."""
 
     async def call_tool(self, function: Json) -> str: ...
 
@@ -27,10 +29,16 @@ class Worker(Protocol):
 
 
 class LocalWorker:
-    def __init__(self, access: Access, timeout_s: float, code: JobCode) -> None:
-        client = Client(access, timeout_s)
-        self.send, self.aclose = client.send, client.close
+    def __init__(self, access: list[Access], timeout_s: float, code: JobCode) -> None:
+        self._clients = [Client(each, timeout_s) for each in access]
         self.call_tool, self.examine = code.toolbox.call, code.examiner.examine
+
+    def send(self, place: int, body: bytes) -> Coroutine[Any, Any, Reply]:
+        return self._clients[place].send(body)
+
+    async def aclose(self) -> None:
+        for client in self._clients:
+            await client.close()
 
     def obstacle(self) -> None:
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from bulkgen.events import Observer, Progress
 from bulkgen.text import count_of, spell_cost
-from bulkgen.views.terminal import Screen, spell_rate, spell_seconds
+from bulkgen.views.terminal import Screen, harmless, spell_rate, spell_seconds
 
 PLAIN_EVERY_S = 30
 UPGRADE_EVERY_S = 3
@@ -28,6 +28,9 @@ class ProgressView(Observer):
             self._held.append(line)
         else:
             self._write(line)
+
+    def alert(self, message: str) -> None:
+        self._write(self._screen.format(message, label="warning: ", colour="yellow"))
 
     def retrying(self, message: str) -> None:
         if self._verbose:
@@ -93,5 +96,7 @@ def _pace(progress: Progress) -> str:
             f"{count_of(progress.in_batches, 'request')} in {progress.open_batches:,} open "
             f"{'batch' if progress.open_batches == 1 else 'batches'}"
         )
+    if progress.endpoints:
+        return "; ".join(f"{harmless(name)}: {doing}" for name, doing in progress.endpoints.items())
     found = f", limit about {spell_rate(progress.found_per_second)}" if progress.found_per_second else ""
     return f"{progress.in_flight} in flight{found}" + (f", held by {progress.held_by}" if progress.held_by else "")

@@ -118,6 +118,8 @@ def _attempt(attempt: Json) -> str:
     parts = [f"{attempt['started_at']:%Y-%m-%d %H:%M:%S} UTC", f"run {attempt['run']}", attempt["error_code"] or "ok"]
     if attempt["http_status"]:
         parts.append(f"HTTP {attempt['http_status']}")
+    if attempt["endpoint"]:
+        parts.append(f"at {attempt['endpoint']}")
     if attempt["batch_id"]:
         parts.append(attempt["batch_id"])
     if attempt["request_id"]:

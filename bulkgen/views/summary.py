@@ -34,6 +34,8 @@ def print_summary(screen: Screen, summary: Summary, advice: "Advice") -> None:
         screen.field("Models", ", ".join(f"{name} ({count:,})" for name, count in summary.models.items()))
     if summary.billing_sources:
         screen.field("Billed to", ", ".join(f"{name} ({n:,} tokens)" for name, n in summary.billing_sources.items()))
+    for place, endpoint in enumerate(summary.endpoints):
+        screen.field("" if place else "Endpoints", spell_endpoint(endpoint))
     for place, batch in enumerate(summary.batches[:MOST_CODES]):
         screen.field("" if place else "Batches", spell_batch(batch))
     if len(summary.batches) > MOST_CODES:
@@ -50,6 +52,12 @@ def print_summary(screen: Screen, summary: Summary, advice: "Advice") -> None:
     if summary.failed and not summary.stopped:
         mend = next(iter(advice.by_code.values()))
         screen.field("Next", mend.first + mend.command(typed_in=str(Path.cwd())), wrap=False)
+
+
+def spell_endpoint(endpoint: Json) -> str:
+    cost = f", {spell_cost(endpoint['cost_usd'], endpoint['unpriced_requests'])}" if endpoint["requests"] else ""
+    retired = f", retired ({endpoint['retired']})" if endpoint["retired"] else ""
+    return f"{endpoint['name']}: {count_of(endpoint['requests'], 'request')}{cost}{retired}"
 
 
 def spell_batch(batch: Json) -> str:

@@ -7,7 +7,8 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from bulkgen.providers import Access, url_of
+from bulkgen.providers import url_of
+from bulkgen.sites import Access
 from bulkgen.text import mend
 from bulkgen.wire.assembler import read_json
 from bulkgen.wire.dialects import dialect_of
@@ -33,9 +34,10 @@ class Connection:
     def __init__(self, access: Access, timeout_s: float) -> None:
         profile, key = access.profile, access.key
         self._url = URL(url_of(profile, ""))
-        self.secrets = Secrets([key] if key else [])
+        self.secrets = Secrets(access.secrets)
         # These go with each request. A session's own headers are also shown to a proxy, outside the tunnel.
         self.headers = CIMultiDict(dialect_of(profile).headers(profile, key))
+        self.headers.update(access.headers)
         self.json_headers = CIMultiDict({"Content-Type": "application/json", **self.headers})
         self._proxy = proxy_for(str(self._url))
         self.connect_s = min(CONNECT_S, timeout_s * 0.9)

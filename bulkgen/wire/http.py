@@ -7,7 +7,8 @@ from contextlib import suppress
 import aiohttp
 from yarl import URL
 
-from bulkgen.providers import Access, url_of
+from bulkgen.providers import url_of
+from bulkgen.sites import Access
 from bulkgen.wire.connection import NETWORK_ERRORS, Connection, TooLargeError, read_body
 from bulkgen.wire.deadlines import Deadlines
 from bulkgen.wire.dialect import ReplyReader

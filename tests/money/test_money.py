@@ -33,7 +33,7 @@ def test_no_model_borrows_another_s_price():
 @pytest.mark.parametrize("per, spent", [("run", 0), ("day", 4), ("month", 6)])
 def test_a_budget_counts_its_own_period(per, spent):
     earlier, third_of_february = Books(usd_by_day={30: 1.0, 31: 2.0, 33: 4.0}), 33.5 * DAY_S
-    budget = Budget(Job(budget=7, budget_per=per), earlier, Books(), third_of_february, provider_sets_cost=False)
+    budget = Budget(Job(budget=7, budget_per=per), earlier, Books(), third_of_february)
     assert budget.covers(Reservation(7 - spent), third_of_february)
     assert not budget.covers(Reservation(7.01 - spent), third_of_february)
 

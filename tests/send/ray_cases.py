@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 import ray_sandbox
-from provider import KEY, Say, answer_to, call
+from provider import KEY, Refuse, Say, answer_to, call
 from workspace import PRICES, asks, wait_for
 
 from bulkgen.send.ray import fleet
@@ -58,6 +58,12 @@ def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, 
     assert {(result["units"], result["town"]) for result in results} == {(38, "Leeds")}
     assert ws.processes[0].pid not in {result["process"] for result in results}
     assert not [path for path in logs.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+def test_endpoints_fail_over_on_actors(ws, provider, cluster):
+    provider.script = lambda seen: Refuse(402) if seen.headers["x-key"] == "spent" else None
+    ws.job(asks(20), endpoints=[{"headers": {"X-Key": "spent"}}, {"headers": {"X-Key": "good"}, "standby": True}])
+    assert ws.run(ray=cluster[0].address, workers=2).ok == 20 and set(ws.column("endpoint")) == {"2"}
 
 
 def test_an_actor_that_falls_silent_is_replaced_and_nothing_is_bought_again(ws, provider, cluster, monkeypatch):

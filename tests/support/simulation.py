@@ -29,6 +29,12 @@ class Scenario:
     by_tokens: bool = False
     # (from when, what share of the rate)
     changes: list = field(default_factory=list)
+    # Another client on the same key, as (from when, until when, the share of the rate that it asks for).
+    rivals: list = field(default_factory=list)
+    # A few answers take ten times as long as the rest.
+    heavy_tail: bool = False
+    # The costs that requests take in turn, where they are not drawn at random.
+    costs: tuple = ()
     seed: int = 0
 
 
@@ -47,12 +53,23 @@ class Meter:
         self.s, self.last, self.window, self.log = scenario, 0.0, -1, deque()
         self.level = self.offered = scenario.burst if scenario.kind == "bucket" else 0
         self.used = self.logged = 0
+        rng, self.rival_times = random.Random(scenario.seed), deque()
+        for at, until, share in scenario.rivals:
+            while (at := at + rng.expovariate(share * scenario.rate)) < until:
+                self.rival_times.append(at)
 
     def rate(self, now):
         return self.s.rate * [1, *(share for since, share in self.s.changes if since <= now)][-1]
 
     def admit(self, now, cost):
-        """The seconds to wait, or 0, and what limit headers would say."""
+        """The seconds to wait, or 0, and what limit headers would say. What a rival gets was not on offer to us."""
+        while self.rival_times and self.rival_times[0] <= now:
+            used = self.used
+            self._admit(self.rival_times.popleft(), 1)
+            self.offered, self.used = self.offered - (self.used - used), used
+        return self._admit(now, cost)
+
+    def _admit(self, now, cost):
         s, rate = self.s, self.rate(now)
         self.offered += (now - self.last) * rate
         size = s.burst if s.kind == "bucket" else rate * s.window
@@ -99,12 +116,18 @@ def simulate(s, remembered=None):
             later(now + s.round_trip * rng.uniform(0.45, 0.55), "reply", departure, row, reply)
             return
         accepted_at.append(now)
-        serving, seconds = serving + 1, s.latency * rng.uniform(0.5, 1.5)
+        serving += 1
+        seconds = s.latency * (min(15, rng.lognormvariate(-0.32, 0.8)) if s.heavy_tail else rng.uniform(0.5, 1.5))
         peak, busy, end = max(peak, serving), busy + seconds, now + seconds
         if s.kind == "queue":
             end = max(now, slots[0]) + seconds
             heapq.heapreplace(slots, end)
         later(end, "served", departure, row, reply)
+
+    def cost_of_next():
+        if s.costs:
+            return s.costs[fresh % len(s.costs)]
+        return rng.choice([0.25, 0.75, 2]) if s.by_tokens else 1
 
     def scaled(allowance):
         unit = 1000 if s.by_tokens else 1
@@ -115,7 +138,7 @@ def simulate(s, remembered=None):
         while (due := bool(waiting) and waiting[0][0] <= now) or fresh:
             if wait := pacer.wait_s(now, 1000):
                 break
-            row = heapq.heappop(waiting)[1] if due else (rng.choice([0.25, 0.75, 2]) if s.by_tokens else 1, 0)
+            row = heapq.heappop(waiting)[1] if due else (cost_of_next(), 0)
             fresh -= not due
             arrival = now + s.round_trip * rng.uniform(0.45, 0.55)
             if pacer.in_flight >= connections:  # a handshake comes first, so later requests overtake this one
@@ -155,6 +178,7 @@ def family(kind, seed):
     """One provider of a kind, with a job long enough for its limit to be what matters."""
     rng = random.Random(f"{kind}{seed}")
     latency, shared = spread(rng, 0.1, 60), {"seed": seed, "round_trip": spread(rng, 0.002, 0.1)}
+    shared["heavy_tail"] = seed % 4 == 3
     if kind in ("cap", "queue"):
         width = round(spread(rng, 2, 500 if kind == "cap" else 64))
         latency = min(latency, 20) if kind == "queue" else latency
@@ -167,6 +191,8 @@ def family(kind, seed):
     if rows > 40_000:
         return family(kind, seed + 100_003)
     hints = {"retry_after": rng.random() < 0.5, "headers": rng.random() < 0.25, "refusals_count": rng.random() < 0.25}
+    if seed % 5 == 4:
+        shared["rivals"] = [(0.2 * rows / rate, 0.6 * rows / rate, rng.choice([0.3, 0.6, 1.5]))]
     return Scenario(kind, rows, latency, rate, burst, window, by_tokens=by_tokens, **hints, **shared)
 
 
@@ -183,4 +209,9 @@ NAMED = {
     "second": Scenario("fixed", 2000, 0.3, 50, window=1, retry_after=True),
     "three": Scenario("bucket", 300, 1, 3, 3),
     "deep": Scenario("bucket", 3000, 0.5, 20, 1200),
+    "starved": Scenario("bucket", 2000, 0.3, 40, 20, changes=[(8, 1 / 40), (24, 1)]),
+    "rival": Scenario("bucket", 2500, 0.3, 40, 20, rivals=[(10, 30, 1.5)]),
+    "narrow": Scenario("cap", 200, 0.4, width=2),
+    "lumpy": Scenario("fixed", 300, 1, 7.26, by_tokens=True, costs=(0.361, 0.361, 2.278)),
+    "brief": Scenario("bucket", 100, 1, 3, 3),
 }

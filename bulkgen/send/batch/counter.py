@@ -14,9 +14,10 @@ from bulkgen.events import Observer
 from bulkgen.job.settings import Job
 from bulkgen.money.prices import Prices
 from bulkgen.prompts.request import digest
-from bulkgen.providers import Access, speaking, url_of
+from bulkgen.providers import speaking, url_of
 from bulkgen.send import stops
 from bulkgen.send.stops import Stop
+from bulkgen.sites import Access
 from bulkgen.wire.batches.calls import CallError, Calls
 from bulkgen.wire.batches.files import FileBatches
 from bulkgen.wire.batches.inline import InlineBatches
@@ -60,9 +61,10 @@ class BatchCounter:
     def route(self, api: str) -> Route:
         if api not in self._routes:
             job, profile = self._job, speaking(self.profile, api)
-            calls = Calls(self._access._replace(profile=profile), job.timeout)
+            site = self._access.site._replace(profile=profile)
+            calls = Calls(self._access._replace(site=site), job.timeout)
             self._routes[api] = Route(
-                calls, PROTOCOLS[api](calls), Endpoint.unpaced(profile, Prices(job, profile, in_batches=True))
+                calls, PROTOCOLS[api](calls), Endpoint.unpaced(site, Prices(job, profile, in_batches=True))
             )
         return self._routes[api]
 

@@ -82,7 +82,7 @@ class Drafter:
                 if self._next:
                     break
                 continue
-            draft = growing.get(model := ticket.request.model)
+            draft = growing.get(model := ticket.model)
             if draft is None or draft.rows >= self._room.rows or not self._fits(ticket, draft.size):
                 if self._room.is_full or (drafts and self._room.is_tight):
                     self._keep(ticket)
@@ -118,7 +118,9 @@ class Drafter:
             ticket.due_from = waiting_since or now
             if ticket.reply:
                 settler.act_on(ticket, ticket.reply, endpoint)
-            elif waiting_since and is_due(waiting_since, self._job.due, now):
+            elif (waiting_since and is_due(waiting_since, self._job.due, now)) or not self._is_taken(
+                ticket.request.model
+            ):
                 sitting.backlog.put_live(ticket)
             elif fault := self._encoder.encode(ticket, endpoint):
                 settler.endings.fail(ticket, fault)
@@ -127,6 +129,9 @@ class Drafter:
             else:
                 return ticket
         return None
+
+    def _is_taken(self, model: str) -> bool:
+        return self._route.endpoint.site.takes(model, is_the_job_s=self._brief.is_own_model(model))
 
     def _keep(self, ticket: Ticket) -> None:
         """It was not submitted, so its time has not begun to run."""
@@ -159,6 +164,7 @@ class Drafter:
             has_rules=self._brief.code.examiner.has_rules,
             submitted_at=now,
             due_from=now,
+            endpoint=self._route.endpoint.site.name,
         )
         self._book.save(batch)
         return Draft(batch, folder, self._route.protocol.framing)

@@ -13,7 +13,6 @@ from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.recorder import Recorder
 from bulkgen.plan.brief import Cancel
-from bulkgen.providers import Access
 from bulkgen.send import stops
 from bulkgen.send.accounts import Accounts
 from bulkgen.send.batch.counter import BatchCounter, GaveUpError
@@ -22,6 +21,7 @@ from bulkgen.send.batch.receivers import Archive
 from bulkgen.send.batch.tracker import Tracker
 from bulkgen.send.loop import TICK_S
 from bulkgen.send.stops import Stop
+from bulkgen.sites import Access
 from bulkgen.wire.batches.calls import CallError
 
 # Neither is worth the job's whole patience, since the next run does what is left.
@@ -35,7 +35,7 @@ def collect_ended(
 
     async def _collect(counter: BatchCounter) -> Stop | None:
         recorder, clock = Recorder(journal, journal.memory().last_run.recipe or ""), supervisor.clock
-        archive = Archive(journal, Accounts(job, access.profile, run, recorder, journal), recorder, run)
+        archive = Archive(journal, Accounts(job, run, recorder, journal), recorder, run)
         tracker, give_up_at = Tracker(book, counter, archive, clock, None, cancel), clock.monotonic() + LONGEST_CANCEL_S
         while (news := await tracker.look()).is_cancelling and not news.stops and clock.monotonic() < give_up_at:
             await asyncio.sleep(job.poll or FIRST_POLL_S)

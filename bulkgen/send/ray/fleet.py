@@ -12,9 +12,9 @@ from bulkgen.answers.examiner import Examined
 from bulkgen.errors import JobError, RunError
 from bulkgen.events import Interrupts, Observer
 from bulkgen.job.settings import Job
-from bulkgen.providers import Access
 from bulkgen.send.ray.station import Luggage, Order, Station
 from bulkgen.send.stops import Obstacle, Stop
+from bulkgen.sites import Access
 from bulkgen.text import Json
 from bulkgen.wire.reply import Fault, FaultKind, Reply
 
@@ -39,7 +39,7 @@ class _Link:
 
 
 class Fleet:
-    def __init__(self, job: Job, access: Access, observer: Observer) -> None:
+    def __init__(self, job: Job, access: list[Access], observer: Observer) -> None:
         self.size = job.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
         self._setup, self._observer = (Luggage.of(job), access), observer
         self._silence_s = SILENCE_S + job.tool_timeout
@@ -63,11 +63,11 @@ class Fleet:
         advice = self._failure or "Check the cluster, and run again."
         return Obstacle("the cluster", Stop("outage", f"Every Ray actor is lost. {advice}"))
 
-    async def send(self, body: bytes) -> Reply:
+    async def send(self, place: int, body: bytes) -> Reply:
         if not self._links:  # to wait here would let requests pile up, and then leave together above any limit
             return Reply(Fault(FaultKind.TRANSIENT, "interrupted", "No Ray actor was left to send it."))
         try:
-            reply: Reply = await self._order("send", body)
+            reply: Reply = await self._order("send", place, body)
         except _LostError:
             return Reply(Fault(FaultKind.TRANSIENT, "interrupted", "Its Ray actor was lost."), maybe_billed=True)
         return reply

@@ -13,8 +13,8 @@ from bulkgen.answers.jobcode import job_code
 from bulkgen.errors import BulkgenError, JobError
 from bulkgen.job.settings import Job
 from bulkgen.job.values import split_reference
-from bulkgen.providers import Access
 from bulkgen.send.worker import MOST_IN_FLIGHT, LocalWorker, room_for_sockets
+from bulkgen.sites import Access
 
 MAX_LUGGAGE_BYTES = 20 << 20
 # A number, the name of a worker's method, and its arguments.
@@ -67,7 +67,7 @@ def _moved(job: Job, folder: Path | None) -> Job:
 
 
 class Station:
-    async def start(self, luggage: Luggage, access: Access) -> BulkgenError | None:
+    async def start(self, luggage: Luggage, access: list[Access]) -> BulkgenError | None:
         """Errors cross as values, so that Ray has nothing to log."""
         gc.set_threshold(100_000, 20, 100)  # the process is ours alone
         room_for_sockets(luggage.job.concurrency or MOST_IN_FLIGHT)

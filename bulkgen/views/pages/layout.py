@@ -11,7 +11,7 @@ import jinja2
 from bulkgen.commands.cards import Pack
 from bulkgen.text import count_of, dollars, shorten, spell_cost
 from bulkgen.views.history import ending_of
-from bulkgen.views.summary import spell_batch
+from bulkgen.views.summary import spell_batch, spell_endpoint
 from bulkgen.views.terminal import spell_seconds
 
 
@@ -27,6 +27,7 @@ def render(template: str, packs: Iterable[Pack], **values: Any) -> str:
         seconds=spell_seconds,
         ending=ending_of,
         batch=spell_batch,
+        endpoint=spell_endpoint,
     )
     encoded = [base64.b64encode(pack.data).decode() for pack in packs if pack.cards]
     return environment.get_template(template).render(

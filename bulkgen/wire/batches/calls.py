@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 import aiohttp
 
 from bulkgen.errors import RunError
-from bulkgen.providers import Access, url_of
+from bulkgen.providers import url_of
+from bulkgen.sites import Access
 from bulkgen.text import Json, encode_json, shorten
 from bulkgen.wire.assembler import read_json
 from bulkgen.wire.connection import NETWORK_ERRORS, Connection, TooLargeError, read_body

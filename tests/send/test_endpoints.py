@@ -1,0 +1,175 @@
+"""Several endpoints, and headers."""
+
+import time
+
+import pytest
+from provider import Provider, Refuse, Say, call
+from workspace import PRICES, asks
+
+SECRET = "gw-5f1e9c7a3b2d4e60"
+TOOL = 'def stock(sku: str) -> int:\n    "How many."\n    return 3\n'
+
+
+@pytest.fixture
+def other():
+    server = Provider()
+    yield server
+    server.stop()
+
+
+def job(ws, other, rows=30, first=None, second=None, **keys):
+    endpoints = [{"name": "a"} | (first or {}), {"name": "b", "base_url": other.url} | (second or {})]
+    ws.job(asks(rows) if isinstance(rows, int) else rows, endpoints=endpoints, **keys)
+
+
+@pytest.mark.parametrize(
+    "refusal, reason",
+    [
+        (Refuse(402), "credit"),
+        (Refuse(404, None, "No such model."), "model"),
+        (Refuse(403), "auth"),
+        (Refuse(429, headers={"Retry-After": "9999"}), "quota"),
+        (Say(headers={"x-syntic-model-downgraded": "1"}), "model"),
+    ],
+)
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_retired_endpoint_s_rows_go_to_the_others(ws, provider, other, refusal, reason, rows):
+    provider.script = lambda seen: refusal
+    job(ws, other, rows, second={"standby": True})
+    summary = ws.run()
+    assert (summary.ok, summary.exit_code, [each["retired"] for each in summary.endpoints]) == (rows, 0, [reason, None])
+    assert set(ws.column("endpoint")) == {"b"} and len(provider.seen) <= 8 and "Endpoint a" in ws.warnings
+    assert ws.status().endpoints == summary.endpoints
+
+
+def test_an_endpoint_in_an_outage_is_rested_and_taken_back(ws, provider, other):
+    provider.script = lambda seen: Refuse(503) if seen.number <= 10 else None
+    job(ws, other, 120, second={"standby": True}, limits={"attempts": 2, "rpm": 600, "patience": 1})
+    assert ws.run().ok == 120 and other.seen and set(ws.column("endpoint")[-40:-20]) == {"a"}
+
+
+def test_the_run_stops_only_when_all_are_down(ws, provider, other):
+    provider.script = other.script = lambda seen: Refuse(503)
+    job(ws, other, limits={"patience": 60})
+    summary = ws.run()
+    assert (summary.stopped, summary.pending) == ("outage", 30) and summary.seconds >= 60
+
+
+def test_a_row_that_fails_everywhere_uses_its_attempts_and_no_more(ws, provider, other):
+    provider.script = other.script = lambda seen: Refuse(500) if seen.prompt == "topic 3" else None
+    job(ws, other, limits={"attempts": 4})
+    assert ws.run().failed == 1 and (provider.times["topic 3"], other.times["topic 3"]) == (2, 2)
+
+
+def test_a_long_wait_at_one_holds_up_no_row(ws, provider, other):
+    provider.script = lambda seen: Refuse(429, headers={"Retry-After": "200"})
+    job(ws, other)
+    summary = ws.run()
+    assert summary.ok == 30 and summary.seconds < 100
+
+
+def test_a_tool_loop_stays_until_its_endpoint_is_retired(ws, provider, other):
+    def script(seen):
+        return Say(calls=[call("c", "stock", '{"sku": "a"}')]) if len(seen.messages) < 5 else None
+
+    provider.script = other.script = script
+    ws.write("t.py", TOOL)
+    job(ws, other, 12, tools=["t.py:stock"])
+    ws.run()
+    assert set(provider.times.values()) == set(other.times.values()) == {3}
+    provider.script = lambda seen: Refuse(402) if len(seen.messages) > 1 else script(seen)
+    summary = ws.run(output="again.parquet")
+    assert summary.ok == 12 and sum(line["error_code"] is None for line in ws.ledger("again.parquet")) == 36
+
+
+def test_models(ws, provider, other):
+    rows = [*asks(20), {"id": "own", "prompt": "x", "model": "Amara Quick"}]
+    prices = PRICES | {"theirs": {"input": 1000, "output": 0}}
+    job(ws, other, rows, second={"provider": "synaps", "model": "theirs"}, prices=prices)
+    ws.run()
+    assert {seen.body["model"] for seen in other.seen} == {"theirs"} and ws.column("endpoint")[-1] == "a"
+    theirs = [line for line in ws.ledger() if line["endpoint"] == "b"]
+    assert all(line["provider"] == "synaps" and line["cost_usd"] == line["prompt_tokens"] / 1000 for line in theirs)
+    before = ws.column("endpoint")
+    ws.lose_journal()
+    assert ws.run().requests == 0 and ws.column("endpoint") == before
+    provider.script = lambda seen: Refuse(402)
+    summary = ws.run(output="again.parquet")
+    assert (summary.stopped, summary.ok, summary.pending) == ("credit", 20, 1)
+    job(ws, other, first={"model": "ours"}, second={"model": "theirs"})
+    assert "none can be asked" in ws.refusal(model="third")
+
+
+def test_limits_cover_all_together(ws, provider, other):
+    peaks = []
+    provider.script = other.script = lambda seen: peaks.append(provider.in_flight + other.in_flight) or time.sleep(0.01)
+    job(ws, other, 40, limits={"concurrency": 3})
+    ws.run()
+    assert max(peaks) == 3
+    job(ws, other, 41, first={"rpm": 60}, limits={"rpm": 240}, output="paced.parquet")
+    summary = ws.run()
+    assert summary.seconds > 9 and summary.endpoints[0]["requests"] <= summary.seconds + 1
+
+
+def test_a_cheap_endpoint_goes_on_where_the_budget_cannot_bear_a_dear_one(ws, provider, other):
+    prices = PRICES | {"dear": {"input": 1e6, "output": 1e6}}
+    job(
+        ws,
+        other,
+        first={"provider": "openai", "base_url": provider.url, "model": "dear"},
+        second={"provider": "openai"},
+        prices=prices,
+    )
+    assert ws.run(budget=1, max_tokens=10).ok == 30 and not provider.seen
+
+
+def test_headers_stay_with_their_provider_and_out_of_files(ws, provider, other, monkeypatch):
+    monkeypatch.setenv("GATEWAY", SECRET)
+    provider.script = lambda seen: Refuse(400, None, f"Bad {seen.headers['x-gateway']}")
+    headers = {"X-Gateway": "Token ${GATEWAY}", "X-Team": "shop"}
+    job(
+        ws,
+        other,
+        4,
+        first={"headers": {"X-Team": "a"}},
+        second={"provider": "synaps"},
+        headers=headers,
+        api_key_env="GATEWAY",
+    )
+    ws.cli("run", "job.toml", "--header", f"X-More={SECRET}x", code=3)
+    assert [provider.seen[0].headers[name] for name in ("x-gateway", "x-team", "x-more")] == [
+        f"Token {SECRET}",
+        "a",
+        f"{SECRET}x",
+    ]
+    assert SECRET not in str(other.seen[0].headers) + str(ws.rows()) and "Bad Token [key]" in ws.column("error_message")
+    assert not any(SECRET.encode() in file.read_bytes() for file in ws.folder.iterdir())
+    ws.retry(base_url=other.url)
+    assert "x-gateway" not in other.seen[-1].headers
+    monkeypatch.setenv("GATEWAY", "a\nb")
+    assert "GATEWAY" in ws.refusal()
+
+
+@pytest.mark.parametrize(
+    "keys, cause",
+    [
+        ({"headers": {"X": "a\nb"}}, "no line break"),
+        ({"headers": {"X Y": "a"}}, "name of a header"),
+        ({"headers": {"X": "${NOT_SET}"}}, "NOT_SET"),
+        ({"endpoints": [{"name": "2"}, {}]}, "Two endpoints"),
+        ({"endpoints": [{"stanby": True}]}, '"standby"'),
+        ({"endpoints": [{"provider": "azure"}]}, "Endpoint 1: azure has no address"),
+        ({"endpoints": {"name": "a"}}, "double brackets"),
+    ],
+)
+def test_bad_settings(ws, keys, cause):
+    ws.job(asks(1), **keys)
+    assert cause in ws.refusal()
+
+
+def test_batches_use_the_first_and_the_live_finish_all(ws, batches, other):
+    batches.holds = True
+    endpoints = [{"name": "a", "model": "first"}, {"name": "b", "provider": "syntic", "base_url": other.url}]
+    ws.batch_job(asks(20), {"due": 60, "poll": 30}, endpoints=endpoints)
+    assert ws.run().ok == 20 and set(ws.column("endpoint")) == {"a", "b"}
+    assert {body["model"] for batch in batches.batches.values() for body in batch.bodies.values()} == {"first"}

@@ -1,67 +1,17 @@
 """Measures whole processes against a loopback server. It needs Linux, two cores and a quiet machine."""
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean, median
-from typing import NamedTuple
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parent
-sys.path += [str(ROOT / "scripts"), str(ROOT / "tests/support")]
-BULKGEN = Path(sys.executable).with_name("bulkgen")
+from costs import costs
+from measuring import BULKGEN, CONCURRENCY, HERE, ROOT, measure, ours, prompts, server
+
 PEER, PEER_PYTHON = "flexllm==0.17.10", ROOT / ".cache/flexllm/bin/python"
-CONCURRENCY = 256
-
-
-class Cost(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    megabytes: float
-
-
-@contextmanager
-def server(*flags: object) -> Iterator[tuple[str, dict]]:
-    """Yield its URL, and a dict that has its counts afterwards."""
-    command, counts = [sys.executable, HERE / "server.py", *map(str, flags)], {}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        yield f"http://127.0.0.1:{int(process.stdout.readline())}", counts
-        counts.update(json.loads(process.communicate()[0]))
-
-
-def measure(*commands: list, core: int | None = None) -> list[Cost]:
-    """Run the commands at once. On one `core`, the machine's noise falls on all of them alike."""
-    pin = None if core is None else lambda: os.sched_setaffinity(0, {core})
-    started, costs = time.monotonic(), []
-    for process in [
-        subprocess.Popen(list(map(str, each)), stdout=subprocess.DEVNULL, preexec_fn=pin) for each in commands
-    ]:
-        _, status, used = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"Failed: {process.args}")
-        costs.append(Cost(time.monotonic() - started, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024))
-    return costs
-
-
-def prompts(rows: int) -> Path:
-    """A new input, in a folder of its own."""
-    path = Path(tempfile.mkdtemp(dir=Path.cwd()), "in.jsonl")
-    with path.open("w") as file:
-        for n in range(rows):
-            text = f"Write about item {n}. " + "It likes sun, flowers in June and needs little water. " * 3
-            file.write(json.dumps({"id": f"SKU-{hash((n, rows)) % 10**15}", "prompt": text}) + "\n")
-    return path
-
-
-def ours(url: str, source: Path, *flags: object, command: str = "run") -> list:
-    return [BULKGEN, command, source, "--base-url", url, "--model", "bench", *flags]
 
 
 def overhead() -> None:
@@ -114,6 +64,38 @@ def scale() -> None:
                 print(f"  {rows:>9,} rows, {name}: {cost.seconds:.1f} s, {cost.megabytes:.0f} MB", flush=True)
         sizes = (f"{path.name} {path.stat().st_size / 1e6:.1f}" for path in sorted(source.parent.iterdir()))
         print(f"  files, in MB: {', '.join(sizes)}")
+
+
+def inputs() -> None:
+    """`plan` of the same rows as a JSON array, as a glob of ten shards, and through a pipe."""
+    for rows in (100_000, 1_000_000):
+        source = prompts(rows)
+        with source.open() as lines, (array := source.with_suffix(".json")).open("w") as file:
+            file.writelines(f"{',' if n else '['}{line}" for n, line in enumerate(lines))
+            file.write("]")
+        subprocess.run(
+            ["split", "-n", "l/10", "--additional-suffix=.jsonl", source, source.with_name("part")], check=True
+        )
+        nowhere, output = "http://127.0.0.1:9", ["-o", "out.parquet"]
+        ways = {
+            "array": ours(nowhere, array, *output, command="plan"),
+            "glob": ours(nowhere, source.with_name("part*.jsonl"), *output, command="plan"),
+            "pipe": ["sh", "-c", 'cat "$0" | "$@"', source, *ours(nowhere, Path("-"), *output, command="plan")],
+        }
+        for name, command in ways.items():
+            (cost,) = measure(command)
+            print(f"  {rows:>9,} rows, {name}: {cost.seconds:.1f} s, {cost.megabytes:.0f} MB", flush=True)
+
+
+def batches() -> None:
+    """A whole job through a stand-in for each batch protocol."""
+    for provider in ("openai", "anthropic"):
+        for rows in (20_000, 200_000):
+            with server(provider, program="stand_in.py") as (url, _):
+                (cost,) = measure(ours(f"{url}/v1", prompts(rows), "--provider", provider, "--batch"))
+            print(
+                f"  {rows:>7,} rows, {provider}: {cost.cpu_seconds:.1f} s of CPU, {cost.megabytes:.0f} MB", flush=True
+            )
 
 
 def startup() -> None:
@@ -182,7 +164,9 @@ def ray() -> None:
                 )
 
 
-BENCHMARKS = {each.__name__: each for each in (overhead, peer, startup, pacing, simulated, ray, scale)}
+BENCHMARKS = {
+    each.__name__: each for each in (overhead, peer, startup, pacing, simulated, ray, scale, inputs, batches, costs)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -190,7 +174,7 @@ if __name__ == "__main__":
     names = parser.parse_args().names or BENCHMARKS
     if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"no benchmark is named {unknown.pop()}")
-    os.environ["no_proxy"] = "127.0.0.1"
+    os.environ |= {"no_proxy": "127.0.0.1", "OPENAI_API_KEY": "none", "ANTHROPIC_API_KEY": "none"}
     for name in names:
         print(f"{name}: {BENCHMARKS[name].__doc__}", flush=True)
         with tempfile.TemporaryDirectory() as folder:

@@ -23,6 +23,8 @@ def only_loopback(monkeypatch):
     for provider in ("SYNTIC", "SYNAPS", "OPENAI", "AZURE_OPENAI", "ANTHROPIC", "OPENROUTER"):
         monkeypatch.setenv(f"{provider}_API_KEY", KEY)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(name, f"{os.devnull}/absent")
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bulkgen.answers.models import Model
 from bulkgen.answers.threads import Raised, Threads
-from bulkgen.answers.usercode import Loader, describe, source_digest
+from bulkgen.answers.usercode import Loader, describe, file_of, name_of, source_digest
 from bulkgen.errors import JobError, RunError
 from bulkgen.inputs.columns import find_column
-from bulkgen.job.values import split_reference
 from bulkgen.storage.background import WhileWaiting
 from bulkgen.text import mend
 
@@ -39,28 +39,41 @@ class CheckedRow(dict[str, Any]):
         return default if column is None else self[column]
 
 
+class Fields(dict[str, Any]):
+    """The answer that a check gets under a Pydantic model, whose fields may also be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
 class Check(NamedTuple):
-    # As the job names it: FILE:FUNCTION.
-    reference: str
+    # As the job gives it: FILE:FUNCTION, or the function.
+    reference: Any
     function: Callable[..., Any]
     digest: str
 
     @classmethod
-    def load(cls, reference: str, loader: Loader) -> "Check":
+    def load(cls, reference: Any, loader: Loader) -> "Check":
         function = loader.function(reference)
         try:
             inspect.signature(function).bind("row", "answer")
         except TypeError:
-            raise JobError(f"{reference} must take two arguments: the row and the answer.") from None
+            raise JobError(f"{name_of(reference)} must take two arguments: the row and the answer.") from None
         return cls(reference, function, source_digest(reference))
 
 
 class Examiner:
     """`row` is always the pickled input row. A check that raises or hangs is a RunError, and no verdict."""
 
-    def __init__(self, schema: "Schema | None", check: Check | None, threads: Threads, timeout_s: float) -> None:
-        self.schema, self.check = schema, check
+    def __init__(
+        self, schema: "Schema | None", model: Model | None, check: Check | None, threads: Threads, timeout_s: float
+    ) -> None:
+        self.schema, self.model, self.check = schema, model, check
         self._threads, self._timeout_s = threads, timeout_s
+        # Of the code that judges.
+        self.digest = " ".join(each.digest for each in (check, model) if each) or None
 
     @property
     def has_rules(self) -> bool:
@@ -87,9 +100,14 @@ class Examiner:
 
     def _by_schema(self, row: bytes | None, text: str) -> tuple[Examined, Callable[[], Any] | None]:
         """With the call of the check, if that is still to be made."""
-        answer, problem = text, None
+        answer: Any = text
+        problem = None
         if self.schema:
             text, answer, problem = self.schema.find(text)
+        if self.schema and self.model and not problem:
+            validated, problem = self.model.judge(text)
+            if (fields := self.schema.fields_in(validated)) is not None:
+                text, answer = text if fields == answer else validated, Fields(fields)
         if problem or not (self.check and row):
             return Examined(text, problem), None
         return Examined(text, None), partial(self.check.function, CheckedRow(pickle.loads(row)), answer)
@@ -98,7 +116,7 @@ class Examiner:
         if said is None:
             return examined
         assert self.check
-        file, name = split_reference(self.check.reference)
+        file, name = file_of(self.check.reference), name_of(self.check.reference)
         if isinstance(said, Raised):
             raise RunError(
                 f"The check failed at {describe(said.error, file)}\nMend it and run again: no answer is lost."
@@ -109,4 +127,6 @@ class Examiner:
 
     def _too_slow(self) -> RunError:
         assert self.check
-        return RunError(f"{self.check.reference} took over {self._timeout_s:g} s. Mend it, or raise tool_timeout.")
+        return RunError(
+            f"{name_of(self.check.reference)} took over {self._timeout_s:g} s. Mend it, or raise tool_timeout."
+        )

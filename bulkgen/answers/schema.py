@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
 from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jsonschema_rs
+import msgspec
 
 from bulkgen.answers.json_search import JsonSearch
 from bulkgen.errors import JobError
@@ -16,6 +19,7 @@ from bulkgen.text import Json, json_text, mend_all, shorten
 from bulkgen.wire.dialect import AnswerFormat
 
 MOST_PROBLEMS = 5
+strict_json = msgspec.json.Decoder().decode
 # What OpenAI's strict mode takes. Anything else is sent without it, and still validated here.
 STRICT_KEYWORDS = {
     "type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "$ref", "$defs",
@@ -36,8 +40,10 @@ class Found(NamedTuple):
 
 
 class Schema:
-    def __init__(self, document: Json) -> None:
+    def __init__(self, document: Json, *, may_close: bool = False) -> None:
+        """With `may_close`, its strict form is sent where it has one."""
         self.document = document
+        self._sent = closed if may_close and _is_strict(closed := _closed(document)) else document
         self.put_to = cache(self._put_to)
         self._validator = jsonschema_rs.validator_for(document, offline=True, validate_formats=True)
 
@@ -52,6 +58,11 @@ class Schema:
             raise JobError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}.") from None
         except (UnicodeError, RecursionError):
             raise JobError(f"{path} is not JSON text. Save it as UTF-8.") from None
+        return cls.checked(document, path, source)
+
+    @classmethod
+    def checked(cls, document: Any, path: object, source: bytes) -> "Schema":
+        """`path` and `source` are for messages."""
         if not isinstance(document, dict):
             raise JobError(f"{path}, line 1: a schema must be a JSON object.")
         for part in subschemas(document):
@@ -74,6 +85,9 @@ class Schema:
 
     def find(self, text: str) -> Found:
         """Fences and chatter around the JSON are dropped."""
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):  # nearly every answer is the JSON alone
+            if text[:1] == "{" and text[-1] == "}" and self._validator.is_valid(value := strict_json(text)):
+                return Found(text, value, None)
         best, best_fits, search = None, False, JsonSearch(text)
         for each in search:
             fits = self._validator.is_valid(each.value)
@@ -95,11 +109,11 @@ class Schema:
         is_object = self.document.get("type") == "object"
         if not profile.response_format or not is_object or (has_tools and not profile.formats_beside_tools):
             return AnswerFormat(instruction, None)
-        if profile.response_format == "plain schema" and not (self._is_strict() and self._has_no_bounds()):
+        if profile.response_format == "plain schema" and not (_is_strict(self._sent) and self._has_no_bounds()):
             return AnswerFormat(instruction, None)
         if profile.response_format == "object":
             return AnswerFormat(instruction, {"type": "json_object"})
-        wanted = {"name": "answer", "schema": self.document} | ({"strict": True} if self._is_strict() else {})
+        wanted = {"name": "answer", "schema": self._sent} | ({"strict": True} if _is_strict(self._sent) else {})
         return AnswerFormat(
             None if profile.shows_schema else instruction, {"type": "json_schema", "json_schema": wanted}
         )
@@ -107,19 +121,6 @@ class Schema:
     def _has_no_bounds(self) -> bool:
         """A `$ref` counts as one, since it may be recursive."""
         return not any(part.keys() & BOUNDS for part in subschemas(self.document))
-
-    def _is_strict(self) -> bool:
-        def meets_rules(part: Json) -> bool:
-            kinds = part.get("type", ())
-            closed = part.get("additionalProperties") is False
-            all_required = set(part.get("required", ())) == set(part.get("properties", ()))
-            described = bool(kinds) or "anyOf" in part or part.keys() == {"$ref"}
-            object_fits = "object" not in kinds or (closed and all_required)
-            array_fits = "array" not in kinds or "items" in part
-            return described and object_fits and array_fits and part.keys() <= STRICT_KEYWORDS
-
-        root = self.document
-        return root.get("type") == "object" and "anyOf" not in root and all(map(meets_rules, subschemas(root)))
 
 
 def subschemas(part: Any) -> Iterator[Json]:
@@ -143,3 +144,26 @@ def _line_of(source: bytes, keys: list[Any]) -> int:
     for key in keys:
         place = max(place, source.find(json_text(key).encode(), place)) if isinstance(key, str) else place
     return source.count(b"\n", 0, place) + 1
+
+
+def _closed(document: Json) -> Json:
+    """As strict mode wants it: every object with all its properties, and no others."""
+    document = deepcopy(document)
+    for part in subschemas(document):
+        part.pop("default", None)
+        if "properties" in part and not part.get("additionalProperties"):
+            part["required"], part["additionalProperties"] = list(part["properties"]), False
+    return document
+
+
+def _is_strict(root: Json) -> bool:
+    def meets_rules(part: Json) -> bool:
+        kinds = part.get("type", ())
+        closed = part.get("additionalProperties") is False
+        all_required = set(part.get("required", ())) == set(part.get("properties", ()))
+        described = bool(kinds) or "anyOf" in part or part.keys() == {"$ref"}
+        object_fits = "object" not in kinds or (closed and all_required)
+        array_fits = "array" not in kinds or "items" in part
+        return described and object_fits and array_fits and part.keys() <= STRICT_KEYWORDS
+
+    return root.get("type") == "object" and "anyOf" not in root and all(map(meets_rules, subschemas(root)))

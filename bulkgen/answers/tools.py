@@ -8,22 +8,26 @@ from typing import Any
 
 import msgspec
 
+from bulkgen.answers.models import essence, is_model
 from bulkgen.answers.threads import Raised, Threads
-from bulkgen.answers.usercode import Loader
+from bulkgen.answers.usercode import Loader, file_of, name_of
 from bulkgen.errors import JobError, suggest
-from bulkgen.job.values import split_reference
 from bulkgen.text import Json, json_text, mend
 
 MAX_RESULT_CHARACTERS = 1_000_000
 
 
 class Tool:
-    def __init__(self, reference: str, loader: Loader) -> None:
+    def __init__(self, reference: Any, loader: Loader) -> None:
         self.function = loader.function(reference)
-        file, self.name = split_reference(reference)
+        file, self.name = file_of(reference), name_of(reference)
+        if not self.name.isidentifier():
+            raise JobError("A tool needs a name for the model to call it by. Define it with def.")
         try:
             self._arguments = _arguments_type(self.name, self.function)
-            _, parts = msgspec.json.schema_components([self._arguments], ref_template="#/$defs/{name}")
+            _, parts = msgspec.json.schema_components(
+                [self._arguments], ref_template="#/$defs/{name}", schema_hook=_described
+            )
         except (TypeError, NameError, ValueError) as error:
             code = getattr(inspect.unwrap(self.function), "__code__", None)
             where = f"{file}, line {code.co_firstlineno}" if code else file
@@ -39,12 +43,26 @@ class Tool:
     def bound(self, arguments: object) -> Callable[[], Any]:
         """Raises ValueError or a msgspec error where the arguments do not fit."""
         text = arguments if isinstance(arguments, str) else json_text(arguments or {})
-        parsed = msgspec.json.decode(text.strip() or "{}", type=self._arguments, strict=False)
+        parsed = msgspec.json.decode(text.strip() or "{}", type=self._arguments, strict=False, dec_hook=_validated)
         return partial(self.function, **msgspec.structs.asdict(parsed))
 
 
+def _described(kind: Any) -> Json:
+    if not is_model(kind):
+        raise NotImplementedError
+    return dict(essence(kind.model_json_schema()))
+
+
+def _validated(kind: Any, value: Any) -> Any:
+    return kind.model_validate(value)
+
+
+def _as_json(value: Any) -> Any:
+    return value.model_dump(mode="json") if is_model(type(value)) else str(value)
+
+
 def _arguments_type(name: str, function: Callable[..., Any]) -> Any:
-    hints = typing.get_type_hints(function, include_extras=True)
+    hints = typing.get_type_hints(getattr(function, "func", function), include_extras=True)
     fields: list[Any] = []
     for each in inspect.signature(function).parameters.values():
         if each.kind is each.POSITIONAL_ONLY:
@@ -56,7 +74,7 @@ def _arguments_type(name: str, function: Callable[..., Any]) -> Any:
 
 
 class Toolbox:
-    def __init__(self, references: tuple[str, ...], loader: Loader, threads: Threads, timeout_s: float) -> None:
+    def __init__(self, references: tuple[Any, ...], loader: Loader, threads: Threads, timeout_s: float) -> None:
         self._tools = {tool.name: tool for tool in (Tool(reference, loader) for reference in references)}
         if len(self._tools) < len(references):
             raise JobError("Two tools have the same name. Rename one of them.")
@@ -79,7 +97,7 @@ class Toolbox:
         if isinstance(result, Raised):
             return _error(f"{type(result.error).__name__}: {result.error}")
         try:
-            text = mend(result) if isinstance(result, str) else msgspec.json.encode(result, enc_hook=str).decode()
+            text = mend(result) if isinstance(result, str) else msgspec.json.encode(result, enc_hook=_as_json).decode()
         except (TypeError, ValueError, RecursionError) as problem:
             return _error(f"The result cannot be written as JSON: {problem}")
         return text if len(text) <= MAX_RESULT_CHARACTERS else _error("The result is too long to send.")

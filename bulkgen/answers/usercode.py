@@ -1,6 +1,7 @@
 """Loads the functions that a job names, and says where in the user's own file a fault lies."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -13,9 +14,27 @@ from bulkgen.errors import JobError, suggest
 from bulkgen.job.values import split_reference
 
 
-def source_digest(reference: str) -> str:
-    file, name = split_reference(reference)
-    return blake2b(file.read_bytes() + name.encode(), digest_size=8).hexdigest()
+def source_digest(reference: Any) -> str:
+    if isinstance(reference, str):
+        file, name = split_reference(reference)
+        return blake2b(file.read_bytes() + name.encode(), digest_size=8).hexdigest()
+    try:
+        source = inspect.getsource(reference)
+    except (OSError, TypeError):  # it was typed at a prompt, or is no plain function
+        source = name_of(reference)
+    return blake2b(source.encode(), digest_size=8).hexdigest()
+
+
+def name_of(reference: Any) -> str:
+    if isinstance(reference, str):
+        return split_reference(reference)[1]
+    return str(getattr(getattr(reference, "func", reference), "__name__", type(reference).__name__))
+
+
+def file_of(reference: Any) -> Path:
+    if isinstance(reference, str):
+        return split_reference(reference)[0]
+    return Path(getattr(getattr(reference, "__code__", None), "co_filename", name_of(reference)))
 
 
 # Those that were put on the import path for a job's sake.
@@ -47,7 +66,9 @@ class Loader:
     def __init__(self) -> None:
         self._modules: dict[Path, ModuleType] = {}
 
-    def function(self, reference: str) -> Callable[..., Any]:
+    def function(self, reference: str | Callable[..., Any]) -> Callable[..., Any]:
+        if not isinstance(reference, str):
+            return reference
         file, name = split_reference(reference)
         if file not in self._modules:
             if not self._modules:

@@ -83,17 +83,20 @@ def show(console: Console, where: str, row_id: str, as_json: bool) -> None:
 @options.until
 @click.option("--columns", metavar="A,B", help="Only these columns, in this order.")
 @click.option("--attempts", is_flag=True, help="Write the ledger: a row for each attempt.")
+@click.option(
+    "--format", "shape", type=click.Choice(("openai-batch", "messages")), help="JSONL in another program's shape."
+)
 @options.raw
 @options.quiet
 @click.pass_obj
 def export(console: Console, /, where: str, file: str, quiet: bool, **selection: Any) -> None:
-    """Write results as .csv, .xlsx, .jsonl or .parquet."""
+    """Write results as .csv, .xlsx, .jsonl or .parquet; - is stdout."""
     from bulkgen.commands.export import Selection, export
     from bulkgen.text import count_of
 
     with console.watching(quiet=quiet) as view:
         rows = export(where, file, Selection(**selection), view)
-    if not quiet:
+    if not (quiet or file == "-"):
         console.out.say(f"Wrote {count_of(rows, 'attempt' if selection['attempts'] else 'row')} to {file}")
 
 

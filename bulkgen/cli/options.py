@@ -24,9 +24,16 @@ def setting(name: str) -> Callable[[Function], Function]:
     if each.parse is values.boolean:
         return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=each.help)
     short = ["-o"] if name == "output" else []
-    kind = click.Path() if each.parse is values.path else None
+    kind = click.Path() if each.parse in (values.path, values.schema) else None
     told = f"{each.help} [{default}]" if default else each.help
-    return click.option(*short, flag, metavar=each.metavar, type=kind, multiple=each.parse is values.texts, help=told)
+    return click.option(
+        *short,
+        flag,
+        metavar=each.metavar,
+        type=kind,
+        multiple=each.parse in (values.texts, values.functions),
+        help=told,
+    )
 
 
 def job_flags_but(*left_out: str) -> Callable[[Function], Function]:

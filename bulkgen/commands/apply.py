@@ -66,7 +66,7 @@ def apply(job: Job, file: str, supervisor: Supervisor) -> Applied:
             raise JobError(
                 f"{file} was made for another output than {session.files.output}. Name the job that it is from."
             )
-        with job_code(replace(job, tools=(), schema=None)) as code, journal.transaction():
+        with job_code(replace(job, tools=())) as code, journal.transaction():
             code.examiner.schema = schema
             kinds, problems = _Applier(session, judge, code.examiner, supervisor).apply_all(lines)
         republish(session, supervisor)

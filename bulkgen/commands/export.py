@@ -2,13 +2,15 @@
 
 import csv
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from bulkgen.commands.export_formats import batch_results, conversations
 from bulkgen.commands.period import Period
 from bulkgen.commands.session import Session, reading
 from bulkgen.errors import JobError, suggest
@@ -16,13 +18,14 @@ from bulkgen.events import Observer
 from bulkgen.facts.attempt import Attempt
 from bulkgen.inputs.columns import find_column
 from bulkgen.journal.ledger import attempts_of
-from bulkgen.output.exports import SUFFIXES, write_export
-from bulkgen.output.parquet import LEDGER, STATE, read_schema, read_tables, table_of
+from bulkgen.output.exports import SUFFIXES, Destination, write_export, write_jsonl
+from bulkgen.output.parquet import COLUMNS, LEDGER, STATE, read_schema, read_tables, table_of
 from bulkgen.storage.place import is_remote, place_of
 from bulkgen.text import Json
 
 COPIED = ("run", "latency_ms", "http_status", "error_code", "request_id", "completion_id", "model", "model_requested")
 BATCH_ROWS = 2000
+STDOUT, STDOUT_DESCRIPTOR = "-", 1
 
 
 class Selection(NamedTuple):
@@ -32,17 +35,24 @@ class Selection(NamedTuple):
     attempts: bool = False
     raw: bool = False
     until: str | None = None
+    # openai-batch or messages, in place of the columns.
+    shape: str | None = None
 
 
 def export(where: str, file: str, selection: Selection, observer: Observer) -> int:
     """Returns the number of rows written."""
-    if (suffix := Path(file).suffix.lower()) not in SUFFIXES:
+    if (suffix := ".jsonl" if file == STDOUT else Path(file).suffix.lower()) not in SUFFIXES:
         raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(SUFFIXES)}.")
+    if selection.shape and (suffix != ".jsonl" or selection.attempts or selection.columns):
+        raise JobError(
+            "--format writes whole rows as JSONL. Name a .jsonl file or -, and leave out --attempts and --columns."
+        )
     if selection.attempts and selection.statuses:
         raise JobError("Attempts have no status. Leave out --status, or --attempts.")
     period = Period.of(selection.since, selection.until, datetime.now(UTC))
-    with reading(where, observer, history=selection.attempts) as session:
-        session.files.require_other(file)
+    with reading(where, observer, history=selection.attempts or selection.shape == "messages") as session:
+        if file != STDOUT:
+            session.files.require_other(file)
         if selection.attempts:
             schema, tables, moment = LEDGER, _ledger(session), "started_at"
             if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):
@@ -66,9 +76,29 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
                 written += table.num_rows
                 yield table.select(names).replace_schema_metadata()
 
-        with place_of(file).replacing() as draft:
+        with _destination(file) as draft:
+            if selection.shape:
+                return _write_shaped(draft, narrowed(), selection.shape, session)
             write_export(draft, suffix, schema.empty_table().select(names).schema, narrowed(), raw=selection.raw)
         return written
+
+
+@contextmanager
+def _destination(file: str) -> Iterator[Destination]:
+    if file != STDOUT:
+        with place_of(file).replacing() as draft:
+            yield draft
+        return
+    with suppress(BrokenPipeError):  # the reader has had enough
+        yield STDOUT_DESCRIPTOR
+
+
+def _write_shaped(draft: Destination, tables: Iterable[Any], shape: str, session: Session) -> int:
+    own = [*COLUMNS.names, *(session.manifest.optional if session.manifest else ())]
+    lines = (line for table in tables for line in table.select([name for name in own if name != STATE]).to_pylist())
+    shaped, written = conversations(lines, session) if shape == "messages" else batch_results(lines), count()
+    write_jsonl(draft, (line for line, _ in zip(shaped, written, strict=False)))
+    return next(written)
 
 
 def _chosen(wanted: str | None, names: list[str]) -> list[str]:

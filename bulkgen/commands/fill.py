@@ -21,6 +21,7 @@ from bulkgen.inputs.arrow import python_rows
 from bulkgen.inputs.batch import MAX_COLUMNS, Layout
 from bulkgen.inputs.columns import find_column
 from bulkgen.inputs.escape import escaped_cell
+from bulkgen.inputs.given import local_input
 from bulkgen.inputs.source import format_of, read_batches
 from bulkgen.job.settings import Job
 from bulkgen.journal.amendments import note_amended
@@ -52,7 +53,7 @@ def fill(job: Job, file: str, supervisor: Supervisor, *, only_changed: bool, raw
         raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(FILL_SUFFIXES)}.")
     if not job.fill:
         raise JobError('The job has no [fill]. Add that line, and under it one such as: "Body" = "{{ content }}"')
-    with amending(job, supervisor) as session, place_of(job.input).fetched() as source:
+    with amending(job, supervisor) as session, local_input(job.input) as source:
         journal, manifest = session.journal, session.require_output()
         require_ids(manifest)
         own_input = beside(job.output, manifest.input)
@@ -80,7 +81,7 @@ def fill(job: Job, file: str, supervisor: Supervisor, *, only_changed: bool, raw
 
 def _wants_mark(source: Path) -> bool:
     """A text file keeps its own byte-order mark, or its lack of one. Excel needs it to read UTF-8."""
-    if format_of(source).name != "delimited":
+    if format_of(source).name != "delimited" or not source.is_file():
         return True
     with source.open("rb") as file:
         return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

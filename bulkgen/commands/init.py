@@ -7,10 +7,10 @@ from bulkgen.errors import JobError
 from bulkgen.inputs.batch import Layout
 from bulkgen.inputs.cells import printed
 from bulkgen.inputs.columns import loose
+from bulkgen.inputs.given import local_input
 from bulkgen.inputs.source import read_batches
 from bulkgen.output.parquet import read_manifest
 from bulkgen.prompts.render import REQUEST_COLUMNS
-from bulkgen.storage.place import place_of
 
 ID_NAMES = ("id", "customid", "sku", "variantsku", "productid", "itemid", "ean", "gtin", "code", "handle", "key")
 
@@ -31,7 +31,7 @@ class InputStart(NamedTuple):
 
 
 def sample_input(name: str, layout: Layout) -> InputStart:
-    with place_of(name).fetched() as path:
+    with local_input(name) as path:
         batch = next(read_batches(path, layout._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
         is_output = Path(path).is_file() and read_manifest(path) is not None
     rows = (
@@ -48,7 +48,9 @@ def sample_input(name: str, layout: Layout) -> InputStart:
     # A few gaps or repeats are bad rows, not a reason to pass over the column.
     distinct = [column for column in named if len(set(values[column]) - {""}) >= 0.9 * len(rows)]
     names = set(map(loose, values))
-    holds_requests = not is_output and bool(names & {"prompt", "messages"} or names >= {"customid", "body"})
+    holds_requests = not is_output and bool(
+        names & {"prompt", "messages", "conversations"} or names >= {"customid", "body"}
+    )
     examples = {column: next(filter(None, cells), "") for column, cells in values.items()}
     if not (holds_requests or is_output) and (group := _group_among(values, named, distinct)):
         return InputStart(examples, None, holds_requests, is_output, group)

@@ -49,6 +49,7 @@ def republish(session: Session, supervisor: Supervisor, *, may_settle: bool = Tr
             memory.last_run.rules.review,
             dedupe="shared_with" in manifest.optional,
             has_endpoints=bool(memory.last_run.endpoints),
+            has_logprobs="token_logprobs" in manifest.optional,
         ),
         has_ids=manifest.has_ids,
     )

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from bulkgen.events import Supervisor
+from bulkgen.inputs.given import is_lasting
 from bulkgen.inputs.source import format_of
 from bulkgen.job.settings import Job
 from bulkgen.journal.batches import BatchBook
@@ -20,7 +21,7 @@ from bulkgen.wire.proxies import proxy_for
 
 def access_for(job: Job) -> list[Access]:
     """For each endpoint. Finds the faults that need no lock and no scan to be seen."""
-    if not is_remote(job.input):
+    if is_lasting(job.input) and not is_remote(job.input):
         format_of(Path(job.input))
     sites = sites_of(job)
     for site in sites:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from bulkgen.errors import JobError
 from bulkgen.events import Observer, Supervisor
+from bulkgen.inputs.folder import PARQUET_SUFFIXES
+from bulkgen.inputs.given import is_lasting
+from bulkgen.inputs.source import FORMATS, format_of
 from bulkgen.job.invocation import Invocation
 from bulkgen.job.load import default_journal, is_job_file, load_job
 from bulkgen.job.settings import Job
@@ -42,7 +45,7 @@ class Files(NamedTuple):
             raise JobError(f"{file} is a folder. Name a file.")
         if any(same_place(file, own) for own in (self.input, self.output, self.journal)):
             raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
-        if file.rstrip("/").lower().endswith(".parquet") and lies_in(file, self.input):
+        if is_read_with(file, self.input):
             raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
 
 
@@ -158,7 +161,7 @@ def _files_of(where: str, job: Job | None, published: Path, manifest: Manifest |
 
 
 def beside(output: str, name: str) -> str:
-    return name if is_remote(name) or is_remote(output) else str(Path(output).parent / name)
+    return name if is_remote(name) or is_remote(output) or not is_lasting(name) else str(Path(output).parent / name)
 
 
 def _journal_of(output: str, manifest: Manifest | None) -> str:
@@ -187,10 +190,19 @@ def _require_separate(job: Job) -> None:
         raise JobError("The journal must be a local file. Set journal to a path on this machine.")
     if same_place(job.input, job.output) or same_place(job.journal, job.output) or same_place(job.journal, job.input):
         raise JobError("The input, the output and the journal must be three different files. Set output.")
-    if lies_in(job.output, job.input):
+    if lies_in(job.output, job.input) or (not Path(job.input).is_dir() and lies_in(job.journal, job.input)):
         raise JobError("The output lies in the input folder, and would be read as input. Set output to another place.")
     if Path(job.output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".jsonl", ".json"):
         raise JobError("The output is always Parquet. Name it .parquet, and use `bulkgen export` for other formats.")
+
+
+def is_read_with(file: str, input_name: str) -> bool:
+    if not lies_in(file, input_name):
+        return False
+    with suppress(JobError):
+        if Path(input_name).is_dir() and format_of(Path(input_name)).name == "parquet":
+            return file.lower().endswith(PARQUET_SUFFIXES)
+    return not is_remote(file) or file.rstrip("/").lower().endswith(tuple(FORMATS))
 
 
 def _knows(journal: Journal, manifest: Manifest) -> bool:

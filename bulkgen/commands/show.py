@@ -59,7 +59,8 @@ def show(where: str, row_id: str, observer: Observer) -> Shown:
             conversation=_conversation(last) if last else [],
             content=answer.text if answer else None,
             attempts=[
-                ledger_line(each, providers) | {"error_message": each.error_message, "text": each.text}
+                ledger_line(each, providers)
+                | {"error_message": each.error_message, "text": each.text, "other_choices": each.other_choices}
                 for each in attempts_for_row(journal, row.number)
             ],
             draft=text_of_answer(journal, decision.held) if decision.held else None,

@@ -3,6 +3,8 @@
 Both records are stored in the journal as JSON arrays: add fields only at the end, with defaults.
 """
 
+from typing import Any
+
 from msgspec import Struct
 
 from bulkgen.text import Json
@@ -54,6 +56,8 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     # Only where the job lists endpoints. Elsewhere the provider is its run's.
     endpoint: str | None = None
     provider: str | None = None
+    logprobs: list[Any] | None = None
+    other_choices: list[Json] | None = None
 
     @property
     def tool_calls(self) -> list[Json] | None:

@@ -18,6 +18,10 @@ class Scanned(Struct):
     # The columns that requests are made from.
     columns_used: list[str] = []
     has_text_cells: bool = False
+    # Some request asks for logprobs, or for more than one choice.
+    asks_logprobs: bool = False
+    asks_choices: bool = False
+    left_out_warning: str | None = None
     # A request holds an image file, or includes a file that its row names.
     reads_files: bool = False
     shape: Shape = field(default_factory=Shape)

@@ -50,6 +50,18 @@ def _storable_type(kind: Any) -> Any:
     return _retyped(kind, storable)
 
 
+def without_views(kind: Any) -> Any:
+    """Few of Arrow's functions take the view types, which Polars writes."""
+    plain = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
+
+    def changed(leaf: Any) -> Any:
+        if pa.types.is_dictionary(leaf) and leaf.value_type in plain:
+            return pa.dictionary(pa.int32(), plain[leaf.value_type])
+        return next((usual for view, usual in plain.items() if leaf == view), leaf)
+
+    return _retyped(kind, changed) if any(each == view for each in _types_in(kind) for view in plain) else kind
+
+
 def holds_times(kind: Any) -> bool:
     """Whether `python_values` may turn a whole column of this type into text for the sake of one value."""
     return any(map(pa.types.is_temporal, _types_in(kind)))

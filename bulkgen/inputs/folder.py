@@ -17,23 +17,16 @@ def starts_as_parquet(file: Path) -> bool:
         return opened.read(len(PARQUET_MARK)) == PARQUET_MARK
 
 
-def parts_under(folder: Path) -> list[Path]:
-    """Not pyarrow.dataset's discovery, which takes files of any kind and puts `a-b/` before `a/`."""
+def require_plain_folder(folder: Path) -> None:
     for pattern, kind in TABLE_LOGS.items():
         if any(folder.rglob(pattern)):
             raise JobError(
                 f"{folder} holds {kind} table, whose files include rows that were deleted. "
                 "Save its current rows as plain Parquet."
             )
-    # Writers keep their own books in files and folders named like this.
-    shown = (file for file in folder.rglob("*") if not any(name[0] in "._" for name in file.relative_to(folder).parts))
-    files = sorted(file for file in shown if file.is_file() and _is_part(file))
-    if not files:
-        raise JobError(f"The folder {folder} holds no .parquet file.")
-    return files
 
 
-def _is_part(file: Path) -> bool:
+def is_parquet_part(file: Path) -> bool:
     """Athena, Hive and others give their parts no suffix, or that of the compression."""
     name = file.name.lower()
     return name.endswith(PARQUET_SUFFIXES) or (not name.endswith(LEFTOVERS) and starts_as_parquet(file))

@@ -16,7 +16,7 @@ def read_jsonl(path: Path, layout: Layout) -> Iterator[Batch]:
     # Escaping bad bytes, where raising would end the file, lets their row fail alone.
     for group in line_groups(read_lines(path, layout.encoding, "surrogateescape")):
         if first_line == 1 and (group[0] or "").strip() == "[":
-            raise JobError(f"{path.name} is a JSON array. Make it JSONL, one object a line: jq -c '.[]'")
+            raise JobError(f"{path.name} is a JSON array. Name it .json, or make it one object a line: jq -c '.[]'")
         if batch := _batch_of(group, first_line):
             yield batch
         first_line += len(group)
@@ -50,6 +50,11 @@ def _parse(text: str | None) -> Json:
         raise RowError(f"it is not valid JSON ({cause}). JSONL has one whole object on each line") from None
     if not isinstance(row, dict):
         raise RowError("it is not a JSON object. JSONL has one {…} on each line")
+    return within_limits(row, text)
+
+
+def within_limits(row: Json, text: str) -> Json:
+    """`text` is its JSON. Raises RowError."""
     if len(row) > MAX_COLUMNS:
         raise RowError(TOO_WIDE)
     # Each level takes a bracket, so the text rules out nearly every row more cheaply than a walk.

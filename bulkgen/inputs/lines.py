@@ -1,11 +1,14 @@
 """Lines of a text file, none of which is held whole if it is too long."""
 
+import bz2
 import gzip
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from operator import length_hint
 from pathlib import Path
+from typing import Any, TextIO
 
 from bulkgen.inputs.batch import MAX_ROW_BYTES, batch_sized
 
@@ -14,12 +17,26 @@ MAX_CHAR_BYTES = 4
 SKIP_CHARS = 1 << 20
 
 
+def _open_zstd(path: Path) -> Any:
+    import pyarrow as pa  # slow to load
+
+    return io.BufferedReader(pa.input_stream(str(path), compression="zstd"))
+
+
+OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".zst": _open_zstd}
+
+
+@contextmanager
+def opened_text(path: Path, encoding: str | None, errors: str) -> Iterator[TextIO]:
+    opener = OPENERS.get(path.suffix.lower())
+    with opener(path) if opener else path.open("rb") as raw:
+        # No codec tells UTF-8, UTF-16 and UTF-32 apart. This does, by their first four bytes, for any text.
+        yield io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek(4)[:4]), errors, newline="")
+
+
 def read_lines(path: Path, encoding: str | None, errors: str) -> Iterator[str | None]:
     """Each line with its ending, or None for one above the limit."""
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as raw:
-        # No codec tells UTF-8, UTF-16 and UTF-32 apart. This does, by their first four bytes, for any text.
-        encoding = encoding or json.detect_encoding(raw.peek(4)[:4])
-        text = io.TextIOWrapper(raw, encoding, errors, newline="")
+    with opened_text(path, encoding, errors) as text:
         surely_short, too_long = MAX_ROW_BYTES // MAX_CHAR_BYTES, MAX_ROW_BYTES + 1
         line = text.readline(too_long).removeprefix("\ufeff")
         while line:

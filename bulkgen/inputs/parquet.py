@@ -1,6 +1,6 @@
-"""A Parquet file, or a folder of them."""
+"""Parquet and Arrow files, which have types of their own."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
-from bulkgen.inputs.arrow import holds_times, python_values
-from bulkgen.inputs.batch import Batch, Layout
-from bulkgen.inputs.folder import parts_under
+from bulkgen.inputs.arrow import holds_times, python_values, without_views
+from bulkgen.inputs.batch import Batch
+from bulkgen.inputs.feather import feather_pieces, feather_schema
 from bulkgen.inputs.parquet_pieces import read_pieces
 from bulkgen.text import Json
 
-# Few of Arrow's functions take the view types.
-WITHOUT_VIEWS = {pa.string_view(): pa.string(), pa.binary_view(): pa.binary()}
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 # The columns that a file's folders give it, by name.
@@ -57,13 +55,14 @@ class ArrowBatch(Batch):
         return python_values(self.table.column(name).slice(index, 1))[0]
 
 
-def read_parquet(path: Path, layout: Layout) -> Iterator[Batch]:
-    files = parts_under(path) if path.is_dir() else [path]
+def read_tables_in(path: Path, files: list[Path], *, is_parquet: bool) -> Iterator[Batch]:
+    """`path` is their folder, or the one file."""
     partitions = {file: _partition(file.relative_to(path)) for file in files}
+    schema_of, pieces_of = (pq.read_schema, read_pieces) if is_parquet else (feather_schema, feather_pieces)
     with _reading(path):
-        schema, first_row = _common_schema(partitions), 1
+        schema, first_row = _common_schema(partitions, schema_of), 1
         for file, partition in partitions.items():
-            for piece in read_pieces(file):
+            for piece in pieces_of(file):
                 table = pa.table({field.name: _column(piece, field, partition) for field in schema})
                 _require_valid_text(table)
                 if table.num_rows:
@@ -76,17 +75,17 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, ValueError, OverflowError) as error:
-        raise JobError(f"{path} cannot be read as Parquet: {error}") from None
+        raise JobError(f"{path} cannot be read as Parquet or Arrow: {error}") from None
 
 
-def _common_schema(partitions: dict[Path, Partition]) -> Any:
+def _common_schema(partitions: dict[Path, Partition], schema_of: Callable[[Path], Any]) -> Any:
     """The columns of all the files, and then those that only folder names give, as text."""
-    schemas = [pq.read_schema(file).remove_metadata() for file in partitions]
+    schemas = [schema_of(file).remove_metadata() for file in partitions]
     schema = pa.unify_schemas(schemas, promote_options="permissive")
     for name in dict.fromkeys(name for partition in partitions.values() for name in partition):
         if name not in schema.names:
             schema = schema.append(pa.field(name, pa.string()))
-    return pa.schema([field.with_type(WITHOUT_VIEWS.get(field.type, field.type)) for field in schema])
+    return pa.schema([field.with_type(without_views(field.type)) for field in schema])
 
 
 def _require_valid_text(table: Any) -> None:

@@ -1,8 +1,10 @@
 """Chooses the reader for an input, and gives its faults one voice."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -10,25 +12,79 @@ from bulkgen.errors import JobError
 from bulkgen.inputs.batch import Batch, Layout
 from bulkgen.inputs.cells import typed_cell, typed_value
 from bulkgen.inputs.delimited import read_delimited
-from bulkgen.inputs.folder import PARQUET_SUFFIXES, starts_as_parquet
+from bulkgen.inputs.documents import DOCUMENT_SUFFIXES, read_documents
+from bulkgen.inputs.folder import PARQUET_SUFFIXES, is_parquet_part, require_plain_folder, starts_as_parquet
+from bulkgen.inputs.json_array import holds_array, read_json_array
 from bulkgen.inputs.jsonl import read_jsonl
-from bulkgen.inputs.lines import ENCODING_ADVICE
+from bulkgen.inputs.lines import ENCODING_ADVICE, OPENERS
+from bulkgen.storage.patterns import files_of
 from bulkgen.storage.place import require_file
+
+MOST_NAMED = 5
+# From the folder that the files lie in, or the one file, and the files.
+Reader = Callable[[Path, list[Path], Layout], Iterator[Batch]]
 
 
 class Format(NamedTuple):
-    name: Literal["jsonl", "parquet", "xlsx", "delimited"]
-    read: Callable[[Path, Layout], Iterator[Batch]]
+    name: Literal["jsonl", "parquet", "arrow", "xlsx", "delimited", "documents"]
+    read: Reader
     # The word before a row's number in a message.
     place: str
     # From a raw value to what a template sees.
     convert: Callable[[Any], Any]
 
 
-def _read_parquet(path: Path, layout: Layout) -> Iterator[Batch]:
-    from bulkgen.inputs.parquet import read_parquet  # pyarrow is slow to load
+class Listing(NamedTuple):
+    format: Format
+    folder: Path
+    files: list[Path]
+    # Of a folder or a glob, those of another format.
+    left_out: list[Path]
 
-    return read_parquet(path, layout)
+    @property
+    def warning(self) -> str | None:
+        names = [file.relative_to(self.folder).as_posix() for file in self.left_out[:MOST_NAMED]]
+        more = f" and {len(self.left_out) - MOST_NAMED:,} more" if len(self.left_out) > MOST_NAMED else ""
+        return (
+            f"Not read, being of another format than the rest of the input: {', '.join(names)}{more}."
+            if names
+            else None
+        )
+
+
+def _one_by_one(read: Callable[[Path, Layout], Iterator[Batch]]) -> Reader:
+    """Lines are counted on from file to file, since each row needs a number of its own."""
+
+    def read_all(folder: Path, files: list[Path], layout: Layout) -> Iterator[Batch]:
+        last_line = 0
+        for file in files:
+            offset = last_line
+            with _explained(file, layout):
+                for batch in read(file, layout):
+                    if file != folder:
+                        name = file.relative_to(folder).as_posix()
+                        batch.problems = {
+                            offset + line: f"{text} (at {line} in {name})" for line, text in batch.problems.items()
+                        }
+                        batch.lines = [offset + line for line in batch.lines]
+                    last_line = batch.lines[-1]
+                    yield batch
+
+    return read_all
+
+
+def _read_json(path: Path, layout: Layout) -> Iterator[Batch]:
+    return (read_json_array if _is_array(path) else read_jsonl)(path, layout)
+
+
+def _is_array(path: Path) -> bool:
+    return _suffix_of(path) == ".json" and holds_array(path)
+
+
+def _read_typed(folder: Path, files: list[Path], layout: Layout, *, is_parquet: bool) -> Iterator[Batch]:
+    from bulkgen.inputs.parquet import read_tables_in  # pyarrow is slow to load
+
+    return read_tables_in(folder, files, is_parquet=is_parquet)
 
 
 def _read_xlsx(path: Path, layout: Layout) -> Iterator[Batch]:
@@ -37,35 +93,79 @@ def _read_xlsx(path: Path, layout: Layout) -> Iterator[Batch]:
     return read_xlsx(path, layout)
 
 
-JSONL = Format("jsonl", read_jsonl, place="Line", convert=typed_value)
-DELIMITED = Format("delimited", read_delimited, place="Line", convert=typed_cell)
-PARQUET = Format("parquet", _read_parquet, place="Row", convert=typed_value)
-XLSX = Format("xlsx", _read_xlsx, place="Row", convert=typed_cell)
-# These may also be gzipped.
+JSONL = Format("jsonl", _one_by_one(_read_json), place="Line", convert=typed_value)
+DELIMITED = Format("delimited", _one_by_one(read_delimited), place="Line", convert=typed_cell)
+PARQUET = Format("parquet", partial(_read_typed, is_parquet=True), place="Row", convert=typed_value)
+ARROW = Format("arrow", partial(_read_typed, is_parquet=False), place="Row", convert=typed_value)
+XLSX = Format("xlsx", _one_by_one(_read_xlsx), place="Row", convert=typed_cell)
+DOCUMENTS = Format("documents", read_documents, place="Document", convert=typed_value)
+# These may also be compressed.
 TEXT_FORMATS = {".jsonl": JSONL, ".ndjson": JSONL, ".json": JSONL} | dict.fromkeys((".csv", ".tsv", ".txt"), DELIMITED)
-FORMATS = TEXT_FORMATS | dict.fromkeys(PARQUET_SUFFIXES, PARQUET) | {".xlsx": XLSX, ".xlsm": XLSX}
+FORMATS = TEXT_FORMATS | dict.fromkeys(PARQUET_SUFFIXES, PARQUET) | {".arrow": ARROW, ".feather": ARROW}
+FORMATS |= {".xlsx": XLSX, ".xlsm": XLSX}
+
+
+def listing_of(path: Path) -> Listing:
+    if found := files_of(path):
+        return _several(path, *found)
+    require_file(path, "input")
+    kind = _format_by_name(path)
+    with suppress(OSError):
+        kind = kind or (PARQUET if starts_as_parquet(path) else None)
+    if kind is None:
+        formats = ".jsonl, .json, .parquet, .arrow, .csv, .tsv or .xlsx, or a folder of documents"
+        raise JobError(f"{path.name} is not a kind of file that bulkgen reads. Use {formats}.")
+    return Listing(kind._replace(place="Item") if _is_array(path) else kind, path, [path], [])
+
+
+def _several(path: Path, folder: Path, files: list[Path]) -> Listing:
+    """A folder with Parquet files is those. Else the commonest format is the input."""
+    by_format: dict[Format, list[Path]] = defaultdict(list)
+    for file in files:
+        is_document = _suffix_of(file) in DOCUMENT_SUFFIXES
+        if kind := DOCUMENTS if is_document else _format_by_name(file) or (PARQUET if is_parquet_part(file) else None):
+            by_format[kind].append(file)
+    if not by_format:
+        raise JobError(f"{path} {'holds' if path.is_dir() else 'matches'} no file that bulkgen reads. Check the path.")
+    if PARQUET in by_format and path.is_dir():
+        require_plain_folder(folder)
+        kind = PARQUET
+    elif ARROW in by_format:  # a saved dataset has small JSON files beside it
+        kind = ARROW
+    else:
+        kind = max(by_format, key=lambda each: (len(by_format[each]), each is not DOCUMENTS))
+        if rivals := [
+            each for each in by_format if each not in (kind, DOCUMENTS) and len(by_format[each]) == len(by_format[kind])
+        ]:
+            one, other = by_format[kind][0], by_format[rivals[0]][0]
+            raise JobError(
+                f"{path} has as many files like {one.name} as like {other.name}. Name a glob, such as *{one.suffix}."
+            )
+    return Listing(kind, folder, by_format[kind], sorted(set(files) - set(by_format[kind])))
+
+
+def _suffix_of(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
+
+
+def _format_by_name(path: Path) -> Format | None:
+    return (TEXT_FORMATS if path.suffix.lower() in OPENERS else FORMATS).get(_suffix_of(path))
 
 
 def format_of(path: Path) -> Format:
-    if path.is_dir():
-        return PARQUET
-    require_file(path, "input")
-    suffix = path.suffix.lower()
-    found = TEXT_FORMATS.get(Path(path.stem).suffix.lower()) if suffix == ".gz" else FORMATS.get(suffix)
-    with suppress(OSError):
-        if found is None and starts_as_parquet(path):
-            return PARQUET
-    if found is None:
-        raise JobError(
-            f"{path.name} is not a kind of file that bulkgen reads. Use .jsonl, .parquet, .csv, .tsv or .xlsx."
-        )
-    return found
+    return listing_of(path).format
 
 
 def read_batches(path: Path, layout: Layout) -> Iterator[Batch]:
-    read = format_of(path).read
+    listing = listing_of(path)
+    with _explained(path, layout):
+        yield from listing.format.read(listing.folder, listing.files, layout)
+
+
+@contextmanager
+def _explained(path: Path, layout: Layout) -> Iterator[None]:
     try:
-        yield from read(path, layout)
+        yield
     except UnicodeError:
         raise JobError(f"{path} is not {layout.encoding or 'UTF-8'} text. {ENCODING_ADVICE}.") from None
     except (OSError, EOFError, zlib.error) as error:

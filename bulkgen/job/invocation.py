@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from bulkgen.inputs.given import IN_MEMORY, is_lasting
 from bulkgen.storage.place import is_remote
 
 # The first two are meant for one run, and the tables have no flag.
@@ -38,10 +39,12 @@ class Invocation(NamedTuple):
 
     def command(self, verb: str, *more: str, typed_in: str | None = None) -> str:
         """A flag in `more` takes the place of ours. Unless `typed_in` is our folder, it works from any."""
+        if self.target == IN_MEMORY or any(IN_MEMORY in flag for flag in self.flags):
+            return "call bulkgen.run again from Python"
         replaced = {flag.split()[0] for flag in more}
         flags, target, moving = [flag for flag in self.flags if flag.split()[0] not in replaced], self.target, []
         if self.folder and self.folder != typed_in:
-            if self.names_files or is_remote(target):
+            if self.names_files or is_remote(target) or not is_lasting(target):
                 moving = ["cd", shlex.quote(self.folder), "&&"]
             else:
                 target = str(Path(self.folder, target))
@@ -66,4 +69,5 @@ def _flags(name: str, value: Any) -> Iterator[str]:
         yield "--base-url URL"
     else:
         for each in value if isinstance(value, list | tuple) else [value]:
-            yield f"--{flag} {shlex.quote(str(each))}"
+            if not (callable(each) or isinstance(each, dict)):  # those have no flag
+                yield f"--{flag} {shlex.quote(str(each))}"

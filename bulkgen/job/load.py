@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from hashlib import blake2b
@@ -10,12 +11,15 @@ from typing import Any
 
 from bulkgen.errors import JobError, suggest
 from bulkgen.inputs.cells import plain
+from bulkgen.inputs.given import IN_MEMORY, is_lasting, is_rows
 from bulkgen.job.agreement import require_agreement
 from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.job.invocation import Invocation
 from bulkgen.job.settings import SETTINGS, Job
 from bulkgen.job.tables import TABLE_READERS, as_table, misplaced, price_settings, read_params
 from bulkgen.job.values import split_reference
+from bulkgen.storage.patterns import MAGIC, split_glob
+from bulkgen.storage.pipe import STDIN
 from bulkgen.storage.place import is_remote, require_file
 from bulkgen.text import Json, mend_all
 
@@ -33,6 +37,8 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
 
     Relative paths in `target` and `options` start from `folder`.
     """
+    rows = options["input"] if is_rows(options.get("input")) else None
+    options = options if rows is None else {**options, "input": IN_MEMORY}
     given = {name: value for name, value in options.items() if value is not None}
     forced = read_params(given.pop("params", {}))
     if "max_tokens" in given:
@@ -47,6 +53,7 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
 
     home = Path(target).parent if is_job_file(target) else folder
     settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
+    settings["rows"] = rows
     if flags.keys() & {"base_url", "provider"}:  # the file's headers were not meant for that address
         settings |= {"endpoints": (), "headers": {}}
     tables["headers"] = settings.get("headers", {}) | tables.get("headers", {})
@@ -54,7 +61,7 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
     settings |= flags | tables | {"forced": forced, "invocation": invocation, "folder": str(home)}
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
-    settings.setdefault("output", _default_output(target))
+    settings["output"] = settings.get("output") or _default_output(target)
     settings.setdefault("journal", default_journal(settings["output"], home))
     require_agreement(job := Job(**settings))
     return job
@@ -87,8 +94,10 @@ def _advice_on_option(name: str) -> str:
 
 
 def _default_output(target: str) -> str:
-    stem = target.rstrip("/")
-    return os.path.splitext(stem[:-3] if stem.lower().endswith(".gz") else stem)[0] + ".out.parquet"  # noqa: PTH122
+    if not is_lasting(target) or (MAGIC.search(target) if is_remote(target) else split_glob(Path(target))):
+        raise JobError(f"{target} gives no name for the output. Set output, as in -o answers.parquet.")
+    stem = re.sub(r"(?i)\.(gz|bz2|zst)$", "", target.rstrip("/"))
+    return os.path.splitext(stem)[0] + ".out.parquet"  # noqa: PTH122
 
 
 def default_journal(output: str, folder: Path) -> str:
@@ -144,7 +153,7 @@ def _read_settings(given: Json, folder: Path) -> Json:
     if settings.get("output", "").endswith(("/", os.sep)):
         raise JobError(f"output must name a file, such as {settings['output']}answers.parquet.")
     for name in ("input", "output", "journal", "schema"):
-        if name in settings:
+        if isinstance(settings.get(name), str):
             settings[name] = _located(settings[name], folder)
     if "check" in settings:
         settings["check"] = _located_function(settings["check"], folder)
@@ -154,13 +163,15 @@ def _read_settings(given: Json, folder: Path) -> Json:
 
 
 def _located(name: str, folder: Path) -> str:
-    if is_remote(name):
+    if is_remote(name) or name in (STDIN, IN_MEMORY):
         return name
     path = folder / os.path.expanduser(name)  # noqa: PTH111  (pathlib raises for a name like "~$book.xlsx")
     # Tidy "jobs/../out" for messages, unless a link makes that another place.
     return tidy if Path(tidy := os.path.normpath(path)).resolve() == path.resolve() else str(path)
 
 
-def _located_function(reference: str, folder: Path) -> str:
+def _located_function(reference: Any, folder: Path) -> Any:
+    if callable(reference):
+        return reference
     file, name = split_reference(reference)
     return f"{_located(str(file), folder)}:{name}"

@@ -66,9 +66,11 @@ class Job:
     delimiter: str | None = _key(values.delimiter, "CHARACTER", "Separator of a CSV input.")
     sheet: str | None = _key(values.text, "NAME", "Sheet of an xlsx input.")
     journal: str = _key(values.path, "PATH", "Checkpoint file.", "")
-    tools: tuple[str, ...] = _key(values.texts, "FILE:FUNCTION", "A function that the model may call.", ())
-    schema: str | None = _key(values.path, "PATH", "JSON Schema that answers must fit.")
-    check: str | None = _key(values.text, "FILE:FUNCTION", "A function that judges answers.")
+    tools: tuple[str | Callable[..., Any], ...] = _key(
+        values.functions, "FILE:FUNCTION", "A function that the model may call.", ()
+    )
+    schema: Any = _key(values.schema, "PATH", "JSON Schema, or FILE:MODEL, that answers must fit.")
+    check: str | Callable[..., Any] | None = _key(values.function, "FILE:FUNCTION", "A function that judges answers.")
     images: tuple[str, ...] = _key(values.texts, "TEMPLATE", "An image file or URL for each row.", ())
     group: str | None = _key(values.text, "COLUMN", "Rows with the same value share one answer.")
     samples: int | None = _key(values.whole(1), "N", "Answers for each row.")
@@ -104,7 +106,7 @@ class Job:
     due: float | None = _limit(values.duration, "TIME", "Finish a batch's rows live after this long.")
     poll: float | None = _limit(values.positive_duration, "TIME", "Between looks at a batch.")
     batch_rows: int | None = _limit(values.whole(1), "N", "Most requests in a batch.")
-    publish_every: float = _limit(values.positive_duration, "TIME", "Between uploads of a remote output.", 300)
+    publish_every: float | None = _limit(values.positive_duration, "TIME", "Between writes of the output during a run.")
     lease: float = _limit(values.positive_duration, "TIME", "Until a dead run's S3 lock ends.", 30)
 
     params: Mapping[str, Any] = field(default_factory=dict)
@@ -123,11 +125,23 @@ class Job:
     endpoints: tuple[Mapping[str, Any], ...] = ()
     # By heading, the template of the cell that `fill` writes.
     fill: Mapping[str, str] = field(default_factory=dict)
+    # A list of dicts or a table, in place of the input's file.
+    rows: Any = field(default=None, repr=False, compare=False)
     # Templates may include the files under it.
     folder: str = "."
     # Chat fields given as flags, which beat a row's own as well as the job file's.
     forced: Mapping[str, Any] = field(default_factory=dict)
     invocation: Invocation = field(default_factory=Invocation)
+
+    @property
+    def has_model(self) -> bool:
+        """Whether its schema is a Pydantic model."""
+        return isinstance(self.schema, type) or values.is_reference(self.schema)
+
+    @property
+    def judges_by_code(self) -> bool:
+        """Code can come to another verdict with nothing else changed."""
+        return bool(self.check) or self.has_model
 
     @property
     def dimensions(self) -> dict[str, Sequence[Any]]:

@@ -50,6 +50,27 @@ def texts(value: object) -> tuple[str, ...]:
     return tuple(items)
 
 
+def function(value: object) -> Any:
+    """FILE:FUNCTION or, from Python, the function itself."""
+    return value if callable(value) else text(value)
+
+
+def functions(value: object) -> tuple[Any, ...]:
+    items: Any = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str) or callable(item) for item in items):
+        raise ValueError('a list of text, such as ["a.py:f", "a.py:g"]')
+    return tuple(items)
+
+
+def schema(value: object) -> Any:
+    """A path or FILE:MODEL or, from Python, a dict or a Pydantic model."""
+    return value if isinstance(value, dict | type) else path(value)
+
+
+def is_reference(value: object) -> bool:
+    return isinstance(value, str) and value.rpartition(":")[0].endswith(".py")
+
+
 def boolean(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false, without quotes")

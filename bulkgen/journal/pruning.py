@@ -56,7 +56,9 @@ def _drop_replies(journal: Journal, cutoff: float) -> int:
             if attempt.started_at > cutoff:
                 db.execute("INSERT INTO needed VALUES (?)", (after,))
             elif attempt.text or attempt.reasoning or attempt.message or attempt.talk:
-                bare = structs.replace(attempt, text=None, reasoning=None, message=None, talk=None)
+                bare = structs.replace(
+                    attempt, text=None, reasoning=None, message=None, talk=None, logprobs=None, other_choices=None
+                )
                 dropping = "UPDATE attempts SET offers = ?, record = ? WHERE number = ?"
                 dropped += db.execute(dropping, (NOTHING, pack(encode_json(bare)), after)).rowcount
     return dropped

@@ -1,11 +1,12 @@
 """Selects rows, and the facts about them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
 from bulkgen.facts.row import EDIT, Entry, Facts, Link, Outcome, Verdict
 from bulkgen.journal.journal import Journal
+from bulkgen.prompts.request import Request
 from bulkgen.text import json_text
 
 BATCH_ROWS = 2000
@@ -124,3 +125,13 @@ def recipes_shown(journal: Journal) -> list[str]:
         JOIN attempts a ON a.number = shown JOIN links k ON k.row = rows.number AND k.request = a.request
         WHERE position"""
     return [name for (name,) in journal.db.execute(query)]
+
+
+def requests_by_id(journal: Journal) -> Callable[[str], Request | None]:
+    """Gives a listed row's present request."""
+    journal.db.execute("CREATE TEMP TABLE present (id TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID")
+    journal.db.execute(
+        """INSERT OR IGNORE INTO present SELECT id, request FROM rows r JOIN links ON row = r.number
+        JOIN requests q ON q.number = request AND q.hash = r.hash WHERE position"""
+    )
+    return lambda row_id: journal.request(journal.one("SELECT request FROM present WHERE id = ?", row_id))

@@ -29,7 +29,11 @@ FIRST_SHEET_DAY = date(1900, 3, 1)
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
-def write_export(path: Path, suffix: str, schema: Any, tables: Iterable[Any], *, raw: bool) -> None:
+# A path or, for JSONL, an open file's descriptor.
+Destination = Any
+
+
+def write_export(path: Destination, suffix: str, schema: Any, tables: Iterable[Any], *, raw: bool) -> None:
     if suffix == ".parquet":
         write_parquet(path, schema, tables)
     elif suffix == ".jsonl":
@@ -84,8 +88,8 @@ def _defused(value: Any) -> str:
     return escaped_cell(value) if isinstance(value, str) else cell_text(value)
 
 
-def write_jsonl(path: Path, rows: Iterable[Json]) -> None:
-    with path.open("wb") as file:
+def write_jsonl(path: Destination, rows: Iterable[Json]) -> None:
+    with open(path, "wb", closefd=not isinstance(path, int)) as file:
         file.writelines(_encode(row) + b"\n" for row in rows)
 
 

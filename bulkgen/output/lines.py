@@ -54,6 +54,7 @@ class Line(Struct, kw_only=True, gc=False):
     review: str | None = None
     review_note: str | None = None
     endpoint: str | None = None
+    token_logprobs: str | None = None
 
     def size(self) -> int:
         return (
@@ -62,6 +63,7 @@ class Line(Struct, kw_only=True, gc=False):
             + len(self.tool_calls or "")
             + len(self.bulkgen_state)
             + len(self.draft or "")
+            + len(self.token_logprobs or "")
         )
 
 
@@ -104,6 +106,7 @@ class LineMaker:
             model_requested=served.model_requested,
             request_id=last.request_id,
             endpoint=served.endpoint,
+            token_logprobs=json_text(answer.logprobs) if answer.logprobs else None,
             completion_id=last.completion_id,
             billing_source=last.billing_source,
             prompt_tokens=usage.prompt_tokens,

@@ -48,7 +48,7 @@ COLUMNS = pa.schema(
     ]
 )
 # These exist only in jobs that use what they are for.
-OPTIONAL_COLUMNS = pa.schema(_texts("shared_with", "draft", "review", "review_note", "endpoint"))
+OPTIONAL_COLUMNS = pa.schema(_texts("shared_with", "draft", "review", "review_note", "endpoint", "token_logprobs"))
 LEDGER = pa.schema(
     [
         *_texts("id"),
@@ -147,13 +147,14 @@ class Manifest(Struct):
     unlisted_lines: list[tuple[str, str, BatchLine]] = []
 
 
-def optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool) -> list[str]:
+def optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool, has_logprobs: bool) -> list[str]:
     wanted = {
         "shared_with": dedupe,
         "draft": review == REQUIRED,
         "review": review,
         "review_note": review,
         "endpoint": has_endpoints,
+        "token_logprobs": has_logprobs,
     }
     return [name for name, is_wanted in wanted.items() if is_wanted]
 

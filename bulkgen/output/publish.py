@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pyarrow.parquet as pq
 
 from bulkgen.errors import RunError
+from bulkgen.inputs.given import is_lasting
 from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.file import open_again
 from bulkgen.journal.journal import Journal
@@ -87,7 +88,8 @@ def _write(draft: Path, edition: Edition, journal: Journal, lines: Lines, last: 
         previous = None
         if lines.has_settled_rows() and memory.publications.wrote(unbroken_seal(last)):
             reader = stack.enter_context(pq.ParquetFile(last, pre_buffer=False))
-            previous = PreviousOutput(reader, columns.answers.names)
+            if reader.schema_arrow.names[: len(columns.answers) - 1] == columns.answers.names[:-1]:
+                previous = PreviousOutput(reader, columns.answers.names)
         tables = Tables(edition, columns, journal, lines, imprint.at).read(previous)
         write_parquet(draft, columns.whole.with_metadata({"bulkgen": encode_json(manifest)}), tables, BLANK_SEAL)
 
@@ -103,7 +105,7 @@ def _recipes_to_carry(journal: Journal, last_run: LastRun) -> dict[str, Recipe]:
 
 
 def _relative(name: str, output_name: str) -> str:
-    if is_remote(name) or is_remote(output_name):
+    if is_remote(name) or is_remote(output_name) or not is_lasting(name):
         return name
     try:
         return os.path.relpath(name, Path(output_name).parent)

@@ -206,7 +206,7 @@ class _Restorer:
         attempt.text, attempt.finish_reason = line[text.column] if text.column else text.text, text.finish_reason
         attempt.model, attempt.model_requested = line["model"], line["model_requested"]
         if text.column == "content":
-            attempt.reasoning = line["reasoning"]
+            attempt.reasoning, attempt.logprobs = line["reasoning"], load_json(line.get("token_logprobs") or "null")
         if text.tool_calls:
             attempt.message = {"role": "assistant", "content": attempt.text, "tool_calls": text.tool_calls}
         outcome = Outcome(attempt.number, ANSWER, int(is_cut_off(text.finish_reason)), int(text.substituted))
@@ -292,6 +292,7 @@ class _Restorer:
             line["reasoning"],
             line["finish_reason"],
         )
+        attempt.logprobs = load_json(line.get("token_logprobs") or "null")
         if line["tool_calls"]:
             calls = load_json(line["tool_calls"])
             attempt.message = {"role": "assistant", "content": attempt.text, "tool_calls": calls}

@@ -10,10 +10,10 @@ from msgspec import structs
 
 from bulkgen.answers.jobcode import JobCode, job_code
 from bulkgen.decide import Decision
-from bulkgen.errors import JobError
 from bulkgen.facts.row import Entry
 from bulkgen.facts.rules import Rules
 from bulkgen.inputs.cells import typed_value
+from bulkgen.inputs.given import is_lasting, local_input
 from bulkgen.job.invocation import Invocation
 from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal
@@ -24,6 +24,7 @@ from bulkgen.prompts.library import Library, read_data_table
 from bulkgen.prompts.request import DataTable, Recipe, Request
 from bulkgen.providers import Profile
 from bulkgen.storage.background import WhileWaiting
+from bulkgen.storage.patterns import split_glob
 from bulkgen.storage.place import is_remote, place_of
 from bulkgen.text import Json
 from bulkgen.wire.caching import marked
@@ -100,13 +101,9 @@ def briefing(
         overrides = dict(job.forced)
         job = replace(job, forced=job.forced if last_run.forced is None else last_run.forced)
         job = _worded_as_before(job, last_run, journal)
-    with job_code(job) as code, place_of(job.input).fetched(while_waiting) as source:
-        if is_remote(job.input) and not source.exists():
-            raise JobError(f"The input {job.input} does not exist. Check the bucket and the key.")
-        recipe, check = _recipe_of(job, code), code.examiner.check
-        rules = Rules(
-            job.allow_truncated, job.allow_fallback, check.digest if check else None, job.repairs, job.turns, job.review
-        )
+    with job_code(job) as code, local_input(job.input, job.rows, while_waiting) as source:
+        recipe = _recipe_of(job, code)
+        rules = Rules(job.allow_truncated, job.allow_fallback, code.examiner.digest, job.repairs, job.turns, job.review)
         former = _former_recipes(job, journal, last_run, recipe)
         reworded = None
         if changes := {
@@ -116,7 +113,7 @@ def briefing(
         }:
             reworded = structs.replace(recipe, **changes, files=dict(recipe.files))
         yield Brief(
-            job, code, Images(_folder_of(job.input)), recipe, rules, former, source, retry, overrides, reworded, cancel
+            job, code, Images(folder_of(job.input)), recipe, rules, former, source, retry, overrides, reworded, cancel
         )
 
 
@@ -141,6 +138,7 @@ def _recipe_of(job: Job, code: JobCode) -> Recipe:
         forced=dict(job.forced),
         tools=code.toolbox.definitions,
         schema=schema.document if schema else None,
+        schema_identity=code.examiner.model.identity if code.examiner.model else None,
         images=list(job.images),
         messages=[dict(message) for message in job.messages],
         data={name: _data_table(name, file) for name, file in job.data.items()},
@@ -176,8 +174,10 @@ def _former_recipes(job: Job, journal: Journal, last_run: LastRun, current: Reci
     return {name: recipe for name, recipe in journal.recipes().items() if name in names and name != current.name}
 
 
-def _folder_of(input_name: str) -> Path | None:
+def folder_of(input_name: str) -> Path | None:
     if is_remote(input_name):
         return None
+    if not is_lasting(input_name):
+        return Path()
     path = Path(input_name)
-    return path if path.is_dir() else path.parent
+    return glob[0] if (glob := split_glob(path)) else path if path.is_dir() else path.parent

@@ -82,6 +82,7 @@ def _changed_keys(old: Recipe | None, new: Recipe, job: Job) -> list[str]:
 def _by_job_key(recipe: Recipe) -> dict[str, Any]:
     keys = structs.asdict(recipe)
     del keys["files"], keys["data"]
+    keys["schema"] = keys.pop("schema_identity") or keys["schema"]
     params = keys.pop("params") | keys.pop("forced")
     keys["model"] = params.pop("model", recipe.model)
     return keys | {f"params.{name}": value for name, value in params.items() if name != "max_tokens"}

@@ -33,7 +33,7 @@ class Planner:
         self.counts = Counts()
 
     def plan(self, spool: Spool, history: History, heed_stops: Callable[[], None]) -> None:
-        looks_at_settled = bool(self._brief.job.check or self._unseen_ids)
+        looks_at_settled = bool(self._brief.job.judges_by_code or self._unseen_ids)
         if not looks_at_settled:
             self.counts.add_settled(spool.settled_counts())
         for number, batch in enumerate(spool.batches(with_settled=looks_at_settled)):

@@ -31,8 +31,13 @@ def check_job(brief: Brief, scanned: Scanned, observer: Observer) -> None:
         warnings += _check_site(job, site.profile, asked, scanned.fields_used | set(overrides))
     for warning in dict.fromkeys(warnings):
         observer.warn(warning)
-    if job.params.get("n", 1) != 1 or job.forced.get("n", 1) != 1:
-        observer.warn("With n above 1 every choice is paid for, and only the first is kept. Repeat the row instead.")
+    if scanned.left_out_warning:
+        observer.warn(scanned.left_out_warning)
+    if scanned.asks_choices:
+        observer.warn(
+            "With n above 1 every choice is paid for, and all but the first are only in `bulkgen show --json`. "
+            "Use samples for a row each."
+        )
     if scanned.prints_no_column and scanned.rows > 1:
         observer.warn("The prompt prints no column, so every row asks the same. A column is written {{ name }}.")
     for name in scanned.absent_names:

@@ -7,7 +7,7 @@ from bulkgen.errors import JobError, suggest
 from bulkgen.inputs.batch import Batch, Layout
 from bulkgen.inputs.cells import printed
 from bulkgen.inputs.columns import Finder, find_column
-from bulkgen.inputs.source import format_of, read_batches
+from bulkgen.inputs.source import listing_of, read_batches
 from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.journal.filled import FilledCells
 from bulkgen.journal.journal import Journal
@@ -29,7 +29,8 @@ ANSWER_COLUMNS = ("content", "tool_calls")
 class Reading:
     def __init__(self, brief: Brief, journal: Journal, filled: FilledCells, heed_stops: Callable[[], None]) -> None:
         job, path = self._job, self._path = brief.job, brief.source
-        self.format = format_of(path)
+        listing = listing_of(path)
+        self.format, self.warning = listing.format, listing.warning
         upstream = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
         self.is_chained = upstream is not None
         self.source = Source(

@@ -85,6 +85,10 @@ class Scanner:
         found.prints_no_column = not self._renderer.reads_requests and all(
             each.is_fixed for each in self._renderer.templates
         )
+        overrides = self._brief.overrides or {}
+        found.asks_logprobs |= self._renderer.asks_logprobs or bool(overrides.get("logprobs"))
+        found.asks_choices |= self._renderer.asks_choices or overrides.get("n", 1) != 1
+        found.left_out_warning = self._reading.warning
         found.has_text_cells = self._format.convert is typed_cell
         found.columns_used = self._renderer.columns_used(columns)
         found.reads_files = self._brief.images.has_read_files or any(each.includes_by_row for each in templates)
@@ -102,6 +106,7 @@ class Scanner:
             )
             if twins:
                 self._found.id_columns |= last_scan.id_columns
+                self._found.asks_logprobs |= last_scan.asks_logprobs
             rows = ((index, batch.row(index)) for index in range(len(batch)) if first + index not in twins)
         labels = batch.labels or [AS_READ] * len(batch)
         self._spool.add(

@@ -8,6 +8,7 @@ A check, and a file that a row names, can change with nothing else changing, so 
 """
 
 import hashlib
+import os
 import pickle
 import sys
 from collections.abc import Iterable
@@ -22,6 +23,7 @@ from bulkgen.journal.memory import Memory
 from bulkgen.plan.brief import Brief
 from bulkgen.prompts.request import digest
 from bulkgen.storage.digests import file_digest
+from bulkgen.storage.patterns import files_of
 from bulkgen.text import encode_json
 
 # Their versions can change what a file or a template gives.
@@ -39,7 +41,7 @@ class Fingerprint:
         shaping = (job.group, list(job.each.items()), job.samples, job.dedupe, bool(job.endpoints))
         self.basis = digest((_program_digest(), brief.recipe, brief.rules, sorted(brief.former), reading, shaping))
         self._stats = _stats_of(self._path)
-        contents = [(str(file.relative_to(self._path)), file_digest(file)) for file in self._stats]
+        contents = [(os.path.relpath(file, self._path), file_digest(file)) for file in self._stats]
         self._source = digest((self.basis, contents, job.input, job.journal))
 
     @property
@@ -53,7 +55,7 @@ class Fingerprint:
     @property
     def tells_all(self) -> bool:
         """Whether rows depend on nothing but the basis and the input."""
-        return not (self._job.check or self._memory.scanned.reads_files)
+        return not (self._job.judges_by_code or self._memory.scanned.reads_files)
 
     def source_as_scanned(self) -> str | None:
         """To be asked after the scan. None if the input was touched since its digest was taken."""
@@ -71,7 +73,7 @@ def _program_digest() -> str:
 
 def _stats_of(path: Path) -> dict[Path, tuple[int, ...]]:
     stats: dict[Path, tuple[int, ...]] = {}
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+    for file in found[1] if (found := files_of(path)) else [path]:
         with suppress(OSError):  # the reader will say what is wrong
             stat = file.stat()
             stats[file] = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

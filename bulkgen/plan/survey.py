@@ -38,7 +38,9 @@ class Survey(NamedTuple):
             Places(job.input, job.output, job.journal),
             self.carry,
             self.brief.code.examiner.schema,
-            optional_columns(job.review, dedupe=job.dedupe, has_endpoints=bool(job.endpoints)),
+            optional_columns(
+                job.review, dedupe=job.dedupe, has_endpoints=bool(job.endpoints), has_logprobs=scanned.asks_logprobs
+            ),
             has_ids=scanned.has_ids,
             has_own_id_column=scanned.id_columns == {"id"} and not scanned.shape.each,
             run=run,

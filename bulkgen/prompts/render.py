@@ -14,7 +14,15 @@ from bulkgen.text import Json, load_json
 if TYPE_CHECKING:
     from bulkgen.prompts.templates import Template
 
-REQUEST_COLUMNS = ("prompt", "system", "messages", "body")
+REQUEST_COLUMNS = ("prompt", "system", "messages", "body", "conversations")
+SPEAKERS = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+    "model": "assistant",
+}
 
 
 class Source(NamedTuple):
@@ -46,13 +54,14 @@ class Renderer:
         self._images = [source.compile("images", text) for text in recipe.images]
         self._own = Finder(name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in source.reserved)
         self._fields: Json = {"model": recipe.model} | recipe.params
-        self._schema_digest = None if recipe.schema is None else digest(recipe.schema)
+        self._schema_digest = recipe.schema_identity or (None if recipe.schema is None else digest(recipe.schema))
         self._messages = [(each["role"], source.compile("[[messages]]", each["content"])) for each in recipe.messages]
         spoken = (self._prompt, self._system, *(template for _, template in self._messages))
         self.templates = [template for template in (*spoken, *self._images) if template]
         # Without a prompt, messages that do not end with the user's are examples for each row's own request.
         self.reads_requests = not (self._prompt or (recipe.messages and recipe.messages[-1]["role"] == "user"))
         self.overruled: set[str] = set()
+        self.asks_logprobs = self.asks_choices = False
         self.fields_used = set(recipe.params) | set(recipe.forced)
 
     def render(self, row: Json, sample: int = 1) -> tuple[Request, str]:
@@ -73,6 +82,9 @@ class Renderer:
         if not (model := fields.pop("model")):
             raise RowError("no model is named. Set model in the job, or pass --model")
         max_tokens = fields.pop("max_tokens", None)
+        if fields:
+            self.asks_logprobs |= bool(fields.get("logprobs"))
+            self.asks_choices |= fields.get("n", 1) != 1
         if sample > 1 and isinstance(fields.get("seed"), int):
             fields["seed"] += sample - 1
         request = Request(model, messages, fields, max_tokens)
@@ -83,7 +95,7 @@ class Renderer:
         messages = [message for message in said if message["content"].strip()]
         if self._prompt:
             messages.append(_user_message(self._prompt.render(row)))
-        elif self.reads_requests and self._own.columns(row).keys() & {"prompt", "messages", "body"}:
+        elif self.reads_requests and self._own.columns(row).keys() & {"prompt", "messages", "body", "conversations"}:
             messages += self._read_request(row, fields)
         if not any(message["role"] == "user" for message in messages):
             raise RowError("its messages are blank")
@@ -100,12 +112,14 @@ class Renderer:
         if len(own) == 1 and "prompt" in own:
             return [_user_message(printed(own["prompt"]))]
         own = {name: value for name, raw in own.items() if (value := plain(raw)) not in (None, "")}
-        body = _parsed(own.pop("body", None))
+        body, turns = _parsed(own.pop("body", None)), own.pop("conversations", None)
         if isinstance(body, dict):
             own = {name: value for name, value in body.items() if value is not None}
             own.pop("stream", None)
             own.pop("stream_options", None)
         system, prompt, talk = own.pop("system", None), own.pop("prompt", None), own.pop("messages", None)
+        if talk is None and prompt is None and turns is not None:
+            talk = _from_sharegpt(_parsed(turns))
         if talk is None and prompt is None and isinstance(body, dict) and "input" in body:
             raise RowError(
                 f"it is a request for {row.get('url') or '/v1/responses'}, and bulkgen sends only chat completions. "
@@ -147,6 +161,22 @@ def _parsed(value: Any) -> Any:
         except ValueError:
             return value
     return value
+
+
+def _from_sharegpt(turns: Any) -> list[Json]:
+    """A last turn of the assistant's is what is to be written anew."""
+    if not (
+        isinstance(turns, list)
+        and all(isinstance(turn, dict) and (turn.get("from") or turn.get("role")) for turn in turns)
+    ):
+        raise RowError('"conversations" must be a list of objects that each have "from" and "value"')
+    messages = []
+    for turn in turns:
+        speaker = str(turn.get("from") or turn["role"]).lower()
+        if (role := SPEAKERS.get(speaker, speaker)) not in ("system", "user", "assistant"):
+            raise RowError(f'"conversations" has a turn from {speaker!r:.40}, which is not system, human or gpt')
+        messages.append({"role": role, "content": turn.get("value") or turn.get("content") or ""})
+    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
 
 
 def _checked_messages(talk: Any) -> list[Json]:

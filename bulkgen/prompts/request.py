@@ -39,6 +39,8 @@ class Recipe(Struct, omit_defaults=True):
     # The text of included files, by name. One that a row names is added when it is first read.
     files: dict[str, str] = {}
     data: dict[str, DataTable] = {}
+    # What stands for the schema in a request's hash, if not a digest of its text.
+    schema_identity: str | None = None
 
     @property
     def name(self) -> str:

@@ -152,6 +152,8 @@ class Accounts:
             due_from=opening.due_from,
             endpoint=opening.endpoint,
             provider=opening.provider,
+            logprobs=reply.logprobs,
+            other_choices=reply.other_choices,
         )
         if fault:
             attempt.error_code, attempt.error_message = fault.code, fault.message

@@ -1,4 +1,4 @@
-"""Looks after a remote output: its lease, a publication now and then, and a last one that outlasts a fault."""
+"""Looks after the output during a run: its lease, a publication now and then, and a last one that outlasts a fault."""
 
 import asyncio
 import math
@@ -18,6 +18,7 @@ from bulkgen.send.stops import NO_LEASE, Obstacle
 from bulkgen.storage.background import WhileWaiting
 from bulkgen.storage.place import Place, is_remote
 
+REMOTE_EVERY_S = 300
 WATCH_S = 0.1
 LONGEST_PAUSE_S = 30
 
@@ -42,8 +43,9 @@ class Upkeep:
     @asynccontextmanager
     async def going(self, abort: Callable[[BaseException], None], *, publishes: bool) -> AsyncIterator[None]:
         """Ends once any upload under way has, so that none can follow the last one."""
-        every_s = self._job.publish_every if publishes else math.inf
-        watching = asyncio.create_task(self._watch(abort, every_s)) if is_remote(self._job.output) else None
+        is_watched = is_remote(self._job.output) or self._job.publish_every
+        every_s = (self._job.publish_every or REMOTE_EVERY_S) if publishes else math.inf
+        watching = asyncio.create_task(self._watch(abort, every_s)) if is_watched else None
         try:
             yield
         finally:

@@ -9,6 +9,7 @@ from typing import Protocol
 from bulkgen.errors import JobError, suggest
 from bulkgen.storage import atomic, lock
 from bulkgen.storage.background import WhileWaiting, keep_waiting
+from bulkgen.storage.patterns import matches, may_match, split_glob
 
 
 class Place(Protocol):
@@ -91,5 +92,9 @@ def same_place(one: str, other: str) -> bool:
 
 def lies_in(name: str, folder: str) -> bool:
     if is_remote(name) or is_remote(folder):
-        return name.startswith(folder.rstrip("/") + "/")
+        return name.startswith(folder.rstrip("/") + "/") or (
+            name.count("/") == folder.count("/") and may_match(name, folder)
+        )
+    if glob := split_glob(Path(folder)):
+        return matches(Path(name), *glob)
     return Path(folder).is_dir() and Path(name).resolve().is_relative_to(Path(folder).resolve())

@@ -16,7 +16,8 @@ from obstore.store import S3Store
 from bulkgen.errors import JobError, RunError, UploadError
 from bulkgen.storage.background import WhileWaiting, in_background, keep_waiting
 from bulkgen.storage.lease import Lease
-from bulkgen.text import shorten
+from bulkgen.storage.patterns import MAGIC, may_match
+from bulkgen.text import Json, shorten
 
 PIECE_BYTES = 8 << 20
 LONGEST_TRANSFER_S = 900
@@ -44,8 +45,40 @@ def _require_sound_variables(url: str) -> None:
             raise JobError(f"{name} holds a space, a line break or another stray character. Set it again.")
         if value and name in ENDPOINTS and not ADDRESS.fullmatch(value):
             raise JobError(f"{name} must be an address such as https://storage.example:9000.")
-    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and not any(map(os.getenv, CREDENTIALS)):
-        raise JobError(f"There are no credentials for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true" and not (
+        any(map(os.getenv, CREDENTIALS)) or _has_profile()
+    ):
+        raise JobError(
+            f"There are no credentials for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+        )
+
+
+def _has_profile() -> bool:
+    usual = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+    files = (Path(os.environ.get(name) or path).expanduser() for name, path in usual.items())
+    return bool(os.environ.get("AWS_PROFILE")) or any(file.is_file() for file in files)
+
+
+def _profile_options() -> Json:
+    """Keys in the environment come first, as with any AWS tool."""
+    if any(map(os.getenv, CREDENTIALS)) or not _has_profile():
+        return {}
+    try:
+        import boto3  # slow to load
+        from botocore.exceptions import BotoCoreError, ClientError
+        from obstore.auth.boto3 import Boto3CredentialProvider
+    except ImportError:
+        if os.environ.get("AWS_PROFILE"):
+            raise JobError("AWS_PROFILE needs boto3. Install bulkgen with its s3 extra.") from None
+        return {}
+    try:
+        provider = Boto3CredentialProvider(boto3.Session())
+        provider()
+    except (BotoCoreError, ClientError, ValueError) as error:
+        raise JobError(
+            f"The AWS profile gives no credentials ({shorten(str(error), 200)}). Check AWS_PROFILE and ~/.aws."
+        ) from None
+    return {"credential_provider": provider}
 
 
 class S3Place:
@@ -55,6 +88,7 @@ class S3Place:
         if not re.fullmatch(r"[\w.-]+", self._bucket, re.ASCII) or {"", ".", ".."} & set(self._key.split("/")):
             raise JobError(f"{url} must have the form s3://bucket/key.")
         _require_sound_variables(url)
+        self._credentials = _profile_options()
         with self._explained():
             self._store = self._client(LONGEST_TRANSFER_S, retries=5)
         self._lease: Lease | None = None
@@ -64,6 +98,7 @@ class S3Place:
         timeout, silence = timedelta(seconds=timeout_s), timedelta(seconds=min(timeout_s, LONGEST_SILENCE_S))
         return S3Store(
             self._bucket,
+            **self._credentials,
             client_options={"allow_http": endpoint.startswith("http://"), "timeout": timeout, "read_timeout": silence},
             retry_config={"max_retries": retries, "retry_timeout": timeout},
         )
@@ -87,14 +122,25 @@ class S3Place:
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
             path = Path(folder, Path(self._key).name)
             with self._explained():
-                in_background(lambda: self._download_all(path), while_waiting)
+                path = in_background(lambda: self._download_all(path), while_waiting)
             yield path
 
-    def _download_all(self, path: Path) -> None:
-        if not self._download(self._key, path):
-            under = (each["path"] for page in self._store.list(self._key + "/") for each in page)
-            for key in (key for key in under if key.lower().endswith(".parquet")):
-                self._download(key, path / Path(key).relative_to(self._key))
+    def _download_all(self, path: Path) -> Path:
+        """An object, a prefix or a glob, laid out as a file, a folder or a glob."""
+        if self._download(self._key, path):
+            return path
+        prefix, pattern = self._key, ""
+        keys = self._keys_under(prefix)
+        if not keys and (magic := MAGIC.search(self._key)):
+            prefix = self._key[: magic.start()].rpartition("/")[0]
+            pattern, path = self._key.removeprefix(prefix).lstrip("/"), path.with_name("matches")
+            keys = [key for key in self._keys_under(prefix) if may_match(key, self._key)]
+        for key in [key for key in keys if key.lower().endswith(".parquet") and not pattern] or keys:
+            self._download(key, path / Path(key).relative_to(prefix))
+        return path / pattern if keys else path
+
+    def _keys_under(self, prefix: str) -> list[str]:
+        return [each["path"] for page in self._store.list(f"{prefix}/" if prefix else None) for each in page]
 
     def _download(self, key: str, path: Path) -> bool:
         try:

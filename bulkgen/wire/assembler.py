@@ -42,6 +42,8 @@ class Assembler:
         self._refusal: list[str] = []
         self._calls: ToolCalls | None = None
         self._message: Json | None = None
+        self._logprobs: list[Any] | None = None
+        self._others: dict[int, Json] | None = None
 
     def add(self, payloads: list[bytes]) -> None:
         """Plain chunks stay in the inner loop. Any other, and the first, which has the id, go to `_add_any`."""
@@ -78,6 +80,19 @@ class Assembler:
         for choice in chunk.choices or ():
             if not choice.index:
                 self._add_choice(choice, payload)
+            else:
+                self._add_other(choice.index, choice)
+
+    def _add_other(self, index: int, choice: Choice) -> None:
+        self._others = self._others or {}
+        other = self._others.setdefault(index, {"index": index, "content": "", "finish_reason": None})
+        if part := choice.delta or choice.message:
+            other["content"] += text_of(part.content)
+            if part.tool_calls:
+                other.setdefault("tool_calls", []).extend(part.tool_calls)
+        if logprobs := _logprobs_in(choice):
+            other.setdefault("logprobs", []).extend(logprobs)
+        other["finish_reason"] = choice.finish_reason or other["finish_reason"]
 
     def _add_choice(self, choice: Choice, payload: bytes) -> None:
         # Some servers send the other field, or both.
@@ -88,6 +103,9 @@ class Assembler:
                 self._add_parts(part.content)
             if part.tool_calls or part.reasoning_content or part.reasoning or part.refusal or part.reasoning_details:
                 self._add_extras(part, None if part is choice.delta else payload)
+        if choice.logprobs:
+            self._logprobs = self._logprobs or []
+            self._logprobs += _logprobs_in(choice)
         if choice.finish_reason:
             self._finish_reason = choice.finish_reason
         native = choice.native_finish_reason
@@ -146,6 +164,10 @@ class Assembler:
         reply.text, reply.reasoning = text or None, reasoning or None
         if spoken := split_thinking(text):
             reply.text, reply.reasoning = spoken.answer or None, reasoning + spoken.thinking or None
+        if self._logprobs:
+            reply.logprobs = mend_all(self._logprobs)
+        if self._others:
+            reply.other_choices = mend_all([self._others[index] for index in sorted(self._others)])
         if self._service_tier:
             reply.service_tier = label_of(self._service_tier)
         reply.completion_id, reply.model = label_of(self._id), label_of(self._model)
@@ -172,6 +194,11 @@ class Assembler:
         elif self._id is self._usage is self._finish_reason is None and not (self._text or self._calls):
             return Fault(FaultKind.TRANSIENT, "bad_response", "The reply is blank, or is not a chat completion.")
         return None
+
+
+def _logprobs_in(choice: Choice) -> list[Any]:
+    found = choice.logprobs.get("content", [choice.logprobs]) if isinstance(choice.logprobs, dict) else choice.logprobs
+    return found if isinstance(found, list) else []
 
 
 def read_json(body: bytes) -> Any:

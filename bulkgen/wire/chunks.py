@@ -23,6 +23,7 @@ class Choice(Struct, gc=False):
     finish_reason: str | None = None
     # A gateway's word for it can be kinder than that of the provider behind it.
     native_finish_reason: Any = None
+    logprobs: Any = None
     error: Any = None
 
 
@@ -49,6 +50,7 @@ class PlainChoice(Struct, gc=False):
     delta: PlainDelta
     index: Literal[0] = 0
     finish_reason: None = None
+    logprobs: None = None
     error: None = None
 
 

@@ -1,6 +1,7 @@
 """What came of sending one request, in terms that no provider owns."""
 
 from enum import Enum
+from typing import Any
 
 from msgspec import Struct
 
@@ -69,6 +70,9 @@ class Reply(Struct, array_like=True, gc=False):
     requests_left: Allowance | None = None
     tokens_left: Allowance | None = None
     service_tier: str | None = None
+    logprobs: list[Any] | None = None
+    # Those after the first, where more were asked for.
+    other_choices: list[Json] | None = None
 
 
 # The key under which a message keeps its content as Messages gave it, to be sent back unchanged.

@@ -9,10 +9,10 @@ from workspace import PRICES, asks, plants
 
 @pytest.fixture
 def renamed(ws, provider):
-    """Every row has had two requests, with long answers."""
+    """Every row has had two requests, with long answers. They are unpaced, or the stepped clock would run ahead."""
     provider.script = lambda seen: Say(f"{seen.prompt} {random.Random(seen.number).randbytes(3000).hex()}")
     for word in ("old", "new"):
-        ws.job(plants(40), id="sku", prompt=word + " {{ name }}", prices=PRICES)
+        ws.job(plants(40), id="sku", prompt=word + " {{ name }}", prices=PRICES, limits={"concurrency": 8})
         ws.run()
     return ws
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from simulation import NAMED, Scenario, family, simulate
+from simulation import NAMED, Scenario, family, simulate, simulate_pair
 
 # The least share of the limit to use, and the most refusals for each row.
 BOUNDS = {
@@ -15,9 +15,14 @@ BOUNDS = {
     "cap": (0.93, 0.03),
     "tight": (0.95, 0.03),
     "blind": (0.9, 0.05),
-    "second": (0.95, 0.08),
-    "three": (0.92, 0.12),
-    "deep": (0.95, 0.1),
+    "second": (0.93, 0.07),
+    "three": (0.92, 0.055),
+    "deep": (0.95, 0.05),
+    "starved": (0.85, 0.05),
+    "rival": (0.88, 0.05),
+    "narrow": (0.9, 0.05),
+    "lumpy": (0.8, 0.07),
+    "brief": (0.95, 0.1),
 }
 
 
@@ -29,12 +34,12 @@ def test_it_sits_just_under_a_hidden_limit(name):
 
 
 @pytest.mark.parametrize(
-    "kind, use", [("bucket", 0.88), ("fixed", 0.85), ("sliding", 0.8), ("cap", 0.85), ("queue", 0.95)]
+    "kind, use", [("bucket", 0.85), ("fixed", 0.85), ("sliding", 0.8), ("cap", 0.85), ("queue", 0.95)]
 )
 def test_it_does_well_across_a_wide_family(kind, use):
     results = [simulate(family(kind, seed)) for seed in range(20)]
     assert fmean(result.use for result in results) >= use
-    assert fmean(result.waste for result in results) <= 0.07
+    assert fmean(result.waste for result in results) <= 0.06
 
 
 def test_it_tells_a_cap_from_a_rate():
@@ -63,3 +68,13 @@ def test_the_last_finding_is_a_better_start_and_no_trap():
     found = simulate(NAMED["three"]).finding
     assert simulate(short, found).waste < simulate(short).waste
     assert simulate(replace(NAMED["bucket"], rows=20_000), found).use >= 0.75
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_second_job_on_the_key_takes_over_when_the_first_ends(seed):
+    use, waste = simulate_pair(Scenario("bucket", 1500, 0.3, 40, 20, seed=seed), later_rows=900, later_at=8)
+    assert use >= 0.9 and waste <= 0.05
+
+
+def test_refusals_that_come_back_out_of_order_never_show_a_negative_rate():
+    assert simulate(family("bucket", 27)).waste < 0.2

@@ -76,7 +76,7 @@ def test_the_header_is_found(tmp_path, content, header, count):
         ("in.csv", 'a,b\n1,"open\n2,x\n', "line 2"),
         ("in.tsv", 'a\tb\n1\t"Big fern\n2\tRose\n3\tpot 6"\n', "line 2"),
         ("in.csv", "name,name\na,b\n", "Rename"),
-        ("in.json", '[\n{"a": 1}\n]', "array"),
+        ("in.jsonl", '[\n{"a": 1}\n]', "array"),
         ("in.jsonl.gz", gzip.compress(b"{}\n" * 999, mtime=0)[:-9], "cannot be read"),
         ("in.xlsx", "not a workbook", "xlsx"),
         ("in.parquet", "not parquet", "Parquet"),

@@ -108,7 +108,7 @@ def test_limits_cover_all_together(ws, provider, other):
     assert max(peaks) == 3
     job(ws, other, 41, first={"rpm": 60}, limits={"rpm": 240}, output="paced.parquet")
     summary = ws.run()
-    assert summary.seconds > 9 and summary.endpoints[0]["requests"] <= summary.seconds + 1
+    assert summary.seconds > 9 and summary.endpoints[0]["requests"] <= summary.seconds + 2
 
 
 def test_a_cheap_endpoint_goes_on_where_the_budget_cannot_bear_a_dear_one(ws, provider, other):

@@ -1,11 +1,14 @@
 import pickle
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import pytest
 import ray_sandbox
 from workspace import ROOT, asks, needs
 
+from bulkgen import JobError
 from bulkgen.answers.jobcode import job_code
 from bulkgen.job.load import load_job
 from bulkgen.send.ray.station import Luggage
@@ -44,3 +47,15 @@ def test_without_the_extras_nothing_of_them_is_imported(ws):
 def test_workers_without_ray_is_a_mistake(ws):
     ws.job(asks(1), workers=4)
     assert "--ray" in ws.refusal()
+
+
+def test_a_notebook_s_function_travels_unless_it_holds_what_cannot(ws):
+    lock, word = threading.Lock(), "arrived"
+
+    def held_back(row, answer):
+        with lock:
+            return word
+
+    assert Luggage.of(load_job(str(ws.job()), {"check": lambda row, answer: word})).job.check({}, "") == word
+    with pytest.raises(JobError, match="held_back cannot travel"):
+        Luggage.of(load_job(str(ws.job()), {"check": held_back}))

@@ -291,3 +291,25 @@ def test_a_batch_outlives_a_container_that_is_killed_as_it_is_created(ws, batche
     assert process.wait(60) == -9
     ws.lose_journal()
     assert ws.run(lease=6).ok == 3 and batches.sizes == [3] and not batches.files
+
+
+def test_a_glob_of_objects(ws, bucket):
+    for key, row in zip(["feed/b.jsonl", "feed/a.jsonl", "feed/old/c.jsonl", "feed/d.bak"], asks(4), strict=True):
+        bucket.store.put(key, json.dumps(row).encode())
+    ws.job(input=bucket.url("feed/*.jsonl"))
+    ws.run()
+    assert ws.column("id") == ["q1", "q0"]
+    assert "does not exist" in ws.refusal(input=bucket.url("feed/*.csv"))
+
+
+def test_credentials_from_a_profile(ws, bucket, monkeypatch):
+    ws.write("home/.aws/credentials", "[shop]\naws_access_key_id = dummy\naws_secret_access_key = dummy\n")
+    ws.write("home/.aws/config", "[profile shop]\nregion = us-east-1\n")
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "REGION", "SHARED_CREDENTIALS_FILE", "CONFIG_FILE"):
+        monkeypatch.delenv(f"AWS_{name}")
+    monkeypatch.setenv("HOME", ws.at("home"))
+    monkeypatch.setenv("AWS_PROFILE", "absent")
+    ws.job(asks(1), output=bucket.output)
+    assert "AWS_PROFILE" in ws.refusal()
+    monkeypatch.setenv("AWS_PROFILE", "shop")
+    assert (ws.run().ok, bucket.column("status")) == (1, ["ok"])

@@ -5,7 +5,7 @@ import math
 import random
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, cycle
 
 from bulkgen.endpoint.pacing.pacer import Finding, Pacer
 from bulkgen.wire.reply import Allowance, Fault, FaultKind, Reply
@@ -98,6 +98,7 @@ class Meter:
 
 def simulate(s, remembered=None):
     rng, meter, order = random.Random(s.seed), Meter(s), count()
+    costs = cycle(s.costs)
     pacer = Pacer(2048, 600, fixed=False, remembered=remembered or Finding())
     events, waiting, slots, connections = [], [], [0.0] * s.width, 0
     now, fresh, done, refused, serving, peak, busy, accepted_at = 0.0, s.rows, 0, 0, 0, 0, 0.0, []
@@ -126,19 +127,24 @@ def simulate(s, remembered=None):
 
     def cost_of_next():
         if s.costs:
-            return s.costs[fresh % len(s.costs)]
+            return next(costs)
         return rng.choice([0.25, 0.75, 2]) if s.by_tokens else 1
 
     def scaled(allowance):
         unit = 1000 if s.by_tokens else 1
         return Allowance(allowance.limit * unit, allowance.remaining * unit, allowance.reset_s)
 
+    next_row = cost_of_next(), 0
     while done < s.rows:
         wait = math.inf
         while (due := bool(waiting) and waiting[0][0] <= now) or fresh:
-            if wait := pacer.wait_s(now, 1000):
+            row = waiting[0][1] if due else next_row
+            if wait := pacer.wait_s(now, round(1000 * row[0])):
                 break
-            row = heapq.heappop(waiting)[1] if due else (cost_of_next(), 0)
+            if due:
+                heapq.heappop(waiting)
+            else:
+                next_row = cost_of_next(), 0
             fresh -= not due
             arrival = now + s.round_trip * rng.uniform(0.45, 0.55)
             if pacer.in_flight >= connections:  # a handshake comes first, so later requests overtake this one
@@ -168,6 +174,29 @@ def simulate(s, remembered=None):
             pacer.trust()
     use = meter.used / meter.offered if s.rate else busy / s.width / now if s.width else 1
     return Result(min(1, use), refused / s.rows, peak, now, pacer.finding, accepted_at)
+
+
+def simulate_pair(s, later_rows, later_at):
+    """Two jobs on one key, each with its own pacer. Gives the share of the limit that they use, and refusals a row."""
+    rng, meter, order, events = random.Random(s.seed), Meter(s), count(), []
+    pacers = [Pacer(2048, 600, fixed=False, remembered=Finding()) for _ in range(2)]
+    left, starts, now, refused = [s.rows, later_rows], [0, later_at], 0.0, 0
+    while any(left):
+        now += 0.002
+        while events and events[0][0] <= now:
+            _, _, job, departure, is_refused = heapq.heappop(events)
+            if is_refused:
+                pacers[job].throttled(now, departure, Reply(fault=THROTTLE))
+            else:
+                pacers[job].answered(now, departure, Reply())
+                pacers[job].trust()
+        for job in rng.sample([0, 1], 2):
+            while left[job] and now >= starts[job] and not pacers[job].wait_s(now, 1000):
+                is_refused = bool(meter.admit(now, 1)[0])
+                left[job], refused = left[job] - (not is_refused), refused + is_refused
+                back_at = now + (s.round_trip if is_refused else s.latency * rng.uniform(0.5, 1.5))
+                heapq.heappush(events, (back_at, next(order), job, pacers[job].sent(now, 1000), is_refused))
+    return meter.used / meter.offered, refused / (s.rows + later_rows)
 
 
 def spread(rng, low, high):

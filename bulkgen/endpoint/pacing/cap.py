@@ -1,25 +1,27 @@
 """Tells a cap on requests in flight from a rate, and follows the cap.
 
-Under a cap, refusals come again and again at the most that was ever in flight, however many replies came between.
-One well below that shows a rate. So there are two states:
+Under a cap, a refusal comes only with more in flight than accepted requests meet. Under a rate it comes at any level.
 
-    watching    `size` is None. Refusals near the peak are hints, and enough that agree show a cap.
-    following   `size` is where the last refusal came, plus a probe that grows while none comes.
-                A refusal far below the peak, or several in a row below the cap, lead back to watching.
+    watching    `size` is None. Refusals above the usual level are hints, and enough in a row that agree show a cap.
+    following   `size` is where the last refusal came, plus a probe that grows while none comes. Refusals that keep
+                coming below it lead back to watching.
 
 The constants are empirical. Judge a change to one by `python benchmarks/run.py simulated`.
 """
 
 from bulkgen.endpoint.pacing.departure import Departure
 
-# Our count in flight includes requests and replies on the wire, so it matches the provider's only to about this share.
-NEAR = 0.85
+# Our count in flight includes what is on the wire, so this share of accepted requests may seem to have passed a cap.
+MOST_ABOVE = 0.1
+RECENT_REQUESTS = 100
+# Hints agree if the smaller is at least this share of the larger.
+AGREES = 0.85
 # Each cap that proves false doubles this, so that a rate is not mistaken for one again and again.
 FIRST_HINTS_NEEDED = 3
 # A cap that sinks at this many refusals in a row is a rate.
-MOST_STRIKES = 4
+MOST_STRIKES = 3
 # A round of probing takes this many answers, or a cap's worth if that is more, which bounds the share refused.
-ANSWERS_PER_ROUND = 50
+ANSWERS_PER_ROUND = 60
 # The first round adds one request. Later ones add this share of the cap, by the cube, to find one that was raised.
 PROBE_SHARE = 0.05
 # By now the probe is hundreds of times the cap.
@@ -33,54 +35,51 @@ class Cap:
         self.size = remembered
         # `size` without the probe.
         self._known = remembered or 0
-        # The most in flight that the provider has been seen to accept.
-        self._peak = remembered or 0
+        # By its number, how many others were in flight as each recent request left that has not been refused.
+        self._levels: dict[int, int] = {}
         self._answers_since_refusal = 0
         # Requests up to this number left before the last refusal was read, and add nothing to it.
         self._read_number = 0
-        # While watching: how many others were in flight at each recent refusal.
         self._hints: list[int] = []
         self._hints_needed = FIRST_HINTS_NEEDED
-        # While following: refusals in a row below the known cap.
         self._strikes = 0
 
-    def answered(self, departure: Departure, in_flight: int) -> None:
-        # Either count may include requests that were about to be refused, but seldom both.
-        self._peak = max(self._peak, min(departure.others_in_flight, in_flight) + 1)
+    def sent(self, departure: Departure) -> None:
+        self._levels[departure.number] = departure.others_in_flight
+        self._levels.pop(departure.number - RECENT_REQUESTS, None)
+
+    def answered(self, in_flight: int) -> None:
         self._answers_since_refusal += 1
-        if self.size is not None and in_flight + 1 >= NEAR * self.size:  # only a cap that is in use is probed
+        if self.size is not None and in_flight + 1 >= AGREES * self.size:  # only a cap that is in use is probed
             rounds = min(MOST_ROUNDS, self._answers_since_refusal / max(ANSWERS_PER_ROUND, self._known))
             self.size = self._known + int(rounds + self._known * PROBE_SHARE * max(0.0, rounds - 1) ** 3)
 
-    def explains(self, departure: Departure, latest_number: int) -> bool:
-        """Take a refusal, and say whether it is the cap's."""
-        others = departure.others_in_flight
+    def refused(self, departure: Departure, latest_number: int, in_flight: int) -> None:
+        self._levels.pop(departure.number, None)
         if departure.number <= self._read_number:
-            if self.size is not None:
-                self.size = self._known = max(1, min(self._known, others))
-            return self.size is not None
-        near_peak = others >= max(1, int(NEAR * self._peak))
-        weigh = self._weigh_watching if self.size is None else self._weigh_following
-        is_cap = weigh(others, near_peak=near_peak)
-        if is_cap:
-            self.size = self._known = others
-        self._answers_since_refusal = 0
-        self._read_number = latest_number
-        return is_cap
+            return
+        level = departure.others_in_flight
+        if in_flight > level:  # the next request may have overtaken it
+            level += 1
+        if self.size is None:
+            self._watch(level, departure.number)
+        else:
+            self._follow(level)
+        self._answers_since_refusal, self._read_number = 0, latest_number
 
-    def _weigh_watching(self, others: int, *, near_peak: bool) -> bool:
-        if not near_peak:
+    def _watch(self, level: int, number: int) -> None:
+        earlier = [each for other, each in self._levels.items() if other < number]
+        if not level or sum(each >= level for each in earlier) > MOST_ABOVE * len(earlier):
             self._hints = []
-        elif self._answers_since_refusal:  # with no answer between, two refusals come at one level under any limit
-            self._hints = [*self._hints, others][-self._hints_needed :]
-        return len(self._hints) >= self._hints_needed and min(self._hints) >= NEAR * max(self._hints)
+        elif self._answers_since_refusal and number > self._read_number + 1:  # an answer made room for one more
+            self._hints = [*self._hints, level][-self._hints_needed :]
+            if len(self._hints) >= self._hints_needed and min(self._hints) >= AGREES * max(self._hints):
+                self.size = self._known = level
 
-    def _weigh_following(self, others: int, *, near_peak: bool) -> bool:
-        self._strikes = self._strikes + 1 if others < self._known else 0
-        if near_peak and self._strikes < MOST_STRIKES:
-            return True
-        self.size = None
-        self._strikes = 0
-        self._hints = []
-        self._hints_needed *= 2
-        return False
+    def _follow(self, level: int) -> None:
+        self._strikes = self._strikes + 1 if level < self._known else 0
+        if level and self._strikes < MOST_STRIKES and level >= int(AGREES * self._known):
+            self.size = self._known = level
+        else:
+            self.size, self._strikes, self._hints = None, 0, []
+            self._hints_needed *= 2

@@ -8,5 +8,6 @@ class Departure(Struct, gc=False):
     number: int
     at: float
     others_in_flight: int
+    tokens: int
     # Estimated tokens of every request so far, this one included.
     tokens_so_far: int

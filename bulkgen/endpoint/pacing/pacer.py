@@ -8,6 +8,7 @@ from bulkgen.endpoint.pacing.cap import Cap
 from bulkgen.endpoint.pacing.departure import Departure
 from bulkgen.endpoint.pacing.headroom import Headroom
 from bulkgen.endpoint.pacing.rate import Rate
+from bulkgen.endpoint.pacing.sizes import Sizes
 from bulkgen.endpoint.pacing.window import OPENING, Window
 from bulkgen.wire.reply import Reply
 
@@ -40,7 +41,8 @@ class Pacer:
         self._requests_left, self._tokens_left = Headroom(), Headroom()
         self._has_headers = self._trusted = False
         self._sent = self._tokens = self._peak = 0
-        self._last_sent_at = 0.0
+        self._sizes = Sizes()
+        self._last_sent_at = self._not_before = 0.0
 
     def trust(self) -> None:
         """The job has had a good answer, so more than the opening few requests may be risked."""
@@ -59,7 +61,7 @@ class Pacer:
         elif not self._fixed and self.in_flight + 1 > self._window.size:
             self.held_by = "the server's queue" if self._window.queueing else "ramping up"
         else:
-            ready_at = self._rate.next_at
+            ready_at = self._rate.ready_at(self._sizes.weight(tokens)) if self._cap.size is None else self._not_before
             if self._has_headers:
                 requests_at = self._requests_left.ready_at(self._sent + 1, self._last_sent_at)
                 tokens_at = self._tokens_left.ready_at(self._tokens + tokens, self._last_sent_at)
@@ -73,16 +75,19 @@ class Pacer:
     def sent(self, now: float, tokens: int) -> Departure:
         self._sent += 1
         self._tokens += tokens
-        departure = Departure(self._sent, now, self.in_flight, self._tokens)
+        departure = Departure(self._sent, now, self.in_flight, tokens, self._tokens)
         self.in_flight += 1
         self._last_sent_at = now
-        self._rate.sent(now)
+        self._cap.sent(departure)
+        self._sizes.sent(tokens)
+        if self._cap.size is None:
+            self._rate.sent(now, self._sent, self._sizes.weight(tokens))
         return departure
 
     def answered(self, now: float, departure: Departure, reply: Reply) -> None:
         self._landed(departure, reply)
         self._peak = max(self._peak, departure.others_in_flight + 1)
-        self._cap.answered(departure, self.in_flight)
+        self._cap.answered(self.in_flight)
         if not self._fixed:
             self._window.answered(now, departure)
 
@@ -95,10 +100,13 @@ class Pacer:
         self._landed(departure, reply)
         asked_s = reply.retry_after_s or 0.0
         wait_s = asked_s if asked_s > LONGEST_IGNORED_WAIT_S else 0.0
-        self._rate.refusals.note(now, departure, self._sent, wait_s)
-        if self._cap.explains(departure, self._sent):
-            self._rate.lift()
-        else:
+        self._not_before = max(self._not_before, now + wait_s)
+        was_capped = self._cap.size is not None
+        self._cap.refused(departure, self._sent, self.in_flight)
+        if self._cap.size is not None:
+            self._rate.start_afresh()
+        elif not was_capped:
+            self._sizes.refused(departure.tokens)
             self._rate.refused(now, departure, self._sent, wait_s)
 
     def _landed(self, departure: Departure, reply: Reply) -> None:
@@ -113,4 +121,6 @@ class Pacer:
     @property
     def finding(self) -> Finding:
         in_flight = min(self._peak, int(self._window.size))
-        return Finding(per_second=self._rate.found, cap=self._cap.size, in_flight=in_flight or None)
+        return Finding(
+            per_second=None if self._cap.size else self._rate.found, cap=self._cap.size, in_flight=in_flight or None
+        )

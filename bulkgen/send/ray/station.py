@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bulkgen.answers.jobcode import job_code
+from bulkgen.answers.usercode import name_of
 from bulkgen.errors import BulkgenError, JobError
 from bulkgen.job.settings import Job
-from bulkgen.job.values import split_reference
+from bulkgen.job.values import is_reference, split_reference
 from bulkgen.send.worker import MOST_IN_FLIGHT, LocalWorker, room_for_sockets
 from bulkgen.sites import Access
+from bulkgen.text import shorten
 
 MAX_LUGGAGE_BYTES = 20 << 20
 # A number, the name of a worker's method, and its arguments.
@@ -30,12 +32,14 @@ class Luggage(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> "Luggage":
-        job = _moved(job, None)
-        folders = {split_reference(reference)[0].parent for reference in (*job.tools, *filter(None, [job.check]))}
+        job = _moved(replace(job, rows=None), None)
+        _require_portable(job)
+        code: list[Any] = [*job.tools, job.check, job.schema]
+        folders = {split_reference(each)[0].parent for each in code if is_reference(each)}
         packages = [marker.parent for folder in folders for marker in folder.glob("*/__init__.py")]
         paths = [path for folder in folders for path in folder.glob("*.py")]
         paths += [path for package in packages for path in package.rglob("*.py")]
-        paths += [Path(job.schema)] if job.schema else []
+        paths += [Path(job.schema)] if isinstance(job.schema, str) and not job.has_model else []
         if sum(path.stat().st_size for path in paths) > MAX_LUGGAGE_BYTES:
             raise JobError(
                 f"The Python files beside the job's tools exceed {MAX_LUGGAGE_BYTES >> 20} MB. Move the tools."
@@ -53,17 +57,32 @@ class Luggage(NamedTuple):
         return _moved(self.job, folder)
 
 
+def _require_portable(job: Job) -> None:
+    """Ray sends what a notebook defines by value, with all that it refers to."""
+    from ray import cloudpickle
+
+    for code in (*job.tools, job.check, job.schema):
+        try:
+            cloudpickle.dumps(code)  # type: ignore[no-untyped-call, unused-ignore]
+        except Exception as error:  # whatever it refers to may refuse in its own way
+            advice = 'Put it in a file and name it as "file.py:name", or run without ray.'
+            raise JobError(
+                f"{name_of(code)} cannot travel to Ray's workers ({shorten(str(error), 200)}). {advice}"
+            ) from error
+
+
 def _under(path: Path, folder: Path | None) -> Path:
     return path.resolve() if folder is None else folder / path.relative_to(path.anchor)
 
 
 def _moved(job: Job, folder: Path | None) -> Job:
-    def function(reference: str) -> str:
+    def function(reference: Any) -> Any:
+        if not is_reference(reference):
+            return str(_under(Path(reference), folder)) if isinstance(reference, str) else reference
         file, name = split_reference(reference)
         return f"{_under(file, folder)}:{name}"
 
-    schema = job.schema and str(_under(Path(job.schema), folder))
-    return replace(job, tools=tuple(map(function, job.tools)), check=job.check and function(job.check), schema=schema)
+    return replace(job, tools=tuple(map(function, job.tools)), check=function(job.check), schema=function(job.schema))
 
 
 class Station:

@@ -1,0 +1,23 @@
+"""The tests' batch provider, as a process. It prints its port and, when its input closes, the tokens that it billed."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
+
+from batches import BatchProvider
+from provider import Say
+
+ANSWER = "It thrives in sun, and flowers from June. " * 14
+
+if __name__ == "__main__":
+    provider = BatchProvider(sys.argv[1])
+    provider.script = lambda seen: Say(ANSWER)
+    print(provider.server_port, flush=True)
+    sys.stdin.read()
+    billed = {"live": Counter(), "batch": Counter()}
+    for seen in provider.seen:
+        billed["batch" if seen.path == "batch" else "live"].update(seen.usage)
+    print(json.dumps(billed))

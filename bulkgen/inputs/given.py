@@ -1,0 +1,96 @@
+"""Brings any input to the local disk: a file, an object, a pipe, or rows that a Python program holds."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from bulkgen.errors import JobError
+from bulkgen.inputs.batch import BATCH_ROWS
+from bulkgen.inputs.cells import plain
+from bulkgen.storage.background import WhileWaiting, keep_waiting
+from bulkgen.storage.patterns import split_glob
+from bulkgen.storage.pipe import drain, is_pipe
+from bulkgen.storage.place import is_remote, place_of
+
+# Stands for the input's name where it has none.
+IN_MEMORY = "(rows from Python)"
+# pandas adds these for an index that has no name.
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+
+
+def is_rows(value: object) -> bool:
+    return isinstance(value, list | tuple) or hasattr(value, "__arrow_c_stream__")
+
+
+def is_lasting(name: str) -> bool:
+    """Whether it is a place that can be looked at, and read again."""
+    return name != IN_MEMORY and not is_pipe(name)
+
+
+@contextmanager
+def local_input(name: str, rows: object = None, while_waiting: WhileWaiting = keep_waiting) -> Iterator[Path]:
+    if rows is not None:
+        with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
+            yield _written(rows, Path(folder))
+    elif is_pipe(name):
+        yield drain(name, while_waiting)
+    else:
+        with place_of(name).fetched(while_waiting) as path:
+            if is_remote(name) and not (path.exists() or split_glob(path)):
+                raise JobError(f"The input {name} does not exist. Check the bucket and the key.")
+            yield path
+
+
+def _written(rows: Any, folder: Path) -> Path:
+    import pyarrow as pa  # slow to load
+
+    if not isinstance(rows, list | tuple):
+        try:
+            return _as_arrow(pa.RecordBatchReader.from_stream(rows), folder / "rows.arrow")
+        except (pa.ArrowException, ValueError, TypeError) as error:
+            if not hasattr(rows, "iloc"):
+                raise JobError(f"The table cannot be read as Arrow: {error}") from None
+        # A column of pandas may hold values of several types, as a column of JSONL may.
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    encode = msgspec.json.Encoder(enc_hook=_as_json).encode
+    with (path := folder / "rows.jsonl").open("wb") as file:
+        for number, row in enumerate(rows, 1):
+            if not isinstance(row, Mapping):
+                raise JobError(f'Row {number} is no dict. Give rows such as {{"prompt": "…"}}.')
+            try:
+                cells = {
+                    str(name): plain(cell) if isinstance(cell, date | Decimal) else cell for name, cell in row.items()
+                }
+                file.write(encode(cells) + b"\n")
+            except (TypeError, ValueError, RecursionError, OverflowError) as error:
+                raise JobError(f"Row {number} holds a value that cannot be stored: {error}") from None
+    return path
+
+
+def _as_json(value: Any) -> Any:
+    """NumPy's values have `tolist`, and Pydantic's `model_dump`."""
+    for method in ("tolist", "model_dump", "isoformat"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if isinstance(value, os.PathLike | str):
+        return str(value)
+    raise TypeError(f"{type(value).__name__} is no kind of data that a row can hold")
+
+
+def _as_arrow(reader: Any, path: Path) -> Path:
+    import pyarrow as pa
+
+    names = [name for name in reader.schema.names if not UNNAMED_INDEX.fullmatch(name)]
+    with pa.ipc.new_stream(str(path), reader.schema.empty_table().select(names).schema) as writer:
+        for batch in reader:
+            for start in range(0, batch.num_rows, BATCH_ROWS):
+                writer.write_batch(batch.select(names).slice(start, BATCH_ROWS))
+    return path

@@ -1,0 +1,130 @@
+"""Tables, Pydantic models and functions, as a notebook holds them."""
+
+import json
+import re
+import typing
+from typing import Literal
+
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pydantic
+import pytest
+from provider import Say, call
+from workspace import ROOT, asks
+
+import bulkgen
+from bulkgen.answers.models import essence
+from bulkgen.api.options import Options
+from bulkgen.job.settings import SETTINGS
+
+
+class Verdict(pydantic.BaseModel):
+    label: Literal["good", "bad"]
+    why: str = "unsaid"
+
+    @pydantic.field_validator("why")
+    @classmethod
+    def is_quiet(cls, why):
+        if why.isupper():
+            raise ValueError("do not shout")
+        return why
+
+
+class Place(pydantic.BaseModel):
+    town: str
+
+
+@pytest.fixture
+def run(ws, provider):
+    usual = {"output": ws.folder / "out.parquet", "provider": "openai", "base_url": provider.url, "model": "m"}
+    return lambda rows, **options: bulkgen.run(rows, **usual | options)
+
+
+def test_every_setting_is_a_typed_keyword():
+    assert set(SETTINGS) <= typing.get_type_hints(Options).keys()
+
+
+def test_every_kind_of_table_makes_the_same_requests(run):
+    rows = [{"id": "a", "size": 1, "tags": ["x"]}, {"id": "b", "size": None, "tags": []}]
+    tables = [rows, pd.DataFrame(rows), pl.DataFrame(rows), pa.Table.from_pylist(rows)]
+    assert [run(table, prompt="{{ id }} {{ size }} {{ tags }}").requests for table in tables] == [2, 0, 0, 0]
+
+
+def test_results_come_back_as_tables_with_the_input_s_index(run):
+    frame = pd.DataFrame({"text": ["x", "y"], "mixed": [1, "one"]}, index=[70, 3])
+    result = run(frame, prompt="{{ text }}")
+    assert frame.join(result.to_pandas()[["content"]]).loc[3, "content"] == "About y"
+    assert result.to_polars()["content"].to_list() == ["About x", "About y"]
+    assert "bulkgen_state" not in result.to_arrow().column_names
+    assert list(run(frame, prompt="{{ text }}", samples=2).to_pandas().index) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "rows, options, cause",
+    [
+        (asks(1), {"output": None}, "output"),
+        (["just text"], {}, "Row 1 is no dict"),
+        ([{"prompt": object()}], {}, "Row 1"),
+        ({"prompt": "a"}, {}, "list of dicts"),
+        (asks(1), {"schema": int}, "Pydantic"),
+        (asks(1), {"tools": [lambda: 1]}, "def"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_sent(run, provider, rows, options, cause):
+    with pytest.raises(bulkgen.JobError, match=cause):
+        run(rows, **options)
+    assert not provider.seen
+
+
+def test_a_model_is_sent_strict_and_its_validators_drive_repairs(run, provider):
+    provider.script = lambda seen: Say(json.dumps({"label": "good", "why": "YES" if seen.nth == 1 else "yes"}))
+    result = run(asks(1), schema=Verdict, check=lambda row, answer: None if answer.why == answer["why"] else "No.")
+    assert result.to_arrow().select(["label", "why"]).to_pylist() == [{"label": "good", "why": "yes"}]
+    assert provider.seen[0].body["response_format"]["json_schema"]["strict"]
+    assert "do not shout" in provider.seen[1].messages[-1]["content"]
+
+
+def test_a_model_named_in_a_job_file(ws, provider):
+    provider.script = lambda seen: Say('{"town": "Leeds"}')
+    ws.write("models.py", "import pydantic\nclass Place(pydantic.BaseModel):\n    town: str\n")
+    ws.job(asks(1), schema="models.py:Place")
+    assert (ws.run().ok, ws.column("town"), ws.run().requests) == (1, ["Leeds"], 0)
+
+
+def test_another_pydantic_s_spelling_buys_nothing(run, provider, monkeypatch):
+    provider.script = lambda seen: Say('{"label": "bad"}')
+    run(asks(1), schema=Verdict)
+    respelt = Verdict.model_json_schema() | {"title": "Other", "additionalProperties": True}
+    del respelt["properties"]["label"]["type"]
+    monkeypatch.setattr(Verdict, "model_json_schema", lambda: respelt)
+    assert run(asks(1), schema=Verdict).requests == 0
+
+
+def test_a_field_named_like_a_keyword_is_part_of_a_model_s_identity():
+    def identity(**fields):
+        return essence(pydantic.create_model("Listing", **fields).model_json_schema())
+
+    assert identity(title=(str, ...)) != identity(title=(int, ...))
+
+
+def test_a_tool_takes_and_returns_models(run, provider):
+    def move(place: Place) -> Place:
+        """Go north."""
+        return Place(town=f"north of {place.town}")
+
+    arguments = {1: '{"place": {}}', 2: '{"place": {"town": "Leeds"}}'}
+    provider.script = lambda seen: Say(calls=[call("c", "move", arguments[seen.nth])]) if seen.nth < 3 else None
+    assert run(asks(1), tools=[move]).ok == 1
+    refused, result = (each["content"] for each in provider.seen[2].messages if each["role"] == "tool")
+    assert "error" in refused and json.loads(result) == {"town": "north of Leeds"}
+
+
+def test_the_manual_s_example(ws, provider, monkeypatch):
+    provider.script = lambda seen: Say('{"label": "bad", "why": "It leaks."}')
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    monkeypatch.chdir(ws.folder)
+    names = {"__name__": "notebook"}
+    for _ in range(2):
+        exec(example.replace('provider="openai"', f'provider="openai", base_url="{provider.url}"'), names)
+    assert (list(names["reviews"]["label"]), len(provider.seen)) == (["bad", "bad"], 2)

@@ -12,6 +12,7 @@ from workspace import COMMAND, ROOT
 
 import bulkgen
 from bulkgen.cli.commands import bulkgen as group
+from bulkgen.cli.help import SUBJECTS
 from bulkgen.commands.apply import Problem
 from bulkgen.commands.plan import Plan
 from bulkgen.commands.runs import RunLine
@@ -82,3 +83,9 @@ def test_the_nightly_guide(ws, provider, numbered):
     shell("bulkgen fill shop.toml next.csv && mv next.csv shop.csv && mkdir decisions && mv sheet.xlsx decisions")
     assert shell(cron) == "" and ws.table("import.csv") == [] and len(provider.seen) == 7
     assert "1 answer withdrawn" in shell(look_back)
+
+
+def test_help_gives_each_setting_a_subject_and_each_command_an_example(ws):
+    assert set(SETTINGS) <= set(" ".join(SUBJECTS.values()).split())
+    assert all(f"bulkgen {name}" in command.epilog for name, command in group.commands.items())
+    assert re.search(r"\nMoney:\n +--budget USD +Most to spend", ws.cli("run", "--help").stdout)

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 
+import openpyxl
 import pytest
 from provider import KEY, Say, call
 from workspace import COMMAND, ROOT
@@ -74,8 +75,15 @@ def test_the_crontab_line_runs_as_cron_would_run_it(ws, checkout):
     assert ws.column("status", checkout / "out/nightly.parquet").count("ok") == 196
 
 
-def test_the_shop(ws, provider, checkout):
-    assert ws.run(checkout / "jobs/shop.toml").ok == 12
+def test_the_readme_s_example(ws, provider, checkout):
+    for line in re.findall(r"^bulkgen ([^#\n]+)", (ROOT / "README.md").read_text(), re.M):
+        ws.cli(*line.split(), cwd=checkout)
+        if line.startswith("review"):
+            book = openpyxl.load_workbook(checkout / "sheet.xlsx")
+            book.active.cell(2, [cell.value for cell in book.active[1]].index("decision") + 1, "approve")
+            book.save(checkout / "sheet.xlsx")
+    first = ws.table(checkout / "import.csv")[0]
+    assert first["Body (French)"].startswith("<p>About") and not first["Body (German)"] and len(provider.seen) == 12
     apron = next(seen for seen in provider.seen if "apron" in seen.prompt and "French" in seen.prompt)
     assert "S, M, L" in apron.prompt and "tablier" in apron.prompt and "trowel" not in apron.prompt
     assert apron.messages[0]["content"].startswith("You write for a garden shop.")

@@ -6,6 +6,7 @@ import click
 
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
+from bulkgen.cli.help import JobCommand
 from bulkgen.events import Supervisor
 
 
@@ -27,7 +28,7 @@ def init(console: Console, /, source: str, **flags: str | None) -> None:
     click.echo(starter_job(job.input, sample_input(job.input, layout), layout).encode())
 
 
-@click.command(epilog=options.examples("bulkgen plan job.toml"))
+@click.command(cls=JobCommand, epilog=options.examples("bulkgen plan job.toml"))
 @options.target
 @options.as_json
 @options.job_flags
@@ -42,7 +43,7 @@ def plan(console: Console, /, target: str, as_json: bool, **flags: Any) -> None:
     console.print_json(planned) if as_json else print_plan(console.out, planned)
 
 
-@click.command(epilog=options.examples("bulkgen preview job.toml -n 5"))
+@click.command(cls=JobCommand, epilog=options.examples("bulkgen preview job.toml -n 5"))
 @options.target
 @click.option("-n", "count", type=click.IntRange(1, 1000), default=3, metavar="N", help="Rows to answer. [3]")
 @options.verbose
@@ -64,7 +65,8 @@ def preview(console: Console, /, target: str, count: int, verbose: bool, **flags
 
 
 @click.command(
-    epilog=options.examples("bulkgen compare short.toml warm.toml", "bulkgen compare job.toml --model A --model B")
+    cls=JobCommand,
+    epilog=options.examples("bulkgen compare short.toml warm.toml", "bulkgen compare job.toml --model A --model B"),
 )
 @click.argument("targets", metavar="JOB...", nargs=-1, required=True, type=click.Path())
 @click.option("-n", "count", type=click.IntRange(1, 1000), default=20, metavar="N", help="Rows to answer. [20]")

@@ -6,6 +6,7 @@ import click
 
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
+from bulkgen.cli.help import JobCommand
 from bulkgen.events import Supervisor
 from bulkgen.summary import EXIT_FAILED_ROWS
 
@@ -28,7 +29,7 @@ def review(console: Console, /, where: str, file: str, with_decided: bool, quiet
         console.out.say(f"Wrote {count_of(lines, 'text')} to {file}")
 
 
-@click.command(epilog=options.examples("bulkgen apply job.toml sheet.xlsx"))
+@click.command(cls=JobCommand, epilog=options.examples("bulkgen apply job.toml sheet.xlsx"))
 @options.target
 @click.argument("file", type=click.Path())
 @options.as_json
@@ -51,7 +52,7 @@ def apply(console: Console, /, target: str, file: str, as_json: bool, quiet: boo
     return EXIT_FAILED_ROWS if applied.problems else 0
 
 
-@click.command(epilog=options.examples("bulkgen fill job.toml import.csv --changed --raw"))
+@click.command(cls=JobCommand, epilog=options.examples("bulkgen fill job.toml import.csv --changed --raw"))
 @options.target
 @click.argument("file", type=click.Path())
 @click.option("--changed", is_flag=True, help="Only rows that differ from the input, with their groups.")

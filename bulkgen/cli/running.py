@@ -6,6 +6,7 @@ import click
 
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
+from bulkgen.cli.help import JobCommand
 from bulkgen.events import Supervisor
 
 if TYPE_CHECKING:
@@ -13,7 +14,8 @@ if TYPE_CHECKING:
 
 
 @click.command(
-    epilog=options.examples("bulkgen run job.toml", 'bulkgen run prompts.jsonl --provider syntic --model "Amara S1.2"')
+    cls=JobCommand,
+    epilog=options.examples("bulkgen run job.toml", 'bulkgen run prompts.jsonl --provider syntic --model "Amara S1.2"'),
 )
 @options.target
 @options.as_json
@@ -26,7 +28,7 @@ def run(console: Console, /, target: str, **flags: Any) -> int:
     return _run(console, target, None, **flags)
 
 
-@click.command(epilog=options.examples("bulkgen retry job.toml --code truncated --max-tokens 800"))
+@click.command(cls=JobCommand, epilog=options.examples("bulkgen retry job.toml --code truncated --max-tokens 800"))
 @options.target
 @click.option("--code", "codes", multiple=True, metavar="CODE", help="Only rows that failed so. Repeats.")
 @click.option("--row", "ids", multiple=True, metavar="ID", help="This row, even if it is ok. Repeats.")
@@ -69,7 +71,7 @@ def _run(
     return code
 
 
-@click.command(epilog=options.examples("bulkgen cancel job.toml"))
+@click.command(cls=JobCommand, epilog=options.examples("bulkgen cancel job.toml"))
 @options.target
 @click.option("--forget", is_flag=True, help="Give up batches that the provider does not know.")
 @options.as_json

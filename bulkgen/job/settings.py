@@ -48,7 +48,7 @@ def _limit(parse: Callable[[object], Any], metavar: str, help: str, default: Any
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    input: str = _key(values.path, "PATH", "JSONL, Parquet, CSV, TSV or xlsx to read.", "")
+    input: str = _key(values.path, "PATH", "File, folder or glob to read; - is stdin.", "")
     output: str = _key(values.path, "PATH", "Parquet file to write.", "")
     id: str | None = _key(values.text, "COLUMN", "Column that names each row.")
     provider: str | None = _key(values.text, "NAME", "syntic, synaps, openai and others.")
@@ -69,18 +69,16 @@ class Job:
     tools: tuple[str | Callable[..., Any], ...] = _key(
         values.functions, "FILE:FUNCTION", "A function that the model may call.", ()
     )
-    schema: Any = _key(values.schema, "PATH", "JSON Schema, or FILE:MODEL, that answers must fit.")
+    schema: Any = _key(values.schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
     check: str | Callable[..., Any] | None = _key(values.function, "FILE:FUNCTION", "A function that judges answers.")
     images: tuple[str, ...] = _key(values.texts, "TEMPLATE", "An image file or URL for each row.", ())
     group: str | None = _key(values.text, "COLUMN", "Rows with the same value share one answer.")
     samples: int | None = _key(values.whole(1), "N", "Answers for each row.")
     dedupe: bool = _key(values.boolean, "", "Buy equal requests once.", False)
     review: str | None = _key(values.one_of("optional", "required"), "optional|required", "An editor's say in texts.")
-    api: str | None = _key(
-        values.one_of("chat", "messages"), "chat|messages", "Chat completions, or Anthropic's Messages."
-    )
+    api: str | None = _key(values.one_of("chat", "messages"), "chat|messages", "Chat completions, or Messages.")
     batch: bool = _key(values.boolean, "", "Use the provider's batch endpoint.", False)
-    prompt_cache: bool = _key(values.boolean, "", "Mark what requests have in common for the cache.", False)
+    prompt_cache: bool = _key(values.boolean, "", "Use Anthropic's prompt cache.", False)
     ray: str | None = _key(values.text, "ADDRESS", "Work on this Ray cluster, or auto.")
     workers: int | None = _key(values.whole(1), "N", "Ray actors to use.")
 
@@ -103,10 +101,10 @@ class Job:
     tool_timeout: float = _limit(values.positive_duration, "TIME", "Longest call of a tool or check.", 60)
     repairs: int = _limit(values.whole(0), "N", "Tries to mend a bad answer.", 2)
     wait: float | None = _limit(values.duration, "TIME", "Longest wait for open batches.")
-    due: float | None = _limit(values.duration, "TIME", "Finish a batch's rows live after this long.")
+    due: float | None = _limit(values.duration, "TIME", "Finish live after this long.")
     poll: float | None = _limit(values.positive_duration, "TIME", "Between looks at a batch.")
     batch_rows: int | None = _limit(values.whole(1), "N", "Most requests in a batch.")
-    publish_every: float | None = _limit(values.positive_duration, "TIME", "Between writes of the output during a run.")
+    publish_every: float | None = _limit(values.positive_duration, "TIME", "Between writes of the output.")
     lease: float = _limit(values.positive_duration, "TIME", "Until a dead run's S3 lock ends.", 30)
 
     params: Mapping[str, Any] = field(default_factory=dict)

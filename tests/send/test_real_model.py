@@ -61,7 +61,7 @@ def test_the_structured_listing_gives_typed_columns(ws, server):
 
 def test_the_shop_gets_a_text_for_each_product_and_language(ws, server):
     place = {"provider": "llamacpp", "base_url": server, "model": MODEL, "output": ws.folder / "out.parquet"}
-    summary = ws.run(ROOT / "jobs/shop.toml", max_tokens=24, allow_truncated=True, **place)
+    summary = ws.run(ROOT / "jobs/shop.toml", max_tokens=24, allow_truncated=True, review="optional", **place)
     assert summary.ok == 12 and ws.column("id")[:2] == ["potting-apron/French", "potting-apron/German"]
 
 

@@ -11,6 +11,7 @@ import click
 
 from bulkgen.cli.commands import bulkgen
 from bulkgen.cli.console import Console
+from bulkgen.cli.tuning import tune_process
 from bulkgen.errors import BulkgenError, JobError, LockedError
 from bulkgen.views.terminal import point_at_nothing
 
@@ -19,10 +20,7 @@ EXIT_WAIT_S = 3
 
 
 def main() -> None:
-    # Rows make no cycles, so frequent collection only costs time. It is set here, and never for a host program.
-    gc.set_threshold(100_000, 20, 100)
-    # Arrow's own allocator keeps tens of megabytes that it has freed.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    tune_process()
     console = Console()
     code = _outcome(console)
     for stream in (sys.stdout, sys.stderr):

@@ -7,6 +7,7 @@ import click
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
 from bulkgen.cli.help import JobCommand
+from bulkgen.cli.tuning import do_without_numpy
 from bulkgen.events import Supervisor
 
 if TYPE_CHECKING:
@@ -49,13 +50,16 @@ def _run(
 ) -> int:
     interrupts = console.interrupts()
     from bulkgen.commands.conclusion import recording_errors
-    from bulkgen.commands.run import run_job
     from bulkgen.job.load import load_places
-    from bulkgen.views.summary import print_summary
 
     with console.watching(as_json=as_json, quiet=quiet, verbose=verbose) as view:
         with recording_errors(lambda: load_places(target, flags), "retry" if retry else "run"):
             job = options.job_from(target, flags)
+        if not (job.tools or job.judges_by_code or job.ray):
+            do_without_numpy()
+        from bulkgen.commands.run import run_job
+        from bulkgen.views.summary import print_summary
+
         summary, advice = run_job(job, Supervisor(view, interrupts, job.deadline), retry)
     code = summary.exit_code
     if quiet and not as_json and summary.stopped == "batch":  # under cron that is a good night

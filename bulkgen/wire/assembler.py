@@ -61,11 +61,15 @@ class Assembler:
             self._add_any(payload)
 
     def _add_any(self, payload: bytes) -> None:
+        if payload == b"[DONE]":
+            self._done = self.ended = True
+            return
+        chunk: Chunk | None
         try:
-            chunk = None if payload == b"[DONE]" else _decode_chunk(payload)
+            chunk = _decode_chunk(payload)
         except UNREADABLE:
-            chunk = None
-        if (chunk := chunk or self._read_loosely(payload)) is None:
+            chunk = self._read_loosely(payload)
+        if chunk is None:
             return
         self._id, self._model = chunk.id or self._id, chunk.model or self._model
         if chunk.usage:
@@ -115,7 +119,7 @@ class Assembler:
             self.error, self.ended = {"error": mend_all(choice.error)}, True
 
     def _read_loosely(self, payload: bytes) -> Chunk | None:
-        """For the end mark, and for what the strict decoder refuses: NaN, bad bytes, half a surrogate pair."""
+        """For an end mark with spaces, and for what the strict decoder refuses: NaN, bad bytes, half a surrogate pair."""
         text = payload.decode("utf-8-sig", "replace").strip()
         if text == "[DONE]":
             self._done = self.ended = True
@@ -191,7 +195,7 @@ class Assembler:
         if self._streamed:
             if not self.complete:
                 return Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
-        elif self._id is self._usage is self._finish_reason is None and not (self._text or self._calls):
+        elif not (self._id or self._usage or self._finish_reason or self._text or self._calls):
             return Fault(FaultKind.TRANSIENT, "bad_response", "The reply is blank, or is not a chat completion.")
         return None
 

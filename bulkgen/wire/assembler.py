@@ -119,7 +119,7 @@ class Assembler:
             self.error, self.ended = {"error": mend_all(choice.error)}, True
 
     def _read_loosely(self, payload: bytes) -> Chunk | None:
-        """For an end mark with spaces, and for what the strict decoder refuses: NaN, bad bytes, half a surrogate pair."""
+        """For what the strict decoder refuses: NaN, bad bytes, half a surrogate pair, an end mark with spaces."""
         text = payload.decode("utf-8-sig", "replace").strip()
         if text == "[DONE]":
             self._done = self.ended = True

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import aiohttp
 from multidict import CIMultiDict
@@ -17,8 +18,12 @@ from bulkgen.wire.proxies import proxy_for
 from bulkgen.wire.reply import Fault, FaultKind, Reply
 from bulkgen.wire.secrets import Secrets
 
+if TYPE_CHECKING:
+    from bulkgen.wire.poster import Response
+
 MAX_ERROR_BYTES = 1 << 20
 CONNECT_S = 10.0
+USER_AGENT = {"User-Agent": "bulkgen"}
 # Below the 5 s after which common servers drop an idle connection, since a POST on a dead one is not retried.
 KEEP_ALIVE_S = 4.0
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
@@ -39,17 +44,18 @@ class Connection:
         self.headers = CIMultiDict(dialect_of(profile).headers(profile, key))
         self.headers.update(access.headers)
         self.json_headers = CIMultiDict({"Content-Type": "application/json", **self.headers})
-        self._proxy = proxy_for(str(self._url))
+        self.proxy = proxy_for(str(self._url))
         self.connect_s = min(CONNECT_S, timeout_s * 0.9)
+        self.pool = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S)
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
-            headers={"User-Agent": "bulkgen"},
+            connector=self.pool,
+            headers=USER_AGENT,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=self.connect_s),
-            proxy=self._proxy,
+            proxy=self.proxy,
         )
 
-    async def read_error(self, response: aiohttp.ClientResponse, reply: Reply, sent: bytes) -> None:
+    async def read_error(self, response: "aiohttp.ClientResponse | Response", reply: Reply, sent: bytes) -> None:
         body = b""
         with suppress(*NETWORK_ERRORS, asyncio.CancelledError, TooLargeError):  # the status says enough
             body = await read_body(response.content, MAX_ERROR_BYTES)
@@ -61,7 +67,7 @@ class Connection:
         note_error(reply, said, sent, response.headers.get("x-should-retry"))
 
     def sort_exception(self, error: BaseException) -> Fault:
-        place = f"{self._url.host}:{self._url.port}" + (" through the proxy" if self._proxy else "")
+        place = f"{self._url.host}:{self._url.port}" + (" through the proxy" if self.proxy else "")
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             advice = "For a private authority, name its certificate in SSL_CERT_FILE."
             problem = mend(f"The certificate of {place} is not trusted. {advice} ({error.certificate_error})")

@@ -15,6 +15,7 @@ from bulkgen.wire.dialect import ReplyReader
 from bulkgen.wire.dialects import dialect_of
 from bulkgen.wire.errors import note_error
 from bulkgen.wire.headers import read_headers
+from bulkgen.wire.poster import Poster, Response
 from bulkgen.wire.reply import Fault, FaultKind, Reply
 from bulkgen.wire.sse import BOM, EventParser
 
@@ -31,27 +32,27 @@ class Client:
 
     def __init__(self, access: Access, timeout_s: float) -> None:
         self._dialect, self._timeout_s = dialect_of(access.profile), timeout_s
-        self._url = URL(url_of(access.profile, self._dialect.route))
         self._deadlines = Deadlines(timeout_s)
-        self._link = link = Connection(access, timeout_s)
-        self._session, self._headers, self._secrets = link.session, link.json_headers, link.secrets
+        self._link = Connection(access, timeout_s)
+        self._poster = Poster(self._link, URL(url_of(access.profile, self._dialect.route)))
 
     async def close(self) -> None:
         self._deadlines.close()
-        await self._session.close()
+        await self._link.session.close()
 
     async def send(self, body: bytes) -> Reply:
         reply, started, task = Reply(), time.monotonic(), self._deadlines.start()
         try:
-            async with self._session.post(
-                self._url, data=body, headers=self._headers, allow_redirects=False
-            ) as response:
+            response = await self._poster.post(body)
+            try:
                 reply.http_status = response.status
                 read_headers(response.headers, reply, time.time())
                 if 200 <= response.status < 300:
                     await self._read_answer(response, reply, body)
                 else:
                     await self._link.read_error(response, reply, body)
+            finally:
+                response.release()
         except BROKEN as error:
             reply.fault = self._sort_exception(error)
             reply.maybe_billed = reply.fault.kind is FaultKind.TRANSIENT
@@ -59,9 +60,9 @@ class Client:
             self._deadlines.end(task)
         reply.latency_s = time.monotonic() - started
         reply.request_id = reply.request_id or reply.completion_id
-        return self._secrets.out_of_reply(reply)
+        return self._link.secrets.out_of_reply(reply)
 
-    async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply, sent: bytes) -> None:
+    async def _read_answer(self, response: Response, reply: Reply, sent: bytes) -> None:
         start = await _read_start(response.content)
         streamed = _is_stream(start, response.headers.get("Content-Type", ""))
         reader, broken = self._dialect.new_reader(streamed=streamed), None

@@ -5,7 +5,6 @@ Plan, guard, run, status, publish and prune all call it, so they cannot disagree
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from operator import attrgetter
 
 from msgspec import Struct
 
@@ -50,7 +49,7 @@ class Content(Struct, gc=False):
 class Failure(Struct, gc=False):
     code: str
     message: str
-    # What it stands by. A failure with none is tried again by the next run.
+    # The rules that gave it, as `Rules.behind` spells them. A failure with none is tried again by the next run.
     rules: str = ""
 
 
@@ -78,6 +77,19 @@ class Decision(Struct, gc=False):
     def answer(self) -> Content | None:
         """Its present text, published or not."""
         return self.held or self.content
+
+    @property
+    def is_answered(self) -> bool:
+        return self.status in ("ok", "waiting")
+
+    @property
+    def is_settled(self) -> bool:
+        """Nothing more can come of it until its input, its rules or an editor's word changes."""
+        return self.status in ("ok", "skipped")
+
+    @property
+    def shows_the_model_s_answer(self) -> bool:
+        return self.status == "ok" and not self.is_edited
 
 
 def decide(row: Facts, rules: Rules) -> Decision:
@@ -108,6 +120,11 @@ def last_approved(row: Facts, rules: Rules, besides: Content | None = None) -> C
     return first_passing(row, (each for each in approved if not (besides and each[1] is besides.outcome)))
 
 
+def text_to_review(decision: Decision) -> Content | None:
+    """A draft for a request that has since changed is not worth an editor's time."""
+    return decision.answer if decision.status == "waiting" or decision.is_edited else decision.content
+
+
 def review_of(decision: Decision) -> tuple[str | None, str | None]:
     """The editor's decision on the row as it is now, and her note."""
     if decision.veto:
@@ -121,8 +138,7 @@ def review_of(decision: Decision) -> tuple[str | None, str | None]:
 
 def billed_link(row: Facts, decision: Decision) -> Link | None:
     """The request whose attempts the row reports: its own, unless an earlier one's text is its answer."""
-    answer = decision.held or decision.content
-    return answer.link if answer and decision.status in ("ok", "waiting") else row.own
+    return decision.answer.link if decision.answer and decision.is_answered else row.own
 
 
 def _offered(row: Facts, rules: Rules) -> Iterator[tuple[Link, Outcome]]:
@@ -133,8 +149,7 @@ def _offered(row: Facts, rules: Rules) -> Iterator[tuple[Link, Outcome]]:
     own = None if row.entry.set_aside else row.own
     links = row.links if own is None or own is row.links[0] else sorted(row.links, key=lambda link: link is not own)
     for link in links:
-        texts = sorted((*link.outcomes, *link.edits), key=attrgetter("attempt")) if link.edits else link.outcomes
-        for outcome in reversed(texts):
+        for outcome in reversed(link.texts):
             counts = outcome.offers in (ANSWER, EDIT) and outcome.preview_run <= link.run and rules.allow(outcome)
             if counts and (link is own or link.ever_passed(outcome)):
                 yield link, outcome
@@ -204,14 +219,16 @@ def _go_on_from(own: Link, decision: Decision, rules: Rules, max_tokens: int) ->
     latest = replies[-1] if replies else None
     gave_up = _last_giving_up(own, replies)
     went_on = bool(gave_up and latest and latest.attempt > gave_up.attempt)
-    if latest and latest.cut_off and rules.allow_truncated is False and (went_on or not gave_up):
+    forbids_cut_off = rules.allow_truncated is False  # under format 1 it is None, and the verdicts of the time hold
+    if latest and latest.cut_off and forbids_cut_off and (went_on or not gave_up):
         decision.failure = Failure(TRUNCATED.code, TRUNCATED.message, rules.behind(TRUNCATED.code, latest.max_tokens))
     elif gave_up:
         # A retry that was stopped halfway is still owed, so the failure that it set out from no longer stands.
         decision.failure = Failure(gave_up.code, gave_up.message, "" if went_on else gave_up.rules)
     if failure := decision.failure:
         decision.status = "failed"
-        decision.send = failure.rules != rules.behind(failure.code, max_tokens)
+        still_stands = failure.rules == rules.behind(failure.code, max_tokens)
+        decision.send = not still_stands
     if turn := next((reply for reply in reversed(replies) if rules.allow(reply)), None):
         ran_out = bool(gave_up and gave_up.code == "invalid_output" and not went_on)
         decision.resume = turn.attempt

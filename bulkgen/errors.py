@@ -8,13 +8,19 @@ MOST_CHOICES = 30
 class BulkgenError(Exception):
     """The base of every error that bulkgen raises on purpose."""
 
+    exit_code = 1
+
 
 class JobError(BulkgenError):
     """The job, its options or its input are wrong. Nothing was sent."""
 
+    exit_code = 2
+
 
 class LockedError(BulkgenError):
     """Another run holds this output."""
+
+    exit_code = 6
 
 
 class RunError(BulkgenError):

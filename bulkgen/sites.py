@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError
+from bulkgen.job.invocation import SECRET_HEADER
 from bulkgen.job.settings import Job
 from bulkgen.providers import Profile, profile_of
 from bulkgen.text import Json
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 # A value under such a name is a secret even when it is written out.
-SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.I)
 NOT_FOR_OTHERS: Json = {"base_url": None, "api_key_env": None, "api": None, "stream": None}
 
 

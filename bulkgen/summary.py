@@ -1,7 +1,7 @@
 """What a command reports: the fields of `--json`, and what the Python interface returns."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
@@ -10,6 +10,12 @@ EXIT_BY_STOP = {
     **dict.fromkeys(("budget", "deadline", "quota", "outage", "batch"), 5),
     "signal": 130,
 }
+
+
+class Stop(NamedTuple):
+    # A key of EXIT_BY_STOP.
+    reason: str
+    message: str
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -107,7 +107,9 @@ class Examiner:
         if self.schema and self.model and not problem:
             validated, problem = self.model.judge(text)
             if (fields := self.schema.fields_in(validated)) is not None:
-                text, answer = text if fields == answer else validated, Fields(fields)
+                if fields != answer:
+                    text = validated
+                answer = Fields(fields)
         if problem or not (self.check and row):
             return Examined(text, problem), None
         return Examined(text, None), partial(self.check.function, CheckedRow(pickle.loads(row)), answer)

@@ -68,13 +68,11 @@ def essence(document: Json) -> Any:
             for key, value in part.items()
             if key not in left_out and (key, value) != ("additionalProperties", True)
         }
-        return {
-            key: {name: of(each, path) for name, each in value.items()}
-            if key == "properties"
-            else value
-            if key == "enum"
-            else of(value, path)
-            for key, value in kept.items()
-        }
+        return {key: of_keyword(key, value, path) for key, value in kept.items()}
+
+    def of_keyword(key: str, value: Any, path: tuple[str, ...]) -> Any:
+        if key == "properties":  # their names are no keywords
+            return {name: of(each, path) for name, each in value.items()}
+        return value if key == "enum" else of(value, path)
 
     return of(document, ())

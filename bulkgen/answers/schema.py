@@ -1,10 +1,8 @@
-"""A job's JSON Schema: finding the JSON in an answer, validating it, and putting the schema to a provider."""
+"""A job's JSON Schema: finding the JSON in an answer, and validating it."""
 
 import json
-from collections.abc import Iterator
 from contextlib import suppress
-from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,22 +10,16 @@ from typing import Any, NamedTuple
 import jsonschema_rs
 import msgspec
 
+from bulkgen.answers.asking import (
+    answer_format,
+    subschemas,
+)
 from bulkgen.answers.json_search import JsonSearch
 from bulkgen.errors import JobError
-from bulkgen.providers import Profile
 from bulkgen.text import Json, json_text, mend_all, shorten
-from bulkgen.wire.dialect import AnswerFormat
 
 MOST_PROBLEMS = 5
 strict_json = msgspec.json.Decoder().decode
-# What OpenAI's strict mode takes. Anything else is sent without it, and still validated here.
-STRICT_KEYWORDS = {
-    "type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "$ref", "$defs",
-    "title", "description", "$schema", "pattern", "minItems", "maxItems", "minimum", "maximum",
-}  # fmt: skip
-BOUNDS = {"$ref", "pattern", "minItems", "maxItems", "minimum", "maximum"}
-SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-DATA_KEYWORDS = ("enum", "const", "default", "examples")
 
 
 class Found(NamedTuple):
@@ -43,8 +35,7 @@ class Schema:
     def __init__(self, document: Json, *, may_close: bool = False) -> None:
         """With `may_close`, its strict form is sent where it has one."""
         self.document = document
-        self._sent = closed if may_close and _is_strict(closed := _closed(document)) else document
-        self.put_to = cache(self._put_to)
+        self.put_to = cache(partial(answer_format, document, may_close=may_close))
         self._validator = jsonschema_rs.validator_for(document, offline=True, validate_formats=True)
 
     @classmethod
@@ -104,35 +95,6 @@ class Schema:
         found = (f"{'.'.join(map(str, each.instance_path)) or 'top level'}: {_brief(each.message)}" for each in errors)
         return f"The JSON does not fit the schema. {'; '.join(found)}."
 
-    def _put_to(self, profile: Profile, has_tools: bool) -> AnswerFormat:
-        instruction = f"Reply with JSON that fits this JSON Schema, and nothing else:\n{json_text(self.document)}"
-        is_object = self.document.get("type") == "object"
-        if not profile.response_format or not is_object or (has_tools and not profile.formats_beside_tools):
-            return AnswerFormat(instruction, None)
-        if profile.response_format == "plain schema" and not (_is_strict(self._sent) and self._has_no_bounds()):
-            return AnswerFormat(instruction, None)
-        if profile.response_format == "object":
-            return AnswerFormat(instruction, {"type": "json_object"})
-        wanted = {"name": "answer", "schema": self._sent} | ({"strict": True} if _is_strict(self._sent) else {})
-        return AnswerFormat(
-            None if profile.shows_schema else instruction, {"type": "json_schema", "json_schema": wanted}
-        )
-
-    def _has_no_bounds(self) -> bool:
-        """A `$ref` counts as one, since it may be recursive."""
-        return not any(part.keys() & BOUNDS for part in subschemas(self.document))
-
-
-def subschemas(part: Any) -> Iterator[Json]:
-    if isinstance(part, list):
-        for each in part:
-            yield from subschemas(each)
-    elif isinstance(part, dict):
-        yield part
-        for key, value in part.items():
-            if key not in DATA_KEYWORDS:
-                yield from subschemas(list(value.values()) if key in SCHEMA_MAPS and isinstance(value, dict) else value)
-
 
 def _brief(message: str) -> str:
     """A message quotes the value before it says what is wrong, so a long one loses its middle."""
@@ -144,26 +106,3 @@ def _line_of(source: bytes, keys: list[Any]) -> int:
     for key in keys:
         place = max(place, source.find(json_text(key).encode(), place)) if isinstance(key, str) else place
     return source.count(b"\n", 0, place) + 1
-
-
-def _closed(document: Json) -> Json:
-    """As strict mode wants it: every object with all its properties, and no others."""
-    document = deepcopy(document)
-    for part in subschemas(document):
-        part.pop("default", None)
-        if "properties" in part and not part.get("additionalProperties"):
-            part["required"], part["additionalProperties"] = list(part["properties"]), False
-    return document
-
-
-def _is_strict(root: Json) -> bool:
-    def meets_rules(part: Json) -> bool:
-        kinds = part.get("type", ())
-        closed = part.get("additionalProperties") is False
-        all_required = set(part.get("required", ())) == set(part.get("properties", ()))
-        described = bool(kinds) or "anyOf" in part or part.keys() == {"$ref"}
-        object_fits = "object" not in kinds or (closed and all_required)
-        array_fits = "array" not in kinds or "items" in part
-        return described and object_fits and array_fits and part.keys() <= STRICT_KEYWORDS
-
-    return root.get("type") == "object" and "anyOf" not in root and all(map(meets_rules, subschemas(root)))

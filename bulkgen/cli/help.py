@@ -30,7 +30,7 @@ class JobCommand(click.Command):
 
 
 class Switch(click.Option):
-    """Shows `--x / --no-x` as `--[no-]x`."""
+    """Names its opposite in its text, which keeps the column of flags narrow."""
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
-        return self.opts[0].replace("--", "--[no-]", 1), self.help or ""
+        return self.opts[0], f"{self.help} Off: {self.secondary_opts[0]}."

@@ -1,4 +1,4 @@
-"""The entry point, and the one map from errors to exit codes."""
+"""The entry point."""
 
 import gc
 import os
@@ -12,10 +12,9 @@ import click
 from bulkgen.cli.commands import bulkgen
 from bulkgen.cli.console import Console
 from bulkgen.cli.tuning import tune_process
-from bulkgen.errors import BulkgenError, JobError, LockedError
+from bulkgen.errors import BulkgenError
 from bulkgen.views.terminal import point_at_nothing
 
-EXIT_BY_ERROR = {JobError: 2, LockedError: 6}
 EXIT_WAIT_S = 3
 
 
@@ -46,6 +45,6 @@ def _outcome(console: Console) -> int:
     except click.Abort:
         return 128 + signal.SIGINT
     except BulkgenError as error:
-        return console.fail(str(error), console.signal_code or EXIT_BY_ERROR.get(type(error), 1))
+        return console.fail(str(error), console.signal_code or error.exit_code)
     except OSError as error:
         return console.fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", 1)

@@ -8,10 +8,9 @@ from bulkgen.answers.jobcode import job_code
 from bulkgen.commands.republish import last_schema, republish
 from bulkgen.commands.session import Session, amending
 from bulkgen.commands.status import summarise
-from bulkgen.decide import decide
+from bulkgen.decide import decide, text_to_review
 from bulkgen.errors import JobError
 from bulkgen.events import Supervisor
-from bulkgen.facts.filled import unmasked
 from bulkgen.facts.row import ALL_ROWS, APPROVED, VETOED, Facts
 from bulkgen.inputs.cells import typed_cell, typed_value
 from bulkgen.job.settings import Job
@@ -20,11 +19,10 @@ from bulkgen.journal.filled import FilledCells
 from bulkgen.journal.rows import facts_of, listed_rows
 from bulkgen.money.books import Books
 from bulkgen.output.carried import CarriedByOutput
-from bulkgen.output.parquet import Manifest
+from bulkgen.output.stored import Manifest
 from bulkgen.plan.scan import row_for_check
 from bulkgen.plan.tally import tally
 from bulkgen.review.cells import TextCells
-from bulkgen.review.lines import text_to_review
 from bulkgen.review.ruling import Judge, Ruling
 from bulkgen.review.sheet import Typed, read_sheet
 from bulkgen.storage.place import place_of, require_file
@@ -82,7 +80,7 @@ def require_ids(manifest: Manifest) -> None:
 class _Applier:
     def __init__(self, session: Session, judge: Judge, examiner: Examiner, supervisor: Supervisor) -> None:
         self._session, self._journal, self._judge, self._examiner = session, session.journal, judge, examiner
-        self._heed_signals = supervisor.interrupts.raise_if_any
+        self._heed_signals, self._observer = supervisor.interrupts.raise_if_any, supervisor.observer
         self._amendments = Amendments(session.journal, supervisor.clock.wall())
 
     def apply_all(self, lines: list[Typed]) -> tuple[Counter[str], list[Problem]]:
@@ -101,6 +99,8 @@ class _Applier:
                 ruling = self._examined(ruling, rows, inputs)
                 self._record(typed, ruling, rows)
             kinds[ruling.kind] += 1
+            if ruling.is_only_a_note:
+                self._observer.alert(f"Line {typed.line} has a note and no decision, so the note is not kept.")
             if ruling.reason:
                 problems.append(Problem(rows[0].entry.id if rows else typed.id, typed.line, ruling.kind, ruling.reason))
         self._amendments.finish()
@@ -118,7 +118,8 @@ class _Applier:
         answers = {row.number: answer_of(row) for row in facts_of(self._journal, list(numbers))}
         by_answer: dict[int, list[int]] = {answer: [] for answer in answers.values() if answer}
         for row in listed_rows(self._journal):
-            by_answer.get(answer_of(row), []).append(row.number)
+            if (answer := answer_of(row)) in by_answer:
+                by_answer[answer].append(row.number)
         return {number: by_answer[answer] for number, answer in answers.items() if answer}
 
     def _inputs_for_check(self, numbers: set[int]) -> dict[str, bytes]:
@@ -131,8 +132,7 @@ class _Applier:
         inputs: dict[str, bytes] = {}
         for row_id, cells in CarriedByOutput(self._session.published, manifest).rows(manifest.carried):
             if row_id in ids and row_id not in inputs:
-                known = filled.of_row(row_id)
-                inputs[row_id] = row_for_check({"id": row_id} | unmasked(cells, 0, known[1] if known else []), convert)
+                inputs[row_id] = row_for_check({"id": row_id} | filled.unmasked(row_id, cells), convert)
         return inputs
 
     def _examined(self, ruling: Ruling, rows: list[Facts], inputs: dict[str, bytes]) -> Ruling:

@@ -1,7 +1,7 @@
 """`cancel`: ends the open batches, and collects what they had done."""
 
 from bulkgen.commands.advice import advise
-from bulkgen.commands.conclusion import conclude
+from bulkgen.commands.conclusion import conclude, recording_errors
 from bulkgen.commands.republish import republish
 from bulkgen.commands.run import Finished, concluded, run_in
 from bulkgen.commands.session import Session, amending
@@ -20,7 +20,7 @@ from bulkgen.sites import Access, access_to, sites_of
 
 
 def cancel(job: Job, supervisor: Supervisor, *, forgets: bool) -> Finished:
-    with amending(job, supervisor) as session:
+    with recording_errors(lambda: job, "cancel", supervisor.clock), amending(job, supervisor) as session:
         if not BatchBook(session.journal).open():
             supervisor.observer.warn("No batch is open.")
             found = status_of(session)

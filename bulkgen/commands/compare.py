@@ -6,18 +6,16 @@ from statistics import median
 from typing import NamedTuple
 
 from bulkgen.commands.cards import Card, Panel, cut, inputs_of, panel_of
+from bulkgen.commands.files import Files
 from bulkgen.commands.page_file import require_page_name
 from bulkgen.commands.preview import Preview, Previewed, preview_job
 from bulkgen.commands.sending import access_for
-from bulkgen.commands.session import Files, planning
+from bulkgen.commands.session import planning
+from bulkgen.commands.surveyed import surveyed
 from bulkgen.errors import JobError
 from bulkgen.events import Observer, Supervisor
 from bulkgen.job.settings import Job
 from bulkgen.money.books import Books
-from bulkgen.plan.brief import briefing
-from bulkgen.plan.preflight import check_job
-from bulkgen.plan.shortcuts import Fingerprint
-from bulkgen.plan.survey import surveying
 from bulkgen.summary import EXIT_BY_STOP
 from bulkgen.text import count_of, json_text
 
@@ -75,22 +73,25 @@ def _ids_in(name: str, job: Job, chosen: list[str], count: int, supervisor: Supe
     """Those of the chosen rows that this job would answer too. The first job chooses."""
     access_for(job)
     heed_signals = supervisor.interrupts.raise_if_any
-    with planning(job, supervisor.observer) as session, briefing(job, session.journal, heed_signals) as brief:
-        journal = session.journal
-        with surveying(brief, Fingerprint(brief, journal.memory()), journal, heed_signals) as survey:
-            check_job(brief, survey.scanned, Observer())  # its preview gives the warnings
-            positions = survey.steps.positions_of(chosen) if chosen else survey.steps.spread(count, with_failed=True)
-            if not positions:
-                cause = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
-                raise JobError(f"{name} has {cause}.")
-            return [survey.spool.at(position).entry.id for position in positions]
+    unheard = Observer()  # its preview gives the warnings
+    with (
+        planning(job, supervisor.observer) as session,
+        surveyed(job, session.journal, heed_signals, unheard, renders_all=not chosen) as survey,
+    ):
+        positions = survey.steps.positions_of(chosen) if chosen else survey.steps.spread(count, with_failed=True)
+        if not positions:
+            cause = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
+            raise JobError(f"{name} has {cause}.")
+        return [survey.spool.at(position).entry.id for position in positions]
 
 
 def _candidate(name: str, preview: Preview) -> Candidate:
     ended = [row for row in preview.rows if row.answer or row.error]
     books = Books()
-    for attempt in {each.number: each for row in ended for each in row.attempts}.values():
+    attempts = {each.number: each for row in ended for each in row.attempts}.values()
+    for attempt in attempts:
         books.record(attempt)
+    as_run = sum((each.usage.cost_usd or 0) * (1 if each.batch_id else preview.price_factor) for each in attempts)
     latencies = [sum(each.latency_ms or 0 for each in row.attempts) / 1000 for row in ended if row.attempts]
     bought = len({row.attempts[0].number for row in ended if row.attempts})
     ok = sum(1 for row in ended if row.answer)
@@ -104,7 +105,7 @@ def _candidate(name: str, preview: Preview) -> Candidate:
         latency_s=median(latencies) if latencies else None,
         cost_usd=books.cost_usd,
         unpriced_requests=books.unpriced,
-        projected_cost_usd=books.cost_usd and books.cost_usd / bought * preview.requests_for_all,
+        projected_cost_usd=books.cost_usd and as_run / bought * preview.requests_for_all,
         requests=preview.books.requests,
         stopped=preview.stop.reason if preview.stop else None,
         stop_message=preview.stop.message if preview.stop else None,

@@ -39,7 +39,9 @@ def _record(job: Job, command: str, error: BulkgenError, started_at: float, now:
     with lock.holding(guarded), open_to_write(path, lambda _: None) as journal:
         runs = journal.runs()
         if not (runs and runs[-1].is_open and runs[-1].started_at >= started_at):
+            if command not in ("run", "retry"):  # only a night that was refused is worth a line
+                return
             close_killed_runs(journal)
             journal.start_run(command, None, started_at)
         close_killed_runs(journal)
-        conclude(journal, journal.runs()[-1], 2 if isinstance(error, JobError) else 1, str(error), now)
+        conclude(journal, journal.runs()[-1], error.exit_code, str(error), now)

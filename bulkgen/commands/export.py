@@ -4,12 +4,12 @@ import csv
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from bulkgen.batching import Counted, batched
 from bulkgen.commands.export_formats import batch_results, conversations
 from bulkgen.commands.period import Period
 from bulkgen.commands.session import Session, reading
@@ -24,7 +24,6 @@ from bulkgen.storage.place import is_remote, place_of
 from bulkgen.text import Json
 
 COPIED = ("run", "latency_ms", "http_status", "error_code", "request_id", "completion_id", "model", "model_requested")
-BATCH_ROWS = 2000
 STDOUT, STDOUT_DESCRIPTOR = "-", 1
 
 
@@ -96,16 +95,15 @@ def _destination(file: str) -> Iterator[Destination]:
 def _write_shaped(draft: Destination, tables: Iterable[Any], shape: str, session: Session) -> int:
     own = [*COLUMNS.names, *(session.manifest.optional if session.manifest else ())]
     lines = (line for table in tables for line in table.select([name for name in own if name != STATE]).to_pylist())
-    shaped, written = conversations(lines, session) if shape == "messages" else batch_results(lines), count()
-    write_jsonl(draft, (line for line, _ in zip(shaped, written, strict=False)))
-    return next(written)
+    shaped = Counted(conversations(lines, session) if shape == "messages" else batch_results(lines))
+    write_jsonl(draft, shaped)
+    return shaped.count
 
 
 def _chosen(wanted: str | None, names: list[str]) -> list[str]:
     chosen = []
-    for name in filter(
-        None, map(str.strip, [wanted] if wanted in names else next(csv.reader([wanted or ""], skipinitialspace=True)))
-    ):
+    typed_names = [wanted] if wanted and wanted in names else next(csv.reader([wanted or ""], skipinitialspace=True))
+    for name in filter(None, map(str.strip, typed_names)):
         if (found := find_column(name, names)) is None:
             raise JobError(f'There is no column "{name}". {suggest(name, names)}')
         chosen.append(found)
@@ -144,5 +142,5 @@ def _ledger(session: Session) -> Iterator[Any]:
     attempts = (
         each for run in runs for each in attempts_of(session.journal, run, live=session.running and run is runs[-1])
     )
-    while lines := [tuple(ledger_line(attempt, providers).values()) for attempt in islice(attempts, BATCH_ROWS)]:
-        yield table_of(lines, LEDGER)
+    for batch in batched(attempts):
+        yield table_of([tuple(ledger_line(attempt, providers).values()) for attempt in batch], LEDGER)

@@ -8,8 +8,9 @@ from itertools import chain
 from pathlib import Path
 
 from bulkgen.commands.apply import require_ids
-from bulkgen.commands.republish import last_recipe, last_schema, republish
-from bulkgen.commands.session import Session, amending, beside
+from bulkgen.commands.files import beside
+from bulkgen.commands.republish import last_schema, republish
+from bulkgen.commands.session import Session, amending
 from bulkgen.errors import JobError, RowError, suggest
 from bulkgen.events import Supervisor
 from bulkgen.facts.row import DUPLICATE
@@ -27,7 +28,9 @@ from bulkgen.job.settings import Job
 from bulkgen.journal.amendments import note_amended
 from bulkgen.journal.fill_spool import FillSpool
 from bulkgen.journal.filled import FilledCells
-from bulkgen.output.parquet import Manifest, read_tables
+from bulkgen.output.parquet import read_tables
+from bulkgen.output.stored import Manifest
+from bulkgen.plan.tally import tally
 from bulkgen.prompts.images import Images
 from bulkgen.prompts.library import Library
 from bulkgen.prompts.render import Source
@@ -44,6 +47,9 @@ class Filled:
     rows: int = 0
     changed_rows: int = 0
     left_alone: int = 0
+    first_left_alone: str = ""
+    # Texts that are not in the file, since no editor has approved them yet.
+    waiting: int = 0
     escaped: int = 0
     answered_rows: int = 0
 
@@ -76,6 +82,7 @@ def fill(job: Job, file: str, supervisor: Supervisor, *, only_changed: bool, raw
                 f"{count_of(escaped, 'filled cell')} would be a formula in a spreadsheet, and got a leading quote. "
                 "For a shop's import, pass --raw."
             )
+        work.counts.waiting = tally(journal).statuses["waiting"]
         return work.counts
 
 
@@ -91,7 +98,7 @@ class _Fill:
     def __init__(self, job: Job, session: Session, source: Path, supervisor: Supervisor, *, is_elsewhere: bool) -> None:
         self._job, self._session, self._source, self._supervisor = job, session, source, supervisor
         journal, manifest, convert = session.journal, session.require_output(), format_of(source).convert
-        library = Library(Recipe(data=last_recipe(journal).data), Path(job.folder))
+        library = Library(Recipe(data=(journal.last_recipe() or Recipe()).data), Path(job.folder))
         templates = Source(convert, Images(None).part, supervisor.interrupts.raise_if_any, (), library)
         shape = manifest.memory.shape or Shape()
         self._stencil = Stencil(job.fill, templates, last_schema(journal), shape.each)
@@ -135,7 +142,7 @@ class _Fill:
                 else:
                     self._add(unit.members[0], is_typed=is_typed, escapes=escapes)
         self._require_columns()
-        self.counts.left_alone = self._filler.left_alone
+        self.counts.left_alone, self.counts.first_left_alone = self._filler.left_alone, self._filler.first_left_alone
 
     def _add(self, member: Member, *, is_typed: bool, escapes: bool) -> None:
         row, product, fillings = member.seen, "", Fillings({}, {})
@@ -159,9 +166,9 @@ class _Fill:
         if not own:
             raise JobError(f"{source} has no usable row.")
         self._product.finder.columns(dict.fromkeys(own))
-        for name in self._product.finder.missing:
+        if name := min(self._product.finder.missing, default=None):
             raise JobError(f'Rows are matched by "{name}", and {source} has no such column. {suggest(name, own)}')
-        for name in (name for name in self._stencil.input_names if find_column(name, own) is None):
+        if name := next((name for name in self._stencil.input_names if find_column(name, own) is None), None):
             raise JobError(f"[fill] uses row.{name}, and {source} has no such column. {suggest(name, own)}")
         for name in self._product.finder.names:
             if (column := find_column(name, own)) in self.outline.filled.values():

@@ -1,5 +1,6 @@
 """Looks at the start of an input, for `init`."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ ID_NAMES = ("id", "customid", "sku", "variantsku", "productid", "itemid", "ean",
 PRODUCT_NAMES = ("handle", "urlhandle", "itemgroupid", "parentsku", "parentid", "productid")
 # With more rows to a value than this on average, a column is a category and not a product.
 MOST_VARIANTS = 50
+# These change from night to night, and each change would buy the text again.
+VOLATILE = re.compile(r"stock|inventory|qty|quantity|price|published|updated|modified", re.I)
 
 
 class InputStart(NamedTuple):
@@ -28,6 +31,8 @@ class InputStart(NamedTuple):
     is_output: bool
     # A column that names a product whose variants are rows.
     group: str | None = None
+    # Columns that a prompt is better off without.
+    left_out: frozenset[str] = frozenset()
 
 
 def sample_input(name: str, layout: Layout) -> InputStart:
@@ -52,9 +57,16 @@ def sample_input(name: str, layout: Layout) -> InputStart:
         names & {"prompt", "messages", "conversations"} or names >= {"customid", "body"}
     )
     examples = {column: next(filter(None, cells), "") for column, cells in values.items()}
+    volatile = frozenset(filter(VOLATILE.search, values))
     if not (holds_requests or is_output) and (group := _group_among(values, named, distinct)):
-        return InputStart(examples, None, holds_requests, is_output, group)
-    return InputStart(examples, distinct[0] if distinct else None, holds_requests, is_output)
+        of_variants = {column for column in values if _varies_within(values[group], values[column])}
+        return InputStart(examples, None, holds_requests, is_output, group, volatile | of_variants)
+    return InputStart(examples, distinct[0] if distinct else None, holds_requests, is_output, None, volatile)
+
+
+def _varies_within(groups: list[str], cells: list[str]) -> bool:
+    pairs = {(group, cell) for group, cell in zip(groups, cells, strict=True) if cell}
+    return len(pairs) > len({group for group, _ in pairs})
 
 
 def _group_among(values: dict[str, list[str]], likely_ids: list[str], distinct: list[str]) -> str | None:

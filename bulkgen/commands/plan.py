@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 
 from bulkgen.commands.session import Session, planning
+from bulkgen.commands.surveyed import surveyed
 from bulkgen.events import Observer
 from bulkgen.job.settings import Job
 from bulkgen.journal.sharing import repeats_among_queued
-from bulkgen.plan.brief import briefing
-from bulkgen.plan.estimate import as_sent, estimate, first_request
+from bulkgen.plan.estimate import estimate, first_request
 from bulkgen.plan.guard import objection
-from bulkgen.plan.preflight import check_job, require_bounded_batches
-from bulkgen.plan.shortcuts import Fingerprint
-from bulkgen.plan.survey import Survey, surveying
+from bulkgen.plan.preflight import require_bounded_batches
+from bulkgen.plan.survey import Survey
 from bulkgen.providers import Profile
 from bulkgen.sites import profile_for
 from bulkgen.storage.background import keep_waiting
@@ -47,12 +46,12 @@ class Plan:
 
 def plan(job: Job, observer: Observer) -> Plan:
     profile = profile_for(job)
-    with planning(job, observer) as session, briefing(job, session.journal, keep_waiting) as brief:
-        journal = session.journal
-        with surveying(brief, Fingerprint(brief, journal.memory()), journal, keep_waiting) as survey:
-            check_job(brief, survey.scanned, observer)
-            require_bounded_batches(survey)
-            return _plan_of(survey, session, profile)
+    with (
+        planning(job, observer) as session,
+        surveyed(job, session.journal, keep_waiting, observer, renders_all=False) as survey,
+    ):
+        require_bounded_batches(survey)
+        return _plan_of(survey, session, profile)
 
 
 def _plan_of(survey: Survey, session: Session, profile: Profile) -> Plan:
@@ -73,5 +72,5 @@ def _plan_of(survey: Survey, session: Session, profile: Profile) -> Plan:
         **estimate(survey, session.journal)._asdict(),
         guard=objection(survey, session.journal, session.published),
         first_problem=survey.spool.first_problem(),
-        first_request=as_sent(first, survey.brief, profile) if first else None,
+        first_request=survey.brief.body_of(first, [], profile) if first else None,
     )

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from bulkgen.commands.conclusion import conclude
+from bulkgen.commands.conclusion import conclude, recording_errors
 from bulkgen.commands.sending import access_for, send_queued
 from bulkgen.commands.session import Session, writing
 from bulkgen.commands.show import answer_of
+from bulkgen.commands.surveyed import surveyed
 from bulkgen.decide import decide
 from bulkgen.events import Supervisor
 from bulkgen.facts.attempt import Attempt
@@ -15,18 +16,16 @@ from bulkgen.inputs.arrow import python_values
 from bulkgen.job.settings import Job
 from bulkgen.journal.journal import Journal
 from bulkgen.money.books import Books
-from bulkgen.plan.brief import Brief, briefing
+from bulkgen.money.prices import Prices
+from bulkgen.plan.brief import Brief
 from bulkgen.plan.estimate import Estimate, estimate
 from bulkgen.plan.history import History
-from bulkgen.plan.preflight import check_job
-from bulkgen.plan.shortcuts import Fingerprint
-from bulkgen.plan.survey import Survey, surveying
+from bulkgen.plan.survey import Survey
 from bulkgen.send.sent import Sent
-from bulkgen.send.stops import Stop
 from bulkgen.send.upkeep import Upkeep
 from bulkgen.sites import Access
 from bulkgen.storage.background import keep_waiting
-from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS
+from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS, Stop
 from bulkgen.text import Json
 
 
@@ -49,6 +48,8 @@ class Preview:
     left_to_send: int
     estimate: Estimate
     requests_for_all: int
+    # The share of these live prices that a run of the job would pay.
+    price_factor: float
 
     @property
     def exit_code(self) -> int:
@@ -60,24 +61,32 @@ class Preview:
 def preview_job(job: Job, supervisor: Supervisor, rows: int | list[str]) -> Preview:
     """`rows` is a number to spread over the input, or their ids."""
     access, heed_signals = access_for(job), supervisor.interrupts.raise_if_any
-    with writing(job, supervisor) as session, briefing(job, session.journal, heed_signals) as brief:
-        journal = session.journal
-        with surveying(brief, Fingerprint(brief, journal.memory()), journal, heed_signals, renders_all=True) as survey:
-            check_job(brief, survey.scanned, supervisor.observer)
-            heed_signals()
-            positions = survey.steps.spread(rows) if isinstance(rows, int) else survey.steps.positions_of(rows)
-            sent, queued = _answer(session, survey, positions, access, supervisor)
-            joined = History(brief, journal, survey.spool, survey.pool, keep_waiting).join(
-                list(map(survey.spool.at, positions))
-            )
-            inputs = _inputs_at(survey, set(positions))
-            previewed = [_previewed(row.today, inputs[row.today.entry.position], brief, journal) for row in joined]
-            left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
-            for_all = survey.spool.requests_for_all(dedupe=job.dedupe)
-            preview = Preview(previewed, sent.books, sent.stop, left, estimate(survey, journal, left), for_all)
-            run = journal.runs()[-1]
-            conclude(journal, run, preview.exit_code, run.stop_message, supervisor.clock.wall())
-            return preview
+    with (
+        recording_errors(lambda: job, "preview", supervisor.clock),
+        writing(job, supervisor) as session,
+        surveyed(job, session.journal, heed_signals, supervisor.observer, renders_all=True) as survey,
+    ):
+        heed_signals()
+        journal, brief = session.journal, survey.brief
+        positions = survey.steps.spread(rows) if isinstance(rows, int) else survey.steps.positions_of(rows)
+        sent, queued = _answer(session, survey, positions, access, supervisor)
+        history = History(brief, journal, survey.spool, survey.pool, keep_waiting)
+        joined = history.join(list(map(survey.spool.at, positions)))
+        inputs = _inputs_at(survey, set(positions))
+        left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
+        factor = Prices(job, access[0].profile, in_batches=True).batch_factor(job.model or "") if job.batch else 1
+        preview = Preview(
+            rows=[_previewed(row.today, inputs[row.today.entry.position], brief, journal) for row in joined],
+            books=sent.books,
+            stop=sent.stop,
+            left_to_send=left,
+            estimate=estimate(survey, journal, left),
+            requests_for_all=survey.spool.requests_for_all(dedupe=job.dedupe),
+            price_factor=factor,
+        )
+        run = journal.runs()[-1]
+        conclude(journal, run, preview.exit_code, run.stop_message, supervisor.clock.wall())
+        return preview
 
 
 def _answer(

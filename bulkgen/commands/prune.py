@@ -41,5 +41,5 @@ def _needed_by(row: Facts, rules: Rules) -> Iterator[int]:
             yield text.outcome.attempt
     if decision.veto:
         yield decision.veto.attempt
-    if decision.status not in ("ok", "waiting") and (own := row.own):
+    if not decision.is_answered and (own := row.own):
         yield from (outcome.attempt for outcome in own.outcomes)

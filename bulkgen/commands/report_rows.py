@@ -10,7 +10,9 @@ from bulkgen.commands.session import Session
 from bulkgen.facts.shape import Shape
 from bulkgen.inputs.arrow import python_rows
 from bulkgen.journal.changes import Change, changed_rows, news_at
-from bulkgen.output.parquet import Manifest, read_tables
+from bulkgen.journal.filled import FilledCells
+from bulkgen.output.parquet import read_tables
+from bulkgen.output.stored import Manifest
 from bulkgen.text import Json, count_of
 
 # In the page this takes a third more, and in a mail a third more again, which stays under the usual 25 MB.
@@ -57,7 +59,7 @@ class _CardMaker:
     def __init__(self, session: Session, manifest: Manifest, changed_in: int) -> None:
         journal = self._journal = session.journal
         self._path, self._optional = session.published, manifest.optional
-        self._schema = last_schema(journal)
+        self._schema, self._filled = last_schema(journal), FilledCells(journal)
         self._news = news_at(journal, changed_in)
         # To mark every row of a first run would say nothing.
         self.has_changes = len(changed_rows(journal)) > 1 or any(run.command == "restore" for run in journal.runs())
@@ -99,7 +101,8 @@ class _CardMaker:
         tokens = count_of(line["total_tokens"], "token") if line["total_tokens"] else ""
         # Ids of requests are random, and would take more room than short texts do.
         request_id = cut(line["request_id"] or "", 200) if code or length > LENGTHS[-1] else ""
-        inputs = inputs_of({name: line[own] for name, own in self._inputs.items()}, length)
+        cells = {name: line[own] for name, own in self._inputs.items()}
+        inputs = inputs_of(self._filled.unmasked(line["id"], cells), length)
         return Card(
             position, cut(line["id"], 200), inputs, panels, tags, " · ".join(filter(None, [tokens, request_id]))
         )

@@ -1,16 +1,16 @@
 """Writes the output again after `apply`, `undo` or `fill`, from the journal and the last output alone."""
 
-import operator
-from itertools import starmap, zip_longest
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
-from bulkgen.commands.session import Session, beside
+from bulkgen.commands.files import beside
+from bulkgen.commands.session import Session
 from bulkgen.events import Supervisor
 from bulkgen.journal.journal import Journal
-from bulkgen.journal.rows import listed_ids
+from bulkgen.journal.rows import listing
 from bulkgen.output.carried import CarriedByOutput
 from bulkgen.output.edition import Edition, Places
-from bulkgen.output.parquet import optional_columns
+from bulkgen.output.parquet import optional_columns, read_listing
 from bulkgen.output.publish import publish
 from bulkgen.prompts.request import Recipe
 
@@ -18,12 +18,8 @@ if TYPE_CHECKING:
     from bulkgen.answers.schema import Schema
 
 
-def last_recipe(journal: Journal) -> Recipe:
-    return journal.recipes().get(journal.memory().last_run.recipe or "") or Recipe()
-
-
 def last_schema(journal: Journal) -> "Schema | None":
-    if (document := last_recipe(journal).schema) is None:
+    if (document := (journal.last_recipe() or Recipe()).schema) is None:
         return None
     from bulkgen.answers.schema import Schema  # its validator is slow to load
 
@@ -34,8 +30,8 @@ def republish(session: Session, supervisor: Supervisor, *, may_settle: bool = Tr
     journal, files, manifest = session.journal, session.files, session.require_output()
     if not (memory := journal.memory()).is_amended:
         return
-    carry = CarriedByOutput(session.published, manifest)
-    if any(starmap(operator.ne, zip_longest(listed_ids(journal), (row_id for row_id, _ in carry.rows(()))))):
+    # The input's columns come from the last output, so its lines must be for the very same requests.
+    if any(ours != line for ours, line in zip_longest(listing(journal), read_listing(session.published))):
         supervisor.observer.warn(
             f"The last run was cut off before it wrote its rows. This is kept in {files.journal}, "
             "and reaches the output with the next run."
@@ -43,7 +39,7 @@ def republish(session: Session, supervisor: Supervisor, *, may_settle: bool = Tr
         return
     edition = Edition(
         Places(beside(files.output, manifest.input), files.output, files.journal),
-        carry,
+        CarriedByOutput(session.published, manifest),
         last_schema(journal),
         optional_columns(
             memory.last_run.rules.review,

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+from bulkgen.batching import Counted
 from bulkgen.commands.apply import require_ids
 from bulkgen.commands.cards import Card, Pack, Panel, inputs_of, packed, panel_of
 from bulkgen.commands.page_file import write_page
@@ -52,13 +52,7 @@ def write_review(
         used = manifest.memory.columns_used
         names = [name for name in manifest.carried if used is None or name in used]
         inputs = (row for _, row in CarriedByOutput(session.published, manifest).rows(names))
-        written = count()
-        lines = (
-            line
-            for line, _ in zip(
-                Reviewable(journal, cells, output).lines(inputs, with_decided=with_decided), written, strict=False
-            )
-        )
+        lines = Counted(Reviewable(journal, cells, output).lines(inputs, with_decided=with_decided))
         if suffix in PAGE_SUFFIXES:
             pack = packed(_card(place, line, cells) for place, line in enumerate(lines))
             page = ReviewPage(Path(output).stem, output_mark(manifest.memory, output), cells.headings, pack)
@@ -67,7 +61,7 @@ def write_review(
             _require_applied(file, session.journal, cells, output)
             with place_of(file).replacing() as draft:
                 write_sheet(draft, suffix, names, cells, lines)
-        return next(written)
+        return lines.count
 
 
 @contextmanager

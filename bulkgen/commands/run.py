@@ -26,11 +26,10 @@ from bulkgen.plan.survey import Survey, surveying
 from bulkgen.plan.tally import Tally, tally
 from bulkgen.send import stops
 from bulkgen.send.sent import Sent
-from bulkgen.send.stops import Stop
 from bulkgen.send.upkeep import Upkeep
 from bulkgen.sites import Access
 from bulkgen.storage.place import is_remote
-from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS, Summary
+from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS, Stop, Summary
 from bulkgen.text import count_of
 
 
@@ -196,7 +195,7 @@ class _Run:
                 last.recipe, last.rules = brief.recipe.name, brief.rules
                 last.endpoints = [each["name"] for each in brief.job.endpoints]
                 last.shape = survey.scanned.shape
-                last.shares_requests |= brief.job.dedupe or survey.spool.has_joint_heirs()
+                last.shares_requests |= brief.job.dedupe or survey.spool.identities.has_joint_heirs()
                 if last.shares_requests:
                     survey.steps.share()
                 last.forced, last.kept = dict(brief.job.forced), list(brief.former)

@@ -57,7 +57,7 @@ def run_lines(session: Session) -> list[RunLine]:
                 stopped=run.stopped,
                 message=CUT_OFF if is_cut_off else run.stop_message,
                 requests=books.requests,
-                cost_usd=books.cost_usd and round(books.cost_usd, 10),
+                cost_usd=books.rounded_cost,
                 unpriced_requests=books.unpriced,
                 changed=changed.get(run.number, 0),
                 undone=run.is_undone,

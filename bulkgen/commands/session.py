@@ -2,51 +2,29 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
+from bulkgen.commands.files import Files, files_for, require_separate
 from bulkgen.errors import JobError
 from bulkgen.events import Observer, Supervisor
-from bulkgen.inputs.folder import PARQUET_SUFFIXES
-from bulkgen.inputs.given import is_lasting
-from bulkgen.inputs.source import FORMATS, format_of
 from bulkgen.job.invocation import Invocation
-from bulkgen.job.load import default_journal, is_job_file, load_job
+from bulkgen.job.load import is_job_file, load_job
 from bulkgen.job.settings import Job
 from bulkgen.journal.file import UpgradeWatch, has_journal, open_to_read, open_to_write, temporary
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.ledger import close_killed_runs
-from bulkgen.output.parquet import Manifest, read_manifest, was_an_output
+from bulkgen.output.parquet import read_manifest, was_an_output
 from bulkgen.output.restore import restore
 from bulkgen.output.seal import unbroken_seal, was_changed
+from bulkgen.output.stored import Manifest
+from bulkgen.plan.unpublished import put_down_to_their_run
 from bulkgen.storage import lock
-from bulkgen.storage.place import Place, is_remote, lies_in, place_of, require_file, same_place
+from bulkgen.storage.place import Place, is_remote, place_of
 
 LOST = "Answers, failures and spend come from the output; the ledger and older answers are lost."
-
-
-class Files(NamedTuple):
-    """Where a job's three files are, and how this command named the job."""
-
-    input: str
-    output: str
-    journal: str
-    asked: Invocation
-
-    @classmethod
-    def of(cls, job: Job) -> "Files":
-        return cls(job.input, job.output, job.journal, job.invocation)
-
-    def require_other(self, file: str) -> None:
-        if Path(file).is_dir():
-            raise JobError(f"{file} is a folder. Name a file.")
-        if any(same_place(file, own) for own in (self.input, self.output, self.journal)):
-            raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
-        if is_read_with(file, self.input):
-            raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
 
 
 @dataclass
@@ -85,7 +63,7 @@ class Session:
 
 @contextmanager
 def writing(job: Job, supervisor: Supervisor) -> Iterator[Session]:
-    _require_separate(job)
+    require_separate(job)
     with _locked(Files.of(job), job.lease, supervisor) as session:
         yield session
 
@@ -93,11 +71,14 @@ def writing(job: Job, supervisor: Supervisor) -> Iterator[Session]:
 @contextmanager
 def amending(where: str | Job, supervisor: Supervisor) -> Iterator[Session]:
     """`writing`, for a command that needs a run to have been. `where` is a job, a job file or an output."""
-    job = where if isinstance(where, Job) else load_job(where, {}) if is_job_file(where) else None
+    if isinstance(where, str) and is_job_file(where):
+        where = load_job(where, {})
+    job = where if isinstance(where, Job) else None
     output = job.output if job else str(where)
     with place_of(output).fetched() as published:
-        files = _files_of(output, job, published, read_manifest(published))
+        files = files_for(output, job, published, read_manifest(published))
     with _locked(files, job.lease if job else Job.lease, supervisor) as session:
+        put_down_to_their_run(session.journal, supervisor.clock.wall())
         yield session
 
 
@@ -122,7 +103,7 @@ def _locked(files: Files, lease_s: float, supervisor: Supervisor) -> Iterator[Se
 @contextmanager
 def planning(job: Job, observer: Observer) -> Iterator[Session]:
     """The job's history, however little there is of it, with nothing written."""
-    _require_separate(job)
+    require_separate(job)
     place = place_of(job.output)
     with place.fetched() as published:
         manifest = _our_manifest(published, Files.of(job))
@@ -137,36 +118,13 @@ def reading(where: str, observer: Observer, *, history: bool = True) -> Iterator
     place = place_of(job.output if job else where)
     with place.fetched() as published:
         manifest = read_manifest(published)
-        files = _files_of(where, job, published, manifest)
+        files = files_for(where, job, published, manifest)
         path = Path(files.journal)
         if history and not has_journal(path) and not is_remote(files.output):
             observer.warn(f"There is no journal at {path}. {LOST}")
         running = place.is_held()
         with _history(path, published, manifest, observer) if history else temporary() as journal, journal.snapshot():
             yield Session(journal, files, place, published, running=running)
-
-
-def _files_of(where: str, job: Job | None, published: Path, manifest: Manifest | None) -> Files:
-    if job:
-        files = Files.of(job)
-    else:
-        source = beside(where, manifest.input if manifest else where)
-        files = Files(source, where, _journal_of(where, manifest), Invocation())
-    if manifest or has_journal(Path(files.journal)):
-        return files
-    if job or is_remote(files.output):
-        raise JobError(f"There is no output at {files.output} yet. Run the job first.")
-    require_file(published, "output")
-    raise JobError(f"{where} is neither a job file nor an output of bulkgen. Name one of those.")
-
-
-def beside(output: str, name: str) -> str:
-    return name if is_remote(name) or is_remote(output) or not is_lasting(name) else str(Path(output).parent / name)
-
-
-def _journal_of(output: str, manifest: Manifest | None) -> str:
-    usual = default_journal(output, Path())
-    return usual if not manifest or Path(usual).exists() else beside(output, manifest.journal)
 
 
 def _our_manifest(path: Path, files: Files) -> Manifest | None:
@@ -183,26 +141,6 @@ def _our_manifest(path: Path, files: Files) -> Manifest | None:
             "It is left alone: put the original back, or move it away to start afresh."
         )
     return None
-
-
-def _require_separate(job: Job) -> None:
-    if is_remote(job.journal):
-        raise JobError("The journal must be a local file. Set journal to a path on this machine.")
-    if same_place(job.input, job.output) or same_place(job.journal, job.output) or same_place(job.journal, job.input):
-        raise JobError("The input, the output and the journal must be three different files. Set output.")
-    if lies_in(job.output, job.input) or (not Path(job.input).is_dir() and lies_in(job.journal, job.input)):
-        raise JobError("The output lies in the input folder, and would be read as input. Set output to another place.")
-    if Path(job.output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".jsonl", ".json"):
-        raise JobError("The output is always Parquet. Name it .parquet, and use `bulkgen export` for other formats.")
-
-
-def is_read_with(file: str, input_name: str) -> bool:
-    if not lies_in(file, input_name):
-        return False
-    with suppress(JobError):
-        if Path(input_name).is_dir() and format_of(Path(input_name)).name == "parquet":
-            return file.lower().endswith(PARQUET_SUFFIXES)
-    return not is_remote(file) or file.rstrip("/").lower().endswith(tuple(FORMATS))
 
 
 def _knows(journal: Journal, manifest: Manifest) -> bool:

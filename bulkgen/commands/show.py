@@ -45,7 +45,7 @@ def show(where: str, row_id: str, observer: Observer) -> Shown:
         link, failure, answer = billed_link(row, decision), decision.failure, answer_of(journal, decision.content)
         attempts = [journal.attempt(outcome.attempt) for outcome in link.outcomes] if link else []
         spoken = [attempt for attempt in attempts if attempt.text or attempt.message]
-        last = answer if (decision.status == "ok" and not decision.is_edited) or not spoken else spoken[-1]
+        last = answer if decision.shows_the_model_s_answer or not spoken else spoken[-1]
         request = journal.request(link.request) if link else None
         providers = {run.number: run.provider for run in journal.runs()}
         review, note = review_of(decision)

@@ -45,7 +45,7 @@ def _figures(books: Books) -> Json:
         "requests": books.requests,
         "prompt_tokens": books.prompt_tokens,
         "completion_tokens": books.completion_tokens,
-        "total_tokens": books.prompt_tokens + books.completion_tokens,
-        "cost_usd": books.cost_usd and round(books.cost_usd, 10),
+        "total_tokens": books.tokens,
+        "cost_usd": books.rounded_cost,
         "unpriced_requests": books.unpriced,
     }

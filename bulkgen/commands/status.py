@@ -35,7 +35,7 @@ def summarise(session: Session, books: Books, counted: Tally) -> Summary:
         requests=books.requests,
         prompt_tokens=books.prompt_tokens,
         completion_tokens=books.completion_tokens,
-        cost_usd=books.cost_usd and round(books.cost_usd, 10),
+        cost_usd=books.rounded_cost,
         estimated_requests=books.estimated,
         unpriced_requests=books.unpriced,
         billing_sources=books.billing_sources,

@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
+from bulkgen.batching import batched
 from bulkgen.commands.republish import republish
 from bulkgen.commands.session import amending
 from bulkgen.commands.status import summarise
 from bulkgen.decide import candidates, decide
-from bulkgen.errors import JobError
+from bulkgen.errors import JobError, RunError
 from bulkgen.events import Supervisor
-from bulkgen.facts.editorial import ALONE, edits_of, word_on
-from bulkgen.facts.row import ALL_ROWS, APPROVED, UNDONE, VETOED, Facts
+from bulkgen.facts.editorial import ALONE, is_decided_since
+from bulkgen.facts.row import ALL_ROWS, UNDONE, Facts
 from bulkgen.facts.rules import Rules
 from bulkgen.journal.amendments import Amendments
 from bulkgen.journal.changes import Change, changed_rows, changes_by, runs_with_answers
@@ -22,7 +22,7 @@ from bulkgen.money.books import Books
 from bulkgen.plan.tally import tally
 from bulkgen.summary import Summary
 
-BATCH_ROWS = 2000
+WROTE_NOTHING = (RunError.exit_code, JobError.exit_code)
 
 
 class Undone(NamedTuple):
@@ -31,6 +31,9 @@ class Undone(NamedTuple):
     # Rows that an editor has decided on since.
     kept: int
     summary: Summary
+    started_at: float
+    # It had been undone before.
+    is_repeated: bool
 
 
 def undo(where: str, number: int | None, supervisor: Supervisor) -> Undone:
@@ -38,20 +41,32 @@ def undo(where: str, number: int | None, supervisor: Supervisor) -> Undone:
         session.require_output()
         journal = session.journal
         run, rules = _run_to_undo(journal, number), journal.memory().last_run.rules
-        counts = Counter(_is_decided(row, change) for row, change in _changed(journal, run))
-        if not run.is_undone:
+        counts = Counter(is_decided_since(row, change.after) for row, change in _changed(journal, run))
+        is_repeated = run.is_undone
+        if counts[False] and not is_repeated:
             _require_earlier_texts(journal, run, rules)
             with journal.transaction():
-                amendments = Amendments(journal, supervisor.clock.wall())
+                amendments, first = Amendments(journal, supervisor.clock.wall()), _first_attempt_of(journal, run)
                 for row, change in _changed(journal, run):
                     supervisor.interrupts.raise_if_any()
-                    if not _is_decided(row, change):
-                        _withdraw(row, change, run, rules, amendments)
+                    if not is_decided_since(row, change.after):
+                        _withdraw(row, change, first, rules, amendments)
                 amendments.finish()
                 run.is_undone = True
                 journal.save_run(run)
         republish(session, supervisor)
-        return Undone(run.number, counts[False], counts[True], summarise(session, Books(), tally(journal)))
+        summary = summarise(session, Books(), tally(journal))
+        return Undone(run.number, counts[False], counts[True], summary, run.started_at, is_repeated)
+
+
+def _first_attempt_of(journal: Journal, run: Run) -> int:
+    """With those of the previews and broken runs just before it, whose answers it was the first to publish."""
+    first = run.first_attempt
+    for earlier in reversed([each for each in journal.runs() if each.number < run.number]):
+        if not (earlier.is_open or earlier.command == "preview" or earlier.exit_code in WROTE_NOTHING):
+            break
+        first = earlier.first_attempt
+    return first
 
 
 def _run_to_undo(journal: Journal, number: int | None) -> Run:
@@ -70,40 +85,34 @@ def _run_to_undo(journal: Journal, number: int | None) -> Run:
 
 
 def _changed(journal: Journal, run: Run) -> Iterator[tuple[Facts, Change]]:
-    changes = changes_by(journal, run.number)
-    while batch := list(islice(changes, BATCH_ROWS)):
+    for batch in batched(changes_by(journal, run.number)):
         rows = {row.number: row for row in facts_of(journal, list({change.row for change in batch}))}
         yield from ((rows[change.row], change) for change in batch if change.row in rows)
-
-
-def _is_decided(row: Facts, change: Change) -> bool:
-    if any(edit.attempt >= change.after for _, edit in edits_of(row)):
-        return True
-    words = (word_on(link, change.after) for link in row.links)
-    return any(word and word.says in (APPROVED, VETOED) for word in words)
 
 
 def _require_earlier_texts(journal: Journal, run: Run, rules: Rules) -> None:
     for row, change in _changed(journal, run):
         answer = decide(row, rules).answer
-        if change.before and answer and answer.outcome.attempt == change.after and not _is_decided(row, change):
-            kept = (each.attempt for link in row.links for each in (*link.outcomes, *link.edits) if each.offers)
+        is_shown = answer is not None and answer.outcome.attempt == change.after
+        if change.before and is_shown and not is_decided_since(row, change.after):
+            kept = (each.attempt for link in row.links for each in link.texts if each.offers)
             if change.before not in kept:
                 raise JobError(
                     f"The text that row {row.entry.id} had before run {run.number} was pruned, so nothing is undone."
                 )
 
 
-def _withdraw(row: Facts, change: Change, run: Run, rules: Rules, amendments: Amendments) -> None:
+def _withdraw(row: Facts, change: Change, first_attempt: int, rules: Rules, amendments: Amendments) -> None:
     """With the run's answer go any that would stand between the row and the text that it had."""
     texts = list(candidates(row, rules)) if row.links else []
     attempts = [outcome.attempt for _, outcome in texts]
     if change.after not in attempts:
         return
     start = attempts.index(change.after)
-    end = attempts.index(change.before) if change.before in attempts[start:] and not start else start + 1
+    is_shown = start == 0
+    end = attempts.index(change.before) if is_shown and change.before in attempts else start + 1
     for link, outcome in texts[start:end]:
-        if outcome.attempt >= run.first_attempt:
+        if outcome.attempt >= first_attempt:
             amendments.say(ALL_ROWS, link.request, outcome.attempt, UNDONE)
         else:  # other rows may have had it before that run
             amendments.say(row.number, link.request, outcome.attempt, UNDONE, code=ALONE)

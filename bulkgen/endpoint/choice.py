@@ -25,8 +25,7 @@ def choose(standings: Sequence[Standing], stays_at: int | None = None, avoids: i
     if any(not (each.is_standby or each.is_resting) for each in usable):
         usable = [each for each in usable if not each.is_standby]
     is_under_way = stays_at is not None or avoids is not None
-    if is_under_way and (
-        well := [each for each in usable if not each.is_resting]
-    ):  # only fresh rows are risked on probes
+    well = [each for each in usable if not each.is_resting]
+    if is_under_way and well:  # only fresh rows are risked on probes
         usable = [each for each in well if each.place != avoids] or well
     return [each.place for each in sorted(usable, key=lambda each: (not each.is_resting, each.in_flight))]

@@ -8,6 +8,7 @@ from bulkgen.endpoint.pacing.departure import Departure
 from bulkgen.endpoint.pacing.pacer import Finding, Pacer
 from bulkgen.money.prices import Prices
 from bulkgen.sites import Site
+from bulkgen.summary import Stop
 from bulkgen.wire.reply import FaultKind, Reply
 
 MOST_BYTES_IN_FLIGHT = 256 << 20
@@ -21,8 +22,8 @@ class Endpoint:
     ) -> None:
         """`place` is its number among the job's, from 0."""
         self.place, self.site, self.profile, self.prices = place, site, site.profile, prices
-        # Why it gets no more requests in this run, as a summary's `stopped` and in words.
-        self.retired: tuple[str, str] | None = None
+        # Why it gets no more requests in this run.
+        self.retired: Stop | None = None
         self.pacer, self.health, self._ceilings = pacer, health, ceilings
         self._bytes_in_flight = 0
         # One request is to write the provider's cache before others leave.

@@ -48,7 +48,7 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     talk: Talk | None = None
     # Only in format 1, which kept the results of the message's tool calls here.
     tool_results: dict[int, str] | None = None
-    # Set on a record restored from an output, which stands for this many earlier attempts.
+    # None for a real sending. A record from an output stands for this many, which is 0 for a text alone or an edit.
     restored: int | None = None
     batch_id: str | None = None
     # When its row was first put into a batch, from which `due` runs.
@@ -62,6 +62,18 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     @property
     def tool_calls(self) -> list[Json] | None:
         return self.message.get("tool_calls") if self.message else None
+
+    @property
+    def was_sent(self) -> bool:
+        return self.restored is None
+
+    @property
+    def sums_earlier(self) -> bool:
+        return bool(self.restored)
+
+    @property
+    def sendings(self) -> int:
+        return 1 if self.restored is None else self.restored
 
     @property
     def was_billed(self) -> bool:

@@ -43,7 +43,7 @@ def latest_veto(row: Facts, links: Iterable[Link]) -> Verdict | None:
     vetoes = [verdict for link in links for verdict in link.verdicts if verdict.says == VETOED]
     if not vetoes:
         return None
-    seen = {outcome.attempt for link in row.links for outcome in (*link.outcomes, *link.edits)}
+    seen = {outcome.attempt for link in row.links for outcome in link.texts}
     ours = (veto for veto in vetoes if veto.attempt in seen)
     return max(ours, key=lambda veto: (veto.run, veto.attempt), default=None)
 
@@ -66,3 +66,15 @@ def last_withdrawn(link: Link) -> int:
 def is_freshly_undone(link: Link) -> bool:
     """No run has set out to answer it since."""
     return any(verdict.says == UNDONE and verdict.run >= link.run for verdict in link.verdicts)
+
+
+def is_decided_since(row: Facts, attempt: int) -> bool:
+    """Whether an editor has approved or rejected that text, or written a later one."""
+    if any(edit.attempt >= attempt for _, edit in edits_of(row)):
+        return True
+    words = (word_on(link, attempt) for link in row.links)
+    return any(word and word.says in (APPROVED, VETOED) for word in words)
+
+
+def was_undone_alone(link: Link) -> bool:
+    return any(verdict.says == UNDONE and verdict.code == ALONE for verdict in link.verdicts)

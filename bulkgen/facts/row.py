@@ -3,6 +3,7 @@
 These are made for every row of a run, so they are lean: 0 and "" stand for none, as they do in the journal.
 """
 
+from operator import attrgetter
 from typing import Final
 
 from msgspec import Struct
@@ -85,6 +86,18 @@ class Link(Struct, gc=False):
     # The id of another row, which carries the cost of what the two share.
     shared_with: str = ""
     edits: tuple[Outcome, ...] = ()
+
+    def add(self, outcome: Outcome) -> None:
+        """Oldest first. Once a row has gone its own way, what is bought for the others is nothing to it."""
+        if outcome.offers == EDIT:
+            self.edits += (outcome,)
+        elif outcome.private or not (self.outcomes and self.outcomes[-1].private):
+            self.outcomes.append(outcome)
+
+    @property
+    def texts(self) -> list[Outcome]:
+        """Replies and edits together, oldest first."""
+        return sorted((*self.outcomes, *self.edits), key=attrgetter("attempt")) if self.edits else self.outcomes
 
     def counted_verdicts(self) -> list[Verdict]:
         return [verdict for verdict in self.verdicts if verdict.preview_run <= self.run]

@@ -27,6 +27,7 @@ class Filler:
         self._stencil, self._filled, self._convert, self._is_elsewhere = stencil, filled, convert, is_elsewhere
         # Cells that keep the shop's own edit.
         self.left_alone = 0
+        self.first_left_alone = ""
 
     def fill(self, row: Json, product: str, place: int, answers: list[Answer], columns: Mapping[str, str]) -> Fillings:
         """`place` is the row's among those of its product. `columns` is by heading."""
@@ -44,7 +45,7 @@ class Filler:
                     if column in givers:
                         raise JobError(_two_answers(column, givers[column], answer.key))
                     givers[column] = answer.key
-                    self._give(cell, text, answer.content or "", fillings)
+                    self._give(cell, text, answer, fillings)
                 elif cell and answer.content is None:
                     cell.content = ""
                     if cell.is_back and column in row:
@@ -60,10 +61,12 @@ class Filler:
             },
         )
 
-    def _give(self, cell: FilledCell, text: str, content: str, fillings: Fillings) -> None:
+    def _give(self, cell: FilledCell, text: str, answer: Answer, fillings: Fillings) -> None:
+        content = answer.content or ""
         cell.is_elsewhere = self._is_elsewhere
         if cell.is_left_alone and cell.content == mark_of(content):
             self.left_alone += 1
+            self.first_left_alone = self.first_left_alone or f'"{cell.column}" of {answer.key}'
         else:
             cell.give(text, content)
             fillings.texts[cell.column] = text

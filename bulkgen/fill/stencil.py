@@ -64,7 +64,7 @@ class Stencil:
 
 
 def _require_known(template: Template, known: list[str]) -> None:
-    for name in (name for name in template.needed if find_column(name, known) is None):
+    if name := next((name for name in template.needed if find_column(name, known) is None), None):
         advice = suggest(name, known) or "A heading can use only the names of [each]."
         raise JobError(
             f'{template.key} uses "{name}", which an answer does not have. {advice} An input\'s cell is row.{name}.'

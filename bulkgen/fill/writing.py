@@ -29,12 +29,15 @@ class Outline:
     def __init__(self, headings: Iterable[str]) -> None:
         self._headings = list(headings)
         self._own: dict[str, None] = {}
+        # By column, from whichever file first had it.
+        self._spellings: dict[str, str] = {}
         self._first: Batch | None = None
         # By heading, the column that it fills.
         self.filled: dict[str, str] = {}
 
     def learn(self, batch: Batch) -> None:
         self._own |= dict.fromkeys(batch.names)
+        self._spellings = {name: heading for heading, name in batch.headings} | self._spellings
         if self._first is None:
             self._first = batch
             self.filled = {heading: find_column(heading, batch.names) or heading for heading in self._headings}
@@ -52,7 +55,10 @@ class Outline:
         """Each heading as the input spells it, with its column's name."""
         own = list(self._first.headings) if self._first else []
         named = {name for _, name in own}
-        return own + [("" if own and name in self._own else name, name) for name in self.names if name not in named]
+        # In a table, a column that no header has lies beyond the last heading.
+        usual = dict.fromkeys(self._own, "") if own else {}
+        spellings = usual | self._spellings
+        return own + [(spellings.get(name, name), name) for name in self.names if name not in named]
 
     @property
     def delimiter(self) -> str:

@@ -54,3 +54,15 @@ class Finder:
     @property
     def missing(self) -> list[str]:
         return [name for name in self.names if name not in self.found | self._optional]
+
+
+def free_names(names: Iterable[str], taken: Iterable[str], prefix: str) -> dict[str, str]:
+    """A name for each that clashes with nothing. Names that were free keep theirs."""
+    names, taken = list(names), set(taken)
+    used, chosen = taken | set(names), {}
+    for name in names:
+        chosen[name] = name
+        while name in taken and chosen[name] in used:
+            chosen[name] = prefix + chosen[name]
+        used.add(chosen[name])
+    return chosen

@@ -15,8 +15,8 @@ def require_agreement(job: Job) -> None:
         raise JobError("A group's value is its id, so id and group do not go together. Remove id.")
     if job.samples and "sample" in job.each:
         raise JobError('samples makes the column "sample". Give [each] another name.')
-    for name in job.data.keys() & job.dimensions.keys():
-        raise JobError(f'"{name}" is both in [data] and in [each]. Rename one of them.')
+    if both := job.data.keys() & job.dimensions.keys():
+        raise JobError(f'"{min(both)}" is both in [data] and in [each]. Rename one of them.')
     combinations = math.prod(len(each) for each in job.dimensions.values() if not isinstance(each, str))
     if combinations > MOST_COMBINATIONS:
         raise JobError(

@@ -13,8 +13,9 @@ from bulkgen.storage.place import is_remote
 # The first two are meant for one run, and the tables have no flag.
 NOT_REPEATED = ("limit", "on_change", "prices", "messages", "data", "each", "fill", "endpoints")
 PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools")
-# Any other address may hold a secret, and suggestions are stored and mailed.
-SHORTEST_SECRET = 12
+# Suggestions are stored and mailed, so they leave out a header or an address that may hold a secret.
+LONGEST_PLAIN_HEADER = 11
+SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.I)
 PLAIN_ADDRESS = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 
 
@@ -63,7 +64,8 @@ def _flags(name: str, value: Any) -> Iterator[str]:
             yield f"--param {shlex.quote(setting)}"
     elif name == "headers":
         for key, each in value.items():
-            is_harmless = len(str(each)) < SHORTEST_SECRET or re.fullmatch(r"(\w+ )?\$\{\w+\}", str(each))
+            is_plain = len(str(each)) <= LONGEST_PLAIN_HEADER and not SECRET_HEADER.search(key)
+            is_harmless = is_plain or re.fullmatch(r"(\w+ )?\$\{\w+\}", str(each))
             yield f"--header {shlex.quote(f'{key}={each}') if is_harmless else f'{key}=VALUE'}"
     elif name == "base_url" and not PLAIN_ADDRESS.fullmatch(value):
         yield "--base-url URL"

@@ -44,7 +44,7 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
     if "max_tokens" in given:
         forced |= read_params({"max_tokens": given.pop("max_tokens")})
     tables = _take_tables(given, folder)
-    for name in given.keys() - SETTINGS.keys():
+    if name := min(given.keys() - SETTINGS.keys(), default=None):
         raise JobError(f'There is no option "{name}". {_advice_on_option(name)}')
     flags, invocation = _read_settings(given, folder), Invocation.of(target, options, folder)
     target = _located(target, folder)

@@ -132,7 +132,7 @@ def read_endpoints(given: object) -> tuple[Json, ...]:
         {"name": str(place)} | dict(map(_endpoint_key, each.items())) for place, each in enumerate(given, 1)
     )
     names = [each["name"] for each in endpoints]
-    for name in (name for name in names if names.count(name) > 1):
+    if name := next((name for name in names if names.count(name) > 1), None):
         raise JobError(f'Two endpoints are named "{name}". Rename one.')
     return endpoints
 

@@ -88,7 +88,8 @@ class BatchBook:
         return _decode_line(found) if found else None
 
     def lines_of(self, row: int, request: int) -> list[BatchLine]:
-        query = "SELECT line FROM batch_lines WHERE request = ? AND row = ?"
+        """All that would answer the row."""
+        query = "SELECT line FROM batch_lines WHERE request = ? AND (row = ? OR NOT private)"
         return [_decode_line(line) for (line,) in self._db.execute(query, (request, row))]
 
     def lines_of_unlisted(self) -> Iterator[tuple[str, str, BatchLine]]:

@@ -1,6 +1,6 @@
 """Reads which answers each run put into the output."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import starmap
 from typing import NamedTuple
 
@@ -43,3 +43,13 @@ def news_at(journal: Journal, run: int) -> Callable[[int, int], dict[int, Change
         return {line: Change(*change) for line, *change in found}
 
     return within
+
+
+def note_changes(journal: Journal, run: int, answers: Iterable[tuple[int, int]], now: float) -> None:
+    """Take (row, attempt) for what the run did not live to publish. Only answers newer than the output's count."""
+    journal.db.executemany(
+        """INSERT OR IGNORE INTO changes
+        SELECT ?1, ?2, before, ?3, 1, ?4 FROM (SELECT coalesce((SELECT answer FROM lines WHERE row = ?2), 0) AS before)
+        WHERE ?3 > before""",
+        ((run, row, attempt, now) for row, attempt in answers),
+    )

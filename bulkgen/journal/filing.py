@@ -7,6 +7,9 @@ from msgspec import structs
 from bulkgen.facts.row import Entry
 from bulkgen.journal.journal import Journal
 
+# Of a line of `links`.
+HASH = "(SELECT hash FROM requests WHERE number = request)"
+
 
 def list_row(journal: Journal, number: int, entry: Entry) -> None:
     journal.db.execute(
@@ -69,7 +72,7 @@ def share_request(journal: Journal, row: int, request: int, carrier_id: str, rec
 
 
 def unlink_row(journal: Journal, row: int, request_hash: str) -> None:
-    query = "DELETE FROM links WHERE row = ? AND (SELECT hash FROM requests WHERE number = request) = ?"
+    query = f"DELETE FROM links WHERE row = ? AND {HASH} = ?"
     journal.db.execute(query, (row, request_hash))
 
 
@@ -88,7 +91,9 @@ class Likenesses:
             return False
         values = {"row": row, "model": model, "carrier": carrier_id, "changed_at": changed_at or 0}
         for copying in (
-            "DELETE FROM links WHERE row = :row",
+            f"DELETE FROM links WHERE row = :row AND {HASH} IN (SELECT {HASH} FROM links WHERE row = :model)",
+            """INSERT INTO verdicts SELECT NULL, :row, request, attempt, says, v.run, preview_run, code, message, rules,
+            text FROM links JOIN verdicts v USING (row, request) WHERE row = :model ORDER BY number""",
             "INSERT INTO links SELECT :row, request, run, recipe, :carrier FROM links WHERE row = :model",
             "INSERT OR IGNORE INTO claims SELECT :row, attempt FROM claims WHERE row = :model",
             "REPLACE INTO lines SELECT :row, 0, shown, :changed_at, 0, '', answer FROM lines WHERE row = :model",

@@ -2,9 +2,10 @@
 
 import msgspec
 
-from bulkgen.facts.filled import FilledCell
+from bulkgen.facts.filled import FilledCell, unmasked
+from bulkgen.facts.shape import Shape
 from bulkgen.journal.journal import Journal
-from bulkgen.text import encode_json
+from bulkgen.text import Json, encode_json
 
 _decode_cells = msgspec.json.Decoder(list[FilledCell]).decode
 
@@ -13,7 +14,8 @@ class FilledCells:
     """Changes lie in a temporary table until `adopt`."""
 
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._db = journal, journal.db
+        self._db = journal.db
+        self._dimensions = len((journal.memory().last_run.shape or Shape()).each)
         self.has_any = bool(journal.one("SELECT 1 FROM filled LIMIT 1"))
         self._has_changes = False
 
@@ -30,6 +32,13 @@ class FilledCells:
             for table in tables
             for key, cells in self._db.execute(f"SELECT key, cells FROM {table} WHERE product = ?", (product,))
         }
+
+    def unmasked(self, row_id: str, inputs: Json) -> Json:
+        """The inputs of a line of the output, as its prompt saw them. Any text of its product may lie in them."""
+        if not self.has_any:
+            return inputs
+        by_key = self.of_product(row_id.rsplit("/", self._dimensions)[0])
+        return unmasked(inputs, 0, [cell for cells in by_key.values() for cell in cells])
 
     def change(self, key: str, product: str, cells: list[FilledCell]) -> None:
         if not self._has_changes:

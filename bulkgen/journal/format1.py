@@ -133,9 +133,9 @@ class _Copier:
         latest = 0
         for line in (line for line in lines if line["attempt"]):
             attempt, latest = decode_attempt(line["record"] or line["opening"]), line["attempt"]
-            if attempt.usage.cost_usd is None and attempt.was_billed and attempt.restored != 0:
+            if attempt.usage.cost_usd is None and attempt.was_billed and attempt.sendings:
                 self.unpriced[attempt.run] += 1
-            if line["record"] is None and attempt.restored is None:
+            if line["record"] is None and attempt.was_sent:
                 self.recorder.opened(number, attempt)
             else:
                 self._copy_attempt(row, request, attempt, was_answer=latest in (request["answer"], shown))

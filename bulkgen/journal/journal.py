@@ -107,6 +107,9 @@ class Journal:
     def recipes(self) -> dict[str, Recipe]:
         return {name: msgspec.json.decode(each, type=Recipe) for name, each in self.db.execute("SELECT * FROM recipes")}
 
+    def last_recipe(self) -> Recipe | None:
+        return self.recipes().get(self.memory().last_run.recipe or "")
+
     def keep_recipe(self, name: str, recipe: Recipe) -> None:
         self.db.execute("INSERT OR IGNORE INTO recipes VALUES (?, ?)", (name, encode_json(recipe)))
 

@@ -21,7 +21,7 @@ def attempts_of(journal: Journal, run: Run, *, live: bool = False) -> Iterator[A
     """In a live run, an attempt with no reply is in flight, not interrupted, and is left out."""
     in_flight = live and run.ended_at is None
     for attempt in _attempts(journal, "number >= ?", run.first_attempt, with_openings=not in_flight):
-        if attempt.run != run.number or attempt.restored is not None:
+        if attempt.run != run.number or not attempt.was_sent:
             return
         yield attempt
 
@@ -29,7 +29,7 @@ def attempts_of(journal: Journal, run: Run, *, live: bool = False) -> Iterator[A
 def attempts_for_row(journal: Journal, row: int) -> list[Attempt]:
     """At its present request, and at earlier ones."""
     attempts = _attempts(journal, "request IN (SELECT request FROM links WHERE row = ?)", row, with_openings=True)
-    return [attempt for attempt in attempts if attempt.restored is None]
+    return [attempt for attempt in attempts if attempt.was_sent]
 
 
 def open_attempts(journal: Journal) -> dict[int, list[Attempt]]:

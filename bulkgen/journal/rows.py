@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
 
-from bulkgen.facts.row import EDIT, Entry, Facts, Link, Outcome, Verdict
+from bulkgen.batching import batched
+from bulkgen.facts.row import Entry, Facts, Link, Outcome, Verdict
 from bulkgen.journal.journal import Journal
 from bulkgen.prompts.request import Request
 from bulkgen.text import json_text
 
-BATCH_ROWS = 2000
 # In the order of their classes' fields.
 ENTRY = "position, r.id, coalesce(r.key, ''), r.hash, set_aside, problem, r.max_tokens, kept_hashes"
 LINK = "k.request, q.hash, k.run, k.recipe, k.shared_with"
@@ -52,12 +51,7 @@ def facts_of(journal: Journal, numbers: Sequence[int], *, with_records: bool = F
             _, request_hash, run, recipe, shared_with = line[LINK_AT]
             row.links.append(Link(request, request_hash, run, recipe, [], own_verdicts or [], shared_with))
         if attempt:
-            outcomes, outcome = row.links[-1].outcomes, Outcome(*line[OUTCOME_AT])
-            if outcome.offers == EDIT:
-                row.links[-1].edits += (outcome,)
-            elif outcome.private or not (outcomes and outcomes[-1].private):
-                # Once a row has gone its own way, what is bought for the others is nothing to it.
-                outcomes.append(outcome)
+            row.links[-1].add(Outcome(*line[OUTCOME_AT]))
     if row:
         row.sort_links()
         yield row
@@ -76,7 +70,7 @@ def _verdicts(journal: Journal, listed: str) -> dict[tuple[int, int], list[Verdi
 def facts_where(journal: Journal, query: str, *parameters: object) -> Iterator[Facts]:
     """For the rows whose numbers the query selects."""
     numbers = (number for (number,) in journal.db.execute(query, parameters))
-    while batch := list(islice(numbers, BATCH_ROWS)):
+    for batch in batched(numbers):
         yield from facts_of(journal, batch)
 
 
@@ -88,8 +82,9 @@ def listed_rows(journal: Journal) -> Iterator[Facts]:
     return facts_where(journal, "SELECT number FROM rows WHERE position ORDER BY position")
 
 
-def listed_ids(journal: Journal) -> Iterator[str]:
-    return (row_id for (row_id,) in journal.db.execute("SELECT id FROM rows WHERE position ORDER BY position"))
+def listing(journal: Journal) -> Iterator[tuple[str, str]]:
+    """Each row's id, and the hash of its request."""
+    return journal.db.execute("SELECT id, hash FROM rows WHERE position ORDER BY position")
 
 
 def row_keys(journal: Journal) -> Iterator[tuple[int, str]]:

@@ -12,12 +12,11 @@ POOL = """
 CREATE TEMP TABLE pool (hash TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID;
 CREATE TEMP TABLE taken (request INTEGER PRIMARY KEY);
 """
-# For each wanted hash: an answered request, else one in a batch, else one that was tried, else any. Of equals, the
-# first.
+# For each wanted hash: an answered request, else one in a batch, else one that was tried, else the first.
 BEST = f"""
 SELECT hash, number, row_number() OVER (PARTITION BY hash ORDER BY
-    EXISTS (SELECT 1 FROM attempts WHERE request = q.number AND NOT private AND offers = {ANSWER}
-    AND NOT disallowed) DESC,
+    EXISTS (SELECT 1 FROM attempts
+            WHERE request = q.number AND NOT private AND offers = {ANSWER} AND NOT disallowed) DESC,
     EXISTS (SELECT 1 FROM batch_lines WHERE request = q.number AND NOT private) DESC,
     EXISTS (SELECT 1 FROM attempts WHERE request = q.number AND NOT private) DESC,
 number) AS rank
@@ -29,8 +28,9 @@ SELECT k.row, k.request, k.shared_with AS was,
     iif(k.row = first_value(k.row) OVER sharers, '', first_value(r.id) OVER sharers) AS shared_with
 FROM rows r JOIN links k ON k.row = r.number JOIN requests q ON q.number = k.request
 WHERE r.position AND (q.hash = r.hash OR instr(r.kept_hashes, q.hash))
-WINDOW sharers AS (PARTITION BY k.request ORDER BY k.shared_with != '' OR r.position IN (SELECT position
-FROM steps), r.position)
+WINDOW sharers AS (
+    PARTITION BY k.request ORDER BY k.shared_with != '' OR r.position IN (SELECT position FROM steps), r.position
+)
 """
 
 
@@ -83,10 +83,8 @@ class Pool:
 
 def repeats_among_queued(journal: Journal) -> int:
     """How many of the queued rows would need no request of their own, if equal ones were shared."""
-    answered = (
-        f"SELECT hash FROM requests JOIN attempts ON request = requests.number WHERE offers = {ANSWER} "
-        f"AND NOT disallowed"
-    )
+    answered = f"""SELECT hash FROM requests JOIN attempts ON request = requests.number
+        WHERE offers = {ANSWER} AND NOT disallowed"""
     query = f"""SELECT count(*) - count(DISTINCT iif(hash IN ({answered}) AND NOT last_attempt, NULL, hash))
         FROM steps JOIN scanned USING (position) WHERE queued"""
     return int(journal.one(query))

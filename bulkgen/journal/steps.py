@@ -90,15 +90,19 @@ class Steps:
         return [position for (position,) in self._db.execute(query, (json_text(ids),))]
 
     def spread(self, count: int, *, with_failed: bool = False) -> list[int]:
-        """Positions of rows that can have an answer, evenly over the input."""
+        """Positions of rows that can have an answer, evenly over the input and over the values of `each`."""
         usable = "FROM scanned LEFT JOIN steps USING (position) WHERE set_aside = ''"
         if not with_failed:
             usable += " AND failure_stands IS NOT 1"
         total = self._journal.one(f"SELECT count(*) {usable}")
         count = min(count, total)
-        wanted = {total * (2 * turn + 1) // (2 * count) for turn in range(count)}
+        wanted = [total * (2 * turn + 1) // (2 * count) for turn in range(count)]
+        variants = self._journal.one("SELECT count(DISTINCT suffix) FROM scanned")
+        if count * variants <= total:  # even steps would land on the same variant of every product
+            wanted = [min(total - 1, nth - nth % variants + turn % variants) for turn, nth in enumerate(wanted)]
         positions = self._db.execute(f"SELECT position {usable} ORDER BY position")
-        return [position for nth, (position,) in enumerate(positions) if nth in wanted]
+        chosen = set(wanted)
+        return [position for nth, (position,) in enumerate(positions) if nth in chosen]
 
     def queue_only(self, positions: list[int]) -> int:
         """Returns how many requests these are owed."""

@@ -44,6 +44,15 @@ class Books(Struct):
     cost_by_endpoint: dict[str, float] = {}
     unpriced_by_endpoint: dict[str, int] = {}
 
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    @property
+    def rounded_cost(self) -> float | None:
+        """Without the dust that adding floats leaves."""
+        return self.cost_usd and round(self.cost_usd, 10)
+
     def record(self, attempt: Attempt) -> None:
         usage, day = attempt.usage, int(attempt.started_at // DAY_S)
         tokens, cost = usage.total_tokens or 0, usage.cost_usd or 0.0

@@ -32,12 +32,13 @@ class Prices:
         return own.get(model, own.get(re.sub(r"-\d{4}-?\d\d-?\d\d$", "", model), usual))
 
     def _live(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
-        for name in (model, model := model.removeprefix("models/")):  # Gemini has both spellings
+        bare = model.removeprefix("models/")  # Gemini has both spellings
+        for name in (model, bare):
             if name in self._own:
                 return self._own[name]
         if self._profile.price_table is None:
             return None
-        return _listed_price(self._profile.price_table, model, prompt_tokens, tier)
+        return _listed_price(self._profile.price_table, bare, prompt_tokens, tier)
 
     def of_reply(
         self, requested: str, served: str | None, prompt_tokens: int, *, fell_back: bool, tier: str | None = None

@@ -7,7 +7,8 @@ from typing import Any
 import pyarrow as pa
 
 from bulkgen.inputs.arrow import python_rows
-from bulkgen.output.parquet import Manifest, read_schema, read_tables
+from bulkgen.output.parquet import read_schema, read_tables
+from bulkgen.output.stored import Manifest
 from bulkgen.text import Json
 
 

@@ -5,7 +5,7 @@ from bulkgen.facts.editorial import edits_of, latest_veto, word_on
 from bulkgen.facts.row import EDIT, VETOED, Facts
 from bulkgen.facts.rules import REQUIRED, Rules
 from bulkgen.journal.journal import Journal
-from bulkgen.output.parquet import KeptDecisions, KeptText
+from bulkgen.output.stored import KeptDecisions, KeptText
 from bulkgen.text import json_text
 
 
@@ -23,10 +23,7 @@ def decisions_to_keep(journal: Journal, row: Facts, decision: Decision, rules: R
     texts += [Content(*edit) for edit in edits_of(row)[-1:]]
     if veto := decision.veto or latest_veto(row, row.links):
         texts += [
-            Content(link, outcome)
-            for link in row.links
-            for outcome in (*link.outcomes, *link.edits)
-            if outcome.attempt == veto.attempt
+            Content(link, outcome) for link in row.links for outcome in link.texts if outcome.attempt == veto.attempt
         ]
     by_attempt = {text.outcome.attempt: text for text in reversed(texts) if text}
     billed = billed_link(row, decision)

@@ -11,11 +11,12 @@ from bulkgen.answers.fields import columns_of
 from bulkgen.decide import decide
 from bulkgen.errors import RunError
 from bulkgen.facts.row import Facts
+from bulkgen.inputs.columns import free_names
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.lines import Lines, Published
 from bulkgen.journal.rows import facts_of
 from bulkgen.output.lines import Line, LineMaker
-from bulkgen.output.parquet import COLUMNS, OPTIONAL_COLUMNS, STATE, free_names
+from bulkgen.output.parquet import COLUMNS, OPTIONAL_COLUMNS, STATE
 from bulkgen.output.previous import PreviousOutput
 from bulkgen.text import Json
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from bulkgen.answers.schema import Schema
 
 FRESH_BYTES = 4 << 20
-SETTLED_STATUSES = ("ok", "skipped")
 
 
 class Places(NamedTuple):
@@ -136,8 +136,9 @@ class Tables:
             lines.append(line := self._maker.line_of(row, decision))
             if row.entry.key:
                 shown = decision.content.outcome.attempt if decision.content else 0
-                settled = line.status if line.status in SETTLED_STATUSES else ""
-                answer, at = decision.held.outcome.attempt if decision.held else shown, row.entry.position
+                settled = line.status if decision.is_settled else ""
+                answer = decision.held.outcome.attempt if decision.held else shown
+                at = row.entry.position
                 noted.append(Published(row.number, at, shown, line.changed_at or 0, int(line.stale), settled, answer))
             if (size := size + line.size()) > FRESH_BYTES:
                 break

@@ -40,12 +40,21 @@ def write_export(path: Destination, suffix: str, schema: Any, tables: Iterable[A
         names = schema.names
         write_jsonl(path, (dict(zip(names, cells, strict=True)) for table in tables for cells in _json_rows(table)))
     elif suffix == ".csv":
-        # Excel needs the byte-order mark to read UTF-8; a program's import is better off without.
-        spelt = (map(cell_text if raw else _defused, cells) for cells in _grid(schema, tables))
-        write_csv(path, spelt, has_mark=not raw)
+        _write_tables_as_csv(path, schema, tables, raw=raw)
     else:
         advice = "Export to .csv or .jsonl, or narrow it with --status or --columns."
         write_xlsx(path, schema.names, _grid(schema, tables), advice)
+
+
+def _write_tables_as_csv(path: Path, schema: Any, tables: Iterable[Any], *, raw: bool) -> None:
+    from bulkgen.output.csv_lines import csv_lines  # Arrow's functions are slow to load
+
+    spell = cell_text if raw else _defused
+    # Excel needs the byte-order mark to read UTF-8; a program's import is better off without.
+    write_csv(path, [map(spell, schema.names)], has_mark=not raw)
+    with path.open("ab") as file:
+        for table in tables:
+            file.writelines(csv_lines(table, spell))
 
 
 def _json_rows(table: Any) -> Iterator[tuple[Any, ...]]:
@@ -80,12 +89,12 @@ def cell_text(value: Any) -> str:
     if isinstance(value, Decimal):
         return f"{value:f}"  # str gives 0E-8
     if isinstance(value, bytes):
-        return _defused(base64.b64encode(value).decode())
+        return base64.b64encode(value).decode()
     return _encode(json_ready(value)).decode() if isinstance(value, bool | list | dict) else str(value)
 
 
 def _defused(value: Any) -> str:
-    return escaped_cell(value) if isinstance(value, str) else cell_text(value)
+    return escaped_cell(cell_text(value)) if isinstance(value, str | bytes) else cell_text(value)
 
 
 def write_jsonl(path: Destination, rows: Iterable[Json]) -> None:

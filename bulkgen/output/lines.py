@@ -13,7 +13,7 @@ from bulkgen.journal.ledger import open_attempts
 from bulkgen.journal.memory import LastRun
 from bulkgen.money.books import total_usage
 from bulkgen.output.decisions import decisions_to_keep, text_of_answer
-from bulkgen.output.parquet import DONE, FAILED, KEPT, SEND, RowState
+from bulkgen.output.stored import DONE, FAILED, KEPT, SEND, RowState
 from bulkgen.text import encode_json, json_text
 from bulkgen.wire.reply import Usage
 
@@ -88,12 +88,12 @@ class LineMaker:
         if content:
             answer = last if last.number == content.outcome.attempt else self._journal.attempt(content.outcome.attempt)
         text = content.text if content and content.text else answer.text
-        served = answer if decision.status == "ok" and not decision.is_edited else last
-        if len(attempts) == 1 and last.restored is None:
+        served = answer if decision.shows_the_model_s_answer else last
+        if len(attempts) == 1 and last.was_sent:
             usage, is_estimated, count = last.usage, last.usage_estimated, 1
         else:
             usage, is_estimated = total_usage(attempts), any(each.usage_estimated for each in attempts)
-            count = sum(1 if each.restored is None else each.restored for each in attempts)
+            count = sum(each.sendings for each in attempts)
         line = Line(
             id=row.entry.id,
             status=decision.status,
@@ -137,7 +137,7 @@ class LineMaker:
         for outcome in link.outcomes if link else ():
             record = outcome.record
             attempt = self._journal.attempt_in(record) if record else self._journal.attempt(outcome.attempt)
-            if attempt.restored:
+            if attempt.sums_earlier:
                 attempts.clear()
             attempts.append(attempt)
         if link and link.request in self._in_flight:
@@ -163,7 +163,7 @@ class LineMaker:
             state.key = entry.key
         if decision.failure:
             state.rules = decision.failure.rules
-        if (answer := decision.held or content) and state.fate != DONE:
+        if (answer := decision.answer) and state.fate != DONE:
             state.content_hash, state.content_recipe = answer.link.hash, answer.link.recipe
         if decision.held or is_reviewed(row):
             state.decisions = decisions_to_keep(self._journal, row, decision, self._last_run.rules)

@@ -1,4 +1,4 @@
-"""The Parquet output: its columns, and what it keeps so that it alone is enough to resume."""
+"""The Parquet output: its columns, and reading and writing it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -8,17 +8,12 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from msgspec import Struct
 
 from bulkgen.errors import JobError
-from bulkgen.facts.batch import BatchLine, SentBatch
-from bulkgen.facts.filled import FilledCell
 from bulkgen.facts.rules import REQUIRED
 from bulkgen.inputs.parquet_pieces import read_pieces
-from bulkgen.journal.memory import LastRun
-from bulkgen.money.books import Books
-from bulkgen.prompts.request import Recipe
-from bulkgen.text import Json, shorten
+from bulkgen.output.stored import Manifest, decode_state
+from bulkgen.text import shorten
 
 FORMAT = 2
 STATE = "bulkgen_state"
@@ -67,86 +62,6 @@ LEDGER = pa.schema(
 )
 
 
-# A row's fate in the private column is one of these, or why it is set aside. These words are stored.
-DONE, KEPT, FAILED, SEND = "done", "kept", "failed", "send"
-
-
-class KeptText(Struct, array_like=True, omit_defaults=True):
-    """A text that a person's decision rests on, or that waits for one."""
-
-    hash: str
-    recipe: str
-    # The line's column that holds it, unless `text` does.
-    column: str = ""
-    # As in the verdict on it.
-    says: str = ""
-    note: str = ""
-    code: str = ""
-    finish_reason: str | None = None
-    is_edit: bool = False
-    text: str | None = None
-    # What the check has against it.
-    problem: str = ""
-    substituted: bool = False
-    tool_calls: list[Json] | None = None
-    is_held: bool = False
-    # For an edit, a mark of the sheet's line that it came from.
-    source: str | None = None
-
-
-class KeptDecisions(Struct, array_like=True, omit_defaults=True):
-    # Oldest first.
-    texts: list[KeptText]
-    # The request whose attempts the line reports, where that is not the row's own.
-    billed_hash: str | None = None
-    # As in `Decision`.
-    has_veto: bool = False
-    is_undone: bool = False
-
-
-class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
-    """The private column. A stored format: add fields only at the end, with defaults."""
-
-    fate: str
-    hash: str | None = None
-    recipe: str | None = None
-    # None where the key is the id, and "" for a row that has none.
-    key: str | None = None
-    # What a standing failure was judged by.
-    rules: str | None = None
-    # The request that `content` answers, on a row that has no good answer of its own.
-    content_hash: str | None = None
-    content_recipe: str | None = None
-    # `content` came from another model than was asked for.
-    substituted: bool = False
-    decisions: KeptDecisions | None = None
-    # The product that `fill` has written this row's text for, and into which cells.
-    filled: tuple[str, list[FilledCell]] | None = None
-    # Its requests in open batches, each by its hash.
-    batched: list[tuple[str, BatchLine]] | None = None
-
-
-class Manifest(Struct):
-    """The output's file metadata."""
-
-    format: int
-    publication: str
-    # Both are relative to the output's folder.
-    input: str
-    journal: str
-    has_ids: bool
-    books: Books
-    recipes: dict[str, Recipe]
-    # Input column to output column.
-    carried: dict[str, str]
-    memory: LastRun
-    # Those of OPTIONAL_COLUMNS that it has.
-    optional: list[str] = []
-    batches: list[SentBatch] = []
-    # Lines of those whose rows have left, each with its row's key and its request's hash.
-    unlisted_lines: list[tuple[str, str, BatchLine]] = []
-
-
 def optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool, has_logprobs: bool) -> list[str]:
     wanted = {
         "shared_with": dedupe,
@@ -185,18 +100,6 @@ def was_an_output(path: Path) -> bool:
     return False
 
 
-def free_names(names: Iterable[str], taken: Iterable[str], prefix: str) -> dict[str, str]:
-    """A name for each that clashes with nothing. Names that were free keep theirs."""
-    names, taken = list(names), set(taken)
-    used, chosen = taken | set(names), {}
-    for name in names:
-        chosen[name] = name
-        while name in taken and chosen[name] in used:
-            chosen[name] = prefix + chosen[name]
-        used.add(chosen[name])
-    return chosen
-
-
 def table_of(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
     columns = zip(*rows, strict=True) if rows else [()] * len(schema)
     arrays = [pa.array(values, field.type) for values, field in zip(columns, schema, strict=True)]
@@ -232,3 +135,10 @@ def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[An
 
 def read_schema(path: Path) -> Any:
     return pq.read_schema(path).remove_metadata()
+
+
+def read_listing(path: Path) -> Iterator[tuple[str, str]]:
+    """Each line's id, and the hash of its request."""
+    for table in read_tables(path, ["id", STATE]):
+        states = map(decode_state, table[STATE].to_pylist())
+        yield from zip(table["id"].to_pylist(), (state.hash or "" for state in states), strict=True)

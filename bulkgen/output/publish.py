@@ -23,9 +23,10 @@ from bulkgen.journal.rows import recipes_shown
 from bulkgen.money.books import Books
 from bulkgen.output import parquet
 from bulkgen.output.edition import Columns, Edition, Tables
-from bulkgen.output.parquet import Manifest, write_parquet
+from bulkgen.output.parquet import write_parquet
 from bulkgen.output.previous import PreviousOutput
 from bulkgen.output.seal import BLANK_SEAL, seal, unbroken_seal
+from bulkgen.output.stored import Manifest
 from bulkgen.prompts.request import Recipe
 from bulkgen.storage.background import WhileWaiting
 from bulkgen.storage.digests import file_digest

@@ -47,23 +47,13 @@ from bulkgen.journal.journal import Journal, Run
 from bulkgen.journal.memory import MOST_PUBLICATIONS, Publications
 from bulkgen.journal.recorder import Recorder
 from bulkgen.money.books import Books
-from bulkgen.output.parquet import (
-    COLUMNS,
-    KEPT,
-    STATE,
-    TOKEN_COLUMNS,
-    KeptDecisions,
-    KeptText,
-    Manifest,
-    RowState,
-    read_tables,
-)
+from bulkgen.output.parquet import COLUMNS, STATE, TOKEN_COLUMNS, read_tables
+from bulkgen.output.stored import KEPT, KeptDecisions, KeptText, Manifest, RowState, decode_state
 from bulkgen.prompts.request import digest
 from bulkgen.text import Json, load_json, shorten
 from bulkgen.wire.finishes import is_cut_off
 from bulkgen.wire.reply import Usage
 
-_decode_state = msgspec.json.Decoder(RowState).decode
 OF_THE_LAST_ATTEMPT = (
     "latency_ms", "http_status", "request_id", "completion_id", "model", "model_requested", "billing_source",
     "finish_reason",
@@ -144,7 +134,7 @@ class _Restorer:
                 for line, changed_at in zip(table.drop_columns("changed_at").to_pylist(), moments, strict=True):
                     line["position"], line["changed_at"] = next(positions), changed_at
                     if bool(line.get("shared_with")) == sharers:
-                        self._add_line(line, _decode_state(line[STATE]))
+                        self._add_line(line, decode_state(line[STATE]))
                 self._recorder.commit()
             if "shared_with" in columns and not sharers:
                 index_ids(self._journal)
@@ -162,23 +152,44 @@ class _Restorer:
         else:
             self._add_unreviewed(row, entry, line, state)
         for request_hash, batch_line in state.batched or ():
-            self._add_batch_line(row, request_hash, batch_line)
+            if (known := self._batches.line(batch_line.token, batch_line.number)) is None:
+                self._add_batch_line(row, request_hash, batch_line)
+            elif known.row != row:  # it waits for a line that another row sent
+                wanted_in = self._run.number if request_hash == state.hash else 0
+                carrier_id = line.get("shared_with") or ""
+                share_request(self._journal, row, known.request, carrier_id, state.recipe or "", wanted_in)
 
     def _add_unreviewed(self, row: int, entry: Entry, line: Json, state: RowState) -> None:
+        # A row that is set aside goes on showing what it has, so that must stay its most recent link.
+        wanted_in = 0 if entry.set_aside else self._run.number
+        if shared := self._join_carrier(row, line, state):
+            note_shown(self._journal, row, shared, line["changed_at"])
+            return
+        if self._shares_requests and state.hash and entry.key:
+            likeness = digest((state.fate, state.hash, state.content_hash, line["content"], line["error_code"]))
+            if self._copies_a_like_row(row, likeness, line):
+                return
         shown = self._add_earlier_answer(row, line, state) if state.content_hash else 0
         if state.hash and state.fate != KEPT and (line["attempts"] or not entry.set_aside):
-            # A row that is set aside goes on showing what it has, so that must stay its most recent link.
-            wanted_in = 0 if entry.set_aside else self._run.number
-            shown = self._join_carrier(row, line, state) or self._add_own(row, wanted_in, line, state) or shown
+            shown = self._add_own(row, wanted_in, line, state) or shown
         if entry.key:
             note_shown(self._journal, row, shown, line["changed_at"])
 
+    def _copies_a_like_row(self, row: int, likeness: str, line: Json) -> bool:
+        """A row that shares takes over from one whose line says the same. Any other is noted for later ones."""
+        if carrier_id := line.get("shared_with"):
+            self._recorder.commit()
+            if self._likenesses.copy_to(row, likeness, carrier_id, line["changed_at"]):
+                return True
+        self._likenesses.note(likeness, row)
+        return False
+
     def _add_reviewed(self, row: int, line: Json, state: RowState, kept: KeptDecisions) -> None:
         likeness = digest((state.fate, state.hash, kept, line["content"], line.get("draft")))
-        if line.get("shared_with") and self._likenesses.copy_to(row, likeness, line["shared_with"], line["changed_at"]):
-            return
-        if self._shares_requests:  # what is restored for this row must not reach others
-            self._likenesses.note(likeness, row)
+        if self._shares_requests:
+            if self._copies_a_like_row(row, likeness, line):
+                return
+            # What is restored for this row must not reach others.
             for request_hash in {state.hash or "", *(text.hash for text in kept.texts)}:
                 unlink_row(self._journal, row, request_hash)
         attempts = [self._add_kept_text(row, line, text) for text in kept.texts]
@@ -203,13 +214,11 @@ class _Restorer:
         is_present = bool(text.column or text.is_held)
         request = link_row(self._journal, row, text.hash, text.recipe, self._run.number if is_present else 0)
         attempt = self._new_attempt(line)
-        attempt.text, attempt.finish_reason = line[text.column] if text.column else text.text, text.finish_reason
         attempt.model, attempt.model_requested = line["model"], line["model_requested"]
         if text.column == "content":
-            attempt.reasoning, attempt.logprobs = line["reasoning"], load_json(line.get("token_logprobs") or "null")
-        if text.tool_calls:
-            attempt.message = {"role": "assistant", "content": attempt.text, "tool_calls": text.tool_calls}
-        outcome = Outcome(attempt.number, ANSWER, int(is_cut_off(text.finish_reason)), int(text.substituted))
+            _take_by_products(attempt, line)
+        content = line[text.column] if text.column else text.text
+        outcome = _as_answer(attempt, content, text.finish_reason, text.tool_calls, substituted=text.substituted)
         if text.is_edit:
             outcome.offers, outcome.private, attempt.completion_id = EDIT, 1, text.source
             self._recorder.claimed(row, attempt.number)
@@ -226,7 +235,8 @@ class _Restorer:
 
     def _join_carrier(self, row: int, line: Json, state: RowState) -> int:
         """Returns the answer that it shares, unless the row that carries the cost has since got another."""
-        if not line.get("shared_with") or line["status"] != "ok":
+        shows_own_answer = line["status"] in ("ok", "skipped") and state.content_hash in (None, state.hash)
+        if not (line.get("shared_with") and shows_own_answer):
             return 0
         carrier = answer_shown_by(self._journal, line["shared_with"], state.hash or "")
         if carrier is None or self._journal.attempt(carrier.attempt).text != line["content"]:
@@ -287,22 +297,25 @@ class _Restorer:
         )
 
     def _answer(self, attempt: Attempt, line: Json, state: RowState, recipe: str | None) -> Outcome:
-        attempt.text, attempt.reasoning, attempt.finish_reason = (
-            line["content"],
-            line["reasoning"],
-            line["finish_reason"],
-        )
-        attempt.logprobs = load_json(line.get("token_logprobs") or "null")
-        if line["tool_calls"]:
-            calls = load_json(line["tool_calls"])
-            attempt.message = {"role": "assistant", "content": attempt.text, "tool_calls": calls}
-        return Outcome(
-            attempt.number,
-            ANSWER,
-            cut_off=int(is_cut_off(attempt.finish_reason)),
-            substituted=int(state.substituted),
-            max_tokens=self._max_tokens.get(recipe or "", 0),
-        )
+        _take_by_products(attempt, line)
+        calls = load_json(line["tool_calls"] or "null")
+        outcome = _as_answer(attempt, line["content"], line["finish_reason"], calls, substituted=state.substituted)
+        outcome.max_tokens = self._max_tokens.get(recipe or "", 0)
+        return outcome
+
+
+def _as_answer(
+    attempt: Attempt, text: str | None, finish_reason: str | None, calls: list[Json] | None, *, substituted: bool
+) -> Outcome:
+    attempt.text, attempt.finish_reason = text, finish_reason
+    if calls:
+        attempt.message = {"role": "assistant", "content": text, "tool_calls": calls}
+    return Outcome(attempt.number, ANSWER, int(is_cut_off(finish_reason)), int(substituted))
+
+
+def _take_by_products(attempt: Attempt, line: Json) -> None:
+    attempt.reasoning = line["reasoning"]
+    attempt.logprobs = load_json(line.get("token_logprobs") or "null")
 
 
 def _take_usage(attempt: Attempt, line: Json) -> None:

@@ -95,7 +95,8 @@ class Brief(NamedTuple):
 def briefing(
     job: Job, journal: Journal, while_waiting: WhileWaiting, retry: Retry | None = None, cancel: Cancel | None = None
 ) -> Iterator[Brief]:
-    last_run, overrides, asked = journal.memory().last_run, None, job
+    last_run = journal.memory().last_run
+    asked, overrides = job, None
     if retry or cancel:
         # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
         overrides = dict(job.forced)
@@ -122,7 +123,7 @@ def _flagged_wording(invocation: Invocation | None) -> list[str]:
 
 
 def _worded_as_before(job: Job, last_run: LastRun, journal: Journal) -> Job:
-    if (before := journal.recipes().get(last_run.recipe or "")) is None:
+    if (before := journal.last_recipe()) is None:
         return job
     keys = {*_flagged_wording(job.invocation), *_flagged_wording(last_run.invocation)}
     return replace(job, **{key: getattr(before, key) for key in keys})
@@ -180,4 +181,6 @@ def folder_of(input_name: str) -> Path | None:
     if not is_lasting(input_name):
         return Path()
     path = Path(input_name)
-    return glob[0] if (glob := split_glob(path)) else path if path.is_dir() else path.parent
+    if glob := split_glob(path):
+        return glob[0]
+    return path if path.is_dir() else path.parent

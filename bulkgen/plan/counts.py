@@ -95,9 +95,8 @@ def _differs(row: Joined) -> bool:
 def _kind(row: Joined, before: Decision | None, today: Decision) -> str:
     if row.today.entry.set_aside:
         return "skipped" if today.status == "skipped" else "invalid"
-    is_answered = today.status in ("ok", "waiting")
-    if today.status != "pending" and not (row.has_joined and is_answered):
-        return "unchanged" if is_answered else "failed"
+    if today.status != "pending" and not (row.has_joined and today.is_answered):
+        return "unchanged" if today.is_answered else "failed"
     if row.before and before and (before.answer or row.before.entry.hash not in ("", row.today.entry.hash)):
         return "changed"
     return "new"

@@ -13,12 +13,10 @@ from bulkgen.journal.ledger import recent_answers
 from bulkgen.money.books import total_usage
 from bulkgen.money.prices import Prices, cost_of
 from bulkgen.money.tokens import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, likely_prompt_tokens
-from bulkgen.plan.brief import Brief
 from bulkgen.plan.survey import Survey
 from bulkgen.prompts.request import Request, measure
-from bulkgen.providers import Profile
 from bulkgen.sites import profile_for, sites_of
-from bulkgen.text import Json, count_of, encode_json
+from bulkgen.text import count_of, encode_json
 from bulkgen.wire.reply import Usage
 
 SAMPLE_ROWS = 500
@@ -43,10 +41,6 @@ def first_request(survey: Survey) -> Request | None:
     return structs.replace(request, model=own) if own and survey.brief.is_own_model(request.model) else request
 
 
-def as_sent(request: Request, brief: Brief, profile: Profile) -> Json:
-    return brief.body_of(request, [], profile)
-
-
 def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estimate:
     """For the rows that the survey would send, or for `rows` like them."""
     first, counts, profile = first_request(survey), survey.counts, profile_for(survey.brief.job)
@@ -66,7 +60,7 @@ def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estim
         whose = "this job" if same_model else "this job, from another model"
         basis = f"Tokens rest on {count_of(len(sample), 'earlier answer')} of {whose}."
     else:
-        whole, images = measure(as_sent(first, survey.brief, profile))
+        whole, images = measure(survey.brief.body_of(first, [], profile))
         prompt = likely_prompt_tokens(int(size + whole - len(encode_json(first))), images)
         completion = first.max_tokens or ASSUMED_COMPLETION_TOKENS
         length = "all of max_tokens" if first.max_tokens else f"a guess of {completion} tokens"

@@ -16,7 +16,7 @@ from bulkgen.output.seal import was_changed
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.survey import Survey
 from bulkgen.prompts.request import Recipe
-from bulkgen.text import count_of, dollars
+from bulkgen.text import Json, count_of, dollars
 
 ALWAYS_ALLOWED = 100
 SAMPLE_ROWS = 200
@@ -34,13 +34,15 @@ def objection(survey: Survey, journal: Journal, last_output: Path) -> str | None
     if job.on_change == "redo" or counts.replaced + counts.dropped <= allowed:
         return None
     harms = [f"{verb} {rows:,}" for verb, rows in (("replace", counts.replaced), ("drop", counts.dropped)) if rows]
-    keys = _changed_keys(journal.recipes().get(journal.memory().last_run.recipe or ""), survey.brief.recipe, job)
+    keys = _changed_keys(journal.last_recipe(), survey.brief.recipe, job)
     sentences = [
         f"This run would {' and '.join(harms)} of {counts.answered_before:,} answered rows, and max_changed allows "
         f"{allowed:,}: {', and '.join(_causes(survey, keys, last_output))}."
     ]
     if counts.to_send:
         sentences.append(f"Sending {count_of(counts.to_send, 'row')} would cost about {_cost(survey, journal)}.")
+    if counts.undone:
+        sentences.append("To go back for free, put back the job and the feed from before the undone run.")
     way_out = "If that is meant, pass --on-change redo"
     if keys and job.on_change == "stop":
         way_out += ", or --on-change keep to use the new job for new and edited rows only"
@@ -100,12 +102,17 @@ def _changed_columns(survey: Survey, last_output: Path) -> list[str]:
         positions = survey.steps.replaced_ids(SAMPLE_ROWS)
     else:
         positions = {str(position): position for position in range(1, SAMPLE_ROWS + 1)}
-    old = {positions[row_id]: cells for row_id, *cells in _cells(old_tables) if row_id in positions}
+
+    def as_seen(row_id: str, cells: Iterable[Any]) -> Json:
+        return survey.filled.unmasked(row_id, dict(zip(columns, cells, strict=True)))
+
+    old = {positions[row_id]: (row_id, cells) for row_id, *cells in _cells(old_tables) if row_id in positions}
     differences: Counter[str] = Counter()
     for position, row in enumerate(_cells(table.select(columns) for table in survey.carry.tables()), 1):
         if position in old:
-            pairs = zip(columns, old[position], row, strict=True)
-            differences.update(name for name, was, now in pairs if _as_read(was) != _as_read(now))
+            row_id, cells = old[position]
+            was, now = as_seen(row_id, cells), as_seen(row_id, row)
+            differences.update(name for name in columns if _as_read(was[name]) != _as_read(now[name]))
     return [f'"{name}"' for name, count in differences.most_common(3) if count * 4 >= len(old)]
 
 

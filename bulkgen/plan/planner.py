@@ -6,8 +6,8 @@ from itertools import count
 from bulkgen.decide import Decision, decide
 from bulkgen.errors import JobError
 from bulkgen.facts.batch import BatchLine
-from bulkgen.facts.editorial import ALONE, last_withdrawn
-from bulkgen.facts.row import ANSWER, UNDONE, Entry
+from bulkgen.facts.editorial import last_withdrawn, was_undone_alone
+from bulkgen.facts.row import ANSWER, Entry
 from bulkgen.journal.batches import BatchBook
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.memory import LastRun
@@ -64,9 +64,9 @@ class Planner:
         step = Step(spooled.entry.position, spooled.row or next(self._row_numbers), own.request if own else 0)
         if today.send or is_queued or line:
             step.request = step.request or next(self._request_numbers)
-            step.owed, step.queued = int(today.send and not line), int(is_queued)
-            step.is_private = int(is_private)
-            step.renews = int(today.status in ("ok", "waiting"))
+            step.owed = int(today.send and not line)
+            step.queued, step.is_private = int(is_queued), int(is_private)
+            step.renews = int(today.is_answered)
             step.vetoed = today.veto.attempt if today.veto else 0
             step.last_attempt = own.outcomes[-1].attempt if own and own.outcomes else 0
         if follows:
@@ -77,6 +77,11 @@ class Planner:
             self.counts.in_batches += 1
             if shared:
                 self._pool.take(shared)
+        self._add_past(step, row, before, today)
+        return step
+
+    def _add_past(self, step: Step, row: Joined, before: Decision | None, today: Decision) -> None:
+        """What the row brings along: a failure, a conversation under way, an answer to replace, and verdicts."""
         if today.failure:
             step.has_failed, step.failure_stands = 1, int(not today.send)
         if today.send and not self._brief.reworded:  # a retry of a failure that stands is asked afresh
@@ -85,14 +90,14 @@ class Planner:
             step.replaces = 1
             self.counts.add_replaced(row, before)
         for link in row.inherited:
-            self._steps.inherit(step.row, link.request, spooled.donor)
+            self._steps.inherit(step.row, link.request, row.spooled.donor)
         for request, verdict in row.verdicts:
             self._steps.add_verdict(step.row, request, verdict)
-        return step
 
     def _line_for(self, row: Joined) -> BatchLine | None:
-        own = row.today.own if self._batches and not row.today.entry.set_aside else None
-        return self._batches.line_for(own.request, row.spooled.row) if own and self._batches else None
+        if self._batches is None or row.today.entry.set_aside or (own := row.today.own) is None:
+            return None
+        return self._batches.line_for(own.request, row.spooled.row)
 
     def _is_wanted(self, entry: Entry, decision: Decision) -> bool:
         if entry.id in self._unseen_ids:
@@ -122,7 +127,7 @@ class Planner:
             return True
         if decision.failure and entry.max_tokens != brief.recipe.max_tokens:  # its own limit makes its failure its own
             return True
-        if any(verdict.says == UNDONE and verdict.code == ALONE for verdict in own.verdicts):
+        if was_undone_alone(own):
             return True
         is_asked_afresh = not (decision.send and decision.resume)
         standing = (outcome for outcome in own.outcomes if outcome.attempt > last_withdrawn(own))

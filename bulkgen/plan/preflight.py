@@ -55,7 +55,7 @@ def _check_site(job: Job, profile: Profile, models: list[str], fields: set[str])
     """Gives warnings."""
     if job.budget is not None and not profile.reports_cost:
         prices = Prices(job, profile)
-        for model in (model for model in models if prices.of(model) is None):
+        if model := next((model for model in models if prices.of(model) is None), None):
             raise JobError(f'A budget needs prices. Add [prices."{model}"] with input and output, or use token_budget.')
     if job.prompt_cache and profile.name == "anthropic" and profile.api == "chat":
         yield 'Anthropic caches nothing over chat completions. Remove api, or set it to "messages".'

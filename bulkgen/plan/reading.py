@@ -92,7 +92,7 @@ class Reading:
 
     def require_columns(self, columns: list[str]) -> None:
         job = self._job
-        for name in (name for name in job.data if find_column(name, columns)):
+        if name := next((name for name in job.data if find_column(name, columns)), None):
             raise JobError(f'"{name}" is both a table of [data] and a column of {job.input}. Rename the table.')
         # What `each` runs over is looked for among the input's own columns, and not among those that it makes.
         own = [name for name in columns if name not in job.dimensions]
@@ -104,7 +104,7 @@ class Reading:
         for key, finder, known in wanted:
             if finder.missing:  # a column may be only in rows that were not rendered
                 finder.columns(dict.fromkeys([*known, *([GROUP_ROWS] if job.group else [])]))
-            for name in finder.missing:
+            if name := next(iter(finder.missing), None):
                 advice = suggest(name, known)
                 if self.format.name == "xlsx" and not job.sheet:
                     advice += " For another sheet, set sheet."

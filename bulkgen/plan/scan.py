@@ -30,7 +30,7 @@ AS_READ = Label(0, [])
 
 
 def require_printed_names(scanned: Scanned, input_name: str) -> None:
-    for name in scanned.absent_names:
+    if name := min(scanned.absent_names, default=None):
         advice = "Mend the name, or add | default('') if it may be missing"
         raise JobError(f"A template prints {name}, and no row of {input_name} has it. {advice}.")
 
@@ -166,13 +166,13 @@ class Scanner:
         if found.has_ids:
             id_name = job.id or job.group or min(found.id_columns)
             found.shape.id = None if job.group else id_name
-            self._spool.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reading.is_chained)
+            self._spool.identities.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reading.is_chained)
         elif job.review or job.fill:
             raise JobError(
                 f"{'review' if job.review else '[fill]'} needs to know rows from night to night. Set id or group."
             )
         else:
-            self._spool.key_by_occurrence()
+            self._spool.identities.key_by_occurrence()
 
     def _as_formerly(self, batch: Batch, labels: list[Label]) -> Iterator[tuple[int, str, str]]:
         for position, (row, label) in enumerate(zip(batch.rows, labels, strict=True), self._found.rows + 1):

@@ -67,9 +67,9 @@ def surveying(
             last_scan = memory.scanned if may_skip and len(memory.scanned.id_columns) <= 1 else None
             scanner = Scanner(brief, fingerprint.basis, journal, spool, filled, heed_stops)
             scanned = scanner.scan(carry, last_scan)
-            spool.find_history(has_ids=scanned.has_ids, same_basis=fingerprint.has_same_basis)
+            spool.identities.find_history(has_ids=scanned.has_ids, same_basis=fingerprint.has_same_basis)
             if scanner.is_reshaped_anew:
-                spool.find_heirs()
+                spool.identities.find_heirs()
             if brief.job.dedupe:
                 pool.fill()
             planner = Planner(brief, journal, steps, pool, memory.last_run)

@@ -52,7 +52,8 @@ def read_data_table(name: str, path: Path) -> DataTable:
         require_file(path, f"file of [data] {name},")
     rows, size, kind = [], 0, format_of(path)
     for batch in read_batches(path, Layout()):
-        for line, problem in batch.problems.items():
+        if batch.problems:
+            line, problem = min(batch.problems.items())
             raise JobError(f"{path}, {kind.place.lower()} {line}: {problem}.")
         rows += (more := plain(batch.rows))
         if (size := size + len(encode_json(more))) > MAX_DATA_BYTES:

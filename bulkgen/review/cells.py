@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from bulkgen.answers.fields import SCALARS, Column, columns_of
 from bulkgen.inputs.cells import plain, printed
+from bulkgen.inputs.columns import free_names
 from bulkgen.inputs.escape import unescaped_cell
-from bulkgen.output.parquet import free_names
 from bulkgen.prompts.request import digest
 from bulkgen.review.respelling import TRUTHS, is_respelling, numbers_in
 from bulkgen.text import Json, json_text, load_json

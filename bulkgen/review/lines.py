@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from bulkgen.decide import Content, Decision, candidates, decide, first_passing, problem_with
+from bulkgen.decide import Content, Decision, candidates, decide, first_passing, problem_with, text_to_review
 from bulkgen.facts.editorial import is_approved
-from bulkgen.facts.filled import unmasked
 from bulkgen.facts.row import Facts
 from bulkgen.inputs.cells import printed
 from bulkgen.journal.filled import FilledCells
@@ -25,11 +24,6 @@ class ReviewLine(NamedTuple):
     # Why it is listed, where that is not simply that it is new, and the text that it takes the place of.
     remark: str
     replaces: str
-
-
-def text_to_review(decision: Decision) -> Content | None:
-    """A draft for a request that has since changed is not worth an editor's time."""
-    return decision.answer if decision.status == "waiting" or decision.is_edited else decision.content
 
 
 class Reviewable:
@@ -57,7 +51,7 @@ class Reviewable:
         in_shop = next((printed(cell.original) for cell in filled if cell.original), "")
         return ReviewLine(
             row.entry.id,
-            unmasked(inputs, 0, filled),
+            self._filled.unmasked(row.entry.id, inputs),
             text,
             Seen.of(self._journal, row, self._output, self._cells.mark_of(text)),
             remark,

@@ -6,11 +6,11 @@ from decimal import Decimal
 
 NUMBER = re.compile(r"(?P<sign>[-+]?)[$£€]?(?P<digits>[\d.,]*\d)(?P<power>e[-+]?\d{1,3})?\s?(?P<percent>%?)", re.I)
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-MOMENT = re.compile(
-    rf"(?:\d{{1,4}}|(?:{'|'.join(MONTHS)})[a-z]*)(?:[-/.:, "
-    rf"T]+(?:\d{{1,4}}|(?:{'|'.join(MONTHS)})[a-z]*)){{1,6}}Z?(?: ?[ap]m)?",
-    re.I,
-)
+MONTH = re.compile("|".join(MONTHS))
+PART = rf"(?:\d{{1,2}}|(?:19|20)\d\d|(?:{MONTH.pattern})[a-z]*)"
+MOMENT = re.compile(rf"{PART}(?:[-/.:, T]+{PART}){{1,6}}Z?(?: ?[ap]m)?", re.I)
+# Without its century.
+EARLIEST_ADDED_YEAR = 20
 ISO_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 TRUTHS = {
     **dict.fromkeys(("true", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda"), True),
@@ -48,27 +48,34 @@ def _is_same_number(shown: str, typed: str) -> bool:
 
 
 def _is_same_moment(shown: str, typed: str) -> bool:
-    if not (MOMENT.fullmatch(shown) and MOMENT.fullmatch(typed)) or (
-        NUMBER.fullmatch(shown) and NUMBER.fullmatch(typed)
-    ):
+    are_numbers = NUMBER.fullmatch(shown) and NUMBER.fullmatch(typed)
+    if are_numbers or not (MOMENT.fullmatch(shown) and MOMENT.fullmatch(typed)):
+        return False
+    if _spelling_of(shown) == _spelling_of(typed):  # then the value is what differs
+        return False
+    our_month, their_month = MONTH.search(shown.lower()), MONTH.search(typed.lower())
+    if our_month and their_month and our_month[0] != their_month[0]:
         return False
     ours, theirs = _parts(shown), _parts(typed)
-    if re.sub(r"\d", "0", shown) == re.sub(r"\d", "0", typed):  # the spelling is the same, so the value is not
-        return False
     if ISO_DAY.match(typed) and ISO_DAY.match(shown):
         return ours == theirs
-    extra = Counter(theirs) - Counter(ours)
-    # To a day and a month, as in 3/4, a spreadsheet adds the year.
-    return not Counter(ours) - Counter(theirs) and extra.total() <= (1 if len(ours) == 2 and ":" not in shown else 0)
+    # To a day and a month, as in 3/4, a spreadsheet adds the year. A range such as 30-40 is no date.
+    lacks_year = len(ours) == 2 and ":" not in shown and min(ours) <= 12 and max(ours) <= 31
+    extra = list((Counter(theirs) - Counter(ours)).elements())
+    is_year_added = lacks_year and len(extra) == 1 and extra[0] >= EARLIEST_ADDED_YEAR
+    return not Counter(ours) - Counter(theirs) and (not extra or is_year_added)
+
+
+def _spelling_of(text: str) -> str:
+    return re.sub(r"\d", "0", text)
 
 
 def _parts(text: str) -> list[int]:
     """Without zeros and centuries, which come and go."""
-    words = re.findall(rf"\d+|{'|'.join(MONTHS)}", text.lower())
+    text = text.lower()
+    words = re.findall(rf"\d+|{MONTH.pattern}", text)
     parts = [int(word) % 100 if word.isdigit() else MONTHS.index(word) + 1 for word in words]
-    if (half := text.lower()[-2:]) in ("am", "pm") and (clock := re.search(r"(\d+):", text)):
-        hour = int(clock[1])
-        parts[len(re.findall(r"\d+|[a-z]{3,}", text[: clock.start()].lower()))] = hour % 12 + (
-            12 if half == "pm" else 0
-        )
+    if text.endswith(("am", "pm")) and (clock := re.search(r"(\d+):", text)):
+        place = len(re.findall(r"\d+|[a-z]{3,}", text[: clock.start()]))
+        parts[place] = int(clock[1]) % 12 + (12 if text.endswith("pm") else 0)
     return [part for part in parts if part]

@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from bulkgen.decide import Content, decide, problem_with
+from bulkgen.decide import Content, decide, problem_with, text_to_review
 from bulkgen.facts.editorial import edits_of, word_on
 from bulkgen.facts.row import APPROVED, EDIT, VETOED, Facts
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.rows import row_keys
 from bulkgen.output.decisions import text_of_answer
 from bulkgen.review.cells import TextCells, mark_of_cells
-from bulkgen.review.lines import text_to_review
 from bulkgen.review.seen import Seen, output_mark, row_mark
 from bulkgen.review.sheet import Typed
 from bulkgen.text import shorten
@@ -28,6 +27,7 @@ class Ruling(NamedTuple):
     # An editor's text, and the hash of the request that it is for.
     text: str | None = None
     request_hash: str = ""
+    is_only_a_note: bool = False
 
 
 class Judge:
@@ -58,7 +58,7 @@ class Judge:
         if edit is not None and word == VETOED:
             return Ruling("invalid", "It is both edited and rejected. Clear the decision, or put the text back.")
         if edit is None and not word:
-            return Ruling()
+            return Ruling(is_only_a_note=bool(typed.note))
         if row is None:
             return Ruling("outdated", "Its row is no longer in the output.", text=edit)
         if edit is not None:
@@ -100,7 +100,7 @@ class Judge:
         return next((text for text in present if self._mark(text) == seen.text), None)
 
     def _text_marked(self, row: Facts, mark: str) -> Content | None:
-        texts = ((link, each) for link in row.links for each in reversed((*link.outcomes, *link.edits)) if each.offers)
+        texts = ((link, each) for link in row.links for each in reversed(link.texts) if each.offers)
         contents = (Content(link, outcome, row.tidied_text(outcome.attempt)) for link, outcome in texts)
         return next((text for text in contents if self._mark(text) == mark), None)
 

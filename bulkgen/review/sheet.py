@@ -9,12 +9,11 @@ from typing import NamedTuple
 from bulkgen.errors import JobError
 from bulkgen.inputs.batch import Batch, Layout
 from bulkgen.inputs.cells import printed
-from bulkgen.inputs.columns import find_column
+from bulkgen.inputs.columns import find_column, free_names
 from bulkgen.inputs.escape import escaped_cell
 from bulkgen.inputs.lines import ENCODING_ADVICE
 from bulkgen.inputs.source import format_of, read_batches
 from bulkgen.output.exports import SHEET_ROWS, new_workbook, require_fit, write_csv, write_text
-from bulkgen.output.parquet import free_names
 from bulkgen.review.cells import OWN_HEADINGS, TextCells, mark_of_cells, tidied
 from bulkgen.review.lines import ReviewLine
 from bulkgen.review.seen import Seen
@@ -99,19 +98,20 @@ class NoSheetError(JobError):
 
 
 def read_sheet(path: Path, cells: TextCells) -> Iterator[Typed]:
-    """Only the lines that have a decision, or a text that may have been changed."""
+    """Only the lines that have a decision, a note, or a text that may have been changed."""
     wanted = [*cells.headings, "decision", "seen"]
     for batch in _batches(path, (*wanted, "id", "note")):
         columns = {name: find_column(name, batch.names) for name in (*wanted, "id", "note")}
-        for name in (name for name in wanted if columns[name] is None):
+        if name := next((name for name in wanted if columns[name] is None), None):
             raise JobError(f'{path} has no column "{name}". Put its heading back, or have a new sheet made.')
         for line, row in zip(batch.lines, batch.rows, strict=True):
             found = {name: printed(row.get(column or "")) for name, column in columns.items()}
             texts, seen = [found[name] for name in cells.headings], Seen.read(found["seen"])
             typed = Typed(line, tidied(found["id"]), texts, tidied(found["decision"]), tidied(found["note"]), seen)
+            may_be_edited = mark_of_cells(texts) != seen.text if seen else any(map(tidied, texts))
             if line in batch.problems:
                 yield typed._replace(problem=f"The line cannot be read: {batch.problems[line]}.")
-            elif typed.decision or (mark_of_cells(texts) != seen.text if seen else any(map(tidied, texts))):
+            elif typed.decision or typed.note or may_be_edited:
                 yield typed
 
 

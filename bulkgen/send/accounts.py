@@ -19,6 +19,8 @@ from bulkgen.sites import sites_of
 from bulkgen.wire.reply import Reply, Usage
 
 SMOOTHING = 0.1
+# So many rows may be passed over as dearer than the whole budget, before all are taken to be.
+MOST_TOO_DEAR = 100
 
 
 class Accounts:
@@ -29,12 +31,13 @@ class Accounts:
         if job.budget is not None or job.token_budget is not None:
             self.budget = Budget(job, earlier, self.books, run.started_at)
             self.budget.reserve(Reservation(*BatchBook(journal).held()))
+        self.too_dear: list[str] = []
         self._run, self._recorder = run.number, recorder
         self.latest_attempt = run.first_attempt - 1
         self._completion_tokens: float | None = None
         self._usd_per_token: float | None = None
         if earlier.cost_usd and all(site.profile.reports_cost for site in sites_of(job)):
-            self._usd_per_token = earlier.cost_usd / max(1, earlier.prompt_tokens + earlier.completion_tokens)
+            self._usd_per_token = earlier.cost_usd / max(1, earlier.tokens)
 
     def likely_usage(self, ticket: Ticket) -> Usage:
         prompt, most = likely_prompt_tokens(ticket.size, ticket.images), ticket.request.max_tokens
@@ -52,6 +55,14 @@ class Accounts:
         return self.budget.reservation(
             prompt, most, price, has_images=ticket.images > 0, is_priced_by_provider=endpoint.profile.reports_cost
         )
+
+    def passes_over(self, ticket: Ticket, *reservations: Reservation) -> bool:
+        """A row that the whole budget could not cover is left pending, so that it does not block the rest."""
+        assert self.budget
+        is_passed_over = all(map(self.budget.is_exceeded_by, reservations)) and len(self.too_dear) < MOST_TOO_DEAR
+        if is_passed_over:
+            self.too_dear.append(ticket.id)
+        return is_passed_over
 
     def open(
         self, ticket: Ticket, endpoint: Endpoint, likely: Usage, reservation: Reservation | None, now: float

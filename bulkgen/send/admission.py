@@ -15,17 +15,15 @@ from bulkgen.send.encoder import Encoder, unsendable
 from bulkgen.send.endings import ALL_FAILING_ROWS
 from bulkgen.send.settle import Settler
 from bulkgen.send.sitting import Sitting
-from bulkgen.send.stops import Stop
 from bulkgen.send.ticket import Ticket
 from bulkgen.send.worker import Worker
+from bulkgen.summary import Stop
 from bulkgen.wire.reply import Reply, Usage
 
 # No fresh row is started while this many wait, or are with tools or checks, which bounds memory.
 MOST_WAITING = 4096
 MOST_AT_WORK = 1024
 MOST_PARKED = 1024
-# So many rows may be passed over as dearer than the whole budget, before all are taken to be.
-MOST_TOO_DEAR = 100
 
 
 class Arrival(Struct, gc=False):
@@ -49,7 +47,6 @@ class Admission:
         self._next: Ticket | None = None
         # Rows that wait for some endpoints while others have room, by the places of those.
         self._parked: dict[tuple[int, ...], deque[Ticket]] = defaultdict(deque)
-        self._too_dear: list[str] = []
         # For rows whose only endpoints are retired.
         self._left_for: Stop | None = None
         self.held_by = ""
@@ -163,11 +160,9 @@ class Admission:
         return False
 
     def _out_of_budget(self, ticket: Ticket, reservations: list[Reservation], wall: float) -> float:
-        """A row that the whole budget could not cover is passed over, so that it does not block the rest."""
         budget = self._accounts.budget
         assert budget
-        if all(map(budget.is_exceeded_by, reservations)) and len(self._too_dear) < MOST_TOO_DEAR:
-            self._too_dear.append(ticket.id)
+        if self._accounts.passes_over(ticket, *reservations):
             return 0.0
         if not self._tasks:
             self._brake.halt(stops.for_budget(self._job, budget, wall))
@@ -201,13 +196,11 @@ class Admission:
         return None
 
     def _wants_probe(self) -> bool:
+        if self._starts_elsewhere:
+            return True
         if self._roster.has_several:
-            return (
-                self._roster.are_all_down
-                or any(each.wants_probes for each in self._settler.doubts)
-                or self._starts_elsewhere
-            )
-        return self._roster.endpoints[0].health.down or self._settler.doubts[0].wants_probes or self._starts_elsewhere
+            return self._roster.are_all_down or any(each.wants_probes for each in self._settler.doubts)
+        return self._roster.endpoints[0].health.down or self._settler.doubts[0].wants_probes
 
     @property
     def _starts_elsewhere(self) -> bool:
@@ -238,7 +231,7 @@ class Admission:
     def finish(self) -> None:
         if self._left_for:
             self._brake.halt(self._left_for)
-        if self._too_dear:
-            self._brake.halt(stops.for_too_dear(self._too_dear))
+        if self._accounts.too_dear:
+            self._brake.halt(stops.for_too_dear(self._accounts.too_dear))
         for interrupted in self._unanswered.values():
             self._accounts.books.record(interrupted)

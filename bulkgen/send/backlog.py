@@ -137,6 +137,6 @@ def _after_rejection(text: str, note: str) -> Talk:
 
 def _met_a_fault(attempt: Attempt) -> bool:
     """Of a row that a stop left pending. A record from an output does not say what its attempts came to."""
-    if attempt.restored or (attempt.http_status or 0) >= 500:
+    if attempt.sums_earlier or (attempt.http_status or 0) >= 500:
         return True
     return attempt.error_code in ("timeout", "stream_error", "bad_response", "empty")

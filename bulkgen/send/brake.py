@@ -7,7 +7,8 @@ from bulkgen.errors import RunError
 from bulkgen.events import Supervisor
 from bulkgen.job.settings import Job
 from bulkgen.send import stops
-from bulkgen.send.stops import Obstacle, Stop
+from bulkgen.send.stops import Obstacle
+from bulkgen.summary import Stop
 from bulkgen.text import count_of
 
 JOURNAL_WATCH_S = 0.1

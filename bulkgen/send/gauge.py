@@ -14,7 +14,7 @@ class Gauge:
 
     def show(self) -> None:
         progress, books = self._sitting.progress, self._sitting.accounts.books
-        progress.cost_usd, progress.tokens = books.cost_usd, books.prompt_tokens + books.completion_tokens
+        progress.cost_usd, progress.tokens = books.cost_usd, books.tokens
         progress.unpriced, progress.in_flight = books.unpriced, self._admission.in_flight
         progress.held_by = self._sitting.brake.hindered_by or self._admission.held_by
         progress.found_per_second = self._endpoints[0].pacer.finding.per_second

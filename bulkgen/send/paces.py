@@ -42,7 +42,7 @@ class Paces:
             last_run, names = memory.last_run, [self._name_of(endpoint.site) for endpoint in endpoints]
             last_run.paces = {name: last_run.paces[name] for name in names if name in last_run.paces}
             for name, endpoint in zip(names, endpoints, strict=True):
-                if not (endpoint.retired and endpoint.retired[0] == "quota"):
+                if not (endpoint.retired and endpoint.retired.reason == "quota"):
                     last_run.paces[name] = endpoint.pacer.finding
             last_run.pace = Pace(names[0], last_run.paces[names[0]]) if names[0] in last_run.paces else last_run.pace
 

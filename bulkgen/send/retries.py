@@ -15,6 +15,8 @@ FIRST_THROTTLE_WAIT_S = 0.01
 LONGEST_THROTTLE_WAIT_S = 5.0
 # Losing one of our own workers says nothing of the row, until it keeps happening.
 FREE_LOSSES = 3
+# A conversation leaves its endpoint after this many faults, since a few rows cannot show an outage.
+FAULTS_TO_MOVE_ON = 2
 
 
 class Retries:
@@ -81,3 +83,5 @@ class Retries:
         ticket.faulted_at += (endpoint.place,)
         endpoint.health.faulted(now, sent_at, reached=fault.kind is not FaultKind.UNREACHABLE, new_row=new_row)
         ticket.faulted(fault, endpoint.health.streak)
+        if ticket.has_failed or ticket.faults >= min(FAULTS_TO_MOVE_ON, self._job.attempts - 1):
+            ticket.stays_at = None

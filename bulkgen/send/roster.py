@@ -5,15 +5,16 @@ from collections.abc import Callable
 from bulkgen.endpoint.choice import Standing, choose
 from bulkgen.endpoint.endpoint import Endpoint
 from bulkgen.send.brake import Brake
-from bulkgen.send.stops import Stop
 from bulkgen.send.ticket import Ticket
-from bulkgen.summary import EXIT_BY_STOP
+from bulkgen.summary import EXIT_BY_STOP, Stop
 
 
 class Roster:
     def __init__(self, endpoints: list[Endpoint], brake: Brake, is_own_model: Callable[[str], bool]) -> None:
         self.endpoints, self._brake, self._is_own_model = endpoints, brake, is_own_model
         self.has_several = len(endpoints) > 1
+        # By place, those that have been down for longer than the job's patience.
+        self._given_up: dict[int, Stop] = {}
         self._is_plain = not self.has_several and endpoints[0].site.model is None
 
     def options(self, ticket: Ticket) -> list[Endpoint]:
@@ -25,7 +26,14 @@ class Roster:
             is_usable = not each.retired and each.site.takes(model, is_the_job_s=is_own)
             standings.append(Standing(each.place, is_usable, each.health.down, each.site.standby, each.pacer.in_flight))
         stays_at = next((each.place for each in self.endpoints if each.site.name == ticket.stays_at), None)
-        return [self.endpoints[place] for place in choose(standings, stays_at, ticket.avoids)]
+        chosen = [self.endpoints[place] for place in choose(standings, stays_at, ticket.avoids)]
+        return [] if all(map(self._why_lost, chosen)) else chosen
+
+    def _why_lost(self, endpoint: Endpoint) -> Stop | None:
+        """Why no row should wait for it, if none should. Rows that have other options may still probe it."""
+        if not endpoint.health.down:
+            self._given_up.pop(endpoint.place, None)
+        return endpoint.retired or self._given_up.get(endpoint.place)
 
     def has_other_for(self, ticket: Ticket, endpoint: Endpoint) -> bool:
         return self.has_several and any(each is not endpoint and not each.health.down for each in self.options(ticket))
@@ -43,7 +51,7 @@ class Roster:
     def stop_for(self, ticket: Ticket) -> Stop | None:
         """For a row with no option. None if no endpoint ever could take it."""
         able = (each for each in self.endpoints if each.site.takes(ticket.request.model, is_the_job_s=False))
-        return next((Stop(*each.retired) for each in able if each.retired), None)
+        return next(filter(None, map(self._why_lost, able)), None)
 
     @property
     def are_all_down(self) -> bool:
@@ -63,9 +71,11 @@ class Roster:
             self.retire(endpoint, stop)
         elif all(each.retired or now >= each.health.gives_up_at() for each in self.endpoints):
             self._brake.halt(self._gravest(stop))
+        else:
+            self._given_up[endpoint.place] = stop._replace(message=f"Endpoint {endpoint.site.name}: {stop.message}")
 
     def _gravest(self, last: Stop) -> Stop:
-        reasons = [Stop(*each.retired) for each in self.endpoints if each.retired]
+        reasons = [each.retired for each in self.endpoints if each.retired]
         return min([*reasons, last], key=lambda stop: EXIT_BY_STOP[stop.reason])
 
     def close(self) -> None:

@@ -31,11 +31,11 @@ from bulkgen.send.roster import Roster
 from bulkgen.send.sent import Sent
 from bulkgen.send.settle import Settler
 from bulkgen.send.sitting import Sitting
-from bulkgen.send.stops import Stop
 from bulkgen.send.tasks import Tasks
 from bulkgen.send.upkeep import Upkeep
 from bulkgen.send.worker import MOST_IN_FLIGHT, LocalWorker, Worker, room_for_sockets
 from bulkgen.sites import Access
+from bulkgen.summary import Stop
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Sender:
         endpoints, stop = sitting.roster.endpoints, self._stop_of(sitting)
         if self.run.command == "run" and not self._submits:
             paces.remember(endpoints)
-        retired = {each.site.name: Stop(*each.retired) for each in endpoints if each.site.name and each.retired}
+        retired = {each.site.name: each.retired for each in endpoints if each.site.name and each.retired}
         for reason in (reason for reason in retired.values() if reason != stop):
             sitting.observer.alert(f"Retired for this run. {reason.message}")
         for resting in (each for each in endpoints if each.site.name and each.health.down and not stop):
@@ -125,8 +125,10 @@ class Sender:
         else:
             async with aclosing(LocalWorker(self.access, job.timeout, self._brief.code)) as local:
                 wanted = [each.site.concurrency or job.concurrency or MOST_IN_FLIGHT for each in self.access]
-                room = self._room_in_flight(total := min(sum(wanted), job.concurrency or sum(wanted)))
-                yield local, max(wanted) if room >= total else max(1, room // len(wanted))
+                total = min(sum(wanted), job.concurrency or sum(wanted))
+                room = self._room_in_flight(total)
+                most_at_an_endpoint = max(wanted) if room >= total else max(1, room // len(wanted))
+                yield local, most_at_an_endpoint
 
     def _room_in_flight(self, wanted: int) -> int:
         room = room_for_sockets(wanted)

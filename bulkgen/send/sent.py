@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from bulkgen.money.books import Books
-from bulkgen.send.stops import Stop
+from bulkgen.summary import Stop
 
 
 class Sent(NamedTuple):

@@ -13,8 +13,8 @@ from bulkgen.send.endings import Endings
 from bulkgen.send.registrar import Registrar
 from bulkgen.send.retries import Retries
 from bulkgen.send.sitting import Sitting
-from bulkgen.send.stops import Stop
 from bulkgen.send.ticket import Ticket
+from bulkgen.summary import Stop
 from bulkgen.wire.reply import FaultKind, Reply
 
 

@@ -6,13 +6,9 @@ from bulkgen.facts.batch import SentBatch
 from bulkgen.job.settings import Job
 from bulkgen.money.budget import Budget
 from bulkgen.providers import Profile
+from bulkgen.summary import Stop
 from bulkgen.text import count_of, dollars, shorten
 from bulkgen.wire.reply import Fault
-
-
-class Stop(NamedTuple):
-    reason: str
-    message: str
 
 
 class Obstacle(NamedTuple):

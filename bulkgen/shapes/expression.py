@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 class Expression:
     def __init__(self, key: str, text: str, source: Source) -> None:
-        self.key, self.text, self._convert = key, text, source.convert
+        self.key, self.text = key, text
         self._column = Finder([text])
         self._is_a_column = False
         try:

@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from bulkgen.errors import RowError
 from bulkgen.inputs.batch import Batch, Label, RowBatch, batch_sized
+from bulkgen.inputs.columns import free_names
 from bulkgen.job.settings import Job
 from bulkgen.journal.grouping import Grouper
 from bulkgen.journal.journal import Journal
-from bulkgen.output.parquet import free_names
 from bulkgen.prompts.render import Source
 from bulkgen.shapes.each import Fan
 from bulkgen.shapes.expression import Expression

@@ -35,6 +35,6 @@ def drain(name: str, while_waiting: WhileWaiting) -> Path:
             shutil.copyfileobj(pipe, file)
 
     in_background(copy, while_waiting)
-    if name == STDIN:
+    if name == STDIN or name.startswith("/dev/"):  # a pipe with a name of its own may be written to again
         _drained[name] = path
     return path

@@ -1,5 +1,6 @@
 """Runs, spend and undo, for a person to read."""
 
+from datetime import UTC, datetime
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -64,13 +65,20 @@ def print_spend(screen: Screen, spend: list[Json]) -> None:
 
 
 def print_undone(screen: Screen, undone: "Undone") -> None:
+    run = f"Run {undone.run}, of {datetime.fromtimestamp(undone.started_at, UTC):%Y-%m-%d %H:%M} UTC"
+    withdrawn = "it was undone before" if undone.is_repeated else f"{count_of(undone.withdrawn, 'answer')} withdrawn"
     kept = f"; {undone.kept:,} stay, since an editor has decided on them" if undone.kept else ""
-    screen.field("Undone", f"Run {undone.run}: {count_of(undone.withdrawn, 'answer')} withdrawn{kept}")
+    screen.field("Undone", f"{run}: {withdrawn}{kept}")
     print_row_counts(screen, undone.summary)
+    steps = []
+    if undone.summary.batches:
+        steps.append("A batch is open, and the next run would publish its answers: `bulkgen cancel`, and undo again.")
+    if undone.summary.pending or undone.kept:
+        steps.append("Put the earlier job or feed back and run, which brings the earlier texts back for free.")
     if undone.summary.pending:
-        screen.field(
-            "Next", "Mend the job or the feed. The next run buys the pending rows, as far as max_changed allows."
-        )
+        steps.append("Else the next run buys the pending rows again, if they are few or max_changed allows.")
+    steps.append("A shop keeps what it has imported, until you fill and import again.")
+    screen.field("Next", " ".join(steps))
 
 
 def _print_table(screen: Screen, lines: list[list[str]], text_columns: set[int]) -> None:

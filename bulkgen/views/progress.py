@@ -72,6 +72,7 @@ class ProgressView(Observer):
             shared: dict[str, Any] = {"file": self._screen.stream, "leave": False, "dynamic_ncols": True, "miniters": 0}
             self._bar = tqdm(total=progress.total, unit=" rows", bar_format=BAR, smoothing=0, **shared)
             self._note = tqdm(bar_format="{desc}", position=1, **shared)
+        self._bar.total = progress.total
         self._bar.set_postfix_str(_tally(progress), refresh=False)
         self._bar.update(progress.done - self._bar.n)
         self._note.set_description_str(_pace(progress))

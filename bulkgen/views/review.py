@@ -33,4 +33,7 @@ def print_applied(screen: Screen, applied: "Applied") -> None:
 def print_filled(screen: Screen, filled: "Filled", file: str) -> None:
     screen.say(f"Wrote {count_of(filled.rows, 'row')} to {file}, of which {filled.changed_rows:,} changed")
     if filled.left_alone:
-        screen.say(f"Left the shop's own edit in {count_of(filled.left_alone, 'cell')}")
+        example = shorten(filled.first_left_alone, 120)
+        screen.say(f"Left the shop's own edit in {count_of(filled.left_alone, 'cell')}, such as {example}")
+    if filled.waiting:
+        screen.say(f"Left out {count_of(filled.waiting, 'text')} that no editor has approved yet")

@@ -68,7 +68,7 @@ def print_preview(screen: Screen, preview: Preview) -> None:
         screen.say()
     books = preview.books
     cost = "" if books.cost_usd is None else f", {spell_cost(books.cost_usd, books.unpriced)}"
-    tokens = books.prompt_tokens + books.completion_tokens
+    tokens = books.tokens
     reuse = " A run reuses these answers." if any(row.answer for row in preview.rows) else ""
     screen.field("Sent", f"{count_of(books.requests, 'request')}, {tokens:,} tokens{cost}.{reuse}")
     _print_estimate(screen, "Left", preview.left_to_send, preview.estimate)

@@ -33,15 +33,14 @@ def starter_job(name: str, sample: InputStart, layout: Layout) -> str:
     if sample.holds_requests:
         lines.append("# Each row holds its own prompt or messages, so no template is needed.")
     else:
-        columns = (
-            ["content"]
-            if sample.is_output
-            else [name for name in sample.columns if name not in (sample.id, sample.group)]
-        )
+        unwanted = {sample.id, sample.group, *sample.left_out}
+        columns = ["content"] if sample.is_output else [name for name in sample.columns if name not in unwanted]
         columns = columns or list(sample.columns)
         lines.append("# Say what you want, and keep only the columns that it needs:")
         lines.append("# a row is paid for again when one of them changes.")
         lines += [f"#   {_comment(name)}: {_comment(sample.columns[name])}" for name in columns[:MOST_COLUMNS]]
+        if left_out := [_comment(name) for name in sample.columns if name in sample.left_out and name not in columns]:
+            lines.append(f"# Left out, as changing often or from variant to variant: {', '.join(left_out)}")
         facts = [f"{_label(name)}: {{{{ {_reference(name, sample)} }}}}" for name in columns[:MOST_COLUMNS]]
         lines += ['prompt = """', "Write a short description of this item.", *map(_escaped, facts), '"""']
     lines += ["", "[params]", "max_tokens = 500", "", "[limits]", "# token_budget = 1_000_000", '# deadline = "2h"']

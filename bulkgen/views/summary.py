@@ -1,5 +1,6 @@
 """The summary of a run, and of `status`."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,6 +53,8 @@ def print_summary(screen: Screen, summary: Summary, advice: "Advice") -> None:
     if summary.failed and not summary.stopped:
         mend = next(iter(advice.by_code.values()))
         screen.field("Next", mend.first + mend.command(typed_in=str(Path.cwd())), wrap=False)
+    elif summary.waiting and not summary.stopped:
+        screen.field("Next", f"bulkgen review {shlex.quote(summary.output)} sheet.xlsx", wrap=False)
 
 
 def spell_endpoint(endpoint: Json) -> str:
@@ -78,7 +81,7 @@ def print_pruned(screen: Screen, pruned: "Pruned") -> None:
 def _spending(summary: Summary) -> str:
     took = "" if summary.seconds is None else f" in {spell_seconds(summary.seconds)}"
     if not summary.requests:
-        return "nothing"
+        return "batches only, which count once they are collected" if summary.batches else "nothing"
     tokens = f"{summary.prompt_tokens:,} tokens in and {summary.completion_tokens:,} out"
     cost = spell_cost(summary.cost_usd, summary.unpriced_requests)
     if summary.estimated_requests:

@@ -8,9 +8,9 @@ import msgspec
 from bulkgen.prompts.request import text_of
 from bulkgen.text import Json, load_json, mend, mend_all, shorten
 from bulkgen.wire.chunks import Choice, Chunk, Message, PlainChunk
-from bulkgen.wire.finishes import fault_in_finish, sort_answer
+from bulkgen.wire.finishes import STREAM_CUT, fault_in_finish, sort_answer
 from bulkgen.wire.reply import Fault, FaultKind, Reply
-from bulkgen.wire.thinking import add_reasoning_details, split_thinking
+from bulkgen.wire.thinking import add_reasoning_details, put_text
 from bulkgen.wire.tool_calls import ToolCalls
 from bulkgen.wire.usage import read_usage
 
@@ -165,9 +165,7 @@ class Assembler:
         if self._loose:
             text, reasoning, refusal = mend(text), mend(reasoning), mend(refusal)
             reply.finish_reason = mend_all(self._finish_reason)
-        reply.text, reply.reasoning = text or None, reasoning or None
-        if spoken := split_thinking(text):
-            reply.text, reply.reasoning = spoken.answer or None, reasoning + spoken.thinking or None
+        put_text(reply, text, reasoning)
         if self._logprobs:
             reply.logprobs = mend_all(self._logprobs)
         if self._others:
@@ -194,7 +192,7 @@ class Assembler:
             return Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is not a chat completion: {start}")
         if self._streamed:
             if not self.complete:
-                return Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
+                return STREAM_CUT
         elif not (self._id or self._usage or self._finish_reason or self._text or self._calls):
             return Fault(FaultKind.TRANSIENT, "bad_response", "The reply is blank, or is not a chat completion.")
         return None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from bulkgen.text import Json, json_text, shorten
-from bulkgen.wire.headers import seconds_in
+from bulkgen.wire.headers import figure_in
 from bulkgen.wire.reply import Fault, FaultKind, Reply
 
 STOP_BY_CODE = {
@@ -97,7 +97,7 @@ def note_error(reply: Reply, body: Any, sent: bytes = b"", should_retry: str | N
     """Give the reply its fault, and whatever else the error's body tells. `sent` is the request."""
     error = error_object(body)
     if reply.retry_after_s is None:
-        reply.retry_after_s = next(filter(None, map(seconds_in, _in_details(error, "retryDelay"))), None)
+        reply.retry_after_s = next(filter(None, map(figure_in, _in_details(error, "retryDelay"))), None)
     if reply.request_id is None and isinstance(error.get("request_id"), str):
         reply.request_id = error["request_id"]
     fault = sort_error(

@@ -19,6 +19,7 @@ BROKEN_OFF = re.compile(
 TRUNCATED = Fault(
     FaultKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
 )
+STREAM_CUT = Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
 EMPTY = Fault(FaultKind.TRANSIENT, "empty", "The reply held no text and no tool call.")
 LONGEST_REFUSAL = 2000
 

@@ -43,7 +43,8 @@ def read_headers(headers: Mapping[str, str], reply: Reply, now: float) -> None:
         )
 
 
-def seconds_in(text: object) -> float | None:
+def figure_in(text: object) -> float | None:
+    """A count, or a time in seconds, which may be spelt as "6m0s"."""
     try:
         return values.duration(text)
     except ValueError:
@@ -51,9 +52,9 @@ def seconds_in(text: object) -> float | None:
 
 
 def retry_after_s(headers: Mapping[str, str], now: float) -> float | None:
-    if (milliseconds := seconds_in(headers.get("retry-after-ms"))) is not None:
+    if (milliseconds := figure_in(headers.get("retry-after-ms"))) is not None:
         return milliseconds / 1000
-    if (seconds := seconds_in(text := headers.get("retry-after", ""))) is not None:
+    if (seconds := figure_in(text := headers.get("retry-after", ""))) is not None:
         return seconds
     try:
         moment = parsedate_to_datetime(text)
@@ -64,7 +65,7 @@ def retry_after_s(headers: Mapping[str, str], now: float) -> float | None:
 
 def _allowance(headers: Mapping[str, str], what: str, now: float) -> Allowance | None:
     limit, remaining, reset = (
-        seconds_in(headers.get(f"x-ratelimit-{n}-{what}")) for n in ("limit", "remaining", "reset")
+        figure_in(headers.get(f"x-ratelimit-{n}-{what}")) for n in ("limit", "remaining", "reset")
     )
     if remaining is None or reset is None:
         return None
@@ -76,7 +77,7 @@ def _allowance(headers: Mapping[str, str], what: str, now: float) -> Allowance |
 
 
 def _anthropic_allowance(headers: Mapping[str, str], what: str, now: float) -> Allowance | None:
-    limit, remaining = (seconds_in(headers.get(f"anthropic-ratelimit-{what}-{n}")) for n in ("limit", "remaining"))
+    limit, remaining = (figure_in(headers.get(f"anthropic-ratelimit-{what}-{n}")) for n in ("limit", "remaining"))
     reset_at = moment_in(headers.get(f"anthropic-ratelimit-{what}-reset"))
     return None if remaining is None or reset_at is None else Allowance(limit, remaining, max(0.0, reset_at - now))
 

@@ -7,9 +7,9 @@ from typing import Any
 from bulkgen.prompts.request import text_of
 from bulkgen.text import Json, json_text, load_json, mend, mend_all, shorten
 from bulkgen.wire.assembler import label_of
-from bulkgen.wire.finishes import sort_answer
+from bulkgen.wire.finishes import STREAM_CUT, sort_answer
 from bulkgen.wire.reply import BLOCKS, Fault, FaultKind, Reply, Usage
-from bulkgen.wire.thinking import split_thinking
+from bulkgen.wire.thinking import put_text
 from bulkgen.wire.usage import count_in, read_usage
 
 FINISHES = {
@@ -77,9 +77,7 @@ class MessageReader:
             "".join(text_of(each.get(kind)) for each in blocks if each.get("type") == kind)
             for kind in ("text", "thinking")
         )
-        reply.text, reply.reasoning = text or None, thinking or None
-        if spoken := split_thinking(text):
-            reply.text, reply.reasoning = spoken.answer or None, thinking + spoken.thinking or None
+        put_text(reply, text, thinking)
         reply.finish_reason = FINISHES.get(stop_reason or "", stop_reason)
         reply.completion_id, reply.model = label_of(self._message.get("id")), label_of(self._message.get("model"))
         if self.complete or not self._streamed:  # before its end, a stream has not counted its output
@@ -104,7 +102,7 @@ class MessageReader:
 
     def _delivery_fault(self) -> Fault | None:
         if self._streamed and not self.complete:
-            return Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
+            return STREAM_CUT
         if self._message.get("stop_reason") == "tool_use" and self._has_broken_input:
             return Fault(FaultKind.TRANSIENT, "bad_response", "The arguments of a tool call are not JSON.")
         if not self._streamed and (self._garbled is not None or "content" not in self._message):

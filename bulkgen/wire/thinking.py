@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from bulkgen.text import Json
+from bulkgen.wire.reply import Reply
 
 TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 
@@ -35,3 +36,9 @@ def add_reasoning_details(details: list[Json], pieces: list[Any]) -> None:
             last.update({key: value for key, value in piece.items() if value}, **{field: text})
         else:
             details.append(dict(piece))
+
+
+def put_text(reply: Reply, text: str, reasoning: str) -> None:
+    if spoken := split_thinking(text):
+        text, reasoning = spoken.answer, reasoning + spoken.thinking
+    reply.text, reply.reasoning = text or None, reasoning or None

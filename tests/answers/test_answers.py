@@ -240,3 +240,10 @@ def test_each_job_in_a_process_gets_its_own_neighbours(ws):
         ws.write(f"{folder}/rules.py", "import neighbour\ndef check(row, answer):\n    return neighbour.VERDICT")
     ws.job(asks(1))
     assert [ws.run(check=f"{folder}/rules.py:check").ok for folder in "aba"] == [1, 0, 1]
+
+
+def test_a_job_s_own_code_may_use_pandas_with_arrow(ws):
+    code = "import pandas, pyarrow\ndef check(row, answer):\n    pyarrow.table(pandas.DataFrame([row])).to_pandas()\n"
+    ws.write("rules.py", code)
+    ws.job([{"prompt": "a"}], check="rules.py:check")
+    assert ws.json("run", "job.toml")["ok"] == 1

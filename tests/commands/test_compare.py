@@ -51,3 +51,16 @@ def test_a_fault_in_any_candidate_is_found_before_anything_is_sent(ws, provider,
     ws.job(name="bad.toml", id="sku", prompt="{{ colour }}")
     ws.job(name="other.toml", id="name", prompt="{{ name }}")
     assert cause in ws.cli("compare", "job.toml", *arguments, code=2).stderr and not provider.seen
+
+
+@pytest.mark.parametrize("count", [2, 4, 6])
+def test_a_sample_covers_every_language(ws, count):
+    ws.job(plants(12), id="sku", prompt="{{ name }} {{ lang }}", each={"lang": ["en", "de"]})
+    assert sorted(row.id[-2:] for row in ws.preview(count).rows) == ["de"] * (count // 2) + ["en"] * (count // 2)
+
+
+def test_the_whole_job_is_projected_at_its_batch_price(ws):
+    for name, batch in (("live.toml", False), ("batch.toml", True)):
+        ws.job(plants(8), name, provider="openai", id="sku", prompt="{{ name }}", prices=PRICES, batch=batch)
+    live, batch = ws.json("compare", "live.toml", "batch.toml", "-n", 2)["candidates"]
+    assert batch["projected_cost_usd"] == pytest.approx(live["projected_cost_usd"] / 2)

@@ -1,8 +1,10 @@
 """`runs`, `status --by` and `undo`."""
 
+import threading
+
 import pytest
-from provider import Refuse
-from workspace import PRICES, plants
+from provider import Refuse, Say
+from workspace import PRICES, plants, wait_for
 
 from bulkgen.errors import BulkgenError, JobError
 
@@ -118,3 +120,63 @@ def test_undo_needs_the_earlier_texts(ws, mishap, cause):
     with pytest.raises(JobError, match=cause):
         ws.undo()
     assert ws.column("content") == ["new 0 #1", "new 1 #1"]
+
+
+def kill_at(ws, provider, prompt):
+    """Runs the job a row at a time, and kills it when it asks for that."""
+    gate, script = threading.Event(), provider.script
+    provider.script = lambda seen: Say(gate=gate) if seen.prompt == prompt else script(seen)
+    process = ws.start("run", "job.toml", "--concurrency", 1)
+    wait_for(lambda: provider.times[prompt])
+    process.kill()
+    process.wait()
+    gate.set()
+    provider.script = script
+
+
+def test_undo_takes_back_a_run_that_was_killed(ws, provider):
+    night(ws, rows=3)
+    good = ws.column("content")
+    ws.input([{"sku": f"P{n}", "name": f"bad {n}"} for n in range(3)])
+    kill_at(ws, provider, "bad 2")
+    undone = ws.undo()
+    assert (undone.run, undone.withdrawn, ws.column("content")) == (2, 2, good)
+    assert (ws.run(limit=0).pending, ws.column("content")) == (3, good)
+
+
+def test_after_a_kill_no_answer_is_written_beside_another_row_s_input(ws, provider):
+    for names in ("ab", "abc"):
+        ws.job([{"name": name} for name in names], prompt="{{ name }}")
+        ws.run()
+    ws.input([{"name": name} for name in "zab"])
+    kill_at(ws, provider, "z")
+    ws.undo()
+    assert all(content.startswith(name) for name, content in ws.columns("name", "content"))
+    assert "next run" in ws.warnings
+
+
+def test_undoing_a_resumed_run_withdraws_a_shared_text_from_all(ws, provider):
+    rows = [{"id": name, "prompt": "same"} for name in "ab"] + [{"id": "z", "prompt": "slow"}]
+    ws.job(rows, dedupe=True)
+    kill_at(ws, provider, "slow")
+    ws.run()
+    ws.undo()
+    ws.input([{"id": "new", "prompt": "same"}, *rows])
+    assert (ws.run().requests, ws.column("content")[:3]) == (2, ["same #2"] * 3)
+
+
+def test_undo_says_what_is_left_to_do_and_never_slips_to_an_earlier_night(ws):
+    for name in ("plant", "bad"):
+        night(ws, name, review="optional")
+    ws.decide(P0="approve", P1="approve")
+    for _ in range(2):
+        said = ws.cli("undo", "job.toml").stdout
+        assert "Run 2" in said and "2 stay" in said and "earlier job or feed" in " ".join(said.split())
+
+
+def test_a_preview_that_fails_is_not_listed_as_killed(ws):
+    ws.write("rules.py", "def check(row, answer):\n    raise KeyError('oops')")
+    ws.job(plants(1), prompt="{{ name }}", check="rules.py:check")
+    with pytest.raises(BulkgenError):
+        ws.preview()
+    assert [(run.exit_code, "oops" in run.message) for run in ws.runs()] == [(1, True)]

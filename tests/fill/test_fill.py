@@ -128,3 +128,44 @@ def test_a_wrong_table_writes_nothing(ws, keys, cause):
     with pytest.raises(JobError, match=cause):
         ws.fill()
     assert not (ws.folder / "shop.csv").exists()
+
+
+def test_a_broken_export_does_not_cost_the_facts_that_our_text_replaced(ws, maybe_lose_journal):
+    start(ws, prompt="{{ name }} of {{ body }}")
+    ws.write("in.csv", imported := ws.fill())
+    ws.run()
+    ws.write("in.csv", "sku,name,body\nA,tee,\nB,cap,\n")
+    ws.fill()
+    maybe_lose_journal()
+    ws.write("in.csv", imported)
+    assert (ws.run().requests, ws.column("content")) == (0, ["tee of cotton #1", "cap of wool #1"])
+
+
+def test_our_text_is_known_however_the_shop_spells_its_entities(ws):
+    start(ws, prompt="{{ name }}'s {{ body }}", fill={"body": "{{ content|e }}"})
+    filled = ws.fill()
+    assert "&#39;" in filled
+    ws.write("in.csv", filled.replace("&#39;", "'"))
+    assert (ws.run().requests, ws.fill(only_changed=True)) == (0, "sku,name,body\n")
+
+
+def test_an_editor_sees_the_source_for_every_language(ws):
+    heading = "{{ 'body' if lang == 'en' else 'body ' ~ lang }}"
+    start(ws, prompt="{{ lang }} {{ body }}", fill={heading: "{{ content }}"}, each={"lang": ["en", "de"]})
+    ws.write("in.csv", filled := ws.fill())
+    ws.run()
+    assert filled.startswith("sku,name,body,body de\n")
+    assert [line["body"] for line in ws.review()] == ["cotton", "cotton", "wool", "wool"]
+
+
+def test_a_heading_that_only_a_later_file_has(ws):
+    ws.write("feed/a.csv", "sku,name\nA,tee\n")
+    ws.write("feed/b.csv", "sku,name,Price\nB,cap,9.50\n")
+    start(ws, input="feed/*.csv")
+    assert ws.fill(raw=True) == "sku,name,Price,body\nA,tee,,tee #1\nB,cap,9.50,cap #1\n"
+
+
+def test_what_is_left_out_is_named(ws):
+    start(ws, review="required")
+    assert "bulkgen review out.parquet" in ws.cli("status", "job.toml").stdout
+    assert "Left out 2 texts" in ws.cli("fill", "job.toml", "shop.csv").stdout

@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -7,6 +8,8 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from provider import Refuse, Say
 from workspace import asks
 
@@ -14,7 +17,10 @@ from bulkgen import JobError
 from bulkgen.commands.export import Selection, export
 from bulkgen.commands.period import Period
 from bulkgen.events import Observer
+from bulkgen.inputs.escape import escaped_cell
 from bulkgen.output import exports
+from bulkgen.output.exports import cell_text, write_export
+from bulkgen.output.parquet import table_of
 
 TEXTS = ["=1+1", " @cmd", "-5", "007", "<r>x</r>", "http://example.com", "a\x1b[2J\nb"]
 
@@ -120,3 +126,26 @@ def test_unusual_values_in_every_format(tmp_path, column, as_json, as_text):
     in_sheet = openpyxl.load_workbook(tmp_path / "a.xlsx").active["A2"].value
     assert in_sheet == (0 if pa.types.is_decimal(column.type) else as_text)
     assert pq.read_table(tmp_path / "a.parquet").to_pylist() == table.to_pylist()
+
+
+texts = st.none() | st.text(' \t\r\n\u00a0\u2003\x1c",=+-@1aé', max_size=5)
+
+
+@given(st.lists(st.tuples(texts, st.none() | st.integers(-9, 9), st.none() | st.booleans()), max_size=4), st.data())
+def test_csv_has_the_bytes_that_python_s_writer_gives(tmp_path, rows, data):
+    schema = pa.schema([("text", pa.string()), ("=number", pa.int64()), ("flag", pa.bool_())])
+    names, raw = schema.names[: data.draw(st.integers(1, 3))], data.draw(st.booleans())
+    table = table_of(rows, schema).select(names)
+    write_export(tmp_path / "out.csv", ".csv", table.schema, [table.slice(0, 1), table.slice(1)], raw=raw)
+    expected = io.StringIO()
+    for cells in [names, *(row[: len(names)] for row in rows)]:
+        spelt = [escaped_cell(cell) if isinstance(cell, str) and not raw else cell_text(cell) for cell in cells]
+        csv.writer(expected).writerow(spelt)
+    assert (tmp_path / "out.csv").read_bytes().decode("utf-8-sig") == expected.getvalue()
+
+
+@pytest.mark.parametrize("raw, cell", [(True, "+AEC"), (False, "'+AEC")])
+def test_bytes_are_escaped_only_for_a_spreadsheet(tmp_path, raw, cell):
+    table = pa.table({"data": [b"\xf8\x01\x02"]})
+    write_export(tmp_path / "out.csv", ".csv", table.schema, [table], raw=raw)
+    assert (tmp_path / "out.csv").read_text().split()[1] == cell

@@ -104,7 +104,9 @@ def test_a_respelling_is_no_change(shown, typed):
 @pytest.mark.parametrize(
     "shown, typed",
     [("1.5", "15"), ("5", "-5"), ("£5", "$5"), ("true", "false"),
-     ("2026-03-01", "2026-01-03"), ("2026-03-01", "02/03/2026"), ("Fern", "fern"), ("2 pots", "2.0 pots")],
+     ("2026-03-01", "2026-01-03"), ("2026-03-01", "02/03/2026"), ("Fern", "fern"), ("2 pots", "2.0 pots"),
+     ("30-40", "30-140"), ("10-100", "10-1000"), ("50-150", "50-50"), ("2-4", "2-4-6"), ("30-40", "30-40-50"),
+     ("10 May 2026", "5 Oct 2026")],
 )  # fmt: skip
 def test_these_are_changes(shown, typed):
     assert not is_respelling(shown, typed)
@@ -173,3 +175,14 @@ def test_the_page_by_keyboard_and_after_a_reload(ws, provider, page):
     assert (applied.approved, applied.edited, applied.rejected, applied.problems) == (12, 1, 1, [])
     assert ws.columns("review", "review_note")[:3] == [("approved", None), ("rejected", "Dry"), ("edited", None)]
     assert ws.column("content")[2] == "Hers"
+
+
+def test_a_note_with_no_decision_is_pointed_out(ws, provider):
+    with_awkward_texts(ws, provider)
+    assert ws.apply([ws.review()[0] | {"note": "Mention the handle"}]).problems == [] and "Line 2" in ws.warnings
+
+
+def test_a_file_that_is_no_sheet_is_exit_2(ws, provider):
+    with_awkward_texts(ws, provider)
+    ws.write("feed.csv", "sku,name\nA,tee\n")
+    assert "no sheet" in ws.cli("apply", "job.toml", "feed.csv", code=2).stderr

@@ -295,3 +295,22 @@ def test_plan_shows_the_batch_price(ws, batches):
     ws.batch_job(provider=None)
     assert ws.plan().cost_usd == pytest.approx(live.cost_usd, rel=0.02)
     assert "does not work with syntic" in ws.refusal(provider="syntic")
+
+
+@pytest.mark.parametrize("change", [{"each": {"language": ["fr"]}}, {"dedupe": False}])
+def test_rows_that_wait_for_another_row_s_line_are_not_submitted_again(ws, batches, change, maybe_lose_journal):
+    batches.holds = True
+    rows = [{"id": name, "prompt": "same"} for name in "abc"]
+    ws.batch_job(rows, {"wait": 0}, dedupe=True)
+    ws.run()
+    ws.batch_job(rows, {"wait": 0}, **{"dedupe": True} | change)
+    ws.run()
+    maybe_lose_journal()
+    ws.run()
+    batches.holds = False
+    assert (ws.run().ok, batches.sizes) == (3, [1])
+
+
+def test_a_streaming_job_s_lines_say_nothing_of_streams(ws, batches):
+    ws.batch_job(asks(1), stream=True)
+    assert ws.run().ok == 1 and "stream_options" not in batches.seen[0].body

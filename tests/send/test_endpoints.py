@@ -2,6 +2,7 @@
 
 import time
 
+import pyarrow.parquet as pq
 import pytest
 from provider import Provider, Refuse, Say, call
 from workspace import PRICES, asks
@@ -173,3 +174,25 @@ def test_batches_use_the_first_and_the_live_finish_all(ws, batches, other):
     ws.batch_job(asks(20), {"due": 60, "poll": 30}, endpoints=endpoints)
     assert ws.run().ok == 20 and set(ws.column("endpoint")) == {"a", "b"}
     assert {body["model"] for batch in batches.batches.values() for body in batch.bodies.values()} == {"first"}
+
+
+def test_rows_whose_only_endpoint_stays_down_are_left_for_the_next_run(ws, provider, other):
+    provider.script = lambda seen: Refuse(503)
+    rows = [row | ({"model": "big"} if n % 2 else {}) for n, row in enumerate(asks(30))]
+    job(ws, other, rows, second={"model": "Amara Quick"}, limits={"patience": 20})
+    summary = ws.run()
+    assert (summary.ok, summary.pending, summary.stopped) == (15, 15, "outage")
+
+
+def test_a_conversation_leaves_an_endpoint_that_keeps_failing_it(ws, provider, other):
+    provider.script = lambda seen: Say(calls=[call("c", "stock", '{"sku": "A"}')]) if seen.nth == 1 else Refuse(503)
+    ws.write("tools.py", TOOL)
+    job(ws, other, 1, tools=["tools.py:stock"])
+    assert (ws.run().ok, len(provider.seen), other.seen[0].messages[-1]["role"]) == (1, 3, "tool")
+
+
+def test_a_short_secret_in_a_header_flag_is_not_stored(ws):
+    ws.job(asks(1))
+    ws.cli("run", "job.toml", "--header", "X-Api-Key=abc123def", "--header", "X-Team=shop")
+    stored = pq.read_schema(ws.folder / "out.parquet").metadata[b"bulkgen"]
+    assert b"abc123def" not in stored and b"X-Team=shop" in stored

@@ -92,3 +92,22 @@ def test_a_slip_that_makes_every_prompt_one_that_is_stored_meets_the_guard(ws):
     ws.job(plants(110), id="sku", prompt="{{ name }}", dedupe=True)
     ws.run()
     assert "replace 109" in ws.refusal(prompt="plant 0")
+
+
+def test_a_shared_failure_is_retried_once(ws, provider, maybe_lose_journal):
+    provider.script = lambda seen: Say("Cut", finish="length" if seen.number == 1 else "stop")
+    ws.job(repeats(5, kinds=1), dedupe=True)
+    assert ws.run().failed == 5
+    maybe_lose_journal()
+    summary = ws.retry()
+    assert (summary.ok, summary.requests) == (5, 1)
+
+
+@pytest.mark.parametrize("where", [None, "id != 'r2'"])
+def test_a_rejection_reaches_all_that_share_the_text(ws, where, maybe_lose_journal):
+    ws.job(repeats(3, kinds=1), dedupe=True, review="optional")
+    ws.run()
+    ws.run(where=where) if where else ws.retry(ids=["r0"])
+    lines = [line | {"decision": "reject"} for line in ws.review() if line["content"] == "p0 take 1"]
+    maybe_lose_journal()
+    assert ws.apply(lines).rejected == 1 and "p0 take 1" not in ws.column("content")

@@ -1,5 +1,6 @@
 """`group`, `each` and `samples`, and what reshaping a job costs."""
 
+import tomllib
 from decimal import Decimal
 
 import pyarrow as pa
@@ -166,3 +167,14 @@ def test_init_and_a_repeated_id_point_to_group(ws):
     ws.job(VARIANTS, id="product", prompt="{{ sku }}")
     ws.run()
     assert "group" in ws.column("error_message")[2]
+
+
+def test_init_leaves_out_what_would_buy_the_catalogue_every_night(ws):
+    prompt = tomllib.loads(ws.cli("init", ROOT / "sample_data/shop.csv").stdout)["prompt"]
+    assert "Title" in prompt and not [word for word in ("Qty", "Price", "SKU", "Value") if word in prompt]
+
+
+def test_a_repeated_id_is_explained_on_one_line(ws):
+    ws.job([{"id": "a", "prompt": "x"}, {"id": "a", "prompt": "y"}])
+    ws.run()
+    assert ws.column("error_message")[1].startswith("Line 2: its id is also on line 1. If they are variants")

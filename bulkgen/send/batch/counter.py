@@ -16,8 +16,8 @@ from bulkgen.money.prices import Prices
 from bulkgen.prompts.request import digest
 from bulkgen.providers import speaking, url_of
 from bulkgen.send import stops
-from bulkgen.send.stops import Stop
 from bulkgen.sites import Access
+from bulkgen.summary import Stop
 from bulkgen.wire.batches.calls import CallError, Calls
 from bulkgen.wire.batches.files import FileBatches
 from bulkgen.wire.batches.inline import InlineBatches
@@ -60,7 +60,7 @@ class BatchCounter:
 
     def route(self, api: str) -> Route:
         if api not in self._routes:
-            job, profile = self._job, speaking(self.profile, api)
+            job, profile = self._job, speaking(self.profile, api)._replace(streams=False)
             site = self._access.site._replace(profile=profile)
             calls = Calls(self._access._replace(site=site), job.timeout)
             self._routes[api] = Route(

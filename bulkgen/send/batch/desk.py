@@ -20,8 +20,8 @@ from bulkgen.send.batch.tracker import News, Tracker
 from bulkgen.send.loop import TICK_S
 from bulkgen.send.settle import Settler
 from bulkgen.send.sitting import Sitting
-from bulkgen.send.stops import Stop
 from bulkgen.send.upkeep import Upkeep
+from bulkgen.summary import Stop
 
 FIRST_POLL_S = 1.0
 POLL_GROWTH = 1.5
@@ -78,8 +78,8 @@ class Desk:
             with self._journal.remembering() as memory:
                 is_done = not (self._drafter.has_rows or self._book.open())
                 memory.last_run.batch_room = None if is_done else self._room.finding
-            if self._drafter.too_dear:
-                self._brake.halt(stops.for_too_dear(self._drafter.too_dear))
+            if too_dear := self._sitting.accounts.too_dear:
+                self._brake.halt(stops.for_too_dear(too_dear))
         if self._brake.crash:
             raise self._brake.crash
 
@@ -104,7 +104,8 @@ class Desk:
             self._room.refused(min(news.refused), self._clock.wall(), has_open=bool(batches))
         for was_run in news.ended:
             self._idle_batches = 0 if was_run else self._idle_batches + 1
-        if self._idle_batches >= self._job.attempts * (1 + len(news.ended)) and self._job.due is None:
+        most_idle = self._job.attempts * (1 + len(news.ended))  # batches that end together are one try
+        if self._idle_batches >= most_idle and self._job.due is None:
             self._brake.halt(Stop("outage", "Batch after batch ended with nothing run. Run again later, or set due."))
         self._cancelling_since = (
             min(self._cancelling_since, self._clock.monotonic()) if news.is_cancelling else math.inf
@@ -119,7 +120,9 @@ class Desk:
             return None
         self._waiting_since = min(self._waiting_since, now)
         self._shut_out_since = math.inf if batches else min(self._shut_out_since, now)
-        wait_s = 0 if self._is_cancel else math.inf if job.wait is None else job.wait
+        wait_s = math.inf if job.wait is None else job.wait
+        if self._is_cancel:
+            wait_s = 0
         is_cancelling = self._cancelling_since < math.inf
         until = self._cancelling_since + LONGEST_CANCEL_S if is_cancelling else self._waiting_since + wait_s
         if not batches and budget and self._drafter and self._drafter.is_out_of_budget:

@@ -11,9 +11,8 @@ from bulkgen.journal.batches import BatchBook
 from bulkgen.money.budget import Reservation
 from bulkgen.plan.brief import Brief
 from bulkgen.providers import require_batches
-from bulkgen.send.admission import MOST_TOO_DEAR
 from bulkgen.send.batch.counter import BatchCounter
-from bulkgen.send.batch.receivers import Reception
+from bulkgen.send.batch.receivers import MOST_AT_WORK, Reception
 from bulkgen.send.batch.room import Room
 from bulkgen.send.encoder import Encoder, unsendable
 from bulkgen.send.settle import Settler
@@ -65,7 +64,6 @@ class Drafter:
         # A row that was drawn, and that the budget or the queue had no room for.
         self._next: Ticket | None = None
         self._was_due_from: float | None = None
-        self.too_dear: list[str] = []
         self.is_out_of_budget = False
 
     @property
@@ -107,7 +105,7 @@ class Drafter:
         sitting, settler, endpoint = self._sitting, self._settler, self._route.endpoint
         for drawn in count(1):
             ticket, self._next = self._next or sitting.backlog.take_for_batch(), None
-            if drawn % CHUNK_LINES == 0 or self._settler.at_work >= CHUNK_LINES or (ticket is None and sitting.tasks):
+            if drawn % CHUNK_LINES == 0 or self._settler.at_work >= MOST_AT_WORK or (ticket is None and sitting.tasks):
                 await self._reception.catch_up()
                 ticket = ticket or sitting.backlog.take_for_batch()
             if ticket is None or sitting.brake.is_on:
@@ -145,9 +143,7 @@ class Drafter:
         assert budget
         if budget.covers(reservation, self._sitting.clock.wall()):
             return True
-        if budget.is_exceeded_by(reservation) and len(self.too_dear) < MOST_TOO_DEAR:
-            self.too_dear.append(ticket.id)
-        else:
+        if not self._sitting.accounts.passes_over(ticket, reservation):
             self._keep(ticket)
             self.is_out_of_budget = True
         return False

@@ -20,8 +20,8 @@ from bulkgen.send.batch.desk import FIRST_POLL_S, LONGEST_CANCEL_S
 from bulkgen.send.batch.receivers import Archive
 from bulkgen.send.batch.tracker import Tracker
 from bulkgen.send.loop import TICK_S
-from bulkgen.send.stops import Stop
 from bulkgen.sites import Access
+from bulkgen.summary import Stop
 from bulkgen.wire.batches.calls import CallError
 
 # Neither is worth the job's whole patience, since the next run does what is left.

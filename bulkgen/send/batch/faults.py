@@ -1,6 +1,4 @@
-"""What a failed line means for its row. The other lines of its batch stand in for the doubts and waits of a
-live run.
-"""
+"""What a failed line means for its row. The batch's other lines stand in for a live run's doubts and waits."""
 
 import math
 
@@ -15,6 +13,12 @@ from bulkgen.wire.batches.protocol import CANCELLED, EXPIRED
 from bulkgen.wire.reply import Fault, FaultKind, Reply
 
 
+def as_the_row_s_own(fault: Fault, *, batch_has_answers: bool) -> Fault:
+    """A fault that may be the job's or the row's is the row's, if other lines of its batch were answered."""
+    is_proved = fault.may_be_the_row and fault.stop != "credit" and batch_has_answers
+    return Fault(FaultKind.ROW_FAILURE, fault.code, fault.message) if is_proved else fault
+
+
 class LineFaults:
     def __init__(self, sitting: Sitting, endings: Endings) -> None:
         self._sitting, self._endings = sitting, endings
@@ -25,11 +29,9 @@ class LineFaults:
         self._has_answers, self._is_small = has_answers, batch.requests < MOST_SUSPECTS
 
     def settle(self, ticket: Ticket, reply: Reply, endpoint: Endpoint) -> None:
-        fault, sitting = reply.fault, self._sitting
-        assert fault
-        if fault.may_be_the_row and fault.stop != "credit" and self._has_answers:
-            self._endings.fail(ticket, Fault(FaultKind.ROW_FAILURE, fault.code, fault.message))
-        elif fault.may_be_the_row and fault.stop != "credit" and self._is_small and self._endings.has_answers:
+        assert reply.fault
+        fault, sitting = as_the_row_s_own(reply.fault, batch_has_answers=self._has_answers), self._sitting
+        if fault.may_be_the_row and fault.stop != "credit" and self._is_small and self._endings.has_answers:
             self._endings.fail(ticket, Fault(FaultKind.TRANSIENT, fault.code, fault.message))  # unproved
         elif fault.kind is FaultKind.JOB_FAILURE:
             sitting.brake.halt(stops.for_fault(fault.stop or "endpoint", fault, endpoint.profile))

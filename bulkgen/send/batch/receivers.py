@@ -11,6 +11,7 @@ from bulkgen.journal.recorder import Recorder
 from bulkgen.journal.steps import Step
 from bulkgen.prompts.request import Recipe, Request
 from bulkgen.send.accounts import Accounts
+from bulkgen.send.batch.faults import as_the_row_s_own
 from bulkgen.send.loop import TICK_S
 from bulkgen.send.offers import Offers
 from bulkgen.send.registrar import Registrar
@@ -43,7 +44,8 @@ class Archive:
         offers = Offers(recipe.tools, has_rules=batch.has_rules)
         registrar = Registrar(self._accounts, self._recorder, offers, self._rules, self._run)
         _, attempt = registrar.record(ticket, self._accounts.open_line(ticket, batch, line), reply, endpoint)
-        if (fault := reply.fault) and fault.kind is FaultKind.ROW_FAILURE and (self._has_answers or reply.usage):
+        fault = reply.fault and as_the_row_s_own(reply.fault, batch_has_answers=self._has_answers)
+        if fault and fault.kind is FaultKind.ROW_FAILURE and (self._has_answers or reply.usage):
             stands_by = self._rules.behind(fault.code, line.max_tokens)
             verdict = Verdict(attempt.number, GAVE_UP, self._run.number, 0, fault.code, fault.message, stands_by)
             self._recorder.judged(ticket.concerns, line.request, verdict)

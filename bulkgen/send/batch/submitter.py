@@ -75,15 +75,18 @@ class Submitter:
 
     async def _create(self, draft: Draft) -> bool:
         """False if the provider has no room for it."""
-        batch, clock, uploads = draft.batch, self._sitting.clock, count()
+        batch, clock = draft.batch, self._sitting.clock
+        uploads = 0
         protocol = self._counter.route(batch.api).protocol
 
         async def upload() -> str | None:
-            next(uploads)
+            nonlocal uploads
+            uploads += 1
             return await protocol.upload(draft.path)
 
         uploaded = await self._counter.patiently(upload)
-        batch.leftovers, batch.may_have_strays = [uploaded] if uploaded else [], next(uploads) > 1
+        batch.leftovers = [uploaded] if uploaded else []
+        batch.may_have_strays = uploads > 1
         self._book.save(batch)
         began_at, failures = clock.monotonic(), count(1)
         while True:

@@ -17,7 +17,7 @@ from bulkgen.send.batch.counter import MAX_LINE_BYTES, BatchCounter
 from bulkgen.send.batch.finder import BatchFinder, UnknownBatchError
 from bulkgen.send.batch.receivers import Archive
 from bulkgen.send.doubts import MOST_SUSPECTS
-from bulkgen.send.stops import Stop
+from bulkgen.summary import Stop
 from bulkgen.wire.batches.calls import CallError
 from bulkgen.wire.batches.protocol import CANCELLED, EXPIRED, MISSING, View
 from bulkgen.wire.reply import Fault, FaultKind, Reply

@@ -13,8 +13,9 @@ from bulkgen.errors import JobError, RunError
 from bulkgen.events import Interrupts, Observer
 from bulkgen.job.settings import Job
 from bulkgen.send.ray.station import Luggage, Order, Station
-from bulkgen.send.stops import Obstacle, Stop
+from bulkgen.send.stops import Obstacle
 from bulkgen.sites import Access
+from bulkgen.summary import Stop
 from bulkgen.text import Json
 from bulkgen.wire.reply import Fault, FaultKind, Reply
 

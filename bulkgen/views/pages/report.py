@@ -62,7 +62,7 @@ def _throughput(report: Report) -> Chart:
 
 
 def _tokens(books: Books) -> int:
-    return books.prompt_tokens + books.completion_tokens
+    return books.tokens
 
 
 def _spend_per_run(report: Report) -> Chart:

@@ -66,6 +66,23 @@ def scale() -> None:
         print(f"  files, in MB: {', '.join(sizes)}")
 
 
+def nightly() -> None:
+    """Reruns of a CSV catalogue with a long system prompt, as a share of its first run."""
+    rows, source = 200_000, Path("feed.csv")
+    wording = ["--system", "Write plainly. " * 120, "--prompt", "Describe {{ name }}. {{ notes }}"]
+    with server() as (url, _):
+        seconds = []
+        for night in (0, 0, 1):
+            names = (f"Plant {n} anew" if night and n % 100 == 0 else f"Plant {n}" for n in range(rows))
+            lines = (f"{n},{name},Likes sun and flowers in June.,{(n + night) % 50}\n" for n, name in enumerate(names))
+            source.write_text("id,name,notes,stock\n" + "".join(lines))
+            seconds.append(measure(ours(url, source, "--concurrency", CONCURRENCY, *wording))[0].seconds)
+    first, unchanged, moved = seconds
+    stored = Path("feed.out.parquet.journal").stat().st_size / rows
+    print(f"  first run: {first:.1f} s, and {stored:.0f} bytes of journal a row")
+    print(f"  unchanged: {unchanged / first:.1%}; all stock moved and 1% renamed: {moved / first:.1%}")
+
+
 def inputs() -> None:
     """`plan` of the same rows as a JSON array, as a glob of ten shards, and through a pipe."""
     for rows in (100_000, 1_000_000):
@@ -165,7 +182,8 @@ def ray() -> None:
 
 
 BENCHMARKS = {
-    each.__name__: each for each in (overhead, peer, startup, pacing, simulated, ray, scale, inputs, batches, costs)
+    each.__name__: each
+    for each in (overhead, peer, startup, pacing, simulated, ray, scale, nightly, inputs, batches, costs)
 }
 
 if __name__ == "__main__":

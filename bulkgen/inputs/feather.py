@@ -18,7 +18,8 @@ def feather_pieces(file: Path) -> Iterator[Any]:
     """The file's own batches are read whole, and handed on in pieces."""
     with pa.OSFile(str(file)) as source:
         for batch in _opened(source)[1]:
-            rows = min(BATCH_ROWS, max(1, BATCH_BYTES * batch.num_rows // max(1, batch.nbytes)))
+            size = max(1, batch.get_total_buffer_size())  # older Arrow has no `nbytes` for Polars' texts
+            rows = min(BATCH_ROWS, max(1, BATCH_BYTES * batch.num_rows // size))
             for start in range(0, batch.num_rows, rows):
                 yield pa.concat_batches([batch.slice(start, rows)])  # a slice would take all of its buffers along
 

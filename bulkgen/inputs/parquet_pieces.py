@@ -100,4 +100,4 @@ def _gathered(pieces: Iterable[Any]) -> Iterator[Any]:
 
 def _decoded_bytes(piece: Any) -> int:
     coded = (leaf for column in piece.columns for leaf in _leaves(column) if pa.types.is_dictionary(leaf.type))
-    return int(piece.nbytes) + sum(len(leaf) * _longest_text(leaf) for leaf in coded)
+    return int(piece.get_total_buffer_size()) + sum(len(leaf) * _longest_text(leaf) for leaf in coded)

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import closing
 
 import pytest
 from provider import Say
@@ -21,7 +22,8 @@ def test_the_public_names():
 def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
     def host():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
-        return handlers, gc.get_threshold(), logging.getLogger("bulkgen").handlers, asyncio.get_event_loop_policy()
+        with closing(asyncio.new_event_loop()) as loop:
+            return handlers, gc.get_threshold(), logging.getLogger("bulkgen").handlers, type(loop)
 
     async def notebook():
         return bulkgen.run(ws.folder / "job.toml", limit=1)

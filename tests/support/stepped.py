@@ -11,7 +11,7 @@ TURN_S = 1e-6
 # How often `is_busy` is asked again, since it may change without waking the loop.
 POLL_S = 0.005
 # The coroutines of the sending loop that wait for a socket or a thread.
-WORK = ("_send", "_advance", "_publish_meanwhile", "_round", "_collect", "_delete")
+WORK = ("_send", "_advance", "_publish_meanwhile", "_round", "_collect", "_delete", "shutdown_default_executor")
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):

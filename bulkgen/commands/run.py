@@ -185,7 +185,7 @@ class _Run:
         with journal.transaction():
             run = self._start()
             journal.keep_recipe(brief.recipe.name, brief.recipe)
-            survey.steps.adopt(run, brief.recipe.name)
+            survey.steps.adopt(run, brief.recipe.name, has_rows_that_left=survey.spool.has_rows_that_left)
             survey.filled.adopt()
             with journal.remembering() as memory:
                 last = memory.last_run

@@ -5,6 +5,7 @@ Nothing here changes the journal itself.
 """
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from bulkgen.journal.identity import Identities
 from bulkgen.journal.journal import Journal
 from bulkgen.journal.rows import facts_where
 from bulkgen.prompts.request import Request, decode_request
-from bulkgen.text import load_json
+from bulkgen.text import json_text, load_json
 
 TABLES = """
 PRAGMA temp.page_size = 16384;
@@ -97,14 +98,18 @@ class Spool:
             map(structs.astuple, rows),
         )
 
-    def add_twins(self, rows: Iterable[tuple[int, int, bytes]], first_position: int, had_ids: bool) -> set[int]:
-        """Of these (position, line, cells), add those whose cells a settled row has. Returns their positions."""
-        identity = "id, key, number, 1" if had_ids else "'', NULL, 0, 0"
-        self._db.executemany(
+    def add_twins(self, first_position: int, lines: list[int], cells: list[bytes], had_ids: bool) -> set[int]:
+        """Of these rows, add those whose cells a settled row has, and return their positions. Line 0 is passed over."""
+        identity = "r.id, r.key, number, 1" if had_ids else "'', NULL, 0, 0"
+        # One statement for them all takes half the time of one for each.
+        self._db.execute(
             f"""INSERT INTO scanned (position, line, id, key, row, settled, twin, hash, set_aside, max_tokens)
-            SELECT ?, ?, {identity}, number, hash, set_aside, max_tokens FROM rows JOIN lines ON row = number
-            WHERE cells = ? AND settled != '' LIMIT 1""",
-            rows,
+            SELECT :first + j.key, j.value, {identity}, number, hash, set_aside, max_tokens
+            FROM json_each(:lines) j CROSS JOIN rows r ON number = (
+                SELECT number FROM rows JOIN lines ON row = number
+                WHERE cells = substr(:cells, j.key * :size + 1, :size) AND settled != '' LIMIT 1
+            ) WHERE j.value""",
+            {"first": first_position, "lines": json_text(lines), "cells": b"".join(cells), "size": len(cells[0])},
         )
         added = "SELECT json_group_array(position) FROM scanned WHERE position >= ?"
         return set(load_json(self._journal.one(added, first_position)))
@@ -151,7 +156,14 @@ class Spool:
         return SettledCounts(*map(int, self._db.execute(query).fetchone()))
 
     def rows_that_left(self) -> Iterator[Facts]:
-        return facts_where(self._journal, f"SELECT number {LEFT}")
+        return facts_where(self._journal, f"SELECT number {LEFT}") if self.has_rows_that_left else iter(())
+
+    @cached_property
+    def has_rows_that_left(self) -> bool:
+        """For once the history is found. Counting is far quicker than looking for them, and most nights none has."""
+        query = """SELECT (SELECT count(*) FROM rows WHERE position AND key NOT NULL)
+            != (SELECT count(*) FROM scanned WHERE settled OR (SELECT position FROM rows WHERE number = row))"""
+        return bool(self._journal.one(query))
 
     def data(self, position: int) -> bytes | None:
         data: bytes | None = self._journal.one("SELECT data FROM scanned WHERE position = ?", position)

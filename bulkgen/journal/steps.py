@@ -114,9 +114,11 @@ class Steps:
         )
         return owed - repeats.rowcount
 
-    def adopt(self, run: Run, recipe: str) -> None:
+    def adopt(self, run: Run, recipe: str, *, has_rows_that_left: bool) -> None:
         """Make the spooled rows the journal's listing. This is also the consent that the guard looks for later."""
-        self._let_rows_leave(run.started_at)
+        self._db.execute("DELETE FROM rows WHERE key IS NULL")
+        if has_rows_that_left:
+            self._let_rows_leave(run.started_at)
         self._list_rows()
         self._keep_bodies("steps.request")
         self._db.execute(
@@ -173,13 +175,11 @@ class Steps:
         )
 
     def _let_rows_leave(self, now: float) -> None:
-        self._db.execute("DELETE FROM rows WHERE key IS NULL")
-        leaving = self._db.execute(
+        self._db.execute(
             "UPDATE rows SET position = 0, left_at = ? WHERE position AND number NOT IN (SELECT row FROM scanned)",
             (now,),
         )
-        if leaving.rowcount:
-            self._db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT number FROM rows WHERE NOT position)")
+        self._db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT number FROM rows WHERE NOT position)")
 
     def _list_rows(self) -> None:
         changing, known = self._journal.one("SELECT count(*) FROM steps"), self._journal.next_number("rows")

@@ -1,6 +1,7 @@
 """The Parquet output: its columns, and reading and writing it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -109,17 +110,27 @@ def table_of(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
 def write_parquet(path: Path, schema: Any, tables: Iterable[Any], last_metadata: dict[str, str] | None = None) -> None:
     few_values = ["status", "finish_reason", "error_code", "model", "model_requested", "billing_source", "provider"]
     options = {"use_dictionary": few_values, "write_statistics": ["id", "status", "changed_at"]}
-    with pq.ParquetWriter(path, schema, compression="zstd", **options) as writer:
-        group, size = [], 0
-        for table in tables:
-            group.append(table)
-            if (size := size + table.nbytes) >= GROUP_BYTES:
-                writer.write_table(pa.concat_tables(group))
-                group, size = [], 0
-        if group:
-            writer.write_table(pa.concat_tables(group))
+    with pq.ParquetWriter(path, schema, compression="zstd", **options) as writer, ThreadPoolExecutor(1) as thread:
+        writing = None
+        for group in _row_groups(tables):  # each is put together while the one before it is compressed
+            if writing:
+                writing.result()
+            writing = thread.submit(writer.write_table, group)
+        if writing:
+            writing.result()
         if last_metadata:
             writer.add_key_value_metadata(last_metadata)
+
+
+def _row_groups(tables: Iterable[Any]) -> Iterator[Any]:
+    group, size = [], 0
+    for table in tables:
+        group.append(table)
+        if (size := size + table.nbytes) >= GROUP_BYTES:
+            yield pa.concat_tables(group)
+            group, size = [], 0
+    if group:
+        yield pa.concat_tables(group)
 
 
 def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:

@@ -38,7 +38,7 @@ class PreviousOutput:
     def _read(self, group: int) -> Any:
         if group in self._held:
             return self._held[group]
-        return self._reader.read_row_group(group, self._columns, use_threads=False)
+        return self._reader.read_row_group(group, self._columns)
 
     def take(self, lines: list[int], others: Any) -> Any:
         """A row for each of `lines`. The rows of `others` stand in turn for its zeros."""

@@ -100,10 +100,8 @@ class Scanner:
             rows: Iterable[tuple[int, Json]] = enumerate(batch.rows)
         else:
             # The first is always rendered, so that the models and fields in use stay known.
-            readable = [index for index in range(1, len(batch)) if batch.lines[index] not in batch.problems]
-            twins = self._spool.add_twins(
-                ((first + index, batch.lines[index], cells[index]) for index in readable), first, last_scan.has_ids
-            )
+            lines = [0, *(0 if line in batch.problems else line for line in batch.lines[1:])]
+            twins = self._spool.add_twins(first, lines, cells, last_scan.has_ids)
             if twins:
                 self._found.id_columns |= last_scan.id_columns
                 self._found.asks_logprobs |= last_scan.asks_logprobs

@@ -57,7 +57,8 @@ def test_links_lead_somewhere():
             assert target.exists(), (page.name, file)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
+                anchors = [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+                assert anchor in anchors, (page.name, anchor)
 
 
 def test_the_nightly_guide(ws, provider, numbered):

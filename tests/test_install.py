@@ -16,7 +16,7 @@ def call(*command, **options):
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
-def test_an_installed_copy_runs_a_job_and_reports(ws, tmp_path_factory, way):
+def test_an_installed_copy_runs_a_job_and_writes_every_page(ws, tmp_path_factory, way):
     source, target = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("installed")
     shutil.copytree(ROOT / "bulkgen", source / "bulkgen", ignore=shutil.ignore_patterns("__pycache__"))
     for name in PARTS:
@@ -35,9 +35,11 @@ def test_an_installed_copy_runs_a_job_and_reports(ws, tmp_path_factory, way):
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     call(sys.executable, "-m", "pip", "install", *offline, "--target", target, wanted)
     shutil.rmtree(source)
-    ws.job(asks(2))
+    ws.job(asks(2), provider="openai")
     # With -S the development install's path file is not read, so only the installed copy can be imported.
-    environment = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}", "SYNTIC_API_KEY": "none"}
-    for arguments in (["run", "job.toml"], ["report", "job.toml"]):
-        call(sys.executable, "-S", target / "bin/bulkgen", *arguments, cwd=ws.folder, env=environment)
+    environment = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}", "OPENAI_API_KEY": "none"}
+    pages = ("report job.toml", "review job.toml review.html", "compare job.toml --model A --model B")
+    for line in ("run job.toml", *pages):
+        call(sys.executable, "-S", target / "bin/bulkgen", *line.split(), cwd=ws.folder, env=environment)
     assert "Complete: 2 rows" in (ws.folder / "out.html").read_text() and (target / "bulkgen/py.typed").exists()
+    assert all("</html>" in (ws.folder / name).read_text() for name in ("review.html", "compare.html"))

@@ -2,6 +2,8 @@
 
 import click
 
+# The same in every section. A longer flag gets a line of its own.
+FLAG_WIDTH = 26
 SUBJECTS = {
     "Files": "input output journal id where encoding delimiter sheet",
     "Provider": "provider model base_url api_key_env api header stream allow_fallback",
@@ -23,14 +25,6 @@ class JobCommand(click.Command):
             subject: [lines.pop(name) for name in names.split() if name in lines] for subject, names in SUBJECTS.items()
         }
         sections = {"Options": list(lines.values()), **by_subject}
-        width = max(len(flag) for section in sections.values() for flag, _ in section)
         for title, section in sections.items():
             with formatter.section(title):
-                formatter.write_dl([(flag.ljust(width), text) for flag, text in section], col_max=width)
-
-
-class Switch(click.Option):
-    """Names its opposite in its text, which keeps the column of flags narrow."""
-
-    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
-        return self.opts[0], f"{self.help} Off: {self.secondary_opts[0]}."
+                formatter.write_dl([(flag.ljust(FLAG_WIDTH), text) for flag, text in section], FLAG_WIDTH)

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import click
 
-from bulkgen.cli.help import Switch
 from bulkgen.errors import JobError
 from bulkgen.job import values
 from bulkgen.job.settings import SETTINGS, Job, Setting
@@ -23,7 +22,7 @@ verbose = click.option("-v", "--verbose", is_flag=True, help="Log each retry wit
 def setting(name: str) -> Callable[[Function], Function]:
     each, flag, default = SETTINGS[name], "--" + name.replace("_", "-"), getattr(Job, name)
     if each.parse is values.boolean:
-        return click.option(f"{flag}/--no-{flag[2:]}", cls=Switch, default=None, help=each.help)
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=each.help)
     short = ["-o"] if name == "output" else []
     kind = click.Path() if each.parse in (values.path, values.schema) else None
     told = f"{each.help} [{default}]" if default else each.help

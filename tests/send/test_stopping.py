@@ -1,6 +1,7 @@
 """Real processes, really killed."""
 
 import json
+import os
 import resource
 import signal
 import threading
@@ -94,3 +95,11 @@ def test_a_full_disk_stops_the_run_and_leaves_the_old_output(ws, provider):
     )
     assert "journal" in failed.stderr and (ws.folder / "out.parquet").read_bytes() == before
     assert ws.run().ok == 100 and len(provider.seen) <= 102
+
+
+def test_ctrl_c_while_the_program_loads_is_never_dropped(ws, provider):
+    """An exception in a finaliser is ignored, as it is in the callbacks of Python's imports."""
+    ws.job(asks(1))
+    ws.write("early/click.py", "import os, signal\nclass A:\n def __del__(self): signal.raise_signal(2)\nA()")
+    ws.cli("run", "job.toml", env=os.environ | {"PYTHONPATH": ws.at("early")}, code=-signal.SIGINT)
+    assert not provider.seen

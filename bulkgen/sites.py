@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError
 from bulkgen.job.invocation import SECRET_HEADER
-from bulkgen.job.settings import Job
+from bulkgen.job.settings import PROVIDER_SETTINGS, Job
 from bulkgen.providers import Profile, profile_of
-from bulkgen.text import Json
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")
-# A value under such a name is a secret even when it is written out.
-NOT_FOR_OTHERS: Json = {"base_url": None, "api_key_env": None, "api": None, "stream": None}
 
 
 class Site(NamedTuple):
@@ -64,9 +61,9 @@ def profile_for(job: Job) -> Profile:
 
 def _listed_site(job: Job, given: Mapping[str, Any], top_provider: str) -> Site:
     is_other = given.get("provider", top_provider).lower() != top_provider
-    own = {name: given[name] for name in ("provider", *NOT_FOR_OTHERS) if name in given}
+    own = {name: given[name] for name in ("provider", *PROVIDER_SETTINGS) if name in given}
     try:
-        profile = profile_of(replace(job, **(NOT_FOR_OTHERS | own if is_other else own)))
+        profile = profile_of(replace(job, **(dict.fromkeys(PROVIDER_SETTINGS) | own if is_other else own)))
     except JobError as error:
         raise JobError(f"Endpoint {given['name']}: {error}") from None
     headers = {**({} if is_other else job.headers), **given.get("headers", {})}

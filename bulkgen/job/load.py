@@ -15,7 +15,7 @@ from bulkgen.inputs.given import IN_MEMORY, is_lasting, is_rows
 from bulkgen.job.agreement import require_agreement
 from bulkgen.job.chat_fields import CHAT_FIELDS
 from bulkgen.job.invocation import Invocation
-from bulkgen.job.settings import SETTINGS, Job
+from bulkgen.job.settings import PROVIDER_SETTINGS, SETTINGS, Job
 from bulkgen.job.tables import TABLE_READERS, as_table, misplaced, price_settings, read_params
 from bulkgen.job.values import split_reference
 from bulkgen.storage.patterns import MAGIC, split_glob
@@ -54,8 +54,7 @@ def load_job(target: str, options: Mapping[str, Any], folder: Path = Path()) -> 
     home = Path(target).parent if is_job_file(target) else folder
     settings: Json = _read_file(Path(target)) if is_job_file(target) else {"input": target}
     settings["rows"] = rows
-    if flags.keys() & {"base_url", "provider"}:  # the file's headers were not meant for that address
-        settings |= {"endpoints": (), "headers": {}}
+    _drop_other_provider_settings(settings, flags)
     tables["headers"] = settings.get("headers", {}) | tables.get("headers", {})
     tables |= price_settings(settings.get("prices", {}) | tables.get("prices", {}))
     settings |= flags | tables | {"forced": forced, "invocation": invocation, "folder": str(home)}
@@ -76,6 +75,20 @@ def load_places(target: str, options: Mapping[str, Any], folder: Path = Path()) 
     settings |= _read_settings({key: options[key] for key in keys if options.get(key) is not None}, folder)
     output = settings.get("output") or _default_output(_located(target, folder))
     return Job(output=output, journal=settings.get("journal") or default_journal(output, home))
+
+
+def _drop_other_provider_settings(settings: Json, flags: Json) -> None:
+    """Remove what the job file set for a provider or an address that the flags replace, so that no key goes astray."""
+    if "provider" in flags:
+        named = {each.get("provider", "").lower() for each in settings.get("endpoints", ())}
+        providers = {settings["provider"].lower()} if "provider" in settings else named
+        if "base_url" in settings and "provider" not in settings:
+            providers = {""}  # a plain OpenAI-compatible server
+        if providers - {flags["provider"].lower()}:
+            for name in PROVIDER_SETTINGS:
+                settings.pop(name, None)
+    if flags.keys() & {"base_url", "provider"}:
+        settings |= {"endpoints": (), "headers": {}}
 
 
 def _take_tables(given: Json, folder: Path) -> Json:

@@ -149,6 +149,8 @@ class Job:
 
 SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Job) if each.metadata}
 
+# These are meant for one provider, so another provider never inherits them.
+PROVIDER_SETTINGS = ("base_url", "api_key_env", "api", "stream")
 ENDPOINT_SETTINGS = {
     "name": Setting(values.text, "", "", is_limit=False),
     "standby": Setting(values.boolean, "", "", is_limit=False),

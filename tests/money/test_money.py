@@ -66,7 +66,7 @@ def test_a_budget_that_cannot_see_costs_stops(ws, provider):
     ws.job(asks(30), limits={"budget": 1})
     assert "[prices." in ws.refusal()
     provider.script = lambda seen: Bytes([sse(piece("stop", content="Free?"))])
-    summary = ws.run(provider="synaps")
+    summary = ws.run(provider="synaps", base_url=ws.provider.url)
     assert (summary.stopped, summary.requests, "prices" in summary.stop_message) == ("budget", 3, True)
 
 

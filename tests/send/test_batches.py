@@ -294,7 +294,7 @@ def test_plan_shows_the_batch_price(ws, batches):
     assert ws.plan(prices={MODEL: PRICES[MODEL] | {"batch_factor": 0.25}}).cost_usd == pytest.approx(live.cost_usd / 4)
     ws.batch_job(provider=None)
     assert ws.plan().cost_usd == pytest.approx(live.cost_usd, rel=0.02)
-    assert "does not work with syntic" in ws.refusal(provider="syntic")
+    assert "does not work with syntic" in ws.refusal(provider="syntic", base_url=ws.provider.url)
 
 
 @pytest.mark.parametrize("change", [{"each": {"language": ["fr"]}}, {"dedupe": False}])

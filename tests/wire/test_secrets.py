@@ -11,6 +11,7 @@ import pytest
 from provider import KEY
 from workspace import asks, needs
 
+from bulkgen.sites import sites_of
 from bulkgen.wire.proxies import proxy_for
 from bulkgen.wire.reply import Reply
 from bulkgen.wire.secrets import Secrets
@@ -87,3 +88,30 @@ def test_a_certificate_that_is_not_trusted_names_the_way_out(ws, provider):
     ws.job(asks(1), base_url=provider.url.replace("http", "https"))
     assert "SSL_CERT_FILE" in ws.cli("run", "job.toml", code=4).stderr
     ws.cli("run", "job.toml", env=os.environ | {"SSL_CERT_FILE": "cert.pem"})
+
+
+@pytest.mark.parametrize(
+    "in_file",
+    [
+        {"provider": "syntic"},
+        {"provider": None},
+        {"provider": None, "base_url": None, "endpoints": [{"provider": "syntic"}]},
+    ],
+)
+def test_a_provider_flag_drops_the_address_and_key_that_the_file_set_for_another(ws, in_file):
+    ws.job(asks(1), api_key_env="SHOP_KEY", api="messages", stream=True, headers={"X-Team": "a"}, **in_file)
+    (site,) = sites_of(ws.load(provider="openai"))
+    profile = site.profile
+    assert (profile.base_url, profile.key_env) == ("https://api.openai.com/v1", "OPENAI_API_KEY")
+    assert (profile.api, profile.streams, site.headers) == ("chat", False, {})
+
+
+@pytest.mark.parametrize("in_file", [{"provider": "OpenAI"}, {"provider": None, "base_url": None}])
+def test_a_provider_flag_keeps_a_key_that_the_file_set_for_no_other(ws, in_file):
+    ws.job(asks(1), api_key_env="SHOP_KEY", **in_file)
+    assert sites_of(ws.load(provider="openai"))[0].profile.key_env == "SHOP_KEY"
+
+
+def test_a_provider_with_no_address_does_not_borrow_the_files(ws):
+    ws.job(asks(1))
+    assert "Set base_url" in ws.refusal(provider="azure")

@@ -1,261 +1,662 @@
-"""Random histories with checks, tools, `dedupe`, `where`, previews, the guard, review, undo and pruning, with
-ids and without.
+"""Check that the planning cache never changes what a job sends or writes, whichever features it combines.
 
-Each step is taken twice: as usual, and in a twin folder with every short cut off. The two must agree in all that they
-send and publish, and keep the promises.
+Every command runs in two folders: one uses the cache, and the other recomputes every row. Both must send the same
+requests and write the same files. Hypothesis generates random histories of edits and commands. The fixed histories at
+the end of this file cover sequences that a short random search seldom finds.
 """
 
 import dataclasses
+import json
 import shutil
+import sqlite3
 import tempfile
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
+import pytest
+from batches import BatchProvider
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from provider import Provider, Refuse, Say, call
 from workspace import Workspace
 
-from bulkgen.errors import JobError
+from bulkgen import JobError
 from bulkgen.plan.shortcuts import Fingerprint
 
-SKUS = st.sampled_from("abcde")
 FAULTS = {"refused": Refuse(400, "refused_by_rule"), "cut": Say("Cut", "length"), "down": Refuse(500)}
-NIGHT_FAULTS = st.dictionaries(SKUS, st.sampled_from(list(FAULTS)), max_size=2)
 TOOL = """
 def stock(sku: str) -> int:
-    "How many are left."
+    "Return the number of items in stock."
     return 3
 """
-# What each check turns down. Every answer says which take it is.
-CHECKS = [None, "never said", "take 1", "take 2"]
-# Tools and checks run on threads, so the order of requests varies.
-VARYING = ("latency_ms", "changed_at", "request_id", "completion_id")
+# Tools and checks run on threads, so the order of requests varies. These columns depend on that order or on the time.
+VARYING_COLUMNS = ("latency_ms", "changed_at", "request_id", "completion_id")
+# These are positions in the output's private column, which is a stored format and so does not change.
+BATCH_LINES_FIELD = 10
+TOKEN_FIELD = 0
+SUBMISSION_TIME_FIELD = 7
+# This fills the column that the prompt prints, and adds a column for each other language.
+FILL = {"body{% if lang != 'fr' %}_{{ lang }}{% endif %}": "<p>{{ content }}</p>"}
+FILL_WITHOUT_EACH = {"body": "<p>{{ content }}</p>"}
+
+SKUS = st.sampled_from("abcde")
+INDEXES = st.integers(0, 5)
+FAULTS_BY_SKU = st.dictionaries(SKUS, st.sampled_from(list(FAULTS)), max_size=2)
+LANGUAGES = st.sampled_from([("fr", "de"), (), ("fr",), ("de", "fr")])
+PROTOCOLS = st.sampled_from(["openai", "anthropic"])
 
 
-@contextmanager
-def without_short_cuts():
-    with mock.patch.multiple(Fingerprint, has_same_basis=False, has_same_source=False):
-        yield
+@dataclasses.dataclass
+class Observation:
+    """An observation holds everything that a user could see of one command."""
+
+    result: object
+    # These are the messages of each request that was sent live or submitted in a batch.
+    sent: list
+    rows: list
+
+    @property
+    def was_refused(self):
+        return isinstance(self.result, str)
 
 
-class Folder:
-    """One of the twins."""
+class OrderedBatchProvider(BatchProvider):
+    """This provider returns a batch's results in a fixed order, because lines are submitted again in that order."""
 
-    def __init__(self, way_of_working):
-        self.provider, self.way_of_working = Provider(), way_of_working
-        self.ws = Workspace(Path(tempfile.mkdtemp()), self.provider)
+    def _lines(self, results):
+        return super()._lines(sorted(results, key=lambda result: result["custom_id"]))
+
+
+class JobFolder:
+    """A job folder is one side of the comparison, and has its own mock provider."""
+
+    def __init__(self, protocol, *, uses_cache):
+        self.provider = OrderedBatchProvider(protocol) if protocol else Provider()
         self.provider.script = self.reply
-        self.faults, self.nights = {}, 0
+        self.ws = Workspace(Path(tempfile.mkdtemp()), self.provider)
+        self.journal = self.ws.folder / "out.parquet.journal"
+        self.has_batches = bool(protocol)
+        self.uses_cache = uses_cache
+        self.faults = {}
+        self.command_count = 0
+
+    def close(self):
+        self.provider.stop()
+        shutil.rmtree(self.ws.folder)
 
     def reply(self, seen):
+        """Answer with a text that names its prompt, its number of tries and the command that produced it."""
         if fault := self.faults.get(seen.prompt[0]):
             return FAULTS[fault]
         if "tools" in seen.body and len(seen.messages) == 1:
             return Say(calls=[call("c", "stock", '{"sku": "a"}')])
-        return Say(f"{seen.prompt} take {1 + str(seen.messages).count('Again.')} of night {self.nights}")
+        tries = 1 + str(seen.messages).count("Again.")
+        return Say(f"{seen.prompt} try {tries} of command {self.command_count}")
 
     def rows(self):
         return self.ws.rows() if (self.ws.folder / "out.parquet").exists() else []
 
-    def observed(self, act):
-        """All that a user could see of a step."""
-        start, changed_before = len(self.provider.seen), {row["changed_at"] for row in self.rows()}
-        with self.way_of_working():
+    def live_requests(self):
+        return [seen.messages for seen in self.provider.seen if seen.path != "batch"]
+
+    def batch_requests(self):
+        batches = self.provider.batches.values() if self.has_batches else ()
+        return [body["messages"] for batch in batches for body in batch.bodies.values()]
+
+    @contextmanager
+    def cache_disabled(self):
+        """Mark every row as dirty, and make the job and its input look changed.
+
+        The fingerprint alone is not enough, because `apply`, `undo` and `fill` copy clean rows without consulting it.
+        """
+        if self.journal.exists():
+            with closing(sqlite3.connect(self.journal)) as db, db:
+                db.execute("UPDATE lines SET settled = ''")
+        with mock.patch.multiple(Fingerprint, has_same_basis=False, has_same_source=False):
+            yield
+
+    def observe(self, command):
+        """Run a command and return its observation. If the command is refused, its result is the error message."""
+        live_count = len(self.live_requests())
+        batch_count = len(self.batch_requests())
+        earlier_times = {None, *(row["changed_at"] for row in self.rows())}
+        with nullcontext() if self.uses_cache else self.cache_disabled():
             try:
-                result = act(self.ws)
+                result = command(self.ws)
             except JobError as error:
                 result = str(error).replace(str(self.ws.folder), "")
+        sent = self.live_requests()[live_count:] + self.batch_requests()[batch_count:]
         rows = [
-            {name: value for name, value in row.items() if name not in VARYING}
-            | {"is_news": row["changed_at"] not in {None, *changed_before}}
+            {name: value for name, value in row.items() if name not in VARYING_COLUMNS}
+            | {"has_changed": row["changed_at"] not in earlier_times, "bulkgen_state": comparable_state(row)}
             for row in self.rows()
         ]
-        return result, sorted((seen.messages for seen in self.provider.seen[start:]), key=str), rows
+        return Observation(result, sorted(sent, key=str), rows)
+
+
+def comparable_state(row):
+    """Decode a row's private column, and blank out the random token and the submission time of each batch line."""
+    state = json.loads(row["bulkgen_state"])
+    batch_lines = state[BATCH_LINES_FIELD] if len(state) > BATCH_LINES_FIELD else None
+    for _, line in batch_lines or ():
+        line[TOKEN_FIELD] = None
+        line[SUBMISSION_TIME_FIELD] = None
+    return state
 
 
 def counts_of(summary):
-    return summary.ok, summary.failed, summary.pending, summary.skipped, summary.stale, summary.errors
+    batch_sizes = [batch["requests"] for batch in summary.batches]
+    return summary.row_counts | {"errors": summary.errors, "batches": batch_sizes}
 
 
-class Twins(RuleBasedStateMachine):
+def as_unchanged(rows):
+    return [row | {"has_changed": False} for row in rows]
+
+
+def input_row(sku, version=0):
+    return {"sku": sku, "version": version, "body": "plain"}
+
+
+class CacheComparison(RuleBasedStateMachine):
+    """This machine has the edits and commands that apply to every job. Its subclasses choose the job."""
+
     def __init__(self):
         super().__init__()
-        self.quick, self.full = self.folders = Folder(nullcontext), Folder(without_short_cuts)
-        self.guard = mock.patch("bulkgen.plan.guard.ALWAYS_ALLOWED", 2)
-        self.guard.start()
-        self.feed, self.stock = [(sku, 0) for sku in "abcd"], 0
-        self.keys, self.banned, self.style = {}, None, 0
-        self.ledger_from = 0
-        # By id, the editor's text that stands, and the texts that she has rejected or may publish.
-        self.edits, self.rejected, self.publishable = {}, set(), set()
+        self.folders = []
+        # The guard normally allows more changed rows than these small inputs have.
+        self.guard_patch = mock.patch("bulkgen.plan.guard.ALWAYS_ALLOWED", 2)
+        self.guard_patch.start()
+        self.feed = [input_row(sku) for sku in "abcd"]
+        self.stock = 0
+        self.options = {}
+        self.limits = {"attempts": 1, "concurrency": 1, "repairs": 1, "max_changed": 0}
+        self.languages = ()
+        self.style = 0
+        self.banned_text = None
+        # The ledger has no record of requests that were sent before the journal was lost.
+        self.ledger_start = 0
+        # These record the editor's texts by row id, the (id, text) pairs rejected, and the texts fit to publish.
+        self.edits = {}
+        self.rejected = set()
+        self.publishable = set()
+
+    def create_folders(self, protocol=None):
+        self.cached = JobFolder(protocol, uses_cache=True)
+        self.folders = [self.cached, JobFolder(protocol, uses_cache=False)]
+
+    def statuses(self):
+        return [row["status"] for row in self.cached.rows()]
 
     def teardown(self):
-        self.guard.stop()
+        self.guard_patch.stop()
         for folder in self.folders:
-            folder.provider.stop()
-            shutil.rmtree(folder.ws.folder)
+            folder.close()
 
-    @initialize(has_ids=st.booleans(), has_tools=st.booleans())
-    def choose_the_job(self, has_ids, has_tools):
-        self.keys = {"id": "sku" if has_ids else None, "tools": ["tools.py:stock"] if has_tools else None}
+    def has_ids(self):
+        return bool(self.options.get("id") or self.options.get("group"))
 
-    @rule(place=st.integers(0, 5), sku=SKUS, version=st.integers(0, 2))
-    def edit_or_add_a_row(self, place, sku, version):
-        self.feed[place : place + 1] = [(sku, version)]
+    @rule(index=INDEXES, sku=SKUS, version=st.integers(0, 2))
+    def edit_or_add_row(self, index, sku, version):
+        self.feed[index : index + 1] = [input_row(sku, version)]
 
-    @rule(place=st.integers(0, 4))
-    def remove_a_row(self, place):
+    @rule(index=INDEXES)
+    def remove_row(self, index):
         if len(self.feed) > 1:
-            del self.feed[place % len(self.feed)]
+            del self.feed[index % len(self.feed)]
 
     @rule()
-    def move_the_rows_and_the_stock(self):
-        self.feed, self.stock = [*self.feed[1:], self.feed[0]], self.stock + 1
+    def rotate_rows_and_change_stock(self):
+        self.feed.append(self.feed.pop(0))
+        self.stock += 1
 
     @rule(style=st.integers(0, 1))
-    def edit_the_prompt(self, style):
+    def edit_prompt(self, style):
         self.style = style
 
     @rule(where=st.sampled_from([None, "version != 1", "stock % 2 == 0"]))
     def edit_where(self, where):
-        self.keys["where"] = where
+        self.options["where"] = where
 
     @rule(dedupe=st.booleans())
     def edit_dedupe(self, dedupe):
-        self.keys["dedupe"] = dedupe
+        self.options["dedupe"] = dedupe
 
-    @rule(banned=st.sampled_from(CHECKS))
-    def edit_the_check(self, banned):
-        self.banned = banned
+    @rule(banned_text=st.sampled_from([None, "never said", "try 1", "try 2"]))
+    def edit_check(self, banned_text):
+        self.banned_text = banned_text
+
+    @precondition(has_ids)
+    @rule(review=st.sampled_from([None, "optional", "required"]))
+    def edit_review(self, review):
+        self.options["review"] = review
 
     @rule()
-    def lose_the_journal(self):
-        if self.quick.rows():
-            self.ledger_from = len(self.quick.provider.seen)
-            self.edits = {row["id"]: self.edits[row["id"]] for row in self.quick.rows() if row["id"] in self.edits}
-            for folder in self.folders:
-                folder.ws.lose_journal()
+    def lose_journal(self):
+        self.ledger_start = len(self.cached.provider.seen)
+        ids = {row["id"] for row in self.cached.rows()}
+        self.edits = {row_id: text for row_id, text in self.edits.items() if row_id in ids}
+        for folder in self.folders:
+            folder.ws.lose_journal()
 
     @rule()
     def prune(self):
-        if before := self.quick.rows():
-            self.in_both(lambda ws: ws.prune().freed)
-            assert self.quick.rows() == before
+        before = self.cached.rows()
+        self.compare(lambda ws: ws.prune().freed)
+        assert self.cached.rows() == before, "Pruning must not change the output."
 
-    @precondition(lambda self: self.keys["id"])
-    @rule(review=st.sampled_from([None, "optional", "required"]))
-    def edit_review(self, review):
-        self.keys["review"] = review
-
-    @precondition(lambda self: self.keys["id"] and self.quick.rows())
-    @rule(typed=st.dictionaries(SKUS, st.sampled_from(["approve", "reject", "edit"]), min_size=1))
-    def decide(self, typed):
-        text = f"hers of night {self.quick.nights}"
-        cells = {sku: {"content": f"{sku} {text}"} if word == "edit" else word for sku, word in typed.items()}
-        shown = {line["id"]: line["content"] for line in self.quick.ws.review("all.csv", with_decided=True)}
-        if not shown:
+    @precondition(has_ids)
+    @rule(decisions=st.dictionaries(INDEXES, st.sampled_from(["approve", "reject", "edit"]), min_size=1, max_size=3))
+    def review(self, decisions):
+        """Apply an editor's decisions, which are given by line of the review sheet."""
+        sheet = self.compare(lambda ws: [(line["id"], line["content"]) for line in ws.review(with_decided=True)])
+        if sheet.was_refused or not sheet.result:
             return
-        problems, sent, rows = self.in_both(lambda ws: ws.decide(**cells).problems)
-        assert not sent and not problems
-        for sku in typed.keys() & shown.keys():
-            self.publishable.add(cells[sku]["content"] if typed[sku] == "edit" else shown[sku])
-            if typed[sku] == "edit":
-                self.edits[sku] = cells[sku]["content"]
-            elif typed[sku] == "reject":
-                self.rejected.add(shown[sku])
-                self.edits.pop(sku, None)
-        self.check_the_decisions(rows)
-        again, _, rows_again = self.in_both(lambda ws: dataclasses.astuple(ws.apply())[:5])
-        assert not any(again) and rows_again == [row | {"is_news": False} for row in rows], "twice changes nothing"
+        chosen = {sheet.result[index % len(sheet.result)]: decision for index, decision in decisions.items()}
+        cells = {}
+        for (row_id, text), decision in chosen.items():
+            cells[row_id] = decision
+            if decision == "edit":
+                self.edits[row_id] = f"{row_id} edited in command {self.cached.command_count}"
+                self.publishable.add(self.edits[row_id])
+                cells[row_id] = {"content": self.edits[row_id]}
+            elif decision == "approve":
+                self.publishable.add(text)
+            else:
+                self.rejected.add((row_id, text))
+                self.edits.pop(row_id, None)
+        applied = self.compare(lambda ws: ws.decide(**cells).problems)
+        assert not applied.sent and not applied.result
+        self.check_decisions(applied.rows)
+        again = self.compare(lambda ws: dataclasses.astuple(ws.apply())[:5])
+        assert not any(again.result), "Applying a sheet twice must record nothing new."
+        assert again.rows == as_unchanged(applied.rows)
 
-    @precondition(lambda self: self.quick.rows())
     @rule()
     def undo(self):
-        _, sent, rows = self.in_both(lambda ws: ws.undo()[:3])
-        assert not sent
-        self.check_the_decisions(rows)
+        undone = self.compare(lambda ws: ws.undo()[:3])
+        assert not undone.sent
+        self.check_decisions(undone.rows)
 
-    def check_the_decisions(self, rows):
-        for row in (row for row in rows if row["error_code"] != "duplicate_id"):
-            assert row["content"] == self.edits.get(row["id"], row["content"]), "her text is never lost"
-            assert row["content"] not in self.rejected, "a rejected text never returns"
+    def preview(self, faults, count):
+        before = self.cached.rows()
+        previewed = self.compare(lambda ws: [(row.id, row.error) for row in ws.preview(count).rows], faults)
+        assert self.cached.rows() == before, "A preview must not change the output."
+        return previewed
+
+    @rule(faults=FAULTS_BY_SKU, count=st.integers(1, 3))
+    def preview_and_run_if_it_repaired(self, faults, count):
+        """Preview some rows. A run follows a repair at once, to avoid the fault that the expected failure shows."""
+        if "Again." in str(self.preview(faults, count).sent):
+            self.run()
+
+    @rule(faults=FAULTS_BY_SKU, index=st.none() | INDEXES)
+    def retry(self, faults, index=None):
+        """Retry the failed rows, or only the row at `index` of the output."""
+        rows = self.cached.rows()
+        ids = [] if index is None else [rows[index % len(rows)]["id"]]
+        retried = self.compare(lambda ws: counts_of(ws.retry(ids=ids)), faults)
+        if not retried.was_refused:
+            self.check_output(retried.rows)
+
+    @rule(
+        faults=FAULTS_BY_SKU,
+        on_change=st.sampled_from(["stop", "redo", "redo", "keep"]),
+        limit=st.sampled_from([None, None, 1]),
+    )
+    def plan_and_run(self, faults=None, on_change="redo", limit=None):
+        def plan(ws):
+            planned = ws.plan(on_change=on_change, limit=limit)
+            names = ("to_send", "new", "changed", "unchanged", "removed", "in_batches")
+            return {name: getattr(planned, name) for name in names} | {"is_guarded": planned.guard is not None}
+
+        before = self.cached.rows()
+        planned = self.compare(plan).result
+        run = self.compare(lambda ws: counts_of(ws.run(on_change=on_change, limit=limit)), faults)
+        assert run.was_refused == planned["is_guarded"], "The plan must predict whether the guard refuses the run."
+        if run.was_refused:
+            assert not run.sent and self.cached.rows() == before, "A refused run must change nothing."
+            return
+        first_requests = sum(len(messages) == 1 for messages in run.sent)
+        assert first_requests <= planned["to_send"] + planned["in_batches"], "A run must not exceed its plan."
+        assert counts_of(self.cached.ws.status()) == run.result
+        self.check_output(run.rows)
+        if not faults and not limit and not run.result["pending"] and not planned["in_batches"]:
+            again = self.compare(lambda ws: counts_of(ws.run()))
+            assert not again.sent, "An answer must be paid for only once."
+            assert again.rows == as_unchanged(run.rows)
+
+    def run(self):
+        """Run the job without asking for a plan first, and return the observation."""
+        run = self.compare(lambda ws: counts_of(ws.run(on_change="redo")))
+        if not run.was_refused:
+            self.check_output(run.rows)
+        return run
+
+    def run_for_the_first_time(self):
+        run = self.run()
+        assert run.sent, f"The first run must send requests, but its result was {run.result}."
+
+    def compare(self, command, faults=None):
+        """Run a command in both folders, check that they agree, and return the observation."""
+        for folder in self.folders:
+            folder.faults = faults or {}
+            folder.command_count += 1
+            self.write_job(folder)
+        with_cache, without_cache = (folder.observe(command) for folder in self.folders)
+        assert with_cache.result == without_cache.result, "The cache must not change the result of a command."
+        assert with_cache.sent == without_cache.sent, "The cache must not change the requests."
+        for cached_row, recomputed_row in zip(with_cache.rows, without_cache.rows, strict=True):
+            assert cached_row == recomputed_row, "The cache must not change the output."
+        return with_cache
+
+    def write_job(self, folder):
+        ws = folder.ws
+        ws.write("tools.py", TOOL)
+        ws.write(
+            "rules.py", f"def check(row, answer):\n    return 'Again.' if {self.banned_text!r} in answer else None\n"
+        )
+        prompt = "{{ sku }} {{ version }} " + str(self.style) + " {{ body }}"
+        if self.options.get("group"):
+            prompt += "{% if rows|length > 1 %} in {{ rows|length }} variants{% endif %}"
+        # In style 0 the languages have equal requests, which `dedupe` can share.
+        if self.languages and self.style:
+            prompt += " in {{ lang }}"
+        write = ws.batch_job if folder.has_batches else ws.job
+        write(
+            [row | {"stock": self.stock} for row in self.feed],
+            prompt=prompt,
+            check="rules.py:check" if self.banned_text else None,
+            each={"lang": list(self.languages)} if self.languages else None,
+            limits=self.limits,
+            **self.options,
+        )
+
+    def expected_rows(self):
+        """Return the SKU, version and language of each row that the output should have, in order."""
+        products = self.feed
+        if self.options.get("group"):
+            first_rows = {}
+            for row in self.feed:
+                first_rows.setdefault(row["sku"], row)
+            products = first_rows.values()
+        return [(row["sku"], row["version"], lang) for row in products for lang in self.languages or [None]]
+
+    def check_output(self, rows):
+        assert [(row["sku"], row["version"], row.get("lang")) for row in rows] == self.expected_rows()
+        self.check_decisions(rows)
+        for row in rows:
+            content = row["content"]
+            if content and row["status"] != "skipped" and row["error_code"] != "duplicate_id":
+                assert content[0] == row["sku"] and (self.banned_text or "Cut") not in content
+            if row["status"] == "ok" and not row["stale"] and "edited" not in content.split()[1]:
+                assert content.startswith(f"{row['sku']} {row['version']} {self.style} "), "The answer is out of date."
+        self.check_ledger()
+
+    def check_decisions(self, rows):
+        for row in rows:
+            if row["error_code"] == "duplicate_id":
+                continue
+            assert row["content"] == self.edits.get(row["id"], row["content"]), "An editor's text must not be lost."
+            assert (row["id"], row["content"]) not in self.rejected, "A rejected text must not return."
             if "draft" in row:
-                assert row["content"] in {None, *self.publishable}, "nothing is published unseen"
+                assert row["content"] in {None, *self.publishable}, "A draft must not be published without approval."
             else:
                 self.publishable.add(row["content"])
 
-    @rule(faults=NIGHT_FAULTS, count=st.integers(1, 3))
-    def preview(self, faults, count):
-        before = self.quick.rows()
-        self.in_both(lambda ws: [(row.id, row.error) for row in ws.preview(count).rows], faults)
-        assert self.quick.rows() == before, "a preview leaves the output alone"
+    def check_ledger(self):
+        recorded = [line["request_id"] for line in self.cached.ws.ledger()]
+        received = [seen.request_id for seen in self.cached.provider.seen[self.ledger_start :]]
+        assert recorded == received, "The ledger must list every request that the provider received."
 
-    @rule(faults=NIGHT_FAULTS)
-    def retry(self, faults):
-        result, _, rows = self.in_both(lambda ws: counts_of(ws.retry()), faults)
-        if not isinstance(result, str):
-            self.check_the_output(rows)
 
-    @rule(
-        faults=NIGHT_FAULTS,
-        on_change=st.sampled_from(["stop", "stop", "redo", "keep"]),
-        limit=st.sampled_from([None, None, 1]),
-    )
-    def run(self, faults, on_change, limit):
-        def planned(ws):
-            plan = ws.plan(on_change=on_change, limit=limit)
-            return plan.to_send, plan.guard is not None, plan.new, plan.changed, plan.unchanged, plan.removed
+class PlainJob(CacheComparison):
+    """This job has one output row for each input row, with or without ids and tools."""
 
-        before = self.quick.rows()
-        (to_send, is_guarded, *_), _, _ = self.in_both(planned)
-        result, sent, rows = self.in_both(lambda ws: counts_of(ws.run(on_change=on_change, limit=limit)), faults)
-        assert isinstance(result, str) == is_guarded, "plan and run agree on the guard"
-        if is_guarded:
-            assert not sent and self.quick.rows() == before, "a refused run changes nothing"
+    @initialize(has_ids=st.booleans(), has_tools=st.booleans())
+    def start(self, has_ids, has_tools=False):
+        self.create_folders()
+        self.options["id"] = "sku" if has_ids else None
+        self.options["tools"] = ["tools.py:stock"] if has_tools else None
+        self.run_for_the_first_time()
+
+
+class ShopJob(CacheComparison):
+    """This job uses `group`, `each` and `fill`, and its input is the export of a shop that imports the filled file."""
+
+    def __init__(self):
+        super().__init__()
+        self.feed = [input_row(sku) for sku in "abac"]
+
+    @initialize(is_grouped=st.booleans(), languages=LANGUAGES, dedupe=st.booleans())
+    def start(self, is_grouped, languages, dedupe=False):
+        self.create_folders()
+        self.configure(is_grouped, languages, dedupe)
+        self.run_for_the_first_time()
+
+    def configure(self, is_grouped, languages, dedupe):
+        self.edit_group(is_grouped)
+        self.edit_each(languages)
+        self.edit_dedupe(dedupe)
+
+    @rule(is_grouped=st.booleans())
+    def edit_group(self, is_grouped):
+        self.options["group"] = "sku" if is_grouped else None
+        self.options["id"] = None if is_grouped else "sku"
+
+    @rule(languages=LANGUAGES)
+    def edit_each(self, languages):
+        self.languages = languages
+        self.options["fill"] = FILL if languages else FILL_WITHOUT_EACH
+
+    @rule(only_changed=st.booleans())
+    def fill(self, only_changed=False):
+        self.write_filled_file(only_changed)
+
+    def write_filled_file(self, only_changed=False):
+        """Write the filled file, and return its rows, or None if the command was refused."""
+
+        def fill(ws):
+            return [json.loads(line) for line in ws.fill("filled.jsonl", only_changed=only_changed).splitlines()]
+
+        filled = self.compare(fill)
+        assert not filled.sent
+        self.check_decisions(filled.rows)
+        return None if filled.was_refused else filled.result
+
+    @rule()
+    def fill_and_import(self):
+        """Import the filled file into the shop, so that the next export contains the generated text."""
+        if rows := self.write_filled_file():
+            assert [row["sku"] for row in rows] == [row["sku"] for row in self.feed]
+            self.feed = rows
+
+    @rule()
+    def run_import_and_run(self):
+        first = self.run()
+        if first.was_refused or first.result["pending"] or first.result["failed"]:
             return
-        assert sum(len(messages) == 1 for messages in sent) <= to_send, "no more rows are sent than were planned"
-        assert counts_of(self.quick.ws.status()) == result
-        self.check_the_output(rows)
-        if not faults and not limit:
-            _, sent_again, rows_again = self.in_both(lambda ws: counts_of(ws.run()))
-            assert not sent_again, "an answer is paid for once"
-            assert rows_again == [row | {"is_news": False} for row in rows]
+        self.fill_and_import()
+        second = self.run()
+        assert not second.was_refused and not second.sent, "Importing generated text must not cause new requests."
 
-    def in_both(self, act, faults=None):
+    @rule(index=INDEXES, body=st.sampled_from(["rewritten", "plain"]))
+    def edit_body_in_shop(self, index, body):
+        self.feed[index % len(self.feed)]["body"] = body
+        self.run()
+
+
+class BatchJob(ShopJob):
+    """This is the shop's job with `batch = true`. Its batches stay open across runs until a rule ends them."""
+
+    @initialize(protocol=PROTOCOLS, is_grouped=st.booleans(), languages=LANGUAGES, dedupe=st.booleans())
+    def start(self, protocol, is_grouped, languages, dedupe=False):
+        self.create_folders(protocol)
         for folder in self.folders:
-            folder.faults, folder.nights = faults or {}, folder.nights + 1
-            self.write_the_job(folder.ws)
-        quick, full = (folder.observed(act) for folder in self.folders)
-        assert quick == full, "a short cut gives what the full work does"
-        return quick
+            folder.provider.holds = True
+        self.limits |= {"wait": 0, "batch_rows": 3}
+        self.configure(is_grouped, languages, dedupe)
+        self.run_for_the_first_time()
 
-    def write_the_job(self, ws):
-        ws.write("tools.py", TOOL)
-        ws.write("rules.py", f"def check(row, answer):\n    return 'Again.' if {self.banned!r} in answer else None\n")
-        ws.job(
-            [{"sku": sku, "version": version, "stock": self.stock} for sku, version in self.feed],
-            prompt=f"{{{{ sku }}}} {{{{ version }}}} {self.style}",
-            check="rules.py:check" if self.banned else None,
-            limits={"attempts": 1, "concurrency": 1, "repairs": 1, "max_changed": 0},
-            **self.keys,
-        )
+    @rule(batch=st.booleans())
+    def edit_batch(self, batch):
+        self.options["batch"] = batch
 
-    def check_the_output(self, rows):
-        assert [(row["sku"], row["version"]) for row in rows] == self.feed, "one row for each, in order"
-        self.check_the_decisions(rows)
-        for row in rows:
-            if row["content"] and row["status"] != "skipped" and row["error_code"] != "duplicate_id":
-                assert row["content"][0] == row["sku"] and (self.banned or "Cut") not in row["content"]
-            if row["status"] == "ok" and not row["stale"] and "hers" not in row["content"]:
-                assert row["content"].startswith(f"{row['sku']} {row['version']} {self.style} take"), "ok is usable"
-        seen = self.quick.provider.seen
-        assert [line["request_id"] for line in self.quick.ws.ledger()] == [
-            each.request_id for each in seen[self.ledger_from :]
-        ], "the books balance"
+    @rule(faults=FAULTS_BY_SKU, ending=st.sampled_from(["completed", "expired", None]))
+    def advance_batches(self, faults=None, ending="completed"):
+        """Have the provider answer one more line of each open batch, and then end the batch if `ending` is given."""
+        for folder in self.folders:
+            folder.faults = faults or {}
+            folder.command_count += 1
+            folder.provider.work(1, ending)
+
+    @rule()
+    def complete_batches_and_run(self):
+        self.advance_batches()
+        self.run()
+
+    @rule()
+    def cancel(self):
+        cancelled = self.compare(lambda ws: counts_of(ws.cancel()))
+        assert not cancelled.sent
+        self.check_decisions(cancelled.rows)
+
+    def check_ledger(self):
+        """Check the ledger by its length, since it lists a batch's lines only once they are collected."""
+        recorded = self.cached.ws.ledger()
+        if not self.ledger_start and not self.cached.ws.status().batches:
+            assert len(recorded) == len(self.cached.live_requests()) + len(self.cached.batch_requests())
 
 
-TestTwins = Twins.TestCase
-TestTwins.settings = settings(max_examples=settings().max_examples // 8, stateful_step_count=25)
+@pytest.mark.parametrize("machine", [PlainJob, ShopJob, BatchJob])
+def test_the_cache_changes_nothing_in_random_histories(machine):
+    # Shrinking is off because it takes minutes, and a history is short enough to read as it is.
+    options = settings(max_examples=settings().max_examples // 25, stateful_step_count=20, phases=["generate"])
+    run_state_machine_as_test(machine, settings=options)
+
+
+@pytest.fixture
+def shop():
+    machine = ShopJob()
+    yield machine
+    machine.teardown()
+
+
+@pytest.fixture(params=["openai", "anthropic"])
+def batch_shop(request):
+    """Return a grouped job in two languages, whose first batches are still open."""
+    machine = BatchJob()
+    try:
+        machine.start(request.param, is_grouped=True, languages=("fr", "de"))
+        yield machine
+    finally:
+        machine.teardown()
+
+
+def test_filled_text_is_recognised_in_the_next_export_even_without_the_journal(shop):
+    shop.start(is_grouped=True, languages=("fr", "de"))
+    shop.fill_and_import()
+    assert all(row["body"].startswith("<p>") for row in shop.feed)
+    assert not shop.run().sent
+    shop.lose_journal()
+    assert not shop.run().sent
+    shop.edit_body_in_shop(1, "rewritten")
+    shop.run_import_and_run()
+    shop.review({0: "reject"})
+    shop.fill_and_import()
+    assert shop.feed[0]["body"] == "plain"
+    shop.plan_and_run()
+
+
+def test_the_cost_of_a_shared_request_moves_when_the_row_that_paid_leaves(shop):
+    shop.start(is_grouped=True, languages=("fr", "de"), dedupe=True)
+    shop.edit_each(("de", "fr"))
+    shop.run()
+    shop.edit_each(("de",))
+    assert not shop.run().sent
+
+
+def test_the_cost_of_a_shared_request_moves_to_a_clean_row_when_the_row_that_paid_is_skipped(shop):
+    shop.edit_where("lang == 'de' or stock == 0")
+    shop.start(is_grouped=True, languages=("fr", "de"), dedupe=True)
+    shop.stock = 1
+    assert not shop.run().sent
+    assert shop.statuses() == ["skipped", "ok"] * 3
+
+
+def test_a_row_that_shares_its_request_with_a_clean_row_can_be_retried(shop):
+    shop.start(is_grouped=True, languages=("fr", "de"), dedupe=True)
+    shop.retry({}, index=0)
+    shop.retry({}, index=3)
+    assert not shop.run().sent
+
+
+def test_a_clean_row_can_be_previewed_with_a_check_that_is_then_removed(shop):
+    shop.start(is_grouped=True, languages=())
+    shop.edit_check("try 1")
+    shop.preview({}, count=3)
+    shop.edit_check(None)
+    assert not shop.run().sent
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="`apply` marks the row clean before a run has seen it.")
+def test_a_previewed_repair_reaches_the_next_run_even_if_a_sheet_is_applied_first(shop):
+    shop.start(is_grouped=True, languages=())
+    shop.edit_check("try 1")
+    shop.preview({}, count=3)
+    shop.edit_check(None)
+    shop.review({1: "approve"})
+    shop.run()
+
+
+def test_a_journal_that_is_older_than_the_output_takes_over_the_newer_answers(shop):
+    shop.start(is_grouped=True, languages=("fr", "de"))
+    backups = {folder.journal: folder.journal.read_bytes() for folder in shop.folders}
+    shop.edit_or_add_row(1, "b", version=1)
+    shop.remove_row(3)
+    shop.run()
+    for journal, backup in backups.items():
+        journal.write_bytes(backup)
+    assert not shop.compare(lambda ws: counts_of(ws.status())).was_refused
+    shop.review({0: "approve"})
+    shop.fill()
+    assert not shop.compare(lambda ws: counts_of(ws.run())).sent
+
+
+def test_a_variant_and_a_whole_group_can_leave_and_return(shop):
+    shop.start(is_grouped=True, languages=("fr", "de"))
+    feed = list(shop.feed)
+    shop.remove_row(2)
+    shop.remove_row(1)
+    shop.run()
+    shop.feed = feed
+    assert not shop.run().sent
+
+
+def test_a_row_can_be_previewed_with_an_edit_that_is_then_reverted(shop):
+    shop.start(is_grouped=True, languages=())
+    shop.edit_or_add_row(1, "b", version=1)
+    shop.preview({}, count=3)
+    shop.fill()
+    shop.edit_or_add_row(1, "b", version=0)
+    assert not shop.run().sent
+
+
+def test_rows_can_change_while_their_batch_is_open(batch_shop):
+    assert not batch_shop.run().sent
+    batch_shop.edit_or_add_row(1, "b", version=1)
+    batch_shop.remove_row(3)
+    assert len(batch_shop.run().sent) == 2
+    batch_shop.complete_batches_and_run()
+    assert batch_shop.statuses() == ["ok"] * 4
+    batch_shop.run_import_and_run()
+
+
+def test_a_clean_row_receives_the_answer_of_a_retry_that_stayed_open(batch_shop):
+    batch_shop.complete_batches_and_run()
+    old_text = batch_shop.cached.rows()[0]["content"]
+    batch_shop.retry({}, index=0)
+    assert batch_shop.run().result["batches"] == [1]
+    batch_shop.complete_batches_and_run()
+    assert batch_shop.cached.rows()[0]["content"] != old_text

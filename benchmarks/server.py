@@ -77,7 +77,7 @@ async def serve(options: argparse.Namespace) -> None:
             else:
                 self.transport.write(answer)
 
-    async with await loop.create_server(Chat, "127.0.0.1", 0, backlog=4096) as server:
+    async with await loop.create_server(Chat, "127.0.0.1", 0, queue=4096) as server:
         print(server.sockets[0].getsockname()[1], flush=True)
         await loop.run_in_executor(None, sys.stdin.read)
         print(json.dumps({"accepted": limit.accepted, "refused": limit.refused}))

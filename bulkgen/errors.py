@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-MOST_CHOICES = 30
+MAX_CHOICES = 30
 
 
 class BulkgenError(Exception):
@@ -43,6 +43,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     if near := difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6):
         return f'Did you mean "{by_lower[near[0]]}"?'
     names = list(by_lower.values())
-    if len(names) > MOST_CHOICES:
-        names = [*names[:MOST_CHOICES], "…"]
+    if len(names) > MAX_CHOICES:
+        names = [*names[:MAX_CHOICES], "…"]
     return f"Choose from: {', '.join(names)}." if names else ""

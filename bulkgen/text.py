@@ -6,8 +6,6 @@ from typing import Any
 
 import msgspec
 
-Json = dict[str, Any]
-
 # `shorten` reads this many times its limit, which leaves room for white space and spares it a huge text.
 READ_AHEAD = 8
 
@@ -19,18 +17,18 @@ def json_text(value: object) -> str:
     return encode_json(value).decode()
 
 
-def mend(text: str) -> str:
+def fix_surrogates(text: str) -> str:
     """Join surrogate pairs, and turn lone surrogates into U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def mend_all(value: Any) -> Any:
+def make_json_safe(value: Any) -> Any:
     if isinstance(value, str):
-        return mend(value)
+        return fix_surrogates(value)
     if isinstance(value, list):
-        return [mend_all(item) for item in value]
+        return [make_json_safe(item) for item in value]
     if isinstance(value, dict):
-        return {mend(key): mend_all(item) for key, item in value.items()}
+        return {fix_surrogates(key): make_json_safe(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -40,7 +38,7 @@ def load_json(data: str | bytes) -> Any:
         try:
             return _decode(data)
         except msgspec.DecodeError:
-            return mend_all(json.loads(data))
+            return make_json_safe(json.loads(data))
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 
@@ -56,7 +54,7 @@ def count_of(number: int, noun: str) -> str:
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
-def dollars(amount: float) -> str:
+def format_usd(amount: float) -> str:
     """To the cent, or for a small amount to three figures."""
     if amount >= 0.1:
         return f"${amount:,.2f}"
@@ -64,8 +62,26 @@ def dollars(amount: float) -> str:
     return f"${rounded:.9f}".rstrip("0").ljust(len("$0.00"), "0")
 
 
-def spell_cost(amount: float | None, unpriced: int) -> str:
+def format_cost(amount: float | None, unpriced: int) -> str:
     """A total that lacks some prices says so."""
     if amount is None:
         return "cost unknown"
-    return f"{dollars(amount)} and {count_of(unpriced, 'unpriced request')}" if unpriced else dollars(amount)
+    return f"{format_usd(amount)} and {count_of(unpriced, 'unpriced request')}" if unpriced else format_usd(amount)
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f} s"
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def format_rate(per_second: float) -> str:
+    if per_second >= 10:
+        return f"{per_second:,.0f}/s"
+    if per_second >= 1:
+        return f"{per_second:.1f}/s"
+    return f"{per_second * 60:.1f}/min"

@@ -14,20 +14,21 @@ import bulkgen
 from bulkgen.cli.commands import bulkgen as group
 from bulkgen.cli.help import SUBJECTS
 from bulkgen.commands.apply import Problem
-from bulkgen.commands.plan import Plan
+from bulkgen.commands.plan import PlanResult
 from bulkgen.commands.runs import RunLine
 from bulkgen.commands.show import Shown
-from bulkgen.job.chat_fields import CHAT_FIELDS
-from bulkgen.job.settings import SETTINGS
+from bulkgen.config.settings import CHAT_FIELDS, SETTINGS
 from bulkgen.output.parquet import COLUMNS, LEDGER, OPTIONAL_COLUMNS
-from bulkgen.providers import PROFILES
-from bulkgen.summary import EXIT_BY_STOP
+from bulkgen.providers.profiles import PROFILES
+from bulkgen.runtime import EXIT_BY_STOP
 
 OWN_FLAGS = [
     flag for each in group.commands.values() for p in each.params if p.name not in SETTINGS for flag in p.opts[-1:]
 ]
 JSON_FIELDS = [
-    field.name for shape in (bulkgen.Summary, Plan, Shown, RunLine, Problem) for field in dataclasses.fields(shape)
+    field.name
+    for shape in (bulkgen.Summary, PlanResult, Shown, RunLine, Problem)
+    for field in dataclasses.fields(shape)
 ]
 NAMED_IN = {
     "commands.md": [

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from bulkgen.api.watching import Logged
-    from bulkgen.events import Interrupts
+    from bulkgen.runtime import Interrupts
 
 
 DRAW_EVERY_S = 0.2
@@ -66,21 +66,25 @@ def _start(target: Any, given: Mapping[str, Any]) -> tuple["Future[Summary]", "I
     from pathlib import Path
 
     from bulkgen.api.watching import Logged
-    from bulkgen.events import Interrupts, Supervisor
+    from bulkgen.runtime import Interrupts, RunContext
 
     def work() -> Summary:
         from bulkgen.commands.conclusion import recording_errors
         from bulkgen.commands.run import run_job
-        from bulkgen.inputs.given import IN_MEMORY, is_rows
-        from bulkgen.job.load import load_job, load_places
+        from bulkgen.config.load import load_config, load_paths
+        from bulkgen.io.sources import IN_MEMORY, is_rows
 
         if not (is_rows(target) or isinstance(target, str | os.PathLike)):
             raise JobError(f"The target must be a path, a list of dicts or a table, and not {type(target).__name__}.")
         name, options = (IN_MEMORY, {**given, "input": target}) if is_rows(target) else (os.fspath(target), given)
-        with recording_errors(lambda: load_places(name, options, folder), "run"):
-            job = load_job(name, options, folder)
-        index = job.rows.index if hasattr(job.rows, "iloc") and not (job.group or job.dimensions) else None
-        return Summary.of(run_job(job, Supervisor(observer, interrupts, job.deadline)).summary, index)
+        with recording_errors(lambda: load_paths(name, options, folder), "run"):
+            config = load_config(name, options, folder)
+        index = (
+            config.files.rows.index
+            if hasattr(config.files.rows, "iloc") and not (config.reading.group or config.reading.dimensions)
+            else None
+        )
+        return Summary.of(run_job(config, RunContext(observer, interrupts, config.stopping.deadline)).summary, index)
 
     folder = Path.cwd()  # the host may move on while the job runs
     interrupts, observer, thread = Interrupts(), Logged(), ThreadPoolExecutor(1, "bulkgen")

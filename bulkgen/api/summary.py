@@ -3,18 +3,18 @@
 import importlib
 from typing import Any
 
-from bulkgen import summary
+from bulkgen import results
 from bulkgen.errors import JobError
 
 
-class Summary(summary.Summary):
+class Summary(results.Summary):
     """The fields of `--json`. The tables are read from the output when they are asked for."""
 
     # That of a pandas input whose rows are the output's.
     _index: Any = None
 
     @classmethod
-    def of(cls, fields: summary.Summary, index: Any) -> "Summary":
+    def of(cls, fields: results.Summary, index: Any) -> "Summary":
         made = cls(**vars(fields))
         object.__setattr__(made, "_index", index)
         return made
@@ -23,13 +23,13 @@ class Summary(summary.Summary):
         """A pyarrow Table."""
         import pyarrow.parquet as pq
 
-        from bulkgen.output.parquet import STATE
-        from bulkgen.storage.place import place_of
+        from bulkgen.io.storage import storage_for
+        from bulkgen.records import STATE_COLUMN
 
-        with place_of(self.output).fetched() as path:
+        with storage_for(self.output).fetched() as path:
             if not path.exists():
                 raise JobError(f"There is no output at {self.output}. Run the job again.")
-            return pq.read_table(path, partitioning=None).drop_columns(STATE).replace_schema_metadata()
+            return pq.read_table(path, partitioning=None).drop_columns(STATE_COLUMN).replace_schema_metadata()
 
     def to_pandas(self) -> Any:
         frame = self.to_arrow().to_pandas()

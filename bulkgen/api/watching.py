@@ -5,8 +5,8 @@ import sys
 import warnings
 from typing import Any
 
-from bulkgen.events import Observer, Progress
-from bulkgen.text import spell_cost
+from bulkgen.runtime import Observer, Progress
+from bulkgen.text import format_cost
 
 
 class Logged(Observer):
@@ -35,7 +35,7 @@ class Logged(Observer):
                 self._bar = tqdm(total=progress.total, unit=" rows")
         self._bar.total = progress.total
         self._bar.set_postfix_str(
-            f"{progress.failed:,} failed, {spell_cost(progress.cost_usd, progress.unpriced)}", refresh=False
+            f"{progress.failed:,} failed, {format_cost(progress.cost_usd, progress.unpriced)}", refresh=False
         )
         self._bar.update(progress.done - self._bar.n)
 

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
-from bulkgen.views.terminal import Screen, point_at_nothing
+from bulkgen.cli.terminal import Screen, point_at_nothing
 
 if TYPE_CHECKING:
-    from bulkgen.events import Interrupts
-    from bulkgen.views.progress import ProgressView
+    from bulkgen.cli.progress import ProgressView
+    from bulkgen.runtime import Interrupts
 
 
 class Console:
@@ -33,7 +33,7 @@ class Console:
     def watching(
         self, *, as_json: bool = False, quiet: bool = False, verbose: bool = False
     ) -> Iterator["ProgressView"]:
-        from bulkgen.views.progress import ProgressView
+        from bulkgen.cli.progress import ProgressView
 
         self.as_json, self._view = as_json, ProgressView(self.err, quiet=quiet, verbose=verbose)
         try:
@@ -43,7 +43,7 @@ class Console:
             self._view.close()
 
     def interrupts(self) -> "Interrupts":
-        from bulkgen.events import Interrupts
+        from bulkgen.runtime import Interrupts
 
         interrupts = Interrupts()
 

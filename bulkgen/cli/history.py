@@ -4,7 +4,7 @@ import click
 
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
-from bulkgen.events import Supervisor
+from bulkgen.runtime import RunContext
 
 
 @click.command(epilog=options.examples("bulkgen runs job.toml"))
@@ -13,8 +13,8 @@ from bulkgen.events import Supervisor
 @click.pass_obj
 def runs(console: Console, where: str, as_json: bool) -> None:
     """List the runs, with how each ended and what it cost."""
+    from bulkgen.cli.print_history import print_runs
     from bulkgen.commands.runs import list_runs
-    from bulkgen.views.history import print_runs
 
     with console.watching(as_json=as_json) as view:
         lines = list_runs(where, view)
@@ -30,11 +30,11 @@ def runs(console: Console, where: str, as_json: bool) -> None:
 def undo(console: Console, /, where: str, number: int | None, as_json: bool, quiet: bool) -> None:
     """Withdraw a run's answers, and go back to the texts before."""
     interrupts = console.interrupts()
+    from bulkgen.cli.print_history import print_undone
     from bulkgen.commands.undo import undo
-    from bulkgen.views.history import print_undone
 
     with console.watching(as_json=as_json, quiet=quiet) as view:
-        undone = undo(where, number, Supervisor(view, interrupts))
+        undone = undo(where, number, RunContext(view, interrupts))
     if as_json:
         counts = {"run": undone.run, "withdrawn": undone.withdrawn, "kept": undone.kept}
         console.print_json(counts | undone.summary.row_counts)
@@ -50,11 +50,11 @@ def undo(console: Console, /, where: str, number: int | None, as_json: bool, qui
 def prune(console: Console, where: str, keep: str, quiet: bool) -> None:
     """Free old texts in the journal, and shrink it."""
     interrupts = console.interrupts()
+    from bulkgen.cli.print_summary import print_pruned
     from bulkgen.commands.prune import prune
-    from bulkgen.views.summary import print_pruned
 
     keep_s = options.DURATION.read("--keep", keep)
     with console.watching(quiet=quiet) as view:
-        pruned = prune(where, keep_s, Supervisor(view, interrupts))
+        pruned = prune(where, keep_s, RunContext(view, interrupts))
     if not quiet:
         print_pruned(console.out, pruned)

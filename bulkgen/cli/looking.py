@@ -7,7 +7,7 @@ import click
 
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
-from bulkgen.summary import STATUSES
+from bulkgen.results import STATUSES
 
 
 @click.command(epilog=options.examples("bulkgen status job.toml", "bulkgen status job.toml --by month --by model"))
@@ -28,10 +28,10 @@ def status(
     """Show counts, spend and errors. Works during a run."""
     from dataclasses import asdict
 
+    from bulkgen.cli.print_history import print_last_run, print_spend
+    from bulkgen.cli.print_summary import print_summary
     from bulkgen.commands.period import Period
     from bulkgen.commands.status import status
-    from bulkgen.views.history import print_last_run, print_spend
-    from bulkgen.views.summary import print_summary
 
     with console.watching(as_json=as_json) as view:
         found = status(where, view, by, Period.of(since, until, datetime.now(UTC)))
@@ -56,8 +56,8 @@ def status(
 @click.pass_obj
 def show(console: Console, where: str, row_id: str, as_json: bool) -> None:
     """Show one row's conversation and every attempt."""
+    from bulkgen.cli.print_rows import print_row
     from bulkgen.commands.show import show
-    from bulkgen.views.rows import print_row
 
     with console.watching(as_json=as_json) as view:
         row = show(where, row_id, view)
@@ -108,7 +108,7 @@ def export(console: Console, /, where: str, file: str, quiet: bool, **selection:
 def report(console: Console, where: str, file: str | None, quiet: bool) -> None:
     """Write one HTML page that works offline."""
     from bulkgen.commands.report import write_report
-    from bulkgen.views.pages.report import render_page
+    from bulkgen.output.pages.report import render_page
 
     with console.watching(quiet=quiet) as view:
         written = write_report(where, file, render_page, view)

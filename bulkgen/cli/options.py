@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 import click
 
+from bulkgen.config import parsers
+from bulkgen.config.settings import SETTINGS, JobConfig, Setting
 from bulkgen.errors import JobError
-from bulkgen.job import values
-from bulkgen.job.settings import SETTINGS, Job, Setting
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-DURATION = Setting(values.duration, "", "", is_limit=False)
+DURATION = Setting(parsers.duration, "", "", is_limit=False)
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 quiet = click.option("-q", "--quiet", is_flag=True, help="Print nothing unless the exit code is not 0.")
@@ -20,18 +20,18 @@ verbose = click.option("-v", "--verbose", is_flag=True, help="Log each retry wit
 
 
 def setting(name: str) -> Callable[[Function], Function]:
-    each, flag, default = SETTINGS[name], "--" + name.replace("_", "-"), getattr(Job, name)
-    if each.parse is values.boolean:
+    each, flag, default = SETTINGS[name], "--" + name.replace("_", "-"), JobConfig().get(name)
+    if each.parse is parsers.boolean:
         return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=each.help)
     short = ["-o"] if name == "output" else []
-    kind = click.Path() if each.parse in (values.path, values.schema) else None
+    kind = click.Path() if each.parse in (parsers.path, parsers.schema) else None
     told = f"{each.help} [{default}]" if default else each.help
     return click.option(
         *short,
         flag,
         metavar=each.metavar,
         type=kind,
-        multiple=each.parse in (values.texts, values.functions),
+        multiple=each.parse in (parsers.texts, parsers.functions),
         help=told,
     )
 
@@ -56,25 +56,25 @@ def job_flags(function: Function) -> Function:
     return add_flags(function)
 
 
-def candidates_from(targets: tuple[str, ...], models: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Job]:
+def candidates_from(targets: tuple[str, ...], models: tuple[str, ...], flags: dict[str, Any]) -> dict[str, JobConfig]:
     """Each job with each model, by a name that tells it from the others."""
-    jobs = {}
+    configs = {}
     for target in targets:
         for model in models or [None]:
             parts = [target] if len(targets) > 1 else []
             name = ", ".join([*parts, model] if model and len(models) > 1 else parts)
-            jobs[name] = job_from(target, flags | {"model": model})
-    if len(jobs) < 2:
+            configs[name] = job_from(target, flags | {"model": model})
+    if len(configs) < 2:
         raise JobError("There is only one candidate. Name two job files, or repeat --model.")
-    return jobs
+    return configs
 
 
-def job_from(target: str, flags: dict[str, Any]) -> Job:
-    from bulkgen.job.load import load_job
+def job_from(target: str, flags: dict[str, Any]) -> JobConfig:
+    from bulkgen.config.load import load_config
 
     params = dict(map(_param, flags.pop("param")))
     tables = {"params": params, "headers": dict(map(_header, flags.pop("header"))) or None}
-    return load_job(target, {name: value for name, value in flags.items() if value != ()} | tables)
+    return load_config(target, {name: value for name, value in flags.items() if value != ()} | tables)
 
 
 def _header(text: str) -> tuple[str, str]:

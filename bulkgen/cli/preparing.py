@@ -7,7 +7,7 @@ import click
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
 from bulkgen.cli.help import JobCommand
-from bulkgen.events import Supervisor
+from bulkgen.runtime import RunContext
 
 
 @click.command(epilog=options.examples("bulkgen init products.csv > job.toml"))
@@ -18,14 +18,14 @@ from bulkgen.events import Supervisor
 @click.pass_obj
 def init(console: Console, /, source: str, **flags: str | None) -> None:
     """Print a job file made from an input's columns."""
+    from bulkgen.cli.starter import starter_job
     from bulkgen.commands.init import sample_input
-    from bulkgen.inputs.batch import Layout
-    from bulkgen.job.load import load_job
-    from bulkgen.views.starter import starter_job
+    from bulkgen.config.load import load_config
+    from bulkgen.io.chunks import ReadOptions
 
-    job = load_job(source, flags)
-    layout = Layout(job.encoding, job.delimiter, job.sheet)
-    click.echo(starter_job(job.input, sample_input(job.input, layout), layout).encode())
+    config = load_config(source, flags)
+    layout = ReadOptions(config.reading.encoding, config.reading.delimiter, config.reading.sheet)
+    click.echo(starter_job(config.files.input, sample_input(config.files.input, layout), layout).encode())
 
 
 @click.command(cls=JobCommand, epilog=options.examples("bulkgen plan job.toml"))
@@ -35,11 +35,11 @@ def init(console: Console, /, source: str, **flags: str | None) -> None:
 @click.pass_obj
 def plan(console: Console, /, target: str, as_json: bool, **flags: Any) -> None:
     """Say what a run would send and cost. Sends nothing."""
-    from bulkgen.commands.plan import plan
-    from bulkgen.views.rows import print_plan
+    from bulkgen.cli.print_rows import print_plan
+    from bulkgen.commands.plan import plan_job
 
     with console.watching(as_json=as_json) as view:
-        planned = plan(options.job_from(target, flags), view)
+        planned = plan_job(options.job_from(target, flags), view)
     console.print_json(planned) if as_json else print_plan(console.out, planned)
 
 
@@ -52,12 +52,12 @@ def plan(console: Console, /, target: str, as_json: bool, **flags: Any) -> None:
 def preview(console: Console, /, target: str, count: int, verbose: bool, **flags: Any) -> int:
     """Answer a few rows, and project the cost of the rest."""
     interrupts = console.interrupts()
+    from bulkgen.cli.print_rows import print_preview
     from bulkgen.commands.preview import preview_job
-    from bulkgen.views.rows import print_preview
 
     with console.watching(verbose=verbose) as view:
-        job = options.job_from(target, flags)
-        previewed = preview_job(job, Supervisor(view, interrupts, job.deadline), count)
+        config = options.job_from(target, flags)
+        previewed = preview_job(config, RunContext(view, interrupts, config.stopping.deadline), count)
     print_preview(console.out, previewed)
     if previewed.stop:
         console.stopped(*previewed.stop)
@@ -87,14 +87,17 @@ def compare(
 ) -> int:
     """Answer the same rows under several jobs or models."""
     interrupts = console.interrupts()
+    from bulkgen.cli.print_comparison import comparison_page, print_comparison
     from bulkgen.commands.compare import compare
     from bulkgen.commands.page_file import write_page
-    from bulkgen.views.comparison import comparison_page, print_comparison
 
     with console.watching(as_json=as_json) as view:
-        jobs = options.candidates_from(targets, models, flags)
-        deadline = min((job.deadline for job in jobs.values() if job.deadline is not None), default=None)
-        comparison = compare(jobs, count, page, Supervisor(view, interrupts, deadline))
+        configs = options.candidates_from(targets, models, flags)
+        deadline = min(
+            (config.stopping.deadline for config in configs.values() if config.stopping.deadline is not None),
+            default=None,
+        )
+        comparison = compare(configs, count, page, RunContext(view, interrupts, deadline))
         write_page(page, comparison_page(comparison))
     if as_json:
         console.print_json({"candidates": comparison.candidates, "page": page})

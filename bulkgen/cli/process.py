@@ -11,9 +11,9 @@ import click
 
 from bulkgen.cli.commands import bulkgen
 from bulkgen.cli.console import Console
+from bulkgen.cli.terminal import point_at_nothing
 from bulkgen.cli.tuning import tune_process
 from bulkgen.errors import BulkgenError
-from bulkgen.views.terminal import point_at_nothing
 
 EXIT_WAIT_S = 3
 

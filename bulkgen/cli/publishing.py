@@ -7,8 +7,8 @@ import click
 from bulkgen.cli import options
 from bulkgen.cli.console import Console
 from bulkgen.cli.help import JobCommand
-from bulkgen.events import Supervisor
-from bulkgen.summary import EXIT_FAILED_ROWS
+from bulkgen.results import EXIT_FAILED_ROWS
+from bulkgen.runtime import RunContext
 
 
 @click.command(epilog=options.examples("bulkgen review job.toml sheet.xlsx", "bulkgen review job.toml review.html"))
@@ -19,9 +19,9 @@ from bulkgen.summary import EXIT_FAILED_ROWS
 @click.pass_obj
 def review(console: Console, /, where: str, file: str, with_decided: bool, quiet: bool) -> None:
     """Write texts for an editor, as .xlsx, .csv or .html."""
+    from bulkgen.cli.print_review import review_page
     from bulkgen.commands.review import write_review
     from bulkgen.text import count_of
-    from bulkgen.views.review import review_page
 
     with console.watching(quiet=quiet) as view:
         lines = write_review(where, file, review_page, view, with_decided=with_decided)
@@ -39,11 +39,11 @@ def review(console: Console, /, where: str, file: str, with_decided: bool, quiet
 def apply(console: Console, /, target: str, file: str, as_json: bool, quiet: bool, **flags: Any) -> int:
     """Take an editor's decisions from .xlsx or .csv."""
     interrupts = console.interrupts()
+    from bulkgen.cli.print_review import print_applied
     from bulkgen.commands.apply import apply
-    from bulkgen.views.review import print_applied
 
     with console.watching(as_json=as_json, quiet=quiet) as view:
-        applied = apply(options.job_from(target, flags), file, Supervisor(view, interrupts))
+        applied = apply(options.job_from(target, flags), file, RunContext(view, interrupts))
     if as_json:
         counts = {name: value for name, value in vars(applied).items() if name != "summary"}
         console.print_json(counts | applied.summary.row_counts)
@@ -63,11 +63,11 @@ def apply(console: Console, /, target: str, file: str, as_json: bool, quiet: boo
 def fill(console: Console, /, target: str, file: str, changed: bool, raw: bool, quiet: bool, **flags: Any) -> None:
     """Write the input again, with the answers in its cells."""
     interrupts = console.interrupts()
+    from bulkgen.cli.print_review import print_filled
     from bulkgen.commands.fill import fill
-    from bulkgen.views.review import print_filled
 
     with console.watching(quiet=quiet) as view:
-        job = options.job_from(target, flags)
-        filled = fill(job, file, Supervisor(view, interrupts), only_changed=changed, raw=raw)
+        config = options.job_from(target, flags)
+        filled = fill(config, file, RunContext(view, interrupts), only_changed=changed, raw=raw)
     if not quiet:
         print_filled(console.out, filled, file)

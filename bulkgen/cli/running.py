@@ -8,10 +8,10 @@ from bulkgen.cli import options
 from bulkgen.cli.console import Console
 from bulkgen.cli.help import JobCommand
 from bulkgen.cli.tuning import do_without_numpy
-from bulkgen.events import Supervisor
+from bulkgen.runtime import RunContext
 
 if TYPE_CHECKING:
-    from bulkgen.plan.brief import Retry
+    from bulkgen.plan.prepare import Retry
 
 
 @click.command(
@@ -40,7 +40,7 @@ def run(console: Console, /, target: str, **flags: Any) -> int:
 @click.pass_obj
 def retry(console: Console, /, target: str, codes: tuple[str, ...], ids: tuple[str, ...], **flags: Any) -> int:
     """Send failed rows again."""
-    from bulkgen.plan.brief import Retry
+    from bulkgen.plan.prepare import Retry
 
     return _run(console, target, Retry(frozenset(codes), frozenset(ids)), **flags)
 
@@ -50,17 +50,17 @@ def _run(
 ) -> int:
     interrupts = console.interrupts()
     from bulkgen.commands.conclusion import recording_errors
-    from bulkgen.job.load import load_places
+    from bulkgen.config.load import load_paths
 
     with console.watching(as_json=as_json, quiet=quiet, verbose=verbose) as view:
-        with recording_errors(lambda: load_places(target, flags), "retry" if retry else "run"):
-            job = options.job_from(target, flags)
-        if not (job.tools or job.judges_by_code or job.ray):
+        with recording_errors(lambda: load_paths(target, flags), "retry" if retry else "run"):
+            config = options.job_from(target, flags)
+        if not (config.prompts.tools or config.validation.runs_user_code or config.cluster.ray):
             do_without_numpy()
+        from bulkgen.cli.print_summary import print_summary
         from bulkgen.commands.run import run_job
-        from bulkgen.views.summary import print_summary
 
-        summary, advice = run_job(job, Supervisor(view, interrupts, job.deadline), retry)
+        summary, advice = run_job(config, RunContext(view, interrupts, config.stopping.deadline), retry)
     code = summary.exit_code
     if quiet and not as_json and summary.stopped == "batch":  # under cron that is a good night
         return code
@@ -85,11 +85,11 @@ def _run(
 def cancel(console: Console, /, target: str, forget: bool, as_json: bool, quiet: bool, **flags: Any) -> int:
     """Cancel open batches, and collect what they had done."""
     interrupts = console.interrupts()
+    from bulkgen.cli.print_summary import print_summary
     from bulkgen.commands.cancel import cancel
-    from bulkgen.views.summary import print_summary
 
     with console.watching(as_json=as_json, quiet=quiet) as view:
-        summary, advice = cancel(options.job_from(target, flags), Supervisor(view, interrupts), forgets=forget)
+        summary, advice = cancel(options.job_from(target, flags), RunContext(view, interrupts), forgets=forget)
     if as_json:
         console.print_json(summary)
     elif summary.exit_code or not quiet:

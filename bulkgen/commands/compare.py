@@ -5,18 +5,17 @@ from itertools import starmap
 from statistics import median
 from typing import NamedTuple
 
-from bulkgen.commands.cards import Card, Panel, cut, inputs_of, panel_of
 from bulkgen.commands.files import Files
 from bulkgen.commands.page_file import require_page_name
 from bulkgen.commands.preview import Preview, Previewed, preview_job
-from bulkgen.commands.sending import access_for
+from bulkgen.commands.sending import credentials_for
 from bulkgen.commands.session import planning
-from bulkgen.commands.surveyed import surveyed
+from bulkgen.commands.surveyed import checked_plan
+from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.events import Observer, Supervisor
-from bulkgen.job.settings import Job
-from bulkgen.money.books import Books
-from bulkgen.summary import EXIT_BY_STOP
+from bulkgen.output.pages.cards import Card, Panel, cut, inputs_of, panel_of
+from bulkgen.records import UsageTotals
+from bulkgen.runtime import EXIT_BY_STOP, Observer, RunContext
 from bulkgen.text import count_of, json_text
 
 
@@ -55,42 +54,42 @@ class Comparison(NamedTuple):
         return next((EXIT_BY_STOP[each.stopped] for each in self.candidates if each.stopped), 0)
 
 
-def compare(jobs: dict[str, Job], count: int, page: str, supervisor: Supervisor) -> Comparison:
+def compare(configs: dict[str, JobConfig], count: int, page: str, context: RunContext) -> Comparison:
     """`jobs` is by name. All are looked at before anything is sent, and so is the name of the page."""
     require_page_name(page)
     ids: list[str] = []
-    for name, job in jobs.items():
-        Files.of(job).require_other(page)
-        ids = _ids_in(name, job, ids, count, supervisor)
+    for name, config in configs.items():
+        Files.of(config).require_other(page)
+        ids = _ids_in(name, config, ids, count, context)
     previews: dict[str, Preview] = {}
-    for name, job in jobs.items():
-        if not (previews and supervisor.interrupts.count):
-            previews[name] = preview_job(job, supervisor, ids)
+    for name, config in configs.items():
+        if not (previews and context.interrupts.count):
+            previews[name] = preview_job(config, context, ids)
     return Comparison(list(starmap(_candidate, previews.items())), _cards(ids, previews))
 
 
-def _ids_in(name: str, job: Job, chosen: list[str], count: int, supervisor: Supervisor) -> list[str]:
+def _ids_in(name: str, config: JobConfig, chosen: list[str], count: int, context: RunContext) -> list[str]:
     """Those of the chosen rows that this job would answer too. The first job chooses."""
-    access_for(job)
-    heed_signals = supervisor.interrupts.raise_if_any
+    credentials_for(config)
+    check_cancelled = context.interrupts.raise_if_any
     unheard = Observer()  # its preview gives the warnings
     with (
-        planning(job, supervisor.observer) as session,
-        surveyed(job, session.journal, heed_signals, unheard, renders_all=not chosen) as survey,
+        planning(config, context.observer) as session,
+        checked_plan(config, session.journal, check_cancelled, unheard, renders_all=not chosen) as plan,
     ):
-        positions = survey.steps.positions_of(chosen) if chosen else survey.steps.spread(count, with_failed=True)
+        positions = plan.table.positions_of(chosen) if chosen else plan.table.spread(count, with_failed=True)
         if not positions:
             cause = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
             raise JobError(f"{name} has {cause}.")
-        return [survey.spool.at(position).entry.id for position in positions]
+        return [plan.staging.at(position).scanned.id for position in positions]
 
 
 def _candidate(name: str, preview: Preview) -> Candidate:
     ended = [row for row in preview.rows if row.answer or row.error]
-    books = Books()
+    totals = UsageTotals()
     attempts = {each.number: each for row in ended for each in row.attempts}.values()
     for attempt in attempts:
-        books.record(attempt)
+        totals.record(attempt)
     as_run = sum((each.usage.cost_usd or 0) * (1 if each.batch_id else preview.price_factor) for each in attempts)
     latencies = [sum(each.latency_ms or 0 for each in row.attempts) / 1000 for row in ended if row.attempts]
     bought = len({row.attempts[0].number for row in ended if row.attempts})
@@ -100,13 +99,13 @@ def _candidate(name: str, preview: Preview) -> Candidate:
         ok=ok,
         failed=len(ended) - ok,
         pending=len(preview.rows) - len(ended),
-        prompt_tokens=books.prompt_tokens,
-        completion_tokens=books.completion_tokens,
+        prompt_tokens=totals.prompt_tokens,
+        completion_tokens=totals.completion_tokens,
         latency_s=median(latencies) if latencies else None,
-        cost_usd=books.cost_usd,
-        unpriced_requests=books.unpriced,
-        projected_cost_usd=books.cost_usd and as_run / bought * preview.requests_for_all,
-        requests=preview.books.requests,
+        cost_usd=totals.cost_usd,
+        unpriced_requests=totals.unpriced,
+        projected_cost_usd=totals.cost_usd and as_run / bought * preview.requests_for_all,
+        requests=preview.totals.requests,
         stopped=preview.stop.reason if preview.stop else None,
         stop_message=preview.stop.message if preview.stop else None,
     )

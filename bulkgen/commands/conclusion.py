@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from bulkgen.clock import REAL_TIME, Clock
+from bulkgen.config.settings import JobConfig
 from bulkgen.errors import BulkgenError, JobError, RunError
-from bulkgen.job.settings import Job
-from bulkgen.journal.file import has_journal, open_to_write
-from bulkgen.journal.journal import Journal, Run
-from bulkgen.journal.ledger import close_killed_runs
-from bulkgen.storage import lock
-from bulkgen.storage.place import is_remote
+from bulkgen.io.storage import hold_lock, is_remote
+from bulkgen.records import Run
+from bulkgen.runtime import REAL_TIME, Clock
+from bulkgen.state.database import has_journal, open_to_write
+from bulkgen.state.journal import Journal
+from bulkgen.state.ledger import close_killed_runs
 
 
 def conclude(journal: Journal, run: Run, exit_code: int, message: str | None, now: float) -> None:
@@ -20,7 +20,7 @@ def conclude(journal: Journal, run: Run, exit_code: int, message: str | None, no
 
 
 @contextmanager
-def recording_errors(places: Callable[[], Job], command: str, clock: Clock = REAL_TIME) -> Iterator[None]:
+def recording_errors(places: Callable[[], JobConfig], command: str, clock: Clock = REAL_TIME) -> Iterator[None]:
     """An error goes into the job's journal, if it has one that can be written. It is raised in any case."""
     started_at = clock.wall()
     try:
@@ -31,12 +31,12 @@ def recording_errors(places: Callable[[], Job], command: str, clock: Clock = REA
         raise
 
 
-def _record(job: Job, command: str, error: BulkgenError, started_at: float, now: float) -> None:
-    path = Path(job.journal)
-    if is_remote(job.journal) or not has_journal(path):
+def _record(config: JobConfig, command: str, error: BulkgenError, started_at: float, now: float) -> None:
+    path = Path(config.files.journal)
+    if is_remote(config.files.journal) or not has_journal(path):
         return
-    guarded = Path(job.output) if job.journal == f"{job.output}.journal" else path
-    with lock.holding(guarded), open_to_write(path, lambda _: None) as journal:
+    guarded = Path(config.files.output) if config.files.journal == f"{config.files.output}.journal" else path
+    with hold_lock(guarded), open_to_write(path, lambda _: None) as journal:
         runs = journal.runs()
         if not (runs and runs[-1].is_open and runs[-1].started_at >= started_at):
             if command not in ("run", "retry"):  # only a night that was refused is worth a line

@@ -9,19 +9,18 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from bulkgen.batching import Counted, batched
 from bulkgen.commands.export_formats import batch_results, conversations
 from bulkgen.commands.period import Period
 from bulkgen.commands.session import Session, reading
 from bulkgen.errors import JobError, suggest
-from bulkgen.events import Observer
-from bulkgen.facts.attempt import Attempt
-from bulkgen.inputs.columns import find_column
-from bulkgen.journal.ledger import attempts_of
+from bulkgen.io.chunks import Counted, batched
+from bulkgen.io.columns import find_column
+from bulkgen.io.storage import is_remote, storage_for
 from bulkgen.output.exports import SUFFIXES, Destination, write_export, write_jsonl
-from bulkgen.output.parquet import COLUMNS, LEDGER, STATE, read_schema, read_tables, table_of
-from bulkgen.storage.place import is_remote, place_of
-from bulkgen.text import Json
+from bulkgen.output.parquet import COLUMNS, LEDGER, read_schema, read_tables, table_of
+from bulkgen.records import STATE_COLUMN, Attempt, Json
+from bulkgen.runtime import Observer
+from bulkgen.state.ledger import attempts_of
 
 COPIED = ("run", "latency_ms", "http_status", "error_code", "request_id", "completion_id", "model", "model_requested")
 STDOUT, STDOUT_DESCRIPTOR = "-", 1
@@ -60,13 +59,13 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
                 )
         elif session.manifest:
             schema, tables, moment = (
-                read_schema(session.published),
-                read_tables(session.published),
+                read_schema(session.output_path),
+                read_tables(session.output_path),
                 "changed_at",
             )
         else:
             raise JobError(f"There is no output at {session.files.output} yet. It is written when a run ends or stops.")
-        names = _chosen(selection.columns, [name for name in schema.names if name != STATE])
+        names = _chosen(selection.columns, [name for name in schema.names if name != STATE_COLUMN])
         written = 0
 
         def narrowed() -> Iterator[Any]:
@@ -85,7 +84,7 @@ def export(where: str, file: str, selection: Selection, observer: Observer) -> i
 @contextmanager
 def _destination(file: str) -> Iterator[Destination]:
     if file != STDOUT:
-        with place_of(file).replacing() as draft:
+        with storage_for(file).replacing() as draft:
             yield draft
         return
     with suppress(BrokenPipeError):  # the reader has had enough
@@ -94,7 +93,9 @@ def _destination(file: str) -> Iterator[Destination]:
 
 def _write_shaped(draft: Destination, tables: Iterable[Any], shape: str, session: Session) -> int:
     own = [*COLUMNS.names, *(session.manifest.optional if session.manifest else ())]
-    lines = (line for table in tables for line in table.select([name for name in own if name != STATE]).to_pylist())
+    lines = (
+        line for table in tables for line in table.select([name for name in own if name != STATE_COLUMN]).to_pylist()
+    )
     shaped = Counted(conversations(lines, session) if shape == "messages" else batch_results(lines))
     write_jsonl(draft, shaped)
     return shaped.count

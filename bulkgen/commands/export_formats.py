@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from bulkgen.commands.session import Session
 from bulkgen.errors import JobError, RowError
-from bulkgen.journal.rows import requests_by_id
-from bulkgen.plan.brief import folder_of
+from bulkgen.plan.prepare import folder_of
 from bulkgen.prompts.images import Images
-from bulkgen.prompts.request import digest
-from bulkgen.text import Json, load_json
+from bulkgen.records import Json, digest
+from bulkgen.state.queries import requests_by_id
+from bulkgen.text import load_json
 
 USAGE = ("prompt_tokens", "completion_tokens", "total_tokens")
 
@@ -51,7 +51,7 @@ def _said(line: Json) -> Json:
 
 def conversations(lines: Iterable[Json], session: Session) -> Iterator[Json]:
     """The requests come from the journal."""
-    if session.journal.memory().has_unpublished_rows and session.manifest and session.manifest.format > 1:
+    if session.journal.state().has_unpublished_rows and session.manifest and session.manifest.format > 1:
         raise JobError(
             "A run is going on, or was cut off, so the requests may not be the output's. Run the job to its end."
         )

@@ -4,17 +4,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from bulkgen.config.load import default_journal
+from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.inputs.folder import PARQUET_SUFFIXES
-from bulkgen.inputs.given import is_lasting
-from bulkgen.inputs.source import FORMATS, format_of
-from bulkgen.job.invocation import Invocation
-from bulkgen.job.load import default_journal
-from bulkgen.job.settings import Job
-from bulkgen.journal.file import has_journal
+from bulkgen.io.formats import FORMATS, PARQUET_SUFFIXES, format_of
+from bulkgen.io.sources import is_rereadable
+from bulkgen.io.storage import is_remote, lies_in, require_file, same_location
 from bulkgen.output.parquet import read_manifest
-from bulkgen.output.stored import Manifest
-from bulkgen.storage.place import is_remote, lies_in, require_file, same_place
+from bulkgen.records import Invocation, Manifest
+from bulkgen.state.database import has_journal
 
 
 class Files(NamedTuple):
@@ -26,36 +24,38 @@ class Files(NamedTuple):
     asked: Invocation
 
     @classmethod
-    def of(cls, job: Job) -> "Files":
-        return cls(job.input, job.output, job.journal, job.invocation)
+    def of(cls, config: JobConfig) -> "Files":
+        return cls(config.files.input, config.files.output, config.files.journal, config.invocation)
 
     def require_other(self, file: str) -> None:
         if Path(file).is_dir():
             raise JobError(f"{file} is a folder. Name a file.")
-        if any(same_place(file, own) for own in (self.input, self.output, self.journal)):
+        if any(same_location(file, own) for own in (self.input, self.output, self.journal)):
             raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
         if is_read_with(file, self.input):
             raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
 
 
-def files_for(where: str, job: Job | None, published: Path, manifest: Manifest | None) -> Files:
-    if job:
-        files = Files.of(job)
+def files_for(where: str, config: JobConfig | None, published: Path, manifest: Manifest | None) -> Files:
+    if config:
+        files = Files.of(config)
     else:
         source = beside(where, manifest.input if manifest else where)
         files = Files(source, where, _journal_of(where, manifest), Invocation())
     if manifest or has_journal(Path(files.journal)):
         return files
-    if job and Path(job.input).is_file() and read_manifest(Path(job.input)):
-        raise JobError(f"There is no output at {files.output}. For the output {job.input} itself, add -o {job.input}.")
-    if job or is_remote(files.output):
+    if config and Path(config.files.input).is_file() and read_manifest(Path(config.files.input)):
+        raise JobError(
+            f"There is no output at {files.output}. For the output {files.input} itself, add -o {files.input}."
+        )
+    if config or is_remote(files.output):
         raise JobError(f"There is no output at {files.output} yet. Run the job first.")
     require_file(published, "output")
     raise JobError(f"{where} is neither a job file nor an output of bulkgen. Name one of those.")
 
 
 def beside(output: str, name: str) -> str:
-    return name if is_remote(name) or is_remote(output) or not is_lasting(name) else str(Path(output).parent / name)
+    return name if is_remote(name) or is_remote(output) or not is_rereadable(name) else str(Path(output).parent / name)
 
 
 def _journal_of(output: str, manifest: Manifest | None) -> str:
@@ -63,14 +63,20 @@ def _journal_of(output: str, manifest: Manifest | None) -> str:
     return usual if not manifest or Path(usual).exists() else beside(output, manifest.journal)
 
 
-def require_separate(job: Job) -> None:
-    if is_remote(job.journal):
+def require_separate(config: JobConfig) -> None:
+    if is_remote(config.files.journal):
         raise JobError("The journal must be a local file. Set journal to a path on this machine.")
-    if same_place(job.input, job.output) or same_place(job.journal, job.output) or same_place(job.journal, job.input):
+    if (
+        same_location(config.files.input, config.files.output)
+        or same_location(config.files.journal, config.files.output)
+        or same_location(config.files.journal, config.files.input)
+    ):
         raise JobError("The input, the output and the journal must be three different files. Set output.")
-    if lies_in(job.output, job.input) or (not Path(job.input).is_dir() and lies_in(job.journal, job.input)):
+    if lies_in(config.files.output, config.files.input) or (
+        not Path(config.files.input).is_dir() and lies_in(config.files.journal, config.files.input)
+    ):
         raise JobError("The output lies in the input folder, and would be read as input. Set output to another place.")
-    if Path(job.output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".jsonl", ".json"):
+    if Path(config.files.output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".jsonl", ".json"):
         raise JobError("The output is always Parquet. Name it .parquet, and use `bulkgen export` for other formats.")
 
 

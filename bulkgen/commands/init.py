@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.inputs.batch import Layout
-from bulkgen.inputs.cells import printed
-from bulkgen.inputs.columns import loose
-from bulkgen.inputs.given import local_input
-from bulkgen.inputs.source import read_batches
+from bulkgen.io.cells import printed
+from bulkgen.io.chunks import ReadOptions
+from bulkgen.io.columns import normalize_name
+from bulkgen.io.formats import read_chunks
+from bulkgen.io.sources import local_input
 from bulkgen.output.parquet import read_manifest
 from bulkgen.prompts.render import REQUEST_COLUMNS
 
@@ -18,7 +18,7 @@ ID_NAMES = ("id", "customid", "sku", "variantsku", "productid", "itemid", "ean",
 
 PRODUCT_NAMES = ("handle", "urlhandle", "itemgroupid", "parentsku", "parentid", "productid")
 # With more rows to a value than this on average, a column is a category and not a product.
-MOST_VARIANTS = 50
+MAX_VARIANTS = 50
 # These change from night to night, and each change would buy the text again.
 VOLATILE = re.compile(r"stock|inventory|qty|quantity|price|published|updated|modified", re.I)
 
@@ -35,9 +35,9 @@ class InputStart(NamedTuple):
     left_out: frozenset[str] = frozenset()
 
 
-def sample_input(name: str, layout: Layout) -> InputStart:
+def sample_input(name: str, layout: ReadOptions) -> InputStart:
     with local_input(name) as path:
-        batch = next(read_batches(path, layout._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
+        batch = next(read_chunks(path, layout._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
         is_output = Path(path).is_file() and read_manifest(path) is not None
     rows = (
         [row for line, row in zip(batch.lines, batch.rows, strict=True) if line not in batch.problems] if batch else []
@@ -48,11 +48,11 @@ def sample_input(name: str, layout: Layout) -> InputStart:
     values = {
         column: [printed(row.get(column)) for row in rows] for column in {key: None for row in rows for key in row}
     }
-    named = [column for wanted in ID_NAMES for column in values if loose(column) == wanted]
-    named += [column for column in values if loose(column).endswith(("id", "sku", "code", "number"))]
+    named = [column for wanted in ID_NAMES for column in values if normalize_name(column) == wanted]
+    named += [column for column in values if normalize_name(column).endswith(("id", "sku", "code", "number"))]
     # A few gaps or repeats are bad rows, not a reason to pass over the column.
     distinct = [column for column in named if len(set(values[column]) - {""}) >= 0.9 * len(rows)]
-    names = set(map(loose, values))
+    names = set(map(normalize_name, values))
     holds_requests = not is_output and bool(
         names & {"prompt", "messages", "conversations"} or names >= {"customid", "body"}
     )
@@ -71,10 +71,10 @@ def _varies_within(groups: list[str], cells: list[str]) -> bool:
 
 def _group_among(values: dict[str, list[str]], likely_ids: list[str], distinct: list[str]) -> str | None:
     """A product's own name comes before a variant's. Any other id must be the only hope of one."""
-    products = [column for wanted in PRODUCT_NAMES for column in values if loose(column) == wanted]
+    products = [column for wanted in PRODUCT_NAMES for column in values if normalize_name(column) == wanted]
     for column in products + ([] if distinct else likely_ids):
         cells = values[column]
         has_repeats = len(set(cells)) < len(cells)
-        if has_repeats and all(cells) and len(set(cells)) * MOST_VARIANTS >= len(cells):
+        if has_repeats and all(cells) and len(set(cells)) * MAX_VARIANTS >= len(cells):
             return column
     return None

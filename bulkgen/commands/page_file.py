@@ -1,8 +1,8 @@
 """Where a page may be written."""
 
 from bulkgen.errors import JobError
-from bulkgen.inputs.source import FORMATS
-from bulkgen.storage.place import place_of
+from bulkgen.io.formats import FORMATS
+from bulkgen.io.storage import storage_for
 
 # A page is never meant to replace a file of these kinds: the arguments were mixed up.
 NOT_PAGES = (".toml", ".py", ".journal", ".md", *FORMATS)
@@ -14,5 +14,5 @@ def require_page_name(file: str) -> None:
 
 
 def write_page(file: str, html: str) -> None:
-    with place_of(file).replacing() as draft:
+    with storage_for(file).replacing() as draft:
         draft.write_text(html, "utf-8")

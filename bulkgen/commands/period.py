@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
+from bulkgen.config import parsers
 from bulkgen.errors import JobError
-from bulkgen.job import values
 
 
 class Period(NamedTuple):
@@ -39,5 +39,5 @@ def _moment(flag: str, text: str, now: datetime) -> datetime:
         return moment.replace(tzinfo=moment.tzinfo or UTC)
     with suppress(ValueError, OverflowError):
         if text.strip()[-1:].isalpha():  # a bare 2026 is not an age
-            return now - timedelta(seconds=values.duration(text))
+            return now - timedelta(seconds=parsers.duration(text))
     raise JobError(f'{flag} must be a date (2026-03-31), a time (2026-03-31T06:00Z) or an age (24h), not "{text}".')

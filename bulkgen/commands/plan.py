@@ -3,22 +3,21 @@
 from dataclasses import dataclass
 
 from bulkgen.commands.session import Session, planning
-from bulkgen.commands.surveyed import surveyed
-from bulkgen.events import Observer
-from bulkgen.job.settings import Job
-from bulkgen.journal.sharing import repeats_among_queued
+from bulkgen.commands.surveyed import checked_plan
+from bulkgen.config.settings import JobConfig
 from bulkgen.plan.estimate import estimate, first_request
-from bulkgen.plan.guard import objection
+from bulkgen.plan.guard import check_guard
+from bulkgen.plan.planner import Plan
 from bulkgen.plan.preflight import require_bounded_batches
-from bulkgen.plan.survey import Survey
-from bulkgen.providers import Profile
-from bulkgen.sites import profile_for
-from bulkgen.storage.background import keep_waiting
-from bulkgen.text import Json
+from bulkgen.providers.endpoints import profile_for
+from bulkgen.providers.profiles import Profile
+from bulkgen.records import Json
+from bulkgen.runtime import Observer, never_cancelled
+from bulkgen.state.dedupe import repeats_among_queued
 
 
 @dataclass
-class Plan:
+class PlanResult:
     rows: int
     new: int
     changed: int
@@ -44,20 +43,20 @@ class Plan:
     first_request: Json | None
 
 
-def plan(job: Job, observer: Observer) -> Plan:
-    profile = profile_for(job)
+def plan_job(config: JobConfig, observer: Observer) -> PlanResult:
+    profile = profile_for(config)
     with (
-        planning(job, observer) as session,
-        surveyed(job, session.journal, keep_waiting, observer, renders_all=False) as survey,
+        planning(config, observer) as session,
+        checked_plan(config, session.journal, never_cancelled, observer, renders_all=False) as plan,
     ):
-        require_bounded_batches(survey)
-        return _plan_of(survey, session, profile)
+        require_bounded_batches(plan)
+        return _plan_of(plan, session, profile)
 
 
-def _plan_of(survey: Survey, session: Session, profile: Profile) -> Plan:
-    counts, first = survey.counts, first_request(survey)
-    return Plan(
-        rows=survey.scanned.rows,
+def _plan_of(plan: Plan, session: Session, profile: Profile) -> PlanResult:
+    counts, first = plan.counts, first_request(plan)
+    return PlanResult(
+        rows=plan.input_summary.rows,
         new=counts.kinds["new"],
         changed=counts.kinds["changed"],
         unchanged=counts.kinds["unchanged"],
@@ -67,10 +66,10 @@ def _plan_of(survey: Survey, session: Session, profile: Profile) -> Plan:
         removed=counts.removed,
         to_send=counts.to_send,
         in_batches=counts.in_batches,
-        repeats=counts.repeats if survey.brief.job.dedupe else repeats_among_queued(session.journal),
-        dedupe=survey.brief.job.dedupe,
-        **estimate(survey, session.journal)._asdict(),
-        guard=objection(survey, session.journal, session.published),
-        first_problem=survey.spool.first_problem(),
-        first_request=survey.brief.body_of(first, [], profile) if first else None,
+        repeats=counts.repeats if plan.prepared.config.costs.dedupe else repeats_among_queued(session.journal),
+        dedupe=plan.prepared.config.costs.dedupe,
+        **estimate(plan, session.journal)._asdict(),
+        guard=check_guard(plan, session.journal, session.output_path),
+        first_problem=plan.staging.first_problem(),
+        first_request=plan.prepared.body_of(first, [], profile) if first else None,
     )

@@ -4,29 +4,26 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bulkgen.commands.conclusion import conclude, recording_errors
-from bulkgen.commands.sending import access_for, send_queued
+from bulkgen.commands.sending import credentials_for, send_queued
 from bulkgen.commands.session import Session, writing
 from bulkgen.commands.show import answer_of
-from bulkgen.commands.surveyed import surveyed
-from bulkgen.decide import decide
-from bulkgen.events import Supervisor
-from bulkgen.facts.attempt import Attempt
-from bulkgen.facts.row import Facts
-from bulkgen.inputs.arrow import python_values
-from bulkgen.job.settings import Job
-from bulkgen.journal.journal import Journal
-from bulkgen.money.books import Books
-from bulkgen.money.prices import Prices
-from bulkgen.plan.brief import Brief
+from bulkgen.commands.surveyed import checked_plan
+from bulkgen.config.settings import JobConfig
+from bulkgen.io.arrow import python_values
 from bulkgen.plan.estimate import Estimate, estimate
-from bulkgen.plan.history import History
-from bulkgen.plan.survey import Survey
-from bulkgen.send.sent import Sent
-from bulkgen.send.upkeep import Upkeep
-from bulkgen.sites import Access
-from bulkgen.storage.background import keep_waiting
-from bulkgen.summary import EXIT_BY_STOP, EXIT_FAILED_ROWS, Stop
-from bulkgen.text import Json
+from bulkgen.plan.history import HistoryLoader
+from bulkgen.plan.planner import Plan
+from bulkgen.plan.prepare import PreparedJob
+from bulkgen.providers.endpoints import Credentials
+from bulkgen.providers.prices import Prices
+from bulkgen.records import Attempt, Json, UsageTotals
+from bulkgen.results import EXIT_FAILED_ROWS
+from bulkgen.runtime import EXIT_BY_STOP, RunContext, Stop, never_cancelled
+from bulkgen.send.checkpoint import Checkpointer
+from bulkgen.send.stops import SendResult
+from bulkgen.state.decide import decide
+from bulkgen.state.history import RowHistory
+from bulkgen.state.journal import Journal
 
 
 @dataclass
@@ -43,7 +40,7 @@ class Previewed:
 @dataclass
 class Preview:
     rows: list[Previewed]
-    books: Books
+    totals: UsageTotals
     stop: Stop | None
     left_to_send: int
     estimate: Estimate
@@ -58,64 +55,70 @@ class Preview:
         return EXIT_FAILED_ROWS if any(row.error for row in self.rows) else 0
 
 
-def preview_job(job: Job, supervisor: Supervisor, rows: int | list[str]) -> Preview:
+def preview_job(config: JobConfig, context: RunContext, rows: int | list[str]) -> Preview:
     """`rows` is a number to spread over the input, or their ids."""
-    access, heed_signals = access_for(job), supervisor.interrupts.raise_if_any
+    credentials, check_cancelled = credentials_for(config), context.interrupts.raise_if_any
     with (
-        recording_errors(lambda: job, "preview", supervisor.clock),
-        writing(job, supervisor) as session,
-        surveyed(job, session.journal, heed_signals, supervisor.observer, renders_all=True) as survey,
+        recording_errors(lambda: config, "preview", context.clock),
+        writing(config, context) as session,
+        checked_plan(config, session.journal, check_cancelled, context.observer, renders_all=True) as plan,
     ):
-        heed_signals()
-        journal, brief = session.journal, survey.brief
-        positions = survey.steps.spread(rows) if isinstance(rows, int) else survey.steps.positions_of(rows)
-        sent, queued = _answer(session, survey, positions, access, supervisor)
-        history = History(brief, journal, survey.spool, survey.pool, keep_waiting)
-        joined = history.join(list(map(survey.spool.at, positions)))
-        inputs = _inputs_at(survey, set(positions))
-        left = max(0, survey.counts.to_send - (0 if sent.stop else queued))
-        factor = Prices(job, access[0].profile, in_batches=True).batch_factor(job.model or "") if job.batch else 1
+        check_cancelled()
+        journal, prepared = session.journal, plan.prepared
+        positions = plan.table.spread(rows) if isinstance(rows, int) else plan.table.positions_of(rows)
+        sent, queued = _answer(session, plan, positions, credentials, context)
+        history = HistoryLoader(prepared, journal, plan.staging, plan.pool, never_cancelled)
+        joined = history.join(list(map(plan.staging.at, positions)))
+        inputs = _inputs_at(plan, set(positions))
+        left = max(0, plan.counts.to_send - (0 if sent.stop else queued))
+        factor = (
+            Prices(config, credentials[0].profile, in_batches=True).batch_factor(config.prompts.model or "")
+            if config.batches.batch
+            else 1
+        )
         preview = Preview(
-            rows=[_previewed(row.today, inputs[row.today.entry.position], brief, journal) for row in joined],
-            books=sent.books,
+            rows=[_previewed(row.today, inputs[row.today.scanned.position], prepared, journal) for row in joined],
+            totals=sent.totals,
             stop=sent.stop,
             left_to_send=left,
-            estimate=estimate(survey, journal, left),
-            requests_for_all=survey.spool.requests_for_all(dedupe=job.dedupe),
+            estimate=estimate(plan, journal, left),
+            requests_for_all=plan.staging.requests_for_all(dedupe=config.costs.dedupe),
             price_factor=factor,
         )
         run = journal.runs()[-1]
-        conclude(journal, run, preview.exit_code, run.stop_message, supervisor.clock.wall())
+        conclude(journal, run, preview.exit_code, run.stop_message, context.clock.wall())
         return preview
 
 
 def _answer(
-    session: Session, survey: Survey, positions: list[int], access: list[Access], supervisor: Supervisor
-) -> tuple[Sent, int]:
-    journal, recipe = session.journal, survey.brief.recipe
-    with journal.remembering() as memory:
-        run = journal.start_run("preview", access[0].profile.name, supervisor.clock.wall())
-        if queued := survey.steps.queue_only(positions):
-            journal.keep_recipe(recipe.name, recipe)
-            survey.steps.adopt_for_preview(run, recipe.name)
-            memory.published_source = None
-    upkeep = Upkeep(survey.brief.job, survey.edition(run.number), session.place, session.published, supervisor)
-    return send_queued(survey, journal, run, access, supervisor, upkeep, queued), queued
+    session: Session, plan: Plan, positions: list[int], credentials: list[Credentials], context: RunContext
+) -> tuple[SendResult, int]:
+    journal, request_template = session.journal, plan.prepared.request_template
+    with journal.update_state() as job_state:
+        run = journal.start_run("preview", credentials[0].profile.name, context.clock.wall())
+        if queued := plan.table.queue_only(positions):
+            journal.save_request_template(request_template.name, request_template)
+            plan.table.adopt_for_preview(run, request_template.name)
+            job_state.published_source = None
+    checkpointer = Checkpointer(
+        plan.prepared.config, plan.output_spec(run.number), session.storage, session.output_path, context
+    )
+    return send_queued(plan, journal, run, credentials, context, checkpointer, queued), queued
 
 
-def _inputs_at(survey: Survey, positions: set[int]) -> dict[int, Json]:
-    found, first, names = {}, 1, survey.scanned.columns_used
-    for table in survey.carry.tables():
+def _inputs_at(plan: Plan, positions: set[int]) -> dict[int, Json]:
+    found, first, names = {}, 1, plan.input_summary.columns_used
+    for table in plan.input_columns.tables():
         for position in positions.intersection(range(first, first + table.num_rows)):
             found[position] = {name: python_values(table[name].slice(position - first, 1))[0] for name in names}
         first += table.num_rows
     return found
 
 
-def _previewed(row: Facts, inputs: Json, brief: Brief, journal: Journal) -> Previewed:
-    decision, schema = decide(row, brief.rules), brief.code.examiner.schema
-    attempts = [journal.attempt(outcome.attempt) for outcome in row.own.outcomes] if row.own else []
-    previewed = Previewed(row.entry.id, inputs=inputs, attempts=attempts)
+def _previewed(row: RowHistory, inputs: Json, prepared: PreparedJob, journal: Journal) -> Previewed:
+    decision, schema = decide(row, prepared.rules), prepared.code.validators.schema
+    attempts = [journal.attempt(outcome.attempt) for outcome in row.own.attempts] if row.own else []
+    previewed = Previewed(row.scanned.id, inputs=inputs, attempts=attempts)
     if decision.failure:
         previewed.error = f"{decision.failure.code}: {decision.failure.message}"
     elif not decision.send and (answer := answer_of(journal, decision.answer)):

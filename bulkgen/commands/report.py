@@ -10,15 +10,14 @@ from bulkgen.commands.report_rows import Rows, choose_rows
 from bulkgen.commands.session import Session, reading
 from bulkgen.commands.status import Status, status_of
 from bulkgen.errors import JobError
-from bulkgen.events import Observer
-from bulkgen.journal.journal import Run
-from bulkgen.journal.ledger import attempts_of, spending
-from bulkgen.money.books import Books
 from bulkgen.output.parquet import read_tables
+from bulkgen.records import Run, UsageTotals
+from bulkgen.runtime import Observer
+from bulkgen.state.ledger import attempts_of, spending
 
 SAMPLE_SIZE = 20_000
 SLICES = 48
-MOST_RUNS = 30
+MAX_RUNS = 30
 
 
 class Reservoir:
@@ -39,8 +38,8 @@ class Reservoir:
 @dataclass
 class Report:
     status: Status
-    books: Books
-    spending: list[tuple[Run, Books]]
+    totals: UsageTotals
+    spending: list[tuple[Run, UsageTotals]]
     # For the last run that sent anything: replies in each slice of its time, as answered, throttled or failed.
     slice_s: float = 1.0
     slices: list[Counter[str]] = field(default_factory=list)
@@ -58,14 +57,14 @@ def write_report(where: str, file: str | None, render: Callable[[Report], str], 
         session.files.require_other(file)
         require_page_name(file)
         runs = spending(session.journal, live=session.running)
-        paid = [(run, books) for run, books in runs if books.requests]
-        books = Books.total(books for _, books in runs)
-        report = Report(status_of(session), books, paid[-MOST_RUNS:])
+        paid = [(run, totals) for run, totals in runs if totals.requests]
+        totals = UsageTotals.total(totals for _, totals in runs)
+        report = Report(status_of(session), totals, paid[-MAX_RUNS:])
         if sent := [run for run, _ in paid if run.command != "restore"]:
             _add_timeline(report, session, sent[-1])
         if session.manifest:
             report.rows = choose_rows(session, session.manifest)
-            for table in read_tables(session.published, ["content"]):
+            for table in read_tables(session.output_path, ["content"]):
                 for content in filter(None, table["content"].to_pylist()):
                     report.lengths.add(len(content))
     write_page(file, render(report))

@@ -4,19 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bulkgen.commands.cards import LONGEST_TEXT, Card, Pack, Panel, cut, inputs_of, packed, panel_of
 from bulkgen.commands.republish import last_schema
 from bulkgen.commands.session import Session
-from bulkgen.facts.shape import Shape
-from bulkgen.inputs.arrow import python_rows
-from bulkgen.journal.changes import Change, changed_rows, news_at
-from bulkgen.journal.filled import FilledCells
+from bulkgen.io.arrow import python_rows
+from bulkgen.output.pages.cards import LONGEST_TEXT, Card, PageData, Panel, compress_cards, cut, inputs_of, panel_of
 from bulkgen.output.parquet import read_tables
-from bulkgen.output.stored import Manifest
-from bulkgen.text import Json, count_of
+from bulkgen.records import Json, Manifest, Shape
+from bulkgen.state.filled import FilledCells
+from bulkgen.state.output_rows import Change, changed_rows, news_at
+from bulkgen.text import count_of
 
 # In the page this takes a third more, and in a mail a third more again, which stays under the usual 25 MB.
-MOST_BYTES = 12_000_000
+MAX_BYTES = 12_000_000
 # Before any row is left out, texts are cut to each of these lengths in turn.
 LENGTHS = (LONGEST_TEXT, 2000, 600, 200)
 FAILED, CHANGED, OTHER = range(3)
@@ -25,7 +24,7 @@ OWN = ("id", "status", "stale", "content", "tool_calls", "error_code", "error_me
 
 @dataclass
 class Rows:
-    packs: list[Pack] = field(default_factory=list)
+    packs: list[PageData] = field(default_factory=list)
     # Of the whole output.
     statuses: Counter[str] = field(default_factory=Counter)
     longest_text: int = LONGEST_TEXT
@@ -40,13 +39,13 @@ class Rows:
 def choose_rows(session: Session, manifest: Manifest) -> Rows:
     changed_in = max(changed_rows(session.journal), default=0)
     rows, maker = Rows(changed_in=changed_in), _CardMaker(session, manifest, changed_in)
-    for table in read_tables(session.published, ["status"]):
+    for table in read_tables(session.output_path, ["status"]):
         rows.statuses.update(table["status"].to_pylist())
     for length in LENGTHS:
-        rows.longest_text, rows.packs, room = length, [], MOST_BYTES
+        rows.longest_text, rows.packs, room = length, [], MAX_BYTES
         for kind in (FAILED, CHANGED, OTHER):
             leaves_room = kind == FAILED and length == LENGTHS[-1] and maker.has_changes
-            rows.packs.append(pack := packed(maker.cards(kind, length), room // 2 if leaves_room else room))
+            rows.packs.append(pack := compress_cards(maker.cards(kind, length), room // 2 if leaves_room else room))
             room -= len(pack.data)
             if not pack.is_whole and length != LENGTHS[-1]:
                 break
@@ -58,12 +57,12 @@ def choose_rows(session: Session, manifest: Manifest) -> Rows:
 class _CardMaker:
     def __init__(self, session: Session, manifest: Manifest, changed_in: int) -> None:
         journal = self._journal = session.journal
-        self._path, self._optional = session.published, manifest.optional
+        self._path, self._optional = session.output_path, manifest.optional
         self._schema, self._filled = last_schema(journal), FilledCells(journal)
         self._news = news_at(journal, changed_in)
         # To mark every row of a first run would say nothing.
         self.has_changes = len(changed_rows(journal)) > 1 or any(run.command == "restore" for run in journal.runs())
-        shape, used = manifest.memory.shape or Shape(), manifest.memory.columns_used or ()
+        shape, used = manifest.last_run.shape or Shape(), manifest.last_run.columns_used or ()
         repeats_id = (shape.id or shape.group) if not shape.each else None
         names = sorted((name for name in manifest.carried if name != repeats_id), key=lambda name: name not in used)
         self._inputs = {name: manifest.carried[name] for name in names}

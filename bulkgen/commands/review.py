@@ -6,25 +6,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.batching import Counted
 from bulkgen.commands.apply import require_ids
-from bulkgen.commands.cards import Card, Pack, Panel, inputs_of, packed, panel_of
 from bulkgen.commands.page_file import write_page
 from bulkgen.commands.republish import last_schema
 from bulkgen.commands.session import Session, reading
 from bulkgen.errors import JobError
-from bulkgen.events import Observer
-from bulkgen.journal.file import temporary
-from bulkgen.journal.journal import Journal
-from bulkgen.journal.rows import facts_of
-from bulkgen.output.carried import CarriedByOutput
+from bulkgen.io.chunks import Counted
+from bulkgen.io.storage import storage_for
+from bulkgen.output.pages.cards import Card, PageData, Panel, compress_cards, inputs_of, panel_of
+from bulkgen.output.parquet import CarriedByOutput
 from bulkgen.output.restore import restore
-from bulkgen.review.cells import TextCells
-from bulkgen.review.lines import Reviewable, ReviewLine
-from bulkgen.review.ruling import Judge
-from bulkgen.review.seen import output_mark
-from bulkgen.review.sheet import NoSheetError, read_sheet, write_sheet
-from bulkgen.storage.place import place_of
+from bulkgen.output.review_cells import TextCells
+from bulkgen.output.review_import import ReviewImporter
+from bulkgen.output.review_sheet import NoSheetError, Reviewable, ReviewLine, output_mark, read_sheet, write_sheet
+from bulkgen.runtime import Observer
+from bulkgen.state.database import temporary
+from bulkgen.state.journal import Journal
+from bulkgen.state.queries import load_history
 
 SHEET_SUFFIXES = (".xlsx", ".csv")
 PAGE_SUFFIXES = (".html", ".htm")
@@ -35,7 +33,7 @@ class ReviewPage(NamedTuple):
     # What the browser keeps her work under.
     mark: str
     headings: list[str]
-    pack: Pack
+    pack: PageData
 
 
 def write_review(
@@ -49,17 +47,17 @@ def write_review(
         manifest, output = session.require_output(), session.files.output
         require_ids(manifest)
         cells = TextCells(last_schema(journal))
-        used = manifest.memory.columns_used
+        used = manifest.last_run.columns_used
         names = [name for name in manifest.carried if used is None or name in used]
-        inputs = (row for _, row in CarriedByOutput(session.published, manifest).rows(names))
+        inputs = (row for _, row in CarriedByOutput(session.output_path, manifest).rows(names))
         lines = Counted(Reviewable(journal, cells, output).lines(inputs, with_decided=with_decided))
         if suffix in PAGE_SUFFIXES:
-            pack = packed(_card(place, line, cells) for place, line in enumerate(lines))
-            page = ReviewPage(Path(output).stem, output_mark(manifest.memory, output), cells.headings, pack)
+            pack = compress_cards(_card(place, line, cells) for place, line in enumerate(lines))
+            page = ReviewPage(Path(output).stem, output_mark(manifest.last_run, output), cells.headings, pack)
             write_page(file, render_page(page))
         else:
             _require_applied(file, session.journal, cells, output)
-            with place_of(file).replacing() as draft:
+            with storage_for(file).replacing() as draft:
                 write_sheet(draft, suffix, names, cells, lines)
         return lines.count
 
@@ -68,16 +66,16 @@ def write_review(
 def _as_published(session: Session) -> Iterator[Journal]:
     """During a run, or after a kill, the journal has texts whose inputs the output does not have yet."""
     manifest = session.require_output()
-    if not session.journal.memory().has_unpublished_rows:
+    if not session.journal.state().has_unpublished_rows:
         yield session.journal
         return
     with temporary() as journal:
-        restore(journal, session.published, manifest, time.time())
+        restore(journal, session.output_path, manifest, time.time())
         yield journal
 
 
 def _require_applied(file: str, journal: Journal, cells: TextCells, output: str) -> None:
-    with place_of(file).fetched() as path:
+    with storage_for(file).fetched() as path:
         if not (path.is_file() and path.stat().st_size):
             return
         try:
@@ -88,12 +86,12 @@ def _require_applied(file: str, journal: Journal, cells: TextCells, output: str)
             raise JobError(
                 f"{file} may hold an editor's work, and is left alone. {error} Or name another file."
             ) from None
-    judge = Judge(journal, cells, output)
-    numbers = judge.row_numbers(lines)
+    importer = ReviewImporter(journal, cells, output)
+    numbers = importer.row_numbers(lines)
     for typed in lines:
         number = numbers.get(typed.seen.row) if typed.seen else None
-        ruling = judge.rule_on(typed, next(facts_of(journal, [number])) if number else None)
-        if ruling.kind and (ruling.kind != "outdated" or ruling.text):
+        decision = importer.rule_on(typed, next(load_history(journal, [number])) if number else None)
+        if decision.kind and (decision.kind != "outdated" or decision.text):
             raise JobError(
                 f"{file} holds decisions that are not applied, as on line {typed.line}, and is left alone. "
                 "Apply it, or name another file."

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from bulkgen.commands.session import Session, reading
-from bulkgen.events import Observer
-from bulkgen.journal.changes import changed_rows
-from bulkgen.journal.ledger import spending
-from bulkgen.summary import EXIT_BY_STOP
+from bulkgen.runtime import EXIT_BY_STOP, Observer
+from bulkgen.state.ledger import spending
+from bulkgen.state.output_rows import changed_rows
 
 CUT_OFF = "It was killed, or its machine went down."
 
@@ -42,7 +41,7 @@ def run_lines(session: Session) -> list[RunLine]:
     """Oldest first."""
     changed, runs = changed_rows(session.journal), spending(session.journal, live=session.running)
     lines = []
-    for run, books in runs:
+    for run, totals in runs:
         is_going = session.running and run is runs[-1][0]
         is_cut_off = (run.is_open or run.ended_at is None) and not is_going
         lines.append(
@@ -56,9 +55,9 @@ def run_lines(session: Session) -> list[RunLine]:
                 else run.exit_code,
                 stopped=run.stopped,
                 message=CUT_OFF if is_cut_off else run.stop_message,
-                requests=books.requests,
-                cost_usd=books.rounded_cost,
-                unpriced_requests=books.unpriced,
+                requests=totals.requests,
+                cost_usd=totals.rounded_cost,
+                unpriced_requests=totals.unpriced,
                 changed=changed.get(run.number, 0),
                 undone=run.is_undone,
             )

@@ -2,48 +2,53 @@
 
 from pathlib import Path
 
-from bulkgen.events import Supervisor
-from bulkgen.inputs.given import is_lasting
-from bulkgen.inputs.source import format_of
-from bulkgen.job.settings import Job
-from bulkgen.journal.batches import BatchBook
-from bulkgen.journal.journal import Journal, Run
-from bulkgen.money.books import Books
-from bulkgen.money.budget import next_period
-from bulkgen.plan.survey import Survey
-from bulkgen.providers import url_of
-from bulkgen.send.sent import Sent
-from bulkgen.send.upkeep import Upkeep
-from bulkgen.sites import Access, access_to, sites_of
-from bulkgen.storage.place import is_remote
-from bulkgen.wire.proxies import proxy_for
+from bulkgen.config.settings import JobConfig
+from bulkgen.io.formats import format_of
+from bulkgen.io.sources import is_rereadable
+from bulkgen.io.storage import is_remote
+from bulkgen.plan.planner import Plan
+from bulkgen.providers.endpoints import Credentials, endpoint_configs, load_credentials, proxy_for
+from bulkgen.providers.profiles import url_of
+from bulkgen.records import Run, UsageTotals
+from bulkgen.runtime import RunContext
+from bulkgen.send.budget import next_period
+from bulkgen.send.checkpoint import Checkpointer
+from bulkgen.send.stops import SendResult
+from bulkgen.state.batches import BatchStore
+from bulkgen.state.journal import Journal
 
 
-def access_for(job: Job) -> list[Access]:
+def credentials_for(config: JobConfig) -> list[Credentials]:
     """For each endpoint. Finds the faults that need no lock and no scan to be seen."""
-    if is_lasting(job.input) and not is_remote(job.input):
-        format_of(Path(job.input))
-    sites = sites_of(job)
-    for site in sites:
-        proxy_for(url_of(site.profile, ""))
-    return list(map(access_to, sites))
+    if is_rereadable(config.files.input) and not is_remote(config.files.input):
+        format_of(Path(config.files.input))
+    endpoints = endpoint_configs(config)
+    for endpoint in endpoints:
+        proxy_for(url_of(endpoint.profile, ""))
+    return list(map(load_credentials, endpoints))
 
 
 def send_queued(
-    survey: Survey, journal: Journal, run: Run, access: list[Access], supervisor: Supervisor, upkeep: Upkeep, rows: int
-) -> Sent:
-    sent = Sent(Books())
-    if rows or (run.command != "preview" and BatchBook(journal).open()):
-        from bulkgen.send.sender import Sender  # aiohttp is slow to load
+    plan: Plan,
+    journal: Journal,
+    run: Run,
+    credentials: list[Credentials],
+    context: RunContext,
+    checkpointer: Checkpointer,
+    rows: int,
+) -> SendResult:
+    sent = SendResult(UsageTotals())
+    if rows or (run.command != "preview" and BatchStore(journal).open()):
+        from bulkgen.send.scheduler import Sender  # aiohttp is slow to load
 
-        sent = Sender(survey, journal, run, access, supervisor, upkeep, rows).send()
+        sent = Sender(plan, journal, run, credentials, context, checkpointer, rows).send()
     if sent.stop and sent.stop.reason == "budget":
-        run.budget_renews_at = next_period(survey.brief.job.budget_per, supervisor.clock.wall())
-    return end_run(journal, run, sent, supervisor.clock.wall())
+        run.budget_renews_at = next_period(plan.prepared.config.costs.budget_per, context.clock.wall())
+    return end_run(journal, run, sent, context.clock.wall())
 
 
-def end_run(journal: Journal, run: Run, sent: Sent, now: float) -> Sent:
-    run.ended_at, run.books = now, sent.books
+def end_run(journal: Journal, run: Run, sent: SendResult, now: float) -> SendResult:
+    run.ended_at, run.totals = now, sent.totals
     run.retired = dict(sent.retired or {})
     run.stopped, run.stop_message = sent.stop or (None, None)
     journal.save_run(run)

@@ -7,16 +7,14 @@ from msgspec import structs
 
 from bulkgen.commands.export import ledger_line
 from bulkgen.commands.session import reading
-from bulkgen.decide import Content, billed_link, decide, review_of
 from bulkgen.errors import JobError, suggest
-from bulkgen.events import Observer
-from bulkgen.facts.attempt import Attempt
-from bulkgen.journal.journal import Journal
-from bulkgen.journal.ledger import attempts_for_row
-from bulkgen.journal.rows import find_row, ids_near
-from bulkgen.output.decisions import text_of_answer
-from bulkgen.prompts.request import Request
-from bulkgen.text import Json
+from bulkgen.output.rows import text_of_answer
+from bulkgen.records import Attempt, Json, Request
+from bulkgen.runtime import Observer
+from bulkgen.state.decide import Content, billed_link, decide, review_of
+from bulkgen.state.journal import Journal
+from bulkgen.state.ledger import attempts_for_row
+from bulkgen.state.queries import find_row, ids_near
 
 
 @dataclass
@@ -41,16 +39,16 @@ def show(where: str, row_id: str, observer: Observer) -> Shown:
         journal = session.journal
         if (row := find_row(journal, row_id)) is None:
             raise JobError(f'No row has the id "{row_id}". {suggest(row_id, ids_near(journal, row_id))}')
-        decision = decide(row, journal.memory().last_run.rules)
+        decision = decide(row, journal.state().last_run.rules)
         link, failure, answer = billed_link(row, decision), decision.failure, answer_of(journal, decision.content)
-        attempts = [journal.attempt(outcome.attempt) for outcome in link.outcomes] if link else []
+        attempts = [journal.attempt(outcome.attempt) for outcome in link.attempts] if link else []
         spoken = [attempt for attempt in attempts if attempt.text or attempt.message]
         last = answer if decision.shows_the_model_s_answer or not spoken else spoken[-1]
         request = journal.request(link.request) if link else None
         providers = {run.number: run.provider for run in journal.runs()}
         review, note = review_of(decision)
         return Shown(
-            id=row.entry.id,
+            id=row.scanned.id,
             status=decision.status,
             stale=decision.stale,
             error_code=failure.code if failure else None,
@@ -73,7 +71,7 @@ def answer_of(journal: Journal, content: Content | None) -> Attempt | None:
     """The attempt behind a row's content, with the text as it is published."""
     if content is None:
         return None
-    attempt = journal.attempt(content.outcome.attempt)
+    attempt = journal.attempt(content.summary.attempt)
     return structs.replace(attempt, text=content.text or attempt.text)
 
 
@@ -83,4 +81,7 @@ def _as_json(request: Request) -> Json:
 
 
 def _conversation(last: Attempt) -> list[Json]:
-    return [*(last.talk.messages if last.talk else []), last.message or {"role": "assistant", "content": last.text}]
+    return [
+        *(last.conversation.messages if last.conversation else []),
+        last.message or {"role": "assistant", "content": last.text},
+    ]

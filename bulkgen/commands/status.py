@@ -10,17 +10,15 @@ from bulkgen.commands.period import Period
 from bulkgen.commands.runs import RunLine, last_of, run_lines
 from bulkgen.commands.session import Session, reading
 from bulkgen.commands.spend import spend_by
-from bulkgen.events import Observer
-from bulkgen.facts.batch import SentBatch
-from bulkgen.journal.batches import BatchBook
-from bulkgen.journal.ledger import total_books
-from bulkgen.money.books import Books
-from bulkgen.plan.tally import Tally, tally
-from bulkgen.summary import Summary
-from bulkgen.text import Json
+from bulkgen.records import Json, SentBatch, UsageTotals
+from bulkgen.results import Summary
+from bulkgen.runtime import Observer
+from bulkgen.state.batches import BatchStore
+from bulkgen.state.counts import RowCounts, count_rows
+from bulkgen.state.ledger import total_usage_of_runs
 
 
-def summarise(session: Session, books: Books, counted: Tally) -> Summary:
+def summarise(session: Session, totals: UsageTotals, counted: RowCounts) -> Summary:
     return Summary(
         rows=counted.statuses.total(),
         ok=counted.statuses["ok"],
@@ -32,15 +30,15 @@ def summarise(session: Session, books: Books, counted: Tally) -> Summary:
         errors=dict(counted.errors.most_common()),
         error_examples=counted.examples,
         output=session.files.output,
-        requests=books.requests,
-        prompt_tokens=books.prompt_tokens,
-        completion_tokens=books.completion_tokens,
-        cost_usd=books.rounded_cost,
-        estimated_requests=books.estimated,
-        unpriced_requests=books.unpriced,
-        billing_sources=books.billing_sources,
-        models=books.models,
-        batches=list(map(_open_batch, BatchBook(session.journal).open())),
+        requests=totals.requests,
+        prompt_tokens=totals.prompt_tokens,
+        completion_tokens=totals.completion_tokens,
+        cost_usd=totals.rounded_cost,
+        estimated_requests=totals.estimated,
+        unpriced_requests=totals.unpriced,
+        billing_sources=totals.billing_sources,
+        models=totals.models,
+        batches=list(map(_open_batch, BatchStore(session.journal).open())),
     )
 
 
@@ -49,16 +47,16 @@ def _open_batch(batch: SentBatch) -> dict[str, str | int | None]:
     return {"id": batch.id, "status": batch.status, "requests": batch.requests, "submitted_at": submitted_at}
 
 
-def endpoint_lines(names: list[str], books: Books, retired: Mapping[str, str]) -> list[Json]:
+def endpoint_lines(names: list[str], totals: UsageTotals, retired: Mapping[str, str]) -> list[Json]:
     return [
         {
             "name": name,
-            "requests": books.requests_by_endpoint.get(name, 0),
-            "cost_usd": round(books.cost_by_endpoint[name], 10) if name in books.cost_by_endpoint else None,
-            "unpriced_requests": books.unpriced_by_endpoint.get(name, 0),
+            "requests": totals.requests_by_endpoint.get(name, 0),
+            "cost_usd": round(totals.cost_by_endpoint[name], 10) if name in totals.cost_by_endpoint else None,
+            "unpriced_requests": totals.unpriced_by_endpoint.get(name, 0),
             "retired": retired.get(name),
         }
-        for name in dict.fromkeys([*names, *books.requests_by_endpoint])
+        for name in dict.fromkeys([*names, *totals.requests_by_endpoint])
     ]
 
 
@@ -74,12 +72,12 @@ class Status(NamedTuple):
 
 
 def status_of(session: Session) -> Status:
-    journal, counted = session.journal, tally(session.journal)
-    books = total_books(journal, live=session.running)
-    retired = next((run.retired for run in reversed(journal.runs()) if run.books and run.books.requests), {})
-    endpoints = endpoint_lines(journal.memory().last_run.endpoints, books, retired)
+    journal, counted = session.journal, count_rows(session.journal)
+    totals = total_usage_of_runs(journal, live=session.running)
+    retired = next((run.retired for run in reversed(journal.runs()) if run.totals and run.totals.requests), {})
+    endpoints = endpoint_lines(journal.state().last_run.endpoints, totals, retired)
     return Status(
-        replace(summarise(session, books, counted), endpoints=endpoints),
+        replace(summarise(session, totals, counted), endpoints=endpoints),
         advise(journal, counted, session.invocation, time.time()),
         session.running,
         last_of(run_lines(session)),

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from bulkgen.events import Observer
-from bulkgen.job.settings import Job
-from bulkgen.journal.journal import Journal
-from bulkgen.plan.brief import briefing
+from bulkgen.config.settings import JobConfig
+from bulkgen.plan.fingerprint import Fingerprint
+from bulkgen.plan.planner import Plan, build_plan
 from bulkgen.plan.preflight import check_job
-from bulkgen.plan.shortcuts import Fingerprint
-from bulkgen.plan.survey import Survey, surveying
+from bulkgen.plan.prepare import prepare_job
+from bulkgen.runtime import Observer
+from bulkgen.state.journal import Journal
 
 
 @contextmanager
-def surveyed(
-    job: Job, journal: Journal, heed_stops: Callable[[], None], observer: Observer, *, renders_all: bool
-) -> Iterator[Survey]:
-    with briefing(job, journal, heed_stops) as brief:
-        fingerprint = Fingerprint(brief, journal.memory())
-        with surveying(brief, fingerprint, journal, heed_stops, renders_all=renders_all) as survey:
-            check_job(brief, survey.scanned, observer)
-            yield survey
+def checked_plan(
+    config: JobConfig, journal: Journal, check_cancelled: Callable[[], None], observer: Observer, *, renders_all: bool
+) -> Iterator[Plan]:
+    with prepare_job(config, journal, check_cancelled) as prepared:
+        fingerprint = Fingerprint(prepared, journal.state())
+        with build_plan(prepared, fingerprint, journal, check_cancelled, renders_all=renders_all) as plan:
+            check_job(prepared, plan.input_summary, observer)
+            yield plan

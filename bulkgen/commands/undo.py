@@ -4,23 +4,21 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bulkgen.batching import batched
 from bulkgen.commands.republish import republish
 from bulkgen.commands.session import amending
 from bulkgen.commands.status import summarise
-from bulkgen.decide import candidates, decide
 from bulkgen.errors import JobError, RunError
-from bulkgen.events import Supervisor
-from bulkgen.facts.editorial import ALONE, is_decided_since
-from bulkgen.facts.row import ALL_ROWS, UNDONE, Facts
-from bulkgen.facts.rules import Rules
-from bulkgen.journal.amendments import Amendments
-from bulkgen.journal.changes import Change, changed_rows, changes_by, runs_with_answers
-from bulkgen.journal.journal import Journal, Run
-from bulkgen.journal.rows import facts_of
-from bulkgen.money.books import Books
-from bulkgen.plan.tally import tally
-from bulkgen.summary import Summary
+from bulkgen.io.chunks import batched
+from bulkgen.records import ALL_ROWS, ALONE, UNDONE, Rules, Run, UsageTotals
+from bulkgen.results import Summary
+from bulkgen.runtime import RunContext
+from bulkgen.state.counts import count_rows
+from bulkgen.state.decide import candidates, decide
+from bulkgen.state.history import RowHistory, is_decided_since
+from bulkgen.state.journal import Journal
+from bulkgen.state.output_rows import Change, changed_rows, changes_by, runs_with_answers
+from bulkgen.state.queries import load_history
+from bulkgen.state.writer import Amendments
 
 WROTE_NOTHING = (RunError.exit_code, JobError.exit_code)
 
@@ -36,26 +34,26 @@ class Undone(NamedTuple):
     is_repeated: bool
 
 
-def undo(where: str, number: int | None, supervisor: Supervisor) -> Undone:
-    with amending(where, supervisor) as session:
+def undo(where: str, number: int | None, context: RunContext) -> Undone:
+    with amending(where, context) as session:
         session.require_output()
         journal = session.journal
-        run, rules = _run_to_undo(journal, number), journal.memory().last_run.rules
+        run, rules = _run_to_undo(journal, number), journal.state().last_run.rules
         counts = Counter(is_decided_since(row, change.after) for row, change in _changed(journal, run))
         is_repeated = run.is_undone
         if counts[False] and not is_repeated:
             _require_earlier_texts(journal, run, rules)
             with journal.transaction():
-                amendments, first = Amendments(journal, supervisor.clock.wall()), _first_attempt_of(journal, run)
+                amendments, first = Amendments(journal, context.clock.wall()), _first_attempt_of(journal, run)
                 for row, change in _changed(journal, run):
-                    supervisor.interrupts.raise_if_any()
+                    context.interrupts.raise_if_any()
                     if not is_decided_since(row, change.after):
                         _withdraw(row, change, first, rules, amendments)
                 amendments.finish()
                 run.is_undone = True
                 journal.save_run(run)
-        republish(session, supervisor)
-        summary = summarise(session, Books(), tally(journal))
+        republish(session, context)
+        summary = summarise(session, UsageTotals(), count_rows(journal))
         return Undone(run.number, counts[False], counts[True], summary, run.started_at, is_repeated)
 
 
@@ -84,25 +82,25 @@ def _run_to_undo(journal: Journal, number: int | None) -> Run:
     return runs[number]
 
 
-def _changed(journal: Journal, run: Run) -> Iterator[tuple[Facts, Change]]:
+def _changed(journal: Journal, run: Run) -> Iterator[tuple[RowHistory, Change]]:
     for batch in batched(changes_by(journal, run.number)):
-        rows = {row.number: row for row in facts_of(journal, list({change.row for change in batch}))}
+        rows = {row.number: row for row in load_history(journal, list({change.row for change in batch}))}
         yield from ((rows[change.row], change) for change in batch if change.row in rows)
 
 
 def _require_earlier_texts(journal: Journal, run: Run, rules: Rules) -> None:
     for row, change in _changed(journal, run):
         answer = decide(row, rules).answer
-        is_shown = answer is not None and answer.outcome.attempt == change.after
+        is_shown = answer is not None and answer.summary.attempt == change.after
         if change.before and is_shown and not is_decided_since(row, change.after):
             kept = (each.attempt for link in row.links for each in link.texts if each.offers)
             if change.before not in kept:
                 raise JobError(
-                    f"The text that row {row.entry.id} had before run {run.number} was pruned, so nothing is undone."
+                    f"The text that row {row.scanned.id} had before run {run.number} was pruned, so nothing is undone."
                 )
 
 
-def _withdraw(row: Facts, change: Change, first_attempt: int, rules: Rules, amendments: Amendments) -> None:
+def _withdraw(row: RowHistory, change: Change, first_attempt: int, rules: Rules, amendments: Amendments) -> None:
     """With the run's answer go any that would stand between the row and the text that it had."""
     texts = list(candidates(row, rules)) if row.links else []
     attempts = [outcome.attempt for _, outcome in texts]

@@ -1,1 +1,1 @@
-"""The Parquet output, and the files that are made from it."""
+"""The files that users get: Parquet, exports, review sheets, filled inputs and pages."""

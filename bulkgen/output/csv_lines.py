@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bulkgen.inputs.arrow import python_values
+from bulkgen.io.arrow import python_values
 
 # Matches every text that `escaped_cell` would change, and few others.
 MAY_BE_A_FORMULA = r"^[\pZ\pC]*[=+\-@\t\r]"

@@ -14,10 +14,10 @@ import msgspec
 import pyarrow as pa
 
 from bulkgen.errors import JobError
-from bulkgen.inputs.arrow import python_rows, python_values
-from bulkgen.inputs.escape import escaped_cell
+from bulkgen.io.arrow import python_rows, python_values
+from bulkgen.io.cells import escaped_cell
 from bulkgen.output.parquet import write_parquet
-from bulkgen.text import Json
+from bulkgen.records import Json
 
 SUFFIXES = (".csv", ".xlsx", ".jsonl", ".parquet")
 SHEET_ROWS = 1_048_576

@@ -11,13 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
-from bulkgen.facts.rules import REQUIRED
-from bulkgen.inputs.parquet_pieces import read_pieces
-from bulkgen.output.stored import Manifest, decode_state
+from bulkgen.io.arrow import python_rows
+from bulkgen.io.parquet_pieces import read_pieces
+from bulkgen.records import OUTPUT_FORMAT, REQUIRED, STATE_COLUMN, Json, Manifest, decode_state
 from bulkgen.text import shorten
 
-FORMAT = 2
-STATE = "bulkgen_state"
 GROUP_BYTES = 8 << 20
 MOMENT = pa.timestamp("us", "UTC")
 TOKEN_COLUMNS = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens", "reasoning_tokens")
@@ -40,7 +38,7 @@ COLUMNS = pa.schema(
         ("attempts", pa.int32()),
         ("latency_ms", pa.int64()),
         ("changed_at", MOMENT),
-        *_texts(STATE),
+        *_texts(STATE_COLUMN),
     ]
 )
 # These exist only in jobs that use what they are for.
@@ -85,7 +83,7 @@ def read_manifest(path: Path) -> Manifest | None:
     if (stored := (schema.metadata or {}).get(b"bulkgen")) is None or not set(COLUMNS.names) <= set(schema.names):
         return None
     with suppress(msgspec.DecodeError, UnicodeError, KeyError):
-        if msgspec.json.decode(stored)["format"] > FORMAT:
+        if msgspec.json.decode(stored)["format"] > OUTPUT_FORMAT:
             raise JobError(f"{path} was written by a newer bulkgen. Upgrade bulkgen to use it.")
         return msgspec.json.decode(stored, type=Manifest)
     return None
@@ -150,6 +148,35 @@ def read_schema(path: Path) -> Any:
 
 def read_listing(path: Path) -> Iterator[tuple[str, str]]:
     """Each line's id, and the hash of its request."""
-    for table in read_tables(path, ["id", STATE]):
-        states = map(decode_state, table[STATE].to_pylist())
+    for table in read_tables(path, ["id", STATE_COLUMN]):
+        states = map(decode_state, table[STATE_COLUMN].to_pylist())
         yield from zip(table["id"].to_pylist(), (state.hash or "" for state in states), strict=True)
+
+
+# The input's columns as the last output carries them, for commands that work without the input.
+
+
+class CarriedByOutput:
+    def __init__(self, output: Path, manifest: Manifest) -> None:
+        self._output, self._names = output, manifest.carried
+
+    @property
+    def schema(self) -> Any:
+        stored = read_schema(self._output)
+        return pa.schema([stored.field(own).with_name(name) for name, own in self._names.items()])
+
+    def tables(self) -> Iterator[Any]:
+        # With `id`, so that rows are counted even where nothing is carried.
+        for table in read_tables(self._output, ["id", *self._names.values()]):
+            yield (
+                table.select(list(self._names.values())).rename_columns(list(self._names))
+                if self._names
+                else table.select([])
+            )
+
+    def rows(self, names: Iterable[str]) -> Iterator[tuple[str, Json]]:
+        """Each line's id, with those of its input's cells."""
+        wanted = {name: self._names[name] for name in names if name in self._names}
+        for table in read_tables(self._output, ["id", *wanted.values()]):
+            for row_id, *cells in python_rows(table.select(["id", *wanted.values()])):
+                yield row_id, dict(zip(wanted, cells, strict=True))

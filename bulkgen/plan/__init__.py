@@ -1,1 +1,1 @@
-"""What a run would do: scan the input, decide each row, guard and estimate."""
+"""Works out what a run will do with each row, and what it will cost."""

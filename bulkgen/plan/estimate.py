@@ -5,19 +5,15 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from bulkgen.endpoint.pacing.pacer import Finding
-from bulkgen.endpoint.pacing.window import OPENING
-from bulkgen.facts.attempt import Attempt
-from bulkgen.journal.journal import Journal
-from bulkgen.journal.ledger import recent_answers
-from bulkgen.money.books import total_usage
-from bulkgen.money.prices import Prices, cost_of
-from bulkgen.money.tokens import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, likely_prompt_tokens
-from bulkgen.plan.survey import Survey
-from bulkgen.prompts.request import Request, measure
-from bulkgen.sites import profile_for, sites_of
+from bulkgen.config.settings import INITIAL_CONCURRENCY
+from bulkgen.plan.planner import Plan
+from bulkgen.prompts.request import measure
+from bulkgen.providers.endpoints import endpoint_configs, profile_for
+from bulkgen.providers.prices import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, Prices, cost_of, likely_prompt_tokens
+from bulkgen.records import Attempt, LearnedLimits, Request, Usage
+from bulkgen.state.journal import Journal
+from bulkgen.state.ledger import recent_answers, total_usage
 from bulkgen.text import count_of, encode_json
-from bulkgen.wire.reply import Usage
 
 SAMPLE_ROWS = 500
 
@@ -32,18 +28,18 @@ class Estimate(NamedTuple):
     batch_saving_usd: float | None = None
 
 
-def first_request(survey: Survey) -> Request | None:
+def first_request(plan: Plan) -> Request | None:
     """As the first endpoint would be asked."""
-    position = survey.counts.first_to_send
+    position = plan.counts.first_to_send
     if position is None:
         return None
-    request, own = survey.spool.request(position), sites_of(survey.brief.job)[0].model
-    return structs.replace(request, model=own) if own and survey.brief.is_own_model(request.model) else request
+    request, own = plan.staging.request(position), endpoint_configs(plan.prepared.config)[0].model
+    return structs.replace(request, model=own) if own and plan.prepared.is_default_model(request.model) else request
 
 
-def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estimate:
+def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
     """For the rows that the survey would send, or for `rows` like them."""
-    first, counts, profile = first_request(survey), survey.counts, profile_for(survey.brief.job)
+    first, counts, profile = first_request(plan), plan.counts, profile_for(plan.prepared.config)
     rows = counts.to_send if rows is None else rows
     if first is None or not rows:
         return Estimate()
@@ -60,18 +56,18 @@ def estimate(survey: Survey, journal: Journal, rows: int | None = None) -> Estim
         whose = "this job" if same_model else "this job, from another model"
         basis = f"Tokens rest on {count_of(len(sample), 'earlier answer')} of {whose}."
     else:
-        whole, images = measure(survey.brief.body_of(first, [], profile))
+        whole, images = measure(plan.prepared.body_of(first, [], profile))
         prompt = likely_prompt_tokens(int(size + whole - len(encode_json(first))), images)
         completion = first.max_tokens or ASSUMED_COMPLETION_TOKENS
         length = "all of max_tokens" if first.max_tokens else f"a guess of {completion} tokens"
         basis = f"Tokens rest on the prompts' length, and {length} for each answer; `bulkgen preview` measures them."
     cached = fmean(usage.cached_tokens or 0 for usage in usages) if usages else 0
     total = Usage(round(prompt * rows), round(completion * rows), None, round(cached * rows))
-    cost, cost_basis = _cost(survey, first, total, usages if same_model else [], int(prompt))
+    cost, cost_basis = _cost(plan, first, total, usages if same_model else [], int(prompt))
     latencies = [sum(each.latency_ms or 0 for each in attempts) / 1000 for attempts, _ in same_model]
-    seconds, time_basis = _time(survey, journal, rows, (prompt + completion) * rows, latencies)
-    factor, saving = Prices(survey.brief.job, profile, in_batches=True).batch_factor(first.model), None
-    if survey.brief.job.batch:
+    seconds, time_basis = _time(plan, journal, rows, (prompt + completion) * rows, latencies)
+    factor, saving = Prices(plan.prepared.config, profile, in_batches=True).batch_factor(first.model), None
+    if plan.prepared.config.batches.batch:
         seconds, time_basis = None, f"It is {factor:g} of the live price, and a batch may take up to 24 hours."
     elif cost and profile.batches and factor < 1:
         saving = cost * (1 - factor)
@@ -83,29 +79,27 @@ def _has_usage(attempts: list[Attempt]) -> bool:
     return any(each.usage.completion_tokens is not None and not each.usage_estimated for each in attempts)
 
 
-def _cost(survey: Survey, first: Request, total: Usage, usages: list[Usage], prompt: int) -> tuple[float | None, str]:
-    profile = profile_for(survey.brief.job)
-    price = Prices(survey.brief.job, profile, in_batches=survey.brief.job.batch).of(first.model, prompt)
+def _cost(plan: Plan, first: Request, total: Usage, usages: list[Usage], prompt: int) -> tuple[float | None, str]:
+    profile = profile_for(plan.prepared.config)
+    price = Prices(plan.prepared.config, profile, in_batches=plan.prepared.config.batches.batch).of(first.model, prompt)
     paid = [usage for usage in usages if usage.cost_usd is not None and usage.total_tokens]
     if paid and (profile.reports_cost or not price):
         per_token = sum(usage.cost_usd or 0 for usage in paid) / sum(usage.total_tokens or 0 for usage in paid)
         tokens = (total.prompt_tokens or 0) + (total.completion_tokens or 0)
         return per_token * tokens, "Cost rests on what those cost."
     if price:
-        source = "the job's prices" if first.model in survey.brief.job.prices else "the offline price table"
+        source = "the job's prices" if first.model in plan.prepared.config.costs.prices else "the offline price table"
         return cost_of(total, price), f"Cost rests on {source}."
     return None, f'The cost is unknown: add [prices."{first.model}"] to the job.'
 
 
-def _time(
-    survey: Survey, journal: Journal, rows: int, tokens: float, latencies: list[float]
-) -> tuple[float | None, str]:
-    job, pace = survey.brief.job, journal.memory().last_run.pace
-    found = pace.finding if pace else Finding()
-    in_flight = job.concurrency or max(OPENING, found.cap or found.in_flight or 0)
+def _time(plan: Plan, journal: Journal, rows: int, tokens: float, latencies: list[float]) -> tuple[float | None, str]:
+    config, pace = plan.prepared.config, journal.state().last_run.pace
+    found = pace.limits if pace else LearnedLimits()
+    in_flight = config.rate_limits.concurrency or max(INITIAL_CONCURRENCY, found.cap or found.in_flight or 0)
     bounds = {
-        "rpm": job.rpm and rows / job.rpm * 60,
-        "tpm": job.tpm and tokens / job.tpm * 60,
+        "rpm": config.rate_limits.rpm and rows / config.rate_limits.rpm * 60,
+        "tpm": config.rate_limits.tpm and tokens / config.rate_limits.tpm * 60,
         "the rate limit that the last run found": found.per_second and rows / found.per_second,
         f"earlier latency, with {in_flight} in flight": latencies and fmean(latencies) * max(1, rows / in_flight),
     }

@@ -3,23 +3,21 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from bulkgen.config.settings import CHAT_FIELDS
 from bulkgen.errors import JobError, suggest
-from bulkgen.inputs.batch import Batch, Layout
-from bulkgen.inputs.cells import printed
-from bulkgen.inputs.columns import Finder, find_column
-from bulkgen.inputs.source import listing_of, read_batches
-from bulkgen.job.chat_fields import CHAT_FIELDS
-from bulkgen.journal.filled import FilledCells
-from bulkgen.journal.journal import Journal
+from bulkgen.io.cells import printed
+from bulkgen.io.chunks import ReadOptions, RowChunk
+from bulkgen.io.columns import ColumnFinder, find_column
+from bulkgen.io.formats import listing_of, read_chunks
 from bulkgen.output.parquet import COLUMNS, read_manifest
-from bulkgen.plan.brief import Brief
-from bulkgen.prompts.library import Library
+from bulkgen.plan.grouping import Unmasker, seeing_groups
+from bulkgen.plan.prepare import PreparedJob
+from bulkgen.plan.reshape import GROUP_ROWS, Reshaper
+from bulkgen.prompts.files import Library
 from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, Source
-from bulkgen.prompts.request import Recipe
-from bulkgen.shapes.reshape import GROUP_ROWS, Reshaper
-from bulkgen.shapes.unit import seeing_groups
-from bulkgen.shapes.unmask import Unmasker
-from bulkgen.text import Json
+from bulkgen.records import Json, RequestTemplate
+from bulkgen.state.filled import FilledCells
+from bulkgen.state.journal import Journal
 
 USUAL_IDS = ("id", "custom_id")
 # In the output of another job, a row with neither has no answer.
@@ -27,39 +25,54 @@ ANSWER_COLUMNS = ("content", "tool_calls")
 
 
 class Reading:
-    def __init__(self, brief: Brief, journal: Journal, filled: FilledCells, heed_stops: Callable[[], None]) -> None:
-        job, path = self._job, self._path = brief.job, brief.source
+    def __init__(
+        self, prepared: PreparedJob, journal: Journal, filled: FilledCells, check_cancelled: Callable[[], None]
+    ) -> None:
+        config, path = self._config, self._path = prepared.config, prepared.source
         listing = listing_of(path)
         self.format, self.warning = listing.format, listing.warning
         upstream = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
         self.is_chained = upstream is not None
         self.source = Source(
-            seeing_groups(self.format.convert) if job.group else self.format.convert,
-            brief.images.part,
-            heed_stops,
+            seeing_groups(self.format.convert) if config.reading.group else self.format.convert,
+            prepared.images.part,
+            check_cancelled,
             COLUMNS.names if upstream else (),
-            Library(brief.recipe, Path(job.folder)),
+            Library(prepared.request_template, Path(config.files.folder)),
         )
-        self.renderer = Renderer(brief.recipe, self.source)
-        if not self.renderer.reads_requests and not (job.model or job.forced.get("model")):
+        self.renderer = Renderer(prepared.request_template, self.source)
+        if not self.renderer.reads_requests and not (config.prompts.model or config.prompts.forced.get("model")):
             raise JobError("The job names no model. Set model, or pass --model.")
-        self._where = self.source.compile("where", job.where, is_expression=True) if job.where else None
+        self._where = (
+            self.source.compile("where", config.reading.where, is_expression=True) if config.reading.where else None
+        )
         self.templates = [*self.renderer.templates, *filter(None, [self._where])]
         self._unmasker = Unmasker(filled, self.id_of) if filled.has_any else None
-        self._reshaper = Reshaper(job, self.source, journal, self._unmasker) if job.group or job.dimensions else None
+        self._reshaper = (
+            Reshaper(config, self.source, journal, self._unmasker)
+            if config.reading.group or config.reading.dimensions
+            else None
+        )
         self._expressions = self._reshaper.expressions if self._reshaper else []
-        has_no_id_column = job.group or (upstream and not upstream.has_ids)
-        self.ids = Finder([job.id] if job.id else [] if has_no_id_column else USUAL_IDS)
+        has_no_id_column = config.reading.group or (upstream and not upstream.has_ids)
+        self.ids = ColumnFinder([config.reading.id] if config.reading.id else [] if has_no_id_column else USUAL_IDS)
         # Those in which ids were found.
         self.id_columns: set[str] = set()
 
-    def renderer_for(self, recipe: Recipe) -> Renderer:
+    def renderer_for(self, request_template: RequestTemplate) -> Renderer:
         """For another recipe than the job's own."""
-        return Renderer(recipe, self.source._replace(library=Library(recipe, Path(self._job.folder))))
+        return Renderer(
+            request_template, self.source._replace(library=Library(request_template, Path(self._config.files.folder)))
+        )
 
-    def batches(self) -> Iterator[Batch]:
-        job = self._job
-        batches = read_batches(self._path, Layout(job.encoding, job.delimiter, job.sheet, self._names_expected()))
+    def batches(self) -> Iterator[RowChunk]:
+        config = self._config
+        batches = read_chunks(
+            self._path,
+            ReadOptions(
+                config.reading.encoding, config.reading.delimiter, config.reading.sheet, self._names_expected()
+            ),
+        )
         if self._reshaper:
             return self._reshaper.batches(batches)
         return map(self._unmasker.batch, batches) if self._unmasker else batches
@@ -91,21 +104,23 @@ class Reading:
         return *used, *shaping, *self.ids.names, *(REQUEST_COLUMNS if self.renderer.reads_requests else ())
 
     def require_columns(self, columns: list[str]) -> None:
-        job = self._job
-        if name := next((name for name in job.data if find_column(name, columns)), None):
-            raise JobError(f'"{name}" is both a table of [data] and a column of {job.input}. Rename the table.')
+        config = self._config
+        if name := next((name for name in config.prompts.data if find_column(name, columns)), None):
+            raise JobError(
+                f'"{name}" is both a table of [data] and a column of {config.files.input}. Rename the table.'
+            )
         # What `each` runs over is looked for among the input's own columns, and not among those that it makes.
-        own = [name for name in columns if name not in job.dimensions]
-        own += [name for name in job.dimensions if f"input_{name}" in columns]
+        own = [name for name in columns if name not in config.reading.dimensions]
+        own += [name for name in config.reading.dimensions if f"input_{name}" in columns]
         wanted = [(each.key, each.finder, own) for each in self._expressions]
         wanted += [(template.key, template.finder, columns) for template in self.templates]
-        if job.id:
+        if config.reading.id:
             wanted.append(("id", self.ids, columns))
         for key, finder, known in wanted:
             if finder.missing:  # a column may be only in rows that were not rendered
-                finder.columns(dict.fromkeys([*known, *([GROUP_ROWS] if job.group else [])]))
+                finder.columns(dict.fromkeys([*known, *([GROUP_ROWS] if config.reading.group else [])]))
             if name := next(iter(finder.missing), None):
                 advice = suggest(name, known)
-                if self.format.name == "xlsx" and not job.sheet:
+                if self.format.name == "xlsx" and not config.reading.sheet:
                     advice += " For another sheet, set sheet."
-                raise JobError(f'{key} uses "{name}", and no row of {job.input} has it. {advice}')
+                raise JobError(f'{key} uses "{name}", and no row of {config.files.input} has it. {advice}')

@@ -6,30 +6,27 @@ from contextlib import suppress
 from typing import Any
 
 from bulkgen.errors import JobError, RowError
-from bulkgen.facts.row import INVALID, SKIPPED
-from bulkgen.facts.scanned import Scanned
-from bulkgen.facts.shape import Shape
-from bulkgen.inputs.batch import MAX_ROW_BYTES, TOO_LONG, Batch, Label
-from bulkgen.inputs.carry import Carry
-from bulkgen.inputs.cells import native, typed_cell
-from bulkgen.journal.filled import FilledCells
-from bulkgen.journal.journal import Journal
-from bulkgen.journal.spool import Rendered, Spool
-from bulkgen.output.parquet import STATE
-from bulkgen.plan.brief import Brief
+from bulkgen.io.cells import native, typed_cell
+from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG, Label, RowChunk
+from bulkgen.io.column_store import ColumnStore
+from bulkgen.plan.fingerprint import CellDigests
+from bulkgen.plan.grouping import GroupRows
+from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reading import Reading
-from bulkgen.plan.shortcuts import CellDigests
+from bulkgen.plan.reshape import PreviousIds, is_reshaped, shape_of
 from bulkgen.prompts.render import Renderer
-from bulkgen.shapes.kinship import Kinship, is_reshaped, shape_of
-from bulkgen.shapes.unit import GroupRows
-from bulkgen.text import Json, encode_json, mend
+from bulkgen.records import INVALID, SKIPPED, STATE_COLUMN, InputSummary, Json, Shape
+from bulkgen.state.filled import FilledCells
+from bulkgen.state.journal import Journal
+from bulkgen.state.staging import Rendered, StagingTable
+from bulkgen.text import encode_json, fix_surrogates
 
-MOST_MODELS = 100
+MAX_MODELS = 100
 # The label of a row that was not reshaped.
 AS_READ = Label(0, [])
 
 
-def require_printed_names(scanned: Scanned, input_name: str) -> None:
+def require_printed_names(scanned: InputSummary, input_name: str) -> None:
     if name := min(scanned.absent_names, default=None):
         advice = "Mend the name, or add | default('') if it may be missing"
         raise JobError(f"A template prints {name}, and no row of {input_name} has it. {advice}.")
@@ -38,86 +35,88 @@ def require_printed_names(scanned: Scanned, input_name: str) -> None:
 class Scanner:
     def __init__(
         self,
-        brief: Brief,
+        prepared: PreparedJob,
         basis: str,
         journal: Journal,
-        spool: Spool,
+        staging: StagingTable,
         filled: FilledCells,
-        heed_stops: Callable[[], None],
+        check_cancelled: Callable[[], None],
     ) -> None:
-        job = self._job = brief.job
-        self._brief, self._spool, self._heed_stops = brief, spool, heed_stops
-        reading = self._reading = Reading(brief, journal, filled, heed_stops)
+        config = self._config = prepared.config
+        self._prepared, self._staging, self._check_cancelled = prepared, staging, check_cancelled
+        reading = self._reading = Reading(prepared, journal, filled, check_cancelled)
         self._renderer, self._format = reading.renderer, reading.format
-        self._former = {name: reading.renderer_for(each) for name, each in brief.former.items()}
-        self._reworded = reading.renderer_for(brief.reworded) if brief.reworded else None
+        self._former = {name: reading.renderer_for(each) for name, each in prepared.former.items()}
+        self._reworded = reading.renderer_for(prepared.reworded) if prepared.reworded else None
         salt = f"{basis} {self._format.name} {reading.is_chained} {reading.ids.names}"
         self._cell_digests = CellDigests(salt, reading.names_read())
-        self._pack = journal.packer(f"requests {brief.recipe.name}").pack
-        self._found = Scanned(shape=shape_of(job))
-        last_run = journal.memory().last_run
-        self.is_reshaped_anew = bool(last_run.recipe) and is_reshaped(last_run.shape or Shape(), self._found.shape)
-        self._kinship = Kinship(last_run.shape or Shape(), reading.source) if self.is_reshaped_anew else None
+        self._pack = journal.compressor(f"requests {prepared.request_template.name}").compress
+        self._found = InputSummary(shape=shape_of(config))
+        last_run = journal.state().last_run
+        self.is_reshaped_anew = bool(last_run.request_template) and is_reshaped(
+            last_run.shape or Shape(), self._found.shape
+        )
+        self._previous_ids = PreviousIds(last_run.shape or Shape(), reading.source) if self.is_reshaped_anew else None
 
-    def scan(self, carry: Carry, last_scan: Scanned | None) -> Scanned:
+    def scan(self, carry: ColumnStore, last_scan: InputSummary | None) -> InputSummary:
         """With `last_scan`, a row that has a settled row's cells is taken as that one was rendered."""
-        job, found, templates = self._job, self._found, self._reading.templates
+        config, found, templates = self._config, self._found, self._reading.templates
         if last_scan and not (last_scan.has_ids or found.shape.is_plain):
             last_scan = None  # its id is made of its input row's number, which a twin does not tell
         for batch in self._reading.batches():
             if found.rows:
-                self._heed_stops()
+                self._check_cancelled()
             self._spool_batch(batch, last_scan)
             for template in templates:
                 template.sightings.look_at(batch)
             carry.add(batch.carried)
             found.rows += len(batch)
-        columns = [name for name in carry.schema.names if name != STATE]
-        if columns or self._spool.has_usable_row():
+        columns = [name for name in carry.schema.names if name != STATE_COLUMN]
+        if columns or self._staging.has_usable_row():
             self._reading.require_columns(columns)
         self._give_keys()
         found.absent_names = sorted({name for each in templates for name in each.sightings.absent})
         found.blank_names = sorted({name for each in templates for name in each.sightings.blank})
-        if not self._spool.has_usable_row():
-            require_printed_names(found, job.input)
-            raise JobError(f"{job.input} has no usable row. {self._spool.first_problem() or 'It is empty.'}")
+        if not self._staging.has_usable_row():
+            require_printed_names(found, config.files.input)
+            raise JobError(f"{config.files.input} has no usable row. {self._staging.first_problem() or 'It is empty.'}")
         found.fields_used, found.overruled = self._renderer.fields_used, self._renderer.overruled
         found.prints_no_column = not self._renderer.reads_requests and all(
             each.is_fixed for each in self._renderer.templates
         )
-        overrides = self._brief.overrides or {}
+        overrides = self._prepared.overrides or {}
         found.asks_logprobs |= self._renderer.asks_logprobs or bool(overrides.get("logprobs"))
         found.asks_choices |= self._renderer.asks_choices or overrides.get("n", 1) != 1
         found.left_out_warning = self._reading.warning
         found.has_text_cells = self._format.convert is typed_cell
         found.columns_used = self._renderer.columns_used(columns)
-        found.reads_files = self._brief.images.has_read_files or any(each.includes_by_row for each in templates)
+        found.reads_files = self._prepared.images.has_read_files or any(each.includes_by_row for each in templates)
         return found
 
-    def _spool_batch(self, batch: Batch, last_scan: Scanned | None) -> None:
+    def _spool_batch(self, batch: RowChunk, last_scan: InputSummary | None) -> None:
         first, cells = self._found.rows + 1, self._cell_digests.of(batch)
         if last_scan is None:
             rows: Iterable[tuple[int, Json]] = enumerate(batch.rows)
         else:
             # The first is always rendered, so that the models and fields in use stay known.
             lines = [0, *(0 if line in batch.problems else line for line in batch.lines[1:])]
-            twins = self._spool.add_twins(first, lines, cells, last_scan.has_ids)
+            twins = self._staging.add_twins(first, lines, cells, last_scan.has_ids)
             if twins:
                 self._found.id_columns |= last_scan.id_columns
                 self._found.asks_logprobs |= last_scan.asks_logprobs
             rows = ((index, batch.row(index)) for index in range(len(batch)) if first + index not in twins)
         labels = batch.labels or [AS_READ] * len(batch)
-        self._spool.add(
+        self._staging.add(
             self._rendered(Rendered(first + index, batch.lines[index], "", cells[index]), row, labels[index], batch)
             for index, row in rows
         )
         if self._former:
-            self._spool.add_former(self._as_formerly(batch, labels))
-        if kinship := self._kinship:
+            self._staging.add_former(self._as_formerly(batch, labels))
+        if previous_ids := self._previous_ids:
             for position, (row, label) in enumerate(zip(batch.rows, labels, strict=True), first):
-                self._spool.add_kin((position, each) for each in kinship.earlier_ids(label.members or [row]))
+                self._staging.add_kin((position, each) for each in previous_ids.earlier_ids(label.members or [row]))
 
-    def _rendered(self, rendered: Rendered, row: Json, label: Label, batch: Batch) -> Rendered:
+    def _rendered(self, rendered: Rendered, row: Json, label: Label, batch: RowChunk) -> Rendered:
         rendered.id = self._reading.id_of(row) if label.group is None else label.group
         if label is not AS_READ:
             rendered.id = rendered.id and rendered.id + label.suffix
@@ -137,15 +136,18 @@ class Scanner:
             if is_skipped:
                 rendered.set_aside = SKIPPED
             else:
-                rendered.set_aside, rendered.problem = INVALID, mend(f"{self._format.place} {rendered.line}: {error}.")
+                rendered.set_aside, rendered.problem = (
+                    INVALID,
+                    fix_surrogates(f"{self._format.place} {rendered.line}: {error}."),
+                )
             return rendered
         rendered.hash, rendered.max_tokens = request_hash, request.max_tokens or 0
         rendered.body, rendered.size = self._pack(body), len(body)
         if is_skipped:
             rendered.set_aside = SKIPPED
-        elif len(self._found.models) < MOST_MODELS:
+        elif len(self._found.models) < MAX_MODELS:
             self._found.models.add(request.model)
-        if self._job.check:
+        if self._config.validation.check:
             rendered.data = row_for_check(row, self._format.convert)
         if self._reworded and not is_skipped:
             rendered.reworded = self._in_other_words(self._reworded, row, label, rendered.line)
@@ -158,21 +160,22 @@ class Scanner:
             raise JobError(f"{self._format.place} {line}, with the wording given to retry: {error}.") from None
 
     def _give_keys(self) -> None:
-        job, found = self._job, self._found
+        config, found = self._config, self._found
         found.id_columns |= self._reading.id_columns
-        found.has_ids = bool(found.id_columns or job.id or job.group)
+        found.has_ids = bool(found.id_columns or config.reading.id or config.reading.group)
         if found.has_ids:
-            id_name = job.id or job.group or min(found.id_columns)
-            found.shape.id = None if job.group else id_name
-            self._spool.identities.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reading.is_chained)
-        elif job.review or job.fill:
+            id_name = config.reading.id or config.reading.group or min(found.id_columns)
+            found.shape.id = None if config.reading.group else id_name
+            self._staging.identities.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reading.is_chained)
+        elif config.validation.review or config.publishing.fill:
             raise JobError(
-                f"{'review' if job.review else '[fill]'} needs to know rows from night to night. Set id or group."
+                f"{'review' if config.validation.review else '[fill]'} needs to know rows from night to night. "
+                "Set id or group."
             )
         else:
-            self._spool.identities.key_by_occurrence()
+            self._staging.identities.key_by_occurrence()
 
-    def _as_formerly(self, batch: Batch, labels: list[Label]) -> Iterator[tuple[int, str, str]]:
+    def _as_formerly(self, batch: RowChunk, labels: list[Label]) -> Iterator[tuple[int, str, str]]:
         for position, (row, label) in enumerate(zip(batch.rows, labels, strict=True), self._found.rows + 1):
             for name, renderer in self._former.items():
                 with suppress(RowError):
@@ -181,5 +184,5 @@ class Scanner:
 
 def row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
     """The columns of the output that come from the input, pickled."""
-    cells = {name: value for name, value in row.items() if name != STATE and type(value) is not GroupRows}
+    cells = {name: value for name, value in row.items() if name != STATE_COLUMN and type(value) is not GroupRows}
     return pickle.dumps({name: native(convert(value)) for name, value in cells.items()})

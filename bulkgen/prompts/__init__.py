@@ -1,1 +1,1 @@
-"""From a row to a request."""
+"""Turns a row into a request, with templates, images and tools."""

@@ -6,10 +6,9 @@ from typing import Any
 import jinja2
 from jinja2 import filters
 
-from bulkgen.inputs.cells import Blank, Numeral, Truth, json_value, printed
-from bulkgen.prompts.allowance import require_room
-from bulkgen.prompts.growth import size_of
-from bulkgen.prompts.row_view import RowView
+from bulkgen.io.cells import Blank, Numeral, Truth, json_value, printed
+from bulkgen.io.columns import RowView
+from bulkgen.prompts.limits import require_room, size_of
 
 
 def is_missing(value: object) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.errors import RowError
-from bulkgen.text import Json
+from bulkgen.records import Json
 
 MAX_IMAGE_BYTES = 20 << 20
 SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP"}

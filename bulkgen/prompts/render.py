@@ -3,16 +3,18 @@
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bulkgen.config.settings import CHAT_FIELDS, NUMBER_FIELDS
 from bulkgen.errors import RowError
-from bulkgen.inputs.cells import plain, printed
-from bulkgen.inputs.columns import Finder, loose
-from bulkgen.job.chat_fields import CHAT_FIELDS, NUMBER_FIELDS
-from bulkgen.prompts.library import Library
-from bulkgen.prompts.request import Recipe, Request, digest, request_hash, text_of, with_system
-from bulkgen.text import Json, load_json
+from bulkgen.io.cells import plain, printed
+from bulkgen.io.columns import ColumnFinder, normalize_name
+from bulkgen.prompts.files import Library
+from bulkgen.prompts.request import request_hash, text_of, with_system
+from bulkgen.records import Json, Request, RequestTemplate, digest
+from bulkgen.text import load_json
 
 if TYPE_CHECKING:
     from bulkgen.prompts.templates import Template
+
 
 REQUEST_COLUMNS = ("prompt", "system", "messages", "body", "conversations")
 SPEAKERS = {
@@ -32,7 +34,7 @@ class Source(NamedTuple):
     convert: Callable[[Any], Any]
     # From a rendered image reference to a part of a message.
     image_part: Callable[[str], Json]
-    heed_stops: Callable[[], None]
+    check_cancelled: Callable[[], None]
     # Columns that are never a row's chat fields, whatever they are called.
     reserved: Collection[str]
     library: Library
@@ -40,33 +42,39 @@ class Source(NamedTuple):
     def compile(self, key: str, text: str, *, is_expression: bool = False) -> "Template":
         from bulkgen.prompts.templates import Template  # Jinja is slow to load
 
-        return Template(key, text, self.convert, self.heed_stops, self.library, is_expression=is_expression)
+        return Template(key, text, self.convert, self.check_cancelled, self.library, is_expression=is_expression)
 
 
 class Renderer:
     """Renders rows by one recipe."""
 
-    def __init__(self, recipe: Recipe, source: Source) -> None:
-        self._recipe, self._image_part = recipe, source.image_part
-        self._prompt = None if recipe.prompt is None else source.compile("prompt", recipe.prompt)
-        system = recipe.system or ""
+    def __init__(self, request_template: RequestTemplate, source: Source) -> None:
+        self._request_template, self._image_part = request_template, source.image_part
+        self._prompt = None if request_template.prompt is None else source.compile("prompt", request_template.prompt)
+        system = request_template.system or ""
         self._system = source.compile("system", system) if "{{" in system or "{%" in system else None
-        self._images = [source.compile("images", text) for text in recipe.images]
-        self._own = Finder(name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in source.reserved)
-        self._fields: Json = {"model": recipe.model} | recipe.params
-        self._schema_digest = recipe.schema_identity or (None if recipe.schema is None else digest(recipe.schema))
-        self._messages = [(each["role"], source.compile("[[messages]]", each["content"])) for each in recipe.messages]
+        self._images = [source.compile("images", text) for text in request_template.images]
+        self._own = ColumnFinder(name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in source.reserved)
+        self._fields: Json = {"model": request_template.model} | request_template.params
+        self._schema_digest = request_template.schema_identity or (
+            None if request_template.schema is None else digest(request_template.schema)
+        )
+        self._messages = [
+            (each["role"], source.compile("[[messages]]", each["content"])) for each in request_template.messages
+        ]
         spoken = (self._prompt, self._system, *(template for _, template in self._messages))
         self.templates = [template for template in (*spoken, *self._images) if template]
         # Without a prompt, messages that do not end with the user's are examples for each row's own request.
-        self.reads_requests = not (self._prompt or (recipe.messages and recipe.messages[-1]["role"] == "user"))
+        self.reads_requests = not (
+            self._prompt or (request_template.messages and request_template.messages[-1]["role"] == "user")
+        )
         self.overruled: set[str] = set()
         self.asks_logprobs = self.asks_choices = False
-        self.fields_used = set(recipe.params) | set(recipe.forced)
+        self.fields_used = set(request_template.params) | set(request_template.forced)
 
     def render(self, row: Json, sample: int = 1) -> tuple[Request, str]:
         """The request and its hash. Raises RowError."""
-        system = self._system.render(row) if self._system else self._recipe.system
+        system = self._system.render(row) if self._system else self._request_template.system
         fields = self._fields.copy()
         if self._messages:
             messages = self._conversation(row, fields)
@@ -76,9 +84,9 @@ class Renderer:
             messages = with_system(messages, before=system)
         if self._images:
             self._attach_images(messages, row)
-        fields |= self._recipe.forced
-        if self._recipe.tools:
-            fields["tools"] = [*fields.get("tools", ()), *self._recipe.tools]
+        fields |= self._request_template.forced
+        if self._request_template.tools:
+            fields["tools"] = [*fields.get("tools", ()), *self._request_template.tools]
         if not (model := fields.pop("model")):
             raise RowError("no model is named. Set model in the job, or pass --model")
         max_tokens = fields.pop("max_tokens", None)
@@ -103,8 +111,8 @@ class Renderer:
 
     def columns_used(self, columns: list[str]) -> list[str]:
         finders = [template.finder for template in self.templates] + ([self._own] if self.reads_requests else [])
-        names = {loose(name) for finder in finders for name in finder.found}
-        return [column for column in columns if loose(column) in names]
+        names = {normalize_name(name) for finder in finders for name in finder.found}
+        return [column for column in columns if normalize_name(column) in names]
 
     def _read_request(self, row: Json, fields: Json) -> list[Json]:
         """The row's own messages. Its chat fields go into `fields`."""
@@ -117,22 +125,24 @@ class Renderer:
             own = {name: value for name, value in body.items() if value is not None}
             own.pop("stream", None)
             own.pop("stream_options", None)
-        system, prompt, talk = own.pop("system", None), own.pop("prompt", None), own.pop("messages", None)
-        if talk is None and prompt is None and turns is not None:
-            talk = _from_sharegpt(_parsed(turns))
-        if talk is None and prompt is None and isinstance(body, dict) and "input" in body:
+        system, prompt, conversation = own.pop("system", None), own.pop("prompt", None), own.pop("messages", None)
+        if conversation is None and prompt is None and turns is not None:
+            conversation = _from_sharegpt(_parsed(turns))
+        if conversation is None and prompt is None and isinstance(body, dict) and "input" in body:
             raise RowError(
                 f"it is a request for {row.get('url') or '/v1/responses'}, and bulkgen sends only chat completions. "
                 'Give its body "messages" in place of "input"'
             )
-        if talk is None and not self._own.found & {"prompt", "messages"}:
+        if conversation is None and not self._own.found & {"prompt", "messages"}:
             raise RowError('it has no "prompt" or "messages". To build prompts from columns, set prompt in the job')
-        messages = [_user_message(printed(prompt))] if talk is None else _checked_messages(_parsed(talk))
+        messages = (
+            [_user_message(printed(prompt))] if conversation is None else _checked_messages(_parsed(conversation))
+        )
         for name, value in own.items():
             field = "max_tokens" if name == "max_completion_tokens" else name
             fields[field] = _chat_field(field, value)
             self.fields_used.add(field)
-            if self._recipe.forced.get(field, fields[field]) != fields[field]:
+            if self._request_template.forced.get(field, fields[field]) != fields[field]:
                 self.overruled.add(field)
         return messages if system is None else [{"role": "system", "content": printed(system)}, *messages]
 
@@ -179,10 +189,12 @@ def _from_sharegpt(turns: Any) -> list[Json]:
     return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
 
 
-def _checked_messages(talk: Any) -> list[Json]:
-    if not isinstance(talk, list) or not all(isinstance(m, dict) and isinstance(m.get("role"), str) for m in talk):
+def _checked_messages(conversation: Any) -> list[Json]:
+    if not isinstance(conversation, list) or not all(
+        isinstance(m, dict) and isinstance(m.get("role"), str) for m in conversation
+    ):
         raise RowError('"messages" must be a list of objects that each have a "role"')
-    messages: list[Json] = _without_nulls(talk)
+    messages: list[Json] = _without_nulls(conversation)
     spoken = [message.get("content") for message in messages if message["role"] != "system"]
     if not any(content.strip() if isinstance(content, str) else content for content in spoken):
         raise RowError("its messages are blank")

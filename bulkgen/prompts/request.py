@@ -1,62 +1,9 @@
 """The provider-neutral request, its identity, and its form on the wire."""
 
-from hashlib import blake2b
 from typing import TypeGuard
 
-import msgspec
-from msgspec import Struct
-
-from bulkgen.text import Json, encode_json, json_text
-
-_canonical = msgspec.json.Encoder(order="sorted").encode
-
-
-class Request(Struct, array_like=True, omit_defaults=True, gc=False):
-    model: str
-    messages: list[Json]
-    params: Json
-    max_tokens: int | None = None
-
-
-class DataTable(Struct):
-    rows: list[Json]
-    # From a format in which every cell is text, so that digits stand for numbers.
-    is_text: bool
-
-
-class Recipe(Struct, omit_defaults=True):
-    """All that a job puts into a request. It is stored, so that rows can be rendered as an earlier job would."""
-
-    model: str | None = None
-    system: str | None = None
-    prompt: str | None = None
-    params: Json = {}
-    forced: Json = {}
-    tools: list[Json] = []
-    schema: Json | None = None
-    images: list[str] = []
-    messages: list[Json] = []
-    # The text of included files, by name. One that a row names is added when it is first read.
-    files: dict[str, str] = {}
-    data: dict[str, DataTable] = {}
-    # What stands for the schema in a request's hash, if not a digest of its text.
-    schema_identity: str | None = None
-
-    @property
-    def name(self) -> str:
-        return digest(self)[:12]
-
-    @property
-    def max_tokens(self) -> int:
-        """0 if it sets none."""
-        return int((self.params | self.forced).get("max_tokens") or 0)
-
-
-decode_request = msgspec.json.Decoder(Request).decode
-
-
-def digest(value: object) -> str:
-    return blake2b(_canonical(value), digest_size=16).hexdigest()
+from bulkgen.records import Json, Request, digest
+from bulkgen.text import encode_json, json_text
 
 
 def request_hash(request: Request, schema_digest: str | None, sample: int = 1) -> str:

@@ -10,10 +10,10 @@ from jinja2.runtime import Context, LoopContext, markup_join, str_join
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.visitor import NodeTransformer
 
-from bulkgen.inputs.cells import BLANK, Numeral
-from bulkgen.prompts import growth
-from bulkgen.prompts.allowance import Allowance, require_room
+from bulkgen.io.cells import BLANK, Numeral
+from bulkgen.prompts import limits
 from bulkgen.prompts.filters import FILTERS, TESTS, text_of
+from bulkgen.prompts.limits import Allowance, require_room
 
 # Filters that only `_Metering` puts in. No template can spell a name with a space.
 PRINT, LOOP, CONCAT = "metered print", "metered loop", "metered concat"
@@ -34,7 +34,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         del self.filters["random"]
         self.filters.update(FILTERS)
         self.tests.update(TESTS)
-        for name, measure in growth.OF_FILTERS.items():
+        for name, measure in limits.OF_FILTERS.items():
             self.filters[name] = _measured(self.filters[name], measure)
         self.filters.update({PRINT: self._print, LOOP: self._loop, CONCAT: _concat})
 
@@ -71,14 +71,14 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return BLANK if value is None else value
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        require_room(growth.of_operator(operator, left, right))
+        require_room(limits.of_operator(operator, left, right))
         return self.binop_table[operator](left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._allowance.step()
         owner = getattr(function, "__self__", None)
-        if isinstance(owner, str | bytes | int) and (measure := growth.OF_METHODS.get(function.__name__)):
-            args = tuple(map(growth.listed, args))
+        if isinstance(owner, str | bytes | int) and (measure := limits.OF_METHODS.get(function.__name__)):
+            args = tuple(map(limits.listed, args))
             named = {name: value for name, value in kwargs.items() if name not in JINJA_KEYWORDS}
             _require_room_for(measure, owner, *args, **named)
         return super().call(context, function, *args, **kwargs)
@@ -100,7 +100,7 @@ class _MeasuringFormatter(SandboxedFormatter):
     _size = 0
 
     def format_field(self, value: Any, format_spec: str) -> Any:
-        self._size += growth.of_format_field(value, format_spec)
+        self._size += limits.of_format_field(value, format_spec)
         require_room(self._size)
         return super().format_field(value, format_spec)
 
@@ -135,7 +135,7 @@ def _through(name: str, node: nodes.Node) -> nodes.Filter:
 
 @jinja2.pass_context
 def _concat(context: Context, pieces: tuple[Any, ...]) -> str:
-    require_room(growth.size_of(pieces))
+    require_room(limits.size_of(pieces))
     return markup_join(pieces) if context.eval_ctx.autoescape else str_join(pieces)
 
 

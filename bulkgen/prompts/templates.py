@@ -1,7 +1,7 @@
 """Sandboxed Jinja over a row. A row's text is only ever a value, never a template."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import jinja2
@@ -9,18 +9,16 @@ from jinja2 import meta, nodes
 from msgspec import Struct
 
 from bulkgen.errors import BulkgenError, JobError, RowError
-from bulkgen.inputs.cells import BLANK, printed
-from bulkgen.inputs.columns import Finder
-from bulkgen.prompts.allowance import Allowance, require_room
+from bulkgen.io.cells import BLANK, printed
+from bulkgen.io.columns import ColumnFinder, RowView
+from bulkgen.prompts.field_usage import Printed, Sightings, printed_in
+from bulkgen.prompts.files import Library
 from bulkgen.prompts.filters import is_missing
-from bulkgen.prompts.includes import Includes, assigned_in
-from bulkgen.prompts.library import Library
-from bulkgen.prompts.printed_names import Printed, Sightings, printed_in
-from bulkgen.prompts.row_view import RowView
+from bulkgen.prompts.limits import Allowance, require_room
 from bulkgen.prompts.sandbox import Sandbox
-from bulkgen.text import Json
+from bulkgen.records import Json
 
-MOST_VALUES_QUOTED = 6
+MAX_VALUES_QUOTED = 6
 # The variable that takes an expression's value.
 RESULT = "_result"
 
@@ -38,17 +36,17 @@ class Template:
         key: str,
         source: str,
         convert: Callable[[Any], Any],
-        heed_stops: Callable[[], None] = lambda: None,
+        check_cancelled: Callable[[], None] = lambda: None,
         library: Library | None = None,
         *,
         is_expression: bool = False,
     ) -> None:
         self.key, self._convert = key, convert
         self._tables = library.tables if library else {}
-        self._allowance = Allowance(key, heed_stops)
+        self._allowance = Allowance(key, check_cancelled)
         sandbox = self._sandbox = Sandbox(self._allowance)
         self._includes = sandbox.loader = Includes(library, self._note_names_in)
-        self.finder = Finder(())
+        self.finder = ColumnFinder(())
         self._variables: list[str] = []
         # Names that some part of it sets, and which another may therefore use with no such column.
         self._assigned: set[str] = set()
@@ -132,7 +130,7 @@ class Template:
         except jinja2.TemplateNotFound as error:
             raise RowError(f'{self.key} includes "{error.name}", and the job\'s folder has no such file') from None
         except Exception as error:  # a template can raise whatever its filters and methods do
-            held = ", ".join(f"{name} = {context[name]!r:.40}" for name in list(context)[:MOST_VALUES_QUOTED])
+            held = ", ".join(f"{name} = {context[name]!r:.40}" for name in list(context)[:MAX_VALUES_QUOTED])
             raise RowError(f"{self.key} cannot be worked out ({error}) with {held or 'this row'}") from error
 
 
@@ -194,3 +192,45 @@ def _is_row(node: nodes.Node) -> bool:
 def _literal(node: nodes.Node) -> str | None:
     value = getattr(node, "value", None)
     return value if isinstance(value, str) else None
+
+
+# Gives Jinja the files that a template includes or imports.
+
+
+class Includes(jinja2.BaseLoader):
+    """`on_load` is shown each file once."""
+
+    def __init__(self, library: Library | None, on_load: Callable[[nodes.Template], None]) -> None:
+        self._library, self._on_load = library, on_load
+        self._loaded: dict[str, jinja2.Template] = {}
+
+    @property
+    def count(self) -> int:
+        return len(self._loaded)
+
+    def load(self, environment: Any, name: str, globals: MutableMapping[str, Any] | None = None) -> jinja2.Template:
+        if (name := str(name)) not in self._loaded:
+            if (text := self._library.text_of(name) if self._library else None) is None:
+                raise jinja2.TemplateNotFound(name)
+            tree = environment.parse(text, name)
+            self._loaded[name] = environment.metered(text, is_included=True)
+            self._on_load(tree)
+        return self._loaded[name]
+
+    def load_named_in(self, tree: nodes.Template, environment: jinja2.Environment) -> None:
+        """Those that are named outright are part of the job, whether or not a row reaches them."""
+        statements: Any = tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))
+        needed = {
+            getattr(each.template, "value", None) for each in statements if not getattr(each, "ignore_missing", False)
+        }
+        for name in filter(None, meta.find_referenced_templates(tree)):
+            with nullcontext() if name in needed else suppress(jinja2.TemplateNotFound):
+                self.load(environment, name)
+
+
+def assigned_in(tree: nodes.Template) -> set[str]:
+    """The names that it sets, which a file that it includes can see."""
+    names = {"loop", *(name.name for name in tree.find_all(nodes.Name) if name.ctx != "load")}
+    names |= {each.name for each in tree.find_all(nodes.Macro)} | {each.target for each in tree.find_all(nodes.Import)}
+    imported = (name for each in tree.find_all(nodes.FromImport) for name in each.names)
+    return names | {name if isinstance(name, str) else name[-1] for name in imported}

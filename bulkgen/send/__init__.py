@@ -1,1 +1,1 @@
-"""Sending requests, and acting on what comes back."""
+"""Sends requests within rate limits and budgets, and handles the replies."""

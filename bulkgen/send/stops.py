@@ -1,14 +1,17 @@
 """Why a run stops early, in words that give the way out."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from bulkgen.facts.batch import SentBatch
-from bulkgen.job.settings import Job
-from bulkgen.money.budget import Budget
-from bulkgen.providers import Profile
-from bulkgen.summary import Stop
-from bulkgen.text import count_of, dollars, shorten
-from bulkgen.wire.reply import Fault
+from bulkgen.config.settings import JobConfig
+from bulkgen.errors import RunError
+from bulkgen.providers.profiles import Profile
+from bulkgen.providers.reply import Fault
+from bulkgen.records import SentBatch, UsageTotals
+from bulkgen.runtime import RunContext, Stop
+from bulkgen.send.budget import Budget
+from bulkgen.text import count_of, format_usd, shorten
 
 
 class Obstacle(NamedTuple):
@@ -78,14 +81,14 @@ def for_too_dear(ids: list[str]) -> Stop:
     return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or lower max_tokens.")
 
 
-def for_budget(job: Job, budget: Budget, now: float) -> Stop:
+def for_budget(config: JobConfig, budget: Budget, now: float) -> Stop:
     if budget.is_blind:
         return Stop("budget", "Replies do not say what they cost, so no budget can be held. Add prices to the job.")
     usd, tokens = budget.spent(now)
-    used = [f"{dollars(usd)} of {dollars(job.budget)}"] if job.budget is not None else []
-    used += [f"{tokens:,} of {job.token_budget:,} tokens"] if job.token_budget is not None else []
-    later = "run again" if job.budget_per == "run" else f"run again next {job.budget_per} (UTC)"
-    spent = f"{' and '.join(used)} used this {job.budget_per}"
+    used = [f"{format_usd(usd)} of {format_usd(config.costs.budget)}"] if config.costs.budget is not None else []
+    used += [f"{tokens:,} of {config.costs.token_budget:,} tokens"] if config.costs.token_budget is not None else []
+    later = "run again" if config.costs.budget_per == "run" else f"run again next {config.costs.budget_per} (UTC)"
+    spent = f"{' and '.join(used)} used this {config.costs.budget_per}"
     return Stop("budget", f"The budget cannot cover the next request: {spent}. Raise it, or {later}.")
 
 
@@ -96,3 +99,83 @@ def for_fallback(requested: str, served: str | None) -> Stop:
 
 def for_billing_source(wanted: str, found: str) -> Stop:
     return Stop("billing_source", f'Requests are now billed to "{found}", and billing_source allows only "{wanted}".')
+
+
+# Whether, and why, a run stops sending. The first reason stands.
+
+
+JOURNAL_WATCH_S = 0.1
+
+
+class StopController:
+    def __init__(
+        self,
+        config: JobConfig,
+        context: RunContext,
+        obstacle: Callable[[], Obstacle | None],
+        require_journal: Callable[[], None],
+    ) -> None:
+        self._config, self._context, self._obstacle = config, context, obstacle
+        self._require_journal, self._journal_seen_at = require_journal, -math.inf
+        self.stop: Stop | None = None
+        self.crash: BaseException | None = None
+        # The name of what must pass before anything more is sent.
+        self.hindered_by = ""
+        self._unhindered_at = context.clock.monotonic()
+        self._give_up_at: float | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.stop is not None or self.crash is not None
+
+    def halt(self, stop: Stop) -> None:
+        self.stop = self.stop or stop
+
+    def abort(self, error: BaseException) -> None:
+        """End the run with this error, once the replies that are being paid for are in."""
+        self.crash = self.crash or error
+
+    def watch(self, now: float, in_flight: int) -> None:
+        """Look for the reasons that no reply brings."""
+        if self._context.interrupts.count:
+            self.halt(SIGNAL)
+        elif now >= self._context.deadline_at:
+            self.halt(DEADLINE)
+        elif not self.is_on:
+            self._watch_obstacle(now)
+            self._watch_journal(now)
+        if self.is_on and self._give_up_at is None:
+            self._give_up_at = now + self._config.stopping.grace
+            if self._context.interrupts.count and in_flight:
+                waiting = f"Waiting up to {self._config.stopping.grace:g} s for {count_of(in_flight, 'request')}"
+                self._context.observer.warn(f"Stopping. {waiting}; stop again to give up.")
+
+    def _watch_obstacle(self, now: float) -> None:
+        if (obstacle := self._obstacle()) is None:
+            self.hindered_by, self._unhindered_at = "", now
+            return
+        self.hindered_by = obstacle.name
+        if now - self._unhindered_at > self._config.retries.patience:
+            self.halt(obstacle.stop)
+
+    def _watch_journal(self, now: float) -> None:
+        if now - self._journal_seen_at >= JOURNAL_WATCH_S:
+            self._journal_seen_at = now
+            try:
+                self._require_journal()
+            except RunError as error:
+                self.abort(error)
+
+    def has_waited_enough(self, now: float) -> bool:
+        return self._context.interrupts.count > 1 or (self._give_up_at is not None and now >= self._give_up_at)
+
+
+# What a run's sending came to.
+
+
+class SendResult(NamedTuple):
+    totals: UsageTotals
+    stop: Stop | None = None
+    pace: dict[str, float | str | None] | None = None
+    # By name, why each endpoint was retired.
+    retired: dict[str, str] | None = None

@@ -5,15 +5,15 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
-from bulkgen.answers.examiner import Examined
-from bulkgen.answers.jobcode import JobCode
+from bulkgen.providers.client import Client
+from bulkgen.providers.endpoints import Credentials
+from bulkgen.providers.reply import Reply
+from bulkgen.records import Json
 from bulkgen.send.stops import Obstacle
-from bulkgen.sites import Access
-from bulkgen.text import Json
-from bulkgen.wire.http import Client
-from bulkgen.wire.reply import Reply
+from bulkgen.validation.job_code import JobCode
+from bulkgen.validation.pipeline import ValidationResult
 
-MOST_IN_FLIGHT = 2048
+MAX_IN_FLIGHT = 2048
 SPARE_FILES = 48
 
 
@@ -23,15 +23,15 @@ class Worker(Protocol):
 
     async def call_tool(self, function: Json) -> str: ...
 
-    async def examine(self, row: bytes | None, text: str) -> Examined: ...
+    async def examine(self, row: bytes | None, text: str) -> ValidationResult: ...
 
     def obstacle(self) -> Obstacle | None: ...
 
 
 class LocalWorker:
-    def __init__(self, access: list[Access], timeout_s: float, code: JobCode) -> None:
-        self._clients = [Client(each, timeout_s) for each in access]
-        self.call_tool, self.examine = code.toolbox.call, code.examiner.examine
+    def __init__(self, credentials: list[Credentials], timeout_s: float, code: JobCode) -> None:
+        self._clients = [Client(each, timeout_s) for each in credentials]
+        self.call_tool, self.examine = code.toolbox.call, code.validators.validate
 
     def send(self, place: int, body: bytes) -> Coroutine[Any, Any, Reply]:
         return self._clients[place].send(body)

@@ -14,9 +14,9 @@ from provider import Say, call
 from workspace import ROOT, asks
 
 import bulkgen
-from bulkgen.answers.models import essence
 from bulkgen.api.options import Options
-from bulkgen.job.settings import SETTINGS
+from bulkgen.config.pydantic_models import essence
+from bulkgen.config.settings import SETTINGS
 
 
 class Verdict(pydantic.BaseModel):

@@ -8,7 +8,7 @@ from provider import KEY, Bytes, Refuse, Say, answer_to, call, piece, sse
 from workspace import MODEL, asks
 
 from bulkgen.output.parquet import COLUMNS
-from bulkgen.wire import http
+from bulkgen.providers import client
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -186,7 +186,7 @@ def test_a_stream_that_stays_open_after_its_end_mark_is_not_waited_for(ws, provi
 
 
 def test_a_reply_above_the_limit_is_a_bad_response(ws, provider, monkeypatch):
-    monkeypatch.setattr(http, "MAX_REPLY_BYTES", 1000)
+    monkeypatch.setattr(client, "MAX_REPLY_BYTES", 1000)
     provider.script = lambda seen: Say("x" * 2000)
     ws.job(asks(1), limits={"attempts": 1})
     assert ws.run().errors == {"bad_response": 1}

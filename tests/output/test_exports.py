@@ -16,11 +16,11 @@ from workspace import asks
 from bulkgen import JobError
 from bulkgen.commands.export import Selection, export
 from bulkgen.commands.period import Period
-from bulkgen.events import Observer
-from bulkgen.inputs.escape import escaped_cell
+from bulkgen.io.cells import escaped_cell
 from bulkgen.output import exports
 from bulkgen.output.exports import cell_text, write_export
 from bulkgen.output.parquet import table_of
+from bulkgen.runtime import Observer
 
 TEXTS = ["=1+1", " @cmd", "-5", "007", "<r>x</r>", "http://example.com", "a\x1b[2J\nb"]
 

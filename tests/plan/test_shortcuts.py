@@ -8,8 +8,8 @@ import pytest
 from provider import answer_to
 from workspace import asks, plants, wait_for
 
-from bulkgen.events import Interrupts
 from bulkgen.prompts.render import Renderer
+from bulkgen.runtime import Interrupts
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_seen(ws):
 
 def test_long_answers_and_a_shuffled_input_are_copied_rightly(ws, provider, monkeypatch):
     monkeypatch.setattr("bulkgen.output.parquet.GROUP_BYTES", 1)
-    monkeypatch.setattr("bulkgen.inputs.batch.BATCH_ROWS", 7)
+    monkeypatch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 7)
     rows = asks(60)
     ws.job(rows)
     ws.run()
@@ -62,7 +62,7 @@ def test_long_answers_and_a_shuffled_input_are_copied_rightly(ws, provider, monk
 
 
 def test_a_signal_is_heard_during_the_scan(ws, provider, monkeypatch):
-    monkeypatch.setattr("bulkgen.inputs.batch.BATCH_ROWS", 2)
+    monkeypatch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 2)
     interrupts, rows, render = Interrupts(), [], Renderer.render
     monkeypatch.setattr(
         Renderer, "render", lambda self, row, nth: interrupts.add() or rows.append(row) or render(self, row)

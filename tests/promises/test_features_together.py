@@ -23,7 +23,7 @@ from provider import Provider, Refuse, Say, call
 from workspace import Workspace
 
 from bulkgen import JobError
-from bulkgen.plan.shortcuts import Fingerprint
+from bulkgen.plan.fingerprint import Fingerprint
 
 FAULTS = {"refused": Refuse(400, "refused_by_rule"), "cut": Say("Cut", "length"), "down": Refuse(500)}
 TOOL = """
@@ -114,7 +114,7 @@ class JobFolder:
         if self.journal.exists():
             with closing(sqlite3.connect(self.journal)) as db, db:
                 db.execute("UPDATE lines SET settled = ''")
-        with mock.patch.multiple(Fingerprint, has_same_basis=False, has_same_source=False):
+        with mock.patch.multiple(Fingerprint, has_same_job=False, has_same_source=False):
             yield
 
     def observe(self, command):

@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from provider import Bytes, Provider, Refuse, Say, piece, sse
 from workspace import PRICES, Workspace
 
-from bulkgen.events import Interrupts
-from bulkgen.plan.brief import Retry
+from bulkgen.plan.prepare import Retry
+from bulkgen.runtime import Interrupts
 
 SKUS = st.sampled_from("abcde")
 FAULTS = {

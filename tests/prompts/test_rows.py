@@ -55,7 +55,7 @@ def test_a_rerun_counts_the_rows_that_it_does_not_render(ws):
 
 
 def test_rows_with_no_columns_are_rows(ws, monkeypatch):
-    monkeypatch.setattr("bulkgen.inputs.batch.BATCH_ROWS", 2)
+    monkeypatch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 2)
     ws.job([{}] * 3, prompt="A proverb")
     assert '"name"' in ws.refusal(prompt="A proverb on {{ name }}")
     ws.run()

@@ -7,10 +7,10 @@ import pytest
 
 from bulkgen import JobError
 from bulkgen.errors import RowError
-from bulkgen.events import StoppedEarlyError
-from bulkgen.inputs.cells import typed_cell, typed_value
-from bulkgen.prompts import allowance
+from bulkgen.io.cells import typed_cell, typed_value
+from bulkgen.prompts import limits
 from bulkgen.prompts.templates import Template
+from bulkgen.runtime import StoppedEarlyError
 
 ENDLESS = "{% for a in t %}{% for b in t %}{% for c in t if c == a ~ b %}{% endfor %}{% endfor %}{% endfor %}"
 FORKING = "{% macro f(n) %}{% if n %}{% set a, b = f(n - 1), f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}"
@@ -86,7 +86,7 @@ def test_a_whole_row_as_json():
 )
 @pytest.mark.parametrize("convert, count", [(typed_value, 900_000_000), (typed_cell, "900000000")])
 def test_text_cannot_be_multiplied_past_the_row_limit(monkeypatch, source, convert, count):
-    monkeypatch.setattr(allowance, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setattr(limits, "MAX_ROW_BYTES", 1 << 20)
     tracemalloc.start()
     try:
         with pytest.raises(RowError, match=r"above the limit|digits"):
@@ -106,8 +106,8 @@ def test_a_template_that_goes_on_hears_a_stop(source):
 
 
 def test_a_slow_row_fails_alone_and_many_on_end_stop_the_job(monkeypatch):
-    monkeypatch.setattr(allowance, "MOST_SECONDS", 0)
-    monkeypatch.setattr(allowance, "MOST_SLOW_ROWS", 2)
+    monkeypatch.setattr(limits, "MAX_SECONDS", 0)
+    monkeypatch.setattr(limits, "MAX_SLOW_ROWS", 2)
     template, slow = Template("prompt", ENDLESS + "done", typed_value), {"t": "x" * 9000}
     with pytest.raises(RowError, match="takes more than"):
         template.render(slow)

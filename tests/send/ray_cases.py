@@ -11,7 +11,7 @@ import ray_sandbox
 from provider import KEY, Refuse, Say, answer_to, call
 from workspace import PRICES, asks, wait_for
 
-from bulkgen.send.ray import fleet
+from bulkgen.send.ray import pool
 
 TOOL = '''
 import os
@@ -67,7 +67,7 @@ def test_endpoints_fail_over_on_actors(ws, provider, cluster):
 
 
 def test_an_actor_that_falls_silent_is_replaced_and_nothing_is_bought_again(ws, provider, cluster, monkeypatch):
-    monkeypatch.setattr(fleet, "SILENCE_S", 2.0)
+    monkeypatch.setattr(pool, "SILENCE_S", 2.0)
     provider.script = lambda seen: Say(calls=[call("c", "count", "{}")]) if seen.nth == 1 else Say("38.")
     ws.write("shop.py", FREEZING_TOOL)
     ws.job(asks(1), tools=["shop.py:count"], limits={"tool_timeout": 3})

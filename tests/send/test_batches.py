@@ -216,7 +216,7 @@ def test_a_kill_at_each_step(ws, batches, step, moment):
 
 
 @pytest.mark.parametrize(
-    "where", ["bulkgen.send.batch.drafts.Draft.flush", "bulkgen.send.batch.receivers.Archive.catch_up"]
+    "where", ["bulkgen.send.batch.builder.Draft.flush", "bulkgen.send.batch.collector.Archive.catch_up"]
 )
 def test_a_stop_halfway_through_writing_or_collecting(ws, batches, monkeypatch, where):
     module, owner, name = where.rsplit(".", 2)
@@ -229,9 +229,9 @@ def test_a_stop_halfway_through_writing_or_collecting(ws, batches, monkeypatch, 
 
     ws.batch_job(asks(12))
     with monkeypatch.context() as patch, pytest.raises(RunError):
-        patch.setattr("bulkgen.inputs.batch.BATCH_ROWS", 2)
+        patch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 2)
         patch.setattr(where, failing)
-        patch.setattr("bulkgen.journal.batches.BatchBook.drop_lines", lambda self, batch: None)  # as in a kill
+        patch.setattr("bulkgen.state.batches.BatchStore.drop_lines", lambda self, batch: None)  # as in a kill
         ws.run()
     ws.run()
     assert is_answered(ws, 12) and batches.billed == topics(12) and len(ws.ledger()) == 12

@@ -9,10 +9,10 @@ import ray_sandbox
 from workspace import ROOT, asks, needs
 
 from bulkgen import JobError
-from bulkgen.answers.jobcode import job_code
-from bulkgen.job.load import load_job
-from bulkgen.send.ray.station import Luggage
-from bulkgen.storage.background import keep_waiting
+from bulkgen.config.load import load_config
+from bulkgen.runtime import never_cancelled
+from bulkgen.send.ray.actor import CodeBundle
+from bulkgen.validation.job_code import job_code
 
 
 def test_on_a_two_node_cluster():
@@ -28,13 +28,13 @@ def test_a_job_s_python_files_travel_to_a_node_that_lacks_them(ws, tmp_path_fact
     ws.write("code/rules.py", "from travelling.words import WORD\ndef check(row, answer):\n    return WORD\n")
     ws.write("code/travelling/__init__.py", "")
     words = ws.write("code/travelling/words.py", "WORD = 'arrived'")
-    luggage = Luggage.of(load_job(str(ws.job(check="code/rules.py:check")), {}))
+    luggage = CodeBundle.of(load_config(str(ws.job(check="code/rules.py:check")), {}))
     words.unlink()
     node = tmp_path_factory.mktemp("node")
     job = luggage.unpack(node)
-    assert Path(job.check).is_relative_to(node)
+    assert Path(job.validation.check).is_relative_to(node)
     with job_code(job) as code:
-        assert code.examiner.examine_now(pickle.dumps({}), "text", keep_waiting).problem == "arrived"
+        assert code.validators.validate_blocking(pickle.dumps({}), "text", never_cancelled).problem == "arrived"
 
 
 def test_without_the_extras_nothing_of_them_is_imported(ws):
@@ -56,6 +56,9 @@ def test_a_notebook_s_function_travels_unless_it_holds_what_cannot(ws):
         with lock:
             return word
 
-    assert Luggage.of(load_job(str(ws.job()), {"check": lambda row, answer: word})).job.check({}, "") == word
+    assert (
+        CodeBundle.of(load_config(str(ws.job()), {"check": lambda row, answer: word})).config.validation.check({}, "")
+        == word
+    )
     with pytest.raises(JobError, match="held_back cannot travel"):
-        Luggage.of(load_job(str(ws.job()), {"check": held_back}))
+        CodeBundle.of(load_config(str(ws.job()), {"check": held_back}))

@@ -7,8 +7,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count, cycle
 
-from bulkgen.endpoint.pacing.pacer import Finding, Pacer
-from bulkgen.wire.reply import Allowance, Fault, FaultKind, Reply
+from bulkgen.providers.reply import Fault, FaultKind, RateLimitStatus, Reply
+from bulkgen.records import LearnedLimits
+from bulkgen.send.rate_limit.adaptive import AdaptiveLimiter
 
 THROTTLE = Fault(FaultKind.THROTTLE, "rate_limit_exceeded", "")
 
@@ -44,7 +45,7 @@ class Result:
     waste: float
     peak: int
     seconds: float
-    finding: Finding
+    finding: LearnedLimits
     accepted_at: list
 
 
@@ -93,13 +94,13 @@ class Meter:
             wait = reset = s.window - now % s.window
         else:
             wait, reset = (self.log[at][0] + s.window - now for at in (0, -1)) if self.log else (s.window, s.window)
-        return 0 if accepted else wait, Allowance(size, max(0, int(self.level)), reset)
+        return 0 if accepted else wait, RateLimitStatus(size, max(0, int(self.level)), reset)
 
 
 def simulate(s, remembered=None):
     rng, meter, order = random.Random(s.seed), Meter(s), count()
     costs = cycle(s.costs)
-    pacer = Pacer(2048, 600, fixed=False, remembered=remembered or Finding())
+    limiter = AdaptiveLimiter(2048, 600, fixed=False, remembered=remembered or LearnedLimits())
     events, waiting, slots, connections = [], [], [0.0] * s.width, 0
     now, fresh, done, refused, serving, peak, busy, accepted_at = 0.0, s.rows, 0, 0, 0, 0, 0.0, []
 
@@ -132,14 +133,14 @@ def simulate(s, remembered=None):
 
     def scaled(allowance):
         unit = 1000 if s.by_tokens else 1
-        return Allowance(allowance.limit * unit, allowance.remaining * unit, allowance.reset_s)
+        return RateLimitStatus(allowance.limit * unit, allowance.remaining * unit, allowance.reset_s)
 
     next_row = cost_of_next(), 0
     while done < s.rows:
         wait = math.inf
         while (due := bool(waiting) and waiting[0][0] <= now) or fresh:
             row = waiting[0][1] if due else next_row
-            if wait := pacer.wait_s(now, round(1000 * row[0])):
+            if wait := limiter.wait_s(now, round(1000 * row[0])):
                 break
             if due:
                 heapq.heappop(waiting)
@@ -147,10 +148,10 @@ def simulate(s, remembered=None):
                 next_row = cost_of_next(), 0
             fresh -= not due
             arrival = now + s.round_trip * rng.uniform(0.45, 0.55)
-            if pacer.in_flight >= connections:  # a handshake comes first, so later requests overtake this one
+            if limiter.in_flight >= connections:  # a handshake comes first, so later requests overtake this one
                 connections += 1
                 arrival += 2 * s.round_trip + rng.uniform(0, 0.01)
-            later(arrival, "arrive", pacer.sent(now, round(1000 * row[0])), row, None)
+            later(arrival, "arrive", limiter.sent(now, round(1000 * row[0])), row, None)
         else:
             wait = waiting[0][0] - now if waiting else math.inf
         if not events or now + wait < events[0][0]:
@@ -165,21 +166,21 @@ def simulate(s, remembered=None):
             later(now + s.round_trip / 2, "reply", departure, row, reply)
         elif reply.fault:
             refused += 1
-            pacer.throttled(now, departure, reply)
+            limiter.throttled(now, departure, reply)
             pause = max(reply.retry_after_s or 0, min(5, 0.02 * 2 ** min(row[1], 16)))
             heapq.heappush(waiting, (now + pause, (row[0], row[1] + 1)))
         else:
             done += 1
-            pacer.answered(now, departure, reply)
-            pacer.trust()
+            limiter.answered(now, departure, reply)
+            limiter.trust()
     use = meter.used / meter.offered if s.rate else busy / s.width / now if s.width else 1
-    return Result(min(1, use), refused / s.rows, peak, now, pacer.finding, accepted_at)
+    return Result(min(1, use), refused / s.rows, peak, now, limiter.learned_limits, accepted_at)
 
 
 def simulate_pair(s, later_rows, later_at):
     """Two jobs on one key, each with its own pacer. Gives the share of the limit that they use, and refusals a row."""
     rng, meter, order, events = random.Random(s.seed), Meter(s), count(), []
-    pacers = [Pacer(2048, 600, fixed=False, remembered=Finding()) for _ in range(2)]
+    pacers = [AdaptiveLimiter(2048, 600, fixed=False, remembered=LearnedLimits()) for _ in range(2)]
     left, starts, now, refused = [s.rows, later_rows], [0, later_at], 0.0, 0
     while any(left):
         now += 0.002

@@ -4,7 +4,7 @@ import asyncio
 import selectors
 import time
 
-from bulkgen.clock import Clock
+from bulkgen.runtime import Clock
 
 # Each turn of the loop takes this long. On a clock that stood still, code that waits out a rounding error would spin.
 TURN_S = 1e-6

@@ -14,12 +14,12 @@ import pytest
 from stepped import SteppedClock
 
 import bulkgen
-from bulkgen.clock import REAL_TIME
+from bulkgen.cli.print_review import review_page
 from bulkgen.commands.apply import apply
 from bulkgen.commands.cancel import cancel
 from bulkgen.commands.export import Selection, export
 from bulkgen.commands.fill import fill
-from bulkgen.commands.plan import plan
+from bulkgen.commands.plan import plan_job
 from bulkgen.commands.preview import preview_job
 from bulkgen.commands.prune import prune
 from bulkgen.commands.review import write_review
@@ -27,11 +27,10 @@ from bulkgen.commands.run import run_job
 from bulkgen.commands.runs import list_runs
 from bulkgen.commands.status import status
 from bulkgen.commands.undo import undo
-from bulkgen.events import Interrupts, Observer, Supervisor
-from bulkgen.job.load import load_job
-from bulkgen.plan.brief import Retry
-from bulkgen.storage.place import is_remote
-from bulkgen.views.review import review_page
+from bulkgen.config.load import load_config
+from bulkgen.io.storage import is_remote
+from bulkgen.plan.prepare import Retry
+from bulkgen.runtime import REAL_TIME, Interrupts, Observer, RunContext
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("bulkgen")
@@ -101,32 +100,32 @@ class Workspace:
 
     def cancel(self, *, forgets=False):
         job = self.load()
-        return cancel(job, self.supervisor(job), forgets=forgets).summary
+        return cancel(job, self.context(job), forgets=forgets).summary
 
     def load(self, name="job.toml", **options):
-        return load_job(str(name), options, self.folder)
+        return load_config(str(name), options, self.folder)
 
     def run(self, name="job.toml", retry=None, interrupts=None, **options):
         """In this process, and on a clock that skips the waits. Warnings are added to `warnings`."""
         job = self.load(name, **options)
         with ThreadPoolExecutor(1) as thread:  # a browser's loop may be running on this one
-            return thread.submit(run_job, job, self.supervisor(job, interrupts), retry).result().summary
+            return thread.submit(run_job, job, self.context(job, interrupts), retry).result().summary
 
     def retry(self, name="job.toml", codes=(), ids=(), **options):
         return self.run(name, Retry(frozenset(codes), frozenset(ids)), **options)
 
     def preview(self, count=3, name="job.toml", **options):
         job = self.load(name, **options)
-        return preview_job(job, self.supervisor(job), count)
+        return preview_job(job, self.context(job), count)
 
     def plan(self, name="job.toml", **options):
-        return plan(self.load(name, **options), self.listener)
+        return plan_job(self.load(name, **options), self.listener)
 
     def status(self, where="job.toml"):
         return status(str(self.folder / where), self.listener)[0]
 
     def prune(self, keep_s=0, where="job.toml"):
-        return prune(str(self.folder / where), keep_s, Supervisor(self.listener, Interrupts()))
+        return prune(str(self.folder / where), keep_s, RunContext(self.listener, Interrupts()))
 
     def at(self, name):
         return str(self.folder / name)
@@ -144,7 +143,7 @@ class Workspace:
         if lines:
             with (self.folder / name).open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([lines[0].keys(), *(line.values() for line in lines)])
-        return apply(self.load(), self.at(name), Supervisor(self.listener, Interrupts()))
+        return apply(self.load(), self.at(name), RunContext(self.listener, Interrupts()))
 
     def decide(self, **typed):
         """A whole round. By id, a decision, or the cells that the editor changes."""
@@ -153,12 +152,12 @@ class Workspace:
         return self.apply([line | cells.get(line["id"], {}) for line in self.review(with_decided=True)])
 
     def fill(self, name="shop.csv", *, only_changed=False, raw=False, **options):
-        supervisor = Supervisor(self.listener, Interrupts())
-        fill(self.load(**options), self.at(name), supervisor, only_changed=only_changed, raw=raw)
+        context = RunContext(self.listener, Interrupts())
+        fill(self.load(**options), self.at(name), context, only_changed=only_changed, raw=raw)
         return (self.folder / name).read_bytes().decode(errors="replace").replace("\r\n", "\n")
 
     def undo(self, run=None):
-        return undo(self.at("job.toml"), run, Supervisor(self.listener, Interrupts()))
+        return undo(self.at("job.toml"), run, RunContext(self.listener, Interrupts()))
 
     def runs(self):
         return list_runs(self.at("job.toml"), self.listener)
@@ -166,10 +165,12 @@ class Workspace:
     def columns(self, *names):
         return [tuple(row[name] for name in names) for row in self.rows()]
 
-    def supervisor(self, job, interrupts=None):
-        clock = REAL_TIME if job.ray or is_remote(job.output) else SteppedClock().clock  # leases and actors are real
+    def context(self, job, interrupts=None):
+        clock = (
+            REAL_TIME if job.cluster.ray or is_remote(job.files.output) else SteppedClock().clock
+        )  # leases and actors are real
         self.provider.now = clock.monotonic
-        return Supervisor(self.listener, interrupts or Interrupts(), job.deadline, clock)
+        return RunContext(self.listener, interrupts or Interrupts(), job.stopping.deadline, clock)
 
     @property
     def warnings(self):

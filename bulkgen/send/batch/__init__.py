@@ -1,1 +1,1 @@
-"""Sending by way of a provider's batches. `facts/batch.py` has their stages, and what a kill leaves at each."""
+"""Sends requests through a provider's batch API."""

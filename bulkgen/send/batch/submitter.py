@@ -5,34 +5,32 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-from bulkgen.facts.batch import SentBatch, Stage
-from bulkgen.journal.batches import BatchBook
+from bulkgen.providers.batch_api import CallError
+from bulkgen.providers.reply import FaultKind
+from bulkgen.records import SentBatch, Stage
 from bulkgen.send import stops
-from bulkgen.send.batch.counter import BatchCounter
-from bulkgen.send.batch.drafts import Draft, Drafter
-from bulkgen.send.batch.finder import BatchFinder
-from bulkgen.send.batch.room import Room
-from bulkgen.send.batch.tracker import Tracker
-from bulkgen.send.loop import TICK_S
-from bulkgen.send.sitting import Sitting
-from bulkgen.send.upkeep import Upkeep
-from bulkgen.wire.batches.calls import CallError
-from bulkgen.wire.reply import FaultKind
+from bulkgen.send.batch.builder import BatchBuilder, Draft, Room
+from bulkgen.send.batch.client import BatchClient
+from bulkgen.send.batch.tracker import BatchFinder, Tracker
+from bulkgen.send.checkpoint import Checkpointer
+from bulkgen.send.context import Sitting
+from bulkgen.send.scheduler import TICK_S
+from bulkgen.state.batches import BatchStore
 
 
 class Submitter:
     def __init__(
         self,
         sitting: Sitting,
-        drafter: Drafter,
+        drafter: BatchBuilder,
         tracker: Tracker,
-        counter: BatchCounter,
-        book: BatchBook,
+        counter: BatchClient,
+        book: BatchStore,
         room: Room,
-        upkeep: Upkeep,
+        checkpointer: Checkpointer,
     ) -> None:
         self._sitting, self._drafter, self._tracker, self._counter = sitting, drafter, tracker, counter
-        self._book, self._room, self._upkeep = book, room, upkeep
+        self._book, self._room, self._checkpointer = book, room, checkpointer
         self._finder = BatchFinder(book, counter, sitting.clock)
         # A create is under way, whose reply is worth waiting for.
         self.is_creating = False
@@ -60,18 +58,18 @@ class Submitter:
         return batch.stage in (Stage.OPEN, Stage.GUESSED) or batch.token in self._unsure
 
     async def _hand_in(self, drafts: list[Draft]) -> None:
-        brake = self._sitting.brake
+        stop_controller = self._sitting.stop_controller
         for draft in drafts:
             draft.batch.requests, draft.batch.may_have_strays = draft.rows, True
             self._book.save(draft.batch)
-        if drafts and not brake.is_on:
-            await self._upkeep.publish_intent()
+        if drafts and not stop_controller.is_on:
+            await self._checkpointer.publish_intent()
         for draft in drafts:
             try:
-                if brake.is_on or not await self._create(draft):
+                if stop_controller.is_on or not await self._create(draft):
                     return
             except CallError as error:
-                brake.halt(stops.for_batch_fault(error.fault, self._counter.profile))
+                stop_controller.halt(stops.for_batch_fault(error.fault, self._counter.profile))
 
     async def _create(self, draft: Draft) -> bool:
         """False if the provider has no room for it."""
@@ -90,7 +88,7 @@ class Submitter:
         self._book.save(batch)
         began_at, failures = clock.monotonic(), count(1)
         while True:
-            while self._upkeep.obstacle():
+            while self._checkpointer.obstacle():
                 await asyncio.sleep(TICK_S)
             try:
                 self._unsure.add(batch.token)

@@ -1,5 +1,6 @@
 """Follows our open batches: cancels those that are due, and collects those that have ended."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -7,23 +8,20 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import BinaryIO
 
-from bulkgen.clock import Clock
-from bulkgen.facts.batch import Move, SentBatch, is_due, next_move
-from bulkgen.inputs.batch import batch_sized
-from bulkgen.journal.batches import BatchBook
-from bulkgen.plan.brief import Cancel
+from bulkgen.io.chunks import chunk_by_size
+from bulkgen.plan.prepare import Cancel
+from bulkgen.providers.batch_api import CANCELLED, EXPIRED, LONGEST_TRANSFER_S, MISSING, CallError, View
+from bulkgen.providers.reply import Fault, FaultKind, Reply
+from bulkgen.records import SentBatch, Stage
+from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
-from bulkgen.send.batch.counter import MAX_LINE_BYTES, BatchCounter
-from bulkgen.send.batch.finder import BatchFinder, UnknownBatchError
-from bulkgen.send.batch.receivers import Archive
-from bulkgen.send.doubts import MOST_SUSPECTS
-from bulkgen.summary import Stop
-from bulkgen.wire.batches.calls import CallError
-from bulkgen.wire.batches.protocol import CANCELLED, EXPIRED, MISSING, View
-from bulkgen.wire.reply import Fault, FaultKind, Reply
+from bulkgen.send.batch.client import MAX_LINE_BYTES, BatchClient
+from bulkgen.send.batch.collector import Archive
+from bulkgen.send.retries import MAX_SUSPECTS
+from bulkgen.state.batches import BatchStore, Move, is_due, next_move
 
 # Files can trail a batch's end, so one that counts answers and names no file is looked at again this often.
-MOST_LOOKS_FOR_FILES = 5
+MAX_LOOKS_FOR_FILES = 5
 FORGOTTEN = Fault(FaultKind.TRANSIENT, "interrupted", "Its batch was given up, since the provider did not know it.")
 
 
@@ -43,8 +41,8 @@ class News:
 class Tracker:
     def __init__(
         self,
-        book: BatchBook,
-        counter: BatchCounter,
+        book: BatchStore,
+        counter: BatchClient,
         receiver: Archive,
         clock: Clock,
         due_s: float | None,
@@ -123,7 +121,7 @@ class Tracker:
             await self._collect_invalid(batch, view, news)
             return
         self._looks_for_files[batch.token] += 1
-        if view.answered and not view.results and self._looks_for_files[batch.token] < MOST_LOOKS_FOR_FILES:
+        if view.answered and not view.results and self._looks_for_files[batch.token] < MAX_LOOKS_FOR_FILES:
             return
         async with self._counter.downloaded(batch.api, view.results) as file:
             self._receiver.begin(batch, has_answers=bool(view.results if view.answered is None else view.answered))
@@ -137,7 +135,7 @@ class Tracker:
         """Returns how many were answered, and whether any was run."""
         route, answered, was_run = self._counter.route(batch.api), 0, False
         results = filter(None, map(route.protocol.read, iter(partial(file.readline, MAX_LINE_BYTES), b"")))
-        for chunk in batch_sized(results, lambda result: len(result[1].text or "")):
+        for chunk in chunk_by_size(results, lambda result: len(result[1].text or "")):
             for custom_id, reply in dict(chunk).items():
                 answered += reply.http_status == 200
                 was_run |= reply.http_status not in (None, 429)
@@ -158,7 +156,7 @@ class Tracker:
         named = {number: fault for number, fault in view.problems if number and number <= batch.requests}
         if any(fault.kind is FaultKind.THROTTLE for _, fault in view.problems):
             news.refused.append(batch.requests)
-        elif not named or (len(named) == batch.requests >= MOST_SUSPECTS):
+        elif not named or (len(named) == batch.requests >= MAX_SUSPECTS):
             news.stops.append(stops.for_batch_fault(view.problems[0][1], self._counter.profile))
         else:
             self._receiver.begin(batch, has_answers=False)
@@ -168,3 +166,65 @@ class Tracker:
                     self._receiver.take(batch, line, reply, self._counter.route(batch.api).endpoint)
             await self._receiver.catch_up()
         await self.give_back(batch)
+
+
+# Looks for a batch whose create was never answered, since to repeat a create may be to pay twice.
+
+
+# A batch that was just created may not be listed yet.
+LISTING_LAG_S = 3.0
+
+
+class UnknownBatchError(Exception):
+    pass
+
+
+class BatchFinder:
+    def __init__(self, book: BatchStore, counter: BatchClient, clock: Clock) -> None:
+        self._book, self._counter, self._clock = book, counter, clock
+
+    async def may_exist(self, batch: SentBatch) -> bool:
+        """Gives it its id or its guesses. Raises UnknownBatchError if it was sent to another account."""
+        if batch.stage is Stage.GUESSED:
+            await self._weigh_guesses(batch)
+        if batch.stage is Stage.INTENDED:
+            await self._search(batch)
+        if batch.stage is Stage.INTENDED and self._clock.wall() < batch.submitted_at + LONGEST_TRANSFER_S:
+            await asyncio.sleep(LISTING_LAG_S)
+            await self._search(batch)
+        if batch.stage is Stage.INTENDED and batch.account != self._counter.account:
+            raise UnknownBatchError("its create was not answered, and the address or the key has changed since")
+        batch.status = "unconfirmed" if batch.guesses else batch.status
+        self._book.save(batch)
+        return batch.stage in (Stage.GUESSED, Stage.OPEN)
+
+    async def _search(self, batch: SentBatch) -> None:
+        protocol = self._counter.route(batch.api).protocol
+        found = await self._counter.patiently(partial(protocol.find, batch.token, batch.requests, batch.submitted_at))
+        known = {each.id for each in self._book.all()}
+        batch.id, batch.guesses = found.id, [guess for guess in found.guesses if guess not in known]
+        await self._weigh_guesses(batch)
+
+    async def _weigh_guesses(self, batch: SentBatch) -> None:
+        for guess in list(batch.guesses):
+            try:
+                is_ours = await self._is_ours(batch, guess)
+            except CallError as error:
+                if error.status != 404 or batch.account != self._counter.account:
+                    raise
+                is_ours = False  # its owner has deleted it
+            if is_ours:
+                batch.id, batch.guesses = guess, []
+                return
+            if is_ours is not None:
+                batch.guesses.remove(guess)
+
+    async def _is_ours(self, batch: SentBatch, guess: str) -> bool | None:
+        """None until it has ended."""
+        protocol = self._counter.route(batch.api).protocol
+        view = await self._counter.patiently(partial(protocol.look, guess))
+        if not view.has_ended:
+            return None
+        async with self._counter.downloaded(batch.api, view.results[:1], first_line_only=True) as file:
+            first = protocol.read(file.readline(MAX_LINE_BYTES))
+        return first is not None and batch.line_in(first[0]) is not None

@@ -1,1 +1,1 @@
-"""The worker seam, with Ray actors behind it. Nothing here is imported unless a job asks for Ray."""
+"""Sends requests from Ray actors. This package is imported only when a job asks for Ray."""

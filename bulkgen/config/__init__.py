@@ -1,0 +1,1 @@
+"""A job's settings, job files, and loading the user's Python code."""

@@ -1,1 +1,0 @@
-"""A place to send to, with its health, its pace and the user's ceilings."""

@@ -1,1 +1,0 @@
-"""What is known of rows, requests and attempts, as plain values."""

@@ -1,1 +1,0 @@
-"""Writing answers back into the cells of the input."""

@@ -1,1 +1,0 @@
-"""Input formats, each read as a stream of row batches."""

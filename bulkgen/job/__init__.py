@@ -1,1 +1,0 @@
-"""What was asked: settings, and how they are read."""

@@ -1,1 +1,0 @@
-"""The checkpoint: facts in SQLite. Its queries select facts, and decide nothing."""

@@ -1,1 +1,0 @@
-"""Prices, books and budgets."""

@@ -1,0 +1,1 @@
+"""Provider profiles, HTTP, request formats, batch protocols, error classification and prices."""

@@ -1,1 +1,0 @@
-"""An editor's round: the sheet that she is given, and what her marks on it mean."""

@@ -1,0 +1,1 @@
+"""The journal, a row's history, and the function that decides each row's status."""

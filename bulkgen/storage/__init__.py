@@ -1,1 +1,0 @@
-"""Where files live, locally or on S3, and who may write them."""

@@ -1,0 +1,1 @@
+"""Tests an answer against the job's schema and check."""

@@ -1,1 +1,0 @@
-"""HTTP, server-sent events and reply decoding."""

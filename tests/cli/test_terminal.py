@@ -1,0 +1,122 @@
+"""What a person sees."""
+
+import fcntl
+import os
+import pty
+import re
+import shlex
+import struct
+import subprocess
+import sys
+import termios
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from provider import Refuse, Say
+from workspace import COMMAND, asks
+
+from bulkgen.cli.commands import bulkgen
+from bulkgen.config.invocation import invocation_of, shell_command
+
+
+def on_a_terminal(ws, *arguments, **variables):
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
+    environment = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS")}
+    ws.start(*arguments, stdout=theirs, stderr=theirs, env=environment | {"TERM": "xterm"} | variables)
+    os.close(theirs)
+    seen = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            seen += chunk
+    os.close(ours)
+    return seen.decode()
+
+
+def test_a_terminal_gets_a_bar_and_colour_unless_told_otherwise(ws, provider):
+    provider.script = lambda seen: Say(after_s=0.3)
+    ws.job(asks(10))
+    shown = on_a_terminal(ws, "run", "job.toml")
+    assert "/10 [" in shown and "0 failed" in shown and "\x1b[32m" in shown
+    plain = on_a_terminal(ws, "plan", "job.toml", "--model", "Amara Quick", NO_COLOR="1")
+    assert "\x1b" not in plain and max(map(len, plain.splitlines())) < 80
+
+
+def test_quiet_is_silent_on_success_only(ws, provider):
+    ws.job(asks(1), params={"seed": 1})
+    done = ws.cli("run", "job.toml", "--quiet")
+    assert done.stdout + done.stderr == ""
+    provider.script = lambda seen: Refuse(400, "too_many_messages")
+    ws.input(asks(2))
+    done = ws.cli("run", "job.toml", "--quiet", code=3)
+    assert "ignores seed" in done.stderr and "bulkgen retry job.toml --code too_many_messages" in done.stdout
+    assert ws.cli("run", "job.toml", "--quiet", "--max-failed", "50%").stdout == ""
+
+
+def test_the_suggested_command_mends_the_same_job(ws, provider):
+    provider.script = lambda seen: Refuse(400, "too_many_messages") if seen.number == 1 else None
+    ws.input(asks(3))
+    flags = ["--provider", "syntic", "--base-url", provider.url, "--model", "Amara S1.2", "-o", "my answers.parquet"]
+    shown = on_a_terminal(ws, "run", "in.jsonl", *flags, "--param", "stop=END", "--no-stream", "--limit", 3)
+    command = shown[shown.index("bulkgen retry") :].strip()
+    assert "--limit" not in command and command in ws.cli("status", "my answers.parquet").stdout
+    ws.cli(*shlex.split(command)[1:])
+    assert ws.column("status", "my answers.parquet") == ["ok"] * 3 and len(provider.seen) == 4
+    assert provider.seen[3].body == provider.seen[0].body
+
+
+def test_a_suggested_command_keeps_an_address_with_a_secret_out():
+    invocation = invocation_of("job.toml", {"base_url": "https://a.example/s3cret/v1", "max_tokens": 9}, Path("/shop"))
+    assert shell_command(invocation, "retry", "--max-tokens 36", typed_in="/shop") == (
+        "bulkgen retry job.toml --base-url URL --max-tokens 36"
+    )
+
+
+@pytest.mark.parametrize("flags", [(), ("-o", "other.parquet")])
+def test_a_suggested_command_mends_cut_off_answers_from_any_folder(ws, provider, flags):
+    provider.script = lambda seen: Say("Cut", "length") if seen.body["max_tokens"] < 2000 else None
+    ws.job(asks(2), params={"max_tokens": 600})
+    ws.cli("run", "job.toml", *flags, code=3)
+    (elsewhere := ws.folder / "elsewhere").mkdir()
+    output = flags[1] if flags else "out.parquet"
+    told = ws.cli("status", f"../{output}", cwd=elsewhere).stdout
+    assert told.startswith("Last run") and "2 rows failed" in told.splitlines()[0]
+    command = re.search(r"^Next +(.*)", told, re.M)[1]
+    path = f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["sh", "-ec", command], cwd=elsewhere, env=os.environ | {"PATH": path}, check=True)
+    assert ws.column("status", output) == ["ok", "ok"]
+
+
+def test_verbose_logs_each_retry_with_its_request_id(ws, provider):
+    provider.script = lambda seen: Refuse(503, "overloaded") if seen.nth == 1 else None
+    ws.job(asks(1))
+    assert "q0: overloaded, request id req-1" in ws.cli("run", "job.toml", "-v").stderr
+
+
+def test_an_error_is_json_too_when_asked(ws):
+    assert "does not exist" in ws.json("run", "gone.toml", code=2)["error"]
+
+
+def test_help_version_and_completion(ws):
+    assert all(f"bulkgen {name} " in command.epilog for name, command in bulkgen.commands.items())
+    assert ws.cli("--version").stdout.startswith("bulkgen 0.")
+    assert subprocess.check_output([sys.executable, "-m", "bulkgen", "--version"], text=True).startswith("bulkgen 0.")
+    completing = {"_BULKGEN_COMPLETE": "bash_complete", "COMP_WORDS": "bulkgen run --conc", "COMP_CWORD": "2"}
+    assert "--concurrency" in ws.cli(env=os.environ | completing).stdout
+
+
+@pytest.mark.parametrize(
+    "content, row_id",
+    [
+        ('Item Code;Pot size (L);"a""{{b}}\\";class\n1;2;3;4\n', "Item Code"),
+        ("id,subject,body\n1,a,b\n", "id"),
+        ("prompt\nHi\n", None),
+    ],
+)
+def test_init_writes_a_job_that_plans(ws, content, row_id):
+    ws.write("my feed.csv", content)
+    job = ws.cli("init", "my feed.csv").stdout
+    ws.write("job.toml", job)
+    assert tomllib.loads(job).get("id") == row_id and ws.json("plan", "job.toml")["to_send"] == 1

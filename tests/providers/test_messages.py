@@ -1,0 +1,136 @@
+"""Anthropic's Messages, and marks for the cache."""
+
+import json
+
+import pytest
+from provider import KEY, Bytes, Say, call, sse
+from workspace import MODEL, asks
+
+from bulkgen.providers.headers import read_headers
+from bulkgen.providers.reply import RateLimitStatus, Reply
+
+pytestmark = pytest.mark.parametrize("batches", ["anthropic"], indirect=True)
+PNG = b"\x89PNG\r\n"
+
+
+def job(ws, rows, **keys):
+    ws.job(rows, **{"provider": "anthropic", "api": "messages"} | keys)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_loop_sends_thinking_back_unchanged(ws, batches, stream):
+    calls = [call("a", "stock", '{"sku": "é"}'), call("b", "stock", '{"sku": "B"}')]
+    batches.script = lambda seen: Say(calls=calls) if len(seen.messages) == 1 else Say("Three 🌿")
+    ws.write("t.py", 'def stock(sku: str) -> int:\n    "How many."\n    return 3\n')
+    ws.write("a.png", PNG)
+    params = {"thinking": {"type": "adaptive"}, "stop": "END", "seed": 1, "tool_choice": "required", "temperature": 0.2}
+    job(ws, asks(1), system="Be brief.", images=["a.png"], tools=["t.py:stock"], params=params, stream=stream)
+    ws.run()
+    first, second = batches.seen
+    assert (first.headers["x-api-key"], first.headers["anthropic-version"], "authorization" in first.headers) == (
+        KEY,
+        "2023-06-01",
+        False,
+    )
+    assert {
+        name: first.body.get(name) for name in ("system", "max_tokens", "stop_sequences", "seed", "tool_choice")
+    } == {
+        "system": "Be brief.",
+        "max_tokens": 4096,
+        "stop_sequences": ["END"],
+        "seed": None,
+        "tool_choice": {"type": "any"},
+    }
+    assert first.messages[0]["content"][1]["source"] == {
+        "type": "base64",
+        "media_type": "image/png",
+        "data": "iVBORw0K",
+    }
+    _, said, results = second.messages
+    assert said["content"][0] == {"type": "thinking", "thinking": "Hm.", "signature": "s1"}
+    assert said["content"][1]["input"] == {"sku": "é"} and [each["tool_use_id"] for each in results["content"]] == [
+        "a",
+        "b",
+    ]
+    assert (
+        ws.columns("content", "reasoning", "finish_reason") == [("Three 🌿", "Hm.", "stop")]
+        and "ignores seed" in ws.warnings
+    )
+    assert ws.run(api="chat").requests == 0
+
+
+@pytest.mark.parametrize(
+    "reply, code",
+    [
+        (Say("Half", "max_tokens"), "truncated"),
+        (Say("Half", "model_context_window_exceeded"), "truncated"),
+        (Say("No", "refusal"), "refused"),
+        (Say("{", "schema_enforcement_failed"), "stream_error"),
+        (Say("So far", "pause_turn"), "stream_error"),
+        (Say(""), "empty"),
+        (Bytes([b'{"choices": []}'], "application/json"), "bad_response"),
+        (Bytes([b"[1]"], "application/json"), "bad_response"),
+        (Bytes([sse({"type": "message_start", "message": {"content": []}})]), "stream_error"),
+        (Bytes([sse({"type": "content_block_delta", "delta": 5})]), "stream_error"),
+        (Bytes([sse({"type": "error", "error": {"type": "overloaded_error"}})]), "overloaded_error"),
+    ],
+)
+def test_an_unusable_reply_is_never_ok(ws, batches, reply, code):
+    batches.script = lambda seen: reply
+    job(ws, asks(1), limits={"attempts": 1})
+    ws.run()
+    assert ws.columns("content", "error_code") == [(None, code)]
+
+
+@pytest.mark.parametrize("field, is_native", [({"type": "string"}, True), ({"type": "integer", "minimum": 1}, False)])
+def test_a_schema_goes_natively_only_without_bounds(ws, batches, field, is_native):
+    ws.write(
+        "s.json",
+        json.dumps({"type": "object", "properties": {"a": field}, "required": ["a"], "additionalProperties": False}),
+    )
+    job(ws, asks(1), schema="s.json")
+    body = ws.plan().first_request
+    assert ("output_config" in body) == is_native and "JSON Schema" in body["system"]
+
+
+def test_limit_headers_are_read(batches):
+    figures = {"limit": "50", "remaining": "7", "reset": "1970-01-01T00:01:00Z"}
+    headers = {
+        f"anthropic-ratelimit-{what}-{name}": each
+        for what in ("requests", "input-tokens")
+        for name, each in figures.items()
+    }
+    read_headers(headers, reply := Reply(), 20.0)
+    assert reply.requests_left == reply.tokens_left == RateLimitStatus(50, 7, 40)
+
+
+def test_one_request_writes_the_cache_and_is_priced_so(ws, batches):
+    batches.script = lambda seen: Say(after_s=0.05 if seen.number == 1 else 0)
+    examples = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    prices = {MODEL: {"input": 4, "cached": 0.4, "cache_write": 5, "output": 0}}
+    job(
+        ws,
+        asks(5),
+        api=None,
+        prompt_cache=True,
+        system="Plain. " * 99,
+        messages=examples,
+        prompt="{{ prompt }}",
+        prices=prices,
+    )
+    summary = ws.run()
+    assert ["cache_control" in str(each) for each in batches.seen[0].messages] == [False, True, False]
+    assert batches.seen[1].at - batches.seen[0].at > 0.04
+    assert [bool(line["cache_write_tokens"]) for line in ws.ledger()] == [True, False, False, False, False]
+    rates = {"input_tokens": 4, "cache_read_input_tokens": 0.4, "cache_creation_input_tokens": 5}
+    bill = sum(seen.usage.get(name, 0) * rate for seen in batches.seen for name, rate in rates.items())
+    assert summary.cost_usd == pytest.approx(bill / 1e6) and ws.run(prompt_cache=False).requests == 0
+
+
+@pytest.mark.parametrize(
+    "name, model, is_marked",
+    [("openrouter", "anthropic/claude", True), ("openrouter", "openai/gpt", False), ("openai", "gpt", False)],
+)
+def test_marks_go_only_where_they_are_needed(ws, batches, name, model, is_marked):
+    ws.job(asks(1), provider=name, model=model, prompt_cache=True, system="Be brief.")
+    assert ("cache_control" in str(ws.plan().first_request)) == is_marked

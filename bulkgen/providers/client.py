@@ -1,6 +1,7 @@
 """Sends one request and returns what came of it. Nothing that a server or a network does raises from here."""
 
 import asyncio
+import io
 import time
 from contextlib import suppress
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from bulkgen.providers.connection import NETWORK_ERRORS, Connection, Poster, Response, TooLargeError, read_body
+from bulkgen.providers.connection import NETWORK_ERRORS, Connection, TooLargeError, read_body
 from bulkgen.providers.dialect import ReplyReader
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.errors import note_error
@@ -19,6 +20,8 @@ from bulkgen.providers.request_body import dialect_of
 from bulkgen.providers.sse import BOM, EventParser
 
 MAX_REPLY_BYTES = 64 << 20
+# aiohttp warns about a larger body unless it is given as a file, which it writes in chunks.
+LARGE_BODY_BYTES = 1 << 20
 LINGER_S = 1.0
 JSON_STARTS = (b"{", b"[")
 EVENT_STARTS = (b"data:", b"event:", b":")
@@ -33,7 +36,7 @@ class Client:
         self._dialect, self._timeout_s = dialect_of(credentials.profile), timeout_s
         self._deadlines = Deadlines(timeout_s)
         self._link = Connection(credentials, timeout_s)
-        self._poster = Poster(self._link, URL(url_of(credentials.profile, self._dialect.route)))
+        self._url = URL(url_of(credentials.profile, self._dialect.route))
 
     async def close(self) -> None:
         self._deadlines.close()
@@ -41,8 +44,11 @@ class Client:
 
     async def send(self, body: bytes) -> Reply:
         reply, started, task = Reply(), time.monotonic(), self._deadlines.start()
+        data = body if len(body) <= LARGE_BODY_BYTES else io.BytesIO(body)
         try:
-            response = await self._poster.post(body)
+            response = await self._link.session.post(
+                self._url, data=data, headers=self._link.json_headers, allow_redirects=False
+            )
             try:
                 reply.http_status = response.status
                 read_headers(response.headers, reply, time.time())
@@ -61,7 +67,7 @@ class Client:
         reply.request_id = reply.request_id or reply.completion_id
         return self._link.secrets.out_of_reply(reply)
 
-    async def _read_answer(self, response: Response, reply: Reply, sent: bytes) -> None:
+    async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply, sent: bytes) -> None:
         start = await _read_start(response.content)
         streamed = _is_stream(start, response.headers.get("Content-Type", ""))
         reader, broken = self._dialect.new_reader(streamed=streamed), None

@@ -1,4 +1,4 @@
-"""What HTTP allows a server to do, against the calls that stand in for aiohttp's session."""
+"""How the client handles what HTTP allows a server or a proxy to do."""
 
 import base64
 import gzip

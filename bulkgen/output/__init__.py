@@ -1,1 +1,1 @@
-"""The files that users get: Parquet, exports, review sheets, filled inputs and pages."""
+"""The files that users get: the Parquet output, exports, review sheets, filled inputs and HTML pages."""

@@ -1,4 +1,8 @@
-"""Knows an output that is as bulkgen wrote it: its metadata holds a digest of all the file's other bytes."""
+"""Detects whether an output has been modified since bulkgen wrote it.
+
+The Parquet metadata holds a SHA-256 checksum of all the other bytes in the file. The file is first written with a
+placeholder of the same length, which is then overwritten in place.
+"""
 
 import hashlib
 import os
@@ -14,68 +18,77 @@ import pyarrow.parquet as pq
 from bulkgen.errors import JobError
 from bulkgen.output.parquet import COLUMNS, read_manifest, read_tables
 
-MARK = b"sealed:"
-UNFILLED = MARK + b"0" * 64
-BLANK_CHECKSUM = {"bulkgen_seal": UNFILLED.decode()}
-# A Parquet file ends with the length of its metadata, and four more bytes.
-TAIL_BYTES = 8
-SEAL = re.compile(MARK + rb"[0-9a-f]{64}")
-PIECE_BYTES = 1 << 20
+# The prefix and the metadata key are stored in outputs, so they cannot change.
+CHECKSUM_PREFIX = b"sealed:"
+PLACEHOLDER = CHECKSUM_PREFIX + b"0" * 64
+PLACEHOLDER_METADATA = {"bulkgen_seal": PLACEHOLDER.decode()}
+CHECKSUM_PATTERN = re.compile(CHECKSUM_PREFIX + rb"[0-9a-f]{64}")
+# A Parquet file ends with the length of its metadata and the magic number, which take four bytes each.
+TRAILER_BYTES = 8
+READ_BYTES = 1 << 20
 
 
 def write_checksum(path: Path) -> str:
-    """Fill in the blank that the file was written with. Returns the seal."""
+    """Replace the placeholder in a newly written file with its checksum, and return the checksum."""
     with path.open("r+b") as file:
-        place = _place_of_seal(file)
-        assert place is not None
-        digest = _digest_around(file, place)
-        file.seek(place)
-        file.write(MARK + digest.encode())
-    return digest
+        offset = _find_checksum(file)
+        assert offset is not None
+        checksum = _compute_checksum(file, offset)
+        file.seek(offset)
+        file.write(CHECKSUM_PREFIX + checksum.encode())
+    return checksum
 
 
 def verified_checksum(path: Path) -> str | None:
+    """Return the file's checksum, or None if it is missing, unreadable or does not match the content."""
     with suppress(OSError), path.open("rb") as file:
-        if (place := _place_of_seal(file)) is not None:
-            digest = _digest_around(file, place)
-            file.seek(place)
-            return digest if file.read(len(UNFILLED)) == MARK + digest.encode() else None
+        offset = _find_checksum(file)
+        if offset is not None:
+            checksum = _compute_checksum(file, offset)
+            file.seek(offset)
+            if file.read(len(PLACEHOLDER)) == CHECKSUM_PREFIX + checksum.encode():
+                return checksum
     return None
 
 
 def was_changed(path: Path) -> bool:
-    """By another program, or by damage."""
+    """Return whether the output has been damaged, or rewritten by another program."""
     if not path.exists() or verified_checksum(path):
         return False
     manifest = read_manifest(path)
-    return not (manifest and manifest.format == 1 and _looks_untouched(path))
+    return not (manifest and manifest.format == 1 and _looks_unmodified(path))
 
 
-def _looks_untouched(path: Path) -> bool:
-    """Format 1 has no seal. Other programs compress in another way, and keep statistics of every column."""
+def _looks_unmodified(path: Path) -> bool:
+    """Guess whether an output of format 1, which has no checksum, is still as bulkgen wrote it.
+
+    Other programs use another compression codec, and keep statistics for every column.
+    """
     try:
-        groups = pq.read_metadata(path)
-        content = groups.row_group(0).column(COLUMNS.names.index("content"))
-        deque(read_tables(path), maxlen=0)
+        metadata = pq.read_metadata(path)
+        content = metadata.row_group(0).column(COLUMNS.names.index("content"))
+        deque(read_tables(path), maxlen=0)  # Reading the whole file reveals damage.
     except (JobError, pa.ArrowException, OSError, IndexError):
         return False
     return bool(content.compression == "ZSTD" and not content.is_stats_set)
 
 
-def _place_of_seal(file: BinaryIO) -> int | None:
-    tail_at = file.seek(-TAIL_BYTES, os.SEEK_END)
-    length = int.from_bytes(file.read(4), "little")
-    if file.read() != b"PAR1" or length > tail_at:
+def _find_checksum(file: BinaryIO) -> int | None:
+    """Return the offset of the checksum or its placeholder, or None if the metadata has neither."""
+    trailer_offset = file.seek(-TRAILER_BYTES, os.SEEK_END)
+    metadata_length = int.from_bytes(file.read(4), "little")
+    if file.read() != b"PAR1" or metadata_length > trailer_offset:
         return None
-    start = file.seek(tail_at - length)
-    found = SEAL.search(file.read())
-    return start + found.start() if found else None
+    metadata_offset = file.seek(trailer_offset - metadata_length)
+    match = CHECKSUM_PATTERN.search(file.read())
+    return metadata_offset + match.start() if match else None
 
 
-def _digest_around(file: BinaryIO, place: int) -> str:
-    digest = hashlib.sha256()
+def _compute_checksum(file: BinaryIO, checksum_offset: int) -> str:
+    """Hash every byte of the file except those of the checksum itself."""
+    hasher = hashlib.sha256()
     file.seek(0)
-    while piece := file.read(min(PIECE_BYTES, place - file.tell())):
-        digest.update(piece)
-    digest.update(file.read()[len(UNFILLED) :])
-    return digest.hexdigest()
+    while block := file.read(min(READ_BYTES, checksum_offset - file.tell())):
+        hasher.update(block)
+    hasher.update(file.read()[len(PLACEHOLDER) :])
+    return hasher.hexdigest()

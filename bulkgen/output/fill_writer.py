@@ -1,16 +1,16 @@
-"""Writes the filled input, in any format, with the input's own cells as they were."""
+"""Writes the file that `fill` produces, in any format, keeping the input's headings and its other cells unchanged."""
 
 import pickle
 from collections.abc import Iterable
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bulkgen.io.chunks import ColumnChunk, RowChunk, chunk_by_size
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.io.columns import find_column
-from bulkgen.output.exports import cell_text, json_ready, write_csv, write_jsonl, write_xlsx
+from bulkgen.output.exports import format_cell, to_json_value, write_csv, write_jsonl, write_xlsx
 from bulkgen.output.parquet import write_parquet
 from bulkgen.records import Json
 
@@ -18,87 +18,101 @@ FILL_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 
 
 class FilledRow(NamedTuple):
-    # For Parquet, as `storable_values` gives them.
+    """An input row, and the generated texts that go into it, both by column."""
+
+    # For a Parquet file, these are in the form that `storable_values` returns.
     cells: Json
     texts: dict[str, str]
 
 
 class Outline:
-    """The input's columns, learnt batch by batch, and those that are filled."""
+    """The columns of the filled file: those of the input, which are collected chunk by chunk, and any new ones."""
 
-    def __init__(self, headings: Iterable[str]) -> None:
-        self._headings = list(headings)
-        self._own: dict[str, None] = {}
-        # By column, from whichever file first had it.
-        self._spellings: dict[str, str] = {}
-        self._first: RowChunk | None = None
-        # By heading, the column that it fills.
+    def __init__(self, fill_headings: Iterable[str]) -> None:
+        self._fill_headings = list(fill_headings)
+        self._input_names: dict[str, None] = {}
+        # This maps each column to its heading, as spelled by the first file that had the column.
+        self._input_headings: dict[str, str] = {}
+        self._first_chunk: RowChunk | None = None
+        # This maps each heading of `[fill]` to the column that it fills.
         self.filled: dict[str, str] = {}
 
-    def learn(self, batch: RowChunk) -> None:
-        self._own |= dict.fromkeys(batch.names)
-        self._spellings = {name: heading for heading, name in batch.headings} | self._spellings
-        if self._first is None:
-            self._first = batch
-            self.filled = {heading: find_column(heading, batch.names) or heading for heading in self._headings}
+    def learn(self, chunk: RowChunk) -> None:
+        """Add the columns of a chunk of the input. The first chunk decides which columns are filled."""
+        self._input_names |= dict.fromkeys(chunk.names)
+        self._input_headings = {name: heading for heading, name in chunk.headings} | self._input_headings
+        if self._first_chunk is None:
+            self._first_chunk = chunk
+            self.filled = {heading: find_column(heading, chunk.names) or heading for heading in self._fill_headings}
 
     @property
     def own_names(self) -> list[str]:
-        return list(self._own)
+        """The names of the input's columns."""
+        return list(self._input_names)
 
     @property
     def names(self) -> list[str]:
-        return list(self._own | dict.fromkeys(self.filled.values()))
+        """The names of the input's columns, followed by those that `[fill]` adds."""
+        return list(self._input_names | dict.fromkeys(self.filled.values()))
 
     @property
-    def headed(self) -> list[tuple[str, str]]:
-        """Each heading as the input spells it, with its column's name."""
-        own = list(self._first.headings) if self._first else []
-        named = {name for _, name in own}
-        # In a table, a column that no header has lies beyond the last heading.
-        usual = dict.fromkeys(self._own, "") if own else {}
-        spellings = usual | self._spellings
-        return own + [(spellings.get(name, name), name) for name in self.names if name not in named]
+    def header(self) -> list[tuple[str, str]]:
+        """Each column's heading, as the input spells it, and its name."""
+        first_header = list(self._first_chunk.headings) if self._first_chunk else []
+        names_in_first_header = {name for _, name in first_header}
+        # If the input has a header, a column that is in none lies beyond the last heading, so its heading stays blank.
+        blank_headings = dict.fromkeys(self._input_names, "") if first_header else {}
+        headings = blank_headings | self._input_headings
+        added = [(headings.get(name, name), name) for name in self.names if name not in names_in_first_header]
+        return first_header + added
 
     @property
-    def delimiter(self) -> str:
-        own = self._first and self._first.delimiter
-        return own if own and own != "\t" else ","
+    def csv_delimiter(self) -> str:
+        """The input's delimiter, or a comma if it has none or uses tabs."""
+        delimiter = self._first_chunk and self._first_chunk.delimiter
+        return delimiter if delimiter and delimiter != "\t" else ","
 
     @property
-    def types(self) -> Json:
-        table = self._first.table if self._first else None
-        fields = () if table is None else table.schema
-        return {field.name: field.type for field in fields if field.name not in self.filled.values()}
+    def arrow_types(self) -> Json:
+        """The Arrow types of the columns that are not filled, if the input's format has types."""
+        table = self._first_chunk.table if self._first_chunk else None
+        if table is None:
+            return {}
+        return {field.name: field.type for field in table.schema if field.name not in self.filled.values()}
 
 
-def write_filled(path: Path, suffix: str, outline: Outline, rows: Iterable[FilledRow], *, has_mark: bool) -> None:
-    whole = (row.cells | row.texts for row in rows)
+def write_filled(path: Path, suffix: str, layout: Outline, rows: Iterable[FilledRow], *, has_mark: bool) -> None:
+    """Write the rows in the format that `suffix` names."""
+    merged_rows = (row.cells | row.texts for row in rows)
     if suffix == ".jsonl":
-        added = list(outline.filled.values())
-        write_jsonl(path, (json_ready(row | {name: row.get(name) for name in added}) for row in whole))
+        filled_names = list(layout.filled.values())
+        write_jsonl(path, (to_json_value(row | {name: row.get(name) for name in filled_names}) for row in merged_rows))
     elif suffix == ".parquet":
-        _write_typed(path, outline, whole)
+        _write_filled_parquet(path, layout, merged_rows)
     else:
-        headings, names = (list(each) for each in zip(*outline.headed, strict=True))
-        grid = chain([headings], ([row.get(name) for name in names] for row in whole))
+        header = layout.header
+        headings = [heading for heading, _ in header]
+        names = [name for _, name in header]
+        grid: Iterable[list[Any]] = chain([headings], ([row.get(name) for name in names] for row in merged_rows))
         if suffix == ".xlsx":
             write_xlsx(path, headings, grid, "Name a .csv file.")
         else:
-            delimiter = "\t" if suffix == ".tsv" else outline.delimiter
-            write_csv(path, (map(cell_text, cells) for cells in grid), has_mark=has_mark, delimiter=delimiter)
+            delimiter = "\t" if suffix == ".tsv" else layout.csv_delimiter
+            write_csv(path, (map(format_cell, cells) for cells in grid), with_bom=has_mark, delimiter=delimiter)
 
 
-def _write_typed(path: Path, outline: Outline, rows: Iterable[Json]) -> None:
-    """A filled column is text throughout."""
-    names, types, filled = outline.names, outline.types, set(outline.filled.values())
-    with closing(ColumnStore()) as carry:
-        # The last, empty group gives the columns even where there is no row.
-        for group in chain(chunk_by_size(rows, lambda row: len(pickle.dumps(row))), [[]]):
-            columns = {name: [row.get(name) for row in group] for name in names}
-            for name in filled:
-                columns[name] = [None if value is None else cell_text(value) for value in columns[name]]
-            batch = ColumnChunk(list(range(len(group))), columns)
-            batch.types = types
-            carry.add(batch)
-        write_parquet(path, carry.schema, carry.tables())
+def _write_filled_parquet(path: Path, layout: Outline, rows: Iterable[Json]) -> None:
+    """Write Parquet in which filled columns are strings and the others keep their types."""
+    names = layout.names
+    types = layout.arrow_types
+    filled_names = set(layout.filled.values())
+    with closing(ColumnStore()) as store:
+        # The empty list at the end defines the columns even if there are no rows.
+        for chunk_rows in chain(chunk_by_size(rows, lambda row: len(pickle.dumps(row))), [[]]):
+            columns = {name: [row.get(name) for row in chunk_rows] for name in names}
+            for name in filled_names:
+                columns[name] = [None if value is None else format_cell(value) for value in columns[name]]
+            chunk = ColumnChunk(list(range(len(chunk_rows))), columns)
+            chunk.types = types
+            store.add(chunk)
+        write_parquet(path, store.schema, store.tables())

@@ -1,4 +1,4 @@
-"""The Parquet output: its columns, and reading and writing it."""
+"""Defines the columns of the Parquet output and the ledger, and reads and writes Parquet files."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,80 +17,113 @@ from bulkgen.records import OUTPUT_FORMAT, REQUIRED, STATE_COLUMN, Json, Manifes
 from bulkgen.text import shorten
 
 GROUP_BYTES = 8 << 20
-MOMENT = pa.timestamp("us", "UTC")
+TIMESTAMP = pa.timestamp("us", "UTC")
 TOKEN_COLUMNS = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens", "reasoning_tokens")
+# These have few distinct values, so they are dictionary-encoded.
+DICTIONARY_COLUMNS = ["status", "finish_reason", "error_code", "model", "model_requested", "billing_source", "provider"]
+STATISTICS_COLUMNS = ["id", "status", "changed_at"]
 
 
-def _texts(*names: str) -> list[tuple[str, Any]]:
+def _string_fields(*names: str) -> list[tuple[str, Any]]:
     return [(name, pa.string()) for name in names]
 
 
+# Every output has these columns.
 COLUMNS = pa.schema(
     [
-        *_texts("id", "status", "content"),
+        *_string_fields("id", "status", "content"),
         ("stale", pa.bool_()),
-        *_texts("finish_reason", "reasoning", "tool_calls", "error_code", "error_message"),
+        *_string_fields("finish_reason", "reasoning", "tool_calls", "error_code", "error_message"),
         ("http_status", pa.int32()),
-        *_texts("model", "model_requested", "request_id", "completion_id", "billing_source"),
+        *_string_fields("model", "model_requested", "request_id", "completion_id", "billing_source"),
         *((name, pa.int64()) for name in TOKEN_COLUMNS),
         ("cost_usd", pa.float64()),
         ("usage_estimated", pa.bool_()),
         ("attempts", pa.int32()),
         ("latency_ms", pa.int64()),
-        ("changed_at", MOMENT),
-        *_texts(STATE_COLUMN),
+        ("changed_at", TIMESTAMP),
+        (STATE_COLUMN, pa.string()),
     ]
 )
-# These exist only in jobs that use what they are for.
-OPTIONAL_COLUMNS = pa.schema(_texts("shared_with", "draft", "review", "review_note", "endpoint", "token_logprobs"))
+# An output has one of these only if its job uses the feature that fills it.
+OPTIONAL_COLUMNS = pa.schema(
+    _string_fields("shared_with", "draft", "review", "review_note", "endpoint", "token_logprobs")
+)
+# The exported ledger has these columns, and one row for each attempt.
 LEDGER = pa.schema(
     [
-        *_texts("id"),
+        ("id", pa.string()),
         ("run", pa.int64()),
-        ("started_at", MOMENT),
+        ("started_at", TIMESTAMP),
         ("latency_ms", pa.int64()),
         ("http_status", pa.int32()),
-        *_texts("error_code", "request_id", "completion_id", "provider", "model", "model_requested", "billing_source"),
+        *_string_fields("error_code", "request_id", "completion_id"),
+        *_string_fields("provider", "model", "model_requested", "billing_source"),
         *((name, pa.int64()) for name in TOKEN_COLUMNS),
         ("usage_estimated", pa.bool_()),
         ("cost_usd", pa.float64()),
-        *_texts("cost_source", "batch_id"),
+        *_string_fields("cost_source", "batch_id"),
         ("cache_write_tokens", pa.int64()),
-        *_texts("endpoint"),
+        ("endpoint", pa.string()),
     ]
 )
 
 
 def optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool, has_logprobs: bool) -> list[str]:
-    wanted = {
+    """Return the names of the optional columns that a job with these features needs."""
+    is_needed = {
         "shared_with": dedupe,
         "draft": review == REQUIRED,
-        "review": review,
-        "review_note": review,
+        "review": bool(review),
+        "review_note": bool(review),
         "endpoint": has_endpoints,
         "token_logprobs": has_logprobs,
     }
-    return [name for name, is_wanted in wanted.items() if is_wanted]
+    return [name for name in is_needed if is_needed[name]]
+
+
+def table_of(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
+    """Build an Arrow table from rows whose values are in the order of the schema."""
+    columns = zip(*rows, strict=True) if rows else [()] * len(schema)
+    arrays = [pa.array(values, field.type) for values, field in zip(columns, schema, strict=True)]
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def write_parquet(path: Path, schema: Any, tables: Iterable[Any], extra_metadata: dict[str, str] | None = None) -> None:
+    """Write the tables to one file. `extra_metadata` goes into the file's footer, but not into its Arrow schema."""
+    options = {"compression": "zstd", "use_dictionary": DICTIONARY_COLUMNS, "write_statistics": STATISTICS_COLUMNS}
+    with pq.ParquetWriter(path, schema, **options) as writer, ThreadPoolExecutor(1) as executor:
+        pending_write = None
+        # Each row group is assembled while the one before it is compressed on the other thread.
+        for row_group in _make_row_groups(tables):
+            if pending_write:
+                pending_write.result()
+            pending_write = executor.submit(writer.write_table, row_group)
+        if pending_write:
+            pending_write.result()
+        if extra_metadata:
+            writer.add_key_value_metadata(extra_metadata)
 
 
 def read_manifest(path: Path) -> Manifest | None:
-    """None for anything that bulkgen did not write, or that is damaged past telling."""
+    """Return an output's manifest, or None if bulkgen did not write the file or it is too damaged to recognise."""
     try:
         schema = pq.read_schema(path)
     except (pa.ArrowException, OSError, UnicodeError):
         return None
-    # Tools that edit a Parquet file often keep its metadata, so the columns count too.
-    if (stored := (schema.metadata or {}).get(b"bulkgen")) is None or not set(COLUMNS.names) <= set(schema.names):
+    encoded = (schema.metadata or {}).get(b"bulkgen")
+    # Tools that edit a Parquet file often keep its metadata, so the columns are checked too.
+    if encoded is None or not set(COLUMNS.names) <= set(schema.names):
         return None
     with suppress(msgspec.DecodeError, UnicodeError, KeyError):
-        if msgspec.json.decode(stored)["format"] > OUTPUT_FORMAT:
+        if msgspec.json.decode(encoded)["format"] > OUTPUT_FORMAT:
             raise JobError(f"{path} was written by a newer bulkgen. Upgrade bulkgen to use it.")
-        return msgspec.json.decode(stored, type=Manifest)
+        return msgspec.json.decode(encoded, type=Manifest)
     return None
 
 
 def was_an_output(path: Path) -> bool:
-    """Of a file with no manifest: whether it may be one of ours that was rewritten, cut short or damaged."""
+    """Return whether a file with no manifest may be an output that was rewritten, truncated or damaged."""
     try:
         return {"id", "status", "content"} <= set(pq.read_schema(path).names)
     except (pa.ArrowException, OSError, UnicodeError):
@@ -99,84 +132,74 @@ def was_an_output(path: Path) -> bool:
     return False
 
 
-def table_of(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
-    columns = zip(*rows, strict=True) if rows else [()] * len(schema)
-    arrays = [pa.array(values, field.type) for values, field in zip(columns, schema, strict=True)]
-    return pa.Table.from_arrays(arrays, schema=schema)
-
-
-def write_parquet(path: Path, schema: Any, tables: Iterable[Any], last_metadata: dict[str, str] | None = None) -> None:
-    few_values = ["status", "finish_reason", "error_code", "model", "model_requested", "billing_source", "provider"]
-    options = {"use_dictionary": few_values, "write_statistics": ["id", "status", "changed_at"]}
-    with pq.ParquetWriter(path, schema, compression="zstd", **options) as writer, ThreadPoolExecutor(1) as thread:
-        writing = None
-        for group in _row_groups(tables):  # each is put together while the one before it is compressed
-            if writing:
-                writing.result()
-            writing = thread.submit(writer.write_table, group)
-        if writing:
-            writing.result()
-        if last_metadata:
-            writer.add_key_value_metadata(last_metadata)
-
-
-def _row_groups(tables: Iterable[Any]) -> Iterator[Any]:
-    group, size = [], 0
-    for table in tables:
-        group.append(table)
-        if (size := size + table.nbytes) >= GROUP_BYTES:
-            yield pa.concat_tables(group)
-            group, size = [], 0
-    if group:
-        yield pa.concat_tables(group)
-
-
-def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
-    try:
-        for piece in read_pieces(path, columns):
-            yield pa.Table.from_batches([piece])
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        advice = (
-            "With its journal, a run writes it anew. Without, put the original back, or move it away to start afresh."
-        )
-        raise JobError(f"{path} is damaged ({shorten(str(error), 100)}). {advice}") from None
-
-
 def read_schema(path: Path) -> Any:
+    """Return the file's Arrow schema, without its metadata."""
     return pq.read_schema(path).remove_metadata()
 
 
+def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
+    """Yield an output's rows as a series of small tables. Raise JobError if the file is damaged."""
+    try:
+        for chunk in read_pieces(path, columns):
+            yield pa.Table.from_batches([chunk])
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        raise JobError(
+            f"{path} is damaged ({shorten(str(error), 100)}). If you have its journal, a run writes it again. "
+            "Otherwise put the original back, or move it away to start afresh."
+        ) from None
+
+
 def read_listing(path: Path) -> Iterator[tuple[str, str]]:
-    """Each line's id, and the hash of its request."""
+    """Yield the id and the request hash of each row in an output."""
     for table in read_tables(path, ["id", STATE_COLUMN]):
         states = map(decode_state, table[STATE_COLUMN].to_pylist())
         yield from zip(table["id"].to_pylist(), (state.hash or "" for state in states), strict=True)
 
 
-# The input's columns as the last output carries them, for commands that work without the input.
-
-
 class CarriedByOutput:
+    """Reads the input's columns back from an output, for commands that work without the input file."""
+
     def __init__(self, output: Path, manifest: Manifest) -> None:
-        self._output, self._names = output, manifest.carried
+        self._output = output
+        # This maps the name of each input column to its name in the output.
+        self._output_names = manifest.carried
 
     @property
     def schema(self) -> Any:
-        stored = read_schema(self._output)
-        return pa.schema([stored.field(own).with_name(name) for name, own in self._names.items()])
+        """The input's columns, under the names that they have in the input."""
+        output_schema = read_schema(self._output)
+        return pa.schema(
+            [output_schema.field(output_name).with_name(name) for name, output_name in self._output_names.items()]
+        )
 
     def tables(self) -> Iterator[Any]:
-        # With `id`, so that rows are counted even where nothing is carried.
-        for table in read_tables(self._output, ["id", *self._names.values()]):
-            yield (
-                table.select(list(self._names.values())).rename_columns(list(self._names))
-                if self._names
-                else table.select([])
-            )
+        """Yield the input's columns as a series of small tables."""
+        input_names = list(self._output_names)
+        output_names = list(self._output_names.values())
+        # Reading `id` too gives each table the right number of rows, even if there are no input columns.
+        for table in read_tables(self._output, ["id", *output_names]):
+            selected = table.select(output_names)
+            yield selected.rename_columns(input_names) if input_names else selected
 
     def rows(self, names: Iterable[str]) -> Iterator[tuple[str, Json]]:
-        """Each line's id, with those of its input's cells."""
-        wanted = {name: self._names[name] for name in names if name in self._names}
-        for table in read_tables(self._output, ["id", *wanted.values()]):
-            for row_id, *cells in python_rows(table.select(["id", *wanted.values()])):
-                yield row_id, dict(zip(wanted, cells, strict=True))
+        """Yield each row's id and its values in the named input columns. Unknown names are ignored."""
+        selected = {name: self._output_names[name] for name in names if name in self._output_names}
+        columns = ["id", *selected.values()]
+        for table in read_tables(self._output, columns):
+            for row_id, *cells in python_rows(table.select(columns)):
+                yield row_id, dict(zip(selected, cells, strict=True))
+
+
+def _make_row_groups(tables: Iterable[Any]) -> Iterator[Any]:
+    """Concatenate consecutive tables until they are large enough for a row group."""
+    pending = []
+    pending_bytes = 0
+    for table in tables:
+        pending.append(table)
+        pending_bytes += table.nbytes
+        if pending_bytes >= GROUP_BYTES:
+            yield pa.concat_tables(pending)
+            pending = []
+            pending_bytes = 0
+    if pending:
+        yield pa.concat_tables(pending)

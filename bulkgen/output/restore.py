@@ -1,6 +1,7 @@
-"""Brings a journal up to an output that it did not write: a lost journal, or another machine's run.
+"""Restores a journal from an output that it did not write, because the journal was lost or another machine ran the job.
 
-Each line is turned back into the facts from which `decide` comes to that line.
+Each output row is turned back into attempts and verdicts from which `decide` produces that same row. In this module,
+`row` is a row of the output as a dict, and `row_number` is its number in the journal.
 """
 
 from itertools import count
@@ -63,13 +64,15 @@ from bulkgen.state.writer import (
 )
 from bulkgen.text import load_json, shorten
 
-OF_THE_LAST_ATTEMPT = (
+# These columns of the output are copied to the attempt's fields of the same names.
+LAST_ATTEMPT_COLUMNS = (
     "latency_ms", "http_status", "request_id", "completion_id", "model", "model_requested", "billing_source",
     "finish_reason",
 )  # fmt: skip
 
 
 def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
+    """Add the output's rows, batches and spend to the journal, as one run and in one transaction."""
     try:
         _restore(journal, output, manifest, now)
     except (pa.ArrowException, OSError, ValueError, TypeError, msgspec.DecodeError) as error:
@@ -81,265 +84,315 @@ def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> N
 
 def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
     with journal.update_state() as job_state:
+        restored_versions = manifest.last_run.taken_over or []
         run = journal.start_run("restore", None, now)
-        taken_over = manifest.last_run.taken_over or []
-        run.ended_at, run.totals = now, manifest.totals.plus(_our_share(job_state.publications, taken_over), sign=-1)
+        run.ended_at = now
+        run.totals = manifest.totals.plus(_already_counted(job_state.publications, restored_versions), sign=-1)
         journal.save_run(run)
-        for name, request_template in manifest.request_templates.items():
-            journal.save_request_template(name, request_template)
+        for name, template in manifest.request_templates.items():
+            journal.save_request_template(name, template)
+
         job_state.publications.confirm(manifest.publication, manifest.totals, None)
-        taken_over = [*taken_over, manifest.publication][-MAX_PUBLICATIONS:]
-        job_state.last_run = structs.replace(manifest.last_run, taken_over=taken_over)
-        job_state.job_fingerprint = job_state.published_source = None
+        restored_versions = [*restored_versions, manifest.publication][-MAX_PUBLICATIONS:]
+        job_state.last_run = structs.replace(manifest.last_run, taken_over=restored_versions)
+        job_state.job_fingerprint = None
+        job_state.published_source = None
         job_state.has_unpublished_rows = False
+
         unlist_all_rows(journal, now)
         restorer = _Restorer(journal, run, manifest)
-        restorer.replace_batches(manifest, job_state.publications)
-        restorer.add_all(output)
-        if manifest.format == 1:  # which did not count them
+        restorer.restore_batches(manifest, job_state.publications)
+        restorer.restore_rows(output)
+        if manifest.format == 1:  # Format 1 did not count unpriced requests.
             run.totals.unpriced = min(restorer.unpriced_rows, run.totals.requests)
             journal.save_run(run)
 
 
-def _our_share(ours: Publications, taken_over: list[str]) -> UsageTotals:
-    """The spend in another run's output that came from this journal: that of our last publication to reach it."""
-    landed = [totals for name, totals in ours.unconfirmed.items() if name in taken_over]
-    return landed[-1] if landed else ours.current_totals
+def _already_counted(versions: Publications, restored_versions: list[str]) -> UsageTotals:
+    """Return the part of the output's totals that this journal has already counted.
+
+    That is the totals of the last output from this journal that the other run started from.
+    """
+    received = [totals for version_id, totals in versions.unconfirmed.items() if version_id in restored_versions]
+    return received[-1] if received else versions.current_totals
 
 
 class _Restorer:
+    """Writes the journal records for the batches and rows of one output."""
+
     def __init__(self, journal: Journal, run: Run, manifest: Manifest) -> None:
-        self._journal, self._run = journal, run
+        self._journal = journal
+        self._run = run
         self._writer = JournalWriter(journal, manifest.last_run.request_template or "")
-        self._max_tokens = {
-            name: request_template.max_tokens for name, request_template in manifest.request_templates.items()
-        }
+        self._max_tokens = {name: template.max_tokens for name, template in manifest.request_templates.items()}
         self._attempt_numbers = count(run.first_attempt)
-        self._optional, self._shares_requests = manifest.optional, manifest.last_run.shares_requests
-        self._filled, self._likenesses = FilledCells(journal), Likenesses(journal)
-        self._batches = BatchStore(journal)
+        self._optional_columns = manifest.optional
+        self._shares_requests = manifest.last_run.shares_requests
+        self._filled_cells = FilledCells(journal)
+        self._identical_rows = Likenesses(journal)
+        self._batch_store = BatchStore(journal)
         self.unpriced_rows = 0
 
-    def replace_batches(self, manifest: Manifest, publications: Publications) -> None:
-        """Those that we had published are the other run's to tell of. Any that we had not stay."""
-        told_of = [batch.token for batch in manifest.batches]
-        for token in (*publications.batches, *told_of):
-            self._batches.drop(token)
-        publications.batches = told_of
+    def restore_batches(self, manifest: Manifest, versions: Publications) -> None:
+        """Replace the journal's batches with those in the manifest.
+
+        The other run took over every batch that this journal had written to an output. Any other batch is kept.
+        """
+        tokens = [batch.token for batch in manifest.batches]
+        for token in (*versions.batches, *tokens):
+            self._batch_store.drop(token)
+        versions.batches = tokens
         for batch in manifest.batches:
-            self._batches.save(batch)
-        for key, request_hash, line in manifest.unlisted_lines:
-            self._add_batch_line(number_for_key(self._journal, key, self._run.started_at), request_hash, line)
+            self._batch_store.save(batch)
+        for key, request_hash, batch_line in manifest.unlisted_lines:
+            self._add_batch_line(number_for_key(self._journal, key, self._run.started_at), request_hash, batch_line)
 
-    def _add_batch_line(self, row: int, request_hash: str, line: BatchLine) -> None:
-        line.row, line.request = row, link_row(self._journal, row, request_hash, "", 0)
-        self._batches.add_lines([line])
+    def restore_rows(self, output: Path) -> None:
+        """Restore every row. Those that share another row's answer come last, so that the answer already exists."""
+        self._restore_matching_rows(output, is_shared=False)
+        if "shared_with" in self._optional_columns:
+            index_ids(self._journal)
+            self._restore_matching_rows(output, is_shared=True)
 
-    def add_all(self, output: Path) -> None:
-        """Rows that share another's answer come second, when that one is there to be joined."""
-        columns = [*COLUMNS.names, *self._optional]
-        for sharers in (False, True) if "shared_with" in columns else (False,):
-            positions = count(1)
-            for table in read_tables(output, columns):
-                moments = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
-                for line, changed_at in zip(table.drop_columns("changed_at").to_pylist(), moments, strict=True):
-                    line["position"], line["changed_at"] = next(positions), changed_at
-                    if bool(line.get("shared_with")) == sharers:
-                        self._add_line(line, decode_state(line[STATE_COLUMN]))
-                self._writer.commit()
-            if "shared_with" in columns and not sharers:
-                index_ids(self._journal)
-
-    def _add_line(self, line: Json, state: RowState) -> None:
-        scanned = self._entry_of(line, state)
-        if line["total_tokens"] and line["cost_usd"] is None:
-            self.unpriced_rows += 1
-        row = number_for_key(self._journal, scanned.key, self._run.started_at)
-        list_row(self._journal, row, scanned)
-        if state.filled:
-            self._filled.keep(scanned.key, *state.filled)
-        if state.decisions:
-            self._add_reviewed(row, line, state, state.decisions)
-        else:
-            self._add_unreviewed(row, scanned, line, state)
-        for request_hash, batch_line in state.batched or ():
-            if (known := self._batches.line(batch_line.token, batch_line.number)) is None:
-                self._add_batch_line(row, request_hash, batch_line)
-            elif known.row != row:  # it waits for a line that another row sent
-                wanted_in = self._run.number if request_hash == state.hash else 0
-                carrier_id = line.get("shared_with") or ""
-                share_request(self._journal, row, known.request, carrier_id, state.request_template or "", wanted_in)
-
-    def _add_unreviewed(self, row: int, scanned: ScannedRow, line: Json, state: RowState) -> None:
-        # A row that is set aside goes on showing what it has, so that must stay its most recent link.
-        wanted_in = 0 if scanned.set_aside else self._run.number
-        if shared := self._join_carrier(row, line, state):
-            note_shown(self._journal, row, shared, line["changed_at"])
-            return
-        if self._shares_requests and state.hash and scanned.key:
-            likeness = digest((state.fate, state.hash, state.content_hash, line["content"], line["error_code"]))
-            if self._copies_a_like_row(row, likeness, line):
-                return
-        shown = self._add_earlier_answer(row, line, state) if state.content_hash else 0
-        if state.hash and state.fate != KEPT and (line["attempts"] or not scanned.set_aside):
-            shown = self._add_own(row, wanted_in, line, state) or shown
-        if scanned.key:
-            note_shown(self._journal, row, shown, line["changed_at"])
-
-    def _copies_a_like_row(self, row: int, likeness: str, line: Json) -> bool:
-        """A row that shares takes over from one whose line says the same. Any other is noted for later ones."""
-        if carrier_id := line.get("shared_with"):
+    def _restore_matching_rows(self, output: Path, *, is_shared: bool) -> None:
+        positions = count(1)
+        for table in read_tables(output, [*COLUMNS.names, *self._optional_columns]):
+            # The journal stores `changed_at` in microseconds, and another program may have changed the unit.
+            timestamps = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
+            for row, changed_at in zip(table.drop_columns("changed_at").to_pylist(), timestamps, strict=True):
+                row["position"] = next(positions)
+                row["changed_at"] = changed_at
+                if bool(row.get("shared_with")) == is_shared:
+                    self._restore_row(row, decode_state(row[STATE_COLUMN]))
             self._writer.commit()
-            if self._likenesses.copy_to(row, likeness, carrier_id, line["changed_at"]):
-                return True
-        self._likenesses.note(likeness, row)
-        return False
 
-    def _add_reviewed(self, row: int, line: Json, state: RowState, kept: KeptDecisions) -> None:
-        likeness = digest((state.fate, state.hash, kept, line["content"], line.get("draft")))
-        if self._shares_requests:
-            if self._copies_a_like_row(row, likeness, line):
-                return
-            # What is restored for this row must not reach others.
-            for request_hash in {state.hash or "", *(text.hash for text in kept.texts)}:
-                unlink_row(self._journal, row, request_hash)
-        attempts = [self._add_kept_text(row, line, text) for text in kept.texts]
-        numbered = list(zip(attempts, kept.texts, strict=True))
-        shown = next((attempt for attempt, text in numbered if text.column == "content"), 0)
-        held = next((attempt for attempt, text in numbered if text.is_held), 0)
-        note_shown(self._journal, row, shown, line["changed_at"], held)
-        if not (billed_hash := kept.billed_hash or state.hash):
-            return
-        wanted_in = 0 if state.fate in (INVALID, SKIPPED) else self._run.number
-        request_template = next(
-            (text.request_template for text in kept.texts if text.hash == billed_hash), state.request_template or ""
-        )
-        request = link_row(self._journal, row, billed_hash, request_template, wanted_in)
-        for attempt, text in numbered:
-            if kept.has_veto and text.says == VETOED and text.hash != billed_hash:
-                self._writer.judged(ALL_ROWS, request, self._word_on(attempt, text))
-        if kept.is_undone:
-            self._writer.judged(ALL_ROWS, request, Verdict(0, UNDONE, self._run.number))
-        self._add_own_attempts(ALL_ROWS, request, line, state)
-        self._writer.commit()
+    def _restore_row(self, row: Json, state: RowState) -> None:
+        scanned = self._build_scanned_row(row, state)
+        if row["total_tokens"] and row["cost_usd"] is None:
+            self.unpriced_rows += 1
+        row_number = number_for_key(self._journal, scanned.key, self._run.started_at)
+        list_row(self._journal, row_number, scanned)
+        if state.filled:
+            self._filled_cells.keep(scanned.key, *state.filled)
+        if state.decisions:
+            self._restore_reviewed(row_number, row, state, state.decisions)
+        else:
+            self._restore_unreviewed(row_number, scanned, row, state)
+        for request_hash, batch_line in state.batched or ():
+            existing = self._batch_store.line(batch_line.token, batch_line.number)
+            if existing is None:
+                self._add_batch_line(row_number, request_hash, batch_line)
+            elif existing.row != row_number:  # This row waits for a batch line that another row sent.
+                link_run = self._run.number if request_hash == state.hash else 0
+                owner_id = row.get("shared_with") or ""
+                template_name = state.request_template or ""
+                share_request(self._journal, row_number, existing.request, owner_id, template_name, link_run)
 
-    def _add_kept_text(self, row: int, line: Json, text: KeptText) -> int:
-        is_present = bool(text.column or text.is_held)
-        request = link_row(self._journal, row, text.hash, text.request_template, self._run.number if is_present else 0)
-        attempt = self._new_attempt(line)
-        attempt.model, attempt.model_requested = line["model"], line["model_requested"]
-        if text.column == "content":
-            _take_by_products(attempt, line)
-        content = line[text.column] if text.column else text.text
-        outcome = _as_answer(attempt, content, text.finish_reason, text.tool_calls, substituted=text.substituted)
-        if text.is_edit:
-            outcome.offers, outcome.private, attempt.completion_id = EDIT, 1, text.source
-            self._writer.claimed(row, attempt.number)
-        self._writer.closed(request, outcome, attempt)
-        if text.problem:
-            problem = Verdict(attempt.number, REJECTED, self._run.number, code="invalid_output", message=text.problem)
-            self._writer.judged(ALL_ROWS, request, problem)
-        if text.says:
-            self._writer.judged(ALL_ROWS, request, self._word_on(attempt.number, text))
-        return attempt.number
-
-    def _word_on(self, attempt: int, text: KeptText) -> Verdict:
-        return Verdict(attempt, text.says, self._run.number - 1, code=text.code, message=text.note)
-
-    def _join_carrier(self, row: int, line: Json, state: RowState) -> int:
-        """Returns the answer that it shares, unless the row that carries the cost has since got another."""
-        shows_own_answer = line["status"] in ("ok", "skipped") and state.content_hash in (None, state.hash)
-        if not (line.get("shared_with") and shows_own_answer):
-            return 0
-        carrier = answer_shown_by(self._journal, line["shared_with"], state.hash or "")
-        if carrier is None or self._journal.attempt(carrier.attempt).text != line["content"]:
-            return 0
-        share_request(
-            self._journal, row, carrier.request, line["shared_with"], state.request_template or "", self._run.number
-        )
-        return carrier.attempt
-
-    def _add_own(self, row: int, wanted_in: int, line: Json, state: RowState) -> int:
-        if self._shares_requests:  # what is restored for this row must not reach others
-            unlink_row(self._journal, row, state.hash or "")
-        request = link_row(self._journal, row, state.hash or "", state.request_template or "", wanted_in)
-        return self._add_own_attempts(row, request, line, state)
-
-    def _entry_of(self, line: Json, state: RowState) -> ScannedRow:
-        scanned = ScannedRow(line["position"], line["id"], line["id"] if state.key is None else state.key)
-        scanned.hash, scanned.max_tokens = state.hash or "", self._max_tokens.get(state.request_template or "", 0)
+    def _build_scanned_row(self, row: Json, state: RowState) -> ScannedRow:
+        scanned = ScannedRow(row["position"], row["id"], row["id"] if state.key is None else state.key)
+        scanned.hash = state.hash or ""
+        scanned.max_tokens = self._max_tokens.get(state.request_template or "", 0)
         if state.fate in (INVALID, DUPLICATE, SKIPPED):
-            scanned.set_aside, scanned.problem = state.fate, line["error_message"] or ""
+            scanned.set_aside = state.fate
+            scanned.problem = row["error_message"] or ""
         elif state.fate == KEPT:
             scanned.kept_hashes = state.content_hash or ""
         return scanned
 
-    def _add_earlier_answer(self, row: int, line: Json, state: RowState) -> int:
-        request = link_row(self._journal, row, state.content_hash or "", state.content_recipe or "", self._run.number)
-        attempt = self._new_attempt(line)
-        if state.fate == KEPT:  # its usage is that of the earlier request
-            _take_usage(attempt, line)
-        self._writer.closed(request, self._answer(attempt, line, state, state.content_recipe), attempt)
-        if state.content_hash == state.hash and line["stale"]:  # format 1 went on showing what a check turned down
-            self._writer.judged(row, request, turned_down(attempt.number))
+    def _add_batch_line(self, row_number: int, request_hash: str, batch_line: BatchLine) -> None:
+        batch_line.row = row_number
+        batch_line.request = link_row(self._journal, row_number, request_hash, "", 0)
+        self._batch_store.add_lines([batch_line])
+
+    def _restore_unreviewed(self, row_number: int, scanned: ScannedRow, row: Json, state: RowState) -> None:
+        if shared_attempt := self._link_to_shared_answer(row_number, row, state):
+            note_shown(self._journal, row_number, shared_attempt, row["changed_at"])
+            return
+        if self._shares_requests and state.hash and scanned.key:
+            row_hash = digest((state.fate, state.hash, state.content_hash, row["content"], row["error_code"]))
+            if self._copy_identical_row(row_number, row_hash, row):
+                return
+        content_attempt = self._add_earlier_answer(row_number, row, state) if state.content_hash else 0
+        if state.hash and state.fate != KEPT and (row["attempts"] or not scanned.set_aside):
+            # A skipped or invalid row keeps the content that it has, so that link must stay its most recent one.
+            link_run = 0 if scanned.set_aside else self._run.number
+            content_attempt = self._add_current_request(row_number, link_run, row, state) or content_attempt
+        if scanned.key:
+            note_shown(self._journal, row_number, content_attempt, row["changed_at"])
+
+    def _restore_reviewed(self, row_number: int, row: Json, state: RowState, review: KeptDecisions) -> None:
+        """Restore a row whose state column holds a draft, or the decisions of an editor or an undo."""
+        if self._shares_requests:
+            row_hash = digest((state.fate, state.hash, review, row["content"], row.get("draft")))
+            if self._copy_identical_row(row_number, row_hash, row):
+                return
+            # What is restored for this row must not reach the rows that it shared requests with.
+            for request_hash in {state.hash or "", *(text.hash for text in review.texts)}:
+                unlink_row(self._journal, row_number, request_hash)
+
+        texts_by_attempt = {self._add_stored_text(row_number, row, text): text for text in review.texts}
+        content_attempt = next((number for number, text in texts_by_attempt.items() if text.column == "content"), 0)
+        draft_attempt = next((number for number, text in texts_by_attempt.items() if text.is_held), 0)
+        note_shown(self._journal, row_number, content_attempt, row["changed_at"], draft_attempt)
+
+        billed_hash = review.billed_hash or state.hash
+        if not billed_hash:
+            return
+        link_run = 0 if state.fate in (INVALID, SKIPPED) else self._run.number
+        template_name = next(
+            (text.request_template for text in review.texts if text.hash == billed_hash), state.request_template or ""
+        )
+        request = link_row(self._journal, row_number, billed_hash, template_name, link_run)
+        for number, text in texts_by_attempt.items():
+            if review.has_veto and text.says == VETOED and text.hash != billed_hash:
+                self._writer.judged(ALL_ROWS, request, self._build_review_verdict(number, text))
+        if review.is_undone:
+            self._writer.judged(ALL_ROWS, request, Verdict(0, UNDONE, self._run.number))
+        self._add_combined_attempt(ALL_ROWS, request, row, state)
+        self._writer.commit()
+
+    def _link_to_shared_answer(self, row_number: int, row: Json, state: RowState) -> int:
+        """Link the row to the answer of the row named in `shared_with`, and return that answer's attempt number.
+
+        Return 0 if the row shares no answer, or if the other row has got a different one since.
+        """
+        owner_id = row.get("shared_with")
+        has_current_answer = row["status"] in ("ok", "skipped") and state.content_hash in (None, state.hash)
+        if not (owner_id and has_current_answer):
+            return 0
+        shared = answer_shown_by(self._journal, owner_id, state.hash or "")
+        if shared is None or self._journal.attempt(shared.attempt).text != row["content"]:
+            return 0
+        template_name = state.request_template or ""
+        share_request(self._journal, row_number, shared.request, owner_id, template_name, self._run.number)
+        return shared.attempt
+
+    def _copy_identical_row(self, row_number: int, row_hash: str, row: Json) -> bool:
+        """Give a row that shares a request the history of an identical row, and return whether there was one.
+
+        A row that is not copied is remembered, so that later rows can copy it.
+        """
+        if owner_id := row.get("shared_with"):
+            self._writer.commit()
+            if self._identical_rows.copy_to(row_number, row_hash, owner_id, row["changed_at"]):
+                return True
+        self._identical_rows.note(row_hash, row_number)
+        return False
+
+    def _add_stored_text(self, row_number: int, row: Json, text: KeptText) -> int:
+        """Add a text from the state column as an attempt with its verdicts, and return the attempt's number."""
+        link_run = self._run.number if text.column or text.is_held else 0
+        request = link_row(self._journal, row_number, text.hash, text.request_template, link_run)
+        attempt = self._new_attempt(row)
+        attempt.model = row["model"]
+        attempt.model_requested = row["model_requested"]
+        if text.column == "content":
+            _copy_reasoning_and_logprobs(attempt, row)
+        content = row[text.column] if text.column else text.text
+        summary = _set_answer(attempt, content, text.finish_reason, text.tool_calls, substituted=text.substituted)
+        if text.is_edit:
+            summary.offers = EDIT
+            summary.private = 1
+            attempt.completion_id = text.source
+            self._writer.claimed(row_number, attempt.number)
+        self._writer.closed(request, summary, attempt)
+        if text.problem:
+            verdict = Verdict(attempt.number, REJECTED, self._run.number, code="invalid_output", message=text.problem)
+            self._writer.judged(ALL_ROWS, request, verdict)
+        if text.says:
+            self._writer.judged(ALL_ROWS, request, self._build_review_verdict(attempt.number, text))
         return attempt.number
 
-    def _add_own_attempts(self, row: int, request: int, line: Json, state: RowState) -> int:
-        """One record stands for them all. Returns its number if it holds the row's answer."""
-        attempt, is_answer = self._new_attempt(line), line["status"] == "ok" and not state.decisions
-        if is_answer or line["attempts"]:
-            _take_usage(attempt, line)
-            outcome = (
-                self._answer(attempt, line, state, state.request_template)
-                if is_answer
-                else AttemptSummary(attempt.number)
+    def _build_review_verdict(self, attempt_number: int, text: KeptText) -> Verdict:
+        return Verdict(attempt_number, text.says, self._run.number - 1, code=text.code, message=text.note)
+
+    def _add_earlier_answer(self, row_number: int, row: Json, state: RowState) -> int:
+        """Add the content of a row that has no good answer to its current request, and return the attempt's number."""
+        template_name = state.content_recipe
+        request = link_row(self._journal, row_number, state.content_hash or "", template_name or "", self._run.number)
+        attempt = self._new_attempt(row)
+        if state.fate == KEPT:  # The usage that such a row reports is that of the earlier request.
+            _copy_usage(attempt, row)
+        self._writer.closed(request, self._copy_answer(attempt, row, state, template_name), attempt)
+        if state.content_hash == state.hash and row["stale"]:
+            # Format 1 left a text in `content` after a check had rejected it.
+            self._writer.judged(row_number, request, turned_down(attempt.number))
+        return attempt.number
+
+    def _add_current_request(self, row_number: int, link_run: int, row: Json, state: RowState) -> int:
+        """Add the row's current request and its attempts. Return the number of the attempt that answered it, or 0."""
+        if self._shares_requests:
+            # What is restored for this row must not reach the rows that it shared the request with.
+            unlink_row(self._journal, row_number, state.hash or "")
+        request = link_row(self._journal, row_number, state.hash or "", state.request_template or "", link_run)
+        return self._add_combined_attempt(row_number, request, row, state)
+
+    def _add_combined_attempt(self, row_number: int, request: int, row: Json, state: RowState) -> int:
+        """Add one attempt that stands for all those at the request. Return its number if it has the answer, or 0."""
+        attempt = self._new_attempt(row)
+        is_answer = row["status"] == "ok" and not state.decisions
+        if is_answer or row["attempts"]:
+            _copy_usage(attempt, row)
+            if is_answer:
+                summary = self._copy_answer(attempt, row, state, state.request_template)
+            else:
+                summary = AttemptSummary(attempt.number)
+            self._writer.closed(request, summary, attempt)
+        if row["status"] == "failed":
+            latest_attempt = attempt.number if row["attempts"] else attempt.number - 1
+            verdict = Verdict(
+                latest_attempt,
+                GAVE_UP,
+                self._run.number,
+                code=row["error_code"],
+                message=row["error_message"] or "",
+                rules=state.rules or "",
             )
-            self._writer.closed(request, outcome, attempt)
-        if line["status"] == "failed":
-            code, message = line["error_code"], line["error_message"] or ""
-            latest = attempt.number if line["attempts"] else attempt.number - 1
-            verdict = Verdict(latest, GAVE_UP, self._run.number, code=code, message=message, rules=state.rules or "")
-            self._writer.judged(row, request, verdict)
+            self._writer.judged(row_number, request, verdict)
         return attempt.number if is_answer else 0
 
-    def _new_attempt(self, line: Json) -> Attempt:
-        run = self._run
+    def _new_attempt(self, row: Json) -> Attempt:
         return Attempt(
             next(self._attempt_numbers),
-            run.number,
-            line["id"],
-            run.started_at,
+            self._run.number,
+            row["id"],
+            self._run.started_at,
             None,
             Usage(),
             restored=0,
-            endpoint=line.get("endpoint"),
+            endpoint=row.get("endpoint"),
         )
 
-    def _answer(self, attempt: Attempt, line: Json, state: RowState, request_template: str | None) -> AttemptSummary:
-        _take_by_products(attempt, line)
-        calls = load_json(line["tool_calls"] or "null")
-        outcome = _as_answer(attempt, line["content"], line["finish_reason"], calls, substituted=state.substituted)
-        outcome.max_tokens = self._max_tokens.get(request_template or "", 0)
-        return outcome
+    def _copy_answer(self, attempt: Attempt, row: Json, state: RowState, template_name: str | None) -> AttemptSummary:
+        """Copy the row's content into the attempt, and return the attempt's summary."""
+        _copy_reasoning_and_logprobs(attempt, row)
+        tool_calls = load_json(row["tool_calls"] or "null")
+        summary = _set_answer(attempt, row["content"], row["finish_reason"], tool_calls, substituted=state.substituted)
+        summary.max_tokens = self._max_tokens.get(template_name or "", 0)
+        return summary
 
 
-def _as_answer(
-    attempt: Attempt, text: str | None, finish_reason: str | None, calls: list[Json] | None, *, substituted: bool
+def _set_answer(
+    attempt: Attempt, text: str | None, finish_reason: str | None, tool_calls: list[Json] | None, *, substituted: bool
 ) -> AttemptSummary:
-    attempt.text, attempt.finish_reason = text, finish_reason
-    if calls:
-        attempt.message = {"role": "assistant", "content": text, "tool_calls": calls}
+    """Store an answer in the attempt, and return the attempt's summary."""
+    attempt.text = text
+    attempt.finish_reason = finish_reason
+    if tool_calls:
+        attempt.message = {"role": "assistant", "content": text, "tool_calls": tool_calls}
     return AttemptSummary(attempt.number, ANSWER, int(is_cut_off(finish_reason)), int(substituted))
 
 
-def _take_by_products(attempt: Attempt, line: Json) -> None:
-    attempt.reasoning = line["reasoning"]
-    attempt.logprobs = load_json(line.get("token_logprobs") or "null")
+def _copy_reasoning_and_logprobs(attempt: Attempt, row: Json) -> None:
+    attempt.reasoning = row["reasoning"]
+    attempt.logprobs = load_json(row.get("token_logprobs") or "null")
 
 
-def _take_usage(attempt: Attempt, line: Json) -> None:
-    attempt.usage = Usage(**{name: line[name] for name in (*TOKEN_COLUMNS, "cost_usd")})
-    attempt.restored, attempt.usage_estimated = line["attempts"], line["usage_estimated"]
-    attempt.error_code = line["error_code"]
-    for name in OF_THE_LAST_ATTEMPT:
-        setattr(attempt, name, line[name])
+def _copy_usage(attempt: Attempt, row: Json) -> None:
+    """Copy the row's total usage, and the details of its last attempt, into the attempt."""
+    attempt.usage = Usage(**{name: row[name] for name in (*TOKEN_COLUMNS, "cost_usd")})
+    attempt.restored = row["attempts"]
+    attempt.usage_estimated = row["usage_estimated"]
+    attempt.error_code = row["error_code"]
+    for name in LAST_ATTEMPT_COLUMNS:
+        setattr(attempt, name, row[name])

@@ -1,10 +1,17 @@
-"""What one line of a returned sheet comes to, given all that has happened to its row since the sheet was made."""
+"""Interprets the lines of a returned review sheet, given what has happened to each row since the sheet was made."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from bulkgen.output.review_cells import TextCells, mark_of_cells
-from bulkgen.output.review_sheet import ReviewToken, SheetLine, output_mark, row_mark
+from bulkgen.output.review_cells import TextCells, hash_cells
+from bulkgen.output.review_sheet import (
+    ReviewToken,
+    SheetLine,
+    hash_latest_edit,
+    hash_latest_rejection,
+    hash_row_key,
+    output_mark,
+)
 from bulkgen.output.rows import text_of_answer
 from bulkgen.records import APPROVED, EDIT, VETOED
 from bulkgen.state.decide import Content, decide, problem_with, text_to_review
@@ -13,104 +20,140 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.queries import row_keys
 from bulkgen.text import shorten
 
-WORDS = {"approve": APPROVED, "approved": APPROVED, "reject": VETOED, "rejected": VETOED}
-REPLACED = "The text has been replaced since the sheet was made."
+# This maps what an editor may type under `decision` to the verdict that is stored.
+VERDICTS = {"approve": APPROVED, "approved": APPROVED, "reject": VETOED, "rejected": VETOED}
+TEXT_REPLACED = "The text has been replaced since the sheet was made."
 
 
 class ReviewDecision(NamedTuple):
-    # approved, edited, rejected, outdated, invalid, or "" for a line that changes nothing.
+    """What one line of a returned sheet asks for, or why it cannot be applied."""
+
+    # This is approved, edited, rejected, outdated or invalid. It is empty for a line that changes nothing.
     kind: str = ""
+    # This explains why a line is outdated or invalid.
     reason: str = ""
-    # What is approved or rejected.
+    # This is the answer that is approved or rejected.
     answer: Content | None = None
-    # An editor's text, and the hash of the request that it is for.
+    # These are the editor's text, and the hash of the request that it answers.
     text: str | None = None
     request_hash: str = ""
     is_only_a_note: bool = False
 
 
 class ReviewImporter:
-    def __init__(self, journal: Journal, cells: TextCells, output: str) -> None:
-        self._journal, self._cells = journal, cells
+    """Compares the lines of a returned sheet with the journal. It changes nothing.
+
+    A line that has already been applied gives an empty decision, so applying a sheet twice is harmless.
+    """
+
+    def __init__(self, journal: Journal, answer_cells: TextCells, output: str) -> None:
         last_run = journal.state().last_run
-        self.rules, self.output = last_run.rules, output_mark(last_run, output)
+        self._journal = journal
+        self._answer_cells = answer_cells
+        self.rules = last_run.rules
+        self.output = output_mark(last_run, output)
 
     def row_numbers(self, lines: Iterable[SheetLine]) -> dict[str, int]:
-        """By their marks."""
-        wanted = {typed.seen.row for typed in lines if typed.seen}
-        return {mark: number for number, key in row_keys(self._journal) if (mark := row_mark(key)) in wanted}
+        """Return the journal's numbers for the rows of these lines, by the row hashes in their tokens."""
+        wanted = {line.seen.row for line in lines if line.seen}
+        numbers = {}
+        for number, key in row_keys(self._journal):
+            row_hash = hash_row_key(key)
+            if row_hash in wanted:
+                numbers[row_hash] = number
+        return numbers
 
-    def rule_on(self, typed: SheetLine, row: RowHistory | None) -> ReviewDecision:
-        seen, word = typed.seen, WORDS.get(typed.decision.lower())
-        if typed.problem or seen is None:
-            return ReviewDecision(
-                "invalid", typed.problem or "Its seen cell is missing or changed, so its row is not known."
-            )
-        if seen.output != self.output:
-            return ReviewDecision("invalid", "The line is from a sheet of another output.")
-        if typed.decision and not word:
-            return ReviewDecision(
-                "invalid", f'"{shorten(typed.decision, 40)}" is no decision. Choose approve or reject.'
-            )
-        shown = self._text_marked(row, seen.text) if row else None
+    def rule_on(self, line: SheetLine, row: RowHistory | None) -> ReviewDecision:
+        """Work out what a line asks for. `row` is None if the journal does not have the line's row."""
+        token = line.seen
+        verdict = VERDICTS.get(line.decision.lower())
+        if line.problem or token is None:
+            return _invalid(line.problem or "Its seen cell is missing or changed, so its row is not known.")
+        if token.output != self.output:
+            return _invalid("The line is from a sheet of another output.")
+        if line.decision and not verdict:
+            return _invalid(f'"{shorten(line.decision, 40)}" is not a decision. Choose approve or reject.')
+
+        reviewed = self._find_text(row, token.text_hash) if row else None
+        edited_text = None
         try:
-            is_as_shown = mark_of_cells(typed.cells) == seen.text
-            edit = None if is_as_shown else self._cells.edited(self._text(shown) if shown else None, typed.cells)
+            if hash_cells(line.cells) != token.text_hash:
+                original = text_of_answer(self._journal, reviewed) if reviewed else None
+                edited_text = self._answer_cells.apply_edits(original, line.cells)
         except ValueError as error:
-            return ReviewDecision("invalid", str(error))
-        if edit is not None and word == VETOED:
-            return ReviewDecision(
-                "invalid", "It is both edited and rejected. Clear the decision, or put the text back."
-            )
-        if edit is None and not word:
-            return ReviewDecision(is_only_a_note=bool(typed.note))
-        if row is None:
-            return ReviewDecision("outdated", "Its row is no longer in the output.", text=edit)
-        if edit is not None:
-            return self._on_edit(row, seen, edit)
-        return self._on_approval(row, seen, shown) if word == APPROVED else self._on_rejection(row, seen)
+            return _invalid(str(error))
 
-    def _on_edit(self, row: RowHistory, seen: ReviewToken, text: str) -> ReviewDecision:
-        if ReviewToken.of(self._journal, row, "", "").edit == seen.edit:
-            hashes = (row.scanned.hash, *(link.hash for link in row.links))
-            request_hash = next((each for each in hashes if each.startswith(seen.request)), seen.request)
+        if edited_text is not None and verdict == VETOED:
+            return _invalid("It is both edited and rejected. Clear the decision, or put the text back.")
+        if edited_text is None and not verdict:
+            return ReviewDecision(is_only_a_note=bool(line.note))
+        if row is None:
+            return ReviewDecision("outdated", "Its row is no longer in the output.", text=edited_text)
+        if edited_text is not None:
+            return self._evaluate_edit(row, token, edited_text)
+        if verdict == APPROVED:
+            return self._evaluate_approval(row, token, reviewed)
+        return self._evaluate_rejection(row, token)
+
+    def _evaluate_edit(self, row: RowHistory, token: ReviewToken, text: str) -> ReviewDecision:
+        if hash_latest_edit(self._journal, row) == token.edit_hash:
+            prefix = token.request_prefix
+            known_hashes = (row.scanned.hash, *(link.hash for link in row.links))
+            request_hash = next((known for known in known_hashes if known.startswith(prefix)), prefix)
             return ReviewDecision("edited", text=text, request_hash=request_hash)
-        if self._cells.mark_of(text) in (self._mark(Content(*edit)) for edit in edits_of(row)):
+        applied_hashes = (self._hash_answer(Content(*edit)) for edit in edits_of(row))
+        if self._answer_cells.hash_text(text) in applied_hashes:
             return ReviewDecision()
         return ReviewDecision("outdated", "Another edit was applied since the sheet was made.", text=text)
 
-    def _on_approval(self, row: RowHistory, seen: ReviewToken, shown: Content | None) -> ReviewDecision:
-        answer = self._still_shown(row, seen)
+    def _evaluate_approval(self, row: RowHistory, token: ReviewToken, reviewed: Content | None) -> ReviewDecision:
+        answer = self._find_current_answer(row, token)
         if answer and answer.summary.offers == EDIT:
             if problem := problem_with(answer):
-                return ReviewDecision("invalid", problem)
-            if answer.link is not row.own and row.scanned.hash.startswith(seen.request):  # it holds for the new request
-                return ReviewDecision("approved", text=self._text(answer), request_hash=row.scanned.hash)
-        if (text := answer or shown) and (word := word_on(text.link, text.summary.attempt)) and word.says == APPROVED:
-            return ReviewDecision()
-        return ReviewDecision("approved", answer=answer) if answer else ReviewDecision("outdated", REPLACED)
+                return _invalid(problem)
+            if answer.link is not row.own and row.scanned.hash.startswith(token.request_prefix):
+                # The editor saw the row's new inputs, so the edit now answers the new request too.
+                text = text_of_answer(self._journal, answer)
+                return ReviewDecision("approved", text=text, request_hash=row.scanned.hash)
+        if target := answer or reviewed:
+            verdict = word_on(target.link, target.summary.attempt)
+            if verdict and verdict.says == APPROVED:
+                return ReviewDecision()
+        return ReviewDecision("approved", answer=answer) if answer else ReviewDecision("outdated", TEXT_REPLACED)
 
-    def _on_rejection(self, row: RowHistory, seen: ReviewToken) -> ReviewDecision:
-        if any(each.says == VETOED and each.code == seen.source for link in row.links for each in link.verdicts):
+    def _evaluate_rejection(self, row: RowHistory, token: ReviewToken) -> ReviewDecision:
+        verdicts = (verdict for link in row.links for verdict in link.verdicts)
+        if any(verdict.says == VETOED and verdict.code == token.source for verdict in verdicts):
             return ReviewDecision()
-        answer = self._still_shown(row, seen)
-        return ReviewDecision("rejected", answer=answer) if answer else ReviewDecision("outdated", REPLACED)
+        answer = self._find_current_answer(row, token)
+        return ReviewDecision("rejected", answer=answer) if answer else ReviewDecision("outdated", TEXT_REPLACED)
 
-    def _still_shown(self, row: RowHistory, seen: ReviewToken) -> Content | None:
-        """After a rejection the model may say the same again, and that is another text."""
-        if ReviewToken.of(self._journal, row, "", "").veto != seen.veto:
+    def _find_current_answer(self, row: RowHistory, token: ReviewToken) -> Content | None:
+        """Return the answer that the editor saw, if it is still the row's content or draft."""
+        # After a rejection the model may give the same text again, and that counts as a new answer.
+        if hash_latest_rejection(row) != token.rejection_hash:
             return None
         decision = decide(row, self.rules)
-        present = (text for text in (text_to_review(decision), decision.held) if text)
-        return next((text for text in present if self._mark(text) == seen.text), None)
+        for answer in (text_to_review(decision), decision.held):
+            if answer and self._hash_answer(answer) == token.text_hash:
+                return answer
+        return None
 
-    def _text_marked(self, row: RowHistory, mark: str) -> Content | None:
-        texts = ((link, each) for link in row.links for each in reversed(link.texts) if each.offers)
-        contents = (Content(link, outcome, row.tidied_text(outcome.attempt)) for link, outcome in texts)
-        return next((text for text in contents if self._mark(text) == mark), None)
+    def _find_text(self, row: RowHistory, text_hash: str) -> Content | None:
+        """Return the most recent text in the row's history that has this hash."""
+        return next((text for text in _all_texts(row) if self._hash_answer(text) == text_hash), None)
 
-    def _text(self, answer: Content) -> str:
-        return text_of_answer(self._journal, answer)
+    def _hash_answer(self, answer: Content) -> str:
+        return self._answer_cells.hash_text(text_of_answer(self._journal, answer))
 
-    def _mark(self, answer: Content) -> str:
-        return self._cells.mark_of(self._text(answer))
+
+def _all_texts(row: RowHistory) -> Iterator[Content]:
+    """Yield the row's replies and edits, the most recent first."""
+    for link in row.links:
+        for summary in reversed(link.texts):
+            if summary.offers:
+                yield Content(link, summary, row.tidied_text(summary.attempt))
+
+
+def _invalid(reason: str) -> ReviewDecision:
+    return ReviewDecision("invalid", reason)

@@ -1,4 +1,7 @@
-"""Writes an editor's sheet as xlsx or CSV, and reads back what she typed."""
+"""Selects the rows that need review, writes them to an xlsx or CSV sheet, and reads the sheet back.
+
+Each line of a sheet has a token in its `seen` column, which identifies the row and the text that the editor saw.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -13,8 +16,8 @@ from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.columns import find_column, free_names
 from bulkgen.io.formats import format_of, read_chunks
 from bulkgen.io.text_files import ENCODING_ADVICE
-from bulkgen.output.exports import SHEET_ROWS, new_workbook, require_fit, write_csv, write_text
-from bulkgen.output.review_cells import OWN_HEADINGS, TextCells, mark_of_cells, tidied
+from bulkgen.output.exports import MAX_SHEET_ROWS, check_cell_length, create_workbook, write_csv, write_text_cell
+from bulkgen.output.review_cells import FIXED_HEADINGS, TextCells, clean_cell, hash_cells
 from bulkgen.output.rows import text_of_answer
 from bulkgen.records import Json, LastRun, digest
 from bulkgen.state.decide import Content, Decision, candidates, decide, first_passing, problem_with, text_to_review
@@ -24,8 +27,10 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.queries import listed_rows
 
 SHEET_NAME = "Review"
-LONGEST_INPUT = 5000
-HELP = (
+# Input cells and remarks are truncated to this length.
+MAX_CONTEXT_CHARACTERS = 5000
+# A workbook has a second sheet with these lines. The first is its title.
+INSTRUCTIONS = (
     "How to review",
     'Each line of the sheet "Review" is one text. The grey columns say what it was written from.',
     "It is good: choose approve under decision.",
@@ -36,41 +41,65 @@ HELP = (
     "You may sort, filter, delete lines and add columns. Keep the headings, and keep seen with its line.",
     "Save the file as .xlsx, and send it back.",
 )
+DECISION_HINT = "Choose approve or reject. To correct a text, type in its cell and leave this empty."
+
+# A token starts with letters, so that no spreadsheet takes it for a number.
+TOKEN_PATTERN = re.compile(
+    r"seen-([0-9a-f]{6})-([0-9a-f]{14})-([0-9a-f]{12})-([0-9a-f]{10})-([0-9a-f]{4})-([0-9a-f]{4})"
+)
+# This takes the place of the request hash for a row that could not be rendered.
+NO_REQUEST = "0" * 10
+
+
+class NoSheetError(JobError):
+    """The file can be read, but it is not a review sheet."""
 
 
 class ReviewToken(NamedTuple):
+    """The value of a sheet's `seen` column.
+
+    It consists of hashes and not of the journal's numbers, so it stays valid if the journal is lost. Editors hold
+    sheets from earlier releases, so neither the order of the fields nor the way they are computed can change.
+    """
+
     output: str
     row: str
-    text: str
-    # The start of the hash of the request whose inputs were shown.
-    request: str
-    # These two change with each edit, and with each rejection.
-    edit: str
-    veto: str
+    text_hash: str
+    # This is the start of the hash of the request whose inputs the sheet shows.
+    request_prefix: str
+    # These two change with each edit of the row and with each rejection, which reveals an outdated line.
+    edit_hash: str
+    rejection_hash: str
 
     @classmethod
-    def read(cls, cell: str) -> "ReviewToken | None":
-        found = TOKEN.search(cell.lower())
-        return cls(*found.groups()) if found else None
-
-    @classmethod
-    def of(cls, journal: Journal, row: RowHistory, output: str, text: str) -> "ReviewToken":
-        edit = next((journal.attempt(edit.attempt).completion_id for _, edit in edits_of(row)[-1:]), None)
-        veto = latest_veto(row, row.links)
-        request = row.scanned.hash[:10] or NO_REQUEST
-        return cls(output, row_mark(row.scanned.key), text, request, digest(edit)[:4], digest(veto and veto.code)[:4])
+    def parse(cls, cell: str) -> "ReviewToken | None":
+        match = TOKEN_PATTERN.search(cell.lower())
+        return cls(*match.groups()) if match else None
 
     def __str__(self) -> str:
         return "-".join(["seen", *self])
 
     @property
     def source(self) -> str:
-        """Kept with the decision that was made on this line."""
-        return digest([self.text, self.request, self.edit, self.veto])[:8]
+        """A hash that is stored with a decision, so that the line is recognised if it is applied again."""
+        return digest([self.text_hash, self.request_prefix, self.edit_hash, self.rejection_hash])[:8]
+
+
+class ReviewLine(NamedTuple):
+    """A text that is to be shown to an editor."""
+
+    id: str
+    inputs: Json
+    text: str
+    seen: ReviewToken
+    # This explains why the text needs review. It is empty if the text is simply new.
+    remark: str
+    # This is the earlier answer, or the value in the shop, that the text replaces.
+    replaces: str
 
 
 class SheetLine(NamedTuple):
-    """A line of a sheet, as it came back."""
+    """A line of a sheet that an editor has returned."""
 
     line: int
     id: str
@@ -78,165 +107,211 @@ class SheetLine(NamedTuple):
     decision: str
     note: str
     seen: ReviewToken | None
-    # Why the line cannot be read.
+    # This is set if the line cannot be read, and gives the reason.
     problem: str = ""
 
 
-# Chooses the rows that an editor is shown.
+class Reviewable:
+    """Selects the texts that an editor is shown."""
 
+    def __init__(self, journal: Journal, answer_cells: TextCells, output: str) -> None:
+        self._journal = journal
+        self._answer_cells = answer_cells
+        self._last_run = journal.state().last_run
+        self._output_hash = output_mark(self._last_run, output)
+        self._filled_cells = FilledCells(journal)
 
-class ReviewLine(NamedTuple):
-    id: str
-    inputs: Json
-    text: str
-    seen: ReviewToken
-    # Why it is listed, where that is not simply that it is new, and the text that it takes the place of.
-    remark: str
-    replaces: str
+    def lines(self, inputs: Iterable[Json], *, with_decided: bool) -> Iterator[ReviewLine]:
+        """Yield the texts that need review, and optionally those already decided. A shared answer is yielded once.
 
+        `inputs` has the input cells of every row in the output, in order.
+        """
+        yielded_attempts: set[int] = set()
+        for row, input_cells in zip(listed_rows(self._journal), inputs, strict=True):
+            decision = decide(row, self._last_run.rules)
+            answer = text_to_review(decision)
+            if answer is None or answer.summary.attempt in yielded_attempts:
+                continue
+            remark = _explain_review(decision, answer)
+            if with_decided or remark or not is_approved(answer.link, answer.summary):
+                if self._last_run.shares_requests:
+                    yielded_attempts.add(answer.summary.attempt)
+                yield self._build_item(row, decision, answer, input_cells, remark)
 
-def write_sheet(path: Path, suffix: str, inputs: list[str], cells: TextCells, lines: Iterable[ReviewLine]) -> None:
-    own = [*OWN_HEADINGS, *cells.headings]
-    header = ["id", *free_names(inputs, own, "input_").values(), *cells.headings, *OWN_HEADINGS[1:]]
+    def _build_item(
+        self, row: RowHistory, decision: Decision, answer: Content, inputs: Json, remark: str
+    ) -> ReviewLine:
+        text = text_of_answer(self._journal, answer)
+        token = ReviewToken(
+            self._output_hash,
+            hash_row_key(row.scanned.key),
+            self._answer_cells.hash_text(text),
+            row.scanned.hash[:10] or NO_REQUEST,
+            hash_latest_edit(self._journal, row),
+            hash_latest_rejection(row),
+        )
+        original_inputs = self._filled_cells.unmasked(row.scanned.id, inputs)
+        previous_text = self._find_previous_text(row, decision, answer)
+        return ReviewLine(row.scanned.id, original_inputs, text, token, remark, previous_text)
 
-    def spelt(line: ReviewLine) -> list[str]:
-        given = [printed(line.inputs.get(name))[:LONGEST_INPUT] for name in inputs]
-        return [line.id, *given, *cells.of(line.text), "", "", str(line.seen)]
-
-    if suffix == ".csv":
-        write_csv(path, (map(escaped_cell, row) for row in chain([header], map(spelt, lines))), has_mark=True)
-    else:
-        _write_workbook(path, header, 1 + len(inputs), ((spelt(line), line.remark) for line in lines))
-
-
-def _write_workbook(path: Path, header: list[str], given: int, rows: Iterable[tuple[list[str], str]]) -> None:
-    """The first `given` columns are there to be read. Cells have the text format, so what is typed stays as typed."""
-    with new_workbook(path) as book:
-        sheet, text = book.add_worksheet(SHEET_NAME), {"text_wrap": True, "valign": "top", "num_format": "@"}
-        grey, white = book.add_format(text | {"bg_color": "#F2F2F2"}), book.add_format(text)
-        faint = book.add_format({"font_color": "#808080", "font_size": 8, "valign": "top", "num_format": "@"})
-        typed_in, decision = len(header) - given - 3, len(header) - 3
-        styles = [grey] * given + [white] * (typed_in + 2) + [faint]
-        widths = [18, *[26] * (given - 1), *[70 if typed_in == 1 else 42] * typed_in, 11, 30, 8]
-        bold = book.add_format({"bold": True, "bottom": 1})
-        for column, (heading, width) in enumerate(zip(header, widths, strict=True)):
-            sheet.set_column(column, column, width, None if column < given else styles[column])
-            write_text(sheet, 0, column, heading, bold)
-        last = 0
-        for last, (cells, remark) in enumerate(rows, 1):
-            if last >= SHEET_ROWS:
-                raise JobError(f"A sheet holds {SHEET_ROWS - 1:,} rows. Name a .csv file.")
-            for column, cell in enumerate(cells):
-                require_fit(cell, header[column], last, "Name a .csv or .html file.")
-                write_text(sheet, last, column, cell, styles[column])
-            if remark:
-                sheet.write_comment(last, given, remark[:LONGEST_INPUT])
-        hint = "Choose approve or reject. To correct a text, type in its cell and leave this empty."
-        choices = {"validate": "list", "source": ["approve", "reject"], "input_message": hint, "error_type": "warning"}
-        sheet.data_validation(1, decision, max(1, last), decision, choices)
-        sheet.autofilter(0, 0, last, len(header) - 1)
-        sheet.freeze_panes(1, 1)
-        guide = book.add_worksheet(HELP[0])
-        guide.set_column(0, 0, 110)
-        for line, sentence in enumerate(HELP):
-            guide.write_string(line, 0, sentence, white if line else bold)
-
-
-class NoSheetError(JobError):
-    """The file can be read, and is no sheet of ours."""
-
-
-def read_sheet(path: Path, cells: TextCells) -> Iterator[SheetLine]:
-    """Only the lines that have a decision, a note, or a text that may have been changed."""
-    wanted = [*cells.headings, "decision", "seen"]
-    for batch in _batches(path, (*wanted, "id", "note")):
-        columns = {name: find_column(name, batch.names) for name in (*wanted, "id", "note")}
-        if name := next((name for name in wanted if columns[name] is None), None):
-            raise JobError(f'{path} has no column "{name}". Put its heading back, or have a new sheet made.')
-        for line, row in zip(batch.lines, batch.rows, strict=True):
-            found = {name: printed(row.get(column or "")) for name, column in columns.items()}
-            texts, seen = [found[name] for name in cells.headings], ReviewToken.read(found["seen"])
-            typed = SheetLine(line, tidied(found["id"]), texts, tidied(found["decision"]), tidied(found["note"]), seen)
-            may_be_edited = mark_of_cells(texts) != seen.text if seen else any(map(tidied, texts))
-            if line in batch.problems:
-                yield typed._replace(problem=f"The line cannot be read: {batch.problems[line]}.")
-            elif typed.decision or typed.note or may_be_edited:
-                yield typed
-
-
-def _batches(path: Path, expected: tuple[str, ...]) -> Iterator[RowChunk]:
-    layout = ReadOptions(expected=expected)
-    if format_of(path).name == "xlsx":
-        with suppress(JobError):  # ours may no longer be the first sheet
-            next(read_chunks(path, named := layout._replace(sheet=SHEET_NAME)), None)
-            layout = named
-    try:
-        for batch in read_chunks(path, layout):
-            if not any(find_column(name, batch.names) for name in ("seen", "decision")):
-                raise NoSheetError(f'{path} has no column "seen", so it is no sheet from `bulkgen review`.')
-            yield batch
-    except JobError as error:
-        advice = 'Save it as .xlsx, or as "CSV UTF-8"'
-        raise type(error)(str(error).replace(ENCODING_ADVICE, advice)) from None
-
-
-# The token in a sheet's `seen` column. It is made of digests, so it holds when the journal is lost.
-
-
-# It starts with letters, so that no spreadsheet takes it for a number.
-TOKEN = re.compile(r"seen-([0-9a-f]{6})-([0-9a-f]{14})-([0-9a-f]{12})-([0-9a-f]{10})-([0-9a-f]{4})-([0-9a-f]{4})")
-NO_REQUEST = "0" * 10
-
-
-def row_mark(key: str) -> str:
-    return digest(key)[:14]
+    def _find_previous_text(self, row: RowHistory, decision: Decision, answer: Content) -> str:
+        """Return the row's previous answer, or else the value that `fill` replaced, or else an empty string."""
+        if decision.held:
+            previous = decision.content
+        else:
+            texts = candidates(row, self._last_run.rules)
+            previous = first_passing(row, ((link, summary) for link, summary in texts if summary is not answer.summary))
+        if previous and previous is not answer:
+            return text_of_answer(self._journal, previous)
+        filled = self._filled_cells.of_row(row.scanned.key) if self._filled_cells.has_any else None
+        if not filled:
+            return ""
+        _, cells = filled
+        return next((printed(cell.original) for cell in cells if cell.original), "")
 
 
 def output_mark(last_run: LastRun, output: str) -> str:
-    """An output that began in format 1 has no tag, and goes by its name."""
+    """Return the hash that identifies an output in tokens. An output from format 1 has no tag, so its name is used."""
     return digest(last_run.tag or PurePosixPath(output).name)[:6]
 
 
-class Reviewable:
-    def __init__(self, journal: Journal, cells: TextCells, output: str) -> None:
-        self._journal, self._cells, self._last_run = journal, cells, journal.state().last_run
-        self._output, self._filled = output_mark(self._last_run, output), FilledCells(journal)
-
-    def lines(self, inputs: Iterable[Json], *, with_decided: bool) -> Iterator[ReviewLine]:
-        """`inputs` has the cells of each listed row. Rows that share an answer give one line."""
-        listed: set[int] = set()
-        for row, cells in zip(listed_rows(self._journal), inputs, strict=True):
-            decision = decide(row, self._last_run.rules)
-            if (answer := text_to_review(decision)) is None or answer.summary.attempt in listed:
-                continue
-            remark = _remark_on(decision, answer)
-            if with_decided or remark or not is_approved(answer.link, answer.summary):
-                if self._last_run.shares_requests:
-                    listed.add(answer.summary.attempt)
-                yield self._line(row, decision, answer, cells, remark)
-
-    def _line(self, row: RowHistory, decision: Decision, answer: Content, inputs: Json, remark: str) -> ReviewLine:
-        text = text_of_answer(self._journal, answer)
-        filled = known[1] if self._filled.has_any and (known := self._filled.of_row(row.scanned.key)) else []
-        earlier = decision.content if decision.held else self._earlier(row, answer)
-        in_shop = next((printed(cell.original) for cell in filled if cell.original), "")
-        return ReviewLine(
-            row.scanned.id,
-            self._filled.unmasked(row.scanned.id, inputs),
-            text,
-            ReviewToken.of(self._journal, row, self._output, self._cells.mark_of(text)),
-            remark,
-            text_of_answer(self._journal, earlier) if earlier and earlier is not answer else in_shop,
-        )
-
-    def _earlier(self, row: RowHistory, answer: Content) -> Content | None:
-        others = (each for each in candidates(row, self._last_run.rules) if each[1] is not answer.summary)
-        return first_passing(row, others)
+def hash_row_key(key: str) -> str:
+    return digest(key)[:14]
 
 
-def _remark_on(decision: Decision, answer: Content) -> str:
+def hash_latest_edit(journal: Journal, row: RowHistory) -> str:
+    # An edit is stored as an attempt, whose `completion_id` identifies the sheet line that it came from.
+    line_hash = next((journal.attempt(edit.attempt).completion_id for _, edit in edits_of(row)[-1:]), None)
+    return digest(line_hash)[:4]
+
+
+def hash_latest_rejection(row: RowHistory) -> str:
+    rejection = latest_veto(row, row.links)
+    return digest(rejection.code if rejection else None)[:4]
+
+
+def write_sheet(
+    path: Path, suffix: str, input_names: list[str], answer_cells: TextCells, items: Iterable[ReviewLine]
+) -> None:
+    """Write a review sheet in the format that `suffix` names."""
+    input_headings = free_names(input_names, [*FIXED_HEADINGS, *answer_cells.headings], "input_").values()
+    header = ["id", *input_headings, *answer_cells.headings, "decision", "note", "seen"]
+
+    def to_cells(item: ReviewLine) -> list[str]:
+        inputs = [printed(item.inputs.get(name))[:MAX_CONTEXT_CHARACTERS] for name in input_names]
+        return [item.id, *inputs, *answer_cells.of(item.text), "", "", str(item.seen)]
+
+    if suffix == ".csv":
+        rows = chain([header], map(to_cells, items))
+        write_csv(path, (map(escaped_cell, row) for row in rows), with_bom=True)
+    else:
+        _write_workbook(path, header, 1 + len(input_names), ((to_cells(item), item.remark) for item in items))
+
+
+def read_sheet(path: Path, answer_cells: TextCells) -> Iterator[SheetLine]:
+    """Yield the lines that are unreadable, or that have a decision, a note or a text that may have been edited."""
+    required = (*answer_cells.headings, "decision", "seen")
+    expected = (*required, "id", "note")
+    for chunk in _read_sheet_chunks(path, expected):
+        columns = {heading: find_column(heading, chunk.names) for heading in expected}
+        for heading in required:
+            if columns[heading] is None:
+                raise JobError(f'{path} has no column "{heading}". Put its heading back, or have a new sheet made.')
+        for number, row in zip(chunk.lines, chunk.rows, strict=True):
+            values = {heading: printed(row.get(column or "")) for heading, column in columns.items()}
+            cells = [values[heading] for heading in answer_cells.headings]
+            token = ReviewToken.parse(values["seen"])
+            line = SheetLine(
+                number,
+                clean_cell(values["id"]),
+                cells,
+                clean_cell(values["decision"]),
+                clean_cell(values["note"]),
+                token,
+            )
+            may_be_edited = hash_cells(cells) != token.text_hash if token else any(map(clean_cell, cells))
+            if number in chunk.problems:
+                yield line._replace(problem=f"The line cannot be read: {chunk.problems[number]}.")
+            elif line.decision or line.note or may_be_edited:
+                yield line
+
+
+def _explain_review(decision: Decision, answer: Content) -> str:
+    """Return why an editor's text needs another look, or an empty string if it does not."""
     if not decision.is_edited:
         return ""
     if problem := problem_with(answer):
-        return f"The check now turns this edit down: {problem}"
-    return "The row has changed since this was edited." if decision.status == "ok" and decision.stale else ""
+        return f"The check now rejects this edit: {problem}"
+    if decision.status == "ok" and decision.stale:
+        return "The row has changed since this was edited."
+    return ""
+
+
+def _write_workbook(path: Path, header: list[str], context_columns: int, rows: Iterable[tuple[list[str], str]]) -> None:
+    """Write an xlsx sheet from rows of cells, each with its remark.
+
+    The first `context_columns` columns are only there to be read. The answer's columns follow, and then `decision`,
+    `note` and `seen`.
+    """
+    decision_column = len(header) - 3
+    answer_columns = decision_column - context_columns
+    answer_width = 70 if answer_columns == 1 else 42
+    widths = [18] + [26] * (context_columns - 1) + [answer_width] * answer_columns + [11, 30, 8]
+    with create_workbook(path) as workbook:
+        sheet = workbook.add_worksheet(SHEET_NAME)
+        # The number format "@" means text, so the spreadsheet keeps what an editor types exactly as it is.
+        text_format = {"text_wrap": True, "valign": "top", "num_format": "@"}
+        context_style = workbook.add_format(text_format | {"bg_color": "#F2F2F2"})
+        editable_style = workbook.add_format(text_format)
+        token_style = workbook.add_format({"font_color": "#808080", "font_size": 8, "valign": "top", "num_format": "@"})
+        header_style = workbook.add_format({"bold": True, "bottom": 1})
+        styles = [context_style] * context_columns + [editable_style] * (answer_columns + 2) + [token_style]
+
+        for column, (heading, width) in enumerate(zip(header, widths, strict=True)):
+            sheet.set_column(column, column, width, None if column < context_columns else styles[column])
+            write_text_cell(sheet, 0, column, heading, header_style)
+        row = 0
+        for row, (cells, remark) in enumerate(rows, 1):
+            if row >= MAX_SHEET_ROWS:
+                raise JobError(f"A sheet holds {MAX_SHEET_ROWS - 1:,} rows. Name a .csv file.")
+            for column, cell in enumerate(cells):
+                check_cell_length(cell, header[column], row, "Name a .csv or .html file.")
+                write_text_cell(sheet, row, column, cell, styles[column])
+            if remark:
+                sheet.write_comment(row, context_columns, remark[:MAX_CONTEXT_CHARACTERS])
+        last_row = row
+
+        dropdown = {
+            "validate": "list",
+            "source": ["approve", "reject"],
+            "input_message": DECISION_HINT,
+            "error_type": "warning",
+        }
+        sheet.data_validation(1, decision_column, max(1, last_row), decision_column, dropdown)
+        sheet.autofilter(0, 0, last_row, len(header) - 1)
+        sheet.freeze_panes(1, 1)
+
+        help_sheet = workbook.add_worksheet(INSTRUCTIONS[0])
+        help_sheet.set_column(0, 0, 110)
+        for row, sentence in enumerate(INSTRUCTIONS):
+            help_sheet.write_string(row, 0, sentence, editable_style if row else header_style)
+
+
+def _read_sheet_chunks(path: Path, expected_headings: tuple[str, ...]) -> Iterator[RowChunk]:
+    """Yield the rows of a returned sheet in chunks. Raise `NoSheetError` if the file is something else."""
+    options = ReadOptions(expected=expected_headings)
+    if format_of(path).name == "xlsx":
+        # The editor may have put another worksheet first, so the review sheet is first looked for by its name.
+        named_options = options._replace(sheet=SHEET_NAME)
+        with suppress(JobError):
+            next(read_chunks(path, named_options), None)
+            options = named_options
+    try:
+        for chunk in read_chunks(path, options):
+            if not any(find_column(heading, chunk.names) for heading in ("seen", "decision")):
+                raise NoSheetError(f'{path} has no column "seen", so it is not a sheet from `bulkgen review`.')
+            yield chunk
+    except JobError as error:
+        # The reader's usual advice is to set an encoding, which does not apply to a sheet.
+        advice = 'Save it as .xlsx, or as "CSV UTF-8"'
+        raise type(error)(str(error).replace(ENCODING_ADVICE, advice)) from None

@@ -1,4 +1,8 @@
-"""Works out a row's line of the output from its facts."""
+"""Computes a row of the output from its history.
+
+Besides the public columns, each row has a state column. It holds what a restore needs in order to rebuild the row's
+history if the journal is lost, including the decisions of editors.
+"""
 
 from msgspec import Struct
 
@@ -26,11 +30,12 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import open_attempts, total_usage
 from bulkgen.text import encode_json, json_text
 
+# This stands in for a missing attempt, so that its fields can be read without a check for None.
 NO_ATTEMPT = Attempt(0, 0, "", 0.0, None, Usage())
 
 
-class Line(Struct, kw_only=True, gc=False):
-    """Its fields have the names of the output's columns."""
+class OutputRow(Struct, kw_only=True, gc=False):
+    """One row of the output. The fields are named after the output's columns."""
 
     id: str
     status: str
@@ -65,7 +70,8 @@ class Line(Struct, kw_only=True, gc=False):
     endpoint: str | None = None
     token_logprobs: str | None = None
 
-    def size(self) -> int:
+    def text_size(self) -> int:
+        """Return the total length of the fields that can be long."""
         return (
             len(self.content or "")
             + len(self.reasoning or "")
@@ -76,45 +82,57 @@ class Line(Struct, kw_only=True, gc=False):
         )
 
 
-class LineMaker:
-    def __init__(self, journal: Journal, last_run: LastRun, now: float) -> None:
-        self._journal, self._last_run = journal, last_run
-        self._now_us = int(now * 1e6)
-        # An output written during a run may be all that outlives it, so it counts what is in flight as interrupted.
-        self._in_flight = open_attempts(journal)
-        self._filled = FilledCells(journal)
-        self._batches = book if (book := BatchStore(journal)).has_lines else None
+class OutputRowBuilder:
+    """Builds output rows. Its methods run for every dirty row, so they avoid needless calls and journal reads."""
 
-    def line_of(self, row: RowHistory, decision: Decision) -> Line:
+    def __init__(self, journal: Journal, last_run: LastRun, now: float) -> None:
+        self._journal = journal
+        self._last_run = last_run
+        self._now_us = int(now * 1e6)
+        # An output written during a run may be all that survives it, so requests in flight count as interrupted.
+        self._in_flight = open_attempts(journal)
+        self._filled_cells = FilledCells(journal)
+        batch_store = BatchStore(journal)
+        self._batch_store = batch_store if batch_store.has_lines else None
+
+    def build(self, history: RowHistory, decision: Decision) -> OutputRow:
         content = decision.content
-        link = billed_link(row, decision)
-        attempts = self._attempts_at(link)
+        link = billed_link(history, decision)
+        attempts = self._load_attempts(link)
         last = attempts[-1] if attempts else NO_ATTEMPT
         if link and link.shared_with:
-            own = {outcome.attempt for outcome in link.attempts if outcome.private}
-            attempts = [attempt for attempt in attempts if attempt.number in own]
+            # Another row reports the cost of the shared attempts.
+            private_numbers = {summary.attempt for summary in link.attempts if summary.private}
+            attempts = [attempt for attempt in attempts if attempt.number in private_numbers]
+
         answer = NO_ATTEMPT
         if content:
             answer = last if last.number == content.summary.attempt else self._journal.attempt(content.summary.attempt)
         text = content.text if content and content.text else answer.text
-        served = answer if decision.shows_the_model_s_answer else last
-        if len(attempts) == 1 and last.was_sent:
-            usage, is_estimated, count = last.usage, last.usage_estimated, 1
+        # The row reports the model and the endpoint of this attempt.
+        reported = answer if decision.shows_the_model_s_answer else last
+
+        if len(attempts) == 1 and last.was_sent:  # This is the usual case, and it needs no sums.
+            usage = last.usage
+            is_estimated = last.usage_estimated
+            attempt_count = 1
         else:
-            usage, is_estimated = total_usage(attempts), any(each.usage_estimated for each in attempts)
-            count = sum(each.sendings for each in attempts)
-        line = Line(
-            id=row.scanned.id,
+            usage = total_usage(attempts)
+            is_estimated = any(attempt.usage_estimated for attempt in attempts)
+            attempt_count = sum(attempt.sendings for attempt in attempts)
+
+        row = OutputRow(
+            id=history.scanned.id,
             status=decision.status,
             content=text,
             stale=decision.stale,
             finish_reason=answer.finish_reason if content else last.finish_reason,
             reasoning=answer.reasoning,
             tool_calls=json_text(answer.tool_calls) if answer.message else None,
-            model=served.model,
-            model_requested=served.model_requested,
+            model=reported.model,
+            model_requested=reported.model_requested,
             request_id=last.request_id,
-            endpoint=served.endpoint,
+            endpoint=reported.endpoint,
             token_logprobs=json_text(answer.logprobs) if answer.logprobs else None,
             completion_id=last.completion_id,
             billing_source=last.billing_source,
@@ -125,123 +143,150 @@ class LineMaker:
             reasoning_tokens=usage.reasoning_tokens,
             cost_usd=usage.cost_usd,
             usage_estimated=is_estimated,
-            attempts=count,
+            attempts=attempt_count,
             latency_ms=last.latency_ms,
-            changed_at=self._changed_at(row, answer, text),
-            bulkgen_state=encode_json(self._state_of(row, decision)),
+            changed_at=self._find_changed_at(history, answer, text),
+            bulkgen_state=encode_json(self._build_state(history, decision)),
         )
         if link and link.shared_with and not attempts:
-            line.shared_with = link.shared_with
+            row.shared_with = link.shared_with
         if self._last_run.rules.review:
-            line.review, line.review_note = review_of(decision)
+            row.review, row.review_note = review_of(decision)
             if decision.held and decision.status == "waiting":
-                line.draft = text_of_answer(self._journal, decision.held)
+                row.draft = text_of_answer(self._journal, decision.held)
         if failure := decision.failure:
-            line.error_code, line.error_message, line.http_status = failure.code, failure.message, last.http_status
-        return line
+            row.error_code = failure.code
+            row.error_message = failure.message
+            row.http_status = last.http_status
+        return row
 
-    def _attempts_at(self, link: RequestLink | None) -> list[Attempt]:
-        """From the last restored record on, since that sums those before it."""
+    def _load_attempts(self, link: RequestLink | None) -> list[Attempt]:
+        """Return the attempts at a request. A restored attempt replaces those before it, because it includes them."""
         attempts: list[Attempt] = []
-        for outcome in link.attempts if link else ():
-            record = outcome.record
-            attempt = self._journal.attempt_in(record) if record else self._journal.attempt(outcome.attempt)
+        if not link:
+            return attempts
+        for summary in link.attempts:
+            record = summary.record
+            attempt = self._journal.attempt_in(record) if record else self._journal.attempt(summary.attempt)
             if attempt.sums_earlier:
                 attempts.clear()
             attempts.append(attempt)
-        if link and link.request in self._in_flight:
+        if link.request in self._in_flight:
             attempts += self._in_flight[link.request]
         return attempts
 
-    def _changed_at(self, row: RowHistory, answer: Attempt, text: str | None) -> int | None:
-        """Another attempt that says the same is no change."""
-        if answer.number == row.shown:
-            return row.changed_at or None
-        if row.shown:
-            before = self._journal.attempt(row.shown)
-            if (row.tidied_text(row.shown) or before.text, before.tool_calls) == (text, answer.tool_calls):
-                return row.changed_at or None
+    def _find_changed_at(self, history: RowHistory, answer: Attempt, text: str | None) -> int | None:
+        """Return when the row's content last changed. A new attempt with the same text is not a change."""
+        if answer.number == history.shown:
+            return history.changed_at or None
+        if history.shown:
+            previous = self._journal.attempt(history.shown)
+            previous_text = history.tidied_text(history.shown) or previous.text
+            if previous_text == text and previous.tool_calls == answer.tool_calls:
+                return history.changed_at or None
         return self._now_us
 
-    def _state_of(self, row: RowHistory, decision: Decision) -> RowState:
-        scanned, own, content = row.scanned, row.own, decision.content
-        state = RowState(_fate_of(row, decision))
+    def _build_state(self, history: RowHistory, decision: Decision) -> RowState:
+        """Return the value of the row's state column."""
+        scanned = history.scanned
+        state = RowState(_stored_status(history, decision))
         if scanned.hash:
-            state.hash, state.request_template = (
-                scanned.hash,
-                own.request_template if own else self._last_run.request_template,
-            )
+            current_link = history.own
+            state.hash = scanned.hash
+            state.request_template = current_link.request_template if current_link else self._last_run.request_template
         if scanned.key != scanned.id:
             state.key = scanned.key
         if decision.failure:
             state.rules = decision.failure.rules
-        if (answer := decision.answer) and state.fate != DONE:
-            state.content_hash, state.content_recipe = answer.link.hash, answer.link.request_template
-        if decision.held or is_reviewed(row):
-            state.decisions = decisions_to_keep(self._journal, row, decision, self._last_run.rules)
-        if book := self._batches:
-            lines = [(link.hash, line) for link in row.links for line in book.lines_of(row.number, link.request)]
-            state.batched = lines or None
-        if self._filled.has_any:
-            state.filled = self._filled.of_row(scanned.key)
-        if content and content.summary.substituted:
+        answer = decision.answer
+        if answer and state.fate != DONE:
+            state.content_hash = answer.link.hash
+            state.content_recipe = answer.link.request_template
+        if decision.held or is_reviewed(history):
+            state.decisions = _build_review_state(self._journal, history, decision, self._last_run.rules)
+        if batch_store := self._batch_store:
+            batch_lines = [
+                (link.hash, line)
+                for link in history.links
+                for line in batch_store.lines_of(history.number, link.request)
+            ]
+            state.batched = batch_lines or None
+        if self._filled_cells.has_any:
+            state.filled = self._filled_cells.of_row(scanned.key)
+        if decision.content and decision.content.summary.substituted:
             state.substituted = True
         return state
 
 
-def _fate_of(row: RowHistory, decision: Decision) -> str:
-    if row.scanned.set_aside:
-        return row.scanned.set_aside
-    if decision.status == "ok":
-        return KEPT if decision.stale and not decision.is_edited else DONE
-    if decision.held and decision.status == "waiting":
-        return DONE if decision.held.link is row.own or decision.is_edited else KEPT
-    return SEND if decision.send else FAILED
-
-
-# Chooses what the output must hold so that people's decisions on a row outlive the journal.
-
-
 def text_of_answer(journal: Journal, answer: Content) -> str:
-    """As a person is to read it."""
+    """Return an answer's text for a person to read. An answer that has only tool calls is shown as their JSON."""
     if answer.text:
         return answer.text
     attempt = journal.attempt(answer.summary.attempt)
-    return json_text(attempt.tool_calls) if attempt.tool_calls and not attempt.text else attempt.text or ""
+    if attempt.tool_calls and not attempt.text:
+        return json_text(attempt.tool_calls)
+    return attempt.text or ""
 
 
-def decisions_to_keep(journal: Journal, row: RowHistory, decision: Decision, rules: Rules) -> KeptDecisions:
-    """Its content and draft, the text that it would fall back to, its latest edit, and its latest rejected text."""
-    texts = [decision.content, decision.held, last_approved(row, rules, besides=decision.content)]
-    texts += [Content(*edit) for edit in edits_of(row)[-1:]]
-    if veto := decision.veto or latest_veto(row, row.links):
-        texts += [
-            Content(link, outcome) for link in row.links for outcome in link.texts if outcome.attempt == veto.attempt
-        ]
+def _stored_status(history: RowHistory, decision: Decision) -> str:
+    """Return the row's status as the state column records it."""
+    if history.scanned.set_aside:
+        return history.scanned.set_aside
+    if decision.status == "ok":
+        return KEPT if decision.stale and not decision.is_edited else DONE
+    if decision.held and decision.status == "waiting":
+        return DONE if decision.held.link is history.own or decision.is_edited else KEPT
+    return SEND if decision.send else FAILED
+
+
+def _build_review_state(journal: Journal, history: RowHistory, decision: Decision, rules: Rules) -> KeptDecisions:
+    """Collect the texts that the output must store so that review decisions survive the loss of the journal.
+
+    They are the row's content, its draft, the approved text that it would fall back to, its latest edit, and its
+    latest rejected text.
+    """
+    texts = [decision.content, decision.held, last_approved(history, rules, besides=decision.content)]
+    texts += [Content(*edit) for edit in edits_of(history)[-1:]]
+    if rejection := decision.veto or latest_veto(history, history.links):
+        for link in history.links:
+            texts += [Content(link, summary) for summary in link.texts if summary.attempt == rejection.attempt]
+    # Where one attempt appears twice, the earlier entry wins.
     by_attempt = {text.summary.attempt: text for text in reversed(texts) if text}
-    billed = billed_link(row, decision)
+    billed = billed_link(history, decision)
     return KeptDecisions(
-        [_kept(journal, by_attempt[attempt], decision, rules) for attempt in sorted(by_attempt)],
-        billed.hash if billed and billed is not row.own else None,
+        [_build_stored_text(journal, by_attempt[number], decision, rules) for number in sorted(by_attempt)],
+        billed.hash if billed and billed is not history.own else None,
         has_veto=decision.veto is not None,
         is_undone=decision.is_undone,
     )
 
 
-def _kept(journal: Journal, text: Content, decision: Decision, rules: Rules) -> KeptText:
-    link, outcome = text.link, text.summary
-    attempt = journal.attempt(outcome.attempt)
-    kept = KeptText(
-        link.hash, link.request_template, finish_reason=attempt.finish_reason, is_edit=outcome.offers == EDIT
+def _build_stored_text(journal: Journal, text: Content, decision: Decision, rules: Rules) -> KeptText:
+    """Describe one text for the state column. If a public column holds the text, only that column's name is stored."""
+    link = text.link
+    summary = text.summary
+    attempt = journal.attempt(summary.attempt)
+    is_edit = summary.offers == EDIT
+    stored = KeptText(
+        link.hash,
+        link.request_template,
+        finish_reason=attempt.finish_reason,
+        is_edit=is_edit,
+        problem=problem_with(text),
+        substituted=bool(summary.substituted),
+        tool_calls=attempt.tool_calls,
+        is_held=text is decision.held,
+        source=attempt.completion_id if is_edit else None,
     )
-    kept.substituted, kept.tool_calls, kept.problem = bool(outcome.substituted), attempt.tool_calls, problem_with(text)
-    kept.is_held, kept.source = text is decision.held, attempt.completion_id if kept.is_edit else None
-    if word := word_on(link, outcome.attempt):
-        kept.says, kept.note, kept.code = word.says, word.message, word.code
+    if verdict := word_on(link, summary.attempt):
+        stored.says = verdict.says
+        stored.note = verdict.message
+        stored.code = verdict.code
     if text is decision.content:
-        kept.column = "content"
-    elif kept.is_held and decision.status == "waiting" and rules.review == REQUIRED and attempt.text:
-        kept.column = "draft"
-    elif kept.says != VETOED or kept.is_edit or decision.veto:  # else the model has been told of it
-        kept.text = text.text or attempt.text
-    return kept
+        stored.column = "content"
+    elif stored.is_held and decision.status == "waiting" and rules.review == REQUIRED and attempt.text:
+        stored.column = "draft"
+    elif stored.says != VETOED or is_edit or decision.veto:
+        # A rejected reply is needed only until it has been sent back to the model with the editor's note.
+        stored.text = text.text or attempt.text
+    return stored

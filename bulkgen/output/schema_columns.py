@@ -1,4 +1,7 @@
-"""Typed columns for a schema's top-level fields. What has no Arrow type is JSON text."""
+"""Maps the top-level properties of a JSON Schema to typed Arrow columns.
+
+A property that has no matching Arrow type becomes a column of JSON text.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,94 +11,114 @@ import pyarrow as pa
 from bulkgen.records import Json
 from bulkgen.text import json_text
 
-# A schema may refer to itself, and an Arrow type may not.
+# A schema may be recursive, but an Arrow type cannot be.
 MAX_DEPTH = 8
-# Beyond about this, an integer has no float.
-LARGEST_REAL = 1e308
+# An integer much larger than this cannot be converted to a float.
+MAX_FLOAT = 1e308
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
-class Column(NamedTuple):
+class SchemaColumn(NamedTuple):
+    """An Arrow type, and the function that converts a JSON value to it."""
+
     type: Any
-    convert: Callable[[Any], Any]
+    converter: Callable[[Any], Any]
 
-    def value(self, given: Any) -> Any:
-        return None if given is None else self.convert(given)
+    def convert(self, value: Any) -> Any:
+        return None if value is None else self.converter(value)
 
 
-def _whole(value: float) -> int | None:
+def _to_int64(value: float) -> int | None:
     return int(value) if -(2**63) <= value < 2**63 else None
 
 
-def _real(value: float) -> float | None:
-    return float(value) if abs(value) < LARGEST_REAL else None
+def _to_float64(value: float) -> float | None:
+    return float(value) if abs(value) < MAX_FLOAT else None
 
 
-JSON_TEXT = Column(pa.string(), json_text)
-SCALARS = {
-    "string": Column(pa.string(), str),
-    "integer": Column(pa.int64(), _whole),
-    "number": Column(pa.float64(), _real),
-    "boolean": Column(pa.bool_(), bool),
+JSON_TEXT_COLUMN = SchemaColumn(pa.string(), json_text)
+SCALAR_COLUMNS = {
+    "string": SchemaColumn(pa.string(), str),
+    "integer": SchemaColumn(pa.int64(), _to_int64),
+    "number": SchemaColumn(pa.float64(), _to_float64),
+    "boolean": SchemaColumn(pa.bool_(), bool),
 }
-KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
-def columns_of(schema: Json) -> dict[str, Column]:
-    return _properties(_resolved(schema, schema), schema, 0)
+def build_schema_columns(schema: Json) -> dict[str, SchemaColumn]:
+    """Return a column for each top-level property of the schema, by the property's name."""
+    return _build_property_columns(_resolve(schema, schema), schema, depth=0)
 
 
-def _properties(part: Json, root: Json, depth: int) -> dict[str, Column]:
-    parts = [part, *(_resolved(each, root) for each in part.get("allOf", ()))]
-    return {name: _column(inner, root, depth) for each in parts for name, inner in each.get("properties", {}).items()}
+def _build_property_columns(schema: Json, root: Json, depth: int) -> dict[str, SchemaColumn]:
+    """Return a column for each property of an object, including those that it gets through `allOf`."""
+    parts = [schema, *(_resolve(part, root) for part in schema.get("allOf", ()))]
+    return {
+        name: _build_column(subschema, root, depth)
+        for part in parts
+        for name, subschema in part.get("properties", {}).items()
+    }
 
 
-def _resolved(part: Any, root: Json) -> Json:
-    """The part behind any `$ref`, and behind a choice between one thing and null."""
+def _build_column(subschema: Any, root: Json, depth: int) -> SchemaColumn:
+    schema = _resolve(subschema, root)
+    json_type = _find_json_type(schema)
+    if depth < MAX_DEPTH:
+        if json_type == "array" and isinstance(schema.get("items"), dict) and "prefixItems" not in schema:
+            return _list_column(_build_column(schema["items"], root, depth + 1))
+        if json_type == "object" and (fields := _build_property_columns(schema, root, depth + 1)):
+            return _struct_column(fields)
+    return SCALAR_COLUMNS.get(json_type or "", JSON_TEXT_COLUMN)
+
+
+def _list_column(item: SchemaColumn) -> SchemaColumn:
+    return SchemaColumn(pa.list_(item.type), lambda values: [item.convert(value) for value in values])
+
+
+def _struct_column(fields: dict[str, SchemaColumn]) -> SchemaColumn:
+    struct = pa.struct([(name, column.type) for name, column in fields.items()])
+    return SchemaColumn(
+        struct, lambda value: {name: column.convert(value.get(name)) for name, column in fields.items()}
+    )
+
+
+def _find_json_type(schema: Json) -> str | None:
+    """Return the one JSON type besides null that the schema allows, or None if there is not exactly one."""
+    literals = schema.get("enum", [schema["const"]] if "const" in schema else [])
+    declared = schema.get("type", [JSON_TYPES.get(type(literal), "other") for literal in literals])
+    types = {declared} if isinstance(declared, str) else set(declared)
+    types.discard("null")
+    if types == {"integer", "number"}:
+        return "number"
+    return types.pop() if len(types) == 1 else None
+
+
+def _resolve(schema: Any, root: Json) -> Json:
+    """Follow local references, and unwrap a union of one type with null. Return {} if that leads to no schema."""
     for _ in range(MAX_DEPTH):
-        if not isinstance(part, dict):
+        if not isinstance(schema, dict):
             break
-        choices = _choices_but_null(part)
-        if str(part.get("$ref"))[:2] in ("#", "#/"):
-            part = _pointed_at(part["$ref"], root)
-        elif len(choices) == 1 and "properties" not in part:
-            part = choices[0]
+        alternatives = _non_null_alternatives(schema)
+        if str(schema.get("$ref"))[:2] in ("#", "#/"):
+            schema = _follow_pointer(schema["$ref"], root)
+        elif len(alternatives) == 1 and "properties" not in schema:
+            schema = alternatives[0]
         else:
-            return part
+            return schema
     return {}
 
 
-def _choices_but_null(part: Json) -> list[Any]:
-    choices = part.get("anyOf") or part.get("oneOf")
-    if not choices and "type" not in part:
-        choices = part.get("allOf")
-    return [choice for choice in choices or () if not isinstance(choice, dict) or choice.get("type") != "null"]
+def _non_null_alternatives(schema: Json) -> list[Any]:
+    options = schema.get("anyOf") or schema.get("oneOf")
+    if not options and "type" not in schema:
+        options = schema.get("allOf")
+    return [option for option in options or () if not isinstance(option, dict) or option.get("type") != "null"]
 
 
-def _pointed_at(pointer: str, root: Json) -> Any:
+def _follow_pointer(pointer: str, root: Json) -> Any:
+    """Return the value that a JSON Pointer refers to, or None if there is none."""
     target: Any = root
-    for step in pointer.split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")  # JSON Pointer's escapes
+    for segment in pointer.split("/")[1:]:
+        key = segment.replace("~1", "/").replace("~0", "~")
         target = target.get(key) if isinstance(target, dict) else None
     return target
-
-
-def _kind_of(part: Json) -> str | None:
-    """The one JSON type, null aside, that the part allows."""
-    values = part.get("enum", [part["const"]] if "const" in part else [])
-    declared = part.get("type", [KINDS.get(type(value), "other") for value in values])
-    kinds = ({declared} if isinstance(declared, str) else set(declared)) - {"null"}
-    if kinds == {"integer", "number"}:
-        return "number"
-    return kinds.pop() if len(kinds) == 1 else None
-
-
-def _column(given: Any, root: Json, depth: int) -> Column:
-    part = _resolved(given, root)
-    kind = _kind_of(part)
-    if kind == "array" and depth < MAX_DEPTH and isinstance(part.get("items"), dict) and "prefixItems" not in part:
-        item = _column(part["items"], root, depth + 1)
-        return Column(pa.list_(item.type), lambda values: [item.value(each) for each in values])
-    if kind == "object" and depth < MAX_DEPTH and (inner := _properties(part, root, depth + 1)):
-        struct = pa.struct([(name, column.type) for name, column in inner.items()])
-        return Column(struct, lambda value: {name: column.value(value.get(name)) for name, column in inner.items()})
-    return SCALARS.get(kind or "", JSON_TEXT)

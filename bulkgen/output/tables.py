@@ -1,4 +1,9 @@
-"""Lays out one output file: bulkgen's own columns, the schema's fields, and the input's columns."""
+"""Builds the Arrow tables that make up an output.
+
+An output has bulkgen's fixed columns, then a column for each field of the job's schema, then the input's columns, and
+last the state column. All but the input's columns are called result columns here. The results of a clean row are
+copied from the previous output, and those of a dirty row are computed from the journal.
+"""
 
 from bisect import bisect_right
 from collections import Counter
@@ -12,8 +17,8 @@ from msgspec import structs
 from bulkgen.errors import RunError
 from bulkgen.io.columns import free_names
 from bulkgen.output.parquet import COLUMNS, OPTIONAL_COLUMNS
-from bulkgen.output.rows import Line, LineMaker
-from bulkgen.output.schema_columns import columns_of
+from bulkgen.output.rows import OutputRow, OutputRowBuilder
+from bulkgen.output.schema_columns import build_schema_columns
 from bulkgen.records import STATE_COLUMN, Json
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
@@ -22,7 +27,12 @@ from bulkgen.state.output_rows import Lines, Published
 from bulkgen.state.queries import load_history
 from bulkgen.validation.schema import Schema
 
-FRESH_BYTES = 4 << 20
+# Computed rows are turned into a table once their texts reach this size, which bounds memory when answers are long.
+MAX_COMPUTED_BYTES = 4 << 20
+# This many row groups of the previous output are held in memory. An input in much the same order as before needs two.
+MAX_LOADED_ROW_GROUPS = 3
+# If a row group holds less than this share of a chunk's rows, recomputing them is cheaper than reading it.
+MIN_SHARE_TO_LOAD = 0.2
 
 
 class JobPaths(NamedTuple):
@@ -31,8 +41,8 @@ class JobPaths(NamedTuple):
     journal: str
 
 
-class Carried(Protocol):
-    """The input's columns, for each row of the journal's listing."""
+class InputColumns(Protocol):
+    """A source of the input's columns, with one row for each current row of the journal, in the same order."""
 
     @property
     def schema(self) -> Any: ...
@@ -41,157 +51,201 @@ class Carried(Protocol):
 
 
 class OutputSpec(NamedTuple):
-    """What goes into an output, besides the journal."""
+    """Everything besides the journal that is needed to write an output."""
 
-    places: JobPaths
-    carry: Carried
+    paths: JobPaths
+    input_columns: InputColumns
     schema: Schema | None
-    # Those of OPTIONAL_COLUMNS that it has.
-    optional: list[str]
+    # These are names from OPTIONAL_COLUMNS.
+    optional_columns: list[str]
     has_ids: bool
-    # The input's column `id` is the id, and so is not carried.
+    # The ids come from an input column named `id`, so that column is not copied a second time.
     has_own_id_column: bool = False
-    # The run that its changes are put down to, or 0.
+    # Changes in the output are attributed to this run, or to none if it is 0.
     run: int = 0
 
 
-class Columns:
-    """The names and types of an edition's columns."""
+class OutputLayout:
+    """The names and types of an output's columns.
+
+    A schema field whose name is already taken gets the prefix `output_`, and such an input column gets `input_`.
+    """
 
     def __init__(self, spec: OutputSpec) -> None:
-        self._answer_schema, inputs = spec.schema, spec.carry.schema
-        fields = columns_of(spec.schema.document) if spec.schema else {}
-        taken = [*COLUMNS.names, *spec.optional]
-        names = free_names(fields, taken, "output_")
-        self._fields = [(names[name], name, column) for name, column in fields.items()]
-        left_out = {STATE_COLUMN, "id"} if spec.has_own_id_column else {STATE_COLUMN}
-        kept = [name for name in inputs.names if name not in left_out]
-        # Input column to output column.
-        self.carried = free_names(kept, [*taken, *names.values()], "input_")
-        *own, state = COLUMNS
-        own += map(OPTIONAL_COLUMNS.field, spec.optional)
-        typed = [pa.field(names[name], column.type) for name, column in fields.items()]
-        carried = [pa.field(new, inputs.field(name).type) for name, new in self.carried.items()]
-        self.answers = pa.schema([*own, *typed, state])
-        self.whole = pa.schema([*own, *typed, *carried, state])
+        self._answer_schema = spec.schema
+        reserved_names = [*COLUMNS.names, *spec.optional_columns]
 
-    def table_of(self, lines: list[Line]) -> Any:
-        """With the schema `answers`."""
-        cells = zip(*map(structs.astuple, lines), strict=True) if lines else repeat(())
-        by_name: dict[str, Any] = dict(zip(Line.__struct_fields__, cells, strict=False))
-        objects = [self._object_in(line.content) for line in lines] if self._fields else []
-        for output_name, name, column in self._fields:
-            by_name[output_name] = [column.value(each.get(name)) for each in objects]
-        return pa.Table.from_pydict(by_name, self.answers)
+        schema_columns = build_schema_columns(spec.schema.document) if spec.schema else {}
+        field_names = free_names(schema_columns, reserved_names, "output_")
+        self._schema_columns = [(field_names[name], name, column) for name, column in schema_columns.items()]
+        schema_fields = [pa.field(field_names[name], column.type) for name, column in schema_columns.items()]
 
-    def _object_in(self, content: str | None) -> Json:
-        return (self._answer_schema.fields_in(content) if content and self._answer_schema else None) or {}
+        input_schema = spec.input_columns.schema
+        omitted = {STATE_COLUMN, "id"} if spec.has_own_id_column else {STATE_COLUMN}
+        input_names = [name for name in input_schema.names if name not in omitted]
+        # This maps the name of each input column to its name in the output.
+        self.input_column_names = free_names(input_names, [*reserved_names, *field_names.values()], "input_")
+        input_fields = [
+            pa.field(output_name, input_schema.field(name).type)
+            for name, output_name in self.input_column_names.items()
+        ]
 
-    def joined(self, answers: Any, inputs: Any) -> Any:
-        *own, state = answers.columns
-        return pa.Table.from_arrays([*own, *inputs.select(list(self.carried)).columns, state], schema=self.whole)
+        *fixed_fields, state_field = COLUMNS
+        fixed_fields += map(OPTIONAL_COLUMNS.field, spec.optional_columns)
+        self.result_schema = pa.schema([*fixed_fields, *schema_fields, state_field])
+        self.schema = pa.schema([*fixed_fields, *schema_fields, *input_fields, state_field])
+
+    def build_results(self, rows: list[OutputRow]) -> Any:
+        """Convert rows to a table of the result columns."""
+        values = zip(*map(structs.astuple, rows), strict=True) if rows else repeat(())
+        columns: dict[str, Any] = dict(zip(OutputRow.__struct_fields__, values, strict=False))
+        answers = [self._parse_answer(row.content) for row in rows] if self._schema_columns else []
+        for output_name, name, column in self._schema_columns:
+            columns[output_name] = [column.convert(answer.get(name)) for answer in answers]
+        return pa.Table.from_pydict(columns, self.result_schema)
+
+    def join(self, results: Any, inputs: Any) -> Any:
+        """Combine result columns and input columns into a table with the output's schema."""
+        *result_columns, state_column = results.columns
+        input_columns = inputs.select(list(self.input_column_names)).columns
+        return pa.Table.from_arrays([*result_columns, *input_columns, state_column], schema=self.schema)
+
+    def _parse_answer(self, content: str | None) -> Json:
+        if not (content and self._answer_schema):
+            return {}
+        return self._answer_schema.fields_in(content) or {}
 
 
 class PreviousOutput:
-    """Lines are numbered from 1, and 0 is none. `reader` is a ParquetFile."""
+    """Copies rows from the previous output, so that clean rows need not be recomputed.
 
-    def __init__(self, reader: Any, columns: list[str]) -> None:
-        self._reader, self._columns = reader, columns
-        sizes = [reader.metadata.row_group(group).num_rows for group in range(reader.num_row_groups)]
-        self._first_lines = list(accumulate(sizes, initial=1))
-        self._held: dict[int, Any] = {}
+    Rows are addressed by their position in that file, which starts at 1. The position 0 means that a row is not copied.
+    """
 
-    def within_reach(self, lines: list[int]) -> list[int]:
-        """`lines`, with 0 for each that `take` cannot give cheaply."""
-        groups = [bisect_right(self._first_lines, line) - 1 for line in lines]
-        counts = Counter(group for group in groups if group >= 0)
-        wanted = [
+    def __init__(self, parquet_file: Any, columns: list[str]) -> None:
+        self._file = parquet_file
+        self._columns = columns
+        sizes = [parquet_file.metadata.row_group(group).num_rows for group in range(parquet_file.num_row_groups)]
+        self._group_starts = list(accumulate(sizes, initial=1))
+        self._loaded_groups: dict[int, Any] = {}
+
+    def load(self, positions: list[int]) -> list[int]:
+        """Load the row groups that hold most of these rows. Return `positions`, with 0 for the other rows."""
+        groups = [bisect_right(self._group_starts, position) - 1 for position in positions]
+        rows_by_group = Counter(group for group in groups if group >= 0)
+        groups_to_load = [
             group
-            for group, count in counts.most_common(MAX_GROUPS)
-            if group in self._held or count >= WORTH_READING * len(lines)
+            for group, row_count in rows_by_group.most_common(MAX_LOADED_ROW_GROUPS)
+            if group in self._loaded_groups or row_count >= MIN_SHARE_TO_LOAD * len(positions)
         ]
-        if wanted:
-            self._held = {group: self._read(group) for group in sorted(wanted)}
-        return [line if group in self._held else 0 for line, group in zip(lines, groups, strict=True)]
+        if groups_to_load:
+            self._loaded_groups = {group: self._read_group(group) for group in sorted(groups_to_load)}
+        return [
+            position if group in self._loaded_groups else 0 for position, group in zip(positions, groups, strict=True)
+        ]
 
-    def _read(self, group: int) -> Any:
-        if group in self._held:
-            return self._held[group]
-        return self._reader.read_row_group(group, self._columns)
+    def merge(self, positions: list[int], computed: Any) -> Any:
+        """Return a table of the rows at these positions, with the next row of `computed` in place of each 0."""
+        tables = [computed]
+        total_rows = computed.num_rows
+        index_by_position: dict[int, int] = {}
+        for group, table in self._loaded_groups.items():
+            start = self._group_starts[group]
+            end = self._group_starts[group + 1]
+            if positions_in_group := [position for position in positions if start <= position < end]:
+                # Arrow copies the whole of a table that it takes rows from, so only the needed range is included.
+                needed = range(min(positions_in_group), max(positions_in_group) + 1)
+                tables.append(table.slice(needed.start - start, len(needed)).cast(computed.schema))
+                index_by_position.update(zip(needed, count(total_rows)))
+                total_rows += len(needed)
+        computed_indexes = count()
+        indexes = [index_by_position[position] if position else next(computed_indexes) for position in positions]
+        return pa.concat_tables(tables).take(indexes)
 
-    def take(self, lines: list[int], others: Any) -> Any:
-        """A row for each of `lines`. The rows of `others` stand in turn for its zeros."""
-        tables, taken = [others], others.num_rows
-        places: dict[int, int] = {}
-        for group, table in self._held.items():
-            first, end = self._first_lines[group], self._first_lines[group + 1]
-            if inside := [line for line in lines if first <= line < end]:
-                # Only the stretch that is needed, since Arrow copies all that it takes from.
-                stretch = range(min(inside), max(inside) + 1)
-                tables.append(table.slice(stretch.start - first, len(stretch)).cast(others.schema))
-                places.update(zip(stretch, count(taken)))
-                taken += len(stretch)
-        next_other = count()
-        return pa.concat_tables(tables).take([places[line] if line else next(next_other) for line in lines])
+    def _read_group(self, group: int) -> Any:
+        if group in self._loaded_groups:
+            return self._loaded_groups[group]
+        return self._file.read_row_group(group, self._columns)
 
 
-class Tables:
-    """The edition's rows, a batch at a time. Settled rows are copied from `previous`, and the rest worked out."""
+class TableBuilder:
+    """Produces an output's rows a chunk at a time, and records each computed row in `row_index`."""
 
-    def __init__(self, spec: OutputSpec, columns: Columns, journal: Journal, lines: Lines, now: float) -> None:
-        self._spec, self._columns, self._journal, self._lines = spec, columns, journal, lines
+    def __init__(self, spec: OutputSpec, layout: OutputLayout, journal: Journal, row_index: Lines, now: float) -> None:
         last_run = journal.state().last_run
-        self._rules, self._maker = last_run.rules, LineMaker(journal, last_run, now)
+        self._input_columns = spec.input_columns
+        self._has_ids = spec.has_ids
+        self._layout = layout
+        self._journal = journal
+        self._row_index = row_index
+        self._rules = last_run.rules
+        self._row_builder = OutputRowBuilder(journal, last_run, now)
 
-    def read(self, previous: PreviousOutput | None) -> Iterator[Any]:
-        self._lines.begin()
-        for inputs in self._spec.carry.tables():
-            written = 0
-            listed = self._lines.next_rows(inputs.num_rows)
-            if len(listed) < inputs.num_rows:
+    def tables(self, previous: PreviousOutput | None) -> Iterator[Any]:
+        """Yield all the rows, in order, as tables with the output's schema."""
+        self._row_index.begin()
+        for inputs in self._input_columns.tables():
+            chunk = self._row_index.next_rows(inputs.num_rows)
+            if len(chunk) < inputs.num_rows:
                 raise RunError("The journal lost rows while the output was written. Run again.")
-            for answers in self._answers(listed, previous):
-                if previous and not self._spec.has_ids:  # they are row numbers, and rows may have moved
-                    ids = self._lines.ids_of([number for number, _ in listed[written : written + answers.num_rows]])
-                    answers = answers.set_column(0, COLUMNS.field("id"), pa.array(ids, pa.string()))
-                yield self._columns.joined(answers, inputs.slice(0, answers.num_rows))
-                inputs, written = inputs.slice(answers.num_rows), written + answers.num_rows
+            start = 0
+            for results in self._build_results(chunk, previous):
+                end = start + results.num_rows
+                if previous and not self._has_ids:
+                    # The ids are row numbers, so a copied row that has moved needs a new one.
+                    ids = self._row_index.ids_of([number for number, _ in chunk[start:end]])
+                    results = results.set_column(0, COLUMNS.field("id"), pa.array(ids, pa.string()))
+                yield self._layout.join(results, inputs.slice(start, results.num_rows))
+                start = end
 
-    def _answers(self, listed: list[tuple[int, int]], previous: PreviousOutput | None) -> Iterator[Any]:
-        """In as many pieces as it takes to keep long answers from piling up."""
-        old_lines = previous.within_reach([line for _, line in listed]) if previous else [0] * len(listed)
-        fresh_places = [place for place, line in enumerate(old_lines) if not line]
-        rows = load_history(self._journal, [listed[place][0] for place in fresh_places], with_records=True)
-        start = made = 0
-        while start < len(listed):
-            lines = self._work_out(rows)
-            made += len(lines)
-            end = fresh_places[made] if made < len(fresh_places) else len(listed)
-            fresh = self._columns.table_of(lines)
-            yield previous.take(old_lines[start:end], fresh) if previous and len(lines) < end - start else fresh
+    def _build_results(self, chunk: list[tuple[int, int]], previous: PreviousOutput | None) -> Iterator[Any]:
+        """Yield the result columns of a chunk, in several tables if its answers are long.
+
+        `chunk` holds each row's number in the journal, and its position in the previous output or 0 if it is dirty.
+        """
+        positions = previous.load([position for _, position in chunk]) if previous else [0] * len(chunk)
+        indexes_to_compute = [index for index, position in enumerate(positions) if not position]
+        histories = load_history(self._journal, [chunk[index][0] for index in indexes_to_compute], with_records=True)
+        start = 0
+        computed_count = 0
+        while start < len(chunk):
+            rows = self._compute_rows(histories)
+            computed_count += len(rows)
+            # This table ends just before the first row that has yet to be computed.
+            end = indexes_to_compute[computed_count] if computed_count < len(indexes_to_compute) else len(chunk)
+            computed = self._layout.build_results(rows)
+            if previous and len(rows) < end - start:
+                yield previous.merge(positions[start:end], computed)
+            else:
+                yield computed
             start = end
 
-    def _work_out(self, rows: Iterator[RowHistory]) -> list[Line]:
-        lines, noted, size = [], [], 0
-        for row in rows:
-            decision = decide(row, self._rules)
-            lines.append(line := self._maker.line_of(row, decision))
-            if row.scanned.key:
-                shown = decision.content.summary.attempt if decision.content else 0
-                settled = line.status if decision.is_final else ""
-                answer = decision.held.summary.attempt if decision.held else shown
-                at = row.scanned.position
-                noted.append(Published(row.number, at, shown, line.changed_at or 0, int(line.stale), settled, answer))
-            if (size := size + line.size()) > FRESH_BYTES:
+    def _compute_rows(self, histories: Iterator[RowHistory]) -> list[OutputRow]:
+        """Compute rows until `histories` is exhausted or their texts exceed MAX_COMPUTED_BYTES."""
+        rows = []
+        index_entries = []
+        size = 0
+        for history in histories:
+            decision = decide(history, self._rules)
+            row = self._row_builder.build(history, decision)
+            rows.append(row)
+            if history.scanned.key:
+                content_attempt = decision.content.summary.attempt if decision.content else 0
+                answer_attempt = decision.held.summary.attempt if decision.held else content_attempt
+                clean_status = row.status if decision.is_final else ""
+                index_entries.append(
+                    Published(
+                        history.number,
+                        history.scanned.position,
+                        content_attempt,
+                        row.changed_at or 0,
+                        int(row.stale),
+                        clean_status,
+                        answer_attempt,
+                    )
+                )
+            size += row.text_size()
+            if size > MAX_COMPUTED_BYTES:
                 break
-        self._lines.note(noted)
-        return lines
-
-
-# Reads lines back from the last output, so that those which have not changed need not be worked out again.
-
-
-# Row groups held at once. An input in much the same order as before needs two.
-MAX_GROUPS = 3
-# Reading a group for fewer of a batch's rows than this share costs more than working them out.
-WORTH_READING = 0.2
+        self._row_index.note(index_entries)
+        return rows

@@ -1,4 +1,4 @@
-"""Replaces the output with a new edition, and tells the journal that it is out."""
+"""Replaces the output atomically, and records in the journal what the new file holds."""
 
 import os
 import shutil
@@ -7,17 +7,16 @@ import uuid
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
 from bulkgen.errors import RunError
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import Storage, file_digest, is_remote, storage_for
-from bulkgen.output.checksum import BLANK_CHECKSUM, verified_checksum, write_checksum
+from bulkgen.output.checksum import PLACEHOLDER_METADATA, verified_checksum, write_checksum
 from bulkgen.output.parquet import write_parquet
-from bulkgen.output.tables import Columns, OutputSpec, PreviousOutput, Tables
-from bulkgen.records import OUTPUT_FORMAT, LastRun, Manifest, RequestTemplate, UsageTotals
+from bulkgen.output.tables import OutputLayout, OutputSpec, PreviousOutput, TableBuilder
+from bulkgen.records import OUTPUT_FORMAT, LastRun, Manifest, RequestTemplate
 from bulkgen.runtime import CancelCheck
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.database import open_again
@@ -28,96 +27,111 @@ from bulkgen.state.queries import request_templates_shown
 from bulkgen.text import encode_json
 
 
-def write_output(spec: OutputSpec, place: Storage, last: Path, check_cancelled: CancelCheck, *, is_final: bool) -> None:
-    """`last` is a local copy of the output that this replaces.
+def write_output(
+    spec: OutputSpec, storage: Storage, previous_path: Path, check_cancelled: CancelCheck, *, is_final: bool
+) -> None:
+    """Write the output from the journal. Dirty rows are recomputed, and clean ones are copied from `previous_path`.
 
-    It has its own connection, so that it may run on a thread while rows are being sent. Then it is not final, and
-    no row counts as settled by it.
+    `previous_path` is a local copy of the output that is being replaced. The function opens a separate connection to
+    the journal, so it can run on a thread while requests are being sent. Such a write is not final, and it marks no
+    row as clean.
     """
-    places = spec.places
-    with open_again(Path(places.journal)) as journal:
-        publication, lines, now = uuid.uuid4().hex, Lines(journal), time.time()
+    with open_again(Path(spec.paths.journal)) as journal:
+        version_id = uuid.uuid4().hex
+        row_index = Lines(journal)
+        now = time.time()
         try:
-            with place.replacing(check_cancelled) as draft:
-                with journal.snapshot():
-                    totals, batches = total_usage_of_runs(journal), BatchStore(journal).all()
-                    _write(draft, spec, journal, lines, last, _Imprint(publication, totals, now))
-                written = write_checksum(draft)
+            with storage.replacing(check_cancelled) as temp_path:
+                with journal.snapshot(), ExitStack() as stack:
+                    layout = OutputLayout(spec)
+                    manifest = _build_manifest(spec, layout, journal, version_id)
+                    builder = TableBuilder(spec, layout, journal, row_index, now)
+                    previous = _open_previous(stack, previous_path, layout, journal, row_index)
+                    schema = layout.schema.with_metadata({"bulkgen": encode_json(manifest)})
+                    write_parquet(temp_path, schema, builder.tables(previous), PLACEHOLDER_METADATA)
+                checksum = write_checksum(temp_path)
+                # This is committed before the file is replaced, so that the journal recognises the file after a kill.
                 with journal.update_state() as job_state:
-                    job_state.publications.unconfirmed[publication] = totals
+                    job_state.publications.unconfirmed[version_id] = manifest.totals
         except OSError as error:
-            advice = "The answers are safe in the journal: mend that, and run again."
-            raise RunError(f"Cannot write {places.output}: {error.strerror or error}. {advice}") from error
+            advice = "The answers are safe in the journal. Fix the problem, and run again."
+            raise RunError(f"Cannot write {spec.paths.output}: {error.strerror or error}. {advice}") from error
         with journal.update_state() as job_state:
-            lines.apply(spec.run, now, may_settle=is_final)
-            job_state.publications.confirm(publication, totals, written)
-            job_state.publications.batches = [batch.token for batch in batches]
+            row_index.apply(spec.run, now, may_settle=is_final)
+            job_state.publications.confirm(version_id, manifest.totals, checksum)
+            job_state.publications.batches = [batch.token for batch in manifest.batches]
             job_state.is_amended = False
             if is_final and spec.run:
                 job_state.has_unpublished_rows = False
 
 
-class _Imprint(NamedTuple):
-    publication: str
-    totals: UsageTotals
-    at: float
+def keep_aside(local_path: Path, output: str) -> str:
+    """Save a copy of an output that someone has changed next to it, and return the name of the copy."""
+    stem = f"{output.removesuffix('.parquet')}.changed-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+    backup_name = f"{stem}-{(file_digest(local_path) or '')[:4]}.parquet"
+    with storage_for(backup_name).replacing() as temp_path:
+        shutil.copyfile(local_path, temp_path)
+    return backup_name
 
 
-def _write(draft: Path, spec: OutputSpec, journal: Journal, lines: Lines, last: Path, imprint: _Imprint) -> None:
-    places, job_state, columns = spec.places, journal.state(), Columns(spec)
-    manifest = Manifest(
+def _open_previous(
+    stack: ExitStack, path: Path, layout: OutputLayout, journal: Journal, row_index: Lines
+) -> PreviousOutput | None:
+    """Open the previous output if rows can be copied from it, and register it with `stack` for closing.
+
+    The file must be exactly the one that this journal last wrote, and it must have the same result columns.
+    """
+    if not (row_index.has_clean_rows() and journal.state().publications.wrote(verified_checksum(path))):
+        return None
+    file = stack.enter_context(pq.ParquetFile(path, pre_buffer=False))
+    # The state column is left out, because in the file it comes after the input's columns.
+    leading_names = layout.result_schema.names[:-1]
+    if file.schema_arrow.names[: len(leading_names)] != leading_names:
+        return None
+    return PreviousOutput(file, layout.result_schema.names)
+
+
+def _build_manifest(spec: OutputSpec, layout: OutputLayout, journal: Journal, version_id: str) -> Manifest:
+    last_run = journal.state().last_run
+    batch_store = BatchStore(journal)
+    return Manifest(
         format=OUTPUT_FORMAT,
-        publication=imprint.publication,
-        input=_relative(places.input, places.output),
-        journal=_relative(places.journal, places.output),
+        publication=version_id,
+        input=_relative_to_output(spec.paths.input, spec.paths.output),
+        journal=_relative_to_output(spec.paths.journal, spec.paths.output),
         has_ids=spec.has_ids,
-        totals=imprint.totals,
-        request_templates=_recipes_to_carry(journal, job_state.last_run),
-        carried=columns.carried,
-        last_run=job_state.last_run,
-        optional=spec.optional,
-        batches=BatchStore(journal).all(),
-        unlisted_lines=list(BatchStore(journal).lines_of_unlisted()),
+        totals=total_usage_of_runs(journal),
+        request_templates=_select_request_templates(journal, last_run),
+        carried=layout.input_column_names,
+        last_run=last_run,
+        optional=spec.optional_columns,
+        batches=batch_store.all(),
+        unlisted_lines=list(batch_store.lines_of_unlisted()),
     )
-    with ExitStack() as stack:
-        previous = None
-        if lines.has_clean_rows() and job_state.publications.wrote(verified_checksum(last)):
-            reader = stack.enter_context(pq.ParquetFile(last, pre_buffer=False))
-            if reader.schema_arrow.names[: len(columns.answers) - 1] == columns.answers.names[:-1]:
-                previous = PreviousOutput(reader, columns.answers.names)
-        tables = Tables(spec, columns, journal, lines, imprint.at).read(previous)
-        write_parquet(draft, columns.whole.with_metadata({"bulkgen": encode_json(manifest)}), tables, BLANK_CHECKSUM)
 
 
-def _recipes_to_carry(journal: Journal, last_run: LastRun) -> dict[str, RequestTemplate]:
-    """Those that hold files can be large, so they travel only while something rests on them."""
-    request_templates = journal.request_templates()
-    idle = {
-        name for name, request_template in request_templates.items() if request_template.files or request_template.data
-    }
-    idle -= {
+def _select_request_templates(journal: Journal, last_run: LastRun) -> dict[str, RequestTemplate]:
+    """Return the request templates to store in the manifest.
+
+    A template that holds files or data tables can be large, so it is stored only while something depends on it.
+    """
+    templates = journal.request_templates()
+    omitted = {name for name, template in templates.items() if template.files or template.data}
+    omitted -= {
         last_run.request_template,
         *(last_run.kept or ()),
         *(batch.request_template for batch in BatchStore(journal).open()),
     }
-    if idle:
-        idle -= set(request_templates_shown(journal))
-    return {name: request_template for name, request_template in request_templates.items() if name not in idle}
+    if omitted:
+        omitted -= set(request_templates_shown(journal))
+    return {name: template for name, template in templates.items() if name not in omitted}
 
 
-def _relative(name: str, output_name: str) -> str:
-    if is_remote(name) or is_remote(output_name) or not is_rereadable(name):
-        return name
+def _relative_to_output(location: str, output: str) -> str:
+    """Return a local file's path relative to the output's folder. Any other location is returned unchanged."""
+    if is_remote(location) or is_remote(output) or not is_rereadable(location):
+        return location
     try:
-        return os.path.relpath(name, Path(output_name).parent)
-    except ValueError:  # on another drive
-        return name
-
-
-def keep_aside(last: Path, output: str) -> str:
-    """Copy an output that someone has changed to a name of its own, which is returned."""
-    stem = f"{output.removesuffix('.parquet')}.changed-{datetime.now(UTC):%Y%m%d-%H%M%S}"
-    name = f"{stem}-{(file_digest(last) or '')[:4]}.parquet"
-    with storage_for(name).replacing() as draft:
-        shutil.copyfile(last, draft)
-    return name
+        return os.path.relpath(location, Path(output).parent)
+    except ValueError:  # The two are on different Windows drives.
+        return location

@@ -1,3 +1,5 @@
+"""Tests exports to CSV, xlsx, JSONL and Parquet."""
+
 import csv
 import io
 import json
@@ -18,89 +20,96 @@ from bulkgen.commands.export import Selection, export
 from bulkgen.commands.period import Period
 from bulkgen.io.cells import escaped_cell
 from bulkgen.output import exports
-from bulkgen.output.exports import cell_text, write_export
+from bulkgen.output.exports import format_cell, write_export
 from bulkgen.output.parquet import table_of
 from bulkgen.runtime import Observer
 
-TEXTS = ["=1+1", " @cmd", "-5", "007", "<r>x</r>", "http://example.com", "a\x1b[2J\nb"]
+AWKWARD_TEXTS = ["=1+1", " @cmd", "-5", "007", "<r>x</r>", "http://example.com", "a\x1b[2J\nb"]
+# These are the characters that matter to CSV quoting and to the escaping of formulas.
+CELL_TEXTS = st.none() | st.text(' \t\r\n\u00a0\u2003\x1c",=+-@1aé', max_size=5)
+CSV_ROWS = st.tuples(CELL_TEXTS, st.none() | st.integers(-9, 9), st.none() | st.booleans())
 
 
-def exported(ws, name, **selection):
+def export_to(ws, name, **selection):
     export(str(ws.folder / "job.toml"), str(ws.folder / name), Selection(**selection), Observer())
     return ws.folder / name
 
 
-def cells(path):
+def read_csv(path):
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.reader(file))
 
 
 def test_text_stays_text_in_every_format(ws, provider):
     provider.script = lambda seen: Say(seen.prompt)
-    ws.job([{"prompt": text} for text in TEXTS])
+    ws.job([{"prompt": text} for text in AWKWARD_TEXTS])
     ws.run()
-    assert [row[0] for row in cells(exported(ws, "a.csv", columns="content"))[1:]] == ["'=1+1", "' @cmd", *TEXTS[2:]]
-    assert [row[0] for row in cells(exported(ws, "b.csv", columns="content", raw=True))[1:]] == TEXTS
-    lines = exported(ws, "a.jsonl").read_bytes().splitlines()
-    assert [json.loads(line)["content"] for line in lines] == TEXTS and b"bulkgen_state" not in lines[0]
-    column = openpyxl.load_workbook(exported(ws, "a.xlsx", columns="content")).active["A"][1:]
-    assert [cell.value for cell in column[:-1]] == TEXTS[:-1] and {cell.data_type for cell in column} == {"s"}
+    _, *escaped_rows = read_csv(export_to(ws, "a.csv", columns="content"))
+    assert [row[0] for row in escaped_rows] == ["'=1+1", "' @cmd", *AWKWARD_TEXTS[2:]]
+    _, *raw_rows = read_csv(export_to(ws, "b.csv", columns="content", raw=True))
+    assert [row[0] for row in raw_rows] == AWKWARD_TEXTS
+    lines = export_to(ws, "a.jsonl").read_bytes().splitlines()
+    assert [json.loads(line)["content"] for line in lines] == AWKWARD_TEXTS
+    assert b"bulkgen_state" not in lines[0]
+    column = openpyxl.load_workbook(export_to(ws, "a.xlsx", columns="content")).active["A"][1:]
+    assert [cell.value for cell in column[:-1]] == AWKWARD_TEXTS[:-1]
+    assert {cell.data_type for cell in column} == {"s"}
     assert "\x1b" not in ws.cli("show", "job.toml", 7).stdout
 
 
-def test_rows_and_columns_can_be_narrowed(ws, provider):
+def test_rows_and_columns_can_be_filtered(ws, provider):
     provider.script = lambda seen: Refuse(400) if seen.prompt == "topic 1" else None
     ws.job(asks(2))
     ws.run()
     since = datetime.now(UTC).isoformat()
     ws.input(asks(3))
     ws.run()
-    assert cells(exported(ws, "a.csv", columns="ID", since=since)) == [["id"], ["q2"]]
-    assert cells(exported(ws, "a.csv", columns="id", since="1h")) == [["id"], ["q0"], ["q2"]]
-    assert cells(exported(ws, "a.csv", columns="error code,id", statuses=("failed",))) == [
+    assert read_csv(export_to(ws, "a.csv", columns="ID", since=since)) == [["id"], ["q2"]]
+    assert read_csv(export_to(ws, "a.csv", columns="id", since="1h")) == [["id"], ["q0"], ["q2"]]
+    assert read_csv(export_to(ws, "a.csv", columns="error code,id", statuses=("failed",))) == [
         ["error_code", "id"],
         ["http_400", "q1"],
     ]
     with pytest.raises(JobError, match='"content"'):
-        exported(ws, "a.csv", columns="contnet")
+        export_to(ws, "a.csv", columns="contnet")
 
 
-def test_what_does_not_fit_a_sheet_is_refused_and_the_old_file_stays(ws, provider, monkeypatch):
+def test_data_too_large_for_a_sheet_is_refused_and_the_old_file_stays(ws, provider, monkeypatch):
     provider.script = lambda seen: Say("x" * 40_000)
     ws.job(asks(3))
     ws.run()
     old = ws.write("a.xlsx", "old")
     with pytest.raises(JobError, match='"content" in row 1 has 40,000'):
-        exported(ws, "a.xlsx")
-    monkeypatch.setattr(exports, "SHEET_ROWS", 3)
+        export_to(ws, "a.xlsx")
+    monkeypatch.setattr(exports, "MAX_SHEET_ROWS", 3)
     with pytest.raises(JobError, match="sheet holds"):
-        exported(ws, "a.xlsx", columns="id")
+        export_to(ws, "a.xlsx", columns="id")
     assert old.read_text() == "old"
 
 
-@pytest.mark.parametrize("where", ["job.toml", "out.parquet"])
-def test_the_job_s_own_files_are_never_replaced(ws, where):
+@pytest.mark.parametrize("target", ["job.toml", "out.parquet"])
+def test_an_export_never_replaces_the_input_output_or_journal(ws, target):
     ws.job(asks(1), journal="state/j.csv")
     ws.run()
     for name in ("in.jsonl", "out.parquet", "state/j.csv"):
         with pytest.raises(JobError, match="own input"):
-            export(str(ws.folder / where), str(ws.folder / name), Selection(), Observer())
+            export(str(ws.folder / target), str(ws.folder / name), Selection(), Observer())
 
 
 def test_an_exported_parquet_file_is_not_taken_for_an_output(ws):
     ws.job(asks(1))
     ws.run()
-    assert "left alone" in ws.refusal(output=exported(ws, "copy.parquet"))
+    assert "left alone" in ws.refusal(output=export_to(ws, "copy.parquet"))
 
 
-def test_since():
+def test_since_and_until_accept_durations_and_unambiguous_dates():
     now = datetime(2026, 3, 2, tzinfo=UTC)
     for text in ("24h", "1d", "2026-03-01", "2026/03/01", "2026-03-01 01:00+01:00", "2026-03-01t00:00z"):
         assert Period.of(text, None, now).since == datetime(2026, 3, 1, tzinfo=UTC)
     for text in ("01/03/2026", "2026", "yesterday"):
         with pytest.raises(JobError, match="2026-03-31"):
             Period.of(text, None, now)
-    assert Period.of(None, "2026-03-01", now).until == now, "the whole of that day"
+    assert Period.of(None, "2026-03-01", now).until == now, "A date alone includes the whole day."
     assert Period.of(None, "2026-03-01T06:00", now).until == datetime(2026, 3, 1, 6, tzinfo=UTC)
     with pytest.raises(JobError, match="not before"):
         Period.of("2026-03-02", "2026-03-01", now)
@@ -117,30 +126,28 @@ def test_since():
         (pa.array([datetime.max]), "9999-12-31T23:59:59.999999", "9999-12-31T23:59:59.999999"),
     ],
 )
-def test_unusual_values_in_every_format(tmp_path, column, as_json, as_text):
+def test_unusual_values_survive_in_every_format(tmp_path, column, as_json, as_text):
     table = pa.table({"value": column})
     for suffix in exports.SUFFIXES:
         exports.write_export(tmp_path / f"a{suffix}", suffix, table.schema, [table], raw=False)
     assert json.loads((tmp_path / "a.jsonl").read_text()) == {"value": as_json}
-    assert cells(tmp_path / "a.csv")[1] == [as_text]
+    assert read_csv(tmp_path / "a.csv")[1] == [as_text]
     in_sheet = openpyxl.load_workbook(tmp_path / "a.xlsx").active["A2"].value
     assert in_sheet == (0 if pa.types.is_decimal(column.type) else as_text)
     assert pq.read_table(tmp_path / "a.parquet").to_pylist() == table.to_pylist()
 
 
-texts = st.none() | st.text(' \t\r\n\u00a0\u2003\x1c",=+-@1aé', max_size=5)
-
-
-@given(st.lists(st.tuples(texts, st.none() | st.integers(-9, 9), st.none() | st.booleans()), max_size=4), st.data())
-def test_csv_has_the_bytes_that_python_s_writer_gives(tmp_path, rows, data):
+@given(st.lists(CSV_ROWS, max_size=4), st.data())
+def test_csv_has_the_same_bytes_as_the_csv_module_writes(tmp_path, rows, data):
     schema = pa.schema([("text", pa.string()), ("=number", pa.int64()), ("flag", pa.bool_())])
-    names, raw = schema.names[: data.draw(st.integers(1, 3))], data.draw(st.booleans())
+    names = schema.names[: data.draw(st.integers(1, 3))]
+    raw = data.draw(st.booleans())
     table = table_of(rows, schema).select(names)
     write_export(tmp_path / "out.csv", ".csv", table.schema, [table.slice(0, 1), table.slice(1)], raw=raw)
     expected = io.StringIO()
     for cells in [names, *(row[: len(names)] for row in rows)]:
-        spelt = [escaped_cell(cell) if isinstance(cell, str) and not raw else cell_text(cell) for cell in cells]
-        csv.writer(expected).writerow(spelt)
+        formatted = [escaped_cell(cell) if isinstance(cell, str) and not raw else format_cell(cell) for cell in cells]
+        csv.writer(expected).writerow(formatted)
     assert (tmp_path / "out.csv").read_bytes().decode("utf-8-sig") == expected.getvalue()
 
 

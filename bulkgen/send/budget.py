@@ -1,4 +1,4 @@
-"""The budget that each request reserves its worst case against."""
+"""The job's budget in dollars and tokens. Every request reserves its worst case against it before it is sent."""
 
 import calendar
 import time
@@ -9,35 +9,60 @@ from bulkgen.config.settings import JobConfig, Price
 from bulkgen.providers.prices import cost_of
 from bulkgen.records import DAY_S, Usage, UsageTotals
 
-# Billed replies whose cost cannot even be estimated, before a budget gives up.
-MAX_UNPRICED = 3
-# Where nothing bounds a reply, requests fly together only as far as the budget could bear replies of this length.
+# A budget in dollars stops the run after this many billed replies whose cost cannot even be estimated.
+MAX_UNKNOWN_COSTS = 3
+# When nothing bounds a reply's length, concurrency is limited to what the budget could pay for at this length.
 LONG_REPLY_TOKENS = 4096
-FLOAT_ERROR = 1e-12
+FLOAT_TOLERANCE = 1e-12
 
 
 class Reservation(Struct, gc=False):
+    """The part of the budget that is held for one request."""
+
     usd: float = 0.0
     tokens: int = 0
-    # What a long reply would take, where the figures above are no true bound. Else 0.
-    long_usd: float = 0.0
-    long_tokens: int = 0
-    # It is no true bound, so that trust in it must be earned.
-    is_guess: bool = False
+    # What a long reply would use. Each is 0 if the matching amount above is a true upper bound.
+    long_reply_usd: float = 0.0
+    long_reply_tokens: int = 0
+    # The request may use more than is reserved, so concurrency grows only as billed replies arrive.
+    is_estimate: bool = False
 
 
 class Budget:
-    """Invariant: what was spent in the period, plus all that is reserved, stays within the limits."""
+    """Keeps what was spent in the budget's period, plus everything that is reserved, within the limits."""
 
-    def __init__(self, config: JobConfig, earlier: UsageTotals, this_run: UsageTotals, now: float) -> None:
-        self._usd, self._tokens, self._per = config.costs.budget, config.costs.token_budget, config.costs.budget_per
-        self._earlier, self._run = earlier, this_run
-        self._reserved_usd, self._reserved_tokens = 0.0, 0
-        self._surprise_tokens = self._unpriced = self._billed_replies = 0
-        # The most that a reply has cost, among those that passed their reservation.
-        self._overrun_usd = 0.0
-        # A first request goes alone and on trust, but not on what an earlier run left of the same period's budget.
-        self._known = earlier if any(self.spent(now)) else UsageTotals()
+    def __init__(self, config: JobConfig, earlier_runs: UsageTotals, this_run: UsageTotals, now: float) -> None:
+        self._max_usd = config.costs.budget
+        self._max_tokens = config.costs.token_budget
+        self._period = config.costs.budget_per
+        self._earlier_runs = earlier_runs
+        self._this_run = this_run
+        self._reserved_usd = 0.0
+        self._reserved_tokens = 0
+        self._billed_replies = 0
+        self._unknown_costs = 0
+        # The largest number of prompt tokens that the provider has billed beyond what was expected.
+        self._extra_prompt_tokens = 0
+        # The highest cost of any reply that exceeded its reservation.
+        self._max_overrun_usd = 0.0
+        # With a full budget, the first request is sent alone without knowing its cost. If earlier runs have spent part
+        # of this period's budget, their replies must show that the remainder is enough.
+        self._initial_totals = earlier_runs if any(self.spent(now)) else UsageTotals()
+
+    @property
+    def is_blind(self) -> bool:
+        """Whether so many replies had an unknown cost that a budget in dollars cannot be enforced."""
+        return self._max_usd is not None and self._unknown_costs >= MAX_UNKNOWN_COSTS
+
+    def spent(self, now: float) -> tuple[float, int]:
+        """Return the dollars and the tokens that have been spent in the current period."""
+        today = int(now // DAY_S)
+        first_day = {"run": 0, "day": today, "month": today - time.gmtime(now).tm_mday + 1}[self._period]
+        counted = [self._this_run] if self._period == "run" else [self._this_run, self._earlier_runs]
+        return (
+            sum(usd for totals in counted for day, usd in totals.usd_by_day.items() if day >= first_day),
+            sum(tokens for totals in counted for day, tokens in totals.tokens_by_day.items() if day >= first_day),
+        )
 
     def reservation(
         self,
@@ -48,50 +73,51 @@ class Budget:
         has_images: bool,
         is_priced_by_provider: bool,
     ) -> Reservation:
-        """The worst case where it is known, else the dearest reply so far."""
-        prompt_tokens += self._surprise_tokens
-        dearest = self._run if self._run.dearest_tokens or self._run.dearest_usd else self._known
-        known, long = Usage(prompt_tokens, max_tokens or 0), Usage(prompt_tokens, max_tokens or LONG_REPLY_TOKENS)
-        usd = max((cost_of(known, price) if price else None) or 0.0, self._overrun_usd)
-        wanted = Reservation(usd, prompt_tokens + (max_tokens or 0), is_guess=has_images)
-        long_tokens = prompt_tokens + (max_tokens or LONG_REPLY_TOKENS)
-        if self._tokens is not None and max_tokens is None:
-            wanted.tokens = max(wanted.tokens, dearest.dearest_tokens)
-            wanted.long_tokens, wanted.is_guess = long_tokens, True
-        if self._usd is not None and (max_tokens is None or price is None or is_priced_by_provider):
-            wanted.usd, wanted.is_guess = max(usd, dearest.dearest_usd), True
-            by_price = cost_of(long, price) if price else None
-            wanted.long_usd = by_price or dearest.dearest_usd / max(1, dearest.dearest_tokens) * long_tokens
-        return wanted
+        """Return what a request must reserve: its worst case if that is known, or else the costliest reply so far."""
+        prompt_tokens += self._extra_prompt_tokens
+        has_replies = self._this_run.dearest_tokens or self._this_run.dearest_usd
+        totals = self._this_run if has_replies else self._initial_totals
+        known_usd = cost_of(Usage(prompt_tokens, max_tokens or 0), price) if price else None
+        reservation = Reservation(
+            max(known_usd or 0.0, self._max_overrun_usd), prompt_tokens + (max_tokens or 0), is_estimate=has_images
+        )
+        long_completion_tokens = max_tokens or LONG_REPLY_TOKENS
+        long_reply_tokens = prompt_tokens + long_completion_tokens
+        if self._max_tokens is not None and max_tokens is None:
+            reservation.tokens = max(reservation.tokens, totals.dearest_tokens)
+            reservation.long_reply_tokens = long_reply_tokens
+            reservation.is_estimate = True
+        if self._max_usd is not None and (max_tokens is None or price is None or is_priced_by_provider):
+            priced_usd = cost_of(Usage(prompt_tokens, long_completion_tokens), price) if price else None
+            usd_per_token = totals.dearest_usd / max(1, totals.dearest_tokens)
+            reservation.usd = max(reservation.usd, totals.dearest_usd)
+            reservation.long_reply_usd = priced_usd or usd_per_token * long_reply_tokens
+            reservation.is_estimate = True
+        return reservation
 
-    def lets_join(self, wanted: Reservation, in_flight: int, now: float) -> bool:
-        """Whether a request that is covered may go beside others. A guess goes alone at first."""
-        if not (wanted.is_guess and in_flight):
+    def covers(self, reservation: Reservation, now: float) -> bool:
+        """Return whether the reservation fits beside what is already spent and reserved."""
+        if self._max_usd == 0 or self.is_blind:
+            return False
+        return self._fits(self._reserved_usd + reservation.usd, self._reserved_tokens + reservation.tokens, now)
+
+    def lets_join(self, reservation: Reservation, in_flight: int, now: float) -> bool:
+        """Return whether a request that the budget covers may be sent while `in_flight` others are unanswered.
+
+        A request whose reservation is only an estimate is sent alone at first.
+        """
+        if not (reservation.is_estimate and in_flight):
             return True
-        together = Reservation(wanted.long_usd * (in_flight + 1), wanted.long_tokens * (in_flight + 1))
-        return in_flight < self._billed_replies and self._fits(together, now)
-
-    def is_exceeded_by(self, wanted: Reservation) -> bool:
-        """Whether the request is beyond the limits even with nothing spent."""
-        return bool((self._usd and wanted.usd > self._usd) or (self._tokens and wanted.tokens > self._tokens))
-
-    def billed_unknown_cost(self) -> None:
-        self._unpriced += 1
-
-    @property
-    def is_blind(self) -> bool:
-        return self._usd is not None and self._unpriced >= MAX_UNPRICED
-
-    def covers(self, wanted: Reservation, now: float) -> bool:
-        if self._usd == 0 or self.is_blind:
+        if in_flight >= self._billed_replies:
             return False
-        return self._fits(Reservation(self._reserved_usd + wanted.usd, self._reserved_tokens + wanted.tokens), now)
+        requests = in_flight + 1
+        return self._fits(reservation.long_reply_usd * requests, reservation.long_reply_tokens * requests, now)
 
-    def _fits(self, more: Reservation, now: float) -> bool:
-        usd, tokens = self.spent(now)
-        if self._usd is not None and usd + more.usd > self._usd + FLOAT_ERROR:
-            return False
-        return self._tokens is None or tokens + more.tokens <= self._tokens
+    def is_exceeded_by(self, reservation: Reservation) -> bool:
+        """Return whether the reservation would be over the limits even if nothing had been spent."""
+        if self._max_usd and reservation.usd > self._max_usd:
+            return True
+        return bool(self._max_tokens and reservation.tokens > self._max_tokens)
 
     def reserve(self, reservation: Reservation) -> None:
         self._reserved_usd += reservation.usd
@@ -101,26 +127,33 @@ class Budget:
         self._reserved_usd -= reservation.usd
         self._reserved_tokens -= reservation.tokens
 
-    def learn(self, reservation: Reservation, cost_usd: float | None, unforeseen_prompt_tokens: int) -> None:
-        """From a reply that was billed."""
-        self._surprise_tokens = max(self._surprise_tokens, unforeseen_prompt_tokens)
-        if cost_usd is not None or self._usd is None:
+    def learn(self, reservation: Reservation, cost_usd: float | None, extra_prompt_tokens: int) -> None:
+        """Record a billed reply, and raise later reservations if it used more than was expected."""
+        self._extra_prompt_tokens = max(self._extra_prompt_tokens, extra_prompt_tokens)
+        if cost_usd is not None or self._max_usd is None:
             self._billed_replies += 1
         if cost_usd and cost_usd > reservation.usd:
-            self._overrun_usd = max(self._overrun_usd, cost_usd)
+            self._max_overrun_usd = max(self._max_overrun_usd, cost_usd)
 
-    def spent(self, now: float) -> tuple[float, int]:
-        today = int(now // DAY_S)
-        first_day = {"run": 0, "day": today, "month": today - time.gmtime(now).tm_mday + 1}[self._per]
-        counted = [self._run] if self._per == "run" else [self._run, self._earlier]
-        return (
-            sum(usd for totals in counted for day, usd in totals.usd_by_day.items() if day >= first_day),
-            sum(tokens for totals in counted for day, tokens in totals.tokens_by_day.items() if day >= first_day),
-        )
+    def billed_unknown_cost(self) -> None:
+        """Record a billed reply whose cost cannot be estimated."""
+        self._unknown_costs += 1
+
+    def _fits(self, usd: float, tokens: int, now: float) -> bool:
+        """Return whether this much could be spent in addition to what has been spent."""
+        spent_usd, spent_tokens = self.spent(now)
+        if self._max_usd is not None and spent_usd + usd > self._max_usd + FLOAT_TOLERANCE:
+            return False
+        return self._max_tokens is None or spent_tokens + tokens <= self._max_tokens
 
 
-def next_period(per: str, now: float) -> float | None:
-    """When a budget starts again. None for one that does with each run."""
-    today = time.gmtime(now)
-    days_left = {"day": 1, "month": calendar.monthrange(today.tm_year, today.tm_mon)[1] - today.tm_mday + 1}.get(per)
-    return days_left and (now // DAY_S + days_left) * DAY_S
+def next_period(period: str, now: float) -> float | None:
+    """Return the time at which a daily or monthly budget resets, or None for a budget that resets with each run."""
+    if period == "day":
+        days_left = 1
+    elif period == "month":
+        today = time.gmtime(now)
+        days_left = calendar.monthrange(today.tm_year, today.tm_mon)[1] - today.tm_mday + 1
+    else:
+        return None
+    return (now // DAY_S + days_left) * DAY_S

@@ -1,29 +1,32 @@
-"""Tells a provider that is down from rows that are bad."""
+"""Tracks the health of an endpoint, to distinguish an outage from rows that fail for reasons of their own."""
 
 import math
 import random
 
-# This many rows that fault with no answer between them are unlikely all to be bad rows.
+# When this many rows fail with no answer between them, the rows themselves are unlikely to be the cause.
 OUTAGE_ROWS = 8
-# With the connect timeout, this keeps a dead address under 20 s.
+# Together with the connect timeout, this ends a run against a dead address in under 20 s.
 NEVER_REACHED_S = 7.0
-FIRST_PROBE_GAP_S = 0.5
+INITIAL_PROBE_GAP_S = 0.5
 PROBE_GAP_GROWTH = 1.5
-LONGEST_PROBE_GAP_S = 15.0
-FIRST_BACKOFF_S = 0.5
-LONGEST_BACKOFF_S = 30.0
-# Both waits are at their longest well before this. It only keeps a power from overflowing.
+MAX_PROBE_GAP_S = 15.0
+INITIAL_BACKOFF_S = 0.5
+MAX_BACKOFF_S = 30.0
+# Both waits reach their maximum well before this exponent. It only keeps the power from overflowing.
 LARGEST_EXPONENT = 20
 
 
 def backoff_s(failures: int) -> float:
-    """Doubles with each failure, less up to half at random, so that rows that failed together come back apart."""
-    doubled_s = FIRST_BACKOFF_S * 2.0 ** min(failures - 1, LARGEST_EXPONENT)
-    return min(LONGEST_BACKOFF_S, doubled_s) * random.uniform(0.5, 1.0)
+    """Return the wait before a retry, which doubles with each failure.
+
+    Up to half is taken off at random, so that rows that failed together are retried at different times.
+    """
+    doubled_s = INITIAL_BACKOFF_S * 2.0 ** min(failures - 1, LARGEST_EXPONENT)
+    return min(MAX_BACKOFF_S, doubled_s) * random.uniform(0.5, 1.0)
 
 
 class Streak:
-    """Faults with no success between them. The attempts that it used are given back if it proves an outage."""
+    """Consecutive failures at one endpoint. If they prove to be an outage, they do not use up any row's attempts."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -31,18 +34,20 @@ class Streak:
 
 
 class Health:
-    """The provider is in one of three states, and any answer makes it well again.
+    """A circuit breaker for one endpoint. It has three states, and any answer returns it to the first.
 
-    well      The last thing heard was an answer.
-    failing   Only faults and throttles since `_failing_since`. Patience runs from then, and requests go as usual.
-    down      Failing, and out of reach or faulting for many rows. Only probes go. A throttle leads back to failing.
+    healthy   The last reply was an answer.
+    failing   There have been only failures and throttles since `_failing_since`. The job's `patience` is counted from
+              then, and requests are sent as usual.
+    down      The endpoint is failing, and either cannot be reached or has failed for many rows. Only probes are sent.
+              A throttle leads back to failing.
     """
 
     def __init__(self, patience_s: float) -> None:
         self._patience_s = patience_s
-        self._reached = False
+        self._was_ever_reached = False
         self._failing_since: float | None = None
-        self._only_throttled = True
+        self._is_only_throttled = True
         self._down_since: float | None = None
         self._probes = 0
         self._next_probe_at = 0.0
@@ -52,26 +57,55 @@ class Health:
     def down(self) -> bool:
         return self._down_since is not None
 
+    @property
+    def stop_reason(self) -> str:
+        """The reason to report if the run gives up on this endpoint."""
+        return "quota" if self._is_only_throttled else "outage"
+
+    def wait_s(self, now: float) -> float:
+        """Return the time until the next probe is due, or 0 if the endpoint is not down."""
+        return max(0.0, self._next_probe_at - now) if self.down else 0.0
+
+    def gives_up_at(self) -> float:
+        """Return the time at which to give up on the endpoint, which is infinite while it is healthy."""
+        if self._failing_since is None:
+            return math.inf
+        patience_s = self._patience_s if self._was_ever_reached else min(self._patience_s, NEVER_REACHED_S)
+        return self._failing_since + patience_s
+
+    def sent(self, now: float) -> None:
+        """Record a sent request. If the endpoint is down, it is a probe, and the next probe waits longer."""
+        if self.down:
+            self._probes += 1
+            gap_s = INITIAL_PROBE_GAP_S * PROBE_GAP_GROWTH ** min(self._probes, LARGEST_EXPONENT)
+            self._next_probe_at = now + min(MAX_PROBE_GAP_S, gap_s)
+
     def answered(self) -> None:
-        """The provider dealt with a request, whatever the fate of its row."""
-        self._reached = True
+        """Record that the endpoint handled a request, whether or not the row got a usable answer."""
+        self._was_ever_reached = True
         if self._failing_since is not None:
-            self._failing_since = self._down_since = None
-            self._only_throttled = True
+            self._failing_since = None
+            self._down_since = None
+            self._is_only_throttled = True
             self._probes = 0
             self.streak = Streak()
 
     def throttled(self, now: float) -> None:
-        self._reached = True
+        """Record a throttle, which shows that the endpoint is up but does not restart `patience`."""
+        self._was_ever_reached = True
         self._down_since = None
-        self._begin_failing(now)
+        self._start_failing(now)
 
     def faulted(self, now: float, sent_at: float, *, reached: bool, new_row: bool) -> None:
-        """`new_row` is false for a row that has failed before, which says little about the provider."""
-        self._begin_failing(now if reached else sent_at)
-        self._only_throttled = False
+        """Record a failed request.
+
+        `new_row` is false for a row that has failed before, because another failure of it says little about the
+        endpoint.
+        """
+        self._start_failing(now if reached else sent_at)
+        self._is_only_throttled = False
         if reached:
-            self._reached = True
+            self._was_ever_reached = True
         if new_row:
             self.streak.rows += 1
         was_probe = self._down_since is not None and sent_at > self._down_since
@@ -81,27 +115,10 @@ class Health:
             self.rest(now)
 
     def rest(self, now: float) -> None:
+        """Treat the endpoint as down, so that only probes are sent to it."""
         self._down_since = now
-        self._next_probe_at = now + FIRST_PROBE_GAP_S
+        self._next_probe_at = now + INITIAL_PROBE_GAP_S
 
-    def _begin_failing(self, since: float) -> None:
+    def _start_failing(self, since: float) -> None:
         if self._failing_since is None:
             self._failing_since = since
-
-    def wait_s(self, now: float) -> float:
-        return max(0.0, self._next_probe_at - now) if self.down else 0.0
-
-    def sent(self, now: float) -> None:
-        if self.down:
-            self._probes += 1
-            gap_s = FIRST_PROBE_GAP_S * PROBE_GAP_GROWTH ** min(self._probes, LARGEST_EXPONENT)
-            self._next_probe_at = now + min(LONGEST_PROBE_GAP_S, gap_s)
-
-    def gives_up_at(self) -> float:
-        if self._failing_since is None:
-            return math.inf
-        return self._failing_since + (self._patience_s if self._reached else min(self._patience_s, NEVER_REACHED_S))
-
-    @property
-    def stop_reason(self) -> str:
-        return "quota" if self._only_throttled else "outage"

@@ -1,4 +1,4 @@
-"""A provider with a hidden limit, in simulated time, driven by the real pacer."""
+"""Runs the real adaptive rate limiter against a simulated provider with a hidden limit, in simulated time."""
 
 import heapq
 import math
@@ -6,242 +6,397 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count, cycle
+from typing import NamedTuple
 
 from bulkgen.providers.reply import Fault, FaultKind, RateLimitStatus, Reply
 from bulkgen.records import LearnedLimits
 from bulkgen.send.rate_limit.adaptive import AdaptiveLimiter
+from bulkgen.send.rate_limit.rate import Departure
 
 THROTTLE = Fault(FaultKind.THROTTLE, "rate_limit_exceeded", "")
+# A request with a cost of 1 has this many tokens.
+TOKENS_PER_COST = 1000
+TIMER_RESOLUTION_S = 0.001
 
 
 @dataclass
 class Scenario:
-    kind: str  # bucket, fixed, sliding, cap, queue or open
+    """A job, and the provider that it runs against. `kind` is one of these:
+
+    bucket    A token bucket that holds `burst` and refills at `rate` per second.
+    fixed     A fixed window of `window_s` seconds, at `rate` per second.
+    sliding   A sliding window of `window_s` seconds, at `rate` per second.
+    cap       Requests are throttled while `slots` others are being served.
+    queue     Requests wait in a queue while `slots` others are being served.
+    open      There is no limit.
+    """
+
+    kind: str
     rows: int
-    latency: float
+    latency_s: float
     rate: float = 0
     burst: float = 1
-    window: float = 1
-    width: int = 0
-    round_trip: float = 0.002
-    retry_after: bool = False
-    headers: bool = False
-    refusals_count: bool = False
-    by_tokens: bool = False
-    # (from when, what share of the rate)
-    changes: list = field(default_factory=list)
-    # Another client on the same key, as (from when, until when, the share of the rate that it asks for).
-    rivals: list = field(default_factory=list)
+    window_s: float = 1
+    slots: int = 0
+    round_trip_s: float = 0.002
+    sends_retry_after: bool = False
+    sends_limit_headers: bool = False
+    # Throttled requests use up quota too.
+    charges_throttled: bool = False
+    limits_tokens: bool = False
+    # Each change is (start time, share of `rate`).
+    rate_changes: list = field(default_factory=list)
+    # Other clients on the same key, each as (start time, end time, the share of `rate` that it tries to use).
+    other_clients: list = field(default_factory=list)
     # A few answers take ten times as long as the rest.
-    heavy_tail: bool = False
-    # The costs that requests take in turn, where they are not drawn at random.
+    has_heavy_tail: bool = False
+    # If this is set, requests take these costs in turn instead of random ones.
     costs: tuple = ()
     seed: int = 0
 
 
+SCENARIOS = {
+    "bucket": Scenario("bucket", 3500, 0.2, rate=100, burst=100, sends_retry_after=True),
+    "slow answers": Scenario("bucket", 380, 2, rate=10, burst=10),
+    "window": Scenario("fixed", 2800, 0.3, rate=80, window_s=5, sends_retry_after=True),
+    "moving limit": Scenario("bucket", 4000, 0.2, rate=150, burst=50, rate_changes=[(10, 1 / 3), (20, 1)]),
+    "cap": Scenario("cap", 2800, 0.5, slots=40),
+    "queue": Scenario("queue", 500, 0.25, slots=4),
+    "no limit": Scenario("open", 6000, 2),
+    "small bucket": Scenario("bucket", 3000, 0.2, rate=100, burst=10, sends_retry_after=True),
+    "window without Retry-After": Scenario("fixed", 2800, 0.3, rate=80, window_s=5),
+    "one-second window": Scenario("fixed", 2000, 0.3, rate=50, window_s=1, sends_retry_after=True),
+    "low rate": Scenario("bucket", 300, 1, rate=3, burst=3),
+    "large bucket": Scenario("bucket", 3000, 0.5, rate=20, burst=1200),
+    "sharp drop": Scenario("bucket", 2000, 0.3, rate=40, burst=20, rate_changes=[(8, 1 / 40), (24, 1)]),
+    "shared key": Scenario("bucket", 2500, 0.3, rate=40, burst=20, other_clients=[(10, 30, 1.5)]),
+    "low cap": Scenario("cap", 200, 0.4, slots=2),
+    "uneven sizes": Scenario("fixed", 300, 1, rate=7.26, limits_tokens=True, costs=(0.361, 0.361, 2.278)),
+    "short job": Scenario("bucket", 100, 1, rate=3, burst=3),
+}
+
+
 @dataclass
 class Result:
+    """What one simulated job achieved."""
+
+    # The share of the provider's limit that the job used.
     use: float
     waste: float
-    peak: int
+    # The largest number of requests that the provider was serving or queueing at once.
+    peak_concurrency: int
     seconds: float
-    finding: LearnedLimits
-    accepted_at: list
+    learned_limits: LearnedLimits
 
 
-class Meter:
-    def __init__(self, scenario):
-        self.s, self.last, self.window, self.log = scenario, 0.0, -1, deque()
-        self.level = self.offered = scenario.burst if scenario.kind == "bucket" else 0
-        self.used = self.logged = 0
-        rng, self.rival_times = random.Random(scenario.seed), deque()
-        for at, until, share in scenario.rivals:
-            while (at := at + rng.expovariate(share * scenario.rate)) < until:
-                self.rival_times.append(at)
-
-    def rate(self, now):
-        return self.s.rate * [1, *(share for since, share in self.s.changes if since <= now)][-1]
-
-    def admit(self, now, cost):
-        """The seconds to wait, or 0, and what limit headers would say. What a rival gets was not on offer to us."""
-        while self.rival_times and self.rival_times[0] <= now:
-            used = self.used
-            self._admit(self.rival_times.popleft(), 1)
-            self.offered, self.used = self.offered - (self.used - used), used
-        return self._admit(now, cost)
-
-    def _admit(self, now, cost):
-        s, rate = self.s, self.rate(now)
-        self.offered += (now - self.last) * rate
-        size = s.burst if s.kind == "bucket" else rate * s.window
-        if s.kind == "bucket":
-            self.level = min(size, self.level + (now - self.last) * rate)
-        elif s.kind == "fixed" and self.window != int(now / s.window):
-            self.window, self.level = int(now / s.window), size
-        elif s.kind == "sliding":
-            while self.log and self.log[0][0] <= now - s.window:
-                self.logged -= self.log.popleft()[1]
-            self.level = size - self.logged
-        self.last, accepted = now, self.level >= cost
-        if accepted or s.refusals_count:
-            self.level = max(self.level - cost, -size)
-            self.log.append((now, cost))
-            self.logged += cost
-        self.used += cost * accepted
-        if s.kind == "bucket":
-            wait, reset = (cost - self.level) / rate, (size - self.level) / rate
-        elif s.kind == "fixed":
-            wait = reset = s.window - now % s.window
-        else:
-            wait, reset = (self.log[at][0] + s.window - now for at in (0, -1)) if self.log else (s.window, s.window)
-        return 0 if accepted else wait, RateLimitStatus(size, max(0, int(self.level)), reset)
+def simulate(scenario: Scenario, initial_limits: LearnedLimits | None = None) -> Result:
+    """Run one job to its end, optionally starting from the limits that an earlier job learned."""
+    return _Simulation(scenario, initial_limits or LearnedLimits()).run()
 
 
-def simulate(s, remembered=None):
-    rng, meter, order = random.Random(s.seed), Meter(s), count()
-    costs = cycle(s.costs)
-    limiter = AdaptiveLimiter(2048, 600, fixed=False, remembered=remembered or LearnedLimits())
-    events, waiting, slots, connections = [], [], [0.0] * s.width, 0
-    now, fresh, done, refused, serving, peak, busy, accepted_at = 0.0, s.rows, 0, 0, 0, 0, 0.0, []
-
-    def later(at, *event):
-        heapq.heappush(events, (at, next(order), *event))
-
-    def arrive(departure, row):
-        nonlocal serving, peak, busy
-        reply, (cost, _) = Reply(), row
-        wait, allowance = meter.admit(now, cost) if s.rate else (s.kind == "cap" and serving >= s.width, None)
-        if s.headers:
-            setattr(reply, "tokens_left" if s.by_tokens else "requests_left", allowance and scaled(allowance))
-        if wait:
-            reply.fault, reply.retry_after_s = THROTTLE, math.ceil(wait) if s.retry_after else None
-            later(now + s.round_trip * rng.uniform(0.45, 0.55), "reply", departure, row, reply)
-            return
-        accepted_at.append(now)
-        serving += 1
-        seconds = s.latency * (min(15, rng.lognormvariate(-0.32, 0.8)) if s.heavy_tail else rng.uniform(0.5, 1.5))
-        peak, busy, end = max(peak, serving), busy + seconds, now + seconds
-        if s.kind == "queue":
-            end = max(now, slots[0]) + seconds
-            heapq.heapreplace(slots, end)
-        later(end, "served", departure, row, reply)
-
-    def cost_of_next():
-        if s.costs:
-            return next(costs)
-        return rng.choice([0.25, 0.75, 2]) if s.by_tokens else 1
-
-    def scaled(allowance):
-        unit = 1000 if s.by_tokens else 1
-        return RateLimitStatus(allowance.limit * unit, allowance.remaining * unit, allowance.reset_s)
-
-    next_row = cost_of_next(), 0
-    while done < s.rows:
-        wait = math.inf
-        while (due := bool(waiting) and waiting[0][0] <= now) or fresh:
-            row = waiting[0][1] if due else next_row
-            if wait := limiter.wait_s(now, round(1000 * row[0])):
-                break
-            if due:
-                heapq.heappop(waiting)
-            else:
-                next_row = cost_of_next(), 0
-            fresh -= not due
-            arrival = now + s.round_trip * rng.uniform(0.45, 0.55)
-            if limiter.in_flight >= connections:  # a handshake comes first, so later requests overtake this one
-                connections += 1
-                arrival += 2 * s.round_trip + rng.uniform(0, 0.01)
-            later(arrival, "arrive", limiter.sent(now, round(1000 * row[0])), row, None)
-        else:
-            wait = waiting[0][0] - now if waiting else math.inf
-        if not events or now + wait < events[0][0]:
-            now += max(wait, 0.001)  # a real timer is no finer
-            continue
-        at, _, what, departure, row, reply = heapq.heappop(events)
-        now = max(now, at)
-        if what == "arrive":
-            arrive(departure, row)
-        elif what == "served":
-            serving -= 1
-            later(now + s.round_trip / 2, "reply", departure, row, reply)
-        elif reply.fault:
-            refused += 1
-            limiter.throttled(now, departure, reply)
-            pause = max(reply.retry_after_s or 0, min(5, 0.02 * 2 ** min(row[1], 16)))
-            heapq.heappush(waiting, (now + pause, (row[0], row[1] + 1)))
-        else:
-            done += 1
-            limiter.answered(now, departure, reply)
-            limiter.trust()
-    use = meter.used / meter.offered if s.rate else busy / s.width / now if s.width else 1
-    return Result(min(1, use), refused / s.rows, peak, now, limiter.learned_limits, accepted_at)
-
-
-def simulate_pair(s, later_rows, later_at):
-    """Two jobs on one key, each with its own pacer. Gives the share of the limit that they use, and refusals a row."""
-    rng, meter, order, events = random.Random(s.seed), Meter(s), count(), []
-    pacers = [AdaptiveLimiter(2048, 600, fixed=False, remembered=LearnedLimits()) for _ in range(2)]
-    left, starts, now, refused = [s.rows, later_rows], [0, later_at], 0.0, 0
-    while any(left):
+def simulate_two_jobs(scenario: Scenario, second_job_rows: int, second_job_start_s: float) -> tuple[float, float]:
+    """Run two jobs on one key, each with its own limiter. Return their total utilization and throttles per row."""
+    rng = random.Random(scenario.seed)
+    quota = _Quota(scenario)
+    limiters = [_new_limiter(LearnedLimits()), _new_limiter(LearnedLimits())]
+    rows_left = [scenario.rows, second_job_rows]
+    start_times = [0, second_job_start_s]
+    replies = []
+    sequence = count()
+    throttles = 0
+    now = 0.0
+    while any(rows_left):
         now += 0.002
-        while events and events[0][0] <= now:
-            _, _, job, departure, is_refused = heapq.heappop(events)
-            if is_refused:
-                pacers[job].throttled(now, departure, Reply(fault=THROTTLE))
+        while replies and replies[0][0] <= now:
+            _, _, job, request, is_throttled = heapq.heappop(replies)
+            limiter: AdaptiveLimiter = limiters[job]
+            if is_throttled:
+                limiter.throttled(now, request, Reply(fault=THROTTLE))
             else:
-                pacers[job].answered(now, departure, Reply())
-                pacers[job].trust()
+                limiter.answered(now, request, Reply())
+                limiter.trust()
         for job in rng.sample([0, 1], 2):
-            while left[job] and now >= starts[job] and not pacers[job].wait_s(now, 1000):
-                is_refused = bool(meter.admit(now, 1)[0])
-                left[job], refused = left[job] - (not is_refused), refused + is_refused
-                back_at = now + (s.round_trip if is_refused else s.latency * rng.uniform(0.5, 1.5))
-                heapq.heappush(events, (back_at, next(order), job, pacers[job].sent(now, 1000), is_refused))
-    return meter.used / meter.offered, refused / (s.rows + later_rows)
+            limiter = limiters[job]
+            while rows_left[job] and now >= start_times[job] and not limiter.wait_s(now, TOKENS_PER_COST):
+                wait_s, _ = quota.admit(now, 1)
+                if wait_s:
+                    throttles += 1
+                    reply_at = now + scenario.round_trip_s
+                else:
+                    rows_left[job] -= 1
+                    reply_at = now + scenario.latency_s * rng.uniform(0.5, 1.5)
+                request = limiter.sent(now, TOKENS_PER_COST)
+                heapq.heappush(replies, (reply_at, next(sequence), job, request, bool(wait_s)))
+    return quota.used / quota.offered, throttles / (scenario.rows + second_job_rows)
 
 
-def spread(rng, low, high):
-    return math.exp(rng.uniform(math.log(low), math.log(high)))
-
-
-def family(kind, seed):
-    """One provider of a kind, with a job long enough for its limit to be what matters."""
+def family(kind: str, seed: int) -> Scenario:
+    """Return a random provider of this kind, with a job that is long enough for the limit to determine its time."""
     rng = random.Random(f"{kind}{seed}")
-    latency, shared = spread(rng, 0.1, 60), {"seed": seed, "round_trip": spread(rng, 0.002, 0.1)}
-    shared["heavy_tail"] = seed % 4 == 3
+    latency_s = _log_uniform(rng, 0.1, 60)
+    common = {"seed": seed, "round_trip_s": _log_uniform(rng, 0.002, 0.1), "has_heavy_tail": seed % 4 == 3}
     if kind in ("cap", "queue"):
-        width = round(spread(rng, 2, 500 if kind == "cap" else 64))
-        latency = min(latency, 20) if kind == "queue" else latency
-        return Scenario(kind, max(1000, 60 * width), latency, width=width, retry_after=rng.random() < 0.5, **shared)
-    rate, window = spread(rng, 3, 1000), rng.choice([1, 1, 5, 10, 60])
-    latency, by_tokens = min(latency, 1000 / rate), rng.random() < 0.25
-    burst = max(4 * by_tokens, spread(rng, 1, 60 * rate))
-    span = burst / rate if kind == "bucket" else window
-    rows = round(max(1500, rate * max(20, 50 * latency, 8 * span)))
-    if rows > 40_000:
+        slots = round(_log_uniform(rng, 2, 500 if kind == "cap" else 64))
+        if kind == "queue":
+            latency_s = min(latency_s, 20)
+        rows = max(1000, 60 * slots)
+        return Scenario(kind, rows, latency_s, slots=slots, sends_retry_after=rng.random() < 0.5, **common)
+
+    rate = _log_uniform(rng, 3, 1000)
+    window_s = rng.choice([1, 1, 5, 10, 60])
+    latency_s = min(latency_s, 1000 / rate)
+    limits_tokens = rng.random() < 0.25
+    burst = max(4 if limits_tokens else 0, _log_uniform(rng, 1, 60 * rate))
+    refill_s = burst / rate if kind == "bucket" else window_s
+    rows = round(max(1500, rate * max(20, 50 * latency_s, 8 * refill_s)))
+    if rows > 40_000:  # This would take too long to simulate.
         return family(kind, seed + 100_003)
-    hints = {"retry_after": rng.random() < 0.5, "headers": rng.random() < 0.25, "refusals_count": rng.random() < 0.25}
+    scenario = Scenario(
+        kind,
+        rows,
+        latency_s,
+        rate,
+        burst,
+        window_s,
+        limits_tokens=limits_tokens,
+        sends_retry_after=rng.random() < 0.5,
+        sends_limit_headers=rng.random() < 0.25,
+        charges_throttled=rng.random() < 0.25,
+        **common,
+    )
     if seed % 5 == 4:
-        shared["rivals"] = [(0.2 * rows / rate, 0.6 * rows / rate, rng.choice([0.3, 0.6, 1.5]))]
-    return Scenario(kind, rows, latency, rate, burst, window, by_tokens=by_tokens, **hints, **shared)
+        scenario.other_clients = [(0.2 * rows / rate, 0.6 * rows / rate, rng.choice([0.3, 0.6, 1.5]))]
+    return scenario
 
 
-NAMED = {
-    "bucket": Scenario("bucket", 3500, 0.2, 100, 100, retry_after=True),
-    "slow": Scenario("bucket", 380, 2, 10, 10),
-    "window": Scenario("fixed", 2800, 0.3, 80, window=5, retry_after=True),
-    "moving": Scenario("bucket", 4000, 0.2, 150, 50, changes=[(10, 1 / 3), (20, 1)]),
-    "cap": Scenario("cap", 2800, 0.5, width=40),
-    "queue": Scenario("queue", 500, 0.25, width=4),
-    "open": Scenario("open", 6000, 2),
-    "tight": Scenario("bucket", 3000, 0.2, 100, 10, retry_after=True),
-    "blind": Scenario("fixed", 2800, 0.3, 80, window=5),
-    "second": Scenario("fixed", 2000, 0.3, 50, window=1, retry_after=True),
-    "three": Scenario("bucket", 300, 1, 3, 3),
-    "deep": Scenario("bucket", 3000, 0.5, 20, 1200),
-    "starved": Scenario("bucket", 2000, 0.3, 40, 20, changes=[(8, 1 / 40), (24, 1)]),
-    "rival": Scenario("bucket", 2500, 0.3, 40, 20, rivals=[(10, 30, 1.5)]),
-    "narrow": Scenario("cap", 200, 0.4, width=2),
-    "lumpy": Scenario("fixed", 300, 1, 7.26, by_tokens=True, costs=(0.361, 0.361, 2.278)),
-    "brief": Scenario("bucket", 100, 1, 3, 3),
-}
+class _Quota:
+    """The provider's rate limit, as a token bucket, a fixed window or a sliding window."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario = scenario
+        self._remaining = scenario.burst if scenario.kind == "bucket" else 0
+        self._updated_at = 0.0
+        self._window_number = -1
+        # The (time, cost) of each charge in the sliding window, and the sum of those costs.
+        self._charges = deque()
+        self._charged = 0
+        # The total quota that has been available to the job, and how much of it the job has used.
+        self.offered = self._remaining
+        self.used = 0
+        self._other_arrivals = deque()
+        rng = random.Random(scenario.seed)
+        for start, end, share in scenario.other_clients:
+            arrival = start + rng.expovariate(share * scenario.rate)
+            while arrival < end:
+                self._other_arrivals.append(arrival)
+                arrival += rng.expovariate(share * scenario.rate)
+
+    def admit(self, now: float, cost: float) -> tuple[float, RateLimitStatus]:
+        """Return the seconds that a request must wait, which is 0 if it is accepted, and the rate limit headers."""
+        while self._other_arrivals and self._other_arrivals[0] <= now:
+            used_before = self.used
+            self._charge(self._other_arrivals.popleft(), 1)
+            # Whatever another client takes was not available to the job.
+            self.offered -= self.used - used_before
+            self.used = used_before
+        return self._charge(now, cost)
+
+    def _charge(self, now: float, cost: float) -> tuple[float, RateLimitStatus]:
+        scenario = self._scenario
+        rate = self._rate_at(now)
+        capacity = scenario.burst if scenario.kind == "bucket" else rate * scenario.window_s
+        self._refill(now, rate, capacity)
+        is_accepted = self._remaining >= cost
+        if is_accepted or scenario.charges_throttled:
+            self._remaining = max(self._remaining - cost, -capacity)
+            self._charges.append((now, cost))
+            self._charged += cost
+        if is_accepted:
+            self.used += cost
+        if scenario.kind == "bucket":
+            wait_s = (cost - self._remaining) / rate
+            reset_s = (capacity - self._remaining) / rate
+        elif scenario.kind == "fixed":
+            wait_s = scenario.window_s - now % scenario.window_s
+            reset_s = wait_s
+        elif self._charges:
+            wait_s = self._charges[0][0] + scenario.window_s - now
+            reset_s = self._charges[-1][0] + scenario.window_s - now
+        else:
+            wait_s = scenario.window_s
+            reset_s = scenario.window_s
+        return 0 if is_accepted else wait_s, RateLimitStatus(capacity, max(0, int(self._remaining)), reset_s)
+
+    def _rate_at(self, now: float) -> float:
+        shares = [share for start, share in self._scenario.rate_changes if start <= now]
+        return self._scenario.rate * (shares[-1] if shares else 1)
+
+    def _refill(self, now: float, rate: float, capacity: float) -> None:
+        scenario = self._scenario
+        added = (now - self._updated_at) * rate
+        self.offered += added
+        self._updated_at = now
+        if scenario.kind == "bucket":
+            self._remaining = min(capacity, self._remaining + added)
+        elif scenario.kind == "fixed" and self._window_number != int(now / scenario.window_s):
+            self._window_number = int(now / scenario.window_s)
+            self._remaining = capacity
+        elif scenario.kind == "sliding":
+            while self._charges and self._charges[0][0] <= now - scenario.window_s:
+                self._charged -= self._charges.popleft()[1]
+            self._remaining = capacity - self._charged
+
+
+class _Row(NamedTuple):
+    cost: float
+    throttles: int = 0
+
+
+@dataclass
+class _Call:
+    """One request on its way to the provider and back."""
+
+    row: _Row
+    request: Departure
+    reply: Reply = field(default_factory=Reply)
+
+
+class _Simulation:
+    """A discrete-event simulation of one job and its provider."""
+
+    def __init__(self, scenario: Scenario, initial_limits: LearnedLimits) -> None:
+        self._scenario = scenario
+        self._rng = random.Random(scenario.seed)
+        self._now = 0.0
+        # A heap of (time, sequence number, handler, call).
+        self._events = []
+        self._sequence = count()
+
+        # The state of the job.
+        self._limiter = _new_limiter(initial_limits)
+        self._costs = cycle(scenario.costs)
+        self._next_row = self._new_row()
+        self._unsent_rows = scenario.rows
+        # A heap of (time, row) for the throttled rows.
+        self._retries: list[tuple[float, _Row]] = []
+        self._connections = 0
+        self._answers = 0
+        self._throttles = 0
+
+        # The state of the provider.
+        self._quota = _Quota(scenario)
+        # A heap of the times at which each slot becomes free.
+        self._slots_free_at = [0.0] * scenario.slots
+        self._concurrency = 0
+        self._peak_concurrency = 0
+        self._busy_s = 0.0
+
+    def run(self) -> Result:
+        while self._answers < self._scenario.rows:
+            wait_s = self._send_ready_rows()
+            if not self._events or self._now + wait_s < self._events[0][0]:
+                self._now += max(wait_s, TIMER_RESOLUTION_S)
+                continue
+            time, _, handler, call = heapq.heappop(self._events)
+            self._now = max(self._now, time)
+            handler(call)
+        throttles_per_row = self._throttles / self._scenario.rows
+        utilization = min(1, self._utilization())
+        return Result(utilization, throttles_per_row, self._peak_concurrency, self._now, self._limiter.learned_limits)
+
+    def _utilization(self) -> float:
+        if self._scenario.rate:
+            return self._quota.used / self._quota.offered
+        if self._scenario.slots:
+            return self._busy_s / self._scenario.slots / self._now
+        return 1
+
+    def _send_ready_rows(self) -> float:
+        """Send rows, retries first, for as long as the limiter allows. Return the seconds until the next can go."""
+        while True:
+            is_retry_due = bool(self._retries) and self._retries[0][0] <= self._now
+            if not (is_retry_due or self._unsent_rows):
+                return self._retries[0][0] - self._now if self._retries else math.inf
+            row = self._retries[0][1] if is_retry_due else self._next_row
+            tokens = round(TOKENS_PER_COST * row.cost)
+            if wait_s := self._limiter.wait_s(self._now, tokens):
+                return wait_s
+            if is_retry_due:
+                heapq.heappop(self._retries)
+            else:
+                self._next_row = self._new_row()
+                self._unsent_rows -= 1
+            arrival = self._now + self._one_way_s()
+            if self._limiter.in_flight >= self._connections:
+                # A new connection needs a handshake, so later requests overtake this one.
+                self._connections += 1
+                arrival += 2 * self._scenario.round_trip_s + self._rng.uniform(0, 0.01)
+            self._schedule(arrival, self._on_arrival, _Call(row, self._limiter.sent(self._now, tokens)))
+
+    def _on_arrival(self, call: _Call) -> None:
+        """Throttle a request that has reached the provider, or start to serve it."""
+        scenario = self._scenario
+        if scenario.rate:
+            wait_s, status = self._quota.admit(self._now, call.row.cost)
+            if scenario.sends_limit_headers and scenario.limits_tokens:
+                call.reply.tokens_left = RateLimitStatus(
+                    status.limit * TOKENS_PER_COST, status.remaining * TOKENS_PER_COST, status.reset_s
+                )
+            elif scenario.sends_limit_headers:
+                call.reply.requests_left = status
+        else:
+            wait_s = 1 if scenario.kind == "cap" and self._concurrency >= scenario.slots else 0
+        if wait_s:
+            call.reply.fault = THROTTLE
+            call.reply.retry_after_s = math.ceil(wait_s) if scenario.sends_retry_after else None
+            self._schedule(self._now + self._one_way_s(), self._on_reply, call)
+            return
+        self._concurrency += 1
+        self._peak_concurrency = max(self._peak_concurrency, self._concurrency)
+        factor = (
+            min(15, self._rng.lognormvariate(-0.32, 0.8)) if scenario.has_heavy_tail else self._rng.uniform(0.5, 1.5)
+        )
+        service_s = scenario.latency_s * factor
+        self._busy_s += service_s
+        if scenario.kind == "queue":
+            end = max(self._now, self._slots_free_at[0]) + service_s
+            heapq.heapreplace(self._slots_free_at, end)
+        else:
+            end = self._now + service_s
+        self._schedule(end, self._on_served, call)
+
+    def _on_served(self, call: _Call) -> None:
+        self._concurrency -= 1
+        self._schedule(self._now + self._scenario.round_trip_s / 2, self._on_reply, call)
+
+    def _on_reply(self, call: _Call) -> None:
+        """Pass a reply to the limiter, and schedule a retry if the request was throttled."""
+        if call.reply.fault:
+            self._throttles += 1
+            self._limiter.throttled(self._now, call.request, call.reply)
+            backoff_s = min(5, 0.02 * 2 ** min(call.row.throttles, 16))
+            retry_at = self._now + max(call.reply.retry_after_s or 0, backoff_s)
+            heapq.heappush(self._retries, (retry_at, _Row(call.row.cost, call.row.throttles + 1)))
+        else:
+            self._answers += 1
+            self._limiter.answered(self._now, call.request, call.reply)
+            self._limiter.trust()
+
+    def _schedule(self, time: float, handler, call: _Call) -> None:
+        heapq.heappush(self._events, (time, next(self._sequence), handler, call))
+
+    def _new_row(self) -> _Row:
+        if self._scenario.costs:
+            return _Row(next(self._costs))
+        return _Row(self._rng.choice([0.25, 0.75, 2]) if self._scenario.limits_tokens else 1)
+
+    def _one_way_s(self) -> float:
+        return self._scenario.round_trip_s * self._rng.uniform(0.45, 0.55)
+
+
+def _new_limiter(initial_limits: LearnedLimits) -> AdaptiveLimiter:
+    return AdaptiveLimiter(2048, 600, fixed=False, remembered=initial_limits)
+
+
+def _log_uniform(rng: random.Random, low: float, high: float) -> float:
+    return math.exp(rng.uniform(math.log(low), math.log(high)))

@@ -1,181 +1,209 @@
-"""Decides when the next request may go, from what became of the earlier ones."""
+"""Decides when the next request may be sent, from the results of earlier requests."""
 
 import math
 
 from bulkgen.config.settings import INITIAL_CONCURRENCY
 from bulkgen.providers.reply import RateLimitStatus, Reply
 from bulkgen.records import LearnedLimits
-from bulkgen.send.rate_limit.concurrency import Cap, Window
-from bulkgen.send.rate_limit.rate import Departure, Rate
+from bulkgen.send.rate_limit.concurrency import ConcurrencyCap, ConcurrencyWindow
+from bulkgen.send.rate_limit.rate import Departure, RateController
 
-# Retry-After is mostly rounded up to a second, and pausing everyone that long would waste a small bucket.
-LONGEST_IGNORED_WAIT_S = 1
+# Retry-After is usually rounded up to a second, and pausing all requests for that long would waste a small bucket.
+MAX_IGNORED_RETRY_AFTER_S = 1
+
+# Rate limit headers are only hints. After this long a request is sent anyway, and its reply updates them.
+MAX_HEADER_WAIT_S = 5.0
+# This share of a reported limit is left unused, because requests arrive unevenly and their tokens are estimates.
+HEADER_MARGIN = 0.05
+
+# The running means of request sizes cover about this many sent requests, and this many throttled ones.
+SENT_SAMPLES = 50
+THROTTLED_SAMPLES = 12
+# When throttled requests are this many times the mean size, the provider's limit is assumed to count tokens.
+TOKEN_LIMIT_SIZE_RATIO = 1.25
 
 
 class AdaptiveLimiter:
-    """A request may go only when the window, the cap, the rate and the limit headers all allow it.
+    """Finds a provider's limits while a job runs, and keeps just under them.
 
-    Each `sent` must be followed by exactly one of `answered`, `failed` and `throttled`, which keeps `in_flight` true.
+    A request may be sent only when the concurrency window, the concurrency cap, the rate controller and the rate limit
+    headers all allow it. To keep `in_flight` correct, follow every call of `on_send` with exactly one call of
+    `on_success`, `on_failure` or `on_throttle`.
     """
 
-    def __init__(self, most_in_flight: int, timeout_s: float, *, fixed: bool, remembered: LearnedLimits) -> None:
-        """With `fixed`, the user chose the number in flight, and only throttling lowers it."""
+    def __init__(self, max_in_flight: int, timeout_s: float, *, fixed: bool, remembered: LearnedLimits) -> None:
+        """Start from the limits that the last run learned.
+
+        With `fixed`, the user chose the number of requests in flight, and only throttling lowers it.
+        """
         self.in_flight = 0
+        # The reason for the latest wait, which is shown to the user.
         self.held_by = "the first reply"
-        self._most, self._fixed, self._remembered = most_in_flight, fixed, remembered
-        self._window = Window(most_in_flight, timeout_s)
-        self._cap = Cap(remembered.cap)
-        self._rate = Rate(remembered.per_second, unpaced=fixed)
-        self._requests_left, self._tokens_left = Headroom(), Headroom()
-        self._has_headers = self._trusted = False
-        self._sent = self._tokens = self._peak = 0
-        self._sizes = Sizes()
-        self._last_sent_at = self._not_before = 0.0
+        self._max_in_flight = max_in_flight
+        self._is_fixed = fixed
+        self._initial_limits = remembered
+        self._window = ConcurrencyWindow(max_in_flight, timeout_s)
+        self._cap = ConcurrencyCap(remembered.cap)
+        self._rate = RateController(remembered.per_second, start_unlimited=fixed)
+        self._request_quota = HeaderQuota()
+        self._token_quota = HeaderQuota()
+        self._weights = RequestWeights()
+        self._has_headers = False
+        self._is_warmed_up = False
+        self._requests_sent = 0
+        self._tokens_sent = 0
+        self._peak_in_flight = 0
+        self._last_sent_at = 0.0
+        self._not_before = 0.0
+
+    @property
+    def learned_limits(self) -> LearnedLimits:
+        """The limits found so far, from which the next run can start."""
+        in_flight = min(self._peak_in_flight, int(self._window.size))
+        return LearnedLimits(
+            per_second=None if self._cap.size else self._rate.measured_limit,
+            cap=self._cap.size,
+            in_flight=in_flight or None,
+        )
 
     def trust(self) -> None:
-        """The job has had a good answer, so more than the opening few requests may be risked."""
-        if not self._trusted:
-            self._trusted = True
-            self._window.size = min(self._most, max(self._window.size, self._remembered.in_flight or 0))
+        """Allow more than the first few requests in flight, now that the job has had a good answer."""
+        if not self._is_warmed_up:
+            self._is_warmed_up = True
+            self._window.size = min(self._max_in_flight, max(self._window.size, self._initial_limits.in_flight or 0))
 
     def wait_s(self, now: float, tokens: int) -> float:
-        """0 if a request of about this many tokens may go now. Infinite if a reply must come first."""
-        if not self._trusted and self.in_flight >= INITIAL_CONCURRENCY:
+        """Return how long a request of about this many tokens must wait, and set `held_by` if it must.
+
+        The wait is 0 if the request may be sent now, and infinite if a reply has to arrive first.
+        """
+        if not self._is_warmed_up and self.in_flight >= INITIAL_CONCURRENCY:
             self.held_by = "the first reply"
         elif self._cap.size is not None and self.in_flight >= self._cap.size:
             self.held_by = "the provider's cap in flight"
-        elif self.in_flight >= self._most:
-            self.held_by = "concurrency" if self._fixed else "the most in flight"
-        elif not self._fixed and self.in_flight + 1 > self._window.size:
-            self.held_by = "the server's queue" if self._window.queueing else "ramping up"
+        elif self.in_flight >= self._max_in_flight:
+            self.held_by = "concurrency" if self._is_fixed else "the most in flight"
+        elif not self._is_fixed and self.in_flight + 1 > self._window.size:
+            self.held_by = "the server's queue" if self._window.is_queueing else "ramping up"
         else:
-            ready_at = self._rate.ready_at(self._sizes.weight(tokens)) if self._cap.size is None else self._not_before
+            ready_at = self._rate.ready_at(self._weights.weight(tokens)) if self._cap.size is None else self._not_before
             if self._has_headers:
-                requests_at = self._requests_left.ready_at(self._sent + 1, self._last_sent_at)
-                tokens_at = self._tokens_left.ready_at(self._tokens + tokens, self._last_sent_at)
-                ready_at = max(ready_at, requests_at, tokens_at)
+                requests_ready_at = self._request_quota.ready_at(self._requests_sent + 1, self._last_sent_at)
+                tokens_ready_at = self._token_quota.ready_at(self._tokens_sent + tokens, self._last_sent_at)
+                ready_at = max(ready_at, requests_ready_at, tokens_ready_at)
             if ready_at <= now:
                 return 0.0
-            self.held_by = "the provider's rate limit" if self._rate.found or self._has_headers else "ramping up"
+            is_limit_known = self._rate.measured_limit or self._has_headers
+            self.held_by = "the provider's rate limit" if is_limit_known else "ramping up"
             return ready_at - now
         return math.inf
 
     def sent(self, now: float, tokens: int) -> Departure:
-        self._sent += 1
-        self._tokens += tokens
-        departure = Departure(self._sent, now, self.in_flight, tokens, self._tokens)
+        """Count a request as sent. Return a record of it, to be passed back with its reply."""
+        self._requests_sent += 1
+        self._tokens_sent += tokens
+        request = Departure(self._requests_sent, now, self.in_flight, tokens, self._tokens_sent)
         self.in_flight += 1
         self._last_sent_at = now
-        self._cap.sent(departure)
-        self._sizes.sent(tokens)
+        self._cap.on_send(request)
+        self._weights.on_send(tokens)
         if self._cap.size is None:
-            self._rate.sent(now, self._sent, self._sizes.weight(tokens))
-        return departure
+            self._rate.on_send(now, self._requests_sent, self._weights.weight(tokens))
+        return request
 
-    def answered(self, now: float, departure: Departure, reply: Reply) -> None:
-        self._landed(departure, reply)
-        self._peak = max(self._peak, departure.others_in_flight + 1)
-        self._cap.answered(self.in_flight)
-        if not self._fixed:
-            self._window.answered(now, departure)
+    def answered(self, now: float, request: Departure, reply: Reply) -> None:
+        """Record that the provider answered a request."""
+        self._on_reply(request, reply)
+        self._peak_in_flight = max(self._peak_in_flight, request.others_in_flight + 1)
+        self._cap.on_success(self.in_flight)
+        if not self._is_fixed:
+            self._window.on_success(now, request)
 
-    def failed(self, now: float, departure: Departure, reply: Reply) -> None:
-        self._landed(departure, reply)
+    def failed(self, now: float, request: Departure, reply: Reply) -> None:
+        """Record a failure other than throttling. Only a timeout changes the limits."""
+        self._on_reply(request, reply)
         if reply.fault and reply.fault.code == "timeout":
-            self._window.timed_out(now, departure)
+            self._window.on_timeout(now, request)
 
-    def throttled(self, now: float, departure: Departure, reply: Reply) -> None:
-        self._landed(departure, reply)
-        asked_s = reply.retry_after_s or 0.0
-        wait_s = asked_s if asked_s > LONGEST_IGNORED_WAIT_S else 0.0
+    def throttled(self, now: float, request: Departure, reply: Reply) -> None:
+        """Record that the provider throttled a request, and attribute that to a concurrency cap or to a rate limit."""
+        self._on_reply(request, reply)
+        retry_after_s = reply.retry_after_s or 0.0
+        wait_s = retry_after_s if retry_after_s > MAX_IGNORED_RETRY_AFTER_S else 0.0
         self._not_before = max(self._not_before, now + wait_s)
         was_capped = self._cap.size is not None
-        self._cap.refused(departure, self._sent, self.in_flight)
+        self._cap.on_throttle(request, self._requests_sent, self.in_flight)
         if self._cap.size is not None:
-            self._rate.start_afresh()
+            self._rate.reset()
         elif not was_capped:
-            self._sizes.refused(departure.tokens)
-            self._rate.refused(now, departure, self._sent, wait_s)
+            self._weights.on_throttle(request.tokens)
+            self._rate.on_throttle(now, request, self._requests_sent, wait_s)
 
-    def _landed(self, departure: Departure, reply: Reply) -> None:
+    def _on_reply(self, request: Departure, reply: Reply) -> None:
         self.in_flight -= 1
         if reply.requests_left:
             self._has_headers = True
-            self._requests_left.told(reply.requests_left, departure.at, departure.number)
+            self._request_quota.update(reply.requests_left, request.at, request.number)
         if reply.tokens_left:
             self._has_headers = True
-            self._tokens_left.told(reply.tokens_left, departure.at, departure.tokens_so_far)
-
-    @property
-    def learned_limits(self) -> LearnedLimits:
-        in_flight = min(self._peak, int(self._window.size))
-        return LearnedLimits(
-            per_second=None if self._cap.size else self._rate.found, cap=self._cap.size, in_flight=in_flight or None
-        )
+            self._token_quota.update(reply.tokens_left, request.at, request.tokens_so_far)
 
 
-# What a provider's limit headers say is left, less what we have sent since.
+class HeaderQuota:
+    """The requests or tokens that remain according to the rate limit headers, less what has been sent since.
 
-
-# Headers are hints. After this long we try anyway, and learn from the reply.
-LONGEST_WAIT_S = 5.0
-# Left unused, since requests arrive unevenly and their tokens are estimates.
-MARGIN = 0.05
-
-
-class Headroom:
-    """Believes the reply to the latest request to have left, whatever order replies come in."""
+    Replies can arrive in any order, so it uses the headers of the request that was sent last.
+    """
 
     def __init__(self) -> None:
-        self._told_at = -1.0
+        self._reported_at = -1.0
         self._reset_at = 0.0
-        # How high the total of all that we have sent may go before anything has to refill.
+        # The running total of everything sent may reach this value before the quota has to refill.
         self._allowed_total = 0.0
         self._refill_per_s = 0.0
 
-    def told(self, allowance: RateLimitStatus, sent_at: float, sent_total: float) -> None:
-        """`sent_total` is all that we had sent, up to the request that was told this."""
-        if sent_at < self._told_at:
+    def update(self, status: RateLimitStatus, sent_at: float, sent_total: float) -> None:
+        """Apply the headers of one reply. `sent_total` is the running total up to and including its request."""
+        if sent_at < self._reported_at:
             return
-        limit = allowance.limit or 0
-        used = limit - allowance.remaining
-        self._told_at = sent_at
-        self._reset_at = sent_at + allowance.reset_s
-        self._allowed_total = sent_total + allowance.remaining - MARGIN * limit
-        self._refill_per_s = used / allowance.reset_s if used > 0 and allowance.reset_s else 0.0
+        limit = status.limit or 0
+        used = limit - status.remaining
+        self._reported_at = sent_at
+        self._reset_at = sent_at + status.reset_s
+        self._allowed_total = sent_total + status.remaining - HEADER_MARGIN * limit
+        self._refill_per_s = used / status.reset_s if used > 0 and status.reset_s else 0.0
 
     def ready_at(self, wanted_total: float, last_sent_at: float) -> float:
-        short = wanted_total - self._allowed_total
-        if short <= 0:
+        """Return the time at which the running total may rise to `wanted_total`."""
+        shortfall = wanted_total - self._allowed_total
+        if shortfall <= 0:
             return 0.0
-        ready = self._told_at + short / self._refill_per_s if self._refill_per_s else self._reset_at
-        return min(ready, last_sent_at + LONGEST_WAIT_S)
+        refilled_at = self._reported_at + shortfall / self._refill_per_s if self._refill_per_s else self._reset_at
+        return min(refilled_at, last_sent_at + MAX_HEADER_WAIT_S)
 
 
-# Tells a limit on tokens from one on requests: under the first, large requests are refused more often.
+class RequestWeights:
+    """Weights requests by their size if the provider limits tokens, and equally if it limits requests.
 
+    The two cases can be distinguished because a limit on tokens throttles large requests more often than small ones.
+    """
 
-# The running means are over about this many requests, and this many refusals.
-SENT_SAMPLES = 50
-REFUSED_SAMPLES = 12
-# Above this ratio of refused size to usual size, the limit is taken to count tokens.
-TELLING_BIAS = 1.25
-
-
-class Sizes:
     def __init__(self) -> None:
-        self._sent, self._usual = 0, 1.0
-        self._bias = 1.0
-        self._counts_tokens = False
+        self._requests_sent = 0
+        self._mean_tokens = 1.0
+        # The running mean of a throttled request's size, relative to the mean size of all requests.
+        self._throttled_size_ratio = 1.0
+        self._is_token_limit = False
 
-    def sent(self, tokens: int) -> None:
-        self._sent += 1
-        self._usual += (max(1, tokens) - self._usual) / min(self._sent, SENT_SAMPLES)
+    def on_send(self, tokens: int) -> None:
+        self._requests_sent += 1
+        self._mean_tokens += (max(1, tokens) - self._mean_tokens) / min(self._requests_sent, SENT_SAMPLES)
 
-    def refused(self, tokens: int) -> None:
-        self._bias += (tokens / self._usual - self._bias) / REFUSED_SAMPLES
-        self._counts_tokens = self._bias > (1.0 if self._counts_tokens else TELLING_BIAS)
+    def on_throttle(self, tokens: int) -> None:
+        self._throttled_size_ratio += (tokens / self._mean_tokens - self._throttled_size_ratio) / THROTTLED_SAMPLES
+        threshold = 1.0 if self._is_token_limit else TOKEN_LIMIT_SIZE_RATIO
+        self._is_token_limit = self._throttled_size_ratio > threshold
 
     def weight(self, tokens: int) -> float:
-        """How many usual requests it counts for."""
-        return tokens / self._usual if self._counts_tokens else 1.0
+        """Return the number of average requests that a request of this size counts as."""
+        return tokens / self._mean_tokens if self._is_token_limit else 1.0

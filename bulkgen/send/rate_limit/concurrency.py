@@ -1,150 +1,171 @@
-"""Tells a cap on requests in flight from a rate, and follows the cap.
+"""Finds how many requests to keep in flight.
 
-Under a cap, a refusal comes only with more in flight than accepted requests meet. Under a rate it comes at any level.
+Two things can limit that number. A provider may throttle requests above a cap, which `ConcurrencyCap` detects. Or a
+server may queue them and never return 429, which `ConcurrencyWindow` detects from their latency.
 
-    watching    `size` is None. Refusals above the usual level are hints, and enough in a row that agree show a cap.
-    following   `size` is where the last refusal came, plus a probe that grows while none comes. Refusals that keep
-                coming below it lead back to watching.
-
-The constants are empirical. Judge a change to one by `python benchmarks/run.py simulated`.
+The constants are empirical. Evaluate a change to one with `python benchmarks/run.py simulated`.
 """
 
 from bulkgen.config.settings import INITIAL_CONCURRENCY
 from bulkgen.send.rate_limit.rate import Departure
 
-# Our count in flight includes what is on the wire, so this share of accepted requests may seem to have passed a cap.
-MAX_ABOVE = 0.1
+# Constants of ConcurrencyCap.
+
+# The count in flight includes requests in transit, so this share of accepted requests may appear to exceed a cap.
+MAX_SHARE_ABOVE_CAP = 0.1
 RECENT_REQUESTS = 100
-# Hints agree if the smaller is at least this share of the larger.
-AGREES = 0.85
-# Each cap that proves false doubles this, so that a rate is not mistaken for one again and again.
-FIRST_HINTS_NEEDED = 3
-# A cap that sinks at this many refusals in a row is a rate.
-MAX_STRIKES = 3
-# A round of probing takes this many answers, or a cap's worth if that is more, which bounds the share refused.
+# Two concurrency levels agree if the smaller is at least this share of the larger.
+AGREEMENT_RATIO = 0.85
+# Each cap that proves false doubles the hints needed, so that a rate limit is not mistaken for a cap repeatedly.
+INITIAL_HINTS_NEEDED = 3
+# A cap that decreases at this many consecutive throttles is really a rate limit.
+MAX_DECREASES = 3
+# A round of probing lasts this many answers, or the size of the cap if that is more. This bounds the share throttled.
 ANSWERS_PER_ROUND = 60
-# The first round adds one request. Later ones add this share of the cap, by the cube, to find one that was raised.
+# The first round adds one request. Later rounds add this share of the cap, growing cubically, in case it was raised.
 PROBE_SHARE = 0.05
-# By now the probe is hundreds of times the cap.
+# After this many rounds the probe is already hundreds of times the cap.
 MAX_ROUNDS = 20.0
 
+# Constants of ConcurrencyWindow.
 
-class Cap:
-    """`size` is the most to keep in flight, at least 1, or None while no cap is believed in."""
+# Latency may reach this multiple of an idle server's. Beyond that, more requests in flight only lengthen the queue.
+MAX_LATENCY_RATIO = 3.0
+LATENCY_SLACK_S = 0.05
+# Above this share of the target latency, the user is shown that the server is queueing.
+QUEUEING_SHARE = 0.8
+# The timeout is kept at least this many times the mean latency, because some answers take far longer than the mean.
+TIMEOUT_MARGIN = 3
+# One answer moves the window by at most this much, so that in one round trip it at most triples or halves.
+MAX_INCREASE_PER_ANSWER = 2.0
+MAX_DECREASE_PER_ANSWER = 0.5
+# The running means cover this share of a window's answers, so that they keep up as the window grows.
+AVERAGED_SHARE = 1 / 8
+IDLE_SAMPLES = 2 * INITIAL_CONCURRENCY
+# A coarse clock could otherwise cause a division by zero.
+MIN_LATENCY_S = 1e-6
 
-    def __init__(self, remembered: int | None) -> None:
-        self.size = remembered
-        # `size` without the probe.
-        self._known = remembered or 0
-        # By its number, how many others were in flight as each recent request left that has not been refused.
+
+class ConcurrencyCap:
+    """Detects a provider's cap on requests in flight, and tracks it as it changes.
+
+    A request's level is the number of other requests that were in flight when it was sent. A cap throttles only at
+    levels above those of accepted requests, whereas a rate limit throttles at any level. There are two states:
+
+        detecting   `size` is None. A throttle above the usual level is a hint, and enough consecutive hints that agree
+                    establish a cap.
+        tracking    `size` is the number to keep in flight, and is at least 1. It is the level of the last throttle,
+                    plus a probe that grows until the next. Repeated throttles below that level lead back to detecting.
+    """
+
+    def __init__(self, initial_size: int | None) -> None:
+        self.size = initial_size
+        # This is `size` without the probe.
+        self._base_size = initial_size or 0
+        # The level of each recent request that has not been throttled, by the request's number.
         self._levels: dict[int, int] = {}
-        self._answers_since_refusal = 0
-        # Requests up to this number left before the last refusal was read, and add nothing to it.
-        self._read_number = 0
+        self._answers_since_throttle = 0
+        # Requests up to this number were sent before the last throttle was handled, so their throttles add nothing.
+        self._handled_through = 0
         self._hints: list[int] = []
-        self._hints_needed = FIRST_HINTS_NEEDED
-        self._strikes = 0
+        self._hints_needed = INITIAL_HINTS_NEEDED
+        self._decreases = 0
 
-    def sent(self, departure: Departure) -> None:
-        self._levels[departure.number] = departure.others_in_flight
-        self._levels.pop(departure.number - RECENT_REQUESTS, None)
+    def on_send(self, request: Departure) -> None:
+        self._levels[request.number] = request.others_in_flight
+        self._levels.pop(request.number - RECENT_REQUESTS, None)
 
-    def answered(self, in_flight: int) -> None:
-        self._answers_since_refusal += 1
-        if self.size is not None and in_flight + 1 >= AGREES * self.size:  # only a cap that is in use is probed
-            rounds = min(MAX_ROUNDS, self._answers_since_refusal / max(ANSWERS_PER_ROUND, self._known))
-            self.size = self._known + int(rounds + self._known * PROBE_SHARE * max(0.0, rounds - 1) ** 3)
+    def on_success(self, in_flight: int) -> None:
+        """Count an answer, and grow the probe if the cap is nearly in full use."""
+        self._answers_since_throttle += 1
+        if self.size is not None and in_flight + 1 >= AGREEMENT_RATIO * self.size:
+            rounds = min(MAX_ROUNDS, self._answers_since_throttle / max(ANSWERS_PER_ROUND, self._base_size))
+            self.size = self._base_size + int(rounds + self._base_size * PROBE_SHARE * max(0.0, rounds - 1) ** 3)
 
-    def refused(self, departure: Departure, latest_number: int, in_flight: int) -> None:
-        self._levels.pop(departure.number, None)
-        if departure.number <= self._read_number:
+    def on_throttle(self, request: Departure, latest_number: int, in_flight: int) -> None:
+        """Update the cap from a throttled request. `latest_number` is the number of the last request sent."""
+        self._levels.pop(request.number, None)
+        if request.number <= self._handled_through:
             return
-        level = departure.others_in_flight
-        if in_flight > level:  # the next request may have overtaken it
+        level = request.others_in_flight
+        if in_flight > level:  # The next request may have overtaken this one.
             level += 1
         if self.size is None:
-            self._watch(level, departure.number)
+            self._detect(level, request.number)
         else:
-            self._follow(level)
-        self._answers_since_refusal, self._read_number = 0, latest_number
+            self._track(level)
+        self._answers_since_throttle = 0
+        self._handled_through = latest_number
 
-    def _watch(self, level: int, number: int) -> None:
-        earlier = [each for other, each in self._levels.items() if other < number]
-        if not level or sum(each >= level for each in earlier) > MAX_ABOVE * len(earlier):
+    def _detect(self, level: int, number: int) -> None:
+        earlier_levels = [other_level for other_number, other_level in self._levels.items() if other_number < number]
+        accepted_as_high = sum(other_level >= level for other_level in earlier_levels)
+        if not level or accepted_as_high > MAX_SHARE_ABOVE_CAP * len(earlier_levels):
             self._hints = []
-        elif self._answers_since_refusal and number > self._read_number + 1:  # an answer made room for one more
+        elif self._answers_since_throttle and number > self._handled_through + 1:
+            # An answer made room for one more request, as it would under a cap.
             self._hints = [*self._hints, level][-self._hints_needed :]
-            if len(self._hints) >= self._hints_needed and min(self._hints) >= AGREES * max(self._hints):
-                self.size = self._known = level
+            if len(self._hints) >= self._hints_needed and min(self._hints) >= AGREEMENT_RATIO * max(self._hints):
+                self.size = level
+                self._base_size = level
 
-    def _follow(self, level: int) -> None:
-        self._strikes = self._strikes + 1 if level < self._known else 0
-        if level and self._strikes < MAX_STRIKES and level >= int(AGREES * self._known):
-            self.size = self._known = level
+    def _track(self, level: int) -> None:
+        self._decreases = self._decreases + 1 if level < self._base_size else 0
+        if level and self._decreases < MAX_DECREASES and level >= int(AGREEMENT_RATIO * self._base_size):
+            self.size = level
+            self._base_size = level
         else:
-            self.size, self._strikes, self._hints = None, 0, []
+            self.size = None
+            self._decreases = 0
+            self._hints = []
             self._hints_needed *= 2
 
 
-# How many requests to keep in flight, judged by latency: a server that queues never says 429.
+class ConcurrencyWindow:
+    """Adjusts the number of requests in flight according to their latency.
 
-# Latency may reach this multiple of an unloaded server's before more in flight is taken to be only more queue.
-TOLERATED = 3.0
-SLACK_S = 0.05
-# The share of the tolerated latency above which we tell the user that the server is queueing.
-QUEUEING_SHARE = 0.8
-# Latency is kept this many times under the timeout, since some answers take far longer than the mean.
-TIMEOUT_MARGIN = 3
-# The most that one answer moves the window, so that in a round trip it at most triples or halves.
-MAX_GROWTH = 2.0
-MAX_SHRINKAGE = 0.5
-# The means cover this share of a window's answers, so that they keep up with it as it grows.
-AVERAGED_SHARE = 1 / 8
-UNLOADED_SAMPLES = 2 * INITIAL_CONCURRENCY
-# Keeps a coarse clock from dividing by zero.
-LEAST_LATENCY_S = 1e-6
-
-
-class Window:
-    """Moves toward the number that would give the tolerated latency at the throughput seen (Little's law).
-
-    A server with room to spare keeps its latency, so the window multiplies each round trip.
+    `size` moves toward the number that would give the target latency at the observed throughput (Little's law). A
+    server with spare capacity keeps its latency, so the window then multiplies with each round trip.
     """
 
-    def __init__(self, most: int, timeout_s: float) -> None:
-        self.size = float(min(INITIAL_CONCURRENCY, most))
-        self._most = most
-        self._longest_s = timeout_s / TIMEOUT_MARGIN
-        # Running means of the latency, and of the number in flight that met with it.
-        self._latency_s = self._load = 0.0
+    def __init__(self, max_size: int, timeout_s: float) -> None:
+        self.size = float(min(INITIAL_CONCURRENCY, max_size))
+        self._max_size = max_size
+        self._max_latency_s = timeout_s / TIMEOUT_MARGIN
+        self._mean_latency_s = 0.0
+        self._mean_in_flight = 0.0
         self._samples = 0
-        self._unloaded_s = 0.0
-        self._unloaded_samples = 0
+        self._idle_latency_s = 0.0
+        self._idle_samples = 0
         self._halved_at = 0.0
 
     @property
-    def queueing(self) -> bool:
-        return self._latency_s > QUEUEING_SHARE * self._target_s
+    def is_queueing(self) -> bool:
+        return self._mean_latency_s > QUEUEING_SHARE * self._target_latency_s
 
-    @property
-    def _target_s(self) -> float:
-        return min(self._longest_s, TOLERATED * self._unloaded_s + SLACK_S)
-
-    def answered(self, now: float, departure: Departure) -> None:
-        latency_s = max(now - departure.at, LEAST_LATENCY_S)
+    def on_success(self, now: float, request: Departure) -> None:
+        """Add a request's latency to the running means, and move the window one step toward its target."""
+        latency_s = max(now - request.at, MIN_LATENCY_S)
+        in_flight = max(request.others_in_flight + 1, min(INITIAL_CONCURRENCY, self.size))
         self._samples += 1
         weight = 1 / min(self._samples, max(INITIAL_CONCURRENCY, self.size * AVERAGED_SHARE))
-        self._latency_s += (latency_s - self._latency_s) * weight
-        self._load += (max(departure.others_in_flight + 1, min(INITIAL_CONCURRENCY, self.size)) - self._load) * weight
-        # Down at the opening size latency is measured afresh, in case the answers have just got longer.
-        if departure.others_in_flight < INITIAL_CONCURRENCY:
-            self._unloaded_samples += 1
-            self._unloaded_s += (latency_s - self._unloaded_s) / min(self._unloaded_samples, UNLOADED_SAMPLES)
-        floor = 1 if self._latency_s > self._longest_s else INITIAL_CONCURRENCY
-        wanted = min(self._most, max(floor, self._load / self._latency_s * self._target_s))
-        self.size += max(-MAX_SHRINKAGE, min(MAX_GROWTH, wanted - self.size))
+        self._mean_latency_s += (latency_s - self._mean_latency_s) * weight
+        self._mean_in_flight += (in_flight - self._mean_in_flight) * weight
+        # Idle latency is measured again whenever the load is this low, in case the answers have simply become longer.
+        if request.others_in_flight < INITIAL_CONCURRENCY:
+            self._idle_samples += 1
+            self._idle_latency_s += (latency_s - self._idle_latency_s) / min(self._idle_samples, IDLE_SAMPLES)
+        min_size = 1 if self._mean_latency_s > self._max_latency_s else INITIAL_CONCURRENCY
+        throughput = self._mean_in_flight / self._mean_latency_s
+        target_size = min(self._max_size, max(min_size, throughput * self._target_latency_s))
+        self.size += max(-MAX_DECREASE_PER_ANSWER, min(MAX_INCREASE_PER_ANSWER, target_size - self.size))
 
-    def timed_out(self, now: float, departure: Departure) -> None:
-        if departure.at >= self._halved_at:  # requests that time out together halve it once
+    def on_timeout(self, now: float, request: Departure) -> None:
+        """Halve the window. Requests that time out together halve it only once."""
+        if request.at >= self._halved_at:
             self.size = max(1.0, self.size / 2)
             self._halved_at = now
+
+    @property
+    def _target_latency_s(self) -> float:
+        return min(self._max_latency_s, MAX_LATENCY_RATIO * self._idle_latency_s + LATENCY_SLACK_S)

@@ -1,81 +1,87 @@
-"""The user's `rpm` or `tpm`, paced evenly."""
+"""Enforces the user's `rpm` and `tpm` by spacing requests evenly."""
 
 import asyncio
 from collections.abc import Callable
 
 from aiolimiter import AsyncLimiter
 
-# Short enough for an even pace, and long enough for a timer to keep.
+# A slice of time is short enough to give an even rate, and long enough for a timer to be accurate.
 SLICE_S = 0.02
-# Refunds build up to this much time's allowance at most, since credit is spent in a burst.
+# Refunds accumulate to at most this many seconds of quota, because credit is spent in a burst.
 MAX_CREDIT_S = 0.5
 
 
-class FixedLimiter:
-    """A request is charged as it leaves, and the next waits until the limiter has let that amount through.
-
-    The limiter holds only an instant's allowance and is fed in slices. So it has no opening burst, takes a request
-    of any size, and an estimate can be settled afterwards by changing what is owed.
-    """
-
-    def __init__(self, name: str, per_minute: float, wake: Callable[[], None]) -> None:
-        self.name, self._wake = name, wake
-        self._slice = per_minute / 60 * SLICE_S
-        # Room for a second slice, so that a timer that fires late loses no allowance.
-        self._limiter = AsyncLimiter(2 * self._slice, 2 * SLICE_S)
-        self._owed = 0.0
-        self._paying: asyncio.Task[None] | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._owed < self._slice
-
-    def charge(self, amount: float) -> None:
-        """A negative amount is a refund."""
-        self._owed = max(self._owed + amount, -self._slice * MAX_CREDIT_S / SLICE_S)
-        if self._owed > 0 and self._paying is None:
-            self._paying = asyncio.create_task(self._pay())
-
-    async def _pay(self) -> None:
-        while self._owed > 0:
-            part = min(self._owed, self._slice)
-            await self._limiter.acquire(part)
-            self._owed -= part
-            if self.is_open:
-                self._wake()
-        self._paying = None
-
-    def close(self) -> None:
-        if self._paying:
-            self._paying.cancel()
-
-
 class FixedLimits:
-    """`rpm` and `tpm` together. Either may be unset. Those of `within` hold too, and are shared with others."""
+    """The `rpm` and `tpm` limits together, either of which may be unset.
+
+    The limits of `parent` also apply. They are shared with every other instance that has the same parent.
+    """
 
     def __init__(
         self, rpm: float | None, tpm: float | None, wake: Callable[[], None], within: "FixedLimits | None" = None
     ) -> None:
-        self._requests: list[FixedLimiter] = [FixedLimiter("rpm", rpm, wake)] if rpm else []
-        self._tokens: list[FixedLimiter] = [FixedLimiter("tpm", tpm, wake)] if tpm else []
+        self._request_limiters: list[FixedLimiter] = [FixedLimiter("rpm", rpm, wake)] if rpm else []
+        self._token_limiters: list[FixedLimiter] = [FixedLimiter("tpm", tpm, wake)] if tpm else []
         if within:
-            self._requests += within._requests
-            self._tokens += within._tokens
-        self._all = self._requests + self._tokens
+            self._request_limiters += within._request_limiters
+            self._token_limiters += within._token_limiters
+        self._limiters = self._request_limiters + self._token_limiters
 
     def closed(self) -> str | None:
-        """The name of one that lets no request go just now."""
-        for ceiling in self._all:
-            if not ceiling.is_open:
-                return ceiling.name
+        """Return the name of a limit that blocks sending at the moment, or None if none does."""
+        for limiter in self._limiters:
+            if not limiter.has_capacity:
+                return limiter.name
         return None
 
     def charge(self, requests: int, tokens: int) -> None:
-        for ceiling in self._requests:
-            ceiling.charge(requests)
-        for ceiling in self._tokens:
-            ceiling.charge(tokens)
+        for limiter in self._request_limiters:
+            limiter.charge(requests)
+        for limiter in self._token_limiters:
+            limiter.charge(tokens)
 
     def close(self) -> None:
-        for ceiling in self._all:
-            ceiling.close()
+        for limiter in self._limiters:
+            limiter.close()
+
+
+class FixedLimiter:
+    """Limits one quantity, either requests or tokens, to a fixed amount per minute.
+
+    A request is charged when it is sent, and the next request waits until that debt is paid off. `wake` is called when
+    it may go. The debt passes in small slices through a leaky bucket that holds only a moment's quota. As a result
+    there is no initial burst, a request can be of any size, and an estimate can be corrected later by changing the
+    debt.
+    """
+
+    def __init__(self, name: str, per_minute: float, wake: Callable[[], None]) -> None:
+        self.name = name
+        self._wake = wake
+        self._slice = per_minute / 60 * SLICE_S
+        # The bucket has room for a second slice, so that no quota is lost when a timer fires late.
+        self._bucket = AsyncLimiter(2 * self._slice, 2 * SLICE_S)
+        self._debt = 0.0
+        self._payment_task: asyncio.Task[None] | None = None
+
+    @property
+    def has_capacity(self) -> bool:
+        return self._debt < self._slice
+
+    def charge(self, amount: float) -> None:
+        """Add to the debt, and start to pay it off. A negative amount is a refund."""
+        self._debt = max(self._debt + amount, -self._slice * MAX_CREDIT_S / SLICE_S)
+        if self._debt > 0 and self._payment_task is None:
+            self._payment_task = asyncio.create_task(self._pay_debt())
+
+    def close(self) -> None:
+        if self._payment_task:
+            self._payment_task.cancel()
+
+    async def _pay_debt(self) -> None:
+        while self._debt > 0:
+            payment = min(self._debt, self._slice)
+            await self._bucket.acquire(payment)
+            self._debt -= payment
+            if self.has_capacity:
+                self._wake()
+        self._payment_task = None

@@ -1,15 +1,11 @@
-"""The pace to send at, under a rate limit that the provider does not state.
+"""Finds the rate at which to send, under a rate limit that the provider does not state.
 
-The provider is taken to have an allowance that refills at a steady rate, and to refuse whatever finds it empty.
-`Refusals` measures that rate. A refusal cuts the pace to just under it, and `Climb` raises the pace again until the
-next. So the pace is a shallow sawtooth around the limit, and follows a limit that moves.
+The provider is assumed to have a quota that refills at a steady rate, and to throttle any request that finds it empty.
+`ThrottleHistory` measures that rate. After a throttle, `RateController` cuts its own rate to just under the measured
+one, and `RampUp` raises it again until the next throttle. The sending rate is therefore a shallow sawtooth around the
+limit, and it follows a limit that moves.
 
-    FLOWING   Requests leave at the pace. A lone refusal cuts it, and brings a short rest.
-    BLOCKED   Two refusals in a row, or a long Retry-After: a window has closed, and any pace would only collect
-              refusals. One probe goes after a gap, which grows each time.
-    PROBING   The probe is out. If its refusal has not come by the time that it would have, requests flow again.
-
-The constants are empirical. Judge a change to one by `python benchmarks/run.py simulated`.
+The constants are empirical. Evaluate a change to one with `python benchmarks/run.py simulated`.
 """
 
 import math
@@ -19,281 +15,342 @@ from enum import Enum, auto
 
 from msgspec import Struct
 
-# With nothing known we start here.
-OPENING_PER_SECOND = 50.0
-# Doubling any sooner than in this time, or in this many round trips of a refusal, would outrun the first refusal.
-FASTEST_DOUBLING_S = 0.3
-DELAYS_PER_DOUBLING = 16
-# With requests further apart than this, something else holds us back, and a higher pace would go untested.
-LOOSEST_SPACING = 1.2
-# Timers fire late, and this much lateness is made up for.
+# Constants of RateController.
+
+# This is the starting rate when nothing is known about the provider.
+INITIAL_PER_SECOND = 50.0
+# The rate takes at least this long to double, and at least this many round trips of a throttled request. Any faster,
+# and it would overshoot far before the first throttle came back.
+MIN_DOUBLING_S = 0.3
+ROUND_TRIPS_PER_DOUBLING = 16
+# When requests are spaced more widely than this, something else limits them, and a higher rate would go untested.
+MAX_SPACING_RATIO = 1.2
+# Timers fire late, and up to this much lateness is made up for.
 CATCH_UP_S = 0.01
 
-# The share of the measured rate that a cut aims for. The rest lets the allowance refill.
-UNDER = 0.99
-# A window that closed early loses nothing by our going faster, and would by our going slower.
-OVER_A_WINDOW = 1.03
-# After a run of n accepted requests, a cut takes at most this many in n from the pace.
-DEEPEST_CUT = 4.0
-# The rest after a lone refusal, as the lesser of these. It lets a little allowance gather, without which another job on
-# the same key would never find any.
-REST_REQUESTS = 8
-REST_S = 0.2
+# A cut aims for this share of the measured rate. The remainder lets the provider's quota refill.
+BUCKET_TARGET_RATIO = 0.99
+# If the provider counts in windows and one was used up early, sending faster loses nothing, but sending slower would.
+WINDOW_TARGET_RATIO = 1.03
+# After n consecutive accepted requests, a cut lowers the rate by at most about this many parts in n.
+MAX_CUT_REQUESTS = 4.0
+# The pause after an isolated throttle is the shorter of these two. It lets a little quota accumulate, without which
+# another job on the same key would never find any.
+PAUSE_REQUESTS = 8
+PAUSE_S = 0.2
 
-# Gaps between probes grow so that a long block costs few refusals, and stop growing so that its end is not missed.
-FIRST_GAP_S = 0.1
-GAP_GROWTH = 1.8
-LONGEST_GAP_S = 10.0
-# A probe counts as accepted after this many round trips of a refusal, and a timer's error.
-DELAYS_PER_PROBE = 1.5
+# The gap between probes grows so that a long block costs few throttles, and is capped so that its end is not missed.
+INITIAL_PROBE_GAP_S = 0.1
+PROBE_GAP_GROWTH = 1.8
+MAX_PROBE_GAP_S = 10.0
+# A probe counts as accepted after this many round trips of a throttled request, plus the slack for a timer's error.
+ROUND_TRIPS_PER_PROBE = 1.5
 PROBE_SLACK_S = 0.002
 
+# Constants of ThrottleHistory.
 
-class State(Enum):
-    FLOWING = auto()
-    BLOCKED = auto()
-    PROBING = auto()
+# A rate is measured over this many requests. More would be more exact, but slower to follow a limit that moves.
+SAMPLE_REQUESTS = 10
+MAX_PERIODS = 512
+# `round_trip_s` is a running mean over about this many throttles.
+ROUND_TRIP_SAMPLES = 8
+# `min_window_s` decays over this many times its length, so it outlasts a few windows but forgets one long block.
+WINDOW_DECAY_MULTIPLE = 30
+# An "empty" quota may hold anything less than one request, so half a request is added to a count of whole ones.
+PARTIAL_REQUEST = 0.5
+# An interval of no length could otherwise cause a division by zero.
+MIN_INTERVAL_S = 0.001
 
+# Constants of RampUp.
 
-# What was true as a request left, against which its reply is read.
+LINEAR_TERM = 0.03
+CUBIC_TERM = 0.01
+# After this many rounds the cubic continues as a line of the same slope, because a steeper rise would overshoot more.
+CUBIC_ROUNDS = 4.0
+# This is beyond any real rate, and only keeps `exp` from overflowing.
+MAX_EXPONENT = 20.0
+
+# The number of requests in a round bounds the share of requests that are throttled.
+REQUESTS_PER_ROUND = 30
+MIN_REQUESTS_PER_ROUND = 0.5
+# Rounds after the first take no longer than this. Otherwise a job cut to a very low rate would take minutes to recover.
+MAX_LATER_ROUND_S = 2.0
+# A round lasts at least this many round trips, so that the rate has hardly moved by the time a throttle comes back.
+ROUND_TRIPS_PER_ROUND = 12
+# Far below the best rate seen, another client probably shares the key, so rounds get shorter as the rate falls. The
+# best rate decays by this factor at each cut. Otherwise a limit that was lowered permanently would be probed forever.
+BEST_RATE_DECAY = 0.985
 
 
 class Departure(Struct, gc=False):
-    # Counts from 1, in the order of leaving.
+    """The limiter's state at the moment when a request was sent, which is needed to interpret its reply."""
+
+    # Requests are numbered from 1, in the order in which they are sent.
     number: int
     at: float
     others_in_flight: int
     tokens: int
-    # Estimated tokens of every request so far, this one included.
+    # The estimated tokens of every request so far, including this one.
     tokens_so_far: int
 
 
-@dataclass
-class Spell:
-    began_at: float
-    # The allowance was empty until then at least.
-    until: float
-    # How many requests had been accepted by then.
-    accepted: int
-    refusals: int = 0
+class State(Enum):
+    """The states of a `RateController`."""
+
+    # Requests are sent at the current rate. An isolated throttle cuts the rate and causes a short pause.
+    SENDING = auto()
+    # Two consecutive throttles or a long Retry-After show that a window is used up, so any rate would be throttled.
+    # One probe is sent after a gap, which grows each time.
+    BLOCKED = auto()
+    # The probe is in flight. If no throttle has come back by the time that one would have, sending resumes.
+    PROBING = auto()
 
 
-class Refusals:
-    def __init__(self, started_at: float, sent_before: int) -> None:
-        """It knows nothing of the requests up to the number `sent_before`."""
-        self._start, self._sent_before = Spell(started_at, started_at, 0), sent_before
-        self._spells: deque[Spell] = deque(maxlen=MAX_SPELLS)
-        self._count = self._highest_refused = 0
-        self._noted_at = started_at
-        # How long a refusal takes to come back.
-        self.delay_s = 0.0
-        # The longest recent spell. A provider's window is at least this long, so no shorter span measures its rate.
-        self.horizon_s = 0.0
+class RateController:
+    """Spaces requests at the current rate, raises that rate while they are accepted, and cuts it at a throttle.
 
-    @property
-    def spell(self) -> Spell:
-        return self._spells[-1]
+    Rates are in average requests per second, and an infinite rate means no limit. A request's `weight` is the number
+    of average requests that it counts as.
+    """
 
-    @property
-    def is_first_spell(self) -> bool:
-        return len(self._spells) == 1
-
-    @property
-    def accepted_before_spell(self) -> int:
-        """Since the one before it."""
-        return self.spell.accepted - (self._start if self.is_first_spell else self._spells[-2]).accepted
-
-    def note(self, now: float, departure: Departure, wait_s: float, *, is_news: bool) -> None:
-        """Requests that were under way together can overtake each other, so only one that `is_news` begins a spell."""
-        self._count += 1
-        self.delay_s += (now - departure.at - self.delay_s) / min(self._count, DELAY_SAMPLES)
-        self._highest_refused = max(self._highest_refused, departure.number - self._sent_before)
-        accepted = max(0, self._highest_refused - self._count)
-        if not self._spells or (is_news and accepted > self.spell.accepted):
-            self._spells.append(Spell(departure.at, departure.at, accepted))
-        spell = self.spell
-        spell.until, spell.accepted = max(spell.until, departure.at + wait_s), accepted
-        spell.refusals += is_news
-        for earlier in reversed(self._spells):  # they may have counted requests whose refusals were still to come
-            if earlier is not spell and earlier.accepted <= accepted:
-                break
-            earlier.accepted = accepted
-        fading = math.exp((self._noted_at - now) / (HORIZON_LIFETIMES * self.horizon_s + INSTANT_S))
-        self.horizon_s, self._noted_at = max(spell.until - spell.began_at, self.horizon_s * fading), now
-
-    def rate(self) -> float | None:
-        """Requests a second up to the last refusal, or None if none was accepted before it."""
-        last = self.spell
-        if last.accepted <= 0:
-            return None
-        # Counting from the start includes the opening burst, so even one request since the first spell is better.
-        since = self._spells[0] if self._spells[0].accepted < last.accepted else self._start
-        for spell in reversed(self._spells):  # the latest that is far enough back, since the limit may have moved
-            if last.accepted - spell.accepted >= SAMPLE and last.until - spell.until >= self.horizon_s:
-                since = spell
-                break
-        return (last.accepted - since.accepted + PART_REQUEST) / max(last.until - since.until, INSTANT_S)
-
-
-class Rate:
-    """Paces are in usual requests a second, and an infinite one is none. A request's `weight` is in those too."""
-
-    def __init__(self, remembered: float | None, *, unpaced: bool) -> None:
-        # The limit as last measured.
-        self.found = remembered
-        self._pace = remembered or (math.inf if unpaced else OPENING_PER_SECOND)
-        self._state, self._climb = State.FLOWING, Climb(remembered)
-        self._refusals: Refusals | None = None
-        # The moment that the last request counts as having left, and one before which none may.
-        self._last_at, self._not_before = -math.inf, 0.0
-        # The recent time between requests, as a multiple of what the pace allows.
-        self._spacing = 1.0
-        self._sent_at = self._gap_s = 0.0
-        # Requests up to this number left before we last heard of a refusal, so theirs are no news.
-        self._heard_number = 0
+    def __init__(self, initial_limit: float | None, *, start_unlimited: bool) -> None:
+        self.measured_limit = initial_limit
+        self._rate = initial_limit or (math.inf if start_unlimited else INITIAL_PER_SECOND)
+        self._state = State.SENDING
+        self._ramp_up = RampUp(initial_limit)
+        self._history: ThrottleHistory | None = None
+        self._last_sent_at = 0.0
+        # The time at which the last request counts as sent, which is a little earlier if its timer fired late.
+        self._last_scheduled_at = -math.inf
+        self._not_before = 0.0
+        # The recent time between requests, as a multiple of the time that the rate requires.
+        self._spacing_ratio = 1.0
+        self._probe_gap_s = 0.0
+        # Requests up to this number were sent before the last throttle was handled, so their throttles add nothing.
+        self._handled_through = 0
 
     def ready_at(self, weight: float) -> float:
-        return max(self._not_before, self._last_at + weight / self._pace)
+        """Return the earliest time at which a request of this weight may be sent."""
+        return max(self._not_before, self._last_scheduled_at + weight / self._rate)
 
-    def sent(self, now: float, number: int, weight: float) -> None:
-        if self._refusals is None:
-            self._refusals, self._sent_at = Refusals(now, number - 1), now
-        since_last_s, due_at, self._sent_at = now - self._sent_at, self.ready_at(weight), now
-        self._last_at = due_at if due_at >= now - CATCH_UP_S else now
+    def on_send(self, now: float, number: int, weight: float) -> None:
+        """Record a sent request, and raise the rate if the rate is what limits sending."""
+        if self._history is None:
+            self._history = ThrottleHistory(now, number - 1)
+            self._last_sent_at = now
+        elapsed_s = now - self._last_sent_at
+        due_at = self.ready_at(weight)
+        self._last_sent_at = now
+        self._last_scheduled_at = due_at if due_at >= now - CATCH_UP_S else now
         if self._state is State.BLOCKED:
             self._state = State.PROBING
-            self._not_before = now + DELAYS_PER_PROBE * self._refusals.delay_s + PROBE_SLACK_S
+            self._not_before = now + ROUND_TRIPS_PER_PROBE * self._history.round_trip_s + PROBE_SLACK_S
             return
-        self._state = State.FLOWING
-        if self._pace < math.inf:
-            self._spacing += (min(since_last_s * self._pace, SAMPLE) - self._spacing) / SAMPLE
-            if self._spacing < LOOSEST_SPACING:
-                self._speed_up(since_last_s, self._refusals)
+        self._state = State.SENDING
+        if self._rate < math.inf:
+            spacing_ratio = min(elapsed_s * self._rate, SAMPLE_REQUESTS)
+            self._spacing_ratio += (spacing_ratio - self._spacing_ratio) / SAMPLE_REQUESTS
+            if self._spacing_ratio < MAX_SPACING_RATIO:
+                self._raise_rate(elapsed_s, self._history)
 
-    def _speed_up(self, since_last_s: float, refusals: Refusals) -> None:
-        doubling_s = max(FASTEST_DOUBLING_S, DELAYS_PER_DOUBLING * refusals.delay_s, refusals.horizon_s / 2)
-        self._pace = min(self._pace * 2 ** min(1.0, since_last_s / doubling_s), self._climb.step())
+    def on_throttle(self, now: float, request: Departure, latest_number: int, wait_s: float) -> None:
+        """Cut the rate after a throttle, and then pause or block.
 
-    def refused(self, now: float, departure: Departure, latest_number: int, wait_s: float) -> None:
-        """`latest_number` is that of the last request sent, and `wait_s` how long the provider asks us to wait."""
-        if (refusals := self._refusals) is None:
-            return
-        is_news = departure.number > self._heard_number
-        refusals.note(now, departure, wait_s, is_news=is_news)
-        self._not_before = max(self._not_before, now + wait_s)
-        if not is_news:
-            return
-        self._heard_number = latest_number
-        is_blocked = refusals.spell.refusals > 1 or wait_s > 0 or refusals.is_first_spell
-        if measured := refusals.rate():
-            self._cut(measured, refusals, is_blocked=is_blocked)
-        if is_blocked:
-            self._block(now, refusals)
-        else:
-            self._not_before = max(self._not_before, now + min(REST_S, REST_REQUESTS / self._pace))
-
-    def _cut(self, measured: float, refusals: Refusals, *, is_blocked: bool) -> None:
-        """What was accepted is only a lower bound if a small bucket overflowed meanwhile, so lone refusals cut
-        by steps.
+        `latest_number` is the number of the last request sent, and `wait_s` is the wait that the provider asked for.
         """
-        spell = refusals.spell
-        # A bucket would have let a few requests through in so long a spell.
-        has_window_closed = (spell.until - spell.began_at) * measured > 3
-        pace = measured * (OVER_A_WINDOW if has_window_closed else UNDER)
-        if not is_blocked:
-            run = refusals.accepted_before_spell
-            least = self._pace / max(1, self._spacing) * run / (run + DEEPEST_CUT)
-            pace = max(least, min(pace, self._pace * UNDER)) if least < math.inf else pace
-        self._climb.restart(pace, refusals)
-        self.found, self._pace, self._spacing = measured, pace, 1.0
-
-    def _block(self, now: float, refusals: Refusals) -> None:
-        if self._state is State.FLOWING:
-            self._gap_s = max(1 / self._pace, FIRST_GAP_S if refusals.is_first_spell else 0)
+        history = self._history
+        if history is None:
+            return
+        is_new = request.number > self._handled_through
+        history.add(now, request, wait_s, is_new=is_new)
+        self._not_before = max(self._not_before, now + wait_s)
+        if not is_new:
+            return
+        self._handled_through = latest_number
+        is_blocked = history.last_period.throttles > 1 or wait_s > 0 or history.is_first_period
+        if measured_limit := history.measure_limit():
+            self._cut_rate(measured_limit, history, is_blocked=is_blocked)
+        if is_blocked:
+            self._block(now, history)
         else:
-            self._gap_s *= GAP_GROWTH
-        self._gap_s = min(LONGEST_GAP_S, self._gap_s)
-        self._state, self._not_before = State.BLOCKED, max(self._not_before, now + self._gap_s)
+            self._not_before = max(self._not_before, now + min(PAUSE_S, PAUSE_REQUESTS / self._rate))
 
-    def start_afresh(self) -> None:
-        """The refusals so far had another cause. The pace stays, as a place to start from."""
-        self._refusals, self._state = None, State.FLOWING
-        self._climb, self._not_before = Climb(None), 0.0
+    def reset(self) -> None:
+        """Forget the throttles so far, because they had another cause. Keep the current rate as a starting point."""
+        self._history = None
+        self._state = State.SENDING
+        self._ramp_up = RampUp(None)
+        self._not_before = 0.0
 
+    def _raise_rate(self, elapsed_s: float, history: "ThrottleHistory") -> None:
+        doubling_s = max(MIN_DOUBLING_S, ROUND_TRIPS_PER_DOUBLING * history.round_trip_s, history.min_window_s / 2)
+        self._rate = min(self._rate * 2 ** min(1.0, elapsed_s / doubling_s), self._ramp_up.advance())
 
-# The record of refusals, and the rate that it shows.
-#
-# Refusals with nothing accepted between them are one spell, during which the allowance was empty. So the requests that
-# were accepted between two spells give the rate, whatever the size of the provider's bucket. Requests are numbered as
-# they leave, and all that were not refused count as accepted: a rate is known long before the answers are.
+    def _cut_rate(self, measured_limit: float, history: "ThrottleHistory", *, is_blocked: bool) -> None:
+        """Set the rate close to the measured limit.
 
+        An isolated throttle lowers the rate by only one step, because the measurement is just a lower bound if a small
+        bucket overflowed in the meantime.
+        """
+        period = history.last_period
+        # A token bucket would have accepted a few requests during so long a period.
+        is_window_used_up = (period.end - period.start) * measured_limit > 3
+        rate = measured_limit * (WINDOW_TARGET_RATIO if is_window_used_up else BUCKET_TARGET_RATIO)
+        if not is_blocked:
+            accepted = history.accepted_between_periods
+            min_rate = self._rate / max(1, self._spacing_ratio) * accepted / (accepted + MAX_CUT_REQUESTS)
+            if min_rate < math.inf:
+                rate = max(min_rate, min(rate, self._rate * BUCKET_TARGET_RATIO))
+        self._ramp_up.restart(rate, history)
+        self.measured_limit = measured_limit
+        self._rate = rate
+        self._spacing_ratio = 1.0
 
-# The requests to measure over. More would be more exact, and slower to follow a limit that moves.
-SAMPLE = 10
-MAX_SPELLS = 512
-# `delay_s` is a running mean over about this many refusals.
-DELAY_SAMPLES = 8
-# The horizon fades over this many times its own length: it outlasts a few windows, but one long block is forgotten.
-HORIZON_LIFETIMES = 30
-# An "empty" allowance holds anything short of one request, so a count of whole ones is given the benefit of half.
-PART_REQUEST = 0.5
-# Keeps a span of no length from dividing by zero.
-INSTANT_S = 0.001
-
-
-# How the pace rises after a cut: slowly near the last limit, and ever faster once well past it.
-#
-# The curve is like that of TCP's CUBIC, but in the logarithm of the pace, so that it suits any rate. It is measured in
-# strides of requests and not in seconds, so that a limit that stays put costs about one refusal a stride at any rate.
-# The first stride wins back what a cut gave up. If no refusal comes then, the limit has probably risen, and the later
-# strides go looking for it.
-
-
-LINEAR_TERM = 0.03
-CUBIC_TERM = 0.01
-# Here the cubic gives way to a line of the same slope, since a steeper climb would overshoot by more.
-CUBIC_STRIDES = 4.0
-# Beyond any real rate. It only keeps `exp` from overflowing.
-LARGEST_EXPONENT = 20.0
-
-# The requests in a stride, which bounds the share refused.
-STRIDE = 30
-SHORTEST_STRIDE = 0.5
-# Strides after the first take no longer than this, or a job that was left a trickle would take minutes to recover.
-LATER_STRIDE_S = 2.0
-# A stride also lasts this many round trips of a refusal, so that the pace has hardly moved when one comes back.
-DELAYS_PER_STRIDE = 12
-# Far below the best rate that was seen, someone else probably has the key, so strides shorten with the pace. At each
-# cut that best fades by this much, or a limit that was lowered for good would be probed for ever.
-BEST_FADES = 0.985
+    def _block(self, now: float, history: "ThrottleHistory") -> None:
+        """Stop sending until the next probe is due."""
+        if self._state is State.SENDING:
+            gap_s = max(1 / self._rate, INITIAL_PROBE_GAP_S if history.is_first_period else 0)
+        else:
+            gap_s = self._probe_gap_s * PROBE_GAP_GROWTH
+        self._probe_gap_s = min(MAX_PROBE_GAP_S, gap_s)
+        self._state = State.BLOCKED
+        self._not_before = max(self._not_before, now + self._probe_gap_s)
 
 
-def growth(strides: float) -> float:
-    cubic = min(strides, CUBIC_STRIDES)
-    slope = LINEAR_TERM + 3 * CUBIC_TERM * cubic**2
-    return math.exp(min(LARGEST_EXPONENT, LINEAR_TERM * cubic + CUBIC_TERM * cubic**3 + slope * (strides - cubic)))
+@dataclass
+class ThrottledPeriod:
+    """Consecutive throttles with no accepted request between them, during which the provider's quota was empty."""
+
+    start: float
+    # The quota was empty at least until this time.
+    end: float
+    # The total number of requests that had been accepted by then.
+    accepted: int
+    throttles: int = 0
 
 
-class Climb:
-    """The highest pace allowed. It only rises until `restart`, and is infinite while no rate is known."""
+class ThrottleHistory:
+    """Records throttles, and measures the provider's rate limit from them.
 
-    def __init__(self, remembered: float | None) -> None:
-        self._base, self._best = remembered or math.inf, remembered or 0.0
-        self._steps = 0
-        self._first_stride = self._later_stride = float(STRIDE)
+    The quota is empty during every throttled period. The requests that were accepted between two periods therefore
+    give the rate, whatever the size of the provider's bucket. Requests are numbered as they are sent, and all that have
+    not been throttled count as accepted, so a rate is known long before the answers arrive.
+    """
 
-    def step(self) -> float:
-        """Count one request, and give the pace that is now allowed."""
-        self._steps += 1
-        of_first = min(self._steps, self._first_stride)
-        return self._base * growth(of_first / self._first_stride + (self._steps - of_first) / self._later_stride)
+    def __init__(self, started_at: float, sent_before: int) -> None:
+        """Start a history that ignores the first `sent_before` requests."""
+        self._origin = ThrottledPeriod(started_at, started_at, 0)
+        self._sent_before = sent_before
+        self._periods: deque[ThrottledPeriod] = deque(maxlen=MAX_PERIODS)
+        self._throttles = 0
+        self._highest_throttled_number = 0
+        self._updated_at = started_at
+        # The mean time that a throttled request takes to come back.
+        self.round_trip_s = 0.0
+        # The length of the longest recent period. The provider's window is at least this long, so its rate cannot be
+        # measured over a shorter interval.
+        self.min_window_s = 0.0
 
-    def restart(self, base: float, refusals: Refusals) -> None:
-        self._best *= BEST_FADES
-        if refusals.spell.accepted >= SAMPLE and not refusals.is_first_spell:  # the first includes the opening burst
-            self._best = max(self._best, base)
-        requests = max(SHORTEST_STRIDE, STRIDE * min(1.0, base / self._best)) if self._best else STRIDE / 2
-        least = base * max(DELAYS_PER_STRIDE * refusals.delay_s, refusals.horizon_s)
-        self._first_stride = max(least, requests)
-        self._later_stride = max(least, min(requests, base * LATER_STRIDE_S))
-        self._base, self._steps = base, 0
+    @property
+    def last_period(self) -> ThrottledPeriod:
+        return self._periods[-1]
+
+    @property
+    def is_first_period(self) -> bool:
+        return len(self._periods) == 1
+
+    @property
+    def accepted_between_periods(self) -> int:
+        """The number of requests that were accepted between the last period and the one before it."""
+        previous = self._origin if self.is_first_period else self._periods[-2]
+        return self.last_period.accepted - previous.accepted
+
+    def add(self, now: float, request: Departure, wait_s: float, *, is_new: bool) -> None:
+        """Record a throttle.
+
+        `is_new` means that the request was sent after the previous throttle was handled. Only such a request can begin
+        a new period, because requests that are in flight together can overtake each other.
+        """
+        self._throttles += 1
+        self.round_trip_s += (now - request.at - self.round_trip_s) / min(self._throttles, ROUND_TRIP_SAMPLES)
+        self._highest_throttled_number = max(self._highest_throttled_number, request.number - self._sent_before)
+        accepted = max(0, self._highest_throttled_number - self._throttles)
+        if not self._periods or (is_new and accepted > self.last_period.accepted):
+            self._periods.append(ThrottledPeriod(request.at, request.at, accepted))
+        period = self.last_period
+        period.end = max(period.end, request.at + wait_s)
+        period.accepted = accepted
+        if is_new:
+            period.throttles += 1
+        # Earlier periods may have counted as accepted some requests whose throttles had not yet come back.
+        for earlier in reversed(self._periods):
+            if earlier is not period and earlier.accepted <= accepted:
+                break
+            earlier.accepted = accepted
+        decay = math.exp((self._updated_at - now) / (WINDOW_DECAY_MULTIPLE * self.min_window_s + MIN_INTERVAL_S))
+        self.min_window_s = max(period.end - period.start, self.min_window_s * decay)
+        self._updated_at = now
+
+    def measure_limit(self) -> float | None:
+        """Return the requests accepted per second up to the last throttle, or None if none was accepted before it."""
+        last = self.last_period
+        if last.accepted <= 0:
+            return None
+        # Counting from the origin includes the initial burst, so even one request since the first period is better.
+        since = self._periods[0] if self._periods[0].accepted < last.accepted else self._origin
+        # Prefer the latest period that is far enough back, because the limit may have moved.
+        for period in reversed(self._periods):
+            if last.accepted - period.accepted >= SAMPLE_REQUESTS and last.end - period.end >= self.min_window_s:
+                since = period
+                break
+        return (last.accepted - since.accepted + PARTIAL_REQUEST) / max(last.end - since.end, MIN_INTERVAL_S)
+
+
+class RampUp:
+    """Gives the maximum rate after a cut, which rises slowly near the last limit and faster once well past it.
+
+    The maximum only rises until `restart` is called, and it is infinite while no limit is known.
+
+    The curve is like that of TCP's CUBIC, but it applies to the logarithm of the rate, so that it suits any rate. It
+    advances in rounds of requests rather than in seconds, so that a steady limit costs about one throttle per round at
+    any rate. The first round recovers what the cut gave up. If no throttle comes then, the limit has probably risen,
+    and the later rounds search for it.
+    """
+
+    def __init__(self, initial_limit: float | None) -> None:
+        self._base_rate = initial_limit or math.inf
+        self._best_rate = initial_limit or 0.0
+        self._requests = 0
+        self._first_round_size = float(REQUESTS_PER_ROUND)
+        self._later_round_size = float(REQUESTS_PER_ROUND)
+
+    def advance(self) -> float:
+        """Count one request, and return the rate that is now allowed."""
+        self._requests += 1
+        in_first_round = min(self._requests, self._first_round_size)
+        rounds = in_first_round / self._first_round_size + (self._requests - in_first_round) / self._later_round_size
+        return self._base_rate * _growth_factor(rounds)
+
+    def restart(self, base_rate: float, history: ThrottleHistory) -> None:
+        """Start the curve again from `base_rate`, and choose the number of requests in its rounds."""
+        self._best_rate *= BEST_RATE_DECAY
+        # The rate measured at the first period is too high, because it includes the initial burst.
+        if history.last_period.accepted >= SAMPLE_REQUESTS and not history.is_first_period:
+            self._best_rate = max(self._best_rate, base_rate)
+        if self._best_rate:
+            round_size = max(MIN_REQUESTS_PER_ROUND, REQUESTS_PER_ROUND * min(1.0, base_rate / self._best_rate))
+        else:
+            round_size = REQUESTS_PER_ROUND / 2
+        min_round_size = base_rate * max(ROUND_TRIPS_PER_ROUND * history.round_trip_s, history.min_window_s)
+        self._first_round_size = max(min_round_size, round_size)
+        self._later_round_size = max(min_round_size, min(round_size, base_rate * MAX_LATER_ROUND_S))
+        self._base_rate = base_rate
+        self._requests = 0
+
+
+def _growth_factor(rounds: float) -> float:
+    """Return the factor by which the rate may have grown after this many rounds."""
+    cubic_rounds = min(rounds, CUBIC_ROUNDS)
+    slope = LINEAR_TERM + 3 * CUBIC_TERM * cubic_rounds**2
+    exponent = LINEAR_TERM * cubic_rounds + CUBIC_TERM * cubic_rounds**3 + slope * (rounds - cubic_rounds)
+    return math.exp(min(MAX_EXPONENT, exponent))

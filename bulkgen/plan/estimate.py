@@ -1,16 +1,17 @@
-"""What sending the surveyed rows is likely to take, and what that rests on."""
+"""Estimates the tokens, cost and time of sending a plan's rows, and explains what each figure is based on."""
 
 from statistics import fmean
 from typing import NamedTuple
 
 from msgspec import structs
 
-from bulkgen.config.settings import INITIAL_CONCURRENCY
+from bulkgen.config.settings import INITIAL_CONCURRENCY, JobConfig
 from bulkgen.plan.planner import Plan
 from bulkgen.prompts.request import measure
 from bulkgen.providers.endpoints import endpoint_configs, profile_for
 from bulkgen.providers.prices import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, Prices, cost_of, likely_prompt_tokens
-from bulkgen.records import Attempt, LearnedLimits, Request, Usage
+from bulkgen.providers.profiles import Profile
+from bulkgen.records import Attempt, Json, LearnedLimits, Request, Usage
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers, total_usage
 from bulkgen.text import count_of, encode_json
@@ -19,92 +20,158 @@ SAMPLE_ROWS = 500
 
 
 class Estimate(NamedTuple):
+    """What sending some rows is likely to take. The cost and the time are None when they are unknown."""
+
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cost_usd: float | None = 0.0
     seconds: float | None = 0.0
+    # Sentences that explain to the user how the figures were reached.
     basis: str = "There is nothing to send."
-    # For a live job whose provider has a batch price.
+    # What a live job would save by using batches, if its provider has a batch price.
     batch_saving_usd: float | None = None
 
 
-def first_request(plan: Plan) -> Request | None:
-    """As the first endpoint would be asked."""
-    position = plan.counts.first_to_send
-    if position is None:
-        return None
-    request, own = plan.staging.request(position), endpoint_configs(plan.prepared.config)[0].model
-    return structs.replace(request, model=own) if own and plan.prepared.is_default_model(request.model) else request
+class _PastAnswer(NamedTuple):
+    """A request that an earlier run got an answer to."""
+
+    attempts: list[Attempt]
+    usage: Usage
+    # This is 0 if the request's body is no longer stored.
+    request_bytes: int
+
+
+class _TokensPerRow(NamedTuple):
+    prompt: float
+    completion: float
+    cached: float
 
 
 def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
-    """For the rows that the survey would send, or for `rows` like them."""
-    first, counts, profile = first_request(plan), plan.counts, profile_for(plan.prepared.config)
-    rows = counts.to_send if rows is None else rows
-    if first is None or not rows:
+    """Estimate the rows that the plan would send or, if `rows` is given, that many similar rows."""
+    config = plan.prepared.config
+    request = first_request(plan)
+    profile = profile_for(config)
+    if rows is None:
+        rows = plan.counts.to_send
+    if request is None or not rows:
         return Estimate()
-    size = counts.bytes_to_send / counts.to_send
-    sample = [(attempts, own) for attempts, own in recent_answers(journal, SAMPLE_ROWS) if _has_usage(attempts)]
-    same_model = [(attempts, own) for attempts, own in sample if attempts[-1].model_requested == first.model]
-    sample = same_model or sample
-    usages = [total_usage(attempts) for attempts, _ in sample]
-    if sample:
-        # A longer or shorter prompt than before moves the figure; a provider's own additions stay in it.
-        growth = (size - fmean(own or size for _, own in sample)) / BYTES_PER_TOKEN
-        prompt = max(1.0, fmean(usage.prompt_tokens or 0 for usage in usages) + growth)
-        completion = fmean(usage.completion_tokens or 0 for usage in usages)
-        whose = "this job" if same_model else "this job, from another model"
-        basis = f"Tokens rest on {count_of(len(sample), 'earlier answer')} of {whose}."
+
+    request_bytes = plan.counts.bytes_to_send / plan.counts.to_send
+    answers = _past_answers(journal)
+    same_model = [answer for answer in answers if answer.attempts[-1].model_requested == request.model]
+    if answers:
+        sample = same_model or answers
+        per_row = _tokens_from_answers(sample, request_bytes)
+        origin = "this job" if same_model else "this job, from another model"
+        token_basis = f"Tokens are based on {count_of(len(sample), 'earlier answer')} of {origin}."
     else:
-        whole, images = measure(plan.prepared.body_of(first, [], profile))
-        prompt = likely_prompt_tokens(int(size + whole - len(encode_json(first))), images)
-        completion = first.max_tokens or ASSUMED_COMPLETION_TOKENS
-        length = "all of max_tokens" if first.max_tokens else f"a guess of {completion} tokens"
-        basis = f"Tokens rest on the prompts' length, and {length} for each answer; `bulkgen preview` measures them."
-    cached = fmean(usage.cached_tokens or 0 for usage in usages) if usages else 0
-    total = Usage(round(prompt * rows), round(completion * rows), None, round(cached * rows))
-    cost, cost_basis = _cost(plan, first, total, usages if same_model else [], int(prompt))
-    latencies = [sum(each.latency_ms or 0 for each in attempts) / 1000 for attempts, _ in same_model]
-    seconds, time_basis = _time(plan, journal, rows, (prompt + completion) * rows, latencies)
-    factor, saving = Prices(plan.prepared.config, profile, in_batches=True).batch_factor(first.model), None
-    if plan.prepared.config.batches.batch:
-        seconds, time_basis = None, f"It is {factor:g} of the live price, and a batch may take up to 24 hours."
-    elif cost and profile.batches and factor < 1:
-        saving = cost * (1 - factor)
-    basis = f"{basis} {cost_basis} {time_basis}"
-    return Estimate(total.prompt_tokens or 0, total.completion_tokens or 0, cost, seconds, basis, saving)
+        per_row = _tokens_from_request(request, plan.prepared.body_of(request, [], profile), request_bytes)
+        length = "all of max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
+        token_basis = (
+            f"Tokens are based on the prompts' length, and {length} for each answer; `bulkgen preview` measures them."
+        )
+    total = Usage(round(per_row.prompt * rows), round(per_row.completion * rows), None, round(per_row.cached * rows))
+
+    cost_usd, cost_basis = _estimate_cost(config, profile, request.model, int(per_row.prompt), total, same_model)
+    batch_factor = Prices(config, profile, in_batches=True).batch_factor(request.model)
+    batch_saving_usd = None
+    if config.batches.batch:
+        seconds = None
+        time_basis = f"It is {batch_factor:g} of the live price, and a batch may take up to 24 hours."
+    else:
+        tokens = (per_row.prompt + per_row.completion) * rows
+        seconds, time_basis = _estimate_time(config, journal, rows, tokens, same_model)
+        if cost_usd and profile.batches and batch_factor < 1:
+            batch_saving_usd = cost_usd * (1 - batch_factor)
+    return Estimate(
+        prompt_tokens=total.prompt_tokens or 0,
+        completion_tokens=total.completion_tokens or 0,
+        cost_usd=cost_usd,
+        seconds=seconds,
+        basis=f"{token_basis} {cost_basis} {time_basis}",
+        batch_saving_usd=batch_saving_usd,
+    )
 
 
-def _has_usage(attempts: list[Attempt]) -> bool:
-    return any(each.usage.completion_tokens is not None and not each.usage_estimated for each in attempts)
+def first_request(plan: Plan) -> Request | None:
+    """Return the first request that the plan would send, as the first endpoint would receive it."""
+    position = plan.counts.first_to_send
+    if position is None:
+        return None
+    request = plan.staging.request(position)
+    endpoint_model = endpoint_configs(plan.prepared.config)[0].model
+    if endpoint_model and plan.prepared.is_default_model(request.model):
+        return structs.replace(request, model=endpoint_model)
+    return request
 
 
-def _cost(plan: Plan, first: Request, total: Usage, usages: list[Usage], prompt: int) -> tuple[float | None, str]:
-    profile = profile_for(plan.prepared.config)
-    price = Prices(plan.prepared.config, profile, in_batches=plan.prepared.config.batches.batch).of(first.model, prompt)
-    paid = [usage for usage in usages if usage.cost_usd is not None and usage.total_tokens]
-    if paid and (profile.reports_cost or not price):
-        per_token = sum(usage.cost_usd or 0 for usage in paid) / sum(usage.total_tokens or 0 for usage in paid)
+def _past_answers(journal: Journal) -> list[_PastAnswer]:
+    """Return recent answers for which the provider reported usage."""
+    return [
+        _PastAnswer(attempts, total_usage(attempts), request_bytes)
+        for attempts, request_bytes in recent_answers(journal, SAMPLE_ROWS)
+        if any(attempt.usage.completion_tokens is not None and not attempt.usage_estimated for attempt in attempts)
+    ]
+
+
+def _tokens_from_answers(answers: list[_PastAnswer], request_bytes: float) -> _TokensPerRow:
+    """Estimate a row's tokens from the mean usage of earlier answers."""
+    # Adjusting only for the change in the prompt's length keeps any tokens that the provider adds by itself.
+    earlier_bytes = fmean(answer.request_bytes or request_bytes for answer in answers)
+    added_tokens = (request_bytes - earlier_bytes) / BYTES_PER_TOKEN
+    return _TokensPerRow(
+        prompt=max(1.0, fmean(answer.usage.prompt_tokens or 0 for answer in answers) + added_tokens),
+        completion=fmean(answer.usage.completion_tokens or 0 for answer in answers),
+        cached=fmean(answer.usage.cached_tokens or 0 for answer in answers),
+    )
+
+
+def _tokens_from_request(request: Request, body: Json, request_bytes: float) -> _TokensPerRow:
+    """Estimate a row's tokens from the mean size of the requests, plus what encoding adds to the first of them."""
+    body_bytes, images = measure(body)
+    return _TokensPerRow(
+        prompt=likely_prompt_tokens(int(request_bytes + body_bytes - len(encode_json(request))), images),
+        completion=request.max_tokens or ASSUMED_COMPLETION_TOKENS,
+        cached=0,
+    )
+
+
+def _estimate_cost(
+    config: JobConfig, profile: Profile, model: str, prompt_tokens: int, total: Usage, answers: list[_PastAnswer]
+) -> tuple[float | None, str]:
+    """Return the cost of the `total` usage and a sentence that explains it. `prompt_tokens` is for one row."""
+    price = Prices(config, profile, in_batches=config.batches.batch).of(model, prompt_tokens)
+    billed = [answer.usage for answer in answers if answer.usage.cost_usd is not None and answer.usage.total_tokens]
+    if billed and (profile.reports_cost or not price):
+        usd_per_token = sum(usage.cost_usd or 0 for usage in billed) / sum(usage.total_tokens or 0 for usage in billed)
         tokens = (total.prompt_tokens or 0) + (total.completion_tokens or 0)
-        return per_token * tokens, "Cost rests on what those cost."
+        return usd_per_token * tokens, "Cost is based on what those cost."
     if price:
-        source = "the job's prices" if first.model in plan.prepared.config.costs.prices else "the offline price table"
-        return cost_of(total, price), f"Cost rests on {source}."
-    return None, f'The cost is unknown: add [prices."{first.model}"] to the job.'
+        source = "the job's prices" if model in config.costs.prices else "the offline price table"
+        return cost_of(total, price), f"Cost is based on {source}."
+    return None, f'The cost is unknown: add [prices."{model}"] to the job.'
 
 
-def _time(plan: Plan, journal: Journal, rows: int, tokens: float, latencies: list[float]) -> tuple[float | None, str]:
-    config, pace = plan.prepared.config, journal.state().last_run.pace
-    found = pace.limits if pace else LearnedLimits()
-    in_flight = config.rate_limits.concurrency or max(INITIAL_CONCURRENCY, found.cap or found.in_flight or 0)
-    bounds = {
-        "rpm": config.rate_limits.rpm and rows / config.rate_limits.rpm * 60,
-        "tpm": config.rate_limits.tpm and tokens / config.rate_limits.tpm * 60,
-        "the rate limit that the last run found": found.per_second and rows / found.per_second,
-        f"earlier latency, with {in_flight} in flight": latencies and fmean(latencies) * max(1, rows / in_flight),
-    }
-    known = {name: seconds for name, seconds in bounds.items() if seconds}
-    if not known:
+def _estimate_time(
+    config: JobConfig, journal: Journal, rows: int, tokens: float, answers: list[_PastAnswer]
+) -> tuple[float | None, str]:
+    """Return the seconds that sending takes under the tightest known limit, and a sentence that names that limit."""
+    limits = config.rate_limits
+    last_rates = journal.state().last_run.pace
+    learned = last_rates.limits if last_rates else LearnedLimits()
+    seconds_by_limit: dict[str, float] = {}
+    if limits.rpm:
+        seconds_by_limit["rpm"] = rows / limits.rpm * 60
+    if limits.tpm:
+        seconds_by_limit["tpm"] = tokens / limits.tpm * 60
+    if learned.per_second:
+        seconds_by_limit["the rate limit that the last run found"] = rows / learned.per_second
+    if answers:
+        in_flight = limits.concurrency or max(INITIAL_CONCURRENCY, learned.cap or learned.in_flight or 0)
+        latency_s = fmean(sum(attempt.latency_ms or 0 for attempt in answer.attempts) / 1000 for answer in answers)
+        seconds_by_limit[f"earlier latency, with {in_flight} in flight"] = latency_s * max(1, rows / in_flight)
+    if not any(seconds_by_limit.values()):
         return None, "The time depends on the provider's limit."
-    slowest = max(known, key=known.__getitem__)
-    return known[slowest], f"Time rests on {slowest}."
+    tightest = max(seconds_by_limit, key=seconds_by_limit.__getitem__)
+    return seconds_by_limit[tightest], f"Time is based on {tightest}."

@@ -1,10 +1,14 @@
-"""What a rerun may take as known. Each short cut rests on digests of content, and gives what the full work would.
+"""Computes the fingerprints that let a rerun skip work.
 
-1. Same basis, same input and same output: the run has nothing to do.
-2. Same basis and same cells as a settled row: the row is not rendered. See `CellDigests`.
-3. Same basis, and listed as it was: a settled row is not decided, and its line is copied from the last output.
+There are three shortcuts. Each depends only on hashes of content, and gives the same result as the full work would.
 
-A check, and a file that a row names, can change with nothing else changing, so with either every row is looked at.
+1. If the job fingerprint, the input and the output are all unchanged, the run has nothing to do.
+2. If the job fingerprint is unchanged and a row has the same cells as a clean row, it is not rendered. See `RowHasher`.
+3. If the job fingerprint is unchanged and a clean row is scanned as it was before, `decide` is not called for it, and
+   it is copied from the last output.
+
+The result of a Python check, and the content of a file that a row names, can change while everything else stays the
+same. A job that has either therefore renders every row.
 """
 
 import hashlib
@@ -25,58 +29,99 @@ from bulkgen.plan.prepare import PreparedJob
 from bulkgen.records import JobState, digest
 from bulkgen.text import encode_json
 
-# Their versions can change what a file or a template gives.
+# A new version of one of these can change how a file is read, a template is rendered or an answer is validated.
 LIBRARIES = ("jinja2", "pyarrow", "openpyxl", "jsonschema-rs")
-CELL_DIGEST_BYTES = 12
+ROW_HASH_BYTES = 12
 
 
 class Fingerprint:
-    """The digests of one run's basis and input."""
+    """The fingerprints of a run's job and input, which are compared with those that the journal has stored."""
 
     def __init__(self, prepared: PreparedJob, job_state: JobState) -> None:
-        config = self._config = prepared.config
-        self._job_state, self._path = job_state, prepared.source
-        reading = (
-            config.reading.id,
-            config.reading.where,
-            config.reading.encoding,
-            config.reading.delimiter,
-            config.reading.sheet,
-            prepared.source.suffixes,
-        )
-        shaping = (
-            config.reading.group,
-            list(config.reading.each.items()),
-            config.reading.samples,
-            config.costs.dedupe,
-            bool(config.connection.endpoints),
-        )
-        self.job_fingerprint = digest(
-            (_program_digest(), prepared.request_template, prepared.rules, sorted(prepared.former), reading, shaping)
-        )
-        self._stats = _stats_of(self._path)
-        contents = [(os.path.relpath(file, self._path), file_digest(file)) for file in self._stats]
-        self._source = digest((self.job_fingerprint, contents, config.files.input, config.files.journal))
+        config = prepared.config
+        self._runs_user_code = config.validation.runs_user_code
+        self._job_state = job_state
+        self._input_path = prepared.source
+        self.job_fingerprint = _hash_job(prepared)
+        self._input_stats = _stat_files(self._input_path)
+        contents = [(os.path.relpath(file, self._input_path), file_digest(file)) for file in self._input_stats]
+        self._source_fingerprint = digest((self.job_fingerprint, contents, config.files.input, config.files.journal))
 
     @property
     def has_same_job(self) -> bool:
+        """Whether the job is the same as in the last run."""
         return self.job_fingerprint == self._job_state.job_fingerprint
 
     @property
     def has_same_source(self) -> bool:
-        return self._source == self._job_state.published_source
+        """Whether both the job and the input are those from which the current output was written."""
+        return self._source_fingerprint == self._job_state.published_source
 
     @property
     def tells_all(self) -> bool:
-        """Whether rows depend on nothing but the basis and the input."""
-        return not (self._config.validation.runs_user_code or self._job_state.input_summary.reads_files)
+        """Whether the fingerprints cover everything that the rows depend on."""
+        return not (self._runs_user_code or self._job_state.input_summary.reads_files)
 
     def source_as_scanned(self) -> str | None:
-        """To be asked after the scan. None if the input was touched since its digest was taken."""
-        return self._source if _stats_of(self._path) == self._stats else None
+        """Return the fingerprint of the job and its input, or None if the input was modified after it was hashed.
+
+        Call this after the scan, so that the fingerprint is known to describe the rows that were read.
+        """
+        return self._source_fingerprint if _stat_files(self._input_path) == self._input_stats else None
 
 
-def _program_digest() -> str:
+class RowHasher:
+    """Hashes the cells from which a row's id and request are made.
+
+    `names` are the columns that the job uses, or None if it can read any column.
+    """
+
+    def __init__(self, salt: str, names: Iterable[str] | None) -> None:
+        self._salt = salt
+        self._names = None if names is None else set(map(normalize_name, names))
+
+    def hash_rows(self, chunk: RowChunk) -> list[bytes]:
+        """Return one hash for each row of the chunk."""
+        columns = [name for name in chunk.names if self._names is None or normalize_name(name) in self._names]
+        rows: Iterable[Any]
+        if chunk.is_uniform and columns:
+            # Tuples are quicker than dicts. The column names go into the salt instead.
+            rows = zip(*map(chunk.column, columns), strict=True)
+        else:
+            used = set(columns)
+            rows = ({name: value for name, value in row.items() if name in used} for row in chunk.rows)
+            columns = []
+        if chunk.labels:
+            rows = zip(rows, ((label.group, label.suffix, label.is_empty) for label in chunk.labels), strict=True)
+        salt = blake2b(encode_json((self._salt, columns)), digest_size=16).digest()
+        # Pickle distinguishes 1 from 1.0 and "1". It may encode equal rows differently, which only costs a rendering.
+        return [blake2b(pickle.dumps(row), digest_size=ROW_HASH_BYTES, salt=salt).digest() for row in rows]
+
+
+def _hash_job(prepared: PreparedJob) -> str:
+    """Hash everything, apart from the input's content, that determines the rows' requests and results."""
+    config = prepared.config
+    read_options = (
+        config.reading.id,
+        config.reading.where,
+        config.reading.encoding,
+        config.reading.delimiter,
+        config.reading.sheet,
+        prepared.source.suffixes,
+    )
+    shape_options = (
+        config.reading.group,
+        list(config.reading.each.items()),
+        config.reading.samples,
+        config.costs.dedupe,
+        bool(config.connection.endpoints),
+    )
+    kept_names = sorted(prepared.former)
+    return digest((_hash_program(), prepared.request_template, prepared.rules, kept_names, read_options, shape_options))
+
+
+def _hash_program() -> str:
+    """Hash bulkgen's source code, with the versions of Python and of the libraries that affect results."""
     from importlib.metadata import version
 
     sources = hashlib.sha256()
@@ -85,36 +130,13 @@ def _program_digest() -> str:
     return digest((sources.hexdigest(), sys.version, [version(name) for name in LIBRARIES]))
 
 
-def _stats_of(path: Path) -> dict[Path, tuple[int, ...]]:
+def _stat_files(path: Path) -> dict[Path, tuple[int, ...]]:
+    """Return the inode, size and times of each file of an input, which may be a file, a folder or a glob."""
+    folder_and_files = files_of(path)
+    files = folder_and_files[1] if folder_and_files else [path]
     stats: dict[Path, tuple[int, ...]] = {}
-    for file in found[1] if (found := files_of(path)) else [path]:
-        with suppress(OSError):  # the reader will say what is wrong
+    for file in files:
+        with suppress(OSError):  # The reader reports the error later.
             stat = file.stat()
-            stats[file] = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+            stats[file] = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     return stats
-
-
-class CellDigests:
-    """A digest for each row of the cells that its id and its request are made from.
-
-    `names` are those that the job looks for, or None if it can reach any column.
-    """
-
-    def __init__(self, salt: str, names: Iterable[str] | None) -> None:
-        self._salt = salt
-        self._wanted = None if names is None else set(map(normalize_name, names))
-
-    def of(self, batch: RowChunk) -> list[bytes]:
-        columns = [name for name in batch.names if self._wanted is None or normalize_name(name) in self._wanted]
-        cells: Iterable[Any]
-        if batch.is_uniform and columns:
-            cells = zip(*map(batch.column, columns), strict=True)
-        else:
-            wanted = set(columns)
-            cells = ({name: value for name, value in row.items() if name in wanted} for row in batch.rows)
-            columns = []
-        if batch.labels:
-            cells = zip(cells, ((label.group, label.suffix, label.is_empty) for label in batch.labels), strict=True)
-        salt = blake2b(encode_json((self._salt, columns)), digest_size=16).digest()
-        # Pickle tells 1 from 1.0 and from "1". It may spell equal rows in two ways, which only costs a rendering.
-        return [blake2b(pickle.dumps(each), digest_size=CELL_DIGEST_BYTES, salt=salt).digest() for each in cells]

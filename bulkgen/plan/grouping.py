@@ -1,4 +1,8 @@
-"""`group`: rows with the same value become one, at the place of the first."""
+"""Implements `group`, which merges the input rows that have the same value into one, at the position of the first.
+
+This module also restores the original values of cells that `fill` has written. That has to follow grouping, because
+filled cells are recorded by group.
+"""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,170 +25,194 @@ if TYPE_CHECKING:
     from bulkgen.prompts.templates import Template
 
 
-# What passes between the stages: one input row, or one group of them.
-
-
 class Member(Struct, gc=False):
-    # As prompts see it, and as it goes into the output. The two are one object unless they differ.
+    """A row's cells as prompts see them, and as they go into the output. The two are one object unless they differ."""
+
     seen: Json
     carried: Json
 
 
-class Unit(Struct, gc=False):
+class InputGroup(Struct, gc=False):
+    """The input rows that have the same `group` value. Before grouping, or without it, a group has one member."""
+
+    # The line of the first member, and its number among the input's rows, counting from 1.
     line: int
-    # Of its first row among the input's, from 1.
     number: int
     members: list[Member]
     problem: str = ""
-    group: str | None = None
-
-
-# A setting that is a column's name, or else a Jinja expression.
-
-
-class Expression:
-    def __init__(self, key: str, text: str, source: Source) -> None:
-        self.key, self.text = key, text
-        self._column = ColumnFinder([text])
-        self._is_a_column = False
-        try:
-            self._template: Template | None = source.compile(key, text, is_expression=True)
-        except JobError:  # a name such as "Product ID"
-            self._template = None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.text, *(self._template.finder.names if self._template else ())
-
-    @property
-    def finder(self) -> ColumnFinder:
-        """That of the columns which it needs."""
-        return self._template.finder if self._template and not self._is_a_column else self._column
-
-    def value(self, row: Json) -> Any:
-        """A column's is as the input has it. Raises RowError."""
-        if self.text in row:
-            self._is_a_column = True
-            return row[self.text]
-        if self._template and not self._is_a_column:
-            return self._template.value_or_none(row)
-        return row.get(self._column.columns(row).get(self.text, self.text))
-
-
-def grouped(units: Iterable[Unit], by: Expression, grouper: Grouper) -> Iterator[Unit]:
-    grouper.add(_keyed(unit, by) for unit in units)
-    for records in grouper.groups():
-        first, size = pickle.loads(record := next(records)), len(record)
-        for record in records:
-            if (size := size + len(record)) > MAX_ROW_BYTES:
-                first.problem = f"its group is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
-                break
-            first.members += pickle.loads(record).members
-        yield first
-
-
-def group_value(by: Expression, row: Json) -> str:
-    """Raises RowError."""
-    value = by.value(row)
-    if isinstance(value, list | Mapping):
-        raise RowError(f"its group, {by.text}, is a list or an object, and not one value")
-    if not (text := printed(value)).strip():
-        raise RowError(f"its group, {by.text}, is blank")
-    return str(text)
-
-
-def _keyed(unit: Unit, by: Expression) -> tuple[int, str | None, bytes]:
-    """A bad row stands alone, with no id, so that the rest of its group can run."""
-    try:
-        unit.group = "" if unit.problem else group_value(by, unit.members[0].seen)
-    except RowError as error:
-        unit.group, unit.problem = "", str(error)
-    return unit.number, unit.group or None, pickle.dumps(unit)
+    # The value of `group`. It is None before grouping, and empty for a row that could not be grouped.
+    key: str | None = None
 
 
 class GroupRows(NamedTuple):
-    """The raw value of `rows` in a template."""
+    """The value of a template's `rows` variable, before its cells are converted."""
 
     rows: list[Json]
 
 
-def units_of(batch: RowChunk, first_number: int) -> Iterator[Unit]:
-    carried = batch.rows
-    if batch.table is not None:
-        cells = zip(*map(storable_values, batch.table.columns), strict=True)
-        carried = [dict(zip(batch.names, each, strict=True)) for each in cells] or carried
-    for number, (line, seen, kept) in enumerate(zip(batch.lines, batch.rows, carried, strict=True), first_number):
-        yield Unit(line, number, [Member(seen, kept)], batch.problems.get(line, ""))
+class Expression:
+    """A setting that is either the name of a column or a Jinja expression."""
 
-
-def folded(members: list[Member]) -> Member:
-    """Each column takes its first value that is not blank."""
-    if len(members) == 1:
-        return members[0]
-    seen: Json = {}
-    carried: Json = {}
-    filled: set[str] = set()
-    for member in members:
-        for name, value in member.seen.items():
-            if name not in filled and ((is_filled := _is_filled(value)) or name not in seen):
-                seen[name], carried[name] = value, member.carried.get(name)
-                if is_filled:
-                    filled.add(name)
-    return Member(seen, carried)
-
-
-def _is_filled(value: Any) -> bool:
-    return bool(value.strip()) if isinstance(value, str) else plain(value) not in (None, [], {})
-
-
-def seeing_groups(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`convert`, for rows that have `rows`."""
-
-    def converted(value: Any) -> Any:
-        return [RowView(row, convert) for row in value.rows] if type(value) is GroupRows else convert(value)
-
-    return converted
-
-
-# Our own text coming back is no change: prompts see the value that it replaced.
-
-
-class OriginalValuesChunk(DictChunk):
-    def __init__(self, batch: RowChunk, rows: list[Json]) -> None:
-        super().__init__(batch.lines, rows, batch.problems)
-        self._as_read = batch
+    def __init__(self, key: str, text: str, source: Source) -> None:
+        self.key = key
+        self.text = text
+        self._column_finder = ColumnFinder([text])
+        self._is_column = False
+        try:
+            self._template: Template | None = source.compile(key, text, is_expression=True)
+        except JobError:  # A column name such as "Product ID" is not a valid expression.
+            self._template = None
 
     @property
-    def carried(self) -> RowChunk:
-        return self._as_read
+    def names(self) -> tuple[str, ...]:
+        """Every column name that the setting might refer to."""
+        return self.text, *(self._template.finder.names if self._template else ())
+
+    @property
+    def finder(self) -> ColumnFinder:
+        """The finder for the columns that the setting needs."""
+        return self._template.finder if self._template and not self._is_column else self._column_finder
+
+    def evaluate(self, row: Json) -> Any:
+        """Return the setting's value for a row, or raise RowError. A column's value is returned without conversion."""
+        if self.text in row:
+            self._is_column = True
+            return row[self.text]
+        if self._template and not self._is_column:
+            return self._template.value_or_none(row)
+        return row.get(self._column_finder.columns(row).get(self.text, self.text))
 
 
-class Unmasker:
-    """It also notes what each filled cell holds now, so that a later edit by the shop is known for one."""
+def units_of(chunk: RowChunk, first_number: int) -> Iterator[InputGroup]:
+    """Yield a group with one member for each row of the chunk."""
+    output_rows = chunk.rows
+    if chunk.table is not None:
+        cells_by_row = zip(*map(storable_values, chunk.table.columns), strict=True)
+        # A table without columns gives no tuples at all.
+        output_rows = [dict(zip(chunk.names, cells, strict=True)) for cells in cells_by_row] or output_rows
+    rows = zip(chunk.lines, chunk.rows, output_rows, strict=True)
+    for number, (line, prompt_cells, output_cells) in enumerate(rows, first_number):
+        yield InputGroup(line, number, [Member(prompt_cells, output_cells)], chunk.problems.get(line, ""))
 
-    def __init__(self, filled: FilledCells, id_of: Callable[[Json], str]) -> None:
-        self._filled, self._id_of = filled, id_of
 
-    def batch(self, batch: RowChunk) -> RowChunk:
-        """For rows that are not grouped."""
-        return OriginalValuesChunk(batch, [self._rows(self._id_of(row), [row])[0] for row in batch.rows])
+def merge_groups(groups: Iterable[InputGroup], group_by: Expression, grouper: Grouper) -> Iterator[InputGroup]:
+    """Merge the groups that have the same key. They pass through a temporary table, so that memory stays bounded."""
+    grouper.add(_to_record(group, group_by) for group in groups)
+    for records in grouper.groups():
+        first_record = next(records)
+        merged = pickle.loads(first_record)
+        size = len(first_record)
+        for record in records:
+            size += len(record)
+            if size > MAX_ROW_BYTES:
+                merged.problem = f"its group is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
+                break
+            merged.members += pickle.loads(record).members
+        yield merged
 
-    def unit(self, unit: Unit) -> Unit:
-        rows = [member.seen for member in unit.members]
-        product = self._id_of(rows[0]) if unit.group is None else unit.group
-        for member, seen in zip(unit.members, self._rows(product, rows), strict=True):
-            member.seen = seen
-        return unit
 
-    def _rows(self, product: str, rows: list[Json]) -> list[Json]:
-        by_key = self._filled.of_product(product)
-        known = [cell for cells in by_key.values() for cell in cells]
-        seen = [unmasked(row, place, known) for place, row in enumerate(rows)]
-        for key, cells in by_key.items():
+def group_value(group_by: Expression, row: Json) -> str:
+    """Return the key of the row's group. Raise RowError if the value is blank, a list or an object."""
+    value = group_by.evaluate(row)
+    if isinstance(value, list | Mapping):
+        raise RowError(f"its group, {group_by.text}, is a list or an object, and not one value")
+    text = printed(value)
+    if not text.strip():
+        raise RowError(f"its group, {group_by.text}, is blank")
+    return str(text)
+
+
+def merge_members(members: list[Member]) -> Member:
+    """Combine the members of a group into one row, in which each column has its first value that is not blank."""
+    if len(members) == 1:
+        return members[0]
+    prompt_cells: Json = {}
+    output_cells: Json = {}
+    names_with_value: set[str] = set()
+    for member in members:
+        for name, value in member.seen.items():
+            if name in names_with_value:
+                continue
+            if not _is_blank(value):
+                names_with_value.add(name)
+            elif name in prompt_cells:
+                continue
+            prompt_cells[name] = value
+            output_cells[name] = member.carried.get(name)
+    return Member(prompt_cells, output_cells)
+
+
+def with_group_support(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap a function that converts cells for templates, so that it also converts the `rows` variable."""
+
+    def convert_value(value: Any) -> Any:
+        return [RowView(row, convert) for row in value.rows] if type(value) is GroupRows else convert(value)
+
+    return convert_value
+
+
+class OriginalValueRestorer:
+    """Shows prompts the original value of any input cell that holds a text written by `fill`.
+
+    Once a filled file has been imported, the next input contains the generated text. That must not count as a change.
+    The restorer also records what each filled cell holds now, so that a later edit in the shop is recognised as one.
+    """
+
+    def __init__(self, filled: FilledCells, get_id: Callable[[Json], str]) -> None:
+        self._filled = filled
+        self._get_id = get_id
+
+    def restore_chunk(self, chunk: RowChunk) -> RowChunk:
+        """Return a chunk with the original values, for a job that does not reshape its rows."""
+        return OriginalValuesChunk(chunk, [self._restore_rows(self._get_id(row), [row])[0] for row in chunk.rows])
+
+    def restore_group(self, group: InputGroup) -> InputGroup:
+        """Give the group's members their original values, and return the same group."""
+        rows = [member.seen for member in group.members]
+        product = self._get_id(rows[0]) if group.key is None else group.key
+        for member, restored in zip(group.members, self._restore_rows(product, rows), strict=True):
+            member.seen = restored
+        return group
+
+    def _restore_rows(self, product: str, rows: list[Json]) -> list[Json]:
+        """Return the rows of one id or group with their original values, and record what their filled cells hold."""
+        cells_by_key = self._filled.of_product(product)
+        all_cells = [cell for cells in cells_by_key.values() for cell in cells]
+        restored = [unmasked(row, index, all_cells) for index, row in enumerate(rows)]
+        for key, cells in cells_by_key.items():
             before = encode_json(cells)
             for cell in cells:
                 if not cell.is_elsewhere and cell.place < len(rows) and cell.column in rows[cell.place]:
-                    observe_among(known, cell, rows[cell.place][cell.column])
+                    observe_among(all_cells, cell, rows[cell.place][cell.column])
             if encode_json(cells) != before:
                 self._filled.change(key, product, cells)
-        return seen
+        return restored
+
+
+class OriginalValuesChunk(DictChunk):
+    """A chunk that gives prompts the original values of filled cells, and gives the output the values as read."""
+
+    def __init__(self, chunk: RowChunk, rows: list[Json]) -> None:
+        super().__init__(chunk.lines, rows, chunk.problems)
+        self._input_chunk = chunk
+
+    @property
+    def carried(self) -> RowChunk:
+        return self._input_chunk
+
+
+def _to_record(group: InputGroup, group_by: Expression) -> tuple[int, str | None, bytes]:
+    """Set the key of a group with one member, and return its record for the `Grouper`.
+
+    A bad row gets an empty key and stays separate, so that the rest of its group can run.
+    """
+    try:
+        group.key = "" if group.problem else group_value(group_by, group.members[0].seen)
+    except RowError as error:
+        group.key = ""
+        group.problem = str(error)
+    return group.number, group.key or None, pickle.dumps(group)
+
+
+def _is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else plain(value) in (None, [], {})

@@ -1,13 +1,15 @@
-"""Stops a slip in the job, or a broken feed, from buying the catalogue again or halving it."""
+"""Refuses a plan that changes too much.
+
+Without the guard, a typo in the job could pay for every row again, and a truncated input could drop half the output.
+"""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
-from bulkgen.config.settings import JobConfig
 from bulkgen.io.arrow import python_rows
 from bulkgen.io.cells import printed, typed_cell
 from bulkgen.output.checksum import was_changed
@@ -18,13 +20,15 @@ from bulkgen.records import Json, RequestTemplate
 from bulkgen.state.journal import Journal
 from bulkgen.text import count_of, format_usd
 
+# This many rows may always be replaced or dropped, whatever `max_changed` is.
 ALWAYS_ALLOWED = 100
 SAMPLE_ROWS = 200
 
 
 def check_guard(plan: Plan, journal: Journal, last_output: Path) -> str | None:
-    """Why the run may not go ahead, if it may not."""
-    config, counts = plan.prepared.config, plan.counts
+    """Return a message that explains why the plan is refused, or None if the run may go ahead."""
+    config = plan.prepared.config
+    counts = plan.counts
     if counts.drafts and not config.validation.review:
         return (
             f"The job has no review now, and {count_of(counts.drafts, 'draft')} would be published unseen. "
@@ -33,27 +37,32 @@ def check_guard(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     allowed = max(ALWAYS_ALLOWED, config.reruns.max_changed.of(counts.answered_before))
     if config.reruns.on_change == "redo" or counts.replaced + counts.dropped <= allowed:
         return None
-    harms = [f"{verb} {rows:,}" for verb, rows in (("replace", counts.replaced), ("drop", counts.dropped)) if rows]
-    keys = _changed_keys(journal.last_request_template(), plan.prepared.request_template, config)
+
+    effects = [f"{verb} {rows:,}" for verb, rows in (("replace", counts.replaced), ("drop", counts.dropped)) if rows]
+    old_template = journal.last_request_template()
+    changed_settings = _changed_settings(old_template, plan.prepared.request_template, config.prompts.data)
+    causes = _describe_causes(plan, changed_settings, last_output)
     sentences = [
-        f"This run would {' and '.join(harms)} of {counts.answered_before:,} answered rows, and max_changed allows "
-        f"{allowed:,}: {', and '.join(_causes(plan, keys, last_output))}."
+        f"This run would {' and '.join(effects)} of {counts.answered_before:,} answered rows, and max_changed allows "
+        f"{allowed:,}: {', and '.join(causes)}."
     ]
     if counts.to_send:
-        sentences.append(f"Sending {count_of(counts.to_send, 'row')} would cost about {_cost(plan, journal)}.")
+        sentences.append(f"Sending {count_of(counts.to_send, 'row')} would cost about {_describe_cost(plan, journal)}.")
     if counts.undone:
         sentences.append("To go back for free, put back the job and the feed from before the undone run.")
-    way_out = "If that is meant, pass --on-change redo"
-    if keys and config.reruns.on_change == "stop":
-        way_out += ", or --on-change keep to use the new job for new and edited rows only"
-    return " ".join([*sentences, f"{way_out}."])
+    advice = "If that is meant, pass --on-change redo"
+    if changed_settings and config.reruns.on_change == "stop":
+        advice += ", or --on-change keep to use the new job for new and edited rows only"
+    return " ".join([*sentences, f"{advice}."])
 
 
-def _causes(plan: Plan, keys: list[str], last_output: Path) -> list[str]:
-    counts, causes = plan.counts, []
-    if keys:
-        causes.append(f"the job's {' and '.join(keys)} changed")
-    if plan.is_reshaped_anew:
+def _describe_causes(plan: Plan, changed_settings: list[str], last_output: Path) -> list[str]:
+    """Return a clause for each likely cause of the change."""
+    counts = plan.counts
+    causes = []
+    if changed_settings:
+        causes.append(f"the job's {' and '.join(changed_settings)} changed")
+    if plan.has_new_shape:
         causes.append("the job's group, [each] or samples changed")
     if columns := _changed_columns(plan, last_output):
         causes.append(f"the input's column {' and '.join(columns)} changed")
@@ -61,69 +70,79 @@ def _causes(plan: Plan, keys: list[str], last_output: Path) -> list[str]:
         causes.append(f"an undo withdrew {count_of(counts.undone, 'answer')}")
     if counts.rejected:
         causes.append(f"the check now turns down {count_of(counts.rejected, 'answer')}")
+    # Without ids, a row whose request has changed also counts as dropped, which another cause explains better.
     if counts.dropped and (plan.input_summary.has_ids or not causes):
         causes.append(f"{count_of(counts.dropped, 'row')} left the input, or changed id")
     return causes or ["their requests changed, or the rules that their answers must meet"]
 
 
-def _cost(plan: Plan, journal: Journal) -> str:
-    likely = estimate(plan, journal)
-    if likely.cost_usd is None:
-        return f"{likely.prompt_tokens + likely.completion_tokens:,} tokens"
-    return format_usd(likely.cost_usd)
+def _describe_cost(plan: Plan, journal: Journal) -> str:
+    """Return the estimated cost in dollars, or in tokens if the price is unknown."""
+    estimated = estimate(plan, journal)
+    if estimated.cost_usd is None:
+        return f"{estimated.prompt_tokens + estimated.completion_tokens:,} tokens"
+    return format_usd(estimated.cost_usd)
 
 
-def _changed_keys(old: RequestTemplate | None, new: RequestTemplate, config: JobConfig) -> list[str]:
-    old = old or new
-    before, after = _by_job_key(old), _by_job_key(new)
-    keys = [name for name in before | after if before.get(name) != after.get(name)]
-    keys += [f"file {name}" for name, text in new.files.items() if old.files.get(name, text) != text]
-    return keys + [
-        f"file {Path(config.prompts.data[name]).name}" for name in new.data if old.data.get(name) != new.data[name]
-    ]
+def _changed_settings(old: RequestTemplate | None, new: RequestTemplate, data_files: Mapping[str, str]) -> list[str]:
+    """Return the names of the settings and files that differ between two request templates."""
+    if old is None:
+        return []
+    old_settings = _to_settings(old)
+    new_settings = _to_settings(new)
+    changed = [key for key in old_settings | new_settings if old_settings.get(key) != new_settings.get(key)]
+    changed += [f"file {name}" for name, text in new.files.items() if old.files.get(name, text) != text]
+    changed += [f"file {Path(data_files[name]).name}" for name in new.data if old.data.get(name) != new.data[name]]
+    return changed
 
 
-def _by_job_key(request_template: RequestTemplate) -> dict[str, Any]:
-    keys = structs.asdict(request_template)
-    del keys["files"], keys["data"]
-    keys["schema"] = keys.pop("schema_identity") or keys["schema"]
-    params = keys.pop("params") | keys.pop("forced")
-    keys["model"] = params.pop("model", request_template.model)
-    return keys | {f"params.{name}": value for name, value in params.items() if name != "max_tokens"}
+def _to_settings(request_template: RequestTemplate) -> dict[str, Any]:
+    """Return the values of a request template that affect the request hash, under their keys in the job file."""
+    settings = structs.asdict(request_template)
+    del settings["files"], settings["data"]
+    settings["schema"] = settings.pop("schema_identity") or settings["schema"]
+    params = settings.pop("params") | settings.pop("forced")
+    settings["model"] = params.pop("model", request_template.model)
+    return settings | {f"params.{name}": value for name, value in params.items() if name != "max_tokens"}
 
 
 def _changed_columns(plan: Plan, last_output: Path) -> list[str]:
-    """Compare a sample of the changed rows with the input that the last output carries."""
+    """Return the quoted names of up to three input columns that differ in at least a quarter of the sampled rows.
+
+    A sample of the changed rows is compared with the copy of the input's columns in the last output.
+    """
     manifest = None if was_changed(last_output) else read_manifest(last_output)
-    carried = manifest.carried if manifest else {}
-    columns = [
-        name for name in plan.input_summary.columns_used if name in carried and name in plan.input_columns.schema.names
-    ]
+    output_names = manifest.carried if manifest else {}
+    input_names = plan.input_columns.schema.names
+    columns = [name for name in plan.input_summary.columns_used if name in output_names and name in input_names]
     if not columns:
         return []
-    old_tables = read_tables(last_output, ["id", *(carried[name] for name in columns)])
     if plan.input_summary.has_ids:
-        positions = plan.table.replaced_ids(SAMPLE_ROWS)
+        position_by_id = plan.table.replaced_ids(SAMPLE_ROWS)
     else:
-        positions = {str(position): position for position in range(1, SAMPLE_ROWS + 1)}
+        position_by_id = {str(position): position for position in range(1, SAMPLE_ROWS + 1)}
 
-    def as_seen(row_id: str, cells: Iterable[Any]) -> Json:
+    def restore_originals(row_id: str, cells: Iterable[Any]) -> Json:
         return plan.filled.unmasked(row_id, dict(zip(columns, cells, strict=True)))
 
-    old = {positions[row_id]: (row_id, cells) for row_id, *cells in _cells(old_tables) if row_id in positions}
+    old_rows = _iter_rows(read_tables(last_output, ["id", *(output_names[name] for name in columns)]))
+    sample = {position_by_id[row_id]: (row_id, cells) for row_id, *cells in old_rows if row_id in position_by_id}
+    new_rows = _iter_rows(table.select(columns) for table in plan.input_columns.tables())
     differences: Counter[str] = Counter()
-    for position, row in enumerate(_cells(table.select(columns) for table in plan.input_columns.tables()), 1):
-        if position in old:
-            row_id, cells = old[position]
-            was, now = as_seen(row_id, cells), as_seen(row_id, row)
-            differences.update(name for name in columns if _as_read(was[name]) != _as_read(now[name]))
-    return [f'"{name}"' for name, count in differences.most_common(3) if count * 4 >= len(old)]
+    for position, new_cells in enumerate(new_rows, 1):
+        if position in sample:
+            row_id, old_cells = sample[position]
+            old = restore_originals(row_id, old_cells)
+            new = restore_originals(row_id, new_cells)
+            differences.update(name for name in columns if _normalize_cell(old[name]) != _normalize_cell(new[name]))
+    return [f'"{name}"' for name, count in differences.most_common(3) if count * 4 >= len(sample)]
 
 
-def _cells(tables: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+def _iter_rows(tables: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     for table in tables:
         yield from python_rows(table)
 
 
-def _as_read(value: object) -> str:
+def _normalize_cell(value: object) -> str:
+    """Return a cell as text that is the same whether its column is typed or holds text."""
     return printed(typed_cell(printed(value)))

@@ -1,4 +1,7 @@
-"""Joins spooled rows to their history, and gives each as the journal would hold it once a run had adopted it."""
+"""Loads the history of staged rows, and validates their stored answers by the current rules.
+
+Nothing is written to the journal. Each history is built in memory, as it would be once the plan had been committed.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -17,136 +20,164 @@ from bulkgen.state.staging import StagedRow, StagingTable
 from bulkgen.validation.pipeline import ValidationResult
 
 
-class Joined(Struct, gc=False):
+class LoadedRow(Struct, gc=False):
+    """A staged row with its history, both as the last run left it and as this run sees it."""
+
     staged: StagedRow
-    # As the last run left it, if that had the row.
-    before: RowHistory | None
+    # This is None if the last run's input did not have the row.
+    previous: RowHistory | None
     today: RowHistory
-    # What today's schema and check say anew, with the request that each is about. They are in `today` already.
-    verdicts: list[tuple[int, Verdict]]
-    # Its links that come from a donor.
-    inherited: list[RequestLink]
-    # A preview has bought something for its request that no run has taken up.
+    # Verdicts that are not stored yet, each with the number of its request. `current` already includes them.
+    new_verdicts: list[tuple[int, Verdict]]
+    # The links that the row takes over from its predecessor.
+    inherited_links: list[RequestLink]
+    # A preview has paid for an attempt at the row's request, and no run has committed a plan with it since.
     was_only_previewed: bool = False
-    # It joins a request that it had no link to.
-    has_joined: bool = False
+    # With `dedupe`, the row now shares a request to which it had no link before.
+    joins_shared_request: bool = False
 
 
 class HistoryLoader:
+    """Turns staged rows into `LoadedRow`s, which have everything that `decide` needs."""
+
     def __init__(
         self,
         prepared: PreparedJob,
         journal: Journal,
         staging: StagingTable,
-        pool: SharedRequests,
+        shared_requests: SharedRequests,
         check_cancelled: Callable[[], None],
     ) -> None:
-        self._pool, self._batches = pool, BatchStore(journal)
-        self._prepared, self._journal, self._staging, self._check_cancelled = (
-            prepared,
-            journal,
-            staging,
-            check_cancelled,
-        )
-        self._validators, self._request_template = prepared.code.validators, prepared.request_template.name
-        self._run = journal.next_number("runs")
-        review, before = prepared.rules.review, journal.state().last_run.rules.review
-        self._turns_review_on = bool(review) and review != before and before != REQUIRED
+        self._journal = journal
+        self._staging = staging
+        self._shared_requests = shared_requests
+        self._check_cancelled = check_cancelled
+        self._batches = BatchStore(journal)
+        self._rules = prepared.rules
+        self._dedupe = prepared.config.costs.dedupe
+        self._validators = prepared.code.validators
+        self._template_name = prepared.request_template.name
+        self._run_number = journal.next_number("runs")
+        review = prepared.rules.review
+        previous_review = journal.state().last_run.rules.review
+        self._turns_review_on = bool(review) and review != previous_review and previous_review != REQUIRED
 
-    def join(self, batch: list[StagedRow]) -> Iterator[Joined]:
-        numbers = list({number for staged in batch for number in (staged.row, staged.donor) if number})
-        known = {row.number: row for row in load_history(self._journal, numbers)}
-        pooled = (
-            self._pool.links_for(staged.scanned.hash for staged in batch) if self._prepared.config.costs.dedupe else {}
-        )
-        for staged in batch:
-            joined = Joined(staged, None, RowHistory(staged.row, staged.scanned, []), [], [])
+    def join(self, chunk: list[StagedRow]) -> Iterator[LoadedRow]:
+        """Yield each of the staged rows with its history."""
+        numbers = list({number for staged in chunk for number in (staged.row, staged.donor) if number})
+        stored = {history.number: history for history in load_history(self._journal, numbers)}
+        shared_links = self._shared_requests.links_for(staged.scanned.hash for staged in chunk) if self._dedupe else {}
+        for staged in chunk:
+            row = LoadedRow(staged, None, RowHistory(staged.row, staged.scanned, []), [], [])
             if staged.row or staged.donor:
-                self._add_history(joined, known.get(staged.row), known.get(staged.donor))
-                self._examine_again(joined)
-            if pooled and not staged.scanned.set_aside and (shared := pooled.get(staged.scanned.hash)):
-                self._join_shared(joined, shared)
-            yield joined
+                self._add_stored_history(row, stored.get(staged.row), stored.get(staged.donor))
+                self._revalidate(row)
+            if shared_links and not staged.scanned.set_aside and staged.scanned.hash in shared_links:
+                self._join_shared_request(row, shared_links[staged.scanned.hash])
+            yield row
 
-    def _join_shared(self, joined: Joined, shared: RequestLink) -> None:
-        """Only a row that is owed an answer joins, and not if anything has been answered for it alone."""
-        row, own = joined.today, joined.today.own
-        if own and (own.request == shared.request or last_withdrawn(own) or any(each.offers for each in own.attempts)):
-            return
-        if own and self._batches.line_for(own.request, row.number):
-            return
-        if row.links and not decide(row, self._prepared.rules).send:
-            return
-        link = structs.replace(
-            shared, run=self._run, request_template=self._request_template, verdicts=list(shared.verdicts)
-        )
-        row.links, joined.has_joined = [link, *(each for each in row.links if each is not own)], True
-        if link.attempts:
-            self._examine_again(joined)
+    def _add_stored_history(self, row: LoadedRow, stored: RowHistory | None, predecessor: RowHistory | None) -> None:
+        """Copy the links of the row's stored history, and of its predecessor's, into its current history."""
+        current = row.today
+        if stored and stored.scanned.position:
+            row.previous = stored
+        elif predecessor and predecessor.scanned.position:
+            row.previous = predecessor
+        stored_links = stored.links if stored else []
+        if predecessor:
+            stored_hashes = {link.hash for link in stored_links}
+            row.inherited_links = [link for link in predecessor.links if link.hash not in stored_hashes]
+        for stored_link in (*row.inherited_links, *stored_links):
+            # The link is copied because the previous history must stay as the last run left it.
+            link = structs.replace(stored_link, verdicts=list(stored_link.verdicts))
+            if link.hash == current.scanned.hash and not current.scanned.set_aside:
+                row.was_only_previewed = link.has_unadopted_preview
+                link.run = self._run_number
+                link.request_template = self._template_name
+            current.links.append(link)
+        current.sort_links()
+        if self._turns_review_on and row.previous:
+            self._exempt_from_review(row, row.previous.shown)
 
-    def _add_history(self, joined: Joined, own: RowHistory | None, donor: RowHistory | None) -> None:
-        today = joined.today
-        joined.before = next((each for each in (own, donor) if each and each.scanned.position), None)
-        if donor:
-            had = {link.hash for link in own.links} if own else set()
-            joined.inherited = [link for link in donor.links if link.hash not in had]
-        for link in (*joined.inherited, *(own.links if own else ())):
-            link = structs.replace(link, verdicts=list(link.verdicts))
-            if link.hash == today.scanned.hash and not today.scanned.set_aside:
-                joined.was_only_previewed = link.has_unadopted_preview
-                link.run, link.request_template = self._run, self._request_template
-            today.links.append(link)
-        today.sort_links()
-        if self._turns_review_on and joined.before:
-            self._let_stand(joined, joined.before.shown)
+    def _exempt_from_review(self, row: LoadedRow, attempt_number: int) -> None:
+        """Let a text that is already in the output stay there without approval when review is turned on."""
+        for link in row.today.links:
+            has_attempt = any(summary.attempt == attempt_number for summary in link.attempts)
+            if has_attempt and not word_on(link, attempt_number):
+                _add_verdict(row, link, Verdict(attempt_number, STANDS, self._run_number))
 
-    def _let_stand(self, joined: Joined, shown: int) -> None:
-        for link in joined.today.links:
-            if any(outcome.attempt == shown for outcome in link.attempts) and not word_on(link, shown):
-                link.verdicts.append(verdict := Verdict(shown, STANDS, self._run))
-                joined.verdicts.append((link.request, verdict))
-
-    def _examine_again(self, joined: Joined) -> None:
-        """Judge the row's texts, best first, until one can be published. A verdict is added only where it is news."""
-        row, rules, has_draft = joined.today, self._prepared.rules, False
-        for link, outcome in candidates(row, rules):
-            is_draft = rules.review == REQUIRED and not is_approved(link, outcome)
-            if is_draft and has_draft:
-                continue
-            passed = link.passes(outcome)
-            examined = self._examine(row, link, outcome) if self._validators.has_rules or not passed else None
-            if examined and (examined.problem is None) != passed:
-                passed = not passed
-                verdict = verdict_of(examined, self._journal.attempt(outcome.attempt), self._run)
-                link.verdicts.append(verdict)
-                joined.verdicts.append((link.request, verdict))
-            if passed and not is_draft:
+    def _join_shared_request(self, row: LoadedRow, shared: RequestLink) -> None:
+        """Link the row to the request that equal rows share, if it needs an answer and has no reply of its own."""
+        history = row.today
+        current_link = history.own
+        if current_link:
+            if current_link.request == shared.request or last_withdrawn(current_link):
                 return
-            has_draft |= passed
+            if any(summary.offers for summary in current_link.attempts):
+                return
+            if self._batches.line_for(current_link.request, history.number):
+                return
+        if history.links and not decide(history, self._rules).send:
+            return
+        shared_link = structs.replace(
+            shared, run=self._run_number, request_template=self._template_name, verdicts=list(shared.verdicts)
+        )
+        history.links = [shared_link, *(link for link in history.links if link is not current_link)]
+        row.joins_shared_request = True
+        if shared_link.attempts:
+            self._revalidate(row)
 
-    def _examine(self, row: RowHistory, link: RequestLink, outcome: AttemptSummary) -> ValidationResult | None:
-        """None if today's rules cannot judge it."""
-        attempt, schema = self._journal.attempt(outcome.attempt), self._validators.schema
-        if attempt.tool_calls and not outcome.needs_verdict:
+    def _revalidate(self, row: LoadedRow) -> None:
+        """Validate the row's stored texts, best first, until one is found that can go into the output.
+
+        A verdict is added only where the result differs from the stored one.
+        """
+        history = row.today
+        rules = self._rules
+        has_passing_draft = False
+        for link, summary in candidates(history, rules):
+            is_draft = rules.review == REQUIRED and not is_approved(link, summary)
+            if is_draft and has_passing_draft:
+                continue
+            passes = link.passes(summary)
+            result = self._validate(history, link, summary) if self._validators.has_rules or not passes else None
+            if result and (result.problem is None) != passes:
+                passes = not passes
+                _add_verdict(row, link, verdict_of(result, self._journal.attempt(summary.attempt), self._run_number))
+            if passes:
+                if not is_draft:
+                    return
+                has_passing_draft = True
+
+    def _validate(self, history: RowHistory, link: RequestLink, summary: AttemptSummary) -> ValidationResult | None:
+        """Validate one stored text. Return None if the current rules cannot be applied to it."""
+        attempt = self._journal.attempt(summary.attempt)
+        schema = self._validators.schema
+        if attempt.tool_calls and not summary.needs_verdict:
             return None
-        if schema and link is not row.own and schema.find(attempt.text or "").problem:
-            return None  # it answers an earlier schema
-        data = self._staging.data(row.scanned.position)
+        if schema and link is not history.own and schema.find(attempt.text or "").problem:
+            return None  # The text was written for an earlier schema.
+        pickled_row = self._staging.data(history.scanned.position)
         if self._validators.check:
-            if data is None:
+            if pickled_row is None:
                 return None
             self._check_cancelled()
         try:
-            return self._validators.validate_blocking(data, attempt.text or "", self._check_cancelled)
+            return self._validators.validate_blocking(pickled_row, attempt.text or "", self._check_cancelled)
         except RunError:
-            if row.scanned.set_aside:  # a check need not be written for rows that `where` leaves out
+            if history.scanned.set_aside:  # A check does not have to handle rows that `where` leaves out.
                 return None
             raise
 
 
-def verdict_of(examined: ValidationResult, attempt: Attempt, run: int, preview_run: int = 0) -> Verdict:
-    if examined.problem is not None:
-        return Verdict(attempt.number, REJECTED, run, preview_run, "invalid_output", examined.problem)
-    return Verdict(
-        attempt.number, PASSED, run, preview_run, text="" if examined.text == attempt.text else examined.text
-    )
+def verdict_of(result: ValidationResult, attempt: Attempt, run: int, preview_run: int = 0) -> Verdict:
+    """Return the verdict that records a validation result. It holds the text only if a validator corrected it."""
+    if result.problem is not None:
+        return Verdict(attempt.number, REJECTED, run, preview_run, "invalid_output", result.problem)
+    corrected_text = "" if result.text == attempt.text else result.text
+    return Verdict(attempt.number, PASSED, run, preview_run, text=corrected_text)
+
+
+def _add_verdict(row: LoadedRow, link: RequestLink, verdict: Verdict) -> None:
+    link.verdicts.append(verdict)
+    row.new_verdicts.append((link.request, verdict))

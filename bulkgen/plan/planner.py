@@ -1,4 +1,7 @@
-"""Scans a job's input and decides what to do with each row, changing nothing. Every command that sends starts here."""
+"""Builds the plan, which says what a run will do with each row. Every command that sends requests starts here.
+
+Planning writes only to temporary tables, so a plan can be shown or refused without changing the journal.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,9 +15,9 @@ from bulkgen.io.column_store import ColumnStore
 from bulkgen.output.parquet import optional_columns
 from bulkgen.output.tables import JobPaths, OutputSpec
 from bulkgen.plan.fingerprint import Fingerprint
-from bulkgen.plan.history import HistoryLoader, Joined
+from bulkgen.plan.history import HistoryLoader, LoadedRow
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.plan.scan import Scanner, require_printed_names
+from bulkgen.plan.scan import Scanner, require_template_names
 from bulkgen.records import ANSWER, REJECTED, BatchLine, InputSummary, LastRun, ScannedRow
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, decide
@@ -25,60 +28,65 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlannedRow, PlanTable
 from bulkgen.state.staging import CleanCounts, StagedRow, StagingTable
 
-# How a run would differ from the last: the figures of `plan` and of the guard.
-
 
 @dataclass
-class Counts:
-    # new, changed, unchanged, failed, skipped and invalid: each row is one of them.
+class PlanCounts:
+    """How a run would differ from the last one. The `plan` command prints these figures, and the guard checks them."""
+
+    # Each row is counted as one of new, changed, unchanged, failed, skipped and invalid.
     kinds: Counter[str] = field(default_factory=Counter)
-    # The error codes that failed rows have.
+    # The error codes of the failed rows.
     codes: set[str] = field(default_factory=set)
+    # Rows that have left the input.
     removed: int = 0
-    # Rows that had content after the last run, and those of them that would have it replaced, or would leave.
+    # Rows that had an answer after the last run.
     answered_before: int = 0
+    # Answered rows whose answer would be replaced.
     replaced: int = 0
+    # Answered rows that have left the input.
     dropped: int = 0
-    # Of the replaced, those that the check now turns down.
+    # Replaced rows whose answer the validators now reject.
     rejected: int = 0
-    # Of the replaced, those that an undo left pending.
+    # Replaced rows that an undo left pending.
     undone: int = 0
-    # Rows whose answer waited for an editor after the last run.
+    # Rows whose answer was waiting for an editor after the last run.
     drafts: int = 0
-    # Ids that a retry names, and whose text is an editor's.
+    # The ids that a retry names and whose text was written by an editor.
     edited_ids: list[str] = field(default_factory=list)
-    # Rows that the journal would list or judge otherwise than it does.
+    # Rows whose record or verdicts in the journal would change.
     differing: int = 0
     to_send: int = 0
-    # Rows that wait for a batch which is already open.
+    # Rows that are waiting for a batch that is already open.
     in_batches: int = 0
-    # Rows that need no request, since an equal one is bought.
+    # Rows that need no request, because they share an equal one.
     repeats: int = 0
     bytes_to_send: int = 0
+    # The position of the first row to send.
     first_to_send: int | None = None
 
-    def add_clean(self, settled: CleanCounts) -> None:
-        self.kinds.update(unchanged=settled.ok, skipped=settled.skipped)
-        self.answered_before += settled.with_content
+    def add_clean(self, clean: CleanCounts) -> None:
+        self.kinds.update(unchanged=clean.ok, skipped=clean.skipped)
+        self.answered_before += clean.with_content
 
-    def add_row(self, row: Joined, before: Decision | None, today: Decision) -> None:
-        self.kinds[_kind(row, before, today)] += 1
-        if today.failure and not row.today.scanned.set_aside:
-            self.codes.add(today.failure.code)
-        if before and (before.answer or before.is_undone):
+    def add_row(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> None:
+        """Count a row, given the last run's decision for it and this run's."""
+        self.kinds[_classify_row(row, previous, decision)] += 1
+        if decision.failure and not row.today.scanned.set_aside:
+            self.codes.add(decision.failure.code)
+        if previous and (previous.answer or previous.is_undone):
             self.answered_before += 1
-        if before and before.status == "waiting" and not before.is_edited:
+        if previous and previous.status == "waiting" and not previous.is_edited:
             self.drafts += 1
-        if row.has_joined and not today.send:
+        if row.joins_shared_request and not decision.send:
             self.repeats += 1
-        if _differs(row):
+        if _changes_journal(row):
             self.differing += 1
 
-    def add_replaced(self, row: Joined, before: Decision | None) -> None:
+    def add_replaced(self, row: LoadedRow, previous: Decision | None) -> None:
         self.replaced += 1
-        if before and before.is_undone:
+        if previous and previous.is_undone:
             self.undone += 1
-        if any(verdict.says == REJECTED for _, verdict in row.verdicts):
+        if any(verdict.says == REJECTED for _, verdict in row.new_verdicts):
             self.rejected += 1
 
     def add_queued(self, staged: StagedRow) -> None:
@@ -86,26 +94,32 @@ class Counts:
         self.bytes_to_send += staged.size
         self.first_to_send = self.first_to_send or staged.scanned.position
 
-    def add_removed(self, before: Decision) -> None:
+    def add_removed(self, previous: Decision) -> None:
         self.removed += 1
-        if before.answer:
+        if previous.answer:
             self.answered_before += 1
             self.dropped += 1
 
 
 class Plan(NamedTuple):
+    """What a run will do with each row. The rows are in temporary tables, and only totals are held in memory."""
+
     prepared: PreparedJob
     staging: StagingTable
     table: PlanTable
+    # The input's columns, which are copied into the output.
     input_columns: ColumnStore
     input_summary: InputSummary
-    counts: Counts
+    counts: PlanCounts
     pool: SharedRequests
     filled: FilledCells
-    is_reshaped_anew: bool
+    # Whether `group`, `each` or `samples` has changed since the last run.
+    has_new_shape: bool
 
     def output_spec(self, run: int) -> OutputSpec:
-        config, scanned = self.prepared.config, self.input_summary
+        """Describe the output that the run with this number will write."""
+        config = self.prepared.config
+        summary = self.input_summary
         return OutputSpec(
             JobPaths(config.files.input, config.files.output, config.files.journal),
             self.input_columns,
@@ -114,10 +128,10 @@ class Plan(NamedTuple):
                 config.validation.review,
                 dedupe=config.costs.dedupe,
                 has_endpoints=bool(config.connection.endpoints),
-                has_logprobs=scanned.asks_logprobs,
+                has_logprobs=summary.asks_logprobs,
             ),
-            has_ids=scanned.has_ids,
-            has_own_id_column=scanned.id_columns == {"id"} and not scanned.shape.each,
+            has_ids=summary.has_ids,
+            has_own_id_column=summary.id_columns == {"id"} and not summary.shape.each,
             run=run,
         )
 
@@ -131,175 +145,240 @@ def build_plan(
     *,
     renders_all: bool = False,
 ) -> Iterator[Plan]:
-    """`renders_all` is for a command that may send or show a settled row."""
-    with closing(ColumnStore()) as carry:
-        staging, steps, pool = StagingTable(journal), PlanTable(journal), SharedRequests(journal)
+    """Scan the input and decide what to do with each row. The plan is valid until the `with` block ends.
+
+    Clean rows are normally not rendered. A command that may send or show one must pass `render_all`.
+    """
+    with closing(ColumnStore()) as input_columns:
+        staging = StagingTable(journal)
+        table = PlanTable(journal)
+        shared_requests = SharedRequests(journal)
         filled = FilledCells(journal)
         with journal.snapshot():
             job_state = journal.state()
-            may_skip = fingerprint.has_same_job and fingerprint.tells_all and not (renders_all or prepared.former)
-            # With two id columns, which of them a row that is not rendered has used would be unknown.
-            last_scan = job_state.input_summary if may_skip and len(job_state.input_summary.id_columns) <= 1 else None
+            can_use_cache = (
+                fingerprint.has_same_job
+                and fingerprint.tells_all
+                and not renders_all
+                and not prepared.former
+                # With two id columns, there is no way to know which one a row used without rendering it.
+                and len(job_state.input_summary.id_columns) <= 1
+            )
             scanner = Scanner(prepared, fingerprint.job_fingerprint, journal, staging, filled, check_cancelled)
-            scanned = scanner.scan(carry, last_scan)
-            staging.identities.find_history(has_ids=scanned.has_ids, same_basis=fingerprint.has_same_job)
-            if scanner.is_reshaped_anew:
+            input_summary = scanner.scan(input_columns, job_state.input_summary if can_use_cache else None)
+            staging.identities.find_history(has_ids=input_summary.has_ids, same_basis=fingerprint.has_same_job)
+            if scanner.has_new_shape:
                 staging.identities.find_heirs()
             if prepared.config.costs.dedupe:
-                pool.fill()
-            planner = Planner(prepared, journal, steps, pool, job_state.last_run)
-            planner.plan(staging, HistoryLoader(prepared, journal, staging, pool, check_cancelled), check_cancelled)
-        if not planner.counts.answered_before:  # later, one night's feed may lack a name that is right
-            require_printed_names(scanned, prepared.config.files.input)
-        yield Plan(prepared, staging, steps, carry, scanned, planner.counts, pool, filled, scanner.is_reshaped_anew)
-
-
-def replaces_an_answer(row: Joined, before: Decision | None, today: Decision) -> bool:
-    """Whether the row counts toward max_changed. What an earlier run set out to send has its consent."""
-    if before and before.is_undone:
-        return today.send
-    if not (row.before and before and before.answer):
-        return False
-    was = row.before.scanned
-    if before.status in ("pending", "failed") and not was.set_aside and was.hash == row.today.scanned.hash:
-        return False
-    return today.send or row.was_only_previewed or row.has_joined or today.answer is None
-
-
-def _differs(row: Joined) -> bool:
-    if row.before is None:
-        return bool(row.today.scanned.key)
-    return bool(row.verdicts or row.has_joined or row.was_only_previewed or row.before.scanned != row.today.scanned)
-
-
-def _kind(row: Joined, before: Decision | None, today: Decision) -> str:
-    if row.today.scanned.set_aside:
-        return "skipped" if today.status == "skipped" else "invalid"
-    if today.status != "pending" and not (row.has_joined and today.is_answered):
-        return "unchanged" if today.is_answered else "failed"
-    if row.before and before and (before.answer or row.before.scanned.hash not in ("", row.today.scanned.hash)):
-        return "changed"
-    return "new"
-
-
-# Gives each surveyed row its step.
+                shared_requests.fill()
+            planner = Planner(prepared, journal, table, shared_requests, job_state.last_run)
+            loader = HistoryLoader(prepared, journal, staging, shared_requests, check_cancelled)
+            planner.plan_rows(staging, loader, check_cancelled)
+        # Once a job has answers, a missing name is more likely to be a gap in one input than a typo in a template.
+        if not planner.counts.answered_before:
+            require_template_names(input_summary, prepared.config.files.input)
+        yield Plan(
+            prepared,
+            staging,
+            table,
+            input_columns,
+            input_summary,
+            planner.counts,
+            shared_requests,
+            filled,
+            scanner.has_new_shape,
+        )
 
 
 class Planner:
-    """Gives a step to every row that is not settled, with numbers for the rows and requests that are new."""
+    """Adds a `PlannedRow` to the plan table for every dirty row, and numbers the rows and requests that are new."""
 
     def __init__(
-        self, prepared: PreparedJob, journal: Journal, steps: PlanTable, pool: SharedRequests, last_run: LastRun
+        self,
+        prepared: PreparedJob,
+        journal: Journal,
+        table: PlanTable,
+        shared_requests: SharedRequests,
+        last_run: LastRun,
     ) -> None:
-        self._prepared, self._steps, self._pool, self._last_rules = prepared, steps, pool, last_run.rules
-        self._dedupes = prepared.config.costs.dedupe
-        self._may_share = self._dedupes or last_run.shares_requests
+        self._prepared = prepared
+        self._table = table
+        self._shared_requests = shared_requests
+        self._previous_rules = last_run.rules
+        self._dedupe = prepared.config.costs.dedupe
+        self._may_share_requests = self._dedupe or last_run.shares_requests
         self._row_numbers = count(journal.next_number("rows"))
-        self._request_numbers = count(pool.next_request())
-        self._unseen_ids = set(prepared.retry.ids if prepared.retry else ())
-        self._batches = book if (book := BatchStore(journal)).has_lines else None
-        self.counts = Counts()
+        self._request_numbers = count(shared_requests.next_request())
+        self._unmatched_retry_ids = set(prepared.retry.ids if prepared.retry else ())
+        batches = BatchStore(journal)
+        self._batches = batches if batches.has_lines else None
+        self.counts = PlanCounts()
 
-    def plan(self, staging: StagingTable, history: HistoryLoader, check_cancelled: Callable[[], None]) -> None:
-        looks_at_settled = bool(self._prepared.config.validation.runs_user_code or self._unseen_ids)
-        if not looks_at_settled:
+    def plan_rows(self, staging: StagingTable, loader: HistoryLoader, check_cancelled: Callable[[], None]) -> None:
+        """Plan the staged rows, and count those that have left the input."""
+        # The user's code may now reject a clean row's answer, and a retry may name a clean row.
+        include_clean = bool(self._prepared.config.validation.runs_user_code or self._unmatched_retry_ids)
+        if not include_clean:
             self.counts.add_clean(staging.clean_counts())
-        for number, batch in enumerate(staging.batches(with_clean=looks_at_settled)):
-            if number:
+        for index, chunk in enumerate(staging.batches(with_clean=include_clean)):
+            if index:
                 check_cancelled()
-            self._steps.add([step for row in history.join(batch) if (step := self._step_for(row))])
-        for row in staging.rows_that_left():
-            self.counts.add_removed(decide(row, self._last_rules))
-        if self._unseen_ids:
-            missing, source = min(self._unseen_ids), self._prepared.config.files.input
-            raise JobError(f'{source} has no row with the id "{missing}". `bulkgen status` lists failed rows.')
+            self._table.add([planned for row in loader.join(chunk) if (planned := self._plan_row(row))])
+        for history in staging.rows_that_left():
+            self.counts.add_removed(decide(history, self._previous_rules))
+        if self._unmatched_retry_ids:
+            row_id = min(self._unmatched_retry_ids)
+            input_name = self._prepared.config.files.input
+            raise JobError(f'{input_name} has no row with the id "{row_id}". `bulkgen status` lists failed rows.')
 
-    def _step_for(self, row: Joined) -> PlannedRow | None:
-        staged, own = row.staged, row.today.own
-        before = decide(row.before, self._last_rules) if row.before else None
-        today = decide(row.today, self._prepared.rules)
-        self.counts.add_row(row, before, today)
-        is_private = (self._may_share or bool(row.inherited)) and self._goes_alone(row, today)
-        line = self._line_for(row)
-        if line:
-            is_private = line.is_private
-        is_wanted = self._is_wanted(staged.scanned, today) or line is not None
-        shared = own.request if own and self._dedupes and not is_private else 0
-        follows = bool(is_wanted and shared and self._pool.is_taken(shared))
-        is_queued = is_wanted and not (follows or line) and self._queue(staged, shared)
-        if staged.settled and not (is_queued or line or row.verdicts):
+    def _plan_row(self, row: LoadedRow) -> PlannedRow | None:
+        """Decide what to do with one row, and count it. Return None for a clean row that needs nothing."""
+        staged = row.staged
+        link = row.today.own
+        previous = decide(row.previous, self._previous_rules) if row.previous else None
+        decision = decide(row.today, self._prepared.rules)
+        self.counts.add_row(row, previous, decision)
+
+        batch_line = self._find_batch_line(row)
+        if batch_line:
+            is_private = batch_line.is_private
+        elif self._may_share_requests or row.inherited_links:
+            is_private = self._needs_private_attempts(row, decision)
+        else:
+            is_private = False
+        is_selected = self._select(staged.scanned, decision) or batch_line is not None
+        shared_request = link.request if link and self._dedupe and not is_private else 0
+        is_duplicate = bool(is_selected and shared_request and self._shared_requests.is_taken(shared_request))
+        is_queued = False
+        if is_selected and not is_duplicate and not batch_line:
+            is_queued = self._try_queue(staged, shared_request)
+        if staged.settled and not (is_queued or batch_line or row.new_verdicts):
             return None
-        step = PlannedRow(staged.scanned.position, staged.row or next(self._row_numbers), own.request if own else 0)
-        if today.send or is_queued or line:
-            step.request = step.request or next(self._request_numbers)
-            step.owed = int(today.send and not line)
-            step.queued, step.is_private = int(is_queued), int(is_private)
-            step.renews = int(today.is_answered)
-            step.vetoed = today.veto.attempt if today.veto else 0
-            step.last_attempt = own.attempts[-1].attempt if own and own.attempts else 0
-        if follows:
-            step.follows = 1
+
+        row_number = staged.row or next(self._row_numbers)
+        planned = PlannedRow(staged.scanned.position, row_number, link.request if link else 0)
+        if decision.send or is_queued or batch_line:
+            planned.request = planned.request or next(self._request_numbers)
+            planned.owed = int(decision.send and not batch_line)
+            planned.queued = int(is_queued)
+            planned.is_private = int(is_private)
+            planned.renews = int(decision.is_answered)
+            planned.vetoed = decision.veto.attempt if decision.veto else 0
+            planned.last_attempt = link.attempts[-1].attempt if link and link.attempts else 0
+        if is_duplicate:
+            planned.follows = 1
             self.counts.repeats += 1
-        elif line:
-            step.batched = 1
+        elif batch_line:
+            planned.batched = 1
             self.counts.in_batches += 1
-            if shared:
-                self._pool.take(shared)
-        self._add_past(step, row, before, today)
-        return step
+            if shared_request:
+                self._shared_requests.take(shared_request)
+        self._apply_history(planned, row, previous, decision)
+        return planned
 
-    def _add_past(self, step: PlannedRow, row: Joined, before: Decision | None, today: Decision) -> None:
-        """What the row brings along: a failure, a conversation under way, an answer to replace, and verdicts."""
-        if today.failure:
-            step.has_failed, step.failure_stands = 1, int(not today.send)
-        if today.send and not self._prepared.reworded:  # a retry of a failure that stands is asked afresh
-            step.resume, step.repairs_afresh = today.resume, int(today.repairs_afresh)
-        if replaces_an_answer(row, before, today):
-            step.replaces = 1
-            self.counts.add_replaced(row, before)
-        for link in row.inherited:
-            self._steps.inherit(step.row, link.request, row.staged.donor)
-        for request, verdict in row.verdicts:
-            self._steps.add_verdict(step.row, request, verdict)
+    def _apply_history(
+        self, planned: PlannedRow, row: LoadedRow, previous: Decision | None, decision: Decision
+    ) -> None:
+        """Add the row's failure, unfinished conversation, replaced answer, inherited links and verdicts to the plan."""
+        if decision.failure:
+            planned.has_failed = 1
+            planned.failure_stands = int(not decision.send)
+        # A retry starts a new conversation if it has another prompt, or if `run` would not have sent the row.
+        if decision.send and not self._prepared.retry_template:
+            planned.resume = decision.resume
+            planned.repairs_afresh = int(decision.repairs_afresh)
+        if _replaces_answer(row, previous, decision):
+            planned.replaces = 1
+            self.counts.add_replaced(row, previous)
+        for link in row.inherited_links:
+            self._table.inherit(planned.row, link.request, row.staged.donor)
+        for request, verdict in row.new_verdicts:
+            self._table.add_verdict(planned.row, request, verdict)
 
-    def _line_for(self, row: Joined) -> BatchLine | None:
-        if self._batches is None or row.today.scanned.set_aside or (own := row.today.own) is None:
+    def _find_batch_line(self, row: LoadedRow) -> BatchLine | None:
+        """Return the line of an open batch that holds the row's request, if there is one."""
+        if self._batches is None or row.today.scanned.set_aside:
             return None
-        return self._batches.line_for(own.request, row.staged.row)
+        link = row.today.own
+        return self._batches.line_for(link.request, row.staged.row) if link else None
 
-    def _is_wanted(self, scanned: ScannedRow, decision: Decision) -> bool:
-        if scanned.id in self._unseen_ids:
-            self._unseen_ids.discard(scanned.id)
+    def _select(self, scanned: ScannedRow, decision: Decision) -> bool:
+        """Return whether this command should send the row. If a retry names the row's id, record that it was found."""
+        if scanned.id in self._unmatched_retry_ids:
+            self._unmatched_retry_ids.discard(scanned.id)
             if decision.is_edited:
                 self.counts.edited_ids.append(scanned.id)
         if self._prepared.cancel:
             return False
-        return self._prepared.retry.wants(scanned, decision) if self._prepared.retry else decision.send
+        return self._prepared.retry.selects(scanned, decision) if self._prepared.retry else decision.send
 
-    def _queue(self, staged: StagedRow, shared_request: int) -> bool:
-        if (limit := self._prepared.config.costs.limit) is not None and self.counts.to_send >= limit:
+    def _try_queue(self, staged: StagedRow, shared_request: int) -> bool:
+        """Count the row as queued and return True, unless the job's `limit` has been reached."""
+        limit = self._prepared.config.costs.limit
+        if limit is not None and self.counts.to_send >= limit:
             return False
         self.counts.add_queued(staged)
         if shared_request:
-            self._pool.take(shared_request)
+            self._shared_requests.take(shared_request)
         return True
 
-    def _goes_alone(self, row: Joined, decision: Decision) -> bool:
-        """Whether what the row buys must be kept from others that share its request."""
-        own, scanned, prepared = row.today.own, row.today.scanned, self._prepared
-        if own is None:
+    def _needs_private_attempts(self, row: LoadedRow, decision: Decision) -> bool:
+        """Return whether the row's new attempts must be hidden from the other rows that share its request."""
+        link = row.today.own
+        if link is None:
             return False
-        if not self._dedupes and (own.shared_with or row.inherited):
+        scanned = row.today.scanned
+        prepared = self._prepared
+        if not self._dedupe and (link.shared_with or row.inherited_links):
             return True
-        if any(outcome.private for outcome in own.attempts) or (prepared.retry and scanned.id in prepared.retry.ids):
+        if any(summary.private for summary in link.attempts) or was_undone_alone(link):
             return True
-        if (
-            decision.failure and scanned.max_tokens != prepared.request_template.max_tokens
-        ):  # its own limit makes its failure its own
+        if prepared.retry and scanned.id in prepared.retry.ids:
             return True
-        if was_undone_alone(own):
+        # A row that sets max_tokens for itself may fail where the others do not.
+        if decision.failure and scanned.max_tokens != prepared.request_template.max_tokens:
             return True
-        is_asked_afresh = not (decision.send and decision.resume)
-        standing = (outcome for outcome in own.attempts if outcome.attempt > last_withdrawn(own))
-        may_serve_others = any(outcome.offers == ANSWER and prepared.rules.allow(outcome) for outcome in standing)
-        return is_asked_afresh and may_serve_others and bool(prepared.config.validation.check)
+        resumes_conversation = decision.send and decision.resume
+        if resumes_conversation or not prepared.config.validation.check:
+            return False
+        # A check sees the row, so an answer that it rejects for this row may still be in use by the others.
+        withdrawn_through = last_withdrawn(link)
+        return any(
+            summary.attempt > withdrawn_through and summary.offers == ANSWER and prepared.rules.allow(summary)
+            for summary in link.attempts
+        )
+
+
+def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision) -> str:
+    """Return the key of `PlanCounts.kinds` under which the row is counted."""
+    scanned = row.today.scanned
+    if scanned.set_aside:
+        return "skipped" if decision.status == "skipped" else "invalid"
+    gets_shared_answer = row.joins_shared_request and decision.is_answered
+    if decision.status != "pending" and not gets_shared_answer:
+        return "unchanged" if decision.is_answered else "failed"
+    if row.previous and previous and (previous.answer or row.previous.scanned.hash not in ("", scanned.hash)):
+        return "changed"
+    return "new"
+
+
+def _replaces_answer(row: LoadedRow, previous: Decision | None, decision: Decision) -> bool:
+    """Return whether the row counts toward `max_changed`."""
+    if previous and previous.is_undone:
+        return decision.send
+    if not (row.previous and previous and previous.answer):
+        return False
+    last_scanned = row.previous.scanned
+    has_same_request = not last_scanned.set_aside and last_scanned.hash == row.today.scanned.hash
+    if has_same_request and previous.status in ("pending", "failed"):
+        return False  # An earlier run already passed the guard with this request.
+    return decision.send or row.was_only_previewed or row.joins_shared_request or decision.answer is None
+
+
+def _changes_journal(row: LoadedRow) -> bool:
+    """Return whether committing the plan would change what the journal holds for the row."""
+    if row.previous is None:
+        return bool(row.today.scanned.key)
+    if row.new_verdicts or row.joins_shared_request or row.was_only_previewed:
+        return True
+    return row.previous.scanned != row.today.scanned

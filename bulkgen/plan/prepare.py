@@ -1,4 +1,4 @@
-"""A job made ready to work on: its code loaded, its input at hand, and its rules and recipes worked out."""
+"""Prepares a job for planning: loads its Python code, fetches its input, and builds its rules and request templates."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,67 +26,75 @@ from bulkgen.validation.job_code import JobCode, job_code
 
 
 class Retry(NamedTuple):
-    """The rows that `retry` asks for: all failed ones, unless codes or ids narrow it."""
+    """The rows that the `retry` command sends. Without codes or ids, it sends all failed rows."""
 
     codes: frozenset[str] = frozenset()
     ids: frozenset[str] = frozenset()
 
-    def wants(self, scanned: ScannedRow, decision: Decision) -> bool:
+    def selects(self, scanned: ScannedRow, decision: Decision) -> bool:
+        """Return whether to send this row. A row that is named by its id is sent even if it has an answer."""
         if scanned.set_aside or decision.is_edited:
             return False
         if scanned.id in self.ids:
             return True
         if decision.failure is None:
             return False
-        return decision.failure.code in self.codes if self.codes or self.ids else True
+        if self.codes or self.ids:
+            return decision.failure.code in self.codes
+        return True
 
 
 class Cancel(NamedTuple):
-    """The run is only to end the open batches."""
+    """The options of the `cancel` command, whose run sends nothing and only ends the open batches."""
 
-    # Give up those that the provider does not know.
+    # Whether to give up on batches that the provider does not know.
     forgets: bool = False
 
 
 class PreparedJob(NamedTuple):
+    """A job's config, together with everything that is loaded or derived from it before planning."""
+
     config: JobConfig
     code: JobCode
     images: Images
     request_template: RequestTemplate
     rules: Rules
-    # The earlier recipes whose answers stay, until a redo.
+    # Earlier request templates, by name, whose answers are kept until a run with `--on-change redo`.
     former: dict[str, RequestTemplate]
-    # The input, on local disk.
+    # The input on local disk.
     source: Path
     retry: Retry | None = None
-    # Chat fields that a retry sends in place of the job's. They are no part of what an answer belongs to.
+    # Chat fields that a retry sends instead of the job's. They are not part of the request hash.
     overrides: Json | None = None
-    # The recipe whose messages a retry sends in place of the job's, likewise.
-    reworded: RequestTemplate | None = None
+    # The template whose messages a retry sends instead of the job's. It does not affect the request hash either.
+    retry_template: RequestTemplate | None = None
     cancel: Cancel | None = None
 
     def is_default_model(self, model: str) -> bool:
-        """Whether an endpoint may put its own in its place, as it may not for a row's or a flag's."""
+        """Return whether this is the job's model, which an endpoint may replace, and not one set by a row or a flag."""
         return (
             model == self.config.prompts.model
             and "model" not in self.config.prompts.forced
             and "model" not in (self.overrides or {})
         )
 
-    def body_of(self, request: Request, later: list[Json], profile: Profile) -> Json:
-        """As it goes to that provider."""
-        schema, has_tools = self.code.validators.schema, "tools" in request.params
-        if profile.needs_reasoning_back and has_tools:  # even an editor's text must have some
-            later = [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in later]
-        body = dialect_of(profile).encode(
-            request, later, profile, answer_format(schema, profile, has_tools) if schema else None
-        )
+    def body_of(self, request: Request, later_messages: list[Json], profile: Profile) -> Json:
+        """Build the body that is sent to a provider, for a request and the messages that have followed it."""
+        schema = self.code.validators.schema
+        has_tools = "tools" in request.params
+        if profile.needs_reasoning_back and has_tools:
+            # The provider requires this field on every assistant message, even one that holds an editor's text.
+            later_messages = [
+                {"reasoning_content": ""} | message if message["role"] == "assistant" else message
+                for message in later_messages
+            ]
+        response_format = answer_format(schema, profile, has_tools) if schema else None
+        body = dialect_of(profile).encode(request, later_messages, profile, response_format)
         if profile.marks_cache_for is None or not request.model.startswith(profile.marks_cache_for):
             return body
-        spoken = sum(message["role"] in ("user", "assistant") for message in request.messages)
-        return marked(
-            body, min(spoken - 1, sum(each["role"] in ("user", "assistant") for each in self.request_template.messages))
-        )
+        # The template's messages are examples that all rows share, so they are cached. The last message never is.
+        examples = min(_count_turns(request.messages) - 1, _count_turns(self.request_template.messages))
+        return marked(body, examples)
 
 
 @contextmanager
@@ -97,15 +105,17 @@ def prepare_job(
     retry: Retry | None = None,
     cancel: Cancel | None = None,
 ) -> Iterator[PreparedJob]:
+    """Prepare a job. Its code and the local copy of its input are available until the `with` block ends."""
     last_run = journal.state().last_run
-    asked, overrides = config, None
+    command_config = config
+    overrides = None
     if retry or cancel:
-        # Rows keep the identity that the last run's flags gave them. Ours only shape what is sent.
+        # Rows keep the request hashes that the last run's flags gave them. This command's flags only change what is
+        # sent.
         overrides = dict(config.prompts.forced)
-        config = config.with_settings(forced=config.prompts.forced if last_run.forced is None else last_run.forced)
-        config = _worded_as_before(config, last_run, journal)
-    with job_code(config) as code, local_input(config.files.input, config.files.rows, check_cancelled) as source:
-        request_template = _recipe_of(config, code)
+        config = _with_last_run_flags(config, last_run, journal)
+    with job_code(config) as code, local_input(config.files.input, config.files.rows, check_cancelled) as input_path:
+        request_template = _build_request_template(config, code)
         rules = Rules(
             config.validation.allow_truncated,
             config.connection.allow_fallback,
@@ -114,39 +124,49 @@ def prepare_job(
             config.validation.turns,
             config.validation.review,
         )
-        former = _former_recipes(config, journal, last_run, request_template)
-        reworded = None
-        if changes := {
-            key: asked.get(key) for key in _flagged_wording(asked.invocation) if asked.get(key) != config.get(key)
-        }:
-            reworded = structs.replace(request_template, **changes, files=dict(request_template.files))
         yield PreparedJob(
-            config,
-            code,
-            Images(folder_of(config.files.input)),
-            request_template,
-            rules,
-            former,
-            source,
-            retry,
-            overrides,
-            reworded,
-            cancel,
+            config=config,
+            code=code,
+            images=Images(folder_of(config.files.input)),
+            request_template=request_template,
+            rules=rules,
+            former=_load_kept_templates(config.reruns.on_change, journal, last_run, request_template),
+            source=input_path,
+            retry=retry,
+            overrides=overrides,
+            retry_template=_build_retry_template(request_template, config, command_config),
+            cancel=cancel,
         )
 
 
-def _flagged_wording(invocation: Invocation | None) -> list[str]:
+def folder_of(input_name: str) -> Path | None:
+    """Return the folder against which an input's image paths are resolved, or None for a remote input."""
+    if is_remote(input_name):
+        return None
+    if not is_rereadable(input_name):
+        return Path()
+    path = Path(input_name)
+    if folder_and_pattern := split_glob(path):
+        return folder_and_pattern[0]
+    return path if path.is_dir() else path.parent
+
+
+def _with_last_run_flags(config: JobConfig, last_run: LastRun, journal: Journal) -> JobConfig:
+    """Return the config with the last run's chat fields, and with its prompts where either command has a flag."""
+    config = config.with_settings(forced=config.prompts.forced if last_run.forced is None else last_run.forced)
+    last_template = journal.last_request_template()
+    if last_template is None:
+        return config
+    keys = {*_prompt_flags(config.invocation), *_prompt_flags(last_run.invocation)}
+    return config.with_settings(**{key: getattr(last_template, key) for key in keys})
+
+
+def _prompt_flags(invocation: Invocation | None) -> list[str]:
+    """Return those of the keys `prompt` and `system` that were set on the command line."""
     return [key for key in ("prompt", "system") if invocation and has_flag(invocation, key)]
 
 
-def _worded_as_before(config: JobConfig, last_run: LastRun, journal: Journal) -> JobConfig:
-    if (before := journal.last_request_template()) is None:
-        return config
-    keys = {*_flagged_wording(config.invocation), *_flagged_wording(last_run.invocation)}
-    return config.with_settings(**{key: getattr(before, key) for key in keys})
-
-
-def _recipe_of(config: JobConfig, code: JobCode) -> RequestTemplate:
+def _build_request_template(config: JobConfig, code: JobCode) -> RequestTemplate:
     schema = code.validators.schema
     request_template = RequestTemplate(
         model=config.prompts.model,
@@ -159,55 +179,62 @@ def _recipe_of(config: JobConfig, code: JobCode) -> RequestTemplate:
         schema_identity=code.validators.model.identity if code.validators.model else None,
         images=list(config.prompts.images),
         messages=[dict(message) for message in config.prompts.messages],
-        data={name: _data_table(name, file) for name, file in config.prompts.data.items()},
+        data={name: _load_data_table(name, file) for name, file in config.prompts.data.items()},
     )
-    # Compiling a template reads the files that it names into the recipe.
-    for key, text in _templates_of(request_template):
+    # Compiling a Jinja template stores the files that it includes in the request template.
+    for key, text in _template_texts(request_template):
         if "{%" in text:
-            from bulkgen.prompts.templates import Template  # Jinja is slow to load
+            from bulkgen.prompts.templates import Template  # Jinja is slow to load.
 
             Template(key, text, typed_value, library=Library(request_template, Path(config.files.folder)))
     return request_template
 
 
-def _templates_of(request_template: RequestTemplate) -> list[tuple[str, str]]:
-    messages = [("[[messages]]", message["content"]) for message in request_template.messages]
+def _template_texts(request_template: RequestTemplate) -> list[tuple[str, str]]:
+    """Return the text of every Jinja template in a request template, each with its key in the job file."""
     return [
         ("prompt", request_template.prompt or ""),
         ("system", request_template.system or ""),
-        *messages,
-        *(("images", each) for each in request_template.images),
+        *(("[[messages]]", message["content"]) for message in request_template.messages),
+        *(("images", image) for image in request_template.images),
     ]
 
 
-def _data_table(name: str, file: str) -> DataTable:
+def _load_data_table(name: str, file: str) -> DataTable:
     with storage_for(file).fetched() as path:
         return read_data_table(name, path)
 
 
-def _former_recipes(
-    config: JobConfig, journal: Journal, last_run: LastRun, current: RequestTemplate
+def _build_retry_template(
+    request_template: RequestTemplate, config: JobConfig, command_config: JobConfig
+) -> RequestTemplate | None:
+    """Return the request template with the prompts from this command's flags, or None if they change nothing."""
+    changes = {
+        key: command_config.get(key)
+        for key in _prompt_flags(command_config.invocation)
+        if command_config.get(key) != config.get(key)
+    }
+    if not changes:
+        return None
+    return structs.replace(request_template, **changes, files=dict(request_template.files))
+
+
+def _load_kept_templates(
+    on_change: str, journal: Journal, last_run: LastRun, current: RequestTemplate
 ) -> dict[str, RequestTemplate]:
-    if config.reruns.on_change == "redo":
+    """Return the earlier request templates whose answers this run keeps, by name."""
+    if on_change == "redo":
         return {}
-    names = (
-        [*request_templates_shown(journal), last_run.request_template]
-        if config.reruns.on_change == "keep"
-        else last_run.kept or []
-    )
+    if on_change == "keep":
+        names = [*request_templates_shown(journal), last_run.request_template]
+    else:
+        names = list(last_run.kept or [])
     return {
-        name: request_template
-        for name, request_template in journal.request_templates().items()
+        name: template
+        for name, template in journal.request_templates().items()
         if name in names and name != current.name
     }
 
 
-def folder_of(input_name: str) -> Path | None:
-    if is_remote(input_name):
-        return None
-    if not is_rereadable(input_name):
-        return Path()
-    path = Path(input_name)
-    if glob := split_glob(path):
-        return glob[0]
-    return path if path.is_dir() else path.parent
+def _count_turns(messages: list[Json]) -> int:
+    return sum(message["role"] in ("user", "assistant") for message in messages)

@@ -1,4 +1,9 @@
-"""Passes the input's batches through the stages, and makes batches of what comes out."""
+"""Turns input rows into output rows by applying `group`, `[each]` and `samples`.
+
+`group` merges several input rows into one. `[each]` and `samples` then expand that row into one row for each
+combination of their values. These settings make up a job's shape. When the shape changes, `PreviousIds` finds the ids
+that a new row's input rows had before, so that the new row can take over their answers.
+"""
 
 import math
 import pickle
@@ -17,133 +22,167 @@ from bulkgen.errors import RowError
 from bulkgen.io.cells import json_value, plain, printed
 from bulkgen.io.chunks import DictChunk, Label, RowChunk, chunk_by_size
 from bulkgen.io.columns import ColumnFinder, RowView, free_names
-from bulkgen.plan.grouping import Expression, GroupRows, Member, Unit, Unmasker, folded, group_value, grouped, units_of
+from bulkgen.plan.grouping import (
+    Expression,
+    GroupRows,
+    InputGroup,
+    Member,
+    OriginalValueRestorer,
+    group_value,
+    merge_groups,
+    merge_members,
+    units_of,
+)
 from bulkgen.prompts.render import Source
 from bulkgen.records import Json, Shape, digest
 from bulkgen.state.journal import Journal
 from bulkgen.state.temp_tables import Grouper
 from bulkgen.text import load_json, make_json_safe, shorten
 
+# The template variable that holds the rows of a group.
 GROUP_ROWS = "rows"
+# In an id, a value of `each` that is longer than this is replaced by the first digits of its hash.
+MAX_ID_PART_LENGTH = 40
+HASH_DIGITS = 10
+# When a list repeats a value, the ids of the repeats end with this separator and a number.
+REPEAT_SEPARATOR = "~"
+# When the previous id column is not known, any cell up to this length may have been the id.
+MAX_ID_LENGTH = 200
 
 
-class ShapedRow(Struct, gc=False):
+class ReshapedRow(Struct, gc=False):
+    """One row of the output, after `group` and `each`."""
+
     line: int
     label: Label
     cells: Member
     problem: str
+    # The approximate size in bytes of its input rows, which is used to bound the size of a chunk.
     size: int
 
 
-class ShapedChunk(DictChunk):
-    def __init__(self, shaped: list[ShapedRow], types: Mapping[str, Any]) -> None:
-        lines, problems = [row.line for row in shaped], {row.line: row.problem for row in shaped if row.problem}
-        super().__init__(lines, [row.cells.seen for row in shaped], problems)
-        self.labels = [row.label for row in shaped]
-        self._carried = DictChunk(lines, [row.cells.carried for row in shaped], problems)
-        self._carried.types = types
+class ReshapedChunk(DictChunk):
+    """A chunk of reshaped rows. `types` are the Arrow types of the input's columns, if its format has types."""
+
+    def __init__(self, rows: list[ReshapedRow], types: Mapping[str, Any]) -> None:
+        lines = [row.line for row in rows]
+        problems = {row.line: row.problem for row in rows if row.problem}
+        super().__init__(lines, [row.cells.seen for row in rows], problems)
+        self.labels = [row.label for row in rows]
+        self._output_chunk = DictChunk(lines, [row.cells.carried for row in rows], problems)
+        self._output_chunk.types = types
 
     @property
     def carried(self) -> RowChunk:
-        return self._carried
+        return self._output_chunk
 
 
 class Reshaper:
-    def __init__(self, config: JobConfig, source: Source, journal: Journal, unmasker: Unmasker | None) -> None:
-        self._unmasker = unmasker
-        self._journal, self._check_cancelled, self._has_samples = (
-            journal,
-            source.check_cancelled,
-            bool(config.reading.samples),
-        )
-        self._group = Expression("group", config.reading.group, source) if config.reading.group else None
-        self._fan = Fan(config.reading.dimensions, source)
-        self.expressions = [*filter(None, [self._group]), *self._fan.expressions.values()]
-        self._own_names = [*self._fan.names, *([GROUP_ROWS] if config.reading.group else [])]
-        self._types: Json = {}
+    """Applies `group`, `[each]` and `samples` to a stream of chunks."""
 
-    def batches(self, batches: Iterable[RowChunk]) -> Iterator[RowChunk]:
-        units = self._units(batches)
-        if self._group:
-            units = grouped(units, self._group, Grouper(self._journal))
-        if self._unmasker:
-            units = map(self._unmasker.unit, units)
-        for shaped in chunk_by_size(chain.from_iterable(map(self._rows_of, units)), attrgetter("size")):
-            yield ShapedChunk(shaped, self._types)
+    def __init__(
+        self, config: JobConfig, source: Source, journal: Journal, restorer: OriginalValueRestorer | None
+    ) -> None:
+        reading = config.reading
+        self._journal = journal
+        self._restorer = restorer
+        self._check_cancelled = source.check_cancelled
+        self._has_samples = bool(reading.samples)
+        self._group_by = Expression("group", reading.group, source) if reading.group else None
+        self._dimensions = Dimensions(reading.dimensions, source)
+        self._column_types: Json = {}
+        self._reserved_names = list(self._dimensions.names)
+        self.expressions = list(self._dimensions.expressions.values())
+        if self._group_by:
+            self._reserved_names.append(GROUP_ROWS)
+            self.expressions.insert(0, self._group_by)
 
-    def _units(self, batches: Iterable[RowChunk]) -> Iterator[Unit]:
+    def reshape(self, chunks: Iterable[RowChunk]) -> Iterator[RowChunk]:
+        """Group the rows, restore their filled cells, expand them, and yield the result in new chunks."""
+        groups = self._split_chunks(chunks)
+        if self._group_by:
+            groups = merge_groups(groups, self._group_by, Grouper(self._journal))
+        if self._restorer:
+            groups = map(self._restorer.restore_group, groups)
+        for rows in chunk_by_size(chain.from_iterable(map(self._expand, groups)), attrgetter("size")):
+            yield ReshapedChunk(rows, self._column_types)
+
+    def _split_chunks(self, chunks: Iterable[RowChunk]) -> Iterator[InputGroup]:
+        """Yield a group with one member for each input row, and record the types of the columns."""
         number = 1
-        for batch in batches:
+        for chunk in chunks:
             if number > 1:
                 self._check_cancelled()
-            if batch.table is not None:
-                self._types = self._with_room({field.name: field.type for field in batch.table.schema})
-            yield from units_of(batch, number)
-            number += len(batch)
+            if chunk.table is not None:
+                self._column_types = self._rename_reserved({field.name: field.type for field in chunk.table.schema})
+            yield from units_of(chunk, number)
+            number += len(chunk)
 
-    def _rows_of(self, unit: Unit) -> Iterator[ShapedRow]:
-        whole, members = folded(unit.members), [member.seen for member in unit.members]
-        group_rows = {GROUP_ROWS: GroupRows(members)} if self._group else {}
-        problem, size = unit.problem, len(pickle.dumps(members))
+    def _expand(self, group: InputGroup) -> Iterator[ReshapedRow]:
+        """Yield a row for each combination of values. If there is none, yield one row that is skipped or fails."""
+        merged = merge_members(group.members)
+        members = [member.seen for member in group.members]
+        group_variables = {GROUP_ROWS: GroupRows(members)} if self._group_by else {}
+        problem = group.problem
+        size = len(pickle.dumps(members))
         try:
-            combinations = self._fan.combinations(whole.seen | group_rows)
+            combinations = self._dimensions.combinations(merged.seen | group_variables)
         except RowError as error:
-            combinations, problem = [], problem or str(error)
-        seen, carried = self._with_room(whole.seen) | group_rows, self._with_room(whole.carried)
+            combinations = []
+            problem = problem or str(error)
+        prompt_cells = self._rename_reserved(merged.seen) | group_variables
+        output_cells = self._rename_reserved(merged.carried)
         if not combinations:
-            blanks, label = (
-                dict.fromkeys(self._fan.names),
-                Label(unit.number, members, unit.group, is_empty=not problem),
-            )
-            yield ShapedRow(unit.line, label, Member(seen | blanks, carried | blanks), problem, size)
-        for choices in combinations:
-            values = {name: choice.value for name, choice in zip(self._fan.names, choices, strict=True)}
-            suffix = "".join([choice.suffix for choice in choices])
-            label = Label(unit.number, members, unit.group, suffix, values["sample"] if self._has_samples else 1)
-            yield ShapedRow(unit.line, label, Member(seen | values, carried | values), problem, size)
+            blanks = dict.fromkeys(self._dimensions.names)
+            label = Label(group.number, members, group.key, is_empty=not problem)
+            yield ReshapedRow(group.line, label, Member(prompt_cells | blanks, output_cells | blanks), problem, size)
+        for combination in combinations:
+            values = {name: item.value for name, item in zip(self._dimensions.names, combination, strict=True)}
+            suffix = "".join([item.id_suffix for item in combination])
+            label = Label(group.number, members, group.key, suffix, values["sample"] if self._has_samples else 1)
+            yield ReshapedRow(group.line, label, Member(prompt_cells | values, output_cells | values), problem, size)
 
-    def _with_room(self, columns: Json) -> Json:
-        """An input column that has one of our names gains `input_`."""
-        if not any(name in columns for name in self._own_names):
+    def _rename_reserved(self, columns: Json) -> Json:
+        """Add the prefix `input_` to any input column that has the same name as a variable that reshaping adds."""
+        if not any(name in columns for name in self._reserved_names):
             return columns
-        return dict(zip(free_names(columns, self._own_names, "input_").values(), columns.values(), strict=True))
+        new_names = free_names(columns, self._reserved_names, "input_").values()
+        return dict(zip(new_names, columns.values(), strict=True))
 
 
-# `[each]` and `samples`: a row becomes one for each combination of values.
+class DimensionValue(NamedTuple):
+    """One value of a list in `[each]`, or one sample number."""
 
-
-LONGEST_IN_ID = 40
-HASH_DIGITS = 10
-# Before the number of a value that a list repeats.
-REPEAT_MARK = "~"
-
-
-class Choice(NamedTuple):
     value: Any
-    # What it adds to an id, which does not depend on the order of its list.
-    suffix: str
+    # The text that the value adds to a row's id. It does not depend on the order of the list.
+    id_suffix: str
 
 
-class Fan:
+class Dimensions:
+    """The lists over which `[each]` and `samples` expand a row. A list is either fixed or computed from the row."""
+
     def __init__(self, dimensions: Mapping[str, Sequence[Any]], source: Source) -> None:
         self.names = list(dimensions)
-        self.expressions = {
-            name: Expression(f"[each] {name}", given, source)
-            for name, given in dimensions.items()
-            if isinstance(given, str)
-        }
-        self._fixed = {name: _choices(given) for name, given in dimensions.items() if name not in self.expressions}
+        self.expressions: dict[str, Expression] = {}
+        self._fixed_values: dict[str, list[DimensionValue]] = {}
+        for name, setting in dimensions.items():
+            if isinstance(setting, str):
+                self.expressions[name] = Expression(f"[each] {name}", setting, source)
+            else:
+                self._fixed_values[name] = _add_id_suffixes(setting)
 
-    def combinations(self, row: Json) -> list[tuple[Choice, ...]]:
-        """Raises RowError."""
-        lists = [self._fixed.get(name) or _choices(self._list_for(name, row)) for name in self.names]
-        if (rows := math.prod(map(len, lists))) > MAX_COMBINATIONS:
-            raise RowError(f"[each] would make {rows:,} rows of it, and the limit is {MAX_COMBINATIONS:,}")
+    def combinations(self, row: Json) -> list[tuple[DimensionValue, ...]]:
+        """Return every combination of values for a row. Raise RowError if a list is invalid or there are too many."""
+        lists = [self._fixed_values.get(name) or _add_id_suffixes(self._evaluate(name, row)) for name in self.names]
+        count = math.prod(map(len, lists))
+        if count > MAX_COMBINATIONS:
+            raise RowError(f"[each] would make {count:,} rows of it, and the limit is {MAX_COMBINATIONS:,}")
         return list(product(*lists))
 
-    def _list_for(self, name: str, row: Json) -> list[Any]:
-        value = self.expressions[name].value(row)
-        if isinstance(value, str) and value.lstrip().startswith("["):  # a table holds a list as JSON text
+    def _evaluate(self, name: str, row: Json) -> list[Any]:
+        """Compute one dimension's list from a row, as plain JSON values."""
+        value = self.expressions[name].evaluate(row)
+        if isinstance(value, str) and value.lstrip().startswith("["):  # A spreadsheet holds a list as JSON text.
             with suppress(ValueError):
                 value = load_json(str(value))
         if not isinstance(value, list | tuple):
@@ -151,52 +190,59 @@ class Fan:
         return [make_json_safe(plain(json_value(dict(item) if isinstance(item, RowView) else item))) for item in value]
 
 
-def _choices(values: Sequence[Any]) -> list[Choice]:
-    seen: Counter[str] = Counter()
-    choices = []
-    for value in values:
-        seen[name := _name_of(value)] += 1
-        choices.append(Choice(value, f"/{name}" if seen[name] == 1 else f"/{name}{REPEAT_MARK}{seen[name]}"))
-    return choices
-
-
-def _name_of(value: Any) -> str:
-    text = printed(value)
-    is_awkward = len(text) > LONGEST_IN_ID or "/" in text or re.search(rf"{REPEAT_MARK}\d+$", text) or not text.strip()
-    return digest(value)[:HASH_DIGITS] if is_awkward or isinstance(value, list | dict) else text
-
-
-# When a job is reshaped: the ids that a new row's input rows had under the earlier shape.
-
-
-# Where the earlier id column is not known, any cell up to this length may have been the id.
-LONGEST_ID = 200
-
-
-def shape_of(config: JobConfig) -> Shape:
-    dimensions = config.reading.dimensions
-    over = digest((list(config.reading.each.items()), config.reading.samples)) if dimensions else ""
-    return Shape(config.reading.id, config.reading.group, list(dimensions), over)
-
-
-def is_reshaped(earlier: Shape, now: Shape) -> bool:
-    return (earlier.group, earlier.each_digest) != (now.group, now.each_digest)
-
-
 class PreviousIds:
-    def __init__(self, earlier: Shape, source: Source) -> None:
-        self._id = ColumnFinder([earlier.id]) if earlier.id else None
-        self._group = Expression("group", earlier.group, source) if earlier.group else None
+    """Computes the ids that input rows had under the job's previous shape."""
 
-    def earlier_ids(self, members: list[Json]) -> set[str]:
-        """Without what `each` added to them."""
+    def __init__(self, previous_shape: Shape, source: Source) -> None:
+        self._id_finder = ColumnFinder([previous_shape.id]) if previous_shape.id else None
+        self._group_by = Expression("group", previous_shape.group, source) if previous_shape.group else None
+
+    def find(self, input_rows: list[Json]) -> set[str]:
+        """Return the ids that these rows may have had, without the suffixes that `each` added."""
         ids: set[str] = set()
-        for row in members:
-            if self._group:
+        for row in input_rows:
+            if self._group_by:
                 with suppress(RowError):
-                    ids.add(group_value(self._group, row))
-            elif self._id:
-                ids.update(printed(row[column]) for column in self._id.columns(row).values())
+                    ids.add(group_value(self._group_by, row))
+            elif self._id_finder:
+                ids.update(printed(row[column]) for column in self._id_finder.columns(row).values())
             else:
-                ids.update(text for text in map(printed, row.values()) if len(text) <= LONGEST_ID)
+                ids.update(text for text in map(printed, row.values()) if len(text) <= MAX_ID_LENGTH)
         return ids - {""}
+
+
+def job_shape(config: JobConfig) -> Shape:
+    """Return the settings that determine the job's rows and their ids, in the form that the journal stores."""
+    reading = config.reading
+    each_digest = digest((list(reading.each.items()), reading.samples)) if reading.dimensions else ""
+    return Shape(reading.id, reading.group, list(reading.dimensions), each_digest)
+
+
+def shapes_differ(previous: Shape, current: Shape) -> bool:
+    """Return whether `group`, `each` or `samples` has changed. A change of the id column alone does not count."""
+    return previous.group != current.group or previous.each_digest != current.each_digest
+
+
+def _add_id_suffixes(values: Sequence[Any]) -> list[DimensionValue]:
+    """Give each value a suffix that is unique within its list."""
+    occurrences: Counter[str] = Counter()
+    result = []
+    for value in values:
+        part = _id_part(value)
+        occurrences[part] += 1
+        suffix = f"/{part}" if occurrences[part] == 1 else f"/{part}{REPEAT_SEPARATOR}{occurrences[part]}"
+        result.append(DimensionValue(value, suffix))
+    return result
+
+
+def _id_part(value: Any) -> str:
+    """Return the text that stands for a value in an id. This is a hash if the value is long or would be ambiguous."""
+    text = printed(value)
+    needs_hash = (
+        isinstance(value, list | dict)
+        or len(text) > MAX_ID_PART_LENGTH
+        or not text.strip()
+        or "/" in text
+        or re.search(rf"{REPEAT_SEPARATOR}\d+$", text)
+    )
+    return digest(value)[:HASH_DIGITS] if needs_hash else text

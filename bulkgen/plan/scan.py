@@ -1,4 +1,4 @@
-"""Reads the input once, renders each row that needs it, and spools the result."""
+"""Reads the input once, renders each row that needs it, and stores the results in the staging table."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -9,11 +9,11 @@ from bulkgen.errors import JobError, RowError
 from bulkgen.io.cells import native, typed_cell
 from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG, Label, RowChunk
 from bulkgen.io.column_store import ColumnStore
-from bulkgen.plan.fingerprint import CellDigests
+from bulkgen.plan.fingerprint import RowHasher
 from bulkgen.plan.grouping import GroupRows
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.plan.reading import Reading
-from bulkgen.plan.reshape import PreviousIds, is_reshaped, shape_of
+from bulkgen.plan.reader import InputReader
+from bulkgen.plan.reshape import PreviousIds, job_shape, shapes_differ
 from bulkgen.prompts.render import Renderer
 from bulkgen.records import INVALID, SKIPPED, STATE_COLUMN, InputSummary, Json, Shape
 from bulkgen.state.filled import FilledCells
@@ -21,168 +21,214 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.staging import Rendered, StagingTable
 from bulkgen.text import encode_json, fix_surrogates
 
+# The input summary lists at most this many of the models that rows ask for.
 MAX_MODELS = 100
-# The label of a row that was not reshaped.
-AS_READ = Label(0, [])
-
-
-def require_printed_names(scanned: InputSummary, input_name: str) -> None:
-    if name := min(scanned.absent_names, default=None):
-        advice = "Mend the name, or add | default('') if it may be missing"
-        raise JobError(f"A template prints {name}, and no row of {input_name} has it. {advice}.")
+# All rows that were not reshaped share this label.
+NOT_RESHAPED = Label(0, [])
 
 
 class Scanner:
+    """Fills the staging table from a job's input, and builds a summary of that input."""
+
     def __init__(
         self,
         prepared: PreparedJob,
-        basis: str,
+        job_fingerprint: str,
         journal: Journal,
         staging: StagingTable,
         filled: FilledCells,
         check_cancelled: Callable[[], None],
     ) -> None:
-        config = self._config = prepared.config
-        self._prepared, self._staging, self._check_cancelled = prepared, staging, check_cancelled
-        reading = self._reading = Reading(prepared, journal, filled, check_cancelled)
-        self._renderer, self._format = reading.renderer, reading.format
-        self._former = {name: reading.renderer_for(each) for name, each in prepared.former.items()}
-        self._reworded = reading.renderer_for(prepared.reworded) if prepared.reworded else None
-        salt = f"{basis} {self._format.name} {reading.is_chained} {reading.ids.names}"
-        self._cell_digests = CellDigests(salt, reading.names_read())
-        self._pack = journal.compressor(f"requests {prepared.request_template.name}").compress
-        self._found = InputSummary(shape=shape_of(config))
+        reader = InputReader(prepared, journal, filled, check_cancelled)
+        self._prepared = prepared
+        self._config = prepared.config
+        self._staging = staging
+        self._check_cancelled = check_cancelled
+        self._reader = reader
+        self._format = reader.format
+        self._renderer = reader.renderer
+        self._kept_renderers = {name: reader.create_renderer(template) for name, template in prepared.former.items()}
+        self._retry_renderer = reader.create_renderer(prepared.retry_template) if prepared.retry_template else None
+        salt = f"{job_fingerprint} {reader.format.name} {reader.is_chained} {reader.id_finder.names}"
+        self._row_hasher = RowHasher(salt, reader.relevant_columns())
+        self._compress = journal.compressor(f"requests {prepared.request_template.name}").compress
+        self._summary = InputSummary(shape=job_shape(prepared.config))
+
         last_run = journal.state().last_run
-        self.is_reshaped_anew = bool(last_run.request_template) and is_reshaped(
-            last_run.shape or Shape(), self._found.shape
-        )
-        self._previous_ids = PreviousIds(last_run.shape or Shape(), reading.source) if self.is_reshaped_anew else None
+        previous_shape = last_run.shape or Shape()
+        self.has_new_shape = bool(last_run.request_template) and shapes_differ(previous_shape, self._summary.shape)
+        self._previous_ids = PreviousIds(previous_shape, reader.source) if self.has_new_shape else None
 
-    def scan(self, carry: ColumnStore, last_scan: InputSummary | None) -> InputSummary:
-        """With `last_scan`, a row that has a settled row's cells is taken as that one was rendered."""
-        config, found, templates = self._config, self._found, self._reading.templates
-        if last_scan and not (last_scan.has_ids or found.shape.is_plain):
-            last_scan = None  # its id is made of its input row's number, which a twin does not tell
-        for batch in self._reading.batches():
-            if found.rows:
+    def scan(self, input_columns: ColumnStore, last_scan: InputSummary | None) -> InputSummary:
+        """Stage every row, copy the input's columns into `input_columns`, and return a summary of the input.
+
+        If `last_scan` is given, a row with the same cells as a clean row is a cache hit, and is not rendered.
+        """
+        summary = self._summary
+        templates = self._reader.templates
+        if last_scan and not (last_scan.has_ids or summary.shape.is_plain):
+            # The id of such a row contains the number of its input row, which a cache hit does not provide.
+            last_scan = None
+        for chunk in self._reader.read_rows():
+            if summary.rows:
                 self._check_cancelled()
-            self._spool_batch(batch, last_scan)
+            self._stage_chunk(chunk, last_scan)
             for template in templates:
-                template.sightings.look_at(batch)
-            carry.add(batch.carried)
-            found.rows += len(batch)
-        columns = [name for name in carry.schema.names if name != STATE_COLUMN]
+                template.sightings.look_at(chunk)
+            input_columns.add(chunk.carried)
+            summary.rows += len(chunk)
+
+        columns = [name for name in input_columns.schema.names if name != STATE_COLUMN]
         if columns or self._staging.has_usable_row():
-            self._reading.require_columns(columns)
-        self._give_keys()
-        found.absent_names = sorted({name for each in templates for name in each.sightings.absent})
-        found.blank_names = sorted({name for each in templates for name in each.sightings.blank})
+            self._reader.require_columns(columns)
+        self._assign_keys()
+        summary.absent_names = sorted({name for template in templates for name in template.sightings.absent})
+        summary.blank_names = sorted({name for template in templates for name in template.sightings.blank})
         if not self._staging.has_usable_row():
-            require_printed_names(found, config.files.input)
-            raise JobError(f"{config.files.input} has no usable row. {self._staging.first_problem() or 'It is empty.'}")
-        found.fields_used, found.overruled = self._renderer.fields_used, self._renderer.overruled
-        found.prints_no_column = not self._renderer.reads_requests and all(
-            each.is_fixed for each in self._renderer.templates
-        )
-        overrides = self._prepared.overrides or {}
-        found.asks_logprobs |= self._renderer.asks_logprobs or bool(overrides.get("logprobs"))
-        found.asks_choices |= self._renderer.asks_choices or overrides.get("n", 1) != 1
-        found.left_out_warning = self._reading.warning
-        found.has_text_cells = self._format.convert is typed_cell
-        found.columns_used = self._renderer.columns_used(columns)
-        found.reads_files = self._prepared.images.has_read_files or any(each.includes_by_row for each in templates)
-        return found
+            input_name = self._config.files.input
+            require_template_names(summary, input_name)
+            raise JobError(f"{input_name} has no usable row. {self._staging.first_problem() or 'It is empty.'}")
+        self._complete_summary(columns)
+        return summary
 
-    def _spool_batch(self, batch: RowChunk, last_scan: InputSummary | None) -> None:
-        first, cells = self._found.rows + 1, self._cell_digests.of(batch)
+    def _stage_chunk(self, chunk: RowChunk, last_scan: InputSummary | None) -> None:
+        first_position = self._summary.rows + 1
+        row_hashes = self._row_hasher.hash_rows(chunk)
         if last_scan is None:
-            rows: Iterable[tuple[int, Json]] = enumerate(batch.rows)
+            to_render: Iterable[tuple[int, Json]] = enumerate(chunk.rows)
         else:
-            # The first is always rendered, so that the models and fields in use stay known.
-            lines = [0, *(0 if line in batch.problems else line for line in batch.lines[1:])]
-            twins = self._staging.add_twins(first, lines, cells, last_scan.has_ids)
-            if twins:
-                self._found.id_columns |= last_scan.id_columns
-                self._found.asks_logprobs |= last_scan.asks_logprobs
-            rows = ((index, batch.row(index)) for index in range(len(batch)) if first + index not in twins)
-        labels = batch.labels or [AS_READ] * len(batch)
+            cached = self._stage_cache_hits(chunk, first_position, row_hashes, last_scan)
+            # Building a row's dict takes time, so it is done only for the rows that are rendered.
+            to_render = (
+                (index, chunk.row(index)) for index in range(len(chunk)) if first_position + index not in cached
+            )
+        labels = chunk.labels or [NOT_RESHAPED] * len(chunk)
         self._staging.add(
-            self._rendered(Rendered(first + index, batch.lines[index], "", cells[index]), row, labels[index], batch)
-            for index, row in rows
+            self._render(
+                Rendered(first_position + index, chunk.lines[index], "", row_hashes[index]), row, labels[index], chunk
+            )
+            for index, row in to_render
         )
-        if self._former:
-            self._staging.add_former(self._as_formerly(batch, labels))
-        if previous_ids := self._previous_ids:
-            for position, (row, label) in enumerate(zip(batch.rows, labels, strict=True), first):
-                self._staging.add_kin((position, each) for each in previous_ids.earlier_ids(label.members or [row]))
+        if self._kept_renderers:
+            self._staging.add_former(self._render_kept_hashes(chunk, first_position, labels))
+        if self._previous_ids:
+            for position, (row, label) in enumerate(zip(chunk.rows, labels, strict=True), first_position):
+                previous_ids = self._previous_ids.find(label.members or [row])
+                self._staging.add_kin((position, row_id) for row_id in previous_ids)
 
-    def _rendered(self, rendered: Rendered, row: Json, label: Label, batch: RowChunk) -> Rendered:
-        rendered.id = self._reading.id_of(row) if label.group is None else label.group
-        if label is not AS_READ:
-            rendered.id = rendered.id and rendered.id + label.suffix
-            rendered.input_row, rendered.suffix = label.number, label.suffix
+    def _stage_cache_hits(
+        self, chunk: RowChunk, first_position: int, row_hashes: list[bytes], last_scan: InputSummary
+    ) -> set[int]:
+        """Stage the rows that have the same cells as a clean row, and return their positions."""
+        # A line of 0 excludes a row. The first row is always rendered, so that the models and fields in use are known.
+        lines = [0, *(0 if line in chunk.problems else line for line in chunk.lines[1:])]
+        positions = self._staging.add_twins(first_position, lines, row_hashes, last_scan.has_ids)
+        if positions:
+            self._summary.id_columns |= last_scan.id_columns
+            self._summary.asks_logprobs |= last_scan.asks_logprobs
+        return positions
+
+    def _render(self, rendered: Rendered, row: Json, label: Label, chunk: RowChunk) -> Rendered:
+        """Fill in `rendered` with the row's id and request, or with the reason why it is not sent, and return it."""
+        rendered.id = self._reader.get_id(row) if label.group is None else label.group
+        if label is not NOT_RESHAPED:
+            if rendered.id:
+                rendered.id += label.suffix
+            rendered.input_row = label.number
+            rendered.suffix = label.suffix
         if label.is_empty:
             rendered.set_aside = SKIPPED
             return rendered
         is_skipped = False
         try:
-            if rendered.line in batch.problems:
-                raise RowError(batch.problems[rendered.line])
-            is_skipped = self._reading.skips(row)
+            if rendered.line in chunk.problems:
+                raise RowError(chunk.problems[rendered.line])
+            is_skipped = self._reader.is_skipped(row)
             request, request_hash = self._renderer.render(row, label.sample)
-            if len(body := encode_json(request)) > MAX_ROW_BYTES:
+            body = encode_json(request)
+            if len(body) > MAX_ROW_BYTES:
                 raise RowError(TOO_LONG)
         except RowError as error:
             if is_skipped:
                 rendered.set_aside = SKIPPED
             else:
-                rendered.set_aside, rendered.problem = (
-                    INVALID,
-                    fix_surrogates(f"{self._format.place} {rendered.line}: {error}."),
-                )
+                rendered.set_aside = INVALID
+                rendered.problem = fix_surrogates(f"{self._format.place} {rendered.line}: {error}.")
             return rendered
-        rendered.hash, rendered.max_tokens = request_hash, request.max_tokens or 0
-        rendered.body, rendered.size = self._pack(body), len(body)
+        rendered.hash = request_hash
+        rendered.max_tokens = request.max_tokens or 0
+        rendered.body = self._compress(body)
+        rendered.size = len(body)
         if is_skipped:
             rendered.set_aside = SKIPPED
-        elif len(self._found.models) < MAX_MODELS:
-            self._found.models.add(request.model)
+        elif len(self._summary.models) < MAX_MODELS:
+            self._summary.models.add(request.model)
         if self._config.validation.check:
             rendered.data = row_for_check(row, self._format.convert)
-        if self._reworded and not is_skipped:
-            rendered.reworded = self._in_other_words(self._reworded, row, label, rendered.line)
+        if self._retry_renderer and not is_skipped:
+            rendered.reworded = self._render_for_retry(self._retry_renderer, row, label, rendered.line)
         return rendered
 
-    def _in_other_words(self, reworded: Renderer, row: Json, label: Label, line: int) -> bytes:
+    def _render_for_retry(self, renderer: Renderer, row: Json, label: Label, line: int) -> bytes:
+        """Return the row's compressed request with the prompts that were given to `retry`."""
         try:
-            return self._pack(encode_json(reworded.render(row, label.sample)[0]))
+            request, _ = renderer.render(row, label.sample)
         except RowError as error:
             raise JobError(f"{self._format.place} {line}, with the wording given to retry: {error}.") from None
+        return self._compress(encode_json(request))
 
-    def _give_keys(self) -> None:
-        config, found = self._config, self._found
-        found.id_columns |= self._reading.id_columns
-        found.has_ids = bool(found.id_columns or config.reading.id or config.reading.group)
-        if found.has_ids:
-            id_name = config.reading.id or config.reading.group or min(found.id_columns)
-            found.shape.id = None if config.reading.group else id_name
-            self._staging.identities.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reading.is_chained)
+    def _render_kept_hashes(
+        self, chunk: RowChunk, first_position: int, labels: list[Label]
+    ) -> Iterator[tuple[int, str, str]]:
+        """Yield (position, template name, request hash) for each row under each kept template that can render it."""
+        for position, (row, label) in enumerate(zip(chunk.rows, labels, strict=True), first_position):
+            for name, renderer in self._kept_renderers.items():
+                with suppress(RowError):
+                    _, request_hash = renderer.render(row, label.sample)
+                    yield position, name, request_hash
+
+    def _assign_keys(self) -> None:
+        """Give each staged row the key that identifies it across runs: its id, or else its request and occurrence."""
+        config = self._config
+        summary = self._summary
+        summary.id_columns |= self._reader.id_columns
+        summary.has_ids = bool(summary.id_columns or config.reading.id or config.reading.group)
+        if summary.has_ids:
+            id_name = config.reading.id or config.reading.group or min(summary.id_columns)
+            summary.shape.id = None if config.reading.group else id_name
+            self._staging.identities.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reader.is_chained)
         elif config.validation.review or config.publishing.fill:
-            raise JobError(
-                f"{'review' if config.validation.review else '[fill]'} needs to know rows from night to night. "
-                "Set id or group."
-            )
+            feature = "review" if config.validation.review else "[fill]"
+            raise JobError(f"{feature} needs to recognise rows from one run to the next. Set id or group.")
         else:
             self._staging.identities.key_by_occurrence()
 
-    def _as_formerly(self, batch: RowChunk, labels: list[Label]) -> Iterator[tuple[int, str, str]]:
-        for position, (row, label) in enumerate(zip(batch.rows, labels, strict=True), self._found.rows + 1):
-            for name, renderer in self._former.items():
-                with suppress(RowError):
-                    yield position, name, renderer.render(row, label.sample)[1]
+    def _complete_summary(self, columns: list[str]) -> None:
+        """Add what the reader and the renderer have recorded about the rows to the summary."""
+        summary = self._summary
+        renderer = self._renderer
+        overrides = self._prepared.overrides or {}
+        summary.fields_used = renderer.fields_used
+        summary.overruled = renderer.overruled
+        has_fixed_prompt = all(template.is_fixed for template in renderer.templates)
+        summary.prints_no_column = has_fixed_prompt and not renderer.reads_requests
+        summary.asks_logprobs |= renderer.asks_logprobs or bool(overrides.get("logprobs"))
+        summary.asks_choices |= renderer.asks_choices or overrides.get("n", 1) != 1
+        summary.left_out_warning = self._reader.warning
+        summary.has_text_cells = self._format.convert is typed_cell
+        summary.columns_used = renderer.columns_used(columns)
+        includes_files = any(template.includes_by_row for template in self._reader.templates)
+        summary.reads_files = self._prepared.images.has_read_files or includes_files
+
+
+def require_template_names(summary: InputSummary, input_name: str) -> None:
+    """Raise JobError if a template prints a nested name that no row has."""
+    if name := min(summary.absent_names, default=None):
+        advice = "Fix the name, or add | default('') if it may be missing"
+        raise JobError(f"A template prints {name}, and no row of {input_name} has it. {advice}.")
 
 
 def row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
-    """The columns of the output that come from the input, pickled."""
+    """Pickle the row that a Python check receives, which has those columns of the output that come from the input."""
     cells = {name: value for name, value in row.items() if name != STATE_COLUMN and type(value) is not GroupRows}
     return pickle.dumps({name: native(convert(value)) for name, value in cells.items()})

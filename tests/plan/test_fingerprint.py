@@ -1,4 +1,4 @@
-"""A rerun does only the work that its changes call for, and hears stops while it looks."""
+"""Tests that a rerun does only the work that its changes need, and that it can be stopped during planning."""
 
 import json
 import os
@@ -14,9 +14,15 @@ from bulkgen.runtime import Interrupts
 
 @pytest.fixture
 def rendered(monkeypatch):
-    """The rows that get rendered."""
-    rows, render = [], Renderer.render
-    monkeypatch.setattr(Renderer, "render", lambda self, row, nth: rows.append(row) or render(self, row))
+    """Return a list to which every row is appended as it is rendered."""
+    rows = []
+    render = Renderer.render
+
+    def record_and_render(self, row, sample):
+        rows.append(row)
+        return render(self, row)
+
+    monkeypatch.setattr(Renderer, "render", record_and_render)
     return rows
 
 
@@ -25,21 +31,25 @@ def test_an_unchanged_rerun_renders_nothing_and_writes_nothing(ws, rendered):
     ws.run()
     before = (ws.folder / "out.parquet").read_bytes()
     rendered.clear()
-    assert ws.run().ok == 30 and not rendered and (ws.folder / "out.parquet").read_bytes() == before
+    assert ws.run().ok == 30
+    assert not rendered
+    assert (ws.folder / "out.parquet").read_bytes() == before
 
 
-def test_only_rows_whose_printed_cells_differ_are_rendered(ws, rendered):
+def test_only_rows_whose_used_cells_changed_are_rendered(ws, rendered):
     ws.job(plants(30), id="sku", prompt="{{ name }}")
     ws.run()
     rows = plants(30, stock=7)
     rows[9]["name"] = "renamed"
     ws.input(rows)
     rendered.clear()
-    assert ws.run().requests == 1 and [row["sku"] for row in rendered] == ["P0", "P9"]
-    assert ws.column("stock") == [7] * 30 and ws.column("content")[9] == answer_to("renamed")
+    assert ws.run().requests == 1
+    assert [row["sku"] for row in rendered] == ["P0", "P9"]
+    assert ws.column("stock") == [7] * 30
+    assert ws.column("content")[9] == answer_to("renamed")
 
 
-def test_an_edit_that_keeps_the_size_and_the_time_is_seen(ws):
+def test_an_edit_that_keeps_the_file_size_and_modification_time_is_detected(ws):
     ws.job(asks(3))
     ws.run()
     path = ws.folder / "in.jsonl"
@@ -49,7 +59,7 @@ def test_an_edit_that_keeps_the_size_and_the_time_is_seen(ws):
     assert ws.run().requests == 1
 
 
-def test_long_answers_and_a_shuffled_input_are_copied_rightly(ws, provider, monkeypatch):
+def test_long_answers_and_a_shuffled_input_are_copied_correctly(ws, provider, monkeypatch):
     monkeypatch.setattr("bulkgen.output.parquet.GROUP_BYTES", 1)
     monkeypatch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 7)
     rows = asks(60)
@@ -61,18 +71,26 @@ def test_long_answers_and_a_shuffled_input_are_copied_rightly(ws, provider, monk
     assert ws.column("content") == [answer_to(row["prompt"]) for row in rows]
 
 
-def test_a_signal_is_heard_during_the_scan(ws, provider, monkeypatch):
+def test_a_signal_stops_the_run_during_the_scan(ws, provider, monkeypatch):
     monkeypatch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 2)
-    interrupts, rows, render = Interrupts(), [], Renderer.render
-    monkeypatch.setattr(
-        Renderer, "render", lambda self, row, nth: interrupts.add() or rows.append(row) or render(self, row)
-    )
+    interrupts = Interrupts()
+    rows = []
+    render = Renderer.render
+
+    def interrupt_and_render(self, row, sample):
+        interrupts.add()
+        rows.append(row)
+        return render(self, row)
+
+    monkeypatch.setattr(Renderer, "render", interrupt_and_render)
     ws.job(asks(50))
-    assert ws.run(interrupts=interrupts).stopped == "signal" and len(rows) == 2 and not provider.seen
+    assert ws.run(interrupts=interrupts).stopped == "signal"
+    assert len(rows) == 2
+    assert not provider.seen
 
 
 @pytest.mark.parametrize("stop, code", [("signal", 143), ("deadline", 5)])
-def test_a_stop_is_heard_while_stored_answers_are_checked(ws, stop, code):
+def test_a_run_can_be_stopped_while_stored_answers_are_checked(ws, stop, code):
     ws.job(asks(3))
     ws.run()
     before = ws.rows()

@@ -1,4 +1,4 @@
-"""`group`, `each` and `samples`, and what reshaping a job costs."""
+"""Tests `group`, `each` and `samples`, and that changing them does not pay for stored answers again."""
 
 import tomllib
 from decimal import Decimal
@@ -17,7 +17,7 @@ VARIANTS = [
 LANGUAGES = {"lang": ["fr", "de"]}
 
 
-def pairs(ws, column="content"):
+def ids_with(ws, column="content"):
     return list(zip(ws.column("id"), ws.column(column), strict=True))
 
 
@@ -28,7 +28,7 @@ def test_a_group_is_the_same_in_every_format(ws, name, group):
     pq.write_table(pa.Table.from_pylist(VARIANTS), ws.folder / "in.parquet")
     ws.job(VARIANTS, input=name, group=group, prompt="{{ name }} {{ rows|sum(attribute='Size') }} {{ rows[-1].sku }}")
     ws.run()
-    assert pairs(ws) == [("A", answer_to("Tee 11 A2")), ("B", answer_to("Cap 5 B1"))]
+    assert ids_with(ws) == [("A", answer_to("Tee 11 A2")), ("B", answer_to("Cap 5 B1"))]
     assert (ws.column("sku"), ws.column("name")) == (["A1", "B1"], ["Tee", "Cap"])
 
 
@@ -43,24 +43,24 @@ def test_parquet_columns_keep_their_types_and_values(ws):
     pq.write_table(pa.table(columns), ws.folder / "in.parquet")
     ws.job(input="in.parquet", group="kind", each={"lang": ["fr"]}, prompt="{{ lang }} {{ facts.a }}")
     ws.run()
-    assert pq.read_table(ws.folder / "out.parquet", columns=list(columns)).equals(
-        pq.read_table(ws.folder / "in.parquet")
-    )
-    assert pairs(ws) == [("pot/fr", answer_to("fr 2.1"))]
+    output = pq.read_table(ws.folder / "out.parquet", columns=list(columns))
+    assert output.equals(pq.read_table(ws.folder / "in.parquet"))
+    assert ids_with(ws) == [("pot/fr", answer_to("fr 2.1"))]
 
 
-def test_bad_rows_fail_alone(ws):
+def test_a_bad_row_does_not_affect_the_others(ws):
     rows = [{"p": "A", "q": ["x"]}, {"p": " ", "q": ["x"]}, {"p": "B", "q": "x"}, {"p": "C", "q": []}]
     ws.job([*rows, {"p": "D", "q": list(range(10_001))}], group="p", each={"q": "q"}, prompt="{{ q }}")
     ws.run()
-    assert pairs(ws, "status") == [
+    assert ids_with(ws, "status") == [
         ("A/x", "ok"),
         ("line-2/x", "failed"),
         ("B", "failed"),
         ("C", "skipped"),
         ("D", "failed"),
     ]
-    assert ws.column("q")[0] == "x" and ws.column("input_q")[0] == '["x"]'
+    assert ws.column("q")[0] == "x"
+    assert ws.column("input_q")[0] == '["x"]'
 
 
 def test_ids_are_unique_and_do_not_depend_on_the_order(ws):
@@ -68,9 +68,12 @@ def test_ids_are_unique_and_do_not_depend_on_the_order(ws):
     ws.job([{"id": "r", "list": values}], each={"v": "list"}, prompt="- {{ v }}")
     ws.run()
     ids = ws.column("id")
-    assert len(set(ids)) == 7 and all(len(each) <= 12 and each.count("/") == 1 for each in ids)
+    assert len(set(ids)) == 7
+    assert all(len(row_id) <= 12 and row_id.count("/") == 1 for row_id in ids)
     ws.input([{"id": "r", "list": values[::-1]}])
-    assert ws.run().requests == 0 and set(ws.column("id")) == set(ids) and ws.column("input_id") == ["r"] * 7
+    assert ws.run().requests == 0
+    assert set(ws.column("id")) == set(ids)
+    assert ws.column("input_id") == ["r"] * 7
 
 
 def test_rows_without_ids_are_numbered_as_in_the_input(ws):
@@ -78,7 +81,7 @@ def test_rows_without_ids_are_numbered_as_in_the_input(ws):
     ws.run()
     ws.input([{"name": "c"}, {"name": "a"}])
     assert ws.run().requests == 2
-    assert pairs(ws) == [
+    assert ids_with(ws) == [
         (f"{n}/{lang}", answer_to(f"{lang} {name}")) for n, name in ((1, "c"), (2, "a")) for lang in ("fr", "de")
     ]
 
@@ -86,8 +89,9 @@ def test_rows_without_ids_are_numbered_as_in_the_input(ws):
 def test_samples_differ_in_seed_and_are_not_shared(ws, provider):
     ws.job(asks(1), provider="openai", params={"seed": 5}, dedupe=True)
     ws.run()
-    assert ws.run(samples=3).requests == 2 and ws.column("sample") == [1, 2, 3]
-    assert sorted(seen.body["seed"] for seen in provider.seen) == [5, 6, 7]
+    assert ws.run(samples=3).requests == 2
+    assert ws.column("sample") == [1, 2, 3]
+    assert sorted(request.body["seed"] for request in provider.seen) == [5, 6, 7]
 
 
 SHAPES = {
@@ -97,26 +101,26 @@ SHAPES = {
     "each": {"id": "sku", "each": {"lang": ["en"]}},
     "group and samples": {"group": "product", "samples": 1},
 }
-RESHAPINGS = [(old, new) for old in SHAPES for new in SHAPES if old != new and {old, new} != {"sku", "no ids"}]
+SHAPE_CHANGES = [(old, new) for old in SHAPES for new in SHAPES if old != new and {old, new} != {"sku", "no ids"}]
 
 
-@pytest.mark.parametrize("old, new", RESHAPINGS)
+@pytest.mark.parametrize("old, new", SHAPE_CHANGES)
 @pytest.mark.parametrize("has_journal", [True, False])
-def test_reshaping_buys_nothing_and_drops_nothing(ws, provider, monkeypatch, old, new, has_journal):
+def test_changing_the_shape_sends_no_request_and_drops_no_answer(ws, provider, monkeypatch, old, new, has_journal):
     monkeypatch.setattr("bulkgen.plan.guard.ALWAYS_ALLOWED", 0)
     rows = [{"sku": f"S{n}", "product": f"G{n // 2}"} for n in range(6)]
     ws.job(rows, prompt="{{ product }}", prices=PRICES, **SHAPES[old])
-    bill = ws.run().cost_usd
+    total_cost = ws.run().cost_usd
     if not has_journal:
         ws.lose_journal()
     ws.job(prompt="{{ product }}", prices=PRICES, **SHAPES[new])
     assert [ws.run().requests for _ in range(2)] == [0, 0]
     assert all(row["content"] == answer_to(row["product"]) for row in ws.rows())
-    assert sum(filter(None, ws.column("cost_usd"))) <= bill * 1.000001
+    assert sum(filter(None, ws.column("cost_usd"))) <= total_cost * 1.000001
 
 
-def test_a_row_inherits_from_its_own_input_rows_and_not_from_a_stranger(ws, provider):
-    provider.script = lambda seen: Say(f"take {seen.nth}")
+def test_a_row_inherits_an_answer_only_from_its_own_input_rows(ws, provider):
+    provider.script = lambda request: Say(f"take {request.nth}")
     ws.job(
         [{"sku": f"S{n}", "product": f"G{n // 2}"} for n in range(4)],
         id="sku",
@@ -126,19 +130,20 @@ def test_a_row_inherits_from_its_own_input_rows_and_not_from_a_stranger(ws, prov
     ws.run()
     ws.job(group="product", prompt="Same")
     ws.run()
-    assert pairs(ws) == [("G0", "take 1"), ("G1", "take 3")]
+    assert ids_with(ws) == [("G0", "take 1"), ("G1", "take 3")]
 
 
-def test_the_guard_sees_a_dropped_language(ws):
+def test_the_guard_refuses_to_drop_a_language(ws):
     ws.job(plants(110), id="sku", each=LANGUAGES, prompt="{{ lang }} {{ name }}")
     ws.run()
     assert "[each]" in ws.refusal(each={"lang": ["fr"]})
 
 
-def test_retry_show_and_a_chained_job_know_the_new_rows(ws):
+def test_retry_show_and_a_chained_job_work_with_reshaped_rows(ws):
     ws.job(VARIANTS, group="product", each=LANGUAGES, prompt="{{ lang }} {{ name }}")
     ws.run()
-    assert ws.retry(ids=["A/de"]).requests == 1 and len(ws.json("show", "job.toml", "A/de")["attempts"]) == 2
+    assert ws.retry(ids=["A/de"]).requests == 1
+    assert len(ws.json("show", "job.toml", "A/de")["attempts"]) == 2
     ws.job(input="out.parquet", output="next.parquet", group="product", prompt="{{ rows|map(attribute='lang')|join }}")
     ws.run()
     assert ws.column("content", "next.parquet") == [answer_to("frde")] * 2
@@ -162,16 +167,17 @@ def test_bad_settings_are_refused_with_the_cause(ws, keys, cause):
     assert cause in ws.refusal()
 
 
-def test_init_and_a_repeated_id_point_to_group(ws):
+def test_init_and_the_error_for_a_repeated_id_suggest_group(ws):
     assert 'group = "Handle"' in ws.cli("init", ROOT / "sample_data/shop.csv").stdout
     ws.job(VARIANTS, id="product", prompt="{{ sku }}")
     ws.run()
     assert "group" in ws.column("error_message")[2]
 
 
-def test_init_leaves_out_what_would_buy_the_catalogue_every_night(ws):
+def test_init_leaves_frequently_changing_columns_out_of_the_prompt(ws):
     prompt = tomllib.loads(ws.cli("init", ROOT / "sample_data/shop.csv").stdout)["prompt"]
-    assert "Title" in prompt and not [word for word in ("Qty", "Price", "SKU", "Value") if word in prompt]
+    assert "Title" in prompt
+    assert not [word for word in ("Qty", "Price", "SKU", "Value") if word in prompt]
 
 
 def test_a_repeated_id_is_explained_on_one_line(ws):

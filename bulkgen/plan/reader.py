@@ -1,0 +1,159 @@
+"""Reads a job's input as rows, compiles the templates that are applied to them, and checks the columns they use."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from bulkgen.config.settings import CHAT_FIELDS
+from bulkgen.errors import JobError, suggest
+from bulkgen.io.cells import printed
+from bulkgen.io.chunks import ReadOptions, RowChunk
+from bulkgen.io.columns import ColumnFinder, find_column
+from bulkgen.io.formats import listing_of, read_chunks
+from bulkgen.output.parquet import COLUMNS, read_manifest
+from bulkgen.plan.grouping import OriginalValueRestorer, with_group_support
+from bulkgen.plan.prepare import PreparedJob
+from bulkgen.plan.reshape import GROUP_ROWS, Reshaper
+from bulkgen.prompts.files import Library
+from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, Source
+from bulkgen.records import Json, RequestTemplate
+from bulkgen.state.filled import FilledCells
+from bulkgen.state.journal import Journal
+
+DEFAULT_ID_COLUMNS = ("id", "custom_id")
+# In the output of another job, a row in which both of these are null has no answer.
+ANSWER_COLUMNS = ("content", "tool_calls")
+
+
+class InputReader:
+    """Reads one job's input, and knows each row's id, whether it is skipped, and which columns the job uses."""
+
+    def __init__(
+        self, prepared: PreparedJob, journal: Journal, filled: FilledCells, check_cancelled: Callable[[], None]
+    ) -> None:
+        config = prepared.config
+        reading = config.reading
+        path = prepared.source
+        self._config = config
+        self._path = path
+
+        listing = listing_of(path)
+        self.format = listing.format
+        self.warning = listing.warning
+        upstream_manifest = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
+        # A chained job reads the output of another job.
+        self.is_chained = upstream_manifest is not None
+
+        self.source = Source(
+            with_group_support(self.format.convert) if reading.group else self.format.convert,
+            prepared.images.part,
+            check_cancelled,
+            COLUMNS.names if upstream_manifest else (),
+            Library(prepared.request_template, Path(config.files.folder)),
+        )
+        self.renderer = Renderer(prepared.request_template, self.source)
+        if not self.renderer.reads_requests and not (config.prompts.model or config.prompts.forced.get("model")):
+            raise JobError("The job names no model. Set model, or pass --model.")
+        self._where = self.source.compile("where", reading.where, is_expression=True) if reading.where else None
+        self.templates = list(self.renderer.templates)
+        if self._where:
+            self.templates.append(self._where)
+
+        self._restorer = OriginalValueRestorer(filled, self.get_id) if filled.has_any else None
+        is_reshaped = reading.group or reading.dimensions
+        self._reshaper = Reshaper(config, self.source, journal, self._restorer) if is_reshaped else None
+        self._reshape_expressions = self._reshaper.expressions if self._reshaper else []
+
+        if reading.id:
+            self.id_finder = ColumnFinder([reading.id])
+        elif reading.group or (upstream_manifest and not upstream_manifest.has_ids):
+            self.id_finder = ColumnFinder([])
+        else:
+            self.id_finder = ColumnFinder(DEFAULT_ID_COLUMNS)
+        # The columns in which ids have been found so far.
+        self.id_columns: set[str] = set()
+
+    def read_rows(self) -> Iterator[RowChunk]:
+        """Read the input in chunks, and apply `group`, `each` and `samples`.
+
+        Rows that `where` leaves out are included, because they still appear in the output. See `is_skipped`.
+        """
+        reading = self._config.reading
+        options = ReadOptions(reading.encoding, reading.delimiter, reading.sheet, self._expected_columns())
+        chunks = read_chunks(self._path, options)
+        if self._reshaper:
+            return self._reshaper.reshape(chunks)
+        if self._restorer:
+            return map(self._restorer.restore_chunk, chunks)
+        return chunks
+
+    def get_id(self, row: Json) -> str:
+        """Return the row's id, or "" if it has none. Add the column that holds it to `id_columns`."""
+        for column in self.id_finder.columns(row).values():
+            value = row[column]
+            text = value if type(value) is str else printed(value)  # Most ids are strings, and this saves a call.
+            if text and not text.isspace():
+                self.id_columns.add(column)
+                return text
+        return ""
+
+    def is_skipped(self, row: Json) -> bool:
+        """Return whether `where` leaves the row out, or the upstream job has no answer for it."""
+        if self.is_chained and all(row[name] is None for name in ANSWER_COLUMNS):
+            return True
+        return self._where is not None and not self._where.value(row)
+
+    def create_renderer(self, request_template: RequestTemplate) -> Renderer:
+        """Create a renderer for a request template other than the job's current one."""
+        library = Library(request_template, Path(self._config.files.folder))
+        return Renderer(request_template, self.source._replace(library=library))
+
+    def relevant_columns(self) -> list[str] | None:
+        """Return the columns that a row's id and request can depend on, or None if they can depend on any."""
+        if any(template.reads_any_column for template in self.templates):
+            return None
+        names = list(self._expected_columns())
+        if self.renderer.reads_requests:
+            names += CHAT_FIELDS
+        if self.is_chained:
+            names += ANSWER_COLUMNS
+        return names
+
+    def require_columns(self, columns: list[str]) -> None:
+        """Raise JobError if the job uses a name that is not in `columns`, or has a [data] table named like one."""
+        config = self._config
+        for name in config.prompts.data:
+            if find_column(name, columns):
+                raise JobError(
+                    f'"{name}" is both a table of [data] and a column of {config.files.input}. Rename the table.'
+                )
+        # `group` and `each` can use only the input's columns, and not the columns that `each` adds.
+        dimensions = config.reading.dimensions
+        input_columns = [name for name in columns if name not in dimensions]
+        input_columns += [name for name in dimensions if f"input_{name}" in columns]
+        for expression in self._reshape_expressions:
+            self._require_names(expression.key, expression.finder, input_columns)
+        for template in self.templates:
+            self._require_names(template.key, template.finder, columns)
+        if config.reading.id:
+            self._require_names("id", self.id_finder, columns)
+
+    def _require_names(self, key: str, finder: ColumnFinder, columns: list[str]) -> None:
+        """Raise JobError if the setting `key` uses a name that matches none of the columns."""
+        config = self._config
+        if finder.missing:
+            # The column may exist only in rows that were not rendered, which the finder has not seen.
+            finder.columns(dict.fromkeys([*columns, GROUP_ROWS] if config.reading.group else columns))
+        if name := next(iter(finder.missing), None):
+            advice = suggest(name, columns)
+            if self.format.name == "xlsx" and not config.reading.sheet:
+                advice += " For another sheet, set sheet."
+            raise JobError(f'{key} uses "{name}", and no row of {config.files.input} has it. {advice}')
+
+    def _expected_columns(self) -> tuple[str, ...]:
+        """Return the column names that the job looks for."""
+        names = [name for template in self.templates for name in template.finder.names]
+        names += [name for expression in self._reshape_expressions for name in expression.names]
+        names += self.id_finder.names
+        if self.renderer.reads_requests:
+            names += REQUEST_COLUMNS
+        return tuple(names)

@@ -1,4 +1,4 @@
-"""Anthropic's Message Batches. The requests go in the create itself, and nothing marks a batch as ours."""
+"""Anthropic's Message Batches API."""
 
 from pathlib import Path
 
@@ -11,24 +11,24 @@ from bulkgen.providers.batch_api import (
     Found,
     Framing,
     View,
-    id_in,
-    items_in,
-    reply_in,
-    table_in,
+    get_object,
+    parse_result,
+    require_id,
+    require_items,
 )
-from bulkgen.providers.errors import error_object
-from bulkgen.providers.headers import moment_in
+from bulkgen.providers.errors import unwrap_error
+from bulkgen.providers.headers import parse_timestamp
 from bulkgen.providers.messages import MESSAGES
-from bulkgen.providers.parsing import count_in, read_json
+from bulkgen.providers.parsing import parse_body, parse_count
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Json
 from bulkgen.text import encode_json, shorten
 
-ROOT = "/messages/batches"
-# How far our clock and the provider's may differ.
-MAX_SKEW_S = 900
-NOT_RUN = {"expired": EXPIRED, "canceled": CANCELLED}
-STATUS_BY_TYPE = {
+BATCHES_ROUTE = "/messages/batches"
+MAX_CLOCK_SKEW_S = 900
+NOT_RUN_FAILURES = {"expired": EXPIRED, "canceled": CANCELLED}
+# A failed result has no HTTP status, so its error type implies one.
+STATUS_BY_ERROR_TYPE = {
     "invalid_request_error": 400,
     "authentication_error": 401,
     "billing_error": 402,
@@ -41,10 +41,12 @@ STATUS_BY_TYPE = {
 
 
 class InlineBatches:
+    """The `BatchProtocol` that sends the requests in the call that creates the batch, with no separate upload."""
+
     framing = Framing(b'{"requests":[', b",", b"]}")
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
+    def __init__(self, http: Calls) -> None:
+        self._http = http
 
     def line(self, custom_id: str, body: bytes) -> bytes:
         return encode_json({"custom_id": custom_id, "params": msgspec.Raw(body)})
@@ -52,55 +54,70 @@ class InlineBatches:
     async def upload(self, path: Path) -> str | None:
         return None
 
-    async def create(self, token: str, path: Path, uploaded: str | None) -> View:
-        return _view(await self._calls.json("POST", ROOT, path))
+    async def create(self, token: str, path: Path, upload_route: str | None) -> View:
+        return _parse_batch(await self._http.json("POST", BATCHES_ROUTE, path))
 
     async def look(self, batch_id: str) -> View:
-        return _view(await self._calls.json("GET", f"{ROOT}/{batch_id}"))
+        return _parse_batch(await self._http.json("GET", f"{BATCHES_ROUTE}/{batch_id}"))
 
     async def cancel(self, batch_id: str) -> None:
-        await self._calls.json("POST", f"{ROOT}/{batch_id}/cancel")
+        await self._http.json("POST", f"{BATCHES_ROUTE}/{batch_id}/cancel")
 
-    async def find(self, token: str, requests: int, since: float) -> Found:
-        guesses: list[str] = []
+    async def find(self, token: str, request_count: int, since: float) -> Found:
+        """Return the recent batches of the right size as candidates, because a batch has no metadata for the token."""
+        candidates: list[str] = []
         query: Json = {"limit": 100}
-        while batches := items_in(page := await self._calls.json("GET", ROOT, query=query)):
-            recent = [each for each in batches if (moment_in(each.get("created_at")) or since) >= since - MAX_SKEW_S]
-            guesses += [id_in(each) for each in recent if _size_of(each) == requests]
-            if len(recent) < len(batches) or not page.get("has_more") or query.get("after_id") == id_in(batches[-1]):
+        while True:
+            page = await self._http.json("GET", BATCHES_ROUTE, query=query)
+            batches = require_items(page)
+            recent = [batch for batch in batches if _could_be_created_since(batch, since)]
+            candidates += [require_id(batch) for batch in recent if _count_requests(batch) == request_count]
+            if not batches or len(recent) < len(batches) or not page.get("has_more"):
                 break
-            query["after_id"] = id_in(batches[-1])
-        return Found(guesses=guesses)
+            last_id = require_id(batches[-1])
+            if last_id == query.get("after_id"):  # The server ignored the cursor.
+                break
+            query["after_id"] = last_id
+        return Found(guesses=candidates)
 
     async def stray_uploads(self, token: str) -> list[str]:
         return []
 
     def read(self, line: bytes) -> tuple[str, Reply] | None:
-        found = read_json(line)
-        if not (isinstance(found, dict) and isinstance(custom_id := found.get("custom_id"), str)):
+        entry = parse_body(line)
+        custom_id = entry.get("custom_id") if isinstance(entry, dict) else None
+        if not isinstance(custom_id, str):
             return None
-        result = table_in(found, "result")
-        if fault := NOT_RUN.get(str(result.get("type"))):
-            return custom_id, Reply(fault)
+        result = get_object(entry, "result")
+        if failure := NOT_RUN_FAILURES.get(str(result.get("type"))):
+            return custom_id, Reply(failure)
         if result.get("type") == "succeeded":
-            return custom_id, reply_in(MESSAGES, 200, result.get("message"))
-        error = table_in(result, "error")
-        return custom_id, reply_in(MESSAGES, STATUS_BY_TYPE.get(str(error_object(error).get("type")), 500), error)
+            return custom_id, parse_result(MESSAGES, 200, result.get("message"))
+        error = get_object(result, "error")
+        status = STATUS_BY_ERROR_TYPE.get(str(unwrap_error(error).get("type")), 500)
+        return custom_id, parse_result(MESSAGES, status, error)
 
 
-def _size_of(batch: Json) -> int:
-    return sum(count_in(count) or 0 for count in table_in(batch, "request_counts").values())
+def _could_be_created_since(batch: Json, since: float) -> bool:
+    created_at = parse_timestamp(batch.get("created_at"))
+    return not created_at or created_at >= since - MAX_CLOCK_SKEW_S
 
 
-def _view(batch: Json) -> View:
-    """`results_url` is not followed, since the key would go with it."""
-    status, route = str(batch.get("processing_status")), f"{ROOT}/{id_in(batch)}"
+def _count_requests(batch: Json) -> int:
+    return sum(parse_count(count) or 0 for count in get_object(batch, "request_counts").values())
+
+
+def _parse_batch(batch: Json) -> View:
+    batch_id = require_id(batch)
+    status = str(batch.get("processing_status"))
+    route = f"{BATCHES_ROUTE}/{batch_id}"
     return View(
-        id_in(batch),
+        batch_id,
         shorten(status, 40),
         has_ended=status == "ended",
         is_cancelling=status == "canceling",
-        answered=count_in(table_in(batch, "request_counts").get("succeeded")),
+        answered=parse_count(get_object(batch, "request_counts").get("succeeded")),
+        # The batch's `results_url` is not used, because the key would be sent to whatever address it names.
         results=[f"{route}/results"],
         leftovers=[route],
     )

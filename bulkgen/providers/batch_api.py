@@ -1,9 +1,12 @@
-"""What every batch protocol offers."""
+"""The interface that every batch protocol implements, and the HTTP client and parsers that the protocols share.
+
+`parse_result` gives each result to the same dialect reader and the same `classify_error` as a live response.
+"""
 
 import re
 import time
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
@@ -11,48 +14,60 @@ import aiohttp
 from msgspec import Struct
 
 from bulkgen.errors import RunError
-from bulkgen.providers.connection import NETWORK_ERRORS, Connection, TooLargeError, read_body
+from bulkgen.providers.connection import NETWORK_ERRORS, BodyTooLargeError, Connection, read_body
 from bulkgen.providers.dialect import Dialect
 from bulkgen.providers.endpoints import Credentials
-from bulkgen.providers.errors import note_error
+from bulkgen.providers.errors import set_reply_error
 from bulkgen.providers.headers import read_headers
-from bulkgen.providers.parsing import label_of, read_json
+from bulkgen.providers.parsing import parse_body, parse_label
 from bulkgen.providers.profiles import url_of
 from bulkgen.providers.reply import Fault, FaultKind, Reply
 from bulkgen.records import Json
 from bulkgen.text import encode_json, shorten
 
+MAX_JSON_BYTES = 64 << 20
+DOWNLOAD_CHUNK_BYTES = 1 << 20
+# An upload or a download may take this long in total, as long as it makes progress.
+LONGEST_TRANSFER_S = 3600
+MAX_CALL_S = 120
+SAFE_ID_PATTERN = re.compile(r"[\w:=-][\w.:=-]*", re.ASCII)
+
+# These failures are for requests that the provider never ran, so they imply nothing about the rows.
+EXPIRED = Fault(FaultKind.TRANSIENT, "batch_expired", "The batch expired before this request was run.")
+CANCELLED = Fault(FaultKind.TRANSIENT, "batch_cancelled", "The batch was cancelled before this request was run.")
+MISSING = Fault(FaultKind.TRANSIENT, "batch_missing", "The batch ended with no result for this request.")
+
 
 class View(Struct):
-    """A batch as its provider shows it."""
+    """The state of a batch, as its provider reports it."""
 
     id: str
-    # The provider's own word.
+    # This is the provider's name for the state.
     status: str
     has_ended: bool = False
     is_cancelling: bool = False
-    # It was found sound, and the queue had room for it.
+    # The batch passed the provider's validation, and the queue had room for it.
     is_accepted: bool = True
-    # None where the provider does not say.
+    # This is the number of requests that succeeded, or None if the provider does not report it.
     answered: int | None = None
-    # The routes of its results, those of answers first.
+    # These routes download the results. The answers come before the errors.
     results: list[str] = []
-    # The routes that delete what it keeps of ours.
+    # A DELETE on these routes removes the data that the provider keeps for the batch.
     leftovers: list[str] = []
-    # Why it failed validation, each with a line's number from 1, or None for the whole batch.
+    # Each validation error has the number of its line, counted from 1, or None if it concerns the whole batch.
     problems: list[tuple[int | None, Fault]] = []
 
 
 class Found(NamedTuple):
-    """What a search for a batch whose create was not answered has come to."""
+    """The result of searching for a batch after the request to create it got no response."""
 
     id: str | None = None
-    # Batches that may be it or someone else's, which only their results can tell.
+    # Each of these batches could be the missing one or an unrelated one. Only its results can show which.
     guesses: Sequence[str] = ()
 
 
 class Framing(NamedTuple):
-    """What stands before, between and after the lines of a batch's file."""
+    """The bytes that come before, between and after the requests in a batch's file."""
 
     start: bytes
     between: bytes
@@ -60,155 +75,128 @@ class Framing(NamedTuple):
 
 
 class BatchProtocol(Protocol):
-    """`token` is our own name for a batch. Every call raises CallError."""
+    """One provider's batch API.
+
+    `token` is the name that bulkgen gives a batch before the provider gives it an id. Every method that calls the
+    provider raises BatchApiError if the call fails.
+    """
 
     framing: Framing
 
-    def line(self, custom_id: str, body: bytes) -> bytes: ...
+    def line(self, custom_id: str, body: bytes) -> bytes:
+        """Wrap an encoded request as one entry of the batch's file."""
 
     async def upload(self, path: Path) -> str | None:
-        """The route that deletes the upload, if the protocol has one. It is safe to repeat."""
+        """Upload the batch's file and return its route, or None if the API has no uploads. This is safe to retry."""
 
-    async def create(self, token: str, path: Path, uploaded: str | None) -> View: ...
+    async def create(self, token: str, path: Path, upload_route: str | None) -> View:
+        """Create the batch. A retry could create it twice, so call `find` if this gets no response."""
 
-    async def look(self, batch_id: str) -> View: ...
+    async def look(self, batch_id: str) -> View:
+        """Fetch the batch's current state."""
 
     async def cancel(self, batch_id: str) -> None: ...
 
-    async def find(self, token: str, requests: int, since: float) -> Found: ...
+    async def find(self, token: str, request_count: int, since: float) -> Found:
+        """Search the account for a batch that may have been created at or after the Unix time `since`."""
 
     async def stray_uploads(self, token: str) -> list[str]:
-        """The routes that delete uploads whose replies never came."""
+        """Return the routes of this batch's uploads, so that those that got no response can be deleted too."""
 
     def read(self, line: bytes) -> tuple[str, Reply] | None:
-        """A result's custom id and reply, or None for a line that is no result."""
-
-
-# The faults of lines that were not run, which say nothing of their rows.
-EXPIRED = Fault(FaultKind.TRANSIENT, "batch_expired", "The batch expired before this request was run.")
-CANCELLED = Fault(FaultKind.TRANSIENT, "batch_cancelled", "The batch was cancelled before this request was run.")
-MISSING = Fault(FaultKind.TRANSIENT, "batch_missing", "The batch ended with no result for this request.")
-
-
-def file_name(token: str) -> str:
-    return f"bulkgen-{token}.jsonl"
-
-
-def id_in(found: Any) -> str:
-    """It becomes part of a route."""
-    if not (isinstance(found, dict) and re.fullmatch(r"[\w:=-][\w.:=-]*", str(found.get("id") or ""), re.ASCII)):
-        raise misshapen(found)
-    return str(found["id"])
-
-
-def table_in(found: Any, name: str) -> Json:
-    inner = found.get(name) if isinstance(found, dict) else None
-    return inner if isinstance(inner, dict) else {}
-
-
-def items_in(found: Json) -> list[Json]:
-    """Of a list's page. One that cannot be read must not pass for an empty one."""
-    if not isinstance(items := found.get("data"), list):
-        raise misshapen(found)
-    return [item for item in items if isinstance(item, dict)]
-
-
-def reply_in(dialect: Dialect, status: int, body: Any, request_id: Any = None) -> Reply:
-    """One line's result, read and sorted as a live reply would be."""
-    reply = Reply(http_status=status, request_id=label_of(request_id))
-    if 200 <= status < 300:
-        reader = dialect.new_reader(streamed=False)
-        reader.add([body.encode() if isinstance(body, str) else encode_json(body)])  # OGX gives the body as text
-        reader.fill(reply)
-        if reader.error is not None:
-            note_error(reply, reader.error)
-        reply.maybe_billed = reply.maybe_billed or (reader.error is None and reply.fault is not None)
-    else:
-        note_error(reply, read_json(body.encode()) if isinstance(body, str) else body)
-    reply.request_id = reply.request_id or reply.completion_id
-    return reply
-
-
-# Single calls to a provider's batch and file routes. None is repeated here, since a create must never be.
-
-
-MAX_JSON_BYTES = 64 << 20
-PIECE_BYTES = 1 << 20
-# A file may take this long in all, so long as it keeps moving.
-LONGEST_TRANSFER_S = 3600
-LONGEST_CALL_S = 120
+        """Return the custom id and the reply in one line of the results, or None if the line is not a result."""
 
 
 class CallError(Exception):
+    """A call to a batch or file route failed."""
+
     def __init__(self, reply: Reply) -> None:
         assert reply.fault
         super().__init__(reply.fault.message)
-        self.fault, self.status, self.retry_after_s = reply.fault, reply.http_status, reply.retry_after_s
+        self.fault = reply.fault
+        self.status = reply.http_status
+        self.retry_after_s = reply.retry_after_s
 
     @property
     def may_pass(self) -> bool:
+        """Return whether the same call might succeed later."""
         return self.fault.kind in (FaultKind.TRANSIENT, FaultKind.THROTTLE, FaultKind.UNREACHABLE)
 
     @property
     def was_refused(self) -> bool:
-        """The provider has surely not acted on the call."""
-        return self.fault.kind is FaultKind.UNREACHABLE or (300 <= (self.status or 0) < 500 and self.status != 408)
+        """Return whether it is certain that the provider did not act on the call."""
+        if self.fault.kind is FaultKind.UNREACHABLE:
+            return True
+        return 300 <= (self.status or 0) < 500 and self.status != 408
 
 
 class Calls:
-    """Must be made inside a running loop. Each call raises CallError."""
+    """Calls a provider's batch and file routes. It must be created inside a running event loop.
+
+    A failed call raises BatchApiError. Nothing is retried here, because creating a batch must never be repeated.
+    """
 
     def __init__(self, credentials: Credentials, timeout_s: float) -> None:
-        self._profile, self._timeout_s = credentials.profile, timeout_s
-        self._link = Connection(credentials, timeout_s)
-        self.secrets = self._link.secrets
+        self._profile = credentials.profile
+        self._timeout_s = timeout_s
+        self._connection = Connection(credentials, timeout_s)
+        self.secrets = self._connection.redactor
 
     async def aclose(self) -> None:
-        await self._link.session.close()
+        await self._connection.session.close()
 
     async def json(self, method: str, route: str, body: Json | Path | None = None, query: Json | None = None) -> Json:
-        """A `body` that is a path names a file of JSON."""
-        with body.open("rb") if isinstance(body, Path) else nullcontext(body and encode_json(body)) as data:
-            return await self._json(method, route, data=data, params=query, is_transfer=isinstance(body, Path))
+        """Make a call and return the JSON object in its response. `body` may be the path of a JSON file to send."""
+        if isinstance(body, Path):
+            with body.open("rb") as file:
+                return await self._fetch_json(method, route, data=file, params=query, is_transfer=True)
+        data = encode_json(body) if body else None
+        return await self._fetch_json(method, route, data=data, params=query, is_transfer=False)
 
     async def upload(self, route: str, path: Path, fields: dict[str, str]) -> Json:
+        """Post a file and some fields as a multipart form, and return the JSON object in the response."""
         with path.open("rb") as file:
             form = aiohttp.FormData(fields)
             form.add_field("file", file, filename=path.name, content_type="application/jsonl")
-            return await self._json("POST", route, data=form, is_transfer=True)
+            return await self._fetch_json("POST", route, data=form, is_transfer=True)
 
     async def download(self, route: str, file: BinaryIO, *, first_line_only: bool = False) -> None:
-        async with self._response("GET", route, is_transfer=True) as response:
-            async for piece in response.content.iter_chunked(PIECE_BYTES):
+        """Write a response's body to the file. With `first_line_only`, stop once at least one line is written."""
+        async with self._request("GET", route, is_transfer=True) as response:
+            async for chunk in response.content.iter_chunked(DOWNLOAD_CHUNK_BYTES):
                 try:
-                    file.write(piece)
-                except OSError as error:  # it must not pass for the network's
-                    raise RunError(
-                        f"Cannot keep a batch's results in the temporary folder: {error.strerror}."
-                    ) from None
-                if first_line_only and b"\n" in piece:
+                    file.write(chunk)
+                except OSError as error:  # Otherwise this would be classified as a network error.
+                    message = f"Cannot keep a batch's results in the temporary folder: {error.strerror}."
+                    raise RunError(message) from None
+                if first_line_only and b"\n" in chunk:
                     return
 
-    async def _json(self, method: str, route: str, **options: Any) -> Json:
-        async with self._response(method, route, **options) as response:
-            found = read_json(self.secrets.out_of_error(await read_body(response.content, MAX_JSON_BYTES)))
-        if not isinstance(found, dict):
-            raise misshapen(found)
-        return found
+    async def _fetch_json(self, method: str, route: str, **options: Any) -> Json:
+        async with self._request(method, route, **options) as response:
+            body = await read_body(response.content, MAX_JSON_BYTES)
+            parsed = parse_body(self.secrets.redact_error(body))
+        if not isinstance(parsed, dict):
+            raise _malformed_response_error(parsed)
+        return parsed
 
     @asynccontextmanager
-    async def _response(
+    async def _request(
         self, method: str, route: str, *, is_transfer: bool, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        link, reply, silence_s = self._link, Reply(), min(self._timeout_s, LONGEST_CALL_S)
-        total_s = LONGEST_TRANSFER_S if is_transfer else silence_s
+        """Yield a successful response. Raise BatchApiError for any other, or if reading the response fails."""
+        connection = self._connection
+        reply = Reply()
+        total_s = LONGEST_TRANSFER_S if is_transfer else min(self._timeout_s, MAX_CALL_S)
         is_json = options.get("data") is not None and not isinstance(options["data"], aiohttp.FormData)
         try:
-            async with link.session.request(
+            async with connection.session.request(
                 method,
                 url_of(self._profile, route),
-                headers=link.json_headers if is_json else link.headers,
-                timeout=aiohttp.ClientTimeout(total_s, sock_connect=link.connect_s, sock_read=self._timeout_s),
+                headers=connection.json_headers if is_json else connection.headers,
+                timeout=aiohttp.ClientTimeout(
+                    total=total_s, sock_connect=connection.connect_timeout_s, sock_read=self._timeout_s
+                ),
                 allow_redirects=False,
                 **options,
             ) as response:
@@ -217,12 +205,55 @@ class Calls:
                     return
                 reply.http_status = response.status
                 read_headers(response.headers, reply, time.time())
-                await link.read_error(response, reply, b"")
-        except (*NETWORK_ERRORS, TooLargeError) as error:
-            reply.fault = link.sort_exception(error)
+                await connection.read_error(response, reply, b"")
+        except (*NETWORK_ERRORS, BodyTooLargeError) as error:
+            reply.fault = connection.classify_exception(error)
         raise CallError(self.secrets.out_of_reply(reply))
 
 
-def misshapen(found: Any) -> CallError:
-    problem = f"The reply is not what a batch endpoint gives: {shorten(str(found), 200)}"
-    return CallError(Reply(Fault(FaultKind.TRANSIENT, "bad_response", problem)))
+def file_name(token: str) -> str:
+    return f"bulkgen-{token}.jsonl"
+
+
+def parse_result(dialect: Dialect, status: int, body: Any, request_id: Any = None) -> Reply:
+    """Parse and classify one result of a batch in the same way as a live response."""
+    reply = Reply(http_status=status, request_id=parse_label(request_id))
+    is_text = isinstance(body, str)  # OGX gives the body as a string.
+    if 200 <= status < 300:
+        reader = dialect.create_reader(streamed=False)
+        reader.feed([body.encode() if is_text else encode_json(body)])
+        reader.populate(reply)
+        if reader.error is not None:
+            set_reply_error(reply, reader.error)
+        elif reply.fault is not None:
+            reply.maybe_billed = True
+    else:
+        set_reply_error(reply, parse_body(body.encode()) if is_text else body)
+    reply.request_id = reply.request_id or reply.completion_id
+    return reply
+
+
+def require_id(resource: Any) -> str:
+    """Return the id of a batch or a file. Raise BatchApiError unless it is safe to use in a URL's path."""
+    if not (isinstance(resource, dict) and SAFE_ID_PATTERN.fullmatch(str(resource.get("id") or ""))):
+        raise _malformed_response_error(resource)
+    return str(resource["id"])
+
+
+def require_items(page: Json) -> list[Json]:
+    """Return the items on one page of a list. A malformed page raises BatchApiError, so it cannot pass for empty."""
+    items = page.get("data")
+    if not isinstance(items, list):
+        raise _malformed_response_error(page)
+    return [item for item in items if isinstance(item, dict)]
+
+
+def get_object(parent: Any, name: str) -> Json:
+    """Return the JSON object in the named field, or an empty one if the field holds anything else."""
+    value = parent.get(name) if isinstance(parent, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def _malformed_response_error(body: Any) -> CallError:
+    message = f"The reply is not what a batch endpoint gives: {shorten(str(body), 200)}"
+    return CallError(Reply(Fault(FaultKind.TRANSIENT, "bad_response", message)))

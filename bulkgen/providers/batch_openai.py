@@ -1,4 +1,4 @@
-"""OpenAI's Files and Batches, which Azure, Groq and others also speak."""
+"""OpenAI's Files and Batches APIs, which Azure, Groq and others also implement."""
 
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -13,111 +13,136 @@ from bulkgen.providers.batch_api import (
     Framing,
     View,
     file_name,
-    id_in,
-    items_in,
-    reply_in,
-    table_in,
+    get_object,
+    parse_result,
+    require_id,
+    require_items,
 )
 from bulkgen.providers.chat import CHAT
-from bulkgen.providers.errors import note_error, sort_error
-from bulkgen.providers.parsing import count_in, read_json
+from bulkgen.providers.errors import classify_error, set_reply_error
+from bulkgen.providers.parsing import parse_body, parse_count
 from bulkgen.providers.reply import Fault, FaultKind, Reply
 from bulkgen.records import Json
 from bulkgen.text import encode_json, shorten
 
-ROUTE = "/v1/chat/completions"
-TAG = "bulkgen"
-ENDED = ("completed", "failed", "expired", "cancelled")
-NOT_RUN = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
+CHAT_ROUTE = "/v1/chat/completions"
+# A batch's token is stored under this key of its metadata.
+METADATA_KEY = "bulkgen"
+FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
+NOT_RUN_FAILURES = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
 DAY_S = 86400
 
 
 class FileBatches:
+    """The `BatchProtocol` that uploads the requests as a JSON Lines file, and then creates a batch from that file."""
+
     framing = Framing(b"", b"\n", b"\n")
 
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
+    def __init__(self, http: Calls) -> None:
+        self._http = http
 
     def line(self, custom_id: str, body: bytes) -> bytes:
-        return encode_json({"custom_id": custom_id, "method": "POST", "url": ROUTE, "body": msgspec.Raw(body)})
+        return encode_json({"custom_id": custom_id, "method": "POST", "url": CHAT_ROUTE, "body": msgspec.Raw(body)})
 
     async def upload(self, path: Path) -> str | None:
-        return f"/files/{id_in(await self._calls.upload('/files', path, {'purpose': 'batch'}))}"
+        file = await self._http.upload("/files", path, {"purpose": "batch"})
+        return _file_route(file)
 
-    async def create(self, token: str, path: Path, uploaded: str | None) -> View:
-        file_id = (uploaded or "").removeprefix("/files/")
-        body = {"input_file_id": file_id, "endpoint": ROUTE, "completion_window": "24h", "metadata": {TAG: token}}
-        return _view(await self._calls.json("POST", "/batches", body))
+    async def create(self, token: str, path: Path, upload_route: str | None) -> View:
+        body = {
+            "input_file_id": (upload_route or "").removeprefix("/files/"),
+            "endpoint": CHAT_ROUTE,
+            "completion_window": "24h",
+            "metadata": {METADATA_KEY: token},
+        }
+        return _parse_batch(await self._http.json("POST", "/batches", body))
 
     async def look(self, batch_id: str) -> View:
-        return _view(await self._calls.json("GET", f"/batches/{batch_id}"))
+        return _parse_batch(await self._http.json("GET", f"/batches/{batch_id}"))
 
     async def cancel(self, batch_id: str) -> None:
-        await self._calls.json("POST", f"/batches/{batch_id}/cancel")
+        await self._http.json("POST", f"/batches/{batch_id}/cancel")
 
-    async def find(self, token: str, requests: int, since: float) -> Found:
-        async for page in self._pages("/batches"):
-            for batch in page:
-                if table_in(batch, "metadata").get(TAG) == token:
-                    return Found(id_in(batch))
-            # The order of the list is not promised, so it is left only where it is seen to run back in time.
-            newest, oldest = (count_in(page[end].get("created_at")) or 0 for end in (0, -1))
-            if newest > oldest and oldest < since - DAY_S:
+    async def find(self, token: str, request_count: int, since: float) -> Found:
+        async for batches in self._iter_pages("/batches"):
+            for batch in batches:
+                if get_object(batch, "metadata").get(METADATA_KEY) == token:
+                    return Found(require_id(batch))
+            # The order of the list is not guaranteed, so stop early only if this page runs from newer to older.
+            first_created_at = parse_count(batches[0].get("created_at")) or 0
+            last_created_at = parse_count(batches[-1].get("created_at")) or 0
+            if first_created_at > last_created_at and last_created_at < since - DAY_S:
                 break
         return Found()
 
     async def stray_uploads(self, token: str) -> list[str]:
-        pages = self._pages("/files")
-        return [
-            f"/files/{id_in(file)}" async for page in pages for file in page if file.get("filename") == file_name(token)
-        ]
-
-    async def _pages(self, route: str) -> AsyncIterator[list[Json]]:
-        """Groq takes no paging parameters, so none is sent unless there is more."""
-        query: Json | None = None
-        while items := items_in(page := await self._calls.json("GET", route, query=query)):
-            yield items
-            following = {"limit": 100, "after": id_in(items[-1])}
-            if not page.get("has_more") or following == query:
-                return
-            query = following
+        routes = []
+        async for files in self._iter_pages("/files"):
+            routes += [_file_route(file) for file in files if file.get("filename") == file_name(token)]
+        return routes
 
     def read(self, line: bytes) -> tuple[str, Reply] | None:
-        result = read_json(line)
-        if not (isinstance(result, dict) and isinstance(custom_id := result.get("custom_id"), str)):
+        result = parse_body(line)
+        custom_id = result.get("custom_id") if isinstance(result, dict) else None
+        if not isinstance(custom_id, str):
             return None
-        response, error = table_in(result, "response"), table_in(result, "error")
-        if fault := NOT_RUN.get(str(error.get("code"))):
-            return custom_id, Reply(fault)
-        if status := count_in(response.get("status_code")):
-            return custom_id, reply_in(CHAT, status, response.get("body") or error, response.get("request_id"))
-        note_error(reply := Reply(), error)
+        response = get_object(result, "response")
+        error = get_object(result, "error")
+        if failure := NOT_RUN_FAILURES.get(str(error.get("code"))):
+            return custom_id, Reply(failure)
+        if status := parse_count(response.get("status_code")):
+            return custom_id, parse_result(CHAT, status, response.get("body") or error, response.get("request_id"))
+        reply = Reply()
+        set_reply_error(reply, error)
         return custom_id, reply
 
+    async def _iter_pages(self, route: str) -> AsyncIterator[list[Json]]:
+        """Yield each page of a list. The first call has no paging parameters, because Groq accepts none."""
+        query: Json | None = None
+        while True:
+            page = await self._http.json("GET", route, query=query)
+            items = require_items(page)
+            if not items:
+                return
+            yield items
+            next_query = {"limit": 100, "after": require_id(items[-1])}
+            if not page.get("has_more") or next_query == query:
+                return
+            query = next_query
 
-def _view(batch: Json) -> View:
+
+def _file_route(file: Json) -> str:
+    return f"/files/{require_id(file)}"
+
+
+def _parse_batch(batch: Json) -> View:
     status = str(batch.get("status"))
-    files = {
-        kind: f"/files/{id_in({'id': file_id})}"
-        for kind in ("output", "error", "input")
-        if (file_id := batch.get(f"{kind}_file_id"))
-    }
-    errors = table_in(batch, "errors").get("data") or [{"message": "The provider gives no reason."}]
+    file_routes = {}
+    for role in ("output", "error", "input"):
+        if file_id := batch.get(f"{role}_file_id"):
+            file_routes[role] = _file_route({"id": file_id})
+    errors: list[object] = []
+    if status == "failed":
+        errors = get_object(batch, "errors").get("data") or [{"message": "The provider gives no reason."}]
     return View(
-        id_in(batch),
+        require_id(batch),
         shorten(status, 40),
-        has_ended=status in ENDED,
+        has_ended=status in FINAL_STATUSES,
         is_cancelling=status == "cancelling",
         is_accepted=status not in ("validating", "failed"),
-        answered=count_in(table_in(batch, "request_counts").get("completed")),
-        results=[f"{files[kind]}/content" for kind in ("output", "error") if kind in files],
-        leftovers=list(files.values()),
-        problems=[_problem(each) for each in errors if isinstance(each, dict)] if status == "failed" else [],
+        answered=parse_count(get_object(batch, "request_counts").get("completed")),
+        results=[f"{file_routes[role]}/content" for role in ("output", "error") if role in file_routes],
+        leftovers=list(file_routes.values()),
+        problems=[_parse_validation_error(error) for error in errors if isinstance(error, dict)],
     )
 
 
-def _problem(error: Json) -> tuple[int | None, Fault]:
-    fault = sort_error(400, error, asks_to_wait=False, should_retry=None)
-    if fault.code == "token_limit_exceeded" or "enqueued" in fault.message.lower():
-        return None, Fault(FaultKind.THROTTLE, fault.code, fault.message)
-    return None if fault.stop else count_in(error.get("line")) or None, fault
+def _parse_validation_error(error: Json) -> tuple[int | None, Fault]:
+    """Return the number of the line that caused the error, or None if it concerns the whole batch, and the failure."""
+    failure = classify_error(400, error, has_retry_after=False, should_retry=None)
+    is_queue_full = failure.code == "token_limit_exceeded" or "enqueued" in failure.message.lower()
+    if is_queue_full:
+        return None, Fault(FaultKind.THROTTLE, failure.code, failure.message)
+    if failure.stop:
+        return None, failure
+    return parse_count(error.get("line")) or None, failure

@@ -1,4 +1,9 @@
-"""Sends one request and returns what came of it. Nothing that a server or a network does raises from here."""
+"""The HTTP client for live requests.
+
+`Client.send` makes one call and returns a `Reply`. Nothing that a server or the network does makes it raise. A
+provider's error is classified by `classify_error` in `errors.py`, a network exception by
+`Connection.classify_exception`, and a timeout or a cancellation here. The reply is not priced here: see `prices.py`.
+"""
 
 import asyncio
 import io
@@ -9,10 +14,10 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from bulkgen.providers.connection import NETWORK_ERRORS, Connection, TooLargeError, read_body
+from bulkgen.providers.connection import NETWORK_ERRORS, BodyTooLargeError, Connection, read_body
 from bulkgen.providers.dialect import ReplyReader
 from bulkgen.providers.endpoints import Credentials
-from bulkgen.providers.errors import note_error
+from bulkgen.providers.errors import set_reply_error
 from bulkgen.providers.headers import read_headers
 from bulkgen.providers.profiles import url_of
 from bulkgen.providers.reply import Fault, FaultKind, Reply
@@ -22,32 +27,37 @@ from bulkgen.providers.sse import BOM, EventParser
 MAX_REPLY_BYTES = 64 << 20
 # aiohttp warns about a larger body unless it is given as a file, which it writes in chunks.
 LARGE_BODY_BYTES = 1 << 20
-LINGER_S = 1.0
-JSON_STARTS = (b"{", b"[")
-EVENT_STARTS = (b"data:", b"event:", b":")
-# Being cancelled ends a request like any other break, so that the ids and text that had arrived are kept.
-BROKEN = (*NETWORK_ERRORS, asyncio.CancelledError)
+# This is how long to wait for the end of a response after its last event.
+DRAIN_TIMEOUT_S = 1.0
+JSON_PREFIXES = (b"{", b"[")
+EVENT_PREFIXES = (b"data:", b"event:", b":")
+# Cancellation is handled like a broken connection, so that the ids and text that have arrived are kept.
+INTERRUPTIONS = (*NETWORK_ERRORS, asyncio.CancelledError)
 
 
 class Client:
-    """Must be made inside a running loop."""
+    """Sends requests to one endpoint. It must be created inside a running event loop."""
 
     def __init__(self, credentials: Credentials, timeout_s: float) -> None:
-        self._dialect, self._timeout_s = dialect_of(credentials.profile), timeout_s
-        self._deadlines = Deadlines(timeout_s)
-        self._link = Connection(credentials, timeout_s)
+        self._dialect = dialect_of(credentials.profile)
+        self._timeout_s = timeout_s
+        self._timeouts = _TaskTimeouts(timeout_s)
+        self._connection = Connection(credentials, timeout_s)
         self._url = URL(url_of(credentials.profile, self._dialect.route))
 
     async def close(self) -> None:
-        self._deadlines.close()
-        await self._link.session.close()
+        self._timeouts.close()
+        await self._connection.session.close()
 
     async def send(self, body: bytes) -> Reply:
-        reply, started, task = Reply(), time.monotonic(), self._deadlines.start()
+        """Post an encoded request, and return the reply or the failure, with secrets redacted."""
+        reply = Reply()
+        started_at = time.monotonic()
         data = body if len(body) <= LARGE_BODY_BYTES else io.BytesIO(body)
+        task = self._timeouts.start()
         try:
-            response = await self._link.session.post(
-                self._url, data=data, headers=self._link.json_headers, allow_redirects=False
+            response = await self._connection.session.post(
+                self._url, data=data, headers=self._connection.json_headers, allow_redirects=False
             )
             try:
                 reply.http_status = response.status
@@ -55,118 +65,134 @@ class Client:
                 if 200 <= response.status < 300:
                     await self._read_answer(response, reply, body)
                 else:
-                    await self._link.read_error(response, reply, body)
+                    await self._connection.read_error(response, reply, body)
             finally:
                 response.release()
-        except BROKEN as error:
-            reply.fault = self._sort_exception(error)
+        except INTERRUPTIONS as error:
+            reply.fault = self._classify_exception(error)
             reply.maybe_billed = reply.fault.kind is FaultKind.TRANSIENT
         finally:
-            self._deadlines.end(task)
-        reply.latency_s = time.monotonic() - started
+            self._timeouts.stop(task)
+        reply.latency_s = time.monotonic() - started_at
         reply.request_id = reply.request_id or reply.completion_id
-        return self._link.secrets.out_of_reply(reply)
+        return self._connection.redactor.out_of_reply(reply)
 
-    async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply, sent: bytes) -> None:
-        start = await _read_start(response.content)
-        streamed = _is_stream(start, response.headers.get("Content-Type", ""))
-        reader, broken = self._dialect.new_reader(streamed=streamed), None
+    async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply, request_body: bytes) -> None:
+        """Read the body of a successful response into the reply. The body can still turn out to hold an error."""
+        prefix = await _read_prefix(response.content)
+        streamed = _is_event_stream(prefix, response.headers.get("Content-Type", ""))
+        reader = self._dialect.create_reader(streamed=streamed)
+        read_failure = None
         try:
             if streamed:
-                await _read_stream(response.content, start, reader)
+                await _read_event_stream(response.content, prefix, reader)
             else:
-                reader.add([await read_body(response.content, MAX_REPLY_BYTES, start)])
-        except TooLargeError:
-            broken = Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is above {MAX_REPLY_BYTES >> 20} MB.")
-        except BROKEN as error:
-            # An answer that had finished is good, even if its usage never came.
-            broken = None if reader.complete else self._sort_exception(error)
+                reader.feed([await read_body(response.content, MAX_REPLY_BYTES, prefix)])
+        except BodyTooLargeError:
+            read_failure = Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is above {MAX_REPLY_BYTES >> 20} MB.")
+        except INTERRUPTIONS as error:
+            # A finished answer is usable, even if its usage never arrived.
+            if not reader.is_complete:
+                read_failure = self._classify_exception(error)
             reply.maybe_billed = True
-        reader.fill(reply)
+        reader.populate(reply)
         if reader.error is not None:
-            note_error(reply, reader.error, sent, response.headers.get("x-should-retry"))
+            set_reply_error(reply, reader.error, request_body, response.headers.get("x-should-retry"))
             if streamed and reply.fault and reply.fault.kind is FaultKind.TRANSIENT:
                 reply.maybe_billed = True
-        elif broken or reply.fault:
-            reply.fault = broken or reply.fault
+        elif read_failure or reply.fault:
+            reply.fault = read_failure or reply.fault
             reply.maybe_billed = True
 
-    def _sort_exception(self, error: BaseException) -> Fault:
-        if self._deadlines.has_expired:
+    def _classify_exception(self, error: BaseException) -> Fault:
+        if self._timeouts.has_expired:
             return Fault(FaultKind.TRANSIENT, "timeout", f"No whole reply came within {self._timeout_s:g} s.")
         if isinstance(error, asyncio.CancelledError):
             return Fault(FaultKind.TRANSIENT, "interrupted", "The run stopped before the reply was whole.")
-        return self._link.sort_exception(error)
+        return self._connection.classify_exception(error)
 
 
-async def _read_start(content: aiohttp.StreamReader) -> bytes:
-    """Enough of a body to tell its kind. White space before it only keeps the connection alive."""
-    start = b""
-    while len(start) < len(BOM + b"event:") and (piece := await content.readany()):
-        start = (start + piece).lstrip()
-    return start
+class _TaskTimeouts:
+    """Cancels any task that runs for longer than the timeout, using one timer for all of them.
 
+    aiohttp's timeout sets a timer for each request, which takes about a twentieth of a row's CPU time. One timer is
+    enough because every task has the same timeout, so the oldest task is always the next to expire.
+    """
 
-def _is_stream(start: bytes, content_type: str) -> bool:
-    """The body itself counts first, since gateways mislabel both kinds, and a reply that is misread is paid for."""
-    start = start.removeprefix(BOM)
-    if start.startswith(JSON_STARTS):
-        return False
-    return start.startswith(EVENT_STARTS) or "text/event-stream" in content_type.lower()
-
-
-async def _read_stream(content: aiohttp.StreamReader, start: bytes, reader: ReplyReader) -> None:
-    parser, size = EventParser(), len(start)
-    reader.add(parser.feed(start))
-    while not reader.ended:
-        chunk = await content.readany()
-        if (size := size + len(chunk)) > MAX_REPLY_BYTES:
-            raise TooLargeError
-        reader.add(parser.feed(chunk) if chunk else parser.finish())
-        if not chunk:
-            return
-    if not content.is_eof():
-        # Seeing the end lets the connection be used again, but a server need not send one.
-        with suppress(aiohttp.ClientError, OSError):
-            async with asyncio.timeout(LINGER_S):
-                await content.wait_eof()
-
-
-# Times requests out with one timer. A timer for each, as aiohttp keeps, takes a twentieth of a row's CPU.
-
-
-class Deadlines:
-    """Cancels a task that outlasts `seconds`. All get the same time, so the oldest is always the next due."""
-
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._loop = seconds, asyncio.get_running_loop()
-        self._due_at: dict[asyncio.Task[Any], float] = {}
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._loop = asyncio.get_running_loop()
+        self._deadlines: dict[asyncio.Task[Any], float] = {}
         self._expired: set[asyncio.Task[Any]] = set()
-        self._timer = self._loop.call_later(seconds, self._expire)
+        self._timer = self._loop.call_later(timeout_s, self._cancel_overdue_tasks)
 
     def close(self) -> None:
         self._timer.cancel()
 
     def start(self) -> asyncio.Task[Any]:
+        """Start timing the current task, and return it."""
         task = asyncio.current_task(self._loop)
         assert task
-        self._due_at[task] = self._loop.time() + self._seconds
+        self._deadlines[task] = self._loop.time() + self._timeout_s
         return task
 
-    def end(self, task: asyncio.Task[Any]) -> None:
-        if self._due_at.pop(task, None) is None:
+    def stop(self, task: asyncio.Task[Any]) -> None:
+        """Stop timing the task. If it timed out, withdraw the cancellation so that it can carry on."""
+        if self._deadlines.pop(task, None) is None:
             self._expired.remove(task)
             task.uncancel()
 
     @property
     def has_expired(self) -> bool:
-        """Tells the current task's timeout from any other cancellation."""
+        """Return whether the current task was cancelled by its timeout, and not for another reason."""
         return asyncio.current_task(self._loop) in self._expired
 
-    def _expire(self) -> None:
+    def _cancel_overdue_tasks(self) -> None:
         now = self._loop.time()
-        for task in [task for task, due_at in self._due_at.items() if due_at <= now]:
-            del self._due_at[task]
+        overdue = [task for task, deadline in self._deadlines.items() if deadline <= now]
+        for task in overdue:
+            del self._deadlines[task]
             self._expired.add(task)
             task.cancel()
-        self._timer = self._loop.call_at(next(iter(self._due_at.values()), now + self._seconds), self._expire)
+        next_deadline = next(iter(self._deadlines.values()), now + self._timeout_s)
+        self._timer = self._loop.call_at(next_deadline, self._cancel_overdue_tasks)
+
+
+async def _read_prefix(content: aiohttp.StreamReader) -> bytes:
+    """Read enough of a body to recognise its format, skipping the white space that servers send as a keep-alive."""
+    prefix = b""
+    while len(prefix) < len(BOM + b"event:") and (chunk := await content.readany()):
+        prefix = (prefix + chunk).lstrip()
+    return prefix
+
+
+def _is_event_stream(prefix: bytes, content_type: str) -> bool:
+    """Return whether the body is a stream of events and not a JSON document.
+
+    The body overrules the content type, because gateways mislabel both formats and a misread reply is still billed.
+    """
+    prefix = prefix.removeprefix(BOM)
+    if prefix.startswith(JSON_PREFIXES):
+        return False
+    return prefix.startswith(EVENT_PREFIXES) or "text/event-stream" in content_type.lower()
+
+
+async def _read_event_stream(content: aiohttp.StreamReader, prefix: bytes, reader: ReplyReader) -> None:
+    """Feed events to the reader until it needs no more or the stream ends."""
+    parser = EventParser()
+    size = len(prefix)
+    reader.feed(parser.feed(prefix))
+    while not reader.ended:
+        chunk = await content.readany()
+        size += len(chunk)
+        if size > MAX_REPLY_BYTES:
+            raise BodyTooLargeError
+        if not chunk:
+            reader.feed(parser.flush())
+            return
+        reader.feed(parser.feed(chunk))
+    if not content.is_eof():
+        # The connection can be reused only after the response has ended, but a server might never end it.
+        with suppress(aiohttp.ClientError, OSError):
+            async with asyncio.timeout(DRAIN_TIMEOUT_S):
+                await content.wait_eof()

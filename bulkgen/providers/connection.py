@@ -1,4 +1,8 @@
-"""A session with one provider: its headers, its proxy, and the sorting of what goes wrong on the way."""
+"""The HTTP session for one endpoint, as used by both the live client and the batch client.
+
+Network exceptions are classified here, in `Connection.classify_exception`, because that needs aiohttp's exception
+types. An error response is read here and classified by `classify_error` in `errors.py`.
+"""
 
 import asyncio
 from contextlib import suppress
@@ -8,86 +12,91 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from bulkgen.providers.endpoints import Credentials, proxy_for
-from bulkgen.providers.errors import note_error
-from bulkgen.providers.parsing import read_json
+from bulkgen.providers.errors import set_reply_error
+from bulkgen.providers.parsing import parse_body
 from bulkgen.providers.profiles import url_of
 from bulkgen.providers.reply import Fault, FaultKind, Reply
 from bulkgen.providers.request_body import dialect_of
-from bulkgen.providers.secrets import Secrets
+from bulkgen.providers.secrets import Redactor
 from bulkgen.text import fix_surrogates
 
 MAX_ERROR_BYTES = 1 << 20
-CONNECT_S = 10.0
-USER_AGENT = {"User-Agent": "bulkgen"}
-# Below the 5 s after which common servers drop an idle connection, since a POST on a dead one is not retried.
+CONNECT_TIMEOUT_S = 10.0
+# Common servers drop an idle connection after 5 s. Close it first, because a POST on a dead connection is not retried.
 KEEP_ALIVE_S = 4.0
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 
 
-class TooLargeError(Exception):
-    pass
+class BodyTooLargeError(Exception):
+    """A response's body is larger than the limit for reading it."""
 
 
 class Connection:
-    """Must be made inside a running loop."""
+    """An aiohttp session with an endpoint's headers and proxy. It must be created inside a running event loop."""
 
     def __init__(self, credentials: Credentials, timeout_s: float) -> None:
-        profile, key = credentials.profile, credentials.key
-        self._url = URL(url_of(profile, ""))
-        self.secrets = Secrets(credentials.secrets)
-        # These go with each request. A session's own headers are also shown to a proxy, outside the tunnel.
-        self.headers = CIMultiDict(dialect_of(profile).headers(profile, key))
+        profile = credentials.profile
+        self._base_url = URL(url_of(profile, ""))
+        self._proxy = proxy_for(str(self._base_url))
+        self.redactor = Redactor(credentials.secrets)
+        # Pass these with each request. aiohttp sends a session's default headers to the proxy too, outside the tunnel.
+        self.headers = CIMultiDict(dialect_of(profile).build_headers(profile, credentials.key))
         self.headers.update(credentials.headers)
         self.json_headers = CIMultiDict({"Content-Type": "application/json", **self.headers})
-        self.proxy = proxy_for(str(self._url))
-        self.connect_s = min(CONNECT_S, timeout_s * 0.9)
+        # Connecting times out before the whole request does, so that an unreachable server is reported as such.
+        self.connect_timeout_s = min(CONNECT_TIMEOUT_S, timeout_s * 0.9)
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
-            headers=USER_AGENT,
+            headers={"User-Agent": "bulkgen"},
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=self.connect_s),
-            proxy=URL(self.proxy) if self.proxy else None,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=self.connect_timeout_s),
+            proxy=URL(self._proxy) if self._proxy else None,
         )
 
-    async def read_error(self, response: aiohttp.ClientResponse, reply: Reply, sent: bytes) -> None:
+    async def read_error(self, response: aiohttp.ClientResponse, reply: Reply, request_body: bytes) -> None:
+        """Read an unsuccessful response, and set the reply's failure from it."""
         body = b""
-        with suppress(*NETWORK_ERRORS, asyncio.CancelledError, TooLargeError):  # the status says enough
+        # The status alone is enough to classify the error.
+        with suppress(*NETWORK_ERRORS, asyncio.CancelledError, BodyTooLargeError):
             body = await read_body(response.content, MAX_ERROR_BYTES)
         if 300 <= response.status < 400:
-            place = fix_surrogates(response.headers.get("Location", "another address"))
-            said = f"The server redirects to {place}, and redirects are not followed."
+            location = fix_surrogates(response.headers.get("Location", "another address"))
+            error = f"The server redirects to {location}, and redirects are not followed."
         else:
-            said = read_json(self.secrets.out_of_error(body))  # before it is shortened, which could leave part of a key
-        note_error(reply, said, sent, response.headers.get("x-should-retry"))
+            # Redact before the message is shortened, which could leave part of a key in it.
+            error = parse_body(self.redactor.redact_error(body))
+        set_reply_error(reply, error, request_body, response.headers.get("x-should-retry"))
 
-    def sort_exception(self, error: BaseException) -> Fault:
-        place = f"{self._url.host}:{self._url.port}" + (" through the proxy" if self.proxy else "")
+    def classify_exception(self, error: BaseException) -> Fault:
+        """Return the failure that a network exception represents."""
+        address = f"{self._base_url.host}:{self._base_url.port}"
+        if self._proxy:
+            address += " through the proxy"
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             advice = "For a private authority, name its certificate in SSL_CERT_FILE."
-            problem = fix_surrogates(f"The certificate of {place} is not trusted. {advice} ({error.certificate_error})")
-            return Fault(FaultKind.JOB_FAILURE, "connection", problem, "endpoint")
+            message = f"The certificate of {address} is not trusted. {advice} ({error.certificate_error})"
+            return Fault(FaultKind.JOB_FAILURE, "connection", fix_surrogates(message), "endpoint")
         if isinstance(error, aiohttp.ClientSSLError):
-            return Fault(
-                FaultKind.JOB_FAILURE, "connection", fix_surrogates(f"No secure connection: {error}"), "endpoint"
-            )
+            message = f"No secure connection could be made: {error}"
+            return Fault(FaultKind.JOB_FAILURE, "connection", fix_surrogates(message), "endpoint")
         if isinstance(error, aiohttp.ClientConnectorError):
-            return Fault(
-                FaultKind.UNREACHABLE,
-                "connection",
-                fix_surrogates(f"Cannot connect to {place}: {error.strerror or error}"),
-            )
+            message = f"Cannot connect to {address}: {error.strerror or error}"
+            return Fault(FaultKind.UNREACHABLE, "connection", fix_surrogates(message))
         if isinstance(error, aiohttp.ClientHttpProxyError):
-            return Fault(FaultKind.UNREACHABLE, "connection", f"Cannot connect to {place}: it said {error.status}.")
+            message = f"Cannot connect to {address}: it returned status {error.status}."
+            return Fault(FaultKind.UNREACHABLE, "connection", message)
         if isinstance(error, aiohttp.ConnectionTimeoutError):
-            return Fault(FaultKind.UNREACHABLE, "connection", f"Cannot connect to {place}: nothing let us through.")
-        return Fault(FaultKind.TRANSIENT, "connection", f"The connection to {place} broke ({type(error).__name__}).")
+            return Fault(FaultKind.UNREACHABLE, "connection", f"Cannot connect to {address}: the attempt timed out.")
+        return Fault(FaultKind.TRANSIENT, "connection", f"The connection to {address} broke ({type(error).__name__}).")
 
 
-async def read_body(content: aiohttp.StreamReader, limit: int, start: bytes = b"") -> bytes:
-    pieces, size = [start], len(start)
-    while size <= limit and not content.at_eof():
-        pieces.append(await content.readany())
-        size += len(pieces[-1])
-    if size > limit:
-        raise TooLargeError
-    return b"".join(pieces)
+async def read_body(content: aiohttp.StreamReader, max_bytes: int, prefix: bytes = b"") -> bytes:
+    """Read the rest of a body that began with `prefix`. Raise BodyTooLargeError if the whole exceeds `max_bytes`."""
+    chunks = [prefix]
+    size = len(prefix)
+    while size <= max_bytes and not content.at_eof():
+        chunks.append(await content.readany())
+        size += len(chunks[-1])
+    if size > max_bytes:
+        raise BodyTooLargeError
+    return b"".join(chunks)

@@ -1,4 +1,4 @@
-"""The places that a job sends to, as its settings describe them, and the secrets that open each."""
+"""The endpoints that a job's settings describe, and the key, headers and proxy that the environment gives each."""
 
 import ipaddress
 import os
@@ -11,35 +11,41 @@ from urllib.parse import urlsplit
 from bulkgen.config.invocation import SECRET_HEADER
 from bulkgen.config.settings import PROVIDER_SETTINGS, JobConfig
 from bulkgen.errors import JobError
-from bulkgen.providers.profiles import Profile, profile_of
+from bulkgen.providers.profiles import Profile, resolve_profile
 
-VARIABLE = re.compile(r"\$\{(\w+)\}")
+ENV_REFERENCE = re.compile(r"\$\{(\w+)\}")
+# These keys of an [[endpoints]] table become the fields of `EndpointConfig` with the same names.
+ROUTING_SETTINGS = ("model", "rpm", "tpm", "concurrency", "standby")
 
 
 class EndpointConfig(NamedTuple):
+    """The settings of one endpoint, before anything is read from the environment."""
+
     profile: Profile
-    # None where the job lists no endpoints.
+    # The name is None if the job lists no endpoints.
     name: str | None = None
-    # As written, with any ${VARIABLE} still in them.
+    # Any ${VARIABLE} in the values is not yet expanded.
     headers: Mapping[str, str] = {}
-    # What it is asked for in place of the job's model.
+    # This model is requested in place of the job's default model.
     model: str | None = None
-    # Its own, beside those of the job.
+    # These limits apply in addition to the job's.
     rpm: float | None = None
     tpm: float | None = None
     concurrency: int | None = None
     standby: bool = False
 
     def serves(self, model: str, *, is_default_model: bool) -> bool:
+        """Return whether a request for this model may go to this endpoint."""
         return is_default_model or self.model in (None, model)
 
 
 class Credentials(NamedTuple):
-    """A site, with what the environment gives it."""
+    """An endpoint with its API key and its expanded headers."""
 
     endpoint: EndpointConfig
     key: str | None
     headers: dict[str, str]
+    # These values must be redacted from replies.
     secrets: list[str]
 
     @property
@@ -48,50 +54,77 @@ class Credentials(NamedTuple):
 
 
 def endpoint_configs(config: JobConfig) -> list[EndpointConfig]:
-    if not config.connection.endpoints:
-        return [EndpointConfig(profile_of(config), headers=dict(config.connection.headers))]
-    named = {(each.get("provider") or "").lower() for each in config.connection.endpoints}
-    # With nothing at the top to say whom its settings are for, they are for the one provider that all name.
-    top = (config.connection.provider or "").lower() or (
-        named.pop() if len(named) == 1 and not config.connection.base_url else ""
-    )
-    return [_listed_site(config, each, top) for each in config.connection.endpoints]
+    """Return the endpoints that the job lists, or else the one that its top-level settings describe."""
+    connection = config.connection
+    if not connection.endpoints:
+        return [EndpointConfig(resolve_profile(config), headers=dict(connection.headers))]
+    default_provider = (connection.provider or "").lower()
+    if not default_provider and not connection.base_url:
+        # The top-level settings name no provider, so they belong to the endpoints' provider if all have the same one.
+        providers = {(table.get("provider") or "").lower() for table in connection.endpoints}
+        if len(providers) == 1:
+            default_provider = providers.pop()
+    return [_build_endpoint(config, table, default_provider) for table in connection.endpoints]
 
 
 def profile_for(config: JobConfig) -> Profile:
-    """That of its first endpoint."""
+    """Return the profile of the job's first endpoint."""
     return endpoint_configs(config)[0].profile
 
 
-def _listed_site(config: JobConfig, given: Mapping[str, Any], top_provider: str) -> EndpointConfig:
-    is_other = given.get("provider", top_provider).lower() != top_provider
-    own = {name: given[name] for name in ("provider", *PROVIDER_SETTINGS) if name in given}
-    try:
-        profile = profile_of(config.with_settings(**(dict.fromkeys(PROVIDER_SETTINGS) | own if is_other else own)))
-    except JobError as error:
-        raise JobError(f"Endpoint {given['name']}: {error}") from None
-    headers = {**({} if is_other else config.connection.headers), **given.get("headers", {})}
-    limits = {name: given[name] for name in ("model", "rpm", "tpm", "concurrency", "standby") if name in given}
-    return EndpointConfig(profile, given["name"], headers, **limits)
-
-
 def load_credentials(endpoint: EndpointConfig) -> Credentials:
-    key = read_key(endpoint.profile)
-    headers = {name: VARIABLE.sub(lambda found: _variable(found[1]), value) for name, value in endpoint.headers.items()}
-    secrets = [_variable(name) for value in endpoint.headers.values() for name in VARIABLE.findall(value)]
-    secrets += [word for name, value in headers.items() if SECRET_HEADER.search(name) for word in value.split()[-1:]]
-    return Credentials(endpoint, key, headers, [*filter(None, [key]), *secrets])
+    """Read the endpoint's key and its headers' variables from the environment. Raise JobError if one is unusable."""
+    key = _read_api_key(endpoint.profile)
+    secrets = [key] if key else []
+    headers = {}
+    for name, template in endpoint.headers.items():
+        headers[name] = ENV_REFERENCE.sub(lambda match: _read_header_variable(match[1]), template)
+        secrets += map(_read_header_variable, ENV_REFERENCE.findall(template))
+    for name, value in headers.items():
+        if SECRET_HEADER.search(name):
+            secrets += value.split()[-1:]  # This leaves out a scheme such as "Bearer".
+    return Credentials(endpoint, key, headers, secrets)
 
 
-def _variable(name: str) -> str:
-    if not (value := os.environ.get(name, "").strip(" ")):
-        raise JobError(f"A header needs {name}, which is not set. Put its value in it: export {name}=…")
-    if not value.isprintable():
-        raise JobError(f"{name} holds a line break or another character that no header may. Set it again.")
-    return value
+def proxy_for(url: str) -> str | None:
+    """Return the proxy that the standard environment variables select for this URL, if any.
+
+    aiohttp's `trust_env` would do this too, but it also reads .netrc, whose credentials clash with the API key.
+    """
+    if not any(name.lower().endswith("_proxy") for name in os.environ):
+        return None
+    from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+    parts = urlsplit(url)
+    proxies = getproxies_environment()
+    scheme = parts.scheme if parts.scheme in proxies else "all"
+    if scheme not in proxies:
+        return None
+    if proxy_bypass_environment(parts.netloc) or _matches_no_proxy(parts.hostname or "", proxies.get("no", "")):
+        return None
+    return _parse_proxy_url(proxies[scheme].strip(), f"{scheme.upper()}_PROXY")
 
 
-def read_key(profile: Profile) -> str | None:
+def _build_endpoint(config: JobConfig, table: Mapping[str, Any], default_provider: str) -> EndpointConfig:
+    """Combine one [[endpoints]] table with the job's top-level settings.
+
+    An endpoint at a different provider inherits neither the top-level address and key nor the headers.
+    """
+    overrides = {name: table[name] for name in ("provider", *PROVIDER_SETTINGS) if name in table}
+    headers = dict(table.get("headers", {}))
+    if table.get("provider", default_provider).lower() == default_provider:
+        headers = {**config.connection.headers, **headers}
+    else:
+        overrides = dict.fromkeys(PROVIDER_SETTINGS) | overrides
+    try:
+        profile = resolve_profile(config.with_settings(**overrides))
+    except JobError as error:
+        raise JobError(f"Endpoint {table['name']}: {error}") from None
+    routing = {name: table[name] for name in ROUTING_SETTINGS if name in table}
+    return EndpointConfig(profile, table["name"], headers, **routing)
+
+
+def _read_api_key(profile: Profile) -> str | None:
     if profile.key_env is None:
         return None
     if not re.fullmatch(r"[A-Za-z_]\w{0,63}", profile.key_env):
@@ -104,38 +137,32 @@ def read_key(profile: Profile) -> str | None:
     return key or None
 
 
-# The proxy that the usual variables name. aiohttp's `trust_env` would also read .netrc, which clashes with our key.
+def _read_header_variable(name: str) -> str:
+    value = os.environ.get(name, "").strip(" ")
+    if not value:
+        raise JobError(f"A header needs {name}, which is not set. Put its value in it: export {name}=…")
+    if not value.isprintable():
+        raise JobError(f"{name} holds a line break or another character that no header may. Set it again.")
+    return value
 
 
-def proxy_for(address: str) -> str | None:
-    if not any(name.lower().endswith("_proxy") for name in os.environ):
-        return None
-    from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
-
-    url, proxies = urlsplit(address), getproxies_environment()
-    scheme = url.scheme if url.scheme in proxies else "all"
-    host, exceptions = url.hostname or "", proxies.get("no", "")
-    if scheme not in proxies or proxy_bypass_environment(url.netloc) or _lies_in_any(host, exceptions):
-        return None
-    return _as_url(proxies[scheme].strip(), f"{scheme.upper()}_PROXY")
-
-
-def _lies_in_any(host: str, exceptions: str) -> bool:
-    """For the spellings that urllib does not know: `10.0.0.0/8`, `::1` and `*.example`."""
-    for exception in map(str.strip, exceptions.lower().split(",")):
-        if exception.startswith("*") and host.endswith(exception[1:]):
+def _matches_no_proxy(host: str, no_proxy: str) -> bool:
+    """Match the host against the forms of NO_PROXY that urllib does not support: 10.0.0.0/8, ::1 and *.example."""
+    for pattern in map(str.strip, no_proxy.lower().split(",")):
+        if pattern.startswith("*") and host.endswith(pattern[1:]):
             return True
         with suppress(ValueError):
-            if ipaddress.ip_address(host) in ipaddress.ip_network(exception, strict=False):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(pattern, strict=False):
                 return True
     return False
 
 
-def _as_url(proxy: str, variable: str) -> str:
-    """The message leaves the value out, since it may hold a password."""
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
+def _parse_proxy_url(value: str, variable: str) -> str:
+    """Return the variable's value as the URL of an HTTP proxy, or raise JobError."""
+    url = value if "://" in value else f"http://{value}"
     with suppress(ValueError):
-        parts = urlsplit(proxy)
+        parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return proxy
-    raise JobError(f"{variable} must name an HTTP proxy, as in http://proxy.example:3128. Mend it, or set NO_PROXY.")
+            return url
+    # The message leaves out the value, because it may contain a password.
+    raise JobError(f"{variable} must name an HTTP proxy, as in http://proxy.example:3128. Fix it, or set NO_PROXY.")

@@ -1,20 +1,31 @@
-"""Sorts what a provider said into the kinds of failure: by code first, then by status, and by words last."""
+"""Classifies errors. This module decides what every error from a provider means, for live and batch replies alike.
+
+- `classify_error` turns an HTTP status and an error object into a `CallFailure`. It trusts the code first, then the
+  status, and the wording of the message last. `set_reply_error` calls it and updates the reply.
+- `classify_answer` finds the failure, if any, in a response that arrived intact: a refusal, a truncation or no text.
+- `is_fallback` detects that another model answered in place of the one requested.
+
+Network exceptions are classified by `Connection.classify_exception` instead. That needs aiohttp, which this module must
+not import, because commands that send nothing use it too.
+"""
 
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import compress
 from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from bulkgen.providers.headers import figure_in
+from bulkgen.providers.headers import parse_number
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.reply import Fault, FaultKind, Reply
 from bulkgen.records import Json
 from bulkgen.text import json_text, shorten
 
-STOP_BY_CODE = {
+MAX_MESSAGE_LENGTH = 2000
+
+# These codes and statuses stop the job, for the reason given.
+STOP_REASON_BY_CODE = {
     "invalid_api_key": "auth",
     "api_key_invalid": "auth",
     "insufficient_quota": "credit",
@@ -33,7 +44,7 @@ STOP_BY_CODE = {
     "account_deactivated": "auth",
     "organization_restricted": "auth",
 }
-STOP_BY_STATUS = {
+STOP_REASON_BY_STATUS = {
     401: "auth",
     402: "credit",
     403: "auth",
@@ -42,7 +53,7 @@ STOP_BY_STATUS = {
     407: "auth",
     501: "endpoint",
 }
-# For an error inside a 200, which has no status of its own.
+# An error inside a successful response has no status, so its code implies one.
 STATUS_BY_CODE = {
     "rate_limit_exceeded": 429,
     "rate_limit_error": 429,
@@ -53,37 +64,100 @@ STATUS_BY_CODE = {
     "too_many_messages": 400,
     "content_filter": 400,
 }
-# The model wrote something unusable, which was paid for and may go better next time.
-BAD_GENERATION = {"json_validate_failed", "tool_use_failed"}
-# With these, one row may be the cause of what looks like a job failure.
-DOUBTFUL_STATUSES = {400, 403, 404}
-# A code that only repeats the status, and so leaves the message to be read.
-VAGUE_CODE = re.compile(
+TRANSIENT_STATUSES = {408, 409, 498}
+# With these statuses, a single row can cause what looks like a job failure.
+AMBIGUOUS_STATUSES = {400, 403, 404}
+# The model wrote something unusable. The call is billed, and a retry may succeed.
+BAD_GENERATION_CODES = {"json_validate_failed", "tool_use_failed"}
+
+# A string of this form is an error code and not a message.
+CODE_PATTERN = re.compile(r"[A-Za-z][\w.-]{0,79}")
+# A generic code only repeats the status, so the message must be read as well.
+GENERIC_CODE_PATTERN = re.compile(
     r"invalid.?(request|argument)|bad.?request|rate.?limit|forbidden|permission|not.?found$|exhausted|^error$"
 )
-LONGEST_MESSAGE = 2000
-TRANSIENT_STATUSES = {408, 409, 498}
 
-WORD = re.compile(r"[A-Za-z][\w.-]{0,79}")
-PER_DAY = re.compile(r"per[ _-]?day|\bdaily|\((?:rpd|tpd)\)", re.I)
-SPEND_LIMIT = re.compile(r"spend(?:ing)?[ _-](?:limit|cap)|credit balance is too low|usage limits", re.I)
-TOO_LARGE = re.compile(r"request too large", re.I)
-MODERATION = re.compile(r"moderation|flagged|content[ _](?:policy|filter)", re.I)
-BAD_KEY = re.compile(r"API_KEY_INVALID|API key not valid|pass a valid API key")
-NO_SUCH_MODEL = re.compile(
+# These patterns match the wording of error messages.
+DAILY_LIMIT_PATTERN = re.compile(r"per[ _-]?day|\bdaily|\((?:rpd|tpd)\)", re.I)
+SPEND_LIMIT_PATTERN = re.compile(r"spend(?:ing)?[ _-](?:limit|cap)|credit balance is too low|usage limits", re.I)
+TOO_LARGE_PATTERN = re.compile(r"request too large", re.I)
+MODERATION_PATTERN = re.compile(r"moderation|flagged|content[ _](?:policy|filter)", re.I)
+INVALID_KEY_PATTERN = re.compile(r"API_KEY_INVALID|API key not valid|pass a valid API key")
+UNKNOWN_MODEL_PATTERN = re.compile(
     r"not a valid model|invalid model|unknown model|model not (?:exist|found)|decommissioned", re.I
 )
-MODEL = re.compile(r"\bmodels?\b", re.I)
+MODEL_PATTERN = re.compile(r"\bmodels?\b", re.I)
+
+# These patterns match finish reasons. They are loose, because gateways pass on other vendors' values.
+TRUNCATED_PATTERN = re.compile(r"length|max.?(output.?)?tokens|token.?limit|context|truncat|^limit$", re.I)
+FILTERED_PATTERN = re.compile(
+    r"filter|refus|safety|recitation|prohibit|block|spii|guardrail|moderat|censor|sensitive|policy|toxic|^language$",
+    re.I,
+)
+ABORTED_PATTERN = re.compile(
+    r"error|abort|insufficient|cancel|time.?(out|limit)|malformed|fail|pause|overload|capacity|interrupt|incomplete"
+    r"|unexpected|repetition|^other$",
+    re.I,
+)
+
+# These patterns match the parts of a model's name that differ between spellings of the same model.
+VENDOR_PREFIX_PATTERN = re.compile(r"^.*/")
+RELEASE_SUFFIX_PATTERN = re.compile(r"[\s_:@-](latest|\d{4}[\d-]*)$")
+# A separator between two digits is captured, because it matters: S1.2 is not S12.
+SEPARATOR_PATTERN = re.compile(r"(?<=\d)([\W_]+)(?=\d)|[\W_]+")
+
+TRUNCATED = Fault(
+    FaultKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
+)
+INCOMPLETE_STREAM = Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
+EMPTY_ANSWER = Fault(FaultKind.TRANSIENT, "empty", "The reply held no text and no tool call.")
 
 
-class _Sorted(NamedTuple):
-    kind: FaultKind
-    # Why the job must stop, for a job failure.
-    stop: str | None = None
+def classify_error(
+    status: int, error: Json, request_body: bytes = b"", *, has_retry_after: bool, should_retry: str | None
+) -> Fault:
+    """Classify an HTTP error or, if `status` is a success, an error that was found inside the response.
+
+    `error` comes from `unwrap_error`. `should_retry` is the x-should-retry header, which can overrule the status.
+    """
+    parsed = _ParsedError(error, request_body)
+    if 200 <= status < 300:
+        status = _infer_status(error.get("code"), parsed.codes)
+    code = parsed.display_code or (f"http_{status}" if status else "stream_error")
+    kind, stop_reason = _choose_kind(status or 500, parsed, has_retry_after)
+
+    retry_hint = (should_retry or "").lower()
+    forbids_retry = retry_hint == "false" and kind in (FaultKind.TRANSIENT, FaultKind.THROTTLE)
+    forces_retry = retry_hint == "true" and kind is not FaultKind.THROTTLE and not parsed.stop_reason
+    if forbids_retry or forces_retry:
+        kind = FaultKind.TRANSIENT
+        stop_reason = None
+
+    message = shorten(parsed.message, MAX_MESSAGE_LENGTH) or f"The provider answered {code} and no message."
+    is_ambiguous = stop_reason is not None and status in AMBIGUOUS_STATUSES
+    return Fault(kind, code, message, stop_reason, is_ambiguous, forbids_retry)
 
 
-def error_object(body: Any) -> dict[str, Any]:
-    """The error's fields, out of any of the shapes that providers wrap them in."""
+def set_reply_error(reply: Reply, body: Any, request_body: bytes = b"", should_retry: str | None = None) -> None:
+    """Set the reply's failure from an error's parsed body, with any retry delay and request id that the body holds."""
+    error = unwrap_error(body)
+    if reply.retry_after_s is None:
+        delays = map(parse_number, _find_in_details(error, "retryDelay"))
+        reply.retry_after_s = next(filter(None, delays), None)
+    if reply.request_id is None and isinstance(error.get("request_id"), str):
+        reply.request_id = error["request_id"]
+    status = reply.http_status or 200
+    has_retry_after = reply.retry_after_s is not None
+    failure = classify_error(status, error, request_body, has_retry_after=has_retry_after, should_retry=should_retry)
+    reply.maybe_billed = bool(reply.text or reply.reasoning or reply.message) or failure.code in BAD_GENERATION_CODES
+    if failure.kind is FaultKind.THROTTLE and (reply.maybe_billed or reply.usage):
+        # Throttled calls do not count against the limit on attempts, but a call that costs money must.
+        failure = structs.replace(failure, kind=FaultKind.TRANSIENT)
+    reply.fault = failure
+
+
+def unwrap_error(body: Any) -> Json:
+    """Return an error's fields as one flat object, whichever way the provider has wrapped them."""
     if isinstance(body, list) and body:
         body = body[0]
     if not isinstance(body, dict):
@@ -92,184 +166,155 @@ def error_object(body: Any) -> dict[str, Any]:
     if isinstance(inner, dict):
         return body | inner
     if isinstance(inner, str):
-        return body | {"code": inner} if WORD.fullmatch(inner) else body | {"title": inner}
+        field = "code" if CODE_PATTERN.fullmatch(inner) else "title"
+        return body | {field: inner}
     return body
 
 
-def note_error(reply: Reply, body: Any, sent: bytes = b"", should_retry: str | None = None) -> None:
-    """Give the reply its fault, and whatever else the error's body tells. `sent` is the request."""
-    error = error_object(body)
-    if reply.retry_after_s is None:
-        reply.retry_after_s = next(filter(None, map(figure_in, _in_details(error, "retryDelay"))), None)
-    if reply.request_id is None and isinstance(error.get("request_id"), str):
-        reply.request_id = error["request_id"]
-    fault = sort_error(
-        reply.http_status or 200, error, sent, asks_to_wait=reply.retry_after_s is not None, should_retry=should_retry
-    )
-    reply.maybe_billed = bool(reply.text or reply.reasoning or reply.message) or fault.code in BAD_GENERATION
-    if fault.kind is FaultKind.THROTTLE and (reply.maybe_billed or reply.usage):
-        fault = structs.replace(fault, kind=FaultKind.TRANSIENT)  # what costs money must use up attempts
-    reply.fault = fault
-
-
-def sort_error(status: int, error: Json, sent: bytes = b"", *, asks_to_wait: bool, should_retry: str | None) -> Fault:
-    """Sort an HTTP error, or, when `status` is a success, an error found inside the reply."""
-    said = _Said(error, sent)
-    if 200 <= status < 300:
-        status = _own_status(error.get("code"), said.codes)
-    name = said.name or (f"http_{status}" if status else "stream_error")
-    kind, stop = _sort(status or 500, said, asks_to_wait)
-    advice = (should_retry or "").lower()
-    ends_tries = advice == "false" and kind in (FaultKind.TRANSIENT, FaultKind.THROTTLE)
-    if ends_tries or (advice == "true" and kind is not FaultKind.THROTTLE and not said.stop):
-        kind, stop = FaultKind.TRANSIENT, None
-    message = shorten(said.message, LONGEST_MESSAGE) or f"The provider answered {name} and no message."
-    return Fault(kind, name, message, stop, stop is not None and status in DOUBTFUL_STATUSES, ends_tries)
-
-
-class _Said:
-    """An error's codes and words."""
-
-    def __init__(self, error: Json, sent: bytes) -> None:
-        # A `type` stands in for a missing code, except that "error" says nothing.
-        given: list[Any] = [
-            error.get("code"),
-            error.get("type"),
-            *_in_details(error, "reason"),
-            *_in_details(error, "error_code"),
-        ]
-        is_word = [isinstance(each, str) and each != "error" and bool(WORD.fullmatch(each)) for each in given]
-        self.name: str | None = next(compress(given[:2], is_word), None)
-        self.codes: list[str] = [code.lower() for code in compress(given, is_word)]
-        self.stop = next((STOP_BY_CODE[code] for code in self.codes if code in STOP_BY_CODE), None)
-        self.quota_ids = [str(each.get("quotaId")) for each in _details_of(error)]
-        metadata = error.get("metadata")
-        own = error.get("message") or error.get("detail") or error.get("details")
-        parts = (error.get("title"), own, metadata.get("raw") if isinstance(metadata, dict) else None)
-        self.message = ": ".join(part if isinstance(part, str) else json_text(part) for part in parts if part)
-        self._has_telling_code = isinstance(given[0], str) and is_word[0] and not VAGUE_CODE.search(self.codes[0])
-        self._sent = sent
-
-    def mentions(self, words: re.Pattern[str]) -> bool:
-        """Errors quote the row, so words that the request holds too do not count."""
-        if self._has_telling_code:
-            return any(map(words.search, self.codes))
-        found = {match.lower().encode() for match in words.findall(self.message)}
-        return bool(found) and any(each not in self._sent.lower() for each in found)
-
-
-def _details_of(error: Json) -> Iterator[Json]:
-    details = error.get("details")
-    for detail in details if isinstance(details, list) else [details]:
-        if isinstance(detail, dict):
-            yield detail
-            yield from _details_of({"details": detail.get("violations")})
-
-
-def _in_details(error: Json, name: str) -> list[Any]:
-    return [detail[name] for detail in _details_of(error) if name in detail]
-
-
-def _own_status(code: object, words: list[str]) -> int:
-    if re.fullmatch(r"[45][0-9][0-9]", str(code)):
-        return int(str(code))
-    return next((STATUS_BY_CODE[word] for word in words if word in STATUS_BY_CODE), 0)
-
-
-def _sort(status: int, said: _Said, asks_to_wait: bool) -> _Sorted:
-    if status == 402 and asks_to_wait:
-        return _Sorted(FaultKind.THROTTLE)
-    if stop := said.stop or _stop_by_words(status, said):
-        return _Sorted(FaultKind.JOB_FAILURE, stop)
-    if status == 429:
-        return _Sorted(FaultKind.ROW_FAILURE if said.mentions(TOO_LARGE) else FaultKind.THROTTLE)
-    if status == 403 and said.mentions(MODERATION):
-        return _Sorted(FaultKind.ROW_FAILURE)
-    if status in STOP_BY_STATUS or status < 400:
-        return _Sorted(FaultKind.JOB_FAILURE, STOP_BY_STATUS.get(status, "endpoint"))
-    if status >= 500 or status in TRANSIENT_STATUSES or BAD_GENERATION.intersection(said.codes):
-        return _Sorted(FaultKind.TRANSIENT)
-    return _Sorted(FaultKind.ROW_FAILURE)
-
-
-def _stop_by_words(status: int, said: _Said) -> str | None:
-    if status in (400, 403, 429) and said.mentions(SPEND_LIMIT):
-        return "credit"
-    if status == 429 and not said.mentions(TOO_LARGE):
-        return "quota" if said.mentions(PER_DAY) or any(map(PER_DAY.search, said.quota_ids)) else None
-    if status == 400 and said.mentions(BAD_KEY):
-        return "auth"
-    if (status == 400 and said.mentions(NO_SUCH_MODEL)) or (status == 404 and MODEL.search(said.message)):
-        return "model"
-    return None
-
-
-# Sorts a reply that arrived whole. Gateways pass on other vendors' words for an ending, so these match loosely.
-
-
-CUT_OFF = re.compile(r"length|max.?(output.?)?tokens|token.?limit|context|truncat|^limit$", re.I)
-FILTERED = re.compile(
-    r"filter|refus|safety|recitation|prohibit|block|spii|guardrail|moderat|censor|sensitive|policy|toxic|^language$",
-    re.I,
-)
-BROKEN_OFF = re.compile(
-    r"error|abort|insufficient|cancel|time.?(out|limit)|malformed|fail|pause|overload|capacity|interrupt|incomplete"
-    r"|unexpected|repetition|^other$",
-    re.I,
-)
-TRUNCATED = Fault(
-    FaultKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
-)
-STREAM_CUT = Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
-EMPTY = Fault(FaultKind.TRANSIENT, "empty", "The reply held no text and no tool call.")
-LONGEST_REFUSAL = 2000
+def classify_answer(finish_reason: str | None, refusal: str | None, has_answer: bool) -> Fault | None:
+    """Return the failure in a response that arrived intact, or None if its answer is usable."""
+    if refusal:
+        return Fault(FaultKind.ROW_FAILURE, "refused", shorten(refusal, MAX_MESSAGE_LENGTH))
+    if failure := classify_finish_reason(finish_reason):
+        return failure
+    return None if has_answer else EMPTY_ANSWER
 
 
 @lru_cache(256)
-def fault_in_finish(finish_reason: str | None) -> Fault | None:
+def classify_finish_reason(finish_reason: str | None) -> Fault | None:
+    """Return the failure that a finish reason reports, or None if the model finished normally."""
     reason = finish_reason or ""
-    if FILTERED.search(reason):
-        problem = f'The provider withheld the answer, with finish_reason "{shorten(reason, 80)}".'
-        return Fault(FaultKind.ROW_FAILURE, "refused", problem)
-    if CUT_OFF.search(reason):
+    if FILTERED_PATTERN.search(reason):
+        message = f'The provider withheld the answer, with finish_reason "{shorten(reason, 80)}".'
+        return Fault(FaultKind.ROW_FAILURE, "refused", message)
+    if TRUNCATED_PATTERN.search(reason):
         return TRUNCATED
-    if BROKEN_OFF.search(reason):
-        problem = f'The provider gave up, with finish_reason "{shorten(reason, 80)}".'
-        return Fault(FaultKind.TRANSIENT, "stream_error", problem)
+    if ABORTED_PATTERN.search(reason):
+        message = f'The provider gave up, with finish_reason "{shorten(reason, 80)}".'
+        return Fault(FaultKind.TRANSIENT, "stream_error", message)
     return None
 
 
 def is_cut_off(finish_reason: str | None) -> bool:
-    return fault_in_finish(finish_reason) is TRUNCATED
-
-
-def sort_answer(finish_reason: str | None, refusal: str | None, has_answer: bool) -> Fault | None:
-    if refusal:
-        return Fault(FaultKind.ROW_FAILURE, "refused", shorten(refusal, LONGEST_REFUSAL))
-    return fault_in_finish(finish_reason) or (None if has_answer else EMPTY)
-
-
-# Tells another model from another spelling of the one that was asked for.
-
-
-VENDOR = re.compile(r"^.*/")
-RELEASE = re.compile(r"[\s_:@-](latest|\d{4}[\d-]*)$")
-# Between two digits a separator matters: S1.2 is not S12.
-SEPARATOR = re.compile(r"(?<=\d)([\W_]+)(?=\d)|[\W_]+")
+    """Return whether the finish reason means that the answer reached a token limit."""
+    return classify_finish_reason(finish_reason) is TRUNCATED
 
 
 def fell_back(profile: Profile, requested: str, reply: Reply) -> bool:
+    """Return whether a different model answered. Another spelling of the requested model's name does not count."""
     if reply.downgraded:
         return True
-    if not (profile.known_models and reply.model) or requested in profile.known_models:
+    if not profile.known_models or not reply.model or requested in profile.known_models:
         return False
-    return not _is_spelling_of(reply.model, requested)
+    return not _is_same_model(reply.model, requested)
+
+
+class _Classification(NamedTuple):
+    kind: FaultKind
+    # Only a job failure has a stop reason.
+    stop_reason: str | None = None
+
+
+class _ParsedError:
+    """The codes and the message of an error, collected from the fields where different providers put them."""
+
+    def __init__(self, error: Json, request_body: bytes) -> None:
+        code = error.get("code")
+        main_codes: list[Any] = [value for value in (code, error.get("type")) if _is_code(value)]
+        details = _find_in_details(error, "reason") + _find_in_details(error, "error_code")
+        # Users see the error's `code`, or its `type` if it has no code.
+        self.display_code: str | None = main_codes[0] if main_codes else None
+        self.codes: list[str] = [value.lower() for value in (*main_codes, *filter(_is_code, details))]
+        self.stop_reason = next(filter(None, map(STOP_REASON_BY_CODE.get, self.codes)), None)
+        self.quota_ids = [str(detail.get("quotaId")) for detail in _iter_details(error)]
+        self.message = _build_message(error)
+        self._has_specific_code = _is_code(code) and not GENERIC_CODE_PATTERN.search(self.codes[0])
+        self._request_body = request_body
+
+    def mentions(self, pattern: re.Pattern[str]) -> bool:
+        """Search the codes if the error has a specific code, and otherwise the message.
+
+        A message may quote the request, so a phrase that is also in the request does not count.
+        """
+        if self._has_specific_code:
+            return any(map(pattern.search, self.codes))
+        phrases = {phrase.lower().encode() for phrase in pattern.findall(self.message)}
+        return any(phrase not in self._request_body.lower() for phrase in phrases)
+
+
+def _choose_kind(status: int, error: _ParsedError, has_retry_after: bool) -> _Classification:
+    if status == 402 and has_retry_after:
+        return _Classification(FaultKind.THROTTLE)
+    if stop_reason := error.stop_reason or _infer_stop_reason(status, error):
+        return _Classification(FaultKind.JOB_FAILURE, stop_reason)
+    if status == 429:
+        return _Classification(FaultKind.ROW_FAILURE if error.mentions(TOO_LARGE_PATTERN) else FaultKind.THROTTLE)
+    if status == 403 and error.mentions(MODERATION_PATTERN):
+        return _Classification(FaultKind.ROW_FAILURE)
+    if status in STOP_REASON_BY_STATUS or status < 400:
+        return _Classification(FaultKind.JOB_FAILURE, STOP_REASON_BY_STATUS.get(status, "endpoint"))
+    if status >= 500 or status in TRANSIENT_STATUSES or BAD_GENERATION_CODES.intersection(error.codes):
+        return _Classification(FaultKind.TRANSIENT)
+    return _Classification(FaultKind.ROW_FAILURE)
+
+
+def _infer_stop_reason(status: int, error: _ParsedError) -> str | None:
+    """Return the reason to stop the job that the error's wording gives, if any."""
+    if status in (400, 403, 429) and error.mentions(SPEND_LIMIT_PATTERN):
+        return "credit"
+    if status == 429 and not error.mentions(TOO_LARGE_PATTERN):
+        is_daily_limit = error.mentions(DAILY_LIMIT_PATTERN) or any(map(DAILY_LIMIT_PATTERN.search, error.quota_ids))
+        return "quota" if is_daily_limit else None
+    if status == 400 and error.mentions(INVALID_KEY_PATTERN):
+        return "auth"
+    if status == 400 and error.mentions(UNKNOWN_MODEL_PATTERN):
+        return "model"
+    if status == 404 and MODEL_PATTERN.search(error.message):
+        return "model"
+    return None
+
+
+def _infer_status(raw_code: object, codes: list[str]) -> int:
+    """Return the HTTP status that an error inside a successful response implies, or 0 if it implies none."""
+    if re.fullmatch(r"[45][0-9][0-9]", str(raw_code)):
+        return int(str(raw_code))
+    return next((STATUS_BY_CODE[code] for code in codes if code in STATUS_BY_CODE), 0)
+
+
+def _is_code(value: object) -> bool:
+    """Return whether the value is an informative error code, which "error" is not."""
+    return isinstance(value, str) and value != "error" and bool(CODE_PATTERN.fullmatch(value))
+
+
+def _build_message(error: Json) -> str:
+    """Join the error's title, its message, and any message that a gateway passed on from the upstream provider."""
+    message = error.get("message") or error.get("detail") or error.get("details")
+    metadata = error.get("metadata")
+    upstream_message = metadata.get("raw") if isinstance(metadata, dict) else None
+    parts = (error.get("title"), message, upstream_message)
+    return ": ".join(part if isinstance(part, str) else json_text(part) for part in parts if part)
+
+
+def _iter_details(error: Json) -> Iterator[Json]:
+    """Yield the objects under the error's `details`, including those nested under `violations`."""
+    details = error.get("details")
+    for detail in details if isinstance(details, list) else [details]:
+        if isinstance(detail, dict):
+            yield detail
+            yield from _iter_details({"details": detail.get("violations")})
+
+
+def _find_in_details(error: Json, field: str) -> list[Any]:
+    return [detail[field] for detail in _iter_details(error) if field in detail]
 
 
 @lru_cache(256)
-def _is_spelling_of(served: str, requested: str) -> bool:
-    return _plain(requested) in (_plain(served), _plain(RELEASE.sub("", served.casefold())))
+def _is_same_model(served: str, requested: str) -> bool:
+    without_release = RELEASE_SUFFIX_PATTERN.sub("", served.casefold())
+    return _normalize_model_name(requested) in (_normalize_model_name(served), _normalize_model_name(without_release))
 
 
-def _plain(name: str) -> str:
-    return SEPARATOR.sub(lambda found: "." if found[1] else "", VENDOR.sub("", name.casefold()))
+def _normalize_model_name(name: str) -> str:
+    """Remove the case, the vendor and the separators, but keep a dot between digits."""
+    without_vendor = VENDOR_PREFIX_PATTERN.sub("", name.casefold())
+    return SEPARATOR_PATTERN.sub(lambda match: "." if match[1] else "", without_vendor)

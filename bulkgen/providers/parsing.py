@@ -1,114 +1,29 @@
-"""A model's thinking: taken out of the text where local models write it, and joined where it is streamed."""
+"""Lenient parsers for the parts of a response that the dialects share: JSON, labels, reasoning and token usage.
+
+Providers and gateways send almost anything, so these functions return None or a fallback instead of raising.
+"""
 
 from typing import Any, NamedTuple
-
-import msgspec
 
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Json, Usage
 from bulkgen.text import fix_surrogates, load_json
 
-TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+# Local models write their reasoning into the text, between one of these pairs of tags.
+REASONING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+# A count or a cost this large is nonsense, and would overflow a total.
+MAX_NUMBER = 10**12
+MAX_LABEL_LENGTH = 500
+BASIC_USAGE_FIELDS = {"prompt_tokens", "completion_tokens", "total_tokens"}
 
 
-class Spoken(NamedTuple):
-    thinking: str
+class _SplitText(NamedTuple):
+    reasoning: str
     answer: str
 
 
-def split_thinking(text: str) -> Spoken | None:
-    """None if there is none. A block that never closes leaves no answer."""
-    for opening, closing in TAGS.items():
-        if opening in text:
-            if text.lstrip().startswith(opening):
-                thinking, _, answer = text.lstrip().removeprefix(opening).partition(closing)
-                return Spoken(thinking.strip(), answer.lstrip())
-        elif f"{closing}\n" in text:  # some chat templates open the block themselves
-            thinking, _, answer = text.partition(closing)
-            return Spoken(thinking.strip(), answer.lstrip())
-    return None
-
-
-def add_reasoning_details(details: list[Json], pieces: list[Any]) -> None:
-    """A piece of text goes on from the last of its type and index. Anything else, such as sealed data, stands alone."""
-    for piece in (piece for piece in pieces if isinstance(piece, dict)):
-        last = details[-1] if details else {}
-        field = next((name for name in ("text", "summary") if isinstance(last.get(name), str)), None)
-        if field and all(last.get(key) == piece.get(key) for key in ("type", "index")):
-            text = last[field] + str(piece.get(field) or "")
-            last.update({key: value for key, value in piece.items() if value}, **{field: text})
-        else:
-            details.append(dict(piece))
-
-
-def put_text(reply: Reply, text: str, reasoning: str) -> None:
-    if spoken := split_thinking(text):
-        text, reasoning = spoken.answer, reasoning + spoken.thinking
-    reply.text, reply.reasoning = text or None, reasoning or None
-
-
-# Reads a chat completion's `usage`, in its vendors' spellings.
-
-
-# A count or a cost beyond this is nonsense, and would overflow a total.
-LARGEST_FIGURE = 10**12
-PLAIN_FIELDS = {"prompt_tokens", "completion_tokens", "total_tokens"}
-
-
-def count_in(value: Any) -> int | None:
-    return int(value) if type(value) in (int, float) and 0 <= value < LARGEST_FIGURE else None
-
-
-def read_usage(usage: Json) -> Usage | None:
-    """None if it tells nothing. Some gateways fill in zeros where they do not know."""
-    prompt, completion = count_in(usage.get("prompt_tokens")), count_in(usage.get("completion_tokens"))
-    total = count_in(usage.get("total_tokens"))
-    if not total and prompt is not None and completion is not None:
-        total = prompt + completion
-    cost_usd = _cost_in(usage) if "cost" in usage else None
-    if not (prompt or completion or total):
-        return Usage(cost_usd=cost_usd) if cost_usd else None
-    found = Usage(prompt, completion, total, cost_usd=cost_usd)
-    if not usage.keys() <= PLAIN_FIELDS:
-        inputs, outputs = _group(usage, "prompt_tokens_details"), _group(usage, "completion_tokens_details")
-        found.cached_tokens = _first_count(
-            inputs, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens"
-        )
-        found.cache_write_tokens = _first_count(inputs, "cache_write_tokens", "cache_creation_input_tokens")
-        found.reasoning_tokens = _first_count(outputs, "reasoning_tokens")
-    return found
-
-
-def _group(usage: Json, name: str) -> Json:
-    """A group of details, which some providers give flat."""
-    details = usage.get(name)
-    return (
-        usage | {key: each for key, each in details.items() if each is not None} if isinstance(details, dict) else usage
-    )
-
-
-def _first_count(figures: Json, *names: str) -> int | None:
-    return next((found for name in names if (found := count_in(figures.get(name))) is not None), None)
-
-
-def _cost_in(usage: Json) -> float | None:
-    """With the user's own key at OpenRouter, `cost` is only its fee, and the provider behind it bills the rest."""
-    fee, upstream = _amount(usage["cost"]), _amount(_group(usage, "cost_details").get("upstream_inference_cost"))
-    if upstream and (usage.get("is_byok") or not fee):
-        return (fee or 0.0) + upstream
-    return None if usage.get("is_byok") and upstream is None else fee
-
-
-def _amount(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 0 <= value < LARGEST_FIGURE else None
-
-
-LONGEST_LABEL = 500
-UNREADABLE = (ValueError, msgspec.DecodeError, RecursionError)
-
-
-def read_json(body: bytes) -> Any:
-    """The body's JSON, or its text when it has none."""
+def parse_body(body: bytes) -> Any:
+    """Return the body's JSON value, or its text if it is not JSON."""
     text = body.decode("utf-8-sig", "replace")
     try:
         return load_json(text)
@@ -116,5 +31,110 @@ def read_json(body: bytes) -> Any:
         return text
 
 
-def label_of(value: object) -> str | None:
-    return fix_surrogates(str(value))[:LONGEST_LABEL] if isinstance(value, str | int) else None
+def parse_label(value: object) -> str | None:
+    """Return an id, a model name or a similar value as a short string that is safe to store."""
+    return fix_surrogates(str(value))[:MAX_LABEL_LENGTH] if isinstance(value, str | int) else None
+
+
+def parse_count(value: Any) -> int | None:
+    """Return the value as an integer, or None if it is not a plausible count."""
+    return int(value) if type(value) in (int, float) and 0 <= value < MAX_NUMBER else None
+
+
+def set_reply_text(reply: Reply, text: str, reasoning: str) -> None:
+    """Set the reply's text and reasoning, moving any tagged reasoning out of the text."""
+    if split := _split_reasoning(text):
+        text = split.answer
+        reasoning += split.reasoning
+    reply.text = text or None
+    reply.reasoning = reasoning or None
+
+
+def merge_reasoning_details(details: list[Json], deltas: list[Any]) -> None:
+    """Add streamed `reasoning_details` entries to `details`.
+
+    Text continues the last entry if the type and the index match. Anything else, such as encrypted data, is appended.
+    """
+    for delta in deltas:
+        if not isinstance(delta, dict):
+            continue
+        last = details[-1] if details else {}
+        text_field = next((name for name in ("text", "summary") if isinstance(last.get(name), str)), None)
+        if text_field and all(last.get(key) == delta.get(key) for key in ("type", "index")):
+            text = last[text_field] + str(delta.get(text_field) or "")
+            last.update({key: value for key, value in delta.items() if value})
+            last[text_field] = text
+        else:
+            details.append(dict(delta))
+
+
+def parse_usage(raw_usage: Json) -> Usage | None:
+    """Parse a chat completion's `usage`, accepting each vendor's field names.
+
+    Return None if it holds no information. That includes all zeros, which some gateways send when they do not know.
+    """
+    prompt = parse_count(raw_usage.get("prompt_tokens"))
+    completion = parse_count(raw_usage.get("completion_tokens"))
+    total = parse_count(raw_usage.get("total_tokens"))
+    if not total and prompt is not None and completion is not None:
+        total = prompt + completion
+    cost_usd = _parse_cost(raw_usage) if "cost" in raw_usage else None
+    if not (prompt or completion or total):
+        return Usage(cost_usd=cost_usd) if cost_usd else None
+    usage = Usage(prompt, completion, total, cost_usd=cost_usd)
+    if not raw_usage.keys() <= BASIC_USAGE_FIELDS:
+        inputs = _flatten_details(raw_usage, "prompt_tokens_details")
+        outputs = _flatten_details(raw_usage, "completion_tokens_details")
+        usage.cached_tokens = _find_count(inputs, "cached_tokens", "prompt_cache_hit_tokens", "cache_read_input_tokens")
+        usage.cache_write_tokens = _find_count(inputs, "cache_write_tokens", "cache_creation_input_tokens")
+        usage.reasoning_tokens = _find_count(outputs, "reasoning_tokens")
+    return usage
+
+
+def _split_reasoning(text: str) -> _SplitText | None:
+    """Separate tagged reasoning from the answer, or return None if there is none. An unclosed tag leaves no answer."""
+    for opening, closing in REASONING_TAGS.items():
+        if opening in text:
+            if text.lstrip().startswith(opening):
+                reasoning, _, answer = text.lstrip().removeprefix(opening).partition(closing)
+                return _SplitText(reasoning.strip(), answer.lstrip())
+        elif f"{closing}\n" in text:  # Some chat templates write the opening tag themselves.
+            reasoning, _, answer = text.partition(closing)
+            return _SplitText(reasoning.strip(), answer.lstrip())
+    return None
+
+
+def _flatten_details(raw_usage: Json, name: str) -> Json:
+    """Merge the named object of details into the usage, because some providers put those fields at the top level."""
+    details = raw_usage.get(name)
+    if not isinstance(details, dict):
+        return raw_usage
+    return raw_usage | {key: value for key, value in details.items() if value is not None}
+
+
+def _find_count(fields: Json, *names: str) -> int | None:
+    """Return the first of the named fields that holds a valid count."""
+    for name in names:
+        count = parse_count(fields.get(name))
+        if count is not None:
+            return count
+    return None
+
+
+def _parse_cost(raw_usage: Json) -> float | None:
+    """Return the total cost that the provider reports, or None if part of it is unknown.
+
+    When users bring their own key to OpenRouter, `cost` is only its fee, and the upstream provider bills the rest.
+    """
+    fee = _parse_amount(raw_usage["cost"])
+    upstream_cost = _parse_amount(_flatten_details(raw_usage, "cost_details").get("upstream_inference_cost"))
+    is_byok = raw_usage.get("is_byok")
+    if upstream_cost and (is_byok or not fee):
+        return (fee or 0.0) + upstream_cost
+    if is_byok and upstream_cost is None:
+        return None
+    return fee
+
+
+def _parse_amount(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and 0 <= value < MAX_NUMBER else None

@@ -1,4 +1,12 @@
-"""A model's price: the job's own, else the offline table's. One model's is never borrowed for another."""
+"""Looks up a model's price and applies it to token counts.
+
+`Prices` finds the price: the one in the job's [prices] table, or else the one in the offline table of the genai-prices
+package. One model's price is never used for another.
+
+`calculate_cost` is where a price is applied. `CostTracker` in `send/costs.py` calls it for each reply whose cost the
+provider did not report. Budget reservations and the plan's estimate call it with predicted token counts, from
+`estimate_prompt_tokens` and `max_prompt_tokens`.
+"""
 
 import re
 import time
@@ -10,128 +18,157 @@ from bulkgen.config.settings import JobConfig, Price
 from bulkgen.providers.profiles import Profile
 from bulkgen.records import Usage
 
+BYTES_PER_TOKEN = 4
+TOKENS_PER_IMAGE = 1000
+MAX_TOKENS_PER_IMAGE = 5000
+# gpt-4o-mini counts 2,833 tokens for an image and 5,667 for each of up to eight tiles.
+GPT_4O_MINI_MAX_TOKENS_PER_IMAGE = 48_169
+# This allows for the chat template, and for any text that the provider adds before the prompt.
+PROMPT_OVERHEAD_TOKENS = 256
+ASSUMED_COMPLETION_TOKENS = 256
+DATE_SUFFIX_PATTERN = re.compile(r"-\d{4}-?\d\d-?\d\d$")
+
 
 class Prices:
-    """`tier` is a service tier, which changes the table's prices and not the job's own."""
+    """The prices of models at one provider, for live calls or for batches.
+
+    In the methods, `tier` is a service tier. It affects prices from the offline table, but not those that the job sets.
+    """
 
     def __init__(self, config: JobConfig, profile: Profile, *, in_batches: bool = False) -> None:
-        self._own, self._profile = config.costs.prices, profile
+        self._configured = config.costs.prices
+        self._profile = profile
         self._batch_factors = config.costs.batch_factors if in_batches else None
         self._may_fall_back = config.connection.allow_fallback or bool(profile.known_models)
         self.any = bool(config.costs.prices or profile.price_table)
 
     def of(self, model: str, prompt_tokens: int = 0, tier: str | None = None) -> Price | None:
+        """Return the model's price for a prompt of this length, or None if it is unknown."""
         if self._batch_factors is None:
-            return self._live(model, prompt_tokens, tier)
-        price = self._live(model, prompt_tokens, None)  # a reply's tier may be "batch", which is no second discount
-        return price and price.times(self.batch_factor(model))
-
-    def batch_factor(self, model: str) -> float:
-        """A reply may name the model with its date."""
-        usual, own = self._profile.batches.factor if self._profile.batches else 1.0, self._batch_factors or {}
-        return own.get(model, own.get(re.sub(r"-\d{4}-?\d\d-?\d\d$", "", model), usual))
-
-    def _live(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
-        bare = model.removeprefix("models/")  # Gemini has both spellings
-        for name in (model, bare):
-            if name in self._own:
-                return self._own[name]
-        if self._profile.price_table is None:
-            return None
-        return _listed_price(self._profile.price_table, bare, prompt_tokens, tier)
+            return self._find_live_price(model, prompt_tokens, tier)
+        # The tier is ignored because a reply may report it as "batch", which would apply the discount twice.
+        price = self._find_live_price(model, prompt_tokens, None)
+        return price.times(self.batch_factor(model)) if price else None
 
     def of_reply(
         self, requested: str, served: str | None, prompt_tokens: int, *, fell_back: bool, tier: str | None = None
     ) -> Price | None:
-        """A server may spell the model that was asked for its own way, with a date or as a file name."""
+        """Return the price of the model that answered.
+
+        A server may report the requested model under another name, such as one with a date or a file name. The
+        requested model's price then applies, unless the served name has a price that is more specific.
+        """
         if served != requested and served is not None:
-            if fell_back or served in self._own or served in self._profile.known_models:
+            if fell_back or served in self._configured or served in self._profile.known_models:
                 return self.of(served, prompt_tokens, tier)
-            if requested not in self._own and (price := self.of(served, prompt_tokens, tier)):
+            if requested not in self._configured and (price := self.of(served, prompt_tokens, tier)):
                 return price
         return None if fell_back else self.of(requested, prompt_tokens, tier)
 
     def worst(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
-        """As if the whole prompt were written to a cache, by the dearest model that might be served."""
-        if (price := self.of(model, prompt_tokens, tier)) is None:
+        """Return an upper bound on the price.
+
+        It assumes that the most expensive possible model answers, and that the whole prompt is written to the cache.
+        """
+        price = self.of(model, prompt_tokens, tier)
+        if price is None:
             return None
-        possible = [price, *filter(None, map(self.of, self._own))] if self._may_fall_back else [price]
-        dearest_input = max(max(each.input, each.cache_write or 0) for each in possible)
-        return Price(dearest_input, max(each.output for each in possible), dearest_input)
+        candidates = [price]
+        if self._may_fall_back:
+            candidates += filter(None, map(self.of, self._configured))
+        max_input = max(max(candidate.input, candidate.cache_write or 0) for candidate in candidates)
+        max_output = max(candidate.output for candidate in candidates)
+        return Price(max_input, max_output, max_input)
 
+    def batch_factor(self, model: str) -> float:
+        """Return the fraction of the live price that the model costs in a batch."""
+        factors = self._batch_factors or {}
+        # A reply may add a date to the model's name.
+        for name in (model, DATE_SUFFIX_PATTERN.sub("", model)):
+            if name in factors:
+                return factors[name]
+        return self._profile.batches.price_factor if self._profile.batches else 1.0
 
-def _listed_price(table: str, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
-    listed = _listed(table, model, tier, int(time.time() // 60))
-    if listed is None or listed.input_mtok is None or listed.output_mtok is None:
-        return None
-
-    def rate(name: str) -> float | None:
-        found = getattr(listed, name, None)
-        return None if found is None else _for_length(found, prompt_tokens)
-
-    plain, cached = _for_length(listed.input_mtok, prompt_tokens), rate("cache_read_mtok")
-    output = _for_length(listed.output_mtok, prompt_tokens)
-    return Price(
-        plain, output, plain if cached is None else cached, rate("cache_write_mtok"), rate("cache_write_1h_mtok")
-    )
-
-
-@lru_cache(256)
-def _listed(table: str, model: str, tier: str | None, minute: int) -> Any:
-    """Looked up by the minute, since some prices go by date and by time of day."""
-    import genai_prices  # slow to import
-
-    moment = datetime.fromtimestamp(minute * 60, UTC)
-    try:
-        found = genai_prices.calc_price(
-            genai_prices.Usage(),
-            model,
-            provider_id=table,
-            genai_request_timestamp=moment,
-            price_context={"service_tier": tier} if tier else None,
-        )
-    except LookupError:
-        return None
-    return found.model_price
-
-
-def _for_length(rate: Any, prompt_tokens: int) -> float:
-    passed = [tier.price for tier in getattr(rate, "tiers", ()) if prompt_tokens > tier.start]
-    return float(passed[-1] if passed else getattr(rate, "base", rate))
+    def _find_live_price(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
+        short_name = model.removeprefix("models/")  # Gemini uses both spellings.
+        for name in (model, short_name):
+            if name in self._configured:
+                return self._configured[name]
+        if self._profile.price_table is None:
+            return None
+        return _find_table_price(self._profile.price_table, short_name, prompt_tokens, tier)
 
 
 def cost_of(usage: Usage, price: Price) -> float | None:
+    """Return the cost of the usage in US dollars, or None if its token counts are unknown."""
     if usage.prompt_tokens is None or usage.completion_tokens is None:
         return None
-    cached = min(usage.cached_tokens or 0, usage.prompt_tokens)
-    written = min(usage.cache_write_tokens or 0, usage.prompt_tokens - cached)
-    written_1h = min(usage.cache_write_1h_tokens or 0, written)
-    # Gemini bills its thinking as output, and shows it only in the total.
-    output = max(usage.completion_tokens, (usage.total_tokens or 0) - usage.prompt_tokens)
+    cache_read_tokens = min(usage.cached_tokens or 0, usage.prompt_tokens)
+    cache_write_tokens = min(usage.cache_write_tokens or 0, usage.prompt_tokens - cache_read_tokens)
+    write_1h_tokens = min(usage.cache_write_1h_tokens or 0, cache_write_tokens)
+    uncached_tokens = usage.prompt_tokens - cache_read_tokens - cache_write_tokens
+    # Gemini bills its reasoning as output, but includes it only in the total.
+    output_tokens = max(usage.completion_tokens, (usage.total_tokens or 0) - usage.prompt_tokens)
     write_price = price.input if price.cache_write is None else price.cache_write
-    millionths = (usage.prompt_tokens - cached - written) * price.input + cached * price.cached + output * price.output
-    millionths += (written - written_1h) * write_price + written_1h * (price.cache_write_1h or write_price)
-    return millionths / 1e6
-
-
-# How many tokens a request is likely to take, and how many it can.
-
-
-BYTES_PER_TOKEN = 4
-TOKENS_PER_IMAGE = 1000
-WORST_TOKENS_PER_IMAGE = 5000
-# It counts 2,833 for an image and 5,667 for each of up to eight tiles.
-TILE_HEAVY_MODEL, ITS_WORST_TOKENS_PER_IMAGE = "gpt-4o-mini", 48_169
-# Room for a chat template, and for the text that a provider puts before ours.
-HIDDEN_PROMPT_TOKENS = 256
-ASSUMED_COMPLETION_TOKENS = 256
+    write_1h_price = price.cache_write_1h or write_price
+    micro_usd = uncached_tokens * price.input + cache_read_tokens * price.cached + output_tokens * price.output
+    micro_usd += (cache_write_tokens - write_1h_tokens) * write_price + write_1h_tokens * write_1h_price
+    return micro_usd / 1e6
 
 
 def likely_prompt_tokens(size: int, images: int = 0) -> int:
+    """Estimate the tokens in a prompt with `size` bytes of text and this many images."""
     return size // BYTES_PER_TOKEN + images * TOKENS_PER_IMAGE
 
 
 def worst_prompt_tokens(size: int, images: int, model: str) -> int:
-    """No tokenizer makes more than one token of a byte."""
-    per_image = ITS_WORST_TOKENS_PER_IMAGE if TILE_HEAVY_MODEL in model else WORST_TOKENS_PER_IMAGE
-    return size + images * per_image + HIDDEN_PROMPT_TOKENS
+    """Return an upper bound on a prompt's tokens. No tokenizer produces more than one token for each byte."""
+    per_image = GPT_4O_MINI_MAX_TOKENS_PER_IMAGE if "gpt-4o-mini" in model else MAX_TOKENS_PER_IMAGE
+    return size + images * per_image + PROMPT_OVERHEAD_TOKENS
+
+
+def _find_table_price(provider_id: str, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
+    entry = _load_table_entry(provider_id, model, tier, int(time.time() // 60))
+    if entry is None or entry.input_mtok is None or entry.output_mtok is None:
+        return None
+
+    def optional_rate(name: str) -> float | None:
+        rate = getattr(entry, name, None)
+        return None if rate is None else _resolve_rate(rate, prompt_tokens)
+
+    input_rate = _resolve_rate(entry.input_mtok, prompt_tokens)
+    cached_rate = optional_rate("cache_read_mtok")
+    return Price(
+        input=input_rate,
+        output=_resolve_rate(entry.output_mtok, prompt_tokens),
+        cached=input_rate if cached_rate is None else cached_rate,
+        cache_write=optional_rate("cache_write_mtok"),
+        cache_write_1h=optional_rate("cache_write_1h_mtok"),
+    )
+
+
+@lru_cache(256)
+def _load_table_entry(provider_id: str, model: str, tier: str | None, minute: int) -> Any:
+    """Return the model's rates in genai-prices, or None if it is not listed.
+
+    The minute is part of the cache key, because some prices depend on the date and on the time of day.
+    """
+    import genai_prices  # This is slow to import.
+
+    try:
+        calculation = genai_prices.calc_price(
+            genai_prices.Usage(),
+            model,
+            provider_id=provider_id,
+            genai_request_timestamp=datetime.fromtimestamp(minute * 60, UTC),
+            price_context={"service_tier": tier} if tier else None,
+        )
+    except LookupError:
+        return None
+    return calculation.model_price
+
+
+def _resolve_rate(rate: Any, prompt_tokens: int) -> float:
+    """Return a rate as a number. In genai-prices, a rate may instead have tiers that depend on the prompt's length."""
+    reached = [tier.price for tier in getattr(rate, "tiers", ()) if prompt_tokens > tier.start]
+    return float(reached[-1] if reached else getattr(rate, "base", rate))

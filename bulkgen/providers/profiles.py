@@ -1,4 +1,4 @@
-"""What differs between providers, as data."""
+"""The differences between providers, as data. Supporting another provider means adding a `Profile` to the table."""
 
 from typing import NamedTuple
 from urllib.parse import urlsplit, urlunsplit
@@ -6,48 +6,8 @@ from urllib.parse import urlsplit, urlunsplit
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, suggest
 
-
-class BatchTerms(NamedTuple):
-    most_rows: int
-    most_bytes: int
-    # The share of the live price.
-    factor: float
-
-
-class Profile(NamedTuple):
-    name: str
-    base_url: str | None = None
-    key_env: str | None = None
-    key_optional: bool = False
-    key_header: str = "Authorization"
-    streams: bool = False
-    needs_stream_options: bool = True
-    max_tokens_field: str = "max_tokens"
-    # "schema" takes a JSON Schema, "plain schema" only one with no bounds, "object" only promises JSON, and None
-    # ignores the field.
-    response_format: str | None = "schema"
-    # Its model is shown a schema that goes as response_format. Elsewhere that may only constrain the text.
-    shows_schema: bool = False
-    # Elsewhere response_format leaves no way to call a tool, or is refused beside one.
-    formats_beside_tools: bool = False
-    # With tools, each of the assistant's messages must come back with its reasoning.
-    needs_reasoning_back: bool = False
-    seed_field: str = "seed"
-    drops: tuple[str, ...] = ()
-    # Given only where an unknown name silently falls back to another model.
-    known_models: tuple[str, ...] = ()
-    reports_cost: bool = False
-    price_table: str | None = None
-    # The dialect that it speaks.
-    api: str = "chat"
-    # None if it has no batch endpoint that we speak.
-    batches: BatchTerms | None = None
-    # It caches only what a request marks, for the models whose names start so. None if nothing is marked.
-    marks_cache_for: str | None = None
-
-
-# What Anthropic's Messages has no field for.
-NOT_IN_MESSAGES = (
+# These are the chat completion parameters that Anthropic's Messages API has no equivalent for.
+CHAT_ONLY_PARAMS = (
     "seed",
     "logprobs",
     "top_logprobs",
@@ -57,9 +17,57 @@ NOT_IN_MESSAGES = (
     "verbosity",
     "n",
 )
-ANY_SERVER = Profile("custom", batches=BatchTerms(50_000, 200_000_000, 1.0))
 
 
+class BatchTerms(NamedTuple):
+    """The size limits and the price of a provider's batches."""
+
+    most_rows: int
+    most_bytes: int
+    # The live price is multiplied by this.
+    price_factor: float
+
+
+class Profile(NamedTuple):
+    """A provider's address, authentication and capabilities."""
+
+    name: str
+    base_url: str | None = None
+    # This is the name of the environment variable that holds the API key.
+    key_env: str | None = None
+    key_optional: bool = False
+    key_header: str = "Authorization"
+    streams: bool = False
+    # A stream includes its usage only if `stream_options` asks for it.
+    needs_stream_options: bool = True
+    max_tokens_field: str = "max_tokens"
+    # "schema" accepts a JSON Schema, "plain schema" accepts only one without constraints on values, "object" only
+    # guarantees valid JSON, and None means that the provider ignores the field.
+    response_format: str | None = "schema"
+    # The model is shown the schema in `response_format`. Other providers may use it only to constrain decoding.
+    model_sees_schema: bool = False
+    # Other providers reject `response_format` in a request with tools, or leave the model no way to call one.
+    supports_format_with_tools: bool = False
+    # In a conversation with tools, every assistant message must be sent back with its reasoning.
+    needs_reasoning_back: bool = False
+    seed_field: str = "seed"
+    # These request parameters have no effect at this provider.
+    drops: tuple[str, ...] = ()
+    # Models are listed only for a provider that silently falls back to another model when it gets an unknown name.
+    known_models: tuple[str, ...] = ()
+    reports_cost: bool = False
+    # This is the provider's id in the genai-prices package.
+    price_table: str | None = None
+    # This is the name of the dialect: "chat" or "messages".
+    api: str = "chat"
+    # This is None if the provider has no batch API that bulkgen supports.
+    batches: BatchTerms | None = None
+    # Models whose names have this prefix cache a prompt only at `cache_control` breakpoints. None means to add none.
+    marks_cache_for: str | None = None
+
+
+# This profile is used when a job sets base_url and no provider.
+CUSTOM_PROFILE = Profile("custom", batches=BatchTerms(50_000, 200_000_000, 1.0))
 _PROFILES = [
     Profile(
         "syntic",
@@ -84,8 +92,8 @@ _PROFILES = [
         "https://api.openai.com/v1",
         "OPENAI_API_KEY",
         max_tokens_field="max_completion_tokens",
-        shows_schema=True,
-        formats_beside_tools=True,
+        model_sees_schema=True,
+        supports_format_with_tools=True,
         price_table="openai",
         batches=BatchTerms(50_000, 200_000_000, 0.5),
     ),
@@ -118,7 +126,7 @@ _PROFILES = [
         "https://api.mistral.ai/v1",
         "MISTRAL_API_KEY",
         needs_stream_options=False,
-        shows_schema=True,
+        model_sees_schema=True,
         seed_field="random_seed",
         price_table="mistral",
     ),
@@ -126,7 +134,7 @@ _PROFILES = [
         "gemini",
         "https://generativelanguage.googleapis.com/v1beta/openai",
         "GEMINI_API_KEY",
-        shows_schema=True,
+        model_sees_schema=True,
         price_table="google",
     ),
     Profile(
@@ -153,8 +161,8 @@ _PROFILES = [
         "AZURE_OPENAI_API_KEY",
         key_header="api-key",
         max_tokens_field="max_completion_tokens",
-        shows_schema=True,
-        formats_beside_tools=True,
+        model_sees_schema=True,
+        supports_format_with_tools=True,
         price_table="azure",
         batches=BatchTerms(100_000, 200_000_000, 0.5),
     ),
@@ -165,62 +173,65 @@ _PROFILES = [
 PROFILES = {profile.name: profile for profile in _PROFILES}
 
 
-def profile_of(config: JobConfig) -> Profile:
-    """That of the top of the job, with its own address, key variable and streaming in it."""
-    if config.connection.provider is None:
-        if config.connection.base_url is None:
+def resolve_profile(config: JobConfig) -> Profile:
+    """Return the profile of the job's top-level provider, with the job's address, key variable and dialect applied."""
+    connection = config.connection
+    if connection.provider is None:
+        if connection.base_url is None:
             raise JobError("The job names no provider. Set provider (such as --provider syntic), or base_url.")
-        profile = ANY_SERVER
-    elif config.connection.provider.lower() in PROFILES:
-        profile = PROFILES[config.connection.provider.lower()]
+        profile = CUSTOM_PROFILE
+    elif connection.provider.lower() in PROFILES:
+        profile = PROFILES[connection.provider.lower()]
     else:
-        raise JobError(
-            f'There is no provider "{config.connection.provider}". {suggest(config.connection.provider, PROFILES)}'
-        )
-    if config.connection.api_key_env:
-        profile = profile._replace(key_env=config.connection.api_key_env, key_optional=False)
-    profile = profile._replace(
-        base_url=config.connection.base_url or profile.base_url,
-        streams=profile.streams if config.connection.stream is None else config.connection.stream,
-    )
-    url_of(profile, "")
-    is_anthropic = profile.name == "anthropic"
-    needs_messages = is_anthropic and (
-        config.batches.batch or (config.connection.prompt_cache and config.connection.api is None)
-    )
-    profile = speaking(profile, "messages" if needs_messages else config.connection.api or profile.api)
-    return profile if config.connection.prompt_cache else profile._replace(marks_cache_for=None)
+        raise JobError(f'There is no provider "{connection.provider}". {suggest(connection.provider, PROFILES)}')
+    if connection.api_key_env:
+        profile = profile._replace(key_env=connection.api_key_env, key_optional=False)
+    if connection.base_url:
+        profile = profile._replace(base_url=connection.base_url)
+    if connection.stream is not None:
+        profile = profile._replace(streams=connection.stream)
+    url_of(profile, "")  # This raises if the address is missing or invalid.
+
+    api = connection.api or profile.api
+    # Anthropic offers batches and prompt caching only in its Messages API.
+    if profile.name == "anthropic" and (config.batches.batch or (connection.prompt_cache and connection.api is None)):
+        api = "messages"
+    profile = speaking(profile, api)
+    return profile if connection.prompt_cache else profile._replace(marks_cache_for=None)
 
 
 def speaking(profile: Profile, api: str) -> Profile:
-    """The profile for another dialect than its usual one."""
+    """Return the profile with the capabilities that the provider has in the given dialect."""
     if api == profile.api or api == "chat":
         return profile._replace(api=api)
     if profile.name == "anthropic":
-        return profile._replace(api=api, drops=NOT_IN_MESSAGES, response_format="plain schema", marks_cache_for="")
-    marks_for = "" if profile.name == ANY_SERVER.name else profile.marks_cache_for
-    drops = tuple(dict.fromkeys(profile.drops + NOT_IN_MESSAGES))
-    return profile._replace(api=api, drops=drops, response_format=None, marks_cache_for=marks_for)
+        return profile._replace(api=api, drops=CHAT_ONLY_PARAMS, response_format="plain schema", marks_cache_for="")
+    model_prefix = "" if profile.name == CUSTOM_PROFILE.name else profile.marks_cache_for
+    ignored = tuple(dict.fromkeys(profile.drops + CHAT_ONLY_PARAMS))
+    return profile._replace(api=api, drops=ignored, response_format=None, marks_cache_for=model_prefix)
 
 
 def require_batches(profile: Profile) -> BatchTerms:
+    """Return the provider's batch limits, or raise JobError if it has no batch API."""
     if profile.batches is None:
-        names = ", ".join(name for name, each in PROFILES.items() if each.batches)
+        names = ", ".join(name for name, candidate in PROFILES.items() if candidate.batches)
         raise JobError(f"batch does not work with {profile.name}. Remove it, or use {names}, or base_url alone.")
     return profile.batches
 
 
 def url_of(profile: Profile, route: str) -> str:
+    """Append a route to the profile's base URL, keeping its query. Raise JobError if the base URL is unusable."""
     if profile.base_url is None:
         raise JobError(f"{profile.name} has no address of its own. Set base_url to your deployment's.")
     try:
         parts = urlsplit(profile.base_url.strip())
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        usable = False
-    if not usable:
+        is_valid = False
+    if not is_valid:
         raise JobError('base_url must be a web address, such as "http://127.0.0.1:8080/v1".')
     if "@" in parts.netloc:
         raise JobError("base_url must not hold a name or password. Put the key in a variable, and set api_key_env.")
-    base = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
-    return urlunsplit(parts._replace(path=base + route, fragment=""))
+    # The user may have given the full URL of a route as the base URL.
+    base_path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
+    return urlunsplit(parts._replace(path=base_path + route, fragment=""))

@@ -1,4 +1,4 @@
-"""What came of sending one request, in terms that no provider owns."""
+"""The provider-neutral result of one call to a model. A failed call is a value, not an exception."""
 
 from enum import Enum
 from typing import Any
@@ -7,29 +7,41 @@ from msgspec import Struct
 
 from bulkgen.records import Json, Usage
 
+# The key under which a message keeps the content blocks from Anthropic's Messages API, to send them back unchanged.
+CONTENT_BLOCKS_KEY = "content_blocks"
+
 
 class FaultKind(Enum):
+    """The category of a failure, which determines whether the request is retried."""
+
+    # The provider is rate limiting the job.
     THROTTLE = "throttle"
+    # The same request may succeed next time.
     TRANSIENT = "transient"
+    # No connection was made, so nothing was billed.
     UNREACHABLE = "unreachable"
+    # This request cannot succeed, but others can.
     ROW_FAILURE = "row_failure"
+    # No request can succeed, for example because the key is wrong.
     JOB_FAILURE = "job_failure"
 
 
 class Fault(Struct, frozen=True, gc=False):
+    """A classified error, with the code and the message that users see."""
+
     kind: FaultKind
     code: str
     message: str
-    # For a job failure, why the run stops.
+    # For a job failure, this is why the run stops, such as "auth" or "credit".
     stop: str | None = None
-    # A job failure that this row alone could have caused, so that other rows must decide.
+    # It looks like a job failure, but this one row could have caused it. The results of other rows will show which.
     may_be_the_row: bool = False
-    # The provider asks not to be tried again now.
+    # The provider asked for the request not to be retried.
     ends_tries: bool = False
 
 
 class RateLimitStatus(Struct, array_like=True, gc=False):
-    """One family of a provider's limit headers."""
+    """The state of one rate limit, on requests or on tokens, as the response's headers report it."""
 
     limit: float | None
     remaining: float
@@ -37,7 +49,7 @@ class RateLimitStatus(Struct, array_like=True, gc=False):
 
 
 class Reply(Struct, array_like=True, gc=False):
-    """What came of sending one request."""
+    """The result of one call. A failed call keeps any ids, text and usage that arrived before it failed."""
 
     fault: Fault | None = None
     http_status: int | None = None
@@ -48,10 +60,12 @@ class Reply(Struct, array_like=True, gc=False):
     text: str | None = None
     reasoning: str | None = None
     finish_reason: str | None = None
-    # The assistant's message as it came, kept only when it calls tools.
+    # The assistant's whole message is kept only when it calls tools.
     message: Json | None = None
     usage: Usage | None = None
+    # The call failed or was cut short, but the provider may charge for it.
     maybe_billed: bool = False
+    # A header says that the provider served a lesser model than the one requested.
     downgraded: bool = False
     latency_s: float = 0.0
     retry_after_s: float | None = None
@@ -59,9 +73,5 @@ class Reply(Struct, array_like=True, gc=False):
     tokens_left: RateLimitStatus | None = None
     service_tier: str | None = None
     logprobs: list[Any] | None = None
-    # Those after the first, where more were asked for.
+    # These are the choices after the first, when the request asked for several.
     other_choices: list[Json] | None = None
-
-
-# The key under which a message keeps its content as Messages gave it, to be sent back unchanged.
-BLOCKS = "content_blocks"

@@ -1,4 +1,4 @@
-"""Puts a schema to a provider, in the strictest form that it honours."""
+"""Adapts a request's body to a provider: its dialect, its way of taking a schema, and its prompt cache breakpoints."""
 
 from copy import deepcopy
 from functools import lru_cache
@@ -12,90 +12,99 @@ from bulkgen.records import Json
 from bulkgen.text import encode_json, json_text
 from bulkgen.validation.schema import Schema, subschemas
 
-# What OpenAI's strict mode takes. Anything else is sent without it, and still validated here.
+DIALECTS = {"chat": CHAT, "messages": MESSAGES}
+# OpenAI's strict mode accepts these keywords. Any other schema is sent without strict mode, and validated locally.
 STRICT_KEYWORDS = {
     "type", "properties", "required", "additionalProperties", "items", "enum", "const", "anyOf", "$ref", "$defs",
     "title", "description", "$schema", "pattern", "minItems", "maxItems", "minimum", "maximum",
 }  # fmt: skip
-# A `$ref` counts as one, since it may be recursive.
-BOUNDS = {"$ref", "pattern", "minItems", "maxItems", "minimum", "maximum"}
-
-
-@lru_cache(64)
-def answer_format(schema: Schema, profile: Profile, has_tools: bool) -> AnswerFormat:
-    document = schema.document
-    instruction = f"Reply with JSON that fits this JSON Schema, and nothing else:\n{json_text(document)}"
-    is_object = document.get("type") == "object"
-    if not profile.response_format or not is_object or (has_tools and not profile.formats_beside_tools):
-        return AnswerFormat(instruction, None)
-    if profile.response_format == "object":
-        return AnswerFormat(instruction, {"type": "json_object"})
-    if schema.may_close and _is_strict(_closed(document)):
-        document = _closed(document)
-    has_bounds = any(part.keys() & BOUNDS for part in subschemas(document))
-    if profile.response_format == "plain schema" and (has_bounds or not _is_strict(document)):
-        return AnswerFormat(instruction, None)
-    wanted = {"name": "answer", "schema": document} | ({"strict": True} if _is_strict(document) else {})
-    return AnswerFormat(None if profile.shows_schema else instruction, {"type": "json_schema", "json_schema": wanted})
-
-
-def _closed(document: Json) -> Json:
-    """As strict mode wants it: every object with all its properties, and no others."""
-    document = deepcopy(document)
-    for part in subschemas(document):
-        part.pop("default", None)
-        if "properties" in part and not part.get("additionalProperties"):
-            part["required"], part["additionalProperties"] = list(part["properties"]), False
-    return document
-
-
-def _is_strict(root: Json) -> bool:
-    def meets_rules(part: Json) -> bool:
-        kinds = part.get("type", ())
-        is_closed = part.get("additionalProperties") is False
-        all_required = set(part.get("required", ())) == set(part.get("properties", ()))
-        described = bool(kinds) or "anyOf" in part or part.keys() == {"$ref"}
-        object_fits = "object" not in kinds or (is_closed and all_required)
-        array_fits = "array" not in kinds or "items" in part
-        return described and object_fits and array_fits and part.keys() <= STRICT_KEYWORDS
-
-    return root.get("type") == "object" and "anyOf" not in root and all(map(meets_rules, subschemas(root)))
-
-
-# The dialects that a profile can name.
-
-
-DIALECTS = {"chat": CHAT, "messages": MESSAGES}
+# A "plain schema" provider does not accept these. `$ref` is among them because it may be recursive.
+CONSTRAINT_KEYWORDS = {"$ref", "pattern", "minItems", "maxItems", "minimum", "maximum"}
+CACHE_CONTROL = {"cache_control": {"type": "ephemeral"}}
 
 
 def dialect_of(profile: Profile) -> Dialect:
     return DIALECTS[profile.api]
 
 
-# Marks what requests have in common, for providers that cache only what is marked.
+@lru_cache(64)
+def answer_format(schema: Schema, profile: Profile, has_tools: bool) -> AnswerFormat:
+    """Choose the strictest way of asking for this schema that the provider supports."""
+    document = schema.document
+    instruction = f"Reply with JSON that fits this JSON Schema, and nothing else:\n{json_text(document)}"
+    is_object = document.get("type") == "object"
+    conflicts_with_tools = has_tools and not profile.supports_format_with_tools
+    if not profile.response_format or not is_object or conflicts_with_tools:
+        return AnswerFormat(instruction, None)
+    if profile.response_format == "object":
+        return AnswerFormat(instruction, {"type": "json_object"})
 
-
-MARK = {"cache_control": {"type": "ephemeral"}}
+    if schema.may_close:
+        closed = _close_objects(document)
+        if _fits_strict_mode(closed):
+            document = closed
+    is_strict = _fits_strict_mode(document)
+    has_constraints = any(subschema.keys() & CONSTRAINT_KEYWORDS for subschema in subschemas(document))
+    if profile.response_format == "plain schema" and (has_constraints or not is_strict):
+        return AnswerFormat(instruction, None)
+    json_schema: Json = {"name": "answer", "schema": document}
+    if is_strict:
+        json_schema["strict"] = True
+    response_format = {"type": "json_schema", "json_schema": json_schema}
+    return AnswerFormat(None if profile.model_sees_schema else instruction, response_format)
 
 
 def marked(body: Json, examples: int) -> Json:
-    """Tools, system text and the first `examples` other messages each get a mark, so that each serves by itself.
+    """Return the body with cache breakpoints after the parts that all the job's requests share.
 
-    A request with marks of its own is left as it is, since only four are allowed.
+    The tools, the system prompt and the last of the `examples` leading messages each get a breakpoint, so that each can
+    be reused without the later ones. A body that already has breakpoints is unchanged, because only four are allowed.
     """
     if b'"cache_control":' in encode_json(body):
         return body
-    body, messages = dict(body), list(body["messages"])
-    first = int(messages[0]["role"] == "system")
-    for place in {*range(first), *([first + examples - 1] if examples else [])}:
-        messages[place] = messages[place] | {"content": _with_mark(messages[place]["content"])}
+    body = dict(body)
+    messages = list(body["messages"])
+    system_messages = 1 if messages[0]["role"] == "system" else 0
+    indexes = {0} if system_messages else set()
+    if examples:
+        indexes.add(system_messages + examples - 1)
+    for index in indexes:
+        messages[index] = messages[index] | {"content": _add_breakpoint(messages[index]["content"])}
     if "system" in body:
-        body["system"] = _with_mark(body["system"])
+        body["system"] = _add_breakpoint(body["system"])
     if body.get("tools"):
-        body["tools"] = _with_mark(body["tools"])
+        body["tools"] = _add_breakpoint(body["tools"])
     return body | {"messages": messages}
 
 
-def _with_mark(content: Any) -> list[Json]:
+def _close_objects(document: Json) -> Json:
+    """Return a copy in which objects require all their properties and allow no others, as strict mode demands."""
+    document = deepcopy(document)
+    for subschema in subschemas(document):
+        subschema.pop("default", None)
+        if "properties" in subschema and not subschema.get("additionalProperties"):
+            subschema["required"] = list(subschema["properties"])
+            subschema["additionalProperties"] = False
+    return document
+
+
+def _fits_strict_mode(document: Json) -> bool:
+    if document.get("type") != "object" or "anyOf" in document:
+        return False
+    return all(map(_subschema_fits_strict_mode, subschemas(document)))
+
+
+def _subschema_fits_strict_mode(subschema: Json) -> bool:
+    types = subschema.get("type", ())
+    is_closed = subschema.get("additionalProperties") is False
+    requires_all = set(subschema.get("required", ())) == set(subschema.get("properties", ()))
+    has_type = bool(types) or "anyOf" in subschema or subschema.keys() == {"$ref"}
+    object_fits = "object" not in types or (is_closed and requires_all)
+    array_fits = "array" not in types or "items" in subschema
+    return has_type and object_fits and array_fits and subschema.keys() <= STRICT_KEYWORDS
+
+
+def _add_breakpoint(content: Any) -> list[Json]:
+    """Return the content as a list whose last item has `cache_control`."""
     *others, last = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    return [*others, last | MARK]
+    return [*others, last | CACHE_CONTROL]

@@ -1,4 +1,4 @@
-"""The key reaches the provider, and nobody and nothing else."""
+"""An API key is sent to its provider only, and never appears in what bulkgen stores or prints."""
 
 import os
 import shutil
@@ -13,20 +13,20 @@ from workspace import asks, needs
 
 from bulkgen.providers.endpoints import endpoint_configs, proxy_for
 from bulkgen.providers.reply import Reply
-from bulkgen.providers.secrets import Secrets
+from bulkgen.providers.secrets import Redactor
 
 
 @pytest.fixture
 def proxy():
-    """Notes what it is asked, and lets nothing through."""
+    """Run a proxy that records each request and rejects it."""
 
-    class Refusing(socketserver.StreamRequestHandler):
+    class RejectingHandler(socketserver.StreamRequestHandler):
         def handle(self):
-            server.asked.append(b"".join(iter(self.rfile.readline, b"\r\n")).decode())
+            server.requests.append(b"".join(iter(self.rfile.readline, b"\r\n")).decode())
             self.wfile.write(b"HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n")
 
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Refusing) as server:
-        server.asked = []
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), RejectingHandler) as server:
+        server.requests = []
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
@@ -37,9 +37,12 @@ def test_a_proxy_is_not_shown_the_key(ws, provider, proxy, monkeypatch, name):
     monkeypatch.setenv("HTTPS_PROXY", f"me:word@127.0.0.1:{proxy.server_address[1]}")
     ws.job(asks(1), provider=name, base_url=provider.url.replace("http", "https"))
     summary = ws.run()
-    assert "proxy" in summary.stop_message and "407" in summary.stop_message and summary.prompt_tokens == 0
-    assert proxy.asked[0].startswith("CONNECT") and "Proxy-Authorization" in proxy.asked[0]
-    assert KEY not in "".join(proxy.asked)
+    assert "proxy" in summary.stop_message
+    assert "407" in summary.stop_message
+    assert summary.prompt_tokens == 0
+    assert proxy.requests[0].startswith("CONNECT")
+    assert "Proxy-Authorization" in proxy.requests[0]
+    assert KEY not in "".join(proxy.requests)
 
 
 @pytest.mark.parametrize(
@@ -54,32 +57,34 @@ def test_a_proxy_is_not_shown_the_key(ws, provider, proxy, monkeypatch, name):
         ({"ALL_PROXY": "p:1", "NO_PROXY": "::1"}, "http://[::1]:80/v1", None),
     ],
 )
-def test_the_usual_spellings_of_a_proxy(monkeypatch, variables, address, expected):
+def test_the_standard_variables_select_the_proxy(monkeypatch, variables, address, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert proxy_for(address) == expected
 
 
-def test_a_proxy_of_another_kind_is_refused_without_its_password(ws, monkeypatch):
+def test_a_socks_proxy_is_refused_without_printing_its_password(ws, monkeypatch):
     monkeypatch.setenv("ALL_PROXY", "socks5://me:hidden@127.0.0.1:9")
     ws.job(asks(1))
-    assert "ALL_PROXY" in (refusal := ws.refusal()) and "hidden" not in refusal
+    message = ws.refusal()
+    assert "ALL_PROXY" in message
+    assert "hidden" not in message
 
 
 @pytest.mark.parametrize(
-    "key, is_blotted", [("anything", False), ("not-needed", False), ("12345678", False), (KEY, True)]
+    "key, is_redacted", [("anything", False), ("not-needed", False), ("12345678", False), (KEY, True)]
 )
-def test_a_placeholder_stays_in_answers_and_no_key_in_errors(key, is_blotted):
-    secrets = Secrets([key])
-    assert (key not in secrets.out_of_reply(Reply(text=f"It takes {key}.")).text) == is_blotted
-    assert secrets.out_of_error(f"Bad key {key}".encode()) == b"Bad key [key]"
+def test_a_placeholder_key_is_redacted_from_errors_but_not_from_answers(key, is_redacted):
+    redactor = Redactor([key])
+    assert (key not in redactor.out_of_reply(Reply(text=f"It takes {key}.")).text) == is_redacted
+    assert redactor.redact_error(f"Bad key {key}".encode()) == b"Bad key [key]"
 
 
-def test_a_certificate_that_is_not_trusted_names_the_way_out(ws, provider):
+def test_the_error_for_an_untrusted_certificate_says_how_to_trust_it(ws, provider):
     needs(shutil.which("openssl"), "openssl")
-    making = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
     subprocess.run(
-        [*making.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=ws.folder, check=True, capture_output=True
+        [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=ws.folder, check=True, capture_output=True
     )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(ws.folder / "cert.pem", ws.folder / "key.pem")
@@ -90,27 +95,27 @@ def test_a_certificate_that_is_not_trusted_names_the_way_out(ws, provider):
 
 
 @pytest.mark.parametrize(
-    "in_file",
+    "file_settings",
     [
         {"provider": "syntic"},
         {"provider": None},
         {"provider": None, "base_url": None, "endpoints": [{"provider": "syntic"}]},
     ],
 )
-def test_a_provider_flag_drops_the_address_and_key_that_the_file_set_for_another(ws, in_file):
-    ws.job(asks(1), api_key_env="SHOP_KEY", api="messages", stream=True, headers={"X-Team": "a"}, **in_file)
-    (site,) = endpoint_configs(ws.load(provider="openai"))
-    profile = site.profile
+def test_a_provider_flag_drops_the_address_and_key_that_the_file_set_for_another_provider(ws, file_settings):
+    ws.job(asks(1), api_key_env="SHOP_KEY", api="messages", stream=True, headers={"X-Team": "a"}, **file_settings)
+    (endpoint,) = endpoint_configs(ws.load(provider="openai"))
+    profile = endpoint.profile
     assert (profile.base_url, profile.key_env) == ("https://api.openai.com/v1", "OPENAI_API_KEY")
-    assert (profile.api, profile.streams, site.headers) == ("chat", False, {})
+    assert (profile.api, profile.streams, endpoint.headers) == ("chat", False, {})
 
 
-@pytest.mark.parametrize("in_file", [{"provider": "OpenAI"}, {"provider": None, "base_url": None}])
-def test_a_provider_flag_keeps_a_key_that_the_file_set_for_no_other(ws, in_file):
-    ws.job(asks(1), api_key_env="SHOP_KEY", **in_file)
+@pytest.mark.parametrize("file_settings", [{"provider": "OpenAI"}, {"provider": None, "base_url": None}])
+def test_a_provider_flag_keeps_the_key_unless_the_file_set_it_for_another_provider(ws, file_settings):
+    ws.job(asks(1), api_key_env="SHOP_KEY", **file_settings)
     assert endpoint_configs(ws.load(provider="openai"))[0].profile.key_env == "SHOP_KEY"
 
 
-def test_a_provider_with_no_address_does_not_borrow_the_files(ws):
+def test_a_provider_with_no_address_does_not_inherit_the_address_in_the_file(ws):
     ws.job(asks(1))
     assert "Set base_url" in ws.refusal(provider="azure")

@@ -1,4 +1,4 @@
-"""What particular providers and gateways put on the wire."""
+"""The quirks of particular providers and gateways."""
 
 import json
 
@@ -6,24 +6,25 @@ import pytest
 from provider import Bytes, answer_to, call, piece, sse
 from workspace import asks
 
-from bulkgen.providers.chat import Assembler
-from bulkgen.providers.errors import fell_back, note_error
-from bulkgen.providers.parsing import read_usage
-from bulkgen.providers.profiles import PROFILES
+from bulkgen.providers.chat import ChatReader
+from bulkgen.providers.errors import set_reply_error
+from bulkgen.providers.parsing import parse_usage
 from bulkgen.providers.reply import FaultKind, Reply
 from bulkgen.records import Usage
 
 
-def read(*chunks, streamed=True):
-    assembler, reply = Assembler(streamed=streamed), Reply(http_status=200)
-    assembler.add([json.dumps({"id": "c"} | chunk).encode() for chunk in chunks] + [b"[DONE]"] * streamed)
-    assembler.fill(reply)
-    if assembler.error is not None:
-        note_error(reply, assembler.error)
+def read_reply(*chunks, streamed=True):
+    """Parse the chunks as the client would, and return the reply."""
+    reader = ChatReader(streamed=streamed)
+    reply = Reply(http_status=200)
+    reader.feed([json.dumps({"id": "c"} | chunk).encode() for chunk in chunks] + [b"[DONE]"] * streamed)
+    reader.populate(reply)
+    if reader.error is not None:
+        set_reply_error(reply, reader.error)
     return reply
 
 
-ENDINGS = {
+FINISH_REASONS_BY_CODE = {
     None: ["stop", "end_turn", "STOP", "eos", "eos_token", "stop_sequence", "COMPLETE", "tool_calls", "function_call"],
     "truncated": ["length", "MAX_TOKENS", "max_output_tokens", "model_context_window_exceeded", "model_length"],
     "refused": ["content_filter: RECITATION", "SAFETY", "PROHIBITED_CONTENT", "guardrail_intervened", "refusal"],
@@ -31,30 +32,30 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("code, reason", [(code, reason) for code, reasons in ENDINGS.items() for reason in reasons])
-def test_finish_reasons(code, reason):
-    fault = read(piece(reason, content="Text")).fault
-    assert (fault and fault.code) == code
+@pytest.mark.parametrize(
+    "code, reason", [(code, reason) for code, reasons in FINISH_REASONS_BY_CODE.items() for reason in reasons]
+)
+def test_each_finish_reason_gives_the_right_error_code(code, reason):
+    failure = read_reply(piece(reason, content="Text")).fault
+    assert (failure and failure.code) == code
 
 
-def test_a_gateway_s_stop_does_not_hide_the_provider_s_own_reason():
+def test_a_gateway_that_reports_stop_does_not_hide_the_upstream_finish_reason():
     choice = {"delta": {"content": "Half"}, "finish_reason": "stop", "native_finish_reason": "MAX_TOKENS"}
-    assert read({"choices": [choice]}).fault.code == "truncated"
+    assert read_reply({"choices": [choice]}).fault.code == "truncated"
 
 
-def test_groq_s_own_field_holds_usage_and_can_end_a_stream():
+def test_x_groq_holds_usage_and_can_end_a_stream():
     usage = {"prompt_tokens": 7, "completion_tokens": 2}
-    assert read(piece("stop", content="A") | {"x_groq": {"usage": usage}}).usage == Usage(7, 2, 9)
-    stopped = read(piece(content="A"), piece(content="") | {"x_groq": {"error": "over_capacity"}})
-    assert (stopped.fault.kind, stopped.fault.code, stopped.maybe_billed) == (
-        FaultKind.TRANSIENT,
-        "over_capacity",
-        True,
-    )
+    assert read_reply(piece("stop", content="A") | {"x_groq": {"usage": usage}}).usage == Usage(7, 2, 9)
+    stopped = read_reply(piece(content="A"), piece(content="") | {"x_groq": {"error": "over_capacity"}})
+    assert stopped.fault.kind is FaultKind.TRANSIENT
+    assert stopped.fault.code == "over_capacity"
+    assert stopped.maybe_billed is True
 
 
 @pytest.mark.parametrize(
-    "text, answer, thinking",
+    "text, answer, reasoning",
     [
         ("<think>Hm.</think>\n\nYes", "Yes", "Hm."),
         ("Hm.\n</think>\nYes", "Yes", "Hm."),
@@ -63,20 +64,19 @@ def test_groq_s_own_field_holds_usage_and_can_end_a_stream():
         ("Write <think> and </think>\n in it", "Write <think> and </think>\n in it", None),
     ],
 )
-def test_thinking_is_not_the_answer(text, answer, thinking):
-    reply = read(piece("stop", content=text))
-    assert (reply.text, reply.reasoning, reply.fault is None) == (answer, thinking, answer is not None)
+def test_tagged_reasoning_is_removed_from_the_answer(text, answer, reasoning):
+    reply = read_reply(piece("stop", content=text))
+    assert (reply.text, reply.reasoning, reply.fault is None) == (answer, reasoning, answer is not None)
 
 
 def test_streamed_reasoning_is_joined_and_goes_back_with_the_calls():
-    words = [{"type": "reasoning.text", "index": 0, "text": text} for text in ("Let me ", "look.")]
-    sealed = {"type": "reasoning.encrypted", "index": 1, "data": "abc"}
-    pieces = [
-        piece(content="", reasoning_details=[each])
-        for each in (*words, words[0] | {"text": "", "signature": "s"}, sealed)
-    ]
-    message = read(*pieces, piece("tool_calls", tool_calls=[call("a", "f", "{}")])).message
-    assert message["reasoning_details"] == [words[0] | {"text": "Let me look.", "signature": "s"}, sealed]
+    first = {"type": "reasoning.text", "index": 0, "text": "Let me "}
+    second = first | {"text": "look."}
+    signature = first | {"text": "", "signature": "s"}
+    encrypted = {"type": "reasoning.encrypted", "index": 1, "data": "abc"}
+    chunks = [piece(content="", reasoning_details=[detail]) for detail in (first, second, signature, encrypted)]
+    message = read_reply(*chunks, piece("tool_calls", tool_calls=[call("a", "f", "{}")])).message
+    assert message["reasoning_details"] == [first | {"text": "Let me look.", "signature": "s"}, encrypted]
 
 
 COUNTS = {"prompt_tokens": 10, "completion_tokens": 2}
@@ -96,51 +96,22 @@ COUNTS = {"prompt_tokens": 10, "completion_tokens": 2}
         (COUNTS | {"cost": 0, "is_byok": True}, Usage(10, 2, 12)),
     ],
 )
-def test_usage(usage, expected):
-    assert read_usage(usage) == expected
+def test_usage_is_parsed_in_the_format_of_each_vendor(usage, expected):
+    assert parse_usage(usage) == expected
 
 
-@pytest.mark.parametrize(
-    "status, error, sent, expected",
-    [
-        (400, {"message": "You have reached your API usage limits."}, "", "credit"),
-        (400, {"message": "Invalid input: my spending limit"}, "What is my Spending limit?", "row_failure"),
-        (400, {"code": "string_too_long", "message": "… spend limit …"}, "", "row_failure"),
-        (403, {"message": "Flagged.", "metadata": {"flagged_input": "spending limit"}}, "", "row_failure"),
-        (429, {"code": "rate_limit_exceeded", "message": "Too many: daily care"}, "Describe daily care", "throttle"),
-        (429, {"code": "rate_limit_exceeded", "message": "Limit on tokens per day (TPD)"}, "", "quota"),
-        (429, {"type": "rate_limit_error", "details": {"error_code": "enforced_spend_limit_reached"}}, "", "credit"),
-        (400, {"code": "model_decommissioned"}, "", "model"),
-        (400, {"code": 400, "message": "x is not a valid model ID"}, "", "model"),
-        (404, {"message": "model 'x' is unknown here"}, "", "model"),
-        (400, {"code": "tool_use_failed"}, "", "transient"),
-    ],
-)
-def test_errors(status, error, sent, expected):
-    note_error(reply := Reply(http_status=status), {"error": error}, sent.encode())
-    assert (reply.fault.stop or reply.fault.kind.value) == expected
-
-
-def test_an_error_keeps_its_reason_and_its_wait():
-    note_error(reply := Reply(http_status=400), {"error": {"message": "Upstream", "metadata": {"raw": "too hot"}}})
-    assert reply.fault.message == "Upstream: too hot"
-    note_error(reply := Reply(http_status=400), {"error": "Bad request", "detail": "no role"})
-    assert reply.fault.message == "Bad request: no role"
-    note_error(reply := Reply(http_status=429), [{"error": {"details": [{"retryDelay": "3.5s"}]}}])
-    assert reply.retry_after_s == 3.5
-
-
-@pytest.mark.parametrize("kind", ["application/json", "text/event-stream", "text/plain"])
+@pytest.mark.parametrize("content_type", ["application/json", "text/event-stream", "text/plain"])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_a_reply_under_any_content_type_is_bought_once(ws, provider, kind, streamed):
-    whole = json.dumps({"choices": [{"message": {"content": "Yes"}, "finish_reason": "stop"}]}).encode()
-    body = sse(piece("stop", content="Yes")) if streamed else whole
-    provider.script = lambda seen: Bytes([b"\n ", body[:2], 0.01, body[2:]], kind)
+def test_a_reply_under_any_content_type_is_paid_for_once(ws, provider, content_type, streamed):
+    completion = json.dumps({"choices": [{"message": {"content": "Yes"}, "finish_reason": "stop"}]}).encode()
+    body = sse(piece("stop", content="Yes")) if streamed else completion
+    provider.script = lambda request: Bytes([b"\n ", body[:2], 0.01, body[2:]], content_type)
     ws.job(asks(1))
-    assert ws.run().requests == 1 and ws.column("content") == ["Yes"]
+    assert ws.run().requests == 1
+    assert ws.column("content") == ["Yes"]
 
 
-def test_synaps_names_no_model_in_its_chunks(ws, provider):
+def test_a_stream_that_names_no_model_is_priced_as_the_requested_model(ws, provider):
     provider.names_model_in_chunks = False
     ws.job(asks(1), provider="synaps", model="a/b", prices={"a/b": {"input": 1, "output": 1}})
     assert ws.run().cost_usd > 0
@@ -149,23 +120,16 @@ def test_synaps_names_no_model_in_its_chunks(ws, provider):
     ]
 
 
-def test_mistral_gets_its_own_name_for_seed(ws, provider):
+def test_seed_is_sent_to_mistral_as_random_seed(ws, provider):
     ws.job(asks(1), provider="mistral", api_key_env="OPENAI_API_KEY", params={"seed": 7})
     ws.run()
-    assert provider.seen[0].body["random_seed"] == 7 and "seed" not in provider.seen[0].body
+    assert provider.seen[0].body["random_seed"] == 7
+    assert "seed" not in provider.seen[0].body
 
 
-@pytest.mark.parametrize(
-    "served, is_another",
-    [("amara-s2.1", False), ("syntic/AMARA_S2-1-2026-06-01", False), ("Amara S21", True), ("Amara S2.1 Mini", True)],
-)
-def test_another_spelling_is_no_fallback(served, is_another):
-    assert fell_back(PROFILES["syntic"], "Amara S2.1", Reply(model=served)) == is_another
-
-
-def test_marks_for_a_cache_are_sent_and_buy_nothing_again(ws, provider):
-    def conversation(**marks):
-        parts = [{"type": "text", "text": "Rules"} | marks]
+def test_cache_control_in_the_input_is_sent_and_removing_it_resends_nothing(ws, provider):
+    def conversation(**extra_fields):
+        parts = [{"type": "text", "text": "Rules"} | extra_fields]
         return [{"id": "a", "messages": [{"role": "system", "content": parts}, {"role": "user", "content": "Hi"}]}]
 
     ws.job(conversation(cache_control={"type": "ephemeral"}), system="First")

@@ -1,4 +1,10 @@
-"""Makes the same data look the same to a template, whatever file it came from."""
+"""Conversion of cell values, so that the same data looks the same to a template whatever format it came from.
+
+A CSV file holds only text, whereas JSON and Parquet have types. `convert_cell` bridges the gap with subclasses of
+`str` that print as they were written and also behave as numbers or booleans.
+
+This module also escapes the cells of a CSV file that a spreadsheet would run as formulas.
+"""
 
 import math
 import operator
@@ -13,18 +19,24 @@ from bulkgen.text import json_text
 
 # A comma before exactly three digits could group thousands, so 1,250 is not read as a number.
 NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?|0,[0-9]{3})")
-# Below this, which is the most that a Parquet decimal holds, a whole number is written out in digits.
+# A whole number below this limit, which is that of a Parquet decimal, is written out in digits.
 WHOLE_NUMBER_LIMIT = 1e38
-NUMERIC_FORMATS = tuple("dfge%,")
+# A format specification that ends in one of these characters applies only to numbers.
+NUMERIC_FORMAT_ENDINGS = tuple("dfge%,")
+FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@]")
+SIGNED_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)?")
 
 
 class Blank(str):
-    """A missing value: it prints as nothing, and is neither above nor below anything."""
+    """A missing value. It prints as nothing, and is neither greater nor less than any other value."""
 
-    def _unordered(self, other: object) -> bool:
+    def _compare(self, other: object) -> bool:
         return False
 
-    __lt__ = __le__ = __gt__ = __ge__ = _unordered
+    __lt__ = _compare
+    __le__ = _compare
+    __gt__ = _compare
+    __ge__ = _compare
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
@@ -37,42 +49,42 @@ class Blank(str):
 BLANK = Blank()
 
 
-def _as_number(apply: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
-    """An operator for Numeral, which acts as a number beside a number and as text beside anything else."""
+def _make_operator(operation: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
+    """Return an operator method that uses the cell's number if the other operand is a number, and else its text."""
 
     def method(self: "Numeral", other: object) -> Any:
         if isinstance(other, Numeral):
             other = other.number
-        own = self.number if isinstance(other, int | float) else str(self)
-        return apply(other, own) if reflected else apply(own, other)
+        operand = self.number if isinstance(other, int | float) else str(self)
+        return operation(other, operand) if reflected else operation(operand, other)
 
     return method
 
 
-def _as_count(self: "Numeral", other: Any) -> Any:
-    """Multiplication, which also repeats a text or a list."""
+def _multiply(self: "Numeral", other: Any) -> Any:
+    """Multiply by the cell's number whatever the other operand is, so that a cell can repeat a text or a list."""
     return self.number * (other.number if isinstance(other, Numeral) else other)
 
 
-def _as_divisor(self: "Numeral", other: object) -> Any:
-    """Text before `%` is a format, and is left to do its own work."""
+def _reflected_modulo(self: "Numeral", other: object) -> Any:
+    """Compute `other % cell` for a number. Text before `%` is a format string, which handles the operator itself."""
     return other % self.number if isinstance(other, int | float) else NotImplemented
 
 
 class Numeral(str):
-    """A CSV cell that spells a number. It prints as written, and is a number beside another number."""
+    """A text cell that spells a number. It prints as written, and acts as a number when combined with one."""
 
     @property
     def number(self) -> int | float:
         return int(self) if self.lstrip("+-").isdigit() else float(self)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether its number prints just as it is written, unlike 007, +44 or 1.10."""
+    def is_canonical(self) -> bool:
+        """Return whether the number prints exactly as the cell is written, unlike 007, +44 or 1.10."""
         return str(self.number) == str(self)
 
     def lower(self) -> "Numeral":
-        """Jinja's `sort`, `min` and `max` compare what this gives."""
+        """Return the cell itself, because Jinja's `sort`, `min` and `max` compare the result of this method."""
         return self
 
     def __float__(self) -> float:
@@ -84,10 +96,10 @@ class Numeral(str):
     __index__ = __int__
 
     def __format__(self, spec: str) -> str:
-        if spec.endswith(NUMERIC_FORMATS):
+        if spec.endswith(NUMERIC_FORMAT_ENDINGS):
             return format(self.number, spec)
-        if spec and self.is_plain:
-            with suppress(ValueError):  # a format for text
+        if spec and self.is_canonical:
+            with suppress(ValueError):  # The specification may be valid only for text.
                 return format(self.number, spec)
         return format(str(self), spec)
 
@@ -107,20 +119,30 @@ class Numeral(str):
         return round(self.number, digits)
 
     __hash__ = str.__hash__
-    __eq__, __ne__ = _as_number(operator.eq), _as_number(operator.ne)
-    __lt__, __le__ = _as_number(operator.lt), _as_number(operator.le)
-    __gt__, __ge__ = _as_number(operator.gt), _as_number(operator.ge)
-    __add__, __radd__ = _as_number(operator.add), _as_number(operator.add, reflected=True)
-    __sub__, __rsub__ = _as_number(operator.sub), _as_number(operator.sub, reflected=True)
-    __mul__ = __rmul__ = _as_count
-    __truediv__, __rtruediv__ = _as_number(operator.truediv), _as_number(operator.truediv, reflected=True)
-    __floordiv__, __rfloordiv__ = _as_number(operator.floordiv), _as_number(operator.floordiv, reflected=True)
-    __mod__, __rmod__ = _as_number(operator.mod), _as_divisor
-    __pow__, __rpow__ = _as_number(operator.pow), _as_number(operator.pow, reflected=True)
+    __eq__ = _make_operator(operator.eq)
+    __ne__ = _make_operator(operator.ne)
+    __lt__ = _make_operator(operator.lt)
+    __le__ = _make_operator(operator.le)
+    __gt__ = _make_operator(operator.gt)
+    __ge__ = _make_operator(operator.ge)
+    __add__ = _make_operator(operator.add)
+    __radd__ = _make_operator(operator.add, reflected=True)
+    __sub__ = _make_operator(operator.sub)
+    __rsub__ = _make_operator(operator.sub, reflected=True)
+    __mul__ = _multiply
+    __rmul__ = _multiply
+    __truediv__ = _make_operator(operator.truediv)
+    __rtruediv__ = _make_operator(operator.truediv, reflected=True)
+    __floordiv__ = _make_operator(operator.floordiv)
+    __rfloordiv__ = _make_operator(operator.floordiv, reflected=True)
+    __mod__ = _make_operator(operator.mod)
+    __rmod__ = _reflected_modulo
+    __pow__ = _make_operator(operator.pow)
+    __rpow__ = _make_operator(operator.pow, reflected=True)
 
 
 class Truth(str):
-    """A cell that spells true or false, in any case."""
+    """A text cell that spells true or false. It holds the word in lower case, and equals it in any case."""
 
     __hash__ = str.__hash__
 
@@ -134,46 +156,60 @@ class Truth(str):
         return not self == other
 
 
+def typed_cell(cell: Any) -> Any:
+    """Convert a cell of a CSV file or a sheet for a template, recognising text that spells a number or a boolean.
+
+    A CSV file holds nothing but text, and people often keep numbers as text in a sheet too.
+    """
+    if not isinstance(cell, str) or not cell:
+        return typed_value(cell)
+    if NUMBER.fullmatch(cell):
+        return Numeral(cell.removesuffix(".0"))
+    if len(cell) <= 5 and cell.lower() in ("true", "false"):
+        return Truth(cell.lower())
+    return plain(cell)
+
+
+def typed_value(value: Any) -> Any:
+    """Convert a value for a template, from a format that has types. Text stays text, whatever it spells."""
+    value = plain(value)
+    return BLANK if value is None or value == "" else value
+
+
 def plain(value: Any) -> Any:
-    """The value as JSON would hold it: whole numbers as ints, dates as ISO text, NaN as None, line ends as LF."""
+    """Return the value as JSON would hold it.
+
+    Whole numbers become ints, dates become ISO text, NaN becomes None, and line endings become LF.
+    """
     if isinstance(value, str):
         return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float | Decimal):
-        return _plain_number(value)
+        return _normalize_number(value)
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, datetime) and value.timetz() == time():
-        return value.date().isoformat()  # a spreadsheet stores a date as its midnight
+        return value.date().isoformat()  # A spreadsheet stores a date as midnight on that day.
     if isinstance(value, date | time):
         return value.isoformat()
     return plain(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
 
 
-def _plain_number(value: float | Decimal) -> int | float | str | None:
-    if not math.isfinite(value):
-        return None
-    if abs(float(value)) < WHOLE_NUMBER_LIMIT and value == int(value):
-        return int(value)
-    if isinstance(value, Decimal) and Decimal(repr(float(value))) != value:
-        return str(value)  # a float would lose digits
-    return float(value)
-
-
-def typed_cell(cell: Any) -> Any:
-    """What a cell of a table stands for. People keep numbers as text there, and a CSV has nothing else."""
-    if not isinstance(cell, str) or not cell:
-        return typed_value(cell)
-    if NUMBER.fullmatch(cell):
-        return Numeral(cell.removesuffix(".0"))
-    return Truth(cell.lower()) if len(cell) <= 5 and cell.lower() in ("true", "false") else plain(cell)
+def printed(value: Any) -> str:
+    """Return the text that stands for a value in a prompt or an id."""
+    value = plain(value)
+    if isinstance(value, str):
+        return value
+    if value is None:
+        return ""
+    return json_text(value) if isinstance(value, bool | list | dict) else str(value)
 
 
 def native(value: Any) -> Any:
-    """A template's value in Python's own types. Digits with a leading zero stay text, as a code should."""
+    """Convert a template's value to a built-in type. Digits with a leading zero are a code, so they stay text."""
     if isinstance(value, Numeral):
         return str(value) if re.match(r"[-+]?0[0-9]", value) else value.number
     if isinstance(value, Truth):
@@ -182,9 +218,9 @@ def native(value: Any) -> Any:
 
 
 def json_value(value: Any) -> Any:
-    """A template's value as it goes into JSON. A cell becomes a number only if that leaves it as written."""
+    """Convert a template's value for JSON. A cell becomes a number only if the number prints as it was written."""
     if isinstance(value, Numeral):
-        return value.number if value.is_plain else str(value)
+        return value.number if value.is_canonical else str(value)
     if isinstance(value, Truth):
         return bool(value)
     if isinstance(value, list | tuple):
@@ -194,32 +230,21 @@ def json_value(value: Any) -> Any:
     return "" if value is BLANK else value
 
 
-def typed_value(value: Any) -> Any:
-    """What a value stands for in a format that has its own types, where text is only text."""
-    value = plain(value)
-    return BLANK if value is None or value == "" else value
-
-
-def printed(value: Any) -> str:
-    """How a value reads in a prompt or as an id."""
-    value = plain(value)
-    if isinstance(value, str):
-        return value
-    if value is None:
-        return ""
-    return json_text(value) if isinstance(value, bool | list | dict) else str(value)
-
-
-# The leading quote that keeps a spreadsheet from running a cell of a CSV file as a formula.
-
-
-FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
-PLAIN_NUMBER = re.compile(r"[+-][0-9]+([.,][0-9]+)?")
-
-
 def escaped_cell(text: str) -> str:
-    return "'" + text if FORMULA.match(text) and not PLAIN_NUMBER.fullmatch(text) else text
+    """Put a quote before text that a spreadsheet would otherwise run as a formula when it opens a CSV file."""
+    return "'" + text if FORMULA_START.match(text) and not SIGNED_NUMBER.fullmatch(text) else text
 
 
 def unescaped_cell(text: str) -> str:
-    return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text
+    """Remove the quote that `escape_formula` added."""
+    return text[1:] if text.startswith("'") and FORMULA_START.match(text, 1) else text
+
+
+def _normalize_number(value: float | Decimal) -> int | float | str | None:
+    if not math.isfinite(value):
+        return None
+    if abs(float(value)) < WHOLE_NUMBER_LIMIT and value == int(value):
+        return int(value)
+    if isinstance(value, Decimal) and Decimal(repr(float(value))) != value:
+        return str(value)  # A float would lose digits.
+    return float(value)

@@ -1,7 +1,8 @@
-"""What every reader yields, and what it is told.
+"""The chunks of rows that every reader yields, the options that it takes, and helpers for chunking any stream.
 
-A batch is never empty, and is small both in rows and in bytes. It keeps its values in the form that its format
-gives most cheaply, and makes other forms on request. The lists that it hands out are shared: do not change them.
+A chunk is never empty, and is limited in both rows and bytes, so that memory does not grow with the input. It keeps
+its values in the form that is cheapest for its format, by row or by column, and builds the other form on demand.
+The lists that it returns are shared, so callers must not change them.
 """
 
 from abc import ABC, abstractmethod
@@ -15,54 +16,67 @@ from msgspec import Struct
 
 from bulkgen.records import Json
 
-MAX_ROW_BYTES = 32 << 20
-TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
-MAX_COLUMNS = 2000
-TOO_WIDE = f"it has more than {MAX_COLUMNS:,} columns"
 CHUNK_ROWS = 2000
 CHUNK_BYTES = 2 << 20
+MAX_ROW_BYTES = 32 << 20
+MAX_COLUMNS = 2000
+TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
+ROW_TOO_WIDE = f"it has more than {MAX_COLUMNS:,} columns"
 
 T = TypeVar("T")
 
 
 class ReadOptions(NamedTuple):
+    """The settings that a reader is given. It ignores those that do not apply to its format."""
+
     encoding: str | None = None
     delimiter: str | None = None
     sheet: str | None = None
-    # Column names that the job uses, which help to tell a header from a title.
+    # These are the column names that the job uses. They help to distinguish a header from a title above it.
     expected: tuple[str, ...] = ()
 
 
 class Label(Struct, gc=False):
-    """What a row that `group` or `each` made is known by."""
+    """Where a row that `group` or `each` made came from, and the parts of its id.
 
-    # The number of the first input row that it was made from, and all those rows.
+    Attributes:
+        number: The number of the first input row that it was made from.
+        members: All the input rows that it was made from.
+        group: The value of `group`, which starts its id. If this is None, the input row's id is used.
+        suffix: The end of its id, such as "/fr".
+        sample: Which of the job's `samples` it is, counting from 1.
+        is_empty: Whether its list for `each` was empty, so that there is no request to send.
+    """
+
     number: int
     members: list[Json]
-    # Its id, unless that is its own row's.
     group: str | None = None
-    # What follows in its id, such as "/fr".
     suffix: str = ""
     sample: int = 1
-    # Its list was empty, so there is nothing to ask.
     is_empty: bool = False
 
 
 class RowChunk(ABC):
-    # The same rows as Arrow, from a format that has its own types.
-    table: Any = None
-    # Or the Arrow types of columns whose values are as `storable_values` gives them.
-    types: Mapping[str, Any] = MappingProxyType({})
-    # For rows that were reshaped.
-    labels: list[Label] | None = None
+    """Consecutive rows of the input, which can be read by row or by column.
 
-    # From a table: its header's cells as written, each with its column's name, and a text file's separator.
+    Attributes:
+        line_numbers: The position of each row in the input, counting from 1.
+        problems: Why a row cannot be used, by its line number. Such a row fails without stopping the job.
+        table: The same rows as an Arrow table, if they came from Parquet or Arrow.
+        arrow_types: If there is no table, the Arrow types of the columns whose values come from `storable_values`.
+        origins: Where each row came from, if `group` or `each` made the rows.
+        headings: For a CSV file or a sheet, each cell of the header as it was written, with its column's name.
+        delimiter: The separator of a CSV file.
+    """
+
+    table: Any = None
+    types: Mapping[str, Any] = MappingProxyType({})
+    labels: list[Label] | None = None
     headings: Sequence[tuple[str, str]] = ()
     delimiter: str | None = None
 
-    def __init__(self, lines: list[int], problems: dict[int, str]) -> None:
-        self.lines = lines
-        # Why a row cannot be used, by its line.
+    def __init__(self, line_numbers: list[int], problems: dict[int, str]) -> None:
+        self.lines = line_numbers
         self.problems = problems
 
     def __len__(self) -> int:
@@ -71,15 +85,15 @@ class RowChunk(ABC):
     @property
     @abstractmethod
     def names(self) -> list[str]:
-        """The columns that any row has, in the order first seen."""
+        """Return the name of every column that any row has, in order of first appearance."""
 
     @abstractmethod
     def column(self, name: str) -> list[Any]:
-        """A value for each row, which is None where the row lacks the column."""
+        """Return the column's value in each row, or None where a row lacks the column."""
 
     @abstractmethod
     def row(self, index: int) -> Json:
-        """The same as `rows[index]`, without making the other rows."""
+        """Return the same as `rows[index]`, without building the other rows."""
 
     @cached_property
     def rows(self) -> list[Json]:
@@ -88,20 +102,20 @@ class RowChunk(ABC):
 
     @property
     def carried(self) -> "RowChunk":
-        """The rows as they go into the output."""
+        """Return the rows as they are copied to the output. In a subclass, these may differ from what templates see."""
         return self
 
     @property
     def is_uniform(self) -> bool:
-        """Whether every row has exactly the keys `names`, in that order."""
+        """Return whether every row has the same keys in the same order."""
         return True
 
 
 class ColumnChunk(RowChunk):
-    """Usable rows that all have the same columns."""
+    """A chunk that is stored by column. Its rows all have the same columns, and none has a problem."""
 
-    def __init__(self, lines: list[int], columns: dict[str, list[Any]]) -> None:
-        super().__init__(lines, problems={})
+    def __init__(self, line_numbers: list[int], columns: dict[str, list[Any]]) -> None:
+        super().__init__(line_numbers, problems={})
         self._columns = columns
 
     @cached_property
@@ -116,10 +130,10 @@ class ColumnChunk(RowChunk):
 
 
 class DictChunk(RowChunk):
-    """Rows that each have their own keys."""
+    """A chunk that is stored as one dict for each row. Its rows may have different keys."""
 
-    def __init__(self, lines: list[int], rows: list[Json], problems: dict[int, str]) -> None:
-        super().__init__(lines, problems)
+    def __init__(self, line_numbers: list[int], rows: list[Json], problems: dict[int, str]) -> None:
+        super().__init__(line_numbers, problems)
         self.rows = rows
 
     @cached_property
@@ -138,44 +152,40 @@ class DictChunk(RowChunk):
         return all(list(row) == names for row in self.rows)
 
 
-def is_full(rows: int, size: int) -> bool:
-    return rows >= CHUNK_ROWS or size > CHUNK_BYTES
+def is_full(row_count: int, byte_count: int) -> bool:
+    return row_count >= CHUNK_ROWS or byte_count > CHUNK_BYTES
 
 
-def chunk_by_size(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
-    """The items in groups that each fill a batch. It never reads ahead of the group that it yields."""
-    group: list[T] = []
+def chunk_by_size(items: Iterable[T], get_size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Yield the items in lists that each fill a chunk, without ever reading beyond the list that is yielded."""
+    chunk: list[T] = []
     size = 0
     for item in items:
-        group.append(item)
-        size += size_of(item)
-        if len(group) >= CHUNK_ROWS or size > CHUNK_BYTES:  # `is_full`, without a call for each row
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+        chunk.append(item)
+        size += get_size(item)
+        if len(chunk) >= CHUNK_ROWS or size > CHUNK_BYTES:  # This inlines `is_chunk_full`, to save a call per row.
+            yield chunk
+            chunk = []
+            size = 0
+    if chunk:
+        yield chunk
 
 
-# Helps with streams of rows that are too many to hold.
+def batched(items: Iterable[T], size: int = 2000) -> Iterator[list[T]]:
+    """Yield the items in lists of at most `size`, like `itertools.batched`, which needs Python 3.12."""
+    iterator = iter(items)
+    while chunk := list(islice(iterator, size)):
+        yield chunk
 
 
-Item = TypeVar("Item")
+class Counted(Generic[T]):
+    """An iterable that counts its items as they pass, for a stream that is too long to hold in a list."""
 
+    def __init__(self, items: Iterable[T]) -> None:
+        self._items = items
+        self.count = 0
 
-def batched(items: Iterable[Item], size: int = 2000) -> Iterator[list[Item]]:
-    """From Python 3.12 on, `itertools.batched` does this."""
-    rest = iter(items)
-    while batch := list(islice(rest, size)):
-        yield batch
-
-
-class Counted(Generic[Item]):
-    """Passes items on, and knows afterwards how many there were."""
-
-    def __init__(self, items: Iterable[Item]) -> None:
-        self._items, self.count = items, 0
-
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[T]:
         for item in self._items:
             self.count += 1
             yield item

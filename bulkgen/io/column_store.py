@@ -1,6 +1,7 @@
-"""Keeps the input's columns on disk until they are carried into the output.
+"""A temporary file that keeps the input's columns until they are copied to the output.
 
-A column's type is known only after its last row, so values are kept as they came and typed on the way out.
+A column's type is known only after its last row has been read. So values are stored as they arrive, the type is
+inferred along the way, and the values are converted when they are read back.
 """
 
 import pickle
@@ -12,171 +13,190 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from bulkgen.errors import JobError
-from bulkgen.io.arrow import array_of
+from bulkgen.io.arrow import restore_array
 from bulkgen.io.chunks import MAX_COLUMNS, RowChunk
 from bulkgen.records import Json
 from bulkgen.text import json_text
 
-MAX_FIELDS = 64
-MAX_DEPTH = 8
-LARGEST_EXACT_FLOAT = 2**53
-LARGEST_INT64 = 2**63 - 1
+MAX_STRUCT_FIELDS = 64
+MAX_NESTING_DEPTH = 8
+MAX_EXACT_FLOAT = 2**53
+MAX_INT64 = 2**63 - 1
 
-# What a column's values have in common: None while all are null, a key of TYPES, [item form] or {key: form}.
-Form = str | list[Any] | dict[str, Any] | None
-# Values that no one type holds, which are carried as text.
+# An inferred type is None while every value is null. After that it is a key of ARROW_TYPES for scalars,
+# [item type] for lists, or {key: type} for objects.
+InferredType = str | list[Any] | dict[str, Any] | None
+# Values that no single Arrow type can hold are written as text.
 MIXED = "mixed"
-FORMS = {str: "text", bool: "bool", float: "float", datetime: "moment", date: "date", time: "time", timedelta: "span"}
-TYPES = {
+SCALAR_TYPES = {
+    str: "text",
+    bool: "bool",
+    float: "float",
+    datetime: "timestamp",
+    date: "date",
+    time: "time",
+    timedelta: "duration",
+}
+ARROW_TYPES = {
     "text": pa.string(),
     MIXED: pa.string(),
     "bool": pa.bool_(),
     "int": pa.int64(),
-    "long": pa.int64(),  # too large to share a column with floats
+    "long": pa.int64(),  # These integers are too large to share a column with floats.
     "float": pa.float64(),
-    "moment": pa.timestamp("us"),
+    "timestamp": pa.timestamp("us"),
     "date": pa.date32(),
     "time": pa.time64("us"),
-    "span": pa.duration("us"),
+    "duration": pa.duration("us"),
 }
-WIDER = {frozenset({"int", "float"}): "float", frozenset({"int", "long"}): "long"}
+PROMOTIONS = {frozenset({"int", "float"}): "float", frozenset({"int", "long"}): "long"}
 
 
-class Stored(NamedTuple):
-    """One batch on disk."""
+class StoredChunk(NamedTuple):
+    """One chunk in the temporary file.
 
-    rows: int
-    # From a format that has its own types, and then there are no `columns`.
+    A chunk from Parquet or Arrow has a `table` and no `columns`. In any other chunk, each column is a list of Python
+    values, or an Arrow array if its type is already certain.
+    """
+
+    row_count: int
     table: Any
-    # Each a list of Python values, or an Arrow array if it is all text.
     columns: dict[str, Any]
 
 
 class ColumnStore:
-    """Takes every batch through `add`, and then gives them back as tables of one schema."""
+    """Collects every chunk through `add`, and then returns the chunks as Arrow tables that share one schema."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (closed by close)
-        self._forms: dict[str, Form] = {}
-        self._arrow_schema: Any = None
-        self._types: dict[str, Any] = {}
-        self._batches = 0
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (`close` closes it.)
+        self._inferred_types: dict[str, InferredType] = {}
+        self._declared_types: dict[str, Any] = {}
+        self._table_schema: Any = None
+        self._chunk_count = 0
 
     def close(self) -> None:
         self._file.close()
 
-    def add(self, batch: RowChunk) -> None:
+    def add(self, chunk: RowChunk) -> None:
         columns = {}
-        if batch.table is not None:
-            self._arrow_schema = batch.table.schema
-        elif len(self._forms.keys() | batch.names) > MAX_COLUMNS:
+        if chunk.table is not None:
+            self._table_schema = chunk.table.schema
+        elif len(self._inferred_types.keys() | chunk.names) > MAX_COLUMNS:
             raise JobError(f"The input has more than {MAX_COLUMNS:,} columns. Put varying keys under one column.")
         else:
-            self._types.update(batch.types)
-            columns = {name: self._take_column(name, batch.column(name)) for name in batch.names}
-        pickle.dump(Stored(len(batch), batch.table, columns), self._file, pickle.HIGHEST_PROTOCOL)
-        self._batches += 1
-
-    def _take_column(self, name: str, values: list[Any]) -> Any:
-        if name in self._types:
-            self._forms[name] = None
-            return array_of(values, self._types[name])
-        form = _form_of(values)
-        self._forms[name] = _merged(self._forms.get(name), form)
-        # Text stays text whatever later rows hold, and Arrow is much quicker to store and load than a list.
-        return pa.array(values, pa.string()) if form == "text" else values
+            self._declared_types.update(chunk.types)
+            columns = {name: self._add_column(name, chunk.column(name)) for name in chunk.names}
+        pickle.dump(StoredChunk(len(chunk), chunk.table, columns), self._file, pickle.HIGHEST_PROTOCOL)
+        self._chunk_count += 1
 
     @property
     def schema(self) -> Any:
-        if self._arrow_schema is not None:
-            return self._arrow_schema
-        return pa.schema(
-            [(name, self._types.get(name) or _arrow_type(_settled(form))) for name, form in self._forms.items()]
-        )
+        """Return the Arrow schema that fits all the chunks added so far."""
+        if self._table_schema is not None:
+            return self._table_schema
+        fields = [
+            (name, self._declared_types.get(name) or _to_arrow_type(_collapse_mixed(inferred)))
+            for name, inferred in self._inferred_types.items()
+        ]
+        return pa.schema(fields)
 
     def tables(self) -> Iterator[Any]:
+        """Yield one table for each chunk, in the order in which the chunks were added."""
         schema = self.schema
         self._file.seek(0)
-        for _ in range(self._batches):
-            stored: Stored = pickle.load(self._file)
+        for _ in range(self._chunk_count):
+            stored: StoredChunk = pickle.load(self._file)
             if stored.table is not None:
                 yield stored.table
             elif schema.names:
-                yield pa.Table.from_arrays([self._array(stored, field) for field in schema], schema=schema)
-            else:  # this is how Arrow makes a table that has rows and no columns
-                yield pa.table({"": pa.nulls(stored.rows)}).select([])
+                yield pa.Table.from_arrays([self._build_array(stored, field) for field in schema], schema=schema)
+            else:
+                # Arrow has no direct way to make a table that has rows but no columns.
+                yield pa.table({"": pa.nulls(stored.row_count)}).select([])
 
-    def _array(self, stored: Stored, field: Any) -> Any:
+    def _add_column(self, name: str, values: list[Any]) -> Any:
+        """Update the column's inferred type, and return the values in the form in which they are stored."""
+        if name in self._declared_types:
+            self._inferred_types[name] = None  # This only records the column's position.
+            return restore_array(values, self._declared_types[name])
+        inferred = _infer_type(values)
+        self._inferred_types[name] = _merge_types(self._inferred_types.get(name), inferred)
+        # Text stays text whatever later rows hold, and an Arrow array is much faster to store and load than a list.
+        return pa.array(values, pa.string()) if inferred == "text" else values
+
+    def _build_array(self, stored: StoredChunk, field: Any) -> Any:
         values = stored.columns.get(field.name)
         if values is None:
-            values = [None] * stored.rows
+            values = [None] * stored.row_count
         if not isinstance(values, list):
             return values
-        if _settled(self._forms[field.name]) == MIXED:
-            values = list(map(_as_text, values))
+        if _collapse_mixed(self._inferred_types[field.name]) == MIXED:
+            values = list(map(_to_text, values))
         return pa.array(values, field.type)
 
 
-def _as_text(value: object) -> str | None:
+def _to_text(value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value
     return value.isoformat() if isinstance(value, date | time) else json_text(value)
 
 
-def _form_of(values: list[Any], depth: int = 0) -> Form:
-    kinds = set(map(type, values)) - {type(None)}
-    if depth > MAX_DEPTH or (len(kinds) > 1 and kinds != {int, float}):
+def _infer_type(values: list[Any], depth: int = 0) -> InferredType:
+    python_types = set(map(type, values)) - {type(None)}
+    if depth > MAX_NESTING_DEPTH or (len(python_types) > 1 and python_types != {int, float}):
         return MIXED
-    if int in kinds:
-        whole = _form_of_ints([value for value in values if type(value) is int])
-        return _merged(whole, "float") if float in kinds else whole
-    if kinds == {list}:
-        return [_form_of([item for value in values if value for item in value], depth + 1)]
-    if kinds == {dict}:
-        return _form_of_objects([value for value in values if value is not None], depth)
-    return FORMS.get(kinds.pop(), MIXED) if kinds else None
+    if int in python_types:
+        integer_type = _infer_integer_type([value for value in values if type(value) is int])
+        return _merge_types(integer_type, "float") if float in python_types else integer_type
+    if python_types == {list}:
+        items = [item for value in values if value for item in value]
+        return [_infer_type(items, depth + 1)]
+    if python_types == {dict}:
+        return _infer_struct_type([value for value in values if value is not None], depth)
+    return SCALAR_TYPES.get(python_types.pop(), MIXED) if python_types else None
 
 
-def _form_of_ints(values: list[int]) -> Form:
+def _infer_integer_type(values: list[int]) -> InferredType:
     largest = max(map(abs, values))
-    if largest <= LARGEST_EXACT_FLOAT:
+    if largest <= MAX_EXACT_FLOAT:
         return "int"
-    return "long" if largest <= LARGEST_INT64 else MIXED
+    return "long" if largest <= MAX_INT64 else MIXED
 
 
-def _form_of_objects(objects: list[Json], depth: int) -> Form:
+def _infer_struct_type(objects: list[Json], depth: int) -> InferredType:
     keys = objects[0].keys()
-    # A struct would give every object the keys of all the others.
-    if not 0 < len(keys) <= MAX_FIELDS or any(each.keys() != keys for each in objects):
+    # If the keys differed, a struct would give every object the keys of all the others.
+    if not 0 < len(keys) <= MAX_STRUCT_FIELDS or any(obj.keys() != keys for obj in objects):
         return MIXED
-    return {key: _form_of([each[key] for each in objects], depth + 1) for key in keys}
+    return {key: _infer_type([obj[key] for obj in objects], depth + 1) for key in keys}
 
 
-def _merged(one: Form, other: Form) -> Form:
-    if one is None:
-        return other
-    if other is None or one == other:
-        return one
-    if isinstance(one, list) and isinstance(other, list):
-        return [_merged(one[0], other[0])]
-    if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
-        return {key: _merged(one[key], other[key]) for key in one}
-    if isinstance(one, str) and isinstance(other, str):
-        return WIDER.get(frozenset({one, other}), MIXED)
+def _merge_types(first: InferredType, second: InferredType) -> InferredType:
+    """Return the narrowest type that holds the values of both types."""
+    if first is None:
+        return second
+    if second is None or first == second:
+        return first
+    if isinstance(first, list) and isinstance(second, list):
+        return [_merge_types(first[0], second[0])]
+    if isinstance(first, dict) and isinstance(second, dict) and first.keys() == second.keys():
+        return {key: _merge_types(first[key], second[key]) for key in first}
+    if isinstance(first, str) and isinstance(second, str):
+        return PROMOTIONS.get(frozenset({first, second}), MIXED)
     return MIXED
 
 
-def _settled(form: Form) -> Form:
-    """A column with a mixed part anywhere becomes JSON text as a whole."""
-    if form is None or isinstance(form, str):
-        return form
-    parts = form.values() if isinstance(form, dict) else form
-    return MIXED if any(_settled(part) == MIXED for part in parts) else form
+def _collapse_mixed(inferred: InferredType) -> InferredType:
+    """Return MIXED if any nested type is mixed, because the whole column is then written as JSON text."""
+    if inferred is None or isinstance(inferred, str):
+        return inferred
+    children = inferred.values() if isinstance(inferred, dict) else inferred
+    return MIXED if any(_collapse_mixed(child) == MIXED for child in children) else inferred
 
 
-def _arrow_type(form: Form) -> Any:
-    if isinstance(form, list):
-        return pa.list_(_arrow_type(form[0]))
-    if isinstance(form, dict):
-        return pa.struct([(key, _arrow_type(part)) for key, part in form.items()])
-    return TYPES[form or "text"]
+def _to_arrow_type(inferred: InferredType) -> Any:
+    if isinstance(inferred, list):
+        return pa.list_(_to_arrow_type(inferred[0]))
+    if isinstance(inferred, dict):
+        return pa.struct([(key, _to_arrow_type(child)) for key, child in inferred.items()])
+    return ARROW_TYPES[inferred or "text"]

@@ -1,4 +1,4 @@
-"""Finds a column by the name that a person would type for it."""
+"""Lookup of columns by the names that people type, so that `pot_size` finds the column "Pot size"."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -9,76 +9,89 @@ from bulkgen.io.cells import printed
 from bulkgen.records import Json
 from bulkgen.text import json_text
 
-# Bounds Finder's cache, for an input whose rows all have different keys.
-MAX_KEY_SETS = 1024
+# This bounds the cache of a `ColumnFinder` when every row of the input has different keys.
+MAX_CACHED_KEY_SETS = 1024
 
 
 def normalize_name(name: str) -> str:
+    """Return the name in lower case, without spaces, underscores or hyphens."""
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:
-    """The exact name, else its one match ignoring case, spaces, `_` and `-`."""
+    """Return the column with exactly this name, or else the one whose normalized name matches.
+
+    Return None if no column matches, and raise JobError if several do.
+    """
     if name in columns:
         return name
-    wanted = normalize_name(name)
-    matches = [column for column in columns if normalize_name(column) == wanted]
+    normalized = normalize_name(name)
+    matches = [column for column in columns if normalize_name(column) == normalized]
     if len(matches) > 1:
         raise JobError(f'"{name}" could be the column "{matches[0]}" or "{matches[1]}". Write the exact name.')
     return matches[0] if matches else None
 
 
+def free_names(names: Iterable[str], taken: Iterable[str], prefix: str) -> dict[str, str]:
+    """Map each name to one that is not taken.
+
+    A name that is not taken maps to itself. Any other gets `prefix`, as many times as it takes to be unique.
+    """
+    names = list(names)
+    taken = set(taken)
+    used = taken | set(names)
+    new_names = {}
+    for name in names:
+        new_name = name
+        while name in taken and new_name in used:
+            new_name = prefix + new_name
+        new_names[name] = new_name
+        used.add(new_name)
+    return new_names
+
+
 class ColumnFinder:
-    """Finds a fixed set of names in rows whose keys may differ, and remembers which it ever found."""
+    """Looks up a set of names in rows whose keys may differ, and records which names it has found in any row."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = tuple(names)
         self.found: set[str] = set()
         self._optional: set[str] = set()
-        self._by_keys: dict[tuple[str, ...], dict[str, str]] = {}
+        self._cache: dict[tuple[str, ...], dict[str, str]] = {}
 
     def add(self, names: Iterable[str], optional: Iterable[str]) -> None:
-        """The optional ones are never `missing`."""
+        """Look up these names too. Those that are new and in `optional` are never reported as missing."""
         self._optional |= set(optional) - set(self.names)
         self.names = tuple(dict.fromkeys([*self.names, *names]))
-        self._by_keys.clear()
+        self._cache.clear()
 
     def columns(self, row: Json) -> dict[str, str]:
-        """Name to column, for the names that this row has."""
-        columns = self._by_keys.get(keys := tuple(row))
+        """Map each name to its column in this row, leaving out the names that the row lacks."""
+        keys = tuple(row)
+        columns = self._cache.get(keys)
         if columns is None:
-            if len(self._by_keys) >= MAX_KEY_SETS:
-                self._by_keys.clear()
+            if len(self._cache) >= MAX_CACHED_KEY_SETS:
+                self._cache.clear()
             columns = {name: column for name in self.names if (column := find_column(name, row)) is not None}
-            self._by_keys[keys] = columns
+            self._cache[keys] = columns
             self.found.update(columns)
         return columns
 
     @property
     def missing(self) -> list[str]:
+        """Return the required names that no row so far has had."""
         return [name for name in self.names if name not in self.found | self._optional]
 
 
-def free_names(names: Iterable[str], taken: Iterable[str], prefix: str) -> dict[str, str]:
-    """A name for each that clashes with nothing. Names that were free keep theirs."""
-    names, taken = list(names), set(taken)
-    used, chosen = taken | set(names), {}
-    for name in names:
-        chosen[name] = name
-        while name in taken and chosen[name] in used:
-            chosen[name] = prefix + chosen[name]
-        used.add(chosen[name])
-    return chosen
-
-
-# `row` in a template.
-
-
 class RowView(Mapping[str, Any]):
-    """Finds any column, as in `row["Pot size (L)"]`, and converts only those that are asked for."""
+    """The `row` variable of a template, which reaches any column, as in `row["Pot size (L)"]`.
+
+    It converts a value only when the template asks for it.
+    """
 
     def __init__(self, row: Json, convert: Callable[[Any], Any]) -> None:
-        self._row, self._convert = row, convert
+        self._row = row
+        self._convert = convert
 
     def __getitem__(self, name: str) -> Any:
         column = find_column(name, self._row)

@@ -1,4 +1,24 @@
-"""Chooses the reader for an input, and gives its faults one voice."""
+"""The registry of input formats, and `read_chunks`, which reads any input through the right reader.
+
+An input is a file, a folder or a glob on the local disk (`sources` first brings any other input there). A file's
+suffix decides its format, except that Parquet is also recognised by its content.
+
+To add a format:
+
+1. Write a reader in a new module of this package, as `read_x(path: Path, options: ReadOptions) -> Iterator[RowChunk]`.
+   `json_files.read_jsonl` is a short example. The reader streams one file, and yields chunks that are never empty
+   and whose rows are numbered from 1. `chunk_by_size` keeps the chunks small, and `table.build_chunks` makes them
+   from rows of cells under a header. Put a bad row in the chunk's `problems`, so that it fails alone, and raise
+   JobError if the whole file is unusable. Errors of I/O and text encoding become JobError in this module.
+2. Declare a `Format` beside the others below, and add its name to the type of `Format.name`. Wrap the reader in
+   `_for_each_file`, so that it also reads folders and globs. If the reader needs a library that is slow to load,
+   import it inside a function, as `_read_xlsx` does.
+3. Register the format under its suffixes, in lower case, in `FORMATS_BY_SUFFIX`. If the reader opens its file with
+   `text_files.open_text` or `read_lines`, use `TEXT_FORMATS_BY_SUFFIX` instead, which also accepts compressed files.
+4. Name the format in `SUPPORTED_FORMATS`, which is shown for a file of an unknown format, and in the manual.
+5. If a new version of the reader's library could change the values that it gives, add the library to those listed
+   in `plan/fingerprint.py`, so that an upgrade makes cached rows dirty.
+"""
 
 import zlib
 from collections import defaultdict
@@ -13,191 +33,265 @@ from bulkgen.io.cells import typed_cell, typed_value
 from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.delimited import read_delimited
 from bulkgen.io.globs import files_of
-from bulkgen.io.json_files import holds_array, read_json_array, read_jsonl
+from bulkgen.io.json_files import read_json_array, read_jsonl, starts_with_array
 from bulkgen.io.storage import require_file
-from bulkgen.io.text_files import DOCUMENT_SUFFIXES, ENCODING_ADVICE, OPENERS, read_documents
+from bulkgen.io.text_files import DECOMPRESSORS, DOCUMENT_SUFFIXES, ENCODING_ADVICE, read_documents
 
-MAX_NAMED = 5
-# From the folder that the files lie in, or the one file, and the files.
-Reader = Callable[[Path, list[Path], ReadOptions], Iterator[RowChunk]]
+SUPPORTED_FORMATS = ".jsonl, .json, .parquet, .arrow, .csv, .tsv or .xlsx, or a folder of documents"
+MAX_FILES_IN_WARNING = 5
+PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+PARQUET_MAGIC = b"PAR1"
+# Backups and unfinished files are not part of a Parquet dataset, even though their content is Parquet.
+BACKUP_SUFFIXES = (".bak", ".old", ".orig", ".tmp", ".part", ".partial", ".crdownload", ".inprogress", "~")
+# These table formats keep the files of deleted and replaced rows beside the current ones.
+TRANSACTION_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
+
+FileReader = Callable[[Path, ReadOptions], Iterator[RowChunk]]
+# An input reader takes the `root` and the `files` of an `InputListing`.
+InputReader = Callable[[Path, list[Path], ReadOptions], Iterator[RowChunk]]
 
 
 class Format(NamedTuple):
+    """An input format.
+
+    Attributes:
+        name: The name by which other code recognises the format.
+        read: The function that reads all the files of an input.
+        row_noun: The word before a row's number in a message, such as "Line".
+        convert: The function that turns a raw value into what a template sees. It is `convert_cell` if text may
+            stand for a number or a boolean, and `convert_value` if the format has types for those.
+    """
+
     name: Literal["jsonl", "parquet", "arrow", "xlsx", "delimited", "documents"]
-    read: Reader
-    # The word before a row's number in a message.
+    read: InputReader
     place: str
-    # From a raw value to what a template sees.
     convert: Callable[[Any], Any]
 
 
-class Listing(NamedTuple):
+class InputListing(NamedTuple):
+    """The files that make up an input.
+
+    Attributes:
+        format: The format of the files.
+        root: The folder that contains the files, or the file itself if the input names a single file.
+        files: The files to read, in order.
+        ignored_files: The files of a folder or a glob that are not read, because they have another format.
+    """
+
     format: Format
-    folder: Path
+    root: Path
     files: list[Path]
-    # Of a folder or a glob, those of another format.
-    left_out: list[Path]
+    ignored_files: list[Path]
 
     @property
     def warning(self) -> str | None:
-        names = [file.relative_to(self.folder).as_posix() for file in self.left_out[:MAX_NAMED]]
-        more = f" and {len(self.left_out) - MAX_NAMED:,} more" if len(self.left_out) > MAX_NAMED else ""
-        return (
-            f"Not read, being of another format than the rest of the input: {', '.join(names)}{more}."
-            if names
-            else None
-        )
+        """Return a warning that names the ignored files, or None if there are none."""
+        if not self.ignored_files:
+            return None
+        named_files = self.ignored_files[:MAX_FILES_IN_WARNING]
+        names = ", ".join(file.relative_to(self.root).as_posix() for file in named_files)
+        unnamed_count = len(self.ignored_files) - len(named_files)
+        if unnamed_count:
+            names += f" and {unnamed_count:,} more"
+        return f"These files were not read, because their format differs from the rest of the input: {names}."
 
 
-def _one_by_one(read: Callable[[Path, ReadOptions], Iterator[RowChunk]]) -> Reader:
-    """Lines are counted on from file to file, since each row needs a number of its own."""
+def _for_each_file(read_file: FileReader) -> InputReader:
+    """Turn a reader of one file into a reader of a whole input.
 
-    def read_all(folder: Path, files: list[Path], layout: ReadOptions) -> Iterator[RowChunk]:
+    Line numbers continue from one file to the next, because every row needs a distinct number.
+    """
+
+    def read_files(root: Path, files: list[Path], options: ReadOptions) -> Iterator[RowChunk]:
         last_line = 0
         for file in files:
             offset = last_line
-            with _explained(file, layout):
-                for batch in read(file, layout):
-                    if file != folder:
-                        name = file.relative_to(folder).as_posix()
-                        batch.problems = {
-                            offset + line: f"{text} (at {line} in {name})" for line, text in batch.problems.items()
+            with _translate_errors(file, options):
+                for chunk in read_file(file, options):
+                    if file != root:
+                        name = file.relative_to(root).as_posix()
+                        chunk.problems = {
+                            offset + line: f"{problem} (at {line} in {name})"
+                            for line, problem in chunk.problems.items()
                         }
-                        batch.lines = [offset + line for line in batch.lines]
-                    last_line = batch.lines[-1]
-                    yield batch
+                        chunk.lines = [offset + line for line in chunk.lines]
+                    last_line = chunk.lines[-1]
+                    yield chunk
 
-    return read_all
-
-
-def _read_json(path: Path, layout: ReadOptions) -> Iterator[RowChunk]:
-    return (read_json_array if _is_array(path) else read_jsonl)(path, layout)
+    return read_files
 
 
-def _is_array(path: Path) -> bool:
-    return _suffix_of(path) == ".json" and holds_array(path)
+def _read_json(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
+    if _is_json_array(path):
+        return read_json_array(path, options)
+    return read_jsonl(path, options)
 
 
-def _read_typed(folder: Path, files: list[Path], layout: ReadOptions, *, is_parquet: bool) -> Iterator[RowChunk]:
-    from bulkgen.io.parquet import read_tables_in  # pyarrow is slow to load
+def _read_dataset(root: Path, files: list[Path], options: ReadOptions, *, is_parquet: bool) -> Iterator[RowChunk]:
+    from bulkgen.io.parquet import read_dataset  # pyarrow is slow to load.
 
-    return read_tables_in(folder, files, is_parquet=is_parquet)
-
-
-def _read_xlsx(path: Path, layout: ReadOptions) -> Iterator[RowChunk]:
-    from bulkgen.io.xlsx import read_xlsx  # openpyxl is slow to load
-
-    return read_xlsx(path, layout)
+    return read_dataset(root, files, is_parquet=is_parquet)
 
 
-JSONL = Format("jsonl", _one_by_one(_read_json), place="Line", convert=typed_value)
-DELIMITED = Format("delimited", _one_by_one(read_delimited), place="Line", convert=typed_cell)
-PARQUET = Format("parquet", partial(_read_typed, is_parquet=True), place="Row", convert=typed_value)
-ARROW = Format("arrow", partial(_read_typed, is_parquet=False), place="Row", convert=typed_value)
-XLSX = Format("xlsx", _one_by_one(_read_xlsx), place="Row", convert=typed_cell)
+def _read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
+    from bulkgen.io.xlsx import read_xlsx  # openpyxl is slow to load.
+
+    return read_xlsx(path, options)
+
+
+JSONL = Format("jsonl", _for_each_file(_read_json), place="Line", convert=typed_value)
+DELIMITED = Format("delimited", _for_each_file(read_delimited), place="Line", convert=typed_cell)
+PARQUET = Format("parquet", partial(_read_dataset, is_parquet=True), place="Row", convert=typed_value)
+ARROW = Format("arrow", partial(_read_dataset, is_parquet=False), place="Row", convert=typed_value)
+XLSX = Format("xlsx", _for_each_file(_read_xlsx), place="Row", convert=typed_cell)
+# Documents have no entry in the tables below, because they are an input only in a folder or a glob.
 DOCUMENTS = Format("documents", read_documents, place="Document", convert=typed_value)
-# These may also be compressed.
-TEXT_FORMATS = {".jsonl": JSONL, ".ndjson": JSONL, ".json": JSONL} | dict.fromkeys((".csv", ".tsv", ".txt"), DELIMITED)
+
+# Files of these formats may also be compressed, as in rows.csv.gz.
+TEXT_FORMATS_BY_SUFFIX = {
+    ".jsonl": JSONL,
+    ".ndjson": JSONL,
+    ".json": JSONL,
+    ".csv": DELIMITED,
+    ".tsv": DELIMITED,
+    ".txt": DELIMITED,
+}
+FORMATS = {
+    **TEXT_FORMATS_BY_SUFFIX,
+    **dict.fromkeys(PARQUET_SUFFIXES, PARQUET),
+    ".arrow": ARROW,
+    ".feather": ARROW,
+    ".xlsx": XLSX,
+    ".xlsm": XLSX,
+}
 
 
-# Which files of a folder are parts of a Parquet input.
-
-
-PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
-
-FORMATS = TEXT_FORMATS | dict.fromkeys(PARQUET_SUFFIXES, PARQUET) | {".arrow": ARROW, ".feather": ARROW}
-FORMATS |= {".xlsx": XLSX, ".xlsm": XLSX}
-
-
-def listing_of(path: Path) -> Listing:
-    if found := files_of(path):
-        return _several(path, *found)
-    require_file(path, "input")
-    kind = _format_by_name(path)
-    with suppress(OSError):
-        kind = kind or (PARQUET if starts_as_parquet(path) else None)
-    if kind is None:
-        formats = ".jsonl, .json, .parquet, .arrow, .csv, .tsv or .xlsx, or a folder of documents"
-        raise JobError(f"{path.name} is not a kind of file that bulkgen reads. Use {formats}.")
-    return Listing(kind._replace(place="Item") if _is_array(path) else kind, path, [path], [])
-
-
-def _several(path: Path, folder: Path, files: list[Path]) -> Listing:
-    """A folder with Parquet files is those. Else the commonest format is the input."""
-    by_format: dict[Format, list[Path]] = defaultdict(list)
-    for file in files:
-        is_document = _suffix_of(file) in DOCUMENT_SUFFIXES
-        if kind := DOCUMENTS if is_document else _format_by_name(file) or (PARQUET if is_parquet_part(file) else None):
-            by_format[kind].append(file)
-    if not by_format:
-        raise JobError(f"{path} {'holds' if path.is_dir() else 'matches'} no file that bulkgen reads. Check the path.")
-    if PARQUET in by_format and path.is_dir():
-        require_plain_folder(folder)
-        kind = PARQUET
-    elif ARROW in by_format:  # a saved dataset has small JSON files beside it
-        kind = ARROW
-    else:
-        kind = max(by_format, key=lambda each: (len(by_format[each]), each is not DOCUMENTS))
-        if rivals := [
-            each for each in by_format if each not in (kind, DOCUMENTS) and len(by_format[each]) == len(by_format[kind])
-        ]:
-            one, other = by_format[kind][0], by_format[rivals[0]][0]
-            raise JobError(
-                f"{path} has as many files like {one.name} as like {other.name}. Name a glob, such as *{one.suffix}."
-            )
-    return Listing(kind, folder, by_format[kind], sorted(set(files) - set(by_format[kind])))
-
-
-def _suffix_of(path: Path) -> str:
-    return (Path(path.stem) if path.suffix.lower() in OPENERS else path).suffix.lower()
-
-
-def _format_by_name(path: Path) -> Format | None:
-    return (TEXT_FORMATS if path.suffix.lower() in OPENERS else FORMATS).get(_suffix_of(path))
+def read_chunks(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
+    """Yield the rows of a file, a folder or a glob in chunks. Raise JobError if the input cannot be read."""
+    listing = listing_of(path)
+    with _translate_errors(path, options):
+        yield from listing.format.read(listing.root, listing.files, options)
 
 
 def format_of(path: Path) -> Format:
     return listing_of(path).format
 
 
-def read_chunks(path: Path, layout: ReadOptions) -> Iterator[RowChunk]:
-    listing = listing_of(path)
-    with _explained(path, layout):
-        yield from listing.format.read(listing.folder, listing.files, layout)
+def listing_of(path: Path) -> InputListing:
+    """Find the format and the files of an input. Raise JobError if there is nothing that bulkgen can read."""
+    if expanded := files_of(path):
+        folder, files = expanded
+        return _list_folder_or_glob(path, folder, files)
+    require_file(path, "input")
+    file_format = _format_from_suffix(path)
+    with suppress(OSError):
+        if file_format is None and _has_parquet_magic(path):
+            file_format = PARQUET
+    if file_format is None:
+        raise JobError(f"{path.name} is not a kind of file that bulkgen reads. Use {SUPPORTED_FORMATS}.")
+    if _is_json_array(path):
+        file_format = file_format._replace(place="Item")
+    return InputListing(file_format, root=path, files=[path], ignored_files=[])
 
 
-@contextmanager
-def _explained(path: Path, layout: ReadOptions) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeError:
-        raise JobError(f"{path} is not {layout.encoding or 'UTF-8'} text. {ENCODING_ADVICE}.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise JobError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+def _list_folder_or_glob(path: Path, folder: Path, files: list[Path]) -> InputListing:
+    """Choose one format among the files: Parquet in a folder that has any, then Arrow, then the most common."""
+    files_by_format: dict[Format, list[Path]] = defaultdict(list)
+    for file in files:
+        if file_format := _classify_file(file):
+            files_by_format[file_format].append(file)
+    if not files_by_format:
+        verb = "holds" if path.is_dir() else "matches"
+        raise JobError(f"{path} {verb} no file that bulkgen reads. Check the path.")
+
+    if PARQUET in files_by_format and path.is_dir():
+        _reject_transaction_logs(folder)
+        input_format = PARQUET
+    elif ARROW in files_by_format:
+        input_format = ARROW  # A saved Hugging Face dataset has small JSON files beside its Arrow files.
+    else:
+        input_format = _most_common_format(path, files_by_format)
+    input_files = files_by_format[input_format]
+    return InputListing(input_format, folder, input_files, ignored_files=sorted(set(files) - set(input_files)))
 
 
-PARQUET_MARK = b"PAR1"
-# Copies and unfinished files.
-LEFTOVERS = (".bak", ".old", ".orig", ".tmp", ".part", ".partial", ".crdownload", ".inprogress", "~")
-# These keep the files of deleted and replaced rows beside the current ones.
-TABLE_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.metadata.json": "an Iceberg"}
+def _classify_file(file: Path) -> Format | None:
+    """Return the format of a file in a folder or a glob."""
+    if _content_suffix(file) in DOCUMENT_SUFFIXES:
+        return DOCUMENTS
+    if file_format := _format_from_suffix(file):
+        return file_format
+    return PARQUET if _is_parquet_part(file) else None
 
 
-def starts_as_parquet(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return opened.read(len(PARQUET_MARK)) == PARQUET_MARK
+def _most_common_format(path: Path, files_by_format: dict[Format, list[Path]]) -> Format:
+    """Return the format that has the most files. Documents lose a tie, and any other tie raises JobError."""
+    max_count = max(map(len, files_by_format.values()))
+    leaders = [
+        file_format
+        for file_format, files in files_by_format.items()
+        if len(files) == max_count and file_format is not DOCUMENTS
+    ]
+    if len(leaders) > 1:
+        first = files_by_format[leaders[0]][0]
+        second = files_by_format[leaders[1]][0]
+        raise JobError(
+            f"{path} has as many files like {first.name} as like {second.name}. Name a glob, such as *{first.suffix}."
+        )
+    return leaders[0] if leaders else DOCUMENTS
 
 
-def require_plain_folder(folder: Path) -> None:
-    for pattern, kind in TABLE_LOGS.items():
+def _format_from_suffix(path: Path) -> Format | None:
+    formats = TEXT_FORMATS_BY_SUFFIX if _is_compressed(path) else FORMATS
+    return formats.get(_content_suffix(path))
+
+
+def _content_suffix(path: Path) -> str:
+    """Return the suffix in lower case, ignoring that of any compression: rows.CSV.gz gives ".csv"."""
+    if _is_compressed(path):
+        path = Path(path.stem)
+    return path.suffix.lower()
+
+
+def _is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in DECOMPRESSORS
+
+
+def _is_json_array(path: Path) -> bool:
+    return _content_suffix(path) == ".json" and starts_with_array(path)
+
+
+def _is_parquet_part(file: Path) -> bool:
+    """Return whether a file belongs to a Parquet dataset.
+
+    The content is checked because Athena, Hive and others give their files no suffix, or that of the compression.
+    """
+    name = file.name.lower()
+    if name.endswith(PARQUET_SUFFIXES):
+        return True
+    return not name.endswith(BACKUP_SUFFIXES) and _has_parquet_magic(file)
+
+
+def _has_parquet_magic(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(PARQUET_MAGIC)) == PARQUET_MAGIC
+
+
+def _reject_transaction_logs(folder: Path) -> None:
+    for pattern, table_kind in TRANSACTION_LOGS.items():
         if any(folder.rglob(pattern)):
             raise JobError(
-                f"{folder} holds {kind} table, whose files include rows that were deleted. "
+                f"{folder} holds {table_kind} table, whose files include rows that were deleted. "
                 "Save its current rows as plain Parquet."
             )
 
 
-def is_parquet_part(file: Path) -> bool:
-    """Athena, Hive and others give their parts no suffix, or that of the compression."""
-    name = file.name.lower()
-    return name.endswith(PARQUET_SUFFIXES) or (not name.endswith(LEFTOVERS) and starts_as_parquet(file))
+@contextmanager
+def _translate_errors(path: Path, options: ReadOptions) -> Iterator[None]:
+    """Turn the errors that any reader may meet into a JobError that names the file."""
+    try:
+        yield
+    except UnicodeError:
+        raise JobError(f"{path} is not {options.encoding or 'UTF-8'} text. {ENCODING_ADVICE}.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise JobError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None

@@ -1,4 +1,4 @@
-"""JSON Lines: one object a line."""
+"""The readers for JSON Lines, which has one object on each line, and for a JSON array of objects."""
 
 import json
 import re
@@ -12,48 +12,73 @@ from bulkgen.errors import JobError, RowError
 from bulkgen.io.chunks import (
     MAX_COLUMNS,
     MAX_ROW_BYTES,
+    ROW_TOO_WIDE,
     TOO_LONG,
-    TOO_WIDE,
     DictChunk,
     ReadOptions,
     RowChunk,
     chunk_by_size,
 )
-from bulkgen.io.text_files import ENCODING_ADVICE, line_groups, opened_text, read_lines
+from bulkgen.io.text_files import ENCODING_ADVICE, group_lines, open_text, read_lines
 from bulkgen.records import Json
 from bulkgen.text import load_json, make_json_safe
 
 MAX_JSON_DEPTH = 60
+READ_CHARS = 1 << 20
+# A syntax error this close to the end of the buffer may only mean that the buffer ends inside a token.
+MAX_PARTIAL_TOKEN_CHARS = 16
+ARRAY_START = re.compile(r"\ufeff?\s*\[")
+WHITESPACE = re.compile(r"\s*")
+SURROGATE_OR_NAN = re.compile(r"\\u[dD]|NaN|Infinity")
+
+# Arrays are parsed with Python's decoder, which accepts the NaN that Python's encoder writes.
+_raw_decode = json.JSONDecoder().raw_decode
 
 
-def read_jsonl(path: Path, layout: ReadOptions) -> Iterator[RowChunk]:
+def read_jsonl(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     first_line = 1
-    # Escaping bad bytes, where raising would end the file, lets their row fail alone.
-    for group in line_groups(read_lines(path, layout.encoding, "surrogateescape")):
+    # Invalid bytes are escaped so that their row fails alone. An exception would end the whole file.
+    for group in group_lines(read_lines(path, options.encoding, "surrogateescape")):
         if first_line == 1 and (group[0] or "").strip() == "[":
             raise JobError(f"{path.name} is a JSON array. Name it .json, or make it one object a line: jq -c '.[]'")
-        if batch := _batch_of(group, first_line):
-            yield batch
+        if chunk := _parse_lines(group, first_line):
+            yield chunk
         first_line += len(group)
 
 
-def _batch_of(group: list[str | None], first_line: int) -> RowChunk:
-    lines: list[int] = []
+def read_json_array(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
+    """Yield the objects of a JSON array, which is parsed one item at a time and never held whole."""
+    with open_text(path, options.encoding, "strict") as file:
+        item_count = 0
+        for items in chunk_by_size(_ArrayParser(file, path.name), _item_size):
+            yield _build_array_chunk(items, first_number=item_count + 1)
+            item_count += len(items)
+
+
+def starts_with_array(path: Path) -> bool:
+    """Return whether the file begins like a JSON array. Return False if it cannot be read."""
+    with suppress(OSError, EOFError, zlib.error), open_text(path, None, "replace") as file:
+        return bool(ARRAY_START.match(file.read(4096)))
+    return False
+
+
+def _parse_lines(lines: list[str | None], first_line: int) -> RowChunk:
+    line_numbers: list[int] = []
     rows: list[Json] = []
     problems: dict[int, str] = {}
-    for line, text in enumerate(group, first_line):
+    for line_number, text in enumerate(lines, first_line):
         if text is not None and text.isspace():
             continue
-        lines.append(line)
+        line_numbers.append(line_number)
         try:
-            rows.append(_parse(text))
+            rows.append(_parse_line(text))
         except RowError as error:
             rows.append({})
-            problems[line] = str(error)
-    return DictChunk(lines, rows, problems)
+            problems[line_number] = str(error)
+    return DictChunk(line_numbers, rows, problems)
 
 
-def _parse(text: str | None) -> Json:
+def _parse_line(text: str | None) -> Json:
     if text is None:
         raise RowError(TOO_LONG)
     try:
@@ -65,114 +90,124 @@ def _parse(text: str | None) -> Json:
         raise RowError(f"it is not valid JSON ({cause}). JSONL has one whole object on each line") from None
     if not isinstance(row, dict):
         raise RowError("it is not a JSON object. JSONL has one {…} on each line")
-    return within_limits(row, text)
-
-
-def within_limits(row: Json, text: str) -> Json:
-    """`text` is its JSON. Raises RowError."""
-    if len(row) > MAX_COLUMNS:
-        raise RowError(TOO_WIDE)
-    # Each level takes a bracket, so the text rules out nearly every row more cheaply than a walk.
-    is_nested = "[" in text or text.rfind("{") > 0
-    if is_nested and text.count("{") + text.count("[") > MAX_JSON_DEPTH and _too_deep(row):
-        raise RowError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
+    _check_limits(row, text)
     return row
 
 
-def _too_deep(row: Json) -> bool:
-    level: list[Json | list[object]] = [row]
+def _item_size(item: tuple[Any, str]) -> int:
+    _, text = item
+    return len(text)
+
+
+def _build_array_chunk(items: list[tuple[Any, str]], first_number: int) -> RowChunk:
+    rows: list[Json] = []
+    problems: dict[int, str] = {}
+    for number, (value, text) in enumerate(items, first_number):
+        try:
+            if not isinstance(value, dict):
+                raise RowError("it is not a JSON object")
+            row = make_json_safe(value) if SURROGATE_OR_NAN.search(text) else value
+            _check_limits(row, text)
+        except RowError as error:
+            row = {}
+            problems[number] = str(error)
+        except RecursionError:
+            row = {}
+            problems[number] = "it is nested too deeply"
+        rows.append(row)
+    return DictChunk(list(range(first_number, first_number + len(items))), rows, problems)
+
+
+def _check_limits(row: Json, text: str) -> None:
+    """Raise RowError if the row, which was parsed from `text`, has too many columns or is nested too deeply."""
+    if len(row) > MAX_COLUMNS:
+        raise RowError(ROW_TOO_WIDE)
+    # Each level needs a bracket, so the text rules out nearly every row more cheaply than walking the row would.
+    is_nested = "[" in text or text.rfind("{") > 0
+    if is_nested and text.count("{") + text.count("[") > MAX_JSON_DEPTH and _is_too_deep(row):
+        raise RowError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
+def _is_too_deep(row: Json) -> bool:
+    containers: list[Json | list[object]] = [row]
     for _ in range(MAX_JSON_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+        contents = (container.values() if isinstance(container, dict) else container for container in containers)
+        containers = [value for values in contents for value in values if isinstance(value, dict | list)]
+        if not containers:
             return False
     return True
 
 
-# A JSON array of objects, read an item at a time. Python's own decoder takes NaN, which its encoder writes.
+class _ArrayParser:
+    """Iterates over the items of a JSON array, and yields each value with the text that it was parsed from.
 
+    A syntax error raises JobError, because there is no way to find where the next item begins.
+    """
 
-READ_CHARS = 1 << 20
-START = re.compile(r"\ufeff?\s*\[")
-SPACE = re.compile(r"\s*")
-SURROGATE_OR_NAN = re.compile(r"\\u[dD]|NaN|Infinity")
-_decode = json.JSONDecoder().raw_decode
-
-
-def holds_array(path: Path) -> bool:
-    with suppress(OSError, EOFError, zlib.error), opened_text(path, None, "replace") as file:
-        return bool(START.match(file.read(4096)))
-    return False
-
-
-def read_json_array(path: Path, layout: ReadOptions) -> Iterator[RowChunk]:
-    with opened_text(path, layout.encoding, "strict") as file:
-        for group in chunk_by_size(enumerate(_Items(file, path.name), 1), lambda item: len(item[1][1])):
-            rows, problems = [], {}
-            for number, (item, text) in group:
-                try:
-                    if not isinstance(item, dict):
-                        raise RowError("it is not a JSON object")
-                    rows.append(within_limits(make_json_safe(item) if SURROGATE_OR_NAN.search(text) else item, text))
-                except (RowError, RecursionError) as error:
-                    rows.append({})
-                    problems[number] = str(error) if isinstance(error, RowError) else "it is nested too deeply"
-            yield DictChunk([number for number, _ in group], rows, problems)
-
-
-class _Items:
-    """Each value with its text. After a broken one nobody can tell where the next begins, so that ends the input."""
-
-    def __init__(self, file: TextIO, name: str) -> None:
-        self._file, self._name = file, name
-        self._text, self._at, self._count = "", 0, 0
+    def __init__(self, file: TextIO, file_name: str) -> None:
+        self._file = file
+        self._file_name = file_name
+        self._buffer = ""
+        self._position = 0
+        self._item_count = 0
 
     def __iter__(self) -> Iterator[tuple[Any, str]]:
         self._read_more()
-        start = START.match(self._text)
-        self._at = start.end() if start else 0
-        while self._next_mark() != "]":
-            yield self._item()
-            self._count += 1
-            if (mark := self._next_mark()) not in (",", "]"):
-                raise self._broken("a comma is missing" if mark else "the file ends early")
-            self._at += mark == ","
-        self._at += 1
-        if self._next_mark():
-            raise self._broken("more follows the array's end")
+        start = ARRAY_START.match(self._buffer)
+        self._position = start.end() if start else 0
+        while self._peek() != "]":
+            yield self._parse_item()
+            self._item_count += 1
+            separator = self._peek()
+            if separator == ",":
+                self._position += 1
+            elif separator != "]":
+                raise self._error("a comma is missing" if separator else "the file ends early")
+        self._position += 1
+        if self._peek():
+            raise self._error("more follows the array's end")
 
-    def _next_mark(self) -> str:
-        """The next character that is no space, or nothing at the end."""
+    def _peek(self) -> str:
+        """Skip whitespace, and return the next character without consuming it. Return "" at the end of the file."""
         while True:
-            space = SPACE.match(self._text, self._at)
-            self._at = space.end() if space else self._at
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+            if whitespace := WHITESPACE.match(self._buffer, self._position):
+                self._position = whitespace.end()
+            if self._position < len(self._buffer) or not self._read_more():
+                return self._buffer[self._position : self._position + 1]
 
-    def _item(self) -> tuple[Any, str]:
+    def _parse_item(self) -> tuple[Any, str]:
         while True:
             try:
-                item, end = _decode(self._text, self._at)
+                value, end = _raw_decode(self._buffer, self._position)
             except RecursionError:
-                raise self._broken("it is nested too deeply") from None
+                raise self._error("it is nested too deeply") from None
             except ValueError as error:
-                # Only an open string, or a fault near the end of what was read, can be for want of more.
-                cause, at = getattr(error, "msg", str(error)), getattr(error, "pos", 0)
-                is_cut = cause.startswith("Unterminated") or at > len(self._text) - 16
-                if not (is_cut and self._read_more()):
-                    raise self._broken(cause) from None
+                cause = getattr(error, "msg", str(error))
+                is_near_end = getattr(error, "pos", 0) > len(self._buffer) - MAX_PARTIAL_TOKEN_CHARS
+                may_be_incomplete = is_near_end or cause.startswith("Unterminated")
+                if not (may_be_incomplete and self._read_more()):
+                    raise self._error(cause) from None
             else:
-                if end < len(self._text) or not self._read_more():  # a number may go on
-                    text, self._at = self._text[self._at : end], end
-                    return item, text
+                # A number at the very end of the buffer may have more digits in the file.
+                if end < len(self._buffer) or not self._read_more():
+                    text = self._buffer[self._position : end]
+                    self._position = end
+                    return value, text
 
     def _read_more(self) -> bool:
-        if (held := len(self._text) - self._at) > MAX_ROW_BYTES:
-            raise self._broken(TOO_LONG)
-        if more := self._file.read(min(max(READ_CHARS, held), MAX_ROW_BYTES + 1 - held)):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+        """Add text to the buffer, and drop what has been parsed. Return False at the end of the file."""
+        unparsed_chars = len(self._buffer) - self._position
+        if unparsed_chars > MAX_ROW_BYTES:
+            raise self._error(TOO_LONG)
+        # The buffer doubles, so that a long item is not parsed again too many times.
+        wanted_chars = max(READ_CHARS, unparsed_chars)
+        text = self._file.read(min(wanted_chars, MAX_ROW_BYTES + 1 - unparsed_chars))
+        if text:
+            self._buffer = self._buffer[self._position :] + text
+            self._position = 0
+        return bool(text)
 
-    def _broken(self, cause: str) -> JobError:
+    def _error(self, cause: str) -> JobError:
         return JobError(
-            f"{self._name} cannot be read at item {self._count + 1:,} of its array: {cause}. Mend it there."
+            f"{self._file_name} cannot be read at item {self._item_count + 1:,} of its array: {cause}. Fix it there."
         )

@@ -1,8 +1,8 @@
-"""A lock on object storage, made of conditional writes.
+"""A lock on object storage, built from conditional writes.
 
-The holder rewrites the lease several times in each term. A rival takes it over only after seeing it unchanged for
-a whole term, so no two clocks are compared. A holder that cannot renew pauses sooner than that, and a later
-renewal, being conditional, proves that nobody took over in between.
+The holder rewrites the lease several times in each term. Another run takes the lease over only after seeing it
+unchanged for a whole term, so no two clocks are compared. A holder that cannot renew pauses sooner than that. If a
+later renewal succeeds, it proves that nobody took over in between, because the write is conditional.
 """
 
 import json
@@ -19,14 +19,17 @@ from bulkgen.errors import JobError, LockedError
 from bulkgen.runtime import CancelCheck
 
 RENEWALS_PER_TERM = 6
+# The holder relies on the lease for only this share of the term after a write.
 SAFE_SHARE_OF_TERM = 0.75
-# S3 refuses a client whose clock is out by more, so a lease that looks this much overdue is overdue.
-MAX_SKEW = timedelta(minutes=15)
-POLL_S = 0.5
-CONFLICT = (AlreadyExistsError, PreconditionError)
+# S3 refuses a client whose clock is further out than this, so a lease that looks this long expired really is expired.
+MAX_CLOCK_SKEW = timedelta(minutes=15)
+POLL_INTERVAL_S = 0.5
+CONFLICT_ERRORS = (AlreadyExistsError, PreconditionError)
 
 
 class StoredLease(NamedTuple):
+    """The lease object as it was read from the store."""
+
     holder: str
     term_s: float
     e_tag: str
@@ -34,60 +37,69 @@ class StoredLease(NamedTuple):
 
     @property
     def age(self) -> timedelta:
-        """By our clock against the store's."""
+        """Return the time since the last write. This compares the local clock with the store's, so it may be wrong."""
         return datetime.now(UTC) - self.written_at
 
 
 class Lease:
-    def __init__(self, store: Any, key: str, output: str, term_s: float) -> None:
-        self._store, self._key, self._output, self._term_s = store, key, output, term_s
+    """The lease on one output. Once it is acquired, a background thread renews it until it is released."""
+
+    def __init__(self, store: Any, key: str, output_url: str, term_s: float) -> None:
+        self._store = store
+        self._key = key
+        self._output_url = output_url
+        self._term_s = term_s
         self._holder = uuid.uuid4().hex
-        self._version: Any = "create"
-        self._writes = 0
+        # The next write succeeds only if there is no lease ("create"), or if the lease still has the given ETag.
+        self._put_mode: Any = "create"
+        self._write_count = 0
         self._valid_until = 0.0
-        self._lost = False
-        self._writing = threading.Lock()
+        self._is_lost = False
+        self._write_lock = threading.Lock()
         self._released = threading.Event()
 
     def acquire(self, check_cancelled: CancelCheck) -> None:
-        taken = LockedError(f"Another run holds {self._output}. Wait for it to end.")
-        if found := self._read():
-            overdue = found.age > MAX_SKEW + timedelta(seconds=found.term_s)
-            expires_at = time.monotonic() + (0 if overdue else found.term_s)
+        """Take the lease, first waiting out the term of any earlier one. Raise LockedError if its holder is alive."""
+        locked_error = LockedError(f"Another run holds {self._output_url}. Wait for it to end.")
+        if existing := self._read():
+            is_surely_expired = existing.age > MAX_CLOCK_SKEW + timedelta(seconds=existing.term_s)
+            expires_at = time.monotonic() + (0 if is_surely_expired else existing.term_s)
             while time.monotonic() < expires_at:
                 check_cancelled()
-                time.sleep(POLL_S)
-                if self._store.head(self._key)["e_tag"] != found.e_tag:
-                    raise taken
-            self._version = {"e_tag": found.e_tag}
+                time.sleep(POLL_INTERVAL_S)
+                if self._store.head(self._key)["e_tag"] != existing.e_tag:
+                    raise locked_error
+            self._put_mode = {"e_tag": existing.e_tag}
         if not self._write(self._term_s):
-            raise taken
-        threading.Thread(target=self._keep, daemon=True, name="bulkgen-lease").start()
+            raise locked_error
+        threading.Thread(target=self._renew_until_released, daemon=True, name="bulkgen-lease").start()
 
     def has_lapsed(self) -> bool:
-        if self._lost:
-            raise LockedError(f"This run lost its lease on {self._output}, so it stopped and published nothing more.")
+        """Return whether the last renewal is too old to rely on. Raise LockedError if another run has taken over."""
+        if self._is_lost:
+            raise LockedError(f"This run lost its lease on {self._output_url}, so it stopped and wrote nothing more.")
         return time.monotonic() >= self._valid_until
 
     def renew(self) -> None:
-        with self._writing:
-            self._lost = self._lost or not self._write(self._term_s)
+        with self._write_lock:
+            if not self._is_lost:
+                self._is_lost = not self._write(self._term_s)
 
-    def seems_held(self) -> bool:
-        """This does compare clocks, and so is only for telling people."""
-        found = self._read()
-        return found is not None and found.term_s > max(0, found.age.total_seconds())
+    def appears_held(self) -> bool:
+        """Return whether any run seems to hold the lease. This compares clocks, so use it only for reporting."""
+        existing = self._read()
+        return existing is not None and existing.term_s > max(0, existing.age.total_seconds())
 
     def release(self) -> None:
-        """A delete cannot be conditional, so the lease is left with a term of zero."""
+        """Give up the lease by setting its term to zero. It is not deleted, because a delete cannot be conditional."""
         self._released.set()
-        with self._writing, suppress(BaseError, OSError):
-            self._lost = True
+        with self._write_lock, suppress(BaseError, OSError):
+            self._is_lost = True
             self._write(0)
 
-    def _keep(self) -> None:
+    def _renew_until_released(self) -> None:
         while not self._released.wait(self._term_s / RENEWALS_PER_TERM):
-            with suppress(BaseError, OSError):  # `has_lapsed` notices if this goes on for too long
+            with suppress(BaseError, OSError):  # `has_lapsed` notices if renewals keep failing.
                 self.renew()
 
     def _read(self) -> StoredLease | None:
@@ -95,24 +107,33 @@ class Lease:
             result = self._store.get(self._key)
         except FileNotFoundError:
             return None
-        meta = result.meta
+        metadata = result.meta
         with suppress(ValueError, TypeError, KeyError):
-            lease = json.loads(bytes(result.bytes()))
-            return StoredLease(lease["holder"], float(lease["term_s"]), meta["e_tag"], meta["last_modified"])
-        raise JobError(f"{self._output}.lease is not a lease of bulkgen, and is left alone. Move it, or set output.")
+            content = json.loads(bytes(result.bytes()))
+            return StoredLease(
+                holder=content["holder"],
+                term_s=float(content["term_s"]),
+                e_tag=metadata["e_tag"],
+                written_at=metadata["last_modified"],
+            )
+        raise JobError(
+            f"{self._output_url}.lease is not a lease of bulkgen, and is left alone. Move it, or set output."
+        )
 
     def _write(self, term_s: float) -> bool:
-        """False if another has written the lease since we did."""
-        started, self._writes = time.monotonic(), self._writes + 1
-        content = json.dumps({"holder": self._holder, "write": self._writes, "term_s": term_s}).encode()
+        """Write the lease conditionally. Return False if another run has written it in the meantime."""
+        started_at = time.monotonic()
+        self._write_count += 1  # The count makes each write's content, and so its ETag, different.
+        content = json.dumps({"holder": self._holder, "write": self._write_count, "term_s": term_s}).encode()
         try:
-            e_tag = self._store.put(self._key, content, mode=self._version)["e_tag"]
-        except CONFLICT:
-            found = self._read()
-            if not found or found.holder != self._holder:
+            e_tag = self._store.put(self._key, content, mode=self._put_mode)["e_tag"]
+        except CONFLICT_ERRORS:
+            existing = self._read()
+            if not existing or existing.holder != self._holder:
                 return False
-            # The rival was our own earlier write, whose reply was lost.
-            self._version = {"e_tag": found.e_tag}
+            # The conflict was with an earlier write of this run, whose reply was lost.
+            self._put_mode = {"e_tag": existing.e_tag}
             return self._write(term_s)
-        self._version, self._valid_until = {"e_tag": e_tag}, started + term_s * SAFE_SHARE_OF_TERM
+        self._put_mode = {"e_tag": e_tag}
+        self._valid_until = started_at + term_s * SAFE_SHARE_OF_TERM
         return True

@@ -1,4 +1,7 @@
-"""Parquet and Arrow files, which have types of their own."""
+"""The reader for Parquet and Arrow files, whose columns keep their Arrow types all the way to the output.
+
+Arrow files may be in the Feather format, or in the stream format in which Hugging Face datasets are saved.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,25 +14,43 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
-from bulkgen.io.arrow import holds_times, python_values, without_views
+from bulkgen.io.arrow import contains_temporal, python_values, replace_view_types
 from bulkgen.io.chunks import CHUNK_BYTES, CHUNK_ROWS, RowChunk
 from bulkgen.io.parquet_pieces import read_pieces
 from bulkgen.records import Json
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+FEATHER_MAGIC = b"ARROW1"
 
-# The columns that a file's folders give it, by name.
+# A partition holds the column values that a file gets from the names of its folders, such as country=uk.
 Partition = dict[str, str | None]
 
 
+def read_dataset(root: Path, files: list[Path], *, is_parquet: bool) -> Iterator[RowChunk]:
+    """Yield the rows of all the files under one schema. `root` is their folder, or the only file."""
+    partitions = {file: _parse_partition(file.relative_to(root)) for file in files}
+    read_schema = pq.read_schema if is_parquet else _read_arrow_schema
+    read_file = read_pieces if is_parquet else _read_arrow_file
+    with _translate_errors(root):
+        schema = _unify_schemas(partitions, read_schema)
+        first_row = 1
+        for file, partition in partitions.items():
+            for record_batch in read_file(file):
+                table = pa.table({field.name: _build_column(record_batch, field, partition) for field in schema})
+                _validate_text(table)
+                if table.num_rows:
+                    yield ArrowChunk(root, first_row, table)
+                first_row += table.num_rows
+
+
 class ArrowChunk(RowChunk):
-    """Makes Python values only of the columns that are asked for."""
+    """A chunk that is stored as an Arrow table. It converts a column to Python values only when asked for it."""
 
     def __init__(self, path: Path, first_row: int, table: Any) -> None:
         super().__init__(list(range(first_row, first_row + table.num_rows)), problems={})
         self.table = table
         self._path = path
-        self._columns: dict[str, list[Any]] = {}
+        self._converted_columns: dict[str, list[Any]] = {}
 
     @cached_property
     def names(self) -> list[str]:
@@ -38,95 +59,83 @@ class ArrowChunk(RowChunk):
     def column(self, name: str) -> list[Any]:
         if name not in self.names:
             return [None] * len(self)
-        if name not in self._columns:
-            with _reading(self._path):
-                self._columns[name] = python_values(self.table.column(name))
-        return self._columns[name]
+        if name not in self._converted_columns:
+            with _translate_errors(self._path):
+                self._converted_columns[name] = python_values(self.table.column(name))
+        return self._converted_columns[name]
 
     def row(self, index: int) -> Json:
-        index = range(len(self))[index]  # as a list would take it
-        with _reading(self._path):
+        index = range(len(self))[index]  # This treats a negative or invalid index as a list would.
+        with _translate_errors(self._path):
             return {name: self._cell(name, index) for name in self.names}
 
     def _cell(self, name: str, index: int) -> Any:
-        if name in self._columns or holds_times(self.table.column(name).type):
+        # One date outside Python's range turns its whole column into text, so a date cannot be converted alone.
+        if name in self._converted_columns or contains_temporal(self.table.column(name).type):
             return self.column(name)[index]
         return python_values(self.table.column(name).slice(index, 1))[0]
 
 
-def read_tables_in(path: Path, files: list[Path], *, is_parquet: bool) -> Iterator[RowChunk]:
-    """`path` is their folder, or the one file."""
-    partitions = {file: _partition(file.relative_to(path)) for file in files}
-    schema_of, pieces_of = (pq.read_schema, read_pieces) if is_parquet else (feather_schema, feather_pieces)
-    with _reading(path):
-        schema, first_row = _common_schema(partitions, schema_of), 1
-        for file, partition in partitions.items():
-            for piece in pieces_of(file):
-                table = pa.table({field.name: _column(piece, field, partition) for field in schema})
-                _require_valid_text(table)
-                if table.num_rows:
-                    yield ArrowChunk(path, first_row, table)
-                first_row += table.num_rows
-
-
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _translate_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, ValueError, OverflowError) as error:
         raise JobError(f"{path} cannot be read as Parquet or Arrow: {error}") from None
 
 
-def _common_schema(partitions: dict[Path, Partition], schema_of: Callable[[Path], Any]) -> Any:
-    """The columns of all the files, and then those that only folder names give, as text."""
-    schemas = [schema_of(file).remove_metadata() for file in partitions]
+def _parse_partition(relative_path: Path) -> Partition:
+    pairs = (part.split("=", 1) for part in relative_path.parent.parts if "=" in part)
+    return {name: None if value == NULL_PARTITION else unquote(value) for name, value in pairs}
+
+
+def _unify_schemas(partitions: dict[Path, Partition], read_schema: Callable[[Path], Any]) -> Any:
+    """Return the columns of all the files, followed by a text column for each name that only folders give."""
+    schemas = [read_schema(file).remove_metadata() for file in partitions]
     schema = pa.unify_schemas(schemas, promote_options="permissive")
     for name in dict.fromkeys(name for partition in partitions.values() for name in partition):
         if name not in schema.names:
             schema = schema.append(pa.field(name, pa.string()))
-    return pa.schema([field.with_type(without_views(field.type)) for field in schema])
+    return pa.schema([field.with_type(replace_view_types(field.type)) for field in schema])
 
 
-def _require_valid_text(table: Any) -> None:
-    """Arrow reads text unchecked, and a column that is only carried would take broken UTF-8 into the output."""
+def _build_column(record_batch: Any, field: Any, partition: Partition) -> Any:
+    """Return a column with the field's type. If the file lacks it, it holds the partition's value or nulls."""
+    if field.name not in record_batch.schema.names:
+        return pa.array([partition.get(field.name)] * record_batch.num_rows, field.type)
+    column = record_batch.column(field.name)
+    return column if column.type == field.type else column.cast(field.type)
+
+
+def _validate_text(table: Any) -> None:
+    """Raise an error for invalid UTF-8, which Arrow reads unchecked and an unused column would take to the output."""
     for column in table.columns:
         if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
             column.validate(full=True)
 
 
-def _partition(relative: Path) -> Partition:
-    """Columns that are kept in folder names, such as `country=uk`."""
-    pairs = (part.split("=", 1) for part in relative.parent.parts if "=" in part)
-    return {name: None if value == NULL_PARTITION else unquote(value) for name, value in pairs}
-
-
-def _column(piece: Any, field: Any, partition: Partition) -> Any:
-    if field.name not in piece.schema.names:
-        return pa.array([partition.get(field.name)] * piece.num_rows, field.type)
-    column = piece.column(field.name)
-    return column if column.type == field.type else column.cast(field.type)
-
-
-# Arrow's own files: Feather, and the stream form that Hugging Face's datasets are saved in.
-
-
-def feather_schema(file: Path) -> Any:
+def _read_arrow_schema(file: Path) -> Any:
     with pa.OSFile(str(file)) as source:
-        return _opened(source)[0]
+        schema, _ = _open_arrow_file(source)
+        return schema
 
 
-def feather_pieces(file: Path) -> Iterator[Any]:
-    """The file's own batches are read whole, and handed on in pieces."""
+def _read_arrow_file(file: Path) -> Iterator[Any]:
+    """Yield record batches of a chunk's size. Those in the file must be read whole, and are then split."""
     with pa.OSFile(str(file)) as source:
-        for batch in _opened(source)[1]:
-            size = max(1, batch.get_total_buffer_size())  # older Arrow has no `nbytes` for Polars' texts
-            rows = min(CHUNK_ROWS, max(1, CHUNK_BYTES * batch.num_rows // size))
-            for start in range(0, batch.num_rows, rows):
-                yield pa.concat_batches([batch.slice(start, rows)])  # a slice would take all of its buffers along
+        _, record_batches = _open_arrow_file(source)
+        for record_batch in record_batches:
+            # Older versions of Arrow have no `nbytes` for the string views that Polars writes.
+            size = max(1, record_batch.get_total_buffer_size())
+            rows_per_chunk = min(CHUNK_ROWS, max(1, CHUNK_BYTES * record_batch.num_rows // size))
+            for start in range(0, record_batch.num_rows, rows_per_chunk):
+                # Concatenating makes a copy. A bare slice would keep all the buffers of the record batch.
+                yield pa.concat_batches([record_batch.slice(start, rows_per_chunk)])
 
 
-def _opened(source: Any) -> tuple[Any, Iterator[Any]]:
-    is_stream = source.read(6) != b"ARROW1"
+def _open_arrow_file(source: Any) -> tuple[Any, Iterator[Any]]:
+    """Return the schema and the record batches of a Feather file or an Arrow stream."""
+    is_stream = source.read(len(FEATHER_MAGIC)) != FEATHER_MAGIC
     source.seek(0)
     if is_stream:
         stream = pa.ipc.open_stream(source)

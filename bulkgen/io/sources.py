@@ -1,11 +1,14 @@
-"""Brings any input to the local disk: a file, an object, a pipe, or rows that a Python program holds."""
+"""Access to any input as a local path, whether it is a file, an S3 object, a pipe or rows passed from Python.
+
+Whatever is not already on the local disk is copied to a temporary file, so the readers only ever deal with files.
+"""
 
 import atexit
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date
 from decimal import Decimal
@@ -21,28 +24,24 @@ from bulkgen.io.globs import split_glob
 from bulkgen.io.storage import is_remote, storage_for
 from bulkgen.runtime import CancelCheck, in_background, never_cancelled
 
-# Stands for the input's name where it has none.
+STDIN = "-"
+# Rows that are passed from Python have no path, so this is used as the name of the input.
 IN_MEMORY = "(rows from Python)"
-# pandas adds these for an index that has no name.
+# pandas adds columns with such names for an index that has no name.
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
-
-def is_rows(value: object) -> bool:
-    return isinstance(value, list | tuple) or hasattr(value, "__arrow_c_stream__")
-
-
-def is_rereadable(name: str) -> bool:
-    """Whether it is a place that can be looked at, and read again."""
-    return name != IN_MEMORY and not is_pipe(name)
+# The copies of pipes are kept, because a pipe can be read only once and `compare` reads the input for each candidate.
+_pipe_copies: dict[str, Path] = {}
 
 
 @contextmanager
 def local_input(name: str, rows: object = None, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
+    """Yield a local path with the content of `rows` if they are given, or else of the named input."""
     if rows is not None:
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
-            yield _written(rows, Path(folder))
-    elif is_pipe(name):
-        yield drain(name, check_cancelled)
+            yield _write_rows(rows, Path(folder))
+    elif _is_pipe(name):
+        yield _copy_pipe(name, check_cancelled)
     else:
         with storage_for(name).fetched(check_cancelled) as path:
             if is_remote(name) and not (path.exists() or split_glob(path)):
@@ -50,19 +49,47 @@ def local_input(name: str, rows: object = None, check_cancelled: CancelCheck = n
             yield path
 
 
-def _written(rows: Any, folder: Path) -> Path:
-    import pyarrow as pa  # slow to load
+def is_rows(value: object) -> bool:
+    """Return whether a value is the data itself, as a list, a tuple or a data frame, rather than a path to it."""
+    return isinstance(value, list | tuple) or hasattr(value, "__arrow_c_stream__")
+
+
+def is_rereadable(name: str) -> bool:
+    """Return whether the input can be inspected and read again later, unlike a pipe or rows passed from Python."""
+    return name != IN_MEMORY and not _is_pipe(name)
+
+
+def _write_rows(rows: Any, folder: Path) -> Path:
+    """Write a data frame as Arrow, or a list of dicts as JSONL, and return the file's path."""
+    import pyarrow as pa  # This is slow to load.
 
     if not isinstance(rows, list | tuple):
         try:
-            return _as_arrow(pa.RecordBatchReader.from_stream(rows), folder / "rows.arrow")
+            return _write_arrow(pa.RecordBatchReader.from_stream(rows), folder / "rows.arrow")
         except (pa.ArrowException, ValueError, TypeError) as error:
-            if not hasattr(rows, "iloc"):
+            is_pandas = hasattr(rows, "iloc")
+            if not is_pandas:
                 raise JobError(f"The table cannot be read as Arrow: {error}") from None
-        # A column of pandas may hold values of several types, as a column of JSONL may.
+        # A pandas column may hold values of several types, which JSONL allows and Arrow does not.
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    encode = msgspec.json.Encoder(enc_hook=_as_json).encode
-    with (path := folder / "rows.jsonl").open("wb") as file:
+    return _write_jsonl(rows, folder / "rows.jsonl")
+
+
+def _write_arrow(reader: Any, path: Path) -> Path:
+    import pyarrow as pa
+
+    names = [name for name in reader.schema.names if not UNNAMED_INDEX.fullmatch(name)]
+    schema = reader.schema.empty_table().select(names).schema
+    with pa.ipc.new_stream(str(path), schema) as writer:
+        for record_batch in reader:
+            for start in range(0, record_batch.num_rows, CHUNK_ROWS):
+                writer.write_batch(record_batch.select(names).slice(start, CHUNK_ROWS))
+    return path
+
+
+def _write_jsonl(rows: Iterable[object], path: Path) -> Path:
+    encode = msgspec.json.Encoder(enc_hook=_convert_for_json).encode
+    with path.open("wb") as file:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping):
                 raise JobError(f'Row {number} is no dict. Give rows such as {{"prompt": "…"}}.')
@@ -76,56 +103,38 @@ def _written(rows: Any, folder: Path) -> Path:
     return path
 
 
-def _as_json(value: Any) -> Any:
-    """NumPy's values have `tolist`, and Pydantic's `model_dump`."""
+def _convert_for_json(value: Any) -> Any:
+    """Convert a value that msgspec cannot encode, such as a NumPy array, a Pydantic model or a pandas timestamp."""
     for method in ("tolist", "model_dump", "isoformat"):
         if hasattr(value, method):
             return getattr(value, method)()
     if isinstance(value, os.PathLike | str):
         return str(value)
-    raise TypeError(f"{type(value).__name__} is no kind of data that a row can hold")
+    raise TypeError(f"{type(value).__name__} is not a kind of data that a row can hold")
 
 
-def _as_arrow(reader: Any, path: Path) -> Path:
-    import pyarrow as pa
-
-    names = [name for name in reader.schema.names if not UNNAMED_INDEX.fullmatch(name)]
-    with pa.ipc.new_stream(str(path), reader.schema.empty_table().select(names).schema) as writer:
-        for batch in reader:
-            for start in range(0, batch.num_rows, CHUNK_ROWS):
-                writer.write_batch(batch.select(names).slice(start, CHUNK_ROWS))
-    return path
-
-
-# Standard input, or a named pipe, kept in a temporary file so that it can be read like any other input.
-
-
-STDIN = "-"
-
-
-def is_pipe(name: str) -> bool:
+def _is_pipe(name: str) -> bool:
     return name in (STDIN, "/dev/stdin") or Path(name).is_fifo()
 
 
-# A pipe gives its content once, and `compare` reads its input for each candidate.
-_drained: dict[str, Path] = {}
-
-
-def drain(name: str, check_cancelled: CancelCheck) -> Path:
-    if name in _drained:
-        return _drained[name]
-    if name == STDIN and os.isatty(0):
+def _copy_pipe(name: str, check_cancelled: CancelCheck) -> Path:
+    """Copy standard input or a named pipe to a temporary file, which lasts until the process exits."""
+    if name in _pipe_copies:
+        return _pipe_copies[name]
+    is_stdin = name == STDIN
+    if is_stdin and os.isatty(0):
         raise JobError("The input is -, and nothing is piped in. Pipe JSONL to bulkgen, or name a file.")
     folder = tempfile.TemporaryDirectory(prefix="bulkgen-")
     atexit.register(folder.cleanup)
     path = Path(folder.name, Path(name).name if Path(name).suffix else "stdin.json")
 
     def copy() -> None:
-        # Unbuffered, since Python cannot exit while a thread holds a buffered stream's lock.
-        with open(0 if name == STDIN else name, "rb", 0, closefd=name != STDIN) as pipe, path.open("wb") as file:
+        # The pipe is unbuffered, because Python cannot exit while a thread holds the lock of a buffered stream.
+        with open(0 if is_stdin else name, "rb", buffering=0, closefd=not is_stdin) as pipe, path.open("wb") as file:
             shutil.copyfileobj(pipe, file)
 
     in_background(copy, check_cancelled)
-    if name == STDIN or name.startswith("/dev/"):  # a pipe with a name of its own may be written to again
-        _drained[name] = path
+    # The copy of a named pipe is not reused, because a program may write to that pipe again.
+    if is_stdin or name.startswith("/dev/"):
+        _pipe_copies[name] = path
     return path

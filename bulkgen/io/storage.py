@@ -1,4 +1,8 @@
-"""Where an input, an output or an export lives. The rest of bulkgen sees only local files."""
+"""The `Storage` interface, which hides where an input, an output or an export is kept, and its local implementation.
+
+The rest of bulkgen reads and writes only local files. This module also has the helpers for those: atomic
+replacement, file locks, content hashes and comparison of paths.
+"""
 
 import hashlib
 import os
@@ -12,63 +16,78 @@ from typing import Protocol
 from filelock import FileLock, Timeout
 
 from bulkgen.errors import JobError, LockedError, suggest
-from bulkgen.io.globs import matches, may_match, split_glob
+from bulkgen.io.globs import matches_glob, may_match, split_glob
 from bulkgen.runtime import CancelCheck, never_cancelled
+
+# A run waits this long for a file lock, because `is_locked` takes the lock for an instant in order to test it.
+LOCK_TIMEOUT_S = 0.5
 
 
 class Storage(Protocol):
+    """One location, which is either a local path or an s3:// URL."""
+
     def fetched(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
-        """A local path with the place's content. It does not exist if the place does not."""
+        """Yield a local path with the location's content. The path does not exist if the location does not."""
 
     def replacing(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
-        """A local path to write, which replaces the place's content whole or not at all."""
+        """Yield a local path to write to. On success, that file replaces the location's content atomically."""
 
     def held(self, term_s: float, check_cancelled: CancelCheck) -> AbstractContextManager[None]:
-        """Keep other runs out. The arguments are for a lock that outlives its holder, and so has to expire."""
+        """Keep other runs out, or raise LockedError if one is in.
+
+        The arguments matter only for a lock that outlives its holder, and so has to expire after `term_s`.
+        """
 
     def hold_has_lapsed(self) -> bool:
-        """Whether another run could take over just now. Raises LockedError once one has."""
+        """Return whether another run could take over the lock right now. Raise LockedError once one has."""
 
     def is_held(self) -> bool:
-        """Whether any run holds the place."""
+        """Return whether any run holds the lock."""
 
     def touch(self) -> None:
-        """Mark the content as current, for whoever watches its age."""
+        """Update the modification time, for anything that monitors the age of the file."""
 
 
 class LocalStorage:
+    """The `Storage` for a path on the local disk."""
+
     def __init__(self, name: str) -> None:
-        self._path, self._held = Path(name), False
+        self._path = Path(name)
+        self._has_lock = False
 
     @contextmanager
     def fetched(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
         yield self._path
 
     def replacing(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
-        return replace_atomically(self._path, exclusive=self._held)
+        return replace_atomically(self._path, exclusive=self._has_lock)
 
     @contextmanager
     def held(self, term_s: float, check_cancelled: CancelCheck) -> Iterator[None]:
         with hold_lock(self._path):
-            self._held = True
+            self._has_lock = True
             yield
 
     def hold_has_lapsed(self) -> bool:
         return False
 
     def is_held(self) -> bool:
-        return is_locked(self._path)
+        file_lock = _create_file_lock(self._path)
+        if not Path(file_lock.lock_file).exists():
+            return False
+        try:
+            with file_lock.acquire(blocking=False):
+                return False
+        except OSError as error:
+            return isinstance(error, Timeout)
 
     def touch(self) -> None:
-        with suppress(PermissionError):  # it is another user's file
+        with suppress(PermissionError):  # The file may belong to another user.
             self._path.touch()
 
 
-def is_remote(name: str) -> bool:
-    return "://" in name
-
-
 def storage_for(name: str) -> Storage:
+    """Return the storage for a path or an s3:// URL."""
     if not is_remote(name):
         return LocalStorage(name)
     if not name.startswith("s3://"):
@@ -80,103 +99,98 @@ def storage_for(name: str) -> Storage:
     return S3Storage(name)
 
 
-def require_file(path: Path, what: str) -> None:
-    if not path.is_file():
-        beside = sorted(each.name for each in path.parent.iterdir()) if path.parent.is_dir() else []
-        hint = suggest(path.name, beside)
-        raise JobError(f"The {what} {path} does not exist. {hint if hint.endswith('?') else 'Check the path.'}")
+def is_remote(name: str) -> bool:
+    return "://" in name
 
 
-def same_location(one: str, other: str) -> bool:
-    if is_remote(one) or is_remote(other):
-        return one.rstrip("/") == other.rstrip("/")
-    first, second = Path(one), Path(other)
-    return first.samefile(second) if first.exists() and second.exists() else first.resolve() == second.resolve()
+def same_location(first: str, second: str) -> bool:
+    """Return whether two paths or URLs refer to the same file, which need not exist."""
+    if is_remote(first) or is_remote(second):
+        return first.rstrip("/") == second.rstrip("/")
+    first_path = Path(first)
+    second_path = Path(second)
+    if first_path.exists() and second_path.exists():
+        return first_path.samefile(second_path)
+    return first_path.resolve() == second_path.resolve()
 
 
-def lies_in(name: str, folder: str) -> bool:
-    if is_remote(name) or is_remote(folder):
-        return name.startswith(folder.rstrip("/") + "/") or (
-            name.count("/") == folder.count("/") and may_match(name, folder)
-        )
-    if glob := split_glob(Path(folder)):
-        return matches(Path(name), *glob)
-    return Path(folder).is_dir() and Path(name).resolve().is_relative_to(Path(folder).resolve())
+def lies_in(name: str, folder_or_glob: str) -> bool:
+    """Return whether a path or a URL is inside a folder, or is matched by a glob."""
+    if is_remote(name) or is_remote(folder_or_glob):
+        if name.startswith(folder_or_glob.rstrip("/") + "/"):
+            return True
+        return name.count("/") == folder_or_glob.count("/") and may_match(name, folder_or_glob)
+    container = Path(folder_or_glob)
+    if glob := split_glob(container):
+        return matches_glob(Path(name), *glob)
+    return container.is_dir() and Path(name).resolve().is_relative_to(container.resolve())
 
 
-# Replacing a file so that a reader sees the old one or the new one, whatever happens in between.
-
-
-@contextmanager
-def replace_atomically(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
-    """Yield a path to write. With `exclusive` (a lock is held) its name is fixed, so kills leave no pile of them."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}{'' if exclusive else f'.{os.getpid()}'}.tmp")
-    try:
-        yield draft
-        _sync(draft, os.O_RDWR)
-        with suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-        draft.replace(path)
-        with suppress(OSError):  # not every system can sync a folder
-            _sync(path.parent, os.O_RDONLY)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-# A lock that the operating system frees when its process dies.
-
-
-# Outlasts `is_locked`, which takes the lock for an instant to test it.
-WAIT_S = 0.5
-
-
-def _lock_for(path: Path) -> FileLock:
-    return FileLock(f"{path.resolve()}.lock")
-
-
-@contextmanager
-def hold_lock(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        held = _lock_for(path).acquire(timeout=WAIT_S)
-    except Timeout:
-        raise LockedError(
-            f"Another run holds {path}. Wait for it to end; `bulkgen status` shows its progress."
-        ) from None
-    except OSError as error:
-        raise JobError(f"Cannot write beside {path}: {error.strerror}. Choose another place.") from None
-    with held:
-        yield
-
-
-def is_locked(path: Path) -> bool:
-    lock = _lock_for(path)
-    if not Path(lock.lock_file).exists():
-        return False
-    try:
-        with lock.acquire(blocking=False):
-            return False
-    except OSError as error:
-        return isinstance(error, Timeout)
-
-
-# Knows a file by its content.
+def require_file(path: Path, description: str) -> None:
+    """Raise JobError unless the file exists. The message suggests a similar name from its folder, if there is one."""
+    if path.is_file():
+        return
+    siblings = sorted(sibling.name for sibling in path.parent.iterdir()) if path.parent.is_dir() else []
+    suggestion = suggest(path.name, siblings)
+    advice = suggestion if suggestion.endswith("?") else "Check the path."
+    raise JobError(f"The {description} {path} does not exist. {advice}")
 
 
 def file_digest(path: Path) -> str | None:
-    """None if it cannot be read."""
+    """Return the SHA-256 hash of a file's content, or None if the file cannot be read."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError:
         return None
+
+
+@contextmanager
+def replace_atomically(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+    """Yield a temporary path to write to, and then move that file to `path`.
+
+    A reader sees either the old file or the new one, whatever happens in between. Pass `exclusive` while holding the
+    file's lock. The temporary file then has a fixed name, so killed runs do not leave a pile of them behind.
+    """
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    process_suffix = "" if exclusive else f".{os.getpid()}"
+    temp_path = path.with_name(f".{path.name}{process_suffix}.tmp")
+    try:
+        yield temp_path
+        _fsync(temp_path, os.O_RDWR)
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, temp_path)
+        temp_path.replace(path)
+        with suppress(OSError):  # Not every system can sync a folder.
+            _fsync(path.parent, os.O_RDONLY)
+    finally:
+        temp_path.unlink(missing_ok=True)
+
+
+@contextmanager
+def hold_lock(path: Path) -> Iterator[None]:
+    """Hold the lock of a local file, or raise LockedError. The operating system frees the lock if the process dies."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        acquired_lock = _create_file_lock(path).acquire(timeout=LOCK_TIMEOUT_S)
+    except Timeout:
+        raise LockedError(
+            f"Another run holds {path}. Wait for it to end; `bulkgen status` shows its progress."
+        ) from None
+    except OSError as error:
+        raise JobError(f"Cannot write beside {path}: {error.strerror}. Choose another location.") from None
+    with acquired_lock:
+        yield
+
+
+def _create_file_lock(path: Path) -> FileLock:
+    return FileLock(f"{path.resolve()}.lock")
+
+
+def _fsync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

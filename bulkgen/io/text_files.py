@@ -1,4 +1,7 @@
-"""Lines of a text file, none of which is held whole if it is too long."""
+"""Reading of text files, with decompression, detection of the encoding and a limit on the length of a line.
+
+This module also has the reader for a folder of documents, in which each file is one row.
+"""
 
 import bz2
 import gzip
@@ -8,74 +11,89 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import length_hint
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG, DictChunk, ReadOptions, RowChunk, chunk_by_size
 from bulkgen.records import Json
 from bulkgen.text import fix_surrogates
 
 ENCODING_ADVICE = 'Set encoding, such as "cp1252" for a file from Excel on Windows, or save it as UTF-8'
-MAX_CHAR_BYTES = 4
+DOCUMENT_SUFFIXES = (".md", ".markdown", ".txt", ".html", ".htm")
+BYTE_ORDER_MARK = "\ufeff"
+MAX_BYTES_PER_CHAR = 4
+# The rest of an overlong line is skipped in reads of this size.
 SKIP_CHARS = 1 << 20
 
 
 def _open_zstd(path: Path) -> Any:
-    import pyarrow as pa  # slow to load
+    import pyarrow as pa  # This is slow to load.
 
     return io.BufferedReader(pa.input_stream(str(path), compression="zstd"))
 
 
-OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".zst": _open_zstd}
+DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".zst": _open_zstd}
 
 
 @contextmanager
-def opened_text(path: Path, encoding: str | None, errors: str) -> Iterator[TextIO]:
-    opener = OPENERS.get(path.suffix.lower())
-    with opener(path) if opener else path.open("rb") as raw:
-        # No codec tells UTF-8, UTF-16 and UTF-32 apart. This does, by their first four bytes, for any text.
-        yield io.TextIOWrapper(raw, encoding or json.detect_encoding(raw.peek(4)[:4]), errors, newline="")
+def open_text(path: Path, encoding: str | None, errors: str) -> Iterator[TextIO]:
+    """Open a text file that may be compressed, and leave its line endings as they are.
+
+    Without an encoding, the file is read as UTF-8, UTF-16 or UTF-32, whichever its first bytes indicate.
+    """
+    open_compressed = DECOMPRESSORS.get(path.suffix.lower())
+    with open_compressed(path) if open_compressed else path.open("rb") as binary:
+        # No codec distinguishes the three encodings. The json module does, and its method works for any text.
+        encoding = encoding or json.detect_encoding(binary.peek(4)[:4])
+        yield io.TextIOWrapper(binary, encoding, errors, newline="")
 
 
 def read_lines(path: Path, encoding: str | None, errors: str) -> Iterator[str | None]:
-    """Each line with its ending, or None for one above the limit."""
-    with opened_text(path, encoding, errors) as text:
-        surely_short, too_long = MAX_ROW_BYTES // MAX_CHAR_BYTES, MAX_ROW_BYTES + 1
-        line = text.readline(too_long).removeprefix("\ufeff")
+    """Yield each line with its ending. Yield None for a line above the size limit, which is never held whole."""
+    # A line of up to this many characters is within the limit, so it need not be encoded to count its bytes.
+    safe_length = MAX_ROW_BYTES // MAX_BYTES_PER_CHAR
+    read_limit = MAX_ROW_BYTES + 1
+    with open_text(path, encoding, errors) as file:
+        line = file.readline(read_limit).removeprefix(BYTE_ORDER_MARK)
         while line:
-            if len(line) <= surely_short or len(line.encode(errors="replace")) < too_long:
+            if len(line) <= safe_length or len(line.encode(errors="replace")) <= MAX_ROW_BYTES:
                 yield line
             else:
                 while line and line[-1] not in "\r\n":
-                    line = text.readline(SKIP_CHARS)
+                    line = file.readline(SKIP_CHARS)
                 yield None
-            line = text.readline(too_long)
+            line = file.readline(read_limit)
 
 
-def line_groups(lines: Iterable[str | None]) -> Iterator[list[str | None]]:
-    """As many lines at a time as fill a batch."""
-    return chunk_by_size(lines, length_hint)  # `len`, but 0 for None
+def group_lines(lines: Iterable[str | None]) -> Iterator[list[str | None]]:
+    """Yield the lines in groups that each fill a chunk."""
+    return chunk_by_size(lines, length_hint)  # This is as fast as `len`, and gives 0 for None.
 
 
-# Documents, of which each is one row.
+def read_documents(folder: Path, files: list[Path], options: ReadOptions) -> Iterator[RowChunk]:
+    """Yield one row for each file, with the columns `id`, `path` and `text`."""
+    all_documents = (_read_document(number, folder, file, options.encoding) for number, file in enumerate(files, 1))
+    for documents in chunk_by_size(all_documents, lambda document: len(document.row["text"] or "")):
+        numbers = [document.number for document in documents]
+        rows = [document.row for document in documents]
+        problems = {document.number: document.problem for document in documents if document.problem}
+        yield DictChunk(numbers, rows, problems)
 
 
-DOCUMENT_SUFFIXES = (".md", ".markdown", ".txt", ".html", ".htm")
+class _Document(NamedTuple):
+    number: int
+    row: Json
+    problem: str | None = None
 
 
-def read_documents(folder: Path, files: list[Path], layout: ReadOptions) -> Iterator[RowChunk]:
-    read = ((number, *_document(folder, file, layout)) for number, file in enumerate(files, 1))
-    for group in chunk_by_size(read, lambda each: len(each[1]["text"] or "")):
-        problems = {number: problem for number, _, problem in group if problem}
-        yield DictChunk([number for number, _, _ in group], [row for _, row, _ in group], problems)
-
-
-def _document(folder: Path, file: Path, layout: ReadOptions) -> tuple[Json, str]:
-    """With why it cannot be used, if it cannot."""
-    name = fix_surrogates(file.relative_to(folder).as_posix())
+def _read_document(number: int, folder: Path, path: Path, encoding: str | None) -> _Document:
+    name = fix_surrogates(path.relative_to(folder).as_posix())
     row: Json = {"id": name, "path": name, "text": None}
     try:
-        with opened_text(file, layout.encoding, "strict") as opened:
-            text = opened.read(MAX_ROW_BYTES + 1).removeprefix("\ufeff")
+        with open_text(path, encoding, "strict") as file:
+            text = file.read(MAX_ROW_BYTES + 1).removeprefix(BYTE_ORDER_MARK)
     except UnicodeError:
-        return row, f"{name} is not in the expected encoding. {ENCODING_ADVICE}"
-    return (row, TOO_LONG) if len(text) > MAX_ROW_BYTES else (row | {"text": text}, "")
+        return _Document(number, row, problem=f"{name} is not in the expected encoding. {ENCODING_ADVICE}")
+    if len(text) > MAX_ROW_BYTES:
+        return _Document(number, row, problem=TOO_LONG)
+    row["text"] = text
+    return _Document(number, row)

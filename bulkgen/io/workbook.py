@@ -1,8 +1,8 @@
-"""The parts of an xlsx file: which sheets it has, and the texts and number formats that their cells refer to.
+"""The structure of an xlsx file: its sheets, and the shared strings and number formats that their cells refer to.
 
-openpyxl's loader fails on many valid workbooks over parts that hold no data. calamine gives no number formats, and
-holds a whole sheet in memory. So the few parts that matter are streamed here, by names without their namespace, which
-is all that sets Strict Open XML apart.
+An xlsx file is a zip archive of XML files, which the standard calls parts. The loader of openpyxl fails on many valid
+workbooks because of parts that hold no data. calamine gives no number formats, and holds a whole sheet in memory. So
+this module streams the few parts that matter. It ignores XML namespaces, which are all that sets Strict Open XML apart.
 """
 
 import posixpath
@@ -22,12 +22,12 @@ from bulkgen.io.chunks import MAX_ROW_BYTES
 from bulkgen.text import fix_surrogates
 
 MAX_SHEET_BYTES = 1024 << 20
-# The shared texts are held in memory.
-MAX_SHARED_TEXT_BYTES = 256 << 20
+# This limit is lower because the shared strings are held in memory.
+MAX_SHARED_STRINGS_BYTES = 256 << 20
 READ_BYTES = 1 << 16
-GENERAL = "General"
-# The standard leaves the spelling of these dates and times to Chinese, Japanese and Korean editions.
-EAST_ASIAN_DATES = dict.fromkeys((*range(27, 37), *range(50, 59)), "yyyy-mm-dd")
+GENERAL_FORMAT = "General"
+# The standard leaves these built-in date and time formats to the Chinese, Japanese and Korean versions of Excel.
+EAST_ASIAN_DATE_FORMATS = dict.fromkeys((*range(27, 37), *range(50, 59)), "yyyy-mm-dd")
 
 
 class Sheet(NamedTuple):
@@ -36,117 +36,135 @@ class Sheet(NamedTuple):
     is_visible: bool
 
 
-class Relation(NamedTuple):
+class Relationship(NamedTuple):
+    """A link from one part to another. `kind` is the last word of its type, such as "worksheet"."""
+
     kind: str
     part: str
 
 
 class Workbook:
+    """An open xlsx file, whose parts are parsed when they are needed."""
+
     def __init__(self, archive: ZipFile) -> None:
         self._archive = archive
-        self._entries = {_part_name(entry.filename): entry for entry in archive.infolist()}
-        main = _part_of("officeDocument", self._links_of(""), usual="xl/workbook.xml")
-        self._links = self._links_of(main)
-        self.sheets = list(self._sheets_in(main))
-        is_1904 = any(each.get("date1904") in ("1", "true") for each in self.elements(main, "workbookPr"))
-        self.epoch = MAC_EPOCH if is_1904 else WINDOWS_EPOCH
+        self._zip_entries = {_normalize_part_name(entry.filename): entry for entry in archive.infolist()}
+        main_part = _find_part("officeDocument", self._read_relationships(""), default="xl/workbook.xml")
+        self._relationships = self._read_relationships(main_part)
+        self.sheets = list(self._read_sheets(main_part))
+        properties = self.iter_elements(main_part, "workbookPr")
+        counts_from_1904 = any(element.get("date1904") in ("1", "true") for element in properties)
+        self.epoch = MAC_EPOCH if counts_from_1904 else WINDOWS_EPOCH
 
     @cached_property
-    def shared_texts(self) -> list[str]:
-        part = _part_of("sharedStrings", self._links, usual="xl/sharedstrings.xml")
-        if part not in self._entries:
+    def shared_strings(self) -> list[str]:
+        part = _find_part("sharedStrings", self._relationships, default="xl/sharedstrings.xml")
+        if part not in self._zip_entries:
             return []
-        self._require_size(part, MAX_SHARED_TEXT_BYTES, "text")
-        return list(map(text_in, self.elements(part, "si")))
+        self._check_size(part, MAX_SHARED_STRINGS_BYTES, "text")
+        return list(map(extract_text, self.iter_elements(part, "si")))
 
     @cached_property
     def number_formats(self) -> list[str]:
-        """By the number of a cell's style."""
-        part = _part_of("styles", self._links, usual="xl/styles.xml")
-        if part not in self._entries:
+        """Return the format code of each cell style, in the order of the styles' indexes."""
+        part = _find_part("styles", self._relationships, default="xl/styles.xml")
+        if part not in self._zip_entries:
             return []
-        codes: dict[int, str] = EAST_ASIAN_DATES | BUILTIN_FORMATS
-        for table in self.elements(part, "numFmts"):
-            codes |= {_format_id(each): each.get("formatCode", GENERAL) for each in table}
-        styles = (style for table in self.elements(part, "cellXfs") for style in table.iterfind(".//xf"))
-        return [codes.get(_format_id(style), GENERAL) for style in styles]
+        codes: dict[int, str] = EAST_ASIAN_DATE_FORMATS | BUILTIN_FORMATS
+        for custom_formats in self.iter_elements(part, "numFmts"):
+            codes |= {_format_id(element): element.get("formatCode", GENERAL_FORMAT) for element in custom_formats}
+        styles = (style for table in self.iter_elements(part, "cellXfs") for style in table.iterfind(".//xf"))
+        return [codes.get(_format_id(style), GENERAL_FORMAT) for style in styles]
 
-    def chunks(self, part: str) -> Iterator[bytes]:
-        if part not in self._entries:
+    def iter_bytes(self, part: str) -> Iterator[bytes]:
+        """Yield the content of a part, a little at a time."""
+        if part not in self._zip_entries:
             raise ValueError(f"it lacks {part}")
-        self._require_size(part, MAX_SHEET_BYTES, "sheet")
-        with self._archive.open(self._entries[part]) as file:
-            while chunk := file.read(READ_BYTES):
-                yield chunk
+        self._check_size(part, MAX_SHEET_BYTES, "sheet")
+        with self._archive.open(self._zip_entries[part]) as file:
+            while data := file.read(READ_BYTES):
+                yield data
 
-    def elements(self, part: str, name: str) -> Iterator[Element]:
-        """Each element of that name, with no namespace in its tags. It is then let go."""
+    def iter_elements(self, part: str, tag: str) -> Iterator[Element]:
+        """Yield each element that has this tag, with namespaces removed from its tags, and then free its memory."""
         parser: Any = XMLPullParser(("start", "end"))
         parents: list[Element] = []
-        spellings: dict[str, str] = {}
-        held_bytes = 0
-        for chunk in self.chunks(part):
-            if (held_bytes := held_bytes + len(chunk)) > MAX_ROW_BYTES:
+        local_names: dict[str, str] = {}  # This cache saves a call for each element.
+        buffered_bytes = 0
+        for data in self.iter_bytes(part):
+            buffered_bytes += len(data)
+            if buffered_bytes > MAX_ROW_BYTES:
                 raise ValueError(f"one item in {part} is above {MAX_ROW_BYTES >> 20} MB")
-            parser.feed(chunk)
+            parser.feed(data)
             for event, element in parser.read_events():
                 if event == "start":
                     parents.append(element)
                     continue
                 parents.pop()
-                element.tag = spellings.get(element.tag) or spellings.setdefault(element.tag, _local(element.tag))
-                if element.tag == name and parents:
+                local_name = local_names.get(element.tag)
+                if local_name is None:
+                    local_name = _strip_namespace(element.tag)
+                    local_names[element.tag] = local_name
+                element.tag = local_name
+                if local_name == tag and parents:
                     yield element
                     del parents[-1][:]
-                    held_bytes = 0
+                    buffered_bytes = 0
         parser.close()
 
-    def _require_size(self, part: str, limit: int, what: str) -> None:
-        """zipfile never unpacks more than the size that is stated."""
-        if (size := self._entries[part].file_size) > limit:
+    def _check_size(self, part: str, max_bytes: int, description: str) -> None:
+        # The stated size can be trusted, because zipfile never unpacks more than that.
+        size = self._zip_entries[part].file_size
+        if size > max_bytes:
             raise JobError(
-                f"The workbook's {what} unpacks to {size >> 20:,} MB, and the limit is {limit >> 20:,} MB. "
+                f"The workbook's {description} unpacks to {size >> 20:,} MB, and the limit is {max_bytes >> 20:,} MB. "
                 "Save it as CSV."
             )
 
-    def _links_of(self, part: str) -> dict[str, Relation]:
+    def _read_relationships(self, part: str) -> dict[str, Relationship]:
+        """Return the relationships of a part by their ids. The part "" stands for the archive itself."""
         folder, name = posixpath.split(part)
-        listing = posixpath.join(folder, "_rels", f"{name}.rels")
-        links = {}
-        for each in self.elements(listing, "Relationship") if listing in self._entries else ():
-            target = posixpath.join(folder, each.get("Target", "").replace("\\", "/"))
-            links[each.get("Id", "")] = Relation(posixpath.basename(each.get("Type", "")), _part_name(target))
-        return links
+        relationships_part = posixpath.join(folder, "_rels", f"{name}.rels")
+        if relationships_part not in self._zip_entries:
+            return {}
+        relationships = {}
+        for element in self.iter_elements(relationships_part, "Relationship"):
+            kind = posixpath.basename(element.get("Type", ""))
+            target = posixpath.join(folder, element.get("Target", "").replace("\\", "/"))
+            relationships[element.get("Id", "")] = Relationship(kind, _normalize_part_name(target))
+        return relationships
 
-    def _sheets_in(self, main: str) -> Iterator[Sheet]:
-        for each in self.elements(main, "sheet"):
-            attributes = {_local(name): value for name, value in each.items()}
-            link = self._links.get(attributes.get("id", ""))
-            if link and link.kind == "worksheet":
-                yield Sheet(attributes.get("name", ""), link.part, attributes.get("state", "visible") == "visible")
-
-
-def text_in(item: Element) -> str:
-    """Plain or in styled runs. A phonetic guide is no part of it."""
-    pieces = [each.text if each.tag == "t" else each.findtext("t") for each in item if each.tag in ("t", "r")]
-    return unescaped("".join(filter(None, pieces)))
+    def _read_sheets(self, main_part: str) -> Iterator[Sheet]:
+        for element in self.iter_elements(main_part, "sheet"):
+            attributes = {_strip_namespace(name): value for name, value in element.items()}
+            relationship = self._relationships.get(attributes.get("id", ""))
+            if relationship and relationship.kind == "worksheet":
+                is_visible = attributes.get("state", "visible") == "visible"
+                yield Sheet(attributes.get("name", ""), relationship.part, is_visible)
 
 
-def unescaped(text: str) -> str:
+def extract_text(string_item: Element) -> str:
+    """Return the text of a string item, which is either plain or split into styled runs, without phonetic guides."""
+    runs = [child.text if child.tag == "t" else child.findtext("t") for child in string_item if child.tag in ("t", "r")]
+    return unescape_text("".join(filter(None, runs)))
+
+
+def unescape_text(text: str) -> str:
+    """Decode escapes such as _x000A_, with which a workbook stores control characters."""
     return fix_surrogates(unescape(text))
 
 
-def _local(name: str) -> str:
+def _strip_namespace(name: str) -> str:
     return name.rpartition("}")[2]
 
 
-def _part_name(path: str) -> str:
-    """Case does not count in a part's name, and some programs write it as a Windows path."""
+def _normalize_part_name(path: str) -> str:
+    """Return a part's name in one form. Names are case-insensitive, and some programs write them as Windows paths."""
     return posixpath.normpath(unquote(path).replace("\\", "/")).lstrip("/").lower()
 
 
-def _part_of(kind: str, links: dict[str, Relation], usual: str) -> str:
-    return next((link.part for link in links.values() if link.kind == kind), usual)
+def _find_part(kind: str, relationships: dict[str, Relationship], default: str) -> str:
+    return next((relationship.part for relationship in relationships.values() if relationship.kind == kind), default)
 
 
 def _format_id(element: Element) -> int:

@@ -1,4 +1,8 @@
-"""One sheet of an Excel workbook, with the values that its formulas last had."""
+"""The reader for one sheet of an Excel workbook.
+
+A cell gives the value that the user sees, which depends on both what is stored and the cell's number format. A
+formula gives the value that it had when the file was saved.
+"""
 
 import re
 from collections import defaultdict
@@ -18,189 +22,213 @@ from openpyxl.utils.datetime import from_excel, from_ISO8601
 from bulkgen.errors import JobError, suggest
 from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG, ReadOptions, RowChunk, chunk_by_size
 from bulkgen.io.columns import find_column
-from bulkgen.io.table import Block, Record, is_filled, table_chunks
-from bulkgen.io.workbook import GENERAL, Sheet, Workbook, text_in, unescaped
+from bulkgen.io.table import Record, RecordBlock, build_chunks, has_value
+from bulkgen.io.workbook import GENERAL_FORMAT, Sheet, Workbook, extract_text, unescape_text
 
-# What a cell takes in a list, even an empty one.
+# Every cell takes this much memory in a list, even an empty one.
 CELL_BYTES = 8
-# zipfile raises RuntimeError for a password, or a way of packing that it lacks.
-DAMAGE = (BadZipFile, ParseError, LookupError, ValueError, OverflowError, RuntimeError)
+# zipfile raises RuntimeError for a password, or for a compression method that it lacks.
+UNREADABLE_FILE_ERRORS = (BadZipFile, ParseError, LookupError, ValueError, OverflowError, RuntimeError)
+ZERO_PADDED_FORMAT = re.compile("00+")
+# A spreadsheet stores 17 significant digits, but it shows only this many, and saves only this many to CSV.
+DISPLAYED_DIGITS = 15
+# Strict Open XML may store 10:30 as 10:29:59.99999999979.
+ALMOST_WHOLE_SECOND = re.compile(r"\.999[5-9]")
+# Merged ranges are listed after the rows. They are found with a regular expression, because parsing the whole sheet
+# a second time would double the time that it takes to read.
+MERGE_TAG = re.compile(rb"""mergeCell\s[^<>]*?ref=["'](?P<column>[A-Z]+)(?P<top>\d+):[A-Z]+(?P<bottom>\d+)["']""")
+MAX_MERGE_TAG_BYTES = 200
 
 
-def read_xlsx(path: Path, layout: ReadOptions) -> Iterator[RowChunk]:
+def read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     try:
         with ZipFile(path) as archive:
-            book = Workbook(archive)
-            sheet = _sheet(book, layout.sheet)
-            merges = Merges(book.chunks(sheet.part))
-            yield from table_chunks(_blocks(book, sheet), layout.expected, ragged_is_wrong=False, fill=merges.fill)
-    except DAMAGE as error:
+            workbook = Workbook(archive)
+            sheet = _choose_sheet(workbook, options.sheet)
+            merged_cells = MergedCells(workbook.iter_bytes(sheet.part))
+            blocks = _read_blocks(workbook, sheet)
+            yield from build_chunks(blocks, options.expected, reject_extra_cells=False, fill_cells=merged_cells.fill)
+    except UNREADABLE_FILE_ERRORS as error:
         raise JobError(f"{path} is not a readable workbook ({error}). Save it as xlsx, with no password.") from None
 
 
-def _sheet(book: Workbook, wanted: str | None) -> Sheet:
-    """The named sheet, or else the first visible one that holds anything."""
-    if not book.sheets:
-        raise ValueError("it has no sheet of cells")
-    if wanted is None:
-        shown = (sheet for sheet in book.sheets if sheet.is_visible)
-        return next((sheet for sheet in shown if _holds_anything(book, sheet)), book.sheets[0])
-    sheets = {sheet.title: sheet for sheet in book.sheets}
-    if (title := find_column(wanted, sheets)) is None:
-        raise JobError(f'The workbook has no sheet "{wanted}". {suggest(wanted, sheets)}')
-    return sheets[title]
+class NumberFormat(NamedTuple):
+    """What a format code says about a cell's value. `padded_width` is 0 unless the code is all zeros, such as 000."""
 
-
-def _holds_anything(book: Workbook, sheet: Sheet) -> bool:
-    return any(record.problem or any(map(is_filled, record.cells)) for record in _records(book, sheet))
-
-
-def _blocks(book: Workbook, sheet: Sheet) -> Iterator[Block]:
-    for group in chunk_by_size(_records(book, sheet), lambda record: _size(record.cells)):
-        problems = {record.line: record.problem for record in group if record.problem}
-        yield Block([record.line for record in group], [record.cells for record in group], problems)
-
-
-def _records(book: Workbook, sheet: Sheet) -> Iterator[Record]:
-    """The size that a sheet states is not looked at, since some programs state a wrong one."""
-    reader, line = CellReader(book), 0
-    for row in book.elements(sheet.part, "row"):
-        line = max(line + 1, int(float(row.get("r") or 0)))
-        cells = _cells(row, reader)
-        yield Record(line, cells, None) if _size(cells) <= MAX_ROW_BYTES else Record(line, [], TOO_LONG)
-
-
-class Style(NamedTuple):
     is_date: bool
     is_duration: bool
     shows_hours: bool
-    # 0 unless the format is all zeros.
-    padded_digits: int
+    padded_width: int
 
     @classmethod
-    def of(cls, code: str) -> "Style":
-        padded_digits = len(code) if ZERO_PADDED.fullmatch(code) else 0
-        return cls(is_date_format(code), is_timedelta_format(code), "h" in code.lower(), padded_digits)
+    def parse(cls, code: str) -> "NumberFormat":
+        return cls(
+            is_date=is_date_format(code),
+            is_duration=is_timedelta_format(code),
+            shows_hours="h" in code.lower(),
+            padded_width=len(code) if ZERO_PADDED_FORMAT.fullmatch(code) else 0,
+        )
+
+
+DEFAULT_NUMBER_FORMAT = NumberFormat.parse(GENERAL_FORMAT)
 
 
 class CellReader:
-    def __init__(self, book: Workbook) -> None:
-        self._book = book
-        self._styles = {str(number): Style.of(code) for number, code in enumerate(book.number_formats)}
+    """Converts the XML elements of cells to Python values."""
 
-    def value(self, cell: Element) -> Any:
-        """None for an empty cell, and for an error such as #N/A."""
-        kind = cell.get("t", "n")
-        if kind == "inlineStr" and (inline := cell.find("is")) is not None:
-            return text_in(inline) or None
-        stored = cell.findtext("v")
-        if not stored or kind == "e":
+    def __init__(self, workbook: Workbook) -> None:
+        self._workbook = workbook
+        self._formats_by_style = {
+            str(style_index): NumberFormat.parse(code) for style_index, code in enumerate(workbook.number_formats)
+        }
+
+    def read_row(self, row: Element) -> list[Any]:
+        """Return the values of a row by column, with None for the cells that the file leaves out."""
+        cells: list[Any] = []
+        column = 0
+        for cell in row.findall("c"):
+            address = cell.get("r")
+            column = column_index_from_string(address.rstrip(digits)) if address else column + 1
+            if column > len(cells):
+                cells.extend([None] * (column - len(cells)))
+            cells[column - 1] = self._read_cell(cell)
+        return cells
+
+    def _read_cell(self, cell: Element) -> Any:
+        """Return the cell's value, or None if it is empty or holds an error such as #N/A."""
+        cell_type = cell.get("t", "n")
+        if cell_type == "inlineStr" and (inline_string := cell.find("is")) is not None:
+            return extract_text(inline_string) or None
+        raw_value = cell.findtext("v")
+        if not raw_value or cell_type == "e":
             return None
-        if kind == "s":
-            return self._book.shared_texts[int(stored)] or None
-        if kind == "b":
-            return stored.strip().lower() in ("1", "true")
-        style = self._styles.get(cell.get("s", "0"), PLAIN)
-        if kind == "d":
-            return _as_shown(_moment(stored), style)
-        return self._number(stored, style) if kind == "n" else unescaped(stored)
+        if cell_type == "s":
+            return self._workbook.shared_strings[int(raw_value)] or None
+        if cell_type == "b":
+            return raw_value.strip().lower() in ("1", "true")
+        number_format = self._formats_by_style.get(cell.get("s", "0"), DEFAULT_NUMBER_FORMAT)
+        if cell_type == "d":
+            return _drop_hidden_midnight(_parse_iso_time(raw_value), number_format)
+        if cell_type == "n":
+            return self._read_number(raw_value, number_format)
+        return unescape_text(raw_value)
 
-    def _number(self, stored: str, style: Style) -> Any:
+    def _read_number(self, raw_value: str, number_format: NumberFormat) -> Any:
+        """Return a numeric cell as a number, a date or a zero-padded code, according to its format."""
         try:
-            number = int(stored) if stored.strip().lstrip("+-").isdigit() else float(stored)
-        except ValueError:  # some programs leave the type off a text
-            return unescaped(stored)
-        if style.is_date:
-            with suppress(OverflowError, ValueError):  # beyond the calendar, it can only be a number
-                return _as_shown(from_excel(number, self._book.epoch, style.is_duration), style)
+            number = int(raw_value) if raw_value.strip().lstrip("+-").isdigit() else float(raw_value)
+        except ValueError:  # Some programs leave the type off a text cell.
+            return unescape_text(raw_value)
+        if number_format.is_date:
+            with suppress(OverflowError, ValueError):  # A value beyond the calendar can only be a number.
+                value = from_excel(number, self._workbook.epoch, number_format.is_duration)
+                return _drop_hidden_midnight(value, number_format)
         if isinstance(number, float) and not number.is_integer():
-            number = float(f"{number:.{SHOWN_DIGITS}g}")
-        if style.padded_digits and number % 1 == 0:
-            return f"{int(number):0{style.padded_digits}d}"  # the sheet shows 007, and so the user means that
+            number = float(f"{number:.{DISPLAYED_DIGITS}g}")
+        if number_format.padded_width and number % 1 == 0:
+            return f"{int(number):0{number_format.padded_width}d}"  # If the sheet shows 007, the user means 007.
         return number
 
 
-def _cells(row: Element, reader: CellReader) -> list[Any]:
-    cells: list[Any] = []
-    column = 0
-    for cell in row.findall("c"):
-        address = cell.get("r")
-        column = column_index_from_string(address.rstrip(digits)) if address else column + 1
-        if column > len(cells):
-            cells.extend([None] * (column - len(cells)))
-        cells[column - 1] = reader.value(cell)
-    return cells
+class ActiveMerge(NamedTuple):
+    """A merged range that started in an earlier row."""
 
-
-def _size(cells: list[Any]) -> int:
-    return CELL_BYTES * len(cells) + sum(len(cell) for cell in cells if isinstance(cell, str))
-
-
-# Gives the value of a cell that is merged downwards to each row that it spans.
-
-
-# Merges are listed after the rows. Parsing the sheet once more to reach them would double the time.
-MERGE = re.compile(rb"""mergeCell\s[^<>]*?ref=["'](?P<column>[A-Z]+)(?P<top>\d+):[A-Z]+(?P<bottom>\d+)["']""")
-LONGEST_MERGE_BYTES = 200
-
-
-class Span(NamedTuple):
     last_line: int
     value: Any
 
 
-class Merges:
-    def __init__(self, sheet_xml: Iterable[bytes]) -> None:
-        # The last line of each merge, by its first line and then its cell's place.
-        self._last_lines: dict[int, dict[int, int]] = defaultdict(dict)
-        self._open: dict[int, Span] = {}
-        text = b""
-        for chunk in sheet_xml:
-            text = text[-LONGEST_MERGE_BYTES:] + chunk
-            for merge in MERGE.finditer(text):
-                top, bottom = int(merge["top"]), int(merge["bottom"])
-                if bottom > top:
-                    self._last_lines[top][column_index_from_string(merge["column"].decode()) - 1] = bottom
+class MergedCells:
+    """Copies the value of a vertically merged cell to each row that it spans."""
 
-    def fill(self, block: Block) -> None:
-        """Takes the blocks in order."""
+    def __init__(self, sheet_xml: Iterable[bytes]) -> None:
+        # This holds the last line of each merged range, by its first line and then by the index of its column.
+        self._last_lines: dict[int, dict[int, int]] = defaultdict(dict)
+        self._active_by_column: dict[int, ActiveMerge] = {}
+        window = b""
+        for data in sheet_xml:
+            window = window[-MAX_MERGE_TAG_BYTES:] + data  # A tag may be split between two reads.
+            for match in MERGE_TAG.finditer(window):
+                first_line = int(match["top"])
+                last_line = int(match["bottom"])
+                if last_line > first_line:
+                    index = column_index_from_string(match["column"].decode()) - 1
+                    self._last_lines[first_line][index] = last_line
+
+    def fill(self, block: RecordBlock) -> None:
+        """Fill in the merged cells of a block, in place. The blocks must be passed in order."""
         if not self._last_lines:
             return
-        for line, cells in zip(block.lines, block.cells, strict=True):
-            self._open = {place: span for place, span in self._open.items() if span.last_line >= line}
-            for place, span in self._open.items():
-                cells.extend([None] * (place + 1 - len(cells)))
-                if cells[place] is None:
-                    cells[place] = span.value
-            for place, last_line in self._last_lines.get(line, {}).items():
-                if place < len(cells):
-                    self._open[place] = Span(last_line, cells[place])
+        for line_number, cells in zip(block.line_numbers, block.cells, strict=True):
+            self._active_by_column = {
+                index: merge for index, merge in self._active_by_column.items() if merge.last_line >= line_number
+            }
+            for index, merge in self._active_by_column.items():
+                cells.extend([None] * (index + 1 - len(cells)))
+                if cells[index] is None:
+                    cells[index] = merge.value
+            for index, last_line in self._last_lines.get(line_number, {}).items():
+                if index < len(cells):
+                    self._active_by_column[index] = ActiveMerge(last_line, cells[index])
 
 
-# The value of a workbook's cell, from what is stored and the cell's number format.
+def _choose_sheet(workbook: Workbook, name: str | None) -> Sheet:
+    """Return the named sheet, or else the first visible sheet that is not empty."""
+    if not workbook.sheets:
+        raise ValueError("it has no sheet of cells")
+    if name is None:
+        candidates = (sheet for sheet in workbook.sheets if sheet.is_visible and _has_content(workbook, sheet))
+        return next(candidates, workbook.sheets[0])
+    sheets_by_title = {sheet.title: sheet for sheet in workbook.sheets}
+    title = find_column(name, sheets_by_title)
+    if title is None:
+        raise JobError(f'The workbook has no sheet "{name}". {suggest(name, sheets_by_title)}')
+    return sheets_by_title[title]
 
 
-ZERO_PADDED = re.compile("00+")
-# A spreadsheet stores 17 digits, and shows or saves as CSV no more than these.
-SHOWN_DIGITS = 15
-# Strict Open XML may spell 10:30 as 10:29:59.99999999979.
-ALMOST_A_SECOND = re.compile(r"\.999[5-9]")
+def _has_content(workbook: Workbook, sheet: Sheet) -> bool:
+    return any(record.problem or any(map(has_value, record.cells)) for record in _read_records(workbook, sheet))
 
 
-PLAIN = Style.of(GENERAL)
+def _read_blocks(workbook: Workbook, sheet: Sheet) -> Iterator[RecordBlock]:
+    for records in chunk_by_size(_read_records(workbook, sheet), lambda record: _estimate_bytes(record.cells)):
+        yield RecordBlock(
+            line_numbers=[record.line_number for record in records],
+            cells=[record.cells for record in records],
+            problems={record.line_number: record.problem for record in records if record.problem},
+        )
 
 
-def _moment(stored: str) -> Any:
-    moment: Any = from_ISO8601(stored)
-    if ALMOST_A_SECOND.search(stored):
-        rest = timedelta(milliseconds=1)
-        if isinstance(moment, time):
-            return (datetime.combine(date.min, moment) + rest).time()
+def _read_records(workbook: Workbook, sheet: Sheet) -> Iterator[Record]:
+    """Yield every row of the sheet. Its stated dimensions are ignored, because some programs get them wrong."""
+    reader = CellReader(workbook)
+    line_number = 0
+    for row in workbook.iter_elements(sheet.part, "row"):
+        stated_number = int(float(row.get("r") or 0))
+        line_number = max(line_number + 1, stated_number)
+        cells = reader.read_row(row)
+        if _estimate_bytes(cells) <= MAX_ROW_BYTES:
+            yield Record(line_number, cells, None)
+        else:
+            yield Record(line_number, [], TOO_LONG)
+
+
+def _estimate_bytes(cells: list[Any]) -> int:
+    return CELL_BYTES * len(cells) + sum(len(cell) for cell in cells if isinstance(cell, str))
+
+
+def _parse_iso_time(text: str) -> Any:
+    """Parse an ISO 8601 date, time or duration, and round it up if it falls just short of a whole second."""
+    value: Any = from_ISO8601(text)
+    if ALMOST_WHOLE_SECOND.search(text):
+        millisecond = timedelta(milliseconds=1)
+        if isinstance(value, time):
+            return (datetime.combine(date.min, value) + millisecond).time()
         with suppress(OverflowError):
-            return moment + rest
-    return moment
+            return value + millisecond
+    return value
 
 
-def _as_shown(moment: Any, style: Style) -> Any:
-    is_day = isinstance(moment, datetime) and moment.time() == time() and not style.shows_hours
-    return moment.date() if is_day else moment
+def _drop_hidden_midnight(value: Any, number_format: NumberFormat) -> Any:
+    """Turn a datetime at midnight into a date, unless the cell's format shows the time."""
+    is_midnight = isinstance(value, datetime) and value.time() == time()
+    return value.date() if is_midnight and not number_format.shows_hours else value

@@ -1,4 +1,4 @@
-"""Object storage, against moto on loopback."""
+"""Tests of S3 storage and its lease, against a moto server on the loopback interface."""
 
 import io
 import json
@@ -22,12 +22,13 @@ from relay import LOSE_REPLY, REFUSE, Relay
 from workspace import PRICES, asks, wait_for
 
 from bulkgen import BulkgenError, LockedError
-from bulkgen.io.s3 import PIECE_BYTES, S3Storage
+from bulkgen.io.s3 import PART_BYTES, S3Storage
 
 
-def http(method, url):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), direct.open(urllib.request.Request(url, method=method), timeout=5):
+def try_request(method, url):
+    """Send an HTTP request without any proxy, and return whether it succeeded."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with suppress(OSError), opener.open(urllib.request.Request(url, method=method), timeout=5):
         return True
     return False
 
@@ -39,15 +40,18 @@ def endpoint():
     command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
-            wait_for(lambda: http("GET", f"http://127.0.0.1:{port}/"))
+            wait_for(lambda: try_request("GET", f"http://127.0.0.1:{port}/"))
             yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()
 
 
 class Bucket:
+    """Direct access to a bucket, for setting up and inspecting a test."""
+
     def __init__(self, name):
-        self.name, self.store = name, S3Store(name, client_options={"allow_http": True})
+        self.name = name
+        self.store = S3Store(name, client_options={"allow_http": True})
         self.output = self.url("out.parquet")
 
     def url(self, key):
@@ -67,8 +71,10 @@ def bucket(endpoint, monkeypatch, only_loopback):
     settings = {"ENDPOINT_URL": endpoint, "REGION": "us-east-1", "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}
     for name, value in settings.items():
         monkeypatch.setenv(f"AWS_{name}", value)
+    # If bulkgen wrongly looks for instance credentials, it must ask the mock and not a real metadata service.
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
     name = uuid.uuid4().hex
-    assert http("PUT", f"{endpoint}/{name}")
+    assert try_request("PUT", f"{endpoint}/{name}")
     return Bucket(name)
 
 
@@ -80,23 +86,23 @@ def relay(bucket, endpoint, monkeypatch):
         server.shutdown()
 
 
-def is_upload(method, path):
+def is_output_upload(method, path):
     return method == "PUT" and path.endswith("out.parquet")
 
 
-def container(ws, name, bucket, **limits):
-    """A job in a folder of its own, as on a machine with an empty disk."""
+def container_job(ws, name, bucket, **limits):
+    """Write a job file in a separate folder, to imitate a container that starts with an empty disk."""
     keys = {"input": bucket.url("in.jsonl"), "output": bucket.output, "prices": PRICES}
     return ws.job(name=f"{name}/job.toml", limits={"lease": 6} | limits, **keys)
 
 
-def upload(bucket, rows):
+def upload_input(bucket, rows):
     bucket.store.put("in.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows).encode())
 
 
 def test_input_output_status_export_and_report_may_be_remote(ws, bucket):
-    upload(bucket, asks(5))
-    job = container(ws, "a", bucket)
+    upload_input(bucket, asks(5))
+    job = container_job(ws, "a", bucket)
     assert ws.run(job).ok == 5
     assert bucket.column("content") == [answer_to(f"topic {n}") for n in range(5)]
     status = ws.json("status", bucket.output)
@@ -105,14 +111,15 @@ def test_input_output_status_export_and_report_may_be_remote(ws, bucket):
     ws.cli("report", job, bucket.url("report.html"))
     assert bucket.read("rows.csv").split() == [b"id", b"q0", b"q1", b"q2", b"q3", b"q4"]
     assert b"Complete: 5 rows" in bucket.read("report.html")
-    for own in (bucket.output, f"{bucket.output}/"):
-        assert "job's own" in ws.cli("export", job, own, code=2).stderr
+    for output_url in (bucket.output, f"{bucket.output}/"):
+        assert "job's own" in ws.cli("export", job, output_url, code=2).stderr
     assert ws.cli("export", job, "ledger.csv", "--attempts").stderr == ""
 
 
 def test_a_remote_folder_of_parquet_is_one_input(ws, bucket):
     for part in "ab":
-        pq.write_table(pa.table({"prompt": [part]}), data := io.BytesIO())
+        data = io.BytesIO()
+        pq.write_table(pa.table({"prompt": [part]}), data)
         bucket.store.put(f"feed/{part}.parquet", data.getvalue())
     ws.job(input=bucket.url("feed/"))
     ws.run()
@@ -123,26 +130,27 @@ def test_a_remote_folder_of_parquet_is_one_input(ws, bucket):
 
 def test_two_runs_that_race_have_one_winner(ws, provider, bucket):
     gate = threading.Event()
-    provider.script = lambda seen: Say(gate=gate)
-    upload(bucket, asks(20))
-    runs = [ws.start("run", container(ws, name, bucket, lease=12)) for name in "ab"]
+    provider.script = lambda request: Say(gate=gate)
+    upload_input(bucket, asks(20))
+    runs = [ws.start("run", container_job(ws, name, bucket, lease=12)) for name in "ab"]
     wait_for(lambda: any(run.poll() is not None for run in runs))
     gate.set()
     assert sorted(run.wait(60) for run in runs) == [0, 6]
-    assert set(provider.times.values()) == {1} and bucket.column("status") == ["ok"] * 20
+    assert set(provider.times.values()) == {1}
+    assert bucket.column("status") == ["ok"] * 20
 
 
 def test_a_killed_container_is_resumed_by_one_with_an_empty_disk(ws, provider, bucket):
     gate = threading.Event()
-    provider.script = lambda seen: Say(gate=gate if seen.number > 30 else None)
-    upload(bucket, asks(50))
-    first = ws.start("run", container(ws, "a", bucket, concurrency=4, publish_every=0.3))
+    provider.script = lambda request: Say(gate=gate if request.number > 30 else None)
+    upload_input(bucket, asks(50))
+    first = ws.start("run", container_job(ws, "a", bucket, concurrency=4, publish_every=0.3))
     wait_for(lambda: bucket.column("status").count("ok") == 30 and sum(bucket.column("attempts")) == 34)
     live = ws.json("status", "a/job.toml")
     assert (live["running"], live["estimated_requests"]) == (True, 0)
     first.kill()
     gate.set()
-    second = container(ws, "b", bucket)
+    second = container_job(ws, "b", bucket)
     assert ws.run(second).requests == 20
     assert "ledger lacks" in ws.cli("export", second, "ledger.csv", "--attempts").stderr
     assert bucket.column("content") == [answer_to(f"topic {n}") for n in range(50)]
@@ -151,69 +159,78 @@ def test_a_killed_container_is_resumed_by_one_with_an_empty_disk(ws, provider, b
 
 
 def test_containers_that_take_turns_share_answers_and_a_daily_budget(ws, provider, bucket):
-    provider.script = lambda seen: Say(usage={"prompt_tokens": 100, "completion_tokens": 400})
-    upload(bucket, asks(30))
+    provider.script = lambda request: Say(usage={"prompt_tokens": 100, "completion_tokens": 400})
+    upload_input(bucket, asks(30))
     for name in "abab":
-        summary = ws.run(container(ws, name, bucket, token_budget=7000, budget_per="day", limit=4), max_tokens=400)
+        summary = ws.run(container_job(ws, name, bucket, token_budget=7000, budget_per="day", limit=4), max_tokens=400)
     assert (summary.stopped, summary.ok, set(provider.times.values())) == ("budget", 13, {1})
     assert ws.json("status", bucket.output)["requests"] == 13
 
 
-def test_a_run_that_lost_its_lease_stops_and_does_not_publish(ws, provider, bucket):
+def test_a_run_that_lost_its_lease_stops_and_does_not_write_the_output(ws, provider, bucket):
     gate = threading.Event()
-    provider.script = lambda seen: Say("late", gate=gate) if seen.number == 1 else None
-    upload(bucket, asks(10))
-    frozen = ws.start("run", container(ws, "a", bucket, concurrency=1))
+    provider.script = lambda request: Say("late", gate=gate) if request.number == 1 else None
+    upload_input(bucket, asks(10))
+    frozen = ws.start("run", container_job(ws, "a", bucket, concurrency=1))
     wait_for(lambda: provider.seen)
     frozen.send_signal(signal.SIGSTOP)
-    ws.run(container(ws, "b", bucket))
-    published = bucket.read("out.parquet")
+    ws.run(container_job(ws, "b", bucket))
+    output = bucket.read("out.parquet")
     gate.set()
     frozen.send_signal(signal.SIGCONT)
-    assert frozen.wait(60) == 6 and "lost its lease" in frozen.stderr.read()
-    assert bucket.read("out.parquet") == published and len(provider.seen) == 11
+    assert frozen.wait(60) == 6
+    assert "lost its lease" in frozen.stderr.read()
+    assert bucket.read("out.parquet") == output
+    assert len(provider.seen) == 11
 
 
 def test_what_was_paid_for_is_uploaded_before_an_error_ends_the_run(ws, provider, bucket):
-    upload(bucket, asks(10))
+    upload_input(bucket, asks(10))
     ws.write("rules.py", "def check(row, answer):\n    assert row['id'] != 'q5'\n")
     with pytest.raises(BulkgenError, match="AssertionError"):
-        ws.run(container(ws, "a", bucket, concurrency=1), check=f"{ws.folder}/rules.py:check")
+        ws.run(container_job(ws, "a", bucket, concurrency=1), check=f"{ws.folder}/rules.py:check")
     assert bucket.column("status").count("ok") >= 5
     assert ws.json("status", bucket.output)["requests"] == len(provider.seen)
 
 
-def test_the_last_upload_outlasts_a_fault(ws, bucket, relay):
-    upload(bucket, asks(3))
-    relay.script = lambda *request: REFUSE if is_upload(*request) and "Trying again" not in ws.warnings else None
-    assert ws.run(container(ws, "a", bucket)).exit_code == 0
+def test_the_last_upload_is_retried_after_a_failure(ws, bucket, relay):
+    upload_input(bucket, asks(3))
+    relay.script = lambda *request: REFUSE if is_output_upload(*request) and "Trying again" not in ws.warnings else None
+    assert ws.run(container_job(ws, "a", bucket)).exit_code == 0
     assert bucket.column("status") == ["ok"] * 3
 
 
-def test_a_run_waits_while_its_lease_cannot_be_renewed_and_then_goes_on(ws, provider, bucket, relay):
-    gate, renewals = threading.Event(), []
-    provider.script = lambda seen: Say(gate=gate)
-    upload(bucket, asks(5))
-    run = ws.start("run", container(ws, "a", bucket, concurrency=1, lease=2))
+def test_a_run_waits_while_its_lease_cannot_be_renewed_and_then_continues(ws, provider, bucket, relay):
+    gate = threading.Event()
+    renewals = []
+
+    def refuse_renewal(method, path):
+        renewals.append((method, path))
+        return REFUSE
+
+    provider.script = lambda request: Say(gate=gate)
+    upload_input(bucket, asks(5))
+    run = ws.start("run", container_job(ws, "a", bucket, concurrency=1, lease=2))
     wait_for(lambda: provider.seen)
-    relay.script = lambda *request: renewals.append(request) or REFUSE
+    relay.script = refuse_renewal
     # A renewal is three tries, and six renewals take at least a term.
     wait_for(lambda: len(renewals) >= 18)
     gate.set()
     wait_for(lambda: len(renewals) >= 24)
     assert len(provider.seen) == 1
     relay.script = lambda *request: None
-    assert run.wait(60) == 0 and bucket.column("status") == ["ok"] * 5
+    assert run.wait(60) == 0
+    assert bucket.column("status") == ["ok"] * 5
 
 
 def test_an_upload_whose_reply_was_lost_is_counted_once(ws, provider, bucket, relay):
-    upload(bucket, asks(20))
-    relay.script = lambda *request: LOSE_REPLY if is_upload(*request) else None
+    upload_input(bucket, asks(20))
+    relay.script = lambda *request: LOSE_REPLY if is_output_upload(*request) else None
     with pytest.raises(BulkgenError, match="keep it, and run again"):
-        ws.run(container(ws, "a", bucket), limit=10, patience=0.1)
+        ws.run(container_job(ws, "a", bucket), limit=10, patience=0.1)
     relay.script = lambda *request: None
     for name in "ba":
-        ws.run(container(ws, name, bucket))
+        ws.run(container_job(ws, name, bucket))
     assert ws.json("status", bucket.output)["requests"] == len(provider.seen) == 20
 
 
@@ -221,62 +238,71 @@ def test_an_upload_whose_reply_was_lost_is_counted_once(ws, provider, bucket, re
 def test_signals_end_a_stalled_transfer(ws, bucket, relay, method):
     stalled = threading.Event()
 
-    def stall(asked, path):
-        if asked == method and path.endswith("out.parquet"):
+    def stall(request_method, path):
+        if request_method == method and path.endswith("out.parquet"):
             stalled.set()
             run.wait()
 
-    upload(bucket, asks(1))
+    upload_input(bucket, asks(1))
     relay.script = stall
-    run = ws.start("run", container(ws, "a", bucket))
+    run = ws.start("run", container_job(ws, "a", bucket))
     wait_for(stalled.is_set)
     run.send_signal(signal.SIGINT)
     run.send_signal(signal.SIGTERM)
-    assert run.wait(50) in (130, 143) and "Traceback" not in run.stderr.read()
+    assert run.wait(50) in (130, 143)
+    assert "Traceback" not in run.stderr.read()
 
 
 @pytest.mark.parametrize(
-    "name, spoilt", [("ENDPOINT_URL", "{} "), ("ENDPOINT_URL", "127.0.0.1:9"), ("ACCESS_KEY_ID", "{}\n")]
+    "name, mistype",
+    [
+        ("ENDPOINT_URL", lambda value: f"{value} "),
+        ("ENDPOINT_URL", lambda value: value.removeprefix("http://")),
+        ("ACCESS_KEY_ID", lambda value: f"{value}\n"),
+    ],
+    ids=["trailing space", "no scheme", "trailing newline"],
 )
-def test_a_mistyped_variable_is_named(ws, bucket, monkeypatch, name, spoilt):
-    monkeypatch.setenv(f"AWS_{name}", spoilt.format(os.environ[f"AWS_{name}"]))
-    assert f"AWS_{name}" in ws.refusal(container(ws, "a", bucket))
+def test_a_mistyped_variable_is_named_in_the_error(ws, bucket, monkeypatch, name, mistype):
+    monkeypatch.setenv(f"AWS_{name}", mistype(os.environ[f"AWS_{name}"]))
+    assert f"AWS_{name}" in ws.refusal(container_job(ws, "a", bucket))
 
 
-@pytest.mark.parametrize("size", [10, 2 * PIECE_BYTES + 1])
+@pytest.mark.parametrize("size", [10, 2 * PART_BYTES + 1])
 def test_an_upload_that_cannot_finish_leaves_the_old_object(bucket, size):
-    place, data = S3Storage(bucket.output), os.urandom(size)
-    with place.held(30, lambda: None):
-        with place.replacing() as draft:
-            draft.write_bytes(data)
+    storage = S3Storage(bucket.output)
+    data = os.urandom(size)
+    with storage.held(30, lambda: None):
+        with storage.replacing() as temp_path:
+            temp_path.write_bytes(data)
         bucket.store.put("out.parquet.lease", b'{"holder": "another", "term_s": 30}')
-        with pytest.raises(LockedError), place.replacing() as draft:
-            draft.write_bytes(bytes(size))
+        with pytest.raises(LockedError), storage.replacing() as temp_path:
+            temp_path.write_bytes(bytes(size))
     assert bucket.read("out.parquet") == data
 
 
-def test_mistakes_are_named(ws, bucket, monkeypatch):
+def test_each_mistake_in_the_setup_is_named_in_the_error(ws, bucket, monkeypatch):
     ws.job(input=bucket.url("gone.jsonl"))
     assert "gone.jsonl does not exist" in ws.refusal()
     ws.job(asks(1), output="s3://no-such-bucket/out.parquet")
     assert "no-such-bucket" in ws.refusal()
     bucket.store.put("out.parquet", b"precious")
     ws.job(output=bucket.output)
-    assert "left alone" in ws.refusal() and bucket.read("out.parquet") == b"precious"
+    assert "left alone" in ws.refusal()
+    assert bucket.read("out.parquet") == b"precious"
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "AWS_ACCESS_KEY_ID" in ws.refusal()
 
 
-def test_an_editor_s_round_from_fresh_containers(ws, provider, bucket, numbered):
-    upload(bucket, asks(2))
+def test_a_round_of_review_works_when_each_command_has_a_fresh_container(ws, provider, bucket, numbered):
+    upload_input(bucket, asks(2))
     keys = {"input": bucket.url("in.jsonl"), "output": bucket.output, "fill": {"prompt": "{{ content }}"}}
     ws.job(review="required", **keys)
-    for step in (ws.run, lambda: ws.decide(q0={"content": "Hers."}, q1="reject"), lambda: ws.fill("shop.jsonl")):
-        step()
+    for command in (ws.run, lambda: ws.decide(q0={"content": "Edited."}, q1="reject"), lambda: ws.fill("shop.jsonl")):
+        command()
         ws.lose_journal()
     bucket.store.put("in.jsonl", (ws.folder / "shop.jsonl").read_bytes())
     assert ws.run().requests == 1
-    assert bucket.column("content") + bucket.column("draft") == ["Hers.", None, None, "topic 1 #2"]
+    assert bucket.column("content") + bucket.column("draft") == ["Edited.", None, None, "topic 1 #2"]
     assert bucket.column("stale") == [False, False]
 
 
@@ -290,10 +316,12 @@ def test_a_batch_outlives_a_container_that_is_killed_as_it_is_created(ws, batche
     process = ws.start("run", "job.toml")
     assert process.wait(60) == -9
     ws.lose_journal()
-    assert ws.run(lease=6).ok == 3 and batches.sizes == [3] and not batches.files
+    assert ws.run(lease=6).ok == 3
+    assert batches.sizes == [3]
+    assert not batches.files
 
 
-def test_a_glob_of_objects(ws, bucket):
+def test_a_glob_selects_the_objects_to_read(ws, bucket):
     for key, row in zip(["feed/b.jsonl", "feed/a.jsonl", "feed/old/c.jsonl", "feed/d.bak"], asks(4), strict=True):
         bucket.store.put(key, json.dumps(row).encode())
     ws.job(input=bucket.url("feed/*.jsonl"))
@@ -302,7 +330,7 @@ def test_a_glob_of_objects(ws, bucket):
     assert "does not exist" in ws.refusal(input=bucket.url("feed/*.csv"))
 
 
-def test_credentials_from_a_profile(ws, bucket, monkeypatch):
+def test_credentials_can_come_from_a_profile(ws, bucket, monkeypatch):
     ws.write("home/.aws/credentials", "[shop]\naws_access_key_id = dummy\naws_secret_access_key = dummy\n")
     ws.write("home/.aws/config", "[profile shop]\nregion = us-east-1\n")
     for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "REGION", "SHARED_CREDENTIALS_FILE", "CONFIG_FILE"):
@@ -312,4 +340,5 @@ def test_credentials_from_a_profile(ws, bucket, monkeypatch):
     ws.job(asks(1), output=bucket.output)
     assert "AWS_PROFILE" in ws.refusal()
     monkeypatch.setenv("AWS_PROFILE", "shop")
-    assert (ws.run().ok, bucket.column("status")) == (1, ["ok"])
+    assert ws.run().ok == 1
+    assert bucket.column("status") == ["ok"]

@@ -1,36 +1,48 @@
--- Format 2 of the journal. It holds facts; `decide` says what they mean.
--- 0 and '' stand for none, since Python binds NULL slowly. A "packed" BLOB is JSON as packing.py compresses it.
+-- Format 2 of the journal. The journal stores facts, and `decide` interprets them.
+--
+-- The names of tables and columns are part of the format, so some differ from the names that the code uses for them.
+-- A missing value is usually 0 or '' rather than NULL, because Python binds NULL slowly.
+-- The types that the comments name are in records.py, and compression.py describes how a record is compressed.
 
+-- The only row holds the `JobState`, as JSON.
 CREATE TABLE memory (one INTEGER PRIMARY KEY CHECK (one = 1), value BLOB);
+-- Each row holds a `RequestTemplate`, as JSON. In other tables, a `recipe` column holds the name of one.
 CREATE TABLE recipes (name TEXT PRIMARY KEY, recipe BLOB);
+-- Each row holds a `Run`, as JSON.
 CREATE TABLE runs (number INTEGER PRIMARY KEY, run BLOB);
+-- Each row holds a zstd dictionary. `subject` names the kind of record that it was trained on.
 CREATE TABLE dictionaries (number INTEGER PRIMARY KEY, subject TEXT, content BLOB);
 
--- What is bought. The packed body is NULL once pruned, and for a request that is known only from an output.
+-- `body` is a compressed `Request`. It is NULL after pruning, and for a request that was restored from an output.
 CREATE TABLE requests (number INTEGER PRIMARY KEY, hash TEXT, body BLOB);
 
--- An attempt is opened before it is sent, with the record that is true if we never hear of it again. It moves to
--- `attempts` once, with its reply or as it is, and only `prune` changes it after that, by dropping its text.
+-- These attempts are in flight. Each is stored before it is sent, as the `Attempt` that will be true if no reply ever
+-- arrives. It then moves to `attempts`, either with its reply or as it is.
 CREATE TABLE openings (number INTEGER PRIMARY KEY, request INTEGER, record BLOB);
+-- These attempts have finished. `record` is a compressed `Attempt`, and the other columns are its `AttemptSummary`.
+-- Only `prune` changes a row, by dropping its text.
 CREATE TABLE attempts (
     number INTEGER PRIMARY KEY, request INTEGER, offers INTEGER, cut_off INTEGER, substituted INTEGER,
     disallowed INTEGER, needs_verdict INTEGER, preview_run INTEGER, max_tokens INTEGER, private INTEGER, record BLOB
 );
 CREATE INDEX attempts_by_request ON attempts (request);
--- Several rows may link to one request. A private attempt at it, such as a repair or an editor's text, is only for the
--- rows that claim it.
+-- Several rows may share a request. A private attempt, such as a repair or an editor's text, is visible only to the
+-- rows that claim it here.
 CREATE TABLE claims (row INTEGER, attempt INTEGER, PRIMARY KEY (row, attempt)) WITHOUT ROWID;
+-- Each row holds the result of a tool call. `place` is the index of the call in the attempt's reply.
 CREATE TABLE tool_results (attempt INTEGER, place INTEGER, result TEXT, PRIMARY KEY (attempt, place));
 
--- Only ever appended to. One with row 0 holds for every row that links to its request.
+-- Each row is a `Verdict`, with its text compressed. Verdicts are only appended. If `row` is 0, the verdict applies to
+-- every row that links to the request.
 CREATE TABLE verdicts (
     number INTEGER PRIMARY KEY, row INTEGER, request INTEGER, attempt INTEGER, says TEXT, run INTEGER,
     preview_run INTEGER, code TEXT, message TEXT, rules TEXT, text BLOB
 );
 CREATE INDEX verdicts_by_request ON verdicts (request, row);
 
--- Every row that an input has had, as it was last listed. One that has left has position 0, and the time in `left_at`.
--- `cells` is a digest of all that its hash was rendered from.
+-- This holds every row that the input has ever had, as the `ScannedRow` that was last seen. A row that has been removed
+-- from the input has position 0, and the time of its removal in `left_at`.
+-- `cells` is a digest of the input cells that the row's request was rendered from.
 CREATE TABLE rows (
     number INTEGER PRIMARY KEY, position INTEGER, id TEXT, key TEXT, hash TEXT, set_aside TEXT, problem TEXT,
     max_tokens INTEGER, kept_hashes TEXT, cells BLOB, left_at REAL
@@ -38,29 +50,34 @@ CREATE TABLE rows (
 CREATE UNIQUE INDEX rows_by_key ON rows (key);
 CREATE INDEX rows_by_cells ON rows (cells);
 
--- `shared_with` is the id of another row, which links to the same request and carries its cost.
+-- A row links to every request that it has had. `run` is the last run that wanted the request answered for the row.
+-- `shared_with` is the id of another row that links to the same request and reports its cost.
 CREATE TABLE links (
     row INTEGER, request INTEGER, run INTEGER, recipe TEXT, shared_with TEXT DEFAULT '', PRIMARY KEY (row, request)
 ) WITHOUT ROWID;
 
--- What the output holds for a row. `settled` is the status of a row that was ok or skipped when it was published, and
--- of which nothing has changed since. Only such a row may take a short cut.
--- `answer` is the draft if there is one, and else the same as `shown`.
+-- This records what the output holds for each row.
+--   `line`     is the row's position in the output.
+--   `shown`    is the attempt whose text is in the `content` column.
+--   `answer`   is the attempt whose text is the draft or, if there is no draft, the same as `shown`.
+--   `settled`  is the status of a clean row, and '' for a dirty one. A row is clean if it was written as ok or skipped
+--              and nothing has changed for it since. A clean row is copied and not recomputed. See `mark_dirty`.
 CREATE TABLE lines (
     row INTEGER PRIMARY KEY, line INTEGER, shown INTEGER, changed_at INTEGER, stale INTEGER, settled TEXT, answer INTEGER
 );
 
--- The answers that a run put into the output, and those that they replaced. Run 0 stands for `apply` and `undo`.
--- Without `is_news`, the two attempts say the same.
+-- Each row records that a run replaced the answer `before` with the answer `after` in the output. Run 0 stands for
+-- `apply` and `undo`. `is_news` is 0 if the two attempts have the same text.
 CREATE TABLE changes (
     run INTEGER, row INTEGER, before INTEGER, after INTEGER, is_news INTEGER, at REAL, PRIMARY KEY (run, row, after)
 ) WITHOUT ROWID;
 
--- What `fill` wrote for the row with that key, into the input rows with that id or group.
+-- `cells` is a list of `FilledCell`, as JSON. It records what `fill` wrote for the row with this key, into the input
+-- rows whose id or group is `product`.
 CREATE TABLE filled (key TEXT PRIMARY KEY, product TEXT, cells BLOB);
 CREATE INDEX filled_by_product ON filled (product);
 
--- Our batches at a provider, and their requests that have no attempt yet. See facts/batch.py.
+-- These hold each `SentBatch`, and each `BatchLine` that has no attempt yet, as JSON. See batches.py.
 CREATE TABLE batches (token TEXT PRIMARY KEY, batch BLOB);
 CREATE TABLE batch_lines (
     token TEXT, number INTEGER, request INTEGER, row INTEGER, private INTEGER, held_usd REAL, held_tokens INTEGER,

@@ -1,4 +1,6 @@
-"""The function that gives a row's action and what it shows, on facts written by hand."""
+"""`decide` gives the right status, text and next action for histories that are built directly."""
+
+from typing import NamedTuple
 
 import pytest
 from msgspec import structs
@@ -22,103 +24,111 @@ from bulkgen.state.history import RequestLink, RowHistory
 RULES = Rules(allow_truncated=False, allow_fallback=False, repairs=2, turns=8)
 
 
-def link(name, *outcomes, run=1, verdicts=()):
-    return RequestLink(ord(name), name, run, "recipe", list(outcomes), list(verdicts))
+class Result(NamedTuple):
+    """The parts of a decision that these tests compare."""
+
+    status: str
+    attempt: int | None = None
+    stale: bool = False
+    should_send: bool = False
 
 
-def row(*links, request="a", **entry):
-    facts = RowHistory(1, ScannedRow(1, "id", "id", request, **entry), list(links))
-    facts.sort_links()
-    return facts
+def make_link(request_hash, *attempts, run=1, verdicts=()):
+    return RequestLink(ord(request_hash), request_hash, run, "template", list(attempts), list(verdicts))
 
 
-def answer(attempt, **flags):
-    return AttemptSummary(attempt, ANSWER, **flags)
+def make_row(*links, request_hash="a", exclusion="", max_tokens=0, kept_hashes=""):
+    scanned = ScannedRow(1, "id", "id", request_hash, exclusion, max_tokens=max_tokens, kept_hashes=kept_hashes)
+    row = RowHistory(1, scanned, list(links))
+    row.sort_links()
+    return row
 
 
-def gave_up(attempt, code, rules=""):
-    return Verdict(attempt, GAVE_UP, 1, code=code, rules=rules)
+def answer(attempt):
+    return AttemptSummary(attempt, ANSWER)
 
 
-def shown(facts, rules=RULES):
-    decision = decide(facts, rules)
-    return decision.status, decision.content and decision.content.summary.attempt, decision.stale, decision.send
+def evaluate(row, rules=RULES):
+    decision = decide(row, rules)
+    attempt = decision.content.summary.attempt if decision.content else None
+    return Result(decision.status, attempt, decision.stale, decision.send)
 
 
 def test_a_row_with_no_history_is_sent():
-    assert shown(row()) == ("pending", None, False, True)
+    assert evaluate(make_row()) == Result("pending", should_send=True)
 
 
-def test_the_latest_answer_to_its_own_request_is_shown():
-    assert shown(row(link("a", answer(1), answer(2), AttemptSummary(3)), link("b", answer(4), run=2))) == (
-        "ok",
-        2,
-        False,
-        False,
-    )
+def test_the_latest_answer_to_the_current_request_is_the_content():
+    row = make_row(make_link("a", answer(1), answer(2), AttemptSummary(3)), make_link("b", answer(4), run=2))
+    assert evaluate(row) == Result("ok", attempt=2)
 
 
 def test_a_changed_row_keeps_its_last_text_until_it_is_answered():
-    assert shown(row(link("b", answer(1)), link("c", answer(2), run=2))) == ("pending", 2, True, True)
+    row = make_row(make_link("b", answer(1)), make_link("c", answer(2), run=2))
+    assert evaluate(row) == Result("pending", attempt=2, stale=True, should_send=True)
 
 
-def test_a_kept_job_s_answer_stays():
-    assert shown(row(link("b", answer(1)), kept_hashes="b")) == ("ok", 1, True, False)
+def test_an_answer_from_a_kept_template_is_not_replaced():
+    row = make_row(make_link("b", answer(1)), kept_hashes="b")
+    assert evaluate(row) == Result("ok", attempt=1, stale=True)
 
 
-def test_a_skipped_row_keeps_what_it_showed_and_not_older_text():
-    facts = row(link("a", answer(1)), link("b", answer(2), run=2), set_aside=SKIPPED)
-    assert shown(facts) == ("skipped", 2, True, False)
+def test_a_skipped_row_keeps_its_last_text_rather_than_an_older_one():
+    row = make_row(make_link("a", answer(1)), make_link("b", answer(2), run=2), exclusion=SKIPPED)
+    assert evaluate(row) == Result("skipped", attempt=2, stale=True)
 
 
-def test_a_row_that_cannot_be_read_fails_with_its_text_kept():
-    assert shown(row(link("a", answer(1)), request="", set_aside=INVALID)) == ("failed", 1, True, False)
+def test_a_row_that_cannot_be_read_fails_and_keeps_its_text():
+    row = make_row(make_link("a", answer(1)), request_hash="", exclusion=INVALID)
+    assert evaluate(row) == Result("failed", attempt=1, stale=True)
+
+
+@pytest.mark.parametrize(("is_allowed", "expected"), [(False, Result("failed")), (True, Result("ok", attempt=1))])
+@pytest.mark.parametrize("was_disallowed", [0, 1])
+def test_the_current_rule_decides_whether_a_truncated_answer_is_used(is_allowed, expected, was_disallowed):
+    row = make_row(make_link("a", AttemptSummary(1, ANSWER, cut_off=1, disallowed=was_disallowed)))
+    assert evaluate(row, structs.replace(RULES, allow_truncated=is_allowed)) == expected
+
+
+def test_a_truncated_row_is_sent_again_when_max_tokens_is_raised():
+    row = make_row(make_link("a", AttemptSummary(1, ANSWER, cut_off=1, max_tokens=10)), max_tokens=20)
+    assert evaluate(row) == Result("failed", should_send=True)
+
+
+def test_an_answer_from_a_fallback_model_is_used_only_once_that_is_allowed():
+    row = make_row(make_link("a", AttemptSummary(1, ANSWER, substituted=1)))
+    assert evaluate(row).status == "pending"
+    assert evaluate(row, structs.replace(RULES, allow_fallback=True)).status == "ok"
 
 
 @pytest.mark.parametrize(
-    "allowed, expected", [(False, ("failed", None, False, False)), (True, ("ok", 1, False, False))]
+    ("fingerprint", "should_send"), [("", True), (RULES.behind("http_400", 0), False), ("other", True)]
 )
-@pytest.mark.parametrize("was_disallowed", [0, 1])
-def test_a_cut_off_answer_is_judged_by_today_s_rule(allowed, expected, was_disallowed):
-    facts = row(link("a", answer(1, cut_off=1, disallowed=was_disallowed)))
-    assert shown(facts, structs.replace(RULES, allow_truncated=allowed)) == expected
+def test_a_failed_row_is_sent_again_unless_it_failed_under_the_current_rules(fingerprint, should_send):
+    gave_up = Verdict(1, GAVE_UP, 1, code="http_400", rules=fingerprint)
+    row = make_row(make_link("a", AttemptSummary(1), verdicts=[gave_up]))
+    assert evaluate(row) == Result("failed", should_send=should_send)
 
 
-def test_a_cut_off_row_is_sent_again_with_more_tokens():
-    assert shown(row(link("a", answer(1, cut_off=1, max_tokens=10)), max_tokens=20)) == ("failed", None, False, True)
-
-
-def test_a_substituted_model_s_answer_waits_for_consent():
-    facts = row(link("a", answer(1, substituted=1)))
-    assert shown(facts)[0] == "pending" and shown(facts, structs.replace(RULES, allow_fallback=True))[0] == "ok"
-
-
-@pytest.mark.parametrize("rules, is_sent", [("", True), (RULES.behind("http_400", 0), False), ("other", True)])
-def test_a_failure_stands_only_by_the_rules_that_gave_it(rules, is_sent):
-    facts = row(link("a", AttemptSummary(1), verdicts=[gave_up(1, "http_400", rules)]))
-    assert shown(facts) == ("failed", None, False, is_sent)
-
-
-def test_the_latest_verdict_on_a_text_counts():
+def test_the_latest_verdict_on_a_text_applies():
     verdicts = [Verdict(2, PASSED, 1), Verdict(2, REJECTED, 2)]
-    assert shown(row(link("a", answer(1), answer(2), verdicts=verdicts))) == ("ok", 1, False, False)
-    assert shown(row(link("a", answer(1), answer(2), verdicts=[*verdicts, Verdict(2, PASSED, 3)])))[1] == 2
+    rejected = make_row(make_link("a", answer(1), answer(2), verdicts=verdicts))
+    assert evaluate(rejected) == Result("ok", attempt=1)
+    passed_again = make_row(make_link("a", answer(1), answer(2), verdicts=[*verdicts, Verdict(2, PASSED, 3)]))
+    assert evaluate(passed_again).attempt == 2
 
 
-def test_a_text_that_awaits_its_check_is_not_shown_and_not_bought_again():
-    decision = decide(row(link("a", answer(1, needs_verdict=1))), RULES)
+def test_a_text_that_awaits_validation_is_neither_used_nor_paid_for_again():
+    decision = decide(make_row(make_link("a", AttemptSummary(1, ANSWER, needs_verdict=1))), RULES)
     assert (decision.status, decision.content, decision.resume) == ("pending", None, 1)
 
 
-def test_a_tool_loop_goes_on_from_its_last_turn():
-    assert (
-        decide(
-            row(link("a", AttemptSummary(1, TOOL_CALLS), AttemptSummary(2, TOOL_CALLS), AttemptSummary(3))), RULES
-        ).resume
-        == 2
-    )
+def test_a_tool_loop_resumes_from_its_last_turn():
+    row = make_row(make_link("a", AttemptSummary(1, TOOL_CALLS), AttemptSummary(2, TOOL_CALLS), AttemptSummary(3)))
+    assert decide(row, RULES).resume == 2
 
 
-def test_a_preview_counts_only_once_a_run_has_wanted_its_request():
-    assert shown(row(link("a", answer(1, preview_run=2), run=1)))[0] == "pending"
-    assert shown(row(link("a", answer(1, preview_run=2), run=3)))[0] == "ok"
+def test_a_previewed_answer_counts_only_once_a_run_has_wanted_its_request():
+    previewed = AttemptSummary(1, ANSWER, preview_run=2)
+    assert evaluate(make_row(make_link("a", previewed, run=1))).status == "pending"
+    assert evaluate(make_row(make_link("a", previewed, run=3))).status == "ok"

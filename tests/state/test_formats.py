@@ -104,13 +104,13 @@ def test_a_journal_keeps_its_ledger(stored):
 
 
 @pytest.mark.parametrize("has_journal", [True, False])
-def test_a_run_goes_on_from_it(stored, provider, has_journal):
+def test_a_run_resumes_a_stored_job(stored, provider, has_journal):
     before = stored.rows()
     if not has_journal:
         stored.lose_journal()
     stored.run(base_url=provider.url)
-    last_said = {seen.prompt.split(",")[0]: seen.messages[-1]["role"] for seen in provider.seen}
-    assert (len(provider.seen), last_said) == (2, {"Fern": "tool" if has_journal else "user", "Thyme": "user"})
+    last_roles = {seen.prompt.split(",")[0]: seen.messages[-1]["role"] for seen in provider.seen}
+    assert (len(provider.seen), last_roles) == (2, {"Fern": "tool" if has_journal else "user", "Thyme": "user"})
     private = {"bulkgen_state": None}
     assert [row | private for row in stored.rows()[:3]] == [row | private for row in before[:3]]
     assert stored.column("title") == ["Rose Félicité", None, None, "Fern", "Thyme"]
@@ -119,7 +119,7 @@ def test_a_run_goes_on_from_it(stored, provider, has_journal):
 
 @pytest.fixture
 def unpack(ws, monkeypatch):
-    """Give a function that unpacks an archive into the workspace, and sets the clock by the time that it was made."""
+    """Yield a function that unpacks an archive into the workspace, and sets the clock by the time that it was made."""
     real_time = time.time
     providers = []
 
@@ -184,7 +184,7 @@ def find_differences(old, new, path=""):
     return [] if old == new else [f"{path} was {old!r} and is {new!r}"]
 
 
-def values_of(record):
+def field_values(record):
     return tuple(record) if isinstance(record, tuple) else msgspec.structs.astuple(record)
 
 
@@ -192,7 +192,7 @@ def walk_records(decoded, stored):
     """Yield each record inside a decoded value, together with the JSON that it was decoded from."""
     if isinstance(decoded, msgspec.Struct) or hasattr(decoded, "_fields"):
         yield decoded, stored
-        values = values_of(decoded)
+        values = field_values(decoded)
         decoded = values if isinstance(stored, list) else dict(zip(find_defaults(decoded), values, strict=True))
     if isinstance(decoded, dict):
         for key, item in decoded.items():
@@ -228,7 +228,7 @@ def as_json(value):
 def find_lost_fields(record, stored):
     """List the stored fields of one record that are missing or different once it has been encoded again."""
     encoded = by_key(as_json(record))
-    values = dict(zip(find_defaults(record), values_of(record), strict=True))
+    values = dict(zip(find_defaults(record), field_values(record), strict=True))
     lost = []
     for key, old in by_key(stored).items():
         if key not in encoded:
@@ -271,10 +271,10 @@ def test_every_field_of_every_stored_type_is_used_in_some_archive(ws, unpack):
 
 def test_every_column_of_the_journal_is_used_in_some_archive(ws, unpack):
     is_used = defaultdict(bool)
-    listing_query = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
+    columns_query = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
     for archive in ARCHIVES:
         unpack(archive)
-        for table, column in query_journal(ws, listing_query):
+        for table, column in query_journal(ws, columns_query):
             is_used[table, column] |= any(value for (value,) in query_journal(ws, f"SELECT {column} FROM {table}"))
     assert [column for column, used in is_used.items() if not used] == []
 
@@ -323,7 +323,7 @@ def test_an_unfinished_job_sends_only_the_rows_that_have_no_answer(ws, unpack, m
     assert find_differences(finished, [row for row in ws.rows() if row["id"] not in ws.provider.times]) == []
 
 
-def test_a_killed_run_goes_on_after_its_tool_calls(ws, unpack, maybe_lose_journal):
+def test_a_killed_run_resumes_after_its_tool_calls(ws, unpack, maybe_lose_journal):
     unpack("2/killed")
     maybe_lose_journal()
     has_journal = (ws.folder / JOURNAL).exists()
@@ -409,7 +409,7 @@ def test_an_old_run_can_still_be_undone(ws, unpack):
 
 
 @pytest.mark.parametrize(
-    ("archive", "row_id", "key", "expected_hash", "recipe"),
+    ("archive", "row_id", "key", "expected_hash", "template"),
     [
         ("2/shop", "rose/fr", "rose/fr", "a2c7aa403396e35de861fefdc4ffa902", "84acbdab4b90"),
         ("2/endpoints", "tool", "tool", "3bbe87020f026b3529a71b7c5641b4dd", "df5ab39e071d"),
@@ -417,18 +417,20 @@ def test_an_old_run_can_still_be_undone(ws, unpack):
         ("2/requests", "2/2", "7a201c368f80449b0c2f98be5b3c72da#2", "7a201c368f80449b0c2f98be5b3c72da", "e3550317fb26"),
     ],
 )
-def test_row_keys_request_hashes_and_recipe_names_never_change(ws, unpack, archive, row_id, key, expected_hash, recipe):
+def test_row_keys_request_hashes_and_template_names_never_change(
+    ws, unpack, archive, row_id, key, expected_hash, template
+):
     """The job starts again from nothing, so that each value is computed and none is read."""
     recorded = unpack(archive)
     ws.lose_journal()
     (ws.folder / "out.parquet").unlink()
     ws.run(**recorded["options"])
     assert query_journal(ws, f"SELECT key, hash FROM rows WHERE id = '{row_id}'") == [(key, expected_hash)]
-    assert query_journal(ws, "SELECT name FROM recipes") == [(recipe,)]
+    assert query_journal(ws, "SELECT name FROM recipes") == [(template,)]
 
 
-def test_the_text_of_the_rules_behind_a_failure_never_changes(ws, provider):
-    """A failed row is sent again, and paid for again, when this text changes."""
+def test_the_fingerprint_of_a_failure_never_changes(ws, provider):
+    """A failed row is sent again, and paid for again, when this fingerprint changes."""
     replies = {
         "refused": Refuse(400, "too_many_messages"),
         "truncated": Say(finish="length"),
@@ -466,7 +468,7 @@ def test_the_hash_of_a_filled_cell_never_changes(cell, expected_hash):
     assert mark_of(cell) == expected_hash
 
 
-def digest_of(*parts):
+def compute_digest(*parts):
     return blake2b(json.dumps(parts, separators=(",", ":")).encode(), digest_size=16).hexdigest()
 
 
@@ -474,19 +476,19 @@ def test_the_account_hash_of_a_batch_never_changes(ws, unpack):
     """The hash covers the mock's port, so it cannot be a literal. The old one and a new one follow the same formula."""
     query = "SELECT json_extract(CAST(batch AS TEXT), '$.account') FROM batches"
     recorded = unpack("2/openai_batch")
-    assert query_journal(ws, query) == [(digest_of(recorded["url"], KEY)[:6],)]
+    assert query_journal(ws, query) == [(compute_digest(recorded["url"], KEY)[:6],)]
     ws.lose_journal()
     (ws.folder / "out.parquet").unlink()
     ws.provider.holds = True
     ws.run()
-    assert query_journal(ws, query) == [(digest_of(ws.provider.url, KEY)[:6],)]
+    assert query_journal(ws, query) == [(compute_digest(ws.provider.url, KEY)[:6],)]
 
 
 def test_the_key_of_a_learned_rate_limit_never_changes(ws, unpack):
     """Like the account hash, it covers the mock's port."""
     query = "SELECT paces.key FROM memory, json_each(CAST(memory.value AS TEXT), '$.last_run.paces') paces"
     recorded = unpack("2/dictionaries")
-    assert query_journal(ws, query) == [(digest_of(f"{recorded['url']}/chat/completions", [MODEL], None),)]
+    assert query_journal(ws, query) == [(compute_digest(f"{recorded['url']}/chat/completions", [MODEL], None),)]
     ws.input(named_rows("new"))
     ws.run(on_change="redo")
-    assert query_journal(ws, query) == [(digest_of(f"{ws.provider.url}/chat/completions", [MODEL], None),)]
+    assert query_journal(ws, query) == [(compute_digest(f"{ws.provider.url}/chat/completions", [MODEL], None),)]

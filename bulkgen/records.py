@@ -1,4 +1,14 @@
-"""Everything that bulkgen stores in a journal or an output."""
+"""Every type and constant that bulkgen stores in a journal or an output.
+
+What one release has stored must open in every later one, so these rules apply throughout the module:
+
+- The value of a constant never changes.
+- A new field needs a default. In a positional type (`array_like=True`, or a NamedTuple) it goes at the end.
+- A renamed field keeps its first name in `field(name=...)`. For a type that is stored by key, msgspec would otherwise
+  ignore the old key and silently use the default.
+
+The module imports nothing else from bulkgen, so that every package can use it.
+"""
 
 import re
 from collections import Counter
@@ -11,90 +21,99 @@ from typing import Any, Final, NamedTuple
 import msgspec
 from msgspec import Struct, field
 
+# ---- Format versions and hashing ----
+
+JOURNAL_FORMAT = 2
+OUTPUT_FORMAT = 2
+
 Json = dict[str, Any]
 
-
-class Invocation(NamedTuple):
-    target: str = "TARGET"
-    # Each flag with its value, quoted for a shell.
-    flags: tuple[str, ...] = ()
-    # Where it was typed.
-    folder: str = ""
+_encode_canonical = msgspec.json.Encoder(order="sorted").encode
 
 
-_canonical = msgspec.json.Encoder(order="sorted").encode
+def digest(value: object) -> str:
+    """Hash a value by its JSON, with the keys sorted."""
+    return blake2b(_encode_canonical(value), digest_size=16).hexdigest()
+
+
+# ---- Requests ----
 
 
 class Request(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A prompt and its parameters, in a form that does not depend on the provider."""
+
     model: str
     messages: list[Json]
     params: Json
     max_tokens: int | None = None
 
 
+decode_request = msgspec.json.Decoder(Request).decode
+
+
 class DataTable(Struct):
+    """A lookup table that templates can read."""
+
     rows: list[Json]
-    # From a format in which every cell is text, so that digits stand for numbers.
+    # The table comes from a format in which every cell is text, so digits stand for numbers.
     is_text: bool
 
 
 class RequestTemplate(Struct, omit_defaults=True):
-    """All that a job puts into a request. It is stored, so that rows can be rendered as an earlier job would."""
+    """Everything that a job puts into its requests. It is stored so that rows can be rendered as an earlier job did."""
 
     model: str | None = None
     system: str | None = None
     prompt: str | None = None
     params: Json = {}
+    # The parameters that were given as flags. They override those that a row sets.
     forced: Json = {}
     tools: list[Json] = []
     schema: Json | None = None
     images: list[str] = []
     messages: list[Json] = []
-    # The text of included files, by name. One that a row names is added when it is first read.
+    # The text of each included file, by name. A file that a row names is added when it is first read.
     files: dict[str, str] = {}
     data: dict[str, DataTable] = {}
-    # What stands for the schema in a request's hash, if not a digest of its text.
+    # If this is set, it replaces the digest of the schema's text in a request's hash.
     schema_identity: str | None = None
 
     @property
     def name(self) -> str:
+        """Return the short hash under which the template is stored."""
         return digest(self)[:12]
 
     @property
     def max_tokens(self) -> int:
-        """0 if it sets none."""
+        """Return the token limit, or 0 if the template sets none."""
         return int((self.params | self.forced).get("max_tokens") or 0)
 
 
-decode_request = msgspec.json.Decoder(Request).decode
+# ---- Attempts ----
 
-
-def digest(value: object) -> str:
-    return blake2b(_canonical(value), digest_size=16).hexdigest()
+# What an attempt contains. An editor's text is stored like a reply that cost nothing.
+NOTHING: Final = 0
+ANSWER: Final = 1
+TOOL_CALLS: Final = 2
+EDIT: Final = 3
 
 
 class Usage(Struct, array_like=True, omit_defaults=True, gc=False):
+    """Token counts and a cost. None means that the figure is unknown."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
     cost_usd: float | None = None
-    # These lie inside prompt_tokens, and the second inside the first.
+    # Cache writes are included in `prompt_tokens`, and one-hour writes are included in cache writes.
     cache_write_tokens: int | None = None
     cache_write_1h_tokens: int | None = None
 
 
-JOURNAL_FORMAT = 2
-
-
-# One sending of a request, and what came back. It is never changed afterwards.
-#
-# Both records are stored in the journal as JSON arrays: add fields only at the end, with defaults.
-
-
 class Conversation(Struct, array_like=True):
-    """What was said after the row's own request, up to the reply that holds this."""
+    """The messages of tool turns and repairs that came between a row's request and an attempt."""
 
     messages: list[Json] = []
     turns: int = 0
@@ -102,7 +121,7 @@ class Conversation(Struct, array_like=True):
 
 
 class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
-    """One line of the ledger, with what was answered."""
+    """One try at a request, and its reply. It is one line of the ledger, and only `prune` changes it afterwards."""
 
     number: int
     run: int
@@ -113,9 +132,9 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     error_code: str | None = None
     usage_estimated: bool = False
     cost_source: str | None = None
-    # What a budget must assume where the provider did not say.
-    held_usd: float = 0.0
-    held_tokens: int = 0
+    # A budget assumes these amounts when the provider has not reported the usage.
+    held_usd: float = field(default=0.0, name="held_usd")
+    held_tokens: int = field(default=0, name="held_tokens")
     latency_ms: int | None = None
     http_status: int | None = None
     request_id: str | None = None
@@ -128,14 +147,15 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     message: Json | None = None
     error_message: str | None = None
     conversation: Conversation | None = None
-    # Only in format 1, which kept the results of the message's tool calls here.
+    # Only format 1 used this, for the results of the message's tool calls.
     tool_results: dict[int, str] | None = None
-    # None for a real sending. A record from an output stands for this many, which is 0 for a text alone or an edit.
+    # This is None for an attempt that was really sent. A record that was restored from an output stands for this many
+    # attempts, which is 0 for an edit or a text without usage.
     restored: int | None = None
     batch_id: str | None = None
-    # When its row was first put into a batch, from which `due` runs.
+    # The `due` setting counts from this time, when the row was first put into a batch.
     due_from: float | None = None
-    # Only where the job lists endpoints. Elsewhere the provider is its run's.
+    # These are set only if the job lists endpoints. Otherwise the provider is that of the run.
     endpoint: str | None = None
     provider: str | None = None
     logprobs: list[Any] | None = None
@@ -147,14 +167,17 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
 
     @property
     def was_sent(self) -> bool:
+        """Return whether this is a real attempt, rather than an edit or a restored record."""
         return self.restored is None
 
     @property
     def sums_earlier(self) -> bool:
+        """Return whether this is a restored record whose usage includes that of all earlier attempts."""
         return bool(self.restored)
 
     @property
     def sendings(self) -> int:
+        """Return the number of real attempts that this record stands for."""
         return 1 if self.restored is None else self.restored
 
     @property
@@ -165,23 +188,140 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
 decode_attempt = msgspec.json.Decoder(Attempt).decode
 
 
+class AttemptSummary(Struct, gc=False):
+    """The part of an attempt that `decide` needs, stored as the columns of `attempts`. Flags are 0 or 1."""
+
+    attempt: int
+    # This is one of the four constants at the top of this section.
+    offers: int = field(default=NOTHING, name="offers")
+    cut_off: int = field(default=0, name="cut_off")
+    # The provider served a different model from the one that was requested.
+    substituted: int = field(default=0, name="substituted")
+    # The reply was truncated or came from a fallback model, and the run that received it did not allow that.
+    disallowed: int = 0
+    # It was requested under a schema or a check, so it is not an answer until a verdict passes it.
+    needs_verdict: int = 0
+    # The number of the preview that sent it, or 0.
+    preview_run: int = 0
+    # The job's limit at the time, even if a retry sent a different one.
+    max_tokens: int = 0
+    # It was made for some of the rows that share its request, and the others do not see it.
+    private: int = 0
+    # The whole attempt, compressed. It is loaded only on request.
+    record: bytes | None = None
+
+
+# ---- Verdicts ----
+
+# A validator accepted or rejected a text.
+PASSED: Final = "passed"
+REJECTED: Final = "rejected"
+# A run stopped trying, so the row failed.
+GAVE_UP: Final = "gave_up"
+# An editor approved or rejected a text.
+APPROVED: Final = "approved"
+VETOED: Final = "vetoed"
+# The text was already in the output when review was turned on.
+STANDS: Final = "stands"
+# `undo` withdrew the text.
+UNDONE: Final = "undone"
+
+# This replaces the row number in a verdict that applies to all the rows that share a request.
+ALL_ROWS: Final = 0
+# This is the code of an undo that applies to one row, while other rows may keep the text.
+ALONE: Final = "alone"
+
+
+class Verdict(Struct, gc=False):
+    """What a validator, an editor or an undo said about an attempt, stored as the columns of `verdicts`.
+
+    In an editor's verdict, `message` is the note and `code` is a hash of the line of the review sheet that it came
+    from. For an editor or an undo, `run` is the latest run at the time.
+    """
+
+    # For GAVE_UP, this is the latest attempt that had been made for any row.
+    attempt: int
+    # This is one of the seven constants at the top of this section.
+    says: str = field(name="says")
+    run: int
+    preview_run: int = 0
+    code: str = ""
+    message: str = ""
+    # For GAVE_UP, this is the result of `Rules.behind`. If it is empty, the failure is temporary.
+    rules: str = ""
+    # For PASSED, this is the corrected text, if it differs from the attempt's.
+    text: str = ""
+
+
+class Rules(Struct, frozen=True):
+    """The settings that decide whether a reply is acceptable.
+
+    A change applies to stored replies, and sends nothing by itself. The defaults are for format 1, which did not store
+    the rules: there a reply counts as it did when it arrived.
+    """
+
+    allow_truncated: bool | None = None
+    allow_fallback: bool | None = None
+    # A digest of the check's source.
+    check: str | None = None
+    repairs: int = 0
+    turns: int = 0
+    review: str | None = None
+
+    def allow(self, summary: AttemptSummary) -> bool:
+        """Return whether a reply may be used, given that it may be truncated or come from a fallback model."""
+        if not (summary.cut_off or summary.substituted):
+            return True
+        if self.allow_truncated is None:
+            return not summary.disallowed
+        if summary.cut_off and not self.allow_truncated:
+            return False
+        return not summary.substituted or bool(self.allow_fallback)
+
+    def behind(self, code: str, max_tokens: int | None) -> str:
+        """Return a fingerprint of the rules that can cause a failure with this code.
+
+        A failed row is sent again when the fingerprint changes, so its spelling is a stored format.
+        """
+        rules_by_code = {
+            "truncated": f"{self.allow_truncated}",
+            "invalid_output": f"{self.check} {self.repairs}",
+            "too_many_turns": f"{self.turns}",
+        }
+        return f"{max_tokens or None} {rules_by_code.get(code, '')}"
+
+
+# With this value of `review`, a text reaches the `content` column only after an editor has approved it.
+REQUIRED: Final = "required"
+
+
+# ---- Runs and their usage ----
+
+DAY_S = 86400
+# Daily usage is kept for this many days, which covers a monthly budget.
+DAYS_KEPT = 31
+
+
 class UsageTotals(Struct):
-    """Totals over attempts. They are stored with each run, and in the output for when the journal is gone."""
+    """Totals over attempts. They are stored with each run, and in the output in case the journal is lost."""
 
     requests: int = 0
+    # The number of requests whose usage is an estimate.
     estimated: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cost_usd: float | None = None
+    # The number of tokens for each billing source.
     billing_sources: dict[str, int] = {}
     cost_by_source: dict[str, float] = {}
+    # The number of requests that each model answered.
     models: dict[str, int] = {}
-    # What budgets count, by UTC day since the epoch.
+    # Budgets count these amounts. The key is the UTC day since the epoch.
     usd_by_day: dict[int, float] = {}
     tokens_by_day: dict[int, int] = {}
-    dearest_usd: float = 0.0
-    dearest_tokens: int = 0
-    # Requests that were billed, and that `cost_usd` leaves out.
+    dearest_usd: float = field(default=0.0, name="dearest_usd")
+    dearest_tokens: int = field(default=0, name="dearest_tokens")
+    # The number of requests that were billed at an unknown price, and so are missing from `cost_usd`.
     unpriced: int = 0
     requests_by_endpoint: dict[str, int] = {}
     cost_by_endpoint: dict[str, float] = {}
@@ -193,12 +333,14 @@ class UsageTotals(Struct):
 
     @property
     def rounded_cost(self) -> float | None:
-        """Without the dust that adding floats leaves."""
+        """Return the cost without the rounding error that adding floats leaves."""
         return self.cost_usd and round(self.cost_usd, 10)
 
     def record(self, attempt: Attempt) -> None:
-        usage, day = attempt.usage, int(attempt.started_at // DAY_S)
-        tokens, cost = usage.total_tokens or 0, usage.cost_usd or 0.0
+        """Add one attempt to the totals."""
+        usage = attempt.usage
+        tokens = usage.total_tokens or 0
+        cost = usage.cost_usd or 0.0
         self.requests += 1
         self.prompt_tokens += usage.prompt_tokens or 0
         self.completion_tokens += usage.completion_tokens or 0
@@ -209,18 +351,20 @@ class UsageTotals(Struct):
         if source := attempt.billing_source:
             self.billing_sources[source] = self.billing_sources.get(source, 0) + tokens
             self.cost_by_source[source] = self.cost_by_source.get(source, 0.0) + cost
-        if name := attempt.endpoint:
-            self.requests_by_endpoint[name] = self.requests_by_endpoint.get(name, 0) + 1
+        if endpoint := attempt.endpoint:
+            self.requests_by_endpoint[endpoint] = self.requests_by_endpoint.get(endpoint, 0) + 1
             if usage.cost_usd is not None:
-                self.cost_by_endpoint[name] = self.cost_by_endpoint.get(name, 0.0) + cost
+                self.cost_by_endpoint[endpoint] = self.cost_by_endpoint.get(endpoint, 0.0) + cost
             elif attempt.was_billed:
-                self.unpriced_by_endpoint[name] = self.unpriced_by_endpoint.get(name, 0) + 1
+                self.unpriced_by_endpoint[endpoint] = self.unpriced_by_endpoint.get(endpoint, 0) + 1
         if model := attempt.model:
             self.models[model] = self.models.get(model, 0) + 1
         if attempt.usage_estimated:
             self.estimated += 1
         elif tokens > self.dearest_tokens or cost > self.dearest_usd:
-            self.dearest_usd, self.dearest_tokens = max(self.dearest_usd, cost), max(self.dearest_tokens, tokens)
+            self.dearest_usd = max(self.dearest_usd, cost)
+            self.dearest_tokens = max(self.dearest_tokens, tokens)
+        day = int(attempt.started_at // DAY_S)
         self.usd_by_day[day] = self.usd_by_day.get(day, 0.0) + max(cost, attempt.held_usd)
         self.tokens_by_day[day] = self.tokens_by_day.get(day, 0) + max(tokens, attempt.held_tokens)
 
@@ -229,139 +373,135 @@ class UsageTotals(Struct):
         return reduce(cls.plus, parts, cls())
 
     def plus(self, other: "UsageTotals", sign: int = 1) -> "UsageTotals":
-        """The sum, or with a sign of -1 the difference, in which nothing falls below zero."""
+        """Return the sum or, if `sign` is -1, the difference. No figure falls below zero."""
         result = UsageTotals(
             dearest_usd=max(self.dearest_usd, other.dearest_usd),
             dearest_tokens=max(self.dearest_tokens, other.dearest_tokens),
         )
         for name in ("requests", "estimated", "unpriced", "prompt_tokens", "completion_tokens", "cost_usd"):
-            mine, theirs = getattr(self, name), getattr(other, name)
-            if mine is not None or theirs is not None:
-                setattr(result, name, max(0, (mine or 0) + sign * (theirs or 0)))
-        for name in (name for name in self.__struct_fields__ if isinstance(getattr(self, name), dict)):
-            counts = Counter(getattr(self, name))
-            (counts.update if sign > 0 else counts.subtract)(getattr(other, name))
-            kept = sorted(counts)[-DAYS_KEPT:] if name.endswith("_by_day") else counts
-            setattr(result, name, {key: max(0, counts[key]) for key in kept})
+            left = getattr(self, name)
+            right = getattr(other, name)
+            if left is not None or right is not None:
+                setattr(result, name, max(0, (left or 0) + sign * (right or 0)))
+        breakdowns = [name for name in self.__struct_fields__ if isinstance(getattr(self, name), dict)]
+        for name in breakdowns:
+            amounts = Counter(getattr(self, name))
+            if sign > 0:
+                amounts.update(getattr(other, name))
+            else:
+                amounts.subtract(getattr(other, name))
+            keys = sorted(amounts)[-DAYS_KEPT:] if name.endswith("_by_day") else amounts
+            setattr(result, name, {key: max(0, amounts[key]) for key in keys})
         return result
 
 
 class Run(Struct):
+    """One execution of a job."""
+
     number: int
-    # run, retry, cancel, preview, or restore for what was taken from an output.
+    # This is "run", "retry", "cancel" or "preview", or "restore" for records that were taken from an output.
     command: str
     provider: str | None
     started_at: float
     first_attempt: int
     ended_at: float | None = None
+    # The reason why the run stopped early, if it did.
     stopped: str | None = None
-    # None until the run ends, and for one that was killed.
+    # This is None while the run is in progress, and if it was killed.
     totals: UsageTotals | None = field(default=None, name="books")
     stop_message: str | None = None
-    # It has no exit code yet: it is going on, or was killed. Format 1 kept neither this nor the code.
+    # The run has no exit code, because it is in progress or was killed. Format 1 stored neither this nor the code.
     is_open: bool = False
     exit_code: int | None = None
-    # When the budget that stopped it starts again.
+    # If a budget stopped the run, this is when its next period starts.
     budget_renews_at: float | None = None
     is_undone: bool = False
-    # By name, why each endpoint was retired.
+    # The reason why each retired endpoint was retired, by its name.
     retired: dict[str, str] = {}
 
     @property
     def preview_run(self) -> int:
+        """Return the run's number if it is a preview, and otherwise 0."""
         return self.number if self.command == "preview" else 0
 
 
-# Why a row is not sent whatever its history. These words are stored.
+# ---- The input and its rows ----
+
+# A row that is excluded for one of these reasons is not sent, whatever its history.
 INVALID: Final = "invalid_input"
 DUPLICATE: Final = "duplicate_id"
 SKIPPED: Final = "skipped"
 
-# What an attempt's reply offers. These numbers are stored.
-NOTHING: Final = 0
-ANSWER: Final = 1
-TOOL_CALLS: Final = 2
-# An editor's text, which is filed like a reply that cost nothing.
-EDIT: Final = 3
-
-# What a verdict says. These words are stored.
-PASSED: Final = "passed"
-REJECTED: Final = "rejected"
-GAVE_UP: Final = "gave_up"
-# An editor's approval and rejection.
-APPROVED: Final = "approved"
-VETOED: Final = "vetoed"
-# It was published when review was turned on.
-STANDS: Final = "stands"
-UNDONE: Final = "undone"
-# In place of a row's number, for a verdict on all the rows that share a request.
-ALL_ROWS: Final = 0
-
-
-class AttemptSummary(Struct, gc=False):
-    """As much of an attempt as rules need. Flags are 0 or 1."""
-
-    attempt: int
-    offers: int = NOTHING
-    cut_off: int = 0
-    substituted: int = 0
-    # The run that received it allowed neither.
-    disallowed: int = 0
-    # It was bought under a schema or a check, and is no answer until a verdict passes it.
-    needs_verdict: int = 0
-    preview_run: int = 0
-    # The job's own at the time, whatever a retry sent in its place.
-    max_tokens: int = 0
-    # It was made for some of the rows that share its request, and the others do not see it.
-    private: int = 0
-    # The whole attempt, packed, where it was asked for.
-    record: bytes | None = None
-
-
-class Verdict(Struct, gc=False):
-    """What a rule or a person said of an attempt for one row.
-
-    For GAVE_UP, `attempt` is the latest that anyone had made. For an editor's, `message` is her note and `code` a mark
-    of the sheet's line that it came from. A person's `run` is the latest that there had been.
-    """
-
-    attempt: int
-    says: str
-    run: int
-    preview_run: int = 0
-    code: str = ""
-    message: str = ""
-    # For GAVE_UP, what `Rules.behind` gave. Without it the failure is a passing one.
-    rules: str = ""
-    # For PASSED, the text to publish where that is not the attempt's own.
-    text: str = ""
-
 
 class ScannedRow(Struct, gc=False):
-    """A row as one reading of the input lists it."""
+    """A row as one scan of the input found it, stored as the columns of `rows`."""
 
     position: int
     id: str
-    # What its history is filed under: its id or, with no ids, "hash#occurrence". A row with none has no history.
+    # The row's history is stored under this key, which is its id or, if the input has no ids, "hash#occurrence".
+    # A row without a key has no history.
     key: str
-    # Of its request, if it could be rendered.
+    # The hash of the row's request, if it could be rendered.
     hash: str = ""
-    set_aside: str = ""
+    # The reason why the row is excluded, if it is. `problem` is the message for the user.
+    set_aside: str = field(default="", name="set_aside")
     problem: str = ""
     max_tokens: int = 0
-    # The hashes that kept jobs give the row, with spaces between.
+    # The row's hashes under the earlier templates that `on_change = "keep"` has kept, separated by spaces.
     kept_hashes: str = ""
 
 
-# The code of an undo that holds for one row, while others may go on showing the text.
-ALONE = "alone"
+class Shape(Struct, omit_defaults=True):
+    """How a job turned its input into rows."""
+
+    # The column that ids came from, if that is known.
+    id: str | None = None
+    group: str | None = None
+    # The names in `each`, and a digest of the values that they take.
+    each: list[str] = []
+    each_digest: str = ""
+
+    @property
+    def is_plain(self) -> bool:
+        """Return whether each input row became exactly one row."""
+        return not (self.group or self.each)
 
 
-DAY_S = 86400
-DAYS_KEPT = 31
+class InputSummary(Struct):
+    """What a scan learned about the input as a whole."""
+
+    rows: int = 0
+    has_ids: bool = False
+    # The columns in which ids were found.
+    id_columns: set[str] = set()
+    # No template uses a column, so every row has the same prompt.
+    prints_no_column: bool = field(default=False, name="prints_no_column")
+    # The next three fields cover only the rows that were rendered, which include every row that may be sent.
+    models: set[str] = set()
+    fields_used: set[str] = set()
+    # The request fields that rows set and flags override.
+    overruled: set[str] = field(default_factory=set, name="overruled")
+    # The columns that requests are made from.
+    columns_used: list[str] = []
+    has_text_cells: bool = False
+    # Some request asks for logprobs, or for more than one choice.
+    asks_logprobs: bool = False
+    asks_choices: bool = False
+    left_out_warning: str | None = None
+    # Some request contains an image file, or includes a file that its row names.
+    reads_files: bool = False
+    shape: Shape = field(default_factory=Shape)
+    # Among the names that templates print, these are the nested ones that no row has, and those that are always blank.
+    absent_names: list[str] = []
+    blank_names: list[str] = []
+
+
+# ---- Batches ----
 
 
 class Stage(Enum):
+    """How far a batch has progressed. It is derived from `SentBatch`, and `state/batches.py` describes each stage."""
+
     DRAFTED = auto()
     INTENDED = auto()
     GUESSED = auto()
@@ -370,29 +510,32 @@ class Stage(Enum):
 
 
 class SentBatch(Struct, omit_defaults=True):
-    # Our own name for it, with which each of its custom ids starts.
+    """A batch that bulkgen has created at a provider, or is about to create."""
+
+    # This is bulkgen's name for the batch. Each of its custom ids starts with it.
     token: str
     model: str
     api: str
     provider: str
-    # A digest of the address and the key that it was sent with.
+    # A digest of the address and the key that the batch was sent with.
     account: str
     request_template: str = field(name="recipe")
-    # Its answers are to be examined.
+    # The answers have to be validated.
     has_rules: bool
     submitted_at: float
-    # The earliest of its lines'.
+    # The earliest `due_from` of its lines.
     due_from: float
-    # 0 until all its lines are written.
+    # This is 0 until all the lines have been written.
     requests: int = 0
     id: str | None = None
-    guesses: list[str] = []
-    # The provider's last word for it.
+    # If the reply to the create call was lost, these are the ids of the provider's batches that may be this one.
+    guesses: list[str] = field(default_factory=list, name="guesses")
+    # The status that the provider last reported.
     status: str = "submitting"
-    # The routes that delete what the provider keeps of it.
-    leftovers: list[str] = []
-    # An upload was started whose reply has not been seen.
-    may_have_strays: bool = False
+    # The routes that delete what the provider still stores for the batch.
+    leftovers: list[str] = field(default_factory=list, name="leftovers")
+    # An upload was started, and its reply has not arrived.
+    may_have_strays: bool = field(default=False, name="may_have_strays")
     is_collected: bool = False
     endpoint: str | None = None
 
@@ -410,15 +553,16 @@ class SentBatch(Struct, omit_defaults=True):
         return f"{self.token}-{line}"
 
     def line_in(self, custom_id: str) -> int | None:
+        """Return the line number in a custom id, or None if the id does not belong to this batch."""
         token, _, line = custom_id.partition("-")
         return int(line) if token == self.token and re.fullmatch(r"[0-9]{1,9}", line) else None
 
 
 class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
-    """One request in a batch, with all that its attempt will need."""
+    """One request in a batch, with everything that is needed to record its attempt."""
 
     token: str
-    # Its place in the batch, from 1.
+    # The line's position in the batch, from 1.
     number: int
     request: int
     row: int
@@ -426,274 +570,226 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     is_private: bool
     max_tokens: int
     due_from: float
-    # The row's transient faults so far.
-    faults: int
-    likely: Usage
-    held_usd: float
-    held_tokens: int
+    # The number of transient failures that the row has had so far.
+    faults: int = field(name="faults")
+    likely: Usage = field(name="likely")
+    held_usd: float = field(name="held_usd")
+    held_tokens: int = field(name="held_tokens")
+    # The request's size in bytes, and the number of images in it.
     size: int
     images: int
     conversation: Conversation | None = None
 
 
-class FilledCell(Struct, array_like=True, omit_defaults=True):
-    column: str
-    # Among the rows of its group, from 0.
-    place: int
-    # The value that our text replaced.
-    original: Any
-    # Marks of the texts that it was given, oldest first.
-    given: list[str] = []
-    # A mark of the content that it was last filled from.
-    content: str = ""
-    # When last seen, it held one of our texts.
-    is_back: bool = False
-    was_ever_back: bool = False
-    # The shop has put its own text in place of ours since `content`.
-    is_left_alone: bool = False
-    # It lies in another file than the job's input.
-    is_elsewhere: bool = False
+# ---- Filled cells ----
 
-    # By mark, what a text replaced, where that is not `original`. An export may go back to an earlier state.
+
+class FilledCell(Struct, array_like=True, omit_defaults=True):
+    """What `fill` wrote into one cell, so that the generated text is recognised when it comes back in the input."""
+
+    column: str
+    # The index of the cell's input row within its group, from 0.
+    place: int = field(name="place")
+    # The value that the generated text replaced.
+    original: Any
+    # The hashes of the texts that were written into the cell, oldest first.
+    text_hashes: list[str] = field(default_factory=list, name="given")
+    # The hash of the content that the cell was last filled from.
+    content: str = field(default="", name="content")
+    # The cell held a generated text when it was last read.
+    is_back: bool = field(default=False, name="is_back")
+    ever_held_generated_text: bool = field(default=False, name="was_ever_back")
+    # Someone has replaced the generated text with their own since the cell was last filled.
+    is_left_alone: bool = field(default=False, name="is_left_alone")
+    # The cell is in a different file from the job's input.
+    is_elsewhere: bool = field(default=False, name="is_elsewhere")
+    # The value that each text replaced, by the text's hash, where that is not `original`. It is needed because the
+    # input may go back to an earlier state.
     replaced: dict[str, Any] = {}
 
 
-# The settings that judge replies. A change to them re-judges stored replies, and buys nothing by itself.
-
-
-# The value of `review` under which nothing is published unseen.
-REQUIRED = "required"
-
-
-class Rules(Struct, frozen=True):
-    """The defaults are for files of format 1, which do not say: there a reply counts as it did when it came."""
-
-    allow_truncated: bool | None = None
-    allow_fallback: bool | None = None
-    # A digest of the check's source.
-    check: str | None = None
-    repairs: int = 0
-    turns: int = 0
-    review: str | None = None
-
-    def allow(self, outcome: AttemptSummary) -> bool:
-        if not (outcome.cut_off or outcome.substituted):
-            return True
-        if self.allow_truncated is None:
-            return not outcome.disallowed
-        if outcome.cut_off and not self.allow_truncated:
-            return False
-        return not outcome.substituted or bool(self.allow_fallback)
-
-    def behind(self, code: str, max_tokens: int | None) -> str:
-        """The rules that gave a failure. It stands while this text is unchanged, so the text is a stored format."""
-        particular = {
-            "truncated": f"{self.allow_truncated}",
-            "invalid_output": f"{self.check} {self.repairs}",
-            "too_many_turns": f"{self.turns}",
-        }
-        return f"{max_tokens or None} {particular.get(code, '')}"
-
-
-# How a job made rows of its input.
-
-
-class Shape(Struct, omit_defaults=True):
-    # The column that ids came from, if that is known.
-    id: str | None = None
-    group: str | None = None
-    # The names of `each`, and a digest of what they run over.
-    each: list[str] = []
-    each_digest: str = ""
-
-    @property
-    def is_plain(self) -> bool:
-        return not (self.group or self.each)
-
-
-# What a scan learnt of the input as a whole.
-
-
-class InputSummary(Struct):
-    rows: int = 0
-    has_ids: bool = False
-    # The columns in which ids were found.
-    id_columns: set[str] = set()
-    prints_no_column: bool = False
-    # These three are of the rows that were rendered, among which are all that may be sent.
-    models: set[str] = set()
-    fields_used: set[str] = set()
-    overruled: set[str] = set()
-    # The columns that requests are made from.
-    columns_used: list[str] = []
-    has_text_cells: bool = False
-    # Some request asks for logprobs, or for more than one choice.
-    asks_logprobs: bool = False
-    asks_choices: bool = False
-    left_out_warning: str | None = None
-    # A request holds an image file, or includes a file that its row names.
-    reads_files: bool = False
-    shape: Shape = field(default_factory=Shape)
-    # Of what templates print: nested names that no row has, and names that are blank in every row.
-    absent_names: list[str] = []
-    blank_names: list[str] = []
-
-
-# What a journal remembers between runs, apart from rows and attempts. These are stored: add fields with defaults.
-
+# ---- The state of a job between runs ----
 
 MAX_PUBLICATIONS = 100
 
 
+class Invocation(NamedTuple):
+    """A command line, stored so that advice can repeat it."""
+
+    target: str = "TARGET"
+    # Each flag with its value, quoted for a shell.
+    flags: tuple[str, ...] = ()
+    # The working directory of the command.
+    folder: str = ""
+
+
 class LearnedLimits(Struct):
-    """What a run learnt, which is where the next one starts."""
+    """The limits that a run found at an endpoint. The next run starts from them."""
 
     per_second: float | None = None
+    # The provider's limit on concurrent requests.
     cap: int | None = None
     in_flight: int | None = None
 
 
 class Pace(Struct):
-    # A digest of the address and the models, since an address can hold a secret.
+    """The learned limits of a job's first endpoint."""
+
+    # This is a digest of the address and the models, because an address can contain a secret.
     found_for: str = field(name="for")
     limits: LearnedLimits = field(name="finding")
 
 
 class BatchRoom(Struct):
-    """What was learnt of the provider's queue, while rows still wait for room in it."""
+    """How many rows the provider's batch queue accepts. It is stored while rows are still waiting to enter it."""
 
     rows: int
     waiting_since: float
 
 
 class LastRun(Struct):
-    """What the last run was given and found. It travels in the output too, for when the journal is gone."""
+    """The settings and findings of the last run. The output has a copy, in case the journal is lost."""
 
     request_template: str | None = field(default=None, name="recipe")
     rules: Rules = Rules()
-    # The chat fields that were flags.
+    # The request parameters that were given as flags.
     forced: Json | None = None
-    # The earlier recipes whose answers stay, until a redo.
-    kept: list[str] | None = None
+    # The names of the earlier templates whose answers are kept until a run with `on_change = "redo"`.
+    kept: list[str] | None = field(default=None, name="kept")
     invocation: Invocation | None = None
-    pace: Pace | None = None
-    # Other journals' publications that this one has been restored from.
-    taken_over: list[str] | None = None
+    pace: Pace | None = field(default=None, name="pace")
+    # The versions of the output, written from other journals, that this journal has been restored from.
+    taken_over: list[str] | None = field(default=None, name="taken_over")
     # Rows share requests, or once did.
     shares_requests: bool = False
     shape: Shape | None = None
-    # A random name for the output, by which its review sheets are known.
+    # A random name for the output, which identifies its review sheets.
     tag: str | None = None
     # The input columns that requests are made from, and whether the input holds numbers as text.
     columns_used: list[str] | None = None
     has_text_cells: bool = False
-    batch_room: BatchRoom | None = None
-    # The names of those that the job lists, and by a digest like that of `pace`, what each was found to allow.
+    batch_room: BatchRoom | None = field(default=None, name="batch_room")
+    # The names of the endpoints that the job lists.
     endpoints: list[str] = []
-    paces: dict[str, LearnedLimits] = {}
+    # The limits of each endpoint, by the digest of its address and models.
+    paces: dict[str, LearnedLimits] = field(default_factory=dict, name="paces")
 
 
 class Publications(Struct):
-    """The outputs that this journal has written or been restored from, each known by a random name."""
+    """The versions of the output that a journal has written or been restored from. Each has a random name."""
 
     current: str | None = None
     current_totals: UsageTotals = field(default_factory=UsageTotals, name="current_books")
-    # The seal of the current one's file, if this journal wrote it.
+    # The checksum of the current version's file, if this journal wrote it.
     checksum: str | None = field(default=None, name="seal")
-    # A reader may hold one of these still, or a backup may be put back.
+    # Earlier versions are remembered because a reader may still hold one, or a backup may be put back.
     earlier: list[str] = []
-    # After a kill or a lost reply these may have landed unknown to us, and must not look like a stranger's.
+    # After a kill or a lost reply, these may or may not have been written. They must not look like another journal's.
     unconfirmed: dict[str, UsageTotals] = {}
-    # The tokens of the batches that the current one tells of.
+    # The tokens of the batches that the current version records.
     batches: list[str] = []
 
     @property
     def names(self) -> list[str]:
         return [name for name in (*self.earlier, *self.unconfirmed, self.current) if name]
 
-    def wrote(self, seal: str | None) -> bool:
-        """Whether the file with that seal is the current publication, byte for byte."""
-        return seal is not None and seal == self.checksum
+    def wrote(self, checksum: str | None) -> bool:
+        """Return whether the file with this checksum is the current version, byte for byte."""
+        return checksum is not None and checksum == self.checksum
 
-    def confirm(self, name: str, totals: UsageTotals, seal: str | None) -> None:
-        self.earlier = [each for each in self.names if each != name][-MAX_PUBLICATIONS:]
-        self.current, self.current_totals, self.checksum, self.unconfirmed = name, totals, seal, {}
+    def confirm(self, name: str, totals: UsageTotals, checksum: str | None) -> None:
+        """Make the named version the current one."""
+        self.earlier = [other for other in self.names if other != name][-MAX_PUBLICATIONS:]
+        self.current = name
+        self.current_totals = totals
+        self.checksum = checksum
+        self.unconfirmed = {}
 
 
 class JobState(Struct):
+    """Everything that a journal remembers between runs, apart from rows and attempts."""
+
     last_run: LastRun = field(default_factory=LastRun)
-    publications: Publications = field(default_factory=Publications)
+    publications: Publications = field(default_factory=Publications, name="publications")
     input_summary: InputSummary = field(default_factory=InputSummary, name="scanned")
-    # A digest of all but the input that the rows were rendered and judged by. Settled rows are so under this alone.
+    # A digest of everything, apart from the input, that rows were rendered and validated with. A clean row is only
+    # clean for a job with this fingerprint.
     job_fingerprint: str | None = field(default=None, name="basis")
-    # A digest of the basis and the whole input, while the output holds all that the journal has for them.
-    published_source: str | None = None
-    # `apply`, `undo` or `fill` has added facts that the output does not hold yet.
-    is_amended: bool = False
-    # A run has listed its rows, and not yet written them all.
-    has_unpublished_rows: bool = False
+    # A digest of the job fingerprint and the whole input. It is set only while the output is completely up to date, so
+    # a run with the same digest has nothing to do.
+    published_source: str | None = field(default=None, name="published_source")
+    # `apply`, `undo` or `fill` has recorded changes that are not in the output yet.
+    is_amended: bool = field(default=False, name="is_amended")
+    # A run has committed its plan, and has not yet written all its rows to the output.
+    has_unpublished_rows: bool = field(default=False, name="has_unpublished_rows")
 
 
-# What an output keeps, in its private column and its metadata, so that it alone is enough to resume.
+# ---- The output's private column and metadata, which make the output alone enough to resume ----
 
+STATE_COLUMN = "bulkgen_state"
 
-# A row's fate in the private column is one of these, or why it is set aside. These words are stored.
-DONE, KEPT, FAILED, SEND = "done", "kept", "failed", "send"
+# A row's status in the private column is one of these, or the reason why the row is excluded.
+DONE: Final = "done"
+KEPT: Final = "kept"
+FAILED: Final = "failed"
+SEND: Final = "send"
 
 
 class KeptText(Struct, array_like=True, omit_defaults=True):
-    """A text that a person's decision rests on, or that waits for one."""
+    """A text that an editor has decided on, or that is waiting for a decision."""
 
     hash: str
     request_template: str
-    # The line's column that holds it, unless `text` does.
+    # The public column that holds the text. If this is empty, `text` holds it.
     column: str = ""
-    # As in the verdict on it.
-    says: str = ""
+    # These three are the kind, message and code of the verdict on the text.
+    says: str = field(default="", name="says")
     note: str = ""
     code: str = ""
     finish_reason: str | None = None
     is_edit: bool = False
     text: str | None = None
-    # What the check has against it.
+    # The problem that the check found in the text.
     problem: str = ""
-    substituted: bool = False
+    substituted: bool = field(default=False, name="substituted")
     tool_calls: list[Json] | None = None
-    is_held: bool = False
-    # For an edit, a mark of the sheet's line that it came from.
+    is_held: bool = field(default=False, name="is_held")
+    # For an edit, this is a hash of the line of the review sheet that it came from.
     source: str | None = None
 
 
 class KeptDecisions(Struct, array_like=True, omit_defaults=True):
-    # Oldest first.
+    """The part of a row's review history that must outlive the journal."""
+
+    # The oldest text comes first.
     texts: list[KeptText]
-    # The request whose attempts the line reports, where that is not the row's own.
+    # The request whose attempts the row reports, if that is not the row's current request.
     billed_hash: str | None = None
-    # As in `Decision`.
-    has_veto: bool = False
+    # These two mirror the fields of `Decision`.
+    has_veto: bool = field(default=False, name="has_veto")
     is_undone: bool = False
 
 
 class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
-    """The private column. A stored format: add fields only at the end, with defaults."""
+    """The value of the private column for one row."""
 
-    fate: str
+    fate: str = field(name="fate")
     hash: str | None = None
     request_template: str | None = None
-    # None where the key is the id, and "" for a row that has none.
+    # This is None if the key is the row's id, and "" if the row has no key.
     key: str | None = None
-    # What a standing failure was judged by.
+    # The fingerprint of the rules under which the row failed.
     rules: str | None = None
-    # The request that `content` answers, on a row that has no good answer of its own.
+    # The request that `content` answers, if the row has no good answer to its current request.
     content_hash: str | None = None
-    content_recipe: str | None = None
-    # `content` came from another model than was asked for.
-    substituted: bool = False
+    content_recipe: str | None = field(default=None, name="content_recipe")
+    # `content` came from a different model from the one that was requested.
+    substituted: bool = field(default=False, name="substituted")
     decisions: KeptDecisions | None = None
-    # The product that `fill` has written this row's text for, and into which cells.
+    # The product that `fill` has written this row's text for, and the cells that it wrote.
     filled: tuple[str, list[FilledCell]] | None = None
-    # Its requests in open batches, each by its hash.
-    batched: list[tuple[str, BatchLine]] | None = None
+    # The row's lines in open batches, each with the hash of its request.
+    batched: list[tuple[str, BatchLine]] | None = field(default=None, name="batched")
 
 
 decode_state = msgspec.json.Decoder(RowState).decode
@@ -703,22 +799,19 @@ class Manifest(Struct):
     """The output's file metadata."""
 
     format: int
-    publication: str
-    # Both are relative to the output's folder.
+    # The random name of this version of the output.
+    publication: str = field(name="publication")
+    # Both paths are relative to the output's folder.
     input: str
     journal: str
     has_ids: bool
     totals: UsageTotals = field(name="books")
     request_templates: dict[str, RequestTemplate] = field(name="recipes")
-    # Input column to output column.
-    carried: dict[str, str]
+    # This maps each input column to its name in the output.
+    carried: dict[str, str] = field(name="carried")
     last_run: LastRun = field(name="memory")
-    # Those of OPTIONAL_COLUMNS that it has.
-    optional: list[str] = []
+    # The optional columns that the output has.
+    optional: list[str] = field(default_factory=list, name="optional")
     batches: list[SentBatch] = []
-    # Lines of those whose rows have left, each with its row's key and its request's hash.
-    unlisted_lines: list[tuple[str, str, BatchLine]] = []
-
-
-OUTPUT_FORMAT = 2
-STATE_COLUMN = "bulkgen_state"
+    # The batch lines of rows that have been removed from the input, each with its row's key and its request's hash.
+    unlisted_lines: list[tuple[str, str, BatchLine]] = field(default_factory=list, name="unlisted_lines")

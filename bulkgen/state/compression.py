@@ -1,8 +1,10 @@
-"""Compresses records one by one, so that each can be read alone, against a dictionary of what they have in common.
+"""Compresses the journal's records with shared zstd dictionaries.
 
-That is how a long system prompt, and the wording that answers share, come to be stored about once.
-A packed record is its dictionary's number and one zstd frame. Dictionary 0 is the empty one. A short record is kept as
-it is, behind a number that no dictionary has. Both kinds end in a checksum.
+Each record is compressed separately, so that it can be read alone. The dictionary holds what the records have in
+common, so a long system prompt and the wording that answers share are stored roughly once.
+
+A compressed record is the number of its dictionary followed by one zstd frame. Dictionary 0 is the empty one. A short
+record is stored as it is, after a number that no dictionary has. Both kinds end in a checksum.
 """
 
 import sqlite3
@@ -11,99 +13,119 @@ from collections.abc import Callable
 
 import zstandard
 
-NUMBER_BYTES = 3
-UNCOMPRESSED = b"\xff" * NUMBER_BYTES
-# Below this, the time that compressing takes is worth more than the bytes that it saves.
-SHORTEST_COMPRESSED = 320
-CHECK_BYTES = 4
-LEVEL = 1
-# A dictionary is made once this much has been packed without one.
+HEADER_BYTES = 3
+UNCOMPRESSED_HEADER = b"\xff" * HEADER_BYTES
+CHECKSUM_BYTES = 4
+COMPRESSION_LEVEL = 1
+# Compressing a shorter record than this saves too few bytes to be worth the time.
+MIN_COMPRESSED_BYTES = 320
+# A dictionary is built once this much data has been compressed without one.
 SAMPLE_BYTES = 256 << 10
-TRAINED_BYTES = 64 << 10
-# Training needs many samples. A few long ones serve as they are.
-FEWEST_TO_TRAIN = 64
+DICTIONARY_BYTES = 64 << 10
+# Training needs many samples. A few long ones are simply joined to form the dictionary.
+MIN_TRAINING_SAMPLES = 64
 
 
 class Dictionaries:
-    """New ones are held here until `save`, which must be part of any transaction that stores what they packed."""
+    """The dictionaries of one journal.
+
+    A new dictionary stays in memory until `save`, which must be called in any transaction that stores records that
+    were compressed with it.
+    """
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._unsaved: dict[int, tuple[str, bytes]] = {}
-        self._unpackers: dict[bytes, Callable[[bytes], bytes]] = {}
+        # This maps the number of each new dictionary to its subject and content.
+        self._added: dict[int, tuple[str, bytes]] = {}
+        self._decompressors: dict[bytes, Callable[[bytes], bytes]] = {}
 
-    def decompress(self, packed: bytes) -> bytes:
-        """Raises zstandard.ZstdError if the record is damaged."""
-        if (head := packed[:NUMBER_BYTES]) == UNCOMPRESSED:
-            record = packed[NUMBER_BYTES:-CHECK_BYTES]
-            if _check_of(record) != packed[-CHECK_BYTES:]:
+    def decompress(self, stored: bytes) -> bytes:
+        """Return the original record. Raise zstandard.ZstdError if it is damaged."""
+        header = stored[:HEADER_BYTES]
+        if header == UNCOMPRESSED_HEADER:
+            record = stored[HEADER_BYTES:-CHECKSUM_BYTES]
+            if _checksum(record) != stored[-CHECKSUM_BYTES:]:
                 raise zstandard.ZstdError("wrong checksum")
             return record
-        if (unpack := self._unpackers.get(head)) is None:
-            dictionary = self.dictionary(int.from_bytes(head))
-            unpack = self._unpackers[head] = zstandard.ZstdDecompressor(dict_data=dictionary).decompress
-        return unpack(packed[NUMBER_BYTES:])
+        decompress = self._decompressors.get(header)
+        if decompress is None:
+            dictionary = self.load(int.from_bytes(header))
+            decompress = zstandard.ZstdDecompressor(dict_data=dictionary).decompress
+            self._decompressors[header] = decompress
+        return decompress(stored[HEADER_BYTES:])
 
-    def latest(self, subject: str) -> int:
+    def latest_number(self, subject: str) -> int:
+        """Return the number of the newest dictionary for a subject, or 0 if there is none."""
         (saved,) = self._db.execute("SELECT max(number) FROM dictionaries WHERE subject = ?", (subject,)).fetchone()
-        return max((number for number, (own, _) in self._unsaved.items() if own == subject), default=saved or 0)
+        added = (number for number, (added_subject, _) in self._added.items() if added_subject == subject)
+        return max(added, default=saved or 0)
 
-    def dictionary(self, number: int) -> zstandard.ZstdCompressionDict | None:
-        if number in self._unsaved:
-            return zstandard.ZstdCompressionDict(self._unsaved[number][1])
-        found = self._db.execute("SELECT content FROM dictionaries WHERE number = ?", (number,)).fetchone()
-        return zstandard.ZstdCompressionDict(zstandard.decompress(found[0])) if found else None
+    def load(self, number: int) -> zstandard.ZstdCompressionDict | None:
+        if number in self._added:
+            _, content = self._added[number]
+            return zstandard.ZstdCompressionDict(content)
+        result = self._db.execute("SELECT content FROM dictionaries WHERE number = ?", (number,)).fetchone()
+        return zstandard.ZstdCompressionDict(zstandard.decompress(result[0])) if result else None
 
     def add(self, subject: str, content: bytes) -> int:
-        (saved,) = self._db.execute("SELECT coalesce(max(number), 0) FROM dictionaries").fetchone()
-        number = max([saved, *self._unsaved]) + 1
-        self._unsaved[number] = subject, content
+        """Add a dictionary in memory, and return its number."""
+        (last_saved,) = self._db.execute("SELECT coalesce(max(number), 0) FROM dictionaries").fetchone()
+        number = max([last_saved, *self._added]) + 1
+        self._added[number] = (subject, content)
         return number
 
     def save(self) -> None:
-        """They stay held, since the transaction may yet be rolled back."""
-        for number, (subject, content) in self._unsaved.items():
+        """Store the new dictionaries. They also stay in memory, because the transaction may still be rolled back."""
+        for number, (subject, content) in self._added.items():
             if not self._db.execute("SELECT 1 FROM dictionaries WHERE number = ?", (number,)).fetchone():
                 stored = zstandard.compress(content)
                 self._db.execute("INSERT INTO dictionaries VALUES (?, ?, ?)", (number, subject, stored))
 
 
 class Compressor:
-    """Packs records that are alike. `subject` names them, so that later runs use the same dictionary."""
+    """Compresses similar records, and builds a dictionary once it has seen enough of them.
+
+    `subject` names the kind of record, so that later runs use the same dictionary.
+    """
 
     def __init__(self, dictionaries: Dictionaries, subject: str) -> None:
-        self._dictionaries, self._subject = dictionaries, subject
+        self._dictionaries = dictionaries
+        self._subject = subject
         self._samples: list[bytes] = []
         self._sampled_bytes = 0
-        self._use(dictionaries.latest(subject))
+        self._use_dictionary(dictionaries.latest_number(subject))
 
     def compress(self, record: bytes) -> bytes:
-        if len(record) < SHORTEST_COMPRESSED:
-            return UNCOMPRESSED + record + _check_of(record)
-        if not self._number:
-            self._learn_from(record[:SAMPLE_BYTES])
-        return self._head + self._compress(record)
+        if len(record) < MIN_COMPRESSED_BYTES:
+            return UNCOMPRESSED_HEADER + record + _checksum(record)
+        if not self._dictionary_number:
+            self._add_sample(record[:SAMPLE_BYTES])
+        return self._header + self._compress(record)
 
-    def _use(self, number: int) -> None:
-        self._number, self._head = number, number.to_bytes(NUMBER_BYTES)
-        dictionary = self._dictionaries.dictionary(number)
-        self._compress = zstandard.ZstdCompressor(LEVEL, dictionary, write_checksum=True, write_dict_id=False).compress
+    def _use_dictionary(self, number: int) -> None:
+        dictionary = self._dictionaries.load(number)
+        compressor = zstandard.ZstdCompressor(COMPRESSION_LEVEL, dictionary, write_checksum=True, write_dict_id=False)
+        self._dictionary_number = number
+        self._header = number.to_bytes(HEADER_BYTES)
+        self._compress = compressor.compress
 
-    def _learn_from(self, record: bytes) -> None:
+    def _add_sample(self, record: bytes) -> None:
         self._samples.append(record)
         self._sampled_bytes += len(record)
         if self._sampled_bytes >= SAMPLE_BYTES:
-            self._use(self._dictionaries.add(self._subject, _dictionary_of(self._samples)))
+            self._use_dictionary(self._dictionaries.add(self._subject, _build_dictionary(self._samples)))
             self._samples = []
 
 
-def _check_of(record: bytes) -> bytes:
-    return zlib.crc32(record).to_bytes(CHECK_BYTES)
+def _checksum(record: bytes) -> bytes:
+    return zlib.crc32(record).to_bytes(CHECKSUM_BYTES)
 
 
-def _dictionary_of(samples: list[bytes]) -> bytes:
-    if len(samples) < FEWEST_TO_TRAIN:
+def _build_dictionary(samples: list[bytes]) -> bytes:
+    if len(samples) < MIN_TRAINING_SAMPLES:
         return b"".join(samples)
-    # Segments of 1,000 bytes, matched by 8: given both, zstd does not search for others, which takes seconds.
-    trained = zstandard.train_dictionary(TRAINED_BYTES, list(samples), k=1000, d=8, f=17, steps=1, level=LEVEL)
+    # Fixing the segment size (k) and the match size (d) stops zstd from searching for them, which takes seconds.
+    trained = zstandard.train_dictionary(
+        DICTIONARY_BYTES, list(samples), k=1000, d=8, f=17, steps=1, level=COMPRESSION_LEVEL
+    )
     return trained.as_bytes()

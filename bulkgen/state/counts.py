@@ -1,65 +1,78 @@
-"""Counts the rows of the journal's listing by what `decide` makes of them."""
+"""Applies `decide` to the journal's dirty rows, to count statuses and to find answers that were never written."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from bulkgen.errors import JobError
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.records import ANSWER
+from bulkgen.records import ANSWER, Rules
 from bulkgen.state.decide import decide
 from bulkgen.state.journal import Journal
-from bulkgen.state.output_rows import note_changes
-from bulkgen.state.queries import clean_counts, dirty_rows
+from bulkgen.state.output_rows import record_changes
+from bulkgen.state.queries import count_clean_rows, load_dirty_rows
 
 
 @dataclass
 class RowCounts:
+    """Counts over the rows of the current input."""
+
     statuses: Counter[str]
     stale: int
+    # The number of failed rows for each error code.
     errors: Counter[str] = field(default_factory=Counter)
-    # For each code, the id and message of its first row.
+    # The id and the message of the first row with each error code.
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
-    # Rows that the next run would send, with nothing changed.
+    # The number of rows that the next run would send if nothing changed, and how many of them an undo caused.
     owed: int = 0
     undone: int = 0
-    # Of the stale rows, those that are not settled, by status.
+    # The number of rows that are both stale and dirty, by status.
     stale_by_status: Counter[str] = field(default_factory=Counter)
-    # The highest max_tokens of a row that was cut off, and the last attempt that was.
+    # The highest max_tokens of a truncated row, and the number of the last truncated attempt.
     cut_at_tokens: int = 0
     cut_attempt: int = 0
 
 
 def count_rows(journal: Journal) -> RowCounts:
-    ok, skipped, stale = clean_counts(journal)
-    found, rules = RowCounts(Counter(ok=ok, skipped=skipped), stale), journal.state().last_run.rules
-    for row in dirty_rows(journal):
+    """Count the current rows under the rules of the last run."""
+    ok, skipped, stale = count_clean_rows(journal)
+    counts = RowCounts(Counter(ok=ok, skipped=skipped), stale)
+    rules = journal.state().last_run.rules
+    for row in load_dirty_rows(journal):
         decision = decide(row, rules)
-        found.statuses[decision.status] += 1
+        counts.statuses[decision.status] += 1
         if decision.stale:
-            found.stale += 1
-            found.stale_by_status[decision.status] += 1
+            counts.stale += 1
+            counts.stale_by_status[decision.status] += 1
         if decision.send:
-            found.owed += 1
-            found.undone += decision.is_undone
+            counts.owed += 1
+            counts.undone += decision.is_undone
         if failure := decision.failure:
-            found.errors[failure.code] += 1
-            found.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
-            if failure.code == TRUNCATED.code and (own := row.own) and own.attempts:
-                found.cut_at_tokens = max(found.cut_at_tokens, row.scanned.max_tokens)
-                found.cut_attempt = max(found.cut_attempt, own.attempts[-1].attempt)
-    return found
-
-
-# The answers of a run that was cut off before it wrote them.
+            counts.errors[failure.code] += 1
+            counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
+            link = row.own if failure.code == TRUNCATED.code else None
+            if link and link.attempts:
+                counts.cut_at_tokens = max(counts.cut_at_tokens, row.scanned.max_tokens)
+                counts.cut_attempt = max(counts.cut_attempt, link.attempts[-1].attempt)
+    return counts
 
 
 def record_unwritten_answers(journal: Journal, now: float) -> None:
-    """Whatever writes the output next publishes them, so `undo` must know them as that run's."""
+    """Credit a run with the answers that it received but did not get to write.
+
+    The next command that writes the output will include them, and `undo` must know which run they came from.
+    """
     job_state = journal.state()
     if not job_state.has_unpublished_rows:
         return
-    adopting = [run for run in journal.runs() if run.command != "preview" and run.exit_code != JobError.exit_code]
-    texts = ((row.number, decide(row, job_state.last_run.rules).answer) for row in dirty_rows(journal))
-    answers = ((row, text.summary.attempt) for row, text in texts if text and text.summary.offers == ANSWER)
+    committed_runs = [run for run in journal.runs() if run.command != "preview" and run.exit_code != JobError.exit_code]
     with journal.transaction():
-        note_changes(journal, adopting[-1].number, answers, now)
+        record_changes(journal, committed_runs[-1].number, _find_dirty_answers(journal, job_state.last_run.rules), now)
+
+
+def _find_dirty_answers(journal: Journal, rules: Rules) -> Iterator[tuple[int, int]]:
+    """Yield the row number and the attempt number for each dirty row that a model has answered."""
+    for row in load_dirty_rows(journal):
+        answer = decide(row, rules).answer
+        if answer and answer.summary.offers == ANSWER:
+            yield row.number, answer.summary.attempt

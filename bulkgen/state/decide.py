@@ -1,6 +1,6 @@
-"""The one function that turns a row's facts and today's rules into its action and what it shows.
+"""Turns a row's history and the current rules into its status, its text and what to do next.
 
-Plan, guard, run, status, publish and prune all call it, so they cannot disagree. It reads no file and no clock.
+Every command calls `decide`, so they cannot disagree. It is a pure function, which reads no file and no clock.
 """
 
 from collections.abc import Iterable, Iterator
@@ -27,56 +27,64 @@ from bulkgen.records import (
 from bulkgen.state.history import (
     RequestLink,
     RowHistory,
+    find_active_edit,
     is_approved,
-    is_freshly_undone,
     is_reviewed,
+    is_undone_since_last_run,
     is_withdrawn,
     last_withdrawn,
     latest_veto,
-    standing_edit,
     word_on,
 )
 
+# A text that a row could use, with the link that it belongs to.
+Candidate = tuple[RequestLink, AttemptSummary]
+
 
 class Content(Struct, gc=False):
-    """The answer that a row shows."""
+    """A text that has been chosen for a row, from a model or from an editor."""
 
     link: RequestLink
     summary: AttemptSummary
-    # In place of the attempt's own text, if not empty.
+    # The corrected text. If it is empty, the attempt's text is used.
     text: str = ""
 
 
 class Failure(Struct, gc=False):
+    """The reason why a row failed."""
+
     code: str
     message: str
-    # The rules that gave it, as `Rules.behind` spells them. A failure with none is tried again by the next run.
+    # The result of `Rules.behind` when the row failed. If it is empty, the next run tries the row again.
     rules: str = ""
 
 
 class Decision(Struct, gc=False):
+    """A row's status and text, and what the next run should do for it."""
+
     status: str
     content: Content | None = None
+    # The content is not an up-to-date answer to the row's current request.
     stale: bool = False
-    # Whether `run` owes the row a request.
+    # The next run should send a request for the row.
     send: bool = False
     failure: Failure | None = None
-    # A reply that is paid for, from which the row's conversation can go on.
+    # The number of an attempt that is already paid for, from which the row's conversation can continue.
     resume: int = 0
-    # That reply had no repairs left under earlier rules, or needed none.
+    # The count of repairs starts again, because that attempt had none left under earlier rules, or needed none.
     repairs_afresh: bool = False
-    # A text that waits for an editor, in place of being the content.
+    # A text that is waiting for an editor, and so is not the content yet.
     held: Content | None = None
-    # An editor's text stands, so nothing is bought for the row.
+    # An editor has written the row's text, so nothing is sent for it.
     is_edited: bool = False
-    # A rejection that no answer has followed yet.
+    # An editor's rejection that no new answer has followed yet.
     veto: Verdict | None = None
-    # An undo took its answer, and no run has had consent to buy another.
+    # An undo withdrew the row's answer, and the guard has not yet allowed a run to replace it.
     is_undone: bool = False
 
     @property
     def answer(self) -> Content | None:
-        """Its present text, published or not."""
+        """Return the row's latest text, which is the draft if there is one."""
         return self.held or self.content
 
     @property
@@ -85,7 +93,7 @@ class Decision(Struct, gc=False):
 
     @property
     def is_final(self) -> bool:
-        """Nothing more can come of it until its input, its rules or an editor's word changes."""
+        """Return whether the row will stay as it is until its input, the rules or an editor's decision changes."""
         return self.status in ("ok", "skipped")
 
     @property
@@ -94,154 +102,197 @@ class Decision(Struct, gc=False):
 
 
 def decide(row: RowHistory, rules: Rules) -> Decision:
-    """The first that applies: set aside, edited, answered, kept, failed, pending. Then review may hold a text back."""
+    """Work out a row's status, its text and whether to send it.
+
+    The first case that applies wins: the row is excluded, edited, answered, kept from an earlier template, failed or
+    pending. If review is required, an answer that is not approved then becomes a draft.
+    """
     if not row.links:
-        return _by_requests(row, rules, None)
+        return _decide_from_attempts(row, rules, None)
     answer = first_passing(row, candidates(row, rules))
-    decision = _by_people(row, rules, answer) if is_reviewed(row) else _by_requests(row, rules, answer)
+    if is_reviewed(row):
+        decision = _decide_with_reviews(row, rules, answer)
+    else:
+        decision = _decide_from_attempts(row, rules, answer)
     if rules.review == REQUIRED and answer and not is_approved(answer.link, answer.summary):
-        decision.held, decision.content = decision.held or answer, last_approved(row, rules)
+        decision.held = decision.held or answer
+        decision.content = last_approved(row, rules)
         decision.stale = decision.content is not None
         if decision.status == "ok":
             decision.status = "waiting"
     return decision
 
 
-def candidates(row: RowHistory, rules: Rules) -> Iterator[tuple[RequestLink, AttemptSummary]]:
-    """The texts that the row could show, best first, whatever the schema and the check now say of them."""
+def candidates(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
+    """Yield the texts that the row could use, best first, whether or not they pass validation now."""
     if not is_reviewed(row):
-        return _offered(row, rules)
-    edit = standing_edit(row)
-    others = (each for each in _offered(row, rules) if each != edit and not is_withdrawn(row, *each))
+        return _allowed_texts(row, rules)
+    edit = find_active_edit(row)
+    others = (text for text in _allowed_texts(row, rules) if text != edit and not is_withdrawn(row, *text))
     return chain([edit] if edit else [], others)
 
 
+def first_passing(row: RowHistory, texts: Iterable[Candidate]) -> Content | None:
+    """Return the first of these texts that passes validation."""
+    for link, summary in texts:
+        if link.passes(summary):
+            return Content(link, summary, row.tidied_text(summary.attempt) if link.verdicts else "")
+    return None
+
+
 def last_approved(row: RowHistory, rules: Rules, besides: Content | None = None) -> Content | None:
-    approved = (each for each in candidates(row, rules) if is_approved(*each))
-    return first_passing(row, (each for each in approved if not (besides and each[1] is besides.summary)))
+    """Return the best text that is approved and passes validation, optionally leaving one text out."""
+    left_out = besides.summary if besides else None
+    approved = (
+        (link, summary)
+        for link, summary in candidates(row, rules)
+        if is_approved(link, summary) and summary is not left_out
+    )
+    return first_passing(row, approved)
 
 
 def text_to_review(decision: Decision) -> Content | None:
-    """A draft for a request that has since changed is not worth an editor's time."""
+    """Return the text to show to an editor. A draft for a request that has since changed is not worth their time."""
     return decision.answer if decision.status == "waiting" or decision.is_edited else decision.content
 
 
 def review_of(decision: Decision) -> tuple[str | None, str | None]:
-    """The editor's decision on the row as it is now, and her note."""
+    """Return the values of the row's `review` and `review_note` columns."""
     if decision.veto:
         return "rejected", decision.veto.message or None
     answer = decision.held if decision.status == "waiting" else decision.content
-    word = word_on(answer.link, answer.summary.attempt) if answer else None
-    if not (answer and word and word.says == APPROVED):
+    if answer is None:
         return None, None
-    return "edited" if answer.summary.offers == EDIT else "approved", word.message or None
+    verdict = word_on(answer.link, answer.summary.attempt)
+    if verdict is None or verdict.says != APPROVED:
+        return None, None
+    review = "edited" if answer.summary.offers == EDIT else "approved"
+    return review, verdict.message or None
 
 
 def billed_link(row: RowHistory, decision: Decision) -> RequestLink | None:
-    """The request whose attempts the row reports: its own, unless an earlier one's text is its answer."""
+    """Return the request whose usage the row reports: the one that answered it, or otherwise its current one."""
     return decision.answer.link if decision.answer and decision.is_answered else row.own
 
 
-def _offered(row: RowHistory, rules: Rules) -> Iterator[tuple[RequestLink, AttemptSummary]]:
-    """Its own request's come first, unless it is set aside: then it keeps what it had.
+def problem_with(content: Content) -> str:
+    """Return the problem that validation found in a text, or "" if there is none."""
+    verdict = content.link.validation_verdict(content.summary.attempt)
+    return verdict.message if verdict and verdict.says == REJECTED else ""
 
-    Another request's reply can only stand in if it once was an answer.
+
+def _allowed_texts(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
+    """Yield the answers and edits that the rules allow, newest first.
+
+    Those for the current request come first, unless the row is excluded, in which case it keeps what it had. A reply
+    to another request can be used only if it once passed validation.
     """
-    own = None if row.scanned.set_aside else row.own
-    links = row.links if own is None or own is row.links[0] else sorted(row.links, key=lambda link: link is not own)
+    current = None if row.scanned.set_aside else row.own
+    links = row.links
+    if current is not None and current is not links[0]:
+        links = sorted(links, key=lambda link: link is not current)
     for link in links:
-        for outcome in reversed(link.texts):
-            counts = outcome.offers in (ANSWER, EDIT) and outcome.preview_run <= link.run and rules.allow(outcome)
-            if counts and (link is own or link.ever_passed(outcome)):
-                yield link, outcome
+        for summary in reversed(link.texts):
+            is_allowed = summary.offers in (ANSWER, EDIT) and summary.preview_run <= link.run and rules.allow(summary)
+            if is_allowed and (link is current or link.ever_passed(summary)):
+                yield link, summary
 
 
-def first_passing(row: RowHistory, texts: Iterable[tuple[RequestLink, AttemptSummary]]) -> Content | None:
-    for link, outcome in texts:
-        if link.passes(outcome):
-            return Content(link, outcome, row.tidied_text(outcome.attempt) if link.verdicts else "")
-    return None
-
-
-def _by_requests(row: RowHistory, rules: Rules, content: Content | None, *, is_owed_another: bool = False) -> Decision:
-    scanned, own = row.scanned, row.own
-    stale = content is not None and content.link is not own
+def _decide_from_attempts(
+    row: RowHistory, rules: Rules, content: Content | None, *, needs_new_answer: bool = False
+) -> Decision:
+    """Decide a row without regard to review. `content` is its best text that passes validation."""
+    scanned = row.scanned
+    current = row.own
+    stale = content is not None and content.link is not current
     if scanned.set_aside == SKIPPED:
         return Decision("skipped", content, stale)
     if scanned.set_aside:
         return Decision("failed", content, content is not None, failure=Failure(scanned.set_aside, scanned.problem))
-    if content and not is_owed_another and (not stale or content.link.hash in scanned.kept_hashes):
+    if content and not needs_new_answer and (not stale or content.link.hash in scanned.kept_hashes):
         return Decision("ok", content, stale)
     decision = Decision("pending", content, stale, send=True)
-    if own and (own.attempts or own.verdicts):
-        _go_on_from(own, decision, rules, scanned.max_tokens)
+    if current and (current.attempts or current.verdicts):
+        _apply_earlier_attempts(decision, current, rules, scanned.max_tokens)
     return decision
 
 
-def _by_people(row: RowHistory, rules: Rules, answer: Content | None) -> Decision:
-    if edit := standing_edit(row):
-        return _by_edit(row, rules, Content(*edit), answer)
-    own = row.own
-    own_veto = latest_veto(row, [own]) if own else None
-    is_owed = bool(own_veto and not (answer and answer.link is own and answer.summary.attempt > own_veto.attempt))
-    decision = _by_requests(row, rules, answer, is_owed_another=is_owed)
+def _decide_with_reviews(row: RowHistory, rules: Rules, answer: Content | None) -> Decision:
+    """Decide a row that has an edit or a review verdict."""
+    if edit := find_active_edit(row):
+        return _decide_with_edit(row, rules, Content(*edit), answer)
+    current = row.own
+    rejection = latest_veto(row, [current]) if current else None
+    if rejection and answer and answer.link is current and answer.summary.attempt > rejection.attempt:
+        rejection = None  # A newer answer has replaced the rejected one.
+    decision = _decide_from_attempts(row, rules, answer, needs_new_answer=rejection is not None)
     if decision.status != "ok":
-        veto = own_veto if is_owed else latest_veto(row, row.links)
-        if veto and (is_owed or answer is None or answer.summary.attempt < veto.attempt):
-            decision.veto = veto
-        decision.is_undone = bool(decision.send and own and is_freshly_undone(own))
+        decision.veto = rejection or _find_rejection_after(row, answer)
+        decision.is_undone = bool(decision.send and current and is_undone_since_last_run(current))
     return decision
 
 
-def _by_edit(row: RowHistory, rules: Rules, edit: Content, answer: Content | None) -> Decision:
+def _find_rejection_after(row: RowHistory, answer: Content | None) -> Verdict | None:
+    """Return an editor's latest rejection under any of the row's requests, if it is of a later text than `answer`."""
+    rejection = latest_veto(row, row.links)
+    if rejection and (answer is None or answer.summary.attempt < rejection.attempt):
+        return rejection
+    return None
+
+
+def _decide_with_edit(row: RowHistory, rules: Rules, edit: Content, answer: Content | None) -> Decision:
+    """Decide a row whose text an editor has written. `answer` is its best text that passes validation."""
     if row.scanned.set_aside:
-        decision = _by_requests(row, rules, answer)
+        decision = _decide_from_attempts(row, rules, answer)
     elif edit.link.passes(edit.summary):
         decision = Decision("ok", edit, stale=edit.link is not row.own)
     else:
         decision = Decision("waiting", answer, stale=answer is not None, held=edit)
-        if not rules.review:  # nobody is expected to look, so it must not pass in silence
+        if not rules.review:
+            # Without review, nobody would notice a waiting row, so it is reported as a failure.
             problem = f"The check turns down the editor's text, which `bulkgen review` lists. {problem_with(edit)}"
-            decision.status, decision.failure = "failed", Failure("invalid_output", problem)
+            decision.status = "failed"
+            decision.failure = Failure("invalid_output", problem)
     decision.is_edited = True
     return decision
 
 
-def problem_with(text: Content) -> str:
-    """What the check has against it, if anything."""
-    verdict = text.link.verdict_on(text.summary.attempt)
-    return verdict.message if verdict and verdict.says == REJECTED else ""
+def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules, max_tokens: int) -> None:
+    """Update a pending decision with what has already happened to a request that has no usable answer.
 
-
-def _go_on_from(own: RequestLink, decision: Decision, rules: Rules, max_tokens: int) -> None:
-    """For a request with no usable answer: whether it has failed, whether that stands, and where it had got to."""
-    afresh_after = last_withdrawn(own)
-    replies = [outcome for outcome in own.counted_attempts() if outcome.offers and outcome.attempt > afresh_after]
+    This sets whether the request has failed, whether it should be sent again, and where its conversation can resume.
+    """
+    restart_after = last_withdrawn(link)
+    replies = [summary for summary in link.effective_attempts() if summary.offers and summary.attempt > restart_after]
     latest = replies[-1] if replies else None
-    gave_up = _last_giving_up(own, replies)
-    went_on = bool(gave_up and latest and latest.attempt > gave_up.attempt)
-    forbids_cut_off = rules.allow_truncated is False  # under format 1 it is None, and the verdicts of the time hold
-    if latest and latest.cut_off and forbids_cut_off and (went_on or not gave_up):
+    gave_up = _find_give_up_verdict(link, replies)
+    was_retried = bool(gave_up and latest and latest.attempt > gave_up.attempt)
+    # In format 1 this rule is None, and the verdicts that were stored at the time apply.
+    forbids_truncation = rules.allow_truncated is False
+
+    if latest and latest.cut_off and forbids_truncation and (was_retried or not gave_up):
         decision.failure = Failure(TRUNCATED.code, TRUNCATED.message, rules.behind(TRUNCATED.code, latest.max_tokens))
     elif gave_up:
-        # A retry that was stopped halfway is still owed, so the failure that it set out from no longer stands.
-        decision.failure = Failure(gave_up.code, gave_up.message, "" if went_on else gave_up.rules)
+        # A retry that was stopped halfway must be finished, so the failure before it is no longer permanent.
+        decision.failure = Failure(gave_up.code, gave_up.message, "" if was_retried else gave_up.rules)
     if failure := decision.failure:
         decision.status = "failed"
-        still_stands = failure.rules == rules.behind(failure.code, max_tokens)
-        decision.send = not still_stands
-    if turn := next((reply for reply in reversed(replies) if rules.allow(reply)), None):
-        ran_out = bool(gave_up and gave_up.code == "invalid_output" and not went_on)
-        decision.resume = turn.attempt
-        decision.repairs_afresh = ran_out or (turn.offers == ANSWER and own.ever_passed(turn))
+        decision.send = failure.rules != rules.behind(failure.code, max_tokens)
+
+    last_allowed = next((reply for reply in reversed(replies) if rules.allow(reply)), None)
+    if last_allowed:
+        ran_out_of_repairs = bool(gave_up and gave_up.code == "invalid_output" and not was_retried)
+        was_valid_answer = last_allowed.offers == ANSWER and link.ever_passed(last_allowed)
+        decision.resume = last_allowed.attempt
+        decision.repairs_afresh = ran_out_of_repairs or was_valid_answer
 
 
-def _last_giving_up(own: RequestLink, replies: list[AttemptSummary]) -> Verdict | None:
-    """None if the request has had a good answer since."""
-    for verdict in reversed(own.counted_verdicts()):
+def _find_give_up_verdict(link: RequestLink, replies: list[AttemptSummary]) -> Verdict | None:
+    """Return the latest GAVE_UP verdict on a request, unless the request has had a good answer since."""
+    for verdict in reversed(link.effective_verdicts()):
         if verdict.says in (PASSED, VETOED, UNDONE):
             return None
         if verdict.says == GAVE_UP:
-            later = (reply for reply in replies if reply.attempt > verdict.attempt and reply.offers == ANSWER)
-            return verdict if all(reply.needs_verdict or reply.disallowed for reply in later) else None
+            later_answers = (reply for reply in replies if reply.attempt > verdict.attempt and reply.offers == ANSWER)
+            return verdict if all(reply.needs_verdict or reply.disallowed for reply in later_answers) else None
     return None

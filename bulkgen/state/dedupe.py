@@ -1,104 +1,115 @@
-"""Requests that several rows share: which one a row may join, which row sends it, and which carries its cost."""
+"""Lets rows with equal requests share one: finds the request to join, the row that sends it and the row that pays."""
 
 from collections.abc import Iterable
 from itertools import starmap
 
-from bulkgen.records import ANSWER, AttemptSummary, Verdict
+from bulkgen.records import ALL_ROWS, ANSWER, AttemptSummary, Verdict
 from bulkgen.state.history import RequestLink
 from bulkgen.state.journal import Journal
-from bulkgen.state.queries import OUTCOME
+from bulkgen.state.queries import SUMMARY_COLUMNS
+from bulkgen.state.writer import mark_dirty
 from bulkgen.text import json_text
 
-POOL = """
-CREATE TEMP TABLE pool (hash TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID;
-CREATE TEMP TABLE taken (request INTEGER PRIMARY KEY);
+TEMP_TABLES = """
+CREATE TEMP TABLE shared_requests (hash TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID;
+CREATE TEMP TABLE queued_requests (request INTEGER PRIMARY KEY);
 """
-# For each wanted hash: an answered request, else one in a batch, else one that was tried, else the first.
-BEST = f"""
+# This ranks the stored requests for each wanted hash. An answered request is best, then one that is in a batch, then
+# one that has been tried, and then the oldest.
+RANKED_REQUESTS = f"""
 SELECT hash, number, row_number() OVER (PARTITION BY hash ORDER BY
     EXISTS (SELECT 1 FROM attempts
-            WHERE request = q.number AND NOT private AND offers = {ANSWER} AND NOT disallowed) DESC,
-    EXISTS (SELECT 1 FROM batch_lines WHERE request = q.number AND NOT private) DESC,
-    EXISTS (SELECT 1 FROM attempts WHERE request = q.number AND NOT private) DESC,
+            WHERE request = requests.number AND NOT private AND offers = {ANSWER} AND NOT disallowed) DESC,
+    EXISTS (SELECT 1 FROM batch_lines WHERE request = requests.number AND NOT private) DESC,
+    EXISTS (SELECT 1 FROM attempts WHERE request = requests.number AND NOT private) DESC,
 number) AS rank
-FROM requests q WHERE hash IN (SELECT hash FROM pool)
+FROM requests WHERE hash IN (SELECT hash FROM shared_requests)
 """
-# Each listed row, with the request whose attempts it reports. A settled row that carries a cost goes on doing so.
-HOLDERS = """
-SELECT k.row, k.request, k.shared_with AS was,
-    iif(k.row = first_value(k.row) OVER sharers, '', first_value(r.id) OVER sharers) AS shared_with
-FROM rows r JOIN links k ON k.row = r.number JOIN requests q ON q.number = k.request
-WHERE r.position AND (q.hash = r.hash OR instr(r.kept_hashes, q.hash))
+# This gives the old and new `shared_with` for each current row and the request whose attempts it reports. The first row
+# in the window pays. A clean row that already pays comes first, so that it can stay clean.
+COST_ASSIGNMENTS = """
+SELECT links.row, links.request, links.shared_with AS old_shared_with,
+    iif(links.row = first_value(links.row) OVER sharers, '', first_value(rows.id) OVER sharers) AS new_shared_with
+FROM rows JOIN links ON links.row = rows.number JOIN requests ON requests.number = links.request
+WHERE rows.position AND (requests.hash = rows.hash OR instr(rows.kept_hashes, requests.hash))
 WINDOW sharers AS (
-    PARTITION BY k.request ORDER BY k.shared_with != '' OR r.position IN (SELECT position FROM steps), r.position
+    PARTITION BY links.request
+    ORDER BY links.shared_with != '' OR rows.position IN (SELECT position FROM planned), rows.position
 )
 """
 
 
 class SharedRequests:
-    """One request for each hash among the spooled rows. It lies in temporary tables."""
+    """Chooses one request for each distinct hash among the staged rows. It writes only to temporary tables."""
 
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._db = journal, journal.db
-        self._db.executescript(POOL)
+        self._journal = journal
+        self._db = journal.db
+        self._db.executescript(TEMP_TABLES)
 
     def fill(self) -> None:
+        """Choose the best stored request for the hash of each dirty row, or a new request number if there is none."""
         self._db.execute(
-            "INSERT OR IGNORE INTO pool SELECT hash, 0 FROM scanned WHERE NOT settled AND set_aside = '' ORDER BY hash"
+            """INSERT OR IGNORE INTO shared_requests
+            SELECT hash, 0 FROM staged WHERE NOT is_clean AND set_aside = '' ORDER BY hash"""
         )
         self._db.execute(
-            f"UPDATE pool SET request = number FROM ({BEST}) best WHERE pool.hash = best.hash AND rank = 1"
+            f"""UPDATE shared_requests SET request = number FROM ({RANKED_REQUESTS}) ranked
+            WHERE shared_requests.hash = ranked.hash AND rank = 1"""
         )
         self._db.execute(
-            """UPDATE pool SET request = ? + nth - 1
-            FROM (SELECT hash AS new, row_number() OVER () AS nth FROM pool WHERE NOT request) WHERE hash = new""",
+            """UPDATE shared_requests SET request = ? + ordinal - 1
+            FROM (SELECT hash AS new_hash, row_number() OVER () AS ordinal FROM shared_requests WHERE NOT request)
+            WHERE hash = new_hash""",
             (self._journal.next_number("requests"),),
         )
 
     def next_request(self) -> int:
-        """The first number that neither the journal nor the pool has used."""
-        return max(
-            self._journal.next_number("requests"), 1 + (self._journal.scalar("SELECT max(request) FROM pool") or 0)
-        )
+        """Return the first request number that is neither in the journal nor chosen here."""
+        last_chosen = self._journal.scalar("SELECT max(request) FROM shared_requests") or 0
+        return max(self._journal.next_number("requests"), last_chosen + 1)
 
     def links_for(self, hashes: Iterable[str]) -> dict[str, RequestLink]:
-        """By hash, what a row would see that joined the pool's request."""
-        query = f"""SELECT hash, pool.request, {OUTCOME} FROM json_each(?) j CROSS JOIN pool ON hash = j.value
-            LEFT JOIN attempts a ON a.request = pool.request AND NOT private"""
+        """Return, for each hash, the link that a row would get by joining the shared request."""
+        attempts_query = f"""SELECT hash, shared_requests.request, {SUMMARY_COLUMNS}
+            FROM json_each(?) wanted CROSS JOIN shared_requests ON hash = wanted.value
+            LEFT JOIN attempts ON attempts.request = shared_requests.request AND NOT private"""
         links: dict[str, RequestLink] = {}
-        for request_hash, request, *outcome in self._db.execute(query, (json_text(list(set(hashes))),)):
+        for request_hash, request, *summary in self._db.execute(attempts_query, (json_text(list(set(hashes))),)):
             link = links.setdefault(request_hash, RequestLink(request, request_hash, 0, "", [], []))
-            if outcome[0]:
-                link.attempts.append(AttemptSummary(*outcome))
-        query = """SELECT attempt, says, run, preview_run, code, message, rules FROM verdicts
-            WHERE request = ? AND row = 0 ORDER BY number"""
-        for link in (link for link in links.values() if link.attempts):
-            link.verdicts = list(starmap(Verdict, self._db.execute(query, (link.request,))))
+            if summary[0]:  # The attempt's number is NULL if the request has no attempts.
+                link.attempts.append(AttemptSummary(*summary))
+        verdicts_query = f"""SELECT attempt, says, run, preview_run, code, message, rules FROM verdicts
+            WHERE request = ? AND row = {ALL_ROWS} ORDER BY number"""
+        for link in links.values():
+            if link.attempts:
+                link.verdicts = list(starmap(Verdict, self._db.execute(verdicts_query, (link.request,))))
         return links
 
     def is_taken(self, request: int) -> bool:
-        """Whether a row is already queued to send it for all."""
-        return bool(self._journal.scalar("SELECT 1 FROM taken WHERE request = ?", request))
+        """Return whether some row is already queued to send this request for all the rows that share it."""
+        return bool(self._journal.scalar("SELECT 1 FROM queued_requests WHERE request = ?", request))
 
     def take(self, request: int) -> None:
-        self._db.execute("INSERT INTO taken VALUES (?)", (request,))
+        self._db.execute("INSERT INTO queued_requests VALUES (?)", (request,))
 
 
 def repeats_among_queued(journal: Journal) -> int:
-    """How many of the queued rows would need no request of their own, if equal ones were shared."""
-    answered = f"""SELECT hash FROM requests JOIN attempts ON request = requests.number
+    """Return how many of the queued rows would not need a request of their own if equal requests were shared."""
+    answered_hashes = f"""SELECT hash FROM requests JOIN attempts ON request = requests.number
         WHERE offers = {ANSWER} AND NOT disallowed"""
-    query = f"""SELECT count(*) - count(DISTINCT iif(hash IN ({answered}) AND NOT last_attempt, NULL, hash))
-        FROM steps JOIN scanned USING (position) WHERE queued"""
+    query = f"""SELECT count(*) - count(DISTINCT iif(hash IN ({answered_hashes}) AND NOT last_attempt, NULL, hash))
+        FROM planned JOIN staged USING (position) WHERE is_queued"""
     return int(journal.scalar(query))
 
 
 def assign_costs(journal: Journal) -> None:
-    """Of the listed rows that share a request, one carries its cost and the others name that one."""
-    db = journal.db
-    db.execute(f"CREATE TEMP TABLE moved AS SELECT * FROM ({HOLDERS}) WHERE was != shared_with")
-    db.execute(
-        "UPDATE links SET shared_with = m.shared_with FROM moved m WHERE links.row = m.row "
-        "AND links.request = m.request"
+    """Choose one current row to report the cost of each shared request, and point the others to it."""
+    journal.db.execute(
+        f"CREATE TEMP TABLE reassigned AS SELECT * FROM ({COST_ASSIGNMENTS}) WHERE old_shared_with != new_shared_with"
     )
-    db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT row FROM moved)")
+    journal.db.execute(
+        """UPDATE links SET shared_with = new_shared_with FROM reassigned
+        WHERE links.row = reassigned.row AND links.request = reassigned.request"""
+    )
+    mark_dirty(journal, rows="SELECT row FROM reassigned")

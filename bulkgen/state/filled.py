@@ -1,6 +1,9 @@
-"""What `fill` gave to a cell of the input, by which our own text is known when it comes back.
+"""Tracks the texts that `fill` writes into the input's cells, so that they are recognised when they come back.
 
-These are stored: add fields only at the end, with defaults.
+Once a shop has imported a filled file, its next export contains generated text. Prompts must be built from the values
+that the text replaced, or every product would look changed and be paid for again.
+
+A product is an id, or the value of `group`. It may have several input rows and several output rows.
 """
 
 import html
@@ -14,97 +17,39 @@ import msgspec
 from bulkgen.io.cells import plain, printed, unescaped_cell
 from bulkgen.records import FilledCell, Json, Shape
 from bulkgen.state.journal import Journal
+from bulkgen.state.writer import mark_dirty
 from bulkgen.text import encode_json
 
-# A shop may go on holding a text for long after it was replaced.
-MAX_GIVEN = 32
-# Any but those that keep text from being markup. A shop's editor respells these as it likes.
+# Many hashes are kept for a cell, because a shop may hold on to a text long after `fill` has replaced it.
+MAX_TEXT_HASHES = 32
+# This matches the HTML entities that a shop may respell freely, which are all but those that escape markup.
 PLAIN_ENTITY = re.compile(r"&(?!amp;|lt;|gt;)#?\w{1,10};")
-
-
-def original_of(cell: FilledCell, value: Any) -> Any:
-    """For one of the texts that it was given."""
-    return cell.replaced.get(mark_of(value), cell.original) if cell.replaced else cell.original
-
-
-def observe(cell: FilledCell, value: Any) -> None:
-    """Take note of what the cell holds now."""
-    if (mark := mark_of(value)) in cell.given:
-        _set_original(cell, original_of(cell, value))
-        cell.is_back, cell.was_ever_back, cell.is_left_alone = True, True, False
-        cell.given = [mark, *(each for each in cell.given if each != mark)]
-    elif cell.is_back or mark != mark_of(cell.original):
-        _set_original(cell, plain(value))
-        cell.is_back, cell.is_left_alone = False, cell.was_ever_back
-
-
-def _set_original(cell: FilledCell, original: Any) -> None:
-    by_mark = {mark: cell.replaced.get(mark, cell.original) for mark in cell.given}
-    cell.replaced = {mark: value for mark, value in by_mark.items() if value != original}
-    cell.original = original
-
-
-def record_filled_text(cell: FilledCell, text: str, content: str) -> None:
-    if (mark := mark_of(text)) not in cell.given:
-        first, *later = [*cell.given, mark]  # the first is the one that was last seen back
-        cell.given = [first, *later[-MAX_GIVEN:]]
-    cell.replaced = {each: value for each, value in cell.replaced.items() if each != mark and each in cell.given}
-    cell.content, cell.is_left_alone = mark_of(content), False
-
-
-def mark_of(value: Any) -> str:
-    """White space, the CSV escape, and whether a character is written as an entity make no difference to it."""
-    text = PLAIN_ENTITY.sub(lambda entity: html.unescape(entity[0]), unescaped_cell(printed(value)))
-    return blake2b("".join(text.split()).encode(errors="replace"), digest_size=6).hexdigest()
-
-
-def giver_of(cells: Iterable[FilledCell], column: str, place: int, value: Any) -> FilledCell | None:
-    """The record that knows the value as our text. A group's rows may have moved, or gained one."""
-    mark = mark_of(value)
-    givers = [cell for cell in cells if cell.column == column and mark in cell.given]
-    return min(givers, key=lambda cell: abs(cell.place - place), default=None)
-
-
-def unmasked(row: Json, place: int, cells: list[FilledCell]) -> Json:
-    """The row with the values that our texts replaced."""
-    columns = {cell.column for cell in cells} & row.keys()
-    givers = (giver for column in columns if (giver := giver_of(cells, column, place, row[column])))
-    originals = {giver.column: original_of(giver, row[giver.column]) for giver in givers}
-    return row | originals if originals else row
-
-
-def observe_among(cells: Iterable[FilledCell], cell: FilledCell, value: Any) -> None:
-    """`observe`, for a cell that may hold a text which was given to another row of its group."""
-    giver = giver_of(cells, cell.column, cell.place, value)
-    if giver and giver is not cell:
-        cell.given = [*cell.given, mark_of(value)]
-        cell.replaced = cell.replaced | {mark_of(value): original_of(giver, value)}
-    observe(cell, value)
-
-
-# Keeps what `fill` has given. A product is an id or a group's value, and may have several rows of the output.
-
 
 _decode_cells = msgspec.json.Decoder(list[FilledCell]).decode
 
 
 class FilledCells:
-    """Changes lie in a temporary table until `adopt`."""
+    """The journal's records of filled cells. Changes are staged in a temporary table until they are committed."""
 
     def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self._db = journal.db
-        self._dimensions = len((journal.state().last_run.shape or Shape()).each)
-        self.has_any = bool(journal.scalar("SELECT 1 FROM filled LIMIT 1"))
+        # A row's id is its product, followed by this many values of `each`, separated by slashes.
+        self._id_suffix_count = len((journal.state().last_run.shape or Shape()).each)
         self._has_changes = False
+        self.has_any = bool(journal.scalar("SELECT 1 FROM filled LIMIT 1"))
 
     def of_row(self, key: str) -> tuple[str, list[FilledCell]] | None:
-        """With its product."""
-        found = self._db.execute("SELECT product, cells FROM filled WHERE key = ?", (key,)).fetchone()
-        return (found[0], _decode_cells(found[1])) if found else None
+        """Return the product and the filled cells of the row with this key."""
+        result = self._db.execute("SELECT product, cells FROM filled WHERE key = ?", (key,)).fetchone()
+        if result is None:
+            return None
+        product, cells = result
+        return product, _decode_cells(cells)
 
     def of_product(self, product: str) -> dict[str, list[FilledCell]]:
-        """By row key, with the changes so far."""
-        tables = ("filled", "refilled") if self._has_changes else ("filled",)
+        """Return a product's filled cells by row key, including the staged changes."""
+        tables = ("filled", "staged_fills") if self._has_changes else ("filled",)
         return {
             key: _decode_cells(cells)
             for table in tables
@@ -112,27 +57,102 @@ class FilledCells:
         }
 
     def unmasked(self, row_id: str, inputs: Json) -> Json:
-        """The inputs of a line of the output, as its prompt saw them. Any text of its product may lie in them."""
+        """Return an output row's inputs as its prompt saw them. They may hold a text from any row of its product."""
         if not self.has_any:
             return inputs
-        by_key = self.of_product(row_id.rsplit("/", self._dimensions)[0])
-        return unmasked(inputs, 0, [cell for cells in by_key.values() for cell in cells])
+        product = row_id.rsplit("/", self._id_suffix_count)[0]
+        return unmasked(inputs, 0, [cell for cells in self.of_product(product).values() for cell in cells])
 
     def change(self, key: str, product: str, cells: list[FilledCell]) -> None:
+        """Stage new records for a row."""
         if not self._has_changes:
-            self._db.execute("CREATE TEMP TABLE refilled (product, key, cells, PRIMARY KEY (product, key))")
+            self._db.execute("CREATE TEMP TABLE staged_fills (product, key, cells, PRIMARY KEY (product, key))")
             self._has_changes = True
-        self._db.execute("REPLACE INTO refilled VALUES (?, ?, ?)", (product, key, encode_json(cells)))
-
-    def keep(self, key: str, product: str, cells: list[FilledCell]) -> None:
-        """At once, and not by way of `adopt`."""
-        self._db.execute("REPLACE INTO filled VALUES (?, ?, ?)", (key, product, encode_json(cells)))
+        self._db.execute("REPLACE INTO staged_fills VALUES (?, ?, ?)", (product, key, encode_json(cells)))
 
     def adopt(self) -> bool:
-        """Returns whether there were any."""
+        """Write the staged changes to the journal, and return whether there were any."""
         if self._has_changes:
-            self._db.execute("REPLACE INTO filled SELECT key, product, cells FROM refilled")
-            self._db.execute(
-                "UPDATE lines SET settled = '' WHERE row IN (SELECT number FROM refilled JOIN rows USING (key))"
-            )
+            self._db.execute("REPLACE INTO filled SELECT key, product, cells FROM staged_fills")
+            mark_dirty(self._journal, rows="SELECT number FROM staged_fills JOIN rows USING (key)")
         return self._has_changes
+
+    def keep(self, key: str, product: str, cells: list[FilledCell]) -> None:
+        """Write the records of a restored row straight to the journal, without staging them."""
+        self._db.execute("REPLACE INTO filled VALUES (?, ?, ?)", (key, product, encode_json(cells)))
+
+
+def mark_of(value: Any) -> str:
+    """Hash a cell's value, ignoring white space, the CSV formula escape and the spelling of HTML entities."""
+    text = PLAIN_ENTITY.sub(lambda entity: html.unescape(entity[0]), unescaped_cell(printed(value)))
+    return blake2b("".join(text.split()).encode(errors="replace"), digest_size=6).hexdigest()
+
+
+def giver_of(cells: Iterable[FilledCell], column: str, index: int, value: Any) -> FilledCell | None:
+    """Return the record that knows this value as a generated text, if there is one.
+
+    The rows of a group may have moved or gained a member, so the record with the nearest index is chosen.
+    """
+    value_hash = mark_of(value)
+    matches = [cell for cell in cells if cell.column == column and value_hash in cell.text_hashes]
+    return min(matches, key=lambda cell: abs(cell.place - index), default=None)
+
+
+def unmasked(row: Json, index: int, cells: list[FilledCell]) -> Json:
+    """Return an input row with each generated text replaced by the cell's original value."""
+    originals = {}
+    for column in {cell.column for cell in cells} & row.keys():
+        if match := giver_of(cells, column, index, row[column]):
+            originals[column] = _find_original(match, row[column])
+    return row | originals if originals else row
+
+
+def record_filled_text(cell: FilledCell, text: str, content: str) -> None:
+    """Record that `text`, which was made from a row's `content`, is being written into the cell."""
+    text_hash = mark_of(text)
+    if text_hash not in cell.text_hashes:
+        # The first hash is always kept, because it belongs to the text that was last seen in the input.
+        first, *later = [*cell.text_hashes, text_hash]
+        cell.text_hashes = [first, *later[-MAX_TEXT_HASHES:]]
+    cell.replaced = {
+        other_hash: original
+        for other_hash, original in cell.replaced.items()
+        if other_hash != text_hash and other_hash in cell.text_hashes
+    }
+    cell.content = mark_of(content)
+    cell.is_left_alone = False
+
+
+def observe_among(cells: Iterable[FilledCell], cell: FilledCell, value: Any) -> None:
+    """Update a cell's record with the value that the input now has in it.
+
+    `cells` are the records of the whole group, because the value may be a text that was written into another row.
+    """
+    value_hash = mark_of(value)
+    match = giver_of(cells, cell.column, cell.place, value)
+    if match and match is not cell:
+        cell.text_hashes = [*cell.text_hashes, value_hash]
+        cell.replaced = cell.replaced | {value_hash: _find_original(match, value)}
+
+    if value_hash in cell.text_hashes:
+        _set_original(cell, _find_original(cell, value))
+        cell.is_back = True
+        cell.ever_held_generated_text = True
+        cell.is_left_alone = False
+        cell.text_hashes = [value_hash, *(other for other in cell.text_hashes if other != value_hash)]
+    elif cell.is_back or value_hash != mark_of(cell.original):
+        _set_original(cell, plain(value))
+        cell.is_back = False
+        cell.is_left_alone = cell.ever_held_generated_text
+
+
+def _find_original(cell: FilledCell, generated_text: Any) -> Any:
+    """Return the value that one of the cell's generated texts replaced."""
+    return cell.replaced.get(mark_of(generated_text), cell.original) if cell.replaced else cell.original
+
+
+def _set_original(cell: FilledCell, original: Any) -> None:
+    """Change the cell's original value, while remembering what each earlier text replaced."""
+    replaced = {text_hash: cell.replaced.get(text_hash, cell.original) for text_hash in cell.text_hashes}
+    cell.replaced = {text_hash: value for text_hash, value in replaced.items() if value != original}
+    cell.original = original

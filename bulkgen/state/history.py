@@ -1,6 +1,9 @@
-"""All that is known of one row: how the input lists it, the requests that it has had, and what came of them.
+"""A row's history: the requests that it has had, their attempts, and the verdicts on those attempts.
 
-These are made for every row of a run, so they are lean: 0 and "" stand for none, as they do in the journal.
+The functions after the two classes interpret the review verdicts in a history: an editor's approvals, edits and
+rejections, and undos.
+
+A history is built for every row of a run, so the types are lean. As in the journal, 0 and "" stand for a missing value.
 """
 
 from collections.abc import Iterable
@@ -22,74 +25,84 @@ from bulkgen.records import (
     Verdict,
 )
 
+# These are the kinds of review verdict. An editor's decision overrides an undo, whichever came first.
+REVIEW_PRIORITY = {STANDS: 0, UNDONE: 1, APPROVED: 2, VETOED: 2}
+
 
 class RequestLink(Struct, gc=False):
-    """A row's tie to one request. Outcomes and verdicts are oldest first."""
+    """One request that a row has had, with the attempts and verdicts that the row can see, oldest first."""
 
     request: int
     hash: str
-    # The last run that wanted this request answered for the row. What a later preview bought does not count yet.
+    # The last run that wanted this request answered for the row. The results of a later preview do not count yet.
     run: int
     request_template: str
     attempts: list[AttemptSummary]
     verdicts: list[Verdict]
-    # The id of another row, which carries the cost of what the two share.
+    # The id of another row that shares the request and reports its cost.
     shared_with: str = ""
     edits: tuple[AttemptSummary, ...] = ()
 
-    def add(self, outcome: AttemptSummary) -> None:
-        """Oldest first. Once a row has gone its own way, what is bought for the others is nothing to it."""
-        if outcome.offers == EDIT:
-            self.edits += (outcome,)
-        elif outcome.private or not (self.attempts and self.attempts[-1].private):
-            self.attempts.append(outcome)
+    def add(self, summary: AttemptSummary) -> None:
+        """Append the next attempt or edit. Once a row has a private attempt, it ignores later shared ones."""
+        if summary.offers == EDIT:
+            self.edits += (summary,)
+        elif summary.private or not (self.attempts and self.attempts[-1].private):
+            self.attempts.append(summary)
 
     @property
     def texts(self) -> list[AttemptSummary]:
-        """Replies and edits together, oldest first."""
+        """Return the attempts and the edits together, oldest first."""
         return sorted((*self.attempts, *self.edits), key=attrgetter("attempt")) if self.edits else self.attempts
 
-    def counted_verdicts(self) -> list[Verdict]:
+    @property
+    def has_unadopted_preview(self) -> bool:
+        """Return whether a preview has made an attempt since the last run that wanted the request."""
+        return any(summary.preview_run > self.run for summary in self.attempts)
+
+    def effective_attempts(self) -> list[AttemptSummary]:
+        """Return the attempts, without those of previews that no run has followed yet."""
+        return [summary for summary in self.attempts if summary.preview_run <= self.run]
+
+    def effective_verdicts(self) -> list[Verdict]:
+        """Return the verdicts, without those of previews that no run has followed yet."""
         return [verdict for verdict in self.verdicts if verdict.preview_run <= self.run]
 
-    def counted_attempts(self) -> list[AttemptSummary]:
-        return [outcome for outcome in self.attempts if outcome.preview_run <= self.run]
-
-    def verdict_on(self, attempt: int) -> Verdict | None:
-        """The latest that the schema and the check gave on its text."""
+    def validation_verdict(self, attempt: int) -> Verdict | None:
+        """Return the latest verdict that the validators gave on an attempt."""
         for verdict in reversed(self.verdicts):
             if verdict.attempt == attempt and verdict.says in (PASSED, REJECTED) and verdict.preview_run <= self.run:
                 return verdict
         return None
 
-    def passes(self, outcome: AttemptSummary) -> bool:
-        verdict = self.verdict_on(outcome.attempt) if self.verdicts else None
-        return verdict.says == PASSED if verdict else not outcome.needs_verdict
+    def passes(self, summary: AttemptSummary) -> bool:
+        """Return whether an attempt passed its latest validation, or never needed one."""
+        verdict = self.validation_verdict(summary.attempt) if self.verdicts else None
+        return verdict.says == PASSED if verdict else not summary.needs_verdict
 
-    def ever_passed(self, outcome: AttemptSummary) -> bool:
-        if not outcome.needs_verdict:
+    def ever_passed(self, summary: AttemptSummary) -> bool:
+        if not summary.needs_verdict:
             return True
-        return any(each.attempt == outcome.attempt and each.says == PASSED for each in self.counted_verdicts())
-
-    @property
-    def has_unadopted_preview(self) -> bool:
-        return any(outcome.preview_run > self.run for outcome in self.attempts)
+        verdicts = self.effective_verdicts()
+        return any(verdict.attempt == summary.attempt and verdict.says == PASSED for verdict in verdicts)
 
 
 class RowHistory(Struct, gc=False):
+    """Everything that the journal knows about one row."""
+
     # The journal's number for the row, which is the same in every run.
     number: int
     # Its position is 0 if the last run's input did not have the row.
     scanned: ScannedRow
-    # The most recently wanted first.
+    # The most recently wanted request comes first.
     links: list[RequestLink]
-    # The attempt whose text the output holds, and since when, in microseconds.
+    # The attempt whose text is in the output, and the time in microseconds when that text last changed.
     shown: int = 0
     changed_at: int = 0
 
     @property
     def own(self) -> RequestLink | None:
-        """The link to the request that the entry has."""
+        """Return the link to the request that the row currently renders to."""
         for link in self.links:
             if link.hash == self.scanned.hash:
                 return link
@@ -100,87 +113,99 @@ class RowHistory(Struct, gc=False):
             self.links.sort(key=lambda link: (link.run, link.request), reverse=True)
 
     def tidied_text(self, attempt: int) -> str:
-        """The text that was published in place of the attempt's own, if any."""
-        verdicts = (verdict for link in self.links for verdict in reversed(link.verdicts))
-        return next((each.text for each in verdicts if each.attempt == attempt and each.says == PASSED), "")
+        """Return the corrected text that validation produced for an attempt, or "" if it changed nothing."""
+        for link in self.links:
+            for verdict in reversed(link.verdicts):
+                if verdict.attempt == attempt and verdict.says == PASSED:
+                    return verdict.text
+        return ""
 
 
 def turned_down(attempt: int) -> Verdict:
-    """For a text of which format 1 tells only that a check rejected it."""
+    """Return the verdict for a text that a check rejected in format 1, which did not store the reason."""
     return Verdict(attempt, REJECTED, run=0, code="invalid_output", message="The check turned it down.")
 
 
-# Reads what people have said of a row's texts: an editor's approvals, edits and rejections, and `undo`.
-
-
-# An editor's word outranks an undo, whichever came first.
-RANKS = {STANDS: 0, UNDONE: 1, APPROVED: 2, VETOED: 2}
-
-
 def is_reviewed(row: RowHistory) -> bool:
+    """Return whether the row has any edit or review verdict."""
     for link in row.links:
-        if link.edits or (link.verdicts and any(verdict.says in RANKS for verdict in link.verdicts)):
+        if link.edits or (link.verdicts and any(verdict.says in REVIEW_PRIORITY for verdict in link.verdicts)):
             return True
     return False
 
 
 def word_on(link: RequestLink, attempt: int) -> Verdict | None:
-    said = [verdict for verdict in link.counted_verdicts() if verdict.attempt == attempt and verdict.says in RANKS]
-    return max(reversed(said), key=lambda verdict: RANKS[verdict.says], default=None)
+    """Return the review verdict that applies to an attempt: the latest of those with the highest priority."""
+    verdicts = [
+        verdict
+        for verdict in link.effective_verdicts()
+        if verdict.attempt == attempt and verdict.says in REVIEW_PRIORITY
+    ]
+    return max(reversed(verdicts), key=lambda verdict: REVIEW_PRIORITY[verdict.says], default=None)
 
 
-def is_approved(link: RequestLink, outcome: AttemptSummary) -> bool:
-    word = word_on(link, outcome.attempt)
-    return word is not None and word.says in (APPROVED, STANDS)
+def is_approved(link: RequestLink, summary: AttemptSummary) -> bool:
+    verdict = word_on(link, summary.attempt)
+    return verdict is not None and verdict.says in (APPROVED, STANDS)
 
 
 def edits_of(row: RowHistory) -> list[tuple[RequestLink, AttemptSummary]]:
-    """Oldest first."""
-    return sorted(((link, edit) for link in row.links for edit in link.edits), key=lambda each: each[1].attempt)
+    """Return the row's edits with their links, oldest first."""
+    edits = [(link, edit) for link in row.links for edit in link.edits]
+    return sorted(edits, key=lambda pair: pair[1].attempt)
 
 
-def standing_edit(row: RowHistory) -> tuple[RequestLink, AttemptSummary] | None:
-    """The latest, unless it was rejected. No run replaces it."""
-    return next((latest for latest in edits_of(row)[-1:] if is_approved(*latest)), None)
+def find_active_edit(row: RowHistory) -> tuple[RequestLink, AttemptSummary] | None:
+    """Return the row's latest edit, unless it has been rejected. No run replaces this text."""
+    edits = edits_of(row)
+    return edits[-1] if edits and is_approved(*edits[-1]) else None
 
 
 def latest_veto(row: RowHistory, links: Iterable[RequestLink]) -> Verdict | None:
-    """Among those links. One on a text that only other rows were given is nothing to this row."""
-    vetoes = [verdict for link in links for verdict in link.verdicts if verdict.says == VETOED]
-    if not vetoes:
+    """Return the latest rejection by an editor among these links, ignoring texts that only other rows can see."""
+    rejections = [verdict for link in links for verdict in link.verdicts if verdict.says == VETOED]
+    if not rejections:
         return None
-    seen = {outcome.attempt for link in row.links for outcome in link.texts}
-    ours = (veto for veto in vetoes if veto.attempt in seen)
-    return max(ours, key=lambda veto: (veto.run, veto.attempt), default=None)
+    visible_attempts = {summary.attempt for link in row.links for summary in link.texts}
+    visible = (verdict for verdict in rejections if verdict.attempt in visible_attempts)
+    return max(visible, key=lambda verdict: (verdict.run, verdict.attempt), default=None)
 
 
-def is_withdrawn(row: RowHistory, link: RequestLink, outcome: AttemptSummary) -> bool:
-    """A rejection takes with it the texts that nobody had approved by then, or one of those would take its place."""
-    if word := word_on(link, outcome.attempt):
-        return word.says in (VETOED, UNDONE)
-    if (veto := latest_veto(row, [link])) and outcome.attempt < veto.attempt:
+def is_withdrawn(row: RowHistory, link: RequestLink, summary: AttemptSummary) -> bool:
+    """Return whether an editor's rejection or an undo has withdrawn a text.
+
+    A rejection also withdraws the earlier texts that nobody has approved. Otherwise one of them would become the
+    content in place of the rejected one.
+    """
+    if verdict := word_on(link, summary.attempt):
+        return verdict.says in (VETOED, UNDONE)
+    link_rejection = latest_veto(row, [link])
+    if link_rejection and summary.attempt < link_rejection.attempt:
         return True
-    is_wanted = link is row.own and not row.scanned.set_aside
-    return not is_wanted and (veto := latest_veto(row, row.links)) is not None and link.run <= veto.run
+    if link is row.own and not row.scanned.set_aside:
+        return False
+    row_rejection = latest_veto(row, row.links)
+    return row_rejection is not None and link.run <= row_rejection.run
 
 
 def last_withdrawn(link: RequestLink) -> int:
-    """The attempt after which its request starts afresh, or 0."""
+    """Return the last attempt that was rejected by an editor or undone, or 0. The request starts again after it."""
     return max((verdict.attempt for verdict in link.verdicts if verdict.says in (VETOED, UNDONE)), default=0)
 
 
-def is_freshly_undone(link: RequestLink) -> bool:
-    """No run has set out to answer it since."""
+def is_undone_since_last_run(link: RequestLink) -> bool:
+    """Return whether an answer was undone, and no run has tried to answer the request since."""
     return any(verdict.says == UNDONE and verdict.run >= link.run for verdict in link.verdicts)
 
 
+def was_undone_alone(link: RequestLink) -> bool:
+    """Return whether an answer was undone for this row only, and not for others that share the request."""
+    return any(verdict.says == UNDONE and verdict.code == ALONE for verdict in link.verdicts)
+
+
 def is_decided_since(row: RowHistory, attempt: int) -> bool:
-    """Whether an editor has approved or rejected that text, or written a later one."""
+    """Return whether an editor has approved or rejected this attempt, or has written a later text."""
     if any(edit.attempt >= attempt for _, edit in edits_of(row)):
         return True
-    words = (word_on(link, attempt) for link in row.links)
-    return any(word and word.says in (APPROVED, VETOED) for word in words)
-
-
-def was_undone_alone(link: RequestLink) -> bool:
-    return any(verdict.says == UNDONE and verdict.code == ALONE for verdict in link.verdicts)
+    verdicts = (word_on(link, attempt) for link in row.links)
+    return any(verdict and verdict.says in (APPROVED, VETOED) for verdict in verdicts)

@@ -1,4 +1,4 @@
-"""An open journal: its transactions, its runs, and what it remembers between them."""
+"""An open journal, with its transactions and access to single records."""
 
 import sqlite3
 from collections.abc import Callable, Iterator
@@ -23,18 +23,23 @@ from bulkgen.text import encode_json
 
 
 class DamagedRecordError(Exception):
-    pass
+    """A record in the journal is missing or cannot be decoded."""
 
 
 class Journal:
-    def __init__(self, db: sqlite3.Connection, is_in_place: Callable[[], bool] = lambda: True) -> None:
-        self.db, self._is_in_place = db, is_in_place
+    """A connection to the SQLite file that holds a job's history. The functions in `database.py` open one."""
+
+    def __init__(self, db: sqlite3.Connection, is_file_present: Callable[[], bool] = lambda: True) -> None:
+        self.db = db
+        self._is_file_present = is_file_present
         self._dictionaries = Dictionaries(db)
+        self._state_being_updated: JobState | None = None
+        # This is a bound method rather than a wrapper, because it is called for every row.
         self.decompress = self._dictionaries.decompress
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Inside another transaction it is part of that one."""
+        """Start a write transaction, or join the one that is already open."""
         if self.db.in_transaction:
             yield
             return
@@ -45,20 +50,23 @@ class Journal:
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
-        """Read one state of the journal, while a run may be writing."""
+        """Read one consistent state of the journal, even while a run is writing to it."""
         self.db.execute("BEGIN")
         with self.db:
             yield
 
     def require_in_place(self) -> None:
-        if not self._is_in_place():
+        """Raise RunError if the journal's file has been deleted or moved since it was opened."""
+        if not self._is_file_present():
             raise RunError("The journal was deleted or moved during the run, and is written again. Run again to go on.")
 
     def scalar(self, query: str, *parameters: object) -> Any:
-        found = self.db.execute(query, parameters).fetchone()
-        return found[0] if found else None
+        """Return the first column of the query's first result, or None if there is no result."""
+        result = self.db.execute(query, parameters).fetchone()
+        return result[0] if result else None
 
     def next_number(self, table: str) -> int:
+        """Return the next unused value of a table's `number` column."""
         return int(self.scalar(f"SELECT coalesce(max(number), 0) + 1 FROM {table}"))
 
     def next_attempt(self) -> int:
@@ -71,20 +79,31 @@ class Journal:
         return Compressor(self._dictionaries, subject)
 
     def state(self) -> JobState:
+        """Return a copy of the job's state as it was last saved."""
         return msgspec.json.decode(self.scalar("SELECT value FROM memory") or b"{}", type=JobState)
 
     @contextmanager
     def update_state(self) -> Iterator[JobState]:
-        """The memory, to be changed in place."""
+        """Yield the job's state to be changed in place, and then save it, all in one transaction.
+
+        A nested call yields the same object, so that the outer call does not overwrite what the inner one changed.
+        """
+        if self._state_being_updated is not None:
+            yield self._state_being_updated
+            return
         with self.transaction():
-            yield (job_state := self.state())
+            job_state = self.state()
+            self._state_being_updated = job_state
+            try:
+                yield job_state
+            finally:
+                self._state_being_updated = None
             self.db.execute("REPLACE INTO memory VALUES (1, ?)", (encode_json(job_state),))
 
     def request_templates(self) -> dict[str, RequestTemplate]:
-        return {
-            name: msgspec.json.decode(each, type=RequestTemplate)
-            for name, each in self.db.execute("SELECT * FROM recipes")
-        }
+        """Return every stored template, by name."""
+        stored = self.db.execute("SELECT name, recipe FROM recipes")
+        return {name: msgspec.json.decode(template, type=RequestTemplate) for name, template in stored}
 
     def last_request_template(self) -> RequestTemplate | None:
         return self.request_templates().get(self.state().last_run.request_template or "")
@@ -101,6 +120,7 @@ class Journal:
         self.db.execute("REPLACE INTO runs VALUES (?, ?)", (run.number, encode_json(run)))
 
     def runs(self) -> list[Run]:
+        """Return every run, oldest first."""
         stored = self.db.execute("SELECT run FROM runs ORDER BY number")
         return [msgspec.json.decode(run, type=Run) for (run,) in stored]
 
@@ -108,21 +128,23 @@ class Journal:
         return self.attempt_in(self.scalar("SELECT record FROM attempts WHERE number = ?", number))
 
     def attempt_in(self, record: bytes) -> Attempt:
+        """Decompress and decode the record of an attempt."""
         try:
             return decode_attempt(self.decompress(record))
         except (TypeError, UnicodeError) as error:
             raise DamagedRecordError from error
 
     def note_on(self, attempt: int) -> str:
-        """The editor's, with which she rejected it."""
-        query = """SELECT message FROM attempts a JOIN verdicts v USING (request)
-            WHERE a.number = ?1 AND attempt = ?1 AND says = ?2 ORDER BY v.number DESC"""
+        """Return the note with which an editor last rejected the attempt, or an empty string."""
+        query = """SELECT message FROM attempts JOIN verdicts USING (request)
+            WHERE attempts.number = ?1 AND attempt = ?1 AND says = ?2 ORDER BY verdicts.number DESC"""
         return str(self.scalar(query, attempt, VETOED) or "")
 
     def tool_results(self, attempt: int) -> dict[int, str]:
-        """The results of a reply's tool calls, by their place in it."""
+        """Return the results of a reply's tool calls, by the index of the call."""
         return dict(self.db.execute("SELECT place, result FROM tool_results WHERE attempt = ?", (attempt,)))
 
     def request(self, number: int) -> Request | None:
+        """Return a request, or None if its body was pruned or never stored."""
         body = self.scalar("SELECT body FROM requests WHERE number = ?", number)
         return decode_request(self.decompress(body)) if body else None

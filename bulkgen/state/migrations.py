@@ -1,16 +1,14 @@
-"""Copies a journal of format 1 into an empty one of today's.
+"""Upgrades journals that earlier releases wrote.
 
-Format 1 gave each request to one row's key, and overwrote its standing in `results`. Here that standing is turned
-into the facts from which `decide` comes to the same. Requests, attempts and runs keep their numbers.
+Each old format has one function in `MIGRATIONS`, which copies a journal of that format into an empty journal of the
+current one. The caller runs it in one transaction, and replaces the old file only when the copy is complete.
 """
 
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 import msgspec
 
@@ -36,143 +34,180 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.writer import JournalWriter, list_row, note_shown, number_for_key
 from bulkgen.text import encode_json
 
-BATCH = 2000
-# Links that the output shows are ranked above the others, and below those of any run to come.
-SHOWN_RANK = 1
-REQUESTS = """
-SELECT q.id, q.key, q.hash, q.recipe, b.body, r.state, r.code, r.message, r.rules, r.answer, r.turn, r.previewed,
-    a.id AS attempt, a.opening, replies.record
-FROM requests q LEFT JOIN bodies b ON b.request = q.id LEFT JOIN results r ON r.request = q.id
-LEFT JOIN attempts a ON a.request = q.id LEFT JOIN replies ON replies.attempt = a.id
-WHERE q.key NOT NULL ORDER BY q.id, a.id
-"""
-ROWS = """
-SELECT l.*, q.hash, a.request AS content_request, shown.hash AS content_hash FROM listing l
-LEFT JOIN requests q ON q.id = l.request
-LEFT JOIN attempts a ON a.id = l.content LEFT JOIN requests shown ON shown.id = a.request
+# A migration flushes its writer and reports progress each time that it has copied this many rows or requests.
+CHUNK_SIZE = 2000
+
+# Format 1 did not record which run wanted a request. The link behind a row's content gets this run number, which ranks
+# it above the row's other links and below those of any future run.
+FORMAT_1_CONTENT_RUN = 1
+FORMAT_1_ROWS = """
+SELECT listing.*, requests.hash, attempts.request AS content_request, content_requests.hash AS content_hash
+FROM listing
+LEFT JOIN requests ON requests.id = listing.request
+LEFT JOIN attempts ON attempts.id = listing.content
+LEFT JOIN requests content_requests ON content_requests.id = attempts.request
 ORDER BY position
 """
+FORMAT_1_REQUESTS = """
+SELECT requests.id, requests.key, requests.hash, requests.recipe, bodies.body,
+    results.state, results.code, results.message, results.rules, results.answer, results.previewed,
+    attempts.id AS attempt, attempts.opening, replies.record
+FROM requests
+LEFT JOIN bodies ON bodies.request = requests.id
+LEFT JOIN results ON results.request = requests.id
+LEFT JOIN attempts ON attempts.request = requests.id
+LEFT JOIN replies ON replies.attempt = attempts.id
+WHERE requests.key NOT NULL ORDER BY requests.id, attempts.id
+"""
 
 
-def copy_from_format_1(old: sqlite3.Connection, journal: Journal, watch: Callable[[float], None]) -> None:
+def migrate_format_1(old_db: sqlite3.Connection, journal: Journal, on_progress: Callable[[float], None]) -> None:
+    """Copy a journal of format 1. Requests, attempts and runs keep their numbers.
+
+    Format 1 tied each request to the key of one row, and overwrote the request's status in a `results` table. That
+    status is turned into the attempts and verdicts from which `decide` reaches the same result.
+    """
     for table in ("recipes", "runs"):
-        journal.db.executemany(f"INSERT INTO {table} VALUES (?, ?)", old.execute(f"SELECT * FROM {table}"))
-    _copy_memory(old, journal)
-    (total,) = old.execute("SELECT (SELECT count(*) FROM rows) + (SELECT count(*) FROM requests)").fetchone()
-    copier, cursor = _Copier(journal), old.cursor()
-    cursor.row_factory = sqlite3.Row
+        journal.db.executemany(f"INSERT INTO {table} VALUES (?, ?)", old_db.execute(f"SELECT * FROM {table}"))
+    _copy_format_1_state(old_db, journal)
 
-    def tasks() -> Iterator[Callable[[], None]]:
-        for row in cursor.execute(ROWS):
-            yield partial(copier.copy_row, row)
-        for _, lines in groupby(cursor.execute(REQUESTS), itemgetter("id")):
-            yield partial(copier.copy_request, list(lines))
-
-    for done, task in enumerate(tasks(), 1):
-        task()
-        if done % BATCH == 0:
+    (total,) = old_db.execute("SELECT (SELECT count(*) FROM rows) + (SELECT count(*) FROM requests)").fetchone()
+    copier = _Format1Copier(journal)
+    for done, _ in enumerate(copier.copy_history(old_db), 1):
+        if done % CHUNK_SIZE == 0:
             copier.writer.commit()
-            watch(done / total)
+            on_progress(done / total)
     copier.writer.commit()
+
     for run in journal.runs():
         if run.totals:
-            run.totals.unpriced = copier.unpriced[run.number]
+            run.totals.unpriced = copier.unpriced_by_run[run.number]
             journal.save_run(run)
 
 
-def _copy_memory(old: sqlite3.Connection, journal: Journal) -> None:
-    stored = {name: msgspec.json.decode(value) for name, value in old.execute("SELECT * FROM memory")}
-    renamed = {"publication": "current", "published_books": "current_books", "superseded": "earlier"}
-    stored = {renamed.get(name, name): value for name, value in stored.items() if value is not None}
+MIGRATIONS = {1: migrate_format_1}
+
+
+def _copy_format_1_state(old_db: sqlite3.Connection, journal: Journal) -> None:
+    """Copy the job's state, which format 1 stored as one flat table of names and values."""
+    new_keys = {"publication": "current", "published_books": "current_books", "superseded": "earlier"}
+    values = {key: msgspec.json.decode(value) for key, value in old_db.execute("SELECT * FROM memory")}
+    encoded = encode_json({new_keys.get(key, key): value for key, value in values.items() if value is not None})
     with journal.update_state() as job_state:
-        job_state.last_run = msgspec.json.decode(encode_json(stored), type=LastRun)
-        job_state.publications = msgspec.json.decode(encode_json(stored), type=Publications)
-        job_state.has_unpublished_rows = True  # format 1 does not say
+        job_state.last_run = msgspec.json.decode(encoded, type=LastRun)
+        job_state.publications = msgspec.json.decode(encoded, type=Publications)
+        job_state.has_unpublished_rows = True  # Format 1 did not record this, so assume the worst.
 
 
-class _Copier:
+class _Format1Copier:
+    """Copies the rows, requests and attempts of a journal of format 1."""
+
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._db = journal, journal.db
+        self._journal = journal
+        self._db = journal.db
         self.writer = JournalWriter(journal)
-        self._pack_body = journal.compressor("requests").compress
-        # By run. Format 1 did not count them.
-        self.unpriced: Counter[int] = Counter()
+        self._compress_body = journal.compressor("requests").compress
+        # Format 1 did not count the requests that had no price.
+        self.unpriced_by_run: Counter[int] = Counter()
         runs = journal.runs()
-        self._previews = {run.number for run in runs if run.command == "preview"}
+        self._preview_runs = {run.number for run in runs if run.command == "preview"}
         self._next_run = journal.next_number("runs")
-        self._upgraded_at = max((run.started_at for run in runs), default=0)
+        self._last_run_started_at = max((run.started_at for run in runs), default=0)
 
-    def copy_row(self, row: Any) -> None:
+    def copy_history(self, old_db: sqlite3.Connection) -> Iterator[None]:
+        """Copy every row and then every request, and yield after each one."""
+        cursor = old_db.cursor()
+        cursor.row_factory = sqlite3.Row
+        for row in cursor.execute(FORMAT_1_ROWS):
+            self._copy_row(row)
+            yield
+        for _, results in groupby(cursor.execute(FORMAT_1_REQUESTS), itemgetter("id")):
+            self._copy_request(list(results))
+            yield
+
+    def _copy_row(self, row: sqlite3.Row) -> None:
         number = row["position"]
-        set_aside = row["fate"] if row["fate"] in (INVALID, DUPLICATE, SKIPPED) else ""
-        kept_hashes = row["content_hash"] if row["fate"] == "kept" and not row["answered"] else ""
-        scanned = ScannedRow(
-            number, row["id"], row["key"], row["hash"] or "", set_aside, row["problem"] or "", 0, kept_hashes
-        )
+        scanned = ScannedRow(number, row["id"], row["key"], row["hash"] or "", problem=row["problem"] or "")
+        if row["fate"] in (INVALID, DUPLICATE, SKIPPED):
+            scanned.set_aside = row["fate"]
+        elif row["fate"] == "kept" and not row["answered"]:
+            scanned.kept_hashes = row["content_hash"]
         list_row(self._journal, number, scanned)
         if row["published"]:
             note_shown(self._journal, number, row["published"], row["changed_at"])
-        if row["key"]:
-            for request, rank in ((row["request"], 0), (row["content_request"], SHOWN_RANK)):
-                if request:
-                    self._db.execute(
-                        "REPLACE INTO links (row, request, run, recipe) VALUES (?, ?, ?, '')", (number, request, rank)
-                    )
+        if not row["key"]:
+            return
+        statement = "REPLACE INTO links (row, request, run, recipe) VALUES (?, ?, ?, '')"
+        for request, run in ((row["request"], 0), (row["content_request"], FORMAT_1_CONTENT_RUN)):
+            if request:
+                self._db.execute(statement, (number, request, run))
 
-    def copy_request(self, lines: list[Any]) -> None:
-        """`lines` has one for each of its attempts."""
-        request, number = lines[0], lines[0]["id"]
-        body = request["body"]
+    def _copy_request(self, results: list[sqlite3.Row]) -> None:
+        """Copy one request. `results` has one item for each of its attempts, or a single item if it has none."""
+        request = results[0]
+        number = request["id"]
+        body = request["body"] and self._compress_body(request["body"])
+        self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (number, request["hash"], body))
+        row = number_for_key(self._journal, request["key"], self._last_run_started_at)
         self._db.execute(
-            "INSERT INTO requests VALUES (?, ?, ?)", (number, request["hash"], body and self._pack_body(body))
-        )
-        row = number_for_key(self._journal, request["key"], self._upgraded_at)
-        self._db.execute(
-            "INSERT INTO links (row, request, run, recipe) VALUES (?1, ?2, 0, ?3) ON CONFLICT DO UPDATE "
-            "SET recipe = ?3",
+            """INSERT INTO links (row, request, run, recipe) VALUES (?1, ?2, 0, ?3)
+            ON CONFLICT DO UPDATE SET recipe = ?3""",
             (row, number, request["recipe"] or ""),
         )
-        shown = self._journal.scalar("SELECT shown FROM lines WHERE row = ?", row)
-        latest = 0
-        for line in (line for line in lines if line["attempt"]):
-            attempt, latest = decode_attempt(line["record"] or line["opening"]), line["attempt"]
+
+        content_attempt = self._journal.scalar("SELECT shown FROM lines WHERE row = ?", row)
+        last_attempt = 0
+        for result in results:
+            if not result["attempt"]:
+                continue
+            last_attempt = result["attempt"]
+            attempt = decode_attempt(result["record"] or result["opening"])
             if attempt.usage.cost_usd is None and attempt.was_billed and attempt.sendings:
-                self.unpriced[attempt.run] += 1
-            if line["record"] is None and attempt.was_sent:
+                self.unpriced_by_run[attempt.run] += 1
+            if result["record"] is None and attempt.was_sent:
                 self.writer.opened(number, attempt)
             else:
-                self._copy_attempt(row, request, attempt, was_answer=latest in (request["answer"], shown))
+                was_answer = last_attempt in (request["answer"], content_attempt)
+                self._copy_attempt(row, request, attempt, was_answer=was_answer)
+
         if request["state"] == "failed":
-            verdict = Verdict(latest, GAVE_UP, 0, 0, request["code"], request["message"] or "", request["rules"] or "")
-            verdict.preview_run = self._next_run if request["previewed"] else 0
+            verdict = Verdict(
+                last_attempt,
+                GAVE_UP,
+                run=0,
+                preview_run=self._next_run if request["previewed"] else 0,
+                code=request["code"],
+                message=request["message"] or "",
+                rules=request["rules"] or "",
+            )
             self.writer.judged(row, number, verdict)
 
-    def _copy_attempt(self, row: int, request: Any, attempt: Attempt, *, was_answer: bool) -> None:
-        for place, result in (attempt.tool_results or {}).items():
-            self.writer.tool_ran(attempt.number, place, result)
+    def _copy_attempt(self, row: int, request: sqlite3.Row, attempt: Attempt, *, was_answer: bool) -> None:
+        for index, result in (attempt.tool_results or {}).items():
+            self.writer.tool_ran(attempt.number, index, result)
         attempt.tool_results = None
-        outcome = _outcome_of(attempt, was_answer=was_answer)
-        if outcome.cut_off and request["body"]:
-            outcome.max_tokens = decode_request(request["body"]).max_tokens or 0
-        if request["previewed"] and attempt.run in self._previews:
-            outcome.preview_run = self._next_run
-        self.writer.closed(request["id"], outcome, attempt)
+        summary = _summarise_format_1_attempt(attempt, was_answer=was_answer)
+        if summary.cut_off and request["body"]:
+            summary.max_tokens = decode_request(request["body"]).max_tokens or 0
+        if request["previewed"] and attempt.run in self._preview_runs:
+            summary.preview_run = self._next_run
+        self.writer.closed(request["id"], summary, attempt)
         if attempt.number == request["answer"] and request["state"] != "ok":
             self.writer.judged(row, request["id"], turned_down(attempt.number))
 
 
-def _outcome_of(attempt: Attempt, *, was_answer: bool) -> AttemptSummary:
-    """Any text that was not the request's answer is examined before it can become that."""
-    outcome = AttemptSummary(attempt.number, needs_verdict=int(not was_answer))
-    outcome.cut_off = int(is_cut_off(attempt.finish_reason))
-    outcome.substituted = int((attempt.error_message or "").startswith("Not used: the provider served another"))
-    outcome.disallowed = int(outcome.substituted or attempt.error_code == "truncated")
+def _summarise_format_1_attempt(attempt: Attempt, *, was_answer: bool) -> AttemptSummary:
+    """Derive an attempt's summary. A text that was not the request's answer must be validated before it is used."""
+    summary = AttemptSummary(attempt.number, needs_verdict=int(not was_answer))
+    summary.cut_off = int(is_cut_off(attempt.finish_reason))
+    summary.substituted = int((attempt.error_message or "").startswith("Not used: the provider served another"))
+    summary.disallowed = int(summary.substituted or attempt.error_code == "truncated")
     has_text = bool(attempt.text and not attempt.text.isspace())
     if was_answer:
-        outcome.offers = ANSWER
+        summary.offers = ANSWER
     elif attempt.error_code in (None, "truncated", "invalid_output", "too_many_turns"):
-        if attempt.message and not outcome.cut_off:
-            outcome.offers = TOOL_CALLS
+        if attempt.message and not summary.cut_off:
+            summary.offers = TOOL_CALLS
         elif has_text and not attempt.message:
-            outcome.offers = ANSWER
-    return outcome
+            summary.offers = ANSWER
+    return summary

@@ -1,6 +1,7 @@
-"""What a run means to do with the spooled rows, and the moment at which that becomes the journal's own.
+"""Holds a run's plan in temporary tables, commits it to the journal, and reads back the rows to send.
 
-A settled row has no step. Until `adopt` or `adopt_for_preview`, all of this lies in temporary tables.
+The plan has an entry for each staged row that needs work, and none for a row that stays clean. Nothing here changes
+the journal until the plan is committed.
 """
 
 from collections import deque
@@ -12,262 +13,292 @@ from msgspec import Struct, structs
 from bulkgen.records import BatchLine, Run, Verdict
 from bulkgen.state.dedupe import assign_costs
 from bulkgen.state.journal import Journal
-from bulkgen.state.writer import VERDICT_COLUMNS, verdict_line
+from bulkgen.state.writer import VERDICT_COLUMNS, encode_verdict, mark_dirty
 from bulkgen.text import json_text
 
-TABLES = """
-CREATE TEMP TABLE steps (
-    position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, owed INTEGER, queued INTEGER, replaces INTEGER,
-    resume INTEGER, repairs_afresh INTEGER, has_failed INTEGER, failure_stands INTEGER, renews INTEGER,
-    last_attempt INTEGER, is_private INTEGER, follows INTEGER, vetoed INTEGER, batched INTEGER
+TEMP_TABLES = """
+-- The columns follow the fields of `PlannedRow`.
+CREATE TEMP TABLE planned (
+    position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, needs_request INTEGER, is_queued INTEGER,
+    replaces_answer INTEGER, resume_from INTEGER, resets_repairs INTEGER, has_failed INTEGER,
+    is_failure_permanent INTEGER, has_answer INTEGER, last_attempt INTEGER, is_private INTEGER, is_follower INTEGER,
+    rejected_attempt INTEGER, is_in_batch INTEGER
 );
-CREATE INDEX temp.followers ON steps (request, position) WHERE follows;
-CREATE TEMP TABLE inherited (row INTEGER, request INTEGER, donor INTEGER);
+CREATE INDEX temp.followers ON planned (request, position) WHERE is_follower;
+CREATE TEMP TABLE inherited_links (row INTEGER, request INTEGER, predecessor INTEGER);
 CREATE TEMP TABLE new_verdicts (row, request, attempt, says, run, preview_run, code, message, rules, text);
 """
+PLANNED_ROWS = "planned JOIN staged USING (position)"
+# The columns follow the parameters of `_build_queued_row`.
+SELECT_QUEUED_ROWS = f"""SELECT id, max_tokens, coalesce(retry_body, body), pickled_row, planned.*
+    FROM {PLANNED_ROWS}"""
+SELECT_QUEUED_BETWEEN = f"{SELECT_QUEUED_ROWS} WHERE position > ? AND position < ? AND is_queued ORDER BY position"
+
+# These must match schema.sql.
 ROW_INDEXES = {
     "rows_by_key": "UNIQUE INDEX rows_by_key ON rows (key)",
     "rows_by_cells": "INDEX rows_by_cells ON rows (cells)",
 }
-# With more rows changing than this share, sorting anew is quicker than keeping the indexes up.
-REINDEX_SHARE = 0.1
-STEPS = "FROM steps JOIN scanned s USING (position)"
+# If more than this fraction of the rows change, rebuilding the indexes is quicker than updating them.
+REINDEX_FRACTION = 0.1
+
+PAGE_ROWS = 512
+PAGE_BYTES = 2 << 20
 
 
 class PlannedRow(Struct, gc=False):
-    """Flags are 0 or 1."""
+    """What a run will do with one row. Flags are 0 or 1, because the fields go straight into SQLite."""
 
     position: int
-    # The journal's numbers for the row and its request, which may be new ones. 0 if it needs no request.
+    # The journal's numbers for the row and its request, which may be new. `request` is 0 if the row needs none.
     row: int
     request: int
+    # The row needs a request. It may still not be queued, for example because of `limit`.
     owed: int = 0
     queued: int = 0
-    # It counts toward max_changed.
+    # The row counts toward `max_changed`.
     replaces: int = 0
-    # As in `Decision`.
+    # These two are copied from the row's `Decision`.
     resume: int = 0
     repairs_afresh: int = 0
     has_failed: int = 0
+    # An ordinary run would not send the failed row again.
     failure_stands: int = 0
-    # It has a good answer, which a failure must not disturb.
+    # The row already has a good answer, which it keeps if the new attempt fails.
     renews: int = 0
     last_attempt: int = 0
-    # What it buys is for itself alone, though other rows may share its request.
+    # The row's new attempts are for this row only, even if other rows share its request.
     is_private: int = 0
-    # Another row is queued to send its request for both.
+    # Another row is queued to send the same request, and this row waits for its answer.
     follows: int = 0
-    # The text that an editor rejected, which the model is to be told of.
+    # The attempt that an editor rejected, which the model will be told about.
     vetoed: int = 0
-    # Its request is in an open batch.
+    # The row's request is in an open batch.
     batched: int = 0
 
 
 class PlanTable:
-    def __init__(self, journal: Journal) -> None:
-        self._journal, self._db = journal, journal.db
-        self._db.executescript(TABLES)
-        self._pack = journal.compressor("verdicts").compress
+    """The planned rows of one run, with the verdicts and inherited history that planning has produced."""
 
-    def add(self, steps: Iterable[PlannedRow]) -> None:
-        self._db.executemany(f"INSERT INTO steps VALUES ({'?, ' * 15}?)", map(structs.astuple, steps))
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._db = journal.db
+        self._db.executescript(TEMP_TABLES)
+        self._compress = journal.compressor("verdicts").compress
+
+    def add(self, rows: Iterable[PlannedRow]) -> None:
+        self._db.executemany(f"INSERT INTO planned VALUES ({'?, ' * 15}?)", map(structs.astuple, rows))
 
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
-        stored = verdict_line(row, request, verdict, self._pack)
-        self._db.execute(f"INSERT INTO new_verdicts VALUES ({'?, ' * 9}?)", stored)
+        values = encode_verdict(row, request, verdict, self._compress)
+        self._db.execute(f"INSERT INTO new_verdicts VALUES ({'?, ' * 9}?)", values)
 
-    def inherit(self, row: int, request: int, donor: int) -> None:
-        self._db.execute("INSERT INTO inherited VALUES (?, ?, ?)", (row, request, donor))
+    def inherit(self, row: int, request: int, predecessor: int) -> None:
+        """Plan to give a row its predecessor's history for one request."""
+        self._db.execute("INSERT INTO inherited_links VALUES (?, ?, ?)", (row, request, predecessor))
 
     def queues_unbounded(self) -> bool:
-        """Whether a row with no max_tokens is queued."""
-        return bool(self._journal.scalar(f"SELECT 1 {STEPS} WHERE queued AND NOT max_tokens LIMIT 1"))
+        """Return whether any queued row has no max_tokens."""
+        return bool(self._journal.scalar(f"SELECT 1 FROM {PLANNED_ROWS} WHERE is_queued AND NOT max_tokens LIMIT 1"))
 
-    def replaced_ids(self, most: int) -> dict[str, int]:
-        return dict(self._db.execute(f"SELECT id, position {STEPS} WHERE replaces LIMIT ?", (most,)))
+    def replaced_ids(self, limit: int) -> dict[str, int]:
+        """Return the positions of some rows whose answer would be replaced, by id."""
+        query = f"SELECT id, position FROM {PLANNED_ROWS} WHERE replaces_answer LIMIT ?"
+        return dict(self._db.execute(query, (limit,)))
 
     def positions_of(self, ids: list[str]) -> list[int]:
-        """Of the rows with these ids that can have an answer."""
-        query = "SELECT position FROM scanned WHERE set_aside = '' AND id IN (SELECT value FROM json_each(?))"
+        """Return the positions of the rows with these ids, apart from excluded rows."""
+        query = "SELECT position FROM staged WHERE set_aside = '' AND id IN (SELECT value FROM json_each(?))"
         return [position for (position,) in self._db.execute(query, (json_text(ids),))]
 
     def spread(self, count: int, *, with_failed: bool = False) -> list[int]:
-        """Positions of rows that can have an answer, evenly over the input and over the values of `each`."""
-        usable = "FROM scanned LEFT JOIN steps USING (position) WHERE set_aside = ''"
+        """Return the positions of a sample of answerable rows, spread over the input and the values of `each`."""
+        eligible = "staged LEFT JOIN planned USING (position) WHERE set_aside = ''"
         if not with_failed:
-            usable += " AND failure_stands IS NOT 1"
-        total = self._journal.scalar(f"SELECT count(*) {usable}")
+            eligible += " AND is_failure_permanent IS NOT 1"
+        total = self._journal.scalar(f"SELECT count(*) FROM {eligible}")
         count = min(count, total)
-        wanted = [total * (2 * turn + 1) // (2 * count) for turn in range(count)]
-        variants = self._journal.scalar("SELECT count(DISTINCT suffix) FROM scanned")
-        if count * variants <= total:  # even steps would land on the same variant of every product
-            wanted = [min(total - 1, nth - nth % variants + turn % variants) for turn, nth in enumerate(wanted)]
-        positions = self._db.execute(f"SELECT position {usable} ORDER BY position")
-        chosen = set(wanted)
-        return [position for nth, (position,) in enumerate(positions) if nth in chosen]
+        # Take the middle row of each of `count` equal slices.
+        indexes = [total * (2 * sample + 1) // (2 * count) for sample in range(count)]
+        variants = self._journal.scalar("SELECT count(DISTINCT suffix) FROM staged")
+        if count * variants <= total:
+            # Equal intervals could land on the same variant of every product, so rotate through the variants.
+            indexes = [
+                min(total - 1, index - index % variants + sample % variants) for sample, index in enumerate(indexes)
+            ]
+        chosen = set(indexes)
+        positions = self._db.execute(f"SELECT position FROM {eligible} ORDER BY position")
+        return [position for index, (position,) in enumerate(positions) if index in chosen]
 
     def queue_only(self, positions: list[int]) -> int:
-        """Returns how many requests these are owed."""
-        self._db.execute("UPDATE steps SET queued = 0, follows = 0")
-        owed = self._db.executemany("UPDATE steps SET queued = 1 WHERE position = ? AND owed", zip(positions)).rowcount
-        repeats = self._db.execute(
-            """UPDATE steps SET queued = 0, follows = 1 WHERE queued AND NOT is_private
-            AND position NOT IN (SELECT min(position) FROM steps WHERE queued AND NOT is_private GROUP BY request)"""
-        )
-        return owed - repeats.rowcount
+        """Replace the queue with those of these rows that need a request, and return the number of requests."""
+        self._db.execute("UPDATE planned SET is_queued = 0, is_follower = 0")
+        statement = "UPDATE planned SET is_queued = 1 WHERE position = ? AND needs_request"
+        queued_count = self._db.executemany(statement, zip(positions)).rowcount
+        follower_count = self._db.execute(
+            """UPDATE planned SET is_queued = 0, is_follower = 1
+            WHERE is_queued AND NOT is_private AND position NOT IN (
+                SELECT min(position) FROM planned WHERE is_queued AND NOT is_private GROUP BY request
+            )"""
+        ).rowcount
+        return queued_count - follower_count
 
     def adopt(self, run: Run, request_template: str, *, has_rows_that_left: bool) -> None:
-        """Make the spooled rows the journal's listing. This is also the consent that the guard looks for later."""
+        """Make the staged rows the journal's current rows, and store their requests and new verdicts.
+
+        This also records that the guard has allowed these requests, so that a later run does not count them again.
+        """
         self._db.execute("DELETE FROM rows WHERE key IS NULL")
         if has_rows_that_left:
-            self._let_rows_leave(run.started_at)
-        self._list_rows()
-        self._keep_bodies("steps.request")
+            self._remove_missing_rows(run.started_at)
+        self._save_rows()
+        self._save_request_bodies("planned.request")
         self._db.execute(
-            f"""INSERT INTO links (row, request, run, recipe) SELECT steps.row, request, ?1, ?2 {STEPS}
+            f"""INSERT INTO links (row, request, run, recipe) SELECT planned.row, request, ?1, ?2 FROM {PLANNED_ROWS}
             WHERE request AND set_aside = ''
             ON CONFLICT DO UPDATE SET run = ?1, recipe = ?2""",
             (run.number, request_template),
         )
-        self._hand_down()
+        self._copy_inherited_history()
         self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts")
-        self._db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT row FROM steps) AND settled != ''")
+        mark_dirty(self._journal, rows="SELECT row FROM planned")
 
     def share(self) -> None:
-        """The rest of `adopt`, for a journal in which rows share requests."""
-        self._drop_twin_links("request")
+        """Finish committing the plan, for a journal in which rows share requests."""
+        self._drop_duplicate_links("request")
         assign_costs(self._journal)
-        self._db.execute(
-            """UPDATE lines SET settled = '' WHERE settled != ''
-            AND row IN (SELECT row FROM links WHERE request IN (SELECT request FROM steps WHERE queued))"""
-        )
-
-    def _drop_twin_links(self, condition: str) -> None:
-        """A row that joins a shared request gives up an equal one of its own, for which nothing was answered."""
-        self._db.execute(
-            f"""DELETE FROM links WHERE (row, request) IN (
-                SELECT k.row, k.request FROM (SELECT * FROM steps WHERE {condition}) steps
-                JOIN scanned s USING (position)
-                JOIN links k ON k.row = steps.row JOIN requests q ON q.number = k.request
-                WHERE q.hash = s.hash AND k.request != steps.request
-            )"""
-        )
+        mark_dirty(self._journal, requests="SELECT request FROM planned WHERE is_queued")
 
     def adopt_for_preview(self, run: Run, request_template: str) -> None:
-        """Store what the queued rows need, in such a way that the listing, and so the guard, does not feel it."""
-        chosen = "(queued OR follows)"
+        """Store only what the queued rows need. The journal's current rows do not change, so neither does the guard."""
+        is_previewed = "(is_queued OR is_follower)"
+        previewed_rows = f"SELECT row FROM planned WHERE {is_previewed}"
         self._db.execute(
-            f"""INSERT OR IGNORE INTO rows SELECT steps.row, 0, id, key, '', '', '', 0, '', NULL, ?
-            {STEPS} WHERE {chosen}""",
+            f"""INSERT OR IGNORE INTO rows SELECT planned.row, 0, id, key, '', '', '', 0, '', NULL, ?
+            FROM {PLANNED_ROWS} WHERE {is_previewed}""",
             (run.started_at,),
         )
-        self._keep_bodies("queued")
+        self._save_request_bodies("is_queued")
         self._db.execute(
-            f"INSERT OR IGNORE INTO links (row, request, run, recipe) SELECT row, request, 0, ? FROM steps "
-            f"WHERE {chosen}",
+            f"""INSERT OR IGNORE INTO links (row, request, run, recipe)
+            SELECT row, request, 0, ? FROM planned WHERE {is_previewed}""",
             (request_template,),
         )
-        self._drop_twin_links(chosen)
-        their_rows = f"row IN (SELECT row FROM steps WHERE {chosen})"
+        self._drop_duplicate_links(is_previewed)
         self._db.execute("UPDATE new_verdicts SET preview_run = ?", (run.number,))
-        self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts WHERE {their_rows}")
-        self._db.execute(f"UPDATE lines SET settled = '' WHERE {their_rows}")
         self._db.execute(
-            f"UPDATE scanned SET row = steps.row FROM steps WHERE steps.position = scanned.position AND {chosen}"
+            f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts WHERE row IN ({previewed_rows})"
+        )
+        mark_dirty(self._journal, rows=previewed_rows)
+        # New rows now have numbers, which the preview needs in order to load their answers.
+        self._db.execute(
+            f"""UPDATE staged SET row = planned.row FROM planned
+            WHERE planned.position = staged.position AND {is_previewed}"""
         )
 
-    def _let_rows_leave(self, now: float) -> None:
+    def _remove_missing_rows(self, now: float) -> None:
         self._db.execute(
-            "UPDATE rows SET position = 0, left_at = ? WHERE position AND number NOT IN (SELECT row FROM scanned)",
+            "UPDATE rows SET position = 0, left_at = ? WHERE position AND number NOT IN (SELECT row FROM staged)",
             (now,),
         )
-        self._db.execute("UPDATE lines SET settled = '' WHERE row IN (SELECT number FROM rows WHERE NOT position)")
+        mark_dirty(self._journal, rows="SELECT number FROM rows WHERE NOT position")
 
-    def _list_rows(self) -> None:
-        changing, known = self._journal.scalar("SELECT count(*) FROM steps"), self._journal.next_number("rows")
-        indexes = ROW_INDEXES if changing > REINDEX_SHARE * known else {}
-        for name in indexes:
+    def _save_rows(self) -> None:
+        """Store the planned rows, and update the position and the cell digest of clean rows."""
+        planned_count = self._journal.scalar("SELECT count(*) FROM planned")
+        stored_count = self._journal.next_number("rows")
+        indexes_to_rebuild = ROW_INDEXES if planned_count > REINDEX_FRACTION * stored_count else {}
+        for name in indexes_to_rebuild:
             self._db.execute(f"DROP INDEX {name}")
         self._db.execute(
             f"""REPLACE INTO rows
-            SELECT steps.row, position, id, key, hash, set_aside, problem, max_tokens, kept_hashes, cells, 0 {STEPS}"""
+            SELECT planned.row, position, id, key, hash, set_aside, problem, max_tokens, kept_hashes, cells, 0
+            FROM {PLANNED_ROWS}"""
         )
         self._db.execute(
-            """UPDATE rows SET position = s.position, id = s.id FROM scanned s
-            WHERE s.settled AND number = s.row AND rows.position != s.position"""
+            """UPDATE rows SET position = staged.position, id = staged.id FROM staged
+            WHERE is_clean AND number = staged.row AND rows.position != staged.position"""
         )
         self._db.execute(
-            """UPDATE rows SET cells = s.cells FROM scanned s
-            WHERE s.settled AND NOT s.twin AND number = s.row AND rows.cells IS NOT s.cells"""
+            """UPDATE rows SET cells = staged.cells FROM staged
+            WHERE is_clean AND NOT cached_from AND number = staged.row AND rows.cells IS NOT staged.cells"""
         )
-        for definition in indexes.values():
+        for definition in indexes_to_rebuild.values():
             self._db.execute(f"CREATE {definition}")
 
-    def _keep_bodies(self, condition: str) -> None:
-        """A failed request's body is renewed, since its max_tokens may have been raised."""
+    def _save_request_bodies(self, condition: str) -> None:
+        """Store the requests of the planned rows that match an SQL condition."""
         self._db.execute(
-            f"""INSERT INTO requests SELECT request, hash, body {STEPS} WHERE {condition} AND body NOT NULL
+            f"""INSERT INTO requests SELECT request, hash, body FROM {PLANNED_ROWS} WHERE {condition} AND body NOT NULL
             ON CONFLICT DO UPDATE SET body = excluded.body WHERE requests.body IS NULL"""
         )
+        # The body of a failed request is replaced, because its max_tokens may have been raised.
         self._db.execute(
-            """UPDATE requests SET body = s.body FROM steps JOIN scanned s USING (position)
-            WHERE queued AND has_failed AND number = request"""
+            f"""UPDATE requests SET body = staged.body FROM {PLANNED_ROWS}
+            WHERE is_queued AND has_failed AND number = request"""
         )
 
-    def _hand_down(self) -> None:
+    def _copy_inherited_history(self) -> None:
+        """Give rows the links, claims, verdicts and output record of their predecessors."""
         self._db.execute(
             """INSERT OR IGNORE INTO links (row, request, run, recipe)
-            SELECT i.row, request, k.run, k.recipe FROM inherited i JOIN links k USING (request)
-            WHERE k.row = i.donor"""
+            SELECT inherited.row, request, links.run, links.recipe
+            FROM inherited_links inherited JOIN links USING (request) WHERE links.row = predecessor"""
         )
         self._db.execute(
-            """INSERT OR IGNORE INTO claims SELECT i.row, attempt
-            FROM (SELECT DISTINCT row, donor FROM inherited) i JOIN claims c ON c.row = i.donor"""
+            """INSERT OR IGNORE INTO claims SELECT inherited.row, attempt
+            FROM (SELECT DISTINCT row, predecessor FROM inherited_links) inherited
+            JOIN claims ON claims.row = predecessor"""
         )
         self._db.execute(
             f"""INSERT INTO verdicts ({VERDICT_COLUMNS})
-            SELECT i.row, i.request, attempt, says, run, preview_run, code, message, rules, text
-            FROM inherited i JOIN verdicts v ON v.request = i.request AND v.row = i.donor ORDER BY v.number"""
+            SELECT inherited.row, inherited.request, attempt, says, run, preview_run, code, message, rules, text
+            FROM inherited_links inherited
+            JOIN verdicts ON verdicts.request = inherited.request AND verdicts.row = predecessor
+            ORDER BY verdicts.number"""
         )
         self._db.execute(
-            """INSERT OR IGNORE INTO lines SELECT i.row, 0, shown, changed_at, stale, '', answer
-            FROM inherited i JOIN lines ON lines.row = i.donor"""
+            """INSERT OR IGNORE INTO lines SELECT inherited.row, 0, shown, changed_at, stale, '', answer
+            FROM inherited_links inherited JOIN lines ON lines.row = predecessor"""
         )
 
-
-# The spooled rows that a run is to send, read in pages so that no query is open across a commit.
-
-
-PAGE_ROWS = 512
-PAGE_BYTES = 2 << 20
-ROWS = (
-    "SELECT s.id, s.max_tokens, coalesce(reworded, s.body), s.data, steps.* FROM steps JOIN scanned s USING (position)"
-)
-BETWEEN = f"{ROWS} WHERE position > ? AND position < ? AND queued ORDER BY position"
+    def _drop_duplicate_links(self, condition: str) -> None:
+        """Unlink each row that joins a shared request from its own unanswered request with the same hash."""
+        self._db.execute(
+            f"""DELETE FROM links WHERE (row, request) IN (
+                SELECT old.row, old.request FROM (SELECT * FROM planned WHERE {condition}) planned
+                JOIN staged USING (position)
+                JOIN links old ON old.row = planned.row JOIN requests ON requests.number = old.request
+                WHERE requests.hash = staged.hash AND old.request != planned.request
+            )"""
+        )
 
 
 class Queued(Struct, gc=False):
+    """A planned row, with what is needed to send it."""
+
     id: str
     max_tokens: int
-    # Packed.
+    # The compressed request.
     body: bytes
+    # The pickled input row, if the job has a check.
     data: bytes | None
     planned: PlannedRow
 
 
-def _queued(row_id: str, max_tokens: int, body: bytes, data: bytes | None, *step: int) -> Queued:
-    return Queued(row_id, max_tokens, body, data, PlannedRow(*step))
-
-
 class Queue:
+    """The rows that the plan has queued. They are read in pages, so that no query is open across a commit."""
+
     def __init__(self, journal: Journal) -> None:
         self._db = journal.db
         self._page: deque[Queued] = deque()
-        # The rows not yet read lie strictly between these positions.
-        self._after, self._before = 0, 2**62
-        self._is_indexed = False
+        # The unread rows lie strictly between these two positions.
+        self._after = 0
+        self._before = 2**62
+        self._has_request_index = False
 
     def __bool__(self) -> bool:
+        """Return whether any row is left, reading the next page if necessary. Test this before taking a row."""
         if not self._page and self._after < self._before:
             self._read_page()
         return bool(self._page)
@@ -276,39 +307,53 @@ class Queue:
         return self._page.popleft()
 
     def take_last(self) -> Queued:
-        for row in self._db.execute(f"{BETWEEN} DESC LIMIT 1", (self._after, self._before)).fetchall():
-            queued = _queued(*row)
-            self._before = queued.planned.position
-            return queued
-        return self._page.pop()
+        results = self._db.execute(f"{SELECT_QUEUED_BETWEEN} DESC LIMIT 1", (self._after, self._before)).fetchall()
+        if not results:
+            return self._page.pop()
+        row = _build_queued_row(*results[0])
+        self._before = row.planned.position
+        return row
 
     def row_for(self, line: BatchLine) -> Queued | None:
-        """The row of this run that waits for that line, if any."""
-        if not self._is_indexed:
-            self._db.execute("CREATE INDEX temp.steps_by_request ON steps (request, row)")
-            self._is_indexed = True
-        own = f"{ROWS} WHERE request = ? AND steps.row = ? AND (queued OR batched OR (follows AND ?))"
-        found = self._db.execute(own, (line.request, line.row, line.is_private)).fetchone()
-        if not (found or line.is_private):
-            found = self._db.execute(f"{ROWS} WHERE request = ? AND batched LIMIT 1", (line.request,)).fetchone()
-        return _queued(*found) if found else None
+        """Return the row of this run that is waiting for a batch line, if there is one."""
+        if not self._has_request_index:
+            self._db.execute("CREATE INDEX temp.planned_by_request ON planned (request, row)")
+            self._has_request_index = True
+        query = f"""{SELECT_QUEUED_ROWS}
+            WHERE request = ? AND planned.row = ? AND (is_queued OR is_in_batch OR (is_follower AND ?))"""
+        result = self._db.execute(query, (line.request, line.row, line.is_private)).fetchone()
+        if result is None and not line.is_private:
+            # The row that sent the line no longer waits for it, but another row that shares the request may.
+            query = f"{SELECT_QUEUED_ROWS} WHERE request = ? AND is_in_batch LIMIT 1"
+            result = self._db.execute(query, (line.request,)).fetchone()
+        return _build_queued_row(*result) if result else None
 
     def count_followers(self, request: int) -> int:
-        return int(
-            self._db.execute("SELECT count(*) FROM steps WHERE follows AND request = ?", (request,)).fetchone()[0]
-        )
+        query = "SELECT count(*) FROM planned WHERE is_follower AND request = ?"
+        (count,) = self._db.execute(query, (request,)).fetchone()
+        return int(count)
 
     def followers(self, request: int) -> Iterator[Queued]:
-        query, after = f"{ROWS} WHERE follows AND request = ? AND position > ? ORDER BY position LIMIT 1", 0
-        while rows := self._db.execute(query, (request, after)).fetchall():
-            yield (queued := _queued(*rows[0]))
-            after = queued.planned.position
+        """Yield the rows that wait for another row to send this request."""
+        query = f"{SELECT_QUEUED_ROWS} WHERE is_follower AND request = ? AND position > ? ORDER BY position LIMIT 1"
+        last_position = 0
+        while results := self._db.execute(query, (request, last_position)).fetchall():
+            row = _build_queued_row(*results[0])
+            yield row
+            last_position = row.planned.position
 
     def _read_page(self) -> None:
-        size = 0
-        with closing(self._db.execute(f"{BETWEEN} LIMIT {PAGE_ROWS}", (self._after, self._before))) as rows:
-            for row in rows:
-                self._page.append(queued := _queued(*row))
-                if (size := size + len(queued.body) + len(queued.data or b"")) > PAGE_BYTES:
+        query = f"{SELECT_QUEUED_BETWEEN} LIMIT {PAGE_ROWS}"
+        page_bytes = 0
+        with closing(self._db.execute(query, (self._after, self._before))) as results:
+            for result in results:
+                row = _build_queued_row(*result)
+                self._page.append(row)
+                page_bytes += len(row.body) + len(row.data or b"")
+                if page_bytes > PAGE_BYTES:
                     break
         self._after = self._page[-1].planned.position if self._page else self._before
+
+
+def _build_queued_row(row_id: str, max_tokens: int, body: bytes, pickled_row: bytes | None, *planned: int) -> Queued:
+    return Queued(row_id, max_tokens, body, pickled_row, PlannedRow(*planned))

@@ -1,4 +1,4 @@
-"""Drops texts from the journal, and gives the room back."""
+"""Drops old texts from the journal, and shrinks its file."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -9,17 +9,21 @@ from bulkgen.records import APPROVED, EDIT, NOTHING
 from bulkgen.state.journal import Journal
 from bulkgen.text import encode_json
 
+PAGE_ATTEMPTS = 2000
+
 
 class Freed(NamedTuple):
+    """The numbers of answers and request bodies that were dropped."""
+
     answers: int
     requests: int
 
 
 def prune_texts(journal: Journal, needed: Iterable[int], cutoff: float) -> Freed:
-    """Free the texts of attempts that are not `needed` and were last used before `cutoff`. Their figures stay.
+    """Drop the texts of attempts that are not in `needed` and were last used before `cutoff`. Their usage is kept.
 
-    A text was last used when it was bought, when it left the output, or when a row that showed it left the input.
-    What an editor wrote or approved always stays.
+    A text counts as used when it was requested, when it left the output, and when a row that had it was removed from
+    the input. A text that an editor wrote or approved is always kept.
     """
     db = journal.db
     with journal.transaction():
@@ -32,31 +36,36 @@ def prune_texts(journal: Journal, needed: Iterable[int], cutoff: float) -> Freed
             "INSERT OR IGNORE INTO needed SELECT answer FROM lines JOIN rows ON number = row WHERE left_at > ?",
             (cutoff,),
         )
-        answers = _drop_replies(journal, cutoff)
-        requests = db.execute(
+        dropped_answers = _drop_replies(journal, cutoff)
+        dropped_requests = db.execute(
             """UPDATE requests SET body = NULL WHERE body NOT NULL
             AND number NOT IN (SELECT request FROM attempts WHERE number IN needed)
-            AND number NOT IN (SELECT request FROM links JOIN rows ON rows.number = row
-                               JOIN requests q ON q.number = request WHERE position AND q.hash = rows.hash)"""
+            AND number NOT IN (
+                SELECT request FROM links JOIN rows ON rows.number = row JOIN requests linked ON linked.number = request
+                WHERE position AND linked.hash = rows.hash
+            )"""
         ).rowcount
         db.execute("UPDATE verdicts SET text = '' WHERE text != '' AND attempt NOT IN needed")
         db.execute("DELETE FROM tool_results WHERE attempt NOT IN needed")
     db.executescript("DROP TABLE needed; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
-    return Freed(answers, requests)
+    return Freed(dropped_answers, dropped_requests)
 
 
 def _drop_replies(journal: Journal, cutoff: float) -> int:
-    """An attempt that is too young for it joins the needed ones."""
-    db, pack = journal.db, journal.compressor("pruned attempts").compress
-    page = "SELECT number FROM attempts WHERE number > ? AND number NOT IN needed ORDER BY number LIMIT 2000"
-    after = dropped = 0
-    while numbers := db.execute(page, (after,)).fetchall():
-        for (after,) in numbers:
-            attempt = journal.attempt(after)
+    """Drop the texts of unneeded attempts, and return how many had any. Recent attempts are added to `needed`."""
+    db = journal.db
+    compress = journal.compressor("pruned attempts").compress
+    query = f"""SELECT number FROM attempts WHERE number > ? AND number NOT IN needed
+        ORDER BY number LIMIT {PAGE_ATTEMPTS}"""
+    last_number = 0
+    dropped = 0
+    while page := db.execute(query, (last_number,)).fetchall():
+        for (number,) in page:
+            attempt = journal.attempt(number)
             if attempt.started_at > cutoff:
-                db.execute("INSERT INTO needed VALUES (?)", (after,))
+                db.execute("INSERT INTO needed VALUES (?)", (number,))
             elif attempt.text or attempt.reasoning or attempt.message or attempt.conversation:
-                bare = structs.replace(
+                pruned = structs.replace(
                     attempt,
                     text=None,
                     reasoning=None,
@@ -65,6 +74,7 @@ def _drop_replies(journal: Journal, cutoff: float) -> int:
                     logprobs=None,
                     other_choices=None,
                 )
-                dropping = "UPDATE attempts SET offers = ?, record = ? WHERE number = ?"
-                dropped += db.execute(dropping, (NOTHING, pack(encode_json(bare)), after)).rowcount
+                statement = "UPDATE attempts SET offers = ?, record = ? WHERE number = ?"
+                dropped += db.execute(statement, (NOTHING, compress(encode_json(pruned)), number)).rowcount
+        (last_number,) = page[-1]
     return dropped

@@ -1,6 +1,6 @@
-"""The scanned input, in temporary tables beside the journal.
+"""Stages the scanned input in temporary tables, and matches each row to its history in the journal.
 
-It finds repeats without holding them in memory, and makes an edit of the input during a run harmless.
+Staging finds duplicates without holding the rows in memory, and makes it harmless to edit the input during a run.
 Nothing here changes the journal itself.
 """
 
@@ -18,33 +18,43 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history_where
 from bulkgen.text import json_text, load_json
 
-TABLES = """
+TEMP_TABLES = """
 PRAGMA temp.page_size = 16384;
 PRAGMA temp.cache_size = -8000;
 PRAGMA temp.journal_mode = OFF;
--- `row` is the journal's row of that key, and `twin` one whose cells were the same, so that this was not rendered.
-CREATE TEMP TABLE scanned (
+-- `row` is the number of the journal's row with the same key. If the row was not rendered, `cached_from` is the number
+-- of the clean row that had the same cells.
+CREATE TEMP TABLE staged (
     position INTEGER PRIMARY KEY, line INTEGER, id TEXT, key TEXT, hash TEXT, set_aside TEXT, problem TEXT DEFAULT '',
-    max_tokens INTEGER, size INTEGER DEFAULT 0, row INTEGER DEFAULT 0, twin INTEGER DEFAULT 0,
-    settled INTEGER DEFAULT 0, kept_hashes TEXT DEFAULT '', cells BLOB, body BLOB, data BLOB, reworded BLOB,
+    max_tokens INTEGER, size INTEGER DEFAULT 0, row INTEGER DEFAULT 0, cached_from INTEGER DEFAULT 0,
+    is_clean INTEGER DEFAULT 0, kept_hashes TEXT DEFAULT '', cells BLOB, body BLOB, pickled_row BLOB, retry_body BLOB,
     input_row INTEGER DEFAULT 0, suffix TEXT DEFAULT ''
 );
-CREATE TEMP TABLE former (position INTEGER, recipe TEXT, hash TEXT);
--- A row of the journal that lives on under another key, and hands that its answers.
--- With `sole` it hands them to no other.
-CREATE TEMP TABLE donors (position INTEGER PRIMARY KEY, row INTEGER, sole INTEGER UNIQUE);
--- After a reshaping: the ids that a row's input rows had before, and the journal's rows that live on in an heir.
-CREATE TEMP TABLE kin (position INTEGER, id TEXT);
-CREATE TEMP TABLE absorbed (row INTEGER PRIMARY KEY);
+-- This holds each row's hash under each earlier template that has been kept.
+CREATE TEMP TABLE kept_requests (position INTEGER, template TEXT, hash TEXT);
+-- A predecessor is a row of the journal that continues under a new key, and passes its answers on to the staged row.
+-- `exclusive_row` repeats `row` if the predecessor may have only one successor.
+CREATE TEMP TABLE predecessors (position INTEGER PRIMARY KEY, row INTEGER, exclusive_row INTEGER UNIQUE);
+-- These two are used after a change of `id`, `group` or `each`. They hold the ids that a staged row's input rows had
+-- before, and the journal's rows that have a successor and so do not count as removed.
+CREATE TEMP TABLE previous_ids (position INTEGER, id TEXT);
+CREATE TEMP TABLE superseded (row INTEGER PRIMARY KEY);
 """
-LEFT = """FROM rows WHERE position AND key NOT NULL
-    AND number NOT IN (SELECT row FROM scanned) AND number NOT IN (SELECT row FROM donors) AND number NOT IN absorbed"""
+SELECT_REMOVED_ROWS = """
+SELECT number FROM rows WHERE position AND key NOT NULL
+    AND number NOT IN (SELECT row FROM staged)
+    AND number NOT IN (SELECT row FROM predecessors)
+    AND number NOT IN superseded
+"""
+# This is a format for SQLite's printf.
+DUPLICATE_ID_MESSAGE = "%s %d: its %s is also on %s %d. If they are variants of one product, use group in place of id."
 
 
 class Rendered(Struct, gc=False):
-    """A row on its way into the spool."""
+    """A rendered row that is ready to be staged. Missing values are "", because Python binds NULL slowly."""
 
     position: int
+    # The line or record of the input file, for messages.
     line: int
     id: str
     # A digest of the cells that the job reads.
@@ -53,238 +63,279 @@ class Rendered(Struct, gc=False):
     set_aside: str = ""
     problem: str = ""
     max_tokens: int = 0
-    # The request, packed, and its size before that.
+    # The compressed request, and its size before compression.
     body: bytes | str = ""
     size: int = 0
-    # The pickled row, for a check.
+    # The pickled input row, if the job has a check.
     data: bytes | str = ""
-    # The request that a retry sends in its place, packed.
+    # The compressed request to send instead, if a retry has changed the prompt.
     reworded: bytes | str = ""
-    # Of a reshaped row, for when the input gives it no id.
+    # If the input has no ids, a reshaped row's id is made from these two.
     input_row: int = 0
     suffix: str = ""
 
 
 class StagedRow(NamedTuple):
-    """A scanned row, with the journal's rows that hold its history."""
+    """A scanned row, with the numbers of the journal's rows that hold its history."""
 
     scanned: ScannedRow
     row: int
     donor: int
     settled: int
+    # The size of the request in bytes.
     size: int
 
 
 class CleanCounts(NamedTuple):
+    """Counts of the staged rows that are clean."""
+
     ok: int = 0
     skipped: int = 0
     with_content: int = 0
 
 
 class StagingTable:
+    """The rows of one scan of the input."""
+
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._db = journal, journal.db
-        self._db.executescript(TABLES)
-        self.identities = Identities(journal)
+        self._journal = journal
+        self._db = journal.db
+        self._db.executescript(TEMP_TABLES)
+        self.identities = RowMatcher(journal)
 
     def add(self, rows: Iterable[Rendered]) -> None:
         self._db.executemany(
-            """INSERT INTO scanned
-            (position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, data, reworded,
-            input_row, suffix) VALUES
-            (?1, ?2, ?3, nullif(?3, ''), nullif(?4, ''), ?5, ?6, ?7, ?8, nullif(?9, ''), ?10, nullif(?11, ''),
-            nullif(?12, ''), ?13, ?14)""",
+            """INSERT INTO staged (
+                position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, pickled_row,
+                retry_body, input_row, suffix
+            ) VALUES (
+                ?1, ?2, ?3, nullif(?3, ''), nullif(?4, ''), ?5, ?6, ?7, ?8, nullif(?9, ''), ?10, nullif(?11, ''),
+                nullif(?12, ''), ?13, ?14
+            )""",
             map(structs.astuple, rows),
         )
 
-    def add_twins(self, first_position: int, lines: list[int], cells: list[bytes], had_ids: bool) -> set[int]:
-        """Of these rows, add those whose cells a settled row has, and return their positions. Line 0 is passed over."""
-        identity = "r.id, r.key, number, 1" if had_ids else "'', NULL, 0, 0"
-        # One statement for them all takes half the time of one for each.
+    def add_twins(self, first_position: int, lines: list[int], cell_digests: list[bytes], had_ids: bool) -> set[int]:
+        """Stage the rows of a chunk that have the same cells as a clean row, and return their positions.
+
+        These rows do not need to be rendered. A row whose line number is given as 0 is never treated as a cache hit.
+        """
+        # Without ids, a row's key depends on the rows before it, so it is matched to its history later.
+        identity = "rows.id, rows.key, number, 1" if had_ids else "'', NULL, 0, 0"
+        # One statement for the whole chunk takes half as long as one for each row.
         self._db.execute(
-            f"""INSERT INTO scanned (position, line, id, key, row, settled, twin, hash, set_aside, max_tokens)
-            SELECT :first + j.key, j.value, {identity}, number, hash, set_aside, max_tokens
-            FROM json_each(:lines) j CROSS JOIN rows r ON number = (
+            f"""INSERT INTO staged (position, line, id, key, row, is_clean, cached_from, hash, set_aside, max_tokens)
+            SELECT :first + chunk.key, chunk.value, {identity}, number, hash, set_aside, max_tokens
+            FROM json_each(:lines) chunk CROSS JOIN rows ON number = (
                 SELECT number FROM rows JOIN lines ON row = number
-                WHERE cells = substr(:cells, j.key * :size + 1, :size) AND settled != '' LIMIT 1
-            ) WHERE j.value""",
-            {"first": first_position, "lines": json_text(lines), "cells": b"".join(cells), "size": len(cells[0])},
+                WHERE cells = substr(:digests, chunk.key * :size + 1, :size) AND settled != '' LIMIT 1
+            ) WHERE chunk.value""",
+            {
+                "first": first_position,
+                "lines": json_text(lines),
+                "digests": b"".join(cell_digests),
+                "size": len(cell_digests[0]),
+            },
         )
-        added = "SELECT json_group_array(position) FROM scanned WHERE position >= ?"
-        return set(load_json(self._journal.scalar(added, first_position)))
+        query = "SELECT json_group_array(position) FROM staged WHERE position >= ?"
+        return set(load_json(self._journal.scalar(query, first_position)))
 
     def add_former(self, rows: Iterable[tuple[int, str, str]]) -> None:
-        """Take (position, recipe, hash) for rows as a kept job renders them."""
-        self._db.executemany("INSERT INTO former VALUES (?, ?, ?)", rows)
+        """Stage (position, template name, hash) for rows as a kept template renders them."""
+        self._db.executemany("INSERT INTO kept_requests VALUES (?, ?, ?)", rows)
 
     def add_kin(self, rows: Iterable[tuple[int, str]]) -> None:
-        self._db.executemany("INSERT INTO kin VALUES (?, ?)", rows)
+        """Stage (position, id) for each id that a row's input rows had before the job was reshaped."""
+        self._db.executemany("INSERT INTO previous_ids VALUES (?, ?)", rows)
 
     def has_usable_row(self) -> bool:
-        return bool(self._journal.scalar("SELECT 1 FROM scanned WHERE problem = '' LIMIT 1"))
-
-    def requests_for_all(self, *, dedupe: bool) -> int:
-        """What the whole job would take, with nothing answered yet."""
-        return int(
-            self._journal.scalar(f"SELECT count({'DISTINCT' if dedupe else ''} hash) FROM scanned WHERE set_aside = ''")
-        )
+        return bool(self._journal.scalar("SELECT 1 FROM staged WHERE problem = '' LIMIT 1"))
 
     def first_problem(self) -> str | None:
-        problem: str | None = self._journal.scalar("SELECT problem FROM scanned WHERE problem != '' LIMIT 1")
+        problem: str | None = self._journal.scalar("SELECT problem FROM staged WHERE problem != '' LIMIT 1")
         return problem
 
-    def batches(self, *, with_clean: bool) -> Iterator[list[StagedRow]]:
-        return batched(self._staged("1" if with_clean else "NOT settled"))
-
-    def at(self, position: int) -> StagedRow:
-        return next(self._staged(f"position = {position}"))
-
-    def _staged(self, condition: str) -> Iterator[StagedRow]:
-        def staged(row: int, donor: int, settled: int, size: int, *scanned: Any) -> StagedRow:
-            return StagedRow(ScannedRow(*scanned), row, donor, settled, size)
-
-        query = f"""SELECT s.row, coalesce(d.row, 0), settled, size,
-                position, id, coalesce(key, ''), hash, set_aside, problem, max_tokens, kept_hashes
-            FROM scanned s LEFT JOIN donors d USING (position) WHERE {condition} ORDER BY position"""
-        return starmap(staged, self._db.execute(query))
+    def requests_for_all(self, *, dedupe: bool) -> int:
+        """Return the number of requests that the whole job would take if nothing had been answered yet."""
+        counted = "DISTINCT hash" if dedupe else "hash"
+        return int(self._journal.scalar(f"SELECT count({counted}) FROM staged WHERE set_aside = ''"))
 
     def clean_counts(self) -> CleanCounts:
         query = """SELECT total(set_aside = ''), total(set_aside != ''),
-                total(set_aside = '' OR (SELECT shown FROM lines WHERE lines.row = scanned.row))
-            FROM scanned WHERE settled"""
+                total(set_aside = '' OR (SELECT shown FROM lines WHERE lines.row = staged.row))
+            FROM staged WHERE is_clean"""
         return CleanCounts(*map(int, self._db.execute(query).fetchone()))
 
-    def rows_that_left(self) -> Iterator[RowHistory]:
-        return load_history_where(self._journal, f"SELECT number {LEFT}") if self.has_rows_that_left else iter(())
+    def batches(self, *, with_clean: bool) -> Iterator[list[StagedRow]]:
+        """Yield the staged rows in chunks, in the order of the input."""
+        return batched(self._select_rows("1" if with_clean else "NOT is_clean"))
+
+    def at(self, position: int) -> StagedRow:
+        return next(self._select_rows(f"position = {position}"))
+
+    def data(self, position: int) -> bytes | None:
+        """Return the pickled input row that a check receives."""
+        pickled_row: bytes | None = self._journal.scalar("SELECT pickled_row FROM staged WHERE position = ?", position)
+        return pickled_row
+
+    def request(self, position: int) -> Request:
+        body = self._journal.scalar("SELECT body FROM staged WHERE position = ?", position)
+        return decode_request(self._journal.decompress(body))
 
     @cached_property
     def has_rows_that_left(self) -> bool:
-        """For once the history is found. Counting is far quicker than looking for them, and most nights none has."""
+        """Return whether any of the journal's current rows is missing from the input. Match the rows first.
+
+        Counting is much quicker than searching for the missing rows, and in most runs there are none.
+        """
         query = """SELECT (SELECT count(*) FROM rows WHERE position AND key NOT NULL)
-            != (SELECT count(*) FROM scanned WHERE settled OR (SELECT position FROM rows WHERE number = row))"""
+            != (SELECT count(*) FROM staged WHERE is_clean OR (SELECT position FROM rows WHERE number = row))"""
         return bool(self._journal.scalar(query))
 
-    def data(self, position: int) -> bytes | None:
-        data: bytes | None = self._journal.scalar("SELECT data FROM scanned WHERE position = ?", position)
-        return data
+    def rows_that_left(self) -> Iterator[RowHistory]:
+        """Yield the journal's current rows that are missing from the input and have no successor."""
+        return load_history_where(self._journal, SELECT_REMOVED_ROWS) if self.has_rows_that_left else iter(())
 
-    def request(self, position: int) -> Request:
-        body = self._journal.scalar("SELECT body FROM scanned WHERE position = ?", position)
-        return decode_request(self._journal.decompress(body))
+    def _select_rows(self, condition: str) -> Iterator[StagedRow]:
+        def build_row(row: int, predecessor: int, is_clean: int, size: int, *scanned: Any) -> StagedRow:
+            return StagedRow(ScannedRow(*scanned), row, predecessor, is_clean, size)
+
+        query = f"""SELECT staged.row, coalesce(predecessors.row, 0), is_clean, size,
+                position, id, coalesce(key, ''), hash, set_aside, problem, max_tokens, kept_hashes
+            FROM staged LEFT JOIN predecessors USING (position) WHERE {condition} ORDER BY position"""
+        return starmap(build_row, self._db.execute(query))
 
 
-# Gives each spooled row its key, and finds the journal's rows that hold its history.
-
-
-GROUP_ADVICE = "If they are variants of one product, use group in place of id."
-
-
-class Identities:
-    """Works on the tables of a `StagingTable`."""
+class RowMatcher:
+    """Gives each row of a `StagingTable` its key, and finds the journal's rows that hold its history."""
 
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._db = journal, journal.db
+        self._journal = journal
+        self._db = journal.db
 
-    def key_by_id(self, place: str, id_name: str, *, skipped_may_repeat: bool) -> None:
+    def key_by_id(self, line_label: str, id_name: str, *, skipped_may_repeat: bool) -> None:
+        """Use ids as keys, and exclude the rows whose id is missing or repeated.
+
+        `line_label` is what messages call a line of the input file, such as "Line" or "Row".
+        """
         self._db.execute(
-            """UPDATE scanned SET id = 'line-' || line || suffix,
+            """UPDATE staged SET id = 'line-' || line || suffix,
                 set_aside = iif(set_aside = '', 'invalid_input', set_aside),
                 problem = iif(set_aside = '', printf('%s %d: it has no %s.', ?, line, ?), problem)
             WHERE id = ''""",
-            (place, id_name),
+            (line_label, id_name),
         )
         self._db.execute(
-            """UPDATE scanned SET key = NULL, row = 0, settled = 0,
-                set_aside = iif(:may AND set_aside = 'skipped', set_aside, 'duplicate_id'),
-                problem = iif(:may AND set_aside = 'skipped', '',
-                    printf(:wording, :place, line, :name, lower(:place), first_line))
-            FROM (SELECT key AS repeated, min(position) AS first, line AS first_line FROM scanned WHERE key NOT NULL
-                  GROUP BY key HAVING count(*) > 1)
-            WHERE key = repeated AND position > first""",
+            """UPDATE staged SET key = NULL, row = 0, is_clean = 0,
+                set_aside = iif(:skipped_may_repeat AND set_aside = 'skipped', set_aside, 'duplicate_id'),
+                problem = iif(:skipped_may_repeat AND set_aside = 'skipped', '',
+                    printf(:message, :line_label, line, :id_name, lower(:line_label), first_line))
+            FROM (
+                SELECT key AS repeated_key, min(position) AS first_position, line AS first_line FROM staged
+                WHERE key NOT NULL GROUP BY key HAVING count(*) > 1
+            )
+            WHERE key = repeated_key AND position > first_position""",
             {
-                "wording": f"%s %d: its %s is also on %s %d. {GROUP_ADVICE}",
-                "place": place,
-                "name": id_name,
-                "may": skipped_may_repeat,
+                "message": DUPLICATE_ID_MESSAGE,
+                "line_label": line_label,
+                "id_name": id_name,
+                "skipped_may_repeat": skipped_may_repeat,
             },
         )
 
     def key_by_occurrence(self) -> None:
+        """Use "hash#occurrence" as keys, and row numbers as ids. This is for an input without ids."""
         self._db.execute(
-            """UPDATE scanned
-            SET id = iif(input_row, input_row, position) || suffix, key = nullif(hash, '') || '#' || nth
-            FROM (SELECT position AS at, row_number() OVER (PARTITION BY hash ORDER BY position) AS nth FROM scanned)
-            WHERE position = at"""
+            """UPDATE staged
+            SET id = iif(input_row, input_row, position) || suffix, key = nullif(hash, '') || '#' || occurrence
+            FROM (
+                SELECT position AS target, row_number() OVER (PARTITION BY hash ORDER BY position) AS occurrence
+                FROM staged
+            )
+            WHERE position = target"""
         )
 
     def find_history(self, *, has_ids: bool, same_basis: bool) -> None:
-        """Join each row to the journal's. With `same_basis`, one that is listed as it was stays settled."""
+        """Match each row to the journal's row with the same key.
+
+        If the job's fingerprint is the same as before, a clean row that renders as it did stays clean.
+        """
         self._db.execute(
-            """UPDATE scanned SET kept_hashes = hashes
-            FROM (SELECT position AS at, group_concat(hash, ' ') AS hashes FROM former GROUP BY position)
-            WHERE position = at"""
+            """UPDATE staged SET kept_hashes = hashes
+            FROM (SELECT position AS target, group_concat(hash, ' ') AS hashes FROM kept_requests GROUP BY position)
+            WHERE position = target"""
         )
         if not self._journal.scalar("SELECT 1 FROM rows LIMIT 1"):
             return
         self._db.execute(
-            """UPDATE scanned AS s SET (row, settled) = (
-                SELECT number, ? AND coalesce(lines.settled, '') != '' AND r.hash = s.hash AND r.set_aside = s.set_aside
-                    AND r.max_tokens = s.max_tokens AND r.kept_hashes = s.kept_hashes
-                FROM rows r LEFT JOIN lines ON lines.row = number WHERE r.key = s.key
-            ) WHERE NOT s.row AND EXISTS (SELECT 1 FROM rows WHERE rows.key = s.key)""",
+            """UPDATE staged SET (row, is_clean) = (
+                SELECT number, ? AND coalesce(lines.settled, '') != ''
+                    AND rows.hash = staged.hash AND rows.set_aside = staged.set_aside
+                    AND rows.max_tokens = staged.max_tokens AND rows.kept_hashes = staged.kept_hashes
+                FROM rows LEFT JOIN lines ON lines.row = number WHERE rows.key = staged.key
+            ) WHERE NOT staged.row AND EXISTS (SELECT 1 FROM rows WHERE rows.key = staged.key)""",
             (same_basis,),
         )
         if not has_ids:
-            self._borrow_from_twins()
-            self._find_donors()
-
-    def _borrow_from_twins(self) -> None:
-        """A further occurrence of a request was not rendered, and needs a body all the same."""
-        self._db.execute(
-            """UPDATE scanned AS s SET cells = (SELECT cells FROM rows WHERE number = twin), body = (
-                SELECT body FROM links JOIN requests q ON q.number = request WHERE links.row = twin AND q.hash = s.hash
-            ) WHERE twin AND NOT settled"""
-        )
-
-    def _find_donors(self) -> None:
-        """With no ids, a kept job knows a row by another key than today's does."""
-        self._db.execute(
-            """INSERT OR IGNORE INTO donors SELECT f.position, rows.number, rows.number FROM (
-                SELECT position, hash || '#' || row_number() OVER (PARTITION BY recipe, hash ORDER BY position) AS key
-                FROM former
-            ) f JOIN rows USING (key) WHERE rows.number NOT IN (SELECT row FROM scanned) ORDER BY rows.position = 0"""
-        )
+            self._copy_cached_bodies()
+            self._match_by_kept_templates()
 
     def find_heirs(self) -> None:
-        """After `find_history`: a new row takes over from a leaving one of its kin that had an equal request."""
+        """Find predecessors after the job has been reshaped. Call this after `find_history`.
+
+        A new row takes over from a removed row that came from the same input rows and had an equal request.
+        """
+        # The input may have had no ids before, so the keys that the rows would then have had are candidates too.
         self._db.execute(
-            """INSERT INTO kin SELECT position, hash || '#' || row_number() OVER (PARTITION BY hash ORDER BY position)
-            FROM scanned WHERE hash != '' AND key NOT LIKE '%#%'"""
+            """INSERT INTO previous_ids
+            SELECT position, hash || '#' || row_number() OVER (PARTITION BY hash ORDER BY position)
+            FROM staged WHERE hash != '' AND key NOT LIKE '%#%'"""
         )
-        # The key is the id, or the id and "/…". As a range it can use the index: "0" follows "/".
+        # The old key is the id, or the id followed by "/...". Testing that as a range lets SQLite use the index, and
+        # "0" is the character after "/".
         self._db.execute(
-            """CREATE TEMP TABLE bequests AS
-            SELECT s.position, r.number AS row, r.position AS was_at,
-                r.hash = s.hash AS is_equal, r.key = kin.id AS is_whole
-            FROM kin CROSS JOIN scanned s USING (position)
-            CROSS JOIN rows r ON r.key >= kin.id AND r.key < kin.id || '0'
-                AND (r.key = kin.id OR r.key >= kin.id || '/')
-            WHERE r.position AND s.key NOT NULL AND r.number NOT IN (SELECT row FROM scanned)
-                AND NOT EXISTS (SELECT 1 FROM rows own WHERE own.number = s.row AND own.position)"""
+            """CREATE TEMP TABLE candidates AS
+            SELECT staged.position, old.number AS row, old.position AS old_position,
+                old.hash = staged.hash AS has_same_request, old.key = previous_ids.id AS has_exact_key
+            FROM previous_ids CROSS JOIN staged USING (position)
+            CROSS JOIN rows old ON old.key >= previous_ids.id AND old.key < previous_ids.id || '0'
+                AND (old.key = previous_ids.id OR old.key >= previous_ids.id || '/')
+            WHERE old.position AND staged.key NOT NULL AND old.number NOT IN (SELECT row FROM staged)
+                AND NOT EXISTS (SELECT 1 FROM rows WHERE rows.number = staged.row AND rows.position)"""
+        )
+        # A candidate that has content is preferred, and then the one that came first in the input.
+        self._db.execute(
+            """INSERT OR IGNORE INTO predecessors (position, row)
+            SELECT position, row FROM candidates LEFT JOIN lines USING (row)
+            WHERE has_same_request ORDER BY NOT coalesce(shown, 0), old_position"""
         )
         self._db.execute(
-            """INSERT OR IGNORE INTO donors (position, row)
-            SELECT position, row FROM bequests LEFT JOIN lines USING (row)
-            WHERE is_equal ORDER BY NOT coalesce(shown, 0), was_at"""
+            """INSERT OR IGNORE INTO superseded SELECT row FROM candidates
+            WHERE (has_same_request OR has_exact_key) AND position IN (SELECT position FROM predecessors)"""
         )
         self._db.execute(
-            """INSERT OR IGNORE INTO absorbed SELECT row FROM bequests
-            WHERE (is_equal OR is_whole) AND position IN (SELECT position FROM donors)"""
-        )
-        self._db.execute(
-            """INSERT OR IGNORE INTO absorbed SELECT number FROM rows WHERE position AND key LIKE hash || '#%'
-            AND hash IN (SELECT hash FROM scanned JOIN donors USING (position))"""
+            """INSERT OR IGNORE INTO superseded SELECT number FROM rows WHERE position AND key LIKE hash || '#%'
+            AND hash IN (SELECT hash FROM staged JOIN predecessors USING (position))"""
         )
 
     def has_joint_heirs(self) -> bool:
-        return bool(self._journal.scalar("SELECT count(*) > count(DISTINCT row) FROM donors"))
+        """Return whether several rows have the same predecessor, and so will share its requests."""
+        return bool(self._journal.scalar("SELECT count(*) > count(DISTINCT row) FROM predecessors"))
+
+    def _copy_cached_bodies(self) -> None:
+        """Give a request body to each cache hit that turned out to be dirty, such as a new repeat of a request."""
+        self._db.execute(
+            """UPDATE staged SET cells = (SELECT cells FROM rows WHERE number = cached_from), body = (
+                SELECT requests.body FROM links JOIN requests ON requests.number = request
+                WHERE links.row = cached_from AND requests.hash = staged.hash
+            ) WHERE cached_from AND NOT is_clean"""
+        )
+
+    def _match_by_kept_templates(self) -> None:
+        """Find predecessors by the keys that kept templates give. Without ids, a key changes with the template."""
+        self._db.execute(
+            """INSERT OR IGNORE INTO predecessors SELECT kept.position, rows.number, rows.number FROM (
+                SELECT position, hash || '#' || row_number() OVER (PARTITION BY template, hash ORDER BY position) AS key
+                FROM kept_requests
+            ) kept JOIN rows USING (key) WHERE rows.number NOT IN (SELECT row FROM staged) ORDER BY rows.position = 0"""
+        )

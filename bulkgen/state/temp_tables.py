@@ -1,4 +1,4 @@
-"""A queue on disk, for rows that come round again in greater numbers than memory should hold."""
+"""Collections that live in the journal's temporary tables, so that memory does not grow with the input."""
 
 import pickle
 from collections import deque
@@ -9,103 +9,112 @@ from typing import Any, Generic, TypeVar
 
 from bulkgen.state.journal import Journal
 
-PAGE = 200
+PAGE_ITEMS = 200
+FILL_TABLES = """
+CREATE TEMP TABLE fill_answers (
+    product TEXT, position INTEGER, record BLOB, PRIMARY KEY (product, position)
+) WITHOUT ROWID;
+CREATE TEMP TABLE fill_products (product TEXT PRIMARY KEY, last_index INTEGER, is_changed INTEGER) WITHOUT ROWID;
+CREATE TEMP TABLE fill_rows (product TEXT, is_changed INTEGER, record BLOB);
+"""
+
 T = TypeVar("T")
 
 
 class DiskQueue(Generic[T]):
+    """A first-in, first-out queue of picklable items, which keeps at most two pages of them in memory."""
+
     def __init__(self, journal: Journal, name: str) -> None:
-        self._db, self._name = journal.db, name
+        self._db = journal.db
+        self._table = name
         self._db.execute(f"CREATE TEMP TABLE {name} (number INTEGER PRIMARY KEY, item BLOB)")
-        self._page: deque[T] = deque()
-        self._added: list[tuple[bytes]] = []
+        self._read_buffer: deque[T] = deque()
+        self._write_buffer: list[tuple[bytes]] = []
         self._length = 0
 
     def __len__(self) -> int:
         return self._length
 
     def add(self, item: T) -> None:
-        self._added.append((pickle.dumps(item),))
+        self._write_buffer.append((pickle.dumps(item),))
         self._length += 1
-        if len(self._added) >= PAGE:
-            self._store()
+        if len(self._write_buffer) >= PAGE_ITEMS:
+            self._flush()
 
     def take(self) -> T:
-        if not self._page:
-            self._store()
-            stored = self._db.execute(f"SELECT number, item FROM {self._name} ORDER BY number LIMIT {PAGE}").fetchall()
-            self._db.execute(f"DELETE FROM {self._name} WHERE number <= ?", (stored[-1][0],))
-            self._page.extend(pickle.loads(item) for _, item in stored)
+        """Remove and return the oldest item. The queue must not be empty."""
+        if not self._read_buffer:
+            self._flush()
+            query = f"SELECT number, item FROM {self._table} ORDER BY number LIMIT {PAGE_ITEMS}"
+            page = self._db.execute(query).fetchall()
+            last_number, _ = page[-1]
+            self._db.execute(f"DELETE FROM {self._table} WHERE number <= ?", (last_number,))
+            self._read_buffer.extend(pickle.loads(item) for _, item in page)
         self._length -= 1
-        return self._page.popleft()
+        return self._read_buffer.popleft()
 
-    def _store(self) -> None:
-        self._db.executemany(f"INSERT INTO {self._name} VALUES (NULL, ?)", self._added)
-        self._added = []
-
-
-# Brings together records that share a key, on disk, so that memory stays flat however they are scattered.
+    def _flush(self) -> None:
+        self._db.executemany(f"INSERT INTO {self._table} VALUES (NULL, ?)", self._write_buffer)
+        self._write_buffer = []
 
 
 class Grouper:
+    """Groups records by key, however they are scattered through the input."""
+
     def __init__(self, journal: Journal) -> None:
         self._db = journal.db
-        self._db.execute("CREATE TEMP TABLE members (number INTEGER PRIMARY KEY, key TEXT, record BLOB)")
+        self._db.execute("CREATE TEMP TABLE group_members (number INTEGER PRIMARY KEY, key TEXT, record BLOB)")
 
     def add(self, records: Iterable[tuple[int, str | None, bytes]]) -> None:
-        """Each has a rising number, and a key or None to stand alone."""
-        self._db.executemany("INSERT INTO members VALUES (?, ?, ?)", records)
+        """Add (number, key, record), with increasing numbers. A record whose key is None forms a group by itself."""
+        self._db.executemany("INSERT INTO group_members VALUES (?, ?, ?)", records)
 
     def groups(self) -> Iterator[Iterator[bytes]]:
-        """Each at the place of its first record."""
+        """Yield the groups in the order of their first records."""
         self._db.execute(
-            "CREATE TEMP TABLE places (first INTEGER, number INTEGER, PRIMARY KEY (first, number)) WITHOUT ROWID"
+            "CREATE TEMP TABLE group_order (first INTEGER, number INTEGER, PRIMARY KEY (first, number)) WITHOUT ROWID"
         )
         self._db.execute(
-            """INSERT INTO places SELECT iif(key IS NULL, number, min(number) OVER (PARTITION BY key)) AS first, number
-            FROM members ORDER BY first, number"""
+            """INSERT INTO group_order
+            SELECT iif(key IS NULL, number, min(number) OVER (PARTITION BY key)) AS first, number
+            FROM group_members ORDER BY first, number"""
         )
         ordered = self._db.execute(
-            "SELECT first, record FROM places CROSS JOIN members USING (number) ORDER BY first, places.number"
+            """SELECT first, record FROM group_order CROSS JOIN group_members USING (number)
+            ORDER BY first, group_order.number"""
         )
-        for _, lines in groupby(ordered, itemgetter(0)):
-            yield map(itemgetter(1), lines)
-
-
-# The answers and the input rows of one `fill`, in temporary tables, so that memory stays flat.
-
-
-TABLES = """
-CREATE TEMP TABLE answers (product TEXT, place INTEGER, record BLOB, PRIMARY KEY (product, place)) WITHOUT ROWID;
-CREATE TEMP TABLE products (product TEXT PRIMARY KEY, rows INTEGER, is_changed INTEGER) WITHOUT ROWID;
-CREATE TEMP TABLE filled_rows (product TEXT, is_changed INTEGER, record BLOB);
-"""
+        for _, members in groupby(ordered, itemgetter(0)):
+            yield map(itemgetter(1), members)
 
 
 class FillTable:
+    """The answers and the filled input rows of one `fill` command. A product is an id, or the value of `group`."""
+
     def __init__(self, journal: Journal) -> None:
         self._db = journal.db
-        self._db.executescript(TABLES)
+        self._db.executescript(FILL_TABLES)
 
-    def add_answer(self, product: str, place: int, answer: object) -> None:
-        self._db.execute("INSERT INTO answers VALUES (?, ?, ?)", (product, place, pickle.dumps(answer)))
+    def add_answer(self, product: str, position: int, answer: object) -> None:
+        self._db.execute("INSERT INTO fill_answers VALUES (?, ?, ?)", (product, position, pickle.dumps(answer)))
 
     def answers_for(self, product: str) -> list[Any]:
-        found = self._db.execute("SELECT record FROM answers WHERE product = ? ORDER BY place", (product,))
-        return [pickle.loads(record) for (record,) in found]
+        records = self._db.execute("SELECT record FROM fill_answers WHERE product = ? ORDER BY position", (product,))
+        return [pickle.loads(record) for (record,) in records]
 
     def next_place(self, product: str) -> int:
-        """How many input rows of that product have come before."""
-        counting = "INSERT INTO products VALUES (?, 0, 0) ON CONFLICT DO UPDATE SET rows = rows + 1 RETURNING rows"
-        return int(self._db.execute(counting, (product,)).fetchall()[0][0])
+        """Count another input row of a product, and return its index among that product's rows."""
+        statement = """INSERT INTO fill_products VALUES (?, 0, 0)
+            ON CONFLICT DO UPDATE SET last_index = last_index + 1 RETURNING last_index"""
+        [(index,)] = self._db.execute(statement, (product,)).fetchall()
+        return int(index)
 
-    def add_row(self, group: str, row: object, *, is_changed: bool) -> None:
-        self._db.execute("INSERT INTO filled_rows VALUES (?, ?, ?)", (group, is_changed, pickle.dumps(row)))
-        if is_changed and group:
-            self._db.execute("UPDATE products SET is_changed = 1 WHERE product = ?", (group,))
+    def add_row(self, product: str, row: object, *, is_changed: bool) -> None:
+        self._db.execute("INSERT INTO fill_rows VALUES (?, ?, ?)", (product, is_changed, pickle.dumps(row)))
+        if is_changed and product:
+            self._db.execute("UPDATE fill_products SET is_changed = 1 WHERE product = ?", (product,))
 
     def rows(self, *, only_changed: bool) -> Iterator[Any]:
-        """A changed row brings the rest of its group."""
-        query = """SELECT record FROM filled_rows r LEFT JOIN products p USING (product)
-            WHERE NOT ? OR r.is_changed OR p.is_changed ORDER BY r.rowid"""
+        """Yield the rows in the order they were added. A row counts as changed if any row of its product is."""
+        query = """SELECT record FROM fill_rows LEFT JOIN fill_products USING (product)
+            WHERE NOT ? OR fill_rows.is_changed OR fill_products.is_changed ORDER BY fill_rows.rowid"""
         return (pickle.loads(record) for (record,) in self._db.execute(query, (only_changed,)))

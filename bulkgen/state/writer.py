@@ -1,4 +1,9 @@
-"""Appends attempts and verdicts. Whatever has queued shares one commit."""
+"""Writes history to the journal, and invalidates the cached results that a write makes out of date.
+
+History has three sources. `JournalWriter` appends the attempts and verdicts of a run. `Amendments` records reviews and
+undos between runs. The functions at the end add rows one at a time, when they come from an output or an older journal
+rather than from a scan.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,240 +26,295 @@ from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.text import encode_json, json_text
 
+# After the request, these follow the order of the fields of `AttemptSummary` and `Verdict`.
 ATTEMPT_COLUMNS = (
-    "request, number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, max_tokens, private"
+    "request, number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, max_tokens, private, record"
 )
 VERDICT_COLUMNS = "row, request, attempt, says, run, preview_run, code, message, rules, text"
+# In a query on `links`, this gives the hash of the link's request.
+LINK_HASH = "(SELECT hash FROM requests WHERE number = request)"
+
+
+def mark_dirty(journal: Journal, *, rows: str | None = None, requests: str | None = None) -> None:
+    """Invalidate the cached results that depend on what a write has changed, in that write's transaction.
+
+    `rows` and `requests` are SQL queries that select the numbers of the changed rows and requests. A change to a
+    request affects every row that links to it. Two caches are invalidated:
+
+    - Each affected row stops being clean, so it is planned and written again rather than copied.
+    - The output stops counting as up to date, so the next run makes a plan even if the job and the input are the same.
+    """
+    if rows:
+        journal.db.execute(f"UPDATE lines SET settled = '' WHERE settled != '' AND row IN ({rows})")
+    if requests:
+        linked_rows = f"SELECT row FROM links WHERE request IN ({requests})"
+        journal.db.execute(f"UPDATE lines SET settled = '' WHERE settled != '' AND row IN ({linked_rows})")
+    with journal.update_state() as job_state:
+        job_state.published_source = None
+
+
+def note_amended(journal: Journal) -> None:
+    """Record that the journal has changed outside a run, so that the output has to be written again."""
+    with journal.update_state() as job_state:
+        job_state.is_amended = True
+        mark_dirty(journal)
 
 
 class JournalWriter:
-    """`recipe` names the job whose replies these are, since those of one job are alike and pack well together."""
+    """Buffers attempts and verdicts, and appends all that it has buffered in one transaction.
+
+    It does not call `mark_dirty`, which would be too slow for every commit. A row is already dirty before anything is
+    sent for it, because committing the plan marks it, and so does an open batch.
+
+    `request_template` is the name of the job's template. It selects the compression dictionary, because the replies of
+    one job resemble each other.
+    """
 
     def __init__(self, journal: Journal, request_template: str = "") -> None:
         self._journal = journal
-        self._pack = journal.compressor(f"attempts {request_template}").compress
-        self._openings: list[tuple[int, int, bytes]] = []
-        self._attempts: list[tuple[int, AttemptSummary]] = []
+        self._compress = journal.compressor(f"attempts {request_template}").compress
+        self._started: list[tuple[int, int, bytes]] = []
+        self._finished: list[tuple[int, AttemptSummary]] = []
         self._claims: list[tuple[int, int]] = []
         self._verdicts: list[tuple[Any, ...]] = []
         self._tool_results: list[tuple[int, int, str]] = []
-        self._done_lines: list[tuple[str, int]] = []
+        self._finished_batch_lines: list[tuple[str, int]] = []
 
     def opened(self, request: int, as_if_interrupted: Attempt) -> None:
-        self._openings.append((as_if_interrupted.number, request, encode_json(as_if_interrupted)))
+        """Record an attempt that is about to be sent, in the form that will be true if no reply arrives."""
+        self._started.append((as_if_interrupted.number, request, encode_json(as_if_interrupted)))
 
-    def closed(self, request: int, outcome: AttemptSummary, attempt: Attempt) -> None:
-        outcome.record = encode_json(attempt)
-        self._attempts.append((request, outcome))
+    def closed(self, request: int, summary: AttemptSummary, attempt: Attempt) -> None:
+        """Record the final form of an attempt, which replaces the interrupted one."""
+        summary.record = encode_json(attempt)
+        self._finished.append((request, summary))
 
     def claimed(self, row: int, attempt: int) -> None:
+        """Make a private attempt visible to a row."""
         self._claims.append((row, attempt))
 
     def judged(self, row: int, request: int, verdict: Verdict) -> None:
-        self._verdicts.append(verdict_line(row, request, verdict, self._pack))
+        """Record a verdict for one row, or for ALL_ROWS."""
+        self._verdicts.append(encode_verdict(row, request, verdict, self._compress))
 
-    def tool_ran(self, attempt: int, place: int, result: str) -> None:
-        self._tool_results.append((attempt, place, result))
+    def tool_ran(self, attempt: int, index: int, result: str) -> None:
+        """Record the result of the tool call at this index in the attempt's reply."""
+        self._tool_results.append((attempt, index, result))
 
     def line_done(self, line: BatchLine) -> None:
-        """It goes in the same commit as its attempt, so that a result is recorded exactly once."""
-        self._done_lines.append((line.token, line.number))
+        """Delete a batch line in the same commit as its attempt, so that its result is recorded exactly once."""
+        self._finished_batch_lines.append((line.token, line.number))
 
     def commit(self) -> None:
-        if not (
-            self._openings or self._attempts or self._verdicts or self._tool_results or self._claims or self._done_lines
-        ):
+        buffers = (
+            self._started,
+            self._finished,
+            self._claims,
+            self._verdicts,
+            self._tool_results,
+            self._finished_batch_lines,
+        )
+        if not any(buffers):
             return
-        for _, outcome in self._attempts:
-            outcome.record = self._pack(outcome.record or b"")
-        write, closings = self._journal.db.executemany, json_text([outcome.attempt for _, outcome in self._attempts])
-        attempts = [(request, *structs.astuple(outcome)) for request, outcome in self._attempts]
+        for _, summary in self._finished:
+            summary.record = self._compress(summary.record or b"")
+        finished_numbers = json_text([summary.attempt for _, summary in self._finished])
+        attempts = [(request, *structs.astuple(summary)) for request, summary in self._finished]
+        db = self._journal.db
         with self._journal.transaction():
-            write("INSERT INTO openings VALUES (?, ?, ?)", self._openings)
-            self._journal.db.execute(
-                "DELETE FROM openings WHERE number IN (SELECT value FROM json_each(?))", (closings,)
-            )
-            write(f"INSERT INTO attempts ({ATTEMPT_COLUMNS}, record) VALUES ({'?, ' * 10}?)", attempts)
+            db.executemany("INSERT INTO openings VALUES (?, ?, ?)", self._started)
+            db.execute("DELETE FROM openings WHERE number IN (SELECT value FROM json_each(?))", (finished_numbers,))
+            db.executemany(f"INSERT INTO attempts ({ATTEMPT_COLUMNS}) VALUES ({'?, ' * 10}?)", attempts)
             if self._claims:
-                write("INSERT INTO claims VALUES (?, ?)", self._claims)
-                self._claims = []
+                db.executemany("INSERT INTO claims VALUES (?, ?)", self._claims)
+                self._claims.clear()
             if self._verdicts:
-                write(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) VALUES ({'?, ' * 9}?)", self._verdicts)
-            if self._done_lines:
-                write("DELETE FROM batch_lines WHERE token = ? AND number = ?", self._done_lines)
-                self._done_lines = []
+                db.executemany(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) VALUES ({'?, ' * 9}?)", self._verdicts)
+            if self._finished_batch_lines:
+                db.executemany("DELETE FROM batch_lines WHERE token = ? AND number = ?", self._finished_batch_lines)
+                self._finished_batch_lines.clear()
             if self._tool_results:
-                write("INSERT INTO tool_results VALUES (?, ?, ?)", self._tool_results)
-        self._openings, self._attempts, self._verdicts, self._tool_results = [], [], [], []
+                db.executemany("INSERT INTO tool_results VALUES (?, ?, ?)", self._tool_results)
+        for buffer in buffers:
+            buffer.clear()
 
 
-def verdict_line(row: int, request: int, verdict: Verdict, pack: Callable[[bytes], bytes]) -> tuple[Any, ...]:
-    """The values of VERDICT_COLUMNS."""
+def encode_verdict(row: int, request: int, verdict: Verdict, compress: Callable[[bytes], bytes]) -> tuple[Any, ...]:
+    """Return the values of VERDICT_COLUMNS for a verdict."""
     *fields, text = structs.astuple(verdict)
-    return row, request, *fields, pack(text.encode()) if text else ""
+    return row, request, *fields, compress(text.encode()) if text else ""
 
 
 def close_openings(journal: Journal) -> None:
-    """What is still open was interrupted, as its record says."""
+    """Finish every attempt that is still in flight. Its record already says that it was interrupted."""
     writer = JournalWriter(journal, journal.state().last_run.request_template or "")
-    query = "SELECT *, number IN (SELECT attempt FROM claims) FROM openings"
+    query = "SELECT number, request, record, number IN (SELECT attempt FROM claims) FROM openings"
     for number, request, record, is_claimed in journal.db.execute(query).fetchall():
         writer.closed(request, AttemptSummary(number, private=is_claimed), decode_attempt(record))
     writer.commit()
 
 
-# Files rows one at a time, for when they come from an output or an older journal and not from a scan.
+class Amendments:
+    """Records editors' decisions and undos between runs. Use it inside one transaction, and call `finish` last."""
 
+    def __init__(self, journal: Journal, now: float) -> None:
+        self._journal = journal
+        self._now = now
+        self._writer = JournalWriter(journal, "edits")
+        self._latest_run = journal.next_number("runs") - 1
+        self._request_template = journal.state().last_run.request_template or ""
+        self._has_changes = False
+        journal.db.execute("CREATE TEMP TABLE changed_requests (request INTEGER PRIMARY KEY)")
 
-# Of a line of `links`.
-HASH = "(SELECT hash FROM requests WHERE number = request)"
+    def say(self, row: int, request: int, attempt: int, kind: str, *, note: str = "", code: str = "") -> None:
+        """Record a verdict for one row, or for ALL_ROWS."""
+        self._writer.judged(row, request, Verdict(attempt, kind, self._latest_run, code=code, message=note))
+        self._writer.commit()
+        self._journal.db.execute("INSERT OR IGNORE INTO changed_requests VALUES (?)", (request,))
+        self._has_changes = True
+
+    def link(self, rows: list[RowHistory], request_hash: str) -> dict[int, list[int]]:
+        """Make sure that each row links to a request with this hash, and return the row numbers by request.
+
+        The rows that had no such request share a new one.
+        """
+        rows_by_request: dict[int, list[int]] = {}
+        new_request = 0
+        for row in rows:
+            request = next((link.request for link in row.links if link.hash == request_hash), 0)
+            if not request:
+                if new_request:
+                    share_request(self._journal, row.number, new_request, "", self._request_template, 0)
+                else:
+                    new_request = link_row(self._journal, row.number, request_hash, self._request_template, 0)
+                request = new_request
+            rows_by_request.setdefault(request, []).append(row.number)
+        return rows_by_request
+
+    def edit(self, rows: list[RowHistory], request_hash: str, text: str, note: str, source: str) -> None:
+        """Record an editor's text for these rows, as an approved private attempt.
+
+        `source` is a hash of the line of the review sheet. It is stored in the field that a reply uses for its id.
+        """
+        for request, row_numbers in self.link(rows, request_hash).items():
+            number = self._journal.next_attempt()
+            attempt = Attempt(number, 0, rows[0].scanned.id, self._now, None, Usage(), text=text, restored=0)
+            attempt.completion_id = source
+            self._writer.closed(request, AttemptSummary(number, EDIT, private=1), attempt)
+            for row in row_numbers:
+                self._writer.claimed(row, number)
+            self.say(ALL_ROWS, request, number, APPROVED, note=note)
+
+    def finish(self) -> None:
+        """Mark the affected rows dirty, and record that the output has to be written again."""
+        if self._has_changes:
+            mark_dirty(self._journal, requests="SELECT request FROM changed_requests")
+            note_amended(self._journal)
+        self._journal.db.execute("DROP TABLE changed_requests")
 
 
 def list_row(journal: Journal, number: int, scanned: ScannedRow) -> None:
-    journal.db.execute(
-        "REPLACE INTO rows VALUES (?, ?, ?, nullif(?, ''), ?, ?, ?, ?, ?, NULL, 0)", (number, *structs.astuple(scanned))
-    )
+    """Store a row as part of the current input."""
+    statement = "REPLACE INTO rows VALUES (?, ?, ?, nullif(?, ''), ?, ?, ?, ?, ?, NULL, 0)"
+    journal.db.execute(statement, (number, *structs.astuple(scanned)))
 
 
 def unlist_all_rows(journal: Journal, now: float) -> None:
+    """Record every row as removed from the input. Rows without a key have no history, so they are deleted."""
     journal.db.execute("DELETE FROM rows WHERE key IS NULL")
     journal.db.execute("UPDATE rows SET position = 0, left_at = ? WHERE position", (now,))
-    journal.db.execute("UPDATE lines SET settled = ''")
+    mark_dirty(journal, rows="SELECT row FROM lines")
 
 
-def number_for_key(journal: Journal, key: str, left_at: float) -> int:
-    """A key that is new gets a row which is not listed."""
-    adding = "INSERT INTO rows VALUES (NULL, 0, ?1, nullif(?1, ''), '', '', '', 0, '', NULL, ?2)"
-    known = journal.scalar("SELECT number FROM rows WHERE key = ?", key)
-    return int(known or journal.db.execute(adding, (key, left_at)).lastrowid or 0)
+def number_for_key(journal: Journal, key: str, removed_at: float) -> int:
+    """Return the number of the row with this key. If there is none, create one that is not in the current input."""
+    if number := journal.scalar("SELECT number FROM rows WHERE key = ?", key):
+        return int(number)
+    statement = "INSERT INTO rows VALUES (NULL, 0, ?1, nullif(?1, ''), '', '', '', 0, '', NULL, ?2)"
+    return journal.db.execute(statement, (key, removed_at)).lastrowid or 0
 
 
 def link_row(journal: Journal, row: int, request_hash: str, request_template: str, run: int) -> int:
-    """Returns the number of the request, which is new unless the row has had it before."""
+    """Link a row to a request with this hash, and return its number. It is new unless the row has had it before."""
     query = "SELECT request FROM links JOIN requests ON number = request WHERE row = ? AND hash = ?"
-    adding = "INSERT INTO requests VALUES (NULL, ?, NULL)"
-    request = journal.scalar(query, row, request_hash) or journal.db.execute(adding, (request_hash,)).lastrowid
+    request = journal.scalar(query, row, request_hash)
+    if not request:
+        request = journal.db.execute("INSERT INTO requests VALUES (NULL, ?, NULL)", (request_hash,)).lastrowid
     journal.db.execute(
-        "INSERT INTO links (row, request, run, recipe) VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE "
-        "SET run = max(run, ?3), recipe = iif(?4 = '', recipe, ?4)",
+        """INSERT INTO links (row, request, run, recipe) VALUES (?1, ?2, ?3, ?4)
+        ON CONFLICT DO UPDATE SET run = max(run, ?3), recipe = iif(?4 = '', recipe, ?4)""",
         (row, request, run, request_template),
     )
     return int(request or 0)
 
 
-def note_shown(journal: Journal, row: int, attempt: int, changed_at: int | None, held: int = 0) -> None:
-    line = (row, attempt, changed_at or 0, held or attempt)
-    journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '', ?)", line)
+def unlink_row(journal: Journal, row: int, request_hash: str) -> None:
+    journal.db.execute(f"DELETE FROM links WHERE row = ? AND {LINK_HASH} = ?", (row, request_hash))
 
 
-class ShownAnswer(NamedTuple):
+def share_request(journal: Journal, row: int, request: int, shared_with: str, request_template: str, run: int) -> None:
+    """Link a row to an existing request, in place of any other with the same hash.
+
+    `shared_with` is the id of the row that reports the request's cost.
+    """
+    unlink_row(journal, row, journal.scalar("SELECT hash FROM requests WHERE number = ?", request))
+    journal.db.execute("INSERT INTO links VALUES (?, ?, ?, ?, ?)", (row, request, run, request_template, shared_with))
+
+
+def note_shown(journal: Journal, row: int, attempt: int, changed_at: int | None, draft_attempt: int = 0) -> None:
+    """Record which attempts the output holds as a row's content and draft. The row starts out dirty."""
+    values = (row, attempt, changed_at or 0, draft_attempt or attempt)
+    journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '', ?)", values)
+
+
+class OutputAnswer(NamedTuple):
+    """The numbers of the request and the attempt behind a row's content."""
+
     request: int
     attempt: int
 
 
 def index_ids(journal: Journal) -> None:
-    """For `answer_shown_by`."""
-    journal.db.execute("CREATE TEMP TABLE by_id (id TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
-    journal.db.execute("INSERT OR IGNORE INTO by_id SELECT id, number FROM rows WHERE position AND key NOT NULL")
+    """Build the temporary index of current rows that `answer_shown_by` needs."""
+    journal.db.execute("CREATE TEMP TABLE rows_by_id (id TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
+    journal.db.execute("INSERT OR IGNORE INTO rows_by_id SELECT id, number FROM rows WHERE position AND key NOT NULL")
 
 
-def answer_shown_by(journal: Journal, row_id: str, request_hash: str) -> ShownAnswer | None:
-    query = """SELECT request, shown FROM by_id JOIN lines USING (row) JOIN attempts a ON a.number = shown
-        JOIN requests q ON q.number = request WHERE id = ? AND hash = ?"""
-    found = journal.db.execute(query, (row_id, request_hash)).fetchone()
-    return ShownAnswer(*found) if found else None
-
-
-def share_request(journal: Journal, row: int, request: int, carrier_id: str, request_template: str, run: int) -> None:
-    unlink_row(journal, row, journal.scalar("SELECT hash FROM requests WHERE number = ?", request))
-    journal.db.execute("INSERT INTO links VALUES (?, ?, ?, ?, ?)", (row, request, run, request_template, carrier_id))
-
-
-def unlink_row(journal: Journal, row: int, request_hash: str) -> None:
-    query = f"DELETE FROM links WHERE row = ? AND {HASH} = ?"
-    journal.db.execute(query, (row, request_hash))
+def answer_shown_by(journal: Journal, row_id: str, request_hash: str) -> OutputAnswer | None:
+    """Return the answer that the output holds for a row, if it answers a request with this hash."""
+    query = """SELECT request, shown FROM rows_by_id JOIN lines USING (row) JOIN attempts ON attempts.number = shown
+        JOIN requests ON requests.number = request WHERE id = ? AND hash = ?"""
+    result = journal.db.execute(query, (row_id, request_hash)).fetchone()
+    return OutputAnswer(*result) if result else None
 
 
 class Likenesses:
-    """Lets a restored row take over all that an earlier one has, if their lines say the same."""
+    """Copies the history of one restored row to another, if the output holds the same values for both."""
 
     def __init__(self, journal: Journal) -> None:
-        self._journal, self._db = journal, journal.db
-        self._db.execute("CREATE TEMP TABLE likenesses (digest TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
+        self._journal = journal
+        self._db = journal.db
+        self._db.execute("CREATE TEMP TABLE rows_by_digest (digest TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
 
-    def note(self, likeness: str, row: int) -> None:
-        self._db.execute("INSERT OR IGNORE INTO likenesses VALUES (?, ?)", (likeness, row))
+    def note(self, digest: str, row: int) -> None:
+        """Make a row available as the source for later rows whose values have this digest."""
+        self._db.execute("INSERT OR IGNORE INTO rows_by_digest VALUES (?, ?)", (digest, row))
 
-    def copy_to(self, row: int, likeness: str, carrier_id: str, changed_at: int | None) -> bool:
-        if not (model := self._journal.scalar("SELECT row FROM likenesses WHERE digest = ?", likeness)):
+    def copy_to(self, row: int, digest: str, shared_with: str, changed_at: int | None) -> bool:
+        """Copy the history of the first row that had this digest. Return False if there was no such row."""
+        source = self._journal.scalar("SELECT row FROM rows_by_digest WHERE digest = ?", digest)
+        if not source:
             return False
-        values = {"row": row, "model": model, "carrier": carrier_id, "changed_at": changed_at or 0}
-        for copying in (
-            f"DELETE FROM links WHERE row = :row AND {HASH} IN (SELECT {HASH} FROM links WHERE row = :model)",
-            """INSERT INTO verdicts SELECT NULL, :row, request, attempt, says, v.run, preview_run, code, message, rules,
-            text FROM links JOIN verdicts v USING (row, request) WHERE row = :model ORDER BY number""",
-            "INSERT INTO links SELECT :row, request, run, recipe, :carrier FROM links WHERE row = :model",
-            "INSERT OR IGNORE INTO claims SELECT :row, attempt FROM claims WHERE row = :model",
-            "REPLACE INTO lines SELECT :row, 0, shown, :changed_at, 0, '', answer FROM lines WHERE row = :model",
+        parameters = {"row": row, "source": source, "shared_with": shared_with, "changed_at": changed_at or 0}
+        for statement in (
+            f"""DELETE FROM links
+            WHERE row = :row AND {LINK_HASH} IN (SELECT {LINK_HASH} FROM links WHERE row = :source)""",
+            """INSERT INTO verdicts
+            SELECT NULL, :row, request, attempt, says, verdicts.run, preview_run, code, message, rules, text
+            FROM links JOIN verdicts USING (row, request) WHERE row = :source ORDER BY number""",
+            "INSERT INTO links SELECT :row, request, run, recipe, :shared_with FROM links WHERE row = :source",
+            "INSERT OR IGNORE INTO claims SELECT :row, attempt FROM claims WHERE row = :source",
+            "REPLACE INTO lines SELECT :row, 0, shown, :changed_at, 0, '', answer FROM lines WHERE row = :source",
         ):
-            self._db.execute(copying, values)
+            self._db.execute(statement, parameters)
         return True
-
-
-# Adds what people decide to the journal, between runs. Each row that this touches is no longer settled.
-
-
-class Amendments:
-    """For use within one transaction."""
-
-    def __init__(self, journal: Journal, now: float) -> None:
-        self._journal, self._now = journal, now
-        self._writer = JournalWriter(journal, "edits")
-        self._latest_run = journal.next_number("runs") - 1
-        self._request_template = journal.state().last_run.request_template or ""
-        self._has_any = False
-        journal.db.execute("CREATE TEMP TABLE amended (request INTEGER PRIMARY KEY)")
-
-    def say(self, row: int, request: int, attempt: int, says: str, *, note: str = "", code: str = "") -> None:
-        """`row` may be ALL_ROWS."""
-        self._writer.judged(row, request, Verdict(attempt, says, self._latest_run, code=code, message=note))
-        self._writer.commit()
-        self._journal.db.execute("INSERT OR IGNORE INTO amended VALUES (?)", (request,))
-        self._has_any = True
-
-    def link(self, rows: list[RowHistory], request_hash: str) -> dict[int, list[int]]:
-        """The rows' numbers, by their request with that hash. Those that had none share a new one."""
-        by_request: dict[int, list[int]] = {}
-        new = 0
-        for row in rows:
-            request = next((link.request for link in row.links if link.hash == request_hash), 0)
-            if not request and new:
-                share_request(self._journal, row.number, new, "", self._request_template, 0)
-            elif not request:
-                new = link_row(self._journal, row.number, request_hash, self._request_template, 0)
-            by_request.setdefault(request or new, []).append(row.number)
-        return by_request
-
-    def edit(self, rows: list[RowHistory], request_hash: str, text: str, note: str, source: str) -> None:
-        """`source` marks the sheet's line, and is kept where a reply has its completion id."""
-        for request, numbers in self.link(rows, request_hash).items():
-            number = self._journal.next_attempt()
-            attempt = Attempt(number, 0, rows[0].scanned.id, self._now, None, Usage(), text=text, restored=0)
-            attempt.completion_id = source
-            self._writer.closed(request, AttemptSummary(number, EDIT, private=1), attempt)
-            for row in numbers:
-                self._writer.claimed(row, number)
-            self.say(ALL_ROWS, request, number, APPROVED, note=note)
-
-    def finish(self) -> None:
-        if self._has_any:
-            self._journal.db.execute(
-                "UPDATE lines SET settled = '' WHERE row IN (SELECT row FROM links WHERE request IN amended)"
-            )
-            note_amended(self._journal)
-        self._journal.db.execute("DROP TABLE amended")
-
-
-def note_amended(journal: Journal) -> None:
-    with journal.update_state() as job_state:
-        job_state.is_amended, job_state.published_source = True, None

@@ -1,4 +1,7 @@
-"""How a job was started, so that a suggested command names the same job and buys nothing twice."""
+"""Records how a job was started, and builds shell commands that start the same job again.
+
+A suggested command must repeat the flags that shaped the requests, or it would pay for every answer a second time.
+"""
 
 import json
 import re
@@ -11,64 +14,81 @@ from bulkgen.io.sources import IN_MEMORY, is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.records import Invocation
 
-# The first two are meant for one run, and the tables have no flag.
-NOT_REPEATED = ("limit", "on_change", "prices", "messages", "data", "each", "fill", "endpoints")
+ONE_RUN_OPTIONS = ("limit", "on_change")
+TABLES_WITHOUT_FLAGS = ("prices", "messages", "data", "each", "fill", "endpoints")
 PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools")
-# Suggestions are stored and mailed, so they leave out a header or an address that may hold a secret.
-LONGEST_PLAIN_HEADER = 11
+
+# Suggested commands are stored and emailed, so they leave out any header value or URL that may hold a secret.
+MAX_SAFE_HEADER_LENGTH = 11
 SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.I)
-PLAIN_ADDRESS = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
+VARIABLE_HEADER_VALUE = re.compile(r"(\w+ )?\$\{\w+\}")
+SAFE_URL = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 
 
 def invocation_of(target: str, options: Mapping[str, Any], folder: Path) -> Invocation:
-    flags = tuple(flag for name in sorted(options) for flag in _flags(name, options[name]))
+    """Record the target, the options as shell flags, and the working directory."""
+    flags = tuple(flag for name in sorted(options) for flag in _format_flags(name, options[name]))
     return Invocation(target, flags, str(folder.absolute()))
 
 
 def has_flag(invocation: Invocation, key: str) -> bool:
-    return any(flag.split()[0] == f"--{key}" for flag in invocation.flags)
+    return any(_flag_name(flag) == f"--{key}" for flag in invocation.flags)
 
 
 def has_path_flags(invocation: Invocation) -> bool:
     return any(has_flag(invocation, key) for key in PATH_FLAGS)
 
 
-def shell_command(invocation: Invocation, verb: str, *more: str, typed_in: str | None = None) -> str:
-    """A flag in `more` takes the place of ours. Unless `typed_in` is our folder, it works from any."""
+def shell_command(invocation: Invocation, verb: str, *extra_flags: str, typed_in: str | None = None) -> str:
+    """Return a shell command that runs the subcommand `verb` on the same job.
+
+    A flag in `extra_flags` replaces the recorded flag of the same name. The command works from any directory, unless
+    the given working directory is the one in which the job was started. Its paths then stay relative.
+    """
     if invocation.target == IN_MEMORY or any(IN_MEMORY in flag for flag in invocation.flags):
         return "call bulkgen.run again from Python"
-    replaced = {flag.split()[0] for flag in more}
-    flags, target, moving = (
-        [flag for flag in invocation.flags if flag.split()[0] not in replaced],
-        invocation.target,
-        [],
-    )
+    replaced = {_flag_name(flag) for flag in extra_flags}
+    flags = [flag for flag in invocation.flags if _flag_name(flag) not in replaced]
+    target = invocation.target
+    prefix = []
     if invocation.folder and invocation.folder != typed_in:
         if has_path_flags(invocation) or is_remote(target) or not is_rereadable(target):
-            moving = ["cd", shlex.quote(invocation.folder), "&&"]
+            prefix = ["cd", shlex.quote(invocation.folder), "&&"]
         else:
             target = str(Path(invocation.folder, target))
-    return " ".join([*moving, "bulkgen", verb, shlex.quote(target), *flags, *more])
+    return " ".join([*prefix, "bulkgen", verb, shlex.quote(target), *flags, *extra_flags])
 
 
-def _flags(name: str, value: Any) -> Iterator[str]:
-    flag = name.replace("_", "-")
-    if value is None or name in NOT_REPEATED:
+def _flag_name(flag: str) -> str:
+    return flag.split()[0]
+
+
+def _format_flags(name: str, value: Any) -> Iterator[str]:
+    """Yield the flags that repeat one option, each with its value quoted for a shell."""
+    if value is None or name in ONE_RUN_OPTIONS or name in TABLES_WITHOUT_FLAGS:
         return
+    flag = name.replace("_", "-")
     if isinstance(value, bool):
         yield f"--{flag}" if value else f"--no-{flag}"
     elif name == "params":
-        for key, each in value.items():
-            setting = f"{key}={json.dumps(each, default=str)}"
-            yield f"--param {shlex.quote(setting)}"
+        for key, param in value.items():
+            assignment = f"{key}={json.dumps(param, default=str)}"
+            yield f"--param {shlex.quote(assignment)}"
     elif name == "headers":
-        for key, each in value.items():
-            is_plain = len(str(each)) <= LONGEST_PLAIN_HEADER and not SECRET_HEADER.search(key)
-            is_harmless = is_plain or re.fullmatch(r"(\w+ )?\$\{\w+\}", str(each))
-            yield f"--header {shlex.quote(f'{key}={each}') if is_harmless else f'{key}=VALUE'}"
-    elif name == "base_url" and not PLAIN_ADDRESS.fullmatch(value):
+        for header, header_value in value.items():
+            yield _format_header_flag(header, str(header_value))
+    elif name == "base_url" and not SAFE_URL.fullmatch(value):
         yield "--base-url URL"
     else:
-        for each in value if isinstance(value, list | tuple) else [value]:
-            if not (callable(each) or isinstance(each, dict)):  # those have no flag
-                yield f"--{flag} {shlex.quote(str(each))}"
+        items = value if isinstance(value, list | tuple) else [value]
+        for item in items:
+            if not (callable(item) or isinstance(item, dict)):  # A shell cannot pass a Python object.
+                yield f"--{flag} {shlex.quote(str(item))}"
+
+
+def _format_header_flag(name: str, value: str) -> str:
+    """Return the flag for a header, with a placeholder for a value that may be a secret."""
+    looks_harmless = len(value) <= MAX_SAFE_HEADER_LENGTH and not SECRET_HEADER.search(name)
+    if looks_harmless or VARIABLE_HEADER_VALUE.fullmatch(value):
+        return "--header " + shlex.quote(f"{name}={value}")
+    return f"--header {name}=VALUE"

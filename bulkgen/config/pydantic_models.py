@@ -1,4 +1,7 @@
-"""Pydantic models as schemas and as tools' arguments. Pydantic is the user's to install, and is never imported here."""
+"""Supports Pydantic models as answer schemas and as the types of tool arguments.
+
+Pydantic is not a dependency of bulkgen, so this module recognises models by their methods and never imports it.
+"""
 
 from typing import Any
 
@@ -6,73 +9,89 @@ from bulkgen.errors import JobError, RunError
 from bulkgen.records import Json, digest
 from bulkgen.text import fix_surrogates, shorten
 
-# Pydantic's own spelling of these changes between its versions, with no change in the model.
-INCIDENTAL = ("title", "default", "pattern", "format", "$defs", "definitions", "examples", "discriminator")
-MAX_MODEL_PROBLEMS = 5
+# Pydantic writes these keywords differently from one version to the next, even though the model has not changed.
+UNSTABLE_KEYWORDS = ("title", "default", "pattern", "format", "$defs", "definitions", "examples", "discriminator")
+MAX_REPORTED_ERRORS = 5
 
 
-def is_model(value: object) -> bool:
-    return isinstance(value, type) and hasattr(value, "model_json_schema")
+class PydanticModel:
+    """A user's Pydantic model that serves as the schema of a job's answers."""
 
-
-class Model:
     def __init__(self, model: Any, source_digest: str) -> None:
-        if not is_model(model):
-            raise JobError(
-                f"{getattr(model, '__name__', model)!s:.60} is no Pydantic model. A schema's class must be one."
-            )
-        self._model, self.digest = model, source_digest
+        if not is_pydantic_model(model):
+            name = getattr(model, "__name__", model)
+            raise JobError(f"{name!s:.60} is not a Pydantic model. A class given as the schema must be one.")
+        self._model = model
+        self.source_digest = source_digest
         try:
-            self.document: Json = model.model_json_schema()
-        except Exception as error:  # Pydantic has errors of its own for types that JSON lacks
+            self.json_schema: Json = model.model_json_schema()
+        except Exception as error:  # Pydantic raises its own errors for types that JSON lacks.
             raise JobError(f"{model.__name__} has no JSON Schema: {shorten(str(error), 200)}") from error
-        # What a request's hash takes of it, so that upgrading Pydantic buys nothing again. A stored format.
-        self.identity = digest(essence(self.document))
+        # This stands for the model in the request hash, so that upgrading Pydantic does not change any request.
+        # It is a stored format.
+        self.identity = digest(essence(self.json_schema))
 
     def validate(self, text: str) -> tuple[str, str | None]:
-        """The answer as the model's validators leave it, and what they have against it."""
+        """Return the JSON as the model's validators leave it, and the problem that they found, if any.
+
+        Raise RunError if a validator crashes.
+        """
         try:
             return self._model.model_validate_json(text).model_dump_json(by_alias=True), None
         except Exception as error:
-            if not (isinstance(error, ValueError) and hasattr(error, "errors")):
-                problem = f"{type(error).__name__}: {error}"
-                raise RunError(
-                    f"A validator of {self._model.__name__} failed with {problem}\nMend it and run again: no "
-                    f"answer is lost."
-                ) from error
-            found = (
-                f"{'.'.join(map(str, each['loc'])) or 'top level'}: {each['msg']}"
-                for each in error.errors()[:MAX_MODEL_PROBLEMS]
-            )
-            return text, fix_surrogates(f"The JSON is not valid. {'; '.join(found)}")
+            if isinstance(error, ValueError) and hasattr(error, "errors"):  # This is Pydantic's ValidationError.
+                return text, _format_errors(error.errors())
+            raise RunError(
+                f"A validator of {self._model.__name__} failed with {type(error).__name__}: {error}\n"
+                "Fix it and run again: no answer is lost."
+            ) from error
+
+
+def is_pydantic_model(value: object) -> bool:
+    return isinstance(value, type) and hasattr(value, "model_json_schema")
 
 
 def essence(document: Json) -> Any:
-    """A schema with its references written out, and without what is incidental."""
+    """Return a model's JSON Schema in a form that is the same under every version of Pydantic.
 
-    def of(part: Any, path: tuple[str, ...]) -> Any:
-        if isinstance(part, list):
-            return [of(each, path) for each in part]
-        if not isinstance(part, dict):
-            return part
-        part = dict(part)
-        if len(part.get("allOf", ())) == 1:
-            part = part.pop("allOf")[0] | part
-        if name := str(part.pop("$ref", "")).rpartition("/")[2]:
-            return of(({"type": "object"} if name in path else document["$defs"][name]) | part, (*path, name))
-        if "const" in part:
-            part["enum"] = [part.pop("const")]
-        left_out = (*INCIDENTAL, *(["type"] if "enum" in part else []))
-        kept = {
-            key: value
-            for key, value in part.items()
-            if key not in left_out and (key, value) != ("additionalProperties", True)
+    References are inlined and unstable keywords are dropped. The result goes into the request hash.
+    """
+
+    def normalize(node: Any, open_refs: tuple[str, ...]) -> Any:
+        if isinstance(node, list):
+            return [normalize(item, open_refs) for item in node]
+        if not isinstance(node, dict):
+            return node
+        node = dict(node)
+        if len(node.get("allOf", ())) == 1:
+            node = node.pop("allOf")[0] | node
+        ref_name = str(node.pop("$ref", "")).rpartition("/")[2]
+        if ref_name:
+            is_recursive = ref_name in open_refs
+            definition = {"type": "object"} if is_recursive else document["$defs"][ref_name]
+            return normalize(definition | node, (*open_refs, ref_name))
+        if "const" in node:
+            node["enum"] = [node.pop("const")]
+        if "enum" in node:
+            node.pop("type", None)
+        return {
+            keyword: normalize_keyword(keyword, value, open_refs)
+            for keyword, value in node.items()
+            if keyword not in UNSTABLE_KEYWORDS and (keyword, value) != ("additionalProperties", True)
         }
-        return {key: of_keyword(key, value, path) for key, value in kept.items()}
 
-    def of_keyword(key: str, value: Any, path: tuple[str, ...]) -> Any:
-        if key == "properties":  # their names are no keywords
-            return {name: of(each, path) for name, each in value.items()}
-        return value if key == "enum" else of(value, path)
+    def normalize_keyword(keyword: str, value: Any, open_refs: tuple[str, ...]) -> Any:
+        if keyword == "properties":  # The keys here are field names, so one called "title" must stay.
+            return {name: normalize(subschema, open_refs) for name, subschema in value.items()}
+        return value if keyword == "enum" else normalize(value, open_refs)
 
-    return of(document, ())
+    return normalize(document, ())
+
+
+def _format_errors(errors: list[Json]) -> str:
+    """Describe Pydantic's validation errors for a repair message."""
+    descriptions = []
+    for error in errors[:MAX_REPORTED_ERRORS]:
+        location = ".".join(map(str, error["loc"])) or "top level"
+        descriptions.append(f"{location}: {error['msg']}")
+    return fix_surrogates(f"The JSON is not valid. {'; '.join(descriptions)}")

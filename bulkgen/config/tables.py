@@ -1,4 +1,7 @@
-"""Reads the tables of a job file, which Python gives as dicts and lists."""
+"""Parsers for the tables of a job file, such as `[params]` and `[[endpoints]]`.
+
+The same parsers handle the dicts and lists that Python callers pass for these tables. They raise JobError.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -11,160 +14,179 @@ from bulkgen.io.cells import plain
 from bulkgen.records import Json
 from bulkgen.text import make_json_safe
 
-# These settings are likely names for a variable too. Any other has slipped under the table.
-ALSO_VARIABLES = ("model", "prompt", "system", "images", "input", "batch", "due", "review", "api")
+# In TOML, a key that is written below a table's heading belongs to that table. So a setting's name inside a table is
+# reported as a mistake, except for these, which are also likely names for a variable or are also chat fields.
+SETTINGS_ALLOWED_AS_VARIABLES = ("model", "prompt", "system", "images", "input", "batch", "due", "review", "api")
+SETTINGS_ALLOWED_AS_PARAMS = ("tools", "provider")
+
+# Templates or the output already use these names.
+RESERVED_VARIABLES = ("id", "row", "rows", "loop", "self", "bulkgen_state")
+RESERVED_HEADERS = ("content-length", "transfer-encoding", "content-type")
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 ROLES = ("system", "developer", "user", "assistant")
-# Templates, or the output, have their own use for these.
-TAKEN_NAMES = ("id", "row", "rows", "loop", "self", "bulkgen_state")
-# A chat field of the same name exists, so under [params] these are no slip.
-ALSO_CHAT_FIELDS = ("tools", "provider")
+
+MAX_TOKENS_SETTING = Setting(parsers.integer_parser(1))
+PRICE_SETTING = Setting(parsers.parse_non_negative)
+DATA_FILE_SETTING = Setting(parsers.path)
 
 
-OUR_HEADERS = ("content-length", "transfer-encoding", "content-type")
-MAX_TOKENS = Setting(parsers.whole(1), "", "", is_limit=False)
-
-
-PRICE = Setting(parsers.amount, "", "", is_limit=False)
-
-
-def as_table(value: object, name: str) -> Json:
+def parse_table(value: object, name: str) -> Json:
     if not isinstance(value, Mapping):
         raise JobError(f"{name} must be a table, under a line [{name}].")
     return dict(value)
 
 
-def misplaced(name: str) -> JobError:
-    return JobError(
-        f'"{name}" belongs {"under [limits]" if SETTINGS[name].is_limit else "at the top, above any [table]"}.'
-    )
+def misplaced_key_error(name: str) -> JobError:
+    """Return the error for a setting that is written in the wrong section of a job file."""
+    section = "under [limits]" if SETTINGS[name].is_limit else "at the top, above any [table]"
+    return JobError(f'"{name}" belongs {section}.')
 
 
-def read_params(given: object) -> Json:
+def parse_params(table: object) -> Json:
+    """Parse `[params]`. Either spelling of the token limit is returned as `max_tokens`."""
     params: Json = {}
-    for name, value in as_table(given, "params").items():
-        if name in SETTINGS and name not in ALSO_CHAT_FIELDS:
-            raise misplaced(name)
+    for name, value in parse_table(table, "params").items():
+        if name in SETTINGS and name not in SETTINGS_ALLOWED_AS_PARAMS:
+            raise misplaced_key_error(name)
         if name == "messages":
             raise JobError('"messages" come from the input or from prompt, and cannot be a param.')
-        if name == "tools" and not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+        if name == "tools" and not (isinstance(value, list) and all(isinstance(tool, dict) for tool in value)):
             raise JobError('"tools" under [params] must be tool definitions. Functions belong at the top.')
         if name in MAX_TOKENS_FIELDS:
-            params["max_tokens"] = MAX_TOKENS.read(name, value)
+            params["max_tokens"] = MAX_TOKENS_SETTING.read(name, value)
         else:
             params[name] = make_json_safe(plain(value))
     return params
 
 
-def read_prices(given: object) -> dict[str, dict[str, float]]:
-    """By model, its figures. `batch_factor` may stand alone, for a model that the offline table knows."""
+def parse_prices(table: object) -> dict[str, dict[str, float]]:
+    """Parse `[prices]` into each model's rates.
+
+    An entry may give `batch_factor` alone, for a model whose prices are in the built-in table.
+    """
     prices = {}
-    for model, entry in as_table(given, "prices").items():
+    for model, entry in parse_table(table, "prices").items():
         names = entry.keys() if isinstance(entry, Mapping) else set()
-        if names != {"batch_factor"} and not {"input", "output"} <= names <= {*Price._fields, "batch_factor"}:
+        is_full_price = {"input", "output"} <= names <= {*Price._fields, "batch_factor"}
+        if not is_full_price and names != {"batch_factor"}:
             raise JobError(
                 'prices go under [prices."MODEL"], in quotes, as input, output, cached, cache_write and batch_factor. '
                 f'See "{model}".'
             )
-        prices[model] = {name: PRICE.read(f'the price "{name}" of {model}', figure) for name, figure in entry.items()}
+        prices[model] = {
+            name: PRICE_SETTING.read(f'the price "{name}" of {model}', value) for name, value in entry.items()
+        }
     return prices
 
 
-def price_settings(figures: dict[str, dict[str, float]]) -> Json:
-    """The two fields of `JobConfig` that `[prices]` fills."""
-    factors = {model: each.pop("batch_factor") for model, each in figures.items() if "batch_factor" in each}
-    prices = {model: Price(**{"cached": each["input"]} | each) for model, each in figures.items() if each}
-    return {"prices": prices, "batch_factors": factors}
+def split_prices(entries: dict[str, dict[str, float]]) -> Json:
+    """Split the result of `parse_prices` into the `prices` and `batch_factors` fields of `CostConfig`."""
+    prices = {}
+    batch_factors = {}
+    for model, entry in entries.items():
+        rates = dict(entry)
+        if "batch_factor" in rates:
+            batch_factors[model] = rates.pop("batch_factor")
+        if rates:
+            rates.setdefault("cached", rates["input"])
+            prices[model] = Price(**rates)
+    return {"prices": prices, "batch_factors": batch_factors}
 
 
-def read_messages(given: object) -> tuple[Json, ...]:
-    if not isinstance(given, list | tuple):
+def parse_messages(tables: object) -> tuple[Json, ...]:
+    if not isinstance(tables, list | tuple):
         raise JobError("each of the messages needs a line [[messages]] of its own, in double brackets.")
-    for message in given:
-        if not (
-            isinstance(message, Mapping)
-            and message.keys() == {"role", "content"}
-            and isinstance(message["content"], str)
-        ):
-            raise JobError("each [[messages]] must have a role and a content in quotes, and nothing else.")
-        if str(message["role"]).lower() not in ROLES:
-            raise JobError(f'[[messages]] has no role "{message["role"]}". {suggest(str(message["role"]), ROLES)}')
-    return tuple({"role": each["role"].lower(), "content": plain(make_json_safe(each["content"]))} for each in given)
+    return tuple(_parse_message(table) for table in tables)
 
 
-def read_data(given: object) -> dict[str, str]:
-    file = Setting(parsers.path, "", "", is_limit=False)
-    return {name: file.read(f"[data] {name}", value) for name, value in _variables(given, "data").items()}
+def parse_data(table: object) -> dict[str, str]:
+    files = _parse_variables(table, "data")
+    return {name: DATA_FILE_SETTING.read(f"[data] {name}", file) for name, file in files.items()}
 
 
-def read_each(given: object) -> Json:
-    each = _variables(given, "each")
-    for name, value in each.items():
+def parse_each(table: object) -> Json:
+    dimensions = _parse_variables(table, "each")
+    for name, value in dimensions.items():
         if not isinstance(value, list | tuple | str) or not value:
             raise JobError(f'[each] {name} must be a list such as ["fr", "de"], or in quotes a column that holds one.')
-    return {name: make_json_safe(plain(value)) for name, value in each.items()}
+    return {name: make_json_safe(plain(value)) for name, value in dimensions.items()}
 
 
-def read_fill(given: object) -> dict[str, str]:
-    for heading, template in (fill := as_table(given, "fill")).items():
+def parse_fill(table: object) -> dict[str, str]:
+    templates = parse_table(table, "fill")
+    for heading, template in templates.items():
         if not (heading.strip() and isinstance(template, str)):
             raise JobError(
                 f'[fill] "{heading}" must be a heading and a template, such as "Body" = "{{{{ content }}}}".'
             )
-    return {heading: plain(make_json_safe(template)) for heading, template in fill.items()}
+    return {heading: plain(make_json_safe(template)) for heading, template in templates.items()}
 
 
-def read_own_headers(given: object) -> dict[str, str]:
-    """No message quotes a value, which may be a secret."""
-    for name, value in (headers := as_table(given, "headers")).items():
-        if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or name.lower() in OUR_HEADERS:
+def parse_headers(table: object) -> dict[str, str]:
+    """Parse `[headers]`. A value may be a secret, so no error message quotes one."""
+    headers = parse_table(table, "headers")
+    for name, value in headers.items():
+        if not HEADER_NAME.fullmatch(name) or name.lower() in RESERVED_HEADERS:
             raise JobError(f"{name!r:.60} cannot be the name of a header.")
-        if name in SETTINGS and name not in ALSO_VARIABLES:
-            raise misplaced(name)
+        if name in SETTINGS and name not in SETTINGS_ALLOWED_AS_VARIABLES:
+            raise misplaced_key_error(name)
         if type(value) not in (str, int) or not str(value).isprintable():
             raise JobError(f"The header {name} must be text in quotes, with no line break.")
     return {name: str(value) for name, value in headers.items()}
 
 
-def read_endpoints(given: object) -> tuple[Json, ...]:
-    if not (isinstance(given, list | tuple) and all(isinstance(each, Mapping) for each in given)):
+def parse_endpoints(tables: object) -> tuple[Json, ...]:
+    """Parse `[[endpoints]]`. An endpoint without a name is named by its position, counting from 1."""
+    if not (isinstance(tables, list | tuple) and all(isinstance(table, Mapping) for table in tables)):
         raise JobError("each endpoint needs a line [[endpoints]] of its own, in double brackets.")
-    endpoints = tuple(
-        {"name": str(place)} | dict(map(_endpoint_key, each.items())) for place, each in enumerate(given, 1)
-    )
-    names = [each["name"] for each in endpoints]
-    if name := next((name for name in names if names.count(name) > 1), None):
-        raise JobError(f'Two endpoints are named "{name}". Rename one.')
-    return endpoints
+    endpoints = []
+    for position, table in enumerate(tables, 1):
+        settings = {name: _parse_endpoint_setting(name, value) for name, value in table.items()}
+        endpoints.append({"name": str(position)} | settings)
+    names = [endpoint["name"] for endpoint in endpoints]
+    if duplicate := next((name for name in names if names.count(name) > 1), None):
+        raise JobError(f'Two endpoints are named "{duplicate}". Rename one.')
+    return tuple(endpoints)
 
 
-def _endpoint_key(item: tuple[str, Any]) -> tuple[str, Any]:
-    name, value = item
+# Each key is also the name of a field in one of the groups of `JobConfig`.
+TABLE_PARSERS: dict[str, Callable[[object], Any]] = {
+    "params": parse_params,
+    "prices": parse_prices,
+    "messages": parse_messages,
+    "data": parse_data,
+    "each": parse_each,
+    "fill": parse_fill,
+    "headers": parse_headers,
+    "endpoints": parse_endpoints,
+}
+
+
+def _parse_message(table: object) -> Json:
+    if not (isinstance(table, Mapping) and table.keys() == {"role", "content"} and isinstance(table["content"], str)):
+        raise JobError("each [[messages]] must have a role and a content in quotes, and nothing else.")
+    role = str(table["role"])
+    if role.lower() not in ROLES:
+        raise JobError(f'[[messages]] has no role "{role}". {suggest(role, ROLES)}')
+    return {"role": role.lower(), "content": plain(make_json_safe(table["content"]))}
+
+
+def _parse_endpoint_setting(name: str, value: object) -> Any:
     if name == "headers":
-        return name, read_own_headers(value)
+        return parse_headers(value)
     if name in ENDPOINT_SETTINGS:
-        return name, ENDPOINT_SETTINGS[name].read(f"An endpoint's {name}", value)
+        return ENDPOINT_SETTINGS[name].read(f"An endpoint's {name}", value)
     if name in SETTINGS:
-        raise misplaced(name)
+        raise misplaced_key_error(name)
     raise JobError(f'[[endpoints]] has no key "{name}". {suggest(name, [*ENDPOINT_SETTINGS, "headers"])}')
 
 
-def _variables(given: object, table: str) -> Json:
-    for name in (variables := as_table(given, table)):
-        if not name.isidentifier() or name in TAKEN_NAMES:
-            raise JobError(f'[{table}] cannot use the name "{name}". Choose another, of letters, digits and _.')
-        if name in SETTINGS and name not in ALSO_VARIABLES:
-            raise misplaced(name)
+def _parse_variables(table: object, table_name: str) -> Json:
+    """Parse a table whose keys become variables in templates."""
+    variables = parse_table(table, table_name)
+    for name in variables:
+        if not name.isidentifier() or name in RESERVED_VARIABLES:
+            raise JobError(f'[{table_name}] cannot use the name "{name}". Choose another, of letters, digits and _.')
+        if name in SETTINGS and name not in SETTINGS_ALLOWED_AS_VARIABLES:
+            raise misplaced_key_error(name)
     return variables
-
-
-# Each is a field of `JobConfig` too.
-TABLE_READERS: dict[str, Callable[[object], Any]] = {
-    "params": read_params,
-    "prices": read_prices,
-    "messages": read_messages,
-    "data": read_data,
-    "each": read_each,
-    "fill": read_fill,
-    "headers": read_own_headers,
-    "endpoints": read_endpoints,
-}

@@ -1,4 +1,7 @@
-"""Which columns and nested names a template prints, and whether any row has something there."""
+"""Finds the fields that a template prints, and tracks whether any row has a value for them.
+
+A misspelled nested name such as `size.mm` renders as nothing, so without this it would go unnoticed in every prompt.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,135 +13,173 @@ from bulkgen.io.chunks import RowChunk
 from bulkgen.io.columns import normalize_name
 from bulkgen.prompts.filters import is_missing
 
-# A step to every item of a list, as a loop takes it.
-EACH = None
-Hop = str | int | None
+# A segment of a path is a key, an index, or ALL_ITEMS for the items of a list that a loop goes through.
+PathSegment = str | int | None
+ALL_ITEMS = None
 
 
 class FieldPath(NamedTuple):
-    """A column, or something within one."""
+    """A column, or a value nested in one, such as `parts[].metal`."""
 
     column: str
-    steps: tuple[Hop, ...] = ()
+    segments: tuple[PathSegment, ...] = ()
 
-    def then(self, step: Hop) -> "FieldPath":
-        return FieldPath(self.column, (*self.steps, step))
+    @property
+    def last_segment(self) -> PathSegment:
+        return self.segments[-1] if self.segments else self.column
+
+    def child(self, segment: PathSegment) -> "FieldPath":
+        return FieldPath(self.column, (*self.segments, segment))
 
     def __str__(self) -> str:
-        spelt = (f".{step}" if isinstance(step, str) else f"[{'' if step is EACH else step}]" for step in self.steps)
-        return self.column + "".join(spelt)
+        return self.column + "".join(map(_format_segment, self.segments))
 
 
-class Printed(NamedTuple):
-    place: FieldPath
-    # With no filter after it.
-    is_bare: bool
+class PrintedField(NamedTuple):
+    """A field that a template prints."""
+
+    path: FieldPath
+    is_unfiltered: bool
 
 
-def printed_in(tree: nodes.Template, variables: Iterable[str]) -> list[Printed]:
-    """Not what has a `default`, or lies under an `if` that asks about it: the template expects those to be missing."""
-    loop_names = {id(loop.target) for loop in tree.find_all(nodes.For)}
-    reused = {name.name for name in tree.find_all(nodes.Name) if name.ctx != "load" and id(name) not in loop_names}
-    scope = {name: FieldPath(name) for name in variables if name not in reused}
-    return list(dict.fromkeys(_printed_under(tree, scope, asked=frozenset())))
+class FieldUsage:
+    """Tracks which of a template's printed fields are missing or blank in every row.
+
+    It inspects the input and not the rendered prompts, because a rerun renders only some rows. It stops looking for a
+    field once a row has a value for it, which is nearly always the first row.
+    """
+
+    def __init__(self, fields: list[PrintedField], sandbox: jinja2.Environment, convert: Callable[[Any], Any]) -> None:
+        self._sandbox = sandbox
+        self._convert = convert
+        self._empty_paths = list(dict.fromkeys(field.path for field in fields))
+        self._unfiltered_paths = {field.path for field in fields if field.is_unfiltered}
+        # If every list that a loop goes through is empty, a field of its items is never looked up, and is not reported.
+        self._looked_up_paths: set[FieldPath] = set()
+        self._defined_paths: set[FieldPath] = set()
+
+    def look_at(self, chunk: RowChunk) -> None:
+        """Take the rows of a chunk into account."""
+        self._empty_paths = [path for path in self._empty_paths if not self._find_value(path, chunk)]
+
+    @property
+    def absent(self) -> list[str]:
+        """The nested fields that are printed without a filter, and that no row has."""
+        return [str(path) for path in self._empty_paths if self._is_absent(path)]
+
+    @property
+    def blank(self) -> list[str]:
+        """The other fields for which no row has a value."""
+        return [str(path) for path in self._empty_paths if path in self._looked_up_paths and not self._is_absent(path)]
+
+    def _is_absent(self, path: FieldPath) -> bool:
+        return path in self._looked_up_paths and path in self._unfiltered_paths and path not in self._defined_paths
+
+    def _find_value(self, path: FieldPath, chunk: RowChunk) -> bool:
+        """Return whether a row of the chunk has a value at the path, and record what the rows before it have there."""
+        wanted = normalize_name(path.column)
+        cells = (cell for name in chunk.names if normalize_name(name) == wanted for cell in chunk.column(name))
+        for cell in cells:
+            for value in self._values_at(path.segments, self._convert(cell)):
+                is_blank = is_missing(value) or (isinstance(value, str) and not value.strip())
+                if not is_blank:
+                    return True
+                self._looked_up_paths.add(path)
+                if not isinstance(value, jinja2.Undefined):
+                    self._defined_paths.add(path)
+        return False
+
+    def _values_at(self, segments: tuple[PathSegment, ...], root: Any) -> list[Any]:
+        values = [root]
+        for segment in segments:
+            if segment is ALL_ITEMS:
+                values = [item for value in values if isinstance(value, list | dict) for item in value]
+            else:
+                values = [self._sandbox.getitem(value, segment) for value in values]
+        return values
 
 
-def _printed_under(node: nodes.Node, scope: dict[str, FieldPath], asked: frozenset[Hop]) -> Iterator[Printed]:
+def find_printed_fields(tree: nodes.Template, variables: Iterable[str]) -> list[PrintedField]:
+    """Return the fields of `variables` that a template prints.
+
+    A field is left out if it has a `default`, or is inside an `if` that tests it, because the template then expects
+    that it may be missing.
+    """
+    loop_targets = {id(loop.target) for loop in tree.find_all(nodes.For)}
+    reassigned = {
+        node.name for node in tree.find_all(nodes.Name) if node.ctx != "load" and id(node) not in loop_targets
+    }
+    scope = {name: FieldPath(name) for name in variables if name not in reassigned}
+    return list(dict.fromkeys(_walk(tree, scope, tested=frozenset())))
+
+
+def _walk(node: nodes.Node, scope: dict[str, FieldPath], tested: frozenset[PathSegment]) -> Iterator[PrintedField]:
+    """Yield the fields that are printed under a node. `tested` holds the names in the conditions around it."""
     if isinstance(node, nodes.Output):
-        for each in node.nodes:
-            place = _place_of(_unfiltered(each), scope)
-            if place and (place.steps[-1] if place.steps else place.column) not in asked:
-                yield Printed(place, is_bare=not isinstance(each, nodes.Filter))
+        for expression in node.nodes:
+            path = _resolve_path(_strip_filters(expression), scope)
+            if path and path.last_segment not in tested:
+                yield PrintedField(path, is_unfiltered=not isinstance(expression, nodes.Filter))
         return
     if isinstance(node, nodes.If | nodes.For) and node.test:
-        asked |= _words_in(node.test)
+        tested |= _collect_names(node.test)
     if isinstance(node, nodes.For):
-        items = _place_of(node.iter, scope)
-        scope = {name: place for name, place in scope.items() if name not in _words_in(node.target)}
-        if items and isinstance(node.target, nodes.Name):
-            scope[node.target.name] = items.then(EACH)
+        iterable_path = _resolve_path(node.iter, scope)
+        loop_variables = _collect_names(node.target)
+        scope = {name: path for name, path in scope.items() if name not in loop_variables}
+        if iterable_path and isinstance(node.target, nodes.Name):
+            scope[node.target.name] = iterable_path.child(ALL_ITEMS)
     for child in node.iter_child_nodes():
-        yield from _printed_under(child, scope, asked)
+        yield from _walk(child, scope, tested)
 
 
-def _unfiltered(node: nodes.Node) -> nodes.Node:
+def _strip_filters(node: nodes.Node) -> nodes.Node:
+    """Return the expression that a chain of filters is applied to, stopping at a `default`."""
     while isinstance(node, nodes.Filter) and node.node and node.name not in ("default", "d"):
         node = node.node
     return node
 
 
-def _place_of(node: nodes.Node, scope: dict[str, FieldPath]) -> FieldPath | None:
+def _resolve_path(node: nodes.Node, scope: dict[str, FieldPath]) -> FieldPath | None:
+    """Return the field that an expression refers to, or None if it is not a fixed path into the row."""
     if isinstance(node, nodes.Name):
         return None if node.name == "row" else scope.get(node.name)
     if not isinstance(node, nodes.Getattr | nodes.Getitem):
         return None
-    step = node.attr if isinstance(node, nodes.Getattr) else _constant(node.arg)
-    if step is None:
+    segment = node.attr if isinstance(node, nodes.Getattr) else _constant_value(node.arg)
+    if segment is None:
         return None
     if isinstance(node.node, nodes.Name) and node.node.name == "row":
-        return FieldPath(step) if scope.get("row") == FieldPath("row") and isinstance(step, str) else None
-    owner = _place_of(node.node, scope)
-    return owner.then(step) if owner else None
+        is_input_row = scope.get("row") == FieldPath("row")
+        return FieldPath(segment) if is_input_row and isinstance(segment, str) else None
+    parent = _resolve_path(node.node, scope)
+    return parent.child(segment) if parent else None
 
 
-def _constant(node: nodes.Node) -> Hop:
-    if isinstance(node, nodes.Neg) and isinstance(index := _constant(node.node), int):
-        return -index
-    return node.value if isinstance(node, nodes.Const) and isinstance(node.value, str | int) else None
+def _constant_value(node: nodes.Node) -> str | int | None:
+    """Return the value of a string or integer literal, or None for any other expression."""
+    if isinstance(node, nodes.Neg):
+        operand = _constant_value(node.node)
+        return -operand if isinstance(operand, int) else None
+    if isinstance(node, nodes.Const) and isinstance(node.value, str | int):
+        return node.value
+    return None
 
 
-def _words_in(node: nodes.Node) -> frozenset[Hop]:
-    """The names, attributes and constants in an expression."""
-    own = node.name if isinstance(node, nodes.Name) else node.attr if isinstance(node, nodes.Getattr) else None
-    return frozenset({own, _constant(node)} - {None}).union(*map(_words_in, node.iter_child_nodes()))
+def _collect_names(node: nodes.Node) -> frozenset[PathSegment]:
+    """Return the variables, attributes and constants in an expression."""
+    name: PathSegment
+    if isinstance(node, nodes.Name):
+        name = node.name
+    elif isinstance(node, nodes.Getattr):
+        name = node.attr
+    else:
+        name = _constant_value(node)
+    names: frozenset[PathSegment] = frozenset() if name is None else frozenset({name})
+    return names.union(*map(_collect_names, node.iter_child_nodes()))
 
 
-class Sightings:
-    """Looks at the data and not at what is rendered, since a rerun renders only some rows.
-
-    A name is looked for only until a row has something there, which is nearly always the first.
-    """
-
-    def __init__(self, printed: list[Printed], sandbox: jinja2.Environment, convert: Callable[[Any], Any]) -> None:
-        self._sandbox, self._convert = sandbox, convert
-        self._unfilled = list(dict.fromkeys(each.place for each in printed))
-        self._bare = {each.place for each in printed if each.is_bare}
-        # A loop over lists that are all empty looks nothing up, and says nothing of the name.
-        self._looked_up: set[FieldPath] = set()
-        self._present: set[FieldPath] = set()
-
-    def look_at(self, batch: RowChunk) -> None:
-        self._unfilled = [place for place in self._unfilled if not self._is_filled(place, batch)]
-
-    @property
-    def absent(self) -> list[str]:
-        """Nested names that are printed bare, and that no row has."""
-        return [str(place) for place in self._unfilled if self._is_absent(place)]
-
-    @property
-    def blank(self) -> list[str]:
-        """The others that no row has anything in."""
-        return [str(place) for place in self._unfilled if place in self._looked_up and not self._is_absent(place)]
-
-    def _is_absent(self, place: FieldPath) -> bool:
-        return place in self._looked_up and place in self._bare and place not in self._present
-
-    def _is_filled(self, place: FieldPath, batch: RowChunk) -> bool:
-        wanted = normalize_name(place.column)
-        cells = (cell for name in batch.names if normalize_name(name) == wanted for cell in batch.column(name))
-        for value in (value for cell in cells for value in self._values_at(place.steps, self._convert(cell))):
-            if not (is_missing(value) or (isinstance(value, str) and not value.strip())):
-                return True
-            self._looked_up.add(place)
-            if not isinstance(value, jinja2.Undefined):
-                self._present.add(place)
-        return False
-
-    def _values_at(self, steps: tuple[Hop, ...], start: Any) -> list[Any]:
-        values = [start]
-        for step in steps:
-            if step is EACH:
-                values = [item for value in values if isinstance(value, list | dict) for item in value]
-            else:
-                values = [self._sandbox.getitem(value, step) for value in values]
-        return values
+def _format_segment(segment: PathSegment) -> str:
+    if segment is ALL_ITEMS:
+        return "[]"
+    return f".{segment}" if isinstance(segment, str) else f"[{segment}]"

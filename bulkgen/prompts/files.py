@@ -1,4 +1,7 @@
-"""What templates may draw on besides the row: included files, and the tables of `[data]`. A recipe holds both."""
+"""Reads the files that templates use: included templates, and the tables of `[data]`.
+
+Their contents are kept in the job's `RequestTemplate`, so a row can be rendered again after the files have changed.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -12,60 +15,70 @@ from bulkgen.io.storage import require_file
 from bulkgen.records import DataTable, RequestTemplate
 from bulkgen.text import encode_json
 
-# These are stored with the job, in the journal and in the output.
+# The sizes are limited because the contents are stored in the journal and in the output.
 MAX_INCLUDED_BYTES = 8 << 20
 MAX_DATA_BYTES = 8 << 20
 
 
 class Library:
-    """It reads no file outside `folder`, and none that the recipe already holds."""
+    """Gives templates their included files and data tables.
+
+    A file comes from the request template if that already holds it. Otherwise it is read from under `folder`, never
+    from outside it, and is added to the request template.
+    """
 
     def __init__(self, request_template: RequestTemplate, folder: Path) -> None:
-        self._files, self._folder = request_template.files, folder.resolve()
+        self._files = request_template.files
+        self._folder = folder.resolve()
         self._included_bytes = 0
-        self.tables = {name: _as_seen(table) for name, table in request_template.data.items()}
+        self.tables = {name: _convert_table(table) for name, table in request_template.data.items()}
 
-    def text_of(self, name: str) -> str | None:
-        """None if there is no such file. Raises RowError."""
-        if name not in self._files:
-            try:
-                path = (self._folder / name).resolve()
-                if not path.is_relative_to(self._folder):
-                    raise RowError(f'"{name}" lies outside {self._folder}, and only files under that can be included')
-                if not path.is_file():
-                    return None
-                if self._included_bytes + path.stat().st_size > MAX_INCLUDED_BYTES:
-                    raise RowError(
-                        f'with "{name}", included files are above the limit of {MAX_INCLUDED_BYTES >> 20} MB'
-                    )
-                self._files[name] = path.read_text("utf-8-sig")
-                self._included_bytes += len(self._files[name])
-            except UnicodeError:
-                raise RowError(f'"{name}" is not UTF-8 text. Save it with that encoding') from None
-            except (OSError, ValueError, RuntimeError) as error:
-                raise RowError(f'"{name}" cannot be read ({error})') from None
-        return self._files[name]
+    def read(self, name: str) -> str | None:
+        """Return the text of an included file, or None if it does not exist. Raise RowError if it cannot be used."""
+        if name in self._files:
+            return self._files[name]
+        try:
+            path = (self._folder / name).resolve()
+            if not path.is_relative_to(self._folder):
+                raise RowError(f'"{name}" lies outside {self._folder}, and only files under that can be included')
+            if not path.is_file():
+                return None
+            if self._included_bytes + path.stat().st_size > MAX_INCLUDED_BYTES:
+                raise RowError(f'with "{name}", included files are above the limit of {MAX_INCLUDED_BYTES >> 20} MB')
+            text = path.read_text("utf-8-sig")
+        except UnicodeError:
+            raise RowError(f'"{name}" is not UTF-8 text. Save it with that encoding') from None
+        except (OSError, ValueError, RuntimeError) as error:
+            raise RowError(f'"{name}" cannot be read ({error})') from None
+        self._files[name] = text
+        self._included_bytes += len(text)
+        return text
 
 
 def read_data_table(name: str, path: Path) -> DataTable:
+    """Read one table of `[data]` into memory. Raise JobError if it has a bad row or is too large."""
     if not path.is_dir():
         require_file(path, f"file of [data] {name},")
-    rows, size, kind = [], 0, format_of(path)
-    for batch in read_chunks(path, ReadOptions()):
-        if batch.problems:
-            line, problem = min(batch.problems.items())
-            raise JobError(f"{path}, {kind.place.lower()} {line}: {problem}.")
-        rows += (more := plain(batch.rows))
-        if (size := size + len(encode_json(more))) > MAX_DATA_BYTES:
+    file_format = format_of(path)
+    rows = []
+    size = 0
+    for chunk in read_chunks(path, ReadOptions()):
+        if chunk.problems:
+            line, problem = min(chunk.problems.items())
+            raise JobError(f"{path}, {file_format.place.lower()} {line}: {problem}.")
+        chunk_rows = plain(chunk.rows)
+        rows += chunk_rows
+        size += len(encode_json(chunk_rows))
+        if size > MAX_DATA_BYTES:
             raise JobError(f"{path} is above the limit of {MAX_DATA_BYTES >> 20} MB for a table of [data].")
-    return DataTable(rows, is_text=kind.convert is typed_cell)
+    return DataTable(rows, is_text=file_format.convert is typed_cell)
 
 
-def _as_seen(table: DataTable) -> list[RowView]:
-    """Cells are converted once, since a template may loop over the table for every row."""
+def _convert_table(table: DataTable) -> list[RowView]:
+    """Convert every cell in advance, because a template may loop over the table for each row of the input."""
     convert = typed_cell if table.is_text else typed_value
-    return [RowView({name: convert(cell) for name, cell in row.items()}, _or_blank) for row in table.rows]
+    return [RowView({name: convert(cell) for name, cell in row.items()}, _none_to_blank) for row in table.rows]
 
 
-def _or_blank(value: Any) -> Any:
+def _none_to_blank(value: Any) -> Any:
     return BLANK if value is None else value

@@ -1,4 +1,8 @@
-"""The filters and tests that differ from Jinja's own, so that they treat a value alike in every format."""
+"""Replacements for some of Jinja's filters and tests.
+
+They make a template give the same text whether a value comes from a typed format or from a text cell, and they keep
+results within the size limit. Templates can pass arguments by name, so the parameters keep Jinja's names.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,21 +12,25 @@ from jinja2 import filters
 
 from bulkgen.io.cells import Blank, Numeral, Truth, json_value, printed
 from bulkgen.io.columns import RowView
-from bulkgen.prompts.limits import require_room, size_of
+from bulkgen.prompts.limits import check_size, estimate_size
 
 
 def is_missing(value: object) -> bool:
     return value is None or isinstance(value, Blank | jinja2.Undefined)
 
 
-def text_of(value: object) -> str:
-    """A method or a generator would print its address, and so be a new request on every run."""
+def render_value(value: object) -> str:
+    """Return the text that a template prints for a value.
+
+    A generator is printed as a list and a method is an error. Python would print a memory address for either, which
+    would make a new request on every run.
+    """
     if isinstance(value, (str, int, float)):
         return printed(value)
     if isinstance(value, Iterator):
         value = list(value)
     if isinstance(value, list | tuple | dict):
-        require_room(size_of(value))
+        check_size(estimate_size(value))
         value = json_value(value)
     elif callable(value) and not isinstance(value, jinja2.Undefined):
         raise TypeError("it prints a method. Call it with (), or use a filter")
@@ -35,10 +43,13 @@ def _default(value: object, default_value: object = "", boolean: bool = False) -
 
 @jinja2.pass_environment
 def _join(environment: jinja2.Environment, items: Iterable[Any], d: str = "", attribute: str | None = None) -> str:
-    texts, size = [], 0
+    texts = []
+    size = 0
     for item in items:
-        texts.append(text := text_of(item if attribute is None else environment.getitem(item, attribute)))
-        require_room(size := size + len(text) + len(d))
+        text = render_value(item if attribute is None else environment.getitem(item, attribute))
+        texts.append(text)
+        size += len(text) + len(d)
+        check_size(size)
     return d.join(texts)
 
 
@@ -46,12 +57,13 @@ def _join(environment: jinja2.Environment, items: Iterable[Any], d: str = "", at
 def _map(context: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
     size = 0
     for item in filters.sync_do_map(context, *args, **kwargs):
-        require_room(size := size + size_of(item))
+        size += estimate_size(item)
+        check_size(size)
         yield item
 
 
 def _float(value: Any, default: float | None = None) -> float:
-    """Jinja's own filter makes 0 of whatever it cannot read."""
+    """Convert a value to a float. Text that is not a number is an error, where Jinja would silently return 0."""
     try:
         return float(value)
     except (TypeError, ValueError, jinja2.UndefinedError):
@@ -74,25 +86,28 @@ def _indent(text: str, width: int | str = 4, first: bool = False, blank: bool = 
 
 @jinja2.pass_eval_context
 def _tojson(context: Any, value: Any, indent: int | None = None) -> str:
-    return filters.do_tojson(context, _for_json(value), int(indent) if isinstance(indent, Numeral) else indent)
+    return filters.do_tojson(context, _to_json_value(value), int(indent) if isinstance(indent, Numeral) else indent)
 
 
-def _for_json(value: Any) -> Any:
+def _to_json_value(value: Any) -> Any:
     if isinstance(value, RowView):
         return {name: None if is_missing(cell) else json_value(cell) for name, cell in value.items()}
     if isinstance(value, dict):
-        return {key: _for_json(item) for key, item in value.items()}
-    return list(map(_for_json, value)) if isinstance(value, list | tuple | Iterator) else json_value(value)
+        return {key: _to_json_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | Iterator):
+        return list(map(_to_json_value, value))
+    return json_value(value)
 
 
-def _number_in(value: Any) -> Any:
-    """None for what is no number. 2.0 is whole, as it is once read from any format."""
+def _as_number(value: Any) -> Any:
+    """Return a value as a number, or None if it is not one. The cell "2.0" is an integer, as in every other format."""
     if isinstance(value, Numeral):
         return int(value) if value.number % 1 == 0 else value.number
     return value if type(value) in (int, float) else None
 
 
-def _truth_in(value: Any) -> bool | None:
+def _as_bool(value: Any) -> bool | None:
+    """Return a value as a bool, or None if it is not one."""
     return bool(value) if isinstance(value, bool | Truth) else None
 
 
@@ -108,13 +123,13 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "tojson": _tojson,
 }
 TESTS: dict[str, Callable[..., bool]] = {
-    "boolean": lambda value: _truth_in(value) is not None,
+    "boolean": lambda value: _as_bool(value) is not None,
     "defined": lambda value: not is_missing(value),
-    "false": lambda value: _truth_in(value) is False,
-    "float": lambda value: isinstance(_number_in(value), float),
-    "integer": lambda value: isinstance(_number_in(value), int),
+    "false": lambda value: _as_bool(value) is False,
+    "float": lambda value: isinstance(_as_number(value), float),
+    "integer": lambda value: isinstance(_as_number(value), int),
     "none": is_missing,
     "number": lambda value: isinstance(value, int | float | Numeral),
-    "true": lambda value: _truth_in(value) is True,
+    "true": lambda value: _as_bool(value) is True,
     "undefined": is_missing,
 }

@@ -1,4 +1,8 @@
-"""Images in requests. A stored request holds a file's name and digest; its bytes go in only as it is sent."""
+"""Adds images to requests.
+
+A stored request holds only a placeholder with the file's name and digest, so a changed file makes a changed request.
+The file's bytes replace the placeholder just before the request is sent.
+"""
 
 import base64
 import re
@@ -11,49 +15,57 @@ from bulkgen.errors import RowError
 from bulkgen.records import Json
 
 MAX_IMAGE_BYTES = 20 << 20
-SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP"}
-# Stands for a file until the request is sent. The digest makes a changed file a changed request.
-VETTED = "bulkgen-image:"
+MAX_CACHED_DIGESTS = 1024
+FILE_SIGNATURES = {"png": rb"\x89PNG", "jpeg": rb"\xff\xd8\xff", "gif": rb"GIF8", "webp": rb"RIFF....WEBP"}
+# A placeholder is a URL made of this prefix, the digest, a colon and the name. It is part of the request hash.
+PLACEHOLDER_PREFIX = "bulkgen-image:"
 
 
 class ImageFile(NamedTuple):
-    kind: str
+    format: str
     data: bytes
 
 
 class Images:
-    """Reads no file outside `folder`, and sends none that differs from what was scanned."""
+    """Loads the images that rows refer to. It never reads a file outside `folder`, which is None for a remote input."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder.resolve() if folder else None
         self.has_read_files = False
-        self._digest = lru_cache(1024)(lambda name: _digest_of(self._read(name).data))
+        self._cached_digest = lru_cache(MAX_CACHED_DIGESTS)(lambda name: _digest(self._read(name).data))
 
     def part(self, reference: str) -> Json:
-        """Raises RowError."""
+        """Return the message part for an image's URL or file name. Raise RowError if the file cannot be used."""
         if re.match("https?://", reference, re.I):
-            return {"type": "image_url", "image_url": {"url": reference}}
-        self.has_read_files = True
-        return {"type": "image_url", "image_url": {"url": f"{VETTED}{self._digest(reference)}:{reference}"}}
+            url = reference
+        else:
+            self.has_read_files = True
+            url = f"{PLACEHOLDER_PREFIX}{self._cached_digest(reference)}:{reference}"
+        return {"type": "image_url", "image_url": {"url": url}}
 
     def inlined(self, messages: list[Json]) -> list[Json]:
-        """Raises RowError if a file is not what it was when the input was scanned."""
-        return [
-            message | {"content": list(map(self._inline, message["content"]))}
-            if isinstance(message.get("content"), list)
-            else message
-            for message in messages
-        ]
+        """Return the messages with a data URL in place of each placeholder.
 
-    def _inline(self, part: Json) -> Json:
+        Raise RowError if a file has changed since the input was scanned.
+        """
+        return [self._inline_message(message) for message in messages]
+
+    def _inline_message(self, message: Json) -> Json:
+        content = message.get("content")
+        if not isinstance(content, list):
+            return message
+        return message | {"content": [self._inline_part(part) for part in content]}
+
+    def _inline_part(self, part: Json) -> Json:
         image = part.get("image_url") if isinstance(part, dict) else None
-        if not isinstance(image, dict) or not str(image.get("url")).startswith(VETTED):
+        if not isinstance(image, dict) or not str(image.get("url")).startswith(PLACEHOLDER_PREFIX):
             return part
-        digest, _, name = image["url"].removeprefix(VETTED).partition(":")
+        expected_digest, _, name = image["url"].removeprefix(PLACEHOLDER_PREFIX).partition(":")
         file = self._read(name)
-        if _digest_of(file.data) != digest:
+        if _digest(file.data) != expected_digest:
             raise RowError(f'the image "{name}" changed during the run')
-        return part | {"image_url": {"url": f"data:image/{file.kind};base64,{base64.b64encode(file.data).decode()}"}}
+        url = f"data:image/{file.format};base64,{base64.b64encode(file.data).decode()}"
+        return part | {"image_url": {"url": url}}
 
     def _read(self, name: str) -> ImageFile:
         if self._folder is None:
@@ -69,11 +81,11 @@ class Images:
             data = path.read_bytes()
         except (OSError, ValueError, RuntimeError) as error:
             raise RowError(f'the image "{name}" cannot be read ({error})') from None
-        for kind, signature in SIGNATURES.items():
+        for image_format, signature in FILE_SIGNATURES.items():
             if re.match(signature, data, re.S):
-                return ImageFile(kind, data)
+                return ImageFile(image_format, data)
         raise RowError(f'"{name}" is not a PNG, JPEG, GIF or WebP image')
 
 
-def _digest_of(data: bytes) -> str:
+def _digest(data: bytes) -> str:
     return blake2b(data, digest_size=16).hexdigest()

@@ -1,4 +1,7 @@
-"""Turns a row into a request, by a template or from the row's own chat fields."""
+"""Turns a row into a request, either with the job's templates or from a request that the row itself holds.
+
+Everything that this module puts into a request goes into the request hash, so its results must not change.
+"""
 
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,14 +13,15 @@ from bulkgen.io.columns import ColumnFinder, normalize_name
 from bulkgen.prompts.files import Library
 from bulkgen.prompts.request import request_hash, text_of, with_system
 from bulkgen.records import Json, Request, RequestTemplate, digest
+from bulkgen.runtime import CancelCheck
 from bulkgen.text import load_json
 
 if TYPE_CHECKING:
     from bulkgen.prompts.templates import Template
 
-
+# A row that is itself a request has its messages in these columns.
 REQUEST_COLUMNS = ("prompt", "system", "messages", "body", "conversations")
-SPEAKERS = {
+SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
     "chatgpt": "assistant",
@@ -28,133 +32,176 @@ SPEAKERS = {
 
 
 class Source(NamedTuple):
-    """What rendering needs to know of the input and the run."""
+    """What templates need from the input and from the run in order to be compiled and rendered."""
 
-    # From a raw value to what a template sees.
+    # This turns a raw cell into the value that a template sees.
     convert: Callable[[Any], Any]
-    # From a rendered image reference to a part of a message.
+    # This turns an image's URL or file name into a part of a message.
     image_part: Callable[[str], Json]
-    check_cancelled: Callable[[], None]
-    # Columns that are never a row's chat fields, whatever they are called.
+    check_cancelled: CancelCheck
+    # These columns are never read as chat fields, whatever their names.
     reserved: Collection[str]
     library: Library
 
     def compile(self, key: str, text: str, *, is_expression: bool = False) -> "Template":
-        from bulkgen.prompts.templates import Template  # Jinja is slow to load
+        """Compile a template or an expression. `key` names its setting in error messages."""
+        from bulkgen.prompts.templates import Template  # Jinja is slow to import.
 
         return Template(key, text, self.convert, self.check_cancelled, self.library, is_expression=is_expression)
 
 
 class Renderer:
-    """Renders rows by one recipe."""
+    """Renders rows with one `RequestTemplate`, and records which chat fields the requests use."""
 
-    def __init__(self, request_template: RequestTemplate, source: Source) -> None:
-        self._request_template, self._image_part = request_template, source.image_part
-        self._prompt = None if request_template.prompt is None else source.compile("prompt", request_template.prompt)
+    def __init__(self, request_template: RequestTemplate, context: Source) -> None:
+        self._request_template = request_template
+        self._image_part = context.image_part
+        self._default_fields: Json = {"model": request_template.model} | request_template.params
+        self._schema_digest = _schema_digest(request_template)
+        self._request_finder = ColumnFinder(
+            name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in context.reserved
+        )
+
+        prompt = request_template.prompt
         system = request_template.system or ""
-        self._system = source.compile("system", system) if "{{" in system or "{%" in system else None
-        self._images = [source.compile("images", text) for text in request_template.images]
-        self._own = ColumnFinder(name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in source.reserved)
-        self._fields: Json = {"model": request_template.model} | request_template.params
-        self._schema_digest = request_template.schema_identity or (
-            None if request_template.schema is None else digest(request_template.schema)
-        )
+        messages = request_template.messages
+        self._prompt = None if prompt is None else context.compile("prompt", prompt)
+        self._system = context.compile("system", system) if "{{" in system or "{%" in system else None
+        self._images = [context.compile("images", image) for image in request_template.images]
         self._messages = [
-            (each["role"], source.compile("[[messages]]", each["content"])) for each in request_template.messages
+            (message["role"], context.compile("[[messages]]", message["content"])) for message in messages
         ]
-        spoken = (self._prompt, self._system, *(template for _, template in self._messages))
-        self.templates = [template for template in (*spoken, *self._images) if template]
-        # Without a prompt, messages that do not end with the user's are examples for each row's own request.
-        self.reads_requests = not (
-            self._prompt or (request_template.messages and request_template.messages[-1]["role"] == "user")
-        )
-        self.overruled: set[str] = set()
-        self.asks_logprobs = self.asks_choices = False
+        templates = [self._prompt, self._system, *(template for _, template in self._messages), *self._images]
+        self.templates = [template for template in templates if template]
+
+        # Without a prompt or a final user message, each row is itself a request, and any `[[messages]]` are examples.
+        ends_with_user_message = bool(messages) and messages[-1]["role"] == "user"
+        self.reads_requests = not (self._prompt or ends_with_user_message)
+
+        # The remaining attributes describe the rows that have been rendered so far.
         self.fields_used = set(request_template.params) | set(request_template.forced)
+        # An option replaced the value that some row gave for these chat fields.
+        self.overruled: set[str] = set()
+        self.asks_logprobs = False
+        self.asks_choices = False
 
     def render(self, row: Json, sample: int = 1) -> tuple[Request, str]:
-        """The request and its hash. Raises RowError."""
+        """Return the row's request and its hash. Raise RowError if the row cannot become a request."""
         system = self._system.render(row) if self._system else self._request_template.system
-        fields = self._fields.copy()
+        fields = self._default_fields.copy()
         if self._messages:
-            messages = self._conversation(row, fields)
+            messages = self._render_messages(row, fields)
+        elif self._prompt:
+            messages = [_user_message(self._prompt.render(row))]
         else:
-            messages = [_user_message(self._prompt.render(row))] if self._prompt else self._read_request(row, fields)
+            messages = self._read_request(row, fields)
         if system or len(messages) > 1:
             messages = with_system(messages, before=system)
         if self._images:
             self._attach_images(messages, row)
+
         fields |= self._request_template.forced
         if self._request_template.tools:
             fields["tools"] = [*fields.get("tools", ()), *self._request_template.tools]
-        if not (model := fields.pop("model")):
+        model = fields.pop("model")
+        if not model:
             raise RowError("no model is named. Set model in the job, or pass --model")
         max_tokens = fields.pop("max_tokens", None)
         if fields:
             self.asks_logprobs |= bool(fields.get("logprobs"))
             self.asks_choices |= fields.get("n", 1) != 1
         if sample > 1 and isinstance(fields.get("seed"), int):
-            fields["seed"] += sample - 1
+            fields["seed"] += sample - 1  # With the same seed, every sample would get the same answer.
         request = Request(model, messages, fields, max_tokens)
         return request, request_hash(request, self._schema_digest, sample)
 
-    def _conversation(self, row: Json, fields: Json) -> list[Json]:
-        said = ({"role": role, "content": template.render(row)} for role, template in self._messages)
-        messages = [message for message in said if message["content"].strip()]
+    def columns_used(self, columns: list[str]) -> list[str]:
+        """Return those of `columns` that the requests so far were made from."""
+        finders = [template.finder for template in self.templates]
+        if self.reads_requests:
+            finders.append(self._request_finder)
+        names = {normalize_name(name) for finder in finders for name in finder.found}
+        return [column for column in columns if normalize_name(column) in names]
+
+    def _render_messages(self, row: Json, fields: Json) -> list[Json]:
+        """Render `[[messages]]` without the blank ones, followed by the prompt or by the row's own messages."""
+        rendered = ({"role": role, "content": template.render(row)} for role, template in self._messages)
+        messages = [message for message in rendered if message["content"].strip()]
         if self._prompt:
             messages.append(_user_message(self._prompt.render(row)))
-        elif self.reads_requests and self._own.columns(row).keys() & {"prompt", "messages", "body", "conversations"}:
-            messages += self._read_request(row, fields)
+        elif self.reads_requests:
+            names = self._request_finder.columns(row).keys()
+            if names & {"prompt", "messages", "body", "conversations"}:
+                messages += self._read_request(row, fields)
         if not any(message["role"] == "user" for message in messages):
             raise RowError("its messages are blank")
         return messages
 
-    def columns_used(self, columns: list[str]) -> list[str]:
-        finders = [template.finder for template in self.templates] + ([self._own] if self.reads_requests else [])
-        names = {normalize_name(name) for finder in finders for name in finder.found}
-        return [column for column in columns if normalize_name(column) in names]
-
     def _read_request(self, row: Json, fields: Json) -> list[Json]:
-        """The row's own messages. Its chat fields go into `fields`."""
-        own = {name: row[column] for name, column in self._own.columns(row).items()}
-        if len(own) == 1 and "prompt" in own:
-            return [_user_message(printed(own["prompt"]))]
-        own = {name: value for name, raw in own.items() if (value := plain(raw)) not in (None, "")}
-        body, turns = _parsed(own.pop("body", None)), own.pop("conversations", None)
-        if isinstance(body, dict):
-            own = {name: value for name, value in body.items() if value is not None}
-            own.pop("stream", None)
-            own.pop("stream_options", None)
-        system, prompt, conversation = own.pop("system", None), own.pop("prompt", None), own.pop("messages", None)
-        if conversation is None and prompt is None and turns is not None:
-            conversation = _from_sharegpt(_parsed(turns))
-        if conversation is None and prompt is None and isinstance(body, dict) and "input" in body:
-            raise RowError(
-                f"it is a request for {row.get('url') or '/v1/responses'}, and bulkgen sends only chat completions. "
-                'Give its body "messages" in place of "input"'
-            )
-        if conversation is None and not self._own.found & {"prompt", "messages"}:
+        """Return the messages of a row that is itself a request, and add its chat fields to `fields`."""
+        cells = {name: row[column] for name, column in self._request_finder.columns(row).items()}
+        if len(cells) == 1 and "prompt" in cells:  # This is the fast path for the most common input.
+            return [_user_message(printed(cells["prompt"]))]
+
+        values = {name: value for name, cell in cells.items() if (value := plain(cell)) not in (None, "")}
+        body = _decode_if_json(values.pop("body", None))
+        sharegpt_turns = values.pop("conversations", None)
+        if isinstance(body, dict):  # The row is a line of an OpenAI batch file.
+            values = {name: value for name, value in body.items() if value is not None}
+            values.pop("stream", None)
+            values.pop("stream_options", None)
+        system = values.pop("system", None)
+        prompt = values.pop("prompt", None)
+        raw_messages = values.pop("messages", None)
+
+        if raw_messages is None and prompt is None:
+            if sharegpt_turns is not None:
+                raw_messages = _convert_sharegpt(_decode_if_json(sharegpt_turns))
+            elif isinstance(body, dict) and "input" in body:
+                raise RowError(
+                    f"it is a request for {row.get('url') or '/v1/responses'}, and bulkgen sends only chat "
+                    'completions. Give its body "messages" in place of "input"'
+                )
+        if raw_messages is not None:
+            messages = _parse_messages(_decode_if_json(raw_messages))
+        elif self._request_finder.found & {"prompt", "messages"}:
+            messages = [_user_message(printed(prompt))]
+        else:
             raise RowError('it has no "prompt" or "messages". To build prompts from columns, set prompt in the job')
-        messages = (
-            [_user_message(printed(prompt))] if conversation is None else _checked_messages(_parsed(conversation))
-        )
-        for name, value in own.items():
+
+        self._add_chat_fields(values, fields)
+        if system is None:
+            return messages
+        return [{"role": "system", "content": printed(system)}, *messages]
+
+    def _add_chat_fields(self, values: Json, fields: Json) -> None:
+        forced = self._request_template.forced
+        for name, value in values.items():
             field = "max_tokens" if name == "max_completion_tokens" else name
-            fields[field] = _chat_field(field, value)
+            fields[field] = _parse_chat_field(field, value)
             self.fields_used.add(field)
-            if self._request_template.forced.get(field, fields[field]) != fields[field]:
+            if field in forced and forced[field] != fields[field]:
                 self.overruled.add(field)
-        return messages if system is None else [{"role": "system", "content": printed(system)}, *messages]
 
     def _attach_images(self, messages: list[Json], row: Json) -> None:
-        references = [reference for template in self._images if (reference := template.render(row).strip())]
-        last = next((message for message in reversed(messages) if message["role"] == "user"), None)
-        if references and last is None:
+        """Add the row's images to its last user message."""
+        rendered = (template.render(row).strip() for template in self._images)
+        references = [reference for reference in rendered if reference]
+        if not references:
+            return
+        last_user_message = next((message for message in reversed(messages) if message["role"] == "user"), None)
+        if last_user_message is None:
             raise RowError("it has no user message to put images in")
-        if references and last:
-            content = last.get("content")
-            parts = content if isinstance(content, list) else [{"type": "text", "text": text_of(content)}]
-            last["content"] = [*parts, *map(self._image_part, references)]
+        content = last_user_message.get("content")
+        parts = content if isinstance(content, list) else [{"type": "text", "text": text_of(content)}]
+        last_user_message["content"] = [*parts, *map(self._image_part, references)]
+
+
+def _schema_digest(request_template: RequestTemplate) -> str | None:
+    """Return the value that stands for the job's schema in the request hash."""
+    if request_template.schema_identity:
+        return request_template.schema_identity
+    return None if request_template.schema is None else digest(request_template.schema)
 
 
 def _user_message(prompt: str) -> Json:
@@ -163,8 +210,8 @@ def _user_message(prompt: str) -> Json:
     return {"role": "user", "content": prompt}
 
 
-def _parsed(value: Any) -> Any:
-    """A table holds structured values as JSON text."""
+def _decode_if_json(value: Any) -> Any:
+    """Decode a list or an object that a format such as CSV holds as JSON text. Return any other value as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:
             return plain(load_json(value))
@@ -173,8 +220,8 @@ def _parsed(value: Any) -> Any:
     return value
 
 
-def _from_sharegpt(turns: Any) -> list[Json]:
-    """A last turn of the assistant's is what is to be written anew."""
+def _convert_sharegpt(turns: Any) -> list[Json]:
+    """Convert a ShareGPT conversation to messages. A final assistant turn is dropped, for the model to write again."""
     if not (
         isinstance(turns, list)
         and all(isinstance(turn, dict) and (turn.get("from") or turn.get("role")) for turn in turns)
@@ -183,42 +230,59 @@ def _from_sharegpt(turns: Any) -> list[Json]:
     messages = []
     for turn in turns:
         speaker = str(turn.get("from") or turn["role"]).lower()
-        if (role := SPEAKERS.get(speaker, speaker)) not in ("system", "user", "assistant"):
+        role = SHAREGPT_ROLES.get(speaker, speaker)
+        if role not in ("system", "user", "assistant"):
             raise RowError(f'"conversations" has a turn from {speaker!r:.40}, which is not system, human or gpt')
         messages.append({"role": role, "content": turn.get("value") or turn.get("content") or ""})
-    return messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+    if messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    return messages
 
 
-def _checked_messages(conversation: Any) -> list[Json]:
-    if not isinstance(conversation, list) or not all(
-        isinstance(m, dict) and isinstance(m.get("role"), str) for m in conversation
+def _parse_messages(value: Any) -> list[Json]:
+    """Validate a row's messages, and return a copy of them without null keys."""
+    if not (
+        isinstance(value, list)
+        and all(isinstance(message, dict) and isinstance(message.get("role"), str) for message in value)
     ):
         raise RowError('"messages" must be a list of objects that each have a "role"')
-    messages: list[Json] = _without_nulls(conversation)
-    spoken = [message.get("content") for message in messages if message["role"] != "system"]
-    if not any(content.strip() if isinstance(content, str) else content for content in spoken):
+    messages: list[Json] = _drop_nulls(value)
+    contents = [message.get("content") for message in messages if message["role"] != "system"]
+    if not any(content.strip() if isinstance(content, str) else content for content in contents):
         raise RowError("its messages are blank")
     return messages
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet fills in every key that any row has, which must not make a different request."""
+def _drop_nulls(value: Any) -> Any:
+    """Drop null keys at any depth. Parquet adds every key that any row has, which must not change the request."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: _drop_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_drop_nulls(item) for item in value]
+    return value
 
 
-def _chat_field(name: str, value: Any) -> Any:
+def _parse_chat_field(name: str, value: Any) -> Any:
+    """Convert a row's value to the type that the chat field needs."""
     if name in NUMBER_FIELDS:
-        try:
-            number = value if type(value) is int else plain(float(printed(value).replace(",", ".")))
-        except ValueError:
-            number = None
-        if number is None or (name == "max_tokens" and not (isinstance(number, int) and 0 < number < 2**31)):
-            raise RowError(f'"{name}" must be a {"count" if name == "max_tokens" else "number"}, not {value!r:.40}')
-        return number
+        return _parse_number_field(name, value)
+    if name in ("model", "user"):
+        return printed(value)
     if name in ("logprobs", "parallel_tool_calls") and isinstance(value, str):
         return value.lower() == "true"
-    if name == "tools" and not isinstance(_parsed(value), list):
+    decoded = _decode_if_json(value)
+    if name == "tools" and not isinstance(decoded, list):
         raise RowError('"tools" must be a list')
-    return printed(value) if name in ("model", "user") else _without_nulls(_parsed(value))
+    return _drop_nulls(decoded)
+
+
+def _parse_number_field(name: str, value: Any) -> Any:
+    try:
+        number = value if type(value) is int else plain(float(printed(value).replace(",", ".")))
+    except ValueError:
+        number = None
+    if name == "max_tokens" and not (isinstance(number, int) and 0 < number < 2**31):
+        raise RowError(f'"{name}" must be a count, not {value!r:.40}')
+    if number is None:
+        raise RowError(f'"{name}" must be a number, not {value!r:.40}')
+    return number

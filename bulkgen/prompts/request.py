@@ -1,66 +1,86 @@
-"""The provider-neutral request, its identity, and its form on the wire."""
+"""Functions on provider-neutral requests: hashing them, changing them, and measuring their size."""
 
 from typing import TypeGuard
 
 from bulkgen.records import Json, Request, digest
 from bulkgen.text import encode_json, json_text
 
+IMAGE_PART_TYPES = ("image_url", "image")
+
 
 def request_hash(request: Request, schema_digest: str | None, sample: int = 1) -> str:
-    """What an answer belongs to. This is a stored format: a change would buy every answer again."""
+    """Return the hash under which a request's answers are stored.
+
+    This is a stored format. If it changed, every answer would be paid for again.
+    """
     messages = request.messages
-    if messages and messages[0]["role"] == "system" and isinstance(parts := messages[0].get("content"), list):
-        messages = [{"role": "system", "content": text_of(parts)}, *messages[1:]]  # marks for a cache are no part of it
+    if messages and messages[0]["role"] == "system":
+        content = messages[0].get("content")
+        if isinstance(content, list):
+            # Only the text counts, so that adding `cache_control` does not make a new request.
+            messages = [{"role": "system", "content": text_of(content)}, *messages[1:]]
     identity = (request.model, messages, request.params, schema_digest)
     return digest(identity if sample == 1 else (*identity, sample))
 
 
 def with_fields(request: Request, fields: Json) -> Request:
-    """The request with some of its chat fields replaced."""
+    """Return a copy of the request in which these chat fields are replaced."""
     params = request.params | fields
-    model, max_tokens = params.pop("model", request.model), params.pop("max_tokens", request.max_tokens)
+    model = params.pop("model", request.model)
+    max_tokens = params.pop("max_tokens", request.max_tokens)
     return Request(model, request.messages, params, max_tokens)
 
 
 def with_system(messages: list[Json], before: str | None = None, after: str | None = None) -> list[Json]:
-    """Gather all system text into one message, placed first. It stays in parts only where they carry marks."""
-    own = [message.get("content") for message in messages if message["role"] == "system"]
-    rest = [message for message in messages if message["role"] != "system"]
-    contents = [content for content in (before, *own, after) if text_of(content).strip()]
+    """Merge all system messages into one at the start, with `before` and `after` added around their text.
+
+    The content is a string, unless some part has `cache_control`, which only a list of parts can carry.
+    """
+    system_contents = [message.get("content") for message in messages if message["role"] == "system"]
+    other_messages = [message for message in messages if message["role"] != "system"]
+    contents = [content for content in (before, *system_contents, after) if text_of(content).strip()]
     if not contents:
-        return rest
-    if not any(map(_has_marks, contents)):
-        return [{"role": "system", "content": "\n\n".join(map(text_of, contents))}, *rest]
+        return other_messages
+    if not any(map(_has_cache_control, contents)):
+        return [{"role": "system", "content": "\n\n".join(map(text_of, contents))}, *other_messages]
     parts: list[Json] = []
     for content in contents:
-        first, *others = content if _has_marks(content) else [{"type": "text", "text": text_of(content)}]
-        parts += [first | {"text": "\n\n" + first["text"]} if parts else first, *others]
-    return [{"role": "system", "content": parts}, *rest]
+        first, *rest = content if _has_cache_control(content) else [{"type": "text", "text": text_of(content)}]
+        if parts:
+            first = first | {"text": "\n\n" + first["text"]}
+        parts += [first, *rest]
+    return [{"role": "system", "content": parts}, *other_messages]
 
 
-def _has_marks(content: object) -> TypeGuard[list[Json]]:
+def text_of(content: object) -> str:
+    """Return the text of a message's content, which may be a list of parts."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        texts = (part.get("text") if isinstance(part, dict) else part for part in content)
+        return "".join(text for text in texts if isinstance(text, str))
+    return "" if content is None else json_text(content)
+
+
+def measure(body: Json) -> tuple[int, int]:
+    """Return the size in bytes of a request body without its images, and the number of images.
+
+    Images are counted separately, because their cost does not depend on the length of their data or URL.
+    """
+    size = len(encode_json(body))
+    image_count = 0
+    for message in body["messages"]:
+        content = message.get("content")
+        if isinstance(content, list):
+            images = [part for part in content if isinstance(part, dict) and part.get("type") in IMAGE_PART_TYPES]
+            image_count += len(images)
+            size -= sum(len(encode_json(image)) for image in images)
+    return size, image_count
+
+
+def _has_cache_control(content: object) -> TypeGuard[list[Json]]:
+    """Return whether the content is a list of text parts, at least one of which has `cache_control`."""
     if not isinstance(content, list):
         return False
     is_all_text = all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
     return is_all_text and any("cache_control" in part for part in content)
-
-
-def text_of(content: object) -> str:
-    """The text in a message's content, which may be a list of parts."""
-    if isinstance(content, list):
-        texts = (part.get("text") if isinstance(part, dict) else part for part in content)
-        return "".join(text for text in texts if isinstance(text, str))
-    return content if isinstance(content, str) else "" if content is None else json_text(content)
-
-
-def measure(body: Json) -> tuple[int, int]:
-    """The bytes of a body's text, and its number of images, which are billed by neither bytes nor URL."""
-    size, images = len(encode_json(body)), 0
-    for message in body["messages"]:
-        if isinstance(content := message.get("content"), list):
-            pictures = [
-                part for part in content if isinstance(part, dict) and part.get("type") in ("image_url", "image")
-            ]
-            images += len(pictures)
-            size -= sum(len(encode_json(picture)) for picture in pictures)
-    return size, images

@@ -1,6 +1,6 @@
-"""Jinja's sandbox, made to keep a template within its allowance."""
+"""Extends Jinja's sandbox so that a template stays within the limits on time and memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
 from typing import Any
 
@@ -12,148 +12,165 @@ from jinja2.visitor import NodeTransformer
 
 from bulkgen.io.cells import BLANK, Numeral
 from bulkgen.prompts import limits
-from bulkgen.prompts.filters import FILTERS, TESTS, text_of
-from bulkgen.prompts.limits import Allowance, require_room
+from bulkgen.prompts.filters import FILTERS, TESTS, render_value
+from bulkgen.prompts.limits import RenderLimiter, check_size
 
-# Filters that only `_Metering` puts in. No template can spell a name with a space.
-PRINT, LOOP, CONCAT = "metered print", "metered loop", "metered concat"
-# Jinja adds these to a call within a loop or a block.
+# Only `_LimitTransformer` can apply these filters, because a template cannot spell a name that has a space in it.
+PRINT_FILTER = "limited print"
+LOOP_FILTER = "limited loop"
+CONCAT_FILTER = "limited concat"
+# Jinja adds these keyword arguments to any call that is inside a loop or a block.
 JINJA_KEYWORDS = ("_loop_vars", "_block_vars")
-# Plain numbers and booleans, which are spared the sandbox's slow checks.
+# These attributes of `loop` are plain numbers and booleans, so they can skip the sandbox's slow checks.
 LOOP_COUNTERS = frozenset(("index", "index0", "revindex", "revindex0", "first", "last", "length"))
+# The text inside these statements can be printed more than once for a row.
+REPEATING_NODES = (nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
+    """The Jinja environment of one template. It checks the size of each large result before computing it."""
+
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
-    def __init__(self, allowance: Allowance) -> None:
+    def __init__(self, limiter: RenderLimiter) -> None:
         super().__init__(undefined=jinja2.ChainableUndefined)
-        self._allowance = allowance
-        # A column may well be called `range`, and a random prompt would be paid for on every run.
-        self.globals.clear()
-        del self.filters["random"]
+        self._limiter = limiter
+        self.globals.clear()  # A global such as `range` would hide a column of that name.
+        del self.filters["random"]  # A random prompt would be paid for again on every run.
         self.filters.update(FILTERS)
         self.tests.update(TESTS)
-        for name, measure in limits.OF_FILTERS.items():
-            self.filters[name] = _measured(self.filters[name], measure)
-        self.filters.update({PRINT: self._print, LOOP: self._loop, CONCAT: _concat})
+        for name, estimator in limits.FILTER_SIZE_ESTIMATORS.items():
+            self.filters[name] = _with_size_check(self.filters[name], estimator)
+        self.filters.update({PRINT_FILTER: self._print, LOOP_FILTER: self._loop, CONCAT_FILTER: _concat})
 
-    def metered(self, source: str, *, is_included: bool = False) -> jinja2.Template:
+    def compile_template(self, source: str, *, is_included: bool = False) -> jinja2.Template:
+        """Compile a template so that its output and its loops pass through the limiter."""
         tree = self.parse(source)
         imports: Any = tree.find_all((nodes.Import, nodes.FromImport))
         for statement in imports:
-            statement.with_context = True  # or a column in a macro would print as nothing
-        may_repeat = is_included or any(tree.find_all((nodes.For, nodes.Macro, nodes.CallBlock, nodes.Block)))
-        return self.from_string(_Metering(may_repeat).visit(tree).set_environment(self))
-
-    # With the context, Jinja does not work these out once and for all while it compiles.
-    @jinja2.pass_context
-    def _print(self, _: Context, value: Any) -> str:
-        is_ready = type(value) is str and "\r" not in value
-        return self._allowance.spend(value if is_ready else text_of(value))
-
-    @jinja2.pass_context
-    def _loop(self, _: Context, items: Any) -> Any:
-        return self._allowance.stepping(items)
+            statement.with_context = True  # Otherwise a column in an imported macro would print as nothing.
+        may_repeat = is_included or any(tree.find_all(REPEATING_NODES))
+        return self.from_string(_LimitTransformer(may_repeat).visit(tree).set_environment(self))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Data comes before methods: `order.items` is the order's items."""
+        """Look up `obj.attribute`, preferring data to methods, so that `order.items` is the order's items."""
         if type(obj) is LoopContext and attribute in LOOP_COUNTERS:
             return getattr(obj, attribute)
         if isinstance(obj, Mapping) and attribute in obj:
             return self.getitem(obj, attribute)
-        return super().getattr(str(obj) if isinstance(obj, Numeral) and attribute == "lower" else obj, attribute)
+        if isinstance(obj, Numeral) and attribute == "lower":
+            obj = str(obj)
+        return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
+        """Look up `obj[argument]`. A numeric cell also matches a numeric key, and a null value becomes blank."""
         if isinstance(argument, Numeral) and isinstance(obj, dict) and argument not in obj:
             argument = argument.number
         value = super().getitem(obj, argument)
         return BLANK if value is None else value
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        require_room(limits.of_operator(operator, left, right))
+        check_size(limits.estimate_binop_size(operator, left, right))
         return self.binop_table[operator](left, right)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._allowance.step()
-        owner = getattr(function, "__self__", None)
-        if isinstance(owner, str | bytes | int) and (measure := limits.OF_METHODS.get(function.__name__)):
-            args = tuple(map(limits.listed, args))
-            named = {name: value for name, value in kwargs.items() if name not in JINJA_KEYWORDS}
-            _require_room_for(measure, owner, *args, **named)
+        self._limiter.tick()
+        receiver = getattr(function, "__self__", None)
+        if isinstance(receiver, str | bytes | int) and function.__name__ in limits.METHOD_SIZE_ESTIMATORS:
+            # Measuring a generator would consume it, so it becomes a list first.
+            args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args)
+            user_kwargs = {name: value for name, value in kwargs.items() if name not in JINJA_KEYWORDS}
+            _check_result_size(limits.METHOD_SIZE_ESTIMATORS[function.__name__], receiver, *args, **user_kwargs)
         return super().call(context, function, *args, **kwargs)
 
     def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
-        method = super().wrap_str_format(value)
-        if method is None:
+        """Add a size check to `str.format` and `str.format_map`. Return None for any other value."""
+        sandboxed_format = super().wrap_str_format(value)
+        if sandboxed_format is None:
             return None
 
-        def format_within_room(*args: Any, **kwargs: Any) -> str:
-            named = args[0] if value.__name__ == "format_map" and args else kwargs
-            text = _MeasuringFormatter(self).vformat(value.__self__, args, named)
-            return text if type(value.__self__) is str else method(*args, **kwargs)  # safe markup escapes its fields
+        def checked_format(*args: Any, **kwargs: Any) -> str:
+            mapping = args[0] if value.__name__ == "format_map" and args else kwargs
+            text = _SizeCheckingFormatter(self).vformat(value.__self__, args, mapping)
+            if type(value.__self__) is str:
+                return text
+            return sandboxed_format(*args, **kwargs)  # `Markup` must escape its fields, so it is formatted again.
 
-        return format_within_room
+        return checked_format
+
+    # These filters take the context only because that stops Jinja from evaluating them once, at compile time.
+
+    @jinja2.pass_context
+    def _print(self, _: Context, value: Any) -> str:
+        needs_no_conversion = type(value) is str and "\r" not in value
+        return self._limiter.count_output(value if needs_no_conversion else render_value(value))
+
+    @jinja2.pass_context
+    def _loop(self, _: Context, items: Any) -> Any:
+        return self._limiter.iterate(items)
 
 
-class _MeasuringFormatter(SandboxedFormatter):
+class _SizeCheckingFormatter(SandboxedFormatter):
+    """Adds up the estimated sizes of a format string's fields, and checks the total before formatting each."""
+
     _size = 0
 
     def format_field(self, value: Any, format_spec: str) -> Any:
-        self._size += limits.of_format_field(value, format_spec)
-        require_room(self._size)
+        self._size += limits.estimate_format_field_size(value, format_spec)
+        check_size(self._size)
         return super().format_field(value, format_spec)
 
 
-class _Metering(NodeTransformer):
-    """Sends what the sandbox has no hook for through filters: printing, loops and `~`."""
+class _LimitTransformer(NodeTransformer):
+    """Routes printing, loops and the `~` operator through filters, because the sandbox has no hooks for them."""
 
     def __init__(self, may_repeat: bool) -> None:
         self._may_repeat = may_repeat
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = [
-            each if isinstance(each, nodes.TemplateData) and not self._may_repeat else _through(PRINT, each)
-            for each in node.nodes
-        ]
+        for index, child in enumerate(node.nodes):
+            # Literal text that is printed only once cannot grow, so it need not be counted.
+            if self._may_repeat or not isinstance(child, nodes.TemplateData):
+                node.nodes[index] = _apply_filter(PRINT_FILTER, child)
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _through(LOOP, node.iter)
+        node.iter = _apply_filter(LOOP_FILTER, node.iter)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        return _through(CONCAT, nodes.Tuple(node.nodes, "load", lineno=node.lineno))
+        return _apply_filter(CONCAT_FILTER, nodes.Tuple(node.nodes, "load", lineno=node.lineno))
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
+def _apply_filter(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
 @jinja2.pass_context
-def _concat(context: Context, pieces: tuple[Any, ...]) -> str:
-    require_room(limits.size_of(pieces))
-    return markup_join(pieces) if context.eval_ctx.autoescape else str_join(pieces)
+def _concat(context: Context, operands: tuple[Any, ...]) -> str:
+    check_size(limits.estimate_size(operands))
+    return markup_join(operands) if context.eval_ctx.autoescape else str_join(operands)
 
 
-def _measured(apply: Callable[..., Any], measure: Callable[..., int]) -> Callable[..., Any]:
-    # Jinja hands some filters its own state before the value.
-    value_at = 1 if hasattr(apply, "jinja_pass_arg") else 0
+def _with_size_check(filter_function: Callable[..., Any], estimator: Callable[..., int]) -> Callable[..., Any]:
+    """Wrap a filter so that the size of its result is checked before it runs."""
+    # Jinja passes some filters its context or environment before the value.
+    value_index = 1 if hasattr(filter_function, "jinja_pass_arg") else 0
 
-    @wraps(apply)
-    def within_room(*args: Any, **kwargs: Any) -> Any:
-        _require_room_for(measure, *args[value_at:], **kwargs)
-        return apply(*args, **kwargs)
+    @wraps(filter_function)
+    def checked_filter(*args: Any, **kwargs: Any) -> Any:
+        _check_result_size(estimator, *args[value_index:], **kwargs)
+        return filter_function(*args, **kwargs)
 
-    return within_room
+    return checked_filter
 
 
-def _require_room_for(measure: Callable[..., int], /, *args: Any, **kwargs: Any) -> None:
+def _check_result_size(estimator: Callable[..., int], /, *args: Any, **kwargs: Any) -> None:
     try:
-        size = measure(*args, **kwargs)
-    except TypeError:  # wrong arguments, which the operation itself will name better
+        size = estimator(*args, **kwargs)
+    except TypeError:  # The arguments are wrong, and the operation itself will give a better message.
         return
-    require_room(size)
+    check_size(size)

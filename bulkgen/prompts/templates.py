@@ -1,7 +1,10 @@
-"""Sandboxed Jinja over a row. A row's text is only ever a value, never a template."""
+"""Compiles Jinja templates and expressions, and renders them for a row in a sandbox.
+
+The text in a row is only ever used as a value. It is never compiled as a template.
+"""
 
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import jinja2
@@ -11,139 +14,197 @@ from msgspec import Struct
 from bulkgen.errors import BulkgenError, JobError, RowError
 from bulkgen.io.cells import BLANK, printed
 from bulkgen.io.columns import ColumnFinder, RowView
-from bulkgen.prompts.field_usage import Printed, Sightings, printed_in
+from bulkgen.prompts.field_usage import FieldUsage, PrintedField, find_printed_fields
 from bulkgen.prompts.files import Library
 from bulkgen.prompts.filters import is_missing
-from bulkgen.prompts.limits import Allowance, require_room
+from bulkgen.prompts.limits import RenderLimiter, check_size
 from bulkgen.prompts.sandbox import Sandbox
 from bulkgen.records import Json
+from bulkgen.runtime import CancelCheck, never_cancelled
 
-MAX_VALUES_QUOTED = 6
-# The variable that takes an expression's value.
-RESULT = "_result"
+MAX_VALUES_IN_ERROR = 6
+# An expression is compiled as a template that assigns its value to this variable.
+RESULT_VARIABLE = "_result"
 
 
-class _Result(Struct, gc=False):
+class _RenderResult(Struct, gc=False):
     text: str
     value: Any
 
 
 class Template:
-    """The text of one job key, compiled. `convert` turns a row's raw value into the one that templates see."""
+    """A compiled template or expression, with the columns that it uses.
+
+    `key` names the setting that it comes from, for error messages. `convert` turns a raw cell into the value that a
+    template sees.
+    """
 
     def __init__(
         self,
         key: str,
         source: str,
         convert: Callable[[Any], Any],
-        check_cancelled: Callable[[], None] = lambda: None,
+        check_cancelled: CancelCheck = never_cancelled,
         library: Library | None = None,
         *,
         is_expression: bool = False,
     ) -> None:
-        self.key, self._convert = key, convert
+        self.key = key
+        self._convert = convert
         self._tables = library.tables if library else {}
-        self._allowance = Allowance(key, check_cancelled)
-        sandbox = self._sandbox = Sandbox(self._allowance)
-        self._includes = sandbox.loader = Includes(library, self._note_names_in)
+        self._limiter = RenderLimiter(key, check_cancelled)
+        self._includes = IncludeLoader(library, on_load=self._analyze)
+        self._sandbox = Sandbox(self._limiter)
+        self._sandbox.loader = self._includes
+
         self.finder = ColumnFinder(())
         self._variables: list[str] = []
-        # Names that some part of it sets, and which another may therefore use with no such column.
-        self._assigned: set[str] = set()
-        self._printed: list[Printed] = []
+        # One file may set a name that another file uses, so these names do not have to be columns.
+        self._assigned_names: set[str] = set()
+        self._printed_fields: list[PrintedField] = []
         self._uses_row = False
-        # It uses `row` in some other way than to name a column outright, or a row names a file for it.
-        self.reads_any_column = self.includes_by_row = False
-        with _explained(key, is_expression):
+        # This is true if the row decides which file is included.
+        self.includes_by_row = False
+        # This is true if the columns cannot be known in advance, as with a dynamic include or `row | tojson`.
+        self.reads_any_column = False
+
+        with _translate_compile_errors(key, is_expression):
             if is_expression:
                 source = source.strip().removeprefix("{{").removesuffix("}}")
-                sandbox.compile_expression(source)
-                source = f"{{% set {RESULT} = ({source}) %}}"
-            self._template = sandbox.metered(source)
-            self._note_names_in(tree := sandbox.parse(source))
+                self._sandbox.compile_expression(source)  # This rejects anything but a single expression.
+                source = f"{{% set {RESULT_VARIABLE} = ({source}) %}}"
+            self._template = self._sandbox.compile_template(source)
+            tree = self._sandbox.parse(source)
+            self._analyze(tree)
+        # This is true if the result is the same for every row.
         self.is_fixed = not (self._variables or self._uses_row)
-        self.sightings = Sightings(self._printed, sandbox, convert)
-        self._pieces = _plain_pieces(tree, self._variables)
-
-    def _note_names_in(self, tree: nodes.Template) -> None:
-        """For its own text, and for each file that it includes."""
-        variables = meta.find_undeclared_variables(tree) - self._tables.keys()
-        under_row = list(_names_under_row(tree))
-        self._variables = sorted({*self._variables, *variables} - {"row"})
-        self.finder.add([*sorted(variables - {"row"}), *under_row], optional=variables & self._assigned)
-        self._printed += printed_in(tree, variables - self._assigned)
-        self._assigned |= assigned_in(tree)
-        self._uses_row |= "row" in variables
-        self.includes_by_row |= None in meta.find_referenced_templates(tree)
-        self.reads_any_column |= self.includes_by_row or sum(map(_is_row, tree.find_all(nodes.Name))) > len(under_row)
-        self._includes.load_named_in(tree, self._sandbox)
+        self.sightings = FieldUsage(self._printed_fields, self._sandbox, convert)
+        self._simple_parts = _split_simple_template(tree, self._variables)
 
     @property
     def names(self) -> list[str]:
-        """Those that it uses by themselves, and not under `row`."""
+        """The variables that the template uses directly, and not through `row`."""
         return self._variables
 
     @property
     def needed(self) -> list[str]:
-        """The names that it prints or asks about, and does not set itself."""
-        return [name for name in self._variables if name not in self._assigned]
+        """The variables that the template uses and does not set itself."""
+        return [name for name in self._variables if name not in self._assigned_names]
 
-    def render(self, row: Json, as_row: RowView | None = None) -> str:
-        """`as_row` is what it sees under `row`, if not the row that its other names come from."""
-        if self._pieces is not None:
-            context = self._context(row)
-            texts = [each if isinstance(each, str) else printed(context[each.name]) for each in self._pieces]
-            require_room(sum(map(len, texts)))
+    def render(self, row: Json, row_view: RowView | None = None) -> str:
+        """Render the template, or raise RowError. If `row_view` is given, the variable `row` is that instead."""
+        if self._simple_parts is not None:
+            # This is the fast path for a template that is only text and columns, which does not need Jinja.
+            context = self._build_context(row)
+            texts = [part if isinstance(part, str) else printed(context[part.name]) for part in self._simple_parts]
+            check_size(sum(map(len, texts)))
             return "".join(texts)
-        known = self._includes.count
+        files_before = self._includes.loaded_count
         try:
-            text = self._run(row, as_row).text
+            text = self._execute(row, row_view).text
         except RowError:
-            if self._includes.count == known:
+            if self._includes.loaded_count == files_before:
                 raise
-        # A file that was read on the way may use columns that the row was not asked for.
-        return text if self._includes.count == known else self.render(row, as_row)
+        # A file that was first loaded during this render may use columns that the context lacked, so render again.
+        return text if self._includes.loaded_count == files_before else self.render(row, row_view)
 
     def value(self, row: Json) -> Any:
-        """Of an expression."""
-        return self._run(row).value
+        """Evaluate an expression for a row, or raise RowError."""
+        return self._execute(row).value
 
     def value_or_none(self, row: Json) -> Any:
-        return None if is_missing(value := self.value(row)) else value
+        """Evaluate an expression for a row, and return None if the result is blank or undefined."""
+        result = self.value(row)
+        return None if is_missing(result) else result
 
-    def _context(self, row: Json) -> Json:
+    def _analyze(self, tree: nodes.Template) -> None:
+        """Record the names that a syntax tree uses. This runs for the template and for each file that it includes."""
+        variables = meta.find_undeclared_variables(tree) - self._tables.keys()
+        columns_through_row = list(_find_row_lookups(tree))
+        self._variables = sorted({*self._variables, *variables} - {"row"})
+        columns = [*sorted(variables - {"row"}), *columns_through_row]
+        self.finder.add(columns, optional=variables & self._assigned_names)
+        self._printed_fields += find_printed_fields(tree, variables - self._assigned_names)
+        self._assigned_names |= _find_assigned_names(tree)
+        self._uses_row |= "row" in variables
+        self.includes_by_row |= None in meta.find_referenced_templates(tree)
+        row_references = sum(map(_is_row_variable, tree.find_all(nodes.Name)))
+        self.reads_any_column |= self.includes_by_row or row_references > len(columns_through_row)
+        self._includes.preload(tree, self._sandbox)
+
+    def _build_context(self, row: Json) -> Json:
         columns = self.finder.columns(row)
         return {name: self._convert(row[columns[name]]) if name in columns else BLANK for name in self._variables}
 
-    def _run(self, row: Json, as_row: RowView | None = None) -> _Result:
-        context = self._context(row)
+    def _execute(self, row: Json, row_view: RowView | None = None) -> _RenderResult:
+        context = self._build_context(row)
         if self._uses_row:
-            context["row"] = RowView(row, self._convert) if as_row is None else as_row
-        self._allowance.start_row()
+            context["row"] = RowView(row, self._convert) if row_view is None else row_view
+        self._limiter.start_row()
         try:
-            # `render` would copy the context twice, and rewrite a traceback that nobody sees.
-            scope = self._template.new_context(context | self._tables if self._tables else context, shared=True)
-            text, value = "".join(self._template.root_render_func(scope)), scope.vars.get(RESULT)
-            return _Result(text, list(value) if isinstance(value, Iterator) else value)
+            # Jinja's `render` would copy the context twice, and would rewrite a traceback that is never shown.
+            jinja_context = self._template.new_context(context | self._tables if self._tables else context, shared=True)
+            text = "".join(self._template.root_render_func(jinja_context))
+            value = jinja_context.vars.get(RESULT_VARIABLE)
+            return _RenderResult(text, list(value) if isinstance(value, Iterator) else value)
         except (BulkgenError, RowError):
             raise
         except jinja2.TemplateNotFound as error:
             raise RowError(f'{self.key} includes "{error.name}", and the job\'s folder has no such file') from None
-        except Exception as error:  # a template can raise whatever its filters and methods do
-            held = ", ".join(f"{name} = {context[name]!r:.40}" for name in list(context)[:MAX_VALUES_QUOTED])
-            raise RowError(f"{self.key} cannot be worked out ({error}) with {held or 'this row'}") from error
+        except Exception as error:  # A template can raise whatever its filters and methods raise.
+            values = ", ".join(f"{name} = {context[name]!r:.40}" for name in list(context)[:MAX_VALUES_IN_ERROR])
+            raise RowError(f"{self.key} cannot be worked out ({error}) with {values or 'this row'}") from error
+
+
+class IncludeLoader(jinja2.BaseLoader):
+    """Loads the files that a template includes or imports, and calls `on_load` once with each file's syntax tree."""
+
+    def __init__(self, files: Library | None, on_load: Callable[[nodes.Template], None]) -> None:
+        self._files = files
+        self._on_load = on_load
+        self._loaded: dict[str, jinja2.Template] = {}
+
+    @property
+    def loaded_count(self) -> int:
+        return len(self._loaded)
+
+    def load(self, environment: Any, name: str, globals: MutableMapping[str, Any] | None = None) -> jinja2.Template:
+        name = str(name)
+        if name not in self._loaded:
+            source = self._files.read(name) if self._files else None
+            if source is None:
+                raise jinja2.TemplateNotFound(name)
+            tree = environment.parse(source, name)
+            self._loaded[name] = environment.compile_template(source, is_included=True)
+            self._on_load(tree)
+        return self._loaded[name]
+
+    def preload(self, tree: nodes.Template, environment: jinja2.Environment) -> None:
+        """Load the files that a template names with a literal. They are part of the job even if no row reaches them."""
+        statements: Any = tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))
+        required = {
+            getattr(statement.template, "value", None)
+            for statement in statements
+            if not getattr(statement, "ignore_missing", False)
+        }
+        for name in filter(None, meta.find_referenced_templates(tree)):
+            try:
+                self.load(environment, name)
+            except jinja2.TemplateNotFound:
+                if name in required:
+                    raise
 
 
 @contextmanager
-def _explained(key: str, is_expression: bool) -> Iterator[None]:
+def _translate_compile_errors(key: str, is_expression: bool) -> Iterator[None]:
+    """Turn an error from compiling a template into a JobError that says how to fix it."""
     try:
         yield
     except jinja2.TemplateSyntaxError as error:
-        hint = (
-            "Compare with ==, as in stock == 0"
-            if is_expression
-            else 'Write a column as {{ pot_size }} or {{ row["Pot size"] }}'
-        )
+        if is_expression:
+            hint = "Compare with ==, as in stock == 0"
+        else:
+            hint = 'Write a column as {{ pot_size }} or {{ row["Pot size"] }}'
         raise JobError(
             f"{error.name or key} is not valid Jinja, at its line {error.lineno} ({error.message}). {hint}."
         ) from None
@@ -151,86 +212,63 @@ def _explained(key: str, is_expression: bool) -> Iterator[None]:
         raise JobError(f'{key} includes "{error.name}", and the job\'s folder has no such file.') from None
     except RowError as error:
         raise JobError(f"{key}: {error}.") from None
-    except (RecursionError, SyntaxError):  # Python's own limits, on the code that Jinja makes
+    except (RecursionError, SyntaxError):  # The code that Jinja generates has reached one of Python's limits.
         raise JobError(f"{key} is nested too deeply. Make it simpler.") from None
 
 
-def _plain_pieces(tree: nodes.Template, variables: list[str]) -> list[str | nodes.Name] | None:
-    """The pieces of a template that is only text and columns, which needs no Jinja to render. None for any other."""
-    pieces: list[str | nodes.Name] = []
+def _split_simple_template(tree: nodes.Template, variables: list[str]) -> list[str | nodes.Name] | None:
+    """Return the parts of a template that holds only literal text and variables, or None for any other template."""
+    parts: list[str | nodes.Name] = []
     for statement in tree.body:
         if not isinstance(statement, nodes.Output):
             return None
         for node in statement.nodes:
             if isinstance(node, nodes.TemplateData):
-                pieces.append(node.data)
+                parts.append(node.data)
             elif isinstance(node, nodes.Name) and node.name in variables:
-                pieces.append(node)
+                parts.append(node)
             else:
                 return None
-    return pieces
+    return parts
 
 
-def _names_under_row(tree: nodes.Template) -> Iterator[str]:
-    """The columns named as `row.name`, `row["name"]` or `row.get("name")`. With a default, `get` needs no column."""
+def _find_row_lookups(tree: nodes.Template) -> Iterator[str]:
+    """Yield the columns that are named as `row.name`, `row["name"]` or `row.get("name")`.
+
+    A `get` with a default is left out, because its column does not have to exist.
+    """
     for node in tree.find_all((nodes.Getitem, nodes.Getattr)):
-        if isinstance(node, nodes.Getattr) and _is_row(node.node) and not hasattr(RowView, node.attr):
+        if isinstance(node, nodes.Getattr) and _is_row_variable(node.node) and not hasattr(RowView, node.attr):
             yield node.attr
-        elif isinstance(node, nodes.Getitem) and _is_row(node.node) and (name := _literal(node.arg)) is not None:
-            yield name
+        elif isinstance(node, nodes.Getitem) and _is_row_variable(node.node):
+            name = _string_literal(node.arg)
+            if name is not None:
+                yield name
     for call in tree.find_all(nodes.Call):
         method = call.node
-        is_get = isinstance(method, nodes.Getattr) and method.attr == "get" and _is_row(method.node)
-        if is_get and len(call.args) == 1 and (name := _literal(call.args[0])) is not None:
-            yield name
+        is_row_get = isinstance(method, nodes.Getattr) and method.attr == "get" and _is_row_variable(method.node)
+        if is_row_get and len(call.args) == 1:
+            name = _string_literal(call.args[0])
+            if name is not None:
+                yield name
 
 
-def _is_row(node: nodes.Node) -> bool:
+def _find_assigned_names(tree: nodes.Template) -> set[str]:
+    """Return the names that a template sets, which are visible to the files that it includes."""
+    names = {"loop"}
+    names.update(node.name for node in tree.find_all(nodes.Name) if node.ctx != "load")
+    names.update(macro.name for macro in tree.find_all(nodes.Macro))
+    names.update(statement.target for statement in tree.find_all(nodes.Import))
+    for statement in tree.find_all(nodes.FromImport):
+        # An import with `as` is a pair of the name and its alias.
+        names.update(name if isinstance(name, str) else name[-1] for name in statement.names)
+    return names
+
+
+def _is_row_variable(node: nodes.Node) -> bool:
     return getattr(node, "name", None) == "row"
 
 
-def _literal(node: nodes.Node) -> str | None:
+def _string_literal(node: nodes.Node) -> str | None:
     value = getattr(node, "value", None)
     return value if isinstance(value, str) else None
-
-
-# Gives Jinja the files that a template includes or imports.
-
-
-class Includes(jinja2.BaseLoader):
-    """`on_load` is shown each file once."""
-
-    def __init__(self, library: Library | None, on_load: Callable[[nodes.Template], None]) -> None:
-        self._library, self._on_load = library, on_load
-        self._loaded: dict[str, jinja2.Template] = {}
-
-    @property
-    def count(self) -> int:
-        return len(self._loaded)
-
-    def load(self, environment: Any, name: str, globals: MutableMapping[str, Any] | None = None) -> jinja2.Template:
-        if (name := str(name)) not in self._loaded:
-            if (text := self._library.text_of(name) if self._library else None) is None:
-                raise jinja2.TemplateNotFound(name)
-            tree = environment.parse(text, name)
-            self._loaded[name] = environment.metered(text, is_included=True)
-            self._on_load(tree)
-        return self._loaded[name]
-
-    def load_named_in(self, tree: nodes.Template, environment: jinja2.Environment) -> None:
-        """Those that are named outright are part of the job, whether or not a row reaches them."""
-        statements: Any = tree.find_all((nodes.Include, nodes.Import, nodes.FromImport, nodes.Extends))
-        needed = {
-            getattr(each.template, "value", None) for each in statements if not getattr(each, "ignore_missing", False)
-        }
-        for name in filter(None, meta.find_referenced_templates(tree)):
-            with nullcontext() if name in needed else suppress(jinja2.TemplateNotFound):
-                self.load(environment, name)
-
-
-def assigned_in(tree: nodes.Template) -> set[str]:
-    """The names that it sets, which a file that it includes can see."""
-    names = {"loop", *(name.name for name in tree.find_all(nodes.Name) if name.ctx != "load")}
-    names |= {each.name for each in tree.find_all(nodes.Macro)} | {each.target for each in tree.find_all(nodes.Import)}
-    imported = (name for each in tree.find_all(nodes.FromImport) for name in each.names)
-    return names | {name if isinstance(name, str) else name[-1] for name in imported}

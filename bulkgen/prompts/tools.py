@@ -1,4 +1,8 @@
-"""Python functions as tools: described from their signatures, and called with checked arguments."""
+"""Offers Python functions to a model as tools.
+
+A tool's definition is made from the function's signature and docstring, and its arguments are validated before each
+call. Definitions are part of the request hash, so the way they are made must not change.
+"""
 
 import inspect
 import typing
@@ -8,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from bulkgen.config.pydantic_models import essence, is_model
-from bulkgen.config.threads import Raised, Threads
-from bulkgen.config.user_code import Loader, file_of, name_of
+from bulkgen.config.pydantic_models import essence, is_pydantic_model
+from bulkgen.config.threads import CaughtError, UserCodeExecutor
+from bulkgen.config.user_code import CodeLoader, name_of, source_file
 from bulkgen.errors import JobError, suggest
 from bulkgen.records import Json
 from bulkgen.text import fix_surrogates, json_text
@@ -18,95 +22,125 @@ from bulkgen.text import fix_surrogates, json_text
 MAX_RESULT_CHARACTERS = 1_000_000
 
 
+class Toolbox:
+    """The tools of one job."""
+
+    def __init__(
+        self, references: tuple[Any, ...], loader: CodeLoader, executor: UserCodeExecutor, timeout_s: float
+    ) -> None:
+        tools = [Tool(reference, loader) for reference in references]
+        self._tools = {tool.name: tool for tool in tools}
+        if len(self._tools) < len(tools):
+            raise JobError("Two tools have the same name. Rename one of them.")
+        self._executor = executor
+        self._timeout_s = timeout_s
+        self.definitions = [tool.definition for tool in tools]
+
+    async def call(self, function: Json) -> str:
+        """Run the `function` of a model's tool call, and return the result as text.
+
+        Any failure is returned as a result too, so that the model can act on it.
+        """
+        name = str(function.get("name"))
+        if name not in self._tools:
+            return _error_result(f'There is no tool "{name}". {suggest(name, self._tools)}')
+        try:
+            bound_function = self._tools[name].bind(function.get("arguments"))
+        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+            return _error_result(f"The arguments are invalid: {error}")
+        try:
+            result = await self._executor.call(bound_function, self._timeout_s)
+        except TimeoutError:
+            return _error_result(f"{name} timed out after {self._timeout_s:g} s.")
+        if isinstance(result, CaughtError):
+            return _error_result(f"{type(result.error).__name__}: {result.error}")
+        try:
+            text = _encode_result(result)
+        except (TypeError, ValueError, RecursionError) as error:
+            return _error_result(f"The result cannot be written as JSON: {error}")
+        if len(text) > MAX_RESULT_CHARACTERS:
+            return _error_result("The result is too long to send.")
+        return text
+
+
 class Tool:
-    def __init__(self, reference: Any, loader: Loader) -> None:
-        self.function = loader.function(reference)
-        file, self.name = file_of(reference), name_of(reference)
+    """A user's function, with the definition that describes it to a model."""
+
+    def __init__(self, reference: Any, loader: CodeLoader) -> None:
+        self._function = loader.load(reference)
+        self.name = name_of(reference)
         if not self.name.isidentifier():
             raise JobError("A tool needs a name for the model to call it by. Define it with def.")
         try:
-            self._arguments = _arguments_type(self.name, self.function)
-            _, parts = msgspec.json.schema_components(
-                [self._arguments], ref_template="#/$defs/{name}", schema_hook=_described
-            )
+            self._arguments_type = _define_arguments_type(self.name, self._function)
+            parameters = _parameters_schema(self._arguments_type)
         except (TypeError, NameError, ValueError) as error:
-            code = getattr(inspect.unwrap(self.function), "__code__", None)
-            where = f"{file}, line {code.co_firstlineno}" if code else file
-            raise JobError(f"{where}: {self.name} cannot be described to a model: {error}") from None
-        parameters = parts.pop(self._arguments.__name__)
-        del parameters["title"]
-        description = inspect.getdoc(self.function) or ""
+            file = source_file(reference)
+            code = getattr(inspect.unwrap(self._function), "__code__", None)
+            location = f"{file}, line {code.co_firstlineno}" if code else file
+            raise JobError(f"{location}: {self.name} cannot be described to a model: {error}") from None
+        description = inspect.getdoc(self._function) or ""
         function = {"name": self.name, "description": description, "parameters": parameters}
-        if parts:
-            parameters["$defs"] = parts
         self.definition: Json = {"type": "function", "function": msgspec.to_builtins(function)}
 
-    def bound(self, arguments: object) -> Callable[[], Any]:
-        """Raises ValueError or a msgspec error where the arguments do not fit."""
+    def bind(self, arguments: object) -> Callable[[], Any]:
+        """Return the function with a model's arguments bound. Raise ValueError or a msgspec error for invalid ones."""
         text = arguments if isinstance(arguments, str) else json_text(arguments or {})
-        parsed = msgspec.json.decode(text.strip() or "{}", type=self._arguments, strict=False, dec_hook=_validated)
-        return partial(self.function, **msgspec.structs.asdict(parsed))
+        parsed = msgspec.json.decode(text.strip() or "{}", type=self._arguments_type, strict=False, dec_hook=_dec_hook)
+        return partial(self._function, **msgspec.structs.asdict(parsed))
 
 
-def _described(kind: Any) -> Json:
-    if not is_model(kind):
-        raise NotImplementedError
-    return dict(essence(kind.model_json_schema()))
-
-
-def _validated(kind: Any, value: Any) -> Any:
-    return kind.model_validate(value)
-
-
-def _as_json(value: Any) -> Any:
-    return value.model_dump(mode="json") if is_model(type(value)) else str(value)
-
-
-def _arguments_type(name: str, function: Callable[..., Any]) -> Any:
+def _define_arguments_type(name: str, function: Callable[..., Any]) -> Any:
+    """Define a Struct that has one field for each named parameter of a function."""
     hints = typing.get_type_hints(getattr(function, "func", function), include_extras=True)
     fields: list[Any] = []
-    for each in inspect.signature(function).parameters.values():
-        if each.kind is each.POSITIONAL_ONLY:
-            raise TypeError(f"its parameter {each.name} cannot be passed by name")
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
-            default = () if each.default is each.empty else (each.default,)
-            fields.append((each.name, hints.get(each.name, Any), *default))
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            raise TypeError(f"its parameter {parameter.name} cannot be passed by name")
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        annotation = hints.get(parameter.name, Any)
+        if parameter.default is parameter.empty:
+            fields.append((parameter.name, annotation))
+        else:
+            fields.append((parameter.name, annotation, parameter.default))
     return msgspec.defstruct(f"{name}_arguments", fields, kw_only=True, forbid_unknown_fields=True)
 
 
-class Toolbox:
-    def __init__(self, references: tuple[Any, ...], loader: Loader, threads: Threads, timeout_s: float) -> None:
-        self._tools = {tool.name: tool for tool in (Tool(reference, loader) for reference in references)}
-        if len(self._tools) < len(references):
-            raise JobError("Two tools have the same name. Rename one of them.")
-        self._threads, self._timeout_s = threads, timeout_s
-        self.definitions = [tool.definition for tool in self._tools.values()]
-
-    async def call(self, function: Json) -> str:
-        """The tool's result. Whatever goes wrong is a result too, for the model to act on."""
-        name = str(function.get("name"))
-        if name not in self._tools:
-            return _error(f'There is no tool "{name}". {suggest(name, self._tools)}')
-        try:
-            bound = self._tools[name].bound(function.get("arguments"))
-        except (ValueError, msgspec.MsgspecError, RecursionError) as problem:
-            return _error(f"The arguments are invalid: {problem}")
-        try:
-            result = await self._threads.call(bound, self._timeout_s)
-        except TimeoutError:
-            return _error(f"{name} timed out after {self._timeout_s:g} s.")
-        if isinstance(result, Raised):
-            return _error(f"{type(result.error).__name__}: {result.error}")
-        try:
-            text = (
-                fix_surrogates(result)
-                if isinstance(result, str)
-                else msgspec.json.encode(result, enc_hook=_as_json).decode()
-            )
-        except (TypeError, ValueError, RecursionError) as problem:
-            return _error(f"The result cannot be written as JSON: {problem}")
-        return text if len(text) <= MAX_RESULT_CHARACTERS else _error("The result is too long to send.")
+def _parameters_schema(arguments_type: Any) -> Json:
+    """Return the JSON Schema of a tool's arguments, with any types that they use under `$defs`."""
+    _, components = msgspec.json.schema_components(
+        [arguments_type], ref_template="#/$defs/{name}", schema_hook=_schema_hook
+    )
+    parameters: Json = components.pop(arguments_type.__name__)
+    del parameters["title"]
+    if components:
+        parameters["$defs"] = components
+    return parameters
 
 
-def _error(message: str) -> str:
+def _encode_result(result: Any) -> str:
+    if isinstance(result, str):
+        return fix_surrogates(result)
+    return msgspec.json.encode(result, enc_hook=_enc_hook).decode()
+
+
+def _error_result(message: str) -> str:
     return json_text({"error": fix_surrogates(message)})
+
+
+# msgspec calls these hooks for types that it does not know. They add support for Pydantic models.
+
+
+def _schema_hook(annotation: Any) -> Json:
+    if not is_pydantic_model(annotation):
+        raise NotImplementedError
+    return dict(essence(annotation.model_json_schema()))
+
+
+def _dec_hook(annotation: Any, value: Any) -> Any:
+    return annotation.model_validate(value)
+
+
+def _enc_hook(value: Any) -> Any:
+    return value.model_dump(mode="json") if is_pydantic_model(type(value)) else str(value)

@@ -1,1 +1,1 @@
-"""Tests an answer against the job's schema and check."""
+"""Validates answers against a job's schema, Pydantic model and Python check."""

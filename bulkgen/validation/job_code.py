@@ -1,45 +1,52 @@
-"""A job's tools, schema and check, loaded together so that a fault in any is found before sending."""
+"""Loads a job's tools, schema and check together, so that an error in any of them is found before anything is sent."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.config.pydantic_models import Model
-from bulkgen.config.settings import JobConfig
-from bulkgen.config.threads import Threads
-from bulkgen.config.user_code import Loader, source_digest
+from bulkgen.config.pydantic_models import PydanticModel
+from bulkgen.config.settings import JobConfig, ValidationConfig
+from bulkgen.config.threads import UserCodeExecutor
+from bulkgen.config.user_code import CodeLoader, source_digest
 from bulkgen.prompts.tools import Toolbox
 from bulkgen.text import make_json_safe
-from bulkgen.validation.pipeline import Check, ValidatorPipeline
+from bulkgen.validation.pipeline import ValidatorPipeline
 from bulkgen.validation.schema import Schema
+from bulkgen.validation.validators import PythonCheckValidator
 
 
 class JobCode(NamedTuple):
+    """The tools and validators of a job, ready to be called."""
+
     toolbox: Toolbox
     validators: ValidatorPipeline
 
 
 @contextmanager
 def job_code(config: JobConfig) -> Iterator[JobCode]:
-    loader = Loader()
-    with closing(Threads()) as threads:
-        toolbox = Toolbox(config.prompts.tools, loader, threads, config.validation.tool_timeout)
-        model = (
-            Model(loader.function(config.validation.schema), source_digest(config.validation.schema))
-            if config.validation.has_pydantic_model
-            else None
-        )
-        check = Check.load(config.validation.check, loader) if config.validation.check else None
-        validators = ValidatorPipeline(_schema_of(config, model), model, check, threads, config.validation.tool_timeout)
-        yield JobCode(toolbox, validators)
+    """Load the job's tools and validators. The threads that run them are stopped when the block ends."""
+    loader = CodeLoader()
+    with closing(UserCodeExecutor()) as executor:
+        toolbox = Toolbox(config.prompts.tools, loader, executor, config.validation.tool_timeout)
+        yield JobCode(toolbox, _load_validators(config.validation, loader, executor))
 
 
-def _schema_of(config: JobConfig, model: Model | None) -> Schema | None:
-    if config.validation.schema is None:
+def _load_validators(config: ValidationConfig, loader: CodeLoader, executor: UserCodeExecutor) -> ValidatorPipeline:
+    model = None
+    if config.has_pydantic_model:
+        model = PydanticModel(loader.load(config.schema), source_digest(config.schema))
+    check = None
+    if config.check:
+        check = PythonCheckValidator(config.check, loader, executor, config.tool_timeout)
+    return ValidatorPipeline(_load_schema(config, model), model, check)
+
+
+def _load_schema(config: ValidationConfig, model: PydanticModel | None) -> Schema | None:
+    if config.schema is None:
         return None
     if model:
-        return Schema(model.document, may_close=True)
-    if isinstance(config.validation.schema, dict):
-        return Schema.checked(make_json_safe(config.validation.schema), "schema", b"")
-    return Schema.read(Path(config.validation.schema))
+        return Schema(model.json_schema, may_close=True)
+    if isinstance(config.schema, dict):
+        return Schema.from_document(make_json_safe(config.schema))
+    return Schema.from_file(Path(config.schema))

@@ -1,132 +1,78 @@
-"""Judges an answer's text by the job's schema, and then by its check."""
+"""Runs a job's validators in order. Planning, sending and `apply` all validate answers through this module."""
 
-import inspect
-import pickle
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from bulkgen.config.pydantic_models import Model
-from bulkgen.config.threads import Raised, Threads
-from bulkgen.config.user_code import Loader, describe, file_of, name_of, source_digest
-from bulkgen.errors import JobError, RunError
-from bulkgen.io.columns import find_column
+from bulkgen.config.pydantic_models import PydanticModel
 from bulkgen.runtime import CancelCheck
-from bulkgen.text import fix_surrogates
-from bulkgen.validation.schema import Schema
+from bulkgen.validation.schema import ParsedAnswer, Schema
+from bulkgen.validation.validators import PydanticValidator, SchemaValidator, Validator
 
 
 class ValidationResult(NamedTuple):
-    # The answer as it should be published.
+    """The result of running an answer through a pipeline."""
+
+    # This is the answer with the validators' corrections, as it should appear in the output.
     text: str
+    # This is None if the answer is valid.
     problem: str | None
-    # The problem is the check's, and so may be this row's alone. The schema's is every row's.
+    # If this is true, the problem may not apply to other rows that share the request.
     is_by_check: bool = False
 
 
-class CheckedRow(dict[str, Any]):
-    """The row that a check gets. Like a template, it finds a column whatever its case or spacing."""
-
-    def __missing__(self, name: str) -> Any:
-        if (column := find_column(name, self)) is None:
-            raise KeyError(name)
-        return self[column]
-
-    def get(self, name: str, default: Any = None) -> Any:
-        column = find_column(name, self)
-        return default if column is None else self[column]
-
-
-class Fields(dict[str, Any]):
-    """The answer that a check gets under a Pydantic model, whose fields may also be read as attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]
-
-
-class Check(NamedTuple):
-    # As the job gives it: FILE:FUNCTION, or the function.
-    reference: Any
-    function: Callable[..., Any]
-    digest: str
-
-    @classmethod
-    def load(cls, reference: Any, loader: Loader) -> "Check":
-        function = loader.function(reference)
-        try:
-            inspect.signature(function).bind("row", "answer")
-        except TypeError:
-            raise JobError(f"{name_of(reference)} must take two arguments: the row and the answer.") from None
-        return cls(reference, function, source_digest(reference))
-
-
 class ValidatorPipeline:
-    """`row` is always the pickled input row. A check that raises or hangs is a RunError, and no verdict."""
+    """Passes an answer through each validator in turn, and stops at the first that finds a problem.
 
-    def __init__(
-        self, schema: Schema | None, model: Model | None, check: Check | None, threads: Threads, timeout_s: float
-    ) -> None:
-        self.schema, self.model, self.check = schema, model, check
-        self._threads, self._timeout_s = threads, timeout_s
-        # Of the code that judges.
-        self.digest = " ".join(each.digest for each in (check, model) if each) or None
+    To add a kind of validation, subclass `Validator` and give it a position in `_build_validators`.
+    """
+
+    def __init__(self, schema: Schema | None, model: PydanticModel | None, check: Validator | None) -> None:
+        self._schema = schema
+        self.model = model
+        self.check = check
+        self._validators = self._build_validators()
+        # The last validator comes first. This string is stored, and a change to it sends every failed row again.
+        fingerprints = [validator.fingerprint for validator in reversed(self._validators) if validator.fingerprint]
+        self.digest = " ".join(fingerprints) or None
+
+    @property
+    def schema(self) -> Schema | None:
+        """The schema of the answers. `apply` replaces it with the schema that the stored answers were made for."""
+        return self._schema
+
+    @schema.setter
+    def schema(self, schema: Schema | None) -> None:
+        self._schema = schema
+        self._validators = self._build_validators()
 
     @property
     def has_rules(self) -> bool:
-        return bool(self.schema or self.check)
+        return bool(self._validators)
 
     async def validate(self, row: bytes | None, text: str) -> ValidationResult:
-        examined, checking = self._by_schema(row, text)
-        if checking is None:
-            return examined
-        try:
-            return self._by_check(examined, await self._threads.call(checking, self._timeout_s))
-        except TimeoutError:
-            raise self._too_slow() from None
+        """Validate the answer for a pickled input row. Raise RunError if the user's code fails or times out."""
+        answer = ParsedAnswer(text, value=text)
+        for validator in self._validators:
+            answer = await validator.validate(row, answer)
+            if answer.problem:
+                return ValidationResult(answer.text, answer.problem, validator.is_row_specific)
+        return ValidationResult(answer.text, None)
 
     def validate_blocking(self, row: bytes | None, text: str, check_cancelled: CancelCheck) -> ValidationResult:
-        """`examine`, for where no loop is running."""
-        examined, checking = self._by_schema(row, text)
-        if checking is None:
-            return examined
-        try:
-            return self._by_check(examined, self._threads.wait(checking, self._timeout_s, check_cancelled))
-        except TimeoutError:
-            raise self._too_slow() from None
+        """Do the same as `validate`, for a caller that has no running event loop."""
+        answer = ParsedAnswer(text, value=text)
+        for validator in self._validators:
+            answer = validator.validate_blocking(row, answer, check_cancelled)
+            if answer.problem:
+                return ValidationResult(answer.text, answer.problem, validator.is_row_specific)
+        return ValidationResult(answer.text, None)
 
-    def _by_schema(self, row: bytes | None, text: str) -> tuple[ValidationResult, Callable[[], Any] | None]:
-        """With the call of the check, if that is still to be made."""
-        answer: Any = text
-        problem = None
-        if self.schema:
-            text, answer, problem = self.schema.find(text)
-        if self.schema and self.model and not problem:
-            validated, problem = self.model.validate(text)
-            if (fields := self.schema.fields_in(validated)) is not None:
-                if fields != answer:
-                    text = validated
-                answer = Fields(fields)
-        if problem or not (self.check and row):
-            return ValidationResult(text, problem), None
-        return ValidationResult(text, None), partial(self.check.function, CheckedRow(pickle.loads(row)), answer)
-
-    def _by_check(self, examined: ValidationResult, said: Any) -> ValidationResult:
-        if said is None:
-            return examined
-        assert self.check
-        file, name = file_of(self.check.reference), name_of(self.check.reference)
-        if isinstance(said, Raised):
-            raise RunError(
-                f"The check failed at {describe(said.error, file)}\nMend it and run again: no answer is lost."
-            )
-        if not isinstance(said, str):
-            raise RunError(f"{name} in {file} returned {said!r:.60}. It must return None, or the problem in words.")
-        return ValidationResult(examined.text, fix_surrogates(said) or None, is_by_check=True)
-
-    def _too_slow(self) -> RunError:
-        assert self.check
-        return RunError(
-            f"{name_of(self.check.reference)} took over {self._timeout_s:g} s. Mend it, or raise tool_timeout."
-        )
+    def _build_validators(self) -> list[Validator]:
+        """Return the validators in the order in which they run."""
+        validators: list[Validator] = []
+        if self._schema:
+            validators.append(SchemaValidator(self._schema))
+            if self.model:
+                validators.append(PydanticValidator(self.model, self._schema))
+        if self.check:
+            validators.append(self.check)
+        return validators

@@ -1,11 +1,10 @@
-"""A job's JSON Schema: finding the JSON in an answer, and validating it."""
+"""Loads a job's JSON Schema, and uses it to extract and validate the JSON in an answer."""
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -14,30 +13,41 @@ from bulkgen.records import Json
 from bulkgen.text import json_text, make_json_safe, shorten
 from bulkgen.validation.json_search import JsonSearch
 
-MAX_PROBLEMS = 5
-strict_json = msgspec.json.Decoder().decode
+MAX_REPORTED_ERRORS = 5
+# The values of these keywords map names to schemas.
+SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
+# The values of these keywords are data, even if they look like schemas.
+DATA_KEYWORDS = ("enum", "const", "default", "examples")
+
+_decode_json = msgspec.json.Decoder().decode
 
 
-class Found(NamedTuple):
-    """The JSON in an answer, or the whole answer if it has none."""
+class ParsedAnswer(msgspec.Struct, frozen=True, gc=False):
+    """An answer's text, the value that it stands for, and what is wrong with it.
+
+    Each validator makes one for every answer, and a Struct is much cheaper to create than a NamedTuple.
+    """
 
     text: str
     value: Any
-    # What to tell the model, or None if the value fits.
-    problem: str | None
+    # This is sent to the model in a repair message. It is None for a valid answer.
+    problem: str | None = None
 
 
 class Schema:
+    """A compiled JSON Schema for a job's answers."""
+
     def __init__(self, document: Json, *, may_close: bool = False) -> None:
-        """With `may_close`, its strict form is sent where it has one."""
-        import jsonschema_rs  # slow to load
+        import jsonschema_rs  # This is slow to import.
 
         self.document = document
+        # If this is set, a request may forbid additional properties in order to qualify for a provider's strict mode.
         self.may_close = may_close
         self._validator = jsonschema_rs.validator_for(document, offline=True, validate_formats=True)
 
     @classmethod
-    def read(cls, path: Path) -> "Schema":
+    def from_file(cls, path: Path) -> "Schema":
+        """Load a schema from a JSON file. Raise JobError if it is unreadable or invalid."""
         try:
             source = path.read_bytes()
             document = make_json_safe(json.loads(source))
@@ -47,79 +57,95 @@ class Schema:
             raise JobError(f"{path}, line {error.lineno}: this is not valid JSON: {error.msg}.") from None
         except (UnicodeError, RecursionError):
             raise JobError(f"{path} is not JSON text. Save it as UTF-8.") from None
-        return cls.checked(document, path, source)
+        return cls.from_document(document, str(path), source)
 
     @classmethod
-    def checked(cls, document: Any, path: object, source: bytes) -> "Schema":
-        """`path` and `source` are for messages."""
-        import jsonschema_rs  # slow to load
+    def from_document(cls, document: Any, name: str = "schema", source: bytes = b"") -> "Schema":
+        """Compile a user's schema. If it is invalid, raise a JobError that gives `name` and the line in `source`."""
+        import jsonschema_rs  # This is slow to import.
 
         if not isinstance(document, dict):
-            raise JobError(f"{path}, line 1: a schema must be a JSON object.")
-        for part in subschemas(document):
-            if isinstance(target := part.get("$ref", part.get("$dynamicRef")), str) and not target.startswith("#"):
-                line = _line_of(source, [target])
-                raise JobError(f'{path}, line {line}: the remote $ref "{target}" is not fetched. Copy it under $defs.')
+            raise JobError(f"{name}, line 1: a schema must be a JSON object.")
+        for subschema in subschemas(document):
+            target = subschema.get("$ref", subschema.get("$dynamicRef"))
+            if isinstance(target, str) and not target.startswith("#"):
+                line = _find_line(source, [target])
+                raise JobError(f'{name}, line {line}: the remote $ref "{target}" is not fetched. Copy it under $defs.')
         try:
             return cls(document)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
-            line = _line_of(source, getattr(error, "instance_path", []))
-            raise JobError(f"{path}, line {line}: invalid schema: {getattr(error, 'message', error)}") from None
+            line = _find_line(source, getattr(error, "instance_path", []))
+            raise JobError(f"{name}, line {line}: invalid schema: {getattr(error, 'message', error)}") from None
+
+    def find(self, text: str) -> ParsedAnswer:
+        """Extract the JSON from an answer and validate it. Code fences and prose around the JSON are dropped.
+
+        An answer that holds no usable JSON is returned whole, with a problem.
+        """
+        # This is the fast path, because nearly every answer is a valid object with nothing around it.
+        if text[:1] == "{" and text[-1] == "}":
+            try:
+                value = _decode_json(text)
+                if self._validator.is_valid(value):
+                    return ParsedAnswer(text, value)
+            except (ValueError, msgspec.DecodeError, RecursionError):
+                pass
+
+        search = JsonSearch(text)
+        best = None
+        best_is_valid = False
+        for candidate in search:
+            is_valid = self._validator.is_valid(candidate.value)
+            # Prefer a valid candidate, then the longest, then the last, because prose may quote an example first.
+            if best is None or (is_valid, len(candidate.text)) >= (best_is_valid, len(best.text)):
+                best = candidate
+                best_is_valid = is_valid
+        if best is None or (search.syntax_error and not best_is_valid):
+            reason = f"The JSON is broken: {search.syntax_error}." if search.syntax_error else "The answer is not JSON."
+            return ParsedAnswer(text, None, f"{reason} Reply with JSON that fits the schema, and nothing else.")
+        problem = None if best_is_valid else self._format_errors(best.value)
+        return ParsedAnswer(best.text, best.value, problem)
+
+    def fields_in(self, text: str) -> Json | None:
+        """Return the JSON object in an answer, or None if it is invalid, as an answer to an earlier schema may be."""
+        answer = self.find(text)
+        return answer.value if not answer.problem and isinstance(answer.value, dict) else None
 
     def count_problems(self, value: Any) -> int:
         return sum(1 for _ in self._validator.iter_errors(value))
 
-    def fields_in(self, text: str) -> Json | None:
-        """None for a text that does not fit, as one that answers an earlier schema may not."""
-        found = self.find(text)
-        return found.value if not found.problem and isinstance(found.value, dict) else None
-
-    def find(self, text: str) -> Found:
-        """Fences and chatter around the JSON are dropped."""
-        with suppress(ValueError, msgspec.DecodeError, RecursionError):  # nearly every answer is the JSON alone
-            if text[:1] == "{" and text[-1] == "}" and self._validator.is_valid(value := strict_json(text)):
-                return Found(text, value, None)
-        best, best_fits, search = None, False, JsonSearch(text)
-        for each in search:
-            fits = self._validator.is_valid(each.value)
-            # One that fits, then the longest, and of equals the last, since chatter may quote an example first.
-            if best is None or (fits, len(each.text)) >= (best_fits, len(best.text)):
-                best, best_fits = each, fits
-        if best is None or (search.fault and not best_fits):
-            problem = f"The JSON is broken: {search.fault}." if search.fault else "The answer is not JSON."
-            return Found(text, None, f"{problem} Reply with JSON that fits the schema, and nothing else.")
-        return Found(best.text, best.value, None if best_fits else self._problem_with(best.value))
-
-    def _problem_with(self, value: Any) -> str:
-        errors = islice(self._validator.iter_errors(value), MAX_PROBLEMS)
-        found = (
-            f"{'.'.join(map(str, each.instance_path)) or 'top level'}: {_abridged(each.message)}" for each in errors
-        )
-        return f"The JSON does not fit the schema. {'; '.join(found)}."
+    def _format_errors(self, value: Any) -> str:
+        """Describe how a value violates the schema, for a repair message."""
+        descriptions = []
+        for error in islice(self._validator.iter_errors(value), MAX_REPORTED_ERRORS):
+            location = ".".join(map(str, error.instance_path)) or "top level"
+            descriptions.append(f"{location}: {_shorten_middle(error.message)}")
+        return f"The JSON does not fit the schema. {'; '.join(descriptions)}."
 
 
-def _abridged(message: str) -> str:
-    """A message quotes the value before it says what is wrong, so a long one loses its middle."""
+def subschemas(node: Any) -> Iterator[Json]:
+    """Yield a schema and every schema that is nested in it."""
+    if isinstance(node, list):
+        for item in node:
+            yield from subschemas(item)
+    elif isinstance(node, dict):
+        yield node
+        for keyword, value in node.items():
+            if keyword in SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
+                yield from subschemas(list(value.values()))
+            elif keyword not in DATA_KEYWORDS:
+                yield from subschemas(value)
+
+
+def _shorten_middle(message: str) -> str:
+    """Cut the middle out of a long error message, which quotes the value first and gives the reason last."""
     return message if len(message) <= 240 else f"{shorten(message, 100)} {message[-120:]}"
 
 
-def _line_of(source: bytes, keys: list[Any]) -> int:
-    place = 0
+def _find_line(source: bytes, keys: list[Any]) -> int:
+    """Estimate the line of a JSON file that a path leads to, by searching for each of its keys in turn."""
+    offset = 0
     for key in keys:
-        place = max(place, source.find(json_text(key).encode(), place)) if isinstance(key, str) else place
-    return source.count(b"\n", 0, place) + 1
-
-
-SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
-DATA_KEYWORDS = ("enum", "const", "default", "examples")
-
-
-def subschemas(part: Any) -> Iterator[Json]:
-    if isinstance(part, list):
-        for each in part:
-            yield from subschemas(each)
-    elif isinstance(part, dict):
-        yield part
-        for key, value in part.items():
-            if key not in DATA_KEYWORDS:
-                yield from subschemas(list(value.values()) if key in SCHEMA_MAPS and isinstance(value, dict) else value)
+        if isinstance(key, str):
+            offset = max(offset, source.find(json_text(key).encode(), offset))
+    return source.count(b"\n", 0, offset) + 1

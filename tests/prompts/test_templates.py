@@ -1,4 +1,4 @@
-"""What a template gives, and what it may take."""
+"""Tests for the text that templates render, and for their limits on time and memory."""
 
 import json
 import tracemalloc
@@ -12,8 +12,8 @@ from bulkgen.prompts import limits
 from bulkgen.prompts.templates import Template
 from bulkgen.runtime import StoppedEarlyError
 
-ENDLESS = "{% for a in t %}{% for b in t %}{% for c in t if c == a ~ b %}{% endfor %}{% endfor %}{% endfor %}"
-FORKING = "{% macro f(n) %}{% if n %}{% set a, b = f(n - 1), f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}"
+NESTED_LOOPS = "{% for a in t %}{% for b in t %}{% for c in t if c == a ~ b %}{% endfor %}{% endfor %}{% endfor %}"
+RECURSIVE_MACRO = "{% macro f(n) %}{% if n %}{% set a, b = f(n - 1), f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}"
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_cells_and_typed_values_give_the_same_text(expression, expected):
     assert Template("prompt", source, typed_value).render(values) == expected
 
 
-def test_a_whole_row_as_json():
+def test_a_whole_row_can_be_printed_as_json():
     text = Template("prompt", "{{ row | tojson }}", typed_cell).render({"n": "4", "tel": "+4420", "note": None})
     assert json.loads(text) == {"n": 4, "tel": "+4420", "note": None}
 
@@ -96,28 +96,29 @@ def test_text_cannot_be_multiplied_past_the_row_limit(monkeypatch, source, conve
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("source", [ENDLESS, FORKING])
-def test_a_template_that_goes_on_hears_a_stop(source):
-    def stop():
+@pytest.mark.parametrize("source", [NESTED_LOOPS, RECURSIVE_MACRO])
+def test_a_long_render_can_be_cancelled(source):
+    def check_cancelled():
         raise StoppedEarlyError("signal", "Stopped.")
 
     with pytest.raises(StoppedEarlyError):
-        Template("prompt", source, typed_value, stop).render({"t": "x" * 9000})
+        Template("prompt", source, typed_value, check_cancelled).render({"t": "x" * 9000})
 
 
-def test_a_slow_row_fails_alone_and_many_on_end_stop_the_job(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_SECONDS", 0)
+def test_a_slow_row_fails_alone_and_consecutive_slow_rows_stop_the_job(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_SECONDS", 0)
     monkeypatch.setattr(limits, "MAX_SLOW_ROWS", 2)
-    template, slow = Template("prompt", ENDLESS + "done", typed_value), {"t": "x" * 9000}
+    template = Template("prompt", NESTED_LOOPS + "done", typed_value)
+    slow_row = {"t": "x" * 9000}
     with pytest.raises(RowError, match="takes more than"):
-        template.render(slow)
+        template.render(slow_row)
     assert template.render({"t": ""}) == "done"
     with pytest.raises(RowError, match="takes more than"):
-        template.render(slow)
-    with pytest.raises(JobError, match="2 rows on end"):
-        template.render(slow)
+        template.render(slow_row)
+    with pytest.raises(JobError, match="2 consecutive rows"):
+        template.render(slow_row)
 
 
-def test_loops_keep_what_jinja_gives_them():
+def test_loops_support_recursion_else_and_loop_counters():
     source = "{% for x in xs recursive %}{{ loop.revindex }}{{ loop(x) if x is iterable }}{% else %}-{% endfor %}"
     assert Template("prompt", source, typed_value).render({"xs": [[0, 0], [], 0]}) == "3212-1"

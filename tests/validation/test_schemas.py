@@ -1,19 +1,23 @@
-"""Finding the answer's JSON, and putting a schema to each provider."""
+"""Tests for extracting and validating the JSON in an answer, and for sending a schema to each provider."""
 
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+from provider import Say, call
+from workspace import asks
 
 from bulkgen.providers.profiles import PROFILES
 from bulkgen.providers.request_body import answer_format
-from bulkgen.validation.schema import Schema
+from bulkgen.validation.schema import ParsedAnswer, Schema
 
-NAMED = {"type": "object", "properties": {"name": {"type": "string"}, "day": {"format": "date"}}, "required": ["name"]}
+SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "day": {"format": "date"}}, "required": ["name"]}
 
 
 @pytest.fixture
 def schema(ws):
-    return Schema.read(ws.write("schema.json", json.dumps(NAMED)))
+    return Schema.from_file(ws.write("schema.json", json.dumps(SCHEMA)))
 
 
 @pytest.mark.parametrize(
@@ -25,25 +29,25 @@ def schema(ws):
         '{"name": "A} "x", "chief": {"name": "B"}}',
     ],
 )
-def test_a_part_of_broken_json_is_not_the_answer(schema, text):
+def test_a_fragment_of_broken_json_is_not_taken_as_the_answer(schema, text):
     assert "broken" in schema.find(text).problem
 
 
-@pytest.mark.parametrize("chatter", ["Here {you go}: ", "See [1. ", 'Not {"name" "x"}, but '])
-def test_brackets_in_chatter_do_no_harm(schema, chatter):
-    assert schema.find(chatter + '{"name": "A"}') == ('{"name": "A"}', {"name": "A"}, None)
+@pytest.mark.parametrize("prose", ["Here {you go}: ", "See [1. ", 'Not {"name" "x"}, but '])
+def test_brackets_in_the_surrounding_prose_are_ignored(schema, prose):
+    assert schema.find(prose + '{"name": "A"}') == ParsedAnswer('{"name": "A"}', {"name": "A"}, None)
 
 
-def test_a_raw_line_break_is_read_and_published_as_valid_json(schema):
+def test_a_raw_line_break_in_a_string_is_accepted_and_escaped(schema):
     assert json.loads(schema.find('{"name": "A\nB"}').text) == {"name": "A\nB"}
 
 
-def test_formats_are_checked(schema):
+def test_formats_are_validated(schema):
     assert "day" in schema.find('{"name": "A", "day": "soon"}').problem
 
 
 @pytest.mark.parametrize(
-    "provider_name, has_tools, in_text, as_format",
+    "provider_name, has_tools, has_instruction, has_response_format",
     [
         ("openai", True, False, True),
         ("llamacpp", False, True, True),
@@ -52,14 +56,59 @@ def test_formats_are_checked(schema):
     ],
 )
 def test_the_model_always_sees_the_schema_and_can_always_call_tools(
-    schema, provider_name, has_tools, in_text, as_format
+    schema, provider_name, has_tools, has_instruction, has_response_format
 ):
-    put = answer_format(schema, PROFILES[provider_name], has_tools)
-    assert (put.instruction is not None, put.response_format is not None) == (in_text, as_format)
-
-
-def test_a_schema_for_a_list_goes_as_text(ws):
-    assert (
-        answer_format(Schema.read(ws.write("s.json", '{"type": "array"}')), PROFILES["openai"], False).response_format
-        is None
+    result = answer_format(schema, PROFILES[provider_name], has_tools)
+    assert (result.instruction is not None, result.response_format is not None) == (
+        has_instruction,
+        has_response_format,
     )
+
+
+def test_an_array_schema_is_sent_only_as_text(ws):
+    schema = Schema.from_file(ws.write("s.json", '{"type": "array"}'))
+    assert answer_format(schema, PROFILES["openai"], False).response_format is None
+
+
+@pytest.mark.parametrize("change, strict", [({}, True), ({"required": []}, None), ({"minProperties": 1}, None)])
+def test_strict_mode_is_requested_only_for_a_schema_that_qualifies(ws, change, strict):
+    closed = {
+        "type": "object",
+        "properties": {"a": {"type": "string"}},
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    schema = Schema.from_file(ws.write("s.json", json.dumps(closed | change)))
+    assert answer_format(schema, PROFILES["openai"], False).response_format["json_schema"].get("strict") is strict
+
+
+def test_the_fields_of_a_schema_become_typed_columns(ws, provider):
+    size = {"type": "object", "properties": {"cm": {"type": "integer"}}}
+    fields = {
+        "status": {"enum": ["new", None]},
+        "price": {"type": ["number", "null"]},
+        "sizes": {"type": "array", "items": {"$ref": "#/$defs/size"}},
+        "note": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+        "extra": {"type": ["string", "object"]},
+        "prompt": {"type": "string"},
+    }
+    answer = {"status": "new", "price": 2, "sizes": [{"cm": 3.0}], "note": None, "extra": {"a": 1}, "prompt": "mine"}
+    provider.script = lambda request: Say(f"Like {{}}. Here:\n```json\n{json.dumps(answer)}\n```\nEnjoy [1]!")
+    ws.write("s.json", json.dumps({"type": "object", "properties": fields, "$defs": {"size": size}}))
+    ws.job(asks(1), schema="s.json")
+    assert "sizes: " in ws.cli("preview", "job.toml").stdout
+    ws.run()
+    (row,) = ws.rows()
+    schema = pq.read_schema(ws.folder / "out.parquet")
+    assert json.loads(row["content"]) == answer and len(provider.seen) == 1
+    values = [row[name] for name in ("output_status", "price", "sizes", "note", "extra", "prompt", "input_prompt")]
+    assert values == ["new", 2.0, [{"cm": 3}], None, '{"a":1}', "mine", "topic 0"]
+    assert [schema.field(name).type for name in ("price", "note")] == [pa.float64(), pa.bool_()]
+    assert "response_format" not in provider.seen[0].body and '"sizes"' in provider.seen[0].messages[0]["content"]
+
+
+def test_an_unexpected_tool_call_is_not_an_answer_to_a_schema(ws, provider):
+    provider.script = lambda request: Say(calls=[call("c", "stock", '{"sku": "A"}')])
+    ws.write("s.json", '{"type": "object"}')
+    ws.job(asks(1), schema="s.json")
+    assert ws.run().errors == {"bad_response": 1} and ws.column("content") == [None]

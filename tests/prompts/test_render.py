@@ -1,11 +1,13 @@
-"""What a job makes of the names in its templates, and of rows that are requests."""
+"""Tests for missing fields in templates, for rows that are requests, and for reading another job's output."""
 
 import pytest
+from provider import Refuse
+from workspace import plants
 
 
-def tools(count, **changes):
-    usual = {"size": {"cm": 30}, "parts": [{"wood": "ash"}], "spares": [], "note": None}
-    return [{"id": f"T{n}", "name": f"tool {n}"} | usual | changes for n in range(count)]
+def products(count, **changes):
+    defaults = {"size": {"cm": 30}, "parts": [{"wood": "ash"}], "spares": [], "note": None}
+    return [{"id": f"T{index}", "name": f"tool {index}"} | defaults | changes for index in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -18,7 +20,7 @@ def tools(count, **changes):
     ],
 )
 def test_a_nested_name_that_no_row_has_is_refused(ws, source, name):
-    ws.job(tools(2), prompt=source)
+    ws.job(products(2), prompt=source)
     assert name in ws.refusal()
     assert name in ws.refusal(prompt="{{ name }}" + source)
 
@@ -33,28 +35,28 @@ def test_a_nested_name_that_no_row_has_is_refused(ws, source, name):
         "{% set size = parts[0] %}{{ size.wood }}",
     ],
 )
-def test_a_name_that_may_be_missing_passes_in_silence(ws, source):
-    ws.job(tools(2), prompt="{{ name }}" + source)
+def test_a_name_that_may_be_missing_gives_no_warning(ws, source):
+    ws.job(products(2), prompt="{{ name }}" + source)
     assert (ws.run().ok, ws.warnings) == (2, "")
 
 
 def test_once_there_are_answers_a_missing_name_is_a_warning(ws):
-    ws.job(tools(2), prompt="{{ name }} {{ size.cm }} {{ note | upper }}")
+    ws.job(products(2), prompt="{{ name }} {{ size.cm }} {{ note | upper }}")
     ws.run()
     assert ws.listener.warnings == ["A template prints note, which is blank in every row."]
-    ws.input(tools(2, size={}))
+    ws.input(products(2, size={}))
     assert ws.run().ok == 2 and "size.cm, and no row has it" in ws.warnings
 
 
-def test_a_rerun_counts_the_rows_that_it_does_not_render(ws):
-    rows = [*tools(3), *tools(1, id="rare", size={"mm": 5}, note="sharp")]
+def test_a_rerun_looks_for_fields_in_the_rows_that_it_does_not_render(ws):
+    rows = [*products(3), *products(1, id="rare", size={"mm": 5}, note="sharp")]
     ws.job(rows, prompt="{{ name }} {{ size.mm }} {{ note }}")
     ws.run()
-    ws.input([*rows, *tools(1, id="new")])
+    ws.input([*rows, *products(1, id="new")])
     assert (ws.run().requests, ws.warnings) == (1, "")
 
 
-def test_rows_with_no_columns_are_rows(ws, monkeypatch):
+def test_rows_with_no_columns_are_still_sent(ws, monkeypatch):
     monkeypatch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 2)
     ws.job([{}] * 3, prompt="A proverb")
     assert '"name"' in ws.refusal(prompt="A proverb on {{ name }}")
@@ -71,6 +73,24 @@ def test_the_model_column_of_an_output_does_not_choose_the_next_model(ws):
 
 
 @pytest.mark.parametrize("url", ["/v1/responses", "/v1/embeddings"])
-def test_batch_lines_for_another_api_are_named(ws, url):
+def test_a_batch_line_for_another_api_is_refused_with_its_url(ws, url):
     ws.job([{"custom_id": "a", "url": url, "body": {"input": "rake"}}])
     assert url in ws.refusal()
+
+
+@pytest.mark.parametrize("id_column", ["sku", None])
+def test_a_chained_job_skips_unanswered_rows_and_pays_only_for_changed_ones(ws, provider, id_column):
+    provider.script = lambda request: Refuse(400) if request.prompt == "plant 1" else None
+    ws.job([*plants(3), plants(1)[0]], id=id_column, prompt="{{ name }}")
+    ws.job(name="next.toml", input="out.parquet", output="next.parquet", prompt="{{ content }}")
+    ws.run()
+    assert ws.run("next.toml").skipped == (2 if id_column else 1)
+    ws.input([{"sku": "new", "name": "fern"}, *plants(3)])
+    ws.run()
+    assert ws.run("next.toml").requests == 1
+    first = ws.rows("next.parquet")[0]
+    assert (first["id"], first["content"], first["input_content"]) == (
+        "new" if id_column else "1",
+        "About About fern",
+        "About fern",
+    )

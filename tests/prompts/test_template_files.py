@@ -1,11 +1,11 @@
-"""Included files, tables of data and example messages."""
+"""Tests for included files, `[data]` tables and `[[messages]]`."""
 
 import pytest
 from workspace import asks, plants
 
 
-def prompts_of(provider):
-    return sorted(seen.prompt for seen in provider.seen)
+def sent_prompts(provider):
+    return sorted(request.prompt for request in provider.seen)
 
 
 def test_included_files_see_the_row_the_loop_and_the_data(ws, provider):
@@ -17,10 +17,10 @@ def test_included_files_see_the_row_the_loop_and_the_data(ws, provider):
     )
     ws.job(plants(1), prompt=prompt, data={"terms": "terms.csv"})
     ws.run()
-    assert prompts_of(provider) == ["plant 0:07 plant 0:2 hardy"]
+    assert sent_prompts(provider) == ["plant 0:07 plant 0:2 hardy"]
 
 
-def test_a_file_that_a_row_names_is_watched_and_stays_under_the_folder(ws, provider):
+def test_a_file_that_a_row_includes_must_be_in_the_job_folder_and_is_checked_for_changes(ws, provider):
     ws.write("secret.md", "No")
     ws.write("job/a.md", "{{ name }}")
     (ws.folder / "job/link.md").symlink_to(ws.folder / "secret.md")
@@ -30,19 +30,19 @@ def test_a_file_that_a_row_names_is_watched_and_stays_under_the_folder(ws, provi
     assert ws.run("job/job.toml").errors == {"invalid_input": 4}
     ws.write("job/a.md", "{{ name }}!")
     ws.run("job/job.toml")
-    assert prompts_of(provider) == ["fern", "fern!"]
+    assert sent_prompts(provider) == ["fern", "fern!"]
 
 
 @pytest.mark.parametrize("file, text", [("style.md", "Warm"), ("terms.csv", "say\nb\n")])
 def test_the_guard_names_a_changed_file_and_keep_remembers_it(ws, file, text):
     ws.write("style.md", "Plain")
     ws.write("terms.csv", "say\na\n")
-    keys = {
+    settings = {
         "id": "sku",
         "prompt": '{% include "style.md" %} {{ terms[0].say }} {{ name }}',
         "data": {"terms": "terms.csv"},
     }
-    ws.job(plants(110), **keys)
+    ws.job(plants(110), **settings)
     ws.run()
     ws.write(file, text)
     assert f"file {file} changed" in ws.refusal()
@@ -54,7 +54,7 @@ def test_the_guard_names_a_changed_file_and_keep_remembers_it(ws, file, text):
 
 
 @pytest.mark.parametrize(
-    "keys, cause",
+    "settings, expected",
     [
         ({"prompt": '{% include "none.md" %}'}, "none.md"),
         ({"prompt": '{% include "../up.md" %}'}, "outside"),
@@ -66,18 +66,18 @@ def test_the_guard_names_a_changed_file_and_keep_remembers_it(ws, file, text):
         ({"messages": {"role": "user", "content": "a"}}, "double brackets"),
     ],
 )
-def test_faults_are_named(ws, keys, cause):
+def test_an_invalid_include_table_or_message_is_refused_with_the_reason(ws, settings, expected):
     ws.write("bad.md", "{{ name")
     ws.write("wrong.md", "{{ colour }}")
-    ws.job(plants(2), **keys)
-    assert cause in ws.refusal()
+    ws.job(plants(2), **settings)
+    assert expected in ws.refusal()
 
 
-@pytest.mark.parametrize("last", [{"prompt": "{{ prompt }}"}, {}, None])
-def test_messages_come_before_the_prompt_or_the_row_s_own_or_stand_alone(ws, provider, last):
+@pytest.mark.parametrize("prompt_setting", [{"prompt": "{{ prompt }}"}, {}, None])
+def test_messages_are_followed_by_the_prompt_or_the_request_in_the_row_or_nothing(ws, provider, prompt_setting):
     messages = [{"role": role, "content": text} for role, text in [("user", "Q"), ("user", " "), ("assistant", "A")]]
-    if last is None:
+    if prompt_setting is None:
         messages.append({"role": "user", "content": "{{ prompt }}"})
-    ws.job(asks(1), system="S", messages=messages, **last or {})
+    ws.job(asks(1), system="S", messages=messages, **(prompt_setting or {}))
     ws.run()
     assert [message["content"] for message in provider.seen[0].messages] == ["S", "Q", "A", "topic 0"]

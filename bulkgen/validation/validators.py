@@ -1,0 +1,148 @@
+"""The validators that an answer passes through: the JSON Schema, the Pydantic model and the user's Python check."""
+
+import inspect
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from bulkgen.config.pydantic_models import PydanticModel
+from bulkgen.config.threads import CaughtError, UserCodeExecutor
+from bulkgen.config.user_code import CodeLoader, format_user_error, name_of, source_digest, source_file
+from bulkgen.errors import JobError, RunError
+from bulkgen.io.columns import find_column
+from bulkgen.runtime import CancelCheck, never_cancelled
+from bulkgen.text import fix_surrogates
+from bulkgen.validation.schema import ParsedAnswer, Schema
+
+
+class Validator(ABC):
+    """One stage of a `ValidatorPipeline`.
+
+    A validator receives the answer as the earlier stages left it. It returns the answer, perhaps corrected, with its
+    `problem` set if the answer is invalid. `row` is the pickled input row, or None if that is not available. It stays
+    pickled so that only the validators that read it pay for loading it.
+    """
+
+    # This is a hash of the validator's rules. A failed row is sent again when it changes. It is None if the rules are
+    # already part of the request hash.
+    fingerprint: str | None = None
+    # This is true if the result depends on the row, so that rows which share a request may get different results.
+    is_row_specific = False
+
+    @abstractmethod
+    def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
+        """Validate an answer, for a caller that has no running event loop."""
+
+    async def validate(self, row: bytes | None, answer: ParsedAnswer) -> ParsedAnswer:
+        """Validate an answer on the event loop. A validator that can take long must override this."""
+        return self.validate_blocking(row, answer, never_cancelled)
+
+
+class SchemaValidator(Validator):
+    """Extracts the JSON from an answer, and validates it against a JSON Schema."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+
+    def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
+        return self._schema.find(answer.text)
+
+
+class PydanticValidator(Validator):
+    """Runs the validators of a Pydantic model, which may change the answer's fields."""
+
+    def __init__(self, model: PydanticModel, schema: Schema) -> None:
+        self._model = model
+        self._schema = schema
+        self.fingerprint = model.source_digest
+
+    def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
+        validated_text, problem = self._model.validate(answer.text)
+        fields = self._schema.fields_in(validated_text)
+        if fields is None:
+            return ParsedAnswer(answer.text, answer.value, problem)
+        # The answer keeps its original formatting unless a field has changed.
+        text = answer.text if fields == answer.value else validated_text
+        return ParsedAnswer(text, AttributeDict(fields), problem)
+
+
+class PythonCheckValidator(Validator):
+    """Calls the user's `check(row, answer)`, which returns None or a description of the problem.
+
+    If the check raises, times out or returns anything else, this raises RunError, because the answer may be fine.
+    """
+
+    is_row_specific = True
+
+    def __init__(self, reference: Any, loader: CodeLoader, executor: UserCodeExecutor, timeout_s: float) -> None:
+        self._function = loader.load(reference)
+        self._name = name_of(reference)
+        self._file = source_file(reference)
+        self._executor = executor
+        self._timeout_s = timeout_s
+        try:
+            inspect.signature(self._function).bind("row", "answer")
+        except TypeError:
+            raise JobError(f"{self._name} must take two arguments: the row and the answer.") from None
+        self.fingerprint = source_digest(reference)
+
+    def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
+        if not row:
+            return answer
+        try:
+            result = self._executor.call_blocking(self._bind(row, answer), self._timeout_s, check_cancelled)
+        except TimeoutError:
+            raise self._timeout_error() from None
+        return self._apply_result(answer, result)
+
+    async def validate(self, row: bytes | None, answer: ParsedAnswer) -> ParsedAnswer:
+        if not row:
+            return answer
+        try:
+            result = await self._executor.call(self._bind(row, answer), self._timeout_s)
+        except TimeoutError:
+            raise self._timeout_error() from None
+        return self._apply_result(answer, result)
+
+    def _bind(self, row: bytes, answer: ParsedAnswer) -> Callable[[], Any]:
+        return partial(self._function, RowDict(pickle.loads(row)), answer.value)
+
+    def _apply_result(self, answer: ParsedAnswer, result: Any) -> ParsedAnswer:
+        if result is None:
+            return answer
+        if isinstance(result, CaughtError):
+            details = format_user_error(result.error, self._file)
+            raise RunError(f"The check failed at {details}\nFix it and run again: no answer is lost.")
+        if not isinstance(result, str):
+            raise RunError(
+                f"{self._name} in {self._file} returned {result!r:.60}. It must return None, or the problem in words."
+            )
+        return ParsedAnswer(answer.text, answer.value, fix_surrogates(result) or None)
+
+    def _timeout_error(self) -> RunError:
+        return RunError(f"{self._name} took over {self._timeout_s:g} s. Fix it, or raise tool_timeout.")
+
+
+class RowDict(dict[str, Any]):
+    """The row that a check receives. Like a template, it finds a column regardless of case or spacing."""
+
+    def __missing__(self, name: str) -> Any:
+        column = find_column(name, self)
+        if column is None:
+            raise KeyError(name)
+        return self[column]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        column = find_column(name, self)
+        return default if column is None else self[column]
+
+
+class AttributeDict(dict[str, Any]):
+    """The answer that a check receives when the schema is a Pydantic model. Its fields are also attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]

@@ -1,0 +1,78 @@
+"""Tests for the order of validators, and for what each passes to the next."""
+
+import asyncio
+import pickle
+
+import pydantic
+import pytest
+
+from bulkgen.config.settings import JobConfig
+from bulkgen.config.user_code import source_digest
+from bulkgen.runtime import never_cancelled
+from bulkgen.validation.job_code import job_code
+from bulkgen.validation.schema import Schema
+
+ROW = pickle.dumps({"Banned name": "IVY"})
+
+
+class Plant(pydantic.BaseModel):
+    name: str
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def capitalize(cls, name):
+        if not name:
+            raise ValueError("it is empty")
+        return name.upper()
+
+
+def check(row, answer):
+    return "Choose another name." if answer.name == row["banned_name"] else None
+
+
+@pytest.fixture
+def pipeline():
+    with job_code(JobConfig.from_settings(schema=Plant, check=check)) as code:
+        yield code.validators
+
+
+@pytest.fixture(params=["async", "blocking"])
+def validate(request, pipeline):
+    if request.param == "async":
+        return lambda row, text: asyncio.run(pipeline.validate(row, text))
+    return lambda row, text: pipeline.validate_blocking(row, text, never_cancelled)
+
+
+@pytest.mark.parametrize(
+    "text, expected_problem, is_row_specific",
+    [
+        ('{"name": 1}', "does not fit the schema", False),
+        ('{"name": ""}', "it is empty", False),
+        ('{"name": "ivy"}', "Choose another name.", True),
+    ],
+)
+def test_the_first_validator_that_finds_a_problem_decides_the_result(validate, text, expected_problem, is_row_specific):
+    result = validate(ROW, text)
+    assert expected_problem in result.problem
+    assert result.is_by_check is is_row_specific
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [('Here: {"name": "fern"}', '{"name":"FERN"}'), ('Here: {"name": "FERN"}', '{"name": "FERN"}')],
+)
+def test_a_valid_answer_keeps_the_corrections_of_every_validator(validate, text, expected):
+    assert validate(ROW, text) == (expected, None, False)
+
+
+def test_the_check_is_skipped_without_a_row(validate):
+    assert validate(None, '{"name": "ivy"}').problem is None
+
+
+def test_replacing_the_schema_changes_what_is_valid(pipeline, validate):
+    pipeline.schema = Schema({"type": "object", "required": ["height"]})
+    assert "height" in validate(ROW, '{"name": "fern"}').problem
+
+
+def test_the_stored_fingerprint_lists_the_check_before_the_model(pipeline):
+    assert pipeline.digest == f"{source_digest(check)} {source_digest(Plant)}"

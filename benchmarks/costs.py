@@ -1,20 +1,22 @@
-"""What one catalogue is billed with each way of saving."""
+"""Measures what one catalogue costs with each of the options that save money."""
 
 import json
 import subprocess
 from pathlib import Path
 
-from measuring import BULKGEN, server
+from harness import BULKGEN, start_server
 
-PRODUCTS, SIZES = 500, 4
-# By the provider's name for a kind of token, ours and its price in USD a million.
+PRODUCTS = 500
+SIZES_PER_PRODUCT = 4
+# This maps Anthropic's name for each kind of token to bulkgen's name for it, and its price in USD per million.
 PRICES = {
     "input_tokens": ("input", 3.0),
     "output_tokens": ("output", 15.0),
     "cache_read_input_tokens": ("cached", 0.3),
     "cache_creation_input_tokens": ("cache_write", 3.75),
 }
-SHARE_PAID = {"live": 1.0, "batch": 0.5}
+PRICE_FACTORS = {"live": 1.0, "batch": 0.5}
+SAVING_FLAGS = ["--dedupe", "--prompt-cache", "--batch"]
 JOB = f"""
 input = "feed.csv"
 provider = "anthropic"
@@ -27,16 +29,24 @@ prompt = "Describe {{{{ name }}}}. It likes sun, flowers in June and needs littl
 
 
 def costs() -> None:
-    """The stand-in's bill for one catalogue, beside what bulkgen says that it cost."""
+    """Compare a mock provider's bill for one catalogue with the cost that bulkgen reports."""
     Path("job.toml").write_text(JOB)
-    rows = (f"{n}-{size},Plant {n}\n" for n in range(PRODUCTS) for size in range(SIZES))
+    rows = (f"{n}-{size},Plant {n}\n" for n in range(PRODUCTS) for size in range(SIZES_PER_PRODUCT))
     Path("feed.csv").write_text("id,name\n" + "".join(rows))
-    savings = ["--dedupe", "--prompt-cache", "--batch"]
-    for number, flags in enumerate([[], *([each] for each in savings), savings]):
-        with server("anthropic", program="stand_in.py") as (url, billed):
+    flag_sets = [[], *([flag] for flag in SAVING_FLAGS), SAVING_FLAGS]
+    for number, flags in enumerate(flag_sets):
+        with start_server("anthropic", script="batch_server.py") as (url, billed_tokens):
             command = [BULKGEN, "run", "job.toml", "--base-url", f"{url}/v1", "-o", f"{number}.parquet", "--json"]
-            said = json.loads(subprocess.run([*command, *flags], capture_output=True, check=True).stdout)["cost_usd"]
-        bill = sum(
-            SHARE_PAID[way] * tokens * PRICES[kind][1] / 1e6 for way in billed for kind, tokens in billed[way].items()
-        )
-        print(f"  {' '.join(flags) or 'live'}: billed ${bill:.4f}, reported ${said:.4f}")
+            result = subprocess.run([*command, *flags], capture_output=True, check=True)
+        reported = json.loads(result.stdout)["cost_usd"]
+        print(f"  {' '.join(flags) or 'live'}: billed ${_compute_bill(billed_tokens):.4f}, reported ${reported:.4f}")
+
+
+def _compute_bill(billed_tokens: dict[str, dict[str, int]]) -> float:
+    """Return the cost in USD of the server's token counts, which it keeps apart for live and batch requests."""
+    total = 0.0
+    for mode, token_counts in billed_tokens.items():
+        for kind, tokens in token_counts.items():
+            _, price = PRICES[kind]
+            total += PRICE_FACTORS[mode] * tokens * price / 1e6
+    return total

@@ -1,4 +1,7 @@
-"""The tests' batch provider, as a process. It prints its port and, when its input closes, the tokens that it billed."""
+"""Runs the tests' mock batch provider as a process: `batch_server.py openai|anthropic`.
+
+It prints its port. When its standard input closes, it prints the tokens that it billed.
+"""
 
 import json
 import sys
@@ -14,10 +17,10 @@ ANSWER = "It thrives in sun, and flowers from June. " * 14
 
 if __name__ == "__main__":
     provider = BatchProvider(sys.argv[1])
-    provider.script = lambda seen: Say(ANSWER)
+    provider.script = lambda request: Say(ANSWER)
     print(provider.server_port, flush=True)
     sys.stdin.read()
     billed = {"live": Counter(), "batch": Counter()}
-    for seen in provider.seen:
-        billed["batch" if seen.path == "batch" else "live"].update(seen.usage)
+    for request in provider.seen:
+        billed["batch" if request.path == "batch" else "live"].update(request.usage)
     print(json.dumps(billed))

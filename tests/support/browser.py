@@ -1,4 +1,4 @@
-"""Chromium, kept off the network."""
+"""Opens the HTML pages in Chromium, with no access to the network."""
 
 import shutil
 from contextlib import contextmanager
@@ -6,27 +6,46 @@ from contextlib import contextmanager
 from playwright.sync_api import sync_playwright
 from workspace import needs
 
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-OFFLINE += ["--disable-sync", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"]
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--no-first-run",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]
+# A page must show this as text. If it is not escaped, it adds elements that `narrow_page` detects.
 MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'
 
 
 @contextmanager
 def narrow_page():
-    """It may ask for nothing but its own file, and must have nothing to complain of."""
+    """Yield a browser page as narrow as a small phone.
+
+    Afterwards, assert that it requested only local files, logged no errors, ran no injected markup and fits its width.
+    """
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     needs(chromium, "Chromium")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=OFFLINE) as browser:
-        page, problems = browser.new_page(viewport={"width": 320, "height": 740}), []
-        page.on("request", lambda request: request.url.startswith(("file:", "blob:")) or problems.append(request.url))
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
+        problems = []
+
+        def check_request(request):
+            if not request.url.startswith(("file:", "blob:")):
+                problems.append(request.url)
+
+        page = browser.new_page(viewport={"width": 320, "height": 740})
+        page.on("request", check_request)
         page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error))
         yield page
-        assert problems == [] and page.locator("img, #injected").count() == 0
+        assert problems == []
+        assert page.locator("img, #injected").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
 def visit(page, path):
+    """Open an HTML file, and wait until its script has loaded the rows."""
     page.goto(path.as_uri())
     page.wait_for_selector("body.ready")
 

@@ -1,26 +1,28 @@
-"""Stands between a client and a server on loopback, to lose requests and replies."""
+"""An HTTP proxy on loopback that can drop requests and replies, to simulate an unreliable network."""
 
 import threading
 from contextlib import closing
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-REFUSE, LOSE_REPLY = "refuse", "lose the reply"
+# The client gets a 503 for both. With the first the server never sees the request, and with the second it acts on it.
+REFUSE = "refuse"
+LOSE_REPLY = "lose the reply"
 
 
-class Handler(BaseHTTPRequestHandler):
+class ProxyHandler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
-    def relay(self):
+    def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        fault = self.server.script(self.command, self.path)
-        if fault != REFUSE:
-            with closing(HTTPConnection(self.server.behind)) as connection:
+        failure = self.server.script(self.command, self.path)
+        if failure != REFUSE:
+            with closing(HTTPConnection(self.server.upstream)) as connection:
                 connection.request(self.command, self.path, body, dict(self.headers))
                 reply = connection.getresponse()
                 content = reply.read()
-        if fault:
+        if failure:
             self.send_error(503)
             return
         self.send_response_only(reply.status)
@@ -29,15 +31,18 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_HEAD = do_PUT = do_POST = relay
+    do_GET = do_HEAD = do_PUT = do_POST = forward
 
 
 class Relay(ThreadingHTTPServer):
+    """Forwards requests to `url`. `script` takes a method and a path, and returns `REFUSE`, `LOSE_REPLY` or None."""
+
     def __init__(self, url):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.behind, self.url = url.removeprefix("http://"), f"http://127.0.0.1:{self.server_port}"
+        super().__init__(("127.0.0.1", 0), ProxyHandler)
+        self.upstream = url.removeprefix("http://")
+        self.url = f"http://127.0.0.1:{self.server_port}"
         self.script = lambda method, path: None
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def handle_error(self, request, client_address):
-        """Tests kill the client on purpose."""
+        """Ignore broken connections, because tests kill the client on purpose."""

@@ -8,62 +8,66 @@ from bulkgen.runtime import Clock
 
 # Each turn of the loop takes this long. On a clock that stood still, code that waits out a rounding error would spin.
 TURN_S = 1e-6
-# How often `is_busy` is asked again, since it may change without waking the loop.
+# `is_busy` is called again after this long, because its result can change without waking the loop.
 POLL_S = 0.005
 # The coroutines of the sending loop that wait for a socket or a thread.
 WORK = ("_send", "_advance", "_publish_meanwhile", "_round", "_collect", "_delete", "shutdown_default_executor")
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):
-    """Its time starts at 0, and jumps to the next timer whenever nothing is ready to run.
+    """A loop whose time starts at 0, and jumps to the next timer whenever nothing is ready to run.
 
-    While `is_busy()` is true, real I/O or a thread is at work: the loop does not jump, and its time keeps step with
+    While `is_busy()` is true, real I/O or a thread is in progress, so the loop does not jump and its time follows
     real time. Only `loop.time()` is virtual, not `time.monotonic()`.
     """
 
     def __init__(self, is_busy=None):
-        self._stepper = _SteppingSelector(is_busy or (lambda: False))
-        super().__init__(self._stepper)
+        self._stepping_selector = _SteppingSelector(is_busy or (lambda: False))
+        super().__init__(self._stepping_selector)
 
     def time(self):
-        return self._stepper.now
+        return self._stepping_selector.now
 
 
 class _SteppingSelector(selectors.DefaultSelector):
-    """The loop tells its selector how long it is until the next timer, so the clock is kept here."""
+    """A selector that keeps the virtual time, because the loop passes it the time until the next timer."""
 
     def __init__(self, is_busy):
         super().__init__()
         self.now = 0.0
         self._is_busy = is_busy
-        self._turn_began_at = None
+        self._turn_started_at = None
 
     def select(self, timeout=None):
         if self._is_busy():
             events = super().select(POLL_S if timeout is None else min(timeout, POLL_S))
-            passed_s = time.monotonic() - self._turn_began_at if self._turn_began_at else 0.0
-        elif timeout is None:  # with no timer to jump to, only I/O or a thread can wake the loop
-            events, passed_s = super().select(None), 0.0
+            elapsed_s = time.monotonic() - self._turn_started_at if self._turn_started_at else 0.0
+        elif timeout is None:  # There is no timer to jump to, so only I/O or a thread can wake the loop.
+            events = super().select(None)
+            elapsed_s = 0.0
         else:
             events = super().select(0)
-            passed_s = 0.0 if events else timeout
-        self.now += max(passed_s, TURN_S)
-        self._turn_began_at = time.monotonic()
+            elapsed_s = 0.0 if events else timeout
+        self.now += max(elapsed_s, TURN_S)
+        self._turn_started_at = time.monotonic()
         return events
 
 
 class SteppedClock:
-    """For a whole run. It skips ahead whenever the run only waits: when no request, tool or check is under way."""
+    """A virtual clock for a whole run. It skips ahead whenever no request, tool or check is in progress."""
 
     def __init__(self):
-        self._loop, self._earlier_s, self._began_at = None, 0.0, time.time()
-        self.clock = Clock(self.monotonic, lambda: self._began_at + self.monotonic(), self._new_loop)
+        self._loop = None
+        # A run may use several loops in turn. This is the time that passed on the earlier ones.
+        self._offset_s = 0.0
+        self._started_at = time.time()
+        self.clock = Clock(self.monotonic, lambda: self._started_at + self.monotonic(), self._new_loop)
 
     def monotonic(self):
-        return self._earlier_s + (self._loop.time() if self._loop else 0.0)
+        return self._offset_s + (self._loop.time() if self._loop else 0.0)
 
     def _new_loop(self):
-        self._earlier_s = self.monotonic()
+        self._offset_s = self.monotonic()
         self._loop = SteppedLoop(self._is_busy)
         return self._loop
 
@@ -72,6 +76,6 @@ class SteppedClock:
 
 
 def run_stepped(coroutine, is_busy=None):
-    """`asyncio.run`, on a `SteppedLoop`."""
+    """Run a coroutine as `asyncio.run` does, but on a `SteppedLoop`."""
     with asyncio.Runner(loop_factory=lambda: SteppedLoop(is_busy)) as runner:
         return runner.run(coroutine)

@@ -291,7 +291,7 @@ class Rules(Struct, frozen=True):
         return f"{max_tokens or None} {rules_by_code.get(code, '')}"
 
 
-# With this value of `review`, a text reaches the `content` column only after an editor has approved it.
+# With this value of `review`, a text becomes a row's content only after an editor has approved it.
 REQUIRED: Final = "required"
 
 
@@ -780,10 +780,10 @@ class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     key: str | None = None
     # The fingerprint of the rules under which the row failed.
     rules: str | None = None
-    # The request that `content` answers, if the row has no good answer to its current request.
+    # The request that the row's content answers, if the row has no good answer to its current request.
     content_hash: str | None = None
     content_recipe: str | None = field(default=None, name="content_recipe")
-    # `content` came from a different model from the one that was requested.
+    # The row's content came from a different model from the one that was requested.
     substituted: bool = field(default=False, name="substituted")
     decisions: KeptDecisions | None = None
     # The product that `fill` has written this row's text for, and the cells that it wrote.

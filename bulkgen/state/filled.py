@@ -108,7 +108,7 @@ def unmasked(row: Json, index: int, cells: list[FilledCell]) -> Json:
 
 
 def record_filled_text(cell: FilledCell, text: str, content: str) -> None:
-    """Record that `text`, which was made from a row's `content`, is being written into the cell."""
+    """Record that a text is being written into the cell, and which content of the row it was made from."""
     text_hash = mark_of(text)
     if text_hash not in cell.text_hashes:
         # The first hash is always kept, because it belongs to the text that was last seen in the input.

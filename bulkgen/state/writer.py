@@ -1,8 +1,8 @@
 """Writes history to the journal, and invalidates the cached results that a write makes out of date.
 
-History has three sources. `JournalWriter` appends the attempts and verdicts of a run. `Amendments` records reviews and
-undos between runs. The functions at the end add rows one at a time, when they come from an output or an older journal
-rather than from a scan.
+History has three sources. `JournalWriter` appends the attempts and verdicts of a run. `Amendments` records reviews
+and undos between runs. The functions at the end add rows one at a time, when they come from an output or an older
+journal rather than from a scan.
 """
 
 from collections.abc import Callable

@@ -39,9 +39,9 @@ def send_queued(
 ) -> SendResult:
     sent = SendResult(UsageTotals())
     if rows or (run.command != "preview" and BatchStore(journal).open()):
-        from bulkgen.send.scheduler import Sender  # aiohttp is slow to load
+        from bulkgen.send.scheduler import send_rows  # aiohttp is slow to load
 
-        sent = Sender(plan, journal, run, credentials, context, checkpointer, rows).send()
+        sent = send_rows(plan, journal, run, credentials, context, checkpointer, rows)
     if sent.stop and sent.stop.reason == "budget":
         run.budget_renews_at = next_period(plan.prepared.config.costs.budget_per, context.clock.wall())
     return end_run(journal, run, sent, context.clock.wall())

@@ -1,4 +1,7 @@
-"""Looks after the output during a run: its lease, a publication now and then, and a last one that outlasts a fault."""
+"""Writes the output during a run and at its end, and watches the lease on a remote output.
+
+Commands import this module even when they send nothing, so it must not import aiohttp, which is slow to load.
+"""
 
 import asyncio
 import math
@@ -14,95 +17,115 @@ from bulkgen.io.storage import Storage, is_remote
 from bulkgen.output.checksum import was_changed
 from bulkgen.output.tables import OutputSpec
 from bulkgen.output.writer import keep_aside, write_output
-from bulkgen.runtime import CancelCheck, RunContext
-from bulkgen.send.stops import NO_LEASE, Obstacle
+from bulkgen.runtime import RunContext
+from bulkgen.send.stops import LEASE_EXPIRED, TICK_S, Blocker
 
-REMOTE_EVERY_S = 300
-WATCH_S = 0.1
-LONGEST_PAUSE_S = 30
+# A remote output is written this often during a run, unless the job sets `publish_every`.
+DEFAULT_INTERVAL_S = 300
+MAX_RETRY_DELAY_S = 30
 
 
 class Checkpointer:
-    def __init__(
-        self, config: JobConfig, spec: OutputSpec, place: Storage, last_output: Path, context: RunContext
-    ) -> None:
-        self._config, self._place = config, place
-        self._spec, self._last_output = spec, last_output
-        self._has_looked_at_last = False
-        self._observer, self._interrupts, self._clock = context.observer, context.interrupts, context.clock
-        self._sending = True
-        self._one_at_a_time = threading.Lock()
-        self._publishing: asyncio.Task[None] | None = None
+    """Writes the output at intervals while rows are being sent, and retries the uploads that must not be lost."""
 
-    def obstacle(self) -> Obstacle | None:
-        """Nothing is bought while another run could be buying it too."""
-        with suppress(LockedError):  # `_watch` reports it
-            if not self._place.hold_has_lapsed():
+    def __init__(
+        self, config: JobConfig, spec: OutputSpec, storage: Storage, previous_output: Path, context: RunContext
+    ) -> None:
+        self._files = config.files
+        self._patience_s = config.retries.patience
+        self._spec = spec
+        self._storage = storage
+        self._previous_output = previous_output
+        self._observer = context.observer
+        self._interrupts = context.interrupts
+        self._clock = context.clock
+        self._must_verify_previous = True
+        self._is_sending = True
+        self._write_lock = threading.Lock()
+
+    def blocker(self) -> Blocker | None:
+        """Return a blocker while the lease has expired, because another run could then pay for the same rows."""
+        with suppress(LockedError):  # `_monitor` reports this error.
+            if not self._storage.hold_has_lapsed():
                 return None
-        return Obstacle("the lease", NO_LEASE)
+        return Blocker("the lease", LEASE_EXPIRED)
 
     @asynccontextmanager
-    async def going(self, abort: Callable[[BaseException], None], *, publishes: bool) -> AsyncIterator[None]:
-        """Ends once any upload under way has, so that none can follow the last one."""
-        is_watched = is_remote(self._config.files.output) or self._config.files.publish_every
-        every_s = (self._config.files.publish_every or REMOTE_EVERY_S) if publishes else math.inf
-        watching = asyncio.create_task(self._watch(abort, every_s)) if is_watched else None
+    async def running(
+        self, on_error: Callable[[BaseException], None], *, write_checkpoints: bool
+    ) -> AsyncIterator[None]:
+        """Watch the lease and write checkpoints in the background.
+
+        Leaving the block waits for any upload in progress, so that a checkpoint cannot replace the final output.
+        """
+        monitor = None
+        if is_remote(self._files.output) or self._files.publish_every:
+            interval_s = (self._files.publish_every or DEFAULT_INTERVAL_S) if write_checkpoints else math.inf
+            monitor = asyncio.create_task(self._monitor(on_error, interval_s))
         try:
             yield
         finally:
-            self._sending = False
-            if watching:
-                await watching
+            self._is_sending = False
+            if monitor:
+                await monitor
 
-    async def _watch(self, abort: Callable[[BaseException], None], every_s: float) -> None:
-        due_at = self._clock.monotonic() + every_s
-        try:
-            while self._sending:
-                lapsed, now = self._place.hold_has_lapsed(), self._clock.monotonic()
-                if self._publishing and self._publishing.done():
-                    finished, self._publishing, due_at = self._publishing, None, now + every_s
-                    finished.result()
-                elif not self._publishing and not lapsed and now >= due_at:
-                    self._publishing = asyncio.create_task(self._publish_meanwhile())
-                await asyncio.sleep(WATCH_S)
-        except Exception as error:  # noqa: BLE001  (the loop raises it, after the replies in flight)
-            abort(error)
-        if self._publishing:
-            await asyncio.gather(self._publishing, return_exceptions=True)
-
-    def _publish(self, check_cancelled: CancelCheck, *, is_final: bool) -> None:
-        last, output = self._last_output, self._config.files.output
-        if not self._has_looked_at_last and was_changed(last):
-            self._observer.warn(
-                f"{output} was changed or damaged, and is written anew. It is kept as {keep_aside(last, output)}."
-            )
-        self._has_looked_at_last = is_remote(output)  # then `last` is a copy, which nobody can change
-        with self._one_at_a_time:
-            write_output(self._spec, self._place, last, check_cancelled, is_final=is_final)
-
-    async def publish_intent(self) -> None:
-        """A remote output may be all that outlives this run, so it must tell of a batch before that exists."""
-        if is_remote(self._config.files.output):
+    async def write_before_batch(self) -> None:
+        """Write a remote output before a batch is created, because it may be the only record that outlives this run."""
+        if is_remote(self._files.output):
             await asyncio.to_thread(self.publish_patiently, is_final=False)
+
+    def publish_patiently(self, *, is_final: bool = True) -> None:
+        """Write the output, and retry a failed upload for as long as the job's patience allows.
+
+        In a container the journal is lost when the run ends, so any answer that is not uploaded is paid for again.
+        """
+        give_up_at = time.monotonic() + self._patience_s
+        delay_s = 1
+        while True:
+            try:
+                return self._write(is_final=is_final)
+            except UploadError as error:
+                if self._interrupts.count > 1 or time.monotonic() >= give_up_at:
+                    advice = f"The answers are in {self._files.journal}: keep it, and run again."
+                    raise RunError(f"{error} {advice}") from None
+                self._observer.warn(f"{error} Trying again for up to {give_up_at - time.monotonic():.0f} s.")
+            retry_at = min(give_up_at, time.monotonic() + delay_s)
+            delay_s = min(2 * delay_s, MAX_RETRY_DELAY_S)
+            while time.monotonic() < retry_at and self._interrupts.count < 2:
+                time.sleep(TICK_S)
+
+    async def _monitor(self, on_error: Callable[[BaseException], None], interval_s: float) -> None:
+        next_write_at = self._clock.monotonic() + interval_s
+        write_task: asyncio.Task[None] | None = None
+        try:
+            while self._is_sending:
+                lease_has_expired = self._storage.hold_has_lapsed()
+                now = self._clock.monotonic()
+                if write_task and write_task.done():
+                    write_task.result()
+                    write_task = None
+                    next_write_at = now + interval_s
+                elif not write_task and not lease_has_expired and now >= next_write_at:
+                    write_task = asyncio.create_task(self._publish_meanwhile())
+                await asyncio.sleep(TICK_S)
+        except Exception as error:  # noqa: BLE001  (The scheduler raises it once the replies in flight have arrived.)
+            on_error(error)
+        if write_task:
+            await asyncio.gather(write_task, return_exceptions=True)
 
     async def _publish_meanwhile(self) -> None:
         try:
-            await asyncio.to_thread(self._publish, self._interrupts.watch_on_upload(), is_final=False)
+            await asyncio.to_thread(self._write, is_final=False)
         except RunError as error:
             self._observer.warn(f"{error} It will be tried again.")
 
-    def publish_patiently(self, *, is_final: bool = True) -> None:
-        """In a container the journal ends with the run, so all that is not uploaded would be paid for again."""
-        give_up_at, pause_s = time.monotonic() + self._config.retries.patience, 1
-        while True:
-            try:
-                return self._publish(self._interrupts.watch_on_upload(), is_final=is_final)
-            except UploadError as error:
-                if self._interrupts.count > 1 or time.monotonic() >= give_up_at:
-                    raise RunError(
-                        f"{error} The answers are in {self._config.files.journal}: keep it, and run again."
-                    ) from None
-                self._observer.warn(f"{error} Trying again for up to {give_up_at - time.monotonic():.0f} s.")
-            again_at, pause_s = min(give_up_at, time.monotonic() + pause_s), min(2 * pause_s, LONGEST_PAUSE_S)
-            while time.monotonic() < again_at and self._interrupts.count < 2:
-                time.sleep(WATCH_S)
+    def _write(self, *, is_final: bool) -> None:
+        check_cancelled = self._interrupts.watch_on_upload()
+        output = self._files.output
+        if self._must_verify_previous and was_changed(self._previous_output):
+            backup = keep_aside(self._previous_output, output)
+            self._observer.warn(f"{output} was changed or damaged, and is written anew. It is kept as {backup}.")
+        # For a remote output, the previous file is a private copy that nobody else can change.
+        self._must_verify_previous = not is_remote(output)
+        with self._write_lock:
+            write_output(self._spec, self._storage, self._previous_output, check_cancelled, is_final=is_final)

@@ -1,4 +1,4 @@
-"""Makes each attempt's record, before it is sent and after, and keeps the books and the budget by it."""
+"""Creates and completes the record of each attempt, and keeps the run's totals and the budget up to date."""
 
 from msgspec import structs
 
@@ -16,143 +16,121 @@ from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, BatchLine, Run, SentBatch, Usage, UsageTotals
 from bulkgen.send.budget import Budget, Reservation
 from bulkgen.send.endpoints import Endpoint
-from bulkgen.send.work_item import WorkItem
+from bulkgen.send.work_item import Payload, WorkItem
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import total_usage_of_runs
 from bulkgen.state.writer import JournalWriter
 
-SMOOTHING = 0.1
-# So many rows may be passed over as dearer than the whole budget, before all are taken to be.
-MAX_TOO_DEAR = 100
+# The weight of the latest reply in the moving average of completion tokens.
+SMOOTHING_FACTOR = 0.1
+# After this many rows have each cost more than the whole budget, the remaining rows are assumed to as well.
+MAX_UNAFFORDABLE_ROWS = 100
 
 
 class CostTracker:
+    """Accounts for every attempt: its estimated cost before it is sent, and its actual cost afterwards."""
+
     def __init__(self, config: JobConfig, run: Run, writer: JournalWriter, journal: Journal) -> None:
-        earlier = total_usage_of_runs(journal)
+        self._run_number = run.number
+        self._writer = writer
+        self.latest_attempt = run.first_attempt - 1
         self.totals = UsageTotals()
+        self.unaffordable_row_ids: list[str] = []
+
+        earlier = total_usage_of_runs(journal)
         self.budget: Budget | None = None
         if config.costs.budget is not None or config.costs.token_budget is not None:
             self.budget = Budget(config, earlier, self.totals, run.started_at)
             self.budget.reserve(Reservation(*BatchStore(journal).held()))
-        self.too_dear: list[str] = []
-        self._run, self._writer = run.number, writer
-        self.latest_attempt = run.first_attempt - 1
-        self._completion_tokens: float | None = None
+
+        self._mean_completion_tokens: float | None = None
+        # This prices an estimate where the provider reports costs and there is no price list.
         self._usd_per_token: float | None = None
         if earlier.cost_usd and all(endpoint.profile.reports_cost for endpoint in endpoint_configs(config)):
             self._usd_per_token = earlier.cost_usd / max(1, earlier.tokens)
 
-    def likely_usage(self, item: WorkItem) -> Usage:
-        prompt, most = likely_prompt_tokens(item.size, item.images), item.request.max_tokens
-        completion = round(self._completion_tokens or ASSUMED_COMPLETION_TOKENS)
-        completion = min(completion, most) if most else completion
-        return Usage(prompt, completion, prompt + completion)
+    def estimate_usage(self, item: WorkItem) -> Usage:
+        """Return the number of tokens that the encoded request is likely to use."""
+        prompt_tokens = likely_prompt_tokens(item.payload.text_bytes, item.payload.images)
+        completion_tokens = round(self._mean_completion_tokens or ASSUMED_COMPLETION_TOKENS)
+        if max_tokens := item.request.max_tokens:
+            completion_tokens = min(completion_tokens, max_tokens)
+        return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
 
-    def reservation(self, item: WorkItem, endpoint: Endpoint) -> Reservation | None:
+    def worst_case(self, item: WorkItem, endpoint: Endpoint) -> Reservation | None:
+        """Return how much of the budget to reserve for the encoded request, or None if the job has no budget."""
         if self.budget is None:
             return None
-        request = item.request
-        prompt, choices = worst_prompt_tokens(item.size, item.images, item.model), request.params.get("n")
-        most = request.max_tokens and request.max_tokens * (choices if isinstance(choices, int) else 1)
-        price = endpoint.prices.worst(item.model, prompt, _tier_of(item))
+        payload = item.payload
+        prompt_tokens = worst_prompt_tokens(payload.text_bytes, payload.images, payload.model)
+        max_tokens = item.request.max_tokens
+        choices = item.request.params.get("n")
+        if max_tokens and isinstance(choices, int):
+            max_tokens *= choices
+        price = endpoint.prices.worst(payload.model, prompt_tokens, _service_tier(item))
         return self.budget.reservation(
-            prompt, most, price, has_images=item.images > 0, is_priced_by_provider=endpoint.profile.reports_cost
+            prompt_tokens,
+            max_tokens,
+            price,
+            has_images=payload.images > 0,
+            is_priced_by_provider=endpoint.profile.reports_cost,
         )
 
-    def passes_over(self, item: WorkItem, *reservations: Reservation) -> bool:
-        """A row that the whole budget could not cover is left pending, so that it does not block the rest."""
-        assert self.budget
-        is_passed_over = all(map(self.budget.is_exceeded_by, reservations)) and len(self.too_dear) < MAX_TOO_DEAR
-        if is_passed_over:
-            self.too_dear.append(item.id)
-        return is_passed_over
+    def skip_if_unaffordable(self, item: WorkItem, *reservations: Reservation) -> bool:
+        """Leave a row pending if even the whole budget could not cover it, so that it does not block the other rows.
 
-    def open(
-        self, item: WorkItem, endpoint: Endpoint, likely: Usage, reservation: Reservation | None, now: float
+        Return whether the row was skipped.
+        """
+        assert self.budget
+        exceeds_budget = all(map(self.budget.is_exceeded_by, reservations))
+        if not exceeds_budget or len(self.unaffordable_row_ids) >= MAX_UNAFFORDABLE_ROWS:
+            return False
+        self.unaffordable_row_ids.append(item.id)
+        return True
+
+    def start_attempt(
+        self, item: WorkItem, endpoint: Endpoint, estimate: Usage, reservation: Reservation | None, now: float
     ) -> Attempt:
-        """Record the attempt as an interrupted one, which is what it is if we never hear of it again."""
+        """Reserve budget for a live request, and record its attempt as interrupted in case no reply ever arrives."""
         self.latest_attempt += 1
         attempt = Attempt(
             self.latest_attempt,
-            self._run,
+            self._run_number,
             item.id,
             now,
-            item.model,
-            likely,
+            item.payload.model,
+            estimate,
             "interrupted",
             usage_estimated=True,
             due_from=item.due_from,
         )
-        if name := endpoint.config.name:
-            attempt.endpoint, attempt.provider = name, endpoint.profile.name
+        if endpoint.config.name:
+            attempt.endpoint = endpoint.config.name
+            attempt.provider = endpoint.profile.name
         if endpoint.prices.any or self._usd_per_token:
-            self._price(attempt, endpoint.prices, _tier_of(item))
+            self._set_cost(attempt, endpoint.prices, _service_tier(item))
         if self.budget and reservation:
             self.budget.reserve(reservation)
-            attempt.held_usd, attempt.held_tokens = reservation.usd, reservation.tokens
+            attempt.held_usd = reservation.usd
+            attempt.held_tokens = reservation.tokens
         self._writer.opened(item.planned.request, attempt)
         if item.is_private:
             self._writer.claimed(item.planned.row, attempt.number)
         return attempt
 
-    def line_for(
-        self, item: WorkItem, endpoint: Endpoint, token: str, number: int, reservation: Reservation | None
-    ) -> BatchLine:
-        """With no budget it holds its likely cost, for a later run that has one."""
-        likely, step = self.likely_usage(item), item.planned
-        if self.budget and reservation:
-            self.budget.reserve(reservation)
-        else:
-            price = endpoint.prices.of(item.model) if endpoint.prices.any else None
-            reservation = Reservation((cost_of(likely, price) if price else None) or 0.0, likely.total_tokens or 0)
-        return BatchLine(
-            token=token,
-            number=number,
-            request=step.request,
-            row=step.row,
-            row_id=item.id,
-            is_private=item.is_private,
-            max_tokens=item.max_tokens,
-            due_from=item.due_from or 0.0,
-            faults=item.faults,
-            likely=likely,
-            held_usd=reservation.usd,
-            held_tokens=reservation.tokens,
-            size=item.size,
-            images=item.images,
-            conversation=item.conversation,
-        )
-
-    def open_line(self, item: WorkItem, batch: SentBatch, line: BatchLine) -> Attempt:
-        """The opening for a line whose result has come. It dates from its submission, and is this run's to count."""
-        self.latest_attempt += 1
-        attempt = Attempt(self.latest_attempt, self._run, item.id, batch.submitted_at, batch.model, line.likely)
-        attempt.held_usd, attempt.held_tokens = line.held_usd, line.held_tokens
-        attempt.batch_id, attempt.due_from = batch.id, line.due_from
-        attempt.endpoint, attempt.provider = batch.endpoint, batch.provider
-        item.size, item.images, item.model = line.size, line.images, batch.model
-        self._writer.line_done(line)
-        if item.is_private:
-            self._writer.claimed(item.planned.row, attempt.number)
-        return attempt
-
-    def give_up_line(self, line: BatchLine) -> None:
-        """For one that the provider never took."""
-        self._writer.line_done(line)
-        if self.budget:
-            self.budget.release(Reservation(line.held_usd, line.held_tokens))
-
-    def close(self, item: WorkItem, endpoint: Endpoint, opening: Attempt, reply: Reply, *, fell_back: bool) -> Attempt:
-        fault, usage = reply.fault, reply.usage
+    def finish_attempt(
+        self, item: WorkItem, endpoint: Endpoint, started: Attempt, reply: Reply, *, is_fallback: bool
+    ) -> Attempt:
+        """Return the attempt with its reply and its cost, and replace its reservation with what was spent."""
         attempt = Attempt(
-            opening.number,
-            opening.run,
-            opening.row_id,
-            opening.started_at,
-            opening.model_requested,
-            usage or Usage(),
-            latency_ms=None if opening.batch_id else round(reply.latency_s * 1000),
+            started.number,
+            started.run,
+            started.row_id,
+            started.started_at,
+            started.model_requested,
+            reply.usage or Usage(),
+            latency_ms=None if started.batch_id else round(reply.latency_s * 1000),
             http_status=reply.http_status,
             request_id=reply.request_id,
             completion_id=reply.completion_id,
@@ -163,41 +141,105 @@ class CostTracker:
             reasoning=reply.reasoning,
             message=reply.message,
             conversation=item.conversation,
-            batch_id=opening.batch_id,
-            due_from=opening.due_from,
-            endpoint=opening.endpoint,
-            provider=opening.provider,
+            batch_id=started.batch_id,
+            due_from=started.due_from,
+            endpoint=started.endpoint,
+            provider=started.provider,
             logprobs=reply.logprobs,
             other_choices=reply.other_choices,
         )
-        if fault:
-            attempt.error_code, attempt.error_message = fault.code, fault.message
-        if usage:
-            self._learn(usage)
+        if reply.fault:
+            attempt.error_code = reply.fault.code
+            attempt.error_message = reply.fault.message
+
+        if reply.usage:
+            self._update_estimates(reply.usage)
         elif reply.maybe_billed:
-            attempt.usage, attempt.usage_estimated = _guessed(opening.usage, reply), True
+            attempt.usage = _estimate_billed_usage(started.usage, reply)
+            attempt.usage_estimated = True
+
         if attempt.usage.cost_usd is not None:
             attempt.cost_source = "provider"
         elif endpoint.prices.any or self._usd_per_token:
-            self._price(attempt, endpoint.prices, reply.service_tier or _tier_of(item), fell_back=fell_back)
+            tier = reply.service_tier or _service_tier(item)
+            self._set_cost(attempt, endpoint.prices, tier, is_fallback=is_fallback)
+
         if self.budget:
-            self._square_with(self.budget, endpoint.prices, item, opening, attempt, reply)
-            if fell_back and attempt.usage.cost_usd is None:  # what it holds is at another model's price
+            self._reconcile_budget(self.budget, endpoint.prices, item, started, attempt, reply)
+            if is_fallback and attempt.usage.cost_usd is None:  # The reservation was made at another model's price.
                 self.budget.billed_unknown_cost()
         self.totals.record(attempt)
         return attempt
 
-    def _learn(self, usage: Usage) -> None:
-        if completion := usage.completion_tokens:
-            known = self._completion_tokens or completion
-            self._completion_tokens = known + (completion - known) * SMOOTHING
+    def reserve_batch_line(
+        self, item: WorkItem, endpoint: Endpoint, batch_token: str, line_number: int, reservation: Reservation | None
+    ) -> BatchLine:
+        """Reserve budget for a request in a batch, and return the record of its line.
+
+        If the job has no budget, the line holds its likely cost, which counts if a later run does have one.
+        """
+        payload = item.payload
+        estimate = self.estimate_usage(item)
+        if self.budget and reservation:
+            self.budget.reserve(reservation)
+        else:
+            price = endpoint.prices.of(payload.model) if endpoint.prices.any else None
+            estimated_usd = cost_of(estimate, price) if price else None
+            reservation = Reservation(estimated_usd or 0.0, estimate.total_tokens or 0)
+        return BatchLine(
+            token=batch_token,
+            number=line_number,
+            request=item.planned.request,
+            row=item.planned.row,
+            row_id=item.id,
+            is_private=item.is_private,
+            max_tokens=item.max_tokens,
+            due_from=item.due_from or 0.0,
+            faults=item.retries.attempts_used,
+            likely=estimate,
+            held_usd=reservation.usd,
+            held_tokens=reservation.tokens,
+            size=payload.text_bytes,
+            images=payload.images,
+            conversation=item.conversation,
+        )
+
+    def start_batch_attempt(self, item: WorkItem, batch: SentBatch, line: BatchLine) -> Attempt:
+        """Turn a batch line whose result has arrived into an attempt.
+
+        The attempt is dated from the batch's submission, but it is counted in the run that collects it.
+        """
+        self.latest_attempt += 1
+        attempt = Attempt(self.latest_attempt, self._run_number, item.id, batch.submitted_at, batch.model, line.likely)
+        attempt.held_usd = line.held_usd
+        attempt.held_tokens = line.held_tokens
+        attempt.batch_id = batch.id
+        attempt.due_from = line.due_from
+        attempt.endpoint = batch.endpoint
+        attempt.provider = batch.provider
+        item.payload = Payload(model=batch.model, text_bytes=line.size, images=line.images)
+        self._writer.line_done(line)
+        if item.is_private:
+            self._writer.claimed(item.planned.row, attempt.number)
+        return attempt
+
+    def release_batch_line(self, line: BatchLine) -> None:
+        """Delete a line that the provider never accepted, and release its reservation."""
+        self._writer.line_done(line)
+        if self.budget:
+            self.budget.release(Reservation(line.held_usd, line.held_tokens))
+
+    def _update_estimates(self, usage: Usage) -> None:
+        if usage.completion_tokens:
+            mean = self._mean_completion_tokens or usage.completion_tokens
+            self._mean_completion_tokens = mean + (usage.completion_tokens - mean) * SMOOTHING_FACTOR
         if usage.cost_usd and usage.total_tokens:
             self._usd_per_token = usage.cost_usd / usage.total_tokens
 
-    def _price(self, attempt: Attempt, prices: Prices, tier: str | None, *, fell_back: bool = False) -> None:
-        usage, served = attempt.usage, attempt.model
+    def _set_cost(self, attempt: Attempt, prices: Prices, tier: str | None, *, is_fallback: bool = False) -> None:
+        usage = attempt.usage
         price = prices.of_reply(
-            attempt.model_requested or "", served, usage.prompt_tokens or 0, fell_back=fell_back, tier=tier
+            attempt.model_requested or "", attempt.model, usage.prompt_tokens or 0, fell_back=is_fallback, tier=tier
         )
         if price:
             usage.cost_usd = cost_of(usage, price)
@@ -205,42 +247,55 @@ class CostTracker:
             usage.cost_usd = self._usd_per_token * (usage.total_tokens or 0)
         attempt.cost_source = None if usage.cost_usd is None else "prices"
 
-    def _square_with(
-        self, budget: Budget, prices: Prices, item: WorkItem, opening: Attempt, attempt: Attempt, reply: Reply
+    def _reconcile_budget(
+        self, budget: Budget, prices: Prices, item: WorkItem, started: Attempt, attempt: Attempt, reply: Reply
     ) -> None:
-        """Where the provider did not say what it billed, the budget keeps the reservation, or more if more was seen."""
-        usage = attempt.usage
-        reserved = Reservation(opening.held_usd, opening.held_tokens)
-        budget.release(reserved)
+        """Release the attempt's reservation.
+
+        If the provider did not say what it billed, the attempt keeps holding the reserved amount against the budget,
+        or more if the reply shows that more was used.
+        """
+        reservation = Reservation(started.held_usd, started.held_tokens)
+        budget.release(reservation)
         if reply.fault and not (reply.usage or reply.maybe_billed):
             return
+
+        usage = attempt.usage
         is_understated = bool(reply.text) and 0 in (usage.prompt_tokens, usage.completion_tokens)
-        is_unsure = attempt.usage_estimated or is_understated
-        if is_unsure or usage.cost_usd is None or usage.total_tokens is None:
-            guess = structs.replace(attempt, usage=_guessed(opening.usage, reply), usage_estimated=True, model=None)
-            self._price(guess, prices, _tier_of(item))
-            if is_unsure or usage.total_tokens is None:
-                attempt.held_tokens = max(opening.held_tokens, guess.usage.total_tokens or 0)
-            if is_unsure or usage.cost_usd is None:
-                attempt.held_usd = max(opening.held_usd, guess.usage.cost_usd or 0)
-                if guess.usage.cost_usd is None and not attempt.held_usd:
+        is_unreliable = attempt.usage_estimated or is_understated
+        tokens_are_unknown = is_unreliable or usage.total_tokens is None
+        cost_is_unknown = is_unreliable or usage.cost_usd is None
+        if tokens_are_unknown or cost_is_unknown:
+            estimate = _estimate_billed_usage(started.usage, reply)
+            estimated_attempt = structs.replace(attempt, usage=estimate, usage_estimated=True, model=None)
+            self._set_cost(estimated_attempt, prices, _service_tier(item))
+            if tokens_are_unknown:
+                attempt.held_tokens = max(started.held_tokens, estimate.total_tokens or 0)
+            if cost_is_unknown:
+                attempt.held_usd = max(started.held_usd, estimate.cost_usd or 0)
+                if estimate.cost_usd is None and not attempt.held_usd:
                     budget.billed_unknown_cost()
-        unforeseen = (usage.prompt_tokens or 0) - worst_prompt_tokens(item.size, item.images, item.model)
-        budget.learn(reserved, attempt.held_usd or usage.cost_usd, unforeseen)
+
+        payload = item.payload
+        reserved_prompt_tokens = worst_prompt_tokens(payload.text_bytes, payload.images, payload.model)
+        excess_prompt_tokens = (usage.prompt_tokens or 0) - reserved_prompt_tokens
+        budget.learn(reservation, attempt.held_usd or usage.cost_usd, excess_prompt_tokens)
 
 
-def _tier_of(item: WorkItem) -> str | None:
+def _service_tier(item: WorkItem) -> str | None:
     tier = item.request.params.get("service_tier")
     return tier if isinstance(tier, str) else None
 
 
-def _guessed(likely: Usage, reply: Reply) -> Usage:
-    """A broken reply is billed for what was written, of which we may have seen only the start."""
-    seen = len(reply.text or "") + len(reply.reasoning or "")
-    completion = (
-        seen // BYTES_PER_TOKEN + 1
-        if reply.finish_reason
-        else max(seen // BYTES_PER_TOKEN, likely.completion_tokens or 0)
-    )
-    total = (likely.prompt_tokens or 0) + completion
-    return structs.replace(likely, completion_tokens=completion, total_tokens=total, cost_usd=None)
+def _estimate_billed_usage(estimate: Usage, reply: Reply) -> Usage:
+    """Estimate the usage of a reply that did not report it.
+
+    A broken reply is billed for everything that the model wrote, of which only the start may have arrived.
+    """
+    received_tokens = (len(reply.text or "") + len(reply.reasoning or "")) // BYTES_PER_TOKEN
+    if reply.finish_reason:
+        completion_tokens = received_tokens + 1
+    else:
+        completion_tokens = max(received_tokens, estimate.completion_tokens or 0)
+    total_tokens = (estimate.prompt_tokens or 0) + completion_tokens
+    return structs.replace(estimate, completion_tokens=completion_tokens, total_tokens=total_tokens, cost_usd=None)

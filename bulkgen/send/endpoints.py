@@ -1,9 +1,10 @@
-"""A place to send to, and all about it that can make a request wait: its health, its pace and the user's ceilings."""
+"""The run's endpoints: when each can take a request, which one a row goes to, and what happens when one fails."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from bulkgen.config.settings import JobConfig
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import Prices
@@ -24,225 +25,289 @@ MAX_BYTES_IN_FLIGHT = 256 << 20
 
 
 class Endpoint:
-    """Every request asks `wait_s`, then calls `enter` as it goes and `leave` with what came of it."""
+    """One address and key at a provider, with its health, its learned rate limit and the user's fixed limits.
+
+    For each request, call `wait_time` until it returns 0, then `acquire`, and `release` when the reply has arrived.
+    """
 
     def __init__(
         self,
-        place: int,
-        endpoint: EndpointConfig,
+        index: int,
+        config: EndpointConfig,
         prices: Prices,
         limiter: AdaptiveLimiter,
         health: Health,
         fixed_limits: FixedLimits,
     ) -> None:
-        """`place` is its number among the job's, from 0."""
-        self.index, self.config, self.profile, self.prices = place, endpoint, endpoint.profile, prices
-        # Why it gets no more requests in this run.
-        self.retired: Stop | None = None
-        self.limiter, self.health, self._fixed_limits = limiter, health, fixed_limits
+        # The endpoint's position in the job's list, from 0.
+        self.index = index
+        self.config = config
+        self.profile = config.profile
+        self.prices = prices
+        self.limiter = limiter
+        self.health = health
+        self._fixed_limits = fixed_limits
         self._bytes_in_flight = 0
-        # One request is to write the provider's cache before others leave.
-        self.awaits_cache = False
-        # What last made a request wait, in words for the user.
+        # Once this is set, it explains why the endpoint gets no more requests in this run.
+        self.retired: Stop | None = None
+        # One request must fill the provider's prompt cache before any others are sent.
+        self.is_warming_cache = False
+        # What last made a request wait, as it is shown to the user.
         self.held_by = ""
 
     @classmethod
-    def unpaced(cls, endpoint: EndpointConfig, prices: Prices) -> "Endpoint":
-        """For batches, which have only its dialect and prices to go by."""
+    def for_batches(cls, config: EndpointConfig, prices: Prices) -> "Endpoint":
+        """Return an endpoint whose limits are never used, because a batch needs only its dialect and its prices."""
         limiter = AdaptiveLimiter(1, math.inf, fixed=True, remembered=LearnedLimits())
-        return cls(0, endpoint, prices, limiter, Health(math.inf), FixedLimits(None, None, lambda: None))
+        return cls(0, config, prices, limiter, Health(math.inf), FixedLimits(None, None, lambda: None))
 
-    def wait_s(self, now: float, tokens: int) -> float:
-        """0 if a request may go now. Infinite if something other than time must happen first."""
+    def wait_time(self, now: float, tokens: int) -> float:
+        """Return the seconds until a request may be sent, or infinity if it has to wait for something else."""
         if self.health.down and (wait_s := self.health.wait_s(now)):
             self.held_by = "an outage"
             return wait_s
-        if self.awaits_cache and self.limiter.in_flight:
+        if self.is_warming_cache and self.limiter.in_flight:
             self.held_by = "the first reply"
             return math.inf
         if self._bytes_in_flight > MAX_BYTES_IN_FLIGHT:
             self.held_by = "the size of the requests"
             return math.inf
-        if closed := self._fixed_limits.closed():
-            self.held_by = closed
+        if limit_name := self._fixed_limits.closed():
+            self.held_by = limit_name
             return math.inf
         if wait_s := self.limiter.wait_s(now, tokens):
             self.held_by = self.limiter.held_by
         return wait_s
 
-    def enter(self, now: float, tokens: int, size: int) -> Departure:
-        self._bytes_in_flight += size
+    def acquire(self, now: float, tokens: int, body_bytes: int) -> Departure:
+        """Count a request against the limits, and return the permit to pass to `release`."""
+        self._bytes_in_flight += body_bytes
         self._fixed_limits.charge(1, tokens)
         if self.health.down:
             self.health.sent(now)
         return self.limiter.sent(now, tokens)
 
-    def leave(self, now: float, departure: Departure, reply: Reply, size: int, tokens_over_estimate: int) -> None:
-        self._bytes_in_flight -= size
+    def release(self, now: float, permit: Departure, reply: Reply, body_bytes: int, tokens_over_estimate: int) -> None:
+        """Update the limits with the result of a request."""
+        self._bytes_in_flight -= body_bytes
         self._fixed_limits.charge(0, tokens_over_estimate)
-        if self.awaits_cache and (reply.usage or reply.fault is None):
-            self.awaits_cache = False
+        if self.is_warming_cache and (reply.usage or reply.fault is None):
+            self.is_warming_cache = False
         if reply.fault is None:
-            self.limiter.answered(now, departure, reply)
+            self.limiter.answered(now, permit, reply)
         elif reply.fault.kind is FaultKind.THROTTLE:
-            self.limiter.throttled(now, departure, reply)
+            self.limiter.throttled(now, permit, reply)
         else:
-            self.limiter.failed(now, departure, reply)
+            self.limiter.failed(now, permit, reply)
+
+    def describe_state(self) -> str:
+        """Return what the endpoint is doing, for the progress display."""
+        if self.retired:
+            return "retired"
+        if self.health.down:
+            return "resting"
+        if self.config.standby and not self.limiter.in_flight:
+            return "standing by"
+        return f"{self.limiter.in_flight} in flight"
 
     def close(self) -> None:
         self._fixed_limits.close()
 
 
-# Which endpoints a request may go to. A pure function of how each stands.
-
-
-class Standing(NamedTuple):
-    place: int
-    # It is not retired, and can be asked for the request's model.
-    is_usable: bool
-    # It is in an outage, and takes only a probe now and then.
-    is_resting: bool
-    is_standby: bool
-    in_flight: int
-
-
-def choose(standings: Sequence[Standing], stays_at: int | None = None, avoids: int | None = None) -> list[int]:
-    """Their places, best first. The first with room gets it.
-
-    A conversation `stays_at` its endpoint while that lives. A request `avoids` the one that has just failed it.
-    """
-    usable = [each for each in standings if each.is_usable]
-    if any(each.place == stays_at and not each.is_resting for each in usable):
-        return [each.place for each in usable if each.place == stays_at]
-    if any(not (each.is_standby or each.is_resting) for each in usable):
-        usable = [each for each in usable if not each.is_standby]
-    is_under_way = stays_at is not None or avoids is not None
-    well = [each for each in usable if not each.is_resting]
-    if is_under_way and well:  # only fresh rows are risked on probes
-        usable = [each for each in well if each.place != avoids] or well
-    return [each.place for each in sorted(usable, key=lambda each: (not each.is_resting, each.in_flight))]
-
-
-# The run's endpoints together: where a row may go, and what it means when one fails.
-
-
 class EndpointPool:
+    """Chooses the endpoints that a row may go to, and stops the run when none is left."""
+
     def __init__(
         self, endpoints: list[Endpoint], stop_controller: StopController, is_default_model: Callable[[str], bool]
     ) -> None:
-        self.endpoints, self._stop_controller, self._is_default_model = endpoints, stop_controller, is_default_model
+        self.endpoints = endpoints
         self.has_several = len(endpoints) > 1
-        # By place, those that have been down for longer than the job's patience.
-        self._given_up: dict[int, Stop] = {}
-        self._is_plain = not self.has_several and endpoints[0].config.model is None
-
-    def options(self, item: WorkItem) -> list[Endpoint]:
-        if self._is_plain:
-            return self.endpoints
-        model = item.request.model
-        is_own, standings = self._is_default_model(model), []
-        for each in self.endpoints:
-            is_usable = not each.retired and each.config.serves(model, is_default_model=is_own)
-            standings.append(
-                Standing(each.index, is_usable, each.health.down, each.config.standby, each.limiter.in_flight)
-            )
-        stays_at = next((each.index for each in self.endpoints if each.config.name == item.stays_at), None)
-        chosen = [self.endpoints[place] for place in choose(standings, stays_at, item.avoids)]
-        return [] if all(map(self._why_lost, chosen)) else chosen
-
-    def _why_lost(self, endpoint: Endpoint) -> Stop | None:
-        """Why no row should wait for it, if none should. Rows that have other options may still probe it."""
-        if not endpoint.health.down:
-            self._given_up.pop(endpoint.index, None)
-        return endpoint.retired or self._given_up.get(endpoint.index)
-
-    def has_other_for(self, item: WorkItem, endpoint: Endpoint) -> bool:
-        return self.has_several and any(each is not endpoint and not each.health.down for each in self.options(item))
-
-    def has_standby_for(self, item: WorkItem) -> bool:
-        untried = (each for each in self.endpoints if each.index not in item.faulted_at)
-        return any(each.config.standby and not (each.retired or each.health.down) for each in untried)
-
-    def has_idle_besides(self, options: list[Endpoint]) -> bool:
-        """Whether a row behind this one might go where this one may not."""
-        return self.has_several and any(
-            not (each in options or each.retired or each.health.down or each.config.standby) for each in self.endpoints
-        )
-
-    def stop_for(self, item: WorkItem) -> Stop | None:
-        """For a row with no option. None if no endpoint ever could take it."""
-        able = (each for each in self.endpoints if each.config.serves(item.request.model, is_default_model=False))
-        return next(filter(None, map(self._why_lost, able)), None)
+        self._stop_controller = stop_controller
+        self._is_default_model = is_default_model
+        # The endpoints that have been down for longer than the job's patience, by index.
+        self._timed_out: dict[int, Stop] = {}
+        self._has_no_choice = not self.has_several and endpoints[0].config.model is None
 
     @property
     def are_all_down(self) -> bool:
-        return all(each.health.down or each.retired for each in self.endpoints)
+        return all(endpoint.health.down or endpoint.retired for endpoint in self.endpoints)
+
+    def candidates(self, item: WorkItem) -> list[Endpoint]:
+        """Return the endpoints that this row may be sent to, best first."""
+        if self._has_no_choice:
+            return self.endpoints
+        model = item.request.model
+        is_default_model = self._is_default_model(model)
+        states = []
+        pinned = None
+        for endpoint in self.endpoints:
+            config = endpoint.config
+            is_usable = not endpoint.retired and config.serves(model, is_default_model=is_default_model)
+            states.append(
+                EndpointState(
+                    endpoint.index, is_usable, endpoint.health.down, config.standby, endpoint.limiter.in_flight
+                )
+            )
+            if pinned is None and config.name == item.routing.pinned_endpoint:
+                pinned = endpoint.index
+        ranked = [self.endpoints[index] for index in rank_endpoints(states, pinned, item.routing.avoided_endpoint)]
+        return [] if all(map(self._why_unavailable, ranked)) else ranked
+
+    def has_alternative(self, item: WorkItem, endpoint: Endpoint) -> bool:
+        """Return whether the row could go to a healthy endpoint other than this one."""
+        if not self.has_several:
+            return False
+        return any(other is not endpoint and not other.health.down for other in self.candidates(item))
+
+    def has_standby(self, item: WorkItem) -> bool:
+        """Return whether there is a healthy standby at which the row has not failed."""
+        untried = (endpoint for endpoint in self.endpoints if endpoint.index not in item.routing.failed_endpoints)
+        return any(endpoint.config.standby and not (endpoint.retired or endpoint.health.down) for endpoint in untried)
+
+    def has_active_besides(self, candidates: list[Endpoint]) -> bool:
+        """Return whether a later row might be sent to an endpoint that is not among these."""
+        if not self.has_several:
+            return False
+        others = (endpoint for endpoint in self.endpoints if endpoint not in candidates)
+        return any(not (endpoint.retired or endpoint.health.down or endpoint.config.standby) for endpoint in others)
+
+    def explain_no_candidates(self, item: WorkItem) -> Stop | None:
+        """Explain why no endpoint is available for this row. Return None if no endpoint serves its model at all."""
+        for endpoint in self.endpoints:
+            serves_model = endpoint.config.serves(item.request.model, is_default_model=False)
+            if serves_model and (stop := self._why_unavailable(endpoint)):
+                return stop
+        return None
 
     def retire(self, endpoint: Endpoint, stop: Stop) -> None:
-        """With none left the run stops, for a reason that needs a person if there is one."""
+        """Send nothing more to the endpoint in this run, and stop the run if it was the last one."""
         if endpoint.config.name:
-            stop = stop._replace(message=f"Endpoint {endpoint.config.name}: {stop.message}")
+            stop = _name_endpoint(stop, endpoint)
         endpoint.retired = endpoint.retired or stop
-        if all(each.retired for each in self.endpoints):
-            self._stop_controller.halt(self._gravest(stop))
+        if all(other.retired for other in self.endpoints):
+            self._stop_run(stop)
 
-    def lose_patience(self, endpoint: Endpoint, stop: Stop, now: float) -> None:
-        """One in an outage is rested for as long as any other may yet answer."""
+    def give_up(self, endpoint: Endpoint, stop: Stop, now: float) -> None:
+        """Handle an endpoint that has been failing for longer than the job's patience.
+
+        An endpoint in an outage is not retired, so it is still probed for as long as any other endpoint may answer.
+        """
         if stop.reason != "outage":
             self.retire(endpoint, stop)
-        elif all(each.retired or now >= each.health.gives_up_at() for each in self.endpoints):
-            self._stop_controller.halt(self._gravest(stop))
+        elif all(other.retired or now >= other.health.gives_up_at() for other in self.endpoints):
+            self._stop_run(stop)
         else:
-            self._given_up[endpoint.index] = stop._replace(message=f"Endpoint {endpoint.config.name}: {stop.message}")
-
-    def _gravest(self, last: Stop) -> Stop:
-        reasons = [each.retired for each in self.endpoints if each.retired]
-        return min([*reasons, last], key=lambda stop: EXIT_BY_STOP[stop.reason])
+            self._timed_out[endpoint.index] = _name_endpoint(stop, endpoint)
 
     def close(self) -> None:
         for endpoint in self.endpoints:
             endpoint.close()
 
+    def _why_unavailable(self, endpoint: Endpoint) -> Stop | None:
+        """Return the reason why no row should wait for this endpoint. Rows with other candidates may still probe it."""
+        if not endpoint.health.down:
+            self._timed_out.pop(endpoint.index, None)
+        return endpoint.retired or self._timed_out.get(endpoint.index)
 
-# Makes a run's endpoints, each with the pace that it was last found to allow, and remembers what this run finds.
+    def _stop_run(self, latest: Stop) -> None:
+        """Stop with the reason that has the lowest exit code, so that one which needs a person is the one reported."""
+        reasons = [endpoint.retired for endpoint in self.endpoints if endpoint.retired]
+        self._stop_controller.request_stop(min([*reasons, latest], key=lambda stop: EXIT_BY_STOP[stop.reason]))
 
 
-class Paces:
+class EndpointState(NamedTuple):
+    """What `rank_endpoints` needs to know about an endpoint."""
+
+    endpoint_index: int
+    # The endpoint is not retired, and it serves the request's model.
+    is_usable: bool
+    # The endpoint is in an outage, and takes only an occasional probe.
+    is_down: bool
+    is_standby: bool
+    in_flight: int
+
+
+def rank_endpoints(states: Sequence[EndpointState], pinned: int | None = None, avoided: int | None = None) -> list[int]:
+    """Return the indexes of the endpoints that a request may go to. The first one that has capacity gets it.
+
+    A conversation stays at its `pinned` endpoint while that is healthy. A retry goes to the `avoided` endpoint, where
+    it has just failed, only if no other is healthy. An endpoint that is down comes first, so that it gets its probes.
+    """
+    usable = [state for state in states if state.is_usable]
+    if any(state.endpoint_index == pinned and not state.is_down for state in usable):
+        return [state.endpoint_index for state in usable if state.endpoint_index == pinned]
+    if any(not (state.is_standby or state.is_down) for state in usable):
+        usable = [state for state in usable if not state.is_standby]
+    is_new_row = pinned is None and avoided is None
+    healthy = [state for state in usable if not state.is_down]
+    if healthy and not is_new_row:  # Only new rows are used as probes.
+        usable = [state for state in healthy if state.endpoint_index != avoided] or healthy
+    usable.sort(key=lambda state: (not state.is_down, state.in_flight))
+    return [state.endpoint_index for state in usable]
+
+
+class LearnedLimitsStore:
+    """Keeps the rate limits that a run has learned, so that the next run can start from them."""
+
     def __init__(self, plan: Plan, journal: Journal) -> None:
-        self._config, self._journal = plan.prepared.config, journal
-        self._models = sorted(plan.input_summary.models), (plan.prepared.overrides or {}).get("model")
+        self._journal = journal
+        self._models = sorted(plan.input_summary.models)
+        self._model_override = (plan.prepared.overrides or {}).get("model")
 
-    def endpoints(
-        self, endpoint_configs: list[EndpointConfig], most_in_flight: int, wake: Callable[[], None]
-    ) -> list[Endpoint]:
-        config, last_run = self._config, self._journal.state().last_run
-        known = last_run.paces | ({last_run.pace.found_for: last_run.pace.limits} if last_run.pace else {})
-        shared, endpoints = FixedLimits(config.rate_limits.rpm, config.rate_limits.tpm, wake), []
-        for index, own in enumerate(endpoint_configs):
-            is_fixed = bool(own.concurrency or (config.rate_limits.concurrency and len(endpoint_configs) == 1))
-            most = min(own.concurrency or most_in_flight, most_in_flight)
-            remembered = known.get(self._name_of(own), LearnedLimits())
-            limiter = AdaptiveLimiter(most, config.retries.timeout, fixed=is_fixed, remembered=remembered)
-            fixed_limits = FixedLimits(own.rpm, own.tpm, wake, within=shared)
-            prices = Prices(config, own.profile)
-            endpoint = Endpoint(index, own, prices, limiter, Health(config.retries.patience), fixed_limits)
-            endpoint.awaits_cache = config.connection.prompt_cache
-            endpoints.append(endpoint)
-        return endpoints
+    def load(self, endpoint: EndpointConfig) -> LearnedLimits:
+        key = self._key(endpoint)
+        last_run = self._journal.state().last_run
+        if last_run.pace and last_run.pace.found_for == key:
+            return last_run.pace.limits
+        return last_run.paces.get(key, LearnedLimits())
 
-    def remember(self, endpoints: list[Endpoint]) -> None:
-        """A spent quota says nothing of the pace."""
+    def save(self, endpoints: list[Endpoint]) -> None:
+        """Store what these endpoints have learned, and forget any others."""
+        keys = [self._key(endpoint.config) for endpoint in endpoints]
         with self._journal.update_state() as job_state:
-            last_run, names = job_state.last_run, [self._name_of(endpoint.config) for endpoint in endpoints]
-            last_run.paces = {name: last_run.paces[name] for name in names if name in last_run.paces}
-            for name, endpoint in zip(names, endpoints, strict=True):
+            last_run = job_state.last_run
+            last_run.paces = {key: last_run.paces[key] for key in keys if key in last_run.paces}
+            for key, endpoint in zip(keys, endpoints, strict=True):
+                # A quota that is used up says nothing about the rate that the provider allows.
                 if not (endpoint.retired and endpoint.retired.reason == "quota"):
-                    last_run.paces[name] = endpoint.limiter.learned_limits
-            last_run.pace = Pace(names[0], last_run.paces[names[0]]) if names[0] in last_run.paces else last_run.pace
+                    last_run.paces[key] = endpoint.limiter.learned_limits
+            if keys[0] in last_run.paces:
+                last_run.pace = Pace(keys[0], last_run.paces[keys[0]])
 
-    def _name_of(self, endpoint: EndpointConfig) -> str:
-        """A digest, since an address can hold a secret."""
-        address = url_of(endpoint.profile, dialect_of(endpoint.profile).route)
-        return digest(
-            (address, *self._models, endpoint.name, endpoint.model) if endpoint.name else (address, *self._models)
+    def _key(self, endpoint: EndpointConfig) -> str:
+        """Return the key that an endpoint's limits are stored under. It is a hash, because a URL can hold a secret."""
+        url = url_of(endpoint.profile, dialect_of(endpoint.profile).route)
+        if endpoint.name:
+            return digest((url, self._models, self._model_override, endpoint.name, endpoint.model))
+        return digest((url, self._models, self._model_override))
+
+
+def create_endpoints(
+    job_config: JobConfig,
+    configs: list[EndpointConfig],
+    limits_store: LearnedLimitsStore,
+    max_in_flight: int,
+    wake: Callable[[], None],
+) -> list[Endpoint]:
+    """Create the run's endpoints. They call `wake` when a fixed rate limit allows requests again."""
+    rate_limits = job_config.rate_limits
+    job_limits = FixedLimits(rate_limits.rpm, rate_limits.tpm, wake)
+    endpoints = []
+    for index, config in enumerate(configs):
+        has_fixed_concurrency = bool(config.concurrency or (rate_limits.concurrency and len(configs) == 1))
+        limiter = AdaptiveLimiter(
+            min(config.concurrency or max_in_flight, max_in_flight),
+            job_config.retries.timeout,
+            fixed=has_fixed_concurrency,
+            remembered=limits_store.load(config),
         )
+        fixed_limits = FixedLimits(config.rpm, config.tpm, wake, within=job_limits)
+        health = Health(job_config.retries.patience)
+        endpoint = Endpoint(index, config, Prices(job_config, config.profile), limiter, health, fixed_limits)
+        endpoint.is_warming_cache = job_config.connection.prompt_cache
+        endpoints.append(endpoint)
+    return endpoints
+
+
+def _name_endpoint(stop: Stop, endpoint: Endpoint) -> Stop:
+    return stop._replace(message=f"Endpoint {endpoint.config.name}: {stop.message}")

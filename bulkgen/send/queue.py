@@ -1,140 +1,238 @@
-"""The rows that wait to be sent: fresh ones from the spool, and those that come round again."""
+"""The scheduler's two queues: rows that wait to be sent, and tasks that wait for the journal's next commit."""
 
+import asyncio
 import heapq
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from itertools import count
+from typing import Any
 
 from bulkgen.prompts.request import with_fields
 from bulkgen.records import Attempt, BatchLine, Conversation, Json, decode_request
-from bulkgen.send.work_item import WorkItem
+from bulkgen.send.work_item import NO_PAYLOAD, WorkItem
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import Queue, Queued
 from bulkgen.state.temp_tables import DiskQueue
 
+# A time that has always passed, for a row that may be sent again at once.
+IMMEDIATELY = -math.inf
+
 
 class SendQueue:
-    def __init__(self, journal: Journal, overrides: Json | None, *, in_batches: bool) -> None:
-        """With `in_batches`, fresh rows are for batches, and only those given to `put_live` are sent live."""
-        self._journal, self._overrides, self._in_batches = journal, overrides, in_batches
-        # Rows that come back from a batch, to go into the next one or to be sent live.
-        self._again, self._late = DiskQueue[WorkItem](journal, "again"), DiskQueue[WorkItem](journal, "late")
-        self._queue = Queue(journal)
-        self._waiting: list[tuple[float, int, WorkItem]] = []
-        self._order = count()
-        # Rows whose shared answer has come and is still to be judged for them, and how many they are.
+    """The rows that wait to be sent: new ones from the plan, and those put back for a retry or another turn.
+
+    With `use_batches`, new rows are reserved for batches, and only the rows given to `put_live` are sent live.
+
+    When several rows share a request, only one of them is sent. The others are its followers. They enter the queue
+    once the answer has arrived, because each row validates that answer for itself.
+    """
+
+    def __init__(self, journal: Journal, overrides: Json | None, *, use_batches: bool) -> None:
+        self._journal = journal
+        self._overrides = overrides
+        self._use_batches = use_batches
+        # A batch can return any number of rows at once, so these two queues are kept on disk.
+        self._next_batch = DiskQueue[WorkItem](journal, "next_batch")
+        self._live_fallback = DiskQueue[WorkItem](journal, "live_fallback")
+        self._new_rows = Queue(journal)
+        # A heap of the rows that were put back, ordered by when they may be sent and then by when they were added.
+        self._delayed: list[tuple[float, int, WorkItem]] = []
+        self._sequence = count()
         self._followers: deque[Iterator[WorkItem]] = deque()
-        self._following = 0
+        self._follower_count = 0
 
     def __bool__(self) -> bool:
-        """Whether any is to be sent live."""
-        return bool(self._waiting or self._following or self._late or (not self._in_batches and self._queue))
+        """Return whether any row is waiting to be sent live."""
+        if self._delayed or self._follower_count or self._live_fallback:
+            return True
+        return not self._use_batches and bool(self._new_rows)
 
     @property
     def has_rows_for_batches(self) -> bool:
-        return bool(self._again or (self._in_batches and self._queue))
+        return bool(self._next_batch or (self._use_batches and self._new_rows))
 
     @property
-    def next_due(self) -> float:
-        return self._waiting[0][0] if self._waiting else math.inf
+    def next_ready_at(self) -> float:
+        """The earliest time at which a row that was put back may be sent."""
+        return self._delayed[0][0] if self._delayed else math.inf
 
-    def put(self, item: WorkItem, due: float) -> None:
-        item.body = b""
+    def put(self, item: WorkItem, ready_at: float = IMMEDIATELY) -> None:
+        """Put a row back, to be sent again live or in the next batch."""
+        item.payload = NO_PAYLOAD
         if not item.is_batched:
-            heapq.heappush(self._waiting, (due, next(self._order), item))
-        elif self._in_batches:
-            self._again.add(item)
+            heapq.heappush(self._delayed, (ready_at, next(self._sequence), item))
+        elif self._use_batches:
+            self._next_batch.add(item)
         else:
             self.put_live(item)
 
     def put_live(self, item: WorkItem) -> None:
-        item.body, item.is_batched = b"", False
-        self._late.add(item)
+        """Queue a row that was meant for a batch to be sent live instead."""
+        item.payload = NO_PAYLOAD
+        item.is_batched = False
+        self._live_fallback.add(item)
+
+    def take(self, now: float, *, probe: bool, max_delayed: int) -> WorkItem | None:
+        """Return the next row to send live, or None if no row is ready.
+
+        No further row is started while `max_delayed` rows are waiting to be sent again. With `probe`, prefer a new row
+        from the end of the input, because the recent failures may be caused by the current rows and their neighbours.
+        """
+        has_room = len(self._delayed) < max_delayed
+        can_take_new = has_room and not self._use_batches and bool(self._new_rows)
+        if probe and can_take_new:
+            return self._load_item(self._new_rows.take_last())
+        if self._delayed and self._delayed[0][0] <= now:
+            return heapq.heappop(self._delayed)[2]
+        if has_room and self._follower_count:
+            return self.take_follower()
+        if has_room and self._live_fallback:
+            return self._live_fallback.take()
+        return self._load_item(self._new_rows.take_first()) if can_take_new else None
 
     def take_for_batch(self) -> WorkItem | None:
-        if self._again:
-            return self._again.take()
-        return self._item(self._queue.take_first()) if self._in_batches and self._queue else None
+        if self._next_batch:
+            return self._next_batch.take()
+        if self._use_batches and self._new_rows:
+            return self._load_item(self._new_rows.take_first())
+        return None
 
     def take_follower(self) -> WorkItem | None:
-        return self._next_follower() if self._following else None
-
-    def ticket_for(self, line: BatchLine) -> WorkItem | None:
-        """The row as it was when that line was written, or None if this run has no row that waits for it."""
-        if (queued := self._queue.row_for(line)) is None:
+        if not self._follower_count:
             return None
-        item = self._item(queued)
-        item.reply, item.conversation, item.is_private, item.is_batched = None, line.conversation, line.is_private, True
-        item.due_from, item.settled_faults, item.max_tokens = line.due_from, line.faults, line.max_tokens
-        return item
-
-    def release_followers(self, request: int, answer: Attempt) -> int:
-        """Returns how many rows wait for that answer."""
-
-        def items() -> Iterator[WorkItem]:
-            for queued in self._queue.followers(request):
-                item = self._item(queued)
-                item.reply, item.is_private = answer, True
-                yield item
-
-        if rows := self._queue.count_followers(request):
-            self._followers.append(items())
-            self._following += rows
-        return rows
-
-    def _next_follower(self) -> WorkItem:
-        self._following -= 1
+        self._follower_count -= 1
         while (item := next(self._followers[0], None)) is None:
             self._followers.popleft()
         return item
 
-    def take(self, now: float, *, probing: bool, most_waiting: int) -> WorkItem | None:
-        """No fresh row is drawn while `most_waiting` others wait.
+    def release_followers(self, request_number: int, answer: Attempt) -> int:
+        """Queue the rows that were waiting for this answer, and return how many there are."""
 
-        A probe is a fresh row from the far end, since the fault may lie with these rows and their neighbours.
-        """
-        has_room = len(self._waiting) < most_waiting
-        has_fresh = has_room and not self._in_batches and bool(self._queue)
-        if probing and has_fresh:
-            return self._item(self._queue.take_last())
-        if self._waiting and self._waiting[0][0] <= now:
-            return heapq.heappop(self._waiting)[2]
-        if has_room and self._following:
-            return self._next_follower()
-        if has_room and self._late:
-            return self._late.take()
-        return self._item(self._queue.take_first()) if has_fresh else None
+        def load_followers() -> Iterator[WorkItem]:
+            for queued in self._new_rows.followers(request_number):
+                item = self._load_item(queued)
+                item.unprocessed_reply = answer
+                item.is_private = True
+                yield item
 
-    def _item(self, queued: Queued) -> WorkItem:
-        request, step = decode_request(self._journal.decompress(queued.body)), queued.planned
-        item = WorkItem(step, queued.id, request, queued.max_tokens, queued.data, bool(step.has_failed))
-        item.is_private, item.is_batched = bool(step.is_private), self._in_batches
+        follower_count = self._new_rows.count_followers(request_number)
+        if follower_count:
+            self._followers.append(load_followers())
+            self._follower_count += follower_count
+        return follower_count
+
+    def item_for_line(self, line: BatchLine) -> WorkItem | None:
+        """Return the row as it was when this batch line was written, or None if no row of this run waits for it."""
+        queued = self._new_rows.row_for(line)
+        if queued is None:
+            return None
+        item = self._load_item(queued)
+        item.max_tokens = line.max_tokens
+        item.conversation = line.conversation
+        item.unprocessed_reply = None
+        item.is_private = line.is_private
+        item.is_batched = True
+        item.due_from = line.due_from
+        item.retries.failures_before_streak = line.faults
+        return item
+
+    def _load_item(self, queued: Queued) -> WorkItem:
+        """Build the work item for a planned row, including any progress that earlier runs made with it."""
+        planned = queued.planned
+        request = decode_request(self._journal.decompress(queued.body))
+        item = WorkItem(planned, queued.id, request, queued.max_tokens, queued.data)
+        item.is_private = bool(planned.is_private)
+        item.is_batched = self._use_batches
+        retries = item.retries
+        retries.failed_in_earlier_run = bool(planned.has_failed)
+
         if self._overrides:
             item.request = with_fields(request, self._overrides)
-            item.failure_stands = bool(step.failure_stands) and item.request != request
-        if step.last_attempt:
-            earlier = self._journal.attempt(step.last_attempt)
-            item.earlier_code = earlier.error_code
-            item.has_failed = item.has_failed or _met_a_fault(earlier)
-            if not (step.has_failed or step.renews) and (step.resume or earlier.error_code):  # it is still under way
-                item.due_from = earlier.due_from
-        if step.resume:
-            reply = item.reply = self._journal.attempt(step.resume)
-            if reply.conversation and step.repairs_afresh:
+            retries.has_permanent_failure = bool(planned.failure_stands) and item.request != request
+
+        if planned.last_attempt:
+            earlier = self._journal.attempt(planned.last_attempt)
+            retries.earlier_error_code = earlier.error_code
+            retries.failed_in_earlier_run |= _may_have_failed(earlier)
+            starts_again = planned.has_failed or planned.renews
+            if not starts_again and (planned.resume or earlier.error_code):
+                item.due_from = earlier.due_from  # The row is still in progress, so its time keeps running.
+
+        if planned.resume:
+            reply = self._journal.attempt(planned.resume)
+            if reply.conversation and planned.repairs_afresh:
                 reply.conversation.repairs = 0
-        elif step.vetoed and (text := self._journal.attempt(step.vetoed).text):
-            item.conversation = _after_rejection(text, self._journal.note_on(step.vetoed))
+            item.unprocessed_reply = reply
+        elif planned.vetoed:
+            rejected_text = self._journal.attempt(planned.vetoed).text
+            if rejected_text:
+                item.conversation = _conversation_after_rejection(rejected_text, self._journal.note_on(planned.vetoed))
         return item
 
 
-def _after_rejection(text: str, note: str) -> Conversation:
-    asked = "\n".join(filter(None, ["An editor rejected that answer.", note, "Send a whole new answer."]))
-    return Conversation([{"role": "assistant", "content": text}, {"role": "user", "content": asked}])
+class TaskQueue:
+    """The requests, tool calls and validations in progress.
+
+    A coroutine does not start when it is added. The caller first commits the journal, so that the records which the
+    coroutine depends on are durable, and then calls `start_pending`.
+    """
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self._on_error = on_error
+        self._running: set[asyncio.Task[None]] = set()
+        self._pending: list[Coroutine[Any, Any, None]] = []
+        self._wakeup = asyncio.Event()
+        self.wake = self._wakeup.set
+
+    def __bool__(self) -> bool:
+        return bool(self._running or self._pending)
+
+    def add(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        self._pending.append(coroutine)
+
+    def start_pending(self) -> None:
+        pending = self._pending
+        self._pending = []
+        for coroutine in pending:
+            task = asyncio.create_task(coroutine)
+            self._running.add(task)
+            task.add_done_callback(self._on_done)
+
+    def discard_pending(self) -> None:
+        while self._pending:
+            self._pending.pop().close()
+
+    async def wait(self, timeout_s: float) -> None:
+        """Wait until a task ends, `wake` is called or the timeout passes."""
+        timer = asyncio.get_running_loop().call_later(timeout_s, self.wake)
+        await self._wakeup.wait()
+        self._wakeup.clear()
+        timer.cancel()
+
+    async def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+        self.discard_pending()
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        self.wake()
+        if not task.cancelled() and (error := task.exception()):
+            self._on_error(error)
 
 
-def _met_a_fault(attempt: Attempt) -> bool:
-    """Of a row that a stop left pending. A record from an output does not say what its attempts came to."""
+def _conversation_after_rejection(rejected_text: str, note: str) -> Conversation:
+    prompt = "\n".join(filter(None, ["An editor rejected that answer.", note, "Send a whole new answer."]))
+    return Conversation([{"role": "assistant", "content": rejected_text}, {"role": "user", "content": prompt}])
+
+
+def _may_have_failed(attempt: Attempt) -> bool:
+    """Return whether the last attempt of a row that an earlier run left pending may have failed because of that row.
+
+    A record that was restored from an output does not say how its attempts ended, so it is counted as a failure.
+    """
     if attempt.sums_earlier or (attempt.http_status or 0) >= 500:
         return True
     return attempt.error_code in ("timeout", "stream_error", "bad_response", "empty")

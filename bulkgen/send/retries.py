@@ -1,205 +1,307 @@
-"""When a request that was throttled, or met a passing fault, goes again, and when the run gives up instead."""
+"""Decides what happens after a failed request: retry it, fail its row, retire its endpoint, or stop the run."""
 
-import math
 from typing import NamedTuple
 
-from bulkgen.config.settings import INITIAL_CONCURRENCY
+from bulkgen.config.settings import INITIAL_CONCURRENCY, RetryConfig
 from bulkgen.providers.batch_api import CANCELLED, EXPIRED
 from bulkgen.providers.reply import Fault, FaultKind, Reply
 from bulkgen.records import Attempt, SentBatch
+from bulkgen.runtime import Clock, Observer, Stop
 from bulkgen.send import stops
-from bulkgen.send.context import Sitting
-from bulkgen.send.endings import Endings
-from bulkgen.send.endpoints import Endpoint
+from bulkgen.send.endpoints import Endpoint, EndpointPool
 from bulkgen.send.health import LARGEST_EXPONENT, backoff_s
+from bulkgen.send.outcomes import OutcomeTracker
+from bulkgen.send.queue import SendQueue
+from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
 
-# A row that is out of attempts waits this long to fail, in case other rows show an outage.
-LAST_CHANCE_S = 0.5
-FIRST_THROTTLE_WAIT_S = 0.01
-LONGEST_THROTTLE_WAIT_S = 5.0
-# Losing one of our own workers says nothing of the row, until it keeps happening.
-FREE_LOSSES = 3
-# A conversation leaves its endpoint after this many faults, since a few rows cannot show an outage.
-FAULTS_TO_MOVE_ON = 2
+# A row that has used all its attempts waits this long before it fails, in case other rows reveal an outage.
+FINAL_FAILURE_DELAY_S = 0.5
+BASE_THROTTLE_DELAY_S = 0.01
+MAX_THROTTLE_DELAY_S = 5.0
+# Losing a worker says nothing about the row that it was sending, so the first few losses do not use attempts.
+MAX_LOST_WORKERS = 3
+# A conversation may leave its endpoint after this many failures, because a few rows cannot reveal an outage.
+FAILURES_BEFORE_FAILOVER = 2
+# The number of rows with an ambiguous error that may wait at an endpoint. A run sends as many before its first answer.
+MAX_AMBIGUOUS_ERRORS = INITIAL_CONCURRENCY
+# Refusals can all come from one bad stretch of the input, so this many rows from its end are tried as well.
+MAX_PROBES = 2
 
 
-class Retries:
-    def __init__(self, sitting: Sitting, endings: Endings) -> None:
-        self._sitting, self._config, self._endings = sitting, sitting.config, endings
-        self._endpoint_pool = sitting.endpoint_pool
-        # By the endpoint's place.
-        self._last_faults: dict[int, Fault] = {}
+class RetryPolicy:
+    """This is where a retry is decided. `ReplyHandler.handle` passes every failed reply to `handle_failure`.
 
-    def put_back(self, item: WorkItem, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float) -> None:
-        fault = reply.fault
-        assert fault
-        self._last_faults[endpoint.index] = fault
-        has_just_moved, item.avoids = item.avoids is not None, endpoint.index
-        now, asked_s = self._sitting.clock.monotonic(), reply.retry_after_s or 0.0
-        is_throttle = fault.kind is FaultKind.THROTTLE
+    What happens to a live request depends on the kind of failure:
+
+    - A throttle is retried without using an attempt.
+    - A transient failure is retried with backoff, at another endpoint if there is one, until the row has used
+      `attempts`. Failures during an outage do not count. An endpoint that fails for `patience` is given up.
+    - A row failure fails the row at once.
+    - A job failure retires the endpoint, and the run stops when no endpoint is left.
+    - A failure that could be either of the last two waits in `AmbiguousErrors` until other rows show which it is.
+
+    A line of a batch is retried without backoff, and the batch's other lines show what an ambiguous error means.
+    """
+
+    def __init__(
+        self,
+        config: RetryConfig,
+        *,
+        queue: SendQueue,
+        endpoint_pool: EndpointPool,
+        outcomes: OutcomeTracker,
+        stop_controller: StopController,
+        clock: Clock,
+        observer: Observer,
+    ) -> None:
+        self._config = config
+        self._queue = queue
+        self._endpoint_pool = endpoint_pool
+        self._outcomes = outcomes
+        self._stop_controller = stop_controller
+        self._clock = clock
+        self._observer = observer
+        # Both of these are looked up by the endpoint's index.
+        self.ambiguous_errors = [AmbiguousErrors(outcomes) for _ in endpoint_pool.endpoints]
+        self._last_failures: dict[int, Fault] = {}
+        # These describe the batch whose results are being collected.
+        self._batch_has_answers = False
+        self._batch_is_small = False
+
+    def handle_failure(
+        self, item: WorkItem, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float
+    ) -> None:
+        failure = reply.fault
+        assert failure
+        if item.is_batched:
+            self._handle_batch_failure(item, failure, reply.http_status, endpoint)
+        elif failure.may_be_the_row:
+            self.ambiguous_errors[endpoint.index].add(item, failure, self._clock.monotonic())
+        elif failure.kind is FaultKind.JOB_FAILURE:
+            self.fail_over(endpoint, stops.for_job_failure(failure, endpoint.profile), item)
+        elif failure.kind is FaultKind.ROW_FAILURE:
+            endpoint.health.answered()
+            self._outcomes.fail(item, failure, reply.http_status)
+        else:
+            self._schedule_retry(item, attempt, reply, endpoint, sent_at)
+
+    def is_exhausted(self, item: WorkItem) -> bool:
+        """Return whether the row must not be tried again. No row is given up while its last endpoint is down."""
+        if not item.retries.is_retry_refused and item.retries.attempts_used < self._config.attempts:
+            return False
+        last_endpoint = self._endpoint_pool.endpoints[item.routing.avoided_endpoint or 0]
+        return not last_endpoint.health.down
+
+    def fail_over(self, endpoint: Endpoint, stop: Stop, *items: WorkItem) -> None:
+        """Retire the endpoint and queue these rows for the others. Batches use only one endpoint, so they stop."""
+        if any(item.is_batched for item in items):
+            self._stop_controller.request_stop(stop)
+            return
+        self._endpoint_pool.retire(endpoint, stop)
+        for item in items:
+            self._queue.put(item)
+
+    def check_patience(self, endpoint: Endpoint, now: float) -> None:
+        """Give up on the endpoint if it has been failing for longer than the job's patience."""
+        failure = self._last_failures.get(endpoint.index)
+        if failure and now >= endpoint.health.gives_up_at():
+            stop = stops.for_failure(endpoint.health.stop_reason, failure, endpoint.profile)
+            self._endpoint_pool.give_up(endpoint, stop, now)
+
+    def begin_batch(self, batch: SentBatch, *, has_answers: bool) -> None:
+        """Take note of the batch that the next results belong to."""
+        self._batch_has_answers = has_answers
+        self._batch_is_small = batch.requests < MAX_AMBIGUOUS_ERRORS
+
+    def _schedule_retry(
+        self, item: WorkItem, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float
+    ) -> None:
+        """Put the row back after a throttle or a transient failure.
+
+        A row that is out of attempts is put back too. The scheduler fails it if it is still exhausted when it is taken.
+        """
+        failure = reply.fault
+        assert failure
+        now = self._clock.monotonic()
+        retry_after_s = reply.retry_after_s or 0.0
+        is_throttle = failure.kind is FaultKind.THROTTLE
+        is_lost_worker = failure.code == "interrupted" and attempt.http_status is None
+        has_failed_over = item.routing.avoided_endpoint is not None
+        item.routing.avoided_endpoint = endpoint.index
+        self._last_failures[endpoint.index] = failure
+
+        retries = item.retries
         if is_throttle:
             endpoint.health.throttled(now)
-            item.throttles += 1
-            wait_s = min(LONGEST_THROTTLE_WAIT_S, FIRST_THROTTLE_WAIT_S * 2 ** min(item.throttles, LARGEST_EXPONENT))
-        elif fault.code == "interrupted" and attempt.http_status is None and item.losses < FREE_LOSSES:
-            item.losses += 1
-            wait_s = 0.0
+            retries.throttles += 1
+            delay_s = min(MAX_THROTTLE_DELAY_S, BASE_THROTTLE_DELAY_S * 2 ** min(retries.throttles, LARGEST_EXPONENT))
+        elif is_lost_worker and retries.lost_workers < MAX_LOST_WORKERS:
+            retries.lost_workers += 1
+            delay_s = 0.0
         else:
-            self._count_fault(item, fault, endpoint, now, sent_at)
-            # One row that is told to stay away is out of tries. It takes many to show an outage.
-            is_told_to_stay_away = fault.ends_tries or asked_s > self._config.retries.patience
-            item.has_no_tries_left = is_told_to_stay_away and not self._endpoint_pool.has_other_for(item, endpoint)
-            wait_s = backoff_s(max(1, item.faults))
-            if self.is_spent(item) and endpoint.health.streak.rows > 1 and self._endpoint_pool.has_standby_for(item):
-                endpoint.health.rest(now)  # too few rows to prove an outage, but enough not to fail any unasked
-            if self.is_spent(item):
-                wait_s, asked_s = LAST_CHANCE_S, 0.0
-        if asked_s > self._config.retries.patience:
-            waiting = Fault(fault.kind, fault.code, f"It asks for a wait of {asked_s:,.0f} s. {fault.message}")
-            if is_throttle or endpoint.health.down:
-                self._endpoint_pool.retire(
-                    endpoint, stops.for_fault("quota" if is_throttle else "outage", waiting, endpoint.profile)
-                )
-            asked_s = 0.0
-        elif is_throttle or endpoint.health.down:
-            self.lose_patience(endpoint, now)
-        moves_at_once = not (has_just_moved or self.is_spent(item)) and self._endpoint_pool.has_other_for(
-            item, endpoint
-        )
-        wait_s = 0.0 if moves_at_once else max(wait_s, asked_s)
-        self._sitting.queue.put(item, now + wait_s)
-        after = "out of attempts" if self.is_spent(item) else f"trying again in {wait_s:.1f} s"
+            self._count_failure(item, failure, endpoint, now, sent_at)
+            # A refusal to retry ends only this row. It takes many rows to show an outage.
+            is_refused = failure.ends_tries or retry_after_s > self._config.patience
+            retries.is_retry_refused = is_refused and not self._endpoint_pool.has_alternative(item, endpoint)
+            delay_s = backoff_s(max(1, retries.attempts_used))
+            if self.is_exhausted(item) and endpoint.health.streak.rows > 1 and self._endpoint_pool.has_standby(item):
+                # Too few rows have failed to prove an outage, but none should be given up before a standby is tried.
+                endpoint.health.rest(now)
+            if self.is_exhausted(item):
+                delay_s = FINAL_FAILURE_DELAY_S
+                retry_after_s = 0.0
+
+        affects_endpoint = is_throttle or endpoint.health.down
+        if retry_after_s > self._config.patience:
+            if affects_endpoint:
+                self._retire_for_long_wait(endpoint, failure, retry_after_s)
+            retry_after_s = 0.0
+        elif affects_endpoint:
+            self.check_patience(endpoint, now)
+
+        is_exhausted = self.is_exhausted(item)
+        if not (has_failed_over or is_exhausted) and self._endpoint_pool.has_alternative(item, endpoint):
+            delay_s = 0.0  # The first move to another endpoint needs no backoff.
+        else:
+            delay_s = max(delay_s, retry_after_s)
+        self._queue.put(item, now + delay_s)
+
+        next_action = "out of attempts" if is_exhausted else f"trying again in {delay_s:.1f} s"
         request_id = attempt.request_id or "none"
-        self._sitting.observer.retrying(f"Row {item.id}: {fault.code}, request id {request_id}; {after}.")
+        self._observer.retrying(f"Row {item.id}: {failure.code}, request id {request_id}; {next_action}.")
 
-    def lose_patience(self, endpoint: Endpoint, now: float) -> None:
-        """Give it up if it has been failing for too long."""
-        health = endpoint.health
-        if (fault := self._last_faults.get(endpoint.index)) and now >= health.gives_up_at():
-            self._endpoint_pool.lose_patience(
-                endpoint, stops.for_fault(health.stop_reason, fault, endpoint.profile), now
-            )
+    def _count_failure(self, item: WorkItem, failure: Fault, endpoint: Endpoint, now: float, sent_at: float) -> None:
+        """Count a transient failure against the row's attempts and the endpoint's health."""
+        retries = item.retries
+        routing = item.routing
+        is_first_failure = endpoint.index not in routing.failed_endpoints and not retries.failed_in_earlier_run
+        # Empty answers to a job that has never had a good one point to the job, and not to an outage.
+        suggests_outage = is_first_failure and (failure.code != "empty" or self._outcomes.job_has_answers)
+        was_reached = failure.kind is not FaultKind.UNREACHABLE
+        routing.failed_endpoints += (endpoint.index,)
+        endpoint.health.faulted(now, sent_at, reached=was_reached, new_row=suggests_outage)
+        retries.record_failure(failure, endpoint.health.streak)
 
-    def is_spent(self, item: WorkItem) -> bool:
-        is_out = item.has_no_tries_left or item.faults >= self._config.retries.attempts
-        return is_out and not self._endpoint_pool.endpoints[item.avoids or 0].health.down
+        max_failures_while_pinned = min(FAILURES_BEFORE_FAILOVER, self._config.attempts - 1)
+        if retries.failed_in_earlier_run or retries.attempts_used >= max_failures_while_pinned:
+            routing.pinned_endpoint = None
 
-    def _count_fault(self, item: WorkItem, fault: Fault, endpoint: Endpoint, now: float, sent_at: float) -> None:
-        # Useless answers to a job that never had a good one are the job's fault, not an outage.
-        is_new_here = endpoint.index not in item.faulted_at and not item.has_failed
-        new_row = is_new_here and (fault.code != "empty" or self._endings.has_answers)
-        item.faulted_at += (endpoint.index,)
-        endpoint.health.faulted(now, sent_at, reached=fault.kind is not FaultKind.UNREACHABLE, new_row=new_row)
-        item.faulted(fault, endpoint.health.streak)
-        if item.has_failed or item.faults >= min(FAULTS_TO_MOVE_ON, self._config.retries.attempts - 1):
-            item.stays_at = None
+    def _retire_for_long_wait(self, endpoint: Endpoint, failure: Fault, retry_after_s: float) -> None:
+        reason = "quota" if failure.kind is FaultKind.THROTTLE else "outage"
+        explained = Fault(
+            failure.kind, failure.code, f"It asks for a wait of {retry_after_s:,.0f} s. {failure.message}"
+        )
+        self._endpoint_pool.retire(endpoint, stops.for_failure(reason, explained, endpoint.profile))
+
+    def _handle_batch_failure(
+        self, item: WorkItem, failure: Fault, http_status: int | None, endpoint: Endpoint
+    ) -> None:
+        failure = resolve_batch_failure(failure, batch_has_answers=self._batch_has_answers)
+        if _is_ambiguous(failure) and self._batch_is_small and self._outcomes.job_has_answers:
+            # A small batch proves nothing either way, so the next run tries the row again.
+            self._outcomes.fail(item, _with_kind(failure, FaultKind.TRANSIENT))
+        elif failure.kind is FaultKind.JOB_FAILURE:
+            self._stop_controller.request_stop(stops.for_job_failure(failure, endpoint.profile))
+        elif failure.kind is FaultKind.ROW_FAILURE:
+            # A batch returns its failed lines together, so they are not consecutive refusals if others were answered.
+            self._outcomes.fail(item, failure, None if self._batch_has_answers else http_status)
+        else:
+            if failure.kind is not FaultKind.THROTTLE and failure not in (EXPIRED, CANCELLED):
+                item.retries.failures_before_streak += 1
+            if item.retries.attempts_used >= self._config.attempts:
+                self._outcomes.fail(item, failure)
+            else:
+                self._queue.put(item)
 
 
-# A 400, 403 or 404 that reads like a job failure may be one row's doing. Other rows decide.
-#
-# The row waits here. It fails alone once a request that left after its refusal is answered. When many rows have been
-# refused with no such answer, and rows from elsewhere in the input fare no better, the fault is the job's.
-
-
-# As many as a run may risk before its first answer.
-MAX_SUSPECTS = INITIAL_CONCURRENCY
-# Refusals can come from one bad stretch of the input, so this many rows from its far end are tried too.
-PROBES = 2
-
-
-class Suspect(NamedTuple):
+class RefusedRow(NamedTuple):
     item: WorkItem
-    fault: Fault
+    failure: Fault
     refused_at: float
 
 
 class AmbiguousErrors:
-    """Of one endpoint."""
+    """Holds the rows that one endpoint refused with an error that could be about either the row or the job.
 
-    def __init__(self, endings: Endings) -> None:
-        self._endings = endings
-        self._suspects: list[Suspect] = []
-        # The number of the latest attempt that was answered.
-        self._latest_answered = 0
-        self._probes = 0
+    A 400, 403 or 404 that reads like a job failure may be caused by a single row. That row waits here, and fails alone
+    once a request that was sent after its refusal is answered. The failure is the job's when many rows have been
+    refused with no such answer, and probes from elsewhere in the input are refused too.
+    """
 
-    def add(self, item: WorkItem, fault: Fault, now: float) -> None:
-        if item.planned.has_failed and item.earlier_code == fault.code:  # other rows have decided this before
-            self._fail_alone(item, fault, FaultKind.ROW_FAILURE)
-        else:
-            self._suspects.append(Suspect(item, fault, now))
-
-    def answered(self, attempt: int, sent_at: float) -> None:
-        self._latest_answered = max(self._latest_answered, attempt)
-        while self._suspects and self._suspects[0].refused_at <= sent_at:
-            suspect, self._probes = self._suspects.pop(0), 0
-            self._fail_alone(suspect.item, suspect.fault, FaultKind.ROW_FAILURE)
+    def __init__(self, outcomes: OutcomeTracker) -> None:
+        self._outcomes = outcomes
+        self._refused: list[RefusedRow] = []
+        self._latest_answered_attempt = 0
+        self._probes_sent = 0
 
     @property
-    def wants_probes(self) -> bool:
-        return bool(self._suspects) and (len(self._suspects) >= MAX_SUSPECTS or not self._latest_answered)
+    def needs_probe(self) -> bool:
+        if not self._refused:
+            return False
+        return len(self._refused) >= MAX_AMBIGUOUS_ERRORS or not self._latest_answered_attempt
 
-    def lets_go(self, in_flight: int) -> bool:
-        if not self._suspects:
+    def allows_request(self, in_flight: int) -> bool:
+        """Return whether another request may be sent, given that it may be refused as well."""
+        if not self._refused:
             return True
-        if not self._latest_answered:
-            return len(self._suspects) + in_flight < MAX_SUSPECTS
-        return len(self._suspects) < MAX_SUSPECTS or (not in_flight and self._probes < PROBES)
+        if not self._latest_answered_attempt:
+            return len(self._refused) + in_flight < MAX_AMBIGUOUS_ERRORS
+        if len(self._refused) < MAX_AMBIGUOUS_ERRORS:
+            return True
+        return not in_flight and self._probes_sent < MAX_PROBES
 
-    def sent(self) -> None:
-        if len(self._suspects) >= MAX_SUSPECTS:
-            self._probes += 1
+    def add(self, item: WorkItem, failure: Fault, now: float) -> None:
+        if item.planned.has_failed and item.retries.earlier_error_code == failure.code:
+            # An earlier run has already found that this error belongs to the row.
+            self._outcomes.fail(item, _with_kind(failure, FaultKind.ROW_FAILURE))
+        else:
+            self._refused.append(RefusedRow(item, failure, now))
 
-    def conclude(self) -> list[Suspect]:
-        """For when no other row can be asked. Returns the suspects if the fault is the endpoint's."""
-        suspects, self._suspects = self._suspects, []
-        if not suspects:
+    def record_request(self) -> None:
+        if len(self._refused) >= MAX_AMBIGUOUS_ERRORS:
+            self._probes_sent += 1
+
+    def record_answer(self, attempt_number: int, sent_at: float) -> None:
+        """Fail the rows that were refused before this answered request was sent, since the endpoint still works."""
+        self._latest_answered_attempt = max(self._latest_answered_attempt, attempt_number)
+        while self._refused and self._refused[0].refused_at <= sent_at:
+            refused = self._refused.pop(0)
+            self._probes_sent = 0
+            self._outcomes.fail(refused.item, _with_kind(refused.failure, FaultKind.ROW_FAILURE))
+
+    def resolve(self) -> list[RefusedRow]:
+        """Decide about the waiting rows when no other row can be tried.
+
+        Return them if the endpoint is to blame. Otherwise fail them, and return an empty list.
+        """
+        refused_rows = self._refused
+        self._refused = []
+        if not refused_rows:
             return []
-        first = suspects[0]
-        is_isolated = len(suspects) < MAX_SUSPECTS or self._latest_answered > first.item.latest_attempt
-        if self._probes or not (self._latest_answered and is_isolated) or first.fault.stop == "credit":
-            return suspects
-        for suspect in suspects:  # likely their own doing, but unproved, so the next run tries them again
-            self._fail_alone(suspect.item, suspect.fault, FaultKind.TRANSIENT)
+        first = refused_rows[0]
+        later_row_was_answered = self._latest_answered_attempt > first.item.latest_attempt
+        is_isolated = len(refused_rows) < MAX_AMBIGUOUS_ERRORS or later_row_was_answered
+        endpoint_works = self._latest_answered_attempt and is_isolated and not self._probes_sent
+        if not endpoint_works or first.failure.stop == "credit":
+            return refused_rows
+        for refused in refused_rows:
+            # The row is the likely cause, but that is not proved, so the next run tries it again.
+            self._outcomes.fail(refused.item, _with_kind(refused.failure, FaultKind.TRANSIENT))
         return []
 
-    def _fail_alone(self, item: WorkItem, fault: Fault, kind: FaultKind) -> None:
-        self._endings.fail(item, Fault(kind, fault.code, fault.message))
+
+def resolve_batch_failure(failure: Fault, *, batch_has_answers: bool) -> Fault:
+    """Turn an ambiguous error into a row failure if other lines of the same batch were answered."""
+    if batch_has_answers and _is_ambiguous(failure):
+        return _with_kind(failure, FaultKind.ROW_FAILURE)
+    return failure
 
 
-# What a failed line means for its row. The batch's other lines stand in for a live run's doubts and waits.
+def _is_ambiguous(failure: Fault) -> bool:
+    """Return whether a batch line's error may be about the row. Credit can run out partway through a batch."""
+    return failure.may_be_the_row and failure.stop != "credit"
 
 
-def as_the_row_s_own(fault: Fault, *, batch_has_answers: bool) -> Fault:
-    """A fault that may be the job's or the row's is the row's, if other lines of its batch were answered."""
-    is_proved = fault.may_be_the_row and fault.stop != "credit" and batch_has_answers
-    return Fault(FaultKind.ROW_FAILURE, fault.code, fault.message) if is_proved else fault
-
-
-class LineFaults:
-    def __init__(self, sitting: Sitting, endings: Endings) -> None:
-        self._sitting, self._endings = sitting, endings
-        self._has_answers = self._is_small = False
-
-    def begin(self, batch: SentBatch, *, has_answers: bool) -> None:
-        """Before the results of each batch."""
-        self._has_answers, self._is_small = has_answers, batch.requests < MAX_SUSPECTS
-
-    def settle(self, item: WorkItem, reply: Reply, endpoint: Endpoint) -> None:
-        assert reply.fault
-        fault, sitting = as_the_row_s_own(reply.fault, batch_has_answers=self._has_answers), self._sitting
-        if fault.may_be_the_row and fault.stop != "credit" and self._is_small and self._endings.has_answers:
-            self._endings.fail(item, Fault(FaultKind.TRANSIENT, fault.code, fault.message))  # unproved
-        elif fault.kind is FaultKind.JOB_FAILURE:
-            sitting.stop_controller.halt(stops.for_fault(fault.stop or "endpoint", fault, endpoint.profile))
-        elif fault.kind is FaultKind.ROW_FAILURE:
-            # Failed lines come together, so that many in a row say nothing of the account if others were answered.
-            self._endings.fail(item, fault, None if self._has_answers else reply.http_status)
-        else:
-            if fault.kind is not FaultKind.THROTTLE and fault not in (EXPIRED, CANCELLED):
-                item.settled_faults += 1
-            if item.faults >= sitting.config.retries.attempts:
-                self._endings.fail(item, fault)
-            else:
-                sitting.queue.put(item, -math.inf)
+def _with_kind(failure: Fault, kind: FaultKind) -> Fault:
+    return Fault(kind, failure.code, failure.message)

@@ -1,487 +1,579 @@
-"""Puts the sending loop together for one run, and runs it."""
+"""The loop that sends a run's rows, as fast as the endpoints and the budget allow.
+
+Each iteration handles the replies that have arrived, dispatches the rows that may be sent, commits the journal once,
+and only then starts the new requests. So an attempt is committed before it is sent, and a reply is committed before
+another request takes its place.
+"""
 
 import asyncio
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing
-from dataclasses import dataclass
-from functools import partial
 
 from msgspec import Struct, structs
 
 from bulkgen.config.settings import INITIAL_CONCURRENCY
 from bulkgen.errors import RunError
 from bulkgen.plan.planner import Plan
+from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, LearnedLimits, Run, Usage
-from bulkgen.runtime import Clock, Progress, RunContext, Stop
+from bulkgen.runtime import Progress, RunContext, Stop
 from bulkgen.send import stops
 from bulkgen.send.budget import Reservation
 from bulkgen.send.checkpoint import Checkpointer
-from bulkgen.send.context import Sitting
 from bulkgen.send.costs import CostTracker
-from bulkgen.send.encoder import Encoder, unsendable
-from bulkgen.send.endings import ALL_FAILING_ROWS, Endings
-from bulkgen.send.endpoints import Endpoint, EndpointPool, Paces
-from bulkgen.send.handler import ConversationHandler, Settler
-from bulkgen.send.queue import SendQueue
+from bulkgen.send.endpoints import Endpoint, EndpointPool, LearnedLimitsStore, create_endpoints
+from bulkgen.send.handler import ReplyHandler
+from bulkgen.send.outcomes import MAX_FAILURES_BEFORE_FIRST_ANSWER, OutcomeTracker
+from bulkgen.send.queue import SendQueue, TaskQueue
 from bulkgen.send.rate_limit.rate import Departure
-from bulkgen.send.stops import SendResult, StopController
-from bulkgen.send.tasks import Tasks
-from bulkgen.send.work_item import WorkItem
-from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, Worker, room_for_sockets
+from bulkgen.send.retries import RetryPolicy
+from bulkgen.send.stops import TICK_S, SendResult, StopController
+from bulkgen.send.work_item import RequestEncoder, WorkItem, invalid_input
+from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, Worker, raise_open_file_limit
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import JournalWriter, close_openings
 
+# To bound memory, no new row is started while this many rows are waiting to be sent again, are running tools or
+# validators, or are blocked on particular endpoints.
+MAX_DELAYED_ROWS = 4096
+MAX_PROCESSING_ROWS = 1024
+MAX_BLOCKED_ROWS = 1024
 
-class Admission:
-    def __init__(self, sitting: Sitting, worker: Worker, encoder: Encoder, settler: Settler) -> None:
-        self._config, self._clock, self._stop_controller, self._tasks = (
-            sitting.config,
-            sitting.clock,
-            sitting.stop_controller,
-            sitting.tasks,
-        )
-        self._queue, self._cost_tracker, self._progress = sitting.queue, sitting.cost_tracker, sitting.progress
-        self._follows_a_stop = sitting.last_stop in stops.MAY_BE_THE_ROWS
-        self._endpoint_pool, self._worker, self._encoder, self._settler = (
-            sitting.endpoint_pool,
-            worker,
-            encoder,
-            settler,
-        )
-        self._unanswered: dict[int, Attempt] = {}
-        self._arrivals: list[Arrival] = []
-        # Drawn and encoded, and waiting for its turn.
-        self._next: WorkItem | None = None
-        # Rows that wait for some endpoints while others have room, by the places of those.
-        self._parked: dict[tuple[int, ...], deque[WorkItem]] = defaultdict(deque)
-        # For rows whose only endpoints are retired.
-        self._left_for: Stop | None = None
-        self.held_by = ""
 
-    @property
-    def in_flight(self) -> int:
-        return len(self._unanswered)
+def send_rows(
+    plan: Plan,
+    journal: Journal,
+    run: Run,
+    credentials: list[Credentials],
+    context: RunContext,
+    checkpointer: Checkpointer,
+    row_count: int,
+) -> SendResult:
+    """Send the rows that the plan has queued, and collect any open batches. `row_count` includes rows in those."""
 
-    @property
-    def has_rows_left(self) -> bool:
-        return bool(self._next or self._queue or any(self._parked.values()))
+    async def run_scheduler() -> SendResult:
+        async with _open_worker(plan.prepared, credentials, context) as (worker, max_in_flight):
+            scheduler = Scheduler(
+                plan, journal, run, credentials, context, checkpointer, worker, max_in_flight, row_count
+            )
+            return await scheduler.run()
 
-    def admit(self, now: float) -> float:
-        """Open an attempt for every row that may go now. Returns how long until another might."""
-        endpoint_pool, wall, wait_s = self._endpoint_pool, self._clock.wall(), math.inf
-        for endpoint in endpoint_pool.endpoints:
-            if endpoint.health.down and not endpoint.limiter.in_flight:
-                self._settler.retries.lose_patience(endpoint, now)
-        for parked in self._parked.values():
-            while parked and not (held_s := self._offer(parked[0], endpoint_pool.options(parked[0]), now, wall)):
-                parked.popleft()
-            wait_s = min(wait_s, held_s) if parked else wait_s
-        self.held_by = ""
-        while self._may_draw() and (item := self._next or self._draw(now)):
-            self._next, options = None, endpoint_pool.options(item)
-            if held_s := self._offer(item, options, now, wall):
-                wait_s = min(wait_s, held_s)
-                if not endpoint_pool.has_idle_besides(options) or sum(map(len, self._parked.values())) >= MAX_PARKED:
-                    self._next = item
-                    break
-                self._parked[tuple(sorted(each.index for each in options))].append(item)
-        else:
-            self.held_by = "tools and checks" if self._settler.at_work >= MAX_AT_WORK else self.held_by
-            wait_s = min(wait_s, self._queue.next_due - now) if self._may_draw() else wait_s
-        return 0.0 if self._conclude_doubts() else wait_s
+    with ExitStack() as stack:
+        if ray_address := plan.prepared.config.cluster.ray:
+            from bulkgen.send.ray.cluster import connect_to_cluster
 
-    def _may_draw(self) -> bool:
-        ambiguous_errors = self._settler.ambiguous_errors
-        return self._endpoint_pool.has_several or ambiguous_errors[0].lets_go(len(self._unanswered))
+            stack.enter_context(connect_to_cluster(ray_address, context.interrupts))
+        runner = stack.enter_context(asyncio.Runner(loop_factory=context.clock.new_loop))
+        return runner.run(run_scheduler())
 
-    def _offer(self, item: WorkItem, options: list[Endpoint], now: float, wall: float) -> float:
-        """0 if that is the row done with, as it is once sent. Else how long until one of them might take it."""
-        if not options:
-            self._leave(item)
-            return 0.0
-        if self._endpoint_pool.has_several and self._is_crowded():
-            return math.inf
-        wait_s, unaffordable = math.inf, list[Reservation]()
-        for endpoint in options:
-            if not self._settler.ambiguous_errors[endpoint.index].lets_go(endpoint.limiter.in_flight):
-                continue
-            if not item.body and not self._encode(item, endpoint):
-                return 0.0
-            likely = self._cost_tracker.likely_usage(item)
-            if held_s := endpoint.wait_s(now, likely.total_tokens or 0):
-                wait_s, self.held_by = min(wait_s, held_s), endpoint.held_by
-                continue
-            if item.encoded_for != endpoint.index and not self._encode(item, endpoint):
-                return 0.0
-            reservation = self._cost_tracker.reservation(item, endpoint)
-            if reservation is None or self._budget_allows(reservation, wall, unaffordable):
-                self._depart(item, endpoint, likely, reservation, now, wall)
-                return 0.0
-        return self._out_of_budget(item, unaffordable, wall) if len(unaffordable) == len(options) else wait_s
 
-    def _is_crowded(self) -> bool:
-        """The job's own bounds cover all endpoints together."""
-        in_flight = len(self._unanswered)
-        if in_flight >= INITIAL_CONCURRENCY and not self._settler.endings.has_succeeded:
-            self.held_by = "the first reply"
-        elif in_flight >= (self._config.rate_limits.concurrency or math.inf):
-            self.held_by = "concurrency"
-        else:
-            return False
-        return True
+class _CompletedCall(Struct, gc=False):
+    """A reply that has arrived and has not been handled yet."""
 
-    def _encode(self, item: WorkItem, endpoint: Endpoint) -> bool:
-        if fault := self._encoder.encode(item, endpoint):
-            self._settler.endings.fail(item, fault)
-        return fault is None
+    item: WorkItem
+    endpoint: Endpoint
+    started: Attempt
+    permit: Departure
+    reply: Reply
+    received_at: float
 
-    def _depart(
+
+class Scheduler:
+    """Sends the rows of one run. `dispatch` starts requests, and their replies go to `ReplyHandler.handle`."""
+
+    def __init__(
         self,
-        item: WorkItem,
-        endpoint: Endpoint,
-        likely: Usage,
-        reservation: Reservation | None,
-        now: float,
-        wall: float,
+        plan: Plan,
+        journal: Journal,
+        run: Run,
+        credentials: list[Credentials],
+        context: RunContext,
+        checkpointer: Checkpointer,
+        worker: Worker,
+        max_in_flight_per_endpoint: int,
+        row_count: int,
     ) -> None:
-        self._settler.ambiguous_errors[endpoint.index].sent()
-        departure = endpoint.enter(now, likely.total_tokens or 0, len(item.body))
-        opening = self._cost_tracker.open(item, endpoint, likely, reservation, wall)
-        self._unanswered[opening.number] = opening
-        self._tasks.add(self._send(item, endpoint, opening, departure))
+        job = plan.prepared
+        config = job.config
+        self._job = job
+        self._journal = journal
+        self._run = run
+        self._credentials = credentials
+        self._clock = context.clock
+        self._observer = context.observer
+        self._checkpointer = checkpointer
+        self._worker = worker
 
-    def _leave(self, item: WorkItem) -> None:
-        if stop := self._endpoint_pool.stop_for(item):
-            self._left_for = stop
-        else:
-            problem = f'Every endpoint names a model of its own, so none can be asked for "{item.request.model}".'
-            self._settler.endings.fail(item, unsendable(problem))
+        self._is_preview = run.command == "preview"
+        self._submits_batches = config.batches.batch and not self._is_preview
+        self._has_batches = not self._is_preview and (config.batches.batch or bool(BatchStore(journal).open()))
+        self._rows_may_have_stopped_last_run = _last_stop_reason(journal) in stops.REASONS_ROWS_CAN_CAUSE
 
-    def _budget_allows(self, reservation: Reservation, wall: float, unaffordable: list[Reservation]) -> bool:
-        budget = self._cost_tracker.budget
-        assert budget
-        self.held_by = "the budget"
-        if budget.covers(reservation, wall):
-            return budget.lets_join(reservation, len(self._unanswered), wall)
-        unaffordable.append(reservation)
-        return False
+        self._progress = Progress(row_count)
+        self._stop_controller = StopController(
+            context,
+            grace_s=config.stopping.grace,
+            patience_s=config.retries.patience,
+            find_blocker=lambda: checkpointer.blocker() or worker.blocker(),
+            check_journal=journal.require_in_place,
+        )
+        self._writer = JournalWriter(journal, job.request_template.name)
+        self._tasks = TaskQueue(self._stop_controller.abort)
+        self._queue = SendQueue(journal, job.overrides, use_batches=self._submits_batches)
+        self._encoder = RequestEncoder(job)
+        self._cost_tracker = CostTracker(config, run, self._writer, journal)
+        self._limits_store = LearnedLimitsStore(plan, journal)
+        configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
+        endpoints = create_endpoints(config, configs, self._limits_store, max_in_flight_per_endpoint, self._tasks.wake)
+        self._endpoint_pool = EndpointPool(endpoints, self._stop_controller, job.is_default_model)
+        self._outcomes = OutcomeTracker(
+            run=run,
+            rules=job.rules,
+            writer=self._writer,
+            cost_tracker=self._cost_tracker,
+            stop_controller=self._stop_controller,
+            progress=self._progress,
+            observer=self._observer,
+            job_has_answers=run.command != "run" or plan.counts.kinds["unchanged"] > 0,
+        )
+        self._retry_policy = RetryPolicy(
+            config.retries,
+            queue=self._queue,
+            endpoint_pool=self._endpoint_pool,
+            outcomes=self._outcomes,
+            stop_controller=self._stop_controller,
+            clock=self._clock,
+            observer=self._observer,
+        )
+        self._handler = ReplyHandler(
+            job,
+            run=run,
+            journal=journal,
+            writer=self._writer,
+            cost_tracker=self._cost_tracker,
+            worker=worker,
+            queue=self._queue,
+            tasks=self._tasks,
+            retry_policy=self._retry_policy,
+            outcomes=self._outcomes,
+            stop_controller=self._stop_controller,
+            observer=self._observer,
+        )
 
-    def _out_of_budget(self, item: WorkItem, reservations: list[Reservation], wall: float) -> float:
-        budget = self._cost_tracker.budget
-        assert budget
-        if self._cost_tracker.passes_over(item, *reservations):
-            return 0.0
-        if not self._tasks:
-            self._stop_controller.halt(stops.for_budget(self._config, budget, wall))
-        return math.inf
+        # The attempts whose replies have not been handled, by number.
+        self._in_flight: dict[int, Attempt] = {}
+        self._completed: list[_CompletedCall] = []
+        # A row that has been taken from the queue and has to wait. No other row is taken until it has been sent.
+        self._next_item: WorkItem | None = None
+        # Rows that wait for particular endpoints while other rows go ahead, by the indexes of those endpoints.
+        self._blocked: dict[tuple[int, ...], deque[WorkItem]] = defaultdict(deque)
+        # The stop to report at the end if rows were left pending because their only endpoints are unavailable.
+        self._deferred_stop: Stop | None = None
+        # What is making rows wait at the moment, and how often each cause has been reported.
+        self._held_by = ""
+        self._held_by_counts: Counter[str] = Counter()
 
-    def _conclude_doubts(self) -> bool:
-        """Wherever no other row can be asked. Returns whether an endpoint was retired."""
-        is_idle, has_retired = not self._tasks, False
-        for endpoint, ambiguous_errors in zip(
-            self._endpoint_pool.endpoints, self._settler.ambiguous_errors, strict=True
-        ):
-            is_stuck = not endpoint.limiter.in_flight and not ambiguous_errors.lets_go(0)
-            if (is_stuck or (is_idle and not self.has_rows_left)) and (suspects := ambiguous_errors.conclude()):
-                fault = suspects[-1].fault
-                stop = stops.for_fault(fault.stop or "endpoint", fault, endpoint.profile)
-                self._settler.retire(endpoint, stop, *(suspect.item for suspect in suspects))
-                has_retired = True
-        return has_retired
+    async def run(self) -> SendResult:
+        """Send rows until all are done or the run stops."""
+        with closing(self._endpoint_pool):
+            async with self._checkpointer.running(self._stop_controller.abort, write_checkpoints=not self._is_preview):
+                if self._has_batches:
+                    await self._run_batches()
+                else:
+                    await self._run_live()
+        close_openings(self._journal)
+        stop = self._final_stop()
+        if self._run.command == "run" and not self._submits_batches:
+            self._limits_store.save(self._endpoint_pool.endpoints)
+        self._warn_about_endpoints(stop)
+        return self._build_result(stop)
 
-    def _draw(self, now: float) -> WorkItem | None:
-        """The next row that needs a request. Those that need something else are seen to on the way."""
-        endpoint_pool, settler = self._endpoint_pool, self._settler
-        while not self._stop_controller.is_on:
-            item = self._queue.take(now, probing=self._wants_probe(), most_waiting=self._most_waiting())
+    def dispatch(self, now: float) -> float:
+        """Start an attempt for every row that may be sent now. Return the seconds until another row might be."""
+        pool = self._endpoint_pool
+        wall_time = self._clock.wall()
+        for endpoint in pool.endpoints:
+            if endpoint.health.down and not endpoint.limiter.in_flight:
+                self._retry_policy.check_patience(endpoint, now)
+
+        wait_s = math.inf
+        for items in self._blocked.values():
+            while items:
+                if delay_s := self._try_send(items[0], pool.candidates(items[0]), now, wall_time):
+                    wait_s = min(wait_s, delay_s)
+                    break
+                items.popleft()
+        wait_s = min(wait_s, self._dispatch_from_queue(now, wall_time))
+        return 0.0 if self._resolve_ambiguous_errors() else wait_s
+
+    # The loop
+
+    async def _run_live(self) -> None:
+        try:
+            await self._loop()
+        finally:
+            await self._tasks.cancel()
+        self._handle_replies()
+        self._tasks.discard_pending()
+        self._writer.commit()
+
+        if self._deferred_stop:
+            self._stop_controller.request_stop(self._deferred_stop)
+        if row_ids := self._cost_tracker.unaffordable_row_ids:
+            self._stop_controller.request_stop(stops.for_unaffordable_rows(row_ids))
+        for interrupted in self._in_flight.values():
+            self._cost_tracker.totals.record(interrupted)
+        self._report_progress()
+        if self._stop_controller.error:
+            raise self._stop_controller.error
+
+    async def _loop(self) -> None:
+        stop_controller = self._stop_controller
+        reported_at = -math.inf
+        while True:
+            self._handle_replies()
+            now = self._clock.monotonic()
+            stop_controller.poll(now, len(self._in_flight))
+            is_paused = stop_controller.is_stopping or stop_controller.blocked_by
+            wait_s = TICK_S if is_paused else self.dispatch(now)
+            self._writer.commit()
+            self._tasks.start_pending()
+
+            if now - reported_at >= TICK_S:
+                reported_at = now
+                self._report_progress()
+            is_finished = not self._tasks and (stop_controller.is_stopping or not self._has_rows_left())
+            if is_finished or stop_controller.is_grace_over(now):
+                return
+            await self._tasks.wait(min(wait_s, TICK_S))
+
+    async def _run_batches(self) -> None:
+        """Hand control to the batch runner, which calls `_run_live` for any rows that have to be sent live."""
+        # Most runs have no batches, and so do not need to load these.
+        from bulkgen.send.batch.client import BatchClient
+        from bulkgen.send.batch.runner import BatchRunner
+
+        async with aclosing(BatchClient(self._job.config, self._credentials[0], self._clock, self._observer)) as client:
+            runner = BatchRunner(
+                self._job,
+                client,
+                run=self._run,
+                journal=self._journal,
+                writer=self._writer,
+                cost_tracker=self._cost_tracker,
+                queue=self._queue,
+                tasks=self._tasks,
+                handler=self._handler,
+                retry_policy=self._retry_policy,
+                outcomes=self._outcomes,
+                stop_controller=self._stop_controller,
+                checkpointer=self._checkpointer,
+                clock=self._clock,
+                progress=self._progress,
+                report_progress=self._report_progress,
+            )
+            await runner.run(self._run_live)
+
+    def _has_rows_left(self) -> bool:
+        return bool(self._next_item or self._queue or any(self._blocked.values()))
+
+    # Choosing the next row
+
+    def _dispatch_from_queue(self, now: float, wall_time: float) -> float:
+        """Send queued rows until one has to wait. Return the seconds until another row might be sent."""
+        pool = self._endpoint_pool
+        wait_s = math.inf
+        self._held_by = ""
+        while self._may_take_item():
+            item = self._next_item or self._take_item(now)
             if item is None:
                 break
-            if item.reply:
-                settler.act_on(item, item.reply, endpoint_pool.endpoints[0])
-            elif item.fault and settler.retries.is_spent(item):
-                settler.endings.fail(item, item.fault)
+            self._next_item = None
+            candidates = pool.candidates(item)
+            delay_s = self._try_send(item, candidates, now, wall_time)
+            if not delay_s:
+                continue
+            wait_s = min(wait_s, delay_s)
+            if not pool.has_active_besides(candidates) or sum(map(len, self._blocked.values())) >= MAX_BLOCKED_ROWS:
+                self._next_item = item
+                return wait_s
+            indexes = tuple(sorted(endpoint.index for endpoint in candidates))
+            self._blocked[indexes].append(item)
+
+        if self._handler.processing >= MAX_PROCESSING_ROWS:
+            self._held_by = "tools and checks"
+        if self._may_take_item():
+            wait_s = min(wait_s, self._queue.next_ready_at - now)
+        return wait_s
+
+    def _may_take_item(self) -> bool:
+        """Return False while ambiguous errors have paused the only endpoint, so that the next row can be a probe."""
+        if self._endpoint_pool.has_several:
+            return True
+        return self._retry_policy.ambiguous_errors[0].allows_request(len(self._in_flight))
+
+    def _take_item(self, now: float) -> WorkItem | None:
+        """Return the next row that needs a request.
+
+        On the way, start processing any row that has a stored reply, and fail any that has no attempts left.
+        """
+        while not self._stop_controller.is_stopping:
+            item = self._queue.take(now, probe=self._needs_probe(), max_delayed=self._max_delayed_rows())
+            if item is None:
+                break
+            if item.unprocessed_reply:
+                self._handler.start_processing(item, item.unprocessed_reply, self._endpoint_pool.endpoints[0])
+            elif item.retries.last_failure and self._retry_policy.is_exhausted(item):
+                self._outcomes.fail(item, item.retries.last_failure)
             else:
                 return item
         return None
 
-    def _wants_probe(self) -> bool:
-        if self._starts_elsewhere:
-            return True
-        if self._endpoint_pool.has_several:
-            return self._endpoint_pool.are_all_down or any(each.wants_probes for each in self._settler.ambiguous_errors)
-        return self._endpoint_pool.endpoints[0].health.down or self._settler.ambiguous_errors[0].wants_probes
+    def _needs_probe(self) -> bool:
+        """Return whether to take the next row from the end of the input, to find out if failures depend on the row."""
+        if self._rows_may_have_stopped_last_run and self._progress.done == self._progress.failed:
+            return True  # The first rows would stop this run too, so others go first until one is answered.
+        pool = self._endpoint_pool
+        ambiguous_errors = self._retry_policy.ambiguous_errors
+        if pool.has_several:
+            return pool.are_all_down or any(errors.needs_probe for errors in ambiguous_errors)
+        # This is the same test without the generators, since it runs for every row.
+        return pool.endpoints[0].health.down or ambiguous_errors[0].needs_probe
 
-    @property
-    def _starts_elsewhere(self) -> bool:
-        """The first rows may be what stopped the last run, so others go until one is answered."""
-        return self._follows_a_stop and self._progress.done == self._progress.failed
-
-    def _most_waiting(self) -> int:
-        if self._settler.at_work >= MAX_AT_WORK:
+    def _max_delayed_rows(self) -> int:
+        if self._handler.processing >= MAX_PROCESSING_ROWS:
             return 0
-        # Until a job has had one good answer, no more of its rows are risked than it takes to see that all fail.
-        return (
-            MAX_WAITING if self._settler.endings.has_answers or self._endpoint_pool.are_all_down else ALL_FAILING_ROWS
-        )
+        if self._outcomes.job_has_answers or self._endpoint_pool.are_all_down:
+            return MAX_DELAYED_ROWS
+        # Until a job has had one good answer, it risks only as many rows as it takes to see that they all fail.
+        return MAX_FAILURES_BEFORE_FIRST_ANSWER
 
-    async def _send(self, item: WorkItem, endpoint: Endpoint, opening: Attempt, departure: Departure) -> None:
-        reply = await self._worker.send(endpoint.index, item.body)
-        self._arrivals.append(Arrival(item, endpoint, opening, departure, reply, self._clock.monotonic()))
+    # Sending one row
 
-    def receive(self) -> None:
-        """Settle the replies that have come. Taken together they cost far less than one by one."""
-        arrivals, self._arrivals = self._arrivals, []
-        for arrival in arrivals:
-            opening, reply = arrival.opening, arrival.reply
-            del self._unanswered[opening.number]
-            size, likely = len(arrival.item.body), opening.usage.total_tokens or 0
-            attempt = self._settler.settle(arrival.item, opening, reply, arrival.endpoint, arrival.departure.at)
-            used = attempt.usage.total_tokens or (0 if reply.fault else likely)
-            arrival.endpoint.leave(arrival.at, arrival.departure, reply, size, used - likely)
+    def _try_send(self, item: WorkItem, candidates: list[Endpoint], now: float, wall_time: float) -> float:
+        """Send the row to the first candidate whose limits and prices allow it.
 
-    def finish(self) -> None:
-        if self._left_for:
-            self._stop_controller.halt(self._left_for)
-        if self._cost_tracker.too_dear:
-            self._stop_controller.halt(stops.for_too_dear(self._cost_tracker.too_dear))
-        for interrupted in self._unanswered.values():
-            self._cost_tracker.totals.record(interrupted)
+        Return 0 if the row was sent, failed or skipped. Otherwise return the seconds until it is worth trying again.
+        """
+        if not candidates:
+            self._skip_unroutable(item)
+            return 0.0
+        if self._endpoint_pool.has_several and self._is_at_job_concurrency():
+            return math.inf
 
+        wait_s = math.inf
+        over_budget: list[Reservation] = []
+        for endpoint in candidates:
+            if not self._retry_policy.ambiguous_errors[endpoint.index].allows_request(endpoint.limiter.in_flight):
+                continue
+            # Any encoding is good enough for an estimate, so the row is encoded again only once an endpoint is free.
+            if not item.payload.body and not self._encode(item, endpoint):
+                return 0.0
+            estimate = self._cost_tracker.estimate_usage(item)
+            if delay_s := endpoint.wait_time(now, estimate.total_tokens or 0):
+                wait_s = min(wait_s, delay_s)
+                self._held_by = endpoint.held_by
+                continue
+            if item.payload.endpoint_index != endpoint.index and not self._encode(item, endpoint):
+                return 0.0
+            reservation = self._cost_tracker.worst_case(item, endpoint)
+            if reservation is None or self._budget_allows(reservation, wall_time, over_budget):
+                self._start_call(item, endpoint, estimate, reservation, now, wall_time)
+                return 0.0
 
-@dataclass
-class Loop:
-    admission: Admission
-    stop_controller: StopController
-    tasks: Tasks
-    writer: JournalWriter
-    clock: Clock
-    show_progress: Callable[[], None]
+        if len(over_budget) == len(candidates):
+            return self._handle_over_budget(item, over_budget, wall_time)
+        return wait_s
 
-    async def run(self) -> None:
-        try:
-            await self._turn_until_done()
-        finally:
-            await self.tasks.cancel()
-        self.admission.receive()
-        self.tasks.drop_added()
-        self.writer.commit()
-        self.admission.finish()
-        self.show_progress()
-        if self.stop_controller.crash:
-            raise self.stop_controller.crash
+    def _skip_unroutable(self, item: WorkItem) -> None:
+        """Leave the row pending if its endpoints are unavailable, or fail it if none of them serves its model."""
+        if stop := self._endpoint_pool.explain_no_candidates(item):
+            self._deferred_stop = stop
+        else:
+            problem = f'Every endpoint names a model of its own, so none can be asked for "{item.request.model}".'
+            self._outcomes.fail(item, invalid_input(problem))
 
-    async def _turn_until_done(self) -> None:
-        admission, stop_controller, shown_at = self.admission, self.stop_controller, -math.inf
-        while True:
-            admission.receive()
-            now = self.clock.monotonic()
-            stop_controller.watch(now, admission.in_flight)
-            wait_s = TICK_S if stop_controller.is_on or stop_controller.hindered_by else admission.admit(now)
-            self.writer.commit()
-            self.tasks.start_added()
-            if now - shown_at >= TICK_S:
-                shown_at = now
-                self.show_progress()
-            is_idle = not self.tasks and (stop_controller.is_on or not admission.has_rows_left)
-            if is_idle or stop_controller.has_waited_enough(now):
-                return
-            await self.tasks.rest(min(wait_s, TICK_S))
+    def _is_at_job_concurrency(self) -> bool:
+        """Return whether the job's limit on requests in flight, which covers all endpoints together, is reached."""
+        in_flight = len(self._in_flight)
+        if in_flight >= INITIAL_CONCURRENCY and not self._outcomes.run_has_answers:
+            self._held_by = "the first reply"
+            return True
+        if in_flight >= (self._job.config.rate_limits.concurrency or math.inf):
+            self._held_by = "concurrency"
+            return True
+        return False
 
+    def _encode(self, item: WorkItem, endpoint: Endpoint) -> bool:
+        """Encode the row for this endpoint. If that is not possible, fail the row and return False."""
+        failure = self._encoder.encode(item, endpoint.config, endpoint.index)
+        if failure:
+            self._outcomes.fail(item, failure)
+        return failure is None
 
-@dataclass
-class Sender:
-    plan: Plan
-    journal: Journal
-    run: Run
-    credentials: list[Credentials]
-    context: RunContext
-    checkpointer: Checkpointer
-    # How many are queued, or wait for an open batch.
-    rows: int
+    def _budget_allows(self, reservation: Reservation, wall_time: float, over_budget: list[Reservation]) -> bool:
+        """Return whether the request may be sent now. Add it to `over_budget` if what is left cannot cover it."""
+        budget = self._cost_tracker.budget
+        assert budget
+        self._held_by = "the budget"
+        if budget.covers(reservation, wall_time):
+            return budget.lets_join(reservation, len(self._in_flight), wall_time)
+        over_budget.append(reservation)
+        return False
 
-    def __post_init__(self) -> None:
-        self._prepared, self._config = self.plan.prepared, self.plan.prepared.config
-        is_preview = self.run.command == "preview"
-        self._submits = self._config.batches.batch and not is_preview
-        self._has_batches = self._submits or (not is_preview and bool(BatchStore(self.journal).open()))
+    def _handle_over_budget(self, item: WorkItem, reservations: list[Reservation], wall_time: float) -> float:
+        """Skip the row, wait for the requests in flight to release their reservations, or stop if there are none."""
+        budget = self._cost_tracker.budget
+        assert budget
+        if self._cost_tracker.skip_if_unaffordable(item, *reservations):
+            return 0.0
+        if not self._tasks:
+            self._stop_controller.request_stop(stops.for_budget(self._job.config.costs, budget, wall_time))
+        return math.inf
 
-    def send(self) -> SendResult:
-        with ExitStack() as stack:
-            if self._config.cluster.ray:
-                from bulkgen.send.ray.pool import connected
+    def _start_call(
+        self,
+        item: WorkItem,
+        endpoint: Endpoint,
+        estimate: Usage,
+        reservation: Reservation | None,
+        now: float,
+        wall_time: float,
+    ) -> None:
+        """Record the attempt and queue its call, which starts after the next commit."""
+        self._retry_policy.ambiguous_errors[endpoint.index].record_request()
+        permit = endpoint.acquire(now, estimate.total_tokens or 0, len(item.payload.body))
+        started = self._cost_tracker.start_attempt(item, endpoint, estimate, reservation, wall_time)
+        self._in_flight[started.number] = started
+        self._tasks.add(self._send(item, endpoint, started, permit))
 
-                stack.enter_context(connected(self._config.cluster.ray, self.context.interrupts))
-            runner = stack.enter_context(asyncio.Runner(loop_factory=self.context.clock.new_loop))
-            return runner.run(self._sit())
+    async def _send(self, item: WorkItem, endpoint: Endpoint, started: Attempt, permit: Departure) -> None:
+        reply = await self._worker.send(endpoint.index, item.payload.body)
+        self._completed.append(_CompletedCall(item, endpoint, started, permit, reply, self._clock.monotonic()))
 
-    async def _sit(self) -> SendResult:
-        paces = Paces(self.plan, self.journal)
-        async with self._worker() as (worker, most_in_flight):
-            sitting = self._sitting(
-                worker, partial(paces.endpoints, [each.endpoint for each in self.credentials], most_in_flight)
-            )
-            with closing(sitting.endpoint_pool):
-                conversation = ConversationHandler(self._prepared, self.run, worker, self.journal, sitting.writer)
-                has_answers = self.run.command != "run" or self.plan.counts.kinds["unchanged"] > 0
-                settler = Settler(sitting, conversation, Endings(sitting, has_answers=has_answers))
-                admission = Admission(sitting, worker, Encoder(self._prepared), settler)
-                gauge = Gauge(sitting, admission)
-                loop = Loop(
-                    admission, sitting.stop_controller, sitting.tasks, sitting.writer, sitting.clock, gauge.show
-                )
-                async with self.checkpointer.going(
-                    sitting.stop_controller.abort, publishes=self.run.command != "preview"
-                ):
-                    await self._send_all(loop, sitting, settler)
-        close_openings(self.journal)
-        endpoints, stop = sitting.endpoint_pool.endpoints, self._stop_of(sitting)
-        if self.run.command == "run" and not self._submits:
-            paces.remember(endpoints)
-        retired = {each.config.name: each.retired for each in endpoints if each.config.name and each.retired}
-        for reason in (reason for reason in retired.values() if reason != stop):
-            sitting.observer.alert(f"Retired for this run. {reason.message}")
-        for resting in (each for each in endpoints if each.config.name and each.health.down and not stop):
-            sitting.observer.warn(f"Endpoint {resting.config.name} was not answering.")
-        found = structs.asdict(
-            LearnedLimits() if sitting.endpoint_pool.has_several else endpoints[0].limiter.learned_limits
-        )
-        reasons = {name: reason.reason for name, reason in retired.items()}
-        return SendResult(sitting.cost_tracker.totals, stop, found | {"held_by": gauge.mostly_held_by()}, reasons)
+    # Replies
 
-    def _stop_of(self, sitting: Sitting) -> Stop | None:
-        stop, is_done = sitting.stop_controller.stop, sitting.progress.done >= sitting.progress.total
-        if not (stop or is_done or self._has_batches):
-            raise RunError("Work on some rows was cancelled, perhaps by a tool or the check. Run again to go on.")
-        if stop and stop.reason in stops.ONLY_IF_ROWS_ARE_LEFT and is_done and not BatchStore(self.journal).open():
+    def _handle_replies(self) -> None:
+        """Handle the replies that have arrived. Doing this for many at once takes far less CPU than one by one."""
+        completed = self._completed
+        self._completed = []
+        for call in completed:
+            del self._in_flight[call.started.number]
+            body_bytes = len(call.item.payload.body)  # The handler drops the body if it puts the row back.
+            estimated_tokens = call.started.usage.total_tokens or 0
+            attempt = self._handler.handle(call.item, call.started, call.reply, call.endpoint, call.permit.at)
+            used_tokens = attempt.usage.total_tokens or 0
+            if not used_tokens and not call.reply.fault:
+                used_tokens = estimated_tokens
+            call.endpoint.release(call.received_at, call.permit, call.reply, body_bytes, used_tokens - estimated_tokens)
+
+    def _resolve_ambiguous_errors(self) -> bool:
+        """Resolve ambiguous errors wherever no other row can be tried. Return whether an endpoint was retired."""
+        is_idle = not self._tasks
+        any_retired = False
+        for endpoint, errors in zip(self._endpoint_pool.endpoints, self._retry_policy.ambiguous_errors, strict=True):
+            is_stuck = not endpoint.limiter.in_flight and not errors.allows_request(0)
+            is_out_of_rows = is_idle and not self._has_rows_left()
+            if not (is_stuck or is_out_of_rows):
+                continue
+            if refused_rows := errors.resolve():
+                stop = stops.for_job_failure(refused_rows[-1].failure, endpoint.profile)
+                self._retry_policy.fail_over(endpoint, stop, *(refused.item for refused in refused_rows))
+                any_retired = True
+        return any_retired
+
+    # Progress and the result
+
+    def _report_progress(self) -> None:
+        progress = self._progress
+        totals = self._cost_tracker.totals
+        endpoints = self._endpoint_pool.endpoints
+        progress.cost_usd = totals.cost_usd
+        progress.tokens = totals.tokens
+        progress.unpriced = totals.unpriced
+        progress.in_flight = len(self._in_flight)
+        progress.held_by = self._stop_controller.blocked_by or self._held_by
+        progress.found_per_second = endpoints[0].limiter.learned_limits.per_second
+        progress.endpoints = {
+            endpoint.config.name: endpoint.describe_state() for endpoint in endpoints if endpoint.config.name
+        }
+        self._held_by_counts[progress.held_by] += 1
+        self._observer.progress(progress)
+
+    def _final_stop(self) -> Stop | None:
+        """Return the stop to report. Raise RunError if rows are unfinished although nothing stopped the run."""
+        stop = self._stop_controller.stop
+        all_done = self._progress.done >= self._progress.total
+        if stop is None:
+            if not all_done and not self._has_batches:
+                raise RunError("Work on some rows was cancelled, perhaps by a tool or the check. Run again to go on.")
+            return None
+        if stop.reason in stops.REASONS_FOR_UNSENT_ROWS and all_done and not BatchStore(self._journal).open():
             return None
         return stop
 
-    async def _send_all(self, loop: Loop, sitting: Sitting, settler: Settler) -> None:
-        if not self._has_batches:
-            await loop.run()
-            return
-        from bulkgen.send.batch.client import BatchClient
-        from bulkgen.send.batch.runner import BatchRunner
+    def _warn_about_endpoints(self, stop: Stop | None) -> None:
+        """Report the endpoints that failed, unless the run's stop message already does."""
+        named = [endpoint for endpoint in self._endpoint_pool.endpoints if endpoint.config.name]
+        for endpoint in named:
+            if endpoint.retired and endpoint.retired != stop:
+                self._observer.alert(f"Retired for this run. {endpoint.retired.message}")
+        for endpoint in named:
+            if endpoint.health.down and not stop:
+                self._observer.warn(f"Endpoint {endpoint.config.name} was not answering.")
 
-        async with aclosing(BatchClient(self._config, self.credentials[0], sitting.clock, sitting.observer)) as counter:
-            await BatchRunner(
-                self._prepared, self.journal, sitting, settler, counter, self.checkpointer, loop.show_progress
-            ).run(loop.run)
-
-    @asynccontextmanager
-    async def _worker(self) -> AsyncIterator[tuple[Worker, int]]:
-        """A worker, and the most requests that it may have in flight."""
-        config = self._config
-        if config.cluster.ray:
-            from bulkgen.send.ray.pool import RayPool
-
-            async with aclosing(RayPool(config, self.credentials, self.context.observer)) as fleet:
-                await fleet.ready(self.context.interrupts)
-                yield fleet, config.rate_limits.concurrency or MAX_IN_FLIGHT * fleet.size
-        else:
-            async with aclosing(LocalWorker(self.credentials, config.retries.timeout, self._prepared.code)) as local:
-                wanted = [
-                    each.endpoint.concurrency or config.rate_limits.concurrency or MAX_IN_FLIGHT
-                    for each in self.credentials
-                ]
-                total = min(sum(wanted), config.rate_limits.concurrency or sum(wanted))
-                room = self._room_in_flight(total)
-                most_at_an_endpoint = max(wanted) if room >= total else max(1, room // len(wanted))
-                yield local, most_at_an_endpoint
-
-    def _room_in_flight(self, wanted: int) -> int:
-        room = room_for_sockets(wanted)
-        if room < wanted and self._config.rate_limits.concurrency:
-            advice = "Raise it with ulimit -n."
-            self.context.observer.warn(f"The limit on open files allows {room} requests in flight. {advice}")
-        return room
-
-    def _sitting(self, worker: Worker, endpoints: Callable[[Callable[[], None]], list[Endpoint]]) -> Sitting:
-        config, journal, clock = self._config, self.journal, self.context.clock
-        stop_controller = StopController(
-            config, self.context, lambda: self.checkpointer.obstacle() or worker.obstacle(), journal.require_in_place
-        )
-        writer, tasks = JournalWriter(journal, self._prepared.request_template.name), Tasks(stop_controller.abort)
-        return Sitting(
-            config=config,
-            rules=self._prepared.rules,
-            run=self.run,
-            clock=clock,
-            observer=self.context.observer,
-            progress=Progress(self.rows),
-            stop_controller=stop_controller,
-            tasks=tasks,
-            endpoint_pool=EndpointPool(endpoints(tasks.wake), stop_controller, self._prepared.is_default_model),
-            queue=SendQueue(journal, self._prepared.overrides, in_batches=self._submits),
-            cost_tracker=CostTracker(config, self.run, writer, journal),
-            writer=writer,
-            last_stop=next(
-                (run.stopped for run in reversed(journal.runs()[:-1]) if run.totals and run.totals.requests), None
-            ),
-        )
+    def _build_result(self, stop: Stop | None) -> SendResult:
+        pool = self._endpoint_pool
+        limits = LearnedLimits() if pool.has_several else pool.endpoints[0].limiter.learned_limits
+        frequent_causes = (cause for cause, count in self._held_by_counts.most_common(2) if cause and count > 1)
+        rate_limits = structs.asdict(limits) | {"held_by": next(frequent_causes, None)}
+        retired = {
+            endpoint.config.name: endpoint.retired.reason
+            for endpoint in pool.endpoints
+            if endpoint.config.name and endpoint.retired
+        }
+        return SendResult(self._cost_tracker.totals, stop, rate_limits, retired)
 
 
-# Lets waiting rows go, as far as the budget and the endpoints allow, and carries each request there and back.
+@asynccontextmanager
+async def _open_worker(
+    job: PreparedJob, credentials: list[Credentials], context: RunContext
+) -> AsyncIterator[tuple[Worker, int]]:
+    """Yield the run's worker, and the maximum number of requests that it may have in flight at one endpoint."""
+    config = job.config
+    concurrency = config.rate_limits.concurrency
+    if config.cluster.ray:
+        from bulkgen.send.ray.pool import RayPool
+
+        async with aclosing(RayPool(config, credentials, context.observer)) as pool:
+            await pool.wait_until_ready(context.interrupts)
+            yield pool, concurrency or MAX_IN_FLIGHT * pool.size
+        return
+
+    async with aclosing(LocalWorker(credentials, config.retries.timeout, job.code)) as worker:
+        limits = [
+            endpoint_credentials.endpoint.concurrency or concurrency or MAX_IN_FLIGHT
+            for endpoint_credentials in credentials
+        ]
+        sockets_needed = min(sum(limits), concurrency) if concurrency else sum(limits)
+        sockets_allowed = raise_open_file_limit(sockets_needed)
+        max_in_flight = max(limits)
+        if sockets_allowed < sockets_needed:
+            max_in_flight = max(1, sockets_allowed // len(limits))
+            if concurrency:
+                problem = f"The limit on open files allows {sockets_allowed} requests in flight."
+                context.observer.warn(f"{problem} Raise it with ulimit -n.")
+        yield worker, max_in_flight
 
 
-# No fresh row is started while this many wait, or are with tools or checks, which bounds memory.
-MAX_WAITING = 4096
-MAX_AT_WORK = 1024
-MAX_PARKED = 1024
-
-
-class Arrival(Struct, gc=False):
-    item: WorkItem
-    endpoint: Endpoint
-    opening: Attempt
-    departure: Departure
-    reply: Reply
-    at: float
-
-
-# The sending loop.
-#
-# Invariants: an attempt is committed before it is sent, and a reply is committed before its slot is used again.
-# Each turn settles what has come, admits what it can, commits once, and only then starts the work that it admitted.
-
-
-TICK_S = 0.1
-
-
-# Reads the state of the loop, for the progress bar and the summary.
-
-
-class Gauge:
-    def __init__(self, sitting: Sitting, admission: Admission) -> None:
-        self._sitting, self._admission, self._endpoints = sitting, admission, sitting.endpoint_pool.endpoints
-        self._holds: Counter[str] = Counter()
-
-    def show(self) -> None:
-        progress, totals = self._sitting.progress, self._sitting.cost_tracker.totals
-        progress.cost_usd, progress.tokens = totals.cost_usd, totals.tokens
-        progress.unpriced, progress.in_flight = totals.unpriced, self._admission.in_flight
-        progress.held_by = self._sitting.stop_controller.hindered_by or self._admission.held_by
-        progress.found_per_second = self._endpoints[0].limiter.learned_limits.per_second
-        progress.endpoints = {each.config.name: _doing(each) for each in self._endpoints if each.config.name}
-        self._holds[progress.held_by] += 1
-        self._sitting.observer.progress(progress)
-
-    def mostly_held_by(self) -> str | None:
-        return next((name for name, readings in self._holds.most_common(2) if name and readings > 1), None)
-
-
-def _doing(endpoint: Endpoint) -> str:
-    if endpoint.retired:
-        return "retired"
-    if endpoint.health.down:
-        return "resting"
-    return (
-        "standing by"
-        if endpoint.config.standby and not endpoint.limiter.in_flight
-        else f"{endpoint.limiter.in_flight} in flight"
-    )
+def _last_stop_reason(journal: Journal) -> str | None:
+    """Return why the latest earlier run that sent any request stopped, or None if it finished."""
+    for run in reversed(journal.runs()[:-1]):
+        if run.totals and run.totals.requests:
+            return run.stopped
+    return None

@@ -1,10 +1,13 @@
-"""Why a run stops early, in words that give the way out."""
+"""Decides when a run stops early, and builds the message that says why and what to do about it.
+
+Commands import this module even when they send nothing, so it must not import aiohttp, which is slow to load.
+"""
 
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bulkgen.config.settings import JobConfig
+from bulkgen.config.settings import CostConfig
 from bulkgen.errors import RunError
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.reply import Fault
@@ -13,25 +16,124 @@ from bulkgen.runtime import RunContext, Stop
 from bulkgen.send.budget import Budget
 from bulkgen.text import count_of, format_usd, shorten
 
+# A waiting loop wakes at least this often, to check for a reason to stop and to report progress.
+TICK_S = 0.1
 
-class Obstacle(NamedTuple):
-    """What must pass before anything more is sent, and the stop if it outlasts the job's patience."""
+SIGNAL = Stop("signal", "Stopped on request. Run the same command to go on.")
+DEADLINE = Stop("deadline", "The deadline came. Run the same command to go on.")
+LEASE_EXPIRED = Stop("outage", "The output's lease could not be renewed. Check the storage, and run again.")
+CANCEL_TIMED_OUT = Stop("batch", "A cancelled batch has not ended yet. Run again later, which collects it.")
+BATCHES_NOT_RUN = Stop("outage", "Batch after batch ended with nothing run. Run again later, or set due.")
+
+# These reasons only explain why rows were left unsent, so they are dropped if every row is done.
+REASONS_FOR_UNSENT_ROWS = ("deadline", "budget", "quota", "outage")
+# These reasons can be caused by the rows that happened to be sent first.
+REASONS_ROWS_CAN_CAUSE = ("auth", "credit", "model", "endpoint", "all_failing", "outage")
+
+
+class SendResult(NamedTuple):
+    """The result of sending a run's rows."""
+
+    totals: UsageTotals
+    stop: Stop | None = None
+    # The rate limits that the run learned, and what held it back for most of the time.
+    pace: dict[str, float | str | None] | None = None
+    # The reason why each endpoint was retired, by the endpoint's name.
+    retired: dict[str, str] | None = None
+
+
+class Blocker(NamedTuple):
+    """A condition that pauses sending, and the stop that follows if it lasts for longer than the job's patience."""
 
     name: str
     stop: Stop
 
 
-SIGNAL = Stop("signal", "Stopped on request. Run the same command to go on.")
-DEADLINE = Stop("deadline", "The deadline came. Run the same command to go on.")
-NO_LEASE = Stop("outage", "The output's lease could not be renewed. Check the storage, and run again.")
-CANCEL_IS_SLOW = Stop("batch", "A cancelled batch has not ended yet. Run again later, which collects it.")
-# These say only that rows are left, so they mean nothing once none is.
-ONLY_IF_ROWS_ARE_LEFT = ("deadline", "budget", "quota", "outage")
-# These can be the doing of the rows that came first.
-MAY_BE_THE_ROWS = ("auth", "credit", "model", "endpoint", "all_failing", "outage")
+class StopController:
+    """Tracks whether the run is stopping, and why. The first reason that it is given is the one that is reported.
+
+    A run that is stopping sends nothing new, and waits up to `grace_s` for the replies that are being paid for.
+    """
+
+    def __init__(
+        self,
+        context: RunContext,
+        *,
+        grace_s: float,
+        patience_s: float,
+        find_blocker: Callable[[], Blocker | None],
+        check_journal: Callable[[], None],
+    ) -> None:
+        self._context = context
+        self._grace_s = grace_s
+        self._patience_s = patience_s
+        self._find_blocker = find_blocker
+        self._check_journal = check_journal
+        self.stop: Stop | None = None
+        self.error: BaseException | None = None
+        # The name of the current blocker, or an empty string.
+        self.blocked_by = ""
+        self._last_unblocked_at = context.clock.monotonic()
+        self._journal_checked_at = -math.inf
+        self._grace_ends_at: float | None = None
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stop is not None or self.error is not None
+
+    def request_stop(self, stop: Stop) -> None:
+        self.stop = self.stop or stop
+
+    def abort(self, error: BaseException) -> None:
+        """End the run with this error, once the replies in flight have arrived."""
+        self.error = self.error or error
+
+    def poll(self, now: float, in_flight: int) -> None:
+        """Check for the reasons to stop that do not come from a reply, and start the grace period after any stop."""
+        if self._context.interrupts.count:
+            self.request_stop(SIGNAL)
+        elif now >= self._context.deadline_at:
+            self.request_stop(DEADLINE)
+        elif not self.is_stopping:
+            self._poll_blocker(now)
+            self._poll_journal(now)
+
+        if self.is_stopping and self._grace_ends_at is None:
+            self._grace_ends_at = now + self._grace_s
+            if self._context.interrupts.count and in_flight:
+                waiting = f"Waiting up to {self._grace_s:g} s for {count_of(in_flight, 'request')}"
+                self._context.observer.warn(f"Stopping. {waiting}; stop again to give up.")
+
+    def is_grace_over(self, now: float) -> bool:
+        """Return whether to stop waiting for the replies in flight. A second signal ends the wait at once."""
+        if self._context.interrupts.count > 1:
+            return True
+        return self._grace_ends_at is not None and now >= self._grace_ends_at
+
+    def _poll_blocker(self, now: float) -> None:
+        blocker = self._find_blocker()
+        if blocker is None:
+            self.blocked_by = ""
+            self._last_unblocked_at = now
+            return
+        self.blocked_by = blocker.name
+        if now - self._last_unblocked_at > self._patience_s:
+            self.request_stop(blocker.stop)
+
+    def _poll_journal(self, now: float) -> None:
+        if now - self._journal_checked_at < TICK_S:
+            return
+        self._journal_checked_at = now
+        try:
+            self._check_journal()
+        except RunError as error:
+            self.abort(error)
 
 
-def for_fault(reason: str, fault: Fault, profile: Profile) -> Stop:
+def for_failure(reason: str, failure: Fault, profile: Profile) -> Stop:
+    """Return a stop with advice for this reason, followed by the provider's error."""
+    if failure.code == "connection" and reason == "endpoint":
+        return Stop(reason, shorten(failure.message, 400))
     key = f"Check the key in {profile.key_env}." if profile.key_env else "Name the key's variable with api_key_env."
     advice = {
         "auth": f"The provider refused the key. {key}",
@@ -41,141 +143,68 @@ def for_fault(reason: str, fault: Fault, profile: Profile) -> Stop:
         "quota": "The provider's quota is used up for now. Run again later.",
         "outage": "The provider is not answering. Check base_url, or run again later.",
     }
-    if fault.code == "connection" and reason == "endpoint":
-        return Stop(reason, shorten(fault.message, 400))
-    return Stop(reason, f"{advice[reason]} ({fault.code}: {shorten(fault.message, 300)})")
+    return Stop(reason, f"{advice[reason]} ({failure.code}: {shorten(failure.message, 300)})")
 
 
-def for_open_batches(batches: list[SentBatch]) -> Stop:
-    if not batches:
-        return Stop("batch", "The provider's queue has no room for a batch yet. Run again later.")
-    which = "1 batch is" if len(batches) == 1 else f"{len(batches):,} batches are"
-    rows = count_of(sum(batch.requests for batch in batches), "request")
-    unsure = " One whose create was not answered cannot be cancelled." if any(each.guesses for each in batches) else ""
-    return Stop("batch", f"{which} open, with {rows}.{unsure} Run again later, which collects what has ended.")
+def for_job_failure(failure: Fault, profile: Profile) -> Stop:
+    return for_failure(failure.stop or "endpoint", failure, profile)
 
 
-def for_unknown_batch(batch: SentBatch, detail: str) -> Stop:
-    name = batch.id or f"of {count_of(batch.requests, 'request')}"
-    advice = "Run with the address and key that sent it, or give it up with `bulkgen cancel --forget`."
-    return Stop(
-        "endpoint",
-        f"The provider does not know the batch {name}, or no longer has its results. {advice} ({shorten(detail, 200)})",
-    )
-
-
-def for_batch_fault(fault: Fault, profile: Profile) -> Stop:
-    """For a call that was refused, or a batch that failed validation."""
-    if fault.stop and fault.stop != "endpoint":
-        return for_fault(fault.stop, fault, profile)
-    return Stop("endpoint", f"The provider refused the batch. ({fault.code}: {shorten(fault.message, 400)})")
-
-
-def for_all_failing(which: str, fault: Fault) -> Stop:
-    advice = f"{which} failed as {fault.code}. Mend the job or the account, and run again."
-    return Stop("all_failing", f"{advice} ({shorten(fault.message, 300)})")
-
-
-def for_too_dear(ids: list[str]) -> Stop:
-    rows = f"row {ids[0]} and {len(ids) - 1} more" if len(ids) > 1 else f"row {ids[0]}"
-    return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or lower max_tokens.")
-
-
-def for_budget(config: JobConfig, budget: Budget, now: float) -> Stop:
-    if budget.is_blind:
-        return Stop("budget", "Replies do not say what they cost, so no budget can be held. Add prices to the job.")
-    usd, tokens = budget.spent(now)
-    used = [f"{format_usd(usd)} of {format_usd(config.costs.budget)}"] if config.costs.budget is not None else []
-    used += [f"{tokens:,} of {config.costs.token_budget:,} tokens"] if config.costs.token_budget is not None else []
-    later = "run again" if config.costs.budget_per == "run" else f"run again next {config.costs.budget_per} (UTC)"
-    spent = f"{' and '.join(used)} used this {config.costs.budget_per}"
-    return Stop("budget", f"The budget cannot cover the next request: {spent}. Raise it, or {later}.")
+def for_all_failing(which_rows: str, failure: Fault) -> Stop:
+    advice = f"{which_rows} failed as {failure.code}. Fix the job or the account, and run again."
+    return Stop("all_failing", f"{advice} ({shorten(failure.message, 300)})")
 
 
 def for_fallback(requested: str, served: str | None) -> Stop:
     other = f'"{served}"' if served and served != requested else "another model"
-    return Stop("model", f'The provider served {other} in place of "{requested}". Mend model, or set allow_fallback.')
+    return Stop("model", f'The provider served {other} in place of "{requested}". Fix model, or set allow_fallback.')
 
 
-def for_billing_source(wanted: str, found: str) -> Stop:
-    return Stop("billing_source", f'Requests are now billed to "{found}", and billing_source allows only "{wanted}".')
+def for_billing_source(allowed: str, actual: str) -> Stop:
+    return Stop("billing_source", f'Requests are now billed to "{actual}", and billing_source allows only "{allowed}".')
 
 
-# Whether, and why, a run stops sending. The first reason stands.
+def for_budget(config: CostConfig, budget: Budget, now: float) -> Stop:
+    """Return the stop for a budget that cannot cover the next request."""
+    if budget.is_blind:
+        return Stop("budget", "Replies do not say what they cost, so no budget can be held. Add prices to the job.")
+    usd, tokens = budget.spent(now)
+    amounts = []
+    if config.budget is not None:
+        amounts.append(f"{format_usd(usd)} of {format_usd(config.budget)}")
+    if config.token_budget is not None:
+        amounts.append(f"{tokens:,} of {config.token_budget:,} tokens")
+    used = f"{' and '.join(amounts)} used this {config.budget_per}"
+    later = "run again" if config.budget_per == "run" else f"run again next {config.budget_per} (UTC)"
+    return Stop("budget", f"The budget cannot cover the next request: {used}. Raise it, or {later}.")
 
 
-JOURNAL_WATCH_S = 0.1
+def for_unaffordable_rows(row_ids: list[str]) -> Stop:
+    rows = f"row {row_ids[0]} and {len(row_ids) - 1} more" if len(row_ids) > 1 else f"row {row_ids[0]}"
+    return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or lower max_tokens.")
 
 
-class StopController:
-    def __init__(
-        self,
-        config: JobConfig,
-        context: RunContext,
-        obstacle: Callable[[], Obstacle | None],
-        require_journal: Callable[[], None],
-    ) -> None:
-        self._config, self._context, self._obstacle = config, context, obstacle
-        self._require_journal, self._journal_seen_at = require_journal, -math.inf
-        self.stop: Stop | None = None
-        self.crash: BaseException | None = None
-        # The name of what must pass before anything more is sent.
-        self.hindered_by = ""
-        self._unhindered_at = context.clock.monotonic()
-        self._give_up_at: float | None = None
-
-    @property
-    def is_on(self) -> bool:
-        return self.stop is not None or self.crash is not None
-
-    def halt(self, stop: Stop) -> None:
-        self.stop = self.stop or stop
-
-    def abort(self, error: BaseException) -> None:
-        """End the run with this error, once the replies that are being paid for are in."""
-        self.crash = self.crash or error
-
-    def watch(self, now: float, in_flight: int) -> None:
-        """Look for the reasons that no reply brings."""
-        if self._context.interrupts.count:
-            self.halt(SIGNAL)
-        elif now >= self._context.deadline_at:
-            self.halt(DEADLINE)
-        elif not self.is_on:
-            self._watch_obstacle(now)
-            self._watch_journal(now)
-        if self.is_on and self._give_up_at is None:
-            self._give_up_at = now + self._config.stopping.grace
-            if self._context.interrupts.count and in_flight:
-                waiting = f"Waiting up to {self._config.stopping.grace:g} s for {count_of(in_flight, 'request')}"
-                self._context.observer.warn(f"Stopping. {waiting}; stop again to give up.")
-
-    def _watch_obstacle(self, now: float) -> None:
-        if (obstacle := self._obstacle()) is None:
-            self.hindered_by, self._unhindered_at = "", now
-            return
-        self.hindered_by = obstacle.name
-        if now - self._unhindered_at > self._config.retries.patience:
-            self.halt(obstacle.stop)
-
-    def _watch_journal(self, now: float) -> None:
-        if now - self._journal_seen_at >= JOURNAL_WATCH_S:
-            self._journal_seen_at = now
-            try:
-                self._require_journal()
-            except RunError as error:
-                self.abort(error)
-
-    def has_waited_enough(self, now: float) -> bool:
-        return self._context.interrupts.count > 1 or (self._give_up_at is not None and now >= self._give_up_at)
+def for_open_batches(batches: list[SentBatch]) -> Stop:
+    """Return the stop for a run that ends while batches are open, or before the provider would accept one."""
+    if not batches:
+        return Stop("batch", "The provider's queue has no room for a batch yet. Run again later.")
+    subject = "1 batch is" if len(batches) == 1 else f"{len(batches):,} batches are"
+    requests = count_of(sum(batch.requests for batch in batches), "request")
+    message = f"{subject} open, with {requests}."
+    if any(batch.guesses for batch in batches):
+        message += " One whose create was not answered cannot be cancelled."
+    return Stop("batch", f"{message} Run again later, which collects what has ended.")
 
 
-# What a run's sending came to.
+def for_unknown_batch(batch: SentBatch, detail: str) -> Stop:
+    name = batch.id or f"of {count_of(batch.requests, 'request')}"
+    problem = f"The provider does not know the batch {name}, or no longer has its results."
+    advice = "Run with the address and key that sent it, or give it up with `bulkgen cancel --forget`."
+    return Stop("endpoint", f"{problem} {advice} ({shorten(detail, 200)})")
 
 
-class SendResult(NamedTuple):
-    totals: UsageTotals
-    stop: Stop | None = None
-    pace: dict[str, float | str | None] | None = None
-    # By name, why each endpoint was retired.
-    retired: dict[str, str] | None = None
+def for_batch_failure(failure: Fault, profile: Profile) -> Stop:
+    """Return the stop for a refused call to the batch API, or for a batch that failed the provider's validation."""
+    if failure.stop and failure.stop != "endpoint":
+        return for_failure(failure.stop, failure, profile)
+    return Stop("endpoint", f"The provider refused the batch. ({failure.code}: {shorten(failure.message, 400)})")

@@ -1,75 +1,173 @@
-"""A row on its way to an answer."""
+"""The state of one row while it is being sent, and the encoder that gives it an HTTP body.
 
-from msgspec import Struct
+A `WorkItem` is made for every row, so these are plain structs that the garbage collector does not track.
+"""
 
-from bulkgen.providers.reply import Fault
+from msgspec import Struct, field, structs
+
+from bulkgen.errors import RowError
+from bulkgen.plan.prepare import PreparedJob
+from bulkgen.prompts.request import measure
+from bulkgen.providers.endpoints import EndpointConfig
+from bulkgen.providers.prices import likely_prompt_tokens
+from bulkgen.providers.reply import Fault, FaultKind
 from bulkgen.records import ALL_ROWS, Attempt, Conversation, Request
 from bulkgen.send.health import Streak
 from bulkgen.state.plan_table import PlannedRow
+from bulkgen.text import encode_json
+
+
+class RetryState(Struct, gc=False):
+    """A row's failures so far. The queue loads what earlier runs recorded, and the retry policy adds to it."""
+
+    # In an earlier run, the row met a failure that it may have caused itself.
+    failed_in_earlier_run: bool = False
+    # The error code of the row's last attempt in an earlier run.
+    earlier_error_code: str | None = None
+    # `bulkgen retry` is sending other params to get round a permanent failure, which a transient one must not replace.
+    has_permanent_failure: bool = False
+    throttles: int = 0
+    lost_workers: int = 0
+    # The provider asked for no retry, or for a longer wait than the job's patience.
+    is_retry_refused: bool = False
+    last_failure: Fault | None = None
+    # The endpoint's streak of failures that `last_failure` belongs to.
+    streak: Streak | None = None
+    failures_before_streak: int = 0
+    failures_in_streak: int = 0
+
+    @property
+    def attempts_used(self) -> int:
+        """The number of failures that count against the `attempts` limit. Those caused by an outage do not."""
+        if self.streak and self.streak.is_outage:
+            return self.failures_before_streak
+        return self.failures_before_streak + self.failures_in_streak
+
+    def record_failure(self, failure: Fault, streak: Streak) -> None:
+        if streak is not self.streak:
+            self.failures_before_streak = self.attempts_used  # This must come first: it depends on the old streak.
+            self.failures_in_streak = 0
+            self.streak = streak
+        self.failures_in_streak += 1
+        self.last_failure = failure
+
+    def reset(self) -> None:
+        """Give the row a full set of attempts, for the next turn of its conversation."""
+        self.throttles = 0
+        self.is_retry_refused = False
+        self.last_failure = None
+        self.streak = None
+        self.failures_before_streak = 0
+        self.failures_in_streak = 0
+
+
+class RoutingState(Struct, gc=False):
+    """What the endpoint pool takes into account when it chooses an endpoint for a row."""
+
+    # The name of the endpoint that has served the row's conversation so far.
+    pinned_endpoint: str | None = None
+    # The index of the endpoint at which the row's last attempt failed.
+    avoided_endpoint: int | None = None
+    # The indexes of all the endpoints at which the row has failed in this run.
+    failed_endpoints: tuple[int, ...] = ()
+
+
+class Payload(Struct, frozen=True, gc=False):
+    """A request as encoded for one endpoint."""
+
+    body: bytes = b""
+    endpoint_index: int = 0
+    # The model that the body asks for. An endpoint may replace the request's model with its own.
+    model: str = ""
+    text_bytes: int = 0
+    images: int = 0
+
+
+NO_PAYLOAD = Payload()
 
 
 class WorkItem(Struct, gc=False):
+    """A row that still needs an answer in this run."""
+
+    # These come from the plan.
     planned: PlannedRow
     id: str
     request: Request
-    # The job's own, which a retry may override in `request`. Failures are filed under this one.
+    # The job's max_tokens, under which failures are recorded. `bulkgen retry` may put another value in `request`.
     max_tokens: int
-    # The pickled input row, for a check.
-    row: bytes | None
-    # In an earlier run it has met a fault that may be its own.
-    has_failed: bool
-    # What its last attempt in an earlier run came to.
-    earlier_code: str | None = None
-    # A retry with other fields is trying to get round a standing failure, which a passing fault does not lift.
-    failure_stands: bool = False
-    # From here on, what it buys is not for the other rows that share its request.
-    is_private: bool = False
-    # Its next request goes into a batch, and when its first one did.
-    is_batched: bool = False
-    due_from: float | None = None
-    # Its last in this run.
-    latest_attempt: int = 0
+    # The pickled input row, for the Python check.
+    input_row: bytes | None = None
+
+    # The reply handler changes these.
     conversation: Conversation | None = None
-    # A reply that is paid for and not yet acted on.
-    reply: Attempt | None = None
-    # The name of the endpoint that its conversation is with, and the place of one that has just failed it.
-    stays_at: str | None = None
-    avoids: int | None = None
-    # The places of those at which it has met a fault in this run.
-    faulted_at: tuple[int, ...] = ()
-    # As it goes to the endpoint with that place, which is asked for that model.
-    body: bytes = b""
-    encoded_for: int = 0
-    model: str = ""
-    # The body's bytes of text, and its images.
-    size: int = 0
-    images: int = 0
-    throttles: int = 0
-    losses: int = 0
-    has_no_tries_left: bool = False
-    fault: Fault | None = None
-    streak: Streak | None = None
-    settled_faults: int = 0
-    _faults_in_streak: int = 0
+    # A stored reply whose tools have not been run, or whose text has not been validated.
+    unprocessed_reply: Attempt | None = None
+    # The number of the row's latest attempt in this run.
+    latest_attempt: int = 0
+    # The row's further attempts are not shared with the other rows that have the same request.
+    is_private: bool = False
+
+    # The row's next request goes into a batch.
+    is_batched: bool = False
+    # When the row was first submitted in a batch. The `due` limit is measured from then.
+    due_from: float | None = None
+
+    retries: RetryState = field(default_factory=RetryState)
+    routing: RoutingState = field(default_factory=RoutingState)
+    payload: Payload = NO_PAYLOAD
 
     @property
-    def concerns(self) -> int:
-        """The row that a failure holds for."""
+    def failure_scope(self) -> int:
+        """The number of the row that a failure applies to, or `ALL_ROWS` for every row that shares the request."""
         return self.planned.row if self.is_private else ALL_ROWS
 
-    @property
-    def faults(self) -> int:
-        """Attempts used up. Those lost to an outage do not count."""
-        return self.settled_faults + (0 if self.streak and self.streak.is_outage else self._faults_in_streak)
+    def start_next_turn(self, conversation: Conversation, endpoint_name: str | None) -> None:
+        """Prepare to send tool results or a repair prompt to the endpoint that gave the last reply."""
+        self.conversation = conversation
+        self.unprocessed_reply = None
+        self.routing.pinned_endpoint = endpoint_name
+        self.routing.avoided_endpoint = None
+        self.retries.reset()
 
-    def faulted(self, fault: Fault, streak: Streak) -> None:
-        if streak is not self.streak:
-            self.settled_faults, self._faults_in_streak, self.streak = self.faults, 0, streak
-        self._faults_in_streak += 1
-        self.fault = fault
 
-    def continue_with(self, conversation: Conversation, endpoint_name: str | None) -> None:
-        self.stays_at, self.avoids = endpoint_name, None
-        self.conversation, self.reply, self.fault, self.streak = conversation, None, None, None
-        self.settled_faults = self._faults_in_streak = self.throttles = 0
-        self.has_no_tries_left = False
+class RequestEncoder:
+    """Encodes a row's request, once it is known which endpoint will receive it."""
+
+    def __init__(self, job: PreparedJob) -> None:
+        self._job = job
+        self._tpm = job.config.rate_limits.tpm
+        self._images = job.images if job.config.prompts.images else None
+
+    def encode(self, item: WorkItem, endpoint: EndpointConfig, endpoint_index: int) -> Fault | None:
+        """Set the item's payload. Return a failure if the row cannot be sent."""
+        request = item.request
+        if endpoint.model:
+            request = structs.replace(request, model=endpoint.model)
+        if self._images:
+            try:
+                request = structs.replace(request, messages=self._images.inlined(request.messages))
+            except RowError as error:
+                return invalid_input(f"Row {item.id}: {error}.")
+
+        later_messages = item.conversation.messages if item.conversation else []
+        fields = self._job.body_of(request, later_messages, endpoint.profile)
+        if item.is_batched:
+            del fields["stream"]
+        body = encode_json(fields)
+        # Searching the bytes is much quicker than walking the messages, and most requests have no image.
+        text_bytes, images = measure(fields) if b'"image' in body else (len(body), 0)
+        item.payload = Payload(body, endpoint_index, request.model, text_bytes, images)
+
+        if self._tpm and not item.is_batched:
+            tokens = likely_prompt_tokens(text_bytes, images)
+            if tokens > self._tpm:
+                return invalid_input(f"Its prompt is about {tokens:,} tokens, more than tpm allows.")
+        return None
+
+
+def invalid_input(message: str) -> Fault:
+    """Return the failure for a row that cannot be sent.
+
+    It is transient, because nothing was paid for and the cause may be fixed before the next run.
+    """
+    return Fault(FaultKind.TRANSIENT, "invalid_input", message)

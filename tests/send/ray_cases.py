@@ -1,4 +1,4 @@
-"""Cases that need a Ray cluster. test_ray.py runs them where loopback is the only network."""
+"""Tests that need a Ray cluster. test_ray.py runs them in a namespace where loopback is the only network."""
 
 import json
 import signal
@@ -33,7 +33,7 @@ def count() -> int:
     """Count stock."""
     if not (marker := Path(__file__).with_name("frozen")).exists():
         marker.touch()
-        ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock, as native code can
+        ctypes.PyDLL(None).sleep(600)  # This holds the GIL, as native code can.
     return 38
 '''
 
@@ -52,8 +52,8 @@ def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, 
     ws.write("helper.py", "UNITS = 38")
     ws.write("town.txt", "Leeds")
     ws.job(asks(6), tools=["shop.py:count"], check="shop.py:check", stream=True)
-    done = ws.cli("run", "job.toml", "--ray", running.address, "--workers", 2, "--quiet")
-    assert ws.column("content") == ["38 in Leeds."] * 6 and done.stdout + done.stderr == ""
+    process = ws.cli("run", "job.toml", "--ray", running.address, "--workers", 2, "--quiet")
+    assert ws.column("content") == ["38 in Leeds."] * 6 and process.stdout + process.stderr == ""
     results = [json.loads(seen.messages[2]["content"]) for seen in provider.seen if seen.nth == 2]
     assert {(result["units"], result["town"]) for result in results} == {(38, "Leeds")}
     assert ws.processes[0].pid not in {result["process"] for result in results}
@@ -66,8 +66,8 @@ def test_endpoints_fail_over_on_actors(ws, provider, cluster):
     assert ws.run(ray=cluster[0].address, workers=2).ok == 20 and set(ws.column("endpoint")) == {"2"}
 
 
-def test_an_actor_that_falls_silent_is_replaced_and_nothing_is_bought_again(ws, provider, cluster, monkeypatch):
-    monkeypatch.setattr(pool, "SILENCE_S", 2.0)
+def test_an_unresponsive_actor_is_replaced_and_nothing_is_paid_for_again(ws, provider, cluster, monkeypatch):
+    monkeypatch.setattr(pool, "RESPONSE_TIMEOUT_S", 2.0)
     provider.script = lambda seen: Say(calls=[call("c", "count", "{}")]) if seen.nth == 1 else Say("38.")
     ws.write("shop.py", FREEZING_TOOL)
     ws.job(asks(1), tools=["shop.py:count"], limits={"tool_timeout": 3})
@@ -90,7 +90,8 @@ def test_a_signal_costs_nothing_and_the_job_goes_on_without_ray(ws, provider, cl
 
 def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
     running, nodes, _ = cluster
-    gate, cost = threading.Event(), (50 * 2.0 + 100 * 10.0) / 1e6
+    gate = threading.Event()
+    cost = (50 * 2.0 + 100 * 10.0) / 1e6
     usage = {"prompt_tokens": 50, "completion_tokens": 100}
     provider.script = lambda seen: Say(usage=usage, after_s=0.1, gate=gate if seen.number > 150 else None)
     limits = {"rpm": 2400, "concurrency": 12, "budget": 200 * cost, "budget_per": "month", "attempts": 1}
@@ -98,7 +99,7 @@ def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
     run = ws.start("run", "job.toml", "--ray", running.address, "--workers", 2)
     wait_for(lambda: len(provider.seen) == 162, 120)
     running.remove_node(nodes[0], allow_graceful=False)
-    assert any("actor was lost" in line for line in run.stderr)
+    assert any("actor was lost" in message for message in run.stderr)
     gate.set()
     run.communicate(timeout=120)
     assert run.returncode == 5 and 180 < len(provider.seen) <= 200
@@ -106,9 +107,9 @@ def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
     ws.cli("run", "job.toml", "--ray", running.address, "--budget", 1)
     assert ws.column("content") == [answer_to(f"topic {n}") for n in range(260)]
     ledger = ws.ledger()
-    interrupted = [line for line in ledger if line["error_code"] == "interrupted"]
+    interrupted = [attempt for attempt in ledger if attempt["error_code"] == "interrupted"]
     assert 0 < len(interrupted) < 12 and 260 < len(provider.seen) <= len(ledger) == 260 + len(interrupted)
-    starts = [line["started_at"].timestamp() for line in ledger]
+    starts = [attempt["started_at"].timestamp() for attempt in ledger]
     assert all(later - earlier > 0.85 for earlier, later in pairwise(starts[::40])), "more than rpm in a second"
 
 
@@ -126,9 +127,9 @@ def test_with_every_node_lost_nothing_is_charged_and_the_output_is_written(ws, p
     assert (summary["stopped"], summary["requests"], ws.column("status").count("ok")) == ("outage", 14, 10)
 
 
-def test_a_head_that_does_not_answer_is_named(ws):
+def test_a_head_node_that_does_not_answer_is_reported(ws):
     ws.job(asks(1))
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        done = ws.cli("run", "job.toml", "--ray", f"127.0.0.1:{deaf.getsockname()[1]}", code=2)
-    assert "Cannot join the Ray cluster" in done.stderr
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        process = ws.cli("run", "job.toml", "--ray", f"127.0.0.1:{silent.getsockname()[1]}", code=2)
+    assert "Cannot join the Ray cluster" in process.stderr

@@ -1,6 +1,5 @@
-"""Batches, over both protocols."""
+"""Tests batches, with both the file-based protocol and the inline one."""
 
-import importlib
 import json
 import re
 from collections import Counter
@@ -11,6 +10,8 @@ from provider import Bytes, Refuse, Say, answer_to, call
 from workspace import MODEL, PRICES, asks
 
 from bulkgen.errors import JobError, RunError
+from bulkgen.send.batch.builder import BatchFile
+from bulkgen.send.batch.collector import JournalCollector
 
 only_files = pytest.mark.parametrize("batches", ["openai"], indirect=True)
 only_inline = pytest.mark.parametrize("batches", ["anthropic"], indirect=True)
@@ -18,18 +19,18 @@ TOOL = 'def stock(sku: str) -> int:\n    "How many."\n    return 3\n'
 CHECK = "def check(row, answer):\n    return None if answer == '3' or row['id'] == 'q0' else 'A number.'\n"
 
 
-def topics(count):
-    return sorted(f"topic {n}" for n in range(count))
+def topics(rows):
+    return sorted(f"topic {n}" for n in range(rows))
 
 
-def is_answered(ws, count):
-    return ws.column("content") == [answer_to(f"topic {n}") for n in range(count)]
+def all_answered(ws, rows):
+    return ws.column("content") == [answer_to(f"topic {n}") for n in range(rows)]
 
 
-def submit(ws, batches, count=6, **limits):
-    """Leave one batch open."""
+def submit(ws, batches, rows=6, **limits):
+    """Run a job that submits one batch and leaves it open."""
     batches.holds = True
-    ws.batch_job(asks(count), {"wait": 0} | limits)
+    ws.batch_job(asks(rows), {"wait": 0} | limits)
     assert ws.run().stopped == "batch"
 
 
@@ -37,21 +38,21 @@ def is_create(method, path):
     return method == "POST" and path.endswith("batches")
 
 
-def test_lines_are_judged_like_live_replies_at_half_the_price(ws, batches):
-    odd = {"topic 1": Refuse(400), "topic 2": Say("Cut", "length"), "topic 3": Refuse(500), "topic 4": Refuse(404)}
-    batches.script = lambda seen: odd.get(seen.prompt)
+def test_results_are_handled_like_live_replies_at_half_the_price(ws, batches):
+    failures = {"topic 1": Refuse(400), "topic 2": Say("Cut", "length"), "topic 3": Refuse(500), "topic 4": Refuse(404)}
+    batches.script = lambda seen: failures.get(seen.prompt)
     ws.batch_job([*asks(8), {"id": "x", "prompt": "x", "model": "other"}], {"batch_rows": 5, "attempts": 2})
     summary = ws.run()
     assert ws.column("status") == ["ok", *["failed"] * 4, *["ok"] * 4] and batches.sizes == [5, 3, 1, 1]
-    lines = [line for line in ws.ledger() if line["cost_usd"]]
+    billed = [attempt for attempt in ws.ledger() if attempt["cost_usd"]]
     assert summary.cost_usd == pytest.approx(
-        sum(line["prompt_tokens"] + 5 * line["completion_tokens"] for line in lines) / 1e6
+        sum(attempt["prompt_tokens"] + 5 * attempt["completion_tokens"] for attempt in billed) / 1e6
     )
     assert not batches.files and not batches.live and summary.batches == []
     assert ws.run().requests == 2, "only the transient failure goes again"
 
 
-def test_many_bad_lines_among_answers_are_no_fault_of_the_account(ws, batches):
+def test_many_bad_lines_among_answers_are_not_blamed_on_the_account(ws, batches):
     batches.script = lambda seen: Refuse(400) if seen.number <= 60 else None
     ws.batch_job(asks(62))
     assert (ws.run().stopped, ws.run().requests) == (None, 0)
@@ -65,13 +66,13 @@ def test_lines_that_fail_for_credit_stay_pending(ws, batches):
 
 def test_nothing_else_sends_a_request_that_is_in_a_batch(ws, batches, maybe_lose_journal):
     submit(ws, batches)
-    for step in (lambda: ws.run(batch=False), lambda: ws.retry(ids=["q0"]), ws.preview, lambda: ws.run(dedupe=True)):
+    for command in (lambda: ws.run(batch=False), lambda: ws.retry(ids=["q0"]), ws.preview, lambda: ws.run(dedupe=True)):
         maybe_lose_journal()
-        step()
+        command()
     assert (ws.plan().to_send, ws.plan().in_batches, ws.status().batches[0]["requests"]) == (0, 6, 6)
     assert ws.cli("run", "job.toml", "--quiet", code=5).stderr == ""
     batches.holds = False
-    assert ws.run(batch=False).requests == 6 and is_answered(ws, 6) and batches.sizes == [6] and not batches.live
+    assert ws.run(batch=False).requests == 6 and all_answered(ws, 6) and batches.sizes == [6] and not batches.live
 
 
 def test_rows_that_change_or_leave_get_their_answers_when_they_return(ws, batches, maybe_lose_journal):
@@ -82,10 +83,10 @@ def test_rows_that_change_or_leave_get_their_answers_when_they_return(ws, batche
     batches.holds = False
     assert ws.run().requests == 4 and ws.column("content") == [answer_to("edited")]
     ws.input(asks(3))
-    assert ws.run().requests == 0 and is_answered(ws, 3)
+    assert ws.run().requests == 0 and all_answered(ws, 3)
 
 
-def test_a_refused_night_still_collects(ws, batches):
+def test_a_refused_run_still_collects_ended_batches(ws, batches):
     submit(ws, batches)
     batches.holds = False
     (ws.folder / "in.jsonl").write_text("")
@@ -94,7 +95,7 @@ def test_a_refused_night_still_collects(ws, batches):
     assert [(run.exit_code, run.requests) for run in ws.runs()] == [(5, 0), (2, 6)]
     assert batches.is_inline or batches.files, "they are not in the output yet"
     ws.input(asks(6))
-    assert ws.run().requests == 0 and is_answered(ws, 6) and not batches.files
+    assert ws.run().requests == 0 and all_answered(ws, 6) and not batches.files
 
 
 def test_due_runs_from_the_first_submission_and_the_rest_goes_live(ws, batches):
@@ -104,7 +105,7 @@ def test_due_runs_from_the_first_submission_and_the_rest_goes_live(ws, batches):
     batches.work(1)
     summary = ws.run(wait="3h", poll="10m")
     assert batches.sizes == [6, 4] and len(batches.live) == 3 and batches.billed == topics(6)
-    assert is_answered(ws, 6) and 7000 < summary.seconds < 8000
+    assert all_answered(ws, 6) and 7000 < summary.seconds < 8000
 
 
 def test_a_cancel_that_never_ends_is_given_fifteen_minutes(ws, batches):
@@ -125,7 +126,7 @@ def test_cancel_collects_what_was_done(ws, batches, maybe_lose_journal, is_feed_
     assert batches.sizes == [6] and ws.cancel().batches == [] and "No batch is open" in ws.warnings
 
 
-def test_a_batch_that_the_provider_does_not_know(ws, batches):
+def test_a_batch_that_the_provider_does_not_know_stops_the_run_until_it_is_forgotten(ws, batches):
     submit(ws, batches)
     batches.batches.clear()
     assert "--forget" in ws.run().stop_message and ws.cancel().exit_code == 4
@@ -138,7 +139,7 @@ def test_a_batch_that_the_provider_does_not_know(ws, batches):
 def test_a_full_queue_fails_no_row(ws, batches, room):
     batches.room = room
     ws.batch_job(asks(10))
-    assert ws.run().requests == 10 and is_answered(ws, 10) and not batches.files
+    assert ws.run().requests == 10 and all_answered(ws, 10) and not batches.files
 
 
 def test_rows_that_never_get_into_the_queue_are_due_too(ws, batches):
@@ -149,7 +150,7 @@ def test_rows_that_never_get_into_the_queue_are_due_too(ws, batches):
 
 
 @only_files
-def test_validation(ws, batches):
+def test_an_invalid_batch_stops_the_run_unless_the_provider_names_the_bad_lines(ws, batches):
     batches.validate = lambda bodies: [{"code": "invalid_request", "message": "Bad file.", "line": None}]
     ws.batch_job(asks(4))
     summary = ws.run()
@@ -162,19 +163,19 @@ def test_validation(ws, batches):
 def test_broken_calls_lose_nothing(ws, batches):
     calls = Counter()
 
-    def the_first_time(method, path):
+    def break_first_reply(method, path):
         calls[method, path] += 1
         return Bytes([b'{"id": ', None]) if calls[method, path] == 1 else None
 
-    batches.after = the_first_time
+    batches.after = break_first_reply
     for _ in range(3):
         batches.add_stranger(1)
     ws.batch_job(asks(5))
     ws.run()
-    assert is_answered(ws, 5) and batches.billed == topics(5) and batches.sizes == [1, 1, 1, 5] and not batches.files
+    assert all_answered(ws, 5) and batches.billed == topics(5) and batches.sizes == [1, 1, 1, 5] and not batches.files
 
 
-def test_a_create_that_failed_unseen_is_repeated(ws, batches):
+def test_a_failed_create_is_repeated_once_no_batch_is_found(ws, batches):
     creates = count()
     batches.before = lambda method, path: Refuse(502) if is_create(method, path) and not next(creates) else None
     ws.batch_job(asks(3))
@@ -182,26 +183,27 @@ def test_a_create_that_failed_unseen_is_repeated(ws, batches):
 
 
 @only_inline
-def test_a_batch_that_may_be_a_stranger_s_is_never_touched(ws, batches):
-    stranger, creates = batches.add_stranger(6), count()
+def test_a_batch_that_may_belong_to_someone_else_is_never_changed(ws, batches):
+    stranger = batches.add_stranger(6)
+    creates = count()
     batches.before = lambda method, path: Refuse(502) if is_create(method, path) and not next(creates) else None
     submit(ws, batches)
     assert ws.cancel().exit_code == 5 and ws.run(due=0).stopped == "batch" and not batches.live
     batches.holds = False
     ws.run()
-    assert is_answered(ws, 6) and stranger.ending == "completed" and stranger.fields == {}
+    assert all_answered(ws, 6) and stranger.ending == "completed" and stranger.fields == {}
 
 
 @pytest.mark.parametrize("moment", ["before", "after"])
 @pytest.mark.parametrize(
-    "step", ["POST /files", "POST .*batches", r"GET .*batch_\d+", "GET .*(content|results)", "DELETE .*"]
+    "api_call", ["POST /files", "POST .*batches", r"GET .*batch_\d+", "GET .*(content|results)", "DELETE .*"]
 )
-def test_a_kill_at_each_step(ws, batches, step, moment):
-    if batches.is_inline and step == "POST /files":
+def test_a_kill_around_any_batch_call_loses_and_repeats_nothing(ws, batches, api_call, moment):
+    if batches.is_inline and api_call == "POST /files":
         pytest.skip("it has no upload")
 
     def kill(method, path):
-        if re.fullmatch(step, f"{method} {path}") and process.poll() is None:
+        if re.fullmatch(api_call, f"{method} {path}") and process.poll() is None:
             process.kill()
             process.wait()
             return Refuse(500)
@@ -212,29 +214,29 @@ def test_a_kill_at_each_step(ws, batches, step, moment):
     process = ws.start("run", "job.toml")
     assert process.wait(60) == -9
     ws.run()
-    assert is_answered(ws, 4) and batches.billed == topics(4) and len(ws.ledger()) == 4 and not batches.files
+    assert all_answered(ws, 4) and batches.billed == topics(4) and len(ws.ledger()) == 4 and not batches.files
 
 
-@pytest.mark.parametrize(
-    "where", ["bulkgen.send.batch.builder.Draft.flush", "bulkgen.send.batch.collector.Archive.catch_up"]
-)
-def test_a_stop_halfway_through_writing_or_collecting(ws, batches, monkeypatch, where):
-    module, owner, name = where.rsplit(".", 2)
-    usual, calls = getattr(getattr(importlib.import_module(module), owner), name), count()
+@pytest.mark.parametrize("owner, failing_call", [(BatchFile, 1), (JournalCollector, 5)])
+def test_a_crash_halfway_through_writing_or_collecting_loses_and_repeats_nothing(
+    ws, batches, monkeypatch, owner, failing_call
+):
+    real_flush = owner.flush
+    calls = count()
 
-    def failing(self, *arguments, **options):
-        if next(calls) == (1 if name == "flush" else 5):
+    def failing_flush(self, *arguments, **options):
+        if next(calls) == failing_call:
             raise RunError("Broken.")
-        return usual(self, *arguments, **options)
+        return real_flush(self, *arguments, **options)
 
     ws.batch_job(asks(12))
     with monkeypatch.context() as patch, pytest.raises(RunError):
         patch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 2)
-        patch.setattr(where, failing)
-        patch.setattr("bulkgen.state.batches.BatchStore.drop_lines", lambda self, batch: None)  # as in a kill
+        patch.setattr(owner, "flush", failing_flush)
+        patch.setattr("bulkgen.state.batches.BatchStore.drop_lines", lambda self, batch: None)  # A kill skips this.
         ws.run()
     ws.run()
-    assert is_answered(ws, 12) and batches.billed == topics(12) and len(ws.ledger()) == 12
+    assert all_answered(ws, 12) and batches.billed == topics(12) and len(ws.ledger()) == 12
 
 
 def test_a_budget_holds_across_runs_and_frees_as_batches_end(ws, batches, maybe_lose_journal):
@@ -248,15 +250,14 @@ def test_a_budget_holds_across_runs_and_frees_as_batches_end(ws, batches, maybe_
     assert "needs max_tokens" in ws.refusal(budget=1)
 
 
-def test_tools_repairs_and_shared_requests_from_night_to_night(ws, batches, maybe_lose_journal):
+def test_tool_calls_repairs_and_shared_requests_continue_from_run_to_run(ws, batches, maybe_lose_journal):
     def script(seen):
-        return (
-            Say(calls=[call("c", "stock", '{"sku": "a"}')])
-            if len(seen.messages) == 1
-            else Say("3" if len(seen.messages) > 3 else "Some")
-        )
+        if len(seen.messages) == 1:
+            return Say(calls=[call("c", "stock", '{"sku": "a"}')])
+        return Say("3" if len(seen.messages) > 3 else "Some")
 
-    batches.script, batches.holds = script, True
+    batches.script = script
+    batches.holds = True
     ws.write("code.py", TOOL + CHECK)
     ws.batch_job(
         [row | {"prompt": "same"} for row in asks(3)],
@@ -298,7 +299,7 @@ def test_plan_shows_the_batch_price(ws, batches):
 
 
 @pytest.mark.parametrize("change", [{"each": {"language": ["fr"]}}, {"dedupe": False}])
-def test_rows_that_wait_for_another_row_s_line_are_not_submitted_again(ws, batches, change, maybe_lose_journal):
+def test_rows_that_share_a_submitted_request_are_not_submitted_again(ws, batches, change, maybe_lose_journal):
     batches.holds = True
     rows = [{"id": name, "prompt": "same"} for name in "abc"]
     ws.batch_job(rows, {"wait": 0}, dedupe=True)
@@ -311,6 +312,6 @@ def test_rows_that_wait_for_another_row_s_line_are_not_submitted_again(ws, batch
     assert (ws.run().ok, batches.sizes) == (3, [1])
 
 
-def test_a_streaming_job_s_lines_say_nothing_of_streams(ws, batches):
+def test_the_lines_of_a_streaming_job_have_no_stream_options(ws, batches):
     ws.batch_job(asks(1), stream=True)
     assert ws.run().ok == 1 and "stream_options" not in batches.seen[0].body

@@ -1,4 +1,4 @@
-"""Several endpoints, and headers."""
+"""Tests jobs that have several endpoints, and the headers that are sent to each."""
 
 import time
 
@@ -18,7 +18,8 @@ def other():
     server.stop()
 
 
-def job(ws, other, rows=30, first=None, second=None, **keys):
+def two_endpoint_job(ws, other, rows=30, first=None, second=None, **keys):
+    """Write a job with the endpoints "a", at the usual provider, and "b", at the other one."""
     endpoints = [{"name": "a"} | (first or {}), {"name": "b", "base_url": other.url} | (second or {})]
     ws.job(asks(rows) if isinstance(rows, int) else rows, endpoints=endpoints, **keys)
 
@@ -34,37 +35,40 @@ def job(ws, other, rows=30, first=None, second=None, **keys):
     ],
 )
 @pytest.mark.parametrize("rows", [2, 40])
-def test_a_retired_endpoint_s_rows_go_to_the_others(ws, provider, other, refusal, reason, rows):
+def test_the_rows_of_a_retired_endpoint_go_to_the_others(ws, provider, other, refusal, reason, rows):
     provider.script = lambda seen: refusal
-    job(ws, other, rows, second={"standby": True})
+    two_endpoint_job(ws, other, rows, second={"standby": True})
     summary = ws.run()
-    assert (summary.ok, summary.exit_code, [each["retired"] for each in summary.endpoints]) == (rows, 0, [reason, None])
+    retired = [endpoint["retired"] for endpoint in summary.endpoints]
+    assert (summary.ok, summary.exit_code, retired) == (rows, 0, [reason, None])
     assert set(ws.column("endpoint")) == {"b"} and len(provider.seen) <= 8 and "Endpoint a" in ws.warnings
     assert ws.status().endpoints == summary.endpoints
 
 
-def test_an_endpoint_in_an_outage_is_rested_and_taken_back(ws, provider, other):
+def test_an_endpoint_is_paused_during_an_outage_and_used_again_afterwards(ws, provider, other):
     provider.script = lambda seen: Refuse(503) if seen.number <= 10 else None
-    job(ws, other, 120, second={"standby": True}, limits={"attempts": 2, "rpm": 600, "patience": 1})
+    two_endpoint_job(ws, other, 120, second={"standby": True}, limits={"attempts": 2, "rpm": 600, "patience": 1})
     assert ws.run().ok == 120 and other.seen and set(ws.column("endpoint")[-40:-20]) == {"a"}
 
 
-def test_the_run_stops_only_when_all_are_down(ws, provider, other):
-    provider.script = other.script = lambda seen: Refuse(503)
-    job(ws, other, limits={"patience": 60})
+def test_the_run_stops_only_when_all_endpoints_are_down(ws, provider, other):
+    provider.script = lambda seen: Refuse(503)
+    other.script = provider.script
+    two_endpoint_job(ws, other, limits={"patience": 60})
     summary = ws.run()
     assert (summary.stopped, summary.pending) == ("outage", 30) and summary.seconds >= 60
 
 
 def test_a_row_that_fails_everywhere_uses_its_attempts_and_no_more(ws, provider, other):
-    provider.script = other.script = lambda seen: Refuse(500) if seen.prompt == "topic 3" else None
-    job(ws, other, limits={"attempts": 4})
+    provider.script = lambda seen: Refuse(500) if seen.prompt == "topic 3" else None
+    other.script = provider.script
+    two_endpoint_job(ws, other, limits={"attempts": 4})
     assert ws.run().failed == 1 and (provider.times["topic 3"], other.times["topic 3"]) == (2, 2)
 
 
-def test_a_long_wait_at_one_holds_up_no_row(ws, provider, other):
+def test_a_long_wait_at_one_endpoint_delays_no_row(ws, provider, other):
     provider.script = lambda seen: Refuse(429, headers={"Retry-After": "200"})
-    job(ws, other)
+    two_endpoint_job(ws, other)
     summary = ws.run()
     assert summary.ok == 30 and summary.seconds < 100
 
@@ -73,51 +77,61 @@ def test_a_tool_loop_stays_until_its_endpoint_is_retired(ws, provider, other):
     def script(seen):
         return Say(calls=[call("c", "stock", '{"sku": "a"}')]) if len(seen.messages) < 5 else None
 
-    provider.script = other.script = script
+    provider.script = script
+    other.script = script
     ws.write("t.py", TOOL)
-    job(ws, other, 12, tools=["t.py:stock"])
+    two_endpoint_job(ws, other, 12, tools=["t.py:stock"])
     ws.run()
     assert set(provider.times.values()) == set(other.times.values()) == {3}
     provider.script = lambda seen: Refuse(402) if len(seen.messages) > 1 else script(seen)
     summary = ws.run(output="again.parquet")
-    assert summary.ok == 12 and sum(line["error_code"] is None for line in ws.ledger("again.parquet")) == 36
+    assert summary.ok == 12 and sum(attempt["error_code"] is None for attempt in ws.ledger("again.parquet")) == 36
 
 
-def test_models(ws, provider, other):
+def test_an_endpoint_replaces_the_default_model_but_not_one_that_a_row_or_flag_names(ws, provider, other):
     rows = [*asks(20), {"id": "own", "prompt": "x", "model": "Amara Quick"}]
     prices = PRICES | {"theirs": {"input": 1000, "output": 0}}
-    job(ws, other, rows, second={"provider": "synaps", "model": "theirs"}, prices=prices)
+    two_endpoint_job(ws, other, rows, second={"provider": "synaps", "model": "theirs"}, prices=prices)
     ws.run()
     assert {seen.body["model"] for seen in other.seen} == {"theirs"} and ws.column("endpoint")[-1] == "a"
-    theirs = [line for line in ws.ledger() if line["endpoint"] == "b"]
-    assert all(line["provider"] == "synaps" and line["cost_usd"] == line["prompt_tokens"] / 1000 for line in theirs)
+    attempts_at_b = [attempt for attempt in ws.ledger() if attempt["endpoint"] == "b"]
+    assert all(
+        attempt["provider"] == "synaps" and attempt["cost_usd"] == attempt["prompt_tokens"] / 1000
+        for attempt in attempts_at_b
+    )
     before = ws.column("endpoint")
     ws.lose_journal()
     assert ws.run().requests == 0 and ws.column("endpoint") == before
     provider.script = lambda seen: Refuse(402)
     summary = ws.run(output="again.parquet")
     assert (summary.stopped, summary.ok, summary.pending) == ("credit", 20, 1)
-    job(ws, other, first={"model": "ours"}, second={"model": "theirs"})
+    two_endpoint_job(ws, other, first={"model": "ours"}, second={"model": "theirs"})
     assert "none can be asked" in ws.refusal(model="third")
 
 
-def test_limits_cover_all_together(ws, provider, other):
+def test_the_limits_of_the_job_cover_all_endpoints_together(ws, provider, other):
     peaks = []
-    provider.script = other.script = lambda seen: peaks.append(provider.in_flight + other.in_flight) or time.sleep(0.01)
-    job(ws, other, 40, limits={"concurrency": 3})
+
+    def record_in_flight(seen):
+        peaks.append(provider.in_flight + other.in_flight)
+        time.sleep(0.01)
+
+    provider.script = record_in_flight
+    other.script = record_in_flight
+    two_endpoint_job(ws, other, 40, limits={"concurrency": 3})
     ws.run()
     assert max(peaks) == 3
-    job(ws, other, 41, first={"rpm": 60}, limits={"rpm": 240}, output="paced.parquet")
+    two_endpoint_job(ws, other, 41, first={"rpm": 60}, limits={"rpm": 240}, output="limited.parquet")
     summary = ws.run()
     assert summary.seconds > 9 and summary.endpoints[0]["requests"] <= summary.seconds + 2
 
 
-def test_a_cheap_endpoint_goes_on_where_the_budget_cannot_bear_a_dear_one(ws, provider, other):
-    prices = PRICES | {"dear": {"input": 1e6, "output": 1e6}}
-    job(
+def test_a_cheap_endpoint_is_used_when_the_budget_cannot_cover_an_expensive_one(ws, provider, other):
+    prices = PRICES | {"expensive": {"input": 1e6, "output": 1e6}}
+    two_endpoint_job(
         ws,
         other,
-        first={"provider": "openai", "base_url": provider.url, "model": "dear"},
+        first={"provider": "openai", "base_url": provider.url, "model": "expensive"},
         second={"provider": "openai"},
         prices=prices,
     )
@@ -128,7 +142,7 @@ def test_headers_stay_with_their_provider_and_out_of_files(ws, provider, other, 
     monkeypatch.setenv("GATEWAY", SECRET)
     provider.script = lambda seen: Refuse(400, None, f"Bad {seen.headers['x-gateway']}")
     headers = {"X-Gateway": "Token ${GATEWAY}", "X-Team": "shop"}
-    job(
+    two_endpoint_job(
         ws,
         other,
         4,
@@ -163,12 +177,12 @@ def test_headers_stay_with_their_provider_and_out_of_files(ws, provider, other, 
         ({"endpoints": {"name": "a"}}, "double brackets"),
     ],
 )
-def test_bad_settings(ws, keys, cause):
+def test_invalid_endpoint_and_header_settings_are_refused(ws, keys, cause):
     ws.job(asks(1), **keys)
     assert cause in ws.refusal()
 
 
-def test_batches_use_the_first_and_the_live_finish_all(ws, batches, other):
+def test_batches_use_the_first_endpoint_and_overdue_rows_use_all_of_them(ws, batches, other):
     batches.holds = True
     endpoints = [{"name": "a", "model": "first"}, {"name": "b", "provider": "syntic", "base_url": other.url}]
     ws.batch_job(asks(20), {"due": 60, "poll": 30}, endpoints=endpoints)
@@ -179,7 +193,7 @@ def test_batches_use_the_first_and_the_live_finish_all(ws, batches, other):
 def test_rows_whose_only_endpoint_stays_down_are_left_for_the_next_run(ws, provider, other):
     provider.script = lambda seen: Refuse(503)
     rows = [row | ({"model": "big"} if n % 2 else {}) for n, row in enumerate(asks(30))]
-    job(ws, other, rows, second={"model": "Amara Quick"}, limits={"patience": 20})
+    two_endpoint_job(ws, other, rows, second={"model": "Amara Quick"}, limits={"patience": 20})
     summary = ws.run()
     assert (summary.ok, summary.pending, summary.stopped) == (15, 15, "outage")
 
@@ -187,7 +201,7 @@ def test_rows_whose_only_endpoint_stays_down_are_left_for_the_next_run(ws, provi
 def test_a_conversation_leaves_an_endpoint_that_keeps_failing_it(ws, provider, other):
     provider.script = lambda seen: Say(calls=[call("c", "stock", '{"sku": "A"}')]) if seen.nth == 1 else Refuse(503)
     ws.write("tools.py", TOOL)
-    job(ws, other, 1, tools=["tools.py:stock"])
+    two_endpoint_job(ws, other, 1, tools=["tools.py:stock"])
     assert (ws.run().ok, len(provider.seen), other.seen[0].messages[-1]["role"]) == (1, 3, "tool")
 
 

@@ -1,3 +1,6 @@
+"""Tests sending through Ray. The cases that need a cluster are in ray_cases.py."""
+
+import os
 import pickle
 import subprocess
 import sys
@@ -15,50 +18,56 @@ from bulkgen.send.ray.actor import CodeBundle
 from bulkgen.validation.job_code import job_code
 
 
-def test_on_a_two_node_cluster():
+def test_the_cluster_cases_pass_on_two_nodes():
     needs(ray_sandbox.can_isolate(), "unshare and ip, to keep Ray on loopback")
     command = ray_sandbox.isolated(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/send/ray_cases.py"]
     )
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_a_job_s_python_files_travel_to_a_node_that_lacks_them(ws, tmp_path_factory):
-    ws.write("code/rules.py", "from travelling.words import WORD\ndef check(row, answer):\n    return WORD\n")
-    ws.write("code/travelling/__init__.py", "")
-    words = ws.write("code/travelling/words.py", "WORD = 'arrived'")
-    luggage = CodeBundle.of(load_config(str(ws.job(check="code/rules.py:check")), {}))
+def test_the_python_files_of_a_job_are_copied_to_a_node_that_lacks_them(ws, tmp_path_factory):
+    ws.write("code/rules.py", "from shared_code.words import WORD\ndef check(row, answer):\n    return WORD\n")
+    ws.write("code/shared_code/__init__.py", "")
+    words = ws.write("code/shared_code/words.py", "WORD = 'arrived'")
+    bundle = CodeBundle.from_config(load_config(str(ws.job(check="code/rules.py:check")), {}))
     words.unlink()
     node = tmp_path_factory.mktemp("node")
-    job = luggage.unpack(node)
-    assert Path(job.validation.check).is_relative_to(node)
-    with job_code(job) as code:
+    config = bundle.extract(node)
+    assert Path(config.validation.check).is_relative_to(node)
+    with job_code(config) as code:
         assert code.validators.validate_blocking(pickle.dumps({}), "text", never_cancelled).problem == "arrived"
 
 
-def test_without_the_extras_nothing_of_them_is_imported(ws):
+def test_a_plain_job_imports_no_optional_dependency(ws):
     ws.job(asks(1))
     program = "import sys, bulkgen; bulkgen.run('job.toml'); print(*{'ray', 'obstore', 'jinja2'} & set(sys.modules))"
-    done = subprocess.run([sys.executable, "-c", program], cwd=ws.folder, capture_output=True, text=True, check=True)
-    assert done.stdout.strip() == "" and ws.column("status") == ["ok"]
+    result = subprocess.run([sys.executable, "-c", program], cwd=ws.folder, capture_output=True, text=True, check=True)
+    assert result.stdout.strip() == "" and ws.column("status") == ["ok"]
 
 
-def test_workers_without_ray_is_a_mistake(ws):
+def test_a_job_that_asks_for_ray_is_refused_when_ray_is_not_installed(ws, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Connecting sets some of Ray's variables.
+    ws.job(asks(1))
+    assert "Ray is not installed" in ws.refusal(ray="auto")
+
+
+def test_workers_is_refused_without_ray(ws):
     ws.job(asks(1), workers=4)
     assert "--ray" in ws.refusal()
 
 
-def test_a_notebook_s_function_travels_unless_it_holds_what_cannot(ws):
-    lock, word = threading.Lock(), "arrived"
+def test_a_function_from_a_notebook_is_bundled_unless_it_cannot_be_pickled(ws):
+    lock = threading.Lock()
+    word = "arrived"
 
-    def held_back(row, answer):
+    def uses_lock(row, answer):
         with lock:
             return word
 
-    assert (
-        CodeBundle.of(load_config(str(ws.job()), {"check": lambda row, answer: word})).config.validation.check({}, "")
-        == word
-    )
-    with pytest.raises(JobError, match="held_back cannot travel"):
-        CodeBundle.of(load_config(str(ws.job()), {"check": held_back}))
+    bundle = CodeBundle.from_config(load_config(str(ws.job()), {"check": lambda row, answer: word}))
+    assert bundle.config.validation.check({}, "") == word
+    with pytest.raises(JobError, match="uses_lock cannot be sent"):
+        CodeBundle.from_config(load_config(str(ws.job()), {"check": uses_lock}))

@@ -1,4 +1,4 @@
-"""Writes waiting rows into batch files, as far as the budget and the provider's limits allow."""
+"""Writes queued rows into batch files, as far as the budget and the provider's limits allow."""
 
 import asyncio
 import uuid
@@ -10,198 +10,245 @@ from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.batch_api import Framing, file_name
 from bulkgen.providers.profiles import require_batches
 from bulkgen.records import BatchLine, BatchRoom, SentBatch
+from bulkgen.runtime import Clock
 from bulkgen.send.batch.client import BatchClient
-from bulkgen.send.batch.collector import MAX_AT_WORK, BatchCollector
+from bulkgen.send.batch.collector import BatchCollector
 from bulkgen.send.budget import Reservation
-from bulkgen.send.context import Sitting
-from bulkgen.send.encoder import Encoder, unsendable
-from bulkgen.send.handler import Settler
-from bulkgen.send.work_item import WorkItem
+from bulkgen.send.costs import CostTracker
+from bulkgen.send.outcomes import OutcomeTracker
+from bulkgen.send.queue import SendQueue
+from bulkgen.send.stops import StopController
+from bulkgen.send.work_item import RequestEncoder, WorkItem, invalid_input
 from bulkgen.state.batches import BatchStore, is_due
 
-CHUNK_LINES = 500
-# More than a protocol puts around one request.
-WRAPPING_BYTES = 200
+# The builder commits and lets other tasks run after this many consecutive rows that do not go into a batch.
+FLUSH_INTERVAL_ROWS = 500
+# This is more than any batch protocol adds around the body of one request.
+LINE_OVERHEAD_BYTES = 200
 
 
-class Draft:
-    """A batch's file, as it grows. Its lines reach the journal with `flush`."""
+class BatchFile:
+    """The file of a batch that has not been submitted yet."""
 
     def __init__(self, batch: SentBatch, folder: Path, framing: Framing) -> None:
-        self.batch, self.path, self._framing = batch, folder / file_name(batch.token), framing
-        self.rows, self.size = 0, len(framing.start) + len(framing.end)
-        self._texts, self._lines = [framing.start], list[BatchLine]()
+        self.batch = batch
+        self.path = folder / file_name(batch.token)
+        self.rows = 0
+        self.size = len(framing.start) + len(framing.end)
+        self._framing = framing
+        self._buffer = [framing.start]
+        self._unsaved_lines: list[BatchLine] = []
 
-    def add(self, text: bytes, line: BatchLine) -> None:
-        self._texts += [self._framing.between, text] if self.rows else [text]
-        self._lines.append(line)
-        self.rows, self.size = self.rows + 1, self.size + len(text) + len(self._framing.between)
+    def add(self, encoded_line: bytes, line: BatchLine) -> None:
+        if self.rows:
+            self._buffer.append(self._framing.between)
+        self._buffer.append(encoded_line)
+        self._unsaved_lines.append(line)
+        self.rows += 1
+        self.size += len(encoded_line) + len(self._framing.between)
         self.batch.due_from = min(self.batch.due_from, line.due_from)
 
-    def flush(self, book: BatchStore, *, is_last: bool = False) -> None:
+    def flush(self, store: BatchStore, *, is_last: bool = False) -> None:
+        """Append the buffered lines to the file, and record them in the journal."""
+        if is_last:
+            self._buffer.append(self._framing.end)
         with self.path.open("ab") as file:
-            file.writelines([*self._texts, self._framing.end] if is_last else self._texts)
-        book.add_lines(self._lines)
-        self._texts, self._lines = [], []
+            file.writelines(self._buffer)
+        store.add_lines(self._unsaved_lines)
+        self._buffer = []
+        self._unsaved_lines = []
 
 
-# How large a batch the provider's queue takes, which it tells only by refusing one.
+class QueueCapacity:
+    """Estimates how large a batch the provider's queue accepts, which a provider reveals only by refusing one.
 
-
-class Room:
-    """ample   Nothing was refused. All rows are submitted at once.
-    tight   One batch goes at a time, and each that is accepted lets the next be twice as large.
-    full    One was refused. It waits for one of ours to end or, with none open, is halved.
+    unlimited   No batch has been refused, so all rows are submitted at once.
+    limited     One batch is submitted at a time, and each accepted batch lets the next be twice as large.
+    full        A batch was just refused. The next waits for an open batch to end. If none is open, its size is halved.
     """
 
-    def __init__(self, most_rows: int, remembered: BatchRoom | None) -> None:
-        self._most = most_rows
-        self.rows = min(most_rows, remembered.rows) if remembered else most_rows
-        # Since when rows have waited for room. None while it is ample.
-        self.waiting_since = remembered.waiting_since if remembered else None
+    def __init__(self, max_rows: int, saved: BatchRoom | None) -> None:
+        self._max_rows = max_rows
+        self.rows_per_batch = min(max_rows, saved.rows) if saved else max_rows
+        # When rows first had to wait for the provider's queue, or None while its capacity is unlimited.
+        self.waiting_since = saved.waiting_since if saved else None
         self.is_full = False
-        self._last_accepted = 0
+        self._last_accepted_rows = 0
 
     @property
-    def is_tight(self) -> bool:
+    def is_limited(self) -> bool:
         return self.waiting_since is not None
 
-    def accepted(self, rows: int) -> None:
-        self._last_accepted = rows
-        if self.is_tight and rows >= self.rows:
-            self.rows = min(self._most, 2 * rows)
+    def record_accepted(self, rows: int) -> None:
+        self._last_accepted_rows = rows
+        if self.is_limited and rows >= self.rows_per_batch:
+            self.rows_per_batch = min(self._max_rows, 2 * rows)
 
-    def refused(self, rows: int, now: float, *, has_open: bool) -> None:
+    def record_refused(self, rows: int, now: float, *, has_open_batches: bool) -> None:
         self.waiting_since = self.waiting_since or now
-        self.is_full = has_open or rows == 1
-        if has_open:
-            self.rows = max(1, self._last_accepted or rows)
+        self.is_full = has_open_batches or rows == 1
+        if has_open_batches:
+            self.rows_per_batch = max(1, self._last_accepted_rows or rows)
         else:
-            self.rows = max(1, rows // 2)
+            self.rows_per_batch = max(1, rows // 2)
 
-    def may_have_grown(self) -> None:
+    def allow_retry(self) -> None:
+        """Allow another submission, because the queue may have room by now."""
         self.is_full = False
 
-    @property
-    def finding(self) -> BatchRoom | None:
-        return None if self.waiting_since is None else BatchRoom(self.rows, self.waiting_since)
+    def to_record(self) -> BatchRoom | None:
+        """Return what the next run should start from, or None if no limit was found."""
+        if self.waiting_since is None:
+            return None
+        return BatchRoom(self.rows_per_batch, self.waiting_since)
 
 
 class BatchBuilder:
+    """Takes rows from the queue and writes them into batch files, with a separate file for each model."""
+
     def __init__(
         self,
-        prepared: PreparedJob,
-        sitting: Sitting,
-        settler: Settler,
-        reception: BatchCollector,
-        counter: BatchClient,
-        book: BatchStore,
-        room: Room,
+        job: PreparedJob,
+        client: BatchClient,
+        *,
+        store: BatchStore,
+        capacity: QueueCapacity,
+        collector: BatchCollector,
+        queue: SendQueue,
+        cost_tracker: CostTracker,
+        outcomes: OutcomeTracker,
+        stop_controller: StopController,
+        clock: Clock,
     ) -> None:
-        self._prepared, self._config, self._sitting, self._settler = prepared, prepared.config, sitting, settler
-        self._reception, self._counter, self._book, self._room = reception, counter, book, room
-        self._route, self._encoder = counter.route(counter.profile.api), Encoder(prepared)
-        self._most_bytes = require_batches(counter.profile).most_bytes
-        # A row that was drawn, and that the budget or the queue had no room for.
-        self._next: WorkItem | None = None
-        self._was_due_from: float | None = None
+        self._job = job
+        self._client = client
+        self._store = store
+        self._capacity = capacity
+        self._collector = collector
+        self._queue = queue
+        self._cost_tracker = cost_tracker
+        self._outcomes = outcomes
+        self._stop_controller = stop_controller
+        self._clock = clock
+        connection = client.connection(client.profile.api)
+        self._protocol = connection.protocol
+        self._endpoint = connection.endpoint
+        self._encoder = RequestEncoder(job)
+        self._max_file_bytes = require_batches(client.profile).most_bytes
+        # A row that was taken from the queue, and for which the budget or the provider's queue had no room.
+        self._deferred_item: WorkItem | None = None
+        # The `due_from` that the current row had before it was taken.
+        self._previous_due_from: float | None = None
         self.is_out_of_budget = False
 
     @property
     def has_rows(self) -> bool:
-        return bool(self._next) or self._sitting.queue.has_rows_for_batches
+        return bool(self._deferred_item) or self._queue.has_rows_for_batches
 
-    async def write(self, folder: Path, drafts: list[Draft]) -> None:
-        """Adds to `drafts` as it goes, so that the caller can drop them if this is cut short."""
-        growing: dict[str, Draft] = {}
-        self.is_out_of_budget, unflushed_rows, unflushed_bytes = False, 0, 0
-        while item := await self._draw():
-            reservation = self._sitting.cost_tracker.reservation(item, self._route.endpoint)
-            if reservation and not self._budget_allows(item, reservation):
-                if self._next:
-                    break
-                continue
-            draft = growing.get(model := item.model)
-            if draft is None or draft.rows >= self._room.rows or not self._fits(item, draft.size):
-                if self._room.is_full or (drafts and self._room.is_tight):
-                    self._keep(item)
-                    break
-                drafts.append(draft := self._new_draft(model, folder))
-                growing[model] = draft
-            line = self._sitting.cost_tracker.line_for(
-                item, self._route.endpoint, draft.batch.token, draft.rows + 1, reservation
-            )
-            draft.add(self._route.protocol.line(draft.batch.custom_id(line.number), item.body), line)
-            unflushed_rows, unflushed_bytes = unflushed_rows + 1, unflushed_bytes + len(item.body)
-            if is_full(unflushed_rows, unflushed_bytes):
-                for each in drafts:
-                    each.flush(self._book)
-                unflushed_rows = unflushed_bytes = 0
-                await asyncio.sleep(0)
-        for draft in drafts:
-            draft.flush(self._book, is_last=True)
+    async def write_files(self, folder: Path, files: list[BatchFile]) -> None:
+        """Write as many rows as may be submitted now.
 
-    async def _draw(self) -> WorkItem | None:
-        """The next row for a batch. Those that need something else are seen to on the way."""
-        sitting, settler, endpoint = self._sitting, self._settler, self._route.endpoint
-        for drawn in count(1):
-            item, self._next = self._next or sitting.queue.take_for_batch(), None
-            if drawn % CHUNK_LINES == 0 or self._settler.at_work >= MAX_AT_WORK or (item is None and sitting.tasks):
-                await self._reception.catch_up()
-                item = item or sitting.queue.take_for_batch()
-            if item is None or sitting.stop_controller.is_on:
+        Each file is appended to `files` when it is started, so that the caller can clean up if this is interrupted.
+        """
+        self.is_out_of_budget = False
+        files_by_model: dict[str, BatchFile] = {}
+        buffered_rows = 0
+        buffered_bytes = 0
+        while item := await self._take_item():
+            reservation = self._cost_tracker.worst_case(item, self._endpoint)
+            if reservation and not self._budget_covers(reservation):
+                if self._cost_tracker.skip_if_unaffordable(item, reservation):
+                    continue
+                self._defer(item)
+                self.is_out_of_budget = True
                 break
-            now = sitting.clock.wall()
-            self._was_due_from = item.due_from
-            waiting_since = item.due_from or self._room.waiting_since
+
+            model = item.payload.model
+            file = files_by_model.get(model)
+            if file is None or file.rows >= self._capacity.rows_per_batch or not self._fits(item, file.size):
+                if self._capacity.is_full or (files and self._capacity.is_limited):
+                    self._defer(item)
+                    break
+                file = self._start_file(model, folder)
+                files.append(file)
+                files_by_model[model] = file
+
+            batch = file.batch
+            line = self._cost_tracker.reserve_batch_line(item, self._endpoint, batch.token, file.rows + 1, reservation)
+            file.add(self._protocol.line(batch.custom_id(line.number), item.payload.body), line)
+
+            buffered_rows += 1
+            buffered_bytes += len(item.payload.body)
+            if is_full(buffered_rows, buffered_bytes):
+                for file in files:
+                    file.flush(self._store)
+                buffered_rows = 0
+                buffered_bytes = 0
+                await asyncio.sleep(0)
+        for file in files:
+            file.flush(self._store, is_last=True)
+
+    async def _take_item(self) -> WorkItem | None:
+        """Return the next row for a batch, encoded. Rows that need something else are dealt with on the way."""
+        for taken in count(1):
+            item = self._deferred_item or self._queue.take_for_batch()
+            self._deferred_item = None
+            # Tools and validators that are still running may put rows back in the queue.
+            awaits_tasks = item is None and self._collector.has_tasks
+            if taken % FLUSH_INTERVAL_ROWS == 0 or self._collector.is_saturated or awaits_tasks:
+                await self._collector.flush()
+                item = item or self._queue.take_for_batch()
+            if item is None or self._stop_controller.is_stopping:
+                break
+
+            now = self._clock.wall()
+            waiting_since = item.due_from or self._capacity.waiting_since
+            is_overdue = waiting_since and is_due(waiting_since, self._job.config.batches.due, now)
+            self._previous_due_from = item.due_from
             item.due_from = waiting_since or now
-            if item.reply:
-                settler.act_on(item, item.reply, endpoint)
-            elif (waiting_since and is_due(waiting_since, self._config.batches.due, now)) or not self._is_taken(
-                item.request.model
-            ):
-                sitting.queue.put_live(item)
-            elif fault := self._encoder.encode(item, endpoint):
-                settler.endings.fail(item, fault)
+
+            if item.unprocessed_reply:
+                self._collector.process_stored_reply(item)
+            elif is_overdue or not self._serves(item.request.model):
+                self._queue.put_live(item)
+            elif failure := self._encoder.encode(item, self._endpoint.config, self._endpoint.index):
+                self._outcomes.fail(item, failure)
             elif not self._fits(item, 0):
-                settler.endings.fail(item, unsendable("Its request is larger than a batch may be."))
+                self._outcomes.fail(item, invalid_input("Its request is larger than a batch may be."))
             else:
                 return item
         return None
 
-    def _is_taken(self, model: str) -> bool:
-        return self._route.endpoint.config.serves(model, is_default_model=self._prepared.is_default_model(model))
+    def _defer(self, item: WorkItem) -> None:
+        """Keep the row for the next submission. It was not submitted, so its `due` time has not started."""
+        item.due_from = self._previous_due_from
+        self._deferred_item = item
 
-    def _keep(self, item: WorkItem) -> None:
-        """It was not submitted, so its time has not begun to run."""
-        item.due_from, self._next = self._was_due_from, item
+    def _serves(self, model: str) -> bool:
+        return self._endpoint.config.serves(model, is_default_model=self._job.is_default_model(model))
 
-    def _fits(self, item: WorkItem, size: int) -> bool:
-        return size + len(item.body) + WRAPPING_BYTES <= self._most_bytes
+    def _fits(self, item: WorkItem, file_bytes: int) -> bool:
+        return file_bytes + len(item.payload.body) + LINE_OVERHEAD_BYTES <= self._max_file_bytes
 
-    def _budget_allows(self, item: WorkItem, reservation: Reservation) -> bool:
-        budget = self._sitting.cost_tracker.budget
+    def _budget_covers(self, reservation: Reservation) -> bool:
+        budget = self._cost_tracker.budget
         assert budget
-        if budget.covers(reservation, self._sitting.clock.wall()):
-            return True
-        if not self._sitting.cost_tracker.passes_over(item, reservation):
-            self._keep(item)
-            self.is_out_of_budget = True
-        return False
+        return budget.covers(reservation, self._clock.wall())
 
-    def _new_draft(self, model: str, folder: Path) -> Draft:
-        profile, now = self._counter.profile, self._sitting.clock.wall()
+    def _start_file(self, model: str, folder: Path) -> BatchFile:
+        """Record a new batch in the journal, and return its empty file."""
+        now = self._clock.wall()
         batch = SentBatch(
             token=uuid.uuid4().hex[:16],
             model=model,
-            api=profile.api,
-            provider=profile.name,
-            account=self._counter.account,
-            request_template=self._prepared.request_template.name,
-            has_rules=self._prepared.code.validators.has_rules,
+            api=self._client.profile.api,
+            provider=self._client.profile.name,
+            account=self._client.account_hash,
+            request_template=self._job.request_template.name,
+            has_rules=self._job.code.validators.has_rules,
             submitted_at=now,
             due_from=now,
-            endpoint=self._route.endpoint.config.name,
+            endpoint=self._endpoint.config.name,
         )
-        self._book.save(batch)
-        return Draft(batch, folder, self._route.protocol.framing)
+        self._store.save(batch)
+        return BatchFile(batch, folder, self._protocol.framing)

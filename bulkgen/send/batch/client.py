@@ -1,10 +1,9 @@
-"""Where batches are handed in and fetched: a provider's protocols, with calls that outlast passing faults."""
+"""Calls a provider's batch API, and retries the calls that fail for a transient reason."""
 
 import asyncio
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from itertools import count
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from bulkgen.config.settings import JobConfig
@@ -21,91 +20,106 @@ from bulkgen.send import stops
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.health import NEVER_REACHED_S, backoff_s
 
-Result = TypeVar("Result")
-MAX_LINE_BYTES = 64 << 20
+T = TypeVar("T")
+
+# The batch protocol that goes with each value of the `api` setting.
 PROTOCOLS: dict[str, Callable[[Calls], BatchProtocol]] = {"chat": FileBatches, "messages": InlineBatches}
 
 
-class GaveUpError(Exception):
-    """A call kept failing for longer than the job's patience."""
+class RetriesExhaustedError(Exception):
+    """A call to the batch API kept failing for longer than the job's patience."""
 
     def __init__(self, stop: Stop) -> None:
         super().__init__(stop.message)
         self.stop = stop
 
 
-class Route(NamedTuple):
-    calls: Calls
+class BatchConnection(NamedTuple):
+    """What is needed to work with the batches of one dialect."""
+
+    http: Calls
     protocol: BatchProtocol
     endpoint: Endpoint
 
 
 class BatchClient:
-    """A batch is spoken to in the dialect that it was sent in, at the address and with the key of today's job."""
+    """Reaches each batch in the dialect that it was submitted in, with the job's current address and key."""
 
     def __init__(self, config: JobConfig, credentials: Credentials, clock: Clock, observer: Observer) -> None:
-        self._config, self._credentials, self._clock, self._observer = config, credentials, clock, observer
-        self._routes: dict[str, Route] = {}
-        self._was_reached = False
+        self._config = config
+        self._credentials = credentials
+        self._clock = clock
+        self._observer = observer
+        self._connections: dict[str, BatchConnection] = {}
+        self._has_reached_provider = False
         self.profile = credentials.profile
-        # Short, so that it tells one account from another and nothing of the key.
-        self.account = digest((url_of(credentials.profile, ""), credentials.key))[:6]
+        # The hash is long enough to distinguish accounts, and too short to reveal anything about the key.
+        self.account_hash = digest((url_of(credentials.profile, ""), credentials.key))[:6]
 
-    async def aclose(self) -> None:
-        for route in self._routes.values():
-            await route.calls.aclose()
+    def connection(self, api: str) -> BatchConnection:
+        """Return the connection for a dialect, and create it on first use."""
+        if api not in self._connections:
+            profile = speaking(self.profile, api)._replace(streams=False)
+            endpoint_config = self._credentials.endpoint._replace(profile=profile)
+            http = Calls(self._credentials._replace(endpoint=endpoint_config), self._config.retries.timeout)
+            endpoint = Endpoint.for_batches(endpoint_config, Prices(self._config, profile, in_batches=True))
+            self._connections[api] = BatchConnection(http, PROTOCOLS[api](http), endpoint)
+        return self._connections[api]
 
-    def route(self, api: str) -> Route:
-        if api not in self._routes:
-            config, profile = self._config, speaking(self.profile, api)._replace(streams=False)
-            endpoint = self._credentials.endpoint._replace(profile=profile)
-            calls = Calls(self._credentials._replace(endpoint=endpoint), config.retries.timeout)
-            self._routes[api] = Route(
-                calls, PROTOCOLS[api](calls), Endpoint.unpaced(endpoint, Prices(config, profile, in_batches=True))
-            )
-        return self._routes[api]
+    async def call_with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Make a call that is safe to repeat.
 
-    async def patiently(self, call: Callable[[], Awaitable[Result]]) -> Result:
-        """For a call that is safe to repeat. Raises GaveUpError, or CallError if it is refused."""
-        began_at, failures = self._clock.monotonic(), count(1)
+        Raise CallError if the provider refuses it, and RetriesExhaustedError if it keeps failing.
+        """
+        started_at = self._clock.monotonic()
+        failures = 0
         while True:
             try:
                 result = await call()
             except CallError as error:
                 if not error.may_pass:
                     raise
-                await self.pause_after(error, next(failures), began_at)
+                failures += 1
+                await self.back_off(error, failures, started_at)
             else:
-                self._was_reached = True
+                self._has_reached_provider = True
                 return result
 
-    async def pause_after(self, error: CallError, failures: int, began_at: float) -> None:
-        self._was_reached |= error.fault.kind is not FaultKind.UNREACHABLE
-        patience_s = (
-            self._config.retries.patience if self._was_reached else min(self._config.retries.patience, NEVER_REACHED_S)
-        )
-        left_s, asked_s = began_at + patience_s - self._clock.monotonic(), error.retry_after_s or 0.0
-        if left_s <= asked_s:
+    async def back_off(self, error: CallError, failures: int, started_at: float) -> None:
+        """Sleep before a retry. Raise RetriesExhaustedError if the job's patience would run out first."""
+        if error.fault.kind is not FaultKind.UNREACHABLE:
+            self._has_reached_provider = True
+        patience_s = self._config.retries.patience
+        if not self._has_reached_provider:
+            patience_s = min(patience_s, NEVER_REACHED_S)
+        remaining_s = started_at + patience_s - self._clock.monotonic()
+        retry_after_s = error.retry_after_s or 0.0
+        if remaining_s <= retry_after_s:
             reason = "quota" if error.fault.kind is FaultKind.THROTTLE else "outage"
-            raise GaveUpError(stops.for_fault(reason, error.fault, self.profile))
+            raise RetriesExhaustedError(stops.for_failure(reason, error.fault, self.profile))
         self._observer.retrying(f"A call about a batch failed as {error.fault.code}; trying again.")
-        await asyncio.sleep(max(asked_s, min(left_s, backoff_s(failures))))
+        await asyncio.sleep(max(retry_after_s, min(remaining_s, backoff_s(failures))))
 
     @asynccontextmanager
-    async def downloaded(
-        self, api: str, routes: list[str], *, first_line_only: bool = False
-    ) -> AsyncIterator[BinaryIO]:
-        """Whole, before any is read: a slow check must not hold a connection open."""
-        calls = self.route(api).calls
+    async def download(self, api: str, paths: list[str], *, first_line_only: bool = False) -> AsyncIterator[BinaryIO]:
+        """Yield a temporary file with the contents of these result files.
+
+        They are downloaded in full before any line is read, so that a slow validator cannot hold a connection open.
+        """
+        http = self.connection(api).http
 
         async def download_all() -> None:
             file.seek(0)
             file.truncate()
-            for route in routes:
-                await calls.download(route, file, first_line_only=first_line_only)
+            for path in paths:
+                await http.download(path, file, first_line_only=first_line_only)
                 file.write(b"\n")
 
         with tempfile.TemporaryFile() as file:
-            await self.patiently(download_all)
+            await self.call_with_retries(download_all)
             file.seek(0)
             yield file
+
+    async def aclose(self) -> None:
+        for connection in self._connections.values():
+            await connection.http.aclose()

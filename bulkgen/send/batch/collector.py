@@ -1,93 +1,138 @@
-"""What becomes of a batch's lines as they come back."""
+"""Receives the results of a batch, one line at a time."""
 
 import asyncio
 import math
 
 from bulkgen.providers.reply import FaultKind, Reply
 from bulkgen.records import GAVE_UP, BatchLine, Request, RequestTemplate, Run, SentBatch, Verdict
-from bulkgen.send.context import Sitting
 from bulkgen.send.costs import CostTracker
 from bulkgen.send.endpoints import Endpoint
-from bulkgen.send.handler import Offers, Registrar, Settler
-from bulkgen.send.retries import as_the_row_s_own
-from bulkgen.send.scheduler import TICK_S
+from bulkgen.send.handler import ReplyHandler, ReplyRecorder
+from bulkgen.send.queue import SendQueue, TaskQueue
+from bulkgen.send.retries import RetryPolicy, resolve_batch_failure
+from bulkgen.send.stops import TICK_S
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlannedRow
 from bulkgen.state.writer import JournalWriter
 
-# No more rows than this are with tools and checks at once.
-MAX_AT_WORK = 500
+# The maximum number of rows whose tools or validators run at the same time.
+MAX_PROCESSING_ROWS = 500
 
 
-class Archive:
-    """Records results that no row of this run waits for. A later run finds them, and goes on from there."""
+class JournalCollector:
+    """Stores results in the journal when no row of this run is waiting for them. A later run continues from there."""
 
-    def __init__(self, journal: Journal, cost_tracker: CostTracker, writer: JournalWriter, run: Run) -> None:
-        self._journal, self._cost_tracker, self._writer, self._run = journal, cost_tracker, writer, run
-        self._rules, self._request_templates = journal.state().last_run.rules, journal.request_templates()
-        self._has_answers = False
+    def __init__(self, run: Run, journal: Journal, writer: JournalWriter, cost_tracker: CostTracker) -> None:
+        self._run = run
+        self._journal = journal
+        self._writer = writer
+        self._cost_tracker = cost_tracker
+        self._rules = journal.state().last_run.rules
+        self._request_templates = journal.request_templates()
+        self._batch_has_answers = False
 
-    def begin(self, batch: SentBatch, *, has_answers: bool) -> None:
-        self._has_answers = has_answers
+    def begin_batch(self, batch: SentBatch, *, has_answers: bool) -> None:
+        """Take note of the batch that the next results belong to."""
+        self._batch_has_answers = has_answers
 
-    def take(self, batch: SentBatch, line: BatchLine, reply: Reply, endpoint: Endpoint) -> None:
-        request_template = self._request_templates.get(batch.request_template) or RequestTemplate()
-        tools = [*request_template.params.get("tools", ()), *request_template.tools]
+    def add_result(self, batch: SentBatch, line: BatchLine, reply: Reply, endpoint: Endpoint) -> None:
+        template = self._request_templates.get(batch.request_template) or RequestTemplate()
+        tools = [*template.params.get("tools", ()), *template.tools]
         request = self._journal.request(line.request) or Request(batch.model, [], {"tools": tools})
         item = WorkItem(
-            PlannedRow(0, line.row, line.request), line.row_id, request, line.max_tokens, None, has_failed=False
+            PlannedRow(0, line.row, line.request),
+            line.row_id,
+            request,
+            line.max_tokens,
+            conversation=line.conversation,
+            is_private=line.is_private,
         )
-        item.conversation, item.is_private = line.conversation, line.is_private
-        offers = Offers(request_template.tools, has_rules=batch.has_rules)
-        registrar = Registrar(self._cost_tracker, self._writer, offers, self._rules, self._run)
-        _, attempt = registrar.record(item, self._cost_tracker.open_line(item, batch, line), reply, endpoint)
-        fault = reply.fault and as_the_row_s_own(reply.fault, batch_has_answers=self._has_answers)
-        if fault and fault.kind is FaultKind.ROW_FAILURE and (self._has_answers or reply.usage):
-            stands_by = self._rules.behind(fault.code, line.max_tokens)
-            verdict = Verdict(attempt.number, GAVE_UP, self._run.number, 0, fault.code, fault.message, stands_by)
-            self._writer.judged(item.concerns, line.request, verdict)
+        recorder = ReplyRecorder(
+            self._run, self._rules, self._writer, self._cost_tracker, template.tools, has_validators=batch.has_rules
+        )
+        started = self._cost_tracker.start_batch_attempt(item, batch, line)
+        _, attempt = recorder.record(item, started, reply, endpoint)
+        if reply.fault is None:
+            return
 
-    def give_back(self, line: BatchLine) -> None:
-        """For a line that the provider never took."""
-        self._cost_tracker.give_up_line(line)
+        failure = resolve_batch_failure(reply.fault, batch_has_answers=self._batch_has_answers)
+        if failure.kind is FaultKind.ROW_FAILURE and (self._batch_has_answers or reply.usage):
+            rules = self._rules.behind(failure.code, line.max_tokens)
+            verdict = Verdict(attempt.number, GAVE_UP, self._run.number, 0, failure.code, failure.message, rules)
+            self._writer.judged(item.failure_scope, line.request, verdict)
 
-    async def catch_up(self) -> None:
+    def release_line(self, line: BatchLine) -> None:
+        """Release a line that the provider never accepted, so that its request can be sent again."""
+        self._cost_tracker.release_batch_line(line)
+
+    async def flush(self) -> None:
+        """Commit the results so far, and let other tasks run."""
         self._writer.commit()
         await asyncio.sleep(0)
 
 
-class BatchCollector(Archive):
-    """Hands each result to the row that waits for it, by way of `settle`."""
+class BatchCollector(JournalCollector):
+    """Passes each result to `ReplyHandler.handle` if a row is waiting for it, and otherwise only stores it."""
 
-    def __init__(self, journal: Journal, sitting: Sitting, settler: Settler, endpoint: Endpoint) -> None:
-        super().__init__(journal, sitting.cost_tracker, sitting.writer, sitting.run)
-        self._sitting, self._settler, self._endpoint = sitting, settler, endpoint
+    def __init__(
+        self,
+        run: Run,
+        journal: Journal,
+        writer: JournalWriter,
+        cost_tracker: CostTracker,
+        *,
+        queue: SendQueue,
+        tasks: TaskQueue,
+        handler: ReplyHandler,
+        retry_policy: RetryPolicy,
+        endpoint: Endpoint,
+    ) -> None:
+        super().__init__(run, journal, writer, cost_tracker)
+        self._queue = queue
+        self._tasks = tasks
+        self._handler = handler
+        self._retry_policy = retry_policy
+        self._endpoint = endpoint
 
-    def begin(self, batch: SentBatch, *, has_answers: bool) -> None:
-        super().begin(batch, has_answers=has_answers)
-        self._settler.line_faults.begin(batch, has_answers=has_answers)
+    @property
+    def has_tasks(self) -> bool:
+        """Whether any tools or validators are still to finish."""
+        return bool(self._tasks)
 
-    def take(self, batch: SentBatch, line: BatchLine, reply: Reply, endpoint: Endpoint) -> None:
-        if item := self._sitting.queue.ticket_for(line):
-            opening = self._cost_tracker.open_line(item, batch, line)
-            self._settler.settle(item, opening, reply, endpoint, -math.inf)
+    @property
+    def is_saturated(self) -> bool:
+        """Whether `flush` must be awaited before another row's tools or validators are started."""
+        return self._handler.processing >= MAX_PROCESSING_ROWS
+
+    def begin_batch(self, batch: SentBatch, *, has_answers: bool) -> None:
+        super().begin_batch(batch, has_answers=has_answers)
+        self._retry_policy.begin_batch(batch, has_answers=has_answers)
+
+    def add_result(self, batch: SentBatch, line: BatchLine, reply: Reply, endpoint: Endpoint) -> None:
+        if item := self._queue.item_for_line(line):
+            started = self._cost_tracker.start_batch_attempt(item, batch, line)
+            self._handler.handle(item, started, reply, endpoint, sent_at=-math.inf)
         else:
-            super().take(batch, line, reply, endpoint)
+            super().add_result(batch, line, reply, endpoint)
 
-    def give_back(self, line: BatchLine) -> None:
-        super().give_back(line)
-        if item := self._sitting.queue.ticket_for(line):
-            self._sitting.queue.put(item, -math.inf)
+    def release_line(self, line: BatchLine) -> None:
+        super().release_line(line)
+        if item := self._queue.item_for_line(line):
+            self._queue.put(item)
 
-    async def catch_up(self) -> None:
-        """Until tools and checks have seen all that has come, for the rows that share it too."""
-        tasks, queue = self._sitting.tasks, self._sitting.queue
+    def process_stored_reply(self, item: WorkItem) -> None:
+        """Start the tools or validators for a row that already has a reply."""
+        assert item.unprocessed_reply
+        self._handler.start_processing(item, item.unprocessed_reply, self._endpoint)
+
+    async def flush(self) -> None:
+        """Commit, and wait for tools and validators to process every result, also for the rows that share it."""
         while True:
-            while self._settler.at_work < MAX_AT_WORK and (follower := queue.take_follower()) and follower.reply:
-                self._settler.act_on(follower, follower.reply, self._endpoint)
-            await super().catch_up()
-            if not tasks:
+            while not self.is_saturated and (follower := self._queue.take_follower()):
+                self.process_stored_reply(follower)
+            await super().flush()
+            if not self._tasks:
                 return
-            tasks.start_added()
-            await tasks.rest(TICK_S)
+            self._tasks.start_pending()
+            await self._tasks.wait(TICK_S)

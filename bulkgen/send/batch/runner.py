@@ -1,4 +1,4 @@
-"""A run with batches, in rounds: collect what has ended, submit what waits, send live what must be, and wait."""
+"""Drives a run that uses batches, and does the batch work that commands need outside such a run."""
 
 import asyncio
 import math
@@ -13,193 +13,252 @@ from bulkgen.plan.prepare import Cancel, PreparedJob
 from bulkgen.providers.batch_api import CallError
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.records import Run, SentBatch
-from bulkgen.runtime import RunContext, Stop
+from bulkgen.runtime import Clock, Progress, RunContext, Stop
 from bulkgen.send import stops
-from bulkgen.send.batch.builder import BatchBuilder, Room
-from bulkgen.send.batch.client import BatchClient, GaveUpError
-from bulkgen.send.batch.collector import Archive, BatchCollector
-from bulkgen.send.batch.submitter import Submitter
-from bulkgen.send.batch.tracker import News, Tracker
+from bulkgen.send.batch.builder import BatchBuilder, QueueCapacity
+from bulkgen.send.batch.client import BatchClient, RetriesExhaustedError
+from bulkgen.send.batch.collector import BatchCollector, JournalCollector
+from bulkgen.send.batch.submitter import BatchSubmitter
+from bulkgen.send.batch.tracker import BatchTracker, PollResult
 from bulkgen.send.checkpoint import Checkpointer
-from bulkgen.send.context import Sitting
 from bulkgen.send.costs import CostTracker
-from bulkgen.send.handler import Settler
-from bulkgen.send.scheduler import TICK_S
+from bulkgen.send.handler import ReplyHandler
+from bulkgen.send.outcomes import OutcomeTracker
+from bulkgen.send.queue import SendQueue, TaskQueue
+from bulkgen.send.retries import RetryPolicy
+from bulkgen.send.stops import TICK_S, StopController
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import JournalWriter
 
-FIRST_POLL_S = 1.0
-POLL_GROWTH = 1.5
-LONGEST_POLL_S = 60.0
-LONGEST_CANCEL_S = 900.0
+MIN_POLL_INTERVAL_S = 1.0
+MAX_POLL_INTERVAL_S = 60.0
+POLL_INTERVAL_GROWTH = 1.5
+# A run waits this long for a cancelled batch to end.
+CANCEL_TIMEOUT_S = 900.0
+# Batch work outside a run gives up after this long, because the next run does whatever is left.
+STANDALONE_PATIENCE_S = 20
+# These stops interrupt a poll or an upload. Any other stop lets the current round finish within the grace period.
+URGENT_STOPS = (stops.SIGNAL, stops.DEADLINE, stops.LEASE_EXPIRED)
 
 
 class BatchRunner:
+    """Works in rounds: collect the batches that have ended, submit queued rows, send overdue rows live, and wait."""
+
     def __init__(
         self,
-        prepared: PreparedJob,
+        job: PreparedJob,
+        client: BatchClient,
+        *,
+        run: Run,
         journal: Journal,
-        sitting: Sitting,
-        settler: Settler,
-        counter: BatchClient,
+        writer: JournalWriter,
+        cost_tracker: CostTracker,
+        queue: SendQueue,
+        tasks: TaskQueue,
+        handler: ReplyHandler,
+        retry_policy: RetryPolicy,
+        outcomes: OutcomeTracker,
+        stop_controller: StopController,
         checkpointer: Checkpointer,
-        show_progress: Callable[[], None],
+        clock: Clock,
+        progress: Progress,
+        report_progress: Callable[[], None],
     ) -> None:
-        config = self._config = prepared.config
-        self._journal, self._sitting, self._stop_controller, self._clock = (
+        self._config = job.config.batches
+        self._retry_config = job.config.retries
+        self._cost_config = job.config.costs
+        self._is_cancel_command = job.cancel is not None
+        self._journal = journal
+        self._writer = writer
+        self._cost_tracker = cost_tracker
+        self._queue = queue
+        self._tasks = tasks
+        self._stop_controller = stop_controller
+        self._clock = clock
+        self._progress = progress
+        self._report_progress = report_progress
+
+        self._store = BatchStore(journal)
+        collector = BatchCollector(
+            run,
             journal,
-            sitting,
-            sitting.stop_controller,
-            sitting.clock,
+            writer,
+            cost_tracker,
+            queue=queue,
+            tasks=tasks,
+            handler=handler,
+            retry_policy=retry_policy,
+            endpoint=client.connection(client.profile.api).endpoint,
         )
-        self._book, self._show_progress, self._is_cancel = (
-            BatchStore(journal),
-            show_progress,
-            prepared.cancel is not None,
-        )
-        reception = BatchCollector(journal, sitting, settler, counter.route(counter.profile.api).endpoint)
-        self._tracker = Tracker(self._book, counter, reception, sitting.clock, config.batches.due, prepared.cancel)
-        most_rows = min(
-            config.batches.batch_rows or sys.maxsize,
-            counter.profile.batches.most_rows if counter.profile.batches else 1,
-        )
-        self._room = Room(most_rows, journal.state().last_run.batch_room)
-        self._drafter: BatchBuilder | None = None
-        self._submitter: Submitter | None = None
-        if config.batches.batch and not prepared.cancel:
-            self._drafter = BatchBuilder(prepared, sitting, settler, reception, counter, self._book, self._room)
-            self._submitter = Submitter(
-                sitting, self._drafter, self._tracker, counter, self._book, self._room, checkpointer
+        self._tracker = BatchTracker(client, self._store, collector, clock, due_s=self._config.due, cancel=job.cancel)
+        provider_max_rows = client.profile.batches.most_rows if client.profile.batches else 1
+        max_rows = min(self._config.batch_rows or sys.maxsize, provider_max_rows)
+        self._capacity = QueueCapacity(max_rows, journal.state().last_run.batch_room)
+
+        # A run that only collects or cancels earlier batches has neither of these.
+        self._builder: BatchBuilder | None = None
+        self._submitter: BatchSubmitter | None = None
+        if self._config.batch and not self._is_cancel_command:
+            self._builder = BatchBuilder(
+                job,
+                client,
+                store=self._store,
+                capacity=self._capacity,
+                collector=collector,
+                queue=queue,
+                cost_tracker=cost_tracker,
+                outcomes=outcomes,
+                stop_controller=stop_controller,
+                clock=clock,
             )
-        self._poll_s = FIRST_POLL_S
-        # Since when it has waited at all, for a cancel, and for a queue that holds nothing of ours.
-        self._waiting_since = self._cancelling_since = self._shut_out_since = math.inf
-        self._idle_batches = 0
+            self._submitter = BatchSubmitter(
+                client,
+                store=self._store,
+                capacity=self._capacity,
+                builder=self._builder,
+                tracker=self._tracker,
+                checkpointer=checkpointer,
+                stop_controller=stop_controller,
+                clock=clock,
+            )
+
+        self._poll_interval_s = MIN_POLL_INTERVAL_S
+        # The number of consecutive batches that have ended without running any line.
+        self._batches_not_run = 0
+        # Each of these times is infinite while the run is not waiting for that reason.
+        self._waiting_since = math.inf
+        self._cancelling_since = math.inf
+        self._no_batch_accepted_since = math.inf
 
     async def run(self, send_live: Callable[[], Awaitable[None]]) -> None:
+        """Run rounds until every row is done or the run stops. `send_live` sends the rows that cannot be batched."""
+        stop_controller = self._stop_controller
         try:
-            while not self._stop_controller.is_on:
-                await self._heeding(self._round())
-                if self._stop_controller.is_on:
+            while not stop_controller.is_stopping:
+                await self._run_interruptibly(self._round())
+                if stop_controller.is_stopping:
                     break
-                if self._sitting.queue and not self._is_cancel:
+                if self._queue and not self._is_cancel_command:
                     await send_live()
-                elif (pause_s := self._pause_s()) is None:
+                    continue
+                delay_s = self._delay_before_next_round()
+                if delay_s is None:
                     break
-                else:
-                    await self._heeding(asyncio.sleep(pause_s))
+                await self._run_interruptibly(asyncio.sleep(delay_s))
         finally:
-            await self._sitting.tasks.cancel()
-        self._sitting.writer.commit()
-        if self._drafter:
+            await self._tasks.cancel()
+        self._writer.commit()
+
+        if self._builder:
             with self._journal.update_state() as job_state:
-                is_done = not (self._drafter.has_rows or self._book.open())
-                job_state.last_run.batch_room = None if is_done else self._room.finding
-            if too_dear := self._sitting.cost_tracker.too_dear:
-                self._stop_controller.halt(stops.for_too_dear(too_dear))
-        if self._stop_controller.crash:
-            raise self._stop_controller.crash
+                has_work_left = self._builder.has_rows or self._store.open()
+                job_state.last_run.batch_room = self._capacity.to_record() if has_work_left else None
+            if row_ids := self._cost_tracker.unaffordable_row_ids:
+                stop_controller.request_stop(stops.for_unaffordable_rows(row_ids))
+        if stop_controller.error:
+            raise stop_controller.error
 
     async def _round(self) -> None:
         try:
-            self._take_in(await self._tracker.look())
-            while self._submitter and not self._stop_controller.is_on and await self._submitter.submit():
-                self._poll_s = FIRST_POLL_S
-                self._take_in(await self._tracker.look())
-        except GaveUpError as error:
-            self._stop_controller.halt(error.stop)
+            self._handle_poll(await self._tracker.poll())
+            while self._submitter and not self._stop_controller.is_stopping and await self._submitter.submit():
+                self._poll_interval_s = MIN_POLL_INTERVAL_S
+                self._handle_poll(await self._tracker.poll())
+        except RetriesExhaustedError as error:
+            self._stop_controller.request_stop(error.stop)
 
-    def _take_in(self, news: News) -> None:
-        for stop in news.stops:
-            self._stop_controller.halt(stop)
-        for rows in news.accepted:
-            self._room.accepted(rows)
-        batches = self._book.open()
-        if news.ended:
-            self._room.may_have_grown()
-        if news.refused:
-            self._room.refused(min(news.refused), self._clock.wall(), has_open=bool(batches))
-        for was_run in news.ended:
-            self._idle_batches = 0 if was_run else self._idle_batches + 1
-        most_idle = self._config.retries.attempts * (1 + len(news.ended))  # batches that end together are one try
-        if self._idle_batches >= most_idle and self._config.batches.due is None:
-            self._stop_controller.halt(
-                Stop("outage", "Batch after batch ended with nothing run. Run again later, or set due.")
-            )
-        self._cancelling_since = (
-            min(self._cancelling_since, self._clock.monotonic()) if news.is_cancelling else math.inf
-        )
-        progress = self._sitting.progress
-        progress.open_batches, progress.in_batches = len(batches), sum(batch.requests for batch in batches)
+    def _handle_poll(self, result: PollResult) -> None:
+        for stop in result.stops:
+            self._stop_controller.request_stop(stop)
 
-    def _pause_s(self) -> float | None:
-        """How long to wait before the next round, or None if there is to be none."""
-        config, now, batches, budget = (
-            self._config,
-            self._clock.monotonic(),
-            self._book.open(),
-            self._sitting.cost_tracker.budget,
-        )
-        if not batches and not (self._drafter and self._drafter.has_rows):
+        batches = self._store.open()
+        for rows in result.accepted_sizes:
+            self._capacity.record_accepted(rows)
+        if result.ended:
+            self._capacity.allow_retry()
+        if result.refused_sizes:
+            self._capacity.record_refused(min(result.refused_sizes), self._clock.wall(), has_open_batches=bool(batches))
+
+        for was_run in result.ended:
+            self._batches_not_run = 0 if was_run else self._batches_not_run + 1
+        # Batches that end together count as one attempt.
+        max_batches_not_run = self._retry_config.attempts * (1 + len(result.ended))
+        if self._batches_not_run >= max_batches_not_run and self._config.due is None:
+            self._stop_controller.request_stop(stops.BATCHES_NOT_RUN)
+
+        if result.is_cancelling:
+            self._cancelling_since = min(self._cancelling_since, self._clock.monotonic())
+        else:
+            self._cancelling_since = math.inf
+        self._progress.open_batches = len(batches)
+        self._progress.in_batches = sum(batch.requests for batch in batches)
+
+    def _delay_before_next_round(self) -> float | None:
+        """Return the seconds to wait before the next round, or None if the run is finished or has to stop."""
+        now = self._clock.monotonic()
+        batches = self._store.open()
+        if not batches and not (self._builder and self._builder.has_rows):
             return None
         self._waiting_since = min(self._waiting_since, now)
-        self._shut_out_since = math.inf if batches else min(self._shut_out_since, now)
-        wait_s = math.inf if config.batches.wait is None else config.batches.wait
-        if self._is_cancel:
-            wait_s = 0
-        is_cancelling = self._cancelling_since < math.inf
-        until = self._cancelling_since + LONGEST_CANCEL_S if is_cancelling else self._waiting_since + wait_s
-        if not batches and budget and self._drafter and self._drafter.is_out_of_budget:
-            self._stop_controller.halt(stops.for_budget(config, budget, self._clock.wall()))
-        elif now >= until:
-            self._stop_controller.halt(stops.CANCEL_IS_SLOW if is_cancelling else stops.for_open_batches(batches))
-        elif now >= self._shut_out_since + config.retries.patience and config.batches.due is None:
-            self._stop_controller.halt(stops.for_open_batches([])._replace(reason="quota"))
-        else:
-            if not batches:
-                self._room.may_have_grown()
-            pause_s, self._poll_s = config.batches.poll or self._poll_s, min(LONGEST_POLL_S, self._poll_s * POLL_GROWTH)
-            return min(pause_s, until - now, *self._times_to_due(batches))
+        self._no_batch_accepted_since = math.inf if batches else min(self._no_batch_accepted_since, now)
+        if stop := self._reason_to_stop_waiting(batches, now):
+            self._stop_controller.request_stop(stop)
+            return None
+
+        if not batches:
+            self._capacity.allow_retry()
+        delay_s = min(self._config.poll or self._poll_interval_s, self._wait_deadline() - now)
+        self._poll_interval_s = min(MAX_POLL_INTERVAL_S, self._poll_interval_s * POLL_INTERVAL_GROWTH)
+        if self._config.due is not None:
+            for batch in batches:
+                due_in_s = batch.due_from + self._config.due - self._clock.wall()
+                if due_in_s > 0:
+                    delay_s = min(delay_s, due_in_s)
+        return delay_s
+
+    def _reason_to_stop_waiting(self, batches: list[SentBatch], now: float) -> Stop | None:
+        budget = self._cost_tracker.budget
+        if not batches and budget and self._builder and self._builder.is_out_of_budget:
+            return stops.for_budget(self._cost_config, budget, self._clock.wall())
+        if now >= self._wait_deadline():
+            return stops.CANCEL_TIMED_OUT if self._cancelling_since < math.inf else stops.for_open_batches(batches)
+        if now >= self._no_batch_accepted_since + self._retry_config.patience and self._config.due is None:
+            return stops.for_open_batches([])._replace(reason="quota")
         return None
 
-    def _times_to_due(self, batches: list[SentBatch]) -> list[float]:
-        if self._config.batches.due is None:
-            return []
-        return [
-            left_s
-            for batch in batches
-            if (left_s := batch.due_from + self._config.batches.due - self._clock.wall()) > 0
-        ]
+    def _wait_deadline(self) -> float:
+        """Return the time at which this run stops waiting for its batches."""
+        if self._cancelling_since < math.inf:
+            return self._cancelling_since + CANCEL_TIMEOUT_S
+        if self._is_cancel_command:
+            return self._waiting_since
+        if self._config.wait is None:
+            return math.inf
+        return self._waiting_since + self._config.wait
 
-    async def _heeding(self, work: Coroutine[Any, Any, None]) -> None:
-        """To be cut short is as safe as a kill, so a signal or the deadline waits only for a create."""
-        task, stop_controller = asyncio.create_task(work), self._stop_controller
+    async def _run_interruptibly(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run the coroutine while reporting progress, and cancel it if the run has to stop.
+
+        Batch work is safe to interrupt at any point, so a signal or the deadline waits only for a create call.
+        """
+        stop_controller = self._stop_controller
+        task = asyncio.create_task(coroutine)
         try:
             while not task.done():
                 await asyncio.wait([task], timeout=TICK_S)
-                now, is_creating = self._clock.monotonic(), bool(self._submitter and self._submitter.is_creating)
-                stop_controller.watch(now, int(is_creating))
-                self._show_progress()
-                is_urgent = stop_controller.crash or stop_controller.stop in (
-                    stops.SIGNAL,
-                    stops.DEADLINE,
-                    stops.NO_LEASE,
-                )
-                if (is_urgent and not is_creating) or stop_controller.has_waited_enough(now):
+                now = self._clock.monotonic()
+                is_creating = self._submitter is not None and self._submitter.is_creating
+                stop_controller.poll(now, in_flight=int(is_creating))
+                self._report_progress()
+                is_urgent = stop_controller.error or stop_controller.stop in URGENT_STOPS
+                if (is_urgent and not is_creating) or stop_controller.is_grace_over(now):
                     break
         finally:
             task.cancel()
             await asyncio.wait([task])
         if not task.cancelled():
             task.result()
-
-
-# Batch work outside the sending loop: collecting on a night that is refused, and deleting files afterwards.
-
-
-# Neither is worth the job's whole patience, since the next run does what is left.
-LONGEST_TRY_S = 20
 
 
 def collect_ended(
@@ -210,63 +269,74 @@ def collect_ended(
     context: RunContext,
     cancel: Cancel | None = None,
 ) -> Stop | None:
-    """Into the journal alone. With `cancel` it cancels the others, and waits for them. Returns what stopped it."""
+    """Store the results of the batches that have ended in the journal. This needs no plan, and so no usable input.
 
-    async def _collect(counter: BatchClient) -> Stop | None:
-        writer, clock = JournalWriter(journal, journal.state().last_run.request_template or ""), context.clock
-        archive = Archive(journal, CostTracker(config, run, writer, journal), writer, run)
-        tracker, give_up_at = Tracker(book, counter, archive, clock, None, cancel), clock.monotonic() + LONGEST_CANCEL_S
-        while (news := await tracker.look()).is_cancelling and not news.stops and clock.monotonic() < give_up_at:
-            await asyncio.sleep(config.batches.poll or FIRST_POLL_S)
-        return next(iter(news.stops), stops.for_open_batches(book.open()) if book.open() else None)
+    With `cancel`, also cancel the other batches and wait for them to end. Return a stop if any work is left.
+    """
+    store = BatchStore(journal)
+    clock = context.clock
 
-    book = BatchStore(journal)
-    return _run_errand(_collect, config, credentials, context)
+    async def _collect(client: BatchClient) -> Stop | None:
+        writer = JournalWriter(journal, journal.state().last_run.request_template or "")
+        collector = JournalCollector(run, journal, writer, CostTracker(config, run, writer, journal))
+        tracker = BatchTracker(client, store, collector, clock, due_s=None, cancel=cancel)
+        give_up_at = clock.monotonic() + CANCEL_TIMEOUT_S
+        result = await tracker.poll()
+        while result.is_cancelling and not result.stops and clock.monotonic() < give_up_at:
+            await asyncio.sleep(config.batches.poll or MIN_POLL_INTERVAL_S)
+            result = await tracker.poll()
+        if result.stops:
+            return result.stops[0]
+        still_open = store.open()
+        return stops.for_open_batches(still_open) if still_open else None
+
+    return _run_standalone(_collect, config, credentials, context)
 
 
 def delete_leftovers(config: JobConfig, credentials: Credentials, journal: Journal, context: RunContext) -> None:
-    """For batches whose results are in the published output."""
+    """Delete the provider's files for the collected batches. Call this once their results are in the output."""
+    store = BatchStore(journal)
+    collected = [batch for batch in store.all() if batch.is_collected]
+    if not collected:
+        return
 
-    async def _delete(counter: BatchClient) -> None:
+    async def _delete(client: BatchClient) -> None:
         for batch in collected:
-            calls, protocol, _ = counter.route(batch.api)
-            strays: list[str] = []
-            with suppress(CallError):
-                strays = (
-                    await counter.patiently(partial(protocol.stray_uploads, batch.token))
-                    if batch.may_have_strays
-                    else []
-                )
-            for route in dict.fromkeys([*batch.leftovers, *strays]):
-                with suppress(CallError):  # it is gone already, or is not ours to delete
-                    await counter.patiently(partial(calls.json, "DELETE", route))
-            book.drop(batch.token)
+            connection = client.connection(batch.api)
+            paths = list(batch.leftovers)
+            if batch.may_have_strays:
+                with suppress(CallError):
+                    paths += await client.call_with_retries(partial(connection.protocol.stray_uploads, batch.token))
+            for path in dict.fromkeys(paths):
+                with suppress(CallError):  # The file is already gone, or this key is not allowed to delete it.
+                    await client.call_with_retries(partial(connection.http.json, "DELETE", path))
+            store.drop(batch.token)
 
-    book = BatchStore(journal)
-    if collected := [batch for batch in book.all() if batch.is_collected]:
-        stop = _run_errand(_delete, config, credentials, context)
-        if stop and stop != stops.SIGNAL:
-            context.observer.warn(f"Batch files could not be deleted yet, so the next run will. {stop.message}")
+    stop = _run_standalone(_delete, config, credentials, context)
+    if stop and stop != stops.SIGNAL:
+        context.observer.warn(f"Batch files could not be deleted yet, so the next run will. {stop.message}")
 
 
-def _run_errand(
-    errand: Callable[[BatchClient], Coroutine[Any, Any, Stop | None]],
+def _run_standalone(
+    operation: Callable[[BatchClient], Coroutine[Any, Any, Stop | None]],
     config: JobConfig,
     credentials: Credentials,
     context: RunContext,
 ) -> Stop | None:
-    async def heeding() -> Stop | None:
-        hasty = config.with_settings(patience=min(config.retries.patience, LONGEST_TRY_S))
-        async with aclosing(BatchClient(hasty, credentials, context.clock, context.observer)) as counter:
-            task = asyncio.create_task(errand(counter))
+    """Run an operation with its own event loop and client, until it ends or a signal arrives."""
+    config = config.with_settings(patience=min(config.retries.patience, STANDALONE_PATIENCE_S))
+
+    async def run_until_interrupted() -> Stop | None:
+        async with aclosing(BatchClient(config, credentials, context.clock, context.observer)) as client:
+            task = asyncio.create_task(operation(client))
             while not (task.done() or context.interrupts.count):
                 await asyncio.wait([task], timeout=TICK_S)
             task.cancel()
             await asyncio.wait([task])
         try:
             return stops.SIGNAL if task.cancelled() else task.result()
-        except GaveUpError as error:
+        except RetriesExhaustedError as error:
             return error.stop
 
     with asyncio.Runner(loop_factory=context.clock.new_loop) as runner:
-        return runner.run(heeding())
+        return runner.run(run_until_interrupted())

@@ -1,122 +1,148 @@
-"""Hands drafts to the provider. An intent is stored, and for a remote output published, before its create."""
+"""Uploads batch files and creates their batches at the provider.
+
+A batch is recorded in the journal, and in a remote output, before it is created. A run that is killed therefore never
+leaves a batch that the next run does not know about.
+"""
 
 import asyncio
 import tempfile
-from itertools import count
 from pathlib import Path
 
 from bulkgen.providers.batch_api import CallError
 from bulkgen.providers.reply import FaultKind
 from bulkgen.records import SentBatch, Stage
+from bulkgen.runtime import Clock
 from bulkgen.send import stops
-from bulkgen.send.batch.builder import BatchBuilder, Draft, Room
+from bulkgen.send.batch.builder import BatchBuilder, BatchFile, QueueCapacity
 from bulkgen.send.batch.client import BatchClient
-from bulkgen.send.batch.tracker import BatchFinder, Tracker
+from bulkgen.send.batch.tracker import BatchFinder, BatchTracker
 from bulkgen.send.checkpoint import Checkpointer
-from bulkgen.send.context import Sitting
-from bulkgen.send.scheduler import TICK_S
+from bulkgen.send.stops import TICK_S, StopController
 from bulkgen.state.batches import BatchStore
 
 
-class Submitter:
+class BatchSubmitter:
+    """Submits the builder's files, without ever creating the same batch twice."""
+
     def __init__(
         self,
-        sitting: Sitting,
-        drafter: BatchBuilder,
-        tracker: Tracker,
-        counter: BatchClient,
-        book: BatchStore,
-        room: Room,
+        client: BatchClient,
+        *,
+        store: BatchStore,
+        capacity: QueueCapacity,
+        builder: BatchBuilder,
+        tracker: BatchTracker,
         checkpointer: Checkpointer,
+        stop_controller: StopController,
+        clock: Clock,
     ) -> None:
-        self._sitting, self._drafter, self._tracker, self._counter = sitting, drafter, tracker, counter
-        self._book, self._room, self._checkpointer = book, room, checkpointer
-        self._finder = BatchFinder(book, counter, sitting.clock)
-        # A create is under way, whose reply is worth waiting for.
+        self._client = client
+        self._store = store
+        self._capacity = capacity
+        self._builder = builder
+        self._tracker = tracker
+        self._checkpointer = checkpointer
+        self._stop_controller = stop_controller
+        self._clock = clock
+        self._finder = BatchFinder(client, store, clock)
+        # A create call is in flight. Its reply is worth waiting for, even when the run is stopping.
         self.is_creating = False
-        # The tokens of batches whose create has left, and was not seen to fail.
-        self._unsure: set[str] = set()
+        # The tokens of the batches whose create call was sent and is not known to have failed.
+        self._possibly_created: set[str] = set()
 
     async def submit(self) -> bool:
-        """Returns whether the provider was given anything. Raises GaveUpError."""
-        drafts: list[Draft] = []
+        """Submit as many rows as possible, and return whether there were any. This may raise RetriesExhaustedError."""
+        files: list[BatchFile] = []
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
             try:
-                await self._drafter.write(Path(folder), drafts)
-                await self._hand_in(drafts)
+                await self._builder.write_files(Path(folder), files)
+                await self._submit_files(files)
             except BaseException:
-                for draft in drafts:
-                    if not self._may_exist(draft.batch):
-                        self._book.drop_lines(draft.batch)
+                for file in files:
+                    if not self._may_exist(file.batch):
+                        self._store.drop_lines(file.batch)
                 raise
-        for draft in drafts:
-            if not self._may_exist(draft.batch):
-                await self._tracker.give_back(draft.batch)
-        return bool(drafts)
+        for file in files:
+            if not self._may_exist(file.batch):
+                await self._tracker.release_lines(file.batch)
+        return bool(files)
 
     def _may_exist(self, batch: SentBatch) -> bool:
-        return batch.stage in (Stage.OPEN, Stage.GUESSED) or batch.token in self._unsure
+        return batch.stage in (Stage.OPEN, Stage.GUESSED) or batch.token in self._possibly_created
 
-    async def _hand_in(self, drafts: list[Draft]) -> None:
-        stop_controller = self._sitting.stop_controller
-        for draft in drafts:
-            draft.batch.requests, draft.batch.may_have_strays = draft.rows, True
-            self._book.save(draft.batch)
-        if drafts and not stop_controller.is_on:
-            await self._checkpointer.publish_intent()
-        for draft in drafts:
+    async def _submit_files(self, files: list[BatchFile]) -> None:
+        for file in files:
+            file.batch.requests = file.rows
+            file.batch.may_have_strays = True
+            self._store.save(file.batch)
+        if files and not self._stop_controller.is_stopping:
+            await self._checkpointer.write_before_batch()
+        for file in files:
+            if self._stop_controller.is_stopping:
+                return
             try:
-                if stop_controller.is_on or not await self._create(draft):
+                file_id = await self._upload(file)
+                if not await self._create(file, file_id):
                     return
             except CallError as error:
-                stop_controller.halt(stops.for_batch_fault(error.fault, self._counter.profile))
+                self._stop_controller.request_stop(stops.for_batch_failure(error.fault, self._client.profile))
 
-    async def _create(self, draft: Draft) -> bool:
-        """False if the provider has no room for it."""
-        batch, clock = draft.batch, self._sitting.clock
-        uploads = 0
-        protocol = self._counter.route(batch.api).protocol
+    async def _upload(self, file: BatchFile) -> str | None:
+        """Upload the file and return the provider's reference to it, or None if the protocol has no uploads."""
+        batch = file.batch
+        protocol = self._client.connection(batch.api).protocol
+        tries = 0
 
-        async def upload() -> str | None:
-            nonlocal uploads
-            uploads += 1
-            return await protocol.upload(draft.path)
+        async def try_upload() -> str | None:
+            nonlocal tries
+            tries += 1
+            return await protocol.upload(file.path)
 
-        uploaded = await self._counter.patiently(upload)
-        batch.leftovers = [uploaded] if uploaded else []
-        batch.may_have_strays = uploads > 1
-        self._book.save(batch)
-        began_at, failures = clock.monotonic(), count(1)
+        file_id = await self._client.call_with_retries(try_upload)
+        batch.leftovers = [file_id] if file_id else []
+        batch.may_have_strays = tries > 1  # An upload that seemed to fail may have left a file at the provider.
+        self._store.save(batch)
+        return file_id
+
+    async def _create(self, file: BatchFile, file_id: str | None) -> bool:
+        """Create the batch. Return False if the provider's queue has no room for it."""
+        batch = file.batch
+        protocol = self._client.connection(batch.api).protocol
+        started_at = self._clock.monotonic()
+        failures = 0
         while True:
-            while self._checkpointer.obstacle():
+            while self._checkpointer.blocker():
                 await asyncio.sleep(TICK_S)
             try:
-                self._unsure.add(batch.token)
+                self._possibly_created.add(batch.token)
                 self.is_creating = True
-                view = await protocol.create(batch.token, draft.path, uploaded)
+                remote = await protocol.create(batch.token, file.path, file_id)
             except CallError as error:
                 self.is_creating = False
                 if not error.was_refused and await self._finder.may_exist(batch):
                     return True
-                self._unsure.discard(batch.token)
-                if error.status == 413 or (error.status == 429 and error.fault.kind is not FaultKind.JOB_FAILURE):
-                    await self._was_refused(batch, error)
+                self._possibly_created.discard(batch.token)
+                is_queue_full = error.status == 429 and error.fault.kind is not FaultKind.JOB_FAILURE
+                if is_queue_full or error.status == 413:
+                    await self._handle_no_room(batch, error)
                     return False
                 if not error.may_pass:
                     raise
-                await self._counter.pause_after(error, next(failures), began_at)
+                failures += 1
+                await self._client.back_off(error, failures, started_at)
             else:
                 self.is_creating = False
-                self._tracker.note(batch, view)
-                draft.path.unlink()
-                if view.is_accepted:
-                    self._room.accepted(batch.requests)
+                self._tracker.save_status(batch, remote)
+                file.path.unlink()
+                if remote.is_accepted:
+                    self._capacity.record_accepted(batch.requests)
                 return True
 
-    async def _was_refused(self, batch: SentBatch, error: CallError) -> None:
+    async def _handle_no_room(self, batch: SentBatch, error: CallError) -> None:
+        """Lower the estimate of the provider's capacity, after a batch was too large or its queue was full."""
         if error.status == 413 and batch.requests == 1:
             raise error
-        has_open = error.status == 429 and any(each.id or each.guesses for each in self._book.open())
-        self._room.refused(batch.requests, self._sitting.clock.wall(), has_open=has_open)
-        if error.retry_after_s and not has_open:
-            await self._counter.pause_after(error, 1, self._sitting.clock.monotonic())
+        has_open_batches = error.status == 429 and any(other.id or other.guesses for other in self._store.open())
+        self._capacity.record_refused(batch.requests, self._clock.wall(), has_open_batches=has_open_batches)
+        if error.retry_after_s and not has_open_batches:
+            await self._client.back_off(error, 1, self._clock.monotonic())

@@ -1,4 +1,4 @@
-"""Follows our open batches: cancels those that are due, and collects those that have ended."""
+"""Polls the job's open batches, cancels those that are overdue, and collects those that have ended."""
 
 import asyncio
 from collections import Counter
@@ -15,216 +15,268 @@ from bulkgen.providers.reply import Fault, FaultKind, Reply
 from bulkgen.records import SentBatch, Stage
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
-from bulkgen.send.batch.client import MAX_LINE_BYTES, BatchClient
-from bulkgen.send.batch.collector import Archive
-from bulkgen.send.retries import MAX_SUSPECTS
+from bulkgen.send.batch.client import BatchClient
+from bulkgen.send.batch.collector import JournalCollector
+from bulkgen.send.retries import MAX_AMBIGUOUS_ERRORS
 from bulkgen.state.batches import BatchStore, Move, is_due, next_move
 
-# Files can trail a batch's end, so one that counts answers and names no file is looked at again this often.
-MAX_LOOKS_FOR_FILES = 5
+MAX_LINE_BYTES = 64 << 20
+# Result files can appear after a batch ends, so one that reports answers and lists no file is polled this many times.
+MAX_POLLS_FOR_FILES = 5
+# A batch that was just created may take this long to appear in the provider's list.
+LISTING_LAG_S = 3.0
 FORGOTTEN = Fault(FaultKind.TRANSIENT, "interrupted", "Its batch was given up, since the provider did not know it.")
 
 
+class UnknownBatchError(Exception):
+    """A batch cannot be looked for, because it was submitted with another address or key."""
+
+
 @dataclass
-class News:
-    """What one look found."""
+class PollResult:
+    """What one poll of all the open batches found."""
 
     stops: list[Stop] = field(default_factory=list)
-    # The sizes of batches that the provider's queue had room for, and had none for.
-    accepted: list[int] = field(default_factory=list)
-    refused: list[int] = field(default_factory=list)
-    # For each batch that ended, whether any of its lines was run.
+    # The sizes of the batches that the provider's queue had room for, and of those that it had no room for.
+    accepted_sizes: list[int] = field(default_factory=list)
+    refused_sizes: list[int] = field(default_factory=list)
+    # For each batch that ended, this says whether any of its lines was run.
     ended: list[bool] = field(default_factory=list)
     is_cancelling: bool = False
 
 
-class Tracker:
+class BatchTracker:
+    """Follows each batch from its creation until all its results are with the collector.
+
+    A batch is cancelled once it is older than `due_s`. With `cancel`, every batch is cancelled.
+    """
+
     def __init__(
         self,
-        book: BatchStore,
-        counter: BatchClient,
-        receiver: Archive,
+        client: BatchClient,
+        store: BatchStore,
+        collector: JournalCollector,
         clock: Clock,
+        *,
         due_s: float | None,
         cancel: Cancel | None,
     ) -> None:
-        self._book, self._counter, self._receiver, self._clock = book, counter, receiver, clock
-        self._due_s, self._cancel, self._finder = due_s, cancel, BatchFinder(book, counter, clock)
-        self._looks_for_files: Counter[str] = Counter()
+        self._client = client
+        self._store = store
+        self._collector = collector
+        self._clock = clock
+        self._due_s = due_s
+        self._cancel = cancel
+        self._finder = BatchFinder(client, store, clock)
+        self._polls_for_files: Counter[str] = Counter()
 
-    async def look(self) -> News:
-        """All are cancelled that are to be before any is collected, which can take long. Raises GaveUpError."""
-        news, ended = News(), []
-        for batch in self._book.open():
-            async with self._explained(batch, news):
-                if (view := await self._look_at(batch, news)) is not None:
-                    ended.append((batch, view))
-        for batch, view in ended:
-            async with self._explained(batch, news):
-                await self._collect(batch, view, news)
-        return news
+    async def poll(self) -> PollResult:
+        """Poll every open batch. This may raise RetriesExhaustedError.
+
+        Collecting can take a long time, so all the cancellations are sent first.
+        """
+        result = PollResult()
+        ended = []
+        for batch in self._store.open():
+            async with self._handle_errors(batch, result):
+                remote = await self._poll_batch(batch, result)
+                if remote is not None:
+                    ended.append((batch, remote))
+        for batch, remote in ended:
+            async with self._handle_errors(batch, result):
+                await self._collect(batch, remote, result)
+        return result
+
+    def save_status(self, batch: SentBatch, remote: View) -> None:
+        """Store what the provider has reported about a batch."""
+        batch.id = remote.id
+        batch.guesses = []
+        batch.status = remote.status
+        batch.leftovers = list(dict.fromkeys([*batch.leftovers, *remote.leftovers]))
+        self._store.save(batch)
+
+    async def release_lines(self, batch: SentBatch) -> None:
+        """Close a batch that was never run, so that its remaining requests can be sent again."""
+        for page in self._store.pages(batch.token):
+            for line in page:
+                self._collector.release_line(line)
+            await self._collector.flush()
+        self._mark_collected(batch)
 
     @asynccontextmanager
-    async def _explained(self, batch: SentBatch, news: News) -> AsyncIterator[None]:
+    async def _handle_errors(self, batch: SentBatch, result: PollResult) -> AsyncIterator[None]:
+        """Turn an error about one batch into a stop, so that the other batches are still polled."""
         try:
             yield
         except (CallError, UnknownBatchError) as error:
             if isinstance(error, CallError) and error.status not in (404, 405, 410):
-                news.stops.append(stops.for_batch_fault(error.fault, self._counter.profile))
+                result.stops.append(stops.for_batch_failure(error.fault, self._client.profile))
             elif self._cancel and self._cancel.forgets:
-                await self._end_lines(batch, FORGOTTEN, maybe_billed=True)
-                self._book.drop(batch.token)
+                await self._fail_remaining_lines(batch, FORGOTTEN, maybe_billed=True)
+                self._store.drop(batch.token)
             else:
-                news.stops.append(stops.for_unknown_batch(batch, str(error)))
+                result.stops.append(stops.for_unknown_batch(batch, str(error)))
 
-    async def _look_at(self, batch: SentBatch, news: News) -> View | None:
-        """Returns its view, if it has ended."""
-        if batch.id is None:
-            if not await self._finder.may_exist(batch):
-                await self.give_back(batch)
-            if batch.id is None:
-                return None
-        protocol = self._counter.route(batch.api).protocol
-        view = await self._counter.patiently(partial(protocol.look, batch.id or ""))
-        if view.is_accepted and batch.status in ("submitting", "validating"):
-            news.accepted.append(batch.requests)
-        self.note(batch, view)
-        is_unwanted = self._cancel is not None or is_due(batch.due_from, self._due_s, self._clock.wall())
-        move = next_move(has_ended=view.has_ended, is_cancelling=view.is_cancelling, is_unwanted=is_unwanted)
-        if move is Move.CANCEL:
+    async def _poll_batch(self, batch: SentBatch, result: PollResult) -> View | None:
+        """Poll one batch, and cancel it if necessary. Return the provider's status if it has ended."""
+        if batch.id is None and not await self._finder.may_exist(batch):
+            await self.release_lines(batch)
+        if batch.id is None:  # The finder sets the id if it identifies the batch.
+            return None
+
+        protocol = self._client.connection(batch.api).protocol
+        remote = await self._client.call_with_retries(partial(protocol.look, batch.id))
+        if remote.is_accepted and batch.status in ("submitting", "validating"):
+            result.accepted_sizes.append(batch.requests)
+        self.save_status(batch, remote)
+
+        should_cancel = self._cancel is not None or is_due(batch.due_from, self._due_s, self._clock.wall())
+        action = next_move(has_ended=remote.has_ended, is_cancelling=remote.is_cancelling, is_unwanted=should_cancel)
+        if action is Move.COLLECT:
+            return remote
+        if action is Move.CANCEL:
             try:
-                await protocol.cancel(view.id)
-            except CallError as error:  # it may have ended just now. Else the next look tries again
+                await protocol.cancel(remote.id)
+            except CallError as error:
+                # The batch may have ended just now. If it has not, the next poll cancels it again.
                 if error.status in (401, 403):
                     raise
-        news.is_cancelling |= is_unwanted and move is not Move.COLLECT
-        return view if move is Move.COLLECT else None
+        result.is_cancelling |= should_cancel
+        return None
 
-    def note(self, batch: SentBatch, view: View) -> None:
-        batch.id, batch.guesses, batch.status = view.id, [], view.status
-        batch.leftovers = list(dict.fromkeys([*batch.leftovers, *view.leftovers]))
-        self._book.save(batch)
-
-    async def give_back(self, batch: SentBatch) -> None:
-        for page in self._book.pages(batch.token):
-            for line in page:
-                self._receiver.give_back(line)
-            await self._receiver.catch_up()
-        self._close(batch)
-
-    def _close(self, batch: SentBatch) -> None:
-        batch.is_collected = True
-        self._book.save(batch)
-
-    async def _collect(self, batch: SentBatch, view: View, news: News) -> None:
-        if view.problems and not view.results:
-            await self._collect_invalid(batch, view, news)
+    async def _collect(self, batch: SentBatch, remote: View, result: PollResult) -> None:
+        if remote.problems and not remote.results:
+            await self._collect_invalid(batch, remote, result)
             return
-        self._looks_for_files[batch.token] += 1
-        if view.answered and not view.results and self._looks_for_files[batch.token] < MAX_LOOKS_FOR_FILES:
+        self._polls_for_files[batch.token] += 1
+        if remote.answered and not remote.results and self._polls_for_files[batch.token] < MAX_POLLS_FOR_FILES:
             return
-        async with self._counter.downloaded(batch.api, view.results) as file:
-            self._receiver.begin(batch, has_answers=bool(view.results if view.answered is None else view.answered))
-            answered, was_run = await self._take_results(batch, file)
-        not_run = {"cancelled": CANCELLED, "expired": EXPIRED}.get(view.status, MISSING)
-        await self._end_lines(batch, not_run, maybe_billed=answered < (view.answered or 0))
-        self._close(batch)
-        news.ended.append(was_run or not_run is MISSING)
 
-    async def _take_results(self, batch: SentBatch, file: BinaryIO) -> tuple[int, bool]:
-        """Returns how many were answered, and whether any was run."""
-        route, answered, was_run = self._counter.route(batch.api), 0, False
-        results = filter(None, map(route.protocol.read, iter(partial(file.readline, MAX_LINE_BYTES), b"")))
+        has_answers = bool(remote.results if remote.answered is None else remote.answered)
+        async with self._client.download(batch.api, remote.results) as file:
+            self._collector.begin_batch(batch, has_answers=has_answers)
+            answered, any_was_run = await self._read_results(batch, file)
+        failure = {"cancelled": CANCELLED, "expired": EXPIRED}.get(remote.status, MISSING)
+        await self._fail_remaining_lines(batch, failure, maybe_billed=answered < (remote.answered or 0))
+        self._mark_collected(batch)
+        result.ended.append(any_was_run or failure is MISSING)
+
+    async def _read_results(self, batch: SentBatch, file: BinaryIO) -> tuple[int, bool]:
+        """Pass each result to the collector. Return how many lines were answered, and whether any was run."""
+        connection = self._client.connection(batch.api)
+        raw_lines = iter(partial(file.readline, MAX_LINE_BYTES), b"")
+        results = filter(None, map(connection.protocol.read, raw_lines))
+        answered = 0
+        any_was_run = False
         for chunk in chunk_by_size(results, lambda result: len(result[1].text or "")):
+            # The dict drops repeated ids, which the store cannot detect until the chunk is committed.
             for custom_id, reply in dict(chunk).items():
-                answered += reply.http_status == 200
-                was_run |= reply.http_status not in (None, 429)
-                if line := self._book.line(batch.token, batch.line_in(custom_id) or 0):
-                    self._receiver.take(batch, line, route.calls.secrets.out_of_reply(reply), route.endpoint)
-            await self._receiver.catch_up()
-        return answered, was_run
+                if reply.http_status == 200:
+                    answered += 1
+                if reply.http_status not in (None, 429):
+                    any_was_run = True
+                if line := self._store.line(batch.token, batch.line_in(custom_id) or 0):
+                    redacted = connection.http.secrets.out_of_reply(reply)
+                    self._collector.add_result(batch, line, redacted, connection.endpoint)
+            await self._collector.flush()
+        return answered, any_was_run
 
-    async def _end_lines(self, batch: SentBatch, fault: Fault, *, maybe_billed: bool) -> None:
-        for page in self._book.pages(batch.token):
-            for line in page:
-                reply = Reply(fault, maybe_billed=maybe_billed)
-                self._receiver.take(batch, line, reply, self._counter.route(batch.api).endpoint)
-            await self._receiver.catch_up()
+    async def _collect_invalid(self, batch: SentBatch, remote: View, result: PollResult) -> None:
+        """Handle a batch that failed the provider's validation, so that none of it was run.
 
-    async def _collect_invalid(self, batch: SentBatch, view: View, news: News) -> None:
-        """Nothing in it was run. Lines that are named fail alone, and the others go again."""
-        named = {number: fault for number, fault in view.problems if number and number <= batch.requests}
-        if any(fault.kind is FaultKind.THROTTLE for _, fault in view.problems):
-            news.refused.append(batch.requests)
-        elif not named or (len(named) == batch.requests >= MAX_SUSPECTS):
-            news.stops.append(stops.for_batch_fault(view.problems[0][1], self._counter.profile))
+        The lines that the provider names are failed, and the others are sent again.
+        """
+        line_failures = {number: failure for number, failure in remote.problems if number and number <= batch.requests}
+        many_lines_all_failed = len(line_failures) == batch.requests and batch.requests >= MAX_AMBIGUOUS_ERRORS
+        if any(failure.kind is FaultKind.THROTTLE for _, failure in remote.problems):
+            result.refused_sizes.append(batch.requests)
+        elif not line_failures or many_lines_all_failed:
+            _, first_failure = remote.problems[0]
+            result.stops.append(stops.for_batch_failure(first_failure, self._client.profile))
         else:
-            self._receiver.begin(batch, has_answers=False)
-            for number, fault in named.items():
-                if line := self._book.line(batch.token, number):
-                    reply = Reply(Fault(FaultKind.ROW_FAILURE, fault.code, fault.message), http_status=400)
-                    self._receiver.take(batch, line, reply, self._counter.route(batch.api).endpoint)
-            await self._receiver.catch_up()
-        await self.give_back(batch)
+            endpoint = self._client.connection(batch.api).endpoint
+            self._collector.begin_batch(batch, has_answers=False)
+            for number, failure in line_failures.items():
+                if line := self._store.line(batch.token, number):
+                    reply = Reply(Fault(FaultKind.ROW_FAILURE, failure.code, failure.message), http_status=400)
+                    self._collector.add_result(batch, line, reply, endpoint)
+            await self._collector.flush()
+        await self.release_lines(batch)
 
+    async def _fail_remaining_lines(self, batch: SentBatch, failure: Fault, *, maybe_billed: bool) -> None:
+        endpoint = self._client.connection(batch.api).endpoint
+        for page in self._store.pages(batch.token):
+            for line in page:
+                self._collector.add_result(batch, line, Reply(failure, maybe_billed=maybe_billed), endpoint)
+            await self._collector.flush()
 
-# Looks for a batch whose create was never answered, since to repeat a create may be to pay twice.
-
-
-# A batch that was just created may not be listed yet.
-LISTING_LAG_S = 3.0
-
-
-class UnknownBatchError(Exception):
-    pass
+    def _mark_collected(self, batch: SentBatch) -> None:
+        batch.is_collected = True
+        self._store.save(batch)
 
 
 class BatchFinder:
-    def __init__(self, book: BatchStore, counter: BatchClient, clock: Clock) -> None:
-        self._book, self._counter, self._clock = book, counter, clock
+    """Looks for a batch whose create call was never answered, because repeating the call could mean paying twice."""
+
+    def __init__(self, client: BatchClient, store: BatchStore, clock: Clock) -> None:
+        self._client = client
+        self._store = store
+        self._clock = clock
 
     async def may_exist(self, batch: SentBatch) -> bool:
-        """Gives it its id or its guesses. Raises UnknownBatchError if it was sent to another account."""
+        """Return whether the provider may have the batch, and store its id or the ids of the candidates.
+
+        Raise UnknownBatchError if it is not found and was submitted to another account.
+        """
         if batch.stage is Stage.GUESSED:
-            await self._weigh_guesses(batch)
+            await self._check_candidates(batch)
         if batch.stage is Stage.INTENDED:
             await self._search(batch)
         if batch.stage is Stage.INTENDED and self._clock.wall() < batch.submitted_at + LONGEST_TRANSFER_S:
             await asyncio.sleep(LISTING_LAG_S)
             await self._search(batch)
-        if batch.stage is Stage.INTENDED and batch.account != self._counter.account:
+        if batch.stage is Stage.INTENDED and batch.account != self._client.account_hash:
             raise UnknownBatchError("its create was not answered, and the address or the key has changed since")
-        batch.status = "unconfirmed" if batch.guesses else batch.status
-        self._book.save(batch)
+        if batch.guesses:
+            batch.status = "unconfirmed"
+        self._store.save(batch)
         return batch.stage in (Stage.GUESSED, Stage.OPEN)
 
     async def _search(self, batch: SentBatch) -> None:
-        protocol = self._counter.route(batch.api).protocol
-        found = await self._counter.patiently(partial(protocol.find, batch.token, batch.requests, batch.submitted_at))
-        known = {each.id for each in self._book.all()}
-        batch.id, batch.guesses = found.id, [guess for guess in found.guesses if guess not in known]
-        await self._weigh_guesses(batch)
+        protocol = self._client.connection(batch.api).protocol
+        found = await self._client.call_with_retries(
+            partial(protocol.find, batch.token, batch.requests, batch.submitted_at)
+        )
+        known_ids = {other.id for other in self._store.all()}
+        batch.id = found.id
+        batch.guesses = [candidate_id for candidate_id in found.guesses if candidate_id not in known_ids]
+        await self._check_candidates(batch)
 
-    async def _weigh_guesses(self, batch: SentBatch) -> None:
-        for guess in list(batch.guesses):
+    async def _check_candidates(self, batch: SentBatch) -> None:
+        """Adopt the candidate that turns out to be this batch, and drop those that turn out not to be."""
+        for candidate_id in list(batch.guesses):
             try:
-                is_ours = await self._is_ours(batch, guess)
+                matches = await self._matches(batch, candidate_id)
             except CallError as error:
-                if error.status != 404 or batch.account != self._counter.account:
+                if error.status != 404 or batch.account != self._client.account_hash:
                     raise
-                is_ours = False  # its owner has deleted it
-            if is_ours:
-                batch.id, batch.guesses = guess, []
+                matches = False  # Whoever owned that batch has deleted it.
+            if matches:
+                batch.id = candidate_id
+                batch.guesses = []
                 return
-            if is_ours is not None:
-                batch.guesses.remove(guess)
+            if matches is not None:
+                batch.guesses.remove(candidate_id)
 
-    async def _is_ours(self, batch: SentBatch, guess: str) -> bool | None:
-        """None until it has ended."""
-        protocol = self._counter.route(batch.api).protocol
-        view = await self._counter.patiently(partial(protocol.look, guess))
-        if not view.has_ended:
+    async def _matches(self, batch: SentBatch, candidate_id: str) -> bool | None:
+        """Return whether the candidate's first result has one of this batch's custom ids, or None if it is running."""
+        protocol = self._client.connection(batch.api).protocol
+        remote = await self._client.call_with_retries(partial(protocol.look, candidate_id))
+        if not remote.has_ended:
             return None
-        async with self._counter.downloaded(batch.api, view.results[:1], first_line_only=True) as file:
-            first = protocol.read(file.readline(MAX_LINE_BYTES))
-        return first is not None and batch.line_in(first[0]) is not None
+        async with self._client.download(batch.api, remote.results[:1], first_line_only=True) as file:
+            first_result = protocol.read(file.readline(MAX_LINE_BYTES))
+        if first_result is None:
+            return False
+        custom_id, _ = first_result
+        return batch.line_in(custom_id) is not None

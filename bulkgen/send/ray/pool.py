@@ -1,11 +1,10 @@
-"""A worker made of Ray actors. It only carries work to them and results back: the driver decides everything."""
+"""A `Worker` that is backed by Ray actors.
+
+The actors only send requests, call tools and validate answers. The scheduler on the driver makes every decision.
+"""
 
 import asyncio
-import logging
-import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -17,174 +16,154 @@ from bulkgen.errors import JobError, RunError
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.reply import Fault, FaultKind, Reply
 from bulkgen.records import Json
-from bulkgen.runtime import Interrupts, Observer, Stop, in_background
-from bulkgen.send.ray.actor import CodeBundle, Order, RayActor
-from bulkgen.send.stops import Obstacle
-from bulkgen.text import shorten
+from bulkgen.runtime import Interrupts, Observer, Stop
+from bulkgen.send.ray.actor import CodeBundle, RayActor, RemoteCall
+from bulkgen.send.stops import TICK_S, Blocker
 from bulkgen.validation.pipeline import ValidationResult
 
-# A call costs the driver half a millisecond, so each actor gets one for all that gathers in this time.
-CHUNK_S = 0.01
-# An actor is given up after this much silence on top of tool_timeout, since a tool can hold its whole process.
-SILENCE_S = 30.0
-START_S = 120.0
-MAX_LOSSES = 3
+START_TIMEOUT_S = 120.0
+# An actor is replaced if it does not respond in this time plus `tool_timeout`, since a tool can block its process.
+RESPONSE_TIMEOUT_S = 30.0
+# A Ray call costs the driver half a millisecond, so each actor gets all the work from this interval in a single call.
+EXCHANGE_INTERVAL_S = 0.01
+# The run gives up when this many actors in succession die while starting, or while running the same call.
+MAX_LOST_ACTORS = 3
 
 
-class _LostError(Exception):
-    pass
+class _ActorLostError(Exception):
+    """An actor died or stopped responding before it returned the result of a call."""
 
 
-class _Link:
-    """One living actor, with the work that is on its way there or being done."""
+class _ActorChannel:
+    """The calls that have been assigned to one running actor."""
 
     def __init__(self) -> None:
-        self.orders: list[Order] = []
-        self.awaited: dict[int, asyncio.Future[Any]] = {}
+        self.unsent: list[RemoteCall] = []
+        # The future of every unfinished call, including the unsent ones, by the call's id.
+        self.futures: dict[int, asyncio.Future[Any]] = {}
 
 
 class RayPool:
+    """A `Worker` that spreads its calls over Ray actors, and replaces any actor that is lost."""
+
     def __init__(self, config: JobConfig, credentials: list[Credentials], observer: Observer) -> None:
         self.size = config.cluster.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
-        self._setup, self._observer = (CodeBundle.of(config), credentials), observer
-        self._silence_s = SILENCE_S + config.validation.tool_timeout
-        self._station: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(RayActor)
-        self._links: list[_Link] = []
-        self._numbers = count()
-        self._failure: BaseException | None = None
-        self._tasks = [asyncio.create_task(self._keep_one_actor()) for _ in range(self.size)]
+        self._bundle = CodeBundle.from_config(config)
+        self._credentials = credentials
+        self._observer = observer
+        self._response_timeout_s = RESPONSE_TIMEOUT_S + config.validation.tool_timeout
+        self._actor_class: Any = ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(RayActor)
+        self._channels: list[_ActorChannel] = []
+        self._call_ids = count()
+        self._start_error: BaseException | None = None
+        self._supervisors = [asyncio.create_task(self._supervise_actor()) for _ in range(self.size)]
 
-    async def ready(self, interrupts: Interrupts) -> None:
-        give_up_at = time.monotonic() + START_S
-        while not self._links and not interrupts.count:
-            if self._failure or time.monotonic() > give_up_at:
-                cause = self._failure or "Check that the cluster has a free CPU."
+    async def wait_until_ready(self, interrupts: Interrupts) -> None:
+        """Wait until the first actor has started. Raise JobError if none can."""
+        give_up_at = time.monotonic() + START_TIMEOUT_S
+        while not self._channels and not interrupts.count:
+            if self._start_error or time.monotonic() > give_up_at:
+                cause = self._start_error or "Check that the cluster has a free CPU."
                 raise JobError(f"No Ray actor could start. {cause}")
-            await asyncio.sleep(CHUNK_S)
+            await asyncio.sleep(EXCHANGE_INTERVAL_S)
 
-    def obstacle(self) -> Obstacle | None:
-        if self._links:
-            return None
-        advice = self._failure or "Check the cluster, and run again."
-        return Obstacle("the cluster", Stop("outage", f"Every Ray actor is lost. {advice}"))
-
-    async def send(self, place: int, body: bytes) -> Reply:
-        if not self._links:  # to wait here would let requests pile up, and then leave together above any limit
+    async def send(self, endpoint_index: int, body: bytes) -> Reply:
+        if not self._channels:
+            # If requests waited here, they would pile up and then be sent together, above any rate limit.
             return Reply(Fault(FaultKind.TRANSIENT, "interrupted", "No Ray actor was left to send it."))
         try:
-            reply: Reply = await self._order("send", place, body)
-        except _LostError:
+            reply: Reply = await self._call("send", endpoint_index, body)
+        except _ActorLostError:
             return Reply(Fault(FaultKind.TRANSIENT, "interrupted", "Its Ray actor was lost."), maybe_billed=True)
         return reply
 
     async def call_tool(self, function: Json) -> str:
-        return str(await self._order_until_done("call_tool", function))
+        return str(await self._call_with_retries("call_tool", function))
 
-    async def examine(self, row: bytes | None, text: str) -> ValidationResult:
-        return ValidationResult(*await self._order_until_done("examine", row, text))
+    async def validate(self, row: bytes | None, text: str) -> ValidationResult:
+        return ValidationResult(*await self._call_with_retries("validate", row, text))
+
+    def blocker(self) -> Blocker | None:
+        if self._channels:
+            return None
+        advice = self._start_error or "Check the cluster, and run again."
+        return Blocker("the cluster", Stop("outage", f"Every Ray actor is lost. {advice}"))
 
     async def aclose(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
 
-    async def _order_until_done(self, method: str, *arguments: Any) -> Any:
-        for _ in range(MAX_LOSSES):
+    async def _call_with_retries(self, method: str, *arguments: Any) -> Any:
+        for _ in range(MAX_LOST_ACTORS):
             try:
-                return await self._order(method, *arguments)
-            except _LostError:
+                return await self._call(method, *arguments)
+            except _ActorLostError:
                 continue
-        raise RunError(f"{MAX_LOSSES} Ray actors died while running one call of a tool or check. Try it without --ray.")
+        problem = f"{MAX_LOST_ACTORS} Ray actors died while running one call of a tool or check."
+        raise RunError(f"{problem} Try it without --ray.")
 
-    async def _order(self, method: str, *arguments: Any) -> Any:
-        while not self._links:  # the loop ends this wait when its patience does
-            await asyncio.sleep(10 * CHUNK_S)
-        number = next(self._numbers)
-        # The less busy of two is nearly as good as the least busy of all.
-        one, other = self._links[number % len(self._links)], self._links[(number + 1) % len(self._links)]
-        link = one if len(one.awaited) <= len(other.awaited) else other
-        link.orders.append((number, method, arguments))
-        link.awaited[number] = asyncio.get_running_loop().create_future()
-        if isinstance(result := await link.awaited[number], Exception):
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the worker on one of the actors."""
+        while not self._channels:  # The scheduler cancels this wait when the job's patience runs out.
+            await asyncio.sleep(TICK_S)
+        call_id = next(self._call_ids)
+        # The less busy of two actors is nearly as good a choice as the least busy of all, and is quicker to find.
+        first = self._channels[call_id % len(self._channels)]
+        second = self._channels[(call_id + 1) % len(self._channels)]
+        channel = first if len(first.futures) <= len(second.futures) else second
+
+        future = asyncio.get_running_loop().create_future()
+        channel.futures[call_id] = future
+        channel.unsent.append((call_id, method, arguments))
+        result = await future
+        if isinstance(result, Exception):
             raise result
         return result
 
-    async def _keep_one_actor(self) -> None:
+    async def _supervise_actor(self) -> None:
+        """Keep one actor running, by starting another whenever it is lost."""
         failed_starts = 0
-        while self._failure is None:
-            actor, link = self._station.remote(), _Link()
+        while self._start_error is None:
+            actor = self._actor_class.remote()
+            channel = _ActorChannel()
             try:
                 failed_starts += 1
-                if problem := await actor.start.remote(*self._setup):
-                    self._failure = problem
+                if start_error := await actor.start.remote(self._bundle, self._credentials):
+                    self._start_error = start_error
                     return
                 failed_starts = 0
-                self._links.append(link)
-                await self._ferry(actor, link)
+                self._channels.append(channel)
+                await self._exchange_forever(actor, channel)
             except (RayError, TimeoutError) as error:
-                if failed_starts >= MAX_LOSSES:
-                    self._failure = RunError(
-                        f"Is this version of bulkgen installed on every node? ({type(error).__name__})"
-                    )
+                if failed_starts >= MAX_LOST_ACTORS:
+                    question = "Is this version of bulkgen installed on every node?"
+                    self._start_error = RunError(f"{question} ({type(error).__name__})")
                 elif not failed_starts:
-                    self._observer.warn(
-                        f"A Ray actor was lost with {len(link.awaited)} calls under way. They go again."
-                    )
+                    calls = len(channel.futures)
+                    self._observer.warn(f"A Ray actor was lost with {calls} calls under way. They will be retried.")
             finally:
                 ray.kill(actor)
-                self._drop(link)
+                self._close_channel(channel)
 
-    async def _ferry(self, actor: Any, link: _Link) -> None:
+    async def _exchange_forever(self, actor: Any, channel: _ActorChannel) -> None:
+        """Send new calls to the actor and deliver its results, until it is lost."""
         while True:
-            await asyncio.sleep(CHUNK_S)
-            if link.awaited:
-                orders, link.orders = link.orders, []
-                async with asyncio.timeout(self._silence_s):
-                    finished = await actor.exchange.remote(orders)
-                for number, result in finished:
-                    if not (future := link.awaited.pop(number)).done():
-                        future.set_result(result)
+            await asyncio.sleep(EXCHANGE_INTERVAL_S)
+            if not channel.futures:
+                continue
+            calls = channel.unsent
+            channel.unsent = []
+            async with asyncio.timeout(self._response_timeout_s):
+                results = await actor.exchange.remote(calls)
+            for call_id, result in results:
+                future = channel.futures.pop(call_id)
+                if not future.done():
+                    future.set_result(result)
 
-    def _drop(self, link: _Link) -> None:
-        if link in self._links:
-            self._links.remove(link)
-        for future in link.awaited.values():
+    def _close_channel(self, channel: _ActorChannel) -> None:
+        if channel in self._channels:
+            self._channels.remove(channel)
+        for future in channel.futures.values():
             if not future.done():
-                future.set_result(_LostError())
-
-
-# Joins a running Ray cluster, and leaves the process as it was.
-
-
-JOIN_S = 20
-
-
-@contextmanager
-def connected(address: str, interrupts: Interrupts) -> Iterator[None]:
-    if address == "local":
-        raise JobError('ray joins a cluster that is running. Start one with `ray start --head`, and pass "auto".')
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    # With this, and started off the main thread, Ray sets no signal handlers. Its own would not wait for replies.
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
-    try:
-        import ray
-    except ImportError:
-        raise JobError("Ray is not installed. Install bulkgen with its ray extra.") from None
-    if ray.is_initialized():  # the host program's own connection
-        yield
-        return
-    give_up_at = time.monotonic() + JOIN_S
-
-    def check_cancelled() -> None:
-        interrupts.raise_if_any()
-        if time.monotonic() > give_up_at:
-            raise TimeoutError(f"it did not answer in {JOIN_S} s. Check the address, and that its head is running.")
-
-    try:
-        in_background(lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR), check_cancelled)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise JobError(f'Cannot join the Ray cluster at "{address}": {shorten(str(error), 300)}') from None
-    try:
-        yield
-    finally:
-        ray.shutdown()
+                future.set_result(_ActorLostError())

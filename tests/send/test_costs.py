@@ -1,3 +1,5 @@
+"""Tests prices, the recorded cost of attempts, and budgets."""
+
 import re
 
 import pytest
@@ -19,10 +21,10 @@ def test_cached_tokens_are_charged_once_and_hidden_thinking_as_output():
     assert cost_of(Usage(), price) is None
 
 
-def test_no_model_borrows_another_s_price():
-    own = Price(1, 2, 1)
-    syntic = Prices(JobConfig.from_settings(prices={MODEL: own}), PROFILES["syntic"])
-    assert syntic.of_reply(MODEL, "amara-s1.2-0601", 1, fell_back=False) == own
+def test_a_model_never_gets_the_price_of_another_model():
+    job_price = Price(1, 2, 1)
+    syntic = Prices(JobConfig.from_settings(prices={MODEL: job_price}), PROFILES["syntic"])
+    assert syntic.of_reply(MODEL, "amara-s1.2-0601", 1, fell_back=False) == job_price
     assert syntic.of_reply(MODEL, "Amara Quick", 1, fell_back=False) is None
     assert syntic.of_reply(MODEL, "other", 1, fell_back=True) is syntic.of("gpt-4o-mini") is None
     openai = Prices(JobConfig(), PROFILES["openai"])
@@ -31,7 +33,8 @@ def test_no_model_borrows_another_s_price():
 
 @pytest.mark.parametrize("per, spent", [("run", 0), ("day", 4), ("month", 6)])
 def test_a_budget_counts_its_own_period(per, spent):
-    earlier, third_of_february = UsageTotals(usd_by_day={30: 1.0, 31: 2.0, 33: 4.0}), 33.5 * DAY_S
+    earlier = UsageTotals(usd_by_day={30: 1.0, 31: 2.0, 33: 4.0})
+    third_of_february = 33.5 * DAY_S
     budget = Budget(JobConfig.from_settings(budget=7, budget_per=per), earlier, UsageTotals(), third_of_february)
     assert budget.covers(Reservation(7 - spent), third_of_february)
     assert not budget.covers(Reservation(7.01 - spent), third_of_february)
@@ -48,11 +51,11 @@ def test_a_budget_holds_with_many_in_flight_and_outlives_the_journal(ws, provide
 
 
 @pytest.mark.parametrize("keys", [{}, {"prices": PRICES, "params": {"max_tokens": 5}}])
-def test_where_the_provider_sets_the_cost_the_dearest_reply_is_reserved(ws, provider, keys):
+def test_the_highest_cost_so_far_is_reserved_when_the_provider_reports_costs(ws, provider, keys):
     provider.script = lambda seen: Say(usage={"cost": 0.1}, after_s=0.02)
     ws.job(asks(50), provider="synaps", limits={"budget": 0.55}, **keys)
     assert ws.run().cost_usd == pytest.approx(0.5)
-    assert {line["cost_source"] for line in ws.ledger()} == {"provider"}
+    assert {attempt["cost_source"] for attempt in ws.ledger()} == {"provider"}
 
 
 def test_a_reply_without_usage_still_counts_against_a_budget(ws, provider):
@@ -61,7 +64,7 @@ def test_a_reply_without_usage_still_counts_against_a_budget(ws, provider):
     assert (ws.run().stopped, len(provider.seen)) == ("budget", 1)
 
 
-def test_a_budget_that_cannot_see_costs_stops(ws, provider):
+def test_a_run_with_a_budget_stops_when_costs_are_unknown(ws, provider):
     ws.job(asks(30), limits={"budget": 1})
     assert "[prices." in ws.refusal()
     provider.script = lambda seen: Bytes([sse(piece("stop", content="Free?"))])
@@ -69,7 +72,7 @@ def test_a_budget_that_cannot_see_costs_stops(ws, provider):
     assert (summary.stopped, summary.requests, "prices" in summary.stop_message) == ("budget", 3, True)
 
 
-def test_one_row_dearer_than_the_budget_does_not_block_the_rest(ws):
+def test_a_row_that_costs_more_than_the_budget_does_not_block_the_rest(ws):
     ws.job([{"id": "big", "prompt": "x" * 20_000}, *asks(3)], params={"max_tokens": 10}, limits={"token_budget": 5000})
     summary = ws.run()
     assert (summary.ok, summary.stopped, "row big" in summary.stop_message) == (3, "budget", True)
@@ -81,7 +84,7 @@ def test_a_cost_is_fixed_when_it_is_incurred(ws, provider):
     ws.run()
     ws.job(asks(2), prices={MODEL: {"input": 4, "output": 4}})
     ws.run()
-    assert ws.column("cost_usd") == [0.002, 0.004] == [line["cost_usd"] for line in ws.ledger()]
+    assert ws.column("cost_usd") == [0.002, 0.004] == [attempt["cost_usd"] for attempt in ws.ledger()]
 
 
 def test_another_billing_source_stops_the_run_and_keeps_its_answer(ws, provider):
@@ -96,8 +99,9 @@ def test_small_amounts_keep_three_figures():
     assert list(map(format_usd, amounts)) == ["$0.00", "$0.0000012", "$0.0809", "$0.05", "$0.10", "$1,234.57"]
 
 
-def test_tiers_cache_writes_and_gemini_s_names():
-    openai, gemini = Prices(JobConfig(), PROFILES["openai"]), Prices(JobConfig(), PROFILES["gemini"])
+def test_prices_cover_service_tiers_cache_writes_and_gemini_model_prefixes():
+    openai = Prices(JobConfig(), PROFILES["openai"])
+    gemini = Prices(JobConfig(), PROFILES["gemini"])
     assert (
         openai.of("gpt-5", tier="priority").output > openai.of("gpt-5").output > openai.of("gpt-5", tier="flex").output
     )
@@ -107,7 +111,7 @@ def test_tiers_cache_writes_and_gemini_s_names():
 
 
 @pytest.mark.parametrize("cheap", [1, 5, 30])
-def test_cheap_first_replies_do_not_open_the_gates(ws, provider, cheap):
+def test_cheap_first_replies_do_not_let_a_run_exceed_its_budget(ws, provider, cheap):
     provider.script = lambda seen: Say(usage={"completion_tokens": 1 if seen.number <= cheap else 3000})
     ws.job(asks(400), prices=PRICES, limits={"budget": 0.2, "concurrency": 200})
     summary = ws.run()
@@ -128,7 +132,7 @@ def test_cheap_first_replies_do_not_open_the_gates(ws, provider, cheap):
         ),
     ],
 )
-def test_a_budget_holds_when_replies_understate_or_come_from_a_dearer_model(ws, provider, reply, keys):
+def test_a_budget_holds_when_replies_understate_usage_or_come_from_a_costlier_model(ws, provider, reply, keys):
     """Each reply is worth at least $0.001."""
     provider.script = lambda seen: reply
     ws.job(
@@ -137,7 +141,7 @@ def test_a_budget_holds_when_replies_understate_or_come_from_a_dearer_model(ws, 
     assert ws.run().stopped == "budget" and len(provider.seen) <= 20
 
 
-def test_images_are_reserved_for(ws, provider):
+def test_a_reservation_includes_the_cost_of_images(ws, provider):
     provider.script = lambda seen: Say(usage={"prompt_tokens": 25_000})
     keys = {"images": ["http://127.0.0.1:9/a.png"], "params": {"max_tokens": 10}}
     ws.job(asks(20), prices=PRICES, limits={"budget": 0.16}, **keys)

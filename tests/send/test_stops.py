@@ -1,4 +1,4 @@
-"""Real processes, really killed."""
+"""Tests what is kept when a run is killed, receives a signal or runs out of time or disk space."""
 
 import json
 import os
@@ -22,24 +22,25 @@ def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, g
         provider.script = lambda seen: Say(after_s=0.002)
         ws.job(asks(400), stream=stream, limits={"concurrency": concurrency})
         for gap in gaps:
-            mark, run = min(400, len(provider.seen) + gap), ws.start("run", "job.toml")
-            wait_for(lambda mark=mark: len(provider.seen) >= mark)
+            kill_at = min(400, len(provider.seen) + gap)
+            run = ws.start("run", "job.toml")
+            wait_for(lambda kill_at=kill_at: len(provider.seen) >= kill_at)
             run.kill()
             run.wait()
         ws.run()
         ledger = ws.ledger()
-        interrupted = [line for line in ledger if line["error_code"] == "interrupted"]
+        interrupted = [attempt for attempt in ledger if attempt["error_code"] == "interrupted"]
         assert ws.column("content") == [answer_to(f"topic {n}") for n in range(400)]
         assert len(provider.seen) <= len(ledger) == 400 + len(interrupted) <= 400 + len(gaps) * concurrency
-        assert all(line["usage_estimated"] for line in interrupted)
+        assert all(attempt["usage_estimated"] for attempt in interrupted)
     finally:
         ws.close()
         provider.stop()
 
 
 @pytest.fixture
-def held(ws, provider):
-    """A run with six rows answered and four in flight."""
+def paused_run(ws, provider):
+    """Yield a run with six rows answered and four in flight, and the event that lets those four be answered."""
     gate = threading.Event()
     provider.script = lambda seen: Say(gate=gate if seen.number > 6 else None)
     ws.job(asks(20), limits={"concurrency": 4})
@@ -49,39 +50,41 @@ def held(ws, provider):
     gate.set()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_waits_for_what_is_being_paid_for(ws, provider, held, number):
-    run, gate = held
-    run.send_signal(number)
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_waits_for_the_requests_in_flight(ws, provider, paused_run, signal_number):
+    run, gate = paused_run
+    run.send_signal(signal_number)
     assert "Stopping" in run.stderr.readline()
     gate.set()
     summary = json.loads(run.communicate()[0])
-    assert (run.returncode, summary["exit_code"], summary["stopped"]) == (128 + number, 128 + number, "signal")
+    exit_code = 128 + signal_number
+    assert (run.returncode, summary["exit_code"], summary["stopped"]) == (exit_code, exit_code, "signal")
     assert ws.column("status").count("ok") == 10
     assert ws.run().requests == 10
 
 
-def test_a_second_signal_stops_waiting(ws, held):
-    run, _ = held
+def test_a_second_signal_stops_waiting(ws, paused_run):
+    run, _ = paused_run
     run.send_signal(signal.SIGINT)
     run.stderr.readline()
     run.send_signal(signal.SIGINT)
     assert run.wait(20) == 130 and ws.column("status").count("ok") == 6
-    assert [line["error_code"] for line in ws.ledger()].count("interrupted") == 4
+    assert [attempt["error_code"] for attempt in ws.ledger()].count("interrupted") == 4
 
 
-def test_a_second_run_is_kept_out_and_status_gets_in(ws, held):
+def test_a_second_run_is_locked_out_but_status_still_works(ws, paused_run):
     assert "Another run" in ws.cli("run", "job.toml", code=6).stderr
     status = ws.json("status", "job.toml")
     assert (status["rows"], status["ok"], status["requests"], status["running"]) == (20, 6, 6, True)
 
 
-def test_a_reply_given_up_on_keeps_its_ids_in_the_ledger(ws, provider):
+def test_an_abandoned_reply_keeps_its_ids_in_the_ledger(ws, provider):
     provider.script = lambda seen: Bytes([sse({"id": "gen-1"} | piece(content="Half")), 3600])
     ws.job(asks(2), stream=True, limits={"concurrency": 1, "deadline": 2, "grace": 0.5})
-    summary, (line,) = ws.run(), ws.ledger()
+    summary = ws.run()
+    (attempt,) = ws.ledger()
     assert (summary.stopped, summary.exit_code, summary.pending) == ("deadline", 5, 2)
-    assert (line["error_code"], line["request_id"], line["completion_id"]) == ("interrupted", "req-1", "gen-1")
+    assert (attempt["error_code"], attempt["request_id"], attempt["completion_id"]) == ("interrupted", "req-1", "gen-1")
 
 
 def test_a_full_disk_stops_the_run_and_leaves_the_old_output(ws, provider):
@@ -98,7 +101,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_old_output(ws, provider):
 
 
 def test_ctrl_c_while_the_program_loads_is_never_dropped(ws, provider):
-    """An exception in a finaliser is ignored, as it is in the callbacks of Python's imports."""
+    """The signal arrives in a finaliser, where Python ignores exceptions as it does in its import callbacks."""
     ws.job(asks(1))
     ws.write("early/click.py", "import os, signal\nclass A:\n def __del__(self): signal.raise_signal(2)\nA()")
     ws.cli("run", "job.toml", env=os.environ | {"PYTHONPATH": ws.at("early")}, code=-signal.SIGINT)

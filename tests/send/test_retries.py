@@ -1,4 +1,4 @@
-"""The five kinds of failure, and limits, end to end."""
+"""Tests end to end how each kind of failure is retried, and that the user's limits are kept."""
 
 import socket
 import threading
@@ -7,29 +7,30 @@ import pytest
 from provider import Bytes, Refuse, Say, answer_to, piece, sse
 from workspace import MODEL, asks, wait_for
 
-HALF = sse(piece(content="junk"))
-TRANSIENT = {
+PARTIAL_STREAM = sse(piece(content="junk"))
+TRANSIENT_FAILURES = {
     "overloaded": Refuse(503, "overloaded"),
     "http_504": Bytes([b"<html>Slow</html>"], "text/html", 504),
-    "http_502": Bytes([HALF, sse({"error": {"code": 502, "message": "Upstream."}})]),
-    "stream_error": Bytes([HALF, sse({"error": "stream_error", "detail": "Upstream."})]),
-    "connection": Bytes([HALF, 0.05, None]),
+    "http_502": Bytes([PARTIAL_STREAM, sse({"error": {"code": 502, "message": "Upstream."}})]),
+    "stream_error": Bytes([PARTIAL_STREAM, sse({"error": "stream_error", "detail": "Upstream."})]),
+    "connection": Bytes([PARTIAL_STREAM, 0.05, None]),
     "bad_response": Bytes([b"<html>Welcome</html>"], "text/html"),
     "empty": Say(" "),
     "timeout": Bytes([b": alive\n\n", 0.1] * 600),
 }
 
 
-@pytest.mark.parametrize("code", TRANSIENT)
-def test_a_transient_fault_is_retried_and_recorded(ws, provider, code):
-    provider.script = lambda seen: TRANSIENT[code] if seen.nth == 1 else None
+@pytest.mark.parametrize("code", TRANSIENT_FAILURES)
+def test_a_transient_failure_is_retried_and_recorded(ws, provider, code):
+    provider.script = lambda seen: TRANSIENT_FAILURES[code] if seen.nth == 1 else None
     ws.job(asks(1), stream=True, limits={"timeout": 2 if code == "timeout" else 60})
     ws.run()
-    (row,), ledger = ws.rows(), ws.ledger()
+    (row,) = ws.rows()
+    ledger = ws.ledger()
     assert (row["content"], row["attempts"], row["error_code"]) == (answer_to("topic 0"), 2, None)
-    assert [(line["error_code"], line["request_id"]) for line in ledger] == [(code, "req-1"), (None, "req-2")]
+    assert [(attempt["error_code"], attempt["request_id"]) for attempt in ledger] == [(code, "req-1"), (None, "req-2")]
     assert row["usage_estimated"] == (code not in ("overloaded", "http_504", "empty"))
-    assert row["total_tokens"] == sum(line["total_tokens"] or 0 for line in ledger)
+    assert row["total_tokens"] == sum(attempt["total_tokens"] or 0 for attempt in ledger)
 
 
 def test_each_attempt_has_its_own_timeout(ws, provider):
@@ -39,20 +40,20 @@ def test_each_attempt_has_its_own_timeout(ws, provider):
     ws.job(asks(1), limits={"timeout": 1.5})
     assert ws.run().ok == 1
     stalled.set()
-    assert [line["error_code"] for line in ws.ledger()] == ["timeout", "http_503", "timeout", None]
+    assert [attempt["error_code"] for attempt in ws.ledger()] == ["timeout", "http_503", "timeout", None]
 
 
 @pytest.mark.parametrize("code", ["internal", "interrupted"])
-def test_a_row_out_of_attempts_fails_and_the_next_run_heals_it(ws, provider, code):
+def test_a_row_out_of_attempts_fails_and_the_next_run_retries_it(ws, provider, code):
     provider.script = lambda seen: Refuse(500, code) if seen.nth <= 3 else None
     ws.job(asks(1), limits={"attempts": 3})
     assert ws.run().errors == {code: 1} and ws.column("http_status") == [500]
     assert ws.run().ok == 1 and len(provider.seen) == 4
 
 
-def test_a_row_failure_stands_until_its_rule_changes(ws, provider):
-    faults = {"topic 0": Say("Cut", "length"), "topic 1": Refuse(400, "too_many_messages")}
-    provider.script = lambda seen: faults.get(seen.prompt)
+def test_a_row_failure_is_permanent_until_its_rule_changes(ws, provider):
+    failures = {"topic 0": Say("Cut", "length"), "topic 1": Refuse(400, "too_many_messages")}
+    provider.script = lambda seen: failures.get(seen.prompt)
     ws.job(asks(3))
     assert [ws.run().requests for _ in range(2)] == [3, 0]
     assert ws.column("content")[0] is None
@@ -86,11 +87,11 @@ def test_only_an_unknown_model_name_makes_another_name_a_fallback(ws, provider):
     assert (summary.stopped, summary.pending, summary.prompt_tokens > 0) == ("model", 1, True) and MODEL in ws.warnings
 
 
-@pytest.mark.parametrize("reply, most", [(Say("Cut", "length"), 28), (Say(""), 100)])
-def test_a_job_whose_rows_all_fail_stops_early(ws, provider, reply, most):
+@pytest.mark.parametrize("reply, max_requests", [(Say("Cut", "length"), 28), (Say(""), 100)])
+def test_a_job_whose_rows_all_fail_stops_early(ws, provider, reply, max_requests):
     provider.script = lambda seen: reply
     ws.job(asks(500), limits={"attempts": 2})
-    assert ws.run().stopped == "all_failing" and len(provider.seen) <= most
+    assert ws.run().stopped == "all_failing" and len(provider.seen) <= max_requests
 
 
 def test_an_outage_uses_no_attempts(ws, provider):
@@ -107,11 +108,9 @@ def test_a_block_of_bad_rows_does_not_hide_the_good_ones_behind_it(ws, provider)
 
 
 @pytest.mark.parametrize("reply, reason", [(Refuse(503), "outage"), (Refuse(429), "quota")])
-def test_patience_ends_a_run_that_gets_nowhere(ws, provider, reply, reason):
+def test_a_run_with_no_success_stops_when_its_patience_runs_out(ws, provider, reply, reason):
     provider.script = lambda seen: reply
-    ws.job(
-        asks(30),
-    )
+    ws.job(asks(30))
     summary = ws.run()
     assert (summary.stopped, summary.pending) == (reason, 30) and summary.seconds >= 300
 
@@ -131,7 +130,7 @@ def test_throttling_waits_as_asked_and_uses_no_attempt(ws, provider):
 
 
 @pytest.mark.parametrize("limits", [{"rpm": 1200}, {"tpm": 1200 * 500}])
-def test_a_ceiling_allows_no_opening_burst(ws, provider, limits):
+def test_a_fixed_rate_limit_allows_no_initial_burst(ws, provider, limits):
     provider.script = lambda seen: Say(usage={"prompt_tokens": 400, "completion_tokens": 100})
     ws.job([{"prompt": f"{n} " + "leaf " * 320} for n in range(15)], limits=limits, params={"max_tokens": 100})
     assert ws.run().seconds >= 12 / 20
@@ -153,14 +152,14 @@ def test_concurrency_is_reached_under_a_low_limit_on_open_files(ws, provider):
     wait_for(lambda: len(provider.seen) >= 128)
     gate.set()
     assert (run.wait(60), provider.peak) == (0, 120)
-    low = ws.cli(
+    limited_run = ws.cli(
         "run", "job.toml", "-o", "b.parquet", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     )
-    assert "ulimit" in low.stderr and len(provider.seen) == 400
+    assert "ulimit" in limited_run.stderr and len(provider.seen) == 400
 
 
-def test_the_next_run_starts_from_the_pace_that_this_one_found(ws, provider):
+def test_the_next_run_starts_from_the_rate_that_this_one_learned(ws, provider):
     provider.script = lambda seen: Refuse(429) if seen.number in (10, 40) else None
     ws.job(asks(60))
-    found = ws.run(limit=50).pace["per_second"]
-    assert found and ws.run().pace["per_second"] == found
+    learned_rate = ws.run(limit=50).pace["per_second"]
+    assert learned_rate and ws.run().pace["per_second"] == learned_rate

@@ -1,47 +1,54 @@
-"""A bad row never stops the job, and a bad account never fails its rows."""
+"""Tests that a bad row never stops the job, and that a problem with the account never fails its rows."""
 
 import pytest
 from provider import Bytes, Refuse, Say, call, piece, sse
 from workspace import asks
 
-DOUBTFUL = [Refuse(403), Refuse(404), Refuse(404, "model_not_found"), Refuse(400, None, "Over the spend limit.")]
+AMBIGUOUS_ERRORS = [
+    Refuse(403),
+    Refuse(404),
+    Refuse(404, "model_not_found"),
+    Refuse(400, None, "Over the spend limit."),
+]
 
 
-def refusing(reply, numbers):
-    return lambda seen: reply if int(seen.prompt.split()[1]) in numbers else None
+def refuse_rows(reply, row_numbers):
+    """Return a provider script that gives this reply to these rows, and answers the others."""
+    return lambda seen: reply if int(seen.prompt.split()[1]) in row_numbers else None
 
 
-@pytest.mark.parametrize("reply", DOUBTFUL)
-@pytest.mark.parametrize("bad", [[0], [30], range(20, 45)])
-def test_rows_that_are_refused_while_others_succeed_fail_alone(ws, provider, reply, bad):
-    provider.script = refusing(reply, bad)
+@pytest.mark.parametrize("reply", AMBIGUOUS_ERRORS)
+@pytest.mark.parametrize("bad_rows", [[0], [30], range(20, 45)])
+def test_rows_that_are_refused_while_others_succeed_fail_alone(ws, provider, reply, bad_rows):
+    provider.script = refuse_rows(reply, bad_rows)
     ws.job(asks(80), limits={"concurrency": 4})
     summary = ws.run()
-    assert (summary.stopped, summary.failed, summary.pending) == (None, len(bad), 0)
+    assert (summary.stopped, summary.failed, summary.pending) == (None, len(bad_rows), 0)
     assert ws.run().stopped is None and ws.run().requests == 0
 
 
-def test_a_refused_last_row_fails_and_does_not_stop_later_nights(ws, provider):
-    provider.script = refusing(Refuse(403), [4])
+def test_a_refused_last_row_fails_and_does_not_stop_later_runs(ws, provider):
+    provider.script = refuse_rows(Refuse(403), [4])
     ws.job(asks(5), limits={"concurrency": 1})
-    assert [(each.stopped, each.failed, each.requests) for each in (ws.run(), ws.run(), ws.run())] == [
+    summaries = [ws.run() for _ in range(3)]
+    assert [(summary.stopped, summary.failed, summary.requests) for summary in summaries] == [
         (None, 1, 5),
         (None, 1, 1),
         (None, 1, 0),
     ]
 
 
-def test_a_bad_stretch_at_the_start_stops_one_night_at_most(ws, provider):
-    provider.script = refusing(Refuse(404, "model_not_found"), range(12))
+def test_bad_rows_at_the_start_stop_at_most_one_run(ws, provider):
+    provider.script = refuse_rows(Refuse(404, "model_not_found"), range(12))
     ws.job(asks(60))
     ws.run()
     summary = ws.run()
     assert (summary.stopped, summary.ok, summary.failed) == (None, 48, 12)
 
 
-@pytest.mark.parametrize("reply", DOUBTFUL)
+@pytest.mark.parametrize("reply", AMBIGUOUS_ERRORS)
 @pytest.mark.parametrize("answered", [0, 20])
-def test_when_other_rows_fare_no_better_the_run_stops_and_no_row_fails(ws, provider, reply, answered):
+def test_when_other_rows_are_refused_too_the_run_stops_and_no_row_fails(ws, provider, reply, answered):
     provider.script = lambda seen: reply if seen.number > answered else None
     ws.job(asks(200), limits={"concurrency": 4})
     summary = ws.run()
@@ -49,7 +56,7 @@ def test_when_other_rows_fare_no_better_the_run_stops_and_no_row_fails(ws, provi
     assert summary.requests <= (answered + 14 if answered else 8)
 
 
-def test_fifty_new_rows_refused_alike_stop_the_run_and_are_tried_again(ws, provider):
+def test_fifty_identical_refusals_stop_the_run_and_their_rows_are_tried_again(ws, provider):
     provider.script = lambda seen: Refuse(400, "account_on_hold") if int(seen.prompt.split()[1]) >= 5 else None
     ws.job(asks(300), limits={"concurrency": 4})
     summary = ws.run()
@@ -58,15 +65,15 @@ def test_fifty_new_rows_refused_alike_stop_the_run_and_are_tried_again(ws, provi
     assert ws.run().ok == 300
 
 
-def test_one_odd_code_does_not_hide_that_all_fail(ws, provider):
+def test_one_different_error_code_does_not_hide_that_all_rows_fail(ws, provider):
     provider.script = lambda seen: Refuse(400) if seen.number == 1 else Say("Cut", "length")
     ws.job(asks(300))
     assert ws.run().stopped == "all_failing" and len(provider.seen) < 40
 
 
 @pytest.mark.parametrize("has_journal", [True, False])
-def test_rows_that_always_give_500_are_failed_by_the_second_night(ws, provider, has_journal):
-    provider.script = refusing(Refuse(500), range(10, 20))
+def test_rows_that_always_get_a_500_are_failed_by_the_second_run(ws, provider, has_journal):
+    provider.script = refuse_rows(Refuse(500), range(10, 20))
     ws.job(asks(20))
     ws.run()
     if not has_journal:
@@ -76,7 +83,7 @@ def test_rows_that_always_give_500_are_failed_by_the_second_night(ws, provider, 
 
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "86400"}, {"x-should-retry": "false"}])
-def test_one_row_that_is_told_to_stay_away_fails_for_this_run_alone(ws, provider, headers):
+def test_a_row_that_the_provider_asks_not_to_retry_fails_only_in_this_run(ws, provider, headers):
     provider.script = lambda seen: Refuse(503, headers=headers) if seen.number == 3 else None
     ws.job(asks(30))
     summary = ws.run()
@@ -96,7 +103,7 @@ def test_a_stream_that_is_billed_and_then_throttled_uses_attempts(ws, provider):
 
 
 @pytest.mark.parametrize("params", [{}, {"tools": [{"type": "function", "function": {"name": "other"}}]}])
-def test_a_call_to_a_tool_that_was_not_offered_is_no_answer(ws, provider, params):
+def test_a_call_to_a_tool_that_was_not_offered_is_not_an_answer(ws, provider, params):
     provider.script = lambda seen: Say(calls=[call("a", "search", "{}")])
     ws.job(asks(1), params=params, limits={"attempts": 2})
     assert ws.run().errors == {"bad_response": 1} and "search" in ws.column("error_message")[0]

@@ -1,0 +1,114 @@
+"""Records that a row has succeeded or failed, and stops the run when the failures point to the job or the account."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from msgspec import structs
+
+from bulkgen.providers.reply import Fault, FaultKind
+from bulkgen.records import GAVE_UP, Rules, Run, Verdict
+from bulkgen.runtime import Observer, Progress
+from bulkgen.send import stops
+from bulkgen.send.costs import CostTracker
+from bulkgen.send.endpoints import Endpoint
+from bulkgen.send.stops import StopController
+from bulkgen.send.work_item import WorkItem
+from bulkgen.state.writer import JournalWriter
+
+# A job that has never had an answer stops when this many rows have failed with the same code.
+MAX_FAILURES_BEFORE_FIRST_ANSWER = 20
+# Any job stops when this many consecutive new rows are refused with the same 4xx error.
+MAX_CONSECUTIVE_REFUSALS = 50
+
+
+class _Refusal(NamedTuple):
+    item: WorkItem
+    verdict: Verdict
+
+
+class OutcomeTracker:
+    """Every row that this run finishes ends in `succeed` or `fail`."""
+
+    def __init__(
+        self,
+        *,
+        run: Run,
+        rules: Rules,
+        writer: JournalWriter,
+        cost_tracker: CostTracker,
+        stop_controller: StopController,
+        progress: Progress,
+        observer: Observer,
+        job_has_answers: bool,
+    ) -> None:
+        self._run = run
+        self._rules = rules
+        self._writer = writer
+        self._cost_tracker = cost_tracker
+        self._stop_controller = stop_controller
+        self._progress = progress
+        self._observer = observer
+        self.job_has_answers = job_has_answers
+        self.run_has_answers = False
+        self._failures_by_code: Counter[str] = Counter()
+        # The latest rows that were refused with the same code, with no answer between them.
+        self._refusals: list[_Refusal] = []
+        # An error code that has turned out to be about the account, and not about the rows that got it.
+        self._account_error_code: str | None = None
+
+    def add_rows(self, count: int) -> None:
+        """Count rows that have joined the run since it started."""
+        self._progress.total += count
+
+    def succeed(self, item: WorkItem, endpoint: Endpoint) -> None:
+        """Count the row as answered. Nothing is written, because its attempt and any verdict already show that."""
+        self._progress.done += 1
+        self.job_has_answers = True
+        self.run_has_answers = True
+        if self._refusals:
+            # Refusals come back sooner than answers, so what counts is the order in which the requests were sent.
+            self._refusals = [
+                refusal for refusal in self._refusals if refusal.item.latest_attempt > item.latest_attempt
+            ]
+        endpoint.limiter.trust()
+
+    def fail(self, item: WorkItem, failure: Fault, http_status: int | None = None) -> None:
+        """Give up on the row. The next run tries it again, unless the failure is permanent."""
+        is_permanent = failure.kind is FaultKind.ROW_FAILURE and failure.code != self._account_error_code
+        if item.planned.renews:
+            self._observer.warn(f"Row {item.id} keeps its answer, since renewing it failed as {failure.code}.")
+        elif is_permanent or not item.retries.has_permanent_failure:
+            verdict = self._write_verdict(item, failure, is_permanent=is_permanent)
+            is_client_error = 400 <= (http_status or 0) < 500
+            if is_permanent and is_client_error and not item.planned.has_failed:
+                self._count_refusal(item, verdict, failure)
+
+        self._progress.done += 1
+        self._progress.failed += 1
+        self._failures_by_code[failure.code] += 1
+        if not self.job_has_answers and self._failures_by_code[failure.code] >= MAX_FAILURES_BEFORE_FIRST_ANSWER:
+            self._stop_controller.request_stop(stops.for_all_failing("Every row so far", failure))
+
+    def _write_verdict(self, item: WorkItem, failure: Fault, *, is_permanent: bool) -> Verdict:
+        attempt_number = item.latest_attempt or self._cost_tracker.latest_attempt
+        verdict = Verdict(
+            attempt_number, GAVE_UP, self._run.number, self._run.preview_run, failure.code, failure.message
+        )
+        if is_permanent:
+            verdict.rules = self._rules.behind(failure.code, item.max_tokens)
+        self._writer.judged(item.failure_scope, item.planned.request, verdict)
+        return verdict
+
+    def _count_refusal(self, item: WorkItem, verdict: Verdict, failure: Fault) -> None:
+        """Stop the run after too many identical refusals, which are more likely about the account than the rows."""
+        if self._refusals and self._refusals[-1].verdict.code != verdict.code:
+            self._refusals.clear()
+        self._refusals.append(_Refusal(item, verdict))
+        if len(self._refusals) < MAX_CONSECUTIVE_REFUSALS:
+            return
+        for refusal in self._refusals:
+            # A verdict that names no rules is not permanent, so the next run sends these rows again.
+            transient = structs.replace(refusal.verdict, rules="")
+            self._writer.judged(refusal.item.failure_scope, refusal.item.planned.request, transient)
+        self._account_error_code = failure.code
+        self._stop_controller.request_stop(stops.for_all_failing(f"{MAX_CONSECUTIVE_REFUSALS} rows in a row", failure))

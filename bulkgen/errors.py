@@ -1,12 +1,24 @@
-"""Errors that end a command, each with a message that gives the cause and the way out."""
+"""The errors that end a command, and helpers for writing their messages.
 
+A message gives the cause of the error and the way out. The way out is often an option or a command, which the command
+line spells as `--on-change redo` and Python as `on_change="redo"`. `option_name` and `command_name` choose the spelling
+that the caller can type.
+"""
+
+import json
+import shlex
 from collections.abc import Iterable
+from contextvars import ContextVar
 
 MAX_CHOICES = 30
+SHORT_FLAGS = {"output": "-o", "n": "-n"}
+
+# The command line sets this. While it is false, messages name Python's keywords and methods.
+uses_flags: ContextVar[bool] = ContextVar("uses_flags", default=False)
 
 
 class BulkgenError(Exception):
-    """The base of every error that bulkgen raises on purpose."""
+    """The base class of every error that bulkgen raises on purpose."""
 
     exit_code = 1
 
@@ -28,21 +40,48 @@ class RunError(BulkgenError):
 
 
 class UploadError(RunError):
-    """Object storage did not take a file, and may on another try."""
+    """Object storage did not accept a file, but may accept it on another try."""
 
 
 class RowError(Exception):
-    """One row cannot become a request. It fails alone."""
+    """One row cannot be turned into a request. Only that row fails."""
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or lists them when none is near."""
+def option_name(name: str, value: object = None) -> str:
+    """Spell an option, with its value if one is given, as a flag or as a keyword argument."""
+    if uses_flags.get():
+        return format_flag(name, value)
+    if value is None:
+        return name
+    literal = repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+    return f"{name}={literal}"
+
+
+def command_name(name: str, **options: object) -> str:
+    """Spell a command and its options as a command line, or as a call of the method of `Job`."""
+    arguments = [option_name(option, value) for option, value in options.items()]
+    if uses_flags.get():
+        return " ".join(["bulkgen", name, *arguments])
+    return f"job.{name}({', '.join(arguments)})"
+
+
+def format_flag(name: str, value: object = None) -> str:
+    """Spell an option as a flag, quoted for a shell. A list repeats the flag."""
+    flag = SHORT_FLAGS.get(name, "--" + name.replace("_", "-"))
+    if value is None or value is True:
+        return flag
+    values = value if isinstance(value, list) else [value]
+    return " ".join(f"{flag} {shlex.quote(str(item))}" for item in values)
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """Return a sentence that names the closest choice, or lists the choices if none is close."""
     import difflib
 
-    by_lower = {choice.lower(): choice for choice in choices}
-    if near := difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6):
-        return f'Did you mean "{by_lower[near[0]]}"?'
-    names = list(by_lower.values())
+    by_lowercase = {choice.lower(): choice for choice in choices}
+    if matches := difflib.get_close_matches(name.lower(), by_lowercase, n=1, cutoff=0.6):
+        return f'Did you mean "{by_lowercase[matches[0]]}"?'
+    names = list(by_lowercase.values())
     if len(names) > MAX_CHOICES:
         names = [*names[:MAX_CHOICES], "…"]
     return f"Choose from: {', '.join(names)}." if names else ""

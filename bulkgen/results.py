@@ -1,22 +1,68 @@
-"""What a command reports: the fields of `--json`, and what the Python interface returns."""
+"""The results of commands. A method of `Job` returns one of these, and `--json` prints its fields."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import html
+import importlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from datetime import datetime
+from typing import Any, Self
+
+from bulkgen.errors import JobError
+from bulkgen.records import STATE_COLUMN, Json
+from bulkgen.runtime import EXIT_BY_STOP
+from bulkgen.text import count_of, format_cost, shorten
 
 STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
+MAX_HTML_TEXT = 2000
+MAX_HTML_ITEMS = 100
+
+
+class Result:
+    """The base class of results, which a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        return f"<p><b>{type(self).__name__}</b></p>{_to_html(self)}"
+
+
+class TableResult(Result):
+    """A result whose rows can be read as a table."""
+
+    def to_arrow(self) -> Any:
+        """Return the rows as a pyarrow Table."""
+        raise NotImplementedError
+
+    def to_pandas(self) -> Any:
+        """Return the rows as a pandas DataFrame."""
+        return self.to_arrow().to_pandas()
+
+    def to_polars(self) -> Any:
+        """Return the rows as a Polars DataFrame."""
+        return importlib.import_module("polars").from_arrow(self.to_arrow())
 
 
 @dataclass(frozen=True, kw_only=True)
-class Summary:
-    """Counts cover the whole output. Requests, tokens and cost cover this run, or for `status` all runs."""
+class RowTotals(Result):
+    """The number of rows in the whole output, by status."""
 
     rows: int
     ok: int
+    # The text of these rows is waiting for an editor.
+    waiting: int
     failed: int
     pending: int
     skipped: int
     stale: int
+
+    @property
+    def row_counts(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in ("rows", *STATUSES, "stale")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overview(RowTotals):
+    """The fields that `Summary` and `Status` share."""
+
     errors: dict[str, int]
     error_examples: dict[str, dict[str, str]]
     output: str
@@ -25,23 +71,344 @@ class Summary:
     completion_tokens: int
     cost_usd: float | None
     estimated_requests: int
+    # These requests were billed, but `cost_usd` leaves them out because their price is unknown.
+    unpriced_requests: int
     billing_sources: dict[str, int]
     models: dict[str, int]
+    # Each open batch has an id, status, requests and submitted_at.
+    batches: list[Json]
+    # If the job lists endpoints, each has a name, requests, cost_usd, unpriced_requests and retired (the reason).
+    endpoints: list[Json] = field(default_factory=list)
+    # This suggests a command, if some rows have failed or are waiting for an editor.
+    next_step: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary(Overview, TableResult):
+    """The result of `run`, `retry` or `cancel`.
+
+    The counts of rows cover the whole output. The requests, tokens and cost are those of this run. `to_arrow`,
+    `to_pandas` and `to_polars` read the output when they are called.
+    """
+
     stopped: str | None = None
     stop_message: str | None = None
     exit_code: int = 0
     seconds: float | None = None
     pace: dict[str, float | str | None] = field(default_factory=dict)
-    # Billed requests that `cost_usd` leaves out.
-    unpriced_requests: int = 0
-    # Rows whose text waits for an editor.
-    waiting: int = 0
-    # The open ones, each with its id, status, requests and submitted_at.
-    batches: list[dict[str, str | int | None]] = field(default_factory=list)
 
-    # Where the job lists them, each with its name, requests, cost_usd, unpriced_requests, and why it was retired.
-    endpoints: list[dict[str, Any]] = field(default_factory=list)
+    # This has no annotation, so that it is not one of the fields.
+    _index = None
+
+    def with_index(self, index: Any) -> Self:
+        """Return a copy whose `to_pandas` uses this pandas index, which has a label for each row of the output."""
+        summary = replace(self)
+        object.__setattr__(summary, "_index", index)
+        return summary
+
+    def to_arrow(self) -> Any:
+        """Read the output as a pyarrow Table."""
+        import pyarrow.parquet as pq
+
+        from bulkgen.io.storage import storage_for
+
+        with storage_for(self.output).fetched() as path:
+            if not path.exists():
+                raise JobError(f"There is no output at {self.output}. Run the job again.")
+            return pq.read_table(path, partitioning=None).drop_columns(STATE_COLUMN).replace_schema_metadata()
+
+    def to_pandas(self) -> Any:
+        """Read the output as a pandas DataFrame. If it has the rows of a pandas input, it gets that input's index."""
+        frame = super().to_pandas()
+        if self._index is None:
+            return frame
+        if len(self._index) != len(frame):
+            raise JobError(f"{self.output} has other rows than this run was given. Run it again.")
+        return frame.set_axis(self._index)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunInfo(Result):
+    """One run in a job's history."""
+
+    run: int
+    # This is "run", "retry", "cancel" or "preview", or "restore" for the history that was read back from an output.
+    command: str
+    started_at: datetime
+    seconds: float | None
+    # This is None for a run that was killed, or that is still going on.
+    exit_code: int | None
+    stopped: str | None
+    message: str | None
+    requests: int
+    cost_usd: float | None
+    unpriced_requests: int
+    changed: int
+    undone: bool
 
     @property
-    def row_counts(self) -> dict[str, int]:
-        return {name: getattr(self, name) for name in ("rows", *STATUSES, "stale")}
+    def went_wrong(self) -> bool:
+        return bool(self.exit_code or self.message)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status(Overview):
+    """The result of `status`. The requests, tokens and cost are the totals of all runs."""
+
+    running: bool
+    last_run: RunInfo | None
+    # This is None, and `--json` leaves it out, unless `by`, `since` or `until` was given.
+    spend: list[Json] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanResult(Result):
+    """The result of `plan`: what a run would send, and an estimate of what that would cost."""
+
+    rows: int
+    new: int
+    changed: int
+    unchanged: int
+    failed: int
+    skipped: int
+    invalid: int
+    removed: int
+    to_send: int
+    # This is the number of requests that `dedupe` saves, or would save if it were on.
+    repeats: int
+    dedupe: bool
+    prompt_tokens: int
+    completion_tokens: int
+    cost_usd: float | None
+    seconds: float | None
+    # This says what the estimate is based on.
+    basis: str
+    batch_saving_usd: float | None
+    in_batches: int
+    # This is the reason why `run` would refuse, if it would.
+    guard: str | None
+    first_problem: str | None
+    first_request: Json | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreviewRow(Result):
+    """One row of a preview."""
+
+    id: str
+    # This is "ok", "failed" or "pending".
+    status: str
+    content: str | None = None
+    tool_calls: list[Json] | None = None
+    # If the job has a schema, this is the parsed answer.
+    fields: Any = None
+    error_code: str | None = None
+    error_message: str | None = None
+
+    @property
+    def error(self) -> str | None:
+        return f"{self.error_code}: {self.error_message}" if self.error_code else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Projection(Result):
+    """An estimate of what it would take to send some rows."""
+
+    to_send: int
+    prompt_tokens: int
+    completion_tokens: int
+    cost_usd: float | None
+    seconds: float | None
+    basis: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview(TableResult):
+    """The result of `preview`. The requests, tokens and cost are those of this call."""
+
+    rows: list[PreviewRow]
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cost_usd: float | None
+    unpriced_requests: int
+    # This covers the rows that a run would still have to send.
+    remaining: Projection
+    stopped: str | None
+    stop_message: str | None
+    _table: Any = field(repr=False, compare=False)
+
+    @property
+    def exit_code(self) -> int:
+        if self.stopped:
+            return EXIT_BY_STOP[self.stopped]
+        return EXIT_FAILED_ROWS if any(row.error_code for row in self.rows) else 0
+
+    def to_arrow(self) -> Any:
+        """Return the previewed rows as a pyarrow Table, with the schema's fields and the input's columns."""
+        return self._table
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate(Result):
+    """One job or model in a comparison. Tokens, latency and cost cover the compared rows, whenever they were bought."""
+
+    name: str
+    ok: int
+    failed: int
+    pending: int
+    prompt_tokens: int
+    completion_tokens: int
+    # This is the median time for a row, including its tool turns and repairs.
+    latency_s: float | None
+    cost_usd: float | None
+    unpriced_requests: int
+    projected_cost_usd: float | None
+    # This counts only what the comparison itself sent.
+    requests: int
+    stopped: str | None
+    stop_message: str | None
+
+    @property
+    def rows(self) -> int:
+        return self.ok + self.failed + self.pending
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Result):
+    """The result of `compare`."""
+
+    candidates: list[Candidate]
+    page: str
+
+    @property
+    def exit_code(self) -> int:
+        """Return the code for the first candidate that stopped early. A failed row is a finding, and not an error."""
+        return next((EXIT_BY_STOP[candidate.stopped] for candidate in self.candidates if candidate.stopped), 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowDetails(Result):
+    """The result of `show`."""
+
+    id: str
+    status: str
+    stale: bool
+    error_code: str | None
+    error_message: str | None
+    request: Json | None
+    # These are the messages that followed the request: tool calls, their results, repairs and the last reply.
+    conversation: list[Json]
+    content: str | None
+    attempts: list[Json]
+    draft: str | None
+    review: str | None
+    review_note: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SheetProblem(Result):
+    """A line of a review sheet that `apply` could not accept."""
+
+    id: str
+    line: int
+    # This is "outdated" or "invalid".
+    kind: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApplyResult(RowTotals):
+    """The result of `apply`: the number of lines with each kind of decision, and the output's rows afterwards."""
+
+    approved: int
+    edited: int
+    rejected: int
+    outdated: int
+    invalid: int
+    problems: list[SheetProblem]
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_FAILED_ROWS if self.problems else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class UndoResult(RowTotals):
+    """The result of `undo`: the run that was undone, and the output's rows afterwards."""
+
+    run: int
+    started_at: datetime
+    withdrawn: int
+    # These answers stay, because an editor has decided on them since the run.
+    kept: int
+    already_undone: bool
+    next_step: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PruneResult(Result):
+    """The result of `prune`."""
+
+    journal: str
+    freed_answers: int
+    freed_prompts: int
+    bytes_before: int
+    bytes_after: int
+
+
+def format_ending(run: RunInfo) -> str:
+    """Describe how a run went wrong, in words that complete "The last run ..."."""
+    if run.stopped == "batch":
+        return "left batches open"
+    endings = {None: "was cut off", 1: "failed", 2: "was refused", EXIT_FAILED_ROWS: "left failed rows"}
+    return endings.get(run.exit_code, "stopped early")
+
+
+def format_endpoint(endpoint: Json) -> str:
+    """Describe one item of `Overview.endpoints` in a line."""
+    parts = [count_of(endpoint["requests"], "request")]
+    if endpoint["requests"]:
+        parts.append(format_cost(endpoint["cost_usd"], endpoint["unpriced_requests"]))
+    if endpoint["retired"]:
+        parts.append(f"retired ({endpoint['retired']})")
+    return f"{endpoint['name']}: {', '.join(parts)}"
+
+
+def format_batch(batch: Json) -> str:
+    """Describe one item of `Overview.batches` in a line."""
+    name = batch["id"] or "No id yet"
+    since = batch["submitted_at"][:16].replace("T", " ")
+    return f"{name}: {batch['status']}, {count_of(batch['requests'], 'request')}, since {since} UTC"
+
+
+def _to_html(value: object) -> str:
+    """Render a value as nested tables. All text is escaped, because it can come from a row or a model."""
+    if items := _named_items(value):
+        shown = [(name, item) for name, item in items.items() if item not in (None, [], {})]
+        rows = [f"<tr><th>{_to_html(name)}</th><td>{_to_html(item)}</td></tr>" for name, item in shown]
+        return f"<table>{''.join(rows)}</table>"
+    if isinstance(value, list):
+        return _list_to_html(value)
+    text = "" if value is None else shorten(str(value), MAX_HTML_TEXT)
+    return html.escape(text)
+
+
+def _list_to_html(values: list[Any]) -> str:
+    """Render a list of records as a table with a row for each, and any other list as lines."""
+    shown = values[:MAX_HTML_ITEMS]
+    omitted = f"<p>and {len(values) - len(shown):,} more</p>" if len(values) > len(shown) else ""
+    records = [_named_items(value) for value in shown]
+    if not all(records):
+        return "<br>".join(map(_to_html, shown)) + omitted
+    columns = {name: None for record in records for name, item in record.items() if item is not None}
+    rows = ["".join(f"<th>{_to_html(name)}</th>" for name in columns)]
+    rows += ["".join(f"<td>{_to_html(record.get(name))}</td>" for name in columns) for record in records]
+    return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{omitted}"
+
+
+def _named_items(value: object) -> Mapping[str, Any]:
+    """Return the fields of a result or the items of a dict. Any other value has none."""
+    if is_dataclass(value):
+        return {member.name: getattr(value, member.name) for member in fields(value) if member.repr}
+    return value if isinstance(value, dict) else {}

@@ -1,4 +1,4 @@
-"""What a running command is given: the clock, progress events, and requests to stop."""
+"""What a running command gets from its caller: a clock, an observer of its progress, and requests to stop."""
 
 import math
 import sys
@@ -14,20 +14,48 @@ from bulkgen.errors import BulkgenError, RunError
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+T = TypeVar("T")
+# A cancel check is called repeatedly during a long wait, and ends the wait by raising.
+CancelCheck = Callable[[], None]
 
-# Time, as a value that is handed to whatever waits, so that a test can step it.
+CANCEL_POLL_S = 0.2
+# An upload may continue for this long after a second interrupt.
+UPLOAD_GRACE_S = 5
+# This gives the exit code for each reason that a run can stop early.
+EXIT_BY_STOP = {
+    **dict.fromkeys(("auth", "credit", "model", "endpoint", "billing_source", "all_failing"), 4),
+    **dict.fromkeys(("budget", "deadline", "quota", "outage", "batch"), 5),
+    "signal": 130,
+}
+
+
+class Stop(NamedTuple):
+    """Why a run stopped early. The reason is a key of `EXIT_BY_STOP`."""
+
+    reason: str
+    message: str
+
+
+class StoppedEarlyError(BulkgenError):
+    """A signal or the deadline came before anything was sent. `reason` becomes the summary's `stopped`."""
+
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Clock(NamedTuple):
-    # Seconds that never run backwards, for waits.
+    """A source of time. Code that waits is given a clock, so that tests can skip the waits."""
+
+    # This returns seconds that never run backwards, for timing waits.
     monotonic: Callable[[], float]
-    # Seconds since the epoch, for records.
+    # This returns seconds since the epoch, for timestamps.
     wall: Callable[[], float]
-    # An event loop whose timers follow `monotonic`.
+    # This creates an event loop whose timers follow `monotonic`.
     new_loop: Callable[[], "AbstractEventLoop"]
 
 
-def _fastest_loop() -> "AbstractEventLoop":
+def _new_event_loop() -> "AbstractEventLoop":
     if sys.platform == "win32":
         import asyncio
 
@@ -37,18 +65,13 @@ def _fastest_loop() -> "AbstractEventLoop":
     return uvloop.new_event_loop()
 
 
-REAL_TIME = Clock(time.monotonic, time.time, _fastest_loop)
-
-
-# How a run talks to whoever started it.
-
-
-# How long an upload may still take after a second request to stop.
-HURRIED_S = 5
+REAL_TIME = Clock(time.monotonic, time.time, _new_event_loop)
 
 
 @dataclass
 class Progress:
+    """The current state of a run, for a progress bar. `total`, `done` and `failed` count rows."""
+
     total: int
     done: int = 0
     failed: int = 0
@@ -57,44 +80,47 @@ class Progress:
     tokens: int = 0
     in_flight: int = 0
     found_per_second: float | None = None
+    # This names the limit that is slowing the run down.
     held_by: str = ""
     open_batches: int = 0
     in_batches: int = 0
-    # Where the job lists them: by name, what each is doing.
+    # If the job lists endpoints, this describes what each one is doing, by name.
     endpoints: dict[str, str] = field(default_factory=dict)
 
 
 class Observer:
-    """Hears nothing. A view overrides what it shows."""
+    """An observer receives the events of a command. This base class ignores them all."""
 
-    def warn(self, message: str) -> None: ...
+    def info(self, message: str) -> None:
+        """Report something that the command has done, such as writing a file."""
+
+    def warn(self, message: str) -> None:
+        """Report a problem that does not stop the command."""
 
     def alert(self, message: str) -> None:
-        """A warning that must be heard even after a good night."""
+        """Report a problem that must be shown even in quiet mode, after a successful run."""
         self.warn(message)
 
-    def retrying(self, message: str) -> None: ...
+    def retrying(self, message: str) -> None:
+        """Report that a request failed and will be tried again."""
 
-    def progress(self, progress: Progress) -> None: ...
+    def progress(self, progress: Progress) -> None:
+        """Report how far the run has come."""
 
-    def upgrading(self, share_done: float) -> None: ...
-
-
-class StoppedEarlyError(BulkgenError):
-    """A signal or the deadline came before anything was sent. `reason` is the summary's `stopped`."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
+    def on_migration(self, fraction_done: float) -> None:
+        """Report how far the migration of an old journal has come."""
 
 
 class Interrupts:
-    """Counts requests to stop. A signal handler or another thread may add one: the first stops, the second hurries."""
+    """A count of the requests to stop, which a signal handler or another thread may add to.
+
+    After the first interrupt, a run sends nothing new. After the second, it no longer waits for replies.
+    """
 
     def __init__(self) -> None:
         self.count = 0
-        # As the first signal asks.
-        self.exit_code = 130
+        # A signal handler replaces this with the code for the first signal.
+        self.exit_code = EXIT_BY_STOP["signal"]
 
     def add(self) -> None:
         self.count += 1
@@ -103,80 +129,72 @@ class Interrupts:
         if self.count:
             raise StoppedEarlyError("signal", "Stopped before anything was sent.")
 
-    def watch_on_upload(self) -> Callable[[], None]:
-        """An upload saves paid work, so it outlasts the first request to stop, and the second by a little."""
-        calm_at = time.monotonic()
+    def watch_on_upload(self) -> CancelCheck:
+        """Return a cancel check for an upload.
 
-        def watch() -> None:
-            nonlocal calm_at
+        An upload saves paid work, so it ignores the first interrupt, and gets a few more seconds after the second.
+        """
+        grace_started_at = time.monotonic()
+
+        def check_cancelled() -> None:
+            nonlocal grace_started_at
             if self.count < 2:
-                calm_at = time.monotonic()
-            elif time.monotonic() > calm_at + HURRIED_S:
+                grace_started_at = time.monotonic()
+            elif time.monotonic() > grace_started_at + UPLOAD_GRACE_S:
                 raise RunError("It was given up on request.")
 
-        return watch
+        return check_cancelled
 
 
 class RunContext:
-    """Whom a command tells, whom it obeys, and the time that it goes by. The deadline runs from its making."""
+    """The observer, the interrupts, the clock and the deadline of one command."""
 
-    def __init__(
-        self, observer: Observer, interrupts: Interrupts, deadline_s: float | None = None, clock: Clock = REAL_TIME
-    ) -> None:
-        self.observer, self.interrupts, self.clock = observer, interrupts, clock
+    def __init__(self, observer: Observer, interrupts: Interrupts, clock: Clock = REAL_TIME) -> None:
+        self.observer = observer
+        self.interrupts = interrupts
+        self.clock = clock
+        self.deadline_at = math.inf
         self._started_at = clock.monotonic()
+
+    def set_deadline(self, deadline_s: float | None) -> None:
+        """Start timing the run, once its job is loaded. Both the deadline and `elapsed_s` count from now."""
+        self._started_at = self.clock.monotonic()
         self.deadline_at = math.inf if deadline_s is None else self._started_at + deadline_s
 
     def elapsed_s(self) -> float:
         return self.clock.monotonic() - self._started_at
 
     def check_cancelled(self) -> None:
-        """For long work before anything is sent."""
+        """Raise `StoppedEarlyError` after an interrupt or the deadline. Long work that precedes sending calls this."""
         self.interrupts.raise_if_any()
         if self.clock.monotonic() >= self.deadline_at:
             problem = "The deadline came while the input and the stored answers were looked at, so nothing was sent."
             raise StoppedEarlyError("deadline", f"{problem} Allow more time.")
 
 
-# Calls into native code that can stall, made so that the caller still hears signals and can walk away.
+def never_cancelled() -> None:
+    """Do nothing. This is the cancel check for work that cannot be cancelled."""
 
 
-Result = TypeVar("Result")
-# Called again and again during a wait. It ends the wait by raising.
-CancelCheck = Callable[[], None]
-CANCEL_POLL_S = 0.2
+def in_background(work: Callable[[], T], check_cancelled: CancelCheck) -> T:
+    """Call a function on a daemon thread, and return its result.
 
+    This is for native code that can stall. The calling thread still handles signals, and can abandon the call.
+    """
+    future: Future[T] = Future()
 
-def never_cancelled() -> None: ...
-
-
-def in_background(work: Callable[[], Result], check_cancelled: CancelCheck) -> Result:
-    outcome: Future[Result] = Future()
-
-    def carry_out() -> None:
+    def run() -> None:
         try:
-            outcome.set_result(work())
+            future.set_result(work())
         except BaseException as error:  # noqa: BLE001  (the caller raises it)
-            outcome.set_exception(error)
+            future.set_exception(error)
 
-    threading.Thread(target=carry_out, daemon=True, name="bulkgen-background").start()
-    return result_of(outcome, check_cancelled)
+    threading.Thread(target=run, daemon=True, name="bulkgen-background").start()
+    return result_of(future, check_cancelled)
 
 
-def result_of(outcome: Future[Result], check_cancelled: CancelCheck) -> Result:
-    while not wait([outcome], CANCEL_POLL_S).done:
+def result_of(future: Future[T], check_cancelled: CancelCheck) -> T:
+    """Wait for the result of a future, and call the cancel check at intervals."""
+    while not wait([future], CANCEL_POLL_S).done:
         check_cancelled()
-    return outcome.result()
-
-
-EXIT_BY_STOP = {
-    **dict.fromkeys(("auth", "credit", "model", "endpoint", "billing_source", "all_failing"), 4),
-    **dict.fromkeys(("budget", "deadline", "quota", "outage", "batch"), 5),
-    "signal": 130,
-}
-
-
-class Stop(NamedTuple):
-    # A key of EXIT_BY_STOP.
-    reason: str
-    message: str
+    return future.result()

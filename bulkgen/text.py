@@ -1,4 +1,4 @@
-"""JSON and text as they really arrive, made safe for Arrow and SQLite."""
+"""Helpers for text: parsing untrusted JSON into values that Arrow and SQLite accept, and formatting numbers."""
 
 import json
 import math
@@ -6,23 +6,30 @@ from typing import Any
 
 import msgspec
 
-# `shorten` reads this many times its limit, which leaves room for white space and spares it a huge text.
-READ_AHEAD = 8
+# `shorten` reads only this many times its limit. That leaves room for white space, and keeps a huge text cheap.
+SHORTEN_READ_FACTOR = 8
 
-_decode = msgspec.json.Decoder().decode
 encode_json = msgspec.json.Encoder().encode
+_decode_json = msgspec.json.Decoder().decode
 
 
 def json_text(value: object) -> str:
     return encode_json(value).decode()
 
 
-def fix_surrogates(text: str) -> str:
-    """Join surrogate pairs, and turn lone surrogates into U+FFFD."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+def load_json(data: str | bytes) -> Any:
+    """Parse JSON that may contain NaN or escapes of lone surrogates. Raise ValueError if it is not JSON."""
+    try:
+        try:
+            return _decode_json(data)
+        except msgspec.DecodeError:
+            return make_json_safe(json.loads(data))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def make_json_safe(value: Any) -> Any:
+    """Return a copy of a value with its surrogates fixed, and with None in place of NaN and the infinities."""
     if isinstance(value, str):
         return fix_surrogates(value)
     if isinstance(value, list):
@@ -32,30 +39,27 @@ def make_json_safe(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def load_json(data: str | bytes) -> Any:
-    """Parse JSON that may hold NaN or lone surrogate escapes. Raises ValueError."""
-    try:
-        try:
-            return _decode(data)
-        except msgspec.DecodeError:
-            return make_json_safe(json.loads(data))
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+def fix_surrogates(text: str) -> str:
+    """Join surrogate pairs, and turn lone surrogates into U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def shorten(text: str, limit: int) -> str:
-    """One line of at most `limit` characters."""
-    most_read = limit * READ_AHEAD
-    line = " ".join(text[:most_read].split())
-    return line if len(line) <= limit and len(text) <= most_read else line[: limit - 1] + "…"
+    """Return the text as one line of at most `limit` characters."""
+    max_read = limit * SHORTEN_READ_FACTOR
+    line = " ".join(text[:max_read].split())
+    if len(line) <= limit and len(text) <= max_read:
+        return line
+    return line[: limit - 1] + "…"
 
 
 def count_of(number: int, noun: str) -> str:
+    """Format a number with a noun that agrees with it, as in "1 row" and "1,200 rows"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def format_usd(amount: float) -> str:
-    """To the cent, or for a small amount to three figures."""
+    """Format an amount to the cent, or a small amount to three significant figures."""
     if amount >= 0.1:
         return f"${amount:,.2f}"
     rounded = float(f"{amount:.3g}")
@@ -63,7 +67,7 @@ def format_usd(amount: float) -> str:
 
 
 def format_cost(amount: float | None, unpriced: int) -> str:
-    """A total that lacks some prices says so."""
+    """Format a total cost, and mention the requests that it leaves out because their price is unknown."""
     if amount is None:
         return "cost unknown"
     return f"{format_usd(amount)} and {count_of(unpriced, 'unpriced request')}" if unpriced else format_usd(amount)

@@ -11,83 +11,100 @@ import pytest
 from workspace import COMMAND, ROOT
 
 import bulkgen
+from bulkgen import results
 from bulkgen.cli.commands import bulkgen as group
-from bulkgen.cli.help import SUBJECTS
-from bulkgen.commands.apply import Problem
-from bulkgen.commands.plan import PlanResult
-from bulkgen.commands.runs import RunLine
-from bulkgen.commands.show import Shown
+from bulkgen.cli.options import HELP_SECTIONS
 from bulkgen.config.settings import CHAT_FIELDS, SETTINGS
 from bulkgen.output.parquet import COLUMNS, LEDGER, OPTIONAL_COLUMNS
 from bulkgen.providers.profiles import PROFILES
 from bulkgen.runtime import EXIT_BY_STOP
 
-OWN_FLAGS = [
-    flag for each in group.commands.values() for p in each.params if p.name not in SETTINGS for flag in p.opts[-1:]
+COMMAND_FLAGS = [
+    param.opts[-1] for command in group.commands.values() for param in command.params if param.name not in SETTINGS
 ]
-JSON_FIELDS = [
-    field.name
-    for shape in (bulkgen.Summary, PlanResult, Shown, RunLine, Problem)
-    for field in dataclasses.fields(shape)
-]
-NAMED_IN = {
+
+
+def list_fields(*classes):
+    return [field.name for cls in classes for field in dataclasses.fields(cls) if field.repr]
+
+
+JSON_FIELDS = list_fields(
+    results.Summary,
+    results.Status,
+    results.PlanResult,
+    results.RowDetails,
+    results.RunInfo,
+    results.ApplyResult,
+    results.SheetProblem,
+    results.UndoResult,
+    results.Comparison,
+    results.Candidate,
+)
+NAMES_BY_PAGE = {
     "commands.md": [
         *(f"bulkgen {name}" for name in group.commands),
-        *(flag for flag in OWN_FLAGS if flag.startswith("-")),
+        *(flag for flag in COMMAND_FLAGS if flag.startswith("-")),
         *JSON_FIELDS,
         *EXIT_BY_STOP,
     ],
-    "python.md": bulkgen.__all__,
+    "python.md": [
+        *bulkgen.__all__,
+        *(name for name in vars(bulkgen.Job) if not name.startswith("_")),
+        *list_fields(results.Preview, results.PreviewRow, results.Projection, results.PruneResult),
+    ],
     "job.md": list(SETTINGS),
     "input.md": CHAT_FIELDS,
     "output.md": [*COLUMNS.names, *OPTIONAL_COLUMNS.names, *LEDGER.names],
-    "providers.md": [text for each in PROFILES.values() for text in (each.name, each.base_url, each.key_env) if text],
+    "providers.md": [
+        text for profile in PROFILES.values() for text in (profile.name, profile.base_url, profile.key_env) if text
+    ],
 }
 
 
-@pytest.mark.parametrize("page", NAMED_IN)
-def test_nothing_is_missing(page):
+@pytest.mark.parametrize("page", NAMES_BY_PAGE)
+def test_a_page_mentions_every_name_that_it_covers(page):
     text = (ROOT / "docs" / page).read_text()
-    assert [name for name in NAMED_IN[page] if not re.search(rf"`(await )?{re.escape(name)}[` (]", text)] == []
+    assert [name for name in NAMES_BY_PAGE[page] if not re.search(rf"`(await )?{re.escape(name)}[` (]", text)] == []
 
 
-def test_links_lead_somewhere():
+def test_every_link_has_a_target():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                anchors = [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings]
+                anchors = [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
                 assert anchor in anchors, (page.name, anchor)
 
 
-def test_the_nightly_guide(ws, provider, numbered):
-    job, run, review, apply, cron, look_back = re.findall(
+def test_the_commands_in_the_nightly_guide_work(ws, provider, numbered):
+    job, run, review, apply, cron, history = re.findall(
         r"```sh\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S
     )
     shutil.copy(ROOT / "sample_data/shop.csv", ws.folder)
     environment = os.environ | {"PATH": f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"}
 
     def shell(script):
-        done = subprocess.run(["sh", "-ec", script], cwd=ws.folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return done.stdout + done.stderr
+        process = subprocess.run(["sh", "-ec", script], cwd=ws.folder, env=environment, capture_output=True, text=True)
+        assert process.returncode == 0, process.stderr
+        return process.stdout + process.stderr
 
     shell(job)
     ws.write("shop.toml", f'base_url = "{provider.url}"\n{(ws.folder / "shop.toml").read_text()}')
     shell(run + review)
-    book = openpyxl.load_workbook(ws.folder / "sheet.xlsx")
-    book.active["D2"], book.active["E3"] = "Waxed & warm.", "reject"
-    book.save(ws.folder / "sheet.xlsx")
+    workbook = openpyxl.load_workbook(ws.folder / "sheet.xlsx")
+    workbook.active["D2"] = "Waxed & warm."
+    workbook.active["E3"] = "reject"
+    workbook.save(ws.folder / "sheet.xlsx")
     shell(apply)
     assert [row["Body (HTML)"] for row in ws.table("import.csv")] == ["<p>Waxed &amp; warm.</p>", "", ""]
     shell("bulkgen fill shop.toml next.csv && mv next.csv shop.csv && mkdir decisions && mv sheet.xlsx decisions")
     assert shell(cron) == "" and ws.table("import.csv") == [] and len(provider.seen) == 7
-    assert "1 answer withdrawn" in shell(look_back)
+    assert "1 answer withdrawn" in shell(history)
 
 
 def test_help_gives_each_setting_a_subject_and_each_command_an_example(ws):
-    assert set(SETTINGS) <= set(" ".join(SUBJECTS.values()).split())
+    assert set(SETTINGS) <= set(" ".join(HELP_SECTIONS.values()).split())
     assert all(f"bulkgen {name}" in command.epilog for name, command in group.commands.items())
     assert re.search(r"\nMoney:\n +--budget USD +Most to spend", ws.cli("run", "--help").stdout)

@@ -1,1 +1,1 @@
-"""The Python interface."""
+"""The Python interface: `Job` and its short forms. The command line is built on it too."""

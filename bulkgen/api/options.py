@@ -1,12 +1,42 @@
-"""The keywords of `run`, for editors and type checkers. A test keeps them in step with the job's settings."""
+"""The keyword options of a job, and the arguments of its methods.
+
+The typed dicts exist for editors and type checkers. A test keeps them in line with the job's settings.
+"""
+
+# The annotations stay as they are written, so that `describe_options` can show them.
+from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import date
+from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
-PathName = str | os.PathLike[str]
-# Seconds, or text such as "2h".
-Duration = float | str
+from bulkgen.config.settings import MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, SETTINGS
+from bulkgen.errors import JobError, option_name, suggest
+from bulkgen.io.sources import STDIN, is_rows
+from bulkgen.io.storage import is_remote
+from bulkgen.text import shorten
+
+# A call adds to these tables key by key. It replaces any other option whole.
+MERGED_TABLES = ("params", "headers", "prices")
+# These are meant for one address, so a call that names another address does not inherit them.
+ADDRESS_OPTIONS = ("headers", "endpoints")
+SECRET_OPTIONS = ("base_url", *ADDRESS_OPTIONS)
+PATH_OPTIONS = ("input", "output", "journal", "schema", "check", "tools")
+MAX_REPR_LENGTH = 80
+# The settings have their own help, which the command line shows too.
+TABLE_HELP = {
+    "max_tokens": "Longest answer.",
+    "params": "Chat fields, such as temperature.",
+    "prices": "USD per million tokens, by model.",
+    "messages": "Messages that come before the prompt, each with a role and a content template.",
+    "data": "Files of rows that templates can read, by name.",
+    "each": "Lists that multiply each row, by name.",
+    "fill": "Templates of the cells that `fill` writes, by heading.",
+    "headers": "HTTP headers to send with each request.",
+    "endpoints": "Several addresses or keys to spread the requests over.",
+}
 
 
 class ArrowStream(Protocol):
@@ -15,17 +45,23 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
+PathName = str | os.PathLike[str]
 Rows = Sequence[Mapping[str, Any]] | ArrowStream
+# A duration is a number of seconds, or text such as "2h".
+Duration = float | str
+# A time is a date or a datetime, or text that gives one of those or an age such as "24h".
+Time = date | str
 
 
-class Options(TypedDict, total=False):
+class CommonOptions(TypedDict, total=False):
+    """Every option except `model`, which `compare` takes as a list."""
+
     input: PathName | Rows | None
     output: PathName | None
     id: str | None
     provider: str | None
     base_url: str | None
     api_key_env: str | None
-    model: str | None
     system: str | None
     prompt: str | None
     stream: bool | None
@@ -83,3 +119,119 @@ class Options(TypedDict, total=False):
     fill: Mapping[str, str] | None
     headers: Mapping[str, str] | None
     endpoints: Sequence[Mapping[str, Any]] | None
+
+
+class Options(CommonOptions, total=False):
+    """The options of a job. None leaves an option unset."""
+
+    model: str | None
+
+
+def describe_options() -> list[str]:
+    """Return lines that give the type and the meaning of each option, for the docstring of `Job`."""
+    lines = []
+    for name, annotation in sorted(Options.__annotations__.items()):
+        type_name = annotation.__forward_arg__.removesuffix(" | None")
+        meaning = SETTINGS[name].help if name in SETTINGS else TABLE_HELP[name]
+        lines += [f"{name} : {type_name}", f"    {meaning}"]
+    return lines
+
+
+def format_option(name: str, value: object) -> str:
+    """Format an option for the repr of a job, leaving out secrets and long values."""
+    # An unknown option may be a key that was passed by mistake.
+    if name in SECRET_OPTIONS or name not in Options.__annotations__:
+        return f"{name}=<hidden>"
+    if name == "input" and is_rows(value):
+        return f"{name}=<{type(value).__name__}>"
+    return f"{name}={shorten(_format_value(value), MAX_REPR_LENGTH)}"
+
+
+def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Combine the options of a job's constructor with those of one call, which take precedence."""
+    inherited = dict(defaults)
+    for name in _superseded_options(defaults, overrides):
+        inherited.pop(name, None)
+    merged = inherited | dict(overrides)
+    for name in MERGED_TABLES:
+        if isinstance(inherited.get(name), Mapping) and isinstance(overrides.get(name), Mapping):
+            merged[name] = {**inherited[name], **overrides[name]}
+    return merged
+
+
+def resolve_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the options with their relative paths resolved against a folder."""
+
+    def resolve(value: Any) -> Any:
+        return resolve_path(value, folder) if value and isinstance(value, str | os.PathLike) else value
+
+    resolved = {name: resolve(value) if name in PATH_OPTIONS else value for name, value in options.items()}
+    if isinstance(options.get("tools"), list | tuple):
+        resolved["tools"] = [resolve(tool) for tool in options["tools"]]
+    if isinstance(options.get("data"), Mapping):
+        resolved["data"] = {name: resolve(file) for name, file in options["data"].items()}
+    return resolved
+
+
+def resolve_path(path: object, folder: Path) -> str:
+    """Resolve a relative path against a folder. A URL, and "-" for a standard stream, stay as they are."""
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str) or "\0" in name:
+        raise JobError(f"A file's name must be text or a path, not {path!r:.60}.")
+    if is_remote(name) or name == STDIN:
+        return name
+    return str(folder / os.path.expanduser(name))  # noqa: PTH111  (pathlib raises for a name like "~$book.xlsx")
+
+
+def parse_list(values: object) -> list[str]:
+    """Read an argument that takes a list of text. A single value stands for a list of one, and None for none."""
+    if values is None:
+        return []
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [str(values)]
+    return [str(value) for value in values]
+
+
+def parse_choices(name: str, values: object, choices: Sequence[str]) -> list[str]:
+    """Read an argument that takes a list of choices, in any letter case."""
+    chosen = [value.lower() for value in parse_list(values)]
+    for value in chosen:
+        if value not in choices:
+            raise JobError(f'{option_name(name)} cannot be "{value}". {suggest(value, choices)}')
+    return list(dict.fromkeys(chosen))
+
+
+def parse_count(name: str, value: Any, maximum: int | None = None) -> int:
+    """Read an argument that takes a whole number of at least 1."""
+    # NumPy's integers are not ints, but they have `__index__`.
+    is_whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not is_whole or value < 1 or (maximum is not None and value > maximum):
+        allowed = "1 or more" if maximum is None else f"from 1 to {maximum:,}"
+        raise JobError(f"{option_name(name)} must be a whole number, {allowed}, not {value!r}.")
+    return int(value)
+
+
+def _superseded_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> list[str]:
+    """List the constructor's options that a call makes void, so that a key never goes to another provider."""
+
+    def is_changed(name: str) -> bool:
+        return name in overrides and str(overrides[name]).lower() != str(defaults.get(name)).lower()
+
+    names: list[str] = []
+    if is_changed("provider"):
+        names += [*PROVIDER_SETTINGS, *ADDRESS_OPTIONS]
+    if is_changed("base_url"):
+        names += ADDRESS_OPTIONS
+    # `max_tokens` normally beats `params`, but the call's choice must beat the constructor's.
+    params = overrides.get("params")
+    if isinstance(params, Mapping) and any(name in params for name in MAX_TOKENS_FIELDS):
+        names.append("max_tokens")
+    return names
+
+
+def _format_value(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_format_value, value))}]"
+    if callable(value):
+        return getattr(value, "__name__", f"<{type(value).__name__}>")
+    return repr(value)

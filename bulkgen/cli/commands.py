@@ -1,31 +1,327 @@
-"""The commands, by task. Each imports what it needs only when it runs, which keeps `--help` quick."""
+"""The commands. Their docstrings are their help.
+
+A command's flags have the names of the arguments of the method that it calls. A command returns its exit code, or None
+for 0.
+"""
+
+from dataclasses import asdict
+from typing import Any
 
 import click
 
-from bulkgen.cli import history, looking, options, preparing, publishing, running
+from bulkgen.cli import options, printing
+from bulkgen.cli.console import Console
+from bulkgen.cli.options import JobCommand, format_examples
+from bulkgen.results import STATUSES, Summary
 
-BY_TASK = {
-    "Prepare": (preparing.init, preparing.plan, preparing.preview, preparing.compare),
-    "Run": (running.run, running.retry, running.cancel),
-    "Look": (looking.status, looking.show, looking.report, looking.export),
-    "Edit and publish": (publishing.review, publishing.apply, publishing.fill),
-    "History": (history.runs, history.undo, history.prune),
+ROW_COUNT = click.IntRange(1, 1000)
+
+
+@click.command(epilog=format_examples("bulkgen init products.csv > job.toml"))
+@click.argument("source", metavar="INPUT", type=click.Path())
+@options.setting_flag("encoding")
+@options.setting_flag("delimiter")
+@options.setting_flag("sheet")
+def init(source: str, **flags: str | None) -> None:
+    """Print a job file made from an input's columns."""
+    from bulkgen.cli.starter import create_starter_job
+
+    click.echo(create_starter_job(source, flags).encode())
+
+
+@click.command(cls=JobCommand, epilog=format_examples("bulkgen plan job.toml"))
+@options.target
+@options.as_json
+@options.job_flags()
+@click.pass_obj
+def plan(console: Console, /, target: str, **flags: Any) -> None:
+    """Say what a run would send and cost. Sends nothing."""
+    result = console.create_job(target, flags).plan()
+    if console.as_json:
+        console.print_json(result)
+    else:
+        printing.print_plan(console.stdout, result)
+
+
+@click.command(cls=JobCommand, epilog=format_examples("bulkgen preview job.toml -n 5"))
+@options.target
+@click.option("-n", type=ROW_COUNT, default=3, metavar="N", help="Rows to answer. [3]")
+@options.verbose
+@options.job_flags()
+@click.pass_obj
+def preview(console: Console, /, target: str, n: int, **flags: Any) -> int:
+    """Answer a few rows, and project the cost of the rest."""
+    console.catch_signals()
+    result = console.create_job(target, flags).preview(n)
+    printing.print_preview(console.stdout, result)
+    if result.stopped:
+        console.print_stop(result.stopped, result.stop_message)
+    return console.signal_exit_code or result.exit_code
+
+
+@click.command(
+    cls=JobCommand,
+    epilog=format_examples("bulkgen compare short.toml warm.toml", "bulkgen compare job.toml --model A --model B"),
+)
+@click.argument("jobs", metavar="JOB...", nargs=-1, required=True, type=click.Path())
+@click.option("-n", type=ROW_COUNT, default=20, metavar="N", help="Rows to answer. [20]")
+@click.option("--model", multiple=True, metavar="NAME", help="A model to try. Repeats.")
+@click.option("--page", default="compare.html", type=click.Path(), help="Page to write. [compare.html]")
+@options.as_json
+@options.job_flags(exclude=("model",))
+@click.pass_obj
+def compare(console: Console, /, jobs: tuple[str, ...], n: int, model: tuple[str, ...], page: str, **flags: Any) -> int:
+    """Answer the same rows under several jobs or models."""
+    console.catch_signals()
+    from bulkgen.api.job import compare as compare_jobs
+
+    distinct_jobs = [console.create_job(target, flags) for target in dict.fromkeys(jobs)]
+    result = compare_jobs(distinct_jobs, n, page=page, model=model)
+    if console.as_json:
+        console.print_json(result)
+    else:
+        printing.print_comparison(console.stdout, result)
+    for candidate in result.candidates:
+        if candidate.stopped:
+            console.print_stop(candidate.stopped, f"{candidate.name}: {candidate.stop_message}")
+    return console.signal_exit_code or result.exit_code
+
+
+@click.command(
+    cls=JobCommand,
+    epilog=format_examples("bulkgen run job.toml", 'bulkgen run prompts.jsonl --provider syntic --model "Amara S1.2"'),
+)
+@options.target
+@options.as_json
+@options.quiet
+@options.verbose
+@options.job_flags()
+@click.pass_obj
+def run(console: Console, /, target: str, **flags: Any) -> int:
+    """Send what is missing, and write the output. Also resumes."""
+    console.catch_signals()
+    job = console.create_job(target, flags)
+    job.avoid_numpy = True
+    return _finish_run(console, job.run())
+
+
+@click.command(cls=JobCommand, epilog=format_examples("bulkgen retry job.toml --code truncated --max-tokens 800"))
+@options.target
+@click.option("--code", multiple=True, metavar="CODE", help="Only rows that failed with this code. Repeats.")
+@click.option("--row", multiple=True, metavar="ID", help="This row, even if it is ok. Repeats.")
+@options.as_json
+@options.quiet
+@options.verbose
+@options.job_flags()
+@click.pass_obj
+def retry(console: Console, /, target: str, code: tuple[str, ...], row: tuple[str, ...], **flags: Any) -> int:
+    """Send failed rows again."""
+    console.catch_signals()
+    job = console.create_job(target, flags)
+    job.avoid_numpy = True
+    return _finish_run(console, job.retry(code=code, row=row))
+
+
+@click.command(cls=JobCommand, epilog=format_examples("bulkgen cancel job.toml"))
+@options.target
+@click.option("--forget", is_flag=True, help="Give up batches that the provider does not know.")
+@options.as_json
+@options.quiet
+@options.job_flags()
+@click.pass_obj
+def cancel(console: Console, /, target: str, forget: bool, **flags: Any) -> int:
+    """Cancel open batches, and collect what they had done."""
+    console.catch_signals()
+    summary = console.create_job(target, flags).cancel(forget=forget)
+    _print_summary(console, summary)
+    return summary.exit_code
+
+
+@click.command(epilog=format_examples("bulkgen status job.toml", "bulkgen status job.toml --by month --by model"))
+@options.where
+@click.option(
+    "--by",
+    multiple=True,
+    type=click.Choice(("day", "month", "model", "run"), case_sensitive=False),
+    help="Add up the spend by this. Repeats.",
+)
+@options.since
+@options.until
+@options.as_json
+@click.pass_obj
+def status(console: Console, /, where: str, **flags: Any) -> None:
+    """Show counts, spend and errors. Works during a run."""
+    result = console.create_job(where).status(**flags)
+    if console.as_json:
+        fields = asdict(result)
+        if result.spend is None:
+            del fields["spend"]
+        console.print_json(fields)
+    else:
+        printing.print_status(console.stdout, result)
+
+
+@click.command(epilog=format_examples("bulkgen show job.toml LAV-2L"))
+@options.where
+@click.argument("id")
+@options.as_json
+@click.pass_obj
+def show(console: Console, /, where: str, id: str) -> None:
+    """Show one row's conversation and every attempt."""
+    row = console.create_job(where).show(id)
+    if console.as_json:
+        console.print_json(row)
+    else:
+        printing.print_row(console.stdout, row)
+
+
+@click.command(epilog=format_examples("bulkgen report job.toml catalogue.html"))
+@options.where
+@click.argument("file", type=click.Path(), required=False)
+@options.quiet
+@click.pass_obj
+def report(console: Console, /, where: str, file: str | None) -> None:
+    """Write one HTML page that works offline."""
+    console.create_job(where).report(file)
+
+
+@click.command(
+    epilog=format_examples(
+        "bulkgen export job.toml new.csv --since 24h --columns sku,content",
+        "bulkgen export job.toml ledger.xlsx --attempts",
+    )
+)
+@options.where
+@options.file
+@click.option(
+    "--status",
+    multiple=True,
+    type=click.Choice(STATUSES, case_sensitive=False),
+    help="Only rows with this status. Repeats.",
+)
+@options.since
+@options.until
+@click.option("--columns", metavar="A,B", help="Only these columns, in this order.")
+@click.option("--attempts", is_flag=True, help="Write the ledger: a row for each attempt.")
+@click.option("--format", type=click.Choice(("openai-batch", "messages")), help="JSONL in another program's shape.")
+@options.raw
+@options.quiet
+@click.pass_obj
+def export(console: Console, /, where: str, file: str, **flags: Any) -> None:
+    """Write results as .csv, .xlsx, .jsonl or .parquet; - is stdout."""
+    console.create_job(where).export(file, **flags)
+
+
+@click.command(epilog=format_examples("bulkgen review job.toml sheet.xlsx", "bulkgen review job.toml review.html"))
+@options.where
+@options.file
+@click.option("--all", is_flag=True, help="Every row with a text, decided or not.")
+@options.quiet
+@click.pass_obj
+def review(console: Console, /, where: str, file: str, all: bool) -> None:
+    """Write texts for an editor, as .xlsx, .csv or .html."""
+    console.create_job(where).review(file, all=all)
+
+
+@click.command(cls=JobCommand, epilog=format_examples("bulkgen apply job.toml sheet.xlsx"))
+@options.target
+@options.file
+@options.as_json
+@options.quiet
+@options.job_flags()
+@click.pass_obj
+def apply(console: Console, /, target: str, file: str, **flags: Any) -> int:
+    """Take an editor's decisions from .xlsx or .csv."""
+    console.catch_signals()
+    result = console.create_job(target, flags).apply(file)
+    if console.as_json:
+        console.print_json(result)
+    elif result.exit_code or not console.quiet:
+        printing.print_apply_result(console.stdout, result)
+    return result.exit_code
+
+
+@click.command(cls=JobCommand, epilog=format_examples("bulkgen fill job.toml import.csv --changed --raw"))
+@options.target
+@options.file
+@click.option("--changed", is_flag=True, help="Only rows that differ from the input, with their groups.")
+@options.raw
+@options.quiet
+@options.job_flags()
+@click.pass_obj
+def fill(console: Console, /, target: str, file: str, changed: bool, raw: bool, **flags: Any) -> None:
+    """Write the input again, with the answers in its cells."""
+    console.catch_signals()
+    console.create_job(target, flags).fill(file, changed=changed, raw=raw)
+
+
+@click.command(epilog=format_examples("bulkgen runs job.toml"))
+@options.where
+@options.as_json
+@click.pass_obj
+def runs(console: Console, /, where: str) -> None:
+    """List the runs, with how each ended and what it cost."""
+    history = console.create_job(where).runs()
+    if console.as_json:
+        console.print_json({"runs": history})
+    else:
+        printing.print_runs(console.stdout, history)
+
+
+@click.command(epilog=format_examples("bulkgen undo job.toml", "bulkgen undo job.toml --run 12"))
+@options.where
+@click.option("--run", type=click.IntRange(1), metavar="N", help="The run. [the last that changed any row]")
+@options.as_json
+@options.quiet
+@click.pass_obj
+def undo(console: Console, /, where: str, run: int | None) -> None:
+    """Withdraw a run's answers, and go back to the texts before."""
+    console.catch_signals()
+    result = console.create_job(where).undo(run=run)
+    if console.as_json:
+        console.print_json(result)
+    elif not console.quiet:
+        printing.print_undo_result(console.stdout, result)
+
+
+@click.command(epilog=format_examples("bulkgen prune job.toml --keep 30d"))
+@options.where
+@click.option("--keep", default="90d", metavar="TIME", help="Keep texts that were in use within this time. [90d]")
+@options.quiet
+@click.pass_obj
+def prune(console: Console, /, where: str, keep: str) -> None:
+    """Free old texts in the journal, and shrink it."""
+    console.catch_signals()
+    result = console.create_job(where).prune(keep=keep)
+    if not console.quiet:
+        printing.print_prune_result(console.stdout, result)
+
+
+COMMANDS_BY_TASK = {
+    "Prepare": (init, plan, preview, compare),
+    "Run": (run, retry, cancel),
+    "Look": (status, show, report, export),
+    "Edit and publish": (review, apply, fill),
+    "History": (runs, undo, prune),
 }
 
 
-class ByTask(click.Group):
+class TaskGroup(click.Group):
+    """A group whose help lists the commands by task."""
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
-        for task, commands in BY_TASK.items():
+        for task, commands in COMMANDS_BY_TASK.items():
+            rows = [(f"{command.name:<{width}}", command.get_short_help_str(70)) for command in commands]
             with formatter.section(task):
-                formatter.write_dl([(f"{each.name:<{width}}", each.get_short_help_str(70)) for each in commands])
+                formatter.write_dl(rows)
 
 
 @click.group(
-    cls=ByTask,
-    commands=[command for commands in BY_TASK.values() for command in commands],
+    cls=TaskGroup,
+    commands=[command for commands in COMMANDS_BY_TASK.values() for command in commands],
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog=options.examples("bulkgen init products.csv > job.toml", "bulkgen preview job.toml", "bulkgen run job.toml"),
+    epilog=format_examples("bulkgen init products.csv > job.toml", "bulkgen preview job.toml", "bulkgen run job.toml"),
 )
 @click.version_option(package_name="bulkgen", message="%(prog)s %(version)s")
 def bulkgen() -> None:
@@ -33,3 +329,23 @@ def bulkgen() -> None:
 
     TARGET is a job file (.toml), or an input file with flags. WHERE is a job file or an output file.
     """
+
+
+def _finish_run(console: Console, summary: Summary) -> int:
+    """Print the result of `run` or `retry`, and return its exit code."""
+    # Under cron, a run that only waits for its batches has gone well, and must not cause an email.
+    is_silent = console.quiet and not console.as_json and summary.stopped == "batch"
+    if not is_silent:
+        if summary.exit_code:
+            console.flush_warnings()
+        _print_summary(console, summary)
+    return summary.exit_code
+
+
+def _print_summary(console: Console, summary: Summary) -> None:
+    if console.as_json:
+        console.print_json(summary)
+    elif summary.exit_code or not console.quiet:
+        printing.print_summary(console.stdout, summary)
+    if summary.stopped:
+        console.print_stop(summary.stopped, summary.stop_message)

@@ -1,74 +1,93 @@
-"""A command's ties to the process: its streams and its signals."""
+"""The streams and the signals of the process, and the flags that decide what is printed."""
 
 import io
+import json
 import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from bulkgen.cli.terminal import Screen, point_at_nothing
+import msgspec
+
+from bulkgen.cli.progress import ConsoleObserver
+from bulkgen.cli.terminal import Terminal, redirect_to_devnull
+from bulkgen.runtime import Interrupts, RunContext
 
 if TYPE_CHECKING:
-    from bulkgen.cli.progress import ProgressView
-    from bulkgen.runtime import Interrupts
+    from bulkgen.cli.job import CliJob
 
 
 class Console:
+    """The object that click passes to every command."""
+
     def __init__(self) -> None:
-        for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
-            if getattr(sys, name) is None:  # left closed, its number would go to the journal, and prints with it
-                point_at_nothing(descriptor)
-                setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
-        for stream in (sys.stdout, sys.stderr):
-            if isinstance(stream, io.TextIOWrapper):
-                stream.reconfigure(errors="backslashreplace")
-        self.out, self.err = Screen(sys.stdout), Screen(sys.stderr, is_dispensable=True)
+        _prepare_standard_streams()
+        self.stdout = Terminal(sys.stdout)
+        self.stderr = Terminal(sys.stderr, ignore_errors=True)
+        # The flags `--json`, `--quiet` and `--verbose` set these.
         self.as_json = False
-        self.signal_code = 0
-        self._view: ProgressView | None = None
+        self.quiet = False
+        self.verbose = False
+        # This is 128 plus the number of the first signal that was caught, or 0.
+        self.signal_exit_code = 0
+        self._interrupts = Interrupts()
+        self._observer: ConsoleObserver | None = None
 
-    @contextmanager
-    def watching(
-        self, *, as_json: bool = False, quiet: bool = False, verbose: bool = False
-    ) -> Iterator["ProgressView"]:
-        from bulkgen.cli.progress import ProgressView
+    def create_job(self, target: str, flags: dict[str, Any] | None = None) -> "CliJob":
+        # This import is deferred to keep `--help` quick.
+        from bulkgen.cli.job import CliJob
 
-        self.as_json, self._view = as_json, ProgressView(self.err, quiet=quiet, verbose=verbose)
-        try:
-            with redirect_stdout(sys.stderr):  # what a tool prints must not land in the summary
-                yield self._view
-        finally:
-            self._view.close()
+        return CliJob(self, target, flags or {})
 
-    def interrupts(self) -> "Interrupts":
-        from bulkgen.runtime import Interrupts
-
-        interrupts = Interrupts()
+    def catch_signals(self) -> None:
+        """Turn SIGINT and SIGTERM into interrupts, so that a command which writes can stop safely."""
 
         def on_signal(number: int, _: object) -> None:
-            self.signal_code = interrupts.exit_code = self.signal_code or 128 + number
-            interrupts.add()
+            self.signal_exit_code = self.signal_exit_code or 128 + number
+            self._interrupts.exit_code = self.signal_exit_code
+            self._interrupts.add()
 
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
-        return interrupts
+
+    @contextmanager
+    def open_context(self) -> Iterator[RunContext]:
+        """Yield the context for a command, and remove its progress bar afterwards."""
+        self._observer = ConsoleObserver(self.stdout, self.stderr, quiet=self.quiet, verbose=self.verbose)
+        try:
+            # Whatever the job's tools print must not get mixed into the result.
+            with redirect_stdout(sys.stderr):
+                yield RunContext(self._observer, self._interrupts)
+        finally:
+            self._observer.close()
+
+    def flush_warnings(self) -> None:
+        """Print the warnings that `--quiet` has held back."""
+        if self._observer:
+            self._observer.flush_warnings()
 
     def print_json(self, value: object) -> None:
-        import json
+        self.stdout.write_line(json.dumps(msgspec.to_builtins(value)))
 
-        import msgspec
+    def print_stop(self, reason: str, message: str | None) -> None:
+        self.stderr.print(message or "", label=f"stopped ({reason}): ", color="red")
 
-        self.out.write(json.dumps(msgspec.to_builtins(value)))
-
-    def stopped(self, reason: str, message: str) -> None:
-        self.err.say(message, label=f"stopped ({reason}): ", colour="red")
-
-    def fail(self, message: str, code: int) -> int:
-        if self._view:
-            self._view.release()
-        self.err.say(message, label="error: ", colour="red")
+    def print_error(self, message: str, exit_code: int) -> None:
+        self.flush_warnings()
+        self.stderr.print(message, label="error: ", color="red")
         if self.as_json:
-            self.print_json({"error": message, "exit_code": code, "stopped": "signal" if self.signal_code else None})
-        return code
+            stopped = "signal" if self.signal_exit_code else None
+            self.print_json({"error": message, "exit_code": exit_code, "stopped": stopped})
+
+
+def _prepare_standard_streams() -> None:
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        # If a stream stayed closed, the journal could get its descriptor, and printing would then corrupt the journal.
+        if getattr(sys, name) is None:
+            redirect_to_devnull(descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r"))
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")

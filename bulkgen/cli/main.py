@@ -1,12 +1,13 @@
-"""The entry point."""
+"""The entry point of the `bulkgen` command."""
 
 import signal
 
 
 def main() -> None:
-    # Python can drop a KeyboardInterrupt that lands in an import, and the job would then run. So Ctrl-C kills for now.
-    usual = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Python can drop a KeyboardInterrupt that is raised inside an import, and the job would then run. So until the
+    # imports are done, Ctrl-C kills the process.
+    previous_handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     from bulkgen.cli.process import run_and_exit
 
-    signal.signal(signal.SIGINT, usual)
+    signal.signal(signal.SIGINT, previous_handler)
     run_and_exit()

@@ -1,107 +1,105 @@
-"""Flags made from the job's settings."""
+"""The arguments and flags that several commands share, and the layout of `--help`.
 
-import json
+The job's flags are generated from its settings.
+"""
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
 from bulkgen.config import parsers
-from bulkgen.config.settings import SETTINGS, JobConfig, Setting
-from bulkgen.errors import JobError
+from bulkgen.config.settings import SETTINGS, JobConfig
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., Any])
 
-DURATION = Setting(parsers.duration, "", "", is_limit=False)
-
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-quiet = click.option("-q", "--quiet", is_flag=True, help="Print nothing unless the exit code is not 0.")
-verbose = click.option("-v", "--verbose", is_flag=True, help="Log each retry with its request id.")
-
-
-def setting(name: str) -> Callable[[Function], Function]:
-    each, flag, default = SETTINGS[name], "--" + name.replace("_", "-"), JobConfig().get(name)
-    if each.parse is parsers.boolean:
-        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=each.help)
-    short = ["-o"] if name == "output" else []
-    kind = click.Path() if each.parse in (parsers.path, parsers.schema) else None
-    told = f"{each.help} [{default}]" if default else each.help
-    return click.option(
-        *short,
-        flag,
-        metavar=each.metavar,
-        type=kind,
-        multiple=each.parse in (parsers.texts, parsers.functions),
-        help=told,
-    )
+# This is the width of the flags' column in every section of the help. A longer flag gets a line of its own.
+FLAG_WIDTH = 26
+HELP_SECTIONS = {
+    "Files": "input output journal id where encoding delimiter sheet",
+    "Provider": "provider model base_url api_key_env api header stream allow_fallback",
+    "Prompt": "prompt system images max_tokens param group samples",
+    "Answers": "schema check repairs tools turns tool_timeout allow_truncated review",
+    "Money": "budget token_budget budget_per billing_source limit dedupe prompt_cache",
+    "Batches": "batch wait due poll batch_rows",
+    "Reruns": "on_change max_changed max_failed",
+    "Rate and time": "rpm tpm concurrency attempts timeout patience deadline grace",
+    "Beyond one machine": "ray workers publish_every lease",
+}
+DEFAULT_CONFIG = JobConfig()
 
 
-def job_flags_but(*left_out: str) -> Callable[[Function], Function]:
-    def add_flags(function: Function) -> Function:
-        function = click.option("--param", multiple=True, metavar="KEY=VALUE", help="A chat field. Repeats.")(function)
-        function = click.option(
-            "--header", multiple=True, metavar="NAME=VALUE", help="Sent with each request. Repeats."
-        )(function)
-        function = click.option("--max-tokens", metavar="N", help="Longest answer.")(function)
-        for name in reversed(SETTINGS):
-            if name not in left_out:
-                function = setting(name)(function)
+class JobCommand(click.Command):
+    """A command whose help lists its own flags first, and then the job's flags by subject."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        records = {flag.name: record for flag in flags if (record := flag.get_help_record(ctx))}
+        job_sections = {
+            title: [records.pop(name) for name in names.split() if name in records]
+            for title, names in HELP_SECTIONS.items()
+        }
+        for title, section in {"Options": list(records.values()), **job_sections}.items():
+            with formatter.section(title):
+                formatter.write_dl([(flag.ljust(FLAG_WIDTH), text) for flag, text in section], FLAG_WIDTH)
+
+
+def format_examples(*lines: str) -> str:
+    """Return the epilog of a command's help. Its first character stops click from rewrapping the lines."""
+    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def job_flags(*, exclude: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """Return a decorator that adds a flag for each of the job's settings."""
+    decorators: list[Callable[[F], F]] = [setting_flag(name) for name in SETTINGS if name not in exclude]
+    decorators += [
+        click.option("--max-tokens", metavar="N", help="Longest answer."),
+        click.option("--header", multiple=True, metavar="NAME=VALUE", help="Sent with each request. Repeats."),
+        click.option("--param", multiple=True, metavar="KEY=VALUE", help="A chat field. Repeats."),
+    ]
+
+    def add_flags(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
         return function
 
     return add_flags
 
 
-def job_flags(function: Function) -> Function:
-    add_flags: Callable[[Function], Function] = job_flags_but()
-    return add_flags(function)
+def setting_flag(name: str) -> Callable[[F], F]:
+    """Return a decorator that adds the flag for one setting. The flag's text is parsed when the job is loaded."""
+    setting = SETTINGS[name]
+    flag = name.replace("_", "-")
+    if setting.parse is parsers.boolean:
+        return click.option(f"--{flag}/--no-{flag}", default=None, help=setting.help)
+    default = DEFAULT_CONFIG.get(name)
+    return click.option(
+        *(["-o"] if name == "output" else []),
+        f"--{flag}",
+        metavar=setting.metavar,
+        type=click.Path() if setting.parse in (parsers.path, parsers.schema) else None,
+        multiple=setting.parse in (parsers.texts, parsers.functions),
+        help=f"{setting.help} [{default}]" if default else setting.help,
+    )
 
 
-def candidates_from(targets: tuple[str, ...], models: tuple[str, ...], flags: dict[str, Any]) -> dict[str, JobConfig]:
-    """Each job with each model, by a name that tells it from the others."""
-    configs = {}
-    for target in targets:
-        for model in models or [None]:
-            parts = [target] if len(targets) > 1 else []
-            name = ", ".join([*parts, model] if model and len(models) > 1 else parts)
-            configs[name] = job_from(target, flags | {"model": model})
-    if len(configs) < 2:
-        raise JobError("There is only one candidate. Name two job files, or repeat --model.")
-    return configs
+def _console_flag(*names: str, help: str) -> Callable[[F], F]:
+    """Return a decorator for a flag that only affects printing. It sets the console's attribute of the same name."""
 
+    def set_attribute(ctx: click.Context, param: click.Parameter, value: bool) -> None:
+        setattr(ctx.obj, str(param.name), value)
 
-def job_from(target: str, flags: dict[str, Any]) -> JobConfig:
-    from bulkgen.config.load import load_config
-
-    params = dict(map(_param, flags.pop("param")))
-    tables = {"params": params, "headers": dict(map(_header, flags.pop("header"))) or None}
-    return load_config(target, {name: value for name, value in flags.items() if value != ()} | tables)
-
-
-def _header(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise JobError("--header takes NAME=VALUE, such as X-Team=catalogue.")
-    return name.strip(), value
-
-
-def _param(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise JobError(f'--param takes KEY=VALUE, such as temperature=0.2, not "{text}".')
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        return name, value
+    return click.option(*names, is_flag=True, expose_value=False, callback=set_attribute, help=help)
 
 
 target = click.argument("target", type=click.Path())
 where = click.argument("where", type=click.Path())
-
-
-def examples(*lines: str) -> str:
-    return "\b\nExample:\n" + "\n".join(f"  {line}" for line in lines)
-
+file = click.argument("file", type=click.Path())
 
 raw = click.option("--raw", is_flag=True, help="Leave CSV cells unescaped, for a program.")
 since = click.option("--since", metavar="TIME", help="From a date, a time or an age such as 24h.")
 until = click.option("--until", metavar="TIME", help="Up to a time, or to the end of a date.")
+
+as_json: Callable[[F], F] = _console_flag("--json", "as_json", help="Print one JSON object.")
+quiet: Callable[[F], F] = _console_flag("-q", "--quiet", help="Print nothing unless the exit code is not 0.")
+verbose: Callable[[F], F] = _console_flag("-v", "--verbose", help="Log each retry with its request id.")

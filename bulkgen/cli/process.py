@@ -1,4 +1,7 @@
-"""Runs one command, and ends the process with its exit code."""
+"""Run one command, and end the process with its exit code.
+
+The settings here affect the whole process, so the Python interface never applies them to a host program.
+"""
 
 import gc
 import os
@@ -11,31 +14,37 @@ import click
 
 from bulkgen.cli.commands import bulkgen
 from bulkgen.cli.console import Console
-from bulkgen.cli.terminal import point_at_nothing
-from bulkgen.cli.tuning import tune_process
-from bulkgen.errors import BulkgenError
+from bulkgen.cli.terminal import redirect_to_devnull
+from bulkgen.errors import BulkgenError, uses_flags
 
-EXIT_WAIT_S = 3
+EXIT_TIMEOUT_S = 3
 
 
 def run_and_exit() -> None:
-    tune_process()
-    console = Console()
-    code = _outcome(console)
+    # Rows create no reference cycles, so frequent garbage collection only costs time.
+    gc.set_threshold(100_000, 20, 100)
+    # Arrow's own allocator holds on to tens of megabytes that it has freed.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    uses_flags.set(True)
+
+    exit_code = _run_command(Console())
+
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
-        except OSError:  # or Python would try again at exit, and change the exit code
-            point_at_nothing(stream.fileno())
-    # Python waits at exit for threads that a tool left behind, which may be for ever.
-    last_resort = threading.Timer(EXIT_WAIT_S, os._exit, [code])
-    last_resort.daemon = True
-    last_resort.start()
-    gc.freeze()  # spares the last collection
-    sys.exit(code)
+        except OSError:
+            # Otherwise Python would flush again at exit, fail, and change the exit code.
+            redirect_to_devnull(stream.fileno())
+    # At exit, Python waits for any threads that a tool has left behind, and they may never end.
+    forced_exit = threading.Timer(EXIT_TIMEOUT_S, os._exit, [exit_code])
+    forced_exit.daemon = True
+    forced_exit.start()
+    # This skips the final garbage collection.
+    gc.freeze()
+    sys.exit(exit_code)
 
 
-def _outcome(console: Console) -> int:
+def _run_command(console: Console) -> int:
     try:
         return int(bulkgen.main(prog_name="bulkgen", obj=console, standalone_mode=False) or 0)
     except click.ClickException as error:
@@ -45,6 +54,11 @@ def _outcome(console: Console) -> int:
     except click.Abort:
         return 128 + signal.SIGINT
     except BulkgenError as error:
-        return console.fail(str(error), console.signal_code or error.exit_code)
+        message = str(error)
+        exit_code = console.signal_exit_code or error.exit_code
     except OSError as error:
-        return console.fail(f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}.", 1)
+        filename = f": {error.filename}" if error.filename else ""
+        message = f"{error.strerror or error}{filename}."
+        exit_code = 1
+    console.print_error(message, exit_code)
+    return exit_code

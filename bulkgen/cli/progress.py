@@ -1,105 +1,119 @@
-"""A run as it goes, on stderr: a bar on a terminal, else a plain line now and then."""
+"""Show a running command on stderr, with a progress bar on a terminal and an occasional line anywhere else."""
 
 import time
 from typing import Any
 
-from bulkgen.cli.terminal import Screen, escape_controls
+from bulkgen.cli.terminal import Terminal, escape_controls
 from bulkgen.runtime import Observer, Progress
 from bulkgen.text import count_of, format_cost, format_rate, format_seconds
 
-PLAIN_EVERY_S = 30
-UPGRADE_EVERY_S = 3
-BAR = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{remaining} left, {rate_noinv_fmt}{postfix}]"
+PROGRESS_LINE_INTERVAL_S = 30
+MIGRATION_LINE_INTERVAL_S = 3
+BAR_FORMAT = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{remaining} left, {rate_noinv_fmt}{postfix}]"
 
 
-class ProgressView(Observer):
-    """When `quiet`, warnings are held back until `release`, which is for a run that ends badly."""
+class ConsoleObserver(Observer):
+    """The command line's observer. If it is `quiet`, it holds warnings back in case the command ends badly."""
 
-    def __init__(self, screen: Screen, *, quiet: bool = False, verbose: bool = False) -> None:
-        self._screen, self._quiet, self._verbose = screen, quiet, verbose
-        self._held: list[str] = []
+    def __init__(self, stdout: Terminal, stderr: Terminal, *, quiet: bool, verbose: bool) -> None:
+        self._stdout = stdout
+        self._stderr = stderr
+        self._quiet = quiet
+        self._verbose = verbose
+        self._held_warnings: list[str] = []
         self._bar: Any = None
-        self._note: Any = None
-        self._started = self._printed = time.monotonic()
+        self._status_line: Any = None
+        self._started_at = time.monotonic()
+        self._last_line_at = self._started_at
+
+    def info(self, message: str) -> None:
+        if not self._quiet:
+            self._stdout.print(message)
 
     def warn(self, message: str) -> None:
-        line = self._screen.format(message, label="warning: ", colour="yellow")
         if self._quiet:
-            self._held.append(line)
+            self._held_warnings.append(message)
         else:
-            self._write(line)
+            self.alert(message)
 
     def alert(self, message: str) -> None:
-        self._write(self._screen.format(message, label="warning: ", colour="yellow"))
+        self._write_line(self._stderr.format(message, label="warning: ", color="yellow"))
 
     def retrying(self, message: str) -> None:
         if self._verbose:
-            self._write(self._screen.format(message, colour="dim"))
-
-    def upgrading(self, share_done: float) -> None:
-        if not self._quiet and (now := time.monotonic()) - self._printed >= UPGRADE_EVERY_S:
-            self._printed = now
-            self._write(f"Bringing the journal to this version's format: {share_done:.0%}")
-
-    def release(self) -> None:
-        while self._held:
-            self._write(self._held.pop(0))
-
-    def _write(self, line: str) -> None:
-        try:
-            if self._bar:
-                self._bar.write(line, file=self._screen.stream)
-            else:
-                self._screen.write(line)
-        except OSError:  # whoever was reading has gone, which must not cost the replies in flight
-            self._quiet = True
+            self._write_line(self._stderr.format(message, color="dim"))
 
     def progress(self, progress: Progress) -> None:
         if self._quiet:
             return
-        if self._screen.is_terminal:
-            self._draw(progress)
-        elif (now := time.monotonic()) - self._printed >= PLAIN_EVERY_S:
-            self._printed, rate = now, progress.done / (now - self._started)
-            left = f", {format_seconds((progress.total - progress.done) / rate)} left" if rate else ""
-            rows = f"{progress.done:,}/{progress.total:,} rows, {format_rate(rate)}{left}"
-            self._write(f"{rows}, {_tally(progress)}; {_pace(progress)}")
+        if self._stderr.is_tty:
+            self._draw_bar(progress)
+        elif self._is_line_due(PROGRESS_LINE_INTERVAL_S):
+            rate = progress.done / (time.monotonic() - self._started_at)
+            remaining = f", {format_seconds((progress.total - progress.done) / rate)} left" if rate else ""
+            rows = f"{progress.done:,}/{progress.total:,} rows, {format_rate(rate)}{remaining}"
+            self._write_line(f"{rows}, {_format_totals(progress)}; {_format_activity(progress)}")
 
-    def _draw(self, progress: Progress) -> None:
-        if self._bar is None:
-            from tqdm import tqdm
+    def on_migration(self, fraction_done: float) -> None:
+        if not self._quiet and self._is_line_due(MIGRATION_LINE_INTERVAL_S):
+            self._write_line(f"Bringing the journal to this version's format: {fraction_done:.0%}")
 
-            shared: dict[str, Any] = {"file": self._screen.stream, "leave": False, "dynamic_ncols": True, "miniters": 0}
-            self._bar = tqdm(total=progress.total, unit=" rows", bar_format=BAR, smoothing=0, **shared)
-            self._note = tqdm(bar_format="{desc}", position=1, **shared)
-        self._bar.total = progress.total
-        self._bar.set_postfix_str(_tally(progress), refresh=False)
-        self._bar.update(progress.done - self._bar.n)
-        self._note.set_description_str(_pace(progress))
+    def flush_warnings(self) -> None:
+        while self._held_warnings:
+            self.alert(self._held_warnings.pop(0))
 
     def close(self) -> None:
         if self._bar is not None:
-            self._note.close()
+            self._status_line.close()
             self._bar.close()
             self._bar = None
 
+    def _is_line_due(self, interval_s: float) -> bool:
+        """Return whether this long has passed since the last progress line. If it has, a new interval starts."""
+        now = time.monotonic()
+        if now - self._last_line_at < interval_s:
+            return False
+        self._last_line_at = now
+        return True
 
-def _tally(progress: Progress) -> str:
-    spend = (
-        f"{progress.tokens:,} tokens"
-        if progress.cost_usd is None
-        else format_cost(progress.cost_usd, progress.unpriced)
-    )
-    return f"{progress.failed:,} failed, {spend}"
+    def _write_line(self, line: str) -> None:
+        try:
+            if self._bar:
+                self._bar.write(line, file=self._stderr.stream)
+            else:
+                self._stderr.write_line(line)
+        except OSError:
+            # The reader has gone away, and that must not cost the replies in flight.
+            self._quiet = True
+
+    def _draw_bar(self, progress: Progress) -> None:
+        if self._bar is None:
+            from tqdm import tqdm
+
+            common: dict[str, Any] = {"file": self._stderr.stream, "leave": False, "dynamic_ncols": True, "miniters": 0}
+            self._bar = tqdm(total=progress.total, unit=" rows", bar_format=BAR_FORMAT, smoothing=0, **common)
+            self._status_line = tqdm(bar_format="{desc}", position=1, **common)
+        self._bar.total = progress.total
+        self._bar.set_postfix_str(_format_totals(progress), refresh=False)
+        self._bar.update(progress.done - self._bar.n)
+        self._status_line.set_description_str(_format_activity(progress))
 
 
-def _pace(progress: Progress) -> str:
+def _format_totals(progress: Progress) -> str:
+    if progress.cost_usd is None:
+        return f"{progress.failed:,} failed, {progress.tokens:,} tokens"
+    return f"{progress.failed:,} failed, {format_cost(progress.cost_usd, progress.unpriced)}"
+
+
+def _format_activity(progress: Progress) -> str:
     if progress.open_batches and not progress.in_flight:
-        return (
-            f"{count_of(progress.in_batches, 'request')} in {progress.open_batches:,} open "
-            f"{'batch' if progress.open_batches == 1 else 'batches'}"
-        )
+        batches = "batch" if progress.open_batches == 1 else "batches"
+        return f"{count_of(progress.in_batches, 'request')} in {progress.open_batches:,} open {batches}"
     if progress.endpoints:
-        return "; ".join(f"{escape_controls(name)}: {doing}" for name, doing in progress.endpoints.items())
-    found = f", limit about {format_rate(progress.found_per_second)}" if progress.found_per_second else ""
-    return f"{progress.in_flight} in flight{found}" + (f", held by {progress.held_by}" if progress.held_by else "")
+        return "; ".join(f"{escape_controls(name)}: {activity}" for name, activity in progress.endpoints.items())
+    parts = [f"{progress.in_flight} in flight"]
+    if progress.found_per_second:
+        parts.append(f"limit about {format_rate(progress.found_per_second)}")
+    if progress.held_by:
+        parts.append(f"held by {progress.held_by}")
+    return ", ".join(parts)

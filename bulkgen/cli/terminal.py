@@ -1,66 +1,87 @@
-"""Text for a terminal. What came from a row, a model or a provider cannot move the cursor or change colours."""
+"""Write text to a terminal, so that nothing from a row, a model or a provider can move the cursor or change colors."""
 
 import os
 import re
 import shutil
 import textwrap
+from collections.abc import Container
 from typing import TextIO
 
-# Control characters but tab and newline, marks that reverse the direction of text, and lone surrogates.
-UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-COLOURS = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
-WIDEST = 100
-NARROWEST = 20
+# This matches the control characters except tab and newline, the bidirectional overrides, and lone surrogates.
+UNSAFE_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+ANSI_CODES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33"}
+MAX_WIDTH = 100
+MIN_WIDTH = 20
 
 
-def escape_controls(text: str) -> str:
-    return UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+class Terminal:
+    """An output stream. Text is wrapped and colored only on a TTY, so that a log has one line for each message."""
 
+    def __init__(self, stream: TextIO, *, ignore_errors: bool = False) -> None:
+        self.stream = stream
+        self.is_tty = stream.isatty()
+        self._ignore_errors = ignore_errors
+        self._uses_color = self.is_tty and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
-def point_at_nothing(descriptor: int) -> None:
-    nothing = os.open(os.devnull, os.O_RDWR)
-    if nothing != descriptor:
-        os.dup2(nothing, descriptor)
-        os.close(nothing)
+    def print(
+        self, text: str = "", *, label: str = "", color: str | None = None, indent: int = 0, wrap: bool = True
+    ) -> None:
+        self.write_line(self.format(text, label=label, color=color, indent=indent, wrap=wrap))
 
+    def print_field(self, name: str, text: str, color: str = "bold", *, wrap: bool = True) -> None:
+        """Print a text after a name, which is padded so that the texts of several fields line up."""
+        self.print(text, label=f"{name:<9} ", color=color, wrap=wrap)
 
-class Screen:
-    """Wraps and colours only on a terminal, so that logs keep one line for each message."""
-
-    def __init__(self, stream: TextIO, *, is_dispensable: bool = False) -> None:
-        self.stream, self._is_dispensable = stream, is_dispensable
-        self.is_terminal = stream.isatty()
-        self._coloured = self.is_terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    def print_table(self, rows: list[list[str]], left_aligned: Container[int]) -> None:
+        """Print a table whose first row is its header. Columns are aligned right unless their index is listed."""
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for number, row in enumerate(rows):
+            cells = [
+                cell.ljust(widths[index]) if index in left_aligned else cell.rjust(widths[index])
+                for index, cell in enumerate(row)
+            ]
+            self.print("  ".join(cells).rstrip(), color=None if number else "bold", wrap=False)
 
     def format(
-        self, text: str, *, label: str = "", colour: str | None = None, indent: int = 0, wrap: bool = True
+        self, text: str, *, label: str = "", color: str | None = None, indent: int = 0, wrap: bool = True
     ) -> str:
-        """`colour` is for the label, or for the text where there is none. A command to copy must not `wrap`."""
-        lead, width = " " * indent + escape_controls(label), min(WIDEST, shutil.get_terminal_size().columns - 1)
+        """Escape, wrap and color a text.
+
+        The color applies to the label, or to the text if there is no label. Turn off `wrap` for a command to be copied.
+        """
+        prefix = " " * indent + escape_controls(label)
+        width = min(MAX_WIDTH, shutil.get_terminal_size().columns - 1) - len(prefix)
         lines = []
         for line in escape_controls(text).split("\n"):
-            fits = not (wrap and self.is_terminal) or len(lead) + len(line) <= width
-            room = max(NARROWEST, width - len(lead))
-            lines += [line] if fits else textwrap.wrap(line, room, break_long_words=False, break_on_hyphens=False)
-        body = ("\n" + " " * len(lead)).join(lines)
-        return self._painted(lead, colour) + body if label else lead + self._painted(body, colour)
+            if wrap and self.is_tty and len(line) > width:
+                lines += textwrap.wrap(line, max(MIN_WIDTH, width), break_long_words=False, break_on_hyphens=False)
+            else:
+                lines.append(line)
+        body = ("\n" + " " * len(prefix)).join(lines)
+        if label:
+            return self._colorize(prefix, color) + body
+        return prefix + self._colorize(body, color)
 
-    def _painted(self, text: str, colour: str | None) -> str:
-        return f"\x1b[{COLOURS[colour]}m{text}\x1b[0m" if colour and self._coloured else text
-
-    def say(
-        self, text: str = "", *, label: str = "", colour: str | None = None, indent: int = 0, wrap: bool = True
-    ) -> None:
-        self.write(self.format(text, label=label, colour=colour, indent=indent, wrap=wrap))
-
-    def write(self, line: str) -> None:
-        """A reader that has gone changes nothing. A full disk is an error, unless the stream is dispensable."""
+    def write_line(self, line: str) -> None:
+        """Write a line as it is. A closed pipe is never an error, and a full disk is one unless errors are ignored."""
         try:
             print(line, file=self.stream, flush=True)
         except OSError as error:
-            point_at_nothing(self.stream.fileno())
-            if not (self._is_dispensable or isinstance(error, BrokenPipeError)):
+            redirect_to_devnull(self.stream.fileno())
+            if not (self._ignore_errors or isinstance(error, BrokenPipeError)):
                 raise
 
-    def field(self, name: str, text: str, colour: str = "bold", *, wrap: bool = True) -> None:
-        self.say(text, label=f"{name:<9} ", colour=colour, wrap=wrap)
+    def _colorize(self, text: str, color: str | None) -> str:
+        return f"\x1b[{ANSI_CODES[color]}m{text}\x1b[0m" if color and self._uses_color else text
+
+
+def escape_controls(text: str) -> str:
+    """Replace each unsafe character with its escape sequence."""
+    return UNSAFE_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def redirect_to_devnull(descriptor: int) -> None:
+    devnull = os.open(os.devnull, os.O_RDWR)
+    if devnull != descriptor:
+        os.dup2(devnull, descriptor)
+        os.close(devnull)

@@ -1,1 +1,1 @@
-"""What each verb does, apart from how it is typed and printed."""
+"""One function for each command, and the session that locks and opens a job for them."""

@@ -1,66 +1,92 @@
-"""The commands that would mend what is left, and what must come before them."""
+"""Suggest the commands that would fix the failed and pending rows, and say what has to happen first."""
 
 import shlex
+from collections.abc import Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
+from bulkgen.commands.session import Session
 from bulkgen.config.invocation import shell_command
+from bulkgen.errors import command_name, format_flag, uses_flags
 from bulkgen.plan.guard import ALWAYS_ALLOWED
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.records import DUPLICATE, INVALID, Invocation, Run
+from bulkgen.records import DUPLICATE, INVALID, Invocation
 from bulkgen.state.counts import RowCounts
 from bulkgen.state.journal import Journal
 
-MAX_CODES = 20
-# Only what is written is paid for, so the room that is suggested for cut-off answers is generous.
-MORE_ROOM, LEAST_ROOM = 4, 1000
+# Only the tokens that a model writes are billed, so the limit that is suggested for truncated answers is generous.
+MAX_TOKENS_FACTOR = 4
+MIN_SUGGESTED_MAX_TOKENS = 1000
 
 
-class Mend(NamedTuple):
-    first: str
-    invocation: Invocation
-    verb: str
-    flags: tuple[str, ...] = ()
+class Fix(NamedTuple):
+    """A command that would fix some rows."""
 
-    def command(self, typed_in: str | None = None) -> str:
-        return shell_command(self.invocation, self.verb, *self.flags, typed_in=typed_in)
+    # This is empty, or says what has to happen first and ends in a colon and a space.
+    precondition: str
+    command: str
+    options: Mapping[str, object]
 
-
-class Advice(NamedTuple):
-    # For the commonest error codes.
-    by_code: dict[str, Mend]
-    for_pending: Mend
+    def format_for_shell(self, invocation: Invocation, working_folder: str | None = None) -> str:
+        """Return the command line for the job that `invocation` ran. Without `working_folder`, it works anywhere."""
+        flags = [format_flag(name, value) for name, value in self.options.items()]
+        return shell_command(invocation, self.command, *flags, typed_in=working_folder)
 
 
-def advise(journal: Journal, counted: RowCounts, invocation: Invocation, now: float) -> Advice:
-    last = next((run for run in reversed(journal.runs()) if run.command in ("run", "retry")), None)
-    first, by_code = _before_any(last, now) if last else "", {}
-    for code, _ in counted.errors.most_common(MAX_CODES):
-        if code in (INVALID, DUPLICATE):
-            by_code[code] = Mend("Mend those rows of the input, then: ", invocation, "run")
-        else:
-            room = [f"--max-tokens {_room_for_cut_off(journal, counted)}"] if code == TRUNCATED.code else []
-            by_code[code] = Mend(first, invocation, "retry", (f"--code {shlex.quote(code)}", *room))
-    if counted.undone and not first:
-        first = "An undo left rows pending. Mend what was wrong, then: "
-    return Advice(
-        by_code, Mend(first, invocation, "run", ("--on-change redo",) if counted.undone > ALWAYS_ALLOWED else ())
-    )
+def suggest_next_step(session: Session, counts: RowCounts, invocation: Invocation) -> str | None:
+    """Suggest a command for the most common error or, if no row has failed, for the rows that await an editor."""
+    if counts.errors:
+        code, _ = counts.errors.most_common(1)[0]
+        fix = suggest_fix_for_error(session, counts, code)
+        if uses_flags.get():
+            return fix.precondition + fix.format_for_shell(invocation, str(Path.cwd()))
+        return fix.precondition + command_name(fix.command, **fix.options)
+    if counts.statuses["waiting"]:
+        if uses_flags.get():
+            return f"bulkgen review {shlex.quote(session.files.output)} sheet.xlsx"
+        return 'job.review("sheet.xlsx")'
+    return None
 
 
-def _before_any(last: Run, now: float) -> str:
+def suggest_fix_for_error(session: Session, counts: RowCounts, code: str) -> Fix:
+    if code in (INVALID, DUPLICATE):
+        return Fix("Fix those rows of the input, then: ", "run", {})
+    options: dict[str, object] = {"code": [code]}
+    if code == TRUNCATED.code:
+        options["max_tokens"] = _suggest_max_tokens(session.journal, counts)
+    return Fix(_describe_precondition(session), "retry", options)
+
+
+def suggest_fix_for_pending(session: Session, counts: RowCounts) -> Fix:
+    precondition = _describe_precondition(session)
+    if counts.undone and not precondition:
+        precondition = "An undo left rows pending. Fix what was wrong, then: "
+    return Fix(precondition, "run", {"on_change": "redo"} if counts.undone > ALWAYS_ALLOWED else {})
+
+
+def _describe_precondition(session: Session) -> str:
+    """Say what has to happen before any request can succeed, given how the last run ended."""
+    last = next((run for run in reversed(session.journal.runs()) if run.command in ("run", "retry")), None)
+    if last is None:
+        return ""
     if last.budget_renews_at:
+        if last.budget_renews_at <= session.context.clock.wall():
+            return ""
         renewal = datetime.fromtimestamp(last.budget_renews_at, UTC)
-        return f"From {renewal:%Y-%m-%d %H:%M} UTC, or with a higher budget: " if last.budget_renews_at > now else ""
+        return f"From {renewal:%Y-%m-%d %H:%M} UTC, or with a higher budget: "
     if last.stopped == "budget" and not (last.totals and last.totals.requests):
         return "With a higher budget: "
     if last.stopped == "batch":
         return "When the batches have ended: "
     if last.stopped in ("quota", "outage"):
         return "When the provider takes requests again: "
-    return "When what stopped the last run is mended: " if last.exit_code in (1, 2, 4) else ""
+    # These are the exit codes for a failure, a refusal and a stop that needs a person.
+    if last.exit_code in (1, 2, 4):
+        return "When what stopped the last run is fixed: "
+    return ""
 
 
-def _room_for_cut_off(journal: Journal, counted: RowCounts) -> int:
-    written = journal.attempt(counted.cut_attempt).usage.completion_tokens if counted.cut_attempt else 0
-    return max(LEAST_ROOM, MORE_ROOM * max(counted.cut_at_tokens, written or 0))
+def _suggest_max_tokens(journal: Journal, counts: RowCounts) -> int:
+    tokens_written = journal.attempt(counts.cut_attempt).usage.completion_tokens if counts.cut_attempt else 0
+    return max(MIN_SUGGESTED_MAX_TOKENS, MAX_TOKENS_FACTOR * max(counts.cut_at_tokens, tokens_written or 0))

@@ -1,11 +1,10 @@
-"""`apply`: takes an editor's decisions from a sheet, and writes the output."""
+"""`apply`: record an editor's decisions from a sheet, and write the output."""
 
 from collections import Counter
-from dataclasses import dataclass
 
-from bulkgen.commands.republish import last_schema, republish
-from bulkgen.commands.session import Session, amending
-from bulkgen.commands.status import summarise
+from bulkgen.commands.rewrite import rewrite_output
+from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.commands.status import total_rows
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.cells import typed_cell, typed_value
@@ -15,9 +14,8 @@ from bulkgen.output.review_cells import TextCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_sheet import SheetLine, read_sheet
 from bulkgen.plan.scan import row_for_check
-from bulkgen.records import ALL_ROWS, APPROVED, VETOED, Manifest, UsageTotals
-from bulkgen.results import Summary
-from bulkgen.runtime import RunContext
+from bulkgen.records import ALL_ROWS, APPROVED, VETOED
+from bulkgen.results import ApplyResult, SheetProblem
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import decide, text_to_review
 from bulkgen.state.filled import FilledCells
@@ -27,109 +25,103 @@ from bulkgen.state.writer import Amendments
 from bulkgen.validation.job_code import job_code
 from bulkgen.validation.pipeline import ValidatorPipeline
 
-
-@dataclass
-class Problem:
-    id: str
-    line: int
-    # outdated or invalid.
-    kind: str
-    reason: str
+SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
 
 
-@dataclass
-class Applied:
-    """Counts of the sheet's lines."""
-
-    approved: int
-    edited: int
-    rejected: int
-    outdated: int
-    invalid: int
-    problems: list[Problem]
-    summary: Summary
-
-
-def apply(config: JobConfig, file: str, context: RunContext) -> Applied:
-    if not file.lower().endswith((".xlsx", ".xlsm", ".csv", ".tsv", ".txt")):
+def validate_apply(file: str) -> None:
+    if not file.lower().endswith(SHEET_SUFFIXES):
         raise JobError(f"apply reads .xlsx or .csv, and not {file}. The page has a button that saves a CSV.")
-    with amending(config, context) as session, storage_for(file).fetched() as path:
+
+
+def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
+    """Apply a sheet that has passed `validate_apply`. An edited text must pass the job's validators."""
+    journal = session.journal
+    with storage_for(file).fetched() as path:
         require_file(path, "sheet")
-        require_ids(session.require_output())
-        journal = session.journal
-        cells = TextCells(schema := last_schema(journal))
-        importer, lines = ReviewImporter(journal, cells, session.files.output), list(read_sheet(path, cells))
-        if lines and all(typed.seen and typed.seen.output != importer.output for typed in lines):
-            raise JobError(
-                f"{file} was made for another output than {session.files.output}. Name the job that it is from."
-            )
-        with job_code(config.with_settings(tools=())) as code, journal.transaction():
-            code.validators.schema = schema
-            kinds, problems = _Applier(session, importer, code.validators, context).apply_all(lines)
-        republish(session, context)
-        counts = {kind: kinds[kind] for kind in ("approved", "edited", "rejected", "outdated", "invalid")}
-        return Applied(**counts, problems=problems, summary=summarise(session, UsageTotals(), count_rows(journal)))
+        session.require_output_with_ids()
+        schema = load_last_schema(journal)
+        cells = TextCells(schema)
+        lines = list(read_sheet(path, cells))
+    importer = ReviewImporter(journal, cells, session.files.output)
+    if lines and all(line.seen and line.seen.output != importer.output for line in lines):
+        raise JobError(f"{file} was made for another output than {session.files.output}. Name the job that it is from.")
+
+    with job_code(config.with_settings(tools=())) as code, journal.transaction():
+        code.validators.schema = schema
+        kinds, problems = _DecisionRecorder(session, importer, code.validators).record_all(lines)
+    rewrite_output(session)
+    return ApplyResult(
+        **total_rows(count_rows(journal)),
+        approved=kinds["approved"],
+        edited=kinds["edited"],
+        rejected=kinds["rejected"],
+        outdated=kinds["outdated"],
+        invalid=kinds["invalid"],
+        problems=problems,
+    )
 
 
-def require_ids(manifest: Manifest) -> None:
-    if not manifest.has_ids:
-        raise JobError("The job's rows have no ids, so they cannot be known again. Set id or group, and run it.")
+class _DecisionRecorder:
+    """This validates the lines of a sheet, and adds their decisions to the journal."""
 
+    def __init__(self, session: Session, importer: ReviewImporter, validators: ValidatorPipeline) -> None:
+        self._session = session
+        self._journal = session.journal
+        self._importer = importer
+        self._validators = validators
+        self._check_cancelled = session.context.interrupts.raise_if_any
+        self._amendments = Amendments(session.journal, session.context.clock.wall())
 
-class _Applier:
-    def __init__(
-        self, session: Session, importer: ReviewImporter, validators: ValidatorPipeline, context: RunContext
-    ) -> None:
-        self._session, self._journal, self._importer, self._validators = session, session.journal, importer, validators
-        self._check_cancelled, self._observer = context.interrupts.raise_if_any, context.observer
-        self._amendments = Amendments(session.journal, context.clock.wall())
-
-    def apply_all(self, lines: list[SheetLine]) -> tuple[Counter[str], list[Problem]]:
-        numbers = self._importer.row_numbers(lines)
-        sharers = self._sharers(set(numbers.values()))
-        inputs = self._inputs_for_check({each for number in numbers.values() for each in sharers.get(number, [number])})
+    def record_all(self, lines: list[SheetLine]) -> tuple[Counter[str], list[SheetProblem]]:
+        """Return the number of lines with each kind of decision, and the lines that could not be accepted."""
+        row_numbers = self._importer.row_numbers(lines)
+        sharing_rows = self._find_rows_sharing_answers(set(row_numbers.values()))
+        affected = {other for number in row_numbers.values() for other in sharing_rows.get(number, [number])}
+        check_inputs = self._load_check_inputs(affected)
         kinds: Counter[str] = Counter()
         problems = []
-        for typed in lines:
+        for line in lines:
             self._check_cancelled()
-            number = numbers.get(typed.seen.row) if typed.seen else None
+            number = row_numbers.get(line.seen.row) if line.seen else None
             rows = list(load_history(self._journal, [number])) if number else []
-            decision = self._importer.rule_on(typed, rows[0] if rows else None)
+            decision = self._importer.rule_on(line, rows[0] if rows else None)
             if number and decision.kind in ("approved", "edited", "rejected"):
-                rows += load_history(self._journal, [each for each in sharers.get(number, ()) if each != number])
-                decision = self._examined(decision, rows, inputs)
-                self._record(typed, decision, rows)
+                others = [other for other in sharing_rows.get(number, ()) if other != number]
+                rows += load_history(self._journal, others)
+                decision = self._validate(decision, rows, check_inputs)
+                self._record(line, decision, rows)
             kinds[decision.kind] += 1
             if decision.is_only_a_note:
-                self._observer.alert(f"Line {typed.line} has a note and no decision, so the note is not kept.")
+                message = f"Line {line.line} has a note and no decision, so the note is not kept."
+                self._session.context.observer.alert(message)
             if decision.reason:
-                problems.append(
-                    Problem(rows[0].scanned.id if rows else typed.id, typed.line, decision.kind, decision.reason)
-                )
+                row_id = rows[0].scanned.id if rows else line.id
+                problems.append(SheetProblem(id=row_id, line=line.line, kind=decision.kind, reason=decision.reason))
         self._amendments.finish()
         return kinds, problems
 
-    def _sharers(self, numbers: set[int]) -> dict[int, list[int]]:
-        """For each of those rows, all that have its answer."""
+    def _find_rows_sharing_answers(self, numbers: set[int]) -> dict[int, list[int]]:
+        """For each of these rows, list all the rows that have the same answer, including itself."""
         if not self._journal.state().last_run.shares_requests:
             return {}
 
-        def answer_of(row: RowHistory) -> int:
-            answer = text_to_review(decide(row, self._importer.rules))
-            return answer.summary.attempt if answer else 0
+        def reviewed_attempt(row: RowHistory) -> int:
+            text = text_to_review(decide(row, self._importer.rules))
+            return text.summary.attempt if text else 0
 
-        answers = {row.number: answer_of(row) for row in load_history(self._journal, list(numbers))}
-        by_answer: dict[int, list[int]] = {answer: [] for answer in answers.values() if answer}
+        attempts = {row.number: reviewed_attempt(row) for row in load_history(self._journal, list(numbers))}
+        rows_by_attempt: dict[int, list[int]] = {attempt: [] for attempt in attempts.values() if attempt}
         for row in listed_rows(self._journal):
-            if (answer := answer_of(row)) in by_answer:
-                by_answer[answer].append(row.number)
-        return {number: by_answer[answer] for number, answer in answers.items() if answer}
+            if (attempt := reviewed_attempt(row)) in rows_by_attempt:
+                rows_by_attempt[attempt].append(row.number)
+        return {number: rows_by_attempt[attempt] for number, attempt in attempts.items() if attempt}
 
-    def _inputs_for_check(self, numbers: set[int]) -> dict[str, bytes]:
-        """By id, and as a run would give them."""
+    def _load_check_inputs(self, numbers: set[int]) -> dict[str, bytes]:
+        """Return these rows by id, in the form in which a run would pass them to the job's check."""
         if not self._validators.check:
             return {}
-        manifest, filled = self._session.require_output(), FilledCells(self._journal)
+        manifest = self._session.require_output()
+        filled = FilledCells(self._journal)
         ids = {row.scanned.id for row in load_history(self._journal, list(numbers))}
         convert = typed_cell if self._journal.state().last_run.has_text_cells else typed_value
         inputs: dict[str, bytes] = {}
@@ -138,25 +130,28 @@ class _Applier:
                 inputs[row_id] = row_for_check({"id": row_id} | filled.unmasked(row_id, cells), convert)
         return inputs
 
-    def _examined(self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]) -> ReviewDecision:
-        if decision.kind == "edited":
-            for row in rows:
-                examined = self._validators.validate_blocking(
-                    inputs.get(row.scanned.id), decision.text or "", self._check_cancelled
-                )
-                if examined.problem:
-                    return ReviewDecision("invalid", examined.problem)
+    def _validate(self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]) -> ReviewDecision:
+        """Return the decision, or an invalid one if its edited text fails validation for any of the rows."""
+        if decision.kind != "edited":
+            return decision
+        text = decision.text or ""
+        for row in rows:
+            result = self._validators.validate_blocking(inputs.get(row.scanned.id), text, self._check_cancelled)
+            if result.problem:
+                return ReviewDecision("invalid", result.problem)
         return decision
 
-    def _record(self, typed: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:
-        amendments, source = self._amendments, typed.seen.source if typed.seen else ""
+    def _record(self, line: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:
+        amendments = self._amendments
+        source = line.seen.source if line.seen else ""
         if decision.text is not None:
-            amendments.edit(rows, decision.request_hash, decision.text, typed.note, source)
+            amendments.edit(rows, decision.request_hash, decision.text, line.note, source)
         elif answer := decision.answer:
             requests = [answer.link.request]
-            if decision.kind == "rejected":  # a row whose request has moved on is owed its new answer there
+            if decision.kind == "rejected":
+                # If a row's request has changed since this answer, the new request is the one to answer again.
                 for request_hash in {row.scanned.hash for row in rows} - {"", answer.link.hash}:
                     requests += amendments.link([row for row in rows if row.scanned.hash == request_hash], request_hash)
-            says = VETOED if decision.kind == "rejected" else APPROVED
+            verdict = VETOED if decision.kind == "rejected" else APPROVED
             for request in requests:
-                amendments.say(ALL_ROWS, request, answer.summary.attempt, says, note=typed.note, code=source)
+                amendments.say(ALL_ROWS, request, answer.summary.attempt, verdict, note=line.note, code=source)

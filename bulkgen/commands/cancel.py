@@ -1,54 +1,59 @@
-"""`cancel`: ends the open batches, and collects what they had done."""
+"""`cancel`: end the open batches, and collect the answers that they have so far."""
 
-from bulkgen.commands.advice import advise
-from bulkgen.commands.conclusion import conclude, recording_errors
-from bulkgen.commands.republish import republish
-from bulkgen.commands.run import Finished, concluded, run_in
-from bulkgen.commands.session import Session, amending
-from bulkgen.commands.status import status_of, summarise
+from dataclasses import replace
+
+from bulkgen.commands.advice import suggest_next_step
+from bulkgen.commands.rewrite import rewrite_output
+from bulkgen.commands.run import Runner, add_exit_status
+from bulkgen.commands.run_records import close_run
+from bulkgen.commands.session import Session
+from bulkgen.commands.status import summarize, summarize_all_runs
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.plan.prepare import Cancel
 from bulkgen.providers.endpoints import Credentials, endpoint_configs, load_credentials
 from bulkgen.records import UsageTotals
-from bulkgen.runtime import RunContext
-from bulkgen.send.stops import SendResult
+from bulkgen.results import Summary
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import count_rows
 from bulkgen.state.ledger import close_killed_runs
 from bulkgen.state.writer import note_amended
 
 
-def cancel(config: JobConfig, context: RunContext, *, forgets: bool) -> Finished:
-    with recording_errors(lambda: config, "cancel", context.clock), amending(config, context) as session:
-        if not BatchStore(session.journal).open():
-            context.observer.warn("No batch is open.")
-            found = status_of(session)
-            return Finished(found.summary, found.advice)
-        credentials = list(map(load_credentials, endpoint_configs(config)))
-        try:
-            return run_in(session, config, credentials, context, None, Cancel(forgets))
-        except JobError as error:
-            context.observer.warn(f"{error} Answers that need the schema or the check are left for the next run.")
-        return _without_input(session, config, credentials[0], context, Cancel(forgets))
+def cancel_batches(session: Session, config: JobConfig, *, forget: bool) -> Summary:
+    """Cancel the open batches. With `forget`, give up those that the provider does not know."""
+    observer = session.context.observer
+    if not BatchStore(session.journal).open():
+        observer.warn("No batch is open.")
+        return summarize_all_runs(session, count_rows(session.journal))
+    credentials = [load_credentials(endpoint) for endpoint in endpoint_configs(config)]
+    cancel = Cancel(forget)
+    try:
+        return Runner(session, config, credentials, cancel=cancel).run()
+    except JobError as error:
+        observer.warn(f"{error} Answers that need the schema or the check are left for the next run.")
+    return _cancel_without_plan(session, config, credentials[0], cancel)
 
 
-def _without_input(
-    session: Session, config: JobConfig, credentials: Credentials, context: RunContext, order: Cancel
-) -> Finished:
+def _cancel_without_plan(session: Session, config: JobConfig, credentials: Credentials, cancel: Cancel) -> Summary:
+    """Cancel the batches of a job that cannot be planned, for example because its input is gone."""
     from bulkgen.send.batch.runner import collect_ended  # aiohttp is slow to load
 
-    journal, clock = session.journal, context.clock
-    run = journal.start_run("cancel", credentials.profile.name, clock.wall())
-    stop = collect_ended(config, credentials, journal, run, context, order)
+    journal = session.journal
+    context = session.context
+    run = journal.start_run("cancel", credentials.profile.name, context.clock.wall())
+    stop = collect_ended(config, credentials, journal, run, context, cancel)
+    # Nothing has saved the run's totals, so they are added up from the ledger as they are after a kill.
     close_killed_runs(journal)
-    run, counted = journal.runs()[-1], count_rows(journal)
-    summary = concluded(
-        summarise(session, run.totals or UsageTotals(), counted), SendResult(UsageTotals(), stop), None, context
-    )
+    run = journal.runs()[-1]
+
+    counts = count_rows(journal)
+    summary = add_exit_status(summarize(session, run.totals or UsageTotals(), counts), stop, None, context)
     run.stopped = summary.stopped
-    conclude(journal, run, summary.exit_code, summary.stop_message, clock.wall())
+    close_run(journal, run, summary.exit_code, summary.stop_message, context.clock.wall())
     if session.manifest:
         note_amended(journal)
-        republish(session, context, may_settle=False)
-    return Finished(summary, advise(journal, counted, session.invocation, clock.wall()))
+        rewrite_output(session, mark_clean=False)
+    if summary.stopped:
+        return summary
+    return replace(summary, next_step=suggest_next_step(session, counts, session.last_invocation))

@@ -1,131 +1,116 @@
-"""`compare`: previews the same rows under several jobs or models."""
+"""`compare`: preview the same rows with several jobs or models, and write a page that shows them side by side."""
 
-from dataclasses import dataclass
-from itertools import starmap
 from statistics import median
-from typing import NamedTuple
 
-from bulkgen.commands.files import Files
-from bulkgen.commands.page_file import require_page_name
-from bulkgen.commands.preview import Preview, Previewed, preview_job
-from bulkgen.commands.sending import credentials_for
-from bulkgen.commands.session import planning
-from bulkgen.commands.surveyed import checked_plan
+from bulkgen.commands.files import JobFiles, validate_page_name
+from bulkgen.commands.plan import open_plan
+from bulkgen.commands.preview import Sample, SampledRow, preview_job
+from bulkgen.commands.sending import load_job_credentials, open_session_to_send
+from bulkgen.commands.session import open_session_to_plan
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.output.pages.cards import Card, Panel, cut, inputs_of, panel_of
+from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs, truncate
+from bulkgen.output.pages.layout import write_page
 from bulkgen.records import UsageTotals
-from bulkgen.runtime import EXIT_BY_STOP, Observer, RunContext
+from bulkgen.results import Candidate, Comparison, PreviewRow
+from bulkgen.runtime import RunContext
 from bulkgen.text import count_of, json_text
 
 
-@dataclass
-class Candidate:
-    """Tokens, latency and cost are those of the compared rows, whenever they were bought."""
+def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: RunContext) -> Comparison:
+    """Compare the jobs, which are given by name, on `count` rows.
 
-    name: str
-    ok: int
-    failed: int
-    pending: int
-    prompt_tokens: int
-    completion_tokens: int
-    # The median for a row, with its turns and repairs.
-    latency_s: float | None
-    cost_usd: float | None
-    unpriced_requests: int
-    projected_cost_usd: float | None
-    # What this command itself sent.
-    requests: int
-    stopped: str | None
-    stop_message: str | None
-
-    @property
-    def rows(self) -> int:
-        return self.ok + self.failed + self.pending
-
-
-class Comparison(NamedTuple):
-    candidates: list[Candidate]
-    cards: list[Card]
-
-    @property
-    def exit_code(self) -> int:
-        """A failed row is a finding, and no failure of the comparison."""
-        return next((EXIT_BY_STOP[each.stopped] for each in self.candidates if each.stopped), 0)
-
-
-def compare(configs: dict[str, JobConfig], count: int, page: str, context: RunContext) -> Comparison:
-    """`jobs` is by name. All are looked at before anything is sent, and so is the name of the page."""
-    require_page_name(page)
+    The jobs may share an output, so this opens a session for one at a time. All of them, and the name of the page, are
+    checked before anything is sent.
+    """
+    validate_page_name(page)
     ids: list[str] = []
     for name, config in configs.items():
-        Files.of(config).require_other(page)
-        ids = _ids_in(name, config, ids, count, context)
-    previews: dict[str, Preview] = {}
+        JobFiles.from_config(config).validate_destination(page)
+        ids = _choose_ids(name, config, ids, count, context)
+
+    samples: dict[str, Sample] = {}
     for name, config in configs.items():
-        if not (previews and context.interrupts.count):
-            previews[name] = preview_job(config, context, ids)
-    return Comparison(list(starmap(_candidate, previews.items())), _cards(ids, previews))
+        if samples and context.interrupts.count:
+            break
+        with open_session_to_send(config, context, "preview") as (session, credentials):
+            samples[name] = preview_job(session, config, credentials, ids)
+
+    candidates = [_summarize_candidate(name, sample) for name, sample in samples.items()]
+    cards = compress_cards(_build_cards(ids, samples))
+    write_page(page, "compare.html", [cards], candidates=candidates, row_count=len(ids))
+    return Comparison(candidates=candidates, page=page)
 
 
-def _ids_in(name: str, config: JobConfig, chosen: list[str], count: int, context: RunContext) -> list[str]:
-    """Those of the chosen rows that this job would answer too. The first job chooses."""
-    credentials_for(config)
-    check_cancelled = context.interrupts.raise_if_any
-    unheard = Observer()  # its preview gives the warnings
+def _choose_ids(name: str, config: JobConfig, chosen: list[str], count: int, context: RunContext) -> list[str]:
+    """Return those of the chosen ids that this job can answer too. If none are chosen yet, choose `count` of them."""
+    load_job_credentials(config)
+    # The warnings are left to the job's preview, so that they appear only once.
     with (
-        planning(config, context.observer) as session,
-        checked_plan(config, session.journal, check_cancelled, unheard, renders_all=not chosen) as plan,
+        open_session_to_plan(config, context) as session,
+        open_plan(session, config, render_all=not chosen, warn=False) as plan,
     ):
         positions = plan.table.positions_of(chosen) if chosen else plan.table.spread(count, with_failed=True)
         if not positions:
-            cause = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
-            raise JobError(f"{name} has {cause}.")
+            problem = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
+            raise JobError(f"{name} has {problem}.")
         return [plan.staging.at(position).scanned.id for position in positions]
 
 
-def _candidate(name: str, preview: Preview) -> Candidate:
-    ended = [row for row in preview.rows if row.answer or row.error]
+def _summarize_candidate(name: str, sample: Sample) -> Candidate:
+    finished = [row for row in sample.rows if row.result.status != "pending"]
+    attempted = [row for row in finished if row.attempts]
+    ok = sum(row.result.status == "ok" for row in finished)
+    latencies_s = [sum(attempt.latency_ms or 0 for attempt in row.attempts) / 1000 for row in attempted]
+
+    # Rows can share a request, and then its attempts count only once.
+    attempts = {attempt.number: attempt for row in attempted for attempt in row.attempts}
     totals = UsageTotals()
-    attempts = {each.number: each for row in ended for each in row.attempts}.values()
-    for attempt in attempts:
+    cost_in_run = 0.0
+    for attempt in attempts.values():
         totals.record(attempt)
-    as_run = sum((each.usage.cost_usd or 0) * (1 if each.batch_id else preview.price_factor) for each in attempts)
-    latencies = [sum(each.latency_ms or 0 for each in row.attempts) / 1000 for row in ended if row.attempts]
-    bought = len({row.attempts[0].number for row in ended if row.attempts})
-    ok = sum(1 for row in ended if row.answer)
+        cost_in_run += (attempt.usage.cost_usd or 0) * (1 if attempt.batch_id else sample.price_factor)
+    projected_cost = totals.cost_usd
+    if totals.cost_usd:
+        distinct_requests = len({row.attempts[0].number for row in attempted})
+        projected_cost = cost_in_run / distinct_requests * sample.total_requests
+
     return Candidate(
         name=name,
         ok=ok,
-        failed=len(ended) - ok,
-        pending=len(preview.rows) - len(ended),
+        failed=len(finished) - ok,
+        pending=len(sample.rows) - len(finished),
         prompt_tokens=totals.prompt_tokens,
         completion_tokens=totals.completion_tokens,
-        latency_s=median(latencies) if latencies else None,
+        latency_s=median(latencies_s) if latencies_s else None,
         cost_usd=totals.cost_usd,
         unpriced_requests=totals.unpriced,
-        projected_cost_usd=totals.cost_usd and as_run / bought * preview.requests_for_all,
-        requests=preview.totals.requests,
-        stopped=preview.stop.reason if preview.stop else None,
-        stop_message=preview.stop.message if preview.stop else None,
+        projected_cost_usd=projected_cost,
+        requests=sample.result.requests,
+        stopped=sample.result.stopped,
+        stop_message=sample.result.stop_message,
     )
 
 
-def _cards(ids: list[str], previews: dict[str, Preview]) -> list[Card]:
-    by_name = {name: {row.id: row for row in preview.rows} for name, preview in previews.items()}
+def _build_cards(ids: list[str], samples: dict[str, Sample]) -> list[Card]:
+    """Return a card for each row, with a panel for each candidate."""
+    rows_by_candidate = {name: {row.result.id: row for row in sample.rows} for name, sample in samples.items()}
     cards = []
     for position, row_id in enumerate(ids):
-        rows = {name: found.get(row_id, Previewed(row_id)) for name, found in by_name.items()}
+        missing = SampledRow(PreviewRow(id=row_id, status="pending"), {}, [])
+        rows = {name: rows_by_id.get(row_id, missing) for name, rows_by_id in rows_by_candidate.items()}
         inputs = {column: value for row in rows.values() for column, value in row.inputs.items()}
-        tags = ["failed"] if any(row.error for row in rows.values()) else []
-        cards.append(Card(position, row_id, inputs_of(inputs), list(starmap(_panel, rows.items())), tags))
+        panels = [_build_candidate_panel(name, row) for name, row in rows.items()]
+        tags = ["failed"] if any(row.result.status == "failed" for row in rows.values()) else []
+        cards.append(Card(position, row_id, format_inputs(inputs), panels, tags))
     return cards
 
 
-def _panel(name: str, row: Previewed) -> Panel:
-    if row.answer is None:
-        return Panel(name, error=cut(row.error or "Not answered"))
-    panel = panel_of(name, row.answer.text or json_text(row.answer.tool_calls), has_fields=row.fields is not None)
-    tokens = sum(each.usage.completion_tokens or 0 for each in row.attempts)
+def _build_candidate_panel(name: str, row: SampledRow) -> Panel:
+    result = row.result
+    if result.status != "ok":
+        return Panel(name, error=truncate(result.error or "Not answered"))
+    panel = build_panel(name, result.content or json_text(result.tool_calls), has_fields=result.fields is not None)
+    tokens = sum(attempt.usage.completion_tokens or 0 for attempt in row.attempts)
     panel.note = f"{count_of(tokens, 'token')} out, {count_of(len(row.attempts), 'request')}"
     return panel

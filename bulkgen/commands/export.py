@@ -1,7 +1,11 @@
-"""Exports the output's rows, or the ledger."""
+"""`export`: write the output's rows or the ledger to a file.
+
+Rows can also be written in two formats that other programs read: the results of OpenAI's Batch API, and conversations
+to fine-tune on.
+"""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -9,139 +13,248 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from bulkgen.commands.export_formats import batch_results, conversations
 from bulkgen.commands.period import Period
-from bulkgen.commands.session import Session, reading
-from bulkgen.errors import JobError, suggest
+from bulkgen.commands.session import Session
+from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.chunks import Counted, batched
 from bulkgen.io.columns import find_column
 from bulkgen.io.storage import is_remote, storage_for
 from bulkgen.output.exports import SUFFIXES, Destination, write_export, write_jsonl
 from bulkgen.output.parquet import COLUMNS, LEDGER, read_schema, read_tables, table_of
-from bulkgen.records import STATE_COLUMN, Attempt, Json
-from bulkgen.runtime import Observer
+from bulkgen.plan.prepare import folder_of
+from bulkgen.prompts.images import Images
+from bulkgen.records import STATE_COLUMN, Attempt, Json, digest
 from bulkgen.state.ledger import attempts_of
+from bulkgen.state.queries import requests_by_id
+from bulkgen.text import count_of, load_json
 
-COPIED = ("run", "latency_ms", "http_status", "error_code", "request_id", "completion_id", "model", "model_requested")
-STDOUT, STDOUT_DESCRIPTOR = "-", 1
+STDOUT = "-"
+STDOUT_DESCRIPTOR = 1
+JSONL_FORMATS = ("openai-batch", "messages")
+USAGE_FIELDS = ("prompt_tokens", "completion_tokens", "total_tokens")
+# Arrow builds this list anew on each access, which is too slow to do for every row.
+LEDGER_COLUMNS = LEDGER.names
+# These columns of the ledger are fields of `Attempt` with the same name.
+ATTEMPT_FIELDS = (
+    "run",
+    "latency_ms",
+    "http_status",
+    "error_code",
+    "request_id",
+    "completion_id",
+    "model",
+    "model_requested",
+    "billing_source",
+    "usage_estimated",
+    "cost_source",
+    "batch_id",
+    "endpoint",
+)
 
 
-class Selection(NamedTuple):
-    statuses: tuple[str, ...] = ()
-    since: str | None = None
-    columns: str | None = None
-    attempts: bool = False
-    raw: bool = False
-    until: str | None = None
-    # openai-batch or messages, in place of the columns.
-    shape: str | None = None
+class ExportOptions(NamedTuple):
+    """Which rows and columns to export, and in what form."""
+
+    statuses: Sequence[str]
+    period: Period
+    # This is a list of names, or one text with commas between the names. If it is empty, all columns are exported.
+    columns: str | Sequence[str]
+    attempts: bool
+    # This is one of `JSONL_FORMATS`, or None for the columns as they are.
+    format: str | None
+    raw: bool
+
+    @property
+    def needs_journal(self) -> bool:
+        return self.attempts or self.format == "messages"
 
 
-def export(where: str, file: str, selection: Selection, observer: Observer) -> int:
-    """Returns the number of rows written."""
-    if (suffix := ".jsonl" if file == STDOUT else Path(file).suffix.lower()) not in SUFFIXES:
+def validate_export(file: str, options: ExportOptions) -> None:
+    """Raise JobError if the file's name and the options do not go together."""
+    suffix = _suffix(file)
+    if suffix not in SUFFIXES:
         raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(SUFFIXES)}.")
-    if selection.shape and (suffix != ".jsonl" or selection.attempts or selection.columns):
+    if options.format and (suffix != ".jsonl" or options.attempts or options.columns):
         raise JobError(
-            "--format writes whole rows as JSONL. Name a .jsonl file or -, and leave out --attempts and --columns."
+            f"{option_name('format')} writes whole rows as JSONL. Name a .jsonl file or -, "
+            f"and leave out {option_name('attempts')} and {option_name('columns')}."
         )
-    if selection.attempts and selection.statuses:
-        raise JobError("Attempts have no status. Leave out --status, or --attempts.")
-    period = Period.of(selection.since, selection.until, datetime.now(UTC))
-    with reading(where, observer, history=selection.attempts or selection.shape == "messages") as session:
-        if file != STDOUT:
-            session.files.require_other(file)
-        if selection.attempts:
-            schema, tables, moment = LEDGER, _ledger(session), "started_at"
-            if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):
-                observer.warn(
-                    "The ledger lacks the attempts that were made with another journal, as in other containers."
-                )
-        elif session.manifest:
-            schema, tables, moment = (
-                read_schema(session.output_path),
-                read_tables(session.output_path),
-                "changed_at",
-            )
+    if options.attempts and options.statuses:
+        raise JobError(f"Attempts have no status. Leave out {option_name('status')}, or {option_name('attempts')}.")
+
+
+def export(session: Session, file: str, options: ExportOptions) -> None:
+    """Write the export to a file that has passed `validate_export`."""
+    observer = session.context.observer
+    if file != STDOUT:
+        session.files.validate_destination(file)
+    if options.attempts:
+        schema = LEDGER
+        tables = _read_ledger(session)
+        if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):
+            observer.warn("The ledger lacks the attempts that were made with another journal, as in other containers.")
+    elif session.manifest:
+        schema = read_schema(session.output_path)
+        tables = read_tables(session.output_path)
+    else:
+        raise session.missing_output_error()
+    names = _select_columns(options.columns, [name for name in schema.names if name != STATE_COLUMN])
+    row_count = 0
+
+    def selected_tables() -> Iterator[Any]:
+        nonlocal row_count
+        for table in tables:
+            session.context.interrupts.raise_if_any()
+            selected = _filter_rows(table, options)
+            row_count += selected.num_rows
+            yield selected.select(names).replace_schema_metadata()
+
+    with _open_destination(file) as destination:
+        if options.format:
+            row_count = _write_formatted(destination, selected_tables(), options.format, session)
         else:
-            raise JobError(f"There is no output at {session.files.output} yet. It is written when a run ends or stops.")
-        names = _chosen(selection.columns, [name for name in schema.names if name != STATE_COLUMN])
-        written = 0
+            selected_schema = schema.empty_table().select(names).schema
+            write_export(destination, _suffix(file), selected_schema, selected_tables(), raw=options.raw)
+    if file != STDOUT:
+        observer.info(f"Wrote {count_of(row_count, 'attempt' if options.attempts else 'row')} to {file}")
 
-        def narrowed() -> Iterator[Any]:
-            nonlocal written
-            for table in _filtered(tables, selection.statuses, moment, period):
-                written += table.num_rows
-                yield table.select(names).replace_schema_metadata()
 
-        with _destination(file) as draft:
-            if selection.shape:
-                return _write_shaped(draft, narrowed(), selection.shape, session)
-            write_export(draft, suffix, schema.empty_table().select(names).schema, narrowed(), raw=selection.raw)
-        return written
+def to_ledger_row(attempt: Attempt, providers: dict[int, str | None]) -> Json:
+    """Return an attempt as a row of the ledger. `providers` gives the provider of each run, by number."""
+    row = {name: getattr(attempt, name) for name in ATTEMPT_FIELDS} | structs.asdict(attempt.usage)
+    row["id"] = attempt.row_id
+    row["provider"] = attempt.provider or providers[attempt.run]
+    row["started_at"] = datetime.fromtimestamp(attempt.started_at, UTC)
+    return {name: row[name] for name in LEDGER_COLUMNS}
+
+
+def _suffix(file: str) -> str:
+    return ".jsonl" if file == STDOUT else Path(file).suffix.lower()
 
 
 @contextmanager
-def _destination(file: str) -> Iterator[Destination]:
-    if file != STDOUT:
-        with storage_for(file).replacing() as draft:
-            yield draft
-        return
-    with suppress(BrokenPipeError):  # the reader has had enough
-        yield STDOUT_DESCRIPTOR
+def _open_destination(file: str) -> Iterator[Destination]:
+    if file == STDOUT:
+        # A reader such as `head` closes the pipe when it has read enough.
+        with suppress(BrokenPipeError):
+            yield STDOUT_DESCRIPTOR
+    else:
+        with storage_for(file).replacing() as temporary_path:
+            yield temporary_path
 
 
-def _write_shaped(draft: Destination, tables: Iterable[Any], shape: str, session: Session) -> int:
-    own = [*COLUMNS.names, *(session.manifest.optional if session.manifest else ())]
-    lines = (
-        line for table in tables for line in table.select([name for name in own if name != STATE_COLUMN]).to_pylist()
-    )
-    shaped = Counted(conversations(lines, session) if shape == "messages" else batch_results(lines))
-    write_jsonl(draft, shaped)
-    return shaped.count
-
-
-def _chosen(wanted: str | None, names: list[str]) -> list[str]:
-    chosen = []
-    typed_names = [wanted] if wanted and wanted in names else next(csv.reader([wanted or ""], skipinitialspace=True))
-    for name in filter(None, map(str.strip, typed_names)):
-        if (found := find_column(name, names)) is None:
-            raise JobError(f'There is no column "{name}". {suggest(name, names)}')
-        chosen.append(found)
-    return list(dict.fromkeys(chosen)) or names
-
-
-def _filtered(tables: Iterable[Any], statuses: tuple[str, ...], moment: str, period: Period) -> Iterator[Any]:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    for table in tables:
-        if statuses:
-            table = table.filter(pc.is_in(table["status"], pa.array(statuses)))
-        if period.since:
-            table = table.filter(pc.greater_equal(table[moment], period.since))
-        yield table.filter(pc.less(table[moment], period.until)) if period.until else table
-
-
-def ledger_line(attempt: Attempt, providers: dict[int, str | None]) -> Json:
-    line = {
-        name: getattr(attempt, name)
-        for name in (*COPIED, "billing_source", "usage_estimated", "cost_source", "batch_id", "endpoint")
-    }
-    line |= structs.asdict(attempt.usage)
-    line |= {"id": attempt.row_id, "provider": attempt.provider or providers[attempt.run]}
-    line["started_at"] = datetime.fromtimestamp(attempt.started_at, UTC)
-    return {name: line[name] for name in LEDGER_NAMES}
-
-
-LEDGER_NAMES = LEDGER.names
-
-
-def _ledger(session: Session) -> Iterator[Any]:
+def _read_ledger(session: Session) -> Iterator[Any]:
     runs = session.journal.runs()
     providers = {run.number: run.provider for run in runs}
     attempts = (
-        each for run in runs for each in attempts_of(session.journal, run, live=session.running and run is runs[-1])
+        attempt
+        for run in runs
+        for attempt in attempts_of(session.journal, run, live=session.is_running and run is runs[-1])
     )
-    for batch in batched(attempts):
-        yield table_of([tuple(ledger_line(attempt, providers).values()) for attempt in batch], LEDGER)
+    for chunk in batched(attempts):
+        yield table_of([tuple(to_ledger_row(attempt, providers).values()) for attempt in chunk], LEDGER)
+
+
+def _select_columns(requested: str | Sequence[str], available: list[str]) -> list[str]:
+    if isinstance(requested, str):
+        # A column's own name may contain a comma.
+        requested = [requested] if requested in available else next(csv.reader([requested], skipinitialspace=True))
+    selected = []
+    for name in filter(None, map(str.strip, requested)):
+        column = find_column(name, available)
+        if column is None:
+            raise JobError(f'There is no column "{name}". {suggest(name, available)}')
+        selected.append(column)
+    return list(dict.fromkeys(selected)) or available
+
+
+def _filter_rows(table: Any, options: ExportOptions) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    time_column = "started_at" if options.attempts else "changed_at"
+    if options.statuses:
+        table = table.filter(pc.is_in(table["status"], pa.array(options.statuses)))
+    if options.period.since:
+        table = table.filter(pc.greater_equal(table[time_column], options.period.since))
+    if options.period.until:
+        table = table.filter(pc.less(table[time_column], options.period.until))
+    return table
+
+
+def _write_formatted(destination: Destination, tables: Iterable[Any], format_name: str, session: Session) -> int:
+    """Write rows in one of `JSONL_FORMATS`, and return the number of lines."""
+    optional_columns = session.manifest.optional if session.manifest else []
+    columns = [name for name in (*COLUMNS.names, *optional_columns) if name != STATE_COLUMN]
+    rows = (row for table in tables for row in table.select(columns).to_pylist())
+    lines = Counted(_to_conversations(rows, session) if format_name == "messages" else _to_batch_results(rows))
+    write_jsonl(destination, lines)
+    return lines.count
+
+
+def _to_batch_results(rows: Iterable[Json]) -> Iterator[Json]:
+    """Yield a result line of OpenAI's Batch API for each row that is ok or failed."""
+    for row in rows:
+        if row["status"] not in ("ok", "failed"):
+            continue
+        result = {"id": f"batch_req_{digest(row['id'])}", "custom_id": row["id"], "response": None, "error": None}
+        error = {"code": row["error_code"], "message": row["error_message"]}
+        if row["status"] == "ok":
+            result["response"] = {"status_code": 200, "request_id": row["request_id"], "body": _to_completion(row)}
+        elif (row["http_status"] or 0) >= 400:
+            body = {"error": error}
+            result["response"] = {"status_code": row["http_status"], "request_id": row["request_id"], "body": body}
+        else:
+            result["error"] = error
+        yield result
+
+
+def _to_completion(row: Json) -> Json:
+    choice = {
+        "index": 0,
+        "message": _to_message(row),
+        "finish_reason": row["finish_reason"] or "stop",
+        "logprobs": None,
+    }
+    if logprobs := row.get("token_logprobs"):
+        choice["logprobs"] = {"content": load_json(logprobs)}
+    return {
+        "id": row["completion_id"] or "",
+        "object": "chat.completion",
+        "created": int(row["changed_at"].timestamp()) if row["changed_at"] else 0,
+        "model": row["model"] or row["model_requested"] or "",
+        "choices": [choice],
+        "usage": None if row["total_tokens"] is None else {name: row[name] or 0 for name in USAGE_FIELDS},
+    }
+
+
+def _to_message(row: Json) -> Json:
+    message = {"role": "assistant", "content": row["content"]}
+    if row["tool_calls"]:
+        message["tool_calls"] = load_json(row["tool_calls"])
+    return message
+
+
+def _to_conversations(rows: Iterable[Json], session: Session) -> Iterator[Json]:
+    """Yield the request and the answer of each row that is ok and not stale. The requests come from the journal."""
+    if session.journal.state().has_unpublished_rows and session.manifest and session.manifest.format > 1:
+        raise JobError(
+            "A run is going on, or was cut off, so the requests may not be the output's. Run the job to its end."
+        )
+    images = Images(folder_of(session.files.input))
+    find_request = requests_by_id(session.journal)
+    for row in rows:
+        if row["status"] != "ok" or row["stale"]:
+            continue
+        request = find_request(row["id"])
+        if request is None:
+            raise JobError(
+                f"The request of row {row['id']} was lost with a journal. Run the job, which restores it for free."
+            )
+        try:
+            conversation: Json = {"messages": [*images.inlined(request.messages), _to_message(row)]}
+        except RowError as error:
+            raise JobError(f"Row {row['id']}: {error}.") from None
+        if row["tool_calls"] and "tools" in request.params:
+            conversation["tools"] = request.params["tools"]
+        yield conversation

@@ -1,12 +1,12 @@
-"""Where a job's input, output and journal are, and which other names would clash with them."""
+"""Find a job's input, output and journal, and keep the files that commands write from clashing with them."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.config.load import default_journal
-from bulkgen.config.settings import JobConfig
-from bulkgen.errors import JobError
+from bulkgen.config.settings import FileConfig, JobConfig
+from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.io.formats import FORMATS, PARQUET_SUFFIXES, format_of
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import is_remote, lies_in, require_file, same_location
@@ -14,73 +14,96 @@ from bulkgen.output.parquet import read_manifest
 from bulkgen.records import Invocation, Manifest
 from bulkgen.state.database import has_journal
 
+# If a web page is given one of these names, the arguments were mixed up.
+NON_PAGE_SUFFIXES = (".toml", ".py", ".journal", ".md", *FORMATS)
+NON_PARQUET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json")
 
-class Files(NamedTuple):
-    """Where a job's three files are, and how this command named the job."""
+
+class JobFiles(NamedTuple):
+    """The locations of a job's three files, and how the current command named the job."""
 
     input: str
     output: str
     journal: str
-    asked: Invocation
+    invocation: Invocation
 
     @classmethod
-    def of(cls, config: JobConfig) -> "Files":
+    def from_config(cls, config: JobConfig) -> "JobFiles":
         return cls(config.files.input, config.files.output, config.files.journal, config.invocation)
 
-    def require_other(self, file: str) -> None:
+    @property
+    def has_journal_beside_output(self) -> bool:
+        """Return whether the journal has its default name, in which case the output's lock covers it too."""
+        return self.journal == f"{self.output}.journal"
+
+    def validate_destination(self, file: str) -> None:
+        """Raise JobError if writing this file would replace one of the job's files, or add to its input."""
         if Path(file).is_dir():
             raise JobError(f"{file} is a folder. Name a file.")
-        if any(same_location(file, own) for own in (self.input, self.output, self.journal)):
+        if any(same_location(file, name) for name in (self.input, self.output, self.journal)):
             raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
-        if is_read_with(file, self.input):
+        if _would_be_read_as_input(file, self.input):
             raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
 
 
-def files_for(where: str, config: JobConfig | None, published: Path, manifest: Manifest | None) -> Files:
-    if config:
-        files = Files.of(config)
+def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | None) -> JobFiles:
+    """Return the files of a job, given its config or its output. Raise JobError if it has never been run."""
+    if isinstance(job, JobConfig):
+        files = JobFiles.from_config(job)
     else:
-        source = beside(where, manifest.input if manifest else where)
-        files = Files(source, where, _journal_of(where, manifest), Invocation())
+        input_name = resolve_against_output(job, manifest.input if manifest else job)
+        files = JobFiles(input_name, job, _find_journal(job, manifest), Invocation())
     if manifest or has_journal(Path(files.journal)):
         return files
-    if config and Path(config.files.input).is_file() and read_manifest(Path(config.files.input)):
+
+    has_config = isinstance(job, JobConfig)
+    if has_config and Path(files.input).is_file() and read_manifest(Path(files.input)):
         raise JobError(
-            f"There is no output at {files.output}. For the output {files.input} itself, add -o {files.input}."
+            f"There is no output at {files.output}. "
+            f"For the output {files.input} itself, add {option_name('output', files.input)}."
         )
-    if config or is_remote(files.output):
+    if has_config or is_remote(files.output):
         raise JobError(f"There is no output at {files.output} yet. Run the job first.")
-    require_file(published, "output")
-    raise JobError(f"{where} is neither a job file nor an output of bulkgen. Name one of those.")
+    require_file(output_path, "output")
+    raise JobError(f"{files.output} is neither a job file nor an output of bulkgen. Name one of those.")
 
 
-def beside(output: str, name: str) -> str:
-    return name if is_remote(name) or is_remote(output) or not is_rereadable(name) else str(Path(output).parent / name)
+def resolve_against_output(output: str, name: str) -> str:
+    """Resolve a path from an output's manifest, which is relative to the output's folder."""
+    if is_remote(name) or is_remote(output) or not is_rereadable(name):
+        return name
+    return str(Path(output).parent / name)
 
 
-def _journal_of(output: str, manifest: Manifest | None) -> str:
-    usual = default_journal(output, Path())
-    return usual if not manifest or Path(usual).exists() else beside(output, manifest.journal)
-
-
-def require_separate(config: JobConfig) -> None:
-    if is_remote(config.files.journal):
+def validate_locations(files: FileConfig) -> None:
+    """Raise JobError if the job's input, output and journal would get in each other's way."""
+    if is_remote(files.journal):
         raise JobError("The journal must be a local file. Set journal to a path on this machine.")
-    if (
-        same_location(config.files.input, config.files.output)
-        or same_location(config.files.journal, config.files.output)
-        or same_location(config.files.journal, config.files.input)
-    ):
+    pairs = [(files.input, files.output), (files.journal, files.output), (files.journal, files.input)]
+    if any(same_location(first, second) for first, second in pairs):
         raise JobError("The input, the output and the journal must be three different files. Set output.")
-    if lies_in(config.files.output, config.files.input) or (
-        not Path(config.files.input).is_dir() and lies_in(config.files.journal, config.files.input)
-    ):
+    glob_matches_journal = not Path(files.input).is_dir() and lies_in(files.journal, files.input)
+    if lies_in(files.output, files.input) or glob_matches_journal:
         raise JobError("The output lies in the input folder, and would be read as input. Set output to another place.")
-    if Path(config.files.output).suffix.lower() in (".csv", ".tsv", ".xlsx", ".jsonl", ".json"):
-        raise JobError("The output is always Parquet. Name it .parquet, and use `bulkgen export` for other formats.")
+    if Path(files.output).suffix.lower() in NON_PARQUET_SUFFIXES:
+        raise JobError(
+            f"The output is always Parquet. Name it .parquet, and use `{command_name('export')}` for other formats."
+        )
 
 
-def is_read_with(file: str, input_name: str) -> bool:
+def validate_page_name(file: str) -> None:
+    if file.rstrip("/").lower().endswith(NON_PAGE_SUFFIXES):
+        raise JobError(f"{file} would be replaced by a web page. Give it a name that ends in .html.")
+
+
+def _find_journal(output: str, manifest: Manifest | None) -> str:
+    default = default_journal(output, Path())
+    if manifest is None or Path(default).exists():
+        return default
+    return resolve_against_output(output, manifest.journal)
+
+
+def _would_be_read_as_input(file: str, input_name: str) -> bool:
     if not lies_in(file, input_name):
         return False
     with suppress(JobError):

@@ -1,18 +1,19 @@
-"""`fill`: writes the input again, with the answers in its cells."""
+"""`fill`: write a copy of the input with the answers in its cells.
+
+In this module a product is one row of the input, or one group of its rows. Its id links it to its answers.
+"""
 
 import codecs
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from bulkgen.commands.apply import require_ids
-from bulkgen.commands.files import beside
-from bulkgen.commands.republish import last_schema, republish
-from bulkgen.commands.session import Session, amending
+from bulkgen.commands.files import resolve_against_output
+from bulkgen.commands.rewrite import rewrite_output
+from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
-from bulkgen.errors import JobError, RowError, suggest
+from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.arrow import python_rows
 from bulkgen.io.cells import escaped_cell
 from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions
@@ -28,160 +29,193 @@ from bulkgen.prompts.files import Library
 from bulkgen.prompts.images import Images
 from bulkgen.prompts.render import Source
 from bulkgen.records import DUPLICATE, Manifest, RequestTemplate, Shape
-from bulkgen.runtime import RunContext
 from bulkgen.state.counts import count_rows
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.temp_tables import FillTable
 from bulkgen.state.writer import note_amended
-from bulkgen.text import count_of
+from bulkgen.text import count_of, shorten
 
 
-@dataclass
-class Filled:
-    rows: int = 0
-    changed_rows: int = 0
-    left_alone: int = 0
-    first_left_alone: str = ""
-    # Texts that are not in the file, since no editor has approved them yet.
-    waiting: int = 0
-    escaped: int = 0
-    answered_rows: int = 0
-
-
-def fill(config: JobConfig, file: str, context: RunContext, *, only_changed: bool, raw: bool) -> Filled:
-    if (suffix := Path(file).suffix.lower()) not in FILL_SUFFIXES:
+def validate_fill(config: JobConfig, file: str) -> None:
+    if Path(file).suffix.lower() not in FILL_SUFFIXES:
         raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(FILL_SUFFIXES)}.")
     if not config.publishing.fill:
         raise JobError('The job has no [fill]. Add that line, and under it one such as: "Body" = "{{ content }}"')
-    with amending(config, context) as session, local_input(config.files.input) as source:
-        journal, manifest = session.journal, session.require_output()
-        require_ids(manifest)
-        own_input = beside(config.files.output, manifest.input)
-        for files in (session.files, session.files._replace(input=own_input)):
-            files.require_other(file)
-        work = _Fill(config, session, source, context, is_elsewhere=not same_location(config.files.input, own_input))
+
+
+def fill_input(session: Session, config: JobConfig, file: str, *, only_changed: bool, raw: bool) -> None:
+    """Write the filled rows to a file that has passed `validate_fill`, and record which cells were filled."""
+    journal = session.journal
+    suffix = Path(file).suffix.lower()
+    with local_input(config.files.input, config.files.rows) as source:
+        manifest = session.require_output_with_ids()
+        # The file to fill can differ from the input that the job was run on. Neither may be replaced.
+        run_input = resolve_against_output(config.files.output, manifest.input)
+        session.files.validate_destination(file)
+        session.files._replace(input=run_input).validate_destination(file)
+
+        is_other_input = not same_location(config.files.input, run_input)
+        filler = _InputFiller(session, config, manifest, source, is_other_input=is_other_input)
         with journal.transaction():
-            work.read(is_typed=suffix == ".parquet", escapes=suffix in (".csv", ".tsv") and not raw)
-        with storage_for(file).replacing() as draft:
-            write_filled(draft, suffix, work.outline, work.rows(only_changed), has_mark=not raw and _wants_mark(source))
-            # Recorded before the file is there, so that no text reaches the shop unknown to us.
+            filler.read_input(keep_types=suffix == ".parquet", escape=suffix in (".csv", ".tsv") and not raw)
+        with storage_for(file).replacing() as temporary_path:
+            has_bom = not raw and _needs_bom(source)
+            write_filled(temporary_path, suffix, filler.outline, filler.filled_rows(only_changed), has_mark=has_bom)
+            # The cells are recorded before the file appears, so that every text that reaches the shop is known.
             with journal.transaction():
-                if work.filled.adopt():
+                if filler.filled_cells.adopt():
                     note_amended(journal)
-            republish(session, context)
-        if not work.counts.answered_rows:
-            context.observer.warn(f"No row of {config.files.input} has an id that the output has. Check id or group.")
-        if escaped := work.counts.escaped:
-            context.observer.warn(
-                f"{count_of(escaped, 'filled cell')} would be a formula in a spreadsheet, and got a leading quote. "
-                "For a shop's import, pass --raw."
-            )
-        work.counts.waiting = count_rows(journal).statuses["waiting"]
-        return work.counts
+            rewrite_output(session)
+    filler.report_result(file)
 
 
-def _wants_mark(source: Path) -> bool:
-    """A text file keeps its own byte-order mark, or its lack of one. Excel needs it to read UTF-8."""
+def _needs_bom(source: Path) -> bool:
+    """Return whether to write a byte-order mark. Excel needs one, but a text input's own choice is kept."""
     if format_of(source).name != "delimited" or not source.is_file():
         return True
     with source.open("rb") as file:
         return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
-class _Fill:
+class _InputFiller:
+    """This joins the input's rows to the output's answers, in temporary tables of the journal."""
+
     def __init__(
-        self, config: JobConfig, session: Session, source: Path, context: RunContext, *, is_elsewhere: bool
+        self, session: Session, config: JobConfig, manifest: Manifest, source: Path, *, is_other_input: bool
     ) -> None:
-        self._config, self._session, self._source, self._context = config, session, source, context
-        journal, manifest, convert = session.journal, session.require_output(), format_of(source).convert
-        library = Library(
-            RequestTemplate(data=(journal.last_request_template() or RequestTemplate()).data), Path(config.files.folder)
-        )
-        templates = Source(convert, Images(None).part, context.interrupts.raise_if_any, (), library)
+        journal = session.journal
+        self._session = session
+        self._input_name = config.files.input
+        self._reading = config.reading
+        self._source = source
+
+        convert = format_of(source).convert
+        data = (journal.last_request_template() or RequestTemplate()).data
+        library = Library(RequestTemplate(data=data), Path(config.files.folder))
+        template_source = Source(convert, Images(None).part, session.context.interrupts.raise_if_any, (), library)
         shape = manifest.last_run.shape or Shape()
-        self._fill_templates = FillTemplates(config.publishing.fill, templates, last_schema(journal), shape.each)
-        self._product = Expression(
+        self._templates = FillTemplates(config.publishing.fill, template_source, load_last_schema(journal), shape.each)
+        self._product_id = Expression(
             "group" if config.reading.group else "id",
             config.reading.group or config.reading.id or shape.id or "id",
-            templates,
+            template_source,
         )
-        self._expected = (*self._product.names, *config.publishing.fill, *(manifest.last_run.columns_used or ()))
-        # In the job's own input, a repeated id is a row that failed.
-        self._may_repeat = bool(config.reading.group) or is_elsewhere
-        self._staging, self.filled, self.counts = FillTable(journal), FilledCells(journal), Filled()
-        self._filler = Filler(self._fill_templates, self.filled, convert, is_elsewhere=is_elsewhere)
-        self.outline = Outline(self._spool_answers(manifest, shape.each))
+        columns_used = manifest.last_run.columns_used or ()
+        self._expected_columns = (*self._product_id.names, *config.publishing.fill, *columns_used)
+        # In the input that the job was run on, a row that repeats an id has failed, so it has no answer.
+        self._ids_may_repeat = bool(config.reading.group) or is_other_input
 
-    def _spool_answers(self, manifest: Manifest, each: list[str]) -> list[str]:
-        """Returns the headings, in the order of their templates."""
-        tables = read_tables(
-            self._session.output_path, ["id", "content", "error_code", *map(manifest.carried.__getitem__, each)]
-        )
-        lines = (
-            (row_id, content, dict(zip(each, choices, strict=True)))
-            for table in tables
-            for row_id, content, code, *choices in python_rows(table)
-            if code != DUPLICATE
-        )
-        headings: list[dict[str, None]] = [{} for _ in self._config.publishing.fill]
-        with self._session.journal.transaction():
-            for place, (product, answer) in enumerate(self._fill_templates.answers(lines)):
-                self._staging.add_answer(product, place, answer)
-                for found, heading in zip(headings, answer.headings, strict=True):
-                    found[heading] = None
-        if len(wanted := list(chain(*headings))) > MAX_COLUMNS:
-            raise JobError(f"[fill] would make {len(wanted):,} columns, and the limit is {MAX_COLUMNS:,}.")
-        return wanted
+        self._staging = FillTable(journal)
+        self.filled_cells = FilledCells(journal)
+        self._filler = Filler(self._templates, self.filled_cells, convert, is_elsewhere=is_other_input)
+        self.outline = Outline(self._stage_answers(manifest, shape.each, len(config.publishing.fill)))
 
-    def read(self, *, is_typed: bool, escapes: bool) -> None:
-        config, place = self._config, format_of(self._source).place
-        for batch in read_chunks(
-            self._source,
-            ReadOptions(config.reading.encoding, config.reading.delimiter, config.reading.sheet, self._expected),
-        ):
-            self._context.interrupts.raise_if_any()
-            self.outline.learn(batch)
-            for unit in units_of(batch, 1):
+        self._written_rows = 0
+        self._answered_rows = 0
+        self._changed_rows = 0
+        self._escaped_cells = 0
+
+    def read_input(self, *, keep_types: bool, escape: bool) -> None:
+        """Fill every row of the input, and stage the result. `escape` quotes cells that look like formulas."""
+        context = self._session.context
+        position_name = format_of(self._source).place
+        options = ReadOptions(
+            self._reading.encoding, self._reading.delimiter, self._reading.sheet, self._expected_columns
+        )
+        for chunk in read_chunks(self._source, options):
+            context.interrupts.raise_if_any()
+            self.outline.learn(chunk)
+            for unit in units_of(chunk, 1):
                 if unit.problem:
-                    self._context.observer.warn(
-                        f"{place} {unit.line} of {config.files.input} is left out: {unit.problem}."
+                    context.observer.warn(
+                        f"{position_name} {unit.line} of {self._input_name} is left out: {unit.problem}."
                     )
                 else:
-                    self._add(unit.members[0], is_typed=is_typed, escapes=escapes)
-        self._require_columns()
-        self.counts.left_alone, self.counts.first_left_alone = self._filler.left_alone, self._filler.first_left_alone
+                    self._stage_row(unit.members[0], keep_types=keep_types, escape=escape)
+        self._validate_columns()
 
-    def _add(self, member: Member, *, is_typed: bool, escapes: bool) -> None:
-        row, product, fillings = member.seen, "", Fillings({}, {})
-        with suppress(RowError):
-            product = group_value(self._product, row)
-        place = self._staging.next_place(product)
-        if place and not self._may_repeat:
-            product = ""
-        if answers := self._staging.answers_for(product):
-            self.counts.answered_rows += 1
-            fillings = self._filler.fill(row, product, place, answers, self.outline.filled)
-        texts = {column: escaped_cell(text) for column, text in fillings.texts.items()} if escapes else fillings.texts
-        self.counts.escaped += sum(text != fillings.texts[column] for column, text in texts.items())
-        self.counts.changed_rows += any(fillings)
-        if is_typed:
-            row = member.carried | {column: row.get(column) for column in self.outline.filled.values()}
-        self._staging.add_row(product, FilledRow(row | fillings.restored, texts), is_changed=any(fillings))
-
-    def _require_columns(self) -> None:
-        own, source = self.outline.own_names, self._config.files.input
-        if not own:
-            raise JobError(f"{source} has no usable row.")
-        self._product.finder.columns(dict.fromkeys(own))
-        if name := min(self._product.finder.missing, default=None):
-            raise JobError(f'Rows are matched by "{name}", and {source} has no such column. {suggest(name, own)}')
-        if name := next((name for name in self._fill_templates.input_names if find_column(name, own) is None), None):
-            raise JobError(f"[fill] uses row.{name}, and {source} has no such column. {suggest(name, own)}")
-        for name in self._product.finder.names:
-            if (column := find_column(name, own)) in self.outline.filled.values():
-                raise JobError(f'[fill] cannot write "{column}", since rows are matched by it.')
-
-    def rows(self, only_changed: bool) -> Iterator[FilledRow]:
+    def filled_rows(self, only_changed: bool) -> Iterator[FilledRow]:
         for row in self._staging.rows(only_changed=only_changed):
-            self.counts.rows += 1
+            self._written_rows += 1
             yield row
+
+    def report_result(self, file: str) -> None:
+        """Tell the observer what was written, and what was left out."""
+        observer = self._session.context.observer
+        if not self._answered_rows:
+            observer.warn(f"No row of {self._input_name} has an id that the output has. Check id or group.")
+        if self._escaped_cells:
+            observer.warn(
+                f"{count_of(self._escaped_cells, 'filled cell')} would be a formula in a spreadsheet, "
+                f"and got a leading quote. For a shop's import, pass {option_name('raw', True)}."
+            )
+        observer.info(f"Wrote {count_of(self._written_rows, 'row')} to {file}, of which {self._changed_rows:,} changed")
+        if self._filler.left_alone:
+            example = shorten(self._filler.first_left_alone, 120)
+            observer.info(f"Left the shop's own edit in {count_of(self._filler.left_alone, 'cell')}, such as {example}")
+        if waiting := count_rows(self._session.journal).statuses["waiting"]:
+            observer.info(f"Left out {count_of(waiting, 'text')} that no editor has approved yet")
+
+    def _stage_answers(self, manifest: Manifest, dimensions: list[str], template_count: int) -> list[str]:
+        """Stage the output's answers by product, and return the headings to fill, in the order of their templates."""
+        columns = ["id", "content", "error_code", *(manifest.carried[name] for name in dimensions)]
+        rows = (
+            (row_id, content, dict(zip(dimensions, values, strict=True)))
+            for table in read_tables(self._session.output_path, columns)
+            for row_id, content, error_code, *values in python_rows(table)
+            if error_code != DUPLICATE
+        )
+        # The dicts serve as ordered sets.
+        headings_by_template: list[dict[str, None]] = [{} for _ in range(template_count)]
+        with self._session.journal.transaction():
+            for index, (product, answer) in enumerate(self._templates.answers(rows)):
+                self._staging.add_answer(product, index, answer)
+                for template_headings, heading in zip(headings_by_template, answer.headings, strict=True):
+                    template_headings[heading] = None
+        headings = list(chain(*headings_by_template))
+        if len(headings) > MAX_COLUMNS:
+            raise JobError(f"[fill] would make {len(headings):,} columns, and the limit is {MAX_COLUMNS:,}.")
+        return headings
+
+    def _stage_row(self, member: Member, *, keep_types: bool, escape: bool) -> None:
+        row = member.seen
+        product = ""
+        with suppress(RowError):
+            product = group_value(self._product_id, row)
+        index_in_product = self._staging.next_place(product)
+        if index_in_product and not self._ids_may_repeat:
+            product = ""
+
+        changes = Fillings({}, {})
+        if answers := self._staging.answers_for(product):
+            self._answered_rows += 1
+            changes = self._filler.fill(row, product, index_in_product, answers, self.outline.filled)
+        is_changed = any(changes)
+        self._changed_rows += is_changed
+        texts = changes.texts
+        if escape:
+            texts = {column: escaped_cell(text) for column, text in texts.items()}
+            self._escaped_cells += sum(text != changes.texts[column] for column, text in texts.items())
+        if keep_types:
+            row = member.carried | {column: row.get(column) for column in self.outline.filled.values()}
+        self._staging.add_row(product, FilledRow(row | changes.restored, texts), is_changed=is_changed)
+
+    def _validate_columns(self) -> None:
+        """Raise JobError if the input lacks a column that is needed, or if the id column would be overwritten."""
+        columns = self.outline.own_names
+        input_name = self._input_name
+        if not columns:
+            raise JobError(f"{input_name} has no usable row.")
+        finder = self._product_id.finder
+        finder.columns(dict.fromkeys(columns))
+        if missing := min(finder.missing, default=None):
+            raise JobError(
+                f'Rows are matched by "{missing}", and {input_name} has no such column. {suggest(missing, columns)}'
+            )
+        for name in self._templates.input_names:
+            if name and find_column(name, columns) is None:
+                raise JobError(f"[fill] uses row.{name}, and {input_name} has no such column. {suggest(name, columns)}")
+        for name in finder.names:
+            column = find_column(name, columns)
+            if column in self.outline.filled.values():
+                raise JobError(f'[fill] cannot write "{column}", since rows are matched by it.')

@@ -1,80 +1,96 @@
-"""Looks at the start of an input, for `init`."""
+"""`init`: inspect the first rows of an input, to find what a job file for it should say."""
 
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.errors import JobError
 from bulkgen.io.cells import printed
-from bulkgen.io.chunks import ReadOptions
+from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.columns import normalize_name
 from bulkgen.io.formats import read_chunks
 from bulkgen.io.sources import local_input
 from bulkgen.output.parquet import read_manifest
 from bulkgen.prompts.render import REQUEST_COLUMNS
 
+# These are normalized column names, with the most likely first.
 ID_NAMES = ("id", "customid", "sku", "variantsku", "productid", "itemid", "ean", "gtin", "code", "handle", "key")
-
-
+ID_SUFFIXES = ("id", "sku", "code", "number")
 PRODUCT_NAMES = ("handle", "urlhandle", "itemgroupid", "parentsku", "parentid", "productid")
-# With more rows to a value than this on average, a column is a category and not a product.
+# A few gaps or repeats in an id column are bad rows, and no reason to pass over the column.
+MIN_DISTINCT_FRACTION = 0.9
+# If a column has more rows than this for each value on average, it names a category and not a product.
 MAX_VARIANTS = 50
-# These change from night to night, and each change would buy the text again.
-VOLATILE = re.compile(r"stock|inventory|qty|quantity|price|published|updated|modified", re.I)
+# These columns change from night to night, and each change would buy the text again.
+VOLATILE_NAME = re.compile(r"stock|inventory|qty|quantity|price|published|updated|modified", re.I)
 
 
-class InputStart(NamedTuple):
-    # Each column with an example value.
+class InputSample(NamedTuple):
+    """What the first rows of an input show."""
+
+    # This maps each column to an example value.
     columns: dict[str, str]
+    # At most one of `id` and `group` is set. `group` is a column that names a product whose variants are rows.
     id: str | None
-    holds_requests: bool
+    group: str | None
+    # This is true if each row has its own prompt or messages.
+    has_requests: bool
+    # This is true if the input is an output of bulkgen.
     is_output: bool
-    # A column that names a product whose variants are rows.
-    group: str | None = None
-    # Columns that a prompt is better off without.
-    left_out: frozenset[str] = frozenset()
+    # A prompt is better off without these columns.
+    excluded: frozenset[str]
 
 
-def sample_input(name: str, layout: ReadOptions) -> InputStart:
+def sample_input(name: str, options: ReadOptions) -> InputSample:
     with local_input(name) as path:
-        batch = next(read_chunks(path, layout._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
-        is_output = Path(path).is_file() and read_manifest(path) is not None
-    rows = (
-        [row for line, row in zip(batch.lines, batch.rows, strict=True) if line not in batch.problems] if batch else []
-    )
+        chunk = next(read_chunks(path, options._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
+        is_output = path.is_file() and read_manifest(path) is not None
+    columns = _read_columns(name, chunk)
+
+    id_candidates = _find_columns(columns, ID_NAMES)
+    id_candidates += [column for column in columns if normalize_name(column).endswith(ID_SUFFIXES)]
+    id_column = next((column for column in id_candidates if _is_mostly_distinct(columns[column])), None)
+    names = set(map(normalize_name, columns))
+    has_request_column = bool(names & {"prompt", "messages", "conversations"}) or names >= {"customid", "body"}
+    has_requests = has_request_column and not is_output
+
+    group = None
+    if not (has_requests or is_output):
+        # A column that is named like a product comes first. Another id is tried only if no column is distinct.
+        group_candidates = _find_columns(columns, PRODUCT_NAMES) + ([] if id_column else id_candidates)
+        group = next((column for column in group_candidates if _can_group_by(columns[column])), None)
+    excluded = frozenset(filter(VOLATILE_NAME.search, columns))
+    if group:
+        id_column = None
+        excluded |= {column for column, cells in columns.items() if _varies_within_groups(cells, columns[group])}
+    examples = {column: next(filter(None, cells), "") for column, cells in columns.items()}
+    return InputSample(examples, id_column, group, has_requests, is_output, excluded)
+
+
+def _read_columns(input_name: str, chunk: RowChunk | None) -> dict[str, list[str]]:
+    """Return the cells of the chunk's valid rows as text, by column."""
+    if not chunk:
+        raise JobError(f"{input_name} has no usable row. It is empty.")
+    rows = [row for line, row in zip(chunk.lines, chunk.rows, strict=True) if line not in chunk.problems]
     if not rows:
-        problems = [f"Line {line}: {problem}." for line, problem in batch.problems.items()] if batch else []
-        raise JobError(f"{name} has no usable row. {problems[0] if problems else 'It is empty.'}")
-    values = {
-        column: [printed(row.get(column)) for row in rows] for column in {key: None for row in rows for key in row}
-    }
-    named = [column for wanted in ID_NAMES for column in values if normalize_name(column) == wanted]
-    named += [column for column in values if normalize_name(column).endswith(("id", "sku", "code", "number"))]
-    # A few gaps or repeats are bad rows, not a reason to pass over the column.
-    distinct = [column for column in named if len(set(values[column]) - {""}) >= 0.9 * len(rows)]
-    names = set(map(normalize_name, values))
-    holds_requests = not is_output and bool(
-        names & {"prompt", "messages", "conversations"} or names >= {"customid", "body"}
-    )
-    examples = {column: next(filter(None, cells), "") for column, cells in values.items()}
-    volatile = frozenset(filter(VOLATILE.search, values))
-    if not (holds_requests or is_output) and (group := _group_among(values, named, distinct)):
-        of_variants = {column for column in values if _varies_within(values[group], values[column])}
-        return InputStart(examples, None, holds_requests, is_output, group, volatile | of_variants)
-    return InputStart(examples, distinct[0] if distinct else None, holds_requests, is_output, None, volatile)
+        reason = next((f"Line {line}: {problem}." for line, problem in chunk.problems.items()), "It is empty.")
+        raise JobError(f"{input_name} has no usable row. {reason}")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [printed(row.get(name)) for row in rows] for name in names}
 
 
-def _varies_within(groups: list[str], cells: list[str]) -> bool:
+def _find_columns(columns: dict[str, list[str]], normalized_names: tuple[str, ...]) -> list[str]:
+    return [column for name in normalized_names for column in columns if normalize_name(column) == name]
+
+
+def _is_mostly_distinct(cells: list[str]) -> bool:
+    return len(set(cells) - {""}) >= MIN_DISTINCT_FRACTION * len(cells)
+
+
+def _can_group_by(cells: list[str]) -> bool:
+    group_count = len(set(cells))
+    return all(cells) and group_count < len(cells) <= group_count * MAX_VARIANTS
+
+
+def _varies_within_groups(cells: list[str], groups: list[str]) -> bool:
     pairs = {(group, cell) for group, cell in zip(groups, cells, strict=True) if cell}
     return len(pairs) > len({group for group, _ in pairs})
-
-
-def _group_among(values: dict[str, list[str]], likely_ids: list[str], distinct: list[str]) -> str | None:
-    """A product's own name comes before a variant's. Any other id must be the only hope of one."""
-    products = [column for wanted in PRODUCT_NAMES for column in values if normalize_name(column) == wanted]
-    for column in products + ([] if distinct else likely_ids):
-        cells = values[column]
-        has_repeats = len(set(cells)) < len(cells)
-        if has_repeats and all(cells) and len(set(cells)) * MAX_VARIANTS >= len(cells):
-            return column
-    return None

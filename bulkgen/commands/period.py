@@ -1,43 +1,54 @@
-"""The time between `--since` and `--until`."""
+"""The period between the options `since` and `until`."""
 
 import re
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import NamedTuple
 
 from bulkgen.config import parsers
-from bulkgen.errors import JobError
+from bulkgen.errors import JobError, option_name
+
+DATE_ONLY = re.compile(r"\d{4}[-/.]?\d\d[-/.]?\d\d")
 
 
 class Period(NamedTuple):
+    """The time from `since` up to, but not including, `until`. Either end can be open."""
+
     since: datetime | None = None
-    # The first moment that is left out.
     until: datetime | None = None
 
     @classmethod
-    def of(cls, since: str | None, until: str | None, now: datetime) -> "Period":
-        """A date as `until` takes in the whole of that day."""
-        period = cls(
-            _moment("--since", since, now) if since else None, _moment("--until", until, now) if until else None
-        )
-        if period.until and re.fullmatch(r"\d{4}[-/.]?\d\d[-/.]?\d\d", (until or "").strip()):
+    def parse(cls, since: date | str | None, until: date | str | None, now: float) -> "Period":
+        """Read each end as a date, a time or an age. If `until` is a date, the period includes all of that day."""
+        start = _parse_time("since", str(since), now) if since else None
+        end = _parse_time("until", str(until), now) if until else None
+        if end and DATE_ONLY.fullmatch(str(until).strip()):
             with suppress(OverflowError):
-                period = period._replace(until=period.until + timedelta(days=1))
-        if period.since and period.until and period.since >= period.until:
-            raise JobError(f"--since {since} is not before --until {until}.")
-        return period
+                end += timedelta(days=1)
+        if start and end and start >= end:
+            raise JobError(f"{option_name('since', str(since))} is not before {option_name('until', str(until))}.")
+        return cls(start, end)
 
-    def holds(self, timestamp: float) -> bool:
-        is_early = self.since and timestamp < self.since.timestamp()
-        return not (is_early or (self.until and timestamp >= self.until.timestamp()))
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.since or self.until)
+
+    def includes(self, timestamp: float) -> bool:
+        if self.since and timestamp < self.since.timestamp():
+            return False
+        return self.until is None or timestamp < self.until.timestamp()
 
 
-def _moment(flag: str, text: str, now: datetime) -> datetime:
-    """A time with no zone is UTC, as `changed_at` is."""
+def _parse_time(option: str, text: str, now: float) -> datetime:
+    """Read a date, a time or an age. A time without a zone is in UTC, like the output's `changed_at`."""
     with suppress(ValueError):
-        moment = datetime.fromisoformat(re.sub(r"^(\d{4})[/.](\d\d)[/.](\d\d)", r"\1-\2-\3", text.strip().upper()))
-        return moment.replace(tzinfo=moment.tzinfo or UTC)
+        iso_text = re.sub(r"^(\d{4})[/.](\d\d)[/.](\d\d)", r"\1-\2-\3", text.strip().upper())
+        parsed = datetime.fromisoformat(iso_text)
+        return parsed.replace(tzinfo=parsed.tzinfo or UTC)
     with suppress(ValueError, OverflowError):
-        if text.strip()[-1:].isalpha():  # a bare 2026 is not an age
-            return now - timedelta(seconds=parsers.duration(text))
-    raise JobError(f'{flag} must be a date (2026-03-31), a time (2026-03-31T06:00Z) or an age (24h), not "{text}".')
+        # An age needs a unit, so that a year such as 2026 is not read as a number of seconds.
+        if text.strip()[-1:].isalpha():
+            return datetime.fromtimestamp(now, UTC) - timedelta(seconds=parsers.duration(text))
+    raise JobError(
+        f'{option_name(option)} must be a date (2026-03-31), a time (2026-03-31T06:00Z) or an age (24h), not "{text}".'
+    )

@@ -1,75 +1,67 @@
-"""`plan`: what a run would send and cost."""
+"""`plan`: say what a run would send and cost."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from bulkgen.commands.session import Session, planning
-from bulkgen.commands.surveyed import checked_plan
+from bulkgen.commands.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.plan.estimate import estimate, first_request
+from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import check_guard
-from bulkgen.plan.planner import Plan
-from bulkgen.plan.preflight import require_bounded_batches
+from bulkgen.plan.planner import Plan, build_plan
+from bulkgen.plan.preflight import check_job, require_bounded_batches
+from bulkgen.plan.prepare import prepare_job
 from bulkgen.providers.endpoints import profile_for
-from bulkgen.providers.profiles import Profile
-from bulkgen.records import Json
-from bulkgen.runtime import Observer, never_cancelled
+from bulkgen.results import PlanResult
+from bulkgen.runtime import Observer
 from bulkgen.state.dedupe import repeats_among_queued
 
 
-@dataclass
-class PlanResult:
-    rows: int
-    new: int
-    changed: int
-    unchanged: int
-    failed: int
-    skipped: int
-    invalid: int
-    removed: int
-    to_send: int
-    # Of the rows that want an answer, those that `dedupe` saves, or would.
-    repeats: int
-    dedupe: bool
-    prompt_tokens: int
-    completion_tokens: int
-    cost_usd: float | None
-    seconds: float | None
-    basis: str
-    batch_saving_usd: float | None
-    in_batches: int
-    # Why `run` would refuse, if it would.
-    guard: str | None
-    first_problem: str | None
-    first_request: Json | None
-
-
-def plan_job(config: JobConfig, observer: Observer) -> PlanResult:
+def plan_job(session: Session, config: JobConfig) -> PlanResult:
+    """Plan a run without committing the plan, and return its counts and estimates."""
+    journal = session.journal
     profile = profile_for(config)
-    with (
-        planning(config, observer) as session,
-        checked_plan(config, session.journal, never_cancelled, observer, renders_all=False) as plan,
-    ):
+    with open_plan(session, config, render_all=False) as plan:
         require_bounded_batches(plan)
-        return _plan_of(plan, session, profile)
+        counts = plan.counts
+        request = first_request(plan)
+        repeats = counts.repeats if config.costs.dedupe else repeats_among_queued(journal)
+        expected = estimate(plan, journal)
+        return PlanResult(
+            rows=plan.input_summary.rows,
+            new=counts.kinds["new"],
+            changed=counts.kinds["changed"],
+            unchanged=counts.kinds["unchanged"],
+            failed=counts.kinds["failed"],
+            skipped=counts.kinds["skipped"],
+            invalid=counts.kinds["invalid"],
+            removed=counts.removed,
+            to_send=counts.to_send,
+            repeats=repeats,
+            dedupe=config.costs.dedupe,
+            prompt_tokens=expected.prompt_tokens,
+            completion_tokens=expected.completion_tokens,
+            cost_usd=expected.cost_usd,
+            seconds=expected.seconds,
+            basis=expected.basis,
+            batch_saving_usd=expected.batch_saving_usd,
+            in_batches=counts.in_batches,
+            guard=check_guard(plan, journal, session.output_path),
+            first_problem=plan.staging.first_problem(),
+            first_request=plan.prepared.body_of(request, [], profile) if request else None,
+        )
 
 
-def _plan_of(plan: Plan, session: Session, profile: Profile) -> PlanResult:
-    counts, first = plan.counts, first_request(plan)
-    return PlanResult(
-        rows=plan.input_summary.rows,
-        new=counts.kinds["new"],
-        changed=counts.kinds["changed"],
-        unchanged=counts.kinds["unchanged"],
-        failed=counts.kinds["failed"],
-        skipped=counts.kinds["skipped"],
-        invalid=counts.kinds["invalid"],
-        removed=counts.removed,
-        to_send=counts.to_send,
-        in_batches=counts.in_batches,
-        repeats=counts.repeats if plan.prepared.config.costs.dedupe else repeats_among_queued(session.journal),
-        dedupe=plan.prepared.config.costs.dedupe,
-        **estimate(plan, session.journal)._asdict(),
-        guard=check_guard(plan, session.journal, session.output_path),
-        first_problem=plan.staging.first_problem(),
-        first_request=plan.prepared.body_of(first, [], profile) if first else None,
-    )
+@contextmanager
+def open_plan(session: Session, config: JobConfig, *, render_all: bool, warn: bool = True) -> Iterator[Plan]:
+    """Build and check a plan, for a command that looks at the rows without running them all.
+
+    `render_all` renders the clean rows too. `warn` reports likely mistakes in the job to the observer.
+    """
+    journal = session.journal
+    check_cancelled = session.context.interrupts.raise_if_any
+    with prepare_job(config, journal, check_cancelled) as prepared:
+        fingerprint = Fingerprint(prepared, journal.state())
+        with build_plan(prepared, fingerprint, journal, check_cancelled, renders_all=render_all) as plan:
+            check_job(prepared, plan.input_summary, session.context.observer if warn else Observer())
+            yield plan

@@ -1,126 +1,164 @@
-"""`preview`: answers a few rows, and leaves the output and the journal's listing as they are."""
+"""`preview`: answer a few rows, and leave the output and the journal's list of rows as they are."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from bulkgen.commands.conclusion import conclude, recording_errors
-from bulkgen.commands.sending import credentials_for, send_queued
-from bulkgen.commands.session import Session, writing
-from bulkgen.commands.show import answer_of
-from bulkgen.commands.surveyed import checked_plan
+import pyarrow as pa
+
+from bulkgen.commands.plan import open_plan
+from bulkgen.commands.run_records import close_run
+from bulkgen.commands.sending import create_checkpointer, send_queued
+from bulkgen.commands.session import Session
+from bulkgen.commands.show import load_answer
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.arrow import python_values
-from bulkgen.plan.estimate import Estimate, estimate
+from bulkgen.io.columns import free_names
+from bulkgen.output.schema_columns import build_schema_columns
+from bulkgen.plan.commit import commit_preview
+from bulkgen.plan.estimate import estimate
 from bulkgen.plan.history import HistoryLoader
 from bulkgen.plan.planner import Plan
-from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.prices import Prices
-from bulkgen.records import Attempt, Json, UsageTotals
-from bulkgen.results import EXIT_FAILED_ROWS
-from bulkgen.runtime import EXIT_BY_STOP, RunContext, Stop, never_cancelled
-from bulkgen.send.checkpoint import Checkpointer
-from bulkgen.send.stops import SendResult
+from bulkgen.records import STATE_COLUMN, Attempt, Json
+from bulkgen.results import Preview, PreviewRow, Projection
+from bulkgen.runtime import never_cancelled
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
+from bulkgen.text import json_text
 
 
-@dataclass
-class Previewed:
-    id: str
-    answer: Attempt | None = None
-    error: str | None = None
-    fields: Any = None
-    # The columns that its request was made from, and all attempts at that, in this run or earlier.
-    inputs: Json = field(default_factory=dict)
-    attempts: list[Attempt] = field(default_factory=list)
+class SampledRow(NamedTuple):
+    """A previewed row, with the details that `compare` needs."""
+
+    result: PreviewRow
+    # These are the input columns that the row's request was made from.
+    inputs: Json
+    # These are all the attempts at that request, in this run or an earlier one.
+    attempts: list[Attempt]
 
 
-@dataclass
-class Preview:
-    rows: list[Previewed]
-    totals: UsageTotals
-    stop: Stop | None
-    left_to_send: int
-    estimate: Estimate
-    requests_for_all: int
-    # The share of these live prices that a run of the job would pay.
+class Sample(NamedTuple):
+    """A preview, with the details that `compare` needs."""
+
+    result: Preview
+    rows: list[SampledRow]
+    # This is the number of requests that the whole job needs.
+    total_requests: int
+    # A preview is sent live. This is the fraction of that price which a run of the job would pay.
     price_factor: float
 
-    @property
-    def exit_code(self) -> int:
-        if self.stop:
-            return EXIT_BY_STOP[self.stop.reason]
-        return EXIT_FAILED_ROWS if any(row.error for row in self.rows) else 0
 
+def preview_job(session: Session, config: JobConfig, credentials: list[Credentials], rows: int | list[str]) -> Sample:
+    """Answer some rows. `rows` is either a number of rows to spread over the input, or their ids."""
+    journal = session.journal
+    context = session.context
+    profile = credentials[0].profile
+    with open_plan(session, config, render_all=True) as plan:
+        context.interrupts.raise_if_any()
+        positions = sorted(plan.table.spread(rows) if isinstance(rows, int) else plan.table.positions_of(rows))
+        inputs = _read_inputs(plan, positions)
 
-def preview_job(config: JobConfig, context: RunContext, rows: int | list[str]) -> Preview:
-    """`rows` is a number to spread over the input, or their ids."""
-    credentials, check_cancelled = credentials_for(config), context.interrupts.raise_if_any
-    with (
-        recording_errors(lambda: config, "preview", context.clock),
-        writing(config, context) as session,
-        checked_plan(config, session.journal, check_cancelled, context.observer, renders_all=True) as plan,
-    ):
-        check_cancelled()
-        journal, prepared = session.journal, plan.prepared
-        positions = plan.table.spread(rows) if isinstance(rows, int) else plan.table.positions_of(rows)
-        sent, queued = _answer(session, plan, positions, credentials, context)
-        history = HistoryLoader(prepared, journal, plan.staging, plan.pool, never_cancelled)
-        joined = history.join(list(map(plan.staging.at, positions)))
-        inputs = _inputs_at(plan, set(positions))
-        left = max(0, plan.counts.to_send - (0 if sent.stop else queued))
-        factor = (
-            Prices(config, credentials[0].profile, in_batches=True).batch_factor(config.prompts.model or "")
-            if config.batches.batch
-            else 1
-        )
+        with journal.transaction():
+            run = journal.start_run("preview", profile.name, context.clock.wall())
+            queued = commit_preview(plan, journal, run, positions)
+        sent = send_queued(session, plan, run, credentials, create_checkpointer(session, plan, run), queued)
+
+        sampled_rows = _load_rows(plan, journal, positions, inputs)
+        results = [row.result for row in sampled_rows]
         preview = Preview(
-            rows=[_previewed(row.today, inputs[row.today.scanned.position], prepared, journal) for row in joined],
-            totals=sent.totals,
-            stop=sent.stop,
-            left_to_send=left,
-            estimate=estimate(plan, journal, left),
-            requests_for_all=plan.staging.requests_for_all(dedupe=config.costs.dedupe),
-            price_factor=factor,
+            rows=results,
+            requests=sent.totals.requests,
+            prompt_tokens=sent.totals.prompt_tokens,
+            completion_tokens=sent.totals.completion_tokens,
+            cost_usd=sent.totals.rounded_cost,
+            unpriced_requests=sent.totals.unpriced,
+            remaining=_project_remaining(plan, journal, answered=0 if sent.stop else queued),
+            stopped=sent.stop.reason if sent.stop else None,
+            stop_message=sent.stop.message if sent.stop else None,
+            _table=_build_table(plan, results, inputs),
         )
-        run = journal.runs()[-1]
-        conclude(journal, run, preview.exit_code, run.stop_message, context.clock.wall())
-        return preview
+        total_requests = plan.staging.requests_for_all(dedupe=config.costs.dedupe)
+        price_factor = 1.0
+        if config.batches.batch:
+            price_factor = Prices(config, profile, in_batches=True).batch_factor(config.prompts.model or "")
+        close_run(journal, journal.runs()[-1], preview.exit_code, preview.stop_message, context.clock.wall())
+        return Sample(preview, sampled_rows, total_requests, price_factor)
 
 
-def _answer(
-    session: Session, plan: Plan, positions: list[int], credentials: list[Credentials], context: RunContext
-) -> tuple[SendResult, int]:
-    journal, request_template = session.journal, plan.prepared.request_template
-    with journal.update_state() as job_state:
-        run = journal.start_run("preview", credentials[0].profile.name, context.clock.wall())
-        if queued := plan.table.queue_only(positions):
-            journal.save_request_template(request_template.name, request_template)
-            plan.table.adopt_for_preview(run, request_template.name)
-            job_state.published_source = None
-    checkpointer = Checkpointer(
-        plan.prepared.config, plan.output_spec(run.number), session.storage, session.output_path, context
-    )
-    return send_queued(plan, journal, run, credentials, context, checkpointer, queued), queued
-
-
-def _inputs_at(plan: Plan, positions: set[int]) -> dict[int, Json]:
-    found, first, names = {}, 1, plan.input_summary.columns_used
+def _read_inputs(plan: Plan, positions: list[int]) -> Any:
+    """Return an Arrow table of the input's rows at these positions, which are sorted and count from 1."""
+    pieces = [plan.input_columns.schema.empty_table()]
+    start = 1
     for table in plan.input_columns.tables():
-        for position in positions.intersection(range(first, first + table.num_rows)):
-            found[position] = {name: python_values(table[name].slice(position - first, 1))[0] for name in names}
-        first += table.num_rows
-    return found
+        end = start + table.num_rows
+        # `take` copies the rows, whereas a slice would keep its whole chunk in memory.
+        if indexes := [position - start for position in positions if start <= position < end]:
+            pieces.append(table.take(indexes))
+        start = end
+    return pa.concat_tables(pieces[1:] or pieces)
 
 
-def _previewed(row: RowHistory, inputs: Json, prepared: PreparedJob, journal: Journal) -> Previewed:
-    decision, schema = decide(row, prepared.rules), prepared.code.validators.schema
-    attempts = [journal.attempt(outcome.attempt) for outcome in row.own.attempts] if row.own else []
-    previewed = Previewed(row.scanned.id, inputs=inputs, attempts=attempts)
-    if decision.failure:
-        previewed.error = f"{decision.failure.code}: {decision.failure.message}"
-    elif not decision.send and (answer := answer_of(journal, decision.answer)):
-        previewed.answer, previewed.fields = answer, schema.find(answer.text or "").value if schema else None
-    return previewed
+def _load_rows(plan: Plan, journal: Journal, positions: list[int], inputs: Any) -> list[SampledRow]:
+    columns = {name: python_values(inputs[name]) for name in plan.input_summary.columns_used}
+    loader = HistoryLoader(plan.prepared, journal, plan.staging, plan.pool, never_cancelled)
+    rows = []
+    for index, joined in enumerate(loader.join([plan.staging.at(position) for position in positions])):
+        history = joined.today
+        summaries = history.own.attempts if history.own else []
+        attempts = [journal.attempt(summary.attempt) for summary in summaries]
+        cells = {name: values[index] for name, values in columns.items()}
+        rows.append(SampledRow(_describe_row(history, plan, journal), cells, attempts))
+    return rows
+
+
+def _describe_row(history: RowHistory, plan: Plan, journal: Journal) -> PreviewRow:
+    row_id = history.scanned.id
+    decision = decide(history, plan.prepared.rules)
+    if failure := decision.failure:
+        return PreviewRow(id=row_id, status="failed", error_code=failure.code, error_message=failure.message)
+    answer = None if decision.send else load_answer(journal, decision.answer)
+    if answer is None:
+        return PreviewRow(id=row_id, status="pending")
+    schema = plan.prepared.code.validators.schema
+    fields = schema.find(answer.text or "").value if schema else None
+    return PreviewRow(id=row_id, status="ok", content=answer.text, tool_calls=answer.tool_calls, fields=fields)
+
+
+def _project_remaining(plan: Plan, journal: Journal, answered: int) -> Projection:
+    to_send = max(0, plan.counts.to_send - answered)
+    expected = estimate(plan, journal, to_send)
+    return Projection(
+        to_send=to_send,
+        prompt_tokens=expected.prompt_tokens,
+        completion_tokens=expected.completion_tokens,
+        cost_usd=expected.cost_usd,
+        seconds=expected.seconds,
+        basis=expected.basis,
+    )
+
+
+def _build_table(plan: Plan, rows: list[PreviewRow], inputs: Any) -> Any:
+    """Lay out the rows as the output does: the answers, then the schema's fields, and then the input's columns."""
+    texts: dict[str, list[str | None]] = {
+        "id": [row.id for row in rows],
+        "status": [row.status for row in rows],
+        "content": [row.content for row in rows],
+        "tool_calls": [json_text(row.tool_calls) if row.tool_calls else None for row in rows],
+        "error_code": [row.error_code for row in rows],
+        "error_message": [row.error_message for row in rows],
+    }
+    arrays = {name: pa.array(values, pa.string()) for name, values in texts.items()}
+
+    if schema := plan.prepared.code.validators.schema:
+        columns = build_schema_columns(schema.document)
+        answers = [schema.fields_in(row.content or "") or {} for row in rows]
+        for name, column_name in free_names(columns, arrays, "output_").items():
+            column = columns[name]
+            arrays[column_name] = pa.array([column.convert(answer.get(name)) for answer in answers], column.type)
+
+    omitted = {STATE_COLUMN, "id"} if plan.output_spec(0).has_own_id_column else {STATE_COLUMN}
+    input_names = [name for name in inputs.column_names if name not in omitted]
+    for name, column_name in free_names(input_names, arrays, "input_").items():
+        arrays[column_name] = inputs[name]
+    return pa.table(arrays)

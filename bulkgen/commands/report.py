@@ -1,91 +1,271 @@
-"""Gathers what a report shows. Charts are drawn from bounded samples, so memory does not grow with the job."""
+"""`report`: gather the figures and the rows for the HTML report.
+
+Memory does not grow with the job. The charts are drawn from bounded samples. The page holds all the rows if they fit,
+and otherwise the failed and changed ones first.
+"""
 
 import random
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from enum import Enum, auto
 
-from bulkgen.commands.page_file import require_page_name, write_page
-from bulkgen.commands.report_rows import Rows, choose_rows
-from bulkgen.commands.session import Session, reading
-from bulkgen.commands.status import Status, status_of
-from bulkgen.errors import JobError
+from bulkgen.commands.advice import Fix, suggest_fix_for_error, suggest_fix_for_pending
+from bulkgen.commands.files import validate_page_name
+from bulkgen.commands.runs import find_last_run, list_runs
+from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.commands.status import summarize_all_runs
+from bulkgen.io.arrow import python_rows
+from bulkgen.output.pages.cards import (
+    MAX_TEXT_LENGTH,
+    Card,
+    Panel,
+    build_panel,
+    compress_cards,
+    format_inputs,
+    truncate,
+)
+from bulkgen.output.pages.report import Report, ReportRows, Suggestion, Timeline, write_report_page
 from bulkgen.output.parquet import read_tables
-from bulkgen.records import Run, UsageTotals
-from bulkgen.runtime import Observer
+from bulkgen.records import Attempt, Json, Manifest, Run, Shape, UsageTotals
+from bulkgen.state.counts import count_rows
+from bulkgen.state.filled import FilledCells
 from bulkgen.state.ledger import attempts_of, spending
+from bulkgen.state.output_rows import Change, changed_rows, news_at
+from bulkgen.text import count_of
 
 SAMPLE_SIZE = 20_000
-SLICES = 48
+MAX_INTERVALS = 48
+MIN_INTERVAL_S = 0.125
 MAX_RUNS = 30
+MAX_ERROR_CODES = 20
+# Base64 adds a third in the page, and a third again in an email, which then stays under the usual limit of 25 MB.
+MAX_BYTES = 12_000_000
+# Before any row is left out, the texts are truncated to each of these lengths in turn.
+TEXT_LENGTHS = (MAX_TEXT_LENGTH, 2000, 600, 200)
+CARD_COLUMNS = (
+    "id",
+    "status",
+    "stale",
+    "content",
+    "tool_calls",
+    "error_code",
+    "error_message",
+    "request_id",
+    "total_tokens",
+)
 
 
-class Reservoir:
-    """A uniform sample of a stream."""
+class RowGroup(Enum):
+    """The groups of rows, in the order in which the page shows them and finds room for them."""
 
-    def __init__(self) -> None:
-        self.values: list[float] = []
-        self._seen, self._random = 0, random.Random(0).random
-
-    def add(self, value: float) -> None:
-        self._seen += 1
-        if len(self.values) < SAMPLE_SIZE:
-            self.values.append(value)
-        elif (place := int(self._random() * self._seen)) < SAMPLE_SIZE:
-            self.values[place] = value
+    FAILED = auto()
+    CHANGED = auto()
+    OTHER = auto()
 
 
-@dataclass
-class Report:
-    status: Status
-    totals: UsageTotals
-    spending: list[tuple[Run, UsageTotals]]
-    # For the last run that sent anything: replies in each slice of its time, as answered, throttled or failed.
-    slice_s: float = 1.0
-    slices: list[Counter[str]] = field(default_factory=list)
-    latencies_s: Reservoir = field(default_factory=Reservoir)
-    lengths: Reservoir = field(default_factory=Reservoir)
-    rows: Rows = field(default_factory=Rows)
-
-
-def write_report(where: str, file: str | None, render: Callable[[Report], str], observer: Observer) -> str:
-    """Returns where the page was written."""
-    if where.lower().endswith((".html", ".htm")):
-        raise JobError(f"Name the job file or the output first, as in: bulkgen report job.toml {where}")
-    with reading(where, observer) as session:
-        file = file or session.files.output.removesuffix(".parquet") + ".html"
-        session.files.require_other(file)
-        require_page_name(file)
-        runs = spending(session.journal, live=session.running)
-        paid = [(run, totals) for run, totals in runs if totals.requests]
-        totals = UsageTotals.total(totals for _, totals in runs)
-        report = Report(status_of(session), totals, paid[-MAX_RUNS:])
-        if sent := [run for run, _ in paid if run.command != "restore"]:
-            _add_timeline(report, session, sent[-1])
-        if session.manifest:
-            report.rows = choose_rows(session, session.manifest)
-            for table in read_tables(session.output_path, ["content"]):
-                for content in filter(None, table["content"].to_pylist()):
-                    report.lengths.add(len(content))
-    write_page(file, render(report))
+def write_report(session: Session, file: str | None) -> str:
+    """Write the report, by default beside the output, and return its path."""
+    file = file or session.files.output.removesuffix(".parquet") + ".html"
+    session.files.validate_destination(file)
+    validate_page_name(file)
+    write_report_page(file, _build_report(session))
+    session.context.observer.info(f"Wrote {file}")
     return file
 
 
-def _add_timeline(report: Report, session: Session, run: Run) -> None:
+def _build_report(session: Session) -> Report:
+    counts = count_rows(session.journal)
+    invocation = session.last_invocation
+    runs = spending(session.journal, live=session.is_running)
+    paid_runs = [(run, totals) for run, totals in runs if totals.requests]
+    last_sending_run = next((run for run, _ in reversed(paid_runs) if run.command != "restore"), None)
+
+    def to_suggestion(fix: Fix) -> Suggestion:
+        return Suggestion(fix.precondition, fix.format_for_shell(invocation))
+
+    error_codes = [code for code, _ in counts.errors.most_common(MAX_ERROR_CODES)]
+    return Report(
+        summary=summarize_all_runs(session, counts),
+        last_run=find_last_run(list_runs(session)),
+        is_running=session.is_running,
+        stale_by_status=counts.stale_by_status,
+        error_fixes={code: to_suggestion(suggest_fix_for_error(session, counts, code)) for code in error_codes},
+        pending_fix=to_suggestion(suggest_fix_for_pending(session, counts)),
+        totals=UsageTotals.total(totals for _, totals in runs),
+        paid_runs=paid_runs[-MAX_RUNS:],
+        timeline=_build_timeline(session, last_sending_run) if last_sending_run else Timeline(),
+        answer_lengths=_sample_answer_lengths(session) if session.manifest else [],
+        rows=_select_rows(session, session.manifest) if session.manifest else ReportRows(),
+    )
+
+
+def _build_timeline(session: Session, run: Run) -> Timeline:
+    """Count a run's attempts in equal intervals, which double in length whenever there would be too many."""
     counts: Counter[tuple[int, str]] = Counter()
-    first_at, slice_s = None, 0.125
-    for attempt in attempts_of(session.journal, run, live=session.running):
-        first_at = first_at or attempt.started_at
-        while (place := max(0, int((attempt.started_at - first_at) / slice_s))) >= SLICES:
-            merged: Counter[tuple[int, str]] = Counter()
-            for (old, kind), count in counts.items():
-                merged[old // 2, kind] += count
-            counts, slice_s = merged, slice_s * 2
-        kind = "throttled" if attempt.http_status == 429 else "failed" if attempt.error_code else "answered"
-        counts[place, kind] += 1
-        if kind == "answered" and attempt.latency_ms is not None:
-            report.latencies_s.add(attempt.latency_ms / 1000)
-    report.slice_s = slice_s
-    report.slices = [Counter() for _ in range(1 + max((place for place, _ in counts), default=-1))]
-    for (place, kind), count in counts.items():
-        report.slices[place][kind] = count
+    latencies_s = _Reservoir()
+    started_at = None
+    interval_s = MIN_INTERVAL_S
+    for attempt in attempts_of(session.journal, run, live=session.is_running):
+        started_at = started_at or attempt.started_at
+        elapsed_s = max(0, attempt.started_at - started_at)
+        while elapsed_s / interval_s >= MAX_INTERVALS:
+            counts = _merge_adjacent_intervals(counts)
+            interval_s *= 2
+        outcome = _classify_attempt(attempt)
+        counts[int(elapsed_s / interval_s), outcome] += 1
+        if outcome == "answered" and attempt.latency_ms is not None:
+            latencies_s.add(attempt.latency_ms / 1000)
+
+    interval_count = 1 + max((index for index, _ in counts), default=-1)
+    intervals: list[Counter[str]] = [Counter() for _ in range(interval_count)]
+    for (index, outcome), count in counts.items():
+        intervals[index][outcome] = count
+    return Timeline(interval_s, intervals, latencies_s.values)
+
+
+def _merge_adjacent_intervals(counts: Counter[tuple[int, str]]) -> Counter[tuple[int, str]]:
+    merged: Counter[tuple[int, str]] = Counter()
+    for (index, outcome), count in counts.items():
+        merged[index // 2, outcome] += count
+    return merged
+
+
+def _classify_attempt(attempt: Attempt) -> str:
+    if attempt.http_status == 429:
+        return "throttled"
+    return "failed" if attempt.error_code else "answered"
+
+
+def _sample_answer_lengths(session: Session) -> list[float]:
+    lengths = _Reservoir()
+    for table in read_tables(session.output_path, ["content"]):
+        for content in filter(None, table["content"].to_pylist()):
+            lengths.add(len(content))
+    return lengths.values
+
+
+def _select_rows(session: Session, manifest: Manifest) -> ReportRows:
+    """Compress the output's rows into `MAX_BYTES`, first by truncating their texts and then by leaving rows out."""
+    rows = ReportRows(changed_in_run=max(changed_rows(session.journal), default=0))
+    for table in read_tables(session.output_path, ["status"]):
+        rows.statuses.update(table["status"].to_pylist())
+    builder = _CardBuilder(session, manifest, rows.changed_in_run)
+    for max_length in TEXT_LENGTHS:
+        is_last_try = max_length == TEXT_LENGTHS[-1]
+        rows.max_text_length = max_length
+        rows.groups = []
+        free_bytes = MAX_BYTES
+        for group in RowGroup:
+            # If rows have to be left out, the failed ones must not crowd out all the changed ones.
+            takes_half = is_last_try and group is RowGroup.FAILED and builder.shows_changes
+            data = compress_cards(builder.build_cards(group, max_length), free_bytes // 2 if takes_half else free_bytes)
+            rows.groups.append(data)
+            free_bytes -= len(data.compressed)
+            if not (data.is_complete or is_last_try):
+                break
+        if all(data.is_complete for data in rows.groups):
+            break
+    return rows
+
+
+class _Reservoir:
+    """A uniform random sample of a stream of numbers."""
+
+    def __init__(self) -> None:
+        self.values: list[float] = []
+        self._count = 0
+        self._random = random.Random(0).random
+
+    def add(self, value: float) -> None:
+        self._count += 1
+        if len(self.values) < SAMPLE_SIZE:
+            self.values.append(value)
+        elif (index := int(self._random() * self._count)) < SAMPLE_SIZE:
+            self.values[index] = value
+
+
+class _CardBuilder:
+    """This turns the output's rows into cards, and marks those that one run changed."""
+
+    def __init__(self, session: Session, manifest: Manifest, changed_in_run: int) -> None:
+        journal = session.journal
+        self._session = session
+        self._optional_columns = manifest.optional
+        self._schema = load_last_schema(journal)
+        self._filled = FilledCells(journal)
+        self._find_changes = news_at(journal, changed_in_run)
+        # After a first run every row is new, so marking them would say nothing.
+        self.shows_changes = len(changed_rows(journal)) > 1 or any(run.command == "restore" for run in journal.runs())
+
+        # The columns that prompts use come first. A column that only repeats the id is left out.
+        shape = manifest.last_run.shape or Shape()
+        id_column = None if shape.each else shape.id or shape.group
+        used = manifest.last_run.columns_used or ()
+        names = sorted((name for name in manifest.carried if name != id_column), key=lambda name: name not in used)
+        self._input_columns = {name: manifest.carried[name] for name in names}
+
+    def build_cards(self, group: RowGroup, max_length: int) -> Iterator[Card]:
+        start = 1
+        columns = [*CARD_COLUMNS, *self._optional_columns, *self._input_columns.values()]
+        for table in read_tables(self._session.output_path, columns):
+            self._session.context.interrupts.raise_if_any()
+            changes = self._find_changes(start, start + table.num_rows) if self.shows_changes else {}
+            indexes = [
+                index
+                for index, error_code in enumerate(table["error_code"].to_pylist())
+                if _classify_row(error_code, start + index in changes) is group
+            ]
+            if indexes:
+                for index, cells in zip(indexes, python_rows(table.take(indexes)), strict=True):
+                    row = dict(zip(table.column_names, cells, strict=True))
+                    yield self._build_card(start + index, row, changes.get(start + index), max_length)
+            start += table.num_rows
+
+    def _build_card(self, position: int, row: Json, change: Change | None, max_length: int) -> Card:
+        cells = {name: row[column] for name, column in self._input_columns.items()}
+        inputs = format_inputs(self._filled.unmasked(row["id"], cells), max_length)
+        notes = [count_of(row["total_tokens"], "token")] if row["total_tokens"] else []
+        # Request ids are random, so they do not compress and would take more room than the shortest texts.
+        if row["request_id"] and (row["error_code"] or max_length > TEXT_LENGTHS[-1]):
+            notes.append(truncate(row["request_id"], 200))
+        panels = self._build_panels(row, change, max_length)
+        return Card(position, truncate(row["id"], 200), inputs, panels, _list_tags(row, change), " · ".join(notes))
+
+    def _build_panels(self, row: Json, change: Change | None, max_length: int) -> list[Panel]:
+        content = row["content"] or row["tool_calls"]
+        if row.get("draft"):
+            texts = {"Draft": row["draft"], "Published": content}
+        elif change and change.before:
+            texts = {"Now": content, "Before": self._load_text(change.before)}
+        else:
+            texts = {"": content}
+        has_fields = self._schema is not None
+        panels = [build_panel(title, text, max_length, has_fields=has_fields) for title, text in texts.items() if text]
+        panels = panels or [Panel()]
+        panels[0].error = truncate(row["error_message"] or "", max_length)
+        if note := row.get("review_note"):
+            panels[0].note = f"Editor's note: {truncate(note, max_length)}"
+        return panels
+
+    def _load_text(self, attempt: int) -> str:
+        text = self._session.journal.attempt(attempt).text
+        if text is None:
+            return "(pruned)"
+        return self._schema.find(text).text if self._schema else text
+
+
+def _classify_row(error_code: str | None, has_changed: bool) -> RowGroup:
+    if error_code:
+        return RowGroup.FAILED
+    return RowGroup.CHANGED if has_changed else RowGroup.OTHER
+
+
+def _list_tags(row: Json, change: Change | None) -> list[str]:
+    tags = [f"failed: {truncate(row['error_code'], 80)}" if row["error_code"] else row["status"]]
+    if row.get("review"):
+        tags.append(row["review"])
+    if row["stale"]:
+        tags.append("stale")
+    if change:
+        tags.append("changed" if change.before else "new")
+    return tags

@@ -1,19 +1,28 @@
-"""`run` and `retry`: send what is missing or asked for, and write the output."""
+"""`run` and `retry`: send the requests that have no answer yet, and write the output.
 
-import uuid
+A row takes this path:
+
+1. `load_config` merges the job file and the options.
+2. `open_session` takes the lock and opens the journal. The caller has done these two.
+3. `build_plan` reads and renders the rows, loads their history, and decides what to do with each.
+4. `check_guard` may refuse the plan. Otherwise `commit_plan` stores it.
+5. `send_queued` has the scheduler send the queued rows, and record and validate each reply.
+6. The checkpointer writes the output, recomputing the dirty rows and copying the clean ones.
+"""
+
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
-from bulkgen.commands.advice import Advice, advise
-from bulkgen.commands.conclusion import conclude, recording_errors
-from bulkgen.commands.sending import credentials_for, end_run, send_queued
-from bulkgen.commands.session import Session, writing
-from bulkgen.commands.status import endpoint_lines, summarise
+from bulkgen.commands.advice import suggest_next_step
+from bulkgen.commands.run_records import close_run
+from bulkgen.commands.sending import create_checkpointer, save_send_result, send_queued
+from bulkgen.commands.session import Session
+from bulkgen.commands.status import summarize, summarize_endpoints
 from bulkgen.config.parsers import Share
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import BulkgenError, JobError, LockedError, suggest
 from bulkgen.io.storage import is_remote
+from bulkgen.plan.commit import commit_plan
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import check_guard
 from bulkgen.plan.planner import Plan, build_plan
@@ -24,161 +33,137 @@ from bulkgen.records import Run, UsageTotals
 from bulkgen.results import EXIT_FAILED_ROWS, Summary
 from bulkgen.runtime import EXIT_BY_STOP, RunContext, Stop, StoppedEarlyError
 from bulkgen.send import stops
-from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.stops import SendResult
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import RowCounts, count_rows
-from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import close_killed_runs
 from bulkgen.text import count_of
 
 
-class Finished(NamedTuple):
-    summary: Summary
-    advice: Advice
-
-
-def run_job(config: JobConfig, context: RunContext, retry: Retry | None = None) -> Finished:
-    with recording_errors(lambda: config, "retry" if retry else "run", context.clock):
-        credentials = credentials_for(config)
-        with writing(config, context) as session:
-            try:
-                return run_in(session, config, credentials, context, retry)
-            except JobError:
-                collect_anyway(session.journal, config, credentials, context, "retry" if retry else "run")
-                raise
-
-
-def collect_anyway(
-    journal: Journal, config: JobConfig, credentials: list[Credentials], context: RunContext, command: str
-) -> None:
-    """A provider keeps results only for a while, so a night that is refused still fetches them."""
-    if BatchStore(journal).open():
-        from bulkgen.send.batch.runner import collect_ended  # aiohttp is slow to load
-
-        close_killed_runs(journal)
-        run = journal.start_run(command, credentials[0].profile.name, context.clock.wall())
-        collect_ended(config, credentials[0], journal, run, context)
-
-
-def run_in(
-    session: Session,
-    config: JobConfig,
-    credentials: list[Credentials],
-    context: RunContext,
-    retry: Retry | None,
-    cancel: Cancel | None = None,
-) -> Finished:
-    journal, clock, counted = session.journal, context.clock, None
+def run_job(session: Session, config: JobConfig, credentials: list[Credentials], retry: Retry | None = None) -> Summary:
+    """Run the job, or with `retry`, send the rows that it selects again."""
+    runner = Runner(session, config, credentials, retry=retry)
     try:
-        with prepare_job(config, journal, context.interrupts.raise_if_any, retry, cancel) as prepared:
-            run = _Run(session, prepared, credentials, context)
-            sent, counted = run.carry_out(), run.counted
-    except StoppedEarlyError as early:
-        stopped = journal.start_run(_command_of(retry, cancel), None, clock.wall() - context.elapsed_s())
-        sent = end_run(journal, stopped, SendResult(UsageTotals(), Stop(early.reason, str(early))), clock.wall())
-    counted = counted or count_rows(journal)
-    summary = concluded(
-        summarise(session, sent.totals, counted), sent, None if cancel else config.reruns.max_failed, context
-    )
-    summary = replace(
-        summary,
-        endpoints=endpoint_lines(
-            [each["name"] for each in config.connection.endpoints], sent.totals, sent.retired or {}
-        ),
-    )
-    failed = f"{count_of(summary.failed, 'row')} failed." if summary.exit_code == EXIT_FAILED_ROWS else None
-    conclude(journal, journal.runs()[-1], summary.exit_code, summary.stop_message or failed, clock.wall())
-    # A retry's own flags are for the retry alone.
-    return Finished(
-        summary, advise(journal, counted, session.invocation if retry or cancel else config.invocation, clock.wall())
-    )
+        return runner.run()
+    except JobError:
+        runner.collect_ended_batches()
+        raise
 
 
-def _command_of(retry: Retry | None, cancel: Cancel | None) -> str:
-    return "cancel" if cancel else "retry" if retry else "run"
+def add_exit_status(summary: Summary, stop: Stop | None, max_failed: Share | None, context: RunContext) -> Summary:
+    """Return the summary with its duration, its exit code and its reason for stopping."""
+    summary = replace(summary, seconds=round(context.elapsed_s(), 3))
+    if context.interrupts.count:
+        stop = stops.SIGNAL
+    if stop:
+        exit_code = context.interrupts.exit_code if stop.reason == "signal" else EXIT_BY_STOP[stop.reason]
+        return replace(summary, stopped=stop.reason, stop_message=stop.message, exit_code=exit_code)
+    if max_failed is not None and summary.failed > max_failed.of(summary.rows):
+        return replace(summary, exit_code=EXIT_FAILED_ROWS)
+    return summary
 
 
-def concluded(summary: Summary, sent: SendResult, max_failed: Share | None, context: RunContext) -> Summary:
-    summary = replace(summary, seconds=round(context.elapsed_s(), 3), pace=sent.pace or {})
-    if stop := stops.SIGNAL if context.interrupts.count else sent.stop:
-        code = context.interrupts.exit_code if stop.reason == "signal" else EXIT_BY_STOP[stop.reason]
-        return replace(summary, stopped=stop.reason, stop_message=stop.message, exit_code=code)
-    is_too_many = max_failed is not None and summary.failed > max_failed.of(summary.rows)
-    return replace(summary, exit_code=EXIT_FAILED_ROWS) if is_too_many else summary
+class Runner:
+    """One run of a job. `retry` narrows the rows that it sends, and with `cancel` it only ends the open batches."""
 
-
-class _Run:
     def __init__(
-        self, session: Session, prepared: PreparedJob, credentials: list[Credentials], context: RunContext
+        self,
+        session: Session,
+        config: JobConfig,
+        credentials: list[Credentials],
+        *,
+        retry: Retry | None = None,
+        cancel: Cancel | None = None,
     ) -> None:
-        self._session, self._journal, self._prepared = session, session.journal, prepared
-        self._credentials, self._context = credentials, context
-        self._fingerprint = Fingerprint(prepared, session.journal.state())
-        self.counted: RowCounts | None = None
+        self._session = session
+        self._journal = session.journal
+        self._context = session.context
+        self._config = config
+        self._credentials = credentials
+        self._retry = retry
+        self._cancel = cancel
+        self._command = "run"
+        if retry:
+            self._command = "retry"
+        if cancel:
+            self._command = "cancel"
+        # Counting decides every dirty row, so the counts are kept once they are known.
+        self._row_counts: RowCounts | None = None
 
-    def carry_out(self) -> SendResult:
-        prepared, journal, fingerprint = self._prepared, self._journal, self._fingerprint
-        is_as_published = fingerprint.has_same_source and self._session.is_intact
-        if is_as_published and fingerprint.tells_all and not prepared.retry:
+    def run(self) -> Summary:
+        check_cancelled = self._context.interrupts.raise_if_any
+        try:
+            with prepare_job(self._config, self._journal, check_cancelled, self._retry, self._cancel) as prepared:
+                result = self._plan_and_send(prepared)
+        except StoppedEarlyError as error:
+            result = self._record_early_stop(Stop(error.reason, str(error)))
+        return self._finish(result)
+
+    def collect_ended_batches(self) -> None:
+        """Collect the batches that have ended. A refused run does this, since providers keep results only briefly."""
+        if BatchStore(self._journal).open():
+            from bulkgen.send.batch.runner import collect_ended  # aiohttp is slow to load
+
+            close_killed_runs(self._journal)
+            credentials = self._credentials[0]
+            run = self._journal.start_run(self._command, credentials.profile.name, self._context.clock.wall())
+            collect_ended(self._config, credentials, self._journal, run, self._context)
+
+    def _plan_and_send(self, prepared: PreparedJob) -> SendResult:
+        journal = self._journal
+        fingerprint = Fingerprint(prepared, journal.state())
+        is_unchanged = fingerprint.has_same_source and self._session.is_output_intact
+        if is_unchanged and fingerprint.tells_all and not self._retry:
             check_job(prepared, journal.state().input_summary, self._context.observer)
-            return self._leave_as_it_is()
-        with build_plan(
-            prepared, fingerprint, journal, self._context.check_cancelled, renders_all=bool(prepared.retry)
-        ) as plan:
-            source = fingerprint.source_as_scanned()
-            self._vet(plan)
-            if is_as_published and source and not (plan.counts.to_send or plan.counts.differing):
-                return self._leave_as_it_is()
-            sent = self._send_and_publish(plan)
-        self.counted = count_rows(journal)
-        if not (self.counted.owed or BatchStore(journal).all()):
-            with journal.update_state() as job_state:
-                job_state.published_source = source
-        return sent
+            return self._keep_output()
 
-    def _vet(self, plan: Plan) -> None:
-        observer, retry, codes = self._context.observer, self._prepared.retry, plan.counts.codes
-        check_job(self._prepared, plan.input_summary, observer)
+        check_cancelled = self._context.check_cancelled
+        with build_plan(prepared, fingerprint, journal, check_cancelled, renders_all=bool(self._retry)) as plan:
+            source_fingerprint = fingerprint.source_as_scanned()
+            self._validate_plan(plan)
+            if is_unchanged and source_fingerprint and not (plan.counts.to_send or plan.counts.differing):
+                return self._keep_output()
+            with journal.transaction():
+                run = self._start_run()
+                commit_plan(plan, journal, run, fingerprint.job_fingerprint)
+            result = self._send_and_write_output(plan, run)
+
+        self._row_counts = count_rows(journal)
+        if not (self._row_counts.owed or BatchStore(journal).all()):
+            # Nothing is left to do, so the next run can end at once if its job and its input are the same.
+            with journal.update_state() as job_state:
+                job_state.published_source = source_fingerprint
+        return result
+
+    def _validate_plan(self, plan: Plan) -> None:
+        """Warn of likely mistakes, and raise JobError if the plan must not go ahead."""
+        observer = self._context.observer
+        check_job(plan.prepared, plan.input_summary, observer)
         require_bounded_batches(plan)
-        for code in sorted(retry.codes - codes if retry else ()):
-            observer.warn(f'No row to send failed as "{code}". {suggest(code, codes)}')
+        if self._retry:
+            for code in sorted(self._retry.codes - plan.counts.codes):
+                observer.warn(f'No row to send failed as "{code}". {suggest(code, plan.counts.codes)}')
         for row_id in plan.counts.edited_ids:
             observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
-        if problem := check_guard(plan, self._journal, self._session.output_path):
-            raise JobError(problem)
+        if refusal := check_guard(plan, self._journal, self._session.output_path):
+            raise JobError(refusal)
         self._context.interrupts.raise_if_any()
 
-    def _start(self) -> Run:
-        command, now = _command_of(self._prepared.retry, self._prepared.cancel), self._context.clock.wall()
+    def _start_run(self) -> Run:
         with self._journal.update_state() as job_state:
-            if command == "run":
-                job_state.last_run.invocation = self._prepared.config.invocation
-            return self._journal.start_run(command, self._credentials[0].profile.name, now)
+            if self._command == "run":
+                job_state.last_run.invocation = self._config.invocation
+            return self._journal.start_run(self._command, self._credentials[0].profile.name, self._context.clock.wall())
 
-    def _leave_as_it_is(self) -> SendResult:
-        self._session.storage.touch()
-        return end_run(self._journal, self._start(), SendResult(UsageTotals()), self._context.clock.wall())
-
-    def _send_and_publish(self, plan: Plan) -> SendResult:
-        session, run = self._session, self._adopt(plan)
-        checkpointer = Checkpointer(
-            self._prepared.config, plan.output_spec(run.number), session.storage, session.output_path, self._context
-        )
+    def _send_and_write_output(self, plan: Plan, run: Run) -> SendResult:
+        checkpointer = create_checkpointer(self._session, plan, run)
+        row_count = plan.counts.to_send + plan.counts.in_batches
         try:
-            sent = send_queued(
-                plan,
-                self._journal,
-                run,
-                self._credentials,
-                self._context,
-                checkpointer,
-                plan.counts.to_send + plan.counts.in_batches,
-            )
+            result = send_queued(self._session, plan, run, self._credentials, checkpointer, row_count)
         except Exception as error:
-            # The journal may not outlive this container, so what was paid for is saved before the error ends the run.
-            may_upload = is_remote(session.files.output) and not isinstance(error, LockedError)
-            if may_upload and (self._journal.next_attempt() > run.first_attempt or self._prepared.config.batches.batch):
+            # The journal of a remote output may vanish with its container, so upload what has been paid for.
+            can_upload = is_remote(self._session.files.output) and not isinstance(error, LockedError)
+            if can_upload and (self._journal.next_attempt() > run.first_attempt or self._config.batches.batch):
                 with suppress(BulkgenError):
                     checkpointer.publish_patiently()
             raise
@@ -187,36 +172,41 @@ class _Run:
         if BatchStore(self._journal).all():
             from bulkgen.send.batch.runner import delete_leftovers  # aiohttp is slow to load
 
-            delete_leftovers(self._prepared.config, self._credentials[0], self._journal, self._context)
-        return sent
+            delete_leftovers(self._config, self._credentials[0], self._journal, self._context)
+        return result
 
-    def _adopt(self, plan: Plan) -> Run:
-        """In one transaction, the journal takes the surveyed rows and today's rules as its own."""
-        prepared, journal = self._prepared, self._journal
-        with journal.transaction():
-            run = self._start()
-            journal.save_request_template(prepared.request_template.name, prepared.request_template)
-            plan.table.adopt(run, prepared.request_template.name, has_rows_that_left=plan.staging.has_rows_that_left)
-            plan.filled.adopt()
-            with journal.update_state() as job_state:
-                last = job_state.last_run
-                if last.request_template is None:
-                    last.tag = uuid.uuid4().hex
-                last.columns_used, last.has_text_cells = (
-                    plan.input_summary.columns_used,
-                    plan.input_summary.has_text_cells,
-                )
-                last.request_template, last.rules = prepared.request_template.name, prepared.rules
-                last.endpoints = [each["name"] for each in prepared.config.connection.endpoints]
-                last.shape = plan.input_summary.shape
-                last.shares_requests |= prepared.config.costs.dedupe or plan.staging.identities.has_joint_heirs()
-                if last.shares_requests:
-                    plan.table.share()
-                last.forced, last.kept = dict(prepared.config.prompts.forced), list(prepared.former)
-                job_state.has_unpublished_rows = True
-                job_state.input_summary, job_state.job_fingerprint, job_state.published_source = (
-                    plan.input_summary,
-                    self._fingerprint.job_fingerprint,
-                    None,
-                )
-        return run
+    def _keep_output(self) -> SendResult:
+        """Record a run that has nothing to do, and only update the output's modification time."""
+        self._session.storage.touch()
+        result = SendResult(UsageTotals())
+        save_send_result(self._journal, self._start_run(), result, self._context.clock.wall())
+        return result
+
+    def _record_early_stop(self, stop: Stop) -> SendResult:
+        now = self._context.clock.wall()
+        run = self._journal.start_run(self._command, None, now - self._context.elapsed_s())
+        result = SendResult(UsageTotals(), stop)
+        save_send_result(self._journal, run, result, now)
+        return result
+
+    def _finish(self, result: SendResult) -> Summary:
+        """Close the run in the journal, and return its summary."""
+        counts = self._row_counts or count_rows(self._journal)
+        endpoint_names = [endpoint["name"] for endpoint in self._config.connection.endpoints]
+        summary = replace(
+            summarize(self._session, result.totals, counts),
+            endpoints=summarize_endpoints(endpoint_names, result.totals, result.retired or {}),
+            pace=result.pace or {},
+        )
+        max_failed = None if self._cancel else self._config.reruns.max_failed
+        summary = add_exit_status(summary, result.stop, max_failed, self._context)
+
+        message = summary.stop_message
+        if summary.exit_code == EXIT_FAILED_ROWS:
+            message = f"{count_of(summary.failed, 'row')} failed."
+        close_run(self._journal, self._journal.runs()[-1], summary.exit_code, message, self._context.clock.wall())
+        if summary.stopped:
+            return summary
+        # The flags of a retry or a cancel hold for that command alone, so the suggestion repeats the last run's.
+        invocation = self._config.invocation if self._command == "run" else self._session.last_invocation
+        return replace(summary, next_step=suggest_next_step(self._session, counts, invocation))

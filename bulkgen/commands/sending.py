@@ -1,7 +1,11 @@
-"""What the commands that send have in common."""
+"""What `run`, `retry`, `preview` and `compare` share: loading the credentials, and sending the queued rows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from bulkgen.commands.run_records import record_errors
+from bulkgen.commands.session import Session, open_session
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.formats import format_of
 from bulkgen.io.sources import is_rereadable
@@ -18,38 +22,57 @@ from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 
 
-def credentials_for(config: JobConfig) -> list[Credentials]:
-    """For each endpoint. Finds the faults that need no lock and no scan to be seen."""
+@contextmanager
+def open_session_to_send(
+    config: JobConfig, context: RunContext, command: str
+) -> Iterator[tuple[Session, list[Credentials]]]:
+    """Load the credentials and open the session. An error in either, or in the block, is recorded in the journal."""
+    with record_errors(lambda: config, command, context.clock):
+        credentials = load_job_credentials(config)
+        with open_session(config, context) as session:
+            yield session, credentials
+
+
+def load_job_credentials(config: JobConfig) -> list[Credentials]:
+    """Return the credentials of each endpoint.
+
+    This also raises JobError for an unreadable input or a bad proxy, which can be found before taking the lock.
+    """
     if is_rereadable(config.files.input) and not is_remote(config.files.input):
         format_of(Path(config.files.input))
     endpoints = endpoint_configs(config)
     for endpoint in endpoints:
         proxy_for(url_of(endpoint.profile, ""))
-    return list(map(load_credentials, endpoints))
+    return [load_credentials(endpoint) for endpoint in endpoints]
+
+
+def create_checkpointer(session: Session, plan: Plan, run: Run) -> Checkpointer:
+    spec = plan.output_spec(run.number)
+    return Checkpointer(plan.prepared.config, spec, session.storage, session.output_path, session.context)
 
 
 def send_queued(
-    plan: Plan,
-    journal: Journal,
-    run: Run,
-    credentials: list[Credentials],
-    context: RunContext,
-    checkpointer: Checkpointer,
-    rows: int,
+    session: Session, plan: Plan, run: Run, credentials: list[Credentials], checkpointer: Checkpointer, row_count: int
 ) -> SendResult:
-    sent = SendResult(UsageTotals())
-    if rows or (run.command != "preview" and BatchStore(journal).open()):
+    """Send the rows that the plan has queued, collect any open batches, and save the run's totals."""
+    journal = session.journal
+    context = session.context
+    result = SendResult(UsageTotals())
+    if row_count or (run.command != "preview" and BatchStore(journal).open()):
         from bulkgen.send.scheduler import send_rows  # aiohttp is slow to load
 
-        sent = send_rows(plan, journal, run, credentials, context, checkpointer, rows)
-    if sent.stop and sent.stop.reason == "budget":
+        result = send_rows(plan, journal, run, credentials, context, checkpointer, row_count)
+    if result.stop and result.stop.reason == "budget":
         run.budget_renews_at = next_period(plan.prepared.config.costs.budget_per, context.clock.wall())
-    return end_run(journal, run, sent, context.clock.wall())
+    save_send_result(journal, run, result, context.clock.wall())
+    return result
 
 
-def end_run(journal: Journal, run: Run, sent: SendResult, now: float) -> SendResult:
-    run.ended_at, run.totals = now, sent.totals
-    run.retired = dict(sent.retired or {})
-    run.stopped, run.stop_message = sent.stop or (None, None)
+def save_send_result(journal: Journal, run: Run, result: SendResult, now: float) -> None:
+    """Save what a run spent and why it stopped. The run stays open until the output has been written."""
+    run.ended_at = now
+    run.totals = result.totals
+    run.retired = dict(result.retired or {})
+    run.stopped = result.stop.reason if result.stop else None
+    run.stop_message = result.stop.message if result.stop else None
     journal.save_run(run)
-    return sent

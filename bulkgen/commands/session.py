@@ -1,15 +1,19 @@
-"""Opens an output with its journal, to run it, to amend it or to read it."""
+"""Open a job's output and its journal for a command.
 
-import time
-from collections.abc import Callable, Iterator
+There are four ways to open a session. `open_session` and `open_session_to_amend` take the lock and may write.
+`open_session_to_plan` and `open_session_to_read` take no lock and write nothing, so they work during a run. In every
+case, a journal that is missing or older than the output is first brought up to date from the output.
+"""
+
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bulkgen.commands.files import Files, files_for, require_separate
+from bulkgen.commands.files import JobFiles, locate_files, validate_locations
 from bulkgen.config.invocation import has_path_flags
-from bulkgen.config.load import is_job_file, load_config
+from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.storage import Storage, hold_lock, is_remote, storage_for
@@ -17,122 +21,171 @@ from bulkgen.output.checksum import verified_checksum, was_changed
 from bulkgen.output.parquet import read_manifest, was_an_output
 from bulkgen.output.restore import restore
 from bulkgen.records import Invocation, Manifest
-from bulkgen.runtime import Observer, RunContext
+from bulkgen.runtime import RunContext
 from bulkgen.state.counts import record_unwritten_answers
-from bulkgen.state.database import UpgradeWatch, has_journal, open_to_read, open_to_write, temporary
+from bulkgen.state.database import has_journal, open_to_read, open_to_write, temporary
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import close_killed_runs
-
-LOST = "Answers, failures and spend come from the output; the ledger and older answers are lost."
+from bulkgen.validation.schema import Schema
 
 
 @dataclass
 class Session:
+    """An open job: its journal, its output, and the context of the command that opened it."""
+
+    context: RunContext
+    files: JobFiles
     journal: Journal
-    files: Files
     storage: Storage
-    # The output as last published, on local disk. It does not exist before the first run.
+    # This is the output on local disk. It does not exist before the first run.
     output_path: Path
-    # The output is, byte for byte, the last that this journal wrote.
-    is_intact: bool = False
-    running: bool = False
+    # This is true if the output is, byte for byte, the last one that this journal wrote.
+    is_output_intact: bool = False
+    # This is true if a run holds the lock, which only a session that reads can see.
+    is_running: bool = False
 
     @cached_property
     def manifest(self) -> Manifest | None:
         return read_manifest(self.output_path)
 
     @property
-    def invocation(self) -> Invocation:
-        """The last `run`, as it would be typed again."""
-        asked = self.files.asked
-        last = self.journal.state().last_run.invocation or asked
-        # The job file as it was named just now, since it may have moved.
-        if is_job_file(last.target) and is_job_file(asked.target) and not (last.folder and has_path_flags(last)):
-            return asked._replace(flags=tuple(last.flags))
+    def last_invocation(self) -> Invocation:
+        """Return the last `run` as it would have to be typed again."""
+        current = self.files.invocation
+        last = self.journal.state().last_run.invocation or current
+        depends_on_folder = last.folder and has_path_flags(last)
+        if is_job_file(last.target) and is_job_file(current.target) and not depends_on_folder:
+            # The job file may have moved since, so use the name that it was given just now.
+            return current._replace(flags=tuple(last.flags))
         return last
 
     def require_output(self) -> Manifest:
-        """For a command that works from the output's own lines."""
+        """Return the output's manifest. Raise JobError if the output is missing or has been changed."""
         if not self.output_path.exists():
-            raise JobError(f"There is no output at {self.files.output} yet. It is written when a run ends or stops.")
+            raise self.missing_output_error()
         if self.manifest is None or was_changed(self.output_path):
             raise JobError(f"{self.files.output} was changed or damaged. Run the job, which writes it anew.")
         return self.manifest
 
+    def require_output_with_ids(self) -> Manifest:
+        """Do what `require_output` does, and also require that the rows have ids."""
+        manifest = self.require_output()
+        if not manifest.has_ids:
+            raise JobError("The job's rows have no ids, so they cannot be known again. Set id or group, and run it.")
+        return manifest
+
+    def missing_output_error(self) -> JobError:
+        return JobError(f"There is no output at {self.files.output} yet. It is written when a run ends or stops.")
+
 
 @contextmanager
-def writing(config: JobConfig, context: RunContext) -> Iterator[Session]:
-    require_separate(config)
-    with _locked(Files.of(config), config.files.lease, context) as session:
+def open_session(config: JobConfig, context: RunContext) -> Iterator[Session]:
+    """Take the job's lock and open its journal, creating, migrating or restoring the journal as needed."""
+    validate_locations(config.files)
+    with _open_locked(JobFiles.from_config(config), config.files.lease, context) as session:
         yield session
 
 
 @contextmanager
-def amending(where: str | JobConfig, context: RunContext) -> Iterator[Session]:
-    """`writing`, for a command that needs a run to have been. `where` is a job, a job file or an output."""
-    if isinstance(where, str) and is_job_file(where):
-        where = load_config(where, {})
-    config = where if isinstance(where, JobConfig) else None
-    output = config.files.output if config else str(where)
-    with storage_for(output).fetched() as published:
-        files = files_for(output, config, published, read_manifest(published))
-    with _locked(files, config.files.lease if config else JobConfig().files.lease, context) as session:
+def open_session_to_amend(job: JobConfig | str, context: RunContext) -> Iterator[Session]:
+    """Lock and open a job that has already been run. `job` is its config, or the path of its output."""
+    with storage_for(_output_name(job)).fetched() as output_path:
+        files = locate_files(job, output_path, read_manifest(output_path))
+    config = job if isinstance(job, JobConfig) else JobConfig()
+    with _open_locked(files, config.files.lease, context) as session:
         record_unwritten_answers(session.journal, context.clock.wall())
         yield session
 
 
 @contextmanager
-def _locked(files: Files, lease_s: float, context: RunContext) -> Iterator[Session]:
-    place, path, check_cancelled = storage_for(files.output), Path(files.journal), context.interrupts.raise_if_any
+def open_session_to_plan(config: JobConfig, context: RunContext) -> Iterator[Session]:
+    """Open whatever history the job has, which may be none, without writing anything."""
+    validate_locations(config.files)
+    files = JobFiles.from_config(config)
+    storage = storage_for(files.output)
+    with storage.fetched(context.interrupts.raise_if_any) as output_path:
+        manifest = _read_replaceable_manifest(output_path, files)
+        with _read_journal(Path(files.journal), output_path, manifest, context) as journal:
+            yield Session(context, files, journal, storage, output_path)
+
+
+@contextmanager
+def open_session_to_read(job: JobConfig | str, context: RunContext, *, with_journal: bool = True) -> Iterator[Session]:
+    """Open a snapshot of a job that has already been run. `job` is its config, or the path of its output.
+
+    A command that needs only the output can turn off `with_journal`, and then gets an empty journal.
+    """
+    storage = storage_for(_output_name(job))
+    with storage.fetched(context.interrupts.raise_if_any) as output_path:
+        manifest = read_manifest(output_path)
+        files = locate_files(job, output_path, manifest)
+        journal_path = Path(files.journal)
+        if with_journal and not has_journal(journal_path) and not is_remote(files.output):
+            context.observer.warn(_lost_journal_warning(journal_path))
+        is_running = storage.is_held()
+        opened = _read_journal(journal_path, output_path, manifest, context) if with_journal else temporary()
+        with opened as journal, journal.snapshot():
+            yield Session(context, files, journal, storage, output_path, is_running=is_running)
+
+
+def load_last_schema(journal: Journal) -> Schema | None:
+    """Return the schema that the last run used, if it had one."""
+    template = journal.last_request_template()
+    if template is None or template.schema is None:
+        return None
+    return Schema(template.schema)
+
+
+@contextmanager
+def _open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterator[Session]:
+    storage = storage_for(files.output)
+    journal_path = Path(files.journal)
+    check_cancelled = context.interrupts.raise_if_any
+
+    def on_migration(fraction_done: float) -> None:
+        check_cancelled()
+        context.observer.on_migration(fraction_done)
+
     with ExitStack() as stack:
-        stack.enter_context(place.held(lease_s, check_cancelled))
-        if files.journal != f"{files.output}.journal":
-            stack.enter_context(hold_lock(path))
-        published = stack.enter_context(place.fetched(check_cancelled))
-        manifest, had_journal = _our_manifest(published, files), has_journal(path)
-        journal = stack.enter_context(open_to_write(path, _upgrade_watch(context.observer, check_cancelled)))
+        stack.enter_context(storage.held(lease_s, check_cancelled))
+        if not files.has_journal_beside_output:
+            stack.enter_context(hold_lock(journal_path))
+        output_path = stack.enter_context(storage.fetched(check_cancelled))
+        manifest = _read_replaceable_manifest(output_path, files)
+        had_journal = has_journal(journal_path)
+        journal = stack.enter_context(open_to_write(journal_path, on_migration))
         close_killed_runs(journal)
-        if manifest and not _knows(journal, manifest):
-            restore(journal, published, manifest, context.clock.wall())
-            behind = f"Another run wrote {files.output} since this journal did. Its answers and spend are taken over."
-            context.observer.warn(behind if had_journal else f"There is no journal at {path}. {LOST}")
-        yield Session(
-            journal, files, place, published, journal.state().publications.wrote(verified_checksum(published))
-        )
+        if manifest and not _is_up_to_date(journal, manifest):
+            restore(journal, output_path, manifest, context.clock.wall())
+            if had_journal:
+                context.observer.warn(
+                    f"Another run wrote {files.output} since this journal did. Its answers and spend are taken over."
+                )
+            else:
+                context.observer.warn(_lost_journal_warning(journal_path))
+        is_intact = journal.state().publications.wrote(verified_checksum(output_path))
+        yield Session(context, files, journal, storage, output_path, is_output_intact=is_intact)
 
 
 @contextmanager
-def planning(config: JobConfig, observer: Observer) -> Iterator[Session]:
-    """The job's history, however little there is of it, with nothing written."""
-    require_separate(config)
-    place = storage_for(config.files.output)
-    with place.fetched() as published:
-        manifest = _our_manifest(published, Files.of(config))
-        with _history(Path(config.files.journal), published, manifest, observer) as journal:
-            yield Session(journal, Files.of(config), place, published)
+def _read_journal(path: Path, output_path: Path, manifest: Manifest | None, context: RunContext) -> Iterator[Journal]:
+    """Open the journal to read. If it is missing or behind the output, restore the output into a temporary copy."""
+    with open_to_read(path, context.observer.on_migration) if has_journal(path) else nullcontext() as stored:
+        if stored and (manifest is None or _is_up_to_date(stored, manifest)):
+            yield stored
+            return
+        with temporary(stored) as journal:
+            if manifest:
+                restore(journal, output_path, manifest, context.clock.wall())
+            yield journal
 
 
-@contextmanager
-def reading(where: str, observer: Observer, *, history: bool = True) -> Iterator[Session]:
-    """`where` is a job file or an output. Without `history`, the session's journal is an empty one."""
-    config = load_config(where, {}) if is_job_file(where) else None
-    place = storage_for(config.files.output if config else where)
-    with place.fetched() as published:
-        manifest = read_manifest(published)
-        files = files_for(where, config, published, manifest)
-        path = Path(files.journal)
-        if history and not has_journal(path) and not is_remote(files.output):
-            observer.warn(f"There is no journal at {path}. {LOST}")
-        running = place.is_held()
-        with _history(path, published, manifest, observer) if history else temporary() as journal, journal.snapshot():
-            yield Session(journal, files, place, published, running=running)
-
-
-def _our_manifest(path: Path, files: Files) -> Manifest | None:
-    manifest = read_manifest(path)
-    if manifest or not path.exists():
+def _read_replaceable_manifest(output_path: Path, files: JobFiles) -> Manifest | None:
+    """Return the output's manifest, if it has one. Raise JobError if a run could not safely replace the file."""
+    manifest = read_manifest(output_path)
+    if manifest or not output_path.exists():
         return manifest
-    if not was_an_output(path):
+    if not was_an_output(output_path):
         raise JobError(
             f"{files.output} exists, and is not an output of bulkgen, so it is left alone. Move it, or set output."
         )
@@ -144,27 +197,17 @@ def _our_manifest(path: Path, files: Files) -> Manifest | None:
     return None
 
 
-def _knows(journal: Journal, manifest: Manifest) -> bool:
-    """Whether the journal holds all that the output does."""
+def _is_up_to_date(journal: Journal, manifest: Manifest) -> bool:
+    """Return whether the journal holds everything that the output with this manifest does."""
     return manifest.publication in journal.state().publications.names
 
 
-def _upgrade_watch(observer: Observer, check_cancelled: Callable[[], None]) -> UpgradeWatch:
-    def watch(share_done: float) -> None:
-        check_cancelled()
-        observer.upgrading(share_done)
-
-    return watch
+def _output_name(job: JobConfig | str) -> str:
+    return job.files.output if isinstance(job, JobConfig) else job
 
 
-@contextmanager
-def _history(path: Path, published: Path, manifest: Manifest | None, observer: Observer) -> Iterator[Journal]:
-    """The journal, or where it is lost or behind, a temporary one brought up to the output."""
-    with open_to_read(path, observer.upgrading) if has_journal(path) else nullcontext() as stored:
-        if stored and (manifest is None or _knows(stored, manifest)):
-            yield stored
-            return
-        with temporary(stored) as journal:
-            if manifest:
-                restore(journal, published, manifest, time.time())
-            yield journal
+def _lost_journal_warning(path: Path) -> str:
+    return (
+        f"There is no journal at {path}. "
+        "Answers, failures and spend come from the output; the ledger and older answers are lost."
+    )

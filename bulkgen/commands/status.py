@@ -1,34 +1,58 @@
-"""`status`, and the summary that every run ends with."""
+"""`status`, with its breakdown of the spend, and the summary that every run ends with."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
 
-from bulkgen.commands.advice import Advice, advise
+from bulkgen.commands.advice import suggest_next_step
 from bulkgen.commands.period import Period
-from bulkgen.commands.runs import RunLine, last_of, run_lines
-from bulkgen.commands.session import Session, reading
-from bulkgen.commands.spend import spend_by
-from bulkgen.records import Json, SentBatch, UsageTotals
-from bulkgen.results import Summary
-from bulkgen.runtime import Observer
+from bulkgen.commands.runs import find_last_run, list_runs
+from bulkgen.commands.session import Session
+from bulkgen.records import Attempt, Json, SentBatch, UsageTotals
+from bulkgen.results import STATUSES, Overview, Status, Summary
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import RowCounts, count_rows
-from bulkgen.state.ledger import total_usage_of_runs
+from bulkgen.state.ledger import attempts_of, total_usage_of_runs
+from bulkgen.text import count_of
+
+# These are the keys that the spend can be grouped by.
+SPEND_KEYS: dict[str, Callable[[Attempt], Any]] = {
+    "day": lambda attempt: time.strftime("%Y-%m-%d", time.gmtime(attempt.started_at)),
+    "month": lambda attempt: time.strftime("%Y-%m", time.gmtime(attempt.started_at)),
+    "model": lambda attempt: attempt.model or attempt.model_requested,
+    "run": lambda attempt: attempt.run,
+}
 
 
-def summarise(session: Session, totals: UsageTotals, counted: RowCounts) -> Summary:
+def load_status(session: Session, by: Sequence[str], period: Period) -> Status:
+    """Return the job's status. It includes the spend if `by` has keys to group it by, or the period has a limit."""
+    spend = _total_spend(session, by, period) if by or period.is_bounded else None
+    summary = summarize_all_runs(session, count_rows(session.journal))
+    overview = {field.name: getattr(summary, field.name) for field in fields(Overview)}
+    return Status(**overview, running=session.is_running, last_run=find_last_run(list_runs(session)), spend=spend)
+
+
+def summarize_all_runs(session: Session, counts: RowCounts) -> Summary:
+    """Return a summary whose requests, tokens and cost are the totals of all runs."""
+    journal = session.journal
+    totals = total_usage_of_runs(journal, live=session.is_running)
+    retired = next((run.retired for run in reversed(journal.runs()) if run.totals and run.totals.requests), {})
+    return replace(
+        summarize(session, totals, counts),
+        endpoints=summarize_endpoints(journal.state().last_run.endpoints, totals, retired),
+        next_step=suggest_next_step(session, counts, session.last_invocation),
+    )
+
+
+def summarize(session: Session, totals: UsageTotals, counts: RowCounts) -> Summary:
+    """Return a summary of these totals and counts, without the fields that say how a run ended."""
+    row_totals: dict[str, Any] = total_rows(counts)
     return Summary(
-        rows=counted.statuses.total(),
-        ok=counted.statuses["ok"],
-        waiting=counted.statuses["waiting"],
-        failed=counted.statuses["failed"],
-        pending=counted.statuses["pending"],
-        skipped=counted.statuses["skipped"],
-        stale=counted.stale,
-        errors=dict(counted.errors.most_common()),
-        error_examples=counted.examples,
+        **row_totals,
+        errors=dict(counts.errors.most_common()),
+        error_examples=counts.examples,
         output=session.files.output,
         requests=totals.requests,
         prompt_tokens=totals.prompt_tokens,
@@ -38,16 +62,18 @@ def summarise(session: Session, totals: UsageTotals, counted: RowCounts) -> Summ
         unpriced_requests=totals.unpriced,
         billing_sources=totals.billing_sources,
         models=totals.models,
-        batches=list(map(_open_batch, BatchStore(session.journal).open())),
+        batches=[_summarize_batch(batch) for batch in BatchStore(session.journal).open()],
     )
 
 
-def _open_batch(batch: SentBatch) -> dict[str, str | int | None]:
-    submitted_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(batch.submitted_at))
-    return {"id": batch.id, "status": batch.status, "requests": batch.requests, "submitted_at": submitted_at}
+def total_rows(counts: RowCounts) -> dict[str, int]:
+    """Return the fields of `RowTotals`."""
+    by_status = {status: counts.statuses[status] for status in STATUSES}
+    return {"rows": counts.statuses.total(), **by_status, "stale": counts.stale}
 
 
-def endpoint_lines(names: list[str], totals: UsageTotals, retired: Mapping[str, str]) -> list[Json]:
+def summarize_endpoints(names: list[str], totals: UsageTotals, retired: Mapping[str, str]) -> list[Json]:
+    """Return the figures of the named endpoints, and of any other that the totals mention."""
     return [
         {
             "name": name,
@@ -60,33 +86,39 @@ def endpoint_lines(names: list[str], totals: UsageTotals, retired: Mapping[str, 
     ]
 
 
-class Status(NamedTuple):
-    # Of all runs.
-    summary: Summary
-    advice: Advice
-    running: bool
-    last_run: RunLine | None
-    # Stale rows that are not ok or skipped, by status.
-    stale: Mapping[str, int]
-    spend: list[Json] | None = None
+def _summarize_batch(batch: SentBatch) -> Json:
+    submitted_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(batch.submitted_at))
+    return {"id": batch.id, "status": batch.status, "requests": batch.requests, "submitted_at": submitted_at}
 
 
-def status_of(session: Session) -> Status:
-    journal, counted = session.journal, count_rows(session.journal)
-    totals = total_usage_of_runs(journal, live=session.running)
-    retired = next((run.retired for run in reversed(journal.runs()) if run.totals and run.totals.requests), {})
-    endpoints = endpoint_lines(journal.state().last_run.endpoints, totals, retired)
-    return Status(
-        replace(summarise(session, totals, counted), endpoints=endpoints),
-        advise(journal, counted, session.invocation, time.time()),
-        session.running,
-        last_of(run_lines(session)),
-        counted.stale_by_status,
-    )
+def _total_spend(session: Session, by: Sequence[str], period: Period) -> list[Json]:
+    """Add up the ledger by these keys. Spend that was restored from an output has None for its day and its model."""
+    groups: dict[tuple[Any, ...], UsageTotals] = defaultdict(UsageTotals)
+    runs = session.journal.runs()
+    for run in runs:
+        if run.command != "restore":
+            for attempt in attempts_of(session.journal, run, live=session.is_running and run is runs[-1]):
+                if period.includes(attempt.started_at):
+                    groups[tuple(SPEND_KEYS[name](attempt) for name in by)].record(attempt)
+        elif run.totals and run.totals.requests:
+            if period.is_bounded:
+                requests = count_of(run.totals.requests, "request")
+                session.context.observer.warn(
+                    f"{requests} made with another journal cannot be dated, and are left out."
+                )
+            else:
+                key = tuple(run.number if name == "run" else None for name in by)
+                groups[key] = groups[key].plus(run.totals)
+    sorted_keys = sorted(groups, key=lambda key: [(value is not None, value) for value in key])
+    return [dict(zip(by, key, strict=True)) | _spend_figures(groups[key]) for key in sorted_keys]
 
 
-def status(where: str, observer: Observer, by: Sequence[str] = (), period: Period | None = None) -> Status:
-    period = period or Period()
-    with reading(where, observer) as session:
-        spend = spend_by(session, list(dict.fromkeys(by)), period, observer) if by or any(period) else None
-        return status_of(session)._replace(spend=spend)
+def _spend_figures(totals: UsageTotals) -> Json:
+    return {
+        "requests": totals.requests,
+        "prompt_tokens": totals.prompt_tokens,
+        "completion_tokens": totals.completion_tokens,
+        "total_tokens": totals.tokens,
+        "cost_usd": totals.rounded_cost,
+        "unpriced_requests": totals.unpriced,
+    }

@@ -1,17 +1,16 @@
-"""`undo`: withdraws the answers that a run put into the output."""
+"""`undo`: withdraw the answers that a run put into the output."""
 
-from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from datetime import UTC, datetime
 
-from bulkgen.commands.republish import republish
-from bulkgen.commands.session import amending
-from bulkgen.commands.status import summarise
-from bulkgen.errors import JobError, RunError
+from bulkgen.commands.rewrite import rewrite_output
+from bulkgen.commands.session import Session
+from bulkgen.commands.status import total_rows
+from bulkgen.errors import JobError, RunError, command_name
 from bulkgen.io.chunks import batched
-from bulkgen.records import ALL_ROWS, ALONE, UNDONE, Rules, Run, UsageTotals
-from bulkgen.results import Summary
-from bulkgen.runtime import RunContext
+from bulkgen.records import ALL_ROWS, ALONE, UNDONE, Rules, Run
+from bulkgen.results import UndoResult
+from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import candidates, decide
 from bulkgen.state.history import RowHistory, is_decided_since
@@ -20,97 +19,137 @@ from bulkgen.state.output_rows import Change, changed_rows, changes_by, runs_wit
 from bulkgen.state.queries import load_history
 from bulkgen.state.writer import Amendments
 
-WROTE_NOTHING = (RunError.exit_code, JobError.exit_code)
+EXIT_CODES_WITHOUT_OUTPUT = (RunError.exit_code, JobError.exit_code)
 
 
-class Undone(NamedTuple):
-    run: int
-    withdrawn: int
-    # Rows that an editor has decided on since.
-    kept: int
-    summary: Summary
-    started_at: float
-    # It had been undone before.
-    is_repeated: bool
+def undo_run(session: Session, number: int | None) -> UndoResult:
+    """Undo the run with this number, or else the last one that changed any row.
+
+    An answer stays if an editor has decided on it since the run.
+    """
+    session.require_output()
+    journal = session.journal
+    run = _find_run(journal, number)
+    already_undone = run.is_undone
+    withdrawn = 0
+    kept = 0
+    for row, change in _load_changes(journal, run):
+        if is_decided_since(row, change.after):
+            kept += 1
+        else:
+            withdrawn += 1
+    if withdrawn and not already_undone:
+        _withdraw_answers(session, run)
+    rewrite_output(session)
+    totals = total_rows(count_rows(journal))
+    return UndoResult(
+        **totals,
+        run=run.number,
+        started_at=datetime.fromtimestamp(int(run.started_at), UTC),
+        withdrawn=withdrawn,
+        kept=kept,
+        already_undone=already_undone,
+        next_step=_describe_next_step(journal, pending=totals["pending"], kept=kept),
+    )
 
 
-def undo(where: str, number: int | None, context: RunContext) -> Undone:
-    with amending(where, context) as session:
-        session.require_output()
-        journal = session.journal
-        run, rules = _run_to_undo(journal, number), journal.state().last_run.rules
-        counts = Counter(is_decided_since(row, change.after) for row, change in _changed(journal, run))
-        is_repeated = run.is_undone
-        if counts[False] and not is_repeated:
-            _require_earlier_texts(journal, run, rules)
-            with journal.transaction():
-                amendments, first = Amendments(journal, context.clock.wall()), _first_attempt_of(journal, run)
-                for row, change in _changed(journal, run):
-                    context.interrupts.raise_if_any()
-                    if not is_decided_since(row, change.after):
-                        _withdraw(row, change, first, rules, amendments)
-                amendments.finish()
-                run.is_undone = True
-                journal.save_run(run)
-        republish(session, context)
-        summary = summarise(session, UsageTotals(), count_rows(journal))
-        return Undone(run.number, counts[False], counts[True], summary, run.started_at, is_repeated)
-
-
-def _first_attempt_of(journal: Journal, run: Run) -> int:
-    """With those of the previews and broken runs just before it, whose answers it was the first to publish."""
-    first = run.first_attempt
-    for earlier in reversed([each for each in journal.runs() if each.number < run.number]):
-        if not (earlier.is_open or earlier.command == "preview" or earlier.exit_code in WROTE_NOTHING):
-            break
-        first = earlier.first_attempt
-    return first
-
-
-def _run_to_undo(journal: Journal, number: int | None) -> Run:
-    runs, answering = {run.number: run for run in journal.runs()}, runs_with_answers(journal)
-    restored_in = max((run.number for run in runs.values() if run.command == "restore"), default=0)
+def _find_run(journal: Journal, number: int | None) -> Run:
+    runs = {run.number: run for run in journal.runs()}
+    with_answers = runs_with_answers(journal)
     if number is None:
-        number = max((each for each in answering & changed_rows(journal).keys() if not runs[each].is_undone), default=0)
+        with_changes = with_answers & changed_rows(journal).keys()
+        number = max((candidate for candidate in with_changes if not runs[candidate].is_undone), default=0)
     elif number not in runs:
-        raise JobError(f"There is no run {number}. `bulkgen runs` lists them.")
-    if restored_in and number <= restored_in:
+        raise JobError(f"There is no run {number}. `{command_name('runs')}` lists them.")
+    last_restore = max((run.number for run in runs.values() if run.command == "restore"), default=0)
+    if last_restore and number <= last_restore:
         raise JobError("The earlier texts were lost with the journal that had them, so that run cannot be undone.")
-    if number not in answering:
+    if number not in with_answers:
         subject = f"Run {number} has no" if number else "No run has"
         raise JobError(f"{subject} answers to withdraw, or is from before bulkgen kept what each replaced.")
     return runs[number]
 
 
-def _changed(journal: Journal, run: Run) -> Iterator[tuple[RowHistory, Change]]:
-    for batch in batched(changes_by(journal, run.number)):
-        rows = {row.number: row for row in load_history(journal, list({change.row for change in batch}))}
-        yield from ((rows[change.row], change) for change in batch if change.row in rows)
+def _load_changes(journal: Journal, run: Run) -> Iterator[tuple[RowHistory, Change]]:
+    """Yield each change that the run made to the output, with the history of its row."""
+    for chunk in batched(changes_by(journal, run.number)):
+        rows = {row.number: row for row in load_history(journal, list({change.row for change in chunk}))}
+        yield from ((rows[change.row], change) for change in chunk if change.row in rows)
+
+
+def _withdraw_answers(session: Session, run: Run) -> None:
+    journal = session.journal
+    rules = journal.state().last_run.rules
+    _require_earlier_texts(journal, run, rules)
+    with journal.transaction():
+        amendments = Amendments(journal, session.context.clock.wall())
+        first_attempt = _find_first_attempt(journal, run)
+        for row, change in _load_changes(journal, run):
+            session.context.interrupts.raise_if_any()
+            if not is_decided_since(row, change.after):
+                _withdraw_answer(row, change, first_attempt, rules, amendments)
+        amendments.finish()
+        run.is_undone = True
+        journal.save_run(run)
 
 
 def _require_earlier_texts(journal: Journal, run: Run, rules: Rules) -> None:
-    for row, change in _changed(journal, run):
+    """Raise JobError if a row would go back to a text that has been pruned."""
+    for row, change in _load_changes(journal, run):
         answer = decide(row, rules).answer
-        is_shown = answer is not None and answer.summary.attempt == change.after
-        if change.before and is_shown and not is_decided_since(row, change.after):
-            kept = (each.attempt for link in row.links for each in link.texts if each.offers)
-            if change.before not in kept:
+        is_current = answer is not None and answer.summary.attempt == change.after
+        if change.before and is_current and not is_decided_since(row, change.after):
+            available = (summary.attempt for link in row.links for summary in link.texts if summary.offers)
+            if change.before not in available:
                 raise JobError(
                     f"The text that row {row.scanned.id} had before run {run.number} was pruned, so nothing is undone."
                 )
 
 
-def _withdraw(row: RowHistory, change: Change, first_attempt: int, rules: Rules, amendments: Amendments) -> None:
-    """With the run's answer go any that would stand between the row and the text that it had."""
+def _find_first_attempt(journal: Journal, run: Run) -> int:
+    """Return the first attempt that counts as this run's.
+
+    That includes the previews and the broken runs just before it, because it was the first to write their answers.
+    """
+    first_attempt = run.first_attempt
+    for earlier in reversed(journal.runs()):
+        if earlier.number >= run.number:
+            continue
+        wrote_nothing = (
+            earlier.is_open or earlier.command == "preview" or earlier.exit_code in EXIT_CODES_WITHOUT_OUTPUT
+        )
+        if not wrote_nothing:
+            break
+        first_attempt = earlier.first_attempt
+    return first_attempt
+
+
+def _withdraw_answer(row: RowHistory, change: Change, first_attempt: int, rules: Rules, amendments: Amendments) -> None:
+    """Withdraw the run's answer, and any other that would keep the row from going back to its earlier text."""
     texts = list(candidates(row, rules)) if row.links else []
-    attempts = [outcome.attempt for _, outcome in texts]
+    attempts = [summary.attempt for _, summary in texts]
     if change.after not in attempts:
         return
     start = attempts.index(change.after)
-    is_shown = start == 0
-    end = attempts.index(change.before) if is_shown and change.before in attempts else start + 1
-    for link, outcome in texts[start:end]:
-        if outcome.attempt >= first_attempt:
-            amendments.say(ALL_ROWS, link.request, outcome.attempt, UNDONE)
-        else:  # other rows may have had it before that run
-            amendments.say(row.number, link.request, outcome.attempt, UNDONE, code=ALONE)
+    is_current = start == 0
+    end = attempts.index(change.before) if is_current and change.before in attempts else start + 1
+    for link, summary in texts[start:end]:
+        if summary.attempt >= first_attempt:
+            amendments.say(ALL_ROWS, link.request, summary.attempt, UNDONE)
+        else:
+            # Other rows may have had this answer before the run, and they keep it.
+            amendments.say(row.number, link.request, summary.attempt, UNDONE, code=ALONE)
+
+
+def _describe_next_step(journal: Journal, pending: int, kept: int) -> str:
+    sentences = []
+    if BatchStore(journal).open():
+        sentences.append(
+            f"A batch is open, and the next run would publish its answers: `{command_name('cancel')}`, and undo again."
+        )
+    if pending or kept:
+        sentences.append("Put the earlier job or feed back and run, which brings the earlier texts back for free.")
+    if pending:
+        sentences.append("Else the next run buys the pending rows again, if they are few or max_changed allows.")
+    sentences.append("A shop keeps what it has imported, until you fill and import again.")
+    return " ".join(sentences)

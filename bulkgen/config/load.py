@@ -14,7 +14,7 @@ from bulkgen.config.invocation import invocation_of
 from bulkgen.config.parsers import split_reference
 from bulkgen.config.settings import CHAT_FIELDS, MAX_COMBINATIONS, PROVIDER_SETTINGS, SETTINGS, JobConfig
 from bulkgen.config.tables import TABLE_PARSERS, misplaced_key_error, parse_params, parse_table, split_prices
-from bulkgen.errors import JobError, suggest
+from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.cells import plain
 from bulkgen.io.globs import MAGIC, split_glob
 from bulkgen.io.sources import IN_MEMORY, STDIN, is_rereadable, is_rows
@@ -105,7 +105,8 @@ def default_journal(output: str, folder: Path) -> str:
 def _default_output(target: str) -> str:
     is_glob = MAGIC.search(target) if is_remote(target) else split_glob(Path(target))
     if is_glob or not is_rereadable(target):
-        raise JobError(f"{target} gives no name for the output. Set output, as in -o answers.parquet.")
+        example = option_name("output", "answers.parquet")
+        raise JobError(f"{target} gives no name for the output. Set output, as in {example}.")
     uncompressed = re.sub(r"(?i)\.(gz|bz2|zst)$", "", target.rstrip("/"))
     return os.path.splitext(uncompressed)[0] + ".out.parquet"  # noqa: PTH122  (pathlib would mangle a URL)
 
@@ -243,7 +244,10 @@ def _check_conflicts(config: JobConfig) -> None:
     """Reject settings that are valid separately but not together."""
     reading = config.reading
     if config.cluster.workers and not config.cluster.ray:
-        raise JobError("workers counts Ray actors. Add --ray auto, or use --concurrency for requests in flight.")
+        raise JobError(
+            f"workers counts Ray actors. Add {option_name('ray', 'auto')}, "
+            f"or use {option_name('concurrency')} for requests in flight."
+        )
     if reading.id and reading.group:
         raise JobError("A group's value is its id, so id and group do not go together. Remove id.")
     if reading.samples and "sample" in reading.each:

@@ -15,7 +15,7 @@ from typing import Protocol
 
 from filelock import FileLock, Timeout
 
-from bulkgen.errors import JobError, LockedError, suggest
+from bulkgen.errors import JobError, LockedError, command_name, suggest
 from bulkgen.io.globs import matches_glob, may_match, split_glob
 from bulkgen.runtime import CancelCheck, never_cancelled
 
@@ -176,7 +176,7 @@ def hold_lock(path: Path) -> Iterator[None]:
         acquired_lock = _create_file_lock(path).acquire(timeout=LOCK_TIMEOUT_S)
     except Timeout:
         raise LockedError(
-            f"Another run holds {path}. Wait for it to end; `bulkgen status` shows its progress."
+            f"Another run holds {path}. Wait for it to end; `{command_name('status')}` shows its progress."
         ) from None
     except OSError as error:
         raise JobError(f"Cannot write beside {path}: {error.strerror}. Choose another location.") from None

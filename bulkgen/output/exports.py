@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from bulkgen.errors import JobError
+from bulkgen.errors import JobError, option_name
 from bulkgen.io.arrow import python_rows, python_values
 from bulkgen.io.cells import escaped_cell
 from bulkgen.output.parquet import write_parquet
@@ -46,7 +46,7 @@ def write_export(path: Destination, suffix: str, schema: Any, tables: Iterable[A
     elif suffix == ".csv":
         _write_tables_as_csv(path, schema, tables, raw=raw)
     else:
-        advice = "Export to .csv or .jsonl, or narrow it with --status or --columns."
+        advice = f"Export to .csv or .jsonl, or narrow it with {option_name('status')} or {option_name('columns')}."
         write_xlsx(path, schema.names, _rows_with_header(schema, tables), advice)
 
 

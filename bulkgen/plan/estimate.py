@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from bulkgen.config.settings import INITIAL_CONCURRENCY, JobConfig
+from bulkgen.errors import command_name
 from bulkgen.plan.planner import Plan
 from bulkgen.prompts.request import measure
 from bulkgen.providers.endpoints import endpoint_configs, profile_for
@@ -69,7 +70,8 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
         per_row = _tokens_from_request(request, plan.prepared.body_of(request, [], profile), request_bytes)
         length = "all of max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
         token_basis = (
-            f"Tokens are based on the prompts' length, and {length} for each answer; `bulkgen preview` measures them."
+            f"Tokens are based on the prompts' length, and {length} for each answer; "
+            f"`{command_name('preview')}` measures them."
         )
     total = Usage(round(per_row.prompt * rows), round(per_row.completion * rows), None, round(per_row.cached * rows))
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
+from bulkgen.errors import option_name
 from bulkgen.io.arrow import python_rows
 from bulkgen.io.cells import printed, typed_cell
 from bulkgen.output.checksum import was_changed
@@ -50,9 +51,9 @@ def check_guard(plan: Plan, journal: Journal, last_output: Path) -> str | None:
         sentences.append(f"Sending {count_of(counts.to_send, 'row')} would cost about {_describe_cost(plan, journal)}.")
     if counts.undone:
         sentences.append("To go back for free, put back the job and the feed from before the undone run.")
-    advice = "If that is meant, pass --on-change redo"
+    advice = f"If that is meant, pass {option_name('on_change', 'redo')}"
     if changed_settings and config.reruns.on_change == "stop":
-        advice += ", or --on-change keep to use the new job for new and edited rows only"
+        advice += f", or {option_name('on_change', 'keep')} to use the new job for new and edited rows only"
     return " ".join([*sentences, f"{advice}."])
 
 

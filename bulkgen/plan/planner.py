@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from bulkgen.errors import JobError
+from bulkgen.errors import JobError, command_name
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.output.parquet import optional_columns
 from bulkgen.output.tables import JobPaths, OutputSpec
@@ -229,7 +229,9 @@ class Planner:
         if self._unmatched_retry_ids:
             row_id = min(self._unmatched_retry_ids)
             input_name = self._prepared.config.files.input
-            raise JobError(f'{input_name} has no row with the id "{row_id}". `bulkgen status` lists failed rows.')
+            raise JobError(
+                f'{input_name} has no row with the id "{row_id}". `{command_name("status")}` lists failed rows.'
+            )
 
     def _plan_row(self, row: LoadedRow) -> PlannedRow | None:
         """Decide what to do with one row, and count it. Return None for a clean row that needs nothing."""

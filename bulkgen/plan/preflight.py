@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from bulkgen.config.settings import CHAT_FIELDS, JobConfig
-from bulkgen.errors import JobError, suggest
+from bulkgen.errors import JobError, suggest, uses_flags
 from bulkgen.plan.planner import Plan
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import endpoint_configs
@@ -87,8 +87,9 @@ def _input_warnings(summary: InputSummary) -> Iterator[str]:
     if summary.left_out_warning:
         yield summary.left_out_warning
     if summary.asks_choices:
+        show = "bulkgen show --json" if uses_flags.get() else "job.show(id).attempts"
         yield (
-            "With n above 1 every choice is paid for, and all but the first are only in `bulkgen show --json`. "
+            f"With n above 1 every choice is paid for, and all but the first are only in `{show}`. "
             "Use samples for a row each."
         )
     if summary.prints_no_column and summary.rows > 1:
@@ -104,4 +105,5 @@ def _param_warnings(param_names: set[str], overridden_by_flags: set[str]) -> Ite
         if matches := get_close_matches(name.lower(), CHAT_FIELDS, n=1, cutoff=0.85):
             yield f'The param "{name}" is sent as it is, and may be ignored. Did you mean "{matches[0]}"?'
     if overridden_by_flags:
-        yield f"Flags replace the {', '.join(sorted(overridden_by_flags))} that rows set for themselves."
+        options = "Flags" if uses_flags.get() else "Keywords"
+        yield f"{options} replace the {', '.join(sorted(overridden_by_flags))} that rows set for themselves."

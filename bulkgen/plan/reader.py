@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bulkgen.config.settings import CHAT_FIELDS
-from bulkgen.errors import JobError, suggest
+from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.cells import printed
 from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.columns import ColumnFinder, find_column
@@ -52,7 +52,7 @@ class InputReader:
         )
         self.renderer = Renderer(prepared.request_template, self.source)
         if not self.renderer.reads_requests and not (config.prompts.model or config.prompts.forced.get("model")):
-            raise JobError("The job names no model. Set model, or pass --model.")
+            raise JobError(f"The job names no model. Set model, or pass {option_name('model', 'NAME')}.")
         self._where = self.source.compile("where", reading.where, is_expression=True) if reading.where else None
         self.templates = list(self.renderer.templates)
         if self._where:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bulkgen.config.settings import CHAT_FIELDS, NUMBER_FIELDS
-from bulkgen.errors import RowError
+from bulkgen.errors import RowError, option_name
 from bulkgen.io.cells import plain, printed
 from bulkgen.io.columns import ColumnFinder, normalize_name
 from bulkgen.prompts.files import Library
@@ -105,7 +105,7 @@ class Renderer:
             fields["tools"] = [*fields.get("tools", ()), *self._request_template.tools]
         model = fields.pop("model")
         if not model:
-            raise RowError("no model is named. Set model in the job, or pass --model")
+            raise RowError(f"no model is named. Set model in the job, or pass {option_name('model', 'NAME')}")
         max_tokens = fields.pop("max_tokens", None)
         if fields:
             self.asks_logprobs |= bool(fields.get("logprobs"))

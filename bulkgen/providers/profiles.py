@@ -4,7 +4,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit, urlunsplit
 
 from bulkgen.config.settings import JobConfig
-from bulkgen.errors import JobError, suggest
+from bulkgen.errors import JobError, option_name, suggest
 
 # These are the chat completion parameters that Anthropic's Messages API has no equivalent for.
 CHAT_ONLY_PARAMS = (
@@ -178,7 +178,8 @@ def resolve_profile(config: JobConfig) -> Profile:
     connection = config.connection
     if connection.provider is None:
         if connection.base_url is None:
-            raise JobError("The job names no provider. Set provider (such as --provider syntic), or base_url.")
+            example = option_name("provider", "syntic")
+            raise JobError(f"The job names no provider. Set provider (such as {example}), or base_url.")
         profile = CUSTOM_PROFILE
     elif connection.provider.lower() in PROFILES:
         profile = PROFILES[connection.provider.lower()]

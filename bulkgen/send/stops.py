@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bulkgen.config.settings import CostConfig
-from bulkgen.errors import RunError
+from bulkgen.errors import RunError, command_name
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.reply import Fault
 from bulkgen.records import SentBatch, UsageTotals
@@ -199,7 +199,7 @@ def for_open_batches(batches: list[SentBatch]) -> Stop:
 def for_unknown_batch(batch: SentBatch, detail: str) -> Stop:
     name = batch.id or f"of {count_of(batch.requests, 'request')}"
     problem = f"The provider does not know the batch {name}, or no longer has its results."
-    advice = "Run with the address and key that sent it, or give it up with `bulkgen cancel --forget`."
+    advice = f"Run with the address and key that sent it, or give it up with `{command_name('cancel', forget=True)}`."
     return Stop("endpoint", f"{problem} {advice} ({shorten(detail, 200)})")
 
 

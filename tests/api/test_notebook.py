@@ -1,4 +1,4 @@
-"""Tables, Pydantic models and functions, as a notebook holds them."""
+"""Jobs that are given tables, Pydantic models and functions, as they are in a notebook."""
 
 import json
 import re
@@ -11,12 +11,13 @@ import pyarrow as pa
 import pydantic
 import pytest
 from provider import Say, call
-from workspace import ROOT, asks
+from workspace import PRICES, ROOT, asks, plants
 
 import bulkgen
 from bulkgen.api.options import Options
 from bulkgen.config.pydantic_models import essence
 from bulkgen.config.settings import SETTINGS
+from bulkgen.config.tables import TABLE_PARSERS
 
 
 class Verdict(pydantic.BaseModel):
@@ -35,14 +36,19 @@ class Place(pydantic.BaseModel):
     town: str
 
 
+def read_manual_examples():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+
+
 @pytest.fixture
 def run(ws, provider):
-    usual = {"output": ws.folder / "out.parquet", "provider": "openai", "base_url": provider.url, "model": "m"}
-    return lambda rows, **options: bulkgen.run(rows, **usual | options)
+    """Return `bulkgen.run`, aimed at the mock provider."""
+    defaults = {"output": ws.folder / "out.parquet", "provider": "openai", "base_url": provider.url, "model": "m"}
+    return lambda rows, **options: bulkgen.run(rows, **defaults | options)
 
 
 def test_every_setting_is_a_typed_keyword():
-    assert set(SETTINGS) <= typing.get_type_hints(Options).keys()
+    assert typing.get_type_hints(Options).keys() == {*SETTINGS, *TABLE_PARSERS, "max_tokens"}
 
 
 def test_every_kind_of_table_makes_the_same_requests(run):
@@ -51,7 +57,7 @@ def test_every_kind_of_table_makes_the_same_requests(run):
     assert [run(table, prompt="{{ id }} {{ size }} {{ tags }}").requests for table in tables] == [2, 0, 0, 0]
 
 
-def test_results_come_back_as_tables_with_the_input_s_index(run):
+def test_results_come_back_as_tables_with_the_index_of_the_input(run):
     frame = pd.DataFrame({"text": ["x", "y"], "mixed": [1, "one"]}, index=[70, 3])
     result = run(frame, prompt="{{ text }}")
     assert frame.join(result.to_pandas()[["content"]]).loc[3, "content"] == "About y"
@@ -61,7 +67,7 @@ def test_results_come_back_as_tables_with_the_input_s_index(run):
 
 
 @pytest.mark.parametrize(
-    "rows, options, cause",
+    "rows, options, message",
     [
         (asks(1), {"output": None}, "output"),
         (["just text"], {}, "Row 1 is no dict"),
@@ -71,8 +77,8 @@ def test_results_come_back_as_tables_with_the_input_s_index(run):
         (asks(1), {"tools": [lambda: 1]}, "def"),
     ],
 )
-def test_a_mistake_is_named_before_anything_is_sent(run, provider, rows, options, cause):
-    with pytest.raises(bulkgen.JobError, match=cause):
+def test_a_mistake_is_named_before_anything_is_sent(run, provider, rows, options, message):
+    with pytest.raises(bulkgen.JobError, match=message):
         run(rows, **options)
     assert not provider.seen
 
@@ -85,23 +91,23 @@ def test_a_model_is_sent_strict_and_its_validators_drive_repairs(run, provider):
     assert "do not shout" in provider.seen[1].messages[-1]["content"]
 
 
-def test_a_model_named_in_a_job_file(ws, provider):
+def test_a_job_file_can_name_a_model(ws, provider):
     provider.script = lambda seen: Say('{"town": "Leeds"}')
     ws.write("models.py", "import pydantic\nclass Place(pydantic.BaseModel):\n    town: str\n")
     ws.job(asks(1), schema="models.py:Place")
     assert (ws.run().ok, ws.column("town"), ws.run().requests) == (1, ["Leeds"], 0)
 
 
-def test_another_pydantic_s_spelling_buys_nothing(run, provider, monkeypatch):
+def test_the_same_schema_from_another_pydantic_version_sends_nothing(run, provider, monkeypatch):
     provider.script = lambda seen: Say('{"label": "bad"}')
     run(asks(1), schema=Verdict)
-    respelt = Verdict.model_json_schema() | {"title": "Other", "additionalProperties": True}
-    del respelt["properties"]["label"]["type"]
-    monkeypatch.setattr(Verdict, "model_json_schema", lambda: respelt)
+    respelled = Verdict.model_json_schema() | {"title": "Other", "additionalProperties": True}
+    del respelled["properties"]["label"]["type"]
+    monkeypatch.setattr(Verdict, "model_json_schema", lambda: respelled)
     assert run(asks(1), schema=Verdict).requests == 0
 
 
-def test_a_field_named_like_a_keyword_is_part_of_a_model_s_identity():
+def test_a_field_named_like_a_keyword_is_part_of_the_identity_of_a_model():
     def identity(**fields):
         return essence(pydantic.create_model("Listing", **fields).model_json_schema())
 
@@ -116,15 +122,25 @@ def test_a_tool_takes_and_returns_models(run, provider):
     arguments = {1: '{"place": {}}', 2: '{"place": {"town": "Leeds"}}'}
     provider.script = lambda seen: Say(calls=[call("c", "move", arguments[seen.nth])]) if seen.nth < 3 else None
     assert run(asks(1), tools=[move]).ok == 1
-    refused, result = (each["content"] for each in provider.seen[2].messages if each["role"] == "tool")
+    refused, result = (message["content"] for message in provider.seen[2].messages if message["role"] == "tool")
     assert "error" in refused and json.loads(result) == {"town": "north of Leeds"}
 
 
-def test_the_manual_s_example(ws, provider, monkeypatch):
+def test_the_data_frame_example_in_the_manual_works_and_is_free_to_repeat(ws, provider, monkeypatch):
     provider.script = lambda seen: Say('{"label": "bad", "why": "It leaks."}')
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    _, example = read_manual_examples()
     monkeypatch.chdir(ws.folder)
     names = {"__name__": "notebook"}
     for _ in range(2):
         exec(example.replace('provider="openai"', f'provider="openai", base_url="{provider.url}"'), names)
     assert (list(names["reviews"]["label"]), len(provider.seen)) == (["bad", "bad"], 2)
+
+
+def test_the_job_example_in_the_manual_works(ws, provider, monkeypatch):
+    provider.script = lambda seen: Say("Cut", "length") if seen.body["max_tokens"] < 800 else None
+    ws.job(plants(6), "shop.toml", id="sku", prompt="{{ name }}", params={"max_tokens": 50}, prices=PRICES)
+    example, _ = read_manual_examples()
+    monkeypatch.chdir(ws.folder)
+    exec(example, {})
+    assert ws.column("status") == ["ok"] * 6
+    assert (ws.folder / "sheet.xlsx").exists()

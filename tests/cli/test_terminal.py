@@ -1,4 +1,4 @@
-"""What a person sees."""
+"""What the command line prints."""
 
 import fcntl
 import os
@@ -21,45 +21,46 @@ from bulkgen.cli.commands import bulkgen
 from bulkgen.config.invocation import invocation_of, shell_command
 
 
-def on_a_terminal(ws, *arguments, **variables):
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
+def run_on_terminal(ws, *arguments, **variables):
+    """Run a command on a pseudo-terminal of 80 columns, and return all that it printed."""
+    controller, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", 24, 80, 0, 0))
     environment = {name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS")}
-    ws.start(*arguments, stdout=theirs, stderr=theirs, env=environment | {"TERM": "xterm"} | variables)
-    os.close(theirs)
-    seen = b""
+    ws.start(*arguments, stdout=terminal, stderr=terminal, env=environment | {"TERM": "xterm"} | variables)
+    os.close(terminal)
+    output = b""
     with suppress(OSError):
-        while chunk := os.read(ours, 4096):
-            seen += chunk
-    os.close(ours)
-    return seen.decode()
+        while chunk := os.read(controller, 4096):
+            output += chunk
+    os.close(controller)
+    return output.decode()
 
 
 def test_a_terminal_gets_a_bar_and_colour_unless_told_otherwise(ws, provider):
     provider.script = lambda seen: Say(after_s=0.3)
     ws.job(asks(10))
-    shown = on_a_terminal(ws, "run", "job.toml")
+    shown = run_on_terminal(ws, "run", "job.toml")
     assert "/10 [" in shown and "0 failed" in shown and "\x1b[32m" in shown
-    plain = on_a_terminal(ws, "plan", "job.toml", "--model", "Amara Quick", NO_COLOR="1")
+    plain = run_on_terminal(ws, "plan", "job.toml", "--model", "Amara Quick", NO_COLOR="1")
     assert "\x1b" not in plain and max(map(len, plain.splitlines())) < 80
 
 
 def test_quiet_is_silent_on_success_only(ws, provider):
     ws.job(asks(1), params={"seed": 1})
-    done = ws.cli("run", "job.toml", "--quiet")
-    assert done.stdout + done.stderr == ""
+    process = ws.cli("run", "job.toml", "--quiet")
+    assert process.stdout + process.stderr == ""
     provider.script = lambda seen: Refuse(400, "too_many_messages")
     ws.input(asks(2))
-    done = ws.cli("run", "job.toml", "--quiet", code=3)
-    assert "ignores seed" in done.stderr and "bulkgen retry job.toml --code too_many_messages" in done.stdout
+    process = ws.cli("run", "job.toml", "--quiet", code=3)
+    assert "ignores seed" in process.stderr and "bulkgen retry job.toml --code too_many_messages" in process.stdout
     assert ws.cli("run", "job.toml", "--quiet", "--max-failed", "50%").stdout == ""
 
 
-def test_the_suggested_command_mends_the_same_job(ws, provider):
+def test_the_suggested_command_fixes_the_same_job(ws, provider):
     provider.script = lambda seen: Refuse(400, "too_many_messages") if seen.number == 1 else None
     ws.input(asks(3))
     flags = ["--provider", "syntic", "--base-url", provider.url, "--model", "Amara S1.2", "-o", "my answers.parquet"]
-    shown = on_a_terminal(ws, "run", "in.jsonl", *flags, "--param", "stop=END", "--no-stream", "--limit", 3)
+    shown = run_on_terminal(ws, "run", "in.jsonl", *flags, "--param", "stop=END", "--no-stream", "--limit", 3)
     command = shown[shown.index("bulkgen retry") :].strip()
     assert "--limit" not in command and command in ws.cli("status", "my answers.parquet").stdout
     ws.cli(*shlex.split(command)[1:])
@@ -75,15 +76,16 @@ def test_a_suggested_command_keeps_an_address_with_a_secret_out():
 
 
 @pytest.mark.parametrize("flags", [(), ("-o", "other.parquet")])
-def test_a_suggested_command_mends_cut_off_answers_from_any_folder(ws, provider, flags):
+def test_a_suggested_command_fixes_cut_off_answers_from_any_folder(ws, provider, flags):
     provider.script = lambda seen: Say("Cut", "length") if seen.body["max_tokens"] < 2000 else None
     ws.job(asks(2), params={"max_tokens": 600})
     ws.cli("run", "job.toml", *flags, code=3)
-    (elsewhere := ws.folder / "elsewhere").mkdir()
+    elsewhere = ws.folder / "elsewhere"
+    elsewhere.mkdir()
     output = flags[1] if flags else "out.parquet"
-    told = ws.cli("status", f"../{output}", cwd=elsewhere).stdout
-    assert told.startswith("Last run") and "2 rows failed" in told.splitlines()[0]
-    command = re.search(r"^Next +(.*)", told, re.M)[1]
+    status = ws.cli("status", f"../{output}", cwd=elsewhere).stdout
+    assert status.startswith("Last run") and "2 rows failed" in status.splitlines()[0]
+    command = re.search(r"^Next +(.*)", status, re.M)[1]
     path = f"{COMMAND.parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(["sh", "-ec", command], cwd=elsewhere, env=os.environ | {"PATH": path}, check=True)
     assert ws.column("status", output) == ["ok", "ok"]
@@ -95,11 +97,38 @@ def test_verbose_logs_each_retry_with_its_request_id(ws, provider):
     assert "q0: overloaded, request id req-1" in ws.cli("run", "job.toml", "-v").stderr
 
 
+def test_messages_name_flags_and_not_keywords(ws):
+    ws.job(asks(101))
+    ws.run()
+    assert "--on-change redo" in ws.cli("run", "job.toml", "--system", "Be brief.", code=2).stderr
+    assert "`bulkgen runs`" in ws.cli("undo", "job.toml", "--run", 9, code=2).stderr
+
+
+def test_a_malformed_param_is_recorded_as_a_refused_run(ws):
+    ws.job(asks(1))
+    ws.run()
+    assert "KEY=VALUE" in ws.json("run", "job.toml", "--param", "seed", code=2)["error"]
+    assert [run.exit_code for run in ws.runs()] == [0, 2]
+
+
+@pytest.mark.parametrize("command", ["run", "retry"])
+def test_a_plain_run_does_not_import_numpy(ws, command):
+    ws.job(asks(1))
+    imports = ws.cli(command, "job.toml", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "pyarrow" in imports
+    assert "numpy." not in imports
+
+
+def test_help_imports_no_slow_library(ws):
+    imports = ws.cli("run", "--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert not re.search(r"\| +(pyarrow|aiohttp|jinja2|asyncio|sqlite3)$", imports, re.M)
+
+
 def test_an_error_is_json_too_when_asked(ws):
     assert "does not exist" in ws.json("run", "gone.toml", code=2)["error"]
 
 
-def test_help_version_and_completion(ws):
+def test_help_version_and_completion_work(ws):
     assert all(f"bulkgen {name} " in command.epilog for name, command in bulkgen.commands.items())
     assert ws.cli("--version").stdout.startswith("bulkgen 0.")
     assert subprocess.check_output([sys.executable, "-m", "bulkgen", "--version"], text=True).startswith("bulkgen 0.")

@@ -13,7 +13,7 @@ def test_jobs_are_compared_on_the_same_rows_and_the_page_shows_them_side_by_side
     for name in "ab":
         ws.job(plants(40), f"{name}.toml", id="sku", prompt=name + " {{ name }}", prices=PRICES)
     first, second = ws.json("compare", "a.toml", "b.toml", "-n", 4)["candidates"]
-    assert [(each["name"], each["ok"], each["failed"]) for each in (first, second)] == [
+    assert [(candidate["name"], candidate["ok"], candidate["failed"]) for candidate in (first, second)] == [
         ("a.toml", 4, 0),
         ("b.toml", 3, 1),
     ]
@@ -29,16 +29,16 @@ def test_jobs_are_compared_on_the_same_rows_and_the_page_shows_them_side_by_side
     assert not (ws.folder / "out.parquet").exists() and ws.run("a.toml").requests == 36
 
 
-def test_models_are_compared_and_the_winner_can_go_into_the_job(ws, provider):
+def test_a_run_of_one_of_the_compared_models_reuses_its_answers(ws, provider):
     ws.job(asks(10))
-    found = ws.json("compare", "job.toml", "--model", MODEL, "--model", "Amara Quick", "-n", 2)["candidates"]
-    assert [each["name"] for each in found] == [MODEL, "Amara Quick"]
+    candidates = ws.json("compare", "job.toml", "--model", MODEL, "--model", "Amara Quick", "-n", 2)["candidates"]
+    assert [candidate["name"] for candidate in candidates] == [MODEL, "Amara Quick"]
     ws.job(model="Amara Quick")
     assert ws.run().requests == 8
 
 
 @pytest.mark.parametrize(
-    "arguments, cause",
+    "arguments, message",
     [
         ([], "only one"),
         (["bad.toml"], "colour"),
@@ -46,11 +46,11 @@ def test_models_are_compared_and_the_winner_can_go_into_the_job(ws, provider):
         (["bad.toml", "--page", "in.jsonl"], ".html"),
     ],
 )
-def test_a_fault_in_any_candidate_is_found_before_anything_is_sent(ws, provider, arguments, cause):
+def test_a_mistake_in_any_candidate_is_found_before_anything_is_sent(ws, provider, arguments, message):
     ws.job(plants(3), id="sku", prompt="{{ name }}")
     ws.job(name="bad.toml", id="sku", prompt="{{ colour }}")
     ws.job(name="other.toml", id="name", prompt="{{ name }}")
-    assert cause in ws.cli("compare", "job.toml", *arguments, code=2).stderr and not provider.seen
+    assert message in ws.cli("compare", "job.toml", *arguments, code=2).stderr and not provider.seen
 
 
 @pytest.mark.parametrize("count", [2, 4, 6])

@@ -11,14 +11,15 @@ from bulkgen.errors import BulkgenError, JobError
 pytestmark = pytest.mark.usefixtures("numbered")
 
 
-def night(ws, name="plant", rows=2, **options):
+def run_feed(ws, name="plant", rows=2, **options):
+    """Write an input whose products have this name, and run the job."""
     ws.job([{"sku": f"P{n}", "name": f"{name} {n}"} for n in range(rows)], id="sku", prompt="{{ name }}", prices=PRICES)
     return ws.run(**options)
 
 
 def test_runs_say_how_each_ended(ws, provider):
-    night(ws)
-    night(ws, "new", budget=0)
+    run_feed(ws)
+    run_feed(ws, "new", budget=0)
     provider.script = lambda seen: Refuse(400) if seen.prompt == "new 0" else None
     ws.run()
     ws.write("job.toml", 'output = "out.parquet"\nmodle = "x"')
@@ -38,12 +39,12 @@ def test_runs_say_how_each_ended(ws, provider):
 def test_a_check_that_raises_is_recorded(ws):
     ws.write("rules.py", "def check(row, answer):\n    raise KeyError('oops')")
     with pytest.raises(BulkgenError):
-        night(ws, rows=1, check="rules.py:check")
+        run_feed(ws, rows=1, check="rules.py:check")
     assert [(run.exit_code, run.requests, "oops" in run.message) for run in ws.runs()] == [(1, 1, True)]
 
 
 def test_spend_adds_up_with_what_a_lost_journal_held(ws):
-    night(ws)
+    run_feed(ws)
     ws.lose_journal()
     ws.retry(ids=["P0"])
     status = ws.json("status", "job.toml", "--by", "month", "--by", "run")
@@ -52,13 +53,13 @@ def test_spend_adds_up_with_what_a_lost_journal_held(ws):
         (False, 2, 1),
     ]
     assert sum(line["cost_usd"] for line in status["spend"]) == pytest.approx(status["cost_usd"])
-    told = ws.cli("status", "job.toml", "--since", "1h")
-    assert "cannot be dated" in told.stderr and told.stdout.splitlines()[-1].split()[0] == "1"
+    process = ws.cli("status", "job.toml", "--since", "1h")
+    assert "cannot be dated" in process.stderr and process.stdout.splitlines()[-1].split()[0] == "1"
 
 
-def test_undo_goes_back_night_by_night(ws):
+def test_undo_goes_back_one_run_at_a_time(ws):
     for name in ("first", "second", "third"):
-        night(ws, name)
+        run_feed(ws, name)
     assert [(ws.undo().run, ws.column("content")[0]) for _ in range(3)] == [
         (3, "second 0 #1"),
         (2, "first 0 #1"),
@@ -69,9 +70,9 @@ def test_undo_goes_back_night_by_night(ws):
         ws.undo()
 
 
-def test_cron_does_not_buy_an_undone_night_again(ws, maybe_lose_journal):
-    night(ws, rows=101)
-    night(ws, "bad", rows=101, on_change="redo")
+def test_cron_does_not_buy_an_undone_run_again(ws, maybe_lose_journal):
+    run_feed(ws, rows=101)
+    run_feed(ws, "bad", rows=101, on_change="redo")
     ws.undo()
     maybe_lose_journal()
     assert "an undo withdrew 101" in ws.refusal()
@@ -82,21 +83,22 @@ def test_cron_does_not_buy_an_undone_night_again(ws, maybe_lose_journal):
 
 
 def test_after_an_undo_the_earlier_feed_costs_nothing(ws):
-    night(ws, rows=101)
-    night(ws, "bad", rows=101, on_change="redo")
+    run_feed(ws, rows=101)
+    run_feed(ws, "bad", rows=101, on_change="redo")
     ws.undo()
-    assert night(ws, rows=101).requests == 0 and ws.columns("status", "content")[0] == ("ok", "plant 0 #1")
+    assert run_feed(ws, rows=101).requests == 0 and ws.columns("status", "content")[0] == ("ok", "plant 0 #1")
 
 
 def test_undo_leaves_what_an_editor_has_decided(ws):
-    night(ws, rows=4, review="required")
+    run_feed(ws, rows=4, review="required")
     ws.decide(P3="approve")
-    night(ws, "new", rows=4, review="required")
-    ws.decide(P0="approve", P1={"content": "Hers."})
-    assert ws.undo()[:3] == (2, 2, 2)
+    run_feed(ws, "new", rows=4, review="required")
+    ws.decide(P0="approve", P1={"content": "Edited."})
+    undone = ws.undo()
+    assert (undone.run, undone.withdrawn, undone.kept) == (2, 2, 2)
     assert ws.columns("status", "content") == [
         ("ok", "new 0 #1"),
-        ("ok", "Hers."),
+        ("ok", "Edited."),
         ("pending", None),
         ("pending", "plant 3 #1"),
     ]
@@ -112,19 +114,20 @@ def test_undo_leaves_rows_that_had_a_shared_answer_before(ws):
     assert ws.column("content") == ["same #1", "same #2"]
 
 
-@pytest.mark.parametrize("mishap, cause", [("prune", "pruned"), ("lose_journal", "lost")])
-def test_undo_needs_the_earlier_texts(ws, mishap, cause):
-    night(ws)
-    night(ws, "new")
-    getattr(ws, mishap)()
-    with pytest.raises(JobError, match=cause):
+@pytest.mark.parametrize("action, message", [("prune", "pruned"), ("lose_journal", "lost")])
+def test_undo_needs_the_earlier_texts(ws, action, message):
+    run_feed(ws)
+    run_feed(ws, "new")
+    getattr(ws, action)()
+    with pytest.raises(JobError, match=message):
         ws.undo()
     assert ws.column("content") == ["new 0 #1", "new 1 #1"]
 
 
-def kill_at(ws, provider, prompt):
-    """Runs the job a row at a time, and kills it when it asks for that."""
-    gate, script = threading.Event(), provider.script
+def kill_at_prompt(ws, provider, prompt):
+    """Run the job one row at a time, and kill it when it sends this prompt."""
+    gate = threading.Event()
+    script = provider.script
     provider.script = lambda seen: Say(gate=gate) if seen.prompt == prompt else script(seen)
     process = ws.start("run", "job.toml", "--concurrency", 1)
     wait_for(lambda: provider.times[prompt])
@@ -135,21 +138,21 @@ def kill_at(ws, provider, prompt):
 
 
 def test_undo_takes_back_a_run_that_was_killed(ws, provider):
-    night(ws, rows=3)
+    run_feed(ws, rows=3)
     good = ws.column("content")
     ws.input([{"sku": f"P{n}", "name": f"bad {n}"} for n in range(3)])
-    kill_at(ws, provider, "bad 2")
+    kill_at_prompt(ws, provider, "bad 2")
     undone = ws.undo()
     assert (undone.run, undone.withdrawn, ws.column("content")) == (2, 2, good)
     assert (ws.run(limit=0).pending, ws.column("content")) == (3, good)
 
 
-def test_after_a_kill_no_answer_is_written_beside_another_row_s_input(ws, provider):
+def test_after_a_kill_no_answer_is_written_beside_the_input_of_another_row(ws, provider):
     for names in ("ab", "abc"):
         ws.job([{"name": name} for name in names], prompt="{{ name }}")
         ws.run()
     ws.input([{"name": name} for name in "zab"])
-    kill_at(ws, provider, "z")
+    kill_at_prompt(ws, provider, "z")
     ws.undo()
     assert all(content.startswith(name) for name, content in ws.columns("name", "content"))
     assert "next run" in ws.warnings
@@ -158,20 +161,20 @@ def test_after_a_kill_no_answer_is_written_beside_another_row_s_input(ws, provid
 def test_undoing_a_resumed_run_withdraws_a_shared_text_from_all(ws, provider):
     rows = [{"id": name, "prompt": "same"} for name in "ab"] + [{"id": "z", "prompt": "slow"}]
     ws.job(rows, dedupe=True)
-    kill_at(ws, provider, "slow")
+    kill_at_prompt(ws, provider, "slow")
     ws.run()
     ws.undo()
     ws.input([{"id": "new", "prompt": "same"}, *rows])
     assert (ws.run().requests, ws.column("content")[:3]) == (2, ["same #2"] * 3)
 
 
-def test_undo_says_what_is_left_to_do_and_never_slips_to_an_earlier_night(ws):
+def test_undo_says_what_is_left_to_do_and_never_slips_to_an_earlier_run(ws):
     for name in ("plant", "bad"):
-        night(ws, name, review="optional")
+        run_feed(ws, name, review="optional")
     ws.decide(P0="approve", P1="approve")
     for _ in range(2):
-        said = ws.cli("undo", "job.toml").stdout
-        assert "Run 2" in said and "2 stay" in said and "earlier job or feed" in " ".join(said.split())
+        output = ws.cli("undo", "job.toml").stdout
+        assert "Run 2" in output and "2 stay" in output and "earlier job or feed" in " ".join(output.split())
 
 
 def test_a_preview_that_fails_is_not_listed_as_killed(ws):

@@ -14,7 +14,8 @@ from workspace import asks, plants
 
 
 @pytest.fixture
-def done(ws):
+def finished(ws):
+    """Return a workspace whose job has been run."""
     ws.job(asks(20))
     ws.run()
     return ws
@@ -35,33 +36,34 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_output_is_kept_aside_and_written_anew(done, change):
-    rows, path = done.rows(), done.folder / "out.parquet"
+def test_a_changed_output_is_backed_up_and_written_again(finished, change):
+    rows = finished.rows()
+    path = finished.folder / "out.parquet"
     CHANGES[change](path)
     changed = path.read_bytes()
-    assert done.run().requests == 0 and done.rows() == rows
-    done.run()
-    (aside,) = done.folder.glob("out.changed-*")
-    assert aside.read_bytes() == changed and aside.name in done.warnings
+    assert finished.run().requests == 0 and finished.rows() == rows
+    finished.run()
+    (backup,) = finished.folder.glob("out.changed-*")
+    assert backup.read_bytes() == changed and backup.name in finished.warnings
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_without_a_journal_it_is_restored_from_first_or_left_alone(done, change):
-    path = done.folder / "out.parquet"
+def test_without_a_journal_a_changed_output_is_restored_from_or_left_alone(finished, change):
+    path = finished.folder / "out.parquet"
     CHANGES[change](path)
     changed = path.read_bytes()
-    done.lose_journal()
+    finished.lose_journal()
     if change == "a cell":
-        assert done.run().requests == 0 and len(list(done.folder.glob("out.changed-*"))) == 1
+        assert finished.run().requests == 0 and len(list(finished.folder.glob("out.changed-*"))) == 1
     else:
         for _ in range(2):
-            assert "move it away" in done.refusal() and path.read_bytes() == changed
+            assert "move it away" in finished.refusal() and path.read_bytes() == changed
 
 
 @pytest.mark.parametrize("command", [["export", "job.toml", "rows.csv"], ["report", "job.toml"]])
-def test_reading_a_damaged_output_says_what_mends_it(done, command):
-    CHANGES["zeros"](done.folder / "out.parquet")
-    assert "damaged" in done.cli(*command, code=2).stderr
+def test_reading_a_damaged_output_says_that_it_is_damaged(finished, command):
+    CHANGES["zeros"](finished.folder / "out.parquet")
+    assert "damaged" in finished.cli(*command, code=2).stderr
 
 
 def test_an_output_that_is_put_back_or_is_of_format_1_is_not_taken_for_changed(ws, provider):
@@ -86,15 +88,15 @@ def test_a_journal_that_is_deleted_during_a_run_loses_nothing(ws, provider, patt
     assert ws.run().ok == 40 == len(provider.seen) == len(ws.ledger())
 
 
-def test_a_damaged_record_is_named(done):
-    with closing(sqlite3.connect(done.folder / "out.parquet.journal")) as db, db:
+def test_a_damaged_record_is_named(finished):
+    with closing(sqlite3.connect(finished.folder / "out.parquet.journal")) as db, db:
         db.execute("UPDATE attempts SET record = CAST(replace(record, 'topic', 'tonic') AS BLOB)")
-    assert "damaged record" in done.cli("show", "job.toml", "q1", code=1).stderr
+    assert "damaged record" in finished.cli("show", "job.toml", "q1", code=1).stderr
 
 
-def test_a_journal_that_may_not_be_written_is_still_read(done, monkeypatch):
+def test_a_journal_that_may_not_be_written_is_still_read(finished, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: False)
-    assert len(done.ledger()) == 20 and not done.warnings and not list(done.folder.glob("*-wal"))
+    assert len(finished.ledger()) == 20 and not finished.warnings and not list(finished.folder.glob("*-wal"))
 
 
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
@@ -113,13 +115,13 @@ def test_a_run_needs_none_of_its_streams(ws):
 
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx", "jsonl", "parquet"])
-def test_a_full_disk_ends_an_export_cleanly(done, suffix):
-    def no_room():
+def test_a_full_disk_ends_an_export_cleanly(finished, suffix):
+    def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
 
-    done.lose_journal()
-    done.cli("export", "job.toml", f"rows.{suffix}", code=1, preexec_fn=no_room)
-    assert not list(done.folder.glob("*rows*"))
+    finished.lose_journal()
+    finished.cli("export", "job.toml", f"rows.{suffix}", code=1, preexec_fn=limit_file_size)
+    assert not list(finished.folder.glob("*rows*"))
 
 
 @pytest.mark.parametrize("key", ["prompt", "system"])

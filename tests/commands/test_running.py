@@ -52,7 +52,7 @@ def test_rows_beat_the_job_and_flags_beat_both(ws, provider):
     a, b = sorted((seen.body for seen in provider.seen), key=lambda body: body["messages"][-1]["content"])
     assert (a["temperature"], a["model"], b["temperature"], b["top_p"]) == (0.1, MODEL, 0.5, 0.9)
     assert a["messages"][0] == {"role": "system", "content": "Job.\n\nRow."}
-    assert ws.listener.warnings == ["syntic ignores seed.", "Flags replace the model that rows set for themselves."]
+    assert ws.listener.warnings == ["syntic ignores seed.", "Keywords replace the model that rows set for themselves."]
 
 
 def test_a_batch_line_is_a_request(ws, provider):
@@ -108,7 +108,7 @@ def test_bad_rows_fail_alone_and_name_their_lines(ws):
         ({"api_key": "sk-1"}, "environment"),
         ({"api_key_env": "UNSET_KEY"}, "export UNSET_KEY"),
         ({"base_url": "localhost:80"}, "http://"),
-        ({"model": None}, "--model"),
+        ({"model": None}, 'model="NAME"'),
         ({"output": "in.jsonl"}, "three different"),
         ({"output": "out.csv"}, "export"),
     ],
@@ -119,7 +119,7 @@ def test_a_wrong_job_sends_nothing_and_gives_the_way_out(ws, keys, hint):
 
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.parquet.journal"])
-def test_a_stranger_s_file_is_left_alone(ws, name):
+def test_a_file_that_bulkgen_did_not_write_is_left_alone(ws, name):
     path = ws.write(name, "precious words, and enough of them to be taken for a header")
     ws.job(asks(1))
     assert "left alone" in ws.refusal() and path.read_text().startswith("precious")
@@ -146,7 +146,7 @@ def test_a_journal_that_is_ahead_of_its_output_keeps_its_answers_and_spend(ws, p
     assert ws.json("status", "job.toml")["requests"] == len(provider.seen) == 5
 
 
-def test_a_new_output_keeps_the_old_one_s_permissions(ws):
+def test_a_new_output_keeps_the_permissions_of_the_old_one(ws):
     ws.job(asks(1))
     ws.run()
     (ws.folder / "out.parquet").chmod(0o640)
@@ -179,7 +179,7 @@ def test_a_finished_answer_is_not_bought_again_because_its_usage_was_lost(ws, pr
     assert (row["content"], row["attempts"], row["usage_estimated"]) == ("Whole.", 1, True)
 
 
-def test_a_stream_that_stays_open_after_its_end_mark_is_not_waited_for(ws, provider):
+def test_a_stream_that_stays_open_after_its_end_marker_is_not_waited_for(ws, provider):
     provider.script = lambda seen: Bytes([sse(piece(content="Yes")), b"data: [DONE]\n\n", 3600])
     ws.job(asks(1), stream=True)
     assert ws.run().ok == 1 and ws.column("total_tokens") == [None]
@@ -208,7 +208,7 @@ def test_a_change_of_billing_source_is_warned_of_once(ws, provider):
     assert ws.listener.warnings == ['The billing source changed from "plan" to "wallet".']
 
 
-def test_likely_slips_are_warned_of(ws):
+def test_likely_mistakes_are_warned_of(ws):
     ws.job(asks(2), prompt="Describe {prompt}", params={"max_token": 5})
     ws.run()
     assert "prints no column" in ws.warnings and 'Did you mean "max_tokens"?' in ws.warnings

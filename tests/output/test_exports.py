@@ -16,13 +16,11 @@ from provider import Refuse, Say
 from workspace import asks
 
 from bulkgen import JobError
-from bulkgen.commands.export import Selection, export
 from bulkgen.commands.period import Period
 from bulkgen.io.cells import escaped_cell
 from bulkgen.output import exports
 from bulkgen.output.exports import format_cell, write_export
 from bulkgen.output.parquet import table_of
-from bulkgen.runtime import Observer
 
 AWKWARD_TEXTS = ["=1+1", " @cmd", "-5", "007", "<r>x</r>", "http://example.com", "a\x1b[2J\nb"]
 # These are the characters that matter to CSV quoting and to the escaping of formulas.
@@ -31,8 +29,7 @@ CSV_ROWS = st.tuples(CELL_TEXTS, st.none() | st.integers(-9, 9), st.none() | st.
 
 
 def export_to(ws, name, **selection):
-    export(str(ws.folder / "job.toml"), str(ws.folder / name), Selection(**selection), Observer())
-    return ws.folder / name
+    return ws.open_job().export(name, **selection)
 
 
 def read_csv(path):
@@ -66,7 +63,7 @@ def test_rows_and_columns_can_be_filtered(ws, provider):
     ws.run()
     assert read_csv(export_to(ws, "a.csv", columns="ID", since=since)) == [["id"], ["q2"]]
     assert read_csv(export_to(ws, "a.csv", columns="id", since="1h")) == [["id"], ["q0"], ["q2"]]
-    assert read_csv(export_to(ws, "a.csv", columns="error code,id", statuses=("failed",))) == [
+    assert read_csv(export_to(ws, "a.csv", columns="error code,id", status=["failed"])) == [
         ["error_code", "id"],
         ["http_400", "q1"],
     ]
@@ -93,7 +90,7 @@ def test_an_export_never_replaces_the_input_output_or_journal(ws, target):
     ws.run()
     for name in ("in.jsonl", "out.parquet", "state/j.csv"):
         with pytest.raises(JobError, match="own input"):
-            export(str(ws.folder / target), str(ws.folder / name), Selection(), Observer())
+            ws.open_job(target).export(name)
 
 
 def test_an_exported_parquet_file_is_not_taken_for_an_output(ws):
@@ -105,14 +102,14 @@ def test_an_exported_parquet_file_is_not_taken_for_an_output(ws):
 def test_since_and_until_accept_durations_and_unambiguous_dates():
     now = datetime(2026, 3, 2, tzinfo=UTC)
     for text in ("24h", "1d", "2026-03-01", "2026/03/01", "2026-03-01 01:00+01:00", "2026-03-01t00:00z"):
-        assert Period.of(text, None, now).since == datetime(2026, 3, 1, tzinfo=UTC)
+        assert Period.parse(text, None, now.timestamp()).since == datetime(2026, 3, 1, tzinfo=UTC)
     for text in ("01/03/2026", "2026", "yesterday"):
         with pytest.raises(JobError, match="2026-03-31"):
-            Period.of(text, None, now)
-    assert Period.of(None, "2026-03-01", now).until == now, "A date alone includes the whole day."
-    assert Period.of(None, "2026-03-01T06:00", now).until == datetime(2026, 3, 1, 6, tzinfo=UTC)
+            Period.parse(text, None, now.timestamp())
+    assert Period.parse(None, "2026-03-01", now.timestamp()).until == now, "A date alone includes the whole day."
+    assert Period.parse(None, "2026-03-01T06:00", now.timestamp()).until == datetime(2026, 3, 1, 6, tzinfo=UTC)
     with pytest.raises(JobError, match="not before"):
-        Period.of("2026-03-02", "2026-03-01", now)
+        Period.parse("2026-03-02", "2026-03-01", now.timestamp())
 
 
 @pytest.mark.parametrize(

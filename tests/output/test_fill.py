@@ -30,7 +30,7 @@ def test_other_cells_and_headings_are_unchanged(ws):
         "2;;d;;;;\n",
     ]
     assert ws.fill() == "".join(expected_lines)
-    assert "--raw" in ws.warnings
+    assert "raw=True" in ws.warnings
     assert '"-a;b #1"' in ws.fill(raw=True)
 
 

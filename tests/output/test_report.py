@@ -10,13 +10,9 @@ from browser import MARKUP, ids_on, visit
 from provider import Refuse, Say
 from workspace import PRICES, asks, plants, wait_for
 
-from bulkgen.commands import report as reporting
-from bulkgen.output.pages.report import render_page
-from bulkgen.runtime import Observer
 
-
-def written(ws):
-    return ws.folder / reporting.write_report(str(ws.folder / "job.toml"), None, render_page, Observer())
+def write_report(ws):
+    return ws.open_job().report()
 
 
 def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):
@@ -25,13 +21,13 @@ def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):
     columns = dict.fromkeys("abcdefghijklm", "x") | {MARKUP: MARKUP}
     ws.job([row | columns | {"last": f"name{row['id']}"} for row in asks(80)], prices=PRICES)
     ws.run(limit=78)
-    visit(page, written(ws))
-    assert "3 of 80 rows" in page.inner_text("h1") and "--code too_many_messages" in page.inner_text(".mends")
+    visit(page, write_report(ws))
+    assert "3 of 80 rows" in page.inner_text("h1") and "--code too_many_messages" in page.inner_text(".fixes")
     assert (ids_on(page)[:2], len(ids_on(page)), page.locator("figure").count()) == (["q70", "q0"], 50, 5)
     page.press("#more", "Enter")
     assert len(ids_on(page)) == 80 and page.evaluate("document.activeElement.matches('.row')")
-    for words, first in (("CREME d'or", ["q1"]), ("q7", ["q7"]), ("nameq33", ["q33"]), ("nowhere", [])):
-        page.fill("#search", words)
+    for query, first in (("CREME d'or", ["q1"]), ("q7", ["q7"]), ("nameq33", ["q33"]), ("nowhere", [])):
+        page.fill("#search", query)
         assert ids_on(page)[:1] == first
     assert "No row matches" in page.inner_text("#count")
     page.fill("#search", "topic")
@@ -50,15 +46,15 @@ def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):
 def test_print_has_the_charts_and_every_row(ws, page):
     ws.job(asks(300))
     ws.run()
-    visit(page, written(ws))
+    visit(page, write_report(ws))
     page.pdf()
     assert (len(ids_on(page)), page.inner_text("#count")) == (300, "300 rows")
     page.emulate_media(media="print")
     assert page.evaluate("getComputedStyle(document.querySelector('.bars i')).printColorAdjust") == "exact"
 
 
-def second_night(ws, provider, rows):
-    """Its last row fails, and the one before that changes."""
+def run_twice(ws, provider, rows):
+    """Run a job twice, so that its last row fails and the one before it changes. Return the first run's texts."""
     provider.script = lambda seen: (
         Refuse(400) if seen.prompt == "bad" else Say(random.Random(seen.prompt).randbytes(500).hex())
     )
@@ -71,35 +67,37 @@ def second_night(ws, provider, rows):
 
 
 def test_changed_rows_show_both_texts_and_stale_failures_count_as_failed(ws, provider, page):
-    before = second_night(ws, provider, 4)
-    visit(page, written(ws))
+    before = run_twice(ws, provider, 4)
+    visit(page, write_report(ws))
     assert page.locator(".figures .card").all_inner_texts()[:2] == ["3\nok", "1\nfailed\n1 with stale text"]
     page.select_option("#filter", "changed")
     assert ids_on(page) == ["q2"]
     assert page.locator(".panel .text").all_text_contents() == [ws.column("content")[2], before[2]]
 
 
-@pytest.mark.parametrize("room, whole", [(200_000, True), (20_000, False)])
-def test_past_its_size_texts_are_cut_and_then_plain_rows_left_out(ws, provider, page, monkeypatch, room, whole):
-    monkeypatch.setattr("bulkgen.commands.report_rows.MAX_BYTES", room)
-    second_night(ws, provider, 900)
-    visit(page, written(ws))
+@pytest.mark.parametrize("max_bytes, has_all_rows", [(200_000, True), (20_000, False)])
+def test_a_large_report_truncates_texts_and_then_leaves_out_ordinary_rows(
+    ws, provider, page, monkeypatch, max_bytes, has_all_rows
+):
+    monkeypatch.setattr("bulkgen.commands.report.MAX_BYTES", max_bytes)
+    run_twice(ws, provider, 900)
+    visit(page, write_report(ws))
     assert ids_on(page)[:3] == ["q899", "q898", "q0"] and "texts are cut" in page.inner_text("body")
-    assert ("of 900 rows" in page.inner_text("#count")) == whole
+    assert ("of 900 rows" in page.inner_text("#count")) == has_all_rows
 
 
-def test_a_refused_night_comes_first(ws, page):
+def test_a_refused_run_comes_first(ws, page):
     ws.job(asks(101))
     ws.run()
     ws.refusal(system="Be brief.")
-    visit(page, written(ws))
+    visit(page, write_report(ws))
     assert page.inner_text("h1") == "The last run was refused" and "max_changed" in page.inner_text("header")
 
 
 def test_a_spent_daily_budget_says_when_to_run_again(ws):
     ws.job(asks(9), params={"max_tokens": 10}, limits={"token_budget": 420, "budget_per": "day"})
     ws.run()
-    assert f"From {datetime.now(UTC) + timedelta(1):%Y-%m-%d} 00:00 UTC" in written(ws).read_text()
+    assert f"From {datetime.now(UTC) + timedelta(1):%Y-%m-%d} 00:00 UTC" in write_report(ws).read_text()
 
 
 def test_fields_are_labelled_and_a_long_one_hides_none(ws, provider, page):
@@ -107,23 +105,23 @@ def test_fields_are_labelled_and_a_long_one_hides_none(ws, provider, page):
     ws.write("s.json", '{"type": "object", "properties": {"long": {"type": "string"}}}')
     ws.job(plants(1), id="sku", prompt="{{ name }}", schema="s.json")
     ws.run()
-    visit(page, written(ws))
+    visit(page, write_report(ws))
     assert page.locator(".row dt").all_inner_texts() == ["name", "notes", "stock", "long", "bullets"]
     assert page.locator(".fields li:visible").all_inner_texts() == ["a", "b"]
 
 
-def test_the_page_is_true_before_during_and_after_a_stopped_run(ws, provider):
+def test_the_page_is_accurate_before_during_and_after_a_stopped_run(ws, provider):
     ws.job(asks(6), prices=PRICES, params={"max_tokens": 10})
     ws.cli("preview", "job.toml", "-n", 1)
-    assert "Not run yet" in written(ws).read_text()
+    assert "Not run yet" in write_report(ws).read_text()
     ws.run(budget=0, stream=False)
-    html = written(ws).read_text()
+    html = write_report(ws).read_text()
     assert "Raise it" in html and "--budget 0 --no-stream" in html and "last written" not in html
     gate = threading.Event()
     provider.script = lambda seen: Say(gate=gate if seen.number > 3 else None)
     ws.start("run", "job.toml", "--concurrency", 1)
     wait_for(lambda: len(provider.seen) == 4)
-    assert "last written" in written(ws).read_text()
+    assert "last written" in write_report(ws).read_text()
     gate.set()
 
 

@@ -85,7 +85,7 @@ def test_turning_dedupe_on_or_off_changes_no_answer(ws):
 def test_limits_previews_and_stops_do_not_pay_for_a_request_twice(ws, provider):
     ws.write("c.py", "def check(row, answer): ...")
     ws.job(repeated_rows(12, prompts=4), dedupe=True, check="c.py:check", limits={"concurrency": 1})
-    assert all(row.answer for row in ws.preview(6).rows)
+    assert all(row.content for row in ws.preview(6).rows)
     assert len(provider.seen) == 2
     assert ws.run(limit=1).ok == 9
     interrupts = Interrupts()

@@ -25,7 +25,7 @@ from workspace import Workspace
 from bulkgen import JobError
 from bulkgen.plan.fingerprint import Fingerprint
 
-FAULTS = {"refused": Refuse(400, "refused_by_rule"), "cut": Say("Cut", "length"), "down": Refuse(500)}
+FAILURES = {"refused": Refuse(400, "refused_by_rule"), "cut": Say("Cut", "length"), "down": Refuse(500)}
 TOOL = """
 def stock(sku: str) -> int:
     "Return the number of items in stock."
@@ -43,7 +43,7 @@ FILL_WITHOUT_EACH = {"body": "<p>{{ content }}</p>"}
 
 SKUS = st.sampled_from("abcde")
 INDEXES = st.integers(0, 5)
-FAULTS_BY_SKU = st.dictionaries(SKUS, st.sampled_from(list(FAULTS)), max_size=2)
+FAILURES_BY_SKU = st.dictionaries(SKUS, st.sampled_from(list(FAILURES)), max_size=2)
 LANGUAGES = st.sampled_from([("fr", "de"), (), ("fr",), ("de", "fr")])
 PROTOCOLS = st.sampled_from(["openai", "anthropic"])
 
@@ -79,7 +79,7 @@ class JobFolder:
         self.journal = self.ws.folder / "out.parquet.journal"
         self.has_batches = bool(protocol)
         self.uses_cache = uses_cache
-        self.faults = {}
+        self.failures = {}
         self.command_count = 0
 
     def close(self):
@@ -88,8 +88,8 @@ class JobFolder:
 
     def reply(self, seen):
         """Answer with a text that names its prompt, its number of tries and the command that produced it."""
-        if fault := self.faults.get(seen.prompt[0]):
-            return FAULTS[fault]
+        if failure := self.failures.get(seen.prompt[0]):
+            return FAILURES[failure]
         if "tools" in seen.body and len(seen.messages) == 1:
             return Say(calls=[call("c", "stock", '{"sku": "a"}')])
         tries = 1 + str(seen.messages).count("Again.")
@@ -146,9 +146,13 @@ def comparable_state(row):
     return state
 
 
-def counts_of(summary):
+def get_counts(summary):
     batch_sizes = [batch["requests"] for batch in summary.batches]
     return summary.row_counts | {"errors": summary.errors, "batches": batch_sizes}
+
+
+def pick(result, *names):
+    return [getattr(result, name) for name in names]
 
 
 def as_unchanged(rows):
@@ -243,7 +247,7 @@ class CacheComparison(RuleBasedStateMachine):
     @rule()
     def prune(self):
         before = self.cached.rows()
-        self.compare(lambda ws: ws.prune().freed)
+        self.compare(lambda ws: pick(ws.prune(), "freed_answers", "freed_prompts"))
         assert self.cached.rows() == before, "Pruning must not change the output."
 
     @precondition(has_ids)
@@ -269,43 +273,37 @@ class CacheComparison(RuleBasedStateMachine):
         applied = self.compare(lambda ws: ws.decide(**cells).problems)
         assert not applied.sent and not applied.result
         self.check_decisions(applied.rows)
-        again = self.compare(lambda ws: dataclasses.astuple(ws.apply())[:5])
+        again = self.compare(lambda ws: pick(ws.apply(), "approved", "edited", "rejected", "outdated", "invalid"))
         assert not any(again.result), "Applying a sheet twice must record nothing new."
         assert again.rows == as_unchanged(applied.rows)
 
     @rule()
     def undo(self):
-        undone = self.compare(lambda ws: ws.undo()[:3])
+        undone = self.compare(lambda ws: pick(ws.undo(), "run", "withdrawn", "kept"))
         assert not undone.sent
         self.check_decisions(undone.rows)
 
-    def preview(self, faults, count):
+    @rule(failures=FAILURES_BY_SKU, count=st.integers(1, 3))
+    def preview(self, failures, count):
         before = self.cached.rows()
-        previewed = self.compare(lambda ws: [(row.id, row.error) for row in ws.preview(count).rows], faults)
+        self.compare(lambda ws: [(row.id, row.error) for row in ws.preview(count).rows], failures)
         assert self.cached.rows() == before, "A preview must not change the output."
-        return previewed
 
-    @rule(faults=FAULTS_BY_SKU, count=st.integers(1, 3))
-    def preview_and_run_if_it_repaired(self, faults, count):
-        """Preview some rows. A run follows a repair at once, to avoid the fault that the expected failure shows."""
-        if "Again." in str(self.preview(faults, count).sent):
-            self.run()
-
-    @rule(faults=FAULTS_BY_SKU, index=st.none() | INDEXES)
-    def retry(self, faults, index=None):
+    @rule(failures=FAILURES_BY_SKU, index=st.none() | INDEXES)
+    def retry(self, failures, index=None):
         """Retry the failed rows, or only the row at `index` of the output."""
         rows = self.cached.rows()
         ids = [] if index is None else [rows[index % len(rows)]["id"]]
-        retried = self.compare(lambda ws: counts_of(ws.retry(ids=ids)), faults)
+        retried = self.compare(lambda ws: get_counts(ws.retry(ids=ids)), failures)
         if not retried.was_refused:
             self.check_output(retried.rows)
 
     @rule(
-        faults=FAULTS_BY_SKU,
+        failures=FAILURES_BY_SKU,
         on_change=st.sampled_from(["stop", "redo", "redo", "keep"]),
         limit=st.sampled_from([None, None, 1]),
     )
-    def plan_and_run(self, faults=None, on_change="redo", limit=None):
+    def plan_and_run(self, failures=None, on_change="redo", limit=None):
         def plan(ws):
             planned = ws.plan(on_change=on_change, limit=limit)
             names = ("to_send", "new", "changed", "unchanged", "removed", "in_batches")
@@ -313,23 +311,23 @@ class CacheComparison(RuleBasedStateMachine):
 
         before = self.cached.rows()
         planned = self.compare(plan).result
-        run = self.compare(lambda ws: counts_of(ws.run(on_change=on_change, limit=limit)), faults)
+        run = self.compare(lambda ws: get_counts(ws.run(on_change=on_change, limit=limit)), failures)
         assert run.was_refused == planned["is_guarded"], "The plan must predict whether the guard refuses the run."
         if run.was_refused:
             assert not run.sent and self.cached.rows() == before, "A refused run must change nothing."
             return
         first_requests = sum(len(messages) == 1 for messages in run.sent)
         assert first_requests <= planned["to_send"] + planned["in_batches"], "A run must not exceed its plan."
-        assert counts_of(self.cached.ws.status()) == run.result
+        assert get_counts(self.cached.ws.status()) == run.result
         self.check_output(run.rows)
-        if not faults and not limit and not run.result["pending"] and not planned["in_batches"]:
-            again = self.compare(lambda ws: counts_of(ws.run()))
+        if not failures and not limit and not run.result["pending"] and not planned["in_batches"]:
+            again = self.compare(lambda ws: get_counts(ws.run()))
             assert not again.sent, "An answer must be paid for only once."
             assert again.rows == as_unchanged(run.rows)
 
     def run(self):
         """Run the job without asking for a plan first, and return the observation."""
-        run = self.compare(lambda ws: counts_of(ws.run(on_change="redo")))
+        run = self.compare(lambda ws: get_counts(ws.run(on_change="redo")))
         if not run.was_refused:
             self.check_output(run.rows)
         return run
@@ -338,10 +336,10 @@ class CacheComparison(RuleBasedStateMachine):
         run = self.run()
         assert run.sent, f"The first run must send requests, but its result was {run.result}."
 
-    def compare(self, command, faults=None):
+    def compare(self, command, failures=None):
         """Run a command in both folders, check that they agree, and return the observation."""
         for folder in self.folders:
-            folder.faults = faults or {}
+            folder.failures = failures or {}
             folder.command_count += 1
             self.write_job(folder)
         with_cache, without_cache = (folder.observe(command) for folder in self.folders)
@@ -503,11 +501,11 @@ class BatchJob(ShopJob):
     def edit_batch(self, batch):
         self.options["batch"] = batch
 
-    @rule(faults=FAULTS_BY_SKU, ending=st.sampled_from(["completed", "expired", None]))
-    def advance_batches(self, faults=None, ending="completed"):
+    @rule(failures=FAILURES_BY_SKU, ending=st.sampled_from(["completed", "expired", None]))
+    def advance_batches(self, failures=None, ending="completed"):
         """Have the provider answer one more line of each open batch, and then end the batch if `ending` is given."""
         for folder in self.folders:
-            folder.faults = faults or {}
+            folder.failures = failures or {}
             folder.command_count += 1
             folder.provider.work(1, ending)
 
@@ -518,7 +516,7 @@ class BatchJob(ShopJob):
 
     @rule()
     def cancel(self):
-        cancelled = self.compare(lambda ws: counts_of(ws.cancel()))
+        cancelled = self.compare(lambda ws: get_counts(ws.cancel()))
         assert not cancelled.sent
         self.check_decisions(cancelled.rows)
 
@@ -600,7 +598,6 @@ def test_a_clean_row_can_be_previewed_with_a_check_that_is_then_removed(shop):
     assert not shop.run().sent
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="`apply` marks the row clean before a run has seen it.")
 def test_a_previewed_repair_reaches_the_next_run_even_if_a_sheet_is_applied_first(shop):
     shop.start(is_grouped=True, languages=())
     shop.edit_check("try 1")
@@ -618,10 +615,10 @@ def test_a_journal_that_is_older_than_the_output_takes_over_the_newer_answers(sh
     shop.run()
     for journal, backup in backups.items():
         journal.write_bytes(backup)
-    assert not shop.compare(lambda ws: counts_of(ws.status())).was_refused
+    assert not shop.compare(lambda ws: get_counts(ws.status())).was_refused
     shop.review({0: "approve"})
     shop.fill()
-    assert not shop.compare(lambda ws: counts_of(ws.run())).sent
+    assert not shop.compare(lambda ws: get_counts(ws.run())).sent
 
 
 def test_a_variant_and_a_whole_group_can_leave_and_return(shop):

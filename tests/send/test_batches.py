@@ -129,7 +129,7 @@ def test_cancel_collects_what_was_done(ws, batches, maybe_lose_journal, is_feed_
 def test_a_batch_that_the_provider_does_not_know_stops_the_run_until_it_is_forgotten(ws, batches):
     submit(ws, batches)
     batches.batches.clear()
-    assert "--forget" in ws.run().stop_message and ws.cancel().exit_code == 4
+    assert "cancel(forget=True)" in ws.run().stop_message and ws.cancel().exit_code == 4
     assert ws.cancel(forgets=True).estimated_requests == 6 and ws.status().cost_usd > 0
     batches.holds = False
     assert ws.run().ok == 6

@@ -56,7 +56,7 @@ def test_a_job_that_asks_for_ray_is_refused_when_ray_is_not_installed(ws, monkey
 
 def test_workers_is_refused_without_ray(ws):
     ws.job(asks(1), workers=4)
-    assert "--ray" in ws.refusal()
+    assert 'ray="auto"' in ws.refusal()
 
 
 def test_a_function_from_a_notebook_is_bundled_unless_it_cannot_be_pickled(ws):

@@ -85,7 +85,7 @@ def test_a_full_disk_leaves_the_old_journal_intact(old_job, provider):
 def test_an_upgrade_reports_its_progress(old_job, provider, monkeypatch):
     monkeypatch.setattr("bulkgen.state.migrations.CHUNK_SIZE", 2)
     fractions = []
-    old_job.listener.upgrading = fractions.append
+    old_job.listener.on_migration = fractions.append
     old_job.run(base_url=provider.url)
     assert len(fractions) > 2
     assert fractions == sorted(fractions)

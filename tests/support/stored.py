@@ -30,33 +30,32 @@ from provider import KEY, Bytes, Provider, Refuse, Say, call, piece, sse
 from workspace import MODEL, PRICES, Workspace
 
 FORMATS = Path(__file__).parents[1] / "formats"
-
-
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
 
 
 def listing(seen):
+    """Answer a request of the small job with a product listing."""
     return Say(json.dumps({"title": seen.prompt.split(",")[0]}), usage=USAGE)
 
 
-def troubled(seen):
+def answer_with_failures(seen):
     if seen.prompt.startswith("Fern"):
-        asking = Say(calls=[call("c", "stock", '{"sku": "midway"}')], usage=USAGE)
-        return asking if seen.nth == 1 else Refuse(500)
+        tool_call = Say(calls=[call("c", "stock", '{"sku": "midway"}')], usage=USAGE)
+        return tool_call if seen.nth == 1 else Refuse(500)
     if seen.prompt.startswith("Yew"):
         return Refuse(400, "too_many_messages")
     return Refuse(401) if "Full sun" in seen.prompt else listing(seen)
 
 
-def store(version):
+def store_small_job(version):
     """Leave a row in each state: answered, refused, skipped, between two turns, and stale."""
     with tempfile.TemporaryDirectory() as folder:
         ws = Workspace(Path(folder), Provider())
         shutil.copytree(FORMATS / "job", folder, dirs_exist_ok=True)
-        ws.provider.script = troubled
+        ws.provider.script = answer_with_failures
         feed = (ws.folder / "plants.csv").read_bytes()
-        for each in (feed.replace(b"Full sun", b"Sun"), feed):
-            ws.write("plants.csv", each)
+        for version_of_feed in (feed.replace(b"Full sun", b"Sun"), feed):
+            ws.write("plants.csv", version_of_feed)
             ws.run(base_url=ws.provider.url, attempts=1)
         (FORMATS / version).mkdir()
         shutil.copy(ws.folder / "out.parquet", FORMATS / version)
@@ -65,6 +64,7 @@ def store(version):
 
 
 def lay_out(ws, version):
+    """Put the small job into the workspace, with the journal and the output that this version stored."""
     shutil.copytree(FORMATS / "job", ws.folder, dirs_exist_ok=True)
     shutil.copy(FORMATS / version / "out.parquet", ws.folder)
     ws.write("out.parquet.journal", gzip.decompress((FORMATS / version / "journal.gz").read_bytes()))
@@ -73,7 +73,7 @@ def lay_out(ws, version):
 JOURNAL = "out.parquet.journal"
 # A stored job file has this in place of each address, so that it can only ever reach a test's own server.
 URL_PLACEHOLDER = "MOCK_PROVIDER_URL"
-# A journal records the folder that a command was typed in. The fixtures name this one instead of the real one.
+# A journal records the folder that a command was edits in. The fixtures name this one instead of the real one.
 MADE_UP_FOLDER = "/srv/nursery"
 PIXEL = base64.b64decode("R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs=")
 TITLE_SCHEMA = json.dumps({"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]})
@@ -101,8 +101,8 @@ class PortableWorkspace(Workspace):
     """A workspace whose runs do not record where its folder is."""
 
     def load(self, name="job.toml", **options):
-        job = super().load(name, **options)
-        return replace(job, invocation=job.invocation._replace(folder=MADE_UP_FOLDER))
+        config = super().load(name, **options)
+        return replace(config, invocation=config.invocation._replace(folder=MADE_UP_FOLDER))
 
 
 def named_rows(*names):
@@ -181,13 +181,13 @@ def make_shop(ws):
     ws.fill("import.csv")
 
     (ws.folder / "sheet.csv").unlink()
-    typed = {
+    edits = {
         "fern/fr": {"decision": "approve"},
         "rose/fr": {"title": "Rosier ancien"},
         "box/en": {"title": "Box for hedges"},
         "box/fr": {"decision": "reject", "note": "Say buis."},
     }
-    write_csv(ws, "sheet.csv", [line | typed.get(line["id"], {}) for line in ws.review(with_decided=True)])
+    write_csv(ws, "sheet.csv", [line | edits.get(line["id"], {}) for line in ws.review(with_decided=True)])
 
 
 def make_endpoints(ws):
@@ -571,7 +571,7 @@ def main(version):
     for provider in ("SYNTIC", "OPENAI", "ANTHROPIC"):
         os.environ[f"{provider}_API_KEY"] = KEY
     if not (FORMATS / version).exists():
-        store(version)
+        store_small_job(version)
     for scenario in SCENARIOS:
         archive = FORMATS / version / f"{scenario}.tar.gz"
         if not archive.exists():

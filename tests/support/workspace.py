@@ -1,4 +1,4 @@
-"""A folder with a job in it, and the ways a user would drive it."""
+"""A folder with a job in it, and the ways in which a user would drive that job."""
 
 import csv
 import json
@@ -14,22 +14,8 @@ import pytest
 from stepped import SteppedClock
 
 import bulkgen
-from bulkgen.cli.print_review import review_page
-from bulkgen.commands.apply import apply
-from bulkgen.commands.cancel import cancel
-from bulkgen.commands.export import Selection, export
-from bulkgen.commands.fill import fill
-from bulkgen.commands.plan import plan_job
-from bulkgen.commands.preview import preview_job
-from bulkgen.commands.prune import prune
-from bulkgen.commands.review import write_review
-from bulkgen.commands.run import run_job
-from bulkgen.commands.runs import list_runs
-from bulkgen.commands.status import status
-from bulkgen.commands.undo import undo
 from bulkgen.config.load import load_config
 from bulkgen.io.storage import is_remote
-from bulkgen.plan.prepare import Retry
 from bulkgen.runtime import REAL_TIME, Interrupts, Observer, RunContext
 
 ROOT = Path(__file__).parents[2]
@@ -39,33 +25,40 @@ PRICES = {MODEL: {"input": 2.0, "cached": 0.5, "output": 10.0}}
 
 
 def asks(count):
+    """Return rows that each have their own prompt."""
     return [{"id": f"q{n}", "prompt": f"topic {n}"} for n in range(count)]
 
 
 def plants(count, **changes):
+    """Return rows of a product catalogue, which need a prompt template."""
     return [{"sku": f"P{n}", "name": f"plant {n}", "notes": "hardy", "stock": n} | changes for n in range(count)]
 
 
 def wait_for(condition, seconds=60):
-    give_up_at = time.monotonic() + seconds
+    deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < give_up_at, "waited in vain"
+        assert time.monotonic() < deadline, "The condition never became true."
         time.sleep(0.01)
 
 
-def needs(available, what):
-    """CI must run everything. Elsewhere a missing program skips its tests."""
-    if not available:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+def needs(available, name):
+    """Skip a test if a program is missing, or fail it in CI, which must run every test."""
+    if available:
+        return
+    if os.environ.get("CI"):
+        pytest.fail(f"needs {name}")
+    pytest.skip(f"needs {name}")
 
 
-def toml(value):
+def to_toml(value):
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
-    return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
+        return "{" + ", ".join(f"{json.dumps(key)} = {to_toml(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(to_toml, value))}]"
+    return json.dumps(value, ensure_ascii=False)
 
 
-class Listener(Observer):
+class RecordingObserver(Observer):
     def __init__(self):
         self.warnings = []
 
@@ -73,10 +66,47 @@ class Listener(Observer):
         self.warnings.append(message)
 
 
+class WorkspaceJob(bulkgen.Job):
+    """A job whose paths start from a workspace's folder, and whose warnings go to that workspace."""
+
+    def __init__(self, workspace, target, options, clock=REAL_TIME, interrupts=None):
+        self._workspace = workspace
+        self._clock = clock
+        self._interrupts = interrupts or Interrupts()
+        super().__init__(target, **options)
+
+    def _execute(self, command):
+        context = RunContext(self._workspace.listener, self._interrupts, self._clock)
+        # A browser's event loop may be running on this thread.
+        with ThreadPoolExecutor(1) as executor:
+            return executor.submit(command, context).result()
+
+    def _load_config(self, options):
+        return self._workspace.load(self._target, **options)
+
+    def _working_folder(self):
+        return self._workspace.folder
+
+
 class Workspace:
+    """A temporary folder and a mock provider.
+
+    `run`, `retry`, `preview` and `cancel` work in this process, on a clock that skips the waits. `cli` and `start` use
+    the real command in a subprocess.
+    """
+
     def __init__(self, folder, provider):
-        self.folder, self.provider = folder, provider
-        self.processes, self.listener = [], Listener()
+        self.folder = folder
+        self.provider = provider
+        self.processes = []
+        self.listener = RecordingObserver()
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.communicate()
+
+    # These methods write the workspace's files.
 
     def write(self, name, content):
         path = self.folder / name
@@ -88,115 +118,125 @@ class Workspace:
         self.write(name, "".join(f"{json.dumps(row)}\n" for row in rows))
 
     def job(self, rows=None, name="job.toml", **keys):
+        """Write a job file for the mock provider, and its input if rows are given. A key that is None is left out."""
         if rows is not None:
             self.input(rows)
-        usual = {"input": "in.jsonl", "output": "out.parquet", "provider": "syntic", "model": MODEL}
-        keys = usual | {"base_url": self.provider.url} | keys
-        return self.write(name, "".join(f"{key} = {toml(value)}\n" for key, value in keys.items() if value is not None))
+        defaults = {"input": "in.jsonl", "output": "out.parquet", "provider": "syntic", "model": MODEL}
+        keys = defaults | {"base_url": self.provider.url} | keys
+        lines = [f"{key} = {to_toml(value)}\n" for key, value in keys.items() if value is not None]
+        return self.write(name, "".join(lines))
 
     def batch_job(self, rows=None, limits=None, **keys):
-        usual = {"provider": self.provider.name, "batch": True, "prices": PRICES, "params": {"max_tokens": 50}}
-        return self.job(rows, limits=limits, **usual | keys)
+        defaults = {"provider": self.provider.name, "batch": True, "prices": PRICES, "params": {"max_tokens": 50}}
+        return self.job(rows, limits=limits, **defaults | keys)
 
-    def cancel(self, *, forgets=False):
-        job = self.load()
-        return cancel(job, self.context(job), forgets=forgets).summary
+    def lose_journal(self):
+        for path in self.folder.glob("*.journal*"):
+            path.unlink()
+
+    # These methods run commands in this process.
 
     def load(self, name="job.toml", **options):
         return load_config(str(name), options, self.folder)
 
+    def open_job(self, name="job.toml", **options):
+        return WorkspaceJob(self, name, options)
+
     def run(self, name="job.toml", retry=None, interrupts=None, **options):
-        """In this process, and on a clock that skips the waits. Warnings are added to `warnings`."""
-        job = self.load(name, **options)
-        with ThreadPoolExecutor(1) as thread:  # a browser's loop may be running on this one
-            return thread.submit(run_job, job, self.context(job, interrupts), retry).result().summary
+        job = self._open_stepped_job(name, options, interrupts)
+        return job.retry(code=retry.codes, row=retry.ids) if retry else job.run()
 
     def retry(self, name="job.toml", codes=(), ids=(), **options):
-        return self.run(name, Retry(frozenset(codes), frozenset(ids)), **options)
+        return self._open_stepped_job(name, options).retry(code=codes, row=ids)
+
+    def refusal(self, name="job.toml", **options):
+        """Check that a run raises JobError and sends nothing, and return the error's message."""
+        request_count = len(self.provider.seen)
+        with pytest.raises(bulkgen.JobError) as raised:
+            self.run(name, **options)
+        assert len(self.provider.seen) == request_count
+        return str(raised.value)
 
     def preview(self, count=3, name="job.toml", **options):
-        job = self.load(name, **options)
-        return preview_job(job, self.context(job), count)
+        return self._open_stepped_job(name, options).preview(count)
+
+    def cancel(self, *, forgets=False):
+        return self._open_stepped_job("job.toml", {}).cancel(forget=forgets)
 
     def plan(self, name="job.toml", **options):
-        return plan_job(self.load(name, **options), self.listener)
+        return self.open_job(name, **options).plan()
 
     def status(self, where="job.toml"):
-        return status(str(self.folder / where), self.listener)[0]
+        return self.open_job(where).status()
+
+    def runs(self):
+        return self.open_job().runs()
+
+    def undo(self, run=None):
+        return self.open_job().undo(run=run)
 
     def prune(self, keep_s=0, where="job.toml"):
-        return prune(str(self.folder / where), keep_s, RunContext(self.listener, Interrupts()))
-
-    def at(self, name):
-        return str(self.folder / name)
+        return self.open_job(where).prune(keep=keep_s)
 
     def review(self, name="sheet.csv", *, with_decided=False):
-        """For a CSV, returns its lines."""
-        write_review(self.at("job.toml"), self.at(name), review_page, self.listener, with_decided=with_decided)
-        return self.table(name) if name.endswith(".csv") else self.folder / name
-
-    def table(self, name, delimiter=","):
-        with (self.folder / name).open(encoding="utf-8-sig", newline="") as file:
-            return list(csv.DictReader(file, delimiter=delimiter))
+        """Write a review file. Return its lines if it is a CSV file, and otherwise its path."""
+        path = self.open_job().review(name, all=with_decided)
+        return self.table(name) if name.endswith(".csv") else path
 
     def apply(self, lines=None, name="sheet.csv"):
+        """Apply a sheet, after writing these lines to it if any are given."""
         if lines:
             with (self.folder / name).open("w", encoding="utf-8", newline="") as file:
                 csv.writer(file).writerows([lines[0].keys(), *(line.values() for line in lines)])
-        return apply(self.load(), self.at(name), RunContext(self.listener, Interrupts()))
+        return self.open_job().apply(name)
 
-    def decide(self, **typed):
-        """A whole round. By id, a decision, or the cells that the editor changes."""
+    def decide(self, **edits):
+        """Write a sheet, edit it and apply it. Each keyword is a row's id, with a decision or a dict of new cells."""
         (self.folder / "sheet.csv").unlink(missing_ok=True)
-        cells = {key: {"decision": each} if isinstance(each, str) else each for key, each in typed.items()}
+        cells = {row_id: {"decision": edit} if isinstance(edit, str) else edit for row_id, edit in edits.items()}
         return self.apply([line | cells.get(line["id"], {}) for line in self.review(with_decided=True)])
 
     def fill(self, name="shop.csv", *, only_changed=False, raw=False, **options):
-        context = RunContext(self.listener, Interrupts())
-        fill(self.load(**options), self.at(name), context, only_changed=only_changed, raw=raw)
-        return (self.folder / name).read_bytes().decode(errors="replace").replace("\r\n", "\n")
+        """Write a filled file, and return its text."""
+        path = self.open_job(**options).fill(name, changed=only_changed, raw=raw)
+        return path.read_bytes().decode(errors="replace").replace("\r\n", "\n")
 
-    def undo(self, run=None):
-        return undo(self.at("job.toml"), run, RunContext(self.listener, Interrupts()))
-
-    def runs(self):
-        return list_runs(self.at("job.toml"), self.listener)
-
-    def columns(self, *names):
-        return [tuple(row[name] for name in names) for row in self.rows()]
-
-    def context(self, job, interrupts=None):
-        clock = (
-            REAL_TIME if job.cluster.ray or is_remote(job.files.output) else SteppedClock().clock
-        )  # leases and actors are real
+    def _open_stepped_job(self, name, options, interrupts=None):
+        config = self.load(name, **options)
+        # Leases and Ray's actors go by real time.
+        needs_real_time = config.cluster.ray or is_remote(config.files.output)
+        clock = REAL_TIME if needs_real_time else SteppedClock().clock
         self.provider.now = clock.monotonic
-        return RunContext(self.listener, interrupts or Interrupts(), job.stopping.deadline, clock)
+        return WorkspaceJob(self, name, options, clock, interrupts)
+
+    # These methods run the real command.
+
+    def start(self, *arguments, **popen_options):
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        options = {"cwd": self.folder, "text": True} | pipes | popen_options
+        process = subprocess.Popen([COMMAND, *map(str, arguments)], **options)
+        self.processes.append(process)
+        return process
+
+    def cli(self, *arguments, code=0, **popen_options):
+        """Run the command to its end, and check its exit code."""
+        process = self.start(*arguments, **popen_options)
+        stdout, stderr = process.communicate(timeout=180)
+        assert process.returncode == code, stdout + stderr
+        assert "Traceback" not in stderr, stdout + stderr
+        return subprocess.CompletedProcess(arguments, code, stdout, stderr)
+
+    def json(self, *arguments, **options):
+        return json.loads(self.cli(*arguments, "--json", **options).stdout)
+
+    # These methods read the results.
 
     @property
     def warnings(self):
         return "\n".join(self.listener.warnings)
 
-    def refusal(self, name="job.toml", **options):
-        sent = len(self.provider.seen)
-        with pytest.raises(bulkgen.JobError) as raised:
-            self.run(name, **options)
-        assert len(self.provider.seen) == sent
-        return str(raised.value)
-
-    def start(self, *arguments, **popen):
-        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        process = subprocess.Popen([COMMAND, *map(str, arguments)], text=True, **{"cwd": self.folder} | pipes | popen)
-        self.processes.append(process)
-        return process
-
-    def cli(self, *arguments, code=0, **popen):
-        process = self.start(*arguments, **popen)
-        out, err = process.communicate(timeout=180)
-        assert (process.returncode, "Traceback" in err) == (code, False), out + err
-        return subprocess.CompletedProcess(arguments, code, out, err)
-
-    def json(self, *arguments, **options):
-        return json.loads(self.cli(*arguments, "--json", **options).stdout)
+    def at(self, name):
+        return str(self.folder / name)
 
     def rows(self, name="out.parquet"):
         return pq.read_table(self.folder / name).to_pylist()
@@ -204,15 +244,13 @@ class Workspace:
     def column(self, column, name="out.parquet"):
         return pq.read_table(self.folder / name, columns=[column])[column].to_pylist()
 
+    def columns(self, *names):
+        return [tuple(row[name] for name in names) for row in self.rows()]
+
+    def table(self, name, delimiter=","):
+        with (self.folder / name).open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file, delimiter=delimiter))
+
     def ledger(self, where="job.toml"):
-        export(str(self.folder / where), str(self.folder / "ledger.parquet"), Selection(attempts=True), self.listener)
+        self.open_job(where).export("ledger.parquet", attempts=True)
         return self.rows("ledger.parquet")
-
-    def lose_journal(self):
-        for path in self.folder.glob("*.journal*"):
-            path.unlink()
-
-    def close(self):
-        for process in self.processes:
-            process.kill()
-            process.communicate()

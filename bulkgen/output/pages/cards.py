@@ -1,4 +1,4 @@
-"""Rows as a page's viewer takes them, and packed so that a whole catalogue can be mailed."""
+"""The cards that a page's row viewer shows. They are compressed, so that a page with every row fits in an email."""
 
 import math
 import zlib
@@ -12,73 +12,86 @@ from bulkgen.io.cells import printed
 from bulkgen.records import Json
 from bulkgen.text import encode_json, load_json
 
-LONGEST_TEXT = 20_000
-# A browser must hold the rows unpacked, however well they pack.
-MAX_UNPACKED_PER_BYTE = 12
-GZIP = 16 + zlib.MAX_WBITS
+MAX_TEXT_LENGTH = 20_000
+MAX_NAME_LENGTH = 60
+# A browser has to hold the cards uncompressed, however well they compress.
+MAX_COMPRESSION_RATIO = 12
+GZIP_WBITS = 16 + zlib.MAX_WBITS
 
 
 class Panel(Struct, omit_defaults=True):
-    """One text of a row, such as its answer or what that replaced."""
+    """One text of a row, such as its answer or the answer that this replaced."""
 
     title: str = ""
     text: str = ""
-    # In place of the text, for a schema. A list of strings stays a list.
+    # If the job has a schema, these are shown instead of the text. A field that is a list stays a list.
     fields: list[tuple[str, str | list[str]]] = []
     error: str = ""
     note: str = ""
 
 
 class Card(Struct, omit_defaults=True):
+    """One row, as viewer.js receives it."""
+
     position: int
     id: str
     inputs: list[tuple[str, str]]
     panels: list[Panel]
-    # Words that the page shows beside the id, and filters by.
+    # The page shows these beside the id, and can filter by them.
     tags: list[str] = []
     note: str = ""
-    # For a page that needs more of a row.
-    more: Json = {}
-
-
-def cut(text: str, most: int = LONGEST_TEXT) -> str:
-    return text if len(text) <= most else f"{text[:most]}… ({len(text):,} characters)"
-
-
-def inputs_of(row: Json, most: int = LONGEST_TEXT) -> list[tuple[str, str]]:
-    return [(cut(name, 60), cut(text, most)) for name, value in row.items() if (text := printed(value))]
-
-
-def panel_of(title: str, text: str | None, *, has_fields: bool, most: int = LONGEST_TEXT) -> Panel:
-    with suppress(ValueError):
-        if has_fields and isinstance(found := load_json(text or ""), dict):
-            return Panel(
-                title, fields=[(name, _shown(value, most)) for name, value in found.items() if value is not None]
-            )
-    return Panel(title, cut(text or "", most))
-
-
-def _shown(value: Any, most: int) -> str | list[str]:
-    if isinstance(value, list) and sum(len(printed(item)) + 1 for item in value) <= most:
-        return list(map(printed, value))
-    return cut(printed(value), most)
+    # On the review page, this identifies the text that the editor was shown.
+    token: str = ""
 
 
 class PageData(NamedTuple):
-    """Gzipped JSON, a card on each line."""
+    """Some cards as gzipped JSON, with one card on each line."""
 
-    data: bytes
-    cards: int
-    is_whole: bool
+    compressed: bytes
+    card_count: int
+    # This is false if some cards did not fit.
+    is_complete: bool
 
 
-def compress_cards(cards: Iterable[Card], most_bytes: float = math.inf) -> PageData:
-    """It stops once it has passed `most_bytes`, which it may do by a little."""
-    packer, data, count, unpacked, is_whole = zlib.compressobj(wbits=GZIP), bytearray(), 0, 0, True
+def compress_cards(cards: Iterable[Card], max_bytes: float = math.inf) -> PageData:
+    """Compress cards until the result passes `max_bytes`, which it may exceed by a little."""
+    compressor = zlib.compressobj(wbits=GZIP_WBITS)
+    compressed = bytearray()
+    card_count = 0
+    uncompressed_bytes = 0
+    is_complete = True
     for card in cards:
-        if len(data) > most_bytes or unpacked > most_bytes * MAX_UNPACKED_PER_BYTE:
-            is_whole = False
+        if len(compressed) > max_bytes or uncompressed_bytes > max_bytes * MAX_COMPRESSION_RATIO:
+            is_complete = False
             break
-        data += packer.compress(line := encode_json(card) + b"\n")
-        count, unpacked = count + 1, unpacked + len(line)
-    return PageData(bytes(data) + packer.flush(), count, is_whole)
+        line = encode_json(card) + b"\n"
+        compressed += compressor.compress(line)
+        card_count += 1
+        uncompressed_bytes += len(line)
+    return PageData(bytes(compressed) + compressor.flush(), card_count, is_complete)
+
+
+def build_panel(title: str, text: str | None, max_length: int = MAX_TEXT_LENGTH, *, has_fields: bool) -> Panel:
+    """Return a panel for a text. With `has_fields`, a text that is a JSON object is shown field by field."""
+    with suppress(ValueError):
+        if has_fields and isinstance(answer := load_json(text or ""), dict):
+            fields = [(name, _format_field(value, max_length)) for name, value in answer.items() if value is not None]
+            return Panel(title, fields=fields)
+    return Panel(title, truncate(text or "", max_length))
+
+
+def format_inputs(row: Json, max_length: int = MAX_TEXT_LENGTH) -> list[tuple[str, str]]:
+    """Return the name and the text of each cell that is not blank."""
+    texts = ((name, printed(value)) for name, value in row.items())
+    return [(truncate(name, MAX_NAME_LENGTH), truncate(text, max_length)) for name, text in texts if text]
+
+
+def truncate(text: str, max_length: int = MAX_TEXT_LENGTH) -> str:
+    """Cut a long text short, and say how long it was."""
+    return text if len(text) <= max_length else f"{text[:max_length]}… ({len(text):,} characters)"
+
+
+def _format_field(value: Any, max_length: int) -> str | list[str]:
+    if isinstance(value, list) and sum(len(printed(item)) + 1 for item in value) <= max_length:
+        return [printed(item) for item in value]
+    return truncate(printed(value), max_length)

@@ -1,4 +1,4 @@
-"""Fills in a page's template."""
+"""Render a page from its template, and write it."""
 
 import base64
 from collections.abc import Iterable
@@ -8,27 +8,33 @@ from typing import Any
 
 import jinja2
 
-from bulkgen.cli.print_history import ending_of
-from bulkgen.cli.print_summary import format_batch, format_endpoint
+from bulkgen.io.storage import storage_for
 from bulkgen.output.pages.cards import PageData
+from bulkgen.results import format_batch, format_ending, format_endpoint
 from bulkgen.text import count_of, format_cost, format_seconds, format_usd, shorten
 
+FILTERS: dict[str, Any] = {
+    "batch": format_batch,
+    "cost": format_cost,
+    "dollars": format_usd,
+    "ending": format_ending,
+    "endpoint": format_endpoint,
+    "number": "{:,}".format,
+    "quantity": count_of,
+    "seconds": format_seconds,
+    "shorten": shorten,
+}
 
-def render(template: str, packs: Iterable[PageData], **values: Any) -> str:
-    files = jinja2.FileSystemLoader(Path(__file__).parent)
-    environment = jinja2.Environment(loader=files, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(
-        dollars=format_usd,
-        number="{:,}".format,
-        shorten=shorten,
-        count_of=count_of,
-        cost=format_cost,
-        seconds=format_seconds,
-        ending=ending_of,
-        batch=format_batch,
-        endpoint=format_endpoint,
+
+def write_page(file: str, template: str, card_groups: Iterable[PageData], /, **variables: Any) -> None:
+    """Render one of this folder's templates with these cards and variables, and replace the file with the result."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(FILTERS)
+    html = environment.get_template(template).render(
+        encoded_cards=[base64.b64encode(group.compressed).decode() for group in card_groups if group.card_count],
+        created_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        **variables,
     )
-    encoded = [base64.b64encode(pack.data).decode() for pack in packs if pack.cards]
-    return environment.get_template(template).render(
-        packs=encoded, made_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC", **values
-    )
+    with storage_for(file).replacing() as temporary_path:
+        temporary_path.write_text(html, "utf-8")

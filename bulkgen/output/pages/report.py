@@ -1,95 +1,156 @@
-"""Lays a report out as a page."""
+"""The data of the HTML report, and its charts."""
 
 import shlex
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.report import Report
 from bulkgen.io.storage import is_remote
-from bulkgen.output.pages.cards import LONGEST_TEXT
-from bulkgen.output.pages.charts import Bar, Chart, Ends, Part, histogram
-from bulkgen.output.pages.layout import render
-from bulkgen.records import UsageTotals
-from bulkgen.results import STATUSES
+from bulkgen.output.pages.cards import MAX_TEXT_LENGTH, PageData
+from bulkgen.output.pages.charts import AxisLabels, Bar, Chart, Segment, histogram
+from bulkgen.output.pages.layout import write_page
+from bulkgen.records import Run, UsageTotals
+from bulkgen.results import STATUSES, RunInfo, Summary
 from bulkgen.text import format_cost, format_seconds, format_usd
 
-KINDS = ("answered", "throttled", "failed")
-MAX_SOURCES = 20
+OUTCOMES = ("answered", "throttled", "failed")
+MAX_BILLING_SOURCES = 20
+
+
+class Suggestion(NamedTuple):
+    """A command line to copy, and what has to happen before it is run."""
+
+    precondition: str
+    command: str
+
+
+class Timeline(NamedTuple):
+    """The attempts of one run over time."""
+
+    interval_s: float = 1.0
+    # This has the number of attempts with each of the `OUTCOMES`, for each interval.
+    intervals: Sequence[Counter[str]] = ()
+    # This is a sample of the answered attempts.
+    latencies_s: Sequence[float] = ()
+
+
+@dataclass
+class ReportRows:
+    """The rows that the page holds."""
+
+    groups: list[PageData] = field(default_factory=list)
+    # This counts all the rows of the output, including those that did not fit.
+    statuses: Counter[str] = field(default_factory=Counter)
+    max_text_length: int = MAX_TEXT_LENGTH
+    # The page marks the rows that this run changed.
+    changed_in_run: int = 0
+
+    @property
+    def card_count(self) -> int:
+        return sum(group.card_count for group in self.groups)
+
+
+@dataclass
+class Report:
+    """Everything that the report shows."""
+
+    # This covers all runs.
+    summary: Summary
+    last_run: RunInfo | None
+    is_running: bool
+    # This counts the stale rows that are neither ok nor skipped.
+    stale_by_status: Mapping[str, int]
+    # This has a suggestion for each of the most common error codes.
+    error_fixes: dict[str, Suggestion]
+    pending_fix: Suggestion
+    totals: UsageTotals
+    # These are the latest runs that sent anything, and the timeline is that of the last one.
+    paid_runs: list[tuple[Run, UsageTotals]]
+    timeline: Timeline
+    answer_lengths: list[float]
+    rows: ReportRows
 
 
 class BillingSource(NamedTuple):
-    """A billing source, with its share of the cost, or of the tokens where there is no cost."""
+    """A billing source, with its share of the cost, or of the tokens if no cost is known."""
 
     name: str
     share: float
-    charged: str
+    description: str
 
 
-def render_page(report: Report) -> str:
-    summary, rows = report.status.summary, report.rows
-    return render(
+def write_report_page(file: str, report: Report) -> None:
+    output = report.summary.output
+    write_page(
+        file,
         "report.html",
-        rows.packs,
-        status=report.status,
-        summary=summary,
-        rows=rows,
-        name=Path(summary.output).name,
-        output=shlex.quote(summary.output if is_remote(summary.output) else str(Path(summary.output).absolute())),
-        is_behind=any(rows.statuses[status] != getattr(summary, status) for status in STATUSES),
-        is_shortened=rows.longest_text < LONGEST_TEXT,
+        report.rows.groups,
+        report=report,
+        summary=report.summary,
+        rows=report.rows,
+        name=Path(output).name,
+        quoted_output=shlex.quote(output if is_remote(output) else str(Path(output).absolute())),
+        is_output_behind=any(report.rows.statuses[status] != getattr(report.summary, status) for status in STATUSES),
+        is_truncated=report.rows.max_text_length < MAX_TEXT_LENGTH,
         statuses=STATUSES,
         charts=[
-            _throughput(report),
-            histogram("Latency, last run", report.latencies_s.values, "s", 0.001),
-            histogram("Answer length", report.lengths.values, "characters", 1),
-            _spend_per_run(report),
+            _chart_throughput(report.timeline),
+            histogram("Latency, last run", report.timeline.latencies_s, "s", 0.001),
+            histogram("Answer length", report.answer_lengths, "characters", 1),
+            _chart_spend(report.paid_runs, has_prices=report.totals.cost_usd is not None),
         ],
-        sources=_sources(report.totals),
+        sources=_list_billing_sources(report.totals),
     )
 
 
-def _throughput(report: Report) -> Chart:
-    bars, totals = [], {kind: sum(counts[kind] for counts in report.slices) for kind in KINDS}
-    for place, counts in enumerate(report.slices):
-        told = ", ".join(f"{counts[kind]:,} {kind}" for kind in KINDS if counts[kind]) or "nothing"
-        parts = [Part(kind, counts[kind] / report.slice_s) for kind in KINDS]
-        bars.append(Bar(f"At {format_seconds(place * report.slice_s)}: {told}", parts))
-    note = ", ".join(f"{count:,} {kind}" for kind, count in totals.items() if count)
-    ends = Ends("start", format_seconds(len(bars) * report.slice_s))
-    return Chart("Requests a second, last run", note, bars, ends, legend=KINDS)
+def _chart_throughput(timeline: Timeline) -> Chart:
+    bars = []
+    totals: Counter[str] = Counter()
+    for index, counts in enumerate(timeline.intervals):
+        totals.update(counts)
+        tooltip = f"At {format_seconds(index * timeline.interval_s)}: {_format_outcomes(counts) or 'nothing'}"
+        bars.append(Bar(tooltip, [Segment(outcome, counts[outcome] / timeline.interval_s) for outcome in OUTCOMES]))
+    labels = AxisLabels("start", format_seconds(len(bars) * timeline.interval_s))
+    return Chart("Requests a second, last run", _format_outcomes(totals), bars, labels, legend=OUTCOMES)
 
 
-def _tokens(totals: UsageTotals) -> int:
-    return totals.tokens
+def _format_outcomes(counts: Counter[str]) -> str:
+    return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in OUTCOMES if counts[outcome])
 
 
-def _spend_per_run(report: Report) -> Chart:
-    priced, bars, days = report.totals.cost_usd is not None, [], []
-    for run, totals in report.spending:
-        days.append(f"{datetime.fromtimestamp(run.started_at, UTC):%d %b %H:%M}")
-        amount = (totals.cost_usd or 0) if priced else _tokens(totals)
-        spent = format_cost(amount, totals.unpriced) if priced else f"{amount:,} tokens"
-        if run.command == "restore":
-            what = "Runs before the journal"
+def _chart_spend(runs: list[tuple[Run, UsageTotals]], *, has_prices: bool) -> Chart:
+    """Chart the cost of each run, or its tokens if there are no prices."""
+    bars = []
+    dates = []
+    for run, totals in runs:
+        date = f"{datetime.fromtimestamp(run.started_at, UTC):%d %b %H:%M}"
+        name = "Runs before the journal" if run.command == "restore" else f"Run {run.number} ({run.command}), {date}"
+        if has_prices:
+            amount = totals.cost_usd or 0
+            description = format_cost(amount, totals.unpriced)
         else:
-            what = f"Run {run.number} ({run.command}), {days[-1]}"
-        bars.append(Bar(f"{what}: {spent}", [Part("plain", amount)]))
-    runs = "run" if len(bars) == 1 else f"{len(bars)} runs"
-    note = f"The last {runs} that sent anything"
-    ends = Ends(left=days[0] if days else "", right=days[-1] if len(days) > 1 else "")
-    title, spell = ("Spend per run", format_usd) if priced else ("Tokens per run", "{:,.0f}".format)
-    return Chart(title, note, bars, ends, spell)
+            amount = totals.tokens
+            description = f"{amount:,} tokens"
+        dates.append(date)
+        bars.append(Bar(f"{name}: {description}", [Segment("plain", amount)]))
+    note = "The last run that sent anything" if len(bars) == 1 else f"The last {len(bars)} runs that sent anything"
+    labels = AxisLabels(left=dates[0] if dates else "", right=dates[-1] if len(dates) > 1 else "")
+    if has_prices:
+        return Chart("Spend per run", note, bars, labels, format_usd)
+    return Chart("Tokens per run", note, bars, labels, "{:,.0f}".format)
 
 
-def _sources(totals: UsageTotals) -> list[BillingSource]:
+def _list_billing_sources(totals: UsageTotals) -> list[BillingSource]:
     amounts = totals.cost_by_source if any(totals.cost_by_source.values()) else totals.billing_sources
     total = sum(amounts.values()) or 1
     largest_first = sorted(totals.billing_sources, key=lambda name: -amounts.get(name, 0))
     sources = []
-    for name in largest_first[:MAX_SOURCES]:
-        charged = f"{totals.billing_sources[name]:,} tokens"
+    for name in largest_first[:MAX_BILLING_SOURCES]:
+        description = f"{totals.billing_sources[name]:,} tokens"
         if cost := totals.cost_by_source.get(name):
-            charged += f", {format_usd(cost)}"
-        sources.append(BillingSource(name, amounts.get(name, 0) / total, charged))
+            description += f", {format_usd(cost)}"
+        sources.append(BillingSource(name, amounts.get(name, 0) / total, description))
     return sources

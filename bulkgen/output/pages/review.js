@@ -1,107 +1,107 @@
-// The editor's work: by a row's token, its decision, its note and, if she has changed any, its cells.
-const STORE = `bulkgen review ${PAGE.mark}`;
+// The editor's work is stored by each row's token: its decision, its note and, if any were edited, its cells.
+const STORAGE_KEY = `bulkgen review ${PAGE.token}`;
 const STATES = ["undecided", "approved", "edited", "rejected"];
 
-function stored() {
+function loadWork() {
   try {
-    return JSON.parse(localStorage.getItem(STORE)) ?? {};
+    return JSON.parse(localStorage.getItem(STORAGE_KEY)) ?? {};
   } catch {
     return {};
   }
 }
 
-let work = stored();
+let work = loadWork();
 let viewer;
 
-function change(rows, changes) {
-  for (const row of rows) work[row.more.seen] = { ...work[row.more.seen], ...changes };
+function updateWork(rows, changes) {
+  for (const row of rows) work[row.token] = { ...work[row.token], ...changes };
   try {
-    localStorage.setItem(STORE, JSON.stringify(work));
+    localStorage.setItem(STORAGE_KEY, JSON.stringify(work));
   } catch {
-    byId("trouble").textContent = "This browser cannot keep your work. Save your decisions before you leave.";
+    byId("storage-error").textContent = "This browser cannot keep your work. Save your decisions before you leave.";
   }
   showTally();
 }
 
 const shownCells = (row) => row.panels[0].fields.map(([, text]) => text.replace(/\r\n?/g, "\n"));
-const workOn = (row) => work[row.more.seen] ?? {};
+const getWork = (row) => work[row.token] ?? {};
 
-function stateOf(row) {
-  const { decision, cells } = workOn(row);
+function getState(row) {
+  const { decision, cells } = getWork(row);
   return decision === "reject" ? "rejected" : cells ? "edited" : decision ? "approved" : "undecided";
 }
 
-const undecided = (rows) => rows.filter((row) => stateOf(row) === "undecided");
+const undecided = (rows) => rows.filter((row) => getState(row) === "undecided");
 
 function showTally() {
-  const states = viewer.rows.map(stateOf);
-  byId("tally").textContent = STATES.map((state) => `${spelt(states.filter((each) => each === state).length)} ${state}`).join(", ");
+  const states = viewer.rows.map(getState);
+  byId("tally").textContent = STATES.map((state) => `${formatNumber(states.filter((other) => other === state).length)} ${state}`).join(", ");
   const left = undecided(viewer.matches).length;
-  Object.assign(byId("approve-all"), { textContent: `Approve the ${spelt(left)} undecided shown`, disabled: !left });
+  Object.assign(byId("approve-all"), { textContent: `Approve the ${formatNumber(left)} undecided shown`, disabled: !left });
 }
 
 function addEditor(element, row) {
-  const texts = (workOn(row).cells ?? shownCells(row)).map((value) => make("textarea", { value, rows: 2 + Math.floor(value.length / 60) }));
-  const note = make("input", { value: workOn(row).note ?? "" });
-  const approve = make("button", { type: "button", className: "ok" }, "Approve");
-  const reject = make("button", { type: "button", className: "failed" }, "Reject");
-  const putBack = make("button", { type: "button" }, "Undo my edit");
-  const tag = element.querySelector("header").appendChild(make("span"));
+  const texts = (getWork(row).cells ?? shownCells(row)).map((value) => createElement("textarea", { value, rows: 2 + Math.floor(value.length / 60) }));
+  const note = createElement("input", { value: getWork(row).note ?? "" });
+  const approve = createElement("button", { type: "button", className: "ok" }, "Approve");
+  const reject = createElement("button", { type: "button", className: "failed" }, "Reject");
+  const revert = createElement("button", { type: "button" }, "Undo my edit");
+  const tag = element.querySelector("header").appendChild(createElement("span"));
 
   function show() {
-    const state = stateOf(row);
+    const state = getState(row);
     approve.ariaPressed = state === "approved" || state === "edited";
     reject.ariaPressed = state === "rejected";
-    putBack.hidden = !workOn(row).cells;
+    revert.hidden = !getWork(row).cells;
     tag.replaceChildren(state === "undecided" ? "" : tagElement(state));
   }
 
-  function keep(changes) {
-    change([row], changes);
+  function update(changes) {
+    updateWork([row], changes);
     show();
   }
 
-  const toggle = (decision) => keep({ decision: workOn(row).decision === decision ? undefined : decision });
+  const toggle = (decision) => update({ decision: getWork(row).decision === decision ? undefined : decision });
   approve.onclick = () => toggle("approve");
   reject.onclick = () => {
     toggle("reject");
-    if (stateOf(row) === "rejected") note.focus();
+    if (getState(row) === "rejected") note.focus();
   };
-  note.oninput = () => keep({ note: note.value });
+  note.oninput = () => update({ note: note.value });
   for (const text of texts) {
     text.oninput = () => {
-      const cells = texts.map((each) => each.value);
-      const isChanged = cells.some((cell, place) => cell.trim() !== shownCells(row)[place].trim());
-      keep(isChanged ? { cells, decision: undefined } : { cells: undefined });
+      const cells = texts.map((textarea) => textarea.value);
+      const isChanged = cells.some((cell, index) => cell.trim() !== shownCells(row)[index].trim());
+      update(isChanged ? { cells, decision: undefined } : { cells: undefined });
     };
   }
-  putBack.onclick = () => {
-    shownCells(row).forEach((cell, place) => (texts[place].value = cell));
-    keep({ cells: undefined });
+  revert.onclick = () => {
+    shownCells(row).forEach((cell, index) => (texts[index].value = cell));
+    update({ cells: undefined });
     texts[0].focus();
   };
   element.keys = {
-    a: () => (approve.click(), step(element, 1)),
+    a: () => (approve.click(), moveFocus(element, 1)),
     r: () => reject.click(),
     e: () => texts[0].focus(),
   };
   element.querySelector(".panel").replaceWith(
-    make(
+    createElement(
       "div",
       { className: "panel editor" },
-      row.panels[0].error && make("p", { className: "error" }, row.panels[0].error),
-      ...texts.map((text, place) => make("label", {}, PAGE.headings[place] === "content" ? "Text" : PAGE.headings[place], text)),
-      make("div", { className: "choices" }, approve, reject, putBack),
-      make("label", {}, "Note", note),
+      row.panels[0].error && createElement("p", { className: "error" }, row.panels[0].error),
+      ...texts.map((text, index) => createElement("label", {}, PAGE.headings[index] === "content" ? "Text" : PAGE.headings[index], text)),
+      createElement("div", { className: "choices" }, approve, reject, revert),
+      createElement("label", {}, "Note", note),
     ),
   );
   show();
 }
 
-function step(element, by) {
-  const next = element ? (by > 0 ? element.nextElementSibling : element.previousElementSibling) : byId("rows").firstElementChild;
+function moveFocus(element, direction) {
+  const next = element ? (direction > 0 ? element.nextElementSibling : element.previousElementSibling) : byId("rows").firstElementChild;
   if (next) next.focus();
-  else if (by > 0 && !byId("more").hidden) byId("more").click();
+  else if (direction > 0 && !byId("more").hidden) byId("more").click();
 }
 
 addEventListener("keydown", (event) => {
@@ -109,27 +109,27 @@ addEventListener("keydown", (event) => {
   const key = event.key.toLowerCase();
   if (key === "escape") return element?.focus();
   if (event.target.matches("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey) return;
-  const act = { j: () => step(element, 1), k: () => step(element, -1), ...element?.keys }[key];
-  if (act) {
+  const action = { j: () => moveFocus(element, 1), k: () => moveFocus(element, -1), ...element?.keys }[key];
+  if (action) {
     event.preventDefault();
-    act();
+    action();
   }
 });
 
 // The leading quote keeps a spreadsheet from running a cell as a formula.
 const csvCell = (text) => `"${text.replace(/^(?=[\t\r]|\s*[=+\-@])/, "'").replaceAll('"', '""')}"`;
 
-function csvOf(rows) {
+function toCsv(rows) {
   const lines = rows.map((row) => {
-    const { decision = "", note = "", cells } = workOn(row);
-    return [row.id, ...((decision !== "reject" && cells) || shownCells(row)), decision, note, row.more.seen];
+    const { decision = "", note = "", cells } = getWork(row);
+    return [row.id, ...((decision !== "reject" && cells) || shownCells(row)), decision, note, row.token];
   });
   return "\ufeff" + [["id", ...PAGE.headings, "decision", "note", "seen"], ...lines].map((cells) => `${cells.map(csvCell)}\r\n`).join("");
 }
 
 byId("save").onclick = () => {
-  const file = new Blob([csvOf(viewer.rows.filter((row) => stateOf(row) !== "undecided"))], { type: "text/csv" });
-  make("a", { href: URL.createObjectURL(file), download: `${PAGE.name}-decisions.csv` }).click();
+  const file = new Blob([toCsv(viewer.rows.filter((row) => getState(row) !== "undecided"))], { type: "text/csv" });
+  createElement("a", { href: URL.createObjectURL(file), download: `${PAGE.name}-decisions.csv` }).click();
 };
 
 function redraw() {
@@ -137,23 +137,23 @@ function redraw() {
 }
 
 byId("approve-all").onclick = () => {
-  change(undecided(viewer.matches), { decision: "approve" });
+  updateWork(undecided(viewer.matches), { decision: "approve" });
   redraw();
   byId("save").focus();
 };
 
 // The page may be open twice.
 addEventListener("storage", () => {
-  work = stored();
+  work = loadWork();
   redraw();
 });
 
 showRows({
-  kindsOf: (row) => [stateOf(row)],
-  kinds: STATES,
+  getFilters: (row) => [getState(row)],
+  filters: STATES,
   decorate: addEditor,
-  onSearch(found) {
-    viewer = found;
+  onSearch(current) {
+    viewer = current;
     showTally();
   },
 });

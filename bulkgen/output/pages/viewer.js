@@ -1,112 +1,112 @@
-// The row viewer. Rows come gzipped, and only those in view become elements. Their text is only ever set as text.
+// This is the row viewer. Rows arrive gzipped, and only the listed ones become elements. Their text is never parsed as HTML.
 const FIRST_ROWS = 50;
 const MORE_ROWS = 200;
-const MOST_PRINTED = 2000;
-const FOLD_ABOVE = 700;
+const MAX_PRINTED_ROWS = 2000;
+const MAX_UNFOLDED_LENGTH = 700;
 const FIRST_INPUTS = 8;
 const TONES = { ok: "ok", approved: "ok", edited: "ok", failed: "failed", rejected: "failed", skipped: "skipped", changed: "plain", new: "plain", waiting: "waiting" };
 const byId = (id) => document.getElementById(id);
-const spelt = (number) => number.toLocaleString("en");
-const rowsOf = (number) => `${spelt(number)} ${number === 1 ? "row" : "rows"}`;
+const formatNumber = (number) => number.toLocaleString("en");
+const formatRows = (number) => `${formatNumber(number)} ${number === 1 ? "row" : "rows"}`;
 
-function make(tag, properties = {}, ...children) {
+function createElement(tag, properties = {}, ...children) {
   const element = Object.assign(document.createElement(tag), properties);
   element.append(...children.filter(Boolean));
   return element;
 }
 
 // Case, accents, and the kind of quote or dash make no difference to a search.
-const folded = (text) =>
+const normalize = (text) =>
   text.normalize("NFKD").replace(/\p{M}/gu, "").replace(/[‘’‚`´′]/g, "'").replace(/[“”„«»]/g, '"').replace(/[‐-―]/g, "-").toLowerCase();
 
-async function unpack(element) {
+async function decompress(element) {
   const binary = atob(element.textContent);
   const bytes = new Uint8Array(binary.length);
-  for (let at = 0; at < binary.length; at++) bytes[at] = binary.charCodeAt(at);
+  for (let index = 0; index < binary.length; index++) bytes[index] = binary.charCodeAt(index);
   const text = await new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
   return text.split("\n").filter(Boolean).map((line) => ({ tags: [], ...JSON.parse(line) }));
 }
 
 // Each long text folds by itself, so that it hides nothing after it.
 function textElement(value) {
-  if (Array.isArray(value)) return make("ul", {}, ...value.map((item) => make("li", {}, item)));
-  const text = make("div", { className: "text" }, value);
-  if (value.length <= FOLD_ABOVE) return text;
-  const toggle = make("button", { className: "link", type: "button" }, "Show all");
+  if (Array.isArray(value)) return createElement("ul", {}, ...value.map((item) => createElement("li", {}, item)));
+  const text = createElement("div", { className: "text" }, value);
+  if (value.length <= MAX_UNFOLDED_LENGTH) return text;
+  const toggle = createElement("button", { className: "link", type: "button" }, "Show all");
   text.classList.add("folded");
   toggle.onclick = () => (toggle.textContent = text.classList.toggle("folded") ? "Show all" : "Show less");
-  return make("div", {}, text, toggle);
+  return createElement("div", {}, text, toggle);
 }
 
 const listElement = (pairs, className) =>
-  make("dl", { className }, ...pairs.flatMap(([name, value]) => [make("dt", {}, name), make("dd", {}, textElement(value))]));
+  createElement("dl", { className }, ...pairs.flatMap(([name, value]) => [createElement("dt", {}, name), createElement("dd", {}, textElement(value))]));
 
 const panelElement = (panel) =>
-  make(
+  createElement(
     "div",
     { className: "panel" },
-    panel.title && make("h4", {}, panel.title),
-    panel.error && make("p", { className: "error" }, panel.error),
+    panel.title && createElement("h4", {}, panel.title),
+    panel.error && createElement("p", { className: "error" }, panel.error),
     panel.fields ? listElement(panel.fields, "fields") : panel.text && textElement(panel.text),
-    panel.note && make("small", {}, panel.note),
+    panel.note && createElement("small", {}, panel.note),
   );
 
-const tagElement = (tag) => make("span", { className: `tag ${TONES[tag.split(":")[0]] ?? "pending"}` }, tag);
+const tagElement = (tag) => createElement("span", { className: `tag ${TONES[tag.split(":")[0]] ?? "pending"}` }, tag);
 
 function rowElement(row) {
-  const heading = make("header", {}, make("h3", {}, row.id), ...row.tags.map(tagElement), row.note && make("small", {}, row.note));
-  const panels = make("div", { className: "panels" }, ...row.panels.map(panelElement));
-  return make("article", { className: "card row", tabIndex: -1 }, heading, inputsElement(row.inputs), panels);
+  const heading = createElement("header", {}, createElement("h3", {}, row.id), ...row.tags.map(tagElement), row.note && createElement("small", {}, row.note));
+  const panels = createElement("div", { className: "panels" }, ...row.panels.map(panelElement));
+  return createElement("article", { className: "card row", tabIndex: -1 }, heading, inputsElement(row.inputs), panels);
 }
 
 function inputsElement(inputs) {
   const first = listElement(inputs.slice(0, FIRST_INPUTS), "inputs");
   const rest = inputs.slice(FIRST_INPUTS);
-  const more = rest.length && make("details", {}, make("summary", {}, `${rest.length} more`), listElement(rest, "inputs"));
-  return make("div", {}, first, more);
+  const more = rest.length && createElement("details", {}, createElement("summary", {}, `${rest.length} more`), listElement(rest, "inputs"));
+  return createElement("div", {}, first, more);
 }
 
-function searchable(row) {
+function searchableText(row) {
   const panels = row.panels.flatMap((panel) => [panel.text, panel.error, panel.note, ...(panel.fields ?? []).map(([, value]) => value)]);
-  return folded([row.id, row.note, ...row.inputs.map(([, value]) => value), ...panels].flat().join("\n"));
+  return normalize([row.id, row.note, ...row.inputs.map(([, value]) => value), ...panels].flat().join("\n"));
 }
 
-// Rows that hold every word: the one with that very id first, then those whose id holds it, then the very phrase.
-function found(rows, query) {
-  const phrase = folded(query).trim();
+// Return the rows that contain every word. An exact id comes first, then ids that contain the query, then the exact phrase.
+function searchRows(rows, query) {
+  const phrase = normalize(query).trim();
   if (!phrase) return rows;
   const words = phrase.split(/\s+/);
-  const rank = (row) => (folded(row.id) === phrase ? 0 : folded(row.id).includes(phrase) ? 1 : row.text.includes(phrase) ? 2 : 3);
-  const matches = rows.filter((row) => words.every((word) => (row.text ??= searchable(row)).includes(word)));
-  return matches.map((row) => [rank(row), row]).sort((one, other) => one[0] - other[0]).map(([, row]) => row);
+  const rank = (row) => (normalize(row.id) === phrase ? 0 : normalize(row.id).includes(phrase) ? 1 : row.text.includes(phrase) ? 2 : 3);
+  const matches = rows.filter((row) => words.every((word) => (row.text ??= searchableText(row)).includes(word)));
+  return matches.map((row) => [rank(row), row]).sort((a, b) => a[0] - b[0]).map(([, row]) => row);
 }
 
-// `kindsOf` gives the filters that a row falls under, and `decorate` adds to its element.
-async function showRows({ kindsOf = (row) => row.tags, kinds = [], decorate = () => {}, onSearch = () => {} } = {}) {
+// `getFilters` returns the filters that a row matches, and `decorate` adds to its element.
+async function showRows({ getFilters = (row) => row.tags, filters = [], decorate = () => {}, onSearch = () => {} } = {}) {
   const [form, search, filter, count, list, more] = ["filters", "search", "filter", "count", "rows", "more"].map(byId);
-  const rows = (await Promise.all([...document.querySelectorAll(".pack")].map(unpack))).flat();
+  const rows = (await Promise.all([...document.querySelectorAll(".cards")].map(decompress))).flat();
   const viewer = { rows, matches: rows, update };
-  filter.append(...[...new Set([...kinds, ...rows.flatMap(kindsOf)])].map((kind) => make("option", { value: kind }, kind)));
+  filter.append(...[...new Set([...filters, ...rows.flatMap(getFilters)])].map((name) => createElement("option", { value: name }, name)));
 
-  function showUpTo(most) {
+  function showUpTo(limit) {
     const { matches } = viewer;
-    for (const row of matches.slice(list.childElementCount, most)) decorate(list.appendChild(rowElement(row)), row);
+    for (const row of matches.slice(list.childElementCount, limit)) decorate(list.appendChild(rowElement(row)), row);
     const shown = list.childElementCount;
-    const narrowed = matches.length < rows.length ? `${spelt(matches.length)} of ${rowsOf(rows.length)}` : rowsOf(rows.length);
-    count.textContent = shown < matches.length ? `The first ${spelt(shown)} of ${narrowed}` : narrowed;
+    const narrowed = matches.length < rows.length ? `${formatNumber(matches.length)} of ${formatRows(rows.length)}` : formatRows(rows.length);
+    count.textContent = shown < matches.length ? `The first ${formatNumber(shown)} of ${narrowed}` : narrowed;
     if (!matches.length) count.textContent = rows.length ? "No row matches. Try fewer words, or show all rows." : "";
     more.hidden = shown >= matches.length;
     history.replaceState({ search: search.value, filter: filter.value, shown }, "");
   }
 
-  function update(most = FIRST_ROWS) {
-    viewer.matches = found(filter.value ? rows.filter((row) => kindsOf(row).includes(filter.value)) : rows, search.value);
+  function update(limit = FIRST_ROWS) {
+    viewer.matches = searchRows(filter.value ? rows.filter((row) => getFilters(row).includes(filter.value)) : rows, search.value);
     list.replaceChildren();
-    showUpTo(most);
+    showUpTo(limit);
     onSearch(viewer);
   }
 
-  function recall() {
+  function restoreState() {
     const before = history.state ?? {};
     search.value = before.search ?? "";
     filter.value = before.filter ?? "";
@@ -122,9 +122,9 @@ async function showRows({ kindsOf = (row) => row.tags, kinds = [], decorate = ()
     list.children[next].focus();
   };
   // A browser may clear the fields of a page that it returns to.
-  addEventListener("pageshow", (event) => event.persisted && recall());
-  addEventListener("beforeprint", () => showUpTo(MOST_PRINTED));
-  recall();
+  addEventListener("pageshow", (event) => event.persisted && restoreState());
+  addEventListener("beforeprint", () => showUpTo(MAX_PRINTED_ROWS));
+  restoreState();
   document.body.classList.add("ready");
   return viewer;
 }

@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 
 from bulkgen.config.settings import JobConfig
-from bulkgen.errors import JobError, RunError
+from bulkgen.errors import JobError, RunError, option_name
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.reply import Fault, FaultKind, Reply
 from bulkgen.records import Json
@@ -101,7 +101,7 @@ class RayPool:
             except _ActorLostError:
                 continue
         problem = f"{MAX_LOST_ACTORS} Ray actors died while running one call of a tool or check."
-        raise RunError(f"{problem} Try it without --ray.")
+        raise RunError(f"{problem} Try it without {option_name('ray')}.")
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the worker on one of the actors."""

@@ -1,3 +1,5 @@
+"""A job that runs inside a host program: its thread, its signals and its cancellation."""
+
 import asyncio
 import dataclasses
 import gc
@@ -15,12 +17,8 @@ from workspace import asks, wait_for
 import bulkgen
 
 
-def test_the_public_names():
-    assert bulkgen.__all__ == ["BulkgenError", "JobError", "LockedError", "Summary", "arun", "run"]
-
-
 def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
-    def host():
+    def host_state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
         with closing(asyncio.new_event_loop()) as loop:
             return handlers, gc.get_threshold(), logging.getLogger("bulkgen").handlers, type(loop)
@@ -29,29 +27,25 @@ def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
         return bulkgen.run(ws.folder / "job.toml", limit=1)
 
     ws.job(asks(2))
-    before = host()
+    before = host_state()
     summary = asyncio.run(notebook())
-    assert (summary.ok, summary.pending, host(), capsys.readouterr()) == (1, 1, before, ("", ""))
+    assert (summary.ok, summary.pending) == (1, 1)
+    assert host_state() == before
+    assert capsys.readouterr() == ("", "")
     assert dataclasses.asdict(summary).keys() == ws.json("run", "job.toml").keys()
 
 
-def test_an_unknown_option_gets_the_nearest_match(ws):
-    ws.job(asks(1))
-    assert '"concurrency"' in ws.refusal(concurency=1)
-    assert "params=" in ws.refusal(temperature=1) and "rpm=60" in ws.refusal(limits={})
-
-
-def test_an_exit_from_the_host_s_signal_handler_stops_the_job_first(ws, provider, caplog):
+def test_an_exit_from_a_signal_handler_of_the_host_stops_the_job_first(ws, provider, caplog):
     def signal_the_host(seen):
         os.kill(os.getpid(), signal.SIGUSR1)
         wait_for(lambda: "Stopping" in caplog.text)
 
     provider.script = signal_the_host
     ws.job(asks(5))
-    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
+    previous_handler = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
     with pytest.raises(SystemExit, match="7"):
         bulkgen.run(ws.folder / "job.toml", concurrency=1)
-    signal.signal(signal.SIGUSR1, before)
+    signal.signal(signal.SIGUSR1, previous_handler)
     assert ws.column("status") == ["ok", *["pending"] * 4]
 
 
@@ -63,7 +57,7 @@ def test_the_host_may_change_its_folder_during_a_run(ws, provider, monkeypatch, 
     assert ws.column("status", "other.parquet") == ["ok"]
 
 
-def test_cancelling_stops_as_a_signal_does(ws, provider, caplog):
+def test_cancelling_arun_stops_the_job_as_a_signal_does(ws, provider, caplog):
     gate = threading.Event()
     provider.script = lambda seen: Say(gate=gate)
     job = ws.job(asks(20))
@@ -75,7 +69,8 @@ def test_cancelling_stops_as_a_signal_does(ws, provider, caplog):
             await bulkgen.arun(job)
         task.cancel()
         await asyncio.to_thread(wait_for, lambda: "Stopping" in caplog.text)
-        for _ in range(3):  # as anyio does
+        # anyio cancels a task repeatedly, like this.
+        for _ in range(3):
             task.cancel()
             await asyncio.sleep(0.1)
         gate.set()

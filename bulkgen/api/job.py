@@ -1,0 +1,491 @@
+"""`Job`, which has a method for each command, and the functions `run`, `arun` and `compare`.
+
+Each method checks its arguments, loads the job, opens a session and calls one function of `bulkgen.commands`. The
+commands are imported only when they are called, because they are slow to load, and because the command line has to
+act between loading a job and importing Arrow.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeVar, Unpack
+
+from bulkgen.api import background
+from bulkgen.api.options import (
+    CommonOptions,
+    Duration,
+    Options,
+    PathName,
+    Rows,
+    Time,
+    describe_options,
+    format_option,
+    merge_options,
+    parse_choices,
+    parse_count,
+    parse_list,
+    resolve_path,
+    resolve_paths,
+)
+from bulkgen.config import parsers
+from bulkgen.config.load import is_job_file, load_config, load_paths
+from bulkgen.config.settings import JobConfig
+from bulkgen.errors import JobError, option_name, uses_flags
+from bulkgen.io.sources import IN_MEMORY, STDIN, is_rows
+from bulkgen.io.storage import is_remote
+from bulkgen.results import (
+    STATUSES,
+    ApplyResult,
+    Comparison,
+    PlanResult,
+    Preview,
+    PruneResult,
+    RowDetails,
+    RunInfo,
+    Status,
+    Summary,
+    UndoResult,
+)
+from bulkgen.runtime import RunContext
+
+T = TypeVar("T")
+
+MAX_PREVIEW_ROWS = 1000
+
+
+class Job:
+    """A job, with a method for each command of the command line.
+
+    `target` is a job file, an input file, a list of dicts, or a table of pandas, Polars, DuckDB or pyarrow. It can also
+    be an output file with no options, for the methods that need no input, such as `status` and `export`.
+
+    Creating a job sends nothing and writes nothing. It fixes the folder that relative paths start from, and each call
+    reads the job file and the input again. An option beats the job file's key of the same name, and an option that is
+    given to a method holds for that call only.
+
+    Methods raise `JobError` if the job or its input is wrong, `LockedError` if another run holds the output, and
+    `BulkgenError` if the machine or the storage fails. Ctrl-C waits for the replies in flight and writes the output
+    before it is raised. A second Ctrl-C stops waiting.
+
+    In the types below, a PathName is a str or a path, Rows are a list of dicts or a table, and a Duration is a number
+    of seconds or text such as "2h".
+
+    Options
+    -------
+    """
+
+    def __init__(self, target: PathName | Rows, **options: Unpack[Options]) -> None:
+        self._options: dict[str, Any] = dict(options)
+        if is_rows(target):
+            self._target = IN_MEMORY
+            self._options["input"] = target
+        elif isinstance(target, str | os.PathLike):
+            self._target = os.fspath(target)
+        else:
+            raise JobError(f"The target must be a path, a list of dicts or a table, and not {type(target).__name__}.")
+        self._folder = self._working_folder()
+
+    def __repr__(self) -> str:
+        arguments = [] if self._target == IN_MEMORY else [repr(self._target)]
+        arguments += [format_option(name, value) for name, value in self._options.items() if value is not None]
+        return f"Job({', '.join(arguments)})"
+
+    def plan(self, **options: Unpack[Options]) -> PlanResult:
+        """Return what a run would send and cost. This needs no key, sends nothing and writes nothing."""
+        merged = self._merge_options(options)
+
+        def command(context: RunContext) -> PlanResult:
+            from bulkgen.commands.plan import plan_job
+            from bulkgen.commands.session import open_session_to_plan
+
+            config = self._load_config(merged)
+            with open_session_to_plan(config, context) as session:
+                return plan_job(session, config)
+
+        return self._execute(command)
+
+    def preview(self, n: int = 3, **options: Unpack[Options]) -> Preview:
+        """Answer `n` rows that are spread over the input, and project the cost of the rest.
+
+        The output stays as it is, and a later run reuses the answers.
+        """
+        count = parse_count("n", n, MAX_PREVIEW_ROWS)
+        merged = self._merge_options(options)
+
+        def command(context: RunContext) -> Preview:
+            from bulkgen.commands.preview import preview_job
+            from bulkgen.commands.sending import open_session_to_send
+
+            config = self._load_config(merged)
+            context.set_deadline(config.stopping.deadline)
+            with open_session_to_send(config, context, "preview") as (session, credentials):
+                return preview_job(session, config, credentials, count).result
+
+        return self._execute(command)
+
+    def run(self, **options: Unpack[Options]) -> Summary:
+        """Send the requests that have no answer yet, and write the output. This also resumes a run that stopped."""
+        return self._execute(partial(self._run, self._merge_options(options)))
+
+    async def arun(self, **options: Unpack[Options]) -> Summary:
+        """Do what `run` does, in async code. Cancelling the task stops the run as Ctrl-C would."""
+        return await background.execute_async(partial(self._run, self._merge_options(options)))
+
+    def retry(
+        self, *, code: Iterable[str] | None = None, row: Iterable[str] | None = None, **options: Unpack[Options]
+    ) -> Summary:
+        """Send the failed rows again.
+
+        `code` selects only the rows that failed with these error codes. `row` selects rows by id, even if they are ok.
+        """
+        merged = self._merge_options(options)
+        return self._execute(partial(self._run, merged, name="retry", codes=parse_list(code), ids=parse_list(row)))
+
+    def cancel(self, *, forget: bool = False, **options: Unpack[Options]) -> Summary:
+        """Cancel the open batches, and collect the answers that they have so far.
+
+        With `forget`, give up the batches that the provider does not know.
+        """
+        merged = self._merge_options(options)
+
+        def command(context: RunContext) -> Summary:
+            from bulkgen.commands.cancel import cancel_batches
+            from bulkgen.commands.run_records import record_errors
+            from bulkgen.commands.session import open_session_to_amend
+
+            config = self._load_config(merged)
+            with (
+                record_errors(lambda: config, "cancel", context.clock),
+                open_session_to_amend(config, context) as session,
+            ):
+                return _with_input_index(cancel_batches(session, config, forget=forget), config)
+
+        return self._execute(command)
+
+    def status(
+        self, *, by: Iterable[str] | None = None, since: Time | None = None, until: Time | None = None
+    ) -> Status:
+        """Return the counts of rows, the errors and the spend of all runs. This works during a run.
+
+        `by` adds up the spend by "day", "month", "model" or "run". `since` and `until` limit it to a period.
+        """
+
+        def command(context: RunContext) -> Status:
+            from bulkgen.commands.period import Period
+            from bulkgen.commands.session import open_session_to_read
+            from bulkgen.commands.status import SPEND_KEYS, load_status
+
+            keys = parse_choices("by", by, list(SPEND_KEYS))
+            period = Period.parse(since, until, context.clock.wall())
+            with open_session_to_read(self._config_or_output(), context) as session:
+                return load_status(session, keys, period)
+
+        return self._execute(command)
+
+    def show(self, id: str | int) -> RowDetails:
+        """Return one row's request, its whole conversation and every attempt."""
+
+        def command(context: RunContext) -> RowDetails:
+            from bulkgen.commands.session import open_session_to_read
+            from bulkgen.commands.show import show_row
+
+            with open_session_to_read(self._config_or_output(), context) as session:
+                return show_row(session, str(id))
+
+        return self._execute(command)
+
+    def export(
+        self,
+        file: PathName,
+        *,
+        status: Iterable[str] | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
+        columns: Iterable[str] | None = None,
+        attempts: bool = False,
+        format: Literal["openai-batch", "messages"] | None = None,
+        raw: bool = False,
+    ) -> Path | str:
+        """Write the output's rows to a .csv, .xlsx, .jsonl or .parquet file, and return its path.
+
+        `status`, `since` and `until` select rows, and `columns` selects columns. `attempts` writes the ledger instead,
+        with a row for each attempt. `format` writes JSONL for another program. `raw` leaves CSV cells unescaped.
+        """
+        destination = self._resolve_path(file)
+
+        def command(context: RunContext) -> None:
+            from bulkgen.commands.export import JSONL_FORMATS, ExportOptions, export, validate_export
+            from bulkgen.commands.period import Period
+            from bulkgen.commands.session import open_session_to_read
+
+            selection = ExportOptions(
+                statuses=parse_choices("status", status, STATUSES),
+                period=Period.parse(since, until, context.clock.wall()),
+                columns=columns if isinstance(columns, str) else parse_list(columns),
+                attempts=attempts,
+                format=None if format is None else parse_choices("format", str(format), JSONL_FORMATS)[0],
+                raw=raw,
+            )
+            validate_export(destination, selection)
+            with open_session_to_read(
+                self._config_or_output(), context, with_journal=selection.needs_journal
+            ) as session:
+                export(session, destination, selection)
+
+        self._execute(command)
+        return _as_path(destination)
+
+    def report(self, file: PathName | None = None) -> Path | str:
+        """Write one HTML page that works offline, by default beside the output, and return its path."""
+        if self._target.lower().endswith((".html", ".htm")):
+            example = f"bulkgen report job.toml {self._target}"
+            if not uses_flags.get():
+                example = f'Job("job.toml").report("{self._target}")'
+            raise JobError(f"Name the job file or the output first, as in: {example}")
+        destination = self._resolve_path(file) if file else None
+
+        def command(context: RunContext) -> str:
+            from bulkgen.commands.report import write_report
+            from bulkgen.commands.session import open_session_to_read
+
+            with open_session_to_read(self._config_or_output(), context) as session:
+                return write_report(session, destination)
+
+        return _as_path(self._execute(command))
+
+    def review(self, file: PathName, *, all: bool = False) -> Path | str:
+        """Write the texts that await an editor to a .xlsx, .csv or .html file, and return its path.
+
+        With `all`, write every row that has a text, whether or not it has been decided on.
+        """
+        destination = self._resolve_path(file)
+
+        def command(context: RunContext) -> None:
+            from bulkgen.commands.review import validate_review, write_review
+            from bulkgen.commands.session import open_session_to_read
+
+            validate_review(destination)
+            with open_session_to_read(self._config_or_output(), context) as session:
+                write_review(session, destination, with_decided=all)
+
+        self._execute(command)
+        return _as_path(destination)
+
+    def apply(self, file: PathName, **options: Unpack[Options]) -> ApplyResult:
+        """Record an editor's decisions from a .xlsx or .csv sheet, and write the output."""
+        sheet = self._resolve_path(file)
+        merged = self._merge_options(options)
+
+        def command(context: RunContext) -> ApplyResult:
+            from bulkgen.commands.apply import apply_sheet, validate_apply
+            from bulkgen.commands.session import open_session_to_amend
+
+            config = self._load_config(merged)
+            validate_apply(sheet)
+            with open_session_to_amend(config, context) as session:
+                return apply_sheet(session, config, sheet)
+
+        return self._execute(command)
+
+    def fill(
+        self, file: PathName, *, changed: bool = False, raw: bool = False, **options: Unpack[Options]
+    ) -> Path | str:
+        """Write a copy of the input with the answers in its cells, and return its path.
+
+        With `changed`, write only the rows that differ from the input. `raw` leaves CSV cells unescaped.
+        """
+        destination = self._resolve_path(file)
+        merged = self._merge_options(options)
+
+        def command(context: RunContext) -> None:
+            from bulkgen.commands.fill import fill_input, validate_fill
+            from bulkgen.commands.session import open_session_to_amend
+
+            config = self._load_config(merged)
+            validate_fill(config, destination)
+            with open_session_to_amend(config, context) as session:
+                fill_input(session, config, destination, only_changed=changed, raw=raw)
+
+        self._execute(command)
+        return _as_path(destination)
+
+    def runs(self) -> list[RunInfo]:
+        """List the runs, oldest first, with how each ended and what it cost."""
+
+        def command(context: RunContext) -> list[RunInfo]:
+            from bulkgen.commands.runs import list_runs
+            from bulkgen.commands.session import open_session_to_read
+
+            with open_session_to_read(self._config_or_output(), context) as session:
+                return list_runs(session)
+
+        return self._execute(command)
+
+    def undo(self, *, run: int | None = None) -> UndoResult:
+        """Withdraw the answers of a run, and go back to the earlier texts.
+
+        `run` is the run's number. By default it is the last run that changed any row.
+        """
+        number = None if run is None else parse_count("run", run)
+
+        def command(context: RunContext) -> UndoResult:
+            from bulkgen.commands.session import open_session_to_amend
+            from bulkgen.commands.undo import undo_run
+
+            with open_session_to_amend(self._config_or_output(), context) as session:
+                return undo_run(session, number)
+
+        return self._execute(command)
+
+    def prune(self, *, keep: Duration = "90d") -> PruneResult:
+        """Delete the journal's texts that no row has used within the time `keep`, and shrink the file."""
+        try:
+            keep_s = parsers.duration(keep)
+        except ValueError as expected:
+            raise JobError(f"{option_name('keep')} must be {expected}, not {keep!r}.") from None
+
+        def command(context: RunContext) -> PruneResult:
+            from bulkgen.commands.prune import prune_journal
+            from bulkgen.commands.session import open_session_to_amend
+
+            with open_session_to_amend(self._config_or_output(), context) as session:
+                return prune_journal(session, keep_s)
+
+        return self._execute(command)
+
+    # The command line and the tests override the next three methods.
+
+    def _execute(self, command: Callable[[RunContext], T]) -> T:
+        """Give a command its context, and run it on a background thread."""
+        return background.execute(command)
+
+    def _load_config(self, options: Mapping[str, Any]) -> JobConfig:
+        return load_config(self._target, options, self._folder)
+
+    def _working_folder(self) -> Path:
+        """Return the folder that relative paths start from at this moment."""
+        return Path.cwd()
+
+    def _resolve_path(self, file: PathName) -> str:
+        return resolve_path(file, self._working_folder())
+
+    def _merge_options(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the options for one call. This comes before `_execute`, since the host may change its folder later."""
+        folder = self._working_folder()
+        if folder != self._folder:
+            overrides = resolve_paths(overrides, folder)
+        return merge_options(self._options, overrides)
+
+    def _config_or_output(self) -> JobConfig | str:
+        """Load the job, or return the target's path if the target can only be an output."""
+        has_options = any(value is not None for value in self._options.values())
+        if has_options or is_job_file(self._target):
+            return self._load_config(self._options)
+        return resolve_path(self._target, self._folder)
+
+    def _run(
+        self,
+        options: Mapping[str, Any],
+        context: RunContext,
+        name: Literal["run", "retry"] = "run",
+        codes: Iterable[str] = (),
+        ids: Iterable[str] = (),
+    ) -> Summary:
+        from bulkgen.commands.run_records import record_errors
+
+        # A mistake in the job is recorded in its journal too, so that `status` shows why the last run did nothing.
+        with record_errors(lambda: load_paths(self._target, options, self._folder), name, context.clock):
+            config = self._load_config(options)
+
+        from bulkgen.commands.run import run_job
+        from bulkgen.commands.sending import open_session_to_send
+        from bulkgen.plan.prepare import Retry
+
+        retry = Retry(frozenset(codes), frozenset(ids)) if name == "retry" else None
+        context.set_deadline(config.stopping.deadline)
+        with open_session_to_send(config, context, name) as (session, credentials):
+            return _with_input_index(run_job(session, config, credentials, retry), config)
+
+
+if Job.__doc__:
+    # Python 3.13 and later remove the indentation of a docstring, and earlier versions keep it.
+    _indentation = Job.__doc__.rpartition("\n")[2]
+    Job.__doc__ += f"\n{_indentation}".join(describe_options())
+
+
+def run(target: PathName | Rows, **options: Unpack[Options]) -> Summary:
+    """Run a job. This is short for `Job(target, **options).run()`."""
+    return Job(target, **options).run()
+
+
+async def arun(target: PathName | Rows, **options: Unpack[Options]) -> Summary:
+    """Run a job in async code. This is short for `await Job(target, **options).arun()`."""
+    return await Job(target, **options).arun()
+
+
+def compare(
+    jobs: Iterable[Job | PathName] | Job | PathName,
+    n: int = 20,
+    *,
+    page: PathName = "compare.html",
+    model: Iterable[str] | None = None,
+    **options: Unpack[CommonOptions],
+) -> Comparison:
+    """Answer the same `n` rows with several jobs or models, and write a page that shows the answers side by side.
+
+    Each job is tried with each name in `model`, and `options` apply to them all. No output changes, and a later run of
+    any candidate reuses its answers.
+    """
+    count = parse_count("n", n, MAX_PREVIEW_ROWS)
+    targets = [jobs] if isinstance(jobs, Job | str | os.PathLike) else jobs
+    job_list = [target if isinstance(target, Job) else Job(target) for target in targets]
+    models = list(dict.fromkeys(parse_list(model)))
+    if len(job_list) * max(1, len(models)) < 2:
+        advice = "Name two job files, or repeat --model" if uses_flags.get() else "Give two jobs, or two names in model"
+        raise JobError(f"There is only one candidate. {advice}.")
+
+    names = []
+    loaders = []
+    for job in job_list:
+        for model_options in [{"model": name} for name in models] or [{}]:
+            name_parts = [job._target] if len(job_list) > 1 else []
+            if len(models) > 1:
+                name_parts.append(model_options["model"])
+            names.append(", ".join(name_parts))
+            loaders.append(partial(job._load_config, job._merge_options({**options, **model_options})))
+    destination = job_list[0]._resolve_path(page)
+
+    def command(context: RunContext) -> Comparison:
+        from bulkgen.commands.compare import compare_jobs
+
+        configs = [load() for load in loaders]
+        deadlines = [config.stopping.deadline for config in configs if config.stopping.deadline is not None]
+        context.set_deadline(min(deadlines, default=None))
+        return compare_jobs(dict(zip(_make_unique(names), configs, strict=True)), count, destination, context)
+
+    return job_list[0]._execute(command)
+
+
+def _make_unique(names: list[str]) -> list[str]:
+    """Add "#1", "#2" and so on to the names that occur more than once."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(f"{name} #{seen[name]}" if names.count(name) > 1 else name)
+    return unique
+
+
+def _with_input_index(summary: Summary, config: JobConfig) -> Summary:
+    """Give a summary the index of a pandas input, if the output has one row for each row of that input."""
+    is_pandas = hasattr(config.files.rows, "iloc")
+    if is_pandas and not (config.reading.group or config.reading.dimensions):
+        return summary.with_index(config.files.rows.index)
+    return summary
+
+
+def _as_path(file: str) -> Path | str:
+    """Return a local file as a Path. A URL, and "-" for standard output, stay text."""
+    return file if is_remote(file) or file == STDIN else Path(file)

@@ -1,0 +1,344 @@
+"""Print the result of each command for a person to read."""
+
+import json
+from collections.abc import Iterable
+from itertools import takewhile
+
+from bulkgen.cli.terminal import Terminal
+from bulkgen.records import Json
+from bulkgen.results import (
+    ApplyResult,
+    Comparison,
+    Overview,
+    PlanResult,
+    Preview,
+    Projection,
+    PruneResult,
+    RowDetails,
+    RowTotals,
+    RunInfo,
+    Status,
+    Summary,
+    UndoResult,
+    format_batch,
+    format_ending,
+    format_endpoint,
+)
+from bulkgen.text import count_of, format_cost, format_rate, format_seconds, format_usd, json_text, shorten
+
+MAX_LISTED_ITEMS = 10
+MAX_REQUEST_LENGTH = 4000
+# A smaller saving from `dedupe` is not worth mentioning.
+MIN_REPEATS_FRACTION = 0.05
+# In a shorter run, what held it back says nothing about the job.
+MIN_SECONDS_FOR_BOTTLENECK = 3
+
+
+def print_summary(terminal: Terminal, summary: Summary) -> None:
+    _print_overview(terminal, summary, summary.seconds, _format_pace(summary))
+
+
+def print_status(terminal: Terminal, status: Status) -> None:
+    run = status.last_run
+    if run and run.went_wrong:
+        exit_code = "" if run.exit_code is None else f" (exit {run.exit_code})"
+        text = f"{run.started_at:%Y-%m-%d %H:%M} UTC, {format_ending(run)}{exit_code}: {run.message}"
+        terminal.print_field("Last run", text, "red")
+    _print_overview(terminal, status)
+    if status.running:
+        terminal.print_field("Running", "A run holds this output now.")
+    if status.spend is not None:
+        terminal.print()
+        _print_spend(terminal, status.spend)
+
+
+def print_plan(terminal: Terminal, plan: PlanResult) -> None:
+    counts = _format_counts(plan, ("new", "changed", "unchanged", "failed", "skipped", "invalid"))
+    removed = f"; {plan.removed:,} removed" if plan.removed else ""
+    terminal.print_field("Rows", f"{plan.rows:,}: {', '.join(counts)}{removed}")
+    if plan.first_problem:
+        terminal.print_field("Invalid", plan.first_problem, "yellow")
+    _print_estimate(terminal, "To send", plan)
+    without_dedupe = plan.to_send + (plan.repeats if plan.dedupe else 0)
+    if plan.repeats > MIN_REPEATS_FRACTION * without_dedupe:
+        saves = "dedupe saves" if plan.dedupe else "dedupe = true would save"
+        requests = count_of(without_dedupe, "request")
+        terminal.print_field("Repeats", f"{saves} {plan.repeats:,} of {requests} ({plan.repeats / without_dedupe:.0%})")
+    if plan.in_batches:
+        terminal.print_field("Batches", f"{count_of(plan.in_batches, 'row')} in open ones")
+    if plan.batch_saving_usd:
+        terminal.print_field("Batches", f"batch = true would save about {format_usd(plan.batch_saving_usd)}")
+    if plan.guard:
+        terminal.print_field("Guard", plan.guard, "yellow")
+    if plan.first_request:
+        text = json.dumps(plan.first_request, indent=2, ensure_ascii=False)
+        if len(text) > MAX_REQUEST_LENGTH:
+            text = f"{text[:MAX_REQUEST_LENGTH]}\n… --json has it whole"
+        terminal.print("\nThe first request:", color="bold")
+        terminal.print(text)
+
+
+def print_preview(terminal: Terminal, preview: Preview) -> None:
+    for row in preview.rows:
+        terminal.print(row.id, color="bold")
+        if isinstance(row.fields, dict):
+            for name, value in row.fields.items():
+                text = value if isinstance(value, str) else json_text(value)
+                terminal.print(text, label=f"{name}: ", color="dim", indent=2)
+        elif row.status == "ok":
+            terminal.print(row.content or json_text(row.tool_calls), indent=2)
+        else:
+            terminal.print(row.error or "not answered", color="red", indent=2)
+        terminal.print()
+    tokens = preview.prompt_tokens + preview.completion_tokens
+    cost = "" if preview.cost_usd is None else f", {format_cost(preview.cost_usd, preview.unpriced_requests)}"
+    reuse = " A run reuses these answers." if any(row.status == "ok" for row in preview.rows) else ""
+    terminal.print_field("Sent", f"{count_of(preview.requests, 'request')}, {tokens:,} tokens{cost}.{reuse}")
+    _print_estimate(terminal, "Left", preview.remaining)
+
+
+def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
+    for candidate in comparison.candidates:
+        passed = f"{candidate.ok:,} of {candidate.rows:,} ({candidate.ok / candidate.rows:.0%})"
+        if candidate.pending:
+            passed += f", {candidate.pending:,} not answered"
+        tokens = f"{candidate.prompt_tokens:,} in and {candidate.completion_tokens:,} out"
+        if candidate.latency_s is not None:
+            tokens += f", {format_seconds(candidate.latency_s)} a row"
+        cost = format_cost(candidate.cost_usd, candidate.unpriced_requests)
+        if candidate.projected_cost_usd is not None:
+            cost += f"; about {format_usd(candidate.projected_cost_usd)} for the whole job"
+        terminal.print(candidate.name, color="bold")
+        terminal.print_field("  Passed", passed, "dim")
+        terminal.print_field("  Tokens", tokens, "dim")
+        terminal.print_field("  Cost", cost, "dim")
+    requests = count_of(sum(candidate.requests for candidate in comparison.candidates), "request")
+    terminal.print_field("Sent", f"{requests}. A run of any of these reuses its answers.")
+    terminal.print_field("Page", comparison.page)
+
+
+def print_row(terminal: Terminal, row: RowDetails) -> None:
+    terminal.print_field("Row", f"{row.id}: {row.status}{', stale' if row.stale else ''}")
+    if row.error_code:
+        terminal.print_field("Error", f"{row.error_code}: {row.error_message}", "red")
+    if row.review:
+        terminal.print_field("Review", f"{row.review}: {row.review_note}" if row.review_note else row.review)
+    messages = row.conversation
+    if row.request:
+        messages = [*row.request["messages"], *messages]
+        params = [
+            f"{name} {shorten(json_text(value), 200)}" for name, value in row.request.items() if name != "messages"
+        ]
+        terminal.print_field("Request", ", ".join(params))
+
+    if messages:
+        terminal.print()
+    for message in messages:
+        terminal.print_field(message.get("role") or "assistant", _format_message(message), "dim")
+    last_content = messages[-1].get("content") if messages else None
+    if row.content is not None and row.content != last_content:
+        terminal.print_field("Published" if row.review or row.draft else "Last good", row.content)
+    if row.draft and row.draft != last_content:
+        terminal.print_field("Draft", row.draft)
+
+    if row.attempts:
+        terminal.print()
+    for number, attempt in enumerate(row.attempts, 1):
+        terminal.print_field(f"Try {number}", _format_attempt(attempt), "red" if attempt["error_code"] else "green")
+
+
+def print_apply_result(terminal: Terminal, result: ApplyResult) -> None:
+    counts = _format_counts(result, ("approved", "edited", "rejected", "outdated", "invalid"))
+    terminal.print_field("Decisions", ", ".join(counts) or "none that is new", "yellow" if result.problems else "green")
+    for problem in result.problems:
+        location = f"{shorten(problem.id, 60)}, line {problem.line}".lstrip(", ")
+        terminal.print_field(problem.kind.title(), f"{location}: {shorten(problem.reason, 400)}", "red")
+    _print_row_totals(terminal, result)
+    if result.rejected:
+        terminal.print_field("Next", "The next run buys a new answer for each rejected text.")
+
+
+def print_runs(terminal: Terminal, runs: list[RunInfo]) -> None:
+    command_notes = {"run": "", "restore": "taken over from the output"}
+    table = [["Run", "Started (UTC)", "Took", "Exit", "Requests", "Cost", "Changed", ""]]
+    for run in runs:
+        notes = [
+            command_notes.get(run.command, run.command),
+            "undone" if run.undone else "",
+            shorten(run.message or "", 160),
+        ]
+        table.append(
+            [
+                str(run.run),
+                f"{run.started_at:%Y-%m-%d %H:%M}",
+                "" if run.seconds is None else format_seconds(run.seconds),
+                "" if run.exit_code is None else str(run.exit_code),
+                f"{run.requests:,}",
+                format_cost(run.cost_usd, run.unpriced_requests) if run.requests else "",
+                f"{run.changed:,}",
+                "; ".join(filter(None, notes)),
+            ]
+        )
+    terminal.print_table(table, left_aligned={1, 7})
+
+
+def print_undo_result(terminal: Terminal, result: UndoResult) -> None:
+    run = f"Run {result.run}, of {result.started_at:%Y-%m-%d %H:%M} UTC"
+    withdrawn = "it was undone before" if result.already_undone else f"{count_of(result.withdrawn, 'answer')} withdrawn"
+    kept = f"; {result.kept:,} stay, since an editor has decided on them" if result.kept else ""
+    terminal.print_field("Undone", f"{run}: {withdrawn}{kept}")
+    _print_row_totals(terminal, result)
+    terminal.print_field("Next", result.next_step)
+
+
+def print_prune_result(terminal: Terminal, result: PruneResult) -> None:
+    freed = f"{count_of(result.freed_answers, 'answer')} and {count_of(result.freed_prompts, 'prompt')}"
+    sizes = f"{result.bytes_before / 1e6:,.1f} MB, now {result.bytes_after / 1e6:,.1f} MB"
+    terminal.print_field("Freed", freed)
+    terminal.print_field("Journal", f"{result.journal}: {sizes}")
+
+
+def _print_overview(terminal: Terminal, overview: Overview, seconds: float | None = None, pace: str = "") -> None:
+    """Print the summary of one run that took this many seconds, or without `seconds`, the summary of all runs."""
+    _print_row_totals(terminal, overview)
+    terminal.print_field("All runs" if seconds is None else "Sent", _format_usage(overview, seconds))
+    if overview.models:
+        terminal.print_field("Models", ", ".join(f"{name} ({count:,})" for name, count in overview.models.items()))
+    if overview.billing_sources:
+        sources = [f"{name} ({tokens:,} tokens)" for name, tokens in overview.billing_sources.items()]
+        terminal.print_field("Billed to", ", ".join(sources))
+    _print_list(terminal, "Endpoints", map(format_endpoint, overview.endpoints))
+    _print_list(terminal, "Batches", map(format_batch, overview.batches[:MAX_LISTED_ITEMS]))
+    if len(overview.batches) > MAX_LISTED_ITEMS:
+        terminal.print_field("", f"and {len(overview.batches) - MAX_LISTED_ITEMS:,} more; --json lists all")
+    if pace:
+        terminal.print_field("Pace", pace)
+    codes = list(overview.errors)
+    _print_list(terminal, "Errors", [_format_error(overview, code) for code in codes[:MAX_LISTED_ITEMS]], "red")
+    if len(codes) > MAX_LISTED_ITEMS:
+        terminal.print_field("", f"and {count_of(len(codes) - MAX_LISTED_ITEMS, 'more code')}; --json lists all")
+    terminal.print_field("Output", overview.output)
+    if overview.next_step:
+        terminal.print_field("Next", overview.next_step, wrap=False)
+
+
+def _print_row_totals(terminal: Terminal, totals: RowTotals) -> None:
+    counts = [f"{totals.ok:,} ok", *_format_counts(totals, ("waiting", "failed", "pending", "skipped", "stale"))]
+    text = f"{totals.rows:,}: {', '.join(counts)}" if totals.rows else "none yet"
+    terminal.print_field("Rows", text, "yellow" if totals.failed or totals.pending else "green")
+
+
+def _print_list(terminal: Terminal, label: str, lines: Iterable[str], color: str = "bold") -> None:
+    for index, line in enumerate(lines):
+        terminal.print_field("" if index else label, line, color)
+
+
+def _print_estimate(terminal: Terminal, label: str, estimate: PlanResult | Projection) -> None:
+    if not estimate.to_send:
+        terminal.print_field(label, "nothing")
+        return
+    parts = [
+        count_of(estimate.to_send, "row"),
+        f"about {estimate.prompt_tokens:,} tokens in and {estimate.completion_tokens:,} out",
+    ]
+    if estimate.cost_usd is not None:
+        parts.append(format_usd(estimate.cost_usd))
+    if estimate.seconds is not None:
+        parts.append(format_seconds(estimate.seconds))
+    terminal.print_field(label, ", ".join(parts))
+    terminal.print_field("Basis", estimate.basis)
+
+
+def _print_spend(terminal: Terminal, spend: list[Json]) -> None:
+    if not spend:
+        terminal.print("No request was made in that time.")
+        return
+    # Each group starts with the keys that the spend was grouped by, and its figures follow.
+    keys = list(takewhile(lambda name: name != "requests", spend[0]))
+    table = [[*map(str.title, keys), "Requests", "Tokens in", "Tokens out", "Cost"]]
+    for group in spend:
+        names = [shorten(str(group[key] or "unknown"), 60) for key in keys]
+        figures = [f"{group[name]:,}" for name in ("requests", "prompt_tokens", "completion_tokens")]
+        table.append([*names, *figures, format_cost(group["cost_usd"], group["unpriced_requests"])])
+    terminal.print_table(table, left_aligned=range(len(keys)))
+
+
+def _format_counts(result: object, names: Iterable[str]) -> list[str]:
+    """Format those of the named fields that are not zero, as in "3 failed"."""
+    return [f"{getattr(result, name):,} {name}" for name in names if getattr(result, name)]
+
+
+def _format_usage(overview: Overview, seconds: float | None) -> str:
+    if not overview.requests:
+        return "batches only, which count once they are collected" if overview.batches else "nothing"
+    duration = "" if seconds is None else f" in {format_seconds(seconds)}"
+    tokens = f"{overview.prompt_tokens:,} tokens in and {overview.completion_tokens:,} out"
+    cost = format_cost(overview.cost_usd, overview.unpriced_requests)
+    if overview.estimated_requests:
+        cost += f" (estimated for {count_of(overview.estimated_requests, 'request')})"
+    return f"{count_of(overview.requests, 'request')}{duration}, {tokens}, {cost}"
+
+
+def _format_pace(summary: Summary) -> str:
+    """Describe the provider's limits that the run found, and what held the run back."""
+    pace = summary.pace
+    parts = []
+    if isinstance(rate := pace.get("per_second"), float):
+        parts.append(f"the provider allows about {format_rate(rate)}")
+    if pace.get("cap"):
+        parts.append(f"the provider allows about {pace['cap']} in flight")
+    elif pace.get("in_flight"):
+        parts.append(f"up to {pace['in_flight']} in flight")
+    bottleneck = pace.get("held_by")
+    if bottleneck and bottleneck != "ramping up" and (summary.seconds or 0) > MIN_SECONDS_FOR_BOTTLENECK:
+        parts.append(f"held back mostly by {bottleneck}")
+    return "; ".join(parts)
+
+
+def _format_error(overview: Overview, code: str) -> str:
+    example = overview.error_examples[code]
+    return (
+        f"{code}: {overview.errors[code]:,}, such as {shorten(example['id'], 40)}: {shorten(example['message'], 240)}"
+    )
+
+
+def _format_message(message: Json) -> str:
+    """Format a chat message as its text, followed by a line for each image and each tool call."""
+    # This import is deferred to keep `--help` quick.
+    from bulkgen.prompts.request import text_of
+
+    content = message.get("content")
+    lines = [text_of(content)]
+    for part in content if isinstance(content, list) else ():
+        if isinstance(part, dict) and "image_url" in part:
+            lines.append(f"[image {shorten(json_text(part['image_url']), 120)}]")
+    for call in message.get("tool_calls") or ():
+        function = call.get("function") if isinstance(call, dict) else None
+        if isinstance(function, dict):
+            lines.append(f"calls {function.get('name')} {function.get('arguments')}")
+        else:
+            lines.append(str(call))
+    return "\n".join(filter(None, lines))
+
+
+def _format_attempt(attempt: Json) -> str:
+    parts = [f"{attempt['started_at']:%Y-%m-%d %H:%M:%S} UTC", f"run {attempt['run']}", attempt["error_code"] or "ok"]
+    if attempt["http_status"]:
+        parts.append(f"HTTP {attempt['http_status']}")
+    if attempt["endpoint"]:
+        parts.append(f"at {attempt['endpoint']}")
+    if attempt["batch_id"]:
+        parts.append(attempt["batch_id"])
+    if attempt["request_id"]:
+        parts.append(attempt["request_id"])
+    if attempt["total_tokens"]:
+        estimated = " (estimated)" if attempt["usage_estimated"] else ""
+        parts.append(f"{attempt['total_tokens']:,} tokens{estimated}")
+    if attempt["cost_usd"] is not None:
+        parts.append(format_usd(attempt["cost_usd"]))
+    lines = [", ".join(parts)]
+    if attempt["error_message"]:
+        lines.append(attempt["error_message"])
+    if attempt["error_code"] and attempt["text"]:
+        lines.append(f"It said: {shorten(attempt['text'], 500)}")
+    return "\n".join(lines)

@@ -1,0 +1,56 @@
+"""Write the output again after `apply`, `undo` or `fill`, from the journal and the last output, without the input."""
+
+from itertools import zip_longest
+
+from bulkgen.commands.files import resolve_against_output
+from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.output.parquet import CarriedByOutput, optional_columns, read_listing
+from bulkgen.output.tables import JobPaths, OutputSpec
+from bulkgen.output.writer import write_output
+from bulkgen.results import EXIT_FAILED_ROWS
+from bulkgen.state.journal import Journal
+from bulkgen.state.queries import listing
+
+
+def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
+    """Write the output if the journal has amendments that it lacks. Without `mark_clean`, dirty rows stay dirty."""
+    journal = session.journal
+    files = session.files
+    manifest = session.require_output()
+    job_state = journal.state()
+    if not job_state.is_amended:
+        return
+    # The input's columns are copied from the last output, so its rows must be for exactly the same requests.
+    row_pairs = zip_longest(listing(journal), read_listing(session.output_path))
+    if any(in_journal != in_output for in_journal, in_output in row_pairs):
+        session.context.observer.warn(
+            f"The last run was cut off before it wrote its rows. This is kept in {files.journal}, "
+            "and reaches the output with the next run."
+        )
+        return
+    spec = OutputSpec(
+        JobPaths(resolve_against_output(files.output, manifest.input), files.output, files.journal),
+        CarriedByOutput(session.output_path, manifest),
+        load_last_schema(journal),
+        optional_columns(
+            job_state.last_run.rules.review,
+            dedupe="shared_with" in manifest.optional,
+            has_endpoints=bool(job_state.last_run.endpoints),
+            has_logprobs="token_logprobs" in manifest.optional,
+        ),
+        has_ids=manifest.has_ids,
+    )
+    # A preview's answers count only once a run has planned their rows, and a run would skip a row that is clean.
+    is_final = mark_clean and not _has_preview_since_last_run(journal)
+    check_cancelled = session.context.interrupts.watch_on_upload()
+    write_output(spec, session.storage, session.output_path, check_cancelled, is_final=is_final)
+
+
+def _has_preview_since_last_run(journal: Journal) -> bool:
+    """Return whether there has been a preview since the last run that finished."""
+    for run in reversed(journal.runs()):
+        if run.command == "preview":
+            return True
+        if run.command in ("run", "retry") and run.exit_code in (0, EXIT_FAILED_ROWS):
+            return False
+    return False

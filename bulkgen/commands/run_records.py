@@ -1,0 +1,60 @@
+"""Record how a run ended, even if it was refused or failed.
+
+This module must not import Arrow, because it is used while the job is still being loaded.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from bulkgen.config.settings import FileConfig, JobConfig
+from bulkgen.errors import BulkgenError, JobError, RunError
+from bulkgen.io.storage import hold_lock, is_remote
+from bulkgen.records import Run
+from bulkgen.runtime import Clock
+from bulkgen.state.database import has_journal, open_to_write
+from bulkgen.state.journal import Journal
+from bulkgen.state.ledger import close_killed_runs
+
+
+def close_run(journal: Journal, run: Run, exit_code: int, message: str | None, now: float) -> None:
+    """Give a run its exit code. A run that never gets one counts as killed."""
+    run.is_open = False
+    run.exit_code = exit_code
+    run.stop_message = message
+    run.ended_at = now
+    journal.save_run(run)
+
+
+@contextmanager
+def record_errors(load_config: Callable[[], JobConfig], command: str, clock: Clock) -> Iterator[None]:
+    """Record an error from the block in the job's journal, if it has one that can be written, and then re-raise it.
+
+    This takes the job's lock, so it belongs outside the session. `load_config` is called only after an error, and
+    needs to return only the job's paths.
+    """
+    started_at = clock.wall()
+    try:
+        yield
+    except (JobError, RunError) as error:
+        with suppress(BulkgenError, OSError):
+            _record_error(load_config().files, command, error, started_at, clock.wall())
+        raise
+
+
+def _record_error(files: FileConfig, command: str, error: BulkgenError, started_at: float, now: float) -> None:
+    journal_path = Path(files.journal)
+    if is_remote(files.journal) or not has_journal(journal_path):
+        return
+    lock_path = Path(files.output) if files.journal == f"{files.output}.journal" else journal_path
+    with hold_lock(lock_path), open_to_write(journal_path, lambda _: None) as journal:
+        runs = journal.runs()
+        has_started = bool(runs) and runs[-1].is_open and runs[-1].started_at >= started_at
+        if not has_started:
+            # Only a refused run or retry is worth adding to the history, since it may have been unattended.
+            if command not in ("run", "retry"):
+                return
+            close_killed_runs(journal)
+            journal.start_run(command, None, started_at)
+        close_killed_runs(journal)
+        close_run(journal, journal.runs()[-1], error.exit_code, str(error), now)

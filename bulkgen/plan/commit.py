@@ -1,0 +1,55 @@
+"""Store a plan in the journal. Until then, the plan exists only in temporary tables and has changed nothing."""
+
+import uuid
+
+from bulkgen.plan.planner import Plan
+from bulkgen.records import LastRun, Run
+from bulkgen.state.journal import Journal
+
+
+def commit_plan(plan: Plan, journal: Journal, run: Run, job_fingerprint: str) -> None:
+    """Make the plan's rows and the job's current rules those of the journal, in one transaction."""
+    template = plan.prepared.request_template
+    with journal.transaction():
+        journal.save_request_template(template.name, template)
+        plan.table.adopt(run, template.name, has_rows_that_left=plan.staging.has_rows_that_left)
+        plan.filled.adopt()
+        with journal.update_state() as job_state:
+            _update_last_run(job_state.last_run, plan)
+            if job_state.last_run.shares_requests:
+                plan.table.share()
+            job_state.input_summary = plan.input_summary
+            job_state.job_fingerprint = job_fingerprint
+            job_state.has_unpublished_rows = True
+            job_state.published_source = None
+
+
+def commit_preview(plan: Plan, journal: Journal, run: Run, positions: list[int]) -> int:
+    """Queue only the rows at these positions, store what sending them needs, and return how many are queued.
+
+    The journal's list of rows and its rules stay as they are, so a preview does not affect the guard.
+    """
+    template = plan.prepared.request_template
+    with journal.update_state() as job_state:
+        queued = plan.table.queue_only(positions)
+        if queued:
+            journal.save_request_template(template.name, template)
+            plan.table.adopt_for_preview(run, template.name)
+            job_state.published_source = None
+    return queued
+
+
+def _update_last_run(last_run: LastRun, plan: Plan) -> None:
+    prepared = plan.prepared
+    config = prepared.config
+    if last_run.request_template is None:
+        last_run.tag = uuid.uuid4().hex
+    last_run.request_template = prepared.request_template.name
+    last_run.rules = prepared.rules
+    last_run.forced = dict(config.prompts.forced)
+    last_run.kept = list(prepared.former)
+    last_run.endpoints = [endpoint["name"] for endpoint in config.connection.endpoints]
+    last_run.columns_used = plan.input_summary.columns_used
+    last_run.has_text_cells = plan.input_summary.has_text_cells
+    last_run.shape = plan.input_summary.shape
+    last_run.shares_requests |= config.costs.dedupe or plan.staging.identities.has_joint_heirs()

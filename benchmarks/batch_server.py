@@ -10,14 +10,14 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 
-from batches import BatchProvider
-from provider import Say
+from batches import MockBatchProvider
+from provider import MockAnswer
 
 ANSWER = "It thrives in sun, and flowers from June. " * 14
 
 if __name__ == "__main__":
-    provider = BatchProvider(sys.argv[1])
-    provider.script = lambda request: Say(ANSWER)
+    provider = MockBatchProvider(sys.argv[1])
+    provider.script = lambda request: MockAnswer(ANSWER)
     print(provider.server_port, flush=True)
     sys.stdin.read()
     billed = {"live": Counter(), "batch": Counter()}

@@ -172,12 +172,12 @@ def pacing() -> None:
 
 def simulated() -> None:
     """Run the adaptive limiter against 60 simulated providers of each kind."""
-    from simulation import family, simulate
+    from simulation import random_scenario, simulate
 
     for kind in ("bucket", "fixed", "sliding", "cap", "queue"):
-        results = [simulate(family(kind, seed)) for seed in range(60)]
-        utilization = sorted(result.use for result in results)
-        refusals = [result.waste for result in results]
+        results = [simulate(random_scenario(kind, seed)) for seed in range(60)]
+        utilization = sorted(result.utilization for result in results)
+        refusals = [result.throttles_per_row for result in results]
         print(
             f"  {kind}: use median {median(utilization):.2f}, tenth percentile {utilization[6]:.2f}, "
             f"worst {utilization[0]:.2f}; refusals a row mean {fmean(refusals):.3f}, worst {max(refusals):.2f}"

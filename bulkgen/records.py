@@ -92,7 +92,7 @@ class RequestTemplate(Struct, omit_defaults=True):
 # ---- Attempts ----
 
 # What an attempt contains. An editor's text is stored like a reply that cost nothing.
-NOTHING: Final = 0
+NO_CONTENT: Final = 0
 ANSWER: Final = 1
 TOOL_CALLS: Final = 2
 EDIT: Final = 3
@@ -133,8 +133,8 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     usage_estimated: bool = False
     cost_source: str | None = None
     # A budget assumes these amounts when the provider has not reported the usage.
-    held_usd: float = field(default=0.0, name="held_usd")
-    held_tokens: int = field(default=0, name="held_tokens")
+    reserved_usd: float = field(default=0.0, name="held_usd")
+    reserved_tokens: int = field(default=0, name="held_tokens")
     latency_ms: int | None = None
     http_status: int | None = None
     request_id: str | None = None
@@ -171,12 +171,12 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
         return self.restored is None
 
     @property
-    def sums_earlier(self) -> bool:
+    def includes_earlier_usage(self) -> bool:
         """Return whether this is a restored record whose usage includes that of all earlier attempts."""
         return bool(self.restored)
 
     @property
-    def sendings(self) -> int:
+    def attempt_count(self) -> int:
         """Return the number of real attempts that this record stands for."""
         return 1 if self.restored is None else self.restored
 
@@ -193,10 +193,10 @@ class AttemptSummary(Struct, gc=False):
 
     attempt: int
     # This is one of the four constants at the top of this section.
-    offers: int = field(default=NOTHING, name="offers")
-    cut_off: int = field(default=0, name="cut_off")
+    kind: int = field(default=NO_CONTENT, name="offers")
+    truncated: int = field(default=0, name="cut_off")
     # The provider served a different model from the one that was requested.
-    substituted: int = field(default=0, name="substituted")
+    used_fallback: int = field(default=0, name="substituted")
     # The reply was truncated or came from a fallback model, and the run that received it did not allow that.
     disallowed: int = 0
     # It was requested under a schema or a check, so it is not an answer until a verdict passes it.
@@ -220,16 +220,16 @@ REJECTED: Final = "rejected"
 GAVE_UP: Final = "gave_up"
 # An editor approved or rejected a text.
 APPROVED: Final = "approved"
-VETOED: Final = "vetoed"
+EDITOR_REJECTED: Final = "vetoed"
 # The text was already in the output when review was turned on.
-STANDS: Final = "stands"
+AUTO_APPROVED: Final = "stands"
 # `undo` withdrew the text.
 UNDONE: Final = "undone"
 
 # This replaces the row number in a verdict that applies to all the rows that share a request.
 ALL_ROWS: Final = 0
 # This is the code of an undo that applies to one row, while other rows may keep the text.
-ALONE: Final = "alone"
+THIS_ROW_ONLY: Final = "alone"
 
 
 class Verdict(Struct, gc=False):
@@ -242,12 +242,12 @@ class Verdict(Struct, gc=False):
     # For GAVE_UP, this is the latest attempt that had been made for any row.
     attempt: int
     # This is one of the seven constants at the top of this section.
-    says: str = field(name="says")
+    kind: str = field(name="says")
     run: int
     preview_run: int = 0
     code: str = ""
     message: str = ""
-    # For GAVE_UP, this is the result of `Rules.behind`. If it is empty, the failure is temporary.
+    # For GAVE_UP, this is the result of `Rules.failure_fingerprint`. If it is empty, the failure is temporary.
     rules: str = ""
     # For PASSED, this is the corrected text, if it differs from the attempt's.
     text: str = ""
@@ -268,17 +268,17 @@ class Rules(Struct, frozen=True):
     turns: int = 0
     review: str | None = None
 
-    def allow(self, summary: AttemptSummary) -> bool:
+    def allows(self, summary: AttemptSummary) -> bool:
         """Return whether a reply may be used, given that it may be truncated or come from a fallback model."""
-        if not (summary.cut_off or summary.substituted):
+        if not (summary.truncated or summary.used_fallback):
             return True
         if self.allow_truncated is None:
             return not summary.disallowed
-        if summary.cut_off and not self.allow_truncated:
+        if summary.truncated and not self.allow_truncated:
             return False
-        return not summary.substituted or bool(self.allow_fallback)
+        return not summary.used_fallback or bool(self.allow_fallback)
 
-    def behind(self, code: str, max_tokens: int | None) -> str:
+    def failure_fingerprint(self, code: str, max_tokens: int | None) -> str:
         """Return a fingerprint of the rules that can cause a failure with this code.
 
         A failed row is sent again when the fingerprint changes, so its spelling is a stored format.
@@ -292,7 +292,7 @@ class Rules(Struct, frozen=True):
 
 
 # With this value of `review`, a text becomes a row's content only after an editor has approved it.
-REQUIRED: Final = "required"
+REVIEW_REQUIRED: Final = "required"
 
 
 # ---- Runs and their usage ----
@@ -319,8 +319,8 @@ class UsageTotals(Struct):
     # Budgets count these amounts. The key is the UTC day since the epoch.
     usd_by_day: dict[int, float] = {}
     tokens_by_day: dict[int, int] = {}
-    dearest_usd: float = field(default=0.0, name="dearest_usd")
-    dearest_tokens: int = field(default=0, name="dearest_tokens")
+    max_request_usd: float = field(default=0.0, name="dearest_usd")
+    max_request_tokens: int = field(default=0, name="dearest_tokens")
     # The number of requests that were billed at an unknown price, and so are missing from `cost_usd`.
     unpriced: int = 0
     requests_by_endpoint: dict[str, int] = {}
@@ -361,12 +361,12 @@ class UsageTotals(Struct):
             self.models[model] = self.models.get(model, 0) + 1
         if attempt.usage_estimated:
             self.estimated += 1
-        elif tokens > self.dearest_tokens or cost > self.dearest_usd:
-            self.dearest_usd = max(self.dearest_usd, cost)
-            self.dearest_tokens = max(self.dearest_tokens, tokens)
+        elif tokens > self.max_request_tokens or cost > self.max_request_usd:
+            self.max_request_usd = max(self.max_request_usd, cost)
+            self.max_request_tokens = max(self.max_request_tokens, tokens)
         day = int(attempt.started_at // DAY_S)
-        self.usd_by_day[day] = self.usd_by_day.get(day, 0.0) + max(cost, attempt.held_usd)
-        self.tokens_by_day[day] = self.tokens_by_day.get(day, 0) + max(tokens, attempt.held_tokens)
+        self.usd_by_day[day] = self.usd_by_day.get(day, 0.0) + max(cost, attempt.reserved_usd)
+        self.tokens_by_day[day] = self.tokens_by_day.get(day, 0) + max(tokens, attempt.reserved_tokens)
 
     @classmethod
     def total(cls, parts: Iterable["UsageTotals"]) -> "UsageTotals":
@@ -375,8 +375,8 @@ class UsageTotals(Struct):
     def plus(self, other: "UsageTotals", sign: int = 1) -> "UsageTotals":
         """Return the sum or, if `sign` is -1, the difference. No figure falls below zero."""
         result = UsageTotals(
-            dearest_usd=max(self.dearest_usd, other.dearest_usd),
-            dearest_tokens=max(self.dearest_tokens, other.dearest_tokens),
+            max_request_usd=max(self.max_request_usd, other.max_request_usd),
+            max_request_tokens=max(self.max_request_tokens, other.max_request_tokens),
         )
         for name in ("requests", "estimated", "unpriced", "prompt_tokens", "completion_tokens", "cost_usd"):
             left = getattr(self, name)
@@ -444,7 +444,7 @@ class ScannedRow(Struct, gc=False):
     # The hash of the row's request, if it could be rendered.
     hash: str = ""
     # The reason why the row is excluded, if it is. `problem` is the message for the user.
-    set_aside: str = field(default="", name="set_aside")
+    exclusion: str = field(default="", name="set_aside")
     problem: str = ""
     max_tokens: int = 0
     # The row's hashes under the earlier templates that `on_change = "keep"` has kept, separated by spaces.
@@ -475,12 +475,12 @@ class InputSummary(Struct):
     # The columns in which ids were found.
     id_columns: set[str] = set()
     # No template uses a column, so every row has the same prompt.
-    prints_no_column: bool = field(default=False, name="prints_no_column")
+    has_fixed_prompt: bool = field(default=False, name="prints_no_column")
     # The next three fields cover only the rows that were rendered, which include every row that may be sent.
     models: set[str] = set()
     fields_used: set[str] = set()
     # The request fields that rows set and flags override.
-    overruled: set[str] = field(default_factory=set, name="overruled")
+    overridden_fields: set[str] = field(default_factory=set, name="overruled")
     # The columns that requests are made from.
     columns_used: list[str] = []
     has_text_cells: bool = False
@@ -499,12 +499,12 @@ class InputSummary(Struct):
 # ---- Batches ----
 
 
-class Stage(Enum):
+class BatchStage(Enum):
     """How far a batch has progressed. It is derived from `SentBatch`, and `state/batches.py` describes each stage."""
 
     DRAFTED = auto()
-    INTENDED = auto()
-    GUESSED = auto()
+    SUBMITTING = auto()
+    UNCONFIRMED = auto()
     OPEN = auto()
     COLLECTED = auto()
 
@@ -529,30 +529,30 @@ class SentBatch(Struct, omit_defaults=True):
     requests: int = 0
     id: str | None = None
     # If the reply to the create call was lost, these are the ids of the provider's batches that may be this one.
-    guesses: list[str] = field(default_factory=list, name="guesses")
+    candidate_ids: list[str] = field(default_factory=list, name="guesses")
     # The status that the provider last reported.
     status: str = "submitting"
     # The routes that delete what the provider still stores for the batch.
-    leftovers: list[str] = field(default_factory=list, name="leftovers")
+    cleanup_routes: list[str] = field(default_factory=list, name="leftovers")
     # An upload was started, and its reply has not arrived.
-    may_have_strays: bool = field(default=False, name="may_have_strays")
+    has_unconfirmed_upload: bool = field(default=False, name="may_have_strays")
     is_collected: bool = False
     endpoint: str | None = None
 
     @property
-    def stage(self) -> Stage:
+    def stage(self) -> BatchStage:
         if self.is_collected:
-            return Stage.COLLECTED
+            return BatchStage.COLLECTED
         if self.id:
-            return Stage.OPEN
-        if self.guesses:
-            return Stage.GUESSED
-        return Stage.INTENDED if self.requests else Stage.DRAFTED
+            return BatchStage.OPEN
+        if self.candidate_ids:
+            return BatchStage.UNCONFIRMED
+        return BatchStage.SUBMITTING if self.requests else BatchStage.DRAFTED
 
     def custom_id(self, line: int) -> str:
         return f"{self.token}-{line}"
 
-    def line_in(self, custom_id: str) -> int | None:
+    def parse_custom_id(self, custom_id: str) -> int | None:
         """Return the line number in a custom id, or None if the id does not belong to this batch."""
         token, _, line = custom_id.partition("-")
         return int(line) if token == self.token and re.fullmatch(r"[0-9]{1,9}", line) else None
@@ -571,10 +571,10 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     max_tokens: int
     due_from: float
     # The number of transient failures that the row has had so far.
-    faults: int = field(name="faults")
-    likely: Usage = field(name="likely")
-    held_usd: float = field(name="held_usd")
-    held_tokens: int = field(name="held_tokens")
+    failures: int = field(name="faults")
+    estimated_usage: Usage = field(name="likely")
+    reserved_usd: float = field(name="held_usd")
+    reserved_tokens: int = field(name="held_tokens")
     # The request's size in bytes, and the number of images in it.
     size: int
     images: int
@@ -589,20 +589,20 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
 
     column: str
     # The index of the cell's input row within its group, from 0.
-    place: int = field(name="place")
+    index: int = field(name="place")
     # The value that the generated text replaced.
     original: Any
     # The hashes of the texts that were written into the cell, oldest first.
     text_hashes: list[str] = field(default_factory=list, name="given")
     # The hash of the content that the cell was last filled from.
-    content: str = field(default="", name="content")
+    content_hash: str = field(default="", name="content")
     # The cell held a generated text when it was last read.
-    is_back: bool = field(default=False, name="is_back")
+    holds_generated_text: bool = field(default=False, name="is_back")
     ever_held_generated_text: bool = field(default=False, name="was_ever_back")
     # Someone has replaced the generated text with their own since the cell was last filled.
-    is_left_alone: bool = field(default=False, name="is_left_alone")
+    is_overwritten: bool = field(default=False, name="is_left_alone")
     # The cell is in a different file from the job's input.
-    is_elsewhere: bool = field(default=False, name="is_elsewhere")
+    is_in_other_file: bool = field(default=False, name="is_elsewhere")
     # The value that each text replaced, by the text's hash, where that is not `original`. It is needed because the
     # input may go back to an earlier state.
     replaced: dict[str, Any] = {}
@@ -610,7 +610,7 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
 
 # ---- The state of a job between runs ----
 
-MAX_PUBLICATIONS = 100
+MAX_OUTPUT_VERSIONS = 100
 
 
 class Invocation(NamedTuple):
@@ -632,15 +632,15 @@ class LearnedLimits(Struct):
     in_flight: int | None = None
 
 
-class Pace(Struct):
+class PrimaryEndpointLimits(Struct):
     """The learned limits of a job's first endpoint."""
 
     # This is a digest of the address and the models, because an address can contain a secret.
-    found_for: str = field(name="for")
+    endpoint_digest: str = field(name="for")
     limits: LearnedLimits = field(name="finding")
 
 
-class BatchRoom(Struct):
+class BatchQueueLimit(Struct):
     """How many rows the provider's batch queue accepts. It is stored while rows are still waiting to enter it."""
 
     rows: int
@@ -655,11 +655,11 @@ class LastRun(Struct):
     # The request parameters that were given as flags.
     forced: Json | None = None
     # The names of the earlier templates whose answers are kept until a run with `on_change = "redo"`.
-    kept: list[str] | None = field(default=None, name="kept")
+    kept_templates: list[str] | None = field(default=None, name="kept")
     invocation: Invocation | None = None
-    pace: Pace | None = field(default=None, name="pace")
+    primary_limits: PrimaryEndpointLimits | None = field(default=None, name="pace")
     # The versions of the output, written from other journals, that this journal has been restored from.
-    taken_over: list[str] | None = field(default=None, name="taken_over")
+    restored_from: list[str] | None = field(default=None, name="taken_over")
     # Rows share requests, or once did.
     shares_requests: bool = False
     shape: Shape | None = None
@@ -668,14 +668,14 @@ class LastRun(Struct):
     # The input columns that requests are made from, and whether the input holds numbers as text.
     columns_used: list[str] | None = None
     has_text_cells: bool = False
-    batch_room: BatchRoom | None = field(default=None, name="batch_room")
+    batch_queue_limit: BatchQueueLimit | None = field(default=None, name="batch_room")
     # The names of the endpoints that the job lists.
     endpoints: list[str] = []
     # The limits of each endpoint, by the digest of its address and models.
-    paces: dict[str, LearnedLimits] = field(default_factory=dict, name="paces")
+    limits_by_endpoint: dict[str, LearnedLimits] = field(default_factory=dict, name="paces")
 
 
-class Publications(Struct):
+class OutputVersions(Struct):
     """The versions of the output that a journal has written or been restored from. Each has a random name."""
 
     current: str | None = None
@@ -693,13 +693,13 @@ class Publications(Struct):
     def names(self) -> list[str]:
         return [name for name in (*self.earlier, *self.unconfirmed, self.current) if name]
 
-    def wrote(self, checksum: str | None) -> bool:
+    def is_current(self, checksum: str | None) -> bool:
         """Return whether the file with this checksum is the current version, byte for byte."""
         return checksum is not None and checksum == self.checksum
 
     def confirm(self, name: str, totals: UsageTotals, checksum: str | None) -> None:
         """Make the named version the current one."""
-        self.earlier = [other for other in self.names if other != name][-MAX_PUBLICATIONS:]
+        self.earlier = [other for other in self.names if other != name][-MAX_OUTPUT_VERSIONS:]
         self.current = name
         self.current_totals = totals
         self.checksum = checksum
@@ -710,18 +710,18 @@ class JobState(Struct):
     """Everything that a journal remembers between runs, apart from rows and attempts."""
 
     last_run: LastRun = field(default_factory=LastRun)
-    publications: Publications = field(default_factory=Publications, name="publications")
+    output_versions: OutputVersions = field(default_factory=OutputVersions, name="publications")
     input_summary: InputSummary = field(default_factory=InputSummary, name="scanned")
     # A digest of everything, apart from the input, that rows were rendered and validated with. A clean row is only
     # clean for a job with this fingerprint.
     job_fingerprint: str | None = field(default=None, name="basis")
     # A digest of the job fingerprint and the whole input. It is set only while the output is completely up to date, so
     # a run with the same digest has nothing to do.
-    published_source: str | None = field(default=None, name="published_source")
+    source_fingerprint: str | None = field(default=None, name="published_source")
     # `apply`, `undo` or `fill` has recorded changes that are not in the output yet.
-    is_amended: bool = field(default=False, name="is_amended")
+    has_unwritten_changes: bool = field(default=False, name="is_amended")
     # A run has committed its plan, and has not yet written all its rows to the output.
-    has_unpublished_rows: bool = field(default=False, name="has_unpublished_rows")
+    has_unwritten_rows: bool = field(default=False, name="has_unpublished_rows")
 
 
 # ---- The output's private column and metadata, which make the output alone enough to resume ----
@@ -735,7 +735,7 @@ FAILED: Final = "failed"
 SEND: Final = "send"
 
 
-class KeptText(Struct, array_like=True, omit_defaults=True):
+class SavedText(Struct, array_like=True, omit_defaults=True):
     """A text that an editor has decided on, or that is waiting for a decision."""
 
     hash: str
@@ -743,7 +743,7 @@ class KeptText(Struct, array_like=True, omit_defaults=True):
     # The public column that holds the text. If this is empty, `text` holds it.
     column: str = ""
     # These three are the kind, message and code of the verdict on the text.
-    says: str = field(default="", name="says")
+    verdict_kind: str = field(default="", name="says")
     note: str = ""
     code: str = ""
     finish_reason: str | None = None
@@ -751,29 +751,29 @@ class KeptText(Struct, array_like=True, omit_defaults=True):
     text: str | None = None
     # The problem that the check found in the text.
     problem: str = ""
-    substituted: bool = field(default=False, name="substituted")
+    used_fallback: bool = field(default=False, name="substituted")
     tool_calls: list[Json] | None = None
-    is_held: bool = field(default=False, name="is_held")
+    is_draft: bool = field(default=False, name="is_held")
     # For an edit, this is a hash of the line of the review sheet that it came from.
     source: str | None = None
 
 
-class KeptDecisions(Struct, array_like=True, omit_defaults=True):
+class SavedDecisions(Struct, array_like=True, omit_defaults=True):
     """The part of a row's review history that must outlive the journal."""
 
     # The oldest text comes first.
-    texts: list[KeptText]
+    texts: list[SavedText]
     # The request whose attempts the row reports, if that is not the row's current request.
     billed_hash: str | None = None
     # These two mirror the fields of `Decision`.
-    has_veto: bool = field(default=False, name="has_veto")
+    has_rejection: bool = field(default=False, name="has_veto")
     is_undone: bool = False
 
 
 class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     """The value of the private column for one row."""
 
-    fate: str = field(name="fate")
+    status: str = field(name="fate")
     hash: str | None = None
     request_template: str | None = None
     # This is None if the key is the row's id, and "" if the row has no key.
@@ -782,17 +782,17 @@ class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     rules: str | None = None
     # The request that the row's content answers, if the row has no good answer to its current request.
     content_hash: str | None = None
-    content_recipe: str | None = field(default=None, name="content_recipe")
+    content_template: str | None = field(default=None, name="content_recipe")
     # The row's content came from a different model from the one that was requested.
-    substituted: bool = field(default=False, name="substituted")
-    decisions: KeptDecisions | None = None
+    used_fallback: bool = field(default=False, name="substituted")
+    decisions: SavedDecisions | None = None
     # The product that `fill` has written this row's text for, and the cells that it wrote.
     filled: tuple[str, list[FilledCell]] | None = None
     # The row's lines in open batches, each with the hash of its request.
-    batched: list[tuple[str, BatchLine]] | None = field(default=None, name="batched")
+    batch_lines: list[tuple[str, BatchLine]] | None = field(default=None, name="batched")
 
 
-decode_state = msgspec.json.Decoder(RowState).decode
+decode_row_state = msgspec.json.Decoder(RowState).decode
 
 
 class Manifest(Struct):
@@ -800,7 +800,7 @@ class Manifest(Struct):
 
     format: int
     # The random name of this version of the output.
-    publication: str = field(name="publication")
+    version: str = field(name="publication")
     # Both paths are relative to the output's folder.
     input: str
     journal: str
@@ -808,10 +808,10 @@ class Manifest(Struct):
     totals: UsageTotals = field(name="books")
     request_templates: dict[str, RequestTemplate] = field(name="recipes")
     # This maps each input column to its name in the output.
-    carried: dict[str, str] = field(name="carried")
+    input_columns: dict[str, str] = field(name="carried")
     last_run: LastRun = field(name="memory")
     # The optional columns that the output has.
-    optional: list[str] = field(default_factory=list, name="optional")
+    optional_columns: list[str] = field(default_factory=list, name="optional")
     batches: list[SentBatch] = []
     # The batch lines of rows that have been removed from the input, each with its row's key and its request's hash.
-    unlisted_lines: list[tuple[str, str, BatchLine]] = field(default_factory=list, name="unlisted_lines")
+    removed_row_batch_lines: list[tuple[str, str, BatchLine]] = field(default_factory=list, name="unlisted_lines")

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from bulkgen.errors import JobError
 from bulkgen.records import STATE_COLUMN, Json
-from bulkgen.runtime import EXIT_BY_STOP
-from bulkgen.text import count_of, format_cost, shorten
+from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
+from bulkgen.text import format_cost, format_count, shorten
 
 STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
@@ -110,9 +110,9 @@ class Summary(Overview, TableResult):
         """Read the output as a pyarrow Table."""
         import pyarrow.parquet as pq
 
-        from bulkgen.io.storage import storage_for
+        from bulkgen.io.storage import get_storage
 
-        with storage_for(self.output).fetched() as path:
+        with get_storage(self.output).fetch() as path:
             if not path.exists():
                 raise JobError(f"There is no output at {self.output}. Run the job again.")
             return pq.read_table(path, partitioning=None).drop_columns(STATE_COLUMN).replace_schema_metadata()
@@ -241,7 +241,7 @@ class Preview(TableResult):
     @property
     def exit_code(self) -> int:
         if self.stopped:
-            return EXIT_BY_STOP[self.stopped]
+            return EXIT_CODE_BY_STOP_REASON[self.stopped]
         return EXIT_FAILED_ROWS if any(row.error_code for row in self.rows) else 0
 
     def to_arrow(self) -> Any:
@@ -284,7 +284,9 @@ class Comparison(Result):
     @property
     def exit_code(self) -> int:
         """Return the code for the first candidate that stopped early. A failed row is a finding, and not an error."""
-        return next((EXIT_BY_STOP[candidate.stopped] for candidate in self.candidates if candidate.stopped), 0)
+        return next(
+            (EXIT_CODE_BY_STOP_REASON[candidate.stopped] for candidate in self.candidates if candidate.stopped), 0
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -367,7 +369,7 @@ def format_ending(run: RunInfo) -> str:
 
 def format_endpoint(endpoint: Json) -> str:
     """Describe one item of `Overview.endpoints` in a line."""
-    parts = [count_of(endpoint["requests"], "request")]
+    parts = [format_count(endpoint["requests"], "request")]
     if endpoint["requests"]:
         parts.append(format_cost(endpoint["cost_usd"], endpoint["unpriced_requests"]))
     if endpoint["retired"]:
@@ -379,7 +381,7 @@ def format_batch(batch: Json) -> str:
     """Describe one item of `Overview.batches` in a line."""
     name = batch["id"] or "No id yet"
     since = batch["submitted_at"][:16].replace("T", " ")
-    return f"{name}: {batch['status']}, {count_of(batch['requests'], 'request')}, since {since} UTC"
+    return f"{name}: {batch['status']}, {format_count(batch['requests'], 'request')}, since {since} UTC"
 
 
 def _to_html(value: object) -> str:

@@ -22,7 +22,7 @@ CANCEL_POLL_S = 0.2
 # An upload may continue for this long after a second interrupt.
 UPLOAD_GRACE_S = 5
 # This gives the exit code for each reason that a run can stop early.
-EXIT_BY_STOP = {
+EXIT_CODE_BY_STOP_REASON = {
     **dict.fromkeys(("auth", "credit", "model", "endpoint", "billing_source", "all_failing"), 4),
     **dict.fromkeys(("budget", "deadline", "quota", "outage", "batch"), 5),
     "signal": 130,
@@ -30,7 +30,7 @@ EXIT_BY_STOP = {
 
 
 class Stop(NamedTuple):
-    """Why a run stopped early. The reason is a key of `EXIT_BY_STOP`."""
+    """Why a run stopped early. The reason is a key of `EXIT_CODE_BY_STOP_REASON`."""
 
     reason: str
     message: str
@@ -76,12 +76,12 @@ class Progress:
     done: int = 0
     failed: int = 0
     cost_usd: float | None = None
-    unpriced: int = 0
+    unpriced_requests: int = 0
     tokens: int = 0
     in_flight: int = 0
-    found_per_second: float | None = None
+    learned_per_second: float | None = None
     # This names the limit that is slowing the run down.
-    held_by: str = ""
+    bottleneck: str = ""
     open_batches: int = 0
     in_batches: int = 0
     # If the job lists endpoints, this describes what each one is doing, by name.
@@ -101,10 +101,10 @@ class Observer:
         """Report a problem that must be shown even in quiet mode, after a successful run."""
         self.warn(message)
 
-    def retrying(self, message: str) -> None:
+    def on_retry(self, message: str) -> None:
         """Report that a request failed and will be tried again."""
 
-    def progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         """Report how far the run has come."""
 
     def on_migration(self, fraction_done: float) -> None:
@@ -120,16 +120,16 @@ class Interrupts:
     def __init__(self) -> None:
         self.count = 0
         # A signal handler replaces this with the code for the first signal.
-        self.exit_code = EXIT_BY_STOP["signal"]
+        self.exit_code = EXIT_CODE_BY_STOP_REASON["signal"]
 
     def add(self) -> None:
         self.count += 1
 
-    def raise_if_any(self) -> None:
+    def raise_if_interrupted(self) -> None:
         if self.count:
             raise StoppedEarlyError("signal", "Stopped before anything was sent.")
 
-    def watch_on_upload(self) -> CancelCheck:
+    def create_upload_cancel_check(self) -> CancelCheck:
         """Return a cancel check for an upload.
 
         An upload saves paid work, so it ignores the first interrupt, and gets a few more seconds after the second.
@@ -166,7 +166,7 @@ class RunContext:
 
     def check_cancelled(self) -> None:
         """Raise `StoppedEarlyError` after an interrupt or the deadline. Long work that precedes sending calls this."""
-        self.interrupts.raise_if_any()
+        self.interrupts.raise_if_interrupted()
         if self.clock.monotonic() >= self.deadline_at:
             problem = "The deadline came while the input and the stored answers were looked at, so nothing was sent."
             raise StoppedEarlyError("deadline", f"{problem} Allow more time.")
@@ -176,7 +176,7 @@ def never_cancelled() -> None:
     """Do nothing. This is the cancel check for work that cannot be cancelled."""
 
 
-def in_background(work: Callable[[], T], check_cancelled: CancelCheck) -> T:
+def run_in_background(work: Callable[[], T], check_cancelled: CancelCheck) -> T:
     """Call a function on a daemon thread, and return its result.
 
     This is for native code that can stall. The calling thread still handles signals, and can abandon the call.
@@ -190,10 +190,10 @@ def in_background(work: Callable[[], T], check_cancelled: CancelCheck) -> T:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True, name="bulkgen-background").start()
-    return result_of(future, check_cancelled)
+    return wait_for_result(future, check_cancelled)
 
 
-def result_of(future: Future[T], check_cancelled: CancelCheck) -> T:
+def wait_for_result(future: Future[T], check_cancelled: CancelCheck) -> T:
     """Wait for the result of a future, and call the cancel check at intervals."""
     while not wait([future], CANCEL_POLL_S).done:
         check_cancelled()

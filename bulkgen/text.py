@@ -13,7 +13,7 @@ encode_json = msgspec.json.Encoder().encode
 _decode_json = msgspec.json.Decoder().decode
 
 
-def json_text(value: object) -> str:
+def to_json_text(value: object) -> str:
     return encode_json(value).decode()
 
 
@@ -53,7 +53,7 @@ def shorten(text: str, limit: int) -> str:
     return line[: limit - 1] + "…"
 
 
-def count_of(number: int, noun: str) -> str:
+def format_count(number: int, noun: str) -> str:
     """Format a number with a noun that agrees with it, as in "1 row" and "1,200 rows"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
@@ -70,7 +70,7 @@ def format_cost(amount: float | None, unpriced: int) -> str:
     """Format a total cost, and mention the requests that it leaves out because their price is unknown."""
     if amount is None:
         return "cost unknown"
-    return f"{format_usd(amount)} and {count_of(unpriced, 'unpriced request')}" if unpriced else format_usd(amount)
+    return f"{format_usd(amount)} and {format_count(unpriced, 'unpriced request')}" if unpriced else format_usd(amount)
 
 
 def format_seconds(seconds: float) -> str:

@@ -1,10 +1,10 @@
 import os
 
 import pytest
-from batches import BatchProvider
-from browser import narrow_page
+from batches import MockBatchProvider
+from browser import open_narrow_page
 from hypothesis import HealthCheck, settings
-from provider import KEY, Provider, Say
+from provider import API_KEY, MockAnswer, MockProvider
 from workspace import Workspace
 
 # Seeded and quick by default. `--hypothesis-profile fuzz` searches afresh, and for longer.
@@ -21,7 +21,7 @@ def only_loopback(monkeypatch):
         if name.upper().endswith(("_PROXY", "_API_KEY")) or name.startswith("AWS_"):
             monkeypatch.delenv(name)
     for provider in ("SYNTIC", "SYNAPS", "OPENAI", "AZURE_OPENAI", "ANTHROPIC", "OPENROUTER"):
-        monkeypatch.setenv(f"{provider}_API_KEY", KEY)
+        monkeypatch.setenv(f"{provider}_API_KEY", API_KEY)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
         monkeypatch.setenv(name, f"{os.devnull}/absent")
@@ -29,7 +29,7 @@ def only_loopback(monkeypatch):
 
 @pytest.fixture
 def provider():
-    server = Provider()
+    server = MockProvider()
     yield server
     server.stop()
 
@@ -43,14 +43,14 @@ def ws(tmp_path, provider):
 
 @pytest.fixture
 def page():
-    with narrow_page() as opened:
+    with open_narrow_page() as opened:
         yield opened
 
 
 @pytest.fixture
 def numbered(provider):
     """Each answer says which take it is."""
-    provider.script = lambda seen: Say(f"{seen.prompt} #{seen.nth}")
+    provider.script = lambda seen: MockAnswer(f"{seen.prompt} #{seen.nth}")
 
 
 @pytest.fixture(params=["with its journal", "from the output alone"])
@@ -63,6 +63,6 @@ def batches(request, ws, monkeypatch):
     """A provider of each batch protocol, which the workspace's jobs then go to."""
     monkeypatch.setattr("bulkgen.send.batch.tracker.LISTING_LAG_S", 0.01)
     monkeypatch.setattr("bulkgen.send.batch.client.backoff_s", lambda failures: 0.01)
-    ws.provider = BatchProvider(request.param)
+    ws.provider = MockBatchProvider(request.param)
     yield ws.provider
     ws.provider.stop()

@@ -15,9 +15,9 @@ from bulkgen import results
 from bulkgen.cli.commands import bulkgen as group
 from bulkgen.cli.options import HELP_SECTIONS
 from bulkgen.config.settings import CHAT_FIELDS, SETTINGS
-from bulkgen.output.parquet import COLUMNS, LEDGER, OPTIONAL_COLUMNS
+from bulkgen.output.parquet import LEDGER_SCHEMA, OPTIONAL_COLUMNS, OUTPUT_COLUMNS
 from bulkgen.providers.profiles import PROFILES
-from bulkgen.runtime import EXIT_BY_STOP
+from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
 
 COMMAND_FLAGS = [
     param.opts[-1] for command in group.commands.values() for param in command.params if param.name not in SETTINGS
@@ -45,7 +45,7 @@ NAMES_BY_PAGE = {
         *(f"bulkgen {name}" for name in group.commands),
         *(flag for flag in COMMAND_FLAGS if flag.startswith("-")),
         *JSON_FIELDS,
-        *EXIT_BY_STOP,
+        *EXIT_CODE_BY_STOP_REASON,
     ],
     "python.md": [
         *bulkgen.__all__,
@@ -54,7 +54,7 @@ NAMES_BY_PAGE = {
     ],
     "job.md": list(SETTINGS),
     "input.md": CHAT_FIELDS,
-    "output.md": [*COLUMNS.names, *OPTIONAL_COLUMNS.names, *LEDGER.names],
+    "output.md": [*OUTPUT_COLUMNS.names, *OPTIONAL_COLUMNS.names, *LEDGER_SCHEMA.names],
     "providers.md": [
         text for profile in PROFILES.values() for text in (profile.name, profile.base_url, profile.key_env) if text
     ],

@@ -7,7 +7,7 @@ import subprocess
 
 import openpyxl
 import pytest
-from provider import KEY, Say, call
+from provider import API_KEY, MockAnswer, make_tool_call
 from workspace import COMMAND, ROOT
 
 LISTING = {"title": "A fine plant", "bullets": ["Hardy", "Scented"], "tags": ["garden"], "care": None}
@@ -30,13 +30,13 @@ def test_the_catalogue_and_its_translation(ws, checkout):
 
 
 def test_the_prompts(ws, provider, checkout):
-    provider.script = lambda seen: Say(usage={"cost": 0.001})
+    provider.script = lambda seen: MockAnswer(usage={"cost": 0.001})
     assert ws.run(checkout / "jobs/prompts.toml").cost_usd == pytest.approx(0.008)
 
 
 @pytest.mark.parametrize("bullet, told", [("Cures colds", "Cures"), ("Lasts 99 years", "99")])
 def test_the_listing_s_rules(ws, provider, checkout, bullet, told):
-    provider.script = lambda seen: Say(
+    provider.script = lambda seen: MockAnswer(
         json.dumps(LISTING | {"bullets": ["Hardy", bullet]} if seen.nth == 1 else LISTING)
     )
     assert ws.run(checkout / "jobs/listing.toml", limit=1).ok == 1
@@ -47,12 +47,13 @@ def test_the_stock_tool(ws, provider, checkout):
     def script(seen):
         sku = re.search(r"SKU (\S+)\)", seen.prompt)[1]
         calls = [
-            call(town, "check_stock", json.dumps({"sku": sku, "warehouse": town})) for town in ("leeds", "bristol")
+            make_tool_call(town, "check_stock", json.dumps({"sku": sku, "warehouse": town}))
+            for town in ("leeds", "bristol")
         ]
         return (
-            Say(calls=calls)
+            MockAnswer(tool_calls=calls)
             if seen.nth == 1
-            else Say(",".join([sku, *(str(json.loads(m["content"])["units"]) for m in seen.messages[-2:])]))
+            else MockAnswer(",".join([sku, *(str(json.loads(m["content"])["units"]) for m in seen.messages[-2:])]))
         )
 
     provider.script = script
@@ -62,7 +63,7 @@ def test_the_stock_tool(ws, provider, checkout):
 
 
 def test_the_crontab_line_runs_as_cron_would_run_it(ws, checkout):
-    ws.write(".config/bulkgen.env", f"SYNTIC_API_KEY={KEY}\n")
+    ws.write(".config/bulkgen.env", f"SYNTIC_API_KEY={API_KEY}\n")
     (checkout / ".venv").symlink_to(COMMAND.parent.parent)
     line = (checkout / "jobs/nightly.crontab").read_text().splitlines()[-1]
     assert "%" not in line, "cron would turn it into a newline"

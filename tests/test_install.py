@@ -6,7 +6,7 @@ import sys
 import sysconfig
 
 import pytest
-from workspace import ROOT, asks
+from workspace import ROOT, prompt_rows
 
 PARTS = ["pyproject.toml", "README.md", "LICENSE"]
 
@@ -35,7 +35,7 @@ def test_an_installed_copy_runs_a_job_and_writes_every_page(ws, tmp_path_factory
     offline = ["--no-deps", "--no-index", "--no-build-isolation"]
     call(sys.executable, "-m", "pip", "install", *offline, "--target", target, wanted)
     shutil.rmtree(source)
-    ws.job(asks(2), provider="openai")
+    ws.job(prompt_rows(2), provider="openai")
     # With -S the development install's path file is not read, so only the installed copy can be imported.
     environment = {"PYTHONPATH": f"{target}:{sysconfig.get_path('purelib')}", "OPENAI_API_KEY": "none"}
     pages = ("report job.toml", "review job.toml review.html", "compare job.toml --model A --model B")

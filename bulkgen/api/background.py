@@ -83,10 +83,10 @@ class LoggingObserver(Observer):
     def warn(self, message: str) -> None:
         logger.warning("%s", message)
 
-    def retrying(self, message: str) -> None:
+    def on_retry(self, message: str) -> None:
         logger.info("%s", message)
 
-    def progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         self._progress = progress
 
     def draw(self) -> None:
@@ -103,7 +103,7 @@ class LoggingObserver(Observer):
                 from tqdm.auto import tqdm
 
                 self._bar = tqdm(total=progress.total, unit=" rows")
-        cost = format_cost(progress.cost_usd, progress.unpriced)
+        cost = format_cost(progress.cost_usd, progress.unpriced_requests)
         self._bar.total = progress.total
         self._bar.set_postfix_str(f"{progress.failed:,} failed, {cost}", refresh=False)
         self._bar.update(progress.done - self._bar.n)

@@ -33,7 +33,7 @@ from bulkgen.config import parsers
 from bulkgen.config.load import is_job_file, load_config, load_paths
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, option_name, uses_flags
-from bulkgen.io.sources import IN_MEMORY, STDIN, is_rows
+from bulkgen.io.sources import IN_MEMORY_NAME, STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
 from bulkgen.results import (
     STATUSES,
@@ -78,8 +78,8 @@ class Job:
 
     def __init__(self, target: PathName | Rows, **options: Unpack[Options]) -> None:
         self._options: dict[str, Any] = dict(options)
-        if is_rows(target):
-            self._target = IN_MEMORY
+        if is_in_memory_data(target):
+            self._target = IN_MEMORY_NAME
             self._options["input"] = target
         elif isinstance(target, str | os.PathLike):
             self._target = os.fspath(target)
@@ -88,7 +88,7 @@ class Job:
         self._folder = self._working_folder()
 
     def __repr__(self) -> str:
-        arguments = [] if self._target == IN_MEMORY else [repr(self._target)]
+        arguments = [] if self._target == IN_MEMORY_NAME else [repr(self._target)]
         arguments += [format_option(name, value) for name, value in self._options.items() if value is not None]
         return f"Job({', '.join(arguments)})"
 
@@ -342,7 +342,7 @@ class Job:
     def prune(self, *, keep: Duration = "90d") -> PruneResult:
         """Delete the journal's texts that no row has used within the time `keep`, and shrink the file."""
         try:
-            keep_s = parsers.duration(keep)
+            keep_s = parsers.parse_duration(keep)
         except ValueError as expected:
             raise JobError(f"{option_name('keep')} must be {expected}, not {keep!r}.") from None
 
@@ -401,9 +401,9 @@ class Job:
 
         from bulkgen.commands.run import run_job
         from bulkgen.commands.sending import open_session_to_send
-        from bulkgen.plan.prepare import Retry
+        from bulkgen.plan.prepare import RetrySelection
 
-        retry = Retry(frozenset(codes), frozenset(ids)) if name == "retry" else None
+        retry = RetrySelection(frozenset(codes), frozenset(ids)) if name == "retry" else None
         context.set_deadline(config.stopping.deadline)
         with open_session_to_send(config, context, name) as (session, credentials):
             return _with_input_index(run_job(session, config, credentials, retry), config)

@@ -14,7 +14,7 @@ from typing import Any, Literal, Protocol, TypedDict
 
 from bulkgen.config.settings import MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, SETTINGS
 from bulkgen.errors import JobError, option_name, suggest
-from bulkgen.io.sources import STDIN, is_rows
+from bulkgen.io.sources import STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
 from bulkgen.text import shorten
 
@@ -142,7 +142,7 @@ def format_option(name: str, value: object) -> str:
     # An unknown option may be a key that was passed by mistake.
     if name in SECRET_OPTIONS or name not in Options.__annotations__:
         return f"{name}=<hidden>"
-    if name == "input" and is_rows(value):
+    if name == "input" and is_in_memory_data(value):
         return f"{name}=<{type(value).__name__}>"
     return f"{name}={shorten(_format_value(value), MAX_REPR_LENGTH)}"
 

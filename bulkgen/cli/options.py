@@ -70,15 +70,15 @@ def setting_flag(name: str) -> Callable[[F], F]:
     """Return a decorator that adds the flag for one setting. The flag's text is parsed when the job is loaded."""
     setting = SETTINGS[name]
     flag = name.replace("_", "-")
-    if setting.parse is parsers.boolean:
+    if setting.parse is parsers.parse_boolean:
         return click.option(f"--{flag}/--no-{flag}", default=None, help=setting.help)
     default = DEFAULT_CONFIG.get(name)
     return click.option(
         *(["-o"] if name == "output" else []),
         f"--{flag}",
         metavar=setting.metavar,
-        type=click.Path() if setting.parse in (parsers.path, parsers.schema) else None,
-        multiple=setting.parse in (parsers.texts, parsers.functions),
+        type=click.Path() if setting.parse in (parsers.parse_path, parsers.parse_schema) else None,
+        multiple=setting.parse in (parsers.parse_text_list, parsers.parse_function_list),
         help=f"{setting.help} [{default}]" if default else setting.help,
     )
 

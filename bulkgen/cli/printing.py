@@ -24,7 +24,7 @@ from bulkgen.results import (
     format_ending,
     format_endpoint,
 )
-from bulkgen.text import count_of, format_cost, format_rate, format_seconds, format_usd, json_text, shorten
+from bulkgen.text import format_cost, format_count, format_rate, format_seconds, format_usd, shorten, to_json_text
 
 MAX_LISTED_ITEMS = 10
 MAX_REQUEST_LENGTH = 4000
@@ -62,10 +62,10 @@ def print_plan(terminal: Terminal, plan: PlanResult) -> None:
     without_dedupe = plan.to_send + (plan.repeats if plan.dedupe else 0)
     if plan.repeats > MIN_REPEATS_FRACTION * without_dedupe:
         saves = "dedupe saves" if plan.dedupe else "dedupe = true would save"
-        requests = count_of(without_dedupe, "request")
+        requests = format_count(without_dedupe, "request")
         terminal.print_field("Repeats", f"{saves} {plan.repeats:,} of {requests} ({plan.repeats / without_dedupe:.0%})")
     if plan.in_batches:
-        terminal.print_field("Batches", f"{count_of(plan.in_batches, 'row')} in open ones")
+        terminal.print_field("Batches", f"{format_count(plan.in_batches, 'row')} in open ones")
     if plan.batch_saving_usd:
         terminal.print_field("Batches", f"batch = true would save about {format_usd(plan.batch_saving_usd)}")
     if plan.guard:
@@ -83,17 +83,17 @@ def print_preview(terminal: Terminal, preview: Preview) -> None:
         terminal.print(row.id, color="bold")
         if isinstance(row.fields, dict):
             for name, value in row.fields.items():
-                text = value if isinstance(value, str) else json_text(value)
+                text = value if isinstance(value, str) else to_json_text(value)
                 terminal.print(text, label=f"{name}: ", color="dim", indent=2)
         elif row.status == "ok":
-            terminal.print(row.content or json_text(row.tool_calls), indent=2)
+            terminal.print(row.content or to_json_text(row.tool_calls), indent=2)
         else:
             terminal.print(row.error or "not answered", color="red", indent=2)
         terminal.print()
     tokens = preview.prompt_tokens + preview.completion_tokens
     cost = "" if preview.cost_usd is None else f", {format_cost(preview.cost_usd, preview.unpriced_requests)}"
     reuse = " A run reuses these answers." if any(row.status == "ok" for row in preview.rows) else ""
-    terminal.print_field("Sent", f"{count_of(preview.requests, 'request')}, {tokens:,} tokens{cost}.{reuse}")
+    terminal.print_field("Sent", f"{format_count(preview.requests, 'request')}, {tokens:,} tokens{cost}.{reuse}")
     _print_estimate(terminal, "Left", preview.remaining)
 
 
@@ -112,7 +112,7 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
         terminal.print_field("  Passed", passed, "dim")
         terminal.print_field("  Tokens", tokens, "dim")
         terminal.print_field("  Cost", cost, "dim")
-    requests = count_of(sum(candidate.requests for candidate in comparison.candidates), "request")
+    requests = format_count(sum(candidate.requests for candidate in comparison.candidates), "request")
     terminal.print_field("Sent", f"{requests}. A run of any of these reuses its answers.")
     terminal.print_field("Page", comparison.page)
 
@@ -127,7 +127,7 @@ def print_row(terminal: Terminal, row: RowDetails) -> None:
     if row.request:
         messages = [*row.request["messages"], *messages]
         params = [
-            f"{name} {shorten(json_text(value), 200)}" for name, value in row.request.items() if name != "messages"
+            f"{name} {shorten(to_json_text(value), 200)}" for name, value in row.request.items() if name != "messages"
         ]
         terminal.print_field("Request", ", ".join(params))
 
@@ -184,7 +184,9 @@ def print_runs(terminal: Terminal, runs: list[RunInfo]) -> None:
 
 def print_undo_result(terminal: Terminal, result: UndoResult) -> None:
     run = f"Run {result.run}, of {result.started_at:%Y-%m-%d %H:%M} UTC"
-    withdrawn = "it was undone before" if result.already_undone else f"{count_of(result.withdrawn, 'answer')} withdrawn"
+    withdrawn = (
+        "it was undone before" if result.already_undone else f"{format_count(result.withdrawn, 'answer')} withdrawn"
+    )
     kept = f"; {result.kept:,} stay, since an editor has decided on them" if result.kept else ""
     terminal.print_field("Undone", f"{run}: {withdrawn}{kept}")
     _print_row_totals(terminal, result)
@@ -192,7 +194,7 @@ def print_undo_result(terminal: Terminal, result: UndoResult) -> None:
 
 
 def print_prune_result(terminal: Terminal, result: PruneResult) -> None:
-    freed = f"{count_of(result.freed_answers, 'answer')} and {count_of(result.freed_prompts, 'prompt')}"
+    freed = f"{format_count(result.freed_answers, 'answer')} and {format_count(result.freed_prompts, 'prompt')}"
     sizes = f"{result.bytes_before / 1e6:,.1f} MB, now {result.bytes_after / 1e6:,.1f} MB"
     terminal.print_field("Freed", freed)
     terminal.print_field("Journal", f"{result.journal}: {sizes}")
@@ -216,7 +218,7 @@ def _print_overview(terminal: Terminal, overview: Overview, seconds: float | Non
     codes = list(overview.errors)
     _print_list(terminal, "Errors", [_format_error(overview, code) for code in codes[:MAX_LISTED_ITEMS]], "red")
     if len(codes) > MAX_LISTED_ITEMS:
-        terminal.print_field("", f"and {count_of(len(codes) - MAX_LISTED_ITEMS, 'more code')}; --json lists all")
+        terminal.print_field("", f"and {format_count(len(codes) - MAX_LISTED_ITEMS, 'more code')}; --json lists all")
     terminal.print_field("Output", overview.output)
     if overview.next_step:
         terminal.print_field("Next", overview.next_step, wrap=False)
@@ -238,7 +240,7 @@ def _print_estimate(terminal: Terminal, label: str, estimate: PlanResult | Proje
         terminal.print_field(label, "nothing")
         return
     parts = [
-        count_of(estimate.to_send, "row"),
+        format_count(estimate.to_send, "row"),
         f"about {estimate.prompt_tokens:,} tokens in and {estimate.completion_tokens:,} out",
     ]
     if estimate.cost_usd is not None:
@@ -275,8 +277,8 @@ def _format_usage(overview: Overview, seconds: float | None) -> str:
     tokens = f"{overview.prompt_tokens:,} tokens in and {overview.completion_tokens:,} out"
     cost = format_cost(overview.cost_usd, overview.unpriced_requests)
     if overview.estimated_requests:
-        cost += f" (estimated for {count_of(overview.estimated_requests, 'request')})"
-    return f"{count_of(overview.requests, 'request')}{duration}, {tokens}, {cost}"
+        cost += f" (estimated for {format_count(overview.estimated_requests, 'request')})"
+    return f"{format_count(overview.requests, 'request')}{duration}, {tokens}, {cost}"
 
 
 def _format_pace(summary: Summary) -> str:
@@ -305,13 +307,13 @@ def _format_error(overview: Overview, code: str) -> str:
 def _format_message(message: Json) -> str:
     """Format a chat message as its text, followed by a line for each image and each tool call."""
     # This import is deferred to keep `--help` quick.
-    from bulkgen.prompts.request import text_of
+    from bulkgen.prompts.request import content_text
 
     content = message.get("content")
-    lines = [text_of(content)]
+    lines = [content_text(content)]
     for part in content if isinstance(content, list) else ():
         if isinstance(part, dict) and "image_url" in part:
-            lines.append(f"[image {shorten(json_text(part['image_url']), 120)}]")
+            lines.append(f"[image {shorten(to_json_text(part['image_url']), 120)}]")
     for call in message.get("tool_calls") or ():
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict):

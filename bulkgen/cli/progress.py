@@ -5,7 +5,7 @@ from typing import Any
 
 from bulkgen.cli.terminal import Terminal, escape_controls
 from bulkgen.runtime import Observer, Progress
-from bulkgen.text import count_of, format_cost, format_rate, format_seconds
+from bulkgen.text import format_cost, format_count, format_rate, format_seconds
 
 PROGRESS_LINE_INTERVAL_S = 30
 MIGRATION_LINE_INTERVAL_S = 3
@@ -39,11 +39,11 @@ class ConsoleObserver(Observer):
     def alert(self, message: str) -> None:
         self._write_line(self._stderr.format(message, label="warning: ", color="yellow"))
 
-    def retrying(self, message: str) -> None:
+    def on_retry(self, message: str) -> None:
         if self._verbose:
             self._write_line(self._stderr.format(message, color="dim"))
 
-    def progress(self, progress: Progress) -> None:
+    def on_progress(self, progress: Progress) -> None:
         if self._quiet:
             return
         if self._stderr.is_tty:
@@ -102,18 +102,18 @@ class ConsoleObserver(Observer):
 def _format_totals(progress: Progress) -> str:
     if progress.cost_usd is None:
         return f"{progress.failed:,} failed, {progress.tokens:,} tokens"
-    return f"{progress.failed:,} failed, {format_cost(progress.cost_usd, progress.unpriced)}"
+    return f"{progress.failed:,} failed, {format_cost(progress.cost_usd, progress.unpriced_requests)}"
 
 
 def _format_activity(progress: Progress) -> str:
     if progress.open_batches and not progress.in_flight:
         batches = "batch" if progress.open_batches == 1 else "batches"
-        return f"{count_of(progress.in_batches, 'request')} in {progress.open_batches:,} open {batches}"
+        return f"{format_count(progress.in_batches, 'request')} in {progress.open_batches:,} open {batches}"
     if progress.endpoints:
         return "; ".join(f"{escape_controls(name)}: {activity}" for name, activity in progress.endpoints.items())
     parts = [f"{progress.in_flight} in flight"]
-    if progress.found_per_second:
-        parts.append(f"limit about {format_rate(progress.found_per_second)}")
-    if progress.held_by:
-        parts.append(f"held by {progress.held_by}")
+    if progress.learned_per_second:
+        parts.append(f"limit about {format_rate(progress.learned_per_second)}")
+    if progress.bottleneck:
+        parts.append(f"held by {progress.bottleneck}")
     return ", ".join(parts)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from bulkgen.commands.session import Session
 from bulkgen.config.invocation import shell_command
 from bulkgen.errors import command_name, format_flag, uses_flags
-from bulkgen.plan.guard import ALWAYS_ALLOWED
+from bulkgen.plan.guard import ALWAYS_ALLOWED_CHANGES
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import DUPLICATE, INVALID, Invocation
 from bulkgen.state.counts import RowCounts
@@ -31,7 +31,7 @@ class Fix(NamedTuple):
     def format_for_shell(self, invocation: Invocation, working_folder: str | None = None) -> str:
         """Return the command line for the job that `invocation` ran. Without `working_folder`, it works anywhere."""
         flags = [format_flag(name, value) for name, value in self.options.items()]
-        return shell_command(invocation, self.command, *flags, typed_in=working_folder)
+        return shell_command(invocation, self.command, *flags, cwd=working_folder)
 
 
 def suggest_next_step(session: Session, counts: RowCounts, invocation: Invocation) -> str | None:
@@ -62,7 +62,7 @@ def suggest_fix_for_pending(session: Session, counts: RowCounts) -> Fix:
     precondition = _describe_precondition(session)
     if counts.undone and not precondition:
         precondition = "An undo left rows pending. Fix what was wrong, then: "
-    return Fix(precondition, "run", {"on_change": "redo"} if counts.undone > ALWAYS_ALLOWED else {})
+    return Fix(precondition, "run", {"on_change": "redo"} if counts.undone > ALWAYS_ALLOWED_CHANGES else {})
 
 
 def _describe_precondition(session: Session) -> str:
@@ -88,5 +88,7 @@ def _describe_precondition(session: Session) -> str:
 
 
 def _suggest_max_tokens(journal: Journal, counts: RowCounts) -> int:
-    tokens_written = journal.attempt(counts.cut_attempt).usage.completion_tokens if counts.cut_attempt else 0
-    return max(MIN_SUGGESTED_MAX_TOKENS, MAX_TOKENS_FACTOR * max(counts.cut_at_tokens, tokens_written or 0))
+    tokens_written = (
+        journal.attempt(counts.last_truncated_attempt).usage.completion_tokens if counts.last_truncated_attempt else 0
+    )
+    return max(MIN_SUGGESTED_MAX_TOKENS, MAX_TOKENS_FACTOR * max(counts.truncated_max_tokens, tokens_written or 0))

@@ -7,22 +7,22 @@ from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.io.cells import typed_cell, typed_value
-from bulkgen.io.storage import require_file, storage_for
-from bulkgen.output.parquet import CarriedByOutput
-from bulkgen.output.review_cells import TextCells
+from bulkgen.io.cells import convert_cell, convert_value
+from bulkgen.io.storage import get_storage, require_file
+from bulkgen.output.parquet import InputColumnsReader
+from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_sheet import SheetLine, read_sheet
-from bulkgen.plan.scan import row_for_check
-from bulkgen.records import ALL_ROWS, APPROVED, VETOED
+from bulkgen.plan.scan import pickle_row_for_check
+from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED
 from bulkgen.results import ApplyResult, SheetProblem
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import decide, text_to_review
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.history import RowHistory
-from bulkgen.state.queries import listed_rows, load_history
-from bulkgen.state.writer import Amendments
-from bulkgen.validation.job_code import job_code
+from bulkgen.state.queries import load_current_rows, load_history
+from bulkgen.state.writer import ReviewWriter
+from bulkgen.validation.job_code import load_job_code
 from bulkgen.validation.pipeline import ValidatorPipeline
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
@@ -36,17 +36,17 @@ def validate_apply(file: str) -> None:
 def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
     """Apply a sheet that has passed `validate_apply`. An edited text must pass the job's validators."""
     journal = session.journal
-    with storage_for(file).fetched() as path:
+    with get_storage(file).fetch() as path:
         require_file(path, "sheet")
         session.require_output_with_ids()
         schema = load_last_schema(journal)
-        cells = TextCells(schema)
+        cells = AnswerCells(schema)
         lines = list(read_sheet(path, cells))
     importer = ReviewImporter(journal, cells, session.files.output)
-    if lines and all(line.seen and line.seen.output != importer.output for line in lines):
+    if lines and all(line.token and line.token.output_hash != importer.output_hash for line in lines):
         raise JobError(f"{file} was made for another output than {session.files.output}. Name the job that it is from.")
 
-    with job_code(config.with_settings(tools=())) as code, journal.transaction():
+    with load_job_code(config.with_settings(tools=())) as code, journal.transaction():
         code.validators.schema = schema
         kinds, problems = _DecisionRecorder(session, importer, code.validators).record_all(lines)
     rewrite_output(session)
@@ -69,12 +69,12 @@ class _DecisionRecorder:
         self._journal = session.journal
         self._importer = importer
         self._validators = validators
-        self._check_cancelled = session.context.interrupts.raise_if_any
-        self._amendments = Amendments(session.journal, session.context.clock.wall())
+        self._check_cancelled = session.context.interrupts.raise_if_interrupted
+        self._amendments = ReviewWriter(session.journal, session.context.clock.wall())
 
     def record_all(self, lines: list[SheetLine]) -> tuple[Counter[str], list[SheetProblem]]:
         """Return the number of lines with each kind of decision, and the lines that could not be accepted."""
-        row_numbers = self._importer.row_numbers(lines)
+        row_numbers = self._importer.find_row_numbers(lines)
         sharing_rows = self._find_rows_sharing_answers(set(row_numbers.values()))
         affected = {other for number in row_numbers.values() for other in sharing_rows.get(number, [number])}
         check_inputs = self._load_check_inputs(affected)
@@ -82,21 +82,21 @@ class _DecisionRecorder:
         problems = []
         for line in lines:
             self._check_cancelled()
-            number = row_numbers.get(line.seen.row) if line.seen else None
+            number = row_numbers.get(line.token.row_hash) if line.token else None
             rows = list(load_history(self._journal, [number])) if number else []
-            decision = self._importer.rule_on(line, rows[0] if rows else None)
+            decision = self._importer.evaluate(line, rows[0] if rows else None)
             if number and decision.kind in ("approved", "edited", "rejected"):
                 others = [other for other in sharing_rows.get(number, ()) if other != number]
                 rows += load_history(self._journal, others)
                 decision = self._validate(decision, rows, check_inputs)
                 self._record(line, decision, rows)
             kinds[decision.kind] += 1
-            if decision.is_only_a_note:
-                message = f"Line {line.line} has a note and no decision, so the note is not kept."
+            if decision.is_note_only:
+                message = f"Line {line.number} has a note and no decision, so the note is not kept."
                 self._session.context.observer.alert(message)
             if decision.reason:
                 row_id = rows[0].scanned.id if rows else line.id
-                problems.append(SheetProblem(id=row_id, line=line.line, kind=decision.kind, reason=decision.reason))
+                problems.append(SheetProblem(id=row_id, line=line.number, kind=decision.kind, reason=decision.reason))
         self._amendments.finish()
         return kinds, problems
 
@@ -111,7 +111,7 @@ class _DecisionRecorder:
 
         attempts = {row.number: reviewed_attempt(row) for row in load_history(self._journal, list(numbers))}
         rows_by_attempt: dict[int, list[int]] = {attempt: [] for attempt in attempts.values() if attempt}
-        for row in listed_rows(self._journal):
+        for row in load_current_rows(self._journal):
             if (attempt := reviewed_attempt(row)) in rows_by_attempt:
                 rows_by_attempt[attempt].append(row.number)
         return {number: rows_by_attempt[attempt] for number, attempt in attempts.items() if attempt}
@@ -123,11 +123,11 @@ class _DecisionRecorder:
         manifest = self._session.require_output()
         filled = FilledCells(self._journal)
         ids = {row.scanned.id for row in load_history(self._journal, list(numbers))}
-        convert = typed_cell if self._journal.state().last_run.has_text_cells else typed_value
+        convert = convert_cell if self._journal.state().last_run.has_text_cells else convert_value
         inputs: dict[str, bytes] = {}
-        for row_id, cells in CarriedByOutput(self._session.output_path, manifest).rows(manifest.carried):
+        for row_id, cells in InputColumnsReader(self._session.output_path, manifest).rows(manifest.input_columns):
             if row_id in ids and row_id not in inputs:
-                inputs[row_id] = row_for_check({"id": row_id} | filled.unmasked(row_id, cells), convert)
+                inputs[row_id] = pickle_row_for_check({"id": row_id} | filled.original_inputs(row_id, cells), convert)
         return inputs
 
     def _validate(self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]) -> ReviewDecision:
@@ -143,15 +143,17 @@ class _DecisionRecorder:
 
     def _record(self, line: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:
         amendments = self._amendments
-        source = line.seen.source if line.seen else ""
+        source = line.token.line_hash if line.token else ""
         if decision.text is not None:
-            amendments.edit(rows, decision.request_hash, decision.text, line.note, source)
+            amendments.add_edit(rows, decision.request_hash, decision.text, line.note, source)
         elif answer := decision.answer:
             requests = [answer.link.request]
             if decision.kind == "rejected":
                 # If a row's request has changed since this answer, the new request is the one to answer again.
                 for request_hash in {row.scanned.hash for row in rows} - {"", answer.link.hash}:
-                    requests += amendments.link([row for row in rows if row.scanned.hash == request_hash], request_hash)
-            verdict = VETOED if decision.kind == "rejected" else APPROVED
+                    requests += amendments.link_rows(
+                        [row for row in rows if row.scanned.hash == request_hash], request_hash
+                    )
+            verdict = EDITOR_REJECTED if decision.kind == "rejected" else APPROVED
             for request in requests:
-                amendments.say(ALL_ROWS, request, answer.summary.attempt, verdict, note=line.note, code=source)
+                amendments.add_verdict(ALL_ROWS, request, answer.summary.attempt, verdict, note=line.note, code=source)

@@ -10,24 +10,24 @@ from bulkgen.commands.session import Session
 from bulkgen.commands.status import summarize, summarize_all_runs
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.plan.prepare import Cancel
+from bulkgen.plan.prepare import CancelOptions
 from bulkgen.providers.endpoints import Credentials, endpoint_configs, load_credentials
 from bulkgen.records import UsageTotals
 from bulkgen.results import Summary
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import count_rows
 from bulkgen.state.ledger import close_killed_runs
-from bulkgen.state.writer import note_amended
+from bulkgen.state.writer import flag_unwritten_changes
 
 
 def cancel_batches(session: Session, config: JobConfig, *, forget: bool) -> Summary:
     """Cancel the open batches. With `forget`, give up those that the provider does not know."""
     observer = session.context.observer
-    if not BatchStore(session.journal).open():
+    if not BatchStore(session.journal).open_batches():
         observer.warn("No batch is open.")
         return summarize_all_runs(session, count_rows(session.journal))
     credentials = [load_credentials(endpoint) for endpoint in endpoint_configs(config)]
-    cancel = Cancel(forget)
+    cancel = CancelOptions(forget)
     try:
         return Runner(session, config, credentials, cancel=cancel).run()
     except JobError as error:
@@ -35,14 +35,16 @@ def cancel_batches(session: Session, config: JobConfig, *, forget: bool) -> Summ
     return _cancel_without_plan(session, config, credentials[0], cancel)
 
 
-def _cancel_without_plan(session: Session, config: JobConfig, credentials: Credentials, cancel: Cancel) -> Summary:
+def _cancel_without_plan(
+    session: Session, config: JobConfig, credentials: Credentials, cancel: CancelOptions
+) -> Summary:
     """Cancel the batches of a job that cannot be planned, for example because its input is gone."""
-    from bulkgen.send.batch.runner import collect_ended  # aiohttp is slow to load
+    from bulkgen.send.batch.runner import collect_ended_batches  # aiohttp is slow to load
 
     journal = session.journal
     context = session.context
     run = journal.start_run("cancel", credentials.profile.name, context.clock.wall())
-    stop = collect_ended(config, credentials, journal, run, context, cancel)
+    stop = collect_ended_batches(config, credentials, journal, run, context, cancel)
     # Nothing has saved the run's totals, so they are added up from the ledger as they are after a kill.
     close_killed_runs(journal)
     run = journal.runs()[-1]
@@ -52,7 +54,7 @@ def _cancel_without_plan(session: Session, config: JobConfig, credentials: Crede
     run.stopped = summary.stopped
     close_run(journal, run, summary.exit_code, summary.stop_message, context.clock.wall())
     if session.manifest:
-        note_amended(journal)
+        flag_unwritten_changes(journal)
         rewrite_output(session, mark_clean=False)
     if summary.stopped:
         return summary

@@ -14,7 +14,7 @@ from bulkgen.output.pages.layout import write_page
 from bulkgen.records import UsageTotals
 from bulkgen.results import Candidate, Comparison, PreviewRow
 from bulkgen.runtime import RunContext
-from bulkgen.text import count_of, json_text
+from bulkgen.text import format_count, to_json_text
 
 
 def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: RunContext) -> Comparison:
@@ -50,11 +50,13 @@ def _choose_ids(name: str, config: JobConfig, chosen: list[str], count: int, con
         open_session_to_plan(config, context) as session,
         open_plan(session, config, render_all=not chosen, warn=False) as plan,
     ):
-        positions = plan.table.positions_of(chosen) if chosen else plan.table.spread(count, with_failed=True)
+        positions = (
+            plan.table.find_positions(chosen) if chosen else plan.table.sample_positions(count, with_failed=True)
+        )
         if not positions:
             problem = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
             raise JobError(f"{name} has {problem}.")
-        return [plan.staging.at(position).scanned.id for position in positions]
+        return [plan.staging.row_at(position).scanned.id for position in positions]
 
 
 def _summarize_candidate(name: str, sample: Sample) -> Candidate:
@@ -110,7 +112,7 @@ def _build_candidate_panel(name: str, row: SampledRow) -> Panel:
     result = row.result
     if result.status != "ok":
         return Panel(name, error=truncate(result.error or "Not answered"))
-    panel = build_panel(name, result.content or json_text(result.tool_calls), has_fields=result.fields is not None)
+    panel = build_panel(name, result.content or to_json_text(result.tool_calls), has_fields=result.fields is not None)
     tokens = sum(attempt.usage.completion_tokens or 0 for attempt in row.attempts)
-    panel.note = f"{count_of(tokens, 'token')} out, {count_of(len(row.attempts), 'request')}"
+    panel.note = f"{format_count(tokens, 'token')} out, {format_count(len(row.attempts), 'request')}"
     return panel

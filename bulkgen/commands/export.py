@@ -16,24 +16,24 @@ from msgspec import structs
 from bulkgen.commands.period import Period
 from bulkgen.commands.session import Session
 from bulkgen.errors import JobError, RowError, option_name, suggest
-from bulkgen.io.chunks import Counted, batched
+from bulkgen.io.chunks import CountingIterable, chunk_by_count
 from bulkgen.io.columns import find_column
-from bulkgen.io.storage import is_remote, storage_for
-from bulkgen.output.exports import SUFFIXES, Destination, write_export, write_jsonl
-from bulkgen.output.parquet import COLUMNS, LEDGER, read_schema, read_tables, table_of
-from bulkgen.plan.prepare import folder_of
-from bulkgen.prompts.images import Images
+from bulkgen.io.storage import get_storage, is_remote
+from bulkgen.output.exports import EXPORT_SUFFIXES, Destination, write_export, write_jsonl
+from bulkgen.output.parquet import LEDGER_SCHEMA, OUTPUT_COLUMNS, read_schema, read_tables, table_from_rows
+from bulkgen.plan.prepare import input_folder
+from bulkgen.prompts.images import ImageLoader
 from bulkgen.records import STATE_COLUMN, Attempt, Json, digest
-from bulkgen.state.ledger import attempts_of
-from bulkgen.state.queries import requests_by_id
-from bulkgen.text import count_of, load_json
+from bulkgen.state.ledger import attempts_for_run
+from bulkgen.state.queries import index_current_requests
+from bulkgen.text import format_count, load_json
 
 STDOUT = "-"
 STDOUT_DESCRIPTOR = 1
 JSONL_FORMATS = ("openai-batch", "messages")
 USAGE_FIELDS = ("prompt_tokens", "completion_tokens", "total_tokens")
 # Arrow builds this list anew on each access, which is too slow to do for every row.
-LEDGER_COLUMNS = LEDGER.names
+LEDGER_COLUMNS = LEDGER_SCHEMA.names
 # These columns of the ledger are fields of `Attempt` with the same name.
 ATTEMPT_FIELDS = (
     "run",
@@ -72,8 +72,8 @@ class ExportOptions(NamedTuple):
 def validate_export(file: str, options: ExportOptions) -> None:
     """Raise JobError if the file's name and the options do not go together."""
     suffix = _suffix(file)
-    if suffix not in SUFFIXES:
-        raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(SUFFIXES)}.")
+    if suffix not in EXPORT_SUFFIXES:
+        raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(EXPORT_SUFFIXES)}.")
     if options.format and (suffix != ".jsonl" or options.attempts or options.columns):
         raise JobError(
             f"{option_name('format')} writes whole rows as JSONL. Name a .jsonl file or -, "
@@ -89,7 +89,7 @@ def export(session: Session, file: str, options: ExportOptions) -> None:
     if file != STDOUT:
         session.files.validate_destination(file)
     if options.attempts:
-        schema = LEDGER
+        schema = LEDGER_SCHEMA
         tables = _read_ledger(session)
         if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):
             observer.warn("The ledger lacks the attempts that were made with another journal, as in other containers.")
@@ -104,7 +104,7 @@ def export(session: Session, file: str, options: ExportOptions) -> None:
     def selected_tables() -> Iterator[Any]:
         nonlocal row_count
         for table in tables:
-            session.context.interrupts.raise_if_any()
+            session.context.interrupts.raise_if_interrupted()
             selected = _filter_rows(table, options)
             row_count += selected.num_rows
             yield selected.select(names).replace_schema_metadata()
@@ -116,7 +116,7 @@ def export(session: Session, file: str, options: ExportOptions) -> None:
             selected_schema = schema.empty_table().select(names).schema
             write_export(destination, _suffix(file), selected_schema, selected_tables(), raw=options.raw)
     if file != STDOUT:
-        observer.info(f"Wrote {count_of(row_count, 'attempt' if options.attempts else 'row')} to {file}")
+        observer.info(f"Wrote {format_count(row_count, 'attempt' if options.attempts else 'row')} to {file}")
 
 
 def to_ledger_row(attempt: Attempt, providers: dict[int, str | None]) -> Json:
@@ -139,7 +139,7 @@ def _open_destination(file: str) -> Iterator[Destination]:
         with suppress(BrokenPipeError):
             yield STDOUT_DESCRIPTOR
     else:
-        with storage_for(file).replacing() as temporary_path:
+        with get_storage(file).replace() as temporary_path:
             yield temporary_path
 
 
@@ -149,10 +149,10 @@ def _read_ledger(session: Session) -> Iterator[Any]:
     attempts = (
         attempt
         for run in runs
-        for attempt in attempts_of(session.journal, run, live=session.is_running and run is runs[-1])
+        for attempt in attempts_for_run(session.journal, run, live=session.is_running and run is runs[-1])
     )
-    for chunk in batched(attempts):
-        yield table_of([tuple(to_ledger_row(attempt, providers).values()) for attempt in chunk], LEDGER)
+    for chunk in chunk_by_count(attempts):
+        yield table_from_rows([tuple(to_ledger_row(attempt, providers).values()) for attempt in chunk], LEDGER_SCHEMA)
 
 
 def _select_columns(requested: str | Sequence[str], available: list[str]) -> list[str]:
@@ -184,10 +184,10 @@ def _filter_rows(table: Any, options: ExportOptions) -> Any:
 
 def _write_formatted(destination: Destination, tables: Iterable[Any], format_name: str, session: Session) -> int:
     """Write rows in one of `JSONL_FORMATS`, and return the number of lines."""
-    optional_columns = session.manifest.optional if session.manifest else []
-    columns = [name for name in (*COLUMNS.names, *optional_columns) if name != STATE_COLUMN]
+    optional_columns = session.manifest.optional_columns if session.manifest else []
+    columns = [name for name in (*OUTPUT_COLUMNS.names, *optional_columns) if name != STATE_COLUMN]
     rows = (row for table in tables for row in table.select(columns).to_pylist())
-    lines = Counted(_to_conversations(rows, session) if format_name == "messages" else _to_batch_results(rows))
+    lines = CountingIterable(_to_conversations(rows, session) if format_name == "messages" else _to_batch_results(rows))
     write_jsonl(destination, lines)
     return lines.count
 
@@ -237,12 +237,12 @@ def _to_message(row: Json) -> Json:
 
 def _to_conversations(rows: Iterable[Json], session: Session) -> Iterator[Json]:
     """Yield the request and the answer of each row that is ok and not stale. The requests come from the journal."""
-    if session.journal.state().has_unpublished_rows and session.manifest and session.manifest.format > 1:
+    if session.journal.state().has_unwritten_rows and session.manifest and session.manifest.format > 1:
         raise JobError(
             "A run is going on, or was cut off, so the requests may not be the output's. Run the job to its end."
         )
-    images = Images(folder_of(session.files.input))
-    find_request = requests_by_id(session.journal)
+    images = ImageLoader(input_folder(session.files.input))
+    find_request = index_current_requests(session.journal)
     for row in rows:
         if row["status"] != "ok" or row["stale"]:
             continue
@@ -252,7 +252,7 @@ def _to_conversations(rows: Iterable[Json], session: Session) -> Iterator[Json]:
                 f"The request of row {row['id']} was lost with a journal. Run the job, which restores it for free."
             )
         try:
-            conversation: Json = {"messages": [*images.inlined(request.messages), _to_message(row)]}
+            conversation: Json = {"messages": [*images.inline_files(request.messages), _to_message(row)]}
         except RowError as error:
             raise JobError(f"Row {row['id']}: {error}.") from None
         if row["tool_calls"] and "tools" in request.params:

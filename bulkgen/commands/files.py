@@ -4,18 +4,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.config.load import default_journal
+from bulkgen.config.load import default_journal_path
 from bulkgen.config.settings import FileConfig, JobConfig
 from bulkgen.errors import JobError, command_name, option_name
-from bulkgen.io.formats import FORMATS, PARQUET_SUFFIXES, format_of
+from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_format
 from bulkgen.io.sources import is_rereadable
-from bulkgen.io.storage import is_remote, lies_in, require_file, same_location
+from bulkgen.io.storage import is_inside, is_remote, is_same_location, require_file
 from bulkgen.output.parquet import read_manifest
 from bulkgen.records import Invocation, Manifest
 from bulkgen.state.database import has_journal
 
 # If a web page is given one of these names, the arguments were mixed up.
-NON_PAGE_SUFFIXES = (".toml", ".py", ".journal", ".md", *FORMATS)
+NON_PAGE_SUFFIXES = (".toml", ".py", ".journal", ".md", *FORMATS_BY_SUFFIX)
 NON_PARQUET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json")
 
 
@@ -40,7 +40,7 @@ class JobFiles(NamedTuple):
         """Raise JobError if writing this file would replace one of the job's files, or add to its input."""
         if Path(file).is_dir():
             raise JobError(f"{file} is a folder. Name a file.")
-        if any(same_location(file, name) for name in (self.input, self.output, self.journal)):
+        if any(is_same_location(file, name) for name in (self.input, self.output, self.journal)):
             raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
         if _would_be_read_as_input(file, self.input):
             raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
@@ -80,10 +80,10 @@ def validate_locations(files: FileConfig) -> None:
     if is_remote(files.journal):
         raise JobError("The journal must be a local file. Set journal to a path on this machine.")
     pairs = [(files.input, files.output), (files.journal, files.output), (files.journal, files.input)]
-    if any(same_location(first, second) for first, second in pairs):
+    if any(is_same_location(first, second) for first, second in pairs):
         raise JobError("The input, the output and the journal must be three different files. Set output.")
-    glob_matches_journal = not Path(files.input).is_dir() and lies_in(files.journal, files.input)
-    if lies_in(files.output, files.input) or glob_matches_journal:
+    glob_matches_journal = not Path(files.input).is_dir() and is_inside(files.journal, files.input)
+    if is_inside(files.output, files.input) or glob_matches_journal:
         raise JobError("The output lies in the input folder, and would be read as input. Set output to another place.")
     if Path(files.output).suffix.lower() in NON_PARQUET_SUFFIXES:
         raise JobError(
@@ -97,16 +97,16 @@ def validate_page_name(file: str) -> None:
 
 
 def _find_journal(output: str, manifest: Manifest | None) -> str:
-    default = default_journal(output, Path())
+    default = default_journal_path(output, Path())
     if manifest is None or Path(default).exists():
         return default
     return resolve_against_output(output, manifest.journal)
 
 
 def _would_be_read_as_input(file: str, input_name: str) -> bool:
-    if not lies_in(file, input_name):
+    if not is_inside(file, input_name):
         return False
     with suppress(JobError):
-        if Path(input_name).is_dir() and format_of(Path(input_name)).name == "parquet":
+        if Path(input_name).is_dir() and detect_format(Path(input_name)).name == "parquet":
             return file.lower().endswith(PARQUET_SUFFIXES)
-    return not is_remote(file) or file.rstrip("/").lower().endswith(tuple(FORMATS))
+    return not is_remote(file) or file.rstrip("/").lower().endswith(tuple(FORMATS_BY_SUFFIX))

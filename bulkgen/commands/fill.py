@@ -15,25 +15,25 @@ from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.arrow import python_rows
-from bulkgen.io.cells import escaped_cell
+from bulkgen.io.cells import escape_formula
 from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions
 from bulkgen.io.columns import find_column
-from bulkgen.io.formats import format_of, read_chunks
-from bulkgen.io.sources import local_input
-from bulkgen.io.storage import same_location, storage_for
-from bulkgen.output.fill import Filler, Fillings, FillTemplates
-from bulkgen.output.fill_writer import FILL_SUFFIXES, FilledRow, Outline, write_filled
+from bulkgen.io.formats import detect_format, read_chunks
+from bulkgen.io.sources import fetch_input
+from bulkgen.io.storage import get_storage, is_same_location
+from bulkgen.output.fill import CellChanges, Filler, FillTemplates
+from bulkgen.output.fill_writer import FILL_SUFFIXES, FilledRow, FillLayout, write_filled
 from bulkgen.output.parquet import read_tables
-from bulkgen.plan.grouping import Expression, Member, group_value, units_of
-from bulkgen.prompts.files import Library
-from bulkgen.prompts.images import Images
-from bulkgen.prompts.render import Source
+from bulkgen.plan.grouping import Expression, RowCells, group_key, split_chunk
+from bulkgen.prompts.files import TemplateFiles
+from bulkgen.prompts.images import ImageLoader
+from bulkgen.prompts.render import RenderContext
 from bulkgen.records import DUPLICATE, Manifest, RequestTemplate, Shape
 from bulkgen.state.counts import count_rows
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.temp_tables import FillTable
-from bulkgen.state.writer import note_amended
-from bulkgen.text import count_of, shorten
+from bulkgen.state.writer import flag_unwritten_changes
+from bulkgen.text import format_count, shorten
 
 
 def validate_fill(config: JobConfig, file: str) -> None:
@@ -47,31 +47,31 @@ def fill_input(session: Session, config: JobConfig, file: str, *, only_changed: 
     """Write the filled rows to a file that has passed `validate_fill`, and record which cells were filled."""
     journal = session.journal
     suffix = Path(file).suffix.lower()
-    with local_input(config.files.input, config.files.rows) as source:
+    with fetch_input(config.files.input, config.files.rows) as source:
         manifest = session.require_output_with_ids()
         # The file to fill can differ from the input that the job was run on. Neither may be replaced.
         run_input = resolve_against_output(config.files.output, manifest.input)
         session.files.validate_destination(file)
         session.files._replace(input=run_input).validate_destination(file)
 
-        is_other_input = not same_location(config.files.input, run_input)
+        is_other_input = not is_same_location(config.files.input, run_input)
         filler = _InputFiller(session, config, manifest, source, is_other_input=is_other_input)
         with journal.transaction():
             filler.read_input(keep_types=suffix == ".parquet", escape=suffix in (".csv", ".tsv") and not raw)
-        with storage_for(file).replacing() as temporary_path:
+        with get_storage(file).replace() as temporary_path:
             has_bom = not raw and _needs_bom(source)
-            write_filled(temporary_path, suffix, filler.outline, filler.filled_rows(only_changed), has_mark=has_bom)
+            write_filled(temporary_path, suffix, filler.outline, filler.filled_rows(only_changed), with_bom=has_bom)
             # The cells are recorded before the file appears, so that every text that reaches the shop is known.
             with journal.transaction():
-                if filler.filled_cells.adopt():
-                    note_amended(journal)
+                if filler.filled_cells.commit():
+                    flag_unwritten_changes(journal)
             rewrite_output(session)
     filler.report_result(file)
 
 
 def _needs_bom(source: Path) -> bool:
     """Return whether to write a byte-order mark. Excel needs one, but a text input's own choice is kept."""
-    if format_of(source).name != "delimited" or not source.is_file():
+    if detect_format(source).name != "delimited" or not source.is_file():
         return True
     with source.open("rb") as file:
         return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
@@ -89,10 +89,12 @@ class _InputFiller:
         self._reading = config.reading
         self._source = source
 
-        convert = format_of(source).convert
+        convert = detect_format(source).convert
         data = (journal.last_request_template() or RequestTemplate()).data
-        library = Library(RequestTemplate(data=data), Path(config.files.folder))
-        template_source = Source(convert, Images(None).part, session.context.interrupts.raise_if_any, (), library)
+        library = TemplateFiles(RequestTemplate(data=data), Path(config.files.folder))
+        template_source = RenderContext(
+            convert, ImageLoader(None).message_part, session.context.interrupts.raise_if_interrupted, (), library
+        )
         shape = manifest.last_run.shape or Shape()
         self._templates = FillTemplates(config.publishing.fill, template_source, load_last_schema(journal), shape.each)
         self._product_id = Expression(
@@ -107,8 +109,8 @@ class _InputFiller:
 
         self._staging = FillTable(journal)
         self.filled_cells = FilledCells(journal)
-        self._filler = Filler(self._templates, self.filled_cells, convert, is_elsewhere=is_other_input)
-        self.outline = Outline(self._stage_answers(manifest, shape.each, len(config.publishing.fill)))
+        self._filler = Filler(self._templates, self.filled_cells, convert, is_other_file=is_other_input)
+        self.outline = FillLayout(self._stage_answers(manifest, shape.each, len(config.publishing.fill)))
 
         self._written_rows = 0
         self._answered_rows = 0
@@ -118,14 +120,14 @@ class _InputFiller:
     def read_input(self, *, keep_types: bool, escape: bool) -> None:
         """Fill every row of the input, and stage the result. `escape` quotes cells that look like formulas."""
         context = self._session.context
-        position_name = format_of(self._source).place
+        position_name = detect_format(self._source).row_noun
         options = ReadOptions(
             self._reading.encoding, self._reading.delimiter, self._reading.sheet, self._expected_columns
         )
         for chunk in read_chunks(self._source, options):
-            context.interrupts.raise_if_any()
-            self.outline.learn(chunk)
-            for unit in units_of(chunk, 1):
+            context.interrupts.raise_if_interrupted()
+            self.outline.add_chunk(chunk)
+            for unit in split_chunk(chunk, 1):
                 if unit.problem:
                     context.observer.warn(
                         f"{position_name} {unit.line} of {self._input_name} is left out: {unit.problem}."
@@ -146,19 +148,23 @@ class _InputFiller:
             observer.warn(f"No row of {self._input_name} has an id that the output has. Check id or group.")
         if self._escaped_cells:
             observer.warn(
-                f"{count_of(self._escaped_cells, 'filled cell')} would be a formula in a spreadsheet, "
+                f"{format_count(self._escaped_cells, 'filled cell')} would be a formula in a spreadsheet, "
                 f"and got a leading quote. For a shop's import, pass {option_name('raw', True)}."
             )
-        observer.info(f"Wrote {count_of(self._written_rows, 'row')} to {file}, of which {self._changed_rows:,} changed")
+        observer.info(
+            f"Wrote {format_count(self._written_rows, 'row')} to {file}, of which {self._changed_rows:,} changed"
+        )
         if self._filler.left_alone:
             example = shorten(self._filler.first_left_alone, 120)
-            observer.info(f"Left the shop's own edit in {count_of(self._filler.left_alone, 'cell')}, such as {example}")
+            observer.info(
+                f"Left the shop's own edit in {format_count(self._filler.left_alone, 'cell')}, such as {example}"
+            )
         if waiting := count_rows(self._session.journal).statuses["waiting"]:
-            observer.info(f"Left out {count_of(waiting, 'text')} that no editor has approved yet")
+            observer.info(f"Left out {format_count(waiting, 'text')} that no editor has approved yet")
 
     def _stage_answers(self, manifest: Manifest, dimensions: list[str], template_count: int) -> list[str]:
         """Stage the output's answers by product, and return the headings to fill, in the order of their templates."""
-        columns = ["id", "content", "error_code", *(manifest.carried[name] for name in dimensions)]
+        columns = ["id", "content", "error_code", *(manifest.input_columns[name] for name in dimensions)]
         rows = (
             (row_id, content, dict(zip(dimensions, values, strict=True)))
             for table in read_tables(self._session.output_path, columns)
@@ -168,7 +174,7 @@ class _InputFiller:
         # The dicts serve as ordered sets.
         headings_by_template: list[dict[str, None]] = [{} for _ in range(template_count)]
         with self._session.journal.transaction():
-            for index, (product, answer) in enumerate(self._templates.answers(rows)):
+            for index, (product, answer) in enumerate(self._templates.prepare_answers(rows)):
                 self._staging.add_answer(product, index, answer)
                 for template_headings, heading in zip(headings_by_template, answer.headings, strict=True):
                     template_headings[heading] = None
@@ -177,38 +183,38 @@ class _InputFiller:
             raise JobError(f"[fill] would make {len(headings):,} columns, and the limit is {MAX_COLUMNS:,}.")
         return headings
 
-    def _stage_row(self, member: Member, *, keep_types: bool, escape: bool) -> None:
-        row = member.seen
+    def _stage_row(self, member: RowCells, *, keep_types: bool, escape: bool) -> None:
+        row = member.prompt_cells
         product = ""
         with suppress(RowError):
-            product = group_value(self._product_id, row)
-        index_in_product = self._staging.next_place(product)
+            product = group_key(self._product_id, row)
+        index_in_product = self._staging.next_index(product)
         if index_in_product and not self._ids_may_repeat:
             product = ""
 
-        changes = Fillings({}, {})
+        changes = CellChanges({}, {})
         if answers := self._staging.answers_for(product):
             self._answered_rows += 1
-            changes = self._filler.fill(row, product, index_in_product, answers, self.outline.filled)
+            changes = self._filler.fill(row, product, index_in_product, answers, self.outline.filled_columns)
         is_changed = any(changes)
         self._changed_rows += is_changed
         texts = changes.texts
         if escape:
-            texts = {column: escaped_cell(text) for column, text in texts.items()}
+            texts = {column: escape_formula(text) for column, text in texts.items()}
             self._escaped_cells += sum(text != changes.texts[column] for column, text in texts.items())
         if keep_types:
-            row = member.carried | {column: row.get(column) for column in self.outline.filled.values()}
+            row = member.output_cells | {column: row.get(column) for column in self.outline.filled_columns.values()}
         self._staging.add_row(product, FilledRow(row | changes.restored, texts), is_changed=is_changed)
 
     def _validate_columns(self) -> None:
         """Raise JobError if the input lacks a column that is needed, or if the id column would be overwritten."""
-        columns = self.outline.own_names
+        columns = self.outline.input_names
         input_name = self._input_name
         if not columns:
             raise JobError(f"{input_name} has no usable row.")
         finder = self._product_id.finder
-        finder.columns(dict.fromkeys(columns))
-        if missing := min(finder.missing, default=None):
+        finder.resolve(dict.fromkeys(columns))
+        if missing := min(finder.missing_names, default=None):
             raise JobError(
                 f'Rows are matched by "{missing}", and {input_name} has no such column. {suggest(missing, columns)}'
             )
@@ -217,5 +223,5 @@ class _InputFiller:
                 raise JobError(f"[fill] uses row.{name}, and {input_name} has no such column. {suggest(name, columns)}")
         for name in finder.names:
             column = find_column(name, columns)
-            if column in self.outline.filled.values():
+            if column in self.outline.filled_columns.values():
                 raise JobError(f'[fill] cannot write "{column}", since rows are matched by it.')

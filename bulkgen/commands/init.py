@@ -4,11 +4,11 @@ import re
 from typing import NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import printed
+from bulkgen.io.cells import format_value
 from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.columns import normalize_name
 from bulkgen.io.formats import read_chunks
-from bulkgen.io.sources import local_input
+from bulkgen.io.sources import fetch_input
 from bulkgen.output.parquet import read_manifest
 from bulkgen.prompts.render import REQUEST_COLUMNS
 
@@ -41,8 +41,8 @@ class InputSample(NamedTuple):
 
 
 def sample_input(name: str, options: ReadOptions) -> InputSample:
-    with local_input(name) as path:
-        chunk = next(read_chunks(path, options._replace(expected=("id", "sku", *REQUEST_COLUMNS))), None)
+    with fetch_input(name) as path:
+        chunk = next(read_chunks(path, options._replace(expected_columns=("id", "sku", *REQUEST_COLUMNS))), None)
         is_output = path.is_file() and read_manifest(path) is not None
     columns = _read_columns(name, chunk)
 
@@ -70,12 +70,12 @@ def _read_columns(input_name: str, chunk: RowChunk | None) -> dict[str, list[str
     """Return the cells of the chunk's valid rows as text, by column."""
     if not chunk:
         raise JobError(f"{input_name} has no usable row. It is empty.")
-    rows = [row for line, row in zip(chunk.lines, chunk.rows, strict=True) if line not in chunk.problems]
+    rows = [row for line, row in zip(chunk.line_numbers, chunk.rows, strict=True) if line not in chunk.problems]
     if not rows:
         reason = next((f"Line {line}: {problem}." for line, problem in chunk.problems.items()), "It is empty.")
         raise JobError(f"{input_name} has no usable row. {reason}")
     names = dict.fromkeys(name for row in rows for name in row)
-    return {name: [printed(row.get(name)) for row in rows] for name in names}
+    return {name: [format_value(row.get(name)) for row in rows] for name in names}
 
 
 def _find_columns(columns: dict[str, list[str]], normalized_names: tuple[str, ...]) -> list[str]:

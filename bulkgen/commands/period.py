@@ -48,7 +48,7 @@ def _parse_time(option: str, text: str, now: float) -> datetime:
     with suppress(ValueError, OverflowError):
         # An age needs a unit, so that a year such as 2026 is not read as a number of seconds.
         if text.strip()[-1:].isalpha():
-            return datetime.fromtimestamp(now, UTC) - timedelta(seconds=parsers.duration(text))
+            return datetime.fromtimestamp(now, UTC) - timedelta(seconds=parsers.parse_duration(text))
     raise JobError(
         f'{option_name(option)} must be a date (2026-03-31), a time (2026-03-31T06:00Z) or an age (24h), not "{text}".'
     )

@@ -11,21 +11,21 @@ from bulkgen.plan.guard import check_guard
 from bulkgen.plan.planner import Plan, build_plan
 from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.prepare import prepare_job
-from bulkgen.providers.endpoints import profile_for
+from bulkgen.providers.endpoints import primary_profile
 from bulkgen.results import PlanResult
 from bulkgen.runtime import Observer
-from bulkgen.state.dedupe import repeats_among_queued
+from bulkgen.state.dedupe import count_queued_duplicates
 
 
 def plan_job(session: Session, config: JobConfig) -> PlanResult:
     """Plan a run without committing the plan, and return its counts and estimates."""
     journal = session.journal
-    profile = profile_for(config)
+    profile = primary_profile(config)
     with open_plan(session, config, render_all=False) as plan:
         require_bounded_batches(plan)
         counts = plan.counts
         request = first_request(plan)
-        repeats = counts.repeats if config.costs.dedupe else repeats_among_queued(journal)
+        repeats = counts.repeats if config.costs.dedupe else count_queued_duplicates(journal)
         expected = estimate(plan, journal)
         return PlanResult(
             rows=plan.input_summary.rows,
@@ -48,7 +48,7 @@ def plan_job(session: Session, config: JobConfig) -> PlanResult:
             in_batches=counts.in_batches,
             guard=check_guard(plan, journal, session.output_path),
             first_problem=plan.staging.first_problem(),
-            first_request=plan.prepared.body_of(request, [], profile) if request else None,
+            first_request=plan.prepared.build_body(request, [], profile) if request else None,
         )
 
 
@@ -59,9 +59,9 @@ def open_plan(session: Session, config: JobConfig, *, render_all: bool, warn: bo
     `render_all` renders the clean rows too. `warn` reports likely mistakes in the job to the observer.
     """
     journal = session.journal
-    check_cancelled = session.context.interrupts.raise_if_any
+    check_cancelled = session.context.interrupts.raise_if_interrupted
     with prepare_job(config, journal, check_cancelled) as prepared:
         fingerprint = Fingerprint(prepared, journal.state())
-        with build_plan(prepared, fingerprint, journal, check_cancelled, renders_all=render_all) as plan:
+        with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=render_all) as plan:
             check_job(prepared, plan.input_summary, session.context.observer if warn else Observer())
             yield plan

@@ -11,7 +11,7 @@ from bulkgen.commands.session import Session
 from bulkgen.commands.show import load_answer
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.arrow import python_values
-from bulkgen.io.columns import free_names
+from bulkgen.io.columns import make_unique_names
 from bulkgen.output.schema_columns import build_schema_columns
 from bulkgen.plan.commit import commit_preview
 from bulkgen.plan.estimate import estimate
@@ -25,7 +25,7 @@ from bulkgen.runtime import never_cancelled
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 
 class SampledRow(NamedTuple):
@@ -55,8 +55,10 @@ def preview_job(session: Session, config: JobConfig, credentials: list[Credentia
     context = session.context
     profile = credentials[0].profile
     with open_plan(session, config, render_all=True) as plan:
-        context.interrupts.raise_if_any()
-        positions = sorted(plan.table.spread(rows) if isinstance(rows, int) else plan.table.positions_of(rows))
+        context.interrupts.raise_if_interrupted()
+        positions = sorted(
+            plan.table.sample_positions(rows) if isinstance(rows, int) else plan.table.find_positions(rows)
+        )
         inputs = _read_inputs(plan, positions)
 
         with journal.transaction():
@@ -78,7 +80,7 @@ def preview_job(session: Session, config: JobConfig, credentials: list[Credentia
             stop_message=sent.stop.message if sent.stop else None,
             _table=_build_table(plan, results, inputs),
         )
-        total_requests = plan.staging.requests_for_all(dedupe=config.costs.dedupe)
+        total_requests = plan.staging.count_requests(dedupe=config.costs.dedupe)
         price_factor = 1.0
         if config.batches.batch:
             price_factor = Prices(config, profile, in_batches=True).batch_factor(config.prompts.model or "")
@@ -101,11 +103,11 @@ def _read_inputs(plan: Plan, positions: list[int]) -> Any:
 
 def _load_rows(plan: Plan, journal: Journal, positions: list[int], inputs: Any) -> list[SampledRow]:
     columns = {name: python_values(inputs[name]) for name in plan.input_summary.columns_used}
-    loader = HistoryLoader(plan.prepared, journal, plan.staging, plan.pool, never_cancelled)
+    loader = HistoryLoader(plan.prepared, journal, plan.staging, plan.shared_requests, never_cancelled)
     rows = []
-    for index, joined in enumerate(loader.join([plan.staging.at(position) for position in positions])):
-        history = joined.today
-        summaries = history.own.attempts if history.own else []
+    for index, joined in enumerate(loader.load([plan.staging.row_at(position) for position in positions])):
+        history = joined.current
+        summaries = history.current_link.attempts if history.current_link else []
         attempts = [journal.attempt(summary.attempt) for summary in summaries]
         cells = {name: values[index] for name, values in columns.items()}
         rows.append(SampledRow(_describe_row(history, plan, journal), cells, attempts))
@@ -117,11 +119,11 @@ def _describe_row(history: RowHistory, plan: Plan, journal: Journal) -> PreviewR
     decision = decide(history, plan.prepared.rules)
     if failure := decision.failure:
         return PreviewRow(id=row_id, status="failed", error_code=failure.code, error_message=failure.message)
-    answer = None if decision.send else load_answer(journal, decision.answer)
+    answer = None if decision.should_send else load_answer(journal, decision.answer)
     if answer is None:
         return PreviewRow(id=row_id, status="pending")
     schema = plan.prepared.code.validators.schema
-    fields = schema.find(answer.text or "").value if schema else None
+    fields = schema.parse_answer(answer.text or "").value if schema else None
     return PreviewRow(id=row_id, status="ok", content=answer.text, tool_calls=answer.tool_calls, fields=fields)
 
 
@@ -144,7 +146,7 @@ def _build_table(plan: Plan, rows: list[PreviewRow], inputs: Any) -> Any:
         "id": [row.id for row in rows],
         "status": [row.status for row in rows],
         "content": [row.content for row in rows],
-        "tool_calls": [json_text(row.tool_calls) if row.tool_calls else None for row in rows],
+        "tool_calls": [to_json_text(row.tool_calls) if row.tool_calls else None for row in rows],
         "error_code": [row.error_code for row in rows],
         "error_message": [row.error_message for row in rows],
     }
@@ -152,13 +154,13 @@ def _build_table(plan: Plan, rows: list[PreviewRow], inputs: Any) -> Any:
 
     if schema := plan.prepared.code.validators.schema:
         columns = build_schema_columns(schema.document)
-        answers = [schema.fields_in(row.content or "") or {} for row in rows]
-        for name, column_name in free_names(columns, arrays, "output_").items():
+        answers = [schema.parse_fields(row.content or "") or {} for row in rows]
+        for name, column_name in make_unique_names(columns, arrays, "output_").items():
             column = columns[name]
             arrays[column_name] = pa.array([column.convert(answer.get(name)) for answer in answers], column.type)
 
-    omitted = {STATE_COLUMN, "id"} if plan.output_spec(0).has_own_id_column else {STATE_COLUMN}
+    omitted = {STATE_COLUMN, "id"} if plan.output_spec(0).ids_from_id_column else {STATE_COLUMN}
     input_names = [name for name in inputs.column_names if name not in omitted]
-    for name, column_name in free_names(input_names, arrays, "input_").items():
+    for name, column_name in make_unique_names(input_names, arrays, "input_").items():
         arrays[column_name] = inputs[name]
     return pa.table(arrays)

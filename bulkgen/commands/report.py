@@ -29,9 +29,9 @@ from bulkgen.output.parquet import read_tables
 from bulkgen.records import Attempt, Json, Manifest, Run, Shape, UsageTotals
 from bulkgen.state.counts import count_rows
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.ledger import attempts_of, spending
-from bulkgen.state.output_rows import Change, changed_rows, news_at
-from bulkgen.text import count_of
+from bulkgen.state.ledger import attempts_for_run, usage_by_run
+from bulkgen.state.output_rows import Change, count_changed_rows, index_changes
+from bulkgen.text import format_count
 
 SAMPLE_SIZE = 20_000
 MAX_INTERVALS = 48
@@ -76,7 +76,7 @@ def write_report(session: Session, file: str | None) -> str:
 def _build_report(session: Session) -> Report:
     counts = count_rows(session.journal)
     invocation = session.last_invocation
-    runs = spending(session.journal, live=session.is_running)
+    runs = usage_by_run(session.journal, live=session.is_running)
     paid_runs = [(run, totals) for run, totals in runs if totals.requests]
     last_sending_run = next((run for run, _ in reversed(paid_runs) if run.command != "restore"), None)
 
@@ -105,7 +105,7 @@ def _build_timeline(session: Session, run: Run) -> Timeline:
     latencies_s = _Reservoir()
     started_at = None
     interval_s = MIN_INTERVAL_S
-    for attempt in attempts_of(session.journal, run, live=session.is_running):
+    for attempt in attempts_for_run(session.journal, run, live=session.is_running):
         started_at = started_at or attempt.started_at
         elapsed_s = max(0, attempt.started_at - started_at)
         while elapsed_s / interval_s >= MAX_INTERVALS:
@@ -146,7 +146,7 @@ def _sample_answer_lengths(session: Session) -> list[float]:
 
 def _select_rows(session: Session, manifest: Manifest) -> ReportRows:
     """Compress the output's rows into `MAX_BYTES`, first by truncating their texts and then by leaving rows out."""
-    rows = ReportRows(changed_in_run=max(changed_rows(session.journal), default=0))
+    rows = ReportRows(changed_in_run=max(count_changed_rows(session.journal), default=0))
     for table in read_tables(session.output_path, ["status"]):
         rows.statuses.update(table["status"].to_pylist())
     builder = _CardBuilder(session, manifest, rows.changed_in_run)
@@ -190,25 +190,29 @@ class _CardBuilder:
     def __init__(self, session: Session, manifest: Manifest, changed_in_run: int) -> None:
         journal = session.journal
         self._session = session
-        self._optional_columns = manifest.optional
+        self._optional_columns = manifest.optional_columns
         self._schema = load_last_schema(journal)
         self._filled = FilledCells(journal)
-        self._find_changes = news_at(journal, changed_in_run)
+        self._find_changes = index_changes(journal, changed_in_run)
         # After a first run every row is new, so marking them would say nothing.
-        self.shows_changes = len(changed_rows(journal)) > 1 or any(run.command == "restore" for run in journal.runs())
+        self.shows_changes = len(count_changed_rows(journal)) > 1 or any(
+            run.command == "restore" for run in journal.runs()
+        )
 
         # The columns that prompts use come first. A column that only repeats the id is left out.
         shape = manifest.last_run.shape or Shape()
         id_column = None if shape.each else shape.id or shape.group
         used = manifest.last_run.columns_used or ()
-        names = sorted((name for name in manifest.carried if name != id_column), key=lambda name: name not in used)
-        self._input_columns = {name: manifest.carried[name] for name in names}
+        names = sorted(
+            (name for name in manifest.input_columns if name != id_column), key=lambda name: name not in used
+        )
+        self._input_columns = {name: manifest.input_columns[name] for name in names}
 
     def build_cards(self, group: RowGroup, max_length: int) -> Iterator[Card]:
         start = 1
         columns = [*CARD_COLUMNS, *self._optional_columns, *self._input_columns.values()]
         for table in read_tables(self._session.output_path, columns):
-            self._session.context.interrupts.raise_if_any()
+            self._session.context.interrupts.raise_if_interrupted()
             changes = self._find_changes(start, start + table.num_rows) if self.shows_changes else {}
             indexes = [
                 index
@@ -223,8 +227,8 @@ class _CardBuilder:
 
     def _build_card(self, position: int, row: Json, change: Change | None, max_length: int) -> Card:
         cells = {name: row[column] for name, column in self._input_columns.items()}
-        inputs = format_inputs(self._filled.unmasked(row["id"], cells), max_length)
-        notes = [count_of(row["total_tokens"], "token")] if row["total_tokens"] else []
+        inputs = format_inputs(self._filled.original_inputs(row["id"], cells), max_length)
+        notes = [format_count(row["total_tokens"], "token")] if row["total_tokens"] else []
         # Request ids are random, so they do not compress and would take more room than the shortest texts.
         if row["request_id"] and (row["error_code"] or max_length > TEXT_LENGTHS[-1]):
             notes.append(truncate(row["request_id"], 200))
@@ -251,7 +255,7 @@ class _CardBuilder:
         text = self._session.journal.attempt(attempt).text
         if text is None:
             return "(pruned)"
-        return self._schema.find(text).text if self._schema else text
+        return self._schema.parse_answer(text).text if self._schema else text
 
 
 def _classify_row(error_code: str | None, has_changed: bool) -> RowGroup:

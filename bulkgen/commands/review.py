@@ -6,18 +6,25 @@ from pathlib import Path
 
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.errors import JobError
-from bulkgen.io.chunks import Counted
-from bulkgen.io.storage import storage_for
+from bulkgen.io.chunks import CountingIterable
+from bulkgen.io.storage import get_storage
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs
-from bulkgen.output.parquet import CarriedByOutput
-from bulkgen.output.restore import restore
-from bulkgen.output.review_cells import TextCells
+from bulkgen.output.parquet import InputColumnsReader
+from bulkgen.output.restore import restore_journal
+from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewImporter
-from bulkgen.output.review_sheet import NoSheetError, Reviewable, ReviewLine, output_mark, read_sheet, write_sheet
-from bulkgen.state.database import temporary
+from bulkgen.output.review_sheet import (
+    NotAReviewSheetError,
+    ReviewItem,
+    ReviewSelector,
+    hash_output_identity,
+    read_sheet,
+    write_sheet,
+)
+from bulkgen.state.database import open_temporary
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history
-from bulkgen.text import count_of
+from bulkgen.text import format_count
 
 SHEET_SUFFIXES = (".xlsx", ".csv")
 PAGE_SUFFIXES = (".html", ".htm")
@@ -35,11 +42,11 @@ def write_review(session: Session, file: str, *, with_decided: bool) -> None:
     with _open_journal_matching_output(session) as journal:
         session.files.validate_destination(file)
         manifest = session.require_output_with_ids()
-        cells = TextCells(load_last_schema(journal))
+        cells = AnswerCells(load_last_schema(journal))
         used = manifest.last_run.columns_used
-        input_names = [name for name in manifest.carried if used is None or name in used]
-        inputs = (row for _, row in CarriedByOutput(session.output_path, manifest).rows(input_names))
-        lines = Counted(Reviewable(journal, cells, output).lines(inputs, with_decided=with_decided))
+        input_names = [name for name in manifest.input_columns if used is None or name in used]
+        inputs = (row for _, row in InputColumnsReader(session.output_path, manifest).rows(input_names))
+        lines = CountingIterable(ReviewSelector(journal, cells, output).select(inputs, include_decided=with_decided))
         if suffix in PAGE_SUFFIXES:
             from bulkgen.output.pages.layout import write_page  # Jinja is slow to load
 
@@ -47,15 +54,15 @@ def write_review(session: Session, file: str, *, with_decided: bool) -> None:
             # The browser stores the editor's work under the token.
             page = {
                 "name": Path(output).stem,
-                "token": output_mark(manifest.last_run, output),
+                "token": hash_output_identity(manifest.last_run, output),
                 "headings": cells.headings,
             }
             write_page(file, "review.html", [cards], page=page, text_count=cards.card_count)
         else:
             _require_no_unapplied_decisions(file, session.journal, cells, output)
-            with storage_for(file).replacing() as temporary_path:
+            with get_storage(file).replace() as temporary_path:
                 write_sheet(temporary_path, suffix, input_names, cells, lines)
-    session.context.observer.info(f"Wrote {count_of(lines.count, 'text')} to {file}")
+    session.context.observer.info(f"Wrote {format_count(lines.count, 'text')} to {file}")
 
 
 @contextmanager
@@ -65,42 +72,42 @@ def _open_journal_matching_output(session: Session) -> Iterator[Journal]:
     During a run, or after a kill, the real journal has texts whose inputs are not in the output yet.
     """
     manifest = session.require_output()
-    if not session.journal.state().has_unpublished_rows:
+    if not session.journal.state().has_unwritten_rows:
         yield session.journal
         return
-    with temporary() as journal:
-        restore(journal, session.output_path, manifest, session.context.clock.wall())
+    with open_temporary() as journal:
+        restore_journal(journal, session.output_path, manifest, session.context.clock.wall())
         yield journal
 
 
-def _require_no_unapplied_decisions(file: str, journal: Journal, cells: TextCells, output: str) -> None:
+def _require_no_unapplied_decisions(file: str, journal: Journal, cells: AnswerCells, output: str) -> None:
     """Raise JobError if replacing this file could lose an editor's work."""
-    with storage_for(file).fetched() as path:
+    with get_storage(file).fetch() as path:
         if not (path.is_file() and path.stat().st_size):
             return
         try:
             lines = list(read_sheet(path, cells))
-        except NoSheetError:
+        except NotAReviewSheetError:
             return
         except JobError as error:
             raise JobError(
                 f"{file} may hold an editor's work, and is left alone. {error} Or name another file."
             ) from None
     importer = ReviewImporter(journal, cells, output)
-    row_numbers = importer.row_numbers(lines)
+    row_numbers = importer.find_row_numbers(lines)
     for line in lines:
-        number = row_numbers.get(line.seen.row) if line.seen else None
+        number = row_numbers.get(line.token.row_hash) if line.token else None
         row = next(load_history(journal, [number])) if number else None
-        decision = importer.rule_on(line, row)
+        decision = importer.evaluate(line, row)
         if decision.kind and (decision.kind != "outdated" or decision.text):
             raise JobError(
-                f"{file} holds decisions that are not applied, as on line {line.line}, and is left alone. "
+                f"{file} holds decisions that are not applied, as on line {line.number}, and is left alone. "
                 "Apply it, or name another file."
             )
 
 
-def _build_card(position: int, line: ReviewLine, cells: TextCells) -> Card:
-    panels = [Panel(fields=list(zip(cells.headings, cells.of(line.text), strict=True)), error=line.remark)]
-    if line.replaces:
-        panels.append(build_panel("It replaces", line.replaces, has_fields=cells.headings != ["content"]))
-    return Card(position, line.id, format_inputs(line.inputs), panels, token=str(line.seen))
+def _build_card(position: int, line: ReviewItem, cells: AnswerCells) -> Card:
+    panels = [Panel(fields=list(zip(cells.headings, cells.to_cells(line.text), strict=True)), error=line.remark)]
+    if line.previous_text:
+        panels.append(build_panel("It replaces", line.previous_text, has_fields=cells.headings != ["content"]))
+    return Card(position, line.id, format_inputs(line.inputs), panels, token=str(line.token))

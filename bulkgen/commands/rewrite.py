@@ -4,12 +4,12 @@ from itertools import zip_longest
 
 from bulkgen.commands.files import resolve_against_output
 from bulkgen.commands.session import Session, load_last_schema
-from bulkgen.output.parquet import CarriedByOutput, optional_columns, read_listing
+from bulkgen.output.parquet import InputColumnsReader, read_request_hashes, select_optional_columns
 from bulkgen.output.tables import JobPaths, OutputSpec
 from bulkgen.output.writer import write_output
 from bulkgen.results import EXIT_FAILED_ROWS
 from bulkgen.state.journal import Journal
-from bulkgen.state.queries import listing
+from bulkgen.state.queries import current_ids_and_hashes
 
 
 def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
@@ -18,10 +18,10 @@ def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
     files = session.files
     manifest = session.require_output()
     job_state = journal.state()
-    if not job_state.is_amended:
+    if not job_state.has_unwritten_changes:
         return
     # The input's columns are copied from the last output, so its rows must be for exactly the same requests.
-    row_pairs = zip_longest(listing(journal), read_listing(session.output_path))
+    row_pairs = zip_longest(current_ids_and_hashes(journal), read_request_hashes(session.output_path))
     if any(in_journal != in_output for in_journal, in_output in row_pairs):
         session.context.observer.warn(
             f"The last run was cut off before it wrote its rows. This is kept in {files.journal}, "
@@ -30,19 +30,19 @@ def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
         return
     spec = OutputSpec(
         JobPaths(resolve_against_output(files.output, manifest.input), files.output, files.journal),
-        CarriedByOutput(session.output_path, manifest),
+        InputColumnsReader(session.output_path, manifest),
         load_last_schema(journal),
-        optional_columns(
+        select_optional_columns(
             job_state.last_run.rules.review,
-            dedupe="shared_with" in manifest.optional,
+            dedupe="shared_with" in manifest.optional_columns,
             has_endpoints=bool(job_state.last_run.endpoints),
-            has_logprobs="token_logprobs" in manifest.optional,
+            has_logprobs="token_logprobs" in manifest.optional_columns,
         ),
         has_ids=manifest.has_ids,
     )
     # A preview's answers count only once a run has planned their rows, and a run would skip a row that is clean.
     is_final = mark_clean and not _has_preview_since_last_run(journal)
-    check_cancelled = session.context.interrupts.watch_on_upload()
+    check_cancelled = session.context.interrupts.create_upload_cancel_check()
     write_output(spec, session.storage, session.output_path, check_cancelled, is_final=is_final)
 
 

@@ -18,7 +18,7 @@ from bulkgen.commands.run_records import close_run
 from bulkgen.commands.sending import create_checkpointer, save_send_result, send_queued
 from bulkgen.commands.session import Session
 from bulkgen.commands.status import summarize, summarize_endpoints
-from bulkgen.config.parsers import Share
+from bulkgen.config.parsers import CountOrPercent
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import BulkgenError, JobError, LockedError, suggest
 from bulkgen.io.storage import is_remote
@@ -27,20 +27,22 @@ from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import check_guard
 from bulkgen.plan.planner import Plan, build_plan
 from bulkgen.plan.preflight import check_job, require_bounded_batches
-from bulkgen.plan.prepare import Cancel, PreparedJob, Retry, prepare_job
+from bulkgen.plan.prepare import CancelOptions, PreparedJob, RetrySelection, prepare_job
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.records import Run, UsageTotals
 from bulkgen.results import EXIT_FAILED_ROWS, Summary
-from bulkgen.runtime import EXIT_BY_STOP, RunContext, Stop, StoppedEarlyError
+from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON, RunContext, Stop, StoppedEarlyError
 from bulkgen.send import stops
 from bulkgen.send.stops import SendResult
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import RowCounts, count_rows
 from bulkgen.state.ledger import close_killed_runs
-from bulkgen.text import count_of
+from bulkgen.text import format_count
 
 
-def run_job(session: Session, config: JobConfig, credentials: list[Credentials], retry: Retry | None = None) -> Summary:
+def run_job(
+    session: Session, config: JobConfig, credentials: list[Credentials], retry: RetrySelection | None = None
+) -> Summary:
     """Run the job, or with `retry`, send the rows that it selects again."""
     runner = Runner(session, config, credentials, retry=retry)
     try:
@@ -50,15 +52,17 @@ def run_job(session: Session, config: JobConfig, credentials: list[Credentials],
         raise
 
 
-def add_exit_status(summary: Summary, stop: Stop | None, max_failed: Share | None, context: RunContext) -> Summary:
+def add_exit_status(
+    summary: Summary, stop: Stop | None, max_failed: CountOrPercent | None, context: RunContext
+) -> Summary:
     """Return the summary with its duration, its exit code and its reason for stopping."""
     summary = replace(summary, seconds=round(context.elapsed_s(), 3))
     if context.interrupts.count:
         stop = stops.SIGNAL
     if stop:
-        exit_code = context.interrupts.exit_code if stop.reason == "signal" else EXIT_BY_STOP[stop.reason]
+        exit_code = context.interrupts.exit_code if stop.reason == "signal" else EXIT_CODE_BY_STOP_REASON[stop.reason]
         return replace(summary, stopped=stop.reason, stop_message=stop.message, exit_code=exit_code)
-    if max_failed is not None and summary.failed > max_failed.of(summary.rows):
+    if max_failed is not None and summary.failed > max_failed.resolve(summary.rows):
         return replace(summary, exit_code=EXIT_FAILED_ROWS)
     return summary
 
@@ -72,8 +76,8 @@ class Runner:
         config: JobConfig,
         credentials: list[Credentials],
         *,
-        retry: Retry | None = None,
-        cancel: Cancel | None = None,
+        retry: RetrySelection | None = None,
+        cancel: CancelOptions | None = None,
     ) -> None:
         self._session = session
         self._journal = session.journal
@@ -91,7 +95,7 @@ class Runner:
         self._row_counts: RowCounts | None = None
 
     def run(self) -> Summary:
-        check_cancelled = self._context.interrupts.raise_if_any
+        check_cancelled = self._context.interrupts.raise_if_interrupted
         try:
             with prepare_job(self._config, self._journal, check_cancelled, self._retry, self._cancel) as prepared:
                 result = self._plan_and_send(prepared)
@@ -101,27 +105,27 @@ class Runner:
 
     def collect_ended_batches(self) -> None:
         """Collect the batches that have ended. A refused run does this, since providers keep results only briefly."""
-        if BatchStore(self._journal).open():
-            from bulkgen.send.batch.runner import collect_ended  # aiohttp is slow to load
+        if BatchStore(self._journal).open_batches():
+            from bulkgen.send.batch.runner import collect_ended_batches  # aiohttp is slow to load
 
             close_killed_runs(self._journal)
             credentials = self._credentials[0]
             run = self._journal.start_run(self._command, credentials.profile.name, self._context.clock.wall())
-            collect_ended(self._config, credentials, self._journal, run, self._context)
+            collect_ended_batches(self._config, credentials, self._journal, run, self._context)
 
     def _plan_and_send(self, prepared: PreparedJob) -> SendResult:
         journal = self._journal
         fingerprint = Fingerprint(prepared, journal.state())
         is_unchanged = fingerprint.has_same_source and self._session.is_output_intact
-        if is_unchanged and fingerprint.tells_all and not self._retry:
+        if is_unchanged and fingerprint.is_complete and not self._retry:
             check_job(prepared, journal.state().input_summary, self._context.observer)
             return self._keep_output()
 
         check_cancelled = self._context.check_cancelled
-        with build_plan(prepared, fingerprint, journal, check_cancelled, renders_all=bool(self._retry)) as plan:
-            source_fingerprint = fingerprint.source_as_scanned()
+        with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=bool(self._retry)) as plan:
+            source_fingerprint = fingerprint.verified_source_fingerprint()
             self._validate_plan(plan)
-            if is_unchanged and source_fingerprint and not (plan.counts.to_send or plan.counts.differing):
+            if is_unchanged and source_fingerprint and not (plan.counts.to_send or plan.counts.journal_changes):
                 return self._keep_output()
             with journal.transaction():
                 run = self._start_run()
@@ -129,10 +133,10 @@ class Runner:
             result = self._send_and_write_output(plan, run)
 
         self._row_counts = count_rows(journal)
-        if not (self._row_counts.owed or BatchStore(journal).all()):
+        if not (self._row_counts.to_send or BatchStore(journal).all()):
             # Nothing is left to do, so the next run can end at once if its job and its input are the same.
             with journal.update_state() as job_state:
-                job_state.published_source = source_fingerprint
+                job_state.source_fingerprint = source_fingerprint
         return result
 
     def _validate_plan(self, plan: Plan) -> None:
@@ -141,13 +145,13 @@ class Runner:
         check_job(plan.prepared, plan.input_summary, observer)
         require_bounded_batches(plan)
         if self._retry:
-            for code in sorted(self._retry.codes - plan.counts.codes):
-                observer.warn(f'No row to send failed as "{code}". {suggest(code, plan.counts.codes)}')
+            for code in sorted(self._retry.codes - plan.counts.error_codes):
+                observer.warn(f'No row to send failed as "{code}". {suggest(code, plan.counts.error_codes)}')
         for row_id in plan.counts.edited_ids:
             observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
         if refusal := check_guard(plan, self._journal, self._session.output_path):
             raise JobError(refusal)
-        self._context.interrupts.raise_if_any()
+        self._context.interrupts.raise_if_interrupted()
 
     def _start_run(self) -> Run:
         with self._journal.update_state() as job_state:
@@ -163,16 +167,16 @@ class Runner:
         except Exception as error:
             # The journal of a remote output may vanish with its container, so upload what has been paid for.
             can_upload = is_remote(self._session.files.output) and not isinstance(error, LockedError)
-            if can_upload and (self._journal.next_attempt() > run.first_attempt or self._config.batches.batch):
+            if can_upload and (self._journal.next_attempt_number() > run.first_attempt or self._config.batches.batch):
                 with suppress(BulkgenError):
-                    checkpointer.publish_patiently()
+                    checkpointer.write_with_retries()
             raise
-        self._journal.require_in_place()
-        checkpointer.publish_patiently()
+        self._journal.require_file_present()
+        checkpointer.write_with_retries()
         if BatchStore(self._journal).all():
-            from bulkgen.send.batch.runner import delete_leftovers  # aiohttp is slow to load
+            from bulkgen.send.batch.runner import delete_batch_files  # aiohttp is slow to load
 
-            delete_leftovers(self._config, self._credentials[0], self._journal, self._context)
+            delete_batch_files(self._config, self._credentials[0], self._journal, self._context)
         return result
 
     def _keep_output(self) -> SendResult:
@@ -196,14 +200,14 @@ class Runner:
         summary = replace(
             summarize(self._session, result.totals, counts),
             endpoints=summarize_endpoints(endpoint_names, result.totals, result.retired or {}),
-            pace=result.pace or {},
+            pace=result.rate_limits or {},
         )
         max_failed = None if self._cancel else self._config.reruns.max_failed
         summary = add_exit_status(summary, result.stop, max_failed, self._context)
 
         message = summary.stop_message
         if summary.exit_code == EXIT_FAILED_ROWS:
-            message = f"{count_of(summary.failed, 'row')} failed."
+            message = f"{format_count(summary.failed, 'row')} failed."
         close_run(self._journal, self._journal.runs()[-1], summary.exit_code, message, self._context.clock.wall())
         if summary.stopped:
             return summary

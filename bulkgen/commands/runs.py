@@ -5,17 +5,17 @@ from datetime import UTC, datetime
 from bulkgen.commands.session import Session
 from bulkgen.records import Run, UsageTotals
 from bulkgen.results import RunInfo
-from bulkgen.runtime import EXIT_BY_STOP
-from bulkgen.state.ledger import spending
-from bulkgen.state.output_rows import changed_rows
+from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
+from bulkgen.state.ledger import usage_by_run
+from bulkgen.state.output_rows import count_changed_rows
 
 KILLED_MESSAGE = "It was killed, or its machine went down."
 
 
 def list_runs(session: Session) -> list[RunInfo]:
     """List the runs, oldest first."""
-    changed = changed_rows(session.journal)
-    runs = spending(session.journal, live=session.is_running)
+    changed = count_changed_rows(session.journal)
+    runs = usage_by_run(session.journal, live=session.is_running)
     active_run = runs[-1][0] if runs and session.is_running else None
     return [_describe_run(run, totals, changed.get(run.number, 0), is_active=run is active_run) for run, totals in runs]
 
@@ -30,7 +30,7 @@ def _describe_run(run: Run, totals: UsageTotals, changed: int, *, is_active: boo
     exit_code = run.exit_code
     if exit_code is None and not run.is_open:
         # Format 1 did not store exit codes, but it did store the reason for a stop.
-        exit_code = EXIT_BY_STOP.get(run.stopped or "")
+        exit_code = EXIT_CODE_BY_STOP_REASON.get(run.stopped or "")
     return RunInfo(
         run=run.number,
         command=run.command,

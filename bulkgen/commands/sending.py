@@ -7,15 +7,15 @@ from pathlib import Path
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.session import Session, open_session
 from bulkgen.config.settings import JobConfig
-from bulkgen.io.formats import format_of
+from bulkgen.io.formats import detect_format
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.plan.planner import Plan
-from bulkgen.providers.endpoints import Credentials, endpoint_configs, load_credentials, proxy_for
-from bulkgen.providers.profiles import url_of
+from bulkgen.providers.endpoints import Credentials, endpoint_configs, find_proxy, load_credentials
+from bulkgen.providers.profiles import build_url
 from bulkgen.records import Run, UsageTotals
 from bulkgen.runtime import RunContext
-from bulkgen.send.budget import next_period
+from bulkgen.send.budget import next_period_start
 from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.stops import SendResult
 from bulkgen.state.batches import BatchStore
@@ -39,10 +39,10 @@ def load_job_credentials(config: JobConfig) -> list[Credentials]:
     This also raises JobError for an unreadable input or a bad proxy, which can be found before taking the lock.
     """
     if is_rereadable(config.files.input) and not is_remote(config.files.input):
-        format_of(Path(config.files.input))
+        detect_format(Path(config.files.input))
     endpoints = endpoint_configs(config)
     for endpoint in endpoints:
-        proxy_for(url_of(endpoint.profile, ""))
+        find_proxy(build_url(endpoint.profile, ""))
     return [load_credentials(endpoint) for endpoint in endpoints]
 
 
@@ -58,12 +58,12 @@ def send_queued(
     journal = session.journal
     context = session.context
     result = SendResult(UsageTotals())
-    if row_count or (run.command != "preview" and BatchStore(journal).open()):
+    if row_count or (run.command != "preview" and BatchStore(journal).open_batches()):
         from bulkgen.send.scheduler import send_rows  # aiohttp is slow to load
 
         result = send_rows(plan, journal, run, credentials, context, checkpointer, row_count)
     if result.stop and result.stop.reason == "budget":
-        run.budget_renews_at = next_period(plan.prepared.config.costs.budget_per, context.clock.wall())
+        run.budget_renews_at = next_period_start(plan.prepared.config.costs.budget_per, context.clock.wall())
     save_send_result(journal, run, result, context.clock.wall())
     return result
 

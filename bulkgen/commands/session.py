@@ -16,14 +16,14 @@ from bulkgen.config.invocation import has_path_flags
 from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.io.storage import Storage, hold_lock, is_remote, storage_for
-from bulkgen.output.checksum import verified_checksum, was_changed
-from bulkgen.output.parquet import read_manifest, was_an_output
-from bulkgen.output.restore import restore
+from bulkgen.io.storage import Storage, get_storage, hold_lock, is_remote
+from bulkgen.output.checksum import is_modified, read_verified_checksum
+from bulkgen.output.parquet import looks_like_output, read_manifest
+from bulkgen.output.restore import restore_journal
 from bulkgen.records import Invocation, Manifest
 from bulkgen.runtime import RunContext
 from bulkgen.state.counts import record_unwritten_answers
-from bulkgen.state.database import has_journal, open_to_read, open_to_write, temporary
+from bulkgen.state.database import has_journal, open_temporary, open_to_read, open_to_write
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import close_killed_runs
 from bulkgen.validation.schema import Schema
@@ -63,7 +63,7 @@ class Session:
         """Return the output's manifest. Raise JobError if the output is missing or has been changed."""
         if not self.output_path.exists():
             raise self.missing_output_error()
-        if self.manifest is None or was_changed(self.output_path):
+        if self.manifest is None or is_modified(self.output_path):
             raise JobError(f"{self.files.output} was changed or damaged. Run the job, which writes it anew.")
         return self.manifest
 
@@ -89,7 +89,7 @@ def open_session(config: JobConfig, context: RunContext) -> Iterator[Session]:
 @contextmanager
 def open_session_to_amend(job: JobConfig | str, context: RunContext) -> Iterator[Session]:
     """Lock and open a job that has already been run. `job` is its config, or the path of its output."""
-    with storage_for(_output_name(job)).fetched() as output_path:
+    with get_storage(_output_name(job)).fetch() as output_path:
         files = locate_files(job, output_path, read_manifest(output_path))
     config = job if isinstance(job, JobConfig) else JobConfig()
     with _open_locked(files, config.files.lease, context) as session:
@@ -102,8 +102,8 @@ def open_session_to_plan(config: JobConfig, context: RunContext) -> Iterator[Ses
     """Open whatever history the job has, which may be none, without writing anything."""
     validate_locations(config.files)
     files = JobFiles.from_config(config)
-    storage = storage_for(files.output)
-    with storage.fetched(context.interrupts.raise_if_any) as output_path:
+    storage = get_storage(files.output)
+    with storage.fetch(context.interrupts.raise_if_interrupted) as output_path:
         manifest = _read_replaceable_manifest(output_path, files)
         with _read_journal(Path(files.journal), output_path, manifest, context) as journal:
             yield Session(context, files, journal, storage, output_path)
@@ -115,15 +115,15 @@ def open_session_to_read(job: JobConfig | str, context: RunContext, *, with_jour
 
     A command that needs only the output can turn off `with_journal`, and then gets an empty journal.
     """
-    storage = storage_for(_output_name(job))
-    with storage.fetched(context.interrupts.raise_if_any) as output_path:
+    storage = get_storage(_output_name(job))
+    with storage.fetch(context.interrupts.raise_if_interrupted) as output_path:
         manifest = read_manifest(output_path)
         files = locate_files(job, output_path, manifest)
         journal_path = Path(files.journal)
         if with_journal and not has_journal(journal_path) and not is_remote(files.output):
             context.observer.warn(_lost_journal_warning(journal_path))
-        is_running = storage.is_held()
-        opened = _read_journal(journal_path, output_path, manifest, context) if with_journal else temporary()
+        is_running = storage.is_locked()
+        opened = _read_journal(journal_path, output_path, manifest, context) if with_journal else open_temporary()
         with opened as journal, journal.snapshot():
             yield Session(context, files, journal, storage, output_path, is_running=is_running)
 
@@ -138,32 +138,32 @@ def load_last_schema(journal: Journal) -> Schema | None:
 
 @contextmanager
 def _open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterator[Session]:
-    storage = storage_for(files.output)
+    storage = get_storage(files.output)
     journal_path = Path(files.journal)
-    check_cancelled = context.interrupts.raise_if_any
+    check_cancelled = context.interrupts.raise_if_interrupted
 
     def on_migration(fraction_done: float) -> None:
         check_cancelled()
         context.observer.on_migration(fraction_done)
 
     with ExitStack() as stack:
-        stack.enter_context(storage.held(lease_s, check_cancelled))
+        stack.enter_context(storage.lock(lease_s, check_cancelled))
         if not files.has_journal_beside_output:
             stack.enter_context(hold_lock(journal_path))
-        output_path = stack.enter_context(storage.fetched(check_cancelled))
+        output_path = stack.enter_context(storage.fetch(check_cancelled))
         manifest = _read_replaceable_manifest(output_path, files)
         had_journal = has_journal(journal_path)
         journal = stack.enter_context(open_to_write(journal_path, on_migration))
         close_killed_runs(journal)
         if manifest and not _is_up_to_date(journal, manifest):
-            restore(journal, output_path, manifest, context.clock.wall())
+            restore_journal(journal, output_path, manifest, context.clock.wall())
             if had_journal:
                 context.observer.warn(
                     f"Another run wrote {files.output} since this journal did. Its answers and spend are taken over."
                 )
             else:
                 context.observer.warn(_lost_journal_warning(journal_path))
-        is_intact = journal.state().publications.wrote(verified_checksum(output_path))
+        is_intact = journal.state().output_versions.is_current(read_verified_checksum(output_path))
         yield Session(context, files, journal, storage, output_path, is_output_intact=is_intact)
 
 
@@ -174,9 +174,9 @@ def _read_journal(path: Path, output_path: Path, manifest: Manifest | None, cont
         if stored and (manifest is None or _is_up_to_date(stored, manifest)):
             yield stored
             return
-        with temporary(stored) as journal:
+        with open_temporary(stored) as journal:
             if manifest:
-                restore(journal, output_path, manifest, context.clock.wall())
+                restore_journal(journal, output_path, manifest, context.clock.wall())
             yield journal
 
 
@@ -185,7 +185,7 @@ def _read_replaceable_manifest(output_path: Path, files: JobFiles) -> Manifest |
     manifest = read_manifest(output_path)
     if manifest or not output_path.exists():
         return manifest
-    if not was_an_output(output_path):
+    if not looks_like_output(output_path):
         raise JobError(
             f"{files.output} exists, and is not an output of bulkgen, so it is left alone. Move it, or set output."
         )
@@ -199,7 +199,7 @@ def _read_replaceable_manifest(output_path: Path, files: JobFiles) -> Manifest |
 
 def _is_up_to_date(journal: Journal, manifest: Manifest) -> bool:
     """Return whether the journal holds everything that the output with this manifest does."""
-    return manifest.publication in journal.state().publications.names
+    return manifest.version in journal.state().output_versions.names
 
 
 def _output_name(job: JobConfig | str) -> str:

@@ -5,20 +5,20 @@ from msgspec import structs
 from bulkgen.commands.export import to_ledger_row
 from bulkgen.commands.session import Session
 from bulkgen.errors import JobError, suggest
-from bulkgen.output.rows import text_of_answer
+from bulkgen.output.rows import load_answer_text
 from bulkgen.records import Attempt, Json, Request
 from bulkgen.results import RowDetails
-from bulkgen.state.decide import Content, billed_link, decide, review_of
+from bulkgen.state.decide import Content, billed_link, decide, review_columns
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import attempts_for_row
-from bulkgen.state.queries import find_row, ids_near
+from bulkgen.state.queries import find_row, find_similar_ids
 
 
 def show_row(session: Session, row_id: str) -> RowDetails:
     journal = session.journal
     row = find_row(journal, row_id)
     if row is None:
-        raise JobError(f'No row has the id "{row_id}". {suggest(row_id, ids_near(journal, row_id))}')
+        raise JobError(f'No row has the id "{row_id}". {suggest(row_id, find_similar_ids(journal, row_id))}')
     decision = decide(row, journal.state().last_run.rules)
     link = billed_link(row, decision)
     request = journal.request(link.request) if link else None
@@ -26,8 +26,8 @@ def show_row(session: Session, row_id: str) -> RowDetails:
 
     attempts = [journal.attempt(summary.attempt) for summary in link.attempts] if link else []
     replies = [attempt for attempt in attempts if attempt.text or attempt.message]
-    last_reply = answer if decision.shows_the_model_s_answer or not replies else replies[-1]
-    review, review_note = review_of(decision)
+    last_reply = answer if decision.has_model_answer or not replies else replies[-1]
+    review, review_note = review_columns(decision)
     return RowDetails(
         id=row.scanned.id,
         status=decision.status,
@@ -38,7 +38,7 @@ def show_row(session: Session, row_id: str) -> RowDetails:
         conversation=_list_messages(last_reply) if last_reply else [],
         content=answer.text if answer else None,
         attempts=_list_attempts(journal, row.number),
-        draft=text_of_answer(journal, decision.held) if decision.held else None,
+        draft=load_answer_text(journal, decision.draft) if decision.draft else None,
         review=review,
         review_note=review_note,
     )

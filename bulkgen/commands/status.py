@@ -14,8 +14,8 @@ from bulkgen.records import Attempt, Json, SentBatch, UsageTotals
 from bulkgen.results import STATUSES, Overview, Status, Summary
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import RowCounts, count_rows
-from bulkgen.state.ledger import attempts_of, total_usage_of_runs
-from bulkgen.text import count_of
+from bulkgen.state.ledger import attempts_for_run, total_usage_of_runs
+from bulkgen.text import format_count
 
 # These are the keys that the spend can be grouped by.
 SPEND_KEYS: dict[str, Callable[[Attempt], Any]] = {
@@ -62,7 +62,7 @@ def summarize(session: Session, totals: UsageTotals, counts: RowCounts) -> Summa
         unpriced_requests=totals.unpriced,
         billing_sources=totals.billing_sources,
         models=totals.models,
-        batches=[_summarize_batch(batch) for batch in BatchStore(session.journal).open()],
+        batches=[_summarize_batch(batch) for batch in BatchStore(session.journal).open_batches()],
     )
 
 
@@ -97,12 +97,12 @@ def _total_spend(session: Session, by: Sequence[str], period: Period) -> list[Js
     runs = session.journal.runs()
     for run in runs:
         if run.command != "restore":
-            for attempt in attempts_of(session.journal, run, live=session.is_running and run is runs[-1]):
+            for attempt in attempts_for_run(session.journal, run, live=session.is_running and run is runs[-1]):
                 if period.includes(attempt.started_at):
                     groups[tuple(SPEND_KEYS[name](attempt) for name in by)].record(attempt)
         elif run.totals and run.totals.requests:
             if period.is_bounded:
-                requests = count_of(run.totals.requests, "request")
+                requests = format_count(run.totals.requests, "request")
                 session.context.observer.warn(
                     f"{requests} made with another journal cannot be dated, and are left out."
                 )

@@ -7,17 +7,17 @@ from bulkgen.commands.rewrite import rewrite_output
 from bulkgen.commands.session import Session
 from bulkgen.commands.status import total_rows
 from bulkgen.errors import JobError, RunError, command_name
-from bulkgen.io.chunks import batched
-from bulkgen.records import ALL_ROWS, ALONE, UNDONE, Rules, Run
+from bulkgen.io.chunks import chunk_by_count
+from bulkgen.records import ALL_ROWS, THIS_ROW_ONLY, UNDONE, Rules, Run
 from bulkgen.results import UndoResult
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import count_rows
-from bulkgen.state.decide import candidates, decide
-from bulkgen.state.history import RowHistory, is_decided_since
+from bulkgen.state.decide import candidate_texts, decide
+from bulkgen.state.history import RowHistory, is_reviewed_since
 from bulkgen.state.journal import Journal
-from bulkgen.state.output_rows import Change, changed_rows, changes_by, runs_with_answers
+from bulkgen.state.output_rows import Change, changes_for_run, count_changed_rows, runs_with_answers
 from bulkgen.state.queries import load_history
-from bulkgen.state.writer import Amendments
+from bulkgen.state.writer import ReviewWriter
 
 EXIT_CODES_WITHOUT_OUTPUT = (RunError.exit_code, JobError.exit_code)
 
@@ -34,7 +34,7 @@ def undo_run(session: Session, number: int | None) -> UndoResult:
     withdrawn = 0
     kept = 0
     for row, change in _load_changes(journal, run):
-        if is_decided_since(row, change.after):
+        if is_reviewed_since(row, change.after):
             kept += 1
         else:
             withdrawn += 1
@@ -57,7 +57,7 @@ def _find_run(journal: Journal, number: int | None) -> Run:
     runs = {run.number: run for run in journal.runs()}
     with_answers = runs_with_answers(journal)
     if number is None:
-        with_changes = with_answers & changed_rows(journal).keys()
+        with_changes = with_answers & count_changed_rows(journal).keys()
         number = max((candidate for candidate in with_changes if not runs[candidate].is_undone), default=0)
     elif number not in runs:
         raise JobError(f"There is no run {number}. `{command_name('runs')}` lists them.")
@@ -72,7 +72,7 @@ def _find_run(journal: Journal, number: int | None) -> Run:
 
 def _load_changes(journal: Journal, run: Run) -> Iterator[tuple[RowHistory, Change]]:
     """Yield each change that the run made to the output, with the history of its row."""
-    for chunk in batched(changes_by(journal, run.number)):
+    for chunk in chunk_by_count(changes_for_run(journal, run.number)):
         rows = {row.number: row for row in load_history(journal, list({change.row for change in chunk}))}
         yield from ((rows[change.row], change) for change in chunk if change.row in rows)
 
@@ -82,11 +82,11 @@ def _withdraw_answers(session: Session, run: Run) -> None:
     rules = journal.state().last_run.rules
     _require_earlier_texts(journal, run, rules)
     with journal.transaction():
-        amendments = Amendments(journal, session.context.clock.wall())
+        amendments = ReviewWriter(journal, session.context.clock.wall())
         first_attempt = _find_first_attempt(journal, run)
         for row, change in _load_changes(journal, run):
-            session.context.interrupts.raise_if_any()
-            if not is_decided_since(row, change.after):
+            session.context.interrupts.raise_if_interrupted()
+            if not is_reviewed_since(row, change.after):
                 _withdraw_answer(row, change, first_attempt, rules, amendments)
         amendments.finish()
         run.is_undone = True
@@ -98,8 +98,8 @@ def _require_earlier_texts(journal: Journal, run: Run, rules: Rules) -> None:
     for row, change in _load_changes(journal, run):
         answer = decide(row, rules).answer
         is_current = answer is not None and answer.summary.attempt == change.after
-        if change.before and is_current and not is_decided_since(row, change.after):
-            available = (summary.attempt for link in row.links for summary in link.texts if summary.offers)
+        if change.before and is_current and not is_reviewed_since(row, change.after):
+            available = (summary.attempt for link in row.links for summary in link.texts if summary.kind)
             if change.before not in available:
                 raise JobError(
                     f"The text that row {row.scanned.id} had before run {run.number} was pruned, so nothing is undone."
@@ -124,9 +124,11 @@ def _find_first_attempt(journal: Journal, run: Run) -> int:
     return first_attempt
 
 
-def _withdraw_answer(row: RowHistory, change: Change, first_attempt: int, rules: Rules, amendments: Amendments) -> None:
+def _withdraw_answer(
+    row: RowHistory, change: Change, first_attempt: int, rules: Rules, amendments: ReviewWriter
+) -> None:
     """Withdraw the run's answer, and any other that would keep the row from going back to its earlier text."""
-    texts = list(candidates(row, rules)) if row.links else []
+    texts = list(candidate_texts(row, rules)) if row.links else []
     attempts = [summary.attempt for _, summary in texts]
     if change.after not in attempts:
         return
@@ -135,15 +137,15 @@ def _withdraw_answer(row: RowHistory, change: Change, first_attempt: int, rules:
     end = attempts.index(change.before) if is_current and change.before in attempts else start + 1
     for link, summary in texts[start:end]:
         if summary.attempt >= first_attempt:
-            amendments.say(ALL_ROWS, link.request, summary.attempt, UNDONE)
+            amendments.add_verdict(ALL_ROWS, link.request, summary.attempt, UNDONE)
         else:
             # Other rows may have had this answer before the run, and they keep it.
-            amendments.say(row.number, link.request, summary.attempt, UNDONE, code=ALONE)
+            amendments.add_verdict(row.number, link.request, summary.attempt, UNDONE, code=THIS_ROW_ONLY)
 
 
 def _describe_next_step(journal: Journal, pending: int, kept: int) -> str:
     sentences = []
-    if BatchStore(journal).open():
+    if BatchStore(journal).open_batches():
         sentences.append(
             f"A batch is open, and the next run would publish its answers: `{command_name('cancel')}`, and undo again."
         )

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from bulkgen.io.sources import IN_MEMORY, is_rereadable
+from bulkgen.io.sources import IN_MEMORY_NAME, is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.records import Invocation
 
@@ -25,7 +25,7 @@ VARIABLE_HEADER_VALUE = re.compile(r"(\w+ )?\$\{\w+\}")
 SAFE_URL = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 
 
-def invocation_of(target: str, options: Mapping[str, Any], folder: Path) -> Invocation:
+def record_invocation(target: str, options: Mapping[str, Any], folder: Path) -> Invocation:
     """Record the target, the options as shell flags, and the working directory."""
     flags = tuple(flag for name in sorted(options) for flag in _format_flags(name, options[name]))
     return Invocation(target, flags, str(folder.absolute()))
@@ -39,24 +39,24 @@ def has_path_flags(invocation: Invocation) -> bool:
     return any(has_flag(invocation, key) for key in PATH_FLAGS)
 
 
-def shell_command(invocation: Invocation, verb: str, *extra_flags: str, typed_in: str | None = None) -> str:
-    """Return a shell command that runs the subcommand `verb` on the same job.
+def shell_command(invocation: Invocation, subcommand: str, *extra_flags: str, cwd: str | None = None) -> str:
+    """Return a shell command that runs the subcommand `subcommand` on the same job.
 
     A flag in `extra_flags` replaces the recorded flag of the same name. The command works from any directory, unless
     the given working directory is the one in which the job was started. Its paths then stay relative.
     """
-    if invocation.target == IN_MEMORY or any(IN_MEMORY in flag for flag in invocation.flags):
+    if invocation.target == IN_MEMORY_NAME or any(IN_MEMORY_NAME in flag for flag in invocation.flags):
         return "call bulkgen.run again from Python"
     replaced = {_flag_name(flag) for flag in extra_flags}
     flags = [flag for flag in invocation.flags if _flag_name(flag) not in replaced]
     target = invocation.target
     prefix = []
-    if invocation.folder and invocation.folder != typed_in:
+    if invocation.folder and invocation.folder != cwd:
         if has_path_flags(invocation) or is_remote(target) or not is_rereadable(target):
             prefix = ["cd", shlex.quote(invocation.folder), "&&"]
         else:
             target = str(Path(invocation.folder, target))
-    return " ".join([*prefix, "bulkgen", verb, shlex.quote(target), *flags, *extra_flags])
+    return " ".join([*prefix, "bulkgen", subcommand, shlex.quote(target), *flags, *extra_flags])
 
 
 def _flag_name(flag: str) -> str:

@@ -10,14 +10,14 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
-from bulkgen.config.invocation import invocation_of
+from bulkgen.config.invocation import record_invocation
 from bulkgen.config.parsers import split_reference
 from bulkgen.config.settings import CHAT_FIELDS, MAX_COMBINATIONS, PROVIDER_SETTINGS, SETTINGS, JobConfig
 from bulkgen.config.tables import TABLE_PARSERS, misplaced_key_error, parse_params, parse_table, split_prices
 from bulkgen.errors import JobError, option_name, suggest
-from bulkgen.io.cells import plain
-from bulkgen.io.globs import MAGIC, split_glob
-from bulkgen.io.sources import IN_MEMORY, STDIN, is_rereadable, is_rows
+from bulkgen.io.cells import normalize_value
+from bulkgen.io.globs import WILDCARD, split_glob
+from bulkgen.io.sources import IN_MEMORY_NAME, STDIN, is_in_memory_data, is_rereadable
 from bulkgen.io.storage import is_remote, require_file
 from bulkgen.records import Json
 from bulkgen.text import make_json_safe
@@ -34,9 +34,9 @@ def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) 
     value is None is unset. Relative paths in `target` and `options` start from `folder`.
     """
     rows = None
-    if is_rows(options.get("input")):
+    if is_in_memory_data(options.get("input")):
         rows = options["input"]
-        options = {**options, "input": IN_MEMORY}
+        options = {**options, "input": IN_MEMORY_NAME}
 
     remaining = {name: value for name, value in options.items() if value is not None}
     forced = _pop_params(remaining)
@@ -45,7 +45,7 @@ def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) 
     overrides = _parse_settings(remaining, folder)
     if "model" in overrides:
         forced["model"] = overrides.pop("model")
-    invocation = invocation_of(target, options, folder)
+    invocation = record_invocation(target, options, folder)
 
     target = _resolve_path(target, folder)
     if is_job_file(target):
@@ -63,7 +63,7 @@ def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) 
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
     settings["output"] = settings.get("output") or _default_output(target)
-    settings.setdefault("journal", default_journal(settings["output"], job_folder))
+    settings.setdefault("journal", default_journal_path(settings["output"], job_folder))
 
     config = JobConfig(invocation=invocation).with_settings(**settings)
     _check_conflicts(config)
@@ -82,7 +82,7 @@ def load_paths(target: str, options: Mapping[str, Any], folder: Path = Path()) -
         settings = _parse_settings({key: document[key] for key in keys if key in document}, job_folder)
     settings |= _parse_settings({key: options[key] for key in keys if options.get(key) is not None}, folder)
     output = settings.get("output") or _default_output(path)
-    journal = settings.get("journal") or default_journal(output, job_folder)
+    journal = settings.get("journal") or default_journal_path(output, job_folder)
     return JobConfig.from_settings(output=output, journal=journal)
 
 
@@ -90,7 +90,7 @@ def is_job_file(target: str) -> bool:
     return target.lower().endswith(".toml")
 
 
-def default_journal(output: str, folder: Path) -> str:
+def default_journal_path(output: str, folder: Path) -> str:
     """Return the path of the journal for a job that does not set one.
 
     A journal is always local. For a remote output it goes in `folder`, with a hash of the URL in its name so that two
@@ -103,7 +103,7 @@ def default_journal(output: str, folder: Path) -> str:
 
 
 def _default_output(target: str) -> str:
-    is_glob = MAGIC.search(target) if is_remote(target) else split_glob(Path(target))
+    is_glob = WILDCARD.search(target) if is_remote(target) else split_glob(Path(target))
     if is_glob or not is_rereadable(target):
         example = option_name("output", "answers.parquet")
         raise JobError(f"{target} gives no name for the output. Set output, as in {example}.")
@@ -185,10 +185,10 @@ def _check_key_names(section: Json, *, in_limits: bool) -> None:
 
 def _parse_settings(values: Json, folder: Path) -> Json:
     """Parse each setting, and resolve relative paths against `folder`."""
-    settings = {name: SETTINGS[name].read(name, value) for name, value in values.items()}
+    settings = {name: SETTINGS[name].parse_value(name, value) for name, value in values.items()}
     for name in ("system", "prompt", "model", "where"):
         if name in settings:
-            settings[name] = plain(make_json_safe(settings[name]))
+            settings[name] = normalize_value(make_json_safe(settings[name]))
     if settings.get("output", "").endswith(("/", os.sep)):
         raise JobError(f"output must name a file, such as {settings['output']}answers.parquet.")
     for name in ("input", "output", "journal", "schema"):
@@ -202,7 +202,7 @@ def _parse_settings(values: Json, folder: Path) -> Json:
 
 
 def _resolve_path(name: str, folder: Path) -> str:
-    if is_remote(name) or name in (STDIN, IN_MEMORY):
+    if is_remote(name) or name in (STDIN, IN_MEMORY_NAME):
         return name
     path = folder / os.path.expanduser(name)  # noqa: PTH111  (pathlib raises for a name like "~$book.xlsx")
     # Messages read better with "out" than with "jobs/../out", but a symbolic link can make them different files.

@@ -21,13 +21,13 @@ MAX_NUMBER = 1e18
 EPSILON = 1e-9
 
 
-class Share(NamedTuple):
+class CountOrPercent(NamedTuple):
     """A number of rows, given as a count or as a percentage."""
 
     amount: float
     is_percent: bool = False
 
-    def of(self, total: int) -> int:
+    def resolve(self, total: int) -> int:
         """Return the number of rows that this amounts to, out of `total`."""
         if self.is_percent:
             return math.floor(total * self.amount / 100 + EPSILON)
@@ -43,7 +43,7 @@ def parse_text(value: object) -> str:
     return value
 
 
-def texts(value: object) -> tuple[str, ...]:
+def parse_text_list(value: object) -> tuple[str, ...]:
     """Parse a list of strings, or a single one."""
     items = _as_tuple(value)
     if not all(isinstance(item, str) for item in items):
@@ -51,14 +51,14 @@ def texts(value: object) -> tuple[str, ...]:
     return items
 
 
-def path(value: object) -> str:
+def parse_path(value: object) -> str:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name or "\0" in name:
         raise ValueError("a file name in quotes")
     return name
 
 
-def boolean(value: object) -> bool:
+def parse_boolean(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("true or false, without quotes")
     return value
@@ -102,7 +102,7 @@ def choice_parser(*choices: str) -> Callable[[object], str]:
     return parse
 
 
-def duration(value: object) -> float:
+def parse_duration(value: object) -> float:
     """Parse a number of seconds, or text such as `90s` or `1h30m`, into seconds."""
     seconds = _to_number(value)
     if seconds is not None and seconds >= 0:
@@ -114,21 +114,21 @@ def duration(value: object) -> float:
 
 
 def parse_positive_duration(value: object) -> float:
-    seconds = duration(value)
+    seconds = parse_duration(value)
     if not seconds:
         raise ValueError("longer than 0")
     return seconds
 
 
-def parse_count_or_percent(value: object) -> Share:
+def parse_count_or_percent(value: object) -> CountOrPercent:
     if isinstance(value, str) and value.strip().endswith("%"):
         percent = _to_number(value.strip()[:-1])
         if percent is not None and 0 <= percent <= 100:
-            return Share(percent, is_percent=True)
+            return CountOrPercent(percent, is_percent=True)
     else:
         count = _to_number(value)
         if count is not None and count >= 0 and count.is_integer():
-            return Share(count)
+            return CountOrPercent(count)
     raise ValueError('a count of rows, or a share such as "1%"')
 
 
@@ -153,7 +153,7 @@ def parse_function(value: object) -> Any:
     return value if callable(value) else parse_text(value)
 
 
-def functions(value: object) -> tuple[Any, ...]:
+def parse_function_list(value: object) -> tuple[Any, ...]:
     """Parse a list of functions or FILE:FUNCTION references, or a single one."""
     items = _as_tuple(value)
     if not all(isinstance(item, str) or callable(item) for item in items):
@@ -161,9 +161,9 @@ def functions(value: object) -> tuple[Any, ...]:
     return items
 
 
-def schema(value: object) -> Any:
+def parse_schema(value: object) -> Any:
     """Parse a path or a FILE:MODEL reference. From Python, a dict or a Pydantic model is accepted too."""
-    return value if isinstance(value, dict | type) else path(value)
+    return value if isinstance(value, dict | type) else parse_path(value)
 
 
 def is_reference(value: object) -> bool:

@@ -29,7 +29,7 @@ class PydanticModel:
             raise JobError(f"{model.__name__} has no JSON Schema: {shorten(str(error), 200)}") from error
         # This stands for the model in the request hash, so that upgrading Pydantic does not change any request.
         # It is a stored format.
-        self.identity = digest(essence(self.json_schema))
+        self.identity = digest(normalize_schema(self.json_schema))
 
     def validate(self, text: str) -> tuple[str, str | None]:
         """Return the JSON as the model's validators leave it, and the problem that they found, if any.
@@ -51,7 +51,7 @@ def is_pydantic_model(value: object) -> bool:
     return isinstance(value, type) and hasattr(value, "model_json_schema")
 
 
-def essence(document: Json) -> Any:
+def normalize_schema(document: Json) -> Any:
     """Return a model's JSON Schema in a form that is the same under every version of Pydantic.
 
     References are inlined and unstable keywords are dropped. The result goes into the request hash.

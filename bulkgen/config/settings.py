@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from bulkgen.config import parsers
-from bulkgen.config.parsers import Share
+from bulkgen.config.parsers import CountOrPercent
 from bulkgen.errors import JobError
 from bulkgen.records import Invocation
 
@@ -46,7 +46,7 @@ class Setting(NamedTuple):
     # In a job file, a limit goes under `[limits]` and any other setting goes at the top.
     is_limit: bool = False
 
-    def read(self, name: str, value: object) -> Any:
+    def parse_value(self, name: str, value: object) -> Any:
         """Parse a value. If it is invalid, raise a JobError that calls the setting `name`."""
         try:
             return self.parse(value)
@@ -64,7 +64,7 @@ class Price(NamedTuple):
     cache_write: float | None = None
     cache_write_1h: float | None = None
 
-    def times(self, factor: float) -> "Price":
+    def scale(self, factor: float) -> "Price":
         """Return these prices multiplied by `factor`."""
         rates: list[Any] = [None if rate is None else rate * factor for rate in self]
         return Price(*rates)
@@ -84,9 +84,9 @@ def _limit(parse: Callable[[object], Any], metavar: str, help: str, default: Any
 class FileConfig:
     """Where the job's input, output and journal are, and how the output is written."""
 
-    input: str = _key(parsers.path, "PATH", "File, folder or glob to read; - is stdin.", "")
-    output: str = _key(parsers.path, "PATH", "Parquet file to write.", "")
-    journal: str = _key(parsers.path, "PATH", "Checkpoint file.", "")
+    input: str = _key(parsers.parse_path, "PATH", "File, folder or glob to read; - is stdin.", "")
+    output: str = _key(parsers.parse_path, "PATH", "Parquet file to write.", "")
+    journal: str = _key(parsers.parse_path, "PATH", "Checkpoint file.", "")
     # From Python, a list of dicts or a table can take the place of the input file.
     rows: Any = field(default=None, repr=False, compare=False)
     # Templates may include the files under this folder.
@@ -126,13 +126,13 @@ class ConnectionConfig:
     base_url: str | None = _key(parsers.parse_text, "URL", "Any OpenAI-compatible server.")
     api_key_env: str | None = _key(parsers.parse_text, "NAME", "Variable that holds the key.")
     api: str | None = _key(parsers.choice_parser("chat", "messages"), "chat|messages", "Chat completions, or Messages.")
-    stream: bool | None = _key(parsers.boolean, "", "Ask for streamed replies.")
+    stream: bool | None = _key(parsers.parse_boolean, "", "Ask for streamed replies.")
     # Any ${VARIABLE} in a value is not expanded yet.
     headers: Mapping[str, str] = field(default_factory=dict)
     # Each entry holds a name, the other ENDPOINT_SETTINGS that it sets, and perhaps headers.
     endpoints: tuple[Mapping[str, Any], ...] = ()
-    prompt_cache: bool = _key(parsers.boolean, "", "Use Anthropic's prompt cache.", False)
-    allow_fallback: bool = _key(parsers.boolean, "", "Accept a substituted model.", False)
+    prompt_cache: bool = _key(parsers.parse_boolean, "", "Use Anthropic's prompt cache.", False)
+    allow_fallback: bool = _key(parsers.parse_boolean, "", "Accept a substituted model.", False)
     billing_source: str | None = _limit(parsers.parse_text, "VALUE", "Stop if Syntic bills another source.")
 
 
@@ -145,14 +145,14 @@ class PromptConfig:
     prompt: str | None = _key(parsers.parse_text, "TEMPLATE", "Jinja template for each row.")
     # Each message has a role, and a template as its content.
     messages: tuple[Mapping[str, str], ...] = ()
-    images: tuple[str, ...] = _key(parsers.texts, "TEMPLATE", "An image file or URL for each row.", ())
+    images: tuple[str, ...] = _key(parsers.parse_text_list, "TEMPLATE", "An image file or URL for each row.", ())
     params: Mapping[str, Any] = field(default_factory=dict)
     # These chat fields were given as options, so they override those of the job file and of each row.
     forced: Mapping[str, Any] = field(default_factory=dict)
     # This maps the name of a template variable to a file of rows.
     data: Mapping[str, str] = field(default_factory=dict)
     tools: tuple[str | Callable[..., Any], ...] = _key(
-        parsers.functions, "FILE:FUNCTION", "Function that the model may call.", ()
+        parsers.parse_function_list, "FILE:FUNCTION", "Function that the model may call.", ()
     )
 
 
@@ -160,12 +160,12 @@ class PromptConfig:
 class ValidationConfig:
     """The rules that an answer must meet."""
 
-    schema: Any = _key(parsers.schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
+    schema: Any = _key(parsers.parse_schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
     check: str | Callable[..., Any] | None = _key(
         parsers.parse_function, "FILE:FUNCTION", "Function that validates answers."
     )
     repairs: int = _limit(parsers.integer_parser(0), "N", "Tries to repair an invalid answer.", 2)
-    allow_truncated: bool = _key(parsers.boolean, "", "Accept answers cut off by max_tokens.", False)
+    allow_truncated: bool = _key(parsers.parse_boolean, "", "Accept answers cut off by max_tokens.", False)
     review: str | None = _key(
         parsers.choice_parser("optional", "required"), "optional|required", "Whether editors review texts."
     )
@@ -192,7 +192,7 @@ class CostConfig:
         parsers.choice_parser("run", "day", "month"), "run|day|month", "What a budget covers.", "run"
     )
     limit: int | None = _limit(parsers.integer_parser(0), "N", "Maximum rows to send in this run.")
-    dedupe: bool = _key(parsers.boolean, "", "Send identical requests once.", False)
+    dedupe: bool = _key(parsers.parse_boolean, "", "Send identical requests once.", False)
     prices: Mapping[str, Price] = field(default_factory=dict)
     # This maps a model to the fraction of its price that it costs in a batch.
     batch_factors: Mapping[str, float] = field(default_factory=dict)
@@ -220,8 +220,8 @@ class RetryConfig:
 class StopConfig:
     """When a run stops, and how long it then waits for replies."""
 
-    deadline: float | None = _limit(parsers.duration, "TIME", "Send nothing new after this long.")
-    grace: float = _limit(parsers.duration, "TIME", "Wait for replies after a stop.", 25)
+    deadline: float | None = _limit(parsers.parse_duration, "TIME", "Send nothing new after this long.")
+    grace: float = _limit(parsers.parse_duration, "TIME", "Wait for replies after a stop.", 25)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -231,19 +231,21 @@ class RerunConfig:
     on_change: str = _key(
         parsers.choice_parser("stop", "redo", "keep"), "stop|redo|keep", "When many rows change.", "stop"
     )
-    max_changed: Share = _limit(
-        parsers.parse_count_or_percent, "N|N%", "Answered rows a run may replace.", Share(20, is_percent=True)
+    max_changed: CountOrPercent = _limit(
+        parsers.parse_count_or_percent, "N|N%", "Answered rows a run may replace.", CountOrPercent(20, is_percent=True)
     )
-    max_failed: Share = _limit(parsers.parse_count_or_percent, "N|N%", "Failed rows that still give exit 0.", Share(0))
+    max_failed: CountOrPercent = _limit(
+        parsers.parse_count_or_percent, "N|N%", "Failed rows that still give exit 0.", CountOrPercent(0)
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchConfig:
     """How the provider's batch endpoint is used."""
 
-    batch: bool = _key(parsers.boolean, "", "Use the provider's batch endpoint.", False)
-    wait: float | None = _limit(parsers.duration, "TIME", "Longest wait for open batches.")
-    due: float | None = _limit(parsers.duration, "TIME", "Finish live after this long.")
+    batch: bool = _key(parsers.parse_boolean, "", "Use the provider's batch endpoint.", False)
+    wait: float | None = _limit(parsers.parse_duration, "TIME", "Longest wait for open batches.")
+    due: float | None = _limit(parsers.parse_duration, "TIME", "Finish live after this long.")
     poll: float | None = _limit(parsers.parse_positive_duration, "TIME", "Time between polls of a batch.")
     batch_rows: int | None = _limit(parsers.integer_parser(1), "N", "Maximum requests in a batch.")
 
@@ -319,6 +321,6 @@ PROVIDER_SETTINGS = ("base_url", "api_key_env", "api", "stream")
 # These are the keys that an entry of `[[endpoints]]` may have, apart from `headers`.
 ENDPOINT_SETTINGS = {
     "name": Setting(parsers.parse_text),
-    "standby": Setting(parsers.boolean),
+    "standby": Setting(parsers.parse_boolean),
     **{name: SETTINGS[name] for name in ("provider", *PROVIDER_SETTINGS, "model", "rpm", "tpm", "concurrency")},
 }

@@ -10,7 +10,7 @@ from typing import Any
 from bulkgen.config import parsers
 from bulkgen.config.settings import ENDPOINT_SETTINGS, MAX_TOKENS_FIELDS, SETTINGS, Price, Setting
 from bulkgen.errors import JobError, suggest
-from bulkgen.io.cells import plain
+from bulkgen.io.cells import normalize_value
 from bulkgen.records import Json
 from bulkgen.text import make_json_safe
 
@@ -27,7 +27,7 @@ ROLES = ("system", "developer", "user", "assistant")
 
 MAX_TOKENS_SETTING = Setting(parsers.integer_parser(1))
 PRICE_SETTING = Setting(parsers.parse_non_negative)
-DATA_FILE_SETTING = Setting(parsers.path)
+DATA_FILE_SETTING = Setting(parsers.parse_path)
 
 
 def parse_table(value: object, name: str) -> Json:
@@ -53,9 +53,9 @@ def parse_params(table: object) -> Json:
         if name == "tools" and not (isinstance(value, list) and all(isinstance(tool, dict) for tool in value)):
             raise JobError('"tools" under [params] must be tool definitions. Functions belong at the top.')
         if name in MAX_TOKENS_FIELDS:
-            params["max_tokens"] = MAX_TOKENS_SETTING.read(name, value)
+            params["max_tokens"] = MAX_TOKENS_SETTING.parse_value(name, value)
         else:
-            params[name] = make_json_safe(plain(value))
+            params[name] = make_json_safe(normalize_value(value))
     return params
 
 
@@ -74,7 +74,7 @@ def parse_prices(table: object) -> dict[str, dict[str, float]]:
                 f'See "{model}".'
             )
         prices[model] = {
-            name: PRICE_SETTING.read(f'the price "{name}" of {model}', value) for name, value in entry.items()
+            name: PRICE_SETTING.parse_value(f'the price "{name}" of {model}', value) for name, value in entry.items()
         }
     return prices
 
@@ -101,7 +101,7 @@ def parse_messages(tables: object) -> tuple[Json, ...]:
 
 def parse_data(table: object) -> dict[str, str]:
     files = _parse_variables(table, "data")
-    return {name: DATA_FILE_SETTING.read(f"[data] {name}", file) for name, file in files.items()}
+    return {name: DATA_FILE_SETTING.parse_value(f"[data] {name}", file) for name, file in files.items()}
 
 
 def parse_each(table: object) -> Json:
@@ -109,7 +109,7 @@ def parse_each(table: object) -> Json:
     for name, value in dimensions.items():
         if not isinstance(value, list | tuple | str) or not value:
             raise JobError(f'[each] {name} must be a list such as ["fr", "de"], or in quotes a column that holds one.')
-    return {name: make_json_safe(plain(value)) for name, value in dimensions.items()}
+    return {name: make_json_safe(normalize_value(value)) for name, value in dimensions.items()}
 
 
 def parse_fill(table: object) -> dict[str, str]:
@@ -119,7 +119,7 @@ def parse_fill(table: object) -> dict[str, str]:
             raise JobError(
                 f'[fill] "{heading}" must be a heading and a template, such as "Body" = "{{{{ content }}}}".'
             )
-    return {heading: plain(make_json_safe(template)) for heading, template in templates.items()}
+    return {heading: normalize_value(make_json_safe(template)) for heading, template in templates.items()}
 
 
 def parse_headers(table: object) -> dict[str, str]:
@@ -168,14 +168,14 @@ def _parse_message(table: object) -> Json:
     role = str(table["role"])
     if role.lower() not in ROLES:
         raise JobError(f'[[messages]] has no role "{role}". {suggest(role, ROLES)}')
-    return {"role": role.lower(), "content": plain(make_json_safe(table["content"]))}
+    return {"role": role.lower(), "content": normalize_value(make_json_safe(table["content"]))}
 
 
 def _parse_endpoint_setting(name: str, value: object) -> Any:
     if name == "headers":
         return parse_headers(value)
     if name in ENDPOINT_SETTINGS:
-        return ENDPOINT_SETTINGS[name].read(f"An endpoint's {name}", value)
+        return ENDPOINT_SETTINGS[name].parse_value(f"An endpoint's {name}", value)
     if name in SETTINGS:
         raise misplaced_key_error(name)
     raise JobError(f'[[endpoints]] has no key "{name}". {suggest(name, [*ENDPOINT_SETTINGS, "headers"])}')

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from bulkgen.runtime import CancelCheck, result_of
+from bulkgen.runtime import CancelCheck, wait_for_result
 
 MAX_CONCURRENT_CALLS = 64
 
@@ -61,9 +61,9 @@ class UserCodeExecutor:
             if time.monotonic() > deadline:
                 raise TimeoutError
 
-        result = result_of(self._submit(function), check_cancelled_or_timed_out)
+        result = wait_for_result(self._submit(function), check_cancelled_or_timed_out)
         if inspect.isawaitable(result):
-            return result_of(self._submit_awaitable(result), check_cancelled_or_timed_out)
+            return wait_for_result(self._submit_awaitable(result), check_cancelled_or_timed_out)
         return result
 
     def close(self) -> None:

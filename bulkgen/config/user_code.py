@@ -43,7 +43,7 @@ class CodeLoader:
         return function
 
 
-def name_of(reference: Any) -> str:
+def function_name(reference: Any) -> str:
     """Return the name of the referenced function, looking through `functools.partial`."""
     if isinstance(reference, str):
         return split_reference(reference)[1]
@@ -56,7 +56,7 @@ def source_file(reference: Any) -> Path:
     if isinstance(reference, str):
         return split_reference(reference)[0]
     code = getattr(reference, "__code__", None)
-    return Path(getattr(code, "co_filename", name_of(reference)))
+    return Path(getattr(code, "co_filename", function_name(reference)))
 
 
 def source_digest(reference: Any) -> str:
@@ -67,7 +67,7 @@ def source_digest(reference: Any) -> str:
     try:
         source = inspect.getsource(reference)
     except (OSError, TypeError):  # It was defined at an interactive prompt, or is not a plain function.
-        source = name_of(reference)
+        source = function_name(reference)
     return blake2b(source.encode(), digest_size=8).hexdigest()
 
 

@@ -15,7 +15,7 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 # A comma before exactly three digits could group thousands, so 1,250 is not read as a number.
 NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?|0,[0-9]{3})")
@@ -52,8 +52,8 @@ BLANK = Blank()
 def _make_operator(operation: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
     """Return an operator method that uses the cell's number if the other operand is a number, and else its text."""
 
-    def method(self: "Numeral", other: object) -> Any:
-        if isinstance(other, Numeral):
+    def method(self: "NumberCell", other: object) -> Any:
+        if isinstance(other, NumberCell):
             other = other.number
         operand = self.number if isinstance(other, int | float) else str(self)
         return operation(other, operand) if reflected else operation(operand, other)
@@ -61,17 +61,17 @@ def _make_operator(operation: Callable[[Any, Any], Any], *, reflected: bool = Fa
     return method
 
 
-def _multiply(self: "Numeral", other: Any) -> Any:
+def _multiply(self: "NumberCell", other: Any) -> Any:
     """Multiply by the cell's number whatever the other operand is, so that a cell can repeat a text or a list."""
-    return self.number * (other.number if isinstance(other, Numeral) else other)
+    return self.number * (other.number if isinstance(other, NumberCell) else other)
 
 
-def _reflected_modulo(self: "Numeral", other: object) -> Any:
+def _reflected_modulo(self: "NumberCell", other: object) -> Any:
     """Compute `other % cell` for a number. Text before `%` is a format string, which handles the operator itself."""
     return other % self.number if isinstance(other, int | float) else NotImplemented
 
 
-class Numeral(str):
+class NumberCell(str):
     """A text cell that spells a number. It prints as written, and acts as a number when combined with one."""
 
     @property
@@ -83,7 +83,7 @@ class Numeral(str):
         """Return whether the number prints exactly as the cell is written, unlike 007, +44 or 1.10."""
         return str(self.number) == str(self)
 
-    def lower(self) -> "Numeral":
+    def lower(self) -> "NumberCell":
         """Return the cell itself, because Jinja's `sort`, `min` and `max` compare the result of this method."""
         return self
 
@@ -141,7 +141,7 @@ class Numeral(str):
     __rpow__ = _make_operator(operator.pow, reflected=True)
 
 
-class Truth(str):
+class BooleanCell(str):
     """A text cell that spells true or false. It holds the word in lower case, and equals it in any case."""
 
     __hash__ = str.__hash__
@@ -156,27 +156,27 @@ class Truth(str):
         return not self == other
 
 
-def typed_cell(cell: Any) -> Any:
+def convert_cell(cell: Any) -> Any:
     """Convert a cell of a CSV file or a sheet for a template, recognising text that spells a number or a boolean.
 
     A CSV file holds nothing but text, and people often keep numbers as text in a sheet too.
     """
     if not isinstance(cell, str) or not cell:
-        return typed_value(cell)
+        return convert_value(cell)
     if NUMBER.fullmatch(cell):
-        return Numeral(cell.removesuffix(".0"))
+        return NumberCell(cell.removesuffix(".0"))
     if len(cell) <= 5 and cell.lower() in ("true", "false"):
-        return Truth(cell.lower())
-    return plain(cell)
+        return BooleanCell(cell.lower())
+    return normalize_value(cell)
 
 
-def typed_value(value: Any) -> Any:
+def convert_value(value: Any) -> Any:
     """Convert a value for a template, from a format that has types. Text stays text, whatever it spells."""
-    value = plain(value)
+    value = normalize_value(value)
     return BLANK if value is None or value == "" else value
 
 
-def plain(value: Any) -> Any:
+def normalize_value(value: Any) -> Any:
     """Return the value as JSON would hold it.
 
     Whole numbers become ints, dates become ISO text, NaN becomes None, and line endings become LF.
@@ -188,54 +188,54 @@ def plain(value: Any) -> Any:
     if isinstance(value, float | Decimal):
         return _normalize_number(value)
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [normalize_value(item) for item in value]
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): normalize_value(item) for key, item in value.items()}
     if isinstance(value, datetime) and value.timetz() == time():
         return value.date().isoformat()  # A spreadsheet stores a date as midnight on that day.
     if isinstance(value, date | time):
         return value.isoformat()
-    return plain(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
+    return normalize_value(value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value))
 
 
-def printed(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Return the text that stands for a value in a prompt or an id."""
-    value = plain(value)
+    value = normalize_value(value)
     if isinstance(value, str):
         return value
     if value is None:
         return ""
-    return json_text(value) if isinstance(value, bool | list | dict) else str(value)
+    return to_json_text(value) if isinstance(value, bool | list | dict) else str(value)
 
 
-def native(value: Any) -> Any:
+def to_builtin(value: Any) -> Any:
     """Convert a template's value to a built-in type. Digits with a leading zero are a code, so they stay text."""
-    if isinstance(value, Numeral):
+    if isinstance(value, NumberCell):
         return str(value) if re.match(r"[-+]?0[0-9]", value) else value.number
-    if isinstance(value, Truth):
+    if isinstance(value, BooleanCell):
         return bool(value)
     return None if value is BLANK else value
 
 
-def json_value(value: Any) -> Any:
+def to_json_value(value: Any) -> Any:
     """Convert a template's value for JSON. A cell becomes a number only if the number prints as it was written."""
-    if isinstance(value, Numeral):
+    if isinstance(value, NumberCell):
         return value.number if value.is_canonical else str(value)
-    if isinstance(value, Truth):
+    if isinstance(value, BooleanCell):
         return bool(value)
     if isinstance(value, list | tuple):
-        return list(map(json_value, value))
+        return list(map(to_json_value, value))
     if isinstance(value, dict):
-        return {key: json_value(item) for key, item in value.items()}
+        return {key: to_json_value(item) for key, item in value.items()}
     return "" if value is BLANK else value
 
 
-def escaped_cell(text: str) -> str:
+def escape_formula(text: str) -> str:
     """Put a quote before text that a spreadsheet would otherwise run as a formula when it opens a CSV file."""
     return "'" + text if FORMULA_START.match(text) and not SIGNED_NUMBER.fullmatch(text) else text
 
 
-def unescaped_cell(text: str) -> str:
+def unescape_formula(text: str) -> str:
     """Remove the quote that `escape_formula` added."""
     return text[1:] if text.startswith("'") and FORMULA_START.match(text, 1) else text
 

@@ -20,7 +20,7 @@ CHUNK_ROWS = 2000
 CHUNK_BYTES = 2 << 20
 MAX_ROW_BYTES = 32 << 20
 MAX_COLUMNS = 2000
-TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
+ROW_TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
 ROW_TOO_WIDE = f"it has more than {MAX_COLUMNS:,} columns"
 
 T = TypeVar("T")
@@ -33,10 +33,10 @@ class ReadOptions(NamedTuple):
     delimiter: str | None = None
     sheet: str | None = None
     # These are the column names that the job uses. They help to distinguish a header from a title above it.
-    expected: tuple[str, ...] = ()
+    expected_columns: tuple[str, ...] = ()
 
 
-class Label(Struct, gc=False):
+class RowOrigin(Struct, gc=False):
     """Where a row that `group` or `each` made came from, and the parts of its id.
 
     Attributes:
@@ -70,21 +70,21 @@ class RowChunk(ABC):
     """
 
     table: Any = None
-    types: Mapping[str, Any] = MappingProxyType({})
-    labels: list[Label] | None = None
+    arrow_types: Mapping[str, Any] = MappingProxyType({})
+    origins: list[RowOrigin] | None = None
     headings: Sequence[tuple[str, str]] = ()
     delimiter: str | None = None
 
     def __init__(self, line_numbers: list[int], problems: dict[int, str]) -> None:
-        self.lines = line_numbers
+        self.line_numbers = line_numbers
         self.problems = problems
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self.line_numbers)
 
     @property
     @abstractmethod
-    def names(self) -> list[str]:
+    def column_names(self) -> list[str]:
         """Return the name of every column that any row has, in order of first appearance."""
 
     @abstractmethod
@@ -97,11 +97,11 @@ class RowChunk(ABC):
 
     @cached_property
     def rows(self) -> list[Json]:
-        names = self.names
+        names = self.column_names
         return [dict(zip(names, cells, strict=True)) for cells in zip(*map(self.column, names), strict=True)]
 
     @property
-    def carried(self) -> "RowChunk":
+    def for_output(self) -> "RowChunk":
         """Return the rows as they are copied to the output. In a subclass, these may differ from what templates see."""
         return self
 
@@ -119,7 +119,7 @@ class ColumnChunk(RowChunk):
         self._columns = columns
 
     @cached_property
-    def names(self) -> list[str]:
+    def column_names(self) -> list[str]:
         return list(self._columns)
 
     def column(self, name: str) -> list[Any]:
@@ -137,7 +137,7 @@ class DictChunk(RowChunk):
         self.rows = rows
 
     @cached_property
-    def names(self) -> list[str]:
+    def column_names(self) -> list[str]:
         return list(dict.fromkeys(chain.from_iterable(self.rows)))
 
     def column(self, name: str) -> list[Any]:
@@ -148,11 +148,11 @@ class DictChunk(RowChunk):
 
     @cached_property
     def is_uniform(self) -> bool:
-        names = self.names
+        names = self.column_names
         return all(list(row) == names for row in self.rows)
 
 
-def is_full(row_count: int, byte_count: int) -> bool:
+def is_chunk_full(row_count: int, byte_count: int) -> bool:
     return row_count >= CHUNK_ROWS or byte_count > CHUNK_BYTES
 
 
@@ -171,14 +171,14 @@ def chunk_by_size(items: Iterable[T], get_size: Callable[[T], int]) -> Iterator[
         yield chunk
 
 
-def batched(items: Iterable[T], size: int = 2000) -> Iterator[list[T]]:
+def chunk_by_count(items: Iterable[T], size: int = 2000) -> Iterator[list[T]]:
     """Yield the items in lists of at most `size`, like `itertools.batched`, which needs Python 3.12."""
     iterator = iter(items)
     while chunk := list(islice(iterator, size)):
         yield chunk
 
 
-class Counted(Generic[T]):
+class CountingIterable(Generic[T]):
     """An iterable that counts its items as they pass, for a stream that is too long to hold in a list."""
 
     def __init__(self, items: Iterable[T]) -> None:

@@ -16,7 +16,7 @@ from bulkgen.errors import JobError
 from bulkgen.io.arrow import restore_array
 from bulkgen.io.chunks import MAX_COLUMNS, RowChunk
 from bulkgen.records import Json
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 MAX_STRUCT_FIELDS = 64
 MAX_NESTING_DEPTH = 8
@@ -81,11 +81,11 @@ class ColumnStore:
         columns = {}
         if chunk.table is not None:
             self._table_schema = chunk.table.schema
-        elif len(self._inferred_types.keys() | chunk.names) > MAX_COLUMNS:
+        elif len(self._inferred_types.keys() | chunk.column_names) > MAX_COLUMNS:
             raise JobError(f"The input has more than {MAX_COLUMNS:,} columns. Put varying keys under one column.")
         else:
-            self._declared_types.update(chunk.types)
-            columns = {name: self._add_column(name, chunk.column(name)) for name in chunk.names}
+            self._declared_types.update(chunk.arrow_types)
+            columns = {name: self._add_column(name, chunk.column(name)) for name in chunk.column_names}
         pickle.dump(StoredChunk(len(chunk), chunk.table, columns), self._file, pickle.HIGHEST_PROTOCOL)
         self._chunk_count += 1
 
@@ -138,7 +138,7 @@ class ColumnStore:
 def _to_text(value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value
-    return value.isoformat() if isinstance(value, date | time) else json_text(value)
+    return value.isoformat() if isinstance(value, date | time) else to_json_text(value)
 
 
 def _infer_type(values: list[Any], depth: int = 0) -> InferredType:

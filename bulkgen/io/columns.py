@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import printed
+from bulkgen.io.cells import format_value
 from bulkgen.records import Json
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 # This bounds the cache of a `ColumnFinder` when every row of the input has different keys.
 MAX_CACHED_KEY_SETS = 1024
@@ -32,7 +32,7 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
     return matches[0] if matches else None
 
 
-def free_names(names: Iterable[str], taken: Iterable[str], prefix: str) -> dict[str, str]:
+def make_unique_names(names: Iterable[str], taken: Iterable[str], prefix: str) -> dict[str, str]:
     """Map each name to one that is not taken.
 
     A name that is not taken maps to itself. Any other gets `prefix`, as many times as it takes to be unique.
@@ -55,7 +55,7 @@ class ColumnFinder:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = tuple(names)
-        self.found: set[str] = set()
+        self.found_names: set[str] = set()
         self._optional: set[str] = set()
         self._cache: dict[tuple[str, ...], dict[str, str]] = {}
 
@@ -65,7 +65,7 @@ class ColumnFinder:
         self.names = tuple(dict.fromkeys([*self.names, *names]))
         self._cache.clear()
 
-    def columns(self, row: Json) -> dict[str, str]:
+    def resolve(self, row: Json) -> dict[str, str]:
         """Map each name to its column in this row, leaving out the names that the row lacks."""
         keys = tuple(row)
         columns = self._cache.get(keys)
@@ -74,13 +74,13 @@ class ColumnFinder:
                 self._cache.clear()
             columns = {name: column for name in self.names if (column := find_column(name, row)) is not None}
             self._cache[keys] = columns
-            self.found.update(columns)
+            self.found_names.update(columns)
         return columns
 
     @property
-    def missing(self) -> list[str]:
+    def missing_names(self) -> list[str]:
         """Return the required names that no row so far has had."""
-        return [name for name in self.names if name not in self.found | self._optional]
+        return [name for name in self.names if name not in self.found_names | self._optional]
 
 
 class RowView(Mapping[str, Any]):
@@ -107,4 +107,4 @@ class RowView(Mapping[str, Any]):
         return len(self._row)
 
     def __str__(self) -> str:
-        return json_text({name: printed(value) for name, value in self._row.items()})
+        return to_json_text({name: format_value(value) for name, value in self._row.items()})

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG, ReadOptions, RowChunk, is_full
+from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, ReadOptions, RowChunk, is_chunk_full
 from bulkgen.io.table import RecordBlock, build_chunks, count_expected, find_header, has_value, looks_like_name
 from bulkgen.io.text_files import group_lines, read_lines
 
@@ -37,7 +37,7 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     sample = list(islice(lines, SAMPLE_LINES))
     dialect = _detect_dialect([line[:SAMPLE_LINE_CHARS] for line in sample if line], options)
     blocks = _parse_blocks(chain(sample, lines), dialect)
-    for chunk in build_chunks(blocks, options.expected, reject_extra_cells=True):
+    for chunk in build_chunks(blocks, options.expected_columns, reject_extra_cells=True):
         chunk.delimiter = None if dialect.delimiter == NO_DELIMITER else dialect.delimiter
         yield chunk
 
@@ -78,9 +78,9 @@ def _detect_dialect(sample: list[str], options: ReadOptions) -> CsvDialect:
     delimiter = options.delimiter
     if not delimiter:
         candidates = (*DELIMITERS, NO_DELIMITER)
-        delimiter = max(candidates, key=lambda candidate: _score_delimiter(candidate, sample, options.expected))
+        delimiter = max(candidates, key=lambda candidate: _score_delimiter(candidate, sample, options.expected_columns))
     rows = _parse_sample(sample, delimiter)
-    header = rows[find_header(rows, options.expected)] if rows else []
+    header = rows[find_header(rows, options.expected_columns)] if rows else []
     skip_initial_space = any(name.startswith(" ") for name in header[1:])
     return CsvDialect(delimiter, skip_initial_space, header_width=len(header))
 
@@ -178,13 +178,13 @@ class LenientParser:
         block = RecordBlock()
         size = 0
         end_line = self.next_line_number + min_lines
-        while self.next_line_number < end_line or not is_full(len(block.line_numbers), size):
+        while self.next_line_number < end_line or not is_chunk_full(len(block.line_numbers), size):
             lines, cells = self._read_record()
             if not lines:
                 break
             if None in lines:
                 cells = None
-                block.problems[self.next_line_number] = TOO_LONG
+                block.problems[self.next_line_number] = ROW_TOO_LONG
             block.line_numbers.append(self.next_line_number)
             block.cells.append(cells or [])
             size += sum(map(len, cells or ()))

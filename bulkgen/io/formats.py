@@ -29,10 +29,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import typed_cell, typed_value
+from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.delimited import read_delimited
-from bulkgen.io.globs import files_of
+from bulkgen.io.globs import expand_path
 from bulkgen.io.json_files import read_json_array, read_jsonl, starts_with_array
 from bulkgen.io.storage import require_file
 from bulkgen.io.text_files import DECOMPRESSORS, DOCUMENT_SUFFIXES, ENCODING_ADVICE, read_documents
@@ -64,7 +64,7 @@ class Format(NamedTuple):
 
     name: Literal["jsonl", "parquet", "arrow", "xlsx", "delimited", "documents"]
     read: InputReader
-    place: str
+    row_noun: str
     convert: Callable[[Any], Any]
 
 
@@ -114,8 +114,8 @@ def _for_each_file(read_file: FileReader) -> InputReader:
                             offset + line: f"{problem} (at {line} in {name})"
                             for line, problem in chunk.problems.items()
                         }
-                        chunk.lines = [offset + line for line in chunk.lines]
-                    last_line = chunk.lines[-1]
+                        chunk.line_numbers = [offset + line for line in chunk.line_numbers]
+                    last_line = chunk.line_numbers[-1]
                     yield chunk
 
     return read_files
@@ -139,13 +139,13 @@ def _read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     return read_xlsx(path, options)
 
 
-JSONL = Format("jsonl", _for_each_file(_read_json), place="Line", convert=typed_value)
-DELIMITED = Format("delimited", _for_each_file(read_delimited), place="Line", convert=typed_cell)
-PARQUET = Format("parquet", partial(_read_dataset, is_parquet=True), place="Row", convert=typed_value)
-ARROW = Format("arrow", partial(_read_dataset, is_parquet=False), place="Row", convert=typed_value)
-XLSX = Format("xlsx", _for_each_file(_read_xlsx), place="Row", convert=typed_cell)
+JSONL = Format("jsonl", _for_each_file(_read_json), row_noun="Line", convert=convert_value)
+DELIMITED = Format("delimited", _for_each_file(read_delimited), row_noun="Line", convert=convert_cell)
+PARQUET = Format("parquet", partial(_read_dataset, is_parquet=True), row_noun="Row", convert=convert_value)
+ARROW = Format("arrow", partial(_read_dataset, is_parquet=False), row_noun="Row", convert=convert_value)
+XLSX = Format("xlsx", _for_each_file(_read_xlsx), row_noun="Row", convert=convert_cell)
 # Documents have no entry in the tables below, because they are an input only in a folder or a glob.
-DOCUMENTS = Format("documents", read_documents, place="Document", convert=typed_value)
+DOCUMENTS = Format("documents", read_documents, row_noun="Document", convert=convert_value)
 
 # Files of these formats may also be compressed, as in rows.csv.gz.
 TEXT_FORMATS_BY_SUFFIX = {
@@ -156,7 +156,7 @@ TEXT_FORMATS_BY_SUFFIX = {
     ".tsv": DELIMITED,
     ".txt": DELIMITED,
 }
-FORMATS = {
+FORMATS_BY_SUFFIX = {
     **TEXT_FORMATS_BY_SUFFIX,
     **dict.fromkeys(PARQUET_SUFFIXES, PARQUET),
     ".arrow": ARROW,
@@ -168,18 +168,18 @@ FORMATS = {
 
 def read_chunks(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     """Yield the rows of a file, a folder or a glob in chunks. Raise JobError if the input cannot be read."""
-    listing = listing_of(path)
+    listing = list_input(path)
     with _translate_errors(path, options):
         yield from listing.format.read(listing.root, listing.files, options)
 
 
-def format_of(path: Path) -> Format:
-    return listing_of(path).format
+def detect_format(path: Path) -> Format:
+    return list_input(path).format
 
 
-def listing_of(path: Path) -> InputListing:
+def list_input(path: Path) -> InputListing:
     """Find the format and the files of an input. Raise JobError if there is nothing that bulkgen can read."""
-    if expanded := files_of(path):
+    if expanded := expand_path(path):
         folder, files = expanded
         return _list_folder_or_glob(path, folder, files)
     require_file(path, "input")
@@ -190,7 +190,7 @@ def listing_of(path: Path) -> InputListing:
     if file_format is None:
         raise JobError(f"{path.name} is not a kind of file that bulkgen reads. Use {SUPPORTED_FORMATS}.")
     if _is_json_array(path):
-        file_format = file_format._replace(place="Item")
+        file_format = file_format._replace(row_noun="Item")
     return InputListing(file_format, root=path, files=[path], ignored_files=[])
 
 
@@ -242,7 +242,7 @@ def _most_common_format(path: Path, files_by_format: dict[Format, list[Path]]) -
 
 
 def _format_from_suffix(path: Path) -> Format | None:
-    formats = TEXT_FORMATS_BY_SUFFIX if _is_compressed(path) else FORMATS
+    formats = TEXT_FORMATS_BY_SUFFIX if _is_compressed(path) else FORMATS_BY_SUFFIX
     return formats.get(_content_suffix(path))
 
 

@@ -4,19 +4,19 @@ import fnmatch
 import re
 from pathlib import Path
 
-MAGIC = re.compile(r"[*?[]")
+WILDCARD = re.compile(r"[*?[]")
 
 
 def split_glob(path: Path) -> tuple[Path, str] | None:
     """Split a glob into the folder that it starts from and the pattern under it. Return None for any other path."""
-    if path.exists() or not MAGIC.search(str(path)):
+    if path.exists() or not WILDCARD.search(str(path)):
         return None
     folder = next((parent for parent in path.parents if parent.is_dir()), Path())
     pattern = str(path.relative_to(folder))
-    return (folder, pattern) if MAGIC.search(pattern) else None
+    return (folder, pattern) if WILDCARD.search(pattern) else None
 
 
-def files_of(path: Path) -> tuple[Path, list[Path]] | None:
+def expand_path(path: Path) -> tuple[Path, list[Path]] | None:
     """Return the base folder of a folder or a glob, and its files in name order. Return None for any other path.
 
     Names that start with `_` or `.` are skipped, because programs that write datasets keep their metadata there.

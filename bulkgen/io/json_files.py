@@ -12,8 +12,8 @@ from bulkgen.errors import JobError, RowError
 from bulkgen.io.chunks import (
     MAX_COLUMNS,
     MAX_ROW_BYTES,
+    ROW_TOO_LONG,
     ROW_TOO_WIDE,
-    TOO_LONG,
     DictChunk,
     ReadOptions,
     RowChunk,
@@ -80,7 +80,7 @@ def _parse_lines(lines: list[str | None], first_line: int) -> RowChunk:
 
 def _parse_line(text: str | None) -> Json:
     if text is None:
-        raise RowError(TOO_LONG)
+        raise RowError(ROW_TOO_LONG)
     try:
         row = load_json(text)
     except UnicodeError:
@@ -198,7 +198,7 @@ class _ArrayParser:
         """Add text to the buffer, and drop what has been parsed. Return False at the end of the file."""
         unparsed_chars = len(self._buffer) - self._position
         if unparsed_chars > MAX_ROW_BYTES:
-            raise self._error(TOO_LONG)
+            raise self._error(ROW_TOO_LONG)
         # The buffer doubles, so that a long item is not parsed again too many times.
         wanted_chars = max(READ_CHARS, unparsed_chars)
         text = self._file.read(min(wanted_chars, MAX_ROW_BYTES + 1 - unparsed_chars))

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from bulkgen.errors import JobError
 from bulkgen.io.arrow import contains_temporal, python_values, replace_view_types
 from bulkgen.io.chunks import CHUNK_BYTES, CHUNK_ROWS, RowChunk
-from bulkgen.io.parquet_pieces import read_pieces
+from bulkgen.io.parquet_pieces import read_record_batches
 from bulkgen.records import Json
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -30,7 +30,7 @@ def read_dataset(root: Path, files: list[Path], *, is_parquet: bool) -> Iterator
     """Yield the rows of all the files under one schema. `root` is their folder, or the only file."""
     partitions = {file: _parse_partition(file.relative_to(root)) for file in files}
     read_schema = pq.read_schema if is_parquet else _read_arrow_schema
-    read_file = read_pieces if is_parquet else _read_arrow_file
+    read_file = read_record_batches if is_parquet else _read_arrow_file
     with _translate_errors(root):
         schema = _unify_schemas(partitions, read_schema)
         first_row = 1
@@ -53,11 +53,11 @@ class ArrowChunk(RowChunk):
         self._converted_columns: dict[str, list[Any]] = {}
 
     @cached_property
-    def names(self) -> list[str]:
+    def column_names(self) -> list[str]:
         return list(self.table.column_names)
 
     def column(self, name: str) -> list[Any]:
-        if name not in self.names:
+        if name not in self.column_names:
             return [None] * len(self)
         if name not in self._converted_columns:
             with _translate_errors(self._path):
@@ -67,7 +67,7 @@ class ArrowChunk(RowChunk):
     def row(self, index: int) -> Json:
         index = range(len(self))[index]  # This treats a negative or invalid index as a list would.
         with _translate_errors(self._path):
-            return {name: self._cell(name, index) for name in self.names}
+            return {name: self._cell(name, index) for name in self.column_names}
 
     def _cell(self, name: str, index: int) -> Any:
         # One date outside Python's range turns its whole column into text, so a date cannot be converted alone.

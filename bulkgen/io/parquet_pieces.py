@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bulkgen.io.chunks import CHUNK_BYTES, CHUNK_ROWS, is_full
+from bulkgen.io.chunks import CHUNK_BYTES, CHUNK_ROWS, is_chunk_full
 
 # One read may take this much memory if every row holds the longest text.
 MAX_READ_BYTES = 8 << 20
@@ -23,7 +23,7 @@ DELTA_ENCODING = "DELTA_BYTE_ARRAY"
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
-def read_pieces(file: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
+def read_record_batches(file: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
     """Yield the rows of the file as Arrow record batches of about a chunk's size."""
     with pq.ParquetFile(file, buffer_size=BUFFER_BYTES, pre_buffer=False) as reader:
         for group_index in range(reader.num_row_groups):
@@ -91,7 +91,7 @@ def _coalesce(record_batches: Iterable[Any]) -> Iterator[Any]:
         pending.append(record_batch)
         row_count += record_batch.num_rows
         size += _max_decoded_bytes(record_batch)
-        if is_full(row_count, size):
+        if is_chunk_full(row_count, size):
             yield pa.concat_batches(pending)
             pending = []
             row_count = 0

@@ -14,10 +14,10 @@ from obstore.exceptions import BaseError, PermissionDeniedError, Unauthenticated
 from obstore.store import S3Store
 
 from bulkgen.errors import JobError, RunError, UploadError
-from bulkgen.io.globs import MAGIC, may_match
+from bulkgen.io.globs import WILDCARD, may_match
 from bulkgen.io.lease import Lease
 from bulkgen.records import Json
-from bulkgen.runtime import CancelCheck, in_background, never_cancelled
+from bulkgen.runtime import CancelCheck, never_cancelled, run_in_background
 from bulkgen.text import shorten
 
 PART_BYTES = 8 << 20
@@ -58,28 +58,28 @@ class S3Storage:
         self._lease: Lease | None = None
 
     @contextmanager
-    def fetched(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
+    def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
             destination = Path(folder, Path(self._key).name)
             with self._translate_errors():
-                path = in_background(lambda: self._download(destination), check_cancelled)
+                path = run_in_background(lambda: self._download(destination), check_cancelled)
             yield path
 
     @contextmanager
-    def replacing(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
+    def replace(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
             temp_path = Path(folder, Path(self._key).name)
             yield temp_path
             try:
                 with self._translate_errors():
-                    in_background(lambda: self._upload(temp_path), check_cancelled)
+                    run_in_background(lambda: self._upload(temp_path), check_cancelled)
             except (JobError, RunError, OSError) as error:
                 # An UploadError may be retried, which would not help with denied access or a missing bucket.
                 error_class = RunError if isinstance(error, JobError) else UploadError
                 raise error_class(f"The upload failed. {str(error).rstrip('.')}.") from None
 
     @contextmanager
-    def held(self, term_s: float, check_cancelled: CancelCheck) -> Iterator[None]:
+    def lock(self, term_s: float, check_cancelled: CancelCheck) -> Iterator[None]:
         with self._translate_errors():
             lease = self._create_lease(term_s, timeout_s=max(MIN_LEASE_TIMEOUT_S, term_s / LEASE_CALLS_PER_TERM))
             lease.acquire(check_cancelled)
@@ -89,10 +89,10 @@ class S3Storage:
         finally:
             lease.release()
 
-    def hold_has_lapsed(self) -> bool:
+    def lock_has_lapsed(self) -> bool:
         return self._lease is not None and self._lease.has_lapsed()
 
-    def is_held(self) -> bool:
+    def is_locked(self) -> bool:
         with suppress(BaseError, OSError, JobError):  # A user may be allowed to read the output but not its lease.
             return self._create_lease(term_s=0, timeout_s=LOCK_STATUS_TIMEOUT_S).appears_held()
         return False
@@ -139,7 +139,7 @@ class S3Storage:
             parquet_keys = [key for key in keys if key.lower().endswith(".parquet")]
             self._download_objects(parquet_keys or keys, self._key, path)
             return path
-        wildcard = MAGIC.search(self._key)
+        wildcard = WILDCARD.search(self._key)
         if wildcard is None:
             return path
         prefix = self._key[: wildcard.start()].rpartition("/")[0]
@@ -178,7 +178,7 @@ class S3Storage:
         writer.flush()
         if self._lease:
             self._lease.renew()
-        if self.hold_has_lapsed():
+        if self.lock_has_lapsed():
             raise RunError("The lease could not be renewed in time.")
         writer.close()
 

@@ -18,15 +18,15 @@ from typing import Any
 import msgspec
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import plain
+from bulkgen.io.cells import normalize_value
 from bulkgen.io.chunks import CHUNK_ROWS
 from bulkgen.io.globs import split_glob
-from bulkgen.io.storage import is_remote, storage_for
-from bulkgen.runtime import CancelCheck, in_background, never_cancelled
+from bulkgen.io.storage import get_storage, is_remote
+from bulkgen.runtime import CancelCheck, never_cancelled, run_in_background
 
 STDIN = "-"
 # Rows that are passed from Python have no path, so this is used as the name of the input.
-IN_MEMORY = "(rows from Python)"
+IN_MEMORY_NAME = "(rows from Python)"
 # pandas adds columns with such names for an index that has no name.
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
@@ -35,7 +35,7 @@ _pipe_copies: dict[str, Path] = {}
 
 
 @contextmanager
-def local_input(name: str, rows: object = None, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
+def fetch_input(name: str, rows: object = None, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
     """Yield a local path with the content of `rows` if they are given, or else of the named input."""
     if rows is not None:
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
@@ -43,20 +43,20 @@ def local_input(name: str, rows: object = None, check_cancelled: CancelCheck = n
     elif _is_pipe(name):
         yield _copy_pipe(name, check_cancelled)
     else:
-        with storage_for(name).fetched(check_cancelled) as path:
+        with get_storage(name).fetch(check_cancelled) as path:
             if is_remote(name) and not (path.exists() or split_glob(path)):
                 raise JobError(f"The input {name} does not exist. Check the bucket and the key.")
             yield path
 
 
-def is_rows(value: object) -> bool:
+def is_in_memory_data(value: object) -> bool:
     """Return whether a value is the data itself, as a list, a tuple or a data frame, rather than a path to it."""
     return isinstance(value, list | tuple) or hasattr(value, "__arrow_c_stream__")
 
 
 def is_rereadable(name: str) -> bool:
     """Return whether the input can be inspected and read again later, unlike a pipe or rows passed from Python."""
-    return name != IN_MEMORY and not _is_pipe(name)
+    return name != IN_MEMORY_NAME and not _is_pipe(name)
 
 
 def _write_rows(rows: Any, folder: Path) -> Path:
@@ -95,7 +95,8 @@ def _write_jsonl(rows: Iterable[object], path: Path) -> Path:
                 raise JobError(f'Row {number} is no dict. Give rows such as {{"prompt": "…"}}.')
             try:
                 cells = {
-                    str(name): plain(cell) if isinstance(cell, date | Decimal) else cell for name, cell in row.items()
+                    str(name): normalize_value(cell) if isinstance(cell, date | Decimal) else cell
+                    for name, cell in row.items()
                 }
                 file.write(encode(cells) + b"\n")
             except (TypeError, ValueError, RecursionError, OverflowError) as error:
@@ -133,7 +134,7 @@ def _copy_pipe(name: str, check_cancelled: CancelCheck) -> Path:
         with open(0 if is_stdin else name, "rb", buffering=0, closefd=not is_stdin) as pipe, path.open("wb") as file:
             shutil.copyfileobj(pipe, file)
 
-    in_background(copy, check_cancelled)
+    run_in_background(copy, check_cancelled)
     # The copy of a named pipe is not reused, because a program may write to that pipe again.
     if is_stdin or name.startswith("/dev/"):
         _pipe_copies[name] = path

@@ -26,22 +26,22 @@ LOCK_TIMEOUT_S = 0.5
 class Storage(Protocol):
     """One location, which is either a local path or an s3:// URL."""
 
-    def fetched(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
+    def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
         """Yield a local path with the location's content. The path does not exist if the location does not."""
 
-    def replacing(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
+    def replace(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
         """Yield a local path to write to. On success, that file replaces the location's content atomically."""
 
-    def held(self, term_s: float, check_cancelled: CancelCheck) -> AbstractContextManager[None]:
+    def lock(self, term_s: float, check_cancelled: CancelCheck) -> AbstractContextManager[None]:
         """Keep other runs out, or raise LockedError if one is in.
 
         The arguments matter only for a lock that outlives its holder, and so has to expire after `term_s`.
         """
 
-    def hold_has_lapsed(self) -> bool:
+    def lock_has_lapsed(self) -> bool:
         """Return whether another run could take over the lock right now. Raise LockedError once one has."""
 
-    def is_held(self) -> bool:
+    def is_locked(self) -> bool:
         """Return whether any run holds the lock."""
 
     def touch(self) -> None:
@@ -56,22 +56,22 @@ class LocalStorage:
         self._has_lock = False
 
     @contextmanager
-    def fetched(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
+    def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
         yield self._path
 
-    def replacing(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
+    def replace(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
         return replace_atomically(self._path, exclusive=self._has_lock)
 
     @contextmanager
-    def held(self, term_s: float, check_cancelled: CancelCheck) -> Iterator[None]:
+    def lock(self, term_s: float, check_cancelled: CancelCheck) -> Iterator[None]:
         with hold_lock(self._path):
             self._has_lock = True
             yield
 
-    def hold_has_lapsed(self) -> bool:
+    def lock_has_lapsed(self) -> bool:
         return False
 
-    def is_held(self) -> bool:
+    def is_locked(self) -> bool:
         file_lock = _create_file_lock(self._path)
         if not Path(file_lock.lock_file).exists():
             return False
@@ -86,7 +86,7 @@ class LocalStorage:
             self._path.touch()
 
 
-def storage_for(name: str) -> Storage:
+def get_storage(name: str) -> Storage:
     """Return the storage for a path or an s3:// URL."""
     if not is_remote(name):
         return LocalStorage(name)
@@ -103,7 +103,7 @@ def is_remote(name: str) -> bool:
     return "://" in name
 
 
-def same_location(first: str, second: str) -> bool:
+def is_same_location(first: str, second: str) -> bool:
     """Return whether two paths or URLs refer to the same file, which need not exist."""
     if is_remote(first) or is_remote(second):
         return first.rstrip("/") == second.rstrip("/")
@@ -114,7 +114,7 @@ def same_location(first: str, second: str) -> bool:
     return first_path.resolve() == second_path.resolve()
 
 
-def lies_in(name: str, folder_or_glob: str) -> bool:
+def is_inside(name: str, folder_or_glob: str) -> bool:
     """Return whether a path or a URL is inside a folder, or is matched by a glob."""
     if is_remote(name) or is_remote(folder_or_glob):
         if name.startswith(folder_or_glob.rstrip("/") + "/"):

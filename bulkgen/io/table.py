@@ -14,7 +14,7 @@ from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import printed
+from bulkgen.io.cells import format_value
 from bulkgen.io.chunks import MAX_COLUMNS, ROW_TOO_WIDE, ColumnChunk, DictChunk, RowChunk
 from bulkgen.io.columns import normalize_name
 from bulkgen.records import Json
@@ -109,7 +109,7 @@ def build_chunks(
         return
 
     headings = [
-        (printed(cell), header.names.get(index) or _default_name(index)) for index, cell in enumerate(header.cells)
+        (format_value(cell), header.names.get(index) or _default_name(index)) for index, cell in enumerate(header.cells)
     ]
     first_blocks = (block.after_line(header.line_number) for block in sampled_blocks)
     for block in chain(first_blocks, nonblank_blocks):
@@ -192,7 +192,7 @@ def _name_columns(header_cells: Sequence[Any], expected_columns: Sequence[str]) 
     """Map the index of each cell that has a value to a distinct name. Raise JobError if the job uses a repeated one."""
     names: dict[int, str] = {}
     for index, cell in enumerate(header_cells):
-        name = printed(cell).strip()
+        name = format_value(cell).strip()
         if not name:
             continue
         if name in names.values() and count_expected([name], expected_columns):

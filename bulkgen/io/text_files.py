@@ -13,7 +13,7 @@ from operator import length_hint
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG, DictChunk, ReadOptions, RowChunk, chunk_by_size
+from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, DictChunk, ReadOptions, RowChunk, chunk_by_size
 from bulkgen.records import Json
 from bulkgen.text import fix_surrogates
 
@@ -94,6 +94,6 @@ def _read_document(number: int, folder: Path, path: Path, encoding: str | None) 
     except UnicodeError:
         return _Document(number, row, problem=f"{name} is not in the expected encoding. {ENCODING_ADVICE}")
     if len(text) > MAX_ROW_BYTES:
-        return _Document(number, row, problem=TOO_LONG)
+        return _Document(number, row, problem=ROW_TOO_LONG)
     row["text"] = text
     return _Document(number, row)

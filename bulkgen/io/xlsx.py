@@ -20,7 +20,7 @@ from openpyxl.utils.cell import column_index_from_string
 from openpyxl.utils.datetime import from_excel, from_ISO8601
 
 from bulkgen.errors import JobError, suggest
-from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG, ReadOptions, RowChunk, chunk_by_size
+from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, ReadOptions, RowChunk, chunk_by_size
 from bulkgen.io.columns import find_column
 from bulkgen.io.table import Record, RecordBlock, build_chunks, has_value
 from bulkgen.io.workbook import GENERAL_FORMAT, Sheet, Workbook, extract_text, unescape_text
@@ -47,7 +47,9 @@ def read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
             sheet = _choose_sheet(workbook, options.sheet)
             merged_cells = MergedCells(workbook.iter_bytes(sheet.part))
             blocks = _read_blocks(workbook, sheet)
-            yield from build_chunks(blocks, options.expected, reject_extra_cells=False, fill_cells=merged_cells.fill)
+            yield from build_chunks(
+                blocks, options.expected_columns, reject_extra_cells=False, fill_cells=merged_cells.fill
+            )
     except UNREADABLE_FILE_ERRORS as error:
         raise JobError(f"{path} is not a readable workbook ({error}). Save it as xlsx, with no password.") from None
 
@@ -209,7 +211,7 @@ def _read_records(workbook: Workbook, sheet: Sheet) -> Iterator[Record]:
         if _estimate_bytes(cells) <= MAX_ROW_BYTES:
             yield Record(line_number, cells, None)
         else:
-            yield Record(line_number, [], TOO_LONG)
+            yield Record(line_number, [], ROW_TOO_LONG)
 
 
 def _estimate_bytes(cells: list[Any]) -> int:

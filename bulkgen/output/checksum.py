@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
-from bulkgen.output.parquet import COLUMNS, read_manifest, read_tables
+from bulkgen.output.parquet import OUTPUT_COLUMNS, read_manifest, read_tables
 
 # The prefix and the metadata key are stored in outputs, so they cannot change.
 CHECKSUM_PREFIX = b"sealed:"
@@ -39,7 +39,7 @@ def write_checksum(path: Path) -> str:
     return checksum
 
 
-def verified_checksum(path: Path) -> str | None:
+def read_verified_checksum(path: Path) -> str | None:
     """Return the file's checksum, or None if it is missing, unreadable or does not match the content."""
     with suppress(OSError), path.open("rb") as file:
         offset = _find_checksum(file)
@@ -51,9 +51,9 @@ def verified_checksum(path: Path) -> str | None:
     return None
 
 
-def was_changed(path: Path) -> bool:
+def is_modified(path: Path) -> bool:
     """Return whether the output has been damaged, or rewritten by another program."""
-    if not path.exists() or verified_checksum(path):
+    if not path.exists() or read_verified_checksum(path):
         return False
     manifest = read_manifest(path)
     return not (manifest and manifest.format == 1 and _looks_unmodified(path))
@@ -66,7 +66,7 @@ def _looks_unmodified(path: Path) -> bool:
     """
     try:
         metadata = pq.read_metadata(path)
-        content = metadata.row_group(0).column(COLUMNS.names.index("content"))
+        content = metadata.row_group(0).column(OUTPUT_COLUMNS.names.index("content"))
         deque(read_tables(path), maxlen=0)  # Reading the whole file reveals damage.
     except (JobError, pa.ArrowException, OSError, IndexError):
         return False

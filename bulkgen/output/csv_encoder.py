@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from bulkgen.io.arrow import python_values
 
-# This matches every string that `escaped_cell` would change, and few others.
+# This matches every string that `escape_formula` would change, and few others.
 MAY_BE_FORMULA = r"^[\pZ\pC]*[=+\-@\t\r]"
 NEEDS_QUOTES = r'[",\r\n]'
 

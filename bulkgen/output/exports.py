@@ -18,11 +18,11 @@ import pyarrow as pa
 
 from bulkgen.errors import JobError, option_name
 from bulkgen.io.arrow import python_rows, python_values
-from bulkgen.io.cells import escaped_cell
+from bulkgen.io.cells import escape_formula
 from bulkgen.output.parquet import write_parquet
 from bulkgen.records import Json
 
-SUFFIXES = (".csv", ".xlsx", ".jsonl", ".parquet")
+EXPORT_SUFFIXES = (".csv", ".xlsx", ".jsonl", ".parquet")
 MAX_SHEET_ROWS = 1_048_576
 MAX_CELL_CHARACTERS = 32_767
 # A spreadsheet keeps 15 digits, so a number of this size or more is written as text.
@@ -160,7 +160,7 @@ def _write_tables_as_csv(path: Path, schema: Any, tables: Iterable[Any], *, raw:
 def _format_and_escape_cell(value: Any) -> str:
     """Format a value, and escape it if it is text that a spreadsheet would take for a formula."""
     text = format_cell(value)
-    return escaped_cell(text) if isinstance(value, str | bytes) else text
+    return escape_formula(text) if isinstance(value, str | bytes) else text
 
 
 def _json_rows(table: Any) -> Iterator[tuple[Any, ...]]:

@@ -9,13 +9,20 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError, RowError, suggest
-from bulkgen.io.cells import plain, typed_value
+from bulkgen.io.cells import convert_value, normalize_value
 from bulkgen.io.columns import RowView, find_column
 from bulkgen.output.schema_columns import build_schema_columns
-from bulkgen.prompts.render import Source
+from bulkgen.prompts.render import RenderContext
 from bulkgen.prompts.templates import Template
 from bulkgen.records import FilledCell, Json
-from bulkgen.state.filled import FilledCells, giver_of, mark_of, observe_among, record_filled_text, unmasked
+from bulkgen.state.filled import (
+    FilledCells,
+    find_filled_cell,
+    hash_cell,
+    record_filled_text,
+    update_filled_cell,
+    with_original_values,
+)
 from bulkgen.text import encode_json
 from bulkgen.validation.schema import Schema
 
@@ -31,7 +38,7 @@ class FillAnswer(NamedTuple):
     headings: list[str]
 
 
-class Fillings(NamedTuple):
+class CellChanges(NamedTuple):
     """The cells of a row that differ from the input, by column."""
 
     texts: dict[str, str]
@@ -42,8 +49,10 @@ class Fillings(NamedTuple):
 class FillTemplates:
     """The compiled templates of `[fill]`. Each entry has one template for its heading and one for its cells."""
 
-    def __init__(self, fill: Mapping[str, str], source: Source, schema: Schema | None, each_names: list[str]) -> None:
-        source = source._replace(convert=typed_value)
+    def __init__(
+        self, fill: Mapping[str, str], source: RenderContext, schema: Schema | None, each_names: list[str]
+    ) -> None:
+        source = source._replace(convert=convert_value)
         self._heading_templates = [source.compile(f'The heading of [fill] "{heading}"', heading) for heading in fill]
         self._cell_templates = [source.compile(f'[fill] "{heading}"', text) for heading, text in fill.items()]
         self._schema = schema
@@ -58,10 +67,13 @@ class FillTemplates:
     def input_names(self) -> list[str]:
         """The input columns that the templates refer to as `row.NAME`."""
         return [
-            name for template in self._cell_templates for name in template.finder.names if name not in template.names
+            name
+            for template in self._cell_templates
+            for name in template.finder.names
+            if name not in template.variables
         ]
 
-    def answers(self, rows: Iterable[tuple[str, str | None, Json]]) -> Iterator[tuple[str, FillAnswer]]:
+    def prepare_answers(self, rows: Iterable[tuple[str, str | None, Json]]) -> Iterator[tuple[str, FillAnswer]]:
         """Yield the product and the answer of each output row, given its id, its content and its values of `each`."""
         for row_id, content, each_values in rows:
             if self._each_names and all(value is None for value in each_values.values()):
@@ -82,7 +94,7 @@ class FillTemplates:
     def _build_variables(self, content: str | None, each_values: Json) -> Json | None:
         if content is None:
             return None
-        fields = self._schema.fields_in(content) if content and self._schema and self._field_names else {}
+        fields = self._schema.parse_fields(content) if content and self._schema and self._field_names else {}
         if fields is None:
             return None
         return {"content": content} | dict.fromkeys(self._field_names) | fields | each_values
@@ -92,26 +104,26 @@ class Filler:
     """Fills input rows one at a time. `is_elsewhere` means that they come from another file than the job's input."""
 
     def __init__(
-        self, templates: FillTemplates, filled_cells: FilledCells, convert: Callable[[Any], Any], *, is_elsewhere: bool
+        self, templates: FillTemplates, filled_cells: FilledCells, convert: Callable[[Any], Any], *, is_other_file: bool
     ) -> None:
         self._templates = templates
         self._filled_cells = filled_cells
         self._convert = convert
-        self._is_other_file = is_elsewhere
+        self._is_other_file = is_other_file
         # A cell that someone has edited in the shop is left alone. These count such cells, and describe the first.
         self.left_alone = 0
         self.first_left_alone = ""
 
     def fill(
         self, row: Json, product: str, index: int, answers: list[FillAnswer], columns: Mapping[str, str]
-    ) -> Fillings:
+    ) -> CellChanges:
         """Return the changes that a product's answers make to one of its input rows.
 
         `index` is the row's index among the rows of its product, and `columns` maps each heading to its column.
         """
-        cells_by_id = self._filled_cells.of_product(product)
+        cells_by_id = self._filled_cells.for_product(product)
         product_cells = [cell for cells in cells_by_id.values() for cell in cells]
-        original_row = RowView(unmasked(row, index, product_cells), self._convert)
+        original_row = RowView(with_original_values(row, index, product_cells), self._convert)
         texts: dict[str, str] = {}
         restored: Json = {}
         # This maps each column to the id of the output row that has a text for it.
@@ -130,17 +142,17 @@ class Filler:
                     if self._record_text(cell, text, answer):
                         texts[column] = text
                 elif cell and answer.content is None:
-                    cell.content = ""
-                    if cell.is_back and column in row:
+                    cell.content_hash = ""
+                    if cell.holds_generated_text and column in row:
                         restored[column] = cell.original
             if encode_json(cells) != cells_before:
-                self._filled_cells.change(answer.row_id, product, cells)
-        return Fillings(
-            {column: text for column, text in texts.items() if mark_of(text) != mark_of(row.get(column))},
+                self._filled_cells.stage(answer.row_id, product, cells)
+        return CellChanges(
+            {column: text for column, text in texts.items() if hash_cell(text) != hash_cell(row.get(column))},
             {
                 column: value
                 for column, value in restored.items()
-                if column not in filled_by and mark_of(value) != mark_of(row[column])
+                if column not in filled_by and hash_cell(value) != hash_cell(row[column])
             },
         )
 
@@ -150,8 +162,8 @@ class Filler:
         Return False instead if the cell was edited in the shop and the row's content has not changed since.
         """
         content = answer.content or ""
-        cell.is_elsewhere = self._is_other_file
-        if cell.is_left_alone and cell.content == mark_of(content):
+        cell.is_in_other_file = self._is_other_file
+        if cell.is_overwritten and cell.content_hash == hash_cell(content):
             self.left_alone += 1
             self.first_left_alone = self.first_left_alone or f'"{cell.column}" of {answer.row_id}'
             return False
@@ -167,12 +179,12 @@ def _refresh_cell(
     A missing record is added to `cells` if there is a text for the cell, or if the cell holds a text that one of
     `cells` was given.
     """
-    cell = next((cell for cell in cells if cell.column == column and cell.place == index), None)
-    if cell is None and (has_text or giver_of(cells, column, index, row.get(column))):
-        cell = FilledCell(column, index, plain(row.get(column)))
+    cell = next((cell for cell in cells if cell.column == column and cell.index == index), None)
+    if cell is None and (has_text or find_filled_cell(cells, column, index, row.get(column))):
+        cell = FilledCell(column, index, normalize_value(row.get(column)))
         cells.append(cell)
     if cell and column in row:
-        observe_among(product_cells, cell, row[column])
+        update_filled_cell(product_cells, cell, row[column])
     return cell
 
 
@@ -185,7 +197,7 @@ def _describe_conflict(column: str, first_id: str, second_id: str) -> str:
 
 def _check_variables(template: Template, available: list[str]) -> None:
     """Raise JobError if the template needs a variable that is not available."""
-    for name in template.needed:
+    for name in template.required_variables:
         if find_column(name, available) is None:
             advice = suggest(name, available) or "A heading can use only the names of [each]."
             raise JobError(

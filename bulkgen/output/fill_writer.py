@@ -25,7 +25,7 @@ class FilledRow(NamedTuple):
     texts: dict[str, str]
 
 
-class Outline:
+class FillLayout:
     """The columns of the filled file: those of the input, which are collected chunk by chunk, and any new ones."""
 
     def __init__(self, fill_headings: Iterable[str]) -> None:
@@ -35,25 +35,27 @@ class Outline:
         self._input_headings: dict[str, str] = {}
         self._first_chunk: RowChunk | None = None
         # This maps each heading of `[fill]` to the column that it fills.
-        self.filled: dict[str, str] = {}
+        self.filled_columns: dict[str, str] = {}
 
-    def learn(self, chunk: RowChunk) -> None:
+    def add_chunk(self, chunk: RowChunk) -> None:
         """Add the columns of a chunk of the input. The first chunk decides which columns are filled."""
-        self._input_names |= dict.fromkeys(chunk.names)
+        self._input_names |= dict.fromkeys(chunk.column_names)
         self._input_headings = {name: heading for heading, name in chunk.headings} | self._input_headings
         if self._first_chunk is None:
             self._first_chunk = chunk
-            self.filled = {heading: find_column(heading, chunk.names) or heading for heading in self._fill_headings}
+            self.filled_columns = {
+                heading: find_column(heading, chunk.column_names) or heading for heading in self._fill_headings
+            }
 
     @property
-    def own_names(self) -> list[str]:
+    def input_names(self) -> list[str]:
         """The names of the input's columns."""
         return list(self._input_names)
 
     @property
     def names(self) -> list[str]:
         """The names of the input's columns, followed by those that `[fill]` adds."""
-        return list(self._input_names | dict.fromkeys(self.filled.values()))
+        return list(self._input_names | dict.fromkeys(self.filled_columns.values()))
 
     @property
     def header(self) -> list[tuple[str, str]]:
@@ -78,14 +80,14 @@ class Outline:
         table = self._first_chunk.table if self._first_chunk else None
         if table is None:
             return {}
-        return {field.name: field.type for field in table.schema if field.name not in self.filled.values()}
+        return {field.name: field.type for field in table.schema if field.name not in self.filled_columns.values()}
 
 
-def write_filled(path: Path, suffix: str, layout: Outline, rows: Iterable[FilledRow], *, has_mark: bool) -> None:
+def write_filled(path: Path, suffix: str, layout: FillLayout, rows: Iterable[FilledRow], *, with_bom: bool) -> None:
     """Write the rows in the format that `suffix` names."""
     merged_rows = (row.cells | row.texts for row in rows)
     if suffix == ".jsonl":
-        filled_names = list(layout.filled.values())
+        filled_names = list(layout.filled_columns.values())
         write_jsonl(path, (to_json_value(row | {name: row.get(name) for name in filled_names}) for row in merged_rows))
     elif suffix == ".parquet":
         _write_filled_parquet(path, layout, merged_rows)
@@ -98,14 +100,14 @@ def write_filled(path: Path, suffix: str, layout: Outline, rows: Iterable[Filled
             write_xlsx(path, headings, grid, "Name a .csv file.")
         else:
             delimiter = "\t" if suffix == ".tsv" else layout.csv_delimiter
-            write_csv(path, (map(format_cell, cells) for cells in grid), with_bom=has_mark, delimiter=delimiter)
+            write_csv(path, (map(format_cell, cells) for cells in grid), with_bom=with_bom, delimiter=delimiter)
 
 
-def _write_filled_parquet(path: Path, layout: Outline, rows: Iterable[Json]) -> None:
+def _write_filled_parquet(path: Path, layout: FillLayout, rows: Iterable[Json]) -> None:
     """Write Parquet in which filled columns are strings and the others keep their types."""
     names = layout.names
     types = layout.arrow_types
-    filled_names = set(layout.filled.values())
+    filled_names = set(layout.filled_columns.values())
     with closing(ColumnStore()) as store:
         # The empty list at the end defines the columns even if there are no rows.
         for chunk_rows in chain(chunk_by_size(rows, lambda row: len(pickle.dumps(row))), [[]]):
@@ -113,6 +115,6 @@ def _write_filled_parquet(path: Path, layout: Outline, rows: Iterable[Json]) -> 
             for name in filled_names:
                 columns[name] = [None if value is None else format_cell(value) for value in columns[name]]
             chunk = ColumnChunk(list(range(len(chunk_rows))), columns)
-            chunk.types = types
+            chunk.arrow_types = types
             store.add(chunk)
         write_parquet(path, store.schema, store.tables())

@@ -12,11 +12,11 @@ import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
 from bulkgen.io.arrow import python_rows
-from bulkgen.io.parquet_pieces import read_pieces
-from bulkgen.records import OUTPUT_FORMAT, REQUIRED, STATE_COLUMN, Json, Manifest, decode_state
+from bulkgen.io.parquet_pieces import read_record_batches
+from bulkgen.records import OUTPUT_FORMAT, REVIEW_REQUIRED, STATE_COLUMN, Json, Manifest, decode_row_state
 from bulkgen.text import shorten
 
-GROUP_BYTES = 8 << 20
+ROW_GROUP_BYTES = 8 << 20
 TIMESTAMP = pa.timestamp("us", "UTC")
 TOKEN_COLUMNS = ("prompt_tokens", "completion_tokens", "total_tokens", "cached_tokens", "reasoning_tokens")
 # These have few distinct values, so they are dictionary-encoded.
@@ -29,7 +29,7 @@ def _string_fields(*names: str) -> list[tuple[str, Any]]:
 
 
 # Every output has these columns.
-COLUMNS = pa.schema(
+OUTPUT_COLUMNS = pa.schema(
     [
         *_string_fields("id", "status", "content"),
         ("stale", pa.bool_()),
@@ -50,7 +50,7 @@ OPTIONAL_COLUMNS = pa.schema(
     _string_fields("shared_with", "draft", "review", "review_note", "endpoint", "token_logprobs")
 )
 # The exported ledger has these columns, and one row for each attempt.
-LEDGER = pa.schema(
+LEDGER_SCHEMA = pa.schema(
     [
         ("id", pa.string()),
         ("run", pa.int64()),
@@ -69,11 +69,11 @@ LEDGER = pa.schema(
 )
 
 
-def optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool, has_logprobs: bool) -> list[str]:
+def select_optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool, has_logprobs: bool) -> list[str]:
     """Return the names of the optional columns that a job with these features needs."""
     is_needed = {
         "shared_with": dedupe,
-        "draft": review == REQUIRED,
+        "draft": review == REVIEW_REQUIRED,
         "review": bool(review),
         "review_note": bool(review),
         "endpoint": has_endpoints,
@@ -82,7 +82,7 @@ def optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool, h
     return [name for name in is_needed if is_needed[name]]
 
 
-def table_of(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
+def table_from_rows(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
     """Build an Arrow table from rows whose values are in the order of the schema."""
     columns = zip(*rows, strict=True) if rows else [()] * len(schema)
     arrays = [pa.array(values, field.type) for values, field in zip(columns, schema, strict=True)]
@@ -113,7 +113,7 @@ def read_manifest(path: Path) -> Manifest | None:
         return None
     encoded = (schema.metadata or {}).get(b"bulkgen")
     # Tools that edit a Parquet file often keep its metadata, so the columns are checked too.
-    if encoded is None or not set(COLUMNS.names) <= set(schema.names):
+    if encoded is None or not set(OUTPUT_COLUMNS.names) <= set(schema.names):
         return None
     with suppress(msgspec.DecodeError, UnicodeError, KeyError):
         if msgspec.json.decode(encoded)["format"] > OUTPUT_FORMAT:
@@ -122,7 +122,7 @@ def read_manifest(path: Path) -> Manifest | None:
     return None
 
 
-def was_an_output(path: Path) -> bool:
+def looks_like_output(path: Path) -> bool:
     """Return whether a file with no manifest may be an output that was rewritten, truncated or damaged."""
     try:
         return {"id", "status", "content"} <= set(pq.read_schema(path).names)
@@ -140,7 +140,7 @@ def read_schema(path: Path) -> Any:
 def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[Any]:
     """Yield an output's rows as a series of small tables. Raise JobError if the file is damaged."""
     try:
-        for chunk in read_pieces(path, columns):
+        for chunk in read_record_batches(path, columns):
             yield pa.Table.from_batches([chunk])
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise JobError(
@@ -149,20 +149,20 @@ def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[An
         ) from None
 
 
-def read_listing(path: Path) -> Iterator[tuple[str, str]]:
+def read_request_hashes(path: Path) -> Iterator[tuple[str, str]]:
     """Yield the id and the request hash of each row in an output."""
     for table in read_tables(path, ["id", STATE_COLUMN]):
-        states = map(decode_state, table[STATE_COLUMN].to_pylist())
+        states = map(decode_row_state, table[STATE_COLUMN].to_pylist())
         yield from zip(table["id"].to_pylist(), (state.hash or "" for state in states), strict=True)
 
 
-class CarriedByOutput:
+class InputColumnsReader:
     """Reads the input's columns back from an output, for commands that work without the input file."""
 
     def __init__(self, output: Path, manifest: Manifest) -> None:
         self._output = output
         # This maps the name of each input column to its name in the output.
-        self._output_names = manifest.carried
+        self._output_names = manifest.input_columns
 
     @property
     def schema(self) -> Any:
@@ -197,7 +197,7 @@ def _make_row_groups(tables: Iterable[Any]) -> Iterator[Any]:
     for table in tables:
         pending.append(table)
         pending_bytes += table.nbytes
-        if pending_bytes >= GROUP_BYTES:
+        if pending_bytes >= ROW_GROUP_BYTES:
             yield pa.concat_tables(pending)
             pending = []
             pending_bytes = 0

@@ -12,55 +12,55 @@ import pyarrow as pa
 from msgspec import structs
 
 from bulkgen.errors import JobError
-from bulkgen.output.parquet import COLUMNS, TOKEN_COLUMNS, read_tables
-from bulkgen.providers.errors import is_cut_off
+from bulkgen.output.parquet import OUTPUT_COLUMNS, TOKEN_COLUMNS, read_tables
+from bulkgen.providers.errors import is_truncation
 from bulkgen.records import (
     ALL_ROWS,
     ANSWER,
     DUPLICATE,
     EDIT,
+    EDITOR_REJECTED,
     GAVE_UP,
     INVALID,
     KEPT,
-    MAX_PUBLICATIONS,
+    MAX_OUTPUT_VERSIONS,
     REJECTED,
     SKIPPED,
     STATE_COLUMN,
     UNDONE,
-    VETOED,
     Attempt,
     AttemptSummary,
     BatchLine,
     Json,
-    KeptDecisions,
-    KeptText,
     Manifest,
-    Publications,
+    OutputVersions,
     RowState,
     Run,
+    SavedDecisions,
+    SavedText,
     ScannedRow,
     Usage,
     UsageTotals,
     Verdict,
-    decode_state,
+    decode_row_state,
     digest,
 )
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import turned_down
+from bulkgen.state.history import format_1_rejection
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import (
+    HistoryCopier,
     JournalWriter,
-    Likenesses,
-    answer_shown_by,
-    index_ids,
+    find_output_answer,
+    get_or_create_row,
+    index_row_ids,
     link_row,
-    list_row,
-    note_shown,
-    number_for_key,
+    remove_all_rows,
+    save_output_record,
+    save_row,
     share_request,
     unlink_row,
-    unlist_all_rows,
 )
 from bulkgen.text import load_json, shorten
 
@@ -71,7 +71,7 @@ LAST_ATTEMPT_COLUMNS = (
 )  # fmt: skip
 
 
-def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
+def restore_journal(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
     """Add the output's rows, batches and spend to the journal, as one run and in one transaction."""
     try:
         _restore(journal, output, manifest, now)
@@ -84,31 +84,31 @@ def restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> N
 
 def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
     with journal.update_state() as job_state:
-        restored_versions = manifest.last_run.taken_over or []
+        restored_versions = manifest.last_run.restored_from or []
         run = journal.start_run("restore", None, now)
         run.ended_at = now
-        run.totals = manifest.totals.plus(_already_counted(job_state.publications, restored_versions), sign=-1)
+        run.totals = manifest.totals.plus(_already_counted(job_state.output_versions, restored_versions), sign=-1)
         journal.save_run(run)
         for name, template in manifest.request_templates.items():
             journal.save_request_template(name, template)
 
-        job_state.publications.confirm(manifest.publication, manifest.totals, None)
-        restored_versions = [*restored_versions, manifest.publication][-MAX_PUBLICATIONS:]
-        job_state.last_run = structs.replace(manifest.last_run, taken_over=restored_versions)
+        job_state.output_versions.confirm(manifest.version, manifest.totals, None)
+        restored_versions = [*restored_versions, manifest.version][-MAX_OUTPUT_VERSIONS:]
+        job_state.last_run = structs.replace(manifest.last_run, restored_from=restored_versions)
         job_state.job_fingerprint = None
-        job_state.published_source = None
-        job_state.has_unpublished_rows = False
+        job_state.source_fingerprint = None
+        job_state.has_unwritten_rows = False
 
-        unlist_all_rows(journal, now)
+        remove_all_rows(journal, now)
         restorer = _Restorer(journal, run, manifest)
-        restorer.restore_batches(manifest, job_state.publications)
+        restorer.restore_batches(manifest, job_state.output_versions)
         restorer.restore_rows(output)
         if manifest.format == 1:  # Format 1 did not count unpriced requests.
             run.totals.unpriced = min(restorer.unpriced_rows, run.totals.requests)
             journal.save_run(run)
 
 
-def _already_counted(versions: Publications, restored_versions: list[str]) -> UsageTotals:
+def _already_counted(versions: OutputVersions, restored_versions: list[str]) -> UsageTotals:
     """Return the part of the output's totals that this journal has already counted.
 
     That is the totals of the last output from this journal that the other run started from.
@@ -126,14 +126,14 @@ class _Restorer:
         self._writer = JournalWriter(journal, manifest.last_run.request_template or "")
         self._max_tokens = {name: template.max_tokens for name, template in manifest.request_templates.items()}
         self._attempt_numbers = count(run.first_attempt)
-        self._optional_columns = manifest.optional
+        self._optional_columns = manifest.optional_columns
         self._shares_requests = manifest.last_run.shares_requests
         self._filled_cells = FilledCells(journal)
-        self._identical_rows = Likenesses(journal)
+        self._identical_rows = HistoryCopier(journal)
         self._batch_store = BatchStore(journal)
         self.unpriced_rows = 0
 
-    def restore_batches(self, manifest: Manifest, versions: Publications) -> None:
+    def restore_batches(self, manifest: Manifest, versions: OutputVersions) -> None:
         """Replace the journal's batches with those in the manifest.
 
         The other run took over every batch that this journal had written to an output. Any other batch is kept.
@@ -144,42 +144,42 @@ class _Restorer:
         versions.batches = tokens
         for batch in manifest.batches:
             self._batch_store.save(batch)
-        for key, request_hash, batch_line in manifest.unlisted_lines:
-            self._add_batch_line(number_for_key(self._journal, key, self._run.started_at), request_hash, batch_line)
+        for key, request_hash, batch_line in manifest.removed_row_batch_lines:
+            self._add_batch_line(get_or_create_row(self._journal, key, self._run.started_at), request_hash, batch_line)
 
     def restore_rows(self, output: Path) -> None:
         """Restore every row. Those that share another row's answer come last, so that the answer already exists."""
         self._restore_matching_rows(output, is_shared=False)
         if "shared_with" in self._optional_columns:
-            index_ids(self._journal)
+            index_row_ids(self._journal)
             self._restore_matching_rows(output, is_shared=True)
 
     def _restore_matching_rows(self, output: Path, *, is_shared: bool) -> None:
         positions = count(1)
-        for table in read_tables(output, [*COLUMNS.names, *self._optional_columns]):
+        for table in read_tables(output, [*OUTPUT_COLUMNS.names, *self._optional_columns]):
             # The journal stores `changed_at` in microseconds, and another program may have changed the unit.
-            timestamps = table["changed_at"].cast(COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
+            timestamps = table["changed_at"].cast(OUTPUT_COLUMNS.field("changed_at").type).cast(pa.int64()).to_pylist()
             for row, changed_at in zip(table.drop_columns("changed_at").to_pylist(), timestamps, strict=True):
                 row["position"] = next(positions)
                 row["changed_at"] = changed_at
                 if bool(row.get("shared_with")) == is_shared:
-                    self._restore_row(row, decode_state(row[STATE_COLUMN]))
+                    self._restore_row(row, decode_row_state(row[STATE_COLUMN]))
             self._writer.commit()
 
     def _restore_row(self, row: Json, state: RowState) -> None:
         scanned = self._build_scanned_row(row, state)
         if row["total_tokens"] and row["cost_usd"] is None:
             self.unpriced_rows += 1
-        row_number = number_for_key(self._journal, scanned.key, self._run.started_at)
-        list_row(self._journal, row_number, scanned)
+        row_number = get_or_create_row(self._journal, scanned.key, self._run.started_at)
+        save_row(self._journal, row_number, scanned)
         if state.filled:
-            self._filled_cells.keep(scanned.key, *state.filled)
+            self._filled_cells.restore(scanned.key, *state.filled)
         if state.decisions:
             self._restore_reviewed(row_number, row, state, state.decisions)
         else:
             self._restore_unreviewed(row_number, scanned, row, state)
-        for request_hash, batch_line in state.batched or ():
-            existing = self._batch_store.line(batch_line.token, batch_line.number)
+        for request_hash, batch_line in state.batch_lines or ():
+            existing = self._batch_store.get_line(batch_line.token, batch_line.number)
             if existing is None:
                 self._add_batch_line(row_number, request_hash, batch_line)
             elif existing.row != row_number:  # This row waits for a batch line that another row sent.
@@ -192,10 +192,10 @@ class _Restorer:
         scanned = ScannedRow(row["position"], row["id"], row["id"] if state.key is None else state.key)
         scanned.hash = state.hash or ""
         scanned.max_tokens = self._max_tokens.get(state.request_template or "", 0)
-        if state.fate in (INVALID, DUPLICATE, SKIPPED):
-            scanned.set_aside = state.fate
+        if state.status in (INVALID, DUPLICATE, SKIPPED):
+            scanned.exclusion = state.status
             scanned.problem = row["error_message"] or ""
-        elif state.fate == KEPT:
+        elif state.status == KEPT:
             scanned.kept_hashes = state.content_hash or ""
         return scanned
 
@@ -206,24 +206,24 @@ class _Restorer:
 
     def _restore_unreviewed(self, row_number: int, scanned: ScannedRow, row: Json, state: RowState) -> None:
         if shared_attempt := self._link_to_shared_answer(row_number, row, state):
-            note_shown(self._journal, row_number, shared_attempt, row["changed_at"])
+            save_output_record(self._journal, row_number, shared_attempt, row["changed_at"])
             return
         if self._shares_requests and state.hash and scanned.key:
-            row_hash = digest((state.fate, state.hash, state.content_hash, row["content"], row["error_code"]))
+            row_hash = digest((state.status, state.hash, state.content_hash, row["content"], row["error_code"]))
             if self._copy_identical_row(row_number, row_hash, row):
                 return
         content_attempt = self._add_earlier_answer(row_number, row, state) if state.content_hash else 0
-        if state.hash and state.fate != KEPT and (row["attempts"] or not scanned.set_aside):
+        if state.hash and state.status != KEPT and (row["attempts"] or not scanned.exclusion):
             # A skipped or invalid row keeps the content that it has, so that link must stay its most recent one.
-            link_run = 0 if scanned.set_aside else self._run.number
+            link_run = 0 if scanned.exclusion else self._run.number
             content_attempt = self._add_current_request(row_number, link_run, row, state) or content_attempt
         if scanned.key:
-            note_shown(self._journal, row_number, content_attempt, row["changed_at"])
+            save_output_record(self._journal, row_number, content_attempt, row["changed_at"])
 
-    def _restore_reviewed(self, row_number: int, row: Json, state: RowState, review: KeptDecisions) -> None:
+    def _restore_reviewed(self, row_number: int, row: Json, state: RowState, review: SavedDecisions) -> None:
         """Restore a row whose state column holds a draft, or the decisions of an editor or an undo."""
         if self._shares_requests:
-            row_hash = digest((state.fate, state.hash, review, row["content"], row.get("draft")))
+            row_hash = digest((state.status, state.hash, review, row["content"], row.get("draft")))
             if self._copy_identical_row(row_number, row_hash, row):
                 return
             # What is restored for this row must not reach the rows that it shared requests with.
@@ -232,22 +232,22 @@ class _Restorer:
 
         texts_by_attempt = {self._add_stored_text(row_number, row, text): text for text in review.texts}
         content_attempt = next((number for number, text in texts_by_attempt.items() if text.column == "content"), 0)
-        draft_attempt = next((number for number, text in texts_by_attempt.items() if text.is_held), 0)
-        note_shown(self._journal, row_number, content_attempt, row["changed_at"], draft_attempt)
+        draft_attempt = next((number for number, text in texts_by_attempt.items() if text.is_draft), 0)
+        save_output_record(self._journal, row_number, content_attempt, row["changed_at"], draft_attempt)
 
         billed_hash = review.billed_hash or state.hash
         if not billed_hash:
             return
-        link_run = 0 if state.fate in (INVALID, SKIPPED) else self._run.number
+        link_run = 0 if state.status in (INVALID, SKIPPED) else self._run.number
         template_name = next(
             (text.request_template for text in review.texts if text.hash == billed_hash), state.request_template or ""
         )
         request = link_row(self._journal, row_number, billed_hash, template_name, link_run)
         for number, text in texts_by_attempt.items():
-            if review.has_veto and text.says == VETOED and text.hash != billed_hash:
-                self._writer.judged(ALL_ROWS, request, self._build_review_verdict(number, text))
+            if review.has_rejection and text.verdict_kind == EDITOR_REJECTED and text.hash != billed_hash:
+                self._writer.add_verdict(ALL_ROWS, request, self._build_review_verdict(number, text))
         if review.is_undone:
-            self._writer.judged(ALL_ROWS, request, Verdict(0, UNDONE, self._run.number))
+            self._writer.add_verdict(ALL_ROWS, request, Verdict(0, UNDONE, self._run.number))
         self._add_combined_attempt(ALL_ROWS, request, row, state)
         self._writer.commit()
 
@@ -260,7 +260,7 @@ class _Restorer:
         has_current_answer = row["status"] in ("ok", "skipped") and state.content_hash in (None, state.hash)
         if not (owner_id and has_current_answer):
             return 0
-        shared = answer_shown_by(self._journal, owner_id, state.hash or "")
+        shared = find_output_answer(self._journal, owner_id, state.hash or "")
         if shared is None or self._journal.attempt(shared.attempt).text != row["content"]:
             return 0
         template_name = state.request_template or ""
@@ -276,12 +276,12 @@ class _Restorer:
             self._writer.commit()
             if self._identical_rows.copy_to(row_number, row_hash, owner_id, row["changed_at"]):
                 return True
-        self._identical_rows.note(row_hash, row_number)
+        self._identical_rows.add_source(row_hash, row_number)
         return False
 
-    def _add_stored_text(self, row_number: int, row: Json, text: KeptText) -> int:
+    def _add_stored_text(self, row_number: int, row: Json, text: SavedText) -> int:
         """Add a text from the state column as an attempt with its verdicts, and return the attempt's number."""
-        link_run = self._run.number if text.column or text.is_held else 0
+        link_run = self._run.number if text.column or text.is_draft else 0
         request = link_row(self._journal, row_number, text.hash, text.request_template, link_run)
         attempt = self._new_attempt(row)
         attempt.model = row["model"]
@@ -289,34 +289,34 @@ class _Restorer:
         if text.column == "content":
             _copy_reasoning_and_logprobs(attempt, row)
         content = row[text.column] if text.column else text.text
-        summary = _set_answer(attempt, content, text.finish_reason, text.tool_calls, substituted=text.substituted)
+        summary = _set_answer(attempt, content, text.finish_reason, text.tool_calls, substituted=text.used_fallback)
         if text.is_edit:
-            summary.offers = EDIT
+            summary.kind = EDIT
             summary.private = 1
             attempt.completion_id = text.source
-            self._writer.claimed(row_number, attempt.number)
-        self._writer.closed(request, summary, attempt)
+            self._writer.claim_attempt(row_number, attempt.number)
+        self._writer.finish_attempt(request, summary, attempt)
         if text.problem:
             verdict = Verdict(attempt.number, REJECTED, self._run.number, code="invalid_output", message=text.problem)
-            self._writer.judged(ALL_ROWS, request, verdict)
-        if text.says:
-            self._writer.judged(ALL_ROWS, request, self._build_review_verdict(attempt.number, text))
+            self._writer.add_verdict(ALL_ROWS, request, verdict)
+        if text.verdict_kind:
+            self._writer.add_verdict(ALL_ROWS, request, self._build_review_verdict(attempt.number, text))
         return attempt.number
 
-    def _build_review_verdict(self, attempt_number: int, text: KeptText) -> Verdict:
-        return Verdict(attempt_number, text.says, self._run.number - 1, code=text.code, message=text.note)
+    def _build_review_verdict(self, attempt_number: int, text: SavedText) -> Verdict:
+        return Verdict(attempt_number, text.verdict_kind, self._run.number - 1, code=text.code, message=text.note)
 
     def _add_earlier_answer(self, row_number: int, row: Json, state: RowState) -> int:
         """Add the content of a row that has no good answer to its current request, and return the attempt's number."""
-        template_name = state.content_recipe
+        template_name = state.content_template
         request = link_row(self._journal, row_number, state.content_hash or "", template_name or "", self._run.number)
         attempt = self._new_attempt(row)
-        if state.fate == KEPT:  # The usage that such a row reports is that of the earlier request.
+        if state.status == KEPT:  # The usage that such a row reports is that of the earlier request.
             _copy_usage(attempt, row)
-        self._writer.closed(request, self._copy_answer(attempt, row, state, template_name), attempt)
+        self._writer.finish_attempt(request, self._copy_answer(attempt, row, state, template_name), attempt)
         if state.content_hash == state.hash and row["stale"]:
             # Format 1 left a text in `content` after a check had rejected it.
-            self._writer.judged(row_number, request, turned_down(attempt.number))
+            self._writer.add_verdict(row_number, request, format_1_rejection(attempt.number))
         return attempt.number
 
     def _add_current_request(self, row_number: int, link_run: int, row: Json, state: RowState) -> int:
@@ -337,7 +337,7 @@ class _Restorer:
                 summary = self._copy_answer(attempt, row, state, state.request_template)
             else:
                 summary = AttemptSummary(attempt.number)
-            self._writer.closed(request, summary, attempt)
+            self._writer.finish_attempt(request, summary, attempt)
         if row["status"] == "failed":
             latest_attempt = attempt.number if row["attempts"] else attempt.number - 1
             verdict = Verdict(
@@ -348,7 +348,7 @@ class _Restorer:
                 message=row["error_message"] or "",
                 rules=state.rules or "",
             )
-            self._writer.judged(row_number, request, verdict)
+            self._writer.add_verdict(row_number, request, verdict)
         return attempt.number if is_answer else 0
 
     def _new_attempt(self, row: Json) -> Attempt:
@@ -367,7 +367,9 @@ class _Restorer:
         """Copy the row's content into the attempt, and return the attempt's summary."""
         _copy_reasoning_and_logprobs(attempt, row)
         tool_calls = load_json(row["tool_calls"] or "null")
-        summary = _set_answer(attempt, row["content"], row["finish_reason"], tool_calls, substituted=state.substituted)
+        summary = _set_answer(
+            attempt, row["content"], row["finish_reason"], tool_calls, substituted=state.used_fallback
+        )
         summary.max_tokens = self._max_tokens.get(template_name or "", 0)
         return summary
 
@@ -380,7 +382,7 @@ def _set_answer(
     attempt.finish_reason = finish_reason
     if tool_calls:
         attempt.message = {"role": "assistant", "content": text, "tool_calls": tool_calls}
-    return AttemptSummary(attempt.number, ANSWER, int(is_cut_off(finish_reason)), int(substituted))
+    return AttemptSummary(attempt.number, ANSWER, int(is_truncation(finish_reason)), int(substituted))
 
 
 def _copy_reasoning_and_logprobs(attempt: Attempt, row: Json) -> None:

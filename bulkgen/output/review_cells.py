@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from bulkgen.io.cells import plain, printed, unescaped_cell
-from bulkgen.io.columns import free_names
+from bulkgen.io.cells import format_value, normalize_value, unescape_formula
+from bulkgen.io.columns import make_unique_names
 from bulkgen.output.reformatting import BOOLEANS, is_reformatted, parse_numbers
 from bulkgen.output.schema_columns import SCALAR_COLUMNS, SchemaColumn, build_schema_columns
 from bulkgen.records import Json, digest
-from bulkgen.text import json_text, load_json
+from bulkgen.text import load_json, to_json_text
 from bulkgen.validation.schema import Schema
 
 # Every review sheet has these columns.
@@ -22,15 +22,15 @@ FIXED_HEADINGS = ("id", "decision", "note", "seen")
 INVISIBLE_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f\ufeff\ufffe\uffff]")
 
 
-class TextCells:
+class AnswerCells:
     """The editable cells of a review sheet: one for each field of the schema, or else a single `content` cell."""
 
     def __init__(self, schema: Schema | None) -> None:
         self._schema = schema
         self._fields = build_schema_columns(schema.document) if schema else {}
-        self.headings = list(free_names(self._fields, FIXED_HEADINGS, "output_").values()) or ["content"]
+        self.headings = list(make_unique_names(self._fields, FIXED_HEADINGS, "output_").values()) or ["content"]
 
-    def of(self, text: str) -> list[str]:
+    def to_cells(self, text: str) -> list[str]:
         """Return the cells that show an answer."""
         if not self._fields:
             return [text]
@@ -41,7 +41,7 @@ class TextCells:
 
     def hash_text(self, text: str) -> str:
         """Return the hash of the cells that show an answer."""
-        return hash_cells(self.of(text))
+        return hash_cells(self.to_cells(text))
 
     def apply_edits(self, original: str | None, cells: list[str]) -> str | None:
         """Return the answer that results from the cells that came back, or None if they do not change the original.
@@ -52,7 +52,7 @@ class TextCells:
         if original is None:
             is_changed = [True] * len(cells)
         else:
-            is_changed = [not _is_unchanged(old, new) for old, new in zip(self.of(original), cells, strict=True)]
+            is_changed = [not _is_unchanged(old, new) for old, new in zip(self.to_cells(original), cells, strict=True)]
         if not any(is_changed):
             return None
         if not any(map(_normalize_cell, cells)):
@@ -69,7 +69,7 @@ class TextCells:
                 values[name] = _parse_field(name, text, column)
             else:
                 values = self._clear_field(values, name, column)
-        return json_text(values)
+        return to_json_text(values)
 
     def _clear_field(self, values: Json, name: str, column: SchemaColumn) -> Json:
         """Leave a field out, or set it to null or an empty list if the schema requires it."""
@@ -77,12 +77,12 @@ class TextCells:
         without_field = {key: value for key, value in values.items() if key != name}
         empty_values: list[Any] = [None, []] if pa.types.is_list(column.type) else [None]
         candidates = [without_field, *(values | {name: empty} for empty in empty_values)]
-        return min(candidates, key=self._schema.count_problems)
+        return min(candidates, key=self._schema.count_errors)
 
 
 def clean_cell(cell: str) -> str:
     """Return a cell's text without the escaping of formulas, and without white space around it."""
-    return str(plain(unescaped_cell(cell))).strip()
+    return str(normalize_value(unescape_formula(cell))).strip()
 
 
 def hash_cells(cells: Iterable[str]) -> str:
@@ -92,7 +92,7 @@ def hash_cells(cells: Iterable[str]) -> str:
 
 def _normalize_cell(cell: str) -> str:
     """Remove the differences that opening and saving a spreadsheet can make to a text."""
-    lines = unescaped_cell(INVISIBLE_CHARACTERS.sub("", clean_cell(cell))).strip().split("\n")
+    lines = unescape_formula(INVISIBLE_CHARACTERS.sub("", clean_cell(cell))).strip().split("\n")
     return unicodedata.normalize("NFC", "\n".join(line.rstrip() for line in lines))
 
 
@@ -121,8 +121,8 @@ def _format_field(value: Any, column: SchemaColumn) -> str:
     if value is None:
         return ""
     if isinstance(value, list) and _is_string_list(column):
-        return "\n".join(map(printed, value))
-    return value if isinstance(value, str) else json_text(value)
+        return "\n".join(map(format_value, value))
+    return value if isinstance(value, str) else to_json_text(value)
 
 
 def _parse_field(name: str, cell: str, column: SchemaColumn) -> Any:
@@ -137,7 +137,7 @@ def _parse_field(name: str, cell: str, column: SchemaColumn) -> Any:
         numbers = parse_numbers(cell)
         if len(set(numbers)) > 1 and "," in cell:
             raise ValueError(f"{name}: {cell} could be a decimal or thousands. Write it without a comma.")
-        return plain(numbers[0]) if numbers else cell
+        return normalize_value(numbers[0]) if numbers else cell
     try:
         return load_json(cell)
     except ValueError:

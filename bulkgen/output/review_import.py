@@ -3,25 +3,25 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from bulkgen.output.review_cells import TextCells, hash_cells
+from bulkgen.output.review_cells import AnswerCells, hash_cells
 from bulkgen.output.review_sheet import (
     ReviewToken,
     SheetLine,
     hash_latest_edit,
     hash_latest_rejection,
+    hash_output_identity,
     hash_row_key,
-    output_mark,
 )
-from bulkgen.output.rows import text_of_answer
-from bulkgen.records import APPROVED, EDIT, VETOED
-from bulkgen.state.decide import Content, decide, problem_with, text_to_review
-from bulkgen.state.history import RowHistory, edits_of, word_on
+from bulkgen.output.rows import load_answer_text
+from bulkgen.records import APPROVED, EDIT, EDITOR_REJECTED
+from bulkgen.state.decide import Content, decide, text_to_review, validation_problem
+from bulkgen.state.history import RowHistory, find_review_verdict, list_edits
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import row_keys
 from bulkgen.text import shorten
 
 # This maps what an editor may type under `decision` to the verdict that is stored.
-VERDICTS = {"approve": APPROVED, "approved": APPROVED, "reject": VETOED, "rejected": VETOED}
+VERDICTS = {"approve": APPROVED, "approved": APPROVED, "reject": EDITOR_REJECTED, "rejected": EDITOR_REJECTED}
 TEXT_REPLACED = "The text has been replaced since the sheet was made."
 
 
@@ -37,7 +37,7 @@ class ReviewDecision(NamedTuple):
     # These are the editor's text, and the hash of the request that it answers.
     text: str | None = None
     request_hash: str = ""
-    is_only_a_note: bool = False
+    is_note_only: bool = False
 
 
 class ReviewImporter:
@@ -46,16 +46,16 @@ class ReviewImporter:
     A line that has already been applied gives an empty decision, so applying a sheet twice is harmless.
     """
 
-    def __init__(self, journal: Journal, answer_cells: TextCells, output: str) -> None:
+    def __init__(self, journal: Journal, answer_cells: AnswerCells, output: str) -> None:
         last_run = journal.state().last_run
         self._journal = journal
         self._answer_cells = answer_cells
         self.rules = last_run.rules
-        self.output = output_mark(last_run, output)
+        self.output_hash = hash_output_identity(last_run, output)
 
-    def row_numbers(self, lines: Iterable[SheetLine]) -> dict[str, int]:
+    def find_row_numbers(self, lines: Iterable[SheetLine]) -> dict[str, int]:
         """Return the journal's numbers for the rows of these lines, by the row hashes in their tokens."""
-        wanted = {line.seen.row for line in lines if line.seen}
+        wanted = {line.token.row_hash for line in lines if line.token}
         numbers = {}
         for number, key in row_keys(self._journal):
             row_hash = hash_row_key(key)
@@ -63,13 +63,13 @@ class ReviewImporter:
                 numbers[row_hash] = number
         return numbers
 
-    def rule_on(self, line: SheetLine, row: RowHistory | None) -> ReviewDecision:
-        """Work out what a line asks for. `row` is None if the journal does not have the line's row."""
-        token = line.seen
+    def evaluate(self, line: SheetLine, row: RowHistory | None) -> ReviewDecision:
+        """Work out what a line asks for. `row_hash` is None if the journal does not have the line's row."""
+        token = line.token
         verdict = VERDICTS.get(line.decision.lower())
         if line.problem or token is None:
             return _invalid(line.problem or "Its seen cell is missing or changed, so its row is not known.")
-        if token.output != self.output:
+        if token.output_hash != self.output_hash:
             return _invalid("The line is from a sheet of another output.")
         if line.decision and not verdict:
             return _invalid(f'"{shorten(line.decision, 40)}" is not a decision. Choose approve or reject.')
@@ -78,15 +78,15 @@ class ReviewImporter:
         edited_text = None
         try:
             if hash_cells(line.cells) != token.text_hash:
-                original = text_of_answer(self._journal, reviewed) if reviewed else None
+                original = load_answer_text(self._journal, reviewed) if reviewed else None
                 edited_text = self._answer_cells.apply_edits(original, line.cells)
         except ValueError as error:
             return _invalid(str(error))
 
-        if edited_text is not None and verdict == VETOED:
+        if edited_text is not None and verdict == EDITOR_REJECTED:
             return _invalid("It is both edited and rejected. Clear the decision, or put the text back.")
         if edited_text is None and not verdict:
-            return ReviewDecision(is_only_a_note=bool(line.note))
+            return ReviewDecision(is_note_only=bool(line.note))
         if row is None:
             return ReviewDecision("outdated", "Its row is no longer in the output.", text=edited_text)
         if edited_text is not None:
@@ -101,29 +101,29 @@ class ReviewImporter:
             known_hashes = (row.scanned.hash, *(link.hash for link in row.links))
             request_hash = next((known for known in known_hashes if known.startswith(prefix)), prefix)
             return ReviewDecision("edited", text=text, request_hash=request_hash)
-        applied_hashes = (self._hash_answer(Content(*edit)) for edit in edits_of(row))
+        applied_hashes = (self._hash_answer(Content(*edit)) for edit in list_edits(row))
         if self._answer_cells.hash_text(text) in applied_hashes:
             return ReviewDecision()
         return ReviewDecision("outdated", "Another edit was applied since the sheet was made.", text=text)
 
     def _evaluate_approval(self, row: RowHistory, token: ReviewToken, reviewed: Content | None) -> ReviewDecision:
         answer = self._find_current_answer(row, token)
-        if answer and answer.summary.offers == EDIT:
-            if problem := problem_with(answer):
+        if answer and answer.summary.kind == EDIT:
+            if problem := validation_problem(answer):
                 return _invalid(problem)
-            if answer.link is not row.own and row.scanned.hash.startswith(token.request_prefix):
+            if answer.link is not row.current_link and row.scanned.hash.startswith(token.request_prefix):
                 # The editor saw the row's new inputs, so the edit now answers the new request too.
-                text = text_of_answer(self._journal, answer)
+                text = load_answer_text(self._journal, answer)
                 return ReviewDecision("approved", text=text, request_hash=row.scanned.hash)
         if target := answer or reviewed:
-            verdict = word_on(target.link, target.summary.attempt)
-            if verdict and verdict.says == APPROVED:
+            verdict = find_review_verdict(target.link, target.summary.attempt)
+            if verdict and verdict.kind == APPROVED:
                 return ReviewDecision()
         return ReviewDecision("approved", answer=answer) if answer else ReviewDecision("outdated", TEXT_REPLACED)
 
     def _evaluate_rejection(self, row: RowHistory, token: ReviewToken) -> ReviewDecision:
         verdicts = (verdict for link in row.links for verdict in link.verdicts)
-        if any(verdict.says == VETOED and verdict.code == token.source for verdict in verdicts):
+        if any(verdict.kind == EDITOR_REJECTED and verdict.code == token.line_hash for verdict in verdicts):
             return ReviewDecision()
         answer = self._find_current_answer(row, token)
         return ReviewDecision("rejected", answer=answer) if answer else ReviewDecision("outdated", TEXT_REPLACED)
@@ -134,7 +134,7 @@ class ReviewImporter:
         if hash_latest_rejection(row) != token.rejection_hash:
             return None
         decision = decide(row, self.rules)
-        for answer in (text_to_review(decision), decision.held):
+        for answer in (text_to_review(decision), decision.draft):
             if answer and self._hash_answer(answer) == token.text_hash:
                 return answer
         return None
@@ -144,15 +144,15 @@ class ReviewImporter:
         return next((text for text in _all_texts(row) if self._hash_answer(text) == text_hash), None)
 
     def _hash_answer(self, answer: Content) -> str:
-        return self._answer_cells.hash_text(text_of_answer(self._journal, answer))
+        return self._answer_cells.hash_text(load_answer_text(self._journal, answer))
 
 
 def _all_texts(row: RowHistory) -> Iterator[Content]:
     """Yield the row's replies and edits, the most recent first."""
     for link in row.links:
         for summary in reversed(link.texts):
-            if summary.offers:
-                yield Content(link, summary, row.tidied_text(summary.attempt))
+            if summary.kind:
+                yield Content(link, summary, row.corrected_text(summary.attempt))
 
 
 def _invalid(reason: str) -> ReviewDecision:

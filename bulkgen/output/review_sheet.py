@@ -11,20 +11,28 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import escaped_cell, printed
+from bulkgen.io.cells import escape_formula, format_value
 from bulkgen.io.chunks import ReadOptions, RowChunk
-from bulkgen.io.columns import find_column, free_names
-from bulkgen.io.formats import format_of, read_chunks
+from bulkgen.io.columns import find_column, make_unique_names
+from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.text_files import ENCODING_ADVICE
 from bulkgen.output.exports import MAX_SHEET_ROWS, check_cell_length, create_workbook, write_csv, write_text_cell
-from bulkgen.output.review_cells import FIXED_HEADINGS, TextCells, clean_cell, hash_cells
-from bulkgen.output.rows import text_of_answer
+from bulkgen.output.review_cells import FIXED_HEADINGS, AnswerCells, clean_cell, hash_cells
+from bulkgen.output.rows import load_answer_text
 from bulkgen.records import Json, LastRun, digest
-from bulkgen.state.decide import Content, Decision, candidates, decide, first_passing, problem_with, text_to_review
+from bulkgen.state.decide import (
+    Content,
+    Decision,
+    candidate_texts,
+    decide,
+    find_first_valid,
+    text_to_review,
+    validation_problem,
+)
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import RowHistory, edits_of, is_approved, latest_veto
+from bulkgen.state.history import RowHistory, find_editor_rejection, is_approved, list_edits
 from bulkgen.state.journal import Journal
-from bulkgen.state.queries import listed_rows
+from bulkgen.state.queries import load_current_rows
 
 SHEET_NAME = "Review"
 # Input cells and remarks are truncated to this length.
@@ -51,7 +59,7 @@ TOKEN_PATTERN = re.compile(
 NO_REQUEST = "0" * 10
 
 
-class NoSheetError(JobError):
+class NotAReviewSheetError(JobError):
     """The file can be read, but it is not a review sheet."""
 
 
@@ -62,8 +70,8 @@ class ReviewToken(NamedTuple):
     sheets from earlier releases, so neither the order of the fields nor the way they are computed can change.
     """
 
-    output: str
-    row: str
+    output_hash: str
+    row_hash: str
     text_hash: str
     # This is the start of the hash of the request whose inputs the sheet shows.
     request_prefix: str
@@ -80,68 +88,68 @@ class ReviewToken(NamedTuple):
         return "-".join(["seen", *self])
 
     @property
-    def source(self) -> str:
+    def line_hash(self) -> str:
         """A hash that is stored with a decision, so that the line is recognised if it is applied again."""
         return digest([self.text_hash, self.request_prefix, self.edit_hash, self.rejection_hash])[:8]
 
 
-class ReviewLine(NamedTuple):
+class ReviewItem(NamedTuple):
     """A text that is to be shown to an editor."""
 
     id: str
     inputs: Json
     text: str
-    seen: ReviewToken
+    token: ReviewToken
     # This explains why the text needs review. It is empty if the text is simply new.
     remark: str
     # This is the earlier answer, or the value in the shop, that the text replaces.
-    replaces: str
+    previous_text: str
 
 
 class SheetLine(NamedTuple):
     """A line of a sheet that an editor has returned."""
 
-    line: int
+    number: int
     id: str
     cells: list[str]
     decision: str
     note: str
-    seen: ReviewToken | None
+    token: ReviewToken | None
     # This is set if the line cannot be read, and gives the reason.
     problem: str = ""
 
 
-class Reviewable:
+class ReviewSelector:
     """Selects the texts that an editor is shown."""
 
-    def __init__(self, journal: Journal, answer_cells: TextCells, output: str) -> None:
+    def __init__(self, journal: Journal, answer_cells: AnswerCells, output: str) -> None:
         self._journal = journal
         self._answer_cells = answer_cells
         self._last_run = journal.state().last_run
-        self._output_hash = output_mark(self._last_run, output)
+        self._output_hash = hash_output_identity(self._last_run, output)
         self._filled_cells = FilledCells(journal)
 
-    def lines(self, inputs: Iterable[Json], *, with_decided: bool) -> Iterator[ReviewLine]:
+    def select(self, inputs: Iterable[Json], *, include_decided: bool) -> Iterator[ReviewItem]:
         """Yield the texts that need review, and optionally those already decided. A shared answer is yielded once.
 
         `inputs` has the input cells of every row in the output, in order.
         """
         yielded_attempts: set[int] = set()
-        for row, input_cells in zip(listed_rows(self._journal), inputs, strict=True):
+        for row, input_cells in zip(load_current_rows(self._journal), inputs, strict=True):
             decision = decide(row, self._last_run.rules)
             answer = text_to_review(decision)
             if answer is None or answer.summary.attempt in yielded_attempts:
                 continue
             remark = _explain_review(decision, answer)
-            if with_decided or remark or not is_approved(answer.link, answer.summary):
+            if include_decided or remark or not is_approved(answer.link, answer.summary):
                 if self._last_run.shares_requests:
                     yielded_attempts.add(answer.summary.attempt)
                 yield self._build_item(row, decision, answer, input_cells, remark)
 
     def _build_item(
         self, row: RowHistory, decision: Decision, answer: Content, inputs: Json, remark: str
-    ) -> ReviewLine:
-        text = text_of_answer(self._journal, answer)
+    ) -> ReviewItem:
+        text = load_answer_text(self._journal, answer)
         token = ReviewToken(
             self._output_hash,
             hash_row_key(row.scanned.key),
@@ -150,27 +158,29 @@ class Reviewable:
             hash_latest_edit(self._journal, row),
             hash_latest_rejection(row),
         )
-        original_inputs = self._filled_cells.unmasked(row.scanned.id, inputs)
+        original_inputs = self._filled_cells.original_inputs(row.scanned.id, inputs)
         previous_text = self._find_previous_text(row, decision, answer)
-        return ReviewLine(row.scanned.id, original_inputs, text, token, remark, previous_text)
+        return ReviewItem(row.scanned.id, original_inputs, text, token, remark, previous_text)
 
     def _find_previous_text(self, row: RowHistory, decision: Decision, answer: Content) -> str:
         """Return the row's previous answer, or else the value that `fill` replaced, or else an empty string."""
-        if decision.held:
+        if decision.draft:
             previous = decision.content
         else:
-            texts = candidates(row, self._last_run.rules)
-            previous = first_passing(row, ((link, summary) for link, summary in texts if summary is not answer.summary))
+            texts = candidate_texts(row, self._last_run.rules)
+            previous = find_first_valid(
+                row, ((link, summary) for link, summary in texts if summary is not answer.summary)
+            )
         if previous and previous is not answer:
-            return text_of_answer(self._journal, previous)
-        filled = self._filled_cells.of_row(row.scanned.key) if self._filled_cells.has_any else None
+            return load_answer_text(self._journal, previous)
+        filled = self._filled_cells.for_row(row.scanned.key) if self._filled_cells.has_any else None
         if not filled:
             return ""
         _, cells = filled
-        return next((printed(cell.original) for cell in cells if cell.original), "")
+        return next((format_value(cell.original) for cell in cells if cell.original), "")
 
 
-def output_mark(last_run: LastRun, output: str) -> str:
+def hash_output_identity(last_run: LastRun, output: str) -> str:
     """Return the hash that identifies an output in tokens. An output from format 1 has no tag, so its name is used."""
     return digest(last_run.tag or PurePosixPath(output).name)[:6]
 
@@ -181,44 +191,44 @@ def hash_row_key(key: str) -> str:
 
 def hash_latest_edit(journal: Journal, row: RowHistory) -> str:
     # An edit is stored as an attempt, whose `completion_id` identifies the sheet line that it came from.
-    line_hash = next((journal.attempt(edit.attempt).completion_id for _, edit in edits_of(row)[-1:]), None)
+    line_hash = next((journal.attempt(edit.attempt).completion_id for _, edit in list_edits(row)[-1:]), None)
     return digest(line_hash)[:4]
 
 
 def hash_latest_rejection(row: RowHistory) -> str:
-    rejection = latest_veto(row, row.links)
+    rejection = find_editor_rejection(row, row.links)
     return digest(rejection.code if rejection else None)[:4]
 
 
 def write_sheet(
-    path: Path, suffix: str, input_names: list[str], answer_cells: TextCells, items: Iterable[ReviewLine]
+    path: Path, suffix: str, input_names: list[str], answer_cells: AnswerCells, items: Iterable[ReviewItem]
 ) -> None:
     """Write a review sheet in the format that `suffix` names."""
-    input_headings = free_names(input_names, [*FIXED_HEADINGS, *answer_cells.headings], "input_").values()
+    input_headings = make_unique_names(input_names, [*FIXED_HEADINGS, *answer_cells.headings], "input_").values()
     header = ["id", *input_headings, *answer_cells.headings, "decision", "note", "seen"]
 
-    def to_cells(item: ReviewLine) -> list[str]:
-        inputs = [printed(item.inputs.get(name))[:MAX_CONTEXT_CHARACTERS] for name in input_names]
-        return [item.id, *inputs, *answer_cells.of(item.text), "", "", str(item.seen)]
+    def to_cells(item: ReviewItem) -> list[str]:
+        inputs = [format_value(item.inputs.get(name))[:MAX_CONTEXT_CHARACTERS] for name in input_names]
+        return [item.id, *inputs, *answer_cells.to_cells(item.text), "", "", str(item.token)]
 
     if suffix == ".csv":
         rows = chain([header], map(to_cells, items))
-        write_csv(path, (map(escaped_cell, row) for row in rows), with_bom=True)
+        write_csv(path, (map(escape_formula, row) for row in rows), with_bom=True)
     else:
         _write_workbook(path, header, 1 + len(input_names), ((to_cells(item), item.remark) for item in items))
 
 
-def read_sheet(path: Path, answer_cells: TextCells) -> Iterator[SheetLine]:
+def read_sheet(path: Path, answer_cells: AnswerCells) -> Iterator[SheetLine]:
     """Yield the lines that are unreadable, or that have a decision, a note or a text that may have been edited."""
     required = (*answer_cells.headings, "decision", "seen")
     expected = (*required, "id", "note")
     for chunk in _read_sheet_chunks(path, expected):
-        columns = {heading: find_column(heading, chunk.names) for heading in expected}
+        columns = {heading: find_column(heading, chunk.column_names) for heading in expected}
         for heading in required:
             if columns[heading] is None:
                 raise JobError(f'{path} has no column "{heading}". Put its heading back, or have a new sheet made.')
-        for number, row in zip(chunk.lines, chunk.rows, strict=True):
-            values = {heading: printed(row.get(column or "")) for heading, column in columns.items()}
+        for number, row in zip(chunk.line_numbers, chunk.rows, strict=True):
+            values = {heading: format_value(row.get(column or "")) for heading, column in columns.items()}
             cells = [values[heading] for heading in answer_cells.headings]
             token = ReviewToken.parse(values["seen"])
             line = SheetLine(
@@ -240,7 +250,7 @@ def _explain_review(decision: Decision, answer: Content) -> str:
     """Return why an editor's text needs another look, or an empty string if it does not."""
     if not decision.is_edited:
         return ""
-    if problem := problem_with(answer):
+    if problem := validation_problem(answer):
         return f"The check now rejects this edit: {problem}"
     if decision.status == "ok" and decision.stale:
         return "The row has changed since this was edited."
@@ -298,9 +308,9 @@ def _write_workbook(path: Path, header: list[str], context_columns: int, rows: I
 
 
 def _read_sheet_chunks(path: Path, expected_headings: tuple[str, ...]) -> Iterator[RowChunk]:
-    """Yield the rows of a returned sheet in chunks. Raise `NoSheetError` if the file is something else."""
-    options = ReadOptions(expected=expected_headings)
-    if format_of(path).name == "xlsx":
+    """Yield the rows of a returned sheet in chunks. Raise `NotAReviewSheetError` if the file is something else."""
+    options = ReadOptions(expected_columns=expected_headings)
+    if detect_format(path).name == "xlsx":
         # The editor may have put another worksheet first, so the review sheet is first looked for by its name.
         named_options = options._replace(sheet=SHEET_NAME)
         with suppress(JobError):
@@ -308,8 +318,8 @@ def _read_sheet_chunks(path: Path, expected_headings: tuple[str, ...]) -> Iterat
             options = named_options
     try:
         for chunk in read_chunks(path, options):
-            if not any(find_column(heading, chunk.names) for heading in ("seen", "decision")):
-                raise NoSheetError(f'{path} has no column "seen", so it is not a sheet from `bulkgen review`.')
+            if not any(find_column(heading, chunk.column_names) for heading in ("seen", "decision")):
+                raise NotAReviewSheetError(f'{path} has no column "seen", so it is not a sheet from `bulkgen review`.')
             yield chunk
     except JobError as error:
         # The reader's usual advice is to set an encoding, which does not apply to a sheet.

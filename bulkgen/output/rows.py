@@ -9,26 +9,33 @@ from msgspec import Struct
 from bulkgen.records import (
     DONE,
     EDIT,
+    EDITOR_REJECTED,
     FAILED,
     KEPT,
-    REQUIRED,
+    REVIEW_REQUIRED,
     SEND,
-    VETOED,
     Attempt,
-    KeptDecisions,
-    KeptText,
     LastRun,
     RowState,
     Rules,
+    SavedDecisions,
+    SavedText,
     Usage,
 )
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.decide import Content, Decision, billed_link, last_approved, problem_with, review_of
+from bulkgen.state.decide import Content, Decision, billed_link, find_last_approved, review_columns, validation_problem
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import RequestLink, RowHistory, edits_of, is_reviewed, latest_veto, word_on
+from bulkgen.state.history import (
+    RequestLink,
+    RowHistory,
+    find_editor_rejection,
+    find_review_verdict,
+    is_reviewed,
+    list_edits,
+)
 from bulkgen.state.journal import Journal
-from bulkgen.state.ledger import open_attempts, total_usage
-from bulkgen.text import encode_json, json_text
+from bulkgen.state.ledger import attempts_in_flight, total_usage
+from bulkgen.text import encode_json, to_json_text
 
 # This stands in for a missing attempt, so that its fields can be read without a check for None.
 NO_ATTEMPT = Attempt(0, 0, "", 0.0, None, Usage())
@@ -90,7 +97,7 @@ class OutputRowBuilder:
         self._last_run = last_run
         self._now_us = int(now * 1e6)
         # An output written during a run may be all that survives it, so requests in flight count as interrupted.
-        self._in_flight = open_attempts(journal)
+        self._in_flight = attempts_in_flight(journal)
         self._filled_cells = FilledCells(journal)
         batch_store = BatchStore(journal)
         self._batch_store = batch_store if batch_store.has_lines else None
@@ -110,7 +117,7 @@ class OutputRowBuilder:
             answer = last if last.number == content.summary.attempt else self._journal.attempt(content.summary.attempt)
         text = content.text if content and content.text else answer.text
         # The row reports the model and the endpoint of this attempt.
-        reported = answer if decision.shows_the_model_s_answer else last
+        reported = answer if decision.has_model_answer else last
 
         if len(attempts) == 1 and last.was_sent:  # This is the usual case, and it needs no sums.
             usage = last.usage
@@ -119,7 +126,7 @@ class OutputRowBuilder:
         else:
             usage = total_usage(attempts)
             is_estimated = any(attempt.usage_estimated for attempt in attempts)
-            attempt_count = sum(attempt.sendings for attempt in attempts)
+            attempt_count = sum(attempt.attempt_count for attempt in attempts)
 
         row = OutputRow(
             id=history.scanned.id,
@@ -128,12 +135,12 @@ class OutputRowBuilder:
             stale=decision.stale,
             finish_reason=answer.finish_reason if content else last.finish_reason,
             reasoning=answer.reasoning,
-            tool_calls=json_text(answer.tool_calls) if answer.message else None,
+            tool_calls=to_json_text(answer.tool_calls) if answer.message else None,
             model=reported.model,
             model_requested=reported.model_requested,
             request_id=last.request_id,
             endpoint=reported.endpoint,
-            token_logprobs=json_text(answer.logprobs) if answer.logprobs else None,
+            token_logprobs=to_json_text(answer.logprobs) if answer.logprobs else None,
             completion_id=last.completion_id,
             billing_source=last.billing_source,
             prompt_tokens=usage.prompt_tokens,
@@ -151,9 +158,9 @@ class OutputRowBuilder:
         if link and link.shared_with and not attempts:
             row.shared_with = link.shared_with
         if self._last_run.rules.review:
-            row.review, row.review_note = review_of(decision)
-            if decision.held and decision.status == "waiting":
-                row.draft = text_of_answer(self._journal, decision.held)
+            row.review, row.review_note = review_columns(decision)
+            if decision.draft and decision.status == "waiting":
+                row.draft = load_answer_text(self._journal, decision.draft)
         if failure := decision.failure:
             row.error_code = failure.code
             row.error_message = failure.message
@@ -167,8 +174,8 @@ class OutputRowBuilder:
             return attempts
         for summary in link.attempts:
             record = summary.record
-            attempt = self._journal.attempt_in(record) if record else self._journal.attempt(summary.attempt)
-            if attempt.sums_earlier:
+            attempt = self._journal.decode_record(record) if record else self._journal.attempt(summary.attempt)
+            if attempt.includes_earlier_usage:
                 attempts.clear()
             attempts.append(attempt)
         if link.request in self._in_flight:
@@ -177,11 +184,11 @@ class OutputRowBuilder:
 
     def _find_changed_at(self, history: RowHistory, answer: Attempt, text: str | None) -> int | None:
         """Return when the row's content last changed. A new attempt with the same text is not a change."""
-        if answer.number == history.shown:
+        if answer.number == history.content_attempt:
             return history.changed_at or None
-        if history.shown:
-            previous = self._journal.attempt(history.shown)
-            previous_text = history.tidied_text(history.shown) or previous.text
+        if history.content_attempt:
+            previous = self._journal.attempt(history.content_attempt)
+            previous_text = history.corrected_text(history.content_attempt) or previous.text
             if previous_text == text and previous.tool_calls == answer.tool_calls:
                 return history.changed_at or None
         return self._now_us
@@ -191,7 +198,7 @@ class OutputRowBuilder:
         scanned = history.scanned
         state = RowState(_stored_status(history, decision))
         if scanned.hash:
-            current_link = history.own
+            current_link = history.current_link
             state.hash = scanned.hash
             state.request_template = current_link.request_template if current_link else self._last_run.request_template
         if scanned.key != scanned.id:
@@ -199,94 +206,94 @@ class OutputRowBuilder:
         if decision.failure:
             state.rules = decision.failure.rules
         answer = decision.answer
-        if answer and state.fate != DONE:
+        if answer and state.status != DONE:
             state.content_hash = answer.link.hash
-            state.content_recipe = answer.link.request_template
-        if decision.held or is_reviewed(history):
+            state.content_template = answer.link.request_template
+        if decision.draft or is_reviewed(history):
             state.decisions = _build_review_state(self._journal, history, decision, self._last_run.rules)
         if batch_store := self._batch_store:
             batch_lines = [
                 (link.hash, line)
                 for link in history.links
-                for line in batch_store.lines_of(history.number, link.request)
+                for line in batch_store.find_lines(history.number, link.request)
             ]
-            state.batched = batch_lines or None
+            state.batch_lines = batch_lines or None
         if self._filled_cells.has_any:
-            state.filled = self._filled_cells.of_row(scanned.key)
-        if decision.content and decision.content.summary.substituted:
-            state.substituted = True
+            state.filled = self._filled_cells.for_row(scanned.key)
+        if decision.content and decision.content.summary.used_fallback:
+            state.used_fallback = True
         return state
 
 
-def text_of_answer(journal: Journal, answer: Content) -> str:
+def load_answer_text(journal: Journal, answer: Content) -> str:
     """Return an answer's text for a person to read. An answer that has only tool calls is shown as their JSON."""
     if answer.text:
         return answer.text
     attempt = journal.attempt(answer.summary.attempt)
     if attempt.tool_calls and not attempt.text:
-        return json_text(attempt.tool_calls)
+        return to_json_text(attempt.tool_calls)
     return attempt.text or ""
 
 
 def _stored_status(history: RowHistory, decision: Decision) -> str:
     """Return the row's status as the state column records it."""
-    if history.scanned.set_aside:
-        return history.scanned.set_aside
+    if history.scanned.exclusion:
+        return history.scanned.exclusion
     if decision.status == "ok":
         return KEPT if decision.stale and not decision.is_edited else DONE
-    if decision.held and decision.status == "waiting":
-        return DONE if decision.held.link is history.own or decision.is_edited else KEPT
-    return SEND if decision.send else FAILED
+    if decision.draft and decision.status == "waiting":
+        return DONE if decision.draft.link is history.current_link or decision.is_edited else KEPT
+    return SEND if decision.should_send else FAILED
 
 
-def _build_review_state(journal: Journal, history: RowHistory, decision: Decision, rules: Rules) -> KeptDecisions:
+def _build_review_state(journal: Journal, history: RowHistory, decision: Decision, rules: Rules) -> SavedDecisions:
     """Collect the texts that the output must store so that review decisions survive the loss of the journal.
 
     They are the row's content, its draft, the approved text that it would fall back to, its latest edit, and its
     latest rejected text.
     """
-    texts = [decision.content, decision.held, last_approved(history, rules, besides=decision.content)]
-    texts += [Content(*edit) for edit in edits_of(history)[-1:]]
-    if rejection := decision.veto or latest_veto(history, history.links):
+    texts = [decision.content, decision.draft, find_last_approved(history, rules, excluding=decision.content)]
+    texts += [Content(*edit) for edit in list_edits(history)[-1:]]
+    if rejection := decision.rejection or find_editor_rejection(history, history.links):
         for link in history.links:
             texts += [Content(link, summary) for summary in link.texts if summary.attempt == rejection.attempt]
     # Where one attempt appears twice, the earlier entry wins.
     by_attempt = {text.summary.attempt: text for text in reversed(texts) if text}
     billed = billed_link(history, decision)
-    return KeptDecisions(
+    return SavedDecisions(
         [_build_stored_text(journal, by_attempt[number], decision, rules) for number in sorted(by_attempt)],
-        billed.hash if billed and billed is not history.own else None,
-        has_veto=decision.veto is not None,
+        billed.hash if billed and billed is not history.current_link else None,
+        has_rejection=decision.rejection is not None,
         is_undone=decision.is_undone,
     )
 
 
-def _build_stored_text(journal: Journal, text: Content, decision: Decision, rules: Rules) -> KeptText:
+def _build_stored_text(journal: Journal, text: Content, decision: Decision, rules: Rules) -> SavedText:
     """Describe one text for the state column. If a public column holds the text, only that column's name is stored."""
     link = text.link
     summary = text.summary
     attempt = journal.attempt(summary.attempt)
-    is_edit = summary.offers == EDIT
-    stored = KeptText(
+    is_edit = summary.kind == EDIT
+    stored = SavedText(
         link.hash,
         link.request_template,
         finish_reason=attempt.finish_reason,
         is_edit=is_edit,
-        problem=problem_with(text),
-        substituted=bool(summary.substituted),
+        problem=validation_problem(text),
+        used_fallback=bool(summary.used_fallback),
         tool_calls=attempt.tool_calls,
-        is_held=text is decision.held,
+        is_draft=text is decision.draft,
         source=attempt.completion_id if is_edit else None,
     )
-    if verdict := word_on(link, summary.attempt):
-        stored.says = verdict.says
+    if verdict := find_review_verdict(link, summary.attempt):
+        stored.verdict_kind = verdict.kind
         stored.note = verdict.message
         stored.code = verdict.code
     if text is decision.content:
         stored.column = "content"
-    elif stored.is_held and decision.status == "waiting" and rules.review == REQUIRED and attempt.text:
+    elif stored.is_draft and decision.status == "waiting" and rules.review == REVIEW_REQUIRED and attempt.text:
         stored.column = "draft"
-    elif stored.says != VETOED or is_edit or decision.veto:
+    elif stored.verdict_kind != EDITOR_REJECTED or is_edit or decision.rejection:
         # A rejected reply is needed only until it has been sent back to the model with the editor's note.
         stored.text = text.text or attempt.text
     return stored

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from bulkgen.records import Json
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 # A schema may be recursive, but an Arrow type cannot be.
 MAX_DEPTH = 8
@@ -36,7 +36,7 @@ def _to_float64(value: float) -> float | None:
     return float(value) if abs(value) < MAX_FLOAT else None
 
 
-JSON_TEXT_COLUMN = SchemaColumn(pa.string(), json_text)
+JSON_TEXT_COLUMN = SchemaColumn(pa.string(), to_json_text)
 SCALAR_COLUMNS = {
     "string": SchemaColumn(pa.string(), str),
     "integer": SchemaColumn(pa.int64(), _to_int64),

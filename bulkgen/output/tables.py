@@ -15,15 +15,15 @@ import pyarrow as pa
 from msgspec import structs
 
 from bulkgen.errors import RunError
-from bulkgen.io.columns import free_names
-from bulkgen.output.parquet import COLUMNS, OPTIONAL_COLUMNS
+from bulkgen.io.columns import make_unique_names
+from bulkgen.output.parquet import OPTIONAL_COLUMNS, OUTPUT_COLUMNS
 from bulkgen.output.rows import OutputRow, OutputRowBuilder
 from bulkgen.output.schema_columns import build_schema_columns
 from bulkgen.records import STATE_COLUMN, Json
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
-from bulkgen.state.output_rows import Lines, Published
+from bulkgen.state.output_rows import OutputTracker, WrittenRow
 from bulkgen.state.queries import load_history
 from bulkgen.validation.schema import Schema
 
@@ -60,7 +60,7 @@ class OutputSpec(NamedTuple):
     optional_columns: list[str]
     has_ids: bool
     # The ids come from an input column named `id`, so that column is not copied a second time.
-    has_own_id_column: bool = False
+    ids_from_id_column: bool = False
     # Changes in the output are attributed to this run, or to none if it is 0.
     run: int = 0
 
@@ -73,24 +73,24 @@ class OutputLayout:
 
     def __init__(self, spec: OutputSpec) -> None:
         self._answer_schema = spec.schema
-        reserved_names = [*COLUMNS.names, *spec.optional_columns]
+        reserved_names = [*OUTPUT_COLUMNS.names, *spec.optional_columns]
 
         schema_columns = build_schema_columns(spec.schema.document) if spec.schema else {}
-        field_names = free_names(schema_columns, reserved_names, "output_")
+        field_names = make_unique_names(schema_columns, reserved_names, "output_")
         self._schema_columns = [(field_names[name], name, column) for name, column in schema_columns.items()]
         schema_fields = [pa.field(field_names[name], column.type) for name, column in schema_columns.items()]
 
         input_schema = spec.input_columns.schema
-        omitted = {STATE_COLUMN, "id"} if spec.has_own_id_column else {STATE_COLUMN}
+        omitted = {STATE_COLUMN, "id"} if spec.ids_from_id_column else {STATE_COLUMN}
         input_names = [name for name in input_schema.names if name not in omitted]
         # This maps the name of each input column to its name in the output.
-        self.input_column_names = free_names(input_names, [*reserved_names, *field_names.values()], "input_")
+        self.input_column_names = make_unique_names(input_names, [*reserved_names, *field_names.values()], "input_")
         input_fields = [
             pa.field(output_name, input_schema.field(name).type)
             for name, output_name in self.input_column_names.items()
         ]
 
-        *fixed_fields, state_field = COLUMNS
+        *fixed_fields, state_field = OUTPUT_COLUMNS
         fixed_fields += map(OPTIONAL_COLUMNS.field, spec.optional_columns)
         self.result_schema = pa.schema([*fixed_fields, *schema_fields, state_field])
         self.schema = pa.schema([*fixed_fields, *schema_fields, *input_fields, state_field])
@@ -113,7 +113,7 @@ class OutputLayout:
     def _parse_answer(self, content: str | None) -> Json:
         if not (content and self._answer_schema):
             return {}
-        return self._answer_schema.fields_in(content) or {}
+        return self._answer_schema.parse_fields(content) or {}
 
 
 class PreviousOutput:
@@ -171,7 +171,9 @@ class PreviousOutput:
 class TableBuilder:
     """Produces an output's rows a chunk at a time, and records each computed row in `row_index`."""
 
-    def __init__(self, spec: OutputSpec, layout: OutputLayout, journal: Journal, row_index: Lines, now: float) -> None:
+    def __init__(
+        self, spec: OutputSpec, layout: OutputLayout, journal: Journal, row_index: OutputTracker, now: float
+    ) -> None:
         last_run = journal.state().last_run
         self._input_columns = spec.input_columns
         self._has_ids = spec.has_ids
@@ -193,8 +195,8 @@ class TableBuilder:
                 end = start + results.num_rows
                 if previous and not self._has_ids:
                     # The ids are row numbers, so a copied row that has moved needs a new one.
-                    ids = self._row_index.ids_of([number for number, _ in chunk[start:end]])
-                    results = results.set_column(0, COLUMNS.field("id"), pa.array(ids, pa.string()))
+                    ids = self._row_index.row_ids([number for number, _ in chunk[start:end]])
+                    results = results.set_column(0, OUTPUT_COLUMNS.field("id"), pa.array(ids, pa.string()))
                 yield self._layout.join(results, inputs.slice(start, results.num_rows))
                 start = end
 
@@ -231,10 +233,10 @@ class TableBuilder:
             rows.append(row)
             if history.scanned.key:
                 content_attempt = decision.content.summary.attempt if decision.content else 0
-                answer_attempt = decision.held.summary.attempt if decision.held else content_attempt
+                answer_attempt = decision.draft.summary.attempt if decision.draft else content_attempt
                 clean_status = row.status if decision.is_final else ""
                 index_entries.append(
-                    Published(
+                    WrittenRow(
                         history.number,
                         history.scanned.position,
                         content_attempt,
@@ -247,5 +249,5 @@ class TableBuilder:
             size += row.text_size()
             if size > MAX_COMPUTED_BYTES:
                 break
-        self._row_index.note(index_entries)
+        self._row_index.add(index_entries)
         return rows

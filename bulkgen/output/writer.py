@@ -12,18 +12,18 @@ import pyarrow.parquet as pq
 
 from bulkgen.errors import RunError
 from bulkgen.io.sources import is_rereadable
-from bulkgen.io.storage import Storage, file_digest, is_remote, storage_for
-from bulkgen.output.checksum import PLACEHOLDER_METADATA, verified_checksum, write_checksum
+from bulkgen.io.storage import Storage, file_digest, get_storage, is_remote
+from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
 from bulkgen.output.parquet import write_parquet
 from bulkgen.output.tables import OutputLayout, OutputSpec, PreviousOutput, TableBuilder
 from bulkgen.records import OUTPUT_FORMAT, LastRun, Manifest, RequestTemplate
 from bulkgen.runtime import CancelCheck
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.database import open_again
+from bulkgen.state.database import open_second_connection
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import total_usage_of_runs
-from bulkgen.state.output_rows import Lines
-from bulkgen.state.queries import request_templates_shown
+from bulkgen.state.output_rows import OutputTracker
+from bulkgen.state.queries import templates_in_output
 from bulkgen.text import encode_json
 
 
@@ -36,12 +36,12 @@ def write_output(
     the journal, so it can run on a thread while requests are being sent. Such a write is not final, and it marks no
     row as clean.
     """
-    with open_again(Path(spec.paths.journal)) as journal:
+    with open_second_connection(Path(spec.paths.journal)) as journal:
         version_id = uuid.uuid4().hex
-        row_index = Lines(journal)
+        row_index = OutputTracker(journal)
         now = time.time()
         try:
-            with storage.replacing(check_cancelled) as temp_path:
+            with storage.replace(check_cancelled) as temp_path:
                 with journal.snapshot(), ExitStack() as stack:
                     layout = OutputLayout(spec)
                     manifest = _build_manifest(spec, layout, journal, version_id)
@@ -52,36 +52,36 @@ def write_output(
                 checksum = write_checksum(temp_path)
                 # This is committed before the file is replaced, so that the journal recognises the file after a kill.
                 with journal.update_state() as job_state:
-                    job_state.publications.unconfirmed[version_id] = manifest.totals
+                    job_state.output_versions.unconfirmed[version_id] = manifest.totals
         except OSError as error:
             advice = "The answers are safe in the journal. Fix the problem, and run again."
             raise RunError(f"Cannot write {spec.paths.output}: {error.strerror or error}. {advice}") from error
         with journal.update_state() as job_state:
-            row_index.apply(spec.run, now, may_settle=is_final)
-            job_state.publications.confirm(version_id, manifest.totals, checksum)
-            job_state.publications.batches = [batch.token for batch in manifest.batches]
-            job_state.is_amended = False
+            row_index.commit(spec.run, now, may_mark_clean=is_final)
+            job_state.output_versions.confirm(version_id, manifest.totals, checksum)
+            job_state.output_versions.batches = [batch.token for batch in manifest.batches]
+            job_state.has_unwritten_changes = False
             if is_final and spec.run:
-                job_state.has_unpublished_rows = False
+                job_state.has_unwritten_rows = False
 
 
-def keep_aside(local_path: Path, output: str) -> str:
+def back_up_modified_output(local_path: Path, output: str) -> str:
     """Save a copy of an output that someone has changed next to it, and return the name of the copy."""
     stem = f"{output.removesuffix('.parquet')}.changed-{datetime.now(UTC):%Y%m%d-%H%M%S}"
     backup_name = f"{stem}-{(file_digest(local_path) or '')[:4]}.parquet"
-    with storage_for(backup_name).replacing() as temp_path:
+    with get_storage(backup_name).replace() as temp_path:
         shutil.copyfile(local_path, temp_path)
     return backup_name
 
 
 def _open_previous(
-    stack: ExitStack, path: Path, layout: OutputLayout, journal: Journal, row_index: Lines
+    stack: ExitStack, path: Path, layout: OutputLayout, journal: Journal, row_index: OutputTracker
 ) -> PreviousOutput | None:
     """Open the previous output if rows can be copied from it, and register it with `stack` for closing.
 
     The file must be exactly the one that this journal last wrote, and it must have the same result columns.
     """
-    if not (row_index.has_clean_rows() and journal.state().publications.wrote(verified_checksum(path))):
+    if not (row_index.has_clean_rows() and journal.state().output_versions.is_current(read_verified_checksum(path))):
         return None
     file = stack.enter_context(pq.ParquetFile(path, pre_buffer=False))
     # The state column is left out, because in the file it comes after the input's columns.
@@ -96,17 +96,17 @@ def _build_manifest(spec: OutputSpec, layout: OutputLayout, journal: Journal, ve
     batch_store = BatchStore(journal)
     return Manifest(
         format=OUTPUT_FORMAT,
-        publication=version_id,
+        version=version_id,
         input=_relative_to_output(spec.paths.input, spec.paths.output),
         journal=_relative_to_output(spec.paths.journal, spec.paths.output),
         has_ids=spec.has_ids,
         totals=total_usage_of_runs(journal),
         request_templates=_select_request_templates(journal, last_run),
-        carried=layout.input_column_names,
+        input_columns=layout.input_column_names,
         last_run=last_run,
-        optional=spec.optional_columns,
+        optional_columns=spec.optional_columns,
         batches=batch_store.all(),
-        unlisted_lines=list(batch_store.lines_of_unlisted()),
+        removed_row_batch_lines=list(batch_store.lines_for_removed_rows()),
     )
 
 
@@ -119,11 +119,11 @@ def _select_request_templates(journal: Journal, last_run: LastRun) -> dict[str, 
     omitted = {name for name, template in templates.items() if template.files or template.data}
     omitted -= {
         last_run.request_template,
-        *(last_run.kept or ()),
-        *(batch.request_template for batch in BatchStore(journal).open()),
+        *(last_run.kept_templates or ()),
+        *(batch.request_template for batch in BatchStore(journal).open_batches()),
     }
     if omitted:
-        omitted -= set(request_templates_shown(journal))
+        omitted -= set(templates_in_output(journal))
     return {name: template for name, template in templates.items() if name not in omitted}
 
 

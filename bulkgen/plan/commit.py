@@ -12,16 +12,16 @@ def commit_plan(plan: Plan, journal: Journal, run: Run, job_fingerprint: str) ->
     template = plan.prepared.request_template
     with journal.transaction():
         journal.save_request_template(template.name, template)
-        plan.table.adopt(run, template.name, has_rows_that_left=plan.staging.has_rows_that_left)
-        plan.filled.adopt()
+        plan.table.commit(run, template.name, has_removed_rows=plan.staging.has_removed_rows)
+        plan.filled.commit()
         with journal.update_state() as job_state:
             _update_last_run(job_state.last_run, plan)
             if job_state.last_run.shares_requests:
-                plan.table.share()
+                plan.table.commit_shared_requests()
             job_state.input_summary = plan.input_summary
             job_state.job_fingerprint = job_fingerprint
-            job_state.has_unpublished_rows = True
-            job_state.published_source = None
+            job_state.has_unwritten_rows = True
+            job_state.source_fingerprint = None
 
 
 def commit_preview(plan: Plan, journal: Journal, run: Run, positions: list[int]) -> int:
@@ -34,8 +34,8 @@ def commit_preview(plan: Plan, journal: Journal, run: Run, positions: list[int])
         queued = plan.table.queue_only(positions)
         if queued:
             journal.save_request_template(template.name, template)
-            plan.table.adopt_for_preview(run, template.name)
-            job_state.published_source = None
+            plan.table.commit_preview(run, template.name)
+            job_state.source_fingerprint = None
     return queued
 
 
@@ -47,9 +47,9 @@ def _update_last_run(last_run: LastRun, plan: Plan) -> None:
     last_run.request_template = prepared.request_template.name
     last_run.rules = prepared.rules
     last_run.forced = dict(config.prompts.forced)
-    last_run.kept = list(prepared.former)
+    last_run.kept_templates = list(prepared.kept_templates)
     last_run.endpoints = [endpoint["name"] for endpoint in config.connection.endpoints]
     last_run.columns_used = plan.input_summary.columns_used
     last_run.has_text_cells = plan.input_summary.has_text_cells
     last_run.shape = plan.input_summary.shape
-    last_run.shares_requests |= config.costs.dedupe or plan.staging.identities.has_joint_heirs()
+    last_run.shares_requests |= config.costs.dedupe or plan.staging.matcher.has_shared_predecessor()

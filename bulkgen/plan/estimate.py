@@ -8,14 +8,20 @@ from msgspec import structs
 from bulkgen.config.settings import INITIAL_CONCURRENCY, JobConfig
 from bulkgen.errors import command_name
 from bulkgen.plan.planner import Plan
-from bulkgen.prompts.request import measure
-from bulkgen.providers.endpoints import endpoint_configs, profile_for
-from bulkgen.providers.prices import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN, Prices, cost_of, likely_prompt_tokens
+from bulkgen.prompts.request import measure_body
+from bulkgen.providers.endpoints import endpoint_configs, primary_profile
+from bulkgen.providers.prices import (
+    ASSUMED_COMPLETION_TOKENS,
+    BYTES_PER_TOKEN,
+    Prices,
+    calculate_cost,
+    estimate_prompt_tokens,
+)
 from bulkgen.providers.profiles import Profile
 from bulkgen.records import Attempt, Json, LearnedLimits, Request, Usage
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers, total_usage
-from bulkgen.text import count_of, encode_json
+from bulkgen.text import encode_json, format_count
 
 SAMPLE_ROWS = 500
 
@@ -52,7 +58,7 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
     """Estimate the rows that the plan would send or, if `rows` is given, that many similar rows."""
     config = plan.prepared.config
     request = first_request(plan)
-    profile = profile_for(config)
+    profile = primary_profile(config)
     if rows is None:
         rows = plan.counts.to_send
     if request is None or not rows:
@@ -65,9 +71,9 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
         sample = same_model or answers
         per_row = _tokens_from_answers(sample, request_bytes)
         origin = "this job" if same_model else "this job, from another model"
-        token_basis = f"Tokens are based on {count_of(len(sample), 'earlier answer')} of {origin}."
+        token_basis = f"Tokens are based on {format_count(len(sample), 'earlier answer')} of {origin}."
     else:
-        per_row = _tokens_from_request(request, plan.prepared.body_of(request, [], profile), request_bytes)
+        per_row = _tokens_from_request(request, plan.prepared.build_body(request, [], profile), request_bytes)
         length = "all of max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
         token_basis = (
             f"Tokens are based on the prompts' length, and {length} for each answer; "
@@ -131,9 +137,9 @@ def _tokens_from_answers(answers: list[_PastAnswer], request_bytes: float) -> _T
 
 def _tokens_from_request(request: Request, body: Json, request_bytes: float) -> _TokensPerRow:
     """Estimate a row's tokens from the mean size of the requests, plus what encoding adds to the first of them."""
-    body_bytes, images = measure(body)
+    body_bytes, images = measure_body(body)
     return _TokensPerRow(
-        prompt=likely_prompt_tokens(int(request_bytes + body_bytes - len(encode_json(request))), images),
+        prompt=estimate_prompt_tokens(int(request_bytes + body_bytes - len(encode_json(request))), images),
         completion=request.max_tokens or ASSUMED_COMPLETION_TOKENS,
         cached=0,
     )
@@ -143,7 +149,7 @@ def _estimate_cost(
     config: JobConfig, profile: Profile, model: str, prompt_tokens: int, total: Usage, answers: list[_PastAnswer]
 ) -> tuple[float | None, str]:
     """Return the cost of the `total` usage and a sentence that explains it. `prompt_tokens` is for one row."""
-    price = Prices(config, profile, in_batches=config.batches.batch).of(model, prompt_tokens)
+    price = Prices(config, profile, in_batches=config.batches.batch).for_model(model, prompt_tokens)
     billed = [answer.usage for answer in answers if answer.usage.cost_usd is not None and answer.usage.total_tokens]
     if billed and (profile.reports_cost or not price):
         usd_per_token = sum(usage.cost_usd or 0 for usage in billed) / sum(usage.total_tokens or 0 for usage in billed)
@@ -151,7 +157,7 @@ def _estimate_cost(
         return usd_per_token * tokens, "Cost is based on what those cost."
     if price:
         source = "the job's prices" if model in config.costs.prices else "the offline price table"
-        return cost_of(total, price), f"Cost is based on {source}."
+        return calculate_cost(total, price), f"Cost is based on {source}."
     return None, f'The cost is unknown: add [prices."{model}"] to the job.'
 
 
@@ -160,7 +166,7 @@ def _estimate_time(
 ) -> tuple[float | None, str]:
     """Return the seconds that sending takes under the tightest known limit, and a sentence that names that limit."""
     limits = config.rate_limits
-    last_rates = journal.state().last_run.pace
+    last_rates = journal.state().last_run.primary_limits
     learned = last_rates.limits if last_rates else LearnedLimits()
     seconds_by_limit: dict[str, float] = {}
     if limits.rpm:

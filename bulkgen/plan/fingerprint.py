@@ -23,7 +23,7 @@ from typing import Any
 
 from bulkgen.io.chunks import RowChunk
 from bulkgen.io.columns import normalize_name
-from bulkgen.io.globs import files_of
+from bulkgen.io.globs import expand_path
 from bulkgen.io.storage import file_digest
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.records import JobState, digest
@@ -41,7 +41,7 @@ class Fingerprint:
         config = prepared.config
         self._runs_user_code = config.validation.runs_user_code
         self._job_state = job_state
-        self._input_path = prepared.source
+        self._input_path = prepared.input_path
         self.job_fingerprint = _hash_job(prepared)
         self._input_stats = _stat_files(self._input_path)
         contents = [(os.path.relpath(file, self._input_path), file_digest(file)) for file in self._input_stats]
@@ -55,14 +55,14 @@ class Fingerprint:
     @property
     def has_same_source(self) -> bool:
         """Whether both the job and the input are those from which the current output was written."""
-        return self._source_fingerprint == self._job_state.published_source
+        return self._source_fingerprint == self._job_state.source_fingerprint
 
     @property
-    def tells_all(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether the fingerprints cover everything that the rows depend on."""
         return not (self._runs_user_code or self._job_state.input_summary.reads_files)
 
-    def source_as_scanned(self) -> str | None:
+    def verified_source_fingerprint(self) -> str | None:
         """Return the fingerprint of the job and its input, or None if the input was modified after it was hashed.
 
         Call this after the scan, so that the fingerprint is known to describe the rows that were read.
@@ -82,7 +82,7 @@ class RowHasher:
 
     def hash_rows(self, chunk: RowChunk) -> list[bytes]:
         """Return one hash for each row of the chunk."""
-        columns = [name for name in chunk.names if self._names is None or normalize_name(name) in self._names]
+        columns = [name for name in chunk.column_names if self._names is None or normalize_name(name) in self._names]
         rows: Iterable[Any]
         if chunk.is_uniform and columns:
             # Tuples are quicker than dicts. The column names go into the salt instead.
@@ -91,8 +91,8 @@ class RowHasher:
             used = set(columns)
             rows = ({name: value for name, value in row.items() if name in used} for row in chunk.rows)
             columns = []
-        if chunk.labels:
-            rows = zip(rows, ((label.group, label.suffix, label.is_empty) for label in chunk.labels), strict=True)
+        if chunk.origins:
+            rows = zip(rows, ((label.group, label.suffix, label.is_empty) for label in chunk.origins), strict=True)
         salt = blake2b(encode_json((self._salt, columns)), digest_size=16).digest()
         # Pickle distinguishes 1 from 1.0 and "1". It may encode equal rows differently, which only costs a rendering.
         return [blake2b(pickle.dumps(row), digest_size=ROW_HASH_BYTES, salt=salt).digest() for row in rows]
@@ -107,7 +107,7 @@ def _hash_job(prepared: PreparedJob) -> str:
         config.reading.encoding,
         config.reading.delimiter,
         config.reading.sheet,
-        prepared.source.suffixes,
+        prepared.input_path.suffixes,
     )
     shape_options = (
         config.reading.group,
@@ -116,7 +116,7 @@ def _hash_job(prepared: PreparedJob) -> str:
         config.costs.dedupe,
         bool(config.connection.endpoints),
     )
-    kept_names = sorted(prepared.former)
+    kept_names = sorted(prepared.kept_templates)
     return digest((_hash_program(), prepared.request_template, prepared.rules, kept_names, read_options, shape_options))
 
 
@@ -132,7 +132,7 @@ def _hash_program() -> str:
 
 def _stat_files(path: Path) -> dict[Path, tuple[int, ...]]:
     """Return the inode, size and times of each file of an input, which may be a file, a folder or a glob."""
-    folder_and_files = files_of(path)
+    folder_and_files = expand_path(path)
     files = folder_and_files[1] if folder_and_files else [path]
     stats: dict[Path, tuple[int, ...]] = {}
     for file in files:

@@ -12,12 +12,12 @@ from msgspec import Struct
 
 from bulkgen.errors import JobError, RowError
 from bulkgen.io.arrow import storable_values
-from bulkgen.io.cells import plain, printed
+from bulkgen.io.cells import format_value, normalize_value
 from bulkgen.io.chunks import MAX_ROW_BYTES, DictChunk, RowChunk
 from bulkgen.io.columns import ColumnFinder, RowView
-from bulkgen.prompts.render import Source
+from bulkgen.prompts.render import RenderContext
 from bulkgen.records import Json
-from bulkgen.state.filled import FilledCells, observe_among, unmasked
+from bulkgen.state.filled import FilledCells, update_filled_cell, with_original_values
 from bulkgen.state.temp_tables import Grouper
 from bulkgen.text import encode_json
 
@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from bulkgen.prompts.templates import Template
 
 
-class Member(Struct, gc=False):
+class RowCells(Struct, gc=False):
     """A row's cells as prompts see them, and as they go into the output. The two are one object unless they differ."""
 
-    seen: Json
-    carried: Json
+    prompt_cells: Json
+    output_cells: Json
 
 
 class InputGroup(Struct, gc=False):
@@ -38,7 +38,7 @@ class InputGroup(Struct, gc=False):
     # The line of the first member, and its number among the input's rows, counting from 1.
     line: int
     number: int
-    members: list[Member]
+    members: list[RowCells]
     problem: str = ""
     # The value of `group`. It is None before grouping, and empty for a row that could not be grouped.
     key: str | None = None
@@ -53,7 +53,7 @@ class GroupRows(NamedTuple):
 class Expression:
     """A setting that is either the name of a column or a Jinja expression."""
 
-    def __init__(self, key: str, text: str, source: Source) -> None:
+    def __init__(self, key: str, text: str, source: RenderContext) -> None:
         self.key = key
         self.text = text
         self._column_finder = ColumnFinder([text])
@@ -79,20 +79,20 @@ class Expression:
             self._is_column = True
             return row[self.text]
         if self._template and not self._is_column:
-            return self._template.value_or_none(row)
-        return row.get(self._column_finder.columns(row).get(self.text, self.text))
+            return self._template.evaluate_or_none(row)
+        return row.get(self._column_finder.resolve(row).get(self.text, self.text))
 
 
-def units_of(chunk: RowChunk, first_number: int) -> Iterator[InputGroup]:
+def split_chunk(chunk: RowChunk, first_number: int) -> Iterator[InputGroup]:
     """Yield a group with one member for each row of the chunk."""
     output_rows = chunk.rows
     if chunk.table is not None:
         cells_by_row = zip(*map(storable_values, chunk.table.columns), strict=True)
         # A table without columns gives no tuples at all.
-        output_rows = [dict(zip(chunk.names, cells, strict=True)) for cells in cells_by_row] or output_rows
-    rows = zip(chunk.lines, chunk.rows, output_rows, strict=True)
+        output_rows = [dict(zip(chunk.column_names, cells, strict=True)) for cells in cells_by_row] or output_rows
+    rows = zip(chunk.line_numbers, chunk.rows, output_rows, strict=True)
     for number, (line, prompt_cells, output_cells) in enumerate(rows, first_number):
-        yield InputGroup(line, number, [Member(prompt_cells, output_cells)], chunk.problems.get(line, ""))
+        yield InputGroup(line, number, [RowCells(prompt_cells, output_cells)], chunk.problems.get(line, ""))
 
 
 def merge_groups(groups: Iterable[InputGroup], group_by: Expression, grouper: Grouper) -> Iterator[InputGroup]:
@@ -111,18 +111,18 @@ def merge_groups(groups: Iterable[InputGroup], group_by: Expression, grouper: Gr
         yield merged
 
 
-def group_value(group_by: Expression, row: Json) -> str:
+def group_key(group_by: Expression, row: Json) -> str:
     """Return the key of the row's group. Raise RowError if the value is blank, a list or an object."""
     value = group_by.evaluate(row)
     if isinstance(value, list | Mapping):
         raise RowError(f"its group, {group_by.text}, is a list or an object, and not one value")
-    text = printed(value)
+    text = format_value(value)
     if not text.strip():
         raise RowError(f"its group, {group_by.text}, is blank")
     return str(text)
 
 
-def merge_members(members: list[Member]) -> Member:
+def merge_members(members: list[RowCells]) -> RowCells:
     """Combine the members of a group into one row, in which each column has its first value that is not blank."""
     if len(members) == 1:
         return members[0]
@@ -130,7 +130,7 @@ def merge_members(members: list[Member]) -> Member:
     output_cells: Json = {}
     names_with_value: set[str] = set()
     for member in members:
-        for name, value in member.seen.items():
+        for name, value in member.prompt_cells.items():
             if name in names_with_value:
                 continue
             if not _is_blank(value):
@@ -138,8 +138,8 @@ def merge_members(members: list[Member]) -> Member:
             elif name in prompt_cells:
                 continue
             prompt_cells[name] = value
-            output_cells[name] = member.carried.get(name)
-    return Member(prompt_cells, output_cells)
+            output_cells[name] = member.output_cells.get(name)
+    return RowCells(prompt_cells, output_cells)
 
 
 def with_group_support(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -168,24 +168,24 @@ class OriginalValueRestorer:
 
     def restore_group(self, group: InputGroup) -> InputGroup:
         """Give the group's members their original values, and return the same group."""
-        rows = [member.seen for member in group.members]
+        rows = [member.prompt_cells for member in group.members]
         product = self._get_id(rows[0]) if group.key is None else group.key
         for member, restored in zip(group.members, self._restore_rows(product, rows), strict=True):
-            member.seen = restored
+            member.prompt_cells = restored
         return group
 
     def _restore_rows(self, product: str, rows: list[Json]) -> list[Json]:
         """Return the rows of one id or group with their original values, and record what their filled cells hold."""
-        cells_by_key = self._filled.of_product(product)
+        cells_by_key = self._filled.for_product(product)
         all_cells = [cell for cells in cells_by_key.values() for cell in cells]
-        restored = [unmasked(row, index, all_cells) for index, row in enumerate(rows)]
+        restored = [with_original_values(row, index, all_cells) for index, row in enumerate(rows)]
         for key, cells in cells_by_key.items():
             before = encode_json(cells)
             for cell in cells:
-                if not cell.is_elsewhere and cell.place < len(rows) and cell.column in rows[cell.place]:
-                    observe_among(all_cells, cell, rows[cell.place][cell.column])
+                if not cell.is_in_other_file and cell.index < len(rows) and cell.column in rows[cell.index]:
+                    update_filled_cell(all_cells, cell, rows[cell.index][cell.column])
             if encode_json(cells) != before:
-                self._filled.change(key, product, cells)
+                self._filled.stage(key, product, cells)
         return restored
 
 
@@ -193,11 +193,11 @@ class OriginalValuesChunk(DictChunk):
     """A chunk that gives prompts the original values of filled cells, and gives the output the values as read."""
 
     def __init__(self, chunk: RowChunk, rows: list[Json]) -> None:
-        super().__init__(chunk.lines, rows, chunk.problems)
+        super().__init__(chunk.line_numbers, rows, chunk.problems)
         self._input_chunk = chunk
 
     @property
-    def carried(self) -> RowChunk:
+    def for_output(self) -> RowChunk:
         return self._input_chunk
 
 
@@ -207,7 +207,7 @@ def _to_record(group: InputGroup, group_by: Expression) -> tuple[int, str | None
     A bad row gets an empty key and stays separate, so that the rest of its group can run.
     """
     try:
-        group.key = "" if group.problem else group_value(group_by, group.members[0].seen)
+        group.key = "" if group.problem else group_key(group_by, group.members[0].prompt_cells)
     except RowError as error:
         group.key = ""
         group.problem = str(error)
@@ -215,4 +215,4 @@ def _to_record(group: InputGroup, group_by: Expression) -> tuple[int, str | None
 
 
 def _is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else plain(value) in (None, [], {})
+    return not value.strip() if isinstance(value, str) else normalize_value(value) in (None, [], {})

@@ -12,17 +12,17 @@ from msgspec import structs
 
 from bulkgen.errors import option_name
 from bulkgen.io.arrow import python_rows
-from bulkgen.io.cells import printed, typed_cell
-from bulkgen.output.checksum import was_changed
+from bulkgen.io.cells import convert_cell, format_value
+from bulkgen.output.checksum import is_modified
 from bulkgen.output.parquet import read_manifest, read_tables
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.planner import Plan
 from bulkgen.records import Json, RequestTemplate
 from bulkgen.state.journal import Journal
-from bulkgen.text import count_of, format_usd
+from bulkgen.text import format_count, format_usd
 
 # This many rows may always be replaced or dropped, whatever `max_changed` is.
-ALWAYS_ALLOWED = 100
+ALWAYS_ALLOWED_CHANGES = 100
 SAMPLE_ROWS = 200
 
 
@@ -32,10 +32,10 @@ def check_guard(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     counts = plan.counts
     if counts.drafts and not config.validation.review:
         return (
-            f"The job has no review now, and {count_of(counts.drafts, 'draft')} would be published unseen. "
+            f"The job has no review now, and {format_count(counts.drafts, 'draft')} would be published unseen. "
             'Put it back and apply an editor\'s decisions, or set review = "optional" to publish them.'
         )
-    allowed = max(ALWAYS_ALLOWED, config.reruns.max_changed.of(counts.answered_before))
+    allowed = max(ALWAYS_ALLOWED_CHANGES, config.reruns.max_changed.resolve(counts.answered_before))
     if config.reruns.on_change == "redo" or counts.replaced + counts.dropped <= allowed:
         return None
 
@@ -48,7 +48,9 @@ def check_guard(plan: Plan, journal: Journal, last_output: Path) -> str | None:
         f"{allowed:,}: {', and '.join(causes)}."
     ]
     if counts.to_send:
-        sentences.append(f"Sending {count_of(counts.to_send, 'row')} would cost about {_describe_cost(plan, journal)}.")
+        sentences.append(
+            f"Sending {format_count(counts.to_send, 'row')} would cost about {_describe_cost(plan, journal)}."
+        )
     if counts.undone:
         sentences.append("To go back for free, put back the job and the feed from before the undone run.")
     advice = f"If that is meant, pass {option_name('on_change', 'redo')}"
@@ -68,12 +70,12 @@ def _describe_causes(plan: Plan, changed_settings: list[str], last_output: Path)
     if columns := _changed_columns(plan, last_output):
         causes.append(f"the input's column {' and '.join(columns)} changed")
     if counts.undone:
-        causes.append(f"an undo withdrew {count_of(counts.undone, 'answer')}")
+        causes.append(f"an undo withdrew {format_count(counts.undone, 'answer')}")
     if counts.rejected:
-        causes.append(f"the check now turns down {count_of(counts.rejected, 'answer')}")
+        causes.append(f"the check now turns down {format_count(counts.rejected, 'answer')}")
     # Without ids, a row whose request has changed also counts as dropped, which another cause explains better.
     if counts.dropped and (plan.input_summary.has_ids or not causes):
-        causes.append(f"{count_of(counts.dropped, 'row')} left the input, or changed id")
+        causes.append(f"{format_count(counts.dropped, 'row')} left the input, or changed id")
     return causes or ["their requests changed, or the rules that their answers must meet"]
 
 
@@ -112,8 +114,8 @@ def _changed_columns(plan: Plan, last_output: Path) -> list[str]:
 
     A sample of the changed rows is compared with the copy of the input's columns in the last output.
     """
-    manifest = None if was_changed(last_output) else read_manifest(last_output)
-    output_names = manifest.carried if manifest else {}
+    manifest = None if is_modified(last_output) else read_manifest(last_output)
+    output_names = manifest.input_columns if manifest else {}
     input_names = plan.input_columns.schema.names
     columns = [name for name in plan.input_summary.columns_used if name in output_names and name in input_names]
     if not columns:
@@ -124,7 +126,7 @@ def _changed_columns(plan: Plan, last_output: Path) -> list[str]:
         position_by_id = {str(position): position for position in range(1, SAMPLE_ROWS + 1)}
 
     def restore_originals(row_id: str, cells: Iterable[Any]) -> Json:
-        return plan.filled.unmasked(row_id, dict(zip(columns, cells, strict=True)))
+        return plan.filled.original_inputs(row_id, dict(zip(columns, cells, strict=True)))
 
     old_rows = _iter_rows(read_tables(last_output, ["id", *(output_names[name] for name in columns)]))
     sample = {position_by_id[row_id]: (row_id, cells) for row_id, *cells in old_rows if row_id in position_by_id}
@@ -146,4 +148,4 @@ def _iter_rows(tables: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
 
 def _normalize_cell(value: object) -> str:
     """Return a cell as text that is the same whether its column is typed or holds text."""
-    return printed(typed_cell(printed(value)))
+    return format_value(convert_cell(format_value(value)))

@@ -9,11 +9,11 @@ from msgspec import Struct, structs
 
 from bulkgen.errors import RunError
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.records import PASSED, REJECTED, REQUIRED, STANDS, Attempt, AttemptSummary, Verdict
+from bulkgen.records import AUTO_APPROVED, PASSED, REJECTED, REVIEW_REQUIRED, Attempt, AttemptSummary, Verdict
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.decide import candidates, decide
+from bulkgen.state.decide import candidate_texts, decide
 from bulkgen.state.dedupe import SharedRequests
-from bulkgen.state.history import RequestLink, RowHistory, is_approved, last_withdrawn, word_on
+from bulkgen.state.history import RequestLink, RowHistory, find_review_verdict, is_approved, last_withdrawn_attempt
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history
 from bulkgen.state.staging import StagedRow, StagingTable
@@ -26,7 +26,7 @@ class LoadedRow(Struct, gc=False):
     staged: StagedRow
     # This is None if the last run's input did not have the row.
     previous: RowHistory | None
-    today: RowHistory
+    current: RowHistory
     # Verdicts that are not stored yet, each with the number of its request. `current` already includes them.
     new_verdicts: list[tuple[int, Verdict]]
     # The links that the row takes over from its predecessor.
@@ -60,25 +60,25 @@ class HistoryLoader:
         self._run_number = journal.next_number("runs")
         review = prepared.rules.review
         previous_review = journal.state().last_run.rules.review
-        self._turns_review_on = bool(review) and review != previous_review and previous_review != REQUIRED
+        self._turns_review_on = bool(review) and review != previous_review and previous_review != REVIEW_REQUIRED
 
-    def join(self, chunk: list[StagedRow]) -> Iterator[LoadedRow]:
+    def load(self, chunk: list[StagedRow]) -> Iterator[LoadedRow]:
         """Yield each of the staged rows with its history."""
-        numbers = list({number for staged in chunk for number in (staged.row, staged.donor) if number})
+        numbers = list({number for staged in chunk for number in (staged.row, staged.predecessor) if number})
         stored = {history.number: history for history in load_history(self._journal, numbers)}
         shared_links = self._shared_requests.links_for(staged.scanned.hash for staged in chunk) if self._dedupe else {}
         for staged in chunk:
             row = LoadedRow(staged, None, RowHistory(staged.row, staged.scanned, []), [], [])
-            if staged.row or staged.donor:
-                self._add_stored_history(row, stored.get(staged.row), stored.get(staged.donor))
+            if staged.row or staged.predecessor:
+                self._add_stored_history(row, stored.get(staged.row), stored.get(staged.predecessor))
                 self._revalidate(row)
-            if shared_links and not staged.scanned.set_aside and staged.scanned.hash in shared_links:
+            if shared_links and not staged.scanned.exclusion and staged.scanned.hash in shared_links:
                 self._join_shared_request(row, shared_links[staged.scanned.hash])
             yield row
 
     def _add_stored_history(self, row: LoadedRow, stored: RowHistory | None, predecessor: RowHistory | None) -> None:
         """Copy the links of the row's stored history, and of its predecessor's, into its current history."""
-        current = row.today
+        current = row.current
         if stored and stored.scanned.position:
             row.previous = stored
         elif predecessor and predecessor.scanned.position:
@@ -90,34 +90,34 @@ class HistoryLoader:
         for stored_link in (*row.inherited_links, *stored_links):
             # The link is copied because the previous history must stay as the last run left it.
             link = structs.replace(stored_link, verdicts=list(stored_link.verdicts))
-            if link.hash == current.scanned.hash and not current.scanned.set_aside:
-                row.was_only_previewed = link.has_unadopted_preview
+            if link.hash == current.scanned.hash and not current.scanned.exclusion:
+                row.was_only_previewed = link.has_pending_preview
                 link.run = self._run_number
                 link.request_template = self._template_name
             current.links.append(link)
         current.sort_links()
         if self._turns_review_on and row.previous:
-            self._exempt_from_review(row, row.previous.shown)
+            self._exempt_from_review(row, row.previous.content_attempt)
 
     def _exempt_from_review(self, row: LoadedRow, attempt_number: int) -> None:
         """Let a text that is already in the output stay there without approval when review is turned on."""
-        for link in row.today.links:
+        for link in row.current.links:
             has_attempt = any(summary.attempt == attempt_number for summary in link.attempts)
-            if has_attempt and not word_on(link, attempt_number):
-                _add_verdict(row, link, Verdict(attempt_number, STANDS, self._run_number))
+            if has_attempt and not find_review_verdict(link, attempt_number):
+                _add_verdict(row, link, Verdict(attempt_number, AUTO_APPROVED, self._run_number))
 
     def _join_shared_request(self, row: LoadedRow, shared: RequestLink) -> None:
         """Link the row to the request that equal rows share, if it needs an answer and has no reply of its own."""
-        history = row.today
-        current_link = history.own
+        history = row.current
+        current_link = history.current_link
         if current_link:
-            if current_link.request == shared.request or last_withdrawn(current_link):
+            if current_link.request == shared.request or last_withdrawn_attempt(current_link):
                 return
-            if any(summary.offers for summary in current_link.attempts):
+            if any(summary.kind for summary in current_link.attempts):
                 return
-            if self._batches.line_for(current_link.request, history.number):
+            if self._batches.find_line(current_link.request, history.number):
                 return
-        if history.links and not decide(history, self._rules).send:
+        if history.links and not decide(history, self._rules).should_send:
             return
         shared_link = structs.replace(
             shared, run=self._run_number, request_template=self._template_name, verdicts=list(shared.verdicts)
@@ -132,18 +132,18 @@ class HistoryLoader:
 
         A verdict is added only where the result differs from the stored one.
         """
-        history = row.today
+        history = row.current
         rules = self._rules
         has_passing_draft = False
-        for link, summary in candidates(history, rules):
-            is_draft = rules.review == REQUIRED and not is_approved(link, summary)
+        for link, summary in candidate_texts(history, rules):
+            is_draft = rules.review == REVIEW_REQUIRED and not is_approved(link, summary)
             if is_draft and has_passing_draft:
                 continue
             passes = link.passes(summary)
-            result = self._validate(history, link, summary) if self._validators.has_rules or not passes else None
+            result = self._validate(history, link, summary) if self._validators.has_validators or not passes else None
             if result and (result.problem is None) != passes:
                 passes = not passes
-                _add_verdict(row, link, verdict_of(result, self._journal.attempt(summary.attempt), self._run_number))
+                _add_verdict(row, link, make_verdict(result, self._journal.attempt(summary.attempt), self._run_number))
             if passes:
                 if not is_draft:
                     return
@@ -155,9 +155,9 @@ class HistoryLoader:
         schema = self._validators.schema
         if attempt.tool_calls and not summary.needs_verdict:
             return None
-        if schema and link is not history.own and schema.find(attempt.text or "").problem:
+        if schema and link is not history.current_link and schema.parse_answer(attempt.text or "").problem:
             return None  # The text was written for an earlier schema.
-        pickled_row = self._staging.data(history.scanned.position)
+        pickled_row = self._staging.pickled_row(history.scanned.position)
         if self._validators.check:
             if pickled_row is None:
                 return None
@@ -165,12 +165,12 @@ class HistoryLoader:
         try:
             return self._validators.validate_blocking(pickled_row, attempt.text or "", self._check_cancelled)
         except RunError:
-            if history.scanned.set_aside:  # A check does not have to handle rows that `where` leaves out.
+            if history.scanned.exclusion:  # A check does not have to handle rows that `where` leaves out.
                 return None
             raise
 
 
-def verdict_of(result: ValidationResult, attempt: Attempt, run: int, preview_run: int = 0) -> Verdict:
+def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_run: int = 0) -> Verdict:
     """Return the verdict that records a validation result. It holds the text only if a validator corrected it."""
     if result.problem is not None:
         return Verdict(attempt.number, REJECTED, run, preview_run, "invalid_output", result.problem)

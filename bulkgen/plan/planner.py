@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from bulkgen.errors import JobError, command_name
 from bulkgen.io.column_store import ColumnStore
-from bulkgen.output.parquet import optional_columns
+from bulkgen.output.parquet import select_optional_columns
 from bulkgen.output.tables import JobPaths, OutputSpec
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.history import HistoryLoader, LoadedRow
@@ -23,7 +23,7 @@ from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, decide
 from bulkgen.state.dedupe import SharedRequests
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import last_withdrawn, was_undone_alone
+from bulkgen.state.history import last_withdrawn_attempt, was_undone_for_row_only
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlannedRow, PlanTable
 from bulkgen.state.staging import CleanCounts, StagedRow, StagingTable
@@ -36,7 +36,7 @@ class PlanCounts:
     # Each row is counted as one of new, changed, unchanged, failed, skipped and invalid.
     kinds: Counter[str] = field(default_factory=Counter)
     # The error codes of the failed rows.
-    codes: set[str] = field(default_factory=set)
+    error_codes: set[str] = field(default_factory=set)
     # Rows that have left the input.
     removed: int = 0
     # Rows that had an answer after the last run.
@@ -54,7 +54,7 @@ class PlanCounts:
     # The ids that a retry names and whose text was written by an editor.
     edited_ids: list[str] = field(default_factory=list)
     # Rows whose record or verdicts in the journal would change.
-    differing: int = 0
+    journal_changes: int = 0
     to_send: int = 0
     # Rows that are waiting for a batch that is already open.
     in_batches: int = 0
@@ -71,22 +71,22 @@ class PlanCounts:
     def add_row(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> None:
         """Count a row, given the last run's decision for it and this run's."""
         self.kinds[_classify_row(row, previous, decision)] += 1
-        if decision.failure and not row.today.scanned.set_aside:
-            self.codes.add(decision.failure.code)
+        if decision.failure and not row.current.scanned.exclusion:
+            self.error_codes.add(decision.failure.code)
         if previous and (previous.answer or previous.is_undone):
             self.answered_before += 1
         if previous and previous.status == "waiting" and not previous.is_edited:
             self.drafts += 1
-        if row.joins_shared_request and not decision.send:
+        if row.joins_shared_request and not decision.should_send:
             self.repeats += 1
         if _changes_journal(row):
-            self.differing += 1
+            self.journal_changes += 1
 
     def add_replaced(self, row: LoadedRow, previous: Decision | None) -> None:
         self.replaced += 1
         if previous and previous.is_undone:
             self.undone += 1
-        if any(verdict.says == REJECTED for _, verdict in row.new_verdicts):
+        if any(verdict.kind == REJECTED for _, verdict in row.new_verdicts):
             self.rejected += 1
 
     def add_queued(self, staged: StagedRow) -> None:
@@ -111,7 +111,7 @@ class Plan(NamedTuple):
     input_columns: ColumnStore
     input_summary: InputSummary
     counts: PlanCounts
-    pool: SharedRequests
+    shared_requests: SharedRequests
     filled: FilledCells
     # Whether `group`, `each` or `samples` has changed since the last run.
     has_new_shape: bool
@@ -124,14 +124,14 @@ class Plan(NamedTuple):
             JobPaths(config.files.input, config.files.output, config.files.journal),
             self.input_columns,
             self.prepared.code.validators.schema,
-            optional_columns(
+            select_optional_columns(
                 config.validation.review,
                 dedupe=config.costs.dedupe,
                 has_endpoints=bool(config.connection.endpoints),
                 has_logprobs=summary.asks_logprobs,
             ),
             has_ids=summary.has_ids,
-            has_own_id_column=summary.id_columns == {"id"} and not summary.shape.each,
+            ids_from_id_column=summary.id_columns == {"id"} and not summary.shape.each,
             run=run,
         )
 
@@ -143,7 +143,7 @@ def build_plan(
     journal: Journal,
     check_cancelled: Callable[[], None],
     *,
-    renders_all: bool = False,
+    render_all: bool = False,
 ) -> Iterator[Plan]:
     """Scan the input and decide what to do with each row. The plan is valid until the `with` block ends.
 
@@ -158,19 +158,19 @@ def build_plan(
             job_state = journal.state()
             can_use_cache = (
                 fingerprint.has_same_job
-                and fingerprint.tells_all
-                and not renders_all
-                and not prepared.former
+                and fingerprint.is_complete
+                and not render_all
+                and not prepared.kept_templates
                 # With two id columns, there is no way to know which one a row used without rendering it.
                 and len(job_state.input_summary.id_columns) <= 1
             )
             scanner = Scanner(prepared, fingerprint.job_fingerprint, journal, staging, filled, check_cancelled)
             input_summary = scanner.scan(input_columns, job_state.input_summary if can_use_cache else None)
-            staging.identities.find_history(has_ids=input_summary.has_ids, same_basis=fingerprint.has_same_job)
+            staging.matcher.find_history(has_ids=input_summary.has_ids, has_same_job=fingerprint.has_same_job)
             if scanner.has_new_shape:
-                staging.identities.find_heirs()
+                staging.matcher.match_reshaped_rows()
             if prepared.config.costs.dedupe:
-                shared_requests.fill()
+                shared_requests.choose_requests()
             planner = Planner(prepared, journal, table, shared_requests, job_state.last_run)
             loader = HistoryLoader(prepared, journal, staging, shared_requests, check_cancelled)
             planner.plan_rows(staging, loader, check_cancelled)
@@ -208,7 +208,7 @@ class Planner:
         self._dedupe = prepared.config.costs.dedupe
         self._may_share_requests = self._dedupe or last_run.shares_requests
         self._row_numbers = count(journal.next_number("rows"))
-        self._request_numbers = count(shared_requests.next_request())
+        self._request_numbers = count(shared_requests.next_request_number())
         self._unmatched_retry_ids = set(prepared.retry.ids if prepared.retry else ())
         batches = BatchStore(journal)
         self._batches = batches if batches.has_lines else None
@@ -220,11 +220,11 @@ class Planner:
         include_clean = bool(self._prepared.config.validation.runs_user_code or self._unmatched_retry_ids)
         if not include_clean:
             self.counts.add_clean(staging.clean_counts())
-        for index, chunk in enumerate(staging.batches(with_clean=include_clean)):
+        for index, chunk in enumerate(staging.chunks(with_clean=include_clean)):
             if index:
                 check_cancelled()
-            self._table.add([planned for row in loader.join(chunk) if (planned := self._plan_row(row))])
-        for history in staging.rows_that_left():
+            self._table.add([planned for row in loader.load(chunk) if (planned := self._plan_row(row))])
+        for history in staging.removed_rows():
             self.counts.add_removed(decide(history, self._previous_rules))
         if self._unmatched_retry_ids:
             row_id = min(self._unmatched_retry_ids)
@@ -236,9 +236,9 @@ class Planner:
     def _plan_row(self, row: LoadedRow) -> PlannedRow | None:
         """Decide what to do with one row, and count it. Return None for a clean row that needs nothing."""
         staged = row.staged
-        link = row.today.own
+        link = row.current.current_link
         previous = decide(row.previous, self._previous_rules) if row.previous else None
-        decision = decide(row.today, self._prepared.rules)
+        decision = decide(row.current, self._prepared.rules)
         self.counts.add_row(row, previous, decision)
 
         batch_line = self._find_batch_line(row)
@@ -250,31 +250,31 @@ class Planner:
             is_private = False
         is_selected = self._select(staged.scanned, decision) or batch_line is not None
         shared_request = link.request if link and self._dedupe and not is_private else 0
-        is_duplicate = bool(is_selected and shared_request and self._shared_requests.is_taken(shared_request))
+        is_duplicate = bool(is_selected and shared_request and self._shared_requests.is_queued(shared_request))
         is_queued = False
         if is_selected and not is_duplicate and not batch_line:
             is_queued = self._try_queue(staged, shared_request)
-        if staged.settled and not (is_queued or batch_line or row.new_verdicts):
+        if staged.is_clean and not (is_queued or batch_line or row.new_verdicts):
             return None
 
         row_number = staged.row or next(self._row_numbers)
         planned = PlannedRow(staged.scanned.position, row_number, link.request if link else 0)
-        if decision.send or is_queued or batch_line:
+        if decision.should_send or is_queued or batch_line:
             planned.request = planned.request or next(self._request_numbers)
-            planned.owed = int(decision.send and not batch_line)
-            planned.queued = int(is_queued)
+            planned.needs_request = int(decision.should_send and not batch_line)
+            planned.is_queued = int(is_queued)
             planned.is_private = int(is_private)
-            planned.renews = int(decision.is_answered)
-            planned.vetoed = decision.veto.attempt if decision.veto else 0
+            planned.has_answer = int(decision.is_answered)
+            planned.rejected_attempt = decision.rejection.attempt if decision.rejection else 0
             planned.last_attempt = link.attempts[-1].attempt if link and link.attempts else 0
         if is_duplicate:
-            planned.follows = 1
+            planned.is_follower = 1
             self.counts.repeats += 1
         elif batch_line:
-            planned.batched = 1
+            planned.is_in_batch = 1
             self.counts.in_batches += 1
             if shared_request:
-                self._shared_requests.take(shared_request)
+                self._shared_requests.mark_queued(shared_request)
         self._apply_history(planned, row, previous, decision)
         return planned
 
@@ -284,25 +284,25 @@ class Planner:
         """Add the row's failure, unfinished conversation, replaced answer, inherited links and verdicts to the plan."""
         if decision.failure:
             planned.has_failed = 1
-            planned.failure_stands = int(not decision.send)
+            planned.is_failure_permanent = int(not decision.should_send)
         # A retry starts a new conversation if it has another prompt, or if `run` would not have sent the row.
-        if decision.send and not self._prepared.retry_template:
-            planned.resume = decision.resume
-            planned.repairs_afresh = int(decision.repairs_afresh)
+        if decision.should_send and not self._prepared.retry_template:
+            planned.resume_from = decision.resume_from
+            planned.resets_repairs = int(decision.resets_repairs)
         if _replaces_answer(row, previous, decision):
-            planned.replaces = 1
+            planned.replaces_answer = 1
             self.counts.add_replaced(row, previous)
         for link in row.inherited_links:
-            self._table.inherit(planned.row, link.request, row.staged.donor)
+            self._table.add_inherited_link(planned.row, link.request, row.staged.predecessor)
         for request, verdict in row.new_verdicts:
             self._table.add_verdict(planned.row, request, verdict)
 
     def _find_batch_line(self, row: LoadedRow) -> BatchLine | None:
         """Return the line of an open batch that holds the row's request, if there is one."""
-        if self._batches is None or row.today.scanned.set_aside:
+        if self._batches is None or row.current.scanned.exclusion:
             return None
-        link = row.today.own
-        return self._batches.line_for(link.request, row.staged.row) if link else None
+        link = row.current.current_link
+        return self._batches.find_line(link.request, row.staged.row) if link else None
 
     def _select(self, scanned: ScannedRow, decision: Decision) -> bool:
         """Return whether this command should send the row. If a retry names the row's id, record that it was found."""
@@ -312,7 +312,7 @@ class Planner:
                 self.counts.edited_ids.append(scanned.id)
         if self._prepared.cancel:
             return False
-        return self._prepared.retry.selects(scanned, decision) if self._prepared.retry else decision.send
+        return self._prepared.retry.selects(scanned, decision) if self._prepared.retry else decision.should_send
 
     def _try_queue(self, staged: StagedRow, shared_request: int) -> bool:
         """Count the row as queued and return True, unless the job's `limit` has been reached."""
@@ -321,40 +321,40 @@ class Planner:
             return False
         self.counts.add_queued(staged)
         if shared_request:
-            self._shared_requests.take(shared_request)
+            self._shared_requests.mark_queued(shared_request)
         return True
 
     def _needs_private_attempts(self, row: LoadedRow, decision: Decision) -> bool:
         """Return whether the row's new attempts must be hidden from the other rows that share its request."""
-        link = row.today.own
+        link = row.current.current_link
         if link is None:
             return False
-        scanned = row.today.scanned
+        scanned = row.current.scanned
         prepared = self._prepared
         if not self._dedupe and (link.shared_with or row.inherited_links):
             return True
-        if any(summary.private for summary in link.attempts) or was_undone_alone(link):
+        if any(summary.private for summary in link.attempts) or was_undone_for_row_only(link):
             return True
         if prepared.retry and scanned.id in prepared.retry.ids:
             return True
         # A row that sets max_tokens for itself may fail where the others do not.
         if decision.failure and scanned.max_tokens != prepared.request_template.max_tokens:
             return True
-        resumes_conversation = decision.send and decision.resume
+        resumes_conversation = decision.should_send and decision.resume_from
         if resumes_conversation or not prepared.config.validation.check:
             return False
         # A check sees the row, so an answer that it rejects for this row may still be in use by the others.
-        withdrawn_through = last_withdrawn(link)
+        withdrawn_through = last_withdrawn_attempt(link)
         return any(
-            summary.attempt > withdrawn_through and summary.offers == ANSWER and prepared.rules.allow(summary)
+            summary.attempt > withdrawn_through and summary.kind == ANSWER and prepared.rules.allows(summary)
             for summary in link.attempts
         )
 
 
 def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision) -> str:
     """Return the key of `PlanCounts.kinds` under which the row is counted."""
-    scanned = row.today.scanned
-    if scanned.set_aside:
+    scanned = row.current.scanned
+    if scanned.exclusion:
         return "skipped" if decision.status == "skipped" else "invalid"
     gets_shared_answer = row.joins_shared_request and decision.is_answered
     if decision.status != "pending" and not gets_shared_answer:
@@ -367,20 +367,20 @@ def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision)
 def _replaces_answer(row: LoadedRow, previous: Decision | None, decision: Decision) -> bool:
     """Return whether the row counts toward `max_changed`."""
     if previous and previous.is_undone:
-        return decision.send
+        return decision.should_send
     if not (row.previous and previous and previous.answer):
         return False
     last_scanned = row.previous.scanned
-    has_same_request = not last_scanned.set_aside and last_scanned.hash == row.today.scanned.hash
+    has_same_request = not last_scanned.exclusion and last_scanned.hash == row.current.scanned.hash
     if has_same_request and previous.status in ("pending", "failed"):
         return False  # An earlier run already passed the guard with this request.
-    return decision.send or row.was_only_previewed or row.joins_shared_request or decision.answer is None
+    return decision.should_send or row.was_only_previewed or row.joins_shared_request or decision.answer is None
 
 
 def _changes_journal(row: LoadedRow) -> bool:
     """Return whether committing the plan would change what the journal holds for the row."""
     if row.previous is None:
-        return bool(row.today.scanned.key)
+        return bool(row.current.scanned.key)
     if row.new_verdicts or row.joins_shared_request or row.was_only_previewed:
         return True
-    return row.previous.scanned != row.today.scanned
+    return row.previous.scanned != row.current.scanned

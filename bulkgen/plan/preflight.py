@@ -21,7 +21,7 @@ def check_job(prepared: PreparedJob, input_summary: InputSummary, observer: Obse
     warnings = [
         *_check_endpoints(prepared, input_summary),
         *_input_warnings(input_summary),
-        *_param_warnings(param_names, input_summary.overruled),
+        *_param_warnings(param_names, input_summary.overridden_fields),
     ]
     for warning in warnings:
         observer.warn(warning)
@@ -32,7 +32,12 @@ def require_bounded_batches(plan: Plan) -> None:
     config = plan.prepared.config
     has_budget = config.costs.budget is not None or config.costs.token_budget is not None
     overrides_max_tokens = "max_tokens" in (plan.prepared.overrides or {})
-    if config.batches.batch and has_budget and not overrides_max_tokens and plan.table.queues_unbounded():
+    if (
+        config.batches.batch
+        and has_budget
+        and not overrides_max_tokens
+        and plan.table.has_queued_row_without_max_tokens()
+    ):
         raise JobError("A batch cannot be stopped halfway, so a budget needs max_tokens. Set it under [params].")
 
 
@@ -68,7 +73,7 @@ def _require_prices(config: JobConfig, profile: Profile, models: list[str]) -> N
         return
     prices = Prices(config, profile)
     for model in models:
-        if prices.of(model) is None:
+        if prices.for_model(model) is None:
             raise JobError(f'A budget needs prices. Add [prices."{model}"] with input and output, or use token_budget.')
 
 
@@ -79,7 +84,7 @@ def _provider_warnings(config: JobConfig, profile: Profile, models: list[str], f
         if profile.known_models and model not in profile.known_models:
             hint = suggest(model, profile.known_models)
             yield f'"{model}" is not a model that {profile.name} is known to have, so it may serve another. {hint}'
-    if ignored := [name for name in profile.drops if name in fields]:
+    if ignored := [name for name in profile.ignored_params if name in fields]:
         yield f"{profile.name} ignores {', '.join(ignored)}."
 
 
@@ -92,7 +97,7 @@ def _input_warnings(summary: InputSummary) -> Iterator[str]:
             f"With n above 1 every choice is paid for, and all but the first are only in `{show}`. "
             "Use samples for a row each."
         )
-    if summary.prints_no_column and summary.rows > 1:
+    if summary.has_fixed_prompt and summary.rows > 1:
         yield "The prompt prints no column, so every row asks the same. A column is written {{ name }}."
     for name in summary.absent_names:
         yield f"A template prints {name}, and no row has it."

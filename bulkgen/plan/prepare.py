@@ -9,23 +9,23 @@ from msgspec import structs
 
 from bulkgen.config.invocation import has_flag
 from bulkgen.config.settings import JobConfig
-from bulkgen.io.cells import typed_value
+from bulkgen.io.cells import convert_value
 from bulkgen.io.globs import split_glob
-from bulkgen.io.sources import is_rereadable, local_input
-from bulkgen.io.storage import is_remote, storage_for
-from bulkgen.prompts.files import Library, read_data_table
-from bulkgen.prompts.images import Images
+from bulkgen.io.sources import fetch_input, is_rereadable
+from bulkgen.io.storage import get_storage, is_remote
+from bulkgen.prompts.files import TemplateFiles, read_data_table
+from bulkgen.prompts.images import ImageLoader
 from bulkgen.providers.profiles import Profile
-from bulkgen.providers.request_body import answer_format, dialect_of, marked
+from bulkgen.providers.request_body import add_cache_breakpoints, choose_answer_format, get_dialect
 from bulkgen.records import DataTable, Invocation, Json, LastRun, Request, RequestTemplate, Rules, ScannedRow
 from bulkgen.runtime import CancelCheck
 from bulkgen.state.decide import Decision
 from bulkgen.state.journal import Journal
-from bulkgen.state.queries import request_templates_shown
-from bulkgen.validation.job_code import JobCode, job_code
+from bulkgen.state.queries import templates_in_output
+from bulkgen.validation.job_code import JobCode, load_job_code
 
 
-class Retry(NamedTuple):
+class RetrySelection(NamedTuple):
     """The rows that the `retry` command sends. Without codes or ids, it sends all failed rows."""
 
     codes: frozenset[str] = frozenset()
@@ -33,7 +33,7 @@ class Retry(NamedTuple):
 
     def selects(self, scanned: ScannedRow, decision: Decision) -> bool:
         """Return whether to send this row. A row that is named by its id is sent even if it has an answer."""
-        if scanned.set_aside or decision.is_edited:
+        if scanned.exclusion or decision.is_edited:
             return False
         if scanned.id in self.ids:
             return True
@@ -44,11 +44,11 @@ class Retry(NamedTuple):
         return True
 
 
-class Cancel(NamedTuple):
+class CancelOptions(NamedTuple):
     """The options of the `cancel` command, whose run sends nothing and only ends the open batches."""
 
     # Whether to give up on batches that the provider does not know.
-    forgets: bool = False
+    forget: bool = False
 
 
 class PreparedJob(NamedTuple):
@@ -56,19 +56,19 @@ class PreparedJob(NamedTuple):
 
     config: JobConfig
     code: JobCode
-    images: Images
+    images: ImageLoader
     request_template: RequestTemplate
     rules: Rules
     # Earlier request templates, by name, whose answers are kept until a run with `--on-change redo`.
-    former: dict[str, RequestTemplate]
+    kept_templates: dict[str, RequestTemplate]
     # The input on local disk.
-    source: Path
-    retry: Retry | None = None
+    input_path: Path
+    retry: RetrySelection | None = None
     # Chat fields that a retry sends instead of the job's. They are not part of the request hash.
     overrides: Json | None = None
     # The template whose messages a retry sends instead of the job's. It does not affect the request hash either.
     retry_template: RequestTemplate | None = None
-    cancel: Cancel | None = None
+    cancel: CancelOptions | None = None
 
     def is_default_model(self, model: str) -> bool:
         """Return whether this is the job's model, which an endpoint may replace, and not one set by a row or a flag."""
@@ -78,23 +78,25 @@ class PreparedJob(NamedTuple):
             and "model" not in (self.overrides or {})
         )
 
-    def body_of(self, request: Request, later_messages: list[Json], profile: Profile) -> Json:
+    def build_body(self, request: Request, later_messages: list[Json], profile: Profile) -> Json:
         """Build the body that is sent to a provider, for a request and the messages that have followed it."""
         schema = self.code.validators.schema
         has_tools = "tools" in request.params
-        if profile.needs_reasoning_back and has_tools:
+        if profile.requires_reasoning_history and has_tools:
             # The provider requires this field on every assistant message, even one that holds an editor's text.
             later_messages = [
                 {"reasoning_content": ""} | message if message["role"] == "assistant" else message
                 for message in later_messages
             ]
-        response_format = answer_format(schema, profile, has_tools) if schema else None
-        body = dialect_of(profile).encode(request, later_messages, profile, response_format)
-        if profile.marks_cache_for is None or not request.model.startswith(profile.marks_cache_for):
+        response_format = choose_answer_format(schema, profile, has_tools) if schema else None
+        body = get_dialect(profile).encode(request, later_messages, profile, response_format)
+        if profile.cache_control_model_prefix is None or not request.model.startswith(
+            profile.cache_control_model_prefix
+        ):
             return body
         # The template's messages are examples that all rows share, so they are cached. The last message never is.
         examples = min(_count_turns(request.messages) - 1, _count_turns(self.request_template.messages))
-        return marked(body, examples)
+        return add_cache_breakpoints(body, examples)
 
 
 @contextmanager
@@ -102,8 +104,8 @@ def prepare_job(
     config: JobConfig,
     journal: Journal,
     check_cancelled: CancelCheck,
-    retry: Retry | None = None,
-    cancel: Cancel | None = None,
+    retry: RetrySelection | None = None,
+    cancel: CancelOptions | None = None,
 ) -> Iterator[PreparedJob]:
     """Prepare a job. Its code and the local copy of its input are available until the `with` block ends."""
     last_run = journal.state().last_run
@@ -114,12 +116,15 @@ def prepare_job(
         # sent.
         overrides = dict(config.prompts.forced)
         config = _with_last_run_flags(config, last_run, journal)
-    with job_code(config) as code, local_input(config.files.input, config.files.rows, check_cancelled) as input_path:
+    with (
+        load_job_code(config) as code,
+        fetch_input(config.files.input, config.files.rows, check_cancelled) as input_path,
+    ):
         request_template = _build_request_template(config, code)
         rules = Rules(
             config.validation.allow_truncated,
             config.connection.allow_fallback,
-            code.validators.digest,
+            code.validators.fingerprint,
             config.validation.repairs,
             config.validation.turns,
             config.validation.review,
@@ -127,11 +132,11 @@ def prepare_job(
         yield PreparedJob(
             config=config,
             code=code,
-            images=Images(folder_of(config.files.input)),
+            images=ImageLoader(input_folder(config.files.input)),
             request_template=request_template,
             rules=rules,
-            former=_load_kept_templates(config.reruns.on_change, journal, last_run, request_template),
-            source=input_path,
+            kept_templates=_load_kept_templates(config.reruns.on_change, journal, last_run, request_template),
+            input_path=input_path,
             retry=retry,
             overrides=overrides,
             retry_template=_build_retry_template(request_template, config, command_config),
@@ -139,7 +144,7 @@ def prepare_job(
         )
 
 
-def folder_of(input_name: str) -> Path | None:
+def input_folder(input_name: str) -> Path | None:
     """Return the folder against which an input's image paths are resolved, or None for a remote input."""
     if is_remote(input_name):
         return None
@@ -186,7 +191,9 @@ def _build_request_template(config: JobConfig, code: JobCode) -> RequestTemplate
         if "{%" in text:
             from bulkgen.prompts.templates import Template  # Jinja is slow to load.
 
-            Template(key, text, typed_value, library=Library(request_template, Path(config.files.folder)))
+            Template(
+                key, text, convert_value, template_files=TemplateFiles(request_template, Path(config.files.folder))
+            )
     return request_template
 
 
@@ -201,7 +208,7 @@ def _template_texts(request_template: RequestTemplate) -> list[tuple[str, str]]:
 
 
 def _load_data_table(name: str, file: str) -> DataTable:
-    with storage_for(file).fetched() as path:
+    with get_storage(file).fetch() as path:
         return read_data_table(name, path)
 
 
@@ -226,9 +233,9 @@ def _load_kept_templates(
     if on_change == "redo":
         return {}
     if on_change == "keep":
-        names = [*request_templates_shown(journal), last_run.request_template]
+        names = [*templates_in_output(journal), last_run.request_template]
     else:
-        names = list(last_run.kept or [])
+        names = list(last_run.kept_templates or [])
     return {
         name: template
         for name, template in journal.request_templates().items()

@@ -5,16 +5,16 @@ from pathlib import Path
 
 from bulkgen.config.settings import CHAT_FIELDS
 from bulkgen.errors import JobError, option_name, suggest
-from bulkgen.io.cells import printed
+from bulkgen.io.cells import format_value
 from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.columns import ColumnFinder, find_column
-from bulkgen.io.formats import listing_of, read_chunks
-from bulkgen.output.parquet import COLUMNS, read_manifest
+from bulkgen.io.formats import list_input, read_chunks
+from bulkgen.output.parquet import OUTPUT_COLUMNS, read_manifest
 from bulkgen.plan.grouping import OriginalValueRestorer, with_group_support
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reshape import GROUP_ROWS, Reshaper
-from bulkgen.prompts.files import Library
-from bulkgen.prompts.render import REQUEST_COLUMNS, Renderer, Source
+from bulkgen.prompts.files import TemplateFiles
+from bulkgen.prompts.render import REQUEST_COLUMNS, RenderContext, Renderer
 from bulkgen.records import Json, RequestTemplate
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
@@ -32,26 +32,26 @@ class InputReader:
     ) -> None:
         config = prepared.config
         reading = config.reading
-        path = prepared.source
+        path = prepared.input_path
         self._config = config
         self._path = path
 
-        listing = listing_of(path)
+        listing = list_input(path)
         self.format = listing.format
         self.warning = listing.warning
         upstream_manifest = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
         # A chained job reads the output of another job.
         self.is_chained = upstream_manifest is not None
 
-        self.source = Source(
+        self.source = RenderContext(
             with_group_support(self.format.convert) if reading.group else self.format.convert,
-            prepared.images.part,
+            prepared.images.message_part,
             check_cancelled,
-            COLUMNS.names if upstream_manifest else (),
-            Library(prepared.request_template, Path(config.files.folder)),
+            OUTPUT_COLUMNS.names if upstream_manifest else (),
+            TemplateFiles(prepared.request_template, Path(config.files.folder)),
         )
         self.renderer = Renderer(prepared.request_template, self.source)
-        if not self.renderer.reads_requests and not (config.prompts.model or config.prompts.forced.get("model")):
+        if not self.renderer.rows_are_requests and not (config.prompts.model or config.prompts.forced.get("model")):
             raise JobError(f"The job names no model. Set model, or pass {option_name('model', 'NAME')}.")
         self._where = self.source.compile("where", reading.where, is_expression=True) if reading.where else None
         self.templates = list(self.renderer.templates)
@@ -88,9 +88,9 @@ class InputReader:
 
     def get_id(self, row: Json) -> str:
         """Return the row's id, or "" if it has none. Add the column that holds it to `id_columns`."""
-        for column in self.id_finder.columns(row).values():
+        for column in self.id_finder.resolve(row).values():
             value = row[column]
-            text = value if type(value) is str else printed(value)  # Most ids are strings, and this saves a call.
+            text = value if type(value) is str else format_value(value)  # Most ids are strings, and this saves a call.
             if text and not text.isspace():
                 self.id_columns.add(column)
                 return text
@@ -100,26 +100,26 @@ class InputReader:
         """Return whether `where` leaves the row out, or the upstream job has no answer for it."""
         if self.is_chained and all(row[name] is None for name in ANSWER_COLUMNS):
             return True
-        return self._where is not None and not self._where.value(row)
+        return self._where is not None and not self._where.evaluate(row)
 
     def create_renderer(self, request_template: RequestTemplate) -> Renderer:
         """Create a renderer for a request template other than the job's current one."""
-        library = Library(request_template, Path(self._config.files.folder))
-        return Renderer(request_template, self.source._replace(library=library))
+        library = TemplateFiles(request_template, Path(self._config.files.folder))
+        return Renderer(request_template, self.source._replace(template_files=library))
 
     def relevant_columns(self) -> list[str] | None:
         """Return the columns that a row's id and request can depend on, or None if they can depend on any."""
         if any(template.reads_any_column for template in self.templates):
             return None
         names = list(self._expected_columns())
-        if self.renderer.reads_requests:
+        if self.renderer.rows_are_requests:
             names += CHAT_FIELDS
         if self.is_chained:
             names += ANSWER_COLUMNS
         return names
 
     def require_columns(self, columns: list[str]) -> None:
-        """Raise JobError if the job uses a name that is not in `columns`, or has a [data] table named like one."""
+        """Raise JobError if the job uses a name that is not in `resolve`, or has a [data] table named like one."""
         config = self._config
         for name in config.prompts.data:
             if find_column(name, columns):
@@ -140,10 +140,10 @@ class InputReader:
     def _require_names(self, key: str, finder: ColumnFinder, columns: list[str]) -> None:
         """Raise JobError if the setting `key` uses a name that matches none of the columns."""
         config = self._config
-        if finder.missing:
+        if finder.missing_names:
             # The column may exist only in rows that were not rendered, which the finder has not seen.
-            finder.columns(dict.fromkeys([*columns, GROUP_ROWS] if config.reading.group else columns))
-        if name := next(iter(finder.missing), None):
+            finder.resolve(dict.fromkeys([*columns, GROUP_ROWS] if config.reading.group else columns))
+        if name := next(iter(finder.missing_names), None):
             advice = suggest(name, columns)
             if self.format.name == "xlsx" and not config.reading.sheet:
                 advice += " For another sheet, set sheet."
@@ -154,6 +154,6 @@ class InputReader:
         names = [name for template in self.templates for name in template.finder.names]
         names += [name for expression in self._reshape_expressions for name in expression.names]
         names += self.id_finder.names
-        if self.renderer.reads_requests:
+        if self.renderer.rows_are_requests:
             names += REQUEST_COLUMNS
         return tuple(names)

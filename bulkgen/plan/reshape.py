@@ -19,21 +19,21 @@ from msgspec import Struct
 
 from bulkgen.config.settings import MAX_COMBINATIONS, JobConfig
 from bulkgen.errors import RowError
-from bulkgen.io.cells import json_value, plain, printed
-from bulkgen.io.chunks import DictChunk, Label, RowChunk, chunk_by_size
-from bulkgen.io.columns import ColumnFinder, RowView, free_names
+from bulkgen.io.cells import format_value, normalize_value, to_json_value
+from bulkgen.io.chunks import DictChunk, RowChunk, RowOrigin, chunk_by_size
+from bulkgen.io.columns import ColumnFinder, RowView, make_unique_names
 from bulkgen.plan.grouping import (
     Expression,
     GroupRows,
     InputGroup,
-    Member,
     OriginalValueRestorer,
-    group_value,
+    RowCells,
+    group_key,
     merge_groups,
     merge_members,
-    units_of,
+    split_chunk,
 )
-from bulkgen.prompts.render import Source
+from bulkgen.prompts.render import RenderContext
 from bulkgen.records import Json, Shape, digest
 from bulkgen.state.journal import Journal
 from bulkgen.state.temp_tables import Grouper
@@ -54,26 +54,26 @@ class ReshapedRow(Struct, gc=False):
     """One row of the output, after `group` and `each`."""
 
     line: int
-    label: Label
-    cells: Member
+    label: RowOrigin
+    cells: RowCells
     problem: str
     # The approximate size in bytes of its input rows, which is used to bound the size of a chunk.
     size: int
 
 
 class ReshapedChunk(DictChunk):
-    """A chunk of reshaped rows. `types` are the Arrow types of the input's columns, if its format has types."""
+    """A chunk of reshaped rows. `arrow_types` are the Arrow types of the input's columns, if its format has types."""
 
     def __init__(self, rows: list[ReshapedRow], types: Mapping[str, Any]) -> None:
         lines = [row.line for row in rows]
         problems = {row.line: row.problem for row in rows if row.problem}
-        super().__init__(lines, [row.cells.seen for row in rows], problems)
-        self.labels = [row.label for row in rows]
-        self._output_chunk = DictChunk(lines, [row.cells.carried for row in rows], problems)
-        self._output_chunk.types = types
+        super().__init__(lines, [row.cells.prompt_cells for row in rows], problems)
+        self.origins = [row.label for row in rows]
+        self._output_chunk = DictChunk(lines, [row.cells.output_cells for row in rows], problems)
+        self._output_chunk.arrow_types = types
 
     @property
-    def carried(self) -> RowChunk:
+    def for_output(self) -> RowChunk:
         return self._output_chunk
 
 
@@ -81,7 +81,7 @@ class Reshaper:
     """Applies `group`, `[each]` and `samples` to a stream of chunks."""
 
     def __init__(
-        self, config: JobConfig, source: Source, journal: Journal, restorer: OriginalValueRestorer | None
+        self, config: JobConfig, source: RenderContext, journal: Journal, restorer: OriginalValueRestorer | None
     ) -> None:
         reading = config.reading
         self._journal = journal
@@ -115,38 +115,38 @@ class Reshaper:
                 self._check_cancelled()
             if chunk.table is not None:
                 self._column_types = self._rename_reserved({field.name: field.type for field in chunk.table.schema})
-            yield from units_of(chunk, number)
+            yield from split_chunk(chunk, number)
             number += len(chunk)
 
     def _expand(self, group: InputGroup) -> Iterator[ReshapedRow]:
         """Yield a row for each combination of values. If there is none, yield one row that is skipped or fails."""
         merged = merge_members(group.members)
-        members = [member.seen for member in group.members]
+        members = [member.prompt_cells for member in group.members]
         group_variables = {GROUP_ROWS: GroupRows(members)} if self._group_by else {}
         problem = group.problem
         size = len(pickle.dumps(members))
         try:
-            combinations = self._dimensions.combinations(merged.seen | group_variables)
+            combinations = self._dimensions.combinations(merged.prompt_cells | group_variables)
         except RowError as error:
             combinations = []
             problem = problem or str(error)
-        prompt_cells = self._rename_reserved(merged.seen) | group_variables
-        output_cells = self._rename_reserved(merged.carried)
+        prompt_cells = self._rename_reserved(merged.prompt_cells) | group_variables
+        output_cells = self._rename_reserved(merged.output_cells)
         if not combinations:
             blanks = dict.fromkeys(self._dimensions.names)
-            label = Label(group.number, members, group.key, is_empty=not problem)
-            yield ReshapedRow(group.line, label, Member(prompt_cells | blanks, output_cells | blanks), problem, size)
+            label = RowOrigin(group.number, members, group.key, is_empty=not problem)
+            yield ReshapedRow(group.line, label, RowCells(prompt_cells | blanks, output_cells | blanks), problem, size)
         for combination in combinations:
             values = {name: item.value for name, item in zip(self._dimensions.names, combination, strict=True)}
             suffix = "".join([item.id_suffix for item in combination])
-            label = Label(group.number, members, group.key, suffix, values["sample"] if self._has_samples else 1)
-            yield ReshapedRow(group.line, label, Member(prompt_cells | values, output_cells | values), problem, size)
+            label = RowOrigin(group.number, members, group.key, suffix, values["sample"] if self._has_samples else 1)
+            yield ReshapedRow(group.line, label, RowCells(prompt_cells | values, output_cells | values), problem, size)
 
     def _rename_reserved(self, columns: Json) -> Json:
         """Add the prefix `input_` to any input column that has the same name as a variable that reshaping adds."""
         if not any(name in columns for name in self._reserved_names):
             return columns
-        new_names = free_names(columns, self._reserved_names, "input_").values()
+        new_names = make_unique_names(columns, self._reserved_names, "input_").values()
         return dict(zip(new_names, columns.values(), strict=True))
 
 
@@ -161,7 +161,7 @@ class DimensionValue(NamedTuple):
 class Dimensions:
     """The lists over which `[each]` and `samples` expand a row. A list is either fixed or computed from the row."""
 
-    def __init__(self, dimensions: Mapping[str, Sequence[Any]], source: Source) -> None:
+    def __init__(self, dimensions: Mapping[str, Sequence[Any]], source: RenderContext) -> None:
         self.names = list(dimensions)
         self.expressions: dict[str, Expression] = {}
         self._fixed_values: dict[str, list[DimensionValue]] = {}
@@ -186,14 +186,17 @@ class Dimensions:
             with suppress(ValueError):
                 value = load_json(str(value))
         if not isinstance(value, list | tuple):
-            raise RowError(f"[each] {name} needs a list, and got {shorten(printed(value), 40) or 'nothing'}")
-        return [make_json_safe(plain(json_value(dict(item) if isinstance(item, RowView) else item))) for item in value]
+            raise RowError(f"[each] {name} needs a list, and got {shorten(format_value(value), 40) or 'nothing'}")
+        return [
+            make_json_safe(normalize_value(to_json_value(dict(item) if isinstance(item, RowView) else item)))
+            for item in value
+        ]
 
 
 class PreviousIds:
     """Computes the ids that input rows had under the job's previous shape."""
 
-    def __init__(self, previous_shape: Shape, source: Source) -> None:
+    def __init__(self, previous_shape: Shape, source: RenderContext) -> None:
         self._id_finder = ColumnFinder([previous_shape.id]) if previous_shape.id else None
         self._group_by = Expression("group", previous_shape.group, source) if previous_shape.group else None
 
@@ -203,11 +206,11 @@ class PreviousIds:
         for row in input_rows:
             if self._group_by:
                 with suppress(RowError):
-                    ids.add(group_value(self._group_by, row))
+                    ids.add(group_key(self._group_by, row))
             elif self._id_finder:
-                ids.update(printed(row[column]) for column in self._id_finder.columns(row).values())
+                ids.update(format_value(row[column]) for column in self._id_finder.resolve(row).values())
             else:
-                ids.update(text for text in map(printed, row.values()) if len(text) <= MAX_ID_LENGTH)
+                ids.update(text for text in map(format_value, row.values()) if len(text) <= MAX_ID_LENGTH)
         return ids - {""}
 
 
@@ -237,7 +240,7 @@ def _add_id_suffixes(values: Sequence[Any]) -> list[DimensionValue]:
 
 def _id_part(value: Any) -> str:
     """Return the text that stands for a value in an id. This is a hash if the value is long or would be ambiguous."""
-    text = printed(value)
+    text = format_value(value)
     needs_hash = (
         isinstance(value, list | dict)
         or len(text) > MAX_ID_PART_LENGTH

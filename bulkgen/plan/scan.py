@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from bulkgen.errors import JobError, RowError
-from bulkgen.io.cells import native, typed_cell
-from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG, Label, RowChunk
+from bulkgen.io.cells import convert_cell, to_builtin
+from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, RowChunk, RowOrigin
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.plan.fingerprint import RowHasher
 from bulkgen.plan.grouping import GroupRows
@@ -18,13 +18,13 @@ from bulkgen.prompts.render import Renderer
 from bulkgen.records import INVALID, SKIPPED, STATE_COLUMN, InputSummary, Json, Shape
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
-from bulkgen.state.staging import Rendered, StagingTable
+from bulkgen.state.staging import RenderedRow, StagingTable
 from bulkgen.text import encode_json, fix_surrogates
 
 # The input summary lists at most this many of the models that rows ask for.
 MAX_MODELS = 100
 # All rows that were not reshaped share this label.
-NOT_RESHAPED = Label(0, [])
+NOT_RESHAPED = RowOrigin(0, [])
 
 
 class Scanner:
@@ -47,7 +47,9 @@ class Scanner:
         self._reader = reader
         self._format = reader.format
         self._renderer = reader.renderer
-        self._kept_renderers = {name: reader.create_renderer(template) for name, template in prepared.former.items()}
+        self._kept_renderers = {
+            name: reader.create_renderer(template) for name, template in prepared.kept_templates.items()
+        }
         self._retry_renderer = reader.create_renderer(prepared.retry_template) if prepared.retry_template else None
         salt = f"{job_fingerprint} {reader.format.name} {reader.is_chained} {reader.id_finder.names}"
         self._row_hasher = RowHasher(salt, reader.relevant_columns())
@@ -74,16 +76,16 @@ class Scanner:
                 self._check_cancelled()
             self._stage_chunk(chunk, last_scan)
             for template in templates:
-                template.sightings.look_at(chunk)
-            input_columns.add(chunk.carried)
+                template.field_usage.observe(chunk)
+            input_columns.add(chunk.for_output)
             summary.rows += len(chunk)
 
         columns = [name for name in input_columns.schema.names if name != STATE_COLUMN]
         if columns or self._staging.has_usable_row():
             self._reader.require_columns(columns)
         self._assign_keys()
-        summary.absent_names = sorted({name for template in templates for name in template.sightings.absent})
-        summary.blank_names = sorted({name for template in templates for name in template.sightings.blank})
+        summary.absent_names = sorted({name for template in templates for name in template.field_usage.absent_fields})
+        summary.blank_names = sorted({name for template in templates for name in template.field_usage.blank_fields})
         if not self._staging.has_usable_row():
             input_name = self._config.files.input
             require_template_names(summary, input_name)
@@ -102,33 +104,36 @@ class Scanner:
             to_render = (
                 (index, chunk.row(index)) for index in range(len(chunk)) if first_position + index not in cached
             )
-        labels = chunk.labels or [NOT_RESHAPED] * len(chunk)
+        labels = chunk.origins or [NOT_RESHAPED] * len(chunk)
         self._staging.add(
             self._render(
-                Rendered(first_position + index, chunk.lines[index], "", row_hashes[index]), row, labels[index], chunk
+                RenderedRow(first_position + index, chunk.line_numbers[index], "", row_hashes[index]),
+                row,
+                labels[index],
+                chunk,
             )
             for index, row in to_render
         )
         if self._kept_renderers:
-            self._staging.add_former(self._render_kept_hashes(chunk, first_position, labels))
+            self._staging.add_kept_hashes(self._render_kept_hashes(chunk, first_position, labels))
         if self._previous_ids:
             for position, (row, label) in enumerate(zip(chunk.rows, labels, strict=True), first_position):
                 previous_ids = self._previous_ids.find(label.members or [row])
-                self._staging.add_kin((position, row_id) for row_id in previous_ids)
+                self._staging.add_previous_ids((position, row_id) for row_id in previous_ids)
 
     def _stage_cache_hits(
         self, chunk: RowChunk, first_position: int, row_hashes: list[bytes], last_scan: InputSummary
     ) -> set[int]:
         """Stage the rows that have the same cells as a clean row, and return their positions."""
         # A line of 0 excludes a row. The first row is always rendered, so that the models and fields in use are known.
-        lines = [0, *(0 if line in chunk.problems else line for line in chunk.lines[1:])]
-        positions = self._staging.add_twins(first_position, lines, row_hashes, last_scan.has_ids)
+        lines = [0, *(0 if line in chunk.problems else line for line in chunk.line_numbers[1:])]
+        positions = self._staging.add_cache_hits(first_position, lines, row_hashes, last_scan.has_ids)
         if positions:
             self._summary.id_columns |= last_scan.id_columns
             self._summary.asks_logprobs |= last_scan.asks_logprobs
         return positions
 
-    def _render(self, rendered: Rendered, row: Json, label: Label, chunk: RowChunk) -> Rendered:
+    def _render(self, rendered: RenderedRow, row: Json, label: RowOrigin, chunk: RowChunk) -> RenderedRow:
         """Fill in `rendered` with the row's id and request, or with the reason why it is not sent, and return it."""
         rendered.id = self._reader.get_id(row) if label.group is None else label.group
         if label is not NOT_RESHAPED:
@@ -137,7 +142,7 @@ class Scanner:
             rendered.input_row = label.number
             rendered.suffix = label.suffix
         if label.is_empty:
-            rendered.set_aside = SKIPPED
+            rendered.exclusion = SKIPPED
             return rendered
         is_skipped = False
         try:
@@ -147,38 +152,38 @@ class Scanner:
             request, request_hash = self._renderer.render(row, label.sample)
             body = encode_json(request)
             if len(body) > MAX_ROW_BYTES:
-                raise RowError(TOO_LONG)
+                raise RowError(ROW_TOO_LONG)
         except RowError as error:
             if is_skipped:
-                rendered.set_aside = SKIPPED
+                rendered.exclusion = SKIPPED
             else:
-                rendered.set_aside = INVALID
-                rendered.problem = fix_surrogates(f"{self._format.place} {rendered.line}: {error}.")
+                rendered.exclusion = INVALID
+                rendered.problem = fix_surrogates(f"{self._format.row_noun} {rendered.line}: {error}.")
             return rendered
         rendered.hash = request_hash
         rendered.max_tokens = request.max_tokens or 0
         rendered.body = self._compress(body)
         rendered.size = len(body)
         if is_skipped:
-            rendered.set_aside = SKIPPED
+            rendered.exclusion = SKIPPED
         elif len(self._summary.models) < MAX_MODELS:
             self._summary.models.add(request.model)
         if self._config.validation.check:
-            rendered.data = row_for_check(row, self._format.convert)
+            rendered.pickled_row = pickle_row_for_check(row, self._format.convert)
         if self._retry_renderer and not is_skipped:
-            rendered.reworded = self._render_for_retry(self._retry_renderer, row, label, rendered.line)
+            rendered.retry_body = self._render_for_retry(self._retry_renderer, row, label, rendered.line)
         return rendered
 
-    def _render_for_retry(self, renderer: Renderer, row: Json, label: Label, line: int) -> bytes:
+    def _render_for_retry(self, renderer: Renderer, row: Json, label: RowOrigin, line: int) -> bytes:
         """Return the row's compressed request with the prompts that were given to `retry`."""
         try:
             request, _ = renderer.render(row, label.sample)
         except RowError as error:
-            raise JobError(f"{self._format.place} {line}, with the wording given to retry: {error}.") from None
+            raise JobError(f"{self._format.row_noun} {line}, with the wording given to retry: {error}.") from None
         return self._compress(encode_json(request))
 
     def _render_kept_hashes(
-        self, chunk: RowChunk, first_position: int, labels: list[Label]
+        self, chunk: RowChunk, first_position: int, labels: list[RowOrigin]
     ) -> Iterator[tuple[int, str, str]]:
         """Yield (position, template name, request hash) for each row under each kept template that can render it."""
         for position, (row, label) in enumerate(zip(chunk.rows, labels, strict=True), first_position):
@@ -196,12 +201,12 @@ class Scanner:
         if summary.has_ids:
             id_name = config.reading.id or config.reading.group or min(summary.id_columns)
             summary.shape.id = None if config.reading.group else id_name
-            self._staging.identities.key_by_id(self._format.place, id_name, skipped_may_repeat=self._reader.is_chained)
+            self._staging.matcher.key_by_id(self._format.row_noun, id_name, skipped_may_repeat=self._reader.is_chained)
         elif config.validation.review or config.publishing.fill:
             feature = "review" if config.validation.review else "[fill]"
             raise JobError(f"{feature} needs to recognise rows from one run to the next. Set id or group.")
         else:
-            self._staging.identities.key_by_occurrence()
+            self._staging.matcher.key_by_occurrence()
 
     def _complete_summary(self, columns: list[str]) -> None:
         """Add what the reader and the renderer have recorded about the rows to the summary."""
@@ -209,15 +214,15 @@ class Scanner:
         renderer = self._renderer
         overrides = self._prepared.overrides or {}
         summary.fields_used = renderer.fields_used
-        summary.overruled = renderer.overruled
-        has_fixed_prompt = all(template.is_fixed for template in renderer.templates)
-        summary.prints_no_column = has_fixed_prompt and not renderer.reads_requests
-        summary.asks_logprobs |= renderer.asks_logprobs or bool(overrides.get("logprobs"))
-        summary.asks_choices |= renderer.asks_choices or overrides.get("n", 1) != 1
+        summary.overridden_fields = renderer.overridden_fields
+        has_fixed_prompt = all(template.is_constant for template in renderer.templates)
+        summary.has_fixed_prompt = has_fixed_prompt and not renderer.rows_are_requests
+        summary.asks_logprobs |= renderer.requests_logprobs or bool(overrides.get("logprobs"))
+        summary.asks_choices |= renderer.requests_multiple_choices or overrides.get("n", 1) != 1
         summary.left_out_warning = self._reader.warning
-        summary.has_text_cells = self._format.convert is typed_cell
+        summary.has_text_cells = self._format.convert is convert_cell
         summary.columns_used = renderer.columns_used(columns)
-        includes_files = any(template.includes_by_row for template in self._reader.templates)
+        includes_files = any(template.has_dynamic_includes for template in self._reader.templates)
         summary.reads_files = self._prepared.images.has_read_files or includes_files
 
 
@@ -228,7 +233,7 @@ def require_template_names(summary: InputSummary, input_name: str) -> None:
         raise JobError(f"A template prints {name}, and no row of {input_name} has it. {advice}.")
 
 
-def row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
+def pickle_row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
     """Pickle the row that a Python check receives, which has those columns of the output that come from the input."""
     cells = {name: value for name, value in row.items() if name != STATE_COLUMN and type(value) is not GroupRows}
-    return pickle.dumps({name: native(convert(value)) for name, value in cells.items()})
+    return pickle.dumps({name: to_builtin(convert(value)) for name, value in cells.items()})

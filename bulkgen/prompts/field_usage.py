@@ -58,17 +58,17 @@ class FieldUsage:
         self._looked_up_paths: set[FieldPath] = set()
         self._defined_paths: set[FieldPath] = set()
 
-    def look_at(self, chunk: RowChunk) -> None:
+    def observe(self, chunk: RowChunk) -> None:
         """Take the rows of a chunk into account."""
         self._empty_paths = [path for path in self._empty_paths if not self._find_value(path, chunk)]
 
     @property
-    def absent(self) -> list[str]:
+    def absent_fields(self) -> list[str]:
         """The nested fields that are printed without a filter, and that no row has."""
         return [str(path) for path in self._empty_paths if self._is_absent(path)]
 
     @property
-    def blank(self) -> list[str]:
+    def blank_fields(self) -> list[str]:
         """The other fields for which no row has a value."""
         return [str(path) for path in self._empty_paths if path in self._looked_up_paths and not self._is_absent(path)]
 
@@ -78,7 +78,7 @@ class FieldUsage:
     def _find_value(self, path: FieldPath, chunk: RowChunk) -> bool:
         """Return whether a row of the chunk has a value at the path, and record what the rows before it have there."""
         wanted = normalize_name(path.column)
-        cells = (cell for name in chunk.names if normalize_name(name) == wanted for cell in chunk.column(name))
+        cells = (cell for name in chunk.column_names if normalize_name(name) == wanted for cell in chunk.column(name))
         for cell in cells:
             for value in self._values_at(path.segments, self._convert(cell)):
                 is_blank = is_missing(value) or (isinstance(value, str) and not value.strip())

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from bulkgen.errors import JobError, RowError
-from bulkgen.io.cells import BLANK, plain, typed_cell, typed_value
+from bulkgen.io.cells import BLANK, convert_cell, convert_value, normalize_value
 from bulkgen.io.chunks import ReadOptions
 from bulkgen.io.columns import RowView
-from bulkgen.io.formats import format_of, read_chunks
+from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.storage import require_file
 from bulkgen.records import DataTable, RequestTemplate
 from bulkgen.text import encode_json
@@ -20,7 +20,7 @@ MAX_INCLUDED_BYTES = 8 << 20
 MAX_DATA_BYTES = 8 << 20
 
 
-class Library:
+class TemplateFiles:
     """Gives templates their included files and data tables.
 
     A file comes from the request template if that already holds it. Otherwise it is read from under `folder`, never
@@ -59,24 +59,24 @@ def read_data_table(name: str, path: Path) -> DataTable:
     """Read one table of `[data]` into memory. Raise JobError if it has a bad row or is too large."""
     if not path.is_dir():
         require_file(path, f"file of [data] {name},")
-    file_format = format_of(path)
+    file_format = detect_format(path)
     rows = []
     size = 0
     for chunk in read_chunks(path, ReadOptions()):
         if chunk.problems:
             line, problem = min(chunk.problems.items())
-            raise JobError(f"{path}, {file_format.place.lower()} {line}: {problem}.")
-        chunk_rows = plain(chunk.rows)
+            raise JobError(f"{path}, {file_format.row_noun.lower()} {line}: {problem}.")
+        chunk_rows = normalize_value(chunk.rows)
         rows += chunk_rows
         size += len(encode_json(chunk_rows))
         if size > MAX_DATA_BYTES:
             raise JobError(f"{path} is above the limit of {MAX_DATA_BYTES >> 20} MB for a table of [data].")
-    return DataTable(rows, is_text=file_format.convert is typed_cell)
+    return DataTable(rows, is_text=file_format.convert is convert_cell)
 
 
 def _convert_table(table: DataTable) -> list[RowView]:
     """Convert every cell in advance, because a template may loop over the table for each row of the input."""
-    convert = typed_cell if table.is_text else typed_value
+    convert = convert_cell if table.is_text else convert_value
     return [RowView({name: convert(cell) for name, cell in row.items()}, _none_to_blank) for row in table.rows]
 
 

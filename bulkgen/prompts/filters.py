@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 from jinja2 import filters
 
-from bulkgen.io.cells import Blank, Numeral, Truth, json_value, printed
+from bulkgen.io.cells import Blank, BooleanCell, NumberCell, format_value, to_json_value
 from bulkgen.io.columns import RowView
 from bulkgen.prompts.limits import check_size, estimate_size
 
@@ -26,15 +26,15 @@ def render_value(value: object) -> str:
     would make a new request on every run.
     """
     if isinstance(value, (str, int, float)):
-        return printed(value)
+        return format_value(value)
     if isinstance(value, Iterator):
         value = list(value)
     if isinstance(value, list | tuple | dict):
         check_size(estimate_size(value))
-        value = json_value(value)
+        value = to_json_value(value)
     elif callable(value) and not isinstance(value, jinja2.Undefined):
         raise TypeError("it prints a method. Call it with (), or use a filter")
-    return printed(value)
+    return format_value(value)
 
 
 def _default(value: object, default_value: object = "", boolean: bool = False) -> object:
@@ -73,42 +73,42 @@ def _float(value: Any, default: float | None = None) -> float:
 
 
 def _int(value: Any, default: int | None = None) -> int:
-    return int(value if isinstance(value, int | Numeral) else _float(value, default))
+    return int(value if isinstance(value, int | NumberCell) else _float(value, default))
 
 
 def _lower(value: Any) -> str:
-    return filters.do_lower(str(value) if isinstance(value, Numeral) else value)
+    return filters.do_lower(str(value) if isinstance(value, NumberCell) else value)
 
 
 def _indent(text: str, width: int | str = 4, first: bool = False, blank: bool = False) -> str:
-    return filters.do_indent(text, int(width) if isinstance(width, Numeral) else width, first, blank)
+    return filters.do_indent(text, int(width) if isinstance(width, NumberCell) else width, first, blank)
 
 
 @jinja2.pass_eval_context
 def _tojson(context: Any, value: Any, indent: int | None = None) -> str:
-    return filters.do_tojson(context, _to_json_value(value), int(indent) if isinstance(indent, Numeral) else indent)
+    return filters.do_tojson(context, _to_json_value(value), int(indent) if isinstance(indent, NumberCell) else indent)
 
 
 def _to_json_value(value: Any) -> Any:
     if isinstance(value, RowView):
-        return {name: None if is_missing(cell) else json_value(cell) for name, cell in value.items()}
+        return {name: None if is_missing(cell) else to_json_value(cell) for name, cell in value.items()}
     if isinstance(value, dict):
         return {key: _to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple | Iterator):
         return list(map(_to_json_value, value))
-    return json_value(value)
+    return to_json_value(value)
 
 
 def _as_number(value: Any) -> Any:
     """Return a value as a number, or None if it is not one. The cell "2.0" is an integer, as in every other format."""
-    if isinstance(value, Numeral):
+    if isinstance(value, NumberCell):
         return int(value) if value.number % 1 == 0 else value.number
     return value if type(value) in (int, float) else None
 
 
 def _as_bool(value: Any) -> bool | None:
     """Return a value as a bool, or None if it is not one."""
-    return bool(value) if isinstance(value, bool | Truth) else None
+    return bool(value) if isinstance(value, bool | BooleanCell) else None
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
@@ -129,7 +129,7 @@ TESTS: dict[str, Callable[..., bool]] = {
     "float": lambda value: isinstance(_as_number(value), float),
     "integer": lambda value: isinstance(_as_number(value), int),
     "none": is_missing,
-    "number": lambda value: isinstance(value, int | float | Numeral),
+    "number": lambda value: isinstance(value, int | float | NumberCell),
     "true": lambda value: _as_bool(value) is True,
     "undefined": is_missing,
 }

@@ -26,7 +26,7 @@ class ImageFile(NamedTuple):
     data: bytes
 
 
-class Images:
+class ImageLoader:
     """Loads the images that rows refer to. It never reads a file outside `folder`, which is None for a remote input."""
 
     def __init__(self, folder: Path | None) -> None:
@@ -34,7 +34,7 @@ class Images:
         self.has_read_files = False
         self._cached_digest = lru_cache(MAX_CACHED_DIGESTS)(lambda name: _digest(self._read(name).data))
 
-    def part(self, reference: str) -> Json:
+    def message_part(self, reference: str) -> Json:
         """Return the message part for an image's URL or file name. Raise RowError if the file cannot be used."""
         if re.match("https?://", reference, re.I):
             url = reference
@@ -43,7 +43,7 @@ class Images:
             url = f"{PLACEHOLDER_PREFIX}{self._cached_digest(reference)}:{reference}"
         return {"type": "image_url", "image_url": {"url": url}}
 
-    def inlined(self, messages: list[Json]) -> list[Json]:
+    def inline_files(self, messages: list[Json]) -> list[Json]:
         """Return the messages with a data URL in place of each placeholder.
 
         Raise RowError if a file has changed since the input was scanned.

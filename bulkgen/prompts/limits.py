@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bulkgen.errors import JobError, RowError
-from bulkgen.io.cells import Numeral
-from bulkgen.io.chunks import MAX_ROW_BYTES, TOO_LONG
+from bulkgen.io.cells import NumberCell
+from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG
 from bulkgen.runtime import CancelCheck
 
 MAX_ROW_SECONDS = 10
@@ -68,7 +68,7 @@ class RenderLimiter:
         """Count a piece of output toward the row's limit, and return it."""
         self._output_bytes += len(text) + ITEM_OVERHEAD_BYTES
         if self._output_bytes > MAX_ROW_BYTES:
-            raise RowError(TOO_LONG)
+            raise RowError(ROW_TOO_LONG)
         return text
 
     def _check_time(self) -> None:
@@ -90,7 +90,7 @@ class RenderLimiter:
 def check_size(size: float) -> None:
     """Raise RowError if a size in bytes is above the limit for one row."""
     if size > MAX_ROW_BYTES:
-        raise RowError(TOO_LONG)
+        raise RowError(ROW_TOO_LONG)
 
 
 def estimate_size(value: Any, indent: int = 0, depth: int = 1) -> int:
@@ -115,9 +115,9 @@ def estimate_binop_size(symbol: str, left: Any, right: Any) -> float:
     """Estimate the size of the result of `+`, `*`, `**` or `%`. Raise OverflowError for a huge integer."""
     if symbol == "+":
         return 0 if type(left) in NUMBER_TYPES else estimate_size(left) + estimate_size(right)
-    if isinstance(left, Numeral):
+    if isinstance(left, NumberCell):
         left = left.number
-    if isinstance(right, Numeral):
+    if isinstance(right, NumberCell):
         right = right.number
     if symbol == "%":
         return _percent_format_size(left, right) if isinstance(left, str) else 0
@@ -168,11 +168,11 @@ def _check_digits(digits: float) -> None:
 
 def _as_count(value: Any) -> int:
     """Return an argument as an integer. Any other type gives 0, and is left for the operation itself to reject."""
-    return operator.index(value) if isinstance(value, int | Numeral) else 0
+    return operator.index(value) if isinstance(value, int | NumberCell) else 0
 
 
 def _indent_width(indent: Any) -> int:
-    return _as_count(indent) if isinstance(indent, int | Numeral) else len(indent or "")
+    return _as_count(indent) if isinstance(indent, int | NumberCell) else len(indent or "")
 
 
 # Each function below estimates the result of the method or filter that it is named after. It takes the method's object

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bulkgen.config.settings import CHAT_FIELDS, NUMBER_FIELDS
 from bulkgen.errors import RowError, option_name
-from bulkgen.io.cells import plain, printed
+from bulkgen.io.cells import format_value, normalize_value
 from bulkgen.io.columns import ColumnFinder, normalize_name
-from bulkgen.prompts.files import Library
-from bulkgen.prompts.request import request_hash, text_of, with_system
+from bulkgen.prompts.files import TemplateFiles
+from bulkgen.prompts.request import content_text, merge_system_messages, request_hash
 from bulkgen.records import Json, Request, RequestTemplate, digest
 from bulkgen.runtime import CancelCheck
 from bulkgen.text import load_json
@@ -31,7 +31,7 @@ SHAREGPT_ROLES = {
 }
 
 
-class Source(NamedTuple):
+class RenderContext(NamedTuple):
     """What templates need from the input and from the run in order to be compiled and rendered."""
 
     # This turns a raw cell into the value that a template sees.
@@ -40,26 +40,26 @@ class Source(NamedTuple):
     image_part: Callable[[str], Json]
     check_cancelled: CancelCheck
     # These columns are never read as chat fields, whatever their names.
-    reserved: Collection[str]
-    library: Library
+    reserved_columns: Collection[str]
+    template_files: TemplateFiles
 
     def compile(self, key: str, text: str, *, is_expression: bool = False) -> "Template":
         """Compile a template or an expression. `key` names its setting in error messages."""
         from bulkgen.prompts.templates import Template  # Jinja is slow to import.
 
-        return Template(key, text, self.convert, self.check_cancelled, self.library, is_expression=is_expression)
+        return Template(key, text, self.convert, self.check_cancelled, self.template_files, is_expression=is_expression)
 
 
 class Renderer:
     """Renders rows with one `RequestTemplate`, and records which chat fields the requests use."""
 
-    def __init__(self, request_template: RequestTemplate, context: Source) -> None:
+    def __init__(self, request_template: RequestTemplate, context: RenderContext) -> None:
         self._request_template = request_template
         self._image_part = context.image_part
         self._default_fields: Json = {"model": request_template.model} | request_template.params
         self._schema_digest = _schema_digest(request_template)
         self._request_finder = ColumnFinder(
-            name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in context.reserved
+            name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in context.reserved_columns
         )
 
         prompt = request_template.prompt
@@ -76,14 +76,14 @@ class Renderer:
 
         # Without a prompt or a final user message, each row is itself a request, and any `[[messages]]` are examples.
         ends_with_user_message = bool(messages) and messages[-1]["role"] == "user"
-        self.reads_requests = not (self._prompt or ends_with_user_message)
+        self.rows_are_requests = not (self._prompt or ends_with_user_message)
 
         # The remaining attributes describe the rows that have been rendered so far.
         self.fields_used = set(request_template.params) | set(request_template.forced)
         # An option replaced the value that some row gave for these chat fields.
-        self.overruled: set[str] = set()
-        self.asks_logprobs = False
-        self.asks_choices = False
+        self.overridden_fields: set[str] = set()
+        self.requests_logprobs = False
+        self.requests_multiple_choices = False
 
     def render(self, row: Json, sample: int = 1) -> tuple[Request, str]:
         """Return the row's request and its hash. Raise RowError if the row cannot become a request."""
@@ -96,7 +96,7 @@ class Renderer:
         else:
             messages = self._read_request(row, fields)
         if system or len(messages) > 1:
-            messages = with_system(messages, before=system)
+            messages = merge_system_messages(messages, before=system)
         if self._images:
             self._attach_images(messages, row)
 
@@ -108,19 +108,19 @@ class Renderer:
             raise RowError(f"no model is named. Set model in the job, or pass {option_name('model', 'NAME')}")
         max_tokens = fields.pop("max_tokens", None)
         if fields:
-            self.asks_logprobs |= bool(fields.get("logprobs"))
-            self.asks_choices |= fields.get("n", 1) != 1
+            self.requests_logprobs |= bool(fields.get("logprobs"))
+            self.requests_multiple_choices |= fields.get("n", 1) != 1
         if sample > 1 and isinstance(fields.get("seed"), int):
             fields["seed"] += sample - 1  # With the same seed, every sample would get the same answer.
         request = Request(model, messages, fields, max_tokens)
         return request, request_hash(request, self._schema_digest, sample)
 
     def columns_used(self, columns: list[str]) -> list[str]:
-        """Return those of `columns` that the requests so far were made from."""
+        """Return those of `resolve` that the requests so far were made from."""
         finders = [template.finder for template in self.templates]
-        if self.reads_requests:
+        if self.rows_are_requests:
             finders.append(self._request_finder)
-        names = {normalize_name(name) for finder in finders for name in finder.found}
+        names = {normalize_name(name) for finder in finders for name in finder.found_names}
         return [column for column in columns if normalize_name(column) in names]
 
     def _render_messages(self, row: Json, fields: Json) -> list[Json]:
@@ -129,8 +129,8 @@ class Renderer:
         messages = [message for message in rendered if message["content"].strip()]
         if self._prompt:
             messages.append(_user_message(self._prompt.render(row)))
-        elif self.reads_requests:
-            names = self._request_finder.columns(row).keys()
+        elif self.rows_are_requests:
+            names = self._request_finder.resolve(row).keys()
             if names & {"prompt", "messages", "body", "conversations"}:
                 messages += self._read_request(row, fields)
         if not any(message["role"] == "user" for message in messages):
@@ -139,11 +139,11 @@ class Renderer:
 
     def _read_request(self, row: Json, fields: Json) -> list[Json]:
         """Return the messages of a row that is itself a request, and add its chat fields to `fields`."""
-        cells = {name: row[column] for name, column in self._request_finder.columns(row).items()}
+        cells = {name: row[column] for name, column in self._request_finder.resolve(row).items()}
         if len(cells) == 1 and "prompt" in cells:  # This is the fast path for the most common input.
-            return [_user_message(printed(cells["prompt"]))]
+            return [_user_message(format_value(cells["prompt"]))]
 
-        values = {name: value for name, cell in cells.items() if (value := plain(cell)) not in (None, "")}
+        values = {name: value for name, cell in cells.items() if (value := normalize_value(cell)) not in (None, "")}
         body = _decode_if_json(values.pop("body", None))
         sharegpt_turns = values.pop("conversations", None)
         if isinstance(body, dict):  # The row is a line of an OpenAI batch file.
@@ -164,15 +164,15 @@ class Renderer:
                 )
         if raw_messages is not None:
             messages = _parse_messages(_decode_if_json(raw_messages))
-        elif self._request_finder.found & {"prompt", "messages"}:
-            messages = [_user_message(printed(prompt))]
+        elif self._request_finder.found_names & {"prompt", "messages"}:
+            messages = [_user_message(format_value(prompt))]
         else:
             raise RowError('it has no "prompt" or "messages". To build prompts from columns, set prompt in the job')
 
         self._add_chat_fields(values, fields)
         if system is None:
             return messages
-        return [{"role": "system", "content": printed(system)}, *messages]
+        return [{"role": "system", "content": format_value(system)}, *messages]
 
     def _add_chat_fields(self, values: Json, fields: Json) -> None:
         forced = self._request_template.forced
@@ -181,7 +181,7 @@ class Renderer:
             fields[field] = _parse_chat_field(field, value)
             self.fields_used.add(field)
             if field in forced and forced[field] != fields[field]:
-                self.overruled.add(field)
+                self.overridden_fields.add(field)
 
     def _attach_images(self, messages: list[Json], row: Json) -> None:
         """Add the row's images to its last user message."""
@@ -193,7 +193,7 @@ class Renderer:
         if last_user_message is None:
             raise RowError("it has no user message to put images in")
         content = last_user_message.get("content")
-        parts = content if isinstance(content, list) else [{"type": "text", "text": text_of(content)}]
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content_text(content)}]
         last_user_message["content"] = [*parts, *map(self._image_part, references)]
 
 
@@ -214,7 +214,7 @@ def _decode_if_json(value: Any) -> Any:
     """Decode a list or an object that a format such as CSV holds as JSON text. Return any other value as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:
-            return plain(load_json(value))
+            return normalize_value(load_json(value))
         except ValueError:
             return value
     return value
@@ -267,7 +267,7 @@ def _parse_chat_field(name: str, value: Any) -> Any:
     if name in NUMBER_FIELDS:
         return _parse_number_field(name, value)
     if name in ("model", "user"):
-        return printed(value)
+        return format_value(value)
     if name in ("logprobs", "parallel_tool_calls") and isinstance(value, str):
         return value.lower() == "true"
     decoded = _decode_if_json(value)
@@ -278,7 +278,7 @@ def _parse_chat_field(name: str, value: Any) -> Any:
 
 def _parse_number_field(name: str, value: Any) -> Any:
     try:
-        number = value if type(value) is int else plain(float(printed(value).replace(",", ".")))
+        number = value if type(value) is int else normalize_value(float(format_value(value).replace(",", ".")))
     except ValueError:
         number = None
     if name == "max_tokens" and not (isinstance(number, int) and 0 < number < 2**31):

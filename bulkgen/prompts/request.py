@@ -3,7 +3,7 @@
 from typing import TypeGuard
 
 from bulkgen.records import Json, Request, digest
-from bulkgen.text import encode_json, json_text
+from bulkgen.text import encode_json, to_json_text
 
 IMAGE_PART_TYPES = ("image_url", "image")
 
@@ -18,12 +18,12 @@ def request_hash(request: Request, schema_digest: str | None, sample: int = 1) -
         content = messages[0].get("content")
         if isinstance(content, list):
             # Only the text counts, so that adding `cache_control` does not make a new request.
-            messages = [{"role": "system", "content": text_of(content)}, *messages[1:]]
+            messages = [{"role": "system", "content": content_text(content)}, *messages[1:]]
     identity = (request.model, messages, request.params, schema_digest)
     return digest(identity if sample == 1 else (*identity, sample))
 
 
-def with_fields(request: Request, fields: Json) -> Request:
+def replace_chat_fields(request: Request, fields: Json) -> Request:
     """Return a copy of the request in which these chat fields are replaced."""
     params = request.params | fields
     model = params.pop("model", request.model)
@@ -31,38 +31,38 @@ def with_fields(request: Request, fields: Json) -> Request:
     return Request(model, request.messages, params, max_tokens)
 
 
-def with_system(messages: list[Json], before: str | None = None, after: str | None = None) -> list[Json]:
+def merge_system_messages(messages: list[Json], before: str | None = None, after: str | None = None) -> list[Json]:
     """Merge all system messages into one at the start, with `before` and `after` added around their text.
 
     The content is a string, unless some part has `cache_control`, which only a list of parts can carry.
     """
     system_contents = [message.get("content") for message in messages if message["role"] == "system"]
     other_messages = [message for message in messages if message["role"] != "system"]
-    contents = [content for content in (before, *system_contents, after) if text_of(content).strip()]
+    contents = [content for content in (before, *system_contents, after) if content_text(content).strip()]
     if not contents:
         return other_messages
     if not any(map(_has_cache_control, contents)):
-        return [{"role": "system", "content": "\n\n".join(map(text_of, contents))}, *other_messages]
+        return [{"role": "system", "content": "\n\n".join(map(content_text, contents))}, *other_messages]
     parts: list[Json] = []
     for content in contents:
-        first, *rest = content if _has_cache_control(content) else [{"type": "text", "text": text_of(content)}]
+        first, *rest = content if _has_cache_control(content) else [{"type": "text", "text": content_text(content)}]
         if parts:
             first = first | {"text": "\n\n" + first["text"]}
         parts += [first, *rest]
     return [{"role": "system", "content": parts}, *other_messages]
 
 
-def text_of(content: object) -> str:
+def content_text(content: object) -> str:
     """Return the text of a message's content, which may be a list of parts."""
     if isinstance(content, str):
         return content
     if isinstance(content, list):
         texts = (part.get("text") if isinstance(part, dict) else part for part in content)
         return "".join(text for text in texts if isinstance(text, str))
-    return "" if content is None else json_text(content)
+    return "" if content is None else to_json_text(content)
 
 
-def measure(body: Json) -> tuple[int, int]:
+def measure_body(body: Json) -> tuple[int, int]:
     """Return the size in bytes of a request body without its images, and the number of images.
 
     Images are counted separately, because their cost does not depend on the length of their data or URL.

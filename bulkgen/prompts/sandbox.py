@@ -10,7 +10,7 @@ from jinja2.runtime import Context, LoopContext, markup_join, str_join
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.visitor import NodeTransformer
 
-from bulkgen.io.cells import BLANK, Numeral
+from bulkgen.io.cells import BLANK, NumberCell
 from bulkgen.prompts import limits
 from bulkgen.prompts.filters import FILTERS, TESTS, render_value
 from bulkgen.prompts.limits import RenderLimiter, check_size
@@ -58,13 +58,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return getattr(obj, attribute)
         if isinstance(obj, Mapping) and attribute in obj:
             return self.getitem(obj, attribute)
-        if isinstance(obj, Numeral) and attribute == "lower":
+        if isinstance(obj, NumberCell) and attribute == "lower":
             obj = str(obj)
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         """Look up `obj[argument]`. A numeric cell also matches a numeric key, and a null value becomes blank."""
-        if isinstance(argument, Numeral) and isinstance(obj, dict) and argument not in obj:
+        if isinstance(argument, NumberCell) and isinstance(obj, dict) and argument not in obj:
             argument = argument.number
         value = super().getitem(obj, argument)
         return BLANK if value is None else value

@@ -12,10 +12,10 @@ from jinja2 import meta, nodes
 from msgspec import Struct
 
 from bulkgen.errors import BulkgenError, JobError, RowError
-from bulkgen.io.cells import BLANK, printed
+from bulkgen.io.cells import BLANK, format_value
 from bulkgen.io.columns import ColumnFinder, RowView
 from bulkgen.prompts.field_usage import FieldUsage, PrintedField, find_printed_fields
-from bulkgen.prompts.files import Library
+from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.filters import is_missing
 from bulkgen.prompts.limits import RenderLimiter, check_size
 from bulkgen.prompts.sandbox import Sandbox
@@ -45,15 +45,15 @@ class Template:
         source: str,
         convert: Callable[[Any], Any],
         check_cancelled: CancelCheck = never_cancelled,
-        library: Library | None = None,
+        template_files: TemplateFiles | None = None,
         *,
         is_expression: bool = False,
     ) -> None:
         self.key = key
         self._convert = convert
-        self._tables = library.tables if library else {}
+        self._tables = template_files.tables if template_files else {}
         self._limiter = RenderLimiter(key, check_cancelled)
-        self._includes = IncludeLoader(library, on_load=self._analyze)
+        self._includes = IncludeLoader(template_files, on_load=self._analyze)
         self._sandbox = Sandbox(self._limiter)
         self._sandbox.loader = self._includes
 
@@ -64,7 +64,7 @@ class Template:
         self._printed_fields: list[PrintedField] = []
         self._uses_row = False
         # This is true if the row decides which file is included.
-        self.includes_by_row = False
+        self.has_dynamic_includes = False
         # This is true if the columns cannot be known in advance, as with a dynamic include or `row | tojson`.
         self.reads_any_column = False
 
@@ -77,17 +77,17 @@ class Template:
             tree = self._sandbox.parse(source)
             self._analyze(tree)
         # This is true if the result is the same for every row.
-        self.is_fixed = not (self._variables or self._uses_row)
-        self.sightings = FieldUsage(self._printed_fields, self._sandbox, convert)
+        self.is_constant = not (self._variables or self._uses_row)
+        self.field_usage = FieldUsage(self._printed_fields, self._sandbox, convert)
         self._simple_parts = _split_simple_template(tree, self._variables)
 
     @property
-    def names(self) -> list[str]:
+    def variables(self) -> list[str]:
         """The variables that the template uses directly, and not through `row`."""
         return self._variables
 
     @property
-    def needed(self) -> list[str]:
+    def required_variables(self) -> list[str]:
         """The variables that the template uses and does not set itself."""
         return [name for name in self._variables if name not in self._assigned_names]
 
@@ -96,7 +96,7 @@ class Template:
         if self._simple_parts is not None:
             # This is the fast path for a template that is only text and columns, which does not need Jinja.
             context = self._build_context(row)
-            texts = [part if isinstance(part, str) else printed(context[part.name]) for part in self._simple_parts]
+            texts = [part if isinstance(part, str) else format_value(context[part.name]) for part in self._simple_parts]
             check_size(sum(map(len, texts)))
             return "".join(texts)
         files_before = self._includes.loaded_count
@@ -108,13 +108,13 @@ class Template:
         # A file that was first loaded during this render may use columns that the context lacked, so render again.
         return text if self._includes.loaded_count == files_before else self.render(row, row_view)
 
-    def value(self, row: Json) -> Any:
+    def evaluate(self, row: Json) -> Any:
         """Evaluate an expression for a row, or raise RowError."""
         return self._execute(row).value
 
-    def value_or_none(self, row: Json) -> Any:
+    def evaluate_or_none(self, row: Json) -> Any:
         """Evaluate an expression for a row, and return None if the result is blank or undefined."""
-        result = self.value(row)
+        result = self.evaluate(row)
         return None if is_missing(result) else result
 
     def _analyze(self, tree: nodes.Template) -> None:
@@ -127,13 +127,13 @@ class Template:
         self._printed_fields += find_printed_fields(tree, variables - self._assigned_names)
         self._assigned_names |= _find_assigned_names(tree)
         self._uses_row |= "row" in variables
-        self.includes_by_row |= None in meta.find_referenced_templates(tree)
+        self.has_dynamic_includes |= None in meta.find_referenced_templates(tree)
         row_references = sum(map(_is_row_variable, tree.find_all(nodes.Name)))
-        self.reads_any_column |= self.includes_by_row or row_references > len(columns_through_row)
+        self.reads_any_column |= self.has_dynamic_includes or row_references > len(columns_through_row)
         self._includes.preload(tree, self._sandbox)
 
     def _build_context(self, row: Json) -> Json:
-        columns = self.finder.columns(row)
+        columns = self.finder.resolve(row)
         return {name: self._convert(row[columns[name]]) if name in columns else BLANK for name in self._variables}
 
     def _execute(self, row: Json, row_view: RowView | None = None) -> _RenderResult:
@@ -159,7 +159,7 @@ class Template:
 class IncludeLoader(jinja2.BaseLoader):
     """Loads the files that a template includes or imports, and calls `on_load` once with each file's syntax tree."""
 
-    def __init__(self, files: Library | None, on_load: Callable[[nodes.Template], None]) -> None:
+    def __init__(self, files: TemplateFiles | None, on_load: Callable[[nodes.Template], None]) -> None:
         self._files = files
         self._on_load = on_load
         self._loaded: dict[str, jinja2.Template] = {}

@@ -12,12 +12,12 @@ from typing import Any
 
 import msgspec
 
-from bulkgen.config.pydantic_models import essence, is_pydantic_model
+from bulkgen.config.pydantic_models import is_pydantic_model, normalize_schema
 from bulkgen.config.threads import CaughtError, UserCodeExecutor
-from bulkgen.config.user_code import CodeLoader, name_of, source_file
+from bulkgen.config.user_code import CodeLoader, function_name, source_file
 from bulkgen.errors import JobError, suggest
 from bulkgen.records import Json
-from bulkgen.text import fix_surrogates, json_text
+from bulkgen.text import fix_surrogates, to_json_text
 
 MAX_RESULT_CHARACTERS = 1_000_000
 
@@ -68,7 +68,7 @@ class Tool:
 
     def __init__(self, reference: Any, loader: CodeLoader) -> None:
         self._function = loader.load(reference)
-        self.name = name_of(reference)
+        self.name = function_name(reference)
         if not self.name.isidentifier():
             raise JobError("A tool needs a name for the model to call it by. Define it with def.")
         try:
@@ -85,7 +85,7 @@ class Tool:
 
     def bind(self, arguments: object) -> Callable[[], Any]:
         """Return the function with a model's arguments bound. Raise ValueError or a msgspec error for invalid ones."""
-        text = arguments if isinstance(arguments, str) else json_text(arguments or {})
+        text = arguments if isinstance(arguments, str) else to_json_text(arguments or {})
         parsed = msgspec.json.decode(text.strip() or "{}", type=self._arguments_type, strict=False, dec_hook=_dec_hook)
         return partial(self._function, **msgspec.structs.asdict(parsed))
 
@@ -126,7 +126,7 @@ def _encode_result(result: Any) -> str:
 
 
 def _error_result(message: str) -> str:
-    return json_text({"error": fix_surrogates(message)})
+    return to_json_text({"error": fix_surrogates(message)})
 
 
 # msgspec calls these hooks for types that it does not know. They add support for Pydantic models.
@@ -135,7 +135,7 @@ def _error_result(message: str) -> str:
 def _schema_hook(annotation: Any) -> Json:
     if not is_pydantic_model(annotation):
         raise NotImplementedError
-    return dict(essence(annotation.model_json_schema()))
+    return dict(normalize_schema(annotation.model_json_schema()))
 
 
 def _dec_hook(annotation: Any, value: Any) -> Any:

@@ -7,10 +7,10 @@ import msgspec
 from bulkgen.providers.batch_api import (
     CANCELLED,
     EXPIRED,
-    Calls,
-    Found,
+    BatchHttpClient,
+    BatchInfo,
+    BatchSearchResult,
     Framing,
-    View,
     get_object,
     parse_result,
     require_id,
@@ -40,35 +40,35 @@ STATUS_BY_ERROR_TYPE = {
 }
 
 
-class InlineBatches:
+class AnthropicBatches:
     """The `BatchProtocol` that sends the requests in the call that creates the batch, with no separate upload."""
 
     framing = Framing(b'{"requests":[', b",", b"]}")
 
-    def __init__(self, http: Calls) -> None:
+    def __init__(self, http: BatchHttpClient) -> None:
         self._http = http
 
-    def line(self, custom_id: str, body: bytes) -> bytes:
+    def encode_entry(self, custom_id: str, body: bytes) -> bytes:
         return encode_json({"custom_id": custom_id, "params": msgspec.Raw(body)})
 
     async def upload(self, path: Path) -> str | None:
         return None
 
-    async def create(self, token: str, path: Path, upload_route: str | None) -> View:
-        return _parse_batch(await self._http.json("POST", BATCHES_ROUTE, path))
+    async def create(self, token: str, path: Path, upload_route: str | None) -> BatchInfo:
+        return _parse_batch(await self._http.request_json("POST", BATCHES_ROUTE, path))
 
-    async def look(self, batch_id: str) -> View:
-        return _parse_batch(await self._http.json("GET", f"{BATCHES_ROUTE}/{batch_id}"))
+    async def retrieve(self, batch_id: str) -> BatchInfo:
+        return _parse_batch(await self._http.request_json("GET", f"{BATCHES_ROUTE}/{batch_id}"))
 
     async def cancel(self, batch_id: str) -> None:
-        await self._http.json("POST", f"{BATCHES_ROUTE}/{batch_id}/cancel")
+        await self._http.request_json("POST", f"{BATCHES_ROUTE}/{batch_id}/cancel")
 
-    async def find(self, token: str, request_count: int, since: float) -> Found:
+    async def find(self, token: str, request_count: int, since: float) -> BatchSearchResult:
         """Return the recent batches of the right size as candidates, because a batch has no metadata for the token."""
         candidates: list[str] = []
         query: Json = {"limit": 100}
         while True:
-            page = await self._http.json("GET", BATCHES_ROUTE, query=query)
+            page = await self._http.request_json("GET", BATCHES_ROUTE, query=query)
             batches = require_items(page)
             recent = [batch for batch in batches if _could_be_created_since(batch, since)]
             candidates += [require_id(batch) for batch in recent if _count_requests(batch) == request_count]
@@ -78,12 +78,12 @@ class InlineBatches:
             if last_id == query.get("after_id"):  # The server ignored the cursor.
                 break
             query["after_id"] = last_id
-        return Found(guesses=candidates)
+        return BatchSearchResult(candidates=candidates)
 
-    async def stray_uploads(self, token: str) -> list[str]:
+    async def find_uploads(self, token: str) -> list[str]:
         return []
 
-    def read(self, line: bytes) -> tuple[str, Reply] | None:
+    def decode_result(self, line: bytes) -> tuple[str, Reply] | None:
         entry = parse_body(line)
         custom_id = entry.get("custom_id") if isinstance(entry, dict) else None
         if not isinstance(custom_id, str):
@@ -107,17 +107,17 @@ def _count_requests(batch: Json) -> int:
     return sum(parse_count(count) or 0 for count in get_object(batch, "request_counts").values())
 
 
-def _parse_batch(batch: Json) -> View:
+def _parse_batch(batch: Json) -> BatchInfo:
     batch_id = require_id(batch)
     status = str(batch.get("processing_status"))
     route = f"{BATCHES_ROUTE}/{batch_id}"
-    return View(
+    return BatchInfo(
         batch_id,
         shorten(status, 40),
         has_ended=status == "ended",
         is_cancelling=status == "canceling",
-        answered=parse_count(get_object(batch, "request_counts").get("succeeded")),
+        succeeded_count=parse_count(get_object(batch, "request_counts").get("succeeded")),
         # The batch's `results_url` is not used, because the key would be sent to whatever address it names.
-        results=[f"{route}/results"],
-        leftovers=[route],
+        result_routes=[f"{route}/results"],
+        cleanup_routes=[route],
     )

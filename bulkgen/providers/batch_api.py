@@ -20,25 +20,27 @@ from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.errors import set_reply_error
 from bulkgen.providers.headers import read_headers
 from bulkgen.providers.parsing import parse_body, parse_label
-from bulkgen.providers.profiles import url_of
-from bulkgen.providers.reply import Fault, FaultKind, Reply
+from bulkgen.providers.profiles import build_url
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Json
 from bulkgen.text import encode_json, shorten
 
 MAX_JSON_BYTES = 64 << 20
 DOWNLOAD_CHUNK_BYTES = 1 << 20
 # An upload or a download may take this long in total, as long as it makes progress.
-LONGEST_TRANSFER_S = 3600
+MAX_TRANSFER_S = 3600
 MAX_CALL_S = 120
 SAFE_ID_PATTERN = re.compile(r"[\w:=-][\w.:=-]*", re.ASCII)
 
 # These failures are for requests that the provider never ran, so they imply nothing about the rows.
-EXPIRED = Fault(FaultKind.TRANSIENT, "batch_expired", "The batch expired before this request was run.")
-CANCELLED = Fault(FaultKind.TRANSIENT, "batch_cancelled", "The batch was cancelled before this request was run.")
-MISSING = Fault(FaultKind.TRANSIENT, "batch_missing", "The batch ended with no result for this request.")
+EXPIRED = CallFailure(FailureKind.TRANSIENT, "batch_expired", "The batch expired before this request was run.")
+CANCELLED = CallFailure(
+    FailureKind.TRANSIENT, "batch_cancelled", "The batch was cancelled before this request was run."
+)
+MISSING = CallFailure(FailureKind.TRANSIENT, "batch_missing", "The batch ended with no result for this request.")
 
 
-class View(Struct):
+class BatchInfo(Struct):
     """The state of a batch, as its provider reports it."""
 
     id: str
@@ -49,21 +51,21 @@ class View(Struct):
     # The batch passed the provider's validation, and the queue had room for it.
     is_accepted: bool = True
     # This is the number of requests that succeeded, or None if the provider does not report it.
-    answered: int | None = None
+    succeeded_count: int | None = None
     # These routes download the results. The answers come before the errors.
-    results: list[str] = []
+    result_routes: list[str] = []
     # A DELETE on these routes removes the data that the provider keeps for the batch.
-    leftovers: list[str] = []
+    cleanup_routes: list[str] = []
     # Each validation error has the number of its line, counted from 1, or None if it concerns the whole batch.
-    problems: list[tuple[int | None, Fault]] = []
+    validation_errors: list[tuple[int | None, CallFailure]] = []
 
 
-class Found(NamedTuple):
+class BatchSearchResult(NamedTuple):
     """The result of searching for a batch after the request to create it got no response."""
 
     id: str | None = None
     # Each of these batches could be the missing one or an unrelated one. Only its results can show which.
-    guesses: Sequence[str] = ()
+    candidates: Sequence[str] = ()
 
 
 class Framing(NamedTuple):
@@ -83,54 +85,54 @@ class BatchProtocol(Protocol):
 
     framing: Framing
 
-    def line(self, custom_id: str, body: bytes) -> bytes:
+    def encode_entry(self, custom_id: str, body: bytes) -> bytes:
         """Wrap an encoded request as one entry of the batch's file."""
 
     async def upload(self, path: Path) -> str | None:
         """Upload the batch's file and return its route, or None if the API has no uploads. This is safe to retry."""
 
-    async def create(self, token: str, path: Path, upload_route: str | None) -> View:
+    async def create(self, token: str, path: Path, upload_route: str | None) -> BatchInfo:
         """Create the batch. A retry could create it twice, so call `find` if this gets no response."""
 
-    async def look(self, batch_id: str) -> View:
+    async def retrieve(self, batch_id: str) -> BatchInfo:
         """Fetch the batch's current state."""
 
     async def cancel(self, batch_id: str) -> None: ...
 
-    async def find(self, token: str, request_count: int, since: float) -> Found:
+    async def find(self, token: str, request_count: int, since: float) -> BatchSearchResult:
         """Search the account for a batch that may have been created at or after the Unix time `since`."""
 
-    async def stray_uploads(self, token: str) -> list[str]:
+    async def find_uploads(self, token: str) -> list[str]:
         """Return the routes of this batch's uploads, so that those that got no response can be deleted too."""
 
-    def read(self, line: bytes) -> tuple[str, Reply] | None:
+    def decode_result(self, line: bytes) -> tuple[str, Reply] | None:
         """Return the custom id and the reply in one line of the results, or None if the line is not a result."""
 
 
-class CallError(Exception):
+class BatchApiError(Exception):
     """A call to a batch or file route failed."""
 
     def __init__(self, reply: Reply) -> None:
-        assert reply.fault
-        super().__init__(reply.fault.message)
-        self.fault = reply.fault
+        assert reply.failure
+        super().__init__(reply.failure.message)
+        self.failure = reply.failure
         self.status = reply.http_status
         self.retry_after_s = reply.retry_after_s
 
     @property
-    def may_pass(self) -> bool:
+    def is_retryable(self) -> bool:
         """Return whether the same call might succeed later."""
-        return self.fault.kind in (FaultKind.TRANSIENT, FaultKind.THROTTLE, FaultKind.UNREACHABLE)
+        return self.failure.kind in (FailureKind.TRANSIENT, FailureKind.THROTTLE, FailureKind.UNREACHABLE)
 
     @property
     def was_refused(self) -> bool:
         """Return whether it is certain that the provider did not act on the call."""
-        if self.fault.kind is FaultKind.UNREACHABLE:
+        if self.failure.kind is FailureKind.UNREACHABLE:
             return True
         return 300 <= (self.status or 0) < 500 and self.status != 408
 
 
-class Calls:
+class BatchHttpClient:
     """Calls a provider's batch and file routes. It must be created inside a running event loop.
 
     A failed call raises BatchApiError. Nothing is retried here, because creating a batch must never be repeated.
@@ -140,12 +142,14 @@ class Calls:
         self._profile = credentials.profile
         self._timeout_s = timeout_s
         self._connection = Connection(credentials, timeout_s)
-        self.secrets = self._connection.redactor
+        self.redactor = self._connection.redactor
 
     async def aclose(self) -> None:
         await self._connection.session.close()
 
-    async def json(self, method: str, route: str, body: Json | Path | None = None, query: Json | None = None) -> Json:
+    async def request_json(
+        self, method: str, route: str, body: Json | Path | None = None, query: Json | None = None
+    ) -> Json:
         """Make a call and return the JSON object in its response. `body` may be the path of a JSON file to send."""
         if isinstance(body, Path):
             with body.open("rb") as file:
@@ -175,7 +179,7 @@ class Calls:
     async def _fetch_json(self, method: str, route: str, **options: Any) -> Json:
         async with self._request(method, route, **options) as response:
             body = await read_body(response.content, MAX_JSON_BYTES)
-            parsed = parse_body(self.secrets.redact_error(body))
+            parsed = parse_body(self.redactor.redact_error(body))
         if not isinstance(parsed, dict):
             raise _malformed_response_error(parsed)
         return parsed
@@ -187,12 +191,12 @@ class Calls:
         """Yield a successful response. Raise BatchApiError for any other, or if reading the response fails."""
         connection = self._connection
         reply = Reply()
-        total_s = LONGEST_TRANSFER_S if is_transfer else min(self._timeout_s, MAX_CALL_S)
+        total_s = MAX_TRANSFER_S if is_transfer else min(self._timeout_s, MAX_CALL_S)
         is_json = options.get("data") is not None and not isinstance(options["data"], aiohttp.FormData)
         try:
             async with connection.session.request(
                 method,
-                url_of(self._profile, route),
+                build_url(self._profile, route),
                 headers=connection.json_headers if is_json else connection.headers,
                 timeout=aiohttp.ClientTimeout(
                     total=total_s, sock_connect=connection.connect_timeout_s, sock_read=self._timeout_s
@@ -207,11 +211,11 @@ class Calls:
                 read_headers(response.headers, reply, time.time())
                 await connection.read_error(response, reply, b"")
         except (*NETWORK_ERRORS, BodyTooLargeError) as error:
-            reply.fault = connection.classify_exception(error)
-        raise CallError(self.secrets.out_of_reply(reply))
+            reply.failure = connection.classify_exception(error)
+        raise BatchApiError(self.redactor.redact_reply(reply))
 
 
-def file_name(token: str) -> str:
+def batch_file_name(token: str) -> str:
     return f"bulkgen-{token}.jsonl"
 
 
@@ -225,7 +229,7 @@ def parse_result(dialect: Dialect, status: int, body: Any, request_id: Any = Non
         reader.populate(reply)
         if reader.error is not None:
             set_reply_error(reply, reader.error)
-        elif reply.fault is not None:
+        elif reply.failure is not None:
             reply.maybe_billed = True
     else:
         set_reply_error(reply, parse_body(body.encode()) if is_text else body)
@@ -254,6 +258,6 @@ def get_object(parent: Any, name: str) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def _malformed_response_error(body: Any) -> CallError:
+def _malformed_response_error(body: Any) -> BatchApiError:
     message = f"The reply is not what a batch endpoint gives: {shorten(str(body), 200)}"
-    return CallError(Reply(Fault(FaultKind.TRANSIENT, "bad_response", message)))
+    return BatchApiError(Reply(CallFailure(FailureKind.TRANSIENT, "bad_response", message)))

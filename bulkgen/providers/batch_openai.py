@@ -8,11 +8,11 @@ import msgspec
 from bulkgen.providers.batch_api import (
     CANCELLED,
     EXPIRED,
-    Calls,
-    Found,
+    BatchHttpClient,
+    BatchInfo,
+    BatchSearchResult,
     Framing,
-    View,
-    file_name,
+    batch_file_name,
     get_object,
     parse_result,
     require_id,
@@ -21,7 +21,7 @@ from bulkgen.providers.batch_api import (
 from bulkgen.providers.chat import CHAT
 from bulkgen.providers.errors import classify_error, set_reply_error
 from bulkgen.providers.parsing import parse_body, parse_count
-from bulkgen.providers.reply import Fault, FaultKind, Reply
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Json
 from bulkgen.text import encode_json, shorten
 
@@ -33,55 +33,55 @@ NOT_RUN_FAILURES = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
 DAY_S = 86400
 
 
-class FileBatches:
+class OpenAIBatches:
     """The `BatchProtocol` that uploads the requests as a JSON Lines file, and then creates a batch from that file."""
 
     framing = Framing(b"", b"\n", b"\n")
 
-    def __init__(self, http: Calls) -> None:
+    def __init__(self, http: BatchHttpClient) -> None:
         self._http = http
 
-    def line(self, custom_id: str, body: bytes) -> bytes:
+    def encode_entry(self, custom_id: str, body: bytes) -> bytes:
         return encode_json({"custom_id": custom_id, "method": "POST", "url": CHAT_ROUTE, "body": msgspec.Raw(body)})
 
     async def upload(self, path: Path) -> str | None:
         file = await self._http.upload("/files", path, {"purpose": "batch"})
         return _file_route(file)
 
-    async def create(self, token: str, path: Path, upload_route: str | None) -> View:
+    async def create(self, token: str, path: Path, upload_route: str | None) -> BatchInfo:
         body = {
             "input_file_id": (upload_route or "").removeprefix("/files/"),
             "endpoint": CHAT_ROUTE,
             "completion_window": "24h",
             "metadata": {METADATA_KEY: token},
         }
-        return _parse_batch(await self._http.json("POST", "/batches", body))
+        return _parse_batch(await self._http.request_json("POST", "/batches", body))
 
-    async def look(self, batch_id: str) -> View:
-        return _parse_batch(await self._http.json("GET", f"/batches/{batch_id}"))
+    async def retrieve(self, batch_id: str) -> BatchInfo:
+        return _parse_batch(await self._http.request_json("GET", f"/batches/{batch_id}"))
 
     async def cancel(self, batch_id: str) -> None:
-        await self._http.json("POST", f"/batches/{batch_id}/cancel")
+        await self._http.request_json("POST", f"/batches/{batch_id}/cancel")
 
-    async def find(self, token: str, request_count: int, since: float) -> Found:
+    async def find(self, token: str, request_count: int, since: float) -> BatchSearchResult:
         async for batches in self._iter_pages("/batches"):
             for batch in batches:
                 if get_object(batch, "metadata").get(METADATA_KEY) == token:
-                    return Found(require_id(batch))
+                    return BatchSearchResult(require_id(batch))
             # The order of the list is not guaranteed, so stop early only if this page runs from newer to older.
             first_created_at = parse_count(batches[0].get("created_at")) or 0
             last_created_at = parse_count(batches[-1].get("created_at")) or 0
             if first_created_at > last_created_at and last_created_at < since - DAY_S:
                 break
-        return Found()
+        return BatchSearchResult()
 
-    async def stray_uploads(self, token: str) -> list[str]:
+    async def find_uploads(self, token: str) -> list[str]:
         routes = []
         async for files in self._iter_pages("/files"):
-            routes += [_file_route(file) for file in files if file.get("filename") == file_name(token)]
+            routes += [_file_route(file) for file in files if file.get("filename") == batch_file_name(token)]
         return routes
 
-    def read(self, line: bytes) -> tuple[str, Reply] | None:
+    def decode_result(self, line: bytes) -> tuple[str, Reply] | None:
         result = parse_body(line)
         custom_id = result.get("custom_id") if isinstance(result, dict) else None
         if not isinstance(custom_id, str):
@@ -100,7 +100,7 @@ class FileBatches:
         """Yield each page of a list. The first call has no paging parameters, because Groq accepts none."""
         query: Json | None = None
         while True:
-            page = await self._http.json("GET", route, query=query)
+            page = await self._http.request_json("GET", route, query=query)
             items = require_items(page)
             if not items:
                 return
@@ -115,7 +115,7 @@ def _file_route(file: Json) -> str:
     return f"/files/{require_id(file)}"
 
 
-def _parse_batch(batch: Json) -> View:
+def _parse_batch(batch: Json) -> BatchInfo:
     status = str(batch.get("status"))
     file_routes = {}
     for role in ("output", "error", "input"):
@@ -124,25 +124,25 @@ def _parse_batch(batch: Json) -> View:
     errors: list[object] = []
     if status == "failed":
         errors = get_object(batch, "errors").get("data") or [{"message": "The provider gives no reason."}]
-    return View(
+    return BatchInfo(
         require_id(batch),
         shorten(status, 40),
         has_ended=status in FINAL_STATUSES,
         is_cancelling=status == "cancelling",
         is_accepted=status not in ("validating", "failed"),
-        answered=parse_count(get_object(batch, "request_counts").get("completed")),
-        results=[f"{file_routes[role]}/content" for role in ("output", "error") if role in file_routes],
-        leftovers=list(file_routes.values()),
-        problems=[_parse_validation_error(error) for error in errors if isinstance(error, dict)],
+        succeeded_count=parse_count(get_object(batch, "request_counts").get("completed")),
+        result_routes=[f"{file_routes[role]}/content" for role in ("output", "error") if role in file_routes],
+        cleanup_routes=list(file_routes.values()),
+        validation_errors=[_parse_validation_error(error) for error in errors if isinstance(error, dict)],
     )
 
 
-def _parse_validation_error(error: Json) -> tuple[int | None, Fault]:
+def _parse_validation_error(error: Json) -> tuple[int | None, CallFailure]:
     """Return the number of the line that caused the error, or None if it concerns the whole batch, and the failure."""
     failure = classify_error(400, error, has_retry_after=False, should_retry=None)
     is_queue_full = failure.code == "token_limit_exceeded" or "enqueued" in failure.message.lower()
     if is_queue_full:
-        return None, Fault(FaultKind.THROTTLE, failure.code, failure.message)
-    if failure.stop:
+        return None, CallFailure(FailureKind.THROTTLE, failure.code, failure.message)
+    if failure.stop_reason:
         return None, failure
     return parse_count(error.get("line")) or None, failure

@@ -9,14 +9,14 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from bulkgen.prompts.request import text_of, with_system
+from bulkgen.prompts.request import content_text, merge_system_messages
 from bulkgen.providers.dialect import AnswerFormat, Dialect
 from bulkgen.providers.errors import INCOMPLETE_STREAM, classify_answer, classify_finish_reason
 from bulkgen.providers.parsing import merge_reasoning_details, parse_body, parse_label, parse_usage, set_reply_text
 from bulkgen.providers.profiles import Profile
-from bulkgen.providers.reply import CONTENT_BLOCKS_KEY, Fault, FaultKind, Reply
+from bulkgen.providers.reply import CONTENT_BLOCKS_KEY, CallFailure, FailureKind, Reply
 from bulkgen.records import Json, Request
-from bulkgen.text import fix_surrogates, json_text, make_json_safe, shorten
+from bulkgen.text import fix_surrogates, make_json_safe, shorten, to_json_text
 
 DECODE_ERRORS = (ValueError, msgspec.DecodeError, RecursionError)
 
@@ -35,7 +35,7 @@ def encode_request(
     body: Json = {"model": request.model, "messages": messages, **request.params}
     if answer_format:
         if answer_format.instruction:
-            body["messages"] = with_system(messages, after=answer_format.instruction)
+            body["messages"] = merge_system_messages(messages, after=answer_format.instruction)
         if answer_format.response_format:
             body["response_format"] = answer_format.response_format
     if request.max_tokens is not None:
@@ -182,7 +182,7 @@ class ChatReader:
         if self._tool_calls:
             reply.message = self._original_message or self._build_message(text, reasoning, self._tool_calls.build())
         has_answer = bool(self._tool_calls or (reply.text and not reply.text.isspace()))
-        reply.fault = self._find_protocol_failure() or classify_answer(reply.finish_reason, refusal, has_answer)
+        reply.failure = self._find_protocol_failure() or classify_answer(reply.finish_reason, refusal, has_answer)
 
     def _add_payload(self, payload: bytes) -> None:
         if payload == b"[DONE]":
@@ -267,7 +267,7 @@ class ChatReader:
         self._other_choices = self._other_choices or {}
         other = self._other_choices.setdefault(index, {"index": index, "content": "", "finish_reason": None})
         if message := choice.delta or choice.message:
-            other["content"] += text_of(message.content)
+            other["content"] += content_text(message.content)
             if message.tool_calls:
                 other.setdefault("tool_calls", []).extend(message.tool_calls)
         if logprobs := _extract_logprobs(choice):
@@ -277,9 +277,9 @@ class ChatReader:
     def _add_content_parts(self, content: Any) -> None:
         for part in content if isinstance(content, list) else [content]:
             if isinstance(part, dict) and part.get("type") == "thinking":
-                self._reasoning.append(text_of(make_json_safe(part.get("thinking"))))
+                self._reasoning.append(content_text(make_json_safe(part.get("thinking"))))
             else:
-                self._text.append(text_of([part]))
+                self._text.append(content_text([part]))
 
     def _add_reasoning(self, message: _Message) -> None:
         reasoning = message.reasoning_content or message.reasoning
@@ -311,16 +311,18 @@ class ChatReader:
         message["tool_calls"] = tool_calls
         return message
 
-    def _find_protocol_failure(self) -> Fault | None:
+    def _find_protocol_failure(self) -> CallFailure | None:
         """Return a failure if what arrived is not a whole chat completion."""
         # Invalid data after a stream's finish reason does not affect the answer.
         if self._invalid_payload is not None and not (self._streamed and self._finish_reason):
             excerpt = shorten(self._invalid_payload.decode(errors="replace"), 200)
-            return Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is not a chat completion: {excerpt}")
+            return CallFailure(FailureKind.TRANSIENT, "bad_response", f"The reply is not a chat completion: {excerpt}")
         if self._streamed:
             return None if self.is_complete else INCOMPLETE_STREAM
         if not (self._id or self._usage or self._finish_reason or self._text or self._tool_calls):
-            return Fault(FaultKind.TRANSIENT, "bad_response", "The reply is blank, or is not a chat completion.")
+            return CallFailure(
+                FailureKind.TRANSIENT, "bad_response", "The reply is blank, or is not a chat completion."
+            )
         return None
 
 
@@ -339,7 +341,7 @@ class _PartialToolCall(NamedTuple):
         if isinstance(arguments, str):
             self.argument_fragments.append(arguments)
         elif arguments is not None:
-            self.argument_fragments.append(json_text(make_json_safe(arguments)))
+            self.argument_fragments.append(to_json_text(make_json_safe(arguments)))
 
     def build(self) -> Any:
         function = self.fields["function"] | {"arguments": "".join(self.argument_fragments)}

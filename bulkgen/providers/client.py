@@ -19,9 +19,9 @@ from bulkgen.providers.dialect import ReplyReader
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.errors import set_reply_error
 from bulkgen.providers.headers import read_headers
-from bulkgen.providers.profiles import url_of
-from bulkgen.providers.reply import Fault, FaultKind, Reply
-from bulkgen.providers.request_body import dialect_of
+from bulkgen.providers.profiles import build_url
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
+from bulkgen.providers.request_body import get_dialect
 from bulkgen.providers.sse import BOM, EventParser
 
 MAX_REPLY_BYTES = 64 << 20
@@ -39,11 +39,11 @@ class Client:
     """Sends requests to one endpoint. It must be created inside a running event loop."""
 
     def __init__(self, credentials: Credentials, timeout_s: float) -> None:
-        self._dialect = dialect_of(credentials.profile)
+        self._dialect = get_dialect(credentials.profile)
         self._timeout_s = timeout_s
         self._timeouts = _TaskTimeouts(timeout_s)
         self._connection = Connection(credentials, timeout_s)
-        self._url = URL(url_of(credentials.profile, self._dialect.route))
+        self._url = URL(build_url(credentials.profile, self._dialect.route))
 
     async def close(self) -> None:
         self._timeouts.close()
@@ -69,13 +69,13 @@ class Client:
             finally:
                 response.release()
         except INTERRUPTIONS as error:
-            reply.fault = self._classify_exception(error)
-            reply.maybe_billed = reply.fault.kind is FaultKind.TRANSIENT
+            reply.failure = self._classify_exception(error)
+            reply.maybe_billed = reply.failure.kind is FailureKind.TRANSIENT
         finally:
             self._timeouts.stop(task)
         reply.latency_s = time.monotonic() - started_at
         reply.request_id = reply.request_id or reply.completion_id
-        return self._connection.redactor.out_of_reply(reply)
+        return self._connection.redactor.redact_reply(reply)
 
     async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply, request_body: bytes) -> None:
         """Read the body of a successful response into the reply. The body can still turn out to hold an error."""
@@ -89,7 +89,9 @@ class Client:
             else:
                 reader.feed([await read_body(response.content, MAX_REPLY_BYTES, prefix)])
         except BodyTooLargeError:
-            read_failure = Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is above {MAX_REPLY_BYTES >> 20} MB.")
+            read_failure = CallFailure(
+                FailureKind.TRANSIENT, "bad_response", f"The reply is above {MAX_REPLY_BYTES >> 20} MB."
+            )
         except INTERRUPTIONS as error:
             # A finished answer is usable, even if its usage never arrived.
             if not reader.is_complete:
@@ -98,17 +100,17 @@ class Client:
         reader.populate(reply)
         if reader.error is not None:
             set_reply_error(reply, reader.error, request_body, response.headers.get("x-should-retry"))
-            if streamed and reply.fault and reply.fault.kind is FaultKind.TRANSIENT:
+            if streamed and reply.failure and reply.failure.kind is FailureKind.TRANSIENT:
                 reply.maybe_billed = True
-        elif read_failure or reply.fault:
-            reply.fault = read_failure or reply.fault
+        elif read_failure or reply.failure:
+            reply.failure = read_failure or reply.failure
             reply.maybe_billed = True
 
-    def _classify_exception(self, error: BaseException) -> Fault:
+    def _classify_exception(self, error: BaseException) -> CallFailure:
         if self._timeouts.has_expired:
-            return Fault(FaultKind.TRANSIENT, "timeout", f"No whole reply came within {self._timeout_s:g} s.")
+            return CallFailure(FailureKind.TRANSIENT, "timeout", f"No whole reply came within {self._timeout_s:g} s.")
         if isinstance(error, asyncio.CancelledError):
-            return Fault(FaultKind.TRANSIENT, "interrupted", "The run stopped before the reply was whole.")
+            return CallFailure(FailureKind.TRANSIENT, "interrupted", "The run stopped before the reply was whole.")
         return self._connection.classify_exception(error)
 
 

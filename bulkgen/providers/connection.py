@@ -11,12 +11,12 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-from bulkgen.providers.endpoints import Credentials, proxy_for
+from bulkgen.providers.endpoints import Credentials, find_proxy
 from bulkgen.providers.errors import set_reply_error
 from bulkgen.providers.parsing import parse_body
-from bulkgen.providers.profiles import url_of
-from bulkgen.providers.reply import Fault, FaultKind, Reply
-from bulkgen.providers.request_body import dialect_of
+from bulkgen.providers.profiles import build_url
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
+from bulkgen.providers.request_body import get_dialect
 from bulkgen.providers.secrets import Redactor
 from bulkgen.text import fix_surrogates
 
@@ -36,11 +36,11 @@ class Connection:
 
     def __init__(self, credentials: Credentials, timeout_s: float) -> None:
         profile = credentials.profile
-        self._base_url = URL(url_of(profile, ""))
-        self._proxy = proxy_for(str(self._base_url))
+        self._base_url = URL(build_url(profile, ""))
+        self._proxy = find_proxy(str(self._base_url))
         self.redactor = Redactor(credentials.secrets)
         # Pass these with each request. aiohttp sends a session's default headers to the proxy too, outside the tunnel.
-        self.headers = CIMultiDict(dialect_of(profile).build_headers(profile, credentials.key))
+        self.headers = CIMultiDict(get_dialect(profile).build_headers(profile, credentials.key))
         self.headers.update(credentials.headers)
         self.json_headers = CIMultiDict({"Content-Type": "application/json", **self.headers})
         # Connecting times out before the whole request does, so that an unreachable server is reported as such.
@@ -67,7 +67,7 @@ class Connection:
             error = parse_body(self.redactor.redact_error(body))
         set_reply_error(reply, error, request_body, response.headers.get("x-should-retry"))
 
-    def classify_exception(self, error: BaseException) -> Fault:
+    def classify_exception(self, error: BaseException) -> CallFailure:
         """Return the failure that a network exception represents."""
         address = f"{self._base_url.host}:{self._base_url.port}"
         if self._proxy:
@@ -75,19 +75,23 @@ class Connection:
         if isinstance(error, aiohttp.ClientConnectorCertificateError):
             advice = "For a private authority, name its certificate in SSL_CERT_FILE."
             message = f"The certificate of {address} is not trusted. {advice} ({error.certificate_error})"
-            return Fault(FaultKind.JOB_FAILURE, "connection", fix_surrogates(message), "endpoint")
+            return CallFailure(FailureKind.JOB_FAILURE, "connection", fix_surrogates(message), "endpoint")
         if isinstance(error, aiohttp.ClientSSLError):
             message = f"No secure connection could be made: {error}"
-            return Fault(FaultKind.JOB_FAILURE, "connection", fix_surrogates(message), "endpoint")
+            return CallFailure(FailureKind.JOB_FAILURE, "connection", fix_surrogates(message), "endpoint")
         if isinstance(error, aiohttp.ClientConnectorError):
             message = f"Cannot connect to {address}: {error.strerror or error}"
-            return Fault(FaultKind.UNREACHABLE, "connection", fix_surrogates(message))
+            return CallFailure(FailureKind.UNREACHABLE, "connection", fix_surrogates(message))
         if isinstance(error, aiohttp.ClientHttpProxyError):
             message = f"Cannot connect to {address}: it returned status {error.status}."
-            return Fault(FaultKind.UNREACHABLE, "connection", message)
+            return CallFailure(FailureKind.UNREACHABLE, "connection", message)
         if isinstance(error, aiohttp.ConnectionTimeoutError):
-            return Fault(FaultKind.UNREACHABLE, "connection", f"Cannot connect to {address}: the attempt timed out.")
-        return Fault(FaultKind.TRANSIENT, "connection", f"The connection to {address} broke ({type(error).__name__}).")
+            return CallFailure(
+                FailureKind.UNREACHABLE, "connection", f"Cannot connect to {address}: the attempt timed out."
+            )
+        return CallFailure(
+            FailureKind.TRANSIENT, "connection", f"The connection to {address} broke ({type(error).__name__})."
+        )
 
 
 async def read_body(content: aiohttp.StreamReader, max_bytes: int, prefix: bytes = b"") -> bytes:

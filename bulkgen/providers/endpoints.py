@@ -67,7 +67,7 @@ def endpoint_configs(config: JobConfig) -> list[EndpointConfig]:
     return [_build_endpoint(config, table, default_provider) for table in connection.endpoints]
 
 
-def profile_for(config: JobConfig) -> Profile:
+def primary_profile(config: JobConfig) -> Profile:
     """Return the profile of the job's first endpoint."""
     return endpoint_configs(config)[0].profile
 
@@ -86,7 +86,7 @@ def load_credentials(endpoint: EndpointConfig) -> Credentials:
     return Credentials(endpoint, key, headers, secrets)
 
 
-def proxy_for(url: str) -> str | None:
+def find_proxy(url: str) -> str | None:
     """Return the proxy that the standard environment variables select for this URL, if any.
 
     aiohttp's `trust_env` would do this too, but it also reads .netrc, whose credentials clash with the API key.

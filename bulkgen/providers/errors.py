@@ -18,9 +18,9 @@ from msgspec import structs
 
 from bulkgen.providers.headers import parse_number
 from bulkgen.providers.profiles import Profile
-from bulkgen.providers.reply import Fault, FaultKind, Reply
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Json
-from bulkgen.text import json_text, shorten
+from bulkgen.text import shorten, to_json_text
 
 MAX_MESSAGE_LENGTH = 2000
 
@@ -106,16 +106,16 @@ RELEASE_SUFFIX_PATTERN = re.compile(r"[\s_:@-](latest|\d{4}[\d-]*)$")
 # A separator between two digits is captured, because it matters: S1.2 is not S12.
 SEPARATOR_PATTERN = re.compile(r"(?<=\d)([\W_]+)(?=\d)|[\W_]+")
 
-TRUNCATED = Fault(
-    FaultKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
+TRUNCATED = CallFailure(
+    FailureKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
 )
-INCOMPLETE_STREAM = Fault(FaultKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
-EMPTY_ANSWER = Fault(FaultKind.TRANSIENT, "empty", "The reply held no text and no tool call.")
+INCOMPLETE_STREAM = CallFailure(FailureKind.TRANSIENT, "stream_error", "The stream ended before the answer did.")
+EMPTY_ANSWER = CallFailure(FailureKind.TRANSIENT, "empty", "The reply held no text and no tool call.")
 
 
 def classify_error(
     status: int, error: Json, request_body: bytes = b"", *, has_retry_after: bool, should_retry: str | None
-) -> Fault:
+) -> CallFailure:
     """Classify an HTTP error or, if `status` is a success, an error that was found inside the response.
 
     `error` comes from `unwrap_error`. `should_retry` is the x-should-retry header, which can overrule the status.
@@ -127,15 +127,15 @@ def classify_error(
     kind, stop_reason = _choose_kind(status or 500, parsed, has_retry_after)
 
     retry_hint = (should_retry or "").lower()
-    forbids_retry = retry_hint == "false" and kind in (FaultKind.TRANSIENT, FaultKind.THROTTLE)
-    forces_retry = retry_hint == "true" and kind is not FaultKind.THROTTLE and not parsed.stop_reason
+    forbids_retry = retry_hint == "false" and kind in (FailureKind.TRANSIENT, FailureKind.THROTTLE)
+    forces_retry = retry_hint == "true" and kind is not FailureKind.THROTTLE and not parsed.stop_reason
     if forbids_retry or forces_retry:
-        kind = FaultKind.TRANSIENT
+        kind = FailureKind.TRANSIENT
         stop_reason = None
 
     message = shorten(parsed.message, MAX_MESSAGE_LENGTH) or f"The provider answered {code} and no message."
     is_ambiguous = stop_reason is not None and status in AMBIGUOUS_STATUSES
-    return Fault(kind, code, message, stop_reason, is_ambiguous, forbids_retry)
+    return CallFailure(kind, code, message, stop_reason, is_ambiguous, forbids_retry)
 
 
 def set_reply_error(reply: Reply, body: Any, request_body: bytes = b"", should_retry: str | None = None) -> None:
@@ -150,10 +150,10 @@ def set_reply_error(reply: Reply, body: Any, request_body: bytes = b"", should_r
     has_retry_after = reply.retry_after_s is not None
     failure = classify_error(status, error, request_body, has_retry_after=has_retry_after, should_retry=should_retry)
     reply.maybe_billed = bool(reply.text or reply.reasoning or reply.message) or failure.code in BAD_GENERATION_CODES
-    if failure.kind is FaultKind.THROTTLE and (reply.maybe_billed or reply.usage):
+    if failure.kind is FailureKind.THROTTLE and (reply.maybe_billed or reply.usage):
         # Throttled calls do not count against the limit on attempts, but a call that costs money must.
-        failure = structs.replace(failure, kind=FaultKind.TRANSIENT)
-    reply.fault = failure
+        failure = structs.replace(failure, kind=FailureKind.TRANSIENT)
+    reply.failure = failure
 
 
 def unwrap_error(body: Any) -> Json:
@@ -171,36 +171,36 @@ def unwrap_error(body: Any) -> Json:
     return body
 
 
-def classify_answer(finish_reason: str | None, refusal: str | None, has_answer: bool) -> Fault | None:
+def classify_answer(finish_reason: str | None, refusal: str | None, has_answer: bool) -> CallFailure | None:
     """Return the failure in a response that arrived intact, or None if its answer is usable."""
     if refusal:
-        return Fault(FaultKind.ROW_FAILURE, "refused", shorten(refusal, MAX_MESSAGE_LENGTH))
+        return CallFailure(FailureKind.ROW_FAILURE, "refused", shorten(refusal, MAX_MESSAGE_LENGTH))
     if failure := classify_finish_reason(finish_reason):
         return failure
     return None if has_answer else EMPTY_ANSWER
 
 
 @lru_cache(256)
-def classify_finish_reason(finish_reason: str | None) -> Fault | None:
+def classify_finish_reason(finish_reason: str | None) -> CallFailure | None:
     """Return the failure that a finish reason reports, or None if the model finished normally."""
     reason = finish_reason or ""
     if FILTERED_PATTERN.search(reason):
         message = f'The provider withheld the answer, with finish_reason "{shorten(reason, 80)}".'
-        return Fault(FaultKind.ROW_FAILURE, "refused", message)
+        return CallFailure(FailureKind.ROW_FAILURE, "refused", message)
     if TRUNCATED_PATTERN.search(reason):
         return TRUNCATED
     if ABORTED_PATTERN.search(reason):
         message = f'The provider gave up, with finish_reason "{shorten(reason, 80)}".'
-        return Fault(FaultKind.TRANSIENT, "stream_error", message)
+        return CallFailure(FailureKind.TRANSIENT, "stream_error", message)
     return None
 
 
-def is_cut_off(finish_reason: str | None) -> bool:
+def is_truncation(finish_reason: str | None) -> bool:
     """Return whether the finish reason means that the answer reached a token limit."""
     return classify_finish_reason(finish_reason) is TRUNCATED
 
 
-def fell_back(profile: Profile, requested: str, reply: Reply) -> bool:
+def is_fallback(profile: Profile, requested: str, reply: Reply) -> bool:
     """Return whether a different model answered. Another spelling of the requested model's name does not count."""
     if reply.downgraded:
         return True
@@ -210,7 +210,7 @@ def fell_back(profile: Profile, requested: str, reply: Reply) -> bool:
 
 
 class _Classification(NamedTuple):
-    kind: FaultKind
+    kind: FailureKind
     # Only a job failure has a stop reason.
     stop_reason: str | None = None
 
@@ -244,18 +244,18 @@ class _ParsedError:
 
 def _choose_kind(status: int, error: _ParsedError, has_retry_after: bool) -> _Classification:
     if status == 402 and has_retry_after:
-        return _Classification(FaultKind.THROTTLE)
+        return _Classification(FailureKind.THROTTLE)
     if stop_reason := error.stop_reason or _infer_stop_reason(status, error):
-        return _Classification(FaultKind.JOB_FAILURE, stop_reason)
+        return _Classification(FailureKind.JOB_FAILURE, stop_reason)
     if status == 429:
-        return _Classification(FaultKind.ROW_FAILURE if error.mentions(TOO_LARGE_PATTERN) else FaultKind.THROTTLE)
+        return _Classification(FailureKind.ROW_FAILURE if error.mentions(TOO_LARGE_PATTERN) else FailureKind.THROTTLE)
     if status == 403 and error.mentions(MODERATION_PATTERN):
-        return _Classification(FaultKind.ROW_FAILURE)
+        return _Classification(FailureKind.ROW_FAILURE)
     if status in STOP_REASON_BY_STATUS or status < 400:
-        return _Classification(FaultKind.JOB_FAILURE, STOP_REASON_BY_STATUS.get(status, "endpoint"))
+        return _Classification(FailureKind.JOB_FAILURE, STOP_REASON_BY_STATUS.get(status, "endpoint"))
     if status >= 500 or status in TRANSIENT_STATUSES or BAD_GENERATION_CODES.intersection(error.codes):
-        return _Classification(FaultKind.TRANSIENT)
-    return _Classification(FaultKind.ROW_FAILURE)
+        return _Classification(FailureKind.TRANSIENT)
+    return _Classification(FailureKind.ROW_FAILURE)
 
 
 def _infer_stop_reason(status: int, error: _ParsedError) -> str | None:
@@ -292,7 +292,7 @@ def _build_message(error: Json) -> str:
     metadata = error.get("metadata")
     upstream_message = metadata.get("raw") if isinstance(metadata, dict) else None
     parts = (error.get("title"), message, upstream_message)
-    return ": ".join(part if isinstance(part, str) else json_text(part) for part in parts if part)
+    return ": ".join(part if isinstance(part, str) else to_json_text(part) for part in parts if part)
 
 
 def _iter_details(error: Json) -> Iterator[Json]:

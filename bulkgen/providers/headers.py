@@ -49,7 +49,7 @@ def read_headers(headers: Mapping[str, str], reply: Reply, now: float) -> None:
 def parse_number(text: object) -> float | None:
     """Parse a count, or a number of seconds that may be written like "6m0s". Return None if it is neither."""
     try:
-        return parsers.duration(text)
+        return parsers.parse_duration(text)
     except ValueError:
         return None
 

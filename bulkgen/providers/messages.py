@@ -11,15 +11,15 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
-from bulkgen.prompts.request import text_of, with_system
+from bulkgen.prompts.request import content_text, merge_system_messages
 from bulkgen.providers.chat import build_auth_headers
 from bulkgen.providers.dialect import AnswerFormat, Dialect
 from bulkgen.providers.errors import INCOMPLETE_STREAM, classify_answer
 from bulkgen.providers.parsing import parse_count, parse_label, parse_usage, set_reply_text
 from bulkgen.providers.profiles import CHAT_ONLY_PARAMS, Profile
-from bulkgen.providers.reply import CONTENT_BLOCKS_KEY, Fault, FaultKind, Reply
+from bulkgen.providers.reply import CONTENT_BLOCKS_KEY, CallFailure, FailureKind, Reply
 from bulkgen.records import Json, Request, Usage
-from bulkgen.text import fix_surrogates, json_text, load_json, make_json_safe, shorten
+from bulkgen.text import fix_surrogates, load_json, make_json_safe, shorten, to_json_text
 
 # The later version rejects `temperature`, even for models that support it.
 API_VERSION = "2023-06-01"
@@ -59,7 +59,7 @@ def encode_request(
         message | {"role": "system"} if message["role"] == "developer" else message
         for message in (*request.messages, *later_messages)
     ]
-    messages = with_system(messages, after=answer_format.instruction if answer_format else None)
+    messages = merge_system_messages(messages, after=answer_format.instruction if answer_format else None)
     body: Json = {"model": request.model, "max_tokens": request.max_tokens or DEFAULT_MAX_TOKENS}
     if messages and messages[0]["role"] == "system":
         body["system"] = messages.pop(0)["content"]
@@ -115,7 +115,7 @@ class MessagesReader:
         if tool_calls:
             reply.message = {"role": "assistant", "content": text, "tool_calls": tool_calls, CONTENT_BLOCKS_KEY: blocks}
         has_answer = bool(tool_calls or (reply.text or "").strip())
-        reply.fault = self._find_protocol_failure() or classify_answer(reply.finish_reason, None, has_answer)
+        reply.failure = self._find_protocol_failure() or classify_answer(reply.finish_reason, None, has_answer)
 
     def _add_event(self, event: Json) -> None:
         """Apply one event of a stream, or the whole response if it is not streamed."""
@@ -146,7 +146,7 @@ class MessagesReader:
             block = self._blocks.setdefault(index, {"type": field})
             text = fix_surrogates("".join(fragments))
             if field != "partial_json":
-                block[field] = text_of(block.get(field)) + text
+                block[field] = content_text(block.get(field)) + text
             elif text:
                 try:
                     block["input"] = load_json(text)
@@ -155,15 +155,19 @@ class MessagesReader:
         self._fragments.clear()
         return [self._blocks[index] for index in sorted(self._blocks)]
 
-    def _find_protocol_failure(self) -> Fault | None:
+    def _find_protocol_failure(self) -> CallFailure | None:
         """Return a failure if what arrived is not a whole, well-formed message."""
         if self._streamed and not self.is_complete:
             return INCOMPLETE_STREAM
         if self._message.get("stop_reason") == "tool_use" and self._has_invalid_tool_input:
-            return Fault(FaultKind.TRANSIENT, "bad_response", "The arguments of a tool call are not JSON.")
+            return CallFailure(FailureKind.TRANSIENT, "bad_response", "The arguments of a tool call are not JSON.")
         if not self._streamed and (self._invalid_payload is not None or "content" not in self._message):
-            body = self._invalid_payload.decode(errors="replace") if self._invalid_payload else json_text(self._message)
-            return Fault(FaultKind.TRANSIENT, "bad_response", f"The reply is not a message: {shorten(body, 200)}")
+            body = (
+                self._invalid_payload.decode(errors="replace") if self._invalid_payload else to_json_text(self._message)
+            )
+            return CallFailure(
+                FailureKind.TRANSIENT, "bad_response", f"The reply is not a message: {shorten(body, 200)}"
+            )
         return None
 
 
@@ -186,8 +190,8 @@ def _convert_content(message: Json) -> Any:
     tool_calls = message.get("tool_calls") or ()
     if isinstance(content, str) and content.strip() and not tool_calls:
         return content
-    parts = content if isinstance(content, list) else [text_of(content)]
-    blocks = [block for block in map(_to_block, parts) if block.get("type") != "text" or text_of([block]).strip()]
+    parts = content if isinstance(content, list) else [content_text(content)]
+    blocks = [block for block in map(_to_block, parts) if block.get("type") != "text" or content_text([block]).strip()]
     blocks += map(_to_tool_use_block, tool_calls)
     return blocks or "(empty)"
 
@@ -195,7 +199,7 @@ def _convert_content(message: Json) -> Any:
 def _to_block(part: Any) -> Json:
     """Convert one part of a chat message's content. Of the objects, only an image needs to change."""
     if not isinstance(part, dict):
-        return {"type": "text", "text": text_of(part)}
+        return {"type": "text", "text": content_text(part)}
     image = part.get("image_url")
     if image is None:
         return part
@@ -219,7 +223,7 @@ def _to_tool_result_block(message: Json) -> Json:
     return {
         "type": "tool_result",
         "tool_use_id": message.get("tool_call_id"),
-        "content": text_of(message.get("content")),
+        "content": content_text(message.get("content")),
     }
 
 
@@ -274,11 +278,11 @@ def _convert_tool_choice(choice: Any) -> Json:
 
 def _join_blocks(blocks: list[Json], block_type: str) -> str:
     """Join the text of the blocks of one type. A block keeps its text in the field that is named after its type."""
-    return "".join(text_of(block.get(block_type)) for block in blocks if block.get("type") == block_type)
+    return "".join(content_text(block.get(block_type)) for block in blocks if block.get("type") == block_type)
 
 
 def _to_tool_call(block: Json) -> Json:
-    function = {"name": block.get("name"), "arguments": json_text(block.get("input") or {})}
+    function = {"name": block.get("name"), "arguments": to_json_text(block.get("input") or {})}
     return {"id": block.get("id"), "type": "function", "function": function}
 
 

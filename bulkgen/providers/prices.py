@@ -40,18 +40,18 @@ class Prices:
         self._profile = profile
         self._batch_factors = config.costs.batch_factors if in_batches else None
         self._may_fall_back = config.connection.allow_fallback or bool(profile.known_models)
-        self.any = bool(config.costs.prices or profile.price_table)
+        self.has_prices = bool(config.costs.prices or profile.price_table)
 
-    def of(self, model: str, prompt_tokens: int = 0, tier: str | None = None) -> Price | None:
+    def for_model(self, model: str, prompt_tokens: int = 0, tier: str | None = None) -> Price | None:
         """Return the model's price for a prompt of this length, or None if it is unknown."""
         if self._batch_factors is None:
             return self._find_live_price(model, prompt_tokens, tier)
         # The tier is ignored because a reply may report it as "batch", which would apply the discount twice.
         price = self._find_live_price(model, prompt_tokens, None)
-        return price.times(self.batch_factor(model)) if price else None
+        return price.scale(self.batch_factor(model)) if price else None
 
-    def of_reply(
-        self, requested: str, served: str | None, prompt_tokens: int, *, fell_back: bool, tier: str | None = None
+    def for_reply(
+        self, requested: str, served: str | None, prompt_tokens: int, *, is_fallback: bool, tier: str | None = None
     ) -> Price | None:
         """Return the price of the model that answered.
 
@@ -59,23 +59,23 @@ class Prices:
         requested model's price then applies, unless the served name has a price that is more specific.
         """
         if served != requested and served is not None:
-            if fell_back or served in self._configured or served in self._profile.known_models:
-                return self.of(served, prompt_tokens, tier)
-            if requested not in self._configured and (price := self.of(served, prompt_tokens, tier)):
+            if is_fallback or served in self._configured or served in self._profile.known_models:
+                return self.for_model(served, prompt_tokens, tier)
+            if requested not in self._configured and (price := self.for_model(served, prompt_tokens, tier)):
                 return price
-        return None if fell_back else self.of(requested, prompt_tokens, tier)
+        return None if is_fallback else self.for_model(requested, prompt_tokens, tier)
 
-    def worst(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
+    def worst_case(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
         """Return an upper bound on the price.
 
         It assumes that the most expensive possible model answers, and that the whole prompt is written to the cache.
         """
-        price = self.of(model, prompt_tokens, tier)
+        price = self.for_model(model, prompt_tokens, tier)
         if price is None:
             return None
         candidates = [price]
         if self._may_fall_back:
-            candidates += filter(None, map(self.of, self._configured))
+            candidates += filter(None, map(self.for_model, self._configured))
         max_input = max(max(candidate.input, candidate.cache_write or 0) for candidate in candidates)
         max_output = max(candidate.output for candidate in candidates)
         return Price(max_input, max_output, max_input)
@@ -99,7 +99,7 @@ class Prices:
         return _find_table_price(self._profile.price_table, short_name, prompt_tokens, tier)
 
 
-def cost_of(usage: Usage, price: Price) -> float | None:
+def calculate_cost(usage: Usage, price: Price) -> float | None:
     """Return the cost of the usage in US dollars, or None if its token counts are unknown."""
     if usage.prompt_tokens is None or usage.completion_tokens is None:
         return None
@@ -116,12 +116,12 @@ def cost_of(usage: Usage, price: Price) -> float | None:
     return micro_usd / 1e6
 
 
-def likely_prompt_tokens(size: int, images: int = 0) -> int:
+def estimate_prompt_tokens(size: int, images: int = 0) -> int:
     """Estimate the tokens in a prompt with `size` bytes of text and this many images."""
     return size // BYTES_PER_TOKEN + images * TOKENS_PER_IMAGE
 
 
-def worst_prompt_tokens(size: int, images: int, model: str) -> int:
+def max_prompt_tokens(size: int, images: int, model: str) -> int:
     """Return an upper bound on a prompt's tokens. No tokenizer produces more than one token for each byte."""
     per_image = GPT_4O_MINI_MAX_TOKENS_PER_IMAGE if "gpt-4o-mini" in model else MAX_TOKENS_PER_IMAGE
     return size + images * per_image + PROMPT_OVERHEAD_TOKENS

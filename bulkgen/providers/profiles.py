@@ -19,11 +19,11 @@ CHAT_ONLY_PARAMS = (
 )
 
 
-class BatchTerms(NamedTuple):
+class BatchLimits(NamedTuple):
     """The size limits and the price of a provider's batches."""
 
-    most_rows: int
-    most_bytes: int
+    max_rows: int
+    max_bytes: int
     # The live price is multiplied by this.
     price_factor: float
 
@@ -49,10 +49,10 @@ class Profile(NamedTuple):
     # Other providers reject `response_format` in a request with tools, or leave the model no way to call one.
     supports_format_with_tools: bool = False
     # In a conversation with tools, every assistant message must be sent back with its reasoning.
-    needs_reasoning_back: bool = False
+    requires_reasoning_history: bool = False
     seed_field: str = "seed"
     # These request parameters have no effect at this provider.
-    drops: tuple[str, ...] = ()
+    ignored_params: tuple[str, ...] = ()
     # Models are listed only for a provider that silently falls back to another model when it gets an unknown name.
     known_models: tuple[str, ...] = ()
     reports_cost: bool = False
@@ -61,13 +61,13 @@ class Profile(NamedTuple):
     # This is the name of the dialect: "chat" or "messages".
     api: str = "chat"
     # This is None if the provider has no batch API that bulkgen supports.
-    batches: BatchTerms | None = None
+    batches: BatchLimits | None = None
     # Models whose names have this prefix cache a prompt only at `cache_control` breakpoints. None means to add none.
-    marks_cache_for: str | None = None
+    cache_control_model_prefix: str | None = None
 
 
 # This profile is used when a job sets base_url and no provider.
-CUSTOM_PROFILE = Profile("custom", batches=BatchTerms(50_000, 200_000_000, 1.0))
+CUSTOM_PROFILE = Profile("custom", batches=BatchLimits(50_000, 200_000_000, 1.0))
 _PROFILES = [
     Profile(
         "syntic",
@@ -75,7 +75,7 @@ _PROFILES = [
         "SYNTIC_API_KEY",
         needs_stream_options=False,
         response_format=None,
-        drops=("response_format", "seed", "stop", "logprobs", "user"),
+        ignored_params=("response_format", "seed", "stop", "logprobs", "user"),
         known_models=("Amara S1.2", "Amara Quick"),
     ),
     Profile(
@@ -95,7 +95,7 @@ _PROFILES = [
         model_sees_schema=True,
         supports_format_with_tools=True,
         price_table="openai",
-        batches=BatchTerms(50_000, 200_000_000, 0.5),
+        batches=BatchLimits(50_000, 200_000_000, 0.5),
     ),
     Profile(
         "openrouter",
@@ -103,14 +103,14 @@ _PROFILES = [
         "OPENROUTER_API_KEY",
         reports_cost=True,
         price_table="openrouter",
-        marks_cache_for="anthropic/",
+        cache_control_model_prefix="anthropic/",
     ),
     Profile(
         "deepseek",
         "https://api.deepseek.com",
         "DEEPSEEK_API_KEY",
         response_format="object",
-        needs_reasoning_back=True,
+        requires_reasoning_history=True,
         price_table="deepseek",
     ),
     Profile(
@@ -119,7 +119,7 @@ _PROFILES = [
         "GROQ_API_KEY",
         response_format="object",
         price_table="groq",
-        batches=BatchTerms(50_000, 100_000_000, 0.5),
+        batches=BatchLimits(50_000, 100_000_000, 0.5),
     ),
     Profile(
         "mistral",
@@ -142,7 +142,7 @@ _PROFILES = [
         "https://api.anthropic.com/v1",
         "ANTHROPIC_API_KEY",
         response_format=None,
-        drops=(
+        ignored_params=(
             "response_format",
             "seed",
             "logprobs",
@@ -153,7 +153,7 @@ _PROFILES = [
             "service_tier",
         ),
         price_table="anthropic",
-        batches=BatchTerms(100_000, 256_000_000, 0.5),
+        batches=BatchLimits(100_000, 256_000_000, 0.5),
     ),
     Profile(
         "azure",
@@ -164,7 +164,7 @@ _PROFILES = [
         model_sees_schema=True,
         supports_format_with_tools=True,
         price_table="azure",
-        batches=BatchTerms(100_000, 200_000_000, 0.5),
+        batches=BatchLimits(100_000, 200_000_000, 0.5),
     ),
     Profile("ollama", "http://127.0.0.1:11434/v1"),
     Profile("llamacpp", "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", key_optional=True),
@@ -191,28 +191,32 @@ def resolve_profile(config: JobConfig) -> Profile:
         profile = profile._replace(base_url=connection.base_url)
     if connection.stream is not None:
         profile = profile._replace(streams=connection.stream)
-    url_of(profile, "")  # This raises if the address is missing or invalid.
+    build_url(profile, "")  # This raises if the address is missing or invalid.
 
     api = connection.api or profile.api
     # Anthropic offers batches and prompt caching only in its Messages API.
     if profile.name == "anthropic" and (config.batches.batch or (connection.prompt_cache and connection.api is None)):
         api = "messages"
-    profile = speaking(profile, api)
-    return profile if connection.prompt_cache else profile._replace(marks_cache_for=None)
+    profile = with_dialect(profile, api)
+    return profile if connection.prompt_cache else profile._replace(cache_control_model_prefix=None)
 
 
-def speaking(profile: Profile, api: str) -> Profile:
+def with_dialect(profile: Profile, api: str) -> Profile:
     """Return the profile with the capabilities that the provider has in the given dialect."""
     if api == profile.api or api == "chat":
         return profile._replace(api=api)
     if profile.name == "anthropic":
-        return profile._replace(api=api, drops=CHAT_ONLY_PARAMS, response_format="plain schema", marks_cache_for="")
-    model_prefix = "" if profile.name == CUSTOM_PROFILE.name else profile.marks_cache_for
-    ignored = tuple(dict.fromkeys(profile.drops + CHAT_ONLY_PARAMS))
-    return profile._replace(api=api, drops=ignored, response_format=None, marks_cache_for=model_prefix)
+        return profile._replace(
+            api=api, ignored_params=CHAT_ONLY_PARAMS, response_format="plain schema", cache_control_model_prefix=""
+        )
+    model_prefix = "" if profile.name == CUSTOM_PROFILE.name else profile.cache_control_model_prefix
+    ignored = tuple(dict.fromkeys(profile.ignored_params + CHAT_ONLY_PARAMS))
+    return profile._replace(
+        api=api, ignored_params=ignored, response_format=None, cache_control_model_prefix=model_prefix
+    )
 
 
-def require_batches(profile: Profile) -> BatchTerms:
+def require_batches(profile: Profile) -> BatchLimits:
     """Return the provider's batch limits, or raise JobError if it has no batch API."""
     if profile.batches is None:
         names = ", ".join(name for name, candidate in PROFILES.items() if candidate.batches)
@@ -220,7 +224,7 @@ def require_batches(profile: Profile) -> BatchTerms:
     return profile.batches
 
 
-def url_of(profile: Profile, route: str) -> str:
+def build_url(profile: Profile, route: str) -> str:
     """Append a route to the profile's base URL, keeping its query. Raise JobError if the base URL is unusable."""
     if profile.base_url is None:
         raise JobError(f"{profile.name} has no address of its own. Set base_url to your deployment's.")

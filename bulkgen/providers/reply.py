@@ -11,7 +11,7 @@ from bulkgen.records import Json, Usage
 CONTENT_BLOCKS_KEY = "content_blocks"
 
 
-class FaultKind(Enum):
+class FailureKind(Enum):
     """The category of a failure, which determines whether the request is retried."""
 
     # The provider is rate limiting the job.
@@ -26,18 +26,18 @@ class FaultKind(Enum):
     JOB_FAILURE = "job_failure"
 
 
-class Fault(Struct, frozen=True, gc=False):
+class CallFailure(Struct, frozen=True, gc=False):
     """A classified error, with the code and the message that users see."""
 
-    kind: FaultKind
+    kind: FailureKind
     code: str
     message: str
     # For a job failure, this is why the run stops, such as "auth" or "credit".
-    stop: str | None = None
+    stop_reason: str | None = None
     # It looks like a job failure, but this one row could have caused it. The results of other rows will show which.
-    may_be_the_row: bool = False
+    is_ambiguous: bool = False
     # The provider asked for the request not to be retried.
-    ends_tries: bool = False
+    forbids_retry: bool = False
 
 
 class RateLimitStatus(Struct, array_like=True, gc=False):
@@ -51,7 +51,7 @@ class RateLimitStatus(Struct, array_like=True, gc=False):
 class Reply(Struct, array_like=True, gc=False):
     """The result of one call. A failed call keeps any ids, text and usage that arrived before it failed."""
 
-    fault: Fault | None = None
+    failure: CallFailure | None = None
     http_status: int | None = None
     request_id: str | None = None
     completion_id: str | None = None

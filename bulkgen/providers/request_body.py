@@ -9,8 +9,8 @@ from bulkgen.providers.dialect import AnswerFormat, Dialect
 from bulkgen.providers.messages import MESSAGES
 from bulkgen.providers.profiles import Profile
 from bulkgen.records import Json
-from bulkgen.text import encode_json, json_text
-from bulkgen.validation.schema import Schema, subschemas
+from bulkgen.text import encode_json, to_json_text
+from bulkgen.validation.schema import Schema, iter_subschemas
 
 DIALECTS = {"chat": CHAT, "messages": MESSAGES}
 # OpenAI's strict mode accepts these keywords. Any other schema is sent without strict mode, and validated locally.
@@ -23,15 +23,15 @@ CONSTRAINT_KEYWORDS = {"$ref", "pattern", "minItems", "maxItems", "minimum", "ma
 CACHE_CONTROL = {"cache_control": {"type": "ephemeral"}}
 
 
-def dialect_of(profile: Profile) -> Dialect:
+def get_dialect(profile: Profile) -> Dialect:
     return DIALECTS[profile.api]
 
 
 @lru_cache(64)
-def answer_format(schema: Schema, profile: Profile, has_tools: bool) -> AnswerFormat:
+def choose_answer_format(schema: Schema, profile: Profile, has_tools: bool) -> AnswerFormat:
     """Choose the strictest way of asking for this schema that the provider supports."""
     document = schema.document
-    instruction = f"Reply with JSON that fits this JSON Schema, and nothing else:\n{json_text(document)}"
+    instruction = f"Reply with JSON that fits this JSON Schema, and nothing else:\n{to_json_text(document)}"
     is_object = document.get("type") == "object"
     conflicts_with_tools = has_tools and not profile.supports_format_with_tools
     if not profile.response_format or not is_object or conflicts_with_tools:
@@ -39,12 +39,12 @@ def answer_format(schema: Schema, profile: Profile, has_tools: bool) -> AnswerFo
     if profile.response_format == "object":
         return AnswerFormat(instruction, {"type": "json_object"})
 
-    if schema.may_close:
+    if schema.may_forbid_extra_properties:
         closed = _close_objects(document)
         if _fits_strict_mode(closed):
             document = closed
     is_strict = _fits_strict_mode(document)
-    has_constraints = any(subschema.keys() & CONSTRAINT_KEYWORDS for subschema in subschemas(document))
+    has_constraints = any(subschema.keys() & CONSTRAINT_KEYWORDS for subschema in iter_subschemas(document))
     if profile.response_format == "plain schema" and (has_constraints or not is_strict):
         return AnswerFormat(instruction, None)
     json_schema: Json = {"name": "answer", "schema": document}
@@ -54,7 +54,7 @@ def answer_format(schema: Schema, profile: Profile, has_tools: bool) -> AnswerFo
     return AnswerFormat(None if profile.model_sees_schema else instruction, response_format)
 
 
-def marked(body: Json, examples: int) -> Json:
+def add_cache_breakpoints(body: Json, examples: int) -> Json:
     """Return the body with cache breakpoints after the parts that all the job's requests share.
 
     The tools, the system prompt and the last of the `examples` leading messages each get a breakpoint, so that each can
@@ -80,7 +80,7 @@ def marked(body: Json, examples: int) -> Json:
 def _close_objects(document: Json) -> Json:
     """Return a copy in which objects require all their properties and allow no others, as strict mode demands."""
     document = deepcopy(document)
-    for subschema in subschemas(document):
+    for subschema in iter_subschemas(document):
         subschema.pop("default", None)
         if "properties" in subschema and not subschema.get("additionalProperties"):
             subschema["required"] = list(subschema["properties"])
@@ -91,7 +91,7 @@ def _close_objects(document: Json) -> Json:
 def _fits_strict_mode(document: Json) -> bool:
     if document.get("type") != "object" or "anyOf" in document:
         return False
-    return all(map(_subschema_fits_strict_mode, subschemas(document)))
+    return all(map(_subschema_fits_strict_mode, iter_subschemas(document)))
 
 
 def _subschema_fits_strict_mode(subschema: Json) -> bool:

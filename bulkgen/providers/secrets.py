@@ -29,9 +29,9 @@ class Redactor:
     def redact_error(self, body: bytes) -> bytes:
         return _redact(body, self._error_secrets)
 
-    def out_of_reply(self, reply: Reply) -> Reply:
+    def redact_reply(self, reply: Reply) -> Reply:
         """Return the reply with secrets redacted from all its fields."""
-        secrets = self._error_secrets if reply.fault and not reply.text else self._answer_secrets
+        secrets = self._error_secrets if reply.failure and not reply.text else self._answer_secrets
         if not secrets:
             return reply
         encoded = encode_json(reply)

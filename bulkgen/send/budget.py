@@ -6,7 +6,7 @@ import time
 from msgspec import Struct
 
 from bulkgen.config.settings import JobConfig, Price
-from bulkgen.providers.prices import cost_of
+from bulkgen.providers.prices import calculate_cost
 from bulkgen.records import DAY_S, Usage, UsageTotals
 
 # A budget in dollars stops the run after this many billed replies whose cost cannot even be estimated.
@@ -50,7 +50,7 @@ class Budget:
         self._initial_totals = earlier_runs if any(self.spent(now)) else UsageTotals()
 
     @property
-    def is_blind(self) -> bool:
+    def is_unenforceable(self) -> bool:
         """Whether so many replies had an unknown cost that a budget in dollars cannot be enforced."""
         return self._max_usd is not None and self._unknown_costs >= MAX_UNKNOWN_COSTS
 
@@ -64,7 +64,7 @@ class Budget:
             sum(tokens for totals in counted for day, tokens in totals.tokens_by_day.items() if day >= first_day),
         )
 
-    def reservation(
+    def required_reservation(
         self,
         prompt_tokens: int,
         max_tokens: int | None,
@@ -75,33 +75,33 @@ class Budget:
     ) -> Reservation:
         """Return what a request must reserve: its worst case if that is known, or else the costliest reply so far."""
         prompt_tokens += self._extra_prompt_tokens
-        has_replies = self._this_run.dearest_tokens or self._this_run.dearest_usd
+        has_replies = self._this_run.max_request_tokens or self._this_run.max_request_usd
         totals = self._this_run if has_replies else self._initial_totals
-        known_usd = cost_of(Usage(prompt_tokens, max_tokens or 0), price) if price else None
+        known_usd = calculate_cost(Usage(prompt_tokens, max_tokens or 0), price) if price else None
         reservation = Reservation(
             max(known_usd or 0.0, self._max_overrun_usd), prompt_tokens + (max_tokens or 0), is_estimate=has_images
         )
         long_completion_tokens = max_tokens or LONG_REPLY_TOKENS
         long_reply_tokens = prompt_tokens + long_completion_tokens
         if self._max_tokens is not None and max_tokens is None:
-            reservation.tokens = max(reservation.tokens, totals.dearest_tokens)
+            reservation.tokens = max(reservation.tokens, totals.max_request_tokens)
             reservation.long_reply_tokens = long_reply_tokens
             reservation.is_estimate = True
         if self._max_usd is not None and (max_tokens is None or price is None or is_priced_by_provider):
-            priced_usd = cost_of(Usage(prompt_tokens, long_completion_tokens), price) if price else None
-            usd_per_token = totals.dearest_usd / max(1, totals.dearest_tokens)
-            reservation.usd = max(reservation.usd, totals.dearest_usd)
+            priced_usd = calculate_cost(Usage(prompt_tokens, long_completion_tokens), price) if price else None
+            usd_per_token = totals.max_request_usd / max(1, totals.max_request_tokens)
+            reservation.usd = max(reservation.usd, totals.max_request_usd)
             reservation.long_reply_usd = priced_usd or usd_per_token * long_reply_tokens
             reservation.is_estimate = True
         return reservation
 
     def covers(self, reservation: Reservation, now: float) -> bool:
         """Return whether the reservation fits beside what is already spent and reserved."""
-        if self._max_usd == 0 or self.is_blind:
+        if self._max_usd == 0 or self.is_unenforceable:
             return False
         return self._fits(self._reserved_usd + reservation.usd, self._reserved_tokens + reservation.tokens, now)
 
-    def lets_join(self, reservation: Reservation, in_flight: int, now: float) -> bool:
+    def allows_concurrent(self, reservation: Reservation, in_flight: int, now: float) -> bool:
         """Return whether a request that the budget covers may be sent while `in_flight` others are unanswered.
 
         A request whose reservation is only an estimate is sent alone at first.
@@ -127,7 +127,7 @@ class Budget:
         self._reserved_usd -= reservation.usd
         self._reserved_tokens -= reservation.tokens
 
-    def learn(self, reservation: Reservation, cost_usd: float | None, extra_prompt_tokens: int) -> None:
+    def record_billed_reply(self, reservation: Reservation, cost_usd: float | None, extra_prompt_tokens: int) -> None:
         """Record a billed reply, and raise later reservations if it used more than was expected."""
         self._extra_prompt_tokens = max(self._extra_prompt_tokens, extra_prompt_tokens)
         if cost_usd is not None or self._max_usd is None:
@@ -135,7 +135,7 @@ class Budget:
         if cost_usd and cost_usd > reservation.usd:
             self._max_overrun_usd = max(self._max_overrun_usd, cost_usd)
 
-    def billed_unknown_cost(self) -> None:
+    def record_unknown_cost(self) -> None:
         """Record a billed reply whose cost cannot be estimated."""
         self._unknown_costs += 1
 
@@ -147,7 +147,7 @@ class Budget:
         return self._max_tokens is None or spent_tokens + tokens <= self._max_tokens
 
 
-def next_period(period: str, now: float) -> float | None:
+def next_period_start(period: str, now: float) -> float | None:
     """Return the time at which a daily or monthly budget resets, or None for a budget that resets with each run."""
     if period == "day":
         days_left = 1

@@ -14,9 +14,9 @@ from pathlib import Path
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import LockedError, RunError, UploadError
 from bulkgen.io.storage import Storage, is_remote
-from bulkgen.output.checksum import was_changed
+from bulkgen.output.checksum import is_modified
 from bulkgen.output.tables import OutputSpec
-from bulkgen.output.writer import keep_aside, write_output
+from bulkgen.output.writer import back_up_modified_output, write_output
 from bulkgen.runtime import RunContext
 from bulkgen.send.stops import LEASE_EXPIRED, TICK_S, Blocker
 
@@ -46,7 +46,7 @@ class Checkpointer:
     def blocker(self) -> Blocker | None:
         """Return a blocker while the lease has expired, because another run could then pay for the same rows."""
         with suppress(LockedError):  # `_monitor` reports this error.
-            if not self._storage.hold_has_lapsed():
+            if not self._storage.lock_has_lapsed():
                 return None
         return Blocker("the lease", LEASE_EXPIRED)
 
@@ -72,9 +72,9 @@ class Checkpointer:
     async def write_before_batch(self) -> None:
         """Write a remote output before a batch is created, because it may be the only record that outlives this run."""
         if is_remote(self._files.output):
-            await asyncio.to_thread(self.publish_patiently, is_final=False)
+            await asyncio.to_thread(self.write_with_retries, is_final=False)
 
-    def publish_patiently(self, *, is_final: bool = True) -> None:
+    def write_with_retries(self, *, is_final: bool = True) -> None:
         """Write the output, and retry a failed upload for as long as the job's patience allows.
 
         In a container the journal is lost when the run ends, so any answer that is not uploaded is paid for again.
@@ -99,31 +99,31 @@ class Checkpointer:
         write_task: asyncio.Task[None] | None = None
         try:
             while self._is_sending:
-                lease_has_expired = self._storage.hold_has_lapsed()
+                lease_has_expired = self._storage.lock_has_lapsed()
                 now = self._clock.monotonic()
                 if write_task and write_task.done():
                     write_task.result()
                     write_task = None
                     next_write_at = now + interval_s
                 elif not write_task and not lease_has_expired and now >= next_write_at:
-                    write_task = asyncio.create_task(self._publish_meanwhile())
+                    write_task = asyncio.create_task(self._write_checkpoint())
                 await asyncio.sleep(TICK_S)
         except Exception as error:  # noqa: BLE001  (The scheduler raises it once the replies in flight have arrived.)
             on_error(error)
         if write_task:
             await asyncio.gather(write_task, return_exceptions=True)
 
-    async def _publish_meanwhile(self) -> None:
+    async def _write_checkpoint(self) -> None:
         try:
             await asyncio.to_thread(self._write, is_final=False)
         except RunError as error:
             self._observer.warn(f"{error} It will be tried again.")
 
     def _write(self, *, is_final: bool) -> None:
-        check_cancelled = self._interrupts.watch_on_upload()
+        check_cancelled = self._interrupts.create_upload_cancel_check()
         output = self._files.output
-        if self._must_verify_previous and was_changed(self._previous_output):
-            backup = keep_aside(self._previous_output, output)
+        if self._must_verify_previous and is_modified(self._previous_output):
+            backup = back_up_modified_output(self._previous_output, output)
             self._observer.warn(f"{output} was changed or damaged, and is written anew. It is kept as {backup}.")
         # For a remote output, the previous file is a private copy that nobody else can change.
         self._must_verify_previous = not is_remote(output)

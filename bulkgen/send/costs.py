@@ -8,9 +8,9 @@ from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,
     Prices,
-    cost_of,
-    likely_prompt_tokens,
-    worst_prompt_tokens,
+    calculate_cost,
+    estimate_prompt_tokens,
+    max_prompt_tokens,
 )
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, BatchLine, Run, SentBatch, Usage, UsageTotals
@@ -42,7 +42,7 @@ class CostTracker:
         self.budget: Budget | None = None
         if config.costs.budget is not None or config.costs.token_budget is not None:
             self.budget = Budget(config, earlier, self.totals, run.started_at)
-            self.budget.reserve(Reservation(*BatchStore(journal).held()))
+            self.budget.reserve(Reservation(*BatchStore(journal).total_reserved()))
 
         self._mean_completion_tokens: float | None = None
         # This prices an estimate where the provider reports costs and there is no price list.
@@ -52,7 +52,7 @@ class CostTracker:
 
     def estimate_usage(self, item: WorkItem) -> Usage:
         """Return the number of tokens that the encoded request is likely to use."""
-        prompt_tokens = likely_prompt_tokens(item.payload.text_bytes, item.payload.images)
+        prompt_tokens = estimate_prompt_tokens(item.payload.text_bytes, item.payload.images)
         completion_tokens = round(self._mean_completion_tokens or ASSUMED_COMPLETION_TOKENS)
         if max_tokens := item.request.max_tokens:
             completion_tokens = min(completion_tokens, max_tokens)
@@ -63,13 +63,13 @@ class CostTracker:
         if self.budget is None:
             return None
         payload = item.payload
-        prompt_tokens = worst_prompt_tokens(payload.text_bytes, payload.images, payload.model)
+        prompt_tokens = max_prompt_tokens(payload.text_bytes, payload.images, payload.model)
         max_tokens = item.request.max_tokens
         choices = item.request.params.get("n")
         if max_tokens and isinstance(choices, int):
             max_tokens *= choices
-        price = endpoint.prices.worst(payload.model, prompt_tokens, _service_tier(item))
-        return self.budget.reservation(
+        price = endpoint.prices.worst_case(payload.model, prompt_tokens, _service_tier(item))
+        return self.budget.required_reservation(
             prompt_tokens,
             max_tokens,
             price,
@@ -108,15 +108,15 @@ class CostTracker:
         if endpoint.config.name:
             attempt.endpoint = endpoint.config.name
             attempt.provider = endpoint.profile.name
-        if endpoint.prices.any or self._usd_per_token:
+        if endpoint.prices.has_prices or self._usd_per_token:
             self._set_cost(attempt, endpoint.prices, _service_tier(item))
         if self.budget and reservation:
             self.budget.reserve(reservation)
-            attempt.held_usd = reservation.usd
-            attempt.held_tokens = reservation.tokens
-        self._writer.opened(item.planned.request, attempt)
+            attempt.reserved_usd = reservation.usd
+            attempt.reserved_tokens = reservation.tokens
+        self._writer.start_attempt(item.planned.request, attempt)
         if item.is_private:
-            self._writer.claimed(item.planned.row, attempt.number)
+            self._writer.claim_attempt(item.planned.row, attempt.number)
         return attempt
 
     def finish_attempt(
@@ -148,9 +148,9 @@ class CostTracker:
             logprobs=reply.logprobs,
             other_choices=reply.other_choices,
         )
-        if reply.fault:
-            attempt.error_code = reply.fault.code
-            attempt.error_message = reply.fault.message
+        if reply.failure:
+            attempt.error_code = reply.failure.code
+            attempt.error_message = reply.failure.message
 
         if reply.usage:
             self._update_estimates(reply.usage)
@@ -160,14 +160,14 @@ class CostTracker:
 
         if attempt.usage.cost_usd is not None:
             attempt.cost_source = "provider"
-        elif endpoint.prices.any or self._usd_per_token:
+        elif endpoint.prices.has_prices or self._usd_per_token:
             tier = reply.service_tier or _service_tier(item)
             self._set_cost(attempt, endpoint.prices, tier, is_fallback=is_fallback)
 
         if self.budget:
             self._reconcile_budget(self.budget, endpoint.prices, item, started, attempt, reply)
             if is_fallback and attempt.usage.cost_usd is None:  # The reservation was made at another model's price.
-                self.budget.billed_unknown_cost()
+                self.budget.record_unknown_cost()
         self.totals.record(attempt)
         return attempt
 
@@ -183,8 +183,8 @@ class CostTracker:
         if self.budget and reservation:
             self.budget.reserve(reservation)
         else:
-            price = endpoint.prices.of(payload.model) if endpoint.prices.any else None
-            estimated_usd = cost_of(estimate, price) if price else None
+            price = endpoint.prices.for_model(payload.model) if endpoint.prices.has_prices else None
+            estimated_usd = calculate_cost(estimate, price) if price else None
             reservation = Reservation(estimated_usd or 0.0, estimate.total_tokens or 0)
         return BatchLine(
             token=batch_token,
@@ -195,10 +195,10 @@ class CostTracker:
             is_private=item.is_private,
             max_tokens=item.max_tokens,
             due_from=item.due_from or 0.0,
-            faults=item.retries.attempts_used,
-            likely=estimate,
-            held_usd=reservation.usd,
-            held_tokens=reservation.tokens,
+            failures=item.retries.attempts_used,
+            estimated_usage=estimate,
+            reserved_usd=reservation.usd,
+            reserved_tokens=reservation.tokens,
             size=payload.text_bytes,
             images=payload.images,
             conversation=item.conversation,
@@ -210,24 +210,26 @@ class CostTracker:
         The attempt is dated from the batch's submission, but it is counted in the run that collects it.
         """
         self.latest_attempt += 1
-        attempt = Attempt(self.latest_attempt, self._run_number, item.id, batch.submitted_at, batch.model, line.likely)
-        attempt.held_usd = line.held_usd
-        attempt.held_tokens = line.held_tokens
+        attempt = Attempt(
+            self.latest_attempt, self._run_number, item.id, batch.submitted_at, batch.model, line.estimated_usage
+        )
+        attempt.reserved_usd = line.reserved_usd
+        attempt.reserved_tokens = line.reserved_tokens
         attempt.batch_id = batch.id
         attempt.due_from = line.due_from
         attempt.endpoint = batch.endpoint
         attempt.provider = batch.provider
         item.payload = Payload(model=batch.model, text_bytes=line.size, images=line.images)
-        self._writer.line_done(line)
+        self._writer.finish_batch_line(line)
         if item.is_private:
-            self._writer.claimed(item.planned.row, attempt.number)
+            self._writer.claim_attempt(item.planned.row, attempt.number)
         return attempt
 
     def release_batch_line(self, line: BatchLine) -> None:
         """Delete a line that the provider never accepted, and release its reservation."""
-        self._writer.line_done(line)
+        self._writer.finish_batch_line(line)
         if self.budget:
-            self.budget.release(Reservation(line.held_usd, line.held_tokens))
+            self.budget.release(Reservation(line.reserved_usd, line.reserved_tokens))
 
     def _update_estimates(self, usage: Usage) -> None:
         if usage.completion_tokens:
@@ -238,11 +240,11 @@ class CostTracker:
 
     def _set_cost(self, attempt: Attempt, prices: Prices, tier: str | None, *, is_fallback: bool = False) -> None:
         usage = attempt.usage
-        price = prices.of_reply(
-            attempt.model_requested or "", attempt.model, usage.prompt_tokens or 0, fell_back=is_fallback, tier=tier
+        price = prices.for_reply(
+            attempt.model_requested or "", attempt.model, usage.prompt_tokens or 0, is_fallback=is_fallback, tier=tier
         )
         if price:
-            usage.cost_usd = cost_of(usage, price)
+            usage.cost_usd = calculate_cost(usage, price)
         elif attempt.usage_estimated and self._usd_per_token:
             usage.cost_usd = self._usd_per_token * (usage.total_tokens or 0)
         attempt.cost_source = None if usage.cost_usd is None else "prices"
@@ -255,9 +257,9 @@ class CostTracker:
         If the provider did not say what it billed, the attempt keeps holding the reserved amount against the budget,
         or more if the reply shows that more was used.
         """
-        reservation = Reservation(started.held_usd, started.held_tokens)
+        reservation = Reservation(started.reserved_usd, started.reserved_tokens)
         budget.release(reservation)
-        if reply.fault and not (reply.usage or reply.maybe_billed):
+        if reply.failure and not (reply.usage or reply.maybe_billed):
             return
 
         usage = attempt.usage
@@ -270,16 +272,16 @@ class CostTracker:
             estimated_attempt = structs.replace(attempt, usage=estimate, usage_estimated=True, model=None)
             self._set_cost(estimated_attempt, prices, _service_tier(item))
             if tokens_are_unknown:
-                attempt.held_tokens = max(started.held_tokens, estimate.total_tokens or 0)
+                attempt.reserved_tokens = max(started.reserved_tokens, estimate.total_tokens or 0)
             if cost_is_unknown:
-                attempt.held_usd = max(started.held_usd, estimate.cost_usd or 0)
-                if estimate.cost_usd is None and not attempt.held_usd:
-                    budget.billed_unknown_cost()
+                attempt.reserved_usd = max(started.reserved_usd, estimate.cost_usd or 0)
+                if estimate.cost_usd is None and not attempt.reserved_usd:
+                    budget.record_unknown_cost()
 
         payload = item.payload
-        reserved_prompt_tokens = worst_prompt_tokens(payload.text_bytes, payload.images, payload.model)
+        reserved_prompt_tokens = max_prompt_tokens(payload.text_bytes, payload.images, payload.model)
         excess_prompt_tokens = (usage.prompt_tokens or 0) - reserved_prompt_tokens
-        budget.learn(reservation, attempt.held_usd or usage.cost_usd, excess_prompt_tokens)
+        budget.record_billed_reply(reservation, attempt.reserved_usd or usage.cost_usd, excess_prompt_tokens)
 
 
 def _service_tier(item: WorkItem) -> str | None:

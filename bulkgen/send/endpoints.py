@@ -8,15 +8,15 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import Prices
-from bulkgen.providers.profiles import url_of
-from bulkgen.providers.reply import FaultKind, Reply
-from bulkgen.providers.request_body import dialect_of
-from bulkgen.records import LearnedLimits, Pace, digest
-from bulkgen.runtime import EXIT_BY_STOP, Stop
-from bulkgen.send.health import Health
+from bulkgen.providers.profiles import build_url
+from bulkgen.providers.reply import FailureKind, Reply
+from bulkgen.providers.request_body import get_dialect
+from bulkgen.records import LearnedLimits, PrimaryEndpointLimits, digest
+from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON, Stop
+from bulkgen.send.health import EndpointHealth
 from bulkgen.send.rate_limit.adaptive import AdaptiveLimiter
 from bulkgen.send.rate_limit.fixed import FixedLimits
-from bulkgen.send.rate_limit.rate import Departure
+from bulkgen.send.rate_limit.rate import SentRequest
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.journal import Journal
@@ -36,7 +36,7 @@ class Endpoint:
         config: EndpointConfig,
         prices: Prices,
         limiter: AdaptiveLimiter,
-        health: Health,
+        health: EndpointHealth,
         fixed_limits: FixedLimits,
     ) -> None:
         # The endpoint's position in the job's list, from 0.
@@ -58,12 +58,12 @@ class Endpoint:
     @classmethod
     def for_batches(cls, config: EndpointConfig, prices: Prices) -> "Endpoint":
         """Return an endpoint whose limits are never used, because a batch needs only its dialect and its prices."""
-        limiter = AdaptiveLimiter(1, math.inf, fixed=True, remembered=LearnedLimits())
-        return cls(0, config, prices, limiter, Health(math.inf), FixedLimits(None, None, lambda: None))
+        limiter = AdaptiveLimiter(1, math.inf, fixed=True, initial_limits=LearnedLimits())
+        return cls(0, config, prices, limiter, EndpointHealth(math.inf), FixedLimits(None, None, lambda: None))
 
     def wait_time(self, now: float, tokens: int) -> float:
         """Return the seconds until a request may be sent, or infinity if it has to wait for something else."""
-        if self.health.down and (wait_s := self.health.wait_s(now)):
+        if self.health.is_down and (wait_s := self.health.wait_s(now)):
             self.held_by = "an outage"
             return wait_s
         if self.is_warming_cache and self.limiter.in_flight:
@@ -72,39 +72,41 @@ class Endpoint:
         if self._bytes_in_flight > MAX_BYTES_IN_FLIGHT:
             self.held_by = "the size of the requests"
             return math.inf
-        if limit_name := self._fixed_limits.closed():
+        if limit_name := self._fixed_limits.blocking_limit():
             self.held_by = limit_name
             return math.inf
         if wait_s := self.limiter.wait_s(now, tokens):
             self.held_by = self.limiter.held_by
         return wait_s
 
-    def acquire(self, now: float, tokens: int, body_bytes: int) -> Departure:
+    def acquire(self, now: float, tokens: int, body_bytes: int) -> SentRequest:
         """Count a request against the limits, and return the permit to pass to `release`."""
         self._bytes_in_flight += body_bytes
         self._fixed_limits.charge(1, tokens)
-        if self.health.down:
-            self.health.sent(now)
-        return self.limiter.sent(now, tokens)
+        if self.health.is_down:
+            self.health.on_send(now)
+        return self.limiter.on_send(now, tokens)
 
-    def release(self, now: float, permit: Departure, reply: Reply, body_bytes: int, tokens_over_estimate: int) -> None:
+    def release(
+        self, now: float, permit: SentRequest, reply: Reply, body_bytes: int, tokens_over_estimate: int
+    ) -> None:
         """Update the limits with the result of a request."""
         self._bytes_in_flight -= body_bytes
         self._fixed_limits.charge(0, tokens_over_estimate)
-        if self.is_warming_cache and (reply.usage or reply.fault is None):
+        if self.is_warming_cache and (reply.usage or reply.failure is None):
             self.is_warming_cache = False
-        if reply.fault is None:
-            self.limiter.answered(now, permit, reply)
-        elif reply.fault.kind is FaultKind.THROTTLE:
-            self.limiter.throttled(now, permit, reply)
+        if reply.failure is None:
+            self.limiter.on_success(now, permit, reply)
+        elif reply.failure.kind is FailureKind.THROTTLE:
+            self.limiter.on_throttle(now, permit, reply)
         else:
-            self.limiter.failed(now, permit, reply)
+            self.limiter.on_failure(now, permit, reply)
 
     def describe_state(self) -> str:
         """Return what the endpoint is doing, for the progress display."""
         if self.retired:
             return "retired"
-        if self.health.down:
+        if self.health.is_down:
             return "resting"
         if self.config.standby and not self.limiter.in_flight:
             return "standing by"
@@ -130,7 +132,7 @@ class EndpointPool:
 
     @property
     def are_all_down(self) -> bool:
-        return all(endpoint.health.down or endpoint.retired for endpoint in self.endpoints)
+        return all(endpoint.health.is_down or endpoint.retired for endpoint in self.endpoints)
 
     def candidates(self, item: WorkItem) -> list[Endpoint]:
         """Return the endpoints that this row may be sent to, best first."""
@@ -145,7 +147,7 @@ class EndpointPool:
             is_usable = not endpoint.retired and config.serves(model, is_default_model=is_default_model)
             states.append(
                 EndpointState(
-                    endpoint.index, is_usable, endpoint.health.down, config.standby, endpoint.limiter.in_flight
+                    endpoint.index, is_usable, endpoint.health.is_down, config.standby, endpoint.limiter.in_flight
                 )
             )
             if pinned is None and config.name == item.routing.pinned_endpoint:
@@ -157,19 +159,21 @@ class EndpointPool:
         """Return whether the row could go to a healthy endpoint other than this one."""
         if not self.has_several:
             return False
-        return any(other is not endpoint and not other.health.down for other in self.candidates(item))
+        return any(other is not endpoint and not other.health.is_down for other in self.candidates(item))
 
     def has_standby(self, item: WorkItem) -> bool:
         """Return whether there is a healthy standby at which the row has not failed."""
         untried = (endpoint for endpoint in self.endpoints if endpoint.index not in item.routing.failed_endpoints)
-        return any(endpoint.config.standby and not (endpoint.retired or endpoint.health.down) for endpoint in untried)
+        return any(
+            endpoint.config.standby and not (endpoint.retired or endpoint.health.is_down) for endpoint in untried
+        )
 
     def has_active_besides(self, candidates: list[Endpoint]) -> bool:
         """Return whether a later row might be sent to an endpoint that is not among these."""
         if not self.has_several:
             return False
         others = (endpoint for endpoint in self.endpoints if endpoint not in candidates)
-        return any(not (endpoint.retired or endpoint.health.down or endpoint.config.standby) for endpoint in others)
+        return any(not (endpoint.retired or endpoint.health.is_down or endpoint.config.standby) for endpoint in others)
 
     def explain_no_candidates(self, item: WorkItem) -> Stop | None:
         """Explain why no endpoint is available for this row. Return None if no endpoint serves its model at all."""
@@ -205,14 +209,16 @@ class EndpointPool:
 
     def _why_unavailable(self, endpoint: Endpoint) -> Stop | None:
         """Return the reason why no row should wait for this endpoint. Rows with other candidates may still probe it."""
-        if not endpoint.health.down:
+        if not endpoint.health.is_down:
             self._timed_out.pop(endpoint.index, None)
         return endpoint.retired or self._timed_out.get(endpoint.index)
 
     def _stop_run(self, latest: Stop) -> None:
         """Stop with the reason that has the lowest exit code, so that one which needs a person is the one reported."""
         reasons = [endpoint.retired for endpoint in self.endpoints if endpoint.retired]
-        self._stop_controller.request_stop(min([*reasons, latest], key=lambda stop: EXIT_BY_STOP[stop.reason]))
+        self._stop_controller.request_stop(
+            min([*reasons, latest], key=lambda stop: EXIT_CODE_BY_STOP_REASON[stop.reason])
+        )
 
 
 class EndpointState(NamedTuple):
@@ -257,26 +263,28 @@ class LearnedLimitsStore:
     def load(self, endpoint: EndpointConfig) -> LearnedLimits:
         key = self._key(endpoint)
         last_run = self._journal.state().last_run
-        if last_run.pace and last_run.pace.found_for == key:
-            return last_run.pace.limits
-        return last_run.paces.get(key, LearnedLimits())
+        if last_run.primary_limits and last_run.primary_limits.endpoint_digest == key:
+            return last_run.primary_limits.limits
+        return last_run.limits_by_endpoint.get(key, LearnedLimits())
 
     def save(self, endpoints: list[Endpoint]) -> None:
         """Store what these endpoints have learned, and forget any others."""
         keys = [self._key(endpoint.config) for endpoint in endpoints]
         with self._journal.update_state() as job_state:
             last_run = job_state.last_run
-            last_run.paces = {key: last_run.paces[key] for key in keys if key in last_run.paces}
+            last_run.limits_by_endpoint = {
+                key: last_run.limits_by_endpoint[key] for key in keys if key in last_run.limits_by_endpoint
+            }
             for key, endpoint in zip(keys, endpoints, strict=True):
                 # A quota that is used up says nothing about the rate that the provider allows.
                 if not (endpoint.retired and endpoint.retired.reason == "quota"):
-                    last_run.paces[key] = endpoint.limiter.learned_limits
-            if keys[0] in last_run.paces:
-                last_run.pace = Pace(keys[0], last_run.paces[keys[0]])
+                    last_run.limits_by_endpoint[key] = endpoint.limiter.learned_limits
+            if keys[0] in last_run.limits_by_endpoint:
+                last_run.primary_limits = PrimaryEndpointLimits(keys[0], last_run.limits_by_endpoint[keys[0]])
 
     def _key(self, endpoint: EndpointConfig) -> str:
         """Return the key that an endpoint's limits are stored under. It is a hash, because a URL can hold a secret."""
-        url = url_of(endpoint.profile, dialect_of(endpoint.profile).route)
+        url = build_url(endpoint.profile, get_dialect(endpoint.profile).route)
         if endpoint.name:
             return digest((url, self._models, self._model_override, endpoint.name, endpoint.model))
         return digest((url, self._models, self._model_override))
@@ -299,10 +307,10 @@ def create_endpoints(
             min(config.concurrency or max_in_flight, max_in_flight),
             job_config.retries.timeout,
             fixed=has_fixed_concurrency,
-            remembered=limits_store.load(config),
+            initial_limits=limits_store.load(config),
         )
-        fixed_limits = FixedLimits(config.rpm, config.tpm, wake, within=job_limits)
-        health = Health(job_config.retries.patience)
+        fixed_limits = FixedLimits(config.rpm, config.tpm, wake, parent=job_limits)
+        health = EndpointHealth(job_config.retries.patience)
         endpoint = Endpoint(index, config, Prices(job_config, config.profile), limiter, health, fixed_limits)
         endpoint.is_warming_cache = job_config.connection.prompt_cache
         endpoints.append(endpoint)

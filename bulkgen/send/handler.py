@@ -8,11 +8,11 @@ begins, so a resumed run repeats neither a paid request nor a finished tool call
 import asyncio
 from typing import NamedTuple
 
-from bulkgen.plan.history import verdict_of
+from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.providers.errors import TRUNCATED, fell_back
+from bulkgen.providers.errors import TRUNCATED, is_fallback
 from bulkgen.providers.profiles import Profile
-from bulkgen.providers.reply import Fault, FaultKind, Reply
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import ANSWER, TOOL_CALLS, Attempt, AttemptSummary, Conversation, Json, Rules, Run
 from bulkgen.runtime import Observer
 from bulkgen.send import stops
@@ -70,7 +70,7 @@ class ReplyHandler:
             writer,
             cost_tracker,
             job.request_template.tools,
-            has_validators=job.code.validators.has_rules,
+            has_validators=job.code.validators.has_validators,
         )
         self._billing_source: str | None = None
         self._seen_billing_sources: set[str] = set()
@@ -86,15 +86,15 @@ class ReplyHandler:
         if reply.billing_source not in (None, self._billing_source):
             self._check_billing_source(reply.billing_source or "")
 
-        if summary.substituted and not self._connection.allow_fallback:
+        if summary.used_fallback and not self._connection.allow_fallback:
             stop = stops.for_fallback(started.model_requested or "", reply.model)
             self._retry_policy.fail_over(endpoint, stop, item)
-        elif reply.fault:
+        elif reply.failure:
             self._retry_policy.handle_failure(item, attempt, reply, endpoint, sent_at)
         else:
-            endpoint.health.answered()
+            endpoint.health.on_success()
             self._retry_policy.ambiguous_errors[endpoint.index].record_answer(attempt.number, sent_at)
-            is_answer = summary.offers == ANSWER
+            is_answer = summary.kind == ANSWER
             if is_answer and not summary.needs_verdict:
                 self._outcomes.succeed(item, endpoint)
             elif is_answer or not self._stop_controller.is_stopping:  # A run that is stopping starts no tools.
@@ -109,7 +109,7 @@ class ReplyHandler:
     async def _advance(self, item: WorkItem, attempt: Attempt, endpoint: Endpoint) -> None:
         """Run the tools or validators for a reply, and then finish its row or queue its next request."""
         was_shared = self._dedupe and not item.is_private
-        result: Fault | Conversation | None
+        result: CallFailure | Conversation | None
         try:
             if attempt.message and self._recorder.classify(item, attempt.message).kind == TOOL_CALLS:
                 result = await self._run_tools(attempt, attempt.message)
@@ -129,40 +129,40 @@ class ReplyHandler:
         else:
             self._outcomes.fail(item, result)
 
-    async def _validate(self, item: WorkItem, attempt: Attempt, profile: Profile) -> Fault | Conversation | None:
+    async def _validate(self, item: WorkItem, attempt: Attempt, profile: Profile) -> CallFailure | Conversation | None:
         """Return None if the answer is valid, a conversation that asks for a repair, or the failure if none is left."""
         text = attempt.text or ""
         validation = await self._worker.validate(item.input_row, text)
-        verdict = verdict_of(validation, attempt, self._run.number, self._run.preview_run)
-        self._writer.judged(item.planned.row, item.planned.request, verdict)
+        verdict = make_verdict(validation, attempt, self._run.number, self._run.preview_run)
+        self._writer.add_verdict(item.planned.row, item.planned.request, verdict)
         if validation.problem is None:
             return None
 
-        if validation.is_by_check and self._rows_may_share_requests:
+        if validation.is_row_specific and self._rows_may_share_requests:
             item.is_private = True
         conversation = attempt.conversation or Conversation()
         if conversation.repairs >= self._validation.repairs:
-            return Fault(FaultKind.ROW_FAILURE, "invalid_output", validation.problem)
+            return CallFailure(FailureKind.ROW_FAILURE, "invalid_output", validation.problem)
 
         answer = {"role": "assistant", "content": text}
-        if profile.needs_reasoning_back and "tools" in item.request.params:
+        if profile.requires_reasoning_history and "tools" in item.request.params:
             answer["reasoning_content"] = attempt.reasoning or ""
         repair = {"role": "user", "content": REPAIR_PROMPT.format(problem=validation.problem)}
         return Conversation([*conversation.messages, answer, repair], conversation.turns, conversation.repairs + 1)
 
-    async def _run_tools(self, attempt: Attempt, message: Json) -> Fault | Conversation:
+    async def _run_tools(self, attempt: Attempt, message: Json) -> CallFailure | Conversation:
         """Run the tool calls that have no stored result yet, and return the conversation with all the results."""
         conversation = attempt.conversation or Conversation()
         turns = conversation.turns + 1
         if turns >= self._validation.turns:
             problem = f"The model was still calling tools after {turns} turns. Raise turns, or fix the prompt."
-            return Fault(FaultKind.ROW_FAILURE, "too_many_turns", problem)
+            return CallFailure(FailureKind.ROW_FAILURE, "too_many_turns", problem)
         calls = attempt.tool_calls or []
         results = self._journal.tool_results(attempt.number)
 
         async def run_call(index: int) -> None:
             results[index] = await self._worker.call_tool(_get_function(calls[index]))
-            self._writer.tool_ran(attempt.number, index, results[index])
+            self._writer.add_tool_result(attempt.number, index, results[index])
             self._writer.commit()
 
         await asyncio.gather(*(run_call(index) for index in range(len(calls)) if index not in results))
@@ -219,17 +219,17 @@ class ReplyRecorder:
         self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint
     ) -> tuple[AttemptSummary, Attempt]:
         """Write the completed attempt, and set or clear the reply's failure according to the current rules."""
-        if reply.message and reply.fault is None:
-            reply.fault = self._check_tool_calls(item, reply.message)
+        if reply.message and reply.failure is None:
+            reply.failure = self._check_tool_calls(item, reply.message)
         summary = self._summarise(item, started, reply, endpoint)
-        if summary.offers and not summary.disallowed:
-            reply.fault = None
+        if summary.kind and not summary.disallowed:
+            reply.failure = None
         attempt = self._cost_tracker.finish_attempt(
-            item, endpoint, started, reply, is_fallback=bool(summary.substituted)
+            item, endpoint, started, reply, is_fallback=bool(summary.used_fallback)
         )
-        if summary.substituted and not self._rules.allow_fallback:
+        if summary.used_fallback and not self._rules.allow_fallback:
             attempt.error_message = f"Not used: the provider served another model than {started.model_requested}."
-        self._writer.closed(item.planned.request, summary, attempt)
+        self._writer.finish_attempt(item.planned.request, summary, attempt)
         item.latest_attempt = attempt.number
         return summary, attempt
 
@@ -247,7 +247,7 @@ class ReplyRecorder:
             return ReplyContent(TOOL_CALLS)
         return ReplyContent(ANSWER)
 
-    def _check_tool_calls(self, item: WorkItem, message: Json) -> Fault | None:
+    def _check_tool_calls(self, item: WorkItem, message: Json) -> CallFailure | None:
         """Return a failure if a call to an unknown tool would otherwise be taken for the answer.
 
         In a tool loop there is no failure, because the model is sent an error as that call's result.
@@ -257,19 +257,21 @@ class ReplyRecorder:
         if not unknown or self.classify(item, message).kind == TOOL_CALLS:
             return None
         names = shorten(", ".join(sorted(map(str, unknown))), 200)
-        return Fault(FaultKind.TRANSIENT, "bad_response", f"The model called a tool that was not offered: {names}.")
+        return CallFailure(
+            FailureKind.TRANSIENT, "bad_response", f"The model called a tool that was not offered: {names}."
+        )
 
     def _summarise(self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint) -> AttemptSummary:
         summary = AttemptSummary(started.number, preview_run=self._run.preview_run, max_tokens=item.max_tokens)
         summary.private = int(item.is_private)
-        if fell_back(endpoint.profile, started.model_requested or "", reply):
-            summary.substituted = 1
-        if reply.fault is None:
-            summary.offers, summary.needs_verdict = self.classify(item, reply.message)
-        elif reply.fault.code == TRUNCATED.code and (reply.text or "").strip() and not reply.message:
-            summary.offers, summary.needs_verdict = self._text_answer
-            summary.cut_off = 1
-        if not self._rules.allow(summary):
+        if is_fallback(endpoint.profile, started.model_requested or "", reply):
+            summary.used_fallback = 1
+        if reply.failure is None:
+            summary.kind, summary.needs_verdict = self.classify(item, reply.message)
+        elif reply.failure.code == TRUNCATED.code and (reply.text or "").strip() and not reply.message:
+            summary.kind, summary.needs_verdict = self._text_answer
+            summary.truncated = 1
+        if not self._rules.allows(summary):
             summary.disallowed = 1
         return summary
 

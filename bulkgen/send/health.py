@@ -6,14 +6,14 @@ import random
 # When this many rows fail with no answer between them, the rows themselves are unlikely to be the cause.
 OUTAGE_ROWS = 8
 # Together with the connect timeout, this ends a run against a dead address in under 20 s.
-NEVER_REACHED_S = 7.0
+UNREACHABLE_PATIENCE_S = 7.0
 INITIAL_PROBE_GAP_S = 0.5
 PROBE_GAP_GROWTH = 1.5
 MAX_PROBE_GAP_S = 15.0
 INITIAL_BACKOFF_S = 0.5
 MAX_BACKOFF_S = 30.0
 # Both waits reach their maximum well before this exponent. It only keeps the power from overflowing.
-LARGEST_EXPONENT = 20
+MAX_EXPONENT = 20
 
 
 def backoff_s(failures: int) -> float:
@@ -21,11 +21,11 @@ def backoff_s(failures: int) -> float:
 
     Up to half is taken off at random, so that rows that failed together are retried at different times.
     """
-    doubled_s = INITIAL_BACKOFF_S * 2.0 ** min(failures - 1, LARGEST_EXPONENT)
+    doubled_s = INITIAL_BACKOFF_S * 2.0 ** min(failures - 1, MAX_EXPONENT)
     return min(MAX_BACKOFF_S, doubled_s) * random.uniform(0.5, 1.0)
 
 
-class Streak:
+class FailureStreak:
     """Consecutive failures at one endpoint. If they prove to be an outage, they do not use up any row's attempts."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Streak:
         self.is_outage = False
 
 
-class Health:
+class EndpointHealth:
     """A circuit breaker for one endpoint. It has three states, and any answer returns it to the first.
 
     healthy   The last reply was an answer.
@@ -51,10 +51,10 @@ class Health:
         self._down_since: float | None = None
         self._probes = 0
         self._next_probe_at = 0.0
-        self.streak = Streak()
+        self.streak = FailureStreak()
 
     @property
-    def down(self) -> bool:
+    def is_down(self) -> bool:
         return self._down_since is not None
 
     @property
@@ -64,23 +64,23 @@ class Health:
 
     def wait_s(self, now: float) -> float:
         """Return the time until the next probe is due, or 0 if the endpoint is not down."""
-        return max(0.0, self._next_probe_at - now) if self.down else 0.0
+        return max(0.0, self._next_probe_at - now) if self.is_down else 0.0
 
     def gives_up_at(self) -> float:
         """Return the time at which to give up on the endpoint, which is infinite while it is healthy."""
         if self._failing_since is None:
             return math.inf
-        patience_s = self._patience_s if self._was_ever_reached else min(self._patience_s, NEVER_REACHED_S)
+        patience_s = self._patience_s if self._was_ever_reached else min(self._patience_s, UNREACHABLE_PATIENCE_S)
         return self._failing_since + patience_s
 
-    def sent(self, now: float) -> None:
+    def on_send(self, now: float) -> None:
         """Record a sent request. If the endpoint is down, it is a probe, and the next probe waits longer."""
-        if self.down:
+        if self.is_down:
             self._probes += 1
-            gap_s = INITIAL_PROBE_GAP_S * PROBE_GAP_GROWTH ** min(self._probes, LARGEST_EXPONENT)
+            gap_s = INITIAL_PROBE_GAP_S * PROBE_GAP_GROWTH ** min(self._probes, MAX_EXPONENT)
             self._next_probe_at = now + min(MAX_PROBE_GAP_S, gap_s)
 
-    def answered(self) -> None:
+    def on_success(self) -> None:
         """Record that the endpoint handled a request, whether or not the row got a usable answer."""
         self._was_ever_reached = True
         if self._failing_since is not None:
@@ -88,15 +88,15 @@ class Health:
             self._down_since = None
             self._is_only_throttled = True
             self._probes = 0
-            self.streak = Streak()
+            self.streak = FailureStreak()
 
-    def throttled(self, now: float) -> None:
+    def on_throttle(self, now: float) -> None:
         """Record a throttle, which shows that the endpoint is up but does not restart `patience`."""
         self._was_ever_reached = True
         self._down_since = None
         self._start_failing(now)
 
-    def faulted(self, now: float, sent_at: float, *, reached: bool, new_row: bool) -> None:
+    def on_failure(self, now: float, sent_at: float, *, reached: bool, new_row: bool) -> None:
         """Record a failed request.
 
         `new_row` is false for a row that has failed before, because another failure of it says little about the
@@ -111,10 +111,10 @@ class Health:
         was_probe = self._down_since is not None and sent_at > self._down_since
         if not reached or was_probe:
             self.streak.is_outage = True
-        if not self.down and (not reached or self.streak.rows >= OUTAGE_ROWS):
-            self.rest(now)
+        if not self.is_down and (not reached or self.streak.rows >= OUTAGE_ROWS):
+            self.set_down(now)
 
-    def rest(self, now: float) -> None:
+    def set_down(self, now: float) -> None:
         """Treat the endpoint as down, so that only probes are sent to it."""
         self._down_since = now
         self._next_probe_at = now + INITIAL_PROBE_GAP_S

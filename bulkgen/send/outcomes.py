@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from bulkgen.providers.reply import Fault, FaultKind
+from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import GAVE_UP, Rules, Run, Verdict
 from bulkgen.runtime import Observer, Progress
 from bulkgen.send import stops
@@ -70,12 +70,12 @@ class OutcomeTracker:
             self._refusals = [
                 refusal for refusal in self._refusals if refusal.item.latest_attempt > item.latest_attempt
             ]
-        endpoint.limiter.trust()
+        endpoint.limiter.end_warmup()
 
-    def fail(self, item: WorkItem, failure: Fault, http_status: int | None = None) -> None:
+    def fail(self, item: WorkItem, failure: CallFailure, http_status: int | None = None) -> None:
         """Give up on the row. The next run tries it again, unless the failure is permanent."""
-        is_permanent = failure.kind is FaultKind.ROW_FAILURE and failure.code != self._account_error_code
-        if item.planned.renews:
+        is_permanent = failure.kind is FailureKind.ROW_FAILURE and failure.code != self._account_error_code
+        if item.planned.has_answer:
             self._observer.warn(f"Row {item.id} keeps its answer, since renewing it failed as {failure.code}.")
         elif is_permanent or not item.retries.has_permanent_failure:
             verdict = self._write_verdict(item, failure, is_permanent=is_permanent)
@@ -89,17 +89,17 @@ class OutcomeTracker:
         if not self.job_has_answers and self._failures_by_code[failure.code] >= MAX_FAILURES_BEFORE_FIRST_ANSWER:
             self._stop_controller.request_stop(stops.for_all_failing("Every row so far", failure))
 
-    def _write_verdict(self, item: WorkItem, failure: Fault, *, is_permanent: bool) -> Verdict:
+    def _write_verdict(self, item: WorkItem, failure: CallFailure, *, is_permanent: bool) -> Verdict:
         attempt_number = item.latest_attempt or self._cost_tracker.latest_attempt
         verdict = Verdict(
             attempt_number, GAVE_UP, self._run.number, self._run.preview_run, failure.code, failure.message
         )
         if is_permanent:
-            verdict.rules = self._rules.behind(failure.code, item.max_tokens)
-        self._writer.judged(item.failure_scope, item.planned.request, verdict)
+            verdict.rules = self._rules.failure_fingerprint(failure.code, item.max_tokens)
+        self._writer.add_verdict(item.failure_scope, item.planned.request, verdict)
         return verdict
 
-    def _count_refusal(self, item: WorkItem, verdict: Verdict, failure: Fault) -> None:
+    def _count_refusal(self, item: WorkItem, verdict: Verdict, failure: CallFailure) -> None:
         """Stop the run after too many identical refusals, which are more likely about the account than the rows."""
         if self._refusals and self._refusals[-1].verdict.code != verdict.code:
             self._refusals.clear()
@@ -109,6 +109,6 @@ class OutcomeTracker:
         for refusal in self._refusals:
             # A verdict that names no rules is not permanent, so the next run sends these rows again.
             transient = structs.replace(refusal.verdict, rules="")
-            self._writer.judged(refusal.item.failure_scope, refusal.item.planned.request, transient)
+            self._writer.add_verdict(refusal.item.failure_scope, refusal.item.planned.request, transient)
         self._account_error_code = failure.code
         self._stop_controller.request_stop(stops.for_all_failing(f"{MAX_CONSECUTIVE_REFUSALS} rows in a row", failure))

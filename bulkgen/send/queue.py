@@ -8,11 +8,11 @@ from collections.abc import Callable, Coroutine, Iterator
 from itertools import count
 from typing import Any
 
-from bulkgen.prompts.request import with_fields
+from bulkgen.prompts.request import replace_chat_fields
 from bulkgen.records import Attempt, BatchLine, Conversation, Json, decode_request
 from bulkgen.send.work_item import NO_PAYLOAD, WorkItem
 from bulkgen.state.journal import Journal
-from bulkgen.state.plan_table import Queue, Queued
+from bulkgen.state.plan_table import PlanQueue, QueuedRow
 from bulkgen.state.temp_tables import DiskQueue
 
 # A time that has always passed, for a row that may be sent again at once.
@@ -35,7 +35,7 @@ class SendQueue:
         # A batch can return any number of rows at once, so these two queues are kept on disk.
         self._next_batch = DiskQueue[WorkItem](journal, "next_batch")
         self._live_fallback = DiskQueue[WorkItem](journal, "live_fallback")
-        self._new_rows = Queue(journal)
+        self._new_rows = PlanQueue(journal)
         # A heap of the rows that were put back, ordered by when they may be sent and then by when they were added.
         self._delayed: list[tuple[float, int, WorkItem]] = []
         self._sequence = count()
@@ -124,7 +124,7 @@ class SendQueue:
 
     def item_for_line(self, line: BatchLine) -> WorkItem | None:
         """Return the row as it was when this batch line was written, or None if no row of this run waits for it."""
-        queued = self._new_rows.row_for(line)
+        queued = self._new_rows.find_waiting_row(line)
         if queued is None:
             return None
         item = self._load_item(queued)
@@ -134,40 +134,42 @@ class SendQueue:
         item.is_private = line.is_private
         item.is_batched = True
         item.due_from = line.due_from
-        item.retries.failures_before_streak = line.faults
+        item.retries.failures_before_streak = line.failures
         return item
 
-    def _load_item(self, queued: Queued) -> WorkItem:
+    def _load_item(self, queued: QueuedRow) -> WorkItem:
         """Build the work item for a planned row, including any progress that earlier runs made with it."""
         planned = queued.planned
         request = decode_request(self._journal.decompress(queued.body))
-        item = WorkItem(planned, queued.id, request, queued.max_tokens, queued.data)
+        item = WorkItem(planned, queued.id, request, queued.max_tokens, queued.pickled_row)
         item.is_private = bool(planned.is_private)
         item.is_batched = self._use_batches
         retries = item.retries
         retries.failed_in_earlier_run = bool(planned.has_failed)
 
         if self._overrides:
-            item.request = with_fields(request, self._overrides)
-            retries.has_permanent_failure = bool(planned.failure_stands) and item.request != request
+            item.request = replace_chat_fields(request, self._overrides)
+            retries.has_permanent_failure = bool(planned.is_failure_permanent) and item.request != request
 
         if planned.last_attempt:
             earlier = self._journal.attempt(planned.last_attempt)
             retries.earlier_error_code = earlier.error_code
             retries.failed_in_earlier_run |= _may_have_failed(earlier)
-            starts_again = planned.has_failed or planned.renews
-            if not starts_again and (planned.resume or earlier.error_code):
+            starts_again = planned.has_failed or planned.has_answer
+            if not starts_again and (planned.resume_from or earlier.error_code):
                 item.due_from = earlier.due_from  # The row is still in progress, so its time keeps running.
 
-        if planned.resume:
-            reply = self._journal.attempt(planned.resume)
-            if reply.conversation and planned.repairs_afresh:
+        if planned.resume_from:
+            reply = self._journal.attempt(planned.resume_from)
+            if reply.conversation and planned.resets_repairs:
                 reply.conversation.repairs = 0
             item.unprocessed_reply = reply
-        elif planned.vetoed:
-            rejected_text = self._journal.attempt(planned.vetoed).text
+        elif planned.rejected_attempt:
+            rejected_text = self._journal.attempt(planned.rejected_attempt).text
             if rejected_text:
-                item.conversation = _conversation_after_rejection(rejected_text, self._journal.note_on(planned.vetoed))
+                item.conversation = _conversation_after_rejection(
+                    rejected_text, self._journal.rejection_note(planned.rejected_attempt)
+                )
         return item
 
 
@@ -233,6 +235,6 @@ def _may_have_failed(attempt: Attempt) -> bool:
 
     A record that was restored from an output does not say how its attempts ended, so it is counted as a failure.
     """
-    if attempt.sums_earlier or (attempt.http_status or 0) >= 500:
+    if attempt.includes_earlier_usage or (attempt.http_status or 0) >= 500:
         return True
     return attempt.error_code in ("timeout", "stream_error", "bad_response", "empty")

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from bulkgen.config.settings import INITIAL_CONCURRENCY, RetryConfig
 from bulkgen.providers.batch_api import CANCELLED, EXPIRED
-from bulkgen.providers.reply import Fault, FaultKind, Reply
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Attempt, SentBatch
 from bulkgen.runtime import Clock, Observer, Stop
 from bulkgen.send import stops
 from bulkgen.send.endpoints import Endpoint, EndpointPool
-from bulkgen.send.health import LARGEST_EXPONENT, backoff_s
+from bulkgen.send.health import MAX_EXPONENT, backoff_s
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.stops import StopController
@@ -64,7 +64,7 @@ class RetryPolicy:
         self._observer = observer
         # Both of these are looked up by the endpoint's index.
         self.ambiguous_errors = [AmbiguousErrors(outcomes) for _ in endpoint_pool.endpoints]
-        self._last_failures: dict[int, Fault] = {}
+        self._last_failures: dict[int, CallFailure] = {}
         # These describe the batch whose results are being collected.
         self._batch_has_answers = False
         self._batch_is_small = False
@@ -72,16 +72,16 @@ class RetryPolicy:
     def handle_failure(
         self, item: WorkItem, attempt: Attempt, reply: Reply, endpoint: Endpoint, sent_at: float
     ) -> None:
-        failure = reply.fault
+        failure = reply.failure
         assert failure
         if item.is_batched:
             self._handle_batch_failure(item, failure, reply.http_status, endpoint)
-        elif failure.may_be_the_row:
+        elif failure.is_ambiguous:
             self.ambiguous_errors[endpoint.index].add(item, failure, self._clock.monotonic())
-        elif failure.kind is FaultKind.JOB_FAILURE:
+        elif failure.kind is FailureKind.JOB_FAILURE:
             self.fail_over(endpoint, stops.for_job_failure(failure, endpoint.profile), item)
-        elif failure.kind is FaultKind.ROW_FAILURE:
-            endpoint.health.answered()
+        elif failure.kind is FailureKind.ROW_FAILURE:
+            endpoint.health.on_success()
             self._outcomes.fail(item, failure, reply.http_status)
         else:
             self._schedule_retry(item, attempt, reply, endpoint, sent_at)
@@ -91,7 +91,7 @@ class RetryPolicy:
         if not item.retries.is_retry_refused and item.retries.attempts_used < self._config.attempts:
             return False
         last_endpoint = self._endpoint_pool.endpoints[item.routing.avoided_endpoint or 0]
-        return not last_endpoint.health.down
+        return not last_endpoint.health.is_down
 
     def fail_over(self, endpoint: Endpoint, stop: Stop, *items: WorkItem) -> None:
         """Retire the endpoint and queue these rows for the others. Batches use only one endpoint, so they stop."""
@@ -121,11 +121,11 @@ class RetryPolicy:
 
         A row that is out of attempts is put back too. The scheduler fails it if it is still exhausted when it is taken.
         """
-        failure = reply.fault
+        failure = reply.failure
         assert failure
         now = self._clock.monotonic()
         retry_after_s = reply.retry_after_s or 0.0
-        is_throttle = failure.kind is FaultKind.THROTTLE
+        is_throttle = failure.kind is FailureKind.THROTTLE
         is_lost_worker = failure.code == "interrupted" and attempt.http_status is None
         has_failed_over = item.routing.avoided_endpoint is not None
         item.routing.avoided_endpoint = endpoint.index
@@ -133,26 +133,26 @@ class RetryPolicy:
 
         retries = item.retries
         if is_throttle:
-            endpoint.health.throttled(now)
+            endpoint.health.on_throttle(now)
             retries.throttles += 1
-            delay_s = min(MAX_THROTTLE_DELAY_S, BASE_THROTTLE_DELAY_S * 2 ** min(retries.throttles, LARGEST_EXPONENT))
+            delay_s = min(MAX_THROTTLE_DELAY_S, BASE_THROTTLE_DELAY_S * 2 ** min(retries.throttles, MAX_EXPONENT))
         elif is_lost_worker and retries.lost_workers < MAX_LOST_WORKERS:
             retries.lost_workers += 1
             delay_s = 0.0
         else:
             self._count_failure(item, failure, endpoint, now, sent_at)
             # A refusal to retry ends only this row. It takes many rows to show an outage.
-            is_refused = failure.ends_tries or retry_after_s > self._config.patience
+            is_refused = failure.forbids_retry or retry_after_s > self._config.patience
             retries.is_retry_refused = is_refused and not self._endpoint_pool.has_alternative(item, endpoint)
             delay_s = backoff_s(max(1, retries.attempts_used))
             if self.is_exhausted(item) and endpoint.health.streak.rows > 1 and self._endpoint_pool.has_standby(item):
                 # Too few rows have failed to prove an outage, but none should be given up before a standby is tried.
-                endpoint.health.rest(now)
+                endpoint.health.set_down(now)
             if self.is_exhausted(item):
                 delay_s = FINAL_FAILURE_DELAY_S
                 retry_after_s = 0.0
 
-        affects_endpoint = is_throttle or endpoint.health.down
+        affects_endpoint = is_throttle or endpoint.health.is_down
         if retry_after_s > self._config.patience:
             if affects_endpoint:
                 self._retire_for_long_wait(endpoint, failure, retry_after_s)
@@ -169,45 +169,47 @@ class RetryPolicy:
 
         next_action = "out of attempts" if is_exhausted else f"trying again in {delay_s:.1f} s"
         request_id = attempt.request_id or "none"
-        self._observer.retrying(f"Row {item.id}: {failure.code}, request id {request_id}; {next_action}.")
+        self._observer.on_retry(f"Row {item.id}: {failure.code}, request id {request_id}; {next_action}.")
 
-    def _count_failure(self, item: WorkItem, failure: Fault, endpoint: Endpoint, now: float, sent_at: float) -> None:
+    def _count_failure(
+        self, item: WorkItem, failure: CallFailure, endpoint: Endpoint, now: float, sent_at: float
+    ) -> None:
         """Count a transient failure against the row's attempts and the endpoint's health."""
         retries = item.retries
         routing = item.routing
         is_first_failure = endpoint.index not in routing.failed_endpoints and not retries.failed_in_earlier_run
         # Empty answers to a job that has never had a good one point to the job, and not to an outage.
         suggests_outage = is_first_failure and (failure.code != "empty" or self._outcomes.job_has_answers)
-        was_reached = failure.kind is not FaultKind.UNREACHABLE
+        was_reached = failure.kind is not FailureKind.UNREACHABLE
         routing.failed_endpoints += (endpoint.index,)
-        endpoint.health.faulted(now, sent_at, reached=was_reached, new_row=suggests_outage)
+        endpoint.health.on_failure(now, sent_at, reached=was_reached, new_row=suggests_outage)
         retries.record_failure(failure, endpoint.health.streak)
 
         max_failures_while_pinned = min(FAILURES_BEFORE_FAILOVER, self._config.attempts - 1)
         if retries.failed_in_earlier_run or retries.attempts_used >= max_failures_while_pinned:
             routing.pinned_endpoint = None
 
-    def _retire_for_long_wait(self, endpoint: Endpoint, failure: Fault, retry_after_s: float) -> None:
-        reason = "quota" if failure.kind is FaultKind.THROTTLE else "outage"
-        explained = Fault(
+    def _retire_for_long_wait(self, endpoint: Endpoint, failure: CallFailure, retry_after_s: float) -> None:
+        reason = "quota" if failure.kind is FailureKind.THROTTLE else "outage"
+        explained = CallFailure(
             failure.kind, failure.code, f"It asks for a wait of {retry_after_s:,.0f} s. {failure.message}"
         )
         self._endpoint_pool.retire(endpoint, stops.for_failure(reason, explained, endpoint.profile))
 
     def _handle_batch_failure(
-        self, item: WorkItem, failure: Fault, http_status: int | None, endpoint: Endpoint
+        self, item: WorkItem, failure: CallFailure, http_status: int | None, endpoint: Endpoint
     ) -> None:
         failure = resolve_batch_failure(failure, batch_has_answers=self._batch_has_answers)
         if _is_ambiguous(failure) and self._batch_is_small and self._outcomes.job_has_answers:
             # A small batch proves nothing either way, so the next run tries the row again.
-            self._outcomes.fail(item, _with_kind(failure, FaultKind.TRANSIENT))
-        elif failure.kind is FaultKind.JOB_FAILURE:
+            self._outcomes.fail(item, _with_kind(failure, FailureKind.TRANSIENT))
+        elif failure.kind is FailureKind.JOB_FAILURE:
             self._stop_controller.request_stop(stops.for_job_failure(failure, endpoint.profile))
-        elif failure.kind is FaultKind.ROW_FAILURE:
+        elif failure.kind is FailureKind.ROW_FAILURE:
             # A batch returns its failed lines together, so they are not consecutive refusals if others were answered.
             self._outcomes.fail(item, failure, None if self._batch_has_answers else http_status)
         else:
-            if failure.kind is not FaultKind.THROTTLE and failure not in (EXPIRED, CANCELLED):
+            if failure.kind is not FailureKind.THROTTLE and failure not in (EXPIRED, CANCELLED):
                 item.retries.failures_before_streak += 1
             if item.retries.attempts_used >= self._config.attempts:
                 self._outcomes.fail(item, failure)
@@ -217,7 +219,7 @@ class RetryPolicy:
 
 class RefusedRow(NamedTuple):
     item: WorkItem
-    failure: Fault
+    failure: CallFailure
     refused_at: float
 
 
@@ -251,10 +253,10 @@ class AmbiguousErrors:
             return True
         return not in_flight and self._probes_sent < MAX_PROBES
 
-    def add(self, item: WorkItem, failure: Fault, now: float) -> None:
+    def add(self, item: WorkItem, failure: CallFailure, now: float) -> None:
         if item.planned.has_failed and item.retries.earlier_error_code == failure.code:
             # An earlier run has already found that this error belongs to the row.
-            self._outcomes.fail(item, _with_kind(failure, FaultKind.ROW_FAILURE))
+            self._outcomes.fail(item, _with_kind(failure, FailureKind.ROW_FAILURE))
         else:
             self._refused.append(RefusedRow(item, failure, now))
 
@@ -268,7 +270,7 @@ class AmbiguousErrors:
         while self._refused and self._refused[0].refused_at <= sent_at:
             refused = self._refused.pop(0)
             self._probes_sent = 0
-            self._outcomes.fail(refused.item, _with_kind(refused.failure, FaultKind.ROW_FAILURE))
+            self._outcomes.fail(refused.item, _with_kind(refused.failure, FailureKind.ROW_FAILURE))
 
     def resolve(self) -> list[RefusedRow]:
         """Decide about the waiting rows when no other row can be tried.
@@ -283,25 +285,25 @@ class AmbiguousErrors:
         later_row_was_answered = self._latest_answered_attempt > first.item.latest_attempt
         is_isolated = len(refused_rows) < MAX_AMBIGUOUS_ERRORS or later_row_was_answered
         endpoint_works = self._latest_answered_attempt and is_isolated and not self._probes_sent
-        if not endpoint_works or first.failure.stop == "credit":
+        if not endpoint_works or first.failure.stop_reason == "credit":
             return refused_rows
         for refused in refused_rows:
             # The row is the likely cause, but that is not proved, so the next run tries it again.
-            self._outcomes.fail(refused.item, _with_kind(refused.failure, FaultKind.TRANSIENT))
+            self._outcomes.fail(refused.item, _with_kind(refused.failure, FailureKind.TRANSIENT))
         return []
 
 
-def resolve_batch_failure(failure: Fault, *, batch_has_answers: bool) -> Fault:
+def resolve_batch_failure(failure: CallFailure, *, batch_has_answers: bool) -> CallFailure:
     """Turn an ambiguous error into a row failure if other lines of the same batch were answered."""
     if batch_has_answers and _is_ambiguous(failure):
-        return _with_kind(failure, FaultKind.ROW_FAILURE)
+        return _with_kind(failure, FailureKind.ROW_FAILURE)
     return failure
 
 
-def _is_ambiguous(failure: Fault) -> bool:
+def _is_ambiguous(failure: CallFailure) -> bool:
     """Return whether a batch line's error may be about the row. Credit can run out partway through a batch."""
-    return failure.may_be_the_row and failure.stop != "credit"
+    return failure.is_ambiguous and failure.stop_reason != "credit"
 
 
-def _with_kind(failure: Fault, kind: FaultKind) -> Fault:
-    return Fault(kind, failure.code, failure.message)
+def _with_kind(failure: CallFailure, kind: FailureKind) -> CallFailure:
+    return CallFailure(kind, failure.code, failure.message)

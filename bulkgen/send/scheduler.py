@@ -29,14 +29,14 @@ from bulkgen.send.endpoints import Endpoint, EndpointPool, LearnedLimitsStore, c
 from bulkgen.send.handler import ReplyHandler
 from bulkgen.send.outcomes import MAX_FAILURES_BEFORE_FIRST_ANSWER, OutcomeTracker
 from bulkgen.send.queue import SendQueue, TaskQueue
-from bulkgen.send.rate_limit.rate import Departure
+from bulkgen.send.rate_limit.rate import SentRequest
 from bulkgen.send.retries import RetryPolicy
 from bulkgen.send.stops import TICK_S, SendResult, StopController
 from bulkgen.send.work_item import RequestEncoder, WorkItem, invalid_input
 from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, Worker, raise_open_file_limit
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
-from bulkgen.state.writer import JournalWriter, close_openings
+from bulkgen.state.writer import JournalWriter, finish_interrupted_attempts
 
 # To bound memory, no new row is started while this many rows are waiting to be sent again, are running tools or
 # validators, or are blocked on particular endpoints.
@@ -78,7 +78,7 @@ class _CompletedCall(Struct, gc=False):
     item: WorkItem
     endpoint: Endpoint
     started: Attempt
-    permit: Departure
+    permit: SentRequest
     reply: Reply
     received_at: float
 
@@ -111,7 +111,7 @@ class Scheduler:
 
         self._is_preview = run.command == "preview"
         self._submits_batches = config.batches.batch and not self._is_preview
-        self._has_batches = not self._is_preview and (config.batches.batch or bool(BatchStore(journal).open()))
+        self._has_batches = not self._is_preview and (config.batches.batch or bool(BatchStore(journal).open_batches()))
         self._rows_may_have_stopped_last_run = _last_stop_reason(journal) in stops.REASONS_ROWS_CAN_CAUSE
 
         self._progress = Progress(row_count)
@@ -120,7 +120,7 @@ class Scheduler:
             grace_s=config.stopping.grace,
             patience_s=config.retries.patience,
             find_blocker=lambda: checkpointer.blocker() or worker.blocker(),
-            check_journal=journal.require_in_place,
+            check_journal=journal.require_file_present,
         )
         self._writer = JournalWriter(journal, job.request_template.name)
         self._tasks = TaskQueue(self._stop_controller.abort)
@@ -186,7 +186,7 @@ class Scheduler:
                     await self._run_batches()
                 else:
                     await self._run_live()
-        close_openings(self._journal)
+        finish_interrupted_attempts(self._journal)
         stop = self._final_stop()
         if self._run.command == "run" and not self._submits_batches:
             self._limits_store.save(self._endpoint_pool.endpoints)
@@ -198,7 +198,7 @@ class Scheduler:
         pool = self._endpoint_pool
         wall_time = self._clock.wall()
         for endpoint in pool.endpoints:
-            if endpoint.health.down and not endpoint.limiter.in_flight:
+            if endpoint.health.is_down and not endpoint.limiter.in_flight:
                 self._retry_policy.check_patience(endpoint, now)
 
         wait_s = math.inf
@@ -343,7 +343,7 @@ class Scheduler:
         if pool.has_several:
             return pool.are_all_down or any(errors.needs_probe for errors in ambiguous_errors)
         # This is the same test without the generators, since it runs for every row.
-        return pool.endpoints[0].health.down or ambiguous_errors[0].needs_probe
+        return pool.endpoints[0].health.is_down or ambiguous_errors[0].needs_probe
 
     def _max_delayed_rows(self) -> int:
         if self._handler.processing >= MAX_PROCESSING_ROWS:
@@ -422,7 +422,7 @@ class Scheduler:
         assert budget
         self._held_by = "the budget"
         if budget.covers(reservation, wall_time):
-            return budget.lets_join(reservation, len(self._in_flight), wall_time)
+            return budget.allows_concurrent(reservation, len(self._in_flight), wall_time)
         over_budget.append(reservation)
         return False
 
@@ -452,7 +452,7 @@ class Scheduler:
         self._in_flight[started.number] = started
         self._tasks.add(self._send(item, endpoint, started, permit))
 
-    async def _send(self, item: WorkItem, endpoint: Endpoint, started: Attempt, permit: Departure) -> None:
+    async def _send(self, item: WorkItem, endpoint: Endpoint, started: Attempt, permit: SentRequest) -> None:
         reply = await self._worker.send(endpoint.index, item.payload.body)
         self._completed.append(_CompletedCall(item, endpoint, started, permit, reply, self._clock.monotonic()))
 
@@ -466,9 +466,9 @@ class Scheduler:
             del self._in_flight[call.started.number]
             body_bytes = len(call.item.payload.body)  # The handler drops the body if it puts the row back.
             estimated_tokens = call.started.usage.total_tokens or 0
-            attempt = self._handler.handle(call.item, call.started, call.reply, call.endpoint, call.permit.at)
+            attempt = self._handler.handle(call.item, call.started, call.reply, call.endpoint, call.permit.sent_at)
             used_tokens = attempt.usage.total_tokens or 0
-            if not used_tokens and not call.reply.fault:
+            if not used_tokens and not call.reply.failure:
                 used_tokens = estimated_tokens
             call.endpoint.release(call.received_at, call.permit, call.reply, body_bytes, used_tokens - estimated_tokens)
 
@@ -495,15 +495,15 @@ class Scheduler:
         endpoints = self._endpoint_pool.endpoints
         progress.cost_usd = totals.cost_usd
         progress.tokens = totals.tokens
-        progress.unpriced = totals.unpriced
+        progress.unpriced_requests = totals.unpriced
         progress.in_flight = len(self._in_flight)
-        progress.held_by = self._stop_controller.blocked_by or self._held_by
-        progress.found_per_second = endpoints[0].limiter.learned_limits.per_second
+        progress.bottleneck = self._stop_controller.blocked_by or self._held_by
+        progress.learned_per_second = endpoints[0].limiter.learned_limits.per_second
         progress.endpoints = {
             endpoint.config.name: endpoint.describe_state() for endpoint in endpoints if endpoint.config.name
         }
-        self._held_by_counts[progress.held_by] += 1
-        self._observer.progress(progress)
+        self._held_by_counts[progress.bottleneck] += 1
+        self._observer.on_progress(progress)
 
     def _final_stop(self) -> Stop | None:
         """Return the stop to report. Raise RunError if rows are unfinished although nothing stopped the run."""
@@ -513,7 +513,7 @@ class Scheduler:
             if not all_done and not self._has_batches:
                 raise RunError("Work on some rows was cancelled, perhaps by a tool or the check. Run again to go on.")
             return None
-        if stop.reason in stops.REASONS_FOR_UNSENT_ROWS and all_done and not BatchStore(self._journal).open():
+        if stop.reason in stops.REASONS_FOR_UNSENT_ROWS and all_done and not BatchStore(self._journal).open_batches():
             return None
         return stop
 
@@ -524,7 +524,7 @@ class Scheduler:
             if endpoint.retired and endpoint.retired != stop:
                 self._observer.alert(f"Retired for this run. {endpoint.retired.message}")
         for endpoint in named:
-            if endpoint.health.down and not stop:
+            if endpoint.health.is_down and not stop:
                 self._observer.warn(f"Endpoint {endpoint.config.name} was not answering.")
 
     def _build_result(self, stop: Stop | None) -> SendResult:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from bulkgen.config.settings import CostConfig
 from bulkgen.errors import RunError, command_name
 from bulkgen.providers.profiles import Profile
-from bulkgen.providers.reply import Fault
+from bulkgen.providers.reply import CallFailure
 from bulkgen.records import SentBatch, UsageTotals
 from bulkgen.runtime import RunContext, Stop
 from bulkgen.send.budget import Budget
-from bulkgen.text import count_of, format_usd, shorten
+from bulkgen.text import format_count, format_usd, shorten
 
 # A waiting loop wakes at least this often, to check for a reason to stop and to report progress.
 TICK_S = 0.1
@@ -37,7 +37,7 @@ class SendResult(NamedTuple):
     totals: UsageTotals
     stop: Stop | None = None
     # The rate limits that the run learned, and what held it back for most of the time.
-    pace: dict[str, float | str | None] | None = None
+    rate_limits: dict[str, float | str | None] | None = None
     # The reason why each endpoint was retired, by the endpoint's name.
     retired: dict[str, str] | None = None
 
@@ -101,7 +101,7 @@ class StopController:
         if self.is_stopping and self._grace_ends_at is None:
             self._grace_ends_at = now + self._grace_s
             if self._context.interrupts.count and in_flight:
-                waiting = f"Waiting up to {self._grace_s:g} s for {count_of(in_flight, 'request')}"
+                waiting = f"Waiting up to {self._grace_s:g} s for {format_count(in_flight, 'request')}"
                 self._context.observer.warn(f"Stopping. {waiting}; stop again to give up.")
 
     def is_grace_over(self, now: float) -> bool:
@@ -130,7 +130,7 @@ class StopController:
             self.abort(error)
 
 
-def for_failure(reason: str, failure: Fault, profile: Profile) -> Stop:
+def for_failure(reason: str, failure: CallFailure, profile: Profile) -> Stop:
     """Return a stop with advice for this reason, followed by the provider's error."""
     if failure.code == "connection" and reason == "endpoint":
         return Stop(reason, shorten(failure.message, 400))
@@ -146,11 +146,11 @@ def for_failure(reason: str, failure: Fault, profile: Profile) -> Stop:
     return Stop(reason, f"{advice[reason]} ({failure.code}: {shorten(failure.message, 300)})")
 
 
-def for_job_failure(failure: Fault, profile: Profile) -> Stop:
-    return for_failure(failure.stop or "endpoint", failure, profile)
+def for_job_failure(failure: CallFailure, profile: Profile) -> Stop:
+    return for_failure(failure.stop_reason or "endpoint", failure, profile)
 
 
-def for_all_failing(which_rows: str, failure: Fault) -> Stop:
+def for_all_failing(which_rows: str, failure: CallFailure) -> Stop:
     advice = f"{which_rows} failed as {failure.code}. Fix the job or the account, and run again."
     return Stop("all_failing", f"{advice} ({shorten(failure.message, 300)})")
 
@@ -166,7 +166,7 @@ def for_billing_source(allowed: str, actual: str) -> Stop:
 
 def for_budget(config: CostConfig, budget: Budget, now: float) -> Stop:
     """Return the stop for a budget that cannot cover the next request."""
-    if budget.is_blind:
+    if budget.is_unenforceable:
         return Stop("budget", "Replies do not say what they cost, so no budget can be held. Add prices to the job.")
     usd, tokens = budget.spent(now)
     amounts = []
@@ -189,22 +189,22 @@ def for_open_batches(batches: list[SentBatch]) -> Stop:
     if not batches:
         return Stop("batch", "The provider's queue has no room for a batch yet. Run again later.")
     subject = "1 batch is" if len(batches) == 1 else f"{len(batches):,} batches are"
-    requests = count_of(sum(batch.requests for batch in batches), "request")
+    requests = format_count(sum(batch.requests for batch in batches), "request")
     message = f"{subject} open, with {requests}."
-    if any(batch.guesses for batch in batches):
+    if any(batch.candidate_ids for batch in batches):
         message += " One whose create was not answered cannot be cancelled."
     return Stop("batch", f"{message} Run again later, which collects what has ended.")
 
 
 def for_unknown_batch(batch: SentBatch, detail: str) -> Stop:
-    name = batch.id or f"of {count_of(batch.requests, 'request')}"
+    name = batch.id or f"of {format_count(batch.requests, 'request')}"
     problem = f"The provider does not know the batch {name}, or no longer has its results."
     advice = f"Run with the address and key that sent it, or give it up with `{command_name('cancel', forget=True)}`."
     return Stop("endpoint", f"{problem} {advice} ({shorten(detail, 200)})")
 
 
-def for_batch_failure(failure: Fault, profile: Profile) -> Stop:
+def for_batch_failure(failure: CallFailure, profile: Profile) -> Stop:
     """Return the stop for a refused call to the batch API, or for a batch that failed the provider's validation."""
-    if failure.stop and failure.stop != "endpoint":
-        return for_failure(failure.stop, failure, profile)
+    if failure.stop_reason and failure.stop_reason != "endpoint":
+        return for_failure(failure.stop_reason, failure, profile)
     return Stop("endpoint", f"The provider refused the batch. ({failure.code}: {shorten(failure.message, 400)})")

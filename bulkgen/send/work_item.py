@@ -7,12 +7,12 @@ from msgspec import Struct, field, structs
 
 from bulkgen.errors import RowError
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.prompts.request import measure
+from bulkgen.prompts.request import measure_body
 from bulkgen.providers.endpoints import EndpointConfig
-from bulkgen.providers.prices import likely_prompt_tokens
-from bulkgen.providers.reply import Fault, FaultKind
+from bulkgen.providers.prices import estimate_prompt_tokens
+from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import ALL_ROWS, Attempt, Conversation, Request
-from bulkgen.send.health import Streak
+from bulkgen.send.health import FailureStreak
 from bulkgen.state.plan_table import PlannedRow
 from bulkgen.text import encode_json
 
@@ -30,9 +30,9 @@ class RetryState(Struct, gc=False):
     lost_workers: int = 0
     # The provider asked for no retry, or for a longer wait than the job's patience.
     is_retry_refused: bool = False
-    last_failure: Fault | None = None
+    last_failure: CallFailure | None = None
     # The endpoint's streak of failures that `last_failure` belongs to.
-    streak: Streak | None = None
+    streak: FailureStreak | None = None
     failures_before_streak: int = 0
     failures_in_streak: int = 0
 
@@ -43,7 +43,7 @@ class RetryState(Struct, gc=False):
             return self.failures_before_streak
         return self.failures_before_streak + self.failures_in_streak
 
-    def record_failure(self, failure: Fault, streak: Streak) -> None:
+    def record_failure(self, failure: CallFailure, streak: FailureStreak) -> None:
         if streak is not self.streak:
             self.failures_before_streak = self.attempts_used  # This must come first: it depends on the old streak.
             self.failures_in_streak = 0
@@ -138,36 +138,36 @@ class RequestEncoder:
         self._tpm = job.config.rate_limits.tpm
         self._images = job.images if job.config.prompts.images else None
 
-    def encode(self, item: WorkItem, endpoint: EndpointConfig, endpoint_index: int) -> Fault | None:
+    def encode(self, item: WorkItem, endpoint: EndpointConfig, endpoint_index: int) -> CallFailure | None:
         """Set the item's payload. Return a failure if the row cannot be sent."""
         request = item.request
         if endpoint.model:
             request = structs.replace(request, model=endpoint.model)
         if self._images:
             try:
-                request = structs.replace(request, messages=self._images.inlined(request.messages))
+                request = structs.replace(request, messages=self._images.inline_files(request.messages))
             except RowError as error:
                 return invalid_input(f"Row {item.id}: {error}.")
 
         later_messages = item.conversation.messages if item.conversation else []
-        fields = self._job.body_of(request, later_messages, endpoint.profile)
+        fields = self._job.build_body(request, later_messages, endpoint.profile)
         if item.is_batched:
             del fields["stream"]
         body = encode_json(fields)
         # Searching the bytes is much quicker than walking the messages, and most requests have no image.
-        text_bytes, images = measure(fields) if b'"image' in body else (len(body), 0)
+        text_bytes, images = measure_body(fields) if b'"image' in body else (len(body), 0)
         item.payload = Payload(body, endpoint_index, request.model, text_bytes, images)
 
         if self._tpm and not item.is_batched:
-            tokens = likely_prompt_tokens(text_bytes, images)
+            tokens = estimate_prompt_tokens(text_bytes, images)
             if tokens > self._tpm:
                 return invalid_input(f"Its prompt is about {tokens:,} tokens, more than tpm allows.")
         return None
 
 
-def invalid_input(message: str) -> Fault:
+def invalid_input(message: str) -> CallFailure:
     """Return the failure for a row that cannot be sent.
 
     It is transient, because nothing was paid for and the cause may be fixed before the next run.
     """
-    return Fault(FaultKind.TRANSIENT, "invalid_input", message)
+    return CallFailure(FailureKind.TRANSIENT, "invalid_input", message)

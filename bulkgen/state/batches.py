@@ -27,7 +27,7 @@ PAGE_LINES = 500
 _decode_line = msgspec.json.Decoder(BatchLine).decode
 
 
-class Move(Enum):
+class BatchAction(Enum):
     """What to do next with an open batch."""
 
     WAIT = auto()
@@ -35,14 +35,14 @@ class Move(Enum):
     COLLECT = auto()
 
 
-def next_move(*, has_ended: bool, is_cancelling: bool, is_unwanted: bool) -> Move:
+def choose_batch_action(*, has_ended: bool, is_cancelling: bool, is_unwanted: bool) -> BatchAction:
     """Decide what to do with an open batch.
 
     The reply to a cancel call proves nothing, so the call is repeated until the batch's status shows it.
     """
     if has_ended:
-        return Move.COLLECT
-    return Move.CANCEL if is_unwanted and not is_cancelling else Move.WAIT
+        return BatchAction.COLLECT
+    return BatchAction.CANCEL if is_unwanted and not is_cancelling else BatchAction.WAIT
 
 
 def is_due(due_from: float, due_s: float | None, now: float) -> bool:
@@ -61,7 +61,7 @@ class BatchStore:
         stored = self._db.execute("SELECT batch FROM batches ORDER BY rowid")
         return [msgspec.json.decode(batch, type=SentBatch) for (batch,) in stored]
 
-    def open(self) -> list[SentBatch]:
+    def open_batches(self) -> list[SentBatch]:
         """Return the batches that have not been collected."""
         return [batch for batch in self.all() if not batch.is_collected]
 
@@ -81,7 +81,7 @@ class BatchStore:
         If the provider may have files for it, the batch is kept as a collected one, so that they get deleted.
         """
         self.drop(batch.token)
-        if batch.leftovers or batch.may_have_strays:
+        if batch.cleanup_routes or batch.has_unconfirmed_upload:
             batch.is_collected = True
             self.save(batch)
 
@@ -93,8 +93,8 @@ class BatchStore:
                 line.request,
                 line.row,
                 line.is_private,
-                line.held_usd,
-                line.held_tokens,
+                line.reserved_usd,
+                line.reserved_tokens,
                 encode_json(line),
             )
             for line in lines
@@ -106,12 +106,12 @@ class BatchStore:
     def has_lines(self) -> bool:
         return bool(self._journal.scalar("SELECT 1 FROM batch_lines LIMIT 1"))
 
-    def held(self) -> tuple[float, int]:
+    def total_reserved(self) -> tuple[float, int]:
         """Return the dollars and tokens that are reserved for all lines."""
         usd, tokens = self._db.execute("SELECT total(held_usd), total(held_tokens) FROM batch_lines").fetchone()
         return usd, int(tokens)
 
-    def line(self, token: str, number: int) -> BatchLine | None:
+    def get_line(self, token: str, number: int) -> BatchLine | None:
         stored = self._journal.scalar("SELECT line FROM batch_lines WHERE token = ? AND number = ?", token, number)
         return _decode_line(stored) if stored else None
 
@@ -124,18 +124,18 @@ class BatchStore:
             yield lines
             last_number = lines[-1].number
 
-    def line_for(self, request: int, row: int) -> BatchLine | None:
+    def find_line(self, request: int, row: int) -> BatchLine | None:
         """Return a line that would answer the row, preferring a private one."""
         query = "SELECT line FROM batch_lines WHERE request = ? AND (row = ? OR NOT private) ORDER BY private DESC"
         stored = self._journal.scalar(query, request, row)
         return _decode_line(stored) if stored else None
 
-    def lines_of(self, row: int, request: int) -> list[BatchLine]:
+    def find_lines(self, row: int, request: int) -> list[BatchLine]:
         """Return all the lines that would answer the row."""
         query = "SELECT line FROM batch_lines WHERE request = ? AND (row = ? OR NOT private)"
         return [_decode_line(line) for (line,) in self._db.execute(query, (request, row))]
 
-    def lines_of_unlisted(self) -> Iterator[tuple[str, str, BatchLine]]:
+    def lines_for_removed_rows(self) -> Iterator[tuple[str, str, BatchLine]]:
         """Yield the row key, the request hash and the line, for each line whose row is no longer in the input."""
         query = """SELECT rows.key, requests.hash, line FROM batch_lines CROSS JOIN rows ON rows.number = row
             CROSS JOIN requests ON requests.number = request WHERE NOT position"""

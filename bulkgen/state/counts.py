@@ -24,13 +24,13 @@ class RowCounts:
     # The id and the message of the first row with each error code.
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
     # The number of rows that the next run would send if nothing changed, and how many of them an undo caused.
-    owed: int = 0
+    to_send: int = 0
     undone: int = 0
     # The number of rows that are both stale and dirty, by status.
     stale_by_status: Counter[str] = field(default_factory=Counter)
     # The highest max_tokens of a truncated row, and the number of the last truncated attempt.
-    cut_at_tokens: int = 0
-    cut_attempt: int = 0
+    truncated_max_tokens: int = 0
+    last_truncated_attempt: int = 0
 
 
 def count_rows(journal: Journal) -> RowCounts:
@@ -44,16 +44,16 @@ def count_rows(journal: Journal) -> RowCounts:
         if decision.stale:
             counts.stale += 1
             counts.stale_by_status[decision.status] += 1
-        if decision.send:
-            counts.owed += 1
+        if decision.should_send:
+            counts.to_send += 1
             counts.undone += decision.is_undone
         if failure := decision.failure:
             counts.errors[failure.code] += 1
             counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
-            link = row.own if failure.code == TRUNCATED.code else None
+            link = row.current_link if failure.code == TRUNCATED.code else None
             if link and link.attempts:
-                counts.cut_at_tokens = max(counts.cut_at_tokens, row.scanned.max_tokens)
-                counts.cut_attempt = max(counts.cut_attempt, link.attempts[-1].attempt)
+                counts.truncated_max_tokens = max(counts.truncated_max_tokens, row.scanned.max_tokens)
+                counts.last_truncated_attempt = max(counts.last_truncated_attempt, link.attempts[-1].attempt)
     return counts
 
 
@@ -63,7 +63,7 @@ def record_unwritten_answers(journal: Journal, now: float) -> None:
     The next command that writes the output will include them, and `undo` must know which run they came from.
     """
     job_state = journal.state()
-    if not job_state.has_unpublished_rows:
+    if not job_state.has_unwritten_rows:
         return
     committed_runs = [run for run in journal.runs() if run.command != "preview" and run.exit_code != JobError.exit_code]
     with journal.transaction():
@@ -74,5 +74,5 @@ def _find_dirty_answers(journal: Journal, rules: Rules) -> Iterator[tuple[int, i
     """Yield the row number and the attempt number for each dirty row that a model has answered."""
     for row in load_dirty_rows(journal):
         answer = decide(row, rules).answer
-        if answer and answer.summary.offers == ANSWER:
+        if answer and answer.summary.kind == ANSWER:
             yield row.number, answer.summary.attempt

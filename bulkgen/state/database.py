@@ -19,7 +19,7 @@ BUSY_TIMEOUT_S = 60
 CORRUPTION_ERRORS = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 # An upgrade calls this now and then with the fraction that is done. It can cancel the upgrade by raising.
-UpgradeWatch = Callable[[float], None]
+UpgradeProgressCallback = Callable[[float], None]
 
 
 def has_journal(path: Path) -> bool:
@@ -27,7 +27,7 @@ def has_journal(path: Path) -> bool:
 
 
 @contextmanager
-def open_to_write(path: Path, on_upgrade_progress: UpgradeWatch) -> Iterator[Journal]:
+def open_to_write(path: Path, on_upgrade_progress: UpgradeProgressCallback) -> Iterator[Journal]:
     """Open the journal, creating or upgrading it if necessary. The caller must hold the lock."""
     with _translate_errors(path), closing(_connect(path, "rwc")) as db:
         version = _read_format(db, path)
@@ -47,21 +47,21 @@ def open_to_write(path: Path, on_upgrade_progress: UpgradeWatch) -> Iterator[Jou
 
 
 @contextmanager
-def open_again(path: Path) -> Iterator[Journal]:
+def open_second_connection(path: Path) -> Iterator[Journal]:
     """Open a second connection to a journal that this process already has open for writing."""
     with _translate_errors(path), closing(_connect(path, "rw")) as db:
         yield Journal(db)
 
 
 @contextmanager
-def open_to_read(path: Path, on_upgrade_progress: UpgradeWatch) -> Iterator[Journal]:
+def open_to_read(path: Path, on_upgrade_progress: UpgradeProgressCallback) -> Iterator[Journal]:
     """Open the journal without changing it. A journal of an older format is read through an upgraded copy."""
     with _translate_errors(path), closing(_connect(path, _choose_read_mode(path))) as db:
         version = _read_format(db, path)
         if version == JOURNAL_FORMAT:
             yield Journal(db)
         elif version == 0:
-            with temporary() as journal:
+            with open_temporary() as journal:
                 yield journal
         else:
             with _upgraded_copy(db, version, on_upgrade_progress) as journal:
@@ -69,11 +69,11 @@ def open_to_read(path: Path, on_upgrade_progress: UpgradeWatch) -> Iterator[Jour
 
 
 @contextmanager
-def temporary(like: Journal | None = None) -> Iterator[Journal]:
+def open_temporary(source: Journal | None = None) -> Iterator[Journal]:
     """Open a journal that leaves no file behind. It is empty, or a copy of the given one."""
     with _translate_errors("in the temporary folder"), closing(_connect(None, "")) as db:
-        if like:
-            like.db.backup(db)
+        if source:
+            source.db.backup(db)
         else:
             _create_schema(db)
         yield Journal(db)
@@ -124,10 +124,10 @@ def _create_schema(db: sqlite3.Connection) -> None:
 
 
 @contextmanager
-def _upgraded_copy(old_db: sqlite3.Connection, version: int, on_progress: UpgradeWatch) -> Iterator[Journal]:
+def _upgraded_copy(old_db: sqlite3.Connection, version: int, on_progress: UpgradeProgressCallback) -> Iterator[Journal]:
     from bulkgen.state.migrations import MIGRATIONS  # Few commands ever need it.
 
-    with temporary() as journal:
+    with open_temporary() as journal:
         with Journal(old_db).snapshot(), journal.transaction():
             MIGRATIONS[version](old_db, journal, on_progress)
         yield journal

@@ -13,13 +13,13 @@ from bulkgen.records import (
     ANSWER,
     APPROVED,
     EDIT,
+    EDITOR_REJECTED,
     GAVE_UP,
     PASSED,
     REJECTED,
-    REQUIRED,
+    REVIEW_REQUIRED,
     SKIPPED,
     UNDONE,
-    VETOED,
     AttemptSummary,
     Rules,
     Verdict,
@@ -28,13 +28,13 @@ from bulkgen.state.history import (
     RequestLink,
     RowHistory,
     find_active_edit,
+    find_editor_rejection,
+    find_review_verdict,
     is_approved,
     is_reviewed,
     is_undone_since_last_run,
     is_withdrawn,
-    last_withdrawn,
-    latest_veto,
-    word_on,
+    last_withdrawn_attempt,
 )
 
 # A text that a row could use, with the link that it belongs to.
@@ -55,7 +55,7 @@ class Failure(Struct, gc=False):
 
     code: str
     message: str
-    # The result of `Rules.behind` when the row failed. If it is empty, the next run tries the row again.
+    # The result of `Rules.failure_fingerprint` when the row failed. If it is empty, the next run tries the row again.
     rules: str = ""
 
 
@@ -67,25 +67,25 @@ class Decision(Struct, gc=False):
     # The content is not an up-to-date answer to the row's current request.
     stale: bool = False
     # The next run should send a request for the row.
-    send: bool = False
+    should_send: bool = False
     failure: Failure | None = None
     # The number of an attempt that is already paid for, from which the row's conversation can continue.
-    resume: int = 0
+    resume_from: int = 0
     # The count of repairs starts again, because that attempt had none left under earlier rules, or needed none.
-    repairs_afresh: bool = False
+    resets_repairs: bool = False
     # A text that is waiting for an editor, and so is not the content yet.
-    held: Content | None = None
+    draft: Content | None = None
     # An editor has written the row's text, so nothing is sent for it.
     is_edited: bool = False
     # An editor's rejection that no new answer has followed yet.
-    veto: Verdict | None = None
+    rejection: Verdict | None = None
     # An undo withdrew the row's answer, and the guard has not yet allowed a run to replace it.
     is_undone: bool = False
 
     @property
     def answer(self) -> Content | None:
         """Return the row's latest text, which is the draft if there is one."""
-        return self.held or self.content
+        return self.draft or self.content
 
     @property
     def is_answered(self) -> bool:
@@ -97,7 +97,7 @@ class Decision(Struct, gc=False):
         return self.status in ("ok", "skipped")
 
     @property
-    def shows_the_model_s_answer(self) -> bool:
+    def has_model_answer(self) -> bool:
         return self.status == "ok" and not self.is_edited
 
 
@@ -109,21 +109,21 @@ def decide(row: RowHistory, rules: Rules) -> Decision:
     """
     if not row.links:
         return _decide_from_attempts(row, rules, None)
-    answer = first_passing(row, candidates(row, rules))
+    answer = find_first_valid(row, candidate_texts(row, rules))
     if is_reviewed(row):
         decision = _decide_with_reviews(row, rules, answer)
     else:
         decision = _decide_from_attempts(row, rules, answer)
-    if rules.review == REQUIRED and answer and not is_approved(answer.link, answer.summary):
-        decision.held = decision.held or answer
-        decision.content = last_approved(row, rules)
+    if rules.review == REVIEW_REQUIRED and answer and not is_approved(answer.link, answer.summary):
+        decision.draft = decision.draft or answer
+        decision.content = find_last_approved(row, rules)
         decision.stale = decision.content is not None
         if decision.status == "ok":
             decision.status = "waiting"
     return decision
 
 
-def candidates(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
+def candidate_texts(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
     """Yield the texts that the row could use, best first, whether or not they pass validation now."""
     if not is_reviewed(row):
         return _allowed_texts(row, rules)
@@ -132,23 +132,23 @@ def candidates(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
     return chain([edit] if edit else [], others)
 
 
-def first_passing(row: RowHistory, texts: Iterable[Candidate]) -> Content | None:
+def find_first_valid(row: RowHistory, texts: Iterable[Candidate]) -> Content | None:
     """Return the first of these texts that passes validation."""
     for link, summary in texts:
         if link.passes(summary):
-            return Content(link, summary, row.tidied_text(summary.attempt) if link.verdicts else "")
+            return Content(link, summary, row.corrected_text(summary.attempt) if link.verdicts else "")
     return None
 
 
-def last_approved(row: RowHistory, rules: Rules, besides: Content | None = None) -> Content | None:
+def find_last_approved(row: RowHistory, rules: Rules, excluding: Content | None = None) -> Content | None:
     """Return the best text that is approved and passes validation, optionally leaving one text out."""
-    left_out = besides.summary if besides else None
+    left_out = excluding.summary if excluding else None
     approved = (
         (link, summary)
-        for link, summary in candidates(row, rules)
+        for link, summary in candidate_texts(row, rules)
         if is_approved(link, summary) and summary is not left_out
     )
-    return first_passing(row, approved)
+    return find_first_valid(row, approved)
 
 
 def text_to_review(decision: Decision) -> Content | None:
@@ -156,29 +156,29 @@ def text_to_review(decision: Decision) -> Content | None:
     return decision.answer if decision.status == "waiting" or decision.is_edited else decision.content
 
 
-def review_of(decision: Decision) -> tuple[str | None, str | None]:
+def review_columns(decision: Decision) -> tuple[str | None, str | None]:
     """Return the values of the row's `review` and `review_note` columns."""
-    if decision.veto:
-        return "rejected", decision.veto.message or None
-    answer = decision.held if decision.status == "waiting" else decision.content
+    if decision.rejection:
+        return "rejected", decision.rejection.message or None
+    answer = decision.draft if decision.status == "waiting" else decision.content
     if answer is None:
         return None, None
-    verdict = word_on(answer.link, answer.summary.attempt)
-    if verdict is None or verdict.says != APPROVED:
+    verdict = find_review_verdict(answer.link, answer.summary.attempt)
+    if verdict is None or verdict.kind != APPROVED:
         return None, None
-    review = "edited" if answer.summary.offers == EDIT else "approved"
+    review = "edited" if answer.summary.kind == EDIT else "approved"
     return review, verdict.message or None
 
 
 def billed_link(row: RowHistory, decision: Decision) -> RequestLink | None:
     """Return the request whose usage the row reports: the one that answered it, or otherwise its current one."""
-    return decision.answer.link if decision.answer and decision.is_answered else row.own
+    return decision.answer.link if decision.answer and decision.is_answered else row.current_link
 
 
-def problem_with(content: Content) -> str:
+def validation_problem(content: Content) -> str:
     """Return the problem that validation found in a text, or "" if there is none."""
     verdict = content.link.validation_verdict(content.summary.attempt)
-    return verdict.message if verdict and verdict.says == REJECTED else ""
+    return verdict.message if verdict and verdict.kind == REJECTED else ""
 
 
 def _allowed_texts(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
@@ -187,13 +187,13 @@ def _allowed_texts(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
     Those for the current request come first, unless the row is excluded, in which case it keeps what it had. A reply
     to another request can be used only if it once passed validation.
     """
-    current = None if row.scanned.set_aside else row.own
+    current = None if row.scanned.exclusion else row.current_link
     links = row.links
     if current is not None and current is not links[0]:
         links = sorted(links, key=lambda link: link is not current)
     for link in links:
         for summary in reversed(link.texts):
-            is_allowed = summary.offers in (ANSWER, EDIT) and summary.preview_run <= link.run and rules.allow(summary)
+            is_allowed = summary.kind in (ANSWER, EDIT) and summary.preview_run <= link.run and rules.allows(summary)
             if is_allowed and (link is current or link.ever_passed(summary)):
                 yield link, summary
 
@@ -203,15 +203,15 @@ def _decide_from_attempts(
 ) -> Decision:
     """Decide a row without regard to review. `content` is its best text that passes validation."""
     scanned = row.scanned
-    current = row.own
+    current = row.current_link
     stale = content is not None and content.link is not current
-    if scanned.set_aside == SKIPPED:
+    if scanned.exclusion == SKIPPED:
         return Decision("skipped", content, stale)
-    if scanned.set_aside:
-        return Decision("failed", content, content is not None, failure=Failure(scanned.set_aside, scanned.problem))
+    if scanned.exclusion:
+        return Decision("failed", content, content is not None, failure=Failure(scanned.exclusion, scanned.problem))
     if content and not needs_new_answer and (not stale or content.link.hash in scanned.kept_hashes):
         return Decision("ok", content, stale)
-    decision = Decision("pending", content, stale, send=True)
+    decision = Decision("pending", content, stale, should_send=True)
     if current and (current.attempts or current.verdicts):
         _apply_earlier_attempts(decision, current, rules, scanned.max_tokens)
     return decision
@@ -221,20 +221,20 @@ def _decide_with_reviews(row: RowHistory, rules: Rules, answer: Content | None) 
     """Decide a row that has an edit or a review verdict."""
     if edit := find_active_edit(row):
         return _decide_with_edit(row, rules, Content(*edit), answer)
-    current = row.own
-    rejection = latest_veto(row, [current]) if current else None
+    current = row.current_link
+    rejection = find_editor_rejection(row, [current]) if current else None
     if rejection and answer and answer.link is current and answer.summary.attempt > rejection.attempt:
         rejection = None  # A newer answer has replaced the rejected one.
     decision = _decide_from_attempts(row, rules, answer, needs_new_answer=rejection is not None)
     if decision.status != "ok":
-        decision.veto = rejection or _find_rejection_after(row, answer)
-        decision.is_undone = bool(decision.send and current and is_undone_since_last_run(current))
+        decision.rejection = rejection or _find_rejection_after(row, answer)
+        decision.is_undone = bool(decision.should_send and current and is_undone_since_last_run(current))
     return decision
 
 
 def _find_rejection_after(row: RowHistory, answer: Content | None) -> Verdict | None:
     """Return an editor's latest rejection under any of the row's requests, if it is of a later text than `answer`."""
-    rejection = latest_veto(row, row.links)
+    rejection = find_editor_rejection(row, row.links)
     if rejection and (answer is None or answer.summary.attempt < rejection.attempt):
         return rejection
     return None
@@ -242,15 +242,17 @@ def _find_rejection_after(row: RowHistory, answer: Content | None) -> Verdict | 
 
 def _decide_with_edit(row: RowHistory, rules: Rules, edit: Content, answer: Content | None) -> Decision:
     """Decide a row whose text an editor has written. `answer` is its best text that passes validation."""
-    if row.scanned.set_aside:
+    if row.scanned.exclusion:
         decision = _decide_from_attempts(row, rules, answer)
     elif edit.link.passes(edit.summary):
-        decision = Decision("ok", edit, stale=edit.link is not row.own)
+        decision = Decision("ok", edit, stale=edit.link is not row.current_link)
     else:
-        decision = Decision("waiting", answer, stale=answer is not None, held=edit)
+        decision = Decision("waiting", answer, stale=answer is not None, draft=edit)
         if not rules.review:
             # Without review, nobody would notice a waiting row, so it is reported as a failure.
-            problem = f"The check turns down the editor's text, which `bulkgen review` lists. {problem_with(edit)}"
+            problem = (
+                f"The check turns down the editor's text, which `bulkgen review` lists. {validation_problem(edit)}"
+            )
             decision.status = "failed"
             decision.failure = Failure("invalid_output", problem)
     decision.is_edited = True
@@ -262,37 +264,39 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
 
     This sets whether the request has failed, whether it should be sent again, and where its conversation can resume.
     """
-    restart_after = last_withdrawn(link)
-    replies = [summary for summary in link.effective_attempts() if summary.offers and summary.attempt > restart_after]
+    restart_after = last_withdrawn_attempt(link)
+    replies = [summary for summary in link.effective_attempts() if summary.kind and summary.attempt > restart_after]
     latest = replies[-1] if replies else None
     gave_up = _find_give_up_verdict(link, replies)
     was_retried = bool(gave_up and latest and latest.attempt > gave_up.attempt)
     # In format 1 this rule is None, and the verdicts that were stored at the time apply.
     forbids_truncation = rules.allow_truncated is False
 
-    if latest and latest.cut_off and forbids_truncation and (was_retried or not gave_up):
-        decision.failure = Failure(TRUNCATED.code, TRUNCATED.message, rules.behind(TRUNCATED.code, latest.max_tokens))
+    if latest and latest.truncated and forbids_truncation and (was_retried or not gave_up):
+        decision.failure = Failure(
+            TRUNCATED.code, TRUNCATED.message, rules.failure_fingerprint(TRUNCATED.code, latest.max_tokens)
+        )
     elif gave_up:
         # A retry that was stopped halfway must be finished, so the failure before it is no longer permanent.
         decision.failure = Failure(gave_up.code, gave_up.message, "" if was_retried else gave_up.rules)
     if failure := decision.failure:
         decision.status = "failed"
-        decision.send = failure.rules != rules.behind(failure.code, max_tokens)
+        decision.should_send = failure.rules != rules.failure_fingerprint(failure.code, max_tokens)
 
-    last_allowed = next((reply for reply in reversed(replies) if rules.allow(reply)), None)
+    last_allowed = next((reply for reply in reversed(replies) if rules.allows(reply)), None)
     if last_allowed:
         ran_out_of_repairs = bool(gave_up and gave_up.code == "invalid_output" and not was_retried)
-        was_valid_answer = last_allowed.offers == ANSWER and link.ever_passed(last_allowed)
-        decision.resume = last_allowed.attempt
-        decision.repairs_afresh = ran_out_of_repairs or was_valid_answer
+        was_valid_answer = last_allowed.kind == ANSWER and link.ever_passed(last_allowed)
+        decision.resume_from = last_allowed.attempt
+        decision.resets_repairs = ran_out_of_repairs or was_valid_answer
 
 
 def _find_give_up_verdict(link: RequestLink, replies: list[AttemptSummary]) -> Verdict | None:
     """Return the latest GAVE_UP verdict on a request, unless the request has had a good answer since."""
     for verdict in reversed(link.effective_verdicts()):
-        if verdict.says in (PASSED, VETOED, UNDONE):
+        if verdict.kind in (PASSED, EDITOR_REJECTED, UNDONE):
             return None
-        if verdict.says == GAVE_UP:
-            later_answers = (reply for reply in replies if reply.attempt > verdict.attempt and reply.offers == ANSWER)
+        if verdict.kind == GAVE_UP:
+            later_answers = (reply for reply in replies if reply.attempt > verdict.attempt and reply.kind == ANSWER)
             return verdict if all(reply.needs_verdict or reply.disallowed for reply in later_answers) else None
     return None

@@ -8,7 +8,7 @@ from bulkgen.state.history import RequestLink
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import SUMMARY_COLUMNS
 from bulkgen.state.writer import mark_dirty
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 TEMP_TABLES = """
 CREATE TEMP TABLE shared_requests (hash TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID;
@@ -47,7 +47,7 @@ class SharedRequests:
         self._db = journal.db
         self._db.executescript(TEMP_TABLES)
 
-    def fill(self) -> None:
+    def choose_requests(self) -> None:
         """Choose the best stored request for the hash of each dirty row, or a new request number if there is none."""
         self._db.execute(
             """INSERT OR IGNORE INTO shared_requests
@@ -64,7 +64,7 @@ class SharedRequests:
             (self._journal.next_number("requests"),),
         )
 
-    def next_request(self) -> int:
+    def next_request_number(self) -> int:
         """Return the first request number that is neither in the journal nor chosen here."""
         last_chosen = self._journal.scalar("SELECT max(request) FROM shared_requests") or 0
         return max(self._journal.next_number("requests"), last_chosen + 1)
@@ -75,7 +75,7 @@ class SharedRequests:
             FROM json_each(?) wanted CROSS JOIN shared_requests ON hash = wanted.value
             LEFT JOIN attempts ON attempts.request = shared_requests.request AND NOT private"""
         links: dict[str, RequestLink] = {}
-        for request_hash, request, *summary in self._db.execute(attempts_query, (json_text(list(set(hashes))),)):
+        for request_hash, request, *summary in self._db.execute(attempts_query, (to_json_text(list(set(hashes))),)):
             link = links.setdefault(request_hash, RequestLink(request, request_hash, 0, "", [], []))
             if summary[0]:  # The attempt's number is NULL if the request has no attempts.
                 link.attempts.append(AttemptSummary(*summary))
@@ -86,15 +86,15 @@ class SharedRequests:
                 link.verdicts = list(starmap(Verdict, self._db.execute(verdicts_query, (link.request,))))
         return links
 
-    def is_taken(self, request: int) -> bool:
+    def is_queued(self, request: int) -> bool:
         """Return whether some row is already queued to send this request for all the rows that share it."""
         return bool(self._journal.scalar("SELECT 1 FROM queued_requests WHERE request = ?", request))
 
-    def take(self, request: int) -> None:
+    def mark_queued(self, request: int) -> None:
         self._db.execute("INSERT INTO queued_requests VALUES (?)", (request,))
 
 
-def repeats_among_queued(journal: Journal) -> int:
+def count_queued_duplicates(journal: Journal) -> int:
     """Return how many of the queued rows would not need a request of their own if equal requests were shared."""
     answered_hashes = f"""SELECT hash FROM requests JOIN attempts ON request = requests.number
         WHERE offers = {ANSWER} AND NOT disallowed"""

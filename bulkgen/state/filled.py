@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from bulkgen.io.cells import plain, printed, unescaped_cell
+from bulkgen.io.cells import format_value, normalize_value, unescape_formula
 from bulkgen.records import FilledCell, Json, Shape
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import mark_dirty
@@ -39,7 +39,7 @@ class FilledCells:
         self._has_changes = False
         self.has_any = bool(journal.scalar("SELECT 1 FROM filled LIMIT 1"))
 
-    def of_row(self, key: str) -> tuple[str, list[FilledCell]] | None:
+    def for_row(self, key: str) -> tuple[str, list[FilledCell]] | None:
         """Return the product and the filled cells of the row with this key."""
         result = self._db.execute("SELECT product, cells FROM filled WHERE key = ?", (key,)).fetchone()
         if result is None:
@@ -47,7 +47,7 @@ class FilledCells:
         product, cells = result
         return product, _decode_cells(cells)
 
-    def of_product(self, product: str) -> dict[str, list[FilledCell]]:
+    def for_product(self, product: str) -> dict[str, list[FilledCell]]:
         """Return a product's filled cells by row key, including the staged changes."""
         tables = ("filled", "staged_fills") if self._has_changes else ("filled",)
         return {
@@ -56,60 +56,60 @@ class FilledCells:
             for key, cells in self._db.execute(f"SELECT key, cells FROM {table} WHERE product = ?", (product,))
         }
 
-    def unmasked(self, row_id: str, inputs: Json) -> Json:
+    def original_inputs(self, row_id: str, inputs: Json) -> Json:
         """Return an output row's inputs as its prompt saw them. They may hold a text from any row of its product."""
         if not self.has_any:
             return inputs
         product = row_id.rsplit("/", self._id_suffix_count)[0]
-        return unmasked(inputs, 0, [cell for cells in self.of_product(product).values() for cell in cells])
+        return with_original_values(inputs, 0, [cell for cells in self.for_product(product).values() for cell in cells])
 
-    def change(self, key: str, product: str, cells: list[FilledCell]) -> None:
+    def stage(self, key: str, product: str, cells: list[FilledCell]) -> None:
         """Stage new records for a row."""
         if not self._has_changes:
             self._db.execute("CREATE TEMP TABLE staged_fills (product, key, cells, PRIMARY KEY (product, key))")
             self._has_changes = True
         self._db.execute("REPLACE INTO staged_fills VALUES (?, ?, ?)", (product, key, encode_json(cells)))
 
-    def adopt(self) -> bool:
+    def commit(self) -> bool:
         """Write the staged changes to the journal, and return whether there were any."""
         if self._has_changes:
             self._db.execute("REPLACE INTO filled SELECT key, product, cells FROM staged_fills")
             mark_dirty(self._journal, rows="SELECT number FROM staged_fills JOIN rows USING (key)")
         return self._has_changes
 
-    def keep(self, key: str, product: str, cells: list[FilledCell]) -> None:
+    def restore(self, key: str, product: str, cells: list[FilledCell]) -> None:
         """Write the records of a restored row straight to the journal, without staging them."""
         self._db.execute("REPLACE INTO filled VALUES (?, ?, ?)", (key, product, encode_json(cells)))
 
 
-def mark_of(value: Any) -> str:
+def hash_cell(value: Any) -> str:
     """Hash a cell's value, ignoring white space, the CSV formula escape and the spelling of HTML entities."""
-    text = PLAIN_ENTITY.sub(lambda entity: html.unescape(entity[0]), unescaped_cell(printed(value)))
+    text = PLAIN_ENTITY.sub(lambda entity: html.unescape(entity[0]), unescape_formula(format_value(value)))
     return blake2b("".join(text.split()).encode(errors="replace"), digest_size=6).hexdigest()
 
 
-def giver_of(cells: Iterable[FilledCell], column: str, index: int, value: Any) -> FilledCell | None:
+def find_filled_cell(cells: Iterable[FilledCell], column: str, index: int, value: Any) -> FilledCell | None:
     """Return the record that knows this value as a generated text, if there is one.
 
     The rows of a group may have moved or gained a member, so the record with the nearest index is chosen.
     """
-    value_hash = mark_of(value)
+    value_hash = hash_cell(value)
     matches = [cell for cell in cells if cell.column == column and value_hash in cell.text_hashes]
-    return min(matches, key=lambda cell: abs(cell.place - index), default=None)
+    return min(matches, key=lambda cell: abs(cell.index - index), default=None)
 
 
-def unmasked(row: Json, index: int, cells: list[FilledCell]) -> Json:
+def with_original_values(row: Json, index: int, cells: list[FilledCell]) -> Json:
     """Return an input row with each generated text replaced by the cell's original value."""
     originals = {}
     for column in {cell.column for cell in cells} & row.keys():
-        if match := giver_of(cells, column, index, row[column]):
+        if match := find_filled_cell(cells, column, index, row[column]):
             originals[column] = _find_original(match, row[column])
     return row | originals if originals else row
 
 
 def record_filled_text(cell: FilledCell, text: str, content: str) -> None:
     """Record that a text is being written into the cell, and which content of the row it was made from."""
-    text_hash = mark_of(text)
+    text_hash = hash_cell(text)
     if text_hash not in cell.text_hashes:
         # The first hash is always kept, because it belongs to the text that was last seen in the input.
         first, *later = [*cell.text_hashes, text_hash]
@@ -119,36 +119,36 @@ def record_filled_text(cell: FilledCell, text: str, content: str) -> None:
         for other_hash, original in cell.replaced.items()
         if other_hash != text_hash and other_hash in cell.text_hashes
     }
-    cell.content = mark_of(content)
-    cell.is_left_alone = False
+    cell.content_hash = hash_cell(content)
+    cell.is_overwritten = False
 
 
-def observe_among(cells: Iterable[FilledCell], cell: FilledCell, value: Any) -> None:
+def update_filled_cell(cells: Iterable[FilledCell], cell: FilledCell, value: Any) -> None:
     """Update a cell's record with the value that the input now has in it.
 
     `cells` are the records of the whole group, because the value may be a text that was written into another row.
     """
-    value_hash = mark_of(value)
-    match = giver_of(cells, cell.column, cell.place, value)
+    value_hash = hash_cell(value)
+    match = find_filled_cell(cells, cell.column, cell.index, value)
     if match and match is not cell:
         cell.text_hashes = [*cell.text_hashes, value_hash]
         cell.replaced = cell.replaced | {value_hash: _find_original(match, value)}
 
     if value_hash in cell.text_hashes:
         _set_original(cell, _find_original(cell, value))
-        cell.is_back = True
+        cell.holds_generated_text = True
         cell.ever_held_generated_text = True
-        cell.is_left_alone = False
+        cell.is_overwritten = False
         cell.text_hashes = [value_hash, *(other for other in cell.text_hashes if other != value_hash)]
-    elif cell.is_back or value_hash != mark_of(cell.original):
-        _set_original(cell, plain(value))
-        cell.is_back = False
-        cell.is_left_alone = cell.ever_held_generated_text
+    elif cell.holds_generated_text or value_hash != hash_cell(cell.original):
+        _set_original(cell, normalize_value(value))
+        cell.holds_generated_text = False
+        cell.is_overwritten = cell.ever_held_generated_text
 
 
 def _find_original(cell: FilledCell, generated_text: Any) -> Any:
     """Return the value that one of the cell's generated texts replaced."""
-    return cell.replaced.get(mark_of(generated_text), cell.original) if cell.replaced else cell.original
+    return cell.replaced.get(hash_cell(generated_text), cell.original) if cell.replaced else cell.original
 
 
 def _set_original(cell: FilledCell, original: Any) -> None:

@@ -12,21 +12,21 @@ from operator import attrgetter
 from msgspec import Struct
 
 from bulkgen.records import (
-    ALONE,
     APPROVED,
+    AUTO_APPROVED,
     EDIT,
+    EDITOR_REJECTED,
     PASSED,
     REJECTED,
-    STANDS,
+    THIS_ROW_ONLY,
     UNDONE,
-    VETOED,
     AttemptSummary,
     ScannedRow,
     Verdict,
 )
 
 # These are the kinds of review verdict. An editor's decision overrides an undo, whichever came first.
-REVIEW_PRIORITY = {STANDS: 0, UNDONE: 1, APPROVED: 2, VETOED: 2}
+REVIEW_PRIORITY = {AUTO_APPROVED: 0, UNDONE: 1, APPROVED: 2, EDITOR_REJECTED: 2}
 
 
 class RequestLink(Struct, gc=False):
@@ -45,7 +45,7 @@ class RequestLink(Struct, gc=False):
 
     def add(self, summary: AttemptSummary) -> None:
         """Append the next attempt or edit. Once a row has a private attempt, it ignores later shared ones."""
-        if summary.offers == EDIT:
+        if summary.kind == EDIT:
             self.edits += (summary,)
         elif summary.private or not (self.attempts and self.attempts[-1].private):
             self.attempts.append(summary)
@@ -56,7 +56,7 @@ class RequestLink(Struct, gc=False):
         return sorted((*self.attempts, *self.edits), key=attrgetter("attempt")) if self.edits else self.attempts
 
     @property
-    def has_unadopted_preview(self) -> bool:
+    def has_pending_preview(self) -> bool:
         """Return whether a preview has made an attempt since the last run that wanted the request."""
         return any(summary.preview_run > self.run for summary in self.attempts)
 
@@ -71,20 +71,20 @@ class RequestLink(Struct, gc=False):
     def validation_verdict(self, attempt: int) -> Verdict | None:
         """Return the latest verdict that the validators gave on an attempt."""
         for verdict in reversed(self.verdicts):
-            if verdict.attempt == attempt and verdict.says in (PASSED, REJECTED) and verdict.preview_run <= self.run:
+            if verdict.attempt == attempt and verdict.kind in (PASSED, REJECTED) and verdict.preview_run <= self.run:
                 return verdict
         return None
 
     def passes(self, summary: AttemptSummary) -> bool:
         """Return whether an attempt passed its latest validation, or never needed one."""
         verdict = self.validation_verdict(summary.attempt) if self.verdicts else None
-        return verdict.says == PASSED if verdict else not summary.needs_verdict
+        return verdict.kind == PASSED if verdict else not summary.needs_verdict
 
     def ever_passed(self, summary: AttemptSummary) -> bool:
         if not summary.needs_verdict:
             return True
         verdicts = self.effective_verdicts()
-        return any(verdict.attempt == summary.attempt and verdict.says == PASSED for verdict in verdicts)
+        return any(verdict.attempt == summary.attempt and verdict.kind == PASSED for verdict in verdicts)
 
 
 class RowHistory(Struct, gc=False):
@@ -97,11 +97,11 @@ class RowHistory(Struct, gc=False):
     # The most recently wanted request comes first.
     links: list[RequestLink]
     # The attempt whose text is in the output, and the time in microseconds when that text last changed.
-    shown: int = 0
+    content_attempt: int = 0
     changed_at: int = 0
 
     @property
-    def own(self) -> RequestLink | None:
+    def current_link(self) -> RequestLink | None:
         """Return the link to the request that the row currently renders to."""
         for link in self.links:
             if link.hash == self.scanned.hash:
@@ -112,16 +112,16 @@ class RowHistory(Struct, gc=False):
         if len(self.links) > 1:
             self.links.sort(key=lambda link: (link.run, link.request), reverse=True)
 
-    def tidied_text(self, attempt: int) -> str:
+    def corrected_text(self, attempt: int) -> str:
         """Return the corrected text that validation produced for an attempt, or "" if it changed nothing."""
         for link in self.links:
             for verdict in reversed(link.verdicts):
-                if verdict.attempt == attempt and verdict.says == PASSED:
+                if verdict.attempt == attempt and verdict.kind == PASSED:
                     return verdict.text
         return ""
 
 
-def turned_down(attempt: int) -> Verdict:
+def format_1_rejection(attempt: int) -> Verdict:
     """Return the verdict for a text that a check rejected in format 1, which did not store the reason."""
     return Verdict(attempt, REJECTED, run=0, code="invalid_output", message="The check turned it down.")
 
@@ -129,27 +129,27 @@ def turned_down(attempt: int) -> Verdict:
 def is_reviewed(row: RowHistory) -> bool:
     """Return whether the row has any edit or review verdict."""
     for link in row.links:
-        if link.edits or (link.verdicts and any(verdict.says in REVIEW_PRIORITY for verdict in link.verdicts)):
+        if link.edits or (link.verdicts and any(verdict.kind in REVIEW_PRIORITY for verdict in link.verdicts)):
             return True
     return False
 
 
-def word_on(link: RequestLink, attempt: int) -> Verdict | None:
+def find_review_verdict(link: RequestLink, attempt: int) -> Verdict | None:
     """Return the review verdict that applies to an attempt: the latest of those with the highest priority."""
     verdicts = [
         verdict
         for verdict in link.effective_verdicts()
-        if verdict.attempt == attempt and verdict.says in REVIEW_PRIORITY
+        if verdict.attempt == attempt and verdict.kind in REVIEW_PRIORITY
     ]
-    return max(reversed(verdicts), key=lambda verdict: REVIEW_PRIORITY[verdict.says], default=None)
+    return max(reversed(verdicts), key=lambda verdict: REVIEW_PRIORITY[verdict.kind], default=None)
 
 
 def is_approved(link: RequestLink, summary: AttemptSummary) -> bool:
-    verdict = word_on(link, summary.attempt)
-    return verdict is not None and verdict.says in (APPROVED, STANDS)
+    verdict = find_review_verdict(link, summary.attempt)
+    return verdict is not None and verdict.kind in (APPROVED, AUTO_APPROVED)
 
 
-def edits_of(row: RowHistory) -> list[tuple[RequestLink, AttemptSummary]]:
+def list_edits(row: RowHistory) -> list[tuple[RequestLink, AttemptSummary]]:
     """Return the row's edits with their links, oldest first."""
     edits = [(link, edit) for link in row.links for edit in link.edits]
     return sorted(edits, key=lambda pair: pair[1].attempt)
@@ -157,13 +157,13 @@ def edits_of(row: RowHistory) -> list[tuple[RequestLink, AttemptSummary]]:
 
 def find_active_edit(row: RowHistory) -> tuple[RequestLink, AttemptSummary] | None:
     """Return the row's latest edit, unless it has been rejected. No run replaces this text."""
-    edits = edits_of(row)
+    edits = list_edits(row)
     return edits[-1] if edits and is_approved(*edits[-1]) else None
 
 
-def latest_veto(row: RowHistory, links: Iterable[RequestLink]) -> Verdict | None:
+def find_editor_rejection(row: RowHistory, links: Iterable[RequestLink]) -> Verdict | None:
     """Return the latest rejection by an editor among these links, ignoring texts that only other rows can see."""
-    rejections = [verdict for link in links for verdict in link.verdicts if verdict.says == VETOED]
+    rejections = [verdict for link in links for verdict in link.verdicts if verdict.kind == EDITOR_REJECTED]
     if not rejections:
         return None
     visible_attempts = {summary.attempt for link in row.links for summary in link.texts}
@@ -177,35 +177,35 @@ def is_withdrawn(row: RowHistory, link: RequestLink, summary: AttemptSummary) ->
     A rejection also withdraws the earlier texts that nobody has approved. Otherwise one of them would become the
     content in place of the rejected one.
     """
-    if verdict := word_on(link, summary.attempt):
-        return verdict.says in (VETOED, UNDONE)
-    link_rejection = latest_veto(row, [link])
+    if verdict := find_review_verdict(link, summary.attempt):
+        return verdict.kind in (EDITOR_REJECTED, UNDONE)
+    link_rejection = find_editor_rejection(row, [link])
     if link_rejection and summary.attempt < link_rejection.attempt:
         return True
-    if link is row.own and not row.scanned.set_aside:
+    if link is row.current_link and not row.scanned.exclusion:
         return False
-    row_rejection = latest_veto(row, row.links)
+    row_rejection = find_editor_rejection(row, row.links)
     return row_rejection is not None and link.run <= row_rejection.run
 
 
-def last_withdrawn(link: RequestLink) -> int:
+def last_withdrawn_attempt(link: RequestLink) -> int:
     """Return the last attempt that was rejected by an editor or undone, or 0. The request starts again after it."""
-    return max((verdict.attempt for verdict in link.verdicts if verdict.says in (VETOED, UNDONE)), default=0)
+    return max((verdict.attempt for verdict in link.verdicts if verdict.kind in (EDITOR_REJECTED, UNDONE)), default=0)
 
 
 def is_undone_since_last_run(link: RequestLink) -> bool:
     """Return whether an answer was undone, and no run has tried to answer the request since."""
-    return any(verdict.says == UNDONE and verdict.run >= link.run for verdict in link.verdicts)
+    return any(verdict.kind == UNDONE and verdict.run >= link.run for verdict in link.verdicts)
 
 
-def was_undone_alone(link: RequestLink) -> bool:
+def was_undone_for_row_only(link: RequestLink) -> bool:
     """Return whether an answer was undone for this row only, and not for others that share the request."""
-    return any(verdict.says == UNDONE and verdict.code == ALONE for verdict in link.verdicts)
+    return any(verdict.kind == UNDONE and verdict.code == THIS_ROW_ONLY for verdict in link.verdicts)
 
 
-def is_decided_since(row: RowHistory, attempt: int) -> bool:
+def is_reviewed_since(row: RowHistory, attempt: int) -> bool:
     """Return whether an editor has approved or rejected this attempt, or has written a later text."""
-    if any(edit.attempt >= attempt for _, edit in edits_of(row)):
+    if any(edit.attempt >= attempt for _, edit in list_edits(row)):
         return True
-    verdicts = (word_on(link, attempt) for link in row.links)
-    return any(verdict and verdict.says in (APPROVED, VETOED) for verdict in verdicts)
+    verdicts = (find_review_verdict(link, attempt) for link in row.links)
+    return any(verdict and verdict.kind in (APPROVED, EDITOR_REJECTED) for verdict in verdicts)

@@ -9,7 +9,7 @@ import msgspec
 
 from bulkgen.errors import RunError
 from bulkgen.records import (
-    VETOED,
+    EDITOR_REJECTED,
     Attempt,
     JobState,
     Request,
@@ -55,7 +55,7 @@ class Journal:
         with self.db:
             yield
 
-    def require_in_place(self) -> None:
+    def require_file_present(self) -> None:
         """Raise RunError if the journal's file has been deleted or moved since it was opened."""
         if not self._is_file_present():
             raise RunError("The journal was deleted or moved during the run, and is written again. Run again to go on.")
@@ -69,10 +69,10 @@ class Journal:
         """Return the next unused value of a table's `number` column."""
         return int(self.scalar(f"SELECT coalesce(max(number), 0) + 1 FROM {table}"))
 
-    def next_attempt(self) -> int:
+    def next_attempt_number(self) -> int:
         return max(self.next_number("attempts"), self.next_number("openings"))
 
-    def size(self) -> int:
+    def size_in_bytes(self) -> int:
         return int(self.scalar("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"))
 
     def compressor(self, subject: str) -> Compressor:
@@ -112,7 +112,9 @@ class Journal:
         self.db.execute("INSERT OR IGNORE INTO recipes VALUES (?, ?)", (name, encode_json(request_template)))
 
     def start_run(self, command: str, provider: str | None, now: float) -> Run:
-        run = Run(self.next_number("runs"), command, provider, now, self.next_attempt(), is_open=command != "restore")
+        run = Run(
+            self.next_number("runs"), command, provider, now, self.next_attempt_number(), is_open=command != "restore"
+        )
         self.save_run(run)
         return run
 
@@ -125,20 +127,20 @@ class Journal:
         return [msgspec.json.decode(run, type=Run) for (run,) in stored]
 
     def attempt(self, number: int) -> Attempt:
-        return self.attempt_in(self.scalar("SELECT record FROM attempts WHERE number = ?", number))
+        return self.decode_record(self.scalar("SELECT record FROM attempts WHERE number = ?", number))
 
-    def attempt_in(self, record: bytes) -> Attempt:
+    def decode_record(self, record: bytes) -> Attempt:
         """Decompress and decode the record of an attempt."""
         try:
             return decode_attempt(self.decompress(record))
         except (TypeError, UnicodeError) as error:
             raise DamagedRecordError from error
 
-    def note_on(self, attempt: int) -> str:
+    def rejection_note(self, attempt: int) -> str:
         """Return the note with which an editor last rejected the attempt, or an empty string."""
         query = """SELECT message FROM attempts JOIN verdicts USING (request)
             WHERE attempts.number = ?1 AND attempt = ?1 AND says = ?2 ORDER BY verdicts.number DESC"""
-        return str(self.scalar(query, attempt, VETOED) or "")
+        return str(self.scalar(query, attempt, EDITOR_REJECTED) or "")
 
     def tool_results(self, attempt: int) -> dict[int, str]:
         """Return the results of a reply's tool calls, by the index of the call."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bulkgen.records import ANSWER, REJECTED, Attempt, Run, Usage, UsageTotals, decode_attempt
 from bulkgen.state.journal import Journal
-from bulkgen.state.writer import close_openings
+from bulkgen.state.writer import finish_interrupted_attempts
 from bulkgen.text import load_json
 
 # In a query on `attempts`, this gives the first verdict that found a problem with the attempt's reply.
@@ -16,7 +16,7 @@ FIRST_PROBLEM = f"""(
 )"""
 
 
-def attempts_of(journal: Journal, run: Run, *, live: bool = False) -> Iterator[Attempt]:
+def attempts_for_run(journal: Journal, run: Run, *, live: bool = False) -> Iterator[Attempt]:
     """Yield the attempts that a run sent.
 
     `live` means that the run may still be in progress. An attempt without a reply is then in flight rather than
@@ -35,7 +35,7 @@ def attempts_for_row(journal: Journal, row: int) -> list[Attempt]:
     return [attempt for attempt in _select_attempts(journal, condition, row, with_in_flight=True) if attempt.was_sent]
 
 
-def open_attempts(journal: Journal) -> dict[int, list[Attempt]]:
+def attempts_in_flight(journal: Journal) -> dict[int, list[Attempt]]:
     """Return the attempts that are in flight, by request."""
     attempts: dict[int, list[Attempt]] = {}
     for request, record in journal.db.execute("SELECT request, record FROM openings"):
@@ -50,7 +50,7 @@ def recent_answers(journal: Journal, limit: int) -> list[tuple[list[Attempt], in
     answers = []
     for request, body in journal.db.execute(query):
         records = journal.db.execute("SELECT record FROM attempts WHERE request = ? ORDER BY number", (request,))
-        attempts = [journal.attempt_in(record) for (record,) in records]
+        attempts = [journal.decode_record(record) for (record,) in records]
         body_size = len(journal.decompress(body)) if body else 0
         answers.append((attempts, body_size))
     return answers
@@ -65,20 +65,20 @@ def total_usage(attempts: list[Attempt]) -> Usage:
     return total
 
 
-def spending(journal: Journal, *, live: bool = False) -> list[tuple[Run, UsageTotals]]:
+def usage_by_run(journal: Journal, *, live: bool = False) -> list[tuple[Run, UsageTotals]]:
     """Return every run with its totals. `live` means that the last run may still be in progress."""
     runs = journal.runs()
     return [(run, _total_run(journal, run, live=live and run is runs[-1])) for run in runs]
 
 
 def total_usage_of_runs(journal: Journal, *, live: bool = False) -> UsageTotals:
-    return UsageTotals.total(totals for _, totals in spending(journal, live=live))
+    return UsageTotals.total(totals for _, totals in usage_by_run(journal, live=live))
 
 
 def close_killed_runs(journal: Journal) -> None:
     """Finish the attempts that killed runs left in flight, and store the totals of those runs."""
     with journal.transaction():
-        close_openings(journal)
+        finish_interrupted_attempts(journal)
         for run in journal.runs():
             if run.totals is None:
                 run.totals = _total_run(journal, run, live=False)
@@ -89,7 +89,7 @@ def _total_run(journal: Journal, run: Run, *, live: bool) -> UsageTotals:
     if run.totals is not None:
         return run.totals
     totals = UsageTotals()
-    for attempt in attempts_of(journal, run, live=live):
+    for attempt in attempts_for_run(journal, run, live=live):
         totals.record(attempt)
     return totals
 
@@ -103,7 +103,7 @@ def _select_attempts(journal: Journal, condition: str, parameter: int, *, with_i
     query = f"""SELECT number, record, 1, {FIRST_PROBLEM} FROM attempts WHERE {condition}
         UNION ALL SELECT number, record, 0, NULL FROM openings WHERE {condition} AND ? ORDER BY number"""
     for _, record, is_compressed, problem in journal.db.execute(query, (parameter, parameter, with_in_flight)):
-        attempt = journal.attempt_in(record) if is_compressed else decode_attempt(record)
+        attempt = journal.decode_record(record) if is_compressed else decode_attempt(record)
         if problem:
             run, code, message = load_json(problem)
             if run == attempt.run:

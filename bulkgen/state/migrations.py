@@ -12,7 +12,7 @@ from operator import itemgetter
 
 import msgspec
 
-from bulkgen.providers.errors import is_cut_off
+from bulkgen.providers.errors import is_truncation
 from bulkgen.records import (
     ANSWER,
     DUPLICATE,
@@ -23,15 +23,15 @@ from bulkgen.records import (
     Attempt,
     AttemptSummary,
     LastRun,
-    Publications,
+    OutputVersions,
     ScannedRow,
     Verdict,
     decode_attempt,
     decode_request,
 )
-from bulkgen.state.history import turned_down
+from bulkgen.state.history import format_1_rejection
 from bulkgen.state.journal import Journal
-from bulkgen.state.writer import JournalWriter, list_row, note_shown, number_for_key
+from bulkgen.state.writer import JournalWriter, get_or_create_row, save_output_record, save_row
 from bulkgen.text import encode_json
 
 # A migration flushes its writer and reports progress each time that it has copied this many rows or requests.
@@ -95,8 +95,8 @@ def _copy_format_1_state(old_db: sqlite3.Connection, journal: Journal) -> None:
     encoded = encode_json({new_keys.get(key, key): value for key, value in values.items() if value is not None})
     with journal.update_state() as job_state:
         job_state.last_run = msgspec.json.decode(encoded, type=LastRun)
-        job_state.publications = msgspec.json.decode(encoded, type=Publications)
-        job_state.has_unpublished_rows = True  # Format 1 did not record this, so assume the worst.
+        job_state.output_versions = msgspec.json.decode(encoded, type=OutputVersions)
+        job_state.has_unwritten_rows = True  # Format 1 did not record this, so assume the worst.
 
 
 class _Format1Copier:
@@ -129,12 +129,12 @@ class _Format1Copier:
         number = row["position"]
         scanned = ScannedRow(number, row["id"], row["key"], row["hash"] or "", problem=row["problem"] or "")
         if row["fate"] in (INVALID, DUPLICATE, SKIPPED):
-            scanned.set_aside = row["fate"]
+            scanned.exclusion = row["fate"]
         elif row["fate"] == "kept" and not row["answered"]:
             scanned.kept_hashes = row["content_hash"]
-        list_row(self._journal, number, scanned)
+        save_row(self._journal, number, scanned)
         if row["published"]:
-            note_shown(self._journal, number, row["published"], row["changed_at"])
+            save_output_record(self._journal, number, row["published"], row["changed_at"])
         if not row["key"]:
             return
         statement = "REPLACE INTO links (row, request, run, recipe) VALUES (?, ?, ?, '')"
@@ -148,7 +148,7 @@ class _Format1Copier:
         number = request["id"]
         body = request["body"] and self._compress_body(request["body"])
         self._db.execute("INSERT INTO requests VALUES (?, ?, ?)", (number, request["hash"], body))
-        row = number_for_key(self._journal, request["key"], self._last_run_started_at)
+        row = get_or_create_row(self._journal, request["key"], self._last_run_started_at)
         self._db.execute(
             """INSERT INTO links (row, request, run, recipe) VALUES (?1, ?2, 0, ?3)
             ON CONFLICT DO UPDATE SET recipe = ?3""",
@@ -162,10 +162,10 @@ class _Format1Copier:
                 continue
             last_attempt = result["attempt"]
             attempt = decode_attempt(result["record"] or result["opening"])
-            if attempt.usage.cost_usd is None and attempt.was_billed and attempt.sendings:
+            if attempt.usage.cost_usd is None and attempt.was_billed and attempt.attempt_count:
                 self.unpriced_by_run[attempt.run] += 1
             if result["record"] is None and attempt.was_sent:
-                self.writer.opened(number, attempt)
+                self.writer.start_attempt(number, attempt)
             else:
                 was_answer = last_attempt in (request["answer"], content_attempt)
                 self._copy_attempt(row, request, attempt, was_answer=was_answer)
@@ -180,34 +180,34 @@ class _Format1Copier:
                 message=request["message"] or "",
                 rules=request["rules"] or "",
             )
-            self.writer.judged(row, number, verdict)
+            self.writer.add_verdict(row, number, verdict)
 
     def _copy_attempt(self, row: int, request: sqlite3.Row, attempt: Attempt, *, was_answer: bool) -> None:
         for index, result in (attempt.tool_results or {}).items():
-            self.writer.tool_ran(attempt.number, index, result)
+            self.writer.add_tool_result(attempt.number, index, result)
         attempt.tool_results = None
         summary = _summarise_format_1_attempt(attempt, was_answer=was_answer)
-        if summary.cut_off and request["body"]:
+        if summary.truncated and request["body"]:
             summary.max_tokens = decode_request(request["body"]).max_tokens or 0
         if request["previewed"] and attempt.run in self._preview_runs:
             summary.preview_run = self._next_run
-        self.writer.closed(request["id"], summary, attempt)
+        self.writer.finish_attempt(request["id"], summary, attempt)
         if attempt.number == request["answer"] and request["state"] != "ok":
-            self.writer.judged(row, request["id"], turned_down(attempt.number))
+            self.writer.add_verdict(row, request["id"], format_1_rejection(attempt.number))
 
 
 def _summarise_format_1_attempt(attempt: Attempt, *, was_answer: bool) -> AttemptSummary:
     """Derive an attempt's summary. A text that was not the request's answer must be validated before it is used."""
     summary = AttemptSummary(attempt.number, needs_verdict=int(not was_answer))
-    summary.cut_off = int(is_cut_off(attempt.finish_reason))
-    summary.substituted = int((attempt.error_message or "").startswith("Not used: the provider served another"))
-    summary.disallowed = int(summary.substituted or attempt.error_code == "truncated")
+    summary.truncated = int(is_truncation(attempt.finish_reason))
+    summary.used_fallback = int((attempt.error_message or "").startswith("Not used: the provider served another"))
+    summary.disallowed = int(summary.used_fallback or attempt.error_code == "truncated")
     has_text = bool(attempt.text and not attempt.text.isspace())
     if was_answer:
-        summary.offers = ANSWER
+        summary.kind = ANSWER
     elif attempt.error_code in (None, "truncated", "invalid_output", "too_many_turns"):
-        if attempt.message and not summary.cut_off:
-            summary.offers = TOOL_CALLS
+        if attempt.message and not summary.truncated:
+            summary.kind = TOOL_CALLS
         elif has_text and not attempt.message:
-            summary.offers = ANSWER
+            summary.kind = ANSWER
     return summary

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import mark_dirty
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 
-class Published(NamedTuple):
+class WrittenRow(NamedTuple):
     """What is being written to the output for a recomputed row. The fields follow the columns of `lines`."""
 
     row: int
@@ -32,7 +32,7 @@ class Change(NamedTuple):
     after: int
 
 
-class Lines:
+class OutputTracker:
     """Supplies the rows for one write of the output, and stages the record of what was written for them.
 
     The record reaches the journal only when it is committed, after the new output has replaced the old one.
@@ -57,15 +57,15 @@ class Lines:
         """Return each row's number with its position in the previous output, or with 0 if the row is dirty."""
         return self._current_rows.fetchmany(count)
 
-    def ids_of(self, rows: list[int]) -> list[str]:
+    def row_ids(self, rows: list[int]) -> list[str]:
         query = "SELECT rows.id FROM json_each(?) wanted CROSS JOIN rows ON number = wanted.value"
-        return [row_id for (row_id,) in self._db.execute(query, (json_text(rows),))]
+        return [row_id for (row_id,) in self._db.execute(query, (to_json_text(rows),))]
 
-    def note(self, rows: Iterable[Published]) -> None:
+    def add(self, rows: Iterable[WrittenRow]) -> None:
         """Stage the records of some recomputed rows."""
         self._db.executemany("INSERT INTO written VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
-    def apply(self, run: int, now: float, *, may_settle: bool) -> None:
+    def commit(self, run: int, now: float, *, may_mark_clean: bool) -> None:
         """Record the changed answers under this run, and store what the output now holds for each row."""
         self._db.execute(
             """REPLACE INTO changes SELECT ?, row, coalesce(old.answer, 0), new.answer,
@@ -79,7 +79,7 @@ class Lines:
         )
         self._db.execute(
             "REPLACE INTO lines SELECT row, line, shown, changed_at, stale, iif(?, settled, ''), answer FROM written",
-            (may_settle,),
+            (may_mark_clean,),
         )
         if BatchStore(self._journal).has_lines:
             # A batch's results are collected without a new plan, so its rows must stay dirty until then.
@@ -96,7 +96,7 @@ def record_changes(journal: Journal, run: int, answers: Iterable[tuple[int, int]
     )
 
 
-def changed_rows(journal: Journal) -> dict[int, int]:
+def count_changed_rows(journal: Journal) -> dict[int, int]:
     """Return the number of rows whose text each run changed, by run number."""
     return dict(journal.db.execute("SELECT run, count(DISTINCT row) FROM changes WHERE is_news AND run GROUP BY run"))
 
@@ -106,7 +106,7 @@ def runs_with_answers(journal: Journal) -> set[int]:
     return {run for (run,) in journal.db.execute("SELECT DISTINCT run FROM changes WHERE after AND run")}
 
 
-def changes_by(journal: Journal, run: int) -> Iterator[Change]:
+def changes_for_run(journal: Journal, run: int) -> Iterator[Change]:
     """Yield the changes in which a run gave a row an answer.
 
     A row can have several if the output was also written during the run. Its latest change comes first.
@@ -115,7 +115,7 @@ def changes_by(journal: Journal, run: int) -> Iterator[Change]:
     return starmap(Change, journal.db.execute(query, (run,)))
 
 
-def news_at(journal: Journal, run: int) -> Callable[[int, int], dict[int, Change]]:
+def index_changes(journal: Journal, run: int) -> Callable[[int, int], dict[int, Change]]:
     """Index the changes of text that a run made and that are still in the output.
 
     Return a function that takes a half-open range of output positions, and returns the changes in it by position.

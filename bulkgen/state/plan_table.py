@@ -14,7 +14,7 @@ from bulkgen.records import BatchLine, Run, Verdict
 from bulkgen.state.dedupe import assign_costs
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import VERDICT_COLUMNS, encode_verdict, mark_dirty
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 TEMP_TABLES = """
 -- The columns follow the fields of `PlannedRow`.
@@ -54,27 +54,27 @@ class PlannedRow(Struct, gc=False):
     row: int
     request: int
     # The row needs a request. It may still not be queued, for example because of `limit`.
-    owed: int = 0
-    queued: int = 0
+    needs_request: int = 0
+    is_queued: int = 0
     # The row counts toward `max_changed`.
-    replaces: int = 0
+    replaces_answer: int = 0
     # These two are copied from the row's `Decision`.
-    resume: int = 0
-    repairs_afresh: int = 0
+    resume_from: int = 0
+    resets_repairs: int = 0
     has_failed: int = 0
     # An ordinary run would not send the failed row again.
-    failure_stands: int = 0
+    is_failure_permanent: int = 0
     # The row already has a good answer, which it keeps if the new attempt fails.
-    renews: int = 0
+    has_answer: int = 0
     last_attempt: int = 0
     # The row's new attempts are for this row only, even if other rows share its request.
     is_private: int = 0
     # Another row is queued to send the same request, and this row waits for its answer.
-    follows: int = 0
+    is_follower: int = 0
     # The attempt that an editor rejected, which the model will be told about.
-    vetoed: int = 0
+    rejected_attempt: int = 0
     # The row's request is in an open batch.
-    batched: int = 0
+    is_in_batch: int = 0
 
 
 class PlanTable:
@@ -93,11 +93,11 @@ class PlanTable:
         values = encode_verdict(row, request, verdict, self._compress)
         self._db.execute(f"INSERT INTO new_verdicts VALUES ({'?, ' * 9}?)", values)
 
-    def inherit(self, row: int, request: int, predecessor: int) -> None:
+    def add_inherited_link(self, row: int, request: int, predecessor: int) -> None:
         """Plan to give a row its predecessor's history for one request."""
         self._db.execute("INSERT INTO inherited_links VALUES (?, ?, ?)", (row, request, predecessor))
 
-    def queues_unbounded(self) -> bool:
+    def has_queued_row_without_max_tokens(self) -> bool:
         """Return whether any queued row has no max_tokens."""
         return bool(self._journal.scalar(f"SELECT 1 FROM {PLANNED_ROWS} WHERE is_queued AND NOT max_tokens LIMIT 1"))
 
@@ -106,12 +106,12 @@ class PlanTable:
         query = f"SELECT id, position FROM {PLANNED_ROWS} WHERE replaces_answer LIMIT ?"
         return dict(self._db.execute(query, (limit,)))
 
-    def positions_of(self, ids: list[str]) -> list[int]:
+    def find_positions(self, ids: list[str]) -> list[int]:
         """Return the positions of the rows with these ids, apart from excluded rows."""
         query = "SELECT position FROM staged WHERE set_aside = '' AND id IN (SELECT value FROM json_each(?))"
-        return [position for (position,) in self._db.execute(query, (json_text(ids),))]
+        return [position for (position,) in self._db.execute(query, (to_json_text(ids),))]
 
-    def spread(self, count: int, *, with_failed: bool = False) -> list[int]:
+    def sample_positions(self, count: int, *, with_failed: bool = False) -> list[int]:
         """Return the positions of a sample of answerable rows, spread over the input and the values of `each`."""
         eligible = "staged LEFT JOIN planned USING (position) WHERE set_aside = ''"
         if not with_failed:
@@ -143,13 +143,13 @@ class PlanTable:
         ).rowcount
         return queued_count - follower_count
 
-    def adopt(self, run: Run, request_template: str, *, has_rows_that_left: bool) -> None:
+    def commit(self, run: Run, request_template: str, *, has_removed_rows: bool) -> None:
         """Make the staged rows the journal's current rows, and store their requests and new verdicts.
 
         This also records that the guard has allowed these requests, so that a later run does not count them again.
         """
         self._db.execute("DELETE FROM rows WHERE key IS NULL")
-        if has_rows_that_left:
+        if has_removed_rows:
             self._remove_missing_rows(run.started_at)
         self._save_rows()
         self._save_request_bodies("planned.request")
@@ -163,13 +163,13 @@ class PlanTable:
         self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts")
         mark_dirty(self._journal, rows="SELECT row FROM planned")
 
-    def share(self) -> None:
+    def commit_shared_requests(self) -> None:
         """Finish committing the plan, for a journal in which rows share requests."""
         self._drop_duplicate_links("request")
         assign_costs(self._journal)
         mark_dirty(self._journal, requests="SELECT request FROM planned WHERE is_queued")
 
-    def adopt_for_preview(self, run: Run, request_template: str) -> None:
+    def commit_preview(self, run: Run, request_template: str) -> None:
         """Store only what the queued rows need. The journal's current rows do not change, so neither does the guard."""
         is_previewed = "(is_queued OR is_follower)"
         previewed_rows = f"SELECT row FROM planned WHERE {is_previewed}"
@@ -274,7 +274,7 @@ class PlanTable:
         )
 
 
-class Queued(Struct, gc=False):
+class QueuedRow(Struct, gc=False):
     """A planned row, with what is needed to send it."""
 
     id: str
@@ -282,16 +282,16 @@ class Queued(Struct, gc=False):
     # The compressed request.
     body: bytes
     # The pickled input row, if the job has a check.
-    data: bytes | None
+    pickled_row: bytes | None
     planned: PlannedRow
 
 
-class Queue:
+class PlanQueue:
     """The rows that the plan has queued. They are read in pages, so that no query is open across a commit."""
 
     def __init__(self, journal: Journal) -> None:
         self._db = journal.db
-        self._page: deque[Queued] = deque()
+        self._page: deque[QueuedRow] = deque()
         # The unread rows lie strictly between these two positions.
         self._after = 0
         self._before = 2**62
@@ -303,10 +303,10 @@ class Queue:
             self._read_page()
         return bool(self._page)
 
-    def take_first(self) -> Queued:
+    def take_first(self) -> QueuedRow:
         return self._page.popleft()
 
-    def take_last(self) -> Queued:
+    def take_last(self) -> QueuedRow:
         results = self._db.execute(f"{SELECT_QUEUED_BETWEEN} DESC LIMIT 1", (self._after, self._before)).fetchall()
         if not results:
             return self._page.pop()
@@ -314,7 +314,7 @@ class Queue:
         self._before = row.planned.position
         return row
 
-    def row_for(self, line: BatchLine) -> Queued | None:
+    def find_waiting_row(self, line: BatchLine) -> QueuedRow | None:
         """Return the row of this run that is waiting for a batch line, if there is one."""
         if not self._has_request_index:
             self._db.execute("CREATE INDEX temp.planned_by_request ON planned (request, row)")
@@ -333,7 +333,7 @@ class Queue:
         (count,) = self._db.execute(query, (request,)).fetchone()
         return int(count)
 
-    def followers(self, request: int) -> Iterator[Queued]:
+    def followers(self, request: int) -> Iterator[QueuedRow]:
         """Yield the rows that wait for another row to send this request."""
         query = f"{SELECT_QUEUED_ROWS} WHERE is_follower AND request = ? AND position > ? ORDER BY position LIMIT 1"
         last_position = 0
@@ -349,11 +349,11 @@ class Queue:
             for result in results:
                 row = _build_queued_row(*result)
                 self._page.append(row)
-                page_bytes += len(row.body) + len(row.data or b"")
+                page_bytes += len(row.body) + len(row.pickled_row or b"")
                 if page_bytes > PAGE_BYTES:
                     break
         self._after = self._page[-1].planned.position if self._page else self._before
 
 
-def _build_queued_row(row_id: str, max_tokens: int, body: bytes, pickled_row: bytes | None, *planned: int) -> Queued:
-    return Queued(row_id, max_tokens, body, pickled_row, PlannedRow(*planned))
+def _build_queued_row(row_id: str, max_tokens: int, body: bytes, pickled_row: bytes | None, *planned: int) -> QueuedRow:
+    return QueuedRow(row_id, max_tokens, body, pickled_row, PlannedRow(*planned))

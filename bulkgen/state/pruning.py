@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from bulkgen.records import APPROVED, EDIT, NOTHING
+from bulkgen.records import APPROVED, EDIT, NO_CONTENT
 from bulkgen.state.journal import Journal
 from bulkgen.text import encode_json
 
 PAGE_ATTEMPTS = 2000
 
 
-class Freed(NamedTuple):
+class PrunedCounts(NamedTuple):
     """The numbers of answers and request bodies that were dropped."""
 
     answers: int
     requests: int
 
 
-def prune_texts(journal: Journal, needed: Iterable[int], cutoff: float) -> Freed:
+def prune_texts(journal: Journal, needed: Iterable[int], cutoff: float) -> PrunedCounts:
     """Drop the texts of attempts that are not in `needed` and were last used before `cutoff`. Their usage is kept.
 
     A text counts as used when it was requested, when it left the output, and when a row that had it was removed from
@@ -48,7 +48,7 @@ def prune_texts(journal: Journal, needed: Iterable[int], cutoff: float) -> Freed
         db.execute("UPDATE verdicts SET text = '' WHERE text != '' AND attempt NOT IN needed")
         db.execute("DELETE FROM tool_results WHERE attempt NOT IN needed")
     db.executescript("DROP TABLE needed; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
-    return Freed(dropped_answers, dropped_requests)
+    return PrunedCounts(dropped_answers, dropped_requests)
 
 
 def _drop_replies(journal: Journal, cutoff: float) -> int:
@@ -75,6 +75,6 @@ def _drop_replies(journal: Journal, cutoff: float) -> int:
                     other_choices=None,
                 )
                 statement = "UPDATE attempts SET offers = ?, record = ? WHERE number = ?"
-                dropped += db.execute(statement, (NOTHING, compress(encode_json(pruned)), number)).rowcount
+                dropped += db.execute(statement, (NO_CONTENT, compress(encode_json(pruned)), number)).rowcount
         (last_number,) = page[-1]
     return dropped

@@ -7,11 +7,11 @@ current rows.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from bulkgen.io.chunks import batched
+from bulkgen.io.chunks import chunk_by_count
 from bulkgen.records import ALL_ROWS, AttemptSummary, Request, ScannedRow, Verdict
 from bulkgen.state.history import RequestLink, RowHistory
 from bulkgen.state.journal import Journal
-from bulkgen.text import json_text
+from bulkgen.text import to_json_text
 
 # These follow the order of the fields of `ScannedRow`, `RequestLink` and `AttemptSummary`.
 SCANNED_COLUMNS = (
@@ -51,7 +51,7 @@ def load_history(journal: Journal, numbers: Sequence[int], *, with_records: bool
 
     `with_records` also loads the whole record of each attempt at a row's current request.
     """
-    numbers_json = json_text(numbers)
+    numbers_json = to_json_text(numbers)
     verdicts = _load_verdicts(journal, numbers_json)
     row: RowHistory | None = None
     for result in journal.db.execute(SELECT_HISTORY, {"numbers": numbers_json, "with_records": with_records}):
@@ -78,16 +78,16 @@ def load_history(journal: Journal, numbers: Sequence[int], *, with_records: bool
 def load_history_where(journal: Journal, query: str, *parameters: object) -> Iterator[RowHistory]:
     """Yield the histories of the rows whose numbers a query selects."""
     numbers = (number for (number,) in journal.db.execute(query, parameters))
-    for chunk in batched(numbers):
+    for chunk in chunk_by_count(numbers):
         yield from load_history(journal, chunk)
 
 
-def every_row(journal: Journal) -> Iterator[RowHistory]:
+def load_all_rows(journal: Journal) -> Iterator[RowHistory]:
     """Yield every row, including those that have been removed from the input."""
     return load_history_where(journal, "SELECT number FROM rows")
 
 
-def listed_rows(journal: Journal) -> Iterator[RowHistory]:
+def load_current_rows(journal: Journal) -> Iterator[RowHistory]:
     """Yield the current rows, in the order of the input."""
     return load_history_where(journal, "SELECT number FROM rows WHERE position ORDER BY position")
 
@@ -112,7 +112,7 @@ def find_row(journal: Journal, row_id: str) -> RowHistory | None:
     return next(load_history_where(journal, query, row_id), None)
 
 
-def ids_near(journal: Journal, row_id: str) -> list[str]:
+def find_similar_ids(journal: Journal, row_id: str) -> list[str]:
     """Return ids to suggest in place of an unknown one: those that start like it, and the first three of the input."""
     query = """SELECT id FROM rows WHERE position AND (id LIKE ? || '%' OR position <= 3)
         ORDER BY position > 3 DESC LIMIT 2000"""
@@ -120,7 +120,7 @@ def ids_near(journal: Journal, row_id: str) -> list[str]:
     return [similar_id for (similar_id,) in journal.db.execute(query, (prefix,))]
 
 
-def listing(journal: Journal) -> Iterator[tuple[str, str]]:
+def current_ids_and_hashes(journal: Journal) -> Iterator[tuple[str, str]]:
     """Yield the id and the request hash of each current row, in the order of the input."""
     return journal.db.execute("SELECT id, hash FROM rows WHERE position ORDER BY position")
 
@@ -130,7 +130,7 @@ def row_keys(journal: Journal) -> Iterator[tuple[int, str]]:
     return journal.db.execute("SELECT number, key FROM rows WHERE key NOT NULL")
 
 
-def request_templates_shown(journal: Journal) -> list[str]:
+def templates_in_output(journal: Journal) -> list[str]:
     """Return the names of the templates that produced the content in the output."""
     query = """SELECT DISTINCT recipe FROM rows JOIN lines ON lines.row = rows.number
         JOIN attempts ON attempts.number = shown
@@ -139,7 +139,7 @@ def request_templates_shown(journal: Journal) -> list[str]:
     return [name for (name,) in journal.db.execute(query)]
 
 
-def requests_by_id(journal: Journal) -> Callable[[str], Request | None]:
+def index_current_requests(journal: Journal) -> Callable[[str], Request | None]:
     """Index the current rows, and return a function that looks up a row's current request by the row's id."""
     journal.db.execute("CREATE TEMP TABLE current_requests (id TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID")
     journal.db.execute(

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, structs
 
-from bulkgen.io.chunks import batched
+from bulkgen.io.chunks import chunk_by_count
 from bulkgen.records import Request, ScannedRow, decode_request
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history_where
-from bulkgen.text import json_text, load_json
+from bulkgen.text import load_json, to_json_text
 
 TEMP_TABLES = """
 PRAGMA temp.page_size = 16384;
@@ -50,7 +50,7 @@ SELECT number FROM rows WHERE position AND key NOT NULL
 DUPLICATE_ID_MESSAGE = "%s %d: its %s is also on %s %d. If they are variants of one product, use group in place of id."
 
 
-class Rendered(Struct, gc=False):
+class RenderedRow(Struct, gc=False):
     """A rendered row that is ready to be staged. Missing values are "", because Python binds NULL slowly."""
 
     position: int
@@ -58,18 +58,18 @@ class Rendered(Struct, gc=False):
     line: int
     id: str
     # A digest of the cells that the job reads.
-    cells: bytes | str
+    cell_digest: bytes | str
     hash: str = ""
-    set_aside: str = ""
+    exclusion: str = ""
     problem: str = ""
     max_tokens: int = 0
     # The compressed request, and its size before compression.
     body: bytes | str = ""
     size: int = 0
     # The pickled input row, if the job has a check.
-    data: bytes | str = ""
+    pickled_row: bytes | str = ""
     # The compressed request to send instead, if a retry has changed the prompt.
-    reworded: bytes | str = ""
+    retry_body: bytes | str = ""
     # If the input has no ids, a reshaped row's id is made from these two.
     input_row: int = 0
     suffix: str = ""
@@ -80,8 +80,8 @@ class StagedRow(NamedTuple):
 
     scanned: ScannedRow
     row: int
-    donor: int
-    settled: int
+    predecessor: int
+    is_clean: int
     # The size of the request in bytes.
     size: int
 
@@ -101,9 +101,9 @@ class StagingTable:
         self._journal = journal
         self._db = journal.db
         self._db.executescript(TEMP_TABLES)
-        self.identities = RowMatcher(journal)
+        self.matcher = RowMatcher(journal)
 
-    def add(self, rows: Iterable[Rendered]) -> None:
+    def add(self, rows: Iterable[RenderedRow]) -> None:
         self._db.executemany(
             """INSERT INTO staged (
                 position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, pickled_row,
@@ -115,7 +115,9 @@ class StagingTable:
             map(structs.astuple, rows),
         )
 
-    def add_twins(self, first_position: int, lines: list[int], cell_digests: list[bytes], had_ids: bool) -> set[int]:
+    def add_cache_hits(
+        self, first_position: int, lines: list[int], cell_digests: list[bytes], had_ids: bool
+    ) -> set[int]:
         """Stage the rows of a chunk that have the same cells as a clean row, and return their positions.
 
         These rows do not need to be rendered. A row whose line number is given as 0 is never treated as a cache hit.
@@ -132,7 +134,7 @@ class StagingTable:
             ) WHERE chunk.value""",
             {
                 "first": first_position,
-                "lines": json_text(lines),
+                "lines": to_json_text(lines),
                 "digests": b"".join(cell_digests),
                 "size": len(cell_digests[0]),
             },
@@ -140,11 +142,11 @@ class StagingTable:
         query = "SELECT json_group_array(position) FROM staged WHERE position >= ?"
         return set(load_json(self._journal.scalar(query, first_position)))
 
-    def add_former(self, rows: Iterable[tuple[int, str, str]]) -> None:
+    def add_kept_hashes(self, rows: Iterable[tuple[int, str, str]]) -> None:
         """Stage (position, template name, hash) for rows as a kept template renders them."""
         self._db.executemany("INSERT INTO kept_requests VALUES (?, ?, ?)", rows)
 
-    def add_kin(self, rows: Iterable[tuple[int, str]]) -> None:
+    def add_previous_ids(self, rows: Iterable[tuple[int, str]]) -> None:
         """Stage (position, id) for each id that a row's input rows had before the job was reshaped."""
         self._db.executemany("INSERT INTO previous_ids VALUES (?, ?)", rows)
 
@@ -155,7 +157,7 @@ class StagingTable:
         problem: str | None = self._journal.scalar("SELECT problem FROM staged WHERE problem != '' LIMIT 1")
         return problem
 
-    def requests_for_all(self, *, dedupe: bool) -> int:
+    def count_requests(self, *, dedupe: bool) -> int:
         """Return the number of requests that the whole job would take if nothing had been answered yet."""
         counted = "DISTINCT hash" if dedupe else "hash"
         return int(self._journal.scalar(f"SELECT count({counted}) FROM staged WHERE set_aside = ''"))
@@ -166,14 +168,14 @@ class StagingTable:
             FROM staged WHERE is_clean"""
         return CleanCounts(*map(int, self._db.execute(query).fetchone()))
 
-    def batches(self, *, with_clean: bool) -> Iterator[list[StagedRow]]:
+    def chunks(self, *, with_clean: bool) -> Iterator[list[StagedRow]]:
         """Yield the staged rows in chunks, in the order of the input."""
-        return batched(self._select_rows("1" if with_clean else "NOT is_clean"))
+        return chunk_by_count(self._select_rows("1" if with_clean else "NOT is_clean"))
 
-    def at(self, position: int) -> StagedRow:
+    def row_at(self, position: int) -> StagedRow:
         return next(self._select_rows(f"position = {position}"))
 
-    def data(self, position: int) -> bytes | None:
+    def pickled_row(self, position: int) -> bytes | None:
         """Return the pickled input row that a check receives."""
         pickled_row: bytes | None = self._journal.scalar("SELECT pickled_row FROM staged WHERE position = ?", position)
         return pickled_row
@@ -183,7 +185,7 @@ class StagingTable:
         return decode_request(self._journal.decompress(body))
 
     @cached_property
-    def has_rows_that_left(self) -> bool:
+    def has_removed_rows(self) -> bool:
         """Return whether any of the journal's current rows is missing from the input. Match the rows first.
 
         Counting is much quicker than searching for the missing rows, and in most runs there are none.
@@ -192,9 +194,9 @@ class StagingTable:
             != (SELECT count(*) FROM staged WHERE is_clean OR (SELECT position FROM rows WHERE number = row))"""
         return bool(self._journal.scalar(query))
 
-    def rows_that_left(self) -> Iterator[RowHistory]:
+    def removed_rows(self) -> Iterator[RowHistory]:
         """Yield the journal's current rows that are missing from the input and have no successor."""
-        return load_history_where(self._journal, SELECT_REMOVED_ROWS) if self.has_rows_that_left else iter(())
+        return load_history_where(self._journal, SELECT_REMOVED_ROWS) if self.has_removed_rows else iter(())
 
     def _select_rows(self, condition: str) -> Iterator[StagedRow]:
         def build_row(row: int, predecessor: int, is_clean: int, size: int, *scanned: Any) -> StagedRow:
@@ -255,7 +257,7 @@ class RowMatcher:
             WHERE position = target"""
         )
 
-    def find_history(self, *, has_ids: bool, same_basis: bool) -> None:
+    def find_history(self, *, has_ids: bool, has_same_job: bool) -> None:
         """Match each row to the journal's row with the same key.
 
         If the job's fingerprint is the same as before, a clean row that renders as it did stays clean.
@@ -274,13 +276,13 @@ class RowMatcher:
                     AND rows.max_tokens = staged.max_tokens AND rows.kept_hashes = staged.kept_hashes
                 FROM rows LEFT JOIN lines ON lines.row = number WHERE rows.key = staged.key
             ) WHERE NOT staged.row AND EXISTS (SELECT 1 FROM rows WHERE rows.key = staged.key)""",
-            (same_basis,),
+            (has_same_job,),
         )
         if not has_ids:
             self._copy_cached_bodies()
             self._match_by_kept_templates()
 
-    def find_heirs(self) -> None:
+    def match_reshaped_rows(self) -> None:
         """Find predecessors after the job has been reshaped. Call this after `find_history`.
 
         A new row takes over from a removed row that came from the same input rows and had an equal request.
@@ -318,7 +320,7 @@ class RowMatcher:
             AND hash IN (SELECT hash FROM staged JOIN predecessors USING (position))"""
         )
 
-    def has_joint_heirs(self) -> bool:
+    def has_shared_predecessor(self) -> bool:
         """Return whether several rows have the same predecessor, and so will share its requests."""
         return bool(self._journal.scalar("SELECT count(*) > count(DISTINCT row) FROM predecessors"))
 

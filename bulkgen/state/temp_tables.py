@@ -101,7 +101,7 @@ class FillTable:
         records = self._db.execute("SELECT record FROM fill_answers WHERE product = ? ORDER BY position", (product,))
         return [pickle.loads(record) for (record,) in records]
 
-    def next_place(self, product: str) -> int:
+    def next_index(self, product: str) -> int:
         """Count another input row of a product, and return its index among that product's rows."""
         statement = """INSERT INTO fill_products VALUES (?, 0, 0)
             ON CONFLICT DO UPDATE SET last_index = last_index + 1 RETURNING last_index"""

@@ -1,6 +1,6 @@
 """Writes history to the journal, and invalidates the cached results that a write makes out of date.
 
-History has three sources. `JournalWriter` appends the attempts and verdicts of a run. `Amendments` records reviews
+History has three sources. `JournalWriter` appends the attempts and verdicts of a run. `ReviewWriter` records reviews
 and undos between runs. The functions at the end add rows one at a time, when they come from an output or an older
 journal rather than from a scan.
 """
@@ -24,7 +24,7 @@ from bulkgen.records import (
 )
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
-from bulkgen.text import encode_json, json_text
+from bulkgen.text import encode_json, to_json_text
 
 # After the request, these follow the order of the fields of `AttemptSummary` and `Verdict`.
 ATTEMPT_COLUMNS = (
@@ -50,13 +50,13 @@ def mark_dirty(journal: Journal, *, rows: str | None = None, requests: str | Non
         linked_rows = f"SELECT row FROM links WHERE request IN ({requests})"
         journal.db.execute(f"UPDATE lines SET settled = '' WHERE settled != '' AND row IN ({linked_rows})")
     with journal.update_state() as job_state:
-        job_state.published_source = None
+        job_state.source_fingerprint = None
 
 
-def note_amended(journal: Journal) -> None:
+def flag_unwritten_changes(journal: Journal) -> None:
     """Record that the journal has changed outside a run, so that the output has to be written again."""
     with journal.update_state() as job_state:
-        job_state.is_amended = True
+        job_state.has_unwritten_changes = True
         mark_dirty(journal)
 
 
@@ -80,28 +80,28 @@ class JournalWriter:
         self._tool_results: list[tuple[int, int, str]] = []
         self._finished_batch_lines: list[tuple[str, int]] = []
 
-    def opened(self, request: int, as_if_interrupted: Attempt) -> None:
+    def start_attempt(self, request: int, as_if_interrupted: Attempt) -> None:
         """Record an attempt that is about to be sent, in the form that will be true if no reply arrives."""
         self._started.append((as_if_interrupted.number, request, encode_json(as_if_interrupted)))
 
-    def closed(self, request: int, summary: AttemptSummary, attempt: Attempt) -> None:
+    def finish_attempt(self, request: int, summary: AttemptSummary, attempt: Attempt) -> None:
         """Record the final form of an attempt, which replaces the interrupted one."""
         summary.record = encode_json(attempt)
         self._finished.append((request, summary))
 
-    def claimed(self, row: int, attempt: int) -> None:
+    def claim_attempt(self, row: int, attempt: int) -> None:
         """Make a private attempt visible to a row."""
         self._claims.append((row, attempt))
 
-    def judged(self, row: int, request: int, verdict: Verdict) -> None:
+    def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         """Record a verdict for one row, or for ALL_ROWS."""
         self._verdicts.append(encode_verdict(row, request, verdict, self._compress))
 
-    def tool_ran(self, attempt: int, index: int, result: str) -> None:
+    def add_tool_result(self, attempt: int, index: int, result: str) -> None:
         """Record the result of the tool call at this index in the attempt's reply."""
         self._tool_results.append((attempt, index, result))
 
-    def line_done(self, line: BatchLine) -> None:
+    def finish_batch_line(self, line: BatchLine) -> None:
         """Delete a batch line in the same commit as its attempt, so that its result is recorded exactly once."""
         self._finished_batch_lines.append((line.token, line.number))
 
@@ -118,7 +118,7 @@ class JournalWriter:
             return
         for _, summary in self._finished:
             summary.record = self._compress(summary.record or b"")
-        finished_numbers = json_text([summary.attempt for _, summary in self._finished])
+        finished_numbers = to_json_text([summary.attempt for _, summary in self._finished])
         attempts = [(request, *structs.astuple(summary)) for request, summary in self._finished]
         db = self._journal.db
         with self._journal.transaction():
@@ -145,16 +145,16 @@ def encode_verdict(row: int, request: int, verdict: Verdict, compress: Callable[
     return row, request, *fields, compress(text.encode()) if text else ""
 
 
-def close_openings(journal: Journal) -> None:
+def finish_interrupted_attempts(journal: Journal) -> None:
     """Finish every attempt that is still in flight. Its record already says that it was interrupted."""
     writer = JournalWriter(journal, journal.state().last_run.request_template or "")
     query = "SELECT number, request, record, number IN (SELECT attempt FROM claims) FROM openings"
     for number, request, record, is_claimed in journal.db.execute(query).fetchall():
-        writer.closed(request, AttemptSummary(number, private=is_claimed), decode_attempt(record))
+        writer.finish_attempt(request, AttemptSummary(number, private=is_claimed), decode_attempt(record))
     writer.commit()
 
 
-class Amendments:
+class ReviewWriter:
     """Records editors' decisions and undos between runs. Use it inside one transaction, and call `finish` last."""
 
     def __init__(self, journal: Journal, now: float) -> None:
@@ -166,14 +166,14 @@ class Amendments:
         self._has_changes = False
         journal.db.execute("CREATE TEMP TABLE changed_requests (request INTEGER PRIMARY KEY)")
 
-    def say(self, row: int, request: int, attempt: int, kind: str, *, note: str = "", code: str = "") -> None:
+    def add_verdict(self, row: int, request: int, attempt: int, kind: str, *, note: str = "", code: str = "") -> None:
         """Record a verdict for one row, or for ALL_ROWS."""
-        self._writer.judged(row, request, Verdict(attempt, kind, self._latest_run, code=code, message=note))
+        self._writer.add_verdict(row, request, Verdict(attempt, kind, self._latest_run, code=code, message=note))
         self._writer.commit()
         self._journal.db.execute("INSERT OR IGNORE INTO changed_requests VALUES (?)", (request,))
         self._has_changes = True
 
-    def link(self, rows: list[RowHistory], request_hash: str) -> dict[int, list[int]]:
+    def link_rows(self, rows: list[RowHistory], request_hash: str) -> dict[int, list[int]]:
         """Make sure that each row links to a request with this hash, and return the row numbers by request.
 
         The rows that had no such request share a new one.
@@ -191,42 +191,42 @@ class Amendments:
             rows_by_request.setdefault(request, []).append(row.number)
         return rows_by_request
 
-    def edit(self, rows: list[RowHistory], request_hash: str, text: str, note: str, source: str) -> None:
+    def add_edit(self, rows: list[RowHistory], request_hash: str, text: str, note: str, source: str) -> None:
         """Record an editor's text for these rows, as an approved private attempt.
 
         `source` is a hash of the line of the review sheet. It is stored in the field that a reply uses for its id.
         """
-        for request, row_numbers in self.link(rows, request_hash).items():
-            number = self._journal.next_attempt()
+        for request, row_numbers in self.link_rows(rows, request_hash).items():
+            number = self._journal.next_attempt_number()
             attempt = Attempt(number, 0, rows[0].scanned.id, self._now, None, Usage(), text=text, restored=0)
             attempt.completion_id = source
-            self._writer.closed(request, AttemptSummary(number, EDIT, private=1), attempt)
+            self._writer.finish_attempt(request, AttemptSummary(number, EDIT, private=1), attempt)
             for row in row_numbers:
-                self._writer.claimed(row, number)
-            self.say(ALL_ROWS, request, number, APPROVED, note=note)
+                self._writer.claim_attempt(row, number)
+            self.add_verdict(ALL_ROWS, request, number, APPROVED, note=note)
 
     def finish(self) -> None:
         """Mark the affected rows dirty, and record that the output has to be written again."""
         if self._has_changes:
             mark_dirty(self._journal, requests="SELECT request FROM changed_requests")
-            note_amended(self._journal)
+            flag_unwritten_changes(self._journal)
         self._journal.db.execute("DROP TABLE changed_requests")
 
 
-def list_row(journal: Journal, number: int, scanned: ScannedRow) -> None:
+def save_row(journal: Journal, number: int, scanned: ScannedRow) -> None:
     """Store a row as part of the current input."""
     statement = "REPLACE INTO rows VALUES (?, ?, ?, nullif(?, ''), ?, ?, ?, ?, ?, NULL, 0)"
     journal.db.execute(statement, (number, *structs.astuple(scanned)))
 
 
-def unlist_all_rows(journal: Journal, now: float) -> None:
+def remove_all_rows(journal: Journal, now: float) -> None:
     """Record every row as removed from the input. Rows without a key have no history, so they are deleted."""
     journal.db.execute("DELETE FROM rows WHERE key IS NULL")
     journal.db.execute("UPDATE rows SET position = 0, left_at = ? WHERE position", (now,))
     mark_dirty(journal, rows="SELECT row FROM lines")
 
 
-def number_for_key(journal: Journal, key: str, removed_at: float) -> int:
+def get_or_create_row(journal: Journal, key: str, removed_at: float) -> int:
     """Return the number of the row with this key. If there is none, create one that is not in the current input."""
     if number := journal.scalar("SELECT number FROM rows WHERE key = ?", key):
         return int(number)
@@ -261,7 +261,9 @@ def share_request(journal: Journal, row: int, request: int, shared_with: str, re
     journal.db.execute("INSERT INTO links VALUES (?, ?, ?, ?, ?)", (row, request, run, request_template, shared_with))
 
 
-def note_shown(journal: Journal, row: int, attempt: int, changed_at: int | None, draft_attempt: int = 0) -> None:
+def save_output_record(
+    journal: Journal, row: int, attempt: int, changed_at: int | None, draft_attempt: int = 0
+) -> None:
     """Record which attempts the output holds as a row's content and draft. The row starts out dirty."""
     values = (row, attempt, changed_at or 0, draft_attempt or attempt)
     journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '', ?)", values)
@@ -274,13 +276,13 @@ class OutputAnswer(NamedTuple):
     attempt: int
 
 
-def index_ids(journal: Journal) -> None:
-    """Build the temporary index of current rows that `answer_shown_by` needs."""
+def index_row_ids(journal: Journal) -> None:
+    """Build the temporary index of current rows that `find_output_answer` needs."""
     journal.db.execute("CREATE TEMP TABLE rows_by_id (id TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
     journal.db.execute("INSERT OR IGNORE INTO rows_by_id SELECT id, number FROM rows WHERE position AND key NOT NULL")
 
 
-def answer_shown_by(journal: Journal, row_id: str, request_hash: str) -> OutputAnswer | None:
+def find_output_answer(journal: Journal, row_id: str, request_hash: str) -> OutputAnswer | None:
     """Return the answer that the output holds for a row, if it answers a request with this hash."""
     query = """SELECT request, shown FROM rows_by_id JOIN lines USING (row) JOIN attempts ON attempts.number = shown
         JOIN requests ON requests.number = request WHERE id = ? AND hash = ?"""
@@ -288,7 +290,7 @@ def answer_shown_by(journal: Journal, row_id: str, request_hash: str) -> OutputA
     return OutputAnswer(*result) if result else None
 
 
-class Likenesses:
+class HistoryCopier:
     """Copies the history of one restored row to another, if the output holds the same values for both."""
 
     def __init__(self, journal: Journal) -> None:
@@ -296,7 +298,7 @@ class Likenesses:
         self._db = journal.db
         self._db.execute("CREATE TEMP TABLE rows_by_digest (digest TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
 
-    def note(self, digest: str, row: int) -> None:
+    def add_source(self, digest: str, row: int) -> None:
         """Make a row available as the source for later rows whose values have this digest."""
         self._db.execute("INSERT OR IGNORE INTO rows_by_digest VALUES (?, ?)", (digest, row))
 

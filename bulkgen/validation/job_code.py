@@ -24,7 +24,7 @@ class JobCode(NamedTuple):
 
 
 @contextmanager
-def job_code(config: JobConfig) -> Iterator[JobCode]:
+def load_job_code(config: JobConfig) -> Iterator[JobCode]:
     """Load the job's tools and validators. The threads that run them are stopped when the block ends."""
     loader = CodeLoader()
     with closing(UserCodeExecutor()) as executor:
@@ -46,7 +46,7 @@ def _load_schema(config: ValidationConfig, model: PydanticModel | None) -> Schem
     if config.schema is None:
         return None
     if model:
-        return Schema(model.json_schema, may_close=True)
+        return Schema(model.json_schema, may_forbid_extra_properties=True)
     if isinstance(config.schema, dict):
         return Schema.from_document(make_json_safe(config.schema))
     return Schema.from_file(Path(config.schema))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bulkgen.text import json_text, load_json, make_json_safe
+from bulkgen.text import load_json, make_json_safe, to_json_text
 
 # Only this many brackets are tried as the start of JSON, which bounds the work for an answer that is full of them.
 MAX_START_POSITIONS = 50
@@ -64,7 +64,7 @@ class JsonSearch:
             if not is_fragment:
                 value = make_json_safe(value)
                 # Text that only the lenient decoder accepts is encoded again, so that it is valid JSON.
-                yield _try_parse(text[start:end]) or JsonCandidate(json_text(value), value)
+                yield _try_parse(text[start:end]) or JsonCandidate(to_json_text(value), value)
 
     def _skip_invalid(self, start: int, error: Exception) -> int:
         """Record the error of the invalid JSON at `start`, and return the position at which to resume the search."""

@@ -16,7 +16,7 @@ class ValidationResult(NamedTuple):
     # This is None if the answer is valid.
     problem: str | None
     # If this is true, the problem may not apply to other rows that share the request.
-    is_by_check: bool = False
+    is_row_specific: bool = False
 
 
 class ValidatorPipeline:
@@ -32,7 +32,7 @@ class ValidatorPipeline:
         self._validators = self._build_validators()
         # The last validator comes first. This string is stored, and a change to it sends every failed row again.
         fingerprints = [validator.fingerprint for validator in reversed(self._validators) if validator.fingerprint]
-        self.digest = " ".join(fingerprints) or None
+        self.fingerprint = " ".join(fingerprints) or None
 
     @property
     def schema(self) -> Schema | None:
@@ -45,7 +45,7 @@ class ValidatorPipeline:
         self._validators = self._build_validators()
 
     @property
-    def has_rules(self) -> bool:
+    def has_validators(self) -> bool:
         return bool(self._validators)
 
     async def validate(self, row: bytes | None, text: str) -> ValidationResult:

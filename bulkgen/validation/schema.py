@@ -10,7 +10,7 @@ import msgspec
 
 from bulkgen.errors import JobError
 from bulkgen.records import Json
-from bulkgen.text import json_text, make_json_safe, shorten
+from bulkgen.text import make_json_safe, shorten, to_json_text
 from bulkgen.validation.json_search import JsonSearch
 
 MAX_REPORTED_ERRORS = 5
@@ -37,12 +37,12 @@ class ParsedAnswer(msgspec.Struct, frozen=True, gc=False):
 class Schema:
     """A compiled JSON Schema for a job's answers."""
 
-    def __init__(self, document: Json, *, may_close: bool = False) -> None:
+    def __init__(self, document: Json, *, may_forbid_extra_properties: bool = False) -> None:
         import jsonschema_rs  # This is slow to import.
 
         self.document = document
         # If this is set, a request may forbid additional properties in order to qualify for a provider's strict mode.
-        self.may_close = may_close
+        self.may_forbid_extra_properties = may_forbid_extra_properties
         self._validator = jsonschema_rs.validator_for(document, offline=True, validate_formats=True)
 
     @classmethod
@@ -66,7 +66,7 @@ class Schema:
 
         if not isinstance(document, dict):
             raise JobError(f"{name}, line 1: a schema must be a JSON object.")
-        for subschema in subschemas(document):
+        for subschema in iter_subschemas(document):
             target = subschema.get("$ref", subschema.get("$dynamicRef"))
             if isinstance(target, str) and not target.startswith("#"):
                 line = _find_line(source, [target])
@@ -77,7 +77,7 @@ class Schema:
             line = _find_line(source, getattr(error, "instance_path", []))
             raise JobError(f"{name}, line {line}: invalid schema: {getattr(error, 'message', error)}") from None
 
-    def find(self, text: str) -> ParsedAnswer:
+    def parse_answer(self, text: str) -> ParsedAnswer:
         """Extract the JSON from an answer and validate it. Code fences and prose around the JSON are dropped.
 
         An answer that holds no usable JSON is returned whole, with a problem.
@@ -106,12 +106,12 @@ class Schema:
         problem = None if best_is_valid else self._format_errors(best.value)
         return ParsedAnswer(best.text, best.value, problem)
 
-    def fields_in(self, text: str) -> Json | None:
+    def parse_fields(self, text: str) -> Json | None:
         """Return the JSON object in an answer, or None if it is invalid, as an answer to an earlier schema may be."""
-        answer = self.find(text)
+        answer = self.parse_answer(text)
         return answer.value if not answer.problem and isinstance(answer.value, dict) else None
 
-    def count_problems(self, value: Any) -> int:
+    def count_errors(self, value: Any) -> int:
         return sum(1 for _ in self._validator.iter_errors(value))
 
     def _format_errors(self, value: Any) -> str:
@@ -123,18 +123,18 @@ class Schema:
         return f"The JSON does not fit the schema. {'; '.join(descriptions)}."
 
 
-def subschemas(node: Any) -> Iterator[Json]:
+def iter_subschemas(node: Any) -> Iterator[Json]:
     """Yield a schema and every schema that is nested in it."""
     if isinstance(node, list):
         for item in node:
-            yield from subschemas(item)
+            yield from iter_subschemas(item)
     elif isinstance(node, dict):
         yield node
         for keyword, value in node.items():
             if keyword in SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
-                yield from subschemas(list(value.values()))
+                yield from iter_subschemas(list(value.values()))
             elif keyword not in DATA_KEYWORDS:
-                yield from subschemas(value)
+                yield from iter_subschemas(value)
 
 
 def _shorten_middle(message: str) -> str:
@@ -147,5 +147,5 @@ def _find_line(source: bytes, keys: list[Any]) -> int:
     offset = 0
     for key in keys:
         if isinstance(key, str):
-            offset = max(offset, source.find(json_text(key).encode(), offset))
+            offset = max(offset, source.find(to_json_text(key).encode(), offset))
     return source.count(b"\n", 0, offset) + 1

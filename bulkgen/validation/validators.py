@@ -9,7 +9,7 @@ from typing import Any
 
 from bulkgen.config.pydantic_models import PydanticModel
 from bulkgen.config.threads import CaughtError, UserCodeExecutor
-from bulkgen.config.user_code import CodeLoader, format_user_error, name_of, source_digest, source_file
+from bulkgen.config.user_code import CodeLoader, format_user_error, function_name, source_digest, source_file
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.columns import find_column
 from bulkgen.runtime import CancelCheck, never_cancelled
@@ -47,7 +47,7 @@ class SchemaValidator(Validator):
         self._schema = schema
 
     def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
-        return self._schema.find(answer.text)
+        return self._schema.parse_answer(answer.text)
 
 
 class PydanticValidator(Validator):
@@ -60,7 +60,7 @@ class PydanticValidator(Validator):
 
     def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
         validated_text, problem = self._model.validate(answer.text)
-        fields = self._schema.fields_in(validated_text)
+        fields = self._schema.parse_fields(validated_text)
         if fields is None:
             return ParsedAnswer(answer.text, answer.value, problem)
         # The answer keeps its original formatting unless a field has changed.
@@ -78,7 +78,7 @@ class PythonCheckValidator(Validator):
 
     def __init__(self, reference: Any, loader: CodeLoader, executor: UserCodeExecutor, timeout_s: float) -> None:
         self._function = loader.load(reference)
-        self._name = name_of(reference)
+        self._name = function_name(reference)
         self._file = source_file(reference)
         self._executor = executor
         self._timeout_s = timeout_s

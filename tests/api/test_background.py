@@ -11,8 +11,8 @@ import threading
 from contextlib import closing
 
 import pytest
-from provider import Say
-from workspace import asks, wait_for
+from provider import MockAnswer
+from workspace import prompt_rows, wait_for
 
 import bulkgen
 
@@ -26,7 +26,7 @@ def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
     async def notebook():
         return bulkgen.run(ws.folder / "job.toml", limit=1)
 
-    ws.job(asks(2))
+    ws.job(prompt_rows(2))
     before = host_state()
     summary = asyncio.run(notebook())
     assert (summary.ok, summary.pending) == (1, 1)
@@ -41,7 +41,7 @@ def test_an_exit_from_a_signal_handler_of_the_host_stops_the_job_first(ws, provi
         wait_for(lambda: "Stopping" in caplog.text)
 
     provider.script = signal_the_host
-    ws.job(asks(5))
+    ws.job(prompt_rows(5))
     previous_handler = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
     with pytest.raises(SystemExit, match="7"):
         bulkgen.run(ws.folder / "job.toml", concurrency=1)
@@ -51,7 +51,7 @@ def test_an_exit_from_a_signal_handler_of_the_host_stops_the_job_first(ws, provi
 
 def test_the_host_may_change_its_folder_during_a_run(ws, provider, monkeypatch, tmp_path_factory):
     provider.script = lambda seen: os.chdir(tmp_path_factory.mktemp("elsewhere"))
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     monkeypatch.chdir(ws.folder)
     bulkgen.run("job.toml", output="other.parquet")
     assert ws.column("status", "other.parquet") == ["ok"]
@@ -59,8 +59,8 @@ def test_the_host_may_change_its_folder_during_a_run(ws, provider, monkeypatch, 
 
 def test_cancelling_arun_stops_the_job_as_a_signal_does(ws, provider, caplog):
     gate = threading.Event()
-    provider.script = lambda seen: Say(gate=gate)
-    job = ws.job(asks(20))
+    provider.script = lambda seen: MockAnswer(gate=gate)
+    job = ws.job(prompt_rows(20))
 
     async def cancel():
         task = asyncio.create_task(bulkgen.arun(job, concurrency=3))

@@ -13,9 +13,9 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 import pytest
-from browser import MARKUP
-from provider import Refuse, Say
-from workspace import MODEL, PRICES, asks, plants
+from browser import UNSAFE_HTML
+from provider import MockAnswer, MockError
+from workspace import MODEL, PRICES, product_rows, prompt_rows
 
 import bulkgen
 from bulkgen.api.options import Options, merge_options
@@ -34,7 +34,7 @@ def in_workspace(ws, monkeypatch):
 @pytest.fixture
 def job(ws):
     """Return a job of three products, which has not been run."""
-    ws.job(plants(3), id="sku", prompt="{{ name }}", prices=PRICES, fill={"notes": "{{ content }}"})
+    ws.job(product_rows(3), id="sku", prompt="{{ name }}", prices=PRICES, fill={"notes": "{{ content }}"})
     return bulkgen.Job("job.toml")
 
 
@@ -91,7 +91,9 @@ def test_results_have_the_fields_that_json_prints(ws, job):
 
 
 def test_results_show_as_escaped_html_and_can_be_pickled(provider, job):
-    provider.script = lambda seen: Refuse(400, "bad", MARKUP) if seen.prompt == "plant 0" else Say(MARKUP)
+    provider.script = lambda seen: (
+        MockError(400, "bad", UNSAFE_HTML) if seen.prompt == "plant 0" else MockAnswer(UNSAFE_HTML)
+    )
     results = [job.preview(), job.run(), job.status(), job.show("P1")]
     for result in results:
         assert "&lt;img" in result._repr_html_()
@@ -109,7 +111,7 @@ def test_the_repr_of_a_job_hides_secrets_and_rows():
         headers={"X-Key": "s3cret"},
         endpoints=[{"base_url": "https://a.example/s3cret"}],
         api_key="s3cret",
-        tools=[asks],
+        tools=[prompt_rows],
     )
     assert "s3cret" not in repr(job)
     assert "model='m'" in repr(job)
@@ -164,7 +166,9 @@ def test_a_job_made_from_a_frame_can_be_retried_and_filled(ws, provider):
 
 
 def test_a_preview_is_a_table_laid_out_like_the_output(ws, provider):
-    provider.script = lambda seen: Refuse(400, "bad") if seen.prompt == "b" else Say('{"status": "fine", "size": 2}')
+    provider.script = lambda seen: (
+        MockError(400, "bad") if seen.prompt == "b" else MockAnswer('{"status": "fine", "size": 2}')
+    )
     schema = {"type": "object", "properties": {"status": {"type": "string"}, "size": {"type": "integer"}}}
     ws.job([{"id": name, "name": name, "size": 0.5} for name in "ab"], prompt="{{ name }}")
     preview = bulkgen.Job("job.toml", schema=schema).preview()
@@ -199,7 +203,7 @@ def test_export_takes_single_values_lists_and_dates(ws, job, caplog):
 
 
 def test_the_next_step_is_a_call_in_python(provider, job):
-    provider.script = lambda seen: Say("Cut", "length") if seen.body["max_tokens"] < 1000 else None
+    provider.script = lambda seen: MockAnswer("Cut", "length") if seen.body["max_tokens"] < 1000 else None
     next_step = job.run(max_tokens=10).next_step
     assert next_step == job.status().next_step == 'job.retry(code=["truncated"], max_tokens=1000)'
     summary = eval(next_step)
@@ -238,7 +242,7 @@ def test_an_unknown_option_gets_the_nearest_match(ws, job):
         (lambda job: job.prune(keep="soon"), "keep must be"),
         (lambda job: job.run(workers=2), 'ray="auto"'),
         (lambda job: bulkgen.compare([job]), "only one candidate"),
-        (lambda job: bulkgen.run(asks(1)), "output="),
+        (lambda job: bulkgen.run(prompt_rows(1)), "output="),
         (lambda job: bulkgen.run("in.jsonl", model="m"), "provider="),
     ],
 )
@@ -250,6 +254,6 @@ def test_a_mistake_is_a_job_error_that_names_no_flag(job, call, hint):
 
 
 def test_the_guard_names_the_keyword(ws):
-    ws.job(asks(101))
+    ws.job(prompt_rows(101))
     ws.run()
     assert 'on_change="redo"' in ws.refusal(system="Be brief.")

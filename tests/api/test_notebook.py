@@ -10,12 +10,12 @@ import polars as pl
 import pyarrow as pa
 import pydantic
 import pytest
-from provider import Say, call
-from workspace import PRICES, ROOT, asks, plants
+from provider import MockAnswer, make_tool_call
+from workspace import PRICES, ROOT, product_rows, prompt_rows
 
 import bulkgen
 from bulkgen.api.options import Options
-from bulkgen.config.pydantic_models import essence
+from bulkgen.config.pydantic_models import normalize_schema
 from bulkgen.config.settings import SETTINGS
 from bulkgen.config.tables import TABLE_PARSERS
 
@@ -69,12 +69,12 @@ def test_results_come_back_as_tables_with_the_index_of_the_input(run):
 @pytest.mark.parametrize(
     "rows, options, message",
     [
-        (asks(1), {"output": None}, "output"),
+        (prompt_rows(1), {"output": None}, "output"),
         (["just text"], {}, "Row 1 is no dict"),
         ([{"prompt": object()}], {}, "Row 1"),
         ({"prompt": "a"}, {}, "list of dicts"),
-        (asks(1), {"schema": int}, "Pydantic"),
-        (asks(1), {"tools": [lambda: 1]}, "def"),
+        (prompt_rows(1), {"schema": int}, "Pydantic"),
+        (prompt_rows(1), {"tools": [lambda: 1]}, "def"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_sent(run, provider, rows, options, message):
@@ -84,32 +84,34 @@ def test_a_mistake_is_named_before_anything_is_sent(run, provider, rows, options
 
 
 def test_a_model_is_sent_strict_and_its_validators_drive_repairs(run, provider):
-    provider.script = lambda seen: Say(json.dumps({"label": "good", "why": "YES" if seen.nth == 1 else "yes"}))
-    result = run(asks(1), schema=Verdict, check=lambda row, answer: None if answer.why == answer["why"] else "No.")
+    provider.script = lambda seen: MockAnswer(json.dumps({"label": "good", "why": "YES" if seen.nth == 1 else "yes"}))
+    result = run(
+        prompt_rows(1), schema=Verdict, check=lambda row, answer: None if answer.why == answer["why"] else "No."
+    )
     assert result.to_arrow().select(["label", "why"]).to_pylist() == [{"label": "good", "why": "yes"}]
     assert provider.seen[0].body["response_format"]["json_schema"]["strict"]
     assert "do not shout" in provider.seen[1].messages[-1]["content"]
 
 
 def test_a_job_file_can_name_a_model(ws, provider):
-    provider.script = lambda seen: Say('{"town": "Leeds"}')
+    provider.script = lambda seen: MockAnswer('{"town": "Leeds"}')
     ws.write("models.py", "import pydantic\nclass Place(pydantic.BaseModel):\n    town: str\n")
-    ws.job(asks(1), schema="models.py:Place")
+    ws.job(prompt_rows(1), schema="models.py:Place")
     assert (ws.run().ok, ws.column("town"), ws.run().requests) == (1, ["Leeds"], 0)
 
 
 def test_the_same_schema_from_another_pydantic_version_sends_nothing(run, provider, monkeypatch):
-    provider.script = lambda seen: Say('{"label": "bad"}')
-    run(asks(1), schema=Verdict)
+    provider.script = lambda seen: MockAnswer('{"label": "bad"}')
+    run(prompt_rows(1), schema=Verdict)
     respelled = Verdict.model_json_schema() | {"title": "Other", "additionalProperties": True}
     del respelled["properties"]["label"]["type"]
     monkeypatch.setattr(Verdict, "model_json_schema", lambda: respelled)
-    assert run(asks(1), schema=Verdict).requests == 0
+    assert run(prompt_rows(1), schema=Verdict).requests == 0
 
 
 def test_a_field_named_like_a_keyword_is_part_of_the_identity_of_a_model():
     def identity(**fields):
-        return essence(pydantic.create_model("Listing", **fields).model_json_schema())
+        return normalize_schema(pydantic.create_model("Listing", **fields).model_json_schema())
 
     assert identity(title=(str, ...)) != identity(title=(int, ...))
 
@@ -120,14 +122,16 @@ def test_a_tool_takes_and_returns_models(run, provider):
         return Place(town=f"north of {place.town}")
 
     arguments = {1: '{"place": {}}', 2: '{"place": {"town": "Leeds"}}'}
-    provider.script = lambda seen: Say(calls=[call("c", "move", arguments[seen.nth])]) if seen.nth < 3 else None
-    assert run(asks(1), tools=[move]).ok == 1
+    provider.script = lambda seen: (
+        MockAnswer(tool_calls=[make_tool_call("c", "move", arguments[seen.nth])]) if seen.nth < 3 else None
+    )
+    assert run(prompt_rows(1), tools=[move]).ok == 1
     refused, result = (message["content"] for message in provider.seen[2].messages if message["role"] == "tool")
     assert "error" in refused and json.loads(result) == {"town": "north of Leeds"}
 
 
 def test_the_data_frame_example_in_the_manual_works_and_is_free_to_repeat(ws, provider, monkeypatch):
-    provider.script = lambda seen: Say('{"label": "bad", "why": "It leaks."}')
+    provider.script = lambda seen: MockAnswer('{"label": "bad", "why": "It leaks."}')
     _, example = read_manual_examples()
     monkeypatch.chdir(ws.folder)
     names = {"__name__": "notebook"}
@@ -137,8 +141,8 @@ def test_the_data_frame_example_in_the_manual_works_and_is_free_to_repeat(ws, pr
 
 
 def test_the_job_example_in_the_manual_works(ws, provider, monkeypatch):
-    provider.script = lambda seen: Say("Cut", "length") if seen.body["max_tokens"] < 800 else None
-    ws.job(plants(6), "shop.toml", id="sku", prompt="{{ name }}", params={"max_tokens": 50}, prices=PRICES)
+    provider.script = lambda seen: MockAnswer("Cut", "length") if seen.body["max_tokens"] < 800 else None
+    ws.job(product_rows(6), "shop.toml", id="sku", prompt="{{ name }}", params={"max_tokens": 50}, prices=PRICES)
     example, _ = read_manual_examples()
     monkeypatch.chdir(ws.folder)
     exec(example, {})

@@ -14,11 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from provider import Refuse, Say
-from workspace import COMMAND, asks
+from provider import MockAnswer, MockError
+from workspace import COMMAND, prompt_rows
 
 from bulkgen.cli.commands import bulkgen
-from bulkgen.config.invocation import invocation_of, shell_command
+from bulkgen.config.invocation import record_invocation, shell_command
 
 
 def run_on_terminal(ws, *arguments, **variables):
@@ -37,8 +37,8 @@ def run_on_terminal(ws, *arguments, **variables):
 
 
 def test_a_terminal_gets_a_bar_and_colour_unless_told_otherwise(ws, provider):
-    provider.script = lambda seen: Say(after_s=0.3)
-    ws.job(asks(10))
+    provider.script = lambda seen: MockAnswer(delay_s=0.3)
+    ws.job(prompt_rows(10))
     shown = run_on_terminal(ws, "run", "job.toml")
     assert "/10 [" in shown and "0 failed" in shown and "\x1b[32m" in shown
     plain = run_on_terminal(ws, "plan", "job.toml", "--model", "Amara Quick", NO_COLOR="1")
@@ -46,19 +46,19 @@ def test_a_terminal_gets_a_bar_and_colour_unless_told_otherwise(ws, provider):
 
 
 def test_quiet_is_silent_on_success_only(ws, provider):
-    ws.job(asks(1), params={"seed": 1})
+    ws.job(prompt_rows(1), params={"seed": 1})
     process = ws.cli("run", "job.toml", "--quiet")
     assert process.stdout + process.stderr == ""
-    provider.script = lambda seen: Refuse(400, "too_many_messages")
-    ws.input(asks(2))
+    provider.script = lambda seen: MockError(400, "too_many_messages")
+    ws.input(prompt_rows(2))
     process = ws.cli("run", "job.toml", "--quiet", code=3)
     assert "ignores seed" in process.stderr and "bulkgen retry job.toml --code too_many_messages" in process.stdout
     assert ws.cli("run", "job.toml", "--quiet", "--max-failed", "50%").stdout == ""
 
 
 def test_the_suggested_command_fixes_the_same_job(ws, provider):
-    provider.script = lambda seen: Refuse(400, "too_many_messages") if seen.number == 1 else None
-    ws.input(asks(3))
+    provider.script = lambda seen: MockError(400, "too_many_messages") if seen.number == 1 else None
+    ws.input(prompt_rows(3))
     flags = ["--provider", "syntic", "--base-url", provider.url, "--model", "Amara S1.2", "-o", "my answers.parquet"]
     shown = run_on_terminal(ws, "run", "in.jsonl", *flags, "--param", "stop=END", "--no-stream", "--limit", 3)
     command = shown[shown.index("bulkgen retry") :].strip()
@@ -69,16 +69,18 @@ def test_the_suggested_command_fixes_the_same_job(ws, provider):
 
 
 def test_a_suggested_command_keeps_an_address_with_a_secret_out():
-    invocation = invocation_of("job.toml", {"base_url": "https://a.example/s3cret/v1", "max_tokens": 9}, Path("/shop"))
-    assert shell_command(invocation, "retry", "--max-tokens 36", typed_in="/shop") == (
+    invocation = record_invocation(
+        "job.toml", {"base_url": "https://a.example/s3cret/v1", "max_tokens": 9}, Path("/shop")
+    )
+    assert shell_command(invocation, "retry", "--max-tokens 36", cwd="/shop") == (
         "bulkgen retry job.toml --base-url URL --max-tokens 36"
     )
 
 
 @pytest.mark.parametrize("flags", [(), ("-o", "other.parquet")])
 def test_a_suggested_command_fixes_cut_off_answers_from_any_folder(ws, provider, flags):
-    provider.script = lambda seen: Say("Cut", "length") if seen.body["max_tokens"] < 2000 else None
-    ws.job(asks(2), params={"max_tokens": 600})
+    provider.script = lambda seen: MockAnswer("Cut", "length") if seen.body["max_tokens"] < 2000 else None
+    ws.job(prompt_rows(2), params={"max_tokens": 600})
     ws.cli("run", "job.toml", *flags, code=3)
     elsewhere = ws.folder / "elsewhere"
     elsewhere.mkdir()
@@ -92,20 +94,20 @@ def test_a_suggested_command_fixes_cut_off_answers_from_any_folder(ws, provider,
 
 
 def test_verbose_logs_each_retry_with_its_request_id(ws, provider):
-    provider.script = lambda seen: Refuse(503, "overloaded") if seen.nth == 1 else None
-    ws.job(asks(1))
+    provider.script = lambda seen: MockError(503, "overloaded") if seen.nth == 1 else None
+    ws.job(prompt_rows(1))
     assert "q0: overloaded, request id req-1" in ws.cli("run", "job.toml", "-v").stderr
 
 
 def test_messages_name_flags_and_not_keywords(ws):
-    ws.job(asks(101))
+    ws.job(prompt_rows(101))
     ws.run()
     assert "--on-change redo" in ws.cli("run", "job.toml", "--system", "Be brief.", code=2).stderr
     assert "`bulkgen runs`" in ws.cli("undo", "job.toml", "--run", 9, code=2).stderr
 
 
 def test_a_malformed_param_is_recorded_as_a_refused_run(ws):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     ws.run()
     assert "KEY=VALUE" in ws.json("run", "job.toml", "--param", "seed", code=2)["error"]
     assert [run.exit_code for run in ws.runs()] == [0, 2]
@@ -113,7 +115,7 @@ def test_a_malformed_param_is_recorded_as_a_refused_run(ws):
 
 @pytest.mark.parametrize("command", ["run", "retry"])
 def test_a_plain_run_does_not_import_numpy(ws, command):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     imports = ws.cli(command, "job.toml", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "pyarrow" in imports
     assert "numpy." not in imports

@@ -1,17 +1,17 @@
 """`compare`, and its page."""
 
 import pytest
-from browser import MARKUP, ids_on, visit
-from provider import Refuse, Say
-from workspace import MODEL, PRICES, asks, plants
+from browser import UNSAFE_HTML, visible_row_ids, visit
+from provider import MockAnswer, MockError
+from workspace import MODEL, PRICES, product_rows, prompt_rows
 
 
 def test_jobs_are_compared_on_the_same_rows_and_the_page_shows_them_side_by_side(ws, provider, page):
     provider.script = lambda seen: (
-        Refuse(400, "bad", MARKUP) if seen.prompt == "b plant 5" else Say(seen.prompt + MARKUP)
+        MockError(400, "bad", UNSAFE_HTML) if seen.prompt == "b plant 5" else MockAnswer(seen.prompt + UNSAFE_HTML)
     )
     for name in "ab":
-        ws.job(plants(40), f"{name}.toml", id="sku", prompt=name + " {{ name }}", prices=PRICES)
+        ws.job(product_rows(40), f"{name}.toml", id="sku", prompt=name + " {{ name }}", prices=PRICES)
     first, second = ws.json("compare", "a.toml", "b.toml", "-n", 4)["candidates"]
     assert [(candidate["name"], candidate["ok"], candidate["failed"]) for candidate in (first, second)] == [
         ("a.toml", 4, 0),
@@ -19,18 +19,18 @@ def test_jobs_are_compared_on_the_same_rows_and_the_page_shows_them_side_by_side
     ]
     assert first["projected_cost_usd"] == pytest.approx(10 * first["cost_usd"])
     visit(page, ws.folder / "compare.html")
-    assert ids_on(page) == ["P5", "P15", "P25", "P35"]
+    assert visible_row_ids(page) == ["P5", "P15", "P25", "P35"]
     assert page.locator(".row").nth(1).locator(".panel .text").all_inner_texts() == [
-        f"{name} plant 15{MARKUP}" for name in "ab"
+        f"{name} plant 15{UNSAFE_HTML}" for name in "ab"
     ]
     page.select_option("#filter", "failed")
-    assert ids_on(page) == ["P5"]
+    assert visible_row_ids(page) == ["P5"]
     assert "3 of 4 (75%)" in ws.cli("compare", "a.toml", "b.toml", "-n", 4).stdout and len(provider.seen) == 8
     assert not (ws.folder / "out.parquet").exists() and ws.run("a.toml").requests == 36
 
 
 def test_a_run_of_one_of_the_compared_models_reuses_its_answers(ws, provider):
-    ws.job(asks(10))
+    ws.job(prompt_rows(10))
     candidates = ws.json("compare", "job.toml", "--model", MODEL, "--model", "Amara Quick", "-n", 2)["candidates"]
     assert [candidate["name"] for candidate in candidates] == [MODEL, "Amara Quick"]
     ws.job(model="Amara Quick")
@@ -47,7 +47,7 @@ def test_a_run_of_one_of_the_compared_models_reuses_its_answers(ws, provider):
     ],
 )
 def test_a_mistake_in_any_candidate_is_found_before_anything_is_sent(ws, provider, arguments, message):
-    ws.job(plants(3), id="sku", prompt="{{ name }}")
+    ws.job(product_rows(3), id="sku", prompt="{{ name }}")
     ws.job(name="bad.toml", id="sku", prompt="{{ colour }}")
     ws.job(name="other.toml", id="name", prompt="{{ name }}")
     assert message in ws.cli("compare", "job.toml", *arguments, code=2).stderr and not provider.seen
@@ -55,12 +55,12 @@ def test_a_mistake_in_any_candidate_is_found_before_anything_is_sent(ws, provide
 
 @pytest.mark.parametrize("count", [2, 4, 6])
 def test_a_sample_covers_every_language(ws, count):
-    ws.job(plants(12), id="sku", prompt="{{ name }} {{ lang }}", each={"lang": ["en", "de"]})
+    ws.job(product_rows(12), id="sku", prompt="{{ name }} {{ lang }}", each={"lang": ["en", "de"]})
     assert sorted(row.id[-2:] for row in ws.preview(count).rows) == ["de"] * (count // 2) + ["en"] * (count // 2)
 
 
 def test_the_whole_job_is_projected_at_its_batch_price(ws):
     for name, batch in (("live.toml", False), ("batch.toml", True)):
-        ws.job(plants(8), name, provider="openai", id="sku", prompt="{{ name }}", prices=PRICES, batch=batch)
+        ws.job(product_rows(8), name, provider="openai", id="sku", prompt="{{ name }}", prices=PRICES, batch=batch)
     live, batch = ws.json("compare", "live.toml", "batch.toml", "-n", 2)["candidates"]
     assert batch["projected_cost_usd"] == pytest.approx(live["projected_cost_usd"] / 2)

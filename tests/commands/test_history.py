@@ -3,8 +3,8 @@
 import threading
 
 import pytest
-from provider import Refuse, Say
-from workspace import PRICES, plants, wait_for
+from provider import MockAnswer, MockError
+from workspace import PRICES, product_rows, wait_for
 
 from bulkgen.errors import BulkgenError, JobError
 
@@ -20,7 +20,7 @@ def run_feed(ws, name="plant", rows=2, **options):
 def test_runs_say_how_each_ended(ws, provider):
     run_feed(ws)
     run_feed(ws, "new", budget=0)
-    provider.script = lambda seen: Refuse(400) if seen.prompt == "new 0" else None
+    provider.script = lambda seen: MockError(400) if seen.prompt == "new 0" else None
     ws.run()
     ws.write("job.toml", 'output = "out.parquet"\nmodle = "x"')
     ws.cli("run", "job.toml", code=2)
@@ -106,7 +106,7 @@ def test_undo_leaves_what_an_editor_has_decided(ws):
 
 def test_undo_leaves_rows_that_had_a_shared_answer_before(ws):
     for rows in (1, 2):
-        ws.job(plants(rows), id="sku", prompt="same", dedupe=True)
+        ws.job(product_rows(rows), id="sku", prompt="same", dedupe=True)
         ws.run()
     ws.undo()
     assert ws.column("content") == ["same #1", None]
@@ -128,9 +128,9 @@ def kill_at_prompt(ws, provider, prompt):
     """Run the job one row at a time, and kill it when it sends this prompt."""
     gate = threading.Event()
     script = provider.script
-    provider.script = lambda seen: Say(gate=gate) if seen.prompt == prompt else script(seen)
+    provider.script = lambda seen: MockAnswer(gate=gate) if seen.prompt == prompt else script(seen)
     process = ws.start("run", "job.toml", "--concurrency", 1)
-    wait_for(lambda: provider.times[prompt])
+    wait_for(lambda: provider.requests_by_prompt[prompt])
     process.kill()
     process.wait()
     gate.set()
@@ -179,7 +179,7 @@ def test_undo_says_what_is_left_to_do_and_never_slips_to_an_earlier_run(ws):
 
 def test_a_preview_that_fails_is_not_listed_as_killed(ws):
     ws.write("rules.py", "def check(row, answer):\n    raise KeyError('oops')")
-    ws.job(plants(1), prompt="{{ name }}", check="rules.py:check")
+    ws.job(product_rows(1), prompt="{{ name }}", check="rules.py:check")
     with pytest.raises(BulkgenError):
         ws.preview()
     assert [(run.exit_code, "oops" in run.message) for run in ws.runs()] == [(1, True)]

@@ -8,15 +8,15 @@ from contextlib import closing
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from provider import Say, answer_to
-from stored import lay_out, listing
-from workspace import asks, plants
+from provider import MockAnswer, default_answer
+from stored import answer_with_listing, unpack_small_job
+from workspace import product_rows, prompt_rows
 
 
 @pytest.fixture
 def finished(ws):
     """Return a workspace whose job has been run."""
-    ws.job(asks(20))
+    ws.job(prompt_rows(20))
     ws.run()
     return ws
 
@@ -67,8 +67,8 @@ def test_reading_a_damaged_output_says_that_it_is_damaged(finished, command):
 
 
 def test_an_output_that_is_put_back_or_is_of_format_1_is_not_taken_for_changed(ws, provider):
-    lay_out(ws, "1")
-    provider.script = listing
+    unpack_small_job(ws, "1")
+    provider.script = answer_with_listing
     ws.run(base_url=provider.url, limit=1)
     earlier = (ws.folder / "out.parquet").read_bytes()
     ws.run(base_url=provider.url)
@@ -83,7 +83,7 @@ def test_a_journal_that_is_deleted_during_a_run_loses_nothing(ws, provider, patt
             path.unlink()
 
     provider.script = script
-    ws.job(asks(40), limits={"concurrency": 2})
+    ws.job(prompt_rows(40), limits={"concurrency": 2})
     assert "deleted" in ws.cli("run", "job.toml", code=1).stderr
     assert ws.run().ok == 40 == len(provider.seen) == len(ws.ledger())
 
@@ -102,7 +102,7 @@ def test_a_journal_that_may_not_be_written_is_still_read(finished, monkeypatch):
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
 @pytest.mark.parametrize("flags, code", [([], 0), (["--json"], 0), (["--token-budget", 1], 5), (["--rpm", "x"], 2)])
 def test_a_reader_that_has_gone_changes_no_exit_code(ws, stream, flags, code):
-    ws.job(asks(2))
+    ws.job(prompt_rows(2))
     reader, writer = os.pipe()
     os.close(reader)
     assert ws.start("run", "job.toml", *flags, **{stream: writer}).wait(60) == code
@@ -110,7 +110,7 @@ def test_a_reader_that_has_gone_changes_no_exit_code(ws, stream, flags, code):
 
 
 def test_a_run_needs_none_of_its_streams(ws):
-    ws.job(asks(2))
+    ws.job(prompt_rows(2))
     assert ws.start("run", "job.toml", preexec_fn=lambda: os.closerange(0, 3)).wait(60) == 0
 
 
@@ -126,10 +126,10 @@ def test_a_full_disk_ends_an_export_cleanly(finished, suffix):
 
 @pytest.mark.parametrize("key", ["prompt", "system"])
 def test_wording_given_to_retry_holds_for_its_rows_alone(ws, provider, key):
-    ws.job(plants(3), id="sku", prompt="{{ name }}")
+    ws.job(product_rows(3), id="sku", prompt="{{ name }}")
     ws.run()
-    provider.script = lambda seen: Say(seen.messages[0]["content"])
+    provider.script = lambda seen: MockAnswer(seen.messages[0]["content"])
     assert ws.retry(ids=["P1"], **{key: "Briefly: {{ name }}"}).requests == 1
     ws.lose_journal()
     assert ws.run().requests == 0 and ws.column("stale") == [False] * 3
-    assert ws.column("content") == [answer_to("plant 0"), "Briefly: plant 1", answer_to("plant 2")]
+    assert ws.column("content") == [default_answer("plant 0"), "Briefly: plant 1", default_answer("plant 2")]

@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from provider import Refuse, Say, answer_to, call
-from workspace import PRICES, asks, plants
+from provider import MockAnswer, MockError, default_answer, make_tool_call
+from workspace import PRICES, product_rows, prompt_rows
 
 
 @pytest.fixture
@@ -13,9 +13,9 @@ def rerun(ws, provider):
 
     The concurrency is fixed, because the adaptive limiter's waits would put the stepped clock ahead of real time.
     """
-    provider.script = lambda seen: Say(f"{seen.prompt} {random.Random(seen.number).randbytes(3000).hex()}")
+    provider.script = lambda seen: MockAnswer(f"{seen.prompt} {random.Random(seen.number).randbytes(3000).hex()}")
     for prefix in ("old", "new"):
-        ws.job(plants(40), id="sku", prompt=prefix + " {{ name }}", prices=PRICES, limits={"concurrency": 8})
+        ws.job(product_rows(40), id="sku", prompt=prefix + " {{ name }}", prices=PRICES, limits={"concurrency": 8})
         ws.run()
     return ws
 
@@ -41,12 +41,14 @@ def test_a_pruned_answer_is_bought_again_and_a_recent_one_is_not(rerun):
 
 def test_stale_text_and_an_unfinished_conversation_stay(ws, provider):
     ws.write("tools.py", "def stock() -> int:\n    return 3\n")
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     ws.run()
-    provider.script = lambda seen: Say(calls=[call("c", "stock", "{}")]) if len(seen.messages) == 1 else Refuse(500)
-    ws.job(asks(1), tools=["tools.py:stock"], limits={"attempts": 1})
+    provider.script = lambda seen: (
+        MockAnswer(tool_calls=[make_tool_call("c", "stock", "{}")]) if len(seen.messages) == 1 else MockError(500)
+    )
+    ws.job(prompt_rows(1), tools=["tools.py:stock"], limits={"attempts": 1})
     ws.run()
-    assert ws.prune().freed_answers == 0 and ws.column("content") == [answer_to("topic 0")]
+    assert ws.prune().freed_answers == 0 and ws.column("content") == [default_answer("topic 0")]
     provider.script = lambda seen: None
     assert ws.run().requests == 1 and provider.seen[-1].messages[-1]["role"] == "tool"
 

@@ -4,42 +4,42 @@ import json
 import stat
 
 import pytest
-from provider import KEY, Bytes, Refuse, Say, answer_to, call, piece, sse
-from workspace import MODEL, asks
+from provider import API_KEY, MockAnswer, MockError, RawResponse, default_answer, make_chunk, make_tool_call, sse
+from workspace import MODEL, prompt_rows
 
-from bulkgen.output.parquet import COLUMNS
+from bulkgen.output.parquet import OUTPUT_COLUMNS
 from bulkgen.providers import client
 
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("name", ["syntic", "synaps", "openai"])
 def test_each_row_gets_its_own_answer_in_input_order(ws, provider, name, stream):
-    provider.script = lambda seen: Say(after_s=seen.number % 3 / 100, usage={"cached_tokens": 4})
-    ws.job(asks(20), provider=name, stream=stream, params={"max_tokens": 50})
+    provider.script = lambda seen: MockAnswer(delay_s=seen.number % 3 / 100, usage={"cached_tokens": 4})
+    ws.job(prompt_rows(20), provider=name, stream=stream, params={"max_tokens": 50})
     summary = ws.run()
     sent = {seen.prompt: seen for seen in provider.seen}
     assert ws.column("id") == [f"q{n}" for n in range(20)]
     for row in ws.rows():
         seen = sent[row["prompt"]]
-        assert (row["status"], row["content"], row["attempts"]) == ("ok", answer_to(seen.prompt), 1)
+        assert (row["status"], row["content"], row["attempts"]) == ("ok", default_answer(seen.prompt), 1)
         assert (row["request_id"], row["completion_id"]) == (seen.request_id, f"done-{seen.number}")
         assert (row["total_tokens"], row["cached_tokens"]) == (seen.usage["total_tokens"], 4)
         assert (row["cost_usd"], row["reasoning_tokens"], row["http_status"]) == (None, None, None)
         assert seen.body["max_completion_tokens" if name == "openai" else "max_tokens"] == 50
         assert ("stream_options" in seen.body) == (stream and name == "openai")
-        assert seen.headers["authorization"] == f"Bearer {KEY}"
+        assert seen.headers["authorization"] == f"Bearer {API_KEY}"
     assert summary.billing_sources == {"plan": sum(seen.usage["total_tokens"] for seen in provider.seen)}
-    assert set(COLUMNS.names) < set(ws.rows()[0])
+    assert set(OUTPUT_COLUMNS.names) < set(ws.rows()[0])
 
 
 def test_a_plain_base_url_gets_no_key_and_azure_gets_its_own_header(ws, provider):
-    ws.job(asks(1), provider=None)
+    ws.job(prompt_rows(1), provider=None)
     ws.run()
     ws.job(provider="azure", output="azure.parquet", base_url=f"{provider.url}/?api-version=1")
     ws.run()
     plain, azure = provider.seen
     assert "authorization" not in plain.headers | azure.headers
-    assert (azure.headers["api-key"], azure.path) == (KEY, "/v1/chat/completions?api-version=1")
+    assert (azure.headers["api-key"], azure.path) == (API_KEY, "/v1/chat/completions?api-version=1")
 
 
 def test_rows_beat_the_job_and_flags_beat_both(ws, provider):
@@ -114,19 +114,19 @@ def test_bad_rows_fail_alone_and_name_their_lines(ws):
     ],
 )
 def test_a_wrong_job_sends_nothing_and_gives_the_way_out(ws, keys, hint):
-    ws.job(asks(2), **keys)
+    ws.job(prompt_rows(2), **keys)
     assert hint in ws.refusal()
 
 
 @pytest.mark.parametrize("name", ["out.parquet", "out.parquet.journal"])
 def test_a_file_that_bulkgen_did_not_write_is_left_alone(ws, name):
     path = ws.write(name, "precious words, and enough of them to be taken for a header")
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     assert "left alone" in ws.refusal() and path.read_text().startswith("precious")
 
 
 def test_an_empty_feed_leaves_the_earlier_output(ws):
-    ws.job(asks(2))
+    ws.job(prompt_rows(2))
     ws.run()
     ws.write("in.jsonl", "\n\n")
     assert "no usable row" in ws.refusal() and ws.column("status") == ["ok", "ok"]
@@ -134,10 +134,10 @@ def test_an_empty_feed_leaves_the_earlier_output(ws):
 
 def test_a_journal_that_is_ahead_of_its_output_keeps_its_answers_and_spend(ws, provider):
     """A backup was put back, or a reader fetched the output just before a run replaced it."""
-    ws.job(asks(2))
+    ws.job(prompt_rows(2))
     ws.run()
     earlier = (ws.folder / "out.parquet").read_bytes()
-    ws.input(asks(5))
+    ws.input(prompt_rows(5))
     ws.run()
     (ws.folder / "out.parquet").write_bytes(earlier)
     status = ws.json("status", "job.toml")
@@ -147,17 +147,17 @@ def test_a_journal_that_is_ahead_of_its_output_keeps_its_answers_and_spend(ws, p
 
 
 def test_a_new_output_keeps_the_permissions_of_the_old_one(ws):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     ws.run()
     (ws.folder / "out.parquet").chmod(0o640)
-    ws.input(asks(2))
+    ws.input(prompt_rows(2))
     ws.run()
     assert stat.S_IMODE((ws.folder / "out.parquet").stat().st_mode) == 0o640
 
 
 def test_an_input_replaced_during_a_run_changes_nothing(ws, provider):
-    provider.script = lambda seen: ws.input(asks(30)[::-1])
-    ws.job(asks(20), limits={"concurrency": 1})
+    provider.script = lambda seen: ws.input(prompt_rows(30)[::-1])
+    ws.job(prompt_rows(20), limits={"concurrency": 1})
     ws.run()
     assert [(row["prompt"], row["content"]) for row in ws.rows()] == [
         (f"topic {n}", f"About topic {n}") for n in range(20)
@@ -165,50 +165,55 @@ def test_an_input_replaced_during_a_run_changes_nothing(ws, provider):
 
 
 def test_raw_tool_definitions_make_the_calls_the_answer(ws, provider):
-    calls = [call("a", "look", '{"x": 1}'), call("b", "look", '{"x":')]
-    provider.script = lambda seen: Say(calls=calls)
+    calls = [make_tool_call("a", "look", '{"x": 1}'), make_tool_call("b", "look", '{"x":')]
+    provider.script = lambda seen: MockAnswer(tool_calls=calls)
     ws.job([{"prompt": "p", "tools": [{"type": "function", "function": {"name": "look"}}]}], stream=True)
     assert ws.run().ok == 1 and json.loads(ws.column("tool_calls")[0]) == calls
 
 
 def test_a_finished_answer_is_not_bought_again_because_its_usage_was_lost(ws, provider):
-    provider.script = lambda seen: Bytes([sse(piece(content="Whole.")), sse(piece("stop")), 0.05, None])
-    ws.job(asks(1), stream=True)
+    provider.script = lambda seen: RawResponse([sse(make_chunk(content="Whole.")), sse(make_chunk("stop")), 0.05, None])
+    ws.job(prompt_rows(1), stream=True)
     ws.run()
     (row,) = ws.rows()
     assert (row["content"], row["attempts"], row["usage_estimated"]) == ("Whole.", 1, True)
 
 
 def test_a_stream_that_stays_open_after_its_end_marker_is_not_waited_for(ws, provider):
-    provider.script = lambda seen: Bytes([sse(piece(content="Yes")), b"data: [DONE]\n\n", 3600])
-    ws.job(asks(1), stream=True)
+    provider.script = lambda seen: RawResponse([sse(make_chunk(content="Yes")), b"data: [DONE]\n\n", 3600])
+    ws.job(prompt_rows(1), stream=True)
     assert ws.run().ok == 1 and ws.column("total_tokens") == [None]
 
 
 def test_a_reply_above_the_limit_is_a_bad_response(ws, provider, monkeypatch):
     monkeypatch.setattr(client, "MAX_REPLY_BYTES", 1000)
-    provider.script = lambda seen: Say("x" * 2000)
-    ws.job(asks(1), limits={"attempts": 1})
+    provider.script = lambda seen: MockAnswer("x" * 2000)
+    ws.job(prompt_rows(1), limits={"attempts": 1})
     assert ws.run().errors == {"bad_response": 1}
 
 
 def test_an_echoed_key_is_kept_out_of_every_file(ws, provider):
-    replies = {"topic 0": Say(f"It is {KEY}.", headers={"x-syntic-request-id": KEY}), "topic 1": Refuse(400, None, KEY)}
+    replies = {
+        "topic 0": MockAnswer(f"It is {API_KEY}.", headers={"x-syntic-request-id": API_KEY}),
+        "topic 1": MockError(400, None, API_KEY),
+    }
     provider.script = lambda seen: replies[seen.prompt]
-    ws.job(asks(2), stream=True)
+    ws.job(prompt_rows(2), stream=True)
     summary = ws.run()
-    assert ws.column("content")[0] == "It is [key]." and KEY not in f"{summary}{ws.rows()}"
-    assert not [path for path in ws.folder.iterdir() if KEY.encode() in path.read_bytes()]
+    assert ws.column("content")[0] == "It is [key]." and API_KEY not in f"{summary}{ws.rows()}"
+    assert not [path for path in ws.folder.iterdir() if API_KEY.encode() in path.read_bytes()]
 
 
 def test_a_change_of_billing_source_is_warned_of_once(ws, provider):
-    provider.script = lambda seen: Say(headers={"x-syntic-billing-source": "wallet"}) if seen.number > 2 else None
-    ws.job(asks(6), limits={"concurrency": 1})
+    provider.script = lambda seen: (
+        MockAnswer(headers={"x-syntic-billing-source": "wallet"}) if seen.number > 2 else None
+    )
+    ws.job(prompt_rows(6), limits={"concurrency": 1})
     ws.run()
     assert ws.listener.warnings == ['The billing source changed from "plan" to "wallet".']
 
 
 def test_likely_mistakes_are_warned_of(ws):
-    ws.job(asks(2), prompt="Describe {prompt}", params={"max_token": 5})
+    ws.job(prompt_rows(2), prompt="Describe {prompt}", params={"max_token": 5})
     ws.run()
     assert "prints no column" in ws.warnings and 'Did you mean "max_tokens"?' in ws.warnings

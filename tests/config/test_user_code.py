@@ -1,7 +1,7 @@
 """Tests for loading a job's Python files and schema."""
 
 import pytest
-from workspace import asks
+from workspace import prompt_rows
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from workspace import asks
 def test_broken_code_or_an_invalid_schema_is_reported_before_sending(ws, files, settings, expected):
     for name, text in files.items():
         ws.write(name, text)
-    ws.job(asks(1), **settings)
+    ws.job(prompt_rows(1), **settings)
     assert expected in ws.refusal()
 
 
@@ -31,7 +31,7 @@ def test_each_job_in_a_process_imports_the_modules_in_its_own_folder(ws):
     for folder, verdict in (("a", None), ("b", "No.")):
         ws.write(f"{folder}/neighbour.py", f"VERDICT = {verdict!r}")
         ws.write(f"{folder}/rules.py", "import neighbour\ndef check(row, answer):\n    return neighbour.VERDICT")
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     assert [ws.run(check=f"{folder}/rules.py:check").ok for folder in "aba"] == [1, 0, 1]
 
 

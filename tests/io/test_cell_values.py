@@ -8,7 +8,7 @@ from workspace import ROOT
 
 from bulkgen import JobError
 from bulkgen.errors import RowError
-from bulkgen.io.cells import typed_cell, typed_value
+from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.prompts.templates import Template
 
 
@@ -45,20 +45,20 @@ def test_the_sample_catalogue_gives_the_same_requests_as_csv_and_as_parquet(ws):
     ],
 )
 def test_a_template_sees_a_text_cell_as_it_sees_a_typed_value(source, cell, value, expected):
-    assert Template("prompt", source, typed_cell).render({"v": cell}) == expected
-    assert Template("prompt", source, typed_value).render({"v": value}) == expected
+    assert Template("prompt", source, convert_cell).render({"v": cell}) == expected
+    assert Template("prompt", source, convert_value).render({"v": value}) == expected
 
 
 def test_a_template_prints_nested_values_as_it_prints_plain_ones():
-    template = Template("prompt", "{{ order.items | join(', ') }}{{ '/' ~ order.note }}", typed_value)
+    template = Template("prompt", "{{ order.items | join(', ') }}{{ '/' ~ order.note }}", convert_value)
     assert template.render({"order": {"items": ["x", None, True], "note": None}}) == "x, , true/"
 
 
 def test_a_template_refuses_an_ambiguous_number():
     with pytest.raises(RowError, match="1,250"):
-        Template("where", "v | float > 1", typed_cell, is_expression=True).value({"v": "1,250"})
+        Template("where", "v | float > 1", convert_cell, is_expression=True).evaluate({"v": "1,250"})
 
 
 def test_a_template_refuses_an_ambiguous_column_name():
     with pytest.raises(JobError, match="exact name"):
-        Template("prompt", "{{ pot_size }}", typed_value).render({"Pot size": 1, "pot-size": 2})
+        Template("prompt", "{{ pot_size }}", convert_value).render({"Pot size": 1, "pot-size": 2})

@@ -13,18 +13,18 @@ from bulkgen.io.formats import read_chunks
 
 def write_and_read(path, content, expected_columns=()) -> list[RowChunk]:
     path.write_bytes(content.encode())
-    return list(read_chunks(path, ReadOptions(expected=expected_columns)))
+    return list(read_chunks(path, ReadOptions(expected_columns=expected_columns)))
 
 
 def assert_consistent(chunk: RowChunk):
     """Check that every way to access a chunk gives the same values."""
     rows = [chunk.row(index) for index in range(len(chunk))]
     assert [list(row.items()) for row in rows] == [list(row.items()) for row in chunk.rows]
-    assert len(chunk) == len(chunk.lines) > 0
+    assert len(chunk) == len(chunk.line_numbers) > 0
     assert chunk.rows is chunk.rows
-    assert chunk.names == list(dict.fromkeys(name for row in rows for name in row))
-    assert chunk.is_uniform == all(list(row) == chunk.names for row in rows)
-    for name in [*chunk.names, "absent"]:
+    assert chunk.column_names == list(dict.fromkeys(name for row in rows for name in row))
+    assert chunk.is_uniform == all(list(row) == chunk.column_names for row in rows)
+    for name in [*chunk.column_names, "absent"]:
         assert chunk.column(name) == [row.get(name) for row in rows]
 
 
@@ -42,7 +42,7 @@ def assert_consistent(chunk: RowChunk):
 )
 def test_a_chunk_gives_the_same_values_by_row_and_by_column(tmp_path, name, content, chunk_class, names, is_uniform):
     (chunk,) = write_and_read(tmp_path / name, content, ("a",))
-    assert chunk.names == names
+    assert chunk.column_names == names
     assert chunk.is_uniform == is_uniform
     assert isinstance(chunk, chunk_class)
     assert_consistent(chunk)
@@ -64,7 +64,7 @@ def test_the_fast_and_the_slow_paths_give_the_same_rows(tmp_path_factory, header
         return [
             (line, list(row.items()), chunk.problems.get(line))
             for chunk in chunks
-            for line, row in zip(chunk.lines, chunk.rows, strict=True)
+            for line, row in zip(chunk.line_numbers, chunk.rows, strict=True)
         ]
 
     content = header + "".join(",".join(cells) + "\n" for cells in records)

@@ -18,14 +18,14 @@ PRODUCTS = [{"sku": "007", "name": "Crème, rosé"}, {"sku": "8", "name": None}]
 def read_rows(path, content, expected_columns=()):
     """Write the content to the path, and return the rows that bulkgen reads from it."""
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    chunks = read_chunks(path, ReadOptions(expected=expected_columns))
+    chunks = read_chunks(path, ReadOptions(expected_columns=expected_columns))
     return [row for chunk in chunks for row in chunk.rows]
 
 
 def read_cells(path, content):
     """Write the content to the path, check that no row fails, and return the cells of each row."""
     path.write_bytes(content.encode())
-    chunks = list(read_chunks(path, ReadOptions(expected=("code", "tool"))))
+    chunks = list(read_chunks(path, ReadOptions(expected_columns=("code", "tool"))))
     assert not any(chunk.problems for chunk in chunks)
     return [list(row.values()) for chunk in chunks for row in chunk.rows]
 

@@ -12,7 +12,7 @@ import pytest
 import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
-from workspace import asks
+from workspace import prompt_rows
 
 from bulkgen import JobError
 from bulkgen.io import json_files, text_files
@@ -27,7 +27,7 @@ JSONL = "".join(f"{json.dumps(row)}\n" for row in ROWS)
 def read_rows(path, content, expected_columns=(), **options):
     """Write the content to the path, and return the rows that bulkgen reads from it."""
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    chunks = read_chunks(path, ReadOptions(expected=expected_columns, **options))
+    chunks = read_chunks(path, ReadOptions(expected_columns=expected_columns, **options))
     return [row for chunk in chunks for row in chunk.rows]
 
 
@@ -113,7 +113,7 @@ def test_an_array_reads_the_same_whatever_the_buffer_size(tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("target", ["shards", "shards/**/*.jsonl*"])
 def test_shards_are_one_input_in_name_order(ws, target):
-    first, second, third = asks(3)
+    first, second, third = prompt_rows(3)
     ws.input([third], "shards/later/0.jsonl")
     ws.input([first], "shards/0.jsonl")
     ws.write("shards/1.jsonl.gz", gzip.compress(json.dumps(second).encode()))
@@ -129,7 +129,7 @@ def test_shards_are_one_input_in_name_order(ws, target):
 
 
 def test_a_bad_row_of_a_shard_names_its_file(ws):
-    ws.input(asks(2), "shards/0.jsonl")
+    ws.input(prompt_rows(2), "shards/0.jsonl")
     ws.write("shards/1.jsonl", "{oops\n")
     ws.job(input="shards")
     ws.run()
@@ -137,8 +137,8 @@ def test_a_bad_row_of_a_shard_names_its_file(ws):
 
 
 def test_an_existing_path_is_not_a_glob(ws):
-    ws.input(asks(1), "in[1].jsonl")
-    ws.input(asks(2), "in1.jsonl")
+    ws.input(prompt_rows(1), "in[1].jsonl")
+    ws.input(prompt_rows(2), "in1.jsonl")
     ws.job(input="in[1].jsonl")
     assert ws.run().rows == 1
     assert "matches no file" in ws.refusal(input="absent-*.jsonl")

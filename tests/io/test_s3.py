@@ -17,9 +17,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from obstore.store import S3Store
-from provider import Say, answer_to
-from relay import LOSE_REPLY, REFUSE, Relay
-from workspace import PRICES, asks, wait_for
+from provider import MockAnswer, default_answer
+from relay import LOSE_REPLY, REFUSE, FlakyProxy
+from workspace import PRICES, prompt_rows, wait_for
 
 from bulkgen import BulkgenError, LockedError
 from bulkgen.io.s3 import PART_BYTES, S3Storage
@@ -80,7 +80,7 @@ def bucket(endpoint, monkeypatch, only_loopback):
 
 @pytest.fixture
 def relay(bucket, endpoint, monkeypatch):
-    with Relay(endpoint) as server:
+    with FlakyProxy(endpoint) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
         yield server
         server.shutdown()
@@ -101,10 +101,10 @@ def upload_input(bucket, rows):
 
 
 def test_input_output_status_export_and_report_may_be_remote(ws, bucket):
-    upload_input(bucket, asks(5))
+    upload_input(bucket, prompt_rows(5))
     job = container_job(ws, "a", bucket)
     assert ws.run(job).ok == 5
-    assert bucket.column("content") == [answer_to(f"topic {n}") for n in range(5)]
+    assert bucket.column("content") == [default_answer(f"topic {n}") for n in range(5)]
     status = ws.json("status", bucket.output)
     assert (status["ok"], status["requests"]) == (5, 5)
     ws.cli("export", bucket.output, bucket.url("rows.csv"), "--columns", "id", "--raw")
@@ -123,27 +123,27 @@ def test_a_remote_folder_of_parquet_is_one_input(ws, bucket):
         bucket.store.put(f"feed/{part}.parquet", data.getvalue())
     ws.job(input=bucket.url("feed/"))
     ws.run()
-    assert ws.column("content") == [answer_to("a"), answer_to("b")]
+    assert ws.column("content") == [default_answer("a"), default_answer("b")]
     assert "read as input" in ws.refusal(output=bucket.url("feed/out.parquet"))
     assert "read as input" in ws.cli("export", "job.toml", bucket.url("feed/rows.parquet"), code=2).stderr
 
 
 def test_two_runs_that_race_have_one_winner(ws, provider, bucket):
     gate = threading.Event()
-    provider.script = lambda request: Say(gate=gate)
-    upload_input(bucket, asks(20))
+    provider.script = lambda request: MockAnswer(gate=gate)
+    upload_input(bucket, prompt_rows(20))
     runs = [ws.start("run", container_job(ws, name, bucket, lease=12)) for name in "ab"]
     wait_for(lambda: any(run.poll() is not None for run in runs))
     gate.set()
     assert sorted(run.wait(60) for run in runs) == [0, 6]
-    assert set(provider.times.values()) == {1}
+    assert set(provider.requests_by_prompt.values()) == {1}
     assert bucket.column("status") == ["ok"] * 20
 
 
 def test_a_killed_container_is_resumed_by_one_with_an_empty_disk(ws, provider, bucket):
     gate = threading.Event()
-    provider.script = lambda request: Say(gate=gate if request.number > 30 else None)
-    upload_input(bucket, asks(50))
+    provider.script = lambda request: MockAnswer(gate=gate if request.number > 30 else None)
+    upload_input(bucket, prompt_rows(50))
     first = ws.start("run", container_job(ws, "a", bucket, concurrency=4, publish_every=0.3))
     wait_for(lambda: bucket.column("status").count("ok") == 30 and sum(bucket.column("attempts")) == 34)
     live = ws.json("status", "a/job.toml")
@@ -153,24 +153,24 @@ def test_a_killed_container_is_resumed_by_one_with_an_empty_disk(ws, provider, b
     second = container_job(ws, "b", bucket)
     assert ws.run(second).requests == 20
     assert "ledger lacks" in ws.cli("export", second, "ledger.csv", "--attempts").stderr
-    assert bucket.column("content") == [answer_to(f"topic {n}") for n in range(50)]
+    assert bucket.column("content") == [default_answer(f"topic {n}") for n in range(50)]
     status = ws.json("status", bucket.output)
     assert (status["requests"], status["estimated_requests"], status["running"]) == (len(provider.seen), 4, False)
 
 
 def test_containers_that_take_turns_share_answers_and_a_daily_budget(ws, provider, bucket):
-    provider.script = lambda request: Say(usage={"prompt_tokens": 100, "completion_tokens": 400})
-    upload_input(bucket, asks(30))
+    provider.script = lambda request: MockAnswer(usage={"prompt_tokens": 100, "completion_tokens": 400})
+    upload_input(bucket, prompt_rows(30))
     for name in "abab":
         summary = ws.run(container_job(ws, name, bucket, token_budget=7000, budget_per="day", limit=4), max_tokens=400)
-    assert (summary.stopped, summary.ok, set(provider.times.values())) == ("budget", 13, {1})
+    assert (summary.stopped, summary.ok, set(provider.requests_by_prompt.values())) == ("budget", 13, {1})
     assert ws.json("status", bucket.output)["requests"] == 13
 
 
 def test_a_run_that_lost_its_lease_stops_and_does_not_write_the_output(ws, provider, bucket):
     gate = threading.Event()
-    provider.script = lambda request: Say("late", gate=gate) if request.number == 1 else None
-    upload_input(bucket, asks(10))
+    provider.script = lambda request: MockAnswer("late", gate=gate) if request.number == 1 else None
+    upload_input(bucket, prompt_rows(10))
     frozen = ws.start("run", container_job(ws, "a", bucket, concurrency=1))
     wait_for(lambda: provider.seen)
     frozen.send_signal(signal.SIGSTOP)
@@ -185,7 +185,7 @@ def test_a_run_that_lost_its_lease_stops_and_does_not_write_the_output(ws, provi
 
 
 def test_what_was_paid_for_is_uploaded_before_an_error_ends_the_run(ws, provider, bucket):
-    upload_input(bucket, asks(10))
+    upload_input(bucket, prompt_rows(10))
     ws.write("rules.py", "def check(row, answer):\n    assert row['id'] != 'q5'\n")
     with pytest.raises(BulkgenError, match="AssertionError"):
         ws.run(container_job(ws, "a", bucket, concurrency=1), check=f"{ws.folder}/rules.py:check")
@@ -194,7 +194,7 @@ def test_what_was_paid_for_is_uploaded_before_an_error_ends_the_run(ws, provider
 
 
 def test_the_last_upload_is_retried_after_a_failure(ws, bucket, relay):
-    upload_input(bucket, asks(3))
+    upload_input(bucket, prompt_rows(3))
     relay.script = lambda *request: REFUSE if is_output_upload(*request) and "Trying again" not in ws.warnings else None
     assert ws.run(container_job(ws, "a", bucket)).exit_code == 0
     assert bucket.column("status") == ["ok"] * 3
@@ -208,8 +208,8 @@ def test_a_run_waits_while_its_lease_cannot_be_renewed_and_then_continues(ws, pr
         renewals.append((method, path))
         return REFUSE
 
-    provider.script = lambda request: Say(gate=gate)
-    upload_input(bucket, asks(5))
+    provider.script = lambda request: MockAnswer(gate=gate)
+    upload_input(bucket, prompt_rows(5))
     run = ws.start("run", container_job(ws, "a", bucket, concurrency=1, lease=2))
     wait_for(lambda: provider.seen)
     relay.script = refuse_renewal
@@ -224,7 +224,7 @@ def test_a_run_waits_while_its_lease_cannot_be_renewed_and_then_continues(ws, pr
 
 
 def test_an_upload_whose_reply_was_lost_is_counted_once(ws, provider, bucket, relay):
-    upload_input(bucket, asks(20))
+    upload_input(bucket, prompt_rows(20))
     relay.script = lambda *request: LOSE_REPLY if is_output_upload(*request) else None
     with pytest.raises(BulkgenError, match="keep it, and run again"):
         ws.run(container_job(ws, "a", bucket), limit=10, patience=0.1)
@@ -243,7 +243,7 @@ def test_signals_end_a_stalled_transfer(ws, bucket, relay, method):
             stalled.set()
             run.wait()
 
-    upload_input(bucket, asks(1))
+    upload_input(bucket, prompt_rows(1))
     relay.script = stall
     run = ws.start("run", container_job(ws, "a", bucket))
     wait_for(stalled.is_set)
@@ -271,11 +271,11 @@ def test_a_mistyped_variable_is_named_in_the_error(ws, bucket, monkeypatch, name
 def test_an_upload_that_cannot_finish_leaves_the_old_object(bucket, size):
     storage = S3Storage(bucket.output)
     data = os.urandom(size)
-    with storage.held(30, lambda: None):
-        with storage.replacing() as temp_path:
+    with storage.lock(30, lambda: None):
+        with storage.replace() as temp_path:
             temp_path.write_bytes(data)
         bucket.store.put("out.parquet.lease", b'{"holder": "another", "term_s": 30}')
-        with pytest.raises(LockedError), storage.replacing() as temp_path:
+        with pytest.raises(LockedError), storage.replace() as temp_path:
             temp_path.write_bytes(bytes(size))
     assert bucket.read("out.parquet") == data
 
@@ -283,7 +283,7 @@ def test_an_upload_that_cannot_finish_leaves_the_old_object(bucket, size):
 def test_each_mistake_in_the_setup_is_named_in_the_error(ws, bucket, monkeypatch):
     ws.job(input=bucket.url("gone.jsonl"))
     assert "gone.jsonl does not exist" in ws.refusal()
-    ws.job(asks(1), output="s3://no-such-bucket/out.parquet")
+    ws.job(prompt_rows(1), output="s3://no-such-bucket/out.parquet")
     assert "no-such-bucket" in ws.refusal()
     bucket.store.put("out.parquet", b"precious")
     ws.job(output=bucket.output)
@@ -294,7 +294,7 @@ def test_each_mistake_in_the_setup_is_named_in_the_error(ws, bucket, monkeypatch
 
 
 def test_a_round_of_review_works_when_each_command_has_a_fresh_container(ws, provider, bucket, numbered):
-    upload_input(bucket, asks(2))
+    upload_input(bucket, prompt_rows(2))
     keys = {"input": bucket.url("in.jsonl"), "output": bucket.output, "fill": {"prompt": "{{ content }}"}}
     ws.job(review="required", **keys)
     for command in (ws.run, lambda: ws.decide(q0={"content": "Edited."}, q1="reject"), lambda: ws.fill("shop.jsonl")):
@@ -312,7 +312,7 @@ def test_a_batch_outlives_a_container_that_is_killed_as_it_is_created(ws, batche
             process.kill()
 
     batches.after = kill
-    ws.batch_job(asks(3), {"lease": 1}, output=bucket.output)
+    ws.batch_job(prompt_rows(3), {"lease": 1}, output=bucket.output)
     process = ws.start("run", "job.toml")
     assert process.wait(60) == -9
     ws.lose_journal()
@@ -322,7 +322,9 @@ def test_a_batch_outlives_a_container_that_is_killed_as_it_is_created(ws, batche
 
 
 def test_a_glob_selects_the_objects_to_read(ws, bucket):
-    for key, row in zip(["feed/b.jsonl", "feed/a.jsonl", "feed/old/c.jsonl", "feed/d.bak"], asks(4), strict=True):
+    for key, row in zip(
+        ["feed/b.jsonl", "feed/a.jsonl", "feed/old/c.jsonl", "feed/d.bak"], prompt_rows(4), strict=True
+    ):
         bucket.store.put(key, json.dumps(row).encode())
     ws.job(input=bucket.url("feed/*.jsonl"))
     ws.run()
@@ -337,7 +339,7 @@ def test_credentials_can_come_from_a_profile(ws, bucket, monkeypatch):
         monkeypatch.delenv(f"AWS_{name}")
     monkeypatch.setenv("HOME", ws.at("home"))
     monkeypatch.setenv("AWS_PROFILE", "absent")
-    ws.job(asks(1), output=bucket.output)
+    ws.job(prompt_rows(1), output=bucket.output)
     assert "AWS_PROFILE" in ws.refusal()
     monkeypatch.setenv("AWS_PROFILE", "shop")
     assert ws.run().ok == 1

@@ -131,7 +131,9 @@ def test_a_cell_in_the_far_corner_adds_only_one_row(tmp_path):
     path = write_workbook(
         tmp_path / "in.xlsx", [["tool"], ["rake"]], lambda book, sheet: sheet.write("XFD1048576", "end")
     )
-    assert [chunk.lines for chunk in read_chunks(path, ReadOptions(expected=("tool",)))] == [[2, 1_048_576]]
+    assert [chunk.line_numbers for chunk in read_chunks(path, ReadOptions(expected_columns=("tool",)))] == [
+        [2, 1_048_576]
+    ]
 
 
 @pytest.mark.parametrize("limit", ["MAX_SHEET_BYTES", "MAX_SHARED_STRINGS_BYTES"])

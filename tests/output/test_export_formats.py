@@ -5,8 +5,8 @@ import subprocess
 import threading
 
 import pytest
-from provider import Bytes, Refuse, Say, piece, sse
-from workspace import asks, wait_for
+from provider import MockAnswer, MockError, RawResponse, make_chunk, sse
+from workspace import prompt_rows, wait_for
 
 LOGPROBS = [{"token": "Ye", "logprob": -0.5}, {"token": "s", "logprob": -0.1}]
 
@@ -17,7 +17,7 @@ def export_to_stdout(ws, *flags):
 
 
 def unstreamed_reply(*choices):
-    return Bytes([json.dumps({"choices": choices}).encode()], "application/json")
+    return RawResponse([json.dumps({"choices": choices}).encode()], "application/json")
 
 
 def make_choice(text, **extra):
@@ -25,8 +25,8 @@ def make_choice(text, **extra):
 
 
 def test_rows_can_be_exported_as_batch_results_and_as_conversations(ws, provider):
-    provider.script = lambda seen: Refuse(400, "bad_request") if seen.prompt == "topic 1" else None
-    ws.job(asks(3), system="Be brief.", limits={"concurrency": 1})
+    provider.script = lambda seen: MockError(400, "bad_request") if seen.prompt == "topic 1" else None
+    ws.job(prompt_rows(3), system="Be brief.", limits={"concurrency": 1})
     ws.run(limit=2)
     succeeded, failed = export_to_stdout(ws, "--format", "openai-batch")
     assert succeeded["custom_id"] == "q0"
@@ -37,14 +37,14 @@ def test_rows_can_be_exported_as_batch_results_and_as_conversations(ws, provider
 
 
 def test_a_stale_text_is_not_paired_with_a_request_that_it_does_not_answer(ws):
-    ws.job(asks(2))
+    ws.job(prompt_rows(2))
     ws.run()
     ws.run(system="New.", limit=1)
     assert [line["messages"][1]["content"] for line in export_to_stdout(ws, "--format", "messages")] == ["topic 0"]
 
 
 def test_standard_output_ends_quietly_when_the_pipe_is_closed(ws):
-    ws.job([row | {"filler": "x" * 50_000} for row in asks(20)])
+    ws.job([row | {"filler": "x" * 50_000} for row in prompt_rows(20)])
     ws.run()
     process = ws.start("export", "job.toml", "-")
     head = subprocess.run(["head", "-n1"], stdin=process.stdout, capture_output=True, check=True)
@@ -59,14 +59,14 @@ def test_logprobs_are_kept(ws, provider, stream, maybe_lose_journal):
         {"choices": [{"delta": {"content": logprob["token"]}, "logprobs": {"content": [logprob]}}]}
         for logprob in LOGPROBS
     ]
-    streamed = Bytes([*map(sse, chunks), sse(piece("stop")), b"data: [DONE]\n\n"])
+    streamed = RawResponse([*map(sse, chunks), sse(make_chunk("stop")), b"data: [DONE]\n\n"])
     provider.script = lambda seen: (
         streamed if stream else unstreamed_reply(make_choice("Yes", logprobs={"content": LOGPROBS}))
     )
-    ws.job(asks(1), provider="openai", stream=stream, params={"logprobs": True})
+    ws.job(prompt_rows(1), provider="openai", stream=stream, params={"logprobs": True})
     ws.run()
     maybe_lose_journal()
-    ws.input(asks(2))
+    ws.input(prompt_rows(2))
     assert ws.run().requests == 1
     assert list(map(json.loads, ws.column("token_logprobs"))) == [LOGPROBS, LOGPROBS]
 
@@ -75,7 +75,7 @@ def test_logprobs_are_kept(ws, provider, stream, maybe_lose_journal):
 def test_every_choice_is_kept_and_a_warning_suggests_samples(ws, provider, set_in):
     provider.script = lambda seen: unstreamed_reply(make_choice("One", index=0), make_choice("Two", index=1))
     line = {"custom_id": "q0", "body": {"messages": [{"role": "user", "content": "Hi"}], "n": 2}}
-    ws.job([line] if set_in == "row" else asks(1), params={"n": 2} if set_in == "job" else None)
+    ws.job([line] if set_in == "row" else prompt_rows(1), params={"n": 2} if set_in == "job" else None)
     ws.run()
     assert "samples" in ws.warnings
     assert ws.column("content") == ["One"]
@@ -84,8 +84,8 @@ def test_every_choice_is_kept_and_a_warning_suggests_samples(ws, provider, set_i
 
 def test_a_local_output_can_be_read_during_a_run(ws, provider):
     gate = threading.Event()
-    provider.script = lambda seen: Say(gate=gate if seen.prompt == "topic 1" else None)
-    ws.job(asks(2), limits={"publish_every": 0.2})
+    provider.script = lambda seen: MockAnswer(gate=gate if seen.prompt == "topic 1" else None)
+    ws.job(prompt_rows(2), limits={"publish_every": 0.2})
     process = ws.start("run", "job.toml")
     wait_for(lambda: (ws.folder / "out.parquet").exists() and ws.column("status") == ["ok", "pending"])
     gate.set()

@@ -12,15 +12,15 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from provider import Refuse, Say
-from workspace import asks
+from provider import MockAnswer, MockError
+from workspace import prompt_rows
 
 from bulkgen import JobError
 from bulkgen.commands.period import Period
-from bulkgen.io.cells import escaped_cell
+from bulkgen.io.cells import escape_formula
 from bulkgen.output import exports
 from bulkgen.output.exports import format_cell, write_export
-from bulkgen.output.parquet import table_of
+from bulkgen.output.parquet import table_from_rows
 
 AWKWARD_TEXTS = ["=1+1", " @cmd", "-5", "007", "<r>x</r>", "http://example.com", "a\x1b[2J\nb"]
 # These are the characters that matter to CSV quoting and to the escaping of formulas.
@@ -38,7 +38,7 @@ def read_csv(path):
 
 
 def test_text_stays_text_in_every_format(ws, provider):
-    provider.script = lambda seen: Say(seen.prompt)
+    provider.script = lambda seen: MockAnswer(seen.prompt)
     ws.job([{"prompt": text} for text in AWKWARD_TEXTS])
     ws.run()
     _, *escaped_rows = read_csv(export_to(ws, "a.csv", columns="content"))
@@ -55,11 +55,11 @@ def test_text_stays_text_in_every_format(ws, provider):
 
 
 def test_rows_and_columns_can_be_filtered(ws, provider):
-    provider.script = lambda seen: Refuse(400) if seen.prompt == "topic 1" else None
-    ws.job(asks(2))
+    provider.script = lambda seen: MockError(400) if seen.prompt == "topic 1" else None
+    ws.job(prompt_rows(2))
     ws.run()
     since = datetime.now(UTC).isoformat()
-    ws.input(asks(3))
+    ws.input(prompt_rows(3))
     ws.run()
     assert read_csv(export_to(ws, "a.csv", columns="ID", since=since)) == [["id"], ["q2"]]
     assert read_csv(export_to(ws, "a.csv", columns="id", since="1h")) == [["id"], ["q0"], ["q2"]]
@@ -72,8 +72,8 @@ def test_rows_and_columns_can_be_filtered(ws, provider):
 
 
 def test_data_too_large_for_a_sheet_is_refused_and_the_old_file_stays(ws, provider, monkeypatch):
-    provider.script = lambda seen: Say("x" * 40_000)
-    ws.job(asks(3))
+    provider.script = lambda seen: MockAnswer("x" * 40_000)
+    ws.job(prompt_rows(3))
     ws.run()
     old = ws.write("a.xlsx", "old")
     with pytest.raises(JobError, match='"content" in row 1 has 40,000'):
@@ -86,7 +86,7 @@ def test_data_too_large_for_a_sheet_is_refused_and_the_old_file_stays(ws, provid
 
 @pytest.mark.parametrize("target", ["job.toml", "out.parquet"])
 def test_an_export_never_replaces_the_input_output_or_journal(ws, target):
-    ws.job(asks(1), journal="state/j.csv")
+    ws.job(prompt_rows(1), journal="state/j.csv")
     ws.run()
     for name in ("in.jsonl", "out.parquet", "state/j.csv"):
         with pytest.raises(JobError, match="own input"):
@@ -94,7 +94,7 @@ def test_an_export_never_replaces_the_input_output_or_journal(ws, target):
 
 
 def test_an_exported_parquet_file_is_not_taken_for_an_output(ws):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     ws.run()
     assert "left alone" in ws.refusal(output=export_to(ws, "copy.parquet"))
 
@@ -125,7 +125,7 @@ def test_since_and_until_accept_durations_and_unambiguous_dates():
 )
 def test_unusual_values_survive_in_every_format(tmp_path, column, as_json, as_text):
     table = pa.table({"value": column})
-    for suffix in exports.SUFFIXES:
+    for suffix in exports.EXPORT_SUFFIXES:
         exports.write_export(tmp_path / f"a{suffix}", suffix, table.schema, [table], raw=False)
     assert json.loads((tmp_path / "a.jsonl").read_text()) == {"value": as_json}
     assert read_csv(tmp_path / "a.csv")[1] == [as_text]
@@ -139,11 +139,11 @@ def test_csv_has_the_same_bytes_as_the_csv_module_writes(tmp_path, rows, data):
     schema = pa.schema([("text", pa.string()), ("=number", pa.int64()), ("flag", pa.bool_())])
     names = schema.names[: data.draw(st.integers(1, 3))]
     raw = data.draw(st.booleans())
-    table = table_of(rows, schema).select(names)
+    table = table_from_rows(rows, schema).select(names)
     write_export(tmp_path / "out.csv", ".csv", table.schema, [table.slice(0, 1), table.slice(1)], raw=raw)
     expected = io.StringIO()
     for cells in [names, *(row[: len(names)] for row in rows)]:
-        formatted = [escaped_cell(cell) if isinstance(cell, str) and not raw else format_cell(cell) for cell in cells]
+        formatted = [escape_formula(cell) if isinstance(cell, str) and not raw else format_cell(cell) for cell in cells]
         csv.writer(expected).writerow(formatted)
     assert (tmp_path / "out.csv").read_bytes().decode("utf-8-sig") == expected.getvalue()
 

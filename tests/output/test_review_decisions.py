@@ -4,9 +4,9 @@ import threading
 from unittest import mock
 
 import pytest
-from provider import Say
-from stored import lay_out
-from workspace import plants, wait_for
+from provider import MockAnswer
+from stored import unpack_small_job
+from workspace import product_rows, wait_for
 
 from bulkgen.errors import JobError, LockedError
 
@@ -15,13 +15,13 @@ REVIEW_COLUMNS = ("status", "content", "stale", "review")
 
 
 def run_plants_job(ws, review="optional", rows=2, **keys):
-    ws.job(plants(rows), id="sku", prompt="{{ name }}", review=review, **keys)
+    ws.job(product_rows(rows), id="sku", prompt="{{ name }}", review=review, **keys)
     ws.run()
 
 
 def rename_plants(ws, rows=2):
     """Change the input so that every row has a new request."""
-    ws.input([row | {"name": f"new {row['sku']}"} for row in plants(rows)])
+    ws.input([row | {"name": f"new {row['sku']}"} for row in product_rows(rows)])
 
 
 def nonzero_counts(applied):
@@ -203,7 +203,7 @@ def test_rows_that_share_an_answer_are_one_line_in_the_sheet(ws, provider, maybe
 
 
 def test_each_language_is_reviewed_separately(ws, maybe_lose_journal):
-    ws.job(plants(1), id="sku", prompt="{{ lang }}", each={"lang": ["fr", "de"]}, review="required")
+    ws.job(product_rows(1), id="sku", prompt="{{ lang }}", each={"lang": ["fr", "de"]}, review="required")
     ws.run()
     maybe_lose_journal()
     ws.decide(**{"P0/de": "approve"})
@@ -213,7 +213,7 @@ def test_each_language_is_reviewed_separately(ws, maybe_lose_journal):
 def test_an_edit_to_a_removed_row_applies_when_the_row_returns(ws):
     run_plants_job(ws)
     lines = ws.review()
-    ws.input(plants(1))
+    ws.input(product_rows(1))
     ws.run()
     ws.apply([line | {"content": "Edited."} for line in lines])
     ws.prune()
@@ -233,8 +233,8 @@ def test_decisions_survive_a_kill_before_the_output_is_written(ws, monkeypatch):
 def test_a_sheet_is_applied_after_a_run_was_killed(ws, provider):
     run_plants_job(ws)
     gate = threading.Event()
-    provider.script = lambda seen: Say(gate=gate)
-    ws.input(plants(3))
+    provider.script = lambda seen: MockAnswer(gate=gate)
+    ws.input(product_rows(3))
     process = ws.start("run", "job.toml")
     wait_for(lambda: len(provider.seen) == 3)
     lines = [line | {"content": "Edited."} for line in ws.review()]
@@ -264,7 +264,7 @@ def test_review_needs_ids_and_a_sheet_from_the_same_output(ws):
 
 
 def test_an_output_of_format_1_can_be_reviewed(ws):
-    lay_out(ws, "1")
+    unpack_small_job(ws, "1")
     line = ws.review()[0]
     assert ws.apply([line | {"title": "Edited"}]).edited == 1
     assert next(row["title"] for row in ws.rows() if row["id"] == line["id"]) == "Edited"

@@ -7,9 +7,9 @@ import subprocess
 
 import openpyxl
 import pytest
-from browser import MARKUP, visit
-from provider import Say
-from workspace import asks
+from browser import UNSAFE_HTML, visit
+from provider import MockAnswer
+from workspace import prompt_rows
 
 from bulkgen.errors import JobError
 from bulkgen.output.reformatting import is_reformatted
@@ -38,15 +38,15 @@ AWKWARD_TEXTS = [
 
 
 def run_schema_job(ws, provider):
-    provider.script = lambda seen: Say(json.dumps(LISTING))
+    provider.script = lambda seen: MockAnswer(json.dumps(LISTING))
     ws.write("s.json", json.dumps({"type": "object", "properties": FIELDS, "required": ["title", "note"]}))
     ws.job([{"sku": "007", "title": "=Old", "stock": 1}], id="sku", prompt="{{ title }}", schema="s.json")
     ws.run()
 
 
 def run_awkward_texts_job(ws, provider):
-    provider.script = lambda seen: Say(AWKWARD_TEXTS[int(seen.prompt.split()[1])])
-    ws.job(asks(len(AWKWARD_TEXTS)))
+    provider.script = lambda seen: MockAnswer(AWKWARD_TEXTS[int(seen.prompt.split()[1])])
+    ws.job(prompt_rows(len(AWKWARD_TEXTS)))
     ws.run()
 
 
@@ -165,8 +165,8 @@ def test_a_file_that_cannot_be_read_is_reported_and_not_overwritten(ws, provider
 
 
 def test_the_page_works_by_keyboard_and_keeps_decisions_after_a_reload(ws, provider, page):
-    provider.script = lambda seen: Say(f"={seen.prompt} {MARKUP}\r\n")
-    ws.job(asks(70), review="required")
+    provider.script = lambda seen: MockAnswer(f"={seen.prompt} {UNSAFE_HTML}\r\n")
+    ws.job(prompt_rows(70), review="required")
     ws.run()
     visit(page, ws.review("review.html"))
     for key in ("j", "a", "r", *"Dry", "Escape", "j", "e", "Control+a", *"Edited", "Escape"):

@@ -1,8 +1,8 @@
 """Tests `dedupe`, with which equal requests are paid for once and each row is still validated separately."""
 
 import pytest
-from provider import Refuse, Say
-from workspace import PRICES, plants
+from provider import MockAnswer, MockError
+from workspace import PRICES, product_rows
 
 from bulkgen.runtime import Interrupts
 
@@ -15,7 +15,7 @@ def repeated_rows(count, prompts=2):
 @pytest.fixture(autouse=True)
 def number_the_answers(provider):
     """Make each answer show how many times its prompt has been sent."""
-    provider.script = lambda request: Say(f"{request.prompt} take {request.nth}")
+    provider.script = lambda request: MockAnswer(f"{request.prompt} take {request.nth}")
 
 
 @pytest.mark.parametrize("has_journal", [True, False])
@@ -33,7 +33,7 @@ def test_the_cost_is_counted_on_one_row_even_after_that_row_leaves_the_input(ws,
 
 
 def test_a_failed_request_is_shared_and_is_sent_and_retried_only_once(ws, provider):
-    provider.script = lambda request: Refuse(400)
+    provider.script = lambda request: MockError(400)
     ws.job(repeated_rows(60), dedupe=True)
     summary = ws.run()
     assert (summary.requests, summary.failed, summary.stopped) == (2, 60, None)
@@ -51,7 +51,7 @@ def test_a_repair_for_a_check_applies_to_one_row_and_a_repair_for_the_schema_to_
     rows = repeated_rows(3, prompts=1)
     rows[strict_row]["max_length"] = 5
     ws.job(rows, dedupe=True, schema="s.json", check="c.py:check", prices=PRICES)
-    provider.script = lambda request: Say(["junk", '"Long text"', '"Short"'][len(request.messages) // 2 - 1])
+    provider.script = lambda request: MockAnswer(["junk", '"Long text"', '"Short"'][len(request.messages) // 2 - 1])
     summary = ws.run()
     assert summary.requests == 3
     assert ws.column("content") == ['"Short"' if n == strict_row else '"Long text"' for n in range(3)]
@@ -95,13 +95,13 @@ def test_limits_previews_and_stops_do_not_pay_for_a_request_twice(ws, provider):
 
 
 def test_the_guard_refuses_a_typo_that_turns_every_prompt_into_one_stored_request(ws):
-    ws.job(plants(110), id="sku", prompt="{{ name }}", dedupe=True)
+    ws.job(product_rows(110), id="sku", prompt="{{ name }}", dedupe=True)
     ws.run()
     assert "replace 109" in ws.refusal(prompt="plant 0")
 
 
 def test_a_shared_truncated_answer_is_retried_once(ws, provider, maybe_lose_journal):
-    provider.script = lambda request: Say("Cut", finish="length" if request.number == 1 else "stop")
+    provider.script = lambda request: MockAnswer("Cut", finish_reason="length" if request.number == 1 else "stop")
     ws.job(repeated_rows(5, prompts=1), dedupe=True)
     assert ws.run().failed == 5
     maybe_lose_journal()

@@ -5,8 +5,8 @@ import os
 import random
 
 import pytest
-from provider import answer_to
-from workspace import asks, plants, wait_for
+from provider import default_answer
+from workspace import product_rows, prompt_rows, wait_for
 
 from bulkgen.prompts.render import Renderer
 from bulkgen.runtime import Interrupts
@@ -27,7 +27,7 @@ def rendered(monkeypatch):
 
 
 def test_an_unchanged_rerun_renders_nothing_and_writes_nothing(ws, rendered):
-    ws.job(plants(30), id="sku", prompt="{{ name }}")
+    ws.job(product_rows(30), id="sku", prompt="{{ name }}")
     ws.run()
     before = (ws.folder / "out.parquet").read_bytes()
     rendered.clear()
@@ -37,20 +37,20 @@ def test_an_unchanged_rerun_renders_nothing_and_writes_nothing(ws, rendered):
 
 
 def test_only_rows_whose_used_cells_changed_are_rendered(ws, rendered):
-    ws.job(plants(30), id="sku", prompt="{{ name }}")
+    ws.job(product_rows(30), id="sku", prompt="{{ name }}")
     ws.run()
-    rows = plants(30, stock=7)
+    rows = product_rows(30, stock=7)
     rows[9]["name"] = "renamed"
     ws.input(rows)
     rendered.clear()
     assert ws.run().requests == 1
     assert [row["sku"] for row in rendered] == ["P0", "P9"]
     assert ws.column("stock") == [7] * 30
-    assert ws.column("content")[9] == answer_to("renamed")
+    assert ws.column("content")[9] == default_answer("renamed")
 
 
 def test_an_edit_that_keeps_the_file_size_and_modification_time_is_detected(ws):
-    ws.job(asks(3))
+    ws.job(prompt_rows(3))
     ws.run()
     path = ws.folder / "in.jsonl"
     stat = path.stat()
@@ -60,15 +60,15 @@ def test_an_edit_that_keeps_the_file_size_and_modification_time_is_detected(ws):
 
 
 def test_long_answers_and_a_shuffled_input_are_copied_correctly(ws, provider, monkeypatch):
-    monkeypatch.setattr("bulkgen.output.parquet.GROUP_BYTES", 1)
+    monkeypatch.setattr("bulkgen.output.parquet.ROW_GROUP_BYTES", 1)
     monkeypatch.setattr("bulkgen.io.chunks.CHUNK_ROWS", 7)
-    rows = asks(60)
+    rows = prompt_rows(60)
     ws.job(rows)
     ws.run()
     rows = [*rows[5:30], {"id": "new", "prompt": "fresh"}, *random.Random(1).sample(rows[30:], 30)]
     ws.input(rows)
     assert ws.run().requests == 1
-    assert ws.column("content") == [answer_to(row["prompt"]) for row in rows]
+    assert ws.column("content") == [default_answer(row["prompt"]) for row in rows]
 
 
 def test_a_signal_stops_the_run_during_the_scan(ws, provider, monkeypatch):
@@ -83,7 +83,7 @@ def test_a_signal_stops_the_run_during_the_scan(ws, provider, monkeypatch):
         return render(self, row)
 
     monkeypatch.setattr(Renderer, "render", interrupt_and_render)
-    ws.job(asks(50))
+    ws.job(prompt_rows(50))
     assert ws.run(interrupts=interrupts).stopped == "signal"
     assert len(rows) == 2
     assert not provider.seen
@@ -91,7 +91,7 @@ def test_a_signal_stops_the_run_during_the_scan(ws, provider, monkeypatch):
 
 @pytest.mark.parametrize("stop, code", [("signal", 143), ("deadline", 5)])
 def test_a_run_can_be_stopped_while_stored_answers_are_checked(ws, stop, code):
-    ws.job(asks(3))
+    ws.job(prompt_rows(3))
     ws.run()
     before = ws.rows()
     ws.write(

@@ -1,8 +1,8 @@
 """Tests that a rerun pays only for what changed, and that the guard refuses to pay for everything by accident."""
 
 import pytest
-from provider import Refuse, Say, answer_to
-from workspace import MODEL, asks, plants
+from provider import MockAnswer, MockError, default_answer
+from workspace import MODEL, product_rows, prompt_rows
 
 OLD_JOB = {"id": "sku", "prompt": "{{ name }}: {{ notes }}"}
 NEW_JOB = {"id": "sku", "prompt": "New {{ name }}"}
@@ -12,7 +12,7 @@ STRICT_CHECK = "def check(row, answer):\n    return None if 'fine' in answer els
 @pytest.fixture
 def answered(ws):
     """Return a workspace whose job has answered 120 rows, which is enough for the guard to apply."""
-    ws.job(plants(120), **OLD_JOB, limits={"concurrency": 16})
+    ws.job(product_rows(120), **OLD_JOB, limits={"concurrency": 16})
     ws.run()
     return ws
 
@@ -20,12 +20,12 @@ def answered(ws):
 def test_only_a_changed_request_is_sent_again(answered):
     ws = answered
     before = {row["id"]: row["changed_at"] for row in ws.rows()}
-    rows = plants(121, stock=0)[::-1]
+    rows = product_rows(121, stock=0)[::-1]
     rows[5]["notes"] = "tender"
     ws.job(rows, **OLD_JOB, stream=True, params={"max_tokens": 9})
     assert ws.run().requests == 2
     assert [row["id"] for row in ws.rows() if row["changed_at"] != before.get(row["id"])] == ["P120", "P115"]
-    ws.input(plants(120))
+    ws.input(product_rows(120))
     assert ws.run().requests == 0
     assert ws.column("stock") == list(range(120))
 
@@ -42,7 +42,7 @@ def test_an_unchanged_rerun_leaves_the_output_as_it_is_and_restores_a_deleted_on
 
 
 def test_without_ids_equal_prompts_are_separate_samples(ws, provider):
-    provider.script = lambda request: Say(f"{request.prompt}{request.nth}")
+    provider.script = lambda request: MockAnswer(f"{request.prompt}{request.nth}")
     ws.job([{"prompt": prompt} for prompt in "aba"], limits={"concurrency": 1})
     ws.run()
     ws.input([{"prompt": prompt} for prompt in "baaa"])
@@ -51,26 +51,26 @@ def test_without_ids_equal_prompts_are_separate_samples(ws, provider):
 
 
 def test_rows_that_fail_or_are_skipped_keep_their_earlier_content(answered, provider):
-    rows = plants(120)
+    rows = product_rows(120)
     rows[0]["notes"] = "tender"
     rows[1]["name"] = None
     rows[1]["notes"] = [1]
-    provider.script = lambda request: Refuse(400)
+    provider.script = lambda request: MockError(400)
     answered.job(rows, **OLD_JOB, where="stock != 2")
     assert answered.run().stale == 2
     first = [(row["status"], row["stale"], row["content"]) for row in answered.rows()[:3]]
-    old = [answer_to(f"plant {n}: hardy") for n in range(3)]
+    old = [default_answer(f"plant {n}: hardy") for n in range(3)]
     assert first == [("failed", True, old[0]), ("failed", True, old[1]), ("skipped", False, old[2])]
 
 
 @pytest.mark.parametrize(
     "rows, keys, cause",
     [
-        (plants(120, notes=""), OLD_JOB, 'column "notes"'),
-        (plants(120), NEW_JOB, "job's prompt"),
-        (plants(120), OLD_JOB | {"params": {"temperature": 1}}, "params.temperature"),
-        (plants(10), OLD_JOB, "110 rows left the input"),
-        (plants(120), OLD_JOB | {"check": "strict.py:check"}, "turns down 120"),
+        (product_rows(120, notes=""), OLD_JOB, 'column "notes"'),
+        (product_rows(120), NEW_JOB, "job's prompt"),
+        (product_rows(120), OLD_JOB | {"params": {"temperature": 1}}, "params.temperature"),
+        (product_rows(10), OLD_JOB, "110 rows left the input"),
+        (product_rows(120), OLD_JOB | {"check": "strict.py:check"}, "turns down 120"),
     ],
 )
 def test_the_guard_names_what_changed(answered, rows, keys, cause):
@@ -92,7 +92,7 @@ def test_an_unfinished_redo_passes_the_guard_on_later_runs_even_without_the_jour
 
 @pytest.mark.parametrize("keys", [NEW_JOB, OLD_JOB | {"check": "strict.py:check"}])
 def test_the_guard_still_refuses_a_change_after_a_preview(answered, provider, keys):
-    provider.script = lambda request: Say("fine")
+    provider.script = lambda request: MockAnswer("fine")
     answered.write("strict.py", STRICT_CHECK)
     answered.job(**keys)
     answered.cli("preview", "job.toml", "-n", 30)
@@ -102,9 +102,9 @@ def test_the_guard_still_refuses_a_change_after_a_preview(answered, provider, ke
 
 @pytest.mark.parametrize("id_column", ["sku", None])
 def test_kept_rows_stay_until_a_redo(ws, provider, id_column):
-    ws.job(plants(5), **OLD_JOB | {"id": id_column})
+    ws.job(product_rows(5), **OLD_JOB | {"id": id_column})
     ws.run()
-    rows = plants(6)
+    rows = product_rows(6)
     rows[0]["notes"] = "tender"
     ws.job(rows, **NEW_JOB | {"id": id_column})
     assert ws.run(on_change="keep").requests == 2
@@ -120,8 +120,8 @@ def test_kept_rows_stay_until_a_redo(ws, provider, id_column):
 
 
 def test_a_stricter_check_validates_kept_answers_too(ws, provider):
-    provider.script = lambda request: Say("poor" if request.prompt == "plant 1: hardy" else "fine")
-    ws.job(plants(3), **OLD_JOB)
+    provider.script = lambda request: MockAnswer("poor" if request.prompt == "plant 1: hardy" else "fine")
+    ws.job(product_rows(3), **OLD_JOB)
     ws.run()
     ws.write("strict.py", STRICT_CHECK)
     ws.job(**NEW_JOB, check="strict.py:check")
@@ -130,9 +130,9 @@ def test_a_stricter_check_validates_kept_answers_too(ws, provider):
 
 
 def test_the_output_alone_restores_every_column(ws, provider):
-    failures = {"topic 1": Say("Cut", "length"), "topic 2": Refuse(503)}
+    failures = {"topic 1": MockAnswer("Cut", "length"), "topic 2": MockError(503)}
     provider.script = lambda request: failures.get(request.prompt) if request.nth == 1 else None
-    ws.job([*asks(5), {"id": "q0", "prompt": "again"}, {"id": "blank"}])
+    ws.job([*prompt_rows(5), {"id": "q0", "prompt": "again"}, {"id": "blank"}])
     ws.run(limit=4)
     before = ws.rows()
     totals = ws.json("status", "out.parquet")
@@ -147,9 +147,9 @@ def test_the_output_alone_restores_every_column(ws, provider):
 
 def test_the_flags_of_a_retry_apply_only_to_the_rows_that_it_sends(ws, provider):
     provider.script = lambda request: (
-        Say("Cut", "length") if request.prompt < "topic 2" and request.body["max_tokens"] < 50 else None
+        MockAnswer("Cut", "length") if request.prompt < "topic 2" and request.body["max_tokens"] < 50 else None
     )
-    ws.input(asks(3))
+    ws.input(prompt_rows(3))
     flags = ("in.jsonl", "--provider", "syntic", "--base-url", provider.url, "--model")
     ws.cli("run", *flags, MODEL, "--max-tokens", 5, code=3)
     assert "truncated" in ws.cli("retry", *flags, MODEL, "--code", "truncted", code=3).stderr
@@ -161,17 +161,17 @@ def test_the_flags_of_a_retry_apply_only_to_the_rows_that_it_sends(ws, provider)
 
 
 def test_a_server_error_during_a_retry_with_other_flags_does_not_make_the_next_run_send_the_row(ws, provider):
-    provider.script = lambda request: Say("Cut", "length") if request.nth == 1 else Refuse(500)
-    ws.job(asks(1), limits={"attempts": 1})
+    provider.script = lambda request: MockAnswer("Cut", "length") if request.nth == 1 else MockError(500)
+    ws.job(prompt_rows(1), limits={"attempts": 1})
     ws.run()
     ws.cli("retry", "job.toml", "--max-tokens", 99, code=3)
     assert ws.run().requests == 0
 
 
 def test_retrying_an_answered_row_replaces_its_answer_only_on_success(ws, provider):
-    replies = [Say("first"), Refuse(400), Say("third")]
+    replies = [MockAnswer("first"), MockError(400), MockAnswer("third")]
     provider.script = lambda request: replies[request.nth - 1]
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     ws.run()
     assert "keeps its answer" in ws.cli("retry", "job.toml", "--row", "q0").stderr
     assert (ws.column("status"), ws.column("content")) == (["ok"], ["first"])
@@ -181,8 +181,8 @@ def test_retrying_an_answered_row_replaces_its_answer_only_on_success(ws, provid
 
 
 def test_plan_needs_no_key_leaves_no_file_and_uses_earlier_usage(ws, provider, monkeypatch):
-    provider.script = lambda request: Say(usage={"prompt_tokens": 70, "completion_tokens": 30})
-    ws.job(plants(10), **OLD_JOB, prices={MODEL: {"input": 1000, "output": 2000}})
+    provider.script = lambda request: MockAnswer(usage={"prompt_tokens": 70, "completion_tokens": 30})
+    ws.job(product_rows(10), **OLD_JOB, prices={MODEL: {"input": 1000, "output": 2000}})
     first = ws.json("plan", "job.toml")
     assert sorted(path.name for path in ws.folder.iterdir()) == ["in.jsonl", "job.toml"]
     assert (first["new"], "guess" in first["basis"]) == (10, True)

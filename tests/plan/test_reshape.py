@@ -6,8 +6,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from provider import Say, answer_to
-from workspace import PRICES, ROOT, asks, plants
+from provider import MockAnswer, default_answer
+from workspace import PRICES, ROOT, product_rows, prompt_rows
 
 VARIANTS = [
     {"sku": "A1", "product": "A", "name": None, "size": 1},
@@ -28,7 +28,7 @@ def test_a_group_is_the_same_in_every_format(ws, name, group):
     pq.write_table(pa.Table.from_pylist(VARIANTS), ws.folder / "in.parquet")
     ws.job(VARIANTS, input=name, group=group, prompt="{{ name }} {{ rows|sum(attribute='Size') }} {{ rows[-1].sku }}")
     ws.run()
-    assert ids_with(ws) == [("A", answer_to("Tee 11 A2")), ("B", answer_to("Cap 5 B1"))]
+    assert ids_with(ws) == [("A", default_answer("Tee 11 A2")), ("B", default_answer("Cap 5 B1"))]
     assert (ws.column("sku"), ws.column("name")) == (["A1", "B1"], ["Tee", "Cap"])
 
 
@@ -45,7 +45,7 @@ def test_parquet_columns_keep_their_types_and_values(ws):
     ws.run()
     output = pq.read_table(ws.folder / "out.parquet", columns=list(columns))
     assert output.equals(pq.read_table(ws.folder / "in.parquet"))
-    assert ids_with(ws) == [("pot/fr", answer_to("fr 2.1"))]
+    assert ids_with(ws) == [("pot/fr", default_answer("fr 2.1"))]
 
 
 def test_a_bad_row_does_not_affect_the_others(ws):
@@ -82,12 +82,12 @@ def test_rows_without_ids_are_numbered_as_in_the_input(ws):
     ws.input([{"name": "c"}, {"name": "a"}])
     assert ws.run().requests == 2
     assert ids_with(ws) == [
-        (f"{n}/{lang}", answer_to(f"{lang} {name}")) for n, name in ((1, "c"), (2, "a")) for lang in ("fr", "de")
+        (f"{n}/{lang}", default_answer(f"{lang} {name}")) for n, name in ((1, "c"), (2, "a")) for lang in ("fr", "de")
     ]
 
 
 def test_samples_differ_in_seed_and_are_not_shared(ws, provider):
-    ws.job(asks(1), provider="openai", params={"seed": 5}, dedupe=True)
+    ws.job(prompt_rows(1), provider="openai", params={"seed": 5}, dedupe=True)
     ws.run()
     assert ws.run(samples=3).requests == 2
     assert ws.column("sample") == [1, 2, 3]
@@ -107,7 +107,7 @@ SHAPE_CHANGES = [(old, new) for old in SHAPES for new in SHAPES if old != new an
 @pytest.mark.parametrize("old, new", SHAPE_CHANGES)
 @pytest.mark.parametrize("has_journal", [True, False])
 def test_changing_the_shape_sends_no_request_and_drops_no_answer(ws, provider, monkeypatch, old, new, has_journal):
-    monkeypatch.setattr("bulkgen.plan.guard.ALWAYS_ALLOWED", 0)
+    monkeypatch.setattr("bulkgen.plan.guard.ALWAYS_ALLOWED_CHANGES", 0)
     rows = [{"sku": f"S{n}", "product": f"G{n // 2}"} for n in range(6)]
     ws.job(rows, prompt="{{ product }}", prices=PRICES, **SHAPES[old])
     total_cost = ws.run().cost_usd
@@ -115,12 +115,12 @@ def test_changing_the_shape_sends_no_request_and_drops_no_answer(ws, provider, m
         ws.lose_journal()
     ws.job(prompt="{{ product }}", prices=PRICES, **SHAPES[new])
     assert [ws.run().requests for _ in range(2)] == [0, 0]
-    assert all(row["content"] == answer_to(row["product"]) for row in ws.rows())
+    assert all(row["content"] == default_answer(row["product"]) for row in ws.rows())
     assert sum(filter(None, ws.column("cost_usd"))) <= total_cost * 1.000001
 
 
 def test_a_row_inherits_an_answer_only_from_its_own_input_rows(ws, provider):
-    provider.script = lambda request: Say(f"take {request.nth}")
+    provider.script = lambda request: MockAnswer(f"take {request.nth}")
     ws.job(
         [{"sku": f"S{n}", "product": f"G{n // 2}"} for n in range(4)],
         id="sku",
@@ -134,7 +134,7 @@ def test_a_row_inherits_an_answer_only_from_its_own_input_rows(ws, provider):
 
 
 def test_the_guard_refuses_to_drop_a_language(ws):
-    ws.job(plants(110), id="sku", each=LANGUAGES, prompt="{{ lang }} {{ name }}")
+    ws.job(product_rows(110), id="sku", each=LANGUAGES, prompt="{{ lang }} {{ name }}")
     ws.run()
     assert "[each]" in ws.refusal(each={"lang": ["fr"]})
 
@@ -146,7 +146,7 @@ def test_retry_show_and_a_chained_job_work_with_reshaped_rows(ws):
     assert len(ws.json("show", "job.toml", "A/de")["attempts"]) == 2
     ws.job(input="out.parquet", output="next.parquet", group="product", prompt="{{ rows|map(attribute='lang')|join }}")
     ws.run()
-    assert ws.column("content", "next.parquet") == [answer_to("frde")] * 2
+    assert ws.column("content", "next.parquet") == [default_answer("frde")] * 2
 
 
 @pytest.mark.parametrize(

@@ -15,17 +15,17 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from batches import BatchProvider
+from batches import MockBatchProvider
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
-from provider import Provider, Refuse, Say, call
+from provider import MockAnswer, MockError, MockProvider, make_tool_call
 from workspace import Workspace
 
 from bulkgen import JobError
 from bulkgen.plan.fingerprint import Fingerprint
 
-FAILURES = {"refused": Refuse(400, "refused_by_rule"), "cut": Say("Cut", "length"), "down": Refuse(500)}
+FAILURES = {"refused": MockError(400, "refused_by_rule"), "cut": MockAnswer("Cut", "length"), "down": MockError(500)}
 TOOL = """
 def stock(sku: str) -> int:
     "Return the number of items in stock."
@@ -62,7 +62,7 @@ class Observation:
         return isinstance(self.result, str)
 
 
-class OrderedBatchProvider(BatchProvider):
+class OrderedBatchProvider(MockBatchProvider):
     """This provider returns a batch's results in a fixed order, because lines are submitted again in that order."""
 
     def _lines(self, results):
@@ -73,7 +73,7 @@ class JobFolder:
     """A job folder is one side of the comparison, and has its own mock provider."""
 
     def __init__(self, protocol, *, uses_cache):
-        self.provider = OrderedBatchProvider(protocol) if protocol else Provider()
+        self.provider = OrderedBatchProvider(protocol) if protocol else MockProvider()
         self.provider.script = self.reply
         self.ws = Workspace(Path(tempfile.mkdtemp()), self.provider)
         self.journal = self.ws.folder / "out.parquet.journal"
@@ -91,9 +91,9 @@ class JobFolder:
         if failure := self.failures.get(seen.prompt[0]):
             return FAILURES[failure]
         if "tools" in seen.body and len(seen.messages) == 1:
-            return Say(calls=[call("c", "stock", '{"sku": "a"}')])
+            return MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "a"}')])
         tries = 1 + str(seen.messages).count("Again.")
-        return Say(f"{seen.prompt} try {tries} of command {self.command_count}")
+        return MockAnswer(f"{seen.prompt} try {tries} of command {self.command_count}")
 
     def rows(self):
         return self.ws.rows() if (self.ws.folder / "out.parquet").exists() else []
@@ -170,7 +170,7 @@ class CacheComparison(RuleBasedStateMachine):
         super().__init__()
         self.folders = []
         # The guard normally allows more changed rows than these small inputs have.
-        self.guard_patch = mock.patch("bulkgen.plan.guard.ALWAYS_ALLOWED", 2)
+        self.guard_patch = mock.patch("bulkgen.plan.guard.ALWAYS_ALLOWED_CHANGES", 2)
         self.guard_patch.start()
         self.feed = [input_row(sku) for sku in "abcd"]
         self.stock = 0
@@ -492,7 +492,7 @@ class BatchJob(ShopJob):
     def start(self, protocol, is_grouped, languages, dedupe=False):
         self.create_folders(protocol)
         for folder in self.folders:
-            folder.provider.holds = True
+            folder.provider.keeps_batches_open = True
         self.limits |= {"wait": 0, "batch_rows": 3}
         self.configure(is_grouped, languages, dedupe)
         self.run_for_the_first_time()
@@ -507,7 +507,7 @@ class BatchJob(ShopJob):
         for folder in self.folders:
             folder.failures = failures or {}
             folder.command_count += 1
-            folder.provider.work(1, ending)
+            folder.provider.process_batches(1, ending)
 
     @rule()
     def complete_batches_and_run(self):

@@ -13,19 +13,19 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
-from provider import Bytes, Provider, Refuse, Say, piece, sse
+from provider import MockAnswer, MockError, MockProvider, RawResponse, make_chunk, sse
 from workspace import PRICES, Workspace
 
-from bulkgen.plan.prepare import Retry
+from bulkgen.plan.prepare import RetrySelection
 from bulkgen.runtime import Interrupts
 
 SKUS = st.sampled_from("abcde")
 FAILURES = {
-    "refused": Refuse(400, "refused_by_rule"),
-    "truncated": Say("Cut", "length"),
-    "down": Refuse(500),
-    "broken": Bytes([sse(piece(content="junk"))]),
-    "no credit": Refuse(402),
+    "refused": MockError(400, "refused_by_rule"),
+    "truncated": MockAnswer("Cut", "length"),
+    "down": MockError(500),
+    "broken": RawResponse([sse(make_chunk(content="junk"))]),
+    "no credit": MockError(402),
 }
 # After a permanent failure, only `retry` sends the row again. After a transient one, the next run does.
 PERMANENT_FAILURES = ("refused", "truncated")
@@ -53,7 +53,7 @@ class Catalogue(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.provider = Provider()
+        self.provider = MockProvider()
         self.ws = Workspace(Path(tempfile.mkdtemp()), self.provider)
         # The version of each input row, by SKU.
         self.row_versions = {}
@@ -112,7 +112,7 @@ class Catalogue(RuleBasedStateMachine):
     @rule(conditions=RUN_CONDITIONS, names_first_row=st.booleans())
     def retry(self, conditions, names_first_row):
         ids = list(self.row_versions)[:1] if names_first_row else []
-        self.run_and_check(conditions, "stop", Retry(ids=frozenset(ids)))
+        self.run_and_check(conditions, "stop", RetrySelection(ids=frozenset(ids)))
 
     def prompt(self, sku, job_version=None):
         if job_version is None:
@@ -144,7 +144,7 @@ class Catalogue(RuleBasedStateMachine):
             if request.number - earlier_requests == conditions["interrupt_at"]:
                 interrupts.add()
             failure = conditions["failures"].get(request.prompt[0])
-            return FAILURES[failure] if failure else Say(f"{request.prompt} take {request.nth}")
+            return FAILURES[failure] if failure else MockAnswer(f"{request.prompt} take {request.nth}")
 
         self.provider.script = reply_to
         limit = conditions["limit"]

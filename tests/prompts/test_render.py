@@ -1,8 +1,8 @@
 """Tests for missing fields in templates, for rows that are requests, and for reading another job's output."""
 
 import pytest
-from provider import Refuse
-from workspace import plants
+from provider import MockError
+from workspace import product_rows
 
 
 def products(count, **changes):
@@ -80,12 +80,12 @@ def test_a_batch_line_for_another_api_is_refused_with_its_url(ws, url):
 
 @pytest.mark.parametrize("id_column", ["sku", None])
 def test_a_chained_job_skips_unanswered_rows_and_pays_only_for_changed_ones(ws, provider, id_column):
-    provider.script = lambda request: Refuse(400) if request.prompt == "plant 1" else None
-    ws.job([*plants(3), plants(1)[0]], id=id_column, prompt="{{ name }}")
+    provider.script = lambda request: MockError(400) if request.prompt == "plant 1" else None
+    ws.job([*product_rows(3), product_rows(1)[0]], id=id_column, prompt="{{ name }}")
     ws.job(name="next.toml", input="out.parquet", output="next.parquet", prompt="{{ content }}")
     ws.run()
     assert ws.run("next.toml").skipped == (2 if id_column else 1)
-    ws.input([{"sku": "new", "name": "fern"}, *plants(3)])
+    ws.input([{"sku": "new", "name": "fern"}, *product_rows(3)])
     ws.run()
     assert ws.run("next.toml").requests == 1
     first = ws.rows("next.parquet")[0]

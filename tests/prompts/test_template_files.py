@@ -1,7 +1,7 @@
 """Tests for included files, `[data]` tables and `[[messages]]`."""
 
 import pytest
-from workspace import asks, plants
+from workspace import product_rows, prompt_rows
 
 
 def sent_prompts(provider):
@@ -15,7 +15,7 @@ def test_included_files_see_the_row_the_loop_and_the_data(ws, provider):
     prompt = (
         '{% import "macros.j2" as m %}{% for term in terms %}{% include "parts/line.md" %}{% endfor %}{{ m.note() }}'
     )
-    ws.job(plants(1), prompt=prompt, data={"terms": "terms.csv"})
+    ws.job(product_rows(1), prompt=prompt, data={"terms": "terms.csv"})
     ws.run()
     assert sent_prompts(provider) == ["plant 0:07 plant 0:2 hardy"]
 
@@ -42,11 +42,11 @@ def test_the_guard_names_a_changed_file_and_keep_remembers_it(ws, file, text):
         "prompt": '{% include "style.md" %} {{ terms[0].say }} {{ name }}',
         "data": {"terms": "terms.csv"},
     }
-    ws.job(plants(110), **settings)
+    ws.job(product_rows(110), **settings)
     ws.run()
     ws.write(file, text)
     assert f"file {file} changed" in ws.refusal()
-    ws.input(plants(111))
+    ws.input(product_rows(111))
     assert ws.run(on_change="keep").requests == 1
     ws.lose_journal()
     summary = ws.run()
@@ -69,7 +69,7 @@ def test_the_guard_names_a_changed_file_and_keep_remembers_it(ws, file, text):
 def test_an_invalid_include_table_or_message_is_refused_with_the_reason(ws, settings, expected):
     ws.write("bad.md", "{{ name")
     ws.write("wrong.md", "{{ colour }}")
-    ws.job(plants(2), **settings)
+    ws.job(product_rows(2), **settings)
     assert expected in ws.refusal()
 
 
@@ -78,6 +78,6 @@ def test_messages_are_followed_by_the_prompt_or_the_request_in_the_row_or_nothin
     messages = [{"role": role, "content": text} for role, text in [("user", "Q"), ("user", " "), ("assistant", "A")]]
     if prompt_setting is None:
         messages.append({"role": "user", "content": "{{ prompt }}"})
-    ws.job(asks(1), system="S", messages=messages, **(prompt_setting or {}))
+    ws.job(prompt_rows(1), system="S", messages=messages, **(prompt_setting or {}))
     ws.run()
     assert [message["content"] for message in provider.seen[0].messages] == ["S", "Q", "A", "topic 0"]

@@ -7,7 +7,7 @@ import pytest
 
 from bulkgen import JobError
 from bulkgen.errors import RowError
-from bulkgen.io.cells import typed_cell, typed_value
+from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.prompts import limits
 from bulkgen.prompts.templates import Template
 from bulkgen.runtime import StoppedEarlyError
@@ -40,12 +40,12 @@ def test_cells_and_typed_values_give_the_same_text(expression, expected):
     cells = {"few": "3", "many": "12", "half": "2.5", "sold": "TRUE", "code": "007"}
     values = {"few": 3, "many": 12, "half": 2.5, "sold": True, "code": "007"}
     source = "{{ " + expression + " }}"
-    assert Template("prompt", source, typed_cell).render(cells) == expected
-    assert Template("prompt", source, typed_value).render(values) == expected
+    assert Template("prompt", source, convert_cell).render(cells) == expected
+    assert Template("prompt", source, convert_value).render(values) == expected
 
 
 def test_a_whole_row_can_be_printed_as_json():
-    text = Template("prompt", "{{ row | tojson }}", typed_cell).render({"n": "4", "tel": "+4420", "note": None})
+    text = Template("prompt", "{{ row | tojson }}", convert_cell).render({"n": "4", "tel": "+4420", "note": None})
     assert json.loads(text) == {"n": 4, "tel": "+4420", "note": None}
 
 
@@ -84,7 +84,7 @@ def test_a_whole_row_can_be_printed_as_json():
         "{% macro f(s) %}{{ f(s * s) }}{% endmacro %}{{ f(n) }}",
     ],
 )
-@pytest.mark.parametrize("convert, count", [(typed_value, 900_000_000), (typed_cell, "900000000")])
+@pytest.mark.parametrize("convert, count", [(convert_value, 900_000_000), (convert_cell, "900000000")])
 def test_text_cannot_be_multiplied_past_the_row_limit(monkeypatch, source, convert, count):
     monkeypatch.setattr(limits, "MAX_ROW_BYTES", 1 << 20)
     tracemalloc.start()
@@ -102,13 +102,13 @@ def test_a_long_render_can_be_cancelled(source):
         raise StoppedEarlyError("signal", "Stopped.")
 
     with pytest.raises(StoppedEarlyError):
-        Template("prompt", source, typed_value, check_cancelled).render({"t": "x" * 9000})
+        Template("prompt", source, convert_value, check_cancelled).render({"t": "x" * 9000})
 
 
 def test_a_slow_row_fails_alone_and_consecutive_slow_rows_stop_the_job(monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROW_SECONDS", 0)
     monkeypatch.setattr(limits, "MAX_SLOW_ROWS", 2)
-    template = Template("prompt", NESTED_LOOPS + "done", typed_value)
+    template = Template("prompt", NESTED_LOOPS + "done", convert_value)
     slow_row = {"t": "x" * 9000}
     with pytest.raises(RowError, match="takes more than"):
         template.render(slow_row)
@@ -121,4 +121,4 @@ def test_a_slow_row_fails_alone_and_consecutive_slow_rows_stop_the_job(monkeypat
 
 def test_loops_support_recursion_else_and_loop_counters():
     source = "{% for x in xs recursive %}{{ loop.revindex }}{{ loop(x) if x is iterable }}{% else %}-{% endfor %}"
-    assert Template("prompt", source, typed_value).render({"xs": [[0, 0], [], 0]}) == "3212-1"
+    assert Template("prompt", source, convert_value).render({"xs": [[0, 0], [], 0]}) == "3212-1"

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from provider import Say, call
-from workspace import asks, wait_for
+from provider import MockAnswer, make_tool_call
+from workspace import prompt_rows, wait_for
 
 TOOLS_SOURCE = '''
 import asyncio, sys, time
@@ -31,20 +31,20 @@ STOCK_TOOL = ["tools.py:stock"]
 
 
 def stock_call(sku, call_id="c"):
-    return call(call_id, "stock", json.dumps({"sku": sku}))
+    return make_tool_call(call_id, "stock", json.dumps({"sku": sku}))
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_every_tool_call_in_a_turn_gets_a_result(ws, provider, stream):
     invalid_calls = [
-        call("b", "stock", '{"sku":'),
-        call("c", "stok", "{}"),
-        call("d", "stock", '{"sku":"x","town":"york"}'),
+        make_tool_call("b", "stock", '{"sku":'),
+        make_tool_call("c", "stok", "{}"),
+        make_tool_call("d", "stock", '{"sku":"x","town":"york"}'),
     ]
     calls = [stock_call("A", "a"), *invalid_calls, stock_call("exit", "e")]
-    provider.script = lambda request: Say(calls=calls) if request.nth == 1 else Say("Three.")
+    provider.script = lambda request: MockAnswer(tool_calls=calls) if request.nth == 1 else MockAnswer("Three.")
     ws.write("tools.py", TOOLS_SOURCE)
-    ws.job(asks(1), tools=STOCK_TOOL, stream=stream)
+    ws.job(prompt_rows(1), tools=STOCK_TOOL, stream=stream)
     assert ws.json("run", "job.toml")["requests"] == 2
     first, second = provider.seen
     assert first.body["tools"][0]["function"]["parameters"]["required"] == ["sku"]
@@ -59,9 +59,11 @@ def test_every_tool_call_in_a_turn_gets_a_result(ws, provider, stream):
 
 def test_a_blocked_tool_does_not_stall_other_rows_and_finished_calls_survive_a_kill(ws, provider):
     calls = [stock_call("quick", "a"), stock_call("wait", "b")]
-    provider.script = lambda request: Say(calls=calls) if (request.prompt, request.nth) == ("topic 0", 1) else None
+    provider.script = lambda request: (
+        MockAnswer(tool_calls=calls) if (request.prompt, request.nth) == ("topic 0", 1) else None
+    )
     ws.write("tools.py", TOOLS_SOURCE)
-    ws.job(asks(10), tools=STOCK_TOOL, limits={"concurrency": 1})
+    ws.job(prompt_rows(10), tools=STOCK_TOOL, limits={"concurrency": 1})
     process = ws.start("run", "job.toml")
     wait_for(lambda: len(provider.seen) == 10 and ws.json("status", "job.toml")["ok"] == 9)
     process.kill()
@@ -72,17 +74,19 @@ def test_a_blocked_tool_does_not_stall_other_rows_and_finished_calls_survive_a_k
 
 
 def test_a_tool_that_hangs_times_out_and_lets_the_process_exit(ws, provider):
-    provider.script = lambda request: Say(calls=[call("a", "hang", "")]) if request.nth == 1 else None
+    provider.script = lambda request: (
+        MockAnswer(tool_calls=[make_tool_call("a", "hang", "")]) if request.nth == 1 else None
+    )
     ws.write("tools.py", TOOLS_SOURCE)
-    ws.job(asks(1), tools=["tools.py:hang"], limits={"tool_timeout": 0.3})
+    ws.job(prompt_rows(1), tools=["tools.py:hang"], limits={"tool_timeout": 0.3})
     ws.cli("run", "job.toml")
     assert "timed out" in provider.seen[1].messages[-1]["content"]
 
 
 def test_raising_the_turn_limit_continues_from_the_last_turn(ws, provider):
-    provider.script = lambda request: Say(calls=[stock_call("A")]) if request.nth < 4 else None
+    provider.script = lambda request: MockAnswer(tool_calls=[stock_call("A")]) if request.nth < 4 else None
     ws.write("tools.py", TOOLS_SOURCE)
-    ws.job(asks(1), tools=STOCK_TOOL)
+    ws.job(prompt_rows(1), tools=STOCK_TOOL)
     assert ws.run(turns=2).errors == {"too_many_turns": 1}
     assert ws.run(turns=2).requests == 0
     assert ws.run(turns=4).ok == 1 and [len(request.messages) for request in provider.seen] == [1, 3, 5, 7]
@@ -90,6 +94,8 @@ def test_raising_the_turn_limit_continues_from_the_last_turn(ws, provider):
 
 def test_a_cancelled_tool_is_reported_to_the_model(ws, provider):
     ws.write("tools.py", "import asyncio\nasync def look() -> str:\n    raise asyncio.CancelledError\n")
-    provider.script = lambda request: Say(calls=[call("c", "look", "{}")]) if request.nth == 1 else None
-    ws.job(asks(1), tools=["tools.py:look"])
+    provider.script = lambda request: (
+        MockAnswer(tool_calls=[make_tool_call("c", "look", "{}")]) if request.nth == 1 else None
+    )
+    ws.job(prompt_rows(1), tools=["tools.py:look"])
     assert ws.run().ok == 1 and "CancelledError" in provider.seen[1].messages[-1]["content"]

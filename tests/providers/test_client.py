@@ -10,8 +10,8 @@ import threading
 from contextlib import suppress
 
 import pytest
-from provider import Say
-from workspace import asks
+from provider import MockAnswer
+from workspace import prompt_rows
 
 ANSWER = json.dumps({"choices": [{"message": {"content": "Yes"}, "finish_reason": "stop"}]}).encode()
 MAX_REQUEST_BYTES = 1 << 20
@@ -56,7 +56,7 @@ def server(ws):
         server.address = f"127.0.0.1:{server.server_address[1]}"
         server.stopping = threading.Event()
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
-        ws.job(asks(3), base_url=f"http://{server.address}/v1?v=1", limits={"concurrency": 1, "attempts": 1})
+        ws.job(prompt_rows(3), base_url=f"http://{server.address}/v1?v=1", limits={"concurrency": 1, "attempts": 1})
         yield server
         server.stopping.set()
         server.shutdown()
@@ -90,7 +90,7 @@ def test_a_response_that_is_not_http_is_a_connection_error(ws, server):
 
 
 def test_a_rejection_is_read_before_the_whole_request_has_been_sent(ws, server):
-    ws.input([*asks(1), {"id": "big", "prompt": "x" * (20 << 20)}, {"id": "next", "prompt": "a"}])
+    ws.input([*prompt_rows(1), {"id": "big", "prompt": "x" * (20 << 20)}, {"id": "next", "prompt": "a"}])
     ws.run()
     assert ws.column("error_code") == [None, "too_large", None]
     assert server.connections == 2
@@ -101,13 +101,13 @@ def test_a_late_response_is_not_mistaken_for_the_next_one(ws, provider):
 
     def hold_the_second_until_the_third_arrives(request):
         if request.prompt == "topic 1":
-            return Say(gate=gate)
+            return MockAnswer(gate=gate)
         if request.number > 2:
             gate.set()
         return None
 
     provider.script = hold_the_second_until_the_third_arrives
-    ws.job(asks(3), limits={"concurrency": 1, "attempts": 1, "timeout": 1})
+    ws.job(prompt_rows(3), limits={"concurrency": 1, "attempts": 1, "timeout": 1})
     ws.run()
     assert ws.column("content") == ["About topic 0", None, "About topic 2"]
 

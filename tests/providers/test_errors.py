@@ -2,9 +2,9 @@
 
 import pytest
 
-from bulkgen.providers.errors import classify_error, fell_back, set_reply_error, unwrap_error
+from bulkgen.providers.errors import classify_error, is_fallback, set_reply_error, unwrap_error
 from bulkgen.providers.profiles import PROFILES
-from bulkgen.providers.reply import FaultKind, Reply
+from bulkgen.providers.reply import FailureKind, Reply
 
 QUOTA_ERROR = {"code": 429, "message": "You exceeded your current quota", "details": [{"quotaId": "RequestsPerMinute"}]}
 
@@ -36,15 +36,15 @@ QUOTA_ERROR = {"code": 429, "message": "You exceeded your current quota", "detai
 )
 def test_errors_are_classified_by_code_then_status_then_wording(status, body, expected):
     failure = classify_error(status, unwrap_error(body), has_retry_after=False, should_retry=None)
-    assert f"{failure.stop or failure.kind.value} {failure.code}" == expected
+    assert f"{failure.stop_reason or failure.kind.value} {failure.code}" == expected
 
 
 def test_headers_can_overrule_the_status():
-    assert classify_error(402, {}, has_retry_after=True, should_retry=None).kind is FaultKind.THROTTLE
-    assert classify_error(400, {}, has_retry_after=False, should_retry="true").kind is FaultKind.TRANSIENT
+    assert classify_error(402, {}, has_retry_after=True, should_retry=None).kind is FailureKind.THROTTLE
+    assert classify_error(400, {}, has_retry_after=False, should_retry="true").kind is FailureKind.TRANSIENT
     failure = classify_error(500, {}, has_retry_after=False, should_retry="false")
-    assert failure.kind is FaultKind.TRANSIENT
-    assert failure.ends_tries is True
+    assert failure.kind is FailureKind.TRANSIENT
+    assert failure.forbids_retry is True
 
 
 @pytest.mark.parametrize(
@@ -66,16 +66,16 @@ def test_headers_can_overrule_the_status():
 def test_wording_counts_unless_the_code_is_specific_or_it_quotes_the_request(status, error, request_body, expected):
     reply = Reply(http_status=status)
     set_reply_error(reply, {"error": error}, request_body.encode())
-    assert (reply.fault.stop or reply.fault.kind.value) == expected
+    assert (reply.failure.stop_reason or reply.failure.kind.value) == expected
 
 
 def test_an_error_keeps_its_details_and_its_retry_delay():
     reply = Reply(http_status=400)
     set_reply_error(reply, {"error": {"message": "Upstream", "metadata": {"raw": "too hot"}}})
-    assert reply.fault.message == "Upstream: too hot"
+    assert reply.failure.message == "Upstream: too hot"
     reply = Reply(http_status=400)
     set_reply_error(reply, {"error": "Bad request", "detail": "no role"})
-    assert reply.fault.message == "Bad request: no role"
+    assert reply.failure.message == "Bad request: no role"
     reply = Reply(http_status=429)
     set_reply_error(reply, [{"error": {"details": [{"retryDelay": "3.5s"}]}}])
     assert reply.retry_after_s == 3.5
@@ -86,4 +86,4 @@ def test_an_error_keeps_its_details_and_its_retry_delay():
     [("amara-s2.1", False), ("syntic/AMARA_S2-1-2026-06-01", False), ("Amara S21", True), ("Amara S2.1 Mini", True)],
 )
 def test_another_spelling_of_the_model_is_not_a_fallback(served, is_another_model):
-    assert fell_back(PROFILES["syntic"], "Amara S2.1", Reply(model=served)) == is_another_model
+    assert is_fallback(PROFILES["syntic"], "Amara S2.1", Reply(model=served)) == is_another_model

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from provider import KEY, Bytes, Say, call, sse
-from workspace import MODEL, asks
+from provider import API_KEY, MockAnswer, RawResponse, make_tool_call, sse
+from workspace import MODEL, prompt_rows
 
 from bulkgen.providers.headers import read_headers
 from bulkgen.providers.reply import RateLimitStatus, Reply
@@ -19,15 +19,19 @@ def write_job(ws, rows, **settings):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_tool_loop_sends_thinking_back_unchanged(ws, batches, stream):
-    calls = [call("a", "stock", '{"sku": "é"}'), call("b", "stock", '{"sku": "B"}')]
-    batches.script = lambda request: Say(calls=calls) if len(request.messages) == 1 else Say("Three 🌿")
+    calls = [make_tool_call("a", "stock", '{"sku": "é"}'), make_tool_call("b", "stock", '{"sku": "B"}')]
+    batches.script = lambda request: (
+        MockAnswer(tool_calls=calls) if len(request.messages) == 1 else MockAnswer("Three 🌿")
+    )
     ws.write("t.py", 'def stock(sku: str) -> int:\n    "How many."\n    return 3\n')
     ws.write("a.png", PNG)
     params = {"thinking": {"type": "adaptive"}, "stop": "END", "seed": 1, "tool_choice": "required", "temperature": 0.2}
-    write_job(ws, asks(1), system="Be brief.", images=["a.png"], tools=["t.py:stock"], params=params, stream=stream)
+    write_job(
+        ws, prompt_rows(1), system="Be brief.", images=["a.png"], tools=["t.py:stock"], params=params, stream=stream
+    )
     ws.run()
     first, second = batches.seen
-    assert first.headers["x-api-key"] == KEY
+    assert first.headers["x-api-key"] == API_KEY
     assert first.headers["anthropic-version"] == "2023-06-01"
     assert "authorization" not in first.headers
     assert first.body["system"] == "Be brief."
@@ -52,22 +56,22 @@ def test_a_tool_loop_sends_thinking_back_unchanged(ws, batches, stream):
 @pytest.mark.parametrize(
     "reply, code",
     [
-        (Say("Half", "max_tokens"), "truncated"),
-        (Say("Half", "model_context_window_exceeded"), "truncated"),
-        (Say("No", "refusal"), "refused"),
-        (Say("{", "schema_enforcement_failed"), "stream_error"),
-        (Say("So far", "pause_turn"), "stream_error"),
-        (Say(""), "empty"),
-        (Bytes([b'{"choices": []}'], "application/json"), "bad_response"),
-        (Bytes([b"[1]"], "application/json"), "bad_response"),
-        (Bytes([sse({"type": "message_start", "message": {"content": []}})]), "stream_error"),
-        (Bytes([sse({"type": "content_block_delta", "delta": 5})]), "stream_error"),
-        (Bytes([sse({"type": "error", "error": {"type": "overloaded_error"}})]), "overloaded_error"),
+        (MockAnswer("Half", "max_tokens"), "truncated"),
+        (MockAnswer("Half", "model_context_window_exceeded"), "truncated"),
+        (MockAnswer("No", "refusal"), "refused"),
+        (MockAnswer("{", "schema_enforcement_failed"), "stream_error"),
+        (MockAnswer("So far", "pause_turn"), "stream_error"),
+        (MockAnswer(""), "empty"),
+        (RawResponse([b'{"choices": []}'], "application/json"), "bad_response"),
+        (RawResponse([b"[1]"], "application/json"), "bad_response"),
+        (RawResponse([sse({"type": "message_start", "message": {"content": []}})]), "stream_error"),
+        (RawResponse([sse({"type": "content_block_delta", "delta": 5})]), "stream_error"),
+        (RawResponse([sse({"type": "error", "error": {"type": "overloaded_error"}})]), "overloaded_error"),
     ],
 )
 def test_an_unusable_reply_is_never_ok(ws, batches, reply, code):
     batches.script = lambda request: reply
-    write_job(ws, asks(1), limits={"attempts": 1})
+    write_job(ws, prompt_rows(1), limits={"attempts": 1})
     ws.run()
     assert ws.columns("content", "error_code") == [(None, code)]
 
@@ -78,7 +82,7 @@ def test_a_schema_is_sent_as_output_config_only_if_it_has_no_constraints(ws, bat
         "s.json",
         json.dumps({"type": "object", "properties": {"a": field}, "required": ["a"], "additionalProperties": False}),
     )
-    write_job(ws, asks(1), schema="s.json")
+    write_job(ws, prompt_rows(1), schema="s.json")
     body = ws.plan().first_request
     assert ("output_config" in body) == is_native
     assert "JSON Schema" in body["system"]
@@ -97,12 +101,12 @@ def test_rate_limit_headers_are_read(batches):
 
 
 def test_only_the_first_request_writes_the_cache_and_pays_the_write_price(ws, batches):
-    batches.script = lambda request: Say(after_s=0.05 if request.number == 1 else 0)
+    batches.script = lambda request: MockAnswer(delay_s=0.05 if request.number == 1 else 0)
     examples = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
     prices = {MODEL: {"input": 4, "cached": 0.4, "cache_write": 5, "output": 0}}
     write_job(
         ws,
-        asks(5),
+        prompt_rows(5),
         api=None,
         prompt_cache=True,
         system="Plain. " * 99,
@@ -125,5 +129,5 @@ def test_only_the_first_request_writes_the_cache_and_pays_the_write_price(ws, ba
     [("openrouter", "anthropic/claude", True), ("openrouter", "openai/gpt", False), ("openai", "gpt", False)],
 )
 def test_cache_breakpoints_are_added_only_for_models_that_need_them(ws, batches, name, model, has_breakpoints):
-    ws.job(asks(1), provider=name, model=model, prompt_cache=True, system="Be brief.")
+    ws.job(prompt_rows(1), provider=name, model=model, prompt_cache=True, system="Be brief.")
     assert ("cache_control" in str(ws.plan().first_request)) == has_breakpoints

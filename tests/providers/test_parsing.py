@@ -6,14 +6,14 @@ from itertools import pairwise
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from provider import piece
+from provider import make_chunk
 
 from bulkgen.config import parsers
 from bulkgen.providers.chat import ChatReader
 from bulkgen.providers.errors import classify_error, unwrap_error
 from bulkgen.providers.headers import read_headers
 from bulkgen.providers.parsing import parse_body
-from bulkgen.providers.reply import FaultKind, RateLimitStatus, Reply
+from bulkgen.providers.reply import FailureKind, RateLimitStatus, Reply
 from bulkgen.providers.sse import EventParser
 from bulkgen.records import Usage
 from bulkgen.text import encode_json
@@ -67,7 +67,7 @@ def read_reply(chunks, streamed=True):
     st.lists(st.integers(0, 999), max_size=30),
 )
 def test_any_split_of_a_stream_gives_the_same_reply(texts, newline, prefix, bom, cuts):
-    events = [json.dumps(piece(content=text), ensure_ascii=False) for text in texts] + ["[DONE]"]
+    events = [json.dumps(make_chunk(content=text), ensure_ascii=False) for text in texts] + ["[DONE]"]
     data = (bom + "".join(f"{prefix.format(newline)}{event}{newline}{newline}" for event in events)).encode()
     assert (read_reply(parse_events(data, cuts)).text or "") == "".join(texts)
 
@@ -91,7 +91,7 @@ def test_data_lines_are_joined_and_an_error_line_becomes_an_error_object():
 def test_the_reader_never_raises_and_its_reply_can_always_be_stored(chunks, streamed):
     reply = read_reply(chunks, streamed)
     assert encode_json(reply)
-    assert reply.fault or reply.message or reply.text.strip()
+    assert reply.failure or reply.message or reply.text.strip()
 
 
 @given(st.integers(200, 599), ANY_JSON.map(lambda body: json.dumps(body).encode()) | st.binary(), st.booleans())
@@ -99,7 +99,7 @@ def test_any_error_body_is_classified(status, body, has_retry_after):
     failure = classify_error(status, unwrap_error(parse_body(body)), has_retry_after=has_retry_after, should_retry=None)
     assert failure.code
     assert failure.message.encode()
-    assert (failure.stop is not None) == (failure.kind is FaultKind.JOB_FAILURE)
+    assert (failure.stop_reason is not None) == (failure.kind is FailureKind.JOB_FAILURE)
 
 
 @given(
@@ -112,14 +112,14 @@ def test_any_text_is_a_duration_or_refused_and_no_header_raises(text):
     read_headers(dict.fromkeys(names, text), reply, 0.0)
     assert reply.retry_after_s is None or 0 <= reply.retry_after_s < float("inf")
     try:
-        assert 0 <= parsers.duration(text) < float("inf")
+        assert 0 <= parsers.parse_duration(text) < float("inf")
     except ValueError as error:
         assert "90s" in str(error)
 
 
 @pytest.mark.parametrize("text, seconds", [("90s", 90), ("1h 30m", 5400), ("12ms", 0.012), ("2H", 7200), (1.5, 1.5)])
 def test_a_duration_is_converted_to_seconds(text, seconds):
-    assert parsers.duration(text) == seconds
+    assert parsers.parse_duration(text) == seconds
 
 
 def test_retry_delays_and_rate_limits_are_read_from_headers():
@@ -134,7 +134,7 @@ def test_retry_delays_and_rate_limits_are_read_from_headers():
 
 
 def test_a_surrogate_pair_may_span_deltas_and_a_lone_one_is_replaced():
-    chunks = [piece(content="a\ud83c"), piece(content="\udf3f\ud83c"), piece("stop")]
+    chunks = [make_chunk(content="a\ud83c"), make_chunk(content="\udf3f\ud83c"), make_chunk("stop")]
     assert read_reply(chunks).text == "a🌿\ufffd"
 
 
@@ -142,7 +142,7 @@ def test_content_parts_are_split_into_text_and_reasoning_and_the_last_usage_wins
     parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}, {"type": "text", "text": "Yes"}]
     details = {"prompt_tokens_details": {"cached_tokens": 2}, "completion_tokens_details": {"reasoning_tokens": 1}}
     usages = [{"usage": {"prompt_tokens": 1}}, {"usage": {"prompt_tokens": 5, "completion_tokens": 3} | details}]
-    reply = read_reply([piece(content=parts), *usages, b"[DONE]"])
+    reply = read_reply([make_chunk(content=parts), *usages, b"[DONE]"])
     assert (reply.text, reply.reasoning, reply.usage) == ("Yes", "Hm.", Usage(5, 3, 8, 2, 1))
     assert read_reply([{"choices": [{"message": {"content": "Whole"}, "delta": {}}]}], streamed=False).text == "Whole"
 
@@ -160,6 +160,8 @@ def test_streamed_tool_calls_are_joined_by_id_or_index_or_order(labels):
     functions = [{"name": "f", "arguments": fragment} for fragment in fragments]
     deltas = [label | {"function": function} for label, function in zip(labels, functions, strict=True)]
     deltas[0]["signature"] = "keep me"
-    calls = read_reply([*(piece(tool_calls=[delta]) for delta in deltas), piece("tool_calls")]).message["tool_calls"]
+    calls = read_reply([*(make_chunk(tool_calls=[delta]) for delta in deltas), make_chunk("tool_calls")]).message[
+        "tool_calls"
+    ]
     assert [(call["id"], call["function"]["arguments"]) for call in calls] == [("a", '{"x":1}'), ("b", '{"y":2}')]
     assert calls[0]["signature"] == "keep me"

@@ -8,10 +8,10 @@ import subprocess
 import threading
 
 import pytest
-from provider import KEY
-from workspace import asks, needs
+from provider import API_KEY
+from workspace import prompt_rows, require_program
 
-from bulkgen.providers.endpoints import endpoint_configs, proxy_for
+from bulkgen.providers.endpoints import endpoint_configs, find_proxy
 from bulkgen.providers.reply import Reply
 from bulkgen.providers.secrets import Redactor
 
@@ -35,14 +35,14 @@ def proxy():
 @pytest.mark.parametrize("name", ["openai", "azure"])
 def test_a_proxy_is_not_shown_the_key(ws, provider, proxy, monkeypatch, name):
     monkeypatch.setenv("HTTPS_PROXY", f"me:word@127.0.0.1:{proxy.server_address[1]}")
-    ws.job(asks(1), provider=name, base_url=provider.url.replace("http", "https"))
+    ws.job(prompt_rows(1), provider=name, base_url=provider.url.replace("http", "https"))
     summary = ws.run()
     assert "proxy" in summary.stop_message
     assert "407" in summary.stop_message
     assert summary.prompt_tokens == 0
     assert proxy.requests[0].startswith("CONNECT")
     assert "Proxy-Authorization" in proxy.requests[0]
-    assert KEY not in "".join(proxy.requests)
+    assert API_KEY not in "".join(proxy.requests)
 
 
 @pytest.mark.parametrize(
@@ -60,28 +60,28 @@ def test_a_proxy_is_not_shown_the_key(ws, provider, proxy, monkeypatch, name):
 def test_the_standard_variables_select_the_proxy(monkeypatch, variables, address, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert proxy_for(address) == expected
+    assert find_proxy(address) == expected
 
 
 def test_a_socks_proxy_is_refused_without_printing_its_password(ws, monkeypatch):
     monkeypatch.setenv("ALL_PROXY", "socks5://me:hidden@127.0.0.1:9")
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     message = ws.refusal()
     assert "ALL_PROXY" in message
     assert "hidden" not in message
 
 
 @pytest.mark.parametrize(
-    "key, is_redacted", [("anything", False), ("not-needed", False), ("12345678", False), (KEY, True)]
+    "key, is_redacted", [("anything", False), ("not-needed", False), ("12345678", False), (API_KEY, True)]
 )
 def test_a_placeholder_key_is_redacted_from_errors_but_not_from_answers(key, is_redacted):
     redactor = Redactor([key])
-    assert (key not in redactor.out_of_reply(Reply(text=f"It takes {key}.")).text) == is_redacted
+    assert (key not in redactor.redact_reply(Reply(text=f"It takes {key}.")).text) == is_redacted
     assert redactor.redact_error(f"Bad key {key}".encode()) == b"Bad key [key]"
 
 
 def test_the_error_for_an_untrusted_certificate_says_how_to_trust_it(ws, provider):
-    needs(shutil.which("openssl"), "openssl")
+    require_program(shutil.which("openssl"), "openssl")
     command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test"
     subprocess.run(
         [*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=ws.folder, check=True, capture_output=True
@@ -89,7 +89,7 @@ def test_the_error_for_an_untrusted_certificate_says_how_to_trust_it(ws, provide
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(ws.folder / "cert.pem", ws.folder / "key.pem")
     provider.socket = context.wrap_socket(provider.socket, server_side=True)
-    ws.job(asks(1), base_url=provider.url.replace("http", "https"))
+    ws.job(prompt_rows(1), base_url=provider.url.replace("http", "https"))
     assert "SSL_CERT_FILE" in ws.cli("run", "job.toml", code=4).stderr
     ws.cli("run", "job.toml", env=os.environ | {"SSL_CERT_FILE": "cert.pem"})
 
@@ -103,7 +103,9 @@ def test_the_error_for_an_untrusted_certificate_says_how_to_trust_it(ws, provide
     ],
 )
 def test_a_provider_flag_drops_the_address_and_key_that_the_file_set_for_another_provider(ws, file_settings):
-    ws.job(asks(1), api_key_env="SHOP_KEY", api="messages", stream=True, headers={"X-Team": "a"}, **file_settings)
+    ws.job(
+        prompt_rows(1), api_key_env="SHOP_KEY", api="messages", stream=True, headers={"X-Team": "a"}, **file_settings
+    )
     (endpoint,) = endpoint_configs(ws.load(provider="openai"))
     profile = endpoint.profile
     assert (profile.base_url, profile.key_env) == ("https://api.openai.com/v1", "OPENAI_API_KEY")
@@ -112,10 +114,10 @@ def test_a_provider_flag_drops_the_address_and_key_that_the_file_set_for_another
 
 @pytest.mark.parametrize("file_settings", [{"provider": "OpenAI"}, {"provider": None, "base_url": None}])
 def test_a_provider_flag_keeps_the_key_unless_the_file_set_it_for_another_provider(ws, file_settings):
-    ws.job(asks(1), api_key_env="SHOP_KEY", **file_settings)
+    ws.job(prompt_rows(1), api_key_env="SHOP_KEY", **file_settings)
     assert endpoint_configs(ws.load(provider="openai"))[0].profile.key_env == "SHOP_KEY"
 
 
 def test_a_provider_with_no_address_does_not_inherit_the_address_in_the_file(ws):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     assert "Set base_url" in ws.refusal(provider="azure")

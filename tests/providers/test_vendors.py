@@ -3,13 +3,13 @@
 import json
 
 import pytest
-from provider import Bytes, answer_to, call, piece, sse
-from workspace import asks
+from provider import RawResponse, default_answer, make_chunk, make_tool_call, sse
+from workspace import prompt_rows
 
 from bulkgen.providers.chat import ChatReader
 from bulkgen.providers.errors import set_reply_error
 from bulkgen.providers.parsing import parse_usage
-from bulkgen.providers.reply import FaultKind, Reply
+from bulkgen.providers.reply import FailureKind, Reply
 from bulkgen.records import Usage
 
 
@@ -36,21 +36,21 @@ FINISH_REASONS_BY_CODE = {
     "code, reason", [(code, reason) for code, reasons in FINISH_REASONS_BY_CODE.items() for reason in reasons]
 )
 def test_each_finish_reason_gives_the_right_error_code(code, reason):
-    failure = read_reply(piece(reason, content="Text")).fault
+    failure = read_reply(make_chunk(reason, content="Text")).failure
     assert (failure and failure.code) == code
 
 
 def test_a_gateway_that_reports_stop_does_not_hide_the_upstream_finish_reason():
     choice = {"delta": {"content": "Half"}, "finish_reason": "stop", "native_finish_reason": "MAX_TOKENS"}
-    assert read_reply({"choices": [choice]}).fault.code == "truncated"
+    assert read_reply({"choices": [choice]}).failure.code == "truncated"
 
 
 def test_x_groq_holds_usage_and_can_end_a_stream():
     usage = {"prompt_tokens": 7, "completion_tokens": 2}
-    assert read_reply(piece("stop", content="A") | {"x_groq": {"usage": usage}}).usage == Usage(7, 2, 9)
-    stopped = read_reply(piece(content="A"), piece(content="") | {"x_groq": {"error": "over_capacity"}})
-    assert stopped.fault.kind is FaultKind.TRANSIENT
-    assert stopped.fault.code == "over_capacity"
+    assert read_reply(make_chunk("stop", content="A") | {"x_groq": {"usage": usage}}).usage == Usage(7, 2, 9)
+    stopped = read_reply(make_chunk(content="A"), make_chunk(content="") | {"x_groq": {"error": "over_capacity"}})
+    assert stopped.failure.kind is FailureKind.TRANSIENT
+    assert stopped.failure.code == "over_capacity"
     assert stopped.maybe_billed is True
 
 
@@ -65,8 +65,8 @@ def test_x_groq_holds_usage_and_can_end_a_stream():
     ],
 )
 def test_tagged_reasoning_is_removed_from_the_answer(text, answer, reasoning):
-    reply = read_reply(piece("stop", content=text))
-    assert (reply.text, reply.reasoning, reply.fault is None) == (answer, reasoning, answer is not None)
+    reply = read_reply(make_chunk("stop", content=text))
+    assert (reply.text, reply.reasoning, reply.failure is None) == (answer, reasoning, answer is not None)
 
 
 def test_streamed_reasoning_is_joined_and_goes_back_with_the_calls():
@@ -74,8 +74,8 @@ def test_streamed_reasoning_is_joined_and_goes_back_with_the_calls():
     second = first | {"text": "look."}
     signature = first | {"text": "", "signature": "s"}
     encrypted = {"type": "reasoning.encrypted", "index": 1, "data": "abc"}
-    chunks = [piece(content="", reasoning_details=[detail]) for detail in (first, second, signature, encrypted)]
-    message = read_reply(*chunks, piece("tool_calls", tool_calls=[call("a", "f", "{}")])).message
+    chunks = [make_chunk(content="", reasoning_details=[detail]) for detail in (first, second, signature, encrypted)]
+    message = read_reply(*chunks, make_chunk("tool_calls", tool_calls=[make_tool_call("a", "f", "{}")])).message
     assert message["reasoning_details"] == [first | {"text": "Let me look.", "signature": "s"}, encrypted]
 
 
@@ -104,24 +104,24 @@ def test_usage_is_parsed_in_the_format_of_each_vendor(usage, expected):
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_reply_under_any_content_type_is_paid_for_once(ws, provider, content_type, streamed):
     completion = json.dumps({"choices": [{"message": {"content": "Yes"}, "finish_reason": "stop"}]}).encode()
-    body = sse(piece("stop", content="Yes")) if streamed else completion
-    provider.script = lambda request: Bytes([b"\n ", body[:2], 0.01, body[2:]], content_type)
-    ws.job(asks(1))
+    body = sse(make_chunk("stop", content="Yes")) if streamed else completion
+    provider.script = lambda request: RawResponse([b"\n ", body[:2], 0.01, body[2:]], content_type)
+    ws.job(prompt_rows(1))
     assert ws.run().requests == 1
     assert ws.column("content") == ["Yes"]
 
 
 def test_a_stream_that_names_no_model_is_priced_as_the_requested_model(ws, provider):
     provider.names_model_in_chunks = False
-    ws.job(asks(1), provider="synaps", model="a/b", prices={"a/b": {"input": 1, "output": 1}})
+    ws.job(prompt_rows(1), provider="synaps", model="a/b", prices={"a/b": {"input": 1, "output": 1}})
     assert ws.run().cost_usd > 0
     assert [(row["content"], row["model"], row["model_requested"]) for row in ws.rows()] == [
-        (answer_to("topic 0"), None, "a/b")
+        (default_answer("topic 0"), None, "a/b")
     ]
 
 
 def test_seed_is_sent_to_mistral_as_random_seed(ws, provider):
-    ws.job(asks(1), provider="mistral", api_key_env="OPENAI_API_KEY", params={"seed": 7})
+    ws.job(prompt_rows(1), provider="mistral", api_key_env="OPENAI_API_KEY", params={"seed": 7})
     ws.run()
     assert provider.seen[0].body["random_seed"] == 7
     assert "seed" not in provider.seen[0].body

@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import pytest
 import ray_sandbox
-from provider import KEY, Refuse, Say, answer_to, call
-from workspace import PRICES, asks, wait_for
+from provider import API_KEY, MockAnswer, MockError, default_answer, make_tool_call
+from workspace import PRICES, prompt_rows, wait_for
 
 from bulkgen.send.ray import pool
 
@@ -46,39 +46,47 @@ def cluster():
 
 def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, cluster):
     running, _, logs = cluster
-    replies = {1: Say(calls=[call("c", "count", '{"sku": "A"}')]), 2: Say("38."), 3: Say("38 in Leeds.")}
+    replies = {
+        1: MockAnswer(tool_calls=[make_tool_call("c", "count", '{"sku": "A"}')]),
+        2: MockAnswer("38."),
+        3: MockAnswer("38 in Leeds."),
+    }
     provider.script = lambda seen: replies[seen.nth]
     ws.write("shop.py", TOOL)
     ws.write("helper.py", "UNITS = 38")
     ws.write("town.txt", "Leeds")
-    ws.job(asks(6), tools=["shop.py:count"], check="shop.py:check", stream=True)
+    ws.job(prompt_rows(6), tools=["shop.py:count"], check="shop.py:check", stream=True)
     process = ws.cli("run", "job.toml", "--ray", running.address, "--workers", 2, "--quiet")
     assert ws.column("content") == ["38 in Leeds."] * 6 and process.stdout + process.stderr == ""
     results = [json.loads(seen.messages[2]["content"]) for seen in provider.seen if seen.nth == 2]
     assert {(result["units"], result["town"]) for result in results} == {(38, "Leeds")}
     assert ws.processes[0].pid not in {result["process"] for result in results}
-    assert not [path for path in logs.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    assert not [path for path in logs.rglob("*") if path.is_file() and API_KEY.encode() in path.read_bytes()]
 
 
 def test_endpoints_fail_over_on_actors(ws, provider, cluster):
-    provider.script = lambda seen: Refuse(402) if seen.headers["x-key"] == "spent" else None
-    ws.job(asks(20), endpoints=[{"headers": {"X-Key": "spent"}}, {"headers": {"X-Key": "good"}, "standby": True}])
+    provider.script = lambda seen: MockError(402) if seen.headers["x-key"] == "spent" else None
+    ws.job(
+        prompt_rows(20), endpoints=[{"headers": {"X-Key": "spent"}}, {"headers": {"X-Key": "good"}, "standby": True}]
+    )
     assert ws.run(ray=cluster[0].address, workers=2).ok == 20 and set(ws.column("endpoint")) == {"2"}
 
 
 def test_an_unresponsive_actor_is_replaced_and_nothing_is_paid_for_again(ws, provider, cluster, monkeypatch):
     monkeypatch.setattr(pool, "RESPONSE_TIMEOUT_S", 2.0)
-    provider.script = lambda seen: Say(calls=[call("c", "count", "{}")]) if seen.nth == 1 else Say("38.")
+    provider.script = lambda seen: (
+        MockAnswer(tool_calls=[make_tool_call("c", "count", "{}")]) if seen.nth == 1 else MockAnswer("38.")
+    )
     ws.write("shop.py", FREEZING_TOOL)
-    ws.job(asks(1), tools=["shop.py:count"], limits={"tool_timeout": 3})
+    ws.job(prompt_rows(1), tools=["shop.py:count"], limits={"tool_timeout": 3})
     assert ws.run(ray=cluster[0].address, workers=1).ok == 1
     assert (ws.folder / "frozen").exists() and [seen.messages[2]["content"] for seen in provider.seen[1:]] == ["38"]
 
 
 def test_a_signal_costs_nothing_and_the_job_goes_on_without_ray(ws, provider, cluster):
     gate = threading.Event()
-    provider.script = lambda seen: Say(gate=gate if seen.number > 10 else None)
-    ws.job(asks(40), limits={"concurrency": 4})
+    provider.script = lambda seen: MockAnswer(gate=gate if seen.number > 10 else None)
+    ws.job(prompt_rows(40), limits={"concurrency": 4})
     run = ws.start("run", "job.toml", "--ray", "auto")
     wait_for(lambda: len(provider.seen) == 14)
     run.send_signal(signal.SIGTERM)
@@ -93,9 +101,9 @@ def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
     gate = threading.Event()
     cost = (50 * 2.0 + 100 * 10.0) / 1e6
     usage = {"prompt_tokens": 50, "completion_tokens": 100}
-    provider.script = lambda seen: Say(usage=usage, after_s=0.1, gate=gate if seen.number > 150 else None)
+    provider.script = lambda seen: MockAnswer(usage=usage, delay_s=0.1, gate=gate if seen.number > 150 else None)
     limits = {"rpm": 2400, "concurrency": 12, "budget": 200 * cost, "budget_per": "month", "attempts": 1}
-    ws.job(asks(260), prices=PRICES, params={"max_tokens": 100}, limits=limits)
+    ws.job(prompt_rows(260), prices=PRICES, params={"max_tokens": 100}, limits=limits)
     run = ws.start("run", "job.toml", "--ray", running.address, "--workers", 2)
     wait_for(lambda: len(provider.seen) == 162, 120)
     running.remove_node(nodes[0], allow_graceful=False)
@@ -105,7 +113,7 @@ def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
     assert run.returncode == 5 and 180 < len(provider.seen) <= 200
 
     ws.cli("run", "job.toml", "--ray", running.address, "--budget", 1)
-    assert ws.column("content") == [answer_to(f"topic {n}") for n in range(260)]
+    assert ws.column("content") == [default_answer(f"topic {n}") for n in range(260)]
     ledger = ws.ledger()
     interrupted = [attempt for attempt in ledger if attempt["error_code"] == "interrupted"]
     assert 0 < len(interrupted) < 12 and 260 < len(provider.seen) <= len(ledger) == 260 + len(interrupted)
@@ -116,8 +124,8 @@ def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
 def test_with_every_node_lost_nothing_is_charged_and_the_output_is_written(ws, provider, cluster):
     running, nodes, _ = cluster
     gate = threading.Event()
-    provider.script = lambda seen: Say(gate=gate if seen.number > 10 else None)
-    ws.job(asks(40), limits={"concurrency": 4, "patience": 2})
+    provider.script = lambda seen: MockAnswer(gate=gate if seen.number > 10 else None)
+    ws.job(prompt_rows(40), limits={"concurrency": 4, "patience": 2})
     run = ws.start("run", "job.toml", "--ray", running.address, "--workers", 1, "--json")
     wait_for(lambda: len(provider.seen) == 14, 120)
     for node in set(nodes) & running.worker_nodes:
@@ -128,7 +136,7 @@ def test_with_every_node_lost_nothing_is_charged_and_the_output_is_written(ws, p
 
 
 def test_a_head_node_that_does_not_answer_is_reported(ws):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         process = ws.cli("run", "job.toml", "--ray", f"127.0.0.1:{silent.getsockname()[1]}", code=2)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 
 import pytest
-from simulation import SCENARIOS, Scenario, family, simulate, simulate_two_jobs
+from simulation import SCENARIOS, Scenario, random_scenario, simulate, simulate_two_jobs
 
 
 @pytest.mark.parametrize(
@@ -30,17 +30,17 @@ from simulation import SCENARIOS, Scenario, family, simulate, simulate_two_jobs
 def test_the_limiter_stays_just_under_a_hidden_limit(name, min_utilization, max_throttles_per_row):
     for seed in range(3):
         result = simulate(replace(SCENARIOS[name], seed=seed))
-        assert result.use >= min_utilization
-        assert result.waste <= max_throttles_per_row
+        assert result.utilization >= min_utilization
+        assert result.throttles_per_row <= max_throttles_per_row
 
 
 @pytest.mark.parametrize(
     "kind, min_utilization", [("bucket", 0.85), ("fixed", 0.85), ("sliding", 0.8), ("cap", 0.85), ("queue", 0.95)]
 )
 def test_the_limiter_uses_most_of_the_limit_of_random_providers(kind, min_utilization):
-    results = [simulate(family(kind, seed)) for seed in range(20)]
-    assert fmean(result.use for result in results) >= min_utilization
-    assert fmean(result.waste for result in results) <= 0.06
+    results = [simulate(random_scenario(kind, seed)) for seed in range(20)]
+    assert fmean(result.utilization for result in results) >= min_utilization
+    assert fmean(result.throttles_per_row for result in results) <= 0.06
 
 
 def test_a_concurrency_cap_is_distinguished_from_a_rate_limit():
@@ -68,15 +68,15 @@ def test_latency_in_a_slow_queue_stays_within_the_timeout():
 def test_rate_limit_headers_prevent_nearly_all_throttles(limits_tokens):
     scenario = replace(SCENARIOS["small bucket"], sends_limit_headers=True, limits_tokens=limits_tokens, burst=50)
     result = simulate(scenario)
-    assert result.use >= 0.95
-    assert result.waste <= 0.01
+    assert result.utilization >= 0.95
+    assert result.throttles_per_row <= 0.01
 
 
 def test_learned_limits_give_a_better_start_and_do_not_hide_a_higher_limit():
     learned = simulate(SCENARIOS["low rate"]).learned_limits
     short_job = replace(SCENARIOS["low rate"], rows=60)
-    assert simulate(short_job, learned).waste < simulate(short_job).waste
-    assert simulate(replace(SCENARIOS["bucket"], rows=20_000), learned).use >= 0.75
+    assert simulate(short_job, learned).throttles_per_row < simulate(short_job).throttles_per_row
+    assert simulate(replace(SCENARIOS["bucket"], rows=20_000), learned).utilization >= 0.75
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -88,4 +88,4 @@ def test_a_second_job_on_the_same_key_takes_over_when_the_first_ends(seed):
 
 
 def test_throttles_that_come_back_out_of_order_never_give_a_negative_rate():
-    assert simulate(family("bucket", 27)).waste < 0.2
+    assert simulate(random_scenario("bucket", 27)).throttles_per_row < 0.2

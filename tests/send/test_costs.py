@@ -3,11 +3,11 @@
 import re
 
 import pytest
-from provider import Bytes, Say, piece, sse
-from workspace import MODEL, PRICES, asks
+from provider import MockAnswer, RawResponse, make_chunk, sse
+from workspace import MODEL, PRICES, prompt_rows
 
 from bulkgen.config.settings import JobConfig, Price
-from bulkgen.providers.prices import Prices, cost_of
+from bulkgen.providers.prices import Prices, calculate_cost
 from bulkgen.providers.profiles import PROFILES
 from bulkgen.records import DAY_S, Usage, UsageTotals
 from bulkgen.send.budget import Budget, Reservation
@@ -16,19 +16,22 @@ from bulkgen.text import format_usd
 
 def test_cached_tokens_are_charged_once_and_hidden_thinking_as_output():
     price = Price(input=2, output=10, cached=0.5)
-    assert cost_of(Usage(1000, 100, 1100, 600), price) == pytest.approx(0.0021)
-    assert cost_of(Usage(1000, 100, 1500), price) == pytest.approx(0.007)
-    assert cost_of(Usage(), price) is None
+    assert calculate_cost(Usage(1000, 100, 1100, 600), price) == pytest.approx(0.0021)
+    assert calculate_cost(Usage(1000, 100, 1500), price) == pytest.approx(0.007)
+    assert calculate_cost(Usage(), price) is None
 
 
 def test_a_model_never_gets_the_price_of_another_model():
     job_price = Price(1, 2, 1)
     syntic = Prices(JobConfig.from_settings(prices={MODEL: job_price}), PROFILES["syntic"])
-    assert syntic.of_reply(MODEL, "amara-s1.2-0601", 1, fell_back=False) == job_price
-    assert syntic.of_reply(MODEL, "Amara Quick", 1, fell_back=False) is None
-    assert syntic.of_reply(MODEL, "other", 1, fell_back=True) is syntic.of("gpt-4o-mini") is None
+    assert syntic.for_reply(MODEL, "amara-s1.2-0601", 1, is_fallback=False) == job_price
+    assert syntic.for_reply(MODEL, "Amara Quick", 1, is_fallback=False) is None
+    assert syntic.for_reply(MODEL, "other", 1, is_fallback=True) is syntic.for_model("gpt-4o-mini") is None
     openai = Prices(JobConfig(), PROFILES["openai"])
-    assert (openai.of("gpt-4o-mini"), openai.of("gpt-4o-mini-of-my-own")) == (Price(0.15, 0.6, 0.075), None)
+    assert (openai.for_model("gpt-4o-mini"), openai.for_model("gpt-4o-mini-of-my-own")) == (
+        Price(0.15, 0.6, 0.075),
+        None,
+    )
 
 
 @pytest.mark.parametrize("per, spent", [("run", 0), ("day", 4), ("month", 6)])
@@ -41,9 +44,9 @@ def test_a_budget_counts_its_own_period(per, spent):
 
 
 def test_a_budget_holds_with_many_in_flight_and_outlives_the_journal(ws, provider):
-    provider.script = lambda seen: Say(usage={"prompt_tokens": 50, "completion_tokens": 990}, after_s=0.02)
+    provider.script = lambda seen: MockAnswer(usage={"prompt_tokens": 50, "completion_tokens": 990}, delay_s=0.02)
     limits = {"concurrency": 100, "budget": 0.5, "budget_per": "month"}
-    ws.job(asks(200), prices=PRICES, params={"max_tokens": 990}, limits=limits)
+    ws.job(prompt_rows(200), prices=PRICES, params={"max_tokens": 990}, limits=limits)
     assert (ws.run().stopped, len(provider.seen)) == ("budget", 49)
     ws.lose_journal()
     assert ws.run().requests == 0
@@ -52,44 +55,50 @@ def test_a_budget_holds_with_many_in_flight_and_outlives_the_journal(ws, provide
 
 @pytest.mark.parametrize("keys", [{}, {"prices": PRICES, "params": {"max_tokens": 5}}])
 def test_the_highest_cost_so_far_is_reserved_when_the_provider_reports_costs(ws, provider, keys):
-    provider.script = lambda seen: Say(usage={"cost": 0.1}, after_s=0.02)
-    ws.job(asks(50), provider="synaps", limits={"budget": 0.55}, **keys)
+    provider.script = lambda seen: MockAnswer(usage={"cost": 0.1}, delay_s=0.02)
+    ws.job(prompt_rows(50), provider="synaps", limits={"budget": 0.55}, **keys)
     assert ws.run().cost_usd == pytest.approx(0.5)
     assert {attempt["cost_source"] for attempt in ws.ledger()} == {"provider"}
 
 
 def test_a_reply_without_usage_still_counts_against_a_budget(ws, provider):
-    provider.script = lambda seen: Say("x" * 40_000, usage=None)
-    ws.job(asks(30), prices=PRICES, limits={"budget": 0.15})
+    provider.script = lambda seen: MockAnswer("x" * 40_000, usage=None)
+    ws.job(prompt_rows(30), prices=PRICES, limits={"budget": 0.15})
     assert (ws.run().stopped, len(provider.seen)) == ("budget", 1)
 
 
 def test_a_run_with_a_budget_stops_when_costs_are_unknown(ws, provider):
-    ws.job(asks(30), limits={"budget": 1})
+    ws.job(prompt_rows(30), limits={"budget": 1})
     assert "[prices." in ws.refusal()
-    provider.script = lambda seen: Bytes([sse(piece("stop", content="Free?"))])
+    provider.script = lambda seen: RawResponse([sse(make_chunk("stop", content="Free?"))])
     summary = ws.run(provider="synaps", base_url=ws.provider.url)
     assert (summary.stopped, summary.requests, "prices" in summary.stop_message) == ("budget", 3, True)
 
 
 def test_a_row_that_costs_more_than_the_budget_does_not_block_the_rest(ws):
-    ws.job([{"id": "big", "prompt": "x" * 20_000}, *asks(3)], params={"max_tokens": 10}, limits={"token_budget": 5000})
+    ws.job(
+        [{"id": "big", "prompt": "x" * 20_000}, *prompt_rows(3)],
+        params={"max_tokens": 10},
+        limits={"token_budget": 5000},
+    )
     summary = ws.run()
     assert (summary.ok, summary.stopped, "row big" in summary.stop_message) == (3, "budget", True)
 
 
 def test_a_cost_is_fixed_when_it_is_incurred(ws, provider):
-    provider.script = lambda seen: Say(usage={"prompt_tokens": 1000, "completion_tokens": 0})
-    ws.job(asks(1), prices=PRICES)
+    provider.script = lambda seen: MockAnswer(usage={"prompt_tokens": 1000, "completion_tokens": 0})
+    ws.job(prompt_rows(1), prices=PRICES)
     ws.run()
-    ws.job(asks(2), prices={MODEL: {"input": 4, "output": 4}})
+    ws.job(prompt_rows(2), prices={MODEL: {"input": 4, "output": 4}})
     ws.run()
     assert ws.column("cost_usd") == [0.002, 0.004] == [attempt["cost_usd"] for attempt in ws.ledger()]
 
 
 def test_another_billing_source_stops_the_run_and_keeps_its_answer(ws, provider):
-    provider.script = lambda seen: Say(headers={"x-syntic-billing-source": "wallet"}) if seen.number > 3 else None
-    ws.job(asks(10), limits={"concurrency": 1, "billing_source": "plan"})
+    provider.script = lambda seen: (
+        MockAnswer(headers={"x-syntic-billing-source": "wallet"}) if seen.number > 3 else None
+    )
+    ws.job(prompt_rows(10), limits={"concurrency": 1, "billing_source": "plan"})
     summary = ws.run()
     assert (summary.stopped, summary.exit_code, summary.ok) == ("billing_source", 4, 4)
 
@@ -103,17 +112,19 @@ def test_prices_cover_service_tiers_cache_writes_and_gemini_model_prefixes():
     openai = Prices(JobConfig(), PROFILES["openai"])
     gemini = Prices(JobConfig(), PROFILES["gemini"])
     assert (
-        openai.of("gpt-5", tier="priority").output > openai.of("gpt-5").output > openai.of("gpt-5", tier="flex").output
+        openai.for_model("gpt-5", tier="priority").output
+        > openai.for_model("gpt-5").output
+        > openai.for_model("gpt-5", tier="flex").output
     )
-    assert gemini.of("models/gemini-2.5-flash") == gemini.of("gemini-2.5-flash") is not None
+    assert gemini.for_model("models/gemini-2.5-flash") == gemini.for_model("gemini-2.5-flash") is not None
     usage = Usage(1000, 0, 1000, 100, cache_write_tokens=600, cache_write_1h_tokens=200)
-    assert cost_of(usage, Price(1, 1, 0.1, 1.25, 2)) == pytest.approx((300 + 10 + 500 + 400) / 1e6)
+    assert calculate_cost(usage, Price(1, 1, 0.1, 1.25, 2)) == pytest.approx((300 + 10 + 500 + 400) / 1e6)
 
 
 @pytest.mark.parametrize("cheap", [1, 5, 30])
 def test_cheap_first_replies_do_not_let_a_run_exceed_its_budget(ws, provider, cheap):
-    provider.script = lambda seen: Say(usage={"completion_tokens": 1 if seen.number <= cheap else 3000})
-    ws.job(asks(400), prices=PRICES, limits={"budget": 0.2, "concurrency": 200})
+    provider.script = lambda seen: MockAnswer(usage={"completion_tokens": 1 if seen.number <= cheap else 3000})
+    ws.job(prompt_rows(400), prices=PRICES, limits={"budget": 0.2, "concurrency": 200})
     summary = ws.run()
     assert summary.stopped == "budget" and 0.15 < summary.cost_usd <= 0.2
 
@@ -121,10 +132,10 @@ def test_cheap_first_replies_do_not_let_a_run_exceed_its_budget(ws, provider, ch
 @pytest.mark.parametrize(
     "reply, keys",
     [
-        (Say("x" * 400, usage={"prompt_tokens": 0, "completion_tokens": 0}), {}),
-        (Say("x" * 400, usage={"completion_tokens": 0}), {}),
+        (MockAnswer("x" * 400, usage={"prompt_tokens": 0, "completion_tokens": 0}), {}),
+        (MockAnswer("x" * 400, usage={"completion_tokens": 0}), {}),
         (
-            Say(model="Large", usage={"completion_tokens": 10}, headers={"x-syntic-model-downgraded": "1"}),
+            MockAnswer(model="Large", usage={"completion_tokens": 10}, headers={"x-syntic-model-downgraded": "1"}),
             {
                 "allow_fallback": True,
                 "prices": {MODEL: {"input": 0, "output": 1}, "Large": {"input": 0, "output": 100}},
@@ -136,15 +147,18 @@ def test_a_budget_holds_when_replies_understate_usage_or_come_from_a_costlier_mo
     """Each reply is worth at least $0.001."""
     provider.script = lambda seen: reply
     ws.job(
-        asks(60), **{"prices": PRICES} | keys, params={"max_tokens": 100}, limits={"budget": 0.02, "concurrency": 30}
+        prompt_rows(60),
+        **{"prices": PRICES} | keys,
+        params={"max_tokens": 100},
+        limits={"budget": 0.02, "concurrency": 30},
     )
     assert ws.run().stopped == "budget" and len(provider.seen) <= 20
 
 
 def test_a_reservation_includes_the_cost_of_images(ws, provider):
-    provider.script = lambda seen: Say(usage={"prompt_tokens": 25_000})
+    provider.script = lambda seen: MockAnswer(usage={"prompt_tokens": 25_000})
     keys = {"images": ["http://127.0.0.1:9/a.png"], "params": {"max_tokens": 10}}
-    ws.job(asks(20), prices=PRICES, limits={"budget": 0.16}, **keys)
+    ws.job(prompt_rows(20), prices=PRICES, limits={"budget": 0.16}, **keys)
     assert ws.run().cost_usd <= 0.16
 
 

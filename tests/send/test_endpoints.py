@@ -4,8 +4,8 @@ import time
 
 import pyarrow.parquet as pq
 import pytest
-from provider import Provider, Refuse, Say, call
-from workspace import PRICES, asks
+from provider import MockAnswer, MockError, MockProvider, make_tool_call
+from workspace import PRICES, prompt_rows
 
 SECRET = "gw-5f1e9c7a3b2d4e60"
 TOOL = 'def stock(sku: str) -> int:\n    "How many."\n    return 3\n'
@@ -13,7 +13,7 @@ TOOL = 'def stock(sku: str) -> int:\n    "How many."\n    return 3\n'
 
 @pytest.fixture
 def other():
-    server = Provider()
+    server = MockProvider()
     yield server
     server.stop()
 
@@ -21,17 +21,17 @@ def other():
 def two_endpoint_job(ws, other, rows=30, first=None, second=None, **keys):
     """Write a job with the endpoints "a", at the usual provider, and "b", at the other one."""
     endpoints = [{"name": "a"} | (first or {}), {"name": "b", "base_url": other.url} | (second or {})]
-    ws.job(asks(rows) if isinstance(rows, int) else rows, endpoints=endpoints, **keys)
+    ws.job(prompt_rows(rows) if isinstance(rows, int) else rows, endpoints=endpoints, **keys)
 
 
 @pytest.mark.parametrize(
     "refusal, reason",
     [
-        (Refuse(402), "credit"),
-        (Refuse(404, None, "No such model."), "model"),
-        (Refuse(403), "auth"),
-        (Refuse(429, headers={"Retry-After": "9999"}), "quota"),
-        (Say(headers={"x-syntic-model-downgraded": "1"}), "model"),
+        (MockError(402), "credit"),
+        (MockError(404, None, "No such model."), "model"),
+        (MockError(403), "auth"),
+        (MockError(429, headers={"Retry-After": "9999"}), "quota"),
+        (MockAnswer(headers={"x-syntic-model-downgraded": "1"}), "model"),
     ],
 )
 @pytest.mark.parametrize("rows", [2, 40])
@@ -46,13 +46,13 @@ def test_the_rows_of_a_retired_endpoint_go_to_the_others(ws, provider, other, re
 
 
 def test_an_endpoint_is_paused_during_an_outage_and_used_again_afterwards(ws, provider, other):
-    provider.script = lambda seen: Refuse(503) if seen.number <= 10 else None
+    provider.script = lambda seen: MockError(503) if seen.number <= 10 else None
     two_endpoint_job(ws, other, 120, second={"standby": True}, limits={"attempts": 2, "rpm": 600, "patience": 1})
     assert ws.run().ok == 120 and other.seen and set(ws.column("endpoint")[-40:-20]) == {"a"}
 
 
 def test_the_run_stops_only_when_all_endpoints_are_down(ws, provider, other):
-    provider.script = lambda seen: Refuse(503)
+    provider.script = lambda seen: MockError(503)
     other.script = provider.script
     two_endpoint_job(ws, other, limits={"patience": 60})
     summary = ws.run()
@@ -60,14 +60,17 @@ def test_the_run_stops_only_when_all_endpoints_are_down(ws, provider, other):
 
 
 def test_a_row_that_fails_everywhere_uses_its_attempts_and_no_more(ws, provider, other):
-    provider.script = lambda seen: Refuse(500) if seen.prompt == "topic 3" else None
+    provider.script = lambda seen: MockError(500) if seen.prompt == "topic 3" else None
     other.script = provider.script
     two_endpoint_job(ws, other, limits={"attempts": 4})
-    assert ws.run().failed == 1 and (provider.times["topic 3"], other.times["topic 3"]) == (2, 2)
+    assert ws.run().failed == 1 and (provider.requests_by_prompt["topic 3"], other.requests_by_prompt["topic 3"]) == (
+        2,
+        2,
+    )
 
 
 def test_a_long_wait_at_one_endpoint_delays_no_row(ws, provider, other):
-    provider.script = lambda seen: Refuse(429, headers={"Retry-After": "200"})
+    provider.script = lambda seen: MockError(429, headers={"Retry-After": "200"})
     two_endpoint_job(ws, other)
     summary = ws.run()
     assert summary.ok == 30 and summary.seconds < 100
@@ -75,21 +78,21 @@ def test_a_long_wait_at_one_endpoint_delays_no_row(ws, provider, other):
 
 def test_a_tool_loop_stays_until_its_endpoint_is_retired(ws, provider, other):
     def script(seen):
-        return Say(calls=[call("c", "stock", '{"sku": "a"}')]) if len(seen.messages) < 5 else None
+        return MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "a"}')]) if len(seen.messages) < 5 else None
 
     provider.script = script
     other.script = script
     ws.write("t.py", TOOL)
     two_endpoint_job(ws, other, 12, tools=["t.py:stock"])
     ws.run()
-    assert set(provider.times.values()) == set(other.times.values()) == {3}
-    provider.script = lambda seen: Refuse(402) if len(seen.messages) > 1 else script(seen)
+    assert set(provider.requests_by_prompt.values()) == set(other.requests_by_prompt.values()) == {3}
+    provider.script = lambda seen: MockError(402) if len(seen.messages) > 1 else script(seen)
     summary = ws.run(output="again.parquet")
     assert summary.ok == 12 and sum(attempt["error_code"] is None for attempt in ws.ledger("again.parquet")) == 36
 
 
 def test_an_endpoint_replaces_the_default_model_but_not_one_that_a_row_or_flag_names(ws, provider, other):
-    rows = [*asks(20), {"id": "own", "prompt": "x", "model": "Amara Quick"}]
+    rows = [*prompt_rows(20), {"id": "own", "prompt": "x", "model": "Amara Quick"}]
     prices = PRICES | {"theirs": {"input": 1000, "output": 0}}
     two_endpoint_job(ws, other, rows, second={"provider": "synaps", "model": "theirs"}, prices=prices)
     ws.run()
@@ -102,7 +105,7 @@ def test_an_endpoint_replaces_the_default_model_but_not_one_that_a_row_or_flag_n
     before = ws.column("endpoint")
     ws.lose_journal()
     assert ws.run().requests == 0 and ws.column("endpoint") == before
-    provider.script = lambda seen: Refuse(402)
+    provider.script = lambda seen: MockError(402)
     summary = ws.run(output="again.parquet")
     assert (summary.stopped, summary.ok, summary.pending) == ("credit", 20, 1)
     two_endpoint_job(ws, other, first={"model": "ours"}, second={"model": "theirs"})
@@ -140,7 +143,7 @@ def test_a_cheap_endpoint_is_used_when_the_budget_cannot_cover_an_expensive_one(
 
 def test_headers_stay_with_their_provider_and_out_of_files(ws, provider, other, monkeypatch):
     monkeypatch.setenv("GATEWAY", SECRET)
-    provider.script = lambda seen: Refuse(400, None, f"Bad {seen.headers['x-gateway']}")
+    provider.script = lambda seen: MockError(400, None, f"Bad {seen.headers['x-gateway']}")
     headers = {"X-Gateway": "Token ${GATEWAY}", "X-Team": "shop"}
     two_endpoint_job(
         ws,
@@ -178,35 +181,37 @@ def test_headers_stay_with_their_provider_and_out_of_files(ws, provider, other, 
     ],
 )
 def test_invalid_endpoint_and_header_settings_are_refused(ws, keys, cause):
-    ws.job(asks(1), **keys)
+    ws.job(prompt_rows(1), **keys)
     assert cause in ws.refusal()
 
 
 def test_batches_use_the_first_endpoint_and_overdue_rows_use_all_of_them(ws, batches, other):
-    batches.holds = True
+    batches.keeps_batches_open = True
     endpoints = [{"name": "a", "model": "first"}, {"name": "b", "provider": "syntic", "base_url": other.url}]
-    ws.batch_job(asks(20), {"due": 60, "poll": 30}, endpoints=endpoints)
+    ws.batch_job(prompt_rows(20), {"due": 60, "poll": 30}, endpoints=endpoints)
     assert ws.run().ok == 20 and set(ws.column("endpoint")) == {"a", "b"}
     assert {body["model"] for batch in batches.batches.values() for body in batch.bodies.values()} == {"first"}
 
 
 def test_rows_whose_only_endpoint_stays_down_are_left_for_the_next_run(ws, provider, other):
-    provider.script = lambda seen: Refuse(503)
-    rows = [row | ({"model": "big"} if n % 2 else {}) for n, row in enumerate(asks(30))]
+    provider.script = lambda seen: MockError(503)
+    rows = [row | ({"model": "big"} if n % 2 else {}) for n, row in enumerate(prompt_rows(30))]
     two_endpoint_job(ws, other, rows, second={"model": "Amara Quick"}, limits={"patience": 20})
     summary = ws.run()
     assert (summary.ok, summary.pending, summary.stopped) == (15, 15, "outage")
 
 
 def test_a_conversation_leaves_an_endpoint_that_keeps_failing_it(ws, provider, other):
-    provider.script = lambda seen: Say(calls=[call("c", "stock", '{"sku": "A"}')]) if seen.nth == 1 else Refuse(503)
+    provider.script = lambda seen: (
+        MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "A"}')]) if seen.nth == 1 else MockError(503)
+    )
     ws.write("tools.py", TOOL)
     two_endpoint_job(ws, other, 1, tools=["tools.py:stock"])
     assert (ws.run().ok, len(provider.seen), other.seen[0].messages[-1]["role"]) == (1, 3, "tool")
 
 
 def test_a_short_secret_in_a_header_flag_is_not_stored(ws):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     ws.cli("run", "job.toml", "--header", "X-Api-Key=abc123def", "--header", "X-Team=shop")
     stored = pq.read_schema(ws.folder / "out.parquet").metadata[b"bulkgen"]
     assert b"abc123def" not in stored and b"X-Team=shop" in stored

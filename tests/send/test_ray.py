@@ -9,17 +9,17 @@ from pathlib import Path
 
 import pytest
 import ray_sandbox
-from workspace import ROOT, asks, needs
+from workspace import ROOT, prompt_rows, require_program
 
 from bulkgen import JobError
 from bulkgen.config.load import load_config
 from bulkgen.runtime import never_cancelled
 from bulkgen.send.ray.actor import CodeBundle
-from bulkgen.validation.job_code import job_code
+from bulkgen.validation.job_code import load_job_code
 
 
 def test_the_cluster_cases_pass_on_two_nodes():
-    needs(ray_sandbox.can_isolate(), "unshare and ip, to keep Ray on loopback")
+    require_program(ray_sandbox.can_isolate(), "unshare and ip, to keep Ray on loopback")
     command = ray_sandbox.isolated(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/send/ray_cases.py"]
     )
@@ -36,12 +36,12 @@ def test_the_python_files_of_a_job_are_copied_to_a_node_that_lacks_them(ws, tmp_
     node = tmp_path_factory.mktemp("node")
     config = bundle.extract(node)
     assert Path(config.validation.check).is_relative_to(node)
-    with job_code(config) as code:
+    with load_job_code(config) as code:
         assert code.validators.validate_blocking(pickle.dumps({}), "text", never_cancelled).problem == "arrived"
 
 
 def test_a_plain_job_imports_no_optional_dependency(ws):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     program = "import sys, bulkgen; bulkgen.run('job.toml'); print(*{'ray', 'obstore', 'jinja2'} & set(sys.modules))"
     result = subprocess.run([sys.executable, "-c", program], cwd=ws.folder, capture_output=True, text=True, check=True)
     assert result.stdout.strip() == "" and ws.column("status") == ["ok"]
@@ -50,12 +50,12 @@ def test_a_plain_job_imports_no_optional_dependency(ws):
 def test_a_job_that_asks_for_ray_is_refused_when_ray_is_not_installed(ws, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setattr(os, "environ", os.environ.copy())  # Connecting sets some of Ray's variables.
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     assert "Ray is not installed" in ws.refusal(ray="auto")
 
 
 def test_workers_is_refused_without_ray(ws):
-    ws.job(asks(1), workers=4)
+    ws.job(prompt_rows(1), workers=4)
     assert 'ray="auto"' in ws.refusal()
 
 

@@ -8,7 +8,7 @@ import urllib.request
 
 import local_model
 import pytest
-from workspace import ROOT, needs
+from workspace import ROOT, require_program
 
 MODEL = "distilbert/distilgpt2"
 
@@ -17,11 +17,11 @@ MODEL = "distilbert/distilgpt2"
 def server():
     """Yield the settings that send a job to the model."""
     llama_cpp = local_model.LlamaCpp()
-    needs(llama_cpp.is_available(), "llama-server or a conda client")
+    require_program(llama_cpp.is_available(), "llama-server or a conda client")
     try:
         local_model.download(MODEL)
     except local_model.DownloadError as error:
-        needs(False, f"{MODEL}, which could not be downloaded ({error.reason})")
+        require_program(False, f"{MODEL}, which could not be downloaded ({error.reason})")
     with local_model.serve(MODEL, llama_cpp) as base_url:
         yield {"provider": "llamacpp", "base_url": base_url, "model": MODEL}
 

@@ -9,18 +9,18 @@ import threading
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from provider import Bytes, Provider, Say, answer_to, piece, sse
-from workspace import Workspace, asks, wait_for
+from provider import MockAnswer, MockProvider, RawResponse, default_answer, make_chunk, sse
+from workspace import Workspace, prompt_rows, wait_for
 
 
 @settings(max_examples=4)
 @given(st.lists(st.integers(1, 120), min_size=1, max_size=3), st.integers(1, 12), st.booleans())
 def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, gaps, concurrency, stream):
-    provider = Provider()
+    provider = MockProvider()
     ws = Workspace(tmp_path_factory.mktemp("kills"), provider)
     try:
-        provider.script = lambda seen: Say(after_s=0.002)
-        ws.job(asks(400), stream=stream, limits={"concurrency": concurrency})
+        provider.script = lambda seen: MockAnswer(delay_s=0.002)
+        ws.job(prompt_rows(400), stream=stream, limits={"concurrency": concurrency})
         for gap in gaps:
             kill_at = min(400, len(provider.seen) + gap)
             run = ws.start("run", "job.toml")
@@ -30,7 +30,7 @@ def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, g
         ws.run()
         ledger = ws.ledger()
         interrupted = [attempt for attempt in ledger if attempt["error_code"] == "interrupted"]
-        assert ws.column("content") == [answer_to(f"topic {n}") for n in range(400)]
+        assert ws.column("content") == [default_answer(f"topic {n}") for n in range(400)]
         assert len(provider.seen) <= len(ledger) == 400 + len(interrupted) <= 400 + len(gaps) * concurrency
         assert all(attempt["usage_estimated"] for attempt in interrupted)
     finally:
@@ -42,8 +42,8 @@ def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, g
 def paused_run(ws, provider):
     """Yield a run with six rows answered and four in flight, and the event that lets those four be answered."""
     gate = threading.Event()
-    provider.script = lambda seen: Say(gate=gate if seen.number > 6 else None)
-    ws.job(asks(20), limits={"concurrency": 4})
+    provider.script = lambda seen: MockAnswer(gate=gate if seen.number > 6 else None)
+    ws.job(prompt_rows(20), limits={"concurrency": 4})
     run = ws.start("run", "job.toml", "--json")
     wait_for(lambda: len(provider.seen) == 10)
     yield run, gate
@@ -79,8 +79,8 @@ def test_a_second_run_is_locked_out_but_status_still_works(ws, paused_run):
 
 
 def test_an_abandoned_reply_keeps_its_ids_in_the_ledger(ws, provider):
-    provider.script = lambda seen: Bytes([sse({"id": "gen-1"} | piece(content="Half")), 3600])
-    ws.job(asks(2), stream=True, limits={"concurrency": 1, "deadline": 2, "grace": 0.5})
+    provider.script = lambda seen: RawResponse([sse({"id": "gen-1"} | make_chunk(content="Half")), 3600])
+    ws.job(prompt_rows(2), stream=True, limits={"concurrency": 1, "deadline": 2, "grace": 0.5})
     summary = ws.run()
     (attempt,) = ws.ledger()
     assert (summary.stopped, summary.exit_code, summary.pending) == ("deadline", 5, 2)
@@ -88,11 +88,11 @@ def test_an_abandoned_reply_keeps_its_ids_in_the_ledger(ws, provider):
 
 
 def test_a_full_disk_stops_the_run_and_leaves_the_old_output(ws, provider):
-    ws.job(asks(2), limits={"concurrency": 2})
+    ws.job(prompt_rows(2), limits={"concurrency": 2})
     ws.run()
     before = (ws.folder / "out.parquet").read_bytes()
-    provider.script = lambda seen: Say("x" * 50_000)
-    ws.input(asks(100))
+    provider.script = lambda seen: MockAnswer("x" * 50_000)
+    ws.input(prompt_rows(100))
     failed = ws.cli(
         "run", "job.toml", code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2)
     )
@@ -102,7 +102,7 @@ def test_a_full_disk_stops_the_run_and_leaves_the_old_output(ws, provider):
 
 def test_ctrl_c_while_the_program_loads_is_never_dropped(ws, provider):
     """The signal arrives in a finaliser, where Python ignores exceptions as it does in its import callbacks."""
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     ws.write("early/click.py", "import os, signal\nclass A:\n def __del__(self): signal.raise_signal(2)\nA()")
     ws.cli("run", "job.toml", env=os.environ | {"PYTHONPATH": ws.at("early")}, code=-signal.SIGINT)
     assert not provider.seen

@@ -51,7 +51,7 @@ def answer(attempt):
 def evaluate(row, rules=RULES):
     decision = decide(row, rules)
     attempt = decision.content.summary.attempt if decision.content else None
-    return Result(decision.status, attempt, decision.stale, decision.send)
+    return Result(decision.status, attempt, decision.stale, decision.should_send)
 
 
 def test_a_row_with_no_history_is_sent():
@@ -86,23 +86,23 @@ def test_a_row_that_cannot_be_read_fails_and_keeps_its_text():
 @pytest.mark.parametrize(("is_allowed", "expected"), [(False, Result("failed")), (True, Result("ok", attempt=1))])
 @pytest.mark.parametrize("was_disallowed", [0, 1])
 def test_the_current_rule_decides_whether_a_truncated_answer_is_used(is_allowed, expected, was_disallowed):
-    row = make_row(make_link("a", AttemptSummary(1, ANSWER, cut_off=1, disallowed=was_disallowed)))
+    row = make_row(make_link("a", AttemptSummary(1, ANSWER, truncated=1, disallowed=was_disallowed)))
     assert evaluate(row, structs.replace(RULES, allow_truncated=is_allowed)) == expected
 
 
 def test_a_truncated_row_is_sent_again_when_max_tokens_is_raised():
-    row = make_row(make_link("a", AttemptSummary(1, ANSWER, cut_off=1, max_tokens=10)), max_tokens=20)
+    row = make_row(make_link("a", AttemptSummary(1, ANSWER, truncated=1, max_tokens=10)), max_tokens=20)
     assert evaluate(row) == Result("failed", should_send=True)
 
 
 def test_an_answer_from_a_fallback_model_is_used_only_once_that_is_allowed():
-    row = make_row(make_link("a", AttemptSummary(1, ANSWER, substituted=1)))
+    row = make_row(make_link("a", AttemptSummary(1, ANSWER, used_fallback=1)))
     assert evaluate(row).status == "pending"
     assert evaluate(row, structs.replace(RULES, allow_fallback=True)).status == "ok"
 
 
 @pytest.mark.parametrize(
-    ("fingerprint", "should_send"), [("", True), (RULES.behind("http_400", 0), False), ("other", True)]
+    ("fingerprint", "should_send"), [("", True), (RULES.failure_fingerprint("http_400", 0), False), ("other", True)]
 )
 def test_a_failed_row_is_sent_again_unless_it_failed_under_the_current_rules(fingerprint, should_send):
     gave_up = Verdict(1, GAVE_UP, 1, code="http_400", rules=fingerprint)
@@ -120,12 +120,12 @@ def test_the_latest_verdict_on_a_text_applies():
 
 def test_a_text_that_awaits_validation_is_neither_used_nor_paid_for_again():
     decision = decide(make_row(make_link("a", AttemptSummary(1, ANSWER, needs_verdict=1))), RULES)
-    assert (decision.status, decision.content, decision.resume) == ("pending", None, 1)
+    assert (decision.status, decision.content, decision.resume_from) == ("pending", None, 1)
 
 
 def test_a_tool_loop_resumes_from_its_last_turn():
     row = make_row(make_link("a", AttemptSummary(1, TOOL_CALLS), AttemptSummary(2, TOOL_CALLS), AttemptSummary(3)))
-    assert decide(row, RULES).resume == 2
+    assert decide(row, RULES).resume_from == 2
 
 
 def test_a_previewed_answer_counts_only_once_a_run_has_wanted_its_request():

@@ -14,19 +14,19 @@ from hashlib import blake2b
 import msgspec
 import pyarrow.parquet as pq
 import pytest
-from provider import KEY, Refuse, Say, call
+from provider import API_KEY, MockAnswer, MockError, make_tool_call
 from stored import (
     FORMATS,
     JOURNAL,
     NO_SHOUTING,
     STOCK_TOOL,
+    answer_with_listing,
     answer_with_title,
     as_plain_json,
-    lay_out,
-    listing,
     named_rows,
     start_provider,
     unpack_scenario,
+    unpack_small_job,
 )
 from workspace import MODEL
 
@@ -46,7 +46,7 @@ from bulkgen.records import (
     SentBatch,
 )
 from bulkgen.state.compression import Dictionaries
-from bulkgen.state.filled import mark_of
+from bulkgen.state.filled import hash_cell
 
 VERSIONS = sorted(path.name for path in FORMATS.glob("[0-9]*"))
 ARCHIVES = sorted(f"{path.parent.name}/{path.name.removesuffix('.tar.gz')}" for path in FORMATS.glob("*/*.tar.gz"))
@@ -77,8 +77,8 @@ DAY_S = 24 * 60 * 60
 
 @pytest.fixture(params=VERSIONS)
 def stored(request, ws, provider):
-    lay_out(ws, request.param)
-    provider.script = listing
+    unpack_small_job(ws, request.param)
+    provider.script = answer_with_listing
     return ws
 
 
@@ -320,7 +320,9 @@ def test_an_unfinished_job_sends_only_the_rows_that_have_no_answer(ws, unpack, m
     assert list_sent(ws) == [("killed", "user"), ("rejected", "user"), ("undone", "user")]
     (rejected,) = (seen for seen in ws.provider.seen if seen.prompt == "rejected")
     assert "Too dull." in rejected.messages[-1]["content"]
-    assert find_differences(finished, [row for row in ws.rows() if row["id"] not in ws.provider.times]) == []
+    assert (
+        find_differences(finished, [row for row in ws.rows() if row["id"] not in ws.provider.requests_by_prompt]) == []
+    )
 
 
 def test_a_killed_run_resumes_after_its_tool_calls(ws, unpack, maybe_lose_journal):
@@ -432,10 +434,10 @@ def test_row_keys_request_hashes_and_template_names_never_change(
 def test_the_fingerprint_of_a_failure_never_changes(ws, provider):
     """A failed row is sent again, and paid for again, when this fingerprint changes."""
     replies = {
-        "refused": Refuse(400, "too_many_messages"),
-        "truncated": Say(finish="length"),
-        "invalid": Say("Buy now!"),
-        "looping": Say(calls=[call("call-1", "stock", '{"name": "fern"}')]),
+        "refused": MockError(400, "too_many_messages"),
+        "truncated": MockAnswer(finish_reason="length"),
+        "invalid": MockAnswer("Buy now!"),
+        "looping": MockAnswer(tool_calls=[make_tool_call("call-1", "stock", '{"name": "fern"}')]),
     }
     provider.script = lambda seen: replies[seen.prompt]
     ws.write("tools.py", STOCK_TOOL)
@@ -465,7 +467,7 @@ def test_the_fingerprint_of_a_failure_never_changes(ws, provider):
     ],
 )
 def test_the_hash_of_a_filled_cell_never_changes(cell, expected_hash):
-    assert mark_of(cell) == expected_hash
+    assert hash_cell(cell) == expected_hash
 
 
 def compute_digest(*parts):
@@ -476,12 +478,12 @@ def test_the_account_hash_of_a_batch_never_changes(ws, unpack):
     """The hash covers the mock's port, so it cannot be a literal. The old one and a new one follow the same formula."""
     query = "SELECT json_extract(CAST(batch AS TEXT), '$.account') FROM batches"
     recorded = unpack("2/openai_batch")
-    assert query_journal(ws, query) == [(compute_digest(recorded["url"], KEY)[:6],)]
+    assert query_journal(ws, query) == [(compute_digest(recorded["url"], API_KEY)[:6],)]
     ws.lose_journal()
     (ws.folder / "out.parquet").unlink()
-    ws.provider.holds = True
+    ws.provider.keeps_batches_open = True
     ws.run()
-    assert query_journal(ws, query) == [(compute_digest(ws.provider.url, KEY)[:6],)]
+    assert query_journal(ws, query) == [(compute_digest(ws.provider.url, API_KEY)[:6],)]
 
 
 def test_the_key_of_a_learned_rate_limit_never_changes(ws, unpack):

@@ -7,8 +7,8 @@ import sys
 from contextlib import closing
 
 import pytest
-from stored import JOURNAL, lay_out, listing
-from workspace import asks
+from stored import JOURNAL, answer_with_listing, unpack_small_job
+from workspace import prompt_rows
 
 from bulkgen.records import JOURNAL_FORMAT
 from bulkgen.state.migrations import MIGRATIONS
@@ -17,8 +17,8 @@ from bulkgen.state.migrations import MIGRATIONS
 @pytest.fixture
 def old_job(ws, provider):
     """Return a workspace that holds a job of format 1."""
-    lay_out(ws, "1")
-    provider.script = listing
+    unpack_small_job(ws, "1")
+    provider.script = answer_with_listing
     return ws
 
 
@@ -94,7 +94,7 @@ def test_an_upgrade_reports_its_progress(old_job, provider, monkeypatch):
 
 
 def test_a_newer_journal_is_refused_and_not_changed(ws):
-    ws.job(asks(1))
+    ws.job(prompt_rows(1))
     ws.run()
     with closing(sqlite3.connect(ws.folder / JOURNAL)) as db:
         db.execute(f"PRAGMA user_version = {JOURNAL_FORMAT + 1}")

@@ -2,19 +2,19 @@
 
 import pytest
 
-from bulkgen.state.database import temporary
+from bulkgen.state.database import open_temporary
 from bulkgen.state.writer import mark_dirty
 
 
 @pytest.fixture
 def journal():
     """Yield an up-to-date journal with three clean rows. Rows 1 and 2 share request 10, and row 3 has request 20."""
-    with temporary() as journal:
+    with open_temporary() as journal:
         for row, request in [(1, 10), (2, 10), (3, 20)]:
             journal.db.execute("INSERT INTO lines (row, settled) VALUES (?, 'ok')", (row,))
             journal.db.execute("INSERT INTO links (row, request) VALUES (?, ?)", (row, request))
         with journal.update_state() as job_state:
-            job_state.published_source = "fingerprint"
+            job_state.source_fingerprint = "fingerprint"
         yield journal
 
 
@@ -28,7 +28,7 @@ def list_clean_rows(journal):
 def test_the_affected_rows_become_dirty_and_the_output_is_no_longer_up_to_date(journal, changed, still_clean):
     mark_dirty(journal, **changed)
     assert list_clean_rows(journal) == still_clean
-    assert journal.state().published_source is None
+    assert journal.state().source_fingerprint is None
 
 
 def test_an_enclosing_update_of_the_state_does_not_undo_the_invalidation(journal):
@@ -36,4 +36,4 @@ def test_an_enclosing_update_of_the_state_does_not_undo_the_invalidation(journal
         job_state.job_fingerprint = "new"
         mark_dirty(journal)
     saved = journal.state()
-    assert (saved.job_fingerprint, saved.published_source) == ("new", None)
+    assert (saved.job_fingerprint, saved.source_fingerprint) == ("new", None)

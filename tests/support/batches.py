@@ -13,7 +13,7 @@ from email import message_from_bytes
 from itertools import count
 from urllib.parse import parse_qsl, urlsplit
 
-from provider import Bytes, ChatHandler, Provider, Refuse, Say, build_completion, json_response, sse
+from provider import ChatHandler, MockAnswer, MockError, MockProvider, RawResponse, build_completion, json_response, sse
 
 ANTHROPIC_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens"}
 ERROR_TYPES = {400: "invalid_request_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -22,7 +22,7 @@ PAGE_SIZE = 2
 
 
 @dataclass
-class Held:
+class MockBatch:
     """A batch at the provider. The archives in tests/formats store these fields by name, so do not rename them."""
 
     id: str
@@ -57,11 +57,11 @@ class BatchHandler(ChatHandler):
             with self.server.lock:
                 reply = self.server.route(self.command, path, dict(parse_qsl(url.query)), data, self.headers)
             reply = self.server.after(self.command, path) or reply
-        if isinstance(reply, Refuse):
+        if isinstance(reply, MockError):
             reply = reply.to_response()
         elif isinstance(reply, bytes):
-            reply = Bytes([reply], "application/json")
-        elif not isinstance(reply, Bytes):
+            reply = RawResponse([reply], "application/json")
+        elif not isinstance(reply, RawResponse):
             reply = json_response(reply)
         with suppress(OSError):
             self.write_response(reply, "req-0")
@@ -71,17 +71,18 @@ class BatchHandler(ChatHandler):
     def encode_answer(self, request, reply):
         if not request.path.endswith("/messages"):
             return super().encode_answer(request, reply)
-        time.sleep(reply.after_s)
+        time.sleep(reply.delay_s)
         message = self.server.build_message(request, reply)
         if not request.body["stream"]:
             return json_response(message, headers=reply.headers)
-        return Bytes([b"".join(map(sse, _split_into_events(message)))], headers=reply.headers)
+        return RawResponse([b"".join(map(sse, _split_into_events(message)))], headers=reply.headers)
 
 
-class BatchProvider(Provider):
+class MockBatchProvider(MockProvider):
     """A provider with the batch API of "openai" or "anthropic".
 
-    A batch ends when it is first polled, unless `holds` is set. A cancelled batch always ends at the next poll.
+    A batch ends when it is first polled, unless `keeps_batches_open` is set. A cancelled batch always ends at the next
+    poll.
     """
 
     def __init__(self, name):
@@ -94,9 +95,9 @@ class BatchProvider(Provider):
         # This maps each file's id to its name and content.
         self.files = {}
         self.lock = threading.RLock()
-        self.holds = False
+        self.keeps_batches_open = False
         # The open batches may have this many requests in all.
-        self.room = math.inf
+        self.max_queued_requests = math.inf
         # These hooks run before and after a batch call takes effect. Each may return a reply in place of the usual one.
         self.before = lambda method, path: None
         self.after = lambda method, path: None
@@ -120,7 +121,7 @@ class BatchProvider(Provider):
         """The requests that were not part of a batch."""
         return [request for request in self.seen if request.path != "batch"]
 
-    def work(self, lines=sys.maxsize, ending=None):
+    def process_batches(self, lines=sys.maxsize, ending=None):
         """Run up to `lines` more requests of each open batch. Then end the batch with the status `ending`, if given."""
         with self.lock:
             for batch in self._open_batches():
@@ -128,7 +129,7 @@ class BatchProvider(Provider):
                 if ending:
                     self._end_batch(batch, ending)
 
-    def add_stranger(self, size):
+    def add_foreign_batch(self, size):
         """Add a batch that another client of the same account has created."""
         body = {"model": "theirs", "messages": [{"role": "user", "content": "theirs"}]}
         return self._add_batch({f"theirs-{n}": body for n in range(size)}, {})
@@ -138,7 +139,7 @@ class BatchProvider(Provider):
         blocks = []
         if "thinking" in request.body:
             blocks.append({"type": "thinking", "thinking": "Hm.", "signature": "s1"})
-        for scripted_call in reply.calls or ():
+        for scripted_call in reply.tool_calls or ():
             function = scripted_call["function"]
             arguments = json.loads(function["arguments"])
             blocks.append({"type": "tool_use", "id": scripted_call["id"], "name": function["name"], "input": arguments})
@@ -163,16 +164,18 @@ class BatchProvider(Provider):
             "type": "message",
             "model": request.body["model"],
             "content": blocks,
-            "stop_reason": "tool_use" if reply.calls else ANTHROPIC_STOP_REASONS.get(reply.finish, reply.finish),
+            "stop_reason": "tool_use"
+            if reply.tool_calls
+            else ANTHROPIC_STOP_REASONS.get(reply.finish_reason, reply.finish_reason),
             "usage": request.usage,
         }
 
     def route(self, method, path, query, data, headers):
-        """Carry out a call to /files or /batches. Return a JSON value, bytes or a `Refuse`."""
+        """Carry out a call to /files or /batches. Return a JSON value, bytes or a `MockError`."""
         segments = path.removeprefix("/messages").split("/")[1:]
         collection, item_id, action = [*segments, None, None][:3]
         if item_id and item_id not in (self.files if collection == "files" else self.batches):
-            return Refuse(404, "not_found")
+            return MockError(404, "not_found")
         if collection == "files":
             return self._route_file_call(method, item_id, query, data, headers)
         if item_id:
@@ -206,7 +209,7 @@ class BatchProvider(Provider):
                 self._end_batch(batch, "failed")
             elif batch.is_cancelling:
                 self._end_batch(batch, "cancelled")
-            elif not self.holds:
+            elif not self.keeps_batches_open:
                 self._end_batch(batch, "completed")
         return self._describe_batch(batch)
 
@@ -224,7 +227,7 @@ class BatchProvider(Provider):
         return file_id
 
     def _add_batch(self, bodies, fields):
-        batch = Held(f"batch_{next(self._numbers)}", bodies, fields)
+        batch = MockBatch(f"batch_{next(self._numbers)}", bodies, fields)
         self.batches[batch.id] = batch
         return batch
 
@@ -241,9 +244,11 @@ class BatchProvider(Provider):
         assert not any("stream" in body for body in bodies.values())
 
         # When the queue is full, Anthropic refuses the call. OpenAI accepts the batch and then fails it.
-        is_queue_full = len(bodies) + sum(len(batch.bodies) for batch in self._open_batches()) > self.room
+        is_queue_full = (
+            len(bodies) + sum(len(batch.bodies) for batch in self._open_batches()) > self.max_queued_requests
+        )
         if is_queue_full and self.is_inline:
-            return Refuse(429)
+            return MockError(429)
         batch = self._add_batch(bodies, fields)
         batch.problems = [{"code": "token_limit_exceeded"}] if is_queue_full else self.validate(list(bodies.values()))
         return self._describe_batch(batch) | {"status": "validating"}
@@ -252,13 +257,13 @@ class BatchProvider(Provider):
         remaining = list(batch.bodies.items())[len(batch.results) :]
         for custom_id, body in remaining[:max_requests]:
             request = self.start_request(body | {"stream": False}, {}, "batch")
-            reply = self.script(request) or Say()
+            reply = self.script(request) or MockAnswer()
             self.end_request()
             batch.results[custom_id] = {"custom_id": custom_id} | self._build_result(request, reply)
 
     def _build_result(self, request, reply):
         """Return a request's line of the results, without its custom id."""
-        if isinstance(reply, Refuse):
+        if isinstance(reply, MockError):
             error_type = ERROR_TYPES.get(reply.status, "api_error")
             error = {"error": {"type": error_type, "code": reply.code, "message": reply.message}}
             if self.is_inline:

@@ -4,7 +4,7 @@ import shutil
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
-from workspace import needs
+from workspace import require_program
 
 FLAGS = [
     "--disable-gpu",
@@ -15,18 +15,18 @@ FLAGS = [
     "--no-first-run",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
-# A page must show this as text. If it is not escaped, it adds elements that `narrow_page` detects.
-MARKUP = '</script><img src=x onerror="document.title=1"><b id=injected>'
+# A page must show this as text. If it is not escaped, it adds elements that `open_narrow_page` detects.
+UNSAFE_HTML = '</script><img src=x onerror="document.title=1"><b id=injected>'
 
 
 @contextmanager
-def narrow_page():
+def open_narrow_page():
     """Yield a browser page as narrow as a small phone.
 
     Afterwards, assert that it requested only local files, logged no errors, ran no injected markup and fits its width.
     """
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    needs(chromium, "Chromium")
+    require_program(chromium, "Chromium")
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
         problems = []
 
@@ -50,5 +50,5 @@ def visit(page, path):
     page.wait_for_selector("body.ready")
 
 
-def ids_on(page):
+def visible_row_ids(page):
     return page.locator(".row h3").all_inner_texts()

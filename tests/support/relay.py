@@ -34,7 +34,7 @@ class ProxyHandler(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = forward
 
 
-class Relay(ThreadingHTTPServer):
+class FlakyProxy(ThreadingHTTPServer):
     """Forwards requests to `url`. `script` takes a method and a path, and returns `REFUSE`, `LOSE_REPLY` or None."""
 
     def __init__(self, url):

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from itertools import count, cycle
 from typing import NamedTuple
 
-from bulkgen.providers.reply import Fault, FaultKind, RateLimitStatus, Reply
+from bulkgen.providers.reply import CallFailure, FailureKind, RateLimitStatus, Reply
 from bulkgen.records import LearnedLimits
 from bulkgen.send.rate_limit.adaptive import AdaptiveLimiter
-from bulkgen.send.rate_limit.rate import Departure
+from bulkgen.send.rate_limit.rate import SentRequest
 
-THROTTLE = Fault(FaultKind.THROTTLE, "rate_limit_exceeded", "")
+THROTTLE = CallFailure(FailureKind.THROTTLE, "rate_limit_exceeded", "")
 # A request with a cost of 1 has this many tokens.
 TOKENS_PER_COST = 1000
 TIMER_RESOLUTION_S = 0.001
@@ -81,8 +81,8 @@ class Result:
     """What one simulated job achieved."""
 
     # The share of the provider's limit that the job used.
-    use: float
-    waste: float
+    utilization: float
+    throttles_per_row: float
     # The largest number of requests that the provider was serving or queueing at once.
     peak_concurrency: int
     seconds: float
@@ -111,10 +111,10 @@ def simulate_two_jobs(scenario: Scenario, second_job_rows: int, second_job_start
             _, _, job, request, is_throttled = heapq.heappop(replies)
             limiter: AdaptiveLimiter = limiters[job]
             if is_throttled:
-                limiter.throttled(now, request, Reply(fault=THROTTLE))
+                limiter.on_throttle(now, request, Reply(failure=THROTTLE))
             else:
-                limiter.answered(now, request, Reply())
-                limiter.trust()
+                limiter.on_success(now, request, Reply())
+                limiter.end_warmup()
         for job in rng.sample([0, 1], 2):
             limiter = limiters[job]
             while rows_left[job] and now >= start_times[job] and not limiter.wait_s(now, TOKENS_PER_COST):
@@ -125,12 +125,12 @@ def simulate_two_jobs(scenario: Scenario, second_job_rows: int, second_job_start
                 else:
                     rows_left[job] -= 1
                     reply_at = now + scenario.latency_s * rng.uniform(0.5, 1.5)
-                request = limiter.sent(now, TOKENS_PER_COST)
+                request = limiter.on_send(now, TOKENS_PER_COST)
                 heapq.heappush(replies, (reply_at, next(sequence), job, request, bool(wait_s)))
     return quota.used / quota.offered, throttles / (scenario.rows + second_job_rows)
 
 
-def family(kind: str, seed: int) -> Scenario:
+def random_scenario(kind: str, seed: int) -> Scenario:
     """Return a random provider of this kind, with a job that is long enough for the limit to determine its time."""
     rng = random.Random(f"{kind}{seed}")
     latency_s = _log_uniform(rng, 0.1, 60)
@@ -150,7 +150,7 @@ def family(kind: str, seed: int) -> Scenario:
     refill_s = burst / rate if kind == "bucket" else window_s
     rows = round(max(1500, rate * max(20, 50 * latency_s, 8 * refill_s)))
     if rows > 40_000:  # This would take too long to simulate.
-        return family(kind, seed + 100_003)
+        return random_scenario(kind, seed + 100_003)
     scenario = Scenario(
         kind,
         rows,
@@ -257,7 +257,7 @@ class _Call:
     """One request on its way to the provider and back."""
 
     row: _Row
-    request: Departure
+    request: SentRequest
     reply: Reply = field(default_factory=Reply)
 
 
@@ -331,7 +331,7 @@ class _Simulation:
                 # A new connection needs a handshake, so later requests overtake this one.
                 self._connections += 1
                 arrival += 2 * self._scenario.round_trip_s + self._rng.uniform(0, 0.01)
-            self._schedule(arrival, self._on_arrival, _Call(row, self._limiter.sent(self._now, tokens)))
+            self._schedule(arrival, self._on_arrival, _Call(row, self._limiter.on_send(self._now, tokens)))
 
     def _on_arrival(self, call: _Call) -> None:
         """Throttle a request that has reached the provider, or start to serve it."""
@@ -347,7 +347,7 @@ class _Simulation:
         else:
             wait_s = 1 if scenario.kind == "cap" and self._concurrency >= scenario.slots else 0
         if wait_s:
-            call.reply.fault = THROTTLE
+            call.reply.failure = THROTTLE
             call.reply.retry_after_s = math.ceil(wait_s) if scenario.sends_retry_after else None
             self._schedule(self._now + self._one_way_s(), self._on_reply, call)
             return
@@ -371,16 +371,16 @@ class _Simulation:
 
     def _on_reply(self, call: _Call) -> None:
         """Pass a reply to the limiter, and schedule a retry if the request was throttled."""
-        if call.reply.fault:
+        if call.reply.failure:
             self._throttles += 1
-            self._limiter.throttled(self._now, call.request, call.reply)
+            self._limiter.on_throttle(self._now, call.request, call.reply)
             backoff_s = min(5, 0.02 * 2 ** min(call.row.throttles, 16))
             retry_at = self._now + max(call.reply.retry_after_s or 0, backoff_s)
             heapq.heappush(self._retries, (retry_at, _Row(call.row.cost, call.row.throttles + 1)))
         else:
             self._answers += 1
-            self._limiter.answered(self._now, call.request, call.reply)
-            self._limiter.trust()
+            self._limiter.on_success(self._now, call.request, call.reply)
+            self._limiter.end_warmup()
 
     def _schedule(self, time: float, handler, call: _Call) -> None:
         heapq.heappush(self._events, (time, next(self._sequence), handler, call))
@@ -395,7 +395,7 @@ class _Simulation:
 
 
 def _new_limiter(initial_limits: LearnedLimits) -> AdaptiveLimiter:
-    return AdaptiveLimiter(2048, 600, fixed=False, remembered=initial_limits)
+    return AdaptiveLimiter(2048, 600, fixed=False, initial_limits=initial_limits)
 
 
 def _log_uniform(rng: random.Random, low: float, high: float) -> float:

@@ -11,7 +11,15 @@ TURN_S = 1e-6
 # `is_busy` is called again after this long, because its result can change without waking the loop.
 POLL_S = 0.005
 # The coroutines of the sending loop that wait for a socket or a thread.
-WORK = ("_send", "_advance", "_publish_meanwhile", "_round", "_collect", "_delete", "shutdown_default_executor")
+IO_COROUTINE_NAMES = (
+    "_send",
+    "_advance",
+    "_write_checkpoint",
+    "_poll_and_submit",
+    "_collect",
+    "_delete",
+    "shutdown_default_executor",
+)
 
 
 class SteppedLoop(asyncio.SelectorEventLoop):
@@ -72,7 +80,9 @@ class SteppedClock:
         return self._loop
 
     def _is_busy(self):
-        return any(getattr(task.get_coro(), "__name__", "") in WORK for task in asyncio.all_tasks(self._loop))
+        return any(
+            getattr(task.get_coro(), "__name__", "") in IO_COROUTINE_NAMES for task in asyncio.all_tasks(self._loop)
+        )
 
 
 def run_stepped(coroutine, is_busy=None):

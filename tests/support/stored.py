@@ -25,32 +25,32 @@ from itertools import count
 from pathlib import Path
 from unittest import mock
 
-from batches import BatchProvider, Held
-from provider import KEY, Bytes, Provider, Refuse, Say, call, piece, sse
+from batches import MockBatch, MockBatchProvider
+from provider import API_KEY, MockAnswer, MockError, MockProvider, RawResponse, make_chunk, make_tool_call, sse
 from workspace import MODEL, PRICES, Workspace
 
 FORMATS = Path(__file__).parents[1] / "formats"
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
 
 
-def listing(seen):
+def answer_with_listing(seen):
     """Answer a request of the small job with a product listing."""
-    return Say(json.dumps({"title": seen.prompt.split(",")[0]}), usage=USAGE)
+    return MockAnswer(json.dumps({"title": seen.prompt.split(",")[0]}), usage=USAGE)
 
 
 def answer_with_failures(seen):
     if seen.prompt.startswith("Fern"):
-        tool_call = Say(calls=[call("c", "stock", '{"sku": "midway"}')], usage=USAGE)
-        return tool_call if seen.nth == 1 else Refuse(500)
+        tool_call = MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "midway"}')], usage=USAGE)
+        return tool_call if seen.nth == 1 else MockError(500)
     if seen.prompt.startswith("Yew"):
-        return Refuse(400, "too_many_messages")
-    return Refuse(401) if "Full sun" in seen.prompt else listing(seen)
+        return MockError(400, "too_many_messages")
+    return MockError(401) if "Full sun" in seen.prompt else answer_with_listing(seen)
 
 
 def store_small_job(version):
     """Leave a row in each state: answered, refused, skipped, between two turns, and stale."""
     with tempfile.TemporaryDirectory() as folder:
-        ws = Workspace(Path(folder), Provider())
+        ws = Workspace(Path(folder), MockProvider())
         shutil.copytree(FORMATS / "job", folder, dirs_exist_ok=True)
         ws.provider.script = answer_with_failures
         feed = (ws.folder / "plants.csv").read_bytes()
@@ -63,7 +63,7 @@ def store_small_job(version):
         (FORMATS / version / "journal.gz").write_bytes(gzip.compress(stored, mtime=0))
 
 
-def lay_out(ws, version):
+def unpack_small_job(ws, version):
     """Put the small job into the workspace, with the journal and the output that this version stored."""
     shutil.copytree(FORMATS / "job", ws.folder, dirs_exist_ok=True)
     shutil.copy(FORMATS / version / "out.parquet", ws.folder)
@@ -116,7 +116,7 @@ def write_csv(ws, name, rows):
 
 def answer_with_title(seen):
     """Answer with a title that tells which prompt it is for, and how often that prompt has been sent."""
-    return Say(json.dumps({"title": f"{seen.prompt} {seen.nth}"}), usage=USAGE)
+    return MockAnswer(json.dumps({"title": f"{seen.prompt} {seen.nth}"}), usage=USAGE)
 
 
 def make_shop(ws):
@@ -124,7 +124,7 @@ def make_shop(ws):
 
     def answer(seen):
         question = next(message["content"] for message in seen.messages if " in " in message["content"][:12])
-        return Say(json.dumps({"title": f"{question.split(',')[0]}, take {seen.number}"}), usage=USAGE)
+        return MockAnswer(json.dumps({"title": f"{question.split(',')[0]}, take {seen.number}"}), usage=USAGE)
 
     def product(handle, size, body):
         return {"Handle": handle, "Name": handle.title(), "Size": size, "Body": body, "Care": ""}
@@ -197,19 +197,19 @@ def make_endpoints(ws):
     def answer(seen):
         name = seen.prompt
         if seen.headers["x-endpoint"] == "revoked":
-            return Refuse(401)
+            return MockError(401)
         if name == "refused":
-            return Refuse(400, "too_many_messages")
+            return MockError(400, "too_many_messages")
         if name == "truncated":
-            return Say('{"title": "Cut', finish="length", usage=USAGE)
+            return MockAnswer('{"title": "Cut', finish_reason="length", usage=USAGE)
         if name == "looping" or (name == "tool" and seen.nth == 1):
-            return Say(calls=[call(f"call-{seen.nth}", "stock", '{"name": "fern"}')], usage=USAGE)
+            return MockAnswer(tool_calls=[make_tool_call(f"call-{seen.nth}", "stock", '{"name": "fern"}')], usage=USAGE)
         if name == "invalid" or (name == "tool" and seen.nth == 2):
-            return Say('{"title": "Buy now!"}', usage=USAGE)
+            return MockAnswer('{"title": "Buy now!"}', usage=USAGE)
         if name == "broken" and seen.nth == 1:
-            return Bytes([sse(piece(content='{"ti')), 0.05, None])
+            return RawResponse([sse(make_chunk(content='{"ti')), 0.05, None])
         if name == "throttled" and seen.nth < 4:
-            return Refuse(429, headers={"retry-after": "1"})
+            return MockError(429, headers={"retry-after": "1"})
         return replace(answer_with_title(seen), usage=detailed_usage)
 
     ws.provider.script = answer
@@ -255,10 +255,10 @@ def make_requests(ws):
                 for index in range(2)
             ]
             body = {"id": "done", "model": MODEL, "choices": choices, "usage": USAGE}
-            return Bytes([json.dumps(body).encode()], "application/json")
+            return RawResponse([json.dumps(body).encode()], "application/json")
         if seen.prompt == "substituted":
-            return Say(model="Amara Quick", headers={"x-syntic-model-downgraded": "true"})
-        return Say(f"{seen.prompt} {seen.nth}", finish="length" if seen.prompt == "truncated" else "stop")
+            return MockAnswer(model="Amara Quick", headers={"x-syntic-model-downgraded": "true"})
+        return MockAnswer(f"{seen.prompt} {seen.nth}", finish_reason="length" if seen.prompt == "truncated" else "stop")
 
     ws.provider.script = answer
     rows = [{"prompt": prompt} for prompt in ("same", "same", "substituted", "truncated")]
@@ -284,9 +284,11 @@ def make_dictionaries(ws):
     def answer(seen):
         # The run learns this cap on requests in flight, and stores it.
         if ws.provider.in_flight > 3:
-            return Refuse(429)
+            return MockError(429)
         is_long = seen.prompt in ("p20", "p21", "p22", "p23", "p24")
-        return Say("A long answer. " * 5000 if is_long else None, usage=USAGE, after_s=0.05 + seen.number % 7 / 100)
+        return MockAnswer(
+            "A long answer. " * 5000 if is_long else None, usage=USAGE, delay_s=0.05 + seen.number % 7 / 100
+        )
 
     ws.provider.script = answer
     ws.job(
@@ -337,10 +339,10 @@ def make_killed(ws):
 
     def answer(seen):
         if seen.prompt == "fenced":
-            return Say('```json\n{"title": "Fenced"}\n```', usage=USAGE)
+            return MockAnswer('```json\n{"title": "Fenced"}\n```', usage=USAGE)
         if seen.nth == 1:
-            calls = [call(f"call-{name}", "stock", json.dumps({"name": name})) for name in ("rose", "fern")]
-            return Say(calls=calls, usage=USAGE)
+            calls = [make_tool_call(f"call-{name}", "stock", json.dumps({"name": name})) for name in ("rose", "fern")]
+            return MockAnswer(tool_calls=calls, usage=USAGE)
         copy_journal(ws, snapshot)
         return answer_with_title(seen)
 
@@ -379,14 +381,14 @@ def make_unfinished(ws):
 
     def answer(seen):
         if seen.prompt == "calling":
-            return Say(calls=[call("call-1", "stock", "{}")], usage=USAGE)
+            return MockAnswer(tool_calls=[make_tool_call("call-1", "stock", "{}")], usage=USAGE)
         if seen.prompt == "substituted":
-            return Say(model="Amara Quick", headers={"x-syntic-model-downgraded": "true"}, usage=USAGE)
+            return MockAnswer(model="Amara Quick", headers={"x-syntic-model-downgraded": "true"}, usage=USAGE)
         if seen.prompt == "stale, changed":
-            return Refuse(400, "too_many_messages")
+            return MockError(400, "too_many_messages")
         if seen.prompt == "killed":
             copy_journal(ws, snapshot)
-        return Say(usage=USAGE)
+        return MockAnswer(usage=USAGE)
 
     def write_input(*more, **prompts):
         names = ["rejected", "edited", "withheld", "calling", "substituted", "stale", *more]
@@ -429,19 +431,19 @@ def make_openai_batch(ws):
 
     def answer(seen):
         if seen.prompt == "repaired":
-            return Say('{"title": "Buy now!"}', usage=USAGE)
-        return Refuse(500) if seen.prompt == "retried" else answer_with_title(seen)
+            return MockAnswer('{"title": "Buy now!"}', usage=USAGE)
+        return MockError(500) if seen.prompt == "retried" else answer_with_title(seen)
 
     def disturb(method, path):
         """Lose the reply to every other upload, so that each batch may have left a stray file."""
         is_upload = method == "POST" and path == "/files"
-        return Refuse(500) if is_upload and next(uploads) % 2 else None
+        return MockError(500) if is_upload and next(uploads) % 2 else None
 
     uploads = count(1)
     rows = [*named_rows("answered", "repaired", "retried"), {"id": "repaired again", "name": "repaired"}]
     ws.provider.script = answer
     ws.provider.after = disturb
-    ws.provider.holds = True
+    ws.provider.keeps_batches_open = True
     ws.write("rules.py", NO_SHOUTING)
     ws.write("schema.json", TITLE_SCHEMA)
     ws.write("leaf.gif", PIXEL)
@@ -456,7 +458,7 @@ def make_openai_batch(ws):
         endpoints=[{"name": "main", "base_url": ws.provider.url}],
     )
     ws.run()
-    ws.provider.work(ending="completed")
+    ws.provider.process_batches(ending="completed")
     ws.input([*rows, *named_rows("removed")])
     ws.run()
     ws.input(rows)
@@ -469,11 +471,11 @@ def make_anthropic_batch(ws):
     ws.provider.script = lambda seen: replace(answer_with_title(seen), usage=cache_usage)
     ws.batch_job(named_rows("answered"), limits={"wait": 0}, prompt="{{ name }}", params={"max_tokens": 50, "seed": 1})
     ws.run(batch=False, api="messages")
-    ws.provider.holds = True
-    ws.provider.room = 2
+    ws.provider.keeps_batches_open = True
+    ws.provider.max_queued_requests = 2
 
     def lose_reply(method, path):
-        return Refuse(500) if method == "POST" and ws.provider.batches else None
+        return MockError(500) if method == "POST" and ws.provider.batches else None
 
     ws.provider.after = lose_reply
     ws.input(named_rows("answered", "rose", "fern", "yew", "box"))
@@ -497,7 +499,7 @@ SCENARIOS = {
 
 
 def start_provider(scenario):
-    return BatchProvider(scenario.removesuffix("_batch")) if scenario.endswith("_batch") else Provider()
+    return MockBatchProvider(scenario.removesuffix("_batch")) if scenario.endswith("_batch") else MockProvider()
 
 
 def as_plain_json(value):
@@ -526,7 +528,7 @@ def store_scenario(scenario, archive):
         recorded = {"made_at": time.time(), "url": provider.url, "options": {}, "batches": [], "files": {}}
         recorded |= SCENARIOS[scenario](ws) or {}
         recorded |= read_reports(ws)
-        if isinstance(provider, BatchProvider):
+        if isinstance(provider, MockBatchProvider):
             recorded["batches"] = [asdict(batch) for batch in provider.batches.values() if not batch.ending]
             recorded["files"] = {key: [name, data.decode()] for key, (name, data) in provider.files.items()}
         provider.stop()
@@ -558,7 +560,7 @@ def unpack_scenario(ws, version, scenario):
     ws.write("job.toml", (ws.folder / "job.toml").read_text().replace(URL_PLACEHOLDER, ws.provider.url))
     recorded = json.loads((ws.folder / "recorded.json").read_text())
     for batch in recorded["batches"]:
-        ws.provider.batches[batch["id"]] = Held(**batch)
+        ws.provider.batches[batch["id"]] = MockBatch(**batch)
     for key, (name, text) in recorded["files"].items():
         ws.provider.files[key] = (name, text.encode())
     if recorded["batches"]:
@@ -569,7 +571,7 @@ def unpack_scenario(ws, version, scenario):
 
 def main(version):
     for provider in ("SYNTIC", "OPENAI", "ANTHROPIC"):
-        os.environ[f"{provider}_API_KEY"] = KEY
+        os.environ[f"{provider}_API_KEY"] = API_KEY
     if not (FORMATS / version).exists():
         store_small_job(version)
     for scenario in SCENARIOS:

@@ -24,12 +24,12 @@ MODEL = "Amara S1.2"
 PRICES = {MODEL: {"input": 2.0, "cached": 0.5, "output": 10.0}}
 
 
-def asks(count):
+def prompt_rows(count):
     """Return rows that each have their own prompt."""
     return [{"id": f"q{n}", "prompt": f"topic {n}"} for n in range(count)]
 
 
-def plants(count, **changes):
+def product_rows(count, **changes):
     """Return rows of a product catalogue, which need a prompt template."""
     return [{"sku": f"P{n}", "name": f"plant {n}", "notes": "hardy", "stock": n} | changes for n in range(count)]
 
@@ -41,7 +41,7 @@ def wait_for(condition, seconds=60):
         time.sleep(0.01)
 
 
-def needs(available, name):
+def require_program(available, name):
     """Skip a test if a program is missing, or fail it in CI, which must run every test."""
     if available:
         return

@@ -9,7 +9,7 @@ import pytest
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.user_code import source_digest
 from bulkgen.runtime import never_cancelled
-from bulkgen.validation.job_code import job_code
+from bulkgen.validation.job_code import load_job_code
 from bulkgen.validation.schema import Schema
 
 ROW = pickle.dumps({"Banned name": "IVY"})
@@ -32,7 +32,7 @@ def check(row, answer):
 
 @pytest.fixture
 def pipeline():
-    with job_code(JobConfig.from_settings(schema=Plant, check=check)) as code:
+    with load_job_code(JobConfig.from_settings(schema=Plant, check=check)) as code:
         yield code.validators
 
 
@@ -54,7 +54,7 @@ def validate(request, pipeline):
 def test_the_first_validator_that_finds_a_problem_decides_the_result(validate, text, expected_problem, is_row_specific):
     result = validate(ROW, text)
     assert expected_problem in result.problem
-    assert result.is_by_check is is_row_specific
+    assert result.is_row_specific is is_row_specific
 
 
 @pytest.mark.parametrize(
@@ -75,4 +75,4 @@ def test_replacing_the_schema_changes_what_is_valid(pipeline, validate):
 
 
 def test_the_stored_fingerprint_lists_the_check_before_the_model(pipeline):
-    assert pipeline.digest == f"{source_digest(check)} {source_digest(Plant)}"
+    assert pipeline.fingerprint == f"{source_digest(check)} {source_digest(Plant)}"

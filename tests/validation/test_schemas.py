@@ -5,11 +5,11 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from provider import Say, call
-from workspace import asks
+from provider import MockAnswer, make_tool_call
+from workspace import prompt_rows
 
 from bulkgen.providers.profiles import PROFILES
-from bulkgen.providers.request_body import answer_format
+from bulkgen.providers.request_body import choose_answer_format
 from bulkgen.validation.schema import ParsedAnswer, Schema
 
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "day": {"format": "date"}}, "required": ["name"]}
@@ -30,20 +30,20 @@ def schema(ws):
     ],
 )
 def test_a_fragment_of_broken_json_is_not_taken_as_the_answer(schema, text):
-    assert "broken" in schema.find(text).problem
+    assert "broken" in schema.parse_answer(text).problem
 
 
 @pytest.mark.parametrize("prose", ["Here {you go}: ", "See [1. ", 'Not {"name" "x"}, but '])
 def test_brackets_in_the_surrounding_prose_are_ignored(schema, prose):
-    assert schema.find(prose + '{"name": "A"}') == ParsedAnswer('{"name": "A"}', {"name": "A"}, None)
+    assert schema.parse_answer(prose + '{"name": "A"}') == ParsedAnswer('{"name": "A"}', {"name": "A"}, None)
 
 
 def test_a_raw_line_break_in_a_string_is_accepted_and_escaped(schema):
-    assert json.loads(schema.find('{"name": "A\nB"}').text) == {"name": "A\nB"}
+    assert json.loads(schema.parse_answer('{"name": "A\nB"}').text) == {"name": "A\nB"}
 
 
 def test_formats_are_validated(schema):
-    assert "day" in schema.find('{"name": "A", "day": "soon"}').problem
+    assert "day" in schema.parse_answer('{"name": "A", "day": "soon"}').problem
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_formats_are_validated(schema):
 def test_the_model_always_sees_the_schema_and_can_always_call_tools(
     schema, provider_name, has_tools, has_instruction, has_response_format
 ):
-    result = answer_format(schema, PROFILES[provider_name], has_tools)
+    result = choose_answer_format(schema, PROFILES[provider_name], has_tools)
     assert (result.instruction is not None, result.response_format is not None) == (
         has_instruction,
         has_response_format,
@@ -67,7 +67,7 @@ def test_the_model_always_sees_the_schema_and_can_always_call_tools(
 
 def test_an_array_schema_is_sent_only_as_text(ws):
     schema = Schema.from_file(ws.write("s.json", '{"type": "array"}'))
-    assert answer_format(schema, PROFILES["openai"], False).response_format is None
+    assert choose_answer_format(schema, PROFILES["openai"], False).response_format is None
 
 
 @pytest.mark.parametrize("change, strict", [({}, True), ({"required": []}, None), ({"minProperties": 1}, None)])
@@ -79,7 +79,9 @@ def test_strict_mode_is_requested_only_for_a_schema_that_qualifies(ws, change, s
         "additionalProperties": False,
     }
     schema = Schema.from_file(ws.write("s.json", json.dumps(closed | change)))
-    assert answer_format(schema, PROFILES["openai"], False).response_format["json_schema"].get("strict") is strict
+    assert (
+        choose_answer_format(schema, PROFILES["openai"], False).response_format["json_schema"].get("strict") is strict
+    )
 
 
 def test_the_fields_of_a_schema_become_typed_columns(ws, provider):
@@ -93,9 +95,9 @@ def test_the_fields_of_a_schema_become_typed_columns(ws, provider):
         "prompt": {"type": "string"},
     }
     answer = {"status": "new", "price": 2, "sizes": [{"cm": 3.0}], "note": None, "extra": {"a": 1}, "prompt": "mine"}
-    provider.script = lambda request: Say(f"Like {{}}. Here:\n```json\n{json.dumps(answer)}\n```\nEnjoy [1]!")
+    provider.script = lambda request: MockAnswer(f"Like {{}}. Here:\n```json\n{json.dumps(answer)}\n```\nEnjoy [1]!")
     ws.write("s.json", json.dumps({"type": "object", "properties": fields, "$defs": {"size": size}}))
-    ws.job(asks(1), schema="s.json")
+    ws.job(prompt_rows(1), schema="s.json")
     assert "sizes: " in ws.cli("preview", "job.toml").stdout
     ws.run()
     (row,) = ws.rows()
@@ -108,7 +110,7 @@ def test_the_fields_of_a_schema_become_typed_columns(ws, provider):
 
 
 def test_an_unexpected_tool_call_is_not_an_answer_to_a_schema(ws, provider):
-    provider.script = lambda request: Say(calls=[call("c", "stock", '{"sku": "A"}')])
+    provider.script = lambda request: MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "A"}')])
     ws.write("s.json", '{"type": "object"}')
-    ws.job(asks(1), schema="s.json")
+    ws.job(prompt_rows(1), schema="s.json")
     assert ws.run().errors == {"bad_response": 1} and ws.column("content") == [None]

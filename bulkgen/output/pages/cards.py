@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from bulkgen.io.cells import printed
+from bulkgen.io.cells import format_value
 from bulkgen.records import Json
 from bulkgen.text import encode_json, load_json
 
@@ -82,7 +82,7 @@ def build_panel(title: str, text: str | None, max_length: int = MAX_TEXT_LENGTH,
 
 def format_inputs(row: Json, max_length: int = MAX_TEXT_LENGTH) -> list[tuple[str, str]]:
     """Return the name and the text of each cell that is not blank."""
-    texts = ((name, printed(value)) for name, value in row.items())
+    texts = ((name, format_value(value)) for name, value in row.items())
     return [(truncate(name, MAX_NAME_LENGTH), truncate(text, max_length)) for name, text in texts if text]
 
 
@@ -92,6 +92,6 @@ def truncate(text: str, max_length: int = MAX_TEXT_LENGTH) -> str:
 
 
 def _format_field(value: Any, max_length: int) -> str | list[str]:
-    if isinstance(value, list) and sum(len(printed(item)) + 1 for item in value) <= max_length:
-        return [printed(item) for item in value]
-    return truncate(printed(value), max_length)
+    if isinstance(value, list) and sum(len(format_value(item)) + 1 for item in value) <= max_length:
+        return [format_value(item) for item in value]
+    return truncate(format_value(value), max_length)

@@ -8,10 +8,10 @@ from typing import Any
 
 import jinja2
 
-from bulkgen.io.storage import storage_for
+from bulkgen.io.storage import get_storage
 from bulkgen.output.pages.cards import PageData
 from bulkgen.results import format_batch, format_ending, format_endpoint
-from bulkgen.text import count_of, format_cost, format_seconds, format_usd, shorten
+from bulkgen.text import format_cost, format_count, format_seconds, format_usd, shorten
 
 FILTERS: dict[str, Any] = {
     "batch": format_batch,
@@ -20,7 +20,7 @@ FILTERS: dict[str, Any] = {
     "ending": format_ending,
     "endpoint": format_endpoint,
     "number": "{:,}".format,
-    "quantity": count_of,
+    "quantity": format_count,
     "seconds": format_seconds,
     "shorten": shorten,
 }
@@ -36,5 +36,5 @@ def write_page(file: str, template: str, card_groups: Iterable[PageData], /, **v
         created_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         **variables,
     )
-    with storage_for(file).replacing() as temporary_path:
+    with get_storage(file).replace() as temporary_path:
         temporary_path.write_text(html, "utf-8")

@@ -5,11 +5,11 @@ import uuid
 from itertools import count
 from pathlib import Path
 
-from bulkgen.io.chunks import is_full
+from bulkgen.io.chunks import is_chunk_full
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.providers.batch_api import Framing, file_name
+from bulkgen.providers.batch_api import Framing, batch_file_name
 from bulkgen.providers.profiles import require_batches
-from bulkgen.records import BatchLine, BatchRoom, SentBatch
+from bulkgen.records import BatchLine, BatchQueueLimit, SentBatch
 from bulkgen.runtime import Clock
 from bulkgen.send.batch.client import BatchClient
 from bulkgen.send.batch.collector import BatchCollector
@@ -32,7 +32,7 @@ class BatchFile:
 
     def __init__(self, batch: SentBatch, folder: Path, framing: Framing) -> None:
         self.batch = batch
-        self.path = folder / file_name(batch.token)
+        self.path = folder / batch_file_name(batch.token)
         self.rows = 0
         self.size = len(framing.start) + len(framing.end)
         self._framing = framing
@@ -67,7 +67,7 @@ class QueueCapacity:
     full        A batch was just refused. The next waits for an open batch to end. If none is open, its size is halved.
     """
 
-    def __init__(self, max_rows: int, saved: BatchRoom | None) -> None:
+    def __init__(self, max_rows: int, saved: BatchQueueLimit | None) -> None:
         self._max_rows = max_rows
         self.rows_per_batch = min(max_rows, saved.rows) if saved else max_rows
         # When rows first had to wait for the provider's queue, or None while its capacity is unlimited.
@@ -96,11 +96,11 @@ class QueueCapacity:
         """Allow another submission, because the queue may have room by now."""
         self.is_full = False
 
-    def to_record(self) -> BatchRoom | None:
+    def to_record(self) -> BatchQueueLimit | None:
         """Return what the next run should start from, or None if no limit was found."""
         if self.waiting_since is None:
             return None
-        return BatchRoom(self.rows_per_batch, self.waiting_since)
+        return BatchQueueLimit(self.rows_per_batch, self.waiting_since)
 
 
 class BatchBuilder:
@@ -134,7 +134,7 @@ class BatchBuilder:
         self._protocol = connection.protocol
         self._endpoint = connection.endpoint
         self._encoder = RequestEncoder(job)
-        self._max_file_bytes = require_batches(client.profile).most_bytes
+        self._max_file_bytes = require_batches(client.profile).max_bytes
         # A row that was taken from the queue, and for which the budget or the provider's queue had no room.
         self._deferred_item: WorkItem | None = None
         # The `due_from` that the current row had before it was taken.
@@ -175,11 +175,11 @@ class BatchBuilder:
 
             batch = file.batch
             line = self._cost_tracker.reserve_batch_line(item, self._endpoint, batch.token, file.rows + 1, reservation)
-            file.add(self._protocol.line(batch.custom_id(line.number), item.payload.body), line)
+            file.add(self._protocol.encode_entry(batch.custom_id(line.number), item.payload.body), line)
 
             buffered_rows += 1
             buffered_bytes += len(item.payload.body)
-            if is_full(buffered_rows, buffered_bytes):
+            if is_chunk_full(buffered_rows, buffered_bytes):
                 for file in files:
                     file.flush(self._store)
                 buffered_rows = 0
@@ -245,7 +245,7 @@ class BatchBuilder:
             provider=self._client.profile.name,
             account=self._client.account_hash,
             request_template=self._job.request_template.name,
-            has_rules=self._job.code.validators.has_rules,
+            has_rules=self._job.code.validators.has_validators,
             submitted_at=now,
             due_from=now,
             endpoint=self._endpoint.config.name,

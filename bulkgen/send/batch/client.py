@@ -7,23 +7,23 @@ from contextlib import asynccontextmanager
 from typing import BinaryIO, NamedTuple, TypeVar
 
 from bulkgen.config.settings import JobConfig
-from bulkgen.providers.batch_anthropic import InlineBatches
-from bulkgen.providers.batch_api import BatchProtocol, CallError, Calls
-from bulkgen.providers.batch_openai import FileBatches
+from bulkgen.providers.batch_anthropic import AnthropicBatches
+from bulkgen.providers.batch_api import BatchApiError, BatchHttpClient, BatchProtocol
+from bulkgen.providers.batch_openai import OpenAIBatches
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.prices import Prices
-from bulkgen.providers.profiles import speaking, url_of
-from bulkgen.providers.reply import FaultKind
+from bulkgen.providers.profiles import build_url, with_dialect
+from bulkgen.providers.reply import FailureKind
 from bulkgen.records import digest
 from bulkgen.runtime import Clock, Observer, Stop
 from bulkgen.send import stops
 from bulkgen.send.endpoints import Endpoint
-from bulkgen.send.health import NEVER_REACHED_S, backoff_s
+from bulkgen.send.health import UNREACHABLE_PATIENCE_S, backoff_s
 
 T = TypeVar("T")
 
 # The batch protocol that goes with each value of the `api` setting.
-PROTOCOLS: dict[str, Callable[[Calls], BatchProtocol]] = {"chat": FileBatches, "messages": InlineBatches}
+PROTOCOLS: dict[str, Callable[[BatchHttpClient], BatchProtocol]] = {"chat": OpenAIBatches, "messages": AnthropicBatches}
 
 
 class RetriesExhaustedError(Exception):
@@ -37,7 +37,7 @@ class RetriesExhaustedError(Exception):
 class BatchConnection(NamedTuple):
     """What is needed to work with the batches of one dialect."""
 
-    http: Calls
+    http: BatchHttpClient
     protocol: BatchProtocol
     endpoint: Endpoint
 
@@ -54,14 +54,14 @@ class BatchClient:
         self._has_reached_provider = False
         self.profile = credentials.profile
         # The hash is long enough to distinguish accounts, and too short to reveal anything about the key.
-        self.account_hash = digest((url_of(credentials.profile, ""), credentials.key))[:6]
+        self.account_hash = digest((build_url(credentials.profile, ""), credentials.key))[:6]
 
     def connection(self, api: str) -> BatchConnection:
         """Return the connection for a dialect, and create it on first use."""
         if api not in self._connections:
-            profile = speaking(self.profile, api)._replace(streams=False)
+            profile = with_dialect(self.profile, api)._replace(streams=False)
             endpoint_config = self._credentials.endpoint._replace(profile=profile)
-            http = Calls(self._credentials._replace(endpoint=endpoint_config), self._config.retries.timeout)
+            http = BatchHttpClient(self._credentials._replace(endpoint=endpoint_config), self._config.retries.timeout)
             endpoint = Endpoint.for_batches(endpoint_config, Prices(self._config, profile, in_batches=True))
             self._connections[api] = BatchConnection(http, PROTOCOLS[api](http), endpoint)
         return self._connections[api]
@@ -76,8 +76,8 @@ class BatchClient:
         while True:
             try:
                 result = await call()
-            except CallError as error:
-                if not error.may_pass:
+            except BatchApiError as error:
+                if not error.is_retryable:
                     raise
                 failures += 1
                 await self.back_off(error, failures, started_at)
@@ -85,19 +85,19 @@ class BatchClient:
                 self._has_reached_provider = True
                 return result
 
-    async def back_off(self, error: CallError, failures: int, started_at: float) -> None:
+    async def back_off(self, error: BatchApiError, failures: int, started_at: float) -> None:
         """Sleep before a retry. Raise RetriesExhaustedError if the job's patience would run out first."""
-        if error.fault.kind is not FaultKind.UNREACHABLE:
+        if error.failure.kind is not FailureKind.UNREACHABLE:
             self._has_reached_provider = True
         patience_s = self._config.retries.patience
         if not self._has_reached_provider:
-            patience_s = min(patience_s, NEVER_REACHED_S)
+            patience_s = min(patience_s, UNREACHABLE_PATIENCE_S)
         remaining_s = started_at + patience_s - self._clock.monotonic()
         retry_after_s = error.retry_after_s or 0.0
         if remaining_s <= retry_after_s:
-            reason = "quota" if error.fault.kind is FaultKind.THROTTLE else "outage"
-            raise RetriesExhaustedError(stops.for_failure(reason, error.fault, self.profile))
-        self._observer.retrying(f"A call about a batch failed as {error.fault.code}; trying again.")
+            reason = "quota" if error.failure.kind is FailureKind.THROTTLE else "outage"
+            raise RetriesExhaustedError(stops.for_failure(reason, error.failure, self.profile))
+        self._observer.on_retry(f"A call about a batch failed as {error.failure.code}; trying again.")
         await asyncio.sleep(max(retry_after_s, min(remaining_s, backoff_s(failures))))
 
     @asynccontextmanager

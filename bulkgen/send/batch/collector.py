@@ -3,7 +3,7 @@
 import asyncio
 import math
 
-from bulkgen.providers.reply import FaultKind, Reply
+from bulkgen.providers.reply import FailureKind, Reply
 from bulkgen.records import GAVE_UP, BatchLine, Request, RequestTemplate, Run, SentBatch, Verdict
 from bulkgen.send.costs import CostTracker
 from bulkgen.send.endpoints import Endpoint
@@ -53,14 +53,14 @@ class JournalCollector:
         )
         started = self._cost_tracker.start_batch_attempt(item, batch, line)
         _, attempt = recorder.record(item, started, reply, endpoint)
-        if reply.fault is None:
+        if reply.failure is None:
             return
 
-        failure = resolve_batch_failure(reply.fault, batch_has_answers=self._batch_has_answers)
-        if failure.kind is FaultKind.ROW_FAILURE and (self._batch_has_answers or reply.usage):
-            rules = self._rules.behind(failure.code, line.max_tokens)
+        failure = resolve_batch_failure(reply.failure, batch_has_answers=self._batch_has_answers)
+        if failure.kind is FailureKind.ROW_FAILURE and (self._batch_has_answers or reply.usage):
+            rules = self._rules.failure_fingerprint(failure.code, line.max_tokens)
             verdict = Verdict(attempt.number, GAVE_UP, self._run.number, 0, failure.code, failure.message, rules)
-            self._writer.judged(item.failure_scope, line.request, verdict)
+            self._writer.add_verdict(item.failure_scope, line.request, verdict)
 
     def release_line(self, line: BatchLine) -> None:
         """Release a line that the provider never accepted, so that its request can be sent again."""

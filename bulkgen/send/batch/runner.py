@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from bulkgen.config.settings import JobConfig
-from bulkgen.plan.prepare import Cancel, PreparedJob
-from bulkgen.providers.batch_api import CallError
+from bulkgen.plan.prepare import CancelOptions, PreparedJob
+from bulkgen.providers.batch_api import BatchApiError
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.records import Run, SentBatch
 from bulkgen.runtime import Clock, Progress, RunContext, Stop
@@ -92,9 +92,9 @@ class BatchRunner:
             endpoint=client.connection(client.profile.api).endpoint,
         )
         self._tracker = BatchTracker(client, self._store, collector, clock, due_s=self._config.due, cancel=job.cancel)
-        provider_max_rows = client.profile.batches.most_rows if client.profile.batches else 1
+        provider_max_rows = client.profile.batches.max_rows if client.profile.batches else 1
         max_rows = min(self._config.batch_rows or sys.maxsize, provider_max_rows)
-        self._capacity = QueueCapacity(max_rows, journal.state().last_run.batch_room)
+        self._capacity = QueueCapacity(max_rows, journal.state().last_run.batch_queue_limit)
 
         # A run that only collects or cancels earlier batches has neither of these.
         self._builder: BatchBuilder | None = None
@@ -136,7 +136,7 @@ class BatchRunner:
         stop_controller = self._stop_controller
         try:
             while not stop_controller.is_stopping:
-                await self._run_interruptibly(self._round())
+                await self._run_interruptibly(self._poll_and_submit())
                 if stop_controller.is_stopping:
                     break
                 if self._queue and not self._is_cancel_command:
@@ -152,14 +152,14 @@ class BatchRunner:
 
         if self._builder:
             with self._journal.update_state() as job_state:
-                has_work_left = self._builder.has_rows or self._store.open()
-                job_state.last_run.batch_room = self._capacity.to_record() if has_work_left else None
+                has_work_left = self._builder.has_rows or self._store.open_batches()
+                job_state.last_run.batch_queue_limit = self._capacity.to_record() if has_work_left else None
             if row_ids := self._cost_tracker.unaffordable_row_ids:
                 stop_controller.request_stop(stops.for_unaffordable_rows(row_ids))
         if stop_controller.error:
             raise stop_controller.error
 
-    async def _round(self) -> None:
+    async def _poll_and_submit(self) -> None:
         try:
             self._handle_poll(await self._tracker.poll())
             while self._submitter and not self._stop_controller.is_stopping and await self._submitter.submit():
@@ -172,7 +172,7 @@ class BatchRunner:
         for stop in result.stops:
             self._stop_controller.request_stop(stop)
 
-        batches = self._store.open()
+        batches = self._store.open_batches()
         for rows in result.accepted_sizes:
             self._capacity.record_accepted(rows)
         if result.ended:
@@ -197,7 +197,7 @@ class BatchRunner:
     def _delay_before_next_round(self) -> float | None:
         """Return the seconds to wait before the next round, or None if the run is finished or has to stop."""
         now = self._clock.monotonic()
-        batches = self._store.open()
+        batches = self._store.open_batches()
         if not batches and not (self._builder and self._builder.has_rows):
             return None
         self._waiting_since = min(self._waiting_since, now)
@@ -261,13 +261,13 @@ class BatchRunner:
             task.result()
 
 
-def collect_ended(
+def collect_ended_batches(
     config: JobConfig,
     credentials: Credentials,
     journal: Journal,
     run: Run,
     context: RunContext,
-    cancel: Cancel | None = None,
+    cancel: CancelOptions | None = None,
 ) -> Stop | None:
     """Store the results of the batches that have ended in the journal. This needs no plan, and so no usable input.
 
@@ -287,13 +287,13 @@ def collect_ended(
             result = await tracker.poll()
         if result.stops:
             return result.stops[0]
-        still_open = store.open()
+        still_open = store.open_batches()
         return stops.for_open_batches(still_open) if still_open else None
 
     return _run_standalone(_collect, config, credentials, context)
 
 
-def delete_leftovers(config: JobConfig, credentials: Credentials, journal: Journal, context: RunContext) -> None:
+def delete_batch_files(config: JobConfig, credentials: Credentials, journal: Journal, context: RunContext) -> None:
     """Delete the provider's files for the collected batches. Call this once their results are in the output."""
     store = BatchStore(journal)
     collected = [batch for batch in store.all() if batch.is_collected]
@@ -303,13 +303,13 @@ def delete_leftovers(config: JobConfig, credentials: Credentials, journal: Journ
     async def _delete(client: BatchClient) -> None:
         for batch in collected:
             connection = client.connection(batch.api)
-            paths = list(batch.leftovers)
-            if batch.may_have_strays:
-                with suppress(CallError):
-                    paths += await client.call_with_retries(partial(connection.protocol.stray_uploads, batch.token))
+            paths = list(batch.cleanup_routes)
+            if batch.has_unconfirmed_upload:
+                with suppress(BatchApiError):
+                    paths += await client.call_with_retries(partial(connection.protocol.find_uploads, batch.token))
             for path in dict.fromkeys(paths):
-                with suppress(CallError):  # The file is already gone, or this key is not allowed to delete it.
-                    await client.call_with_retries(partial(connection.http.json, "DELETE", path))
+                with suppress(BatchApiError):  # The file is already gone, or this key is not allowed to delete it.
+                    await client.call_with_retries(partial(connection.http.request_json, "DELETE", path))
             store.drop(batch.token)
 
     stop = _run_standalone(_delete, config, credentials, context)

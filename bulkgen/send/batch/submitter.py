@@ -8,9 +8,9 @@ import asyncio
 import tempfile
 from pathlib import Path
 
-from bulkgen.providers.batch_api import CallError
-from bulkgen.providers.reply import FaultKind
-from bulkgen.records import SentBatch, Stage
+from bulkgen.providers.batch_api import BatchApiError
+from bulkgen.providers.reply import FailureKind
+from bulkgen.records import BatchStage, SentBatch
 from bulkgen.runtime import Clock
 from bulkgen.send import stops
 from bulkgen.send.batch.builder import BatchBuilder, BatchFile, QueueCapacity
@@ -68,12 +68,12 @@ class BatchSubmitter:
         return bool(files)
 
     def _may_exist(self, batch: SentBatch) -> bool:
-        return batch.stage in (Stage.OPEN, Stage.GUESSED) or batch.token in self._possibly_created
+        return batch.stage in (BatchStage.OPEN, BatchStage.UNCONFIRMED) or batch.token in self._possibly_created
 
     async def _submit_files(self, files: list[BatchFile]) -> None:
         for file in files:
             file.batch.requests = file.rows
-            file.batch.may_have_strays = True
+            file.batch.has_unconfirmed_upload = True
             self._store.save(file.batch)
         if files and not self._stop_controller.is_stopping:
             await self._checkpointer.write_before_batch()
@@ -84,8 +84,8 @@ class BatchSubmitter:
                 file_id = await self._upload(file)
                 if not await self._create(file, file_id):
                     return
-            except CallError as error:
-                self._stop_controller.request_stop(stops.for_batch_failure(error.fault, self._client.profile))
+            except BatchApiError as error:
+                self._stop_controller.request_stop(stops.for_batch_failure(error.failure, self._client.profile))
 
     async def _upload(self, file: BatchFile) -> str | None:
         """Upload the file and return the provider's reference to it, or None if the protocol has no uploads."""
@@ -99,8 +99,8 @@ class BatchSubmitter:
             return await protocol.upload(file.path)
 
         file_id = await self._client.call_with_retries(try_upload)
-        batch.leftovers = [file_id] if file_id else []
-        batch.may_have_strays = tries > 1  # An upload that seemed to fail may have left a file at the provider.
+        batch.cleanup_routes = [file_id] if file_id else []
+        batch.has_unconfirmed_upload = tries > 1  # An upload that seemed to fail may have left a file at the provider.
         self._store.save(batch)
         return file_id
 
@@ -117,16 +117,16 @@ class BatchSubmitter:
                 self._possibly_created.add(batch.token)
                 self.is_creating = True
                 remote = await protocol.create(batch.token, file.path, file_id)
-            except CallError as error:
+            except BatchApiError as error:
                 self.is_creating = False
                 if not error.was_refused and await self._finder.may_exist(batch):
                     return True
                 self._possibly_created.discard(batch.token)
-                is_queue_full = error.status == 429 and error.fault.kind is not FaultKind.JOB_FAILURE
+                is_queue_full = error.status == 429 and error.failure.kind is not FailureKind.JOB_FAILURE
                 if is_queue_full or error.status == 413:
                     await self._handle_no_room(batch, error)
                     return False
-                if not error.may_pass:
+                if not error.is_retryable:
                     raise
                 failures += 1
                 await self._client.back_off(error, failures, started_at)
@@ -138,11 +138,13 @@ class BatchSubmitter:
                     self._capacity.record_accepted(batch.requests)
                 return True
 
-    async def _handle_no_room(self, batch: SentBatch, error: CallError) -> None:
+    async def _handle_no_room(self, batch: SentBatch, error: BatchApiError) -> None:
         """Lower the estimate of the provider's capacity, after a batch was too large or its queue was full."""
         if error.status == 413 and batch.requests == 1:
             raise error
-        has_open_batches = error.status == 429 and any(other.id or other.guesses for other in self._store.open())
+        has_open_batches = error.status == 429 and any(
+            other.id or other.candidate_ids for other in self._store.open_batches()
+        )
         self._capacity.record_refused(batch.requests, self._clock.wall(), has_open_batches=has_open_batches)
         if error.retry_after_s and not has_open_batches:
             await self._client.back_off(error, 1, self._clock.monotonic())

@@ -9,23 +9,25 @@ from functools import partial
 from typing import BinaryIO
 
 from bulkgen.io.chunks import chunk_by_size
-from bulkgen.plan.prepare import Cancel
-from bulkgen.providers.batch_api import CANCELLED, EXPIRED, LONGEST_TRANSFER_S, MISSING, CallError, View
-from bulkgen.providers.reply import Fault, FaultKind, Reply
-from bulkgen.records import SentBatch, Stage
+from bulkgen.plan.prepare import CancelOptions
+from bulkgen.providers.batch_api import CANCELLED, EXPIRED, MAX_TRANSFER_S, MISSING, BatchApiError, BatchInfo
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
+from bulkgen.records import BatchStage, SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
 from bulkgen.send.batch.client import BatchClient
 from bulkgen.send.batch.collector import JournalCollector
 from bulkgen.send.retries import MAX_AMBIGUOUS_ERRORS
-from bulkgen.state.batches import BatchStore, Move, is_due, next_move
+from bulkgen.state.batches import BatchAction, BatchStore, choose_batch_action, is_due
 
 MAX_LINE_BYTES = 64 << 20
 # Result files can appear after a batch ends, so one that reports answers and lists no file is polled this many times.
 MAX_POLLS_FOR_FILES = 5
 # A batch that was just created may take this long to appear in the provider's list.
 LISTING_LAG_S = 3.0
-FORGOTTEN = Fault(FaultKind.TRANSIENT, "interrupted", "Its batch was given up, since the provider did not know it.")
+FORGOTTEN = CallFailure(
+    FailureKind.TRANSIENT, "interrupted", "Its batch was given up, since the provider did not know it."
+)
 
 
 class UnknownBatchError(Exception):
@@ -59,7 +61,7 @@ class BatchTracker:
         clock: Clock,
         *,
         due_s: float | None,
-        cancel: Cancel | None,
+        cancel: CancelOptions | None,
     ) -> None:
         self._client = client
         self._store = store
@@ -77,7 +79,7 @@ class BatchTracker:
         """
         result = PollResult()
         ended = []
-        for batch in self._store.open():
+        for batch in self._store.open_batches():
             async with self._handle_errors(batch, result):
                 remote = await self._poll_batch(batch, result)
                 if remote is not None:
@@ -87,12 +89,12 @@ class BatchTracker:
                 await self._collect(batch, remote, result)
         return result
 
-    def save_status(self, batch: SentBatch, remote: View) -> None:
+    def save_status(self, batch: SentBatch, remote: BatchInfo) -> None:
         """Store what the provider has reported about a batch."""
         batch.id = remote.id
-        batch.guesses = []
+        batch.candidate_ids = []
         batch.status = remote.status
-        batch.leftovers = list(dict.fromkeys([*batch.leftovers, *remote.leftovers]))
+        batch.cleanup_routes = list(dict.fromkeys([*batch.cleanup_routes, *remote.cleanup_routes]))
         self._store.save(batch)
 
     async def release_lines(self, batch: SentBatch) -> None:
@@ -108,16 +110,16 @@ class BatchTracker:
         """Turn an error about one batch into a stop, so that the other batches are still polled."""
         try:
             yield
-        except (CallError, UnknownBatchError) as error:
-            if isinstance(error, CallError) and error.status not in (404, 405, 410):
-                result.stops.append(stops.for_batch_failure(error.fault, self._client.profile))
-            elif self._cancel and self._cancel.forgets:
+        except (BatchApiError, UnknownBatchError) as error:
+            if isinstance(error, BatchApiError) and error.status not in (404, 405, 410):
+                result.stops.append(stops.for_batch_failure(error.failure, self._client.profile))
+            elif self._cancel and self._cancel.forget:
                 await self._fail_remaining_lines(batch, FORGOTTEN, maybe_billed=True)
                 self._store.drop(batch.token)
             else:
                 result.stops.append(stops.for_unknown_batch(batch, str(error)))
 
-    async def _poll_batch(self, batch: SentBatch, result: PollResult) -> View | None:
+    async def _poll_batch(self, batch: SentBatch, result: PollResult) -> BatchInfo | None:
         """Poll one batch, and cancel it if necessary. Return the provider's status if it has ended."""
         if batch.id is None and not await self._finder.may_exist(batch):
             await self.release_lines(batch)
@@ -125,39 +127,45 @@ class BatchTracker:
             return None
 
         protocol = self._client.connection(batch.api).protocol
-        remote = await self._client.call_with_retries(partial(protocol.look, batch.id))
+        remote = await self._client.call_with_retries(partial(protocol.retrieve, batch.id))
         if remote.is_accepted and batch.status in ("submitting", "validating"):
             result.accepted_sizes.append(batch.requests)
         self.save_status(batch, remote)
 
         should_cancel = self._cancel is not None or is_due(batch.due_from, self._due_s, self._clock.wall())
-        action = next_move(has_ended=remote.has_ended, is_cancelling=remote.is_cancelling, is_unwanted=should_cancel)
-        if action is Move.COLLECT:
+        action = choose_batch_action(
+            has_ended=remote.has_ended, is_cancelling=remote.is_cancelling, is_unwanted=should_cancel
+        )
+        if action is BatchAction.COLLECT:
             return remote
-        if action is Move.CANCEL:
+        if action is BatchAction.CANCEL:
             try:
                 await protocol.cancel(remote.id)
-            except CallError as error:
+            except BatchApiError as error:
                 # The batch may have ended just now. If it has not, the next poll cancels it again.
                 if error.status in (401, 403):
                     raise
         result.is_cancelling |= should_cancel
         return None
 
-    async def _collect(self, batch: SentBatch, remote: View, result: PollResult) -> None:
-        if remote.problems and not remote.results:
+    async def _collect(self, batch: SentBatch, remote: BatchInfo, result: PollResult) -> None:
+        if remote.validation_errors and not remote.result_routes:
             await self._collect_invalid(batch, remote, result)
             return
         self._polls_for_files[batch.token] += 1
-        if remote.answered and not remote.results and self._polls_for_files[batch.token] < MAX_POLLS_FOR_FILES:
+        if (
+            remote.succeeded_count
+            and not remote.result_routes
+            and self._polls_for_files[batch.token] < MAX_POLLS_FOR_FILES
+        ):
             return
 
-        has_answers = bool(remote.results if remote.answered is None else remote.answered)
-        async with self._client.download(batch.api, remote.results) as file:
+        has_answers = bool(remote.result_routes if remote.succeeded_count is None else remote.succeeded_count)
+        async with self._client.download(batch.api, remote.result_routes) as file:
             self._collector.begin_batch(batch, has_answers=has_answers)
             answered, any_was_run = await self._read_results(batch, file)
         failure = {"cancelled": CANCELLED, "expired": EXPIRED}.get(remote.status, MISSING)
-        await self._fail_remaining_lines(batch, failure, maybe_billed=answered < (remote.answered or 0))
+        await self._fail_remaining_lines(batch, failure, maybe_billed=answered < (remote.succeeded_count or 0))
         self._mark_collected(batch)
         result.ended.append(any_was_run or failure is MISSING)
 
@@ -165,7 +173,7 @@ class BatchTracker:
         """Pass each result to the collector. Return how many lines were answered, and whether any was run."""
         connection = self._client.connection(batch.api)
         raw_lines = iter(partial(file.readline, MAX_LINE_BYTES), b"")
-        results = filter(None, map(connection.protocol.read, raw_lines))
+        results = filter(None, map(connection.protocol.decode_result, raw_lines))
         answered = 0
         any_was_run = False
         for chunk in chunk_by_size(results, lambda result: len(result[1].text or "")):
@@ -175,35 +183,37 @@ class BatchTracker:
                     answered += 1
                 if reply.http_status not in (None, 429):
                     any_was_run = True
-                if line := self._store.line(batch.token, batch.line_in(custom_id) or 0):
-                    redacted = connection.http.secrets.out_of_reply(reply)
+                if line := self._store.get_line(batch.token, batch.parse_custom_id(custom_id) or 0):
+                    redacted = connection.http.redactor.redact_reply(reply)
                     self._collector.add_result(batch, line, redacted, connection.endpoint)
             await self._collector.flush()
         return answered, any_was_run
 
-    async def _collect_invalid(self, batch: SentBatch, remote: View, result: PollResult) -> None:
+    async def _collect_invalid(self, batch: SentBatch, remote: BatchInfo, result: PollResult) -> None:
         """Handle a batch that failed the provider's validation, so that none of it was run.
 
         The lines that the provider names are failed, and the others are sent again.
         """
-        line_failures = {number: failure for number, failure in remote.problems if number and number <= batch.requests}
+        line_failures = {
+            number: failure for number, failure in remote.validation_errors if number and number <= batch.requests
+        }
         many_lines_all_failed = len(line_failures) == batch.requests and batch.requests >= MAX_AMBIGUOUS_ERRORS
-        if any(failure.kind is FaultKind.THROTTLE for _, failure in remote.problems):
+        if any(failure.kind is FailureKind.THROTTLE for _, failure in remote.validation_errors):
             result.refused_sizes.append(batch.requests)
         elif not line_failures or many_lines_all_failed:
-            _, first_failure = remote.problems[0]
+            _, first_failure = remote.validation_errors[0]
             result.stops.append(stops.for_batch_failure(first_failure, self._client.profile))
         else:
             endpoint = self._client.connection(batch.api).endpoint
             self._collector.begin_batch(batch, has_answers=False)
             for number, failure in line_failures.items():
-                if line := self._store.line(batch.token, number):
-                    reply = Reply(Fault(FaultKind.ROW_FAILURE, failure.code, failure.message), http_status=400)
+                if line := self._store.get_line(batch.token, number):
+                    reply = Reply(CallFailure(FailureKind.ROW_FAILURE, failure.code, failure.message), http_status=400)
                     self._collector.add_result(batch, line, reply, endpoint)
             await self._collector.flush()
         await self.release_lines(batch)
 
-    async def _fail_remaining_lines(self, batch: SentBatch, failure: Fault, *, maybe_billed: bool) -> None:
+    async def _fail_remaining_lines(self, batch: SentBatch, failure: CallFailure, *, maybe_billed: bool) -> None:
         endpoint = self._client.connection(batch.api).endpoint
         for page in self._store.pages(batch.token):
             for line in page:
@@ -228,19 +238,19 @@ class BatchFinder:
 
         Raise UnknownBatchError if it is not found and was submitted to another account.
         """
-        if batch.stage is Stage.GUESSED:
+        if batch.stage is BatchStage.UNCONFIRMED:
             await self._check_candidates(batch)
-        if batch.stage is Stage.INTENDED:
+        if batch.stage is BatchStage.SUBMITTING:
             await self._search(batch)
-        if batch.stage is Stage.INTENDED and self._clock.wall() < batch.submitted_at + LONGEST_TRANSFER_S:
+        if batch.stage is BatchStage.SUBMITTING and self._clock.wall() < batch.submitted_at + MAX_TRANSFER_S:
             await asyncio.sleep(LISTING_LAG_S)
             await self._search(batch)
-        if batch.stage is Stage.INTENDED and batch.account != self._client.account_hash:
+        if batch.stage is BatchStage.SUBMITTING and batch.account != self._client.account_hash:
             raise UnknownBatchError("its create was not answered, and the address or the key has changed since")
-        if batch.guesses:
+        if batch.candidate_ids:
             batch.status = "unconfirmed"
         self._store.save(batch)
-        return batch.stage in (Stage.GUESSED, Stage.OPEN)
+        return batch.stage in (BatchStage.UNCONFIRMED, BatchStage.OPEN)
 
     async def _search(self, batch: SentBatch) -> None:
         protocol = self._client.connection(batch.api).protocol
@@ -249,34 +259,34 @@ class BatchFinder:
         )
         known_ids = {other.id for other in self._store.all()}
         batch.id = found.id
-        batch.guesses = [candidate_id for candidate_id in found.guesses if candidate_id not in known_ids]
+        batch.candidate_ids = [candidate_id for candidate_id in found.candidates if candidate_id not in known_ids]
         await self._check_candidates(batch)
 
     async def _check_candidates(self, batch: SentBatch) -> None:
         """Adopt the candidate that turns out to be this batch, and drop those that turn out not to be."""
-        for candidate_id in list(batch.guesses):
+        for candidate_id in list(batch.candidate_ids):
             try:
                 matches = await self._matches(batch, candidate_id)
-            except CallError as error:
+            except BatchApiError as error:
                 if error.status != 404 or batch.account != self._client.account_hash:
                     raise
                 matches = False  # Whoever owned that batch has deleted it.
             if matches:
                 batch.id = candidate_id
-                batch.guesses = []
+                batch.candidate_ids = []
                 return
             if matches is not None:
-                batch.guesses.remove(candidate_id)
+                batch.candidate_ids.remove(candidate_id)
 
     async def _matches(self, batch: SentBatch, candidate_id: str) -> bool | None:
         """Return whether the candidate's first result has one of this batch's custom ids, or None if it is running."""
         protocol = self._client.connection(batch.api).protocol
-        remote = await self._client.call_with_retries(partial(protocol.look, candidate_id))
+        remote = await self._client.call_with_retries(partial(protocol.retrieve, candidate_id))
         if not remote.has_ended:
             return None
-        async with self._client.download(batch.api, remote.results[:1], first_line_only=True) as file:
-            first_result = protocol.read(file.readline(MAX_LINE_BYTES))
+        async with self._client.download(batch.api, remote.result_routes[:1], first_line_only=True) as file:
+            first_result = protocol.decode_result(file.readline(MAX_LINE_BYTES))
         if first_result is None:
             return False
         custom_id, _ = first_result
-        return batch.line_in(custom_id) is not None
+        return batch.parse_custom_id(custom_id) is not None

@@ -6,7 +6,7 @@ from bulkgen.config.settings import INITIAL_CONCURRENCY
 from bulkgen.providers.reply import RateLimitStatus, Reply
 from bulkgen.records import LearnedLimits
 from bulkgen.send.rate_limit.concurrency import ConcurrencyCap, ConcurrencyWindow
-from bulkgen.send.rate_limit.rate import Departure, RateController
+from bulkgen.send.rate_limit.rate import RateController, SentRequest
 
 # Retry-After is usually rounded up to a second, and pausing all requests for that long would waste a small bucket.
 MAX_IGNORED_RETRY_AFTER_S = 1
@@ -31,7 +31,7 @@ class AdaptiveLimiter:
     `on_success`, `on_failure` or `on_throttle`.
     """
 
-    def __init__(self, max_in_flight: int, timeout_s: float, *, fixed: bool, remembered: LearnedLimits) -> None:
+    def __init__(self, max_in_flight: int, timeout_s: float, *, fixed: bool, initial_limits: LearnedLimits) -> None:
         """Start from the limits that the last run learned.
 
         With `fixed`, the user chose the number of requests in flight, and only throttling lowers it.
@@ -41,10 +41,10 @@ class AdaptiveLimiter:
         self.held_by = "the first reply"
         self._max_in_flight = max_in_flight
         self._is_fixed = fixed
-        self._initial_limits = remembered
+        self._initial_limits = initial_limits
         self._window = ConcurrencyWindow(max_in_flight, timeout_s)
-        self._cap = ConcurrencyCap(remembered.cap)
-        self._rate = RateController(remembered.per_second, start_unlimited=fixed)
+        self._cap = ConcurrencyCap(initial_limits.cap)
+        self._rate = RateController(initial_limits.per_second, start_unlimited=fixed)
         self._request_quota = HeaderQuota()
         self._token_quota = HeaderQuota()
         self._weights = RequestWeights()
@@ -66,14 +66,14 @@ class AdaptiveLimiter:
             in_flight=in_flight or None,
         )
 
-    def trust(self) -> None:
+    def end_warmup(self) -> None:
         """Allow more than the first few requests in flight, now that the job has had a good answer."""
         if not self._is_warmed_up:
             self._is_warmed_up = True
             self._window.size = min(self._max_in_flight, max(self._window.size, self._initial_limits.in_flight or 0))
 
     def wait_s(self, now: float, tokens: int) -> float:
-        """Return how long a request of about this many tokens must wait, and set `held_by` if it must.
+        """Return how long a request of about this many tokens must wait, and set `bottleneck` if it must.
 
         The wait is 0 if the request may be sent now, and infinite if a reply has to arrive first.
         """
@@ -98,11 +98,11 @@ class AdaptiveLimiter:
             return ready_at - now
         return math.inf
 
-    def sent(self, now: float, tokens: int) -> Departure:
+    def on_send(self, now: float, tokens: int) -> SentRequest:
         """Count a request as sent. Return a record of it, to be passed back with its reply."""
         self._requests_sent += 1
         self._tokens_sent += tokens
-        request = Departure(self._requests_sent, now, self.in_flight, tokens, self._tokens_sent)
+        request = SentRequest(self._requests_sent, now, self.in_flight, tokens, self._tokens_sent)
         self.in_flight += 1
         self._last_sent_at = now
         self._cap.on_send(request)
@@ -111,7 +111,7 @@ class AdaptiveLimiter:
             self._rate.on_send(now, self._requests_sent, self._weights.weight(tokens))
         return request
 
-    def answered(self, now: float, request: Departure, reply: Reply) -> None:
+    def on_success(self, now: float, request: SentRequest, reply: Reply) -> None:
         """Record that the provider answered a request."""
         self._on_reply(request, reply)
         self._peak_in_flight = max(self._peak_in_flight, request.others_in_flight + 1)
@@ -119,13 +119,13 @@ class AdaptiveLimiter:
         if not self._is_fixed:
             self._window.on_success(now, request)
 
-    def failed(self, now: float, request: Departure, reply: Reply) -> None:
+    def on_failure(self, now: float, request: SentRequest, reply: Reply) -> None:
         """Record a failure other than throttling. Only a timeout changes the limits."""
         self._on_reply(request, reply)
-        if reply.fault and reply.fault.code == "timeout":
+        if reply.failure and reply.failure.code == "timeout":
             self._window.on_timeout(now, request)
 
-    def throttled(self, now: float, request: Departure, reply: Reply) -> None:
+    def on_throttle(self, now: float, request: SentRequest, reply: Reply) -> None:
         """Record that the provider throttled a request, and attribute that to a concurrency cap or to a rate limit."""
         self._on_reply(request, reply)
         retry_after_s = reply.retry_after_s or 0.0
@@ -139,14 +139,14 @@ class AdaptiveLimiter:
             self._weights.on_throttle(request.tokens)
             self._rate.on_throttle(now, request, self._requests_sent, wait_s)
 
-    def _on_reply(self, request: Departure, reply: Reply) -> None:
+    def _on_reply(self, request: SentRequest, reply: Reply) -> None:
         self.in_flight -= 1
         if reply.requests_left:
             self._has_headers = True
-            self._request_quota.update(reply.requests_left, request.at, request.number)
+            self._request_quota.update(reply.requests_left, request.sent_at, request.number)
         if reply.tokens_left:
             self._has_headers = True
-            self._token_quota.update(reply.tokens_left, request.at, request.tokens_so_far)
+            self._token_quota.update(reply.tokens_left, request.sent_at, request.tokens_so_far)
 
 
 class HeaderQuota:

@@ -7,7 +7,7 @@ The constants are empirical. Evaluate a change to one with `python benchmarks/ru
 """
 
 from bulkgen.config.settings import INITIAL_CONCURRENCY
-from bulkgen.send.rate_limit.rate import Departure
+from bulkgen.send.rate_limit.rate import SentRequest
 
 # Constants of ConcurrencyCap.
 
@@ -71,7 +71,7 @@ class ConcurrencyCap:
         self._hints_needed = INITIAL_HINTS_NEEDED
         self._decreases = 0
 
-    def on_send(self, request: Departure) -> None:
+    def on_send(self, request: SentRequest) -> None:
         self._levels[request.number] = request.others_in_flight
         self._levels.pop(request.number - RECENT_REQUESTS, None)
 
@@ -82,7 +82,7 @@ class ConcurrencyCap:
             rounds = min(MAX_ROUNDS, self._answers_since_throttle / max(ANSWERS_PER_ROUND, self._base_size))
             self.size = self._base_size + int(rounds + self._base_size * PROBE_SHARE * max(0.0, rounds - 1) ** 3)
 
-    def on_throttle(self, request: Departure, latest_number: int, in_flight: int) -> None:
+    def on_throttle(self, request: SentRequest, latest_number: int, in_flight: int) -> None:
         """Update the cap from a throttled request. `latest_number` is the number of the last request sent."""
         self._levels.pop(request.number, None)
         if request.number <= self._handled_through:
@@ -143,9 +143,9 @@ class ConcurrencyWindow:
     def is_queueing(self) -> bool:
         return self._mean_latency_s > QUEUEING_SHARE * self._target_latency_s
 
-    def on_success(self, now: float, request: Departure) -> None:
+    def on_success(self, now: float, request: SentRequest) -> None:
         """Add a request's latency to the running means, and move the window one step toward its target."""
-        latency_s = max(now - request.at, MIN_LATENCY_S)
+        latency_s = max(now - request.sent_at, MIN_LATENCY_S)
         in_flight = max(request.others_in_flight + 1, min(INITIAL_CONCURRENCY, self.size))
         self._samples += 1
         weight = 1 / min(self._samples, max(INITIAL_CONCURRENCY, self.size * AVERAGED_SHARE))
@@ -160,9 +160,9 @@ class ConcurrencyWindow:
         target_size = min(self._max_size, max(min_size, throughput * self._target_latency_s))
         self.size += max(-MAX_DECREASE_PER_ANSWER, min(MAX_INCREASE_PER_ANSWER, target_size - self.size))
 
-    def on_timeout(self, now: float, request: Departure) -> None:
+    def on_timeout(self, now: float, request: SentRequest) -> None:
         """Halve the window. Requests that time out together halve it only once."""
-        if request.at >= self._halved_at:
+        if request.sent_at >= self._halved_at:
             self.size = max(1.0, self.size / 2)
             self._halved_at = now
 

@@ -18,16 +18,16 @@ class FixedLimits:
     """
 
     def __init__(
-        self, rpm: float | None, tpm: float | None, wake: Callable[[], None], within: "FixedLimits | None" = None
+        self, rpm: float | None, tpm: float | None, wake: Callable[[], None], parent: "FixedLimits | None" = None
     ) -> None:
         self._request_limiters: list[FixedLimiter] = [FixedLimiter("rpm", rpm, wake)] if rpm else []
         self._token_limiters: list[FixedLimiter] = [FixedLimiter("tpm", tpm, wake)] if tpm else []
-        if within:
-            self._request_limiters += within._request_limiters
-            self._token_limiters += within._token_limiters
+        if parent:
+            self._request_limiters += parent._request_limiters
+            self._token_limiters += parent._token_limiters
         self._limiters = self._request_limiters + self._token_limiters
 
-    def closed(self) -> str | None:
+    def blocking_limit(self) -> str | None:
         """Return the name of a limit that blocks sending at the moment, or None if none does."""
         for limiter in self._limiters:
             if not limiter.has_capacity:

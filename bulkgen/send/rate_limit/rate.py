@@ -82,12 +82,12 @@ ROUND_TRIPS_PER_ROUND = 12
 BEST_RATE_DECAY = 0.985
 
 
-class Departure(Struct, gc=False):
+class SentRequest(Struct, gc=False):
     """The limiter's state at the moment when a request was sent, which is needed to interpret its reply."""
 
     # Requests are numbered from 1, in the order in which they are sent.
     number: int
-    at: float
+    sent_at: float
     others_in_flight: int
     tokens: int
     # The estimated tokens of every request so far, including this one.
@@ -153,7 +153,7 @@ class RateController:
             if self._spacing_ratio < MAX_SPACING_RATIO:
                 self._raise_rate(elapsed_s, self._history)
 
-    def on_throttle(self, now: float, request: Departure, latest_number: int, wait_s: float) -> None:
+    def on_throttle(self, now: float, request: SentRequest, latest_number: int, wait_s: float) -> None:
         """Cut the rate after a throttle, and then pause or block.
 
         `latest_number` is the number of the last request sent, and `wait_s` is the wait that the provider asked for.
@@ -265,20 +265,20 @@ class ThrottleHistory:
         previous = self._origin if self.is_first_period else self._periods[-2]
         return self.last_period.accepted - previous.accepted
 
-    def add(self, now: float, request: Departure, wait_s: float, *, is_new: bool) -> None:
+    def add(self, now: float, request: SentRequest, wait_s: float, *, is_new: bool) -> None:
         """Record a throttle.
 
         `is_new` means that the request was sent after the previous throttle was handled. Only such a request can begin
         a new period, because requests that are in flight together can overtake each other.
         """
         self._throttles += 1
-        self.round_trip_s += (now - request.at - self.round_trip_s) / min(self._throttles, ROUND_TRIP_SAMPLES)
+        self.round_trip_s += (now - request.sent_at - self.round_trip_s) / min(self._throttles, ROUND_TRIP_SAMPLES)
         self._highest_throttled_number = max(self._highest_throttled_number, request.number - self._sent_before)
         accepted = max(0, self._highest_throttled_number - self._throttles)
         if not self._periods or (is_new and accepted > self.last_period.accepted):
-            self._periods.append(ThrottledPeriod(request.at, request.at, accepted))
+            self._periods.append(ThrottledPeriod(request.sent_at, request.sent_at, accepted))
         period = self.last_period
-        period.end = max(period.end, request.at + wait_s)
+        period.end = max(period.end, request.sent_at + wait_s)
         period.accepted = accepted
         if is_new:
             period.throttles += 1

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from bulkgen.config.parsers import is_reference, split_reference
 from bulkgen.config.settings import JobConfig
-from bulkgen.config.user_code import name_of
+from bulkgen.config.user_code import function_name
 from bulkgen.errors import BulkgenError, JobError
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, raise_open_file_limit
 from bulkgen.text import shorten
-from bulkgen.validation.job_code import job_code
+from bulkgen.validation.job_code import load_job_code
 
 MAX_BUNDLE_BYTES = 20 << 20
 
@@ -82,7 +82,7 @@ class RayActor:
             os.chdir(bundle.working_folder)
         try:
             config = bundle.extract(Path(self._folder.name))
-            code = self._resources.enter_context(job_code(config))
+            code = self._resources.enter_context(load_job_code(config))
             self._worker = LocalWorker(credentials, config.retries.timeout, code)
         except BulkgenError as error:
             return error
@@ -113,7 +113,7 @@ def _require_picklable(code: Any) -> None:
     try:
         cloudpickle.dumps(code)  # type: ignore[no-untyped-call, unused-ignore]
     except Exception as error:  # An object that cannot be pickled may raise any kind of exception.
-        problem = f"{name_of(code)} cannot be sent to Ray's workers ({shorten(str(error), 200)})."
+        problem = f"{function_name(code)} cannot be sent to Ray's workers ({shorten(str(error), 200)})."
         raise JobError(f'{problem} Put it in a file and name it as "file.py:name", or run without ray.') from error
 
 

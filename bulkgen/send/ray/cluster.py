@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from bulkgen.errors import JobError
-from bulkgen.runtime import Interrupts, in_background
+from bulkgen.runtime import Interrupts, run_in_background
 from bulkgen.text import shorten
 
 CONNECT_TIMEOUT_S = 20
@@ -34,13 +34,13 @@ def connect_to_cluster(address: str, interrupts: Interrupts) -> Iterator[None]:
     give_up_at = time.monotonic() + CONNECT_TIMEOUT_S
 
     def check_cancelled() -> None:
-        interrupts.raise_if_any()
+        interrupts.raise_if_interrupted()
         if time.monotonic() > give_up_at:
             advice = "Check the address, and that its head is running."
             raise TimeoutError(f"it did not answer in {CONNECT_TIMEOUT_S} s. {advice}")
 
     try:
-        in_background(lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR), check_cancelled)
+        run_in_background(lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR), check_cancelled)
     except (OSError, ValueError, RuntimeError) as error:
         raise JobError(f'Cannot join the Ray cluster at "{address}": {shorten(str(error), 300)}') from None
     try:

@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RunError, option_name
 from bulkgen.providers.endpoints import Credentials
-from bulkgen.providers.reply import Fault, FaultKind, Reply
+from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Json
 from bulkgen.runtime import Interrupts, Observer, Stop
 from bulkgen.send.ray.actor import CodeBundle, RayActor, RemoteCall
@@ -70,11 +70,13 @@ class RayPool:
     async def send(self, endpoint_index: int, body: bytes) -> Reply:
         if not self._channels:
             # If requests waited here, they would pile up and then be sent together, above any rate limit.
-            return Reply(Fault(FaultKind.TRANSIENT, "interrupted", "No Ray actor was left to send it."))
+            return Reply(CallFailure(FailureKind.TRANSIENT, "interrupted", "No Ray actor was left to send it."))
         try:
             reply: Reply = await self._call("send", endpoint_index, body)
         except _ActorLostError:
-            return Reply(Fault(FaultKind.TRANSIENT, "interrupted", "Its Ray actor was lost."), maybe_billed=True)
+            return Reply(
+                CallFailure(FailureKind.TRANSIENT, "interrupted", "Its Ray actor was lost."), maybe_billed=True
+            )
         return reply
 
     async def call_tool(self, function: Json) -> str:

@@ -78,6 +78,17 @@ def test_every_link_has_a_target():
                 assert anchor in anchors, (page.name, anchor)
 
 
+def test_the_paths_and_names_in_the_architecture_page_exist():
+    text = (ROOT / "docs/architecture.md").read_text().partition("## Development commands")[0]
+    quoted = re.findall(r"`([\w./]+)`", text)
+    paths = [name for name in quoted if name.endswith((".py", ".sql", "/"))]
+    assert [path for path in paths if not ((ROOT / path).exists() or (ROOT / "bulkgen" / path).exists())] == []
+
+    source_words = {word for file in ROOT.glob("bulkgen/**/*.py") for word in re.findall(r"\w+", file.read_text())}
+    names = [part for name in quoted if name not in paths for part in name.split(".")]
+    assert [name for name in names if name not in source_words] == []
+
+
 def test_the_commands_in_the_nightly_guide_work(ws, provider, numbered):
     job, run, review, apply, cron, history = re.findall(
         r"```sh\n(.*?)```", (ROOT / "docs/nightly.md").read_text(), re.S

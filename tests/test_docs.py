@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import tomllib
 
 import openpyxl
 import pytest
@@ -68,7 +69,7 @@ def test_a_page_mentions_every_name_that_it_covers(page):
 
 
 def test_every_link_has_a_target():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
@@ -76,6 +77,11 @@ def test_every_link_has_a_target():
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
                 anchors = [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
                 assert anchor in anchors, (page.name, anchor)
+
+
+def test_the_changelog_starts_with_the_current_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0] == version
 
 
 def test_the_paths_and_names_in_the_architecture_page_exist():

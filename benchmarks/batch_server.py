@@ -21,6 +21,6 @@ if __name__ == "__main__":
     print(provider.server_port, flush=True)
     sys.stdin.read()
     billed = {"live": Counter(), "batch": Counter()}
-    for request in provider.seen:
+    for request in provider.requests:
         billed["batch" if request.path == "batch" else "live"].update(request.usage)
     print(json.dumps(billed))

@@ -50,7 +50,7 @@ def page():
 @pytest.fixture
 def numbered(provider):
     """Each answer says which take it is."""
-    provider.script = lambda seen: MockAnswer(f"{seen.prompt} #{seen.nth}")
+    provider.script = lambda request: MockAnswer(f"{request.prompt} #{request.occurrence}")
 
 
 @pytest.fixture(params=["with its journal", "from the output alone"])

@@ -30,30 +30,30 @@ def test_the_catalogue_and_its_translation(ws, checkout):
 
 
 def test_the_prompts(ws, provider, checkout):
-    provider.script = lambda seen: MockAnswer(usage={"cost": 0.001})
+    provider.script = lambda request: MockAnswer(usage={"cost": 0.001})
     assert ws.run(checkout / "jobs/prompts.toml").cost_usd == pytest.approx(0.008)
 
 
-@pytest.mark.parametrize("bullet, told", [("Cures colds", "Cures"), ("Lasts 99 years", "99")])
-def test_the_listing_s_rules(ws, provider, checkout, bullet, told):
-    provider.script = lambda seen: MockAnswer(
-        json.dumps(LISTING | {"bullets": ["Hardy", bullet]} if seen.nth == 1 else LISTING)
+@pytest.mark.parametrize("bullet, expected", [("Cures colds", "Cures"), ("Lasts 99 years", "99")])
+def test_the_listing_s_rules(ws, provider, checkout, bullet, expected):
+    provider.script = lambda request: MockAnswer(
+        json.dumps(LISTING | {"bullets": ["Hardy", bullet]} if request.occurrence == 1 else LISTING)
     )
     assert ws.run(checkout / "jobs/listing.toml", limit=1).ok == 1
-    assert told in provider.seen[1].messages[-1]["content"]
+    assert expected in provider.requests[1].messages[-1]["content"]
 
 
 def test_the_stock_tool(ws, provider, checkout):
-    def script(seen):
-        sku = re.search(r"SKU (\S+)\)", seen.prompt)[1]
+    def script(request):
+        sku = re.search(r"SKU (\S+)\)", request.prompt)[1]
         calls = [
             make_tool_call(town, "check_stock", json.dumps({"sku": sku, "warehouse": town}))
             for town in ("leeds", "bristol")
         ]
         return (
             MockAnswer(tool_calls=calls)
-            if seen.nth == 1
-            else MockAnswer(",".join([sku, *(str(json.loads(m["content"])["units"]) for m in seen.messages[-2:])]))
+            if request.occurrence == 1
+            else MockAnswer(",".join([sku, *(str(json.loads(m["content"])["units"]) for m in request.messages[-2:])]))
         )
 
     provider.script = script
@@ -84,7 +84,7 @@ def test_the_readme_s_example(ws, provider, checkout):
             book.active.cell(2, [cell.value for cell in book.active[1]].index("decision") + 1, "approve")
             book.save(checkout / "sheet.xlsx")
     first = ws.table(checkout / "import.csv")[0]
-    assert first["Body (French)"].startswith("<p>About") and not first["Body (German)"] and len(provider.seen) == 12
-    apron = next(seen for seen in provider.seen if "apron" in seen.prompt and "French" in seen.prompt)
+    assert first["Body (French)"].startswith("<p>About") and not first["Body (German)"] and len(provider.requests) == 12
+    apron = next(request for request in provider.requests if "apron" in request.prompt and "French" in request.prompt)
     assert "S, M, L" in apron.prompt and "tablier" in apron.prompt and "trowel" not in apron.prompt
     assert apron.messages[0]["content"].startswith("You write for a garden shop.")

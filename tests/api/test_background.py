@@ -36,7 +36,7 @@ def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
 
 
 def test_an_exit_from_a_signal_handler_of_the_host_stops_the_job_first(ws, provider, caplog):
-    def signal_the_host(seen):
+    def signal_the_host(request):
         os.kill(os.getpid(), signal.SIGUSR1)
         wait_for(lambda: "Stopping" in caplog.text)
 
@@ -50,7 +50,7 @@ def test_an_exit_from_a_signal_handler_of_the_host_stops_the_job_first(ws, provi
 
 
 def test_the_host_may_change_its_folder_during_a_run(ws, provider, monkeypatch, tmp_path_factory):
-    provider.script = lambda seen: os.chdir(tmp_path_factory.mktemp("elsewhere"))
+    provider.script = lambda request: os.chdir(tmp_path_factory.mktemp("elsewhere"))
     ws.job(prompt_rows(1))
     monkeypatch.chdir(ws.folder)
     bulkgen.run("job.toml", output="other.parquet")
@@ -59,12 +59,12 @@ def test_the_host_may_change_its_folder_during_a_run(ws, provider, monkeypatch, 
 
 def test_cancelling_arun_stops_the_job_as_a_signal_does(ws, provider, caplog):
     gate = threading.Event()
-    provider.script = lambda seen: MockAnswer(gate=gate)
+    provider.script = lambda request: MockAnswer(gate=gate)
     job = ws.job(prompt_rows(20))
 
     async def cancel():
         task = asyncio.create_task(bulkgen.arun(job, concurrency=3))
-        await asyncio.to_thread(wait_for, lambda: len(provider.seen) == 3)
+        await asyncio.to_thread(wait_for, lambda: len(provider.requests) == 3)
         with pytest.raises(bulkgen.LockedError):
             await bulkgen.arun(job)
         task.cancel()
@@ -78,4 +78,4 @@ def test_cancelling_arun_stops_the_job_as_a_signal_does(ws, provider, caplog):
             await task
 
     asyncio.run(cancel())
-    assert ws.column("status").count("ok") == 3 == len(provider.seen)
+    assert ws.column("status").count("ok") == 3 == len(provider.requests)

@@ -69,7 +69,7 @@ def test_help_lists_every_option_with_its_type():
 def test_creating_a_job_and_planning_it_write_nothing(ws, provider, job):
     assert job.plan().to_send == 3
     assert sorted(path.name for path in ws.folder.iterdir()) == ["in.jsonl", "job.toml"]
-    assert not provider.seen
+    assert not provider.requests
 
 
 def test_results_have_the_fields_that_json_prints(ws, job):
@@ -91,8 +91,8 @@ def test_results_have_the_fields_that_json_prints(ws, job):
 
 
 def test_results_show_as_escaped_html_and_can_be_pickled(provider, job):
-    provider.script = lambda seen: (
-        MockError(400, "bad", UNSAFE_HTML) if seen.prompt == "plant 0" else MockAnswer(UNSAFE_HTML)
+    provider.script = lambda request: (
+        MockError(400, "bad", UNSAFE_HTML) if request.prompt == "plant 0" else MockAnswer(UNSAFE_HTML)
     )
     results = [job.preview(), job.run(), job.status(), job.show("P1")]
     for result in results:
@@ -122,7 +122,7 @@ def test_the_options_of_a_call_hold_for_that_call_only(provider, job):
     job = bulkgen.Job("job.toml", model="Amara Quick", limit=1, max_tokens=10, params={"top_p": 0.5})
     job.preview(1, model=None, params={"temperature": 0, "max_tokens": 20})
     job.run()
-    previewed, run = (seen.body for seen in provider.seen)
+    previewed, run = (request.body for request in provider.requests)
     assert [previewed[name] for name in ("model", "top_p", "temperature", "max_tokens")] == [MODEL, 0.5, 0, 20]
     assert [run.get(name) for name in ("model", "top_p", "temperature", "max_tokens")] == ["Amara Quick", 0.5, None, 10]
 
@@ -166,8 +166,8 @@ def test_a_job_made_from_a_frame_can_be_retried_and_filled(ws, provider):
 
 
 def test_a_preview_is_a_table_laid_out_like_the_output(ws, provider):
-    provider.script = lambda seen: (
-        MockError(400, "bad") if seen.prompt == "b" else MockAnswer('{"status": "fine", "size": 2}')
+    provider.script = lambda request: (
+        MockError(400, "bad") if request.prompt == "b" else MockAnswer('{"status": "fine", "size": 2}')
     )
     schema = {"type": "object", "properties": {"status": {"type": "string"}, "size": {"type": "integer"}}}
     ws.job([{"id": name, "name": name, "size": 0.5} for name in "ab"], prompt="{{ name }}")
@@ -203,7 +203,7 @@ def test_export_takes_single_values_lists_and_dates(ws, job, caplog):
 
 
 def test_the_next_step_is_a_call_in_python(provider, job):
-    provider.script = lambda seen: MockAnswer("Cut", "length") if seen.body["max_tokens"] < 1000 else None
+    provider.script = lambda request: MockAnswer("Cut", "length") if request.body["max_tokens"] < 1000 else None
     next_step = job.run(max_tokens=10).next_step
     assert next_step == job.status().next_step == 'job.retry(code=["truncated"], max_tokens=1000)'
     summary = eval(next_step)

@@ -80,28 +80,30 @@ def test_results_come_back_as_tables_with_the_index_of_the_input(run):
 def test_a_mistake_is_named_before_anything_is_sent(run, provider, rows, options, message):
     with pytest.raises(bulkgen.JobError, match=message):
         run(rows, **options)
-    assert not provider.seen
+    assert not provider.requests
 
 
 def test_a_model_is_sent_strict_and_its_validators_drive_repairs(run, provider):
-    provider.script = lambda seen: MockAnswer(json.dumps({"label": "good", "why": "YES" if seen.nth == 1 else "yes"}))
+    provider.script = lambda request: MockAnswer(
+        json.dumps({"label": "good", "why": "YES" if request.occurrence == 1 else "yes"})
+    )
     result = run(
         prompt_rows(1), schema=Verdict, check=lambda row, answer: None if answer.why == answer["why"] else "No."
     )
     assert result.to_arrow().select(["label", "why"]).to_pylist() == [{"label": "good", "why": "yes"}]
-    assert provider.seen[0].body["response_format"]["json_schema"]["strict"]
-    assert "do not shout" in provider.seen[1].messages[-1]["content"]
+    assert provider.requests[0].body["response_format"]["json_schema"]["strict"]
+    assert "do not shout" in provider.requests[1].messages[-1]["content"]
 
 
 def test_a_job_file_can_name_a_model(ws, provider):
-    provider.script = lambda seen: MockAnswer('{"town": "Leeds"}')
+    provider.script = lambda request: MockAnswer('{"town": "Leeds"}')
     ws.write("models.py", "import pydantic\nclass Place(pydantic.BaseModel):\n    town: str\n")
     ws.job(prompt_rows(1), schema="models.py:Place")
     assert (ws.run().ok, ws.column("town"), ws.run().requests) == (1, ["Leeds"], 0)
 
 
 def test_the_same_schema_from_another_pydantic_version_sends_nothing(run, provider, monkeypatch):
-    provider.script = lambda seen: MockAnswer('{"label": "bad"}')
+    provider.script = lambda request: MockAnswer('{"label": "bad"}')
     run(prompt_rows(1), schema=Verdict)
     respelled = Verdict.model_json_schema() | {"title": "Other", "additionalProperties": True}
     del respelled["properties"]["label"]["type"]
@@ -122,26 +124,28 @@ def test_a_tool_takes_and_returns_models(run, provider):
         return Place(town=f"north of {place.town}")
 
     arguments = {1: '{"place": {}}', 2: '{"place": {"town": "Leeds"}}'}
-    provider.script = lambda seen: (
-        MockAnswer(tool_calls=[make_tool_call("c", "move", arguments[seen.nth])]) if seen.nth < 3 else None
+    provider.script = lambda request: (
+        MockAnswer(tool_calls=[make_tool_call("c", "move", arguments[request.occurrence])])
+        if request.occurrence < 3
+        else None
     )
     assert run(prompt_rows(1), tools=[move]).ok == 1
-    refused, result = (message["content"] for message in provider.seen[2].messages if message["role"] == "tool")
+    refused, result = (message["content"] for message in provider.requests[2].messages if message["role"] == "tool")
     assert "error" in refused and json.loads(result) == {"town": "north of Leeds"}
 
 
 def test_the_data_frame_example_in_the_manual_works_and_is_free_to_repeat(ws, provider, monkeypatch):
-    provider.script = lambda seen: MockAnswer('{"label": "bad", "why": "It leaks."}')
+    provider.script = lambda request: MockAnswer('{"label": "bad", "why": "It leaks."}')
     _, example = read_manual_examples()
     monkeypatch.chdir(ws.folder)
     names = {"__name__": "notebook"}
     for _ in range(2):
         exec(example.replace('provider="openai"', f'provider="openai", base_url="{provider.url}"'), names)
-    assert (list(names["reviews"]["label"]), len(provider.seen)) == (["bad", "bad"], 2)
+    assert (list(names["reviews"]["label"]), len(provider.requests)) == (["bad", "bad"], 2)
 
 
 def test_the_job_example_in_the_manual_works(ws, provider, monkeypatch):
-    provider.script = lambda seen: MockAnswer("Cut", "length") if seen.body["max_tokens"] < 800 else None
+    provider.script = lambda request: MockAnswer("Cut", "length") if request.body["max_tokens"] < 800 else None
     ws.job(product_rows(6), "shop.toml", id="sku", prompt="{{ name }}", params={"max_tokens": 50}, prices=PRICES)
     example, _ = read_manual_examples()
     monkeypatch.chdir(ws.folder)

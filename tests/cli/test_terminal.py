@@ -37,7 +37,7 @@ def run_on_terminal(ws, *arguments, **variables):
 
 
 def test_a_terminal_gets_a_bar_and_colour_unless_told_otherwise(ws, provider):
-    provider.script = lambda seen: MockAnswer(delay_s=0.3)
+    provider.script = lambda request: MockAnswer(delay_s=0.3)
     ws.job(prompt_rows(10))
     shown = run_on_terminal(ws, "run", "job.toml")
     assert "/10 [" in shown and "0 failed" in shown and "\x1b[32m" in shown
@@ -49,7 +49,7 @@ def test_quiet_is_silent_on_success_only(ws, provider):
     ws.job(prompt_rows(1), params={"seed": 1})
     process = ws.cli("run", "job.toml", "--quiet")
     assert process.stdout + process.stderr == ""
-    provider.script = lambda seen: MockError(400, "too_many_messages")
+    provider.script = lambda request: MockError(400, "too_many_messages")
     ws.input(prompt_rows(2))
     process = ws.cli("run", "job.toml", "--quiet", code=3)
     assert "ignores seed" in process.stderr and "bulkgen retry job.toml --code too_many_messages" in process.stdout
@@ -57,15 +57,15 @@ def test_quiet_is_silent_on_success_only(ws, provider):
 
 
 def test_the_suggested_command_fixes_the_same_job(ws, provider):
-    provider.script = lambda seen: MockError(400, "too_many_messages") if seen.number == 1 else None
+    provider.script = lambda request: MockError(400, "too_many_messages") if request.number == 1 else None
     ws.input(prompt_rows(3))
     flags = ["--provider", "syntic", "--base-url", provider.url, "--model", "Amara S1.2", "-o", "my answers.parquet"]
     shown = run_on_terminal(ws, "run", "in.jsonl", *flags, "--param", "stop=END", "--no-stream", "--limit", 3)
     command = shown[shown.index("bulkgen retry") :].strip()
     assert "--limit" not in command and command in ws.cli("status", "my answers.parquet").stdout
     ws.cli(*shlex.split(command)[1:])
-    assert ws.column("status", "my answers.parquet") == ["ok"] * 3 and len(provider.seen) == 4
-    assert provider.seen[3].body == provider.seen[0].body
+    assert ws.column("status", "my answers.parquet") == ["ok"] * 3 and len(provider.requests) == 4
+    assert provider.requests[3].body == provider.requests[0].body
 
 
 def test_a_suggested_command_keeps_an_address_with_a_secret_out():
@@ -79,7 +79,7 @@ def test_a_suggested_command_keeps_an_address_with_a_secret_out():
 
 @pytest.mark.parametrize("flags", [(), ("-o", "other.parquet")])
 def test_a_suggested_command_fixes_cut_off_answers_from_any_folder(ws, provider, flags):
-    provider.script = lambda seen: MockAnswer("Cut", "length") if seen.body["max_tokens"] < 2000 else None
+    provider.script = lambda request: MockAnswer("Cut", "length") if request.body["max_tokens"] < 2000 else None
     ws.job(prompt_rows(2), params={"max_tokens": 600})
     ws.cli("run", "job.toml", *flags, code=3)
     elsewhere = ws.folder / "elsewhere"
@@ -94,7 +94,7 @@ def test_a_suggested_command_fixes_cut_off_answers_from_any_folder(ws, provider,
 
 
 def test_verbose_logs_each_retry_with_its_request_id(ws, provider):
-    provider.script = lambda seen: MockError(503, "overloaded") if seen.nth == 1 else None
+    provider.script = lambda request: MockError(503, "overloaded") if request.occurrence == 1 else None
     ws.job(prompt_rows(1))
     assert "q0: overloaded, request id req-1" in ws.cli("run", "job.toml", "-v").stderr
 

@@ -7,8 +7,10 @@ from workspace import MODEL, PRICES, product_rows, prompt_rows
 
 
 def test_jobs_are_compared_on_the_same_rows_and_the_page_shows_them_side_by_side(ws, provider, page):
-    provider.script = lambda seen: (
-        MockError(400, "bad", UNSAFE_HTML) if seen.prompt == "b plant 5" else MockAnswer(seen.prompt + UNSAFE_HTML)
+    provider.script = lambda request: (
+        MockError(400, "bad", UNSAFE_HTML)
+        if request.prompt == "b plant 5"
+        else MockAnswer(request.prompt + UNSAFE_HTML)
     )
     for name in "ab":
         ws.job(product_rows(40), f"{name}.toml", id="sku", prompt=name + " {{ name }}", prices=PRICES)
@@ -25,7 +27,7 @@ def test_jobs_are_compared_on_the_same_rows_and_the_page_shows_them_side_by_side
     ]
     page.select_option("#filter", "failed")
     assert visible_row_ids(page) == ["P5"]
-    assert "3 of 4 (75%)" in ws.cli("compare", "a.toml", "b.toml", "-n", 4).stdout and len(provider.seen) == 8
+    assert "3 of 4 (75%)" in ws.cli("compare", "a.toml", "b.toml", "-n", 4).stdout and len(provider.requests) == 8
     assert not (ws.folder / "out.parquet").exists() and ws.run("a.toml").requests == 36
 
 
@@ -50,7 +52,7 @@ def test_a_mistake_in_any_candidate_is_found_before_anything_is_sent(ws, provide
     ws.job(product_rows(3), id="sku", prompt="{{ name }}")
     ws.job(name="bad.toml", id="sku", prompt="{{ colour }}")
     ws.job(name="other.toml", id="name", prompt="{{ name }}")
-    assert message in ws.cli("compare", "job.toml", *arguments, code=2).stderr and not provider.seen
+    assert message in ws.cli("compare", "job.toml", *arguments, code=2).stderr and not provider.requests
 
 
 @pytest.mark.parametrize("count", [2, 4, 6])

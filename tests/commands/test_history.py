@@ -20,7 +20,7 @@ def run_feed(ws, name="plant", rows=2, **options):
 def test_runs_say_how_each_ended(ws, provider):
     run_feed(ws)
     run_feed(ws, "new", budget=0)
-    provider.script = lambda seen: MockError(400) if seen.prompt == "new 0" else None
+    provider.script = lambda request: MockError(400) if request.prompt == "new 0" else None
     ws.run()
     ws.write("job.toml", 'output = "out.parquet"\nmodle = "x"')
     ws.cli("run", "job.toml", code=2)
@@ -128,7 +128,7 @@ def kill_at_prompt(ws, provider, prompt):
     """Run the job one row at a time, and kill it when it sends this prompt."""
     gate = threading.Event()
     script = provider.script
-    provider.script = lambda seen: MockAnswer(gate=gate) if seen.prompt == prompt else script(seen)
+    provider.script = lambda request: MockAnswer(gate=gate) if request.prompt == prompt else script(request)
     process = ws.start("run", "job.toml", "--concurrency", 1)
     wait_for(lambda: provider.requests_by_prompt[prompt])
     process.kill()

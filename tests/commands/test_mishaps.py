@@ -78,14 +78,14 @@ def test_an_output_that_is_put_back_or_is_of_format_1_is_not_taken_for_changed(w
 
 @pytest.mark.parametrize("pattern", ["*.journal*", "*.journal-wal"])
 def test_a_journal_that_is_deleted_during_a_run_loses_nothing(ws, provider, pattern):
-    def script(seen):
-        for path in ws.folder.glob(pattern) if seen.number == 10 else ():
+    def script(request):
+        for path in ws.folder.glob(pattern) if request.number == 10 else ():
             path.unlink()
 
     provider.script = script
     ws.job(prompt_rows(40), limits={"concurrency": 2})
     assert "deleted" in ws.cli("run", "job.toml", code=1).stderr
-    assert ws.run().ok == 40 == len(provider.seen) == len(ws.ledger())
+    assert ws.run().ok == 40 == len(provider.requests) == len(ws.ledger())
 
 
 def test_a_damaged_record_is_named(finished):
@@ -128,7 +128,7 @@ def test_a_full_disk_ends_an_export_cleanly(finished, suffix):
 def test_wording_given_to_retry_holds_for_its_rows_alone(ws, provider, key):
     ws.job(product_rows(3), id="sku", prompt="{{ name }}")
     ws.run()
-    provider.script = lambda seen: MockAnswer(seen.messages[0]["content"])
+    provider.script = lambda request: MockAnswer(request.messages[0]["content"])
     assert ws.retry(ids=["P1"], **{key: "Briefly: {{ name }}"}).requests == 1
     ws.lose_journal()
     assert ws.run().requests == 0 and ws.column("stale") == [False] * 3

@@ -13,7 +13,9 @@ def rerun(ws, provider):
 
     The concurrency is fixed, because the adaptive limiter's waits would put the stepped clock ahead of real time.
     """
-    provider.script = lambda seen: MockAnswer(f"{seen.prompt} {random.Random(seen.number).randbytes(3000).hex()}")
+    provider.script = lambda request: MockAnswer(
+        f"{request.prompt} {random.Random(request.number).randbytes(3000).hex()}"
+    )
     for prefix in ("old", "new"):
         ws.job(product_rows(40), id="sku", prompt=prefix + " {{ name }}", prices=PRICES, limits={"concurrency": 8})
         ws.run()
@@ -43,14 +45,14 @@ def test_stale_text_and_an_unfinished_conversation_stay(ws, provider):
     ws.write("tools.py", "def stock() -> int:\n    return 3\n")
     ws.job(prompt_rows(1))
     ws.run()
-    provider.script = lambda seen: (
-        MockAnswer(tool_calls=[make_tool_call("c", "stock", "{}")]) if len(seen.messages) == 1 else MockError(500)
+    provider.script = lambda request: (
+        MockAnswer(tool_calls=[make_tool_call("c", "stock", "{}")]) if len(request.messages) == 1 else MockError(500)
     )
     ws.job(prompt_rows(1), tools=["tools.py:stock"], limits={"attempts": 1})
     ws.run()
     assert ws.prune().freed_answers == 0 and ws.column("content") == [default_answer("topic 0")]
-    provider.script = lambda seen: None
-    assert ws.run().requests == 1 and provider.seen[-1].messages[-1]["role"] == "tool"
+    provider.script = lambda request: None
+    assert ws.run().requests == 1 and provider.requests[-1].messages[-1]["role"] == "tool"
 
 
 def test_the_command_says_what_it_freed_and_refuses_a_bad_duration(rerun):

@@ -14,21 +14,21 @@ from bulkgen.providers import client
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("name", ["syntic", "synaps", "openai"])
 def test_each_row_gets_its_own_answer_in_input_order(ws, provider, name, stream):
-    provider.script = lambda seen: MockAnswer(delay_s=seen.number % 3 / 100, usage={"cached_tokens": 4})
+    provider.script = lambda request: MockAnswer(delay_s=request.number % 3 / 100, usage={"cached_tokens": 4})
     ws.job(prompt_rows(20), provider=name, stream=stream, params={"max_tokens": 50})
     summary = ws.run()
-    sent = {seen.prompt: seen for seen in provider.seen}
+    sent = {request.prompt: request for request in provider.requests}
     assert ws.column("id") == [f"q{n}" for n in range(20)]
     for row in ws.rows():
-        seen = sent[row["prompt"]]
-        assert (row["status"], row["content"], row["attempts"]) == ("ok", default_answer(seen.prompt), 1)
-        assert (row["request_id"], row["completion_id"]) == (seen.request_id, f"done-{seen.number}")
-        assert (row["total_tokens"], row["cached_tokens"]) == (seen.usage["total_tokens"], 4)
+        request = sent[row["prompt"]]
+        assert (row["status"], row["content"], row["attempts"]) == ("ok", default_answer(request.prompt), 1)
+        assert (row["request_id"], row["completion_id"]) == (request.request_id, f"done-{request.number}")
+        assert (row["total_tokens"], row["cached_tokens"]) == (request.usage["total_tokens"], 4)
         assert (row["cost_usd"], row["reasoning_tokens"], row["http_status"]) == (None, None, None)
-        assert seen.body["max_completion_tokens" if name == "openai" else "max_tokens"] == 50
-        assert ("stream_options" in seen.body) == (stream and name == "openai")
-        assert seen.headers["authorization"] == f"Bearer {API_KEY}"
-    assert summary.billing_sources == {"plan": sum(seen.usage["total_tokens"] for seen in provider.seen)}
+        assert request.body["max_completion_tokens" if name == "openai" else "max_tokens"] == 50
+        assert ("stream_options" in request.body) == (stream and name == "openai")
+        assert request.headers["authorization"] == f"Bearer {API_KEY}"
+    assert summary.billing_sources == {"plan": sum(request.usage["total_tokens"] for request in provider.requests)}
     assert set(OUTPUT_COLUMNS.names) < set(ws.rows()[0])
 
 
@@ -37,7 +37,7 @@ def test_a_plain_base_url_gets_no_key_and_azure_gets_its_own_header(ws, provider
     ws.run()
     ws.job(provider="azure", output="azure.parquet", base_url=f"{provider.url}/?api-version=1")
     ws.run()
-    plain, azure = provider.seen
+    plain, azure = provider.requests
     assert "authorization" not in plain.headers | azure.headers
     assert (azure.headers["api-key"], azure.path) == (API_KEY, "/v1/chat/completions?api-version=1")
 
@@ -49,10 +49,10 @@ def test_rows_beat_the_job_and_flags_beat_both(ws, provider):
     ]
     ws.job(rows, system="Job.", params={"temperature": 0.5, "top_p": 0.9, "seed": 1})
     ws.run(model=MODEL)
-    a, b = sorted((seen.body for seen in provider.seen), key=lambda body: body["messages"][-1]["content"])
+    a, b = sorted((request.body for request in provider.requests), key=lambda body: body["messages"][-1]["content"])
     assert (a["temperature"], a["model"], b["temperature"], b["top_p"]) == (0.1, MODEL, 0.5, 0.9)
     assert a["messages"][0] == {"role": "system", "content": "Job.\n\nRow."}
-    assert ws.listener.warnings == ["syntic ignores seed.", "Keywords replace the model that rows set for themselves."]
+    assert ws.observer.warnings == ["syntic ignores seed.", "Keywords replace the model that rows set for themselves."]
 
 
 def test_a_batch_line_is_a_request(ws, provider):
@@ -64,7 +64,7 @@ def test_a_batch_line_is_a_request(ws, provider):
     }
     ws.job([{"custom_id": "007", "method": "POST", "body": body}])
     ws.run()
-    assert provider.seen[0].body == body | {"stream": False} and ws.column("id") == ["007"]
+    assert provider.requests[0].body == body | {"stream": False} and ws.column("id") == ["007"]
 
 
 def test_bad_rows_fail_alone_and_name_their_lines(ws):
@@ -143,7 +143,7 @@ def test_a_journal_that_is_ahead_of_its_output_keeps_its_answers_and_spend(ws, p
     status = ws.json("status", "job.toml")
     assert (status["ok"], status["requests"]) == (5, 5)
     assert ws.run().requests == 0 and ws.column("status") == ["ok"] * 5
-    assert ws.json("status", "job.toml")["requests"] == len(provider.seen) == 5
+    assert ws.json("status", "job.toml")["requests"] == len(provider.requests) == 5
 
 
 def test_a_new_output_keeps_the_permissions_of_the_old_one(ws):
@@ -156,7 +156,7 @@ def test_a_new_output_keeps_the_permissions_of_the_old_one(ws):
 
 
 def test_an_input_replaced_during_a_run_changes_nothing(ws, provider):
-    provider.script = lambda seen: ws.input(prompt_rows(30)[::-1])
+    provider.script = lambda request: ws.input(prompt_rows(30)[::-1])
     ws.job(prompt_rows(20), limits={"concurrency": 1})
     ws.run()
     assert [(row["prompt"], row["content"]) for row in ws.rows()] == [
@@ -166,13 +166,15 @@ def test_an_input_replaced_during_a_run_changes_nothing(ws, provider):
 
 def test_raw_tool_definitions_make_the_calls_the_answer(ws, provider):
     calls = [make_tool_call("a", "look", '{"x": 1}'), make_tool_call("b", "look", '{"x":')]
-    provider.script = lambda seen: MockAnswer(tool_calls=calls)
+    provider.script = lambda request: MockAnswer(tool_calls=calls)
     ws.job([{"prompt": "p", "tools": [{"type": "function", "function": {"name": "look"}}]}], stream=True)
     assert ws.run().ok == 1 and json.loads(ws.column("tool_calls")[0]) == calls
 
 
 def test_a_finished_answer_is_not_bought_again_because_its_usage_was_lost(ws, provider):
-    provider.script = lambda seen: RawResponse([sse(make_chunk(content="Whole.")), sse(make_chunk("stop")), 0.05, None])
+    provider.script = lambda request: RawResponse(
+        [sse(make_chunk(content="Whole.")), sse(make_chunk("stop")), 0.05, None]
+    )
     ws.job(prompt_rows(1), stream=True)
     ws.run()
     (row,) = ws.rows()
@@ -180,14 +182,14 @@ def test_a_finished_answer_is_not_bought_again_because_its_usage_was_lost(ws, pr
 
 
 def test_a_stream_that_stays_open_after_its_end_marker_is_not_waited_for(ws, provider):
-    provider.script = lambda seen: RawResponse([sse(make_chunk(content="Yes")), b"data: [DONE]\n\n", 3600])
+    provider.script = lambda request: RawResponse([sse(make_chunk(content="Yes")), b"data: [DONE]\n\n", 3600])
     ws.job(prompt_rows(1), stream=True)
     assert ws.run().ok == 1 and ws.column("total_tokens") == [None]
 
 
 def test_a_reply_above_the_limit_is_a_bad_response(ws, provider, monkeypatch):
     monkeypatch.setattr(client, "MAX_REPLY_BYTES", 1000)
-    provider.script = lambda seen: MockAnswer("x" * 2000)
+    provider.script = lambda request: MockAnswer("x" * 2000)
     ws.job(prompt_rows(1), limits={"attempts": 1})
     assert ws.run().errors == {"bad_response": 1}
 
@@ -197,7 +199,7 @@ def test_an_echoed_key_is_kept_out_of_every_file(ws, provider):
         "topic 0": MockAnswer(f"It is {API_KEY}.", headers={"x-syntic-request-id": API_KEY}),
         "topic 1": MockError(400, None, API_KEY),
     }
-    provider.script = lambda seen: replies[seen.prompt]
+    provider.script = lambda request: replies[request.prompt]
     ws.job(prompt_rows(2), stream=True)
     summary = ws.run()
     assert ws.column("content")[0] == "It is [key]." and API_KEY not in f"{summary}{ws.rows()}"
@@ -205,12 +207,12 @@ def test_an_echoed_key_is_kept_out_of_every_file(ws, provider):
 
 
 def test_a_change_of_billing_source_is_warned_of_once(ws, provider):
-    provider.script = lambda seen: (
-        MockAnswer(headers={"x-syntic-billing-source": "wallet"}) if seen.number > 2 else None
+    provider.script = lambda request: (
+        MockAnswer(headers={"x-syntic-billing-source": "wallet"}) if request.number > 2 else None
     )
     ws.job(prompt_rows(6), limits={"concurrency": 1})
     ws.run()
-    assert ws.listener.warnings == ['The billing source changed from "plan" to "wallet".']
+    assert ws.observer.warnings == ['The billing source changed from "plan" to "wallet".']
 
 
 def test_likely_mistakes_are_warned_of(ws):

@@ -161,7 +161,7 @@ def test_a_sharegpt_conversation_is_sent_without_its_last_answer(ws, provider):
     turns = [("system", "Be brief."), ("human", "Hi"), ("gpt", "Hello"), ("human", "Bye"), ("gpt", "Farewell")]
     ws.job([{"conversations": [{"from": speaker, "value": text} for speaker, text in turns]}])
     ws.run()
-    assert [message["role"] for message in provider.seen[0].messages] == ["system", "user", "assistant", "user"]
+    assert [message["role"] for message in provider.requests[0].messages] == ["system", "user", "assistant", "user"]
 
 
 def test_standard_input_needs_an_output_and_is_paid_for_once(ws, provider):

@@ -155,7 +155,7 @@ def test_a_killed_container_is_resumed_by_one_with_an_empty_disk(ws, provider, b
     assert "ledger lacks" in ws.cli("export", second, "ledger.csv", "--attempts").stderr
     assert bucket.column("content") == [default_answer(f"topic {n}") for n in range(50)]
     status = ws.json("status", bucket.output)
-    assert (status["requests"], status["estimated_requests"], status["running"]) == (len(provider.seen), 4, False)
+    assert (status["requests"], status["estimated_requests"], status["running"]) == (len(provider.requests), 4, False)
 
 
 def test_containers_that_take_turns_share_answers_and_a_daily_budget(ws, provider, bucket):
@@ -172,7 +172,7 @@ def test_a_run_that_lost_its_lease_stops_and_does_not_write_the_output(ws, provi
     provider.script = lambda request: MockAnswer("late", gate=gate) if request.number == 1 else None
     upload_input(bucket, prompt_rows(10))
     frozen = ws.start("run", container_job(ws, "a", bucket, concurrency=1))
-    wait_for(lambda: provider.seen)
+    wait_for(lambda: provider.requests)
     frozen.send_signal(signal.SIGSTOP)
     ws.run(container_job(ws, "b", bucket))
     output = bucket.read("out.parquet")
@@ -181,7 +181,7 @@ def test_a_run_that_lost_its_lease_stops_and_does_not_write_the_output(ws, provi
     assert frozen.wait(60) == 6
     assert "lost its lease" in frozen.stderr.read()
     assert bucket.read("out.parquet") == output
-    assert len(provider.seen) == 11
+    assert len(provider.requests) == 11
 
 
 def test_what_was_paid_for_is_uploaded_before_an_error_ends_the_run(ws, provider, bucket):
@@ -190,7 +190,7 @@ def test_what_was_paid_for_is_uploaded_before_an_error_ends_the_run(ws, provider
     with pytest.raises(BulkgenError, match="AssertionError"):
         ws.run(container_job(ws, "a", bucket, concurrency=1), check=f"{ws.folder}/rules.py:check")
     assert bucket.column("status").count("ok") >= 5
-    assert ws.json("status", bucket.output)["requests"] == len(provider.seen)
+    assert ws.json("status", bucket.output)["requests"] == len(provider.requests)
 
 
 def test_the_last_upload_is_retried_after_a_failure(ws, bucket, relay):
@@ -211,13 +211,13 @@ def test_a_run_waits_while_its_lease_cannot_be_renewed_and_then_continues(ws, pr
     provider.script = lambda request: MockAnswer(gate=gate)
     upload_input(bucket, prompt_rows(5))
     run = ws.start("run", container_job(ws, "a", bucket, concurrency=1, lease=2))
-    wait_for(lambda: provider.seen)
+    wait_for(lambda: provider.requests)
     relay.script = refuse_renewal
     # A renewal is three tries, and six renewals take at least a term.
     wait_for(lambda: len(renewals) >= 18)
     gate.set()
     wait_for(lambda: len(renewals) >= 24)
-    assert len(provider.seen) == 1
+    assert len(provider.requests) == 1
     relay.script = lambda *request: None
     assert run.wait(60) == 0
     assert bucket.column("status") == ["ok"] * 5
@@ -231,7 +231,7 @@ def test_an_upload_whose_reply_was_lost_is_counted_once(ws, provider, bucket, re
     relay.script = lambda *request: None
     for name in "ba":
         ws.run(container_job(ws, name, bucket))
-    assert ws.json("status", bucket.output)["requests"] == len(provider.seen) == 20
+    assert ws.json("status", bucket.output)["requests"] == len(provider.requests) == 20
 
 
 @pytest.mark.parametrize("method", ["GET", "PUT"])

@@ -25,7 +25,7 @@ def make_choice(text, **extra):
 
 
 def test_rows_can_be_exported_as_batch_results_and_as_conversations(ws, provider):
-    provider.script = lambda seen: MockError(400, "bad_request") if seen.prompt == "topic 1" else None
+    provider.script = lambda request: MockError(400, "bad_request") if request.prompt == "topic 1" else None
     ws.job(prompt_rows(3), system="Be brief.", limits={"concurrency": 1})
     ws.run(limit=2)
     succeeded, failed = export_to_stdout(ws, "--format", "openai-batch")
@@ -60,7 +60,7 @@ def test_logprobs_are_kept(ws, provider, stream, maybe_lose_journal):
         for logprob in LOGPROBS
     ]
     streamed = RawResponse([*map(sse, chunks), sse(make_chunk("stop")), b"data: [DONE]\n\n"])
-    provider.script = lambda seen: (
+    provider.script = lambda request: (
         streamed if stream else unstreamed_reply(make_choice("Yes", logprobs={"content": LOGPROBS}))
     )
     ws.job(prompt_rows(1), provider="openai", stream=stream, params={"logprobs": True})
@@ -73,7 +73,7 @@ def test_logprobs_are_kept(ws, provider, stream, maybe_lose_journal):
 
 @pytest.mark.parametrize("set_in", ["job", "row"])
 def test_every_choice_is_kept_and_a_warning_suggests_samples(ws, provider, set_in):
-    provider.script = lambda seen: unstreamed_reply(make_choice("One", index=0), make_choice("Two", index=1))
+    provider.script = lambda request: unstreamed_reply(make_choice("One", index=0), make_choice("Two", index=1))
     line = {"custom_id": "q0", "body": {"messages": [{"role": "user", "content": "Hi"}], "n": 2}}
     ws.job([line] if set_in == "row" else prompt_rows(1), params={"n": 2} if set_in == "job" else None)
     ws.run()
@@ -84,7 +84,7 @@ def test_every_choice_is_kept_and_a_warning_suggests_samples(ws, provider, set_i
 
 def test_a_local_output_can_be_read_during_a_run(ws, provider):
     gate = threading.Event()
-    provider.script = lambda seen: MockAnswer(gate=gate if seen.prompt == "topic 1" else None)
+    provider.script = lambda request: MockAnswer(gate=gate if request.prompt == "topic 1" else None)
     ws.job(prompt_rows(2), limits={"publish_every": 0.2})
     process = ws.start("run", "job.toml")
     wait_for(lambda: (ws.folder / "out.parquet").exists() and ws.column("status") == ["ok", "pending"])

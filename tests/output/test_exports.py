@@ -38,7 +38,7 @@ def read_csv(path):
 
 
 def test_text_stays_text_in_every_format(ws, provider):
-    provider.script = lambda seen: MockAnswer(seen.prompt)
+    provider.script = lambda request: MockAnswer(request.prompt)
     ws.job([{"prompt": text} for text in AWKWARD_TEXTS])
     ws.run()
     _, *escaped_rows = read_csv(export_to(ws, "a.csv", columns="content"))
@@ -55,7 +55,7 @@ def test_text_stays_text_in_every_format(ws, provider):
 
 
 def test_rows_and_columns_can_be_filtered(ws, provider):
-    provider.script = lambda seen: MockError(400) if seen.prompt == "topic 1" else None
+    provider.script = lambda request: MockError(400) if request.prompt == "topic 1" else None
     ws.job(prompt_rows(2))
     ws.run()
     since = datetime.now(UTC).isoformat()
@@ -72,7 +72,7 @@ def test_rows_and_columns_can_be_filtered(ws, provider):
 
 
 def test_data_too_large_for_a_sheet_is_refused_and_the_old_file_stays(ws, provider, monkeypatch):
-    provider.script = lambda seen: MockAnswer("x" * 40_000)
+    provider.script = lambda request: MockAnswer("x" * 40_000)
     ws.job(prompt_rows(3))
     ws.run()
     old = ws.write("a.xlsx", "old")

@@ -20,7 +20,7 @@ def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):
         "topic 70": MockError(400, "too_many_messages", UNSAFE_HTML),
         "topic 1": MockAnswer(f"Crème d\u2019or {UNSAFE_HTML}"),
     }
-    provider.script = lambda seen: replies.get(seen.prompt)
+    provider.script = lambda request: replies.get(request.prompt)
     columns = dict.fromkeys("abcdefghijklm", "x") | {UNSAFE_HTML: UNSAFE_HTML}
     ws.job([row | columns | {"last": f"name{row['id']}"} for row in prompt_rows(80)], prices=PRICES)
     ws.run(limit=78)
@@ -62,8 +62,8 @@ def test_print_has_the_charts_and_every_row(ws, page):
 
 def run_twice(ws, provider, rows):
     """Run a job twice, so that its last row fails and the one before it changes. Return the first run's texts."""
-    provider.script = lambda seen: (
-        MockError(400) if seen.prompt == "bad" else MockAnswer(random.Random(seen.prompt).randbytes(500).hex())
+    provider.script = lambda request: (
+        MockError(400) if request.prompt == "bad" else MockAnswer(random.Random(request.prompt).randbytes(500).hex())
     )
     ws.job(prompt_rows(rows))
     ws.run()
@@ -110,7 +110,7 @@ def test_a_spent_daily_budget_says_when_to_run_again(ws):
 
 
 def test_fields_are_labelled_and_a_long_one_hides_none(ws, provider, page):
-    provider.script = lambda seen: MockAnswer(json.dumps({"long": "word " * 900, "bullets": ["a", "b"]}))
+    provider.script = lambda request: MockAnswer(json.dumps({"long": "word " * 900, "bullets": ["a", "b"]}))
     ws.write("s.json", '{"type": "object", "properties": {"long": {"type": "string"}}}')
     ws.job(product_rows(1), id="sku", prompt="{{ name }}", schema="s.json")
     ws.run()
@@ -127,9 +127,9 @@ def test_the_page_is_accurate_before_during_and_after_a_stopped_run(ws, provider
     html = write_report(ws).read_text()
     assert "Raise it" in html and "--budget 0 --no-stream" in html and "last written" not in html
     gate = threading.Event()
-    provider.script = lambda seen: MockAnswer(gate=gate if seen.number > 3 else None)
+    provider.script = lambda request: MockAnswer(gate=gate if request.number > 3 else None)
     ws.start("run", "job.toml", "--concurrency", 1)
-    wait_for(lambda: len(provider.seen) == 4)
+    wait_for(lambda: len(provider.requests) == 4)
     assert "last written" in write_report(ws).read_text()
     gate.set()
 

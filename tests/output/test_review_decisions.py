@@ -37,7 +37,7 @@ def test_a_rejection_sends_one_new_request_with_the_note(ws, provider, maybe_los
     assert ws.columns(*REVIEW_COLUMNS, "review_note")[0] == ("pending", None, False, "rejected", "Too dry.")
     maybe_lose_journal()
     ws.run()
-    _, rejected_reply, follow_up = provider.seen[2].messages
+    _, rejected_reply, follow_up = provider.requests[2].messages
     assert rejected_reply == {"role": "assistant", "content": "plant 0 #1"}
     assert "Too dry." in follow_up["content"]
     maybe_lose_journal()
@@ -47,7 +47,7 @@ def test_a_rejection_sends_one_new_request_with_the_note(ws, provider, maybe_los
 
 
 def test_a_rejection_is_not_repeated_when_the_model_gives_the_same_text_again(ws, provider, maybe_lose_journal):
-    provider.script = lambda seen: None
+    provider.script = lambda request: None
     run_plants_job(ws)
     ws.decide(P0="reject")
     ws.run()
@@ -78,7 +78,7 @@ def test_an_edit_stands_until_it_is_rejected(ws, provider, maybe_lose_journal):
         maybe_lose_journal()
         command()
         assert ws.columns(*REVIEW_COLUMNS) == [("ok", "Edited.\nTwo lines.", True, "edited")]
-        assert len(provider.seen) == 1
+        assert len(provider.requests) == 1
     assert "no run replaces" in ws.warnings
     assert [line["name"] for line in ws.review("next.csv")] == ["new P0"]
     ws.decide(P0="approve")
@@ -89,7 +89,7 @@ def test_an_edit_stands_until_it_is_rejected(ws, provider, maybe_lose_journal):
     maybe_lose_journal()
     ws.run()
     assert ws.column("content") == ["new P0 #1"]
-    assert "Edited." in provider.seen[1].messages[1]["content"]
+    assert "Edited." in provider.requests[1].messages[1]["content"]
 
 
 def test_edits_and_rejections_apply_without_the_review_setting(ws):
@@ -114,7 +114,7 @@ def test_required_review_holds_drafts(ws, provider, maybe_lose_journal):
         ("plant 1 #1", True, "new P1 #1"),
         (None, False, "new P2 #1"),
     ]
-    assert ws.column("total_tokens") == [seen.usage["total_tokens"] for seen in provider.seen[3:]]
+    assert ws.column("total_tokens") == [request.usage["total_tokens"] for request in provider.requests[3:]]
     ws.decide(P0="approve")
     ws.job(id="sku", prompt="{{ name }}")
     assert "2 drafts" in ws.refusal(on_change="redo")
@@ -173,7 +173,7 @@ def test_a_stricter_check_withholds_an_edit(ws, provider, maybe_lose_journal, re
     for _ in range(2):
         ws.run(check="rules.py:check")
         assert ws.columns("status", "content") == [(status, "plant 0 #1")]
-        assert len(provider.seen) == 1
+        assert len(provider.requests) == 1
         maybe_lose_journal()
     assert [line["content"] for line in ws.review("next.csv")] == ["Cheap!"]
     assert ws.decide(P0="approve").problems[0].reason == "No shouting."
@@ -233,10 +233,10 @@ def test_decisions_survive_a_kill_before_the_output_is_written(ws, monkeypatch):
 def test_a_sheet_is_applied_after_a_run_was_killed(ws, provider):
     run_plants_job(ws)
     gate = threading.Event()
-    provider.script = lambda seen: MockAnswer(gate=gate)
+    provider.script = lambda request: MockAnswer(gate=gate)
     ws.input(product_rows(3))
     process = ws.start("run", "job.toml")
-    wait_for(lambda: len(provider.seen) == 3)
+    wait_for(lambda: len(provider.requests) == 3)
     lines = [line | {"content": "Edited."} for line in ws.review()]
     with pytest.raises(LockedError):
         ws.apply(lines)

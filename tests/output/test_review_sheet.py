@@ -38,14 +38,14 @@ AWKWARD_TEXTS = [
 
 
 def run_schema_job(ws, provider):
-    provider.script = lambda seen: MockAnswer(json.dumps(LISTING))
+    provider.script = lambda request: MockAnswer(json.dumps(LISTING))
     ws.write("s.json", json.dumps({"type": "object", "properties": FIELDS, "required": ["title", "note"]}))
     ws.job([{"sku": "007", "title": "=Old", "stock": 1}], id="sku", prompt="{{ title }}", schema="s.json")
     ws.run()
 
 
 def run_awkward_texts_job(ws, provider):
-    provider.script = lambda seen: MockAnswer(AWKWARD_TEXTS[int(seen.prompt.split()[1])])
+    provider.script = lambda request: MockAnswer(AWKWARD_TEXTS[int(request.prompt.split()[1])])
     ws.job(prompt_rows(len(AWKWARD_TEXTS)))
     ws.run()
 
@@ -165,7 +165,7 @@ def test_a_file_that_cannot_be_read_is_reported_and_not_overwritten(ws, provider
 
 
 def test_the_page_works_by_keyboard_and_keeps_decisions_after_a_reload(ws, provider, page):
-    provider.script = lambda seen: MockAnswer(f"={seen.prompt} {UNSAFE_HTML}\r\n")
+    provider.script = lambda request: MockAnswer(f"={request.prompt} {UNSAFE_HTML}\r\n")
     ws.job(prompt_rows(70), review="required")
     ws.run()
     visit(page, ws.review("review.html"))

@@ -15,7 +15,7 @@ def repeated_rows(count, prompts=2):
 @pytest.fixture(autouse=True)
 def number_the_answers(provider):
     """Make each answer show how many times its prompt has been sent."""
-    provider.script = lambda request: MockAnswer(f"{request.prompt} take {request.nth}")
+    provider.script = lambda request: MockAnswer(f"{request.prompt} take {request.occurrence}")
 
 
 @pytest.mark.parametrize("has_journal", [True, False])
@@ -86,12 +86,12 @@ def test_limits_previews_and_stops_do_not_pay_for_a_request_twice(ws, provider):
     ws.write("c.py", "def check(row, answer): ...")
     ws.job(repeated_rows(12, prompts=4), dedupe=True, check="c.py:check", limits={"concurrency": 1})
     assert all(row.content for row in ws.preview(6).rows)
-    assert len(provider.seen) == 2
+    assert len(provider.requests) == 2
     assert ws.run(limit=1).ok == 9
     interrupts = Interrupts()
     provider.script = lambda request: interrupts.add()
     ws.run(interrupts=interrupts)
-    assert (ws.run().ok, len(provider.seen)) == (12, 4)
+    assert (ws.run().ok, len(provider.requests)) == (12, 4)
 
 
 def test_the_guard_refuses_a_typo_that_turns_every_prompt_into_one_stored_request(ws):

@@ -86,7 +86,7 @@ def test_a_signal_stops_the_run_during_the_scan(ws, provider, monkeypatch):
     ws.job(prompt_rows(50))
     assert ws.run(interrupts=interrupts).stopped == "signal"
     assert len(rows) == 2
-    assert not provider.seen
+    assert not provider.requests
 
 
 @pytest.mark.parametrize("stop, code", [("signal", 143), ("deadline", 5)])

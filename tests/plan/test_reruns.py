@@ -42,7 +42,7 @@ def test_an_unchanged_rerun_leaves_the_output_as_it_is_and_restores_a_deleted_on
 
 
 def test_without_ids_equal_prompts_are_separate_samples(ws, provider):
-    provider.script = lambda request: MockAnswer(f"{request.prompt}{request.nth}")
+    provider.script = lambda request: MockAnswer(f"{request.prompt}{request.occurrence}")
     ws.job([{"prompt": prompt} for prompt in "aba"], limits={"concurrency": 1})
     ws.run()
     ws.input([{"prompt": prompt} for prompt in "baaa"])
@@ -114,7 +114,7 @@ def test_kept_rows_stay_until_a_redo(ws, provider, id_column):
     if id_column:
         ws.run(where="stock != 2")
     assert ws.run().ok == 6
-    assert len(provider.seen) == 8
+    assert len(provider.requests) == 8
     assert ws.column("stale") == [False, False, True, True, True, False]
     assert ws.run(on_change="redo").requests == 3
 
@@ -131,7 +131,7 @@ def test_a_stricter_check_validates_kept_answers_too(ws, provider):
 
 def test_the_output_alone_restores_every_column(ws, provider):
     failures = {"topic 1": MockAnswer("Cut", "length"), "topic 2": MockError(503)}
-    provider.script = lambda request: failures.get(request.prompt) if request.nth == 1 else None
+    provider.script = lambda request: failures.get(request.prompt) if request.occurrence == 1 else None
     ws.job([*prompt_rows(5), {"id": "q0", "prompt": "again"}, {"id": "blank"}])
     ws.run(limit=4)
     before = ws.rows()
@@ -155,13 +155,13 @@ def test_the_flags_of_a_retry_apply_only_to_the_rows_that_it_sends(ws, provider)
     assert "truncated" in ws.cli("retry", *flags, MODEL, "--code", "truncted", code=3).stderr
     ws.cli("retry", *flags, "Amara Quick", "--max-tokens", 99, "--row", "q1", code=3)
     ws.cli("run", *flags, MODEL, "--max-tokens", 5, code=3)
-    assert len(provider.seen) == 4
+    assert len(provider.requests) == 4
     assert ws.column("model_requested", "in.out.parquet") == [MODEL, "Amara Quick", MODEL]
     assert ws.column("status", "in.out.parquet") == ["failed", "ok", "ok"]
 
 
 def test_a_server_error_during_a_retry_with_other_flags_does_not_make_the_next_run_send_the_row(ws, provider):
-    provider.script = lambda request: MockAnswer("Cut", "length") if request.nth == 1 else MockError(500)
+    provider.script = lambda request: MockAnswer("Cut", "length") if request.occurrence == 1 else MockError(500)
     ws.job(prompt_rows(1), limits={"attempts": 1})
     ws.run()
     ws.cli("retry", "job.toml", "--max-tokens", 99, code=3)
@@ -170,7 +170,7 @@ def test_a_server_error_during_a_retry_with_other_flags_does_not_make_the_next_r
 
 def test_retrying_an_answered_row_replaces_its_answer_only_on_success(ws, provider):
     replies = [MockAnswer("first"), MockError(400), MockAnswer("third")]
-    provider.script = lambda request: replies[request.nth - 1]
+    provider.script = lambda request: replies[request.occurrence - 1]
     ws.job(prompt_rows(1))
     ws.run()
     assert "keeps its answer" in ws.cli("retry", "job.toml", "--row", "q0").stderr

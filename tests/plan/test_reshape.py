@@ -91,7 +91,7 @@ def test_samples_differ_in_seed_and_are_not_shared(ws, provider):
     ws.run()
     assert ws.run(samples=3).requests == 2
     assert ws.column("sample") == [1, 2, 3]
-    assert sorted(request.body["seed"] for request in provider.seen) == [5, 6, 7]
+    assert sorted(request.body["seed"] for request in provider.requests) == [5, 6, 7]
 
 
 SHAPES = {
@@ -120,7 +120,7 @@ def test_changing_the_shape_sends_no_request_and_drops_no_answer(ws, provider, m
 
 
 def test_a_row_inherits_an_answer_only_from_its_own_input_rows(ws, provider):
-    provider.script = lambda request: MockAnswer(f"take {request.nth}")
+    provider.script = lambda request: MockAnswer(f"take {request.occurrence}")
     ws.job(
         [{"sku": f"S{n}", "product": f"G{n // 2}"} for n in range(4)],
         id="sku",

@@ -86,20 +86,20 @@ class JobFolder:
         self.provider.stop()
         shutil.rmtree(self.ws.folder)
 
-    def reply(self, seen):
+    def reply(self, request):
         """Answer with a text that names its prompt, its number of tries and the command that produced it."""
-        if failure := self.failures.get(seen.prompt[0]):
+        if failure := self.failures.get(request.prompt[0]):
             return FAILURES[failure]
-        if "tools" in seen.body and len(seen.messages) == 1:
+        if "tools" in request.body and len(request.messages) == 1:
             return MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "a"}')])
-        tries = 1 + str(seen.messages).count("Again.")
-        return MockAnswer(f"{seen.prompt} try {tries} of command {self.command_count}")
+        tries = 1 + str(request.messages).count("Again.")
+        return MockAnswer(f"{request.prompt} try {tries} of command {self.command_count}")
 
     def rows(self):
         return self.ws.rows() if (self.ws.folder / "out.parquet").exists() else []
 
     def live_requests(self):
-        return [seen.messages for seen in self.provider.seen if seen.path != "batch"]
+        return [request.messages for request in self.provider.requests if request.path != "batch"]
 
     def batch_requests(self):
         batches = self.provider.batches.values() if self.has_batches else ()
@@ -238,7 +238,7 @@ class CacheComparison(RuleBasedStateMachine):
 
     @rule()
     def lose_journal(self):
-        self.ledger_start = len(self.cached.provider.seen)
+        self.ledger_start = len(self.cached.provider.requests)
         ids = {row["id"] for row in self.cached.rows()}
         self.edits = {row_id: text for row_id, text in self.edits.items() if row_id in ids}
         for folder in self.folders:
@@ -405,7 +405,7 @@ class CacheComparison(RuleBasedStateMachine):
 
     def check_ledger(self):
         recorded = [line["request_id"] for line in self.cached.ws.ledger()]
-        received = [seen.request_id for seen in self.cached.provider.seen[self.ledger_start :]]
+        received = [request.request_id for request in self.cached.provider.requests[self.ledger_start :]]
         assert recorded == received, "The ledger must list every request that the provider received."
 
 

@@ -103,7 +103,7 @@ class Catalogue(RuleBasedStateMachine):
             prompts_in_output = {content.prompt for content in self.content_by_sku.values()}
             self.answers = {prompt: text for prompt, text in self.answers.items() if prompt in prompts_in_output}
             self.permanently_failed_prompts &= self.failed_prompts_in_output
-            self.requests_before_ledger = len(self.provider.seen)
+            self.requests_before_ledger = len(self.provider.requests)
 
     @rule(conditions=RUN_CONDITIONS, on_change=st.sampled_from(["stop", "stop", "keep", "redo"]))
     def run(self, conditions, on_change):
@@ -138,13 +138,13 @@ class Catalogue(RuleBasedStateMachine):
         else:
             allowed_prompts = unanswered_prompts - self.permanently_failed_prompts
         interrupts = Interrupts()
-        earlier_requests = len(self.provider.seen)
+        earlier_requests = len(self.provider.requests)
 
         def reply_to(request):
             if request.number - earlier_requests == conditions["interrupt_at"]:
                 interrupts.add()
             failure = conditions["failures"].get(request.prompt[0])
-            return FAILURES[failure] if failure else MockAnswer(f"{request.prompt} take {request.nth}")
+            return FAILURES[failure] if failure else MockAnswer(f"{request.prompt} take {request.occurrence}")
 
         self.provider.script = reply_to
         limit = conditions["limit"]
@@ -152,7 +152,7 @@ class Catalogue(RuleBasedStateMachine):
         options = {"on_change": on_change, "limit": limit, "token_budget": token_budget}
         plan = self.ws.plan(**options)
         summary = self.ws.run(retry=retry, interrupts=interrupts, **options)
-        requests = self.provider.seen[earlier_requests:]
+        requests = self.provider.requests[earlier_requests:]
 
         prompts = [request.prompt for request in requests]
         assert len(set(prompts)) == len(prompts), "an answer is paid for once"
@@ -185,7 +185,7 @@ class Catalogue(RuleBasedStateMachine):
             sku = request.prompt[0]
             failure = failures.get(sku)
             if failure is None:
-                self.answers[request.prompt] = f"{request.prompt} take {request.nth}"
+                self.answers[request.prompt] = f"{request.prompt} take {request.occurrence}"
                 self.permanently_failed_prompts.discard(request.prompt)
             elif failure in PERMANENT_FAILURES and sku not in answered_skus:
                 self.permanently_failed_prompts.add(request.prompt)
@@ -220,13 +220,13 @@ class Catalogue(RuleBasedStateMachine):
 
     def check_the_ledger(self):
         ledger = self.ws.ledger()
-        requests = self.provider.seen[self.requests_before_ledger :]
+        requests = self.provider.requests[self.requests_before_ledger :]
         billed = {request.request_id: (request.usage or {}).get("total_tokens") for request in requests}
         recorded = {line["request_id"]: None if line["usage_estimated"] else line["total_tokens"] for line in ledger}
         assert recorded == billed, "the ledger adds up to the bill"
         assert len(ledger) == len(requests), "the ledger has one line for each request"
         status = self.ws.status()
-        assert status.requests == len(self.provider.seen)
+        assert status.requests == len(self.provider.requests)
         if not self.requests_before_ledger:
             assert (status.cost_usd or 0) == pytest.approx(sum(line["cost_usd"] or 0 for line in ledger))
 

@@ -17,7 +17,7 @@ def test_images_are_inlined_within_their_limits_and_a_changed_file_is_sent_again
     ws.input([{"id": index, "photo": photo} for index, photo in enumerate(photos)], "feed/in.jsonl")
     ws.job(input="feed/in.jsonl", prompt="{{ id }}", images=["{{ photo }}"])
     assert ws.run().errors == {"invalid_input": 5}
-    sent = {request.prompt: request.messages[0]["content"] for request in provider.seen}
+    sent = {request.prompt: request.messages[0]["content"] for request in provider.requests}
     assert sent["0"][1]["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
     assert (sent["1"][1]["image_url"]["url"], sent["2"]) == (photos[1], "2")
     ws.write("feed/a.png", PNG + b"!")

@@ -43,7 +43,7 @@ def test_a_name_that_may_be_missing_gives_no_warning(ws, source):
 def test_once_there_are_answers_a_missing_name_is_a_warning(ws):
     ws.job(products(2), prompt="{{ name }} {{ size.cm }} {{ note | upper }}")
     ws.run()
-    assert ws.listener.warnings == ["A template prints note, which is blank in every row."]
+    assert ws.observer.warnings == ["A template prints note, which is blank in every row."]
     ws.input(products(2, size={}))
     assert ws.run().ok == 2 and "size.cm, and no row has it" in ws.warnings
 

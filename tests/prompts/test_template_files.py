@@ -5,7 +5,7 @@ from workspace import product_rows, prompt_rows
 
 
 def sent_prompts(provider):
-    return sorted(request.prompt for request in provider.seen)
+    return sorted(request.prompt for request in provider.requests)
 
 
 def test_included_files_see_the_row_the_loop_and_the_data(ws, provider):
@@ -80,4 +80,4 @@ def test_messages_are_followed_by_the_prompt_or_the_request_in_the_row_or_nothin
         messages.append({"role": "user", "content": "{{ prompt }}"})
     ws.job(prompt_rows(1), system="S", messages=messages, **(prompt_setting or {}))
     ws.run()
-    assert [message["content"] for message in provider.seen[0].messages] == ["S", "Q", "A", "topic 0"]
+    assert [message["content"] for message in provider.requests[0].messages] == ["S", "Q", "A", "topic 0"]

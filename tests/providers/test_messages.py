@@ -30,7 +30,7 @@ def test_a_tool_loop_sends_thinking_back_unchanged(ws, batches, stream):
         ws, prompt_rows(1), system="Be brief.", images=["a.png"], tools=["t.py:stock"], params=params, stream=stream
     )
     ws.run()
-    first, second = batches.seen
+    first, second = batches.requests
     assert first.headers["x-api-key"] == API_KEY
     assert first.headers["anthropic-version"] == "2023-06-01"
     assert "authorization" not in first.headers
@@ -115,11 +115,11 @@ def test_only_the_first_request_writes_the_cache_and_pays_the_write_price(ws, ba
         prices=prices,
     )
     summary = ws.run()
-    assert ["cache_control" in str(message) for message in batches.seen[0].messages] == [False, True, False]
-    assert batches.seen[1].at - batches.seen[0].at > 0.04
+    assert ["cache_control" in str(message) for message in batches.requests[0].messages] == [False, True, False]
+    assert batches.requests[1].at - batches.requests[0].at > 0.04
     assert [bool(attempt["cache_write_tokens"]) for attempt in ws.ledger()] == [True, False, False, False, False]
     rates = {"input_tokens": 4, "cache_read_input_tokens": 0.4, "cache_creation_input_tokens": 5}
-    bill = sum(request.usage.get(name, 0) * rate for request in batches.seen for name, rate in rates.items())
+    bill = sum(request.usage.get(name, 0) * rate for request in batches.requests for name, rate in rates.items())
     assert summary.cost_usd == pytest.approx(bill / 1e6)
     assert ws.run(prompt_cache=False).requests == 0
 

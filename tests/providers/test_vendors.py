@@ -123,8 +123,8 @@ def test_a_stream_that_names_no_model_is_priced_as_the_requested_model(ws, provi
 def test_seed_is_sent_to_mistral_as_random_seed(ws, provider):
     ws.job(prompt_rows(1), provider="mistral", api_key_env="OPENAI_API_KEY", params={"seed": 7})
     ws.run()
-    assert provider.seen[0].body["random_seed"] == 7
-    assert "seed" not in provider.seen[0].body
+    assert provider.requests[0].body["random_seed"] == 7
+    assert "seed" not in provider.requests[0].body
 
 
 def test_cache_control_in_the_input_is_sent_and_removing_it_resends_nothing(ws, provider):
@@ -134,6 +134,6 @@ def test_cache_control_in_the_input_is_sent_and_removing_it_resends_nothing(ws, 
 
     ws.job(conversation(cache_control={"type": "ephemeral"}), system="First")
     ws.run()
-    assert provider.seen[0].messages[0]["content"][1]["cache_control"] == {"type": "ephemeral"}
+    assert provider.requests[0].messages[0]["content"][1]["cache_control"] == {"type": "ephemeral"}
     ws.input(conversation())
     assert ws.run().requests == 0

@@ -51,21 +51,21 @@ def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, 
         2: MockAnswer("38."),
         3: MockAnswer("38 in Leeds."),
     }
-    provider.script = lambda seen: replies[seen.nth]
+    provider.script = lambda request: replies[request.occurrence]
     ws.write("shop.py", TOOL)
     ws.write("helper.py", "UNITS = 38")
     ws.write("town.txt", "Leeds")
     ws.job(prompt_rows(6), tools=["shop.py:count"], check="shop.py:check", stream=True)
     process = ws.cli("run", "job.toml", "--ray", running.address, "--workers", 2, "--quiet")
     assert ws.column("content") == ["38 in Leeds."] * 6 and process.stdout + process.stderr == ""
-    results = [json.loads(seen.messages[2]["content"]) for seen in provider.seen if seen.nth == 2]
+    results = [json.loads(request.messages[2]["content"]) for request in provider.requests if request.occurrence == 2]
     assert {(result["units"], result["town"]) for result in results} == {(38, "Leeds")}
     assert ws.processes[0].pid not in {result["process"] for result in results}
     assert not [path for path in logs.rglob("*") if path.is_file() and API_KEY.encode() in path.read_bytes()]
 
 
 def test_endpoints_fail_over_on_actors(ws, provider, cluster):
-    provider.script = lambda seen: MockError(402) if seen.headers["x-key"] == "spent" else None
+    provider.script = lambda request: MockError(402) if request.headers["x-key"] == "spent" else None
     ws.job(
         prompt_rows(20), endpoints=[{"headers": {"X-Key": "spent"}}, {"headers": {"X-Key": "good"}, "standby": True}]
     )
@@ -74,26 +74,28 @@ def test_endpoints_fail_over_on_actors(ws, provider, cluster):
 
 def test_an_unresponsive_actor_is_replaced_and_nothing_is_paid_for_again(ws, provider, cluster, monkeypatch):
     monkeypatch.setattr(pool, "RESPONSE_TIMEOUT_S", 2.0)
-    provider.script = lambda seen: (
-        MockAnswer(tool_calls=[make_tool_call("c", "count", "{}")]) if seen.nth == 1 else MockAnswer("38.")
+    provider.script = lambda request: (
+        MockAnswer(tool_calls=[make_tool_call("c", "count", "{}")]) if request.occurrence == 1 else MockAnswer("38.")
     )
     ws.write("shop.py", FREEZING_TOOL)
     ws.job(prompt_rows(1), tools=["shop.py:count"], limits={"tool_timeout": 3})
     assert ws.run(ray=cluster[0].address, workers=1).ok == 1
-    assert (ws.folder / "frozen").exists() and [seen.messages[2]["content"] for seen in provider.seen[1:]] == ["38"]
+    assert (ws.folder / "frozen").exists() and [
+        request.messages[2]["content"] for request in provider.requests[1:]
+    ] == ["38"]
 
 
 def test_a_signal_costs_nothing_and_the_job_goes_on_without_ray(ws, provider, cluster):
     gate = threading.Event()
-    provider.script = lambda seen: MockAnswer(gate=gate if seen.number > 10 else None)
+    provider.script = lambda request: MockAnswer(gate=gate if request.number > 10 else None)
     ws.job(prompt_rows(40), limits={"concurrency": 4})
     run = ws.start("run", "job.toml", "--ray", "auto")
-    wait_for(lambda: len(provider.seen) == 14)
+    wait_for(lambda: len(provider.requests) == 14)
     run.send_signal(signal.SIGTERM)
     assert "Stopping" in run.stderr.readline()
     gate.set()
     assert run.wait(60) == 143 and ws.column("status").count("ok") == 14
-    assert ws.run().ok == 40 == len(provider.seen)
+    assert ws.run().ok == 40 == len(provider.requests)
 
 
 def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
@@ -101,22 +103,22 @@ def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
     gate = threading.Event()
     cost = (50 * 2.0 + 100 * 10.0) / 1e6
     usage = {"prompt_tokens": 50, "completion_tokens": 100}
-    provider.script = lambda seen: MockAnswer(usage=usage, delay_s=0.1, gate=gate if seen.number > 150 else None)
+    provider.script = lambda request: MockAnswer(usage=usage, delay_s=0.1, gate=gate if request.number > 150 else None)
     limits = {"rpm": 2400, "concurrency": 12, "budget": 200 * cost, "budget_per": "month", "attempts": 1}
     ws.job(prompt_rows(260), prices=PRICES, params={"max_tokens": 100}, limits=limits)
     run = ws.start("run", "job.toml", "--ray", running.address, "--workers", 2)
-    wait_for(lambda: len(provider.seen) == 162, 120)
+    wait_for(lambda: len(provider.requests) == 162, 120)
     running.remove_node(nodes[0], allow_graceful=False)
     assert any("actor was lost" in message for message in run.stderr)
     gate.set()
     run.communicate(timeout=120)
-    assert run.returncode == 5 and 180 < len(provider.seen) <= 200
+    assert run.returncode == 5 and 180 < len(provider.requests) <= 200
 
     ws.cli("run", "job.toml", "--ray", running.address, "--budget", 1)
     assert ws.column("content") == [default_answer(f"topic {n}") for n in range(260)]
     ledger = ws.ledger()
     interrupted = [attempt for attempt in ledger if attempt["error_code"] == "interrupted"]
-    assert 0 < len(interrupted) < 12 and 260 < len(provider.seen) <= len(ledger) == 260 + len(interrupted)
+    assert 0 < len(interrupted) < 12 and 260 < len(provider.requests) <= len(ledger) == 260 + len(interrupted)
     starts = [attempt["started_at"].timestamp() for attempt in ledger]
     assert all(later - earlier > 0.85 for earlier, later in pairwise(starts[::40])), "more than rpm in a second"
 
@@ -124,10 +126,10 @@ def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
 def test_with_every_node_lost_nothing_is_charged_and_the_output_is_written(ws, provider, cluster):
     running, nodes, _ = cluster
     gate = threading.Event()
-    provider.script = lambda seen: MockAnswer(gate=gate if seen.number > 10 else None)
+    provider.script = lambda request: MockAnswer(gate=gate if request.number > 10 else None)
     ws.job(prompt_rows(40), limits={"concurrency": 4, "patience": 2})
     run = ws.start("run", "job.toml", "--ray", running.address, "--workers", 1, "--json")
-    wait_for(lambda: len(provider.seen) == 14, 120)
+    wait_for(lambda: len(provider.requests) == 14, 120)
     for node in set(nodes) & running.worker_nodes:
         running.remove_node(node, allow_graceful=False)
     summary = json.loads(run.communicate(timeout=120)[0])

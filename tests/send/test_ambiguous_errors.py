@@ -14,7 +14,7 @@ AMBIGUOUS_ERRORS = [
 
 def refuse_rows(reply, row_numbers):
     """Return a provider script that gives this reply to these rows, and answers the others."""
-    return lambda seen: reply if int(seen.prompt.split()[1]) in row_numbers else None
+    return lambda request: reply if int(request.prompt.split()[1]) in row_numbers else None
 
 
 @pytest.mark.parametrize("reply", AMBIGUOUS_ERRORS)
@@ -49,7 +49,7 @@ def test_bad_rows_at_the_start_stop_at_most_one_run(ws, provider):
 @pytest.mark.parametrize("reply", AMBIGUOUS_ERRORS)
 @pytest.mark.parametrize("answered", [0, 20])
 def test_when_other_rows_are_refused_too_the_run_stops_and_no_row_fails(ws, provider, reply, answered):
-    provider.script = lambda seen: reply if seen.number > answered else None
+    provider.script = lambda request: reply if request.number > answered else None
     ws.job(prompt_rows(200), limits={"concurrency": 4})
     summary = ws.run()
     assert (summary.exit_code, summary.failed, summary.ok) == (4, 0, answered)
@@ -57,18 +57,18 @@ def test_when_other_rows_are_refused_too_the_run_stops_and_no_row_fails(ws, prov
 
 
 def test_fifty_identical_refusals_stop_the_run_and_their_rows_are_tried_again(ws, provider):
-    provider.script = lambda seen: MockError(400, "account_on_hold") if int(seen.prompt.split()[1]) >= 5 else None
+    provider.script = lambda request: MockError(400, "account_on_hold") if int(request.prompt.split()[1]) >= 5 else None
     ws.job(prompt_rows(300), limits={"concurrency": 4})
     summary = ws.run()
     assert summary.stopped == "all_failing" and 50 <= summary.failed < 60
-    provider.script = lambda seen: None
+    provider.script = lambda request: None
     assert ws.run().ok == 300
 
 
 def test_one_different_error_code_does_not_hide_that_all_rows_fail(ws, provider):
-    provider.script = lambda seen: MockError(400) if seen.number == 1 else MockAnswer("Cut", "length")
+    provider.script = lambda request: MockError(400) if request.number == 1 else MockAnswer("Cut", "length")
     ws.job(prompt_rows(300))
-    assert ws.run().stopped == "all_failing" and len(provider.seen) < 40
+    assert ws.run().stopped == "all_failing" and len(provider.requests) < 40
 
 
 @pytest.mark.parametrize("has_journal", [True, False])
@@ -84,26 +84,26 @@ def test_rows_that_always_get_a_500_are_failed_by_the_second_run(ws, provider, h
 
 @pytest.mark.parametrize("headers", [{"Retry-After": "86400"}, {"x-should-retry": "false"}])
 def test_a_row_that_the_provider_asks_not_to_retry_fails_only_in_this_run(ws, provider, headers):
-    provider.script = lambda seen: MockError(503, headers=headers) if seen.number == 3 else None
+    provider.script = lambda request: MockError(503, headers=headers) if request.number == 3 else None
     ws.job(prompt_rows(30))
     summary = ws.run()
     assert (summary.stopped, summary.failed, summary.requests) == (None, 1, 30) and ws.run().ok == 30
 
 
 def test_a_long_wait_for_every_row_is_an_outage(ws, provider):
-    provider.script = lambda seen: MockError(503, headers={"Retry-After": "86400"})
+    provider.script = lambda request: MockError(503, headers={"Retry-After": "86400"})
     ws.job(prompt_rows(100))
-    assert ws.run().stopped == "outage" and len(provider.seen) < 30
+    assert ws.run().stopped == "outage" and len(provider.requests) < 30
 
 
 def test_a_stream_that_is_billed_and_then_throttled_uses_attempts(ws, provider):
-    provider.script = lambda seen: RawResponse([sse(make_chunk(content="Half")), sse({"error": {"code": 429}})])
+    provider.script = lambda request: RawResponse([sse(make_chunk(content="Half")), sse({"error": {"code": 429}})])
     ws.job(prompt_rows(1), limits={"attempts": 2})
-    assert (ws.run().failed, len(provider.seen)) == (1, 2)
+    assert (ws.run().failed, len(provider.requests)) == (1, 2)
 
 
 @pytest.mark.parametrize("params", [{}, {"tools": [{"type": "function", "function": {"name": "other"}}]}])
 def test_a_call_to_a_tool_that_was_not_offered_is_not_an_answer(ws, provider, params):
-    provider.script = lambda seen: MockAnswer(tool_calls=[make_tool_call("a", "search", "{}")])
+    provider.script = lambda request: MockAnswer(tool_calls=[make_tool_call("a", "search", "{}")])
     ws.job(prompt_rows(1), params=params, limits={"attempts": 2})
     assert ws.run().errors == {"bad_response": 1} and "search" in ws.column("error_message")[0]

@@ -45,7 +45,7 @@ def test_results_are_handled_like_live_replies_at_half_the_price(ws, batches):
         "topic 3": MockError(500),
         "topic 4": MockError(404),
     }
-    batches.script = lambda seen: failures.get(seen.prompt)
+    batches.script = lambda request: failures.get(request.prompt)
     ws.batch_job([*prompt_rows(8), {"id": "x", "prompt": "x", "model": "other"}], {"batch_rows": 5, "attempts": 2})
     summary = ws.run()
     assert ws.column("status") == ["ok", *["failed"] * 4, *["ok"] * 4] and batches.sizes == [5, 3, 1, 1]
@@ -58,14 +58,14 @@ def test_results_are_handled_like_live_replies_at_half_the_price(ws, batches):
 
 
 def test_many_bad_lines_among_answers_are_not_blamed_on_the_account(ws, batches):
-    batches.script = lambda seen: MockError(400) if seen.number <= 60 else None
+    batches.script = lambda request: MockError(400) if request.number <= 60 else None
     ws.batch_job(prompt_rows(62))
     assert (ws.run().stopped, ws.run().requests) == (None, 0)
 
 
 def test_lines_that_fail_for_credit_stay_pending(ws, batches):
-    batches.script = lambda seen: (
-        MockError(400, None, "Your credit balance is too low.") if 2 < seen.number <= 5 else None
+    batches.script = lambda request: (
+        MockError(400, None, "Your credit balance is too low.") if 2 < request.number <= 5 else None
     )
     ws.batch_job(prompt_rows(5))
     assert (ws.run().stopped, ws.column("status").count("pending"), ws.run().ok) == ("credit", 3, 5)
@@ -137,7 +137,7 @@ def test_a_batch_that_the_provider_does_not_know_stops_the_run_until_it_is_forgo
     submit(ws, batches)
     batches.batches.clear()
     assert "cancel(forget=True)" in ws.run().stop_message and ws.cancel().exit_code == 4
-    assert ws.cancel(forgets=True).estimated_requests == 6 and ws.status().cost_usd > 0
+    assert ws.cancel(forget=True).estimated_requests == 6 and ws.status().cost_usd > 0
     batches.keeps_batches_open = False
     assert ws.run().ok == 6
 
@@ -258,10 +258,10 @@ def test_a_budget_holds_across_runs_and_frees_as_batches_end(ws, batches, maybe_
 
 
 def test_tool_calls_repairs_and_shared_requests_continue_from_run_to_run(ws, batches, maybe_lose_journal):
-    def script(seen):
-        if len(seen.messages) == 1:
+    def script(request):
+        if len(request.messages) == 1:
             return MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "a"}')])
-        return MockAnswer("3" if len(seen.messages) > 3 else "Some")
+        return MockAnswer("3" if len(request.messages) > 3 else "Some")
 
     batches.script = script
     batches.keeps_batches_open = True
@@ -280,7 +280,7 @@ def test_tool_calls_repairs_and_shared_requests_continue_from_run_to_run(ws, bat
 
 
 def test_a_rejection_and_a_renewal_go_by_batch(ws, batches, maybe_lose_journal):
-    batches.script = lambda seen: MockAnswer(json.dumps({"take": seen.nth}))
+    batches.script = lambda request: MockAnswer(json.dumps({"take": request.occurrence}))
     ws.write("s.json", '{"type": "object", "properties": {"take": {"type": "integer"}}}')
     ws.batch_job(prompt_rows(2), {"wait": 0}, schema="s.json", review="optional")
     ws.run()
@@ -291,7 +291,7 @@ def test_a_rejection_and_a_renewal_go_by_batch(ws, batches, maybe_lose_journal):
     maybe_lose_journal()
     batches.keeps_batches_open = False
     ws.run()
-    assert ws.column("take") == [2, 2] and "Dull." in str(batches.seen[2].messages) and batches.sizes == [2, 1, 1]
+    assert ws.column("take") == [2, 2] and "Dull." in str(batches.requests[2].messages) and batches.sizes == [2, 1, 1]
 
 
 @only_files
@@ -321,4 +321,4 @@ def test_rows_that_share_a_submitted_request_are_not_submitted_again(ws, batches
 
 def test_the_lines_of_a_streaming_job_have_no_stream_options(ws, batches):
     ws.batch_job(prompt_rows(1), stream=True)
-    assert ws.run().ok == 1 and "stream_options" not in batches.seen[0].body
+    assert ws.run().ok == 1 and "stream_options" not in batches.requests[0].body

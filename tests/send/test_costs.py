@@ -44,10 +44,10 @@ def test_a_budget_counts_its_own_period(per, spent):
 
 
 def test_a_budget_holds_with_many_in_flight_and_outlives_the_journal(ws, provider):
-    provider.script = lambda seen: MockAnswer(usage={"prompt_tokens": 50, "completion_tokens": 990}, delay_s=0.02)
+    provider.script = lambda request: MockAnswer(usage={"prompt_tokens": 50, "completion_tokens": 990}, delay_s=0.02)
     limits = {"concurrency": 100, "budget": 0.5, "budget_per": "month"}
     ws.job(prompt_rows(200), prices=PRICES, params={"max_tokens": 990}, limits=limits)
-    assert (ws.run().stopped, len(provider.seen)) == ("budget", 49)
+    assert (ws.run().stopped, len(provider.requests)) == ("budget", 49)
     ws.lose_journal()
     assert ws.run().requests == 0
     assert ws.json("status", "job.toml")["cost_usd"] == pytest.approx(0.49)
@@ -55,22 +55,22 @@ def test_a_budget_holds_with_many_in_flight_and_outlives_the_journal(ws, provide
 
 @pytest.mark.parametrize("keys", [{}, {"prices": PRICES, "params": {"max_tokens": 5}}])
 def test_the_highest_cost_so_far_is_reserved_when_the_provider_reports_costs(ws, provider, keys):
-    provider.script = lambda seen: MockAnswer(usage={"cost": 0.1}, delay_s=0.02)
+    provider.script = lambda request: MockAnswer(usage={"cost": 0.1}, delay_s=0.02)
     ws.job(prompt_rows(50), provider="synaps", limits={"budget": 0.55}, **keys)
     assert ws.run().cost_usd == pytest.approx(0.5)
     assert {attempt["cost_source"] for attempt in ws.ledger()} == {"provider"}
 
 
 def test_a_reply_without_usage_still_counts_against_a_budget(ws, provider):
-    provider.script = lambda seen: MockAnswer("x" * 40_000, usage=None)
+    provider.script = lambda request: MockAnswer("x" * 40_000, usage=None)
     ws.job(prompt_rows(30), prices=PRICES, limits={"budget": 0.15})
-    assert (ws.run().stopped, len(provider.seen)) == ("budget", 1)
+    assert (ws.run().stopped, len(provider.requests)) == ("budget", 1)
 
 
 def test_a_run_with_a_budget_stops_when_costs_are_unknown(ws, provider):
     ws.job(prompt_rows(30), limits={"budget": 1})
     assert "[prices." in ws.refusal()
-    provider.script = lambda seen: RawResponse([sse(make_chunk("stop", content="Free?"))])
+    provider.script = lambda request: RawResponse([sse(make_chunk("stop", content="Free?"))])
     summary = ws.run(provider="synaps", base_url=ws.provider.url)
     assert (summary.stopped, summary.requests, "prices" in summary.stop_message) == ("budget", 3, True)
 
@@ -86,7 +86,7 @@ def test_a_row_that_costs_more_than_the_budget_does_not_block_the_rest(ws):
 
 
 def test_a_cost_is_fixed_when_it_is_incurred(ws, provider):
-    provider.script = lambda seen: MockAnswer(usage={"prompt_tokens": 1000, "completion_tokens": 0})
+    provider.script = lambda request: MockAnswer(usage={"prompt_tokens": 1000, "completion_tokens": 0})
     ws.job(prompt_rows(1), prices=PRICES)
     ws.run()
     ws.job(prompt_rows(2), prices={MODEL: {"input": 4, "output": 4}})
@@ -95,8 +95,8 @@ def test_a_cost_is_fixed_when_it_is_incurred(ws, provider):
 
 
 def test_another_billing_source_stops_the_run_and_keeps_its_answer(ws, provider):
-    provider.script = lambda seen: (
-        MockAnswer(headers={"x-syntic-billing-source": "wallet"}) if seen.number > 3 else None
+    provider.script = lambda request: (
+        MockAnswer(headers={"x-syntic-billing-source": "wallet"}) if request.number > 3 else None
     )
     ws.job(prompt_rows(10), limits={"concurrency": 1, "billing_source": "plan"})
     summary = ws.run()
@@ -123,7 +123,7 @@ def test_prices_cover_service_tiers_cache_writes_and_gemini_model_prefixes():
 
 @pytest.mark.parametrize("cheap", [1, 5, 30])
 def test_cheap_first_replies_do_not_let_a_run_exceed_its_budget(ws, provider, cheap):
-    provider.script = lambda seen: MockAnswer(usage={"completion_tokens": 1 if seen.number <= cheap else 3000})
+    provider.script = lambda request: MockAnswer(usage={"completion_tokens": 1 if request.number <= cheap else 3000})
     ws.job(prompt_rows(400), prices=PRICES, limits={"budget": 0.2, "concurrency": 200})
     summary = ws.run()
     assert summary.stopped == "budget" and 0.15 < summary.cost_usd <= 0.2
@@ -145,18 +145,18 @@ def test_cheap_first_replies_do_not_let_a_run_exceed_its_budget(ws, provider, ch
 )
 def test_a_budget_holds_when_replies_understate_usage_or_come_from_a_costlier_model(ws, provider, reply, keys):
     """Each reply is worth at least $0.001."""
-    provider.script = lambda seen: reply
+    provider.script = lambda request: reply
     ws.job(
         prompt_rows(60),
         **{"prices": PRICES} | keys,
         params={"max_tokens": 100},
         limits={"budget": 0.02, "concurrency": 30},
     )
-    assert ws.run().stopped == "budget" and len(provider.seen) <= 20
+    assert ws.run().stopped == "budget" and len(provider.requests) <= 20
 
 
 def test_a_reservation_includes_the_cost_of_images(ws, provider):
-    provider.script = lambda seen: MockAnswer(usage={"prompt_tokens": 25_000})
+    provider.script = lambda request: MockAnswer(usage={"prompt_tokens": 25_000})
     keys = {"images": ["http://127.0.0.1:9/a.png"], "params": {"max_tokens": 10}}
     ws.job(prompt_rows(20), prices=PRICES, limits={"budget": 0.16}, **keys)
     assert ws.run().cost_usd <= 0.16

@@ -22,7 +22,7 @@ TRANSIENT_FAILURES = {
 
 @pytest.mark.parametrize("code", TRANSIENT_FAILURES)
 def test_a_transient_failure_is_retried_and_recorded(ws, provider, code):
-    provider.script = lambda seen: TRANSIENT_FAILURES[code] if seen.nth == 1 else None
+    provider.script = lambda request: TRANSIENT_FAILURES[code] if request.occurrence == 1 else None
     ws.job(prompt_rows(1), stream=True, limits={"timeout": 2 if code == "timeout" else 60})
     ws.run()
     (row,) = ws.rows()
@@ -41,7 +41,7 @@ def test_each_attempt_has_its_own_timeout(ws, provider):
         MockAnswer(gate=stalled),
         MockAnswer(delay_s=0.1),
     ]
-    provider.script = lambda seen: replies[seen.nth - 1]
+    provider.script = lambda request: replies[request.occurrence - 1]
     ws.job(prompt_rows(1), limits={"timeout": 1.5})
     assert ws.run().ok == 1
     stalled.set()
@@ -50,15 +50,15 @@ def test_each_attempt_has_its_own_timeout(ws, provider):
 
 @pytest.mark.parametrize("code", ["internal", "interrupted"])
 def test_a_row_out_of_attempts_fails_and_the_next_run_retries_it(ws, provider, code):
-    provider.script = lambda seen: MockError(500, code) if seen.nth <= 3 else None
+    provider.script = lambda request: MockError(500, code) if request.occurrence <= 3 else None
     ws.job(prompt_rows(1), limits={"attempts": 3})
     assert ws.run().errors == {code: 1} and ws.column("http_status") == [500]
-    assert ws.run().ok == 1 and len(provider.seen) == 4
+    assert ws.run().ok == 1 and len(provider.requests) == 4
 
 
 def test_a_row_failure_is_permanent_until_its_rule_changes(ws, provider):
     failures = {"topic 0": MockAnswer("Cut", "length"), "topic 1": MockError(400, "too_many_messages")}
-    provider.script = lambda seen: failures.get(seen.prompt)
+    provider.script = lambda request: failures.get(request.prompt)
     ws.job(prompt_rows(3))
     assert [ws.run().requests for _ in range(2)] == [3, 0]
     assert ws.column("content")[0] is None
@@ -77,15 +77,15 @@ def test_a_row_failure_is_permanent_until_its_rule_changes(ws, provider):
     ],
 )
 def test_a_job_failure_costs_at_most_eight_requests(ws, provider, reply, reason, code):
-    provider.script = lambda seen: reply
+    provider.script = lambda request: reply
     ws.job(prompt_rows(100), limits={"concurrency": 50})
     summary = ws.run()
     assert (summary.stopped, summary.exit_code, summary.pending) == (reason, code, 100)
-    assert len(provider.seen) <= 8 and {seen.path for seen in provider.seen} == {"/v1/chat/completions"}
+    assert len(provider.requests) <= 8 and {request.path for request in provider.requests} == {"/v1/chat/completions"}
 
 
 def test_only_an_unknown_model_name_makes_another_name_a_fallback(ws, provider):
-    provider.script = lambda seen: MockAnswer(model="amara-s1.2-0601")
+    provider.script = lambda request: MockAnswer(model="amara-s1.2-0601")
     ws.job(prompt_rows(1))
     assert ws.run().ok == 1
     summary = ws.run(model="Amara S12")
@@ -94,19 +94,19 @@ def test_only_an_unknown_model_name_makes_another_name_a_fallback(ws, provider):
 
 @pytest.mark.parametrize("reply, max_requests", [(MockAnswer("Cut", "length"), 28), (MockAnswer(""), 100)])
 def test_a_job_whose_rows_all_fail_stops_early(ws, provider, reply, max_requests):
-    provider.script = lambda seen: reply
+    provider.script = lambda request: reply
     ws.job(prompt_rows(500), limits={"attempts": 2})
-    assert ws.run().stopped == "all_failing" and len(provider.seen) <= max_requests
+    assert ws.run().stopped == "all_failing" and len(provider.requests) <= max_requests
 
 
 def test_an_outage_uses_no_attempts(ws, provider):
-    provider.script = lambda seen: MockError(503) if 10 < seen.number <= 20 else None
+    provider.script = lambda request: MockError(503) if 10 < request.number <= 20 else None
     ws.job(prompt_rows(40), limits={"attempts": 1, "concurrency": 1})
     assert ws.run().ok == 40
 
 
 def test_a_block_of_bad_rows_does_not_hide_the_good_ones_behind_it(ws, provider):
-    provider.script = lambda seen: MockError(500) if 5 <= int(seen.prompt.split()[1]) < 25 else None
+    provider.script = lambda request: MockError(500) if 5 <= int(request.prompt.split()[1]) < 25 else None
     ws.job(prompt_rows(60), limits={"attempts": 1, "concurrency": 1})
     summary = ws.run()
     assert (summary.ok, summary.failed, summary.stopped) == (40, 20, None)
@@ -114,7 +114,7 @@ def test_a_block_of_bad_rows_does_not_hide_the_good_ones_behind_it(ws, provider)
 
 @pytest.mark.parametrize("reply, reason", [(MockError(503), "outage"), (MockError(429), "quota")])
 def test_a_run_with_no_success_stops_when_its_patience_runs_out(ws, provider, reply, reason):
-    provider.script = lambda seen: reply
+    provider.script = lambda request: reply
     ws.job(prompt_rows(30))
     summary = ws.run()
     assert (summary.stopped, summary.pending) == (reason, 30) and summary.seconds >= 300
@@ -129,14 +129,16 @@ def test_an_address_that_was_never_reached_is_given_up_on(ws):
 
 
 def test_throttling_waits_as_asked_and_uses_no_attempt(ws, provider):
-    provider.script = lambda seen: MockError(429, headers={"retry-after-ms": "30000"}) if seen.nth < 3 else None
+    provider.script = lambda request: (
+        MockError(429, headers={"retry-after-ms": "30000"}) if request.occurrence < 3 else None
+    )
     ws.job(prompt_rows(1), limits={"attempts": 1})
-    assert ws.run().ok == 1 and provider.seen[2].at - provider.seen[0].at >= 60
+    assert ws.run().ok == 1 and provider.requests[2].at - provider.requests[0].at >= 60
 
 
 @pytest.mark.parametrize("limits", [{"rpm": 1200}, {"tpm": 1200 * 500}])
 def test_a_fixed_rate_limit_allows_no_initial_burst(ws, provider, limits):
-    provider.script = lambda seen: MockAnswer(usage={"prompt_tokens": 400, "completion_tokens": 100})
+    provider.script = lambda request: MockAnswer(usage={"prompt_tokens": 400, "completion_tokens": 100})
     ws.job([{"prompt": f"{n} " + "leaf " * 320} for n in range(15)], limits=limits, params={"max_tokens": 100})
     assert ws.run().seconds >= 12 / 20
 
@@ -151,20 +153,20 @@ def test_concurrency_is_reached_under_a_low_limit_on_open_files(ws, provider):
     import resource
 
     gate = threading.Event()
-    provider.script = lambda seen: MockAnswer(gate=gate if seen.number > 8 else None)
+    provider.script = lambda request: MockAnswer(gate=gate if request.number > 8 else None)
     ws.job(prompt_rows(200), limits={"concurrency": 120})
     run = ws.start("run", "job.toml", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024)))
-    wait_for(lambda: len(provider.seen) >= 128)
+    wait_for(lambda: len(provider.requests) >= 128)
     gate.set()
     assert (run.wait(60), provider.peak_in_flight) == (0, 120)
     limited_run = ws.cli(
         "run", "job.toml", "-o", "b.parquet", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     )
-    assert "ulimit" in limited_run.stderr and len(provider.seen) == 400
+    assert "ulimit" in limited_run.stderr and len(provider.requests) == 400
 
 
 def test_the_next_run_starts_from_the_rate_that_this_one_learned(ws, provider):
-    provider.script = lambda seen: MockError(429) if seen.number in (10, 40) else None
+    provider.script = lambda request: MockError(429) if request.number in (10, 40) else None
     ws.job(prompt_rows(60))
     learned_rate = ws.run(limit=50).pace["per_second"]
     assert learned_rate and ws.run().pace["per_second"] == learned_rate

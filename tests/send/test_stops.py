@@ -19,19 +19,19 @@ def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, g
     provider = MockProvider()
     ws = Workspace(tmp_path_factory.mktemp("kills"), provider)
     try:
-        provider.script = lambda seen: MockAnswer(delay_s=0.002)
+        provider.script = lambda request: MockAnswer(delay_s=0.002)
         ws.job(prompt_rows(400), stream=stream, limits={"concurrency": concurrency})
         for gap in gaps:
-            kill_at = min(400, len(provider.seen) + gap)
+            kill_at = min(400, len(provider.requests) + gap)
             run = ws.start("run", "job.toml")
-            wait_for(lambda kill_at=kill_at: len(provider.seen) >= kill_at)
+            wait_for(lambda kill_at=kill_at: len(provider.requests) >= kill_at)
             run.kill()
             run.wait()
         ws.run()
         ledger = ws.ledger()
         interrupted = [attempt for attempt in ledger if attempt["error_code"] == "interrupted"]
         assert ws.column("content") == [default_answer(f"topic {n}") for n in range(400)]
-        assert len(provider.seen) <= len(ledger) == 400 + len(interrupted) <= 400 + len(gaps) * concurrency
+        assert len(provider.requests) <= len(ledger) == 400 + len(interrupted) <= 400 + len(gaps) * concurrency
         assert all(attempt["usage_estimated"] for attempt in interrupted)
     finally:
         ws.close()
@@ -42,10 +42,10 @@ def test_kills_at_any_moment_lose_only_the_replies_in_flight(tmp_path_factory, g
 def paused_run(ws, provider):
     """Yield a run with six rows answered and four in flight, and the event that lets those four be answered."""
     gate = threading.Event()
-    provider.script = lambda seen: MockAnswer(gate=gate if seen.number > 6 else None)
+    provider.script = lambda request: MockAnswer(gate=gate if request.number > 6 else None)
     ws.job(prompt_rows(20), limits={"concurrency": 4})
     run = ws.start("run", "job.toml", "--json")
-    wait_for(lambda: len(provider.seen) == 10)
+    wait_for(lambda: len(provider.requests) == 10)
     yield run, gate
     gate.set()
 
@@ -79,7 +79,7 @@ def test_a_second_run_is_locked_out_but_status_still_works(ws, paused_run):
 
 
 def test_an_abandoned_reply_keeps_its_ids_in_the_ledger(ws, provider):
-    provider.script = lambda seen: RawResponse([sse({"id": "gen-1"} | make_chunk(content="Half")), 3600])
+    provider.script = lambda request: RawResponse([sse({"id": "gen-1"} | make_chunk(content="Half")), 3600])
     ws.job(prompt_rows(2), stream=True, limits={"concurrency": 1, "deadline": 2, "grace": 0.5})
     summary = ws.run()
     (attempt,) = ws.ledger()
@@ -91,13 +91,13 @@ def test_a_full_disk_stops_the_run_and_leaves_the_old_output(ws, provider):
     ws.job(prompt_rows(2), limits={"concurrency": 2})
     ws.run()
     before = (ws.folder / "out.parquet").read_bytes()
-    provider.script = lambda seen: MockAnswer("x" * 50_000)
+    provider.script = lambda request: MockAnswer("x" * 50_000)
     ws.input(prompt_rows(100))
     failed = ws.cli(
         "run", "job.toml", code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**6,) * 2)
     )
     assert "journal" in failed.stderr and (ws.folder / "out.parquet").read_bytes() == before
-    assert ws.run().ok == 100 and len(provider.seen) <= 102
+    assert ws.run().ok == 100 and len(provider.requests) <= 102
 
 
 def test_ctrl_c_while_the_program_loads_is_never_dropped(ws, provider):
@@ -105,4 +105,4 @@ def test_ctrl_c_while_the_program_loads_is_never_dropped(ws, provider):
     ws.job(prompt_rows(1))
     ws.write("early/click.py", "import os, signal\nclass A:\n def __del__(self): signal.raise_signal(2)\nA()")
     ws.cli("run", "job.toml", env=os.environ | {"PYTHONPATH": ws.at("early")}, code=-signal.SIGINT)
-    assert not provider.seen
+    assert not provider.requests

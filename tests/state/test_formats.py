@@ -109,8 +109,8 @@ def test_a_run_resumes_a_stored_job(stored, provider, has_journal):
     if not has_journal:
         stored.lose_journal()
     stored.run(base_url=provider.url)
-    last_roles = {seen.prompt.split(",")[0]: seen.messages[-1]["role"] for seen in provider.seen}
-    assert (len(provider.seen), last_roles) == (2, {"Fern": "tool" if has_journal else "user", "Thyme": "user"})
+    last_roles = {request.prompt.split(",")[0]: request.messages[-1]["role"] for request in provider.requests}
+    assert (len(provider.requests), last_roles) == (2, {"Fern": "tool" if has_journal else "user", "Thyme": "user"})
     private = {"bulkgen_state": None}
     assert [row | private for row in stored.rows()[:3]] == [row | private for row in before[:3]]
     assert stored.column("title") == ["Rose Félicité", None, None, "Fern", "Thyme"]
@@ -155,7 +155,7 @@ def read_public_rows(ws):
 
 def list_sent(ws):
     """List the prompt of each request that the provider has answered, and the role that spoke last in it."""
-    return sorted((seen.prompt, seen.messages[-1]["role"]) for seen in ws.provider.seen)
+    return sorted((request.prompt, request.messages[-1]["role"]) for request in ws.provider.requests)
 
 
 def read_stored_json(folder):
@@ -303,7 +303,7 @@ def test_a_finished_job_sends_nothing_and_keeps_its_output(ws, unpack, maybe_los
         before = without_keys(before, ["changed_at"])
     maybe_lose_journal()
     assert ws.run(**recorded["options"]).stopped is None
-    assert ws.provider.seen == []
+    assert ws.provider.requests == []
     assert find_differences(before, ws.rows()) == []
     status = ws.status()
     assert (status.requests, status.cost_usd) == (recorded["status"]["requests"], recorded["status"]["cost_usd"])
@@ -318,7 +318,7 @@ def test_an_unfinished_job_sends_only_the_rows_that_have_no_answer(ws, unpack, m
         next(row for row in finished if row["id"] == "stale")["review"] = "approved"
     ws.run()
     assert list_sent(ws) == [("killed", "user"), ("rejected", "user"), ("undone", "user")]
-    (rejected,) = (seen for seen in ws.provider.seen if seen.prompt == "rejected")
+    (rejected,) = (request for request in ws.provider.requests if request.prompt == "rejected")
     assert "Too dull." in rejected.messages[-1]["content"]
     assert (
         find_differences(finished, [row for row in ws.rows() if row["id"] not in ws.provider.requests_by_prompt]) == []
@@ -389,7 +389,7 @@ def test_the_filled_file_coming_back_is_no_change(ws, unpack, maybe_lose_journal
     # The blank line changes the file but none of its cells, so that no cached result can stand in for reading it.
     ws.write("products.csv", (ws.folder / "import.csv").read_bytes() + b"\r\n")
     ws.run()
-    assert ws.provider.seen == []
+    assert ws.provider.requests == []
     assert find_differences(before, ws.rows()) == []
     ws.fill("again.csv")
     assert ws.table("again.csv") == ws.table("import.csv")
@@ -401,7 +401,7 @@ def test_a_monthly_budget_remembers_what_was_spent(ws, unpack, maybe_lose_journa
     maybe_lose_journal()
     ws.write("in.jsonl", (ws.folder / "in.jsonl").read_text() + '{"id": "new", "name": "new"}\n')
     summary = ws.run(budget=recorded["status"]["cost_usd"])
-    assert (summary.stopped, len(ws.provider.seen)) == (stopped, requests)
+    assert (summary.stopped, len(ws.provider.requests)) == (stopped, requests)
 
 
 def test_an_old_run_can_still_be_undone(ws, unpack):
@@ -439,7 +439,7 @@ def test_the_fingerprint_of_a_failure_never_changes(ws, provider):
         "invalid": MockAnswer("Buy now!"),
         "looping": MockAnswer(tool_calls=[make_tool_call("call-1", "stock", '{"name": "fern"}')]),
     }
-    provider.script = lambda seen: replies[seen.prompt]
+    provider.script = lambda request: replies[request.prompt]
     ws.write("tools.py", STOCK_TOOL)
     ws.write("rules.py", NO_SHOUTING)
     rows = [{"id": name, "prompt": name, "max_tokens": 100} for name in replies]

@@ -76,7 +76,7 @@ def test_a_full_disk_leaves_the_old_journal_intact(old_job, provider):
 
     failed = old_job.cli("run", "job.toml", "--base-url", provider.url, code=1, preexec_fn=limit_file_size)
     assert "journal" in failed.stderr
-    assert not provider.seen
+    assert not provider.requests
     assert read_format(old_job) == 1
     assert old_job.ledger() == ledger
     assert old_job.run(base_url=provider.url).requests == 2
@@ -85,7 +85,7 @@ def test_a_full_disk_leaves_the_old_journal_intact(old_job, provider):
 def test_an_upgrade_reports_its_progress(old_job, provider, monkeypatch):
     monkeypatch.setattr("bulkgen.state.migrations.CHUNK_SIZE", 2)
     fractions = []
-    old_job.listener.on_migration = fractions.append
+    old_job.observer.on_migration = fractions.append
     old_job.run(base_url=provider.url)
     assert len(fractions) > 2
     assert fractions == sorted(fractions)

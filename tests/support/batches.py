@@ -114,12 +114,12 @@ class MockBatchProvider(MockProvider):
     @property
     def billed(self):
         """The prompts of the requests that were billed, sorted."""
-        return sorted(request.prompt for request in self.seen if request.usage)
+        return sorted(request.prompt for request in self.requests if request.usage)
 
     @property
     def live(self):
         """The requests that were not part of a batch."""
-        return [request for request in self.seen if request.path != "batch"]
+        return [request for request in self.requests if request.path != "batch"]
 
     def process_batches(self, lines=sys.maxsize, ending=None):
         """Run up to `lines` more requests of each open batch. Then end the batch with the status `ending`, if given."""

@@ -33,18 +33,18 @@ FORMATS = Path(__file__).parents[1] / "formats"
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
 
 
-def answer_with_listing(seen):
+def answer_with_listing(request):
     """Answer a request of the small job with a product listing."""
-    return MockAnswer(json.dumps({"title": seen.prompt.split(",")[0]}), usage=USAGE)
+    return MockAnswer(json.dumps({"title": request.prompt.split(",")[0]}), usage=USAGE)
 
 
-def answer_with_failures(seen):
-    if seen.prompt.startswith("Fern"):
+def answer_with_failures(request):
+    if request.prompt.startswith("Fern"):
         tool_call = MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "midway"}')], usage=USAGE)
-        return tool_call if seen.nth == 1 else MockError(500)
-    if seen.prompt.startswith("Yew"):
+        return tool_call if request.occurrence == 1 else MockError(500)
+    if request.prompt.startswith("Yew"):
         return MockError(400, "too_many_messages")
-    return MockError(401) if "Full sun" in seen.prompt else answer_with_listing(seen)
+    return MockError(401) if "Full sun" in request.prompt else answer_with_listing(request)
 
 
 def store_small_job(version):
@@ -114,17 +114,17 @@ def write_csv(ws, name, rows):
         csv.writer(file).writerows([rows[0].keys(), *(row.values() for row in rows)])
 
 
-def answer_with_title(seen):
+def answer_with_title(request):
     """Answer with a title that tells which prompt it is for, and how often that prompt has been sent."""
-    return MockAnswer(json.dumps({"title": f"{seen.prompt} {seen.nth}"}), usage=USAGE)
+    return MockAnswer(json.dumps({"title": f"{request.prompt} {request.occurrence}"}), usage=USAGE)
 
 
 def make_shop(ws):
     """Take a shop's export through review, `fill` and a changed style guide, and leave a sheet with an editor."""
 
-    def answer(seen):
-        question = next(message["content"] for message in seen.messages if " in " in message["content"][:12])
-        return MockAnswer(json.dumps({"title": f"{question.split(',')[0]}, take {seen.number}"}), usage=USAGE)
+    def answer(request):
+        question = next(message["content"] for message in request.messages if " in " in message["content"][:12])
+        return MockAnswer(json.dumps({"title": f"{question.split(',')[0]}, take {request.number}"}), usage=USAGE)
 
     def product(handle, size, body):
         return {"Handle": handle, "Name": handle.title(), "Size": size, "Body": body, "Care": ""}
@@ -194,23 +194,25 @@ def make_endpoints(ws):
     """Spend part of a monthly budget at three endpoints, on shared requests, tool turns, repairs and failures."""
     detailed_usage = USAGE | {"cached_tokens": 40, "cache_write_tokens": 20, "reasoning_tokens": 4}
 
-    def answer(seen):
-        name = seen.prompt
-        if seen.headers["x-endpoint"] == "revoked":
+    def answer(request):
+        name = request.prompt
+        if request.headers["x-endpoint"] == "revoked":
             return MockError(401)
         if name == "refused":
             return MockError(400, "too_many_messages")
         if name == "truncated":
             return MockAnswer('{"title": "Cut', finish_reason="length", usage=USAGE)
-        if name == "looping" or (name == "tool" and seen.nth == 1):
-            return MockAnswer(tool_calls=[make_tool_call(f"call-{seen.nth}", "stock", '{"name": "fern"}')], usage=USAGE)
-        if name == "invalid" or (name == "tool" and seen.nth == 2):
+        if name == "looping" or (name == "tool" and request.occurrence == 1):
+            return MockAnswer(
+                tool_calls=[make_tool_call(f"call-{request.occurrence}", "stock", '{"name": "fern"}')], usage=USAGE
+            )
+        if name == "invalid" or (name == "tool" and request.occurrence == 2):
             return MockAnswer('{"title": "Buy now!"}', usage=USAGE)
-        if name == "broken" and seen.nth == 1:
+        if name == "broken" and request.occurrence == 1:
             return RawResponse([sse(make_chunk(content='{"ti')), 0.05, None])
-        if name == "throttled" and seen.nth < 4:
+        if name == "throttled" and request.occurrence < 4:
             return MockError(429, headers={"retry-after": "1"})
-        return replace(answer_with_title(seen), usage=detailed_usage)
+        return replace(answer_with_title(request), usage=detailed_usage)
 
     ws.provider.script = answer
     ws.write("tools.py", STOCK_TOOL)
@@ -243,8 +245,8 @@ def make_endpoints(ws):
 def make_requests(ws):
     """Answer rows that have no ids and bring their own requests, and restore the journal from the output once."""
 
-    def answer(seen):
-        if seen.prompt == "choices":
+    def answer(request):
+        if request.prompt == "choices":
             choices = [
                 {
                     "index": index,
@@ -256,9 +258,12 @@ def make_requests(ws):
             ]
             body = {"id": "done", "model": MODEL, "choices": choices, "usage": USAGE}
             return RawResponse([json.dumps(body).encode()], "application/json")
-        if seen.prompt == "substituted":
+        if request.prompt == "substituted":
             return MockAnswer(model="Amara Quick", headers={"x-syntic-model-downgraded": "true"})
-        return MockAnswer(f"{seen.prompt} {seen.nth}", finish_reason="length" if seen.prompt == "truncated" else "stop")
+        return MockAnswer(
+            f"{request.prompt} {request.occurrence}",
+            finish_reason="length" if request.prompt == "truncated" else "stop",
+        )
 
     ws.provider.script = answer
     rows = [{"prompt": prompt} for prompt in ("same", "same", "substituted", "truncated")]
@@ -281,13 +286,13 @@ def make_requests(ws):
 def make_dictionaries(ws):
     """Store enough text for both kinds of compression dictionary: a trained one, and one of a few long records."""
 
-    def answer(seen):
+    def answer(request):
         # The run learns this cap on requests in flight, and stores it.
         if ws.provider.in_flight > 3:
             return MockError(429)
-        is_long = seen.prompt in ("p20", "p21", "p22", "p23", "p24")
+        is_long = request.prompt in ("p20", "p21", "p22", "p23", "p24")
         return MockAnswer(
-            "A long answer. " * 5000 if is_long else None, usage=USAGE, delay_s=0.05 + seen.number % 7 / 100
+            "A long answer. " * 5000 if is_long else None, usage=USAGE, delay_s=0.05 + request.number % 7 / 100
         )
 
     ws.provider.script = answer
@@ -337,14 +342,14 @@ def copy_journal(ws, target):
 def make_killed(ws):
     """Leave a request in flight, after a reply that called two tools. An earlier answer had to be tidied."""
 
-    def answer(seen):
-        if seen.prompt == "fenced":
+    def answer(request):
+        if request.prompt == "fenced":
             return MockAnswer('```json\n{"title": "Fenced"}\n```', usage=USAGE)
-        if seen.nth == 1:
+        if request.occurrence == 1:
             calls = [make_tool_call(f"call-{name}", "stock", json.dumps({"name": name})) for name in ("rose", "fern")]
             return MockAnswer(tool_calls=calls, usage=USAGE)
         copy_journal(ws, snapshot)
-        return answer_with_title(seen)
+        return answer_with_title(request)
 
     snapshot = ws.folder / "snapshot"
     ws.provider.script = answer
@@ -379,14 +384,14 @@ def make_absent_name(ws):
 def make_unfinished(ws):
     """Leave work undone: a rejected text, an undone answer, an edit that fails a new check, and a killed run."""
 
-    def answer(seen):
-        if seen.prompt == "calling":
+    def answer(request):
+        if request.prompt == "calling":
             return MockAnswer(tool_calls=[make_tool_call("call-1", "stock", "{}")], usage=USAGE)
-        if seen.prompt == "substituted":
+        if request.prompt == "substituted":
             return MockAnswer(model="Amara Quick", headers={"x-syntic-model-downgraded": "true"}, usage=USAGE)
-        if seen.prompt == "stale, changed":
+        if request.prompt == "stale, changed":
             return MockError(400, "too_many_messages")
-        if seen.prompt == "killed":
+        if request.prompt == "killed":
             copy_journal(ws, snapshot)
         return MockAnswer(usage=USAGE)
 
@@ -429,10 +434,10 @@ def make_unfinished(ws):
 def make_openai_batch(ws):
     """Leave a batch open that holds a repair, a second try, and the request of a row that has left the input."""
 
-    def answer(seen):
-        if seen.prompt == "repaired":
+    def answer(request):
+        if request.prompt == "repaired":
             return MockAnswer('{"title": "Buy now!"}', usage=USAGE)
-        return MockError(500) if seen.prompt == "retried" else answer_with_title(seen)
+        return MockError(500) if request.prompt == "retried" else answer_with_title(request)
 
     def disturb(method, path):
         """Lose the reply to every other upload, so that each batch may have left a stray file."""
@@ -468,7 +473,7 @@ def make_openai_batch(ws):
 def make_anthropic_batch(ws):
     """Leave a batch open whose id is only a guess, because the reply was lost, and rows that wait for room."""
     cache_usage = {"cache_creation_input_tokens": 30, "cache_creation": {"ephemeral_1h_input_tokens": 20}}
-    ws.provider.script = lambda seen: replace(answer_with_title(seen), usage=cache_usage)
+    ws.provider.script = lambda request: replace(answer_with_title(request), usage=cache_usage)
     ws.batch_job(named_rows("answered"), limits={"wait": 0}, prompt="{{ name }}", params={"max_tokens": 50, "seed": 1})
     ws.run(batch=False, api="messages")
     ws.provider.keeps_batches_open = True
@@ -539,8 +544,8 @@ def store_scenario(scenario, archive):
 
 def write_archive(folder, archive):
     """Pack the files of a folder, without their owners and times."""
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w") as tar:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
         for path in sorted(
             path for path in folder.rglob("*") if path.is_file() and path.suffix not in (".lock", ".pyc")
         ):
@@ -549,7 +554,7 @@ def write_archive(folder, archive):
             member = tarfile.TarInfo(path.relative_to(folder).as_posix())
             member.size = len(content)
             tar.addfile(member, io.BytesIO(content))
-    archive.write_bytes(gzip.compress(packed.getvalue(), mtime=0))
+    archive.write_bytes(gzip.compress(buffer.getvalue(), mtime=0))
 
 
 def unpack_scenario(ws, version, scenario):

@@ -76,7 +76,7 @@ class WorkspaceJob(bulkgen.Job):
         super().__init__(target, **options)
 
     def _execute(self, command):
-        context = RunContext(self._workspace.listener, self._interrupts, self._clock)
+        context = RunContext(self._workspace.observer, self._interrupts, self._clock)
         # A browser's event loop may be running on this thread.
         with ThreadPoolExecutor(1) as executor:
             return executor.submit(command, context).result()
@@ -99,7 +99,7 @@ class Workspace:
         self.folder = folder
         self.provider = provider
         self.processes = []
-        self.listener = RecordingObserver()
+        self.observer = RecordingObserver()
 
     def close(self):
         for process in self.processes:
@@ -151,17 +151,17 @@ class Workspace:
 
     def refusal(self, name="job.toml", **options):
         """Check that a run raises JobError and sends nothing, and return the error's message."""
-        request_count = len(self.provider.seen)
+        request_count = len(self.provider.requests)
         with pytest.raises(bulkgen.JobError) as raised:
             self.run(name, **options)
-        assert len(self.provider.seen) == request_count
+        assert len(self.provider.requests) == request_count
         return str(raised.value)
 
     def preview(self, count=3, name="job.toml", **options):
         return self._open_stepped_job(name, options).preview(count)
 
-    def cancel(self, *, forgets=False):
-        return self._open_stepped_job("job.toml", {}).cancel(forget=forgets)
+    def cancel(self, *, forget=False):
+        return self._open_stepped_job("job.toml", {}).cancel(forget=forget)
 
     def plan(self, name="job.toml", **options):
         return self.open_job(name, **options).plan()
@@ -233,7 +233,7 @@ class Workspace:
 
     @property
     def warnings(self):
-        return "\n".join(self.listener.warnings)
+        return "\n".join(self.observer.warnings)
 
     def at(self, name):
         return str(self.folder / name)

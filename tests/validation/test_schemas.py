@@ -102,11 +102,13 @@ def test_the_fields_of_a_schema_become_typed_columns(ws, provider):
     ws.run()
     (row,) = ws.rows()
     schema = pq.read_schema(ws.folder / "out.parquet")
-    assert json.loads(row["content"]) == answer and len(provider.seen) == 1
+    assert json.loads(row["content"]) == answer and len(provider.requests) == 1
     values = [row[name] for name in ("output_status", "price", "sizes", "note", "extra", "prompt", "input_prompt")]
     assert values == ["new", 2.0, [{"cm": 3}], None, '{"a":1}', "mine", "topic 0"]
     assert [schema.field(name).type for name in ("price", "note")] == [pa.float64(), pa.bool_()]
-    assert "response_format" not in provider.seen[0].body and '"sizes"' in provider.seen[0].messages[0]["content"]
+    assert (
+        "response_format" not in provider.requests[0].body and '"sizes"' in provider.requests[0].messages[0]["content"]
+    )
 
 
 def test_an_unexpected_tool_call_is_not_an_answer_to_a_schema(ws, provider):

@@ -221,7 +221,9 @@ def _classify_file(file: Path) -> Format | None:
         return DOCUMENTS
     if file_format := _format_from_suffix(file):
         return file_format
-    return PARQUET if _is_parquet_part(file) else None
+    # An unreadable file may be part of a Parquet dataset, so ignoring it could lose rows.
+    with _translate_errors(file, ReadOptions()):
+        return PARQUET if _is_parquet_part(file) else None
 
 
 def _most_common_format(path: Path, files_by_format: dict[Format, list[Path]]) -> Format:

@@ -1,10 +1,12 @@
 """Tests of JSON arrays, compression, Arrow files, shards, documents and pipes, and of inputs that are broken."""
 
 import bz2
+import errno
 import gzip
 import json
 import os
 import threading
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.feather
@@ -229,3 +231,19 @@ def test_a_very_wide_line_fails_alone(ws):
     for name in ("in.csv", "in.jsonl"):
         ws.run(input=name, output=f"{name}.parquet")
         assert ws.column("error_code", f"{name}.parquet") == [None, "invalid_input", None]
+
+
+def test_an_unreadable_file_that_may_be_parquet_is_named_in_the_error(ws, monkeypatch):
+    ws.write("rows/a.jsonl", JSONL)
+    unreadable = ws.write("rows/part-0001", "PAR1")
+    real_open = Path.open
+
+    # File permissions would not stop a test that runs as root.
+    def deny_access(path, *args, **kwargs):
+        if path == unreadable:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real_open(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", deny_access)
+    ws.job(input="rows")
+    assert "part-0001 cannot be read: Permission denied." in ws.refusal()

@@ -124,3 +124,11 @@ def test_the_modules_that_send_nothing_do_not_import_aiohttp():
     names = ["errors", "profiles", "prices", "endpoints", "request_body"]
     modules = ", ".join(f"bulkgen.providers.{name}" for name in names)
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'aiohttp' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("name", ["Content-Type", "content-type"])
+def test_a_job_cannot_add_a_second_content_type(ws, provider, name):
+    headers = {name: "text/plain"}
+    for settings in ({"headers": headers}, {"endpoints": [{"name": "a", "headers": headers}]}):
+        ws.job(prompt_rows(1), **settings)
+        assert "cannot be the name of a header" in ws.refusal()

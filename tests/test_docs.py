@@ -124,4 +124,4 @@ def test_the_commands_in_the_nightly_guide_work(ws, provider, numbered):
 def test_help_gives_each_setting_a_subject_and_each_command_an_example(ws):
     assert set(SETTINGS) <= set(" ".join(HELP_SECTIONS.values()).split())
     assert all(f"bulkgen {name}" in command.epilog for name, command in group.commands.items())
-    assert re.search(r"\nMoney:\n +--budget USD +Most to spend", ws.cli("run", "--help").stdout)
+    assert re.search(r"\nMoney:\n +--budget USD +Maximum to spend", ws.cli("run", "--help").stdout)

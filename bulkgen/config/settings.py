@@ -186,7 +186,7 @@ class ValidationConfig:
 class CostConfig:
     """Prices, and the limits on spending."""
 
-    budget: float | None = _limit(parsers.parse_non_negative, "USD", "Most to spend.")
+    budget: float | None = _limit(parsers.parse_non_negative, "USD", "Maximum to spend.")
     token_budget: int | None = _limit(parsers.integer_parser(0), "N", "Maximum tokens to use.")
     budget_per: str = _limit(
         parsers.choice_parser("run", "day", "month"), "run|day|month", "What a budget covers.", "run"

@@ -92,7 +92,7 @@ def _write_jsonl(rows: Iterable[object], path: Path) -> Path:
     with path.open("wb") as file:
         for number, row in enumerate(rows, 1):
             if not isinstance(row, Mapping):
-                raise JobError(f'Row {number} is no dict. Give rows such as {{"prompt": "…"}}.')
+                raise JobError(f'Row {number} is not a dict. Give rows such as {{"prompt": "…"}}.')
             try:
                 cells = {
                     str(name): normalize_value(cell) if isinstance(cell, date | Decimal) else cell

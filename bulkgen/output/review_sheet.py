@@ -10,7 +10,7 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from bulkgen.errors import JobError
+from bulkgen.errors import JobError, command_name
 from bulkgen.io.cells import escape_formula, format_value
 from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.columns import find_column, make_unique_names
@@ -319,7 +319,8 @@ def _read_sheet_chunks(path: Path, expected_headings: tuple[str, ...]) -> Iterat
     try:
         for chunk in read_chunks(path, options):
             if not any(find_column(heading, chunk.column_names) for heading in ("seen", "decision")):
-                raise NotAReviewSheetError(f'{path} has no column "seen", so it is not a sheet from `bulkgen review`.')
+                command = command_name("review")
+                raise NotAReviewSheetError(f'{path} has no column "seen", so it is not a sheet from `{command}`.')
             yield chunk
     except JobError as error:
         # The reader's usual advice is to set an encoding, which does not apply to a sheet.

@@ -250,6 +250,7 @@ def _decide_with_edit(row: RowHistory, rules: Rules, edit: Content, answer: Cont
         decision = Decision("waiting", answer, stale=answer is not None, draft=edit)
         if not rules.review:
             # Without review, nobody would notice a waiting row, so it is reported as a failure.
+            # The message is stored in the output, so it must not depend on how bulkgen was called.
             problem = (
                 f"The check turns down the editor's text, which `bulkgen review` lists. {validation_problem(edit)}"
             )

@@ -70,7 +70,7 @@ def test_results_come_back_as_tables_with_the_index_of_the_input(run):
     "rows, options, message",
     [
         (prompt_rows(1), {"output": None}, "output"),
-        (["just text"], {}, "Row 1 is no dict"),
+        (["just text"], {}, "Row 1 is not a dict"),
         ([{"prompt": object()}], {}, "Row 1"),
         ({"prompt": "a"}, {}, "list of dicts"),
         (prompt_rows(1), {"schema": int}, "Pydantic"),

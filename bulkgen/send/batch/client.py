@@ -69,7 +69,7 @@ class BatchClient:
     async def call_with_retries(self, call: Callable[[], Awaitable[T]]) -> T:
         """Make a call that is safe to repeat.
 
-        Raise CallError if the provider refuses it, and RetriesExhaustedError if it keeps failing.
+        Raise BatchApiError if the provider refuses it, and RetriesExhaustedError if it keeps failing.
         """
         started_at = self._clock.monotonic()
         failures = 0

@@ -22,7 +22,7 @@ from bulkgen.state.filled import FilledCells
 from bulkgen.state.history import RowHistory
 from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.state.writer import ReviewWriter
-from bulkgen.validation.job_code import load_job_code
+from bulkgen.validation.job_code import load_validators
 from bulkgen.validation.pipeline import ValidatorPipeline
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
@@ -46,9 +46,8 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
     if lines and all(line.token and line.token.output_hash != importer.output_hash for line in lines):
         raise JobError(f"{file} was made for another output than {session.files.output}. Name the job that it is from.")
 
-    with load_job_code(config.with_settings(tools=())) as code, journal.transaction():
-        code.validators.schema = schema
-        kinds, problems = _DecisionRecorder(session, importer, code.validators).record_all(lines)
+    with load_validators(config.validation, schema) as validators, journal.transaction():
+        kinds, problems = _DecisionRecorder(session, importer, validators).record_all(lines)
     rewrite_output(session)
     return ApplyResult(
         **total_rows(count_rows(journal)),
@@ -62,7 +61,7 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
 
 
 class _DecisionRecorder:
-    """This validates the lines of a sheet, and adds their decisions to the journal."""
+    """Validates the lines of a sheet, and adds their decisions to the journal."""
 
     def __init__(self, session: Session, importer: ReviewImporter, validators: ValidatorPipeline) -> None:
         self._session = session
@@ -70,7 +69,7 @@ class _DecisionRecorder:
         self._importer = importer
         self._validators = validators
         self._check_cancelled = session.context.interrupts.raise_if_interrupted
-        self._amendments = ReviewWriter(session.journal, session.context.clock.wall())
+        self._writer = ReviewWriter(session.journal, session.context.clock.wall())
 
     def record_all(self, lines: list[SheetLine]) -> tuple[Counter[str], list[SheetProblem]]:
         """Return the number of lines with each kind of decision, and the lines that could not be accepted."""
@@ -97,7 +96,7 @@ class _DecisionRecorder:
             if decision.reason:
                 row_id = rows[0].scanned.id if rows else line.id
                 problems.append(SheetProblem(id=row_id, line=line.number, kind=decision.kind, reason=decision.reason))
-        self._amendments.finish()
+        self._writer.finish()
         return kinds, problems
 
     def _find_rows_sharing_answers(self, numbers: set[int]) -> dict[int, list[int]]:
@@ -142,7 +141,7 @@ class _DecisionRecorder:
         return decision
 
     def _record(self, line: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:
-        amendments = self._amendments
+        amendments = self._writer
         source = line.token.line_hash if line.token else ""
         if decision.text is not None:
             amendments.add_edit(rows, decision.request_hash, decision.text, line.note, source)

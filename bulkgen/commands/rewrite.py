@@ -5,8 +5,7 @@ from itertools import zip_longest
 from bulkgen.commands.files import resolve_against_output
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.output.parquet import InputColumnsReader, read_request_hashes, select_optional_columns
-from bulkgen.output.tables import JobPaths, OutputSpec
-from bulkgen.output.writer import write_output
+from bulkgen.output.writer import JobPaths, OutputSpec, write_output
 from bulkgen.results import EXIT_FAILED_ROWS
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import current_ids_and_hashes

@@ -22,10 +22,10 @@ from bulkgen.output.parquet import looks_like_output, read_manifest
 from bulkgen.output.restore import restore_journal
 from bulkgen.records import Invocation, Manifest
 from bulkgen.runtime import RunContext
-from bulkgen.state.counts import record_unwritten_answers
 from bulkgen.state.database import has_journal, open_temporary, open_to_read, open_to_write
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import close_killed_runs
+from bulkgen.state.output_rows import record_unwritten_answers
 from bulkgen.validation.schema import Schema
 
 

@@ -33,8 +33,6 @@ MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens")
 
 # This limits the rows that `[each]` and `samples` may make from one input row.
 MAX_COMBINATIONS = 10_000
-# A run that does not set `concurrency` starts with this many requests in flight.
-INITIAL_CONCURRENCY = 8
 
 
 class Setting(NamedTuple):

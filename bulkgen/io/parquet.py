@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from bulkgen.errors import JobError
 from bulkgen.io.arrow import contains_temporal, python_values, replace_view_types
 from bulkgen.io.chunks import CHUNK_BYTES, CHUNK_ROWS, RowChunk
-from bulkgen.io.parquet_pieces import read_record_batches
+from bulkgen.io.parquet_reader import read_record_batches
 from bulkgen.records import Json
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
 from bulkgen.io.arrow import python_rows
-from bulkgen.io.parquet_pieces import read_record_batches
+from bulkgen.io.parquet_reader import read_record_batches
 from bulkgen.records import OUTPUT_FORMAT, REVIEW_REQUIRED, STATE_COLUMN, Json, Manifest, decode_row_state
 from bulkgen.text import shorten
 

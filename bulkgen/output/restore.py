@@ -48,20 +48,17 @@ from bulkgen.records import (
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.history import format_1_rejection
-from bulkgen.state.journal import Journal
-from bulkgen.state.writer import (
+from bulkgen.state.importing import (
     HistoryCopier,
-    JournalWriter,
     find_output_answer,
     get_or_create_row,
     index_row_ids,
-    link_row,
     remove_all_rows,
     save_output_record,
     save_row,
-    share_request,
-    unlink_row,
 )
+from bulkgen.state.journal import Journal
+from bulkgen.state.writer import JournalWriter, link_row, share_request, unlink_row
 from bulkgen.text import load_json, shorten
 
 # These columns of the output are copied to the attempt's fields of the same names.
@@ -96,7 +93,6 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         restored_versions = [*restored_versions, manifest.version][-MAX_OUTPUT_VERSIONS:]
         job_state.last_run = structs.replace(manifest.last_run, restored_from=restored_versions)
         job_state.job_fingerprint = None
-        job_state.source_fingerprint = None
         job_state.has_unwritten_rows = False
 
         remove_all_rows(journal, now)

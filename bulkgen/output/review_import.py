@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from bulkgen.output.review_cells import AnswerCells, hash_cells
 from bulkgen.output.review_sheet import (
-    ReviewToken,
     SheetLine,
     hash_latest_edit,
     hash_latest_rejection,
     hash_output_identity,
     hash_row_key,
 )
+from bulkgen.output.review_token import ReviewToken
 from bulkgen.output.rows import load_answer_text
 from bulkgen.records import APPROVED, EDIT, EDITOR_REJECTED
 from bulkgen.state.decide import Content, decide, text_to_review, validation_problem

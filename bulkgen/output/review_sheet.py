@@ -3,7 +3,6 @@
 Each line of a sheet has a token in its `seen` column, which identifies the row and the text that the editor saw.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -18,6 +17,7 @@ from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.text_files import ENCODING_ADVICE
 from bulkgen.output.exports import MAX_SHEET_ROWS, check_cell_length, create_workbook, write_csv, write_text_cell
 from bulkgen.output.review_cells import FIXED_HEADINGS, AnswerCells, clean_cell, hash_cells
+from bulkgen.output.review_token import NO_REQUEST, ReviewToken
 from bulkgen.output.rows import load_answer_text
 from bulkgen.records import Json, LastRun, digest
 from bulkgen.state.decide import (
@@ -51,46 +51,9 @@ INSTRUCTIONS = (
 )
 DECISION_HINT = "Choose approve or reject. To correct a text, type in its cell and leave this empty."
 
-# A token starts with letters, so that no spreadsheet takes it for a number.
-TOKEN_PATTERN = re.compile(
-    r"seen-([0-9a-f]{6})-([0-9a-f]{14})-([0-9a-f]{12})-([0-9a-f]{10})-([0-9a-f]{4})-([0-9a-f]{4})"
-)
-# This takes the place of the request hash for a row that could not be rendered.
-NO_REQUEST = "0" * 10
-
 
 class NotAReviewSheetError(JobError):
     """The file can be read, but it is not a review sheet."""
-
-
-class ReviewToken(NamedTuple):
-    """The value of a sheet's `seen` column.
-
-    It consists of hashes and not of the journal's numbers, so it stays valid if the journal is lost. Editors hold
-    sheets from earlier releases, so neither the order of the fields nor the way they are computed can change.
-    """
-
-    output_hash: str
-    row_hash: str
-    text_hash: str
-    # This is the start of the hash of the request whose inputs the sheet shows.
-    request_prefix: str
-    # These two change with each edit of the row and with each rejection, which reveals an outdated line.
-    edit_hash: str
-    rejection_hash: str
-
-    @classmethod
-    def parse(cls, cell: str) -> "ReviewToken | None":
-        match = TOKEN_PATTERN.search(cell.lower())
-        return cls(*match.groups()) if match else None
-
-    def __str__(self) -> str:
-        return "-".join(["seen", *self])
-
-    @property
-    def line_hash(self) -> str:
-        """A hash that is stored with a decision, so that the line is recognised if it is applied again."""
-        return digest([self.text_hash, self.request_prefix, self.edit_hash, self.rejection_hash])[:8]
 
 
 class ReviewItem(NamedTuple):

@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, count, repeat
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 from msgspec import structs
@@ -35,12 +35,6 @@ MAX_LOADED_ROW_GROUPS = 3
 MIN_SHARE_TO_LOAD = 0.2
 
 
-class JobPaths(NamedTuple):
-    input: str
-    output: str
-    journal: str
-
-
 class InputColumns(Protocol):
     """A source of the input's columns, with one row for each current row of the journal, in the same order."""
 
@@ -50,38 +44,24 @@ class InputColumns(Protocol):
     def tables(self) -> Iterator[Any]: ...
 
 
-class OutputSpec(NamedTuple):
-    """Everything besides the journal that is needed to write an output."""
-
-    paths: JobPaths
-    input_columns: InputColumns
-    schema: Schema | None
-    # These are names from OPTIONAL_COLUMNS.
-    optional_columns: list[str]
-    has_ids: bool
-    # The ids come from an input column named `id`, so that column is not copied a second time.
-    ids_from_id_column: bool = False
-    # Changes in the output are attributed to this run, or to none if it is 0.
-    run: int = 0
-
-
 class OutputLayout:
     """The names and types of an output's columns.
 
     A schema field whose name is already taken gets the prefix `output_`, and such an input column gets `input_`.
     """
 
-    def __init__(self, spec: OutputSpec) -> None:
-        self._answer_schema = spec.schema
-        reserved_names = [*OUTPUT_COLUMNS.names, *spec.optional_columns]
+    def __init__(
+        self, input_schema: Any, answer_schema: Schema | None, optional_columns: list[str], *, ids_from_id_column: bool
+    ) -> None:
+        self._answer_schema = answer_schema
+        reserved_names = [*OUTPUT_COLUMNS.names, *optional_columns]
 
-        schema_columns = build_schema_columns(spec.schema.document) if spec.schema else {}
+        schema_columns = build_schema_columns(answer_schema.document) if answer_schema else {}
         field_names = make_unique_names(schema_columns, reserved_names, "output_")
         self._schema_columns = [(field_names[name], name, column) for name, column in schema_columns.items()]
         schema_fields = [pa.field(field_names[name], column.type) for name, column in schema_columns.items()]
 
-        input_schema = spec.input_columns.schema
-        omitted = {STATE_COLUMN, "id"} if spec.ids_from_id_column else {STATE_COLUMN}
+        omitted = {STATE_COLUMN, "id"} if ids_from_id_column else {STATE_COLUMN}
         input_names = [name for name in input_schema.names if name not in omitted]
         # This maps the name of each input column to its name in the output.
         self.input_column_names = make_unique_names(input_names, [*reserved_names, *field_names.values()], "input_")
@@ -91,7 +71,7 @@ class OutputLayout:
         ]
 
         *fixed_fields, state_field = OUTPUT_COLUMNS
-        fixed_fields += map(OPTIONAL_COLUMNS.field, spec.optional_columns)
+        fixed_fields += map(OPTIONAL_COLUMNS.field, optional_columns)
         self.result_schema = pa.schema([*fixed_fields, *schema_fields, state_field])
         self.schema = pa.schema([*fixed_fields, *schema_fields, *input_fields, state_field])
 
@@ -169,25 +149,32 @@ class PreviousOutput:
 
 
 class TableBuilder:
-    """Produces an output's rows a chunk at a time, and records each computed row in `row_index`."""
+    """Produces an output's rows a chunk at a time, and records each computed row in `tracker`."""
 
     def __init__(
-        self, spec: OutputSpec, layout: OutputLayout, journal: Journal, row_index: OutputTracker, now: float
+        self,
+        input_columns: InputColumns,
+        layout: OutputLayout,
+        journal: Journal,
+        tracker: OutputTracker,
+        now: float,
+        *,
+        has_ids: bool,
     ) -> None:
         last_run = journal.state().last_run
-        self._input_columns = spec.input_columns
-        self._has_ids = spec.has_ids
+        self._input_columns = input_columns
+        self._has_ids = has_ids
         self._layout = layout
         self._journal = journal
-        self._row_index = row_index
+        self._tracker = tracker
         self._rules = last_run.rules
         self._row_builder = OutputRowBuilder(journal, last_run, now)
 
     def tables(self, previous: PreviousOutput | None) -> Iterator[Any]:
         """Yield all the rows, in order, as tables with the output's schema."""
-        self._row_index.begin()
+        self._tracker.begin()
         for inputs in self._input_columns.tables():
-            chunk = self._row_index.next_rows(inputs.num_rows)
+            chunk = self._tracker.next_rows(inputs.num_rows)
             if len(chunk) < inputs.num_rows:
                 raise RunError("The journal lost rows while the output was written. Run again.")
             start = 0
@@ -195,7 +182,7 @@ class TableBuilder:
                 end = start + results.num_rows
                 if previous and not self._has_ids:
                     # The ids are row numbers, so a copied row that has moved needs a new one.
-                    ids = self._row_index.row_ids([number for number, _ in chunk[start:end]])
+                    ids = self._tracker.row_ids([number for number, _ in chunk[start:end]])
                     results = results.set_column(0, OUTPUT_COLUMNS.field("id"), pa.array(ids, pa.string()))
                 yield self._layout.join(results, inputs.slice(start, results.num_rows))
                 start = end
@@ -249,5 +236,5 @@ class TableBuilder:
             size += row.text_size()
             if size > MAX_COMPUTED_BYTES:
                 break
-        self._row_index.add(index_entries)
+        self._tracker.add(index_entries)
         return rows

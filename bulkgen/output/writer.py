@@ -7,6 +7,7 @@ import uuid
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
@@ -15,7 +16,7 @@ from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import Storage, file_digest, get_storage, is_remote
 from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
 from bulkgen.output.parquet import write_parquet
-from bulkgen.output.tables import OutputLayout, OutputSpec, PreviousOutput, TableBuilder
+from bulkgen.output.tables import InputColumns, OutputLayout, PreviousOutput, TableBuilder
 from bulkgen.records import OUTPUT_FORMAT, LastRun, Manifest, RequestTemplate
 from bulkgen.runtime import CancelCheck
 from bulkgen.state.batches import BatchStore
@@ -25,6 +26,28 @@ from bulkgen.state.ledger import total_usage_of_runs
 from bulkgen.state.output_rows import OutputTracker
 from bulkgen.state.queries import templates_in_output
 from bulkgen.text import encode_json
+from bulkgen.validation.schema import Schema
+
+
+class JobPaths(NamedTuple):
+    input: str
+    output: str
+    journal: str
+
+
+class OutputSpec(NamedTuple):
+    """Everything besides the journal that is needed to write an output."""
+
+    paths: JobPaths
+    input_columns: InputColumns
+    schema: Schema | None
+    # These are names from OPTIONAL_COLUMNS.
+    optional_columns: list[str]
+    has_ids: bool
+    # The ids come from an input column named `id`, so that column is not copied a second time.
+    ids_from_id_column: bool = False
+    # Changes in the output are attributed to this run, or to none if it is 0.
+    run: int = 0
 
 
 def write_output(
@@ -38,15 +61,20 @@ def write_output(
     """
     with open_second_connection(Path(spec.paths.journal)) as journal:
         version_id = uuid.uuid4().hex
-        row_index = OutputTracker(journal)
+        tracker = OutputTracker(journal)
         now = time.time()
         try:
             with storage.replace(check_cancelled) as temp_path:
                 with journal.snapshot(), ExitStack() as stack:
-                    layout = OutputLayout(spec)
+                    layout = OutputLayout(
+                        spec.input_columns.schema,
+                        spec.schema,
+                        spec.optional_columns,
+                        ids_from_id_column=spec.ids_from_id_column,
+                    )
                     manifest = _build_manifest(spec, layout, journal, version_id)
-                    builder = TableBuilder(spec, layout, journal, row_index, now)
-                    previous = _open_previous(stack, previous_path, layout, journal, row_index)
+                    builder = TableBuilder(spec.input_columns, layout, journal, tracker, now, has_ids=spec.has_ids)
+                    previous = _open_previous(stack, previous_path, layout, journal, tracker)
                     schema = layout.schema.with_metadata({"bulkgen": encode_json(manifest)})
                     write_parquet(temp_path, schema, builder.tables(previous), PLACEHOLDER_METADATA)
                 checksum = write_checksum(temp_path)
@@ -57,7 +85,7 @@ def write_output(
             advice = "The answers are safe in the journal. Fix the problem, and run again."
             raise RunError(f"Cannot write {spec.paths.output}: {error.strerror or error}. {advice}") from error
         with journal.update_state() as job_state:
-            row_index.commit(spec.run, now, may_mark_clean=is_final)
+            tracker.commit(spec.run, now, may_mark_clean=is_final)
             job_state.output_versions.confirm(version_id, manifest.totals, checksum)
             job_state.output_versions.batches = [batch.token for batch in manifest.batches]
             job_state.has_unwritten_changes = False
@@ -75,13 +103,13 @@ def back_up_modified_output(local_path: Path, output: str) -> str:
 
 
 def _open_previous(
-    stack: ExitStack, path: Path, layout: OutputLayout, journal: Journal, row_index: OutputTracker
+    stack: ExitStack, path: Path, layout: OutputLayout, journal: Journal, tracker: OutputTracker
 ) -> PreviousOutput | None:
     """Open the previous output if rows can be copied from it, and register it with `stack` for closing.
 
     The file must be exactly the one that this journal last wrote, and it must have the same result columns.
     """
-    if not (row_index.has_clean_rows() and journal.state().output_versions.is_current(read_verified_checksum(path))):
+    if not (tracker.has_clean_rows() and journal.state().output_versions.is_current(read_verified_checksum(path))):
         return None
     file = stack.enter_context(pq.ParquetFile(path, pre_buffer=False))
     # The state column is left out, because in the file it comes after the input's columns.

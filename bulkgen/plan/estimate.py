@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from bulkgen.config.settings import INITIAL_CONCURRENCY, JobConfig
+from bulkgen.config.settings import JobConfig
 from bulkgen.errors import command_name
 from bulkgen.plan.planner import Plan
 from bulkgen.prompts.request import measure_body
-from bulkgen.providers.endpoints import endpoint_configs, primary_profile
+from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, endpoint_configs, primary_profile
 from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,

@@ -115,7 +115,7 @@ class HistoryLoader:
                 return
             if any(summary.kind for summary in current_link.attempts):
                 return
-            if self._batches.find_line(current_link.request, history.number):
+            if self._batches.find_line(history.number, current_link.request):
                 return
         if history.links and not decide(history, self._rules).should_send:
             return

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from bulkgen.errors import JobError, command_name
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.output.parquet import select_optional_columns
-from bulkgen.output.tables import JobPaths, OutputSpec
+from bulkgen.output.writer import JobPaths, OutputSpec
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.history import HistoryLoader, LoadedRow
 from bulkgen.plan.prepare import PreparedJob
@@ -302,7 +302,7 @@ class Planner:
         if self._batches is None or row.current.scanned.exclusion:
             return None
         link = row.current.current_link
-        return self._batches.find_line(link.request, row.staged.row) if link else None
+        return self._batches.find_line(row.staged.row, link.request) if link else None
 
     def _select(self, scanned: ScannedRow, decision: Decision) -> bool:
         """Return whether this command should send the row. If a retry names the row's id, record that it was found."""

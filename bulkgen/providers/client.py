@@ -45,7 +45,7 @@ class Client:
         self._connection = Connection(credentials, timeout_s)
         self._url = URL(build_url(credentials.profile, self._dialect.route))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._timeouts.close()
         await self._connection.session.close()
 

@@ -13,6 +13,8 @@ from bulkgen.config.settings import PROVIDER_SETTINGS, JobConfig
 from bulkgen.errors import JobError
 from bulkgen.providers.profiles import Profile, resolve_profile
 
+# An endpoint starts with this many requests in flight, unless the job sets `concurrency`.
+INITIAL_CONCURRENCY = 8
 ENV_REFERENCE = re.compile(r"\$\{(\w+)\}")
 # These keys of an [[endpoints]] table become the fields of `EndpointConfig` with the same names.
 ROUTING_SETTINGS = ("model", "rpm", "tpm", "concurrency", "standby")

@@ -3,7 +3,6 @@
 - `classify_error` turns an HTTP status and an error object into a `CallFailure`. It trusts the code first, then the
   status, and the wording of the message last. `set_reply_error` calls it and updates the reply.
 - `classify_answer` finds the failure, if any, in a response that arrived intact: a refusal, a truncation or no text.
-- `is_fallback` detects that another model answered in place of the one requested.
 
 Network exceptions are classified by `Connection.classify_exception` instead. That needs aiohttp, which this module must
 not import, because commands that send nothing use it too.
@@ -17,7 +16,6 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from bulkgen.providers.headers import parse_number
-from bulkgen.providers.profiles import Profile
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Json
 from bulkgen.text import shorten, to_json_text
@@ -99,12 +97,6 @@ ABORTED_PATTERN = re.compile(
     r"|unexpected|repetition|^other$",
     re.I,
 )
-
-# These patterns match the parts of a model's name that differ between spellings of the same model.
-VENDOR_PREFIX_PATTERN = re.compile(r"^.*/")
-RELEASE_SUFFIX_PATTERN = re.compile(r"[\s_:@-](latest|\d{4}[\d-]*)$")
-# A separator between two digits is captured, because it matters: S1.2 is not S12.
-SEPARATOR_PATTERN = re.compile(r"(?<=\d)([\W_]+)(?=\d)|[\W_]+")
 
 TRUNCATED = CallFailure(
     FailureKind.ROW_FAILURE, "truncated", "The answer was cut off. Raise max_tokens, or set allow_truncated."
@@ -198,15 +190,6 @@ def classify_finish_reason(finish_reason: str | None) -> CallFailure | None:
 def is_truncation(finish_reason: str | None) -> bool:
     """Return whether the finish reason means that the answer reached a token limit."""
     return classify_finish_reason(finish_reason) is TRUNCATED
-
-
-def is_fallback(profile: Profile, requested: str, reply: Reply) -> bool:
-    """Return whether a different model answered. Another spelling of the requested model's name does not count."""
-    if reply.downgraded:
-        return True
-    if not profile.known_models or not reply.model or requested in profile.known_models:
-        return False
-    return not _is_same_model(reply.model, requested)
 
 
 class _Classification(NamedTuple):
@@ -306,15 +289,3 @@ def _iter_details(error: Json) -> Iterator[Json]:
 
 def _find_in_details(error: Json, field: str) -> list[Any]:
     return [detail[field] for detail in _iter_details(error) if field in detail]
-
-
-@lru_cache(256)
-def _is_same_model(served: str, requested: str) -> bool:
-    without_release = RELEASE_SUFFIX_PATTERN.sub("", served.casefold())
-    return _normalize_model_name(requested) in (_normalize_model_name(served), _normalize_model_name(without_release))
-
-
-def _normalize_model_name(name: str) -> str:
-    """Remove the case, the vendor and the separators, but keep a dot between digits."""
-    without_vendor = VENDOR_PREFIX_PATTERN.sub("", name.casefold())
-    return SEPARATOR_PATTERN.sub(lambda match: "." if match[1] else "", without_vendor)

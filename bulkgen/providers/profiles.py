@@ -1,10 +1,13 @@
 """The differences between providers, as data. Supporting another provider means adding a `Profile` to the table."""
 
+import re
+from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit, urlunsplit
 
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, option_name, suggest
+from bulkgen.providers.reply import Reply
 
 # These are the chat completion parameters that Anthropic's Messages API has no equivalent for.
 CHAT_ONLY_PARAMS = (
@@ -17,6 +20,12 @@ CHAT_ONLY_PARAMS = (
     "verbosity",
     "n",
 )
+
+# These patterns match the parts of a model's name that differ between spellings of the same model.
+VENDOR_PREFIX_PATTERN = re.compile(r"^.*/")
+RELEASE_SUFFIX_PATTERN = re.compile(r"[\s_:@-](latest|\d{4}[\d-]*)$")
+# A separator between two digits is captured, because it matters: S1.2 is not S12.
+SEPARATOR_PATTERN = re.compile(r"(?<=\d)([\W_]+)(?=\d)|[\W_]+")
 
 
 class BatchLimits(NamedTuple):
@@ -240,3 +249,24 @@ def build_url(profile: Profile, route: str) -> str:
     # The user may have given the full URL of a route as the base URL.
     base_path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
     return urlunsplit(parts._replace(path=base_path + route, fragment=""))
+
+
+def is_fallback(profile: Profile, requested: str, reply: Reply) -> bool:
+    """Return whether a different model answered. Another spelling of the requested model's name does not count."""
+    if reply.downgraded:
+        return True
+    if not profile.known_models or not reply.model or requested in profile.known_models:
+        return False
+    return not _is_same_model(reply.model, requested)
+
+
+@lru_cache(256)
+def _is_same_model(served: str, requested: str) -> bool:
+    without_release = RELEASE_SUFFIX_PATTERN.sub("", served.casefold())
+    return _normalize_model_name(requested) in (_normalize_model_name(served), _normalize_model_name(without_release))
+
+
+def _normalize_model_name(name: str) -> str:
+    """Remove the case, the vendor and the separators, but keep a dot between digits."""
+    without_vendor = VENDOR_PREFIX_PATTERN.sub("", name.casefold())
+    return SEPARATOR_PATTERN.sub(lambda match: "." if match[1] else "", without_vendor)

@@ -15,8 +15,7 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.errors import LockedError, RunError, UploadError
 from bulkgen.io.storage import Storage, is_remote
 from bulkgen.output.checksum import is_modified
-from bulkgen.output.tables import OutputSpec
-from bulkgen.output.writer import back_up_modified_output, write_output
+from bulkgen.output.writer import OutputSpec, back_up_modified_output, write_output
 from bulkgen.runtime import RunContext
 from bulkgen.send.stops import LEASE_EXPIRED, TICK_S, Blocker
 

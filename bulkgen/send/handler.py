@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.providers.errors import TRUNCATED, is_fallback
-from bulkgen.providers.profiles import Profile
+from bulkgen.providers.errors import TRUNCATED
+from bulkgen.providers.profiles import Profile, is_fallback
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import ANSWER, TOOL_CALLS, Attempt, AttemptSummary, Conversation, Json, Rules, Run
 from bulkgen.runtime import Observer

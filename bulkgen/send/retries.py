@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from bulkgen.config.settings import INITIAL_CONCURRENCY, RetryConfig
+from bulkgen.config.settings import RetryConfig
 from bulkgen.providers.batch_api import CANCELLED, EXPIRED
+from bulkgen.providers.endpoints import INITIAL_CONCURRENCY
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Attempt, SentBatch
 from bulkgen.runtime import Clock, Observer, Stop

@@ -13,11 +13,10 @@ from contextlib import ExitStack, aclosing, asynccontextmanager, closing
 
 from msgspec import Struct, structs
 
-from bulkgen.config.settings import INITIAL_CONCURRENCY
 from bulkgen.errors import RunError
 from bulkgen.plan.planner import Plan
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.providers.endpoints import Credentials
+from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, Credentials
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, LearnedLimits, Run, Usage
 from bulkgen.runtime import Progress, RunContext, Stop

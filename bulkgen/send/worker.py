@@ -53,7 +53,7 @@ class LocalWorker:
 
     async def aclose(self) -> None:
         for client in self._clients:
-            await client.close()
+            await client.aclose()
 
 
 def raise_open_file_limit(sockets: int) -> int:

@@ -124,7 +124,7 @@ class BatchStore:
             yield lines
             last_number = lines[-1].number
 
-    def find_line(self, request: int, row: int) -> BatchLine | None:
+    def find_line(self, row: int, request: int) -> BatchLine | None:
         """Return a line that would answer the row, preferring a private one."""
         query = "SELECT line FROM batch_lines WHERE request = ? AND (row = ? OR NOT private) ORDER BY private DESC"
         stored = self._journal.scalar(query, request, row)

@@ -1,15 +1,11 @@
-"""Applies `decide` to the journal's dirty rows, to count statuses and to find answers that were never written."""
+"""Applies `decide` to the journal's dirty rows, to count the rows by status."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from bulkgen.errors import JobError
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.records import ANSWER, Rules
 from bulkgen.state.decide import decide
 from bulkgen.state.journal import Journal
-from bulkgen.state.output_rows import record_changes
 from bulkgen.state.queries import count_clean_rows, load_dirty_rows
 
 
@@ -55,24 +51,3 @@ def count_rows(journal: Journal) -> RowCounts:
                 counts.truncated_max_tokens = max(counts.truncated_max_tokens, row.scanned.max_tokens)
                 counts.last_truncated_attempt = max(counts.last_truncated_attempt, link.attempts[-1].attempt)
     return counts
-
-
-def record_unwritten_answers(journal: Journal, now: float) -> None:
-    """Credit a run with the answers that it received but did not get to write.
-
-    The next command that writes the output will include them, and `undo` must know which run they came from.
-    """
-    job_state = journal.state()
-    if not job_state.has_unwritten_rows:
-        return
-    committed_runs = [run for run in journal.runs() if run.command != "preview" and run.exit_code != JobError.exit_code]
-    with journal.transaction():
-        record_changes(journal, committed_runs[-1].number, _find_dirty_answers(journal, job_state.last_run.rules), now)
-
-
-def _find_dirty_answers(journal: Journal, rules: Rules) -> Iterator[tuple[int, int]]:
-    """Yield the row number and the attempt number for each dirty row that a model has answered."""
-    for row in load_dirty_rows(journal):
-        answer = decide(row, rules).answer
-        if answer and answer.summary.kind == ANSWER:
-            yield row.number, answer.summary.attempt

@@ -30,8 +30,9 @@ from bulkgen.records import (
     decode_request,
 )
 from bulkgen.state.history import format_1_rejection
+from bulkgen.state.importing import get_or_create_row, save_output_record, save_row
 from bulkgen.state.journal import Journal
-from bulkgen.state.writer import JournalWriter, get_or_create_row, save_output_record, save_row
+from bulkgen.state.writer import JournalWriter
 from bulkgen.text import encode_json
 
 # A migration flushes its writer and reports progress each time that it has copied this many rows or requests.

@@ -4,8 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import starmap
 from typing import NamedTuple
 
+from bulkgen.errors import JobError
+from bulkgen.records import ANSWER, Rules
 from bulkgen.state.batches import BatchStore
+from bulkgen.state.decide import decide
 from bulkgen.state.journal import Journal
+from bulkgen.state.queries import load_dirty_rows
 from bulkgen.state.writer import mark_dirty
 from bulkgen.text import to_json_text
 
@@ -86,6 +90,19 @@ class OutputTracker:
             mark_dirty(self._journal, rows="SELECT row FROM batch_lines")
 
 
+def record_unwritten_answers(journal: Journal, now: float) -> None:
+    """Credit a run with the answers that it received but did not get to write.
+
+    The next command that writes the output will include them, and `undo` must know which run they came from.
+    """
+    job_state = journal.state()
+    if not job_state.has_unwritten_rows:
+        return
+    committed_runs = [run for run in journal.runs() if run.command != "preview" and run.exit_code != JobError.exit_code]
+    with journal.transaction():
+        record_changes(journal, committed_runs[-1].number, _find_dirty_answers(journal, job_state.last_run.rules), now)
+
+
 def record_changes(journal: Journal, run: int, answers: Iterable[tuple[int, int]], now: float) -> None:
     """Record answers that a run did not get to write, as (row, attempt), if they are newer than the output's."""
     journal.db.executemany(
@@ -132,3 +149,11 @@ def index_changes(journal: Journal, run: int) -> Callable[[int, int], dict[int, 
         return {position: Change(*change) for position, *change in journal.db.execute(query, (start, end))}
 
     return find_changes
+
+
+def _find_dirty_answers(journal: Journal, rules: Rules) -> Iterator[tuple[int, int]]:
+    """Yield the row number and the attempt number for each dirty row that a model has answered."""
+    for row in load_dirty_rows(journal):
+        answer = decide(row, rules).answer
+        if answer and answer.summary.kind == ANSWER:
+            yield row.number, answer.summary.attempt

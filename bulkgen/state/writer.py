@@ -1,12 +1,11 @@
 """Writes history to the journal, and invalidates the cached results that a write makes out of date.
 
-History has three sources. `JournalWriter` appends the attempts and verdicts of a run. `ReviewWriter` records reviews
-and undos between runs. The functions at the end add rows one at a time, when they come from an output or an older
-journal rather than from a scan.
+`JournalWriter` appends the attempts and verdicts of a run, and `ReviewWriter` records reviews and undos between runs.
+History that comes from an output or an older journal is written by `importing.py`.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import structs
 
@@ -17,7 +16,6 @@ from bulkgen.records import (
     Attempt,
     AttemptSummary,
     BatchLine,
-    ScannedRow,
     Usage,
     Verdict,
     decode_attempt,
@@ -213,27 +211,6 @@ class ReviewWriter:
         self._journal.db.execute("DROP TABLE changed_requests")
 
 
-def save_row(journal: Journal, number: int, scanned: ScannedRow) -> None:
-    """Store a row as part of the current input."""
-    statement = "REPLACE INTO rows VALUES (?, ?, ?, nullif(?, ''), ?, ?, ?, ?, ?, NULL, 0)"
-    journal.db.execute(statement, (number, *structs.astuple(scanned)))
-
-
-def remove_all_rows(journal: Journal, now: float) -> None:
-    """Record every row as removed from the input. Rows without a key have no history, so they are deleted."""
-    journal.db.execute("DELETE FROM rows WHERE key IS NULL")
-    journal.db.execute("UPDATE rows SET position = 0, left_at = ? WHERE position", (now,))
-    mark_dirty(journal, rows="SELECT row FROM lines")
-
-
-def get_or_create_row(journal: Journal, key: str, removed_at: float) -> int:
-    """Return the number of the row with this key. If there is none, create one that is not in the current input."""
-    if number := journal.scalar("SELECT number FROM rows WHERE key = ?", key):
-        return int(number)
-    statement = "INSERT INTO rows VALUES (NULL, 0, ?1, nullif(?1, ''), '', '', '', 0, '', NULL, ?2)"
-    return journal.db.execute(statement, (key, removed_at)).lastrowid or 0
-
-
 def link_row(journal: Journal, row: int, request_hash: str, request_template: str, run: int) -> int:
     """Link a row to a request with this hash, and return its number. It is new unless the row has had it before."""
     query = "SELECT request FROM links JOIN requests ON number = request WHERE row = ? AND hash = ?"
@@ -259,64 +236,3 @@ def share_request(journal: Journal, row: int, request: int, shared_with: str, re
     """
     unlink_row(journal, row, journal.scalar("SELECT hash FROM requests WHERE number = ?", request))
     journal.db.execute("INSERT INTO links VALUES (?, ?, ?, ?, ?)", (row, request, run, request_template, shared_with))
-
-
-def save_output_record(
-    journal: Journal, row: int, attempt: int, changed_at: int | None, draft_attempt: int = 0
-) -> None:
-    """Record which attempts the output holds as a row's content and draft. The row starts out dirty."""
-    values = (row, attempt, changed_at or 0, draft_attempt or attempt)
-    journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '', ?)", values)
-
-
-class OutputAnswer(NamedTuple):
-    """The numbers of the request and the attempt behind a row's content."""
-
-    request: int
-    attempt: int
-
-
-def index_row_ids(journal: Journal) -> None:
-    """Build the temporary index of current rows that `find_output_answer` needs."""
-    journal.db.execute("CREATE TEMP TABLE rows_by_id (id TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
-    journal.db.execute("INSERT OR IGNORE INTO rows_by_id SELECT id, number FROM rows WHERE position AND key NOT NULL")
-
-
-def find_output_answer(journal: Journal, row_id: str, request_hash: str) -> OutputAnswer | None:
-    """Return the answer that the output holds for a row, if it answers a request with this hash."""
-    query = """SELECT request, shown FROM rows_by_id JOIN lines USING (row) JOIN attempts ON attempts.number = shown
-        JOIN requests ON requests.number = request WHERE id = ? AND hash = ?"""
-    result = journal.db.execute(query, (row_id, request_hash)).fetchone()
-    return OutputAnswer(*result) if result else None
-
-
-class HistoryCopier:
-    """Copies the history of one restored row to another, if the output holds the same values for both."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._db = journal.db
-        self._db.execute("CREATE TEMP TABLE rows_by_digest (digest TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
-
-    def add_source(self, digest: str, row: int) -> None:
-        """Make a row available as the source for later rows whose values have this digest."""
-        self._db.execute("INSERT OR IGNORE INTO rows_by_digest VALUES (?, ?)", (digest, row))
-
-    def copy_to(self, row: int, digest: str, shared_with: str, changed_at: int | None) -> bool:
-        """Copy the history of the first row that had this digest. Return False if there was no such row."""
-        source = self._journal.scalar("SELECT row FROM rows_by_digest WHERE digest = ?", digest)
-        if not source:
-            return False
-        parameters = {"row": row, "source": source, "shared_with": shared_with, "changed_at": changed_at or 0}
-        for statement in (
-            f"""DELETE FROM links
-            WHERE row = :row AND {LINK_HASH} IN (SELECT {LINK_HASH} FROM links WHERE row = :source)""",
-            """INSERT INTO verdicts
-            SELECT NULL, :row, request, attempt, says, verdicts.run, preview_run, code, message, rules, text
-            FROM links JOIN verdicts USING (row, request) WHERE row = :source ORDER BY number""",
-            "INSERT INTO links SELECT :row, request, run, recipe, :shared_with FROM links WHERE row = :source",
-            "INSERT OR IGNORE INTO claims SELECT :row, attempt FROM claims WHERE row = :source",
-            "REPLACE INTO lines SELECT :row, 0, shown, :changed_at, 0, '', answer FROM lines WHERE row = :source",
-        ):
-            self._db.execute(statement, parameters)
-        return True

@@ -29,17 +29,28 @@ def load_job_code(config: JobConfig) -> Iterator[JobCode]:
     loader = CodeLoader()
     with closing(UserCodeExecutor()) as executor:
         toolbox = Toolbox(config.prompts.tools, loader, executor, config.validation.tool_timeout)
-        yield JobCode(toolbox, _load_validators(config.validation, loader, executor))
+        model, check = _load_model_and_check(config.validation, loader, executor)
+        yield JobCode(toolbox, ValidatorPipeline(_load_schema(config.validation, model), model, check))
 
 
-def _load_validators(config: ValidationConfig, loader: CodeLoader, executor: UserCodeExecutor) -> ValidatorPipeline:
+@contextmanager
+def load_validators(config: ValidationConfig, schema: Schema | None) -> Iterator[ValidatorPipeline]:
+    """Load the job's validators with `schema` in place of its current one, for answers that were made for `schema`."""
+    with closing(UserCodeExecutor()) as executor:
+        model, check = _load_model_and_check(config, CodeLoader(), executor)
+        yield ValidatorPipeline(schema, model, check)
+
+
+def _load_model_and_check(
+    config: ValidationConfig, loader: CodeLoader, executor: UserCodeExecutor
+) -> tuple[PydanticModel | None, PythonCheckValidator | None]:
     model = None
     if config.has_pydantic_model:
         model = PydanticModel(loader.load(config.schema), source_digest(config.schema))
     check = None
     if config.check:
         check = PythonCheckValidator(config.check, loader, executor, config.tool_timeout)
-    return ValidatorPipeline(_load_schema(config, model), model, check)
+    return model, check
 
 
 def _load_schema(config: ValidationConfig, model: PydanticModel | None) -> Schema | None:

@@ -26,23 +26,13 @@ class ValidatorPipeline:
     """
 
     def __init__(self, schema: Schema | None, model: PydanticModel | None, check: Validator | None) -> None:
-        self._schema = schema
+        self.schema = schema
         self.model = model
         self.check = check
         self._validators = self._build_validators()
         # The last validator comes first. This string is stored, and a change to it sends every failed row again.
         fingerprints = [validator.fingerprint for validator in reversed(self._validators) if validator.fingerprint]
         self.fingerprint = " ".join(fingerprints) or None
-
-    @property
-    def schema(self) -> Schema | None:
-        """The schema of the answers. `apply` replaces it with the schema that the stored answers were made for."""
-        return self._schema
-
-    @schema.setter
-    def schema(self, schema: Schema | None) -> None:
-        self._schema = schema
-        self._validators = self._build_validators()
 
     @property
     def has_validators(self) -> bool:
@@ -69,10 +59,10 @@ class ValidatorPipeline:
     def _build_validators(self) -> list[Validator]:
         """Return the validators in the order in which they run."""
         validators: list[Validator] = []
-        if self._schema:
-            validators.append(SchemaValidator(self._schema))
+        if self.schema:
+            validators.append(SchemaValidator(self.schema))
             if self.model:
-                validators.append(PydanticValidator(self.model, self._schema))
+                validators.append(PydanticValidator(self.model, self.schema))
         if self.check:
             validators.append(self.check)
         return validators

@@ -2,7 +2,7 @@
 
 import math
 
-from bulkgen.config.settings import INITIAL_CONCURRENCY
+from bulkgen.providers.endpoints import INITIAL_CONCURRENCY
 from bulkgen.providers.reply import RateLimitStatus, Reply
 from bulkgen.records import LearnedLimits
 from bulkgen.send.rate_limit.concurrency import ConcurrencyCap, ConcurrencyWindow

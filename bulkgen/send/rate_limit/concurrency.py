@@ -6,7 +6,7 @@ server may queue them and never return 429, which `ConcurrencyWindow` detects fr
 The constants are empirical. Evaluate a change to one with `python benchmarks/run.py simulated`.
 """
 
-from bulkgen.config.settings import INITIAL_CONCURRENCY
+from bulkgen.providers.endpoints import INITIAL_CONCURRENCY
 from bulkgen.send.rate_limit.rate import SentRequest
 
 # Constants of ConcurrencyCap.

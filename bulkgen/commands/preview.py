@@ -83,7 +83,7 @@ def preview_job(session: Session, config: JobConfig, credentials: list[Credentia
         total_requests = plan.staging.count_requests(dedupe=config.costs.dedupe)
         price_factor = 1.0
         if config.batches.batch:
-            price_factor = Prices(config, profile, in_batches=True).batch_factor(config.prompts.model or "")
+            price_factor = Prices(config.costs, profile, in_batches=True).batch_factor(config.prompts.model or "")
         close_run(journal, journal.runs()[-1], preview.exit_code, preview.stop_message, context.clock.wall())
         return Sample(preview, sampled_rows, total_requests, price_factor)
 

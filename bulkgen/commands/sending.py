@@ -48,7 +48,10 @@ def load_job_credentials(config: JobConfig) -> list[Credentials]:
 
 def create_checkpointer(session: Session, plan: Plan, run: Run) -> Checkpointer:
     spec = plan.output_spec(run.number)
-    return Checkpointer(plan.prepared.config, spec, session.storage, session.output_path, session.context)
+    config = plan.prepared.config
+    return Checkpointer(
+        config.files, spec, session.storage, session.output_path, session.context, patience_s=config.retries.patience
+    )
 
 
 def send_queued(

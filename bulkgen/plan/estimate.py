@@ -82,7 +82,7 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
     total = Usage(round(per_row.prompt * rows), round(per_row.completion * rows), None, round(per_row.cached * rows))
 
     cost_usd, cost_basis = _estimate_cost(config, profile, request.model, int(per_row.prompt), total, same_model)
-    batch_factor = Prices(config, profile, in_batches=True).batch_factor(request.model)
+    batch_factor = Prices(config.costs, profile, in_batches=True).batch_factor(request.model)
     batch_saving_usd = None
     if config.batches.batch:
         seconds = None
@@ -149,7 +149,7 @@ def _estimate_cost(
     config: JobConfig, profile: Profile, model: str, prompt_tokens: int, total: Usage, answers: list[_PastAnswer]
 ) -> tuple[float | None, str]:
     """Return the cost of the `total` usage and a sentence that explains it. `prompt_tokens` is for one row."""
-    price = Prices(config, profile, in_batches=config.batches.batch).for_model(model, prompt_tokens)
+    price = Prices(config.costs, profile, in_batches=config.batches.batch).for_model(model, prompt_tokens)
     billed = [answer.usage for answer in answers if answer.usage.cost_usd is not None and answer.usage.total_tokens]
     if billed and (profile.reports_cost or not price):
         usd_per_token = sum(usage.cost_usd or 0 for usage in billed) / sum(usage.total_tokens or 0 for usage in billed)

@@ -71,7 +71,7 @@ def _require_prices(config: JobConfig, profile: Profile, models: list[str]) -> N
     """Raise JobError if the job has a budget in dollars and the cost of one of the models cannot be known."""
     if config.costs.budget is None or profile.reports_cost:
         return
-    prices = Prices(config, profile)
+    prices = Prices(config.costs, profile)
     for model in models:
         if prices.for_model(model) is None:
             raise JobError(f'A budget needs prices. Add [prices."{model}"] with input and output, or use token_budget.')

@@ -60,7 +60,7 @@ class InputReader:
 
         self._restorer = OriginalValueRestorer(filled, self.get_id) if filled.has_any else None
         is_reshaped = reading.group or reading.dimensions
-        self._reshaper = Reshaper(config, self.source, journal, self._restorer) if is_reshaped else None
+        self._reshaper = Reshaper(config.reading, self.source, journal, self._restorer) if is_reshaped else None
         self._reshape_expressions = self._reshaper.expressions if self._reshaper else []
 
         if reading.id:

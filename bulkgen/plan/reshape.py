@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from bulkgen.config.settings import MAX_COMBINATIONS, JobConfig
+from bulkgen.config.settings import MAX_COMBINATIONS, ReadConfig
 from bulkgen.errors import RowError
 from bulkgen.io.cells import format_value, normalize_value, to_json_value
 from bulkgen.io.chunks import DictChunk, RowChunk, RowOrigin, chunk_by_size
@@ -81,9 +81,8 @@ class Reshaper:
     """Applies `group`, `[each]` and `samples` to a stream of chunks."""
 
     def __init__(
-        self, config: JobConfig, source: RenderContext, journal: Journal, restorer: OriginalValueRestorer | None
+        self, reading: ReadConfig, source: RenderContext, journal: Journal, restorer: OriginalValueRestorer | None
     ) -> None:
-        reading = config.reading
         self._journal = journal
         self._restorer = restorer
         self._check_cancelled = source.check_cancelled
@@ -214,9 +213,8 @@ class PreviousIds:
         return ids - {""}
 
 
-def job_shape(config: JobConfig) -> Shape:
+def job_shape(reading: ReadConfig) -> Shape:
     """Return the settings that determine the job's rows and their ids, in the form that the journal stores."""
-    reading = config.reading
     each_digest = digest((list(reading.each.items()), reading.samples)) if reading.dimensions else ""
     return Shape(reading.id, reading.group, list(reading.dimensions), each_digest)
 

@@ -54,7 +54,7 @@ class Scanner:
         salt = f"{job_fingerprint} {reader.format.name} {reader.is_chained} {reader.id_finder.names}"
         self._row_hasher = RowHasher(salt, reader.relevant_columns())
         self._compress = journal.compressor(f"requests {prepared.request_template.name}").compress
-        self._summary = InputSummary(shape=job_shape(prepared.config))
+        self._summary = InputSummary(shape=job_shape(prepared.config.reading))
 
         last_run = journal.state().last_run
         previous_shape = last_run.shape or Shape()

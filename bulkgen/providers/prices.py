@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
-from bulkgen.config.settings import JobConfig, Price
+from bulkgen.config.settings import CostConfig, Price
 from bulkgen.providers.profiles import Profile
 from bulkgen.records import Usage
 
@@ -35,12 +35,11 @@ class Prices:
     In the methods, `tier` is a service tier. It affects prices from the offline table, but not those that the job sets.
     """
 
-    def __init__(self, config: JobConfig, profile: Profile, *, in_batches: bool = False) -> None:
-        self._configured = config.costs.prices
+    def __init__(self, config: CostConfig, profile: Profile, *, in_batches: bool = False) -> None:
+        self._configured = config.prices
         self._profile = profile
-        self._batch_factors = config.costs.batch_factors if in_batches else None
-        self._may_fall_back = config.connection.allow_fallback or bool(profile.known_models)
-        self.has_prices = bool(config.costs.prices or profile.price_table)
+        self._batch_factors = config.batch_factors if in_batches else None
+        self.has_prices = bool(config.prices or profile.price_table)
 
     def for_model(self, model: str, prompt_tokens: int = 0, tier: str | None = None) -> Price | None:
         """Return the model's price for a prompt of this length, or None if it is unknown."""
@@ -65,7 +64,7 @@ class Prices:
                 return price
         return None if is_fallback else self.for_model(requested, prompt_tokens, tier)
 
-    def worst_case(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
+    def worst_case(self, model: str, prompt_tokens: int, tier: str | None, *, allow_fallback: bool) -> Price | None:
         """Return an upper bound on the price.
 
         It assumes that the most expensive possible model answers, and that the whole prompt is written to the cache.
@@ -74,7 +73,7 @@ class Prices:
         if price is None:
             return None
         candidates = [price]
-        if self._may_fall_back:
+        if allow_fallback or self._profile.known_models:
             candidates += filter(None, map(self.for_model, self._configured))
         max_input = max(max(candidate.input, candidate.cache_write or 0) for candidate in candidates)
         max_output = max(candidate.output for candidate in candidates)

@@ -5,7 +5,7 @@ import time
 
 from msgspec import Struct
 
-from bulkgen.config.settings import JobConfig, Price
+from bulkgen.config.settings import CostConfig, Price
 from bulkgen.providers.prices import calculate_cost
 from bulkgen.records import DAY_S, Usage, UsageTotals
 
@@ -31,10 +31,10 @@ class Reservation(Struct, gc=False):
 class Budget:
     """Keeps what was spent in the budget's period, plus everything that is reserved, within the limits."""
 
-    def __init__(self, config: JobConfig, earlier_runs: UsageTotals, this_run: UsageTotals, now: float) -> None:
-        self._max_usd = config.costs.budget
-        self._max_tokens = config.costs.token_budget
-        self._period = config.costs.budget_per
+    def __init__(self, config: CostConfig, earlier_runs: UsageTotals, this_run: UsageTotals, now: float) -> None:
+        self._max_usd = config.budget
+        self._max_tokens = config.token_budget
+        self._period = config.budget_per
         self._earlier_runs = earlier_runs
         self._this_run = this_run
         self._reserved_usd = 0.0

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from bulkgen.config.settings import JobConfig
+from bulkgen.config.settings import FileConfig
 from bulkgen.errors import LockedError, RunError, UploadError
 from bulkgen.io.storage import Storage, is_remote
 from bulkgen.output.checksum import is_modified
@@ -28,10 +28,17 @@ class Checkpointer:
     """Writes the output at intervals while rows are being sent, and retries the uploads that must not be lost."""
 
     def __init__(
-        self, config: JobConfig, spec: OutputSpec, storage: Storage, previous_output: Path, context: RunContext
+        self,
+        files: FileConfig,
+        spec: OutputSpec,
+        storage: Storage,
+        previous_output: Path,
+        context: RunContext,
+        *,
+        patience_s: float,
     ) -> None:
-        self._files = config.files
-        self._patience_s = config.retries.patience
+        self._files = files
+        self._patience_s = patience_s
         self._spec = spec
         self._storage = storage
         self._previous_output = previous_output

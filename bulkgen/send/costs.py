@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from bulkgen.config.settings import JobConfig
-from bulkgen.providers.endpoints import endpoint_configs
+from bulkgen.config.settings import CostConfig
+from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,
@@ -31,7 +31,17 @@ MAX_UNAFFORDABLE_ROWS = 100
 class CostTracker:
     """Accounts for every attempt: its estimated cost before it is sent, and its actual cost afterwards."""
 
-    def __init__(self, config: JobConfig, run: Run, writer: JournalWriter, journal: Journal) -> None:
+    def __init__(
+        self,
+        config: CostConfig,
+        run: Run,
+        writer: JournalWriter,
+        journal: Journal,
+        *,
+        endpoints: list[EndpointConfig],
+        allow_fallback: bool,
+    ) -> None:
+        self._allow_fallback = allow_fallback
         self._run_number = run.number
         self._writer = writer
         self.latest_attempt = run.first_attempt - 1
@@ -40,14 +50,14 @@ class CostTracker:
 
         earlier = total_usage_of_runs(journal)
         self.budget: Budget | None = None
-        if config.costs.budget is not None or config.costs.token_budget is not None:
+        if config.budget is not None or config.token_budget is not None:
             self.budget = Budget(config, earlier, self.totals, run.started_at)
             self.budget.reserve(Reservation(*BatchStore(journal).total_reserved()))
 
         self._mean_completion_tokens: float | None = None
         # This prices an estimate where the provider reports costs and there is no price list.
         self._usd_per_token: float | None = None
-        if earlier.cost_usd and all(endpoint.profile.reports_cost for endpoint in endpoint_configs(config)):
+        if earlier.cost_usd and all(endpoint.profile.reports_cost for endpoint in endpoints):
             self._usd_per_token = earlier.cost_usd / max(1, earlier.tokens)
 
     def estimate_usage(self, item: WorkItem) -> Usage:
@@ -68,7 +78,9 @@ class CostTracker:
         choices = item.request.params.get("n")
         if max_tokens and isinstance(choices, int):
             max_tokens *= choices
-        price = endpoint.prices.worst_case(payload.model, prompt_tokens, _service_tier(item))
+        price = endpoint.prices.worst_case(
+            payload.model, prompt_tokens, _service_tier(item), allow_fallback=self._allow_fallback
+        )
         return self.budget.required_reservation(
             prompt_tokens,
             max_tokens,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from bulkgen.config.settings import JobConfig
+from bulkgen.config.settings import CostConfig, RateLimitConfig, RetryConfig
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import Prices
@@ -291,28 +291,31 @@ class LearnedLimitsStore:
 
 
 def create_endpoints(
-    job_config: JobConfig,
     configs: list[EndpointConfig],
     limits_store: LearnedLimitsStore,
     max_in_flight: int,
     wake: Callable[[], None],
+    *,
+    rate_limits: RateLimitConfig,
+    retries: RetryConfig,
+    costs: CostConfig,
+    prompt_cache: bool,
 ) -> list[Endpoint]:
     """Create the run's endpoints. They call `wake` when a fixed rate limit allows requests again."""
-    rate_limits = job_config.rate_limits
     job_limits = FixedLimits(rate_limits.rpm, rate_limits.tpm, wake)
     endpoints = []
     for index, config in enumerate(configs):
         has_fixed_concurrency = bool(config.concurrency or (rate_limits.concurrency and len(configs) == 1))
         limiter = AdaptiveLimiter(
             min(config.concurrency or max_in_flight, max_in_flight),
-            job_config.retries.timeout,
+            retries.timeout,
             fixed=has_fixed_concurrency,
             initial_limits=limits_store.load(config),
         )
         fixed_limits = FixedLimits(config.rpm, config.tpm, wake, parent=job_limits)
-        health = EndpointHealth(job_config.retries.patience)
-        endpoint = Endpoint(index, config, Prices(job_config, config.profile), limiter, health, fixed_limits)
-        endpoint.is_warming_cache = job_config.connection.prompt_cache
+        health = EndpointHealth(retries.patience)
+        endpoint = Endpoint(index, config, Prices(costs, config.profile), limiter, health, fixed_limits)
+        endpoint.is_warming_cache = prompt_cache
         endpoints.append(endpoint)
     return endpoints
 

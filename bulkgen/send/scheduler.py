@@ -125,10 +125,21 @@ class Scheduler:
         self._tasks = TaskQueue(self._stop_controller.abort)
         self._queue = SendQueue(journal, job.overrides, use_batches=self._submits_batches)
         self._encoder = RequestEncoder(job)
-        self._cost_tracker = CostTracker(config, run, self._writer, journal)
-        self._limits_store = LearnedLimitsStore(plan, journal)
         configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
-        endpoints = create_endpoints(config, configs, self._limits_store, max_in_flight_per_endpoint, self._tasks.wake)
+        self._cost_tracker = CostTracker(
+            config.costs, run, self._writer, journal, endpoints=configs, allow_fallback=config.connection.allow_fallback
+        )
+        self._limits_store = LearnedLimitsStore(plan, journal)
+        endpoints = create_endpoints(
+            configs,
+            self._limits_store,
+            max_in_flight_per_endpoint,
+            self._tasks.wake,
+            rate_limits=config.rate_limits,
+            retries=config.retries,
+            costs=config.costs,
+            prompt_cache=config.connection.prompt_cache,
+        )
         self._endpoint_pool = EndpointPool(endpoints, self._stop_controller, job.is_default_model)
         self._outcomes = OutcomeTracker(
             run=run,
@@ -257,7 +268,9 @@ class Scheduler:
         from bulkgen.send.batch.client import BatchClient
         from bulkgen.send.batch.runner import BatchRunner
 
-        async with aclosing(BatchClient(self._job.config, self._credentials[0], self._clock, self._observer)) as client:
+        config = self._job.config
+        client = BatchClient(self._credentials[0], config.retries, config.costs, self._clock, self._observer)
+        async with aclosing(client):
             runner = BatchRunner(
                 self._job,
                 client,

@@ -6,7 +6,7 @@ import pytest
 from provider import MockAnswer, RawResponse, make_chunk, sse
 from workspace import MODEL, PRICES, prompt_rows
 
-from bulkgen.config.settings import JobConfig, Price
+from bulkgen.config.settings import CostConfig, JobConfig, Price
 from bulkgen.providers.prices import Prices, calculate_cost
 from bulkgen.providers.profiles import PROFILES
 from bulkgen.records import DAY_S, Usage, UsageTotals
@@ -23,11 +23,11 @@ def test_cached_tokens_are_charged_once_and_hidden_thinking_as_output():
 
 def test_a_model_never_gets_the_price_of_another_model():
     job_price = Price(1, 2, 1)
-    syntic = Prices(JobConfig.from_settings(prices={MODEL: job_price}), PROFILES["syntic"])
+    syntic = Prices(JobConfig.from_settings(prices={MODEL: job_price}).costs, PROFILES["syntic"])
     assert syntic.for_reply(MODEL, "amara-s1.2-0601", 1, is_fallback=False) == job_price
     assert syntic.for_reply(MODEL, "Amara Quick", 1, is_fallback=False) is None
     assert syntic.for_reply(MODEL, "other", 1, is_fallback=True) is syntic.for_model("gpt-4o-mini") is None
-    openai = Prices(JobConfig(), PROFILES["openai"])
+    openai = Prices(CostConfig(), PROFILES["openai"])
     assert (openai.for_model("gpt-4o-mini"), openai.for_model("gpt-4o-mini-of-my-own")) == (
         Price(0.15, 0.6, 0.075),
         None,
@@ -38,7 +38,7 @@ def test_a_model_never_gets_the_price_of_another_model():
 def test_a_budget_counts_its_own_period(per, spent):
     earlier = UsageTotals(usd_by_day={30: 1.0, 31: 2.0, 33: 4.0})
     third_of_february = 33.5 * DAY_S
-    budget = Budget(JobConfig.from_settings(budget=7, budget_per=per), earlier, UsageTotals(), third_of_february)
+    budget = Budget(CostConfig(budget=7, budget_per=per), earlier, UsageTotals(), third_of_february)
     assert budget.covers(Reservation(7 - spent), third_of_february)
     assert not budget.covers(Reservation(7.01 - spent), third_of_february)
 
@@ -109,8 +109,8 @@ def test_small_amounts_keep_three_figures():
 
 
 def test_prices_cover_service_tiers_cache_writes_and_gemini_model_prefixes():
-    openai = Prices(JobConfig(), PROFILES["openai"])
-    gemini = Prices(JobConfig(), PROFILES["gemini"])
+    openai = Prices(CostConfig(), PROFILES["openai"])
+    gemini = Prices(CostConfig(), PROFILES["gemini"])
     assert (
         openai.for_model("gpt-5", tier="priority").output
         > openai.for_model("gpt-5").output

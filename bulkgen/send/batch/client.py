@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import BinaryIO, NamedTuple, TypeVar
 
-from bulkgen.config.settings import JobConfig
+from bulkgen.config.settings import CostConfig, RetryConfig
 from bulkgen.providers.batch_anthropic import AnthropicBatches
 from bulkgen.providers.batch_api import BatchApiError, BatchHttpClient, BatchProtocol
 from bulkgen.providers.batch_openai import OpenAIBatches
@@ -45,8 +45,11 @@ class BatchConnection(NamedTuple):
 class BatchClient:
     """Reaches each batch in the dialect that it was submitted in, with the job's current address and key."""
 
-    def __init__(self, config: JobConfig, credentials: Credentials, clock: Clock, observer: Observer) -> None:
-        self._config = config
+    def __init__(
+        self, credentials: Credentials, retries: RetryConfig, costs: CostConfig, clock: Clock, observer: Observer
+    ) -> None:
+        self._retries = retries
+        self._costs = costs
         self._credentials = credentials
         self._clock = clock
         self._observer = observer
@@ -61,8 +64,8 @@ class BatchClient:
         if api not in self._connections:
             profile = with_dialect(self.profile, api)._replace(streams=False)
             endpoint_config = self._credentials.endpoint._replace(profile=profile)
-            http = BatchHttpClient(self._credentials._replace(endpoint=endpoint_config), self._config.retries.timeout)
-            endpoint = Endpoint.for_batches(endpoint_config, Prices(self._config, profile, in_batches=True))
+            http = BatchHttpClient(self._credentials._replace(endpoint=endpoint_config), self._retries.timeout)
+            endpoint = Endpoint.for_batches(endpoint_config, Prices(self._costs, profile, in_batches=True))
             self._connections[api] = BatchConnection(http, PROTOCOLS[api](http), endpoint)
         return self._connections[api]
 
@@ -89,7 +92,7 @@ class BatchClient:
         """Sleep before a retry. Raise RetriesExhaustedError if the job's patience would run out first."""
         if error.failure.kind is not FailureKind.UNREACHABLE:
             self._has_reached_provider = True
-        patience_s = self._config.retries.patience
+        patience_s = self._retries.patience
         if not self._has_reached_provider:
             patience_s = min(patience_s, UNREACHABLE_PATIENCE_S)
         remaining_s = started_at + patience_s - self._clock.monotonic()

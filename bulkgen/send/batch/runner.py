@@ -11,7 +11,7 @@ from typing import Any
 from bulkgen.config.settings import JobConfig
 from bulkgen.plan.prepare import CancelOptions, PreparedJob
 from bulkgen.providers.batch_api import BatchApiError
-from bulkgen.providers.endpoints import Credentials
+from bulkgen.providers.endpoints import Credentials, endpoint_configs
 from bulkgen.records import Run, SentBatch
 from bulkgen.runtime import Clock, Progress, RunContext, Stop
 from bulkgen.send import stops
@@ -278,7 +278,15 @@ def collect_ended_batches(
 
     async def _collect(client: BatchClient) -> Stop | None:
         writer = JournalWriter(journal, journal.state().last_run.request_template or "")
-        collector = JournalCollector(run, journal, writer, CostTracker(config, run, writer, journal))
+        cost_tracker = CostTracker(
+            config.costs,
+            run,
+            writer,
+            journal,
+            endpoints=endpoint_configs(config),
+            allow_fallback=config.connection.allow_fallback,
+        )
+        collector = JournalCollector(run, journal, writer, cost_tracker)
         tracker = BatchTracker(client, store, collector, clock, due_s=None, cancel=cancel)
         give_up_at = clock.monotonic() + CANCEL_TIMEOUT_S
         result = await tracker.poll()
@@ -327,7 +335,9 @@ def _run_standalone(
     config = config.with_settings(patience=min(config.retries.patience, STANDALONE_PATIENCE_S))
 
     async def run_until_interrupted() -> Stop | None:
-        async with aclosing(BatchClient(config, credentials, context.clock, context.observer)) as client:
+        async with aclosing(
+            BatchClient(credentials, config.retries, config.costs, context.clock, context.observer)
+        ) as client:
             task = asyncio.create_task(operation(client))
             while not (task.done() or context.interrupts.count):
                 await asyncio.wait([task], timeout=TICK_S)

@@ -10,6 +10,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
@@ -25,8 +26,9 @@ from bulkgen.send.budget import Reservation
 from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.costs import CostTracker
 from bulkgen.send.endpoints import Endpoint, EndpointPool, LearnedLimitsStore, create_endpoints
-from bulkgen.send.handler import ReplyHandler
+from bulkgen.send.handler import ReplyHandler, ReplyRecorder
 from bulkgen.send.outcomes import MAX_FAILURES_BEFORE_FIRST_ANSWER, OutcomeTracker
+from bulkgen.send.processor import ReplyProcessor
 from bulkgen.send.queue import SendQueue, TaskQueue
 from bulkgen.send.rate_limit.rate import SentRequest
 from bulkgen.send.retries import RetryPolicy
@@ -36,6 +38,11 @@ from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, Worker, raise_open_f
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import JournalWriter, finish_interrupted_attempts
+
+if TYPE_CHECKING:
+    from bulkgen.send.batch.client import BatchClient
+    from bulkgen.send.batch.submitter import BatchSubmitter
+    from bulkgen.send.batch.tracker import BatchTracker
 
 # To bound memory, no new row is started while this many rows are waiting to be sent again, are running tools or
 # validators, or are blocked on particular endpoints.
@@ -160,15 +167,28 @@ class Scheduler:
             clock=self._clock,
             observer=self._observer,
         )
-        self._handler = ReplyHandler(
+        self._processor = ReplyProcessor(
             job,
             run=run,
             journal=journal,
             writer=self._writer,
-            cost_tracker=self._cost_tracker,
             worker=worker,
             queue=self._queue,
             tasks=self._tasks,
+            outcomes=self._outcomes,
+        )
+        recorder = ReplyRecorder(
+            run,
+            job.rules,
+            self._writer,
+            self._cost_tracker,
+            job.request_template.tools,
+            has_validators=job.code.validators.has_validators,
+        )
+        self._handler = ReplyHandler(
+            config.connection,
+            recorder=recorder,
+            processor=self._processor,
             retry_policy=self._retry_policy,
             outcomes=self._outcomes,
             stop_controller=self._stop_controller,
@@ -264,32 +284,89 @@ class Scheduler:
 
     async def _run_batches(self) -> None:
         """Hand control to the batch runner, which calls `_run_live` for any rows that have to be sent live."""
-        # Most runs have no batches, and so do not need to load these.
+        # Most runs have no batches, and so do not need to load these modules.
         from bulkgen.send.batch.client import BatchClient
         from bulkgen.send.batch.runner import BatchRunner
 
         config = self._job.config
         client = BatchClient(self._credentials[0], config.retries, config.costs, self._clock, self._observer)
         async with aclosing(client):
+            tracker, submitter = self._create_tracker_and_submitter(client)
             runner = BatchRunner(
-                self._job,
-                client,
-                run=self._run,
-                journal=self._journal,
-                writer=self._writer,
-                cost_tracker=self._cost_tracker,
+                config.batches,
+                config.retries,
+                tracker=tracker,
+                submitter=submitter,
                 queue=self._queue,
-                tasks=self._tasks,
-                handler=self._handler,
-                retry_policy=self._retry_policy,
-                outcomes=self._outcomes,
                 stop_controller=self._stop_controller,
-                checkpointer=self._checkpointer,
-                clock=self._clock,
                 progress=self._progress,
-                report_progress=self._report_progress,
+                clock=self._clock,
             )
-            await runner.run(self._run_live)
+            try:
+                await runner.run(self._run_live, self._report_progress)
+            finally:
+                await self._tasks.cancel()
+            self._writer.commit()
+
+            if submitter:
+                with self._journal.update_state() as job_state:
+                    job_state.last_run.batch_queue_limit = submitter.queue_limit_for_next_run()
+                if row_ids := self._cost_tracker.unaffordable_row_ids:
+                    self._stop_controller.request_stop(stops.for_unaffordable_rows(row_ids))
+            if self._stop_controller.error:
+                raise self._stop_controller.error
+
+    def _create_tracker_and_submitter(self, client: "BatchClient") -> "tuple[BatchTracker, BatchSubmitter | None]":
+        """Return what follows this run's batches, and what submits new ones unless the run only collects or cancels."""
+        from bulkgen.send.batch.builder import BatchBuilder, QueueCapacity
+        from bulkgen.send.batch.collector import BatchCollector
+        from bulkgen.send.batch.submitter import BatchSubmitter
+        from bulkgen.send.batch.tracker import BatchTracker
+
+        job = self._job
+        config = job.config.batches
+        store = BatchStore(self._journal)
+        collector = BatchCollector(
+            self._run,
+            self._journal,
+            self._writer,
+            self._cost_tracker,
+            queue=self._queue,
+            tasks=self._tasks,
+            handler=self._handler,
+            retry_policy=self._retry_policy,
+            endpoint=client.connection(client.profile.api).endpoint,
+        )
+        tracker = BatchTracker(client, store, collector, self._clock, due_s=config.due, cancel=job.cancel)
+        if not config.batch or tracker.cancels_all:
+            return tracker, None
+
+        provider_max_rows = client.profile.batches.max_rows if client.profile.batches else 1
+        max_rows = min(config.batch_rows or provider_max_rows, provider_max_rows)
+        capacity = QueueCapacity(max_rows, self._journal.state().last_run.batch_queue_limit)
+        builder = BatchBuilder(
+            job,
+            client,
+            store=store,
+            capacity=capacity,
+            collector=collector,
+            queue=self._queue,
+            cost_tracker=self._cost_tracker,
+            outcomes=self._outcomes,
+            stop_controller=self._stop_controller,
+            clock=self._clock,
+        )
+        submitter = BatchSubmitter(
+            client,
+            store=store,
+            capacity=capacity,
+            builder=builder,
+            tracker=tracker,
+            checkpointer=self._checkpointer,
+            stop_controller=self._stop_controller,
+            clock=self._clock,
+        )
+        return tracker, submitter
 
     def _has_rows_left(self) -> bool:
         return bool(self._next_item or self._queue or any(self._blocked.values()))
@@ -317,7 +394,7 @@ class Scheduler:
             indexes = tuple(sorted(endpoint.index for endpoint in candidates))
             self._blocked[indexes].append(item)
 
-        if self._handler.processing >= MAX_PROCESSING_ROWS:
+        if self._processor.active_rows >= MAX_PROCESSING_ROWS:
             self._held_by = "tools and checks"
         if self._may_take_item():
             wait_s = min(wait_s, self._queue.next_ready_at - now)
@@ -339,7 +416,7 @@ class Scheduler:
             if item is None:
                 break
             if item.unprocessed_reply:
-                self._handler.start_processing(item, item.unprocessed_reply, self._endpoint_pool.endpoints[0])
+                self._processor.start(item, item.unprocessed_reply, self._endpoint_pool.endpoints[0])
             elif item.retries.last_failure and self._retry_policy.is_exhausted(item):
                 self._outcomes.fail(item, item.retries.last_failure)
             else:
@@ -358,7 +435,7 @@ class Scheduler:
         return pool.endpoints[0].health.is_down or ambiguous_errors[0].needs_probe
 
     def _max_delayed_rows(self) -> int:
-        if self._handler.processing >= MAX_PROCESSING_ROWS:
+        if self._processor.active_rows >= MAX_PROCESSING_ROWS:
             return 0
         if self._outcomes.job_has_answers or self._endpoint_pool.are_all_down:
             return MAX_DELAYED_ROWS

@@ -10,7 +10,8 @@ from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.batch_api import Framing, batch_file_name
 from bulkgen.providers.profiles import require_batches
 from bulkgen.records import BatchLine, BatchQueueLimit, SentBatch
-from bulkgen.runtime import Clock
+from bulkgen.runtime import Clock, Stop
+from bulkgen.send import stops
 from bulkgen.send.batch.client import BatchClient
 from bulkgen.send.batch.collector import BatchCollector
 from bulkgen.send.budget import Reservation
@@ -139,18 +140,25 @@ class BatchBuilder:
         self._deferred_item: WorkItem | None = None
         # The `due_from` that the current row had before it was taken.
         self._previous_due_from: float | None = None
-        self.is_out_of_budget = False
+        self._is_out_of_budget = False
 
     @property
     def has_rows(self) -> bool:
         return bool(self._deferred_item) or self._queue.has_rows_for_batches
+
+    def budget_stop(self) -> Stop | None:
+        """Return a stop if the budget kept rows out of the last files that were written."""
+        budget = self._cost_tracker.budget
+        if budget and self._is_out_of_budget:
+            return stops.for_budget(self._job.config.costs, budget, self._clock.wall())
+        return None
 
     async def write_files(self, folder: Path, files: list[BatchFile]) -> None:
         """Write as many rows as may be submitted now.
 
         Each file is appended to `files` when it is started, so that the caller can clean up if this is interrupted.
         """
-        self.is_out_of_budget = False
+        self._is_out_of_budget = False
         files_by_model: dict[str, BatchFile] = {}
         buffered_rows = 0
         buffered_bytes = 0
@@ -160,7 +168,7 @@ class BatchBuilder:
                 if self._cost_tracker.skip_if_unaffordable(item, reservation):
                     continue
                 self._defer(item)
-                self.is_out_of_budget = True
+                self._is_out_of_budget = True
                 break
 
             model = item.payload.model

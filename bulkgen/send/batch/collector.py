@@ -103,7 +103,7 @@ class BatchCollector(JournalCollector):
     @property
     def is_saturated(self) -> bool:
         """Whether `flush` must be awaited before another row's tools or validators are started."""
-        return self._handler.processing >= MAX_PROCESSING_ROWS
+        return self._handler.processor.active_rows >= MAX_PROCESSING_ROWS
 
     def begin_batch(self, batch: SentBatch, *, has_answers: bool) -> None:
         super().begin_batch(batch, has_answers=has_answers)
@@ -124,7 +124,7 @@ class BatchCollector(JournalCollector):
     def process_stored_reply(self, item: WorkItem) -> None:
         """Start the tools or validators for a row that already has a reply."""
         assert item.unprocessed_reply
-        self._handler.start_processing(item, item.unprocessed_reply, self._endpoint)
+        self._handler.processor.start(item, item.unprocessed_reply, self._endpoint)
 
     async def flush(self) -> None:
         """Commit, and wait for tools and validators to process every result, also for the rows that share it."""

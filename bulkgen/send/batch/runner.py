@@ -2,30 +2,24 @@
 
 import asyncio
 import math
-import sys
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
 
-from bulkgen.config.settings import JobConfig
-from bulkgen.plan.prepare import CancelOptions, PreparedJob
+from bulkgen.config.settings import BatchConfig, JobConfig, RetryConfig
+from bulkgen.plan.prepare import CancelOptions
 from bulkgen.providers.batch_api import BatchApiError
 from bulkgen.providers.endpoints import Credentials, endpoint_configs
 from bulkgen.records import Run, SentBatch
 from bulkgen.runtime import Clock, Progress, RunContext, Stop
 from bulkgen.send import stops
-from bulkgen.send.batch.builder import BatchBuilder, QueueCapacity
 from bulkgen.send.batch.client import BatchClient, RetriesExhaustedError
-from bulkgen.send.batch.collector import BatchCollector, JournalCollector
+from bulkgen.send.batch.collector import JournalCollector
 from bulkgen.send.batch.submitter import BatchSubmitter
 from bulkgen.send.batch.tracker import BatchTracker, PollResult
-from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.costs import CostTracker
-from bulkgen.send.handler import ReplyHandler
-from bulkgen.send.outcomes import OutcomeTracker
-from bulkgen.send.queue import SendQueue, TaskQueue
-from bulkgen.send.retries import RetryPolicy
+from bulkgen.send.queue import SendQueue
 from bulkgen.send.stops import TICK_S, StopController
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
@@ -47,81 +41,25 @@ class BatchRunner:
 
     def __init__(
         self,
-        job: PreparedJob,
-        client: BatchClient,
+        config: BatchConfig,
+        retry_config: RetryConfig,
         *,
-        run: Run,
-        journal: Journal,
-        writer: JournalWriter,
-        cost_tracker: CostTracker,
+        tracker: BatchTracker,
+        submitter: BatchSubmitter | None,
         queue: SendQueue,
-        tasks: TaskQueue,
-        handler: ReplyHandler,
-        retry_policy: RetryPolicy,
-        outcomes: OutcomeTracker,
         stop_controller: StopController,
-        checkpointer: Checkpointer,
-        clock: Clock,
         progress: Progress,
-        report_progress: Callable[[], None],
+        clock: Clock,
     ) -> None:
-        self._config = job.config.batches
-        self._retry_config = job.config.retries
-        self._cost_config = job.config.costs
-        self._is_cancel_command = job.cancel is not None
-        self._journal = journal
-        self._writer = writer
-        self._cost_tracker = cost_tracker
+        self._config = config
+        self._retry_config = retry_config
+        self._tracker = tracker
+        # A run that only collects or cancels earlier batches has no submitter.
+        self._submitter = submitter
         self._queue = queue
-        self._tasks = tasks
         self._stop_controller = stop_controller
-        self._clock = clock
         self._progress = progress
-        self._report_progress = report_progress
-
-        self._store = BatchStore(journal)
-        collector = BatchCollector(
-            run,
-            journal,
-            writer,
-            cost_tracker,
-            queue=queue,
-            tasks=tasks,
-            handler=handler,
-            retry_policy=retry_policy,
-            endpoint=client.connection(client.profile.api).endpoint,
-        )
-        self._tracker = BatchTracker(client, self._store, collector, clock, due_s=self._config.due, cancel=job.cancel)
-        provider_max_rows = client.profile.batches.max_rows if client.profile.batches else 1
-        max_rows = min(self._config.batch_rows or sys.maxsize, provider_max_rows)
-        self._capacity = QueueCapacity(max_rows, journal.state().last_run.batch_queue_limit)
-
-        # A run that only collects or cancels earlier batches has neither of these.
-        self._builder: BatchBuilder | None = None
-        self._submitter: BatchSubmitter | None = None
-        if self._config.batch and not self._is_cancel_command:
-            self._builder = BatchBuilder(
-                job,
-                client,
-                store=self._store,
-                capacity=self._capacity,
-                collector=collector,
-                queue=queue,
-                cost_tracker=cost_tracker,
-                outcomes=outcomes,
-                stop_controller=stop_controller,
-                clock=clock,
-            )
-            self._submitter = BatchSubmitter(
-                client,
-                store=self._store,
-                capacity=self._capacity,
-                builder=self._builder,
-                tracker=self._tracker,
-                checkpointer=checkpointer,
-                stop_controller=stop_controller,
-                clock=clock,
-            )
+        self._clock = clock
 
         self._poll_interval_s = MIN_POLL_INTERVAL_S
         # The number of consecutive batches that have ended without running any line.
@@ -131,33 +69,19 @@ class BatchRunner:
         self._cancelling_since = math.inf
         self._no_batch_accepted_since = math.inf
 
-    async def run(self, send_live: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, send_live: Callable[[], Awaitable[None]], report_progress: Callable[[], None]) -> None:
         """Run rounds until every row is done or the run stops. `send_live` sends the rows that cannot be batched."""
-        stop_controller = self._stop_controller
-        try:
-            while not stop_controller.is_stopping:
-                await self._run_interruptibly(self._poll_and_submit())
-                if stop_controller.is_stopping:
-                    break
-                if self._queue and not self._is_cancel_command:
-                    await send_live()
-                    continue
-                delay_s = self._delay_before_next_round()
-                if delay_s is None:
-                    break
-                await self._run_interruptibly(asyncio.sleep(delay_s))
-        finally:
-            await self._tasks.cancel()
-        self._writer.commit()
-
-        if self._builder:
-            with self._journal.update_state() as job_state:
-                has_work_left = self._builder.has_rows or self._store.open_batches()
-                job_state.last_run.batch_queue_limit = self._capacity.to_record() if has_work_left else None
-            if row_ids := self._cost_tracker.unaffordable_row_ids:
-                stop_controller.request_stop(stops.for_unaffordable_rows(row_ids))
-        if stop_controller.error:
-            raise stop_controller.error
+        while not self._stop_controller.is_stopping:
+            await self._run_interruptibly(self._poll_and_submit(), report_progress)
+            if self._stop_controller.is_stopping:
+                break
+            if self._queue and not self._tracker.cancels_all:
+                await send_live()
+                continue
+            delay_s = self._delay_before_next_round()
+            if delay_s is None:
+                break
+            await self._run_interruptibly(asyncio.sleep(delay_s), report_progress)
 
     async def _poll_and_submit(self) -> None:
         try:
@@ -172,13 +96,9 @@ class BatchRunner:
         for stop in result.stops:
             self._stop_controller.request_stop(stop)
 
-        batches = self._store.open_batches()
-        for rows in result.accepted_sizes:
-            self._capacity.record_accepted(rows)
-        if result.ended:
-            self._capacity.allow_retry()
-        if result.refused_sizes:
-            self._capacity.record_refused(min(result.refused_sizes), self._clock.wall(), has_open_batches=bool(batches))
+        batches = self._tracker.open_batches()
+        if self._submitter:
+            self._submitter.update_capacity(result, has_open_batches=bool(batches))
 
         for was_run in result.ended:
             self._batches_not_run = 0 if was_run else self._batches_not_run + 1
@@ -197,8 +117,8 @@ class BatchRunner:
     def _delay_before_next_round(self) -> float | None:
         """Return the seconds to wait before the next round, or None if the run is finished or has to stop."""
         now = self._clock.monotonic()
-        batches = self._store.open_batches()
-        if not batches and not (self._builder and self._builder.has_rows):
+        batches = self._tracker.open_batches()
+        if not batches and not (self._submitter and self._submitter.has_rows):
             return None
         self._waiting_since = min(self._waiting_since, now)
         self._no_batch_accepted_since = math.inf if batches else min(self._no_batch_accepted_since, now)
@@ -206,8 +126,8 @@ class BatchRunner:
             self._stop_controller.request_stop(stop)
             return None
 
-        if not batches:
-            self._capacity.allow_retry()
+        if not batches and self._submitter:
+            self._submitter.allow_retry()
         delay_s = min(self._config.poll or self._poll_interval_s, self._wait_deadline() - now)
         self._poll_interval_s = min(MAX_POLL_INTERVAL_S, self._poll_interval_s * POLL_INTERVAL_GROWTH)
         if self._config.due is not None:
@@ -218,9 +138,8 @@ class BatchRunner:
         return delay_s
 
     def _reason_to_stop_waiting(self, batches: list[SentBatch], now: float) -> Stop | None:
-        budget = self._cost_tracker.budget
-        if not batches and budget and self._builder and self._builder.is_out_of_budget:
-            return stops.for_budget(self._cost_config, budget, self._clock.wall())
+        if not batches and self._submitter and (stop := self._submitter.budget_stop()):
+            return stop
         if now >= self._wait_deadline():
             return stops.CANCEL_TIMED_OUT if self._cancelling_since < math.inf else stops.for_open_batches(batches)
         if now >= self._no_batch_accepted_since + self._retry_config.patience and self._config.due is None:
@@ -231,13 +150,15 @@ class BatchRunner:
         """Return the time at which this run stops waiting for its batches."""
         if self._cancelling_since < math.inf:
             return self._cancelling_since + CANCEL_TIMEOUT_S
-        if self._is_cancel_command:
+        if self._tracker.cancels_all:
             return self._waiting_since
         if self._config.wait is None:
             return math.inf
         return self._waiting_since + self._config.wait
 
-    async def _run_interruptibly(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    async def _run_interruptibly(
+        self, coroutine: Coroutine[Any, Any, None], report_progress: Callable[[], None]
+    ) -> None:
         """Run the coroutine while reporting progress, and cancel it if the run has to stop.
 
         Batch work is safe to interrupt at any point, so a signal or the deadline waits only for a create call.
@@ -250,7 +171,7 @@ class BatchRunner:
                 now = self._clock.monotonic()
                 is_creating = self._submitter is not None and self._submitter.is_creating
                 stop_controller.poll(now, in_flight=int(is_creating))
-                self._report_progress()
+                report_progress()
                 is_urgent = stop_controller.error or stop_controller.stop in URGENT_STOPS
                 if (is_urgent and not is_creating) or stop_controller.is_grace_over(now):
                     break

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from bulkgen.providers.batch_api import BatchApiError
 from bulkgen.providers.reply import FailureKind
-from bulkgen.records import BatchStage, SentBatch
-from bulkgen.runtime import Clock
+from bulkgen.records import BatchQueueLimit, BatchStage, SentBatch
+from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
 from bulkgen.send.batch.builder import BatchBuilder, BatchFile, QueueCapacity
 from bulkgen.send.batch.client import BatchClient
-from bulkgen.send.batch.tracker import BatchFinder, BatchTracker
+from bulkgen.send.batch.tracker import BatchFinder, BatchTracker, PollResult
 from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.stops import TICK_S, StopController
 from bulkgen.state.batches import BatchStore
@@ -50,6 +50,11 @@ class BatchSubmitter:
         # The tokens of the batches whose create call was sent and is not known to have failed.
         self._possibly_created: set[str] = set()
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether any rows are still to be submitted."""
+        return self._builder.has_rows
+
     async def submit(self) -> bool:
         """Submit as many rows as possible, and return whether there were any. This may raise RetriesExhaustedError."""
         files: list[BatchFile] = []
@@ -66,6 +71,30 @@ class BatchSubmitter:
             if not self._may_exist(file.batch):
                 await self._tracker.release_lines(file.batch)
         return bool(files)
+
+    def budget_stop(self) -> Stop | None:
+        """Return a stop if the budget kept rows out of the last submission."""
+        return self._builder.budget_stop()
+
+    def update_capacity(self, result: PollResult, *, has_open_batches: bool) -> None:
+        """Adjust the estimate of the provider's capacity to what a poll found."""
+        for rows in result.accepted_sizes:
+            self._capacity.record_accepted(rows)
+        if result.ended:
+            self._capacity.allow_retry()
+        if result.refused_sizes:
+            self._capacity.record_refused(
+                min(result.refused_sizes), self._clock.wall(), has_open_batches=has_open_batches
+            )
+
+    def allow_retry(self) -> None:
+        """Allow another submission, because the provider's queue may have room by now."""
+        self._capacity.allow_retry()
+
+    def queue_limit_for_next_run(self) -> BatchQueueLimit | None:
+        """Return the limit that was found, unless no work is left for it to apply to."""
+        has_work_left = self.has_rows or self._store.open_batches()
+        return self._capacity.to_record() if has_work_left else None
 
     def _may_exist(self, batch: SentBatch) -> bool:
         return batch.stage in (BatchStage.OPEN, BatchStage.UNCONFIRMED) or batch.token in self._possibly_created

@@ -72,6 +72,13 @@ class BatchTracker:
         self._finder = BatchFinder(client, store, clock)
         self._polls_for_files: Counter[str] = Counter()
 
+    @property
+    def cancels_all(self) -> bool:
+        return self._cancel is not None
+
+    def open_batches(self) -> list[SentBatch]:
+        return self._store.open_batches()
+
     async def poll(self) -> PollResult:
         """Poll every open batch. This may raise RetriesExhaustedError.
 

@@ -21,7 +21,6 @@ def commit_plan(plan: Plan, journal: Journal, run: Run, job_fingerprint: str) ->
             job_state.input_summary = plan.input_summary
             job_state.job_fingerprint = job_fingerprint
             job_state.has_unwritten_rows = True
-            job_state.source_fingerprint = None
 
 
 def commit_preview(plan: Plan, journal: Journal, run: Run, positions: list[int]) -> int:
@@ -30,12 +29,11 @@ def commit_preview(plan: Plan, journal: Journal, run: Run, positions: list[int])
     The journal's list of rows and its rules stay as they are, so a preview does not affect the guard.
     """
     template = plan.prepared.request_template
-    with journal.update_state() as job_state:
+    with journal.transaction():
         queued = plan.table.queue_only(positions)
         if queued:
             journal.save_request_template(template.name, template)
             plan.table.commit_preview(run, template.name)
-            job_state.source_fingerprint = None
     return queued
 
 

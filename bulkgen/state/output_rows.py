@@ -100,17 +100,7 @@ def record_unwritten_answers(journal: Journal, now: float) -> None:
         return
     committed_runs = [run for run in journal.runs() if run.command != "preview" and run.exit_code != JobError.exit_code]
     with journal.transaction():
-        record_changes(journal, committed_runs[-1].number, _find_dirty_answers(journal, job_state.last_run.rules), now)
-
-
-def record_changes(journal: Journal, run: int, answers: Iterable[tuple[int, int]], now: float) -> None:
-    """Record answers that a run did not get to write, as (row, attempt), if they are newer than the output's."""
-    journal.db.executemany(
-        """INSERT OR IGNORE INTO changes
-        SELECT ?1, ?2, before, ?3, 1, ?4 FROM (SELECT coalesce((SELECT answer FROM lines WHERE row = ?2), 0) AS before)
-        WHERE ?3 > before""",
-        ((run, row, attempt, now) for row, attempt in answers),
-    )
+        _record_changes(journal, committed_runs[-1].number, _find_dirty_answers(journal, job_state.last_run.rules), now)
 
 
 def count_changed_rows(journal: Journal) -> dict[int, int]:
@@ -157,3 +147,13 @@ def _find_dirty_answers(journal: Journal, rules: Rules) -> Iterator[tuple[int, i
         answer = decide(row, rules).answer
         if answer and answer.summary.kind == ANSWER:
             yield row.number, answer.summary.attempt
+
+
+def _record_changes(journal: Journal, run: int, answers: Iterable[tuple[int, int]], now: float) -> None:
+    """Record answers that a run did not get to write, as (row, attempt), if they are newer than the output's."""
+    journal.db.executemany(
+        """INSERT OR IGNORE INTO changes
+        SELECT ?1, ?2, before, ?3, 1, ?4 FROM (SELECT coalesce((SELECT answer FROM lines WHERE row = ?2), 0) AS before)
+        WHERE ?3 > before""",
+        ((run, row, attempt, now) for row, attempt in answers),
+    )

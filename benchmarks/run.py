@@ -189,11 +189,11 @@ def ray() -> None:
     import ray_sandbox
 
     if not ray_sandbox.is_isolated():
-        subprocess.run(ray_sandbox.isolated([sys.executable, __file__, "ray"]), check=True)
+        subprocess.run(ray_sandbox.isolate_command([sys.executable, __file__, "ray"]), check=True)
         return
     small_rows = 10_000
     large_rows = 50_000
-    with ray_sandbox.cluster(nodes=2) as (cluster, _, _), start_server() as (url, _):
+    with ray_sandbox.start_cluster(nodes=2) as (cluster, _, _), start_server() as (url, _):
         for stream in (False, True):
             for ray_flags in ([], ["--ray", cluster.address]):
                 flags = ["--concurrency", 1024, *ray_flags, *_stream_flags(stream)]

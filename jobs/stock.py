@@ -1,21 +1,21 @@
-"""A tool. The model is told of it from its signature and its docstring."""
+"""An example tool. The model's description of it is built from its signature and its docstring."""
 
 import csv
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
-STOCK = Path(__file__).parent.parent / "sample_data" / "stock.csv"
+STOCK_FILE = Path(__file__).parent.parent / "sample_data" / "stock.csv"
 
 
 @cache
-def levels() -> dict[str, dict[str, str]]:
-    with STOCK.open(encoding="utf-8", newline="") as file:
+def load_stock() -> dict[str, dict[str, str]]:
+    with STOCK_FILE.open(encoding="utf-8", newline="") as file:
         return {row["sku"]: row for row in csv.DictReader(file)}
 
 
 def check_stock(sku: str, warehouse: Literal["leeds", "bristol"]) -> dict[str, int]:
     """Look up how many units of a product are in a warehouse."""
-    if sku not in levels():
+    if sku not in load_stock():
         raise LookupError(f"No product has the SKU {sku}.")
-    return {"units": int(levels()[sku][warehouse])}
+    return {"units": int(load_stock()[sku][warehouse])}

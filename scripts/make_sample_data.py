@@ -1,4 +1,4 @@
-"""Writes the made-up garden-centre catalogue and its stock levels into sample_data/."""
+"""Write the made-up garden-centre catalogue and its stock levels into sample_data/."""
 
 import csv
 import random
@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 FOLDER = Path(__file__).resolve().parent.parent / "sample_data"
 
-# Code, name, position, full height in cm, notes.
+# Each plant has a code, a name, a position, its full height in cm, and notes.
 PLANTS = {
     "Perennials": [
         ("LAV", "Lavender 'Hidcote'", "full sun", 50, "Deep violet spikes in summer. Scented, and loved by bees."),
@@ -70,7 +70,7 @@ PLANTS = {
     ],
 }
 POT_LITRES = {"Shrubs": [2, 3, 5, 10, 15], "Climbers": [1.5, 2, 3, 5, 10]}
-# Code, name, category, variants, lowest price, notes.
+# Each product has a code, a name, a category, its variants, its lowest price, and notes.
 GOODS = [
     (
         "CMP",
@@ -113,16 +113,16 @@ GOODS = [
 ]
 
 
-def products(rng: random.Random) -> list[dict[str, object]]:
+def make_products(rng: random.Random) -> list[dict[str, object]]:
     rows: list[tuple[object, ...]] = []
     for category, plants in PLANTS.items():
         for code, name, position, height, notes in plants:
             for litres in POT_LITRES.get(category, [0.5, 1, 2, 3, 5]):
                 price = round(4 + litres * rng.uniform(3, 4.5)) - 0.01
                 rows.append((f"{code}-{litres}L", name, category, float(litres), position, height, price, notes))
-    for code, name, category, variants, lowest, notes in GOODS:
+    for code, name, category, variants, lowest_price, notes in GOODS:
         for number, variant in enumerate(variants, 1):
-            price = round(lowest * (0.6 + 0.4 * number)) + 0.49
+            price = round(lowest_price * (0.6 + 0.4 * number)) + 0.49
             rows.append((f"{code}-{number:02}", f"{name}, {variant}", category, None, None, None, price, notes))
     rng.shuffle(rows)
     names = ("sku", "name", "category", "pot_litres", "position", "height_cm", "price_gbp", "notes")
@@ -140,7 +140,7 @@ def write_csv(path: Path, rows: list[dict[str, object]]) -> None:
 
 def main() -> None:
     rng = random.Random(7)
-    rows = products(rng)
+    rows = make_products(rng)
     pq.write_table(pa.Table.from_pylist(rows), FOLDER / "products.parquet", compression="zstd")
     write_csv(FOLDER / "products.csv", rows)
     stock = [

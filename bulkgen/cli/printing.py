@@ -35,7 +35,7 @@ MIN_SECONDS_FOR_BOTTLENECK = 3
 
 
 def print_summary(terminal: Terminal, summary: Summary) -> None:
-    _print_overview(terminal, summary, summary.seconds, _format_pace(summary))
+    _print_overview(terminal, summary, summary.seconds, _format_rate_limits(summary))
 
 
 def print_status(terminal: Terminal, status: Status) -> None:
@@ -200,7 +200,9 @@ def print_prune_result(terminal: Terminal, result: PruneResult) -> None:
     terminal.print_field("Journal", f"{result.journal}: {sizes}")
 
 
-def _print_overview(terminal: Terminal, overview: Overview, seconds: float | None = None, pace: str = "") -> None:
+def _print_overview(
+    terminal: Terminal, overview: Overview, seconds: float | None = None, rate_limits: str = ""
+) -> None:
     """Print the summary of one run that took this many seconds, or without `seconds`, the summary of all runs."""
     _print_row_totals(terminal, overview)
     terminal.print_field("All runs" if seconds is None else "Sent", _format_usage(overview, seconds))
@@ -213,8 +215,8 @@ def _print_overview(terminal: Terminal, overview: Overview, seconds: float | Non
     _print_list(terminal, "Batches", map(format_batch, overview.batches[:MAX_LISTED_ITEMS]))
     if len(overview.batches) > MAX_LISTED_ITEMS:
         terminal.print_field("", f"and {len(overview.batches) - MAX_LISTED_ITEMS:,} more; --json lists all")
-    if pace:
-        terminal.print_field("Pace", pace)
+    if rate_limits:
+        terminal.print_field("Pace", rate_limits)
     codes = list(overview.errors)
     _print_list(terminal, "Errors", [_format_error(overview, code) for code in codes[:MAX_LISTED_ITEMS]], "red")
     if len(codes) > MAX_LISTED_ITEMS:
@@ -281,17 +283,17 @@ def _format_usage(overview: Overview, seconds: float | None) -> str:
     return f"{format_count(overview.requests, 'request')}{duration}, {tokens}, {cost}"
 
 
-def _format_pace(summary: Summary) -> str:
+def _format_rate_limits(summary: Summary) -> str:
     """Describe the provider's limits that the run found, and what held the run back."""
-    pace = summary.pace
+    limits = summary.pace
     parts = []
-    if isinstance(rate := pace.get("per_second"), float):
+    if isinstance(rate := limits.get("per_second"), float):
         parts.append(f"the provider allows about {format_rate(rate)}")
-    if pace.get("cap"):
-        parts.append(f"the provider allows about {pace['cap']} in flight")
-    elif pace.get("in_flight"):
-        parts.append(f"up to {pace['in_flight']} in flight")
-    bottleneck = pace.get("held_by")
+    if limits.get("cap"):
+        parts.append(f"the provider allows about {limits['cap']} in flight")
+    elif limits.get("in_flight"):
+        parts.append(f"up to {limits['in_flight']} in flight")
+    bottleneck = limits.get("held_by")
     if bottleneck and bottleneck != "ramping up" and (summary.seconds or 0) > MIN_SECONDS_FOR_BOTTLENECK:
         parts.append(f"held back mostly by {bottleneck}")
     return "; ".join(parts)

@@ -71,25 +71,25 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
         sample = same_model or answers
         per_row = _tokens_from_answers(sample, request_bytes)
         origin = "this job" if same_model else "this job, from another model"
-        token_basis = f"Tokens are based on {format_count(len(sample), 'earlier answer')} of {origin}."
+        token_note = f"Tokens are based on {format_count(len(sample), 'earlier answer')} of {origin}."
     else:
         per_row = _tokens_from_request(request, plan.prepared.build_body(request, [], profile), request_bytes)
         length = "all of max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
-        token_basis = (
+        token_note = (
             f"Tokens are based on the prompts' length, and {length} for each answer; "
             f"`{command_name('preview')}` measures them."
         )
     total = Usage(round(per_row.prompt * rows), round(per_row.completion * rows), None, round(per_row.cached * rows))
 
-    cost_usd, cost_basis = _estimate_cost(config, profile, request.model, int(per_row.prompt), total, same_model)
+    cost_usd, cost_note = _estimate_cost(config, profile, request.model, int(per_row.prompt), total, same_model)
     batch_factor = Prices(config.costs, profile, in_batches=True).batch_factor(request.model)
     batch_saving_usd = None
     if config.batches.batch:
         seconds = None
-        time_basis = f"It is {batch_factor:g} of the live price, and a batch may take up to 24 hours."
+        time_note = f"It is {batch_factor:g} of the live price, and a batch may take up to 24 hours."
     else:
         tokens = (per_row.prompt + per_row.completion) * rows
-        seconds, time_basis = _estimate_time(config, journal, rows, tokens, same_model)
+        seconds, time_note = _estimate_time(config, journal, rows, tokens, same_model)
         if cost_usd and profile.batches and batch_factor < 1:
             batch_saving_usd = cost_usd * (1 - batch_factor)
     return Estimate(
@@ -97,7 +97,7 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
         completion_tokens=total.completion_tokens or 0,
         cost_usd=cost_usd,
         seconds=seconds,
-        basis=f"{token_basis} {cost_basis} {time_basis}",
+        basis=f"{token_note} {cost_note} {time_note}",
         batch_saving_usd=batch_saving_usd,
     )
 

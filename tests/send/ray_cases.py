@@ -40,7 +40,7 @@ def count() -> int:
 
 @pytest.fixture(scope="module")
 def cluster():
-    with ray_sandbox.cluster(nodes=2) as started:
+    with ray_sandbox.start_cluster(nodes=2) as started:
         yield started
 
 

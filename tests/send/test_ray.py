@@ -20,7 +20,7 @@ from bulkgen.validation.job_code import load_job_code
 
 def test_the_cluster_cases_pass_on_two_nodes():
     require_program(ray_sandbox.can_isolate(), "unshare and ip, to keep Ray on loopback")
-    command = ray_sandbox.isolated(
+    command = ray_sandbox.isolate_command(
         [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/send/ray_cases.py"]
     )
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)

@@ -9,7 +9,7 @@ import pytest
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.user_code import source_digest
 from bulkgen.runtime import never_cancelled
-from bulkgen.validation.job_code import load_job_code
+from bulkgen.validation.job_code import load_job_code, load_validators
 from bulkgen.validation.schema import Schema
 
 ROW = pickle.dumps({"Banned name": "IVY"})
@@ -69,9 +69,11 @@ def test_the_check_is_skipped_without_a_row(validate):
     assert validate(None, '{"name": "ivy"}').problem is None
 
 
-def test_replacing_the_schema_changes_what_is_valid(pipeline, validate):
-    pipeline.schema = Schema({"type": "object", "required": ["height"]})
-    assert "height" in validate(ROW, '{"name": "fern"}').problem
+def test_validators_can_be_loaded_with_an_earlier_schema():
+    config = JobConfig.from_settings(schema=Plant, check=check)
+    with load_validators(config.validation, Schema({"type": "object", "required": ["height"]})) as pipeline:
+        assert "height" in asyncio.run(pipeline.validate(ROW, '{"name": "fern"}')).problem
+        assert "height" in pipeline.validate_blocking(ROW, '{"name": "fern"}', never_cancelled).problem
 
 
 def test_the_stored_fingerprint_lists_the_check_before_the_model(pipeline):

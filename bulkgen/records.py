@@ -23,8 +23,8 @@ from msgspec import Struct, field
 
 # ---- Format versions and hashing ----
 
-JOURNAL_FORMAT = 2
-OUTPUT_FORMAT = 2
+JOURNAL_FORMAT = 3
+OUTPUT_FORMAT = 3
 
 Json = dict[str, Any]
 

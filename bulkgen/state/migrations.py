@@ -86,7 +86,32 @@ def migrate_format_1(old_db: sqlite3.Connection, journal: Journal, on_progress: 
             journal.save_run(run)
 
 
-MIGRATIONS = {1: migrate_format_1}
+def migrate_format_2(old_db: sqlite3.Connection, journal: Journal, on_progress: Callable[[float], None]) -> None:
+    """Copy a journal of format 2.
+
+    Format 3 has all of its tables and columns. A new table starts empty, and a new column takes its default.
+    """
+    _copy_tables(old_db, journal, on_progress)
+
+
+MIGRATIONS = {1: migrate_format_1, 2: migrate_format_2}
+
+
+def _copy_tables(old_db: sqlite3.Connection, journal: Journal, on_progress: Callable[[float], None]) -> None:
+    """Copy each table of the old journal into the table of the same name, column by column."""
+    query = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+    tables = [name for (name,) in old_db.execute(query)]
+    total = sum(old_db.execute(f'SELECT count(*) FROM "{table}"').fetchone()[0] for table in tables)
+    done = 0
+    for table in tables:
+        cursor = old_db.execute(f'SELECT * FROM "{table}"')
+        columns = [f'"{column[0]}"' for column in cursor.description]
+        statement = f'INSERT INTO "{table}" ({", ".join(columns)}) VALUES ({", ".join("?" * len(columns))})'
+        while chunk := cursor.fetchmany(CHUNK_SIZE):
+            journal.db.executemany(statement, chunk)
+            done += len(chunk)
+            if len(chunk) == CHUNK_SIZE:
+                on_progress(done / total)
 
 
 def _copy_format_1_state(old_db: sqlite3.Connection, journal: Journal) -> None:

@@ -1,4 +1,4 @@
--- Format 2 of the journal. The journal stores facts, and `decide` interprets them.
+-- Format 3 of the journal. The journal stores facts, and `decide` interprets them.
 --
 -- The names of tables and columns are part of the format, so some differ from the names that the code uses for them.
 -- A missing value is usually 0 or '' rather than NULL, because Python binds NULL slowly.

@@ -50,6 +50,8 @@ from bulkgen.state.filled import hash_cell
 
 VERSIONS = sorted(path.name for path in FORMATS.glob("[0-9]*"))
 ARCHIVES = sorted(f"{path.parent.name}/{path.name.removesuffix('.tar.gz')}" for path in FORMATS.glob("*/*.tar.gz"))
+# The archives of a format are written when it is released, because it may gain fields until then.
+IS_CURRENT_FORMAT_STORED = max(JOURNAL_FORMAT, OUTPUT_FORMAT) == max(map(int, VERSIONS))
 UNFINISHED_SCENARIOS = ("unfinished", "killed", "openai_batch", "anthropic_batch")
 
 # These columns of the journal hold JSON, which the product decodes with these types.
@@ -82,8 +84,8 @@ def stored(request, ws, provider):
     return ws
 
 
-def test_the_current_version_is_stored():
-    assert max(JOURNAL_FORMAT, OUTPUT_FORMAT) == max(map(int, VERSIONS))
+def test_the_format_of_a_released_version_is_stored():
+    assert IS_CURRENT_FORMAT_STORED or "(unreleased)" in (FORMATS.parents[1] / "CHANGELOG.md").read_text()
 
 
 def test_the_request_hash_never_changes():
@@ -256,6 +258,7 @@ def test_every_stored_field_survives_decoding_and_encoding(ws, unpack, archive):
     assert lost == set()
 
 
+@pytest.mark.skipif(not IS_CURRENT_FORMAT_STORED, reason="The current format has no archives yet.")
 def test_every_field_of_every_stored_type_is_used_in_some_archive(ws, unpack):
     """A field that only ever held its default could be renamed or moved without any test noticing."""
     is_used = defaultdict(bool)

@@ -18,7 +18,8 @@ from bulkgen.plan.estimate import estimate
 from bulkgen.plan.history import HistoryLoader
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials
-from bulkgen.providers.prices import Prices
+from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
+from bulkgen.providers.profiles import Profile
 from bulkgen.records import STATE_COLUMN, Attempt, Json
 from bulkgen.results import Preview, PreviewRow, Projection
 from bulkgen.runtime import never_cancelled
@@ -81,11 +82,23 @@ def preview_job(session: Session, config: JobConfig, credentials: list[Credentia
             _table=_build_table(plan, results, inputs),
         )
         total_requests = plan.staging.count_requests(dedupe=config.costs.dedupe)
-        price_factor = 1.0
-        if config.batches.batch:
-            price_factor = Prices(config.costs, profile, in_batches=True).batch_factor(config.prompts.model or "")
+        price_factor = _find_batch_cost_ratio(config, profile, sampled_rows) if config.batches.batch else 1.0
         close_run(journal, journal.runs()[-1], preview.exit_code, preview.stop_message, context.clock.wall())
         return Sample(preview, sampled_rows, total_requests, price_factor)
+
+
+def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[SampledRow]) -> float:
+    """Return the fraction of their cost that the rows' live attempts would have cost in a batch."""
+    variant = PriceVariant.from_params({**config.prompts.params, **config.prompts.forced})
+    live_usd = 0.0
+    batch_usd = 0.0
+    for row in rows:
+        for attempt in row.attempts:
+            if attempt.usage.cost_usd and not attempt.batch_id:
+                ratio = batch_cost_ratio(config.costs, profile, attempt.model_requested or "", attempt.usage, variant)
+                live_usd += attempt.usage.cost_usd
+                batch_usd += attempt.usage.cost_usd * ratio
+    return batch_usd / live_usd if live_usd else 1.0
 
 
 def _read_inputs(plan: Plan, positions: list[int]) -> Any:

@@ -14,6 +14,8 @@ from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,
     Prices,
+    PriceVariant,
+    batch_cost_ratio,
     calculate_cost,
     estimate_prompt_tokens,
 )
@@ -81,12 +83,14 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
         )
     total = Usage(round(per_row.prompt * rows), round(per_row.completion * rows), None, round(per_row.cached * rows))
 
-    cost_usd, cost_note = _estimate_cost(config, profile, request.model, int(per_row.prompt), total, same_model)
-    batch_factor = Prices(config.costs, profile, in_batches=True).batch_factor(request.model)
+    cost_usd, cost_note = _estimate_cost(config, profile, request, int(per_row.prompt), total, same_model)
+    row_usage = Usage(round(per_row.prompt), round(per_row.completion), None, round(per_row.cached))
+    variant = PriceVariant.from_params(request.params)
+    batch_factor = batch_cost_ratio(config.costs, profile, request.model, row_usage, variant)
     batch_saving_usd = None
     if config.batches.batch:
         seconds = None
-        time_note = f"It is {batch_factor:g} of the live price, and a batch may take up to 24 hours."
+        time_note = f"It is {batch_factor:.2g} of the live price, and a batch may take up to 24 hours."
     else:
         tokens = (per_row.prompt + per_row.completion) * rows
         seconds, time_note = _estimate_time(config, journal, rows, tokens, same_model)
@@ -146,10 +150,12 @@ def _tokens_from_request(request: Request, body: Json, request_bytes: float) -> 
 
 
 def _estimate_cost(
-    config: JobConfig, profile: Profile, model: str, prompt_tokens: int, total: Usage, answers: list[_PastAnswer]
+    config: JobConfig, profile: Profile, request: Request, prompt_tokens: int, total: Usage, answers: list[_PastAnswer]
 ) -> tuple[float | None, str]:
     """Return the cost of the `total` usage and a sentence that explains it. `prompt_tokens` is for one row."""
-    price = Prices(config.costs, profile, in_batches=config.batches.batch).for_model(model, prompt_tokens)
+    model = request.model
+    prices = Prices(config.costs, profile, in_batches=config.batches.batch)
+    price = prices.for_model(model, prompt_tokens, PriceVariant.from_params(request.params))
     billed = [answer.usage for answer in answers if answer.usage.cost_usd is not None and answer.usage.total_tokens]
     if billed and (profile.reports_cost or not price):
         usd_per_token = sum(usage.cost_usd or 0 for usage in billed) / sum(usage.total_tokens or 0 for usage in billed)

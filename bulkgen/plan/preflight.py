@@ -9,7 +9,7 @@ from bulkgen.plan.planner import Plan
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import endpoint_configs
 from bulkgen.providers.prices import Prices
-from bulkgen.providers.profiles import Profile, require_batches
+from bulkgen.providers.profiles import LIVE_ONLY_PARAMS, Profile, require_batches
 from bulkgen.records import InputSummary
 from bulkgen.runtime import Observer
 
@@ -61,6 +61,10 @@ def _check_endpoints(prepared: PreparedJob, input_summary: InputSummary) -> list
         raise JobError(f'Every endpoint names a model of its own, so none can be asked for "{models[0]}".')
     fields = input_summary.fields_used | set(overrides)
     warnings: list[str] = []
+    if config.batches.batch:
+        live_only = [name for name in LIVE_ONLY_PARAMS[endpoints[0].profile.api] if name in fields]
+        if live_only:
+            warnings.append(f"A batch cannot have {' or '.join(live_only)}, which only live requests are sent with.")
     for endpoint, endpoint_models in zip(endpoints, models_by_endpoint, strict=True):
         _require_prices(config, endpoint.profile, endpoint_models)
         warnings += _provider_warnings(config, endpoint.profile, endpoint_models, fields)
@@ -106,7 +110,7 @@ def _input_warnings(summary: InputSummary) -> Iterator[str]:
 
 
 def _param_warnings(param_names: set[str], overridden_by_flags: set[str]) -> Iterator[str]:
-    for name in sorted(param_names - set(CHAT_FIELDS)):
+    for name in sorted(param_names - {*CHAT_FIELDS, *LIVE_ONLY_PARAMS["messages"]}):
         if matches := get_close_matches(name.lower(), CHAT_FIELDS, n=1, cutoff=0.85):
             yield f'The param "{name}" is sent as it is, and may be ignored. Did you mean "{matches[0]}"?'
     if overridden_by_flags:

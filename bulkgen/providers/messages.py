@@ -109,6 +109,7 @@ class MessagesReader:
         reply.finish_reason = FINISH_REASON_BY_STOP_REASON.get(stop_reason or "", stop_reason)
         reply.completion_id = parse_label(self._message.get("id"))
         reply.model = parse_label(self._message.get("model"))
+        reply.speed = parse_label(self._usage.get("speed"))
         if self.is_complete or not self._streamed:  # A stream counts its output tokens only at the end.
             reply.usage = _convert_usage(self._usage)
         tool_calls = [_to_tool_call(block) for block in blocks if block.get("type") == "tool_use"]
@@ -298,6 +299,9 @@ def _convert_usage(raw_usage: Json) -> Usage | None:
     if usage:
         usage.cached_tokens = cache_reads
         usage.cache_write_tokens = cache_writes
+        output_details = raw_usage.get("output_tokens_details")
+        if isinstance(output_details, dict):
+            usage.reasoning_tokens = parse_count(output_details.get("thinking_tokens"))
         writes_by_lifetime = raw_usage.get("cache_creation")
         if isinstance(writes_by_lifetime, dict):
             usage.cache_write_1h_tokens = parse_count(writes_by_lifetime.get("ephemeral_1h_input_tokens")) or None

@@ -10,9 +10,10 @@ provider did not report. Budget reservations and the plan's estimate call it wit
 
 import re
 import time
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from bulkgen.config.settings import CostConfig, Price
 from bulkgen.providers.profiles import Profile
@@ -27,30 +28,49 @@ GPT_4O_MINI_MAX_TOKENS_PER_IMAGE = 48_169
 PROMPT_OVERHEAD_TOKENS = 256
 ASSUMED_COMPLETION_TOKENS = 256
 DATE_SUFFIX_PATTERN = re.compile(r"-\d{4}-?\d\d-?\d\d$")
+# This selects a model's batch prices in genai-prices.
+BATCH_CONTEXT = (("processing", "batch"),)
+
+
+class PriceVariant(NamedTuple):
+    """The options of a live request that change its price in the offline table. They do not affect a job's prices."""
+
+    service_tier: str | None = None
+    speed: str | None = None
+
+    @classmethod
+    def from_params(cls, params: Mapping[str, Any]) -> "PriceVariant":
+        """Return the variant that a request asks for. Its reply may report that another was served."""
+        tier = params.get("service_tier")
+        speed = params.get("speed")
+        return cls(tier if isinstance(tier, str) else None, speed if isinstance(speed, str) else None)
+
+
+STANDARD = PriceVariant()
 
 
 class Prices:
-    """The prices of models at one provider, for live calls or for batches.
-
-    In the methods, `tier` is a service tier. It affects prices from the offline table, but not those that the job sets.
-    """
+    """The prices of models at one provider, for live calls or for batches."""
 
     def __init__(self, config: CostConfig, profile: Profile, *, in_batches: bool = False) -> None:
         self._configured = config.prices
         self._profile = profile
-        self._batch_factors = config.batch_factors if in_batches else None
+        self._batch_factors = config.batch_factors
+        self._in_batches = in_batches
         self.has_prices = bool(config.prices or profile.price_table)
 
-    def for_model(self, model: str, prompt_tokens: int = 0, tier: str | None = None) -> Price | None:
+    def for_model(self, model: str, prompt_tokens: int = 0, variant: PriceVariant = STANDARD) -> Price | None:
         """Return the model's price for a prompt of this length, or None if it is unknown."""
-        if self._batch_factors is None:
-            return self._find_live_price(model, prompt_tokens, tier)
-        # The tier is ignored because a reply may report it as "batch", which would apply the discount twice.
-        price = self._find_live_price(model, prompt_tokens, None)
-        return price.scale(self.batch_factor(model)) if price else None
+        return self._find_price(model, model, prompt_tokens, variant)
 
     def for_reply(
-        self, requested: str, served: str | None, prompt_tokens: int, *, is_fallback: bool, tier: str | None = None
+        self,
+        requested: str,
+        served: str | None,
+        prompt_tokens: int,
+        *,
+        is_fallback: bool,
+        variant: PriceVariant = STANDARD,
     ) -> Price | None:
         """Return the price of the model that answered.
 
@@ -59,20 +79,26 @@ class Prices:
         """
         if served != requested and served is not None:
             if is_fallback or served in self._configured or served in self._profile.known_models:
-                return self.for_model(served, prompt_tokens, tier)
-            if requested not in self._configured and (price := self.for_model(served, prompt_tokens, tier)):
+                return self.for_model(served, prompt_tokens, variant)
+            if requested not in self._configured and (
+                price := self._find_price(served, requested, prompt_tokens, variant)
+            ):
                 return price
-        return None if is_fallback else self.for_model(requested, prompt_tokens, tier)
+        return None if is_fallback else self.for_model(requested, prompt_tokens, variant)
 
-    def worst_case(self, model: str, prompt_tokens: int, tier: str | None, *, allow_fallback: bool) -> Price | None:
+    def worst_case(
+        self, model: str, prompt_tokens: int, variant: PriceVariant, *, allow_fallback: bool
+    ) -> Price | None:
         """Return an upper bound on the price.
 
         It assumes that the most expensive possible model answers, and that the whole prompt is written to the cache.
         """
-        price = self.for_model(model, prompt_tokens, tier)
+        price = self.for_model(model, prompt_tokens, variant)
         if price is None:
             return None
         candidates = [price]
+        if variant != STANDARD:  # A request for a cheaper tier may be served at the standard one.
+            candidates.append(self.for_model(model, prompt_tokens) or price)
         if allow_fallback or self._profile.known_models:
             candidates += filter(None, map(self.for_model, self._configured))
         max_input = max(max(candidate.input, candidate.cache_write or 0) for candidate in candidates)
@@ -80,22 +106,42 @@ class Prices:
         return Price(max_input, max_output, max_input)
 
     def batch_factor(self, model: str) -> float:
-        """Return the fraction of the live price that the model costs in a batch."""
-        factors = self._batch_factors or {}
-        # A reply may add a date to the model's name.
-        for name in (model, DATE_SUFFIX_PATTERN.sub("", model)):
-            if name in factors:
-                return factors[name]
+        """Return the fraction of the live price that the model costs in a batch, unless it has batch prices."""
+        factor = self._find_configured_factor(model)
+        if factor is not None:
+            return factor
         return self._profile.batches.price_factor if self._profile.batches else 1.0
 
-    def _find_live_price(self, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
+    def _find_price(self, model: str, requested: str, prompt_tokens: int, variant: PriceVariant) -> Price | None:
+        """Return the price of `model`. The job may set its `batch_factor` under the name that was `requested`."""
+        if not self._in_batches:
+            context = tuple((name, value) for name, value in zip(variant._fields, variant, strict=True) if value)
+            return self._find_listed_price(model, prompt_tokens, context)
+
+        # The variant is ignored, because a batch has no tiers and no fast mode.
+        live_price = self._find_listed_price(model, prompt_tokens, ())
+        if live_price is None:
+            return None
+        for name in (model, requested):
+            if (factor := self._find_configured_factor(name)) is not None:
+                return live_price.scale(factor)
+        # Not every rate is halved in a batch. The table gives the live price for a model that has no batch prices.
+        batch_price = self._find_listed_price(model, prompt_tokens, BATCH_CONTEXT)
+        return live_price.scale(self.batch_factor(model)) if batch_price == live_price else batch_price
+
+    def _find_configured_factor(self, model: str) -> float | None:
+        # A reply may add a date to the model's name.
+        return self._batch_factors.get(model, self._batch_factors.get(DATE_SUFFIX_PATTERN.sub("", model)))
+
+    def _find_listed_price(self, model: str, prompt_tokens: int, context: tuple[tuple[str, str], ...]) -> Price | None:
+        """Return the job's price, or else the one that the offline table lists for this price context."""
         short_name = model.removeprefix("models/")  # Gemini uses both spellings.
         for name in (model, short_name):
             if name in self._configured:
                 return self._configured[name]
         if self._profile.price_table is None:
             return None
-        return _find_table_price(self._profile.price_table, short_name, prompt_tokens, tier)
+        return _find_table_price(self._profile.price_table, short_name, prompt_tokens, context)
 
 
 def calculate_cost(usage: Usage, price: Price) -> float | None:
@@ -115,6 +161,17 @@ def calculate_cost(usage: Usage, price: Price) -> float | None:
     return micro_usd / 1e6
 
 
+def batch_cost_ratio(config: CostConfig, profile: Profile, model: str, usage: Usage, variant: PriceVariant) -> float:
+    """Return what a request with this usage costs in a batch, as a fraction of what it costs live."""
+    prompt_tokens = usage.prompt_tokens or 0
+    batch_prices = Prices(config, profile, in_batches=True)
+    live_price = Prices(config, profile).for_model(model, prompt_tokens, variant)
+    batch_price = batch_prices.for_model(model, prompt_tokens)
+    if live_price and batch_price and (live_cost := calculate_cost(usage, live_price)):
+        return (calculate_cost(usage, batch_price) or 0.0) / live_cost
+    return batch_prices.batch_factor(model)
+
+
 def estimate_prompt_tokens(size: int, images: int = 0) -> int:
     """Estimate the tokens in a prompt with `size` bytes of text and this many images."""
     return size // BYTES_PER_TOKEN + images * TOKENS_PER_IMAGE
@@ -126,8 +183,10 @@ def max_prompt_tokens(size: int, images: int, model: str) -> int:
     return size + images * per_image + PROMPT_OVERHEAD_TOKENS
 
 
-def _find_table_price(provider_id: str, model: str, prompt_tokens: int, tier: str | None) -> Price | None:
-    entry = _load_table_entry(provider_id, model, tier, int(time.time() // 60))
+def _find_table_price(
+    provider_id: str, model: str, prompt_tokens: int, context: tuple[tuple[str, str], ...]
+) -> Price | None:
+    entry = _load_table_entry(provider_id, model, context, int(time.time() // 60))
     if entry is None or entry.input_mtok is None or entry.output_mtok is None:
         return None
 
@@ -147,7 +206,7 @@ def _find_table_price(provider_id: str, model: str, prompt_tokens: int, tier: st
 
 
 @lru_cache(256)
-def _load_table_entry(provider_id: str, model: str, tier: str | None, minute: int) -> Any:
+def _load_table_entry(provider_id: str, model: str, context: tuple[tuple[str, str], ...], minute: int) -> Any:
     """Return the model's rates in genai-prices, or None if it is not listed.
 
     The minute is part of the cache key, because some prices depend on the date and on the time of day.
@@ -160,7 +219,7 @@ def _load_table_entry(provider_id: str, model: str, tier: str | None, minute: in
             model,
             provider_id=provider_id,
             genai_request_timestamp=datetime.fromtimestamp(minute * 60, UTC),
-            price_context={"service_tier": tier} if tier else None,
+            price_context=dict(context),
         )
     except LookupError:
         return None

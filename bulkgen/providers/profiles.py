@@ -20,6 +20,8 @@ CHAT_ONLY_PARAMS = (
     "verbosity",
     "n",
 )
+# A batch refuses these parameters of each dialect, so they are left out of its requests.
+LIVE_ONLY_PARAMS = {"chat": ("stream", "stream_options"), "messages": ("stream", "speed", "fallbacks")}
 
 # These patterns match the parts of a model's name that differ between spellings of the same model.
 VENDOR_PREFIX_PATTERN = re.compile(r"^.*/")
@@ -33,8 +35,10 @@ class BatchLimits(NamedTuple):
 
     max_rows: int
     max_bytes: int
-    # The live price is multiplied by this.
+    # The live price is multiplied by this, for a model that has no batch prices of its own.
     price_factor: float
+    # Uploads are given this lifetime. Azure holds only 500 files that have none.
+    upload_expiry_s: int | None = None
 
 
 class Profile(NamedTuple):
@@ -173,7 +177,7 @@ _PROFILES = [
         model_sees_schema=True,
         supports_format_with_tools=True,
         price_table="azure",
-        batches=BatchLimits(100_000, 200_000_000, 0.5),
+        batches=BatchLimits(100_000, 200_000_000, 0.5, upload_expiry_s=30 * 86_400),
     ),
     Profile("ollama", "http://127.0.0.1:11434/v1"),
     Profile("llamacpp", "http://127.0.0.1:8080/v1", "LLAMA_API_KEY", key_optional=True),

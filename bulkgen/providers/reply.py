@@ -71,7 +71,9 @@ class Reply(Struct, array_like=True, gc=False):
     retry_after_s: float | None = None
     requests_left: RateLimitStatus | None = None
     tokens_left: RateLimitStatus | None = None
+    # The provider reports these two as it served the request, which decides the price.
     service_tier: str | None = None
+    speed: str | None = None
     logprobs: list[Any] | None = None
     # These are the choices after the first, when the request asked for several.
     other_choices: list[Json] | None = None

@@ -8,6 +8,7 @@ from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,
     Prices,
+    PriceVariant,
     calculate_cost,
     estimate_prompt_tokens,
     max_prompt_tokens,
@@ -79,7 +80,7 @@ class CostTracker:
         if max_tokens and isinstance(choices, int):
             max_tokens *= choices
         price = endpoint.prices.worst_case(
-            payload.model, prompt_tokens, _service_tier(item), allow_fallback=self._allow_fallback
+            payload.model, prompt_tokens, _requested_variant(item), allow_fallback=self._allow_fallback
         )
         return self.budget.required_reservation(
             prompt_tokens,
@@ -121,7 +122,7 @@ class CostTracker:
             attempt.endpoint = endpoint.config.name
             attempt.provider = endpoint.profile.name
         if endpoint.prices.has_prices or self._usd_per_token:
-            self._set_cost(attempt, endpoint.prices, _service_tier(item))
+            self._set_cost(attempt, endpoint.prices, _requested_variant(item))
         if self.budget and reservation:
             self.budget.reserve(reservation)
             attempt.reserved_usd = reservation.usd
@@ -173,8 +174,7 @@ class CostTracker:
         if attempt.usage.cost_usd is not None:
             attempt.cost_source = "provider"
         elif endpoint.prices.has_prices or self._usd_per_token:
-            tier = reply.service_tier or _service_tier(item)
-            self._set_cost(attempt, endpoint.prices, tier, is_fallback=is_fallback)
+            self._set_cost(attempt, endpoint.prices, _served_variant(item, reply), is_fallback=is_fallback)
 
         if self.budget:
             self._reconcile_budget(self.budget, endpoint.prices, item, started, attempt, reply)
@@ -250,10 +250,14 @@ class CostTracker:
         if usage.cost_usd and usage.total_tokens:
             self._usd_per_token = usage.cost_usd / usage.total_tokens
 
-    def _set_cost(self, attempt: Attempt, prices: Prices, tier: str | None, *, is_fallback: bool = False) -> None:
+    def _set_cost(self, attempt: Attempt, prices: Prices, variant: PriceVariant, *, is_fallback: bool = False) -> None:
         usage = attempt.usage
         price = prices.for_reply(
-            attempt.model_requested or "", attempt.model, usage.prompt_tokens or 0, is_fallback=is_fallback, tier=tier
+            attempt.model_requested or "",
+            attempt.model,
+            usage.prompt_tokens or 0,
+            is_fallback=is_fallback,
+            variant=variant,
         )
         if price:
             usage.cost_usd = calculate_cost(usage, price)
@@ -282,7 +286,7 @@ class CostTracker:
         if tokens_are_unknown or cost_is_unknown:
             estimate = _estimate_billed_usage(started.usage, reply)
             estimated_attempt = structs.replace(attempt, usage=estimate, usage_estimated=True, model=None)
-            self._set_cost(estimated_attempt, prices, _service_tier(item))
+            self._set_cost(estimated_attempt, prices, _requested_variant(item))
             if tokens_are_unknown:
                 attempt.reserved_tokens = max(started.reserved_tokens, estimate.total_tokens or 0)
             if cost_is_unknown:
@@ -296,9 +300,13 @@ class CostTracker:
         budget.record_billed_reply(reservation, attempt.reserved_usd or usage.cost_usd, excess_prompt_tokens)
 
 
-def _service_tier(item: WorkItem) -> str | None:
-    tier = item.request.params.get("service_tier")
-    return tier if isinstance(tier, str) else None
+def _requested_variant(item: WorkItem) -> PriceVariant:
+    return PriceVariant.from_params(item.request.params)
+
+
+def _served_variant(item: WorkItem, reply: Reply) -> PriceVariant:
+    requested = _requested_variant(item)
+    return PriceVariant(reply.service_tier or requested.service_tier, reply.speed or requested.speed)
 
 
 def _estimate_billed_usage(estimate: Usage, reply: Reply) -> Usage:

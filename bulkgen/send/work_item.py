@@ -10,6 +10,7 @@ from bulkgen.plan.prepare import PreparedJob
 from bulkgen.prompts.request import measure_body
 from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import estimate_prompt_tokens
+from bulkgen.providers.profiles import LIVE_ONLY_PARAMS
 from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import ALL_ROWS, Attempt, Conversation, Request
 from bulkgen.send.health import FailureStreak
@@ -152,7 +153,8 @@ class RequestEncoder:
         later_messages = item.conversation.messages if item.conversation else []
         fields = self._job.build_body(request, later_messages, endpoint.profile)
         if item.is_batched:
-            del fields["stream"]
+            for name in LIVE_ONLY_PARAMS[endpoint.profile.api]:
+                fields.pop(name, None)
         body = encode_json(fields)
         # Searching the bytes is much quicker than walking the messages, and most requests have no image.
         text_bytes, images = measure_body(fields) if b'"image' in body else (len(body), 0)

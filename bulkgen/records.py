@@ -67,7 +67,7 @@ class RequestTemplate(Struct, omit_defaults=True):
     prompt: str | None = None
     params: Json = {}
     # The parameters that were given as flags. They override those that a row sets.
-    forced: Json = {}
+    flag_params: Json = field(default_factory=dict, name="forced")
     tools: list[Json] = []
     schema: Json | None = None
     images: list[str] = []
@@ -86,7 +86,7 @@ class RequestTemplate(Struct, omit_defaults=True):
     @property
     def max_tokens(self) -> int:
         """Return the token limit, or 0 if the template sets none."""
-        return int((self.params | self.forced).get("max_tokens") or 0)
+        return int((self.params | self.flag_params).get("max_tokens") or 0)
 
 
 # ---- Attempts ----
@@ -154,7 +154,7 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     restored: int | None = None
     batch_id: str | None = None
     # The `due` setting counts from this time, when the row was first put into a batch.
-    due_from: float | None = None
+    first_batched_at: float | None = None
     # These are set only if the job lists endpoints. Otherwise the provider is that of the run.
     endpoint: str | None = None
     provider: str | None = None
@@ -248,7 +248,7 @@ class Verdict(Struct, gc=False):
     code: str = ""
     message: str = ""
     # For GAVE_UP, this is the result of `Rules.failure_fingerprint`. If it is empty, the failure is temporary.
-    rules: str = ""
+    rules_fingerprint: str = field(default="", name="rules")
     # For PASSED, this is the corrected text, if it differs from the attempt's.
     text: str = ""
 
@@ -263,7 +263,7 @@ class Rules(Struct, frozen=True):
     allow_truncated: bool | None = None
     allow_fallback: bool | None = None
     # A digest of the check's source.
-    check: str | None = None
+    check_digest: str | None = field(default=None, name="check")
     repairs: int = 0
     turns: int = 0
     review: str | None = None
@@ -285,7 +285,7 @@ class Rules(Struct, frozen=True):
         """
         rules_by_code = {
             "truncated": f"{self.allow_truncated}",
-            "invalid_output": f"{self.check} {self.repairs}",
+            "invalid_output": f"{self.check_digest} {self.repairs}",
             "too_many_turns": f"{self.turns}",
         }
         return f"{max_tokens or None} {rules_by_code.get(code, '')}"
@@ -372,8 +372,14 @@ class UsageTotals(Struct):
     def total(cls, parts: Iterable["UsageTotals"]) -> "UsageTotals":
         return reduce(cls.plus, parts, cls())
 
-    def plus(self, other: "UsageTotals", sign: int = 1) -> "UsageTotals":
-        """Return the sum or, if `sign` is -1, the difference. No figure falls below zero."""
+    def plus(self, other: "UsageTotals") -> "UsageTotals":
+        return self._combine(other, sign=1)
+
+    def minus(self, other: "UsageTotals") -> "UsageTotals":
+        """Return the difference. No figure falls below zero, and each maximum is the greater of the two."""
+        return self._combine(other, sign=-1)
+
+    def _combine(self, other: "UsageTotals", *, sign: int) -> "UsageTotals":
         result = UsageTotals(
             max_request_usd=max(self.max_request_usd, other.max_request_usd),
             max_request_tokens=max(self.max_request_tokens, other.max_request_tokens),
@@ -487,7 +493,7 @@ class InputSummary(Struct):
     # Some request asks for logprobs, or for more than one choice.
     asks_logprobs: bool = False
     asks_choices: bool = False
-    left_out_warning: str | None = None
+    reader_warning: str | None = field(default=None, name="left_out_warning")
     # Some request contains an image file, or includes a file that its row names.
     reads_files: bool = False
     shape: Shape = field(default_factory=Shape)
@@ -523,8 +529,8 @@ class SentBatch(Struct, omit_defaults=True):
     # The answers have to be validated.
     has_rules: bool
     submitted_at: float
-    # The earliest `due_from` of its lines.
-    due_from: float
+    # The earliest `first_batched_at` of its lines.
+    first_batched_at: float = field(name="due_from")
     # This is 0 until all the lines have been written.
     requests: int = 0
     id: str | None = None
@@ -569,7 +575,7 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     row_id: str
     is_private: bool
     max_tokens: int
-    due_from: float
+    first_batched_at: float
     # The number of transient failures that the row has had so far.
     failures: int = field(name="faults")
     estimated_usage: Usage = field(name="likely")
@@ -653,7 +659,7 @@ class LastRun(Struct):
     request_template: str | None = field(default=None, name="recipe")
     rules: Rules = Rules()
     # The request parameters that were given as flags.
-    forced: Json | None = None
+    flag_params: Json | None = field(default=None, name="forced")
     # The names of the earlier templates whose answers are kept until a run with `on_change = "redo"`.
     kept_templates: list[str] | None = field(default=None, name="kept")
     invocation: Invocation | None = None
@@ -664,7 +670,7 @@ class LastRun(Struct):
     shares_requests: bool = False
     shape: Shape | None = None
     # A random name for the output, which identifies its review sheets.
-    tag: str | None = None
+    output_id: str | None = field(default=None, name="tag")
     # The input columns that requests are made from, and whether the input holds numbers as text.
     columns_used: list[str] | None = None
     has_text_cells: bool = False
@@ -717,7 +723,7 @@ class JobState(Struct):
     job_fingerprint: str | None = field(default=None, name="basis")
     # A digest of the job fingerprint and the whole input. It is set only while the output is completely up to date, so
     # a run with the same digest has nothing to do.
-    source_fingerprint: str | None = field(default=None, name="published_source")
+    job_and_input_fingerprint: str | None = field(default=None, name="published_source")
     # `apply`, `undo` or `fill` has recorded changes that are not in the output yet.
     has_unwritten_changes: bool = field(default=False, name="is_amended")
     # A run has committed its plan, and has not yet written all its rows to the output.
@@ -779,7 +785,7 @@ class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     # This is None if the key is the row's id, and "" if the row has no key.
     key: str | None = None
     # The fingerprint of the rules under which the row failed.
-    rules: str | None = None
+    rules_fingerprint: str | None = None
     # The request that the row's content answers, if the row has no good answer to its current request.
     content_hash: str | None = None
     content_template: str | None = field(default=None, name="content_recipe")

@@ -2,23 +2,17 @@
 
 import math
 import sys
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import BulkgenError, RunError
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-T = TypeVar("T")
-# A cancel check is called repeatedly during a long wait, and ends the wait by raising.
-CancelCheck = Callable[[], None]
-
-CANCEL_POLL_S = 0.2
 # An upload may continue for this long after a second interrupt.
 UPLOAD_GRACE_S = 5
 # This gives the exit code for each reason that a run can stop early.
@@ -170,31 +164,3 @@ class RunContext:
         if self.clock.monotonic() >= self.deadline_at:
             problem = "The deadline came while the input and the stored answers were looked at, so nothing was sent."
             raise StoppedEarlyError("deadline", f"{problem} Allow more time.")
-
-
-def never_cancelled() -> None:
-    """Do nothing. This is the cancel check for work that cannot be cancelled."""
-
-
-def run_in_background(work: Callable[[], T], check_cancelled: CancelCheck) -> T:
-    """Call a function on a daemon thread, and return its result.
-
-    This is for native code that can stall. The calling thread still handles signals, and can abandon the call.
-    """
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:  # noqa: BLE001  (the caller raises it)
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True, name="bulkgen-background").start()
-    return wait_for_result(future, check_cancelled)
-
-
-def wait_for_result(future: Future[T], check_cancelled: CancelCheck) -> T:
-    """Wait for the result of a future, and call the cancel check at intervals."""
-    while not wait([future], CANCEL_POLL_S).done:
-        check_cancelled()
-    return future.result()

@@ -7,7 +7,7 @@ from bulkgen.commands.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.plan.estimate import estimate, first_request
 from bulkgen.plan.fingerprint import Fingerprint
-from bulkgen.plan.guard import check_guard
+from bulkgen.plan.guard import find_refusal
 from bulkgen.plan.planner import Plan, build_plan
 from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.prepare import prepare_job
@@ -25,7 +25,7 @@ def plan_job(session: Session, config: JobConfig) -> PlanResult:
         require_bounded_batches(plan)
         counts = plan.counts
         request = first_request(plan)
-        repeats = counts.repeats if config.costs.dedupe else count_queued_duplicates(journal)
+        repeats = counts.deduplicated if config.costs.dedupe else count_queued_duplicates(journal)
         expected = estimate(plan, journal)
         return PlanResult(
             rows=plan.input_summary.rows,
@@ -46,7 +46,7 @@ def plan_job(session: Session, config: JobConfig) -> PlanResult:
             basis=expected.basis,
             batch_saving_usd=expected.batch_saving_usd,
             in_batches=counts.in_batches,
-            guard=check_guard(plan, journal, session.output_path),
+            guard=find_refusal(plan, journal, session.output_path),
             first_problem=plan.staging.first_problem(),
             first_request=plan.prepared.build_body(request, [], profile) if request else None,
         )

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from bulkgen.cancellation import never_cancelled
 from bulkgen.commands.plan import open_plan
 from bulkgen.commands.run_records import close_run
 from bulkgen.commands.sending import create_checkpointer, send_queued
@@ -22,7 +23,6 @@ from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
 from bulkgen.providers.profiles import Profile
 from bulkgen.records import STATE_COLUMN, Attempt, Json
 from bulkgen.results import Preview, PreviewRow, Projection
-from bulkgen.runtime import never_cancelled
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
@@ -89,7 +89,7 @@ def preview_job(session: Session, config: JobConfig, credentials: list[Credentia
 
 def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[SampledRow]) -> float:
     """Return the fraction of their cost that the rows' live attempts would have cost in a batch."""
-    variant = PriceVariant.from_params({**config.prompts.params, **config.prompts.forced})
+    variant = PriceVariant.from_params({**config.prompts.params, **config.prompts.flag_params})
     live_usd = 0.0
     batch_usd = 0.0
     for row in rows:

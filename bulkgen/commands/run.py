@@ -5,7 +5,7 @@ A row takes this path:
 1. `load_config` merges the job file and the options.
 2. `open_session` takes the lock and opens the journal. The caller has done these two.
 3. `build_plan` reads and renders the rows, loads their history, and decides what to do with each.
-4. `check_guard` may refuse the plan. Otherwise `commit_plan` stores it.
+4. `find_refusal` may refuse the plan. Otherwise `commit_plan` stores it.
 5. `send_queued` has the scheduler send the queued rows, and record and validate each reply.
 6. The checkpointer writes the output, recomputing the dirty rows and copying the clean ones.
 """
@@ -24,7 +24,7 @@ from bulkgen.errors import BulkgenError, JobError, LockedError, suggest
 from bulkgen.io.storage import is_remote
 from bulkgen.plan.commit import commit_plan
 from bulkgen.plan.fingerprint import Fingerprint
-from bulkgen.plan.guard import check_guard
+from bulkgen.plan.guard import find_refusal
 from bulkgen.plan.planner import Plan, build_plan
 from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.prepare import CancelOptions, PreparedJob, RetrySelection, prepare_job
@@ -116,16 +116,16 @@ class Runner:
     def _plan_and_send(self, prepared: PreparedJob) -> SendResult:
         journal = self._journal
         fingerprint = Fingerprint(prepared, journal.state())
-        is_unchanged = fingerprint.has_same_source and self._session.is_output_intact
+        is_unchanged = fingerprint.has_same_job_and_input and self._session.is_output_intact
         if is_unchanged and fingerprint.is_complete and not self._retry:
             check_job(prepared, journal.state().input_summary, self._context.observer)
             return self._keep_output()
 
         check_cancelled = self._context.check_cancelled
         with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=bool(self._retry)) as plan:
-            source_fingerprint = fingerprint.verified_source_fingerprint()
+            job_and_input_fingerprint = fingerprint.verified_job_and_input_fingerprint()
             self._validate_plan(plan)
-            if is_unchanged and source_fingerprint and not (plan.counts.to_send or plan.counts.journal_changes):
+            if is_unchanged and job_and_input_fingerprint and not (plan.counts.to_send or plan.counts.journal_changes):
                 return self._keep_output()
             with journal.transaction():
                 run = self._start_run()
@@ -136,7 +136,7 @@ class Runner:
         if not (self._row_counts.to_send or BatchStore(journal).all()):
             # Nothing is left to do, so the next run can end at once if its job and its input are the same.
             with journal.update_state() as job_state:
-                job_state.source_fingerprint = source_fingerprint
+                job_state.job_and_input_fingerprint = job_and_input_fingerprint
         return result
 
     def _validate_plan(self, plan: Plan) -> None:
@@ -149,7 +149,7 @@ class Runner:
                 observer.warn(f'No row to send failed as "{code}". {suggest(code, plan.counts.error_codes)}')
         for row_id in plan.counts.edited_ids:
             observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
-        if refusal := check_guard(plan, self._journal, self._session.output_path):
+        if refusal := find_refusal(plan, self._journal, self._session.output_path):
             raise JobError(refusal)
         self._context.interrupts.raise_if_interrupted()
 

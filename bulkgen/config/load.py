@@ -39,12 +39,12 @@ def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) 
         options = {**options, "input": IN_MEMORY_NAME}
 
     remaining = {name: value for name, value in options.items() if value is not None}
-    forced = _pop_params(remaining)
+    flag_params = _pop_params(remaining)
     tables = _pop_tables(remaining, folder)
     _check_option_names(remaining)
     overrides = _parse_settings(remaining, folder)
     if "model" in overrides:
-        forced["model"] = overrides.pop("model")
+        flag_params["model"] = overrides.pop("model")
     invocation = record_invocation(target, options, folder)
 
     target = _resolve_path(target, folder)
@@ -59,7 +59,7 @@ def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) 
     # Headers and prices are merged by key. Any other table in the options replaces the job file's.
     tables["headers"] = settings.get("headers", {}) | tables.get("headers", {})
     tables |= split_prices(settings.get("prices", {}) | tables.get("prices", {}))
-    settings |= overrides | tables | {"rows": rows, "forced": forced, "folder": str(job_folder)}
+    settings |= overrides | tables | {"rows": rows, "flag_params": flag_params, "folder": str(job_folder)}
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
     settings["output"] = settings.get("output") or _default_output(target)

@@ -1,6 +1,6 @@
 """Declares a job's settings.
 
-A field that is declared with `_key` or `_limit` is at once a key of the job file, a command-line flag and a Python
+A field that is declared with `_setting` or `_limit` is at once a key of the job file, a command-line flag and a Python
 keyword. The other fields hold the job file's tables, or values that `load_config` derives.
 """
 
@@ -68,23 +68,25 @@ class Price(NamedTuple):
         return Price(*rates)
 
 
-def _key(parse: Callable[[object], Any], metavar: str, help: str, default: Any = None, is_limit: bool = False) -> Any:
+def _setting(
+    parse: Callable[[object], Any], metavar: str, help: str, default: Any = None, is_limit: bool = False
+) -> Any:
     """Declare a dataclass field that is also a setting."""
     return field(default=default, metadata={"setting": Setting(parse, metavar, help, is_limit)})
 
 
 def _limit(parse: Callable[[object], Any], metavar: str, help: str, default: Any = None) -> Any:
     """Declare a setting that goes under `[limits]`."""
-    return _key(parse, metavar, help, default, is_limit=True)
+    return _setting(parse, metavar, help, default, is_limit=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FileConfig:
     """Where the job's input, output and journal are, and how the output is written."""
 
-    input: str = _key(parsers.parse_path, "PATH", "File, folder or glob to read; - is stdin.", "")
-    output: str = _key(parsers.parse_path, "PATH", "Parquet file to write.", "")
-    journal: str = _key(parsers.parse_path, "PATH", "Checkpoint file.", "")
+    input: str = _setting(parsers.parse_path, "PATH", "File, folder or glob to read; - is stdin.", "")
+    output: str = _setting(parsers.parse_path, "PATH", "Parquet file to write.", "")
+    journal: str = _setting(parsers.parse_path, "PATH", "Checkpoint file.", "")
     # From Python, a list of dicts or a table can take the place of the input file.
     rows: Any = field(default=None, repr=False, compare=False)
     # Templates may include the files under this folder.
@@ -97,13 +99,13 @@ class FileConfig:
 class ReadConfig:
     """How the input is read and turned into rows."""
 
-    id: str | None = _key(parsers.parse_text, "COLUMN", "Column that names each row.")
-    encoding: str | None = _key(parsers.parse_encoding, "NAME", "Encoding of a text input.")
-    delimiter: str | None = _key(parsers.parse_delimiter, "CHARACTER", "Separator of a CSV input.")
-    sheet: str | None = _key(parsers.parse_text, "NAME", "Sheet of an xlsx input.")
-    where: str | None = _key(parsers.parse_text, "EXPRESSION", "Skip rows where this is false.")
-    group: str | None = _key(parsers.parse_text, "COLUMN", "Rows with the same value share one answer.")
-    samples: int | None = _key(parsers.integer_parser(1), "N", "Answers for each row.")
+    id: str | None = _setting(parsers.parse_text, "COLUMN", "Column that names each row.")
+    encoding: str | None = _setting(parsers.parse_encoding, "NAME", "Encoding of a text input.")
+    delimiter: str | None = _setting(parsers.parse_delimiter, "CHARACTER", "Separator of a CSV input.")
+    sheet: str | None = _setting(parsers.parse_text, "NAME", "Sheet of an xlsx input.")
+    where: str | None = _setting(parsers.parse_text, "EXPRESSION", "Skip rows where this is false.")
+    group: str | None = _setting(parsers.parse_text, "COLUMN", "Rows with the same value share one answer.")
+    samples: int | None = _setting(parsers.integer_parser(1), "N", "Answers for each row.")
     # Each name maps to a list of values, or to an expression that gives one.
     each: Mapping[str, Any] = field(default_factory=dict)
 
@@ -120,17 +122,19 @@ class ReadConfig:
 class ConnectionConfig:
     """Where requests go, and what the provider may do with them."""
 
-    provider: str | None = _key(parsers.parse_text, "NAME", "syntic, synaps, openai and others.")
-    base_url: str | None = _key(parsers.parse_text, "URL", "Any OpenAI-compatible server.")
-    api_key_env: str | None = _key(parsers.parse_text, "NAME", "Variable that holds the key.")
-    api: str | None = _key(parsers.choice_parser("chat", "messages"), "chat|messages", "Chat completions, or Messages.")
-    stream: bool | None = _key(parsers.parse_boolean, "", "Ask for streamed replies.")
+    provider: str | None = _setting(parsers.parse_text, "NAME", "syntic, synaps, openai and others.")
+    base_url: str | None = _setting(parsers.parse_text, "URL", "Any OpenAI-compatible server.")
+    api_key_env: str | None = _setting(parsers.parse_text, "NAME", "Variable that holds the key.")
+    api: str | None = _setting(
+        parsers.choice_parser("chat", "messages"), "chat|messages", "Chat completions, or Messages."
+    )
+    stream: bool | None = _setting(parsers.parse_boolean, "", "Ask for streamed replies.")
     # Any ${VARIABLE} in a value is not expanded yet.
     headers: Mapping[str, str] = field(default_factory=dict)
     # Each entry holds a name, the other ENDPOINT_SETTINGS that it sets, and perhaps headers.
     endpoints: tuple[Mapping[str, Any], ...] = ()
-    prompt_cache: bool = _key(parsers.parse_boolean, "", "Use Anthropic's prompt cache.", False)
-    allow_fallback: bool = _key(parsers.parse_boolean, "", "Accept a substituted model.", False)
+    prompt_cache: bool = _setting(parsers.parse_boolean, "", "Use Anthropic's prompt cache.", False)
+    allow_fallback: bool = _setting(parsers.parse_boolean, "", "Accept a substituted model.", False)
     billing_source: str | None = _limit(parsers.parse_text, "VALUE", "Stop if Syntic bills another source.")
 
 
@@ -138,18 +142,18 @@ class ConnectionConfig:
 class PromptConfig:
     """What goes into each request."""
 
-    model: str | None = _key(parsers.parse_text, "NAME", "Model to ask.")
-    system: str | None = _key(parsers.parse_text, "TEXT", "System message.")
-    prompt: str | None = _key(parsers.parse_text, "TEMPLATE", "Jinja template for each row.")
+    model: str | None = _setting(parsers.parse_text, "NAME", "Model to ask.")
+    system: str | None = _setting(parsers.parse_text, "TEXT", "System message.")
+    prompt: str | None = _setting(parsers.parse_text, "TEMPLATE", "Jinja template for each row.")
     # Each message has a role, and a template as its content.
     messages: tuple[Mapping[str, str], ...] = ()
-    images: tuple[str, ...] = _key(parsers.parse_text_list, "TEMPLATE", "An image file or URL for each row.", ())
+    images: tuple[str, ...] = _setting(parsers.parse_text_list, "TEMPLATE", "An image file or URL for each row.", ())
     params: Mapping[str, Any] = field(default_factory=dict)
     # These chat fields were given as options, so they override those of the job file and of each row.
-    forced: Mapping[str, Any] = field(default_factory=dict)
+    flag_params: Mapping[str, Any] = field(default_factory=dict)
     # This maps the name of a template variable to a file of rows.
     data: Mapping[str, str] = field(default_factory=dict)
-    tools: tuple[str | Callable[..., Any], ...] = _key(
+    tools: tuple[str | Callable[..., Any], ...] = _setting(
         parsers.parse_function_list, "FILE:FUNCTION", "Function that the model may call.", ()
     )
 
@@ -158,13 +162,13 @@ class PromptConfig:
 class ValidationConfig:
     """The rules that an answer must meet."""
 
-    schema: Any = _key(parsers.parse_schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
-    check: str | Callable[..., Any] | None = _key(
+    schema: Any = _setting(parsers.parse_schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
+    check: str | Callable[..., Any] | None = _setting(
         parsers.parse_function, "FILE:FUNCTION", "Function that validates answers."
     )
     repairs: int = _limit(parsers.integer_parser(0), "N", "Tries to repair an invalid answer.", 2)
-    allow_truncated: bool = _key(parsers.parse_boolean, "", "Accept answers cut off by max_tokens.", False)
-    review: str | None = _key(
+    allow_truncated: bool = _setting(parsers.parse_boolean, "", "Accept answers cut off by max_tokens.", False)
+    review: str | None = _setting(
         parsers.choice_parser("optional", "required"), "optional|required", "Whether editors review texts."
     )
     turns: int = _limit(parsers.integer_parser(1), "N", "Maximum replies in a tool loop.", 8)
@@ -190,7 +194,7 @@ class CostConfig:
         parsers.choice_parser("run", "day", "month"), "run|day|month", "What a budget covers.", "run"
     )
     limit: int | None = _limit(parsers.integer_parser(0), "N", "Maximum rows to send in this run.")
-    dedupe: bool = _key(parsers.parse_boolean, "", "Send identical requests once.", False)
+    dedupe: bool = _setting(parsers.parse_boolean, "", "Send identical requests once.", False)
     prices: Mapping[str, Price] = field(default_factory=dict)
     # This maps a model to the fraction of its price that it costs in a batch.
     batch_factors: Mapping[str, float] = field(default_factory=dict)
@@ -226,7 +230,7 @@ class StopConfig:
 class RerunConfig:
     """How much a run may change, and how much of it may fail."""
 
-    on_change: str = _key(
+    on_change: str = _setting(
         parsers.choice_parser("stop", "redo", "keep"), "stop|redo|keep", "When many rows change.", "stop"
     )
     max_changed: CountOrPercent = _limit(
@@ -241,7 +245,7 @@ class RerunConfig:
 class BatchConfig:
     """How the provider's batch endpoint is used."""
 
-    batch: bool = _key(parsers.parse_boolean, "", "Use the provider's batch endpoint.", False)
+    batch: bool = _setting(parsers.parse_boolean, "", "Use the provider's batch endpoint.", False)
     wait: float | None = _limit(parsers.parse_duration, "TIME", "Longest wait for open batches.")
     due: float | None = _limit(parsers.parse_duration, "TIME", "Finish live after this long.")
     poll: float | None = _limit(parsers.parse_positive_duration, "TIME", "Time between polls of a batch.")
@@ -252,12 +256,12 @@ class BatchConfig:
 class ClusterConfig:
     """The Ray cluster that sends the requests, if there is one."""
 
-    ray: str | None = _key(parsers.parse_text, "ADDRESS", "Work on this Ray cluster, or auto.")
-    workers: int | None = _key(parsers.integer_parser(1), "N", "Ray actors to use.")
+    ray: str | None = _setting(parsers.parse_text, "ADDRESS", "Work on this Ray cluster, or auto.")
+    workers: int | None = _setting(parsers.integer_parser(1), "N", "Ray actors to use.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class PublishConfig:
+class FillConfig:
     """How answers are written back into the input."""
 
     # This maps a column heading to the template of the cell that `fill` writes.
@@ -280,7 +284,7 @@ class JobConfig:
     reruns: RerunConfig = field(default_factory=RerunConfig)
     batches: BatchConfig = field(default_factory=BatchConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
-    publishing: PublishConfig = field(default_factory=PublishConfig)
+    publishing: FillConfig = field(default_factory=FillConfig)
     # The commands that bulkgen suggests repeat the way that the job was started.
     invocation: Invocation = field(default_factory=Invocation)
 

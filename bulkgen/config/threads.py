@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from bulkgen.runtime import CancelCheck, wait_for_result
+from bulkgen.cancellation import CancelCheck, wait_for_result
 
 MAX_CONCURRENT_CALLS = 64
 

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import JobError, LockedError
-from bulkgen.runtime import CancelCheck
 
 RENEWALS_PER_TERM = 6
 # The holder relies on the lease for only this share of the term after a write.

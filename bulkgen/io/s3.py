@@ -13,11 +13,11 @@ import obstore
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 from obstore.store import S3Store
 
+from bulkgen.cancellation import CancelCheck, never_cancelled, run_in_background
 from bulkgen.errors import JobError, RunError, UploadError
 from bulkgen.io.globs import WILDCARD, may_match
 from bulkgen.io.lease import Lease
 from bulkgen.records import Json
-from bulkgen.runtime import CancelCheck, never_cancelled, run_in_background
 from bulkgen.text import shorten
 
 PART_BYTES = 8 << 20

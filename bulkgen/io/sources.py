@@ -17,12 +17,12 @@ from typing import Any
 
 import msgspec
 
+from bulkgen.cancellation import CancelCheck, never_cancelled, run_in_background
 from bulkgen.errors import JobError
 from bulkgen.io.cells import normalize_value
 from bulkgen.io.chunks import CHUNK_ROWS
 from bulkgen.io.globs import split_glob
 from bulkgen.io.storage import get_storage, is_remote
-from bulkgen.runtime import CancelCheck, never_cancelled, run_in_background
 
 STDIN = "-"
 # Rows that are passed from Python have no path, so this is used as the name of the input.

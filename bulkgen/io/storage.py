@@ -15,9 +15,9 @@ from typing import Protocol
 
 from filelock import FileLock, Timeout
 
+from bulkgen.cancellation import CancelCheck, never_cancelled
 from bulkgen.errors import JobError, LockedError, command_name, suggest
 from bulkgen.io.globs import matches_glob, may_match, split_glob
-from bulkgen.runtime import CancelCheck, never_cancelled
 
 # A run waits this long for a file lock, because `is_locked` takes the lock for an instant in order to test it.
 LOCK_TIMEOUT_S = 0.5

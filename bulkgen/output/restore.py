@@ -84,7 +84,7 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         restored_versions = manifest.last_run.restored_from or []
         run = journal.start_run("restore", None, now)
         run.ended_at = now
-        run.totals = manifest.totals.plus(_already_counted(job_state.output_versions, restored_versions), sign=-1)
+        run.totals = manifest.totals.minus(_already_counted(job_state.output_versions, restored_versions))
         journal.save_run(run)
         for name, template in manifest.request_templates.items():
             journal.save_request_template(name, template)
@@ -342,7 +342,7 @@ class _Restorer:
                 self._run.number,
                 code=row["error_code"],
                 message=row["error_message"] or "",
-                rules=state.rules or "",
+                rules_fingerprint=state.rules_fingerprint or "",
             )
             self._writer.add_verdict(row_number, request, verdict)
         return attempt.number if is_answer else 0

@@ -144,8 +144,8 @@ class ReviewSelector:
 
 
 def hash_output_identity(last_run: LastRun, output: str) -> str:
-    """Return the hash that identifies an output in tokens. An output from format 1 has no tag, so its name is used."""
-    return digest(last_run.tag or PurePosixPath(output).name)[:6]
+    """Return the hash that identifies an output in tokens. An output from format 1 has no id, so its name is used."""
+    return digest(last_run.output_id or PurePosixPath(output).name)[:6]
 
 
 def hash_row_key(key: str) -> str:

@@ -204,7 +204,7 @@ class OutputRowBuilder:
         if scanned.key != scanned.id:
             state.key = scanned.key
         if decision.failure:
-            state.rules = decision.failure.rules
+            state.rules_fingerprint = decision.failure.rules_fingerprint
         answer = decision.answer
         if answer and state.status != DONE:
             state.content_hash = answer.link.hash

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import pyarrow.parquet as pq
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import RunError
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import Storage, file_digest, get_storage, is_remote
@@ -18,7 +19,6 @@ from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum
 from bulkgen.output.parquet import write_parquet
 from bulkgen.output.tables import InputColumns, OutputLayout, PreviousOutput, TableBuilder
 from bulkgen.records import OUTPUT_FORMAT, LastRun, Manifest, RequestTemplate
-from bulkgen.runtime import CancelCheck
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.database import open_second_connection
 from bulkgen.state.journal import Journal

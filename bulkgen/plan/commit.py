@@ -41,10 +41,10 @@ def _update_last_run(last_run: LastRun, plan: Plan) -> None:
     prepared = plan.prepared
     config = prepared.config
     if last_run.request_template is None:
-        last_run.tag = uuid.uuid4().hex
+        last_run.output_id = uuid.uuid4().hex
     last_run.request_template = prepared.request_template.name
     last_run.rules = prepared.rules
-    last_run.forced = dict(config.prompts.forced)
+    last_run.flag_params = dict(config.prompts.flag_params)
     last_run.kept_templates = list(prepared.kept_templates)
     last_run.endpoints = [endpoint["name"] for endpoint in config.connection.endpoints]
     last_run.columns_used = plan.input_summary.columns_used

@@ -45,7 +45,9 @@ class Fingerprint:
         self.job_fingerprint = _hash_job(prepared)
         self._input_stats = _stat_files(self._input_path)
         contents = [(os.path.relpath(file, self._input_path), file_digest(file)) for file in self._input_stats]
-        self._source_fingerprint = digest((self.job_fingerprint, contents, config.files.input, config.files.journal))
+        self._job_and_input_fingerprint = digest(
+            (self.job_fingerprint, contents, config.files.input, config.files.journal)
+        )
 
     @property
     def has_same_job(self) -> bool:
@@ -53,21 +55,21 @@ class Fingerprint:
         return self.job_fingerprint == self._job_state.job_fingerprint
 
     @property
-    def has_same_source(self) -> bool:
+    def has_same_job_and_input(self) -> bool:
         """Whether both the job and the input are those from which the current output was written."""
-        return self._source_fingerprint == self._job_state.source_fingerprint
+        return self._job_and_input_fingerprint == self._job_state.job_and_input_fingerprint
 
     @property
     def is_complete(self) -> bool:
         """Whether the fingerprints cover everything that the rows depend on."""
         return not (self._runs_user_code or self._job_state.input_summary.reads_files)
 
-    def verified_source_fingerprint(self) -> str | None:
+    def verified_job_and_input_fingerprint(self) -> str | None:
         """Return the fingerprint of the job and its input, or None if the input was modified after it was hashed.
 
         Call this after the scan, so that the fingerprint is known to describe the rows that were read.
         """
-        return self._source_fingerprint if _stat_files(self._input_path) == self._input_stats else None
+        return self._job_and_input_fingerprint if _stat_files(self._input_path) == self._input_stats else None
 
 
 class RowHasher:
@@ -92,7 +94,7 @@ class RowHasher:
             rows = ({name: value for name, value in row.items() if name in used} for row in chunk.rows)
             columns = []
         if chunk.origins:
-            rows = zip(rows, ((label.group, label.suffix, label.is_empty) for label in chunk.origins), strict=True)
+            rows = zip(rows, ((origin.group, origin.suffix, origin.is_empty) for origin in chunk.origins), strict=True)
         salt = blake2b(encode_json((self._salt, columns)), digest_size=16).digest()
         # Pickle distinguishes 1 from 1.0 and "1". It may encode equal rows differently, which only costs a rendering.
         return [blake2b(pickle.dumps(row), digest_size=ROW_HASH_BYTES, salt=salt).digest() for row in rows]

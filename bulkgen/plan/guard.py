@@ -26,7 +26,7 @@ ALWAYS_ALLOWED_CHANGES = 100
 SAMPLE_ROWS = 200
 
 
-def check_guard(plan: Plan, journal: Journal, last_output: Path) -> str | None:
+def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     """Return a message that explains why the plan is refused, or None if the run may go ahead."""
     config = plan.prepared.config
     counts = plan.counts
@@ -104,7 +104,7 @@ def _to_settings(request_template: RequestTemplate) -> dict[str, Any]:
     settings = structs.asdict(request_template)
     del settings["files"], settings["data"]
     settings["schema"] = settings.pop("schema_identity") or settings["schema"]
-    params = settings.pop("params") | settings.pop("forced")
+    params = settings.pop("params") | settings.pop("flag_params")
     settings["model"] = params.pop("model", request_template.model)
     return settings | {f"params.{name}": value for name, value in params.items() if name != "max_tokens"}
 

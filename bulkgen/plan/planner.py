@@ -59,7 +59,7 @@ class PlanCounts:
     # Rows that are waiting for a batch that is already open.
     in_batches: int = 0
     # Rows that need no request, because they share an equal one.
-    repeats: int = 0
+    deduplicated: int = 0
     bytes_to_send: int = 0
     # The position of the first row to send.
     first_to_send: int | None = None
@@ -78,7 +78,7 @@ class PlanCounts:
         if previous and previous.status == "waiting" and not previous.is_edited:
             self.drafts += 1
         if row.joins_shared_request and not decision.should_send:
-            self.repeats += 1
+            self.deduplicated += 1
         if _changes_journal(row):
             self.journal_changes += 1
 
@@ -269,7 +269,7 @@ class Planner:
             planned.last_attempt = link.attempts[-1].attempt if link and link.attempts else 0
         if is_duplicate:
             planned.is_follower = 1
-            self.counts.repeats += 1
+            self.counts.deduplicated += 1
         elif batch_line:
             planned.is_in_batch = 1
             self.counts.in_batches += 1

@@ -17,7 +17,7 @@ from bulkgen.runtime import Observer
 def check_job(prepared: PreparedJob, input_summary: InputSummary, observer: Observer) -> None:
     """Raise JobError if the job cannot run, and warn about anything that looks like a mistake."""
     config = prepared.config
-    param_names = {*config.prompts.params, *config.prompts.forced, *(prepared.overrides or {})}
+    param_names = {*config.prompts.params, *config.prompts.flag_params, *(prepared.overrides or {})}
     warnings = [
         *_check_endpoints(prepared, input_summary),
         *_input_warnings(input_summary),
@@ -93,8 +93,8 @@ def _provider_warnings(config: JobConfig, profile: Profile, models: list[str], f
 
 
 def _input_warnings(summary: InputSummary) -> Iterator[str]:
-    if summary.left_out_warning:
-        yield summary.left_out_warning
+    if summary.reader_warning:
+        yield summary.reader_warning
     if summary.asks_choices:
         show = "bulkgen show --json" if uses_flags.get() else "job.show(id).attempts"
         yield (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.config.invocation import has_flag
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.cells import convert_value
@@ -18,7 +19,6 @@ from bulkgen.prompts.images import ImageLoader
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.request_body import add_cache_breakpoints, choose_answer_format, get_dialect
 from bulkgen.records import DataTable, Invocation, Json, LastRun, Request, RequestTemplate, Rules, ScannedRow
-from bulkgen.runtime import CancelCheck
 from bulkgen.state.decide import Decision
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import templates_in_output
@@ -74,7 +74,7 @@ class PreparedJob(NamedTuple):
         """Return whether this is the job's model, which an endpoint may replace, and not one set by a row or a flag."""
         return (
             model == self.config.prompts.model
-            and "model" not in self.config.prompts.forced
+            and "model" not in self.config.prompts.flag_params
             and "model" not in (self.overrides or {})
         )
 
@@ -114,7 +114,7 @@ def prepare_job(
     if retry or cancel:
         # Rows keep the request hashes that the last run's flags gave them. This command's flags only change what is
         # sent.
-        overrides = dict(config.prompts.forced)
+        overrides = dict(config.prompts.flag_params)
         config = _with_last_run_flags(config, last_run, journal)
     with (
         load_job_code(config) as code,
@@ -158,7 +158,9 @@ def input_folder(input_name: str) -> Path | None:
 
 def _with_last_run_flags(config: JobConfig, last_run: LastRun, journal: Journal) -> JobConfig:
     """Return the config with the last run's chat fields, and with its prompts where either command has a flag."""
-    config = config.with_settings(forced=config.prompts.forced if last_run.forced is None else last_run.forced)
+    config = config.with_settings(
+        flag_params=config.prompts.flag_params if last_run.flag_params is None else last_run.flag_params
+    )
     last_template = journal.last_request_template()
     if last_template is None:
         return config
@@ -178,7 +180,7 @@ def _build_request_template(config: JobConfig, code: JobCode) -> RequestTemplate
         system=config.prompts.system,
         prompt=config.prompts.prompt,
         params=dict(config.prompts.params),
-        forced=dict(config.prompts.forced),
+        flag_params=dict(config.prompts.flag_params),
         tools=code.toolbox.definitions,
         schema=schema.document if schema else None,
         schema_identity=code.validators.model.identity if code.validators.model else None,

@@ -43,24 +43,26 @@ class InputReader:
         # A chained job reads the output of another job.
         self.is_chained = upstream_manifest is not None
 
-        self.source = RenderContext(
+        self.render_context = RenderContext(
             with_group_support(self.format.convert) if reading.group else self.format.convert,
             prepared.images.message_part,
             check_cancelled,
             OUTPUT_COLUMNS.names if upstream_manifest else (),
             TemplateFiles(prepared.request_template, Path(config.files.folder)),
         )
-        self.renderer = Renderer(prepared.request_template, self.source)
-        if not self.renderer.rows_are_requests and not (config.prompts.model or config.prompts.forced.get("model")):
+        self.renderer = Renderer(prepared.request_template, self.render_context)
+        if not self.renderer.rows_are_requests and not (
+            config.prompts.model or config.prompts.flag_params.get("model")
+        ):
             raise JobError(f"The job names no model. Set model, or pass {option_name('model', 'NAME')}.")
-        self._where = self.source.compile("where", reading.where, is_expression=True) if reading.where else None
+        self._where = self.render_context.compile("where", reading.where, is_expression=True) if reading.where else None
         self.templates = list(self.renderer.templates)
         if self._where:
             self.templates.append(self._where)
 
         self._restorer = OriginalValueRestorer(filled, self.get_id) if filled.has_any else None
         is_reshaped = reading.group or reading.dimensions
-        self._reshaper = Reshaper(config.reading, self.source, journal, self._restorer) if is_reshaped else None
+        self._reshaper = Reshaper(config.reading, self.render_context, journal, self._restorer) if is_reshaped else None
         self._reshape_expressions = self._reshaper.expressions if self._reshaper else []
 
         if reading.id:
@@ -105,7 +107,7 @@ class InputReader:
     def create_renderer(self, request_template: RequestTemplate) -> Renderer:
         """Create a renderer for a request template other than the job's current one."""
         library = TemplateFiles(request_template, Path(self._config.files.folder))
-        return Renderer(request_template, self.source._replace(template_files=library))
+        return Renderer(request_template, self.render_context._replace(template_files=library))
 
     def relevant_columns(self) -> list[str] | None:
         """Return the columns that a row's id and request can depend on, or None if they can depend on any."""

@@ -54,7 +54,7 @@ class ReshapedRow(Struct, gc=False):
     """One row of the output, after `group` and `each`."""
 
     line: int
-    label: RowOrigin
+    origin: RowOrigin
     cells: RowCells
     problem: str
     # The approximate size in bytes of its input rows, which is used to bound the size of a chunk.
@@ -68,7 +68,7 @@ class ReshapedChunk(DictChunk):
         lines = [row.line for row in rows]
         problems = {row.line: row.problem for row in rows if row.problem}
         super().__init__(lines, [row.cells.prompt_cells for row in rows], problems)
-        self.origins = [row.label for row in rows]
+        self.origins = [row.origin for row in rows]
         self._output_chunk = DictChunk(lines, [row.cells.output_cells for row in rows], problems)
         self._output_chunk.arrow_types = types
 
@@ -133,13 +133,13 @@ class Reshaper:
         output_cells = self._rename_reserved(merged.output_cells)
         if not combinations:
             blanks = dict.fromkeys(self._dimensions.names)
-            label = RowOrigin(group.number, members, group.key, is_empty=not problem)
-            yield ReshapedRow(group.line, label, RowCells(prompt_cells | blanks, output_cells | blanks), problem, size)
+            origin = RowOrigin(group.number, members, group.key, is_empty=not problem)
+            yield ReshapedRow(group.line, origin, RowCells(prompt_cells | blanks, output_cells | blanks), problem, size)
         for combination in combinations:
             values = {name: item.value for name, item in zip(self._dimensions.names, combination, strict=True)}
             suffix = "".join([item.id_suffix for item in combination])
-            label = RowOrigin(group.number, members, group.key, suffix, values["sample"] if self._has_samples else 1)
-            yield ReshapedRow(group.line, label, RowCells(prompt_cells | values, output_cells | values), problem, size)
+            origin = RowOrigin(group.number, members, group.key, suffix, values["sample"] if self._has_samples else 1)
+            yield ReshapedRow(group.line, origin, RowCells(prompt_cells | values, output_cells | values), problem, size)
 
     def _rename_reserved(self, columns: Json) -> Json:
         """Add the prefix `input_` to any input column that has the same name as a variable that reshaping adds."""

@@ -23,7 +23,7 @@ from bulkgen.text import encode_json, fix_surrogates
 
 # The input summary lists at most this many of the models that rows ask for.
 MAX_MODELS = 100
-# All rows that were not reshaped share this label.
+# All rows that were not reshaped share this origin.
 NOT_RESHAPED = RowOrigin(0, [])
 
 
@@ -59,7 +59,7 @@ class Scanner:
         last_run = journal.state().last_run
         previous_shape = last_run.shape or Shape()
         self.has_new_shape = bool(last_run.request_template) and shapes_differ(previous_shape, self._summary.shape)
-        self._previous_ids = PreviousIds(previous_shape, reader.source) if self.has_new_shape else None
+        self._previous_ids = PreviousIds(previous_shape, reader.render_context) if self.has_new_shape else None
 
     def scan(self, input_columns: ColumnStore, last_scan: InputSummary | None) -> InputSummary:
         """Stage every row, copy the input's columns into `input_columns`, and return a summary of the input.
@@ -104,21 +104,21 @@ class Scanner:
             to_render = (
                 (index, chunk.row(index)) for index in range(len(chunk)) if first_position + index not in cached
             )
-        labels = chunk.origins or [NOT_RESHAPED] * len(chunk)
+        origins = chunk.origins or [NOT_RESHAPED] * len(chunk)
         self._staging.add(
             self._render(
                 RenderedRow(first_position + index, chunk.line_numbers[index], "", row_hashes[index]),
                 row,
-                labels[index],
+                origins[index],
                 chunk,
             )
             for index, row in to_render
         )
         if self._kept_renderers:
-            self._staging.add_kept_hashes(self._render_kept_hashes(chunk, first_position, labels))
+            self._staging.add_kept_hashes(self._render_kept_hashes(chunk, first_position, origins))
         if self._previous_ids:
-            for position, (row, label) in enumerate(zip(chunk.rows, labels, strict=True), first_position):
-                previous_ids = self._previous_ids.find(label.members or [row])
+            for position, (row, origin) in enumerate(zip(chunk.rows, origins, strict=True), first_position):
+                previous_ids = self._previous_ids.find(origin.members or [row])
                 self._staging.add_previous_ids((position, row_id) for row_id in previous_ids)
 
     def _stage_cache_hits(
@@ -133,15 +133,15 @@ class Scanner:
             self._summary.asks_logprobs |= last_scan.asks_logprobs
         return positions
 
-    def _render(self, rendered: RenderedRow, row: Json, label: RowOrigin, chunk: RowChunk) -> RenderedRow:
+    def _render(self, rendered: RenderedRow, row: Json, origin: RowOrigin, chunk: RowChunk) -> RenderedRow:
         """Fill in `rendered` with the row's id and request, or with the reason why it is not sent, and return it."""
-        rendered.id = self._reader.get_id(row) if label.group is None else label.group
-        if label is not NOT_RESHAPED:
+        rendered.id = self._reader.get_id(row) if origin.group is None else origin.group
+        if origin is not NOT_RESHAPED:
             if rendered.id:
-                rendered.id += label.suffix
-            rendered.input_row = label.number
-            rendered.suffix = label.suffix
-        if label.is_empty:
+                rendered.id += origin.suffix
+            rendered.input_row = origin.number
+            rendered.suffix = origin.suffix
+        if origin.is_empty:
             rendered.exclusion = SKIPPED
             return rendered
         is_skipped = False
@@ -149,7 +149,7 @@ class Scanner:
             if rendered.line in chunk.problems:
                 raise RowError(chunk.problems[rendered.line])
             is_skipped = self._reader.is_skipped(row)
-            request, request_hash = self._renderer.render(row, label.sample)
+            request, request_hash = self._renderer.render(row, origin.sample)
             body = encode_json(request)
             if len(body) > MAX_ROW_BYTES:
                 raise RowError(ROW_TOO_LONG)
@@ -171,25 +171,25 @@ class Scanner:
         if self._config.validation.check:
             rendered.pickled_row = pickle_row_for_check(row, self._format.convert)
         if self._retry_renderer and not is_skipped:
-            rendered.retry_body = self._render_for_retry(self._retry_renderer, row, label, rendered.line)
+            rendered.retry_body = self._render_for_retry(self._retry_renderer, row, origin, rendered.line)
         return rendered
 
-    def _render_for_retry(self, renderer: Renderer, row: Json, label: RowOrigin, line: int) -> bytes:
+    def _render_for_retry(self, renderer: Renderer, row: Json, origin: RowOrigin, line: int) -> bytes:
         """Return the row's compressed request with the prompts that were given to `retry`."""
         try:
-            request, _ = renderer.render(row, label.sample)
+            request, _ = renderer.render(row, origin.sample)
         except RowError as error:
             raise JobError(f"{self._format.row_noun} {line}, with the wording given to retry: {error}.") from None
         return self._compress(encode_json(request))
 
     def _render_kept_hashes(
-        self, chunk: RowChunk, first_position: int, labels: list[RowOrigin]
+        self, chunk: RowChunk, first_position: int, origins: list[RowOrigin]
     ) -> Iterator[tuple[int, str, str]]:
         """Yield (position, template name, request hash) for each row under each kept template that can render it."""
-        for position, (row, label) in enumerate(zip(chunk.rows, labels, strict=True), first_position):
+        for position, (row, origin) in enumerate(zip(chunk.rows, origins, strict=True), first_position):
             for name, renderer in self._kept_renderers.items():
                 with suppress(RowError):
-                    _, request_hash = renderer.render(row, label.sample)
+                    _, request_hash = renderer.render(row, origin.sample)
                     yield position, name, request_hash
 
     def _assign_keys(self) -> None:
@@ -219,7 +219,7 @@ class Scanner:
         summary.has_fixed_prompt = has_fixed_prompt and not renderer.rows_are_requests
         summary.asks_logprobs |= renderer.requests_logprobs or bool(overrides.get("logprobs"))
         summary.asks_choices |= renderer.requests_multiple_choices or overrides.get("n", 1) != 1
-        summary.left_out_warning = self._reader.warning
+        summary.reader_warning = self._reader.warning
         summary.has_text_cells = self._format.convert is convert_cell
         summary.columns_used = renderer.columns_used(columns)
         includes_files = any(template.has_dynamic_includes for template in self._reader.templates)

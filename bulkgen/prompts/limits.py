@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import JobError, RowError
 from bulkgen.io.cells import NumberCell
 from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG
-from bulkgen.runtime import CancelCheck
 
 MAX_ROW_SECONDS = 10
 # After this many consecutive slow rows the template is to blame, and the rest of the input would take all night.

@@ -6,6 +6,7 @@ Everything that this module puts into a request goes into the request hash, so i
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.config.settings import CHAT_FIELDS, NUMBER_FIELDS
 from bulkgen.errors import RowError, option_name
 from bulkgen.io.cells import format_value, normalize_value
@@ -13,7 +14,6 @@ from bulkgen.io.columns import ColumnFinder, normalize_name
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.request import content_text, merge_system_messages, request_hash
 from bulkgen.records import Json, Request, RequestTemplate, digest
-from bulkgen.runtime import CancelCheck
 from bulkgen.text import load_json
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Renderer:
         self.rows_are_requests = not (self._prompt or ends_with_user_message)
 
         # The remaining attributes describe the rows that have been rendered so far.
-        self.fields_used = set(request_template.params) | set(request_template.forced)
+        self.fields_used = set(request_template.params) | set(request_template.flag_params)
         # An option replaced the value that some row gave for these chat fields.
         self.overridden_fields: set[str] = set()
         self.requests_logprobs = False
@@ -100,7 +100,7 @@ class Renderer:
         if self._images:
             self._attach_images(messages, row)
 
-        fields |= self._request_template.forced
+        fields |= self._request_template.flag_params
         if self._request_template.tools:
             fields["tools"] = [*fields.get("tools", ()), *self._request_template.tools]
         model = fields.pop("model")
@@ -175,12 +175,12 @@ class Renderer:
         return [{"role": "system", "content": format_value(system)}, *messages]
 
     def _add_chat_fields(self, values: Json, fields: Json) -> None:
-        forced = self._request_template.forced
+        flag_params = self._request_template.flag_params
         for name, value in values.items():
             field = "max_tokens" if name == "max_completion_tokens" else name
             fields[field] = _parse_chat_field(field, value)
             self.fields_used.add(field)
-            if field in forced and forced[field] != fields[field]:
+            if field in flag_params and flag_params[field] != fields[field]:
                 self.overridden_fields.add(field)
 
     def _attach_images(self, messages: list[Json], row: Json) -> None:

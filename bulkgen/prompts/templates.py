@@ -11,6 +11,7 @@ import jinja2
 from jinja2 import meta, nodes
 from msgspec import Struct
 
+from bulkgen.cancellation import CancelCheck, never_cancelled
 from bulkgen.errors import BulkgenError, JobError, RowError
 from bulkgen.io.cells import BLANK, format_value
 from bulkgen.io.columns import ColumnFinder, RowView
@@ -20,7 +21,6 @@ from bulkgen.prompts.filters import is_missing
 from bulkgen.prompts.limits import RenderLimiter, check_size
 from bulkgen.prompts.sandbox import Sandbox
 from bulkgen.records import Json
-from bulkgen.runtime import CancelCheck, never_cancelled
 
 MAX_VALUES_IN_ERROR = 6
 # An expression is compiled as a template that assigns its value to this variable.

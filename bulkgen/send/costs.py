@@ -1,4 +1,4 @@
-"""Creates and completes the record of each attempt, and keeps the run's totals and the budget up to date."""
+"""Prices each attempt, and keeps the run's totals and the budget up to date."""
 
 from msgspec import structs
 
@@ -14,14 +14,13 @@ from bulkgen.providers.prices import (
     max_prompt_tokens,
 )
 from bulkgen.providers.reply import Reply
-from bulkgen.records import Attempt, BatchLine, Run, SentBatch, Usage, UsageTotals
+from bulkgen.records import Attempt, BatchLine, Run, Usage, UsageTotals
 from bulkgen.send.budget import Budget, Reservation
 from bulkgen.send.endpoints import Endpoint
-from bulkgen.send.work_item import Payload, WorkItem
+from bulkgen.send.work_item import WorkItem
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import total_usage_of_runs
-from bulkgen.state.writer import JournalWriter
 
 # The weight of the latest reply in the moving average of completion tokens.
 SMOOTHING_FACTOR = 0.1
@@ -36,16 +35,12 @@ class CostTracker:
         self,
         config: CostConfig,
         run: Run,
-        writer: JournalWriter,
         journal: Journal,
         *,
         endpoints: list[EndpointConfig],
         allow_fallback: bool,
     ) -> None:
         self._allow_fallback = allow_fallback
-        self._run_number = run.number
-        self._writer = writer
-        self.latest_attempt = run.first_attempt - 1
         self.totals = UsageTotals()
         self.unaffordable_row_ids: list[str] = []
 
@@ -102,69 +97,21 @@ class CostTracker:
         self.unaffordable_row_ids.append(item.id)
         return True
 
-    def start_attempt(
-        self, item: WorkItem, endpoint: Endpoint, estimate: Usage, reservation: Reservation | None, now: float
-    ) -> Attempt:
-        """Reserve budget for a live request, and record its attempt as interrupted in case no reply ever arrives."""
-        self.latest_attempt += 1
-        attempt = Attempt(
-            self.latest_attempt,
-            self._run_number,
-            item.id,
-            now,
-            item.payload.model,
-            estimate,
-            "interrupted",
-            usage_estimated=True,
-            due_from=item.due_from,
-        )
-        if endpoint.config.name:
-            attempt.endpoint = endpoint.config.name
-            attempt.provider = endpoint.profile.name
+    def reserve_attempt(
+        self, item: WorkItem, endpoint: Endpoint, attempt: Attempt, reservation: Reservation | None
+    ) -> None:
+        """Set the estimated cost of an attempt that is about to be sent, and reserve budget for it."""
         if endpoint.prices.has_prices or self._usd_per_token:
             self._set_cost(attempt, endpoint.prices, _requested_variant(item))
         if self.budget and reservation:
             self.budget.reserve(reservation)
             attempt.reserved_usd = reservation.usd
             attempt.reserved_tokens = reservation.tokens
-        self._writer.start_attempt(item.planned.request, attempt)
-        if item.is_private:
-            self._writer.claim_attempt(item.planned.row, attempt.number)
-        return attempt
 
-    def finish_attempt(
-        self, item: WorkItem, endpoint: Endpoint, started: Attempt, reply: Reply, *, is_fallback: bool
-    ) -> Attempt:
-        """Return the attempt with its reply and its cost, and replace its reservation with what was spent."""
-        attempt = Attempt(
-            started.number,
-            started.run,
-            started.row_id,
-            started.started_at,
-            started.model_requested,
-            reply.usage or Usage(),
-            latency_ms=None if started.batch_id else round(reply.latency_s * 1000),
-            http_status=reply.http_status,
-            request_id=reply.request_id,
-            completion_id=reply.completion_id,
-            model=reply.model,
-            billing_source=reply.billing_source,
-            finish_reason=reply.finish_reason,
-            text=reply.text,
-            reasoning=reply.reasoning,
-            message=reply.message,
-            conversation=item.conversation,
-            batch_id=started.batch_id,
-            due_from=started.due_from,
-            endpoint=started.endpoint,
-            provider=started.provider,
-            logprobs=reply.logprobs,
-            other_choices=reply.other_choices,
-        )
-        if reply.failure:
-            attempt.error_code = reply.failure.code
-            attempt.error_message = reply.failure.message
-
+    def charge_attempt(
+        self, item: WorkItem, endpoint: Endpoint, started: Attempt, attempt: Attempt, reply: Reply, *, is_fallback: bool
+    ) -> None:
+        """Set the cost of a finished attempt, and replace the reservation of `started` with what was spent."""
         if reply.usage:
             self._update_estimates(reply.usage)
         elif reply.maybe_billed:
@@ -181,7 +128,6 @@ class CostTracker:
             if is_fallback and attempt.usage.cost_usd is None:  # The reservation was made at another model's price.
                 self.budget.record_unknown_cost()
         self.totals.record(attempt)
-        return attempt
 
     def reserve_batch_line(
         self, item: WorkItem, endpoint: Endpoint, batch_token: str, line_number: int, reservation: Reservation | None
@@ -206,7 +152,7 @@ class CostTracker:
             row_id=item.id,
             is_private=item.is_private,
             max_tokens=item.max_tokens,
-            due_from=item.due_from or 0.0,
+            first_batched_at=item.first_batched_at or 0.0,
             failures=item.retries.attempts_used,
             estimated_usage=estimate,
             reserved_usd=reservation.usd,
@@ -216,30 +162,7 @@ class CostTracker:
             conversation=item.conversation,
         )
 
-    def start_batch_attempt(self, item: WorkItem, batch: SentBatch, line: BatchLine) -> Attempt:
-        """Turn a batch line whose result has arrived into an attempt.
-
-        The attempt is dated from the batch's submission, but it is counted in the run that collects it.
-        """
-        self.latest_attempt += 1
-        attempt = Attempt(
-            self.latest_attempt, self._run_number, item.id, batch.submitted_at, batch.model, line.estimated_usage
-        )
-        attempt.reserved_usd = line.reserved_usd
-        attempt.reserved_tokens = line.reserved_tokens
-        attempt.batch_id = batch.id
-        attempt.due_from = line.due_from
-        attempt.endpoint = batch.endpoint
-        attempt.provider = batch.provider
-        item.payload = Payload(model=batch.model, text_bytes=line.size, images=line.images)
-        self._writer.finish_batch_line(line)
-        if item.is_private:
-            self._writer.claim_attempt(item.planned.row, attempt.number)
-        return attempt
-
     def release_batch_line(self, line: BatchLine) -> None:
-        """Delete a line that the provider never accepted, and release its reservation."""
-        self._writer.finish_batch_line(line)
         if self.budget:
             self.budget.release(Reservation(line.reserved_usd, line.reserved_tokens))
 

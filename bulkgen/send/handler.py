@@ -14,7 +14,7 @@ from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import ANSWER, TOOL_CALLS, Attempt, AttemptSummary, Json, Rules, Run
 from bulkgen.runtime import Observer
 from bulkgen.send import stops
-from bulkgen.send.costs import CostTracker
+from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.processor import ReplyProcessor, asks_for_job_tools, called_tools, get_function
@@ -64,7 +64,7 @@ class ReplyHandler:
         elif reply.failure:
             self._retry_policy.handle_failure(item, attempt, reply, endpoint, sent_at)
         else:
-            endpoint.health.on_success()
+            endpoint.health.on_request_handled()
             self._retry_policy.ambiguous_errors[endpoint.index].record_answer(attempt.number, sent_at)
             is_answer = summary.kind == ANSWER
             if is_answer and not summary.needs_verdict:
@@ -104,7 +104,7 @@ class ReplyRecorder:
         run: Run,
         rules: Rules,
         writer: JournalWriter,
-        cost_tracker: CostTracker,
+        attempt_tracker: AttemptTracker,
         job_tools: list[Json],
         *,
         has_validators: bool,
@@ -112,7 +112,7 @@ class ReplyRecorder:
         self._run = run
         self._rules = rules
         self._writer = writer
-        self._cost_tracker = cost_tracker
+        self._attempt_tracker = attempt_tracker
         self._job_tools = job_tools
         self._text_answer = ReplyContent(ANSWER, int(has_validators))
 
@@ -125,7 +125,7 @@ class ReplyRecorder:
         summary = self._summarise(item, started, reply, endpoint)
         if summary.kind and not summary.disallowed:
             reply.failure = None
-        attempt = self._cost_tracker.finish_attempt(
+        attempt = self._attempt_tracker.finish_attempt(
             item, endpoint, started, reply, is_fallback=bool(summary.used_fallback)
         )
         if summary.used_fallback and not self._rules.allow_fallback:

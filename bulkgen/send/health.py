@@ -80,7 +80,7 @@ class EndpointHealth:
             gap_s = INITIAL_PROBE_GAP_S * PROBE_GAP_GROWTH ** min(self._probes, MAX_EXPONENT)
             self._next_probe_at = now + min(MAX_PROBE_GAP_S, gap_s)
 
-    def on_success(self) -> None:
+    def on_request_handled(self) -> None:
         """Record that the endpoint handled a request, whether or not the row got a usable answer."""
         self._was_ever_reached = True
         if self._failing_since is not None:

@@ -9,7 +9,7 @@ from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import GAVE_UP, Rules, Run, Verdict
 from bulkgen.runtime import Observer, Progress
 from bulkgen.send import stops
-from bulkgen.send.costs import CostTracker
+from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
@@ -35,7 +35,7 @@ class OutcomeTracker:
         run: Run,
         rules: Rules,
         writer: JournalWriter,
-        cost_tracker: CostTracker,
+        attempt_tracker: AttemptTracker,
         stop_controller: StopController,
         progress: Progress,
         observer: Observer,
@@ -44,7 +44,7 @@ class OutcomeTracker:
         self._run = run
         self._rules = rules
         self._writer = writer
-        self._cost_tracker = cost_tracker
+        self._attempt_tracker = attempt_tracker
         self._stop_controller = stop_controller
         self._progress = progress
         self._observer = observer
@@ -90,12 +90,12 @@ class OutcomeTracker:
             self._stop_controller.request_stop(stops.for_all_failing("Every row so far", failure))
 
     def _write_verdict(self, item: WorkItem, failure: CallFailure, *, is_permanent: bool) -> Verdict:
-        attempt_number = item.latest_attempt or self._cost_tracker.latest_attempt
+        attempt_number = item.latest_attempt or self._attempt_tracker.latest_attempt
         verdict = Verdict(
             attempt_number, GAVE_UP, self._run.number, self._run.preview_run, failure.code, failure.message
         )
         if is_permanent:
-            verdict.rules = self._rules.failure_fingerprint(failure.code, item.max_tokens)
+            verdict.rules_fingerprint = self._rules.failure_fingerprint(failure.code, item.max_tokens)
         self._writer.add_verdict(item.failure_scope, item.planned.request, verdict)
         return verdict
 
@@ -108,7 +108,7 @@ class OutcomeTracker:
             return
         for refusal in self._refusals:
             # A verdict that names no rules is not permanent, so the next run sends these rows again.
-            transient = structs.replace(refusal.verdict, rules="")
+            transient = structs.replace(refusal.verdict, rules_fingerprint="")
             self._writer.add_verdict(refusal.item.failure_scope, refusal.item.planned.request, transient)
         self._account_error_code = failure.code
         self._stop_controller.request_stop(stops.for_all_failing(f"{MAX_CONSECUTIVE_REFUSALS} rows in a row", failure))

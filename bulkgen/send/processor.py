@@ -9,7 +9,8 @@ from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import Attempt, Conversation, Json, Run
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.outcomes import OutcomeTracker
-from bulkgen.send.queue import SendQueue, TaskQueue
+from bulkgen.send.queue import SendQueue
+from bulkgen.send.tasks import TaskQueue
 from bulkgen.send.work_item import WorkItem
 from bulkgen.send.worker import Worker
 from bulkgen.state.journal import Journal

@@ -1,12 +1,10 @@
-"""The scheduler's two queues: rows that wait to be sent, and tasks that wait for the journal's next commit."""
+"""The queue of rows that wait to be sent, which loads each with the progress that earlier runs made."""
 
-import asyncio
 import heapq
 import math
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Iterator
 from itertools import count
-from typing import Any
 
 from bulkgen.prompts.request import replace_chat_fields
 from bulkgen.records import Attempt, BatchLine, Conversation, Json, decode_request
@@ -133,7 +131,7 @@ class SendQueue:
         item.unprocessed_reply = None
         item.is_private = line.is_private
         item.is_batched = True
-        item.due_from = line.due_from
+        item.first_batched_at = line.first_batched_at
         item.retries.failures_before_streak = line.failures
         return item
 
@@ -157,7 +155,9 @@ class SendQueue:
             retries.failed_in_earlier_run |= _may_have_failed(earlier)
             starts_again = planned.has_failed or planned.has_answer
             if not starts_again and (planned.resume_from or earlier.error_code):
-                item.due_from = earlier.due_from  # The row is still in progress, so its time keeps running.
+                item.first_batched_at = (
+                    earlier.first_batched_at
+                )  # The row is still in progress, so its time keeps running.
 
         if planned.resume_from:
             reply = self._journal.attempt(planned.resume_from)
@@ -171,58 +171,6 @@ class SendQueue:
                     rejected_text, self._journal.rejection_note(planned.rejected_attempt)
                 )
         return item
-
-
-class TaskQueue:
-    """The requests, tool calls and validations in progress.
-
-    A coroutine does not start when it is added. The caller first commits the journal, so that the records which the
-    coroutine depends on are durable, and then calls `start_pending`.
-    """
-
-    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
-        self._on_error = on_error
-        self._running: set[asyncio.Task[None]] = set()
-        self._pending: list[Coroutine[Any, Any, None]] = []
-        self._wakeup = asyncio.Event()
-        self.wake = self._wakeup.set
-
-    def __bool__(self) -> bool:
-        return bool(self._running or self._pending)
-
-    def add(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        self._pending.append(coroutine)
-
-    def start_pending(self) -> None:
-        pending = self._pending
-        self._pending = []
-        for coroutine in pending:
-            task = asyncio.create_task(coroutine)
-            self._running.add(task)
-            task.add_done_callback(self._on_done)
-
-    def discard_pending(self) -> None:
-        while self._pending:
-            self._pending.pop().close()
-
-    async def wait(self, timeout_s: float) -> None:
-        """Wait until a task ends, `wake` is called or the timeout passes."""
-        timer = asyncio.get_running_loop().call_later(timeout_s, self.wake)
-        await self._wakeup.wait()
-        self._wakeup.clear()
-        timer.cancel()
-
-    async def cancel(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
-        self.discard_pending()
-
-    def _on_done(self, task: asyncio.Task[None]) -> None:
-        self._running.discard(task)
-        self.wake()
-        if not task.cancelled() and (error := task.exception()):
-            self._on_error(error)
 
 
 def _conversation_after_rejection(rejected_text: str, note: str) -> Conversation:

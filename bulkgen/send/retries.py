@@ -82,7 +82,7 @@ class RetryPolicy:
         elif failure.kind is FailureKind.JOB_FAILURE:
             self.fail_over(endpoint, stops.for_job_failure(failure, endpoint.profile), item)
         elif failure.kind is FailureKind.ROW_FAILURE:
-            endpoint.health.on_success()
+            endpoint.health.on_request_handled()
             self._outcomes.fail(item, failure, reply.http_status)
         else:
             self._schedule_retry(item, attempt, reply, endpoint, sent_at)

@@ -22,17 +22,20 @@ from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, LearnedLimits, Run, Usage
 from bulkgen.runtime import Progress, RunContext, Stop
 from bulkgen.send import stops
+from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.budget import Reservation
 from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.costs import CostTracker
-from bulkgen.send.endpoints import Endpoint, EndpointPool, LearnedLimitsStore, create_endpoints
+from bulkgen.send.endpoint_setup import LearnedLimitsStore, create_endpoints
+from bulkgen.send.endpoints import Endpoint, EndpointPool
 from bulkgen.send.handler import ReplyHandler, ReplyRecorder
 from bulkgen.send.outcomes import MAX_FAILURES_BEFORE_FIRST_ANSWER, OutcomeTracker
 from bulkgen.send.processor import ReplyProcessor
-from bulkgen.send.queue import SendQueue, TaskQueue
+from bulkgen.send.queue import SendQueue
 from bulkgen.send.rate_limit.rate import SentRequest
 from bulkgen.send.retries import RetryPolicy
 from bulkgen.send.stops import TICK_S, SendResult, StopController
+from bulkgen.send.tasks import TaskQueue
 from bulkgen.send.work_item import RequestEncoder, WorkItem, invalid_input
 from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, Worker, raise_open_file_limit
 from bulkgen.state.batches import BatchStore
@@ -134,8 +137,9 @@ class Scheduler:
         self._encoder = RequestEncoder(job)
         configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
         self._cost_tracker = CostTracker(
-            config.costs, run, self._writer, journal, endpoints=configs, allow_fallback=config.connection.allow_fallback
+            config.costs, run, journal, endpoints=configs, allow_fallback=config.connection.allow_fallback
         )
+        self._attempt_tracker = AttemptTracker(run, self._writer, self._cost_tracker)
         self._limits_store = LearnedLimitsStore(plan, journal)
         endpoints = create_endpoints(
             configs,
@@ -152,7 +156,7 @@ class Scheduler:
             run=run,
             rules=job.rules,
             writer=self._writer,
-            cost_tracker=self._cost_tracker,
+            attempt_tracker=self._attempt_tracker,
             stop_controller=self._stop_controller,
             progress=self._progress,
             observer=self._observer,
@@ -181,7 +185,7 @@ class Scheduler:
             run,
             job.rules,
             self._writer,
-            self._cost_tracker,
+            self._attempt_tracker,
             job.request_template.tools,
             has_validators=job.code.validators.has_validators,
         )
@@ -330,7 +334,7 @@ class Scheduler:
             self._run,
             self._journal,
             self._writer,
-            self._cost_tracker,
+            self._attempt_tracker,
             queue=self._queue,
             tasks=self._tasks,
             handler=self._handler,
@@ -537,7 +541,7 @@ class Scheduler:
         """Record the attempt and queue its call, which starts after the next commit."""
         self._retry_policy.ambiguous_errors[endpoint.index].record_request()
         permit = endpoint.acquire(now, estimate.total_tokens or 0, len(item.payload.body))
-        started = self._cost_tracker.start_attempt(item, endpoint, estimate, reservation, wall_time)
+        started = self._attempt_tracker.start_attempt(item, endpoint, estimate, reservation, wall_time)
         self._in_flight[started.number] = started
         self._tasks.add(self._send(item, endpoint, started, permit))
 

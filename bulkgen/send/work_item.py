@@ -111,7 +111,7 @@ class WorkItem(Struct, gc=False):
     # The row's next request goes into a batch.
     is_batched: bool = False
     # When the row was first submitted in a batch. The `due` limit is measured from then.
-    due_from: float | None = None
+    first_batched_at: float | None = None
 
     retries: RetryState = field(default_factory=RetryState)
     routing: RoutingState = field(default_factory=RoutingState)

@@ -45,9 +45,9 @@ def choose_batch_action(*, has_ended: bool, is_cancelling: bool, is_unwanted: bo
     return BatchAction.CANCEL if is_unwanted and not is_cancelling else BatchAction.WAIT
 
 
-def is_due(due_from: float, due_s: float | None, now: float) -> bool:
+def is_due(first_batched_at: float, due_s: float | None, now: float) -> bool:
     """Return whether the time that the `due` setting allows has run out."""
-    return due_s is not None and now >= due_from + due_s
+    return due_s is not None and now >= first_batched_at + due_s
 
 
 class BatchStore:

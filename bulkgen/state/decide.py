@@ -56,7 +56,7 @@ class Failure(Struct, gc=False):
     code: str
     message: str
     # The result of `Rules.failure_fingerprint` when the row failed. If it is empty, the next run tries the row again.
-    rules: str = ""
+    rules_fingerprint: str = ""
 
 
 class Decision(Struct, gc=False):
@@ -279,10 +279,10 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
         )
     elif gave_up:
         # A retry that was stopped halfway must be finished, so the failure before it is no longer permanent.
-        decision.failure = Failure(gave_up.code, gave_up.message, "" if was_retried else gave_up.rules)
+        decision.failure = Failure(gave_up.code, gave_up.message, "" if was_retried else gave_up.rules_fingerprint)
     if failure := decision.failure:
         decision.status = "failed"
-        decision.should_send = failure.rules != rules.failure_fingerprint(failure.code, max_tokens)
+        decision.should_send = failure.rules_fingerprint != rules.failure_fingerprint(failure.code, max_tokens)
 
     last_allowed = next((reply for reply in reversed(replies) if rules.allows(reply)), None)
     if last_allowed:

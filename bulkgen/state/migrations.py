@@ -204,7 +204,7 @@ class _Format1Copier:
                 preview_run=self._next_run if request["previewed"] else 0,
                 code=request["code"],
                 message=request["message"] or "",
-                rules=request["rules"] or "",
+                rules_fingerprint=request["rules"] or "",
             )
             self.writer.add_verdict(row, number, verdict)
 

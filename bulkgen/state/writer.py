@@ -48,7 +48,7 @@ def mark_dirty(journal: Journal, *, rows: str | None = None, requests: str | Non
         linked_rows = f"SELECT row FROM links WHERE request IN ({requests})"
         journal.db.execute(f"UPDATE lines SET settled = '' WHERE settled != '' AND row IN ({linked_rows})")
     with journal.update_state() as job_state:
-        job_state.source_fingerprint = None
+        job_state.job_and_input_fingerprint = None
 
 
 def flag_unwritten_changes(journal: Journal) -> None:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.config.pydantic_models import PydanticModel
-from bulkgen.runtime import CancelCheck
 from bulkgen.validation.schema import ParsedAnswer, Schema
 from bulkgen.validation.validators import PydanticValidator, SchemaValidator, Validator
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from bulkgen.cancellation import CancelCheck, never_cancelled
 from bulkgen.config.pydantic_models import PydanticModel
 from bulkgen.config.threads import CaughtError, UserCodeExecutor
 from bulkgen.config.user_code import CodeLoader, format_user_error, function_name, source_digest, source_file
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.columns import find_column
-from bulkgen.runtime import CancelCheck, never_cancelled
 from bulkgen.text import fix_surrogates
 from bulkgen.validation.schema import ParsedAnswer, Schema
 

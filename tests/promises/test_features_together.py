@@ -114,7 +114,7 @@ class JobFolder:
         if self.journal.exists():
             with closing(sqlite3.connect(self.journal)) as db, db:
                 db.execute("UPDATE lines SET settled = ''")
-        with mock.patch.multiple(Fingerprint, has_same_job=False, has_same_source=False):
+        with mock.patch.multiple(Fingerprint, has_same_job=False, has_same_job_and_input=False):
             yield
 
     def observe(self, command):

@@ -57,7 +57,7 @@ def test_one_bad_row_is_not_an_outage_however_often_it_fails(health: EndpointHea
 
 def test_an_answer_resets_the_count_of_failed_rows(health: EndpointHealth):
     fail(health, 1, rows=7)
-    health.on_success()
+    health.on_request_handled()
     fail(health, 2, rows=7)
     assert (health.is_down, health.streak.rows) == (False, 7)
 
@@ -74,7 +74,7 @@ def test_an_answered_probe_shows_that_the_rows_were_bad(health: EndpointHealth):
     fail(health, 10, rows=8)
     streak = health.streak
     health.on_send(10.5)
-    health.on_success()
+    health.on_request_handled()
     assert (health.is_down, health.wait_s(10.6), streak.is_outage) == (False, 0, False)
 
 
@@ -87,7 +87,7 @@ def test_an_unreachable_endpoint_is_an_outage_at_once(health: EndpointHealth):
 def test_a_streak_remains_an_outage_after_the_endpoint_recovers(health: EndpointHealth):
     fail(health, 1, reached=False)
     streak = health.streak
-    health.on_success()
+    health.on_request_handled()
     assert streak.is_outage
     assert (health.streak.rows, health.streak.is_outage) == (0, False)
 
@@ -107,7 +107,7 @@ def test_an_overdue_probe_may_be_sent_at_once(health: EndpointHealth):
 def test_the_next_outage_is_probed_from_the_shortest_gap(health: EndpointHealth):
     fail(health, 0, rows=8)
     fail_probes(health, 0, 10)
-    health.on_success()
+    health.on_request_handled()
     fail(health, 100, rows=8)
     assert fail_probes(health, 100, 2) == [0.5, 0.75]
 
@@ -116,7 +116,7 @@ def test_patience_is_counted_from_the_first_failure_since_an_answer(health: Endp
     fail(health, 10, sent_at=4)
     fail(health, 50)
     assert health.gives_up_at() == 310
-    health.on_success()
+    health.on_request_handled()
     assert health.gives_up_at() == math.inf
     fail(health, 400)
     assert health.gives_up_at() == 700
@@ -132,7 +132,7 @@ def test_an_address_never_reached_gets_seven_seconds_from_the_first_try(patience
 @pytest.mark.parametrize("reply", ["answer", "throttle", "error"])
 def test_an_endpoint_that_has_sent_any_reply_gets_the_full_patience(health: EndpointHealth, reply):
     if reply == "answer":
-        health.on_success()
+        health.on_request_handled()
     elif reply == "throttle":
         health.on_throttle(10)
     else:
@@ -152,7 +152,7 @@ def test_one_failure_among_throttles_makes_the_stop_reason_outage_until_the_next
     fail(health, 2)
     health.on_throttle(3)
     assert health.stop_reason == "outage"
-    health.on_success()
+    health.on_request_handled()
     health.on_throttle(4)
     assert health.stop_reason == "quota"
 

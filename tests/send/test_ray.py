@@ -12,8 +12,8 @@ import ray_sandbox
 from workspace import ROOT, prompt_rows, require_program
 
 from bulkgen import JobError
+from bulkgen.cancellation import never_cancelled
 from bulkgen.config.load import load_config
-from bulkgen.runtime import never_cancelled
 from bulkgen.send.ray.actor import CodeBundle
 from bulkgen.validation.job_code import load_job_code
 

@@ -105,7 +105,7 @@ def test_an_answer_from_a_fallback_model_is_used_only_once_that_is_allowed():
     ("fingerprint", "should_send"), [("", True), (RULES.failure_fingerprint("http_400", 0), False), ("other", True)]
 )
 def test_a_failed_row_is_sent_again_unless_it_failed_under_the_current_rules(fingerprint, should_send):
-    gave_up = Verdict(1, GAVE_UP, 1, code="http_400", rules=fingerprint)
+    gave_up = Verdict(1, GAVE_UP, 1, code="http_400", rules_fingerprint=fingerprint)
     row = make_row(make_link("a", AttemptSummary(1), verdicts=[gave_up]))
     assert evaluate(row) == Result("failed", should_send=should_send)
 

@@ -14,7 +14,7 @@ def journal():
             journal.db.execute("INSERT INTO lines (row, settled) VALUES (?, 'ok')", (row,))
             journal.db.execute("INSERT INTO links (row, request) VALUES (?, ?)", (row, request))
         with journal.update_state() as job_state:
-            job_state.source_fingerprint = "fingerprint"
+            job_state.job_and_input_fingerprint = "fingerprint"
         yield journal
 
 
@@ -28,7 +28,7 @@ def list_clean_rows(journal):
 def test_the_affected_rows_become_dirty_and_the_output_is_no_longer_up_to_date(journal, changed, still_clean):
     mark_dirty(journal, **changed)
     assert list_clean_rows(journal) == still_clean
-    assert journal.state().source_fingerprint is None
+    assert journal.state().job_and_input_fingerprint is None
 
 
 def test_an_enclosing_update_of_the_state_does_not_undo_the_invalidation(journal):
@@ -36,4 +36,4 @@ def test_an_enclosing_update_of_the_state_does_not_undo_the_invalidation(journal
         job_state.job_fingerprint = "new"
         mark_dirty(journal)
     saved = journal.state()
-    assert (saved.job_fingerprint, saved.source_fingerprint) == ("new", None)
+    assert (saved.job_fingerprint, saved.job_and_input_fingerprint) == ("new", None)

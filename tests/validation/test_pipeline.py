@@ -6,9 +6,9 @@ import pickle
 import pydantic
 import pytest
 
+from bulkgen.cancellation import never_cancelled
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.user_code import source_digest
-from bulkgen.runtime import never_cancelled
 from bulkgen.validation.job_code import load_job_code, load_validators
 from bulkgen.validation.schema import Schema
 

@@ -47,7 +47,7 @@ class BatchFile:
         self._unsaved_lines.append(line)
         self.rows += 1
         self.size += len(encoded_line) + len(self._framing.between)
-        self.batch.due_from = min(self.batch.due_from, line.due_from)
+        self.batch.first_batched_at = min(self.batch.first_batched_at, line.first_batched_at)
 
     def flush(self, store: BatchStore, *, is_last: bool = False) -> None:
         """Append the buffered lines to the file, and record them in the journal."""
@@ -138,8 +138,8 @@ class BatchBuilder:
         self._max_file_bytes = require_batches(client.profile).max_bytes
         # A row that was taken from the queue, and for which the budget or the provider's queue had no room.
         self._deferred_item: WorkItem | None = None
-        # The `due_from` that the current row had before it was taken.
-        self._previous_due_from: float | None = None
+        # The `first_batched_at` that the current row had before it was taken.
+        self._previous_first_batched_at: float | None = None
         self._is_out_of_budget = False
 
     @property
@@ -210,10 +210,10 @@ class BatchBuilder:
                 break
 
             now = self._clock.wall()
-            waiting_since = item.due_from or self._capacity.waiting_since
+            waiting_since = item.first_batched_at or self._capacity.waiting_since
             is_overdue = waiting_since and is_due(waiting_since, self._job.config.batches.due, now)
-            self._previous_due_from = item.due_from
-            item.due_from = waiting_since or now
+            self._previous_first_batched_at = item.first_batched_at
+            item.first_batched_at = waiting_since or now
 
             if item.unprocessed_reply:
                 self._collector.process_stored_reply(item)
@@ -229,7 +229,7 @@ class BatchBuilder:
 
     def _defer(self, item: WorkItem) -> None:
         """Keep the row for the next submission. It was not submitted, so its `due` time has not started."""
-        item.due_from = self._previous_due_from
+        item.first_batched_at = self._previous_first_batched_at
         self._deferred_item = item
 
     def _serves(self, model: str) -> bool:
@@ -255,7 +255,7 @@ class BatchBuilder:
             request_template=self._job.request_template.name,
             has_rules=self._job.code.validators.has_validators,
             submitted_at=now,
-            due_from=now,
+            first_batched_at=now,
             endpoint=self._endpoint.config.name,
         )
         self._store.save(batch)

@@ -5,12 +5,13 @@ import math
 
 from bulkgen.providers.reply import FailureKind, Reply
 from bulkgen.records import GAVE_UP, BatchLine, Request, RequestTemplate, Run, SentBatch, Verdict
-from bulkgen.send.costs import CostTracker
+from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.handler import ReplyHandler, ReplyRecorder
-from bulkgen.send.queue import SendQueue, TaskQueue
+from bulkgen.send.queue import SendQueue
 from bulkgen.send.retries import RetryPolicy, resolve_batch_failure
 from bulkgen.send.stops import TICK_S
+from bulkgen.send.tasks import TaskQueue
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlannedRow
@@ -23,11 +24,11 @@ MAX_PROCESSING_ROWS = 500
 class JournalCollector:
     """Stores results in the journal when no row of this run is waiting for them. A later run continues from there."""
 
-    def __init__(self, run: Run, journal: Journal, writer: JournalWriter, cost_tracker: CostTracker) -> None:
+    def __init__(self, run: Run, journal: Journal, writer: JournalWriter, attempt_tracker: AttemptTracker) -> None:
         self._run = run
         self._journal = journal
         self._writer = writer
-        self._cost_tracker = cost_tracker
+        self._attempt_tracker = attempt_tracker
         self._rules = journal.state().last_run.rules
         self._request_templates = journal.request_templates()
         self._batch_has_answers = False
@@ -49,9 +50,9 @@ class JournalCollector:
             is_private=line.is_private,
         )
         recorder = ReplyRecorder(
-            self._run, self._rules, self._writer, self._cost_tracker, template.tools, has_validators=batch.has_rules
+            self._run, self._rules, self._writer, self._attempt_tracker, template.tools, has_validators=batch.has_rules
         )
-        started = self._cost_tracker.start_batch_attempt(item, batch, line)
+        started = self._attempt_tracker.start_batch_attempt(item, batch, line)
         _, attempt = recorder.record(item, started, reply, endpoint)
         if reply.failure is None:
             return
@@ -64,7 +65,7 @@ class JournalCollector:
 
     def release_line(self, line: BatchLine) -> None:
         """Release a line that the provider never accepted, so that its request can be sent again."""
-        self._cost_tracker.release_batch_line(line)
+        self._attempt_tracker.release_batch_line(line)
 
     async def flush(self) -> None:
         """Commit the results so far, and let other tasks run."""
@@ -80,7 +81,7 @@ class BatchCollector(JournalCollector):
         run: Run,
         journal: Journal,
         writer: JournalWriter,
-        cost_tracker: CostTracker,
+        attempt_tracker: AttemptTracker,
         *,
         queue: SendQueue,
         tasks: TaskQueue,
@@ -88,7 +89,7 @@ class BatchCollector(JournalCollector):
         retry_policy: RetryPolicy,
         endpoint: Endpoint,
     ) -> None:
-        super().__init__(run, journal, writer, cost_tracker)
+        super().__init__(run, journal, writer, attempt_tracker)
         self._queue = queue
         self._tasks = tasks
         self._handler = handler
@@ -111,7 +112,7 @@ class BatchCollector(JournalCollector):
 
     def add_result(self, batch: SentBatch, line: BatchLine, reply: Reply, endpoint: Endpoint) -> None:
         if item := self._queue.item_for_line(line):
-            started = self._cost_tracker.start_batch_attempt(item, batch, line)
+            started = self._attempt_tracker.start_batch_attempt(item, batch, line)
             self._handler.handle(item, started, reply, endpoint, sent_at=-math.inf)
         else:
             super().add_result(batch, line, reply, endpoint)

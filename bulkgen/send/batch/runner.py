@@ -14,6 +14,7 @@ from bulkgen.providers.endpoints import Credentials, endpoint_configs
 from bulkgen.records import Run, SentBatch
 from bulkgen.runtime import Clock, Progress, RunContext, Stop
 from bulkgen.send import stops
+from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.batch.client import BatchClient, RetriesExhaustedError
 from bulkgen.send.batch.collector import JournalCollector
 from bulkgen.send.batch.submitter import BatchSubmitter
@@ -132,7 +133,7 @@ class BatchRunner:
         self._poll_interval_s = min(MAX_POLL_INTERVAL_S, self._poll_interval_s * POLL_INTERVAL_GROWTH)
         if self._config.due is not None:
             for batch in batches:
-                due_in_s = batch.due_from + self._config.due - self._clock.wall()
+                due_in_s = batch.first_batched_at + self._config.due - self._clock.wall()
                 if due_in_s > 0:
                     delay_s = min(delay_s, due_in_s)
         return delay_s
@@ -202,12 +203,11 @@ def collect_ended_batches(
         cost_tracker = CostTracker(
             config.costs,
             run,
-            writer,
             journal,
             endpoints=endpoint_configs(config),
             allow_fallback=config.connection.allow_fallback,
         )
-        collector = JournalCollector(run, journal, writer, cost_tracker)
+        collector = JournalCollector(run, journal, writer, AttemptTracker(run, writer, cost_tracker))
         tracker = BatchTracker(client, store, collector, clock, due_s=None, cancel=cancel)
         give_up_at = clock.monotonic() + CANCEL_TIMEOUT_S
         result = await tracker.poll()

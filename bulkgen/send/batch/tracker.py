@@ -139,7 +139,7 @@ class BatchTracker:
             result.accepted_sizes.append(batch.requests)
         self.save_status(batch, remote)
 
-        should_cancel = self._cancel is not None or is_due(batch.due_from, self._due_s, self._clock.wall())
+        should_cancel = self._cancel is not None or is_due(batch.first_batched_at, self._due_s, self._clock.wall())
         action = choose_batch_action(
             has_ended=remote.has_ended, is_cancelling=remote.is_cancelling, is_unwanted=should_cancel
         )

@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bulkgen.cancellation import run_in_background
 from bulkgen.errors import JobError
-from bulkgen.runtime import Interrupts, run_in_background
+from bulkgen.runtime import Interrupts
 from bulkgen.text import shorten
 
 CONNECT_TIMEOUT_S = 20

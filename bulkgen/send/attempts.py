@@ -1,0 +1,105 @@
+"""Numbers the attempts of a run, and creates and completes the record of each."""
+
+from bulkgen.providers.reply import Reply
+from bulkgen.records import Attempt, BatchLine, Run, SentBatch, Usage
+from bulkgen.send.budget import Reservation
+from bulkgen.send.costs import CostTracker
+from bulkgen.send.endpoints import Endpoint
+from bulkgen.send.work_item import Payload, WorkItem
+from bulkgen.state.writer import JournalWriter
+
+
+class AttemptTracker:
+    """Follows each attempt from its start to its reply, and has the cost tracker account for it at both points."""
+
+    def __init__(self, run: Run, writer: JournalWriter, cost_tracker: CostTracker) -> None:
+        self._run_number = run.number
+        self._writer = writer
+        self._cost_tracker = cost_tracker
+        self.latest_attempt = run.first_attempt - 1
+
+    def start_attempt(
+        self, item: WorkItem, endpoint: Endpoint, estimate: Usage, reservation: Reservation | None, now: float
+    ) -> Attempt:
+        """Reserve budget for a live request, and record its attempt as interrupted in case no reply ever arrives."""
+        self.latest_attempt += 1
+        attempt = Attempt(
+            self.latest_attempt,
+            self._run_number,
+            item.id,
+            now,
+            item.payload.model,
+            estimate,
+            "interrupted",
+            usage_estimated=True,
+            first_batched_at=item.first_batched_at,
+        )
+        if endpoint.config.name:
+            attempt.endpoint = endpoint.config.name
+            attempt.provider = endpoint.profile.name
+        self._cost_tracker.reserve_attempt(item, endpoint, attempt, reservation)
+        self._writer.start_attempt(item.planned.request, attempt)
+        if item.is_private:
+            self._writer.claim_attempt(item.planned.row, attempt.number)
+        return attempt
+
+    def finish_attempt(
+        self, item: WorkItem, endpoint: Endpoint, started: Attempt, reply: Reply, *, is_fallback: bool
+    ) -> Attempt:
+        """Return the attempt with its reply and its cost, and replace its reservation with what was spent."""
+        attempt = Attempt(
+            started.number,
+            started.run,
+            started.row_id,
+            started.started_at,
+            started.model_requested,
+            reply.usage or Usage(),
+            latency_ms=None if started.batch_id else round(reply.latency_s * 1000),
+            http_status=reply.http_status,
+            request_id=reply.request_id,
+            completion_id=reply.completion_id,
+            model=reply.model,
+            billing_source=reply.billing_source,
+            finish_reason=reply.finish_reason,
+            text=reply.text,
+            reasoning=reply.reasoning,
+            message=reply.message,
+            conversation=item.conversation,
+            batch_id=started.batch_id,
+            first_batched_at=started.first_batched_at,
+            endpoint=started.endpoint,
+            provider=started.provider,
+            logprobs=reply.logprobs,
+            other_choices=reply.other_choices,
+        )
+        if reply.failure:
+            attempt.error_code = reply.failure.code
+            attempt.error_message = reply.failure.message
+        self._cost_tracker.charge_attempt(item, endpoint, started, attempt, reply, is_fallback=is_fallback)
+        return attempt
+
+    def start_batch_attempt(self, item: WorkItem, batch: SentBatch, line: BatchLine) -> Attempt:
+        """Turn a batch line whose result has arrived into an attempt.
+
+        The attempt is dated from the batch's submission, but it is counted in the run that collects it.
+        """
+        self.latest_attempt += 1
+        attempt = Attempt(
+            self.latest_attempt, self._run_number, item.id, batch.submitted_at, batch.model, line.estimated_usage
+        )
+        attempt.reserved_usd = line.reserved_usd
+        attempt.reserved_tokens = line.reserved_tokens
+        attempt.batch_id = batch.id
+        attempt.first_batched_at = line.first_batched_at
+        attempt.endpoint = batch.endpoint
+        attempt.provider = batch.provider
+        item.payload = Payload(model=batch.model, text_bytes=line.size, images=line.images)
+        self._writer.finish_batch_line(line)
+        if item.is_private:
+            self._writer.claim_attempt(item.planned.row, attempt.number)
+        return attempt
+
+    def release_batch_line(self, line: BatchLine) -> None:
+        """Delete a line that the provider never accepted, and release its reservation."""
+        self._writer.finish_batch_line(line)
+        self._cost_tracker.release_batch_line(line)

@@ -135,7 +135,7 @@ class Interrupts:
             if self.count < 2:
                 grace_started_at = time.monotonic()
             elif time.monotonic() > grace_started_at + UPLOAD_GRACE_S:
-                raise RunError("It was given up on request.")
+                raise RunError("The upload was cancelled by a second interrupt.")
 
         return check_cancelled
 

@@ -24,8 +24,8 @@ class CliJob(Job):
         # Click gives an empty tuple for a repeatable flag that is absent.
         super().__init__(target, **{name: value for name, value in flags.items() if value != ()})
         self._console = console
-        # Arrow imports NumPy and pandas if they are installed, which wastes a third of a second and 50 MB. If this is
-        # set, that is prevented, unless the job runs Ray or the user's own code.
+        # Whether to stop Arrow from importing NumPy and pandas, which wastes a third of a second and 50 MB. They are
+        # still imported if the job runs Ray or the user's own code.
         self.avoid_numpy = False
 
     def _execute(self, command: Callable[[RunContext], T]) -> T:

@@ -32,9 +32,9 @@ class InputSample(NamedTuple):
     # At most one of `id` and `group` is set. `group` is a column that names a product whose variants are rows.
     id: str | None
     group: str | None
-    # This is true if each row has its own prompt or messages.
+    # Whether each row has its own prompt or messages.
     has_requests: bool
-    # This is true if the input is an output of bulkgen.
+    # Whether the input is an output of bulkgen.
     is_output: bool
     # A prompt is better off without these columns.
     excluded: frozenset[str]

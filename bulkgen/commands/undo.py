@@ -150,8 +150,10 @@ def _describe_next_step(journal: Journal, pending: int, kept: int) -> str:
             f"A batch is open, and the next run would publish its answers: `{command_name('cancel')}`, and undo again."
         )
     if pending or kept:
-        sentences.append("Put the earlier job or feed back and run, which brings the earlier texts back for free.")
+        sentences.append("Put the earlier job or input back and run, which brings the earlier texts back for free.")
     if pending:
-        sentences.append("Else the next run buys the pending rows again, if they are few or max_changed allows.")
+        sentences.append(
+            "Otherwise the next run sends and pays for the pending rows again, if they are few or max_changed allows."
+        )
     sentences.append("A shop keeps what it has imported, until you fill and import again.")
     return " ".join(sentences)

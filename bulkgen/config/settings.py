@@ -41,7 +41,7 @@ class Setting(NamedTuple):
     parse: Callable[[object], Any]
     metavar: str = ""
     help: str = ""
-    # In a job file, a limit goes under `[limits]` and any other setting goes at the top.
+    # Whether the setting is a limit. In a job file, a limit goes under `[limits]` and any other setting at the top.
     is_limit: bool = False
 
     def parse_value(self, name: str, value: object) -> Any:
@@ -86,7 +86,7 @@ class FileConfig:
 
     input: str = _setting(parsers.parse_path, "PATH", "File, folder or glob to read; - is stdin.", "")
     output: str = _setting(parsers.parse_path, "PATH", "Parquet file to write.", "")
-    journal: str = _setting(parsers.parse_path, "PATH", "Checkpoint file.", "")
+    journal: str = _setting(parsers.parse_path, "PATH", "Journal file, which stores every request and reply.", "")
     # From Python, a list of dicts or a table can take the place of the input file.
     rows: Any = field(default=None, repr=False, compare=False)
     # Templates may include the files under this folder.

@@ -44,7 +44,7 @@ class OutputSpec(NamedTuple):
     # These are names from OPTIONAL_COLUMNS.
     optional_columns: list[str]
     has_ids: bool
-    # The ids come from an input column named `id`, so that column is not copied a second time.
+    # Whether the ids come from an input column named `id`, so that column is not copied a second time.
     ids_from_id_column: bool = False
     # Changes in the output are attributed to this run, or to none if it is 0.
     run: int = 0

@@ -32,7 +32,7 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     counts = plan.counts
     if counts.drafts and not config.validation.review:
         return (
-            f"The job has no review now, and {format_count(counts.drafts, 'draft')} would be published unseen. "
+            f"The job has no review now, and {format_count(counts.drafts, 'draft')} would be published unapproved. "
             'Put it back and apply an editor\'s decisions, or set review = "optional" to publish them.'
         )
     allowed = max(ALWAYS_ALLOWED_CHANGES, config.reruns.max_changed.resolve(counts.answered_before))
@@ -52,7 +52,7 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
             f"Sending {format_count(counts.to_send, 'row')} would cost about {_describe_cost(plan, journal)}."
         )
     if counts.undone:
-        sentences.append("To go back for free, put back the job and the feed from before the undone run.")
+        sentences.append("To go back for free, put back the job and the input from before the undone run.")
     advice = f"If that is meant, pass {option_name('on_change', 'redo')}"
     if changed_settings and config.reruns.on_change == "stop":
         advice += f", or {option_name('on_change', 'keep')} to use the new job for new and edited rows only"

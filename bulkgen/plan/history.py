@@ -31,9 +31,9 @@ class LoadedRow(Struct, gc=False):
     new_verdicts: list[tuple[int, Verdict]]
     # The links that the row takes over from its predecessor.
     inherited_links: list[RequestLink]
-    # A preview has paid for an attempt at the row's request, and no run has committed a plan with it since.
+    # Whether a preview has paid for an attempt at the row's request, and no run has committed a plan with it since.
     was_only_previewed: bool = False
-    # With `dedupe`, the row now shares a request to which it had no link before.
+    # Whether `dedupe` makes the row share a request to which it had no link before.
     joins_shared_request: bool = False
 
 

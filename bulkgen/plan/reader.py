@@ -40,7 +40,7 @@ class InputReader:
         self.format = listing.format
         self.warning = listing.warning
         upstream_manifest = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
-        # A chained job reads the output of another job.
+        # Whether the input is the output of another job.
         self.is_chained = upstream_manifest is not None
 
         self.render_context = RenderContext(

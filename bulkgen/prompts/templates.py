@@ -63,9 +63,9 @@ class Template:
         self._assigned_names: set[str] = set()
         self._printed_fields: list[PrintedField] = []
         self._uses_row = False
-        # This is true if the row decides which file is included.
+        # Whether the row decides which file is included.
         self.has_dynamic_includes = False
-        # This is true if the columns cannot be known in advance, as with a dynamic include or `row | tojson`.
+        # Whether the columns cannot be known in advance, as with a dynamic include or `row | tojson`.
         self.reads_any_column = False
 
         with _translate_compile_errors(key, is_expression):
@@ -76,7 +76,7 @@ class Template:
             self._template = self._sandbox.compile_template(source)
             tree = self._sandbox.parse(source)
             self._analyze(tree)
-        # This is true if the result is the same for every row.
+        # Whether the result is the same for every row.
         self.is_constant = not (self._variables or self._uses_row)
         self.field_usage = FieldUsage(self._printed_fields, self._sandbox, convert)
         self._simple_parts = _split_simple_template(tree, self._variables)

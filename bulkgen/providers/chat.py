@@ -121,7 +121,8 @@ class ChatReader:
         self._streamed = streamed
         self._received_done = False
         self._invalid_payload: bytes | None = None
-        # Text from the lenient parser may contain lone surrogates, which are fixed once the fragments are joined.
+        # Whether the lenient parser was used. Its text may contain lone surrogates, which are fixed once the fragments
+        # are joined.
         self._used_lenient_parser = False
         self._id: Any = None
         self._model: Any = None

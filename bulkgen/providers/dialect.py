@@ -26,7 +26,7 @@ class ReplyReader(Protocol):
     A reader never raises. Anything that it cannot parse becomes the reply's failure.
     """
 
-    # The reader needs no more payloads.
+    # Whether the reader needs no more payloads.
     ended: bool
     # An error object that arrived in a successful response. The caller classifies it, because that needs the headers.
     error: Any

@@ -51,17 +51,18 @@ class Profile(NamedTuple):
     key_optional: bool = False
     key_header: str = "Authorization"
     streams: bool = False
-    # A stream includes its usage only if `stream_options` asks for it.
+    # Whether a stream includes its usage only if `stream_options` asks for it.
     needs_stream_options: bool = True
     max_tokens_field: str = "max_tokens"
     # "schema" accepts a JSON Schema, "plain schema" accepts only one without constraints on values, "object" only
     # guarantees valid JSON, and None means that the provider ignores the field.
     response_format: str | None = "schema"
-    # The model is shown the schema in `response_format`. Other providers may use it only to constrain decoding.
+    # Whether the model is shown the schema in `response_format`. Other providers may use it only to constrain decoding.
     model_sees_schema: bool = False
-    # Other providers reject `response_format` in a request with tools, or leave the model no way to call one.
+    # Whether `response_format` works in a request with tools. Other providers reject it, or leave the model no way to
+    # call a tool.
     supports_format_with_tools: bool = False
-    # In a conversation with tools, every assistant message must be sent back with its reasoning.
+    # Whether every assistant message of a conversation with tools must be sent back with its reasoning.
     requires_reasoning_history: bool = False
     seed_field: str = "seed"
     # These request parameters have no effect at this provider.

@@ -34,9 +34,9 @@ class CallFailure(Struct, frozen=True, gc=False):
     message: str
     # For a job failure, this is why the run stops, such as "auth" or "credit".
     stop_reason: str | None = None
-    # It looks like a job failure, but this one row could have caused it. The results of other rows will show which.
+    # Whether it looks like a job failure that this one row could have caused. The results of other rows will tell.
     is_ambiguous: bool = False
-    # The provider asked for the request not to be retried.
+    # Whether the provider asked for the request not to be retried.
     forbids_retry: bool = False
 
 
@@ -63,9 +63,9 @@ class Reply(Struct, array_like=True, gc=False):
     # The assistant's whole message is kept only when it calls tools.
     message: Json | None = None
     usage: Usage | None = None
-    # The call failed or was cut short, but the provider may charge for it.
+    # Whether the call failed or was cut short, but the provider may charge for it.
     maybe_billed: bool = False
-    # A header says that the provider served a lesser model than the one requested.
+    # Whether a header says that the provider served a lesser model than the one requested.
     downgraded: bool = False
     latency_s: float = 0.0
     retry_after_s: float | None = None

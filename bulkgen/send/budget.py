@@ -24,7 +24,7 @@ class Reservation(Struct, gc=False):
     # What a long reply would use. Each is 0 if the matching amount above is a true upper bound.
     long_reply_usd: float = 0.0
     long_reply_tokens: int = 0
-    # The request may use more than is reserved, so concurrency grows only as billed replies arrive.
+    # Whether the request may use more than is reserved, so concurrency grows only as billed replies arrive.
     is_estimate: bool = False
 
 

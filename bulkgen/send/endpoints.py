@@ -45,7 +45,7 @@ class Endpoint:
         self._bytes_in_flight = 0
         # Once this is set, it explains why the endpoint gets no more requests in this run.
         self.retired: Stop | None = None
-        # One request must fill the provider's prompt cache before any others are sent.
+        # Whether one request must fill the provider's prompt cache before any others are sent.
         self.is_warming_cache = False
         # What last made a request wait, as it is shown to the user.
         self.held_by = ""
@@ -220,9 +220,9 @@ class EndpointState(NamedTuple):
     """What `rank_endpoints` needs to know about an endpoint."""
 
     endpoint_index: int
-    # The endpoint is not retired, and it serves the request's model.
+    # Whether the endpoint is not retired, and it serves the request's model.
     is_usable: bool
-    # The endpoint is in an outage, and takes only an occasional probe.
+    # Whether the endpoint is in an outage, and takes only an occasional probe.
     is_down: bool
     is_standby: bool
     in_flight: int

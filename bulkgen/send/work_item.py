@@ -21,15 +21,16 @@ from bulkgen.text import encode_json
 class RetryState(Struct, gc=False):
     """A row's failures so far. The queue loads what earlier runs recorded, and the retry policy adds to it."""
 
-    # In an earlier run, the row met a failure that it may have caused itself.
+    # Whether, in an earlier run, the row met a failure that it may have caused itself.
     failed_in_earlier_run: bool = False
     # The error code of the row's last attempt in an earlier run.
     earlier_error_code: str | None = None
-    # `bulkgen retry` is sending other params to get round a permanent failure, which a transient one must not replace.
+    # Whether `bulkgen retry` is sending other params to get round a permanent failure, which a transient one must not
+    # replace.
     has_permanent_failure: bool = False
     throttles: int = 0
     lost_workers: int = 0
-    # The provider asked for no retry, or for a longer wait than the job's patience.
+    # Whether the provider asked for no retry, or for a longer wait than the job's patience.
     is_retry_refused: bool = False
     last_failure: CallFailure | None = None
     # The endpoint's streak of failures that `last_failure` belongs to.
@@ -105,10 +106,10 @@ class WorkItem(Struct, gc=False):
     unprocessed_reply: Attempt | None = None
     # The number of the row's latest attempt in this run.
     latest_attempt: int = 0
-    # The row's further attempts are not shared with the other rows that have the same request.
+    # Whether the row's further attempts are not shared with the other rows that have the same request.
     is_private: bool = False
 
-    # The row's next request goes into a batch.
+    # Whether the row's next request goes into a batch.
     is_batched: bool = False
     # When the row was first submitted in a batch. The `due` limit is measured from then.
     first_batched_at: float | None = None

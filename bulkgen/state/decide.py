@@ -64,22 +64,22 @@ class Decision(Struct, gc=False):
 
     status: str
     content: Content | None = None
-    # The content is not an up-to-date answer to the row's current request.
+    # Whether the content is not an up-to-date answer to the row's current request.
     stale: bool = False
-    # The next run should send a request for the row.
+    # Whether the next run should send a request for the row.
     should_send: bool = False
     failure: Failure | None = None
     # The number of an attempt that is already paid for, from which the row's conversation can continue.
     resume_from: int = 0
-    # The count of repairs starts again, because that attempt had none left under earlier rules, or needed none.
+    # Whether the count of repairs starts again, because that attempt had none left under earlier rules, or needed none.
     resets_repairs: bool = False
     # A text that is waiting for an editor, and so is not the content yet.
     draft: Content | None = None
-    # An editor has written the row's text, so nothing is sent for it.
+    # Whether an editor has written the row's text, so nothing is sent for it.
     is_edited: bool = False
     # An editor's rejection that no new answer has followed yet.
     rejection: Verdict | None = None
-    # An undo withdrew the row's answer, and the guard has not yet allowed a run to replace it.
+    # Whether an undo withdrew the row's answer, and the guard has not yet allowed a run to replace it.
     is_undone: bool = False
 
     @property

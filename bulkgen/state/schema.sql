@@ -4,9 +4,10 @@
 -- A missing value is usually 0 or '' rather than NULL, because Python binds NULL slowly.
 -- The types that the comments name are in records.py, and compression.py describes how a record is compressed.
 
--- The only row holds the `JobState`, as JSON.
+-- `memory` is what the job remembers between runs. Its only row holds the `JobState`, as JSON.
 CREATE TABLE memory (one INTEGER PRIMARY KEY CHECK (one = 1), value BLOB);
--- Each row holds a `RequestTemplate`, as JSON. In other tables, a `recipe` column holds the name of one.
+-- `recipes` are request templates. Each row holds a `RequestTemplate`, as JSON. In other tables, a `recipe` column
+-- holds the name of one.
 CREATE TABLE recipes (name TEXT PRIMARY KEY, recipe BLOB);
 -- Each row holds a `Run`, as JSON.
 CREATE TABLE runs (number INTEGER PRIMARY KEY, run BLOB);
@@ -16,11 +17,14 @@ CREATE TABLE dictionaries (number INTEGER PRIMARY KEY, subject TEXT, content BLO
 -- `body` is a compressed `Request`. It is NULL after pruning, and for a request that was restored from an output.
 CREATE TABLE requests (number INTEGER PRIMARY KEY, hash TEXT, body BLOB);
 
--- These attempts are in flight. Each is stored before it is sent, as the `Attempt` that will be true if no reply ever
--- arrives. It then moves to `attempts`, either with its reply or as it is.
+-- `openings` are the attempts in flight. Each is stored before it is sent, as the `Attempt` that will be true if no
+-- reply ever arrives. It then moves to `attempts`, either with its reply or as it is.
 CREATE TABLE openings (number INTEGER PRIMARY KEY, request INTEGER, record BLOB);
 -- These attempts have finished. `record` is a compressed `Attempt`, and the other columns are its `AttemptSummary`.
 -- Only `prune` changes a row, by dropping its text.
+--   `offers`       is the kind of reply: NO_CONTENT, ANSWER, TOOL_CALLS or EDIT.
+--   `cut_off`      is 1 if the reply was truncated.
+--   `substituted`  is 1 if the reply came from a fallback model.
 CREATE TABLE attempts (
     number INTEGER PRIMARY KEY, request INTEGER, offers INTEGER, cut_off INTEGER, substituted INTEGER,
     disallowed INTEGER, needs_verdict INTEGER, preview_run INTEGER, max_tokens INTEGER, private INTEGER, record BLOB
@@ -34,6 +38,8 @@ CREATE TABLE tool_results (attempt INTEGER, place INTEGER, result TEXT, PRIMARY 
 
 -- Each row is a `Verdict`, with its text compressed. Verdicts are only appended. If `row` is 0, the verdict applies to
 -- every row that links to the request.
+--   `says`   is the kind of verdict, such as PASSED or GAVE_UP.
+--   `rules`  is the fingerprint of the rules under which a run gave up. See `Rules.failure_fingerprint`.
 CREATE TABLE verdicts (
     number INTEGER PRIMARY KEY, row INTEGER, request INTEGER, attempt INTEGER, says TEXT, run INTEGER,
     preview_run INTEGER, code TEXT, message TEXT, rules TEXT, text BLOB
@@ -42,7 +48,8 @@ CREATE INDEX verdicts_by_request ON verdicts (request, row);
 
 -- This holds every row that the input has ever had, as the `ScannedRow` that was last seen. A row that has been removed
 -- from the input has position 0, and the time of its removal in `left_at`.
--- `cells` is a digest of the input cells that the row's request was rendered from.
+--   `set_aside`  is the reason why the row is excluded from sending, or '' if it is not.
+--   `cells`      is a digest of the input cells that the row's request was rendered from.
 CREATE TABLE rows (
     number INTEGER PRIMARY KEY, position INTEGER, id TEXT, key TEXT, hash TEXT, set_aside TEXT, problem TEXT,
     max_tokens INTEGER, kept_hashes TEXT, cells BLOB, left_at REAL
@@ -56,7 +63,7 @@ CREATE TABLE links (
     row INTEGER, request INTEGER, run INTEGER, recipe TEXT, shared_with TEXT DEFAULT '', PRIMARY KEY (row, request)
 ) WITHOUT ROWID;
 
--- This records what the output holds for each row.
+-- `lines` are the rows of the output. Each records what was last written for one row.
 --   `line`     is the row's position in the output.
 --   `shown`    is the attempt whose text is in the `content` column.
 --   `answer`   is the attempt whose text is the draft or, if there is no draft, the same as `shown`.
@@ -67,13 +74,15 @@ CREATE TABLE lines (
 );
 
 -- Each row records that a run replaced the answer `before` with the answer `after` in the output. Run 0 stands for
--- `apply` and `undo`. `is_news` is 0 if the two attempts have the same text.
+-- `apply` and `undo`.
+--   `is_news`  is 1 if the text changed, and 0 if the two attempts have the same text.
 CREATE TABLE changes (
     run INTEGER, row INTEGER, before INTEGER, after INTEGER, is_news INTEGER, at REAL, PRIMARY KEY (run, row, after)
 ) WITHOUT ROWID;
 
 -- `cells` is a list of `FilledCell`, as JSON. It records what `fill` wrote for the row with this key, into the input
--- rows whose id or group is `product`.
+-- rows with its base id.
+--   `product`  is that base id: the input rows' id, or their value of `group`.
 CREATE TABLE filled (key TEXT PRIMARY KEY, product TEXT, cells BLOB);
 CREATE INDEX filled_by_product ON filled (product);
 

@@ -15,7 +15,7 @@ class ValidationResult(NamedTuple):
     text: str
     # This is None if the answer is valid.
     problem: str | None
-    # If this is true, the problem may not apply to other rows that share the request.
+    # Whether the problem may be this row's alone, and not apply to other rows that share the request.
     is_row_specific: bool = False
 
 

@@ -115,7 +115,7 @@ def test_the_repr_of_a_job_hides_secrets_and_rows():
     )
     assert "s3cret" not in repr(job)
     assert "model='m'" in repr(job)
-    assert "tools=[asks]" in repr(job)
+    assert "tools=[prompt_rows]" in repr(job)
 
 
 def test_the_options_of_a_call_hold_for_that_call_only(provider, job):

@@ -174,7 +174,7 @@ def test_undo_says_what_is_left_to_do_and_never_slips_to_an_earlier_run(ws):
     ws.decide(P0="approve", P1="approve")
     for _ in range(2):
         output = ws.cli("undo", "job.toml").stdout
-        assert "Run 2" in output and "2 stay" in output and "earlier job or feed" in " ".join(output.split())
+        assert "Run 2" in output and "2 stay" in output and "earlier job or input" in " ".join(output.split())
 
 
 def test_a_preview_that_fails_is_not_listed_as_killed(ws):

@@ -49,7 +49,7 @@ class PageData(NamedTuple):
 
     compressed: bytes
     card_count: int
-    # This is false if some cards did not fit.
+    # Whether all the cards fit.
     is_complete: bool
 
 

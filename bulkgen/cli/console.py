@@ -42,15 +42,23 @@ class Console:
         return CliJob(self, target, flags or {})
 
     def catch_signals(self) -> None:
-        """Turn SIGINT and SIGTERM into interrupts, so that a command which writes can stop safely."""
+        """Turn SIGINT, SIGTERM and SIGHUP into interrupts, so that a command which writes can stop safely."""
 
         def on_signal(number: int, _: object) -> None:
             self.signal_exit_code = self.signal_exit_code or 128 + number
             self._interrupts.exit_code = self.signal_exit_code
             self._interrupts.add()
 
+        def on_hangup(number: int, frame: object) -> None:
+            # Closing a terminal can send several signals, and nobody means them as a request to give up the replies.
+            if not self._interrupts.count:
+                on_signal(number, frame)
+
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, on_signal)
+        # Under nohup the signal is ignored, and the run is meant to go on.
+        if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, on_hangup)
 
     @contextmanager
     def open_context(self) -> Iterator[RunContext]:

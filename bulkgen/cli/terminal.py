@@ -63,12 +63,12 @@ class Terminal:
         return prefix + self._colorize(body, color)
 
     def write_line(self, line: str) -> None:
-        """Write a line as it is. A closed pipe is never an error, and a full disk is one unless errors are ignored."""
+        """Write a line. A closed pipe or terminal is no error. A full disk is, unless errors are ignored."""
         try:
             print(line, file=self.stream, flush=True)
         except OSError as error:
             redirect_to_devnull(self.stream.fileno())
-            if not (self._ignore_errors or isinstance(error, BrokenPipeError)):
+            if not (self._ignore_errors or self.is_tty or isinstance(error, BrokenPipeError)):
                 raise
 
     def _colorize(self, text: str, color: str | None) -> str:

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from bulkgen.config.settings import FileConfig, JobConfig
 from bulkgen.errors import BulkgenError, JobError, RunError
-from bulkgen.io.storage import hold_lock, is_remote
+from bulkgen.io.locks import hold_lock
+from bulkgen.io.storage import is_remote
 from bulkgen.records import Run
 from bulkgen.runtime import Clock
 from bulkgen.state.database import has_journal, open_to_write

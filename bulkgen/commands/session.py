@@ -16,7 +16,8 @@ from bulkgen.config.invocation import has_path_flags
 from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.io.storage import Storage, get_storage, hold_lock, is_remote
+from bulkgen.io.locks import hold_lock
+from bulkgen.io.storage import Storage, get_storage, is_remote
 from bulkgen.output.checksum import is_modified, read_verified_checksum
 from bulkgen.output.parquet import looks_like_output, read_manifest
 from bulkgen.output.restore import restore_journal

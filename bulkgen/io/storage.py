@@ -1,7 +1,7 @@
 """The `Storage` interface, which hides where an input, an output or an export is kept, and its local implementation.
 
 The rest of bulkgen reads and writes only local files. This module also has the helpers for those: atomic
-replacement, file locks, content hashes and comparison of paths.
+replacement, content hashes and comparison of paths.
 """
 
 import hashlib
@@ -13,14 +13,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Protocol
 
-from filelock import FileLock, Timeout
-
 from bulkgen.cancellation import CancelCheck, never_cancelled
-from bulkgen.errors import JobError, LockedError, command_name, suggest
+from bulkgen.errors import JobError, suggest
 from bulkgen.io.globs import matches_glob, may_match, split_glob
-
-# A run waits this long for a file lock, because `is_locked` takes the lock for an instant in order to test it.
-LOCK_TIMEOUT_S = 0.5
+from bulkgen.io.locks import LockFile, hold_lock, is_locked
 
 
 class Storage(Protocol):
@@ -53,33 +49,27 @@ class LocalStorage:
 
     def __init__(self, name: str) -> None:
         self._path = Path(name)
-        self._has_lock = False
+        self._lock_file: LockFile | None = None
 
     @contextmanager
     def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
         yield self._path
 
     def replace(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
-        return replace_atomically(self._path, exclusive=self._has_lock)
+        return replace_atomically(self._path, exclusive=self._lock_file is not None)
 
     @contextmanager
     def lock(self, term_s: float, check_cancelled: CancelCheck) -> Iterator[None]:
-        with hold_lock(self._path):
-            self._has_lock = True
+        with hold_lock(self._path) as self._lock_file:
             yield
 
     def lock_has_lapsed(self) -> bool:
+        if self._lock_file:
+            self._lock_file.restore_if_deleted()
         return False
 
     def is_locked(self) -> bool:
-        file_lock = _create_file_lock(self._path)
-        if not Path(file_lock.lock_file).exists():
-            return False
-        try:
-            with file_lock.acquire(blocking=False):
-                return False
-        except OSError as error:
-            return isinstance(error, Timeout)
+        return is_locked(self._path)
 
     def touch(self) -> None:
         with suppress(PermissionError):  # The file may belong to another user.
@@ -166,26 +156,6 @@ def replace_atomically(path: Path, *, exclusive: bool = False) -> Iterator[Path]
             _fsync(path.parent, os.O_RDONLY)
     finally:
         temp_path.unlink(missing_ok=True)
-
-
-@contextmanager
-def hold_lock(path: Path) -> Iterator[None]:
-    """Hold the lock of a local file, or raise LockedError. The operating system frees the lock if the process dies."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        acquired_lock = _create_file_lock(path).acquire(timeout=LOCK_TIMEOUT_S)
-    except Timeout:
-        raise LockedError(
-            f"Another run holds {path}. Wait for it to end; `{command_name('status')}` shows its progress."
-        ) from None
-    except OSError as error:
-        raise JobError(f"Cannot write beside {path}: {error.strerror}. Choose another location.") from None
-    with acquired_lock:
-        yield
-
-
-def _create_file_lock(path: Path) -> FileLock:
-    return FileLock(f"{path.resolve()}.lock")
 
 
 def _fsync(path: Path, flags: int) -> None:

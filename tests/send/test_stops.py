@@ -2,8 +2,10 @@
 
 import json
 import os
+import pty
 import resource
 import signal
+import sys
 import threading
 
 import pytest
@@ -50,7 +52,7 @@ def paused_run(ws, provider):
     gate.set()
 
 
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_waits_for_the_requests_in_flight(ws, provider, paused_run, signal_number):
     run, gate = paused_run
     run.send_signal(signal_number)
@@ -70,6 +72,51 @@ def test_a_second_signal_stops_waiting(ws, paused_run):
     run.send_signal(signal.SIGINT)
     assert run.wait(20) == 130 and ws.column("status").count("ok") == 6
     assert [attempt["error_code"] for attempt in ws.ledger()].count("interrupted") == 4
+
+
+def test_closing_the_terminal_keeps_the_replies_in_flight(ws, provider):
+    gate = threading.Event()
+    provider.script = lambda request: MockAnswer(gate=gate)
+    ws.job(prompt_rows(6), limits={"concurrency": 4})
+    window, terminal = pty.openpty()
+    run = ws.start("run", "job.toml", stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    wait_for(lambda: len(provider.requests) == 4)
+    os.close(window)
+    run.send_signal(signal.SIGHUP)
+    assert ws.json("status", "job.toml")["running"]
+    run.send_signal(signal.SIGHUP)
+    assert ws.json("status", "job.toml")["running"]
+    gate.set()
+    assert (run.wait(60), ws.column("status").count("ok")) == (128 + signal.SIGHUP, 4)
+
+
+def test_a_run_under_nohup_goes_on(ws, provider):
+    gate = threading.Event()
+    provider.script = lambda request: MockAnswer(gate=gate)
+    ws.job(prompt_rows(3), limits={"concurrency": 1})
+    run = ws.start("run", "job.toml", preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN))
+    wait_for(lambda: provider.requests)
+    run.send_signal(signal.SIGHUP)
+    gate.set()
+    assert (run.wait(60), ws.column("status")) == (0, ["ok"] * 3)
+
+
+def test_a_run_puts_back_its_deleted_lock_file(ws, paused_run):
+    lock_file = ws.folder / "out.parquet.lock"
+    lock_file.unlink()
+    wait_for(lock_file.exists)
+    ws.cli("run", "job.toml", code=6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can lock a part of a folder.")
+def test_the_lock_holds_without_its_file_and_only_for_its_output(ws, paused_run):
+    run, _ = paused_run
+    run.send_signal(signal.SIGSTOP)  # It cannot put the file back now.
+    (ws.folder / "out.parquet.lock").unlink()
+    assert ws.status().running
+    ws.cli("run", "job.toml", code=6)
+    assert ws.run(output="other.parquet", limit=0).requests == 0
 
 
 def test_a_second_run_is_locked_out_but_status_still_works(ws, paused_run):

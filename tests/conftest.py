@@ -61,7 +61,8 @@ def maybe_lose_journal(request, ws):
 @pytest.fixture(params=["openai", "anthropic"])
 def batches(request, ws, monkeypatch):
     """A provider of each batch protocol, which the workspace's jobs then go to."""
-    monkeypatch.setattr("bulkgen.send.batch.tracker.LISTING_LAG_S", 0.01)
+    monkeypatch.setattr("bulkgen.send.batch.finder.LISTING_LAG_S", 0.01)
+    monkeypatch.setattr("bulkgen.send.batch.client.LAG_RETRY_S", 0.001)
     monkeypatch.setattr("bulkgen.send.batch.client.backoff_s", lambda failures: 0.01)
     ws.provider = MockBatchProvider(request.param)
     yield ws.provider

@@ -11,6 +11,7 @@ from bulkgen.providers.batch_api import (
     BatchInfo,
     BatchSearchResult,
     Framing,
+    Upload,
     get_object,
     parse_result,
     require_id,
@@ -51,8 +52,11 @@ class AnthropicBatches:
     def encode_entry(self, custom_id: str, body: bytes) -> bytes:
         return encode_json({"custom_id": custom_id, "params": msgspec.Raw(body)})
 
-    async def upload(self, path: Path) -> str | None:
+    async def upload(self, path: Path) -> Upload | None:
         return None
+
+    async def retrieve_upload(self, route: str) -> Upload:
+        raise NotImplementedError("This protocol has no uploads.")
 
     async def create(self, token: str, path: Path, upload_route: str | None) -> BatchInfo:
         return _parse_batch(await self._http.request_json("POST", BATCHES_ROUTE, path))
@@ -118,6 +122,6 @@ def _parse_batch(batch: Json) -> BatchInfo:
         is_cancelling=status == "canceling",
         succeeded_count=parse_count(get_object(batch, "request_counts").get("succeeded")),
         # The batch's `results_url` is not used, because the key would be sent to whatever address it names.
-        result_routes=[f"{route}/results"],
+        results_route=f"{route}/results",
         cleanup_routes=[route],
     )

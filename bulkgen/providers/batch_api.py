@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
+from urllib.parse import urlsplit
 
 import aiohttp
 from msgspec import Struct
@@ -20,7 +21,7 @@ from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.errors import set_reply_error
 from bulkgen.providers.headers import read_headers
 from bulkgen.providers.parsing import parse_body, parse_label
-from bulkgen.providers.profiles import build_url
+from bulkgen.providers.profiles import Profile, build_url
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Json
 from bulkgen.text import encode_json, shorten
@@ -31,6 +32,7 @@ DOWNLOAD_CHUNK_BYTES = 1 << 20
 MAX_TRANSFER_S = 3600
 MAX_CALL_S = 120
 SAFE_ID_PATTERN = re.compile(r"[\w:=-][\w.:=-]*", re.ASCII)
+DEPLOYMENT_PATH_PATTERN = re.compile(r"(.*)/deployments/[^/]+")
 
 # These failures are for requests that the provider never ran, so they imply nothing about the rows.
 EXPIRED = CallFailure(FailureKind.TRANSIENT, "batch_expired", "The batch expired before this request was run.")
@@ -48,16 +50,28 @@ class BatchInfo(Struct):
     status: str
     has_ended: bool = False
     is_cancelling: bool = False
+    # Every request has been run, so it is too late to cancel the batch.
+    is_finalizing: bool = False
     # The batch passed the provider's validation, and the queue had room for it.
     is_accepted: bool = True
     # This is the number of requests that succeeded, or None if the provider does not report it.
     succeeded_count: int | None = None
-    # These routes download the results. The answers come before the errors.
-    result_routes: list[str] = []
+    # This route downloads the results.
+    results_route: str | None = None
+    # This route downloads the results of the requests that failed, if the provider keeps them apart.
+    errors_route: str | None = None
     # A DELETE on these routes removes the data that the provider keeps for the batch.
     cleanup_routes: list[str] = []
     # Each validation error has the number of its line, counted from 1, or None if it concerns the whole batch.
     validation_errors: list[tuple[int | None, CallFailure]] = []
+
+
+class Upload(NamedTuple):
+    """A batch's file at the provider."""
+
+    route: str
+    # The provider is still importing the file, and would refuse a batch that uses it.
+    is_importing: bool
 
 
 class BatchSearchResult(NamedTuple):
@@ -88,8 +102,11 @@ class BatchProtocol(Protocol):
     def encode_entry(self, custom_id: str, body: bytes) -> bytes:
         """Wrap an encoded request as one entry of the batch's file."""
 
-    async def upload(self, path: Path) -> str | None:
-        """Upload the batch's file and return its route, or None if the API has no uploads. This is safe to retry."""
+    async def upload(self, path: Path) -> Upload | None:
+        """Upload the batch's file, or return None if the API has no uploads. This is safe to retry."""
+
+    async def retrieve_upload(self, route: str) -> Upload:
+        """Fetch the current state of a file that `upload` returned."""
 
     async def create(self, token: str, path: Path, upload_route: str | None) -> BatchInfo:
         """Create the batch. A retry could create it twice, so call `find` if this gets no response."""
@@ -139,7 +156,7 @@ class BatchHttpClient:
     """
 
     def __init__(self, credentials: Credentials, timeout_s: float) -> None:
-        self._profile = credentials.profile
+        self.profile = _without_deployment(credentials.profile)
         self._timeout_s = timeout_s
         self._connection = Connection(credentials, timeout_s)
         self.redactor = self._connection.redactor
@@ -196,7 +213,7 @@ class BatchHttpClient:
         try:
             async with connection.session.request(
                 method,
-                build_url(self._profile, route),
+                build_url(self.profile, route),
                 headers=connection.json_headers if is_json else connection.headers,
                 timeout=aiohttp.ClientTimeout(
                     total=total_s, sock_connect=connection.connect_timeout_s, sock_read=self._timeout_s
@@ -256,6 +273,15 @@ def get_object(parent: Any, name: str) -> Json:
     """Return the JSON object in the named field, or an empty one if the field holds anything else."""
     value = parent.get(name) if isinstance(parent, dict) else None
     return value if isinstance(value, dict) else {}
+
+
+def _without_deployment(profile: Profile) -> Profile:
+    """Turn the address of an Azure deployment into that of its resource, which owns the files and the batches."""
+    url = urlsplit(build_url(profile, ""))
+    match = DEPLOYMENT_PATH_PATTERN.fullmatch(url.path)
+    if match and (profile.name == "azure" or match[1].endswith("/openai")):
+        return profile._replace(base_url=url._replace(path=match[1]).geturl())
+    return profile
 
 
 def _malformed_response_error(body: Any) -> BatchApiError:

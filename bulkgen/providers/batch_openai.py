@@ -8,20 +8,23 @@ import msgspec
 from bulkgen.providers.batch_api import (
     CANCELLED,
     EXPIRED,
+    BatchApiError,
     BatchHttpClient,
     BatchInfo,
     BatchSearchResult,
     Framing,
+    Upload,
     batch_file_name,
     get_object,
     parse_result,
     require_id,
     require_items,
 )
+from bulkgen.providers.batch_refusals import TOO_MANY_REQUESTS_CODE, BatchRefusal, classify_refusal
 from bulkgen.providers.chat import CHAT
-from bulkgen.providers.errors import classify_error, set_reply_error
+from bulkgen.providers.errors import classify_error, list_errors, set_reply_error
 from bulkgen.providers.parsing import parse_body, parse_count
-from bulkgen.providers.reply import CallFailure, FailureKind, Reply
+from bulkgen.providers.reply import CallFailure, Reply
 from bulkgen.records import Json
 from bulkgen.text import encode_json, shorten
 
@@ -29,6 +32,7 @@ CHAT_ROUTE = "/v1/chat/completions"
 # A batch's token is stored under this key of its metadata.
 METADATA_KEY = "bulkgen"
 FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
+IMPORTING_STATUSES = ("pending", "running")
 NOT_RUN_FAILURES = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
 DAY_S = 86400
 
@@ -44,9 +48,21 @@ class OpenAIBatches:
     def encode_entry(self, custom_id: str, body: bytes) -> bytes:
         return encode_json({"custom_id": custom_id, "method": "POST", "url": CHAT_ROUTE, "body": msgspec.Raw(body)})
 
-    async def upload(self, path: Path) -> str | None:
-        file = await self._http.upload("/files", path, {"purpose": "batch"})
-        return _file_route(file)
+    async def upload(self, path: Path) -> Upload | None:
+        fields = {"purpose": "batch"}
+        limits = self._http.profile.batches
+        if limits and limits.upload_expiry_s:
+            expiry = {"expires_after.anchor": "created_at", "expires_after.seconds": str(limits.upload_expiry_s)}
+            try:
+                return _parse_upload(await self._http.upload("/files", path, fields | expiry))
+            except BatchApiError as error:
+                # An older version of the API may not know these fields.
+                if error.status != 400 or "expires" not in error.failure.message.lower():
+                    raise
+        return _parse_upload(await self._http.upload("/files", path, fields))
+
+    async def retrieve_upload(self, route: str) -> Upload:
+        return _parse_upload(await self._http.request_json("GET", route))
 
     async def create(self, token: str, path: Path, upload_route: str | None) -> BatchInfo:
         body = {
@@ -97,18 +113,30 @@ class OpenAIBatches:
         return custom_id, reply
 
     async def _iter_pages(self, route: str) -> AsyncIterator[list[Json]]:
-        """Yield each page of a list. The first call has no paging parameters, because Groq accepts none."""
+        """Yield each page of a list that has items. The first call has no parameters, because Groq has no `limit`."""
         query: Json | None = None
         while True:
             page = await self._http.request_json("GET", route, query=query)
             items = require_items(page)
-            if not items:
-                return
-            yield items
-            next_query = {"limit": 100, "after": require_id(items[-1])}
-            if not page.get("has_more") or next_query == query:
+            if items:
+                yield items
+            next_query = _query_for_next_page(page, items)
+            if next_query in (None, query):
                 return
             query = next_query
+
+
+def _query_for_next_page(page: Json, items: list[Json]) -> Json | None:
+    """Return the parameters that continue a list, or None if this is its last page."""
+    if cursor := get_object(page, "paging").get("next_cursor"):  # Groq pages its lists in this way.
+        return {"cursor": str(cursor)}
+    if items and page.get("has_more"):
+        return {"limit": 100, "after": require_id(items[-1])}
+    return None
+
+
+def _parse_upload(file: Json) -> Upload:
+    return Upload(_file_route(file), is_importing=file.get("status") in IMPORTING_STATUSES)
 
 
 def _file_route(file: Json) -> str:
@@ -121,28 +149,28 @@ def _parse_batch(batch: Json) -> BatchInfo:
     for role in ("output", "error", "input"):
         if file_id := batch.get(f"{role}_file_id"):
             file_routes[role] = _file_route({"id": file_id})
-    errors: list[object] = []
+    errors: list[Json] = []
     if status == "failed":
-        errors = get_object(batch, "errors").get("data") or [{"message": "The provider gives no reason."}]
+        errors = list_errors(batch) or [{"message": "The provider gives no reason."}]
     return BatchInfo(
         require_id(batch),
         shorten(status, 40),
         has_ended=status in FINAL_STATUSES,
         is_cancelling=status == "cancelling",
+        is_finalizing=status == "finalizing",
         is_accepted=status not in ("validating", "failed"),
         succeeded_count=parse_count(get_object(batch, "request_counts").get("completed")),
-        result_routes=[f"{file_routes[role]}/content" for role in ("output", "error") if role in file_routes],
+        results_route=f"{file_routes['output']}/content" if "output" in file_routes else None,
+        errors_route=f"{file_routes['error']}/content" if "error" in file_routes else None,
         cleanup_routes=list(file_routes.values()),
-        validation_errors=[_parse_validation_error(error) for error in errors if isinstance(error, dict)],
+        validation_errors=list(map(_parse_validation_error, errors)),
     )
 
 
 def _parse_validation_error(error: Json) -> tuple[int | None, CallFailure]:
     """Return the number of the line that caused the error, or None if it concerns the whole batch, and the failure."""
     failure = classify_error(400, error, has_retry_after=False, should_retry=None)
-    is_queue_full = failure.code == "token_limit_exceeded" or "enqueued" in failure.message.lower()
-    if is_queue_full:
-        return None, CallFailure(FailureKind.THROTTLE, failure.code, failure.message)
-    if failure.stop_reason:
+    is_queue_full = classify_refusal(failure) is BatchRefusal.QUEUE_FULL
+    if is_queue_full or failure.stop_reason or failure.code == TOO_MANY_REQUESTS_CODE:
         return None, failure
     return parse_count(error.get("line")) or None, failure

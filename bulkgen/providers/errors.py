@@ -22,6 +22,8 @@ from bulkgen.text import shorten, to_json_text
 
 MAX_MESSAGE_LENGTH = 2000
 
+# Azure gives this code when a deployment that takes only batches gets a live request. A row never causes that.
+UNSUPPORTED_OPERATION_CODE = "operationnotsupported"
 # These codes and statuses stop the job, for the reason given.
 STOP_REASON_BY_CODE = {
     "invalid_api_key": "auth",
@@ -34,6 +36,7 @@ STOP_REASON_BY_CODE = {
     "model_not_found": "model",
     "model_not_in_plan": "model",
     "deploymentnotfound": "model",
+    UNSUPPORTED_OPERATION_CODE: "model",
     "model_decommissioned": "model",
     "invalid_model": "model",
     "billing_error": "credit",
@@ -126,7 +129,8 @@ def classify_error(
         stop_reason = None
 
     message = shorten(parsed.message, MAX_MESSAGE_LENGTH) or f"The provider answered {code} and no message."
-    is_ambiguous = stop_reason is not None and status in AMBIGUOUS_STATUSES
+    row_could_cause_it = status in AMBIGUOUS_STATUSES and UNSUPPORTED_OPERATION_CODE not in parsed.codes
+    is_ambiguous = stop_reason is not None and row_could_cause_it
     return CallFailure(kind, code, message, stop_reason, is_ambiguous, forbids_retry)
 
 
@@ -160,7 +164,19 @@ def unwrap_error(body: Any) -> Json:
     if isinstance(inner, str):
         field = "code" if CODE_PATTERN.fullmatch(inner) else "title"
         return body | {field: inner}
+    if not body.get("message") and (errors := list_errors(body)):
+        return body | errors[0]
     return body
+
+
+def list_errors(body: Json) -> list[Json]:
+    """Return the errors under `errors`, which is a bare list at some providers and has one under `data` at others."""
+    errors = body.get("errors")
+    if isinstance(errors, dict):
+        errors = errors.get("data")
+    if not isinstance(errors, list):
+        return []
+    return [error if isinstance(error, dict) else {"message": error} for error in errors]
 
 
 def classify_answer(finish_reason: str | None, refusal: str | None, has_answer: bool) -> CallFailure | None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from bulkgen.config.settings import CostConfig
 from bulkgen.errors import RunError, command_name
+from bulkgen.providers.errors import UNSUPPORTED_OPERATION_CODE
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.reply import CallFailure
 from bulkgen.records import SentBatch, UsageTotals
@@ -143,6 +144,11 @@ def for_failure(reason: str, failure: CallFailure, profile: Profile) -> Stop:
         "quota": "The provider's quota is used up for now. Run again later.",
         "outage": "The provider is not answering. Check base_url, or run again later.",
     }
+    if failure.code.lower() == UNSUPPORTED_OPERATION_CODE:
+        advice["model"] = (
+            "This deployment does not take live chat requests. If it is for batches, run with batch and without due, "
+            "or add an endpoint with a second deployment."
+        )
     return Stop(reason, f"{advice[reason]} ({failure.code}: {shorten(failure.message, 300)})")
 
 
@@ -194,6 +200,16 @@ def for_open_batches(batches: list[SentBatch]) -> Stop:
     if any(batch.candidate_ids for batch in batches):
         message += " One whose create was not answered cannot be cancelled."
     return Stop("batch", f"{message} Run again later, which collects what has ended.")
+
+
+def describe_refused_cancel(batch: SentBatch, failure: CallFailure) -> str:
+    problem = f"The provider did not cancel the batch {batch.id}, which is still running and will be billed."
+    return f"{problem} ({failure.code}: {shorten(failure.message, 300)})"
+
+
+def for_refused_cancel(description: str, *, was_requested: bool) -> Stop:
+    """Return the stop for a batch that is open after a refused cancel, which the user asked for or `due` caused."""
+    return Stop("endpoint" if was_requested else "batch", f"{description} A later run collects it once it has ended.")
 
 
 def for_unknown_batch(batch: SentBatch, detail: str) -> Stop:

@@ -14,6 +14,7 @@ from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
 from bulkgen.send.batch.client import BatchClient
 from bulkgen.send.batch.collector import BatchCollector
+from bulkgen.send.batch.size_limit import LINE_OVERHEAD_BYTES, SizeLimit
 from bulkgen.send.budget import Reservation
 from bulkgen.send.costs import CostTracker
 from bulkgen.send.outcomes import OutcomeTracker
@@ -24,8 +25,6 @@ from bulkgen.state.batches import BatchStore, is_due
 
 # The builder commits and lets other tasks run after this many consecutive rows that do not go into a batch.
 FLUSH_INTERVAL_ROWS = 500
-# This is more than any batch protocol adds around the body of one request.
-LINE_OVERHEAD_BYTES = 200
 
 
 class BatchFile:
@@ -36,6 +35,8 @@ class BatchFile:
         self.path = folder / batch_file_name(batch.token)
         self.rows = 0
         self.size = len(framing.start) + len(framing.end)
+        # This leaves out what the protocol puts around the requests.
+        self.request_bytes = 0
         self._framing = framing
         self._buffer = [framing.start]
         self._unsaved_lines: list[BatchLine] = []
@@ -93,6 +94,11 @@ class QueueCapacity:
         else:
             self.rows_per_batch = max(1, rows // 2)
 
+    def record_excessive(self, rows: int) -> None:
+        """Take note that no batch may have this many rows, however empty the queue is."""
+        self._max_rows = min(self._max_rows, max(1, rows // 2))
+        self.rows_per_batch = min(self.rows_per_batch, self._max_rows)
+
     def allow_retry(self) -> None:
         """Allow another submission, because the queue may have room by now."""
         self.is_full = False
@@ -135,7 +141,7 @@ class BatchBuilder:
         self._protocol = connection.protocol
         self._endpoint = connection.endpoint
         self._encoder = RequestEncoder(job)
-        self._max_file_bytes = require_batches(client.profile).max_bytes
+        self.size_limit = SizeLimit(require_batches(client.profile).max_bytes)
         # A row that was taken from the queue, and for which the budget or the provider's queue had no room.
         self._deferred_item: WorkItem | None = None
         # The `first_batched_at` that the current row had before it was taken.
@@ -184,6 +190,7 @@ class BatchBuilder:
             batch = file.batch
             line = self._cost_tracker.reserve_batch_line(item, self._endpoint, batch.token, file.rows + 1, reservation)
             file.add(self._protocol.encode_entry(batch.custom_id(line.number), item.payload.body), line)
+            file.request_bytes += len(item.payload.body)
 
             buffered_rows += 1
             buffered_bytes += len(item.payload.body)
@@ -221,8 +228,8 @@ class BatchBuilder:
                 self._queue.put_live(item)
             elif failure := self._encoder.encode(item, self._endpoint.config, self._endpoint.index):
                 self._outcomes.fail(item, failure)
-            elif not self._fits(item, 0):
-                self._outcomes.fail(item, invalid_input("Its request is larger than a batch may be."))
+            elif not self.size_limit.allows_request(len(item.payload.body)):
+                self._outcomes.fail(item, invalid_input(self.size_limit.explanation))
             else:
                 return item
         return None
@@ -236,7 +243,7 @@ class BatchBuilder:
         return self._endpoint.config.serves(model, is_default_model=self._job.is_default_model(model))
 
     def _fits(self, item: WorkItem, file_bytes: int) -> bool:
-        return file_bytes + len(item.payload.body) + LINE_OVERHEAD_BYTES <= self._max_file_bytes
+        return self.size_limit.allows_file(file_bytes + len(item.payload.body) + LINE_OVERHEAD_BYTES)
 
     def _budget_covers(self, reservation: Reservation) -> bool:
         budget = self._cost_tracker.budget

@@ -142,6 +142,8 @@ class BatchRunner:
         if not batches and self._submitter and (stop := self._submitter.budget_stop()):
             return stop
         if now >= self._wait_deadline():
+            if stop := self._tracker.refused_cancel_stop():
+                return stop
             return stops.CANCEL_TIMED_OUT if self._cancelling_since < math.inf else stops.for_open_batches(batches)
         if now >= self._no_batch_accepted_since + self._retry_config.patience and self._config.due is None:
             return stops.for_open_batches([])._replace(reason="quota")
@@ -217,7 +219,7 @@ def collect_ended_batches(
         if result.stops:
             return result.stops[0]
         still_open = store.open_batches()
-        return stops.for_open_batches(still_open) if still_open else None
+        return tracker.refused_cancel_stop() or (stops.for_open_batches(still_open) if still_open else None)
 
     return _run_standalone(_collect, config, credentials, context)
 

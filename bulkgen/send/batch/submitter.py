@@ -6,19 +6,27 @@ leaves a batch that the next run does not know about.
 
 import asyncio
 import tempfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from bulkgen.providers.batch_api import BatchApiError
-from bulkgen.providers.reply import FailureKind
+from bulkgen.providers.batch_api import BatchApiError, Upload
+from bulkgen.providers.batch_refusals import BatchRefusal, classify_refusal
 from bulkgen.records import BatchQueueLimit, BatchStage, SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
 from bulkgen.send.batch.builder import BatchBuilder, BatchFile, QueueCapacity
 from bulkgen.send.batch.client import BatchClient
-from bulkgen.send.batch.tracker import BatchFinder, BatchTracker, PollResult
+from bulkgen.send.batch.finder import BatchFinder
+from bulkgen.send.batch.size_limit import MIN_REFUSED_REQUEST_BYTES
+from bulkgen.send.batch.tracker import BatchTracker, PollResult
 from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.stops import TICK_S, StopController
 from bulkgen.state.batches import BatchStore
+
+# An upload that is still being imported is checked this often. After the timeout, its batch is tried anyway.
+IMPORT_POLL_S = 1.0
+IMPORT_TIMEOUT_S = 600.0
 
 
 class BatchSubmitter:
@@ -80,6 +88,8 @@ class BatchSubmitter:
         """Adjust the estimate of the provider's capacity to what a poll found."""
         for rows in result.accepted_sizes:
             self._capacity.record_accepted(rows)
+        for rows in result.excessive_sizes:
+            self._capacity.record_excessive(rows)
         if result.ended:
             self._capacity.allow_retry()
         if result.refused_sizes:
@@ -109,52 +119,81 @@ class BatchSubmitter:
         for file in files:
             if self._stop_controller.is_stopping:
                 return
+            if not self._is_within_size_limit(file):
+                continue  # An earlier file has lowered the limit, so these rows are written again.
             try:
-                file_id = await self._upload(file)
-                if not await self._create(file, file_id):
+                upload_route = await self._upload(file)
+                if not await self._create(file, upload_route):
                     return
             except BatchApiError as error:
-                self._stop_controller.request_stop(stops.for_batch_failure(error.failure, self._client.profile))
+                self._handle_refusal(file, error)
+
+    def _is_within_size_limit(self, file: BatchFile) -> bool:
+        limit = self._builder.size_limit
+        return limit.allows_request(file.request_bytes) if file.rows == 1 else limit.allows_file(file.size)
+
+    def _handle_refusal(self, file: BatchFile, error: BatchApiError) -> None:
+        """Lower the size limit if the file was too large, and otherwise stop the run."""
+        is_too_large = classify_refusal(error.failure, error.status) is BatchRefusal.TOO_LARGE
+        if is_too_large and file.rows > 1:
+            self._builder.size_limit.record_refused_file(file.size)
+        elif is_too_large and file.request_bytes >= MIN_REFUSED_REQUEST_BYTES:
+            self._builder.size_limit.record_refused_request(file.request_bytes, error.failure)
+        else:
+            self._stop_controller.request_stop(stops.for_batch_failure(error.failure, self._client.profile))
 
     async def _upload(self, file: BatchFile) -> str | None:
-        """Upload the file and return the provider's reference to it, or None if the protocol has no uploads."""
+        """Upload the file and return its route once it can be used, or None if the protocol has no uploads."""
         batch = file.batch
         protocol = self._client.connection(batch.api).protocol
         tries = 0
 
-        async def try_upload() -> str | None:
+        async def try_upload() -> Upload | None:
             nonlocal tries
             tries += 1
             return await protocol.upload(file.path)
 
-        file_id = await self._client.call_with_retries(try_upload)
-        batch.cleanup_routes = [file_id] if file_id else []
+        upload = await self._client.call_with_retries(try_upload)
+        batch.cleanup_routes = [upload.route] if upload else []
         batch.has_unconfirmed_upload = tries > 1  # An upload that seemed to fail may have left a file at the provider.
         self._store.save(batch)
-        return file_id
+        if upload is None:
+            return None
 
-    async def _create(self, file: BatchFile, file_id: str | None) -> bool:
+        give_up_at = self._clock.monotonic() + IMPORT_TIMEOUT_S
+        with suppress(BatchApiError):  # If the file cannot be used, creating the batch will say why.
+            while upload.is_importing and self._clock.monotonic() < give_up_at:
+                await asyncio.sleep(IMPORT_POLL_S)
+                upload = await self._client.look_up(partial(protocol.retrieve_upload, upload.route))
+        return upload.route
+
+    async def _create(self, file: BatchFile, upload_route: str | None) -> bool:
         """Create the batch. Return False if the provider's queue has no room for it."""
         batch = file.batch
         protocol = self._client.connection(batch.api).protocol
         started_at = self._clock.monotonic()
         failures = 0
+        lag_retries = 0
         while True:
             while self._checkpointer.blocker():
                 await asyncio.sleep(TICK_S)
             try:
                 self._possibly_created.add(batch.token)
                 self.is_creating = True
-                remote = await protocol.create(batch.token, file.path, file_id)
+                remote = await protocol.create(batch.token, file.path, upload_route)
             except BatchApiError as error:
                 self.is_creating = False
                 if not error.was_refused and await self._finder.may_exist(batch):
                     return True
                 self._possibly_created.discard(batch.token)
-                is_queue_full = error.status == 429 and error.failure.kind is not FailureKind.JOB_FAILURE
-                if is_queue_full or error.status == 413:
-                    await self._handle_no_room(batch, error)
+                refusal = classify_refusal(error.failure, error.status)
+                if refusal is BatchRefusal.QUEUE_FULL:
+                    await self._handle_full_queue(batch, error)
                     return False
+                is_upload_unknown = upload_route and (error.status == 404 or refusal is BatchRefusal.FILE_NOT_READY)
+                if is_upload_unknown and await self._client.wait_out_lag(lag_retries):
+                    lag_retries += 1
+                    continue
                 if not error.is_retryable:
                     raise
                 failures += 1
@@ -167,13 +206,9 @@ class BatchSubmitter:
                     self._capacity.record_accepted(batch.requests)
                 return True
 
-    async def _handle_no_room(self, batch: SentBatch, error: BatchApiError) -> None:
-        """Lower the estimate of the provider's capacity, after a batch was too large or its queue was full."""
-        if error.status == 413 and batch.requests == 1:
-            raise error
-        has_open_batches = error.status == 429 and any(
-            other.id or other.candidate_ids for other in self._store.open_batches()
-        )
+    async def _handle_full_queue(self, batch: SentBatch, error: BatchApiError) -> None:
+        """Lower the estimate of the provider's capacity, after its queue had no room for a batch."""
+        has_open_batches = any(other.id or other.candidate_ids for other in self._store.open_batches())
         self._capacity.record_refused(batch.requests, self._clock.wall(), has_open_batches=has_open_batches)
         if error.retry_after_s and not has_open_batches:
             await self._client.back_off(error, 1, self._clock.monotonic())

@@ -1,8 +1,7 @@
 """Polls the job's open batches, cancels those that are overdue, and collects those that have ended."""
 
-import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,28 +9,28 @@ from typing import BinaryIO
 
 from bulkgen.io.chunks import chunk_by_size
 from bulkgen.plan.prepare import CancelOptions
-from bulkgen.providers.batch_api import CANCELLED, EXPIRED, MAX_TRANSFER_S, MISSING, BatchApiError, BatchInfo
+from bulkgen.providers.batch_api import CANCELLED, EXPIRED, MISSING, BatchApiError, BatchInfo
+from bulkgen.providers.batch_refusals import BatchRefusal, classify_refusal
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
-from bulkgen.records import BatchStage, SentBatch
+from bulkgen.records import SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
-from bulkgen.send.batch.client import BatchClient
+from bulkgen.send.batch.canceller import BatchCanceller
+from bulkgen.send.batch.client import MAX_LINE_BYTES, BatchClient
 from bulkgen.send.batch.collector import JournalCollector
+from bulkgen.send.batch.finder import BatchFinder, UnknownBatchError
 from bulkgen.send.retries import MAX_AMBIGUOUS_ERRORS
 from bulkgen.state.batches import BatchAction, BatchStore, choose_batch_action, is_due
 
-MAX_LINE_BYTES = 64 << 20
-# Result files can appear after a batch ends, so one that reports answers and lists no file is polled this many times.
+# Result files can appear after a batch ends. One that should have answers and lists no file of them is polled this many
+# times, and for at least this long, before its requests are sent again.
 MAX_POLLS_FOR_FILES = 5
-# A batch that was just created may take this long to appear in the provider's list.
-LISTING_LAG_S = 3.0
+MIN_WAIT_FOR_FILES_S = 15.0
+# A batch can fail because the provider did not know its upload yet. A run submits such rows again this many times.
+MAX_BATCHES_WITHOUT_FILE = 3
 FORGOTTEN = CallFailure(
     FailureKind.TRANSIENT, "interrupted", "Its batch was given up, since the provider did not know it."
 )
-
-
-class UnknownBatchError(Exception):
-    """A batch cannot be looked for, because it was submitted with another address or key."""
 
 
 @dataclass
@@ -42,6 +41,8 @@ class PollResult:
     # The sizes of the batches that the provider's queue had room for, and of those that it had no room for.
     accepted_sizes: list[int] = field(default_factory=list)
     refused_sizes: list[int] = field(default_factory=list)
+    # The sizes of the batches that had more requests than any batch may have.
+    excessive_sizes: list[int] = field(default_factory=list)
     # For each batch that ended, this says whether any of its lines was run.
     ended: list[bool] = field(default_factory=list)
     is_cancelling: bool = False
@@ -70,7 +71,10 @@ class BatchTracker:
         self._due_s = due_s
         self._cancel = cancel
         self._finder = BatchFinder(client, store, clock)
+        self._canceller = BatchCanceller(client)
         self._polls_for_files: Counter[str] = Counter()
+        self._waiting_for_files_since: dict[str, float] = {}
+        self._batches_without_file = 0
 
     @property
     def cancels_all(self) -> bool:
@@ -78,6 +82,11 @@ class BatchTracker:
 
     def open_batches(self) -> list[SentBatch]:
         return self._store.open_batches()
+
+    def refused_cancel_stop(self) -> Stop | None:
+        """Return a stop if a batch is still open because the provider would not cancel it."""
+        description = self._canceller.describe_failure(self.open_batches())
+        return stops.for_refused_cancel(description, was_requested=self.cancels_all) if description else None
 
     async def poll(self) -> PollResult:
         """Poll every open batch. This may raise RetriesExhaustedError.
@@ -134,7 +143,7 @@ class BatchTracker:
             return None
 
         protocol = self._client.connection(batch.api).protocol
-        remote = await self._client.call_with_retries(partial(protocol.retrieve, batch.id))
+        remote = await self._client.look_up(partial(protocol.retrieve, batch.id))
         if remote.is_accepted and batch.status in ("submitting", "validating"):
             result.accepted_sizes.append(batch.requests)
         self.save_status(batch, remote)
@@ -143,32 +152,38 @@ class BatchTracker:
         action = choose_batch_action(
             has_ended=remote.has_ended, is_cancelling=remote.is_cancelling, is_unwanted=should_cancel
         )
+        if action is BatchAction.CANCEL:
+            result.is_cancelling |= await self._canceller.cancel(batch, remote)
+            return None
+        self._canceller.clear(batch)
         if action is BatchAction.COLLECT:
             return remote
-        if action is BatchAction.CANCEL:
-            try:
-                await protocol.cancel(remote.id)
-            except BatchApiError as error:
-                # The batch may have ended just now. If it has not, the next poll cancels it again.
-                if error.status in (401, 403):
-                    raise
         result.is_cancelling |= should_cancel
         return None
 
-    async def _collect(self, batch: SentBatch, remote: BatchInfo, result: PollResult) -> None:
-        if remote.validation_errors and not remote.result_routes:
-            await self._collect_invalid(batch, remote, result)
-            return
+    def _should_wait_for_files(self, batch: SentBatch, remote: BatchInfo) -> bool:
+        if remote.succeeded_count is None:
+            may_have_answers = remote.status == "completed" and not remote.errors_route
+        else:
+            may_have_answers = remote.succeeded_count > 0
+        if remote.results_route or not may_have_answers:
+            return False
+        now = self._clock.monotonic()
         self._polls_for_files[batch.token] += 1
-        if (
-            remote.succeeded_count
-            and not remote.result_routes
-            and self._polls_for_files[batch.token] < MAX_POLLS_FOR_FILES
-        ):
-            return
+        waited_s = now - self._waiting_for_files_since.setdefault(batch.token, now)
+        return self._polls_for_files[batch.token] < MAX_POLLS_FOR_FILES or waited_s < MIN_WAIT_FOR_FILES_S
 
-        has_answers = bool(remote.result_routes if remote.succeeded_count is None else remote.succeeded_count)
-        async with self._client.download(batch.api, remote.result_routes) as file:
+    async def _collect(self, batch: SentBatch, remote: BatchInfo, result: PollResult) -> None:
+        if self._should_wait_for_files(batch, remote):
+            return
+        async with self._client.download(batch.api, remote) as file:
+            # Azure leaves empty files and may give no counts, so only the results themselves show what was run.
+            if remote.validation_errors and not any(self._iter_results(batch, file)):
+                await self._collect_invalid(batch, remote, result)
+                return
+            has_answers = bool(remote.succeeded_count)
+            if remote.succeeded_count is None:
+                has_answers = any(reply.http_status == 200 for _, reply in self._iter_results(batch, file))
             self._collector.begin_batch(batch, has_answers=has_answers)
             answered, any_was_run = await self._read_results(batch, file)
         failure = {"cancelled": CANCELLED, "expired": EXPIRED}.get(remote.status, MISSING)
@@ -176,14 +191,18 @@ class BatchTracker:
         self._mark_collected(batch)
         result.ended.append(any_was_run or failure is MISSING)
 
+    def _iter_results(self, batch: SentBatch, file: BinaryIO) -> Iterator[tuple[str, Reply]]:
+        """Return the custom id and the reply of each result, from the start of the file."""
+        file.seek(0)
+        raw_lines = iter(partial(file.readline, MAX_LINE_BYTES), b"")
+        return filter(None, map(self._client.connection(batch.api).protocol.decode_result, raw_lines))
+
     async def _read_results(self, batch: SentBatch, file: BinaryIO) -> tuple[int, bool]:
         """Pass each result to the collector. Return how many lines were answered, and whether any was run."""
         connection = self._client.connection(batch.api)
-        raw_lines = iter(partial(file.readline, MAX_LINE_BYTES), b"")
-        results = filter(None, map(connection.protocol.decode_result, raw_lines))
         answered = 0
         any_was_run = False
-        for chunk in chunk_by_size(results, lambda result: len(result[1].text or "")):
+        for chunk in chunk_by_size(self._iter_results(batch, file), lambda result: len(result[1].text or "")):
             # The dict drops repeated ids, which the store cannot detect until the chunk is committed.
             for custom_id, reply in dict(chunk).items():
                 if reply.http_status == 200:
@@ -204,9 +223,16 @@ class BatchTracker:
         line_failures = {
             number: failure for number, failure in remote.validation_errors if number and number <= batch.requests
         }
+        refusals = {classify_refusal(failure): failure for number, failure in remote.validation_errors if not number}
+        if BatchRefusal.TOO_LARGE in refusals and batch.requests == 1:
+            line_failures = {1: refusals.pop(BatchRefusal.TOO_LARGE)}
         many_lines_all_failed = len(line_failures) == batch.requests and batch.requests >= MAX_AMBIGUOUS_ERRORS
-        if any(failure.kind is FailureKind.THROTTLE for _, failure in remote.validation_errors):
+        if BatchRefusal.QUEUE_FULL in refusals:
             result.refused_sizes.append(batch.requests)
+        elif BatchRefusal.TOO_LARGE in refusals:
+            result.excessive_sizes.append(batch.requests)
+        elif BatchRefusal.FILE_NOT_READY in refusals and self._batches_without_file < MAX_BATCHES_WITHOUT_FILE:
+            self._batches_without_file += 1
         elif not line_failures or many_lines_all_failed:
             _, first_failure = remote.validation_errors[0]
             result.stops.append(stops.for_batch_failure(first_failure, self._client.profile))
@@ -230,70 +256,3 @@ class BatchTracker:
     def _mark_collected(self, batch: SentBatch) -> None:
         batch.is_collected = True
         self._store.save(batch)
-
-
-class BatchFinder:
-    """Looks for a batch whose create call was never answered, because repeating the call could mean paying twice."""
-
-    def __init__(self, client: BatchClient, store: BatchStore, clock: Clock) -> None:
-        self._client = client
-        self._store = store
-        self._clock = clock
-
-    async def may_exist(self, batch: SentBatch) -> bool:
-        """Return whether the provider may have the batch, and store its id or the ids of the candidates.
-
-        Raise UnknownBatchError if it is not found and was submitted to another account.
-        """
-        if batch.stage is BatchStage.UNCONFIRMED:
-            await self._check_candidates(batch)
-        if batch.stage is BatchStage.SUBMITTING:
-            await self._search(batch)
-        if batch.stage is BatchStage.SUBMITTING and self._clock.wall() < batch.submitted_at + MAX_TRANSFER_S:
-            await asyncio.sleep(LISTING_LAG_S)
-            await self._search(batch)
-        if batch.stage is BatchStage.SUBMITTING and batch.account != self._client.account_hash:
-            raise UnknownBatchError("its create was not answered, and the address or the key has changed since")
-        if batch.candidate_ids:
-            batch.status = "unconfirmed"
-        self._store.save(batch)
-        return batch.stage in (BatchStage.UNCONFIRMED, BatchStage.OPEN)
-
-    async def _search(self, batch: SentBatch) -> None:
-        protocol = self._client.connection(batch.api).protocol
-        found = await self._client.call_with_retries(
-            partial(protocol.find, batch.token, batch.requests, batch.submitted_at)
-        )
-        known_ids = {other.id for other in self._store.all()}
-        batch.id = found.id
-        batch.candidate_ids = [candidate_id for candidate_id in found.candidates if candidate_id not in known_ids]
-        await self._check_candidates(batch)
-
-    async def _check_candidates(self, batch: SentBatch) -> None:
-        """Adopt the candidate that turns out to be this batch, and drop those that turn out not to be."""
-        for candidate_id in list(batch.candidate_ids):
-            try:
-                matches = await self._matches(batch, candidate_id)
-            except BatchApiError as error:
-                if error.status != 404 or batch.account != self._client.account_hash:
-                    raise
-                matches = False  # Whoever owned that batch has deleted it.
-            if matches:
-                batch.id = candidate_id
-                batch.candidate_ids = []
-                return
-            if matches is not None:
-                batch.candidate_ids.remove(candidate_id)
-
-    async def _matches(self, batch: SentBatch, candidate_id: str) -> bool | None:
-        """Return whether the candidate's first result has one of this batch's custom ids, or None if it is running."""
-        protocol = self._client.connection(batch.api).protocol
-        remote = await self._client.call_with_retries(partial(protocol.retrieve, candidate_id))
-        if not remote.has_ended:
-            return None
-        async with self._client.download(batch.api, remote.result_routes[:1], first_line_only=True) as file:
-            first_result = protocol.decode_result(file.readline(MAX_LINE_BYTES))
-        if first_result is None:
-            return False
-        custom_id, _ = first_result
-        return batch.parse_custom_id(custom_id) is not None

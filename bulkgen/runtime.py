@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import BulkgenError, RunError
+from bulkgen.records import UsageTotals
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -148,6 +149,8 @@ class RunContext:
         self.interrupts = interrupts
         self.clock = clock
         self.deadline_at = math.inf
+        # A command that sends several times sets this to what it has spent so far, for a budget that is per run.
+        self.already_spent = UsageTotals()
         self._started_at = clock.monotonic()
 
     def set_deadline(self, deadline_s: float | None) -> None:

@@ -9,9 +9,10 @@ from bulkgen.commands.sending import load_job_credentials, open_session_to_send
 from bulkgen.commands.session import open_session_to_plan
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
+from bulkgen.io.storage import is_same_location
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs, truncate
 from bulkgen.output.pages.layout import write_page
-from bulkgen.records import UsageTotals
+from bulkgen.records import Attempt, UsageTotals
 from bulkgen.results import Candidate, Comparison, PreviewRow
 from bulkgen.runtime import RunContext
 from bulkgen.text import format_count, to_json_text
@@ -33,6 +34,10 @@ def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: 
     for name, config in configs.items():
         if samples and context.interrupts.count:
             break
+        # To a budget, the whole comparison is one run of each output.
+        output = config.files.output
+        earlier = (samples[other].totals for other in samples if is_same_location(configs[other].files.output, output))
+        context.already_spent = UsageTotals.total(earlier)
         with open_session_to_send(config, context, "preview") as (session, credentials):
             samples[name] = preview_job(session, config, credentials, ids)
 
@@ -63,19 +68,11 @@ def _summarize_candidate(name: str, sample: Sample) -> Candidate:
     finished = [row for row in sample.rows if row.result.status != "pending"]
     attempted = [row for row in finished if row.attempts]
     ok = sum(row.result.status == "ok" for row in finished)
-    latencies_s = [sum(attempt.latency_ms or 0 for attempt in row.attempts) / 1000 for row in attempted]
-
-    # Rows can share a request, and then its attempts count only once.
-    attempts = {attempt.number: attempt for row in attempted for attempt in row.attempts}
+    representative = _find_representative_rows(attempted)
+    latencies_s = [sum(attempt.latency_ms or 0 for attempt in row.attempts) / 1000 for row in representative]
     totals = UsageTotals()
-    cost_in_run = 0.0
-    for attempt in attempts.values():
+    for attempt in _distinct_attempts(attempted):
         totals.record(attempt)
-        cost_in_run += (attempt.usage.cost_usd or 0) * (1 if attempt.batch_id else sample.price_factor)
-    projected_cost = totals.cost_usd
-    if totals.cost_usd:
-        distinct_requests = len({row.attempts[0].number for row in attempted})
-        projected_cost = cost_in_run / distinct_requests * sample.total_requests
 
     return Candidate(
         name=name,
@@ -87,11 +84,43 @@ def _summarize_candidate(name: str, sample: Sample) -> Candidate:
         latency_s=median(latencies_s) if latencies_s else None,
         cost_usd=totals.cost_usd,
         unpriced_requests=totals.unpriced,
-        projected_cost_usd=projected_cost,
+        projected_cost_usd=_project_cost(representative, sample),
         requests=sample.result.requests,
         stopped=sample.result.stopped,
         stop_message=sample.result.stop_message,
     )
+
+
+def _find_representative_rows(rows: list[SampledRow]) -> list[SampledRow]:
+    """Return the rows that show what a row costs: those that ended with a reply which the provider billed.
+
+    A row that was lost to an error has paid for only a part of its answer, or for none of it.
+    """
+    billed = [row for row in rows if any(attempt.was_billed for attempt in row.attempts)]
+    complete = [
+        row
+        for row in billed
+        if row.result.status == "ok" or (row.attempts[-1].was_billed and row.attempts[-1].finish_reason)
+    ]
+    return complete or billed
+
+
+def _project_cost(rows: list[SampledRow], sample: Sample) -> float | None:
+    """Return what the whole job would cost if its rows were like these, or None if none of them has a price."""
+    priced = [row for row in rows if any(attempt.usage.cost_usd is not None for attempt in row.attempts)]
+    if not priced:
+        return None
+    cost_usd = sum(
+        (attempt.usage.cost_usd or 0) * (1 if attempt.batch_id else sample.price_factor)
+        for attempt in _distinct_attempts(priced)
+    )
+    distinct_requests = len({row.attempts[0].number for row in priced})
+    return cost_usd / distinct_requests * sample.total_requests
+
+
+def _distinct_attempts(rows: list[SampledRow]) -> list[Attempt]:
+    """Return the attempts of these rows. Rows can share a request, and then its attempts are listed only once."""
+    return list({attempt.number: attempt for row in rows for attempt in row.attempts}.values())
 
 
 def _build_cards(ids: list[str], samples: dict[str, Sample]) -> list[Card]:

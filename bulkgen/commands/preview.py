@@ -21,7 +21,7 @@ from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
 from bulkgen.providers.profiles import Profile
-from bulkgen.records import STATE_COLUMN, Attempt, Json
+from bulkgen.records import STATE_COLUMN, Attempt, Json, UsageTotals
 from bulkgen.results import Preview, PreviewRow, Projection
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
@@ -48,6 +48,8 @@ class Sample(NamedTuple):
     total_requests: int
     # A preview is sent live. This is the fraction of that price which a run of the job would pay.
     price_factor: float
+    # This is what the preview itself has used.
+    totals: UsageTotals
 
 
 def preview_job(session: Session, config: JobConfig, credentials: list[Credentials], rows: int | list[str]) -> Sample:
@@ -84,7 +86,7 @@ def preview_job(session: Session, config: JobConfig, credentials: list[Credentia
         total_requests = plan.staging.count_requests(dedupe=config.costs.dedupe)
         price_factor = _find_batch_cost_ratio(config, profile, sampled_rows) if config.batches.batch else 1.0
         close_run(journal, journal.runs()[-1], preview.exit_code, preview.stop_message, context.clock.wall())
-        return Sample(preview, sampled_rows, total_requests, price_factor)
+        return Sample(preview, sampled_rows, total_requests, price_factor, sent.totals)
 
 
 def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[SampledRow]) -> float:

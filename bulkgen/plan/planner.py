@@ -18,12 +18,12 @@ from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.history import HistoryLoader, LoadedRow
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.scan import Scanner, require_template_names
-from bulkgen.records import ANSWER, REJECTED, BatchLine, InputSummary, LastRun, ScannedRow
+from bulkgen.records import ANSWER, GAVE_UP, REJECTED, BatchLine, InputSummary, LastRun, ScannedRow
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, decide
 from bulkgen.state.dedupe import SharedRequests
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import last_withdrawn_attempt, was_undone_for_row_only
+from bulkgen.state.history import RequestLink, last_withdrawn_attempt, was_undone_for_row_only
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlannedRow, PlanTable
 from bulkgen.state.staging import CleanCounts, StagedRow, StagingTable
@@ -224,6 +224,7 @@ class Planner:
             if index:
                 check_cancelled()
             self._table.add([planned for row in loader.load(chunk) if (planned := self._plan_row(row))])
+        self._apply_limit()
         for history in staging.removed_rows():
             self.counts.add_removed(decide(history, self._previous_rules))
         if self._unmatched_retry_ids:
@@ -251,9 +252,11 @@ class Planner:
         is_selected = self._select(staged.scanned, decision) or batch_line is not None
         shared_request = link.request if link and self._dedupe and not is_private else 0
         is_duplicate = bool(is_selected and shared_request and self._shared_requests.is_queued(shared_request))
-        is_queued = False
-        if is_selected and not is_duplicate and not batch_line:
-            is_queued = self._try_queue(staged, shared_request)
+        is_queued = is_selected and not is_duplicate and not batch_line
+        if is_queued:
+            self.counts.add_queued(staged)
+            if shared_request:
+                self._shared_requests.mark_queued(shared_request)
         if staged.is_clean and not (is_queued or batch_line or row.new_verdicts):
             return None
 
@@ -267,6 +270,7 @@ class Planner:
             planned.has_answer = int(decision.is_answered)
             planned.rejected_attempt = decision.rejection.attempt if decision.rejection else 0
             planned.last_attempt = link.attempts[-1].attempt if link and link.attempts else 0
+            planned.turn = _find_turn(link, decision) if link else 0
         if is_duplicate:
             planned.is_follower = 1
             self.counts.deduplicated += 1
@@ -314,15 +318,14 @@ class Planner:
             return False
         return self._prepared.retry.selects(scanned, decision) if self._prepared.retry else decision.should_send
 
-    def _try_queue(self, staged: StagedRow, shared_request: int) -> bool:
-        """Count the row as queued and return True, unless the job's `limit` has been reached."""
+    def _apply_limit(self) -> None:
+        """Take the rows beyond the job's `limit` out of the queue and out of the counts."""
         limit = self._prepared.config.costs.limit
-        if limit is not None and self.counts.to_send >= limit:
-            return False
-        self.counts.add_queued(staged)
-        if shared_request:
-            self._shared_requests.mark_queued(shared_request)
-        return True
+        counts = self.counts
+        if limit is None or counts.to_send <= limit:
+            return
+        counts.to_send, counts.bytes_to_send, counts.first_to_send = self._table.apply_limit(limit)
+        counts.deduplicated -= self._table.count_followers_over_limit()
 
     def _needs_private_attempts(self, row: LoadedRow, decision: Decision) -> bool:
         """Return whether the row's new attempts must be hidden from the other rows that share its request."""
@@ -349,6 +352,19 @@ class Planner:
             summary.attempt > withdrawn_through and summary.kind == ANSWER and prepared.rules.allows(summary)
             for summary in link.attempts
         )
+
+
+def _find_turn(link: RequestLink, decision: Decision) -> int:
+    """Return a row's rank under `limit`: 0 unless its last try failed, and otherwise higher the later that try was.
+
+    Rows that never succeed therefore go after the untried rows, and take turns among themselves.
+    """
+    last_attempt = link.attempts[-1] if link.attempts else None
+    if not (decision.failure or (last_attempt and not last_attempt.kind)):
+        return 0
+    # A row can fail without an attempt of its own. Its verdict then names the latest attempt of any row.
+    numbers = [verdict.attempt for verdict in link.verdicts if verdict.kind == GAVE_UP]
+    return 1 + max([*numbers, last_attempt.attempt if last_attempt else 0])
 
 
 def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision) -> str:

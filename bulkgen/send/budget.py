@@ -29,7 +29,10 @@ class Reservation(Struct, gc=False):
 
 
 class Budget:
-    """Keeps what was spent in the budget's period, plus everything that is reserved, within the limits."""
+    """Keeps what was spent in the budget's period, plus everything that is reserved, within the limits.
+
+    For a budget that is per run, `earlier_runs` is only what the same command has already spent.
+    """
 
     def __init__(self, config: CostConfig, earlier_runs: UsageTotals, this_run: UsageTotals, now: float) -> None:
         self._max_usd = config.budget
@@ -58,7 +61,7 @@ class Budget:
         """Return the dollars and the tokens that have been spent in the current period."""
         today = int(now // DAY_S)
         first_day = {"run": 0, "day": today, "month": today - time.gmtime(now).tm_mday + 1}[self._period]
-        counted = [self._this_run] if self._period == "run" else [self._this_run, self._earlier_runs]
+        counted = [self._this_run, self._earlier_runs]
         return (
             sum(usd for totals in counted for day, usd in totals.usd_by_day.items() if day >= first_day),
             sum(tokens for totals in counted for day, tokens in totals.tokens_by_day.items() if day >= first_day),

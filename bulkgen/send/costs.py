@@ -17,10 +17,11 @@ from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, BatchLine, Run, Usage, UsageTotals
 from bulkgen.send.budget import Budget, Reservation
 from bulkgen.send.endpoints import Endpoint
+from bulkgen.send.spend_dates import total_with_corrected_days
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
-from bulkgen.state.ledger import total_usage_of_runs
+from bulkgen.state.ledger import usage_by_run
 
 # The weight of the latest reply in the moving average of completion tokens.
 SMOOTHING_FACTOR = 0.1
@@ -39,15 +40,21 @@ class CostTracker:
         *,
         endpoints: list[EndpointConfig],
         allow_fallback: bool,
+        already_spent: UsageTotals | None = None,
     ) -> None:
         self._allow_fallback = allow_fallback
         self.totals = UsageTotals()
         self.unaffordable_row_ids: list[str] = []
 
-        earlier = total_usage_of_runs(journal)
+        runs = usage_by_run(journal)
+        earlier = UsageTotals.total(totals for _, totals in runs)
         self.budget: Budget | None = None
         if config.budget is not None or config.token_budget is not None:
-            self.budget = Budget(config, earlier, self.totals, run.started_at)
+            if config.budget_per == "run":
+                counted = already_spent or UsageTotals()
+            else:
+                counted = total_with_corrected_days(runs, run.started_at)
+            self.budget = Budget(config, counted, self.totals, run.started_at)
             self.budget.reserve(Reservation(*BatchStore(journal).total_reserved()))
 
         self._mean_completion_tokens: float | None = None

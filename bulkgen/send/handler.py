@@ -24,6 +24,10 @@ from bulkgen.send.work_item import WorkItem
 from bulkgen.state.writer import JournalWriter
 from bulkgen.text import shorten
 
+TRUNCATED_WITHOUT_TEXT = CallFailure(
+    TRUNCATED.kind, TRUNCATED.code, "The reply was cut off in its reasoning or its tool calls. Raise max_tokens."
+)
+
 
 class ReplyHandler:
     """Records a reply, and routes its row to an outcome, the retry policy or the `ReplyProcessor`."""
@@ -125,6 +129,8 @@ class ReplyRecorder:
         summary = self._summarise(item, started, reply, endpoint)
         if summary.kind and not summary.disallowed:
             reply.failure = None
+        elif reply.failure == TRUNCATED and not summary.truncated:
+            reply.failure = TRUNCATED_WITHOUT_TEXT
         attempt = self._attempt_tracker.finish_attempt(
             item, endpoint, started, reply, is_fallback=bool(summary.used_fallback)
         )

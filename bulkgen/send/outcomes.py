@@ -13,12 +13,16 @@ from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
+from bulkgen.state.journal import Journal
+from bulkgen.state.ledger import count_billed_failures
 from bulkgen.state.writer import JournalWriter
 
 # A job that has never had an answer stops when this many rows have failed with the same code.
 MAX_FAILURES_BEFORE_FIRST_ANSWER = 20
 # Any job stops when this many consecutive new rows are refused with the same 4xx error.
 MAX_CONSECUTIVE_REFUSALS = 50
+# A transient failure becomes permanent once the row has been billed for this many runs' worth of failed attempts.
+MAX_BILLED_RUNS = 3
 
 
 class _Refusal(NamedTuple):
@@ -34,6 +38,8 @@ class OutcomeTracker:
         *,
         run: Run,
         rules: Rules,
+        attempts_per_run: int,
+        journal: Journal,
         writer: JournalWriter,
         attempt_tracker: AttemptTracker,
         stop_controller: StopController,
@@ -43,6 +49,8 @@ class OutcomeTracker:
     ) -> None:
         self._run = run
         self._rules = rules
+        self._max_billed_failures = MAX_BILLED_RUNS * attempts_per_run
+        self._journal = journal
         self._writer = writer
         self._attempt_tracker = attempt_tracker
         self._stop_controller = stop_controller
@@ -74,6 +82,10 @@ class OutcomeTracker:
 
     def fail(self, item: WorkItem, failure: CallFailure, http_status: int | None = None) -> None:
         """Give up on the row. The next run tries it again, unless the failure is permanent."""
+        if failure.kind is not FailureKind.ROW_FAILURE and self._keeps_being_billed(item):
+            # The message is stored in the output, so it must not depend on how bulkgen was called.
+            message = f"{failure.message} It was billed time after time, so only `bulkgen retry` sends it again."
+            failure = CallFailure(FailureKind.ROW_FAILURE, failure.code, message)
         is_permanent = failure.kind is FailureKind.ROW_FAILURE and failure.code != self._account_error_code
         if item.planned.has_answer:
             self._observer.warn(f"Row {item.id} keeps its answer, since renewing it failed as {failure.code}.")
@@ -88,6 +100,15 @@ class OutcomeTracker:
         self._failures_by_code[failure.code] += 1
         if not self.job_has_answers and self._failures_by_code[failure.code] >= MAX_FAILURES_BEFORE_FIRST_ANSWER:
             self._stop_controller.request_stop(stops.for_all_failing("Every row so far", failure))
+
+    def _keeps_being_billed(self, item: WorkItem) -> bool:
+        """Return whether the row's last failure was billed, and so many others were that it is not worth more."""
+        if not item.latest_attempt:
+            return False
+        self._writer.commit()
+        if not self._journal.attempt(item.latest_attempt).was_billed:
+            return False
+        return count_billed_failures(self._journal, item.planned.request) >= self._max_billed_failures
 
     def _write_verdict(self, item: WorkItem, failure: CallFailure, *, is_permanent: bool) -> Verdict:
         attempt_number = item.latest_attempt or self._attempt_tracker.latest_attempt

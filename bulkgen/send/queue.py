@@ -104,6 +104,10 @@ class SendQueue:
             self._followers.popleft()
         return item
 
+    def admit_over_limit(self) -> int:
+        """Queue a row that `limit` kept out, in place of one that cannot be sent. Return 1, or 0 if there is none."""
+        return int(self._new_rows.admit_over_limit())
+
     def release_followers(self, request_number: int, answer: Attempt) -> int:
         """Queue the rows that were waiting for this answer, and return how many there are."""
 

@@ -137,7 +137,12 @@ class Scheduler:
         self._encoder = RequestEncoder(job)
         configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
         self._cost_tracker = CostTracker(
-            config.costs, run, journal, endpoints=configs, allow_fallback=config.connection.allow_fallback
+            config.costs,
+            run,
+            journal,
+            endpoints=configs,
+            allow_fallback=config.connection.allow_fallback,
+            already_spent=context.already_spent,
         )
         self._attempt_tracker = AttemptTracker(run, self._writer, self._cost_tracker)
         self._limits_store = LearnedLimitsStore(plan, journal)
@@ -155,6 +160,8 @@ class Scheduler:
         self._outcomes = OutcomeTracker(
             run=run,
             rules=job.rules,
+            attempts_per_run=config.retries.attempts,
+            journal=journal,
             writer=self._writer,
             attempt_tracker=self._attempt_tracker,
             stop_controller=self._stop_controller,
@@ -524,6 +531,7 @@ class Scheduler:
         budget = self._cost_tracker.budget
         assert budget
         if self._cost_tracker.skip_if_unaffordable(item, *reservations):
+            self._outcomes.add_rows(self._queue.admit_over_limit())
             return 0.0
         if not self._tasks:
             self._stop_controller.request_stop(stops.for_budget(self._job.config.costs, budget, wall_time))

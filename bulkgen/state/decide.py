@@ -6,7 +6,7 @@ Every command calls `decide`, so they cannot disagree. It is a pure function, wh
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import (
@@ -282,7 +282,7 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
         decision.failure = Failure(gave_up.code, gave_up.message, "" if was_retried else gave_up.rules_fingerprint)
     if failure := decision.failure:
         decision.status = "failed"
-        decision.should_send = failure.rules_fingerprint != rules.failure_fingerprint(failure.code, max_tokens)
+        decision.should_send = not _is_permanent(failure, rules, max_tokens, latest)
 
     last_allowed = next((reply for reply in reversed(replies) if rules.allows(reply)), None)
     if last_allowed:
@@ -290,6 +290,16 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
         was_valid_answer = last_allowed.kind == ANSWER and link.ever_passed(last_allowed)
         decision.resume_from = last_allowed.attempt
         decision.resets_repairs = ran_out_of_repairs or was_valid_answer
+
+
+def _is_permanent(failure: Failure, rules: Rules, max_tokens: int, latest_reply: AttemptSummary | None) -> bool:
+    """Return whether a failure is bound to recur, because no rule that could have caused it has changed since."""
+    equivalent_rules = [rules]
+    if failure.code == TRUNCATED.code and not (latest_reply and latest_reply.truncated and rules.allow_truncated):
+        # `allow_truncated` matters only where it gives the row a stored text to use.
+        equivalent_rules += [structs.replace(rules, allow_truncated=value) for value in (True, False)]
+    fingerprints = (other.failure_fingerprint(failure.code, max_tokens) for other in equivalent_rules)
+    return failure.rules_fingerprint in fingerprints
 
 
 def _find_give_up_verdict(link: RequestLink, replies: list[AttemptSummary]) -> Verdict | None:

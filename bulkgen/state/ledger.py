@@ -35,6 +35,19 @@ def attempts_for_row(journal: Journal, row: int) -> list[Attempt]:
     return [attempt for attempt in _select_attempts(journal, condition, row, with_in_flight=True) if attempt.was_sent]
 
 
+def count_billed_failures(journal: Journal, request: int) -> int:
+    """Return how many attempts at a request were billed and failed since the provider last gave a usable reply."""
+    failures = 0
+    query = "SELECT record FROM attempts WHERE request = ? ORDER BY number DESC"
+    for (record,) in journal.db.execute(query, (request,)).fetchall():
+        attempt = journal.decode_record(record)
+        if attempt.was_billed and attempt.error_code not in (None, "interrupted"):
+            failures += attempt.attempt_count
+        if attempt.includes_earlier_usage or (attempt.error_code is None and attempt.was_sent):
+            break
+    return failures
+
+
 def attempts_in_flight(journal: Journal) -> dict[int, list[Attempt]]:
     """Return the attempts that are in flight, by request."""
     attempts: dict[int, list[Attempt]] = {}

@@ -7,6 +7,7 @@ the journal until the plan is committed.
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from typing import NamedTuple
 
 from msgspec import Struct, structs
 
@@ -22,13 +23,16 @@ CREATE TEMP TABLE planned (
     position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, needs_request INTEGER, is_queued INTEGER,
     replaces_answer INTEGER, resume_from INTEGER, resets_repairs INTEGER, has_failed INTEGER,
     is_failure_permanent INTEGER, has_answer INTEGER, last_attempt INTEGER, is_private INTEGER, is_follower INTEGER,
-    rejected_attempt INTEGER, is_in_batch INTEGER
+    rejected_attempt INTEGER, is_in_batch INTEGER, turn INTEGER
 );
 CREATE INDEX temp.followers ON planned (request, position) WHERE is_follower;
+-- These rows would be queued if the job had no `limit`.
+CREATE TEMP TABLE over_limit (turn INTEGER, position INTEGER, PRIMARY KEY (turn, position)) WITHOUT ROWID;
 CREATE TEMP TABLE inherited_links (row INTEGER, request INTEGER, predecessor INTEGER);
 CREATE TEMP TABLE new_verdicts (row, request, attempt, says, run, preview_run, code, message, rules, text);
 """
 PLANNED_ROWS = "planned JOIN staged USING (position)"
+IS_OVER_LIMIT = "position IN (SELECT position FROM over_limit)"
 # The columns follow the parameters of `_build_queued_row`.
 SELECT_QUEUED_ROWS = f"""SELECT id, max_tokens, coalesce(retry_body, body), pickled_row, planned.*
     FROM {PLANNED_ROWS}"""
@@ -75,6 +79,16 @@ class PlannedRow(Struct, gc=False):
     rejected_attempt: int = 0
     # The row's request is in an open batch.
     is_in_batch: int = 0
+    # Under `limit`, rows with a lower turn are sent first. It is 0 unless the row's last try failed.
+    turn: int = 0
+
+
+class QueueTotals(NamedTuple):
+    """The totals of the queued rows."""
+
+    rows: int
+    size: int
+    first_position: int | None
 
 
 class PlanTable:
@@ -87,7 +101,7 @@ class PlanTable:
         self._compress = journal.compressor("verdicts").compress
 
     def add(self, rows: Iterable[PlannedRow]) -> None:
-        self._db.executemany(f"INSERT INTO planned VALUES ({'?, ' * 15}?)", map(structs.astuple, rows))
+        self._db.executemany(f"INSERT INTO planned VALUES ({'?, ' * 16}?)", map(structs.astuple, rows))
 
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         values = encode_verdict(row, request, verdict, self._compress)
@@ -96,6 +110,22 @@ class PlanTable:
     def add_inherited_link(self, row: int, request: int, predecessor: int) -> None:
         """Plan to give a row its predecessor's history for one request."""
         self._db.execute("INSERT INTO inherited_links VALUES (?, ?, ?)", (row, request, predecessor))
+
+    def apply_limit(self, limit: int) -> QueueTotals:
+        """Leave only this many rows in the queue, chosen by their turn, and return the totals of those."""
+        self._db.execute(
+            """INSERT INTO over_limit
+            SELECT turn, position FROM planned WHERE is_queued ORDER BY turn, position LIMIT -1 OFFSET ?""",
+            (limit,),
+        )
+        self._db.execute(f"UPDATE planned SET is_queued = 0 WHERE {IS_OVER_LIMIT}")
+        query = f"SELECT count(*), coalesce(sum(size), 0), min(position) FROM {PLANNED_ROWS} WHERE is_queued"
+        return QueueTotals(*self._db.execute(query).fetchone())
+
+    def count_followers_over_limit(self) -> int:
+        """Return the number of rows that share the request of a row which `limit` has kept out of the queue."""
+        requests = f"SELECT request FROM planned WHERE {IS_OVER_LIMIT} AND NOT is_private"
+        return int(self._journal.scalar(f"SELECT count(*) FROM planned WHERE is_follower AND request IN ({requests})"))
 
     def has_queued_row_without_max_tokens(self) -> bool:
         """Return whether any queued row has no max_tokens."""
@@ -133,6 +163,7 @@ class PlanTable:
     def queue_only(self, positions: list[int]) -> int:
         """Replace the queue with those of these rows that need a request, and return the number of requests."""
         self._db.execute("UPDATE planned SET is_queued = 0, is_follower = 0")
+        self._db.execute("DELETE FROM over_limit")
         statement = "UPDATE planned SET is_queued = 1 WHERE position = ? AND needs_request"
         queued_count = self._db.executemany(statement, zip(positions)).rowcount
         follower_count = self._db.execute(
@@ -167,7 +198,7 @@ class PlanTable:
         """Finish committing the plan, for a journal in which rows share requests."""
         self._drop_duplicate_links("request")
         assign_costs(self._journal)
-        mark_dirty(self._journal, requests="SELECT request FROM planned WHERE is_queued")
+        mark_dirty(self._journal, requests=f"SELECT request FROM planned WHERE is_queued OR {IS_OVER_LIMIT}")
 
     def commit_preview(self, run: Run, request_template: str) -> None:
         """Store only what the queued rows need. The journal's current rows do not change, so neither does the guard."""
@@ -313,6 +344,19 @@ class PlanQueue:
         row = _build_queued_row(*results[0])
         self._before = row.planned.position
         return row
+
+    def admit_over_limit(self) -> bool:
+        """Queue the next of the rows that `limit` kept out, and return whether there was one."""
+        results = self._db.execute("SELECT turn, position FROM over_limit ORDER BY turn, position LIMIT 1").fetchall()
+        if not results:
+            return False
+        turn, position = results[0]
+        self._db.execute("DELETE FROM over_limit WHERE turn = ? AND position = ?", (turn, position))
+        self._db.execute("UPDATE planned SET is_queued = 1 WHERE position = ?", (position,))
+        if not self._after < position < self._before:
+            (result,) = self._db.execute(f"{SELECT_QUEUED_ROWS} WHERE position = ?", (position,)).fetchall()
+            self._page.append(_build_queued_row(*result))
+        return True
 
     def find_waiting_row(self, line: BatchLine) -> QueuedRow | None:
         """Return the row of this run that is waiting for a batch line, if there is one."""

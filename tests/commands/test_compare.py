@@ -66,3 +66,22 @@ def test_the_whole_job_is_projected_at_its_batch_price(ws):
         ws.job(product_rows(8), name, provider="openai", id="sku", prompt="{{ name }}", prices=PRICES, batch=batch)
     live, batch = ws.json("compare", "live.toml", "batch.toml", "-n", 2)["candidates"]
     assert batch["projected_cost_usd"] == pytest.approx(live["projected_cost_usd"] / 2)
+
+
+def test_the_models_of_one_job_share_its_budget(ws, provider):
+    provider.script = lambda request: MockAnswer(usage={"completion_tokens": 100})
+    prices = {name: {"input": 0, "output": 10} for name in (MODEL, "Amara Quick")}
+    ws.job(prompt_rows(4), prices=prices, params={"max_tokens": 100}, limits={"budget": 0.0065})
+    arguments = ("compare", "job.toml", "--model", MODEL, "--model", "Amara Quick", "-n", 4)
+    candidates = ws.json(*arguments, code=5)["candidates"]
+    assert [(candidate["ok"], candidate["stopped"]) for candidate in candidates] == [(4, None), (2, "budget")]
+
+
+def test_a_projection_leaves_out_the_rows_that_were_lost_to_errors(ws, provider):
+    replies = {"topic 0": MockError(500), "topic 1": MockError(400, "bad_row")}
+    answer = MockAnswer(usage={"completion_tokens": 100})
+    provider.script = lambda request: replies.get(request.prompt, answer)
+    prices = {name: {"input": 0, "output": 10} for name in (MODEL, "Amara Quick")}
+    ws.job(prompt_rows(5), prices=prices, limits={"attempts": 1})
+    candidates = ws.json("compare", "job.toml", "--model", MODEL, "--model", "Amara Quick", "-n", 5)["candidates"]
+    assert [candidate["projected_cost_usd"] for candidate in candidates] == pytest.approx([0.005, 0.005])

@@ -34,7 +34,7 @@ def test_a_model_never_gets_the_price_of_another_model():
     )
 
 
-@pytest.mark.parametrize("per, spent", [("run", 0), ("day", 4), ("month", 6)])
+@pytest.mark.parametrize("per, spent", [("day", 4), ("month", 6)])
 def test_a_budget_counts_its_own_period(per, spent):
     earlier = UsageTotals(usd_by_day={30: 1.0, 31: 2.0, 33: 4.0})
     third_of_february = 33.5 * DAY_S

@@ -5,6 +5,7 @@ types. An error response is read here and classified by `classify_error` in `err
 """
 
 import asyncio
+import socket
 from contextlib import suppress
 
 import aiohttp
@@ -24,6 +25,10 @@ MAX_ERROR_BYTES = 1 << 20
 CONNECT_TIMEOUT_S = 10.0
 # Common servers drop an idle connection after 5 s. Close it first, because a POST on a dead connection is not retried.
 KEEP_ALIVE_S = 4.0
+# Gateways forget a connection that is silent for about four minutes, and the reply is then billed but never arrives.
+# So probes start after 60 s of silence, and a connection counts as broken once two minutes of them go unanswered.
+# macOS calls the first option TCP_KEEPALIVE.
+TCP_PROBE_OPTIONS = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 8}
 NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 
 
@@ -46,7 +51,7 @@ class Connection:
         # Connecting times out before the whole request does, so that an unreachable server is reported as such.
         self.connect_timeout_s = min(CONNECT_TIMEOUT_S, timeout_s * 0.9)
         self.session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S),
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_S, socket_factory=create_socket),
             headers={"User-Agent": "bulkgen"},
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=self.connect_timeout_s),
@@ -92,6 +97,18 @@ class Connection:
         return CallFailure(
             FailureKind.TRANSIENT, "connection", f"The connection to {address} broke ({type(error).__name__})."
         )
+
+
+def create_socket(address_info: aiohttp.AddrInfoType) -> socket.socket:
+    """Create a socket that sends TCP keep-alives, with as many of their options as this system has."""
+    family, socket_type, protocol, _, _ = address_info
+    sock = socket.socket(family, socket_type, protocol)
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in TCP_PROBE_OPTIONS.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return sock
 
 
 async def read_body(content: aiohttp.StreamReader, max_bytes: int, prefix: bytes = b"") -> bytes:

@@ -17,6 +17,7 @@ from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.locks import hold_lock
+from bulkgen.io.permissions import read_permissions
 from bulkgen.io.storage import Storage, get_storage, is_remote
 from bulkgen.output.checksum import is_modified, read_verified_checksum
 from bulkgen.output.parquet import looks_like_output, read_manifest
@@ -154,7 +155,8 @@ def _open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterat
         output_path = stack.enter_context(storage.fetch(check_cancelled))
         manifest = _read_replaceable_manifest(output_path, files)
         had_journal = has_journal(journal_path)
-        journal = stack.enter_context(open_to_write(journal_path, on_migration))
+        output_permissions = None if is_remote(files.output) else read_permissions(output_path)
+        journal = stack.enter_context(open_to_write(journal_path, on_migration, like=output_permissions))
         close_killed_runs(journal)
         if manifest and not _is_up_to_date(journal, manifest):
             restore_journal(journal, output_path, manifest, context.clock.wall())

@@ -6,7 +6,6 @@ replacement, content hashes and comparison of paths.
 
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib.util import find_spec
@@ -17,6 +16,7 @@ from bulkgen.cancellation import CancelCheck, never_cancelled
 from bulkgen.errors import JobError, suggest
 from bulkgen.io.globs import matches_glob, may_match, split_glob
 from bulkgen.io.locks import LockFile, hold_lock, is_locked
+from bulkgen.io.permissions import Permissions, apply_permissions, create_file, read_permissions
 
 
 class Storage(Protocol):
@@ -25,8 +25,13 @@ class Storage(Protocol):
     def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
         """Yield a local path with the location's content. The path does not exist if the location does not."""
 
-    def replace(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
-        """Yield a local path to write to. On success, that file replaces the location's content atomically."""
+    def replace(
+        self, check_cancelled: CancelCheck = never_cancelled, *, like: Permissions | None = None
+    ) -> AbstractContextManager[Path]:
+        """Yield a local path to write to. On success, that file replaces the location's content atomically.
+
+        A local file keeps its permissions. One that does not exist yet gets those in `like`, or follows the umask.
+        """
 
     def lock(self, term_s: float, check_cancelled: CancelCheck) -> AbstractContextManager[None]:
         """Keep other runs out, or raise LockedError if one is in.
@@ -55,8 +60,10 @@ class LocalStorage:
     def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
         yield self._path
 
-    def replace(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
-        return replace_atomically(self._path, exclusive=self._lock_file is not None)
+    def replace(
+        self, check_cancelled: CancelCheck = never_cancelled, *, like: Permissions | None = None
+    ) -> AbstractContextManager[Path]:
+        return replace_atomically(self._path, exclusive=self._lock_file is not None, like=like)
 
     @contextmanager
     def lock(self, term_s: float, check_cancelled: CancelCheck) -> Iterator[None]:
@@ -136,21 +143,27 @@ def file_digest(path: Path) -> str | None:
 
 
 @contextmanager
-def replace_atomically(path: Path, *, exclusive: bool = False) -> Iterator[Path]:
+def replace_atomically(path: Path, *, exclusive: bool = False, like: Permissions | None = None) -> Iterator[Path]:
     """Yield a temporary path to write to, and then move that file to `path`.
 
     A reader sees either the old file or the new one, whatever happens in between. Pass `exclusive` while holding the
     file's lock. The temporary file then has a fixed name, so killed runs do not leave a pile of them behind.
+
+    The new file gets the permissions of the old one, or else those in `like`, and is private until it has them.
     """
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     process_suffix = "" if exclusive else f".{os.getpid()}"
     temp_path = path.with_name(f".{path.name}{process_suffix}.tmp")
+    permissions = read_permissions(path) or like
     try:
+        temp_path.unlink(missing_ok=True)  # A killed run may have left one with other permissions.
+        create_file(temp_path, private=permissions is not None)
         yield temp_path
         _fsync(temp_path, os.O_RDWR)
-        with suppress(FileNotFoundError):
-            shutil.copymode(path, temp_path)
+        # They are read again, because they may have been changed while the file was being written.
+        if permissions := read_permissions(path) or permissions:
+            apply_permissions(temp_path, permissions)
         temp_path.replace(path)
         with suppress(OSError):  # Not every system can sync a folder.
             _fsync(path.parent, os.O_RDONLY)

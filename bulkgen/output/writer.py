@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import RunError
+from bulkgen.io.permissions import read_permissions
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import Storage, file_digest, get_storage, is_remote
 from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
@@ -63,8 +64,10 @@ def write_output(
         version_id = uuid.uuid4().hex
         tracker = OutputTracker(journal)
         now = time.time()
+        # An output that has been lost is restored from the journal, and so is open to the same people.
+        like = read_permissions(Path(spec.paths.journal)) if journal.state().output_versions.current else None
         try:
-            with storage.replace(check_cancelled) as temp_path:
+            with storage.replace(check_cancelled, like=like) as temp_path:
                 with journal.snapshot(), ExitStack() as stack:
                     layout = OutputLayout(
                         spec.input_columns.schema,
@@ -97,7 +100,7 @@ def back_up_modified_output(local_path: Path, output: str) -> str:
     """Save a copy of an output that someone has changed next to it, and return the name of the copy."""
     stem = f"{output.removesuffix('.parquet')}.changed-{datetime.now(UTC):%Y%m%d-%H%M%S}"
     backup_name = f"{stem}-{(file_digest(local_path) or '')[:4]}.parquet"
-    with get_storage(backup_name).replace() as temp_path:
+    with get_storage(backup_name).replace(like=read_permissions(local_path)) as temp_path:
         shutil.copyfile(local_path, temp_path)
     return backup_name
 

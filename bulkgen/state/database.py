@@ -3,13 +3,14 @@
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 import zstandard
 
 from bulkgen.errors import JobError, RunError
+from bulkgen.io.permissions import Permissions, apply_permissions, create_file, read_permissions
 from bulkgen.io.storage import replace_atomically
 from bulkgen.records import JOURNAL_FORMAT
 from bulkgen.state.journal import DamagedRecordError, Journal
@@ -27,8 +28,15 @@ def has_journal(path: Path) -> bool:
 
 
 @contextmanager
-def open_to_write(path: Path, on_upgrade_progress: UpgradeProgressCallback) -> Iterator[Journal]:
-    """Open the journal, creating or upgrading it if necessary. The caller must hold the lock."""
+def open_to_write(
+    path: Path, on_upgrade_progress: UpgradeProgressCallback, *, like: Permissions | None = None
+) -> Iterator[Journal]:
+    """Open the journal, creating or upgrading it if necessary. The caller must hold the lock.
+
+    A new journal gets the permissions in `like`, or follows the umask.
+    """
+    if not has_journal(path):
+        _create_empty_file(path, like)
     with _translate_errors(path), closing(_connect(path, "rwc")) as db:
         version = _read_format(db, path)
         if version == 0:
@@ -39,11 +47,12 @@ def open_to_write(path: Path, on_upgrade_progress: UpgradeProgressCallback) -> I
                 copy.db.backup(db)
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         original_inodes = _read_inodes(path)
+        permissions = _share_permissions(path)
         try:
             yield Journal(db, lambda: _read_inodes(path) == original_inodes)
         finally:
             if _read_inodes(path) != original_inodes:
-                _recreate_file(db, path)
+                _recreate_file(db, path, permissions)
 
 
 @contextmanager
@@ -145,9 +154,28 @@ def _read_inodes(path: Path) -> list[int] | None:
         return None
 
 
-def _recreate_file(db: sqlite3.Connection, path: Path) -> None:
+def _create_empty_file(path: Path, like: Permissions | None) -> None:
+    """Create the journal's file, because SQLite would never let the group write to it, whatever the umask."""
+    with suppress(OSError):  # The file may exist. SQLite reports any other problem when it opens the file.
+        create_file(path.resolve(), private=like is not None)
+    if like:
+        with suppress(OSError):
+            apply_permissions(path, like.writable())
+
+
+def _share_permissions(path: Path) -> Permissions | None:
+    """Give the journal's permissions to the files beside it, and return them. SQLite copies only the mode."""
+    permissions = read_permissions(path)
+    for side_file in _sqlite_files(path)[1:]:
+        if permissions and read_permissions(side_file) not in (None, permissions):
+            with suppress(OSError):  # The file may have just been deleted.
+                apply_permissions(side_file, permissions)
+    return permissions
+
+
+def _recreate_file(db: sqlite3.Connection, path: Path, permissions: Permissions | None) -> None:
     """Write a journal that was deleted or moved back to its path. The open connection can still read all of it."""
-    with replace_atomically(path) as temp_path:
+    with replace_atomically(path, like=permissions) as temp_path:
         with closing(sqlite3.connect(temp_path)) as copy:
             db.backup(copy)
         db.close()

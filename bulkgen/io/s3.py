@@ -1,6 +1,5 @@
 """Storage on S3 or a compatible server, configured by the usual AWS environment variables and profiles."""
 
-import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -15,9 +14,10 @@ from obstore.store import S3Store
 
 from bulkgen.cancellation import CancelCheck, never_cancelled, run_in_background
 from bulkgen.errors import JobError, RunError, UploadError
+from bulkgen.io.aws import load_store_options
 from bulkgen.io.globs import WILDCARD, may_match
 from bulkgen.io.lease import Lease
-from bulkgen.records import Json
+from bulkgen.io.permissions import Permissions
 from bulkgen.text import shorten
 
 PART_BYTES = 8 << 20
@@ -27,18 +27,6 @@ LOCK_STATUS_TIMEOUT_S = 5
 # A call about the lease must time out well within the term, so that a stalled call leaves time for another.
 LEASE_CALLS_PER_TERM = 3
 MIN_LEASE_TIMEOUT_S = 2
-ENDPOINT_URL = re.compile(r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?")
-ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-# These values go into URLs and headers unchanged, and obstore panics if one holds a space or a line break.
-VERBATIM_VARIABLES = (*ENDPOINT_VARIABLES, "AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
-CREDENTIAL_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_WEB_IDENTITY_TOKEN_FILE",
-    "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
-    "AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    "AWS_SKIP_SIGNATURE",
-)
-DEFAULT_PROFILE_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
 
 
 class S3Storage:
@@ -51,8 +39,7 @@ class S3Storage:
         is_valid_key = {"", ".", ".."}.isdisjoint(self._key.split("/"))
         if not (is_valid_bucket and is_valid_key):
             raise JobError(f"{url} must have the form s3://bucket/key.")
-        _validate_environment(url)
-        self._credential_options = _load_profile_credentials()
+        self._options = load_store_options(url, self._bucket)
         with self._translate_errors():
             self._store = self._create_store(TRANSFER_TIMEOUT_S, retries=5)
         self._lease: Lease | None = None
@@ -66,7 +53,9 @@ class S3Storage:
             yield path
 
     @contextmanager
-    def replace(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
+    def replace(
+        self, check_cancelled: CancelCheck = never_cancelled, *, like: Permissions | None = None
+    ) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
             temp_path = Path(folder, Path(self._key).name)
             yield temp_path
@@ -101,16 +90,13 @@ class S3Storage:
         """Do nothing, because an object's modification time changes only when it is uploaded."""
 
     def _create_store(self, timeout_s: float, retries: int) -> Any:
-        endpoint = next(filter(None, map(os.getenv, ENDPOINT_VARIABLES)), "")
         timeout = timedelta(seconds=timeout_s)
+        read_timeout = timedelta(seconds=min(timeout_s, READ_TIMEOUT_S))
+        client_options: Any = self._options.client_options | {"timeout": timeout, "read_timeout": read_timeout}
         return S3Store(
             self._bucket,
-            **self._credential_options,
-            client_options={
-                "allow_http": endpoint.startswith("http://"),
-                "timeout": timeout,
-                "read_timeout": timedelta(seconds=min(timeout_s, READ_TIMEOUT_S)),
-            },
+            **self._options.keywords,
+            client_options=client_options,
             retry_config={"max_retries": retries, "retry_timeout": timeout},
         )
 
@@ -181,52 +167,3 @@ class S3Storage:
         if self.lock_has_lapsed():
             raise RunError("The lease could not be renewed in time.")
         writer.close()
-
-
-def _validate_environment(url: str) -> None:
-    """Raise JobError if an AWS variable is malformed, or if there is nowhere to get credentials from."""
-    for name in VERBATIM_VARIABLES:
-        value = os.environ.get(name, "")
-        if not re.fullmatch("[!-~]*", value):
-            raise JobError(f"{name} holds a space, a line break or another stray character. Set it again.")
-        if value and name in ENDPOINT_VARIABLES and not ENDPOINT_URL.fullmatch(value):
-            raise JobError(f"{name} must be an address such as https://storage.example:9000.")
-    is_metadata_disabled = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
-    if is_metadata_disabled and not _has_environment_credentials() and not _has_profile():
-        raise JobError(
-            f"There are no credentials for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-        )
-
-
-def _has_environment_credentials() -> bool:
-    return any(map(os.getenv, CREDENTIAL_VARIABLES))
-
-
-def _has_profile() -> bool:
-    files = (Path(os.environ.get(name) or default).expanduser() for name, default in DEFAULT_PROFILE_FILES.items())
-    return bool(os.environ.get("AWS_PROFILE")) or any(file.is_file() for file in files)
-
-
-def _load_profile_credentials() -> Json:
-    """Return the arguments that make an S3Store use the AWS profile, or no arguments if it should not use one.
-
-    Credentials in the environment take precedence, as they do in any AWS tool.
-    """
-    if _has_environment_credentials() or not _has_profile():
-        return {}
-    try:
-        import boto3  # This is slow to load.
-        from botocore.exceptions import BotoCoreError, ClientError
-        from obstore.auth.boto3 import Boto3CredentialProvider
-    except ImportError:
-        if os.environ.get("AWS_PROFILE"):
-            raise JobError("AWS_PROFILE needs boto3. Install bulkgen with its s3 extra.") from None
-        return {}
-    try:
-        credential_provider = Boto3CredentialProvider(boto3.Session())
-        credential_provider()  # Calling it now reports a broken profile before any transfer starts.
-    except (BotoCoreError, ClientError, ValueError) as error:
-        raise JobError(
-            f"The AWS profile gives no credentials ({shorten(str(error), 200)}). Check AWS_PROFILE and ~/.aws."
-        ) from None
-    return {"credential_provider": credential_provider}

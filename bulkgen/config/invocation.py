@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from bulkgen.config.secrets import SECRET_HEADER
 from bulkgen.io.sources import IN_MEMORY_NAME, is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.records import Invocation
@@ -20,7 +21,6 @@ PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools")
 
 # Suggested commands are stored and emailed, so they leave out any header value or URL that may hold a secret.
 MAX_SAFE_HEADER_LENGTH = 11
-SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.I)
 VARIABLE_HEADER_VALUE = re.compile(r"(\w+ )?\$\{\w+\}")
 SAFE_URL = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 

@@ -8,14 +8,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from bulkgen.config.invocation import SECRET_HEADER
+from bulkgen.config.secrets import ENV_REFERENCE, Secrets, find_header_secrets, find_url_secrets
 from bulkgen.config.settings import PROVIDER_SETTINGS, JobConfig
 from bulkgen.errors import JobError
 from bulkgen.providers.profiles import Profile, resolve_profile
 
 # An endpoint starts with this many requests in flight, unless the job sets `concurrency`.
 INITIAL_CONCURRENCY = 8
-ENV_REFERENCE = re.compile(r"\$\{(\w+)\}")
 # These keys of an [[endpoints]] table become the fields of `EndpointConfig` with the same names.
 ROUTING_SETTINGS = ("model", "rpm", "tpm", "concurrency", "standby")
 
@@ -48,7 +47,7 @@ class Credentials(NamedTuple):
     key: str | None
     headers: dict[str, str]
     # These values must be redacted from replies.
-    secrets: list[str]
+    secrets: Secrets
 
     @property
     def profile(self) -> Profile:
@@ -77,14 +76,12 @@ def primary_profile(config: JobConfig) -> Profile:
 def load_credentials(endpoint: EndpointConfig) -> Credentials:
     """Read the endpoint's key and its headers' variables from the environment. Raise JobError if one is unusable."""
     key = _read_api_key(endpoint.profile)
-    secrets = [key] if key else []
-    headers = {}
-    for name, template in endpoint.headers.items():
-        headers[name] = ENV_REFERENCE.sub(lambda match: _read_header_variable(match[1]), template)
-        secrets += map(_read_header_variable, ENV_REFERENCE.findall(template))
-    for name, value in headers.items():
-        if SECRET_HEADER.search(name):
-            secrets += value.split()[-1:]  # This leaves out a scheme such as "Bearer".
+    headers = {
+        name: ENV_REFERENCE.sub(lambda match: _read_header_variable(match[1]), template)
+        for name, template in endpoint.headers.items()
+    }
+    secrets = Secrets((key,) if key else ()).plus(find_header_secrets(endpoint.headers))
+    secrets = secrets.plus(find_url_secrets(endpoint.profile.base_url or ""))
     return Credentials(endpoint, key, headers, secrets)
 
 

@@ -1,55 +1,40 @@
 """Redacts API keys and other secrets from what a provider sends back."""
 
-from collections.abc import Iterable
-
 import msgspec
+from msgspec import structs
 
+from bulkgen.config.secrets import REDACTED, Secrets, TextRedactor
 from bulkgen.providers.reply import Reply
 from bulkgen.text import encode_json
 
-REDACTED = b"[key]"
-# Redacting a shorter value, such as "none", would garble even an error message.
-MIN_SECRET_LENGTH = 8
-# No word is this long. A shorter key counts as a placeholder, such as "anything", unless it mixes letters and digits.
-MIN_NON_WORD_LENGTH = 20
-
 
 class Redactor:
-    """Replaces secrets with a fixed label.
+    """Applies a `TextRedactor` to the bodies of errors and to whole replies."""
 
-    A key that could be an ordinary word is redacted from errors but not from answers, where it is probably just a word.
-    """
-
-    def __init__(self, secrets: Iterable[str]) -> None:
-        # The longest come first, in case one secret contains another.
-        ordered = sorted((secret for secret in secrets if len(secret) >= MIN_SECRET_LENGTH), key=len, reverse=True)
-        self._error_secrets = [_json_escape(secret) for secret in ordered]
-        self._answer_secrets = [_json_escape(secret) for secret in ordered if not _could_be_a_word(secret)]
+    def __init__(self, secrets: Secrets) -> None:
+        self._text_redactor = TextRedactor(secrets)
+        self._error_spellings = [spelling.encode() for spelling in self._text_redactor.error_spellings]
+        # A reply is searched as JSON, which is quicker than visiting each of its fields.
+        self._reply_spellings = [encode_json(spelling)[1:-1] for spelling in self._text_redactor.content_spellings]
 
     def redact_error(self, body: bytes) -> bytes:
-        return _redact(body, self._error_secrets)
+        return _redact(body, self._error_spellings)
 
     def redact_reply(self, reply: Reply) -> Reply:
         """Return the reply with secrets redacted from all its fields."""
-        secrets = self._error_secrets if reply.failure and not reply.text else self._answer_secrets
-        if not secrets:
+        if failure := reply.failure:
+            message = self._text_redactor.redact_error(failure.message)
+            code = self._text_redactor.redact_error(failure.code)
+            if (message, code) != (failure.message, failure.code):
+                reply = structs.replace(reply, failure=structs.replace(failure, message=message, code=code))
+        if not self._reply_spellings:
             return reply
         encoded = encode_json(reply)
-        redacted = _redact(encoded, secrets)
+        redacted = _redact(encoded, self._reply_spellings)
         return reply if redacted == encoded else msgspec.json.decode(redacted, type=Reply)
 
 
-def _json_escape(secret: str) -> bytes:
-    """Return the secret as it appears inside a JSON string."""
-    return encode_json(secret)[1:-1]
-
-
-def _could_be_a_word(secret: str) -> bool:
-    mixes_letters_and_digits = any(map(str.isdigit, secret)) and any(map(str.isalpha, secret))
-    return len(secret) < MIN_NON_WORD_LENGTH and not mixes_letters_and_digits
-
-
-def _redact(data: bytes, secrets: list[bytes]) -> bytes:
-    for secret in secrets:
-        data = data.replace(secret, REDACTED)
+def _redact(data: bytes, spellings: list[bytes]) -> bytes:
+    for spelling in spellings:
+        data = data.replace(spelling, REDACTED.encode())
     return data

@@ -8,9 +8,10 @@ import subprocess
 import threading
 
 import pytest
-from provider import API_KEY
+from provider import API_KEY, MockError
 from workspace import prompt_rows, require_program
 
+from bulkgen.config.secrets import Secrets, find_url_secrets
 from bulkgen.providers.endpoints import endpoint_configs, find_proxy
 from bulkgen.providers.reply import Reply
 from bulkgen.providers.secrets import Redactor
@@ -75,9 +76,37 @@ def test_a_socks_proxy_is_refused_without_printing_its_password(ws, monkeypatch)
     "key, is_redacted", [("anything", False), ("not-needed", False), ("12345678", False), (API_KEY, True)]
 )
 def test_a_placeholder_key_is_redacted_from_errors_but_not_from_answers(key, is_redacted):
-    redactor = Redactor([key])
+    redactor = Redactor(Secrets((key,)))
     assert (key not in redactor.redact_reply(Reply(text=f"It takes {key}.")).text) == is_redacted
     assert redactor.redact_error(f"Bad key {key}".encode()) == b"Bad key [key]"
+
+
+@pytest.mark.parametrize(
+    "suffix, secret",
+    [
+        ("?key=open-sesame", "open-sesame"),
+        ("?api-version=2025-01-01&sig=Zm9v%2FYmFy%2B9", "Zm9v/YmFy+9"),
+        ("?t=Zm9v%2FYmFy%2B9", "Zm9v%2FYmFy%2B9"),
+        ("/3f2a9c1e-77b0-4d15-9e42-0c8d5b6a1f33", "3f2a9c1e-77b0-4d15-9e42-0c8d5b6a1f33"),
+        ("/tok_4821xyz/openai", "tok_4821xyz"),
+    ],
+)
+@pytest.mark.parametrize("status", [400, 401, 307])
+def test_a_secret_in_the_address_is_not_stored_when_the_server_echoes_it(ws, provider, suffix, secret, status):
+    provider.script = lambda request: MockError(status, None, f"Not {secret}.", {"Location": f"/{secret}"})
+    ws.job(prompt_rows(1), base_url=provider.url + suffix)
+    summary = ws.run()
+    reported = f"{summary} {ws.rows()} {ws.ledger()} {ws.open_job().show('q0')} {ws.warnings}"
+    assert "[key]" in reported
+    assert secret not in reported
+    assert {path.name for path in ws.folder.iterdir() if secret.encode() in path.read_bytes()} <= {"job.toml"}
+
+
+def test_the_names_in_an_address_stay_in_errors_and_answers():
+    url = "https://a.test/openai/deployments/gpt-4o-mini-2024/team-42-shop?api-version=2025-01-01&region=westeurope"
+    redactor = Redactor(find_url_secrets(url))
+    assert redactor.redact_error(b"gpt-4o-mini-2024 2025-01-01") == b"gpt-4o-mini-2024 2025-01-01"
+    assert redactor.redact_reply(Reply(text=url)).text == url
 
 
 def test_the_error_for_an_untrusted_certificate_says_how_to_trust_it(ws, provider):

@@ -1,0 +1,136 @@
+"""Finds the secrets in a job's settings and its environment, and removes them from text."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from itertools import pairwise
+from typing import NamedTuple
+from urllib.parse import quote, unquote, unquote_plus, urlsplit
+
+from bulkgen.config.settings import ConnectionConfig
+from bulkgen.text import encode_json, fix_surrogates
+
+REDACTED = "[key]"
+# Redacting a shorter value, such as "none", would garble even an error message.
+MIN_SECRET_LENGTH = 8
+# No word is this long. A shorter key counts as a placeholder, such as "anything", unless it mixes letters and digits.
+MIN_NON_WORD_LENGTH = 20
+
+ENV_REFERENCE = re.compile(r"\$\{(\w+)\}")
+SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.I)
+SECRET_PARAMETER = re.compile(r"auth|key|token|secret|pass|sig|code", re.I)
+SECRET_VARIABLE = re.compile(r"(^|_)(API)?(KEY|TOKEN|SECRET|PASSWORD)$", re.I)
+# A generated token is a UUID, or has a long run of characters with no separator.
+TOKEN_PATTERN = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
+# In an address, what follows one of these is a name that users need to see in errors.
+PUBLIC_URL_PARTS = ("deployments", "models", "api-version")
+
+
+class Secrets(NamedTuple):
+    """The values to keep out of files and messages."""
+
+    known: tuple[str, ...] = ()
+    # These may be ordinary names, so they are removed only from errors, where a wrong guess does no harm.
+    suspected: tuple[str, ...] = ()
+
+    def plus(self, other: "Secrets") -> "Secrets":
+        return Secrets(self.known + other.known, self.suspected + other.suspected)
+
+
+class TextRedactor:
+    """Replaces secrets with a fixed label, also where they are escaped for JSON or for a URL.
+
+    A key that could be an ordinary word is redacted from errors but not from content, where it is probably just a word.
+    """
+
+    def __init__(self, secrets: Secrets) -> None:
+        self.error_spellings = _list_spellings([*secrets.known, *secrets.suspected])
+        self.content_spellings = _list_spellings(secret for secret in secrets.known if not _could_be_a_word(secret))
+
+    def redact_error(self, text: str) -> str:
+        return _replace_all(text, self.error_spellings)
+
+    def redact_content(self, text: str) -> str:
+        return _replace_all(text, self.content_spellings)
+
+
+def find_job_secrets(connection: ConnectionConfig) -> Secrets:
+    """Return the secrets that the job's own code could come across.
+
+    These are the secrets of every endpoint, and the variables that are named like one, since a tool often has a key of
+    its own. A variable that is not set is no error here.
+    """
+    secrets = _find_environment_secrets()
+    top_level = {"base_url": connection.base_url, "api_key_env": connection.api_key_env, "headers": connection.headers}
+    for table in (top_level, *connection.endpoints):
+        key = os.environ.get(str(table.get("api_key_env")), "").strip()
+        headers = table.get("headers")
+        secrets = secrets.plus(Secrets((key,))).plus(find_url_secrets(str(table.get("base_url") or "")))
+        if isinstance(headers, Mapping):
+            secrets = secrets.plus(find_header_secrets(headers))
+    return secrets
+
+
+def find_header_secrets(headers: Mapping[str, str]) -> Secrets:
+    """Return the values of the variables that these headers use, and of the headers that are named like a secret."""
+    known = []
+    for name, template in headers.items():
+        known += [os.environ.get(variable, "").strip() for variable in ENV_REFERENCE.findall(template)]
+        if SECRET_HEADER.search(name):
+            value = ENV_REFERENCE.sub(lambda match: os.environ.get(match[1], "").strip(), template)
+            known += value.split()[-1:]  # This leaves out a scheme such as "Bearer".
+    return Secrets(tuple(known))
+
+
+def find_url_secrets(url: str) -> Secrets:
+    """Return the parts of an address that could be secrets. Gateways take one in the query or in the path."""
+    known: list[str] = []
+    suspected: list[str] = []
+    with suppress(ValueError):  # An invalid address is reported elsewhere.
+        parts = urlsplit(url.strip())
+        for before, segment in pairwise(parts.path.split("/")):
+            if before not in PUBLIC_URL_PARTS and (_is_token(segment) or not _could_be_a_word(segment)):
+                (known if _is_token(segment) else suspected).extend([segment, unquote(segment)])
+        for parameter in parts.query.split("&"):
+            name, _, value = parameter.partition("=")
+            value = value or name
+            if name not in PUBLIC_URL_PARTS:
+                is_known = SECRET_PARAMETER.search(name) or _is_token(value)
+                (known if is_known else suspected).extend([value, unquote(value), unquote_plus(value)])
+    return Secrets(tuple(known), tuple(suspected))
+
+
+def _find_environment_secrets() -> Secrets:
+    known: list[str] = []
+    suspected: list[str] = []
+    for name, value in os.environ.items():
+        if SECRET_VARIABLE.search(name):
+            is_known = name.endswith("API_KEY") or _is_token(value)
+            (known if is_known else suspected).append(value.strip())
+    return Secrets(tuple(known), tuple(suspected))
+
+
+def _is_token(value: str) -> bool:
+    return bool(TOKEN_PATTERN.search(value)) and not _could_be_a_word(value)
+
+
+def _could_be_a_word(secret: str) -> bool:
+    mixes_letters_and_digits = any(map(str.isdigit, secret)) and any(map(str.isalpha, secret))
+    return len(secret) < MIN_NON_WORD_LENGTH and not mixes_letters_and_digits
+
+
+def _list_spellings(secrets: Iterable[str]) -> list[str]:
+    """Return the ways in which these secrets may be written. The longest come first, in case one contains another."""
+    spellings = set()
+    for secret in map(fix_surrogates, secrets):
+        if len(secret) >= MIN_SECRET_LENGTH:
+            in_json = encode_json(secret)[1:-1].decode()
+            spellings |= {secret, in_json, in_json.replace("/", "\\/"), quote(secret), quote(secret, safe="")}
+    return sorted(spellings, key=lambda spelling: (-len(spelling), spelling))
+
+
+def _replace_all(text: str, spellings: list[str]) -> str:
+    for spelling in spellings:
+        text = text.replace(spelling, REDACTED)
+    return text

@@ -179,6 +179,8 @@ def _estimate_time(
         seconds_by_limit["rpm"] = rows / limits.rpm * 60
     if limits.tpm:
         seconds_by_limit["tpm"] = tokens / limits.tpm * 60
+    if published_rpm := _published_rpm(config):
+        seconds_by_limit[f"the provider's limit of {published_rpm} requests a minute"] = rows / published_rpm * 60
     if learned.per_second:
         seconds_by_limit["the rate limit that the last run found"] = rows / learned.per_second
     if answers:
@@ -189,3 +191,12 @@ def _estimate_time(
         return None, "The time depends on the provider's limit."
     tightest = max(seconds_by_limit, key=seconds_by_limit.__getitem__)
     return seconds_by_limit[tightest], f"Time is based on {tightest}."
+
+
+def _published_rpm(config: JobConfig) -> int | None:
+    """Return the requests per minute that the job's keys allow together, or None if a provider publishes no limit."""
+    profiles = [endpoint.profile for endpoint in endpoint_configs(config) if not endpoint.standby]
+    if not all(profile.published_rpm for profile in profiles):
+        return None
+    rpm_by_key = {(profile.name, profile.key_env): profile.published_rpm or 0 for profile in profiles}
+    return sum(rpm_by_key.values())

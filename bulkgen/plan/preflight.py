@@ -9,7 +9,7 @@ from bulkgen.plan.planner import Plan
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import endpoint_configs
 from bulkgen.providers.prices import Prices
-from bulkgen.providers.profiles import LIVE_ONLY_PARAMS, Profile, require_batches
+from bulkgen.providers.profiles import LIVE_ONLY_PARAMS, Profile, can_turn_off_reasoning, is_gpt_from, require_batches
 from bulkgen.records import InputSummary
 from bulkgen.runtime import Observer
 
@@ -68,6 +68,7 @@ def _check_endpoints(prepared: PreparedJob, input_summary: InputSummary) -> list
     for endpoint, endpoint_models in zip(endpoints, models_by_endpoint, strict=True):
         _require_prices(config, endpoint.profile, endpoint_models)
         warnings += _provider_warnings(config, endpoint.profile, endpoint_models, fields)
+        warnings += _tool_warnings(prepared, endpoint.profile, endpoint_models, fields)
     return list(dict.fromkeys(warnings))
 
 
@@ -88,8 +89,35 @@ def _provider_warnings(config: JobConfig, profile: Profile, models: list[str], f
         if profile.known_models and model not in profile.known_models:
             hint = suggest(model, profile.known_models)
             yield f'"{model}" is not a model that {profile.name} is known to have, so it may serve another. {hint}'
-    if ignored := [name for name in profile.ignored_params if name in fields]:
+    if ignored := _ignored_fields(profile, fields):
         yield f"{profile.name} ignores {', '.join(ignored)}."
+
+
+def _ignored_fields(profile: Profile, fields: set[str]) -> list[str]:
+    if profile.accepted_params is None:
+        return [name for name in profile.ignored_params if name in fields]
+    ignored = fields - set(profile.accepted_params)
+    if profile.nests_reasoning_effort and "reasoning" not in fields:
+        ignored.discard("reasoning_effort")
+    return sorted(ignored)
+
+
+def _tool_warnings(prepared: PreparedJob, profile: Profile, models: list[str], fields: set[str]) -> Iterator[str]:
+    """Warn where a model is known to refuse tools. A refusal is free and the rule may be lifted, so the job runs."""
+    template = prepared.request_template
+    params = template.params | template.flag_params | (prepared.overrides or {})
+    if not (template.tools or "tools" in fields):
+        return
+    for model in models:
+        if not is_gpt_from(model, profile.tools_forbid_reasoning_from):
+            continue
+        if not can_turn_off_reasoning(model):
+            yield f"{model} takes tools only in the Responses API, which bulkgen does not use. Choose another model."
+        elif "reasoning_effort" in fields and params.get("reasoning_effort") != "none":
+            yield (
+                f'{model} refuses tools unless reasoning_effort is "none", and an effort that is set is not lowered. '
+                "Remove reasoning_effort, or choose another model."
+            )
 
 
 def _input_warnings(summary: InputSummary) -> Iterator[str]:

@@ -17,7 +17,7 @@ from bulkgen.io.storage import get_storage, is_remote
 from bulkgen.prompts.files import TemplateFiles, read_data_table
 from bulkgen.prompts.images import ImageLoader
 from bulkgen.providers.profiles import Profile
-from bulkgen.providers.request_body import add_cache_breakpoints, choose_answer_format, get_dialect
+from bulkgen.providers.request_body import build_body
 from bulkgen.records import DataTable, Invocation, Json, LastRun, Request, RequestTemplate, Rules, ScannedRow
 from bulkgen.state.decide import Decision
 from bulkgen.state.journal import Journal
@@ -81,22 +81,8 @@ class PreparedJob(NamedTuple):
     def build_body(self, request: Request, later_messages: list[Json], profile: Profile) -> Json:
         """Build the body that is sent to a provider, for a request and the messages that have followed it."""
         schema = self.code.validators.schema
-        has_tools = "tools" in request.params
-        if profile.requires_reasoning_history and has_tools:
-            # The provider requires this field on every assistant message, even one that holds an editor's text.
-            later_messages = [
-                {"reasoning_content": ""} | message if message["role"] == "assistant" else message
-                for message in later_messages
-            ]
-        response_format = choose_answer_format(schema, profile, has_tools) if schema else None
-        body = get_dialect(profile).encode(request, later_messages, profile, response_format)
-        if profile.cache_control_model_prefix is None or not request.model.startswith(
-            profile.cache_control_model_prefix
-        ):
-            return body
-        # The template's messages are examples that all rows share, so they are cached. The last message never is.
-        examples = min(_count_turns(request.messages) - 1, _count_turns(self.request_template.messages))
-        return add_cache_breakpoints(body, examples)
+        prompt_cache = self.config.connection.prompt_cache
+        return build_body(request, later_messages, profile, self.request_template, schema, prompt_cache=prompt_cache)
 
 
 @contextmanager
@@ -243,7 +229,3 @@ def _load_kept_templates(
         for name, template in journal.request_templates().items()
         if name in names and name != current.name
     }
-
-
-def _count_turns(messages: list[Json]) -> int:
-    return sum(message["role"] in ("user", "assistant") for message in messages)

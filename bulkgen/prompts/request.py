@@ -17,7 +17,7 @@ def request_hash(request: Request, schema_digest: str | None, sample: int = 1) -
     if messages and messages[0]["role"] == "system":
         content = messages[0].get("content")
         if isinstance(content, list):
-            # Only the text counts, so that adding `cache_control` does not make a new request.
+            # Only the text counts, so that adding a cache breakpoint does not make a new request.
             messages = [{"role": "system", "content": content_text(content)}, *messages[1:]]
     identity = (request.model, messages, request.params, schema_digest)
     return digest(identity if sample == 1 else (*identity, sample))
@@ -34,18 +34,18 @@ def replace_chat_fields(request: Request, fields: Json) -> Request:
 def merge_system_messages(messages: list[Json], before: str | None = None, after: str | None = None) -> list[Json]:
     """Merge all system messages into one at the start, with `before` and `after` added around their text.
 
-    The content is a string, unless some part has `cache_control`, which only a list of parts can carry.
+    The content is a string, unless some part has a cache breakpoint, which only a list of parts can carry.
     """
     system_contents = [message.get("content") for message in messages if message["role"] == "system"]
     other_messages = [message for message in messages if message["role"] != "system"]
     contents = [content for content in (before, *system_contents, after) if content_text(content).strip()]
     if not contents:
         return other_messages
-    if not any(map(_has_cache_control, contents)):
+    if not any(map(_has_breakpoint, contents)):
         return [{"role": "system", "content": "\n\n".join(map(content_text, contents))}, *other_messages]
     parts: list[Json] = []
     for content in contents:
-        first, *rest = content if _has_cache_control(content) else [{"type": "text", "text": content_text(content)}]
+        first, *rest = content if _has_breakpoint(content) else [{"type": "text", "text": content_text(content)}]
         if parts:
             first = first | {"text": "\n\n" + first["text"]}
         parts += [first, *rest]
@@ -78,9 +78,9 @@ def measure_body(body: Json) -> tuple[int, int]:
     return size, image_count
 
 
-def _has_cache_control(content: object) -> TypeGuard[list[Json]]:
-    """Return whether the content is a list of text parts, at least one of which has `cache_control`."""
+def _has_breakpoint(content: object) -> TypeGuard[list[Json]]:
+    """Return whether the content is a list of text parts, at least one of which has a cache breakpoint."""
     if not isinstance(content, list):
         return False
     is_all_text = all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
-    return is_all_text and any("cache_control" in part for part in content)
+    return is_all_text and any("cache_control" in part or "prompt_cache_breakpoint" in part for part in content)

@@ -15,6 +15,7 @@ from bulkgen.providers.errors import INCOMPLETE_STREAM, classify_answer, classif
 from bulkgen.providers.parsing import merge_reasoning_details, parse_body, parse_label, parse_usage, set_reply_text
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.reply import CONTENT_BLOCKS_KEY, CallFailure, FailureKind, Reply
+from bulkgen.providers.tool_turns import is_json_object
 from bulkgen.records import Json, Request
 from bulkgen.text import fix_surrogates, make_json_safe, shorten, to_json_text
 
@@ -344,6 +345,12 @@ class _PartialToolCall(NamedTuple):
         elif arguments is not None:
             self.argument_fragments.append(to_json_text(make_json_safe(arguments)))
 
+    def is_followed_by(self, delta: Json) -> bool:
+        """Return whether this call is complete and the delta starts another, by naming a function and its arguments."""
+        function = delta.get("function")
+        has_call = isinstance(function, dict) and function.get("name") and function.get("arguments")
+        return bool(has_call) and is_json_object("".join(self.argument_fragments))
+
     def build(self) -> Any:
         function = self.fields["function"] | {"arguments": "".join(self.argument_fragments)}
         return make_json_safe(self.fields | {"function": function})
@@ -371,6 +378,7 @@ class _ToolCallAccumulator:
         """Return the position of the call that a delta belongs to, which is one past the end for a new call.
 
         A new id starts a call. A delta with no id is matched by its index, and one with neither extends the last call.
+        Some servers give every call the same id and index, or none, so a complete call is not extended by another.
         """
         call_id = delta.get("id")
         index = delta.get("index")
@@ -379,11 +387,14 @@ class _ToolCallAccumulator:
             # Some servers reuse ids, so a new index starts a call even if its id is known.
             is_new_index = isinstance(index, int) and index not in self._position_by_index
             position = new_position if is_new_index else self._position_by_id.get(call_id, new_position)
-            self._position_by_id[call_id] = position
         elif isinstance(index, int):
             position = self._position_by_index.get(index, new_position)
         else:
             position = max(0, new_position - 1)
+        if position < new_position and self._calls[position].is_followed_by(delta):
+            position = new_position
+        if call_id and isinstance(call_id, str):
+            self._position_by_id[call_id] = position
         if isinstance(index, int):
             self._position_by_index[index] = position
         return position

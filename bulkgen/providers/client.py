@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import aiohttp
+from msgspec import structs
 from yarl import URL
 
 from bulkgen.providers.connection import NETWORK_ERRORS, BodyTooLargeError, Connection, read_body
@@ -19,7 +20,7 @@ from bulkgen.providers.dialect import ReplyReader
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.errors import set_reply_error
 from bulkgen.providers.headers import read_headers
-from bulkgen.providers.profiles import build_url
+from bulkgen.providers.profiles import Profile, build_url
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.providers.request_body import get_dialect
 from bulkgen.providers.sse import BOM, EventParser
@@ -29,6 +30,8 @@ MAX_REPLY_BYTES = 64 << 20
 LARGE_BODY_BYTES = 1 << 20
 # This is how long to wait for the end of a response after its last event.
 DRAIN_TIMEOUT_S = 1.0
+# A call counts as cut off by the provider's time limit if its duration differs from that limit by at most this share.
+CUT_OFF_TOLERANCE = 0.15
 JSON_PREFIXES = (b"{", b"[")
 EVENT_PREFIXES = (b"data:", b"event:", b":")
 # Cancellation is handled like a broken connection, so that the ids and text that have arrived are kept.
@@ -40,6 +43,7 @@ class Client:
 
     def __init__(self, credentials: Credentials, timeout_s: float) -> None:
         self._dialect = get_dialect(credentials.profile)
+        self._profile = credentials.profile
         self._timeout_s = timeout_s
         self._timeouts = _TaskTimeouts(timeout_s)
         self._connection = Connection(credentials, timeout_s)
@@ -74,6 +78,8 @@ class Client:
         finally:
             self._timeouts.stop(task)
         reply.latency_s = time.monotonic() - started_at
+        if reply.failure and self._profile.max_call_s:
+            reply.failure = _explain_cut_off(reply.failure, reply.latency_s, self._profile)
         reply.request_id = reply.request_id or reply.completion_id
         return self._connection.redactor.redact_reply(reply)
 
@@ -158,6 +164,19 @@ class _TaskTimeouts:
             task.cancel()
         next_deadline = next(iter(self._deadlines.values()), now + self._timeout_s)
         self._timer = self._loop.call_at(next_deadline, self._cancel_overdue_tasks)
+
+
+def _explain_cut_off(failure: CallFailure, latency_s: float, profile: Profile) -> CallFailure:
+    """Add the cause to a failure that came at the provider's time limit, which may look like any broken call."""
+    limit_s = profile.max_call_s or 0.0
+    is_at_limit = abs(latency_s - limit_s) <= limit_s * CUT_OFF_TOLERANCE
+    if not is_at_limit or failure.kind is not FailureKind.TRANSIENT or failure.code == "interrupted":
+        return failure
+    explanation = (
+        f"The reply broke off near {limit_s:g} s, the longest that {profile.name} allows, so a longer timeout does not "
+        "help. Lower max_tokens or reasoning_effort."
+    )
+    return structs.replace(failure, message=f"{explanation} {failure.message}")
 
 
 async def _read_prefix(content: aiohttp.StreamReader) -> bytes:

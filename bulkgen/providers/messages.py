@@ -14,6 +14,7 @@ from typing import Any
 from bulkgen.prompts.request import content_text, merge_system_messages
 from bulkgen.providers.chat import build_auth_headers
 from bulkgen.providers.dialect import AnswerFormat, Dialect
+from bulkgen.providers.empty_fields import EMPTY_CONTENT, is_blank_text
 from bulkgen.providers.errors import INCOMPLETE_STREAM, classify_answer
 from bulkgen.providers.parsing import parse_count, parse_label, parse_usage, set_reply_text
 from bulkgen.providers.profiles import CHAT_ONLY_PARAMS, Profile
@@ -23,7 +24,7 @@ from bulkgen.text import fix_surrogates, load_json, make_json_safe, shorten, to_
 
 # The later version rejects `temperature`, even for models that support it.
 API_VERSION = "2023-06-01"
-# The API requires `max_tokens`, so this is sent if the job sets none.
+# The API requires `max_tokens`, so an answer gets this many if the job sets none.
 DEFAULT_MAX_TOKENS = 4096
 DATA_URL_PATTERN = re.compile(r"data:([\w/.+-]+);base64,")
 TOOL_CHOICE_TYPES = {"auto": "auto", "required": "any", "none": "none"}
@@ -60,7 +61,7 @@ def encode_request(
         for message in (*request.messages, *later_messages)
     ]
     messages = merge_system_messages(messages, after=answer_format.instruction if answer_format else None)
-    body: Json = {"model": request.model, "max_tokens": request.max_tokens or DEFAULT_MAX_TOKENS}
+    body: Json = {"model": request.model, "max_tokens": request.max_tokens or default_max_tokens(request.params)}
     if messages and messages[0]["role"] == "system":
         body["system"] = messages.pop(0)["content"]
     body["messages"] = _convert_messages(messages)
@@ -70,6 +71,13 @@ def encode_request(
     body |= _convert_params(params)
     body["stream"] = profile.streams
     return body
+
+
+def default_max_tokens(params: Json) -> int:
+    """Return the limit for a request that sets none. Thinking counts against the limit, so its budget is added."""
+    thinking = params.get("thinking")
+    thinking_budget = parse_count(thinking.get("budget_tokens")) if isinstance(thinking, dict) else None
+    return DEFAULT_MAX_TOKENS + (thinking_budget or 0)
 
 
 class MessagesReader:
@@ -186,15 +194,15 @@ def _convert_messages(messages: list[Json]) -> list[Json]:
 def _convert_content(message: Json) -> Any:
     """Return a message's content as a string or as blocks, without the blank text that the API rejects."""
     if CONTENT_BLOCKS_KEY in message:
-        return [block for block in message[CONTENT_BLOCKS_KEY] if block.get("text") != ""]
+        return [block for block in message[CONTENT_BLOCKS_KEY] if not is_blank_text(block)]
     content = message.get("content")
     tool_calls = message.get("tool_calls") or ()
     if isinstance(content, str) and content.strip() and not tool_calls:
         return content
     parts = content if isinstance(content, list) else [content_text(content)]
-    blocks = [block for block in map(_to_block, parts) if block.get("type") != "text" or content_text([block]).strip()]
+    blocks = [block for block in map(_to_block, parts) if not is_blank_text(block)]
     blocks += map(_to_tool_use_block, tool_calls)
-    return blocks or "(empty)"
+    return blocks or EMPTY_CONTENT
 
 
 def _to_block(part: Any) -> Json:

@@ -29,6 +29,19 @@ RELEASE_SUFFIX_PATTERN = re.compile(r"[\s_:@-](latest|\d{4}[\d-]*)$")
 # A separator between two digits is captured, because it matters: S1.2 is not S12.
 SEPARATOR_PATTERN = re.compile(r"(?<=\d)([\W_]+)(?=\d)|[\W_]+")
 
+# This matches the version in a name such as "gpt-5.6-sol". "gpt-35-turbo" is a spelling of 3.5, and has no match.
+GPT_VERSION_PATTERN = re.compile(r"(?:ft:)?gpt-(?!35)(\d{1,3})(?:\.(\d{1,3}))?", re.I)
+# Every model is at least this version, including one whose name has none.
+ANY_VERSION = (0, 0)
+# These models have no reasoning effort "none", so they take function tools only in OpenAI's Responses API.
+ALWAYS_REASONING_MODELS = ("gpt-6-astra",)
+# Synaps passes on only these fields.
+SYNAPS_PARAMS = (
+    "model", "messages", "stream", "max_tokens", "temperature", "top_p", "stop", "seed", "frequency_penalty",
+    "presence_penalty", "tools", "tool_choice", "response_format", "reasoning", "modalities",
+)  # fmt: skip
+MESSAGES_TOOL_ID_PATTERN = "[A-Za-z0-9_-]+"
+
 
 class BatchLimits(NamedTuple):
     """The size limits and the price of a provider's batches."""
@@ -78,6 +91,22 @@ class Profile(NamedTuple):
     batches: BatchLimits | None = None
     # Models whose names have this prefix cache a prompt only at `cache_control` breakpoints. None means to add none.
     cache_control_model_prefix: str | None = None
+    # From this version on, GPT models are told which parts of a prompt to cache.
+    explicit_cache_from: tuple[int, int] | None = None
+    # From this version on, GPT models take function tools only with the reasoning effort "none".
+    tools_forbid_reasoning_from: tuple[int, int] | None = None
+    # If this is set, the provider silently drops every other request parameter.
+    accepted_params: tuple[str, ...] | None = None
+    # Whether `reasoning_effort` must be sent as `reasoning.effort`.
+    nests_reasoning_effort: bool = False
+    # The id of a tool call that is sent back must match this regular expression.
+    tool_id_pattern: str = r"\S+"
+    # Whether the provider's list of models has their prices.
+    lists_prices: bool = False
+    # The published limit on the requests per minute for one key. Only estimates use it, as a gateway may allow more.
+    published_rpm: int | None = None
+    # The provider cuts off any call after this many seconds.
+    max_call_s: float | None = None
 
 
 # This profile is used when a job sets base_url and no provider.
@@ -98,8 +127,13 @@ _PROFILES = [
         "SYNAPS_API_KEY",
         streams=True,
         needs_stream_options=False,
-        response_format=None,
         reports_cost=True,
+        cache_control_model_prefix="anthropic/",
+        accepted_params=SYNAPS_PARAMS,
+        nests_reasoning_effort=True,
+        lists_prices=True,
+        published_rpm=60,
+        max_call_s=60,
     ),
     Profile(
         "openai",
@@ -109,6 +143,8 @@ _PROFILES = [
         model_sees_schema=True,
         supports_format_with_tools=True,
         price_table="openai",
+        explicit_cache_from=(5, 6),
+        tools_forbid_reasoning_from=(5, 6),
         batches=BatchLimits(50_000, 200_000_000, 0.5),
     ),
     Profile(
@@ -143,6 +179,7 @@ _PROFILES = [
         model_sees_schema=True,
         seed_field="random_seed",
         price_table="mistral",
+        tool_id_pattern="[A-Za-z0-9]{9}",
     ),
     Profile(
         "gemini",
@@ -219,6 +256,12 @@ def with_dialect(profile: Profile, api: str) -> Profile:
     """Return the profile with the capabilities that the provider has in the given dialect."""
     if api == profile.api or api == "chat":
         return profile._replace(api=api)
+    profile = profile._replace(
+        explicit_cache_from=None,
+        tools_forbid_reasoning_from=None,
+        nests_reasoning_effort=False,
+        tool_id_pattern=MESSAGES_TOOL_ID_PATTERN,
+    )
     if profile.name == "anthropic":
         return profile._replace(
             api=api, ignored_params=CHAT_ONLY_PARAMS, response_format="plain schema", cache_control_model_prefix=""
@@ -254,6 +297,20 @@ def build_url(profile: Profile, route: str) -> str:
     # The user may have given the full URL of a route as the base URL.
     base_path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
     return urlunsplit(parts._replace(path=base_path + route, fragment=""))
+
+
+@lru_cache(256)
+def is_gpt_from(model: str, first_version: tuple[int, int] | None) -> bool:
+    """Return whether the model is GPT of this version or a later one. No model is if the version is None."""
+    if first_version is None:
+        return False
+    match = GPT_VERSION_PATTERN.match(model)
+    version = (int(match[1]), int(match[2] or 0)) if match else ANY_VERSION
+    return version >= first_version
+
+
+def can_turn_off_reasoning(model: str) -> bool:
+    return not model.startswith(ALWAYS_REASONING_MODELS)
 
 
 def is_fallback(profile: Profile, requested: str, reply: Reply) -> bool:

@@ -48,7 +48,8 @@ def test_every_tool_call_in_a_turn_gets_a_result(ws, provider, stream):
     assert ws.json("run", "job.toml")["requests"] == 2
     first, second = provider.requests
     assert first.body["tools"][0]["function"]["parameters"]["required"] == ["sku"]
-    assert second.messages[1] == {"role": "assistant", "content": "", "tool_calls": calls}
+    corrected_calls = [calls[0], make_tool_call("b", "stock", "{}"), *calls[2:]]
+    assert second.messages[1] == {"role": "assistant", "content": "", "tool_calls": corrected_calls}
     results = [json.loads(message["content"]) for message in second.messages[2:]]
     assert results[0] == {"leeds": 3}
     for result, expected in zip(results[1:], ["invalid", '"stock"', "york", "gone"], strict=True):

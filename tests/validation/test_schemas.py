@@ -8,8 +8,8 @@ import pytest
 from provider import MockAnswer, make_tool_call
 from workspace import prompt_rows
 
+from bulkgen.providers.answer_format import choose_answer_format
 from bulkgen.providers.profiles import PROFILES
-from bulkgen.providers.request_body import choose_answer_format
 from bulkgen.validation.schema import ParsedAnswer, Schema
 
 SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}, "day": {"format": "date"}}, "required": ["name"]}

@@ -17,6 +17,7 @@ from bulkgen.config.tables import TABLE_PARSERS, misplaced_key_error, parse_para
 from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.cells import normalize_value
 from bulkgen.io.globs import WILDCARD, split_glob
+from bulkgen.io.json_files import MAX_JSON_DEPTH, is_too_deep
 from bulkgen.io.sources import IN_MEMORY_NAME, STDIN, is_in_memory_data, is_rereadable
 from bulkgen.io.storage import is_remote, require_file
 from bulkgen.records import Json
@@ -160,7 +161,12 @@ def _read_toml(path: Path) -> Json:
         if path.stat().st_size > MAX_JOB_FILE_BYTES:
             raise JobError(f"{path} is above the limit of {MAX_JOB_FILE_BYTES >> 20} MB for a job file.")
         data = path.read_bytes()
-        return tomllib.loads(data.decode(json.detect_encoding(data)))
+        document = tomllib.loads(data.decode(json.detect_encoding(data)))
+        if is_too_deep(document):
+            raise RecursionError
+        return document
+    except RecursionError:
+        raise JobError(f"{path} is nested more than {MAX_JSON_DEPTH} levels deep. Make it simpler.") from None
     except UnicodeError:
         raise JobError(f"{path} is not UTF-8 text. Save it with that encoding.") from None
     except tomllib.TOMLDecodeError as error:

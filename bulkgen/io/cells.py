@@ -15,10 +15,13 @@ from datetime import date, datetime, time
 from decimal import Decimal
 from typing import Any
 
-from bulkgen.text import to_json_text
+from bulkgen.errors import RowError
+from bulkgen.text import shorten, to_json_text
 
 # A comma before exactly three digits could group thousands, so 1,250 is not read as a number.
 NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?|0,[0-9]{3})")
+# These are the spellings of a number that have an exponent, or no digit before the point.
+OTHER_NUMBER = re.compile(r"[-+]?(?:[0-9]{0,18}[.,][0-9]+|[0-9]{1,18}\.?)[eE][-+]?[0-9]{1,3}|[-+]?\.[0-9]+")
 # A whole number below this limit, which is that of a Parquet decimal, is written out in digits.
 WHOLE_NUMBER_LIMIT = 1e38
 # A format specification that ends in one of these characters applies only to numbers.
@@ -52,7 +55,7 @@ BLANK = Blank()
 def _make_operator(operation: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
     """Return an operator method that uses the cell's number if the other operand is a number, and else its text."""
 
-    def method(self: "NumberCell", other: object) -> Any:
+    def method(self: "NumberCell | CodeCell", other: object) -> Any:
         if isinstance(other, NumberCell):
             other = other.number
         operand = self.number if isinstance(other, int | float) else str(self)
@@ -80,8 +83,11 @@ class NumberCell(str):
 
     @property
     def is_canonical(self) -> bool:
-        """Return whether the number prints exactly as the cell is written, unlike 007, +44 or 1.10."""
-        return str(self.number) == str(self)
+        """Return whether the number prints exactly as the cell is written, unlike 007, +44 or 1.10.
+
+        A cell with an exponent never counts, because it stays a string in JSON, and prompts must not change.
+        """
+        return "e" not in self and str(self.number) == str(self)
 
     def lower(self) -> "NumberCell":
         """Return the cell itself, because Jinja's `sort`, `min` and `max` compare the result of this method."""
@@ -91,7 +97,7 @@ class NumberCell(str):
         return float(self.replace(",", "."))
 
     def __int__(self) -> int:
-        return int(re.split("[.,]", self)[0])
+        return int(Decimal(self.replace(",", ".")))
 
     __index__ = __int__
 
@@ -141,6 +147,31 @@ class NumberCell(str):
     __rpow__ = _make_operator(operator.pow, reflected=True)
 
 
+class CodeCell(str):
+    """A text cell such as 12E3, which may be a code or a number. It is text, except when compared with a number."""
+
+    @property
+    def number(self) -> float:
+        return float(self)
+
+    __hash__ = str.__hash__
+    __eq__ = _make_operator(operator.eq)
+    __ne__ = _make_operator(operator.ne)
+    __lt__ = _make_operator(operator.lt)
+    __le__ = _make_operator(operator.le)
+    __gt__ = _make_operator(operator.gt)
+    __ge__ = _make_operator(operator.ge)
+
+
+class UnsavedFormula(str):
+    """A sheet's formula that no spreadsheet has calculated. It holds the formula's text, such as "=A2*2"."""
+
+    @property
+    def problem(self) -> str:
+        """Return why a row that needs this cell cannot be used."""
+        return f"the formula {shorten(self, 40)} has no saved value. Open the workbook in a spreadsheet, and save it"
+
+
 class BooleanCell(str):
     """A text cell that spells true or false. It holds the word in lower case, and equals it in any case."""
 
@@ -159,14 +190,19 @@ class BooleanCell(str):
 def convert_cell(cell: Any) -> Any:
     """Convert a cell of a CSV file or a sheet for a template, recognising text that spells a number or a boolean.
 
-    A CSV file holds nothing but text, and people often keep numbers as text in a sheet too.
+    A CSV file holds nothing but text, and people often keep numbers as text in a sheet too. Raise RowError for a
+    formula that has no value.
     """
     if not isinstance(cell, str) or not cell:
         return convert_value(cell)
+    if type(cell) is UnsavedFormula:
+        raise RowError(cell.problem)
     if NUMBER.fullmatch(cell):
         return NumberCell(cell.removesuffix(".0"))
     if len(cell) <= 5 and cell.lower() in ("true", "false"):
         return BooleanCell(cell.lower())
+    if cell[-1].isdigit() and OTHER_NUMBER.fullmatch(cell) and math.isfinite(NumberCell(cell).number):
+        return CodeCell(cell) if cell.isalnum() else NumberCell(cell)
     return normalize_value(cell)
 
 
@@ -214,6 +250,8 @@ def to_builtin(value: Any) -> Any:
         return str(value) if re.match(r"[-+]?0[0-9]", value) else value.number
     if isinstance(value, BooleanCell):
         return bool(value)
+    if isinstance(value, CodeCell):
+        return str(value)
     return None if value is BLANK else value
 
 
@@ -223,6 +261,8 @@ def to_json_value(value: Any) -> Any:
         return value.number if value.is_canonical else str(value)
     if isinstance(value, BooleanCell):
         return bool(value)
+    if isinstance(value, CodeCell):
+        return str(value)
     if isinstance(value, list | tuple):
         return list(map(to_json_value, value))
     if isinstance(value, dict):

@@ -7,6 +7,7 @@ The lists that it returns are shared, so callers must not change them.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
 from types import MappingProxyType
@@ -20,10 +21,36 @@ CHUNK_ROWS = 2000
 CHUNK_BYTES = 2 << 20
 MAX_ROW_BYTES = 32 << 20
 MAX_COLUMNS = 2000
+MAX_LEFT_OUT_EXAMPLES = 5
 ROW_TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
 ROW_TOO_WIDE = f"it has more than {MAX_COLUMNS:,} columns"
 
 T = TypeVar("T")
+
+
+@dataclass
+class ReadNotes:
+    """What the readers noticed about an input, apart from its rows."""
+
+    # The number of lines that were left out because they are not rows, and a description of the first few.
+    left_out_count: int = 0
+    left_out_examples: list[str] = field(default_factory=list)
+    # The column and the text of the cell in which a file ends, if the file may have been cut off there.
+    final_cells: list[tuple[str, str]] = field(default_factory=list)
+
+    def add_left_out(self, description: str) -> None:
+        self.left_out_count += 1
+        if len(self.left_out_examples) < MAX_LEFT_OUT_EXAMPLES:
+            self.left_out_examples.append(description)
+
+    @property
+    def warning(self) -> str | None:
+        """Return a warning that names the lines that were left out, or None if there are none."""
+        if not self.left_out_count:
+            return None
+        unnamed_count = self.left_out_count - len(self.left_out_examples)
+        more = f" and {unnamed_count:,} more" if unnamed_count else ""
+        return f"Totals, repeated headers and footers were left out: {', '.join(self.left_out_examples)}{more}."
 
 
 class ReadOptions(NamedTuple):
@@ -34,6 +61,10 @@ class ReadOptions(NamedTuple):
     sheet: str | None = None
     # These are the column names that the job uses. They help to distinguish a header from a title above it.
     expected_columns: tuple[str, ...] = ()
+    # A table for reference keeps its totals and footers, which a template may print.
+    keeps_footers: bool = False
+    # If this is given, the reader adds to it.
+    notes: ReadNotes | None = None
 
 
 class RowOrigin(Struct, gc=False):

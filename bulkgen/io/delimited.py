@@ -9,13 +9,22 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, ReadOptions, RowChunk, is_chunk_full
-from bulkgen.io.table import RecordBlock, build_chunks, count_expected, find_header, has_value, looks_like_name
+from bulkgen.io.chunks import (
+    MAX_COLUMNS,
+    MAX_ROW_BYTES,
+    ROW_TOO_LONG,
+    ROW_TOO_WIDE,
+    ReadOptions,
+    RowChunk,
+    is_chunk_full,
+)
+from bulkgen.io.record_blocks import RecordBlock, has_value
+from bulkgen.io.table import SAMPLE_CHARS, build_chunks, count_expected, find_header, looks_like_name
 from bulkgen.io.text_files import group_lines, read_lines
 
 DELIMITERS = ",;\t|"
@@ -29,15 +38,18 @@ ONE_COLUMN_SHARE = 0.5
 ESCAPED_QUOTE = '\\"'
 BACKSLASH_ESCAPE = re.compile(r'\\[\\"]')
 QUOTED_CELL = r'"(?:[^"]++|"")*+"'
+# A line with more delimiters than this is not split, because its cells would take too much memory.
+MAX_DELIMITERS = 500 * MAX_COLUMNS
+UNCLOSED_LAST_CELL = "the file seems to be cut off, because it ends inside a quoted cell"
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     lines = read_lines(path, options.encoding, "strict")
-    sample = list(islice(lines, SAMPLE_LINES))
+    sample = _read_sample(lines)
     dialect = _detect_dialect([line[:SAMPLE_LINE_CHARS] for line in sample if line], options)
     blocks = _parse_blocks(chain(sample, lines), dialect)
-    for chunk in build_chunks(blocks, options.expected_columns, reject_extra_cells=True):
+    for chunk in build_chunks(blocks, options, is_sheet=False):
         chunk.delimiter = None if dialect.delimiter == NO_DELIMITER else dialect.delimiter
         yield chunk
 
@@ -57,11 +69,27 @@ class CsvDialect(NamedTuple):
         text = "".join(lines)
         if ESCAPED_QUOTE in text:
             raise csv.Error("a backslash may be escaping a quote")
+        if len(text) > MAX_DELIMITERS and any(map(self.is_too_wide, lines)):
+            raise csv.Error("a line has too many cells")
         if self.skip_initial_space or '"' in text:
-            return list(self.parse(lines))
+            rows = list(self.parse(lines))
+            if ' "' in text and self.may_have_padded_quote(text) and any(map(_has_padded_quote, rows)):
+                raise csv.Error("a quoted cell may have spaces before it")
+            return rows
         # Without quotes, splitting gives the same result as the csv module and is faster.
         delimiter = self.delimiter
         return [line.rstrip("\r\n").split(delimiter) for line in lines]
+
+    def is_too_wide(self, line: str) -> bool:
+        """Return whether a line has too many delimiters outside its quoted cells to be split."""
+        count = line.count(self.delimiter)
+        if count > MAX_DELIMITERS:
+            count -= sum(line.count(self.delimiter, *cell.span()) for cell in re.finditer(QUOTED_CELL, line))
+        return count > MAX_DELIMITERS
+
+    def may_have_padded_quote(self, text: str) -> bool:
+        """Return whether spaces may stand between a delimiter and a quoted cell, although the header has none."""
+        return not self.skip_initial_space and self.delimiter != "\t" and f"{self.delimiter} " in text
 
 
 class DelimiterScore(NamedTuple):
@@ -72,6 +100,17 @@ class DelimiterScore(NamedTuple):
     # The share of the rows that fit under the header is rounded to one decimal, so that a few odd rows decide nothing.
     fitting_share: float = 0.0
     name_count: int = 0
+
+
+def _read_sample(lines: Iterator[str | None]) -> list[str | None]:
+    sample = []
+    size = 0
+    for line in lines:
+        sample.append(line)
+        size += len(line or "")
+        if len(sample) == SAMPLE_LINES or size > SAMPLE_CHARS:
+            break
+    return sample
 
 
 def _detect_dialect(sample: list[str], options: ReadOptions) -> CsvDialect:
@@ -86,7 +125,7 @@ def _detect_dialect(sample: list[str], options: ReadOptions) -> CsvDialect:
 
 
 def _score_delimiter(delimiter: str, sample: list[str], expected_columns: tuple[str, ...]) -> DelimiterScore:
-    rows = _parse_sample(sample, delimiter)
+    rows = _parse_sample(sample, delimiter, skip_initial_space=True)
     if not rows:
         return DelimiterScore()
     header_index = find_header(rows, expected_columns)
@@ -103,9 +142,10 @@ def _score_delimiter(delimiter: str, sample: list[str], expected_columns: tuple[
     return DelimiterScore(count_expected(header, expected_columns), is_plausible, fitting_share, len(names))
 
 
-def _parse_sample(sample: list[str], delimiter: str) -> list[list[str]]:
+def _parse_sample(sample: list[str], delimiter: str, *, skip_initial_space: bool = False) -> list[list[str]]:
     """Return the rows of the sample that are not blank."""
-    return [cells for cells in csv.reader(sample, delimiter=delimiter) if any(map(has_value, cells))]
+    rows = csv.reader(sample, delimiter=delimiter, skipinitialspace=skip_initial_space)
+    return [cells for cells in rows if any(map(has_value, cells))]
 
 
 def _parse_blocks(lines: Iterator[str | None], dialect: CsvDialect) -> Iterator[RecordBlock]:
@@ -132,7 +172,10 @@ def _parse_well_formed(group: list[str | None], first_line: int, dialect: CsvDia
         return None
     if len(cells) != len(group):
         return None
-    return RecordBlock(list(range(first_line, first_line + len(group))), cells)
+    block = RecordBlock(list(range(first_line, first_line + len(group))), cells)
+    if _is_unterminated(group[-1]):
+        block.unterminated_line = block.line_numbers[-1]
+    return block
 
 
 class ParsedRecord(NamedTuple):
@@ -143,6 +186,7 @@ class ParsedRecord(NamedTuple):
 
     lines: list[str | None]
     cells: list[str] | None
+    problem: str | None = None
 
     @property
     def text(self) -> str:
@@ -166,8 +210,9 @@ class LenientParser:
         cell = rf'(?:{padding}{QUOTED_CELL}|[^"{delimiter}\r\n]*+)'
         self._well_formed_record = re.compile(rf"{cell}(?:{delimiter}{cell})*+[\r\n]*")
         self._any_cell = re.compile(
-            rf"{delimiter}{padding}(?:(?P<quoted>{QUOTED_CELL})(?={delimiter}|$)|(?P<bare>[^{delimiter}]*))"
+            rf"{delimiter}(?: *(?P<quoted>{QUOTED_CELL}) *(?={delimiter}|$)|{padding}(?P<bare>[^{delimiter}]*))"
         )
+        self._unclosed_record = re.compile(rf'(?:{cell}{delimiter})*+{padding}"(?:[^"]++|"")*+')
 
     @property
     def has_buffered_lines(self) -> bool:
@@ -179,15 +224,19 @@ class LenientParser:
         size = 0
         end_line = self.next_line_number + min_lines
         while self.next_line_number < end_line or not is_chunk_full(len(block.line_numbers), size):
-            lines, cells = self._read_record()
+            lines, cells, problem = self._read_record()
             if not lines:
                 break
-            if None in lines:
+            if None in lines or any(self._dialect.is_too_wide(line) for line in lines[:1] if line):
                 cells = None
-                block.problems[self.next_line_number] = ROW_TOO_LONG
+                problem = ROW_TOO_LONG if None in lines else ROW_TOO_WIDE
+            if problem:
+                block.problems[self.next_line_number] = problem
+            if _is_unterminated(lines[-1]):
+                block.unterminated_line = self.next_line_number
             block.line_numbers.append(self.next_line_number)
             block.cells.append(cells or [])
-            size += sum(map(len, cells or ()))
+            size += sum(len(line) for line in lines if line)
             self.next_line_number += len(lines)
         return block
 
@@ -202,11 +251,25 @@ class LenientParser:
                 return escaped_record
             self._put_back(escaped_record.lines)
             record = self._parse_next(backslash_escapes=False)
+        if record.cells and self._dialect.may_have_padded_quote(text) and _has_padded_quote(record.cells):
+            record = self._reparse_without_padding(record)
         if len(record.lines) > 1:
             return self._resolve_multiline(record)
         if record.lines and record.cells is None:
             return self._reparse_first_line(record)
         return record
+
+    def _reparse_without_padding(self, record: ParsedRecord) -> ParsedRecord:
+        """Parse a record again, skipping the spaces after each delimiter, and keep that if it fits the header."""
+        self._put_back(record.lines)
+        padded_record = self._parse_next(backslash_escapes=False, skip_initial_space=True)
+        if padded_record.cells and len(padded_record.cells) == self._dialect.header_width:
+            return padded_record
+        self._put_back(padded_record.lines[1:])
+        if len(record.lines) == 1:
+            return self._reparse_first_line(record)
+        self._put_back(padded_record.lines[:1])
+        return self._parse_next(backslash_escapes=False)
 
     def _resolve_multiline(self, record: ParsedRecord) -> ParsedRecord:
         """Decide whether a record really spans several lines, and raise JobError if that is ambiguous.
@@ -242,31 +305,40 @@ class LenientParser:
             return ParsedRecord([first_line], text.split("\t"))
         matches = self._any_cell.finditer(self._dialect.delimiter + text)
         cells = [_unquote(match["quoted"]) if match["quoted"] else match["bare"] for match in matches]
+        is_cut_off = _is_unterminated(first_line) and self._unclosed_record.fullmatch(text)
+        if is_cut_off:
+            return ParsedRecord([first_line], cells[: self._dialect.header_width], UNCLOSED_LAST_CELL)
         return ParsedRecord([first_line], cells)
 
-    def _parse_next(self, *, backslash_escapes: bool) -> ParsedRecord:
+    def _parse_next(self, *, backslash_escapes: bool, skip_initial_space: bool = False) -> ParsedRecord:
+        dialect = self._dialect._replace(skip_initial_space=True) if skip_initial_space else self._dialect
         consumed: list[str | None] = []
         lines = self._consume_lines(consumed)
         if backslash_escapes:
             lines = map(_double_escaped_quotes, lines)
         try:
-            cells = next(self._dialect.parse(lines), None)
+            cells = next(dialect.parse(lines), None)
         except csv.Error:
             cells = None
         return ParsedRecord(consumed, cells)
 
     def _consume_lines(self, consumed: list[str | None]) -> Iterator[str]:
-        """Yield the remaining lines, and append each to `consumed`. An overlong line is yielded as an empty one."""
-        while self._buffered_lines:
-            line = self._buffered_lines.popleft()
+        """Yield the remaining lines, and append each to `consumed`. A line above a limit is yielded as empty."""
+        buffered_lines = (self._buffered_lines.popleft() for _ in range(len(self._buffered_lines)))
+        for line in chain(buffered_lines, self._lines):
             consumed.append(line)
-            yield line or "\n"
-        for line in self._lines:
-            consumed.append(line)
-            yield line or "\n"
+            yield line if line and (len(consumed) > 1 or not self._dialect.is_too_wide(line)) else "\n"
 
     def _put_back(self, lines: list[str | None]) -> None:
         self._buffered_lines.extendleft(reversed(lines))
+
+
+def _is_unterminated(line: str | None) -> bool:
+    return line is not None and not line.endswith(("\n", "\r"))
+
+
+def _has_padded_quote(cells: list[str]) -> bool:
+    return any(cell.startswith(" ") and cell.lstrip(" ").startswith('"') for cell in cells[1:])
 
 
 def _double_escaped_quotes(text: str) -> str:

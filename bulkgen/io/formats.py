@@ -34,6 +34,7 @@ from bulkgen.io.chunks import ReadOptions, RowChunk
 from bulkgen.io.delimited import read_delimited
 from bulkgen.io.globs import expand_path
 from bulkgen.io.json_files import read_json_array, read_jsonl, starts_with_array
+from bulkgen.io.sidecars import find_sidecars, is_project_document
 from bulkgen.io.storage import require_file
 from bulkgen.io.text_files import DECOMPRESSORS, DOCUMENT_SUFFIXES, ENCODING_ADVICE, read_documents
 
@@ -75,7 +76,7 @@ class InputListing(NamedTuple):
         format: The format of the files.
         root: The folder that contains the files, or the file itself if the input names a single file.
         files: The files to read, in order.
-        ignored_files: The files of a folder or a glob that are not read, because they have another format.
+        ignored_files: The files of a folder or a glob that are not read, because they hold no rows of its format.
     """
 
     format: Format
@@ -93,7 +94,7 @@ class InputListing(NamedTuple):
         unnamed_count = len(self.ignored_files) - len(named_files)
         if unnamed_count:
             names += f" and {unnamed_count:,} more"
-        return f"These files were not read, because their format differs from the rest of the input: {names}."
+        return f"These files were not read, because they do not hold rows like the rest of the input: {names}."
 
 
 def _for_each_file(read_file: FileReader) -> InputReader:
@@ -197,9 +198,12 @@ def list_input(path: Path) -> InputListing:
 def _list_folder_or_glob(path: Path, folder: Path, files: list[Path]) -> InputListing:
     """Choose one format among the files: Parquet in a folder that has any, then Arrow, then the most common."""
     files_by_format: dict[Format, list[Path]] = defaultdict(list)
+    sidecars = find_sidecars(files)
     for file in files:
-        if file_format := _classify_file(file):
+        if file not in sidecars and (file_format := _classify_file(file)):
             files_by_format[file_format].append(file)
+    if len(files_by_format) > 1 and all(map(is_project_document, files_by_format.get(DOCUMENTS, ()))):
+        files_by_format.pop(DOCUMENTS, None)
     if not files_by_format:
         verb = "holds" if path.is_dir() else "matches"
         raise JobError(f"{path} {verb} no file that bulkgen reads. Check the path.")
@@ -293,7 +297,11 @@ def _translate_errors(path: Path, options: ReadOptions) -> Iterator[None]:
     """Turn the errors that any reader may meet into a JobError that names the file."""
     try:
         yield
-    except UnicodeError:
+    except UnicodeError as error:
+        if getattr(error, "reason", "") in ("unexpected end of data", "truncated data"):
+            raise JobError(
+                f"{path} ends inside a character, so it is cut off or in another encoding. {ENCODING_ADVICE}."
+            ) from None
         raise JobError(f"{path} is not {options.encoding or 'UTF-8'} text. {ENCODING_ADVICE}.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise JobError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None

@@ -21,14 +21,21 @@ from bulkgen.io.chunks import (
 )
 from bulkgen.io.text_files import ENCODING_ADVICE, group_lines, open_text, read_lines
 from bulkgen.records import Json
-from bulkgen.text import load_json, make_json_safe
+from bulkgen.text import load_json, make_json_safe, shorten
 
 MAX_JSON_DEPTH = 60
+# A parsed value takes many times the memory of its text, so a row's size in bytes is not limit enough.
+MAX_VALUES = 2_000_000
+MAX_CONTAINERS = 250_000
+TOO_MANY_VALUES = f"it has more than {MAX_VALUES:,} values, or more than {MAX_CONTAINERS:,} lists and objects"
 READ_CHARS = 1 << 20
 # A syntax error this close to the end of the buffer may only mean that the buffer ends inside a token.
 MAX_PARTIAL_TOKEN_CHARS = 16
 ARRAY_START = re.compile(r"\ufeff?\s*\[")
 WHITESPACE = re.compile(r"\s*")
+# The last string of a text that is not complete may lack its closing quote.
+STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+KEY_OF_ROWS = re.compile(r'"(?P<key>[^"\\]+)"\s*:\s*\[\s*\{')
 SURROGATE_OR_NAN = re.compile(r"\\u[dD]|NaN|Infinity")
 
 # Arrays are parsed with Python's decoder, which accepts the NaN that Python's encoder writes.
@@ -39,8 +46,8 @@ def read_jsonl(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     first_line = 1
     # Invalid bytes are escaped so that their row fails alone. An exception would end the whole file.
     for group in group_lines(read_lines(path, options.encoding, "surrogateescape")):
-        if first_line == 1 and (group[0] or "").strip() == "[":
-            raise JobError(f"{path.name} is a JSON array. Name it .json, or make it one object a line: jq -c '.[]'")
+        if first_line == 1:
+            _reject_whole_document(path.name, group)
         if chunk := _parse_lines(group, first_line):
             yield chunk
         first_line += len(group)
@@ -62,6 +69,40 @@ def starts_with_array(path: Path) -> bool:
     return False
 
 
+def is_single_object(path: Path) -> bool:
+    """Return whether a file holds just one JSON object, as a description of a data set does."""
+    with suppress(OSError, EOFError, zlib.error, ValueError), open_text(path, None, "replace") as file:
+        return isinstance(load_json(file.read(READ_CHARS)), dict)
+    return False
+
+
+def _reject_whole_document(file_name: str, lines: list[str | None]) -> None:
+    """Raise JobError if a file's first lines are those of one JSON value, some of whose lines could pass for rows."""
+    text = "".join(line[:READ_CHARS] for line in lines if line).strip()[:READ_CHARS]
+    first_line, _, other_lines = text.partition("\n")
+    if not other_lines or not first_line.startswith(("{", "[")):
+        return
+    try:
+        _, end = _raw_decode(text)
+    except RecursionError:
+        return
+    except ValueError as error:
+        # The lines are only the start of the file, so an error at their end says nothing.
+        is_at_end = getattr(error, "pos", 0) > len(text) - MAX_PARTIAL_TOKEN_CHARS or "Unterminated" in str(error)
+        end = len(text) if is_at_end and text.count("\n", 0, getattr(error, "pos", 0)) > 2 else 0
+    if end <= len(first_line):
+        return
+    if text.startswith("["):
+        raise JobError(f"{file_name} is a JSON array. Name it .json, or make it one object a line: jq -c '.[]'")
+    if match := KEY_OF_ROWS.search(text, 0, end):
+        key = shorten(match["key"], 40)
+        raise JobError(
+            f'{file_name} is a JSON object, with a list under the key "{key}". '
+            f"If those are the rows, make them one object a line: jq -c '.[\"{key}\"][]'"
+        )
+    raise JobError(f"{file_name} has an object that spans several lines. Make it one object a line: jq -c .")
+
+
 def _parse_lines(lines: list[str | None], first_line: int) -> RowChunk:
     line_numbers: list[int] = []
     rows: list[Json] = []
@@ -81,6 +122,8 @@ def _parse_lines(lines: list[str | None], first_line: int) -> RowChunk:
 def _parse_line(text: str | None) -> Json:
     if text is None:
         raise RowError(ROW_TOO_LONG)
+    if len(text) > MAX_CONTAINERS and _has_too_many_values(text):
+        raise RowError(TOO_MANY_VALUES)
     try:
         row = load_json(text)
     except UnicodeError:
@@ -124,11 +167,24 @@ def _check_limits(row: Json, text: str) -> None:
         raise RowError(ROW_TOO_WIDE)
     # Each level needs a bracket, so the text rules out nearly every row more cheaply than walking the row would.
     is_nested = "[" in text or text.rfind("{") > 0
-    if is_nested and text.count("{") + text.count("[") > MAX_JSON_DEPTH and _is_too_deep(row):
+    if is_nested and text.count("{") + text.count("[") > MAX_JSON_DEPTH and is_too_deep(row):
         raise RowError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
 
 
-def _is_too_deep(row: Json) -> bool:
+def _has_too_many_values(text: str) -> bool:
+    """Return whether parsing a text would take too much memory, judging by the punctuation outside its strings."""
+    containers = text.count("[") + text.count("{")
+    values = text.count(",")
+    if containers <= MAX_CONTAINERS and values <= MAX_VALUES:
+        return False
+    for string in STRING.finditer(text):
+        start, end = string.span()
+        containers -= text.count("[", start, end) + text.count("{", start, end)
+        values -= text.count(",", start, end)
+    return containers > MAX_CONTAINERS or values > MAX_VALUES
+
+
+def is_too_deep(row: Json) -> bool:
     containers: list[Json | list[object]] = [row]
     for _ in range(MAX_JSON_DEPTH):
         contents = (container.values() if isinstance(container, dict) else container for container in containers)
@@ -199,6 +255,8 @@ class _ArrayParser:
         unparsed_chars = len(self._buffer) - self._position
         if unparsed_chars > MAX_ROW_BYTES:
             raise self._error(ROW_TOO_LONG)
+        if unparsed_chars > MAX_CONTAINERS and _has_too_many_values(self._buffer[self._position :]):
+            raise self._error(TOO_MANY_VALUES)
         # The buffer doubles, so that a long item is not parsed again too many times.
         wanted_chars = max(READ_CHARS, unparsed_chars)
         text = self._file.read(min(wanted_chars, MAX_ROW_BYTES + 1 - unparsed_chars))

@@ -1,7 +1,6 @@
 """The logic that CSV files and sheets share: finding the header, and turning the records under it into chunks.
 
-A record is a list of cells that have no names yet. The header is not always the first record, because people put
-titles and notes above their tables.
+The header is not always the first record, because people put titles and notes above their tables.
 
 A block of regular records is transposed into columns in one go. Any other block is converted row by row, which is
 slower. Where both ways apply, they give the same rows.
@@ -9,18 +8,22 @@ slower. Where both ways apply, they give the same rows.
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain, compress, islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import format_value
-from bulkgen.io.chunks import MAX_COLUMNS, ROW_TOO_WIDE, ColumnChunk, DictChunk, RowChunk
+from bulkgen.io.cells import UnsavedFormula, format_value
+from bulkgen.io.chunks import MAX_COLUMNS, ROW_TOO_WIDE, ColumnChunk, DictChunk, ReadNotes, ReadOptions, RowChunk
 from bulkgen.io.columns import normalize_name
+from bulkgen.io.footers import FooterFilter
+from bulkgen.io.record_blocks import Record, RecordBlock, count_chars, empty_to_none, has_value
 from bulkgen.records import Json
 
-# The header is looked for among this many records.
+# The header is looked for among this many records, or among as many as hold this much text.
 SAMPLE_RECORDS = 40
+SAMPLE_CHARS = 4 << 20
+# A longer cell is never compared with the names that the job uses, because normalizing it would be slow.
+MAX_HEADING_LENGTH = 10_000
 # A failed row keeps only this many cells beyond the header, because each becomes a column of the whole output.
 MAX_EXTRA_CELLS = 20
 MAX_NAME_LENGTH = 60
@@ -29,48 +32,6 @@ NOT_A_NAME = re.compile(
     r"|[:!]$"  # a caption
     r"|\s\S+\s.*[.?]$"  # a sentence of three words or more
 )
-
-
-class Record(NamedTuple):
-    """The cells of one row, where an empty cell is None, and the reason if the row cannot be used."""
-
-    line_number: int
-    cells: list[Any]
-    problem: str | None
-
-
-@dataclass
-class RecordBlock:
-    """About one chunk of records, held as parallel lists because an object for each record would be slow.
-
-    Attributes:
-        line_numbers: The line on which each record starts.
-        cells: The cells of each record. An empty cell is None or "".
-        problems: Why a record cannot be used, by its line number.
-    """
-
-    line_numbers: list[int] = field(default_factory=list)
-    cells: list[list[Any]] = field(default_factory=list)
-    problems: dict[int, str] = field(default_factory=dict)
-
-    def records(self) -> Iterator[Record]:
-        for line_number, cells in zip(self.line_numbers, self.cells, strict=True):
-            yield Record(line_number, _empty_to_none(cells), self.problems.get(line_number))
-
-    def drop_blank_records(self) -> "RecordBlock":
-        # Usually every first cell holds text, which is much faster to check than all the cells.
-        if all(cells and isinstance(cells[0], str) and cells[0].strip() for cells in self.cells):
-            return self
-        records = zip(self.line_numbers, self.cells, strict=True)
-        return self._filter([number in self.problems or any(map(has_value, cells)) for number, cells in records])
-
-    def after_line(self, line_number: int) -> "RecordBlock":
-        return self._filter([number > line_number for number in self.line_numbers])
-
-    def _filter(self, mask: list[bool]) -> "RecordBlock":
-        line_numbers = list(compress(self.line_numbers, mask))
-        problems = {number: self.problems[number] for number in line_numbers if number in self.problems}
-        return RecordBlock(line_numbers, list(compress(self.cells, mask)), problems)
 
 
 class Header(NamedTuple):
@@ -84,42 +45,50 @@ class Header(NamedTuple):
 
 def build_chunks(
     blocks: Iterator[RecordBlock],
-    expected_columns: Sequence[str],
+    options: ReadOptions,
     *,
-    reject_extra_cells: bool,
+    is_sheet: bool,
     fill_cells: Callable[[RecordBlock], None] | None = None,
 ) -> Iterator[RowChunk]:
     """Find the header, and yield the rows under it.
 
-    With `reject_extra_cells`, a row fails if it has a value beyond the width of the header.
+    In a text file, a row fails if it has a value beyond the width of the header, or if the file is cut off inside it.
+    In a sheet, it fails if an expected column has a formula with no saved value.
 
-    `fill_cells` may add cells to the records of a block. It never sees a title, the header or a blank record, so it
-    cannot turn one of those into a row.
+    `fill_cells` may add cells to the records of a block. It sees only the rows of the table, so it cannot turn a title,
+    a blank record or a footer into a row.
     """
     nonblank_blocks = (block for block in map(RecordBlock.drop_blank_records, blocks) if block.line_numbers)
-    sampled_blocks: list[RecordBlock] = []
-    sample: list[Record] = []
-    for block in nonblank_blocks:
-        sampled_blocks.append(block)
-        sample += islice(block.records(), SAMPLE_RECORDS - len(sample))
-        if len(sample) == SAMPLE_RECORDS:
-            break
-    header = _read_header(sample, expected_columns)
+    sampled_blocks, sample = _read_sample(nonblank_blocks)
+    header = _read_header(sample, options.expected_columns)
     if header is None:
         return
 
     headings = [
         (format_value(cell), header.names.get(index) or _default_name(index)) for index, cell in enumerate(header.cells)
     ]
+    notes = options.notes or ReadNotes()
+    titles = [record.cells for record in sample if record.line_number < header.line_number]
     first_blocks = (block.after_line(header.line_number) for block in sampled_blocks)
-    for block in chain(first_blocks, nonblank_blocks):
+    body: Iterable[RecordBlock] = (block for block in chain(first_blocks, nonblank_blocks) if block.line_numbers)
+    if not options.keeps_footers:
+        body = FooterFilter(header.cells, titles, notes).filter(body)
+    expected = {index for index, name in header.names.items() if count_expected([name], options.expected_columns)}
+    has_short_rows = False
+    for block in body:
+        if is_sheet:
+            block = _reject_unsaved_formulas(block, expected)
+        else:
+            # Some programs leave off the empty cells at the end of every row.
+            has_short_rows = has_short_rows or min(map(len, block.cells[:-1]), default=header.width) < header.width
+            _reject_cut_off_record(block, header, notes, has_short_rows=has_short_rows)
         if fill_cells:
             fill_cells(block)
         if not block.line_numbers:
             continue
         chunk = _build_column_chunk(block, header)
         if chunk is None:
-            chunk = _build_dict_chunk(block, header, reject_extra_cells=reject_extra_cells)
+            chunk = _build_dict_chunk(block, header, reject_extra_cells=not is_sheet)
         chunk.headings = headings
         yield chunk
 
@@ -144,11 +113,6 @@ def find_header(rows: Sequence[Sequence[Any]], expected_columns: Sequence[str]) 
     return best_by_names if is_convincing else best_by_shape
 
 
-def has_value(cell: object) -> bool:
-    """Return whether a cell holds anything but whitespace."""
-    return cell is not None and not (isinstance(cell, str) and not cell.strip())
-
-
 def looks_like_name(cell: object) -> bool:
     """Return whether a cell could be the name of a column, rather than a number, a date or a sentence."""
     return isinstance(cell, str) and len(cell) <= MAX_NAME_LENGTH and not NOT_A_NAME.search(cell.strip())
@@ -156,8 +120,23 @@ def looks_like_name(cell: object) -> bool:
 
 def count_expected(cells: Sequence[Any], expected_columns: Iterable[str]) -> int:
     """Return how many of the expected column names are among the cells."""
-    names = {normalize_name(cell) for cell in cells if isinstance(cell, str)}
+    names = {normalize_name(cell) for cell in cells if isinstance(cell, str) and len(cell) <= MAX_HEADING_LENGTH}
     return len(names.intersection(map(normalize_name, expected_columns)))
+
+
+def _read_sample(blocks: Iterator[RecordBlock]) -> tuple[list[RecordBlock], list[Record]]:
+    """Read the records among which the header is looked for, and return them with the blocks that they are in."""
+    sampled_blocks = []
+    sample = []
+    size = 0
+    for block in blocks:
+        sampled_blocks.append(block)
+        for record in block.records():
+            sample.append(record)
+            size += count_chars(record.cells)
+            if len(sample) == SAMPLE_RECORDS or size > SAMPLE_CHARS:
+                return sampled_blocks, sample
+    return sampled_blocks, sample
 
 
 def _read_header(sample: list[Record], expected_columns: Sequence[str]) -> Header | None:
@@ -203,12 +182,49 @@ def _name_columns(header_cells: Sequence[Any], expected_columns: Sequence[str]) 
     return names
 
 
+def _reject_unsaved_formulas(block: RecordBlock, expected: set[int]) -> RecordBlock:
+    """Fail the rows that have an unsaved formula in one of the `expected` columns, which are given by index.
+
+    Formulas are often filled down beyond the last row, so a record is dropped if it has only formulas that no
+    row needs.
+    """
+    if UnsavedFormula not in map(type, chain.from_iterable(block.cells)):
+        return block
+    is_row = []
+    for line_number, cells in zip(block.line_numbers, block.cells, strict=True):
+        for index, cell in enumerate(cells):
+            if index in expected and isinstance(cell, UnsavedFormula):
+                block.problems.setdefault(line_number, cell.problem)
+                cells[index] = None  # Otherwise the formula's text could become the row's id or group.
+        has_data = any(has_value(cell) and not isinstance(cell, UnsavedFormula) for cell in cells)
+        is_row.append(has_data or not expected or line_number in block.problems)
+    return block.filter(is_row)
+
+
+def _reject_cut_off_record(block: RecordBlock, header: Header, notes: ReadNotes, *, has_short_rows: bool) -> None:
+    """Fail the block's last record if the file stops partway through it.
+
+    A cut in the last cell looks like a missing line ending, so that cell is only noted, for the guard to examine.
+    """
+    line_number = block.line_numbers[-1]
+    cells = block.cells[-1]
+    if line_number != block.unterminated_line or line_number in block.problems:
+        return
+    if len(cells) <= max(header.names, default=0) and not has_short_rows:
+        block.problems[line_number] = (
+            f"the file seems to be cut off, because it ends after {len(cells)} of this row's {header.width} cells. "
+            "If it is whole, end it with a line break"
+        )
+    elif name := header.names.get(len(cells) - 1):
+        notes.final_cells.append((name, cells[-1]))
+
+
 def _build_column_chunk(block: RecordBlock, header: Header) -> RowChunk | None:
     """Transpose a block. Return None unless all its records are usable, as wide as the header, and have equal keys."""
     if block.problems or not header.names or set(map(len, block.cells)) != {header.width}:
         return None
     transposed = list(zip(*block.cells, strict=True))
-    columns = {name: _empty_to_none(transposed[index]) for index, name in header.names.items()}
+    columns = {name: empty_to_none(transposed[index]) for index, name in header.names.items()}
     for index, cells in enumerate(transposed):
         if index in header.names or not any(map(has_value, cells)):
             continue
@@ -250,9 +266,3 @@ def _build_row(cells: list[Any], names: dict[int, str]) -> Json:
 
 def _default_name(index: int) -> str:
     return f"column_{index + 1}"
-
-
-def _empty_to_none(cells: Sequence[Any]) -> list[Any]:
-    if all(cells):
-        return list(cells)
-    return [None if cell == "" else cell for cell in cells]

@@ -48,20 +48,23 @@ def open_text(path: Path, encoding: str | None, errors: str) -> Iterator[TextIO]
 
 
 def read_lines(path: Path, encoding: str | None, errors: str) -> Iterator[str | None]:
-    """Yield each line with its ending. Yield None for a line above the size limit, which is never held whole."""
+    """Yield each line with its ending. Yield None for a line above the size limit, which is never held whole.
+
+    Any line may start with a byte-order mark, because files that each have one are often joined.
+    """
     # A line of up to this many characters is within the limit, so it need not be encoded to count its bytes.
     safe_length = MAX_ROW_BYTES // MAX_BYTES_PER_CHAR
     read_limit = MAX_ROW_BYTES + 1
     with open_text(path, encoding, errors) as file:
-        line = file.readline(read_limit).removeprefix(BYTE_ORDER_MARK)
-        while line:
+        while line := file.readline(read_limit):
+            if line[0] == BYTE_ORDER_MARK:
+                line = line.lstrip(BYTE_ORDER_MARK) or "\n"
             if len(line) <= safe_length or len(line.encode(errors="replace")) <= MAX_ROW_BYTES:
                 yield line
             else:
                 while line and line[-1] not in "\r\n":
                     line = file.readline(SKIP_CHARS)
                 yield None
-            line = file.readline(read_limit)
 
 
 def group_lines(lines: Iterable[str | None]) -> Iterator[list[str | None]]:

@@ -55,6 +55,9 @@ class Workbook:
         properties = self.iter_elements(main_part, "workbookPr")
         counts_from_1904 = any(element.get("date1904") in ("1", "true") for element in properties)
         self.epoch = MAC_EPOCH if counts_from_1904 else WINDOWS_EPOCH
+        # A library that cannot calculate formulas sets this. A spreadsheet removes it when it saves the results.
+        calculation = self.iter_elements(main_part, "calcPr")
+        self.needs_calculation = any(element.get("fullCalcOnLoad") in ("1", "true") for element in calculation)
 
     @cached_property
     def shared_strings(self) -> list[str]:

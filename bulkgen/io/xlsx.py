@@ -1,7 +1,7 @@
 """The reader for one sheet of an Excel workbook.
 
 A cell gives the value that the user sees, which depends on both what is stored and the cell's number format. A
-formula gives the value that it had when the file was saved.
+formula gives the value that it had when the file was saved, or an `UnsavedFormula` if it had none.
 """
 
 import re
@@ -20,9 +20,11 @@ from openpyxl.utils.cell import column_index_from_string
 from openpyxl.utils.datetime import from_excel, from_ISO8601
 
 from bulkgen.errors import JobError, suggest
+from bulkgen.io.cells import UnsavedFormula
 from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, ReadOptions, RowChunk, chunk_by_size
 from bulkgen.io.columns import find_column
-from bulkgen.io.table import Record, RecordBlock, build_chunks, has_value
+from bulkgen.io.record_blocks import Record, RecordBlock, count_chars, has_value
+from bulkgen.io.table import build_chunks
 from bulkgen.io.workbook import GENERAL_FORMAT, Sheet, Workbook, extract_text, unescape_text
 
 # Every cell takes this much memory in a list, even an empty one.
@@ -47,9 +49,7 @@ def read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
             sheet = _choose_sheet(workbook, options.sheet)
             merged_cells = MergedCells(workbook.iter_bytes(sheet.part))
             blocks = _read_blocks(workbook, sheet)
-            yield from build_chunks(
-                blocks, options.expected_columns, reject_extra_cells=False, fill_cells=merged_cells.fill
-            )
+            yield from build_chunks(blocks, options, is_sheet=True, fill_cells=merged_cells.fill)
     except UNREADABLE_FILE_ERRORS as error:
         raise JobError(f"{path} is not a readable workbook ({error}). Save it as xlsx, with no password.") from None
 
@@ -102,6 +102,8 @@ class CellReader:
         if cell_type == "inlineStr" and (inline_string := cell.find("is")) is not None:
             return extract_text(inline_string) or None
         raw_value = cell.findtext("v")
+        if (not raw_value or raw_value == "0") and (formula := self._read_unsaved_formula(cell, raw_value)):
+            return formula
         if not raw_value or cell_type == "e":
             return None
         if cell_type == "s":
@@ -114,6 +116,16 @@ class CellReader:
         if cell_type == "n":
             return self._read_number(raw_value, number_format)
         return unescape_text(raw_value)
+
+    def _read_unsaved_formula(self, cell: Element, raw_value: str | None) -> UnsavedFormula | None:
+        """Return the formula of a cell whose stored value is missing, empty or 0, unless that is its real result."""
+        formula = cell.findtext("f")
+        is_empty_text = raw_value == "" and cell.get("t") == "str"
+        # XlsxWriter stores 0 in place of every result.
+        is_real_zero = raw_value == "0" and not self._workbook.needs_calculation
+        if formula is None or is_empty_text or is_real_zero:
+            return None
+        return UnsavedFormula(f"={formula}")
 
     def _read_number(self, raw_value: str, number_format: NumberFormat) -> Any:
         """Return a numeric cell as a number, a date or a zero-padded code, according to its format."""
@@ -215,7 +227,7 @@ def _read_records(workbook: Workbook, sheet: Sheet) -> Iterator[Record]:
 
 
 def _estimate_bytes(cells: list[Any]) -> int:
-    return CELL_BYTES * len(cells) + sum(len(cell) for cell in cells if isinstance(cell, str))
+    return CELL_BYTES * len(cells) + count_chars(cells)
 
 
 def _parse_iso_time(text: str) -> Any:

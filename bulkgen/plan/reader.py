@@ -6,7 +6,7 @@ from pathlib import Path
 from bulkgen.config.settings import CHAT_FIELDS
 from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.cells import format_value
-from bulkgen.io.chunks import ReadOptions, RowChunk
+from bulkgen.io.chunks import ReadNotes, ReadOptions, RowChunk
 from bulkgen.io.columns import ColumnFinder, find_column
 from bulkgen.io.formats import list_input, read_chunks
 from bulkgen.output.parquet import OUTPUT_COLUMNS, read_manifest
@@ -38,7 +38,8 @@ class InputReader:
 
         listing = list_input(path)
         self.format = listing.format
-        self.warning = listing.warning
+        self._listing_warning = listing.warning
+        self.notes = ReadNotes()
         upstream_manifest = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
         # Whether the input is the output of another job.
         self.is_chained = upstream_manifest is not None
@@ -74,13 +75,20 @@ class InputReader:
         # The columns in which ids have been found so far.
         self.id_columns: set[str] = set()
 
+    @property
+    def warning(self) -> str | None:
+        """A warning about the files and the lines that were left out, once the input has been read."""
+        return " ".join(filter(None, (self._listing_warning, self.notes.warning))) or None
+
     def read_rows(self) -> Iterator[RowChunk]:
         """Read the input in chunks, and apply `group`, `each` and `samples`.
 
         Rows that `where` leaves out are included, because they still appear in the output. See `is_skipped`.
         """
         reading = self._config.reading
-        options = ReadOptions(reading.encoding, reading.delimiter, reading.sheet, self._expected_columns())
+        options = ReadOptions(
+            reading.encoding, reading.delimiter, reading.sheet, self._expected_columns(), notes=self.notes
+        )
         chunks = read_chunks(self._path, options)
         if self._reshaper:
             return self._reshaper.reshape(chunks)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from bulkgen.errors import JobError, RowError
-from bulkgen.io.cells import convert_cell, to_builtin
+from bulkgen.io.cells import UnsavedFormula, convert_cell, to_builtin
 from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, RowChunk, RowOrigin
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.plan.fingerprint import RowHasher
@@ -236,4 +236,6 @@ def require_template_names(summary: InputSummary, input_name: str) -> None:
 def pickle_row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
     """Pickle the row that a Python check receives, which has those columns of the output that come from the input."""
     cells = {name: value for name, value in row.items() if name != STATE_COLUMN and type(value) is not GroupRows}
-    return pickle.dumps({name: to_builtin(convert(value)) for name, value in cells.items()})
+    return pickle.dumps(
+        {name: None if type(value) is UnsavedFormula else to_builtin(convert(value)) for name, value in cells.items()}
+    )

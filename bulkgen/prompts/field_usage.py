@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jinja2
 from jinja2 import nodes
 
+from bulkgen.errors import RowError
 from bulkgen.io.chunks import RowChunk
 from bulkgen.io.columns import normalize_name
 from bulkgen.prompts.filters import is_missing
@@ -80,7 +81,11 @@ class FieldUsage:
         wanted = normalize_name(path.column)
         cells = (cell for name in chunk.column_names if normalize_name(name) == wanted for cell in chunk.column(name))
         for cell in cells:
-            for value in self._values_at(path.segments, self._convert(cell)):
+            try:
+                values = self._values_at(path.segments, self._convert(cell))
+            except RowError:  # The cell has a value that cannot be read, which its own row reports.
+                return True
+            for value in values:
                 is_blank = is_missing(value) or (isinstance(value, str) and not value.strip())
                 if not is_blank:
                     return True

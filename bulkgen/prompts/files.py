@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bulkgen.errors import JobError, RowError
-from bulkgen.io.cells import BLANK, convert_cell, convert_value, normalize_value
+from bulkgen.io.cells import BLANK, UnsavedFormula, convert_cell, convert_value, normalize_value
 from bulkgen.io.chunks import ReadOptions
 from bulkgen.io.columns import RowView
 from bulkgen.io.formats import detect_format, read_chunks
@@ -62,10 +62,13 @@ def read_data_table(name: str, path: Path) -> DataTable:
     file_format = detect_format(path)
     rows = []
     size = 0
-    for chunk in read_chunks(path, ReadOptions()):
+    for chunk in read_chunks(path, ReadOptions(keeps_footers=True)):
         if chunk.problems:
             line, problem = min(chunk.problems.items())
             raise JobError(f"{path}, {file_format.row_noun.lower()} {line}: {problem}.")
+        for line, row in zip(chunk.line_numbers, chunk.rows, strict=True):
+            if formula := next((cell for cell in row.values() if isinstance(cell, UnsavedFormula)), None):
+                raise JobError(f"{path}, row {line}: {formula.problem}.")
         chunk_rows = normalize_value(chunk.rows)
         rows += chunk_rows
         size += len(encode_json(chunk_rows))

@@ -8,12 +8,13 @@ import asyncio
 import logging
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+from bulkgen.results import ApplyResult, Comparison, Preview, Summary
 from bulkgen.runtime import Interrupts, Observer, Progress, RunContext
-from bulkgen.text import format_cost
+from bulkgen.text import format_cost, format_count
 
 T = TypeVar("T")
 
@@ -42,7 +43,7 @@ def execute(command: Callable[[RunContext], T]) -> T:
     observer.close()
     if first_error:
         raise first_error
-    return future.result()
+    return _log_problems(future.result())
 
 
 async def execute_async(command: Callable[[RunContext], T]) -> T:
@@ -66,7 +67,7 @@ async def execute_async(command: Callable[[RunContext], T]) -> T:
     observer.close()
     if cancellation:
         raise cancellation from future.exception()
-    return future.result()
+    return _log_problems(future.result())
 
 
 class LoggingObserver(Observer):
@@ -112,6 +113,35 @@ class LoggingObserver(Observer):
         self.draw()
         if self._bar is not None:
             self._bar.close()
+
+
+def _log_problems(result: T) -> T:
+    """Log what the command line would report with an exit code, which a program may never look at."""
+    for message in _describe_problems(result):
+        logger.warning("%s", message)
+    return result
+
+
+def _describe_problems(result: object) -> Iterator[str]:
+    if isinstance(result, Summary | Preview) and result.stopped:
+        yield f"Stopped early. {result.stop_message}"
+    if isinstance(result, Summary) and result.failed:
+        causes = ", ".join(f"{count:,} as {code}" for code, count in result.errors.items())
+        yield f"{result.failed:,} of {format_count(result.rows, 'row')} failed: {causes}. See summary.error_examples."
+    if isinstance(result, Preview) and (errors := [row.error for row in result.rows if row.error]):
+        yield f"{len(errors):,} of {format_count(len(result.rows), 'row')} failed, the first as {errors[0]}"
+    if isinstance(result, Comparison):
+        for candidate in result.candidates:
+            if candidate.stopped:
+                yield f"{candidate.name} stopped early. {candidate.stop_message}"
+            if candidate.failed:
+                yield f"{candidate.failed:,} of {format_count(candidate.rows, 'row')} failed with {candidate.name}."
+    if isinstance(result, ApplyResult) and result.problems:
+        first = result.problems[0]
+        yield (
+            f"The sheet has {format_count(len(result.problems), 'line')} that could not be applied. "
+            f"The first is line {first.line}: {first.reason}"
+        )
 
 
 def _start(command: Callable[[RunContext], T], context: RunContext) -> Future[T]:

@@ -84,6 +84,10 @@ class _DecisionRecorder:
             number = row_numbers.get(line.token.row_hash) if line.token else None
             rows = list(load_history(self._journal, [number])) if number else []
             decision = self._importer.evaluate(line, rows[0] if rows else None)
+            if rows and decision.kind == "outdated" and decision.text:
+                # An edit is stored as the validators left it, so that is how a repeated one is recognised.
+                corrected = self._validators.validate_blocking(None, decision.text, self._check_cancelled).text
+                decision = ReviewDecision() if self._importer.has_edit(rows[0], corrected) else decision
             if number and decision.kind in ("approved", "edited", "rejected"):
                 others = [other for other in sharing_rows.get(number, ()) if other != number]
                 rows += load_history(self._journal, others)
@@ -138,6 +142,7 @@ class _DecisionRecorder:
             result = self._validators.validate_blocking(inputs.get(row.scanned.id), text, self._check_cancelled)
             if result.problem:
                 return ReviewDecision("invalid", result.problem)
+            decision = decision._replace(text=result.text)
         return decision
 
     def _record(self, line: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:

@@ -135,7 +135,7 @@ def load_last_schema(journal: Journal) -> Schema | None:
     template = journal.last_request_template()
     if template is None or template.schema is None:
         return None
-    return Schema(template.schema)
+    return Schema(template.schema, is_from_model=template.schema_identity is not None)
 
 
 @contextmanager

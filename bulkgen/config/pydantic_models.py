@@ -31,16 +31,16 @@ class PydanticModel:
         # It is a stored format.
         self.identity = digest(normalize_schema(self.json_schema))
 
-    def validate(self, text: str) -> tuple[str, str | None]:
-        """Return the JSON as the model's validators leave it, and the problem that they found, if any.
+    def validate(self, text: str) -> tuple[Any, str | None]:
+        """Return the instance that the model makes of some JSON, or else None and the problem that it found.
 
         Raise RunError if a validator crashes.
         """
         try:
-            return self._model.model_validate_json(text).model_dump_json(by_alias=True), None
+            return self._model.model_validate_json(text), None
         except Exception as error:
             if isinstance(error, ValueError) and hasattr(error, "errors"):  # This is Pydantic's ValidationError.
-                return text, _format_errors(error.errors())
+                return None, _format_errors(error.errors())
             raise RunError(
                 f"A validator of {self._model.__name__} failed with {type(error).__name__}: {error}\n"
                 "Fix it and run again: no answer is lost."

@@ -95,14 +95,17 @@ class ReviewImporter:
             return self._evaluate_approval(row, token, reviewed)
         return self._evaluate_rejection(row, token)
 
+    def has_edit(self, row: RowHistory, text: str) -> bool:
+        """Return whether this text has already been applied to the row as an edit."""
+        return self._answer_cells.hash_text(text) in (self._hash_answer(Content(*edit)) for edit in list_edits(row))
+
     def _evaluate_edit(self, row: RowHistory, token: ReviewToken, text: str) -> ReviewDecision:
         if hash_latest_edit(self._journal, row) == token.edit_hash:
             prefix = token.request_prefix
             known_hashes = (row.scanned.hash, *(link.hash for link in row.links))
             request_hash = next((known for known in known_hashes if known.startswith(prefix)), prefix)
             return ReviewDecision("edited", text=text, request_hash=request_hash)
-        applied_hashes = (self._hash_answer(Content(*edit)) for edit in list_edits(row))
-        if self._answer_cells.hash_text(text) in applied_hashes:
+        if self.has_edit(row, text):
             return ReviewDecision()
         return ReviewDecision("outdated", "Another edit was applied since the sheet was made.", text=text)
 

@@ -19,7 +19,10 @@ JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", t
 
 
 class SchemaColumn(NamedTuple):
-    """An Arrow type, and the function that converts a JSON value to it."""
+    """An Arrow type, and the function that converts a JSON value to it.
+
+    A Pydantic validator may leave a value of another type. That becomes JSON text in a text column, and otherwise null.
+    """
 
     type: Any
     converter: Callable[[Any], Any]
@@ -28,20 +31,28 @@ class SchemaColumn(NamedTuple):
         return None if value is None else self.converter(value)
 
 
-def _to_int64(value: float) -> int | None:
-    return int(value) if -(2**63) <= value < 2**63 else None
+def _to_text(value: object) -> str:
+    return value if isinstance(value, str) else to_json_text(value)
 
 
-def _to_float64(value: float) -> float | None:
-    return float(value) if abs(value) < MAX_FLOAT else None
+def _to_bool(value: object) -> bool | None:
+    return value if isinstance(value, bool) else None
+
+
+def _to_int64(value: object) -> int | None:
+    return int(value) if isinstance(value, int | float) and -(2**63) <= value < 2**63 and value == int(value) else None
+
+
+def _to_float64(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and abs(value) < MAX_FLOAT else None
 
 
 JSON_TEXT_COLUMN = SchemaColumn(pa.string(), to_json_text)
 SCALAR_COLUMNS = {
-    "string": SchemaColumn(pa.string(), str),
+    "string": SchemaColumn(pa.string(), _to_text),
     "integer": SchemaColumn(pa.int64(), _to_int64),
     "number": SchemaColumn(pa.float64(), _to_float64),
-    "boolean": SchemaColumn(pa.bool_(), bool),
+    "boolean": SchemaColumn(pa.bool_(), _to_bool),
 }
 
 
@@ -72,14 +83,19 @@ def _build_column(subschema: Any, root: Json, depth: int) -> SchemaColumn:
 
 
 def _list_column(item: SchemaColumn) -> SchemaColumn:
-    return SchemaColumn(pa.list_(item.type), lambda values: [item.convert(value) for value in values])
+    def convert(values: object) -> list[Any] | None:
+        return [item.convert(value) for value in values] if isinstance(values, list) else None
+
+    return SchemaColumn(pa.list_(item.type), convert)
 
 
 def _struct_column(fields: dict[str, SchemaColumn]) -> SchemaColumn:
-    struct = pa.struct([(name, column.type) for name, column in fields.items()])
-    return SchemaColumn(
-        struct, lambda value: {name: column.convert(value.get(name)) for name, column in fields.items()}
-    )
+    def convert(value: object) -> Json | None:
+        if not isinstance(value, dict):
+            return None
+        return {name: column.convert(value.get(name)) for name, column in fields.items()}
+
+    return SchemaColumn(pa.struct([(name, column.type) for name, column in fields.items()]), convert)
 
 
 def _find_json_type(schema: Json) -> str | None:

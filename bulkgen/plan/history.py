@@ -59,7 +59,9 @@ class HistoryLoader:
         self._template_name = prepared.request_template.name
         self._run_number = journal.next_number("runs")
         review = prepared.rules.review
-        previous_review = journal.state().last_run.rules.review
+        previous_rules = journal.state().last_run.rules
+        previous_review = previous_rules.review
+        self._has_same_validators = previous_rules.check_digest == prepared.rules.check_digest
         self._turns_review_on = bool(review) and review != previous_review and previous_review != REVIEW_REQUIRED
 
     def load(self, chunk: list[StagedRow]) -> Iterator[LoadedRow]:
@@ -130,7 +132,7 @@ class HistoryLoader:
     def _revalidate(self, row: LoadedRow) -> None:
         """Validate the row's stored texts, best first, until one is found that can go into the output.
 
-        A verdict is added only where the result differs from the stored one.
+        A verdict is added only where the result differs from the stored one, or a Pydantic model makes another text.
         """
         history = row.current
         rules = self._rules
@@ -141,13 +143,36 @@ class HistoryLoader:
                 continue
             passes = link.passes(summary)
             result = self._validate(history, link, summary) if self._validators.has_validators or not passes else None
-            if result and (result.problem is None) != passes:
-                passes = not passes
+            if result and ((result.problem is None) != passes or self._has_new_text(history, link, summary, result)):
+                passes = result.problem is None
                 _add_verdict(row, link, make_verdict(result, self._journal.attempt(summary.attempt), self._run_number))
             if passes:
                 if not is_draft:
                     return
                 has_passing_draft = True
+
+    def _has_new_text(
+        self, history: RowHistory, link: RequestLink, summary: AttemptSummary, result: ValidationResult
+    ) -> bool:
+        """Return whether the job's Pydantic model now makes another text of a valid answer than the stored one."""
+        schema = self._validators.schema
+        if not (schema and self._validators.model) or result.problem:
+            return False
+        attempt = self._journal.attempt(summary.attempt)
+        stored_text = history.corrected_text(summary.attempt) or attempt.text or ""
+        if result.text == stored_text or self._is_corrected(attempt):
+            return False
+        if schema.parse_answer(result.text).value == schema.parse_answer(stored_text).value:
+            return False
+        # A model that adds a random value or the time would otherwise change the text on every run.
+        return self._validate(history, link, summary) == result
+
+    def _is_corrected(self, attempt: Attempt) -> bool:
+        """Return whether the attempt's own text has already been through the current Pydantic model.
+
+        That is so for an edit, and for a text that was restored from an output. A second pass could change it again.
+        """
+        return bool(self._validators.model) and not attempt.was_sent and self._has_same_validators
 
     def _validate(self, history: RowHistory, link: RequestLink, summary: AttemptSummary) -> ValidationResult | None:
         """Validate one stored text. Return None if the current rules cannot be applied to it."""
@@ -155,7 +180,8 @@ class HistoryLoader:
         schema = self._validators.schema
         if attempt.tool_calls and not summary.needs_verdict:
             return None
-        if schema and link is not history.current_link and schema.parse_answer(attempt.text or "").problem:
+        text = history.corrected_text(summary.attempt) or attempt.text or ""
+        if schema and link is not history.current_link and schema.parse_answer(text).problem:
             return None  # The text was written for an earlier schema.
         pickled_row = self._staging.pickled_row(history.scanned.position)
         if self._validators.check:
@@ -163,11 +189,14 @@ class HistoryLoader:
                 return None
             self._check_cancelled()
         try:
-            return self._validators.validate_blocking(pickled_row, attempt.text or "", self._check_cancelled)
+            result = self._validators.validate_blocking(pickled_row, attempt.text or "", self._check_cancelled)
         except RunError:
             if history.scanned.exclusion:  # A check does not have to handle rows that `where` leaves out.
                 return None
             raise
+        if result.problem and not result.is_row_specific and self._is_corrected(attempt):
+            return None  # A model does not have to accept what it has written.
+        return result
 
 
 def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_run: int = 0) -> Verdict:

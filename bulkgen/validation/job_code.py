@@ -57,7 +57,7 @@ def _load_schema(config: ValidationConfig, model: PydanticModel | None) -> Schem
     if config.schema is None:
         return None
     if model:
-        return Schema(model.json_schema, may_forbid_extra_properties=True)
+        return Schema(model.json_schema, is_from_model=True)
     if isinstance(config.schema, dict):
         return Schema.from_document(make_json_safe(config.schema))
     return Schema.from_file(Path(config.schema))

@@ -60,9 +60,9 @@ class ValidatorPipeline:
         """Return the validators in the order in which they run."""
         validators: list[Validator] = []
         if self.schema:
-            validators.append(SchemaValidator(self.schema))
-            if self.model:
-                validators.append(PydanticValidator(self.model, self.schema))
+            validators.append(
+                PydanticValidator(self.model, self.schema) if self.model else SchemaValidator(self.schema)
+            )
         if self.check:
             validators.append(self.check)
         return validators

@@ -37,12 +37,13 @@ class ParsedAnswer(msgspec.Struct, frozen=True, gc=False):
 class Schema:
     """A compiled JSON Schema for a job's answers."""
 
-    def __init__(self, document: Json, *, may_forbid_extra_properties: bool = False) -> None:
+    def __init__(self, document: Json, *, is_from_model: bool = False) -> None:
         import jsonschema_rs  # This is slow to import.
 
         self.document = document
         # If this is set, a request may forbid additional properties in order to qualify for a provider's strict mode.
-        self.may_forbid_extra_properties = may_forbid_extra_properties
+        self.may_forbid_extra_properties = is_from_model
+        self._is_from_model = is_from_model
         self._validator = jsonschema_rs.validator_for(document, offline=True, validate_formats=True)
 
     @classmethod
@@ -109,7 +110,11 @@ class Schema:
     def parse_fields(self, text: str) -> Json | None:
         """Return the JSON object in an answer, or None if it is invalid, as an answer to an earlier schema may be."""
         answer = self.parse_answer(text)
-        return answer.value if not answer.problem and isinstance(answer.value, dict) else None
+        if not isinstance(answer.value, dict):
+            return None
+        # The validators of a Pydantic model may leave a value that the schema would not accept as an answer.
+        has_model_fields = self._is_from_model and self.document.get("properties", {}).keys() <= answer.value.keys()
+        return answer.value if has_model_fields or not answer.problem else None
 
     def count_errors(self, value: Any) -> int:
         return sum(1 for _ in self._validator.iter_errors(value))

@@ -13,7 +13,8 @@ from bulkgen.config.threads import CaughtError, UserCodeExecutor
 from bulkgen.config.user_code import CodeLoader, format_user_error, function_name, source_digest, source_file
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.columns import find_column
-from bulkgen.text import fix_surrogates
+from bulkgen.text import fix_surrogates, make_json_safe, to_json_text
+from bulkgen.validation.model_answers import ModelAnswer, dump_instance
 from bulkgen.validation.schema import ParsedAnswer, Schema
 
 
@@ -51,7 +52,10 @@ class SchemaValidator(Validator):
 
 
 class PydanticValidator(Validator):
-    """Runs the validators of a Pydantic model, which may change the answer's fields."""
+    """Extracts the JSON from an answer, and runs the validators of a Pydantic model, which may change its fields.
+
+    The JSON must fit the model's schema either as it came or as the validators leave it, because they may mend it.
+    """
 
     def __init__(self, model: PydanticModel, schema: Schema) -> None:
         self._model = model
@@ -59,13 +63,27 @@ class PydanticValidator(Validator):
         self.fingerprint = model.source_digest
 
     def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
-        validated_text, problem = self._model.validate(answer.text)
-        fields = self._schema.parse_fields(validated_text)
-        if fields is None:
-            return ParsedAnswer(answer.text, answer.value, problem)
+        parsed = self._schema.parse_answer(answer.text)
+        if parsed.problem and parsed.value is None:
+            return parsed
+        try:
+            instance, problem = self._model.validate(parsed.text)
+        except RunError:
+            if parsed.problem:  # A validator does not have to cope with a value that the schema forbids.
+                return parsed
+            raise
+        if problem:
+            return ParsedAnswer(parsed.text, parsed.value, parsed.problem or problem)
+        try:
+            value = make_json_safe(dump_instance(instance))
+        except ValueError as error:
+            advice = "Fix it and run again: no answer is lost."
+            raise RunError(f"{type(instance).__name__} cannot be written as JSON: {error}\n{advice}") from error
+        if parsed.problem and self._schema.count_errors(value):
+            return parsed
         # The answer keeps its original formatting unless a field has changed.
-        text = answer.text if fields == answer.value else validated_text
-        return ParsedAnswer(text, AttributeDict(fields), problem)
+        text = parsed.text if value == parsed.value and not parsed.problem else to_json_text(value)
+        return ParsedAnswer(text, ModelAnswer(instance, value) if isinstance(value, dict) else value)
 
 
 class PythonCheckValidator(Validator):
@@ -137,12 +155,3 @@ class RowDict(dict[str, Any]):
     def get(self, name: str, default: Any = None) -> Any:
         column = find_column(name, self)
         return default if column is None else self[column]
-
-
-class AttributeDict(dict[str, Any]):
-    """The answer that a check receives when the schema is a Pydantic model. Its fields are also attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(name)
-        return self[name]

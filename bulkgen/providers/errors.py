@@ -79,7 +79,12 @@ GENERIC_CODE_PATTERN = re.compile(
 )
 
 # These patterns match the wording of error messages.
-DAILY_LIMIT_PATTERN = re.compile(r"per[ _-]?day|\bdaily|\((?:rpd|tpd)\)", re.I)
+# The longer phrase comes first, so that a row which only says "daily" is not taken for the source of the message.
+DAILY_LIMIT_PATTERN = re.compile(
+    r"\bdaily (?:\w+ )?(?:limit|quota|cap)|\bdaily|per[ _-]?day|\((?:rpd|tpd)\)|try again tomorrow", re.I
+)
+# These are Synaps's own words for its daily limits. Its errors have no code, and never quote the request.
+SYNAPS_DAILY_LIMIT_PATTERN = re.compile(r"daily spending limit|today's|free-model requests|try again tomorrow", re.I)
 SPEND_LIMIT_PATTERN = re.compile(r"spend(?:ing)?[ _-](?:limit|cap)|credit balance is too low|usage limits", re.I)
 TOO_LARGE_PATTERN = re.compile(r"request too large", re.I)
 MODERATION_PATTERN = re.compile(r"moderation|flagged|content[ _](?:policy|filter)", re.I)
@@ -224,6 +229,7 @@ class _ParsedError:
         # Users see the error's `code`, or its `type` if it has no code.
         self.display_code: str | None = main_codes[0] if main_codes else None
         self.codes: list[str] = [value.lower() for value in (*main_codes, *filter(_is_code, details))]
+        self.has_code = code is not None or bool(self.codes)
         self.stop_reason = next(filter(None, map(STOP_REASON_BY_CODE.get, self.codes)), None)
         self.quota_ids = [str(detail.get("quotaId")) for detail in _iter_details(error)]
         self.message = _build_message(error)
@@ -259,11 +265,10 @@ def _choose_kind(status: int, error: _ParsedError, has_retry_after: bool) -> _Cl
 
 def _infer_stop_reason(status: int, error: _ParsedError) -> str | None:
     """Return the reason to stop the job that the error's wording gives, if any."""
+    if status == 429 and _is_daily_limit(error):
+        return "quota"  # This comes first, because a spending limit for the day ends without a payment.
     if status in (400, 403, 429) and error.mentions(SPEND_LIMIT_PATTERN):
         return "credit"
-    if status == 429 and not error.mentions(TOO_LARGE_PATTERN):
-        is_daily_limit = error.mentions(DAILY_LIMIT_PATTERN) or any(map(DAILY_LIMIT_PATTERN.search, error.quota_ids))
-        return "quota" if is_daily_limit else None
     if status == 400 and error.mentions(INVALID_KEY_PATTERN):
         return "auth"
     if status == 400 and error.mentions(UNKNOWN_MODEL_PATTERN):
@@ -271,6 +276,14 @@ def _infer_stop_reason(status: int, error: _ParsedError) -> str | None:
     if status == 404 and MODEL_PATTERN.search(error.message):
         return "model"
     return None
+
+
+def _is_daily_limit(error: _ParsedError) -> bool:
+    if error.mentions(TOO_LARGE_PATTERN):
+        return False
+    if not error.has_code and SYNAPS_DAILY_LIMIT_PATTERN.search(error.message):
+        return True
+    return error.mentions(DAILY_LIMIT_PATTERN) or any(map(DAILY_LIMIT_PATTERN.search, error.quota_ids))
 
 
 def _infer_status(raw_code: object, codes: list[str]) -> int:

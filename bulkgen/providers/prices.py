@@ -152,8 +152,7 @@ def calculate_cost(usage: Usage, price: Price) -> float | None:
     cache_write_tokens = min(usage.cache_write_tokens or 0, usage.prompt_tokens - cache_read_tokens)
     write_1h_tokens = min(usage.cache_write_1h_tokens or 0, cache_write_tokens)
     uncached_tokens = usage.prompt_tokens - cache_read_tokens - cache_write_tokens
-    # Gemini bills its reasoning as output, but includes it only in the total.
-    output_tokens = max(usage.completion_tokens, (usage.total_tokens or 0) - usage.prompt_tokens)
+    output_tokens = count_output_tokens(usage)
     write_price = price.input if price.cache_write is None else price.cache_write
     write_1h_price = price.cache_write_1h or write_price
     micro_usd = uncached_tokens * price.input + cache_read_tokens * price.cached + output_tokens * price.output
@@ -170,6 +169,12 @@ def batch_cost_ratio(config: CostConfig, profile: Profile, model: str, usage: Us
     if live_price and batch_price and (live_cost := calculate_cost(usage, live_price)):
         return (calculate_cost(usage, batch_price) or 0.0) / live_cost
     return batch_prices.batch_factor(model)
+
+
+def count_output_tokens(usage: Usage) -> int:
+    """Return the tokens that are billed as output. Gemini includes its reasoning only in the total."""
+    beyond_prompt = 0 if usage.prompt_tokens is None else (usage.total_tokens or 0) - usage.prompt_tokens
+    return max(usage.completion_tokens or 0, beyond_prompt)
 
 
 def estimate_prompt_tokens(size: int, images: int = 0) -> int:

@@ -1,6 +1,7 @@
 """The job's budget in dollars and tokens. Every request reserves its worst case against it before it is sent."""
 
 import calendar
+import math
 import time
 
 from msgspec import Struct
@@ -26,6 +27,8 @@ class Reservation(Struct, gc=False):
     long_reply_tokens: int = 0
     # Whether the request may use more than is reserved, so concurrency grows only as billed replies arrive.
     is_estimate: bool = False
+    # The max_tokens that has to be added to the request for it to stay within these amounts, or 0.
+    reply_limit: int = 0
 
 
 class Budget:
@@ -78,8 +81,7 @@ class Budget:
     ) -> Reservation:
         """Return what a request must reserve: its worst case if that is known, or else the costliest reply so far."""
         prompt_tokens += self._extra_prompt_tokens
-        has_replies = self._this_run.max_request_tokens or self._this_run.max_request_usd
-        totals = self._this_run if has_replies else self._initial_totals
+        totals = self._totals_to_judge_by()
         known_usd = calculate_cost(Usage(prompt_tokens, max_tokens or 0), price) if price else None
         reservation = Reservation(
             max(known_usd or 0.0, self._max_overrun_usd), prompt_tokens + (max_tokens or 0), is_estimate=has_images
@@ -97,6 +99,31 @@ class Budget:
             reservation.long_reply_usd = priced_usd or usd_per_token * long_reply_tokens
             reservation.is_estimate = True
         return reservation
+
+    def raise_to_costliest_reply(self, reservation: Reservation) -> None:
+        totals = self._totals_to_judge_by()
+        reservation.usd = max(reservation.usd, totals.max_request_usd)
+        reservation.tokens = max(reservation.tokens, totals.max_request_tokens)
+
+    def affordable_output_tokens(
+        self, prompt_tokens: int, price: Price | None, now: float, *, beside_reservations: bool
+    ) -> float | None:
+        """Return how many tokens of output the rest of the budget could pay for, after a prompt of this length.
+
+        Return None if the only budget is in dollars and the price is unknown.
+        """
+        prompt_tokens += self._extra_prompt_tokens
+        used_usd, used_tokens = self.spent(now)
+        if beside_reservations:
+            used_usd += self._reserved_usd
+            used_tokens += self._reserved_tokens
+        amounts: list[float] = []
+        if self._max_tokens is not None:
+            amounts.append(self._max_tokens - used_tokens - prompt_tokens)
+        if self._max_usd is not None and price:
+            left_usd = self._max_usd - used_usd - (calculate_cost(Usage(prompt_tokens, 0), price) or 0.0)
+            amounts.append(left_usd * 1e6 / price.output if price.output else math.inf)
+        return min(amounts, default=None)
 
     def covers(self, reservation: Reservation, now: float) -> bool:
         """Return whether the reservation fits beside what is already spent and reserved."""
@@ -141,6 +168,10 @@ class Budget:
     def record_unknown_cost(self) -> None:
         """Record a billed reply whose cost cannot be estimated."""
         self._unknown_costs += 1
+
+    def _totals_to_judge_by(self) -> UsageTotals:
+        has_replies = self._this_run.max_request_tokens or self._this_run.max_request_usd
+        return self._this_run if has_replies else self._initial_totals
 
     def _fits(self, usd: float, tokens: int, now: float) -> bool:
         """Return whether this much could be spent in addition to what has been spent."""

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from bulkgen.config.settings import CostConfig
+from bulkgen.config.settings import CostConfig, Price
 from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
@@ -10,6 +10,7 @@ from bulkgen.providers.prices import (
     Prices,
     PriceVariant,
     calculate_cost,
+    count_output_tokens,
     estimate_prompt_tokens,
     max_prompt_tokens,
 )
@@ -17,6 +18,7 @@ from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, BatchLine, Run, Usage, UsageTotals
 from bulkgen.send.budget import Budget, Reservation
 from bulkgen.send.endpoints import Endpoint
+from bulkgen.send.reply_limits import ReplyLength
 from bulkgen.send.spend_dates import total_with_corrected_days
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.batches import BatchStore
@@ -27,6 +29,8 @@ from bulkgen.state.ledger import usage_by_run
 SMOOTHING_FACTOR = 0.1
 # After this many rows have each cost more than the whole budget, the remaining rows are assumed to as well.
 MAX_UNAFFORDABLE_ROWS = 100
+# A token of output is assumed to cost at most this many times the mean of all the tokens of a request.
+MAX_OUTPUT_PRICE_RATIO = 10
 
 
 class CostTracker:
@@ -57,6 +61,8 @@ class CostTracker:
             self.budget = Budget(config, counted, self.totals, run.started_at)
             self.budget.reserve(Reservation(*BatchStore(journal).total_reserved()))
 
+        # The key is an endpoint's index and a model.
+        self._learned_prices: dict[tuple[int, str], Price] = {}
         self._mean_completion_tokens: float | None = None
         # This prices an estimate where the provider reports costs and there is no price list.
         self._usd_per_token: float | None = None
@@ -71,26 +77,39 @@ class CostTracker:
             completion_tokens = min(completion_tokens, max_tokens)
         return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
 
-    def worst_case(self, item: WorkItem, endpoint: Endpoint) -> Reservation | None:
-        """Return how much of the budget to reserve for the encoded request, or None if the job has no budget."""
+    def worst_case(self, item: WorkItem, endpoint: Endpoint, length: ReplyLength | None = None) -> Reservation | None:
+        """Return how much of the budget to reserve for the encoded request, or None if the job has no budget.
+
+        `length` is for a request that has no max_tokens.
+        """
         if self.budget is None:
             return None
-        payload = item.payload
-        prompt_tokens = max_prompt_tokens(payload.text_bytes, payload.images, payload.model)
-        max_tokens = item.request.max_tokens
-        choices = item.request.params.get("n")
-        if max_tokens and isinstance(choices, int):
-            max_tokens *= choices
-        price = endpoint.prices.worst_case(
-            payload.model, prompt_tokens, _requested_variant(item), allow_fallback=self._allow_fallback
-        )
-        return self.budget.required_reservation(
+        prompt_tokens, price = self._find_worst_prompt_and_price(item, endpoint)
+        if length:
+            price = price or self._learned_prices.get((endpoint.index, item.payload.model))
+        max_tokens = length.tokens if length else item.request.max_tokens
+        reservation = self.budget.required_reservation(
             prompt_tokens,
-            max_tokens,
+            max_tokens and max_tokens * _count_choices(item),
             price,
-            has_images=payload.images > 0,
+            has_images=item.payload.images > 0,
             is_priced_by_provider=endpoint.profile.reports_cost,
         )
+        if length and length.must_be_sent:
+            reservation.reply_limit = length.tokens
+            # A request that cannot afford as much as earlier ones have used would probably be cut off.
+            self.budget.raise_to_costliest_reply(reservation)
+        return reservation
+
+    def affordable_reply_tokens(
+        self, item: WorkItem, endpoint: Endpoint, now: float, *, is_alone: bool
+    ) -> float | None:
+        """Return the longest reply to the encoded request that the budget covers, or None if that is unknown."""
+        assert self.budget
+        prompt_tokens, price = self._find_worst_prompt_and_price(item, endpoint)
+        price = price or self._learned_prices.get((endpoint.index, item.payload.model))
+        tokens = self.budget.affordable_output_tokens(prompt_tokens, price, now, beside_reservations=is_alone)
+        return None if tokens is None else tokens / _count_choices(item)
 
     def skip_if_unaffordable(self, item: WorkItem, *reservations: Reservation) -> bool:
         """Leave a row pending if even the whole budget could not cover it, so that it does not block the other rows.
@@ -127,6 +146,8 @@ class CostTracker:
 
         if attempt.usage.cost_usd is not None:
             attempt.cost_source = "provider"
+            if self.budget:
+                self._learn_price(item, endpoint, attempt.usage)
         elif endpoint.prices.has_prices or self._usd_per_token:
             self._set_cost(attempt, endpoint.prices, _served_variant(item, reply), is_fallback=is_fallback)
 
@@ -172,6 +193,21 @@ class CostTracker:
     def release_batch_line(self, line: BatchLine) -> None:
         if self.budget:
             self.budget.release(Reservation(line.reserved_usd, line.reserved_tokens))
+
+    def _find_worst_prompt_and_price(self, item: WorkItem, endpoint: Endpoint) -> tuple[int, Price | None]:
+        payload = item.payload
+        prompt_tokens = max_prompt_tokens(payload.text_bytes, payload.images, payload.model)
+        price = endpoint.prices.worst_case(
+            payload.model, prompt_tokens, _requested_variant(item), allow_fallback=self._allow_fallback
+        )
+        return prompt_tokens, price
+
+    def _learn_price(self, item: WorkItem, endpoint: Endpoint, usage: Usage) -> None:
+        """Work out from a reported cost what a token of output costs at most, for a model that has no listed price."""
+        if usage.cost_usd and usage.total_tokens and (output_tokens := count_output_tokens(usage)):
+            # The first is an upper bound, but far too high after a long prompt and a short reply.
+            usd_per_token = usage.cost_usd * min(1 / output_tokens, MAX_OUTPUT_PRICE_RATIO / usage.total_tokens)
+            self._learned_prices[endpoint.index, item.payload.model] = Price(0, usd_per_token * 1e6, 0)
 
     def _update_estimates(self, usage: Usage) -> None:
         if usage.completion_tokens:
@@ -228,6 +264,11 @@ class CostTracker:
         reserved_prompt_tokens = max_prompt_tokens(payload.text_bytes, payload.images, payload.model)
         excess_prompt_tokens = (usage.prompt_tokens or 0) - reserved_prompt_tokens
         budget.record_billed_reply(reservation, attempt.reserved_usd or usage.cost_usd, excess_prompt_tokens)
+
+
+def _count_choices(item: WorkItem) -> int:
+    choices = item.request.params.get("n")
+    return max(1, choices) if isinstance(choices, int) else 1
 
 
 def _requested_variant(item: WorkItem) -> PriceVariant:

@@ -8,6 +8,7 @@ from itertools import count
 
 from bulkgen.prompts.request import replace_chat_fields
 from bulkgen.records import Attempt, BatchLine, Conversation, Json, decode_request
+from bulkgen.send.reply_limits import find_earlier_cut_off
 from bulkgen.send.work_item import NO_PAYLOAD, WorkItem
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlanQueue, QueuedRow
@@ -158,6 +159,8 @@ class SendQueue:
             retries.earlier_error_code = earlier.error_code
             retries.failed_in_earlier_run |= _may_have_failed(earlier)
             starts_again = planned.has_failed or planned.has_answer
+            if not (planned.has_answer or planned.is_failure_permanent):
+                retries.cut_off_at = find_earlier_cut_off(earlier)
             if not starts_again and (planned.resume_from or earlier.error_code):
                 item.first_batched_at = (
                     earlier.first_batched_at

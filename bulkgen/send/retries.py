@@ -13,6 +13,7 @@ from bulkgen.send.endpoints import Endpoint, EndpointPool
 from bulkgen.send.health import MAX_EXPONENT, backoff_s
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
+from bulkgen.send.reply_limits import prepare_to_resend
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
 
@@ -35,6 +36,7 @@ class RetryPolicy:
 
     What happens to a live request depends on the kind of failure:
 
+    - A failure that is due to the budget's limit on the reply is retried at once, as `reply_limits.py` describes.
     - A throttle is retried without using an attempt.
     - A transient failure is retried with backoff, at another endpoint if there is one, until the row has used
       `attempts`. Failures during an outage do not count. An endpoint that fails for `patience` is given up.
@@ -77,6 +79,8 @@ class RetryPolicy:
         assert failure
         if item.is_batched:
             self._handle_batch_failure(item, failure, reply.http_status, endpoint)
+        elif prepare_to_resend(item, reply):
+            self._queue.put(item)
         elif failure.is_ambiguous:
             self.ambiguous_errors[endpoint.index].add(item, failure, self._clock.monotonic())
         elif failure.kind is FailureKind.JOB_FAILURE:

@@ -33,6 +33,7 @@ from bulkgen.send.outcomes import MAX_FAILURES_BEFORE_FIRST_ANSWER, OutcomeTrack
 from bulkgen.send.processor import ReplyProcessor
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.rate_limit.rate import SentRequest
+from bulkgen.send.reply_limits import ReplyLimits
 from bulkgen.send.retries import RetryPolicy
 from bulkgen.send.stops import TICK_S, SendResult, StopController
 from bulkgen.send.tasks import TaskQueue
@@ -145,6 +146,7 @@ class Scheduler:
             already_spent=context.already_spent,
         )
         self._attempt_tracker = AttemptTracker(run, self._writer, self._cost_tracker)
+        self._reply_limits = ReplyLimits(min(row_count, config.rate_limits.concurrency or row_count))
         self._limits_store = LearnedLimitsStore(plan, journal)
         endpoints = create_endpoints(
             configs,
@@ -481,9 +483,11 @@ class Scheduler:
                 continue
             if item.payload.endpoint_index != endpoint.index and not self._encode(item, endpoint):
                 return 0.0
-            reservation = self._cost_tracker.worst_case(item, endpoint)
+            reservation = self._find_reservation(item, endpoint, wall_time)
             if reservation is None or self._budget_allows(reservation, wall_time, over_budget):
-                self._start_call(item, endpoint, estimate, reservation, now, wall_time)
+                reply_limit = reservation.reply_limit if reservation else 0
+                if not reply_limit or self._encode(item, endpoint, reply_limit):
+                    self._start_call(item, endpoint, estimate, reservation, now, wall_time)
                 return 0.0
 
         if len(over_budget) == len(candidates):
@@ -509,12 +513,23 @@ class Scheduler:
             return True
         return False
 
-    def _encode(self, item: WorkItem, endpoint: Endpoint) -> bool:
+    def _encode(self, item: WorkItem, endpoint: Endpoint, reply_limit: int = 0) -> bool:
         """Encode the row for this endpoint. If that is not possible, fail the row and return False."""
-        failure = self._encoder.encode(item, endpoint.config, endpoint.index)
+        failure = self._encoder.encode(item, endpoint.config, endpoint.index, reply_limit)
         if failure:
             self._outcomes.fail(item, failure)
         return failure is None
+
+    def _find_reservation(self, item: WorkItem, endpoint: Endpoint, wall_time: float) -> Reservation | None:
+        """Return what the encoded request has to reserve, with a limit for its reply if it needs one."""
+        cost_tracker = self._cost_tracker
+        if cost_tracker.budget is None or item.request.max_tokens:
+            return cost_tracker.worst_case(item, endpoint)
+        # It is better to wait for the requests in flight than to make do with what they have not reserved.
+        affordable = cost_tracker.affordable_reply_tokens(item, endpoint, wall_time, is_alone=not self._in_flight)
+        if affordable is None:
+            return cost_tracker.worst_case(item, endpoint)
+        return cost_tracker.worst_case(item, endpoint, self._reply_limits.choose(item, affordable))
 
     def _budget_allows(self, reservation: Reservation, wall_time: float, over_budget: list[Reservation]) -> bool:
         """Return whether the request may be sent now. Add it to `over_budget` if what is left cannot cover it."""
@@ -567,6 +582,8 @@ class Scheduler:
             del self._in_flight[call.started.number]
             body_bytes = len(call.item.payload.body)  # The handler drops the body if it puts the row back.
             estimated_tokens = call.started.usage.total_tokens or 0
+            if self._cost_tracker.budget:
+                self._reply_limits.record_reply(call.item, call.reply)
             attempt = self._handler.handle(call.item, call.started, call.reply, call.endpoint, call.permit.sent_at)
             used_tokens = attempt.usage.total_tokens or 0
             if not used_tokens and not call.reply.failure:

@@ -18,6 +18,15 @@ from bulkgen.state.plan_table import PlannedRow
 from bulkgen.text import encode_json
 
 
+class RefusedLimit(Struct, frozen=True, gc=False):
+    """A limit on a reply's length that the budget added to a request, and that an endpoint refused."""
+
+    endpoint_index: int
+    tokens: int
+    # Whether the refusal was about the context window, which the prompt shares.
+    includes_prompt: bool
+
+
 class RetryState(Struct, gc=False):
     """A row's failures so far. The queue loads what earlier runs recorded, and the retry policy adds to it."""
 
@@ -37,6 +46,9 @@ class RetryState(Struct, gc=False):
     streak: FailureStreak | None = None
     failures_before_streak: int = 0
     failures_in_streak: int = 0
+    # The length at which the budget cut off the row's last reply, or 0.
+    cut_off_at: int = 0
+    refused_limit: RefusedLimit | None = None
 
     @property
     def attempts_used(self) -> int:
@@ -83,6 +95,9 @@ class Payload(Struct, frozen=True, gc=False):
     model: str = ""
     text_bytes: int = 0
     images: int = 0
+    # For a request without max_tokens, these are the limit that its dialect adds and the one that the budget does.
+    default_max_tokens: int = 0
+    reply_limit: int = 0
 
 
 NO_PAYLOAD = Payload()
@@ -140,11 +155,15 @@ class RequestEncoder:
         self._tpm = job.config.rate_limits.tpm
         self._images = job.images if job.config.prompts.images else None
 
-    def encode(self, item: WorkItem, endpoint: EndpointConfig, endpoint_index: int) -> CallFailure | None:
+    def encode(
+        self, item: WorkItem, endpoint: EndpointConfig, endpoint_index: int, reply_limit: int = 0
+    ) -> CallFailure | None:
         """Set the item's payload. Return a failure if the row cannot be sent."""
         request = item.request
         if endpoint.model:
             request = structs.replace(request, model=endpoint.model)
+        if reply_limit:
+            request = structs.replace(request, max_tokens=reply_limit)
         if self._images:
             try:
                 request = structs.replace(request, messages=self._images.inline_files(request.messages))
@@ -159,7 +178,8 @@ class RequestEncoder:
         body = encode_json(fields)
         # Searching the bytes is much quicker than walking the messages, and most requests have no image.
         text_bytes, images = measure_body(fields) if b'"image' in body else (len(body), 0)
-        item.payload = Payload(body, endpoint_index, request.model, text_bytes, images)
+        default_max_tokens = 0 if request.max_tokens else fields.get("max_tokens", 0)
+        item.payload = Payload(body, endpoint_index, request.model, text_bytes, images, default_max_tokens, reply_limit)
 
         if self._tpm and not item.is_batched:
             tokens = estimate_prompt_tokens(text_bytes, images)

@@ -217,6 +217,10 @@ class Catalogue(RuleBasedStateMachine):
         self.permanently_failed_prompts |= {
             self.prompt(row["id"]) for row in rows if row["error_code"] in PERMANENT_ERROR_CODES
         }
+        # A broken stream is billed, so it becomes a permanent failure if it keeps happening.
+        self.permanently_failed_prompts |= {
+            self.prompt(row["id"]) for row in rows if "bulkgen retry" in (row["error_message"] or "")
+        }
 
     def check_the_ledger(self):
         ledger = self.ws.ledger()

@@ -172,6 +172,7 @@ class BatchBuilder:
             reservation = self._cost_tracker.worst_case(item, self._endpoint)
             if reservation and not self._budget_covers(reservation):
                 if self._cost_tracker.skip_if_unaffordable(item, reservation):
+                    self._outcomes.add_rows(self._queue.admit_over_limit())
                     continue
                 self._defer(item)
                 self._is_out_of_budget = True

@@ -91,6 +91,8 @@ class Summary(Overview, TableResult):
     `to_pandas` and `to_polars` read the output when they are called.
     """
 
+    # This many rows had left the input, and this run took them out of the output.
+    removed: int = 0
     stopped: str | None = None
     stop_message: str | None = None
     exit_code: int = 0

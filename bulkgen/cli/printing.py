@@ -229,6 +229,8 @@ def _print_overview(
 def _print_row_totals(terminal: Terminal, totals: RowTotals) -> None:
     counts = [f"{totals.ok:,} ok", *_format_counts(totals, ("waiting", "failed", "pending", "skipped", "stale"))]
     text = f"{totals.rows:,}: {', '.join(counts)}" if totals.rows else "none yet"
+    if isinstance(totals, Summary) and totals.removed:
+        text += f"; {totals.removed:,} removed"
     terminal.print_field("Rows", text, "yellow" if totals.failed or totals.pending else "green")
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bulkgen.commands.advice import suggest_next_step
+from bulkgen.commands.files import validate_locations
 from bulkgen.commands.rewrite import rewrite_output
 from bulkgen.commands.run import Runner, add_exit_status
 from bulkgen.commands.run_records import close_run
@@ -29,6 +30,8 @@ def cancel_batches(session: Session, config: JobConfig, *, forget: bool) -> Summ
     credentials = [load_credentials(endpoint) for endpoint in endpoint_configs(config)]
     cancel = CancelOptions(forget)
     try:
+        # If the target is the output itself, a plan would read it as the input of a new job.
+        validate_locations(config.files)
         return Runner(session, config, credentials, cancel=cancel).run()
     except JobError as error:
         observer.warn(f"{error} Answers that need the schema or the check are left for the next run.")

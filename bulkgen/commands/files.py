@@ -9,7 +9,7 @@ from bulkgen.config.settings import FileConfig, JobConfig
 from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_format
 from bulkgen.io.sources import is_rereadable
-from bulkgen.io.storage import is_inside, is_remote, is_same_location, require_file
+from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_location, require_file
 from bulkgen.output.parquet import read_manifest
 from bulkgen.records import Invocation, Manifest
 from bulkgen.state.database import has_journal
@@ -66,6 +66,23 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
         raise JobError(f"There is no output at {files.output} yet. Run the job first.")
     require_file(output_path, "output")
     raise JobError(f"{files.output} is neither a job file nor an output of bulkgen. Name one of those.")
+
+
+def require_job_files(files: FileConfig) -> None:
+    """Raise JobError if the job has neither a journal nor an output. This creates nothing, not even a lock."""
+    if has_journal(Path(files.journal)):
+        return
+    with get_storage(files.output).fetch() as output_path:
+        if not output_path.exists():
+            raise never_run_error(files)
+
+
+def never_run_error(files: FileConfig) -> JobError:
+    """Return the error for a command that needs the job's input and an earlier run, when there has been no run."""
+    problem = f"There is no output at {files.output} yet."
+    if Path(files.input).is_file() and read_manifest(Path(files.input)):
+        return JobError(f"{problem} {files.input} is itself an output: name the job file or the input that made it.")
+    return JobError(f"{problem} Run the job first.")
 
 
 def resolve_against_output(output: str, name: str) -> str:

@@ -93,6 +93,7 @@ class Runner:
             self._command = "cancel"
         # Counting decides every dirty row, so the counts are kept once they are known.
         self._row_counts: RowCounts | None = None
+        self._removed_rows = 0
 
     def run(self) -> Summary:
         check_cancelled = self._context.interrupts.raise_if_interrupted
@@ -118,8 +119,10 @@ class Runner:
         fingerprint = Fingerprint(prepared, journal.state())
         is_unchanged = fingerprint.has_same_job_and_input and self._session.is_output_intact
         if is_unchanged and fingerprint.is_complete and not self._retry:
-            check_job(prepared, journal.state().input_summary, self._context.observer)
-            return self._keep_output()
+            # The last scan may describe rows that no longer need checking, so only a plan can refuse the job.
+            with suppress(JobError):
+                check_job(prepared, journal.state().input_summary, self._context.observer)
+                return self._keep_output()
 
         check_cancelled = self._context.check_cancelled
         with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=bool(self._retry)) as plan:
@@ -130,6 +133,7 @@ class Runner:
             with journal.transaction():
                 run = self._start_run()
                 commit_plan(plan, journal, run, fingerprint.job_fingerprint)
+            self._removed_rows = plan.counts.removed
             result = self._send_and_write_output(plan, run)
 
         self._row_counts = count_rows(journal)
@@ -200,6 +204,7 @@ class Runner:
         summary = replace(
             summarize(self._session, result.totals, counts),
             endpoints=summarize_endpoints(endpoint_names, result.totals, result.retired or {}),
+            removed=self._removed_rows,
             pace=result.rate_limits or {},
         )
         max_failed = None if self._cancel else self._config.reruns.max_failed

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from bulkgen.commands.files import never_run_error, require_job_files
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.session import Session, open_session
 from bulkgen.config.settings import JobConfig
@@ -28,8 +29,13 @@ def open_session_to_send(
 ) -> Iterator[tuple[Session, list[Credentials]]]:
     """Load the credentials and open the session. An error in either, or in the block, is recorded in the journal."""
     with record_errors(lambda: config, command, context.clock):
+        if command == "retry":
+            require_job_files(config.files)
         credentials = load_job_credentials(config)
         with open_session(config, context) as session:
+            # A preview, or a run that was refused, leaves a journal without starting the job.
+            if command == "retry" and session.journal.state().last_run.request_template is None:
+                raise never_run_error(config.files)
             yield session, credentials
 
 

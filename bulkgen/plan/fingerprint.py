@@ -45,8 +45,9 @@ class Fingerprint:
         self.job_fingerprint = _hash_job(prepared)
         self._input_stats = _stat_files(self._input_path)
         contents = [(os.path.relpath(file, self._input_path), file_digest(file)) for file in self._input_stats]
+        # The publishing settings change no row, but the scan checks them against the input.
         self._job_and_input_fingerprint = digest(
-            (self.job_fingerprint, contents, config.files.input, config.files.journal)
+            (self.job_fingerprint, contents, config.files.input, config.files.journal, config.publishing)
         )
 
     @property

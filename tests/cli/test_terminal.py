@@ -116,6 +116,8 @@ def test_a_malformed_param_is_recorded_as_a_refused_run(ws):
 @pytest.mark.parametrize("command", ["run", "retry"])
 def test_a_plain_run_does_not_import_numpy(ws, command):
     ws.job(prompt_rows(1))
+    if command == "retry":
+        ws.run()
     imports = ws.cli(command, "job.toml", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "pyarrow" in imports
     assert "numpy." not in imports

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from provider import MockAnswer, MockError, MockProvider, RawResponse, make_chunk, sse
 from workspace import PRICES, Workspace
 
@@ -109,6 +109,7 @@ class Catalogue(RuleBasedStateMachine):
     def run(self, conditions, on_change):
         self.run_and_check(conditions, on_change, None)
 
+    @precondition(lambda self: (self.ws.folder / "out.parquet").exists())
     @rule(conditions=RUN_CONDITIONS, names_first_row=st.booleans())
     def retry(self, conditions, names_first_row):
         ids = list(self.row_versions)[:1] if names_first_row else []

@@ -612,6 +612,16 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
     # The value that each text replaced, by the text's hash, where that is not `original`. It is needed because the
     # input may go back to an earlier state.
     replaced: dict[str, Any] = {}
+    # The exact hash of the text that was last written, followed by those of any texts that an edit has kept out since.
+    spellings: list[str] = []
+    # The exact hashes of values from before that text. A cell that holds one of them still needs to be imported.
+    outdated_spellings: list[str] = []
+    # The start of the hash of the request that the content answered.
+    request: str = ""
+    # The product's filled columns whose values have changed in the shop, until the content reflects that.
+    changed_columns: list[str] = []
+    # `fill` has seen such a change, and no run has yet.
+    has_unplanned_change: bool = False
 
 
 # ---- The state of a job between runs ----

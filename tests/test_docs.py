@@ -116,7 +116,8 @@ def test_the_commands_in_the_nightly_guide_work(ws, provider, numbered):
     workbook.save(ws.folder / "sheet.xlsx")
     shell(apply)
     assert [row["Body (HTML)"] for row in ws.table("import.csv")] == ["<p>Waxed &amp; warm.</p>", "", ""]
-    shell("bulkgen fill shop.toml next.csv && mv next.csv shop.csv && mkdir decisions && mv sheet.xlsx decisions")
+    shell("bulkgen fill shop.toml next.csv --all-columns && mv next.csv shop.csv")
+    shell("mkdir decisions && mv sheet.xlsx decisions")
     assert shell(cron) == "" and ws.table("import.csv") == [] and len(provider.requests) == 7
     assert "1 answer withdrawn" in shell(history)
 

@@ -290,23 +290,33 @@ class Job:
         return self._execute(command)
 
     def fill(
-        self, file: PathName, *, changed: bool = False, raw: bool = False, **options: Unpack[Options]
+        self,
+        file: PathName,
+        *,
+        changed: bool = False,
+        columns: Iterable[str] | None = None,
+        all_columns: bool = False,
+        raw: bool = False,
+        **options: Unpack[Options],
     ) -> Path | str:
-        """Write a copy of the input with the answers in its cells, and return its path.
+        """Write an import file with the answers in the input's cells, and return its path.
 
-        With `changed`, write only the rows that differ from the input. `raw` leaves CSV cells unescaped.
+        It has the filled rows, with their ids and what the shop's importer needs. `columns` adds columns, and
+        `all_columns` makes it a full copy of the input. With `changed`, write only the rows that differ from the input.
+        `raw` leaves formulas in a CSV file unescaped.
         """
         destination = self._resolve_path(file)
         merged = self._merge_options(options)
 
         def command(context: RunContext) -> None:
-            from bulkgen.commands.fill import fill_input, validate_fill
+            from bulkgen.commands.fill import FillOptions, fill_input, validate_fill
             from bulkgen.commands.session import open_session_to_amend
 
             config = self._load_config(merged)
             validate_fill(config, destination)
             with open_session_to_amend(config, context) as session:
-                fill_input(session, config, destination, only_changed=changed, raw=raw)
+                selection = FillOptions(changed, raw, parse_list(columns), all_columns)
+                fill_input(session, config, destination, selection)
 
         self._execute(command)
         return _as_path(destination)

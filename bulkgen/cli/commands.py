@@ -241,18 +241,35 @@ def apply(console: Console, /, target: str, file: str, **flags: Any) -> int:
     return result.exit_code
 
 
-@click.command(cls=JobCommand, epilog=format_examples("bulkgen fill job.toml import.csv --changed --raw"))
+@click.command(
+    cls=JobCommand,
+    epilog=format_examples(
+        "bulkgen fill job.toml import.csv --changed", "bulkgen fill job.toml copy.xlsx --all-columns"
+    ),
+)
 @options.target
 @options.file
-@click.option("--changed", is_flag=True, help="Only rows that differ from the input, with their groups.")
+@click.option("--changed", is_flag=True, help="Only rows that differ from the input.")
+@click.option("--columns", metavar="A,B", multiple=True, help="Also write these columns of the input.")
+@click.option("--all-columns", is_flag=True, help="Write a full copy of the input.")
 @options.raw
 @options.quiet
 @options.job_flags()
 @click.pass_obj
-def fill(console: Console, /, target: str, file: str, changed: bool, raw: bool, **flags: Any) -> None:
-    """Write the input again, with the answers in its cells."""
+def fill(
+    console: Console,
+    /,
+    target: str,
+    file: str,
+    changed: bool,
+    columns: tuple[str, ...],
+    all_columns: bool,
+    raw: bool,
+    **flags: Any,
+) -> None:
+    """Write an import file with the answers in the input's cells."""
     console.catch_signals()
-    console.create_job(target, flags).fill(file, changed=changed, raw=raw)
+    console.create_job(target, flags).fill(file, changed=changed, columns=columns, all_columns=all_columns, raw=raw)
 
 
 @click.command(epilog=format_examples("bulkgen runs job.toml"))

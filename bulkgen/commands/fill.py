@@ -1,13 +1,15 @@
-"""`fill`: write a copy of the input with the answers in its cells.
+"""`fill`: write the answers into the input's cells, as a file for a shop to import.
 
 In this module a product is one row of the input, or one group of its rows. Its id links it to its answers.
 """
 
 import codecs
-from collections.abc import Iterator
+import csv
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from bulkgen.commands.files import resolve_against_output
 from bulkgen.commands.rewrite import rewrite_output
@@ -15,25 +17,50 @@ from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.arrow import python_rows
-from bulkgen.io.cells import escape_formula
-from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions
+from bulkgen.io.cells import format_value
+from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions, RowChunk
 from bulkgen.io.columns import find_column
 from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.sources import fetch_input
 from bulkgen.io.storage import get_storage, is_same_location
-from bulkgen.output.fill import CellChanges, Filler, FillTemplates
+from bulkgen.output.fill import AnswerSource, FillTemplates
+from bulkgen.output.fill_cells import CellChanges, Filler, FillInput
 from bulkgen.output.fill_writer import FILL_SUFFIXES, FilledRow, FillLayout, write_filled
+from bulkgen.output.formulas import is_formula
+from bulkgen.output.importers import Importer, detect_importer, select_columns
 from bulkgen.output.parquet import read_tables
 from bulkgen.plan.grouping import Expression, RowCells, group_key, split_chunk
+from bulkgen.plan.reshape import GROUP_ROWS
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.images import ImageLoader
-from bulkgen.prompts.render import RenderContext
-from bulkgen.records import DUPLICATE, Manifest, RequestTemplate, Shape
+from bulkgen.prompts.render import RenderContext, Renderer
+from bulkgen.records import (
+    DUPLICATE,
+    STATE_COLUMN,
+    FilledCell,
+    Json,
+    Manifest,
+    RequestTemplate,
+    Shape,
+    decode_row_state,
+)
 from bulkgen.state.counts import count_rows
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.temp_tables import FillTable
+from bulkgen.state.temp_tables import FillLevel, FillTable
 from bulkgen.state.writer import flag_unwritten_changes
 from bulkgen.text import format_count, shorten
+
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+class FillOptions(NamedTuple):
+    """Which rows and columns `fill` writes, and in what form."""
+
+    only_changed: bool = False
+    raw: bool = False
+    # Each of these is the name of a further column to write, or several names with commas between them.
+    columns: Sequence[str] = ()
+    all_columns: bool = False
 
 
 def validate_fill(config: JobConfig, file: str) -> None:
@@ -43,7 +70,7 @@ def validate_fill(config: JobConfig, file: str) -> None:
         raise JobError('The job has no [fill]. Add that line, and under it one such as: "Body" = "{{ content }}"')
 
 
-def fill_input(session: Session, config: JobConfig, file: str, *, only_changed: bool, raw: bool) -> None:
+def fill_input(session: Session, config: JobConfig, file: str, options: FillOptions) -> None:
     """Write the filled rows to a file that has passed `validate_fill`, and record which cells were filled."""
     journal = session.journal
     suffix = Path(file).suffix.lower()
@@ -55,12 +82,12 @@ def fill_input(session: Session, config: JobConfig, file: str, *, only_changed: 
         session.files._replace(input=run_input).validate_destination(file)
 
         is_other_input = not is_same_location(config.files.input, run_input)
-        filler = _InputFiller(session, config, manifest, source, is_other_input=is_other_input)
+        filler = _InputFiller(session, config, manifest, source, options, is_other_input=is_other_input)
         with journal.transaction():
-            filler.read_input(keep_types=suffix == ".parquet", escape=suffix in (".csv", ".tsv") and not raw)
+            filler.read_input(keep_types=suffix == ".parquet", escape=suffix in (".csv", ".tsv") and not options.raw)
         with get_storage(file).replace() as temporary_path:
-            has_bom = not raw and _needs_bom(source)
-            write_filled(temporary_path, suffix, filler.outline, filler.filled_rows(only_changed), with_bom=has_bom)
+            encoding = _choose_encoding(source, config.reading.encoding, raw=options.raw)
+            write_filled(temporary_path, suffix, filler.layout, filler.filled_rows(), encoding)
             # The cells are recorded before the file appears, so that every text that reaches the shop is known.
             with journal.transaction():
                 if filler.filled_cells.commit():
@@ -69,29 +96,51 @@ def fill_input(session: Session, config: JobConfig, file: str, *, only_changed: 
     filler.report_result(file)
 
 
-def _needs_bom(source: Path) -> bool:
-    """Return whether to write a byte-order mark. Excel needs one, but a text input's own choice is kept."""
-    if detect_format(source).name != "delimited" or not source.is_file():
-        return True
-    with source.open("rb") as file:
-        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+def _choose_encoding(source: Path, job_encoding: str | None, *, raw: bool) -> str:
+    """Return the encoding in which the shop's files are written, or else UTF-8.
+
+    Excel needs a byte-order mark to read UTF-8, but a text input's own choice is kept.
+    """
+    input_format = detect_format(source).name
+    is_text = input_format in ("delimited", "jsonl")
+    if is_text and job_encoding and not codecs.lookup(job_encoding).name.startswith("utf-8"):
+        return job_encoding
+    has_bom = not raw
+    if has_bom and input_format == "delimited" and source.is_file():
+        with source.open("rb") as file:
+            has_bom = file.read(len(codecs.BOM_UTF8)).startswith(BYTE_ORDER_MARKS)
+    return "utf-8-sig" if has_bom else "utf-8"
+
+
+def _may_print_any_column(renderer: Renderer) -> bool:
+    """Return whether a prompt can print columns that it does not name, through `row` or a group's `rows`."""
+    return any(template.reads_any_column or GROUP_ROWS in template.finder.names for template in renderer.templates)
 
 
 class _InputFiller:
     """This joins the input's rows to the output's answers, in temporary tables of the journal."""
 
     def __init__(
-        self, session: Session, config: JobConfig, manifest: Manifest, source: Path, *, is_other_input: bool
+        self,
+        session: Session,
+        config: JobConfig,
+        manifest: Manifest,
+        source: Path,
+        options: FillOptions,
+        *,
+        is_other_input: bool,
     ) -> None:
         journal = session.journal
         self._session = session
         self._input_name = config.files.input
         self._reading = config.reading
         self._source = source
+        self._options = options
 
         convert = detect_format(source).convert
-        data = (journal.last_request_template() or RequestTemplate()).data
-        library = TemplateFiles(RequestTemplate(data=data), Path(config.files.folder))
+        request_template = journal.last_request_template() or RequestTemplate()
+        folder = Path(config.files.folder)
+        library = TemplateFiles(RequestTemplate(data=request_template.data), folder)
         template_source = RenderContext(
             convert, ImageLoader(None).message_part, session.context.interrupts.raise_if_interrupted, (), library
         )
@@ -109,8 +158,16 @@ class _InputFiller:
 
         self._staging = FillTable(journal)
         self.filled_cells = FilledCells(journal)
-        self._filler = Filler(self._templates, self.filled_cells, convert, is_other_file=is_other_input)
-        self.outline = FillLayout(self._stage_answers(manifest, shape.each, len(config.publishing.fill)))
+        renderer = Renderer(
+            request_template, template_source._replace(template_files=TemplateFiles(request_template, folder))
+        )
+        prompt_columns = None if _may_print_any_column(renderer) else list(columns_used)
+        fill_input = FillInput(convert, is_other_input, prompt_columns, self._read_with_records)
+        self._filler = Filler(self._templates, self.filled_cells, fill_input)
+        self._importer = Importer()
+        # If the importer needs every variant of a product, this is the column that links them.
+        self._product_column: str | None = None
+        self.layout = FillLayout(self._stage_answers(manifest, shape.each, len(config.publishing.fill)))
 
         self._written_rows = 0
         self._answered_rows = 0
@@ -121,23 +178,33 @@ class _InputFiller:
         """Fill every row of the input, and stage the result. `escape` quotes cells that look like formulas."""
         context = self._session.context
         position_name = detect_format(self._source).row_noun
-        options = ReadOptions(
-            self._reading.encoding, self._reading.delimiter, self._reading.sheet, self._expected_columns
-        )
-        for chunk in read_chunks(self._source, options):
-            context.interrupts.raise_if_interrupted()
-            self.outline.add_chunk(chunk)
+        for chunk in self._read_chunks():
+            if not self.layout.input_names:
+                self._importer = detect_importer(chunk.column_names)
+                product_columns = select_columns(chunk.column_names, self._importer.product_columns)
+                self._product_column = next(iter(product_columns), None)
+            self.layout.add_chunk(chunk)
             for unit in split_chunk(chunk, 1):
                 if unit.problem:
                     context.observer.warn(
                         f"{position_name} {unit.line} of {self._input_name} is left out: {unit.problem}."
                     )
                 else:
-                    self._stage_row(unit.members[0], keep_types=keep_types, escape=escape)
+                    self._stage_row(unit.line, unit.members[0], keep_types=keep_types, escape=escape)
         self._validate_columns()
+        self._choose_columns()
 
-    def filled_rows(self, only_changed: bool) -> Iterator[FilledRow]:
-        for row in self._staging.rows(only_changed=only_changed):
+    def filled_rows(self) -> Iterator[FilledRow]:
+        """Yield the rows that belong in the file."""
+        options = self._options
+        level = FillLevel.UNFILLED if options.all_columns else FillLevel.FILLED
+        names = self.layout.names
+        # Shopify gives each further image a row. With nothing but its handle left, it would stand for a blank variant.
+        has_variants = not options.all_columns and select_columns(names, [self._importer.variant_column])
+        other_names = [name for name in names if name != self._product_column]
+        for row in self._staging.rows(FillLevel.CHANGED if options.only_changed else level):
+            if has_variants and not row.texts and not any(format_value(row.cells.get(name)) for name in other_names):
+                continue
             self._written_rows += 1
             yield row
 
@@ -164,13 +231,7 @@ class _InputFiller:
 
     def _stage_answers(self, manifest: Manifest, dimensions: list[str], template_count: int) -> list[str]:
         """Stage the output's answers by product, and return the headings to fill, in the order of their templates."""
-        columns = ["id", "content", "error_code", *(manifest.input_columns[name] for name in dimensions)]
-        rows = (
-            (row_id, content, dict(zip(dimensions, values, strict=True)))
-            for table in read_tables(self._session.output_path, columns)
-            for row_id, content, error_code, *values in python_rows(table)
-            if error_code != DUPLICATE
-        )
+        rows = self._read_answers(manifest, dimensions)
         # The dicts serve as ordered sets.
         headings_by_template: list[dict[str, None]] = [{} for _ in range(template_count)]
         with self._session.journal.transaction():
@@ -183,32 +244,99 @@ class _InputFiller:
             raise JobError(f"[fill] would make {len(headings):,} columns, and the limit is {MAX_COLUMNS:,}.")
         return headings
 
-    def _stage_row(self, member: RowCells, *, keep_types: bool, escape: bool) -> None:
-        row = member.prompt_cells
-        product = ""
+    def _read_answers(
+        self, manifest: Manifest, dimensions: list[str]
+    ) -> Iterator[tuple[str, str | None, AnswerSource, Json]]:
+        """Yield each output row's id, content, source and values of `each`."""
+        each_columns = {name: manifest.input_columns[name] for name in dimensions}
+        columns = ["id", "content", "error_code", "stale", STATE_COLUMN, *each_columns.values()]
+        has_review = "review" in manifest.optional_columns
+        if has_review:
+            columns.append("review")
+        for table in read_tables(self._session.output_path, columns):
+            for values in python_rows(table):
+                row = dict(zip(columns, values, strict=True))
+                if row["error_code"] == DUPLICATE:
+                    continue
+                state = decode_row_state(row[STATE_COLUMN])
+                is_edited = has_review and row["review"] == "edited"
+                source = AnswerSource(state.content_hash or state.hash or "", row["stale"], is_edited)
+                yield row["id"], row["content"], source, {name: row[column] for name, column in each_columns.items()}
+
+    def _read_chunks(self) -> Iterator[RowChunk]:
+        reading = self._reading
+        options = ReadOptions(reading.encoding, reading.delimiter, reading.sheet, self._expected_columns)
+        for chunk in read_chunks(self._source, options):
+            self._session.context.interrupts.raise_if_interrupted()
+            yield chunk
+
+    def _read_with_records(self) -> Iterator[tuple[Json, list[FilledCell]]]:
+        """Yield each input row with the records of its cells, as they were before this command."""
+        stored = FilledCells(self._session.journal)
+        rows = chain.from_iterable(chunk.rows for chunk in self._read_chunks())
+        for product, product_rows in groupby(rows, self._find_product):
+            cells = list(chain(*stored.for_product(product).values()))
+            for index, row in enumerate(product_rows):
+                yield row, [cell for cell in cells if cell.index == index]
+
+    def _find_product(self, row: Json) -> str:
+        """Return the row's id or group, or "" if it has none."""
         with suppress(RowError):
-            product = group_key(self._product_id, row)
+            return group_key(self._product_id, row)
+        return ""
+
+    def _stage_row(self, line: int, member: RowCells, *, keep_types: bool, escape: bool) -> None:
+        row = member.prompt_cells
+        product = self._find_product(row)
         index_in_product = self._staging.next_index(product)
         if index_in_product and not self._ids_may_repeat:
             product = ""
 
-        changes = CellChanges({}, {})
+        changes = CellChanges({}, {}, {})
         if answers := self._staging.answers_for(product):
             self._answered_rows += 1
-            changes = self._filler.fill(row, product, index_in_product, answers, self.outline.filled_columns)
-        is_changed = any(changes)
-        self._changed_rows += is_changed
-        texts = changes.texts
+            changes = self._filler.fill(row, product, index_in_product, answers, self.layout.filled_columns)
+        level = FillLevel.FILLED if changes.imported else FillLevel.UNFILLED
+        if changes.texts or changes.restored:
+            level = FillLevel.CHANGED
+            self._changed_rows += 1
+        # A number that is in the shop already keeps its type.
+        texts = changes.texts | {
+            name: text for name, text in changes.imported.items() if isinstance(row.get(name), str)
+        }
         if escape:
-            texts = {column: escape_formula(text) for column, text in texts.items()}
-            self._escaped_cells += sum(text != changes.texts[column] for column, text in texts.items())
+            formulas = {column: "'" + text for column, text in texts.items() if is_formula(text)}
+            self._escaped_cells += len(formulas)
+            texts |= formulas
+
+        group = product if self._options.all_columns else ""
+        if self._product_column:
+            group = format_value(row.get(self._product_column))
         if keep_types:
-            row = member.output_cells | {column: row.get(column) for column in self.outline.filled_columns.values()}
-        self._staging.add_row(product, FilledRow(row | changes.restored, texts), is_changed=is_changed)
+            row = member.output_cells | {column: row.get(column) for column in self.layout.filled_columns.values()}
+        self._staging.add_row(FilledRow(line, row | changes.restored, texts), level, group)
+
+    def _choose_columns(self) -> None:
+        """Keep only the columns that identify a row, that the user has asked for, or that the importer needs."""
+        columns = self.layout.input_names
+        kept = set(self._product_id.finder.resolve(dict.fromkeys(columns)).values())
+        for names in self._options.columns:
+            # A column's own name may contain a comma.
+            for name in [names] if find_column(names, columns) else next(csv.reader([names], skipinitialspace=True)):
+                column = find_column(name, [*dict.fromkeys([*columns, *self.layout.filled_columns.values()])])
+                if column is None:
+                    raise JobError(
+                        f'{option_name("columns")} names "{name}", and {self._input_name} has no such column. '
+                        f"{suggest(name, columns)}"
+                    )
+                kept.add(column)
+        kept.update(self._importer.needed_columns(columns, [*kept, *self.layout.filled_columns.values()]))
+        if not self._options.all_columns:
+            self.layout.kept_columns = kept
 
     def _validate_columns(self) -> None:
         """Raise JobError if the input lacks a column that is needed, or if the id column would be overwritten."""
-        columns = self.outline.input_names
+        columns = self.layout.input_names
         input_name = self._input_name
         if not columns:
             raise JobError(f"{input_name} has no usable row.")
@@ -223,5 +351,5 @@ class _InputFiller:
                 raise JobError(f"[fill] uses row.{name}, and {input_name} has no such column. {suggest(name, columns)}")
         for name in finder.names:
             column = find_column(name, columns)
-            if column in self.outline.filled_columns.values():
+            if column in self.layout.filled_columns.values():
                 raise JobError(f'[fill] cannot write "{column}", since rows are matched by it.')

@@ -1,32 +1,44 @@
 """Writes the file that `fill` produces, in any format, keeping the input's headings and its other cells unchanged."""
 
+import codecs
+import csv
+import json
 import pickle
+import re
 from collections.abc import Iterable
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
+from bulkgen.errors import JobError
 from bulkgen.io.chunks import ColumnChunk, RowChunk, chunk_by_size
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.io.columns import find_column
-from bulkgen.output.exports import format_cell, to_json_value, write_csv, write_jsonl, write_xlsx
+from bulkgen.output.exports import format_cell, to_json_value, write_xlsx
 from bulkgen.output.parquet import write_parquet
 from bulkgen.records import Json
+from bulkgen.text import shorten
 
 FILL_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
+NON_ASCII = re.compile(r"[^\x00-\x7f]+")
+
+_encode_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class FilledRow(NamedTuple):
     """An input row, and the generated texts that go into it, both by column."""
 
+    line: int
     # For a Parquet file, these are in the form that `storable_values` returns.
     cells: Json
     texts: dict[str, str]
 
 
 class FillLayout:
-    """The columns of the filled file: those of the input, which are collected chunk by chunk, and any new ones."""
+    """The columns of the filled file: some of the input's, which are collected chunk by chunk, and any new ones."""
 
     def __init__(self, fill_headings: Iterable[str]) -> None:
         self._fill_headings = list(fill_headings)
@@ -36,6 +48,8 @@ class FillLayout:
         self._first_chunk: RowChunk | None = None
         # This maps each heading of `[fill]` to the column that it fills.
         self.filled_columns: dict[str, str] = {}
+        # These input columns are written besides the filled ones. None stands for all of them.
+        self.kept_columns: set[str] | None = None
 
     def add_chunk(self, chunk: RowChunk) -> None:
         """Add the columns of a chunk of the input. The first chunk decides which columns are filled."""
@@ -54,8 +68,11 @@ class FillLayout:
 
     @property
     def names(self) -> list[str]:
-        """The names of the input's columns, followed by those that `[fill]` adds."""
-        return list(self._input_names | dict.fromkeys(self.filled_columns.values()))
+        """The names of the input's columns that are written, followed by those that `[fill]` adds."""
+        return list(filter(self.is_written, self._input_names | dict.fromkeys(self.filled_columns.values())))
+
+    def is_written(self, name: str) -> bool:
+        return self.kept_columns is None or name in self.kept_columns or name in self.filled_columns.values()
 
     @property
     def header(self) -> list[tuple[str, str]]:
@@ -66,7 +83,7 @@ class FillLayout:
         blank_headings = dict.fromkeys(self._input_names, "") if first_header else {}
         headings = blank_headings | self._input_headings
         added = [(headings.get(name, name), name) for name in self.names if name not in names_in_first_header]
-        return first_header + added
+        return [(heading, name) for heading, name in first_header if self.is_written(name)] + added
 
     @property
     def csv_delimiter(self) -> str:
@@ -83,12 +100,11 @@ class FillLayout:
         return {field.name: field.type for field in table.schema if field.name not in self.filled_columns.values()}
 
 
-def write_filled(path: Path, suffix: str, layout: FillLayout, rows: Iterable[FilledRow], *, with_bom: bool) -> None:
-    """Write the rows in the format that `suffix` names."""
+def write_filled(path: Path, suffix: str, layout: FillLayout, rows: Iterable[FilledRow], encoding: str) -> None:
+    """Write the rows in the format that `suffix` names. `encoding` applies to the text formats."""
     merged_rows = (row.cells | row.texts for row in rows)
     if suffix == ".jsonl":
-        filled_names = list(layout.filled_columns.values())
-        write_jsonl(path, (to_json_value(row | {name: row.get(name) for name in filled_names}) for row in merged_rows))
+        _write_filled_jsonl(path, layout, merged_rows, encoding)
     elif suffix == ".parquet":
         _write_filled_parquet(path, layout, merged_rows)
     else:
@@ -99,8 +115,36 @@ def write_filled(path: Path, suffix: str, layout: FillLayout, rows: Iterable[Fil
         if suffix == ".xlsx":
             write_xlsx(path, headings, grid, "Name a .csv file.")
         else:
-            delimiter = "\t" if suffix == ".tsv" else layout.csv_delimiter
-            write_csv(path, (map(format_cell, cells) for cells in grid), with_bom=with_bom, delimiter=delimiter)
+            _write_filled_csv(path, grid, "\t" if suffix == ".tsv" else layout.csv_delimiter, encoding)
+
+
+def _write_filled_csv(path: Path, grid: Iterable[list[Any]], delimiter: str, encoding: str) -> None:
+    with path.open("w", encoding=encoding, newline="") as file:
+        writer = csv.writer(file, delimiter=delimiter)
+        for cells in grid:
+            try:
+                writer.writerow(map(format_cell, cells))
+            except UnicodeEncodeError as error:
+                character = error.object[error.start]
+                raise JobError(
+                    f'The row that starts "{shorten(error.object, 60)}" has the character "{character}", '
+                    f"which the job's encoding, {encoding}, cannot hold. Correct that text in a review sheet, "
+                    "name a .xlsx file, or have the shop export UTF-8 and remove encoding from the job."
+                ) from None
+
+
+def _write_filled_jsonl(path: Path, layout: FillLayout, rows: Iterable[Json], encoding: str) -> None:
+    """Write JSON Lines. In any encoding but UTF-8, characters beyond ASCII are escaped, so that none is lost."""
+    names = set(layout.names)
+    filled_names = list(layout.filled_columns.values())
+    is_utf8 = codecs.lookup(encoding).name.startswith("utf-8")
+    with path.open("w", encoding="utf-8" if is_utf8 else encoding, newline="") as file:
+        for row in rows:
+            cells = {name: value for name, value in row.items() if name in names}
+            line = _encode_json(to_json_value(cells | {name: row.get(name) for name in filled_names})).decode()
+            if not is_utf8:
+                line = NON_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], line)
+            file.write(line + "\n")
 
 
 def _write_filled_parquet(path: Path, layout: FillLayout, rows: Iterable[Json]) -> None:

@@ -6,24 +6,20 @@ that the text replaced, or every product would look changed and be paid for agai
 A product is an id, or the value of `group`. It may have several input rows and several output rows.
 """
 
-import html
-import re
 from collections.abc import Iterable
-from hashlib import blake2b
 from typing import Any
 
 import msgspec
 
-from bulkgen.io.cells import format_value, normalize_value, unescape_formula
+from bulkgen.io.cells import normalize_value
 from bulkgen.records import FilledCell, Json, Shape
+from bulkgen.state.cell_hashes import hash_cell, hash_spelling, hash_wording, split_words
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import mark_dirty
 from bulkgen.text import encode_json
 
 # Many hashes are kept for a cell, because a shop may hold on to a text long after `fill` has replaced it.
 MAX_TEXT_HASHES = 32
-# This matches the HTML entities that a shop may respell freely, which are all but those that escape markup.
-PLAIN_ENTITY = re.compile(r"&(?!amp;|lt;|gt;)#?\w{1,10};")
 
 _decode_cells = msgspec.json.Decoder(list[FilledCell]).decode
 
@@ -82,10 +78,13 @@ class FilledCells:
         self._db.execute("REPLACE INTO filled VALUES (?, ?, ?)", (key, product, encode_json(cells)))
 
 
-def hash_cell(value: Any) -> str:
-    """Hash a cell's value, ignoring white space, the CSV formula escape and the spelling of HTML entities."""
-    text = PLAIN_ENTITY.sub(lambda entity: html.unescape(entity[0]), unescape_formula(format_value(value)))
-    return blake2b("".join(text.split()).encode(errors="replace"), digest_size=6).hexdigest()
+def find_text_hash(cell: FilledCell, value: Any) -> str | None:
+    """Return the hash by which the record knows this value as a generated text, or None if it does not."""
+    # Format 2 stored the result of `hash_cell`.
+    for hash_value in (hash_wording, hash_cell):
+        if (text_hash := hash_value(value)) in cell.text_hashes:
+            return text_hash
+    return None
 
 
 def find_filled_cell(cells: Iterable[FilledCell], column: str, index: int, value: Any) -> FilledCell | None:
@@ -93,8 +92,7 @@ def find_filled_cell(cells: Iterable[FilledCell], column: str, index: int, value
 
     The rows of a group may have moved or gained a member, so the record with the nearest index is chosen.
     """
-    value_hash = hash_cell(value)
-    matches = [cell for cell in cells if cell.column == column and value_hash in cell.text_hashes]
+    matches = [cell for cell in cells if cell.column == column and find_text_hash(cell, value)]
     return min(matches, key=lambda cell: abs(cell.index - index), default=None)
 
 
@@ -107,9 +105,18 @@ def with_original_values(row: Json, index: int, cells: list[FilledCell]) -> Json
     return row | originals if originals else row
 
 
-def record_filled_text(cell: FilledCell, text: str, content: str) -> None:
-    """Record that a text is being written into the cell, and which content of the row it was made from."""
-    text_hash = hash_cell(text)
+def record_filled_text(cell: FilledCell, text: str, value: Any) -> None:
+    """Record that a text is being written into a cell that now holds `value`."""
+    spelling = hash_spelling(text)
+    if cell.spellings[:1] != [spelling]:
+        # A small correction has the same wording as the text before it, so only the spelling tells them apart.
+        is_same_text = not cell.spellings and hash_cell(text) in cell.text_hashes
+        is_in_shop = is_same_text and split_words(text) == split_words(value)
+        outdated = [] if is_in_shop else [*cell.spellings[:1], hash_spelling(value)]
+        cell.outdated_spellings = list(dict.fromkeys(outdated))
+    cell.spellings = [spelling]
+
+    text_hash = hash_wording(text)
     if text_hash not in cell.text_hashes:
         # The first hash is always kept, because it belongs to the text that was last seen in the input.
         first, *later = [*cell.text_hashes, text_hash]
@@ -119,36 +126,59 @@ def record_filled_text(cell: FilledCell, text: str, content: str) -> None:
         for other_hash, original in cell.replaced.items()
         if other_hash != text_hash and other_hash in cell.text_hashes
     }
-    cell.content_hash = hash_cell(content)
     cell.is_overwritten = False
 
 
-def update_filled_cell(cells: Iterable[FilledCell], cell: FilledCell, value: Any) -> None:
-    """Update a cell's record with the value that the input now has in it.
+def is_text_imported(cell: FilledCell, text: str, value: Any) -> bool:
+    """Return whether the value is the text that was last recorded for the cell, in any spelling."""
+    spelling = hash_spelling(value)
+    if spelling == hash_spelling(text):
+        return True
+    return spelling not in cell.outdated_spellings and hash_wording(value) == hash_wording(text)
+
+
+def update_filled_cell(cells: list[FilledCell], cell: FilledCell, value: Any) -> None:
+    """Update a cell's record with the value that a run has read in it."""
+    observe_value(cells, cell, value)
+    cell.has_unplanned_change = False
+
+
+def observe_value(cells: list[FilledCell], cell: FilledCell, value: Any) -> bool:
+    """Update a cell's record with the value that the input now has in it. Return whether prompts see a change.
 
     `cells` are the records of the whole group, because the value may be a text that was written into another row.
     """
-    value_hash = hash_cell(value)
+    previous_original = cell.original
     match = find_filled_cell(cells, cell.column, cell.index, value)
     if match and match is not cell:
-        cell.text_hashes = [*cell.text_hashes, value_hash]
-        cell.replaced = cell.replaced | {value_hash: _find_original(match, value)}
+        cell.text_hashes = [*cell.text_hashes, hash_wording(value)]
+        cell.replaced = cell.replaced | {hash_wording(value): _find_original(match, value)}
 
-    if value_hash in cell.text_hashes:
+    if text_hash := find_text_hash(cell, value):
         _set_original(cell, _find_original(cell, value))
         cell.holds_generated_text = True
         cell.ever_held_generated_text = True
         cell.is_overwritten = False
-        cell.text_hashes = [value_hash, *(other for other in cell.text_hashes if other != value_hash)]
-    elif cell.holds_generated_text or value_hash != hash_cell(cell.original):
-        _set_original(cell, normalize_value(value))
+        cell.text_hashes = [text_hash, *(other for other in cell.text_hashes if other != text_hash)]
+    elif cell.holds_generated_text or hash_cell(value) != hash_cell(cell.original):
+        # The original value is no edit if the shop has only respelled it, or if `fill` has put it back.
+        has_replaced_text = cell.holds_generated_text and bool(cell.content_hash)
+        cell.is_overwritten |= has_replaced_text or hash_wording(value) != hash_wording(cell.original)
         cell.holds_generated_text = False
-        cell.is_overwritten = cell.ever_held_generated_text
+        _set_original(cell, normalize_value(value))
+
+    if cell.original == previous_original:
+        return False
+    for other in cells:
+        other.changed_columns = list(dict.fromkeys([*other.changed_columns, cell.column]))
+    return True
 
 
 def _find_original(cell: FilledCell, generated_text: Any) -> Any:
     """Return the value that one of the cell's generated texts replaced."""
-    return cell.replaced.get(hash_cell(generated_text), cell.original) if cell.replaced else cell.original
+    if not cell.replaced:
+        return cell.original
+    return cell.replaced.get(find_text_hash(cell, generated_text) or "", cell.original)
 
 
 def _set_original(cell: FilledCell, original: Any) -> None:

@@ -3,6 +3,7 @@
 import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from itertools import groupby
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
@@ -14,8 +15,9 @@ FILL_TABLES = """
 CREATE TEMP TABLE fill_answers (
     product TEXT, position INTEGER, record BLOB, PRIMARY KEY (product, position)
 ) WITHOUT ROWID;
-CREATE TEMP TABLE fill_products (product TEXT PRIMARY KEY, last_index INTEGER, is_changed INTEGER) WITHOUT ROWID;
-CREATE TEMP TABLE fill_rows (product TEXT, is_changed INTEGER, record BLOB);
+CREATE TEMP TABLE fill_products (product TEXT PRIMARY KEY, last_index INTEGER) WITHOUT ROWID;
+CREATE TEMP TABLE fill_groups (name TEXT PRIMARY KEY, level INTEGER) WITHOUT ROWID;
+CREATE TEMP TABLE fill_rows (name TEXT, level INTEGER, record BLOB);
 """
 
 T = TypeVar("T")
@@ -87,6 +89,14 @@ class Grouper:
             yield map(itemgetter(1), members)
 
 
+class FillLevel(IntEnum):
+    """How far `fill` affects an input row. Each level includes the one before it."""
+
+    UNFILLED = 0
+    FILLED = 1
+    CHANGED = 2
+
+
 class FillTable:
     """The answers and the filled input rows of one `fill` command. A product is an id, or the value of `group`."""
 
@@ -103,18 +113,22 @@ class FillTable:
 
     def next_index(self, product: str) -> int:
         """Count another input row of a product, and return its index among that product's rows."""
-        statement = """INSERT INTO fill_products VALUES (?, 0, 0)
+        statement = """INSERT INTO fill_products VALUES (?, 0)
             ON CONFLICT DO UPDATE SET last_index = last_index + 1 RETURNING last_index"""
         [(index,)] = self._db.execute(statement, (product,)).fetchall()
         return int(index)
 
-    def add_row(self, product: str, row: object, *, is_changed: bool) -> None:
-        self._db.execute("INSERT INTO fill_rows VALUES (?, ?, ?)", (product, is_changed, pickle.dumps(row)))
-        if is_changed and product:
-            self._db.execute("UPDATE fill_products SET is_changed = 1 WHERE product = ?", (product,))
+    def add_row(self, row: object, level: FillLevel, group: str) -> None:
+        """Add an input row. Rows that have the same `group`, unless it is blank, are written together or not at all."""
+        self._db.execute("INSERT INTO fill_rows VALUES (?, ?, ?)", (group, level.value, pickle.dumps(row)))
+        if level and group:
+            statement = (
+                "INSERT INTO fill_groups VALUES (?, ?) ON CONFLICT DO UPDATE SET level = max(level, excluded.level)"
+            )
+            self._db.execute(statement, (group, level.value))
 
-    def rows(self, *, only_changed: bool) -> Iterator[Any]:
-        """Yield the rows in the order they were added. A row counts as changed if any row of its product is."""
-        query = """SELECT record FROM fill_rows LEFT JOIN fill_products USING (product)
-            WHERE NOT ? OR fill_rows.is_changed OR fill_products.is_changed ORDER BY fill_rows.rowid"""
-        return (pickle.loads(record) for (record,) in self._db.execute(query, (only_changed,)))
+    def rows(self, min_level: FillLevel) -> Iterator[Any]:
+        """Yield the rows that reach a level, with the rest of their groups, in the order they were added."""
+        query = """SELECT record FROM fill_rows LEFT JOIN fill_groups USING (name)
+            WHERE coalesce(fill_groups.level, fill_rows.level) >= ? ORDER BY fill_rows.rowid"""
+        return (pickle.loads(record) for (record,) in self._db.execute(query, (min_level.value,)))

@@ -21,17 +21,17 @@ def test_other_cells_and_headings_are_unchanged(ws):
     run_feed_job(
         ws,
         'Export\n;sku;Name ;x;x;Body\n0;007;"a;b";=1;1,50;\n1;007;c;;;old\n2;;d;;;\n',
-        fill={"body": "-{{ content }}", "New": "n"},
+        fill={"body": "={{ content }}", "New": "n"},
     )
     expected_lines = [
         ";sku;Name ;x;x;Body;New\n",
-        '0;007;"a;b";=1;1,50;"\'-a;b #1";n\n',
+        '0;007;"a;b";=1;1,50;"\'=a;b #1";n\n',
         "1;007;c;;;old;\n",
         "2;;d;;;;\n",
     ]
     assert ws.fill() == "".join(expected_lines)
     assert "raw=True" in ws.warnings
-    assert '"-a;b #1"' in ws.fill(raw=True)
+    assert '"=a;b #1"' in ws.fill(raw=True)
 
 
 def test_other_formats_keep_their_types(ws):

@@ -45,8 +45,8 @@ from bulkgen.records import (
     Run,
     SentBatch,
 )
+from bulkgen.state.cell_hashes import hash_cell
 from bulkgen.state.compression import Dictionaries
-from bulkgen.state.filled import hash_cell
 
 VERSIONS = sorted(path.name for path in FORMATS.glob("[0-9]*"))
 ARCHIVES = sorted(f"{path.parent.name}/{path.name.removesuffix('.tar.gz')}" for path in FORMATS.glob("*/*.tar.gz"))

@@ -196,9 +196,11 @@ class Workspace:
         cells = {row_id: {"decision": edit} if isinstance(edit, str) else edit for row_id, edit in edits.items()}
         return self.apply([line | cells.get(line["id"], {}) for line in self.review(with_decided=True)])
 
-    def fill(self, name="shop.csv", *, only_changed=False, raw=False, **options):
-        """Write a filled file, and return its text."""
-        path = self.open_job(**options).fill(name, changed=only_changed, raw=raw)
+    def fill(self, name="shop.csv", *, only_changed=False, raw=False, columns=None, all_columns=True, **options):
+        """Write a filled file, and return its text. By default it is a full copy, which can be the next input."""
+        path = self.open_job(**options).fill(
+            name, changed=only_changed, raw=raw, columns=columns, all_columns=all_columns
+        )
         return path.read_bytes().decode(errors="replace").replace("\r\n", "\n")
 
     def _open_stepped_job(self, name, options, interrupts=None):

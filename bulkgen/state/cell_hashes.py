@@ -1,0 +1,72 @@
+"""Hashes the text of a filled cell, either as it is spelled or so that it is recognised however a shop respells it.
+
+These hashes are stored, so they must never change.
+"""
+
+import html
+import re
+import unicodedata
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Any
+
+from bulkgen.io.cells import format_value, unescape_formula
+
+# This matches the HTML entities that a shop may respell freely, which are all but those that escape markup.
+PLAIN_ENTITY = re.compile(r"&(?!amp;|lt;|gt;)#?\w{1,10};")
+# `html.unescape` alone would also decode the start of a word, as in "&regular".
+ENTITY = re.compile(r"&(?:amp;)*(#?\w{1,32};)?")
+TAG = re.compile(r"</?[a-zA-Z][^<>]*>|<!--[^<>]*-->")
+# WooCommerce exports a line break as \n, and some shops put a backslash before a quote.
+ESCAPED_SPACE = re.compile(r"\\+[nrt]|_x000D_")
+TYPOGRAPHY = str.maketrans(
+    dict.fromkeys("\u2018\u2019\u201a\u2032", "'")
+    | dict.fromkeys("\u201c\u201d\u201e\u00ab\u00bb\u2033", '"')
+    | dict.fromkeys("\u2010\u2011\u2013\u2014\u2212", "-")
+    | {"\u00d7": "x"}
+    | dict.fromkeys("\\\u00ad\u200b\ufe0f\ufeff")
+)
+DASHES = re.compile("--+")
+
+
+def hash_spelling(value: Any) -> str:
+    """Hash a cell's value as it is spelled, apart from line endings, outer white space and the CSV formula escape."""
+    return _hash(_to_text(value).strip())
+
+
+def hash_cell(value: Any) -> str:
+    """Hash a cell's value, ignoring white space, the CSV formula escape and the spelling of HTML entities."""
+    text = PLAIN_ENTITY.sub(lambda entity: html.unescape(entity[0]), _to_text(value))
+    return _hash("".join(text.split()))
+
+
+def hash_wording(value: Any) -> str:
+    """Hash a cell's words, ignoring white space, markup and typography. For plain text this equals `hash_cell`."""
+    return _hash_wording(_to_text(value))
+
+
+def split_words(value: Any) -> list[str]:
+    """Return a cell's words, without markup and in plain typography."""
+    return _split_words(_to_text(value))
+
+
+@lru_cache(maxsize=8)  # A value is compared several times in a row.
+def _hash_wording(text: str) -> str:
+    return _hash("".join(_split_words(text)))
+
+
+def _split_words(text: str) -> list[str]:
+    text = ENTITY.sub(lambda entity: html.unescape("&" + (entity[1] or "")), text)
+    text = ESCAPED_SPACE.sub(" ", text)
+    text = unicodedata.normalize("NFKC", text.translate(TYPOGRAPHY))
+    text = DASHES.sub("-", text)
+    # A text that is all markup, such as an image, must differ from a blank cell.
+    return TAG.sub(" ", text).split() or text.split()
+
+
+def _to_text(value: Any) -> str:
+    return unescape_formula(format_value(value))
+
+
+def _hash(text: str) -> str:
+    return blake2b(text.encode(errors="replace"), digest_size=6).hexdigest()

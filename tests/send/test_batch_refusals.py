@@ -289,3 +289,16 @@ def test_a_deployment_that_takes_only_batches_leaves_live_rows_pending(ws, batch
     batches.keeps_batches_open = False
     ws.run()
     assert_bought_once(ws, batches)
+
+
+@only_files
+def test_rows_that_are_due_go_to_a_second_deployment(ws, batches):
+    def refuse_live(request):
+        is_refused = request.path != "batch" and request.body["model"] == "night"
+        return MockError(400, "OperationNotSupported") if is_refused else None
+
+    batches.script = refuse_live
+    submit(ws, batches, provider="azure", endpoints=[{"name": name, "model": name} for name in ("night", "day")])
+    batches.process_batches(1)
+    assert ws.run(due=0).stopped is None
+    assert_bought_once(ws, batches)

@@ -8,7 +8,6 @@ from msgspec import structs
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import command_name
 from bulkgen.plan.planner import Plan
-from bulkgen.prompts.request import measure_body
 from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, endpoint_configs, primary_profile
 from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
@@ -18,9 +17,10 @@ from bulkgen.providers.prices import (
     batch_cost_ratio,
     calculate_cost,
     estimate_prompt_tokens,
+    size_as_text,
 )
 from bulkgen.providers.profiles import Profile
-from bulkgen.records import Attempt, Json, LearnedLimits, Request, Usage
+from bulkgen.records import Attempt, Json, LearnedLimits, Request, Usage, decode_request
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers, total_usage
 from bulkgen.text import encode_json, format_count
@@ -121,8 +121,10 @@ def first_request(plan: Plan) -> Request | None:
 def _past_answers(journal: Journal) -> list[_PastAnswer]:
     """Return recent answers for which the provider reported usage."""
     return [
-        _PastAnswer(attempts, total_usage(attempts), request_bytes)
-        for attempts, request_bytes in recent_answers(journal, SAMPLE_ROWS)
+        _PastAnswer(
+            attempts, total_usage(attempts), size_as_text(decode_request(body).messages, len(body)) if body else 0
+        )
+        for attempts, body in recent_answers(journal, SAMPLE_ROWS)
         if any(attempt.usage.completion_tokens is not None and not attempt.usage_estimated for attempt in attempts)
     ]
 
@@ -141,9 +143,10 @@ def _tokens_from_answers(answers: list[_PastAnswer], request_bytes: float) -> _T
 
 def _tokens_from_request(request: Request, body: Json, request_bytes: float) -> _TokensPerRow:
     """Estimate a row's tokens from the mean size of the requests, plus what encoding adds to the first of them."""
-    body_bytes, images = measure_body(body)
+    body_bytes = size_as_text(body["messages"], len(encode_json(body)))
+    added_bytes = body_bytes - size_as_text(request.messages, len(encode_json(request)))
     return _TokensPerRow(
-        prompt=estimate_prompt_tokens(int(request_bytes + body_bytes - len(encode_json(request))), images),
+        prompt=estimate_prompt_tokens(int(request_bytes + added_bytes)),
         completion=request.max_tokens or ASSUMED_COMPLETION_TOKENS,
         cached=0,
     )

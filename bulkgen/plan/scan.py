@@ -15,6 +15,7 @@ from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reader import InputReader
 from bulkgen.plan.reshape import PreviousIds, job_shape, shapes_differ
 from bulkgen.prompts.render import Renderer
+from bulkgen.providers.prices import size_as_text
 from bulkgen.records import INVALID, SKIPPED, STATE_COLUMN, InputSummary, Json, Shape
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
@@ -163,7 +164,7 @@ class Scanner:
         rendered.hash = request_hash
         rendered.max_tokens = request.max_tokens or 0
         rendered.body = self._compress(body)
-        rendered.size = len(body)
+        rendered.size = size_as_text(request.messages, len(body))
         if is_skipped:
             rendered.exclusion = SKIPPED
         elif len(self._summary.models) < MAX_MODELS:

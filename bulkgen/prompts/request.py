@@ -1,11 +1,9 @@
-"""Functions on provider-neutral requests: hashing them, changing them, and measuring their size."""
+"""Functions on provider-neutral requests: hashing them and changing them."""
 
 from typing import TypeGuard
 
 from bulkgen.records import Json, Request, digest
-from bulkgen.text import encode_json, to_json_text
-
-IMAGE_PART_TYPES = ("image_url", "image")
+from bulkgen.text import to_json_text
 
 
 def request_hash(request: Request, schema_digest: str | None, sample: int = 1) -> str:
@@ -60,22 +58,6 @@ def content_text(content: object) -> str:
         texts = (part.get("text") if isinstance(part, dict) else part for part in content)
         return "".join(text for text in texts if isinstance(text, str))
     return "" if content is None else to_json_text(content)
-
-
-def measure_body(body: Json) -> tuple[int, int]:
-    """Return the size in bytes of a request body without its images, and the number of images.
-
-    Images are counted separately, because their cost does not depend on the length of their data or URL.
-    """
-    size = len(encode_json(body))
-    image_count = 0
-    for message in body["messages"]:
-        content = message.get("content")
-        if isinstance(content, list):
-            images = [part for part in content if isinstance(part, dict) and part.get("type") in IMAGE_PART_TYPES]
-            image_count += len(images)
-            size -= sum(len(encode_json(image)) for image in images)
-    return size, image_count
 
 
 def _has_breakpoint(content: object) -> TypeGuard[list[Json]]:

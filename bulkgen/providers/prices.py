@@ -16,8 +16,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from bulkgen.config.settings import CostConfig, Price
+from bulkgen.prompts.attachments import measure_prompt
 from bulkgen.providers.profiles import Profile
-from bulkgen.records import Usage
+from bulkgen.records import Json, Usage
 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1000
@@ -180,6 +181,12 @@ def count_output_tokens(usage: Usage) -> int:
 def estimate_prompt_tokens(size: int, images: int = 0) -> int:
     """Estimate the tokens in a prompt with `size` bytes of text and this many images."""
     return size // BYTES_PER_TOKEN + images * TOKENS_PER_IMAGE
+
+
+def size_as_text(messages: list[Json], size: int) -> int:
+    """Return the bytes of text that cost about as much as a request with these messages and `size` bytes of JSON."""
+    text_bytes, images = measure_prompt(messages, size)
+    return text_bytes + images * TOKENS_PER_IMAGE * BYTES_PER_TOKEN
 
 
 def max_prompt_tokens(size: int, images: int, model: str) -> int:

@@ -7,7 +7,7 @@ from msgspec import Struct, field, structs
 
 from bulkgen.errors import RowError
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.prompts.request import measure_body
+from bulkgen.prompts.attachments import measure_prompt
 from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import estimate_prompt_tokens
 from bulkgen.providers.profiles import LIVE_ONLY_PARAMS
@@ -176,8 +176,7 @@ class RequestEncoder:
             for name in LIVE_ONLY_PARAMS[endpoint.profile.api]:
                 fields.pop(name, None)
         body = encode_json(fields)
-        # Searching the bytes is much quicker than walking the messages, and most requests have no image.
-        text_bytes, images = measure_body(fields) if b'"image' in body else (len(body), 0)
+        text_bytes, images = measure_prompt(fields["messages"], len(body))
         default_max_tokens = 0 if request.max_tokens else fields.get("max_tokens", 0)
         item.payload = Payload(body, endpoint_index, request.model, text_bytes, images, default_max_tokens, reply_limit)
 

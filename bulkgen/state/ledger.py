@@ -57,17 +57,14 @@ def attempts_in_flight(journal: Journal) -> dict[int, list[Attempt]]:
     return attempts
 
 
-def recent_answers(journal: Journal, limit: int) -> list[tuple[list[Attempt], int]]:
-    """Return the attempts and the body size of each of the most recently answered requests."""
+def recent_answers(journal: Journal, limit: int) -> Iterator[tuple[list[Attempt], bytes]]:
+    """Yield the attempts and the JSON of each of the most recently answered requests. A pruned request has no JSON."""
     answered = f"SELECT DISTINCT request FROM attempts WHERE offers = {ANSWER} AND NOT disallowed ORDER BY number DESC"
     query = f"SELECT number, body FROM requests WHERE number IN ({answered} LIMIT {limit})"
-    answers = []
     for request, body in journal.db.execute(query):
         records = journal.db.execute("SELECT record FROM attempts WHERE request = ? ORDER BY number", (request,))
         attempts = [journal.decode_record(record) for (record,) in records]
-        body_size = len(journal.decompress(body)) if body else 0
-        answers.append((attempts, body_size))
-    return answers
+        yield attempts, journal.decompress(body) if body else b""
 
 
 def total_usage(attempts: list[Attempt]) -> Usage:

@@ -63,7 +63,7 @@ class RenderedRow(Struct, gc=False):
     exclusion: str = ""
     problem: str = ""
     max_tokens: int = 0
-    # The compressed request, and its size before compression.
+    # The compressed request, and its size as `size_as_text` gives it.
     body: bytes | str = ""
     size: int = 0
     # The pickled input row, if the job has a check.
@@ -82,7 +82,7 @@ class StagedRow(NamedTuple):
     row: int
     predecessor: int
     is_clean: int
-    # The size of the request in bytes.
+    # The size of the request, as `size_as_text` gives it.
     size: int
 
 

@@ -24,6 +24,7 @@ from bulkgen.records import (
     INVALID,
     KEPT,
     MAX_OUTPUT_VERSIONS,
+    OUTPUT_FORMAT,
     REJECTED,
     SKIPPED,
     STATE_COLUMN,
@@ -58,6 +59,7 @@ from bulkgen.state.importing import (
     save_row,
 )
 from bulkgen.state.journal import Journal
+from bulkgen.state.rereading import reread_answers
 from bulkgen.state.writer import JournalWriter, link_row, share_request, unlink_row
 from bulkgen.text import load_json, shorten
 
@@ -99,6 +101,8 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         restorer = _Restorer(journal, run, manifest)
         restorer.restore_batches(manifest, job_state.output_versions)
         restorer.restore_rows(output)
+        if manifest.format < OUTPUT_FORMAT:
+            reread_answers(journal, now, first_attempt=run.first_attempt)
         if manifest.format == 1:  # Format 1 did not count unpriced requests.
             run.totals.unpriced = min(restorer.unpriced_rows, run.totals.requests)
             journal.save_run(run)

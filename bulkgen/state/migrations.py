@@ -5,6 +5,7 @@ current one. The caller runs it in one transaction, and replaces the old file on
 """
 
 import sqlite3
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import groupby
@@ -32,6 +33,7 @@ from bulkgen.records import (
 from bulkgen.state.history import format_1_rejection
 from bulkgen.state.importing import get_or_create_row, save_output_record, save_row
 from bulkgen.state.journal import Journal
+from bulkgen.state.rereading import reread_answers
 from bulkgen.state.writer import JournalWriter
 from bulkgen.text import encode_json
 
@@ -84,6 +86,7 @@ def migrate_format_1(old_db: sqlite3.Connection, journal: Journal, on_progress: 
         if run.totals:
             run.totals.unpriced = copier.unpriced_by_run[run.number]
             journal.save_run(run)
+    reread_answers(journal, time.time(), on_page=lambda: on_progress(1.0))
 
 
 def migrate_format_2(old_db: sqlite3.Connection, journal: Journal, on_progress: Callable[[float], None]) -> None:
@@ -92,6 +95,7 @@ def migrate_format_2(old_db: sqlite3.Connection, journal: Journal, on_progress: 
     Format 3 has all of its tables and columns. A new table starts empty, and a new column takes its default.
     """
     _copy_tables(old_db, journal, on_progress)
+    reread_answers(journal, time.time(), on_page=lambda: on_progress(1.0))
 
 
 MIGRATIONS = {1: migrate_format_1, 2: migrate_format_2}

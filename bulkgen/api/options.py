@@ -12,6 +12,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
+from bulkgen.config.secrets import inherit_key_variable
 from bulkgen.config.settings import MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, SETTINGS
 from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.sources import STDIN, is_in_memory_data
@@ -152,6 +153,8 @@ def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     inherited = dict(defaults)
     for name in _superseded_options(defaults, overrides):
         inherited.pop(name, None)
+    if "base_url" in overrides and "api_key_env" in inherited:
+        inherited["api_key_env"] = inherit_key_variable(defaults, overrides["base_url"])
     merged = inherited | dict(overrides)
     for name in MERGED_TABLES:
         if isinstance(inherited.get(name), Mapping) and isinstance(overrides.get(name), Mapping):

@@ -46,7 +46,7 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
     if lines and all(line.token and line.token.output_hash != importer.output_hash for line in lines):
         raise JobError(f"{file} was made for another output than {session.files.output}. Name the job that it is from.")
 
-    with load_validators(config.validation, schema) as validators, journal.transaction():
+    with load_validators(config, schema) as validators, journal.transaction():
         kinds, problems = _DecisionRecorder(session, importer, validators).record_all(lines)
     rewrite_output(session)
     return ApplyResult(

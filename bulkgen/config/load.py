@@ -12,6 +12,7 @@ from typing import Any
 
 from bulkgen.config.invocation import record_invocation
 from bulkgen.config.parsers import split_reference
+from bulkgen.config.secrets import inherit_key_variable
 from bulkgen.config.settings import CHAT_FIELDS, MAX_COMBINATIONS, PROVIDER_SETTINGS, SETTINGS, JobConfig
 from bulkgen.config.tables import TABLE_PARSERS, misplaced_key_error, parse_params, parse_table, split_prices
 from bulkgen.errors import JobError, option_name, suggest
@@ -233,6 +234,8 @@ def _drop_other_provider_settings(settings: Json, overrides: Json) -> None:
         for name in PROVIDER_SETTINGS:
             settings.pop(name, None)
     if "provider" in overrides or "base_url" in overrides:
+        new_url = overrides.get("base_url") or settings.get("base_url")
+        settings["api_key_env"] = inherit_key_variable(settings, new_url)
         settings["endpoints"] = ()
         settings["headers"] = {}
 

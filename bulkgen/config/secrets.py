@@ -1,17 +1,20 @@
-"""Finds the secrets in a job's settings and its environment, and removes them from text."""
+"""Finds the secrets in a job's settings and its environment, and keeps them from going astray."""
 
 import os
 import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_plus, urlsplit
 
 from bulkgen.config.settings import ConnectionConfig
+from bulkgen.errors import BulkgenError
 from bulkgen.text import encode_json, fix_surrogates
 
 REDACTED = "[key]"
+# With this value of `api_key_env`, no key is sent, not even the provider's usual one.
+NO_KEY = ""
 # Redacting a shorter value, such as "none", would garble even an error message.
 MIN_SECRET_LENGTH = 8
 # No word is this long. A shorter key counts as a placeholder, such as "anything", unless it mixes letters and digits.
@@ -53,6 +56,27 @@ class TextRedactor:
 
     def redact_content(self, text: str) -> str:
         return _replace_all(text, self.content_spellings)
+
+    def redact_exception(self, error: BulkgenError) -> None:
+        """Remove any secret from the error's message.
+
+        The user's exception that held the secret is dropped too, because a traceback would print it.
+        """
+        message = self.redact_error(str(error))
+        if message != str(error):
+            error.args = (message,)
+            error.__cause__ = None
+            error.__suppress_context__ = True
+
+
+@contextmanager
+def redact_errors(connection: ConnectionConfig) -> Iterator[None]:
+    """Remove the job's secrets from the message of an error that the block raises."""
+    try:
+        yield
+    except BulkgenError as error:
+        TextRedactor(find_job_secrets(connection)).redact_exception(error)
+        raise
 
 
 def find_job_secrets(connection: ConnectionConfig) -> Secrets:
@@ -99,6 +123,38 @@ def find_url_secrets(url: str) -> Secrets:
                 is_known = SECRET_PARAMETER.search(name) or _is_token(value)
                 (known if is_known else suspected).extend([value, unquote(value), unquote_plus(value)])
     return Secrets(tuple(known), tuple(suspected))
+
+
+def inherit_key_variable(settings: Mapping[str, Any], new_url: object) -> str | None:
+    """Return the `api_key_env` that still holds when another address replaces those in these settings.
+
+    A key that is named beside an address is for that server alone. Another server gets no key, since the provider's
+    usual one is not meant for it either. `new_url` is None for the provider's own address.
+    """
+    variable: str | None = settings.get("api_key_env")
+    endpoints = settings.get("endpoints")  # The options of a Python call have not been parsed yet.
+    tables = [table for table in endpoints if isinstance(table, Mapping)] if isinstance(endpoints, Iterable) else []
+    provider = str(settings.get("provider") or "").lower()
+    urls = [settings["base_url"]] if settings.get("base_url") else []
+    for table in tables:
+        has_same_provider = not provider or str(table.get("provider", provider)).lower() == provider
+        if has_same_provider and table.get("api_key_env", variable) == variable:
+            urls.append(table.get("base_url") or settings.get("base_url"))
+    if variable is None or not any(urls) or any(_is_same_server(url, new_url) for url in urls):
+        return variable
+    return None if new_url is None else NO_KEY
+
+
+def _is_same_server(first_url: object, second_url: object) -> bool:
+    try:
+        return _origin(str(first_url)) == _origin(str(second_url))
+    except ValueError:
+        return False
+
+
+def _origin(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url.strip())
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _find_environment_secrets() -> Secrets:

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from bulkgen.config.pydantic_models import is_pydantic_model, normalize_schema
+from bulkgen.config.secrets import TextRedactor
 from bulkgen.config.threads import CaughtError, UserCodeExecutor
 from bulkgen.config.user_code import CodeLoader, function_name, source_file
 from bulkgen.errors import JobError, suggest
@@ -26,41 +27,45 @@ class Toolbox:
     """The tools of one job."""
 
     def __init__(
-        self, references: tuple[Any, ...], loader: CodeLoader, executor: UserCodeExecutor, timeout_s: float
+        self, tools: list["Tool"], executor: UserCodeExecutor, timeout_s: float, redactor: TextRedactor
     ) -> None:
-        tools = [Tool(reference, loader) for reference in references]
         self._tools = {tool.name: tool for tool in tools}
         if len(self._tools) < len(tools):
             raise JobError("Two tools have the same name. Rename one of them.")
         self._executor = executor
         self._timeout_s = timeout_s
+        self._redactor = redactor
         self.definitions = [tool.definition for tool in tools]
 
     async def call(self, function: Json) -> str:
         """Run the `function` of a model's tool call, and return the result as text.
 
-        Any failure is returned as a result too, so that the model can act on it.
+        Any failure is returned as a result too, so that the model can act on it. Results are stored and are sent to
+        the provider, so secrets are removed from them.
         """
         name = str(function.get("name"))
         if name not in self._tools:
-            return _error_result(f'There is no tool "{name}". {suggest(name, self._tools)}')
+            return self._error_result(f'There is no tool "{name}". {suggest(name, self._tools)}')
         try:
             bound_function = self._tools[name].bind(function.get("arguments"))
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-            return _error_result(f"The arguments are invalid: {error}")
+            return self._error_result(f"The arguments are invalid: {error}")
         try:
             result = await self._executor.call(bound_function, self._timeout_s)
         except TimeoutError:
-            return _error_result(f"{name} timed out after {self._timeout_s:g} s.")
+            return self._error_result(f"{name} timed out after {self._timeout_s:g} s.")
         if isinstance(result, CaughtError):
-            return _error_result(f"{type(result.error).__name__}: {result.error}")
+            return self._error_result(f"{type(result.error).__name__}: {result.error}")
         try:
             text = _encode_result(result)
         except (TypeError, ValueError, RecursionError) as error:
-            return _error_result(f"The result cannot be written as JSON: {error}")
+            return self._error_result(f"The result cannot be written as JSON: {error}")
         if len(text) > MAX_RESULT_CHARACTERS:
-            return _error_result("The result is too long to send.")
-        return text
+            return self._error_result("The result is too long to send.")
+        return self._redactor.redact_content(text)
+
+    def _error_result(self, message: str) -> str:
+        return to_json_text({"error": self._redactor.redact_error(fix_surrogates(message))})
 
 
 class Tool:
@@ -123,10 +128,6 @@ def _encode_result(result: Any) -> str:
     if isinstance(result, str):
         return fix_surrogates(result)
     return msgspec.json.encode(result, enc_hook=_enc_hook).decode()
-
-
-def _error_result(message: str) -> str:
-    return to_json_text({"error": fix_surrogates(message)})
 
 
 # msgspec calls these hooks for types that it does not know. They add support for Pydantic models.

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import urlsplit, urlunsplit
 
+from bulkgen.config.secrets import NO_KEY
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.providers.reply import Reply
@@ -236,7 +237,9 @@ def resolve_profile(config: JobConfig) -> Profile:
         profile = PROFILES[connection.provider.lower()]
     else:
         raise JobError(f'There is no provider "{connection.provider}". {suggest(connection.provider, PROFILES)}')
-    if connection.api_key_env:
+    if connection.api_key_env == NO_KEY:
+        profile = profile._replace(key_env=None)
+    elif connection.api_key_env:
         profile = profile._replace(key_env=connection.api_key_env, key_optional=False)
     if connection.base_url:
         profile = profile._replace(base_url=connection.base_url)

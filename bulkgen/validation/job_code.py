@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.config.pydantic_models import PydanticModel
+from bulkgen.config.secrets import TextRedactor, find_job_secrets, redact_errors
 from bulkgen.config.settings import JobConfig, ValidationConfig
 from bulkgen.config.threads import UserCodeExecutor
 from bulkgen.config.user_code import CodeLoader, source_digest
-from bulkgen.prompts.tools import Toolbox
+from bulkgen.prompts.tools import Tool, Toolbox
 from bulkgen.text import make_json_safe
 from bulkgen.validation.pipeline import ValidatorPipeline
 from bulkgen.validation.schema import Schema
@@ -28,17 +29,22 @@ def load_job_code(config: JobConfig) -> Iterator[JobCode]:
     """Load the job's tools and validators. The threads that run them are stopped when the block ends."""
     loader = CodeLoader()
     with closing(UserCodeExecutor()) as executor:
-        toolbox = Toolbox(config.prompts.tools, loader, executor, config.validation.tool_timeout)
-        model, check = _load_model_and_check(config.validation, loader, executor)
-        yield JobCode(toolbox, ValidatorPipeline(_load_schema(config.validation, model), model, check))
+        with redact_errors(config.connection):
+            tools = [Tool(reference, loader) for reference in config.prompts.tools]
+            model, check = _load_model_and_check(config.validation, loader, executor)
+        # This comes after the code is loaded, because the code may have set variables, as from a .env file.
+        redactor = TextRedactor(find_job_secrets(config.connection))
+        toolbox = Toolbox(tools, executor, config.validation.tool_timeout, redactor)
+        yield JobCode(toolbox, ValidatorPipeline(_load_schema(config.validation, model), model, check, redactor))
 
 
 @contextmanager
-def load_validators(config: ValidationConfig, schema: Schema | None) -> Iterator[ValidatorPipeline]:
+def load_validators(config: JobConfig, schema: Schema | None) -> Iterator[ValidatorPipeline]:
     """Load the job's validators with `schema` in place of its current one, for answers that were made for `schema`."""
     with closing(UserCodeExecutor()) as executor:
-        model, check = _load_model_and_check(config, CodeLoader(), executor)
-        yield ValidatorPipeline(schema, model, check)
+        with redact_errors(config.connection):
+            model, check = _load_model_and_check(config.validation, CodeLoader(), executor)
+        yield ValidatorPipeline(schema, model, check, TextRedactor(find_job_secrets(config.connection)))
 
 
 def _load_model_and_check(

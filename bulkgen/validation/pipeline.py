@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from bulkgen.cancellation import CancelCheck
 from bulkgen.config.pydantic_models import PydanticModel
+from bulkgen.config.secrets import TextRedactor
+from bulkgen.errors import RunError
 from bulkgen.validation.schema import ParsedAnswer, Schema
 from bulkgen.validation.validators import PydanticValidator, SchemaValidator, Validator
 
@@ -22,13 +24,18 @@ class ValidationResult(NamedTuple):
 class ValidatorPipeline:
     """Passes an answer through each validator in turn, and stops at the first that finds a problem.
 
+    Secrets are removed from problems and errors, which the user's code writes and which are stored.
+
     To add a kind of validation, subclass `Validator` and give it a position in `_build_validators`.
     """
 
-    def __init__(self, schema: Schema | None, model: PydanticModel | None, check: Validator | None) -> None:
+    def __init__(
+        self, schema: Schema | None, model: PydanticModel | None, check: Validator | None, redactor: TextRedactor
+    ) -> None:
         self.schema = schema
         self.model = model
         self.check = check
+        self._redactor = redactor
         self._validators = self._build_validators()
         # The last validator comes first. This string is stored, and a change to it sends every failed row again.
         fingerprints = [validator.fingerprint for validator in reversed(self._validators) if validator.fingerprint]
@@ -42,18 +49,28 @@ class ValidatorPipeline:
         """Validate the answer for a pickled input row. Raise RunError if the user's code fails or times out."""
         answer = ParsedAnswer(text, value=text)
         for validator in self._validators:
-            answer = await validator.validate(row, answer)
+            try:
+                answer = await validator.validate(row, answer)
+            except RunError as error:
+                self._redactor.redact_exception(error)
+                raise
             if answer.problem:
-                return ValidationResult(answer.text, answer.problem, validator.is_row_specific)
+                problem = self._redactor.redact_content(answer.problem)
+                return ValidationResult(answer.text, problem, validator.is_row_specific)
         return ValidationResult(answer.text, None)
 
     def validate_blocking(self, row: bytes | None, text: str, check_cancelled: CancelCheck) -> ValidationResult:
         """Do the same as `validate`, for a caller that has no running event loop."""
         answer = ParsedAnswer(text, value=text)
         for validator in self._validators:
-            answer = validator.validate_blocking(row, answer, check_cancelled)
+            try:
+                answer = validator.validate_blocking(row, answer, check_cancelled)
+            except RunError as error:
+                self._redactor.redact_exception(error)
+                raise
             if answer.problem:
-                return ValidationResult(answer.text, answer.problem, validator.is_row_specific)
+                problem = self._redactor.redact_content(answer.problem)
+                return ValidationResult(answer.text, problem, validator.is_row_specific)
         return ValidationResult(answer.text, None)
 
     def _build_validators(self) -> list[Validator]:

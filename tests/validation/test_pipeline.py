@@ -71,7 +71,7 @@ def test_the_check_is_skipped_without_a_row(validate):
 
 def test_validators_can_be_loaded_with_an_earlier_schema():
     config = JobConfig.from_settings(schema=Plant, check=check)
-    with load_validators(config.validation, Schema({"type": "object", "required": ["height"]})) as pipeline:
+    with load_validators(config, Schema({"type": "object", "required": ["height"]})) as pipeline:
         assert "height" in asyncio.run(pipeline.validate(ROW, '{"name": "fern"}')).problem
         assert "height" in pipeline.validate_blocking(ROW, '{"name": "fern"}', never_cancelled).problem
 

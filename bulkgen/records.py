@@ -267,6 +267,8 @@ class Rules(Struct, frozen=True):
     repairs: int = 0
     turns: int = 0
     review: str | None = None
+    # A digest of the job's delivery fields, if it has any. They are not in the request hash, but can cause a refusal.
+    delivery: str = ""
 
     def allows(self, summary: AttemptSummary) -> bool:
         """Return whether a reply may be used, given that it may be truncated or come from a fallback model."""
@@ -287,8 +289,11 @@ class Rules(Struct, frozen=True):
             "truncated": f"{self.allow_truncated}",
             "invalid_output": f"{self.check_digest} {self.repairs}",
             "too_many_turns": f"{self.turns}",
+            # These replies were paid for, and no delivery field can have caused them.
+            "refused": "",
+            "empty": "",
         }
-        return f"{max_tokens or None} {rules_by_code.get(code, '')}"
+        return f"{max_tokens or None} {rules_by_code.get(code, self.delivery)}"
 
 
 # With this value of `review`, a text becomes a row's content only after an editor has approved it.
@@ -585,6 +590,8 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     size: int
     images: int
     conversation: Conversation | None = None
+    # The names of the workarounds that the request was sent with.
+    workarounds: tuple[str, ...] = ()
 
 
 # ---- Filled cells ----
@@ -689,6 +696,8 @@ class LastRun(Struct):
     endpoints: list[str] = []
     # The limits of each endpoint, by the digest of its address and models.
     limits_by_endpoint: dict[str, LearnedLimits] = field(default_factory=dict, name="paces")
+    # The sets of delivery fields that request hashes from before 0.3.0 may include. None means that no run has looked.
+    hashed_delivery_fields: list[Json] | None = None
 
 
 class OutputVersions(Struct):

@@ -5,12 +5,17 @@ import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from datetime import datetime
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
 
 from bulkgen.errors import JobError
-from bulkgen.records import STATE_COLUMN, Json
+from bulkgen.records import STATE_COLUMN, Json, Manifest
 from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
 from bulkgen.text import format_cost, format_count, shorten
+
+if TYPE_CHECKING:
+    from bulkgen.io.pandas_output import PandasInput
 
 STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
@@ -100,16 +105,31 @@ class Summary(Overview, TableResult):
     pace: dict[str, float | str | None] = field(default_factory=dict)
 
     # This has no annotation, so that it is not one of the fields.
-    _index = None
+    _pandas_input = None
 
-    def with_index(self, index: Any) -> Self:
-        """Return a copy whose `to_pandas` uses this pandas index, which has a label for each row of the output."""
+    def with_pandas_input(self, pandas_input: "PandasInput") -> Self:
+        """Return a copy whose `to_pandas` has the index and the types of this input."""
         summary = replace(self)
-        object.__setattr__(summary, "_index", index)
+        object.__setattr__(summary, "_pandas_input", pandas_input)
         return summary
 
     def to_arrow(self) -> Any:
         """Read the output as a pyarrow Table."""
+        return self._read_output().replace_schema_metadata()
+
+    def to_pandas(self) -> Any:
+        """Read the output as a pandas DataFrame. After a pandas input, it has that input's index and types."""
+        from bulkgen.io.pandas_output import to_pandas
+
+        table = self._read_output()
+        manifest = (table.schema.metadata or {}).get(b"bulkgen")
+        output_names = msgspec.json.decode(manifest, type=Manifest).input_columns if manifest else {}
+        frame = to_pandas(table.replace_schema_metadata(), output_names, self._pandas_input)
+        if frame is None:
+            raise JobError(f"{self.output} has other rows than this run was given. Run it again.")
+        return frame
+
+    def _read_output(self) -> Any:
         import pyarrow.parquet as pq
 
         from bulkgen.io.storage import get_storage
@@ -117,16 +137,7 @@ class Summary(Overview, TableResult):
         with get_storage(self.output).fetch() as path:
             if not path.exists():
                 raise JobError(f"There is no output at {self.output}. Run the job again.")
-            return pq.read_table(path, partitioning=None).drop_columns(STATE_COLUMN).replace_schema_metadata()
-
-    def to_pandas(self) -> Any:
-        """Read the output as a pandas DataFrame. If it has the rows of a pandas input, it gets that input's index."""
-        frame = super().to_pandas()
-        if self._index is None:
-            return frame
-        if len(self._index) != len(frame):
-            raise JobError(f"{self.output} has other rows than this run was given. Run it again.")
-        return frame.set_axis(self._index)
+            return pq.read_table(path, partitioning=None).drop_columns(STATE_COLUMN)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -160,7 +160,7 @@ class Job:
                 record_errors(lambda: config, "cancel", context.clock),
                 open_session_to_amend(config, context) as session,
             ):
-                return _with_input_index(cancel_batches(session, config, forget=forget), config)
+                return _with_pandas_input(cancel_batches(session, config, forget=forget), config)
 
         return self._execute(command)
 
@@ -416,7 +416,7 @@ class Job:
         retry = RetrySelection(frozenset(codes), frozenset(ids)) if name == "retry" else None
         context.set_deadline(config.stopping.deadline)
         with open_session_to_send(config, context, name) as (session, credentials):
-            return _with_input_index(run_job(session, config, credentials, retry), config)
+            return _with_pandas_input(run_job(session, config, credentials, retry), config)
 
 
 if Job.__doc__:
@@ -488,12 +488,16 @@ def _make_unique(names: list[str]) -> list[str]:
     return unique
 
 
-def _with_input_index(summary: Summary, config: JobConfig) -> Summary:
-    """Give a summary the index of a pandas input, if the output has one row for each row of that input."""
-    is_pandas = hasattr(config.files.rows, "iloc")
-    if is_pandas and not (config.reading.group or config.reading.dimensions):
-        return summary.with_index(config.files.rows.index)
-    return summary
+def _with_pandas_input(summary: Summary, config: JobConfig) -> Summary:
+    """Let a summary line its rows up with the job's input, if that came from pandas."""
+    if not hasattr(config.files.rows, "iloc"):
+        return summary
+    from bulkgen.io.pandas_output import PandasInput
+
+    reading = config.reading
+    # The copy shares its data, but does not follow the columns that the caller adds or drops later.
+    rows = config.files.rows.copy(deep=False)
+    return summary.with_pandas_input(PandasInput(rows, bool(reading.group), list(reading.dimensions)))
 
 
 def _as_path(file: str) -> Path | str:

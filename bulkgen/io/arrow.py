@@ -56,6 +56,10 @@ def replace_view_types(arrow_type: Any) -> Any:
     return _map_leaf_types(arrow_type, replace) if has_views else arrow_type
 
 
+def is_text_type(arrow_type: Any) -> bool:
+    return bool(pa.types.is_string(arrow_type) or pa.types.is_large_string(arrow_type))
+
+
 def contains_temporal(arrow_type: Any) -> bool:
     """Return whether the type contains dates, times or durations at any depth."""
     return any(map(pa.types.is_temporal, _walk_types(arrow_type)))

@@ -15,6 +15,11 @@ import pyarrow.parquet as pq
 
 from bulkgen.errors import JobError
 from bulkgen.io.arrow import contains_temporal, python_values, replace_view_types
+from bulkgen.io.arrow_types import (
+    convert_column,
+    require_unique_names,
+    require_writable,
+)
 from bulkgen.io.chunks import CHUNK_BYTES, CHUNK_ROWS, RowChunk
 from bulkgen.io.parquet_reader import read_record_batches
 from bulkgen.records import Json
@@ -36,21 +41,34 @@ def read_dataset(root: Path, files: list[Path], *, is_parquet: bool) -> Iterator
         first_row = 1
         for file, partition in partitions.items():
             for record_batch in read_file(file):
-                table = pa.table({field.name: _build_column(record_batch, field, partition) for field in schema})
+                columns = {}
+                mixed_values = {}
+                for field in schema:
+                    columns[field.name], values = convert_column(field, _build_column(record_batch, field, partition))
+                    if values is not None:
+                        mixed_values[field.name] = values
+                table = pa.table(columns)
                 _validate_text(table)
+                if not is_parquet:
+                    require_writable(table)
                 if table.num_rows:
-                    yield ArrowChunk(root, first_row, table)
+                    yield ArrowChunk(root, first_row, table, mixed_values)
                 first_row += table.num_rows
 
 
 class ArrowChunk(RowChunk):
-    """A chunk that is stored as an Arrow table. It converts a column to Python values only when asked for it."""
+    """A chunk that is stored as an Arrow table. It converts a column to Python values only when asked for it.
 
-    def __init__(self, path: Path, first_row: int, table: Any) -> None:
+    `mixed_values` are the Python values of the columns that the table holds as text.
+    """
+
+    def __init__(
+        self, path: Path, first_row: int, table: Any, mixed_values: dict[str, list[Any]] | None = None
+    ) -> None:
         super().__init__(list(range(first_row, first_row + table.num_rows)), problems={})
         self.table = table
         self._path = path
-        self._converted_columns: dict[str, list[Any]] = {}
+        self._converted_columns = mixed_values or {}
 
     @cached_property
     def column_names(self) -> list[str]:
@@ -80,7 +98,7 @@ class ArrowChunk(RowChunk):
 def _translate_errors(path: Path) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, ValueError, OverflowError) as error:
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         raise JobError(f"{path} cannot be read as Parquet or Arrow: {error}") from None
 
 
@@ -92,6 +110,8 @@ def _parse_partition(relative_path: Path) -> Partition:
 def _unify_schemas(partitions: dict[Path, Partition], read_schema: Callable[[Path], Any]) -> Any:
     """Return the columns of all the files, followed by a text column for each name that only folders give."""
     schemas = [read_schema(file).remove_metadata() for file in partitions]
+    for file_schema in schemas:
+        require_unique_names(file_schema.names)
     schema = pa.unify_schemas(schemas, promote_options="permissive")
     for name in dict.fromkeys(name for partition in partitions.values() for name in partition):
         if name not in schema.names:

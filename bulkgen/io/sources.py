@@ -5,30 +5,20 @@ Whatever is not already on the local disk is copied to a temporary file, so the 
 
 import atexit
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import date
-from decimal import Decimal
 from pathlib import Path
-from typing import Any
-
-import msgspec
 
 from bulkgen.cancellation import CancelCheck, never_cancelled, run_in_background
 from bulkgen.errors import JobError
-from bulkgen.io.cells import normalize_value
-from bulkgen.io.chunks import CHUNK_ROWS
 from bulkgen.io.globs import split_glob
 from bulkgen.io.storage import get_storage, is_remote
 
 STDIN = "-"
 # Rows that are passed from Python have no path, so this is used as the name of the input.
 IN_MEMORY_NAME = "(rows from Python)"
-# pandas adds columns with such names for an index that has no name.
-UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 
 # The copies of pipes are kept, because a pipe can be read only once and `compare` reads the input for each candidate.
 _pipe_copies: dict[str, Path] = {}
@@ -38,8 +28,10 @@ _pipe_copies: dict[str, Path] = {}
 def fetch_input(name: str, rows: object = None, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
     """Yield a local path with the content of `rows` if they are given, or else of the named input."""
     if rows is not None:
+        from bulkgen.io.frames import write_rows  # pyarrow is slow to load.
+
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
-            yield _write_rows(rows, Path(folder))
+            yield write_rows(rows, Path(folder))
     elif _is_pipe(name):
         yield _copy_pipe(name, check_cancelled)
     else:
@@ -57,61 +49,6 @@ def is_in_memory_data(value: object) -> bool:
 def is_rereadable(name: str) -> bool:
     """Return whether the input can be inspected and read again later, unlike a pipe or rows passed from Python."""
     return name != IN_MEMORY_NAME and not _is_pipe(name)
-
-
-def _write_rows(rows: Any, folder: Path) -> Path:
-    """Write a data frame as Arrow, or a list of dicts as JSONL, and return the file's path."""
-    import pyarrow as pa  # This is slow to load.
-
-    if not isinstance(rows, list | tuple):
-        try:
-            return _write_arrow(pa.RecordBatchReader.from_stream(rows), folder / "rows.arrow")
-        except (pa.ArrowException, ValueError, TypeError) as error:
-            is_pandas = hasattr(rows, "iloc")
-            if not is_pandas:
-                raise JobError(f"The table cannot be read as Arrow: {error}") from None
-        # A pandas column may hold values of several types, which JSONL allows and Arrow does not.
-        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    return _write_jsonl(rows, folder / "rows.jsonl")
-
-
-def _write_arrow(reader: Any, path: Path) -> Path:
-    import pyarrow as pa
-
-    names = [name for name in reader.schema.names if not UNNAMED_INDEX.fullmatch(name)]
-    schema = reader.schema.empty_table().select(names).schema
-    with pa.ipc.new_stream(str(path), schema) as writer:
-        for record_batch in reader:
-            for start in range(0, record_batch.num_rows, CHUNK_ROWS):
-                writer.write_batch(record_batch.select(names).slice(start, CHUNK_ROWS))
-    return path
-
-
-def _write_jsonl(rows: Iterable[object], path: Path) -> Path:
-    encode = msgspec.json.Encoder(enc_hook=_convert_for_json).encode
-    with path.open("wb") as file:
-        for number, row in enumerate(rows, 1):
-            if not isinstance(row, Mapping):
-                raise JobError(f'Row {number} is not a dict. Give rows such as {{"prompt": "…"}}.')
-            try:
-                cells = {
-                    str(name): normalize_value(cell) if isinstance(cell, date | Decimal) else cell
-                    for name, cell in row.items()
-                }
-                file.write(encode(cells) + b"\n")
-            except (TypeError, ValueError, RecursionError, OverflowError) as error:
-                raise JobError(f"Row {number} holds a value that cannot be stored: {error}") from None
-    return path
-
-
-def _convert_for_json(value: Any) -> Any:
-    """Convert a value that msgspec cannot encode, such as a NumPy array, a Pydantic model or a pandas timestamp."""
-    for method in ("tolist", "model_dump", "isoformat"):
-        if hasattr(value, method):
-            return getattr(value, method)()
-    if isinstance(value, os.PathLike | str):
-        return str(value)
-    raise TypeError(f"{type(value).__name__} is not a kind of data that a row can hold")
 
 
 def _is_pipe(name: str) -> bool:

@@ -91,7 +91,9 @@ def table_from_rows(rows: Sequence[Sequence[Any]], schema: Any) -> Any:
 
 def write_parquet(path: Path, schema: Any, tables: Iterable[Any], extra_metadata: dict[str, str] | None = None) -> None:
     """Write the tables to one file. `extra_metadata` goes into the file's footer, but not into its Arrow schema."""
-    options = {"compression": "zstd", "use_dictionary": DICTIONARY_COLUMNS, "write_statistics": STATISTICS_COLUMNS}
+    # A categorical column keeps the order of its categories only if its dictionary is stored.
+    dictionary_columns = DICTIONARY_COLUMNS + [field.name for field in schema if pa.types.is_dictionary(field.type)]
+    options = {"compression": "zstd", "use_dictionary": dictionary_columns, "write_statistics": STATISTICS_COLUMNS}
     with pq.ParquetWriter(path, schema, **options) as writer, ThreadPoolExecutor(1) as executor:
         pending_write = None
         # Each row group is assembled while the one before it is compressed on the other thread.

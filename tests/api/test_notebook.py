@@ -63,7 +63,7 @@ def test_results_come_back_as_tables_with_the_index_of_the_input(run):
     assert frame.join(result.to_pandas()[["content"]]).loc[3, "content"] == "About y"
     assert result.to_polars()["content"].to_list() == ["About x", "About y"]
     assert "bulkgen_state" not in result.to_arrow().column_names
-    assert list(run(frame, prompt="{{ text }}", samples=2).to_pandas().index) == [0, 1, 2, 3]
+    assert list(run(frame, prompt="{{ text }}", samples=2).to_pandas().index) == list(frame.index.repeat(2))
 
 
 @pytest.mark.parametrize(

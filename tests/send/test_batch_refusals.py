@@ -87,9 +87,10 @@ def test_a_batch_that_is_unknown_for_a_moment_is_neither_a_stop_nor_forgotten(ws
 
 
 @pytest.mark.parametrize("batches", ["anthropic"], indirect=True)
-def test_a_lost_batch_that_is_unknown_for_a_moment_is_not_created_again(ws, batches):
+@pytest.mark.parametrize("api_call", [POLL, DOWNLOAD, "GET .*batches"])
+def test_a_lost_batch_that_is_unknown_for_a_moment_is_not_created_again(ws, batches, api_call):
     batches.after = lambda method, path: MockError(502) if method == "POST" else None
-    refuse(batches, POLL, NOT_FOUND, 2)
+    refuse(batches, api_call, NOT_FOUND, 2)
     ws.batch_job(prompt_rows(4))
     ws.run()
     assert batches.sizes == [4]

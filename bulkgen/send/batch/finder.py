@@ -46,9 +46,7 @@ class BatchFinder:
 
     async def _search(self, batch: SentBatch) -> None:
         protocol = self._client.connection(batch.api).protocol
-        found = await self._client.call_with_retries(
-            partial(protocol.find, batch.token, batch.requests, batch.submitted_at)
-        )
+        found = await self._client.look_up(partial(protocol.find, batch.token, batch.requests, batch.submitted_at))
         known_ids = {other.id for other in self._store.all()}
         batch.id = found.id
         batch.candidate_ids = [candidate_id for candidate_id in found.candidates if candidate_id not in known_ids]

@@ -61,11 +61,13 @@ class Price(NamedTuple):
     # These are None if writing to the prompt cache costs the same as other input.
     cache_write: float | None = None
     cache_write_1h: float | None = None
+    # This is in USD per thousand searches. It is None if the usual fee applies.
+    web_search: float | None = None
 
     def scale(self, factor: float) -> "Price":
-        """Return these prices multiplied by `factor`."""
+        """Return these prices with those of tokens multiplied by `factor`. A search has no discount."""
         rates: list[Any] = [None if rate is None else rate * factor for rate in self]
-        return Price(*rates)
+        return Price(*rates)._replace(web_search=self.web_search)
 
 
 def _setting(

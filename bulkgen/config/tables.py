@@ -70,8 +70,8 @@ def parse_prices(table: object) -> dict[str, dict[str, float]]:
         is_full_price = {"input", "output"} <= names <= {*Price._fields, "batch_factor"}
         if not is_full_price and names != {"batch_factor"}:
             raise JobError(
-                'prices go under [prices."MODEL"], in quotes, as input, output, cached, cache_write and batch_factor. '
-                f'See "{model}".'
+                'prices go under [prices."MODEL"], in quotes, as input, output, cached, cache_write, web_search and '
+                f'batch_factor. See "{model}".'
             )
         prices[model] = {
             name: PRICE_SETTING.parse_value(f'the price "{name}" of {model}', value) for name, value in entry.items()

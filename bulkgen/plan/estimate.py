@@ -16,10 +16,12 @@ from bulkgen.providers.prices import (
     PriceVariant,
     batch_cost_ratio,
     calculate_cost,
+    calculate_search_fees,
     estimate_prompt_tokens,
     size_as_text,
 )
 from bulkgen.providers.profiles import Profile
+from bulkgen.providers.provider_tools import count_allowed_uses
 from bulkgen.records import Attempt, Json, LearnedLimits, Request, Usage, decode_request
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers, total_usage
@@ -83,7 +85,7 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
         )
     total = Usage(round(per_row.prompt * rows), round(per_row.completion * rows), None, round(per_row.cached * rows))
 
-    cost_usd, cost_note = _estimate_cost(config, profile, request, int(per_row.prompt), total, same_model)
+    cost_usd, cost_note = _estimate_cost(config, profile, request, int(per_row.prompt), total, rows, same_model)
     row_usage = Usage(round(per_row.prompt), round(per_row.completion), None, round(per_row.cached))
     variant = PriceVariant.from_params(request.params)
     batch_factor = batch_cost_ratio(config.costs, profile, request.model, row_usage, variant)
@@ -153,20 +155,31 @@ def _tokens_from_request(request: Request, body: Json, request_bytes: float) -> 
 
 
 def _estimate_cost(
-    config: JobConfig, profile: Profile, request: Request, prompt_tokens: int, total: Usage, answers: list[_PastAnswer]
+    config: JobConfig,
+    profile: Profile,
+    request: Request,
+    prompt_tokens: int,
+    total: Usage,
+    rows: int,
+    answers: list[_PastAnswer],
 ) -> tuple[float | None, str]:
-    """Return the cost of the `total` usage and a sentence that explains it. `prompt_tokens` is for one row."""
+    """Return the cost of the `total` usage of `rows`, and a sentence about it. `prompt_tokens` is for one row."""
     model = request.model
     prices = Prices(config.costs, profile, in_batches=config.batches.batch)
     price = prices.for_model(model, prompt_tokens, PriceVariant.from_params(request.params))
     billed = [answer.usage for answer in answers if answer.usage.cost_usd is not None and answer.usage.total_tokens]
+    web_searches = count_allowed_uses(request.params).web_searches
+    if billed and web_searches:
+        return fmean(usage.cost_usd or 0 for usage in billed) * rows, "Cost is based on what those cost."
     if billed and (profile.reports_cost or not price):
         usd_per_token = sum(usage.cost_usd or 0 for usage in billed) / sum(usage.total_tokens or 0 for usage in billed)
         tokens = (total.prompt_tokens or 0) + (total.completion_tokens or 0)
         return usd_per_token * tokens, "Cost is based on what those cost."
     if price:
         source = "the job's prices" if model in config.costs.prices else "the offline price table"
-        return calculate_cost(total, price), f"Cost is based on {source}."
+        cost_usd = (calculate_cost(total, price) or 0.0) + calculate_search_fees(web_searches * rows, price)
+        searches = f", with {web_searches} of the provider's searches for each row" if web_searches else ""
+        return cost_usd, f"Cost is based on {source}{searches}."
     return None, f'The cost is unknown: add [prices."{model}"] to the job.'
 
 

@@ -14,7 +14,8 @@ from bulkgen.providers.dialect import AnswerFormat, Dialect
 from bulkgen.providers.errors import INCOMPLETE_STREAM, classify_answer, classify_finish_reason
 from bulkgen.providers.parsing import merge_reasoning_details, parse_body, parse_label, parse_usage, set_reply_text
 from bulkgen.providers.profiles import Profile
-from bulkgen.providers.reply import CONTENT_BLOCKS_KEY, CallFailure, FailureKind, Reply
+from bulkgen.providers.provider_tools import parse_web_searches
+from bulkgen.providers.reply import CONTAINER_KEY, CONTENT_BLOCKS_KEY, CallFailure, FailureKind, Reply
 from bulkgen.providers.tool_turns import is_json_object
 from bulkgen.records import Json, Request
 from bulkgen.text import fix_surrogates, make_json_safe, shorten, to_json_text
@@ -181,6 +182,7 @@ class ChatReader:
         reply.completion_id = parse_label(self._id)
         reply.model = parse_label(self._model)
         reply.usage = parse_usage(self._usage) if isinstance(self._usage, dict) else None
+        reply.web_searches = parse_web_searches(self._usage)
         if self._tool_calls:
             reply.message = self._original_message or self._build_message(text, reasoning, self._tool_calls.build())
         has_answer = bool(self._tool_calls or (reply.text and not reply.text.isspace()))
@@ -402,7 +404,7 @@ class _ToolCallAccumulator:
 
 def _drop_content_blocks(message: Json) -> Json:
     """Remove Anthropic's content blocks, which a message has if its conversation began in the Messages dialect."""
-    return {name: value for name, value in message.items() if name != CONTENT_BLOCKS_KEY}
+    return {name: value for name, value in message.items() if name not in (CONTENT_BLOCKS_KEY, CONTAINER_KEY)}
 
 
 def _extract_logprobs(choice: _Choice) -> list[Any]:

@@ -18,7 +18,8 @@ from bulkgen.providers.empty_fields import EMPTY_CONTENT, is_blank_text
 from bulkgen.providers.errors import INCOMPLETE_STREAM, classify_answer
 from bulkgen.providers.parsing import parse_count, parse_label, parse_usage, set_reply_text
 from bulkgen.providers.profiles import CHAT_ONLY_PARAMS, Profile
-from bulkgen.providers.reply import CONTENT_BLOCKS_KEY, CallFailure, FailureKind, Reply
+from bulkgen.providers.provider_tools import find_answer_start, is_paused_turn, parse_web_searches
+from bulkgen.providers.reply import CONTAINER_KEY, CONTENT_BLOCKS_KEY, CallFailure, FailureKind, Reply
 from bulkgen.records import Json, Request, Usage
 from bulkgen.text import fix_surrogates, load_json, make_json_safe, shorten, to_json_text
 
@@ -64,11 +65,14 @@ def encode_request(
     body: Json = {"model": request.model, "max_tokens": request.max_tokens or default_max_tokens(request.params)}
     if messages and messages[0]["role"] == "system":
         body["system"] = messages.pop(0)["content"]
-    body["messages"] = _convert_messages(messages)
+    body["messages"] = _convert_messages(_join_paused_turns(messages) if later_messages else messages)
     params = dict(request.params)
     if answer_format and answer_format.response_format:
         params["response_format"] = answer_format.response_format
     body |= _convert_params(params)
+    for message in later_messages:
+        if CONTAINER_KEY in message and not isinstance(body.get("container"), dict):
+            body["container"] = message[CONTAINER_KEY]
     body["stream"] = profile.streams
     return body
 
@@ -111,7 +115,10 @@ class MessagesReader:
 
     def populate(self, reply: Reply) -> None:
         blocks = self._build_blocks()
-        text = _join_blocks(blocks, "text")
+        answer_start = find_answer_start(blocks)
+        text = _join_blocks(blocks[answer_start:], "text")
+        reply.used_provider_tools = answer_start > 0
+        reply.web_searches = parse_web_searches(self._usage)
         set_reply_text(reply, text, _join_blocks(blocks, "thinking"))
         stop_reason = parse_label(self._message.get("stop_reason"))
         reply.finish_reason = FINISH_REASON_BY_STOP_REASON.get(stop_reason or "", stop_reason)
@@ -121,10 +128,23 @@ class MessagesReader:
         if self.is_complete or not self._streamed:  # A stream counts its output tokens only at the end.
             reply.usage = _convert_usage(self._usage)
         tool_calls = [_to_tool_call(block) for block in blocks if block.get("type") == "tool_use"]
+        is_paused = stop_reason == "pause_turn" and reply.used_provider_tools
+        if tool_calls or is_paused:
+            reply.message = self._build_message(text, tool_calls, blocks)
+        reply.failure = self._find_protocol_failure()
+        if reply.failure is None and not is_paused:
+            has_answer = bool(tool_calls or (reply.text or "").strip())
+            reply.failure = classify_answer(reply.finish_reason, None, has_answer)
+
+    def _build_message(self, text: str, tool_calls: list[Json], blocks: list[Json]) -> Json:
+        """Return the reply as a chat message that can be sent back in the next request."""
+        message: Json = {"role": "assistant", "content": text, CONTENT_BLOCKS_KEY: blocks}
         if tool_calls:
-            reply.message = {"role": "assistant", "content": text, "tool_calls": tool_calls, CONTENT_BLOCKS_KEY: blocks}
-        has_answer = bool(tool_calls or (reply.text or "").strip())
-        reply.failure = self._find_protocol_failure() or classify_answer(reply.finish_reason, None, has_answer)
+            message["tool_calls"] = tool_calls
+        container = self._message.get("container")
+        if isinstance(container, dict) and isinstance(container.get("id"), str):
+            message[CONTAINER_KEY] = container["id"]
+        return message
 
     def _add_event(self, event: Json) -> None:
         """Apply one event of a stream, or the whole response if it is not streamed."""
@@ -178,6 +198,19 @@ class MessagesReader:
                 FailureKind.TRANSIENT, "bad_response", f"The reply is not a message: {shorten(body, 200)}"
             )
         return None
+
+
+def _join_paused_turns(messages: list[Json]) -> list[Json]:
+    """Join each paused reply to its continuation, because together they are one turn."""
+    joined: list[Json] = []
+    for message in messages:
+        if joined and message["role"] == "assistant" and is_paused_turn(joined[-1]):
+            content = _convert_content(message)
+            blocks = [_to_block(content)] if isinstance(content, str) else content
+            joined[-1] = message | {CONTENT_BLOCKS_KEY: [*joined[-1][CONTENT_BLOCKS_KEY], *blocks]}
+        else:
+            joined.append(message)
+    return joined
 
 
 def _convert_messages(messages: list[Json]) -> list[Json]:

@@ -28,6 +28,8 @@ GPT_4O_MINI_MAX_TOKENS_PER_IMAGE = 48_169
 # This allows for the chat template, and for any text that the provider adds before the prompt.
 PROMPT_OVERHEAD_TOKENS = 256
 ASSUMED_COMPLETION_TOKENS = 256
+# Anthropic and OpenAI both list this many dollars for a thousand searches.
+USUAL_WEB_SEARCH_RATE = 10.0
 DATE_SUFFIX_PATTERN = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 # This selects a model's batch prices in genai-prices.
 BATCH_CONTEXT = (("processing", "batch"),)
@@ -104,7 +106,7 @@ class Prices:
             candidates += filter(None, map(self.for_model, self._configured))
         max_input = max(max(candidate.input, candidate.cache_write or 0) for candidate in candidates)
         max_output = max(candidate.output for candidate in candidates)
-        return Price(max_input, max_output, max_input)
+        return Price(max_input, max_output, max_input, web_search=max(map(_web_search_rate, candidates)))
 
     def batch_factor(self, model: str) -> float:
         """Return the fraction of the live price that the model costs in a batch, unless it has batch prices."""
@@ -172,6 +174,11 @@ def batch_cost_ratio(config: CostConfig, profile: Profile, model: str, usage: Us
     return batch_prices.batch_factor(model)
 
 
+def calculate_search_fees(web_searches: int, price: Price) -> float:
+    """Return what the provider charges for running this many searches, on top of the tokens, in US dollars."""
+    return web_searches * _web_search_rate(price) / 1000
+
+
 def count_output_tokens(usage: Usage) -> int:
     """Return the tokens that are billed as output. Gemini includes its reasoning only in the total."""
     beyond_prompt = 0 if usage.prompt_tokens is None else (usage.total_tokens or 0) - usage.prompt_tokens
@@ -195,6 +202,10 @@ def max_prompt_tokens(size: int, images: int, model: str) -> int:
     return size + images * per_image + PROMPT_OVERHEAD_TOKENS
 
 
+def _web_search_rate(price: Price) -> float:
+    return USUAL_WEB_SEARCH_RATE if price.web_search is None else price.web_search
+
+
 def _find_table_price(
     provider_id: str, model: str, prompt_tokens: int, context: tuple[tuple[str, str], ...]
 ) -> Price | None:
@@ -214,6 +225,7 @@ def _find_table_price(
         cached=input_rate if cached_rate is None else cached_rate,
         cache_write=optional_rate("cache_write_mtok"),
         cache_write_1h=optional_rate("cache_write_1h_mtok"),
+        web_search=optional_rate("web_searches_kcount"),
     )
 
 

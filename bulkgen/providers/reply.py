@@ -9,6 +9,8 @@ from bulkgen.records import Json, Usage
 
 # The key under which a message keeps the content blocks from Anthropic's Messages API, to send them back unchanged.
 CONTENT_BLOCKS_KEY = "content_blocks"
+# The key under which such a message keeps the id of the container in which the provider ran its tools.
+CONTAINER_KEY = "container_id"
 
 
 class FailureKind(Enum):
@@ -60,7 +62,7 @@ class Reply(Struct, array_like=True, gc=False):
     text: str | None = None
     reasoning: str | None = None
     finish_reason: str | None = None
-    # The assistant's whole message is kept only when it calls tools.
+    # The assistant's whole message is kept only when it calls tools, or when the provider has paused it.
     message: Json | None = None
     usage: Usage | None = None
     # Whether the call failed or was cut short, but the provider may charge for it.
@@ -77,3 +79,7 @@ class Reply(Struct, array_like=True, gc=False):
     logprobs: list[Any] | None = None
     # These are the choices after the first, when the request asked for several.
     other_choices: list[Json] | None = None
+    # The number of web searches that the provider has reported.
+    web_searches: int | None = None
+    # Whether the provider ran tools of its own, in which case `text` is only what followed the last of them.
+    used_provider_tools: bool = False

@@ -7,13 +7,16 @@ import time
 from msgspec import Struct
 
 from bulkgen.config.settings import CostConfig, Price
-from bulkgen.providers.prices import calculate_cost
+from bulkgen.providers.prices import calculate_cost, calculate_search_fees
+from bulkgen.providers.provider_tools import ProviderToolUses
 from bulkgen.records import DAY_S, Usage, UsageTotals
 
 # A budget in dollars stops the run after this many billed replies whose cost cannot even be estimated.
 MAX_UNKNOWN_COSTS = 3
 # When nothing bounds a reply's length, concurrency is limited to what the budget could pay for at this length.
 LONG_REPLY_TOKENS = 4096
+# The same goes for the result of each tool that the provider may run.
+LONG_TOOL_RESULT_TOKENS = 10_000
 FLOAT_TOLERANCE = 1e-12
 
 
@@ -75,6 +78,7 @@ class Budget:
         prompt_tokens: int,
         max_tokens: int | None,
         price: Price | None,
+        tool_uses: ProviderToolUses,
         *,
         has_images: bool,
         is_priced_by_provider: bool,
@@ -82,18 +86,21 @@ class Budget:
         """Return what a request must reserve: its worst case if that is known, or else the costliest reply so far."""
         prompt_tokens += self._extra_prompt_tokens
         totals = self._totals_to_judge_by()
-        known_usd = calculate_cost(Usage(prompt_tokens, max_tokens or 0), price) if price else None
+        known_usd = _price_request(prompt_tokens, max_tokens or 0, tool_uses, price) if price else None
         reservation = Reservation(
             max(known_usd or 0.0, self._max_overrun_usd), prompt_tokens + (max_tokens or 0), is_estimate=has_images
         )
         long_completion_tokens = max_tokens or LONG_REPLY_TOKENS
-        long_reply_tokens = prompt_tokens + long_completion_tokens
-        if self._max_tokens is not None and max_tokens is None:
+        # What the provider's tools find is billed as part of the prompt, and nothing in the request bounds it.
+        long_prompt_tokens = prompt_tokens + tool_uses.total * LONG_TOOL_RESULT_TOKENS
+        long_reply_tokens = long_prompt_tokens + long_completion_tokens
+        is_unbounded = max_tokens is None or tool_uses.total > 0
+        if self._max_tokens is not None and is_unbounded:
             reservation.tokens = max(reservation.tokens, totals.max_request_tokens)
             reservation.long_reply_tokens = long_reply_tokens
             reservation.is_estimate = True
-        if self._max_usd is not None and (max_tokens is None or price is None or is_priced_by_provider):
-            priced_usd = calculate_cost(Usage(prompt_tokens, long_completion_tokens), price) if price else None
+        if self._max_usd is not None and (is_unbounded or price is None or is_priced_by_provider):
+            priced_usd = _price_request(long_prompt_tokens, long_completion_tokens, tool_uses, price) if price else None
             usd_per_token = totals.max_request_usd / max(1, totals.max_request_tokens)
             reservation.usd = max(reservation.usd, totals.max_request_usd)
             reservation.long_reply_usd = priced_usd or usd_per_token * long_reply_tokens
@@ -106,7 +113,13 @@ class Budget:
         reservation.tokens = max(reservation.tokens, totals.max_request_tokens)
 
     def affordable_output_tokens(
-        self, prompt_tokens: int, price: Price | None, now: float, *, beside_reservations: bool
+        self,
+        prompt_tokens: int,
+        price: Price | None,
+        tool_uses: ProviderToolUses,
+        now: float,
+        *,
+        beside_reservations: bool,
     ) -> float | None:
         """Return how many tokens of output the rest of the budget could pay for, after a prompt of this length.
 
@@ -121,7 +134,7 @@ class Budget:
         if self._max_tokens is not None:
             amounts.append(self._max_tokens - used_tokens - prompt_tokens)
         if self._max_usd is not None and price:
-            left_usd = self._max_usd - used_usd - (calculate_cost(Usage(prompt_tokens, 0), price) or 0.0)
+            left_usd = self._max_usd - used_usd - _price_request(prompt_tokens, 0, tool_uses, price)
             amounts.append(left_usd * 1e6 / price.output if price.output else math.inf)
         return min(amounts, default=None)
 
@@ -179,6 +192,11 @@ class Budget:
         if self._max_usd is not None and spent_usd + usd > self._max_usd + FLOAT_TOLERANCE:
             return False
         return self._max_tokens is None or spent_tokens + tokens <= self._max_tokens
+
+
+def _price_request(prompt_tokens: int, output_tokens: int, tool_uses: ProviderToolUses, price: Price) -> float:
+    tokens_usd = calculate_cost(Usage(prompt_tokens, output_tokens), price) or 0.0
+    return tokens_usd + calculate_search_fees(tool_uses.web_searches, price)
 
 
 def next_period_start(period: str, now: float) -> float | None:

@@ -10,10 +10,12 @@ from bulkgen.providers.prices import (
     Prices,
     PriceVariant,
     calculate_cost,
+    calculate_search_fees,
     count_output_tokens,
     estimate_prompt_tokens,
     max_prompt_tokens,
 )
+from bulkgen.providers.provider_tools import count_allowed_uses
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, BatchLine, Run, Usage, UsageTotals
 from bulkgen.send.budget import Budget, Reservation
@@ -88,13 +90,19 @@ class CostTracker:
         if length:
             price = price or self._learned_prices.get((endpoint.index, item.payload.model))
         max_tokens = length.tokens if length else item.request.max_tokens
+        tool_uses = count_allowed_uses(item.request.params)
         reservation = self.budget.required_reservation(
             prompt_tokens,
             max_tokens and max_tokens * _count_choices(item),
             price,
+            tool_uses,
             has_images=item.payload.images > 0,
             is_priced_by_provider=endpoint.profile.reports_cost,
         )
+        if item.is_batched and tool_uses.total:
+            # A batch cannot be held back once its first replies have shown how much the provider's tools find.
+            reservation.usd = max(reservation.usd, reservation.long_reply_usd)
+            reservation.tokens = max(reservation.tokens, reservation.long_reply_tokens)
         if length and length.must_be_sent:
             reservation.reply_limit = length.tokens
             # A request that cannot afford as much as earlier ones have used would probably be cut off.
@@ -108,7 +116,9 @@ class CostTracker:
         assert self.budget
         prompt_tokens, price = self._find_worst_prompt_and_price(item, endpoint)
         price = price or self._learned_prices.get((endpoint.index, item.payload.model))
-        tokens = self.budget.affordable_output_tokens(prompt_tokens, price, now, beside_reservations=is_alone)
+        tokens = self.budget.affordable_output_tokens(
+            prompt_tokens, price, count_allowed_uses(item.request.params), now, beside_reservations=is_alone
+        )
         return None if tokens is None else tokens / _count_choices(item)
 
     def skip_if_unaffordable(self, item: WorkItem, *reservations: Reservation) -> bool:
@@ -149,7 +159,13 @@ class CostTracker:
             if self.budget:
                 self._learn_price(item, endpoint, attempt.usage)
         elif endpoint.prices.has_prices or self._usd_per_token:
-            self._set_cost(attempt, endpoint.prices, _served_variant(item, reply), is_fallback=is_fallback)
+            self._set_cost(
+                attempt,
+                endpoint.prices,
+                _served_variant(item, reply),
+                is_fallback=is_fallback,
+                web_searches=_count_web_searches(item, reply),
+            )
 
         if self.budget:
             self._reconcile_budget(self.budget, endpoint.prices, item, started, attempt, reply)
@@ -216,7 +232,15 @@ class CostTracker:
         if usage.cost_usd and usage.total_tokens:
             self._usd_per_token = usage.cost_usd / usage.total_tokens
 
-    def _set_cost(self, attempt: Attempt, prices: Prices, variant: PriceVariant, *, is_fallback: bool = False) -> None:
+    def _set_cost(
+        self,
+        attempt: Attempt,
+        prices: Prices,
+        variant: PriceVariant,
+        *,
+        is_fallback: bool = False,
+        web_searches: int = 0,
+    ) -> None:
         usage = attempt.usage
         price = prices.for_reply(
             attempt.model_requested or "",
@@ -227,6 +251,8 @@ class CostTracker:
         )
         if price:
             usage.cost_usd = calculate_cost(usage, price)
+            if web_searches and usage.cost_usd is not None:
+                usage.cost_usd += calculate_search_fees(web_searches, price)
         elif attempt.usage_estimated and self._usd_per_token:
             usage.cost_usd = self._usd_per_token * (usage.total_tokens or 0)
         attempt.cost_source = None if usage.cost_usd is None else "prices"
@@ -264,6 +290,13 @@ class CostTracker:
         reserved_prompt_tokens = max_prompt_tokens(payload.text_bytes, payload.images, payload.model)
         excess_prompt_tokens = (usage.prompt_tokens or 0) - reserved_prompt_tokens
         budget.record_billed_reply(reservation, attempt.reserved_usd or usage.cost_usd, excess_prompt_tokens)
+
+
+def _count_web_searches(item: WorkItem, reply: Reply) -> int:
+    """Return the searches that a reply is billed for. A search model makes one for each request, and reports none."""
+    if reply.web_searches is not None:
+        return reply.web_searches
+    return int("web_search_options" in item.request.params)
 
 
 def _count_choices(item: WorkItem) -> int:

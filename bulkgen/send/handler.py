@@ -8,8 +8,9 @@ begins, so a resumed run repeats neither a paid request nor a finished tool call
 from typing import NamedTuple
 
 from bulkgen.config.settings import ConnectionConfig
-from bulkgen.providers.errors import TRUNCATED
+from bulkgen.providers.errors import EMPTY_ANSWER, TRUNCATED
 from bulkgen.providers.profiles import is_fallback
+from bulkgen.providers.provider_tools import is_paused_turn
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import ANSWER, TOOL_CALLS, Attempt, AttemptSummary, Json, Rules, Run
 from bulkgen.runtime import Observer
@@ -17,7 +18,7 @@ from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.outcomes import OutcomeTracker
-from bulkgen.send.processor import ReplyProcessor, asks_for_job_tools, called_tools, get_function
+from bulkgen.send.processor import ReplyProcessor, called_tools, get_function, needs_another_turn
 from bulkgen.send.retries import RetryPolicy
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
@@ -124,6 +125,8 @@ class ReplyRecorder:
         self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint
     ) -> tuple[AttemptSummary, Attempt]:
         """Write the completed attempt, and set or clear the reply's failure according to the current rules."""
+        if item.conversation and not reply.used_provider_tools:
+            _add_text_before_pause(reply, item.conversation.messages)
         if reply.message and reply.failure is None:
             reply.failure = self._check_tool_calls(item, reply.message)
         summary = self._summarise(item, started, reply, endpoint)
@@ -143,11 +146,11 @@ class ReplyRecorder:
     def _classify(self, item: WorkItem, message: Json | None) -> ReplyContent:
         """Return whether a reply is an answer or a request to run tools.
 
-        `message` is given only if the reply calls tools.
+        `message` is given only if the reply calls tools or was paused.
         """
-        if message is None or not item.request.params.get("tools"):
+        if message is None or not (item.request.params.get("tools") or is_paused_turn(message)):
             return self._text_answer
-        return ReplyContent(TOOL_CALLS if asks_for_job_tools(item, message, self._job_tools) else ANSWER)
+        return ReplyContent(TOOL_CALLS if needs_another_turn(item, message, self._job_tools) else ANSWER)
 
     def _check_tool_calls(self, item: WorkItem, message: Json) -> CallFailure | None:
         """Return a failure if a call to an unknown tool would otherwise be taken for the answer.
@@ -176,3 +179,14 @@ class ReplyRecorder:
         if not self._rules.allows(summary):
             summary.disallowed = 1
         return summary
+
+
+def _add_text_before_pause(reply: Reply, earlier_messages: list[Json]) -> None:
+    """If the reply continues a paused turn, start it with the part of the answer that came before the pause."""
+    if not (earlier_messages and is_paused_turn(earlier_messages[-1])):
+        return
+    earlier_text = earlier_messages[-1]["content"]
+    if earlier_text.strip() and reply.finish_reason:
+        reply.text = earlier_text + (reply.text or "")
+        if reply.failure == EMPTY_ANSWER:
+            reply.failure = None

@@ -5,6 +5,7 @@ import asyncio
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.profiles import Profile
+from bulkgen.providers.provider_tools import is_paused_turn
 from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import Attempt, Conversation, Json, Run
 from bulkgen.send.endpoints import Endpoint
@@ -58,7 +59,7 @@ class ReplyProcessor:
         was_shared = self._dedupe and not item.is_private
         result: CallFailure | Conversation | None
         try:
-            if attempt.message and asks_for_job_tools(item, attempt.message, self._job_tools):
+            if attempt.message and needs_another_turn(item, attempt.message, self._job_tools):
                 result = await self._run_tools(attempt, attempt.message)
             else:
                 result = await self._validate(item, attempt, endpoint.profile)
@@ -120,11 +121,13 @@ class ReplyProcessor:
         return Conversation([*conversation.messages, message, *tool_messages], turns, conversation.repairs)
 
 
-def asks_for_job_tools(item: WorkItem, message: Json, job_tools: list[Json]) -> bool:
-    """Return whether a message's tool calls are to be run.
+def needs_another_turn(item: WorkItem, message: Json, job_tools: list[Json]) -> bool:
+    """Return whether a message is sent back, because it has tool calls to run or the provider has paused it.
 
     A call to a tool that is declared in the request's params, and has no Python function, is itself the answer.
     """
+    if is_paused_turn(message):
+        return True
     declared = item.request.params.get("tools")
     if not declared or not job_tools:
         return False

@@ -28,7 +28,7 @@ def test_a_model_never_gets_the_price_of_another_model():
     assert syntic.for_reply(MODEL, "Amara Quick", 1, is_fallback=False) is None
     assert syntic.for_reply(MODEL, "other", 1, is_fallback=True) is syntic.for_model("gpt-4o-mini") is None
     openai = Prices(CostConfig(), PROFILES["openai"])
-    assert (openai.for_model("gpt-4o-mini"), openai.for_model("gpt-4o-mini-of-my-own")) == (
+    assert (openai.for_model("gpt-4o-mini")._replace(web_search=None), openai.for_model("gpt-4o-mini-of-my-own")) == (
         Price(0.15, 0.6, 0.075),
         None,
     )

@@ -442,6 +442,8 @@ class Run(Struct):
 INVALID: Final = "invalid_input"
 DUPLICATE: Final = "duplicate_id"
 SKIPPED: Final = "skipped"
+# This is the source of a chained job's row when the earlier job has no text for it.
+NO_SOURCE: Final = "-"
 
 
 class ScannedRow(Struct, gc=False):
@@ -460,6 +462,10 @@ class ScannedRow(Struct, gc=False):
     max_tokens: int = 0
     # The row's hashes under the earlier templates that `on_change = "keep"` has kept, separated by spaces.
     kept_hashes: str = ""
+    # In a chained job, these stand for the earlier job's text, and for its older texts that were not withdrawn. Each
+    # is a list of hashes, separated by spaces. See `output/chain.py`.
+    source: str = ""
+    replaced_sources: str = ""
 
 
 class Shape(Struct, omit_defaults=True):
@@ -476,6 +482,14 @@ class Shape(Struct, omit_defaults=True):
     def is_plain(self) -> bool:
         """Return whether each input row became exactly one row."""
         return not (self.group or self.each)
+
+
+class Upstream(Struct, omit_defaults=True):
+    """What a chained job knows about the output that it read. It knows nothing about one that came as a table."""
+
+    version: str = ""
+    # The `feed_shape` of the job that wrote it.
+    feed_shape: Shape = field(default_factory=Shape)
 
 
 class InputSummary(Struct):
@@ -505,6 +519,7 @@ class InputSummary(Struct):
     # Among the names that templates print, these are the nested ones that no row has, and those that are always blank.
     absent_names: list[str] = []
     blank_names: list[str] = []
+    upstream: Upstream | None = None
 
 
 # ---- Batches ----
@@ -698,6 +713,17 @@ class LastRun(Struct):
     limits_by_endpoint: dict[str, LearnedLimits] = field(default_factory=dict, name="paces")
     # The sets of delivery fields that request hashes from before 0.3.0 may include. None means that no run has looked.
     hashed_delivery_fields: list[Json] | None = None
+    # This is set if the job is chained to another.
+    upstream: Upstream | None = None
+
+    @property
+    def feed_shape(self) -> Shape:
+        """Return how the job's rows and ids came from the input of the first job in its chain."""
+        shape = self.shape or Shape()
+        if self.upstream is None or shape.group or shape.id not in (None, "id"):
+            return shape
+        earlier = self.upstream.feed_shape
+        return Shape(earlier.id, earlier.group, [*earlier.each, *shape.each])
 
 
 class OutputVersions(Struct):
@@ -815,6 +841,11 @@ class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     filled: tuple[str, list[FilledCell]] | None = None
     # The row's lines in open batches, each with the hash of its request.
     batch_lines: list[tuple[str, BatchLine]] | None = field(default=None, name="batched")
+    # The hashes of the row's older texts that were not withdrawn. A later job may keep what it made from them.
+    replaced_texts: list[str] | None = None
+    # In a chained job, these are the row's source, and that of its text if it differs.
+    source: str | None = None
+    content_source: str | None = None
 
 
 decode_row_state = msgspec.json.Decoder(RowState).decode

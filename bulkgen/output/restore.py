@@ -57,6 +57,7 @@ from bulkgen.state.importing import (
     remove_all_rows,
     save_output_record,
     save_row,
+    set_link_sources,
 )
 from bulkgen.state.journal import Journal
 from bulkgen.state.rereading import reread_answers
@@ -178,6 +179,8 @@ class _Restorer:
             self._restore_reviewed(row_number, row, state, state.decisions)
         else:
             self._restore_unreviewed(row_number, scanned, row, state)
+        if state.source:
+            set_link_sources(self._journal, row_number, state.content_source or state.source)
         for request_hash, batch_line in state.batch_lines or ():
             existing = self._batch_store.get_line(batch_line.token, batch_line.number)
             if existing is None:
@@ -191,6 +194,8 @@ class _Restorer:
     def _build_scanned_row(self, row: Json, state: RowState) -> ScannedRow:
         scanned = ScannedRow(row["position"], row["id"], row["id"] if state.key is None else state.key)
         scanned.hash = state.hash or ""
+        scanned.source = state.source or ""
+        scanned.replaced_sources = state.content_source or ""
         scanned.max_tokens = self._max_tokens.get(state.request_template or "", 0)
         if state.status in (INVALID, DUPLICATE, SKIPPED):
             scanned.exclusion = state.status

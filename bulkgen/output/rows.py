@@ -4,8 +4,11 @@ Besides the public columns, each row has a state column. It holds what a restore
 history if the journal is lost, including the decisions of editors.
 """
 
+from itertools import islice
+
 from msgspec import Struct
 
+from bulkgen.output.chain import hash_text
 from bulkgen.records import (
     DONE,
     EDIT,
@@ -23,20 +26,32 @@ from bulkgen.records import (
     Usage,
 )
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.decide import Content, Decision, billed_link, find_last_approved, review_columns, validation_problem
+from bulkgen.state.decide import (
+    Content,
+    Decision,
+    billed_link,
+    candidate_texts,
+    find_last_approved,
+    review_columns,
+    validation_problem,
+)
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.history import (
     RequestLink,
     RowHistory,
     find_editor_rejection,
     find_review_verdict,
+    is_approved,
     is_reviewed,
+    is_up_to_date,
     list_edits,
 )
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import attempts_in_flight, total_usage
 from bulkgen.text import encode_json, to_json_text
 
+# A later job in a chain keeps a stale text only if it was made from one of this many latest texts of the row.
+MAX_REPLACED_TEXTS = 8
 # This stands in for a missing attempt, so that its fields can be read without a check for None.
 NO_ATTEMPT = Attempt(0, 0, "", 0.0, None, Usage())
 
@@ -222,7 +237,31 @@ class OutputRowBuilder:
             state.filled = self._filled_cells.for_row(scanned.key)
         if decision.content and decision.content.summary.used_fallback:
             state.used_fallback = True
+        if scanned.source:
+            state.source = scanned.source
+            text = decision.content or decision.draft
+            is_from_older_source = text and text.summary.kind != EDIT and not is_up_to_date(history, text.link)
+            if text and is_from_older_source and text.link.source != scanned.source:
+                state.content_source = text.link.source
+        if decision.content and (len(history.links) > 1 or len(history.links[0].texts) > 1):
+            state.replaced_texts = self._hash_replaced_texts(history, decision.content) or None
         return state
+
+    def _hash_replaced_texts(self, history: RowHistory, content: Content) -> list[str]:
+        """Hash the latest of the row's other texts that are still fit to publish."""
+        rules = self._last_run.rules
+        texts = (
+            summary
+            for link, summary in candidate_texts(history, rules)
+            if summary is not content.summary and link.passes(summary)
+            if rules.review != REVIEW_REQUIRED or is_approved(link, summary)
+        )
+        hashes = []
+        for summary in islice(texts, MAX_REPLACED_TEXTS):
+            attempt = self._journal.attempt(summary.attempt)
+            text = history.corrected_text(summary.attempt) or attempt.text
+            hashes.append(hash_text(text, attempt.tool_calls and to_json_text(attempt.tool_calls)))
+        return hashes
 
 
 def load_answer_text(journal: Journal, answer: Content) -> str:

@@ -7,7 +7,7 @@ copied from the previous output, and those of a dirty row are computed from the 
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import accumulate, count, repeat
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from msgspec import structs
 
 from bulkgen.errors import RunError
 from bulkgen.io.columns import make_unique_names
+from bulkgen.output.chain import is_output_table
 from bulkgen.output.parquet import OPTIONAL_COLUMNS, OUTPUT_COLUMNS
 from bulkgen.output.rows import OutputRow, OutputRowBuilder
 from bulkgen.output.schema_columns import build_schema_columns
@@ -64,7 +65,7 @@ class OutputLayout:
         omitted = {STATE_COLUMN, "id"} if ids_from_id_column else {STATE_COLUMN}
         input_names = [name for name in input_schema.names if name not in omitted]
         # This maps the name of each input column to its name in the output.
-        self.input_column_names = make_unique_names(input_names, [*reserved_names, *field_names.values()], "input_")
+        self.input_column_names = name_input_columns(input_names, [*reserved_names, *field_names.values()])
         input_fields = [
             pa.field(output_name, input_schema.field(name).type)
             for name, output_name in self.input_column_names.items()
@@ -94,6 +95,25 @@ class OutputLayout:
         if not (content and self._answer_schema):
             return {}
         return self._answer_schema.parse_fields(content) or {}
+
+
+def name_input_columns(names: list[str], taken: Collection[str]) -> dict[str, str]:
+    """Map each input column to its name in the output.
+
+    In a chain, `input_content` must be the text of the job just before. A column that already has that name therefore
+    gets one more prefix, so that the number of prefixes says how many jobs back a column comes from.
+    """
+    if not is_output_table(names):
+        return make_unique_names(names, taken, "input_")
+    used = set(taken)
+    new_names = {}
+    for name in sorted(names, key=len):
+        new_name = name
+        while new_name in used:
+            new_name = f"input_{new_name}"
+        new_names[name] = new_name
+        used.add(new_name)
+    return {name: new_names[name] for name in names}
 
 
 class PreviousOutput:

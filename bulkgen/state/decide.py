@@ -15,6 +15,7 @@ from bulkgen.records import (
     EDIT,
     EDITOR_REJECTED,
     GAVE_UP,
+    NO_SOURCE,
     PASSED,
     REJECTED,
     REVIEW_REQUIRED,
@@ -30,6 +31,7 @@ from bulkgen.state.history import (
     find_active_edit,
     find_editor_rejection,
     find_review_verdict,
+    has_withdrawn_source,
     is_approved,
     is_reviewed,
     is_undone_since_last_run,
@@ -124,7 +126,12 @@ def decide(row: RowHistory, rules: Rules) -> Decision:
 
 
 def candidate_texts(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
-    """Yield the texts that the row could use, best first, whether or not they pass validation now."""
+    """Yield the texts that the row could use, best first, whether or not they pass validation now.
+
+    While an earlier job has no text for the row, there are none. Even an editor's text is withheld until it has.
+    """
+    if row.scanned.source == NO_SOURCE:
+        return iter(())
     if not is_reviewed(row):
         return _allowed_texts(row, rules)
     edit = find_active_edit(row)
@@ -192,6 +199,8 @@ def _allowed_texts(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
     if current is not None and current is not links[0]:
         links = sorted(links, key=lambda link: link is not current)
     for link in links:
+        if row.scanned.source and has_withdrawn_source(row, link):
+            continue
         for summary in reversed(link.texts):
             is_allowed = summary.kind in (ANSWER, EDIT) and summary.preview_run <= link.run and rules.allows(summary)
             if is_allowed and (link is current or link.ever_passed(summary)):

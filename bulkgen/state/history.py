@@ -41,6 +41,8 @@ class RequestLink(Struct, gc=False):
     verdicts: list[Verdict]
     # The id of another row that shares the request and reports its cost.
     shared_with: str = ""
+    # In a chained job, this is the row's source when it last had the request.
+    source: str = ""
     edits: tuple[AttemptSummary, ...] = ()
 
     def add(self, summary: AttemptSummary) -> None:
@@ -186,6 +188,19 @@ def is_withdrawn(row: RowHistory, link: RequestLink, summary: AttemptSummary) ->
         return False
     row_rejection = find_editor_rejection(row, row.links)
     return row_rejection is not None and link.run <= row_rejection.run
+
+
+def is_up_to_date(row: RowHistory, link: RequestLink) -> bool:
+    """Return whether the row renders to this request now, under the job's template or a kept one."""
+    return link.hash == row.scanned.hash or link.hash in row.scanned.kept_hashes
+
+
+def has_withdrawn_source(row: RowHistory, link: RequestLink) -> bool:
+    """Return whether a chained job made this request from a text that the earlier job has since withdrawn."""
+    if is_up_to_date(row, link):
+        return False
+    usable = f"{row.scanned.source} {row.scanned.replaced_sources}".split()
+    return any(source not in usable for source in link.source.split())
 
 
 def last_withdrawn_attempt(link: RequestLink) -> int:

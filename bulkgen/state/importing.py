@@ -11,8 +11,13 @@ from bulkgen.state.writer import LINK_HASH, mark_dirty
 
 def save_row(journal: Journal, number: int, scanned: ScannedRow) -> None:
     """Store a row as part of the current input."""
-    statement = "REPLACE INTO rows VALUES (?, ?, ?, nullif(?, ''), ?, ?, ?, ?, ?, NULL, 0)"
+    statement = "REPLACE INTO rows VALUES (?, ?, ?, nullif(?, ''), ?, ?, ?, ?, ?, NULL, 0, ?, ?)"
     journal.db.execute(statement, (number, *structs.astuple(scanned)))
+
+
+def set_link_sources(journal: Journal, row: int, source: str) -> None:
+    """Record that a restored row's texts were made from this source."""
+    journal.db.execute("UPDATE links SET source = ? WHERE row = ? AND source = ''", (source, row))
 
 
 def remove_all_rows(journal: Journal, now: float) -> None:
@@ -26,7 +31,7 @@ def get_or_create_row(journal: Journal, key: str, removed_at: float) -> int:
     """Return the number of the row with this key. If there is none, create one that is not in the current input."""
     if number := journal.scalar("SELECT number FROM rows WHERE key = ?", key):
         return int(number)
-    statement = "INSERT INTO rows VALUES (NULL, 0, ?1, nullif(?1, ''), '', '', '', 0, '', NULL, ?2)"
+    statement = "INSERT INTO rows VALUES (NULL, 0, ?1, nullif(?1, ''), '', '', '', 0, '', NULL, ?2, '', '')"
     return journal.db.execute(statement, (key, removed_at)).lastrowid or 0
 
 
@@ -83,7 +88,7 @@ class HistoryCopier:
             """INSERT INTO verdicts
             SELECT NULL, :row, request, attempt, says, verdicts.run, preview_run, code, message, rules, text
             FROM links JOIN verdicts USING (row, request) WHERE row = :source ORDER BY number""",
-            "INSERT INTO links SELECT :row, request, run, recipe, :shared_with FROM links WHERE row = :source",
+            "INSERT INTO links SELECT :row, request, run, recipe, :shared_with, source FROM links WHERE row = :source",
             "INSERT OR IGNORE INTO claims SELECT :row, attempt FROM claims WHERE row = :source",
             "REPLACE INTO lines SELECT :row, 0, shown, :changed_at, 0, '', answer FROM lines WHERE row = :source",
         ):

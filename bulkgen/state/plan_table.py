@@ -4,6 +4,7 @@ The plan has an entry for each staged row that needs work, and none for a row th
 the journal until the plan is committed.
 """
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from bulkgen.records import BatchLine, Run, Verdict
+from bulkgen.records import NO_SOURCE, PASSED, BatchLine, Run, Verdict
 from bulkgen.state.dedupe import assign_costs
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import VERDICT_COLUMNS, encode_verdict, mark_dirty
@@ -191,6 +192,13 @@ class PlanTable:
             (run.number, request_template),
         )
         self._copy_inherited_history()
+        self._save_sources()
+        # A validator has made another text of an answer that the output already holds.
+        self._db.execute(
+            """UPDATE lines SET changed_at = ?
+            WHERE (row, shown) IN (SELECT row, attempt FROM new_verdicts WHERE says = ?)""",
+            (int(time.time() * 1e6), PASSED),
+        )
         self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts")
         mark_dirty(self._journal, rows="SELECT row FROM planned")
 
@@ -205,7 +213,7 @@ class PlanTable:
         is_previewed = "(is_queued OR is_follower)"
         previewed_rows = f"SELECT row FROM planned WHERE {is_previewed}"
         self._db.execute(
-            f"""INSERT OR IGNORE INTO rows SELECT planned.row, 0, id, key, '', '', '', 0, '', NULL, ?
+            f"""INSERT OR IGNORE INTO rows SELECT planned.row, 0, id, key, '', '', '', 0, '', NULL, ?, '', ''
             FROM {PLANNED_ROWS} WHERE {is_previewed}""",
             (run.started_at,),
         )
@@ -243,12 +251,13 @@ class PlanTable:
             self._db.execute(f"DROP INDEX {name}")
         self._db.execute(
             f"""REPLACE INTO rows
-            SELECT planned.row, position, id, key, hash, set_aside, problem, max_tokens, kept_hashes, cells, 0
+            SELECT planned.row, position, id, key, hash, set_aside, problem, max_tokens, kept_hashes, cells, 0,
+                source, replaced_sources
             FROM {PLANNED_ROWS}"""
         )
         self._db.execute(
             """UPDATE rows SET position = staged.position, id = staged.id FROM staged
-            WHERE is_clean AND number = staged.row AND rows.position != staged.position"""
+            WHERE is_clean AND number = staged.row AND (rows.position != staged.position OR rows.id != staged.id)"""
         )
         self._db.execute(
             """UPDATE rows SET cells = staged.cells FROM staged
@@ -256,6 +265,19 @@ class PlanTable:
         )
         for definition in indexes_to_rebuild.values():
             self._db.execute(f"CREATE {definition}")
+
+    def _save_sources(self) -> None:
+        """Record which of an earlier job's texts each current request is made from.
+
+        A link from before sources were stored is taken to be made from the text that the earlier job has now.
+        """
+        self._db.execute(
+            f"""UPDATE links SET source = current.source
+            FROM (SELECT planned.row, request, source FROM {PLANNED_ROWS} WHERE source != '') current
+            WHERE links.row = current.row
+                AND (links.source = '' OR (links.request = current.request AND current.source != ?))""",
+            (NO_SOURCE,),
+        )
 
     def _save_request_bodies(self, condition: str) -> None:
         """Store the requests of the planned rows that match an SQL condition."""
@@ -272,8 +294,8 @@ class PlanTable:
     def _copy_inherited_history(self) -> None:
         """Give rows the links, claims, verdicts and output record of their predecessors."""
         self._db.execute(
-            """INSERT OR IGNORE INTO links (row, request, run, recipe)
-            SELECT inherited.row, request, links.run, links.recipe
+            """INSERT OR IGNORE INTO links (row, request, run, recipe, source)
+            SELECT inherited.row, request, links.run, links.recipe, links.source
             FROM inherited_links inherited JOIN links USING (request) WHERE links.row = predecessor"""
         )
         self._db.execute(

@@ -14,10 +14,9 @@ from bulkgen.state.journal import Journal
 from bulkgen.text import to_json_text
 
 # These follow the order of the fields of `ScannedRow`, `RequestLink` and `AttemptSummary`.
-SCANNED_COLUMNS = (
-    "position, rows.id, coalesce(rows.key, ''), rows.hash, set_aside, problem, rows.max_tokens, kept_hashes"
-)
-LINK_COLUMNS = "links.request, requests.hash, links.run, links.recipe, links.shared_with"
+SCANNED_COLUMNS = """position, rows.id, coalesce(rows.key, ''), rows.hash, set_aside, problem, rows.max_tokens,
+    kept_hashes, rows.source, replaced_sources"""
+LINK_COLUMNS = "links.request, requests.hash, links.run, links.recipe, links.shared_with, links.source"
 SUMMARY_COLUMNS = """attempts.number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run,
     attempts.max_tokens, private"""
 # There is one result for each attempt of each link of each row. It needs no slow ORDER BY, because CROSS JOIN keeps the
@@ -34,9 +33,9 @@ LEFT JOIN attempts ON attempts.request = links.request
 """
 # These locate each part in a result of SELECT_HISTORY.
 OUTPUT_SLICE = slice(1, 3)
-SCANNED_SLICE = slice(3, 11)
-LINK_SLICE = slice(11, 16)
-SUMMARY_SLICE = slice(16, 26)
+SCANNED_SLICE = slice(3, 13)
+LINK_SLICE = slice(13, 19)
+SUMMARY_SLICE = slice(19, 29)
 
 SELECT_VERDICTS = f"""
 SELECT links.row, verdicts.request, attempt, says, verdicts.run, preview_run, code, message, rules, text
@@ -65,8 +64,8 @@ def load_history(journal: Journal, numbers: Sequence[int], *, with_records: bool
             row = RowHistory(number, ScannedRow(*result[SCANNED_SLICE]), [], *result[OUTPUT_SLICE])
         if request and not (row.links and row.links[-1].request == request):
             link_verdicts = verdicts.get((number, request)) if verdicts else None
-            _, request_hash, run, request_template, shared_with = result[LINK_SLICE]
-            link = RequestLink(request, request_hash, run, request_template, [], link_verdicts or [], shared_with)
+            _, request_hash, run, template, shared_with, source = result[LINK_SLICE]
+            link = RequestLink(request, request_hash, run, template, [], link_verdicts or [], shared_with, source)
             row.links.append(link)
         if attempt:
             row.links[-1].add(AttemptSummary(*result[SUMMARY_SLICE]))

@@ -52,15 +52,18 @@ CREATE INDEX verdicts_by_request ON verdicts (request, row);
 --   `cells`      is a digest of the input cells that the row's request was rendered from.
 CREATE TABLE rows (
     number INTEGER PRIMARY KEY, position INTEGER, id TEXT, key TEXT, hash TEXT, set_aside TEXT, problem TEXT,
-    max_tokens INTEGER, kept_hashes TEXT, cells BLOB, left_at REAL
+    max_tokens INTEGER, kept_hashes TEXT, cells BLOB, left_at REAL, source TEXT DEFAULT '',
+    replaced_sources TEXT DEFAULT ''
 );
 CREATE UNIQUE INDEX rows_by_key ON rows (key);
 CREATE INDEX rows_by_cells ON rows (cells);
 
 -- A row links to every request that it has had. `run` is the last run that wanted the request answered for the row.
 -- `shared_with` is the id of another row that links to the same request and reports its cost.
+-- `source` is the row's source when it last had the request, or '' if that is not known.
 CREATE TABLE links (
-    row INTEGER, request INTEGER, run INTEGER, recipe TEXT, shared_with TEXT DEFAULT '', PRIMARY KEY (row, request)
+    row INTEGER, request INTEGER, run INTEGER, recipe TEXT, shared_with TEXT DEFAULT '', source TEXT DEFAULT '',
+    PRIMARY KEY (row, request)
 ) WITHOUT ROWID;
 
 -- `lines` are the rows of the output. Each records what was last written for one row.

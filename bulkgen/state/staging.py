@@ -28,7 +28,7 @@ CREATE TEMP TABLE staged (
     position INTEGER PRIMARY KEY, line INTEGER, id TEXT, key TEXT, hash TEXT, set_aside TEXT, problem TEXT DEFAULT '',
     max_tokens INTEGER, size INTEGER DEFAULT 0, row INTEGER DEFAULT 0, cached_from INTEGER DEFAULT 0,
     is_clean INTEGER DEFAULT 0, kept_hashes TEXT DEFAULT '', cells BLOB, body BLOB, pickled_row BLOB, retry_body BLOB,
-    input_row INTEGER DEFAULT 0, suffix TEXT DEFAULT ''
+    input_row INTEGER DEFAULT 0, suffix TEXT DEFAULT '', source TEXT DEFAULT '', replaced_sources TEXT DEFAULT ''
 );
 -- This holds each row's hash under each earlier template that has been kept.
 CREATE TEMP TABLE kept_requests (position INTEGER, template TEXT, hash TEXT);
@@ -73,6 +73,8 @@ class RenderedRow(Struct, gc=False):
     # If the input has no ids, a reshaped row's id is made from these two.
     input_row: int = 0
     suffix: str = ""
+    source: str = ""
+    replaced_sources: str = ""
 
 
 class StagedRow(NamedTuple):
@@ -107,10 +109,10 @@ class StagingTable:
         self._db.executemany(
             """INSERT INTO staged (
                 position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, pickled_row,
-                retry_body, input_row, suffix
+                retry_body, input_row, suffix, source, replaced_sources
             ) VALUES (
                 ?1, ?2, ?3, nullif(?3, ''), nullif(?4, ''), ?5, ?6, ?7, ?8, nullif(?9, ''), ?10, nullif(?11, ''),
-                nullif(?12, ''), ?13, ?14
+                nullif(?12, ''), ?13, ?14, ?15, ?16
             )""",
             map(structs.astuple, rows),
         )
@@ -126,8 +128,12 @@ class StagingTable:
         identity = "rows.id, rows.key, number, 1" if had_ids else "'', NULL, 0, 0"
         # One statement for the whole chunk takes half as long as one for each row.
         self._db.execute(
-            f"""INSERT INTO staged (position, line, id, key, row, is_clean, cached_from, hash, set_aside, max_tokens)
-            SELECT :first + chunk.key, chunk.value, {identity}, number, hash, set_aside, max_tokens
+            f"""INSERT INTO staged (
+                position, line, id, key, row, is_clean, cached_from, hash, set_aside, max_tokens, source,
+                replaced_sources
+            )
+            SELECT :first + chunk.key, chunk.value, {identity}, number, hash, set_aside, max_tokens, source,
+                replaced_sources
             FROM json_each(:lines) chunk CROSS JOIN rows ON number = (
                 SELECT number FROM rows JOIN lines ON row = number
                 WHERE cells = substr(:digests, chunk.key * :size + 1, :size) AND settled != '' LIMIT 1
@@ -203,7 +209,8 @@ class StagingTable:
             return StagedRow(ScannedRow(*scanned), row, predecessor, is_clean, size)
 
         query = f"""SELECT staged.row, coalesce(predecessors.row, 0), is_clean, size,
-                position, id, coalesce(key, ''), hash, set_aside, problem, max_tokens, kept_hashes
+                position, id, coalesce(key, ''), hash, set_aside, problem, max_tokens, kept_hashes, source,
+                replaced_sources
             FROM staged LEFT JOIN predecessors USING (position) WHERE {condition} ORDER BY position"""
         return starmap(build_row, self._db.execute(query))
 
@@ -246,10 +253,11 @@ class RowMatcher:
         )
 
     def key_by_occurrence(self) -> None:
-        """Use "hash#occurrence" as keys, and row numbers as ids. This is for an input without ids."""
+        """Use "hash#occurrence" as keys, for an input without ids. A row that has no id yet gets its number."""
         self._db.execute(
             """UPDATE staged
-            SET id = iif(input_row, input_row, position) || suffix, key = nullif(hash, '') || '#' || occurrence
+            SET id = iif(id != '', id, iif(input_row, input_row, position) || suffix),
+                key = nullif(hash, '') || '#' || occurrence
             FROM (
                 SELECT position AS target, row_number() OVER (PARTITION BY hash ORDER BY position) AS occurrence
                 FROM staged
@@ -274,6 +282,7 @@ class RowMatcher:
                 SELECT number, ? AND coalesce(lines.settled, '') != ''
                     AND rows.hash = staged.hash AND rows.set_aside = staged.set_aside
                     AND rows.max_tokens = staged.max_tokens AND rows.kept_hashes = staged.kept_hashes
+                    AND rows.source = staged.source AND rows.replaced_sources = staged.replaced_sources
                 FROM rows LEFT JOIN lines ON lines.row = number WHERE rows.key = staged.key
             ) WHERE NOT staged.row AND EXISTS (SELECT 1 FROM rows WHERE rows.key = staged.key)""",
             (has_same_job,),

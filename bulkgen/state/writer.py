@@ -235,4 +235,6 @@ def share_request(journal: Journal, row: int, request: int, shared_with: str, re
     `shared_with` is the id of the row that reports the request's cost.
     """
     unlink_row(journal, row, journal.scalar("SELECT hash FROM requests WHERE number = ?", request))
-    journal.db.execute("INSERT INTO links VALUES (?, ?, ?, ?, ?)", (row, request, run, request_template, shared_with))
+    journal.db.execute(
+        "INSERT INTO links VALUES (?, ?, ?, ?, ?, '')", (row, request, run, request_template, shared_with)
+    )

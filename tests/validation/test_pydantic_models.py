@@ -89,11 +89,13 @@ def test_a_changed_validator_is_applied_once_and_for_free(ws, answer_with, maybe
     answer_with({"name": "fern"})
     ws.write("models.py", MODEL_FILE.format(expression="name"))
     ws.run(schema="models.py:Plant")
+    (first_change,) = ws.column("changed_at")
     ws.write("models.py", MODEL_FILE.format(expression="name + '!'"))
     for _ in range(2):
         maybe_lose_journal()
         assert ws.run(schema="models.py:Plant").requests == 0
         assert ws.column("name") == ["fern!"]
+    assert ws.column("changed_at")[0] > first_change
 
 
 def test_an_editor_s_text_goes_through_the_validators_once(ws, answer_with):

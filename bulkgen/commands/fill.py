@@ -3,7 +3,6 @@
 In this module a product is one row of the input, or one group of its rows. Its id links it to its answers.
 """
 
-import codecs
 import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -25,7 +24,14 @@ from bulkgen.io.sources import fetch_input
 from bulkgen.io.storage import get_storage, is_same_location
 from bulkgen.output.fill import AnswerSource, FillTemplates
 from bulkgen.output.fill_cells import CellChanges, Filler, FillInput
-from bulkgen.output.fill_writer import FILL_SUFFIXES, FilledRow, FillLayout, write_filled
+from bulkgen.output.fill_writer import (
+    FILL_SUFFIXES,
+    FilledRow,
+    FillLayout,
+    choose_encoding,
+    find_workbook,
+    write_filled,
+)
 from bulkgen.output.formulas import is_formula
 from bulkgen.output.importers import Importer, detect_importer, select_columns
 from bulkgen.output.parquet import read_tables
@@ -49,8 +55,6 @@ from bulkgen.state.filled import FilledCells
 from bulkgen.state.temp_tables import FillLevel, FillTable
 from bulkgen.state.writer import flag_unwritten_changes
 from bulkgen.text import format_count, shorten
-
-BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 class FillOptions(NamedTuple):
@@ -83,33 +87,29 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
 
         is_other_input = not is_same_location(config.files.input, run_input)
         filler = _InputFiller(session, config, manifest, source, options, is_other_input=is_other_input)
+        workbook = find_workbook(source) if suffix == ".xlsx" else None
         with journal.transaction():
-            filler.read_input(keep_types=suffix == ".parquet", escape=suffix in (".csv", ".tsv") and not options.raw)
+            filler.read_input(
+                keep_types=suffix == ".parquet",
+                escape=suffix in (".csv", ".tsv") and not options.raw,
+            )
         with get_storage(file).replace() as temporary_path:
-            encoding = _choose_encoding(source, config.reading.encoding, raw=options.raw)
-            write_filled(temporary_path, suffix, filler.layout, filler.filled_rows(), encoding)
+            if workbook:
+                from bulkgen.output.fill_workbook import write_filled_workbook  # openpyxl is slow to load.
+
+                is_full = options.all_columns and not options.only_changed
+                write_filled_workbook(
+                    temporary_path, workbook, config.reading.sheet, filler.layout, filler.filled_rows(), is_full=is_full
+                )
+            else:
+                encoding = choose_encoding(source, config.reading.encoding, raw=options.raw)
+                write_filled(temporary_path, suffix, filler.layout, filler.filled_rows(), encoding)
             # The cells are recorded before the file appears, so that every text that reaches the shop is known.
             with journal.transaction():
                 if filler.filled_cells.commit():
                     flag_unwritten_changes(journal)
             rewrite_output(session)
     filler.report_result(file)
-
-
-def _choose_encoding(source: Path, job_encoding: str | None, *, raw: bool) -> str:
-    """Return the encoding in which the shop's files are written, or else UTF-8.
-
-    Excel needs a byte-order mark to read UTF-8, but a text input's own choice is kept.
-    """
-    input_format = detect_format(source).name
-    is_text = input_format in ("delimited", "jsonl")
-    if is_text and job_encoding and not codecs.lookup(job_encoding).name.startswith("utf-8"):
-        return job_encoding
-    has_bom = not raw
-    if has_bom and input_format == "delimited" and source.is_file():
-        with source.open("rb") as file:
-            has_bom = file.read(len(codecs.BOM_UTF8)).startswith(BYTE_ORDER_MARKS)
-    return "utf-8-sig" if has_bom else "utf-8"
 
 
 def _may_print_any_column(renderer: Renderer) -> bool:
@@ -175,7 +175,7 @@ class _InputFiller:
         self._escaped_cells = 0
 
     def read_input(self, *, keep_types: bool, escape: bool) -> None:
-        """Fill every row of the input, and stage the result. `escape` quotes cells that look like formulas."""
+        """Fill every row of the input, and stage the result. `escape` quotes the texts that are formulas."""
         context = self._session.context
         position_name = detect_format(self._source).row_noun
         for chunk in self._read_chunks():
@@ -203,7 +203,7 @@ class _InputFiller:
         has_variants = not options.all_columns and select_columns(names, [self._importer.variant_column])
         other_names = [name for name in names if name != self._product_column]
         for row in self._staging.rows(FillLevel.CHANGED if options.only_changed else level):
-            if has_variants and not row.texts and not any(format_value(row.cells.get(name)) for name in other_names):
+            if has_variants and not row.changes and not any(format_value(row.cells.get(name)) for name in other_names):
                 continue
             self._written_rows += 1
             yield row
@@ -312,9 +312,11 @@ class _InputFiller:
         group = product if self._options.all_columns else ""
         if self._product_column:
             group = format_value(row.get(self._product_column))
+        new_values = changes.restored | {name: text for name, text in texts.items() if text != row.get(name)}
+        cells = member.prompt_cells
         if keep_types:
-            row = member.output_cells | {column: row.get(column) for column in self.layout.filled_columns.values()}
-        self._staging.add_row(FilledRow(line, row | changes.restored, texts), level, group)
+            cells = member.output_cells | {column: row.get(column) for column in self.layout.filled_columns.values()}
+        self._staging.add_row(FilledRow(line, cells, new_values), level, group)
 
     def _choose_columns(self) -> None:
         """Keep only the columns that identify a row, that the user has asked for, or that the importer needs."""

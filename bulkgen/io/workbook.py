@@ -48,7 +48,7 @@ class Workbook:
 
     def __init__(self, archive: ZipFile) -> None:
         self._archive = archive
-        self._zip_entries = {_normalize_part_name(entry.filename): entry for entry in archive.infolist()}
+        self.zip_entries = {_normalize_part_name(entry.filename): entry for entry in archive.infolist()}
         main_part = _find_part("officeDocument", self._read_relationships(""), default="xl/workbook.xml")
         self._relationships = self._read_relationships(main_part)
         self.sheets = list(self._read_sheets(main_part))
@@ -62,7 +62,7 @@ class Workbook:
     @cached_property
     def shared_strings(self) -> list[str]:
         part = _find_part("sharedStrings", self._relationships, default="xl/sharedstrings.xml")
-        if part not in self._zip_entries:
+        if part not in self.zip_entries:
             return []
         self._check_size(part, MAX_SHARED_STRINGS_BYTES, "text")
         return list(map(extract_text, self.iter_elements(part, "si")))
@@ -71,7 +71,7 @@ class Workbook:
     def number_formats(self) -> list[str]:
         """Return the format code of each cell style, in the order of the styles' indexes."""
         part = _find_part("styles", self._relationships, default="xl/styles.xml")
-        if part not in self._zip_entries:
+        if part not in self.zip_entries:
             return []
         codes: dict[int, str] = EAST_ASIAN_DATE_FORMATS | BUILTIN_FORMATS
         for custom_formats in self.iter_elements(part, "numFmts"):
@@ -81,10 +81,10 @@ class Workbook:
 
     def iter_bytes(self, part: str) -> Iterator[bytes]:
         """Yield the content of a part, a little at a time."""
-        if part not in self._zip_entries:
+        if part not in self.zip_entries:
             raise ValueError(f"it lacks {part}")
         self._check_size(part, MAX_SHEET_BYTES, "sheet")
-        with self._archive.open(self._zip_entries[part]) as file:
+        with self._archive.open(self.zip_entries[part]) as file:
             while data := file.read(READ_BYTES):
                 yield data
 
@@ -117,7 +117,7 @@ class Workbook:
 
     def _check_size(self, part: str, max_bytes: int, description: str) -> None:
         # The stated size can be trusted, because zipfile never unpacks more than that.
-        size = self._zip_entries[part].file_size
+        size = self.zip_entries[part].file_size
         if size > max_bytes:
             raise JobError(
                 f"The workbook's {description} unpacks to {size >> 20:,} MB, and the limit is {max_bytes >> 20:,} MB. "
@@ -128,7 +128,7 @@ class Workbook:
         """Return the relationships of a part by their ids. The part "" stands for the archive itself."""
         folder, name = posixpath.split(part)
         relationships_part = posixpath.join(folder, "_rels", f"{name}.rels")
-        if relationships_part not in self._zip_entries:
+        if relationships_part not in self.zip_entries:
             return {}
         relationships = {}
         for element in self.iter_elements(relationships_part, "Relationship"):

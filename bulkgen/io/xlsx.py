@@ -46,7 +46,7 @@ def read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     try:
         with ZipFile(path) as archive:
             workbook = Workbook(archive)
-            sheet = _choose_sheet(workbook, options.sheet)
+            sheet = choose_sheet(workbook, options.sheet)
             merged_cells = MergedCells(workbook.iter_bytes(sheet.part))
             blocks = _read_blocks(workbook, sheet)
             yield from build_chunks(blocks, options, is_sheet=True, fill_cells=merged_cells.fill)
@@ -185,7 +185,7 @@ class MergedCells:
                     self._active_by_column[index] = ActiveMerge(last_line, cells[index])
 
 
-def _choose_sheet(workbook: Workbook, name: str | None) -> Sheet:
+def choose_sheet(workbook: Workbook, name: str | None) -> Sheet:
     """Return the named sheet, or else the first visible sheet that is not empty."""
     if not workbook.sheets:
         raise ValueError("it has no sheet of cells")

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import format_value, normalize_value
+from bulkgen.io.cells import UnsavedFormula, format_value, normalize_value
 from bulkgen.io.columns import RowView
 from bulkgen.output.fill import FillAnswer, FillTemplates
 from bulkgen.records import FilledCell, Json
@@ -173,7 +173,8 @@ def _refresh_cell(
     """
     cell = next((cell for cell in cells if cell.column == column and cell.index == index), None)
     if cell is None and (has_text or find_filled_cell(cells, column, index, row.get(column))):
-        cell = FilledCell(column, index, normalize_value(row.get(column)))
+        value = row.get(column)
+        cell = FilledCell(column, index, None if isinstance(value, UnsavedFormula) else normalize_value(value))
         cells.append(cell)
     if cell and column in row and observe_value(product_cells, cell, row[column]):
         for other in product_cells:

@@ -5,7 +5,7 @@ import csv
 import json
 import pickle
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -14,27 +14,30 @@ from typing import Any, NamedTuple
 import msgspec
 
 from bulkgen.errors import JobError
+from bulkgen.io.cells import UnsavedFormula
 from bulkgen.io.chunks import ColumnChunk, RowChunk, chunk_by_size
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.io.columns import find_column
+from bulkgen.io.formats import detect_format, list_input
 from bulkgen.output.exports import format_cell, to_json_value, write_xlsx
 from bulkgen.output.parquet import write_parquet
 from bulkgen.records import Json
 from bulkgen.text import shorten
 
 FILL_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
+BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 NON_ASCII = re.compile(r"[^\x00-\x7f]+")
 
 _encode_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class FilledRow(NamedTuple):
-    """An input row, and the generated texts that go into it, both by column."""
+    """An input row, and the values that `fill` puts into it, both by column."""
 
     line: int
     # For a Parquet file, these are in the form that `storable_values` returns.
     cells: Json
-    texts: dict[str, str]
+    changes: Json
 
 
 class FillLayout:
@@ -86,6 +89,22 @@ class FillLayout:
         return [(heading, name) for heading, name in first_header if self.is_written(name)] + added
 
     @property
+    def input_header(self) -> list[str]:
+        """The cells of the input's header, as they were written."""
+        return [heading for heading, _ in self._first_chunk.headings] if self._first_chunk else []
+
+    @property
+    def input_positions(self) -> dict[str, int]:
+        """The index of each column of an input that is a single table."""
+        headings = self._first_chunk.headings if self._first_chunk else ()
+        positions = {name: index for index, (_, name) in enumerate(headings)}
+        # A column beyond the header is named after its position, as in column_7.
+        return {
+            name: positions[name] if name in positions else int(name.rpartition("_")[2]) - 1
+            for name in self._input_names
+        } | positions
+
+    @property
     def csv_delimiter(self) -> str:
         """The input's delimiter, or a comma if it has none or uses tabs."""
         delimiter = self._first_chunk and self._first_chunk.delimiter
@@ -100,9 +119,31 @@ class FillLayout:
         return {field.name: field.type for field in table.schema if field.name not in self.filled_columns.values()}
 
 
+def find_workbook(source: Path) -> Path | None:
+    """Return the input's file if the input is a single workbook."""
+    listing = list_input(source)
+    return listing.files[0] if listing.format.name == "xlsx" and len(listing.files) == 1 else None
+
+
+def choose_encoding(source: Path, job_encoding: str | None, *, raw: bool) -> str:
+    """Return the encoding in which the shop's files are written, or else UTF-8.
+
+    Excel needs a byte-order mark to read UTF-8, but a text input's own choice is kept.
+    """
+    input_format = detect_format(source).name
+    is_text = input_format in ("delimited", "jsonl")
+    if is_text and job_encoding and not codecs.lookup(job_encoding).name.startswith("utf-8"):
+        return job_encoding
+    has_bom = not raw
+    if has_bom and input_format == "delimited" and source.is_file():
+        with source.open("rb") as file:
+            has_bom = file.read(len(codecs.BOM_UTF8)).startswith(BYTE_ORDER_MARKS)
+    return "utf-8-sig" if has_bom else "utf-8"
+
+
 def write_filled(path: Path, suffix: str, layout: FillLayout, rows: Iterable[FilledRow], encoding: str) -> None:
     """Write the rows in the format that `suffix` names. `encoding` applies to the text formats."""
-    merged_rows = (row.cells | row.texts for row in rows)
+    merged_rows = _merge_rows(rows, layout.names)
     if suffix == ".jsonl":
         _write_filled_jsonl(path, layout, merged_rows, encoding)
     elif suffix == ".parquet":
@@ -116,6 +157,20 @@ def write_filled(path: Path, suffix: str, layout: FillLayout, rows: Iterable[Fil
             write_xlsx(path, headings, grid, "Name a .csv file.")
         else:
             _write_filled_csv(path, grid, "\t" if suffix == ".tsv" else layout.csv_delimiter, encoding)
+
+
+def require_saved_values(row: FilledRow, names: Iterable[str]) -> None:
+    """Raise JobError if one of these cells is a formula without a value, because a blank would wipe the shop's."""
+    for name in names:
+        value = row.cells.get(name)
+        if isinstance(value, UnsavedFormula) and name not in row.changes:
+            raise JobError(f'"{name}" in row {row.line} cannot be copied: {value.problem}.')
+
+
+def _merge_rows(rows: Iterable[FilledRow], names: list[str]) -> Iterator[Json]:
+    for row in rows:
+        require_saved_values(row, names)
+        yield row.cells | row.changes
 
 
 def _write_filled_csv(path: Path, grid: Iterable[list[Any]], delimiter: str, encoding: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from bulkgen.io.cells import normalize_value
+from bulkgen.io.cells import UnsavedFormula, normalize_value
 from bulkgen.records import FilledCell, Json, Shape
 from bulkgen.state.cell_hashes import hash_cell, hash_spelling, hash_wording, split_words
 from bulkgen.state.journal import Journal
@@ -148,6 +148,8 @@ def observe_value(cells: list[FilledCell], cell: FilledCell, value: Any) -> bool
 
     `cells` are the records of the whole group, because the value may be a text that was written into another row.
     """
+    if isinstance(value, UnsavedFormula):
+        return False  # The cell's value is not known.
     previous_original = cell.original
     match = find_filled_cell(cells, cell.column, cell.index, value)
     if match and match is not cell:

@@ -187,7 +187,7 @@ def for_budget(config: CostConfig, budget: Budget, now: float) -> Stop:
 
 def for_unaffordable_rows(row_ids: list[str]) -> Stop:
     rows = f"row {row_ids[0]} and {len(row_ids) - 1} more" if len(row_ids) > 1 else f"row {row_ids[0]}"
-    return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or lower max_tokens.")
+    return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or set a low max_tokens.")
 
 
 def for_open_batches(batches: list[SentBatch]) -> Stop:

@@ -60,7 +60,13 @@ class Prices:
         self._profile = profile
         self._batch_factors = config.batch_factors
         self._in_batches = in_batches
+        self._published: Mapping[str, Price] = {}
         self.has_prices = bool(config.prices or profile.price_table)
+
+    def add_published(self, prices: Mapping[str, Price]) -> None:
+        """Use the provider's own list for the models that the job has no price for."""
+        self._published = prices
+        self.has_prices |= bool(prices)
 
     def for_model(self, model: str, prompt_tokens: int = 0, variant: PriceVariant = STANDARD) -> Price | None:
         """Return the model's price for a prompt of this length, or None if it is unknown."""
@@ -137,13 +143,13 @@ class Prices:
         return self._batch_factors.get(model, self._batch_factors.get(DATE_SUFFIX_PATTERN.sub("", model)))
 
     def _find_listed_price(self, model: str, prompt_tokens: int, context: tuple[tuple[str, str], ...]) -> Price | None:
-        """Return the job's price, or else the one that the offline table lists for this price context."""
+        """Return the job's price, or else the provider's, from its own list or from the offline table."""
         short_name = model.removeprefix("models/")  # Gemini uses both spellings.
         for name in (model, short_name):
             if name in self._configured:
                 return self._configured[name]
         if self._profile.price_table is None:
-            return None
+            return self._published.get(model)
         return _find_table_price(self._profile.price_table, short_name, prompt_tokens, context)
 
 

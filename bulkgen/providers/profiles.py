@@ -108,6 +108,8 @@ class Profile(NamedTuple):
     published_rpm: int | None = None
     # The provider cuts off any call after this many seconds.
     max_call_s: float | None = None
+    # The limit that the provider applies to a request without max_tokens, or 0 if that is left to the model.
+    default_max_tokens: int = 0
 
 
 # This profile is used when a job sets base_url and no provider.
@@ -135,6 +137,7 @@ _PROFILES = [
         lists_prices=True,
         published_rpm=60,
         max_call_s=60,
+        default_max_tokens=4096,
     ),
     Profile(
         "openai",

@@ -93,7 +93,9 @@ class AttemptTracker:
         attempt.first_batched_at = line.first_batched_at
         attempt.endpoint = batch.endpoint
         attempt.provider = batch.provider
-        item.payload = Payload(model=batch.model, text_bytes=line.size, images=line.images)
+        item.payload = Payload(
+            model=batch.model, text_bytes=line.size, images=line.images, workarounds=line.workarounds
+        )
         self._writer.finish_batch_line(line)
         if item.is_private:
             self._writer.claim_attempt(item.planned.row, attempt.number)

@@ -204,6 +204,7 @@ class CostTracker:
             size=payload.text_bytes,
             images=payload.images,
             conversation=item.conversation,
+            workarounds=payload.workarounds,
         )
 
     def release_batch_line(self, line: BatchLine) -> None:

@@ -71,6 +71,7 @@ class ReplyHandler:
         else:
             endpoint.health.on_request_handled()
             self._retry_policy.ambiguous_errors[endpoint.index].record_answer(attempt.number, sent_at)
+            self._retry_policy.workarounds.record_answer(item, endpoint)
             is_answer = summary.kind == ANSWER
             if is_answer and not summary.needs_verdict:
                 self._outcomes.succeed(item, endpoint)

@@ -16,6 +16,7 @@ from bulkgen.send.queue import SendQueue
 from bulkgen.send.reply_limits import prepare_to_resend
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
+from bulkgen.send.workarounds import Workarounds
 
 # A row that has used all its attempts waits this long before it fails, in case other rows reveal an outage.
 FINAL_FAILURE_DELAY_S = 0.5
@@ -37,6 +38,7 @@ class RetryPolicy:
     What happens to a live request depends on the kind of failure:
 
     - A failure that is due to the budget's limit on the reply is retried at once, as `reply_limits.py` describes.
+    - A refusal that bulkgen's own form of the request may have caused is retried in another form. See `Workarounds`.
     - A throttle is retried without using an attempt.
     - A transient failure is retried with backoff, at another endpoint if there is one, until the row has used
       `attempts`. Failures during an outage do not count. An endpoint that fails for `patience` is given up.
@@ -53,6 +55,7 @@ class RetryPolicy:
         *,
         queue: SendQueue,
         endpoint_pool: EndpointPool,
+        workarounds: Workarounds,
         outcomes: OutcomeTracker,
         stop_controller: StopController,
         clock: Clock,
@@ -61,6 +64,7 @@ class RetryPolicy:
         self._config = config
         self._queue = queue
         self._endpoint_pool = endpoint_pool
+        self.workarounds = workarounds
         self._outcomes = outcomes
         self._stop_controller = stop_controller
         self._clock = clock
@@ -77,7 +81,13 @@ class RetryPolicy:
     ) -> None:
         failure = reply.failure
         assert failure
-        if item.is_batched:
+        if item.workarounds and not item.conversation:
+            item.routing.pinned_endpoint = None
+        if self.workarounds.try_another_form(item, reply, endpoint):
+            # Only an answer from the same endpoint shows whether the workaround was needed, so the next try goes there.
+            item.routing.pinned_endpoint = endpoint.config.name
+            self._queue.put(item)
+        elif item.is_batched:
             self._handle_batch_failure(item, failure, reply.http_status, endpoint)
         elif prepare_to_resend(item, reply):
             self._queue.put(item)

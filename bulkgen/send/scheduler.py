@@ -18,6 +18,7 @@ from bulkgen.errors import RunError
 from bulkgen.plan.planner import Plan
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, Credentials
+from bulkgen.providers.price_list import fetch_price_list
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, LearnedLimits, Run, Usage
 from bulkgen.runtime import Progress, RunContext, Stop
@@ -26,6 +27,7 @@ from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.budget import Reservation
 from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.costs import CostTracker
+from bulkgen.send.encoder import RequestEncoder, invalid_input
 from bulkgen.send.endpoint_setup import LearnedLimitsStore, create_endpoints
 from bulkgen.send.endpoints import Endpoint, EndpointPool
 from bulkgen.send.handler import ReplyHandler, ReplyRecorder
@@ -37,7 +39,8 @@ from bulkgen.send.reply_limits import ReplyLimits
 from bulkgen.send.retries import RetryPolicy
 from bulkgen.send.stops import TICK_S, SendResult, StopController
 from bulkgen.send.tasks import TaskQueue
-from bulkgen.send.work_item import RequestEncoder, WorkItem, invalid_input
+from bulkgen.send.work_item import WorkItem
+from bulkgen.send.workarounds import Workarounds
 from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, Worker, raise_open_file_limit
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
@@ -135,7 +138,8 @@ class Scheduler:
         self._writer = JournalWriter(journal, job.request_template.name)
         self._tasks = TaskQueue(self._stop_controller.abort)
         self._queue = SendQueue(journal, job.overrides, use_batches=self._submits_batches)
-        self._encoder = RequestEncoder(job)
+        workarounds = Workarounds(job, self._observer)
+        self._encoder = RequestEncoder(job, workarounds)
         configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
         self._cost_tracker = CostTracker(
             config.costs,
@@ -175,6 +179,7 @@ class Scheduler:
             config.retries,
             queue=self._queue,
             endpoint_pool=self._endpoint_pool,
+            workarounds=workarounds,
             outcomes=self._outcomes,
             stop_controller=self._stop_controller,
             clock=self._clock,
@@ -224,6 +229,8 @@ class Scheduler:
     async def run(self) -> SendResult:
         """Send rows until all are done or the run stops."""
         with closing(self._endpoint_pool):
+            if self._job.config.costs.budget is not None:
+                await self._fetch_prices()
             async with self._checkpointer.running(self._stop_controller.abort, write_checkpoints=not self._is_preview):
                 if self._has_batches:
                     await self._run_batches()
@@ -253,6 +260,12 @@ class Scheduler:
                 items.popleft()
         wait_s = min(wait_s, self._dispatch_from_queue(now, wall_time))
         return 0.0 if self._resolve_ambiguous_errors() else wait_s
+
+    async def _fetch_prices(self) -> None:
+        """Fetch the prices that providers publish, so that the budget can reserve for the first request too."""
+        for endpoint, credentials in zip(self._endpoint_pool.endpoints, self._credentials, strict=True):
+            if endpoint.profile.lists_prices:
+                endpoint.prices.add_published(await fetch_price_list(credentials))
 
     # The loop
 
@@ -364,6 +377,7 @@ class Scheduler:
             capacity=capacity,
             collector=collector,
             queue=self._queue,
+            encoder=self._encoder,
             cost_tracker=self._cost_tracker,
             outcomes=self._outcomes,
             stop_controller=self._stop_controller,

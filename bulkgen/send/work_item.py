@@ -1,21 +1,14 @@
-"""The state of one row while it is being sent, and the encoder that gives it an HTTP body.
+"""The state of one row while it is being sent.
 
 A `WorkItem` is made for every row, so these are plain structs that the garbage collector does not track.
 """
 
-from msgspec import Struct, field, structs
+from msgspec import Struct, field
 
-from bulkgen.errors import RowError
-from bulkgen.plan.prepare import PreparedJob
-from bulkgen.prompts.attachments import measure_prompt
-from bulkgen.providers.endpoints import EndpointConfig
-from bulkgen.providers.prices import estimate_prompt_tokens
-from bulkgen.providers.profiles import LIVE_ONLY_PARAMS
-from bulkgen.providers.reply import CallFailure, FailureKind
+from bulkgen.providers.reply import CallFailure
 from bulkgen.records import ALL_ROWS, Attempt, Conversation, Request
 from bulkgen.send.health import FailureStreak
 from bulkgen.state.plan_table import PlannedRow
-from bulkgen.text import encode_json
 
 
 class RefusedLimit(Struct, frozen=True, gc=False):
@@ -98,6 +91,8 @@ class Payload(Struct, frozen=True, gc=False):
     # For a request without max_tokens, these are the limit that its dialect adds and the one that the budget does.
     default_max_tokens: int = 0
     reply_limit: int = 0
+    # The names of the workarounds that the body was built with.
+    workarounds: tuple[str, ...] = ()
 
 
 NO_PAYLOAD = Payload()
@@ -129,6 +124,9 @@ class WorkItem(Struct, gc=False):
     # When the row was first submitted in a batch. The `due` limit is measured from then.
     first_batched_at: float | None = None
 
+    # The names of the workarounds that refusals of this row have called for.
+    workarounds: tuple[str, ...] = ()
+
     retries: RetryState = field(default_factory=RetryState)
     routing: RoutingState = field(default_factory=RoutingState)
     payload: Payload = NO_PAYLOAD
@@ -145,51 +143,3 @@ class WorkItem(Struct, gc=False):
         self.routing.pinned_endpoint = endpoint_name
         self.routing.avoided_endpoint = None
         self.retries.reset()
-
-
-class RequestEncoder:
-    """Encodes a row's request, once it is known which endpoint will receive it."""
-
-    def __init__(self, job: PreparedJob) -> None:
-        self._job = job
-        self._tpm = job.config.rate_limits.tpm
-        self._images = job.images if job.config.prompts.images else None
-
-    def encode(
-        self, item: WorkItem, endpoint: EndpointConfig, endpoint_index: int, reply_limit: int = 0
-    ) -> CallFailure | None:
-        """Set the item's payload. Return a failure if the row cannot be sent."""
-        request = item.request
-        if endpoint.model:
-            request = structs.replace(request, model=endpoint.model)
-        if reply_limit:
-            request = structs.replace(request, max_tokens=reply_limit)
-        if self._images:
-            try:
-                request = structs.replace(request, messages=self._images.inline_files(request.messages))
-            except RowError as error:
-                return invalid_input(f"Row {item.id}: {error}.")
-
-        later_messages = item.conversation.messages if item.conversation else []
-        fields = self._job.build_body(request, later_messages, endpoint.profile)
-        if item.is_batched:
-            for name in LIVE_ONLY_PARAMS[endpoint.profile.api]:
-                fields.pop(name, None)
-        body = encode_json(fields)
-        text_bytes, images = measure_prompt(fields["messages"], len(body))
-        default_max_tokens = 0 if request.max_tokens else fields.get("max_tokens", 0)
-        item.payload = Payload(body, endpoint_index, request.model, text_bytes, images, default_max_tokens, reply_limit)
-
-        if self._tpm and not item.is_batched:
-            tokens = estimate_prompt_tokens(text_bytes, images)
-            if tokens > self._tpm:
-                return invalid_input(f"Its prompt is about {tokens:,} tokens, more than tpm allows.")
-        return None
-
-
-def invalid_input(message: str) -> CallFailure:
-    """Return the failure for a row that cannot be sent.
-
-    It is transient, because nothing was paid for and the cause may be fixed before the next run.
-    """
-    return CallFailure(FailureKind.TRANSIENT, "invalid_input", message)

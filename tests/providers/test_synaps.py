@@ -1,8 +1,8 @@
 """The fields, limits and prices that Synaps publishes."""
 
 import pytest
-from provider import RawResponse, make_chunk, sse
-from workspace import prompt_rows
+from provider import ChatHandler, MockAnswer, RawResponse, json_response, make_chunk, sse
+from workspace import MODEL, prompt_rows
 
 from bulkgen.providers.profiles import PROFILES
 
@@ -39,3 +39,26 @@ def test_a_reply_that_breaks_off_at_the_time_limit_says_so(ws, provider, monkeyp
     ws.job(prompt_rows(1), provider="synaps")
     ws.run()
     assert ("near 30 s" in ws.column("error_message")[0]) is is_at_limit
+
+
+def listing(completion_price):
+    pricing = {"prompt_per_million_usd": 1, "completion_per_million_usd": completion_price}
+    return json_response({"data": [{"id": "unpriced"}, {"id": MODEL, "pricing": pricing}]})
+
+
+@pytest.mark.parametrize(
+    ("response", "costs"),
+    [
+        (listing(1000), [None]),
+        (listing(1), [0.002]),
+        (listing(-1), [0.002]),
+        (json_response({}, 500), [0.002]),
+        (RawResponse([b"<html>"], "text/html"), [0.002]),
+    ],
+)
+def test_a_budget_reserves_by_the_price_list_if_there_is_one(ws, provider, monkeypatch, response, costs):
+    monkeypatch.setattr(ChatHandler, "do_GET", lambda handler: handler.write_response(response, "list"), raising=False)
+    provider.script = lambda request: MockAnswer(usage={"cost": 0.002})
+    ws.job(prompt_rows(1), provider="synaps", params={"max_tokens": 2000}, limits={"budget": 1})
+    ws.run()
+    assert ws.column("cost_usd") == costs

@@ -17,10 +17,11 @@ from bulkgen.send.batch.collector import BatchCollector
 from bulkgen.send.batch.size_limit import LINE_OVERHEAD_BYTES, SizeLimit
 from bulkgen.send.budget import Reservation
 from bulkgen.send.costs import CostTracker
+from bulkgen.send.encoder import RequestEncoder, invalid_input
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.stops import StopController
-from bulkgen.send.work_item import RequestEncoder, WorkItem, invalid_input
+from bulkgen.send.work_item import WorkItem
 from bulkgen.state.batches import BatchStore, is_due
 
 # The builder commits and lets other tasks run after this many consecutive rows that do not go into a batch.
@@ -123,6 +124,7 @@ class BatchBuilder:
         collector: BatchCollector,
         queue: SendQueue,
         cost_tracker: CostTracker,
+        encoder: RequestEncoder,
         outcomes: OutcomeTracker,
         stop_controller: StopController,
         clock: Clock,
@@ -140,7 +142,7 @@ class BatchBuilder:
         connection = client.connection(client.profile.api)
         self._protocol = connection.protocol
         self._endpoint = connection.endpoint
-        self._encoder = RequestEncoder(job)
+        self._encoder = encoder
         self.size_limit = SizeLimit(require_batches(client.profile).max_bytes)
         # A row that was taken from the queue, and for which the budget or the provider's queue had no room.
         self._deferred_item: WorkItem | None = None

@@ -4,11 +4,13 @@ They make a template give the same text whether a value comes from a typed forma
 results within the size limit. Templates can pass arguments by name, so the parameters keep Jinja's names.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import json
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from typing import Any
 
 import jinja2
 from jinja2 import filters
+from jinja2.utils import htmlsafe_json_dumps
 
 from bulkgen.io.cells import Blank, BooleanCell, NumberCell, format_value, to_json_value
 from bulkgen.io.columns import RowView
@@ -84,19 +86,35 @@ def _indent(text: str, width: int | str = 4, first: bool = False, blank: bool = 
     return filters.do_indent(text, int(width) if isinstance(width, NumberCell) else width, first, blank)
 
 
-@jinja2.pass_eval_context
-def _tojson(context: Any, value: Any, indent: int | None = None) -> str:
-    return filters.do_tojson(context, _to_json_value(value), int(indent) if isinstance(indent, NumberCell) else indent)
+class JsonPrinter:
+    """Provides the `tojson` filter, which leaves characters as they are, because escapes cost tokens and read badly.
+
+    With `escapes`, it escapes everything but ASCII, and also HTML's special characters, as Jinja's own filter does.
+    """
+
+    def __init__(self) -> None:
+        self.escapes = False
+        # Whether a text has been printed that `escapes` would have changed. The caller resets this.
+        self.has_unescaped_text = False
+
+    def tojson(self, value: Any, indent: int | None = None) -> str:
+        value = _to_json_value(value)
+        indent = int(indent) if isinstance(indent, NumberCell) else indent
+        if self.escapes:
+            return htmlsafe_json_dumps(value, sort_keys=True, indent=indent)
+        text = json.dumps(value, ensure_ascii=False, sort_keys=True, indent=indent)
+        self.has_unescaped_text |= not text.isascii() or any(character in text for character in "<>&'\x7f")
+        return text
 
 
 def _to_json_value(value: Any) -> Any:
     if isinstance(value, RowView):
-        return {name: None if is_missing(cell) else to_json_value(cell) for name, cell in value.items()}
+        return {name: None if is_missing(cell) else _to_json_value(cell) for name, cell in value.items()}
     if isinstance(value, dict):
         return {key: _to_json_value(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | Iterator):
+    if isinstance(value, list | tuple | Iterator | KeysView | ValuesView | ItemsView):
         return list(map(_to_json_value, value))
-    return to_json_value(value)
+    return None if isinstance(value, jinja2.Undefined) else to_json_value(value)
 
 
 def _as_number(value: Any) -> Any:
@@ -120,7 +138,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "join": _join,
     "lower": _lower,
     "map": _map,
-    "tojson": _tojson,
 }
 TESTS: dict[str, Callable[..., bool]] = {
     "boolean": lambda value: _as_bool(value) is not None,

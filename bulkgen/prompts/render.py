@@ -3,6 +3,7 @@
 Everything that this module puts into a request goes into the request hash, so its results must not change.
 """
 
+import re
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,13 +15,14 @@ from bulkgen.io.columns import ColumnFinder, normalize_name
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.request import content_text, merge_system_messages, request_hash
 from bulkgen.records import Json, Request, RequestTemplate, digest
-from bulkgen.text import load_json
+from bulkgen.text import fix_surrogates, load_json, to_json_text
 
 if TYPE_CHECKING:
     from bulkgen.prompts.templates import Template
 
 # A row that is itself a request has its messages in these columns.
 REQUEST_COLUMNS = ("prompt", "system", "messages", "body", "conversations")
+UNICODE_ESCAPE = re.compile(r"\\\\u([0-9a-f]{4})")
 SHAREGPT_ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -43,11 +45,19 @@ class RenderContext(NamedTuple):
     reserved_columns: Collection[str]
     template_files: TemplateFiles
 
-    def compile(self, key: str, text: str, *, is_expression: bool = False) -> "Template":
+    def compile(self, key: str, text: str, *, is_expression: bool = False, escapes_html: bool = False) -> "Template":
         """Compile a template or an expression. `key` names its setting in error messages."""
         from bulkgen.prompts.templates import Template  # Jinja is slow to import.
 
-        return Template(key, text, self.convert, self.check_cancelled, self.template_files, is_expression=is_expression)
+        return Template(
+            key,
+            text,
+            self.convert,
+            self.check_cancelled,
+            self.template_files,
+            is_expression=is_expression,
+            escapes_html=escapes_html,
+        )
 
 
 class Renderer:
@@ -73,6 +83,7 @@ class Renderer:
         ]
         templates = [self._prompt, self._system, *(template for _, template in self._messages), *self._images]
         self.templates = [template for template in templates if template]
+        self._json_printers = [template.json_printer for template in self.templates]
 
         # Without a prompt or a final user message, each row is itself a request, and any `[[messages]]` are examples.
         ends_with_user_message = bool(messages) and messages[-1]["role"] == "user"
@@ -87,6 +98,33 @@ class Renderer:
 
     def render(self, row: Json, sample: int = 1) -> tuple[Request, str]:
         """Return the row's request and its hash. Raise RowError if the row cannot become a request."""
+        request = self._build_request(row, sample)
+        hashed_request = request
+        for printer in self._json_printers:
+            if printer.has_unescaped_text:
+                hashed_request = self._with_escaped_json(request, row, sample)
+                break
+        return request, request_hash(hashed_request, self._schema_digest, sample)
+
+    def _with_escaped_json(self, request: Request, row: Json, sample: int) -> Request:
+        """Return the request as it is with escapes in the text of `tojson`, unless they change what it says.
+
+        Earlier versions sent those escapes. The hash is still made from them, so that no answer is paid for again.
+        """
+        for printer in self._json_printers:
+            printer.escapes = True
+        try:
+            escaped_request = self._build_request(row, sample)
+        except RowError:  # The escapes make it too long.
+            return request
+        finally:
+            for printer in self._json_printers:
+                printer.escapes = False
+                printer.has_unescaped_text = False
+        # A filter such as `truncate` keeps less of an escaped text.
+        return escaped_request if _unescape(escaped_request) == _unescape(request) else request
+
+    def _build_request(self, row: Json, sample: int) -> Request:
         system = self._system.render(row) if self._system else self._request_template.system
         fields = self._default_fields.copy()
         if self._messages:
@@ -112,8 +150,7 @@ class Renderer:
             self.requests_multiple_choices |= fields.get("n", 1) != 1
         if sample > 1 and isinstance(fields.get("seed"), int):
             fields["seed"] += sample - 1  # With the same seed, every sample would get the same answer.
-        request = Request(model, messages, fields, max_tokens)
-        return request, request_hash(request, self._schema_digest, sample)
+        return Request(model, messages, fields, max_tokens)
 
     def columns_used(self, columns: list[str]) -> list[str]:
         """Return those of `resolve` that the requests so far were made from."""
@@ -202,6 +239,12 @@ def _schema_digest(request_template: RequestTemplate) -> str | None:
     if request_template.schema_identity:
         return request_template.schema_identity
     return None if request_template.schema is None else digest(request_template.schema)
+
+
+def _unescape(request: Request) -> str:
+    """Return a request's messages as JSON, with characters in place of the Unicode escapes that their texts have."""
+    text = to_json_text(request.messages)
+    return fix_surrogates(UNICODE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), text))
 
 
 def _user_message(prompt: str) -> Json:

@@ -12,7 +12,7 @@ from jinja2.visitor import NodeTransformer
 
 from bulkgen.io.cells import BLANK, NumberCell
 from bulkgen.prompts import limits
-from bulkgen.prompts.filters import FILTERS, TESTS, render_value
+from bulkgen.prompts.filters import FILTERS, TESTS, JsonPrinter, render_value
 from bulkgen.prompts.limits import RenderLimiter, check_size
 
 # Only `_LimitTransformer` can apply these filters, because a template cannot spell a name that has a space in it.
@@ -37,7 +37,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         self._limiter = limiter
         self.globals.clear()  # A global such as `range` would hide a column of that name.
         del self.filters["random"]  # A random prompt would be paid for again on every run.
-        self.filters.update(FILTERS)
+        self.json_printer = JsonPrinter()
+        self.filters.update(FILTERS, tojson=self.json_printer.tojson, **self._extra_filters())
         self.tests.update(TESTS)
         for name, estimator in limits.FILTER_SIZE_ESTIMATORS.items():
             self.filters[name] = _with_size_check(self.filters[name], estimator)
@@ -45,12 +46,20 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def compile_template(self, source: str, *, is_included: bool = False) -> jinja2.Template:
         """Compile a template so that its output and its loops pass through the limiter."""
-        tree = self.parse(source)
+        tree = self._transform(self.parse(source))
         imports: Any = tree.find_all((nodes.Import, nodes.FromImport))
         for statement in imports:
             statement.with_context = True  # Otherwise a column in an imported macro would print as nothing.
         may_repeat = is_included or any(tree.find_all(REPEATING_NODES))
         return self.from_string(_LimitTransformer(may_repeat).visit(tree).set_environment(self))
+
+    def _extra_filters(self) -> dict[str, Callable[..., Any]]:
+        """Return the filters that a subclass adds or replaces."""
+        return {}
+
+    def _transform(self, tree: nodes.Template) -> nodes.Template:
+        """Let a subclass change a template's syntax tree before it is compiled."""
+        return tree
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Look up `obj.attribute`, preferring data to methods, so that `order.items` is the order's items."""
@@ -132,20 +141,20 @@ class _LimitTransformer(NodeTransformer):
         for index, child in enumerate(node.nodes):
             # Literal text that is printed only once cannot grow, so it need not be counted.
             if self._may_repeat or not isinstance(child, nodes.TemplateData):
-                node.nodes[index] = _apply_filter(PRINT_FILTER, child)
+                node.nodes[index] = apply_filter(PRINT_FILTER, child)
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _apply_filter(LOOP_FILTER, node.iter)
+        node.iter = apply_filter(LOOP_FILTER, node.iter)
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        return _apply_filter(CONCAT_FILTER, nodes.Tuple(node.nodes, "load", lineno=node.lineno))
+        return apply_filter(CONCAT_FILTER, nodes.Tuple(node.nodes, "load", lineno=node.lineno))
 
 
-def _apply_filter(name: str, node: nodes.Node) -> nodes.Filter:
+def apply_filter(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 

@@ -18,6 +18,7 @@ from bulkgen.io.columns import ColumnFinder, RowView
 from bulkgen.prompts.field_usage import FieldUsage, PrintedField, find_printed_fields
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.filters import is_missing
+from bulkgen.prompts.html import HtmlSandbox, has_html_tags
 from bulkgen.prompts.limits import RenderLimiter, check_size
 from bulkgen.prompts.sandbox import Sandbox
 from bulkgen.records import Json
@@ -36,7 +37,7 @@ class Template:
     """A compiled template or expression, with the columns that it uses.
 
     `key` names the setting that it comes from, for error messages. `convert` turns a raw cell into the value that a
-    template sees.
+    template sees. With `escapes_html`, a template that has HTML tags escapes the values of its variables.
     """
 
     def __init__(
@@ -48,14 +49,18 @@ class Template:
         template_files: TemplateFiles | None = None,
         *,
         is_expression: bool = False,
+        escapes_html: bool = False,
     ) -> None:
         self.key = key
         self._convert = convert
         self._tables = template_files.tables if template_files else {}
         self._limiter = RenderLimiter(key, check_cancelled)
         self._includes = IncludeLoader(template_files, on_load=self._analyze)
-        self._sandbox = Sandbox(self._limiter)
+        with _translate_compile_errors(key, is_expression):
+            is_html = escapes_html and has_html_tags(source, template_files)
+        self._sandbox = HtmlSandbox(self._limiter, self._tables) if is_html else Sandbox(self._limiter)
         self._sandbox.loader = self._includes
+        self.json_printer = self._sandbox.json_printer
 
         self.finder = ColumnFinder(())
         self._variables: list[str] = []
@@ -79,7 +84,7 @@ class Template:
         # Whether the result is the same for every row.
         self.is_constant = not (self._variables or self._uses_row)
         self.field_usage = FieldUsage(self._printed_fields, self._sandbox, convert)
-        self._simple_parts = _split_simple_template(tree, self._variables)
+        self._simple_parts = None if is_html else _split_simple_template(tree, self._variables)
 
     @property
     def variables(self) -> list[str]:

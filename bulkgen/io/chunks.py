@@ -30,13 +30,15 @@ T = TypeVar("T")
 
 @dataclass
 class ReadNotes:
-    """What the readers noticed about an input, apart from its rows."""
+    """What was noticed while an input was read, apart from its rows."""
 
     # The number of lines that were left out because they are not rows, and a description of the first few.
     left_out_count: int = 0
     left_out_examples: list[str] = field(default_factory=list)
     # The column and the text of the cell in which a file ends, if the file may have been cut off there.
     final_cells: list[tuple[str, str]] = field(default_factory=list)
+    # With `group`, this is the first bad line that could not be matched with any other line of its group.
+    ungrouped_line: int | None = None
 
     def add_left_out(self, description: str) -> None:
         self.left_out_count += 1

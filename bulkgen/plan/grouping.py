@@ -107,7 +107,11 @@ def merge_groups(groups: Iterable[InputGroup], group_by: Expression, grouper: Gr
             if size > MAX_ROW_BYTES:
                 merged.problem = f"its group is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
                 break
-            merged.members += pickle.loads(record).members
+            member = pickle.loads(record)
+            merged.members += member.members
+            if member.problem and not merged.problem:
+                merged.line = member.line
+                merged.problem = member.problem
         yield merged
 
 
@@ -204,13 +208,14 @@ class OriginalValuesChunk(DictChunk):
 def _to_record(group: InputGroup, group_by: Expression) -> tuple[int, str | None, bytes]:
     """Set the key of a group with one member, and return its record for the `Grouper`.
 
-    A bad row gets an empty key and stays separate, so that the rest of its group can run.
+    A row that could be read only in part stays in its group, which then fails, because it would otherwise be written
+    without that row. A row without a usable key gets an empty one, and stays separate.
     """
     try:
-        group.key = "" if group.problem else group_key(group_by, group.members[0].prompt_cells)
+        group.key = group_key(group_by, group.members[0].prompt_cells)
     except RowError as error:
         group.key = ""
-        group.problem = str(error)
+        group.problem = group.problem or str(error)
     return group.number, group.key or None, pickle.dumps(group)
 
 

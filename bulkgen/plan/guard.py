@@ -1,4 +1,4 @@
-"""Refuses a plan that changes too much.
+"""Refuses a plan that changes too much, or that replaces answers because its input is broken.
 
 Without the guard, a typo in the job could pay for every row again, and a truncated input could drop half the output.
 """
@@ -15,6 +15,7 @@ from bulkgen.io.arrow import python_rows
 from bulkgen.io.cells import convert_cell, format_value
 from bulkgen.output.checksum import is_modified
 from bulkgen.output.parquet import read_manifest, read_tables
+from bulkgen.plan.damage import find_damage
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.planner import Plan
 from bulkgen.records import Json, RequestTemplate
@@ -36,8 +37,16 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
             'Put it back and apply an editor\'s decisions, or set review = "optional" to publish them.'
         )
     allowed = max(ALWAYS_ALLOWED_CHANGES, config.reruns.max_changed.resolve(counts.answered_before))
-    if config.reruns.on_change == "redo" or counts.replaced + counts.dropped <= allowed:
+    if config.reruns.on_change == "redo":
         return None
+    if counts.replaced + counts.dropped <= allowed:
+        damage = find_damage(plan, journal, last_output)
+        if damage is None:
+            return None
+        return (
+            f"{config.files.input} looks broken, and this run would replace good answers: {damage}. "
+            f"If the input is right, pass {option_name('on_change', 'redo')}."
+        )
 
     effects = [f"{verb} {rows:,}" for verb, rows in (("replace", counts.replaced), ("drop", counts.dropped)) if rows]
     old_template = journal.last_request_template()

@@ -11,6 +11,7 @@ from itertools import count
 from typing import NamedTuple
 
 from bulkgen.errors import JobError, command_name
+from bulkgen.io.chunks import ReadNotes
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.output.parquet import select_optional_columns
 from bulkgen.output.writer import JobPaths, OutputSpec
@@ -115,6 +116,9 @@ class Plan(NamedTuple):
     filled: FilledCells
     # Whether `group`, `each` or `samples` has changed since the last run.
     has_new_shape: bool
+    read_notes: ReadNotes
+    # Whether a template can read any column, and not only those that it names.
+    reads_any_column: bool
 
     def output_spec(self, run: int) -> OutputSpec:
         """Describe the output that the run with this number will write."""
@@ -187,6 +191,8 @@ def build_plan(
             shared_requests,
             filled,
             scanner.has_new_shape,
+            scanner.reader.notes,
+            scanner.reader.reads_any_column,
         )
 
 

@@ -63,7 +63,9 @@ class InputReader:
 
         self._restorer = OriginalValueRestorer(filled, self.get_id) if filled.has_any else None
         is_reshaped = reading.group or reading.dimensions
-        self._reshaper = Reshaper(config.reading, self.render_context, journal, self._restorer) if is_reshaped else None
+        self._reshaper = (
+            Reshaper(config.reading, self.render_context, journal, self._restorer, self.notes) if is_reshaped else None
+        )
         self._reshape_expressions = self._reshaper.expressions if self._reshaper else []
 
         if reading.id:
@@ -79,6 +81,12 @@ class InputReader:
     def warning(self) -> str | None:
         """A warning about the files and the lines that were left out, once the input has been read."""
         return " ".join(filter(None, (self._listing_warning, self.notes.warning))) or None
+
+    @property
+    def reads_any_column(self) -> bool:
+        """Whether a template can read columns that it does not name, as it can through a group's `rows`."""
+        names = self.relevant_columns()
+        return names is None or bool(self._config.reading.group and GROUP_ROWS in names)
 
     def read_rows(self) -> Iterator[RowChunk]:
         """Read the input in chunks, and apply `group`, `each` and `samples`.

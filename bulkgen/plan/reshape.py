@@ -20,7 +20,7 @@ from msgspec import Struct
 from bulkgen.config.settings import MAX_COMBINATIONS, ReadConfig
 from bulkgen.errors import RowError
 from bulkgen.io.cells import format_value, normalize_value, to_json_value
-from bulkgen.io.chunks import DictChunk, RowChunk, RowOrigin, chunk_by_size
+from bulkgen.io.chunks import DictChunk, ReadNotes, RowChunk, RowOrigin, chunk_by_size
 from bulkgen.io.columns import ColumnFinder, RowView, make_unique_names
 from bulkgen.plan.grouping import (
     Expression,
@@ -81,8 +81,14 @@ class Reshaper:
     """Applies `group`, `[each]` and `samples` to a stream of chunks."""
 
     def __init__(
-        self, reading: ReadConfig, source: RenderContext, journal: Journal, restorer: OriginalValueRestorer | None
+        self,
+        reading: ReadConfig,
+        source: RenderContext,
+        journal: Journal,
+        restorer: OriginalValueRestorer | None,
+        notes: ReadNotes,
     ) -> None:
+        self._notes = notes
         self._journal = journal
         self._restorer = restorer
         self._check_cancelled = source.check_cancelled
@@ -123,6 +129,8 @@ class Reshaper:
         members = [member.prompt_cells for member in group.members]
         group_variables = {GROUP_ROWS: GroupRows(members)} if self._group_by else {}
         problem = group.problem
+        if problem and self._group_by and len(members) == 1:
+            self._notes.ungrouped_line = self._notes.ungrouped_line or group.line
         size = len(pickle.dumps(members))
         try:
             combinations = self._dimensions.combinations(merged.prompt_cells | group_variables)

@@ -45,7 +45,7 @@ class Scanner:
         self._config = prepared.config
         self._staging = staging
         self._check_cancelled = check_cancelled
-        self._reader = reader
+        self.reader = reader
         self._format = reader.format
         self._renderer = reader.renderer
         self._kept_renderers = {
@@ -68,11 +68,11 @@ class Scanner:
         If `last_scan` is given, a row with the same cells as a clean row is a cache hit, and is not rendered.
         """
         summary = self._summary
-        templates = self._reader.templates
+        templates = self.reader.templates
         if last_scan and not (last_scan.has_ids or summary.shape.is_plain):
             # The id of such a row contains the number of its input row, which a cache hit does not provide.
             last_scan = None
-        for chunk in self._reader.read_rows():
+        for chunk in self.reader.read_rows():
             if summary.rows:
                 self._check_cancelled()
             self._stage_chunk(chunk, last_scan)
@@ -83,7 +83,7 @@ class Scanner:
 
         columns = [name for name in input_columns.schema.names if name != STATE_COLUMN]
         if columns or self._staging.has_usable_row():
-            self._reader.require_columns(columns)
+            self.reader.require_columns(columns)
         self._assign_keys()
         summary.absent_names = sorted({name for template in templates for name in template.field_usage.absent_fields})
         summary.blank_names = sorted({name for template in templates for name in template.field_usage.blank_fields})
@@ -136,7 +136,7 @@ class Scanner:
 
     def _render(self, rendered: RenderedRow, row: Json, origin: RowOrigin, chunk: RowChunk) -> RenderedRow:
         """Fill in `rendered` with the row's id and request, or with the reason why it is not sent, and return it."""
-        rendered.id = self._reader.get_id(row) if origin.group is None else origin.group
+        rendered.id = self.reader.get_id(row) if origin.group is None else origin.group
         if origin is not NOT_RESHAPED:
             if rendered.id:
                 rendered.id += origin.suffix
@@ -149,7 +149,7 @@ class Scanner:
         try:
             if rendered.line in chunk.problems:
                 raise RowError(chunk.problems[rendered.line])
-            is_skipped = self._reader.is_skipped(row)
+            is_skipped = self.reader.is_skipped(row)
             request, request_hash = self._renderer.render(row, origin.sample)
             body = encode_json(request)
             if len(body) > MAX_ROW_BYTES:
@@ -197,12 +197,12 @@ class Scanner:
         """Give each staged row the key that identifies it across runs: its id, or else its request and occurrence."""
         config = self._config
         summary = self._summary
-        summary.id_columns |= self._reader.id_columns
+        summary.id_columns |= self.reader.id_columns
         summary.has_ids = bool(summary.id_columns or config.reading.id or config.reading.group)
         if summary.has_ids:
             id_name = config.reading.id or config.reading.group or min(summary.id_columns)
             summary.shape.id = None if config.reading.group else id_name
-            self._staging.matcher.key_by_id(self._format.row_noun, id_name, skipped_may_repeat=self._reader.is_chained)
+            self._staging.matcher.key_by_id(self._format.row_noun, id_name, skipped_may_repeat=self.reader.is_chained)
         elif config.validation.review or config.publishing.fill:
             feature = "review" if config.validation.review else "[fill]"
             raise JobError(f"{feature} needs to recognise rows from one run to the next. Set id or group.")
@@ -220,10 +220,10 @@ class Scanner:
         summary.has_fixed_prompt = has_fixed_prompt and not renderer.rows_are_requests
         summary.asks_logprobs |= renderer.requests_logprobs or bool(overrides.get("logprobs"))
         summary.asks_choices |= renderer.requests_multiple_choices or overrides.get("n", 1) != 1
-        summary.reader_warning = self._reader.warning
+        summary.reader_warning = self.reader.warning
         summary.has_text_cells = self._format.convert is convert_cell
         summary.columns_used = renderer.columns_used(columns)
-        includes_files = any(template.has_dynamic_includes for template in self._reader.templates)
+        includes_files = any(template.has_dynamic_includes for template in self.reader.templates)
         summary.reads_files = self._prepared.images.has_read_files or includes_files
 
 

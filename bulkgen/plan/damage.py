@@ -1,0 +1,140 @@
+"""Finds the signs that an input is broken, in a plan that may change too few rows for `max_changed` to refuse it.
+
+An export can arrive with an empty column, be cut off, or lose a line of a group. Each looks like an ordinary edit when
+its rows are seen alone, so the input is compared with the copy of its columns in the last output.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bulkgen.io.arrow import python_values
+from bulkgen.io.cells import format_value
+from bulkgen.io.columns import normalize_name
+from bulkgen.output.checksum import is_modified
+from bulkgen.output.parquet import read_manifest, read_tables
+from bulkgen.plan.planner import Plan
+from bulkgen.records import DUPLICATE, INVALID
+from bulkgen.state.journal import Journal
+from bulkgen.text import format_count, shorten
+
+# Clearing fewer cells of a column than this is an ordinary edit, unless they are most of the rows.
+MIN_EMPTIED_CELLS = 3
+# Databases and spreadsheets write these in place of a value that they lack.
+EMPTY_TEXT = r"^(\s*|NULL|null|NaN|nan|undefined|\\N|#N/A|#NAME\?|#(REF|VALUE|DIV/0|NUM)!|\[\]|\{\})$"
+
+
+def find_damage(plan: Plan, journal: Journal, last_output: Path) -> str | None:
+    """Return a clause that says how the input seems to be broken, or None if it looks whole or replaces nothing."""
+    summary = plan.input_summary
+    counts = plan.counts
+    # Without ids, a row whose request has changed counts as dropped.
+    changed_count = counts.replaced if summary.has_ids else counts.replaced + min(counts.dropped, counts.to_send)
+    if not changed_count:
+        return None
+    manifest = None if is_modified(last_output) else read_manifest(last_output)
+    if manifest is None:
+        newly_blank = set(summary.blank_names) - set(journal.state().input_summary.blank_names)
+        return f"{min(newly_blank)} is now blank in every row" if newly_blank else None
+    columns = {
+        name: output_name
+        for name, output_name in manifest.input_columns.items()
+        if name in summary.columns_used or plan.reads_any_column
+    }
+    return (
+        _find_emptied_column(plan, last_output, columns, changed_count)
+        or _find_cut_off_cell(plan, last_output, columns)
+        or _find_incomplete_group(plan, last_output)
+    )
+
+
+def _find_emptied_column(plan: Plan, last_output: Path, columns: dict[str, str], changed_count: int) -> str | None:
+    """Find a column that has lost its value in more rows than `max_changed` allows, or in all of them."""
+    answered_count = plan.counts.answered_before
+    min_emptied = min(MIN_EMPTIED_CELLS, answered_count // 2 + 1)
+    if changed_count < min_emptied or not columns:
+        return None
+    old_rows, old_counts = _count_values(read_tables(last_output, list(columns.values())), columns.values())
+    new_rows, new_counts = _count_values(plan.input_columns.tables(), columns)
+    allowed = plan.prepared.config.reruns.max_changed.resolve(answered_count)
+    # These leave out the names that a template expects to be blank at times, such as a sale price inside an `if`.
+    blank_names = set(map(normalize_name, plan.input_summary.blank_names))
+    for name, output_name in columns.items():
+        old_count = old_counts[output_name]
+        # A row that has left the input may have taken a value with it.
+        emptied_count = min(old_count - new_counts[name] - max(0, old_rows - new_rows), changed_count)
+        if old_count and not new_counts[name]:
+            emptied_count = min(old_count, changed_count)
+        is_wholly_blank = normalize_name(name) in blank_names and allowed < answered_count
+        if emptied_count >= min_emptied and (emptied_count > allowed or is_wholly_blank):
+            return f'its column "{name}" is blank in {format_count(emptied_count, "row")} that had a value'
+    return None
+
+
+def _find_cut_off_cell(plan: Plan, last_output: Path, columns: dict[str, str]) -> str | None:
+    """Find a file that ends, without a line break, partway through the text that the same row had before."""
+    for name, text in plan.read_notes.final_cells:
+        if name not in columns:
+            continue
+        new_cells = _iter_texts(plan.input_columns.tables(), name)
+        position = max((position for position, cell in enumerate(new_cells, 1) if cell == text), default=0)
+        if not position:
+            continue
+        row_id = plan.staging.row_at(position).scanned.id
+        for table in read_tables(last_output, ["id", columns[name]]):
+            for old_text in _iter_texts([table.filter(pc.equal(table["id"], row_id))], columns[name]):
+                if old_text != text and old_text.startswith(text):
+                    return (
+                        f'it ends without a line break, where the "{name}" of row {row_id} stops short of '
+                        f'"{shorten(old_text, 40)}"'
+                    )
+    return None
+
+
+def _find_incomplete_group(plan: Plan, last_output: Path) -> str | None:
+    """Find a line that has become unreadable, and that any of the changed groups may have lost."""
+    line_number = plan.read_notes.ungrouped_line
+    if line_number is None:
+        return None
+    tables = read_tables(last_output, ["error_code"])
+    old_count = sum(code in (INVALID, DUPLICATE) for code in _iter_texts(tables, "error_code"))
+    if plan.counts.kinds["invalid"] <= old_count:
+        return None
+    return f"its line {line_number} cannot be read or has no group, and may belong to one that has changed"
+
+
+def _count_values(tables: Iterable[Any], names: Iterable[str]) -> tuple[int, Counter[str]]:
+    """Return the number of rows, and the number of cells that have a value in each of the named columns."""
+    row_count = 0
+    counts: Counter[str] = Counter()
+    for table in tables:
+        row_count += table.num_rows
+        for name in set(names).intersection(table.column_names):
+            counts[name] += _count_column_values(table[name])
+    return row_count, counts
+
+
+def _count_column_values(column: Any) -> int:
+    if pa.types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        has_value = pc.invert(pc.match_substring_regex(column, EMPTY_TEXT))
+    elif pa.types.is_floating(column.type):
+        has_value = pc.invert(pc.is_nan(column.cast(pa.float64())))
+    elif pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        has_value = pc.greater(pc.list_value_length(column), 0)
+    elif pa.types.is_struct(column.type):
+        return max(map(_count_column_values, column.flatten()), default=0)
+    else:
+        has_value = pc.is_valid(column)
+    return int(pc.sum(has_value).as_py() or 0)
+
+
+def _iter_texts(tables: Iterable[Any], name: str) -> Iterator[str]:
+    for table in tables:
+        if name in table.column_names:
+            yield from map(format_value, python_values(table[name]))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import Prices
 from bulkgen.providers.reply import FailureKind, Reply
-from bulkgen.records import LearnedLimits
+from bulkgen.records import Attempt, LearnedLimits
 from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON, Stop
-from bulkgen.send.health import EndpointHealth
+from bulkgen.send.health import EndpointHealth, RefusalStreak
 from bulkgen.send.rate_limit.adaptive import AdaptiveLimiter
 from bulkgen.send.rate_limit.fixed import FixedLimits
 from bulkgen.send.rate_limit.rate import SentRequest
@@ -41,6 +41,7 @@ class Endpoint:
         self.prices = prices
         self.limiter = limiter
         self.health = health
+        self.refusals = RefusalStreak()
         self._fixed_limits = fixed_limits
         self._bytes_in_flight = 0
         # Once this is set, it explains why the endpoint gets no more requests in this run.
@@ -91,6 +92,7 @@ class Endpoint:
         if self.is_warming_cache and (reply.usage or reply.failure is None):
             self.is_warming_cache = False
         if reply.failure is None:
+            self.refusals.on_answer()
             self.limiter.on_success(now, permit, reply)
         elif reply.failure.kind is FailureKind.THROTTLE:
             self.limiter.on_throttle(now, permit, reply)
@@ -133,13 +135,12 @@ class EndpointPool:
         """Return the endpoints that this row may be sent to, best first."""
         if self._has_no_choice:
             return self.endpoints
-        model = item.request.model
-        is_default_model = self._is_default_model(model)
+        usable = self._find_usable(item)
         states = []
         pinned = None
         for endpoint in self.endpoints:
             config = endpoint.config
-            is_usable = not endpoint.retired and config.serves(model, is_default_model=is_default_model)
+            is_usable = endpoint in usable
             states.append(
                 EndpointState(
                     endpoint.index, is_usable, endpoint.health.is_down, config.standby, endpoint.limiter.in_flight
@@ -149,6 +150,37 @@ class EndpointPool:
                 pinned = endpoint.index
         ranked = [self.endpoints[index] for index in rank_endpoints(states, pinned, item.routing.avoided_endpoint)]
         return [] if all(map(self._why_unavailable, ranked)) else ranked
+
+    def find_untried(self, item: WorkItem, tried: tuple[int, ...]) -> list[Endpoint]:
+        """Return the endpoints that serve the row's model and are not among these indexes, whatever their health."""
+        model = item.request.model
+        is_default_model = self._is_default_model(model)
+        return [
+            endpoint
+            for endpoint in self.endpoints
+            if endpoint.index not in tried and endpoint.config.serves(model, is_default_model=is_default_model)
+        ]
+
+    def find_origin(self, reply: Attempt) -> Endpoint:
+        """Return the endpoint that gave a stored reply, or else one at the same provider, or else the first.
+
+        The list may have changed since, and an endpoint without a name of its own is named by its position.
+        """
+        at_provider = [endpoint for endpoint in self.endpoints if reply.provider in (None, endpoint.profile.name)]
+        named = [endpoint for endpoint in at_provider if endpoint.config.name == reply.endpoint]
+        return (named or at_provider or self.endpoints)[0]
+
+    def record_request(self, receiver: Endpoint) -> None:
+        """Count a request toward the next probe of each endpoint that is being avoided."""
+        if self.has_several:
+            for endpoint in self.endpoints:
+                endpoint.refusals.on_send(is_here=endpoint is receiver)
+
+    def find_refusing(self) -> list[Endpoint]:
+        """Return the endpoints that have been refusing every row while another one answers."""
+        if not any(other.refusals.has_ever_answered and not other.refusals.is_long for other in self.endpoints):
+            return []
+        return [endpoint for endpoint in self.endpoints if endpoint.refusals.is_long and not endpoint.retired]
 
     def has_alternative(self, item: WorkItem, endpoint: Endpoint) -> bool:
         """Return whether the row could go to a healthy endpoint other than this one."""
@@ -167,7 +199,9 @@ class EndpointPool:
         """Return whether a later row might be sent to an endpoint that is not among these."""
         if not self.has_several:
             return False
-        others = (endpoint for endpoint in self.endpoints if endpoint not in candidates)
+        others = (
+            endpoint for endpoint in self.endpoints if endpoint not in candidates and not endpoint.refusals.is_avoided
+        )
         return any(not (endpoint.retired or endpoint.health.is_down or endpoint.config.standby) for endpoint in others)
 
     def explain_no_candidates(self, item: WorkItem) -> Stop | None:
@@ -202,6 +236,15 @@ class EndpointPool:
         for endpoint in self.endpoints:
             endpoint.close()
 
+    def _find_usable(self, item: WorkItem) -> list[Endpoint]:
+        """Return the endpoints that could take the row. Those that keep refusing rows count only as a last resort."""
+        usable = [endpoint for endpoint in self.find_untried(item, item.routing.refused_by) if not endpoint.retired]
+        pinned_name = item.routing.pinned_endpoint
+        preferred = [
+            endpoint for endpoint in usable if not endpoint.refusals.is_avoided or endpoint.config.name == pinned_name
+        ]
+        return usable if all(endpoint.health.is_down for endpoint in preferred) else preferred
+
     def _why_unavailable(self, endpoint: Endpoint) -> Stop | None:
         """Return the reason why no row should wait for this endpoint. Rows with other candidates may still probe it."""
         if not endpoint.health.is_down:
@@ -220,7 +263,7 @@ class EndpointState(NamedTuple):
     """What `rank_endpoints` needs to know about an endpoint."""
 
     endpoint_index: int
-    # Whether the endpoint is not retired, and it serves the request's model.
+    # Whether the endpoint is not retired, serves the request's model, and is not left out for its refusals.
     is_usable: bool
     # Whether the endpoint is in an outage, and takes only an occasional probe.
     is_down: bool

@@ -3,6 +3,8 @@
 import math
 import random
 
+from bulkgen.providers.reply import CallFailure
+
 # When this many rows fail with no answer between them, the rows themselves are unlikely to be the cause.
 OUTAGE_ROWS = 8
 # Together with the connect timeout, this ends a run against a dead address in under 20 s.
@@ -14,6 +16,11 @@ INITIAL_BACKOFF_S = 0.5
 MAX_BACKOFF_S = 30.0
 # Both waits reach their maximum well before this exponent. It only keeps the power from overflowing.
 MAX_EXPONENT = 20
+# An endpoint that has refused this many rows with no answer between them is avoided.
+REFUSALS_BEFORE_AVOIDING = 8
+# It then gets one row after this many have gone elsewhere. The gap doubles with each row that it gets.
+INITIAL_ROWS_BETWEEN_PROBES = 8
+MAX_ROWS_BETWEEN_PROBES = 1024
 
 
 def backoff_s(failures: int) -> float:
@@ -31,6 +38,49 @@ class FailureStreak:
     def __init__(self) -> None:
         self.rows = 0
         self.is_outage = False
+
+
+class RefusalStreak:
+    """The rows that one endpoint has refused or left empty since its last answer.
+
+    A refusal comes back sooner than an answer, so an endpoint that refuses everything would otherwise draw most rows.
+    It is avoided rather than retired, because a stretch of the input may be all that it cannot take.
+    """
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self.last_failure: CallFailure | None = None
+        self.has_ever_answered = False
+        self._rows_between_probes = INITIAL_ROWS_BETWEEN_PROBES
+        self._rows_until_probe = INITIAL_ROWS_BETWEEN_PROBES
+
+    @property
+    def is_long(self) -> bool:
+        return self.rows >= REFUSALS_BEFORE_AVOIDING
+
+    @property
+    def is_avoided(self) -> bool:
+        return self.is_long and self._rows_until_probe > 0
+
+    def on_refusal(self, failure: CallFailure) -> None:
+        self.rows += 1
+        self.last_failure = failure
+
+    def on_answer(self) -> None:
+        self.rows = 0
+        self.has_ever_answered = True
+        self._rows_between_probes = INITIAL_ROWS_BETWEEN_PROBES
+        self._rows_until_probe = INITIAL_ROWS_BETWEEN_PROBES
+
+    def on_send(self, *, is_here: bool) -> None:
+        """Record that a request was sent, to this endpoint or to another."""
+        if not self.is_long:
+            return
+        if not is_here:
+            self._rows_until_probe -= 1
+        elif self._rows_until_probe <= 0:
+            self._rows_between_probes = min(2 * self._rows_between_probes, MAX_ROWS_BETWEEN_PROBES)
+            self._rows_until_probe = self._rows_between_probes
 
 
 class EndpointHealth:

@@ -80,19 +80,22 @@ class OutcomeTracker:
             ]
         endpoint.limiter.end_warmup()
 
-    def fail(self, item: WorkItem, failure: CallFailure, http_status: int | None = None) -> None:
-        """Give up on the row. The next run tries it again, unless the failure is permanent."""
+    def fail(
+        self, item: WorkItem, failure: CallFailure, http_status: int | None = None, *, is_conclusive: bool = True
+    ) -> None:
+        """Give up on the row. The next run tries it again, unless the failure is permanent and conclusive."""
         if failure.kind is not FailureKind.ROW_FAILURE and self._keeps_being_billed(item):
             # The message is stored in the output, so it must not depend on how bulkgen was called.
             message = f"{failure.message} It was billed time after time, so only `bulkgen retry` sends it again."
             failure = CallFailure(FailureKind.ROW_FAILURE, failure.code, message)
-        is_permanent = failure.kind is FailureKind.ROW_FAILURE and failure.code != self._account_error_code
+        is_row_failure = failure.kind is FailureKind.ROW_FAILURE and failure.code != self._account_error_code
+        is_permanent = is_row_failure and is_conclusive
         if item.planned.has_answer:
             self._observer.warn(f"Row {item.id} keeps its answer, since renewing it failed as {failure.code}.")
         elif is_permanent or not item.retries.has_permanent_failure:
             verdict = self._write_verdict(item, failure, is_permanent=is_permanent)
             is_client_error = 400 <= (http_status or 0) < 500
-            if is_permanent and is_client_error and not item.planned.has_failed:
+            if is_row_failure and is_client_error and not item.planned.has_failed:
                 self._count_refusal(item, verdict, failure)
 
         self._progress.done += 1

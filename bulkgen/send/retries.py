@@ -5,6 +5,7 @@ from typing import NamedTuple
 from bulkgen.config.settings import RetryConfig
 from bulkgen.providers.batch_api import CANCELLED, EXPIRED
 from bulkgen.providers.endpoints import INITIAL_CONCURRENCY
+from bulkgen.providers.errors import EMPTY_ANSWER
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Attempt, SentBatch
 from bulkgen.runtime import Clock, Observer, Stop
@@ -13,9 +14,10 @@ from bulkgen.send.endpoints import Endpoint, EndpointPool
 from bulkgen.send.health import MAX_EXPONENT, backoff_s
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
+from bulkgen.send.refusals import RefusalRouter
 from bulkgen.send.reply_limits import prepare_to_resend
 from bulkgen.send.stops import StopController
-from bulkgen.send.work_item import WorkItem
+from bulkgen.send.work_item import Refusal, WorkItem
 from bulkgen.send.workarounds import Workarounds
 
 # A row that has used all its attempts waits this long before it fails, in case other rows reveal an outage.
@@ -42,7 +44,7 @@ class RetryPolicy:
     - A throttle is retried without using an attempt.
     - A transient failure is retried with backoff, at another endpoint if there is one, until the row has used
       `attempts`. Failures during an outage do not count. An endpoint that fails for `patience` is given up.
-    - A row failure fails the row at once.
+    - A row failure fails the row, once `RefusalRouter` has no other endpoint to try it at.
     - A job failure retires the endpoint, and the run stops when no endpoint is left.
     - A failure that could be either of the last two waits in `AmbiguousErrors` until other rows show which it is.
 
@@ -69,8 +71,9 @@ class RetryPolicy:
         self._stop_controller = stop_controller
         self._clock = clock
         self._observer = observer
+        self.refusal_router = RefusalRouter(queue, endpoint_pool, outcomes)
         # Both of these are looked up by the endpoint's index.
-        self.ambiguous_errors = [AmbiguousErrors(outcomes) for _ in endpoint_pool.endpoints]
+        self.ambiguous_errors = [AmbiguousErrors(self.refusal_router, endpoint) for endpoint in endpoint_pool.endpoints]
         self._last_failures: dict[int, CallFailure] = {}
         # These describe the batch whose results are being collected.
         self._batch_has_answers = False
@@ -97,7 +100,7 @@ class RetryPolicy:
             self.fail_over(endpoint, stops.for_job_failure(failure, endpoint.profile), item)
         elif failure.kind is FailureKind.ROW_FAILURE:
             endpoint.health.on_request_handled()
-            self._outcomes.fail(item, failure, reply.http_status)
+            self.refusal_router.handle_row_failure(item, reply, endpoint)
         else:
             self._schedule_retry(item, attempt, reply, endpoint, sent_at)
 
@@ -156,6 +159,9 @@ class RetryPolicy:
             delay_s = 0.0
         else:
             self._count_failure(item, failure, endpoint, now, sent_at)
+            is_last_try = retries.attempts_used >= self._config.attempts - 1
+            if failure.code == EMPTY_ANSWER.code and is_last_try and self.refusal_router.reroute_empty(item, failure):
+                return
             # A refusal to retry ends only this row. It takes many rows to show an outage.
             is_refused = failure.forbids_retry or retry_after_s > self._config.patience
             retries.is_retry_refused = is_refused and not self._endpoint_pool.has_alternative(item, endpoint)
@@ -195,6 +201,8 @@ class RetryPolicy:
         is_first_failure = endpoint.index not in routing.failed_endpoints and not retries.failed_in_earlier_run
         # Empty answers to a job that has never had a good one point to the job, and not to an outage.
         suggests_outage = is_first_failure and (failure.code != "empty" or self._outcomes.job_has_answers)
+        if is_first_failure and failure.code == EMPTY_ANSWER.code:
+            endpoint.refusals.on_refusal(failure)
         was_reached = failure.kind is not FailureKind.UNREACHABLE
         routing.failed_endpoints += (endpoint.index,)
         endpoint.health.on_failure(now, sent_at, reached=was_reached, new_row=suggests_outage)
@@ -246,8 +254,9 @@ class AmbiguousErrors:
     refused with no such answer, and probes from elsewhere in the input are refused too.
     """
 
-    def __init__(self, outcomes: OutcomeTracker) -> None:
-        self._outcomes = outcomes
+    def __init__(self, refusal_router: RefusalRouter, endpoint: Endpoint) -> None:
+        self._refusal_router = refusal_router
+        self._endpoint = endpoint
         self._refused: list[RefusedRow] = []
         self._latest_answered_attempt = 0
         self._probes_sent = 0
@@ -271,7 +280,7 @@ class AmbiguousErrors:
     def add(self, item: WorkItem, failure: CallFailure, now: float) -> None:
         if item.planned.has_failed and item.retries.earlier_error_code == failure.code:
             # An earlier run has already found that this error belongs to the row.
-            self._outcomes.fail(item, _with_kind(failure, FailureKind.ROW_FAILURE))
+            self._blame_row(item, _with_kind(failure, FailureKind.ROW_FAILURE))
         else:
             self._refused.append(RefusedRow(item, failure, now))
 
@@ -285,7 +294,7 @@ class AmbiguousErrors:
         while self._refused and self._refused[0].refused_at <= sent_at:
             refused = self._refused.pop(0)
             self._probes_sent = 0
-            self._outcomes.fail(refused.item, _with_kind(refused.failure, FailureKind.ROW_FAILURE))
+            self._blame_row(refused.item, _with_kind(refused.failure, FailureKind.ROW_FAILURE))
 
     def resolve(self) -> list[RefusedRow]:
         """Decide about the waiting rows when no other row can be tried.
@@ -304,8 +313,11 @@ class AmbiguousErrors:
             return refused_rows
         for refused in refused_rows:
             # The row is the likely cause, but that is not proved, so the next run tries it again.
-            self._outcomes.fail(refused.item, _with_kind(refused.failure, FailureKind.TRANSIENT))
+            self._blame_row(refused.item, _with_kind(refused.failure, FailureKind.TRANSIENT))
         return []
+
+    def _blame_row(self, item: WorkItem, failure: CallFailure) -> None:
+        self._refusal_router.reroute_or_fail(item, Refusal(failure), self._endpoint)
 
 
 def resolve_batch_failure(failure: CallFailure, *, batch_has_answers: bool) -> CallFailure:

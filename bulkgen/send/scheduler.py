@@ -45,6 +45,7 @@ from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, Worker, raise_open_f
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import JournalWriter, finish_interrupted_attempts
+from bulkgen.text import shorten
 
 if TYPE_CHECKING:
     from bulkgen.send.batch.client import BatchClient
@@ -361,7 +362,7 @@ class Scheduler:
             tasks=self._tasks,
             handler=self._handler,
             retry_policy=self._retry_policy,
-            endpoint=client.connection(client.profile.api).endpoint,
+            resume=self._resume,
         )
         tracker = BatchTracker(client, store, collector, self._clock, due_s=config.due, cancel=job.cancel)
         if not config.batch or tracker.cancels_all:
@@ -443,12 +444,21 @@ class Scheduler:
             if item is None:
                 break
             if item.unprocessed_reply:
-                self._processor.start(item, item.unprocessed_reply, self._endpoint_pool.endpoints[0])
+                self._resume(item)
             elif item.retries.last_failure and self._retry_policy.is_exhausted(item):
                 self._outcomes.fail(item, item.retries.last_failure)
             else:
                 return item
         return None
+
+    def _resume(self, item: WorkItem) -> None:
+        """Start the tools or validators for a row's stored reply, and go on at the endpoint that gave it."""
+        reply = item.unprocessed_reply
+        assert reply
+        endpoint = self._endpoint_pool.find_origin(reply)
+        is_origin = reply.endpoint and reply.provider in (None, endpoint.profile.name)
+        reply = structs.replace(reply, endpoint=endpoint.config.name if is_origin else None)
+        self._processor.start(item, reply, endpoint)
 
     def _needs_probe(self) -> bool:
         """Return whether to take the next row from the end of the input, to find out if failures depend on the row."""
@@ -509,8 +519,10 @@ class Scheduler:
         return wait_s
 
     def _skip_unroutable(self, item: WorkItem) -> None:
-        """Leave the row pending if its endpoints are unavailable, or fail it if none of them serves its model."""
-        if stop := self._endpoint_pool.explain_no_candidates(item):
+        """Leave the row pending if its endpoints are unavailable, or fail it if it was refused or none serves it."""
+        if item.routing.refusal:
+            self._retry_policy.refusal_router.fail_unroutable(item)
+        elif stop := self._endpoint_pool.explain_no_candidates(item):
             self._deferred_stop = stop
         else:
             problem = f'Every endpoint names a model of its own, so none can be asked for "{item.request.model}".'
@@ -577,6 +589,7 @@ class Scheduler:
     ) -> None:
         """Record the attempt and queue its call, which starts after the next commit."""
         self._retry_policy.ambiguous_errors[endpoint.index].record_request()
+        self._endpoint_pool.record_request(endpoint)
         permit = endpoint.acquire(now, estimate.total_tokens or 0, len(item.payload.body))
         started = self._attempt_tracker.start_attempt(item, endpoint, estimate, reservation, wall_time)
         self._in_flight[started.number] = started
@@ -658,6 +671,11 @@ class Scheduler:
         for endpoint in named:
             if endpoint.health.is_down and not stop:
                 self._observer.warn(f"Endpoint {endpoint.config.name} was not answering.")
+        for endpoint in self._endpoint_pool.find_refusing():
+            if failure := endpoint.refusals.last_failure:
+                problem = f"Endpoint {endpoint.config.name} answered none of its last {endpoint.refusals.rows:,} rows"
+                cause = f"{failure.code}: {shorten(failure.message, 300)}"
+                self._observer.alert(f"{problem}, so the others were used instead. ({cause})")
 
     def _build_result(self, stop: Stop | None) -> SendResult:
         pool = self._endpoint_pool

@@ -68,6 +68,14 @@ class RetryState(Struct, gc=False):
         self.failures_in_streak = 0
 
 
+class Refusal(Struct, frozen=True, gc=False):
+    """A failure that is the row's, unless another endpoint answers it."""
+
+    failure: CallFailure
+    http_status: int | None = None
+    was_billed: bool = False
+
+
 class RoutingState(Struct, gc=False):
     """What the endpoint pool takes into account when it chooses an endpoint for a row."""
 
@@ -77,6 +85,10 @@ class RoutingState(Struct, gc=False):
     avoided_endpoint: int | None = None
     # The indexes of all the endpoints at which the row has failed in this run.
     failed_endpoints: tuple[int, ...] = ()
+    # The indexes of the endpoints that the row's current turn must not go to again, and the latest reason why.
+    refused_by: tuple[int, ...] = ()
+    refusal: Refusal | None = None
+    has_billed_refusal: bool = False
 
 
 class Payload(Struct, frozen=True, gc=False):
@@ -142,4 +154,6 @@ class WorkItem(Struct, gc=False):
         self.unprocessed_reply = None
         self.routing.pinned_endpoint = endpoint_name
         self.routing.avoided_endpoint = None
+        self.routing.refused_by = ()
+        self.routing.refusal = None
         self.retries.reset()

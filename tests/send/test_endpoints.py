@@ -146,6 +146,7 @@ def test_a_cheap_endpoint_is_used_when_the_budget_cannot_cover_an_expensive_one(
 def test_headers_stay_with_their_provider_and_out_of_files(ws, provider, other, monkeypatch):
     monkeypatch.setenv("GATEWAY", SECRET)
     provider.script = lambda request: MockError(400, None, f"Bad {request.headers['x-gateway']}")
+    other.script = lambda request: MockError(400)
     headers = {"X-Gateway": "Token ${GATEWAY}", "X-Team": "shop"}
     two_endpoint_job(
         ws,

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 
 from bulkgen.providers.reply import FailureKind, Reply
 from bulkgen.records import GAVE_UP, BatchLine, Request, RequestTemplate, Run, SentBatch, Verdict
@@ -87,14 +88,14 @@ class BatchCollector(JournalCollector):
         tasks: TaskQueue,
         handler: ReplyHandler,
         retry_policy: RetryPolicy,
-        endpoint: Endpoint,
+        resume: Callable[[WorkItem], None],
     ) -> None:
         super().__init__(run, journal, writer, attempt_tracker)
         self._queue = queue
         self._tasks = tasks
         self._handler = handler
         self._retry_policy = retry_policy
-        self._endpoint = endpoint
+        self._resume = resume
 
     @property
     def has_tasks(self) -> bool:
@@ -124,8 +125,7 @@ class BatchCollector(JournalCollector):
 
     def process_stored_reply(self, item: WorkItem) -> None:
         """Start the tools or validators for a row that already has a reply."""
-        assert item.unprocessed_reply
-        self._handler.processor.start(item, item.unprocessed_reply, self._endpoint)
+        self._resume(item)
 
     async def flush(self) -> None:
         """Commit, and wait for tools and validators to process every result, also for the rows that share it."""

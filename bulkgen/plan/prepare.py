@@ -14,6 +14,7 @@ from bulkgen.io.cells import convert_value
 from bulkgen.io.globs import split_glob
 from bulkgen.io.sources import fetch_input, is_rereadable
 from bulkgen.io.storage import get_storage, is_remote
+from bulkgen.plan.upstream import UpstreamOutput, open_upstream
 from bulkgen.prompts.files import TemplateFiles, read_data_table
 from bulkgen.prompts.images import ImageLoader
 from bulkgen.providers.profiles import Profile
@@ -63,6 +64,8 @@ class PreparedJob(NamedTuple):
     kept_templates: dict[str, RequestTemplate]
     # The input on local disk.
     input_path: Path
+    # This is set if the input is the output of another job.
+    upstream: UpstreamOutput | None
     retry: RetrySelection | None = None
     # Chat fields that a retry sends instead of the job's. They are not part of the request hash.
     overrides: Json | None = None
@@ -105,6 +108,7 @@ def prepare_job(
     with (
         load_job_code(config) as code,
         fetch_input(config.files.input, config.files.rows, check_cancelled) as input_path,
+        open_upstream(config.files.input, input_path, check_cancelled) as upstream,
     ):
         request_template = _build_request_template(config, code)
         rules = Rules(
@@ -123,6 +127,7 @@ def prepare_job(
             rules=rules,
             kept_templates=_load_kept_templates(config.reruns.on_change, journal, last_run, request_template),
             input_path=input_path,
+            upstream=upstream,
             retry=retry,
             overrides=overrides,
             retry_template=_build_retry_template(request_template, config, command_config),

@@ -9,10 +9,11 @@ from bulkgen.io.cells import format_value
 from bulkgen.io.chunks import ReadNotes, ReadOptions, RowChunk
 from bulkgen.io.columns import ColumnFinder, find_column
 from bulkgen.io.formats import list_input, read_chunks
-from bulkgen.output.parquet import OUTPUT_COLUMNS, read_manifest
+from bulkgen.output.parquet import OUTPUT_COLUMNS
 from bulkgen.plan.grouping import OriginalValueRestorer, with_group_support
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reshape import GROUP_ROWS, Reshaper
+from bulkgen.plan.upstream import SOURCE_COLUMNS
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.render import REQUEST_COLUMNS, RenderContext, Renderer
 from bulkgen.records import Json, RequestTemplate
@@ -20,8 +21,6 @@ from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
 
 DEFAULT_ID_COLUMNS = ("id", "custom_id")
-# In the output of another job, a row in which both of these are null has no answer.
-ANSWER_COLUMNS = ("content", "tool_calls")
 
 
 class InputReader:
@@ -40,15 +39,13 @@ class InputReader:
         self.format = listing.format
         self._listing_warning = listing.warning
         self.notes = ReadNotes()
-        upstream_manifest = read_manifest(path) if path.is_file() and self.format.name == "parquet" else None
-        # Whether the input is the output of another job.
-        self.is_chained = upstream_manifest is not None
+        self.upstream = prepared.upstream
 
         self.render_context = RenderContext(
             with_group_support(self.format.convert) if reading.group else self.format.convert,
             prepared.images.message_part,
             check_cancelled,
-            OUTPUT_COLUMNS.names if upstream_manifest else (),
+            OUTPUT_COLUMNS.names if self.upstream else (),
             TemplateFiles(prepared.request_template, Path(config.files.folder)),
         )
         self.renderer = Renderer(prepared.request_template, self.render_context)
@@ -70,10 +67,13 @@ class InputReader:
 
         if reading.id:
             self.id_finder = ColumnFinder([reading.id])
-        elif reading.group or (upstream_manifest and not upstream_manifest.has_ids):
+        elif reading.group or (self.upstream and not self.upstream.has_ids):
             self.id_finder = ColumnFinder([])
         else:
             self.id_finder = ColumnFinder(DEFAULT_ID_COLUMNS)
+        # An earlier job without ids has numbered its rows, as in "2/fr". The numbers are shown, but identify no row.
+        has_multiplied_rows = bool(self.upstream and self.upstream.record.feed_shape.each)
+        self.copies_row_numbers = has_multiplied_rows and not (self.id_finder.names or reading.group)
         # The columns in which ids have been found so far.
         self.id_columns: set[str] = set()
 
@@ -98,6 +98,8 @@ class InputReader:
             reading.encoding, reading.delimiter, reading.sheet, self._expected_columns(), notes=self.notes
         )
         chunks = read_chunks(self._path, options)
+        if self.upstream:
+            chunks = self.upstream.adapt(chunks)
         if self._reshaper:
             return self._reshaper.reshape(chunks)
         if self._restorer:
@@ -106,6 +108,8 @@ class InputReader:
 
     def get_id(self, row: Json) -> str:
         """Return the row's id, or "" if it has none. Add the column that holds it to `id_columns`."""
+        if self.copies_row_numbers:
+            return str(row["id"])
         for column in self.id_finder.resolve(row).values():
             value = row[column]
             text = value if type(value) is str else format_value(value)  # Most ids are strings, and this saves a call.
@@ -114,9 +118,9 @@ class InputReader:
                 return text
         return ""
 
-    def is_skipped(self, row: Json) -> bool:
-        """Return whether `where` leaves the row out, or the upstream job has no answer for it."""
-        if self.is_chained and all(row[name] is None for name in ANSWER_COLUMNS):
+    def is_skipped(self, row: Json, members: list[Json]) -> bool:
+        """Return whether `where` or an earlier job leaves the row out. `members` are those of a reshaped row."""
+        if self.upstream and self.upstream.is_skipped(members or [row]):
             return True
         return self._where is not None and not self._where.evaluate(row)
 
@@ -132,8 +136,8 @@ class InputReader:
         names = list(self._expected_columns())
         if self.renderer.rows_are_requests:
             names += CHAT_FIELDS
-        if self.is_chained:
-            names += ANSWER_COLUMNS
+        if self.upstream:
+            names += [*SOURCE_COLUMNS, GROUP_ROWS]
         return names
 
     def require_columns(self, columns: list[str]) -> None:
@@ -158,6 +162,8 @@ class InputReader:
     def _require_names(self, key: str, finder: ColumnFinder, columns: list[str]) -> None:
         """Raise JobError if the setting `key` uses a name that matches none of the columns."""
         config = self._config
+        if self.upstream:
+            self.upstream.require_clear_names(key, finder.names)
         if finder.missing_names:
             # The column may exist only in rows that were not rendered, which the finder has not seen.
             finder.resolve(dict.fromkeys([*columns, GROUP_ROWS] if config.reading.group else columns))

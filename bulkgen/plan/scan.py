@@ -52,10 +52,13 @@ class Scanner:
             name: reader.create_renderer(template) for name, template in prepared.kept_templates.items()
         }
         self._retry_renderer = reader.create_renderer(prepared.retry_template) if prepared.retry_template else None
-        salt = f"{job_fingerprint} {reader.format.name} {reader.is_chained} {reader.id_finder.names}"
+        upstream = reader.upstream
+        salt = f"{job_fingerprint} {reader.format.name} {upstream and upstream.has_ids} {reader.id_finder.names}"
         self._row_hasher = RowHasher(salt, reader.relevant_columns())
         self._compress = journal.compressor(f"requests {prepared.request_template.name}").compress
-        self._summary = InputSummary(shape=job_shape(prepared.config.reading))
+        self._summary = InputSummary(
+            shape=job_shape(prepared.config.reading), upstream=upstream.record if upstream else None
+        )
 
         last_run = journal.state().last_run
         previous_shape = last_run.shape or Shape()
@@ -69,7 +72,7 @@ class Scanner:
         """
         summary = self._summary
         templates = self.reader.templates
-        if last_scan and not (last_scan.has_ids or summary.shape.is_plain):
+        if last_scan and not last_scan.has_ids and (not summary.shape.is_plain or self.reader.copies_row_numbers):
             # The id of such a row contains the number of its input row, which a cache hit does not provide.
             last_scan = None
         for chunk in self.reader.read_rows():
@@ -142,6 +145,8 @@ class Scanner:
                 rendered.id += origin.suffix
             rendered.input_row = origin.number
             rendered.suffix = origin.suffix
+        if upstream := self.reader.upstream:
+            rendered.source, rendered.replaced_sources = upstream.find_sources(origin.members or [row])
         if origin.is_empty:
             rendered.exclusion = SKIPPED
             return rendered
@@ -149,7 +154,7 @@ class Scanner:
         try:
             if rendered.line in chunk.problems:
                 raise RowError(chunk.problems[rendered.line])
-            is_skipped = self.reader.is_skipped(row)
+            is_skipped = self.reader.is_skipped(row, origin.members)
             request, request_hash = self._renderer.render(row, origin.sample)
             body = encode_json(request)
             if len(body) > MAX_ROW_BYTES:
@@ -202,7 +207,7 @@ class Scanner:
         if summary.has_ids:
             id_name = config.reading.id or config.reading.group or min(summary.id_columns)
             summary.shape.id = None if config.reading.group else id_name
-            self._staging.matcher.key_by_id(self._format.row_noun, id_name, skipped_may_repeat=self.reader.is_chained)
+            self._staging.matcher.key_by_id(self._format.row_noun, id_name, skipped_may_repeat=bool(summary.upstream))
         elif config.validation.review or config.publishing.fill:
             feature = "review" if config.validation.review else "[fill]"
             raise JobError(f"{feature} needs to recognise rows from one run to the next. Set id or group.")

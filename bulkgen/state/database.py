@@ -17,6 +17,7 @@ from bulkgen.state.journal import DamagedRecordError, Journal
 
 APPLICATION_ID = int.from_bytes(b"bulk")
 BUSY_TIMEOUT_S = 60
+MIN_SQLITE_VERSION = (3, 35)
 CORRUPTION_ERRORS = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
 
 # An upgrade calls this now and then with the fraction that is done. It can cancel the upgrade by raising.
@@ -90,6 +91,12 @@ def open_temporary(source: Journal | None = None) -> Iterator[Journal]:
 
 def _connect(path: Path | None, mode: str) -> sqlite3.Connection:
     """Connect to the file, or to a temporary database if there is no path."""
+    if sqlite3.sqlite_version_info < MIN_SQLITE_VERSION:
+        needed = ".".join(map(str, MIN_SQLITE_VERSION))
+        raise JobError(
+            f"bulkgen needs SQLite {needed} or later, and this Python has {sqlite3.sqlite_version}. "
+            "Upgrade the system's SQLite, or use a Python that brings its own."
+        )
     uri = f"{path.resolve().as_uri()}?mode={mode}" if path else ""
     db = sqlite3.connect(uri, timeout=BUSY_TIMEOUT_S, isolation_level=None, uri=True)
     try:

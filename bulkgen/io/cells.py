@@ -22,6 +22,10 @@ from bulkgen.text import shorten, to_json_text
 NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?|0,[0-9]{3})")
 # These are the spellings of a number that have an exponent, or no digit before the point.
 OTHER_NUMBER = re.compile(r"[-+]?(?:[0-9]{0,18}[.,][0-9]+|[0-9]{1,18}\.?)[eE][-+]?[0-9]{1,3}|[-+]?\.[0-9]+")
+# This is how a spreadsheet saves a cell that has an error, which a workbook gives as a blank.
+ERROR_CELLS = frozenset(("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"))
+ISO_DATE = re.compile(r"\d{4}-\d\d")
+OTHER_DATE = re.compile(r"(?:\d\d?[-/. ](?:\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}|\d{4}[/.]\d\d?[/.]\d\d?)(?: [\d:]+)?")
 # A whole number below this limit, which is that of a Parquet decimal, is written out in digits.
 WHOLE_NUMBER_LIMIT = 1e38
 # A format specification that ends in one of these characters applies only to numbers.
@@ -147,6 +151,43 @@ class NumberCell(str):
     __rpow__ = _make_operator(operator.pow, reflected=True)
 
 
+class AmbiguousNumber(NumberCell):
+    """A cell such as 1.250 in a file whose dots may group thousands. It prints as written, and has no value."""
+
+    @property
+    def is_canonical(self) -> bool:
+        return False
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __float__(self) -> float:
+        raise RowError(f"{self} could be a fraction or thousands. Write it without the dot, or with a decimal comma")
+
+    def __int__(self) -> int:
+        return int(float(self))
+
+
+def _make_date_comparison(operation: Callable[[str, Any], bool]) -> Any:
+    """Return a comparison of text that refuses an ISO date, with which it would give a wrong result."""
+
+    def method(self: str, other: object) -> bool:
+        if isinstance(other, str) and ISO_DATE.match(other):
+            raise RowError(f"the date {self} cannot be compared with {other}. Write the input's dates as YYYY-MM-DD")
+        return operation(str(self), other)
+
+    return method
+
+
+class DateCell(str):
+    """A text cell that spells a date in another form than ISO 8601, so that its order as text means nothing."""
+
+    __lt__ = _make_date_comparison(operator.lt)
+    __le__ = _make_date_comparison(operator.le)
+    __gt__ = _make_date_comparison(operator.gt)
+    __ge__ = _make_date_comparison(operator.ge)
+
+
 class CodeCell(str):
     """A text cell such as 12E3, which may be a code or a number. It is text, except when compared with a number."""
 
@@ -197,13 +238,18 @@ def convert_cell(cell: Any) -> Any:
         return convert_value(cell)
     if type(cell) is UnsavedFormula:
         raise RowError(cell.problem)
+    if type(cell) is AmbiguousNumber:
+        return cell
     if NUMBER.fullmatch(cell):
         return NumberCell(cell.removesuffix(".0"))
     if len(cell) <= 5 and cell.lower() in ("true", "false"):
         return BooleanCell(cell.lower())
-    if cell[-1].isdigit() and OTHER_NUMBER.fullmatch(cell) and math.isfinite(NumberCell(cell).number):
-        return CodeCell(cell) if cell.isalnum() else NumberCell(cell)
-    return normalize_value(cell)
+    if cell[-1].isdigit():
+        if OTHER_NUMBER.fullmatch(cell) and math.isfinite(NumberCell(cell).number):
+            return CodeCell(cell) if cell.isalnum() else NumberCell(cell)
+        if OTHER_DATE.fullmatch(cell):
+            return DateCell(cell)
+    return BLANK if cell[0] == "#" and cell in ERROR_CELLS else normalize_value(cell)
 
 
 def convert_value(value: Any) -> Any:
@@ -218,6 +264,8 @@ def normalize_value(value: Any) -> Any:
     Whole numbers become ints, dates become ISO text, NaN becomes None, and line endings become LF.
     """
     if isinstance(value, str):
+        if type(value) is AmbiguousNumber:
+            return str(value)  # A reader makes this type, so it could otherwise reach a request or the journal.
         return value.replace("\r\n", "\n").replace("\r", "\n") if "\r" in value else value
     if value is None or isinstance(value, int):
         return value
@@ -246,12 +294,12 @@ def format_value(value: Any) -> str:
 
 def to_builtin(value: Any) -> Any:
     """Convert a template's value to a built-in type. Digits with a leading zero are a code, so they stay text."""
+    if isinstance(value, AmbiguousNumber | CodeCell | DateCell):
+        return str(value)
     if isinstance(value, NumberCell):
         return str(value) if re.match(r"[-+]?0[0-9]", value) else value.number
     if isinstance(value, BooleanCell):
         return bool(value)
-    if isinstance(value, CodeCell):
-        return str(value)
     return None if value is BLANK else value
 
 
@@ -261,7 +309,7 @@ def to_json_value(value: Any) -> Any:
         return value.number if value.is_canonical else str(value)
     if isinstance(value, BooleanCell):
         return bool(value)
-    if isinstance(value, CodeCell):
+    if isinstance(value, CodeCell | DateCell):
         return str(value)
     if isinstance(value, list | tuple):
         return list(map(to_json_value, value))

@@ -1,4 +1,4 @@
-"""Leaves out the records under a header that are not rows: totals, repeated headers, rules and footers.
+"""Leaves out the records under a header that are not rows: units, totals, repeated headers, rules and footers.
 
 Sending such a record would pay for a text about nothing, but leaving out a real row would be worse. So a word such as
 "Total" is never enough. The record must also differ in shape from the row above it, or add up the rows above it.
@@ -31,6 +31,7 @@ TOTAL_WORDS = (
 TOTAL_LABEL = re.compile(rf"(?:{TOTAL_WORDS})\s*:?\s*(?:\(.*\):?)?")
 TOTAL_WORD = re.compile(rf"\b(?:{TOTAL_WORDS})\b")
 AMOUNT = re.compile(r"(?:[A-Z]{3} |[$€£¥] ?)?(?P<digits>[-+]?\d[\d.,' \xa0\u202f]*?) ?(?:[$€£¥%]|[A-Z]{3}|items|rows)?")
+UNIT = re.compile(r"[\[(].{1,12}[\])]|[$€£¥%]|eur|usd|gbp|chf|[mck]?[mgl]|lbs?|oz|in|pcs|units|°[cf]")
 SUM_FORMULA = re.compile(r"=\s*(?:SUM|SUBTOTAL)\(", re.IGNORECASE)
 # Database clients and Markdown draw such a rule under the header.
 RULE = re.compile(r":?[-=_+]{3,}:?")
@@ -81,7 +82,7 @@ class FooterFilter:
 
     def _filter_block(self, block: RecordBlock, *, is_last: bool) -> Iterator[RecordBlock]:
         rows = list(self._earlier_rows)
-        is_row = []
+        is_row: list[bool] = []
         known_labels = self._known_labels
         for line_number, cells in zip(block.line_numbers, block.cells, strict=True):
             first = cells[0] if cells and cells[0] else next(filter(has_value, cells), None)
@@ -89,7 +90,8 @@ class FooterFilter:
             # The label rules out nearly every record, so the others are the only ones that are examined.
             may_be_total = len(label) <= MAX_TOTAL_LABEL_LENGTH and TOTAL_WORD.search(label)
             is_suspect = may_be_total or label in known_labels or label[:1] in "-=_+:`"
-            if label and is_suspect and self._is_interruption(line_number, cells, label, rows):
+            is_units = not rows and not is_row and _is_row_of_units(cells, block.cells[1:MAX_FOOTER_RECORDS])
+            if is_units or (label and is_suspect and self._is_interruption(line_number, cells, label, rows)):
                 is_row.append(False)
             else:
                 is_row.append(True)
@@ -144,6 +146,17 @@ class FooterFilter:
                 for index in footer_indexes:
                     is_row[index] = False
                 return
+
+
+def _is_row_of_units(cells: Cells, below: Sequence[Cells]) -> bool:
+    """Return whether the first record under the header has only units, each above a column of numbers."""
+    units = {index: label for index, label in enumerate(_to_labels(cells)) if label not in ("", "-")}
+    return bool(units and below) and all(
+        UNIT.fullmatch(unit)
+        and any(_is_amount(_cell_at(row, index)) for row in below)
+        and not any(_is_text(_cell_at(row, index)) for row in below)
+        for index, unit in units.items()
+    )
 
 
 def _is_labelled_total(cells: Cells, label: str, above: list[Cells]) -> bool:

@@ -32,6 +32,7 @@ READ_CHARS = 1 << 20
 # A syntax error this close to the end of the buffer may only mean that the buffer ends inside a token.
 MAX_PARTIAL_TOKEN_CHARS = 16
 ARRAY_START = re.compile(r"\ufeff?\s*\[")
+CODE_FENCE = re.compile(r"```\w*\s*")
 WHITESPACE = re.compile(r"\s*")
 # The last string of a text that is not complete may lack its closing quote.
 STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
@@ -78,7 +79,7 @@ def is_single_object(path: Path) -> bool:
 
 def _reject_whole_document(file_name: str, lines: list[str | None]) -> None:
     """Raise JobError if a file's first lines are those of one JSON value, some of whose lines could pass for rows."""
-    text = "".join(line[:READ_CHARS] for line in lines if line).strip()[:READ_CHARS]
+    text = "".join(line[:READ_CHARS] for line in lines if line and not CODE_FENCE.fullmatch(line)).strip()[:READ_CHARS]
     first_line, _, other_lines = text.partition("\n")
     if not other_lines or not first_line.startswith(("{", "[")):
         return
@@ -93,6 +94,8 @@ def _reject_whole_document(file_name: str, lines: list[str | None]) -> None:
     if end <= len(first_line):
         return
     if text.startswith("["):
+        if CODE_FENCE.fullmatch(lines[0] or ""):
+            raise JobError(f"{file_name} is a JSON array in a code fence. Remove the lines that start with ```.")
         raise JobError(f"{file_name} is a JSON array. Name it .json, or make it one object a line: jq -c '.[]'")
     if match := KEY_OF_ROWS.search(text, 0, end):
         key = shorten(match["key"], 40)
@@ -108,7 +111,7 @@ def _parse_lines(lines: list[str | None], first_line: int) -> RowChunk:
     rows: list[Json] = []
     problems: dict[int, str] = {}
     for line_number, text in enumerate(lines, first_line):
-        if text is not None and text.isspace():
+        if text is not None and text[0] != "{" and (text.isspace() or CODE_FENCE.fullmatch(text)):
             continue
         line_numbers.append(line_number)
         try:

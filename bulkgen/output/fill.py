@@ -47,7 +47,9 @@ class FillTemplates:
     ) -> None:
         source = source._replace(convert=convert_value)
         self._heading_templates = [source.compile(f'The heading of [fill] "{heading}"', heading) for heading in fill]
-        self._cell_templates = [source.compile(f'[fill] "{heading}"', text) for heading, text in fill.items()]
+        self._cell_templates = [
+            source.compile(f'[fill] "{heading}"', text, escapes_html=True) for heading, text in fill.items()
+        ]
         self._schema = schema
         self._each_names = each_names
         self._field_names = list(build_schema_columns(schema.document)) if schema else []

@@ -8,6 +8,7 @@ import pytest
 import xlsxwriter
 
 from bulkgen import JobError
+from bulkgen.errors import RowError
 from bulkgen.io.cells import convert_cell, to_builtin
 from bulkgen.io.chunks import ReadOptions
 from bulkgen.io.formats import read_chunks
@@ -170,3 +171,29 @@ def test_the_files_that_describe_a_folder_are_not_rows(tmp_path):
     for name in ("rows.jsonl", "manifest.json", "dataset_info.json", "~$rows.xlsx", "README.md", "LICENSE.txt"):
         (tmp_path / name).write_text(json.dumps({"file": name}))
     assert read(tmp_path) == ([{"file": "rows.jsonl"}], {})
+
+
+def test_a_code_fence_around_jsonl_is_ignored(tmp_path):
+    assert read(tmp_path / "in.jsonl", '```jsonl\n{"a": 1}\n{"a": 2}\n```') == ([{"a": 1}, {"a": 2}], {})
+
+
+def test_an_error_that_a_spreadsheet_saved_as_text_is_blank():
+    assert Template("prompt", "{{ x | default('any') }}", convert_cell).render({"x": "#DIV/0!"}) == "any"
+
+
+def test_a_dot_among_decimal_commas_prints_but_is_not_compared(ws):
+    ws.write("in.csv", "id;price;stock\na;4,5;1.200\nb;6;30\n")
+    ws.job(input="in.csv", prompt="{{ stock if stock }} {{ stock | tojson }}")
+    ws.run()
+    assert ws.column("content")[0].endswith('1.200 "1.200"')
+    assert ws.column("stock") == ["1.200", "30"]
+    ws.run(where="stock > 10")
+    assert ws.column("status") == ["failed", "ok"]
+    assert "1.200 could be a fraction or thousands" in ws.column("error_message")[0]
+
+
+@pytest.mark.parametrize("date", ["31/01/2024", "2024/01/31", "31 Jan 2024", "31.01.2024 10:30"])
+def test_a_date_in_another_form_is_not_ordered_against_an_iso_date(date):
+    assert Template("prompt", "{{ day }} {{ [day] }}", convert_cell).render({"day": date}) == f'{date} ["{date}"]'
+    with pytest.raises(RowError, match="YYYY-MM-DD"):
+        Template("prompt", "{{ '2024-06-01' < day }}", convert_cell).render({"day": date})

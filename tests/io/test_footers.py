@@ -99,3 +99,9 @@ def test_a_run_names_the_totals_and_a_data_table_keeps_them(ws):
     assert ws.column("id") == ["T1", "T2"]
     assert all(text.endswith("of 3") for text in ws.column("content"))
     assert 'line 4 ("Total, 20.5")' in ws.warnings
+
+
+@pytest.mark.parametrize("units", [",,€", "-,-,(per item)"])
+def test_a_row_of_units_under_the_header_is_left_out(tmp_path, units):
+    assert read_first_column(tmp_path, TOOLS.replace("price\n", f"price\n{units}\n")) == ["T1", "T2"]
+    assert read_first_column(tmp_path, "size\nM\nL\n") == ["M", "L"]

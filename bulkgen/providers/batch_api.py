@@ -196,7 +196,7 @@ class BatchHttpClient:
     async def _fetch_json(self, method: str, route: str, **options: Any) -> Json:
         async with self._request(method, route, **options) as response:
             body = await read_body(response.content, MAX_JSON_BYTES)
-            parsed = parse_body(self.redactor.redact_error(body))
+            parsed = parse_body(self.redactor.redact_document(body))
         if not isinstance(parsed, dict):
             raise _malformed_response_error(parsed)
         return parsed

@@ -14,11 +14,16 @@ class Redactor:
     def __init__(self, secrets: Secrets) -> None:
         self._text_redactor = TextRedactor(secrets)
         self._error_spellings = [spelling.encode() for spelling in self._text_redactor.error_spellings]
+        self._known_spellings = [spelling.encode() for spelling in TextRedactor(Secrets(secrets.known)).error_spellings]
         # A reply is searched as JSON, which is quicker than visiting each of its fields.
         self._reply_spellings = [encode_json(spelling)[1:-1] for spelling in self._text_redactor.content_spellings]
 
     def redact_error(self, body: bytes) -> bytes:
         return _redact(body, self._error_spellings)
+
+    def redact_document(self, body: bytes) -> bytes:
+        """Redact a successful response of the batch API. Its ids may repeat a part of the address, and must survive."""
+        return _redact(body, self._known_spellings)
 
     def redact_reply(self, reply: Reply) -> Reply:
         """Return the reply with secrets redacted from all its fields."""

@@ -107,6 +107,7 @@ def test_the_names_in_an_address_stay_in_errors_and_answers():
     redactor = Redactor(find_url_secrets(url))
     assert redactor.redact_error(b"gpt-4o-mini-2024 2025-01-01") == b"gpt-4o-mini-2024 2025-01-01"
     assert redactor.redact_reply(Reply(text=url)).text == url
+    assert redactor.redact_document(b"team-42-shop/batches/1") == b"team-42-shop/batches/1"
 
 
 def test_the_error_for_an_untrusted_certificate_says_how_to_trust_it(ws, provider):

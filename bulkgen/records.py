@@ -225,6 +225,8 @@ EDITOR_REJECTED: Final = "vetoed"
 AUTO_APPROVED: Final = "stands"
 # `undo` withdrew the text.
 UNDONE: Final = "undone"
+# An editor left a note on a text, and no decision.
+NOTED: Final = "noted"
 
 # This replaces the row number in a verdict that applies to all the rows that share a request.
 ALL_ROWS: Final = 0
@@ -241,7 +243,7 @@ class Verdict(Struct, gc=False):
 
     # For GAVE_UP, this is the latest attempt that had been made for any row.
     attempt: int
-    # This is one of the seven constants at the top of this section.
+    # This is one of the eight constants at the top of this section.
     kind: str = field(name="says")
     run: int
     preview_run: int = 0
@@ -410,7 +412,7 @@ class Run(Struct):
     """One execution of a job."""
 
     number: int
-    # This is "run", "retry", "cancel" or "preview", or "restore" for records that were taken from an output.
+    # This is "run", "retry", "cancel", "preview", "apply" or "undo", or "restore" for records from an output.
     command: str
     provider: str | None
     started_at: float
@@ -429,11 +431,18 @@ class Run(Struct):
     is_undone: bool = False
     # The reason why each retired endpoint was retired, by its name.
     retired: dict[str, str] = {}
+    # For an undo, this is the number of the run that it takes back.
+    undoes: int = 0
 
     @property
     def preview_run(self) -> int:
         """Return the run's number if it is a preview, and otherwise 0."""
         return self.number if self.command == "preview" else 0
+
+    @property
+    def is_amendment(self) -> bool:
+        """Return whether this is an `apply` or an `undo`, which changes texts without a plan and sends nothing."""
+        return self.command in ("apply", "undo")
 
 
 # ---- The input and its rows ----
@@ -711,6 +720,8 @@ class LastRun(Struct):
     endpoints: list[str] = []
     # The limits of each endpoint, by the digest of its address and models.
     limits_by_endpoint: dict[str, LearnedLimits] = field(default_factory=dict, name="paces")
+    # The files that the job reads besides its input, relative to the output's folder.
+    files_read: list[str] = []
     # The sets of delivery fields that request hashes from before 0.3.0 may include. None means that no run has looked.
     hashed_delivery_fields: list[Json] | None = None
     # This is set if the job is chained to another.
@@ -773,6 +784,8 @@ class JobState(Struct):
     has_unwritten_changes: bool = field(default=False, name="is_amended")
     # A run has committed its plan, and has not yet written all its rows to the output.
     has_unwritten_rows: bool = field(default=False, name="has_unpublished_rows")
+    # An `apply` or an `undo` has not reached the output, which may therefore hold a withdrawn text.
+    has_unwritten_decisions: bool = False
 
 
 # ---- The output's private column and metadata, which make the output alone enough to resume ----
@@ -819,6 +832,8 @@ class SavedDecisions(Struct, array_like=True, omit_defaults=True):
     # These two mirror the fields of `Decision`.
     has_rejection: bool = field(default=False, name="has_veto")
     is_undone: bool = False
+    # An editor's note that no decision has followed yet.
+    open_note: str = ""
 
 
 class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -871,3 +886,5 @@ class Manifest(Struct):
     batches: list[SentBatch] = []
     # The batch lines of rows that have been removed from the input, each with its row's key and its request's hash.
     removed_row_batch_lines: list[tuple[str, str, BatchLine]] = field(default_factory=list, name="unlisted_lines")
+    # What editors have written for rows that have been removed from the input, by the row's key.
+    removed_row_decisions: dict[str, SavedDecisions] = {}

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from bulkgen.commands.session import Session
 from bulkgen.config.invocation import shell_command
 from bulkgen.errors import command_name, format_flag, uses_flags
-from bulkgen.plan.guard import ALWAYS_ALLOWED_CHANGES
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import DUPLICATE, INVALID, Invocation
 from bulkgen.state.counts import RowCounts
@@ -35,10 +34,13 @@ class Fix(NamedTuple):
 
 
 def suggest_next_step(session: Session, counts: RowCounts, invocation: Invocation) -> str | None:
-    """Suggest a command for the most common error or, if no row has failed, for the rows that await an editor."""
-    if counts.errors:
-        code, _ = counts.errors.most_common(1)[0]
-        fix = suggest_fix_for_error(session, counts, code)
+    """Suggest a command for the most common error, or else for the rows that were undone or await an editor."""
+    if counts.errors or counts.undone:
+        if counts.errors:
+            code, _ = counts.errors.most_common(1)[0]
+            fix = suggest_fix_for_error(session, counts, code)
+        else:
+            fix = suggest_fix_for_pending(session, counts)
         if uses_flags.get():
             return fix.precondition + fix.format_for_shell(invocation, str(Path.cwd()))
         return fix.precondition + command_name(fix.command, **fix.options)
@@ -62,7 +64,7 @@ def suggest_fix_for_pending(session: Session, counts: RowCounts) -> Fix:
     precondition = _describe_precondition(session)
     if counts.undone and not precondition:
         precondition = "An undo left rows pending. Fix what was wrong, then: "
-    return Fix(precondition, "run", {"on_change": "redo"} if counts.undone > ALWAYS_ALLOWED_CHANGES else {})
+    return Fix(precondition, "run", {"on_change": "redo"} if counts.undone else {})
 
 
 def _describe_precondition(session: Session) -> str:

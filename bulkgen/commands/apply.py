@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from bulkgen.commands.rewrite import rewrite_output
+from bulkgen.commands.rewrite import write_amendment
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
 from bulkgen.config.settings import JobConfig
@@ -12,16 +12,17 @@ from bulkgen.io.storage import get_storage, require_file
 from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
-from bulkgen.output.review_sheet import SheetLine, read_sheet
+from bulkgen.output.review_reader import SheetLine, read_sheet
 from bulkgen.plan.scan import pickle_row_for_check
-from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED
+from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED
 from bulkgen.results import ApplyResult, SheetProblem
+from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import decide, text_to_review
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.history import RowHistory
 from bulkgen.state.queries import load_current_rows, load_history
-from bulkgen.state.writer import ReviewWriter
+from bulkgen.text import format_count
 from bulkgen.validation.job_code import load_validators
 from bulkgen.validation.pipeline import ValidatorPipeline
 
@@ -41,14 +42,22 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
         session.require_output_with_ids()
         schema = load_last_schema(journal)
         cells = AnswerCells(schema)
-        lines = list(read_sheet(path, cells))
+        sheet = read_sheet(path, cells)
+    lines = sheet.lines
     importer = ReviewImporter(journal, cells, session.files.output)
     if lines and all(line.token and line.token.output_hash != importer.output_hash for line in lines):
         raise JobError(f"{file} was made for another output than {session.files.output}. Name the job that it is from.")
+    if sheet.is_empty and count_rows(journal).statuses["waiting"]:
+        raise JobError(f"{file} has headings and no lines, although texts await an editor. Ask for it again.")
+    importer.require_undamaged(sheet, file)
 
     with load_validators(config, schema) as validators, journal.transaction():
-        kinds, problems = _DecisionRecorder(session, importer, validators).record_all(lines)
-    rewrite_output(session)
+        writer = ReviewWriter(journal, session.context.clock.wall())
+        kinds, problems = _DecisionRecorder(session, importer, validators, writer).record_all(lines)
+        run = writer.finish("apply")
+    write_amendment(session, run, f"{format_count(len(problems), 'line')} could not be applied." if problems else None)
+    if kinds["noted"]:
+        session.context.observer.info(f"Kept {format_count(kinds['noted'], 'note')} for the next sheet")
     return ApplyResult(
         **total_rows(count_rows(journal)),
         approved=kinds["approved"],
@@ -63,13 +72,15 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
 class _DecisionRecorder:
     """Validates the lines of a sheet, and adds their decisions to the journal."""
 
-    def __init__(self, session: Session, importer: ReviewImporter, validators: ValidatorPipeline) -> None:
+    def __init__(
+        self, session: Session, importer: ReviewImporter, validators: ValidatorPipeline, writer: ReviewWriter
+    ) -> None:
         self._session = session
         self._journal = session.journal
         self._importer = importer
         self._validators = validators
         self._check_cancelled = session.context.interrupts.raise_if_interrupted
-        self._writer = ReviewWriter(session.journal, session.context.clock.wall())
+        self._writer = writer
 
     def record_all(self, lines: list[SheetLine]) -> tuple[Counter[str], list[SheetProblem]]:
         """Return the number of lines with each kind of decision, and the lines that could not be accepted."""
@@ -88,19 +99,17 @@ class _DecisionRecorder:
                 # An edit is stored as the validators left it, so that is how a repeated one is recognised.
                 corrected = self._validators.validate_blocking(None, decision.text, self._check_cancelled).text
                 decision = ReviewDecision() if self._importer.has_edit(rows[0], corrected) else decision
-            if number and decision.kind in ("approved", "edited", "rejected"):
+            if number and decision.kind in ("approved", "edited", "rejected", "noted"):
                 others = [other for other in sharing_rows.get(number, ()) if other != number]
                 rows += load_history(self._journal, others)
                 decision = self._validate(decision, rows, check_inputs)
                 self._record(line, decision, rows)
+            elif rows and decision.kind == "outdated":
+                self._record(line, self._importer.evaluate_note(line, rows[0]), rows)
             kinds[decision.kind] += 1
-            if decision.is_note_only:
-                message = f"Line {line.number} has a note and no decision, so the note is not kept."
-                self._session.context.observer.alert(message)
             if decision.reason:
                 row_id = rows[0].scanned.id if rows else line.id
                 problems.append(SheetProblem(id=row_id, line=line.number, kind=decision.kind, reason=decision.reason))
-        self._writer.finish()
         return kinds, problems
 
     def _find_rows_sharing_answers(self, numbers: set[int]) -> dict[int, list[int]]:
@@ -158,6 +167,6 @@ class _DecisionRecorder:
                     requests += amendments.link_rows(
                         [row for row in rows if row.scanned.hash == request_hash], request_hash
                     )
-            verdict = EDITOR_REJECTED if decision.kind == "rejected" else APPROVED
+            verdict = {"approved": APPROVED, "rejected": EDITOR_REJECTED, "noted": NOTED}[decision.kind]
             for request in requests:
                 amendments.add_verdict(ALL_ROWS, request, answer.summary.attempt, verdict, note=line.note, code=source)

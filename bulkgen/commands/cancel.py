@@ -31,7 +31,7 @@ def cancel_batches(session: Session, config: JobConfig, *, forget: bool) -> Summ
     cancel = CancelOptions(forget)
     try:
         # If the target is the output itself, a plan would read it as the input of a new job.
-        validate_locations(config.files)
+        validate_locations(config)
         return Runner(session, config, credentials, cancel=cancel).run()
     except JobError as error:
         observer.warn(f"{error} Answers that need the schema or the check are left for the next run.")

@@ -1,5 +1,6 @@
 """`compare`: preview the same rows with several jobs or models, and write a page that shows them side by side."""
 
+from pathlib import Path
 from statistics import median
 
 from bulkgen.commands.files import JobFiles, validate_page_name
@@ -17,6 +18,8 @@ from bulkgen.results import Candidate, Comparison, PreviewRow
 from bulkgen.runtime import RunContext
 from bulkgen.text import format_count, to_json_text
 
+DEFAULT_PAGE = "compare.html"
+
 
 def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: RunContext) -> Comparison:
     """Compare the jobs, which are given by name, on `count` rows.
@@ -24,11 +27,10 @@ def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: 
     The jobs may share an output, so this opens a session for one at a time. All of them, and the name of the page, are
     checked before anything is sent.
     """
-    validate_page_name(page)
+    validate_page_name(page, is_default=Path(page).name == DEFAULT_PAGE)
     ids: list[str] = []
     for name, config in configs.items():
-        JobFiles.from_config(config).validate_destination(page)
-        ids = _choose_ids(name, config, ids, count, context)
+        ids = _choose_ids(name, config, ids, count, page, context)
 
     samples: dict[str, Sample] = {}
     for name, config in configs.items():
@@ -47,7 +49,9 @@ def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: 
     return Comparison(candidates=candidates, page=page)
 
 
-def _choose_ids(name: str, config: JobConfig, chosen: list[str], count: int, context: RunContext) -> list[str]:
+def _choose_ids(
+    name: str, config: JobConfig, chosen: list[str], count: int, page: str, context: RunContext
+) -> list[str]:
     """Return those of the chosen ids that this job can answer too. If none are chosen yet, choose `count` of them."""
     load_job_credentials(config)
     # The warnings are left to the job's preview, so that they appear only once.
@@ -55,6 +59,8 @@ def _choose_ids(name: str, config: JobConfig, chosen: list[str], count: int, con
         open_session_to_plan(config, context) as session,
         open_plan(session, config, render_all=not chosen, warn=False) as plan,
     ):
+        # Planning has found the files that the templates include.
+        JobFiles.from_config(config, plan.prepared.request_template.files).validate_destination(page)
         positions = (
             plan.table.find_positions(chosen) if chosen else plan.table.sample_positions(count, with_failed=True)
         )

@@ -15,6 +15,7 @@ from msgspec import structs
 
 from bulkgen.commands.period import Period
 from bulkgen.commands.session import Session
+from bulkgen.commands.withdrawals import require_decisions_written
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.chunks import CountingIterable, chunk_by_count
 from bulkgen.io.columns import find_column
@@ -94,6 +95,7 @@ def export(session: Session, file: str, options: ExportOptions) -> None:
         if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):
             observer.warn("The ledger lacks the attempts that were made with another journal, as in other containers.")
     elif session.manifest:
+        require_decisions_written(session.files.output, session.files.journal, session.manifest)
         schema = read_schema(session.output_path)
         tables = read_tables(session.output_path)
     else:

@@ -1,9 +1,11 @@
 """Find a job's input, output and journal, and keep the files that commands write from clashing with them."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from bulkgen.config.job_files import list_job_files
 from bulkgen.config.load import default_journal_path
 from bulkgen.config.settings import FileConfig, JobConfig
 from bulkgen.errors import JobError, command_name, option_name
@@ -11,11 +13,16 @@ from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_forma
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_location, require_file
 from bulkgen.output.parquet import read_manifest
+from bulkgen.output.review_reader import is_review_sheet
 from bulkgen.records import Invocation, Manifest
 from bulkgen.state.database import has_journal
 
 # If a web page is given one of these names, the arguments were mixed up.
 NON_PAGE_SUFFIXES = (".toml", ".py", ".journal", ".md", *FORMATS_BY_SUFFIX)
+PAGE_SUFFIXES = (".html", ".htm")
+# Every page of bulkgen has these lines near its start. See layout.html.
+PAGE_SIGNATURE = b"""script-src 'unsafe-inline'">\n<link rel="icon" href="data:,">\n<title>"""
+PAGE_HEAD_BYTES = 1024
 NON_PARQUET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json")
 
 
@@ -26,34 +33,54 @@ class JobFiles(NamedTuple):
     output: str
     journal: str
     invocation: Invocation
+    # The job also reads these files and folders, such as its tables and included files.
+    others: tuple[str, ...] = ()
 
     @classmethod
-    def from_config(cls, config: JobConfig) -> "JobFiles":
-        return cls(config.files.input, config.files.output, config.files.journal, config.invocation)
+    def from_config(cls, config: JobConfig, included: Iterable[str] = ()) -> "JobFiles":
+        """`included` has the names of the files that the job's templates include."""
+        others = tuple(list_job_files(config, included))
+        return cls(config.files.input, config.files.output, config.files.journal, config.invocation, others)
 
     @property
     def has_journal_beside_output(self) -> bool:
         """Return whether the journal has its default name, in which case the output's lock covers it too."""
         return self.journal == f"{self.output}.journal"
 
-    def validate_destination(self, file: str) -> None:
-        """Raise JobError if writing this file would replace one of the job's files, or add to its input."""
+    def validate_destination(self, file: str, *, may_replace_sheet: bool = False) -> None:
+        """Raise JobError if writing this file would replace one of the job's files, any output or a review sheet."""
         if Path(file).is_dir():
             raise JobError(f"{file} is a folder. Name a file.")
         if any(is_same_location(file, name) for name in (self.input, self.output, self.journal)):
             raise JobError(f"{file} is the job's own input, output or journal. Choose another name.")
         if _would_be_read_as_input(file, self.input):
             raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
+        if any(is_same_location(file, name) or _would_be_read_as_input(file, name) for name in self.others):
+            raise JobError(f"{file} is read by the job, and is left alone. Choose another name.")
+        with get_storage(file).fetch() as path:
+            if not path.is_file():
+                return
+            if read_manifest(path):
+                raise JobError(f"{file} is the output of another job, and is left alone. Choose another name.")
+            if not may_replace_sheet and is_review_sheet(path):
+                raise JobError(f"{file} is a review sheet, which may hold an editor's work. Choose another name.")
 
 
 def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | None) -> JobFiles:
     """Return the files of a job, given its config or its output. Raise JobError if it has never been run."""
     if isinstance(job, JobConfig):
-        files = JobFiles.from_config(job)
+        template = manifest.request_templates.get(manifest.last_run.request_template or "") if manifest else None
+        files = JobFiles.from_config(job, template.files if template else ())
     else:
         input_name = resolve_against_output(job, manifest.input if manifest else job)
-        files = JobFiles(input_name, job, _find_journal(job, manifest), Invocation())
-    if manifest or has_journal(Path(files.journal)):
+        files = JobFiles(input_name, job, find_journal(job, manifest), Invocation())
+    if manifest:
+        # The command may name only the output, or another input than the last run had.
+        last_read = (
+            resolve_against_output(files.output, name) for name in (manifest.input, *manifest.last_run.files_read)
+        )
+        return files._replace(others=(*files.others, *last_read))
+    if has_journal(Path(files.journal)):
         return files
 
     has_config = isinstance(job, JobConfig)
@@ -92,8 +119,12 @@ def resolve_against_output(output: str, name: str) -> str:
     return str(Path(output).parent / name)
 
 
-def validate_locations(files: FileConfig) -> None:
-    """Raise JobError if the job's input, output and journal would get in each other's way."""
+def validate_locations(config: JobConfig) -> None:
+    """Raise JobError if the job's files would get in each other's way."""
+    files = config.files
+    for name in list_job_files(config):
+        if is_same_location(name, files.output) or is_same_location(name, files.journal):
+            raise JobError(f"{name} is read by the job, so it cannot be its output or its journal. Set output.")
     if is_remote(files.journal):
         raise JobError("The journal must be a local file. Set journal to a path on this machine.")
     pairs = [(files.input, files.output), (files.journal, files.output), (files.journal, files.input)]
@@ -108,12 +139,31 @@ def validate_locations(files: FileConfig) -> None:
         )
 
 
-def validate_page_name(file: str) -> None:
-    if file.rstrip("/").lower().endswith(NON_PAGE_SUFFIXES):
-        raise JobError(f"{file} would be replaced by a web page. Give it a name that ends in .html.")
+def validate_page_name(file: str, *, is_default: bool) -> None:
+    """Raise JobError if a page would replace another kind of file, or, under its default name, someone else's page."""
+    name = file.rstrip("/").lower()
+    wrong_name = JobError(f"{file} would be replaced by a web page. Give it a name that ends in .html.")
+    if name.endswith(NON_PAGE_SUFFIXES):
+        raise wrong_name
+    if name.endswith(PAGE_SUFFIXES) and not is_default:
+        return
+    with get_storage(file).fetch() as path:
+        if not path.is_file() or not path.stat().st_size or _is_replaceable_page(path):
+            return
+    if is_default:
+        raise JobError(f"{file} exists, and is not the page that this command writes. Move it, or name another file.")
+    raise wrong_name
 
 
-def _find_journal(output: str, manifest: Manifest | None) -> str:
+def _is_replaceable_page(path: Path) -> bool:
+    """Return whether a file is a report or a comparison that any version of bulkgen wrote."""
+    with suppress(OSError), path.open("rb") as file:
+        head = file.read(PAGE_HEAD_BYTES).replace(b"\r", b"")
+        return PAGE_SIGNATURE in head and b"<title>Review: " not in head
+    return False
+
+
+def find_journal(output: str, manifest: Manifest | None) -> str:
     default = default_journal_path(output, Path())
     if manifest is None or Path(default).exists():
         return default

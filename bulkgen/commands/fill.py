@@ -13,6 +13,7 @@ from typing import NamedTuple
 from bulkgen.commands.files import resolve_against_output
 from bulkgen.commands.rewrite import rewrite_output
 from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.commands.withdrawals import require_decisions_written, require_input_decisions_written
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.arrow import python_rows
@@ -80,10 +81,11 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
     suffix = Path(file).suffix.lower()
     with fetch_input(config.files.input, config.files.rows) as source:
         manifest = session.require_output_with_ids()
-        # The file to fill can differ from the input that the job was run on. Neither may be replaced.
+        require_decisions_written(session.files.output, session.files.journal, manifest)
+        require_input_decisions_written(config.files.input)
+        # The file to fill can differ from the input that the job was run on.
         run_input = resolve_against_output(config.files.output, manifest.input)
         session.files.validate_destination(file)
-        session.files._replace(input=run_input).validate_destination(file)
 
         is_other_input = not is_same_location(config.files.input, run_input)
         filler = _InputFiller(session, config, manifest, source, options, is_other_input=is_other_input)

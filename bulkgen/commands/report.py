@@ -29,6 +29,7 @@ from bulkgen.output.parquet import read_tables
 from bulkgen.records import Attempt, Json, Manifest, Run, Shape, UsageTotals
 from bulkgen.state.counts import count_rows
 from bulkgen.state.filled import FilledCells
+from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import attempts_for_run, usage_by_run
 from bulkgen.state.output_rows import Change, count_changed_rows, index_changes
 from bulkgen.text import format_count
@@ -65,9 +66,10 @@ class RowGroup(Enum):
 
 def write_report(session: Session, file: str | None) -> str:
     """Write the report, by default beside the output, and return its path."""
+    is_default = not file
     file = file or session.files.output.removesuffix(".parquet") + ".html"
     session.files.validate_destination(file)
-    validate_page_name(file)
+    validate_page_name(file, is_default=is_default)
     write_report_page(file, _build_report(session))
     session.context.observer.info(f"Wrote {file}")
     return file
@@ -97,6 +99,12 @@ def _build_report(session: Session) -> Report:
         answer_lengths=_sample_answer_lengths(session) if session.manifest else [],
         rows=_select_rows(session, session.manifest) if session.manifest else ReportRows(),
     )
+
+
+def _list_changing_runs(journal: Journal) -> list[int]:
+    """Return the numbers of the runs that changed any text, apart from `apply` and `undo`."""
+    changed = count_changed_rows(journal)
+    return [run.number for run in journal.runs() if run.number in changed and not run.is_amendment]
 
 
 def _build_timeline(session: Session, run: Run) -> Timeline:
@@ -146,7 +154,7 @@ def _sample_answer_lengths(session: Session) -> list[float]:
 
 def _select_rows(session: Session, manifest: Manifest) -> ReportRows:
     """Compress the output's rows into `MAX_BYTES`, first by truncating their texts and then by leaving rows out."""
-    rows = ReportRows(changed_in_run=max(count_changed_rows(session.journal), default=0))
+    rows = ReportRows(changed_in_run=max(_list_changing_runs(session.journal), default=0))
     for table in read_tables(session.output_path, ["status"]):
         rows.statuses.update(table["status"].to_pylist())
     builder = _CardBuilder(session, manifest, rows.changed_in_run)
@@ -195,7 +203,7 @@ class _CardBuilder:
         self._filled = FilledCells(journal)
         self._find_changes = index_changes(journal, changed_in_run)
         # After a first run every row is new, so marking them would say nothing.
-        self.shows_changes = len(count_changed_rows(journal)) > 1 or any(
+        self.shows_changes = len(_list_changing_runs(journal)) > 1 or any(
             run.command == "restore" for run in journal.runs()
         )
 

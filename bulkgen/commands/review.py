@@ -4,21 +4,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from bulkgen.commands.files import PAGE_SUFFIXES
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.errors import JobError
-from bulkgen.io.chunks import CountingIterable
 from bulkgen.io.storage import get_storage
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs
 from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.restore import restore_journal
 from bulkgen.output.review_cells import AnswerCells
-from bulkgen.output.review_import import ReviewImporter
+from bulkgen.output.review_import import ReviewDecision, ReviewImporter
+from bulkgen.output.review_reader import NotAReviewSheetError, is_review_sheet, read_sheet
 from bulkgen.output.review_sheet import (
-    NotAReviewSheetError,
     ReviewItem,
     ReviewSelector,
     hash_output_identity,
-    read_sheet,
     write_sheet,
 )
 from bulkgen.state.database import open_temporary
@@ -27,7 +26,6 @@ from bulkgen.state.queries import load_history
 from bulkgen.text import format_count
 
 SHEET_SUFFIXES = (".xlsx", ".csv")
-PAGE_SUFFIXES = (".html", ".htm")
 
 
 def validate_review(file: str) -> None:
@@ -40,29 +38,34 @@ def write_review(session: Session, file: str, *, with_decided: bool) -> None:
     suffix = Path(file).suffix.lower()
     output = session.files.output
     with _open_journal_matching_output(session) as journal:
-        session.files.validate_destination(file)
+        session.files.validate_destination(file, may_replace_sheet=suffix in SHEET_SUFFIXES)
         manifest = session.require_output_with_ids()
         cells = AnswerCells(load_last_schema(journal))
         used = manifest.last_run.columns_used
         input_names = [name for name in manifest.input_columns if used is None or name in used]
-        inputs = (row for _, row in InputColumnsReader(session.output_path, manifest).rows(input_names))
-        lines = CountingIterable(ReviewSelector(journal, cells, output).select(inputs, include_decided=with_decided))
+        selector = ReviewSelector(journal, cells, output)
+
+        def select() -> Iterator[ReviewItem]:
+            inputs = (row for _, row in InputColumnsReader(session.output_path, manifest).rows(input_names))
+            return selector.select(inputs, include_decided=with_decided)
+
         if suffix in PAGE_SUFFIXES:
             from bulkgen.output.pages.layout import write_page  # Jinja is slow to load
 
-            cards = compress_cards(_build_card(position, line, cells) for position, line in enumerate(lines))
+            cards = compress_cards(_build_card(position, line, cells) for position, line in enumerate(select()))
+            count = cards.card_count
             # The browser stores the editor's work under the token.
             page = {
                 "name": Path(output).stem,
                 "token": hash_output_identity(manifest.last_run, output),
                 "headings": cells.headings,
             }
-            write_page(file, "review.html", [cards], page=page, text_count=cards.card_count)
+            write_page(file, "review.html", [cards], page=page, text_count=count)
         else:
             _require_no_unapplied_decisions(file, session.journal, cells, output)
             with get_storage(file).replace() as temporary_path:
-                write_sheet(temporary_path, suffix, input_names, cells, lines)
-    session.context.observer.info(f"Wrote {format_count(lines.count, 'text')} to {file}")
+                count = write_sheet(temporary_path, suffix, input_names, cells, select)
+    session.context.observer.info(f"Wrote {format_count(count, 'text')} to {file}")
 
 
 @contextmanager
@@ -86,10 +89,10 @@ def _require_no_unapplied_decisions(file: str, journal: Journal, cells: AnswerCe
         if not (path.is_file() and path.stat().st_size):
             return
         try:
-            lines = list(read_sheet(path, cells))
-        except NotAReviewSheetError:
-            return
+            lines = read_sheet(path, cells).lines
         except JobError as error:
+            if isinstance(error, NotAReviewSheetError) and not is_review_sheet(path):
+                return
             raise JobError(
                 f"{file} may hold an editor's work, and is left alone. {error} Or name another file."
             ) from None
@@ -99,15 +102,21 @@ def _require_no_unapplied_decisions(file: str, journal: Journal, cells: AnswerCe
         number = row_numbers.get(line.token.row_hash) if line.token else None
         row = next(load_history(journal, [number])) if number else None
         decision = importer.evaluate(line, row)
-        if decision.kind and (decision.kind != "outdated" or decision.text):
+        if decision.kind == "outdated" and not decision.text:
+            decision = importer.evaluate_note(line, row) if row else ReviewDecision()
+        if decision.kind:
             raise JobError(
-                f"{file} holds decisions that are not applied, as on line {line.number}, and is left alone. "
+                f"{file} holds decisions or notes that are not applied, as on line {line.number}, and is left alone. "
                 "Apply it, or name another file."
             )
 
 
 def _build_card(position: int, line: ReviewItem, cells: AnswerCells) -> Card:
-    panels = [Panel(fields=list(zip(cells.headings, cells.to_cells(line.text), strict=True)), error=line.remark)]
+    panels = [
+        Panel(
+            fields=list(zip(cells.headings, cells.to_cells(line.text), strict=True)), error=line.remark, note=line.note
+        )
+    ]
     if line.previous_text:
         panels.append(build_panel("It replaces", line.previous_text, has_fields=cells.headings != ["content"]))
     return Card(position, line.id, format_inputs(line.inputs), panels, token=str(line.token))

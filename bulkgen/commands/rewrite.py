@@ -1,14 +1,33 @@
 """Write the output again after `apply`, `undo` or `fill`, from the journal and the last output, without the input."""
 
+from contextlib import suppress
 from itertools import zip_longest
 
 from bulkgen.commands.files import resolve_against_output
-from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.commands.run_records import close_run
+from bulkgen.commands.session import Session, load_schema
+from bulkgen.errors import BulkgenError
 from bulkgen.output.parquet import InputColumnsReader, read_request_hashes, select_optional_columns
 from bulkgen.output.writer import JobPaths, OutputSpec, write_output
+from bulkgen.records import Run
 from bulkgen.results import EXIT_FAILED_ROWS
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import current_ids_and_hashes
+
+
+def write_amendment(session: Session, run: Run | None, problem: str | None = None) -> None:
+    """Write the output after an `apply` or an `undo`, and record how its run ended, if it has one."""
+    clock = session.context.clock
+    try:
+        rewrite_output(session)
+    except BulkgenError as error:
+        if run:
+            # The journal may be on the disk that is full.
+            with suppress(Exception):
+                close_run(session.journal, run, error.exit_code, str(error), clock.wall())
+        raise
+    if run:
+        close_run(session.journal, run, EXIT_FAILED_ROWS if problem else 0, problem, clock.wall())
 
 
 def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
@@ -19,28 +38,25 @@ def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
     job_state = journal.state()
     if not job_state.has_unwritten_changes:
         return
-    # The input's columns are copied from the last output, so its rows must be for exactly the same requests.
+    # The input's columns are copied from the last output. If a killed run planned other rows, the output keeps its own.
     row_pairs = zip_longest(current_ids_and_hashes(journal), read_request_hashes(session.output_path))
-    if any(in_journal != in_output for in_journal, in_output in row_pairs):
-        session.context.observer.warn(
-            f"The last run was cut off before it wrote its rows. This is kept in {files.journal}, "
-            "and reaches the output with the next run."
-        )
-        return
+    keeps_rows = any(in_journal != in_output for in_journal, in_output in row_pairs)
+    last_run = manifest.last_run if keeps_rows else job_state.last_run
     spec = OutputSpec(
         JobPaths(resolve_against_output(files.output, manifest.input), files.output, files.journal),
         InputColumnsReader(session.output_path, manifest),
-        load_last_schema(journal),
+        load_schema(journal.request_templates().get(last_run.request_template or "")),
         select_optional_columns(
-            job_state.last_run.rules.review,
+            last_run.rules.review,
             dedupe="shared_with" in manifest.optional_columns,
-            has_endpoints=bool(job_state.last_run.endpoints),
+            has_endpoints=bool(last_run.endpoints),
             has_logprobs="token_logprobs" in manifest.optional_columns,
         ),
         has_ids=manifest.has_ids,
+        keep_rows_of=manifest if keeps_rows else None,
     )
     # A preview's answers count only once a run has planned their rows, and a run would skip a row that is clean.
-    is_final = mark_clean and not _has_preview_since_last_run(journal)
+    is_final = mark_clean and not keeps_rows and not _has_preview_since_last_run(journal)
     check_cancelled = session.context.interrupts.create_upload_cancel_check()
     write_output(spec, session.storage, session.output_path, check_cancelled, is_final=is_final)
 

@@ -137,7 +137,7 @@ class Runner:
             result = self._send_and_write_output(plan, run)
 
         self._row_counts = count_rows(journal)
-        if not (self._row_counts.to_send or BatchStore(journal).all()):
+        if not (self._row_counts.to_send or self._row_counts.undone or BatchStore(journal).all()):
             # Nothing is left to do, so the next run can end at once if its job and its input are the same.
             with journal.update_state() as job_state:
                 job_state.job_and_input_fingerprint = job_and_input_fingerprint

@@ -22,7 +22,7 @@ from bulkgen.io.storage import Storage, get_storage, is_remote
 from bulkgen.output.checksum import is_modified, read_verified_checksum
 from bulkgen.output.parquet import looks_like_output, read_manifest
 from bulkgen.output.restore import restore_journal
-from bulkgen.records import Invocation, Manifest
+from bulkgen.records import Invocation, Manifest, RequestTemplate
 from bulkgen.runtime import RunContext
 from bulkgen.state.database import has_journal, open_temporary, open_to_read, open_to_write
 from bulkgen.state.journal import Journal
@@ -83,7 +83,7 @@ class Session:
 @contextmanager
 def open_session(config: JobConfig, context: RunContext) -> Iterator[Session]:
     """Take the job's lock and open its journal, creating, migrating or restoring the journal as needed."""
-    validate_locations(config.files)
+    validate_locations(config)
     with _open_locked(JobFiles.from_config(config), config.files.lease, context) as session:
         yield session
 
@@ -102,7 +102,7 @@ def open_session_to_amend(job: JobConfig | str, context: RunContext) -> Iterator
 @contextmanager
 def open_session_to_plan(config: JobConfig, context: RunContext) -> Iterator[Session]:
     """Open whatever history the job has, which may be none, without writing anything."""
-    validate_locations(config.files)
+    validate_locations(config)
     files = JobFiles.from_config(config)
     storage = get_storage(files.output)
     with storage.fetch(context.interrupts.raise_if_interrupted) as output_path:
@@ -132,7 +132,10 @@ def open_session_to_read(job: JobConfig | str, context: RunContext, *, with_jour
 
 def load_last_schema(journal: Journal) -> Schema | None:
     """Return the schema that the last run used, if it had one."""
-    template = journal.last_request_template()
+    return load_schema(journal.last_request_template())
+
+
+def load_schema(template: RequestTemplate | None) -> Schema | None:
     if template is None or template.schema is None:
         return None
     return Schema(template.schema, is_from_model=template.schema_identity is not None)

@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
-from bulkgen.commands.rewrite import rewrite_output
+from bulkgen.commands.rewrite import write_amendment
 from bulkgen.commands.session import Session
 from bulkgen.commands.status import total_rows
-from bulkgen.errors import JobError, RunError, command_name
+from bulkgen.errors import JobError, RunError, command_name, option_name
 from bulkgen.io.chunks import chunk_by_count
 from bulkgen.records import ALL_ROWS, THIS_ROW_ONLY, UNDONE, Rules, Run
-from bulkgen.results import UndoResult
+from bulkgen.results import EXIT_FAILED_ROWS, UndoResult
+from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import candidate_texts, decide
 from bulkgen.state.history import RowHistory, is_reviewed_since
 from bulkgen.state.journal import Journal
-from bulkgen.state.output_rows import Change, changes_for_run, count_changed_rows, runs_with_answers
+from bulkgen.state.output_rows import Change, changes_for_run, count_changed_rows, has_removed_rows, runs_with_answers
 from bulkgen.state.queries import load_history
-from bulkgen.state.writer import ReviewWriter
 
 EXIT_CODES_WITHOUT_OUTPUT = (RunError.exit_code, JobError.exit_code)
 
@@ -38,10 +38,14 @@ def undo_run(session: Session, number: int | None) -> UndoResult:
             kept += 1
         else:
             withdrawn += 1
+    undo = _find_unfinished_undo(journal.runs())
     if withdrawn and not already_undone:
-        _withdraw_answers(session, run)
-    rewrite_output(session)
-    totals = total_rows(count_rows(journal))
+        undo = _withdraw_answers(session, run)
+    elif undo and undo.undoes == run.number:
+        already_undone = False
+    write_amendment(session, undo)
+    counts = count_rows(journal)
+    totals = total_rows(counts)
     return UndoResult(
         **totals,
         run=run.number,
@@ -49,7 +53,7 @@ def undo_run(session: Session, number: int | None) -> UndoResult:
         withdrawn=withdrawn,
         kept=kept,
         already_undone=already_undone,
-        next_step=_describe_next_step(journal, pending=totals["pending"], kept=kept),
+        next_step=_describe_next_step(journal, pending=counts.undone, kept=kept),
     )
 
 
@@ -57,10 +61,14 @@ def _find_run(journal: Journal, number: int | None) -> Run:
     runs = {run.number: run for run in journal.runs()}
     with_answers = runs_with_answers(journal)
     if number is None:
-        with_changes = with_answers & count_changed_rows(journal).keys()
-        number = max((candidate for candidate in with_changes if not runs[candidate].is_undone), default=0)
+        number = _choose_run(journal, with_answers & count_changed_rows(journal).keys())
     elif number not in runs:
         raise JobError(f"There is no run {number}. `{command_name('runs')}` lists them.")
+    elif runs[number].is_amendment:
+        advice = f"Reject its texts in a sheet from `{command_name('review', all=True)}`."
+        if runs[number].undoes:
+            advice = f"For new answers, run with {option_name('on_change', 'redo')}."
+        raise JobError(f"Run {number} is an {runs[number].command}, which cannot be undone. {advice}")
     last_restore = max((run.number for run in runs.values() if run.command == "restore"), default=0)
     if last_restore and number <= last_restore:
         raise JobError("The earlier texts were lost with the journal that had them, so that run cannot be undone.")
@@ -70,6 +78,48 @@ def _find_run(journal: Journal, number: int | None) -> Run:
     return runs[number]
 
 
+def _choose_run(journal: Journal, with_changes: set[int]) -> int:
+    """Return the number of the run that an undo without a number means, or 0 if there is none.
+
+    Raise JobError if a later run may be the one that is meant, since the good run before it would then be withdrawn.
+    """
+    runs = journal.runs()
+    last_change = max(with_changes, default=0)
+    unfinished = _find_unfinished_undo(runs)
+    if unfinished and unfinished.number > last_change:
+        return unfinished.undoes
+    number = max((run.number for run in runs if run.number in with_changes and not run.is_undone), default=0)
+    if number <= max((run.number for run in runs if run.command == "restore"), default=0):
+        return number
+    changed = count_changed_rows(journal)
+    later_runs = (run for run in reversed(runs) if run.number > last_change and not run.is_amendment)
+    later = next((run for run in later_runs if run.number in changed or _was_eventful(journal, run)), None)
+    if later is None:
+        return number
+    sentences = [f"Run {later.number} put no new answer into the output, so nothing is undone."]
+    if BatchStore(journal).open_batches():
+        sentences.append(
+            f"A batch is open: `{command_name('cancel')}` ends it, and an undo then withdraws its answers."
+        )
+    sentences.append(f"To withdraw the answers of run {number}, pass {option_name('run', number)}.")
+    raise JobError(" ".join(sentences))
+
+
+def _find_unfinished_undo(runs: list[Run]) -> Run | None:
+    """Return the last undo if it failed or was killed. Whoever repeats the command means the same run again."""
+    last = next((run for run in reversed(runs) if run.undoes), None)
+    return last if last and last.exit_code != 0 else None
+
+
+def _was_eventful(journal: Journal, run: Run) -> bool:
+    """Return whether a run sent anything, removed a row, or did not finish."""
+    if run.command not in ("run", "retry", "cancel"):
+        return False
+    if run.is_open or run.exit_code not in (None, 0, EXIT_FAILED_ROWS) or (run.totals and run.totals.requests):
+        return True
+    return has_removed_rows(journal, run)
+
+
 def _load_changes(journal: Journal, run: Run) -> Iterator[tuple[RowHistory, Change]]:
     """Yield each change that the run made to the output, with the history of its row."""
     for chunk in chunk_by_count(changes_for_run(journal, run.number)):
@@ -77,7 +127,8 @@ def _load_changes(journal: Journal, run: Run) -> Iterator[tuple[RowHistory, Chan
         yield from ((rows[change.row], change) for change in chunk if change.row in rows)
 
 
-def _withdraw_answers(session: Session, run: Run) -> None:
+def _withdraw_answers(session: Session, run: Run) -> Run | None:
+    """Withdraw the answers of a run, and return the history's entry for the undo."""
     journal = session.journal
     rules = journal.state().last_run.rules
     _require_earlier_texts(journal, run, rules)
@@ -88,9 +139,9 @@ def _withdraw_answers(session: Session, run: Run) -> None:
             session.context.interrupts.raise_if_interrupted()
             if not is_reviewed_since(row, change.after):
                 _withdraw_answer(row, change, first_attempt, rules, amendments)
-        amendments.finish()
         run.is_undone = True
         journal.save_run(run)
+        return amendments.finish("undo", undoes=run.number)
 
 
 def _require_earlier_texts(journal: Journal, run: Run, rules: Rules) -> None:
@@ -113,7 +164,7 @@ def _find_first_attempt(journal: Journal, run: Run) -> int:
     """
     first_attempt = run.first_attempt
     for earlier in reversed(journal.runs()):
-        if earlier.number >= run.number:
+        if earlier.number >= run.number or earlier.is_amendment:
             continue
         wrote_nothing = (
             earlier.is_open or earlier.command == "preview" or earlier.exit_code in EXIT_CODES_WITHOUT_OUTPUT
@@ -153,7 +204,8 @@ def _describe_next_step(journal: Journal, pending: int, kept: int) -> str:
         sentences.append("Put the earlier job or input back and run, which brings the earlier texts back for free.")
     if pending:
         sentences.append(
-            "Otherwise the next run sends and pays for the pending rows again, if they are few or max_changed allows."
+            "Otherwise the rows stay pending until their request changes, "
+            f"or until you run with {option_name('on_change', 'redo')}."
         )
     sentences.append("A shop keeps what it has imported, until you fill and import again.")
     return " ".join(sentences)

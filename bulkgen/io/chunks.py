@@ -67,6 +67,8 @@ class ReadOptions(NamedTuple):
     keeps_footers: bool = False
     # If this is given, the reader adds to it.
     notes: ReadNotes | None = None
+    # A workbook's error values, such as #N/A, are read as that text and not as blanks.
+    keeps_errors: bool = False
 
 
 class RowOrigin(Struct, gc=False):

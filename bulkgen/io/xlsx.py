@@ -48,7 +48,7 @@ def read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
             workbook = Workbook(archive)
             sheet = choose_sheet(workbook, options.sheet)
             merged_cells = MergedCells(workbook.iter_bytes(sheet.part))
-            blocks = _read_blocks(workbook, sheet)
+            blocks = _read_blocks(workbook, sheet, keeps_errors=options.keeps_errors)
             yield from build_chunks(blocks, options, is_sheet=True, fill_cells=merged_cells.fill)
     except UNREADABLE_FILE_ERRORS as error:
         raise JobError(f"{path} is not a readable workbook ({error}). Save it as xlsx, with no password.") from None
@@ -78,8 +78,9 @@ DEFAULT_NUMBER_FORMAT = NumberFormat.parse(GENERAL_FORMAT)
 class CellReader:
     """Converts the XML elements of cells to Python values."""
 
-    def __init__(self, workbook: Workbook) -> None:
+    def __init__(self, workbook: Workbook, *, keeps_errors: bool = False) -> None:
         self._workbook = workbook
+        self._keeps_errors = keeps_errors
         self._formats_by_style = {
             str(style_index): NumberFormat.parse(code) for style_index, code in enumerate(workbook.number_formats)
         }
@@ -97,14 +98,14 @@ class CellReader:
         return cells
 
     def _read_cell(self, cell: Element) -> Any:
-        """Return the cell's value, or None if it is empty or holds an error such as #N/A."""
+        """Return the cell's value, or None if it is empty or holds an error, such as #N/A, that is not to be kept."""
         cell_type = cell.get("t", "n")
         if cell_type == "inlineStr" and (inline_string := cell.find("is")) is not None:
             return extract_text(inline_string) or None
         raw_value = cell.findtext("v")
         if (not raw_value or raw_value == "0") and (formula := self._read_unsaved_formula(cell, raw_value)):
             return formula
-        if not raw_value or cell_type == "e":
+        if not raw_value or (cell_type == "e" and not self._keeps_errors):
             return None
         if cell_type == "s":
             return self._workbook.shared_strings[int(raw_value)] or None
@@ -203,8 +204,10 @@ def _has_content(workbook: Workbook, sheet: Sheet) -> bool:
     return any(record.problem or any(map(has_value, record.cells)) for record in _read_records(workbook, sheet))
 
 
-def _read_blocks(workbook: Workbook, sheet: Sheet) -> Iterator[RecordBlock]:
-    for records in chunk_by_size(_read_records(workbook, sheet), lambda record: _estimate_bytes(record.cells)):
+def _read_blocks(workbook: Workbook, sheet: Sheet, *, keeps_errors: bool) -> Iterator[RecordBlock]:
+    for records in chunk_by_size(
+        _read_records(workbook, sheet, keeps_errors=keeps_errors), lambda record: _estimate_bytes(record.cells)
+    ):
         yield RecordBlock(
             line_numbers=[record.line_number for record in records],
             cells=[record.cells for record in records],
@@ -212,9 +215,9 @@ def _read_blocks(workbook: Workbook, sheet: Sheet) -> Iterator[RecordBlock]:
         )
 
 
-def _read_records(workbook: Workbook, sheet: Sheet) -> Iterator[Record]:
+def _read_records(workbook: Workbook, sheet: Sheet, *, keeps_errors: bool = False) -> Iterator[Record]:
     """Yield every row of the sheet. Its stated dimensions are ignored, because some programs get them wrong."""
-    reader = CellReader(workbook)
+    reader = CellReader(workbook, keeps_errors=keeps_errors)
     line_number = 0
     for row in workbook.iter_elements(sheet.part, "row"):
         stated_number = int(float(row.get("r") or 0))

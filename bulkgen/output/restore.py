@@ -4,6 +4,7 @@ Each output row is turned back into attempts and verdicts from which `decide` pr
 `row` is a row of the output as a dict, and `row_number` is its number in the journal.
 """
 
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from bulkgen.records import (
     INVALID,
     KEPT,
     MAX_OUTPUT_VERSIONS,
+    NOTED,
     OUTPUT_FORMAT,
     REJECTED,
     SKIPPED,
@@ -82,6 +84,14 @@ def restore_journal(journal: Journal, output: Path, manifest: Manifest, now: flo
         ) from None
 
 
+def read_scanned_rows(output: Path, manifest: Manifest) -> Iterator[ScannedRow]:
+    """Yield the output's rows as the run that wrote them had scanned them."""
+    max_tokens = {name: template.max_tokens for name, template in manifest.request_templates.items()}
+    rows = (row for table in read_tables(output, ["id", "error_message", STATE_COLUMN]) for row in table.to_pylist())
+    for position, row in enumerate(rows, 1):
+        yield _build_scanned_row(row | {"position": position}, decode_row_state(row[STATE_COLUMN]), max_tokens)
+
+
 def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
     with journal.update_state() as job_state:
         restored_versions = manifest.last_run.restored_from or []
@@ -102,6 +112,7 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         restorer = _Restorer(journal, run, manifest)
         restorer.restore_batches(manifest, job_state.output_versions)
         restorer.restore_rows(output)
+        restorer.restore_removed_rows(manifest)
         if manifest.format < OUTPUT_FORMAT:
             reread_answers(journal, now, first_attempt=run.first_attempt)
         if manifest.format == 1:  # Format 1 did not count unpriced requests.
@@ -155,6 +166,21 @@ class _Restorer:
             index_row_ids(self._journal)
             self._restore_matching_rows(output, is_shared=True)
 
+    def restore_removed_rows(self, manifest: Manifest) -> None:
+        """Restore what editors have written for the rows that have left the input."""
+        for key, review in manifest.removed_row_decisions.items():
+            row_number = get_or_create_row(self._journal, key, self._run.started_at)
+            row = {"id": key, "model": None, "model_requested": None}
+            for text in review.texts:
+                self._add_stored_text(row_number, row, text)
+            if review.texts:
+                self._add_open_note(link_row(self._journal, row_number, review.texts[-1].hash, "", 0), review)
+        self._writer.commit()
+
+    def _add_open_note(self, request: int, review: SavedDecisions) -> None:
+        if review.open_note:
+            self._writer.add_verdict(ALL_ROWS, request, Verdict(0, NOTED, self._run.number, message=review.open_note))
+
     def _restore_matching_rows(self, output: Path, *, is_shared: bool) -> None:
         positions = count(1)
         for table in read_tables(output, [*OUTPUT_COLUMNS.names, *self._optional_columns]):
@@ -168,7 +194,7 @@ class _Restorer:
             self._writer.commit()
 
     def _restore_row(self, row: Json, state: RowState) -> None:
-        scanned = self._build_scanned_row(row, state)
+        scanned = _build_scanned_row(row, state, self._max_tokens)
         if row["total_tokens"] and row["cost_usd"] is None:
             self.unpriced_rows += 1
         row_number = get_or_create_row(self._journal, scanned.key, self._run.started_at)
@@ -190,19 +216,6 @@ class _Restorer:
                 owner_id = row.get("shared_with") or ""
                 template_name = state.request_template or ""
                 share_request(self._journal, row_number, existing.request, owner_id, template_name, link_run)
-
-    def _build_scanned_row(self, row: Json, state: RowState) -> ScannedRow:
-        scanned = ScannedRow(row["position"], row["id"], row["id"] if state.key is None else state.key)
-        scanned.hash = state.hash or ""
-        scanned.source = state.source or ""
-        scanned.replaced_sources = state.content_source or ""
-        scanned.max_tokens = self._max_tokens.get(state.request_template or "", 0)
-        if state.status in (INVALID, DUPLICATE, SKIPPED):
-            scanned.exclusion = state.status
-            scanned.problem = row["error_message"] or ""
-        elif state.status == KEPT:
-            scanned.kept_hashes = state.content_hash or ""
-        return scanned
 
     def _add_batch_line(self, row_number: int, request_hash: str, batch_line: BatchLine) -> None:
         batch_line.row = row_number
@@ -251,6 +264,7 @@ class _Restorer:
         for number, text in texts_by_attempt.items():
             if review.has_rejection and text.verdict_kind == EDITOR_REJECTED and text.hash != billed_hash:
                 self._writer.add_verdict(ALL_ROWS, request, self._build_review_verdict(number, text))
+        self._add_open_note(request, review)
         if review.is_undone:
             self._writer.add_verdict(ALL_ROWS, request, Verdict(0, UNDONE, self._run.number))
         self._add_combined_attempt(ALL_ROWS, request, row, state)
@@ -377,6 +391,20 @@ class _Restorer:
         )
         summary.max_tokens = self._max_tokens.get(template_name or "", 0)
         return summary
+
+
+def _build_scanned_row(row: Json, state: RowState, max_tokens: dict[str, int]) -> ScannedRow:
+    scanned = ScannedRow(row["position"], row["id"], row["id"] if state.key is None else state.key)
+    scanned.hash = state.hash or ""
+    scanned.source = state.source or ""
+    scanned.replaced_sources = state.content_source or ""
+    scanned.max_tokens = max_tokens.get(state.request_template or "", 0)
+    if state.status in (INVALID, DUPLICATE, SKIPPED):
+        scanned.exclusion = state.status
+        scanned.problem = row["error_message"] or ""
+    elif state.status == KEPT:
+        scanned.kept_hashes = state.content_hash or ""
+    return scanned
 
 
 def _set_answer(

@@ -12,6 +12,7 @@ from bulkgen.io.cells import format_value, normalize_value, unescape_formula
 from bulkgen.io.columns import make_unique_names
 from bulkgen.output.reformatting import BOOLEANS, is_reformatted, parse_numbers
 from bulkgen.output.schema_columns import SCALAR_COLUMNS, SchemaColumn, build_schema_columns
+from bulkgen.output.sheet_damage import is_error_value
 from bulkgen.records import Json, digest
 from bulkgen.text import load_json, to_json_text
 from bulkgen.validation.schema import Schema
@@ -43,19 +44,27 @@ class AnswerCells:
         """Return the hash of the cells that show an answer."""
         return hash_cells(self.to_cells(text))
 
-    def apply_edits(self, original: str | None, cells: list[str]) -> str | None:
+    def apply_edits(self, original: str | None, cells: list[str], are_text: list[bool]) -> str | None:
         """Return the answer that results from the cells that came back, or None if they do not change the original.
 
-        `original` is None if the text that the editor saw is no longer known. Raise ValueError, with a message for the
-        user, if the cells cannot be used.
+        `original` is None if the text that the editor saw is no longer known. `are_text` marks the cells that no
+        spreadsheet can have reformatted. Raise ValueError, with a message for the user, if the cells cannot be used.
         """
         if original is None:
             is_changed = [True] * len(cells)
         else:
-            is_changed = [not _is_unchanged(old, new) for old, new in zip(self.to_cells(original), cells, strict=True)]
+            is_changed = [
+                not _is_unchanged(*cell) for cell in zip(self.to_cells(original), cells, are_text, strict=True)
+            ]
         if not any(is_changed):
             return None
-        if not any(map(_normalize_cell, cells)):
+        for heading, cell in compress(zip(self.headings, map(clean_cell, cells), strict=True), is_changed):
+            if is_error_value(cell):
+                raise ValueError(
+                    f"{heading} holds the error {cell}, because the spreadsheet took the text for a formula. "
+                    "Type the text again with a ' before it."
+                )
+        if not any(map(normalize_cell, cells)):
             raise ValueError("The text is empty. To withdraw it, put it back and choose reject.")
         if not self._fields:
             return clean_cell(cells[0])
@@ -87,19 +96,19 @@ def clean_cell(cell: str) -> str:
 
 def hash_cells(cells: Iterable[str]) -> str:
     """Return a hash of the cells that ignores changes to white space and invisible characters. Sheets store it."""
-    return digest(list(map(_normalize_cell, cells)))[:12]
+    return digest(list(map(normalize_cell, cells)))[:12]
 
 
-def _normalize_cell(cell: str) -> str:
+def normalize_cell(cell: str) -> str:
     """Remove the differences that opening and saving a spreadsheet can make to a text."""
     lines = unescape_formula(INVISIBLE_CHARACTERS.sub("", clean_cell(cell))).strip().split("\n")
     return unicodedata.normalize("NFC", "\n".join(line.rstrip() for line in lines))
 
 
-def _is_unchanged(original: str, returned: str) -> bool:
-    original = _normalize_cell(original)
-    returned = _normalize_cell(returned)
-    return original == returned or is_reformatted(original, returned)
+def _is_unchanged(original: str, returned: str, is_text: bool) -> bool:
+    original = normalize_cell(original)
+    returned = normalize_cell(returned)
+    return original == returned or (not is_text and is_reformatted(original, returned))
 
 
 def _parse_object(text: str) -> Json | None:

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from bulkgen.output.review_cells import AnswerCells, hash_cells
+from bulkgen.errors import JobError
+from bulkgen.output.reformatting import is_reformatted
+from bulkgen.output.review_cells import AnswerCells, clean_cell, hash_cells, normalize_cell
+from bulkgen.output.review_reader import ReturnedSheet, SheetLine
 from bulkgen.output.review_sheet import (
-    SheetLine,
     hash_latest_edit,
     hash_latest_rejection,
     hash_output_identity,
@@ -13,11 +15,12 @@ from bulkgen.output.review_sheet import (
 )
 from bulkgen.output.review_token import ReviewToken
 from bulkgen.output.rows import load_answer_text
+from bulkgen.output.sheet_damage import ChangedLine, find_encoding_damage, find_moved_text
 from bulkgen.records import APPROVED, EDIT, EDITOR_REJECTED
 from bulkgen.state.decide import Content, decide, text_to_review, validation_problem
-from bulkgen.state.history import RowHistory, find_review_verdict, list_edits
+from bulkgen.state.history import RowHistory, find_review_verdict, list_editor_verdicts, list_edits
 from bulkgen.state.journal import Journal
-from bulkgen.state.queries import row_keys
+from bulkgen.state.queries import load_history, row_keys
 from bulkgen.text import shorten
 
 # This maps what an editor may type under `decision` to the verdict that is stored.
@@ -28,16 +31,15 @@ TEXT_REPLACED = "The text has been replaced since the sheet was made."
 class ReviewDecision(NamedTuple):
     """What one line of a returned sheet asks for, or why it cannot be applied."""
 
-    # This is approved, edited, rejected, outdated or invalid. It is empty for a line that changes nothing.
+    # This is approved, edited, rejected, noted, outdated or invalid. It is empty for a line that changes nothing.
     kind: str = ""
     # This explains why a line is outdated or invalid.
     reason: str = ""
-    # This is the answer that is approved or rejected.
+    # This is the answer that is approved, rejected or noted.
     answer: Content | None = None
     # These are the editor's text, and the hash of the request that it answers.
     text: str | None = None
     request_hash: str = ""
-    is_note_only: bool = False
 
 
 class ReviewImporter:
@@ -47,7 +49,9 @@ class ReviewImporter:
     """
 
     def __init__(self, journal: Journal, answer_cells: AnswerCells, output: str) -> None:
-        last_run = journal.state().last_run
+        job_state = journal.state()
+        last_run = job_state.last_run
+        self._has_unwritten_rows = job_state.has_unwritten_rows
         self._journal = journal
         self._answer_cells = answer_cells
         self.rules = last_run.rules
@@ -63,8 +67,60 @@ class ReviewImporter:
                 numbers[row_hash] = number
         return numbers
 
+    def require_undamaged(self, sheet: ReturnedSheet, file: str) -> None:
+        """Raise JobError if any line shows a wrong encoding or a wrong sort, which may have affected all the others."""
+        row_numbers = self.find_row_numbers(sheet.lines)
+        changed_lines = []
+        wrong_ids = {}
+        for line in sheet.lines:
+            if line.problem or not (line.token and line.token.row_hash in row_numbers):
+                continue
+            row = next(load_history(self._journal, [row_numbers[line.token.row_hash]]))
+            row_id = clean_cell(row.scanned.id)
+            if line.id != row_id and not is_reformatted(row_id, line.id):
+                wrong_ids[line.id] = line.number
+            is_changed = hash_cells(line.cells) != line.token.text_hash
+            if reviewed := is_changed and self._find_text(row, line.token.text_hash):
+                shown = self._answer_cells.to_cells(load_answer_text(self._journal, reviewed))
+                changed_lines.append(
+                    ChangedLine(line.number, list(map(normalize_cell, shown)), list(map(normalize_cell, line.cells)))
+                )
+
+        bad_sort = f"{file} was sorted without some of its columns, so nothing is applied"
+        advice = "Undo the sort, or have a new sheet made."
+        # An id that names no other row was only retyped, and the token still says which row is meant.
+        if row_id := next((key for _, key in row_keys(self._journal) if key in wrong_ids), "") if wrong_ids else "":
+            raise JobError(f"{bad_sort}: line {wrong_ids[row_id]} has another row's id than its seen cell. {advice}")
+        if moved := find_moved_text(changed_lines, sheet.untouched_cells):
+            raise JobError(f"{bad_sort}: line {moved[0]} has the text that belongs on line {moved[1]}. {advice}")
+        for changed in changed_lines:
+            if damage := next(filter(None, map(find_encoding_damage, changed.shown, changed.returned)), None):
+                raise JobError(
+                    f"{file} was opened or saved in a wrong encoding, so nothing is applied: line {changed.number} "
+                    f'{damage}. Use a sheet in .xlsx, or save it as "CSV UTF-8".'
+                )
+
     def evaluate(self, line: SheetLine, row: RowHistory | None) -> ReviewDecision:
-        """Work out what a line asks for. `row_hash` is None if the journal does not have the line's row."""
+        """Work out what a line asks for. `row` is None if the journal does not have the line's row."""
+        decision = self._evaluate_decision(line, row)
+        if decision.kind or not line.note:
+            return decision
+        if row is None or not row.links:
+            return ReviewDecision("outdated", "Its row is no longer in the output.")
+        noted = self.evaluate_note(line, row)
+        is_approval = VERDICTS.get(line.decision.lower()) == APPROVED
+        if noted.kind and is_approval and line.token and noted.answer == self._find_current_answer(row, line.token):
+            return noted._replace(kind="approved")
+        return noted
+
+    def evaluate_note(self, line: SheetLine, row: RowHistory) -> ReviewDecision:
+        """Return the decision to keep a line's note by itself, or an empty one if it has no new note."""
+        if not line.note or any(verdict.message == line.note for verdict in list_editor_verdicts(row)):
+            return ReviewDecision()
+        answer = text_to_review(decide(row, self.rules)) or next(_all_texts(row), None)
+        return ReviewDecision("noted", answer=answer) if answer else ReviewDecision()
+
+    def _evaluate_decision(self, line: SheetLine, row: RowHistory | None) -> ReviewDecision:
         token = line.token
         verdict = VERDICTS.get(line.decision.lower())
         if line.problem or token is None:
@@ -79,14 +135,14 @@ class ReviewImporter:
         try:
             if hash_cells(line.cells) != token.text_hash:
                 original = load_answer_text(self._journal, reviewed) if reviewed else None
-                edited_text = self._answer_cells.apply_edits(original, line.cells)
+                edited_text = self._answer_cells.apply_edits(original, line.cells, line.are_text)
         except ValueError as error:
             return _invalid(str(error))
 
         if edited_text is not None and verdict == EDITOR_REJECTED:
             return _invalid("It is both edited and rejected. Clear the decision, or put the text back.")
         if edited_text is None and not verdict:
-            return ReviewDecision(is_note_only=bool(line.note))
+            return ReviewDecision()
         if row is None:
             return ReviewDecision("outdated", "Its row is no longer in the output.", text=edited_text)
         if edited_text is not None:
@@ -129,6 +185,10 @@ class ReviewImporter:
         if any(verdict.kind == EDITOR_REJECTED and verdict.code == token.line_hash for verdict in verdicts):
             return ReviewDecision()
         answer = self._find_current_answer(row, token)
+        if answer is None and self._has_unwritten_rows and hash_latest_rejection(row) == token.rejection_hash:
+            # A killed run may have replaced the text in the journal, while the output still publishes it.
+            published = (text for text in _all_texts(row) if text.summary.attempt == row.content_attempt)
+            answer = next((text for text in published if self._hash_answer(text) == token.text_hash), None)
         return ReviewDecision("rejected", answer=answer) if answer else ReviewDecision("outdated", TEXT_REPLACED)
 
     def _find_current_answer(self, row: RowHistory, token: ReviewToken) -> Content | None:

@@ -1,25 +1,21 @@
-"""Selects the rows that need review, writes them to an xlsx or CSV sheet, and reads the sheet back.
+"""Selects the rows that need review, and writes them to an xlsx or CSV sheet.
 
 Each line of a sheet has a token in its `seen` column, which identifies the row and the text that the editor saw.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from bulkgen.errors import JobError, command_name
+from bulkgen.errors import JobError
 from bulkgen.io.cells import escape_formula, format_value
-from bulkgen.io.chunks import ReadOptions, RowChunk
-from bulkgen.io.columns import find_column, make_unique_names
-from bulkgen.io.formats import detect_format, read_chunks
-from bulkgen.io.text_files import ENCODING_ADVICE
+from bulkgen.io.columns import make_unique_names
 from bulkgen.output.exports import MAX_SHEET_ROWS, check_cell_length, create_workbook, write_csv, write_text_cell
-from bulkgen.output.review_cells import FIXED_HEADINGS, AnswerCells, clean_cell, hash_cells
+from bulkgen.output.review_cells import FIXED_HEADINGS, AnswerCells
 from bulkgen.output.review_token import NO_REQUEST, ReviewToken
 from bulkgen.output.rows import load_answer_text
-from bulkgen.records import Json, LastRun, digest
+from bulkgen.records import APPROVED, AUTO_APPROVED, Json, LastRun, digest
 from bulkgen.state.decide import (
     Content,
     Decision,
@@ -30,7 +26,7 @@ from bulkgen.state.decide import (
     validation_problem,
 )
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import RowHistory, find_editor_rejection, is_approved, list_edits
+from bulkgen.state.history import RowHistory, find_editor_rejection, find_open_note, find_review_verdict, list_edits
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_current_rows
 
@@ -44,16 +40,12 @@ INSTRUCTIONS = (
     "It is good: choose approve under decision.",
     "It is nearly good: correct it where it stands. Your text is then published, and never written over.",
     "It is wrong: choose reject, and say why under note. A new text is written with your note in mind.",
-    "You have not got to it: leave the line alone, and it comes back in the next sheet.",
+    "You have not got to it: leave the line alone. It comes back in the next sheet, with your note if you wrote one.",
     "A list has one item on each line of its cell. Alt+Enter starts a new line (Ctrl+Enter in LibreOffice).",
-    "You may sort, filter, delete lines and add columns. Keep the headings, and keep seen with its line.",
+    "You may filter, delete lines, add columns and sort whole lines. Keep the headings, and keep seen with its line.",
     "Save the file as .xlsx, and send it back.",
 )
 DECISION_HINT = "Choose approve or reject. To correct a text, type in its cell and leave this empty."
-
-
-class NotAReviewSheetError(JobError):
-    """The file can be read, but it is not a review sheet."""
 
 
 class ReviewItem(NamedTuple):
@@ -67,19 +59,8 @@ class ReviewItem(NamedTuple):
     remark: str
     # This is the earlier answer, or the value in the shop, that the text replaces.
     previous_text: str
-
-
-class SheetLine(NamedTuple):
-    """A line of a sheet that an editor has returned."""
-
-    number: int
-    id: str
-    cells: list[str]
-    decision: str
+    # An editor left this note earlier, without a decision.
     note: str
-    token: ReviewToken | None
-    # This is set if the line cannot be read, and gives the reason.
-    problem: str = ""
 
 
 class ReviewSelector:
@@ -104,7 +85,7 @@ class ReviewSelector:
             if answer is None or answer.summary.attempt in yielded_attempts:
                 continue
             remark = _explain_review(decision, answer)
-            if include_decided or remark or not is_approved(answer.link, answer.summary):
+            if include_decided or remark or _awaits_decision(row, answer):
                 if self._last_run.shares_requests:
                     yielded_attempts.add(answer.summary.attempt)
                 yield self._build_item(row, decision, answer, input_cells, remark)
@@ -123,7 +104,7 @@ class ReviewSelector:
         )
         original_inputs = self._filled_cells.original_inputs(row.scanned.id, inputs)
         previous_text = self._find_previous_text(row, decision, answer)
-        return ReviewItem(row.scanned.id, original_inputs, text, token, remark, previous_text)
+        return ReviewItem(row.scanned.id, original_inputs, text, token, remark, previous_text, find_open_note(row))
 
     def _find_previous_text(self, row: RowHistory, decision: Decision, answer: Content) -> str:
         """Return the row's previous answer, or else the value that `fill` replaced, or else an empty string."""
@@ -164,49 +145,61 @@ def hash_latest_rejection(row: RowHistory) -> str:
 
 
 def write_sheet(
-    path: Path, suffix: str, input_names: list[str], answer_cells: AnswerCells, items: Iterable[ReviewItem]
-) -> None:
-    """Write a review sheet in the format that `suffix` names."""
-    input_headings = make_unique_names(input_names, [*FIXED_HEADINGS, *answer_cells.headings], "input_").values()
-    header = ["id", *input_headings, *answer_cells.headings, "decision", "note", "seen"]
+    path: Path,
+    suffix: str,
+    input_names: list[str],
+    answer_cells: AnswerCells,
+    select: Callable[[], Iterable[ReviewItem]],
+) -> int:
+    """Write a review sheet in the format that `suffix` names, and return the number of its texts.
+
+    `select` is called twice, because a column that would be empty on every line is left out.
+    """
+    count = 0
+    has_previous = False
+    has_remarks = False
+    for item in select():
+        count += 1
+        has_previous |= bool(item.previous_text)
+        # A workbook shows a remark as a comment on the text.
+        has_remarks |= bool(item.remark) and suffix == ".csv"
+    reserved = [*FIXED_HEADINGS, *answer_cells.headings]
+    extra_names = ["replaces"] * has_previous + ["remark"] * has_remarks
+    extra_headings = list(make_unique_names(extra_names, reserved, "review_").values())
+    input_headings = make_unique_names(input_names, [*reserved, *extra_headings], "input_").values()
+    context_headings = ["id", *input_headings, *extra_headings]
+    header = [*context_headings, *answer_cells.headings, "decision", "note", "seen"]
 
     def to_cells(item: ReviewItem) -> list[str]:
-        inputs = [format_value(item.inputs.get(name))[:MAX_CONTEXT_CHARACTERS] for name in input_names]
-        return [item.id, *inputs, *answer_cells.to_cells(item.text), "", "", str(item.token)]
+        context = [format_value(item.inputs.get(name)) for name in input_names]
+        if has_previous:
+            context.append(_format_previous_text(item.previous_text, answer_cells))
+        if has_remarks:
+            context.append(item.remark)
+        context = [cell[:MAX_CONTEXT_CHARACTERS] for cell in context]
+        return [item.id, *context, *answer_cells.to_cells(item.text), "", item.note, str(item.token)]
 
     if suffix == ".csv":
-        rows = chain([header], map(to_cells, items))
+        rows = chain([header], map(to_cells, select()))
         write_csv(path, (map(escape_formula, row) for row in rows), with_bom=True)
     else:
-        _write_workbook(path, header, 1 + len(input_names), ((to_cells(item), item.remark) for item in items))
+        _write_workbook(path, header, len(context_headings), ((to_cells(item), item.remark) for item in select()))
+    return count
 
 
-def read_sheet(path: Path, answer_cells: AnswerCells) -> Iterator[SheetLine]:
-    """Yield the lines that are unreadable, or that have a decision, a note or a text that may have been edited."""
-    required = (*answer_cells.headings, "decision", "seen")
-    expected = (*required, "id", "note")
-    for chunk in _read_sheet_chunks(path, expected):
-        columns = {heading: find_column(heading, chunk.column_names) for heading in expected}
-        for heading in required:
-            if columns[heading] is None:
-                raise JobError(f'{path} has no column "{heading}". Put its heading back, or have a new sheet made.')
-        for number, row in zip(chunk.line_numbers, chunk.rows, strict=True):
-            values = {heading: format_value(row.get(column or "")) for heading, column in columns.items()}
-            cells = [values[heading] for heading in answer_cells.headings]
-            token = ReviewToken.parse(values["seen"])
-            line = SheetLine(
-                number,
-                clean_cell(values["id"]),
-                cells,
-                clean_cell(values["decision"]),
-                clean_cell(values["note"]),
-                token,
-            )
-            may_be_edited = hash_cells(cells) != token.text_hash if token else any(map(clean_cell, cells))
-            if number in chunk.problems:
-                yield line._replace(problem=f"The line cannot be read: {chunk.problems[number]}.")
-            elif line.decision or line.note or may_be_edited:
-                yield line
+def _awaits_decision(row: RowHistory, answer: Content) -> bool:
+    verdict = find_review_verdict(answer.link, answer.summary.attempt)
+    if verdict and verdict.kind == AUTO_APPROVED:
+        return bool(find_open_note(row))
+    return verdict is None or verdict.kind != APPROVED
+
+
+def _format_previous_text(text: str, answer_cells: AnswerCells) -> str:
+    """Return an earlier text for one cell. If it has fields, each is named."""
+    cells = answer_cells.to_cells(text)
+    if not any(cells[1:]):
+        return cells[0]
+    return "\n".join(f"{heading}: {cell}" for heading, cell in zip(answer_cells.headings, cells, strict=True) if cell)
 
 
 def _explain_review(decision: Decision, answer: Content) -> str:
@@ -268,24 +261,3 @@ def _write_workbook(path: Path, header: list[str], context_columns: int, rows: I
         help_sheet.set_column(0, 0, 110)
         for row, sentence in enumerate(INSTRUCTIONS):
             help_sheet.write_string(row, 0, sentence, editable_style if row else header_style)
-
-
-def _read_sheet_chunks(path: Path, expected_headings: tuple[str, ...]) -> Iterator[RowChunk]:
-    """Yield the rows of a returned sheet in chunks. Raise `NotAReviewSheetError` if the file is something else."""
-    options = ReadOptions(expected_columns=expected_headings)
-    if detect_format(path).name == "xlsx":
-        # The editor may have put another worksheet first, so the review sheet is first looked for by its name.
-        named_options = options._replace(sheet=SHEET_NAME)
-        with suppress(JobError):
-            next(read_chunks(path, named_options), None)
-            options = named_options
-    try:
-        for chunk in read_chunks(path, options):
-            if not any(find_column(heading, chunk.column_names) for heading in ("seen", "decision")):
-                command = command_name("review")
-                raise NotAReviewSheetError(f'{path} has no column "seen", so it is not a sheet from `{command}`.')
-            yield chunk
-    except JobError as error:
-        # The reader's usual advice is to set an encoding, which does not apply to a sheet.
-        advice = 'Save it as .xlsx, or as "CSV UTF-8"'
-        raise type(error)(str(error).replace(ENCODING_ADVICE, advice)) from None

@@ -31,6 +31,7 @@ from bulkgen.state.decide import (
     Decision,
     billed_link,
     candidate_texts,
+    decide,
     find_last_approved,
     review_columns,
     validation_problem,
@@ -40,6 +41,7 @@ from bulkgen.state.history import (
     RequestLink,
     RowHistory,
     find_editor_rejection,
+    find_open_note,
     find_review_verdict,
     is_approved,
     is_reviewed,
@@ -48,6 +50,7 @@ from bulkgen.state.history import (
 )
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import attempts_in_flight, total_usage
+from bulkgen.state.queries import load_removed_rows_with_edits
 from bulkgen.text import encode_json, to_json_text
 
 # A later job in a chain keeps a stale text only if it was made from one of this many latest texts of the row.
@@ -274,6 +277,22 @@ def load_answer_text(journal: Journal, answer: Content) -> str:
     return attempt.text or ""
 
 
+def save_removed_rows(journal: Journal, rules: Rules) -> dict[str, SavedDecisions]:
+    """Return the review history of the rows that have an edit or a note and have left the input, by key."""
+    saved = {}
+    for history in load_removed_rows_with_edits(journal):
+        decision = decide(history, rules)
+        review = _build_review_state(journal, history, decision, rules)
+        # No column of the output holds the texts of such a row.
+        in_columns = {"content": decision.content, "draft": decision.draft}
+        for text in review.texts:
+            if answer := in_columns.get(text.column):
+                text.text = answer.text or journal.attempt(answer.summary.attempt).text
+                text.column = ""
+        saved[history.scanned.key] = review
+    return saved
+
+
 def _stored_status(history: RowHistory, decision: Decision) -> str:
     """Return the row's status as the state column records it."""
     if history.scanned.exclusion:
@@ -282,7 +301,7 @@ def _stored_status(history: RowHistory, decision: Decision) -> str:
         return KEPT if decision.stale and not decision.is_edited else DONE
     if decision.draft and decision.status == "waiting":
         return DONE if decision.draft.link is history.current_link or decision.is_edited else KEPT
-    return SEND if decision.should_send else FAILED
+    return SEND if decision.should_send or decision.is_undone else FAILED
 
 
 def _build_review_state(journal: Journal, history: RowHistory, decision: Decision, rules: Rules) -> SavedDecisions:
@@ -304,6 +323,7 @@ def _build_review_state(journal: Journal, history: RowHistory, decision: Decisio
         billed.hash if billed and billed is not history.current_link else None,
         has_rejection=decision.rejection is not None,
         is_undone=decision.is_undone,
+        open_note=find_open_note(history),
     )
 
 

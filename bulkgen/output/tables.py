@@ -20,7 +20,7 @@ from bulkgen.output.chain import is_output_table
 from bulkgen.output.parquet import OPTIONAL_COLUMNS, OUTPUT_COLUMNS
 from bulkgen.output.rows import OutputRow, OutputRowBuilder
 from bulkgen.output.schema_columns import build_schema_columns
-from bulkgen.records import STATE_COLUMN, Json
+from bulkgen.records import STATE_COLUMN, Json, Manifest
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
@@ -177,13 +177,12 @@ class TableBuilder:
         layout: OutputLayout,
         journal: Journal,
         tracker: OutputTracker,
+        manifest: Manifest,
         now: float,
-        *,
-        has_ids: bool,
     ) -> None:
-        last_run = journal.state().last_run
+        last_run = manifest.last_run
         self._input_columns = input_columns
-        self._has_ids = has_ids
+        self._has_ids = manifest.has_ids
         self._layout = layout
         self._journal = journal
         self._tracker = tracker

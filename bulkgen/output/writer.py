@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow.parquet as pq
+from msgspec import structs
 
 from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import RunError
@@ -18,6 +19,8 @@ from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import Storage, file_digest, get_storage, is_remote
 from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
 from bulkgen.output.parquet import write_parquet
+from bulkgen.output.restore import read_scanned_rows
+from bulkgen.output.rows import save_removed_rows
 from bulkgen.output.tables import InputColumns, OutputLayout, PreviousOutput, TableBuilder
 from bulkgen.records import OUTPUT_FORMAT, LastRun, Manifest, RequestTemplate
 from bulkgen.state.batches import BatchStore
@@ -25,6 +28,7 @@ from bulkgen.state.database import open_second_connection
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import total_usage_of_runs
 from bulkgen.state.output_rows import OutputTracker
+from bulkgen.state.output_view import use_output_rows
 from bulkgen.state.queries import templates_in_output
 from bulkgen.text import encode_json
 from bulkgen.validation.schema import Schema
@@ -49,6 +53,8 @@ class OutputSpec(NamedTuple):
     ids_from_id_column: bool = False
     # Changes in the output are attributed to this run, or to none if it is 0.
     run: int = 0
+    # With the manifest of the previous output, that output's rows and rules are kept in place of the journal's.
+    keep_rows_of: Manifest | None = None
 
 
 def write_output(
@@ -62,6 +68,8 @@ def write_output(
     """
     with open_second_connection(Path(spec.paths.journal)) as journal:
         version_id = uuid.uuid4().hex
+        if spec.keep_rows_of:
+            use_output_rows(journal, read_scanned_rows(previous_path, spec.keep_rows_of))
         tracker = OutputTracker(journal)
         now = time.time()
         # An output that has been lost is restored from the journal, and so is open to the same people.
@@ -76,7 +84,7 @@ def write_output(
                         ids_from_id_column=spec.ids_from_id_column,
                     )
                     manifest = _build_manifest(spec, layout, journal, version_id)
-                    builder = TableBuilder(spec.input_columns, layout, journal, tracker, now, has_ids=spec.has_ids)
+                    builder = TableBuilder(spec.input_columns, layout, journal, tracker, manifest, now)
                     previous = _open_previous(stack, previous_path, layout, journal, tracker)
                     schema = layout.schema.with_metadata({"bulkgen": encode_json(manifest)})
                     write_parquet(temp_path, schema, builder.tables(previous), PLACEHOLDER_METADATA)
@@ -92,6 +100,7 @@ def write_output(
             job_state.output_versions.confirm(version_id, manifest.totals, checksum)
             job_state.output_versions.batches = [batch.token for batch in manifest.batches]
             job_state.has_unwritten_changes = False
+            job_state.has_unwritten_decisions = False
             if is_final and spec.run:
                 job_state.has_unwritten_rows = False
 
@@ -124,12 +133,16 @@ def _open_previous(
 
 def _build_manifest(spec: OutputSpec, layout: OutputLayout, journal: Journal, version_id: str) -> Manifest:
     last_run = journal.state().last_run
+    if spec.keep_rows_of:
+        last_run = structs.replace(
+            spec.keep_rows_of.last_run, restored_from=last_run.restored_from, shares_requests=last_run.shares_requests
+        )
     batch_store = BatchStore(journal)
     return Manifest(
         format=OUTPUT_FORMAT,
         version=version_id,
-        input=_relative_to_output(spec.paths.input, spec.paths.output),
-        journal=_relative_to_output(spec.paths.journal, spec.paths.output),
+        input=relative_to_output(spec.paths.input, spec.paths.output),
+        journal=relative_to_output(spec.paths.journal, spec.paths.output),
         has_ids=spec.has_ids,
         totals=total_usage_of_runs(journal),
         request_templates=_select_request_templates(journal, last_run),
@@ -138,6 +151,7 @@ def _build_manifest(spec: OutputSpec, layout: OutputLayout, journal: Journal, ve
         optional_columns=spec.optional_columns,
         batches=batch_store.all(),
         removed_row_batch_lines=list(batch_store.lines_for_removed_rows()),
+        removed_row_decisions=save_removed_rows(journal, last_run.rules),
     )
 
 
@@ -158,7 +172,7 @@ def _select_request_templates(journal: Journal, last_run: LastRun) -> dict[str, 
     return {name: template for name, template in templates.items() if name not in omitted}
 
 
-def _relative_to_output(location: str, output: str) -> str:
+def relative_to_output(location: str, output: str) -> str:
     """Return a local file's path relative to the output's folder. Any other location is returned unchanged."""
     if is_remote(location) or is_remote(output) or not is_rereadable(location):
         return location

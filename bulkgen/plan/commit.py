@@ -2,6 +2,8 @@
 
 import uuid
 
+from bulkgen.config.job_files import list_job_files
+from bulkgen.output.writer import relative_to_output
 from bulkgen.plan.planner import Plan
 from bulkgen.records import LastRun, Run
 from bulkgen.state.journal import Journal
@@ -49,5 +51,7 @@ def _update_last_run(last_run: LastRun, plan: Plan) -> None:
     last_run.endpoints = [endpoint["name"] for endpoint in config.connection.endpoints]
     last_run.columns_used = plan.input_summary.columns_used
     last_run.has_text_cells = plan.input_summary.has_text_cells
+    job_files = list_job_files(config, prepared.request_template.files)
+    last_run.files_read = [relative_to_output(file, config.files.output) for file in job_files]
     last_run.shape = plan.input_summary.shape
     last_run.shares_requests |= config.costs.dedupe or plan.staging.matcher.has_shared_predecessor()

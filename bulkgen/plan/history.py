@@ -9,11 +9,18 @@ from msgspec import Struct, structs
 
 from bulkgen.errors import RunError
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.records import AUTO_APPROVED, PASSED, REJECTED, REVIEW_REQUIRED, Attempt, AttemptSummary, Verdict
+from bulkgen.records import AUTO_APPROVED, PASSED, REJECTED, REVIEW_REQUIRED, UNDONE, Attempt, AttemptSummary, Verdict
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import candidate_texts, decide
 from bulkgen.state.dedupe import SharedRequests
-from bulkgen.state.history import RequestLink, RowHistory, find_review_verdict, is_approved, last_withdrawn_attempt
+from bulkgen.state.history import (
+    RequestLink,
+    RowHistory,
+    find_review_verdict,
+    is_approved,
+    is_held_by_undo,
+    last_withdrawn_attempt,
+)
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history
 from bulkgen.state.staging import StagedRow, StagingTable
@@ -58,6 +65,8 @@ class HistoryLoader:
         self._validators = prepared.code.validators
         self._template_name = prepared.request_template.name
         self._run_number = journal.next_number("runs")
+        self._redoes_undone = prepared.config.reruns.on_change == "redo" and not prepared.cancel
+        self._retry_ids = prepared.retry.ids if prepared.retry else frozenset()
         review = prepared.rules.review
         previous_rules = journal.state().last_run.rules
         previous_review = previous_rules.review
@@ -89,17 +98,30 @@ class HistoryLoader:
         if predecessor:
             stored_hashes = {link.hash for link in stored_links}
             row.inherited_links = [link for link in predecessor.links if link.hash not in stored_hashes]
+        wanted_link = None
         for stored_link in (*row.inherited_links, *stored_links):
             # The link is copied because the previous history must stay as the last run left it.
             link = structs.replace(stored_link, verdicts=list(stored_link.verdicts))
             if link.hash == current.scanned.hash and not current.scanned.exclusion:
                 row.was_only_previewed = link.has_pending_preview
-                link.run = self._run_number
-                link.request_template = self._template_name
+                wanted_link = link
             current.links.append(link)
+        if wanted_link and not self._stays_undone(row, wanted_link):
+            wanted_link.run = self._run_number
+            wanted_link.request_template = self._template_name
         current.sort_links()
         if self._turns_review_on and row.previous:
             self._exempt_from_review(row, row.previous.content_attempt)
+
+    def _stays_undone(self, row: LoadedRow, link: RequestLink) -> bool:
+        """Return whether an undo has left the row without an answer, and this command does not ask for a new one."""
+        if not (link.verdicts and is_held_by_undo(link)) or row.was_only_previewed or self._asks_again(row):
+            return False
+        row.current.sort_links()
+        return decide(row.current, self._rules).is_undone
+
+    def _asks_again(self, row: LoadedRow) -> bool:
+        return self._redoes_undone or row.current.scanned.id in self._retry_ids
 
     def _exempt_from_review(self, row: LoadedRow, attempt_number: int) -> None:
         """Let a text that is already in the output stay there without approval when review is turned on."""
@@ -126,7 +148,10 @@ class HistoryLoader:
         )
         history.links = [shared_link, *(link for link in history.links if link is not current_link)]
         row.joins_shared_request = True
-        if shared_link.attempts:
+        if _was_last_undone(shared_link) and not self._asks_again(row):
+            # A new answer would reach the undone rows too, so the undo holds for this row as well.
+            _add_verdict(row, shared_link, Verdict(0, UNDONE, self._run_number))
+        if shared_link.texts:
             self._revalidate(row)
 
     def _revalidate(self, row: LoadedRow) -> None:
@@ -205,6 +230,12 @@ def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_r
         return Verdict(attempt.number, REJECTED, run, preview_run, "invalid_output", result.problem)
     corrected_text = "" if result.text == attempt.text else result.text
     return Verdict(attempt.number, PASSED, run, preview_run, text=corrected_text)
+
+
+def _was_last_undone(shared: RequestLink) -> bool:
+    """Return whether the last answer to a shared request was undone."""
+    last_answer = next((summary.attempt for summary in reversed(shared.attempts) if summary.kind), 0)
+    return any(verdict.kind == UNDONE and verdict.attempt >= last_answer for verdict in shared.verdicts)
 
 
 def _add_verdict(row: LoadedRow, link: RequestLink, verdict: Verdict) -> None:

@@ -78,7 +78,7 @@ class PlanCounts:
             self.answered_before += 1
         if previous and previous.status == "waiting" and not previous.is_edited:
             self.drafts += 1
-        if row.joins_shared_request and not decision.should_send:
+        if row.joins_shared_request and not (decision.should_send or decision.is_undone):
             self.deduplicated += 1
         if _changes_journal(row):
             self.journal_changes += 1
@@ -268,6 +268,8 @@ class Planner:
 
         row_number = staged.row or next(self._row_numbers)
         planned = PlannedRow(staged.scanned.position, row_number, link.request if link else 0)
+        if decision.is_undone and not (batch_line or row.joins_shared_request):
+            planned.request = 0  # Committing the request would record that this run wanted it answered.
         if decision.should_send or is_queued or batch_line:
             planned.request = planned.request or next(self._request_numbers)
             planned.needs_request = int(decision.should_send and not batch_line)
@@ -304,6 +306,9 @@ class Planner:
             self.counts.add_replaced(row, previous)
         for link in row.inherited_links:
             self._table.add_inherited_link(planned.row, link.request, row.staged.predecessor)
+        if row.joins_shared_request and (shared_link := row.current.current_link):
+            for edit in shared_link.edits:
+                self._table.add_claim(planned.row, edit.attempt)
         for request, verdict in row.new_verdicts:
             self._table.add_verdict(planned.row, request, verdict)
 
@@ -388,6 +393,8 @@ def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision)
 
 def _replaces_answer(row: LoadedRow, previous: Decision | None, decision: Decision) -> bool:
     """Return whether the row counts toward `max_changed`."""
+    if decision.is_undone:
+        return False
     if previous and previous.is_undone:
         return decision.should_send
     if not (row.previous and previous and previous.answer):

@@ -19,7 +19,7 @@ class RowCounts:
     errors: Counter[str] = field(default_factory=Counter)
     # The id and the message of the first row with each error code.
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
-    # The number of rows that the next run would send if nothing changed, and how many of them an undo caused.
+    # The number of rows that the next run would send if nothing changed, and the number that an undo holds back.
     to_send: int = 0
     undone: int = 0
     # The number of rows that are both stale and dirty, by status.
@@ -42,7 +42,7 @@ def count_rows(journal: Journal) -> RowCounts:
             counts.stale_by_status[decision.status] += 1
         if decision.should_send:
             counts.to_send += 1
-            counts.undone += decision.is_undone
+        counts.undone += decision.is_undone
         if failure := decision.failure:
             counts.errors[failure.code] += 1
             counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})

@@ -33,8 +33,8 @@ from bulkgen.state.history import (
     find_review_verdict,
     has_withdrawn_source,
     is_approved,
+    is_held_by_undo,
     is_reviewed,
-    is_undone_since_last_run,
     is_withdrawn,
     last_withdrawn_attempt,
 )
@@ -81,7 +81,7 @@ class Decision(Struct, gc=False):
     is_edited: bool = False
     # An editor's rejection that no new answer has followed yet.
     rejection: Verdict | None = None
-    # Whether an undo withdrew the row's answer, and the guard has not yet allowed a run to replace it.
+    # Whether an undo withdrew the row's answer, and nobody has asked for a new one. Such a row is not sent.
     is_undone: bool = False
 
     @property
@@ -237,7 +237,9 @@ def _decide_with_reviews(row: RowHistory, rules: Rules, answer: Content | None) 
     decision = _decide_from_attempts(row, rules, answer, needs_new_answer=rejection is not None)
     if decision.status != "ok":
         decision.rejection = rejection or _find_rejection_after(row, answer)
-        decision.is_undone = bool(decision.should_send and current and is_undone_since_last_run(current))
+        if decision.should_send and current and is_held_by_undo(current):
+            decision.is_undone = True
+            decision.should_send = False
     return decision
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import starmap
 
-from bulkgen.records import ALL_ROWS, ANSWER, AttemptSummary, Verdict
+from bulkgen.records import ALL_ROWS, ANSWER, EDIT, AttemptSummary, Verdict
 from bulkgen.state.history import RequestLink
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import SUMMARY_COLUMNS
@@ -14,10 +14,19 @@ TEMP_TABLES = """
 CREATE TEMP TABLE shared_requests (hash TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID;
 CREATE TEMP TABLE queued_requests (request INTEGER PRIMARY KEY);
 """
-# This ranks the stored requests for each wanted hash. An answered request is best, then one that is in a batch, then
-# one that has been tried, and then the oldest.
+# In a query on `attempts`, this is true for an editor's correction of a shared answer. An edit by a row that had an
+# answer of its own says nothing about the shared one.
+IS_SHARED_EDIT = f"""(offers = {EDIT} AND EXISTS (
+    SELECT 1 FROM claims editor WHERE editor.attempt = attempts.number AND NOT EXISTS (
+        SELECT 1 FROM claims JOIN attempts own ON own.number = claims.attempt
+        WHERE claims.row = editor.row AND own.request = attempts.request AND own.offers = {ANSWER}
+    )
+))"""
+# This ranks the stored requests for each wanted hash. An edited request is best, then an answered one, then one that is
+# in a batch, then one that has been tried, and then the oldest.
 RANKED_REQUESTS = f"""
 SELECT hash, number, row_number() OVER (PARTITION BY hash ORDER BY
+    EXISTS (SELECT 1 FROM attempts WHERE request = requests.number AND {IS_SHARED_EDIT}) DESC,
     EXISTS (SELECT 1 FROM attempts
             WHERE request = requests.number AND NOT private AND offers = {ANSWER} AND NOT disallowed) DESC,
     EXISTS (SELECT 1 FROM batch_lines WHERE request = requests.number AND NOT private) DESC,
@@ -73,16 +82,16 @@ class SharedRequests:
         """Return, for each hash, the link that a row would get by joining the shared request."""
         attempts_query = f"""SELECT hash, shared_requests.request, {SUMMARY_COLUMNS}
             FROM json_each(?) wanted CROSS JOIN shared_requests ON hash = wanted.value
-            LEFT JOIN attempts ON attempts.request = shared_requests.request AND NOT private"""
+            LEFT JOIN attempts ON attempts.request = shared_requests.request AND (NOT private OR {IS_SHARED_EDIT})"""
         links: dict[str, RequestLink] = {}
         for request_hash, request, *summary in self._db.execute(attempts_query, (to_json_text(list(set(hashes))),)):
             link = links.setdefault(request_hash, RequestLink(request, request_hash, 0, "", [], []))
             if summary[0]:  # The attempt's number is NULL if the request has no attempts.
-                link.attempts.append(AttemptSummary(*summary))
+                link.add(AttemptSummary(*summary))
         verdicts_query = f"""SELECT attempt, says, run, preview_run, code, message, rules FROM verdicts
             WHERE request = ? AND row = {ALL_ROWS} ORDER BY number"""
         for link in links.values():
-            if link.attempts:
+            if link.attempts or link.edits:
                 link.verdicts = list(starmap(Verdict, self._db.execute(verdicts_query, (link.request,))))
         return links
 

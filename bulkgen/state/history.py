@@ -16,6 +16,7 @@ from bulkgen.records import (
     AUTO_APPROVED,
     EDIT,
     EDITOR_REJECTED,
+    NOTED,
     PASSED,
     REJECTED,
     THIS_ROW_ONLY,
@@ -27,6 +28,8 @@ from bulkgen.records import (
 
 # These are the kinds of review verdict. An editor's decision overrides an undo, whichever came first.
 REVIEW_PRIORITY = {AUTO_APPROVED: 0, UNDONE: 1, APPROVED: 2, EDITOR_REJECTED: 2}
+REVIEW_KINDS = {*REVIEW_PRIORITY, NOTED}
+EDITOR_KINDS = (APPROVED, EDITOR_REJECTED, NOTED)
 
 
 class RequestLink(Struct, gc=False):
@@ -129,9 +132,9 @@ def format_1_rejection(attempt: int) -> Verdict:
 
 
 def is_reviewed(row: RowHistory) -> bool:
-    """Return whether the row has any edit or review verdict."""
+    """Return whether the row has any edit, note or review verdict."""
     for link in row.links:
-        if link.edits or (link.verdicts and any(verdict.kind in REVIEW_PRIORITY for verdict in link.verdicts)):
+        if link.edits or (link.verdicts and any(verdict.kind in REVIEW_KINDS for verdict in link.verdicts)):
             return True
     return False
 
@@ -173,6 +176,18 @@ def find_editor_rejection(row: RowHistory, links: Iterable[RequestLink]) -> Verd
     return max(visible, key=lambda verdict: (verdict.run, verdict.attempt), default=None)
 
 
+def list_editor_verdicts(row: RowHistory) -> list[Verdict]:
+    """Return the editors' decisions and notes on the row's texts, oldest first."""
+    verdicts = [verdict for link in row.links for verdict in link.verdicts if verdict.kind in EDITOR_KINDS]
+    return sorted(verdicts, key=attrgetter("run"))
+
+
+def find_open_note(row: RowHistory) -> str:
+    """Return an editor's note that no decision has followed, or "". It stays with the row if the text is replaced."""
+    verdicts = list_editor_verdicts(row)
+    return verdicts[-1].message if verdicts and verdicts[-1].kind == NOTED else ""
+
+
 def is_withdrawn(row: RowHistory, link: RequestLink, summary: AttemptSummary) -> bool:
     """Return whether an editor's rejection or an undo has withdrawn a text.
 
@@ -208,9 +223,15 @@ def last_withdrawn_attempt(link: RequestLink) -> int:
     return max((verdict.attempt for verdict in link.verdicts if verdict.kind in (EDITOR_REJECTED, UNDONE)), default=0)
 
 
-def is_undone_since_last_run(link: RequestLink) -> bool:
-    """Return whether an answer was undone, and no run has tried to answer the request since."""
-    return any(verdict.kind == UNDONE and verdict.run >= link.run for verdict in link.verdicts)
+def is_held_by_undo(link: RequestLink) -> bool:
+    """Return whether an answer was undone, and neither a run nor an editor has asked for a new one since.
+
+    A run that respects the undo leaves `link.run` as it is.
+    """
+    for verdict in reversed(link.verdicts):
+        if verdict.kind in (UNDONE, EDITOR_REJECTED):
+            return verdict.kind == UNDONE and verdict.run >= link.run
+    return False
 
 
 def was_undone_for_row_only(link: RequestLink) -> bool:

@@ -5,7 +5,7 @@ from itertools import starmap
 from typing import NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.records import ANSWER, Rules
+from bulkgen.records import ANSWER, Rules, Run
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import decide
 from bulkgen.state.journal import Journal
@@ -98,7 +98,11 @@ def record_unwritten_answers(journal: Journal, now: float) -> None:
     job_state = journal.state()
     if not job_state.has_unwritten_rows:
         return
-    committed_runs = [run for run in journal.runs() if run.command != "preview" and run.exit_code != JobError.exit_code]
+    committed_runs = [
+        run
+        for run in journal.runs()
+        if run.command != "preview" and not run.is_amendment and run.exit_code != JobError.exit_code
+    ]
     with journal.transaction():
         _record_changes(journal, committed_runs[-1].number, _find_dirty_answers(journal, job_state.last_run.rules), now)
 
@@ -109,8 +113,14 @@ def count_changed_rows(journal: Journal) -> dict[int, int]:
 
 
 def runs_with_answers(journal: Journal) -> set[int]:
-    """Return the numbers of the runs that put at least one answer into the output."""
-    return {run for (run,) in journal.db.execute("SELECT DISTINCT run FROM changes WHERE after AND run")}
+    """Return the numbers of the runs that put at least one answer into the output, apart from `apply` and `undo`."""
+    numbers = {run for (run,) in journal.db.execute("SELECT DISTINCT run FROM changes WHERE after AND run")}
+    return numbers - {run.number for run in journal.runs() if run.is_amendment}
+
+
+def has_removed_rows(journal: Journal, run: Run) -> bool:
+    """Return whether a row is out of the output because this run's input did not have it."""
+    return bool(journal.scalar("SELECT 1 FROM rows WHERE NOT position AND left_at = ? LIMIT 1", run.started_at))
 
 
 def changes_for_run(journal: Journal, run: int) -> Iterator[Change]:

@@ -30,6 +30,7 @@ CREATE INDEX temp.followers ON planned (request, position) WHERE is_follower;
 -- These rows would be queued if the job had no `limit`.
 CREATE TEMP TABLE over_limit (turn INTEGER, position INTEGER, PRIMARY KEY (turn, position)) WITHOUT ROWID;
 CREATE TEMP TABLE inherited_links (row INTEGER, request INTEGER, predecessor INTEGER);
+CREATE TEMP TABLE new_claims (row INTEGER, attempt INTEGER);
 CREATE TEMP TABLE new_verdicts (row, request, attempt, says, run, preview_run, code, message, rules, text);
 """
 PLANNED_ROWS = "planned JOIN staged USING (position)"
@@ -107,6 +108,10 @@ class PlanTable:
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         values = encode_verdict(row, request, verdict, self._compress)
         self._db.execute(f"INSERT INTO new_verdicts VALUES ({'?, ' * 9}?)", values)
+
+    def add_claim(self, row: int, attempt: int) -> None:
+        """Plan to make a private attempt visible to a row."""
+        self._db.execute("INSERT INTO new_claims VALUES (?, ?)", (row, attempt))
 
     def add_inherited_link(self, row: int, request: int, predecessor: int) -> None:
         """Plan to give a row its predecessor's history for one request."""
@@ -192,6 +197,7 @@ class PlanTable:
             (run.number, request_template),
         )
         self._copy_inherited_history()
+        self._db.execute("INSERT OR IGNORE INTO claims SELECT * FROM new_claims")
         self._save_sources()
         # A validator has made another text of an answer that the output already holds.
         self._db.execute(

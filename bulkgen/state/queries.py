@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from bulkgen.io.chunks import chunk_by_count
-from bulkgen.records import ALL_ROWS, AttemptSummary, Request, ScannedRow, Verdict
+from bulkgen.records import ALL_ROWS, EDIT, NOTED, AttemptSummary, Request, ScannedRow, Verdict
 from bulkgen.state.history import RequestLink, RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.text import to_json_text
@@ -95,6 +95,16 @@ def load_dirty_rows(journal: Journal) -> Iterator[RowHistory]:
     """Yield the current rows that are dirty, in the order of the input."""
     query = """SELECT number FROM rows LEFT JOIN lines ON row = number
         WHERE position AND coalesce(settled, '') = '' ORDER BY position"""
+    return load_history_where(journal, query)
+
+
+def load_removed_rows_with_edits(journal: Journal) -> Iterator[RowHistory]:
+    """Yield the rows that have left the input, and for which an editor has written a text or a note."""
+    query = f"""SELECT number FROM rows WHERE NOT position AND (
+        EXISTS (SELECT 1 FROM claims JOIN attempts ON attempts.number = attempt
+                WHERE claims.row = rows.number AND offers = {EDIT})
+        OR EXISTS (SELECT 1 FROM links JOIN verdicts USING (request) WHERE links.row = rows.number AND says = '{NOTED}')
+    )"""
     return load_history_where(journal, query)
 
 

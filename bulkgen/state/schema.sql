@@ -77,7 +77,7 @@ CREATE TABLE lines (
 );
 
 -- Each row records that a run replaced the answer `before` with the answer `after` in the output. Run 0 stands for
--- `apply` and `undo`.
+-- a write of the output that belongs to no run.
 --   `is_news`  is 1 if the text changed, and 0 if the two attempts have the same text.
 CREATE TABLE changes (
     run INTEGER, row INTEGER, before INTEGER, after INTEGER, is_news INTEGER, at REAL, PRIMARY KEY (run, row, after)

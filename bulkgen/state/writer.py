@@ -1,6 +1,6 @@
 """Writes history to the journal, and invalidates the cached results that a write makes out of date.
 
-`JournalWriter` appends the attempts and verdicts of a run, and `ReviewWriter` records reviews and undos between runs.
+`JournalWriter` appends the attempts and verdicts of a run. Reviews and undos are recorded by `amendments.py`.
 History that comes from an output or an older journal is written by `importing.py`.
 """
 
@@ -10,17 +10,12 @@ from typing import Any
 from msgspec import structs
 
 from bulkgen.records import (
-    ALL_ROWS,
-    APPROVED,
-    EDIT,
     Attempt,
     AttemptSummary,
     BatchLine,
-    Usage,
     Verdict,
     decode_attempt,
 )
-from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.text import encode_json, to_json_text
 
@@ -150,65 +145,6 @@ def finish_interrupted_attempts(journal: Journal) -> None:
     for number, request, record, is_claimed in journal.db.execute(query).fetchall():
         writer.finish_attempt(request, AttemptSummary(number, private=is_claimed), decode_attempt(record))
     writer.commit()
-
-
-class ReviewWriter:
-    """Records editors' decisions and undos between runs. Use it inside one transaction, and call `finish` last."""
-
-    def __init__(self, journal: Journal, now: float) -> None:
-        self._journal = journal
-        self._now = now
-        self._writer = JournalWriter(journal, "edits")
-        self._latest_run = journal.next_number("runs") - 1
-        self._request_template = journal.state().last_run.request_template or ""
-        self._has_changes = False
-        journal.db.execute("CREATE TEMP TABLE changed_requests (request INTEGER PRIMARY KEY)")
-
-    def add_verdict(self, row: int, request: int, attempt: int, kind: str, *, note: str = "", code: str = "") -> None:
-        """Record a verdict for one row, or for ALL_ROWS."""
-        self._writer.add_verdict(row, request, Verdict(attempt, kind, self._latest_run, code=code, message=note))
-        self._writer.commit()
-        self._journal.db.execute("INSERT OR IGNORE INTO changed_requests VALUES (?)", (request,))
-        self._has_changes = True
-
-    def link_rows(self, rows: list[RowHistory], request_hash: str) -> dict[int, list[int]]:
-        """Make sure that each row links to a request with this hash, and return the row numbers by request.
-
-        The rows that had no such request share a new one.
-        """
-        rows_by_request: dict[int, list[int]] = {}
-        new_request = 0
-        for row in rows:
-            request = next((link.request for link in row.links if link.hash == request_hash), 0)
-            if not request:
-                if new_request:
-                    share_request(self._journal, row.number, new_request, "", self._request_template, 0)
-                else:
-                    new_request = link_row(self._journal, row.number, request_hash, self._request_template, 0)
-                request = new_request
-            rows_by_request.setdefault(request, []).append(row.number)
-        return rows_by_request
-
-    def add_edit(self, rows: list[RowHistory], request_hash: str, text: str, note: str, source: str) -> None:
-        """Record an editor's text for these rows, as an approved private attempt.
-
-        `source` is a hash of the line of the review sheet. It is stored in the field that a reply uses for its id.
-        """
-        for request, row_numbers in self.link_rows(rows, request_hash).items():
-            number = self._journal.next_attempt_number()
-            attempt = Attempt(number, 0, rows[0].scanned.id, self._now, None, Usage(), text=text, restored=0)
-            attempt.completion_id = source
-            self._writer.finish_attempt(request, AttemptSummary(number, EDIT, private=1), attempt)
-            for row in row_numbers:
-                self._writer.claim_attempt(row, number)
-            self.add_verdict(ALL_ROWS, request, number, APPROVED, note=note)
-
-    def finish(self) -> None:
-        """Mark the affected rows dirty, and record that the output has to be written again."""
-        if self._has_changes:
-            mark_dirty(self._journal, requests="SELECT request FROM changed_requests")
-            flag_unwritten_changes(self._journal)
-        self._journal.db.execute("DROP TABLE changed_requests")
 
 
 def link_row(journal: Journal, row: int, request_hash: str, request_template: str, run: int) -> int:

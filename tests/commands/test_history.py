@@ -1,20 +1,13 @@
 """`runs`, `status --by` and `undo`."""
 
-import threading
-
 import pytest
-from provider import MockAnswer, MockError
-from workspace import PRICES, product_rows, wait_for
+from nights import kill_at_prompt, run_feed
+from provider import MockError
+from workspace import product_rows
 
 from bulkgen.errors import BulkgenError, JobError
 
 pytestmark = pytest.mark.usefixtures("numbered")
-
-
-def run_feed(ws, name="plant", rows=2, **options):
-    """Write an input whose products have this name, and run the job."""
-    ws.job([{"sku": f"P{n}", "name": f"{name} {n}"} for n in range(rows)], id="sku", prompt="{{ name }}", prices=PRICES)
-    return ws.run(**options)
 
 
 def test_runs_say_how_each_ended(ws, provider):
@@ -70,16 +63,18 @@ def test_undo_goes_back_one_run_at_a_time(ws):
         ws.undo()
 
 
-def test_cron_does_not_buy_an_undone_run_again(ws, maybe_lose_journal):
-    run_feed(ws, rows=101)
-    run_feed(ws, "bad", rows=101, on_change="redo")
+@pytest.mark.parametrize("rows", [2, 101])
+def test_cron_does_not_buy_an_undone_run_again(ws, maybe_lose_journal, rows):
+    run_feed(ws, rows=rows)
+    run_feed(ws, "bad", rows=rows, on_change="redo")
     ws.undo()
-    maybe_lose_journal()
-    assert "an undo withdrew 101" in ws.refusal()
-    maybe_lose_journal()
+    for _ in range(2):
+        maybe_lose_journal()
+        summary = ws.run()
+        assert (summary.requests, summary.pending) == (0, rows) and "redo" in summary.next_step
     ws.run(on_change="redo", limit=1)
     maybe_lose_journal()
-    assert ws.run().requests == 100 and ws.column("content")[0] == "bad 0 #2"
+    assert ws.run().requests == rows - 1 and ws.column("content")[0] == "bad 0 #2"
 
 
 def test_after_an_undo_the_earlier_feed_costs_nothing(ws):
@@ -95,7 +90,7 @@ def test_undo_leaves_what_an_editor_has_decided(ws):
     run_feed(ws, "new", rows=4, review="required")
     ws.decide(P0="approve", P1={"content": "Edited."})
     undone = ws.undo()
-    assert (undone.run, undone.withdrawn, undone.kept) == (2, 2, 2)
+    assert (undone.run, undone.withdrawn, undone.kept) == (3, 2, 2)
     assert ws.columns("status", "content") == [
         ("ok", "new 0 #1"),
         ("ok", "Edited."),
@@ -110,7 +105,7 @@ def test_undo_leaves_rows_that_had_a_shared_answer_before(ws):
         ws.run()
     ws.undo()
     assert ws.column("content") == ["same #1", None]
-    ws.run()
+    ws.run(on_change="redo")
     assert ws.column("content") == ["same #1", "same #2"]
 
 
@@ -122,19 +117,6 @@ def test_undo_needs_the_earlier_texts(ws, action, message):
     with pytest.raises(JobError, match=message):
         ws.undo()
     assert ws.column("content") == ["new 0 #1", "new 1 #1"]
-
-
-def kill_at_prompt(ws, provider, prompt):
-    """Run the job one row at a time, and kill it when it sends this prompt."""
-    gate = threading.Event()
-    script = provider.script
-    provider.script = lambda request: MockAnswer(gate=gate) if request.prompt == prompt else script(request)
-    process = ws.start("run", "job.toml", "--concurrency", 1)
-    wait_for(lambda: provider.requests_by_prompt[prompt])
-    process.kill()
-    process.wait()
-    gate.set()
-    provider.script = script
 
 
 def test_undo_takes_back_a_run_that_was_killed(ws, provider):
@@ -153,9 +135,8 @@ def test_after_a_kill_no_answer_is_written_beside_the_input_of_another_row(ws, p
         ws.run()
     ws.input([{"name": name} for name in "zab"])
     kill_at_prompt(ws, provider, "z")
-    ws.undo()
-    assert all(content.startswith(name) for name, content in ws.columns("name", "content"))
-    assert "next run" in ws.warnings
+    ws.undo(2)
+    assert ws.columns("name", "content") == [("a", "a #1"), ("b", "b #1"), ("c", None)]
 
 
 def test_undoing_a_resumed_run_withdraws_a_shared_text_from_all(ws, provider):
@@ -165,7 +146,8 @@ def test_undoing_a_resumed_run_withdraws_a_shared_text_from_all(ws, provider):
     ws.run()
     ws.undo()
     ws.input([{"id": "new", "prompt": "same"}, *rows])
-    assert (ws.run().requests, ws.column("content")[:3]) == (2, ["same #2"] * 3)
+    assert [ws.run().requests for _ in range(2)] == [0, 0]
+    assert (ws.run(on_change="redo").requests, ws.column("content")[:3]) == (2, ["same #2"] * 3)
 
 
 def test_undo_says_what_is_left_to_do_and_never_slips_to_an_earlier_run(ws):

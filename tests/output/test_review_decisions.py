@@ -244,8 +244,8 @@ def test_a_sheet_is_applied_after_a_run_was_killed(ws, provider):
     process.wait()
     gate.set()
     assert ws.apply().edited == 2
-    assert "next run" in ws.warnings
-    assert "killed" in ws.runs()[-1].message
+    assert ws.column("content") == ["Edited.", "Edited."]
+    assert "killed" in ws.runs()[-2].message
     ws.run()
     assert ws.column("content")[:2] == ["Edited.", "Edited."]
 

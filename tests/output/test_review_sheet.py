@@ -188,12 +188,6 @@ def test_the_page_works_by_keyboard_and_keeps_decisions_after_a_reload(ws, provi
     assert ws.column("content")[2] == "Edited"
 
 
-def test_a_note_with_no_decision_gives_a_warning(ws, provider):
-    run_awkward_texts_job(ws, provider)
-    assert ws.apply([ws.review()[0] | {"note": "Mention the handle"}]).problems == []
-    assert "Line 2" in ws.warnings
-
-
 def test_applying_a_file_that_is_not_a_sheet_exits_with_2(ws, provider):
     run_awkward_texts_job(ws, provider)
     ws.write("feed.csv", "sku,name\nA,tee\n")

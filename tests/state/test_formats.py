@@ -316,16 +316,18 @@ def test_an_unfinished_job_sends_only_the_rows_that_have_no_answer(ws, unpack, m
     unpack("2/unfinished")
     finished = [row for row in read_public_rows(ws) if row["status"] != "pending"]
     maybe_lose_journal()
+    unanswered = [("killed", "user"), ("rejected", "user")]
     if (ws.folder / JOURNAL).exists():
+        # The killed run had already taken on the undone row. To the output alone, the undo still holds.
+        unanswered.append(("undone", "user"))
         # This approval was applied after the kill, so only the journal holds it.
         next(row for row in finished if row["id"] == "stale")["review"] = "approved"
     ws.run()
-    assert list_sent(ws) == [("killed", "user"), ("rejected", "user"), ("undone", "user")]
+    assert list_sent(ws) == unanswered
     (rejected,) = (request for request in ws.provider.requests if request.prompt == "rejected")
     assert "Too dull." in rejected.messages[-1]["content"]
-    assert (
-        find_differences(finished, [row for row in ws.rows() if row["id"] not in ws.provider.requests_by_prompt]) == []
-    )
+    untouched = [row for row in ws.rows() if row["id"] not in ("killed", "rejected", "undone")]
+    assert find_differences(finished, untouched) == []
 
 
 def test_a_killed_run_resumes_after_its_tool_calls(ws, unpack, maybe_lose_journal):

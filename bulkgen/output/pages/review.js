@@ -24,7 +24,7 @@ function updateWork(rows, changes) {
 }
 
 const shownCells = (row) => row.panels[0].fields.map(([, text]) => text.replace(/\r\n?/g, "\n"));
-const getWork = (row) => work[row.token] ?? {};
+const getWork = (row) => ({ note: row.panels[0].note, ...work[row.token] });
 
 function getState(row) {
   const { decision, cells } = getWork(row);
@@ -128,7 +128,7 @@ function toCsv(rows) {
 }
 
 byId("save").onclick = () => {
-  const file = new Blob([toCsv(viewer.rows.filter((row) => getState(row) !== "undecided"))], { type: "text/csv" });
+  const file = new Blob([toCsv(viewer.rows.filter((row) => getState(row) !== "undecided" || getWork(row).note))], { type: "text/csv" });
   createElement("a", { href: URL.createObjectURL(file), download: `${PAGE.name}-decisions.csv` }).click();
 };
 

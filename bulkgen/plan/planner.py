@@ -11,6 +11,7 @@ from itertools import count
 from typing import NamedTuple
 
 from bulkgen.errors import JobError, command_name
+from bulkgen.io.arrow import is_text_type
 from bulkgen.io.chunks import ReadNotes
 from bulkgen.io.column_store import ColumnStore
 from bulkgen.output.parquet import select_optional_columns
@@ -19,7 +20,7 @@ from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.history import HistoryLoader, LoadedRow
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.scan import Scanner, require_template_names
-from bulkgen.records import ANSWER, GAVE_UP, REJECTED, BatchLine, InputSummary, LastRun, ScannedRow
+from bulkgen.records import ANSWER, GAVE_UP, NO_SOURCE, REJECTED, BatchLine, InputSummary, LastRun, ScannedRow, Shape
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, decide
 from bulkgen.state.dedupe import SharedRequests
@@ -46,6 +47,8 @@ class PlanCounts:
     replaced: int = 0
     # Answered rows that have left the input.
     dropped: int = 0
+    # Rows without ids that an earlier job has no text for. Each may be the new form of a row that seems to have left.
+    unmatched_withdrawals: int = 0
     # Replaced rows whose answer the validators now reject.
     rejected: int = 0
     # Replaced rows that an undo left pending.
@@ -80,6 +83,9 @@ class PlanCounts:
             self.drafts += 1
         if row.joins_shared_request and not (decision.should_send or decision.is_undone):
             self.deduplicated += 1
+        scanned = row.current.scanned
+        if scanned.source == NO_SOURCE and scanned.key != scanned.id:
+            self.unmatched_withdrawals += 1
         if _changes_journal(row):
             self.journal_changes += 1
 
@@ -99,7 +105,10 @@ class PlanCounts:
         self.removed += 1
         if previous.answer:
             self.answered_before += 1
-            self.dropped += 1
+            if self.unmatched_withdrawals:
+                self.unmatched_withdrawals -= 1
+            else:
+                self.dropped += 1
 
 
 class Plan(NamedTuple):
@@ -124,6 +133,7 @@ class Plan(NamedTuple):
         """Describe the output that the run with this number will write."""
         config = self.prepared.config
         summary = self.input_summary
+        has_text_ids = summary.id_columns == {"id"} and is_text_type(self.input_columns.schema.field("id").type)
         return OutputSpec(
             JobPaths(config.files.input, config.files.output, config.files.journal),
             self.input_columns,
@@ -135,7 +145,7 @@ class Plan(NamedTuple):
                 has_logprobs=summary.asks_logprobs,
             ),
             has_ids=summary.has_ids,
-            ids_from_id_column=summary.id_columns == {"id"} and not summary.shape.each,
+            ids_from_id_column=has_text_ids and not summary.shape.each,
             run=run,
         )
 
@@ -171,7 +181,7 @@ def build_plan(
             scanner = Scanner(prepared, fingerprint.job_fingerprint, journal, staging, filled, check_cancelled)
             input_summary = scanner.scan(input_columns, job_state.input_summary if can_use_cache else None)
             staging.matcher.find_history(has_ids=input_summary.has_ids, has_same_job=fingerprint.has_same_job)
-            if scanner.has_new_shape:
+            if scanner.has_new_shape or (input_summary.has_ids and _had_no_ids(job_state.last_run)):
                 staging.matcher.match_reshaped_rows()
             if prepared.config.costs.dedupe:
                 shared_requests.choose_requests()
@@ -378,6 +388,12 @@ def _find_turn(link: RequestLink, decision: Decision) -> int:
     return 1 + max([*numbers, last_attempt.attempt if last_attempt else 0])
 
 
+def _had_no_ids(last_run: LastRun) -> bool:
+    """Return whether the job has run before, and its rows may then have been known by their requests alone."""
+    shape = last_run.shape or Shape()
+    return bool(last_run.request_template) and not (shape.id or shape.group)
+
+
 def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision) -> str:
     """Return the key of `PlanCounts.kinds` under which the row is counted."""
     scanned = row.current.scanned
@@ -395,6 +411,8 @@ def _replaces_answer(row: LoadedRow, previous: Decision | None, decision: Decisi
     """Return whether the row counts toward `max_changed`."""
     if decision.is_undone:
         return False
+    if row.current.scanned.source and decision.status == "skipped":
+        return False  # If the guard refused, a text made from one that an earlier job withdrew would stay published.
     if previous and previous.is_undone:
         return decision.should_send
     if not (row.previous and previous and previous.answer):

@@ -150,3 +150,13 @@ def test_failures_and_early_stops_are_logged(ws, provider, caplog, method, reply
     warnings = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert expected in " ".join(warnings)
     assert bool(warnings) == bool(expected)
+
+
+def test_a_named_index_is_a_column_and_a_typed_id_is_kept(run, ws):
+    run(pd.DataFrame({"name": PLANTS}, index=pd.RangeIndex(5, 7, name="id")))
+    assert ws.columns("id", "input_id") == [("5", 5), ("6", 6)]
+
+
+def test_a_job_that_gains_ids_keeps_its_answers(run):
+    run(pd.DataFrame({"name": PLANTS}))
+    assert run(pd.DataFrame({"name": PLANTS}, index=pd.RangeIndex(5, 7, name="id"))).requests == 0

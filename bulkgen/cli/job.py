@@ -55,6 +55,8 @@ def _parse_param(text: str) -> tuple[str, Any]:
         raise JobError(f'--param takes KEY=VALUE, such as temperature=0.2, not "{text}".')
     try:
         return name, json.loads(value)
+    except RecursionError:
+        raise JobError(f"--param {name} is nested too deeply. Make it simpler.") from None
     except ValueError:
         return name, value
 

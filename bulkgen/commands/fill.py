@@ -178,7 +178,6 @@ class _InputFiller:
 
     def read_input(self, *, keep_types: bool, escape: bool) -> None:
         """Fill every row of the input, and stage the result. `escape` quotes the texts that are formulas."""
-        context = self._session.context
         position_name = detect_format(self._source).row_noun
         for chunk in self._read_chunks():
             if not self.layout.input_names:
@@ -188,11 +187,12 @@ class _InputFiller:
             self.layout.add_chunk(chunk)
             for unit in split_chunk(chunk, 1):
                 if unit.problem:
-                    context.observer.warn(
-                        f"{position_name} {unit.line} of {self._input_name} is left out: {unit.problem}."
+                    # An importer may delete a variant whose line is missing, so no file is better than part of one.
+                    raise JobError(
+                        f"{position_name} {unit.line} of {self._input_name} cannot be read, so nothing was written: "
+                        f"{unit.problem}."
                     )
-                else:
-                    self._stage_row(unit.line, unit.members[0], keep_types=keep_types, escape=escape)
+                self._stage_row(unit.line, unit.members[0], keep_types=keep_types, escape=escape)
         self._validate_columns()
         self._choose_columns()
 

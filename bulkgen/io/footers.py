@@ -30,6 +30,8 @@ TOTAL_WORDS = (
 )
 TOTAL_LABEL = re.compile(rf"(?:{TOTAL_WORDS})\s*:?\s*(?:\(.*\):?)?")
 TOTAL_WORD = re.compile(rf"\b(?:{TOTAL_WORDS})\b")
+# Every one of those words has one of these in it, and this is much quicker to search for in every row.
+TOTAL_STEM = re.compile("tota|sum|somme|razem|gesamt|итого|всего|計|计|계")
 AMOUNT = re.compile(r"(?:[A-Z]{3} |[$€£¥] ?)?(?P<digits>[-+]?\d[\d.,' \xa0\u202f]*?) ?(?:[$€£¥%]|[A-Z]{3}|items|rows)?")
 UNIT = re.compile(r"[\[(].{1,12}[\])]|[$€£¥%]|eur|usd|gbp|chf|[mck]?[mgl]|lbs?|oz|in|pcs|units|°[cf]")
 SUM_FORMULA = re.compile(r"=\s*(?:SUM|SUBTOTAL)\(", re.IGNORECASE)
@@ -88,7 +90,7 @@ class FooterFilter:
             first = cells[0] if cells and cells[0] else next(filter(has_value, cells), None)
             label = first.strip().casefold() if isinstance(first, str) and len(first) <= MAX_LABEL_LENGTH else ""
             # The label rules out nearly every record, so the others are the only ones that are examined.
-            may_be_total = len(label) <= MAX_TOTAL_LABEL_LENGTH and TOTAL_WORD.search(label)
+            may_be_total = len(label) <= MAX_TOTAL_LABEL_LENGTH and TOTAL_STEM.search(label)
             is_suspect = may_be_total or label in known_labels or label[:1] in "-=_+:`"
             is_units = not rows and not is_row and _is_row_of_units(cells, block.cells[1:MAX_FOOTER_RECORDS])
             if is_units or (label and is_suspect and self._is_interruption(line_number, cells, label, rows)):

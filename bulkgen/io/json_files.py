@@ -70,6 +70,15 @@ def starts_with_array(path: Path) -> bool:
     return False
 
 
+def load_json_cell(text: str) -> Any:
+    """Parse a cell that holds JSON. Raise ValueError if it is not JSON, and RowError if it is above a row's limits."""
+    if len(text) > MAX_CONTAINERS and _has_too_many_values(text):
+        raise RowError(TOO_MANY_VALUES)
+    value = load_json(text)
+    _check_limits({"cell": value}, text)
+    return value
+
+
 def is_single_object(path: Path) -> bool:
     """Return whether a file holds just one JSON object, as a description of a data set does."""
     with suppress(OSError, EOFError, zlib.error, ValueError), open_text(path, None, "replace") as file:

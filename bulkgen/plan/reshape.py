@@ -22,6 +22,7 @@ from bulkgen.errors import RowError
 from bulkgen.io.cells import format_value, normalize_value, to_json_value
 from bulkgen.io.chunks import DictChunk, ReadNotes, RowChunk, RowOrigin, chunk_by_size
 from bulkgen.io.columns import ColumnFinder, RowView, make_unique_names
+from bulkgen.io.json_files import load_json_cell
 from bulkgen.plan.grouping import (
     Expression,
     GroupRows,
@@ -37,7 +38,7 @@ from bulkgen.prompts.render import RenderContext
 from bulkgen.records import Json, Shape, digest
 from bulkgen.state.journal import Journal
 from bulkgen.state.temp_tables import Grouper
-from bulkgen.text import load_json, make_json_safe, shorten
+from bulkgen.text import make_json_safe, shorten
 
 # The template variable that holds the rows of a group.
 GROUP_ROWS = "rows"
@@ -191,7 +192,7 @@ class Dimensions:
         value = self.expressions[name].evaluate(row)
         if isinstance(value, str) and value.lstrip().startswith("["):  # A spreadsheet holds a list as JSON text.
             with suppress(ValueError):
-                value = load_json(str(value))
+                value = load_json_cell(str(value))
         if not isinstance(value, list | tuple):
             raise RowError(f"[each] {name} needs a list, and got {shorten(format_value(value), 40) or 'nothing'}")
         return [

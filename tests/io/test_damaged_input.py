@@ -197,3 +197,12 @@ def test_a_date_in_another_form_is_not_ordered_against_an_iso_date(date):
     assert Template("prompt", "{{ day }} {{ [day] }}", convert_cell).render({"day": date}) == f'{date} ["{date}"]'
     with pytest.raises(RowError, match="YYYY-MM-DD"):
         Template("prompt", "{{ '2024-06-01' < day }}", convert_cell).render({"day": date})
+
+
+@pytest.mark.parametrize("keys", [{"prompt": "{{ item }}", "each": {"item": "messages"}}])
+def test_a_cell_of_deeply_nested_json_fails_alone(ws, keys):
+    ws.write("in.csv", f'id,messages\na,{"[" * 600}{"]" * 600}\nb,"[{{""role"": ""user"", ""content"": ""hi""}}]"\n')
+    ws.job(input="in.csv", **keys)
+    ws.run()
+    assert ws.column("status") == ["failed", "ok"]
+    assert "nested more than" in ws.column("error_message")[0]

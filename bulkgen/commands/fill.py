@@ -17,7 +17,7 @@ from bulkgen.commands.withdrawals import require_decisions_written, require_inpu
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.arrow import python_rows
-from bulkgen.io.cells import format_value
+from bulkgen.io.cells import ErrorCell, format_value
 from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions, RowChunk
 from bulkgen.io.columns import find_column
 from bulkgen.io.formats import detect_format, read_chunks
@@ -93,6 +93,7 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
         with journal.transaction():
             filler.read_input(
                 keep_types=suffix == ".parquet",
+                is_verbatim=suffix != ".parquet" and not workbook,
                 escape=suffix in (".csv", ".tsv") and not options.raw,
             )
         with get_storage(file).replace() as temporary_path:
@@ -176,10 +177,10 @@ class _InputFiller:
         self._changed_rows = 0
         self._escaped_cells = 0
 
-    def read_input(self, *, keep_types: bool, escape: bool) -> None:
+    def read_input(self, *, keep_types: bool, is_verbatim: bool, escape: bool) -> None:
         """Fill every row of the input, and stage the result. `escape` quotes the texts that are formulas."""
         position_name = detect_format(self._source).row_noun
-        for chunk in self._read_chunks():
+        for chunk in self._read_chunks(is_verbatim=is_verbatim):
             if not self.layout.input_names:
                 self._importer = detect_importer(chunk.column_names)
                 product_columns = select_columns(chunk.column_names, self._importer.product_columns)
@@ -265,9 +266,16 @@ class _InputFiller:
                 source = AnswerSource(state.content_hash or state.hash or "", row["stale"], is_edited)
                 yield row["id"], row["content"], source, {name: row[column] for name, column in each_columns.items()}
 
-    def _read_chunks(self) -> Iterator[RowChunk]:
+    def _read_chunks(self, *, is_verbatim: bool = False) -> Iterator[RowChunk]:
         reading = self._reading
-        options = ReadOptions(reading.encoding, reading.delimiter, reading.sheet, self._expected_columns)
+        options = ReadOptions(
+            reading.encoding,
+            reading.delimiter,
+            reading.sheet,
+            self._expected_columns,
+            keeps_errors=is_verbatim,
+            keeps_digits=is_verbatim,
+        )
         for chunk in read_chunks(self._source, options):
             self._session.context.interrupts.raise_if_interrupted()
             yield chunk
@@ -288,7 +296,7 @@ class _InputFiller:
         return ""
 
     def _stage_row(self, line: int, member: RowCells, *, keep_types: bool, escape: bool) -> None:
-        row = member.prompt_cells
+        row = {name: None if type(value) is ErrorCell else value for name, value in member.prompt_cells.items()}
         product = self._find_product(row)
         index_in_product = self._staging.next_index(product)
         if index_in_product and not self._ids_may_repeat:

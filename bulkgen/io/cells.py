@@ -213,6 +213,25 @@ class UnsavedFormula(str):
         return f"the formula {shorten(self, 40)} has no saved value. Open the workbook in a spreadsheet, and save it"
 
 
+class ErrorCell(str):
+    """An error such as #N/A in a sheet that was read with `keeps_errors`. To a job, the cell is blank."""
+
+
+class WrittenNumber(float):
+    """A number from JSON that prints as it was written, with digits that a float would lose."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> "WrittenNumber":
+        number = cls(text)
+        number.text = text
+        return number
+
+    def __str__(self) -> str:
+        return self.text
+
+
 class BooleanCell(str):
     """A text cell that spells true or false. It holds the word in lower case, and equals it in any case."""
 

@@ -69,6 +69,8 @@ class ReadOptions(NamedTuple):
     notes: ReadNotes | None = None
     # A workbook's error values, such as #N/A, are read as that text and not as blanks.
     keeps_errors: bool = False
+    # Numbers in JSON keep their digits as they were written, so that they can be copied.
+    keeps_digits: bool = False
 
 
 class RowOrigin(Struct, gc=False):

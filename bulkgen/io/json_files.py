@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from bulkgen.errors import JobError, RowError
+from bulkgen.io.cells import WrittenNumber
 from bulkgen.io.chunks import (
     MAX_COLUMNS,
     MAX_ROW_BYTES,
@@ -41,6 +42,7 @@ SURROGATE_OR_NAN = re.compile(r"\\u[dD]|NaN|Infinity")
 
 # Arrays are parsed with Python's decoder, which accepts the NaN that Python's encoder writes.
 _raw_decode = json.JSONDecoder().raw_decode
+_decode_verbatim = json.JSONDecoder(parse_float=WrittenNumber.parse).decode
 
 
 def read_jsonl(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
@@ -49,7 +51,7 @@ def read_jsonl(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     for group in group_lines(read_lines(path, options.encoding, "surrogateescape")):
         if first_line == 1:
             _reject_whole_document(path.name, group)
-        if chunk := _parse_lines(group, first_line):
+        if chunk := _parse_lines(group, first_line, keeps_digits=options.keeps_digits):
             yield chunk
         first_line += len(group)
 
@@ -59,7 +61,7 @@ def read_json_array(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
     with open_text(path, options.encoding, "strict") as file:
         item_count = 0
         for items in chunk_by_size(_ArrayParser(file, path.name), _item_size):
-            yield _build_array_chunk(items, first_number=item_count + 1)
+            yield _build_array_chunk(items, first_number=item_count + 1, keeps_digits=options.keeps_digits)
             item_count += len(items)
 
 
@@ -115,7 +117,7 @@ def _reject_whole_document(file_name: str, lines: list[str | None]) -> None:
     raise JobError(f"{file_name} has an object that spans several lines. Make it one object a line: jq -c .")
 
 
-def _parse_lines(lines: list[str | None], first_line: int) -> RowChunk:
+def _parse_lines(lines: list[str | None], first_line: int, *, keeps_digits: bool) -> RowChunk:
     line_numbers: list[int] = []
     rows: list[Json] = []
     problems: dict[int, str] = {}
@@ -124,7 +126,8 @@ def _parse_lines(lines: list[str | None], first_line: int) -> RowChunk:
             continue
         line_numbers.append(line_number)
         try:
-            rows.append(_parse_line(text))
+            row = _parse_line(text)
+            rows.append(_parse_verbatim(text) if text and keeps_digits else row)
         except RowError as error:
             rows.append({})
             problems[line_number] = str(error)
@@ -149,12 +152,18 @@ def _parse_line(text: str | None) -> Json:
     return row
 
 
+def _parse_verbatim(text: str) -> Json:
+    """Parse a row that is known to be valid, and keep its numbers as they were written."""
+    row: Json = _decode_verbatim(text)
+    return make_json_safe(row) if SURROGATE_OR_NAN.search(text) else row
+
+
 def _item_size(item: tuple[Any, str]) -> int:
     _, text = item
     return len(text)
 
 
-def _build_array_chunk(items: list[tuple[Any, str]], first_number: int) -> RowChunk:
+def _build_array_chunk(items: list[tuple[Any, str]], first_number: int, *, keeps_digits: bool) -> RowChunk:
     rows: list[Json] = []
     problems: dict[int, str] = {}
     for number, (value, text) in enumerate(items, first_number):
@@ -163,6 +172,8 @@ def _build_array_chunk(items: list[tuple[Any, str]], first_number: int) -> RowCh
                 raise RowError("it is not a JSON object")
             row = make_json_safe(value) if SURROGATE_OR_NAN.search(text) else value
             _check_limits(row, text)
+            if keeps_digits:
+                row = _parse_verbatim(text)
         except RowError as error:
             row = {}
             problems[number] = str(error)

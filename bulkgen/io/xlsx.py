@@ -20,7 +20,7 @@ from openpyxl.utils.cell import column_index_from_string
 from openpyxl.utils.datetime import from_excel, from_ISO8601
 
 from bulkgen.errors import JobError, suggest
-from bulkgen.io.cells import UnsavedFormula
+from bulkgen.io.cells import ErrorCell, UnsavedFormula
 from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, ReadOptions, RowChunk, chunk_by_size
 from bulkgen.io.columns import find_column
 from bulkgen.io.record_blocks import Record, RecordBlock, count_chars, has_value
@@ -107,6 +107,8 @@ class CellReader:
             return formula
         if not raw_value or (cell_type == "e" and not self._keeps_errors):
             return None
+        if cell_type == "e":
+            return ErrorCell(raw_value)
         if cell_type == "s":
             return self._workbook.shared_strings[int(raw_value)] or None
         if cell_type == "b":

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from bulkgen.errors import JobError, option_name
 from bulkgen.io.arrow import python_rows, python_values
-from bulkgen.io.cells import escape_formula
+from bulkgen.io.cells import WrittenNumber, escape_formula
 from bulkgen.output.parquet import write_parquet
 from bulkgen.records import Json
 
@@ -78,7 +78,7 @@ def write_xlsx(path: Path, names: list[str], rows: Iterable[Iterable[Any]], advi
             for column, value in enumerate(cells):
                 if isinstance(value, bool):
                     sheet.write_boolean(row, column, value)
-                elif isinstance(value, int | float | Decimal) and abs(float(value)) < MAX_SHEET_NUMBER:
+                elif _is_sheet_number(value):
                     sheet.write_number(row, column, float(value))
                 elif isinstance(value, date) and _is_sheet_date(value):
                     style = datetime_style if isinstance(value, datetime) else date_style
@@ -143,6 +143,8 @@ def to_json_value(value: Any) -> Any:
         return {format_cell(key): to_json_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(to_json_value, value))
+    if isinstance(value, WrittenNumber):
+        return msgspec.Raw(value.text)
     return format_cell(value) if isinstance(value, Decimal) else value
 
 
@@ -177,6 +179,13 @@ def _rows_with_header(schema: Any, tables: Iterable[Any]) -> Iterator[Iterable[A
     yield schema.names
     for table in tables:
         yield from python_rows(table)
+
+
+def _is_sheet_number(value: Any) -> bool:
+    """Return whether the value is a number that a spreadsheet can hold."""
+    if not isinstance(value, int | float | Decimal) or not abs(float(value)) < MAX_SHEET_NUMBER:
+        return False
+    return not isinstance(value, WrittenNumber) or Decimal(value.text) == Decimal(repr(value))
 
 
 def _is_sheet_date(value: date) -> bool:

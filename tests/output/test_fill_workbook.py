@@ -150,3 +150,20 @@ def test_a_filled_cell_may_become_a_formula_with_no_saved_value(ws):
     ws.fill()
     write_row(ws, blurb="=B2")
     assert ws.run().requests == 0
+
+
+def test_an_error_in_a_sheet_is_not_turned_into_a_blank(ws):
+    write_row(ws, price="#N/A", blurb="#REF!")
+    run_job(ws, fill={"blurb": "{{ content }}{{ row.price }}"})
+    for _ in range(2):
+        assert ws.fill(only_changed=True).endswith("f,fern,#N/A,fern #1\n")
+        ws.run()
+
+
+@pytest.mark.parametrize("name, template", [("in.jsonl", "{}\n"), ("in.json", "[{}]")])
+def test_a_number_in_json_is_copied_as_it_was_written(ws, name, template):
+    row = '{"code":1.0,"name":"fern","price":4.50,"rates":[1e400,0.98765432109876543210]'
+    ws.write(name, template.format(row + "}"))
+    run_job(ws, name, fill={"blurb": "{{ row.price }}"})
+    assert ws.fill("shop.jsonl") == row + ',"blurb":"4.5"}\n'
+    assert ws.fill().endswith('1.0,fern,4.50,"[1e400,0.98765432109876543210]",4.5\n')

@@ -46,6 +46,7 @@ def _update_last_run(last_run: LastRun, plan: Plan) -> None:
         last_run.output_id = uuid.uuid4().hex
     last_run.request_template = prepared.request_template.name
     last_run.rules = prepared.rules
+    last_run.hashed_delivery_fields = plan.staging.earlier_hashes.field_sets
     last_run.flag_params = dict(config.prompts.flag_params)
     last_run.kept_templates = list(prepared.kept_templates)
     last_run.endpoints = [endpoint["name"] for endpoint in config.connection.endpoints]

@@ -18,6 +18,7 @@ from bulkgen.output.parquet import read_manifest, read_tables
 from bulkgen.plan.damage import find_damage
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.planner import Plan
+from bulkgen.prompts.request import without_delivery_fields
 from bulkgen.records import Json, RequestTemplate
 from bulkgen.state.journal import Journal
 from bulkgen.text import format_count, format_usd
@@ -113,7 +114,7 @@ def _to_settings(request_template: RequestTemplate) -> dict[str, Any]:
     settings = structs.asdict(request_template)
     del settings["files"], settings["data"]
     settings["schema"] = settings.pop("schema_identity") or settings["schema"]
-    params = settings.pop("params") | settings.pop("flag_params")
+    params = without_delivery_fields(settings.pop("params") | settings.pop("flag_params"))
     settings["model"] = params.pop("model", request_template.model)
     return settings | {f"params.{name}": value for name, value in params.items() if name != "max_tokens"}
 

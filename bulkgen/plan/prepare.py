@@ -17,9 +17,10 @@ from bulkgen.io.storage import get_storage, is_remote
 from bulkgen.plan.upstream import UpstreamOutput, open_upstream
 from bulkgen.prompts.files import TemplateFiles, read_data_table
 from bulkgen.prompts.images import ImageLoader
+from bulkgen.prompts.request import delivery_fields
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.request_body import build_body
-from bulkgen.records import DataTable, Invocation, Json, LastRun, Request, RequestTemplate, Rules, ScannedRow
+from bulkgen.records import DataTable, Invocation, Json, LastRun, Request, RequestTemplate, Rules, ScannedRow, digest
 from bulkgen.state.decide import Decision
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import templates_in_output
@@ -111,6 +112,7 @@ def prepare_job(
         open_upstream(config.files.input, input_path, check_cancelled) as upstream,
     ):
         request_template = _build_request_template(config, code)
+        delivery = delivery_fields(request_template.params | request_template.flag_params)
         rules = Rules(
             config.validation.allow_truncated,
             config.connection.allow_fallback,
@@ -118,6 +120,7 @@ def prepare_job(
             config.validation.repairs,
             config.validation.turns,
             config.validation.review,
+            delivery=digest(delivery) if delivery else "",
         )
         yield PreparedJob(
             config=config,

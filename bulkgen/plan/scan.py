@@ -44,6 +44,7 @@ class Scanner:
         self._prepared = prepared
         self._config = prepared.config
         self._staging = staging
+        self._earlier_hashes = staging.earlier_hashes
         self._check_cancelled = check_cancelled
         self.reader = reader
         self._format = reader.format
@@ -87,6 +88,7 @@ class Scanner:
         columns = [name for name in input_columns.schema.names if name != STATE_COLUMN]
         if columns or self._staging.has_usable_row():
             self.reader.require_columns(columns)
+        self._earlier_hashes.update_staged_rows()
         self._assign_keys()
         summary.absent_names = sorted({name for template in templates for name in template.field_usage.absent_fields})
         summary.blank_names = sorted({name for template in templates for name in template.field_usage.blank_fields})
@@ -167,6 +169,9 @@ class Scanner:
                 rendered.problem = fix_surrogates(f"{self._format.row_noun} {rendered.line}: {error}.")
             return rendered
         rendered.hash = request_hash
+        if field_sets := self._earlier_hashes.field_sets_for(request):
+            earlier_hashes = self._renderer.earlier_hashes(row, origin.sample, field_sets)
+            self._earlier_hashes.add_candidates(rendered.position, [*earlier_hashes, request_hash])
         rendered.max_tokens = request.max_tokens or 0
         rendered.body = self._compress(body)
         rendered.size = size_as_text(request.messages, len(body))
@@ -195,8 +200,11 @@ class Scanner:
         for position, (row, origin) in enumerate(zip(chunk.rows, origins, strict=True), first_position):
             for name, renderer in self._kept_renderers.items():
                 with suppress(RowError):
-                    _, request_hash = renderer.render(row, origin.sample)
+                    request, request_hash = renderer.render(row, origin.sample)
                     yield position, name, request_hash
+                    if field_sets := self._earlier_hashes.field_sets_for(request):
+                        for earlier_hash in renderer.earlier_hashes(row, origin.sample, field_sets):
+                            yield position, name, earlier_hash
 
     def _assign_keys(self) -> None:
         """Give each staged row the key that identifies it across runs: its id, or else its request and occurrence."""

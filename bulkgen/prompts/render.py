@@ -99,12 +99,18 @@ class Renderer:
     def render(self, row: Json, sample: int = 1) -> tuple[Request, str]:
         """Return the row's request and its hash. Raise RowError if the row cannot become a request."""
         request = self._build_request(row, sample)
-        hashed_request = request
+        return request, request_hash(self._request_to_hash(request, row, sample), self._schema_digest, sample)
+
+    def earlier_hashes(self, row: Json, sample: int, field_sets: list[Json]) -> list[str]:
+        """Return the hash that versions before 0.3.0 gave the row's request under each set of delivery fields."""
+        request = self._request_to_hash(self._build_request(row, sample), row, sample)
+        return [request_hash(request, self._schema_digest, sample, fields) for fields in field_sets]
+
+    def _request_to_hash(self, request: Request, row: Json, sample: int) -> Request:
         for printer in self._json_printers:
             if printer.has_unescaped_text:
-                hashed_request = self._with_escaped_json(request, row, sample)
-                break
-        return request, request_hash(hashed_request, self._schema_digest, sample)
+                return self._with_escaped_json(request, row, sample)
+        return request
 
     def _with_escaped_json(self, request: Request, row: Json, sample: int) -> Request:
         """Return the request as it is with escapes in the text of `tojson`, unless they change what it says.

@@ -5,20 +5,41 @@ from typing import TypeGuard
 from bulkgen.records import Json, Request, digest
 from bulkgen.text import to_json_text
 
+# Delivery fields choose the price, the speed or the cache. They cannot change the answer, so they are not hashed.
+DELIVERY_FIELDS = frozenset(
+    {"service_tier", "speed", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+)
 
-def request_hash(request: Request, schema_digest: str | None, sample: int = 1) -> str:
+
+def request_hash(
+    request: Request, schema_digest: str | None, sample: int = 1, hashed_fields: Json | None = None
+) -> str:
     """Return the hash under which a request's answers are stored.
 
-    This is a stored format. If it changed, every answer would be paid for again.
+    This is a stored format. If it changed, every answer would be paid for again. With `hashed_fields`, the result is
+    the hash that versions before 0.3.0 gave the request when it had those delivery fields.
     """
+    params = request.params
+    if not DELIVERY_FIELDS.isdisjoint(params):
+        params = without_delivery_fields(params)
+    if hashed_fields:
+        params = params | hashed_fields
     messages = request.messages
     if messages and messages[0]["role"] == "system":
         content = messages[0].get("content")
         if isinstance(content, list):
             # Only the text counts, so that adding a cache breakpoint does not make a new request.
             messages = [{"role": "system", "content": content_text(content)}, *messages[1:]]
-    identity = (request.model, messages, request.params, schema_digest)
+    identity = (request.model, messages, params, schema_digest)
     return digest(identity if sample == 1 else (*identity, sample))
+
+
+def delivery_fields(params: Json) -> Json:
+    return {name: value for name, value in params.items() if name in DELIVERY_FIELDS}
+
+
+def without_delivery_fields(params: Json) -> Json:
+    return {name: value for name, value in params.items() if name not in DELIVERY_FIELDS}
 
 
 def replace_chat_fields(request: Request, fields: Json) -> Request:

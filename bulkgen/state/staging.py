@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 
 from bulkgen.io.chunks import chunk_by_count
 from bulkgen.records import Request, ScannedRow, decode_request
+from bulkgen.state.earlier_hashes import EarlierHashes
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history_where
@@ -104,6 +105,7 @@ class StagingTable:
         self._db = journal.db
         self._db.executescript(TEMP_TABLES)
         self.matcher = RowMatcher(journal)
+        self.earlier_hashes = EarlierHashes(journal)
 
     def add(self, rows: Iterable[RenderedRow]) -> None:
         self._db.executemany(

@@ -10,8 +10,8 @@ from bulkgen.config.load import default_journal_path
 from bulkgen.config.settings import FileConfig, JobConfig
 from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_format
-from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_location, require_file
+from bulkgen.output.chain import resolve_against_output
 from bulkgen.output.parquet import read_manifest
 from bulkgen.output.review_reader import is_review_sheet
 from bulkgen.records import Invocation, Manifest
@@ -110,13 +110,6 @@ def never_run_error(files: FileConfig) -> JobError:
     if Path(files.input).is_file() and read_manifest(Path(files.input)):
         return JobError(f"{problem} {files.input} is itself an output: name the job file or the input that made it.")
     return JobError(f"{problem} Run the job first.")
-
-
-def resolve_against_output(output: str, name: str) -> str:
-    """Resolve a path from an output's manifest, which is relative to the output's folder."""
-    if is_remote(name) or is_remote(output) or not is_rereadable(name):
-        return name
-    return str(Path(output).parent / name)
 
 
 def validate_locations(config: JobConfig) -> None:

@@ -10,7 +10,6 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.files import resolve_against_output
 from bulkgen.commands.rewrite import rewrite_output
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.withdrawals import require_decisions_written, require_input_decisions_written
@@ -22,7 +21,8 @@ from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions, RowChunk
 from bulkgen.io.columns import find_column
 from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.sources import fetch_input
-from bulkgen.io.storage import get_storage, is_same_location
+from bulkgen.io.storage import file_digest, get_storage, is_same_location
+from bulkgen.output.chain import Chain, ChainedOutput, open_chain, resolve_against_output
 from bulkgen.output.fill import AnswerSource, FillTemplates
 from bulkgen.output.fill_cells import CellChanges, Filler, FillInput
 from bulkgen.output.fill_writer import (
@@ -35,7 +35,7 @@ from bulkgen.output.fill_writer import (
 )
 from bulkgen.output.formulas import is_formula
 from bulkgen.output.importers import Importer, detect_importer, select_columns
-from bulkgen.output.parquet import read_tables
+from bulkgen.output.parquet import OUTPUT_COLUMNS, read_manifest, read_tables
 from bulkgen.plan.grouping import Expression, RowCells, group_key, split_chunk
 from bulkgen.plan.reshape import GROUP_ROWS
 from bulkgen.prompts.files import TemplateFiles
@@ -88,7 +88,11 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
         session.files.validate_destination(file)
 
         is_other_input = not is_same_location(config.files.input, run_input)
-        filler = _InputFiller(session, config, manifest, source, options, is_other_input=is_other_input)
+        output = ChainedOutput(config.files.output, session.output_path, manifest)
+        with open_chain(output, session.context.interrupts.raise_if_interrupted) as job_chain:
+            filler = _InputFiller(
+                session, config, manifest, source, options, job_chain=job_chain, is_other_input=is_other_input
+            )
         workbook = find_workbook(source) if suffix == ".xlsx" else None
         with journal.transaction():
             filler.read_input(
@@ -115,6 +119,17 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
     filler.report_result(file)
 
 
+def _is_output(source: Path) -> bool:
+    return source.is_file() and read_manifest(source) is not None
+
+
+def _is_same_file(name: str, local_copy: Path, other_name: str) -> bool:
+    """Return whether two inputs are one file, or one is a copy of the other."""
+    if is_same_location(name, other_name):
+        return True
+    return local_copy.is_file() and file_digest(local_copy) == file_digest(Path(other_name))
+
+
 def _may_print_any_column(renderer: Renderer) -> bool:
     """Return whether a prompt can print columns that it does not name, through `row` or a group's `rows`."""
     return any(template.reads_any_column or GROUP_ROWS in template.finder.names for template in renderer.templates)
@@ -131,6 +146,7 @@ class _InputFiller:
         source: Path,
         options: FillOptions,
         *,
+        job_chain: Chain,
         is_other_input: bool,
     ) -> None:
         journal = session.journal
@@ -147,11 +163,19 @@ class _InputFiller:
         template_source = RenderContext(
             convert, ImageLoader(None).message_part, session.context.interrupts.raise_if_interrupted, (), library
         )
+        self._job_chain = job_chain
+        self._withdrawn_rows = 0
         shape = manifest.last_run.shape or Shape()
+        if is_other_input and not _is_output(source):
+            # The file is an export of the shop, so its rows are those that the first job of a chain has read.
+            shape = manifest.last_run.feed_shape
+        # A chained job's `id` column is that of the earlier output, which the shop's export does not have.
+        own_id = None if manifest.last_run.upstream and config.reading.id == "id" else config.reading.id
+        group = config.reading.group or (None if own_id else shape.group)
         self._templates = FillTemplates(config.publishing.fill, template_source, load_last_schema(journal), shape.each)
         self._product_id = Expression(
-            "group" if config.reading.group else "id",
-            config.reading.group or config.reading.id or shape.id or "id",
+            "group" if group else "id",
+            group or own_id or shape.id or "id",
             template_source,
         )
         columns_used = manifest.last_run.columns_used or ()
@@ -195,6 +219,7 @@ class _InputFiller:
                     )
                 self._stage_row(unit.line, unit.members[0], keep_types=keep_types, escape=escape)
         self._validate_columns()
+        self._require_no_feedback()
         self._choose_columns()
 
     def filled_rows(self) -> Iterator[FilledRow]:
@@ -228,6 +253,10 @@ class _InputFiller:
             example = shorten(self._filler.first_left_alone, 120)
             observer.info(
                 f"Left the shop's own edit in {format_count(self._filler.left_alone, 'cell')}, such as {example}"
+            )
+        if self._withdrawn_rows:
+            observer.info(
+                f"Left out {format_count(self._withdrawn_rows, 'text')} made from what an earlier job has withdrawn"
             )
         if waiting := count_rows(self._session.journal).statuses["waiting"]:
             observer.info(f"Left out {format_count(waiting, 'text')} that no editor has approved yet")
@@ -264,6 +293,9 @@ class _InputFiller:
                 state = decode_row_state(row[STATE_COLUMN])
                 is_edited = has_review and row["review"] == "edited"
                 source = AnswerSource(state.content_hash or state.hash or "", row["stale"], is_edited)
+                if row["content"] is not None and self._job_chain.is_withdrawn(state):
+                    row["content"] = None
+                    self._withdrawn_rows += 1
                 yield row["id"], row["content"], source, {name: row[column] for name, column in each_columns.items()}
 
     def _read_chunks(self, *, is_verbatim: bool = False) -> Iterator[RowChunk]:
@@ -345,6 +377,21 @@ class _InputFiller:
         kept.update(self._importer.needed_columns(columns, [*kept, *self.layout.filled_columns.values()]))
         if not self._options.all_columns:
             self.layout.kept_columns = kept
+
+    def _require_no_feedback(self) -> None:
+        """Raise JobError if an earlier job would read the filled text as a change, and buy the row every night."""
+        outputs = self._job_chain.outputs
+        first = outputs[-1]
+        if first.manifest.last_run.upstream or not _is_same_file(self._input_name, self._source, first.input_name):
+            return
+        for output in outputs[1:]:
+            for column in self.layout.filled_columns.values():
+                is_result = output is not first and column in OUTPUT_COLUMNS.names
+                if column in (output.manifest.last_run.columns_used or ()) and not is_result:
+                    raise JobError(
+                        f'[fill] cannot write "{column}", because the earlier job that writes {output.name} prints it, '
+                        "and would pay for every filled row again. Fill another column, or fill from that job."
+                    )
 
     def _validate_columns(self) -> None:
         """Raise JobError if the input lacks a column that is needed, or if the id column would be overwritten."""

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from itertools import zip_longest
 
-from bulkgen.commands.files import resolve_against_output
 from bulkgen.commands.run_records import close_run
 from bulkgen.commands.session import Session, load_schema
 from bulkgen.errors import BulkgenError
+from bulkgen.output.chain import resolve_against_output
 from bulkgen.output.parquet import InputColumnsReader, read_request_hashes, select_optional_columns
 from bulkgen.output.writer import JobPaths, OutputSpec, write_output
 from bulkgen.records import Run

@@ -181,3 +181,66 @@ def test_the_first_job_s_text_coming_back_in_the_feed_is_no_change_for_later_job
     ws.fill()
     ws.input([plant | {"body": line["body"]} for plant, line in zip(PLANTS, ws.table("shop.csv"), strict=True)])
     assert run_all(ws, "short") == 0
+
+
+def fill_german(ws, source="in.jsonl"):
+    ws.open_job("de.toml", input=source).fill("shop.csv")
+    return ws.table("shop.csv")
+
+
+def test_fill_leaves_out_a_withdrawn_text_even_if_the_later_jobs_have_not_run(ws):
+    first_job(ws)
+    next_job(ws, "middle")
+    next_job(ws, input="middle.parquet", fill={"body": "{{ content }}"})
+    for name in ("job", "middle", "de"):
+        ws.run(f"{name}.toml")
+    ws.input([plant | line for plant, line in zip(PLANTS, fill_german(ws), strict=True)])
+    ws.decide(A="reject")
+    assert [line["body"] for line in fill_german(ws)] == ["green", "de middle moss #1 #1 #1"]
+
+
+@pytest.mark.usefixtures("chain")
+def test_fill_keeps_a_text_whose_source_was_only_replaced(ws):
+    next_job(ws, fill={"body": "{{ content }}"})
+    rename_fern(ws)
+    ws.run()
+    assert fill_german(ws)[0]["body"] == "de fern #1 #1"
+
+
+def test_fill_matches_the_feed_by_the_first_job_s_group_and_each(ws):
+    first_job(ws, id=None, group="sku", each={"tone": ["dry", "warm"]}, prompt="{{ tone }} {{ name }}")
+    next_job(ws, fill={"{{ tone }}": "{{ content }}"})
+    run_all(ws)
+    assert fill_german(ws)[1] == {"sku": "B", "dry": "de dry moss #1 #1", "warm": "de warm moss #1 #1"}
+
+
+def test_fill_refuses_a_cell_that_an_earlier_job_prints_but_only_in_that_job_s_feed(ws):
+    first_job(ws, prompt="{{ body }}")
+    next_job(ws, fill={"body": "{{ content }}"})
+    run_all(ws)
+    ws.input(PLANTS, "copy.jsonl")
+    for source in ("in.jsonl", "copy.jsonl"):
+        with pytest.raises(bulkgen.JobError, match='cannot write "body"'):
+            fill_german(ws, source)
+    ws.input([{"sku": "A", "body": "grün"}], "other_shop.jsonl")
+    assert fill_german(ws, "other_shop.jsonl") == [{"sku": "A", "body": "de green #1 #1"}]
+
+
+@pytest.mark.parametrize("id_column", ["sku", None])
+def test_the_guard_does_not_keep_withdrawn_texts_published(ws, monkeypatch, id_column):
+    monkeypatch.setattr("bulkgen.plan.guard.ALWAYS_ALLOWED_CHANGES", 0)
+    first_job(ws, id=id_column, review=None)
+    next_job(ws)
+    run_all(ws)
+    ws.undo()
+    ws.run("de.toml")
+    assert german(ws) == [None, None]
+
+
+@pytest.mark.usefixtures("chain")
+def test_a_third_job_follows_the_first_even_if_the_second_has_not_run(ws):
+    next_job(ws, "short", input="de.parquet")
+    ws.run("short.toml")
+    ws.decide(A="reject")
+    ws.run("short.toml")
+    assert ws.column("content", "short.parquet") == [None, "short de moss #1 #1 #1"]

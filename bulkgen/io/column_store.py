@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from bulkgen.errors import JobError
 from bulkgen.io.arrow import restore_array
+from bulkgen.io.cells import format_value
 from bulkgen.io.chunks import MAX_COLUMNS, RowChunk
 from bulkgen.records import Json
 from bulkgen.text import to_json_text
@@ -138,7 +139,10 @@ class ColumnStore:
 def _to_text(value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value
-    return value.isoformat() if isinstance(value, date | time) else to_json_text(value)
+    if isinstance(value, date | time):
+        return value.isoformat()
+    # JSON has no type for a duration, a decimal or bytes, and would put them in quotes.
+    return to_json_text(value) if isinstance(value, int | float | list | tuple | dict) else format_value(value)
 
 
 def _infer_type(values: list[Any], depth: int = 0) -> InferredType:

@@ -152,6 +152,15 @@ def test_a_filled_cell_may_become_a_formula_with_no_saved_value(ws):
     assert ws.run().requests == 0
 
 
+def test_a_duration_in_a_column_of_mixed_types_is_plain_text(ws):
+    book = openpyxl.Workbook()
+    for row in (["code", "name", "soak"], ["f", "fern", dt.timedelta(hours=2)], ["m", "moss", "never"]):
+        book.active.append(row)
+    book.save(ws.folder / "in.xlsx")
+    run_job(ws)
+    assert ws.column("soak") == ["2:00:00", "never"]
+
+
 def test_an_error_in_a_sheet_is_not_turned_into_a_blank(ws):
     write_row(ws, price="#N/A", blurb="#REF!")
     run_job(ws, fill={"blurb": "{{ content }}{{ row.price }}"})

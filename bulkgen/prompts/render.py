@@ -12,10 +12,11 @@ from bulkgen.config.settings import CHAT_FIELDS, NUMBER_FIELDS
 from bulkgen.errors import RowError, option_name
 from bulkgen.io.cells import format_value, normalize_value
 from bulkgen.io.columns import ColumnFinder, normalize_name
+from bulkgen.io.json_files import load_json_cell
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.request import content_text, merge_system_messages, request_hash
 from bulkgen.records import Json, Request, RequestTemplate, digest
-from bulkgen.text import fix_surrogates, load_json, to_json_text
+from bulkgen.text import fix_surrogates, to_json_text
 
 if TYPE_CHECKING:
     from bulkgen.prompts.templates import Template
@@ -263,7 +264,7 @@ def _decode_if_json(value: Any) -> Any:
     """Decode a list or an object that a format such as CSV holds as JSON text. Return any other value as it is."""
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
         try:
-            return normalize_value(load_json(value))
+            return normalize_value(load_json_cell(value))
         except ValueError:
             return value
     return value

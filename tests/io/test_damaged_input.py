@@ -199,7 +199,7 @@ def test_a_date_in_another_form_is_not_ordered_against_an_iso_date(date):
         Template("prompt", "{{ '2024-06-01' < day }}", convert_cell).render({"day": date})
 
 
-@pytest.mark.parametrize("keys", [{"prompt": "{{ item }}", "each": {"item": "messages"}}])
+@pytest.mark.parametrize("keys", [{}, {"prompt": "{{ item }}", "each": {"item": "messages"}}])
 def test_a_cell_of_deeply_nested_json_fails_alone(ws, keys):
     ws.write("in.csv", f'id,messages\na,{"[" * 600}{"]" * 600}\nb,"[{{""role"": ""user"", ""content"": ""hi""}}]"\n')
     ws.job(input="in.csv", **keys)

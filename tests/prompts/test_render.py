@@ -45,7 +45,7 @@ def test_once_there_are_answers_a_missing_name_is_a_warning(ws):
     ws.run()
     assert ws.observer.warnings == ["A template prints note, which is blank in every row."]
     ws.input(products(2, size={}))
-    assert ws.run().ok == 2 and "size.cm, and no row has it" in ws.warnings
+    assert ws.run(on_change="redo").ok == 2 and "size.cm, and no row has it" in ws.warnings
 
 
 def test_a_rerun_looks_for_fields_in_the_rows_that_it_does_not_render(ws):

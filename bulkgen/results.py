@@ -115,7 +115,7 @@ class Summary(Overview, TableResult):
 
     def to_arrow(self) -> Any:
         """Read the output as a pyarrow Table."""
-        return self._read_output().replace_schema_metadata()
+        return self._read_output().drop_columns(STATE_COLUMN).replace_schema_metadata()
 
     def to_pandas(self) -> Any:
         """Read the output as a pandas DataFrame. After a pandas input, it has that input's index and types."""
@@ -137,7 +137,7 @@ class Summary(Overview, TableResult):
         with get_storage(self.output).fetch() as path:
             if not path.exists():
                 raise JobError(f"There is no output at {self.output}. Run the job again.")
-            return pq.read_table(path, partitioning=None).drop_columns(STATE_COLUMN)
+            return pq.read_table(path, partitioning=None)
 
 
 @dataclass(frozen=True, kw_only=True)

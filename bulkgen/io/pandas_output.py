@@ -1,14 +1,16 @@
 """Turns an output into a pandas DataFrame that lines up with the frame that was its input."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from bulkgen.io.arrow_types import convert_column
 from bulkgen.io.frames import CONVERSION_ERRORS, convert_series, pandas_columns, to_frame
+from bulkgen.records import STATE_COLUMN, decode_row_state
 
 
 class PandasInput(NamedTuple):
@@ -18,6 +20,16 @@ class PandasInput(NamedTuple):
     is_grouped: bool
     # The names of `each` and `samples`, which multiply the rows.
     dimensions: list[str]
+    # This is the result of `hash_requests` for the run's rows. A later run may have put other rows into the output.
+    requests_digest: str
+
+
+def hash_requests(ids_and_hashes: Iterable[tuple[str, str]]) -> str:
+    """Return a digest of the id and the request hash of each row, in order."""
+    hasher = blake2b(digest_size=16)
+    for row_id, request_hash in ids_and_hashes:
+        hasher.update(f"{row_id}\0{request_hash}\0".encode())
+    return hasher.hexdigest()
 
 
 def to_pandas(table: Any, output_names: Mapping[str, str], source: PandasInput | None) -> Any | None:
@@ -25,7 +37,11 @@ def to_pandas(table: Any, output_names: Mapping[str, str], source: PandasInput |
 
     `output_names` maps each input column to its name in the output.
     """
-    frame = table.to_pandas()
+    if source:
+        hashes = (decode_row_state(state).hash or "" for state in table[STATE_COLUMN].to_pylist())
+        if hash_requests(zip(table["id"].to_pylist(), hashes, strict=True)) != source.requests_digest:
+            return None
+    frame = table.drop_columns(STATE_COLUMN).to_pandas()
     for name in output_names.values():
         if table[name].null_count and (pa.types.is_integer(table[name].type) or pa.types.is_boolean(table[name].type)):
             # NumPy has no missing integer, and a float would round a large one.

@@ -339,6 +339,8 @@ class ApplyResult(RowTotals):
     approved: int
     edited: int
     rejected: int
+    # These lines have a new note and no decision.
+    noted: int
     outdated: int
     invalid: int
     problems: list[SheetProblem]

@@ -148,7 +148,7 @@ def print_row(terminal: Terminal, row: RowDetails) -> None:
 
 
 def print_apply_result(terminal: Terminal, result: ApplyResult) -> None:
-    counts = _format_counts(result, ("approved", "edited", "rejected", "outdated", "invalid"))
+    counts = _format_counts(result, ("approved", "edited", "rejected", "noted", "outdated", "invalid"))
     terminal.print_field("Decisions", ", ".join(counts) or "none that is new", "yellow" if result.problems else "green")
     for problem in result.problems:
         location = f"{shorten(problem.id, 60)}, line {problem.line}".lstrip(", ")

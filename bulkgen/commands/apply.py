@@ -56,13 +56,12 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
         kinds, problems = _DecisionRecorder(session, importer, validators, writer).record_all(lines)
         run = writer.finish("apply")
     write_amendment(session, run, f"{format_count(len(problems), 'line')} could not be applied." if problems else None)
-    if kinds["noted"]:
-        session.context.observer.info(f"Kept {format_count(kinds['noted'], 'note')} for the next sheet")
     return ApplyResult(
         **total_rows(count_rows(journal)),
         approved=kinds["approved"],
         edited=kinds["edited"],
         rejected=kinds["rejected"],
+        noted=kinds["noted"],
         outdated=kinds["outdated"],
         invalid=kinds["invalid"],
         problems=problems,

@@ -16,7 +16,7 @@ from bulkgen.commands.withdrawals import require_decisions_written, require_inpu
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.arrow import python_rows
-from bulkgen.io.cells import ErrorCell, format_value
+from bulkgen.io.cells import ErrorCell, convert_cell, format_value
 from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions, RowChunk
 from bulkgen.io.columns import find_column
 from bulkgen.io.formats import detect_format, read_chunks
@@ -35,7 +35,7 @@ from bulkgen.output.fill_writer import (
 )
 from bulkgen.output.formulas import is_formula
 from bulkgen.output.importers import Importer, detect_importer, select_columns
-from bulkgen.output.parquet import OUTPUT_COLUMNS, read_manifest, read_tables
+from bulkgen.output.parquet import OUTPUT_COLUMNS, InputColumnsReader, read_manifest, read_tables
 from bulkgen.plan.grouping import Expression, RowCells, group_key, split_chunk
 from bulkgen.plan.reshape import GROUP_ROWS
 from bulkgen.prompts.files import TemplateFiles
@@ -119,6 +119,11 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
     filler.report_result(file)
 
 
+def _to_comparable(value: object) -> str:
+    """Return a cell as text that is the same whether its column is typed or holds text."""
+    return format_value(convert_cell(format_value(value)))
+
+
 def _is_output(source: Path) -> bool:
     return source.is_file() and read_manifest(source) is not None
 
@@ -183,6 +188,10 @@ class _InputFiller:
         # In the input that the job was run on, a row that repeats an id has failed, so it has no answer.
         self._ids_may_repeat = bool(config.reading.group) or is_other_input
 
+        # Several rows have had each of these ids, in the last run or in the file that is filled.
+        self._repeated_ids: set[str] = set()
+        self._manifest = manifest
+
         self._staging = FillTable(journal)
         self.filled_cells = FilledCells(journal)
         renderer = Renderer(
@@ -220,6 +229,7 @@ class _InputFiller:
                 self._stage_row(unit.line, unit.members[0], keep_types=keep_types, escape=escape)
         self._validate_columns()
         self._require_no_feedback()
+        self._require_same_first_rows()
         self._choose_columns()
 
     def filled_rows(self) -> Iterator[FilledRow]:
@@ -289,6 +299,7 @@ class _InputFiller:
             for values in python_rows(table):
                 row = dict(zip(columns, values, strict=True))
                 if row["error_code"] == DUPLICATE:
+                    self._repeated_ids.add(row["id"].rsplit("/", len(dimensions))[0])
                     continue
                 state = decode_row_state(row[STATE_COLUMN])
                 is_edited = has_review and row["review"] == "edited"
@@ -332,6 +343,7 @@ class _InputFiller:
         product = self._find_product(row)
         index_in_product = self._staging.next_index(product)
         if index_in_product and not self._ids_may_repeat:
+            self._repeated_ids.add(product)
             product = ""
 
         changes = CellChanges({}, {}, {})
@@ -359,6 +371,27 @@ class _InputFiller:
         if keep_types:
             cells = member.output_cells | {column: row.get(column) for column in self.layout.filled_columns.values()}
         self._staging.add_row(FilledRow(line, cells, new_values), level, group)
+
+    def _require_same_first_rows(self) -> None:
+        """Raise JobError if the first row with a repeated id is not the one that the run answered under that id."""
+        if self._ids_may_repeat or not self._repeated_ids:
+            return
+        last_run = self._manifest.last_run
+        each = last_run.shape.each if last_run.shape else []
+        names = [name for name in last_run.columns_used or () if name in self.layout.input_names and name not in each]
+        answered: dict[str, Json] = {}
+        for row_id, cells in InputColumnsReader(self._session.output_path, self._manifest).rows(names):
+            if (product := row_id.rsplit("/", len(each))[0]) in self._repeated_ids:
+                answered.setdefault(product, self.filled_cells.original_inputs(row_id, cells))
+        for row in chain.from_iterable(chunk.rows for chunk in self._read_chunks()):
+            product = self._find_product(row)
+            expected = answered.pop(product, {})
+            found = self.filled_cells.original_inputs(product, row) if expected else {}
+            if any(_to_comparable(found.get(name)) != _to_comparable(cell) for name, cell in expected.items()):
+                raise JobError(
+                    f'Several rows of {self._input_name} have had the id "{shorten(product, 60)}", and its text was '
+                    "written for another of them. Give each row its own id, and run the job."
+                )
 
     def _choose_columns(self) -> None:
         """Keep only the columns that identify a row, that the user has asked for, or that the importer needs."""

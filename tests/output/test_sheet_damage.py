@@ -103,7 +103,7 @@ def test_an_empty_file_is_refused_unless_there_was_nothing_to_review(ws, provide
 
 def test_a_note_comes_back_until_a_decision_follows(ws, provider, maybe_lose_journal):
     answer_with(ws, provider, "Fern")
-    ws.decide(q0={"note": "Which pot?"})
+    assert ws.decide(q0={"note": "Which pot?"}).noted == 1
     maybe_lose_journal()
     (line,) = ws.review()
     assert line["note"] == "Which pot?"

@@ -49,7 +49,7 @@ TRANSACTION_LOGS = {"_delta_log": "a Delta", ".hoodie": "a Hudi", "metadata/*.me
 
 FileReader = Callable[[Path, ReadOptions], Iterator[RowChunk]]
 # An input reader takes the `root` and the `files` of an `InputListing`.
-InputReader = Callable[[Path, list[Path], ReadOptions], Iterator[RowChunk]]
+ListingReader = Callable[[Path, list[Path], ReadOptions], Iterator[RowChunk]]
 
 
 class Format(NamedTuple):
@@ -64,7 +64,7 @@ class Format(NamedTuple):
     """
 
     name: Literal["jsonl", "parquet", "arrow", "xlsx", "delimited", "documents"]
-    read: InputReader
+    read: ListingReader
     row_noun: str
     convert: Callable[[Any], Any]
 
@@ -97,7 +97,7 @@ class InputListing(NamedTuple):
         return f"These files were not read, because they do not hold rows like the rest of the input: {names}."
 
 
-def _for_each_file(read_file: FileReader) -> InputReader:
+def _for_each_file(read_file: FileReader) -> ListingReader:
     """Turn a reader of one file into a reader of a whole input.
 
     Line numbers continue from one file to the next, because every row needs a distinct number.

@@ -104,7 +104,7 @@ def test_a_chained_job_can_fill_the_input_of_the_first_job(ws):
     ws.run()
     assert ws.fill(input="in.csv").splitlines()[1] == "A,tee,cotton,French: tee #1 #1"
     for name in ("in.csv", "first.parquet", "out.parquet"):
-        with pytest.raises(JobError, match="own input|read by the job"):
+        with pytest.raises(JobError, match=r"own input|read by the job"):
             ws.fill(name, input="in.csv")
 
 

@@ -48,7 +48,10 @@ def test_a_document_of_plain_text_counts_as_text():
 def test_files_of_different_sizes_fit_the_estimate_the_budget_and_tpm(ws, provider):
     provider.script = lambda request: MockAnswer("Read.", usage={"prompt_tokens": 4000})
     files = [THREE_PAGES, PAGE * 3, THREE_PAGES + b" "]
-    rows = [{"messages": [{"role": "user", "content": [{"type": "text", "text": "Read."}, file_part(data)]}]} for data in files]
+    rows = [
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "Read."}, file_part(data)]}]}
+        for data in files
+    ]
     ws.job(rows, prices=PRICES, params={"max_tokens": 10}, limits={"budget": 0.2, "tpm": 100_000})
     assert ws.plan().prompt_tokens == pytest.approx(18_000, rel=0.05)
     assert ws.run(limit=2).ok == 2, ws.rows()[0]["error_message"]

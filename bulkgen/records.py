@@ -1,4 +1,6 @@
-"""Every type and constant that bulkgen stores in a journal or an output.
+"""The types that bulkgen stores in a journal or an output, and their constants.
+
+Error codes are stored too, but each is spelled where its failure is created, and never changes either.
 
 What one release has stored must open in every later one, so these rules apply throughout the module:
 
@@ -55,7 +57,7 @@ class DataTable(Struct):
     """A lookup table that templates can read."""
 
     rows: list[Json]
-    # The table comes from a format in which every cell is text, so digits stand for numbers.
+    # Whether the table comes from a format in which every cell is text, so digits stand for numbers.
     is_text: bool
 
 
@@ -192,20 +194,20 @@ class AttemptSummary(Struct, gc=False):
     """The part of an attempt that `decide` needs, stored as the columns of `attempts`. Flags are 0 or 1."""
 
     attempt: int
-    # This is one of the four constants at the top of this section.
+    # This is NO_CONTENT, ANSWER, TOOL_CALLS or EDIT.
     kind: int = field(default=NO_CONTENT, name="offers")
     truncated: int = field(default=0, name="cut_off")
-    # The provider served a different model from the one that was requested.
+    # Whether the provider served a different model from the one that was requested.
     used_fallback: int = field(default=0, name="substituted")
-    # The reply was truncated or came from a fallback model, and the run that received it did not allow that.
+    # Whether the reply was truncated or came from a fallback model, and the run that received it did not allow that.
     disallowed: int = 0
-    # It was requested under a schema or a check, so it is not an answer until a verdict passes it.
+    # Whether it was requested under a schema or a check, so it is not an answer until a verdict passes it.
     needs_verdict: int = 0
     # The number of the preview that sent it, or 0.
     preview_run: int = 0
     # The job's limit at the time, even if a retry sent a different one.
     max_tokens: int = 0
-    # It was made for some of the rows that share its request, and the others do not see it.
+    # Whether it was made for some of the rows that share its request, and the others do not see it.
     private: int = 0
     # The whole attempt, compressed. It is loaded only on request.
     record: bytes | None = None
@@ -423,7 +425,8 @@ class Run(Struct):
     # This is None while the run is in progress, and if it was killed.
     totals: UsageTotals | None = field(default=None, name="books")
     stop_message: str | None = None
-    # The run has no exit code, because it is in progress or was killed. Format 1 stored neither this nor the code.
+    # Whether the run has no exit code, because it is in progress or was killed. Format 1 stored neither this nor the
+    # code.
     is_open: bool = False
     exit_code: int | None = None
     # If a budget stopped the run, this is when its next period starts.
@@ -508,7 +511,7 @@ class InputSummary(Struct):
     has_ids: bool = False
     # The columns in which ids were found.
     id_columns: set[str] = set()
-    # No template uses a column, so every row has the same prompt.
+    # Whether no template uses a column, so every row has the same prompt.
     has_fixed_prompt: bool = field(default=False, name="prints_no_column")
     # The next three fields cover only the rows that were rendered, which include every row that may be sent.
     models: set[str] = set()
@@ -518,11 +521,11 @@ class InputSummary(Struct):
     # The columns that requests are made from.
     columns_used: list[str] = []
     has_text_cells: bool = False
-    # Some request asks for logprobs, or for more than one choice.
+    # Whether some request asks for logprobs, or for more than one choice.
     asks_logprobs: bool = False
     asks_choices: bool = False
     reader_warning: str | None = field(default=None, name="left_out_warning")
-    # Some request contains an image file, or includes a file that its row names.
+    # Whether some request contains an image file, or includes a file that its row names.
     reads_files: bool = False
     shape: Shape = field(default_factory=Shape)
     # Among the names that templates print, these are the nested ones that no row has, and those that are always blank.
@@ -555,7 +558,7 @@ class SentBatch(Struct, omit_defaults=True):
     # A digest of the address and the key that the batch was sent with.
     account: str
     request_template: str = field(name="recipe")
-    # The answers have to be validated.
+    # Whether the answers have to be validated.
     has_rules: bool
     submitted_at: float
     # The earliest `first_batched_at` of its lines.
@@ -569,7 +572,7 @@ class SentBatch(Struct, omit_defaults=True):
     status: str = "submitting"
     # The routes that delete what the provider still stores for the batch.
     cleanup_routes: list[str] = field(default_factory=list, name="leftovers")
-    # An upload was started, and its reply has not arrived.
+    # Whether an upload was started, and its reply has not arrived.
     has_unconfirmed_upload: bool = field(default=False, name="may_have_strays")
     is_collected: bool = False
     endpoint: str | None = None
@@ -633,12 +636,12 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
     text_hashes: list[str] = field(default_factory=list, name="given")
     # The hash of the content that the cell was last filled from.
     content_hash: str = field(default="", name="content")
-    # The cell held a generated text when it was last read.
+    # Whether the cell held a generated text when it was last read.
     holds_generated_text: bool = field(default=False, name="is_back")
     ever_held_generated_text: bool = field(default=False, name="was_ever_back")
-    # Someone has replaced the generated text with their own since the cell was last filled.
+    # Whether someone has replaced the generated text with their own since the cell was last filled.
     is_overwritten: bool = field(default=False, name="is_left_alone")
-    # The cell is in a different file from the job's input.
+    # Whether the cell is in a different file from the job's input.
     is_in_other_file: bool = field(default=False, name="is_elsewhere")
     # The value that each text replaced, by the text's hash, where that is not `original`. It is needed because the
     # input may go back to an earlier state.
@@ -651,7 +654,7 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
     request: str = ""
     # The product's filled columns whose values have changed in the shop, until the content reflects that.
     changed_columns: list[str] = []
-    # `fill` has seen such a change, and no run has yet.
+    # Whether `fill` has seen such a change, and no run has yet.
     has_unplanned_change: bool = False
 
 
@@ -707,7 +710,7 @@ class LastRun(Struct):
     primary_limits: PrimaryEndpointLimits | None = field(default=None, name="pace")
     # The versions of the output, written from other journals, that this journal has been restored from.
     restored_from: list[str] | None = field(default=None, name="taken_over")
-    # Rows share requests, or once did.
+    # Whether rows share requests, or once did.
     shares_requests: bool = False
     shape: Shape | None = None
     # A random name for the output, which identifies its review sheets.
@@ -780,11 +783,11 @@ class JobState(Struct):
     # A digest of the job fingerprint and the whole input. It is set only while the output is completely up to date, so
     # a run with the same digest has nothing to do.
     job_and_input_fingerprint: str | None = field(default=None, name="published_source")
-    # `apply`, `undo` or `fill` has recorded changes that are not in the output yet.
+    # Whether `apply`, `undo` or `fill` has recorded changes that are not in the output yet.
     has_unwritten_changes: bool = field(default=False, name="is_amended")
-    # A run has committed its plan, and has not yet written all its rows to the output.
+    # Whether a run has committed its plan, and has not yet written all its rows to the output.
     has_unwritten_rows: bool = field(default=False, name="has_unpublished_rows")
-    # An `apply` or an `undo` has not reached the output, which may therefore hold a withdrawn text.
+    # Whether an `apply` or an `undo` has not reached the output, which may therefore hold a withdrawn text.
     has_unwritten_decisions: bool = False
 
 
@@ -849,10 +852,10 @@ class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     # The request that the row's content answers, if the row has no good answer to its current request.
     content_hash: str | None = None
     content_template: str | None = field(default=None, name="content_recipe")
-    # The row's content came from a different model from the one that was requested.
+    # Whether the row's content came from a different model from the one that was requested.
     used_fallback: bool = field(default=False, name="substituted")
     decisions: SavedDecisions | None = None
-    # The product that `fill` has written this row's text for, and the cells that it wrote.
+    # The base id that `fill` has written this row's text for, and the cells that it wrote.
     filled: tuple[str, list[FilledCell]] | None = None
     # The row's lines in open batches, each with the hash of its request.
     batch_lines: list[tuple[str, BatchLine]] | None = field(default=None, name="batched")

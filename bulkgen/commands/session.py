@@ -41,9 +41,9 @@ class Session:
     storage: Storage
     # This is the output on local disk. It does not exist before the first run.
     output_path: Path
-    # This is true if the output is, byte for byte, the last one that this journal wrote.
+    # Whether the output is, byte for byte, the last one that this journal wrote.
     is_output_intact: bool = False
-    # This is true if a run holds the lock, which only a session that reads can see.
+    # Whether a run holds the lock, which only a session that reads can see.
     is_running: bool = False
 
     @cached_property

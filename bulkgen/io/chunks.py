@@ -63,13 +63,13 @@ class ReadOptions(NamedTuple):
     sheet: str | None = None
     # These are the column names that the job uses. They help to distinguish a header from a title above it.
     expected_columns: tuple[str, ...] = ()
-    # A table for reference keeps its totals and footers, which a template may print.
+    # Whether a table for reference keeps its totals and footers, which a template may print.
     keeps_footers: bool = False
     # If this is given, the reader adds to it.
     notes: ReadNotes | None = None
-    # A workbook's error values, such as #N/A, are read as that text and not as blanks.
+    # Whether a workbook's error values, such as #N/A, are read as that text and not as blanks.
     keeps_errors: bool = False
-    # Numbers in JSON keep their digits as they were written, so that they can be copied.
+    # Whether numbers in JSON keep their digits as they were written, so that they can be copied.
     keeps_digits: bool = False
 
 

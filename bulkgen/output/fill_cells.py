@@ -45,7 +45,7 @@ class FillInput(NamedTuple):
     """What a `Filler` needs to know about the file that is being filled."""
 
     convert: Callable[[Any], Any]
-    # The file is not the one that the job was run on.
+    # Whether the file is not the one that the job was run on.
     is_other_file: bool
     # The columns that prompts print, or None if they may print any.
     prompt_columns: list[str] | None

@@ -50,9 +50,9 @@ class BatchInfo(Struct):
     status: str
     has_ended: bool = False
     is_cancelling: bool = False
-    # Every request has been run, so it is too late to cancel the batch.
+    # Whether every request has been run, so it is too late to cancel the batch.
     is_finalizing: bool = False
-    # The batch passed the provider's validation, and the queue had room for it.
+    # Whether the batch passed the provider's validation, and the queue had room for it.
     is_accepted: bool = True
     # This is the number of requests that succeeded, or None if the provider does not report it.
     succeeded_count: int | None = None
@@ -70,7 +70,7 @@ class Upload(NamedTuple):
     """A batch's file at the provider."""
 
     route: str
-    # The provider is still importing the file, and would refuse a batch that uses it.
+    # Whether the provider is still importing the file, and would refuse a batch that uses it.
     is_importing: bool
 
 

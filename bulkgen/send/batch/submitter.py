@@ -53,7 +53,7 @@ class BatchSubmitter:
         self._stop_controller = stop_controller
         self._clock = clock
         self._finder = BatchFinder(client, store, clock)
-        # A create call is in flight. Its reply is worth waiting for, even when the run is stopping.
+        # Whether a create call is in flight. Its reply is worth waiting for, even when the run is stopping.
         self.is_creating = False
         # The tokens of the batches whose create call was sent and is not known to have failed.
         self._possibly_created: set[str] = set()

@@ -153,7 +153,7 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     tool_results: dict[int, str] | None = None
     # This is None for an attempt that was really sent. A record that was restored from an output stands for this many
     # attempts, which is 0 for an edit or a text without usage.
-    restored: int | None = None
+    restored_attempts: int | None = None
     batch_id: str | None = None
     # The `due` setting counts from this time, when the row was first put into a batch.
     first_batched_at: float | None = None
@@ -170,17 +170,17 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     @property
     def was_sent(self) -> bool:
         """Return whether this is a real attempt, rather than an edit or a restored record."""
-        return self.restored is None
+        return self.restored_attempts is None
 
     @property
     def includes_earlier_usage(self) -> bool:
         """Return whether this is a restored record whose usage includes that of all earlier attempts."""
-        return bool(self.restored)
+        return bool(self.restored_attempts)
 
     @property
     def attempt_count(self) -> int:
         """Return the number of real attempts that this record stands for."""
-        return 1 if self.restored is None else self.restored
+        return 1 if self.restored_attempts is None else self.restored_attempts
 
     @property
     def was_billed(self) -> bool:
@@ -245,7 +245,7 @@ class Verdict(Struct, gc=False):
 
     # For GAVE_UP, this is the latest attempt that had been made for any row.
     attempt: int
-    # This is one of the eight constants at the top of this section.
+    # This is one of the outcomes that are defined above, such as EDITOR_REJECTED or UNDONE.
     kind: str = field(name="says")
     run: int
     preview_run: int = 0

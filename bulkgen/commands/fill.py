@@ -1,6 +1,6 @@
 """`fill`: write the answers into the input's cells, as a file for a shop to import.
 
-In this module a product is one row of the input, or one group of its rows. Its id links it to its answers.
+A base id identifies one row of the input, or one group of its rows, and links it to its answers.
 """
 
 import csv
@@ -71,7 +71,7 @@ class FillOptions(NamedTuple):
 def validate_fill(config: JobConfig, file: str) -> None:
     if Path(file).suffix.lower() not in FILL_SUFFIXES:
         raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(FILL_SUFFIXES)}.")
-    if not config.publishing.fill:
+    if not config.filling.fill:
         raise JobError('The job has no [fill]. Add that line, and under it one such as: "Body" = "{{ content }}"')
 
 
@@ -177,14 +177,14 @@ class _InputFiller:
         # A chained job's `id` column is that of the earlier output, which the shop's export does not have.
         own_id = None if manifest.last_run.upstream and config.reading.id == "id" else config.reading.id
         group = config.reading.group or (None if own_id else shape.group)
-        self._templates = FillTemplates(config.publishing.fill, template_source, load_last_schema(journal), shape.each)
-        self._product_id = Expression(
+        self._templates = FillTemplates(config.filling.fill, template_source, load_last_schema(journal), shape.each)
+        self._base_id = Expression(
             "group" if group else "id",
             group or own_id or shape.id or "id",
             template_source,
         )
         columns_used = manifest.last_run.columns_used or ()
-        self._expected_columns = (*self._product_id.names, *config.publishing.fill, *columns_used)
+        self._expected_columns = (*self._base_id.names, *config.filling.fill, *columns_used)
         # In the input that the job was run on, a row that repeats an id has failed, so it has no answer.
         self._ids_may_repeat = bool(config.reading.group) or is_other_input
 
@@ -203,7 +203,7 @@ class _InputFiller:
         self._importer = Importer()
         # If the importer needs every variant of a product, this is the column that links them.
         self._product_column: str | None = None
-        self.layout = FillLayout(self._stage_answers(manifest, shape.each, len(config.publishing.fill)))
+        self.layout = FillLayout(self._stage_answers(manifest, shape.each, len(config.filling.fill)))
 
         self._written_rows = 0
         self._answered_rows = 0
@@ -272,13 +272,13 @@ class _InputFiller:
             observer.info(f"Left out {format_count(waiting, 'text')} that no editor has approved yet")
 
     def _stage_answers(self, manifest: Manifest, dimensions: list[str], template_count: int) -> list[str]:
-        """Stage the output's answers by product, and return the headings to fill, in the order of their templates."""
+        """Stage the output's answers by base id, and return the headings to fill, in the order of their templates."""
         rows = self._read_answers(manifest, dimensions)
         # The dicts serve as ordered sets.
         headings_by_template: list[dict[str, None]] = [{} for _ in range(template_count)]
         with self._session.journal.transaction():
-            for index, (product, answer) in enumerate(self._templates.prepare_answers(rows)):
-                self._staging.add_answer(product, index, answer)
+            for index, (base_id, answer) in enumerate(self._templates.prepare_answers(rows)):
+                self._staging.add_answer(base_id, index, answer)
                 for template_headings, heading in zip(headings_by_template, answer.headings, strict=True):
                     template_headings[heading] = None
         headings = list(chain(*headings_by_template))
@@ -327,29 +327,29 @@ class _InputFiller:
         """Yield each input row with the records of its cells, as they were before this command."""
         stored = FilledCells(self._session.journal)
         rows = chain.from_iterable(chunk.rows for chunk in self._read_chunks())
-        for product, product_rows in groupby(rows, self._find_product):
-            cells = list(chain(*stored.for_product(product).values()))
+        for base_id, product_rows in groupby(rows, self._find_product):
+            cells = list(chain(*stored.for_base_id(base_id).values()))
             for index, row in enumerate(product_rows):
                 yield row, [cell for cell in cells if cell.index == index]
 
     def _find_product(self, row: Json) -> str:
         """Return the row's id or group, or "" if it has none."""
         with suppress(RowError):
-            return group_key(self._product_id, row)
+            return group_key(self._base_id, row)
         return ""
 
     def _stage_row(self, line: int, member: RowCells, *, keep_types: bool, escape: bool) -> None:
         row = {name: None if type(value) is ErrorCell else value for name, value in member.prompt_cells.items()}
-        product = self._find_product(row)
-        index_in_product = self._staging.next_index(product)
-        if index_in_product and not self._ids_may_repeat:
-            self._repeated_ids.add(product)
-            product = ""
+        base_id = self._find_product(row)
+        index_in_base = self._staging.next_index(base_id)
+        if index_in_base and not self._ids_may_repeat:
+            self._repeated_ids.add(base_id)
+            base_id = ""
 
         changes = CellChanges({}, {}, {})
-        if answers := self._staging.answers_for(product):
+        if answers := self._staging.answers_for(base_id):
             self._answered_rows += 1
-            changes = self._filler.fill(row, product, index_in_product, answers, self.layout.filled_columns)
+            changes = self._filler.fill(row, base_id, index_in_base, answers, self.layout.filled_columns)
         level = FillLevel.FILLED if changes.imported else FillLevel.UNFILLED
         if changes.texts or changes.restored:
             level = FillLevel.CHANGED
@@ -363,7 +363,7 @@ class _InputFiller:
             self._escaped_cells += len(formulas)
             texts |= formulas
 
-        group = product if self._options.all_columns else ""
+        group = base_id if self._options.all_columns else ""
         if self._product_column:
             group = format_value(row.get(self._product_column))
         new_values = changes.restored | {name: text for name, text in texts.items() if text != row.get(name)}
@@ -381,22 +381,22 @@ class _InputFiller:
         names = [name for name in last_run.columns_used or () if name in self.layout.input_names and name not in each]
         answered: dict[str, Json] = {}
         for row_id, cells in InputColumnsReader(self._session.output_path, self._manifest).rows(names):
-            if (product := row_id.rsplit("/", len(each))[0]) in self._repeated_ids:
-                answered.setdefault(product, self.filled_cells.original_inputs(row_id, cells))
+            if (base_id := row_id.rsplit("/", len(each))[0]) in self._repeated_ids:
+                answered.setdefault(base_id, self.filled_cells.original_inputs(row_id, cells))
         for row in chain.from_iterable(chunk.rows for chunk in self._read_chunks()):
-            product = self._find_product(row)
-            expected = answered.pop(product, {})
-            found = self.filled_cells.original_inputs(product, row) if expected else {}
+            base_id = self._find_product(row)
+            expected = answered.pop(base_id, {})
+            found = self.filled_cells.original_inputs(base_id, row) if expected else {}
             if any(_to_comparable(found.get(name)) != _to_comparable(cell) for name, cell in expected.items()):
                 raise JobError(
-                    f'Several rows of {self._input_name} have had the id "{shorten(product, 60)}", and its text was '
+                    f'Several rows of {self._input_name} have had the id "{shorten(base_id, 60)}", and its text was '
                     "written for another of them. Give each row its own id, and run the job."
                 )
 
     def _choose_columns(self) -> None:
         """Keep only the columns that identify a row, that the user has asked for, or that the importer needs."""
         columns = self.layout.input_names
-        kept = set(self._product_id.finder.resolve(dict.fromkeys(columns)).values())
+        kept = set(self._base_id.finder.resolve(dict.fromkeys(columns)).values())
         for names in self._options.columns:
             # A column's own name may contain a comma.
             for name in [names] if find_column(names, columns) else next(csv.reader([names], skipinitialspace=True)):
@@ -432,7 +432,7 @@ class _InputFiller:
         input_name = self._input_name
         if not columns:
             raise JobError(f"{input_name} has no usable row.")
-        finder = self._product_id.finder
+        finder = self._base_id.finder
         finder.resolve(dict.fromkeys(columns))
         if missing := min(finder.missing_names, default=None):
             raise JobError(

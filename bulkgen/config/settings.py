@@ -286,7 +286,7 @@ class JobConfig:
     reruns: RerunConfig = field(default_factory=RerunConfig)
     batches: BatchConfig = field(default_factory=BatchConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
-    publishing: FillConfig = field(default_factory=FillConfig)
+    filling: FillConfig = field(default_factory=FillConfig)
     # The commands that bulkgen suggests repeat the way that the job was started.
     invocation: Invocation = field(default_factory=Invocation)
 

@@ -1,6 +1,6 @@
 """Renders the templates of `[fill]`, which turn an answer into the texts of cells.
 
-A product is the id or the group value by which input rows are matched with answers. With `group` a product has several
+A base id is the id or the group value by which input rows are matched with answers. With `group` a base id has several
 input rows, and with `each` it has several answers.
 """
 
@@ -71,15 +71,15 @@ class FillTemplates:
     def prepare_answers(
         self, rows: Iterable[tuple[str, str | None, AnswerSource, Json]]
     ) -> Iterator[tuple[str, FillAnswer]]:
-        """Yield the product and the answer of each output row, given its id, content, source and values of `each`."""
+        """Yield the base id and the answer of each output row, given its id, content, source and values of `each`."""
         for row_id, content, source, each_values in rows:
             if self._each_names and all(value is None for value in each_values.values()):
                 continue  # The list that `each` runs over was empty for this row.
             variables = self._build_variables(content, each_values)
             with _naming_row_in_errors(row_id):
                 headings = [template.render(each_values) for template in self._heading_templates]
-            product = row_id.rsplit("/", len(self._each_names))[0]
-            yield product, FillAnswer(row_id, content, source, variables, headings)
+            base_id = row_id.rsplit("/", len(self._each_names))[0]
+            yield base_id, FillAnswer(row_id, content, source, variables, headings)
 
     def render_cells(self, answer: FillAnswer, row: RowView) -> list[str]:
         """Return the text of each template. All are empty if the answer has no usable content."""

@@ -71,10 +71,10 @@ class Filler:
 
         `index` is the row's index among the rows of its product, and `columns` maps each heading to its column.
         """
-        cells_by_id = self._filled_cells.for_product(product)
+        cells_by_id = self._filled_cells.for_base_id(product)
         records_before = {row_id: encode_json(cells) for row_id, cells in cells_by_id.items()}
-        product_cells = [cell for cells in cells_by_id.values() for cell in cells]
-        original_row = RowView(with_original_values(row, index, product_cells), self._input.convert)
+        base_cells = [cell for cells in cells_by_id.values() for cell in cells]
+        original_row = RowView(with_original_values(row, index, base_cells), self._input.convert)
         changes = CellChanges({}, {}, {})
         # This maps each column to the id of the output row that has a text for it.
         filled_by: dict[str, str] = {}
@@ -83,7 +83,7 @@ class Filler:
             for heading, text in zip(answer.headings, self._templates.render_cells(answer, original_row), strict=True):
                 column = columns[heading]
                 has_text = bool(text.strip())
-                cell = _refresh_cell(cells, product_cells, row, column, index, has_text=has_text)
+                cell = _refresh_cell(cells, base_cells, row, column, index, has_text=has_text)
                 if cell and has_text:
                     if column in filled_by:
                         raise JobError(_describe_conflict(column, filled_by[column], answer.row_id))
@@ -164,7 +164,7 @@ class Filler:
 
 
 def _refresh_cell(
-    cells: list[FilledCell], product_cells: list[FilledCell], row: Json, column: str, index: int, *, has_text: bool
+    cells: list[FilledCell], base_cells: list[FilledCell], row: Json, column: str, index: int, *, has_text: bool
 ) -> FilledCell | None:
     """Return the record of one cell, updated with the value that the input now has there.
 
@@ -176,8 +176,8 @@ def _refresh_cell(
         value = row.get(column)
         cell = FilledCell(column, index, None if isinstance(value, UnsavedFormula) else normalize_value(value))
         cells.append(cell)
-    if cell and column in row and observe_value(product_cells, cell, row[column]):
-        for other in product_cells:
+    if cell and column in row and observe_value(base_cells, cell, row[column]):
+        for other in base_cells:
             other.has_unplanned_change = True
     return cell
 

@@ -378,7 +378,7 @@ class _Restorer:
             self._run.started_at,
             None,
             Usage(),
-            restored=0,
+            restored_attempts=0,
             endpoint=row.get("endpoint"),
         )
 
@@ -426,7 +426,7 @@ def _copy_reasoning_and_logprobs(attempt: Attempt, row: Json) -> None:
 def _copy_usage(attempt: Attempt, row: Json) -> None:
     """Copy the row's total usage, and the details of its last attempt, into the attempt."""
     attempt.usage = Usage(**{name: row[name] for name in (*TOKEN_COLUMNS, "cost_usd")})
-    attempt.restored = row["attempts"]
+    attempt.restored_attempts = row["attempts"]
     attempt.usage_estimated = row["usage_estimated"]
     attempt.error_code = row["error_code"]
     for name in LAST_ATTEMPT_COLUMNS:

@@ -46,9 +46,9 @@ class Fingerprint:
         self._input_stats = _stat_files(self._input_path)
         contents = [(os.path.relpath(file, self._input_path), file_digest(file)) for file in self._input_stats]
         versions = prepared.upstream.versions if prepared.upstream else []
-        # The publishing settings change no row, but the scan checks them against the input.
+        # The settings of `fill` change no row, but the scan checks them against the input.
         self._job_and_input_fingerprint = digest(
-            (self.job_fingerprint, contents, versions, config.files.input, config.files.journal, config.publishing)
+            (self.job_fingerprint, contents, versions, config.files.input, config.files.journal, config.filling)
         )
 
     @property

@@ -173,14 +173,14 @@ class OriginalValueRestorer:
     def restore_group(self, group: InputGroup) -> InputGroup:
         """Give the group's members their original values, and return the same group."""
         rows = [member.prompt_cells for member in group.members]
-        product = self._get_id(rows[0]) if group.key is None else group.key
-        for member, restored in zip(group.members, self._restore_rows(product, rows), strict=True):
+        base_id = self._get_id(rows[0]) if group.key is None else group.key
+        for member, restored in zip(group.members, self._restore_rows(base_id, rows), strict=True):
             member.prompt_cells = restored
         return group
 
-    def _restore_rows(self, product: str, rows: list[Json]) -> list[Json]:
+    def _restore_rows(self, base_id: str, rows: list[Json]) -> list[Json]:
         """Return the rows of one id or group with their original values, and record what their filled cells hold."""
-        cells_by_key = self._filled.for_product(product)
+        cells_by_key = self._filled.for_base_id(base_id)
         all_cells = [cell for cells in cells_by_key.values() for cell in cells]
         restored = [with_original_values(row, index, all_cells) for index, row in enumerate(rows)]
         for key, cells in cells_by_key.items():
@@ -189,7 +189,7 @@ class OriginalValueRestorer:
                 if not cell.is_in_other_file and cell.index < len(rows) and cell.column in rows[cell.index]:
                     update_filled_cell(all_cells, cell, rows[cell.index][cell.column])
             if encode_json(cells) != before:
-                self._filled.stage(key, product, cells)
+                self._filled.stage(key, base_id, cells)
         return restored
 
 

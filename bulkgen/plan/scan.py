@@ -216,7 +216,7 @@ class Scanner:
             id_name = config.reading.id or config.reading.group or min(summary.id_columns)
             summary.shape.id = None if config.reading.group else id_name
             self._staging.matcher.key_by_id(self._format.row_noun, id_name, skipped_may_repeat=bool(summary.upstream))
-        elif config.validation.review or config.publishing.fill:
+        elif config.validation.review or config.filling.fill:
             feature = "review" if config.validation.review else "[fill]"
             raise JobError(f"{feature} needs to recognise rows from one run to the next. Set id or group.")
         else:

@@ -175,7 +175,7 @@ def _restore_original_values(table: Any, output: ChainedOutput, filled: FilledCe
     output_names = {name: column for name, column in output_names.items() if is_text_type(table[column].type)}
     rows = []
     for row_id, *values in python_rows(table.select(["id", *output_names.values()])):
-        records = filled.for_product(row_id.rsplit("/", suffix_count)[0]).values()
+        records = filled.for_base_id(row_id.rsplit("/", suffix_count)[0]).values()
         row = dict(zip(output_names, values, strict=True))
         rows.append(with_original_values(row, 0, [cell for cells in records for cell in cells]))
     for name, column in output_names.items():

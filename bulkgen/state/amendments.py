@@ -52,7 +52,7 @@ class ReviewWriter:
         """
         for request, row_numbers in self.link_rows(rows, request_hash).items():
             number = self._journal.next_attempt_number()
-            attempt = Attempt(number, 0, rows[0].scanned.id, self._now, None, Usage(), text=text, restored=0)
+            attempt = Attempt(number, 0, rows[0].scanned.id, self._now, None, Usage(), text=text, restored_attempts=0)
             attempt.completion_id = source
             self._writer.finish_attempt(request, AttemptSummary(number, EDIT, private=1), attempt)
             for row in row_numbers:

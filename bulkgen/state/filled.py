@@ -1,9 +1,10 @@
 """Tracks the texts that `fill` writes into the input's cells, so that they are recognised when they come back.
 
 Once a shop has imported a filled file, its next export contains generated text. Prompts must be built from the values
-that the text replaced, or every product would look changed and be paid for again.
+that the text replaced, or every row would look changed and be paid for again.
 
-A product is an id, or the value of `group`. It may have several input rows and several output rows.
+A base id is a row's id without the values of `each`: the input row's id, or the value of `group`. Several input rows
+and several output rows may share one. It is stored in the column `product`.
 """
 
 from collections.abc import Iterable
@@ -30,41 +31,41 @@ class FilledCells:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._db = journal.db
-        # A row's id is its product, followed by this many values of `each`, separated by slashes.
+        # A row's id is its base id, followed by this many values of `each`, separated by slashes.
         self._id_suffix_count = len((journal.state().last_run.shape or Shape()).each)
         self._has_changes = False
         self.has_any = bool(journal.scalar("SELECT 1 FROM filled LIMIT 1"))
 
     def for_row(self, key: str) -> tuple[str, list[FilledCell]] | None:
-        """Return the product and the filled cells of the row with this key."""
+        """Return the base id and the filled cells of the row with this key."""
         result = self._db.execute("SELECT product, cells FROM filled WHERE key = ?", (key,)).fetchone()
         if result is None:
             return None
-        product, cells = result
-        return product, _decode_cells(cells)
+        base_id, cells = result
+        return base_id, _decode_cells(cells)
 
-    def for_product(self, product: str) -> dict[str, list[FilledCell]]:
-        """Return a product's filled cells by row key, including the staged changes."""
+    def for_base_id(self, base_id: str) -> dict[str, list[FilledCell]]:
+        """Return the filled cells of a base id by row key, including the staged changes."""
         tables = ("filled", "staged_fills") if self._has_changes else ("filled",)
         return {
             key: _decode_cells(cells)
             for table in tables
-            for key, cells in self._db.execute(f"SELECT key, cells FROM {table} WHERE product = ?", (product,))
+            for key, cells in self._db.execute(f"SELECT key, cells FROM {table} WHERE product = ?", (base_id,))
         }
 
     def original_inputs(self, row_id: str, inputs: Json) -> Json:
-        """Return an output row's inputs as its prompt saw them. They may hold a text from any row of its product."""
+        """Return an output row's inputs as its prompt saw them. They may hold a text from any row with its base id."""
         if not self.has_any:
             return inputs
-        product = row_id.rsplit("/", self._id_suffix_count)[0]
-        return with_original_values(inputs, 0, [cell for cells in self.for_product(product).values() for cell in cells])
+        base_id = row_id.rsplit("/", self._id_suffix_count)[0]
+        return with_original_values(inputs, 0, [cell for cells in self.for_base_id(base_id).values() for cell in cells])
 
-    def stage(self, key: str, product: str, cells: list[FilledCell]) -> None:
+    def stage(self, key: str, base_id: str, cells: list[FilledCell]) -> None:
         """Stage new records for a row."""
         if not self._has_changes:
             self._db.execute("CREATE TEMP TABLE staged_fills (product, key, cells, PRIMARY KEY (product, key))")
             self._has_changes = True
-        self._db.execute("REPLACE INTO staged_fills VALUES (?, ?, ?)", (product, key, encode_json(cells)))
+        self._db.execute("REPLACE INTO staged_fills VALUES (?, ?, ?)", (base_id, key, encode_json(cells)))
 
     def commit(self) -> bool:
         """Write the staged changes to the journal, and return whether there were any."""
@@ -73,9 +74,9 @@ class FilledCells:
             mark_dirty(self._journal, rows="SELECT number FROM staged_fills JOIN rows USING (key)")
         return self._has_changes
 
-    def restore(self, key: str, product: str, cells: list[FilledCell]) -> None:
+    def restore(self, key: str, base_id: str, cells: list[FilledCell]) -> None:
         """Write the records of a restored row straight to the journal, without staging them."""
-        self._db.execute("REPLACE INTO filled VALUES (?, ?, ?)", (key, product, encode_json(cells)))
+        self._db.execute("REPLACE INTO filled VALUES (?, ?, ?)", (key, base_id, encode_json(cells)))
 
 
 def find_text_hash(cell: FilledCell, value: Any) -> str | None:

@@ -13,9 +13,9 @@ from bulkgen.state.journal import Journal
 PAGE_ITEMS = 200
 FILL_TABLES = """
 CREATE TEMP TABLE fill_answers (
-    product TEXT, position INTEGER, record BLOB, PRIMARY KEY (product, position)
+    base_id TEXT, position INTEGER, record BLOB, PRIMARY KEY (base_id, position)
 ) WITHOUT ROWID;
-CREATE TEMP TABLE fill_products (product TEXT PRIMARY KEY, last_index INTEGER) WITHOUT ROWID;
+CREATE TEMP TABLE fill_base_ids (base_id TEXT PRIMARY KEY, last_index INTEGER) WITHOUT ROWID;
 CREATE TEMP TABLE fill_groups (name TEXT PRIMARY KEY, level INTEGER) WITHOUT ROWID;
 CREATE TEMP TABLE fill_rows (name TEXT, level INTEGER, record BLOB);
 """
@@ -98,24 +98,24 @@ class FillLevel(IntEnum):
 
 
 class FillTable:
-    """The answers and the filled input rows of one `fill` command. A product is an id, or the value of `group`."""
+    """The answers and the filled input rows of one `fill` command. A base id is an id or a value of `group`."""
 
     def __init__(self, journal: Journal) -> None:
         self._db = journal.db
         self._db.executescript(FILL_TABLES)
 
-    def add_answer(self, product: str, position: int, answer: object) -> None:
-        self._db.execute("INSERT INTO fill_answers VALUES (?, ?, ?)", (product, position, pickle.dumps(answer)))
+    def add_answer(self, base_id: str, position: int, answer: object) -> None:
+        self._db.execute("INSERT INTO fill_answers VALUES (?, ?, ?)", (base_id, position, pickle.dumps(answer)))
 
-    def answers_for(self, product: str) -> list[Any]:
-        records = self._db.execute("SELECT record FROM fill_answers WHERE product = ? ORDER BY position", (product,))
+    def answers_for(self, base_id: str) -> list[Any]:
+        records = self._db.execute("SELECT record FROM fill_answers WHERE base_id = ? ORDER BY position", (base_id,))
         return [pickle.loads(record) for (record,) in records]
 
-    def next_index(self, product: str) -> int:
-        """Count another input row of a product, and return its index among that product's rows."""
-        statement = """INSERT INTO fill_products VALUES (?, 0)
+    def next_index(self, base_id: str) -> int:
+        """Count another input row with this base id, and return its index among those rows."""
+        statement = """INSERT INTO fill_base_ids VALUES (?, 0)
             ON CONFLICT DO UPDATE SET last_index = last_index + 1 RETURNING last_index"""
-        [(index,)] = self._db.execute(statement, (product,)).fetchall()
+        [(index,)] = self._db.execute(statement, (base_id,)).fetchall()
         return int(index)
 
     def add_row(self, row: object, level: FillLevel, group: str) -> None:

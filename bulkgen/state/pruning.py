@@ -7,6 +7,7 @@ from msgspec import structs
 
 from bulkgen.records import APPROVED, EDIT, NO_CONTENT
 from bulkgen.state.journal import Journal
+from bulkgen.state.writer import mark_dirty
 from bulkgen.text import encode_json
 
 PAGE_ATTEMPTS = 2000
@@ -36,7 +37,11 @@ def prune_texts(journal: Journal, needed: Iterable[int], cutoff: float) -> Prune
             "INSERT OR IGNORE INTO needed SELECT answer FROM lines JOIN rows ON number = row WHERE left_at > ?",
             (cutoff,),
         )
+        db.execute("CREATE TEMP TABLE dropped (attempt INTEGER PRIMARY KEY)")
         dropped_answers = _drop_replies(journal, cutoff)
+        if dropped_answers:
+            # The output lists the hashes of each row's older texts.
+            mark_dirty(journal, requests="SELECT request FROM attempts WHERE number IN dropped")
         dropped_requests = db.execute(
             """UPDATE requests SET body = NULL WHERE body NOT NULL
             AND number NOT IN (SELECT request FROM attempts WHERE number IN needed)
@@ -47,12 +52,15 @@ def prune_texts(journal: Journal, needed: Iterable[int], cutoff: float) -> Prune
         ).rowcount
         db.execute("UPDATE verdicts SET text = '' WHERE text != '' AND attempt NOT IN needed")
         db.execute("DELETE FROM tool_results WHERE attempt NOT IN needed")
-    db.executescript("DROP TABLE needed; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+    db.executescript("DROP TABLE needed; DROP TABLE dropped; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
     return PrunedCounts(dropped_answers, dropped_requests)
 
 
 def _drop_replies(journal: Journal, cutoff: float) -> int:
-    """Drop the texts of unneeded attempts, and return how many had any. Recent attempts are added to `needed`."""
+    """Drop the texts of unneeded attempts, and return how many had any.
+
+    Those attempts are added to the table `dropped`, and recent attempts to `needed`.
+    """
     db = journal.db
     compress = journal.compressor("pruned attempts").compress
     query = f"""SELECT number FROM attempts WHERE number > ? AND number NOT IN needed
@@ -76,5 +84,6 @@ def _drop_replies(journal: Journal, cutoff: float) -> int:
                 )
                 statement = "UPDATE attempts SET offers = ?, record = ? WHERE number = ?"
                 dropped += db.execute(statement, (NO_CONTENT, compress(encode_json(pruned)), number)).rowcount
+                db.execute("INSERT INTO dropped VALUES (?)", (number,))
         (last_number,) = page[-1]
     return dropped

@@ -6,6 +6,8 @@ import pytest
 from provider import MockAnswer, MockError, default_answer, make_tool_call
 from workspace import PRICES, product_rows, prompt_rows
 
+from bulkgen.records import STATE_COLUMN
+
 
 @pytest.fixture
 def rerun(ws, provider):
@@ -23,12 +25,15 @@ def rerun(ws, provider):
 
 
 def test_old_texts_go_and_answers_and_figures_stay(rerun):
-    rows = rerun.rows()
+    public_columns = [name for name in rerun.rows()[0] if name != STATE_COLUMN]
+    values = rerun.columns(*public_columns)
     ledger = rerun.ledger()
     pruned = rerun.prune()
     assert (pruned.freed_answers, pruned.freed_prompts) == (40, 40)
     assert pruned.bytes_after < 0.8 * pruned.bytes_before
     assert rerun.ledger() == ledger
+    assert rerun.run().requests == 0 and rerun.columns(*public_columns) == values
+    rows = rerun.rows()
     (rerun.folder / "out.parquet").unlink()
     assert rerun.run().requests == 0 and rerun.rows() == rows
 

@@ -80,9 +80,17 @@ class SteppedClock:
         return self._loop
 
     def _is_busy(self):
-        return any(
-            getattr(task.get_coro(), "__name__", "") in IO_COROUTINE_NAMES for task in asyncio.all_tasks(self._loop)
-        )
+        return any(_waits_for_io(task.get_coro()) for task in asyncio.all_tasks(self._loop))
+
+
+def _waits_for_io(coroutine):
+    if getattr(coroutine, "__name__", "") in IO_COROUTINE_NAMES:
+        return True
+    # The price list is fetched by the scheduler's own task, so it is found among the coroutines that this awaits.
+    while coroutine := getattr(coroutine, "cr_await", None):
+        if getattr(coroutine, "__name__", "") == "fetch_price_list":
+            return True
+    return False
 
 
 def run_stepped(coroutine, is_busy=None):

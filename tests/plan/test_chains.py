@@ -117,6 +117,9 @@ def test_an_output_that_a_kill_kept_a_rejection_from_is_refused(ws, monkeypatch)
         patch.setattr("bulkgen.commands.rewrite.rewrite_output", lambda session: None)
         ws.decide(A="reject")
     assert "out.parquet may hold withdrawn texts" in ws.refusal("de.toml")
+    # A third job reads the second job's output, and finds the first job's decisions by following the chain.
+    next_job(ws, "short", input="de.parquet")
+    assert "Run that job first" in ws.refusal("short.toml")
 
 
 @pytest.mark.usefixtures("chain")

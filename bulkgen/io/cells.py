@@ -59,7 +59,7 @@ BLANK = Blank()
 def _make_operator(operation: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
     """Return an operator method that uses the cell's number if the other operand is a number, and else its text."""
 
-    def method(self: "NumberCell | CodeCell", other: object) -> Any:
+    def method(self: "_ComparableCell", other: object) -> Any:
         if isinstance(other, NumberCell):
             other = other.number
         operand = self.number if isinstance(other, int | float) else str(self)
@@ -78,7 +78,23 @@ def _reflected_modulo(self: "NumberCell", other: object) -> Any:
     return other % self.number if isinstance(other, int | float) else NotImplemented
 
 
-class NumberCell(str):
+class _ComparableCell(str):
+    """A text cell that is compared as a number with numbers, and as text with anything else."""
+
+    @property
+    def number(self) -> float:
+        return float(self)
+
+    __hash__ = str.__hash__
+    __eq__ = _make_operator(operator.eq)
+    __ne__ = _make_operator(operator.ne)
+    __lt__ = _make_operator(operator.lt)
+    __le__ = _make_operator(operator.le)
+    __gt__ = _make_operator(operator.gt)
+    __ge__ = _make_operator(operator.ge)
+
+
+class NumberCell(_ComparableCell):
     """A text cell that spells a number. It prints as written, and acts as a number when combined with one."""
 
     @property
@@ -128,13 +144,6 @@ class NumberCell(str):
     def __round__(self, digits: int = 0) -> float:
         return round(self.number, digits)
 
-    __hash__ = str.__hash__
-    __eq__ = _make_operator(operator.eq)
-    __ne__ = _make_operator(operator.ne)
-    __lt__ = _make_operator(operator.lt)
-    __le__ = _make_operator(operator.le)
-    __gt__ = _make_operator(operator.gt)
-    __ge__ = _make_operator(operator.ge)
     __add__ = _make_operator(operator.add)
     __radd__ = _make_operator(operator.add, reflected=True)
     __sub__ = _make_operator(operator.sub)
@@ -188,20 +197,8 @@ class DateCell(str):
     __ge__ = _make_date_comparison(operator.ge)
 
 
-class CodeCell(str):
+class CodeCell(_ComparableCell):
     """A text cell such as 12E3, which may be a code or a number. It is text, except when compared with a number."""
-
-    @property
-    def number(self) -> float:
-        return float(self)
-
-    __hash__ = str.__hash__
-    __eq__ = _make_operator(operator.eq)
-    __ne__ = _make_operator(operator.ne)
-    __lt__ = _make_operator(operator.lt)
-    __le__ = _make_operator(operator.le)
-    __gt__ = _make_operator(operator.gt)
-    __ge__ = _make_operator(operator.ge)
 
 
 class UnsavedFormula(str):

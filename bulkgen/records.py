@@ -576,6 +576,8 @@ class SentBatch(Struct, omit_defaults=True):
     has_unconfirmed_upload: bool = field(default=False, name="may_have_strays")
     is_collected: bool = False
     endpoint: str | None = None
+    # An estimate for all its requests together, which is what a provider's queue limits.
+    prompt_tokens: int = 0
 
     @property
     def stage(self) -> BatchStage:
@@ -697,6 +699,22 @@ class BatchQueueLimit(Struct):
     waiting_since: float
 
 
+class BatchQueueTokens(Struct):
+    """What the provider's batch queue has shown about its limit on prompt tokens."""
+
+    # The most tokens that an accepted batch has had.
+    accepted: int = 0
+    # A request with this many tokens or more may be above the limit by itself. This is 0 if none is suspected.
+    suspected: int = 0
+
+
+class ProvenWorkarounds(Struct):
+    """The names of the workarounds that a model needs in batches, and when the first was proved."""
+
+    names: tuple[str, ...]
+    proven_at: float
+
+
 class LastRun(Struct):
     """The settings and findings of the last run. The output has a copy, in case the journal is lost."""
 
@@ -729,6 +747,9 @@ class LastRun(Struct):
     hashed_delivery_fields: list[Json] | None = None
     # This is set if the job is chained to another.
     upstream: Upstream | None = None
+    batch_queue_tokens: BatchQueueTokens = field(default_factory=BatchQueueTokens)
+    # The key is a digest of the address and the schema, and the inner key is a model.
+    batch_workarounds: dict[str, dict[str, ProvenWorkarounds]] = {}
 
     @property
     def feed_shape(self) -> Shape:

@@ -10,7 +10,10 @@ from enum import Enum, auto
 from bulkgen.providers.reply import CallFailure, FailureKind
 
 TOO_MANY_REQUESTS_CODE = "maximum_requests_exceeded"
-QUEUE_FULL_PATTERN = re.compile(r"token_limit_exceeded|enqueued", re.I)
+TOKEN_LIMIT_PATTERN = re.compile(r"token_limit_exceeded|enqueued", re.I)
+# OpenAI writes "Limit: 90,000 enqueued tokens", and Azure "the configured limit of 50K".
+STATED_LIMIT_PATTERN = re.compile(r"\blimit(?::| of| is) (\d[\d,]{0,20}(?:\.\d+)?)([KMB]?)\b", re.I)
+MULTIPLIERS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9}
 TOO_LARGE_PATTERN = re.compile(
     rf"{TOO_MANY_REQUESTS_CODE}|too[ _](?:large|big|many (?:bytes|lines|requests in))|at most [\d,]+ (?:items|requests)"
     r"|(?:size|lines|requests)\b.{0,40}\bexceed|exceed.{0,40}(?:size|bytes|MB|lines|requests)\b",
@@ -44,11 +47,24 @@ def classify_refusal(failure: CallFailure, status: int | None = 400) -> BatchRef
         return BatchRefusal.QUEUE_FULL
     if status not in (400, 409, 422):
         return None
-    words = f"{failure.code}: {failure.message}"
-    if QUEUE_FULL_PATTERN.search(words):
+    if is_token_limit(failure):
         return BatchRefusal.QUEUE_FULL
     if failure.stop_reason:
         return None
+    words = f"{failure.code}: {failure.message}"
     if TOO_LARGE_PATTERN.search(words) and not OTHER_LIMIT_PATTERN.search(words):
         return BatchRefusal.TOO_LARGE
     return BatchRefusal.FILE_NOT_READY if FILE_NOT_READY_PATTERN.search(words) else None
+
+
+def is_token_limit(failure: CallFailure) -> bool:
+    """Return whether a refusal is about the number of tokens that the queue holds."""
+    return bool(TOKEN_LIMIT_PATTERN.search(f"{failure.code}: {failure.message}"))
+
+
+def find_token_limit(failure: CallFailure) -> int | None:
+    """Return the number of tokens that the queue holds, if the refusal states it."""
+    match = STATED_LIMIT_PATTERN.search(failure.message)
+    if not (match and is_token_limit(failure)):
+        return None
+    return int(float(match[1].replace(",", "")) * MULTIPLIERS[match[2].upper()])

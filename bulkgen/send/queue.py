@@ -31,8 +31,9 @@ class SendQueue:
         self._journal = journal
         self._overrides = overrides
         self._use_batches = use_batches
-        # A batch can return any number of rows at once, so these two queues are kept on disk.
+        # A batch can return any number of rows at once, so these queues are kept on disk.
         self._next_batch = DiskQueue[WorkItem](journal, "next_batch")
+        self._set_aside = DiskQueue[WorkItem](journal, "set_aside")
         self._live_fallback = DiskQueue[WorkItem](journal, "live_fallback")
         self._new_rows = PlanQueue(journal)
         # A heap of the rows that were put back, ordered by when they may be sent and then by when they were added.
@@ -49,7 +50,7 @@ class SendQueue:
 
     @property
     def has_rows_for_batches(self) -> bool:
-        return bool(self._next_batch or (self._use_batches and self._new_rows))
+        return bool(self._next_batch or self._set_aside or (self._use_batches and self._new_rows))
 
     @property
     def next_ready_at(self) -> float:
@@ -71,6 +72,11 @@ class SendQueue:
         item.payload = NO_PAYLOAD
         item.is_batched = False
         self._live_fallback.add(item)
+
+    def set_aside(self, item: WorkItem) -> None:
+        """Keep a row out of batches until `take_set_aside` asks for it."""
+        item.payload = NO_PAYLOAD
+        self._set_aside.add(item)
 
     def take(self, now: float, *, probe: bool, max_delayed: int) -> WorkItem | None:
         """Return the next row to send live, or None if no row is ready.
@@ -96,6 +102,9 @@ class SendQueue:
         if self._use_batches and self._new_rows:
             return self._load_item(self._new_rows.take_first())
         return None
+
+    def take_set_aside(self) -> WorkItem | None:
+        return self._set_aside.take() if self._set_aside else None
 
     def take_follower(self) -> WorkItem | None:
         if not self._follower_count:
@@ -137,6 +146,7 @@ class SendQueue:
         item.is_private = line.is_private
         item.is_batched = True
         item.first_batched_at = line.first_batched_at
+        item.workarounds = line.workarounds
         item.retries.failures_before_streak = line.failures
         return item
 

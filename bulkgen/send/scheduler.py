@@ -139,8 +139,8 @@ class Scheduler:
         self._writer = JournalWriter(journal, job.request_template.name)
         self._tasks = TaskQueue(self._stop_controller.abort)
         self._queue = SendQueue(journal, job.overrides, use_batches=self._submits_batches)
-        workarounds = Workarounds(job, self._observer)
-        self._encoder = RequestEncoder(job, workarounds)
+        self._workarounds = Workarounds(job, self._observer)
+        self._encoder = RequestEncoder(job, self._workarounds)
         configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
         self._cost_tracker = CostTracker(
             config.costs,
@@ -180,7 +180,7 @@ class Scheduler:
             config.retries,
             queue=self._queue,
             endpoint_pool=self._endpoint_pool,
-            workarounds=workarounds,
+            workarounds=self._workarounds,
             outcomes=self._outcomes,
             stop_controller=self._stop_controller,
             clock=self._clock,
@@ -317,6 +317,7 @@ class Scheduler:
 
         config = self._job.config
         client = BatchClient(self._credentials[0], config.retries, config.costs, self._clock, self._observer)
+        self._workarounds.load_for_batches(self._journal.state().last_run, client.profile, self._run.started_at)
         async with aclosing(client):
             tracker, submitter = self._create_tracker_and_submitter(client)
             runner = BatchRunner(
@@ -337,7 +338,8 @@ class Scheduler:
 
             if submitter:
                 with self._journal.update_state() as job_state:
-                    job_state.last_run.batch_queue_limit = submitter.queue_limit_for_next_run()
+                    submitter.save_capacity(job_state.last_run)
+                    self._workarounds.save_for_batches(job_state.last_run, client.profile, self._run.started_at)
                 if row_ids := self._cost_tracker.unaffordable_row_ids:
                     self._stop_controller.request_stop(stops.for_unaffordable_rows(row_ids))
             if self._stop_controller.error:
@@ -345,7 +347,8 @@ class Scheduler:
 
     def _create_tracker_and_submitter(self, client: "BatchClient") -> "tuple[BatchTracker, BatchSubmitter | None]":
         """Return what follows this run's batches, and what submits new ones unless the run only collects or cancels."""
-        from bulkgen.send.batch.builder import BatchBuilder, QueueCapacity
+        from bulkgen.send.batch.builder import BatchBuilder
+        from bulkgen.send.batch.capacity import QueueCapacity
         from bulkgen.send.batch.collector import BatchCollector
         from bulkgen.send.batch.submitter import BatchSubmitter
         from bulkgen.send.batch.tracker import BatchTracker
@@ -370,7 +373,7 @@ class Scheduler:
 
         provider_max_rows = client.profile.batches.max_rows if client.profile.batches else 1
         max_rows = min(config.batch_rows or provider_max_rows, provider_max_rows)
-        capacity = QueueCapacity(max_rows, self._journal.state().last_run.batch_queue_limit)
+        capacity = QueueCapacity(max_rows, self._journal.state().last_run)
         builder = BatchBuilder(
             job,
             client,

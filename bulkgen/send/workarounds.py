@@ -3,6 +3,8 @@
 Providers accept different subsets of JSON Schema, and a gateway or a deployment may hide which model is behind it, so
 no profile can predict every refusal. A refused request costs nothing, so its row is sent again with a workaround. Only
 an answer proves that the workaround was needed. From then on, the run uses it for that model at that endpoint.
+
+A refusal in a batch can take a day to arrive, so later runs with batches start from what earlier ones have proved.
 """
 
 import re
@@ -14,9 +16,9 @@ from msgspec import structs
 
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.errors import BAD_GENERATION_CODES
-from bulkgen.providers.profiles import ANY_VERSION, Profile
+from bulkgen.providers.profiles import ANY_VERSION, Profile, build_url
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
-from bulkgen.records import Json
+from bulkgen.records import DAY_S, Json, LastRun, ProvenWorkarounds, digest
 from bulkgen.runtime import Observer
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.reply_limits import LIMIT_REFUSAL_PATTERN
@@ -61,19 +63,38 @@ WORKAROUNDS = {
 # cause.
 INVALID_REQUEST_STATUSES = (400, 422)
 CODES_ABOUT_THE_ROW = re.compile(r"context|too_many|too_long|content_(filter|policy)|moderation|image", re.I)
+# A stored workaround is dropped after this long, in case the provider no longer needs it.
+WORKAROUND_LIFETIME_S = 30 * DAY_S
+# Batches go to the job's first endpoint.
+BATCH_ENDPOINT_INDEX = 0
 
 
 class Workarounds:
-    """Chooses a workaround for a refused row, and remembers which ones have worked in this run."""
+    """Chooses a workaround for a refused row, and remembers which ones have worked."""
 
     def __init__(self, job: PreparedJob, observer: Observer) -> None:
         self._job = job
         self._observer = observer
-        self._has_schema = job.code.validators.schema is not None
+        self._schema = job.code.validators.schema
         # Each of these is keyed by an endpoint's index and a model.
         self._proven: dict[tuple[int, str], tuple[str, ...]] = {}
         self._refusals: dict[tuple[int, str], dict[str, str]] = defaultdict(dict)
         self._accepts_schema: set[tuple[int, str]] = set()
+
+    def load_for_batches(self, last_run: LastRun, profile: Profile, now: float) -> None:
+        """Start from the workarounds that earlier runs have proved for the same address and schema."""
+        for model, proven in self._find_stored(last_run, profile, now).items():
+            self._proven[BATCH_ENDPOINT_INDEX, model] = proven.names
+
+    def save_for_batches(self, last_run: LastRun, profile: Profile, now: float) -> None:
+        """Store the proven workarounds for the next run, and forget those for any other address or schema."""
+        stored = self._find_stored(last_run, profile, now)
+        by_model = {
+            model: ProvenWorkarounds(names, stored[model].proven_at if model in stored else now)
+            for (endpoint_index, model), names in self._proven.items()
+            if endpoint_index == BATCH_ENDPOINT_INDEX
+        }
+        last_run.batch_workarounds = {self._storage_key(profile): by_model} if by_model else {}
 
     def select(self, item: WorkItem, endpoint_index: int, model: str) -> tuple[str, ...]:
         """Return the names of the workarounds with which to send the row."""
@@ -84,19 +105,21 @@ class Workarounds:
     def record_answer(self, item: WorkItem, endpoint: Endpoint) -> None:
         """Take note that the endpoint accepted the row's request in the form in which it was sent."""
         payload = item.payload
-        if not (payload.workarounds or self._has_schema):
+        if not (payload.workarounds or self._schema):
             return
         key = (endpoint.index, payload.model)
         if SCHEMA_AS_TEXT not in payload.workarounds:
             self._accepts_schema.add(key)
         for name in payload.workarounds:
             proven = self._proven.get(key, ())
-            # A row may bring a workaround from another endpoint, which proves nothing about this one.
+            # A row may bring a workaround from another endpoint, which proves nothing about this one. A batch has
+            # only one endpoint, and its refusal may have come in an earlier run.
             refusal = self._refusals[key].get(name)
-            if name not in proven and refusal is not None:
+            if name not in proven and (refusal is not None or item.is_batched):
                 self._proven[key] = (*proven, name)
                 where = f" at {endpoint.config.name}" if endpoint.config.name else ""
-                self._observer.warn(f"{payload.model}{where} {WORKAROUNDS[name].notice}. ({shorten(refusal, 200)})")
+                cause = f" ({shorten(refusal, 200)})" if refusal else ""
+                self._observer.warn(f"{payload.model}{where} {WORKAROUNDS[name].notice}.{cause}")
 
     def try_another_form(self, item: WorkItem, reply: Reply, endpoint: Endpoint) -> bool:
         """Give a refused row one more workaround, and return whether there was one to try."""
@@ -116,6 +139,13 @@ class Workarounds:
                 item.workarounds = (*sent, name)
                 return True
         return False
+
+    def _find_stored(self, last_run: LastRun, profile: Profile, now: float) -> dict[str, ProvenWorkarounds]:
+        by_model = last_run.batch_workarounds.get(self._storage_key(profile), {})
+        return {model: proven for model, proven in by_model.items() if now < proven.proven_at + WORKAROUND_LIFETIME_S}
+
+    def _storage_key(self, profile: Profile) -> str:
+        return digest((build_url(profile, ""), self._schema.document if self._schema else None))
 
     def _build_body(self, item: WorkItem, endpoint: Endpoint, names: tuple[str, ...]) -> Json:
         request = structs.replace(item.request, model=item.payload.model)

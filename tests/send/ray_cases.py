@@ -72,6 +72,19 @@ def test_endpoints_fail_over_on_actors(ws, provider, cluster):
     assert ws.run(ray=cluster[0].address, workers=2).ok == 20 and set(ws.column("endpoint")) == {"2"}
 
 
+def test_a_refused_form_of_request_is_worked_around_on_actors(ws, provider, cluster):
+    def script(request):
+        refused = request.body.keys() & {"stream_options", "response_format"}
+        return MockError(400, message=f"Unknown field: {min(refused)}") if refused else MockAnswer('{"n": 1}')
+
+    provider.script = script
+    ws.write("schema.json", json.dumps({"type": "object", "required": ["n"]}))
+    ws.job(prompt_rows(30), provider="vllm", schema="schema.json", stream=True, limits={"attempts": 1})
+    assert ws.run(ray=cluster[0].address, workers=2).ok == 30
+    assert sum(bool(request.usage) for request in provider.requests) == 30
+    assert ws.warnings.count("refused") == 2
+
+
 def test_an_unresponsive_actor_is_replaced_and_nothing_is_paid_for_again(ws, provider, cluster, monkeypatch):
     monkeypatch.setattr(pool, "RESPONSE_TIMEOUT_S", 2.0)
     provider.script = lambda request: (

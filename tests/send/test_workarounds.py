@@ -82,6 +82,28 @@ def test_a_row_that_is_refused_in_a_batch_is_sent_once_more_even_across_runs(ws,
     assert batches.sizes == [3, 3]
 
 
+@pytest.mark.parametrize(("change", "sizes"), [(None, [1]), ("journal", [1]), ("schema", [3, 3]), ("time", [1, 1])])
+def test_later_batches_start_with_a_workaround_that_an_earlier_run_proved(ws, batches, monkeypatch, change, sizes):
+    def run_until_answered(rows):
+        ws.batch_job(prompt_rows(rows), schema="schema.json", limits={"wait": 0})
+        while ws.run().stopped == "batch":
+            batches.process_batches(ending="completed")
+        assert ws.column("status") == ["ok"] * rows
+
+    batches.script = refuse_schema(MockError(400))
+    batches.keeps_batches_open = True
+    run_until_answered(2)
+    assert ws.warnings.count("refused to enforce the schema") == 1
+    if change == "journal":
+        ws.lose_journal()
+    elif change == "schema":
+        ws.write("schema.json", json.dumps(SCHEMA | {"title": "Count"}))
+    elif change == "time":
+        monkeypatch.setattr("bulkgen.send.workarounds.WORKAROUND_LIFETIME_S", -60)
+    run_until_answered(3)
+    assert batches.sizes == [2, 2, *sizes]
+
+
 @pytest.mark.parametrize(
     ("field", "keys"),
     [

@@ -9,9 +9,10 @@ from bulkgen.io.chunks import is_chunk_full
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.batch_api import Framing, batch_file_name
 from bulkgen.providers.profiles import require_batches
-from bulkgen.records import BatchLine, BatchQueueLimit, SentBatch
+from bulkgen.records import BatchLine, SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
+from bulkgen.send.batch.capacity import QueueCapacity
 from bulkgen.send.batch.client import BatchClient
 from bulkgen.send.batch.collector import BatchCollector
 from bulkgen.send.batch.size_limit import LINE_OVERHEAD_BYTES, SizeLimit
@@ -49,6 +50,7 @@ class BatchFile:
         self._unsaved_lines.append(line)
         self.rows += 1
         self.size += len(encoded_line) + len(self._framing.between)
+        self.batch.prompt_tokens += line.estimated_usage.prompt_tokens or 0
         self.batch.first_batched_at = min(self.batch.first_batched_at, line.first_batched_at)
 
     def flush(self, store: BatchStore, *, is_last: bool = False) -> None:
@@ -60,55 +62,6 @@ class BatchFile:
         store.add_lines(self._unsaved_lines)
         self._buffer = []
         self._unsaved_lines = []
-
-
-class QueueCapacity:
-    """Estimates how large a batch the provider's queue accepts, which a provider reveals only by refusing one.
-
-    unlimited   No batch has been refused, so all rows are submitted at once.
-    limited     One batch is submitted at a time, and each accepted batch lets the next be twice as large.
-    full        A batch was just refused. The next waits for an open batch to end. If none is open, its size is halved.
-    """
-
-    def __init__(self, max_rows: int, saved: BatchQueueLimit | None) -> None:
-        self._max_rows = max_rows
-        self.rows_per_batch = min(max_rows, saved.rows) if saved else max_rows
-        # When rows first had to wait for the provider's queue, or None while its capacity is unlimited.
-        self.waiting_since = saved.waiting_since if saved else None
-        self.is_full = False
-        self._last_accepted_rows = 0
-
-    @property
-    def is_limited(self) -> bool:
-        return self.waiting_since is not None
-
-    def record_accepted(self, rows: int) -> None:
-        self._last_accepted_rows = rows
-        if self.is_limited and rows >= self.rows_per_batch:
-            self.rows_per_batch = min(self._max_rows, 2 * rows)
-
-    def record_refused(self, rows: int, now: float, *, has_open_batches: bool) -> None:
-        self.waiting_since = self.waiting_since or now
-        self.is_full = has_open_batches or rows == 1
-        if has_open_batches:
-            self.rows_per_batch = max(1, self._last_accepted_rows or rows)
-        else:
-            self.rows_per_batch = max(1, rows // 2)
-
-    def record_excessive(self, rows: int) -> None:
-        """Take note that no batch may have this many rows, however empty the queue is."""
-        self._max_rows = min(self._max_rows, max(1, rows // 2))
-        self.rows_per_batch = min(self.rows_per_batch, self._max_rows)
-
-    def allow_retry(self) -> None:
-        """Allow another submission, because the queue may have room by now."""
-        self.is_full = False
-
-    def to_record(self) -> BatchQueueLimit | None:
-        """Return what the next run should start from, or None if no limit was found."""
-        if self.waiting_since is None:
-            return None
-        return BatchQueueLimit(self.rows_per_batch, self.waiting_since)
 
 
 class BatchBuilder:
@@ -149,6 +102,7 @@ class BatchBuilder:
         # The `first_batched_at` that the current row had before it was taken.
         self._previous_first_batched_at: float | None = None
         self._is_out_of_budget = False
+        self._has_tried_suspect = False
 
     @property
     def has_rows(self) -> bool:
@@ -170,7 +124,7 @@ class BatchBuilder:
         files_by_model: dict[str, BatchFile] = {}
         buffered_rows = 0
         buffered_bytes = 0
-        while item := await self._take_item():
+        while item := await self._take_item(is_first=not files):
             reservation = self._cost_tracker.worst_case(item, self._endpoint)
             if reservation and not self._budget_covers(reservation):
                 if self._cost_tracker.skip_if_unaffordable(item, reservation):
@@ -194,6 +148,9 @@ class BatchBuilder:
             line = self._cost_tracker.reserve_batch_line(item, self._endpoint, batch.token, file.rows + 1, reservation)
             file.add(self._protocol.encode_entry(batch.custom_id(line.number), item.payload.body), line)
             file.request_bytes += len(item.payload.body)
+            if self._capacity.token_limit.is_suspected(self._estimate_tokens(item)):
+                self._has_tried_suspect = True
+                break  # It goes alone, so that a refusal is about this row and delays no other.
 
             buffered_rows += 1
             buffered_bytes += len(item.payload.body)
@@ -206,8 +163,13 @@ class BatchBuilder:
         for file in files:
             file.flush(self._store, is_last=True)
 
-    async def _take_item(self) -> WorkItem | None:
-        """Return the next row for a batch, encoded. Rows that need something else are dealt with on the way."""
+    async def _take_item(self, *, is_first: bool) -> WorkItem | None:
+        """Return the next row for a batch, encoded. Rows that need something else are dealt with on the way.
+
+        A row that may be too large for the provider's queue is returned only when no other is left, and only as the
+        first row of a submission.
+        """
+        token_limit = self._capacity.token_limit
         for taken in count(1):
             item = self._deferred_item or self._queue.take_for_batch()
             self._deferred_item = None
@@ -216,6 +178,9 @@ class BatchBuilder:
             if taken % FLUSH_INTERVAL_ROWS == 0 or self._collector.is_saturated or awaits_tasks:
                 await self._collector.flush()
                 item = item or self._queue.take_for_batch()
+            was_set_aside = item is None and (not token_limit.known.suspected or (is_first and self._may_try_suspect()))
+            if was_set_aside:
+                item = self._queue.take_set_aside()
             if item is None or self._stop_controller.is_stopping:
                 break
 
@@ -232,10 +197,32 @@ class BatchBuilder:
             elif failure := self._encoder.encode(item, self._endpoint.config, self._endpoint.index):
                 self._outcomes.fail(item, failure)
             elif not self.size_limit.allows_request(len(item.payload.body)):
-                self._outcomes.fail(item, invalid_input(self.size_limit.explanation))
-            else:
+                self._give_up_batching(item, self.size_limit.explanation)
+            elif problem := token_limit.explain_too_large(item.payload.model, self._estimate_tokens(item)):
+                self._give_up_batching(item, problem)
+            elif was_set_aside or not token_limit.is_suspected(self._estimate_tokens(item)):
                 return item
+            else:
+                item.first_batched_at = self._previous_first_batched_at
+                self._queue.set_aside(item)
         return None
+
+    def _may_try_suspect(self) -> bool:
+        """Return whether a row that was set aside may go now.
+
+        A refusal beside open batches proves little, but a job that always has some must get one try in each run.
+        """
+        return not (self._has_tried_suspect and self._store.open_batches())
+
+    def _estimate_tokens(self, item: WorkItem) -> int:
+        return self._cost_tracker.estimate_usage(item).prompt_tokens or 0
+
+    def _give_up_batching(self, item: WorkItem, problem: str) -> None:
+        """Fail a row that no batch can take, unless the job allows live requests by setting `due`."""
+        if self._job.config.batches.due is None:
+            self._outcomes.fail(item, invalid_input(problem))
+        else:
+            self._queue.put_live(item)
 
     def _defer(self, item: WorkItem) -> None:
         """Keep the row for the next submission. It was not submitted, so its `due` time has not started."""

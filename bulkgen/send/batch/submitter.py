@@ -12,10 +12,11 @@ from pathlib import Path
 
 from bulkgen.providers.batch_api import BatchApiError, Upload
 from bulkgen.providers.batch_refusals import BatchRefusal, classify_refusal
-from bulkgen.records import BatchQueueLimit, BatchStage, SentBatch
+from bulkgen.records import BatchStage, LastRun, SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
-from bulkgen.send.batch.builder import BatchBuilder, BatchFile, QueueCapacity
+from bulkgen.send.batch.builder import BatchBuilder, BatchFile
+from bulkgen.send.batch.capacity import QueueCapacity
 from bulkgen.send.batch.client import BatchClient
 from bulkgen.send.batch.finder import BatchFinder
 from bulkgen.send.batch.size_limit import MIN_REFUSED_REQUEST_BYTES
@@ -86,25 +87,22 @@ class BatchSubmitter:
 
     def update_capacity(self, result: PollResult, *, has_open_batches: bool) -> None:
         """Adjust the estimate of the provider's capacity to what a poll found."""
-        for rows in result.accepted_sizes:
-            self._capacity.record_accepted(rows)
+        for batch in result.accepted:
+            self._capacity.record_accepted(batch)
         for rows in result.excessive_sizes:
             self._capacity.record_excessive(rows)
         if result.ended:
             self._capacity.allow_retry()
-        if result.refused_sizes:
-            self._capacity.record_refused(
-                min(result.refused_sizes), self._clock.wall(), has_open_batches=has_open_batches
-            )
+        # The smallest batch comes last, because the last refusal sets the size of the next batch.
+        for batch, failure in sorted(result.refused, key=lambda refusal: -refusal[0].requests):
+            self._capacity.record_refused(batch, failure, self._clock.wall(), has_open_batches=has_open_batches)
 
     def allow_retry(self) -> None:
         """Allow another submission, because the provider's queue may have room by now."""
         self._capacity.allow_retry()
 
-    def queue_limit_for_next_run(self) -> BatchQueueLimit | None:
-        """Return the limit that was found, unless no work is left for it to apply to."""
-        has_work_left = self.has_rows or self._store.open_batches()
-        return self._capacity.to_record() if has_work_left else None
+    def save_capacity(self, last_run: LastRun) -> None:
+        self._capacity.save(last_run, has_work_left=self.has_rows or bool(self._store.open_batches()))
 
     def _may_exist(self, batch: SentBatch) -> bool:
         return batch.stage in (BatchStage.OPEN, BatchStage.UNCONFIRMED) or batch.token in self._possibly_created
@@ -203,12 +201,12 @@ class BatchSubmitter:
                 self._tracker.save_status(batch, remote)
                 file.path.unlink()
                 if remote.is_accepted:
-                    self._capacity.record_accepted(batch.requests)
+                    self._capacity.record_accepted(batch)
                 return True
 
     async def _handle_full_queue(self, batch: SentBatch, error: BatchApiError) -> None:
         """Lower the estimate of the provider's capacity, after its queue had no room for a batch."""
         has_open_batches = any(other.id or other.candidate_ids for other in self._store.open_batches())
-        self._capacity.record_refused(batch.requests, self._clock.wall(), has_open_batches=has_open_batches)
+        self._capacity.record_refused(batch, error.failure, self._clock.wall(), has_open_batches=has_open_batches)
         if error.retry_after_s and not has_open_batches:
             await self._client.back_off(error, 1, self._clock.monotonic())

@@ -38,9 +38,9 @@ class PollResult:
     """What one poll of all the open batches found."""
 
     stops: list[Stop] = field(default_factory=list)
-    # The sizes of the batches that the provider's queue had room for, and of those that it had no room for.
-    accepted_sizes: list[int] = field(default_factory=list)
-    refused_sizes: list[int] = field(default_factory=list)
+    # The batches that the provider's queue had room for, and those that it had no room for, with their refusals.
+    accepted: list[SentBatch] = field(default_factory=list)
+    refused: list[tuple[SentBatch, CallFailure]] = field(default_factory=list)
     # The sizes of the batches that had more requests than any batch may have.
     excessive_sizes: list[int] = field(default_factory=list)
     # For each batch that ended, this says whether any of its lines was run.
@@ -145,7 +145,7 @@ class BatchTracker:
         protocol = self._client.connection(batch.api).protocol
         remote = await self._client.look_up(partial(protocol.retrieve, batch.id))
         if remote.is_accepted and batch.status in ("submitting", "validating"):
-            result.accepted_sizes.append(batch.requests)
+            result.accepted.append(batch)
         self.save_status(batch, remote)
 
         should_cancel = self._cancel is not None or is_due(batch.first_batched_at, self._due_s, self._clock.wall())
@@ -228,7 +228,7 @@ class BatchTracker:
             line_failures = {1: refusals.pop(BatchRefusal.TOO_LARGE)}
         many_lines_all_failed = len(line_failures) == batch.requests and batch.requests >= MAX_AMBIGUOUS_ERRORS
         if BatchRefusal.QUEUE_FULL in refusals:
-            result.refused_sizes.append(batch.requests)
+            result.refused.append((batch, refusals[BatchRefusal.QUEUE_FULL]))
         elif BatchRefusal.TOO_LARGE in refusals:
             result.excessive_sizes.append(batch.requests)
         elif BatchRefusal.FILE_NOT_READY in refusals and self._batches_without_file < MAX_BATCHES_WITHOUT_FILE:

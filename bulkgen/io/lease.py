@@ -3,9 +3,14 @@
 The holder rewrites the lease several times in each term. Another run takes the lease over only after seeing it
 unchanged for a whole term, so no two clocks are compared. A holder that cannot renew pauses sooner than that. If a
 later renewal succeeds, it proves that nobody took over in between, because the write is conditional.
+
+People delete leases that look stale. The holder therefore looks for its lease every second and puts it back, and a run
+that finds no lease waits a few seconds for one to reappear. Only an output's first run waits, as the lease then stays.
 """
 
+import itertools
 import json
+import math
 import threading
 import time
 import uuid
@@ -24,6 +29,8 @@ SAFE_SHARE_OF_TERM = 0.75
 # S3 refuses a client whose clock is further out than this, so a lease that looks this long expired really is expired.
 MAX_CLOCK_SKEW = timedelta(minutes=15)
 POLL_INTERVAL_S = 0.5
+RESTORE_INTERVAL_S = 1.0
+MISSING_LEASE_WAIT_S = 3.0
 CONFLICT_ERRORS = (AlreadyExistsError, PreconditionError)
 
 
@@ -39,6 +46,12 @@ class StoredLease(NamedTuple):
     def age(self) -> timedelta:
         """Return the time since the last write. This compares the local clock with the store's, so it may be wrong."""
         return datetime.now(UTC) - self.written_at
+
+    @property
+    def wait_s(self) -> float:
+        """Return how long the lease must be seen unchanged before it may be taken over."""
+        is_surely_expired = self.age > MAX_CLOCK_SKEW + timedelta(seconds=self.term_s)
+        return 0 if is_surely_expired else self.term_s
 
 
 class Lease:
@@ -61,14 +74,18 @@ class Lease:
     def acquire(self, check_cancelled: CancelCheck) -> None:
         """Take the lease, first waiting out the term of any earlier one. Raise LockedError if its holder is alive."""
         locked_error = LockedError(f"Another run holds {self._output_url}. Wait for it to end.")
-        if existing := self._read():
-            is_surely_expired = existing.age > MAX_CLOCK_SKEW + timedelta(seconds=existing.term_s)
-            expires_at = time.monotonic() + (0 if is_surely_expired else existing.term_s)
-            while time.monotonic() < expires_at:
-                check_cancelled()
-                time.sleep(POLL_INTERVAL_S)
-                if self._store.head(self._key)["e_tag"] != existing.e_tag:
-                    raise locked_error
+        existing = self._read()
+        expires_at = time.monotonic() + (existing.wait_s if existing else MISSING_LEASE_WAIT_S)
+        while time.monotonic() < expires_at:
+            check_cancelled()
+            time.sleep(POLL_INTERVAL_S)
+            current = self._read()
+            if current and not (existing and current.e_tag == existing.e_tag):
+                raise locked_error
+            if existing and not current:
+                expires_at = max(expires_at, time.monotonic() + MISSING_LEASE_WAIT_S)
+            existing = current
+        if existing:
             self._put_mode = {"e_tag": existing.e_tag}
         if not self._write(self._term_s):
             raise locked_error
@@ -98,9 +115,14 @@ class Lease:
             self._write(0)
 
     def _renew_until_released(self) -> None:
-        while not self._released.wait(self._term_s / RENEWALS_PER_TERM):
-            with suppress(BaseError, OSError):  # `has_lapsed` notices if renewals keep failing.
-                self.renew()
+        interval_s = self._term_s / RENEWALS_PER_TERM
+        checks_per_renewal = math.ceil(interval_s / RESTORE_INTERVAL_S)
+        for check in itertools.count(1):
+            if self._released.wait(interval_s / checks_per_renewal):
+                return
+            with suppress(BaseError, OSError, JobError):  # `has_lapsed` notices if renewals keep failing.
+                if check % checks_per_renewal == 0 or self._read() is None:
+                    self.renew()
 
     def _read(self) -> StoredLease | None:
         try:
@@ -129,6 +151,10 @@ class Lease:
             e_tag = self._store.put(self._key, content, mode=self._put_mode)["e_tag"]
         except CONFLICT_ERRORS:
             existing = self._read()
+            # Once the lease has lapsed, another run may have come and gone before it was deleted.
+            if not existing and self._put_mode != "create" and started_at < self._valid_until:
+                self._put_mode = "create"
+                return self._write(term_s)
             if not existing or existing.holder != self._holder:
                 return False
             # The conflict was with an earlier write of this run, whose reply was lost.

@@ -73,6 +73,7 @@ def bucket(endpoint, monkeypatch, only_loopback):
         monkeypatch.setenv(f"AWS_{name}", value)
     # If bulkgen wrongly looks for instance credentials, it must ask the mock and not a real metadata service.
     monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
+    monkeypatch.setattr("bulkgen.io.lease.MISSING_LEASE_WAIT_S", 0)
     name = uuid.uuid4().hex
     assert try_request("PUT", f"{endpoint}/{name}")
     return Bucket(name)
@@ -344,3 +345,18 @@ def test_credentials_can_come_from_a_profile(ws, bucket, monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "shop")
     assert ws.run().ok == 1
     assert bucket.column("status") == ["ok"]
+
+
+@pytest.mark.parametrize("has_rival", [False, True])
+def test_a_run_puts_back_its_deleted_lease_before_another_can_start(ws, provider, bucket, has_rival):
+    gate = threading.Event()
+    provider.script = lambda request: MockAnswer(gate=gate)
+    upload_input(bucket, prompt_rows(3))
+    first = ws.start("run", container_job(ws, "a", bucket, lease=600))
+    wait_for(lambda: provider.requests)
+    bucket.store.delete("out.parquet.lease")
+    if has_rival:
+        ws.cli("run", container_job(ws, "b", bucket), code=6)
+    gate.set()
+    assert first.wait(60) == 0
+    assert (len(provider.requests), bucket.column("status")) == (3, ["ok"] * 3)

@@ -62,6 +62,7 @@ def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) 
     tables["headers"] = settings.get("headers", {}) | tables.get("headers", {})
     tables |= split_prices(settings.get("prices", {}) | tables.get("prices", {}))
     settings |= overrides | tables | {"rows": rows, "flag_params": flag_params, "folder": str(job_folder)}
+    settings["redoes_undone"] = overrides.get("on_change") == "redo"
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
     settings["output"] = settings.get("output") or _default_output(target)

@@ -235,6 +235,8 @@ class RerunConfig:
     on_change: str = _setting(
         parsers.choice_parser("stop", "redo", "keep"), "stop|redo|keep", "When many rows change.", "stop"
     )
+    # Whether the command itself has `on_change = "redo"`. In a job file, that would cancel every undo the next night.
+    redoes_undone: bool = False
     max_changed: CountOrPercent = _limit(
         parsers.parse_count_or_percent, "N|N%", "Answered rows a run may replace.", CountOrPercent(20, is_percent=True)
     )

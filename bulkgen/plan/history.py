@@ -65,7 +65,7 @@ class HistoryLoader:
         self._validators = prepared.code.validators
         self._template_name = prepared.request_template.name
         self._run_number = journal.next_number("runs")
-        self._redoes_undone = prepared.config.reruns.on_change == "redo" and not prepared.cancel
+        self._redoes_undone = prepared.config.reruns.redoes_undone and not prepared.cancel
         self._retry_ids = prepared.retry.ids if prepared.retry else frozenset()
         review = prepared.rules.review
         previous_rules = journal.state().last_run.rules

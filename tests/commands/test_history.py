@@ -77,6 +77,14 @@ def test_cron_does_not_buy_an_undone_run_again(ws, maybe_lose_journal, rows):
     assert ws.run().requests == rows - 1 and ws.column("content")[0] == "bad 0 #2"
 
 
+def test_redo_in_the_job_file_does_not_buy_an_undone_run_again(ws):
+    ws.job(product_rows(2), id="sku", prompt="{{ name }}", on_change="redo")
+    ws.run()
+    ws.undo()
+    assert ws.run().requests == 0
+    assert ws.run(on_change="redo").requests == 2
+
+
 def test_after_an_undo_the_earlier_feed_costs_nothing(ws):
     run_feed(ws, rows=101)
     run_feed(ws, "bad", rows=101, on_change="redo")

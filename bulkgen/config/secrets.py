@@ -135,17 +135,26 @@ def inherit_key_variable(settings: Mapping[str, Any], new_url: object) -> str | 
     endpoints = settings.get("endpoints")  # The options of a Python call have not been parsed yet.
     tables = [table for table in endpoints if isinstance(table, Mapping)] if isinstance(endpoints, Iterable) else []
     provider = str(settings.get("provider") or "").lower()
-    urls = [settings["base_url"]] if settings.get("base_url") else []
-    for table in tables:
-        has_same_provider = not provider or str(table.get("provider", provider)).lower() == provider
-        if has_same_provider and table.get("api_key_env", variable) == variable:
-            urls.append(table.get("base_url") or settings.get("base_url"))
-    if variable is None or not any(urls) or any(_is_same_server(url, new_url) for url in urls):
+    tables = [table for table in tables if not provider or str(table.get("provider", provider)).lower() == provider]
+    job_url = settings.get("base_url")
+    urls = [table.get("base_url") or job_url for table in tables if table.get("api_key_env", variable) == variable]
+    if variable is None or not (job_url or any(urls)):
+        return variable
+    if job_url or not all(urls):
+        # The job has an address of its own, so an endpoint at another one gets the key only by naming it.
+        named = [table for table in tables if table.get("api_key_env") == variable]
+        urls = [job_url, *(table.get("base_url") or job_url for table in named)]
+    if any(is_same_server(url, new_url) for url in urls):
         return variable
     return None if new_url is None else NO_KEY
 
 
-def _is_same_server(first_url: object, second_url: object) -> bool:
+def is_secret_header(name: str, template: str) -> bool:
+    return bool(SECRET_HEADER.search(name) or ENV_REFERENCE.search(template))
+
+
+def is_same_server(first_url: object, second_url: object) -> bool:
+    """Return whether two addresses have the same scheme, host and port. None is the same only as None."""
     try:
         return _origin(str(first_url)) == _origin(str(second_url))
     except ValueError:

@@ -8,10 +8,18 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from bulkgen.config.secrets import ENV_REFERENCE, Secrets, find_header_secrets, find_url_secrets
-from bulkgen.config.settings import PROVIDER_SETTINGS, JobConfig
+from bulkgen.config.secrets import (
+    ENV_REFERENCE,
+    NO_KEY,
+    Secrets,
+    find_header_secrets,
+    find_url_secrets,
+    is_same_server,
+    is_secret_header,
+)
+from bulkgen.config.settings import PROVIDER_SETTINGS, ConnectionConfig, JobConfig
 from bulkgen.errors import JobError
-from bulkgen.providers.profiles import Profile, resolve_profile
+from bulkgen.providers.profiles import PROFILES, Profile, resolve_profile
 
 # An endpoint starts with this many requests in flight, unless the job sets `concurrency`.
 INITIAL_CONCURRENCY = 8
@@ -107,12 +115,21 @@ def find_proxy(url: str) -> str | None:
 def _build_endpoint(config: JobConfig, table: Mapping[str, Any], default_provider: str) -> EndpointConfig:
     """Combine one [[endpoints]] table with the job's top-level settings.
 
-    An endpoint at a different provider inherits neither the top-level address and key nor the headers.
+    An endpoint at a different provider inherits neither the top-level address and key nor the headers. One at the
+    same provider inherits no secret that is meant for another server.
     """
+    connection = config.connection
     overrides = {name: table[name] for name in ("provider", *PROVIDER_SETTINGS) if name in table}
     headers = dict(table.get("headers", {}))
-    if table.get("provider", default_provider).lower() == default_provider:
-        headers = {**config.connection.headers, **headers}
+    if _has_provider(table, default_provider):
+        inherited = dict(connection.headers)
+        job_url = _find_job_url(connection, default_provider)
+        if job_url and not is_same_server(job_url, table.get("base_url", job_url)):
+            inherited = {name: value for name, value in inherited.items() if not is_secret_header(name, value)}
+            # With `provider` and `base_url` together, the user says that the provider's usual key may go elsewhere.
+            if connection.api_key_env or not (connection.base_url or "provider" in table):
+                overrides.setdefault("api_key_env", NO_KEY)
+        headers = inherited | headers
     else:
         overrides = dict.fromkeys(PROVIDER_SETTINGS) | overrides
     try:
@@ -121,6 +138,21 @@ def _build_endpoint(config: JobConfig, table: Mapping[str, Any], default_provide
         raise JobError(f"Endpoint {table['name']}: {error}") from None
     routing = {name: table[name] for name in ROUTING_SETTINGS if name in table}
     return EndpointConfig(profile, table["name"], headers, **routing)
+
+
+def _has_provider(table: Mapping[str, Any], provider: str) -> bool:
+    return bool(table.get("provider", provider).lower() == provider)
+
+
+def _find_job_url(connection: ConnectionConfig, provider: str) -> str | None:
+    """Return the address that the top-level key and headers are for, or None if they are for all the endpoints.
+
+    That is the top-level `base_url`, or else the provider's own address if an endpoint uses it.
+    """
+    if connection.base_url or provider not in PROFILES:
+        return connection.base_url
+    is_used = any(_has_provider(table, provider) and "base_url" not in table for table in connection.endpoints)
+    return PROFILES[provider].base_url if is_used else None
 
 
 def _read_api_key(profile: Profile) -> str | None:

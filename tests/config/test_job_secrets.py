@@ -9,7 +9,7 @@ from workspace import prompt_rows
 
 from bulkgen import BulkgenError
 from bulkgen.api.options import merge_options
-from bulkgen.providers.endpoints import primary_profile
+from bulkgen.providers.endpoints import endpoint_configs, primary_profile
 
 GATEWAY = "https://gateway.test/v1"
 OTHER = "https://other.test/v1"
@@ -28,6 +28,8 @@ SECRET = "wh-7c1f/90ab+e5d3"
         ({"endpoints": [{"base_url": GATEWAY}]}, {"provider": "openai"}, "OPENAI_API_KEY"),
         ({"endpoints": [{"base_url": GATEWAY}, {}]}, {"provider": "openai"}, "SHOP_KEY"),
         ({"endpoints": [{"base_url": GATEWAY}]}, {"base_url": GATEWAY}, "SHOP_KEY"),
+        ({"endpoints": [{"base_url": GATEWAY}, {}]}, {"base_url": GATEWAY}, None),
+        ({"base_url": GATEWAY, "endpoints": [{}, {"base_url": OTHER}]}, {"base_url": OTHER}, None),
         ({"endpoints": [{"base_url": GATEWAY}, {"base_url": OTHER, "api_key_env": "B"}]}, {"base_url": OTHER}, None),
     ],
 )
@@ -41,6 +43,31 @@ def test_a_key_that_the_constructor_names_for_an_address_goes_to_no_other(ws, ur
     ws.job(provider=None, base_url=None)
     defaults = {"provider": "openai", "base_url": GATEWAY, "api_key_env": "SHOP_KEY"}
     assert primary_profile(ws.load(**merge_options(defaults, {"base_url": url}))).key_env == variable
+
+
+@pytest.mark.parametrize(
+    "settings, endpoints, variables",
+    [
+        ({}, [{}, {"base_url": OTHER}], ["OPENAI_API_KEY", None]),
+        ({}, [{}, {"base_url": OTHER, "provider": "openai"}], ["OPENAI_API_KEY"] * 2),
+        ({}, [{}, {"base_url": "https://api.openai.com/v1"}], ["OPENAI_API_KEY"] * 2),
+        ({"base_url": GATEWAY}, [{}, {"base_url": OTHER}], ["OPENAI_API_KEY"] * 2),
+        ({"api_key_env": "A"}, [{}, {"base_url": OTHER}], ["A", None]),
+        ({"api_key_env": "A"}, [{"base_url": GATEWAY}, {"base_url": OTHER}], ["A", "A"]),
+        ({"api_key_env": "A", "base_url": GATEWAY}, [{"base_url": f"{GATEWAY}2"}, {"base_url": OTHER}], ["A", None]),
+        ({"api_key_env": "A", "base_url": GATEWAY}, [{"base_url": OTHER, "provider": "openai"}], [None]),
+        ({"api_key_env": "A", "base_url": GATEWAY}, [{"base_url": OTHER, "api_key_env": "A"}], ["A"]),
+    ],
+)
+def test_an_endpoint_inherits_no_key_that_is_for_another_address(ws, settings, endpoints, variables):
+    ws.job(**{"provider": "openai", "base_url": None} | settings, endpoints=endpoints)
+    assert [endpoint.profile.key_env for endpoint in endpoint_configs(ws.load())] == variables
+
+
+def test_an_endpoint_inherits_no_secret_header_that_is_for_another_address(ws):
+    headers = {"X-Team": "shop", "X-Gateway": "${GATEWAY}", "Authorization": "Basic c2hvcA=="}
+    ws.job(base_url=GATEWAY, headers=headers, endpoints=[{}, {"base_url": OTHER}])
+    assert [endpoint.headers for endpoint in endpoint_configs(ws.load())] == [headers, {"X-Team": "shop"}]
 
 
 def test_an_empty_variable_name_sends_no_key(ws, provider):

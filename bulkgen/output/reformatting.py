@@ -5,7 +5,10 @@ Opening and saving a sheet can turn 1.50 into 1,5 or 2026-03-01 into 01/03/2026.
 
 import re
 from collections import Counter
+from datetime import datetime, timedelta
 from decimal import Decimal
+
+from bulkgen.io.spellings import BOOLEANS
 
 NUMBER = re.compile(r"(?P<sign>[-+]?)[$£€]?(?P<digits>[\d.,]*\d)(?P<power>e[-+]?\d{1,3})?\s?(?P<percent>%?)", re.I)
 CURRENCY_SYMBOLS = set("$£€")
@@ -19,18 +22,17 @@ ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # A spreadsheet adds the current year to a date that has none. This is the earliest such year, without its century.
 MIN_ADDED_YEAR = 20
 
-# Spreadsheet programs write booleans in the user's language.
-BOOLEANS = {
-    **dict.fromkeys(("true", "wahr", "vrai", "verdadero", "vero", "waar", "verdadeiro", "sant", "prawda"), True),
-    **dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz"), False),
-}
+# A spreadsheet counts days from this moment, and a time of day is a fraction.
+SERIAL_EPOCH = datetime(1899, 12, 30)
+SECONDS_PER_DAY = 86_400
+TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?")
 
 
 def is_reformatted(original: str, returned: str) -> bool:
     """Return whether a returned cell is the original's number, date or boolean in another format."""
     if original.lower() in ("true", "false"):
         return BOOLEANS.get(returned.lower()) is BOOLEANS[original.lower()]
-    return _is_same_number(original, returned) or _is_same_datetime(original, returned)
+    return any(is_same(original, returned) for is_same in (_is_same_number, _is_same_datetime, _is_serial_number))
 
 
 def parse_numbers(text: str) -> list[Decimal]:
@@ -90,6 +92,19 @@ def _is_same_datetime(original: str, returned: str) -> bool:
         len(original_parts) == 2 and ":" not in original and min(original_parts) <= 12 and max(original_parts) <= 31
     )
     return is_day_and_month and len(added_parts) == 1 and added_parts[0] >= MIN_ADDED_YEAR
+
+
+def _is_serial_number(original: str, returned: str) -> bool:
+    """Return whether a date or a time has come back as the count of days that a spreadsheet stores for it."""
+    if time := TIME_OF_DAY.fullmatch(original):
+        hours, minutes, seconds = map(int, time.groups("0"))
+        elapsed = timedelta(hours=hours, minutes=minutes, seconds=seconds)
+    else:
+        try:
+            elapsed = datetime.fromisoformat(original).replace(tzinfo=None) - SERIAL_EPOCH
+        except ValueError:
+            return False
+    return any(abs(float(days) * SECONDS_PER_DAY - elapsed.total_seconds()) < 1 for days in parse_numbers(returned))
 
 
 def _mask_digits(text: str) -> str:

@@ -10,7 +10,8 @@ import pyarrow as pa
 
 from bulkgen.io.cells import format_value, normalize_value, unescape_formula
 from bulkgen.io.columns import make_unique_names
-from bulkgen.output.reformatting import BOOLEANS, is_reformatted, parse_numbers
+from bulkgen.io.spellings import BOOLEANS
+from bulkgen.output.reformatting import is_reformatted, parse_numbers
 from bulkgen.output.schema_columns import SCALAR_COLUMNS, SchemaColumn, build_schema_columns
 from bulkgen.output.sheet_damage import is_error_value
 from bulkgen.records import Json, digest

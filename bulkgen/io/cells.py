@@ -24,8 +24,6 @@ NUMBER = re.compile(r"[-+]?(?:[0-9]{1,18}(?:\.[0-9]+|,(?![0-9]{3}$)[0-9]+)?|0,[0
 OTHER_NUMBER = re.compile(r"[-+]?(?:[0-9]{0,18}[.,][0-9]+|[0-9]{1,18}\.?)[eE][-+]?[0-9]{1,3}|[-+]?\.[0-9]+")
 # This is how a spreadsheet saves a cell that has an error, which a workbook gives as a blank.
 ERROR_CELLS = frozenset(("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"))
-ISO_DATE = re.compile(r"\d{4}-\d\d")
-OTHER_DATE = re.compile(r"(?:\d\d?[-/. ](?:\d\d?|[A-Za-z]{3,9})[-/. ]\d{2,4}|\d{4}[/.]\d\d?[/.]\d\d?)(?: [\d:]+)?")
 # A whole number below this limit, which is that of a Parquet decimal, is written out in digits.
 WHOLE_NUMBER_LIMIT = 1e38
 # A format specification that ends in one of these characters applies only to numbers.
@@ -59,7 +57,7 @@ BLANK = Blank()
 def _make_operator(operation: Callable[[Any, Any], Any], *, reflected: bool = False) -> Any:
     """Return an operator method that uses the cell's number if the other operand is a number, and else its text."""
 
-    def method(self: "_ComparableCell", other: object) -> Any:
+    def method(self: "NumberCell", other: object) -> Any:
         if isinstance(other, NumberCell):
             other = other.number
         operand = self.number if isinstance(other, int | float) else str(self)
@@ -78,23 +76,7 @@ def _reflected_modulo(self: "NumberCell", other: object) -> Any:
     return other % self.number if isinstance(other, int | float) else NotImplemented
 
 
-class _ComparableCell(str):
-    """A text cell that is compared as a number with numbers, and as text with anything else."""
-
-    @property
-    def number(self) -> float:
-        return float(self)
-
-    __hash__ = str.__hash__
-    __eq__ = _make_operator(operator.eq)
-    __ne__ = _make_operator(operator.ne)
-    __lt__ = _make_operator(operator.lt)
-    __le__ = _make_operator(operator.le)
-    __gt__ = _make_operator(operator.gt)
-    __ge__ = _make_operator(operator.ge)
-
-
-class NumberCell(_ComparableCell):
+class NumberCell(str):
     """A text cell that spells a number. It prints as written, and acts as a number when combined with one."""
 
     @property
@@ -144,6 +126,13 @@ class NumberCell(_ComparableCell):
     def __round__(self, digits: int = 0) -> float:
         return round(self.number, digits)
 
+    __hash__ = str.__hash__
+    __eq__ = _make_operator(operator.eq)
+    __ne__ = _make_operator(operator.ne)
+    __lt__ = _make_operator(operator.lt)
+    __le__ = _make_operator(operator.le)
+    __gt__ = _make_operator(operator.gt)
+    __ge__ = _make_operator(operator.ge)
     __add__ = _make_operator(operator.add)
     __radd__ = _make_operator(operator.add, reflected=True)
     __sub__ = _make_operator(operator.sub)
@@ -175,30 +164,6 @@ class AmbiguousNumber(NumberCell):
 
     def __int__(self) -> int:
         return int(float(self))
-
-
-def _make_date_comparison(operation: Callable[[str, Any], bool]) -> Any:
-    """Return a comparison of text that refuses an ISO date, with which it would give a wrong result."""
-
-    def method(self: str, other: object) -> bool:
-        if isinstance(other, str) and ISO_DATE.match(other):
-            raise RowError(f"the date {self} cannot be compared with {other}. Write the input's dates as YYYY-MM-DD")
-        return operation(str(self), other)
-
-    return method
-
-
-class DateCell(str):
-    """A text cell that spells a date in another form than ISO 8601, so that its order as text means nothing."""
-
-    __lt__ = _make_date_comparison(operator.lt)
-    __le__ = _make_date_comparison(operator.le)
-    __gt__ = _make_date_comparison(operator.gt)
-    __ge__ = _make_date_comparison(operator.ge)
-
-
-class CodeCell(_ComparableCell):
-    """A text cell such as 12E3, which may be a code or a number. It is text, except when compared with a number."""
 
 
 class UnsavedFormula(str):
@@ -260,11 +225,9 @@ def convert_cell(cell: Any) -> Any:
         return NumberCell(cell.removesuffix(".0"))
     if len(cell) <= 5 and cell.lower() in ("true", "false"):
         return BooleanCell(cell.lower())
-    if cell[-1].isdigit():
-        if OTHER_NUMBER.fullmatch(cell) and math.isfinite(NumberCell(cell).number):
-            return CodeCell(cell) if cell.isalnum() else NumberCell(cell)
-        if OTHER_DATE.fullmatch(cell):
-            return DateCell(cell)
+    # A cell such as 12E3 may be a code, so it stays text.
+    if cell[-1].isdigit() and OTHER_NUMBER.fullmatch(cell) and not cell.isalnum():
+        return NumberCell(cell) if math.isfinite(NumberCell(cell).number) else cell
     return BLANK if cell[0] == "#" and cell in ERROR_CELLS else normalize_value(cell)
 
 
@@ -310,7 +273,7 @@ def format_value(value: Any) -> str:
 
 def to_builtin(value: Any) -> Any:
     """Convert a template's value to a built-in type. Digits with a leading zero are a code, so they stay text."""
-    if isinstance(value, AmbiguousNumber | CodeCell | DateCell):
+    if isinstance(value, AmbiguousNumber):
         return str(value)
     if isinstance(value, NumberCell):
         return str(value) if re.match(r"[-+]?0[0-9]", value) else value.number
@@ -325,8 +288,6 @@ def to_json_value(value: Any) -> Any:
         return value.number if value.is_canonical else str(value)
     if isinstance(value, BooleanCell):
         return bool(value)
-    if isinstance(value, CodeCell | DateCell):
-        return str(value)
     if isinstance(value, list | tuple):
         return list(map(to_json_value, value))
     if isinstance(value, dict):

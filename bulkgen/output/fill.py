@@ -6,12 +6,14 @@ input rows, and with `each` it has several answers.
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 from bulkgen.errors import JobError, RowError, suggest
 from bulkgen.io.cells import convert_value
 from bulkgen.io.columns import RowView, find_column
 from bulkgen.output.schema_columns import build_schema_columns
+from bulkgen.prompts.html import has_html_tags
 from bulkgen.prompts.render import RenderContext
 from bulkgen.prompts.templates import Template
 from bulkgen.records import Json
@@ -39,6 +41,24 @@ class FillAnswer(NamedTuple):
     headings: list[str]
 
 
+class CellTemplate:
+    """The template of a cell. It escapes the answer if it has HTML tags, or if a file that the row includes has any."""
+
+    def __init__(self, key: str, source: str, context: RenderContext) -> None:
+        files = context.template_files
+        self.plain = context.compile(key, source)
+        self._escaping = context.compile(key, source, escapes_html=True)
+        self._is_html = has_html_tags(source, files)
+        self._is_html_file = cache(lambda name: has_html_tags(files.read(name) or "", files))
+
+    def render(self, variables: Json, row: RowView) -> str:
+        if not self._is_html:
+            text = self.plain.render(variables, row)
+            if not any(map(self._is_html_file, self.plain.last_included)):
+                return text
+        return self._escaping.render(variables, row)
+
+
 class FillTemplates:
     """The compiled templates of `[fill]`. Each entry has one template for its heading and one for its cells."""
 
@@ -47,16 +67,14 @@ class FillTemplates:
     ) -> None:
         source = source._replace(convert=convert_value)
         self._heading_templates = [source.compile(f'The heading of [fill] "{heading}"', heading) for heading in fill]
-        self._cell_templates = [
-            source.compile(f'[fill] "{heading}"', text, escapes_html=True) for heading, text in fill.items()
-        ]
+        self._cell_templates = [CellTemplate(f'[fill] "{heading}"', text, source) for heading, text in fill.items()]
         self._schema = schema
         self._each_names = each_names
         self._field_names = list(build_schema_columns(schema.document)) if schema else []
         for template in self._heading_templates:
             _check_variables(template, each_names)
-        for template in self._cell_templates:
-            _check_variables(template, ["content", *self._field_names, *each_names])
+        for cell_template in self._cell_templates:
+            _check_variables(cell_template.plain, ["content", *self._field_names, *each_names])
 
     @property
     def input_names(self) -> list[str]:
@@ -64,8 +82,8 @@ class FillTemplates:
         return [
             name
             for template in self._cell_templates
-            for name in template.finder.names
-            if name not in template.variables
+            for name in template.plain.finder.names
+            if name not in template.plain.variables
         ]
 
     def prepare_answers(

@@ -40,7 +40,7 @@ TEXT_EXPRESSIONS = (
 )
 
 
-def has_html_tags(source: str, files: TemplateFiles | None) -> bool:
+def has_html_tags(source: str, files: TemplateFiles) -> bool:
     """Return whether a template, or a file that it names, can print an HTML tag of its own."""
     sources = [source]
     seen_names = set()
@@ -49,7 +49,7 @@ def has_html_tags(source: str, files: TemplateFiles | None) -> bool:
         if TAG.search(" ".join(_find_printed_literals(tree))):
             return True
         for name in meta.find_referenced_templates(tree):
-            if name and files and name not in seen_names:
+            if name and name not in seen_names:
                 seen_names.add(name)
                 sources.append(files.read(name) or "")
     return False

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.visitor import NodeTransformer
 
 from bulkgen.io.cells import BLANK, NumberCell
-from bulkgen.prompts import limits
+from bulkgen.prompts import comparisons, limits
 from bulkgen.prompts.filters import FILTERS, TESTS, JsonPrinter, render_value
 from bulkgen.prompts.limits import RenderLimiter, check_size
 
@@ -33,20 +33,21 @@ class Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(("+", "*", "**", "%"))
 
     def __init__(self, limiter: RenderLimiter) -> None:
-        super().__init__(undefined=jinja2.ChainableUndefined)
+        # The loader has its own cache, and must see every file that a row includes.
+        super().__init__(undefined=jinja2.ChainableUndefined, cache_size=0)
         self._limiter = limiter
         self.globals.clear()  # A global such as `range` would hide a column of that name.
         del self.filters["random"]  # A random prompt would be paid for again on every run.
         self.json_printer = JsonPrinter()
-        self.filters.update(FILTERS, tojson=self.json_printer.tojson, **self._extra_filters())
-        self.tests.update(TESTS)
+        self.filters.update(FILTERS | comparisons.FILTERS, tojson=self.json_printer.tojson, **self._extra_filters())
+        self.tests.update(TESTS | comparisons.TESTS)
         for name, estimator in limits.FILTER_SIZE_ESTIMATORS.items():
             self.filters[name] = _with_size_check(self.filters[name], estimator)
         self.filters.update({PRINT_FILTER: self._print, LOOP_FILTER: self._loop, CONCAT_FILTER: _concat})
 
     def compile_template(self, source: str, *, is_included: bool = False) -> jinja2.Template:
         """Compile a template so that its output and its loops pass through the limiter."""
-        tree = self._transform(self.parse(source))
+        tree = comparisons.ComparisonTransformer().visit(self._transform(self.parse(source)))
         imports: Any = tree.find_all((nodes.Import, nodes.FromImport))
         for statement in imports:
             statement.with_context = True  # Otherwise a column in an imported macro would print as nothing.

@@ -18,7 +18,7 @@ from bulkgen.io.columns import ColumnFinder, RowView
 from bulkgen.prompts.field_usage import FieldUsage, PrintedField, find_printed_fields
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.filters import is_missing
-from bulkgen.prompts.html import HtmlSandbox, has_html_tags
+from bulkgen.prompts.html import HtmlSandbox
 from bulkgen.prompts.limits import RenderLimiter, check_size
 from bulkgen.prompts.sandbox import Sandbox
 from bulkgen.records import Json
@@ -37,7 +37,7 @@ class Template:
     """A compiled template or expression, with the columns that it uses.
 
     `key` names the setting that it comes from, for error messages. `convert` turns a raw cell into the value that a
-    template sees. With `escapes_html`, a template that has HTML tags escapes the values of its variables.
+    template sees. With `escapes_html`, it escapes the values of its variables.
     """
 
     def __init__(
@@ -56,9 +56,7 @@ class Template:
         self._tables = template_files.tables if template_files else {}
         self._limiter = RenderLimiter(key, check_cancelled)
         self._includes = IncludeLoader(template_files, on_load=self._analyze)
-        with _translate_compile_errors(key, is_expression):
-            is_html = escapes_html and has_html_tags(source, template_files)
-        self._sandbox = HtmlSandbox(self._limiter, self._tables) if is_html else Sandbox(self._limiter)
+        self._sandbox = HtmlSandbox(self._limiter, self._tables) if escapes_html else Sandbox(self._limiter)
         self._sandbox.loader = self._includes
         self.json_printer = self._sandbox.json_printer
 
@@ -84,7 +82,7 @@ class Template:
         # Whether the result is the same for every row.
         self.is_constant = not (self._variables or self._uses_row)
         self.field_usage = FieldUsage(self._printed_fields, self._sandbox, convert)
-        self._simple_parts = None if is_html else _split_simple_template(tree, self._variables)
+        self._simple_parts = None if escapes_html else _split_simple_template(tree, self._variables)
 
     @property
     def variables(self) -> list[str]:
@@ -95,6 +93,11 @@ class Template:
     def required_variables(self) -> list[str]:
         """The variables that the template uses and does not set itself."""
         return [name for name in self._variables if name not in self._assigned_names]
+
+    @property
+    def last_included(self) -> set[str]:
+        """The names of the files that the last row included."""
+        return self._includes.requested_names
 
     def render(self, row: Json, row_view: RowView | None = None) -> str:
         """Render the template, or raise RowError. If `row_view` is given, the variable `row` is that instead."""
@@ -146,6 +149,7 @@ class Template:
         if self._uses_row:
             context["row"] = RowView(row, self._convert) if row_view is None else row_view
         self._limiter.start_row()
+        self._includes.requested_names.clear()
         try:
             # Jinja's `render` would copy the context twice, and would rewrite a traceback that is never shown.
             jinja_context = self._template.new_context(context | self._tables if self._tables else context, shared=True)
@@ -168,6 +172,8 @@ class IncludeLoader(jinja2.BaseLoader):
         self._files = files
         self._on_load = on_load
         self._loaded: dict[str, jinja2.Template] = {}
+        # The names that have been asked for since the caller last cleared this.
+        self.requested_names: set[str] = set()
 
     @property
     def loaded_count(self) -> int:
@@ -182,6 +188,7 @@ class IncludeLoader(jinja2.BaseLoader):
             tree = environment.parse(source, name)
             self._loaded[name] = environment.compile_template(source, is_included=True)
             self._on_load(tree)
+        self.requested_names.add(name)
         return self._loaded[name]
 
     def preload(self, tree: nodes.Template, environment: jinja2.Environment) -> None:

@@ -189,7 +189,7 @@ def test_a_dot_among_decimal_commas_prints_but_is_not_compared(ws):
     assert ws.column("stock") == ["1.200", "30"]
     ws.run(where="stock > 10")
     assert ws.column("status") == ["failed", "ok"]
-    assert "1.200 could be a fraction or thousands" in ws.column("error_message")[0]
+    assert "1.200 could be 1.2 or 1200" in ws.column("error_message")[0]
 
 
 @pytest.mark.parametrize("date", ["31/01/2024", "2024/01/31", "31 Jan 2024", "31.01.2024 10:30"])

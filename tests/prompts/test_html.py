@@ -2,14 +2,22 @@
 
 import pytest
 
+from bulkgen.cancellation import never_cancelled
 from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.io.columns import RowView
+from bulkgen.output.fill import CellTemplate
 from bulkgen.prompts.files import TemplateFiles
+from bulkgen.prompts.render import RenderContext
 from bulkgen.prompts.templates import Template
 from bulkgen.records import DataTable, RequestTemplate
 
 ANSWER = {"content": "a<b &\nc", "points": ["<x", "y"]}
 SHOP_ROW = {"body": "<i>old</i>", "stock": "3", "note": None}
+
+
+def compile_cell(source, stored, folder):
+    context = RenderContext(convert_value, None, never_cancelled, (), TemplateFiles(stored, folder))
+    return CellTemplate("fill", source, context)
 
 
 @pytest.mark.parametrize(
@@ -44,9 +52,14 @@ def test_only_the_answer_is_escaped_and_only_in_html(tmp_path, source, cell):
     stored = RequestTemplate(
         files={"card.html": "<p>{{ points[0] }}</p>"}, data={"badges": DataTable([{"html": "<hr>"}], is_text=False)}
     )
-    files = TemplateFiles(stored, tmp_path)
-    template = Template("fill", source, convert_value, template_files=files, escapes_html=True)
-    assert template.render(ANSWER, RowView(SHOP_ROW, convert_cell)) == cell
+    assert compile_cell(source, stored, tmp_path).render(ANSWER, RowView(SHOP_ROW, convert_cell)) == cell
+
+
+def test_the_file_that_a_row_chooses_decides_whether_its_answer_is_escaped(tmp_path):
+    files = {"card": "<p>{{ points[0] }}</p>", "line": "{{ points[0] }}", "either": "{% include row.inner %}"}
+    template = compile_cell("{% include row.layout %} {{ points[0] }}", RequestTemplate(files=files), tmp_path)
+    rows = [RowView({"layout": name, "inner": "card"}, convert_cell) for name in ("line", "card", "line", "either")]
+    assert [template.render(ANSWER, row) for row in rows] == ["<x <x", "<p>&lt;x</p> &lt;x"] * 2
 
 
 def test_a_prompt_is_never_escaped():

@@ -658,6 +658,8 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
     changed_columns: list[str] = []
     # Whether `fill` has seen such a change, and no run has yet.
     has_unplanned_change: bool = False
+    # Until a text has come back, these hashes of some of its phrases tell an edit of it from a supplier's new value.
+    phrase_hashes: list[int] = []
 
 
 # ---- The state of a job between runs ----
@@ -750,6 +752,8 @@ class LastRun(Struct):
     batch_queue_tokens: BatchQueueTokens = field(default_factory=BatchQueueTokens)
     # The key is a digest of the address and the schema, and the inner key is a model.
     batch_workarounds: dict[str, dict[str, ProvenWorkarounds]] = {}
+    # A digest of the input's content, which the guard has accepted.
+    input_digest: str = ""
 
     @property
     def feed_shape(self) -> Shape:
@@ -810,6 +814,8 @@ class JobState(Struct):
     has_unwritten_rows: bool = field(default=False, name="has_unpublished_rows")
     # Whether an `apply` or an `undo` has not reached the output, which may therefore hold a withdrawn text.
     has_unwritten_decisions: bool = False
+    # The guard's message for each input that it has refused and not accepted since, by the digest of its content.
+    refused_inputs: dict[str, str] = {}
 
 
 # ---- The output's private column and metadata, which make the output alone enough to resume ----

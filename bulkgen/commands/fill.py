@@ -10,6 +10,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from bulkgen.commands.refused_inputs import require_accepted_input
 from bulkgen.commands.rewrite import rewrite_output
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.withdrawals import require_decisions_written, require_input_decisions_written
@@ -90,6 +91,7 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
         is_other_input = not is_same_location(config.files.input, run_input)
         output = ChainedOutput(config.files.output, session.output_path, manifest)
         with open_chain(output, session.context.interrupts.raise_if_interrupted) as job_chain:
+            require_accepted_input(session, config, source, job_chain.outputs[1:], is_other_input=is_other_input)
             filler = _InputFiller(
                 session, config, manifest, source, options, job_chain=job_chain, is_other_input=is_other_input
             )
@@ -323,14 +325,14 @@ class _InputFiller:
             self._session.context.interrupts.raise_if_interrupted()
             yield chunk
 
-    def _read_with_records(self) -> Iterator[tuple[Json, list[FilledCell]]]:
-        """Yield each input row with the records of its cells, as they were before this command."""
+    def _read_with_records(self) -> Iterator[tuple[str, Json, list[FilledCell]]]:
+        """Yield each input row with its base id and the records of its cells, as they were before this command."""
         stored = FilledCells(self._session.journal)
         rows = chain.from_iterable(chunk.rows for chunk in self._read_chunks())
         for base_id, product_rows in groupby(rows, self._find_product):
             cells = list(chain(*stored.for_base_id(base_id).values()))
             for index, row in enumerate(product_rows):
-                yield row, [cell for cell in cells if cell.index == index]
+                yield base_id, row, [cell for cell in cells if cell.index == index]
 
     def _find_product(self, row: Json) -> str:
         """Return the row's id or group, or "" if it has none."""

@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bulkgen.commands.advice import suggest_next_step
+from bulkgen.commands.refused_inputs import record_refusal
 from bulkgen.commands.run_records import close_run
 from bulkgen.commands.sending import create_checkpointer, save_send_result, send_queued
 from bulkgen.commands.session import Session
@@ -127,12 +128,12 @@ class Runner:
         check_cancelled = self._context.check_cancelled
         with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=bool(self._retry)) as plan:
             job_and_input_fingerprint = fingerprint.verified_job_and_input_fingerprint()
-            self._validate_plan(plan)
+            self._validate_plan(plan, fingerprint.input_digest)
             if is_unchanged and job_and_input_fingerprint and not (plan.counts.to_send or plan.counts.journal_changes):
                 return self._keep_output()
             with journal.transaction():
                 run = self._start_run()
-                commit_plan(plan, journal, run, fingerprint.job_fingerprint)
+                commit_plan(plan, journal, run, fingerprint)
             self._removed_rows = plan.counts.removed
             result = self._send_and_write_output(plan, run)
 
@@ -143,7 +144,7 @@ class Runner:
                 job_state.job_and_input_fingerprint = job_and_input_fingerprint
         return result
 
-    def _validate_plan(self, plan: Plan) -> None:
+    def _validate_plan(self, plan: Plan, input_digest: str) -> None:
         """Warn of likely mistakes, and raise JobError if the plan must not go ahead."""
         observer = self._context.observer
         check_job(plan.prepared, plan.input_summary, observer)
@@ -154,6 +155,7 @@ class Runner:
         for row_id in plan.counts.edited_ids:
             observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
         if refusal := find_refusal(plan, self._journal, self._session.output_path):
+            record_refusal(self._journal, input_digest, refusal)
             raise JobError(refusal)
         self._context.interrupts.raise_if_interrupted()
 

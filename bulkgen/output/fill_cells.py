@@ -22,12 +22,15 @@ from bulkgen.state.filled import (
     is_text_imported,
     observe_value,
     record_filled_text,
+    resembles_text,
     with_original_values,
 )
 from bulkgen.text import encode_json
 
 # This much of a request's hash is enough to tell it from the row's other requests.
 REQUEST_HASH_DIGITS = 12
+# A merchant may rewrite every text of a tiny catalogue between two exports, but hardly those of this many products.
+MIN_FEED_PRODUCTS = 3
 
 
 class CellChanges(NamedTuple):
@@ -49,8 +52,8 @@ class FillInput(NamedTuple):
     is_other_file: bool
     # The columns that prompts print, or None if they may print any.
     prompt_columns: list[str] | None
-    # This reads the file again, and yields each row with the stored records of its cells.
-    read_with_records: Callable[[], Iterable[tuple[Json, list[FilledCell]]]]
+    # This reads the file again, and yields each row with its base id and the stored records of its cells.
+    read_with_records: Callable[[], Iterable[tuple[str, Json, list[FilledCell]]]]
 
 
 class Filler:
@@ -100,11 +103,11 @@ class Filler:
     def _fill_cell(self, cell: FilledCell, text: str, value: Any, answer: FillAnswer, changes: CellChanges) -> None:
         """Add a cell's text to the changes, unless an edit in the shop takes precedence."""
         cell.is_in_other_file = self._input.is_other_file
-        if self._keeps_edit(cell, text, answer):
+        if self._is_edited(cell, value) and self._keeps_edit(cell, text, answer):
             self.left_alone += 1
             self.first_left_alone = self.first_left_alone or f'"{cell.column}" of {answer.row_id}'
             # The text may have been imported and edited between two exports.
-            cell.ever_held_generated_text = True
+            cell.ever_held_generated_text = cell.ever_held_generated_text or self._input_imports_texts
             cell.spellings = list(dict.fromkeys([*cell.spellings, hash_spelling(text)]))[-MAX_TEXT_HASHES:]
         else:
             record_filled_text(cell, text, value)
@@ -124,10 +127,14 @@ class Filler:
         if not answer.source.is_stale:
             cell.request = request
 
-    def _keeps_edit(self, cell: FilledCell, text: str, answer: FillAnswer) -> bool:
-        """Return whether the cell was edited in the shop, and its text has had no other reason to change since."""
-        if not cell.is_overwritten or not (cell.ever_held_generated_text or self._input_imports_texts):
+    def _is_edited(self, cell: FilledCell, value: Any) -> bool:
+        """Return whether someone has edited the cell's text in the shop, as opposed to a supplier changing a feed."""
+        if not cell.is_overwritten:
             return False
+        return cell.ever_held_generated_text or self._input_imports_texts or resembles_text(cell, value)
+
+    def _keeps_edit(self, cell: FilledCell, text: str, answer: FillAnswer) -> bool:
+        """Return whether an edited cell's text has had no other reason to change since the edit."""
         has_same_content = cell.content_hash == hash_cell(answer.content)
         if not cell.spellings and cell.content_hash:  # The record is from format 2.
             is_same_text = has_same_content or find_text_hash(cell, text) is not None
@@ -147,11 +154,12 @@ class Filler:
     def _input_imports_texts(self) -> bool:
         """Whether generated texts may come back in the input, as they do in a shop's export.
 
-        A supplier's feed never holds them, so its new values are not edits. It shows itself by still having the
-        original value in some filled cell, and a generated text in none.
+        A supplier's feed never holds them, so its new values are not edits. It shows itself by having a generated
+        text in no filled cell, while one still has its original value or several products have unrelated new ones.
         """
         has_original = False
-        for row, cells in self._input.read_with_records():
+        products: set[str] = set()
+        for product, row, cells in self._input.read_with_records():
             for cell in cells:
                 # A text that only repeats the original value proves nothing.
                 if cell.column not in row or find_text_hash(cell, cell.original):
@@ -160,7 +168,9 @@ class Filler:
                 if cell.ever_held_generated_text or find_text_hash(cell, value):
                     return True
                 has_original |= not cell.is_overwritten and hash_wording(value) == hash_wording(cell.original)
-        return not has_original
+                if len(products) < MIN_FEED_PRODUCTS and not resembles_text(cell, value):
+                    products.add(product)
+        return not has_original and len(products) < MIN_FEED_PRODUCTS
 
 
 def _refresh_cell(

@@ -4,24 +4,29 @@ import uuid
 
 from bulkgen.config.job_files import list_job_files
 from bulkgen.output.writer import relative_to_output
+from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.planner import Plan
 from bulkgen.records import LastRun, Run
 from bulkgen.state.journal import Journal
 
 
-def commit_plan(plan: Plan, journal: Journal, run: Run, job_fingerprint: str) -> None:
+def commit_plan(plan: Plan, journal: Journal, run: Run, fingerprint: Fingerprint) -> None:
     """Make the plan's rows and the job's current rules those of the journal, in one transaction."""
     template = plan.prepared.request_template
     with journal.transaction():
         journal.save_request_template(template.name, template)
         plan.table.commit(run, template.name, has_removed_rows=plan.staging.has_removed_rows)
+        for row_id in plan.prepared.retry.ids if plan.prepared.retry else ():
+            plan.filled.forget_changed_columns(row_id)
         plan.filled.commit()
         with journal.update_state() as job_state:
             _update_last_run(job_state.last_run, plan)
             if job_state.last_run.shares_requests:
                 plan.table.commit_shared_requests()
             job_state.input_summary = plan.input_summary
-            job_state.job_fingerprint = job_fingerprint
+            job_state.job_fingerprint = fingerprint.job_fingerprint
+            job_state.last_run.input_digest = fingerprint.input_digest
+            job_state.refused_inputs.pop(fingerprint.input_digest, None)
             job_state.has_unwritten_rows = True
 
 

@@ -39,16 +39,17 @@ class Fingerprint:
 
     def __init__(self, prepared: PreparedJob, job_state: JobState) -> None:
         config = prepared.config
+        files = config.files
         self._runs_user_code = config.validation.runs_user_code
         self._job_state = job_state
         self._input_path = prepared.input_path
         self.job_fingerprint = _hash_job(prepared)
         self._input_stats = _stat_files(self._input_path)
-        contents = [(os.path.relpath(file, self._input_path), file_digest(file)) for file in self._input_stats]
+        self.input_digest = digest_input(self._input_path)
         versions = prepared.upstream.versions if prepared.upstream else []
         # The settings of `fill` change no row, but the scan checks them against the input.
         self._job_and_input_fingerprint = digest(
-            (self.job_fingerprint, contents, versions, config.files.input, config.files.journal, config.filling)
+            (self.job_fingerprint, self.input_digest, versions, files.input, files.journal, config.filling)
         )
 
     @property
@@ -100,6 +101,11 @@ class RowHasher:
         salt = blake2b(encode_json((self._salt, columns)), digest_size=16).digest()
         # Pickle distinguishes 1 from 1.0 and "1". It may encode equal rows differently, which only costs a rendering.
         return [blake2b(pickle.dumps(row), digest_size=ROW_HASH_BYTES, salt=salt).digest() for row in rows]
+
+
+def digest_input(path: Path) -> str:
+    """Hash the content of an input, which may be a file, a folder or a glob."""
+    return digest([(os.path.relpath(file, path), file_digest(file)) for file in _stat_files(path)])
 
 
 def _hash_job(prepared: PreparedJob) -> str:

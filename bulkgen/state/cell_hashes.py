@@ -6,8 +6,10 @@ These hashes are stored, so they must never change.
 import html
 import re
 import unicodedata
+import zlib
 from functools import lru_cache
 from hashlib import blake2b
+from itertools import pairwise
 from typing import Any
 
 from bulkgen.io.cells import format_value, unescape_formula
@@ -27,6 +29,8 @@ TYPOGRAPHY = str.maketrans(
     | dict.fromkeys("\\\u00ad\u200b\ufe0f\ufeff")
 )
 DASHES = re.compile("--+")
+# Chinese and Japanese have no spaces, so each of their characters counts as a word.
+WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
 
 
 def hash_spelling(value: Any) -> str:
@@ -48,6 +52,12 @@ def hash_wording(value: Any) -> str:
 def split_words(value: Any) -> list[str]:
     """Return a cell's words, without markup and in plain typography."""
     return _split_words(_to_text(value))
+
+
+def hash_phrases(value: Any) -> set[int]:
+    """Hash each pair of neighbouring words in a cell, ignoring letter case and punctuation."""
+    words = WORD.findall(" ".join(split_words(value)).casefold())
+    return {zlib.crc32(f"{first} {second}".encode()) for first, second in pairwise(words)}
 
 
 @lru_cache(maxsize=8)  # A value is compared several times in a row.

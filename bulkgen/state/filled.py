@@ -14,13 +14,16 @@ import msgspec
 
 from bulkgen.io.cells import UnsavedFormula, normalize_value
 from bulkgen.records import FilledCell, Json, Shape
-from bulkgen.state.cell_hashes import hash_cell, hash_spelling, hash_wording, split_words
+from bulkgen.state.cell_hashes import hash_cell, hash_phrases, hash_spelling, hash_wording, split_words
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import mark_dirty
 from bulkgen.text import encode_json
 
 # Many hashes are kept for a cell, because a shop may hold on to a text long after `fill` has replaced it.
 MAX_TEXT_HASHES = 32
+# A text with fewer phrases of its own could resemble another by chance.
+MIN_PHRASE_HASHES = 3
+MAX_PHRASE_HASHES = 8
 
 _decode_cells = msgspec.json.Decoder(list[FilledCell]).decode
 
@@ -67,6 +70,14 @@ class FilledCells:
             self._has_changes = True
         self._db.execute("REPLACE INTO staged_fills VALUES (?, ?, ?)", (base_id, key, encode_json(cells)))
 
+    def forget_changed_columns(self, row_id: str) -> None:
+        """Stage that the row's next text is wanted for its own sake, and not because of an edit in the shop."""
+        base_id = row_id.rsplit("/", self._id_suffix_count)[0]
+        if cells := self.for_base_id(base_id).get(row_id):
+            for cell in cells:
+                cell.changed_columns = []
+            self.stage(row_id, base_id, cells)
+
     def commit(self) -> bool:
         """Write the staged changes to the journal, and return whether there were any."""
         if self._has_changes:
@@ -86,6 +97,13 @@ def find_text_hash(cell: FilledCell, value: Any) -> str | None:
         if (text_hash := hash_value(value)) in cell.text_hashes:
             return text_hash
     return None
+
+
+def resembles_text(cell: FilledCell, value: Any) -> bool:
+    """Return whether a value has at least half of the phrases that were sampled from the cell's last text."""
+    if len(cell.phrase_hashes) < MIN_PHRASE_HASHES:
+        return False
+    return len(hash_phrases(value).intersection(cell.phrase_hashes)) * 2 >= len(cell.phrase_hashes)
 
 
 def find_filled_cell(cells: Iterable[FilledCell], column: str, index: int, value: Any) -> FilledCell | None:
@@ -115,6 +133,8 @@ def record_filled_text(cell: FilledCell, text: str, value: Any) -> None:
         is_in_shop = is_same_text and split_words(text) == split_words(value)
         outdated = [] if is_in_shop else [*cell.spellings[:1], hash_spelling(value)]
         cell.outdated_spellings = list(dict.fromkeys(outdated))
+        if not cell.ever_held_generated_text:
+            cell.phrase_hashes = sorted(hash_phrases(text) - hash_phrases(cell.original))[:MAX_PHRASE_HASHES]
     cell.spellings = [spelling]
 
     text_hash = hash_wording(text)
@@ -161,6 +181,7 @@ def observe_value(cells: list[FilledCell], cell: FilledCell, value: Any) -> bool
         _set_original(cell, _find_original(cell, value))
         cell.holds_generated_text = True
         cell.ever_held_generated_text = True
+        cell.phrase_hashes = []
         cell.is_overwritten = False
         cell.text_hashes = [text_hash, *(other for other in cell.text_hashes if other != text_hash)]
     elif cell.holds_generated_text or hash_cell(value) != hash_cell(cell.original):

@@ -140,7 +140,7 @@ def test_original_values_survive_an_export_with_blank_cells(ws, maybe_lose_journ
     ws.write("in.csv", imported)
     ws.run()
     ws.write("in.csv", "sku,name,body\nA,tee,\nB,cap,\n")
-    ws.fill()
+    ws.fill(on_change="redo")
     maybe_lose_journal()
     ws.write("in.csv", imported)
     assert (ws.run().requests, ws.column("content")) == (0, ["tee of cotton #1", "cap of wool #1"])

@@ -110,6 +110,41 @@ def test_an_edit_stays_until_the_facts_change(ws, prompt, fills_first, maybe_los
     assert shop.night() == ["fern"]
 
 
+@pytest.mark.parametrize("runs_first", [True, False])
+def test_a_retry_replaces_an_edit_that_no_fill_has_seen(ws, runs_first, maybe_lose_journal):
+    shop = Shop(ws, prompt="{{ name }} {{ blurb }}")
+    shop.night()
+    shop.edit(blurb="Mine")
+    if runs_first:
+        ws.run()
+    ws.retry(ids=["fern"])
+    maybe_lose_journal()
+    assert shop.changes() == {"fern": {"blurb": ws.column("content")[0]}}
+
+
+@pytest.mark.parametrize("prompt", ["{{ name }}", "{{ name }} {{ blurb }}"])
+def test_a_feed_whose_values_all_change_at_once_is_filled_over(ws, prompt):
+    shop = Shop(ws, prompt=prompt)
+    shop.rows["ivy"] = shop.rows["moss"] | {"code": "ivy", "name": "ivy"}
+    for blurb in ("green", "dark green", "brown"):
+        for row in shop.rows.values():
+            row["blurb"] = blurb
+        shop.edit()
+        ws.run()
+        assert list(shop.changes()) == ["fern", "moss", "ivy"]
+
+
+@pytest.mark.parametrize("runs_first", [True, False])
+def test_a_correction_of_the_only_imported_text_stays(ws, runs_first, maybe_lose_journal):
+    shop = Shop(ws, fill={"blurb": "Keep this {{ content }} in the shade, and water it daily."})
+    ws.run()
+    shop.edit(blurb=shop.changes()["fern"]["blurb"].replace("daily", "weekly"))
+    maybe_lose_journal()
+    if runs_first:
+        ws.run()
+    assert list(shop.changes()) == ["moss"]
+
+
 def test_an_edit_of_the_only_product_stays_when_another_is_added(ws):
     shop = Shop(ws)
     moss = shop.rows.pop("moss")

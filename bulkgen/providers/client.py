@@ -78,8 +78,8 @@ class Client:
         finally:
             self._timeouts.stop(task)
         reply.latency_s = time.monotonic() - started_at
-        if reply.failure and self._profile.max_call_s:
-            reply.failure = _explain_cut_off(reply.failure, reply.latency_s, self._profile)
+        if reply.failure:
+            _mark_if_cut_off(reply, self._profile)
         reply.request_id = reply.request_id or reply.completion_id
         return self._connection.redactor.redact_reply(reply)
 
@@ -166,17 +166,21 @@ class _TaskTimeouts:
         self._timer = self._loop.call_at(next_deadline, self._cancel_overdue_tasks)
 
 
-def _explain_cut_off(failure: CallFailure, latency_s: float, profile: Profile) -> CallFailure:
+def _mark_if_cut_off(reply: Reply, profile: Profile) -> None:
     """Add the cause to a failure that came at the provider's time limit, which may look like any broken call."""
-    limit_s = profile.max_call_s or 0.0
-    is_at_limit = abs(latency_s - limit_s) <= limit_s * CUT_OFF_TOLERANCE
-    if not is_at_limit or failure.kind is not FailureKind.TRANSIENT or failure.code == "interrupted":
-        return failure
+    failure = reply.failure
+    limit_s = profile.max_call_s
+    if not (failure and limit_s) or failure.kind is not FailureKind.TRANSIENT or failure.code == "interrupted":
+        return
+    if abs(reply.latency_s - limit_s) > limit_s * CUT_OFF_TOLERANCE:
+        return
     explanation = (
         f"The reply broke off near {limit_s:g} s, the longest that {profile.name} allows, so a longer timeout does not "
         "help. Lower max_tokens or reasoning_effort."
     )
-    return structs.replace(failure, message=f"{explanation} {failure.message}")
+    reply.failure = structs.replace(failure, message=f"{explanation} {failure.message}")
+    # The model was writing until then, even if all that arrived is a gateway's error.
+    reply.maybe_billed = True
 
 
 async def _read_prefix(content: aiohttp.StreamReader) -> bytes:

@@ -1,7 +1,7 @@
 """The fields, limits and prices that Synaps publishes."""
 
 import pytest
-from provider import ChatHandler, MockAnswer, RawResponse, json_response, make_chunk, sse
+from provider import ChatHandler, MockAnswer, MockError, RawResponse, json_response, make_chunk, sse
 from workspace import MODEL, prompt_rows
 
 from bulkgen.providers.profiles import PROFILES
@@ -39,6 +39,13 @@ def test_a_reply_that_breaks_off_at_the_time_limit_says_so(ws, provider, monkeyp
     ws.job(prompt_rows(1), provider="synaps")
     ws.run()
     assert ("near 30 s" in ws.column("error_message")[0]) is is_at_limit
+
+
+def test_a_gateway_error_at_the_time_limit_counts_as_billed(ws, provider, monkeypatch):
+    monkeypatch.setattr("bulkgen.providers.client.CUT_OFF_TOLERANCE", 1)
+    provider.script = lambda request: MockError(504)
+    ws.job(prompt_rows(1), provider="synaps", limits={"attempts": 2})
+    assert ws.run().estimated_requests == 2
 
 
 def listing(completion_price):

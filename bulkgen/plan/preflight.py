@@ -8,8 +8,9 @@ from bulkgen.errors import JobError, suggest, uses_flags
 from bulkgen.plan.planner import Plan
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import endpoint_configs
+from bulkgen.providers.model_names import can_turn_off_reasoning, is_gpt_from
 from bulkgen.providers.prices import Prices
-from bulkgen.providers.profiles import LIVE_ONLY_PARAMS, Profile, can_turn_off_reasoning, is_gpt_from, require_batches
+from bulkgen.providers.profiles import LIVE_ONLY_PARAMS, Profile, require_batches
 from bulkgen.records import InputSummary
 from bulkgen.runtime import Observer
 

@@ -25,7 +25,7 @@ from bulkgen.providers.chat import CHAT
 from bulkgen.providers.errors import classify_error, list_errors, set_reply_error
 from bulkgen.providers.parsing import parse_body, parse_count
 from bulkgen.providers.reply import CallFailure, Reply
-from bulkgen.records import Json
+from bulkgen.records import DAY_S, Json
 from bulkgen.text import encode_json, shorten
 
 CHAT_ROUTE = "/v1/chat/completions"
@@ -34,7 +34,6 @@ METADATA_KEY = "bulkgen"
 FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
 IMPORTING_STATUSES = ("pending", "running")
 NOT_RUN_FAILURES = {"batch_expired": EXPIRED, "batch_cancelled": CANCELLED}
-DAY_S = 86400
 
 
 class OpenAIBatches:

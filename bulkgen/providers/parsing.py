@@ -137,4 +137,4 @@ def _parse_cost(raw_usage: Json) -> float | None:
 
 
 def _parse_amount(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and 0 <= value < MAX_NUMBER else None
+    return None if parse_count(value) is None else float(value)

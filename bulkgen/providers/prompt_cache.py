@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from bulkgen.providers.profiles import Profile, is_gpt_from
+from bulkgen.providers.model_names import is_gpt_from
+from bulkgen.providers.profiles import Profile
 from bulkgen.records import Json
 from bulkgen.text import encode_json
 

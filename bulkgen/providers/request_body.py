@@ -8,7 +8,8 @@ from bulkgen.providers.chat import CHAT
 from bulkgen.providers.dialect import Dialect
 from bulkgen.providers.empty_fields import drop_empty_message_fields, drop_empty_params
 from bulkgen.providers.messages import MESSAGES
-from bulkgen.providers.profiles import Profile, can_turn_off_reasoning, is_gpt_from
+from bulkgen.providers.model_names import can_turn_off_reasoning, is_gpt_from
+from bulkgen.providers.profiles import Profile
 from bulkgen.providers.prompt_cache import add_cache_fields, count_turns
 from bulkgen.providers.tool_turns import correct_tool_turns, lift_tool_choice
 from bulkgen.records import Json, Request, RequestTemplate

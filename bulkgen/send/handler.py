@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bulkgen.config.settings import ConnectionConfig
 from bulkgen.providers.errors import EMPTY_ANSWER, TRUNCATED
-from bulkgen.providers.profiles import is_fallback
+from bulkgen.providers.model_names import is_fallback
 from bulkgen.providers.provider_tools import is_paused_turn
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import ANSWER, TOOL_CALLS, Attempt, AttemptSummary, Json, Rules, Run

@@ -8,15 +8,13 @@ another request takes its place.
 import asyncio
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, aclosing, asynccontextmanager, closing
+from contextlib import ExitStack, aclosing, closing
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
 from bulkgen.errors import RunError
 from bulkgen.plan.planner import Plan
-from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, Credentials
 from bulkgen.providers.price_list import fetch_price_list
 from bulkgen.providers.reply import Reply
@@ -41,7 +39,8 @@ from bulkgen.send.stops import TICK_S, SendResult, StopController
 from bulkgen.send.tasks import TaskQueue
 from bulkgen.send.work_item import WorkItem
 from bulkgen.send.workarounds import Workarounds
-from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, Worker, raise_open_file_limit
+from bulkgen.send.worker import Worker
+from bulkgen.send.worker_setup import open_worker
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import JournalWriter, finish_interrupted_attempts
@@ -71,7 +70,7 @@ def send_rows(
     """Send the rows that the plan has queued, and collect any open batches. `row_count` includes rows in those."""
 
     async def run_scheduler() -> SendResult:
-        async with _open_worker(plan.prepared, credentials, context) as (worker, max_in_flight):
+        async with open_worker(plan.prepared, credentials, context) as (worker, max_in_flight):
             scheduler = Scheduler(
                 plan, journal, run, credentials, context, checkpointer, worker, max_in_flight, row_count
             )
@@ -691,37 +690,6 @@ class Scheduler:
             if endpoint.config.name and endpoint.retired
         }
         return SendResult(self._cost_tracker.totals, stop, rate_limits, retired)
-
-
-@asynccontextmanager
-async def _open_worker(
-    job: PreparedJob, credentials: list[Credentials], context: RunContext
-) -> AsyncIterator[tuple[Worker, int]]:
-    """Yield the run's worker, and the maximum number of requests that it may have in flight at one endpoint."""
-    config = job.config
-    concurrency = config.rate_limits.concurrency
-    if config.cluster.ray:
-        from bulkgen.send.ray.pool import RayPool
-
-        async with aclosing(RayPool(config, credentials, context.observer)) as pool:
-            await pool.wait_until_ready(context.interrupts)
-            yield pool, concurrency or MAX_IN_FLIGHT * pool.size
-        return
-
-    async with aclosing(LocalWorker(credentials, config.retries.timeout, job.code)) as worker:
-        limits = [
-            endpoint_credentials.endpoint.concurrency or concurrency or MAX_IN_FLIGHT
-            for endpoint_credentials in credentials
-        ]
-        sockets_needed = min(sum(limits), concurrency) if concurrency else sum(limits)
-        sockets_allowed = raise_open_file_limit(sockets_needed)
-        max_in_flight = max(limits)
-        if sockets_allowed < sockets_needed:
-            max_in_flight = max(1, sockets_allowed // len(limits))
-            if concurrency:
-                problem = f"The limit on open files allows {sockets_allowed} requests in flight."
-                context.observer.warn(f"{problem} Raise it with ulimit -n.")
-        yield worker, max_in_flight
 
 
 def _last_stop_reason(journal: Journal) -> str | None:

@@ -16,7 +16,8 @@ from msgspec import structs
 
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.errors import BAD_GENERATION_CODES
-from bulkgen.providers.profiles import ANY_VERSION, Profile, build_url
+from bulkgen.providers.model_names import ANY_VERSION
+from bulkgen.providers.profiles import Profile, build_url
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import DAY_S, Json, LastRun, ProvenWorkarounds, digest
 from bulkgen.runtime import Observer

@@ -55,8 +55,7 @@ class ValidatorPipeline:
                 self._redactor.redact_exception(error)
                 raise
             if answer.problem:
-                problem = self._redactor.redact_content(answer.problem)
-                return ValidationResult(answer.text, problem, validator.is_row_specific)
+                return self._reject(answer.text, answer.problem, validator)
         return ValidationResult(answer.text, None)
 
     def validate_blocking(self, row: bytes | None, text: str, check_cancelled: CancelCheck) -> ValidationResult:
@@ -69,9 +68,11 @@ class ValidatorPipeline:
                 self._redactor.redact_exception(error)
                 raise
             if answer.problem:
-                problem = self._redactor.redact_content(answer.problem)
-                return ValidationResult(answer.text, problem, validator.is_row_specific)
+                return self._reject(answer.text, answer.problem, validator)
         return ValidationResult(answer.text, None)
+
+    def _reject(self, text: str, problem: str, validator: Validator) -> ValidationResult:
+        return ValidationResult(text, self._redactor.redact_content(problem), validator.is_row_specific)
 
     def _build_validators(self) -> list[Validator]:
         """Return the validators in the order in which they run."""

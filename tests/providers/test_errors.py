@@ -3,7 +3,8 @@
 import pytest
 
 from bulkgen.providers.errors import classify_error, set_reply_error, unwrap_error
-from bulkgen.providers.profiles import PROFILES, is_fallback
+from bulkgen.providers.model_names import is_fallback
+from bulkgen.providers.profiles import PROFILES
 from bulkgen.providers.reply import FailureKind, Reply
 
 QUOTA_ERROR = {"code": 429, "message": "You exceeded your current quota", "details": [{"quotaId": "RequestsPerMinute"}]}

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 from bulkgen.providers.reply import FailureKind, Reply
 from bulkgen.records import GAVE_UP, BatchLine, Request, RequestTemplate, Run, SentBatch, Verdict
+from bulkgen.send.ambiguous_errors import resolve_batch_failure
 from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.handler import ReplyHandler, ReplyRecorder
 from bulkgen.send.queue import SendQueue
-from bulkgen.send.retries import RetryPolicy, resolve_batch_failure
+from bulkgen.send.retries import RetryPolicy
 from bulkgen.send.stops import TICK_S
 from bulkgen.send.tasks import TaskQueue
 from bulkgen.send.work_item import WorkItem

@@ -15,11 +15,11 @@ from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
+from bulkgen.send.ambiguous_errors import MAX_AMBIGUOUS_ERRORS
 from bulkgen.send.batch.canceller import BatchCanceller
 from bulkgen.send.batch.client import MAX_LINE_BYTES, BatchClient
 from bulkgen.send.batch.collector import JournalCollector
 from bulkgen.send.batch.finder import BatchFinder, UnknownBatchError
-from bulkgen.send.retries import MAX_AMBIGUOUS_ERRORS
 from bulkgen.state.batches import BatchAction, BatchStore, choose_batch_action, is_due
 
 # Result files can appear after a batch ends. One that should have answers and lists no file of them is polled this many

@@ -10,6 +10,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from bulkgen.commands.fill_feedback import require_no_feedback
 from bulkgen.commands.refused_inputs import require_accepted_input
 from bulkgen.commands.rewrite import rewrite_output
 from bulkgen.commands.session import Session, load_last_schema
@@ -22,7 +23,7 @@ from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions, RowChunk
 from bulkgen.io.columns import find_column
 from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.sources import fetch_input
-from bulkgen.io.storage import file_digest, get_storage, is_same_location
+from bulkgen.io.storage import get_storage, is_same_location
 from bulkgen.output.chain import Chain, ChainedOutput, open_chain, resolve_against_output
 from bulkgen.output.fill import AnswerSource, FillTemplates
 from bulkgen.output.fill_cells import CellChanges, Filler, FillInput
@@ -36,7 +37,7 @@ from bulkgen.output.fill_writer import (
 )
 from bulkgen.output.formulas import is_formula
 from bulkgen.output.importers import Importer, detect_importer, select_columns
-from bulkgen.output.parquet import OUTPUT_COLUMNS, InputColumnsReader, read_manifest, read_tables
+from bulkgen.output.parquet import InputColumnsReader, read_manifest, read_tables
 from bulkgen.plan.grouping import Expression, RowCells, group_key, split_chunk
 from bulkgen.plan.reshape import GROUP_ROWS
 from bulkgen.prompts.files import TemplateFiles
@@ -95,21 +96,16 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
             filler = _InputFiller(
                 session, config, manifest, source, options, job_chain=job_chain, is_other_input=is_other_input
             )
-        workbook = find_workbook(source) if suffix == ".xlsx" else None
-        with journal.transaction():
-            filler.read_input(
-                keep_types=suffix == ".parquet",
-                is_verbatim=suffix != ".parquet" and not workbook,
-                escape=suffix in (".csv", ".tsv") and not options.raw,
-            )
+            workbook = find_workbook(source) if suffix == ".xlsx" else None
+            with journal.transaction():
+                filler.read_input(
+                    keep_types=suffix == ".parquet",
+                    is_verbatim=suffix != ".parquet" and not workbook,
+                    escape=suffix in (".csv", ".tsv") and not options.raw,
+                )
         with get_storage(file).replace() as temporary_path:
             if workbook:
-                from bulkgen.output.fill_workbook import write_filled_workbook  # openpyxl is slow to load.
-
-                is_full = options.all_columns and not options.only_changed
-                write_filled_workbook(
-                    temporary_path, workbook, config.reading.sheet, filler.layout, filler.filled_rows(), is_full=is_full
-                )
+                filler.write_workbook(temporary_path, workbook)
             else:
                 encoding = choose_encoding(source, config.reading.encoding, raw=options.raw)
                 write_filled(temporary_path, suffix, filler.layout, filler.filled_rows(), encoding)
@@ -128,13 +124,6 @@ def _to_comparable(value: object) -> str:
 
 def _is_output(source: Path) -> bool:
     return source.is_file() and read_manifest(source) is not None
-
-
-def _is_same_file(name: str, local_copy: Path, other_name: str) -> bool:
-    """Return whether two inputs are one file, or one is a copy of the other."""
-    if is_same_location(name, other_name):
-        return True
-    return local_copy.is_file() and file_digest(local_copy) == file_digest(Path(other_name))
 
 
 def _may_print_any_column(renderer: Renderer) -> bool:
@@ -211,6 +200,7 @@ class _InputFiller:
         self._answered_rows = 0
         self._changed_rows = 0
         self._escaped_cells = 0
+        self._emptied_sheets: list[str] = []
 
     def read_input(self, *, keep_types: bool, is_verbatim: bool, escape: bool) -> None:
         """Fill every row of the input, and stage the result. `escape` quotes the texts that are formulas."""
@@ -230,7 +220,9 @@ class _InputFiller:
                     )
                 self._stage_row(unit.line, unit.members[0], keep_types=keep_types, escape=escape)
         self._validate_columns()
-        self._require_no_feedback()
+        check_cancelled = self._session.context.interrupts.raise_if_interrupted
+        filled_columns = list(self.layout.filled_columns.values())
+        require_no_feedback(self._job_chain, self._input_name, self._source, filled_columns, check_cancelled)
         self._require_same_first_rows()
         self._choose_columns()
 
@@ -247,6 +239,19 @@ class _InputFiller:
                 continue
             self._written_rows += 1
             yield row
+
+    def write_workbook(self, path: Path, workbook: Path) -> None:
+        """Write the rows into a copy of the input's workbook."""
+        # openpyxl is slow to load.
+        from bulkgen.output.fill_workbook import WorkbookCopier
+        from bulkgen.output.product_sheets import ProductKeys
+
+        options = self._options
+        keys = ProductKeys(self._base_id.names, lambda text: bool(self._staging.answers_for(text)))
+        is_full = options.all_columns and not options.only_changed
+        copier = WorkbookCopier(workbook, self._reading.sheet, None if options.all_columns else keys, is_full=is_full)
+        copier.write(path, self.layout, self.filled_rows())
+        self._emptied_sheets = copier.emptied_sheets
 
     def report_result(self, file: str) -> None:
         """Tell the observer what was written, and what was left out."""
@@ -265,6 +270,11 @@ class _InputFiller:
             example = shorten(self._filler.first_left_alone, 120)
             observer.info(
                 f"Left the shop's own edit in {format_count(self._filler.left_alone, 'cell')}, such as {example}"
+            )
+        for title in self._emptied_sheets:
+            observer.info(
+                f'Left out the products on the sheet "{title}", so that an import cannot reset them. '
+                f"To keep them, pass {option_name('all_columns', True)}"
             )
         if self._withdrawn_rows:
             observer.info(
@@ -412,21 +422,6 @@ class _InputFiller:
         kept.update(self._importer.needed_columns(columns, [*kept, *self.layout.filled_columns.values()]))
         if not self._options.all_columns:
             self.layout.kept_columns = kept
-
-    def _require_no_feedback(self) -> None:
-        """Raise JobError if an earlier job would read the filled text as a change, and buy the row every night."""
-        outputs = self._job_chain.outputs
-        first = outputs[-1]
-        if first.manifest.last_run.upstream or not _is_same_file(self._input_name, self._source, first.input_name):
-            return
-        for output in outputs[1:]:
-            for column in self.layout.filled_columns.values():
-                is_result = output is not first and column in OUTPUT_COLUMNS.names
-                if column in (output.manifest.last_run.columns_used or ()) and not is_result:
-                    raise JobError(
-                        f'[fill] cannot write "{column}", because the earlier job that writes {output.name} prints it, '
-                        "and would pay for every filled row again. Fill another column, or fill from that job."
-                    )
 
     def _validate_columns(self) -> None:
         """Raise JobError if the input lacks a column that is needed, or if the id column would be overwritten."""

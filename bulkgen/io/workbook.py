@@ -51,6 +51,7 @@ class Workbook:
         self.zip_entries = {_normalize_part_name(entry.filename): entry for entry in archive.infolist()}
         main_part = _find_part("officeDocument", self._read_relationships(""), default="xl/workbook.xml")
         self._relationships = self._read_relationships(main_part)
+        self.shared_strings_part = _find_part("sharedStrings", self._relationships, default="xl/sharedstrings.xml")
         self.sheets = list(self._read_sheets(main_part))
         properties = self.iter_elements(main_part, "workbookPr")
         counts_from_1904 = any(element.get("date1904") in ("1", "true") for element in properties)
@@ -61,7 +62,7 @@ class Workbook:
 
     @cached_property
     def shared_strings(self) -> list[str]:
-        part = _find_part("sharedStrings", self._relationships, default="xl/sharedstrings.xml")
+        part = self.shared_strings_part
         if part not in self.zip_entries:
             return []
         self._check_size(part, MAX_SHARED_STRINGS_BYTES, "text")
@@ -126,12 +127,12 @@ class Workbook:
 
     def _read_relationships(self, part: str) -> dict[str, Relationship]:
         """Return the relationships of a part by their ids. The part "" stands for the archive itself."""
-        folder, name = posixpath.split(part)
-        relationships_part = posixpath.join(folder, "_rels", f"{name}.rels")
-        if relationships_part not in self.zip_entries:
+        folder = posixpath.dirname(part)
+        listing = relationships_part(part)
+        if listing not in self.zip_entries:
             return {}
         relationships = {}
-        for element in self.iter_elements(relationships_part, "Relationship"):
+        for element in self.iter_elements(listing, "Relationship"):
             kind = posixpath.basename(element.get("Type", ""))
             target = posixpath.join(folder, element.get("Target", "").replace("\\", "/"))
             relationships[element.get("Id", "")] = Relationship(kind, _normalize_part_name(target))
@@ -144,6 +145,12 @@ class Workbook:
             if relationship and relationship.kind == "worksheet":
                 is_visible = attributes.get("state", "visible") == "visible"
                 yield Sheet(attributes.get("name", ""), relationship.part, is_visible)
+
+
+def relationships_part(part: str) -> str:
+    """Return the name of the part that lists this part's links to others."""
+    folder, name = posixpath.split(part)
+    return posixpath.join(folder, "_rels", f"{name}.rels")
 
 
 def extract_text(string_item: Element) -> str:

@@ -7,12 +7,12 @@ In a full copy, every cell stays where it was. Otherwise rows and columns move u
 values, and whatever refers to a range of the sheet is left out.
 """
 
-import posixpath
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from itertools import count
 from pathlib import Path
 from string import digits
@@ -25,10 +25,11 @@ from openpyxl.utils.cell import column_index_from_string, get_column_letter
 
 from bulkgen.errors import JobError
 from bulkgen.io.cells import format_value
-from bulkgen.io.workbook import Sheet, Workbook
+from bulkgen.io.workbook import Sheet, Workbook, relationships_part
 from bulkgen.io.xlsx import UNREADABLE_FILE_ERRORS, CellReader, choose_sheet
 from bulkgen.output.exports import check_cell_length, format_cell
 from bulkgen.output.fill_writer import FilledRow, FillLayout, require_saved_values
+from bulkgen.output.product_sheets import ProductKeys, count_leading_rows
 from bulkgen.output.sheet_xml import find_child, has_saved_value, local_name, prefixed, rewrite_sheet, set_cell_value
 
 # The calculation chain lists cells that may no longer be formulas, and a .xlsx file cannot have macros.
@@ -39,31 +40,84 @@ PLAIN_CONTENT_TYPE = b"application/vnd.openxmlformats-officedocument.spreadsheet
 # These children of a sheet do not depend on where its cells are.
 POSITION_FREE_ELEMENTS = ("sheetFormatPr", "pageMargins")
 
+# This returns an element as it should be written, or None to leave it out.
+Change = Callable[[Element], Element | None]
 
-def write_filled_workbook(
-    path: Path, source: Path, sheet_name: str | None, layout: FillLayout, rows: Iterable[FilledRow], *, is_full: bool
-) -> None:
-    """Write a copy of the workbook `source`, in which the input's sheet has these rows."""
-    with _translate_errors(source), ZipFile(source) as archive, ZipFile(path, "w", ZIP_DEFLATED) as target:
-        workbook = Workbook(archive)
-        sheet = choose_sheet(workbook, sheet_name)
-        editor = _SheetEditor(workbook, sheet, layout, iter(rows), is_full=is_full)
-        folder, name = posixpath.split(sheet.part)
-        sheet_links = posixpath.join(folder, "_rels", f"{name}.rels")
-        other_sheets = {other.part for other in workbook.sheets} - {sheet.part}
-        for part, entry in workbook.zip_entries.items():
-            if entry.is_dir() or DROPPED_PART.search(part) or (part == sheet_links and not is_full):
-                continue
-            content: Iterable[bytes] = workbook.iter_bytes(part)
-            if part == sheet.part:
-                content = rewrite_sheet(content, editor.change)
-            elif part in other_sheets and not is_full and _refers_to(workbook, part, sheet):
-                content = rewrite_sheet(content, _replace_formulas)
-            elif part.endswith((".rels", "[content_types].xml")):
-                listing = LINK_TO_DROPPED_PART.sub(b"", b"".join(content))
-                content = [listing.replace(MACRO_CONTENT_TYPE, PLAIN_CONTENT_TYPE)]
-            with target.open(entry.filename, "w") as file:
-                file.writelines(content)
+
+class WorkbookCopier:
+    """Copies the workbook `source`. With `product_keys`, its other sheets lose the rows that are about products."""
+
+    def __init__(
+        self, source: Path, sheet_name: str | None, product_keys: ProductKeys | None, *, is_full: bool
+    ) -> None:
+        self._source = source
+        self._sheet_name = sheet_name
+        self._product_keys = product_keys
+        self._is_full = is_full
+        # These are the indexes of the shared strings that the written cells refer to.
+        self._used_strings: set[int] = set()
+        self.emptied_sheets: list[str] = []
+
+    def write(self, path: Path, layout: FillLayout, rows: Iterable[FilledRow]) -> None:
+        """Write the copy, in which the input's sheet has these rows."""
+        source = self._source
+        with _translate_errors(source), ZipFile(source) as archive, ZipFile(path, "w", ZIP_DEFLATED) as target:
+            workbook = Workbook(archive)
+            sheet = choose_sheet(workbook, self._sheet_name)
+            changes: dict[str, Change] = {
+                sheet.part: _SheetEditor(workbook, sheet, layout, iter(rows), is_full=self._is_full).change
+            }
+            dropped_links = set()
+            if not self._is_full:
+                changes |= self._reduce_product_sheets(workbook, sheet)
+                reduced = [other for other in workbook.sheets if other.part in changes]
+                dropped_links = {relationships_part(other.part) for other in reduced}
+                for other in workbook.sheets:
+                    if other not in reduced:
+                        changes[other.part] = _replace_formulas if _refers_to(workbook, other, reduced) else _keep
+                changes = {part: partial(self._note_strings, change) for part, change in changes.items()}
+                changes[workbook.shared_strings_part] = partial(self._clear_unused_string, count())
+
+            # The shared strings come last, when it is known which of them are used.
+            for part in sorted(workbook.zip_entries, key=lambda part: part == workbook.shared_strings_part):
+                entry = workbook.zip_entries[part]
+                if not (entry.is_dir() or DROPPED_PART.search(part) or part in dropped_links):
+                    with target.open(entry.filename, "w") as file:
+                        file.writelines(_copy_part(workbook, part, changes.get(part)))
+
+    def _reduce_product_sheets(self, workbook: Workbook, input_sheet: Sheet) -> dict[str, Change]:
+        """Return a change for each other sheet that lists products, which keeps only the rows above them."""
+        changes: dict[str, Change] = {}
+        for sheet in workbook.sheets:
+            if self._product_keys and sheet != input_sheet:
+                row_count = count_leading_rows(workbook, sheet, self._product_keys)
+                if row_count is not None:
+                    changes[sheet.part] = partial(_keep_leading_rows, row_count, count())
+                    self.emptied_sheets.append(sheet.title)
+        return changes
+
+    def _note_strings(self, change: Change, element: Element) -> Element | None:
+        """Apply a change to an element of a sheet, and note the shared strings that the result uses."""
+        changed = change(element)
+        if changed is not None and local_name(changed) == "row":
+            values = (find_child(cell, "v") for cell in changed if cell.get("t") == "s")
+            self._used_strings.update(int(value.text) for value in values if value is not None and value.text)
+        return changed
+
+    def _clear_unused_string(self, indexes: Iterator[int], item: Element) -> Element:
+        """Blank a text that only dropped cells had. It keeps its place, because cells refer to strings by index."""
+        if local_name(item) == "si" and next(indexes) not in self._used_strings:
+            item[:] = [Element(prefixed("t", item))]
+        return item
+
+
+def _copy_part(workbook: Workbook, part: str, change: Change | None) -> Iterable[bytes]:
+    content = workbook.iter_bytes(part)
+    if change:
+        return rewrite_sheet(content, change)
+    if part.endswith((".rels", "[content_types].xml")):
+        return [LINK_TO_DROPPED_PART.sub(b"", b"".join(content)).replace(MACRO_CONTENT_TYPE, PLAIN_CONTENT_TYPE)]
+    return content
 
 
 @contextmanager
@@ -213,11 +267,23 @@ def _index_cells(row: Element) -> dict[int, Element]:
     return cells
 
 
-def _refers_to(workbook: Workbook, part: str, sheet: Sheet) -> bool:
-    """Return whether a formula in the part may refer to the sheet, by its title or through a table."""
-    title = sheet.title.replace("'", "''")
-    formulas = (formula.text or "" for row in workbook.iter_elements(part, "row") for formula in row.iter("f"))
-    return any(f"{title}!" in formula or f"{title}'!" in formula or "[" in formula for formula in formulas)
+def _refers_to(workbook: Workbook, sheet: Sheet, targets: list[Sheet]) -> bool:
+    """Return whether a formula in the sheet may refer to one of the targets, by its title or through a table."""
+    titles = [target.title.replace("'", "''") for target in targets]
+    signs = ["[", *(f"{title}!" for title in titles), *(f"{title}'!" for title in titles)]
+    formulas = (formula.text or "" for row in workbook.iter_elements(sheet.part, "row") for formula in row.iter("f"))
+    return any(sign in formula for formula in formulas for sign in signs)
+
+
+def _keep(element: Element) -> Element:
+    return element
+
+
+def _keep_leading_rows(row_count: int, indexes: Iterator[int], element: Element) -> Element | None:
+    name = local_name(element)
+    if name == "row":
+        return _replace_formulas(element) if next(indexes) < row_count else None
+    return element if name in ("cols", *POSITION_FREE_ELEMENTS) else None
 
 
 def _replace_formulas(element: Element) -> Element:

@@ -19,7 +19,7 @@ NEEDS_ESCAPE = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}
 def rewrite_sheet(xml: Iterable[bytes], change: Callable[[Element], Element | None]) -> Iterator[bytes]:
     """Yield a sheet's XML, after passing each row and each other child of the root through `change`.
 
-    An element is left out if `change` returns None.
+    An element is left out if `change` returns None. The XML may also be that of the shared strings.
     """
     output = [XML_DECLARATION]
     builder = TreeBuilder()
@@ -27,7 +27,7 @@ def rewrite_sheet(xml: Iterable[bytes], change: Callable[[Element], Element | No
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         nonlocal builder, depth
-        if not depth and tag.rpartition(":")[2] in ("worksheet", "sheetData"):
+        if not depth and tag.rpartition(":")[2] in ("worksheet", "sheetData", "sst"):
             text = "".join(f" {name}={quoteattr(value)}" for name, value in attributes.items())
             output.append(f"<{tag}{text}>")
             return

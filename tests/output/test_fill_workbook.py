@@ -84,6 +84,32 @@ def test_an_import_file_keeps_the_other_sheets_and_the_formats_of_its_cells(ws, 
     assert (int(sheet.column_dimensions["B"].width), sheet.merged_cells.ranges) == (30, set())
 
 
+@pytest.mark.parametrize("heading, key", [("Code", "f"), ("SKU", "F-1"), ("item", "f")])
+def test_an_import_file_has_no_trace_of_the_stock_on_any_sheet(ws, heading, key):
+    with xlsxwriter.Workbook(ws.folder / "in.xlsx") as book:
+        sheets = {
+            "Plants": [["code", "name", "supplier"], ["f", "fern", "secret nursery"]],
+            "Stock": [["Counted in May"], [heading, "shelf"], [key, "secret shelf"]],
+            "Help": [["column", "meaning"], ["code", "our number"]],
+        }
+        for title, rows in sheets.items():
+            sheet = book.add_worksheet(title)
+            for line, row in enumerate(rows):
+                sheet.write_row(line, 0, row)
+        sheet.write_formula("C1", "=COUNTA(Stock!A:A)", None, 3)
+    run_job(ws)
+    ws.fill("shop.xlsx", all_columns=False)
+    assert {sheet.title: list(sheet.values) for sheet in load(ws)} == {
+        "Plants": [("code", "blurb"), ("f", "fern #1")],
+        "Stock": [("Counted in May", None), (heading, "shelf")],
+        "Help": [("column", "meaning", 3), ("code", "our number", None)],
+    }
+    with zipfile.ZipFile(ws.folder / "shop.xlsx") as archive:
+        assert not any(b"secret" in archive.read(name) for name in archive.namelist())
+    ws.fill("shop.xlsx", only_changed=True)
+    assert load(ws)["Stock"]["B3"].value == "secret shelf"
+
+
 def test_a_shared_formula_survives_the_filling_of_its_first_cell(ws, plants):
     part = "xl/worksheets/sheet2.xml"
     edit_part(plants, part, '<c r="E3".*?</c>', '<c r="E3"><f t="shared" ref="E3:E4" si="0">D3</f><v>4.5</v></c>')

@@ -717,6 +717,15 @@ class ProvenWorkarounds(Struct):
     proven_at: float
 
 
+class InputEnding(Struct):
+    """How a grouped input ended, by which the guard recognises a later one that was cut off between two lines."""
+
+    # A hash of the last line's cells.
+    last_line: str
+    # The hash of each final group's key, and its number of lines. The group of the last line comes first.
+    group_sizes: dict[str, int]
+
+
 class LastRun(Struct):
     """The settings and findings of the last run. The output has a copy, in case the journal is lost."""
 
@@ -749,6 +758,8 @@ class LastRun(Struct):
     hashed_delivery_fields: list[Json] | None = None
     # This is set if the job is chained to another.
     upstream: Upstream | None = None
+    # This is set if the job has `group`.
+    input_ending: InputEnding | None = None
     batch_queue_tokens: BatchQueueTokens = field(default_factory=BatchQueueTokens)
     # The key is a digest of the address and the schema, and the inner key is a model.
     batch_workarounds: dict[str, dict[str, ProvenWorkarounds]] = {}

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from bulkgen.records import Json
+from bulkgen.records import InputEnding, Json
 
 CHUNK_ROWS = 2000
 CHUNK_BYTES = 2 << 20
@@ -39,6 +39,8 @@ class ReadNotes:
     final_cells: list[tuple[str, str]] = field(default_factory=list)
     # With `group`, this is the first bad line that could not be matched with any other line of its group.
     ungrouped_line: int | None = None
+    # With `group`, this describes the last lines.
+    ending: InputEnding | None = None
 
     def add_left_out(self, description: str) -> None:
         self.left_out_count += 1

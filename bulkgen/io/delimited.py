@@ -187,6 +187,8 @@ class ParsedRecord(NamedTuple):
     lines: list[str | None]
     cells: list[str] | None
     problem: str | None = None
+    # Whether the file ends inside what may be a quoted cell.
+    is_unclosed: bool = False
 
     @property
     def text(self) -> str:
@@ -224,7 +226,8 @@ class LenientParser:
         size = 0
         end_line = self.next_line_number + min_lines
         while self.next_line_number < end_line or not is_chunk_full(len(block.line_numbers), size):
-            lines, cells, problem = self._read_record()
+            record = self._read_record()
+            lines, cells, problem, _ = record
             if not lines:
                 break
             if None in lines or any(self._dialect.is_too_wide(line) for line in lines[:1] if line):
@@ -232,7 +235,7 @@ class LenientParser:
                 problem = ROW_TOO_LONG if None in lines else ROW_TOO_WIDE
             if problem:
                 block.problems[self.next_line_number] = problem
-            if _is_unterminated(lines[-1]):
+            if _is_unterminated(lines[-1]) or record.is_unclosed:
                 block.unterminated_line = self.next_line_number
             block.line_numbers.append(self.next_line_number)
             block.cells.append(cells or [])
@@ -301,12 +304,13 @@ class LenientParser:
         first_line, *other_lines = record.lines
         self._put_back(other_lines)
         text = (first_line or "").rstrip("\r\n")
+        # An open quote would have taken in the next line, if there were one.
+        is_unclosed = not other_lines and bool(self._unclosed_record.fullmatch(text))
         if self._dialect.delimiter == "\t":
-            return ParsedRecord([first_line], text.split("\t"))
+            return ParsedRecord([first_line], text.split("\t"), is_unclosed=is_unclosed)
         matches = self._any_cell.finditer(self._dialect.delimiter + text)
         cells = [_unquote(match["quoted"]) if match["quoted"] else match["bare"] for match in matches]
-        is_cut_off = _is_unterminated(first_line) and self._unclosed_record.fullmatch(text)
-        if is_cut_off:
+        if is_unclosed:
             return ParsedRecord([first_line], cells[: self._dialect.header_width], UNCLOSED_LAST_CELL)
         return ParsedRecord([first_line], cells)
 

@@ -1,11 +1,14 @@
 """Finds the signs that an input is broken, in a plan that may change too few rows for `max_changed` to refuse it.
 
 An export can arrive with an empty column, be cut off, or lose a line of a group. Each looks like an ordinary edit when
-its rows are seen alone, so the input is compared with the copy of its columns in the last output.
+its rows are seen alone, so the input is compared with what the last run recorded about it, and so are the tables of
+`[data]`.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,12 @@ import pyarrow.compute as pc
 from bulkgen.io.arrow import python_values
 from bulkgen.io.cells import format_value
 from bulkgen.io.columns import normalize_name
+from bulkgen.io.formats import DELIMITED, JSONL, detect_format
 from bulkgen.output.checksum import is_modified
 from bulkgen.output.parquet import read_manifest, read_tables
+from bulkgen.plan.grouping import hash_group_key
 from bulkgen.plan.planner import Plan
-from bulkgen.records import DUPLICATE, INVALID
+from bulkgen.records import DUPLICATE, INVALID, InputEnding, Json
 from bulkgen.state.journal import Journal
 from bulkgen.text import format_count, shorten
 
@@ -29,13 +34,45 @@ EMPTY_TEXT = r"^(\s*|NULL|null|NaN|nan|undefined|\\N|#N/A|#NAME\?|#(REF|VALUE|DI
 
 
 def find_damage(plan: Plan, journal: Journal, last_output: Path) -> str | None:
-    """Return a clause that says how the input seems to be broken, or None if it looks whole or replaces nothing."""
+    """Return a sentence that names a broken file whose rows would replace answers, or None if there is none."""
     summary = plan.input_summary
     counts = plan.counts
     # Without ids, a row whose request has changed counts as dropped.
     changed_count = counts.replaced if summary.has_ids else counts.replaced + min(counts.dropped, counts.to_send)
     if not changed_count:
         return None
+    config = plan.prepared.config
+    old_template = journal.last_request_template()
+    old_tables = old_template.data if old_template else {}
+    signs = {
+        config.prompts.data[name]: _find_table_damage(old_tables[name].rows, table.rows)
+        for name, table in plan.prepared.request_template.data.items()
+        if name in old_tables
+    }
+    signs[config.files.input] = _find_input_damage(plan, journal, last_output, changed_count)
+    for file, sign in signs.items():
+        if sign:
+            return f"{file} looks broken, and this run would replace good answers: {sign}."
+    return None
+
+
+def _find_table_damage(old_rows: list[Json], new_rows: list[Json]) -> str | None:
+    """Find a table of `[data]` that has lost most of its rows from the end, or every value of a column."""
+    lost_count = len(old_rows) - len(new_rows)
+    whole_rows = new_rows[:-1]
+    has_lost_most = lost_count >= max(MIN_EMPTIED_CELLS, len(new_rows)) or (old_rows and not new_rows)
+    if has_lost_most and whole_rows == old_rows[: len(whole_rows)]:
+        return f"it ends after {len(new_rows):,} of the {format_count(len(old_rows), 'row')} that it had"
+    for name in new_rows[0] if new_rows else ():
+        if _count_table_values(old_rows, name) > len(old_rows) / 2 and not _count_table_values(new_rows, name):
+            return f'its column "{name}" is blank in every row'
+    return None
+
+
+def _find_input_damage(plan: Plan, journal: Journal, last_output: Path, changed_count: int) -> str | None:
+    summary = plan.input_summary
+    if sign := _find_cut_off_group(plan, journal.state().last_run.input_ending):
+        return sign
     manifest = None if is_modified(last_output) else read_manifest(last_output)
     if manifest is None:
         newly_blank = set(summary.blank_names) - set(journal.state().input_summary.blank_names)
@@ -76,7 +113,7 @@ def _find_emptied_column(plan: Plan, last_output: Path, columns: dict[str, str],
 
 
 def _find_cut_off_cell(plan: Plan, last_output: Path, columns: dict[str, str]) -> str | None:
-    """Find a file that ends, without a line break, partway through the text that the same row had before."""
+    """Find a file that ends partway through the text that the same row had before."""
     for name, text in plan.read_notes.final_cells:
         if name not in columns:
             continue
@@ -87,11 +124,30 @@ def _find_cut_off_cell(plan: Plan, last_output: Path, columns: dict[str, str]) -
         row_id = plan.staging.row_at(position).scanned.id
         for table in read_tables(last_output, ["id", columns[name]]):
             for old_text in _iter_texts([table.filter(pc.equal(table["id"], row_id))], columns[name]):
-                if old_text != text and old_text.startswith(text):
-                    return (
-                        f'it ends without a line break, where the "{name}" of row {row_id} stops short of '
-                        f'"{shorten(old_text, 40)}"'
-                    )
+                if old_text != text and old_text.startswith(text.removeprefix('"')):
+                    return f'it ends where the "{name}" of row {row_id} stops short of "{shorten(old_text, 40)}"'
+    return None
+
+
+def _find_cut_off_group(plan: Plan, old: InputEnding | None) -> str | None:
+    """Find a file that stops between two lines of a group, which would then be written again without the rest."""
+    new = plan.read_notes.ending
+    if not (old and new) or old.last_line == new.last_line:
+        return None
+    # A cut takes lines from an unbroken series of groups at the end. The file then ends in one of those or the next.
+    cut_keys = list(takewhile(lambda key: new.group_sizes.get(key, 0) < old.group_sizes[key], old.group_sizes))
+    final_key = next(iter(new.group_sizes), None)
+    if final_key not in list(old.group_sizes)[: len(cut_keys) + 1]:
+        return None
+    shortened_keys = new.group_sizes.keys() & cut_keys
+    # A file in any other format cannot be read at all once it is cut off.
+    if not shortened_keys or detect_format(plan.prepared.input_path) not in (DELIMITED, JSONL):
+        return None
+    for row_id in plan.table.replaced_ids(plan.counts.replaced):
+        group = row_id.rsplit("/", len(plan.input_summary.shape.each))[0]
+        key = hash_group_key(group)
+        if key in shortened_keys:
+            return f"it ends after {new.group_sizes[key]} of the {old.group_sizes[key]} lines that group {group} had"
     return None
 
 
@@ -116,6 +172,10 @@ def _count_values(tables: Iterable[Any], names: Iterable[str]) -> tuple[int, Cou
         for name in set(names).intersection(table.column_names):
             counts[name] += _count_column_values(table[name])
     return row_count, counts
+
+
+def _count_table_values(rows: list[Json], name: str) -> int:
+    return sum(not re.match(EMPTY_TEXT, format_value(row.get(name))) for row in rows)
 
 
 def _count_column_values(column: Any) -> int:

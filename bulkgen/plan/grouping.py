@@ -4,6 +4,7 @@ This module also restores the original values of cells that `fill` has written. 
 filled cells are recorded by group.
 """
 
+import heapq
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,16 +14,19 @@ from msgspec import Struct
 from bulkgen.errors import JobError, RowError
 from bulkgen.io.arrow import storable_values
 from bulkgen.io.cells import format_value, normalize_value
-from bulkgen.io.chunks import MAX_ROW_BYTES, DictChunk, RowChunk
+from bulkgen.io.chunks import MAX_ROW_BYTES, DictChunk, ReadNotes, RowChunk
 from bulkgen.io.columns import ColumnFinder, RowView
 from bulkgen.prompts.render import RenderContext
-from bulkgen.records import Json
+from bulkgen.records import InputEnding, Json, digest
 from bulkgen.state.filled import FilledCells, update_filled_cell, with_original_values
 from bulkgen.state.temp_tables import Grouper
 from bulkgen.text import encode_json
 
 if TYPE_CHECKING:
     from bulkgen.prompts.templates import Template
+
+# The guard compares the sizes of this many groups at the end of the input.
+MAX_FINAL_GROUPS = 500
 
 
 class RowCells(Struct, gc=False):
@@ -42,6 +46,8 @@ class InputGroup(Struct, gc=False):
     problem: str = ""
     # The value of `group`. It is None before grouping, and empty for a row that could not be grouped.
     key: str | None = None
+    # The number of the last member. It is set by grouping.
+    last_number: int = 0
 
 
 class GroupRows(NamedTuple):
@@ -101,6 +107,7 @@ def merge_groups(groups: Iterable[InputGroup], group_by: Expression, grouper: Gr
     for records in grouper.groups():
         first_record = next(records)
         merged = pickle.loads(first_record)
+        merged.last_number = merged.number
         size = len(first_record)
         for record in records:
             size += len(record)
@@ -109,10 +116,32 @@ def merge_groups(groups: Iterable[InputGroup], group_by: Expression, grouper: Gr
                 break
             member = pickle.loads(record)
             merged.members += member.members
+            merged.last_number = member.number
             if member.problem and not merged.problem:
                 merged.line = member.line
                 merged.problem = member.problem
         yield merged
+
+
+def note_ending(groups: Iterable[InputGroup], notes: ReadNotes) -> Iterator[InputGroup]:
+    """Yield the merged groups, and then record in `notes` how the input ends."""
+    final_groups: list[tuple[int, str, int]] = []
+    last_number = 0
+    last_cells: Json = {}
+    for group in groups:
+        if group.key:
+            push = heapq.heappush if len(final_groups) < MAX_FINAL_GROUPS else heapq.heappushpop
+            push(final_groups, (group.last_number, group.key, len(group.members)))
+        if group.last_number > last_number:
+            last_number = group.last_number
+            last_cells = group.members[-1].prompt_cells
+        yield group
+    sizes = {hash_group_key(key): size for _, key, size in sorted(final_groups, reverse=True)}
+    notes.ending = InputEnding(digest(format_value(last_cells)), sizes)
+
+
+def hash_group_key(key: str) -> str:
+    return digest(key)[:10]
 
 
 def group_key(group_by: Expression, row: Json) -> str:

@@ -42,12 +42,7 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
         return None
     if counts.replaced + counts.dropped <= allowed:
         damage = find_damage(plan, journal, last_output)
-        if damage is None:
-            return None
-        return (
-            f"{config.files.input} looks broken, and this run would replace good answers: {damage}. "
-            f"If the input is right, pass {option_name('on_change', 'redo')}."
-        )
+        return damage and f"{damage} If the file is right, pass {option_name('on_change', 'redo')}."
 
     effects = [f"{verb} {rows:,}" for verb, rows in (("replace", counts.replaced), ("drop", counts.dropped)) if rows]
     old_template = journal.last_request_template()

@@ -32,6 +32,7 @@ from bulkgen.plan.grouping import (
     group_key,
     merge_groups,
     merge_members,
+    note_ending,
     split_chunk,
 )
 from bulkgen.prompts.render import RenderContext
@@ -107,7 +108,7 @@ class Reshaper:
         """Group the rows, restore their filled cells, expand them, and yield the result in new chunks."""
         groups = self._split_chunks(chunks)
         if self._group_by:
-            groups = merge_groups(groups, self._group_by, Grouper(self._journal))
+            groups = note_ending(merge_groups(groups, self._group_by, Grouper(self._journal)), self._notes)
         if self._restorer:
             groups = map(self._restorer.restore_group, groups)
         for rows in chunk_by_size(chain.from_iterable(map(self._expand, groups)), attrgetter("size")):

@@ -1,7 +1,11 @@
 """Tests of the guard against a broken input, in catalogues that are too small for `max_changed` to protect."""
 
+from contextlib import suppress
+
 import pytest
 from workspace import product_rows
+
+from bulkgen import JobError
 
 PROMPT = "{{ name }}: {{ notes }}"
 VARIANTS = "size,product,name\nS,rake,Leaf rake\nL,rake,\nS,hoe,Dutch hoe\n"
@@ -88,3 +92,92 @@ def test_a_bad_line_whose_group_is_unknown_stops_groups_from_being_replaced(ws, 
     ws.run(on_change="redo")
     ws.write("in.csv", broken.replace("Dutch", "Draw"))
     assert ws.run().requests == 1
+
+
+SIZES = ["rake,S", "rake,L", "hoe,S", "hoe,M", "hoe,L", "fork,S", "fork,L"]
+
+
+def write_sizes(ws, lines):
+    ws.write("in.csv", "".join(f"{line}\n" for line in ["product,size", *lines]))
+
+
+def run_sizes(ws, lines, **keys):
+    write_sizes(ws, lines)
+    prompt = "{{ product }} {{ rows | map(attribute='size') | join }}"
+    ws.job(**{"input": "in.csv", "group": "product", "prompt": prompt} | keys)
+    ws.run()
+
+
+@pytest.mark.parametrize(
+    "lines, kept_count, cause",
+    [
+        (SIZES, 6, "1 of the 2 lines that group fork had"),
+        (SIZES, 4, "2 of the 3 lines that group hoe had"),
+        (sorted(SIZES, key=lambda line: line[-1]), 4, "1 of the 2 lines that group rake had"),
+    ],
+)
+def test_a_file_that_is_cut_off_between_the_lines_of_a_group_is_refused(
+    ws, maybe_lose_journal, lines, kept_count, cause
+):
+    run_sizes(ws, lines, each={"lang": ["fr", "de"]})
+    maybe_lose_journal()
+    write_sizes(ws, lines[:kept_count])
+    assert cause in ws.refusal()
+    assert ws.run(on_change="redo").requests
+
+
+@pytest.mark.parametrize(
+    "lines, request_count",
+    [
+        (SIZES[:5], 0),
+        (SIZES[1:], 1),
+        ([*SIZES[:5], "fork,L"], 1),
+        ([*SIZES[:6], "spade,S"], 2),
+        ([*SIZES[:4], "hoe,XL"], 1),
+    ],
+)
+def test_a_group_may_lose_lines_in_other_ways(ws, lines, request_count):
+    run_sizes(ws, SIZES)
+    write_sizes(ws, lines)
+    assert ws.run().requests == request_count
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize("columns", [("sku", "name", "notes"), ("sku", "notes", "name")])
+def test_a_file_that_is_cut_off_at_a_line_break_inside_a_cell_replaces_nothing(ws, separator, columns):
+    rows = [
+        dict(zip(columns, columns, strict=True)),
+        *product_rows(1),
+        {"sku": "P9", "name": "hoe", "notes": '"ash\noak"'},
+    ]
+    text = "".join(separator.join(row[name] for name in columns) + "\n" for row in rows)
+    ws.write("in.csv", text)
+    ws.job(input="in.csv", id="sku", prompt=PROMPT)
+    ws.run()
+    texts = ws.column("content")
+    ws.write("in.csv", text[: text.index("oak")])
+    with suppress(JobError):
+        ws.run()
+    assert len(ws.provider.requests) == 2
+    assert ws.column("content") == texts
+
+
+@pytest.mark.parametrize(
+    "table, cause",
+    [
+        ("", "it ends after 0 of the 6 rows"),
+        ("word,french\n", "it ends after 0 of the 6 rows"),
+        ("word,french\nw0,f0\nw1,f\n", "it ends after 2 of the 6 rows"),
+        ("word,french\n" + "".join(f"w{n},\n" for n in range(6)), 'its column "french" is blank'),
+    ],
+)
+def test_a_broken_data_table_replaces_nothing(ws, table, cause):
+    lines = ["word,french\n", *(f"w{n},f{n}\n" for n in range(6))]
+    ws.write("terms.csv", "".join(lines))
+    prompt = "{{ name }} {{ terms | map(attribute='french') | join }}"
+    ws.job(product_rows(2), id="sku", prompt=prompt, data={"terms": "terms.csv"})
+    ws.run()
+    ws.write("terms.csv", table)
+    assert f"terms.csv looks broken, and this run would replace good answers: {cause}" in ws.refusal()
+    ws.write("terms.csv", "".join(lines[:-1]))
+    assert ws.run().requests == 2

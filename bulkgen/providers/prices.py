@@ -30,6 +30,12 @@ PROMPT_OVERHEAD_TOKENS = 256
 ASSUMED_COMPLETION_TOKENS = 256
 # Anthropic and OpenAI both list this many dollars for a thousand searches.
 USUAL_WEB_SEARCH_RATE = 10.0
+# No model is known to cost more than this, which is the price of o1-pro.
+HIGHEST_PRICE = Price(150, 600, 150)
+# This is assumed for a model that is not in the offline table.
+ASSUMED_CONTEXT_TOKENS = 1_000_000
+# Anthropic lists this multiple of the input price for writing to the one-hour cache.
+USUAL_1H_WRITE_FACTOR = 2
 DATE_SUFFIX_PATTERN = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 # This selects a model's batch prices in genai-prices.
 BATCH_CONTEXT = (("processing", "batch"),)
@@ -96,7 +102,13 @@ class Prices:
         return None if is_fallback else self.for_model(requested, prompt_tokens, variant)
 
     def worst_case(
-        self, model: str, prompt_tokens: int, variant: PriceVariant, *, allow_fallback: bool
+        self,
+        model: str,
+        prompt_tokens: int,
+        variant: PriceVariant,
+        *,
+        allow_fallback: bool,
+        caches_for_1h: bool = False,
     ) -> Price | None:
         """Return an upper bound on the price.
 
@@ -111,8 +123,17 @@ class Prices:
         if allow_fallback or self._profile.known_models:
             candidates += filter(None, map(self.for_model, self._configured))
         max_input = max(max(candidate.input, candidate.cache_write or 0) for candidate in candidates)
+        if caches_for_1h:
+            rates = (each.cache_write_1h or each.input * USUAL_1H_WRITE_FACTOR for each in candidates)
+            max_input = max(max_input, *rates)
         max_output = max(candidate.output for candidate in candidates)
         return Price(max_input, max_output, max_input, web_search=max(map(_web_search_rate, candidates)))
+
+    def context_tokens(self, model: str) -> int:
+        """Return the most tokens that the model can read in one turn."""
+        table = self._profile.price_table
+        entry = _load_table_entry(table, model, (), int(time.time() // 60)) if table else None
+        return (entry and entry.model.context_window) or ASSUMED_CONTEXT_TOKENS
 
     def batch_factor(self, model: str) -> float:
         """Return the fraction of the live price that the model costs in a batch, unless it has batch prices."""
@@ -216,18 +237,19 @@ def _find_table_price(
     provider_id: str, model: str, prompt_tokens: int, context: tuple[tuple[str, str], ...]
 ) -> Price | None:
     entry = _load_table_entry(provider_id, model, context, int(time.time() // 60))
-    if entry is None or entry.input_mtok is None or entry.output_mtok is None:
+    rates = entry and entry.model_price
+    if rates is None or rates.input_mtok is None or rates.output_mtok is None:
         return None
 
     def optional_rate(name: str) -> float | None:
-        rate = getattr(entry, name, None)
+        rate = getattr(rates, name, None)
         return None if rate is None else _resolve_rate(rate, prompt_tokens)
 
-    input_rate = _resolve_rate(entry.input_mtok, prompt_tokens)
+    input_rate = _resolve_rate(rates.input_mtok, prompt_tokens)
     cached_rate = optional_rate("cache_read_mtok")
     return Price(
         input=input_rate,
-        output=_resolve_rate(entry.output_mtok, prompt_tokens),
+        output=_resolve_rate(rates.output_mtok, prompt_tokens),
         cached=input_rate if cached_rate is None else cached_rate,
         cache_write=optional_rate("cache_write_mtok"),
         cache_write_1h=optional_rate("cache_write_1h_mtok"),
@@ -237,14 +259,14 @@ def _find_table_price(
 
 @lru_cache(256)
 def _load_table_entry(provider_id: str, model: str, context: tuple[tuple[str, str], ...], minute: int) -> Any:
-    """Return the model's rates in genai-prices, or None if it is not listed.
+    """Return the model and its rates in genai-prices, or None if it is not listed.
 
     The minute is part of the cache key, because some prices depend on the date and on the time of day.
     """
     import genai_prices  # This is slow to import.
 
     try:
-        calculation = genai_prices.calc_price(
+        return genai_prices.calc_price(
             genai_prices.Usage(),
             model,
             provider_id=provider_id,
@@ -253,7 +275,6 @@ def _load_table_entry(provider_id: str, model: str, context: tuple[tuple[str, st
         )
     except LookupError:
         return None
-    return calculation.model_price
 
 
 def _resolve_rate(rate: Any, prompt_tokens: int) -> float:

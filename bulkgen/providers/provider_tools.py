@@ -17,6 +17,8 @@ class ProviderToolUses(NamedTuple):
 
     total: int = 0
     web_searches: int = 0
+    # The most prompt tokens that the results can add to the bill, once the model is known.
+    result_tokens: int = 0
 
 
 NO_USES = ProviderToolUses()

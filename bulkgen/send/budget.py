@@ -15,8 +15,8 @@ from bulkgen.records import DAY_S, Usage, UsageTotals
 MAX_UNKNOWN_COSTS = 3
 # When nothing bounds a reply's length, concurrency is limited to what the budget could pay for at this length.
 LONG_REPLY_TOKENS = 4096
-# The same goes for the result of each tool that the provider may run.
-LONG_TOOL_RESULT_TOKENS = 10_000
+# The worst case of a provider's tools is above most budgets, so at most this share of the budget is reserved for it.
+MAX_TOOL_RESULTS_SHARE = 0.5
 FLOAT_TOLERANCE = 1e-12
 
 
@@ -50,6 +50,8 @@ class Budget:
         self._reserved_tokens = 0
         self._billed_replies = 0
         self._unknown_costs = 0
+        # Whether any request lets the provider run tools, which explains a stop with much of the budget left.
+        self.reserves_for_tools = False
         # The largest number of prompt tokens that the provider has billed beyond what was expected.
         self._extra_prompt_tokens = 0
         # The highest cost of any reply that exceeded its reservation.
@@ -84,23 +86,21 @@ class Budget:
         is_priced_by_provider: bool,
     ) -> Reservation:
         """Return what a request must reserve: its worst case if that is known, or else the costliest reply so far."""
-        prompt_tokens += self._extra_prompt_tokens
+        prompt_tokens += self._count_unseen_tokens(prompt_tokens, price, tool_uses)
         totals = self._totals_to_judge_by()
         known_usd = _price_request(prompt_tokens, max_tokens or 0, tool_uses, price) if price else None
         reservation = Reservation(
             max(known_usd or 0.0, self._max_overrun_usd), prompt_tokens + (max_tokens or 0), is_estimate=has_images
         )
         long_completion_tokens = max_tokens or LONG_REPLY_TOKENS
-        # What the provider's tools find is billed as part of the prompt, and nothing in the request bounds it.
-        long_prompt_tokens = prompt_tokens + tool_uses.total * LONG_TOOL_RESULT_TOKENS
-        long_reply_tokens = long_prompt_tokens + long_completion_tokens
+        long_reply_tokens = prompt_tokens + long_completion_tokens
         is_unbounded = max_tokens is None or tool_uses.total > 0
         if self._max_tokens is not None and is_unbounded:
             reservation.tokens = max(reservation.tokens, totals.max_request_tokens)
             reservation.long_reply_tokens = long_reply_tokens
             reservation.is_estimate = True
         if self._max_usd is not None and (is_unbounded or price is None or is_priced_by_provider):
-            priced_usd = _price_request(long_prompt_tokens, long_completion_tokens, tool_uses, price) if price else None
+            priced_usd = _price_request(prompt_tokens, long_completion_tokens, tool_uses, price) if price else None
             usd_per_token = totals.max_request_usd / max(1, totals.max_request_tokens)
             reservation.usd = max(reservation.usd, totals.max_request_usd)
             reservation.long_reply_usd = priced_usd or usd_per_token * long_reply_tokens
@@ -125,7 +125,7 @@ class Budget:
 
         Return None if the only budget is in dollars and the price is unknown.
         """
-        prompt_tokens += self._extra_prompt_tokens
+        prompt_tokens += self._count_unseen_tokens(prompt_tokens, price, tool_uses)
         used_usd, used_tokens = self.spent(now)
         if beside_reservations:
             used_usd += self._reserved_usd
@@ -181,6 +181,19 @@ class Budget:
     def record_unknown_cost(self) -> None:
         """Record a billed reply whose cost cannot be estimated."""
         self._unknown_costs += 1
+
+    def _count_unseen_tokens(self, prompt_tokens: int, price: Price | None, tool_uses: ProviderToolUses) -> int:
+        """Return the prompt tokens to reserve for what the provider adds to a request, such as its tools' results."""
+        if not tool_uses.total:
+            return self._extra_prompt_tokens
+        self.reserves_for_tools = True
+        amounts: list[float] = [tool_uses.result_tokens]
+        if self._max_tokens is not None:
+            amounts.append((self._max_tokens - prompt_tokens) * MAX_TOOL_RESULTS_SHARE)
+        if self._max_usd is not None and price and price.input:
+            spare_usd = self._max_usd - _price_request(prompt_tokens, 0, tool_uses, price)
+            amounts.append(spare_usd * MAX_TOOL_RESULTS_SHARE * 1e6 / price.input)
+        return max(self._extra_prompt_tokens, int(min(amounts)))
 
     def _totals_to_judge_by(self) -> UsageTotals:
         has_replies = self._this_run.max_request_tokens or self._this_run.max_request_usd

@@ -7,6 +7,7 @@ from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,
+    HIGHEST_PRICE,
     Prices,
     PriceVariant,
     calculate_cost,
@@ -15,7 +16,7 @@ from bulkgen.providers.prices import (
     estimate_prompt_tokens,
     max_prompt_tokens,
 )
-from bulkgen.providers.provider_tools import count_allowed_uses
+from bulkgen.providers.provider_tools import ProviderToolUses, count_allowed_uses
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, BatchLine, Run, Usage, UsageTotals
 from bulkgen.send.budget import Budget, Reservation
@@ -33,6 +34,7 @@ SMOOTHING_FACTOR = 0.1
 MAX_UNAFFORDABLE_ROWS = 100
 # A token of output is assumed to cost at most this many times the mean of all the tokens of a request.
 MAX_OUTPUT_PRICE_RATIO = 10
+ONE_HOUR_CACHE_FIELD = b'"ttl":"1h"'
 
 
 class CostTracker:
@@ -63,8 +65,9 @@ class CostTracker:
             self.budget = Budget(config, counted, self.totals, run.started_at)
             self.budget.reserve(Reservation(*BatchStore(journal).total_reserved()))
 
-        # The key is an endpoint's index and a model.
-        self._learned_prices: dict[tuple[int, str], Price] = {}
+        self._has_usd_budget = config.budget is not None
+        # The key is an endpoint's index and a model. The price is None if its replies have a cost but no token counts.
+        self._learned_prices: dict[tuple[int, str], Price | None] = {}
         self._mean_completion_tokens: float | None = None
         # This prices an estimate where the provider reports costs and there is no price list.
         self._usd_per_token: float | None = None
@@ -82,15 +85,12 @@ class CostTracker:
     def worst_case(self, item: WorkItem, endpoint: Endpoint, length: ReplyLength | None = None) -> Reservation | None:
         """Return how much of the budget to reserve for the encoded request, or None if the job has no budget.
 
-        `length` is for a request that has no max_tokens.
+        `length` is for a request whose reply the budget has to limit.
         """
         if self.budget is None:
             return None
-        prompt_tokens, price = self._find_worst_prompt_and_price(item, endpoint)
-        if length:
-            price = price or self._learned_prices.get((endpoint.index, item.payload.model))
+        prompt_tokens, price, tool_uses = self._find_worst_prompt(item, endpoint)
         max_tokens = length.tokens if length else item.request.max_tokens
-        tool_uses = count_allowed_uses(item.request.params)
         reservation = self.budget.required_reservation(
             prompt_tokens,
             max_tokens and max_tokens * _count_choices(item),
@@ -99,10 +99,6 @@ class CostTracker:
             has_images=item.payload.images > 0,
             is_priced_by_provider=endpoint.profile.reports_cost,
         )
-        if item.is_batched and tool_uses.total:
-            # A batch cannot be held back once its first replies have shown how much the provider's tools find.
-            reservation.usd = max(reservation.usd, reservation.long_reply_usd)
-            reservation.tokens = max(reservation.tokens, reservation.long_reply_tokens)
         if length and length.must_be_sent:
             reservation.reply_limit = length.tokens
             # A request that cannot afford as much as earlier ones have used would probably be cut off.
@@ -112,12 +108,22 @@ class CostTracker:
     def affordable_reply_tokens(
         self, item: WorkItem, endpoint: Endpoint, now: float, *, is_alone: bool
     ) -> float | None:
-        """Return the longest reply to the encoded request that the budget covers, or None if that is unknown."""
+        """Return the longest reply to the encoded request that the budget covers, or None if it needs no such limit.
+
+        A request with its own max_tokens needs one only until a reply has shown the price of an unlisted model.
+        """
         assert self.budget
-        prompt_tokens, price = self._find_worst_prompt_and_price(item, endpoint)
-        price = price or self._learned_prices.get((endpoint.index, item.payload.model))
+        may_need_price = self._has_usd_budget and endpoint.profile.reports_cost
+        may_need_price = may_need_price and (endpoint.index, item.payload.model) not in self._learned_prices
+        if item.request.max_tokens and not may_need_price:
+            return None
+        prompt_tokens, price, tool_uses = self._find_worst_prompt(item, endpoint)
+        if may_need_price and price is None:
+            price = HIGHEST_PRICE
+        elif item.request.max_tokens:
+            return None
         tokens = self.budget.affordable_output_tokens(
-            prompt_tokens, price, count_allowed_uses(item.request.params), now, beside_reservations=is_alone
+            prompt_tokens, price, tool_uses, now, beside_reservations=is_alone
         )
         return None if tokens is None else tokens / _count_choices(item)
 
@@ -211,20 +217,38 @@ class CostTracker:
         if self.budget:
             self.budget.release(Reservation(line.reserved_usd, line.reserved_tokens))
 
-    def _find_worst_prompt_and_price(self, item: WorkItem, endpoint: Endpoint) -> tuple[int, Price | None]:
+    def _find_worst_prompt(self, item: WorkItem, endpoint: Endpoint) -> tuple[int, Price | None, ProviderToolUses]:
+        """Return the most tokens that the encoded prompt can have, their highest price, and the provider's tools."""
         payload = item.payload
         prompt_tokens = max_prompt_tokens(payload.text_bytes, payload.images, payload.model)
+        tool_uses = count_allowed_uses(item.request.params)
+        if tool_uses.total:
+            # After each use the model reads the whole conversation again, and only its context limits that.
+            result_tokens = tool_uses.total * endpoint.prices.context_tokens(payload.model)
+            tool_uses = tool_uses._replace(result_tokens=result_tokens)
         price = endpoint.prices.worst_case(
-            payload.model, prompt_tokens, _requested_variant(item), allow_fallback=self._allow_fallback
+            payload.model,
+            prompt_tokens + tool_uses.result_tokens,
+            _requested_variant(item),
+            allow_fallback=self._allow_fallback,
+            caches_for_1h=ONE_HOUR_CACHE_FIELD in payload.body,
         )
-        return prompt_tokens, price
+        return prompt_tokens, price or self._learned_prices.get((endpoint.index, payload.model)), tool_uses
 
     def _learn_price(self, item: WorkItem, endpoint: Endpoint, usage: Usage) -> None:
-        """Work out from a reported cost what a token of output costs at most, for a model that has no listed price."""
-        if usage.cost_usd and usage.total_tokens and (output_tokens := count_output_tokens(usage)):
-            # The first is an upper bound, but far too high after a long prompt and a short reply.
-            usd_per_token = usage.cost_usd * min(1 / output_tokens, MAX_OUTPUT_PRICE_RATIO / usage.total_tokens)
-            self._learned_prices[endpoint.index, item.payload.model] = Price(0, usd_per_token * 1e6, 0)
+        """Work out from a reported cost what tokens cost at most, for a model that has no listed price."""
+        key = (endpoint.index, item.payload.model)
+        earlier = self._learned_prices.setdefault(key, None) or Price(0, 0, 0)
+        output_tokens = count_output_tokens(usage)
+        if usage.cost_usd is None or not (usage.total_tokens and output_tokens):
+            return
+        # Input costs no more than output, and so no more than the mean.
+        mean_rate = usage.cost_usd * 1e6 / usage.total_tokens
+        # The first is an upper bound, but far too high after a long prompt and a short reply.
+        output_rate = min(usage.cost_usd * 1e6 / output_tokens, mean_rate * MAX_OUTPUT_PRICE_RATIO)
+        input_rate = min(HIGHEST_PRICE.input, max(earlier.input, mean_rate))
+        output_rate = min(HIGHEST_PRICE.output, max(earlier.output, output_rate))
+        self._learned_prices[key] = Price(input_rate, output_rate, input_rate)
 
     def _update_estimates(self, usage: Usage) -> None:
         if usage.completion_tokens:

@@ -1,4 +1,4 @@
-"""Gives a request that has no `max_tokens` a limit that the budget covers.
+"""Gives a request that has no `max_tokens`, or whose price is not yet known, a limit that the budget covers.
 
 The user never asked for this limit, so it must not fail a row. A reply that reaches it is asked for again with all that
 the budget has left, and a request whose limit is too high for the model is sent again with half of it, or with none.
@@ -79,7 +79,7 @@ class ReplyLimits:
         learned = self._model_limits.get((payload.endpoint_index, payload.model))
         model_limit = ModelLimit(refused.tokens, refused.tokens) if refused else learned
         longest = model_limit.longest_reply if model_limit else max(LONGEST_REPLY_TOKENS, self._longest_reply)
-        longest = payload.default_max_tokens or longest
+        longest = item.request.max_tokens or payload.default_max_tokens or longest
         tokens = int(min(longest, max(needed, wanted)))
 
         if model_limit and tokens > model_limit.refused // 2:

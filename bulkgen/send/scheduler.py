@@ -551,8 +551,8 @@ class Scheduler:
     def _find_reservation(self, item: WorkItem, endpoint: Endpoint, wall_time: float) -> Reservation | None:
         """Return what the encoded request has to reserve, with a limit for its reply if it needs one."""
         cost_tracker = self._cost_tracker
-        if cost_tracker.budget is None or item.request.max_tokens:
-            return cost_tracker.worst_case(item, endpoint)
+        if cost_tracker.budget is None:
+            return None
         # It is better to wait for the requests in flight than to make do with what they have not reserved.
         affordable = cost_tracker.affordable_reply_tokens(item, endpoint, wall_time, is_alone=not self._in_flight)
         if affordable is None:

@@ -182,7 +182,8 @@ def for_budget(config: CostConfig, budget: Budget, now: float) -> Stop:
         amounts.append(f"{tokens:,} of {config.token_budget:,} tokens")
     used = f"{' and '.join(amounts)} used this {config.budget_per}"
     later = "run again" if config.budget_per == "run" else f"run again next {config.budget_per} (UTC)"
-    return Stop("budget", f"The budget cannot cover the next request: {used}. Raise it, or {later}.")
+    reason = " The results of the provider's tools could cost more than the rest." if budget.reserves_for_tools else ""
+    return Stop("budget", f"The budget cannot cover the next request: {used}.{reason} Raise it, or {later}.")
 
 
 def for_unaffordable_rows(row_ids: list[str]) -> Stop:

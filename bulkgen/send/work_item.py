@@ -100,7 +100,7 @@ class Payload(Struct, frozen=True, gc=False):
     model: str = ""
     text_bytes: int = 0
     images: int = 0
-    # For a request without max_tokens, these are the limit that its dialect adds and the one that the budget does.
+    # These are the limit that the dialect adds to a request without max_tokens, and the one that the budget sets.
     default_max_tokens: int = 0
     reply_limit: int = 0
     # The names of the workarounds that the body was built with.

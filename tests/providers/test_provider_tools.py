@@ -67,8 +67,35 @@ def test_a_search_that_the_usage_does_not_count_is_charged_once(ws, provider):
 
 
 @on_anthropic
-def test_a_batch_reserves_for_what_the_searches_may_find(ws, batches):
-    write_job(ws, rows=10, price={"input": 8, "output": 0}, batch=True, limits={"budget": 0.35, "wait": 0})
+def test_a_batch_reserves_a_full_context_for_each_search(ws, batches):
+    write_job(ws, rows=10, price={"input": 1, "output": 0}, batch=True, limits={"budget": 3.5, "wait": 0})
     batches.keeps_batches_open = True
     ws.run()
     assert batches.sizes == [3]
+
+
+@on_anthropic
+@pytest.mark.parametrize("limits", [{"budget": 1}, {"budget": 9}, {"token_budget": 1_000_000}])
+def test_large_results_after_small_ones_stay_within_the_budget(ws, batches, limits):
+    def search(request):
+        usage = {"input_tokens": 100 if request.number < 10 else 450_000, "output_tokens": 10}
+        return json_response(build_message(USE, RESULT, "Done.", usage=usage))
+
+    batches.script = search
+    write_job(ws, rows=40, price={"input": 1, "output": 1}, limits=limits)
+    summary = ws.run()
+    assert summary.ok >= 10 and "the provider's tools" in summary.stop_message
+    assert summary.cost_usd <= limits.get("budget", 1)
+
+
+@on_anthropic
+@pytest.mark.parametrize("ttl, lines", [("5m", 4), ("1h", 2)])
+@pytest.mark.parametrize("price", [{}, {"cache_write_1h": 200}])
+def test_a_write_to_the_one_hour_cache_is_reserved_at_its_own_price(ws, batches, ttl, lines, price):
+    part = {"type": "text", "text": "fern " * 2000, "cache_control": {"type": "ephemeral", "ttl": ttl}}
+    rows = [{"id": n, "messages": [{"role": "user", "content": [part]}]} for n in range(6)]
+    prices = {MODEL: {"input": 100, "output": 0, "cache_write": 125} | price}
+    ws.batch_job(rows, {"budget": 3, "wait": 0}, prices=prices)
+    batches.keeps_batches_open = True
+    ws.run()
+    assert batches.sizes == [lines]

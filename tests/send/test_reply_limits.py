@@ -91,3 +91,41 @@ def test_a_reported_cost_shows_what_limit_the_budget_covers(ws, provider):
     ws.job(prompt_rows(20), provider="openrouter", model="vendor/unlisted", limits={"budget": 0.5})
     summary = ws.run()
     assert summary.stopped == "budget" and summary.cost_usd <= 0.5
+
+
+def write_unlisted_job(ws, provider, rows, count_tokens, budget, **keys):
+    """Write a job for a model whose price shows only in its replies: $10 for a million tokens of either kind."""
+
+    def answer(request):
+        prompt_tokens = len(request.prompt) // 4
+        tokens = count_tokens(request)
+        cost = (prompt_tokens + min(tokens, request.body.get("max_tokens", tokens))) / 100_000
+        return write_reply(request, tokens, prompt_tokens=prompt_tokens, cost=cost)
+
+    provider.script = answer
+    ws.job(rows, provider="openrouter", api_key_env="", model="new/model", limits={"budget": budget}, **keys)
+
+
+@pytest.mark.parametrize("params", [{}, {"max_tokens": 30_000}])
+@pytest.mark.parametrize("short_replies", [0, 10])
+def test_long_replies_of_an_unlisted_model_stay_within_the_budget(ws, provider, params, short_replies):
+    def count_tokens(request):
+        return 5 if request.number <= short_replies else 30_000
+
+    write_unlisted_job(ws, provider, prompt_rows(20), count_tokens, 0.2, params=params)
+    summary = ws.run()
+    assert (summary.stopped, summary.failed) == ("budget", 0)
+    assert 0 < summary.cost_usd <= 0.2
+
+
+def test_a_long_prompt_for_an_unlisted_model_stays_within_the_budget(ws, provider):
+    rows = [*prompt_rows(2), {"id": "long", "prompt": "fern " * 20_000}]
+    write_unlisted_job(ws, provider, rows, lambda request: 5, 0.2)
+    assert (ws.run().stopped, ws.column("status")) == ("budget", ["ok", "ok", "pending"])
+
+
+def test_max_tokens_is_lowered_only_until_the_price_of_an_unlisted_model_is_known(ws, provider):
+    write_unlisted_job(ws, provider, prompt_rows(2), lambda request: 3000, 1, params={"max_tokens": 4000})
+    assert ws.run().ok == 2
+    first, *others = list_limits(provider)
+    assert first < 2000 and others == [4000, 4000]

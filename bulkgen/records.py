@@ -660,6 +660,8 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
     has_unplanned_change: bool = False
     # Until a text has come back, these hashes of some of its phrases tell an edit of it from a supplier's new value.
     phrase_hashes: list[int] = []
+    # The values that tell the cell's row from the others of its group, by column. The first row needs none.
+    row_key: dict[str, str] = {}
 
 
 # ---- The state of a job between runs ----

@@ -194,6 +194,7 @@ class _InputFiller:
         self._importer = Importer()
         # If the importer needs every variant of a product, this is the column that links them.
         self._product_column: str | None = None
+        self._first_row_columns: list[str] = []
         self.layout = FillLayout(self._stage_answers(manifest, shape.each, len(config.filling.fill)))
 
         self._written_rows = 0
@@ -207,9 +208,7 @@ class _InputFiller:
         position_name = detect_format(self._source).row_noun
         for chunk in self._read_chunks(is_verbatim=is_verbatim):
             if not self.layout.input_names:
-                self._importer = detect_importer(chunk.column_names)
-                product_columns = select_columns(chunk.column_names, self._importer.product_columns)
-                self._product_column = next(iter(product_columns), None)
+                self._detect_importer(chunk.column_names)
             self.layout.add_chunk(chunk)
             for unit in split_chunk(chunk, 1):
                 if unit.problem:
@@ -235,7 +234,8 @@ class _InputFiller:
         has_variants = not options.all_columns and select_columns(names, [self._importer.variant_column])
         other_names = [name for name in names if name != self._product_column]
         for row in self._staging.rows(FillLevel.CHANGED if options.only_changed else level):
-            if has_variants and not row.changes and not any(format_value(row.cells.get(name)) for name in other_names):
+            has_own_text = any(name not in self._first_row_columns for name in row.changes)
+            if has_variants and not has_own_text and not any(format_value(row.cells.get(name)) for name in other_names):
                 continue
             self._written_rows += 1
             yield row
@@ -282,6 +282,12 @@ class _InputFiller:
             )
         if waiting := count_rows(self._session.journal).statuses["waiting"]:
             observer.info(f"Left out {format_count(waiting, 'text')} that no editor has approved yet")
+
+    def _detect_importer(self, columns: list[str]) -> None:
+        self._importer = detect_importer(columns)
+        self._product_column = next(iter(select_columns(columns, self._importer.product_columns)), None)
+        self._first_row_columns = select_columns(columns, self._importer.first_row_columns)
+        self._filler.row_key_columns = select_columns(columns, self._importer.row_key_columns)
 
     def _stage_answers(self, manifest: Manifest, dimensions: list[str], template_count: int) -> list[str]:
         """Stage the output's answers by base id, and return the headings to fill, in the order of their templates."""
@@ -363,7 +369,9 @@ class _InputFiller:
             self._answered_rows += 1
             changes = self._filler.fill(row, base_id, index_in_base, answers, self.layout.filled_columns)
         level = FillLevel.FILLED if changes.imported else FillLevel.UNFILLED
-        if changes.texts or changes.restored:
+        # A text that the shop keeps only on the first row would never be seen to arrive in the others.
+        ignored = self._first_row_columns if index_in_base else ()
+        if changes.restored or any(name not in ignored or row.get(name) for name in changes.texts):
             level = FillLevel.CHANGED
             self._changed_rows += 1
         # A number that is in the shop already keeps its type.

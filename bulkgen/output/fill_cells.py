@@ -63,6 +63,8 @@ class Filler:
         self._templates = templates
         self._filled_cells = filled_cells
         self._input = source
+        # These columns tell the rows of a group apart. They are known once the input's headings have been read.
+        self.row_key_columns: list[str] = []
         # These count the cells that were left alone because of an edit in the shop, and describe the first.
         self.left_alone = 0
         self.first_left_alone = ""
@@ -78,6 +80,7 @@ class Filler:
         records_before = {row_id: encode_json(cells) for row_id, cells in cells_by_id.items()}
         base_cells = [cell for cells in cells_by_id.values() for cell in cells]
         original_row = RowView(with_original_values(row, index, base_cells), self._input.convert)
+        row_key = {name: text for name in self.row_key_columns if index and (text := format_value(row.get(name)))}
         changes = CellChanges({}, {}, {})
         # This maps each column to the id of the output row that has a text for it.
         filled_by: dict[str, str] = {}
@@ -91,6 +94,7 @@ class Filler:
                     if column in filled_by:
                         raise JobError(_describe_conflict(column, filled_by[column], answer.row_id))
                     filled_by[column] = answer.row_id
+                    cell.row_key = row_key
                     self._fill_cell(cell, text, row.get(column), answer, changes)
                 elif cell and answer.content is None and not cell.is_overwritten:
                     _withdraw_text(cell, row, changes)

@@ -17,6 +17,8 @@ class Importer(NamedTuple):
         columns: The columns that every import file needs, as far as the export has them.
         product_columns: If the importer needs every variant of a product, the names of the column that links them.
         variant_column: The column that has a value in every variant's row.
+        first_row_columns: The columns that the shop keeps only on a product's first row.
+        row_key_columns: The columns that tell the rows of one product apart.
         dependencies: The further columns that are needed when a certain column is written.
     """
 
@@ -24,6 +26,8 @@ class Importer(NamedTuple):
     columns: tuple[str, ...] = ()
     product_columns: tuple[str, ...] = ()
     variant_column: str = ""
+    first_row_columns: tuple[str, ...] = ()
+    row_key_columns: tuple[str, ...] = ("SKU",)
     dependencies: Mapping[str, tuple[str, ...]] = {}
 
     def needed_columns(self, columns: Iterable[str], written: Iterable[str]) -> list[str]:
@@ -37,6 +41,17 @@ class Importer(NamedTuple):
 
 SHOPIFY_HANDLES = ("Handle", "URL handle", "URL Handle")
 SHOPIFY_OPTIONS = tuple(f"Option{number} {part}" for number in (1, 2, 3) for part in ("Name", "Value"))
+SHOPIFY_PRODUCT_FIELDS = (
+    "Title",
+    "Body (HTML)",
+    "Description",
+    "Vendor",
+    "Product Category",
+    "Type",
+    "Tags",
+    "SEO Title",
+    "SEO Description",
+)
 IMPORTERS = {
     # Without the options, Shopify replaces a product's variants with one default variant.
     "Shopify": Importer(
@@ -44,12 +59,16 @@ IMPORTERS = {
         columns=(*SHOPIFY_HANDLES, "Title", *SHOPIFY_OPTIONS),
         product_columns=SHOPIFY_HANDLES,
         variant_column="Option1 Value",
+        first_row_columns=SHOPIFY_PRODUCT_FIELDS,
+        row_key_columns=(*SHOPIFY_OPTIONS, "Image Src", "Product image URL"),
         dependencies={"Image Alt Text": ("Image Src", "Product image URL")},
     ),
     # Without the store view, Magento would put a translation into the default view.
-    "Magento": Importer(signature=(("store_view_code",),), columns=("sku", "store_view_code")),
+    "Magento": Importer(
+        signature=(("store_view_code",),), columns=("sku", "store_view_code"), row_key_columns=("store_view_code",)
+    ),
     # WooCommerce finds a product by either of these, and a product need not have an SKU.
-    "WooCommerce": Importer(signature=(("ID",), ("SKU",)), columns=("ID", "SKU")),
+    "WooCommerce": Importer(signature=(("ID",), ("SKU",)), columns=("ID", "SKU"), row_key_columns=("ID",)),
 }
 
 

@@ -18,7 +18,7 @@ from bulkgen.io.chunks import MAX_ROW_BYTES, DictChunk, ReadNotes, RowChunk
 from bulkgen.io.columns import ColumnFinder, RowView
 from bulkgen.prompts.render import RenderContext
 from bulkgen.records import InputEnding, Json, digest
-from bulkgen.state.filled import FilledCells, update_filled_cell, with_original_values
+from bulkgen.state.filled import FilledCells, follow_moved_rows, update_filled_cell, with_original_values
 from bulkgen.state.temp_tables import Grouper
 from bulkgen.text import encode_json
 
@@ -211,13 +211,16 @@ class OriginalValueRestorer:
         """Return the rows of one id or group with their original values, and record what their filled cells hold."""
         cells_by_key = self._filled.for_base_id(base_id)
         all_cells = [cell for cells in cells_by_key.values() for cell in cells]
+        records_before = {key: encode_json(cells) for key, cells in cells_by_key.items()}
+        if len(rows) > 1:
+            for cells in cells_by_key.values():
+                follow_moved_rows(cells, rows)
         restored = [with_original_values(row, index, all_cells) for index, row in enumerate(rows)]
         for key, cells in cells_by_key.items():
-            before = encode_json(cells)
             for cell in cells:
                 if not cell.is_in_other_file and cell.index < len(rows) and cell.column in rows[cell.index]:
                     update_filled_cell(all_cells, cell, rows[cell.index][cell.column])
-            if encode_json(cells) != before:
+            if encode_json(cells) != records_before[key]:
                 self._filled.stage(key, base_id, cells)
         return restored
 

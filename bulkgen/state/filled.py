@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from bulkgen.io.cells import UnsavedFormula, normalize_value
+from bulkgen.io.cells import UnsavedFormula, format_value, normalize_value
 from bulkgen.records import FilledCell, Json, Shape
 from bulkgen.state.cell_hashes import hash_cell, hash_phrases, hash_spelling, hash_wording, split_words
 from bulkgen.state.journal import Journal
@@ -156,6 +156,26 @@ def is_text_imported(cell: FilledCell, text: str, value: Any) -> bool:
     if spelling == hash_spelling(text):
         return True
     return spelling not in cell.outdated_spellings and hash_wording(value) == hash_wording(text)
+
+
+def follow_moved_rows(cells: list[FilledCell], rows: list[Json]) -> None:
+    """Give one output row's records the indexes that their input rows now have in the group.
+
+    A record on the first row stays there, because that is where a shop keeps the fields of the whole product.
+    """
+    lost = [cell for cell in cells if cell.row_key and not cell.is_in_other_file and not _is_at(cell, rows, cell.index)]
+    for cell in lost:
+        cell.index = next((index for index in range(1, len(rows)) if _is_at(cell, rows, index)), cell.index)
+    for number, cell in enumerate(lost):
+        is_displaced = any(
+            other is not cell and (other.column, other.index) == (cell.column, cell.index) for other in lost
+        )
+        if is_displaced and not _is_at(cell, rows, cell.index):
+            cell.index = len(rows) + number  # Its row has left the input, and may return.
+
+
+def _is_at(cell: FilledCell, rows: list[Json], index: int) -> bool:
+    return index < len(rows) and all(format_value(rows[index].get(name)) == text for name, text in cell.row_key.items())
 
 
 def update_filled_cell(cells: list[FilledCell], cell: FilledCell, value: Any) -> None:

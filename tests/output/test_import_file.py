@@ -149,3 +149,31 @@ def test_only_a_formula_is_escaped_even_after_it_was_imported(ws):
     assert import_lines(ws) == expected
     ws.write("in.csv", ws.fill(raw=True).replace(",- fern #1", ",'- fern #1"))
     assert import_lines(ws) == expected
+
+
+def test_a_description_for_every_row_of_a_shopify_product_is_imported_once(ws):
+    export = "Handle,Title,Body (HTML),Option1 Value,Image Src\nf,fern,{},S,a.jpg\nf,,,M,\nf,,,,b.jpg\n"
+    ws.write("in.csv", export.format("green"))
+    ws.job(input="in.csv", group="Handle", prompt="{{ Title }}", fill={"Body (HTML)": "{{ content }}"})
+    ws.run()
+    assert ws.fill(only_changed=True, all_columns=False).splitlines()[1:] == ["f,fern,fern #1,S", "f,,fern #1,M"]
+    ws.write("in.csv", export.format("fern #1"))
+    assert ws.fill(only_changed=True, all_columns=False).splitlines()[1:] == []
+
+
+@pytest.mark.parametrize("views", [("de", "fr", "it"), ("it", "fr"), ("fr",)])
+def test_an_edit_stays_when_its_row_moves_within_the_product(ws, views, maybe_lose_journal):
+    def export(*rows):
+        ws.write("in.csv", "sku,store_view_code,name,blurb\nf,,fern,\n" + "".join(f"f,{v},,{t}\n" for v, t in rows))
+
+    export(("es", ""), ("it", ""), ("nl", ""), ("fr", ""))
+    template = "{% if row.store_view_code in ('fr', 'it') %}{{ row.store_view_code }} {{ content }}{% endif %}"
+    ws.job(input="in.csv", group="sku", prompt="{{ name }}", fill={"blurb": template})
+    ws.run()
+    ws.write("in.csv", ws.fill())
+    ws.run()
+    maybe_lose_journal()
+    texts = {"de": "Farn", "fr": "Mes mots", "it": "it fern #1"}
+    export(*((view, texts[view]) for view in views))
+    assert ws.run().requests == 0
+    assert ws.fill(only_changed=True, all_columns=False).splitlines()[1:] == []

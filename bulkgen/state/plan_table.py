@@ -190,6 +190,12 @@ class PlanTable:
             self._remove_missing_rows(run.started_at)
         self._save_rows()
         self._save_request_bodies("planned.request")
+        # Without ids, a repeat of a row is sent from that row's stored body, so its unhashed fields must be up to date.
+        self._db.execute(
+            f"""UPDATE requests SET body = staged.body FROM {PLANNED_ROWS}
+            WHERE number = request AND requests.hash = staged.hash AND key LIKE staged.hash || '#%'
+                AND requests.body != staged.body"""
+        )
         self._db.execute(
             f"""INSERT INTO links (row, request, run, recipe) SELECT planned.row, request, ?1, ?2 FROM {PLANNED_ROWS}
             WHERE request AND set_aside = ''

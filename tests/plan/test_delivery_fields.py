@@ -105,3 +105,16 @@ def test_answers_that_an_earlier_version_kept_are_found(ws, provider, earlier_ve
         ws.job(params=FLEX, system="Be brief.")
         ws.run(on_change="keep")
     assert (ws.run().ok, len(provider.requests)) == (3, 3)
+
+
+@pytest.mark.parametrize("params", [{"max_tokens": 99, "service_tier": "flex"}, {}])
+def test_a_new_repeat_of_a_row_without_an_id_is_sent_with_the_current_fields(ws, provider, params):
+    rows = [{"prompt": "kale"}, {"prompt": "leek"}]
+    ws.job(rows, params={"max_tokens": 10, "service_tier": "priority"})
+    ws.run()
+    ws.job(rows, params=params)
+    ws.run()
+    ws.job([*rows, rows[1]], params=params)
+    assert ws.run().requests == 1
+    body = provider.requests[-1].body
+    assert {name: body[name] for name in ("max_tokens", "service_tier") if name in body} == params

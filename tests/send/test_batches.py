@@ -151,7 +151,7 @@ def test_a_full_queue_fails_no_row(ws, batches, room):
 
 def test_rows_that_never_get_into_the_queue_are_due_too(ws, batches):
     batches.max_queued_requests = 0
-    ws.batch_job(prompt_rows(4), {"patience": 100})
+    ws.batch_job(prompt_rows(4), {"patience": 100, "poll": 20})
     assert ws.run().stopped == "quota"
     assert ws.run(due="10m").ok == 4 and len(batches.live) == 4
 

@@ -126,3 +126,26 @@ def test_a_deployment_that_refuses_tools_with_reasoning_gets_none_unless_the_job
     ws.job(prompt_rows(1), provider="azure", params=params | {"tools": tools})
     ws.run()
     assert [request.body.get("reasoning_effort") for request in provider.requests] == efforts
+
+
+@pytest.mark.parametrize("batches", ["openai"], indirect=True)
+def test_a_batch_gets_one_workaround_after_another_and_the_next_run_keeps_both(ws, batches):
+    def script(request):
+        if "prompt_cache_options" in request.body:
+            return MockError(400, message="Unknown: prompt_cache_options")
+        return MockError(400) if enforces_schema(request) else MockAnswer(VALID)
+
+    batches.script = script
+    for rows in (2, 3):
+        ws.batch_job(prompt_rows(rows), model="gpt-7", schema="schema.json")
+        assert ws.run().ok == rows
+    assert batches.sizes == [2, 2, 2, 1]
+
+
+@pytest.mark.parametrize("batches", ["openai"], indirect=True)
+def test_a_batch_deployment_that_refuses_tools_with_reasoning_gets_none(ws, batches):
+    refusal = MockError(400, message="Tools are not supported with reasoning_effort.")
+    batches.script = lambda request: None if request.body.get("reasoning_effort") == "none" else refusal
+    ws.batch_job(prompt_rows(2), provider="azure", params={"tools": [{"type": "function", "function": {"name": "a"}}]})
+    assert ws.run().ok == 2
+    assert batches.sizes == [2, 2]

@@ -6,7 +6,7 @@ from typing import Any
 
 from bulkgen.errors import JobError
 from bulkgen.io.cells import format_value
-from bulkgen.records import Json
+from bulkgen.records import STATE_COLUMN, Json
 from bulkgen.text import to_json_text
 
 # This bounds the cache of a `ColumnFinder` when every row of the input has different keys.
@@ -83,10 +83,15 @@ class ColumnFinder:
         return [name for name in self.names if name not in self.found_names | self._optional]
 
 
+class RowWithState(dict[str, Any]):
+    """A row whose private column a `RowView` lists. See `plan/earlier_rows.py`."""
+
+
 class RowView(Mapping[str, Any]):
     """The `row` variable of a template, which reaches any column, as in `row["Pot size (L)"]`.
 
-    It converts a value only when the template asks for it.
+    It converts a value only when the template asks for it. It does not list an output's private column, which can
+    change while the row's text stays the same.
     """
 
     def __init__(self, row: Json, convert: Callable[[Any], Any]) -> None:
@@ -101,10 +106,12 @@ class RowView(Mapping[str, Any]):
         return isinstance(name, str) and find_column(name, self._row) is not None
 
     def __iter__(self) -> Iterator[str]:
+        if STATE_COLUMN in self._row and type(self._row) is not RowWithState:
+            return (name for name in self._row if name != STATE_COLUMN)
         return iter(self._row)
 
     def __len__(self) -> int:
-        return len(self._row)
+        return sum(1 for _ in self)
 
     def __str__(self) -> str:
-        return to_json_text({name: format_value(value) for name, value in self._row.items()})
+        return to_json_text({name: format_value(self._row[name]) for name in self})

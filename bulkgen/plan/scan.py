@@ -9,14 +9,15 @@ from bulkgen.errors import JobError, RowError
 from bulkgen.io.cells import UnsavedFormula, convert_cell, to_builtin
 from bulkgen.io.chunks import MAX_ROW_BYTES, ROW_TOO_LONG, RowChunk, RowOrigin
 from bulkgen.io.column_store import ColumnStore
+from bulkgen.plan.earlier_rows import list_earlier_rows
 from bulkgen.plan.fingerprint import RowHasher
 from bulkgen.plan.grouping import GroupRows
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reader import InputReader
-from bulkgen.plan.reshape import PreviousIds, job_shape, shapes_differ
+from bulkgen.plan.reshape import GROUP_ROWS, PreviousIds, job_shape, shapes_differ
 from bulkgen.prompts.render import Renderer
 from bulkgen.providers.prices import size_as_text
-from bulkgen.records import INVALID, SKIPPED, STATE_COLUMN, InputSummary, Json, Shape
+from bulkgen.records import INVALID, SKIPPED, STATE_COLUMN, InputSummary, Json, Request, Shape
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
 from bulkgen.state.staging import RenderedRow, StagingTable
@@ -169,8 +170,7 @@ class Scanner:
                 rendered.problem = fix_surrogates(f"{self._format.row_noun} {rendered.line}: {error}.")
             return rendered
         rendered.hash = request_hash
-        if field_sets := self._earlier_hashes.field_sets_for(request):
-            earlier_hashes = self._renderer.earlier_hashes(row, origin.sample, field_sets)
+        if earlier_hashes := self._list_earlier_hashes(self._renderer, row, origin.sample, request):
             self._earlier_hashes.add_candidates(rendered.position, [*earlier_hashes, request_hash])
         rendered.max_tokens = request.max_tokens or 0
         rendered.body = self._compress(body)
@@ -202,9 +202,18 @@ class Scanner:
                 with suppress(RowError):
                     request, request_hash = renderer.render(row, origin.sample)
                     yield position, name, request_hash
-                    if field_sets := self._earlier_hashes.field_sets_for(request):
-                        for earlier_hash in renderer.earlier_hashes(row, origin.sample, field_sets):
-                            yield position, name, earlier_hash
+                    for earlier_hash in self._list_earlier_hashes(renderer, row, origin.sample, request):
+                        yield position, name, earlier_hash
+
+    def _list_earlier_hashes(self, renderer: Renderer, row: Json, sample: int, request: Request) -> list[str]:
+        """Return the other hashes that versions before 0.3.0 may have given the row's request."""
+        field_sets = self._earlier_hashes.field_sets_for(request)
+        hashes = renderer.earlier_hashes(row, sample, field_sets) if field_sets else []
+        if STATE_COLUMN in row and self._earlier_hashes.has_stored_requests and _may_list_columns(renderer):
+            for earlier_row in list_earlier_rows(row):
+                with suppress(RowError):
+                    hashes += renderer.earlier_hashes(earlier_row, sample, [*field_sets, {}])
+        return hashes
 
     def _assign_keys(self) -> None:
         """Give each staged row the key that identifies it across runs: its id, or else its request and occurrence."""
@@ -238,6 +247,10 @@ class Scanner:
         summary.columns_used = renderer.columns_used(columns)
         includes_files = any(template.has_dynamic_includes for template in self.reader.templates)
         summary.reads_files = self._prepared.images.has_read_files or includes_files
+
+
+def _may_list_columns(renderer: Renderer) -> bool:
+    return any(template.reads_any_column or GROUP_ROWS in template.variables for template in renderer.templates)
 
 
 def require_template_names(summary: InputSummary, input_name: str) -> None:

@@ -1,4 +1,6 @@
-"""Finds the answers that versions before 0.3.0 stored under a hash that included delivery fields.
+"""Finds the answers that versions before 0.3.0 stored under another hash than a row has today.
+
+Those hashes included the delivery fields, and sometimes an earlier job's private column (`plan/earlier_rows.py`).
 
 A stored hash is never rewritten, because the keys of rows without ids, editors' sheets and open batches all refer to
 it. Instead, a row is also hashed with each set of delivery fields that the job used then, and it keeps such a hash if
@@ -43,7 +45,8 @@ class EarlierHashes:
         remembered = journal.state().last_run.hashed_delivery_fields
         # The sets of delivery fields that stored hashes may include.
         self.field_sets: list[Json] = remembered or []
-        self._is_collecting = remembered is None and bool(journal.scalar("SELECT 1 FROM requests LIMIT 1"))
+        self.has_stored_requests = bool(journal.scalar("SELECT 1 FROM requests LIMIT 1"))
+        self._is_collecting = remembered is None and self.has_stored_requests
         if self._is_collecting:
             for fields in self._stored_field_sets():
                 self._remember(fields)
@@ -67,7 +70,7 @@ class EarlierHashes:
 
     def update_staged_rows(self) -> None:
         """Replace each staged row's hash with the best of its candidates that the journal has."""
-        if not self.field_sets:
+        if not self._journal.scalar("SELECT 1 FROM candidate_hashes LIMIT 1"):
             return
         self._db.execute(
             f"""INSERT INTO stored_hashes

@@ -1,9 +1,11 @@
 """Jobs that read another job's output: what they skip, what they withdraw, and what their columns are called."""
 
 import pytest
+from msgspec.structs import astuple
 from provider import MockAnswer, MockError
 
 import bulkgen
+from bulkgen.text import encode_json
 
 pytestmark = pytest.mark.usefixtures("numbered")
 
@@ -247,3 +249,39 @@ def test_a_third_job_follows_the_first_even_if_the_second_has_not_run(ws):
     ws.decide(A="reject")
     ws.run("short.toml")
     assert ws.column("content", "short.parquet") == [None, "short de moss #1 #1 #1"]
+
+
+WHOLE_ROW_PROMPTS = [
+    {"prompt": "{{ row | tojson }}"},
+    {"prompt": "{% for name, value in row.items() %}{{ name }}={{ value }} {% endfor %}"},
+    {"prompt": "{{ rows | tojson }}", "group": "'all'"},
+]
+
+
+@pytest.mark.parametrize("keys", [*WHOLE_ROW_PROMPTS, {"prompt": "{{ row }}"}])
+def test_a_prompt_of_the_whole_row_leaves_out_the_private_column(ws, provider, keys):
+    first_job(ws, fill={"body": "{{ content }}"})
+    next_job(ws, **keys)
+    run_all(ws)
+    assert "moss #1" in provider.requests[-1].prompt + provider.requests[-2].prompt
+    assert not any("bulkgen_state" in request.prompt for request in provider.requests)
+    ws.fill()
+    assert run_all(ws) == 0
+
+
+@pytest.mark.parametrize("keys", WHOLE_ROW_PROMPTS)
+@pytest.mark.parametrize("length", [7, 11])
+def test_an_answer_to_a_prompt_that_had_the_private_column_is_kept(ws, monkeypatch, maybe_lose_journal, keys, length):
+    first_job(ws, fill={"body": "{{ content }}"})
+    next_job(ws, **keys)
+    with monkeypatch.context() as patch:
+        patch.setattr("bulkgen.io.columns.STATE_COLUMN", None)
+        patch.setattr("bulkgen.output.rows.encode_json", lambda state: encode_json(astuple(state)[:length]))
+        run_all(ws)
+    before = german(ws)
+    assert "bulkgen_state" in before[0]
+    (ws.folder / "out.parquet").unlink()
+    ws.run()
+    ws.fill()
+    maybe_lose_journal()
+    assert ws.run("de.toml").requests == 0 and german(ws) == before

@@ -303,8 +303,6 @@ class _Restorer:
         link_run = self._run.number if text.column or text.is_draft else 0
         request = link_row(self._journal, row_number, text.hash, text.request_template, link_run)
         attempt = self._new_attempt(row)
-        attempt.model = row["model"]
-        attempt.model_requested = row["model_requested"]
         if text.column == "content":
             _copy_reasoning_and_logprobs(attempt, row)
         content = row[text.column] if text.column else text.text
@@ -376,9 +374,10 @@ class _Restorer:
             self._run.number,
             row["id"],
             self._run.started_at,
-            None,
+            row["model_requested"],
             Usage(),
             restored_attempts=0,
+            model=row["model"],
             endpoint=row.get("endpoint"),
         )
 

@@ -134,8 +134,8 @@ class OutputRowBuilder:
         if content:
             answer = last if last.number == content.summary.attempt else self._journal.attempt(content.summary.attempt)
         text = content.text if content and content.text else answer.text
-        # The row reports the model and the endpoint of this attempt.
-        reported = answer if decision.has_model_answer else last
+        # The model and the endpoint are those of the content, even if it is stale. An editor's text has neither.
+        reported = answer if content and content.summary.kind != EDIT else last
 
         if len(attempts) == 1 and last.was_sent:  # This is the usual case, and it needs no sums.
             usage = last.usage

@@ -321,7 +321,10 @@ def test_an_unfinished_job_sends_only_the_rows_that_have_no_answer(ws, unpack, m
         # The killed run had already taken on the undone row. To the output alone, the undo still holds.
         unanswered.append(("undone", "user"))
         # This approval was applied after the kill, so only the journal holds it.
-        next(row for row in finished if row["id"] == "stale")["review"] = "approved"
+        stale = next(row for row in finished if row["id"] == "stale")
+        stale["review"] = "approved"
+        # The stored output does not say which model wrote this text.
+        stale["model"] = MODEL
     ws.run()
     assert list_sent(ws) == unanswered
     (rejected,) = (request for request in ws.provider.requests if request.prompt == "rejected")

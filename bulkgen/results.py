@@ -1,21 +1,15 @@
 """The results of commands. A method of `Job` returns one of these, and `--json` prints its fields."""
 
 import html
-import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from copy import copy
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
-import msgspec
-
-from bulkgen.errors import JobError
-from bulkgen.records import STATE_COLUMN, Json, Manifest
+from bulkgen.records import Json
 from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
 from bulkgen.text import format_cost, format_count, shorten
-
-if TYPE_CHECKING:
-    from bulkgen.io.pandas_output import PandasInput
 
 STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
@@ -30,20 +24,39 @@ class Result:
         return f"<p><b>{type(self).__name__}</b></p>{_to_html(self)}"
 
 
+class TableSource(Protocol):
+    """Gives a result's rows in each form."""
+
+    def to_arrow(self) -> Any: ...
+
+    def to_pandas(self) -> Any: ...
+
+    def to_polars(self) -> Any: ...
+
+
 class TableResult(Result):
     """A result whose rows can be read as a table."""
 
+    # This class is no dataclass, so the attribute is not one of a result's fields.
+    _source: TableSource
+
+    def with_source(self, source: TableSource) -> Self:
+        """Return a copy that reads its rows from this source."""
+        result = copy(self)
+        object.__setattr__(result, "_source", source)
+        return result
+
     def to_arrow(self) -> Any:
         """Return the rows as a pyarrow Table."""
-        raise NotImplementedError
+        return self._source.to_arrow()
 
     def to_pandas(self) -> Any:
-        """Return the rows as a pandas DataFrame."""
-        return self.to_arrow().to_pandas()
+        """Return the rows as a pandas DataFrame. After a pandas input, it has that input's index and types."""
+        return self._source.to_pandas()
 
     def to_polars(self) -> Any:
         """Return the rows as a Polars DataFrame."""
-        return importlib.import_module("polars").from_arrow(self.to_arrow())
+        return self._source.to_polars()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,41 +116,6 @@ class Summary(Overview, TableResult):
     exit_code: int = 0
     seconds: float | None = None
     pace: dict[str, float | str | None] = field(default_factory=dict)
-
-    # This has no annotation, so that it is not one of the fields.
-    _pandas_input = None
-
-    def with_pandas_input(self, pandas_input: "PandasInput") -> Self:
-        """Return a copy whose `to_pandas` has the index and the types of this input."""
-        summary = replace(self)
-        object.__setattr__(summary, "_pandas_input", pandas_input)
-        return summary
-
-    def to_arrow(self) -> Any:
-        """Read the output as a pyarrow Table."""
-        return self._read_output().drop_columns(STATE_COLUMN).replace_schema_metadata()
-
-    def to_pandas(self) -> Any:
-        """Read the output as a pandas DataFrame. After a pandas input, it has that input's index and types."""
-        from bulkgen.io.pandas_output import to_pandas
-
-        table = self._read_output()
-        manifest = (table.schema.metadata or {}).get(b"bulkgen")
-        output_names = msgspec.json.decode(manifest, type=Manifest).input_columns if manifest else {}
-        frame = to_pandas(table.replace_schema_metadata(), output_names, self._pandas_input)
-        if frame is None:
-            raise JobError(f"{self.output} has other rows than this run was given. Run it again.")
-        return frame
-
-    def _read_output(self) -> Any:
-        import pyarrow.parquet as pq
-
-        from bulkgen.io.storage import get_storage
-
-        with get_storage(self.output).fetch() as path:
-            if not path.exists():
-                raise JobError(f"There is no output at {self.output}. Run the job again.")
-            return pq.read_table(path, partitioning=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,7 +215,10 @@ class Projection(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Preview(TableResult):
-    """The result of `preview`. The requests, tokens and cost are those of this call."""
+    """The result of `preview`. The requests, tokens and cost are those of this call.
+
+    Its table has the previewed rows, with the schema's fields and the input's columns.
+    """
 
     rows: list[PreviewRow]
     requests: int
@@ -249,17 +230,12 @@ class Preview(TableResult):
     remaining: Projection
     stopped: str | None
     stop_message: str | None
-    _table: Any = field(repr=False, compare=False)
 
     @property
     def exit_code(self) -> int:
         if self.stopped:
             return EXIT_CODE_BY_STOP_REASON[self.stopped]
         return EXIT_FAILED_ROWS if any(row.error_code for row in self.rows) else 0
-
-    def to_arrow(self) -> Any:
-        """Return the previewed rows as a pyarrow Table, with the schema's fields and the input's columns."""
-        return self._table
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -163,7 +163,7 @@ class Job:
                 record_errors(lambda: config, "cancel", context.clock),
                 open_session_to_amend(config, context) as session,
             ):
-                return _with_pandas_input(cancel_batches(session, config, forget=forget), config, session)
+                return _with_output_table(cancel_batches(session, config, forget=forget), config, session)
 
         return self._execute(command)
 
@@ -419,7 +419,7 @@ class Job:
         retry = RetrySelection(frozenset(codes), frozenset(ids)) if name == "retry" else None
         context.set_deadline(config.stopping.deadline)
         with open_session_to_send(config, context, name) as (session, credentials):
-            return _with_pandas_input(run_job(session, config, credentials, retry), config, session)
+            return _with_output_table(run_job(session, config, credentials, retry), config, session)
 
 
 if Job.__doc__:
@@ -491,18 +491,10 @@ def _make_unique(names: list[str]) -> list[str]:
     return unique
 
 
-def _with_pandas_input(summary: Summary, config: JobConfig, session: "Session") -> Summary:
-    """Let a summary line its rows up with the job's input, if that came from pandas."""
-    if not hasattr(config.files.rows, "iloc"):
-        return summary
-    from bulkgen.io.pandas_output import PandasInput, hash_requests
-    from bulkgen.state.queries import current_ids_and_hashes
+def _with_output_table(summary: Summary, config: JobConfig, session: "Session") -> Summary:
+    from bulkgen.commands.result_tables import OutputTable
 
-    reading = config.reading
-    # The copy shares its data, but does not follow the columns that the caller adds or drops later.
-    rows = config.files.rows.copy(deep=False)
-    requests_digest = hash_requests(current_ids_and_hashes(session.journal))
-    return summary.with_pandas_input(PandasInput(rows, bool(reading.group), list(reading.dimensions), requests_digest))
+    return summary.with_source(OutputTable(config, session.journal))
 
 
 def _as_path(file: str) -> Path | str:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from msgspec import structs
 
 from bulkgen.commands.period import Period
+from bulkgen.commands.rewrite import open_publishable_output
 from bulkgen.commands.session import Session
-from bulkgen.commands.withdrawals import require_decisions_written
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.chunks import CountingIterable, chunk_by_count
 from bulkgen.io.columns import find_column
@@ -86,20 +86,22 @@ def validate_export(file: str, options: ExportOptions) -> None:
 
 def export(session: Session, file: str, options: ExportOptions) -> None:
     """Write the export to a file that has passed `validate_export`."""
-    observer = session.context.observer
     if file != STDOUT:
         session.files.validate_destination(file)
     if options.attempts:
-        schema = LEDGER_SCHEMA
-        tables = _read_ledger(session)
         if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):
-            observer.warn("The ledger lacks the attempts that were made with another journal, as in other containers.")
+            session.context.observer.warn(
+                "The ledger lacks the attempts that were made with another journal, as in other containers."
+            )
+        _export_tables(session, file, options, LEDGER_SCHEMA, _read_ledger(session))
     elif session.manifest:
-        require_decisions_written(session.files.output, session.files.journal, session.manifest)
-        schema = read_schema(session.output_path)
-        tables = read_tables(session.output_path)
+        with open_publishable_output(session) as path:
+            _export_tables(session, file, options, read_schema(path), read_tables(path))
     else:
         raise session.missing_output_error()
+
+
+def _export_tables(session: Session, file: str, options: ExportOptions, schema: Any, tables: Iterable[Any]) -> None:
     names = _select_columns(options.columns, [name for name in schema.names if name != STATE_COLUMN])
     row_count = 0
 
@@ -118,7 +120,8 @@ def export(session: Session, file: str, options: ExportOptions) -> None:
             selected_schema = schema.empty_table().select(names).schema
             write_export(destination, _suffix(file), selected_schema, selected_tables(), raw=options.raw)
     if file != STDOUT:
-        observer.info(f"Wrote {format_count(row_count, 'attempt' if options.attempts else 'row')} to {file}")
+        noun = "attempt" if options.attempts else "row"
+        session.context.observer.info(f"Wrote {format_count(row_count, noun)} to {file}")
 
 
 def to_ledger_row(attempt: Attempt, providers: dict[int, str | None]) -> Json:

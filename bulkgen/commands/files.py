@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.config.job_files import list_job_files
-from bulkgen.config.load import default_journal_path
 from bulkgen.config.settings import FileConfig, JobConfig
 from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_format
 from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_location, require_file
-from bulkgen.output.chain import resolve_against_output
+from bulkgen.output.locations import find_journal, resolve_against_output
 from bulkgen.output.parquet import read_manifest
 from bulkgen.output.review_reader import is_review_sheet
 from bulkgen.records import Invocation, Manifest
@@ -154,13 +153,6 @@ def _is_replaceable_page(path: Path) -> bool:
         head = file.read(PAGE_HEAD_BYTES).replace(b"\r", b"")
         return PAGE_SIGNATURE in head and b"<title>Review: " not in head
     return False
-
-
-def find_journal(output: str, manifest: Manifest | None) -> str:
-    default = default_journal_path(output, Path())
-    if manifest is None or Path(default).exists():
-        return default
-    return resolve_against_output(output, manifest.journal)
 
 
 def _would_be_read_as_input(file: str, input_name: str) -> bool:

@@ -6,15 +6,15 @@ A base id identifies one row of the input, or one group of its rows, and links i
 import csv
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.commands.fill_feedback import require_no_feedback
 from bulkgen.commands.refused_inputs import require_accepted_input
-from bulkgen.commands.rewrite import rewrite_output
+from bulkgen.commands.rewrite import open_publishable_output, rewrite_output
 from bulkgen.commands.session import Session, load_last_schema
-from bulkgen.commands.withdrawals import require_decisions_written, require_input_decisions_written
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.arrow import python_rows
@@ -24,7 +24,7 @@ from bulkgen.io.columns import find_column
 from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.sources import fetch_input
 from bulkgen.io.storage import get_storage, is_same_location
-from bulkgen.output.chain import Chain, ChainedOutput, open_chain, resolve_against_output
+from bulkgen.output.chain import Chain, ChainedOutput, open_chain, require_usable
 from bulkgen.output.fill import AnswerSource, FillTemplates
 from bulkgen.output.fill_cells import CellChanges, Filler, FillInput
 from bulkgen.output.fill_writer import (
@@ -37,6 +37,7 @@ from bulkgen.output.fill_writer import (
 )
 from bulkgen.output.formulas import is_formula
 from bulkgen.output.importers import Importer, detect_importer, select_columns
+from bulkgen.output.locations import resolve_against_output
 from bulkgen.output.parquet import InputColumnsReader, read_manifest, read_tables
 from bulkgen.plan.grouping import Expression, RowCells, group_key, split_chunk
 from bulkgen.plan.reshape import GROUP_ROWS
@@ -81,20 +82,26 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
     """Write the filled rows to a file that has passed `validate_fill`, and record which cells were filled."""
     journal = session.journal
     suffix = Path(file).suffix.lower()
-    with fetch_input(config.files.input, config.files.rows) as source:
+    with fetch_input(config.files.input, config.files.rows) as source, open_publishable_output(session) as output_path:
         manifest = session.require_output_with_ids()
-        require_decisions_written(session.files.output, session.files.journal, manifest)
-        require_input_decisions_written(config.files.input)
+        if source_manifest := read_manifest(source):
+            require_usable(ChainedOutput(config.files.input, source, source_manifest))
         # The file to fill can differ from the input that the job was run on.
         run_input = resolve_against_output(config.files.output, manifest.input)
         session.files.validate_destination(file)
 
         is_other_input = not is_same_location(config.files.input, run_input)
-        output = ChainedOutput(config.files.output, session.output_path, manifest)
+        output = ChainedOutput(config.files.output, output_path, manifest)
         with open_chain(output, session.context.interrupts.raise_if_interrupted) as job_chain:
             require_accepted_input(session, config, source, job_chain.outputs[1:], is_other_input=is_other_input)
             filler = _InputFiller(
-                session, config, manifest, source, options, job_chain=job_chain, is_other_input=is_other_input
+                replace(session, output_path=output_path),
+                config,
+                manifest,
+                source,
+                options,
+                job_chain=job_chain,
+                is_other_input=is_other_input,
             )
             workbook = find_workbook(source) if suffix == ".xlsx" else None
             with journal.transaction():

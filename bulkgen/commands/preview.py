@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from bulkgen.cancellation import never_cancelled
 from bulkgen.commands.plan import open_plan
+from bulkgen.commands.result_tables import PreviewTable
 from bulkgen.commands.run_records import close_run
 from bulkgen.commands.sending import create_checkpointer, send_queued
 from bulkgen.commands.session import Session
@@ -14,6 +15,7 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.io.arrow import python_values
 from bulkgen.io.columns import make_unique_names
 from bulkgen.output.schema_columns import build_schema_columns
+from bulkgen.output.tables import name_input_columns
 from bulkgen.plan.commit import commit_preview
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.history import HistoryLoader
@@ -81,8 +83,7 @@ def preview_job(session: Session, config: JobConfig, credentials: list[Credentia
             remaining=_project_remaining(plan, journal, answered=0 if sent.stop else queued),
             stopped=sent.stop.reason if sent.stop else None,
             stop_message=sent.stop.message if sent.stop else None,
-            _table=_build_table(plan, results, inputs),
-        )
+        ).with_source(_build_table(plan, results, inputs, positions))
         total_requests = plan.staging.count_requests(dedupe=config.costs.dedupe)
         price_factor = _find_batch_cost_ratio(config, profile, sampled_rows) if config.batches.batch else 1.0
         close_run(journal, journal.runs()[-1], preview.exit_code, preview.stop_message, context.clock.wall())
@@ -155,7 +156,7 @@ def _project_remaining(plan: Plan, journal: Journal, answered: int) -> Projectio
     )
 
 
-def _build_table(plan: Plan, rows: list[PreviewRow], inputs: Any) -> Any:
+def _build_table(plan: Plan, rows: list[PreviewRow], inputs: Any, positions: list[int]) -> PreviewTable:
     """Lay out the rows as the output does: the answers, then the schema's fields, and then the input's columns."""
     texts: dict[str, list[str | None]] = {
         "id": [row.id for row in rows],
@@ -176,6 +177,8 @@ def _build_table(plan: Plan, rows: list[PreviewRow], inputs: Any) -> Any:
 
     omitted = {STATE_COLUMN, "id"} if plan.output_spec(0).ids_from_id_column else {STATE_COLUMN}
     input_names = [name for name in inputs.column_names if name not in omitted]
-    for name, column_name in make_unique_names(input_names, arrays, "input_").items():
+    output_names = name_input_columns(input_names, list(arrays))
+    for name, column_name in output_names.items():
         arrays[column_name] = inputs[name]
-    return pa.table(arrays)
+    input_positions = [plan.staging.input_number(position) - 1 for position in positions]
+    return PreviewTable(plan.prepared.config, pa.table(arrays), output_names, input_positions)

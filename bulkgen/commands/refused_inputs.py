@@ -12,7 +12,8 @@ from bulkgen.commands.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.sources import is_rereadable
-from bulkgen.output.chain import ChainedOutput, resolve_against_output
+from bulkgen.output.chain import ChainedOutput
+from bulkgen.output.locations import find_journal
 from bulkgen.plan.fingerprint import Fingerprint, digest_input
 from bulkgen.plan.guard import find_refusal
 from bulkgen.plan.planner import build_plan
@@ -51,7 +52,7 @@ def require_accepted_input(
 
 
 def _read_refusal(output: ChainedOutput, input_digest: str) -> str | None:
-    journal_path = Path(resolve_against_output(output.name, output.manifest.journal))
+    journal_path = Path(find_journal(output.name, output.manifest))
     if has_journal(journal_path):
         with suppress(RunError), open_to_read(journal_path, lambda _: None) as journal:
             return journal.state().refused_inputs.get(input_digest)

@@ -7,10 +7,12 @@ and otherwise the failed and changed ones first.
 import random
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import Enum, auto
 
 from bulkgen.commands.advice import Fix, suggest_fix_for_error, suggest_fix_for_pending
 from bulkgen.commands.files import validate_page_name
+from bulkgen.commands.rewrite import open_publishable_output
 from bulkgen.commands.runs import find_last_run, list_runs
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import summarize_all_runs
@@ -70,7 +72,8 @@ def write_report(session: Session, file: str | None) -> str:
     file = file or session.files.output.removesuffix(".parquet") + ".html"
     session.files.validate_destination(file)
     validate_page_name(file, is_default=is_default)
-    write_report_page(file, _build_report(session))
+    with open_publishable_output(session) as path:
+        write_report_page(file, _build_report(replace(session, output_path=path)))
     session.context.observer.info(f"Wrote {file}")
     return file
 

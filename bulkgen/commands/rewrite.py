@@ -1,16 +1,23 @@
 """Write the output again after `apply`, `undo` or `fill`, from the journal and the last output, without the input."""
 
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import zip_longest
+from pathlib import Path
 
 from bulkgen.commands.run_records import close_run
 from bulkgen.commands.session import Session, load_schema
 from bulkgen.errors import BulkgenError
-from bulkgen.output.chain import resolve_against_output
+from bulkgen.io.storage import get_storage
+from bulkgen.output.locations import resolve_against_output
 from bulkgen.output.parquet import InputColumnsReader, read_request_hashes, select_optional_columns
+from bulkgen.output.restore import restore_journal
+from bulkgen.output.withdrawals import has_misread_answers, require_decisions_written
 from bulkgen.output.writer import JobPaths, OutputSpec, write_output
 from bulkgen.records import Run
 from bulkgen.results import EXIT_FAILED_ROWS
+from bulkgen.state.database import open_to_write
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import current_ids_and_hashes
 
@@ -59,6 +66,28 @@ def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
     is_final = mark_clean and not keeps_rows and not _has_preview_since_last_run(journal)
     check_cancelled = session.context.interrupts.create_upload_cancel_check()
     write_output(spec, session.storage, session.output_path, check_cancelled, is_final=is_final)
+
+
+@contextmanager
+def open_publishable_output(session: Session) -> Iterator[Path]:
+    """Yield the output for a command that only reads. Raise JobError if it may hold a withdrawn text.
+
+    If an earlier release has left answers in it that are read differently today, this is a corrected copy.
+    """
+    manifest = session.manifest
+    if manifest:
+        require_decisions_written(session.files.output, manifest, session.files.journal)
+    if manifest is None or not has_misread_answers(session.output_path, manifest):
+        yield session.output_path
+        return
+    with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
+        copy = Path(folder, "output.parquet")
+        files = session.files._replace(output=str(copy), journal=f"{copy}.journal")
+        with open_to_write(Path(files.journal), lambda _: None) as journal:
+            restore_journal(journal, session.output_path, manifest, session.context.clock.wall())
+            rewrite_output(Session(session.context, files, journal, get_storage(files.output), session.output_path))
+        # Nothing is written if an editor has approved the texts as they are.
+        yield copy if copy.exists() else session.output_path
 
 
 def _has_preview_since_last_run(journal: Journal) -> bool:

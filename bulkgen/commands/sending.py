@@ -7,7 +7,6 @@ from pathlib import Path
 from bulkgen.commands.files import never_run_error, require_job_files
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.session import Session, open_session
-from bulkgen.commands.withdrawals import require_input_decisions_written
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.formats import detect_format
 from bulkgen.io.sources import is_rereadable
@@ -33,7 +32,6 @@ def open_session_to_send(
         if command == "retry":
             require_job_files(config.files)
         credentials = load_job_credentials(config)
-        require_input_decisions_written(config.files.input)
         with open_session(config, context) as session:
             # A preview, or a run that was refused, leaves a journal without starting the job.
             if command == "retry" and session.journal.state().last_run.request_template is None:

@@ -19,6 +19,7 @@ from bulkgen.io.arrow_types import MIXED_VALUES, require_unique_names
 from bulkgen.io.cells import normalize_value
 from bulkgen.io.chunks import CHUNK_ROWS
 from bulkgen.io.pandas_values import describe_pandas_values
+from bulkgen.io.polars_frames import require_arrow_types
 
 # pandas adds columns with such names for an index that has no name.
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
@@ -30,6 +31,7 @@ def write_rows(rows: Any, folder: Path) -> Path:
     if isinstance(rows, list | tuple):
         return _write_jsonl(rows, folder / "rows.jsonl")
     frame = to_frame(rows)
+    require_arrow_types(frame)
     try:
         if is_pandas(frame):
             frame = _pandas_to_arrow(frame)

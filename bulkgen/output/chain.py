@@ -6,20 +6,23 @@ later job may be used while its source is the earlier row's content or one of th
 """
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bulkgen.cancellation import CancelCheck
-from bulkgen.errors import JobError, RunError
+from bulkgen.errors import JobError
 from bulkgen.io.arrow import python_rows
+from bulkgen.io.formats import PARQUET, list_input
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import get_storage, is_remote
+from bulkgen.output.locations import resolve_against_output
 from bulkgen.output.parquet import read_manifest, read_tables
+from bulkgen.output.withdrawals import has_misread_answers, require_decisions_written
 from bulkgen.records import STATE_COLUMN, Manifest, RowState, decode_row_state
-from bulkgen.state.database import has_journal, open_temporary, open_to_read
+from bulkgen.state.database import open_temporary
 from bulkgen.state.journal import Journal
 from bulkgen.state.sources import SourceSet
 
@@ -37,17 +40,27 @@ class ChainedOutput(NamedTuple):
 
 
 class Chain:
-    """An output, followed by the outputs of the jobs before it, as far back as they can be found."""
+    """An output, followed by the outputs of the jobs before it, as far back as they can be found.
 
-    def __init__(self, outputs: list[ChainedOutput], scratch: Journal | None) -> None:
+    `parts` are the outputs in the folder or the glob that the last of those has as its input.
+    """
+
+    def __init__(self, outputs: list[ChainedOutput], parts: list[ChainedOutput], scratch: Journal | None) -> None:
         self.outputs = outputs
+        # This changes whenever one of the outputs does.
+        self.versions = [output.manifest.version for output in (*outputs, *parts)]
         # These are the usable sources in the first output's input. None means that nothing can have been withdrawn.
         self._usable_sources: SourceSet | None = None
+        if scratch and parts:
+            # The rows of a folder are read as one table, whose ids always count.
+            sources = (source for part in parts for source in self._list_usable_sources(part.path, has_ids=True))
+            self._usable_sources = SourceSet(scratch, sources)
         for earlier, later in pairwise(reversed(outputs)):
             upstream = later.manifest.last_run.upstream
             has_changed = upstream is not None and upstream.version != earlier.manifest.version
             if scratch and (has_changed or self._usable_sources):
-                self._usable_sources = SourceSet(scratch, self._list_usable_sources(earlier))
+                usable_sources = self._list_usable_sources(earlier.path, has_ids=earlier.manifest.has_ids)
+                self._usable_sources = SourceSet(scratch, usable_sources)
 
     @property
     def may_have_withdrawn_texts(self) -> bool:
@@ -60,42 +73,78 @@ class Chain:
         sources = (state.content_source or state.source or "").split()
         return any(source not in self._usable_sources for source in sources)
 
-    def _list_usable_sources(self, output: ChainedOutput) -> Iterator[str]:
-        for table in read_tables(output.path, ["id", "content", "tool_calls", STATE_COLUMN]):
-            for row_id, content, tool_calls, encoded_state in python_rows(table):
-                state = decode_row_state(encoded_state)
-                if (content is not None or tool_calls is not None) and not self.is_withdrawn(state):
-                    for text_hash in (hash_text(content, tool_calls), *(state.replaced_texts or ())):
-                        yield hash_source(row_id if output.manifest.has_ids else "", text_hash)
+    def has_withdrawn_text(self) -> bool:
+        """Return whether `is_withdrawn` holds for any text of the first output."""
+        if not self.may_have_withdrawn_texts:
+            return False
+        return any(self.is_withdrawn(state) for _, _, state in _read_texts(self.outputs[0].path))
+
+    def _list_usable_sources(self, path: Path, *, has_ids: bool) -> Iterator[str]:
+        for row_id, current_hash, state in _read_texts(path):
+            if not self.is_withdrawn(state):
+                for text_hash in (current_hash, *(state.replaced_texts or ())):
+                    yield hash_source(row_id if has_ids else "", text_hash)
 
 
 @contextmanager
-def open_chain(output: ChainedOutput, check_cancelled: CancelCheck) -> Iterator[Chain]:
-    """Open the chain that ends in this output. Raise JobError if an earlier output lacks some decisions."""
+def open_chain(output: ChainedOutput, check_cancelled: CancelCheck, later: Collection[str] = ()) -> Iterator[Chain]:
+    """Open the chain that ends in this output. Raise JobError if an earlier output cannot be used as it is.
+
+    `later` has the versions of the outputs that have led here, so that jobs which read each other end the search.
+    """
     outputs = [output]
+    parts: list[ChainedOutput] = []
+    seen = [*later, output.manifest.version]
     with ExitStack() as stack:
         while outputs[-1].manifest.last_run.upstream and is_rereadable(name := outputs[-1].input_name):
             path = stack.enter_context(get_storage(name).fetch(check_cancelled))
             manifest = read_manifest(path) if path.is_file() else None
-            if manifest is None or any(manifest.version == later.manifest.version for later in outputs):
+            if manifest is None:
+                parts = find_parts(name, path, check_cancelled, seen)
+            if manifest is None or manifest.version in seen:
                 break
+            seen.append(manifest.version)
             outputs.append(ChainedOutput(name, path, manifest))
-            require_written_decisions(outputs[-1])
-        yield Chain(outputs, stack.enter_context(open_temporary()) if outputs[1:] else None)
+            require_usable(outputs[-1])
+        yield Chain(outputs, parts, stack.enter_context(open_temporary()) if outputs[1:] or parts else None)
 
 
-def require_written_decisions(output: ChainedOutput) -> None:
-    """Raise JobError if the output's journal has a rejection or an undo that a kill may have kept from the output."""
-    journal_path = Path(resolve_against_output(output.name, output.manifest.journal))
-    if not has_journal(journal_path):
-        return
-    with suppress(RunError), open_to_read(journal_path, lambda _: None) as journal:
-        job_state = journal.state()
-        if job_state.has_unwritten_changes and output.manifest.version in job_state.output_versions.names:
-            raise JobError(
-                f"{output.name} lacks the latest changes to its job, so it may hold texts that were withdrawn. "
-                "Run that job first."
-            )
+def find_parts(name: str, path: Path, check_cancelled: CancelCheck, later: Collection[str] = ()) -> list[ChainedOutput]:
+    """Return the files of a folder or a glob if they are all outputs. Raise JobError if an output cannot be used."""
+    try:
+        listing = list_input(path)
+    except JobError:  # An earlier job's input may be gone.
+        return []
+    parts = []
+    for file in listing.files if listing.format is PARQUET else ():
+        manifest = read_manifest(file)
+        if manifest is None or manifest.version in later:
+            continue
+        part = ChainedOutput(name if is_remote(name) else str(file), file, manifest)
+        require_usable(part)
+        with open_chain(part, check_cancelled, later) as chain:
+            if chain.has_withdrawn_text():
+                raise JobError(f"{part.name} holds texts that an earlier job has withdrawn. Run its job first.")
+        parts.append(part)
+    return parts if len(parts) == len(listing.files) else []
+
+
+def require_usable(output: ChainedOutput) -> None:
+    """Raise JobError if another job must not use this output before it has been written again."""
+    require_decisions_written(output.name, output.manifest)
+    if has_misread_answers(output.path, output.manifest):
+        raise JobError(
+            f"An older bulkgen left reasoning or filtered replies in the content of {output.name}. "
+            "Run its job first, which corrects them."
+        )
+
+
+def _read_texts(path: Path) -> Iterator[tuple[str, str, RowState]]:
+    """Yield the id, the hash of the text and the state of each row that has a text."""
+    for table in read_tables(path, ["id", "content", "tool_calls", STATE_COLUMN]):
+        for row_id, content, tool_calls, encoded_state in python_rows(table):
+            if content is not None or tool_calls is not None:
+                yield row_id, hash_text(content, tool_calls), decode_row_state(encoded_state)
 
 
 def is_output_table(columns: Collection[str]) -> bool:
@@ -112,10 +161,3 @@ def hash_text(content: Any, tool_calls: Any) -> str:
 def hash_source(row_id: str, text_hash: str) -> str:
     """Return the source for a row's text. The id is "" if it is only a row number. This is a stored format."""
     return blake2b(f"{row_id}\0{text_hash}".encode(errors="replace"), digest_size=6).hexdigest()
-
-
-def resolve_against_output(output: str, name: str) -> str:
-    """Resolve a path from an output's manifest, which is relative to the output's folder."""
-    if is_remote(name) or is_remote(output) or not is_rereadable(name):
-        return name
-    return str(Path(output).parent / name)

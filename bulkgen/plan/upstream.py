@@ -20,11 +20,12 @@ from bulkgen.io.parquet import ArrowChunk
 from bulkgen.output.chain import (
     Chain,
     ChainedOutput,
+    find_parts,
     hash_source,
     hash_text,
     is_output_table,
     open_chain,
-    require_written_decisions,
+    require_usable,
 )
 from bulkgen.output.parquet import OPTIONAL_COLUMNS, OUTPUT_COLUMNS, read_manifest, read_schema, read_tables
 from bulkgen.records import NO_SOURCE, SEND, STATE_COLUMN, Json, RowState, Shape, Upstream, decode_row_state
@@ -44,8 +45,7 @@ class UpstreamOutput:
         self._chain = chain
         self._manifest = chain.outputs[0].manifest if chain else None
         self.has_ids = self._manifest.has_ids if self._manifest else True
-        # This changes whenever one of the earlier outputs does.
-        self.versions = [output.manifest.version for output in chain.outputs] if chain else []
+        self.versions = chain.versions if chain else []
 
     @property
     def record(self) -> Upstream:
@@ -122,10 +122,12 @@ def open_upstream(name: str, path: Path, check_cancelled: CancelCheck) -> Iterat
     manifest = read_manifest(path) if path.is_file() else None
     if manifest is None:
         columns = _peek_columns(path)
+        if STATE_COLUMN in columns:
+            find_parts(name, path, check_cancelled)  # This refuses a folder that has an outdated output.
         yield UpstreamOutput(columns, None) if is_output_table(columns) else None
         return
     output = ChainedOutput(name, path, manifest)
-    require_written_decisions(output)
+    require_usable(output)
     with open_chain(output, check_cancelled) as chain:
         yield UpstreamOutput(read_schema(path).names, chain)
 

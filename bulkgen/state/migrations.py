@@ -95,6 +95,9 @@ def migrate_format_2(old_db: sqlite3.Connection, journal: Journal, on_progress: 
     Format 3 has all of its tables and columns. A new table starts empty, and a new column takes its default.
     """
     _copy_tables(old_db, journal, on_progress)
+    with journal.update_state() as job_state:
+        # Format 2 did not record which command had left its changes unwritten, so assume the worst.
+        job_state.has_unwritten_decisions |= job_state.has_unwritten_changes
     reread_answers(journal, time.time(), on_page=lambda: on_progress(1.0))
 
 

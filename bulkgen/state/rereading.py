@@ -61,16 +61,31 @@ def reread_answers(
     db.execute("DROP TABLE reread")
 
 
+def is_misread(text: str, finish_reason: str | None) -> bool:
+    """Return whether `reread_answers` would correct or withdraw a stored answer with this text."""
+    reply, failure = _read_reply(text, "", finish_reason, has_tool_calls=False)
+    return failure is not None or reply.text != text
+
+
 def _reread(attempt: Attempt) -> tuple[Attempt, CallFailure | None]:
     """Return the attempt with its text as it is read today, and the failure if that leaves it without an answer."""
-    reply = Reply()
-    set_reply_text(reply, attempt.text or "", attempt.reasoning or "")
+    reply, failure = _read_reply(
+        attempt.text or "", attempt.reasoning or "", attempt.finish_reason, has_tool_calls=bool(attempt.message)
+    )
     if (reply.text or "") != (attempt.text or ""):
         attempt = structs.replace(attempt, text=reply.text, reasoning=reply.reasoning)
-    has_answer = bool(attempt.message or (reply.text or "").strip())
-    failure = classify_answer(attempt.finish_reason, None, has_answer)
+    return attempt, failure
+
+
+def _read_reply(
+    text: str, reasoning: str, finish_reason: str | None, *, has_tool_calls: bool
+) -> tuple[Reply, CallFailure | None]:
+    reply = Reply()
+    set_reply_text(reply, text, reasoning)
+    has_answer = has_tool_calls or bool((reply.text or "").strip())
+    failure = classify_answer(finish_reason, None, has_answer)
     # The job's rules decide about a truncated text.
-    return attempt, None if failure is TRUNCATED and has_answer else failure
+    return reply, None if failure is TRUNCATED and has_answer else failure
 
 
 def _is_approved(journal: Journal, request: int, attempt: int) -> bool:

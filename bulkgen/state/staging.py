@@ -183,6 +183,11 @@ class StagingTable:
     def row_at(self, position: int) -> StagedRow:
         return next(self._select_rows(f"position = {position}"))
 
+    def input_number(self, position: int) -> int:
+        """Return the number of the input row that a staged row was made from. Both count from 1."""
+        query = "SELECT iif(input_row, input_row, position) FROM staged WHERE position = ?"
+        return int(self._journal.scalar(query, position))
+
     def pickled_row(self, position: int) -> bytes | None:
         """Return the pickled input row that a check receives."""
         pickled_row: bytes | None = self._journal.scalar("SELECT pickled_row FROM staged WHERE position = ?", position)

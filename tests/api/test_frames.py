@@ -68,9 +68,9 @@ def test_rows_that_each_made_find_their_input_row_past_empty_lists_and_repeated_
 
 
 def test_an_old_summary_does_not_put_its_own_inputs_beside_newer_answers(run):
-    summary = run(pd.DataFrame({"name": PLANTS}))
-    run(pd.DataFrame({"name": ["ivy", "yew"]}))
-    assert list(summary.to_pandas()["name"]) == ["ivy", "yew"]
+    summary = run(pd.DataFrame({"name": PLANTS, "stock": [1, 2]}))
+    run(pd.DataFrame({"name": PLANTS, "stock": [3, 4]}))
+    assert list(summary.to_pandas()["stock"]) == [3, 4]
 
 
 def test_values_of_pandas_print_as_what_they_stand_for(run, provider):
@@ -160,3 +160,31 @@ def test_a_named_index_is_a_column_and_a_typed_id_is_kept(run, ws):
 def test_a_job_that_gains_ids_keeps_its_answers(run):
     run(pd.DataFrame({"name": PLANTS}))
     assert run(pd.DataFrame({"name": PLANTS}, index=pd.RangeIndex(5, 7, name="id"))).requests == 0
+
+
+@pytest.mark.parametrize("shape", [{}, {"samples": 2}, {"where": "name == 'moss'"}])
+def test_a_preview_has_the_types_and_the_index_of_its_rows(ws, shape):
+    frame = varied_frame()
+    ws.job(prompt="{{ name }}", **shape)
+    back = ws.preview(4, input=frame).to_pandas()
+    inputs = back.drop(columns="status").rename(columns={"input_status": "status"})[list(frame)]
+    labels = [30, 30, 20, 20] if "samples" in shape else [20] if shape else [30, 20]
+    pd.testing.assert_frame_equal(inputs, frame.loc[labels])
+
+
+def test_an_enum_of_polars_comes_back_as_one(ws):
+    frame = pl.DataFrame({"name": PLANTS, "pot": pl.Series(["big", None], dtype=pl.Enum(["small", "big"]))})
+    ws.job(prompt="{{ name }}")
+    for result in (ws.preview(input=frame), ws.run(input=frame)):
+        assert result.to_polars()["pot"].equals(frame["pot"], check_dtypes=True)
+
+
+@pytest.mark.parametrize("dtype", [pl.Object, pl.Int128])
+def test_a_type_of_polars_that_arrow_lacks_is_refused_by_name(ws, dtype):
+    ws.job(prompt="{{ name }}")
+    assert '"code"' in ws.refusal(input=pl.DataFrame({"name": PLANTS, "code": pl.Series([1, 2], dtype=dtype)}))
+
+
+def test_a_decimal_that_is_too_long_for_polars_becomes_text(run):
+    table = pa.table({"name": ["fern"], "mass": pa.array([10**45], pa.decimal256(50, 0))})
+    assert run(table).to_polars()["mass"].to_list() == [str(10**45)]

@@ -1,6 +1,7 @@
 """Which run an undo withdraws, how long that holds, and that a withdrawn text is published nowhere."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -96,3 +97,18 @@ def test_an_output_that_lacks_a_rejection_is_not_published(ws):
             publish()
     ws.apply()
     assert "aster #1" not in ws.fill()
+
+
+def test_such_an_output_is_not_shown_or_read_in_any_other_way(ws):
+    write_feed(ws, "aster")
+    summary = ws.run(output="texts/out.parquet")
+    job = ws.open_job(output="texts/out.parquet")
+    with full_disk():
+        job.undo()
+    ws.job(name="next.toml", output="next.parquet", prompt="{{ content }}")
+    plans = [partial(ws.plan, "next.toml", input=name) for name in ("texts", "texts/*.parquet")]
+    for read in (job.report, summary.to_pandas, summary.to_arrow, summary.to_polars, *plans):
+        with pytest.raises(JobError, match="withdrawn texts"):
+            read()
+    job.undo()
+    assert summary.to_arrow()["content"].to_pylist() == [None]

@@ -12,6 +12,7 @@ import urllib.request
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -360,3 +361,23 @@ def test_a_run_puts_back_its_deleted_lease_before_another_can_start(ws, provider
     gate.set()
     assert first.wait(60) == 0
     assert (len(provider.requests), bucket.column("status")) == (3, ["ok"] * 3)
+
+
+@pytest.mark.usefixtures("numbered")
+@pytest.mark.parametrize("source", ["texts/out.parquet", "texts", "texts/*.parquet"])
+def test_an_undo_reaches_every_job_of_a_chain_in_a_bucket(ws, bucket, source):
+    ws.job(prompt_rows(1), output=bucket.url("texts/out.parquet"))
+    ws.job(name="2.toml", input=bucket.url(source), output=bucket.url("2.parquet"), prompt="2 {{ content }}")
+    ws.job(name="3.toml", input=bucket.url("2.parquet"), output=bucket.output, prompt="3 {{ content }}")
+    ws.run()
+    ws.input(prompt_rows(2))
+    for name in ("job.toml", "2.toml", "3.toml"):
+        ws.run(name)
+    with mock.patch.object(S3Storage, "_upload", side_effect=OSError("Unreachable")), pytest.raises(BulkgenError):
+        ws.undo()
+    for name in ("2.toml", "3.toml"):
+        assert "may hold withdrawn texts" in ws.refusal(name)
+    ws.undo()
+    assert ws.run("3.toml").requests == 0
+    assert bucket.column("content") == ["3 2 topic 0 #1 #1 #1", None]
+    assert ws.run("2.toml").to_arrow()["content"].to_pylist() == ["2 topic 0 #1 #1", None]

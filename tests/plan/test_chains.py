@@ -121,7 +121,7 @@ def test_an_output_that_a_kill_kept_a_rejection_from_is_refused(ws, monkeypatch)
     assert "out.parquet may hold withdrawn texts" in ws.refusal("de.toml")
     # A third job reads the second job's output, and finds the first job's decisions by following the chain.
     next_job(ws, "short", input="de.parquet")
-    assert "Run that job first" in ws.refusal("short.toml")
+    assert "out.parquet may hold withdrawn texts" in ws.refusal("short.toml")
 
 
 @pytest.mark.usefixtures("chain")
@@ -285,3 +285,43 @@ def test_an_answer_to_a_prompt_that_had_the_private_column_is_kept(ws, monkeypat
     ws.fill()
     maybe_lose_journal()
     assert ws.run("de.toml").requests == 0 and german(ws) == before
+
+
+@pytest.mark.parametrize("source", ["texts", "texts/*.parquet"])
+def test_later_jobs_look_back_through_a_folder_of_outputs(ws, source):
+    first_job(ws, output="texts/out.parquet")
+    next_job(ws, input=source, fill={"body": "{{ content }}"})
+    next_job(ws, "short", input="de.parquet")
+    run_all(ws, "short")
+    ws.decide(A="reject")
+    ws.run("short.toml")
+    assert ws.column("content", "short.parquet") == [None, "short de moss #1 #1 #1"]
+    ws.input([plant | {"id": plant["sku"]} for plant in PLANTS], "feed.jsonl")
+    assert [line["body"] for line in fill_german(ws, "feed.jsonl")] == ["de moss #1 #1"]
+
+
+@pytest.mark.usefixtures("chain")
+def test_a_glob_of_outputs_that_hold_withdrawn_texts_is_refused(ws):
+    next_job(ws, "short", input="d*.parquet")
+    ws.decide(A="reject")
+    assert "de.parquet holds texts that an earlier job has withdrawn" in ws.refusal("short.toml")
+    ws.run("de.toml")
+    assert ws.run("short.toml").ok == 1
+
+
+@pytest.mark.parametrize("collect", ["run", "cancel"])
+def test_an_open_batch_does_not_bring_back_the_translation_of_a_rejected_text(ws, batches, maybe_lose_journal, collect):
+    batches.script = lambda request: MockAnswer(f"{request.prompt} #{request.occurrence}")
+    ws.batch_job(PLANTS, id="sku", prompt="{{ name }}", review="optional")
+    ws.run()
+    ws.batch_job(name="de.toml", input="out.parquet", output="de.parquet", prompt="de {{ content }}")
+    batches.keeps_batches_open = True
+    assert ws.run("de.toml", wait=0).stopped == "batch"
+    ws.decide(A="reject")
+    maybe_lose_journal()
+    batches.keeps_batches_open = False
+    if collect == "cancel":
+        ws.open_job("de.toml").cancel()
+        assert german(ws)[0] is None
+    ws.run("de.toml")
+    assert german(ws)[0] is None and german(ws)[1].startswith("de moss #1")

@@ -47,3 +47,27 @@ def test_stored_reasoning_and_filtered_texts_leave_the_content(old_job, maybe_lo
     assert after[0] != before[0]
     assert after[1] == before[1]
     assert old_job.run().requests == 0
+
+
+def test_an_export_is_corrected_before_any_run(old_job, maybe_lose_journal):
+    maybe_lose_journal()
+    output = (old_job.folder / "out.parquet").read_bytes()
+    job = old_job.open_job("out.parquet")
+    job.export("all.csv")
+    assert [line["content"] for line in old_job.table("all.csv")] == ["A palm.", "A cactus.", "", ""]
+    assert job.report().is_file()
+    assert (old_job.folder / "out.parquet").read_bytes() == output
+
+
+def test_fill_writes_the_corrected_texts(old_job, maybe_lose_journal):
+    maybe_lose_journal()
+    filled = old_job.fill(fill={"body": "{{ content }}"})
+    assert "A palm." in filled and "think" not in filled and "poisonous" not in filled
+
+
+def test_a_chained_job_waits_for_the_correction(old_job, maybe_lose_journal):
+    maybe_lose_journal()
+    old_job.job(name="next.toml", input="out.parquet", output="next.parquet", prompt="{{ content }}")
+    assert "Run its job first" in old_job.refusal("next.toml")
+    old_job.run()
+    assert old_job.run("next.toml").ok == 3

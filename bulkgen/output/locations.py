@@ -1,0 +1,22 @@
+"""Finds the files that an output's manifest names."""
+
+from pathlib import Path
+
+from bulkgen.config.load import default_journal_path
+from bulkgen.io.sources import is_rereadable
+from bulkgen.io.storage import is_remote
+from bulkgen.records import Manifest
+
+
+def resolve_against_output(output: str, name: str) -> str:
+    """Resolve a path from an output's manifest, which is relative to the output's folder."""
+    if is_remote(name) or is_remote(output) or not is_rereadable(name):
+        return name
+    return str(Path(output).parent / name)
+
+
+def find_journal(output: str, manifest: Manifest | None) -> str:
+    default = default_journal_path(output, Path())
+    if manifest is None or Path(default).exists():
+        return default
+    return resolve_against_output(output, manifest.journal)

@@ -1,5 +1,6 @@
 """The entry point of the `bulkgen` command."""
 
+import gc
 import signal
 
 
@@ -7,6 +8,8 @@ def main() -> None:
     # Python can drop a KeyboardInterrupt that is raised inside an import, and the job would then run. So until the
     # imports are done, Ctrl-C kills the process.
     previous_handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # Imports and rows leave next to no reference cycles, so frequent garbage collection only costs time.
+    gc.set_threshold(100_000, 20, 100)
     from bulkgen.cli.process import run_and_exit
 
     signal.signal(signal.SIGINT, previous_handler)

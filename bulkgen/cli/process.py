@@ -21,8 +21,6 @@ EXIT_TIMEOUT_S = 3
 
 
 def run_and_exit() -> None:
-    # Rows create no reference cycles, so frequent garbage collection only costs time.
-    gc.set_threshold(100_000, 20, 100)
     # Arrow's own allocator holds on to tens of megabytes that it has freed.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     uses_flags.set(True)

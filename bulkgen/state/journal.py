@@ -1,13 +1,15 @@
 """An open journal, with its transactions and access to single records."""
 
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import msgspec
 
 from bulkgen.errors import RunError
+from bulkgen.io.chunks import chunk_by_count
 from bulkgen.records import (
     EDITOR_REJECTED,
     Attempt,
@@ -20,6 +22,8 @@ from bulkgen.records import (
 )
 from bulkgen.state.compression import Compressor, Dictionaries
 from bulkgen.text import encode_json
+
+ROWS_PER_INSERT = 32
 
 
 class DamagedRecordError(Exception):
@@ -64,6 +68,19 @@ class Journal:
         """Return the first column of the query's first result, or None if there is no result."""
         result = self.db.execute(query, parameters).fetchone()
         return result[0] if result else None
+
+    def insert_rows(self, statement: str, rows: Iterable[tuple[object, ...]]) -> None:
+        """Run an INSERT for many rows, several at a time, which is quicker than `executemany`.
+
+        The statement has `{rows}` after VALUES. It should say OR FAIL, so that SQLite does not prepare to undo it on
+        its own. An error rolls back the whole transaction anyway.
+        """
+        for chunk in chunk_by_count(rows, ROWS_PER_INSERT):
+            placeholders = f"({'?, ' * (len(chunk[0]) - 1)}?)"
+            if len(chunk) == ROWS_PER_INSERT:
+                self.db.execute(statement.format(rows=", ".join([placeholders] * len(chunk))), [*chain(*chunk)])
+            else:  # A statement for each other number of rows would have to be compiled.
+                self.db.executemany(statement.format(rows=placeholders), chunk)
 
     def next_number(self, table: str) -> int:
         """Return the next unused value of a table's `number` column."""

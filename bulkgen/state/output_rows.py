@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import starmap
 from typing import NamedTuple
 
+from msgspec import Struct, structs
+
 from bulkgen.errors import JobError
 from bulkgen.records import ANSWER, Rules, Run
 from bulkgen.state.batches import BatchStore
@@ -14,7 +16,7 @@ from bulkgen.state.writer import mark_dirty
 from bulkgen.text import to_json_text
 
 
-class WrittenRow(NamedTuple):
+class WrittenRow(Struct, gc=False):
     """What is being written to the output for a recomputed row. The fields follow the columns of `lines`."""
 
     row: int
@@ -67,7 +69,7 @@ class OutputTracker:
 
     def add(self, rows: Iterable[WrittenRow]) -> None:
         """Stage the records of some recomputed rows."""
-        self._db.executemany("INSERT INTO written VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        self._journal.insert_rows("INSERT OR FAIL INTO written VALUES {rows}", map(structs.astuple, rows))
 
     def commit(self, run: int, now: float, *, may_mark_clean: bool) -> None:
         """Record the changed answers under this run, and store what the output now holds for each row."""

@@ -115,9 +115,9 @@ class JournalWriter:
         attempts = [(request, *structs.astuple(summary)) for request, summary in self._finished]
         db = self._journal.db
         with self._journal.transaction():
-            db.executemany("INSERT INTO openings VALUES (?, ?, ?)", self._started)
+            self._journal.insert_rows("INSERT OR FAIL INTO openings VALUES {rows}", self._started)
             db.execute("DELETE FROM openings WHERE number IN (SELECT value FROM json_each(?))", (finished_numbers,))
-            db.executemany(f"INSERT INTO attempts ({ATTEMPT_COLUMNS}) VALUES ({'?, ' * 10}?)", attempts)
+            self._journal.insert_rows(f"INSERT OR FAIL INTO attempts ({ATTEMPT_COLUMNS}) VALUES {{rows}}", attempts)
             if self._claims:
                 db.executemany("INSERT INTO claims VALUES (?, ?)", self._claims)
                 self._claims.clear()

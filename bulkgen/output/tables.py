@@ -15,13 +15,14 @@ import pyarrow as pa
 from msgspec import structs
 
 from bulkgen.errors import RunError
+from bulkgen.io.chunks import chunk_by_count
 from bulkgen.io.columns import make_unique_names
 from bulkgen.output.chain import is_output_table
 from bulkgen.output.parquet import OPTIONAL_COLUMNS, OUTPUT_COLUMNS
 from bulkgen.output.rows import OutputRow, OutputRowBuilder
 from bulkgen.output.schema_columns import build_schema_columns
 from bulkgen.records import STATE_COLUMN, Json, Manifest
-from bulkgen.state.decide import decide
+from bulkgen.state.decide import Decision, decide
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.state.output_rows import OutputTracker, WrittenRow
@@ -30,6 +31,8 @@ from bulkgen.validation.schema import Schema
 
 # Computed rows are turned into a table once their texts reach this size, which bounds memory when answers are long.
 MAX_COMPUTED_BYTES = 4 << 20
+# Loading several rows and then deciding them uses the processor's caches better than alternating between the two.
+READ_AHEAD_ROWS = 32
 # This many row groups of the previous output are held in memory. An input in much the same order as before needs two.
 MAX_LOADED_ROW_GROUPS = 3
 # If a row group holds less than this share of a chunk's rows, recomputing them is cheaper than reading it.
@@ -213,11 +216,11 @@ class TableBuilder:
         """
         positions = previous.load([position for _, position in chunk]) if previous else [0] * len(chunk)
         indexes_to_compute = [index for index, position in enumerate(positions) if not position]
-        histories = load_history(self._journal, [chunk[index][0] for index in indexes_to_compute], with_records=True)
+        decided_rows = self._decide_rows([chunk[index][0] for index in indexes_to_compute])
         start = 0
         computed_count = 0
         while start < len(chunk):
-            rows = self._compute_rows(histories)
+            rows = self._compute_rows(decided_rows)
             computed_count += len(rows)
             # This table ends just before the first row that has yet to be computed.
             end = indexes_to_compute[computed_count] if computed_count < len(indexes_to_compute) else len(chunk)
@@ -228,13 +231,17 @@ class TableBuilder:
                 yield computed
             start = end
 
-    def _compute_rows(self, histories: Iterator[RowHistory]) -> list[OutputRow]:
-        """Compute rows until `histories` is exhausted or their texts exceed MAX_COMPUTED_BYTES."""
+    def _decide_rows(self, numbers: list[int]) -> Iterator[tuple[RowHistory, Decision]]:
+        """Yield the history and the decision of each of these rows."""
+        for histories in chunk_by_count(load_history(self._journal, numbers, with_records=True), READ_AHEAD_ROWS):
+            yield from [(history, decide(history, self._rules)) for history in histories]
+
+    def _compute_rows(self, decided_rows: Iterator[tuple[RowHistory, Decision]]) -> list[OutputRow]:
+        """Compute rows until `decided_rows` is exhausted or their texts exceed MAX_COMPUTED_BYTES."""
         rows = []
         index_entries = []
         size = 0
-        for history in histories:
-            decision = decide(history, self._rules)
+        for history, decision in decided_rows:
             row = self._row_builder.build(history, decision)
             rows.append(row)
             if history.scanned.key:

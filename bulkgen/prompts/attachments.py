@@ -31,14 +31,14 @@ MAX_OBJECT_STREAM_BYTES = 1 << 20
 MAX_OBJECT_STREAMS = 1000
 
 
-class PromptSize(NamedTuple):
+class _AttachmentSize(NamedTuple):
     text_bytes: int
     # Other attachments count as the number of images that cost about as much.
     images: int
 
 
-def measure_prompt(messages: list[Json], size: int) -> PromptSize:
-    """Measure a request or an HTTP body that has these messages, and whose JSON has `size` bytes."""
+def measure_prompt(messages: list[Json], size: int) -> tuple[int, int]:
+    """Return the bytes of text and the number of images in a request or an HTTP body whose JSON has `size` bytes."""
     images = 0
     for message in messages:
         content = message.get("content")
@@ -48,10 +48,10 @@ def measure_prompt(messages: list[Json], size: int) -> PromptSize:
             if isinstance(part, dict) and (attachment := _measure_attachment(part)):
                 size += attachment.text_bytes - len(encode_json(part))
                 images += attachment.images
-    return PromptSize(size, images)
+    return size, images
 
 
-def _measure_attachment(part: Json) -> PromptSize | None:
+def _measure_attachment(part: Json) -> _AttachmentSize | None:
     """Return the size of one part of a message, or None if it is text."""
     part_type = part.get("type")
     if part_type not in IMAGE_PART_TYPES and part_type not in FILE_PART_TYPES:
@@ -61,17 +61,17 @@ def _measure_attachment(part: Json) -> PromptSize | None:
         return None
     media_type, encoded = _find_inline_data(part)
     if part_type in IMAGE_PART_TYPES and media_type != "application/pdf":
-        return PromptSize(0, 1)
+        return _AttachmentSize(0, 1)
 
     size = len(encoded) * 3 // 4
     if TEXT_TYPE_PATTERN.match(media_type):
-        return PromptSize(size, 0)
+        return _AttachmentSize(size, 0)
     pages = 0
     if media_type in ("application/pdf", ""):
         with suppress(binascii.Error, ValueError):
             pages = _count_pdf_pages(base64.b64decode(encoded))
     # A file that is given by its URL or its id has no known size, so it counts as one page.
-    return PromptSize(0, pages * IMAGES_PER_PAGE or max(IMAGES_PER_PAGE, math.ceil(size / BYTES_PER_IMAGE)))
+    return _AttachmentSize(0, pages * IMAGES_PER_PAGE or max(IMAGES_PER_PAGE, math.ceil(size / BYTES_PER_IMAGE)))
 
 
 def _find_inline_data(part: Json) -> tuple[str, str]:

@@ -71,7 +71,8 @@ class Client:
                 else:
                     await self._connection.read_error(response, reply, body)
             finally:
-                response.release()
+                if response.connection:  # aiohttp has released it already if the whole body has arrived.
+                    response.release()
         except INTERRUPTIONS as error:
             reply.failure = self._classify_exception(error)
             reply.maybe_billed = reply.failure.kind is FailureKind.TRANSIENT
@@ -85,15 +86,21 @@ class Client:
 
     async def _read_answer(self, response: aiohttp.ClientResponse, reply: Reply, request_body: bytes) -> None:
         """Read the body of a successful response into the reply. The body can still turn out to hold an error."""
-        prefix = await _read_prefix(response.content)
-        streamed = _is_event_stream(prefix, response.headers.get("Content-Type", ""))
+        content = response.content
+        # A short reply usually arrives together with its headers, and then nothing has to be awaited.
+        prefix = content.read_nowait().lstrip()
+        if not content.at_eof():
+            prefix = await _complete_prefix(content, prefix)
+        streamed = _is_event_stream(prefix, response)
         reader = self._dialect.create_reader(streamed=streamed)
         read_failure = None
         try:
             if streamed:
-                await _read_event_stream(response.content, prefix, reader)
+                await _read_event_stream(content, prefix, reader)
+            elif content.at_eof() and len(prefix) <= MAX_REPLY_BYTES:
+                reader.feed([prefix])
             else:
-                reader.feed([await read_body(response.content, MAX_REPLY_BYTES, prefix)])
+                reader.feed([await read_body(content, MAX_REPLY_BYTES, prefix)])
         except BodyTooLargeError:
             read_failure = CallFailure(
                 FailureKind.TRANSIENT, "bad_response", f"The reply is above {MAX_REPLY_BYTES >> 20} MB."
@@ -183,15 +190,14 @@ def _mark_if_cut_off(reply: Reply, profile: Profile) -> None:
     reply.maybe_billed = True
 
 
-async def _read_prefix(content: aiohttp.StreamReader) -> bytes:
+async def _complete_prefix(content: aiohttp.StreamReader, prefix: bytes) -> bytes:
     """Read enough of a body to recognise its format, skipping the white space that servers send as a keep-alive."""
-    prefix = b""
     while len(prefix) < len(BOM + b"event:") and (chunk := await content.readany()):
         prefix = (prefix + chunk).lstrip()
     return prefix
 
 
-def _is_event_stream(prefix: bytes, content_type: str) -> bool:
+def _is_event_stream(prefix: bytes, response: aiohttp.ClientResponse) -> bool:
     """Return whether the body is a stream of events and not a JSON document.
 
     The body overrules the content type, because gateways mislabel both formats and a misread reply is still billed.
@@ -199,7 +205,7 @@ def _is_event_stream(prefix: bytes, content_type: str) -> bool:
     prefix = prefix.removeprefix(BOM)
     if prefix.startswith(JSON_PREFIXES):
         return False
-    return prefix.startswith(EVENT_PREFIXES) or "text/event-stream" in content_type.lower()
+    return prefix.startswith(EVENT_PREFIXES) or "text/event-stream" in response.headers.get("Content-Type", "").lower()
 
 
 async def _read_event_stream(content: aiohttp.StreamReader, prefix: bytes, reader: ReplyReader) -> None:

@@ -33,12 +33,16 @@ def parse_body(body: bytes) -> Any:
 
 def parse_label(value: object) -> str | None:
     """Return an id, a model name or a similar value as a short string that is safe to store."""
+    if type(value) is str and value.isascii():
+        return value[:MAX_LABEL_LENGTH]
     return fix_surrogates(str(value))[:MAX_LABEL_LENGTH] if isinstance(value, str | int) else None
 
 
 def parse_count(value: Any) -> int | None:
     """Return the value as an integer, or None if it is not a plausible count."""
-    return int(value) if type(value) in (int, float) and 0 <= value < MAX_NUMBER else None
+    if type(value) is int:
+        return value if 0 <= value < MAX_NUMBER else None
+    return int(value) if type(value) is float and 0 <= value < MAX_NUMBER else None
 
 
 def set_reply_text(reply: Reply, text: str, reasoning: str) -> None:
@@ -93,6 +97,8 @@ def parse_usage(raw_usage: Json) -> Usage | None:
 
 def _split_reasoning(text: str) -> _SplitText | None:
     """Separate tagged reasoning from the answer, or return None if there is none. An unclosed tag leaves no answer."""
+    if "<" not in text and "[" not in text:  # One character is found many times faster than a whole tag.
+        return None
     for opening, closing in REASONING_TAGS.items():
         if opening in text:
             if text.lstrip().startswith(opening):

@@ -28,8 +28,9 @@ class TaskQueue:
     def start_pending(self) -> None:
         pending = self._pending
         self._pending = []
+        loop = asyncio.get_running_loop()
         for coroutine in pending:
-            task = asyncio.create_task(coroutine)
+            task = loop.create_task(coroutine)
             self._running.add(task)
             task.add_done_callback(self._on_done)
 

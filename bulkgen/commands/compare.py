@@ -8,6 +8,7 @@ from bulkgen.commands.plan import open_plan
 from bulkgen.commands.preview import Sample, SampledRow, preview_job
 from bulkgen.commands.sending import load_job_credentials, open_session_to_send
 from bulkgen.commands.session import open_session_to_plan
+from bulkgen.config.invocation import has_flag
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.storage import is_same_location
@@ -36,9 +37,7 @@ def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: 
     for name, config in configs.items():
         if samples and context.interrupts.count:
             break
-        # To a budget, the whole comparison is one run of each output.
-        output = config.files.output
-        earlier = (samples[other].totals for other in samples if is_same_location(configs[other].files.output, output))
+        earlier = (samples[other].totals for other in samples if _share_budget(configs[other], config))
         context.already_spent = UsageTotals.total(earlier)
         with open_session_to_send(config, context, "preview") as (session, credentials):
             samples[name] = preview_job(session, config, credentials, ids)
@@ -47,6 +46,12 @@ def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: 
     cards = compress_cards(_build_cards(ids, samples))
     write_page(page, "compare.html", [cards], candidates=candidates, row_count=len(ids))
     return Comparison(candidates=candidates, page=page)
+
+
+def _share_budget(first: JobConfig, second: JobConfig) -> bool:
+    """Return whether two candidates count as one run. A budget belongs to an output, unless the command sets it."""
+    is_set_by_command = any(has_flag(first.invocation, flag) for flag in ("budget", "token-budget"))
+    return is_set_by_command or is_same_location(first.files.output, second.files.output)
 
 
 def _choose_ids(

@@ -85,3 +85,11 @@ def test_a_projection_leaves_out_the_rows_that_were_lost_to_errors(ws, provider)
     ws.job(prompt_rows(5), prices=prices, limits={"attempts": 1})
     candidates = ws.json("compare", "job.toml", "--model", MODEL, "--model", "Amara Quick", "-n", 5)["candidates"]
     assert [candidate["projected_cost_usd"] for candidate in candidates] == pytest.approx([0.005, 0.005])
+
+
+def test_a_budget_that_the_command_sets_covers_jobs_with_different_outputs(ws, provider):
+    provider.script = lambda request: MockAnswer(usage={"prompt_tokens": 10, "completion_tokens": 990})
+    for name in "ab":
+        ws.job(prompt_rows(6), name=f"{name}.toml", output=f"{name}.parquet", params={"max_tokens": 990})
+    ws.cli("compare", "a.toml", "b.toml", "-n", 6, "--token-budget", 8500, code=5)
+    assert len(provider.requests) == 8

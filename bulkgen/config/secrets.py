@@ -2,11 +2,12 @@
 
 import os
 import re
+from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, unquote_plus, urlsplit
+from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes, urlsplit
 
 from bulkgen.config.settings import ConnectionConfig
 from bulkgen.errors import BulkgenError
@@ -24,6 +25,7 @@ ENV_REFERENCE = re.compile(r"\$\{(\w+)\}")
 SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.I)
 SECRET_PARAMETER = re.compile(r"auth|key|token|secret|pass|sig|code", re.I)
 SECRET_VARIABLE = re.compile(r"(^|_)(API)?(KEY|TOKEN|SECRET|PASSWORD)$", re.I)
+PROXY_LOGIN = re.compile(r"[^/:\s]*:([^/]+)(?=@)")
 # A generated token is a UUID, or has a long run of characters with no separator.
 TOKEN_PATTERN = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 # In an address, what follows one of these is a name that users need to see in errors.
@@ -85,7 +87,7 @@ def find_job_secrets(connection: ConnectionConfig) -> Secrets:
     These are the secrets of every endpoint, and the variables that are named like one, since a tool often has a key of
     its own. A variable that is not set is no error here.
     """
-    secrets = _find_environment_secrets()
+    secrets = _find_environment_secrets().plus(find_proxy_secrets())
     top_level = {"base_url": connection.base_url, "api_key_env": connection.api_key_env, "headers": connection.headers}
     for table in (top_level, *connection.endpoints):
         key = os.environ.get(str(table.get("api_key_env")), "").strip()
@@ -123,6 +125,16 @@ def find_url_secrets(url: str) -> Secrets:
                 is_known = SECRET_PARAMETER.search(name) or _is_token(value)
                 (known if is_known else suspected).extend([value, unquote(value), unquote_plus(value)])
     return Secrets(tuple(known), tuple(suspected))
+
+
+def find_proxy_secrets() -> Secrets:
+    """Return the passwords of the environment's proxies, also as a Proxy-Authorization header encodes them."""
+    known: list[str] = []
+    for name, value in os.environ.items():
+        if name.lower().endswith("_proxy") and (match := PROXY_LOGIN.search(value)):
+            login = b64encode(unquote_to_bytes(fix_surrogates(match[0]))).decode()
+            known += [match[1], unquote(match[1]), login]
+    return Secrets(tuple(known))
 
 
 def inherit_key_variable(settings: Mapping[str, Any], new_url: object) -> str | None:

@@ -13,6 +13,7 @@ from bulkgen.config.secrets import (
     NO_KEY,
     Secrets,
     find_header_secrets,
+    find_proxy_secrets,
     find_url_secrets,
     is_same_server,
     is_secret_header,
@@ -89,7 +90,7 @@ def load_credentials(endpoint: EndpointConfig) -> Credentials:
         for name, template in endpoint.headers.items()
     }
     secrets = Secrets((key,) if key else ()).plus(find_header_secrets(endpoint.headers))
-    secrets = secrets.plus(find_url_secrets(endpoint.profile.base_url or ""))
+    secrets = secrets.plus(find_url_secrets(endpoint.profile.base_url or "")).plus(find_proxy_secrets())
     return Credentials(endpoint, key, headers, secrets)
 
 

@@ -4,7 +4,7 @@ import json
 import traceback
 
 import pytest
-from provider import API_KEY, MockAnswer, make_tool_call
+from provider import API_KEY, MockAnswer, MockError, make_tool_call
 from workspace import prompt_rows
 
 from bulkgen import BulkgenError
@@ -128,3 +128,11 @@ def test_a_key_in_an_exception_from_a_check_or_its_file_is_not_reported(ws, pref
         ws.run(check="rules.py:check")
     assert API_KEY not in "".join(traceback.format_exception(raised.value))
     assert not any(API_KEY.encode() in path.read_bytes() for path in ws.folder.glob("out.*"))
+
+
+def test_the_password_of_a_proxy_is_not_stored_when_it_is_echoed(ws, provider, monkeypatch):
+    monkeypatch.setenv("HTTP_PROXY", provider.url.replace("//", "//shop:gate%402f9c71ab@"))
+    provider.script = lambda request: MockError(400, "no", f"gate@2f9c71ab {request.headers['proxy-authorization']}")
+    ws.job(prompt_rows(1))
+    ws.run()
+    assert ws.column("error_message") == ["[key] Basic [key]"]

@@ -1,12 +1,13 @@
 """Loads a job's tools, schema and check together, so that an error in any of them is found before anything is sent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.config.pydantic_models import PydanticModel
-from bulkgen.config.secrets import TextRedactor, find_job_secrets, redact_errors
+from bulkgen.config.secrets import Secrets, TextRedactor, find_job_secrets, redact_errors
 from bulkgen.config.settings import JobConfig, ValidationConfig
 from bulkgen.config.threads import UserCodeExecutor
 from bulkgen.config.user_code import CodeLoader, source_digest
@@ -25,15 +26,18 @@ class JobCode(NamedTuple):
 
 
 @contextmanager
-def load_job_code(config: JobConfig) -> Iterator[JobCode]:
-    """Load the job's tools and validators. The threads that run them are stopped when the block ends."""
+def load_job_code(config: JobConfig, other_secrets: Iterable[Secrets] = ()) -> Iterator[JobCode]:
+    """Load the job's tools and validators. The threads that run them are stopped when the block ends.
+
+    `other_secrets` are redacted too. They are for a machine whose environment lacks the job's variables.
+    """
     loader = CodeLoader()
     with closing(UserCodeExecutor()) as executor:
         with redact_errors(config.connection):
             tools = [Tool(reference, loader) for reference in config.prompts.tools]
             model, check = _load_model_and_check(config.validation, loader, executor)
         # This comes after the code is loaded, because the code may have set variables, as from a .env file.
-        redactor = TextRedactor(find_job_secrets(config.connection))
+        redactor = TextRedactor(reduce(Secrets.plus, other_secrets, find_job_secrets(config.connection)))
         toolbox = Toolbox(tools, executor, config.validation.tool_timeout, redactor)
         yield JobCode(toolbox, ValidatorPipeline(_load_schema(config.validation, model), model, check, redactor))
 

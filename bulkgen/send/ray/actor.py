@@ -82,7 +82,8 @@ class RayActor:
             os.chdir(bundle.working_folder)
         try:
             config = bundle.extract(Path(self._folder.name))
-            code = self._resources.enter_context(load_job_code(config))
+            secrets = [endpoint_credentials.secrets for endpoint_credentials in credentials]
+            code = self._resources.enter_context(load_job_code(config, secrets))
             self._worker = LocalWorker(credentials, config.retries.timeout, code)
         except BulkgenError as error:
             return error

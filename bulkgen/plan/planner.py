@@ -19,6 +19,7 @@ from bulkgen.output.writer import JobPaths, OutputSpec
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.history import HistoryLoader, LoadedRow
 from bulkgen.plan.prepare import PreparedJob
+from bulkgen.plan.reader import InputReader
 from bulkgen.plan.scan import Scanner, require_template_names
 from bulkgen.records import ANSWER, GAVE_UP, NO_SOURCE, REJECTED, BatchLine, InputSummary, LastRun, ScannedRow, Shape
 from bulkgen.state.batches import BatchStore
@@ -181,6 +182,8 @@ def build_plan(
             scanner = Scanner(prepared, fingerprint.job_fingerprint, journal, staging, filled, check_cancelled)
             input_summary = scanner.scan(input_columns, job_state.input_summary if can_use_cache else None)
             staging.matcher.find_history(has_ids=input_summary.has_ids, has_same_job=fingerprint.has_same_job)
+            if not input_summary.has_ids and staging.has_dirty_cache_hits():
+                scanner.render_dirty_cache_hits(InputReader(prepared, journal, filled, check_cancelled))
             if scanner.has_new_shape or (input_summary.has_ids and _had_no_ids(job_state.last_run)):
                 staging.matcher.match_reshaped_rows()
             if prepared.config.costs.dedupe:

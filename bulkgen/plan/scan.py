@@ -100,6 +100,25 @@ class Scanner:
         self._complete_summary(columns)
         return summary
 
+    def render_dirty_cache_hits(self, reader: InputReader) -> None:
+        """Read the input again, and render the cache hits that have no clean history, such as new repeats of a row.
+
+        The stored request cannot stand in for theirs, since its max_tokens and its delivery fields may be out of date.
+        """
+        first_position = 1
+        for chunk in reader.read_rows():
+            self._check_cancelled()
+            if hits := self._staging.find_dirty_cache_hits(first_position, first_position + len(chunk) - 1):
+                row_hashes = self._row_hasher.hash_rows(chunk)
+                for position, cell_digest in hits:
+                    index = position - first_position
+                    if row_hashes[index] == cell_digest:
+                        rendered = RenderedRow(position, chunk.line_numbers[index], "", cell_digest)
+                        self._staging.set_request(self._render(rendered, chunk.row(index), NOT_RESHAPED, chunk))
+            first_position += len(chunk)
+        if self._staging.has_dirty_cache_hits():
+            raise JobError(f"{self._config.files.input} changed while it was being read. Run again.")
+
     def _stage_chunk(self, chunk: RowChunk, last_scan: InputSummary | None) -> None:
         first_position = self._summary.rows + 1
         row_hashes = self._row_hasher.hash_rows(chunk)

@@ -150,6 +150,23 @@ class StagingTable:
         query = "SELECT json_group_array(position) FROM staged WHERE position >= ?"
         return set(load_json(self._journal.scalar(query, first_position)))
 
+    def find_dirty_cache_hits(self, first_position: int, last_position: int) -> list[tuple[int, bytes]]:
+        """Return the position and cell digest of each cache hit in this range that turned out to need a request."""
+        query = """SELECT staged.position, rows.cells FROM staged JOIN rows ON number = cached_from
+            WHERE staged.position BETWEEN ? AND ? AND cached_from AND NOT is_clean"""
+        return self._db.execute(query, (first_position, last_position)).fetchall()
+
+    def has_dirty_cache_hits(self) -> bool:
+        return bool(self._journal.scalar("SELECT 1 FROM staged WHERE cached_from AND NOT is_clean LIMIT 1"))
+
+    def set_request(self, rendered: RenderedRow) -> None:
+        """Give a cache hit the request that has now been rendered for it."""
+        self._db.execute(
+            """UPDATE staged SET cells = ?, body = nullif(?, ''), size = ?, retry_body = nullif(?, ''),
+                cached_from = 0 WHERE position = ?""",
+            (rendered.cell_digest, rendered.body, rendered.size, rendered.retry_body, rendered.position),
+        )
+
     def add_kept_hashes(self, rows: Iterable[tuple[int, str, str]]) -> None:
         """Stage (position, template name, hash) for rows as a kept template renders them."""
         self._db.executemany("INSERT INTO kept_requests VALUES (?, ?, ?)", rows)
@@ -295,7 +312,6 @@ class RowMatcher:
             (has_same_job,),
         )
         if not has_ids:
-            self._copy_cached_bodies()
             self._match_by_kept_templates()
 
     def match_reshaped_rows(self) -> None:
@@ -339,15 +355,6 @@ class RowMatcher:
     def has_shared_predecessor(self) -> bool:
         """Return whether several rows have the same predecessor, and so will share its requests."""
         return bool(self._journal.scalar("SELECT count(*) > count(DISTINCT row) FROM predecessors"))
-
-    def _copy_cached_bodies(self) -> None:
-        """Give a request body to each cache hit that turned out to be dirty, such as a new repeat of a request."""
-        self._db.execute(
-            """UPDATE staged SET cells = (SELECT cells FROM rows WHERE number = cached_from), body = (
-                SELECT requests.body FROM links JOIN requests ON requests.number = request
-                WHERE links.row = cached_from AND requests.hash = staged.hash
-            ) WHERE cached_from AND NOT is_clean"""
-        )
 
     def _match_by_kept_templates(self) -> None:
         """Find predecessors by the keys that kept templates give. Without ids, a key changes with the template."""

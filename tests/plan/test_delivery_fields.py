@@ -46,6 +46,16 @@ def test_setting_changing_or_removing_a_field_sends_only_new_rows(ws, provider, 
     assert not any(ws.column("stale"))
 
 
+@pytest.mark.parametrize("is_in_rows", [False, True])
+def test_a_new_repeat_of_a_row_is_sent_with_the_current_fields(ws, provider, is_in_rows):
+    current = {"service_tier": "priority", "max_tokens": 90}
+    for count, fields in [(2, FLEX | {"max_tokens": 10}), (2, current), (3, current)]:
+        rows = [{"prompt": "same"} | (fields if is_in_rows else {})] * count
+        ws.job(rows, params=None if is_in_rows else fields)
+        ws.run()
+    assert len(provider.requests) == 3 and current.items() <= provider.requests[2].body.items()
+
+
 def test_a_row_that_was_refused_is_sent_again_when_a_field_changes(ws, provider):
     provider.script = lambda request: MockError(400) if request.body["service_tier"] == "flexx" else None
     ws.job(prompt_rows(2), params={"service_tier": "flexx"})

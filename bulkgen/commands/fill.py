@@ -371,11 +371,11 @@ class _InputFiller:
             self._repeated_ids.add(base_id)
             base_id = ""
 
-        changes = CellChanges({}, {}, {})
+        changes = CellChanges({}, {}, {}, [])
         if answers := self._staging.answers_for(base_id):
             self._answered_rows += 1
             changes = self._filler.fill(row, base_id, index_in_base, answers, self.layout.filled_columns)
-        level = FillLevel.FILLED if changes.imported else FillLevel.UNFILLED
+        level = FillLevel.FILLED if changes.imported or changes.texts or changes.withdrawn else FillLevel.UNFILLED
         # A text that the shop keeps only on the first row would never be seen to arrive in the others.
         ignored = self._first_row_columns if index_in_base else ()
         if changes.restored or any(name not in ignored or row.get(name) for name in changes.texts):

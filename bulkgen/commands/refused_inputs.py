@@ -37,26 +37,29 @@ def require_accepted_input(
 ) -> None:
     """Raise JobError if this job or an earlier one has refused the input, or if this job's next run would."""
     input_digest = digest_input(source)
-    job_state = session.journal.state()
-    refusal = job_state.refused_inputs.get(input_digest)
     for output in earlier_outputs:
-        refusal = refusal or _read_refusal(output, input_digest)
+        if _was_refused(output, input_digest):
+            raise JobError(
+                f"Nothing was written, because the guard refused {config.files.input} in the job that writes "
+                f"{output.name}. Run that job first."
+            )
+    job_state = session.journal.state()
+    if config.reruns.on_change == "redo" or input_digest == job_state.last_run.input_digest:
+        return
+    refusal = job_state.refused_inputs.get(input_digest)
     # Another file may be another shop's export, which says nothing about the job's next run.
-    if not (refusal or is_other_input or input_digest == job_state.last_run.input_digest):
+    if not (refusal or is_other_input):
         refusal = _predict_refusal(session, config)
     if refusal:
-        raise JobError(
-            f"Nothing was written, because the guard refuses {config.files.input}. "
-            f"Fix the input, or get a run past the guard first. {refusal}"
-        )
+        raise JobError(f"Nothing was written, because the guard refuses a run on this input. {refusal}")
 
 
-def _read_refusal(output: ChainedOutput, input_digest: str) -> str | None:
+def _was_refused(output: ChainedOutput, input_digest: str) -> bool:
     journal_path = Path(find_journal(output.name, output.manifest))
     if has_journal(journal_path):
         with suppress(RunError), open_to_read(journal_path, lambda _: None) as journal:
-            return journal.state().refused_inputs.get(input_digest)
-    return None
+            return input_digest in journal.state().refused_inputs
+    return False
 
 
 def _predict_refusal(session: Session, config: JobConfig) -> str | None:

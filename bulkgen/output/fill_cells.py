@@ -42,6 +42,8 @@ class CellChanges(NamedTuple):
     imported: dict[str, str]
     # A cell whose generated text was withdrawn gets its original value back.
     restored: Json
+    # These show their original value, but a withdrawn text may have been imported without coming back in the input.
+    withdrawn: list[str]
 
 
 class FillInput(NamedTuple):
@@ -81,7 +83,7 @@ class Filler:
         base_cells = [cell for cells in cells_by_id.values() for cell in cells]
         original_row = RowView(with_original_values(row, index, base_cells), self._input.convert)
         row_key = {name: text for name in self.row_key_columns if index and (text := format_value(row.get(name)))}
-        changes = CellChanges({}, {}, {})
+        changes = CellChanges({}, {}, {}, [])
         # This maps each column to the id of the output row that has a text for it.
         filled_by: dict[str, str] = {}
         for answer in answers:
@@ -96,7 +98,7 @@ class Filler:
                     filled_by[column] = answer.row_id
                     cell.row_key = row_key
                     self._fill_cell(cell, text, row.get(column), answer, changes)
-                elif cell and answer.content is None and not cell.is_overwritten:
+                elif cell and answer.content is None and not self._is_edited(cell, row.get(column)):
                     _withdraw_text(cell, row, changes)
         for row_id, cells in cells_by_id.items():
             if cells and encode_json(cells) != records_before.get(row_id):
@@ -203,6 +205,8 @@ def _withdraw_text(cell: FilledCell, row: Json, changes: CellChanges) -> None:
     is_in_shop = cell.holds_generated_text and cell.column in row
     if is_in_shop and hash_spelling(row[cell.column]) != hash_spelling(cell.original):
         changes.restored[cell.column] = cell.original
+    elif not cell.ever_held_generated_text:
+        changes.withdrawn.append(cell.column)
 
 
 def _describe_conflict(column: str, first_id: str, second_id: str) -> str:

@@ -18,7 +18,7 @@ from bulkgen.io.cells import format_value, unescape_formula
 PLAIN_ENTITY = re.compile(r"&(?!amp;|lt;|gt;)#?\w{1,10};")
 # `html.unescape` alone would also decode the start of a word, as in "&regular".
 ENTITY = re.compile(r"&(?:amp;)*(#?\w{1,32};)?")
-TAG = re.compile(r"</?[a-zA-Z][^<>]*>|<!--[^<>]*-->")
+MARKUP = re.compile(r"<style[^<>]*>[^<]*</style>|</?[a-zA-Z][^<>]*>|<!--[^<>]*-->|<!\[CDATA\[|\]\]>")
 # WooCommerce exports a line break as \n, and some shops put a backslash before a quote.
 ESCAPED_SPACE = re.compile(r"\\+[nrt]|_x000D_")
 TYPOGRAPHY = str.maketrans(
@@ -28,6 +28,8 @@ TYPOGRAPHY = str.maketrans(
     | {"\u00d7": "x"}
     | dict.fromkeys("\\\u00ad\u200b\ufe0f\ufeff")
 )
+# Shopify sorts a product's tags, and drops the repeated ones.
+TAG_LIST = re.compile(r"[^,.!?]{1,40}(?:,[^,.!?]{1,40})+")
 DASHES = re.compile("--+")
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 WORD = re.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")
@@ -45,7 +47,7 @@ def hash_cell(value: Any) -> str:
 
 
 def hash_wording(value: Any) -> str:
-    """Hash a cell's words, ignoring white space, markup and typography. For plain text this equals `hash_cell`."""
+    """Hash a cell's words, ignoring white space, markup, typography and the order of a list of tags."""
     return _hash_wording(_to_text(value))
 
 
@@ -62,16 +64,18 @@ def hash_phrases(value: Any) -> set[int]:
 
 @lru_cache(maxsize=8)  # A value is compared several times in a row.
 def _hash_wording(text: str) -> str:
-    return _hash("".join(_split_words(text)))
+    wording = "".join(_split_words(text))
+    if TAG_LIST.fullmatch(wording):
+        wording = ",".join(sorted(set(wording.split(","))))
+    return _hash(wording)
 
 
 def _split_words(text: str) -> list[str]:
     text = ENTITY.sub(lambda entity: html.unescape("&" + (entity[1] or "")), text)
     text = ESCAPED_SPACE.sub(" ", text)
     text = unicodedata.normalize("NFKC", text.translate(TYPOGRAPHY))
-    text = DASHES.sub("-", text)
     # A text that is all markup, such as an image, must differ from a blank cell.
-    return TAG.sub(" ", text).split() or text.split()
+    return DASHES.sub("-", MARKUP.sub(" ", text)).split() or text.split()
 
 
 def _to_text(value: Any) -> str:

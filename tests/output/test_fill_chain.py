@@ -37,5 +37,5 @@ def test_a_feed_that_the_first_job_s_guard_refused_is_not_filled(ws):
     run_chain(ws, "Sell {{ name }}", id="code")
     ws.write("in.csv", FEED.replace("fern", "").replace("moss", ""))
     ws.refusal()
-    with pytest.raises(JobError, match="guard refuses"):
+    with pytest.raises(JobError, match="guard refused"):
         fill_feed(ws)

@@ -53,6 +53,7 @@ def test_a_refused_file_of_another_name_is_filled_once_a_run_has_accepted_it(ws)
     export(ws, "monday.csv", blurb="")
     refuse_run(ws, input="monday.csv")
     refuse_fill(ws, input="monday.csv")
+    assert ws.fill(input="monday.csv", on_change="redo")
     ws.run(input="monday.csv", on_change="redo")
     assert "plant 0" in ws.fill(input="monday.csv")
 

@@ -54,6 +54,10 @@ class Shop:
         ("A\nB's", "A\\nB\\'s"),
         ("Cafe\u0301 <5 cm", "Caf&eacute; &lt;5 cm"),
         ("- Tall", "'- Tall"),
+        ("Tall", "<!-- wp:paragraph -->\n<p>Tall</p>\n<!-- /wp:paragraph -->"),
+        ("<p>Tall</p>", "<style>#page > p{margin:0}</style><div>&lt;p&gt;Tall&lt;/p&gt;</div>"),
+        ("Tall", "<![CDATA[Tall]]>"),
+        ("shade, fern,hardy, fern", "fern, hardy, shade"),
     ],
 )
 def test_a_respelled_text_has_the_same_wording(ours, theirs):
@@ -143,6 +147,17 @@ def test_a_correction_of_the_only_imported_text_stays(ws, runs_first, maybe_lose
     if runs_first:
         ws.run()
     assert list(shop.changes()) == ["moss"]
+
+
+def test_a_withdrawn_text_that_never_came_back_is_replaced_with_the_feed_s_value(ws, maybe_lose_journal):
+    shop = Shop(ws, review="optional")
+    ws.run()
+    ws.fill()
+    ws.decide(fern="reject")
+    for blurb in ("green", "brown"):
+        shop.edit(blurb=blurb)
+        maybe_lose_journal()
+        assert ws.fill(all_columns=False).splitlines()[1:] == [f"fern,{blurb}", "moss,moss #1"]
 
 
 def test_an_edit_of_the_only_product_stays_when_another_is_added(ws):

@@ -3,6 +3,8 @@
 Nothing here changes the request or its hash, so adapting a request to a provider never causes it to be paid for again.
 """
 
+from bulkgen.config.settings import NUMBER_FIELDS
+from bulkgen.io.spellings import read_numbers
 from bulkgen.providers.answer_format import choose_answer_format
 from bulkgen.providers.chat import CHAT
 from bulkgen.providers.dialect import Dialect
@@ -52,6 +54,10 @@ def build_body(
 def _adapt_params(params: Json, model: str, profile: Profile) -> Json:
     """Return a copy of the params in the form that the provider and the model accept."""
     params = drop_empty_params(params)
+    for name in NUMBER_FIELDS:
+        # A job file may have a number in quotes.
+        if isinstance(params.get(name), str) and len(numbers := read_numbers(params[name])) == 1:
+            params[name] = numbers[0]
     if "reasoning_effort" in params:
         if profile.nests_reasoning_effort:
             params.setdefault("reasoning", {"effort": params.pop("reasoning_effort")})

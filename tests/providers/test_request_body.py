@@ -150,3 +150,8 @@ def test_tools_that_openai_will_refuse_get_a_warning(ws, model, effort, warning)
     ws.job(prompt_rows(1), provider="openai", model=model, params=params)
     ws.plan()
     assert warning in ws.warnings if warning else not ws.warnings
+
+
+def test_a_number_in_quotes_is_sent_as_a_number():
+    body = body_for("openai", temperature="0.5", seed="7", user="7")
+    assert (body["temperature"], body["seed"], body["user"]) == (0.5, 7, "7")

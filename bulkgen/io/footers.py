@@ -32,7 +32,11 @@ TOTAL_LABEL = re.compile(rf"(?:{TOTAL_WORDS})\s*:?\s*(?:\(.*\):?)?")
 TOTAL_WORD = re.compile(rf"\b(?:{TOTAL_WORDS})\b")
 # Every one of those words has one of these in it, and this is much quicker to search for in every row.
 TOTAL_STEM = re.compile("tota|sum|somme|razem|gesamt|итого|всего|計|计|계")
-AMOUNT = re.compile(r"(?:[A-Z]{3} |[$€£¥] ?)?(?P<digits>[-+]?\d[\d.,' \xa0\u202f]*?) ?(?:[$€£¥%]|[A-Z]{3}|items|rows)?")
+AMOUNT = re.compile(
+    r"(?:[A-Z]{3} |[$€£¥] ?)?(?P<digits>[-+]?\d[\d.,' \xa0\u202f]*?) ?(?:[$€£¥%]|[A-Z]{3}|items|rows|products|records)?"
+)
+# These label the other figures that stand beside a total.
+FIGURE_LABEL = re.compile(r"(?:average|avg|mean|median|min(?:imum)?|max(?:imum)?|count|vat|tax)\b[\s\d.,%:()@]*")
 UNIT = re.compile(r"[\[(].{1,12}[\])]|[$€£¥%]|eur|usd|gbp|chf|[mck]?[mgl]|lbs?|oz|in|pcs|units|°[cf]")
 SUM_FORMULA = re.compile(r"=\s*(?:SUM|SUBTOTAL)\(", re.IGNORECASE)
 # Database clients and Markdown draw such a rule under the header.
@@ -41,7 +45,9 @@ RULE = re.compile(r":?[-=_+]{3,}:?")
 END_MARK = re.compile(r"```|[\x1a\x00]+|\(\d[\d,]* rows?(?: affected)?\)")
 ORIGIN_WORDS = r"(?:generated|exported|printed|created|downloaded|prepared|updated)"
 # A caption has its value in the next cell.
-CAPTION = re.compile(rf"[^:]+:|{ORIGIN_WORDS}(?: on| at| by)?|(?:total|number of) (?:rows|records|items|products)")
+CAPTION = re.compile(
+    rf"[^:]+:|trailer|{ORIGIN_WORDS}(?: on| at| by)?|(?:total|number of) (?:rows|records|items|products)"
+)
 FOOTER_TEXT = re.compile(
     r"[-=_*]{3,}|#\s|©|\(c\)|copyright\b|\*\s"
     rf"|(?:\w+ )?{ORIGIN_WORDS}(?: (?:on|at|by|from|with)\b|:| \d)"
@@ -183,6 +189,12 @@ def _is_footer(cells: Cells, above: list[Cells], *, is_set_apart: bool) -> bool:
         return True
     if not has_value(cells[0]) and all(map(_is_amount, values)):
         return all(row and has_value(row[0]) for row in above) and _adds_up(cells, above)
+    has_only_amounts = len(values) > 1 and all(map(_is_amount, values[1:]))
+    if has_only_amounts and _lacks_text(cells, above):
+        # A total may be labelled in any language, but a label stands out only in a column of codes.
+        stands_out = not _is_code(cells[0]) and all(row and _is_code(row[0]) for row in above)
+        if FIGURE_LABEL.fullmatch(label) or (stands_out and len(above) < MAX_ROWS_ABOVE and _adds_up(cells, above)):
+            return True
     if not has_value(cells[0]) or any(sum(map(has_value, row)) <= len(values) for row in above):
         return False
     if len(values) > 1:

@@ -30,6 +30,8 @@ TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?")
 
 def is_reformatted(original: str, returned: str) -> bool:
     """Return whether a returned cell is the original's number, date or boolean in another format."""
+    if returned == f"={original}" and original.startswith(("+", "-")):
+        return True  # The spreadsheet has taken the text for a formula.
     if original.lower() in ("true", "false"):
         return BOOLEANS.get(returned.lower()) is BOOLEANS[original.lower()]
     return any(is_same(original, returned) for is_same in (_is_same_number, _is_same_datetime, _is_serial_number))

@@ -726,6 +726,8 @@ class InputEnding(Struct):
     last_line: str
     # The hash of each final group's key, and its number of lines. The group of the last line comes first.
     group_sizes: dict[str, int]
+    # Whether a CSV file ends in a cell.
+    lacks_line_break: bool = False
 
 
 class LastRun(Struct):

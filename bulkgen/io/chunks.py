@@ -22,6 +22,7 @@ CHUNK_BYTES = 2 << 20
 MAX_ROW_BYTES = 32 << 20
 MAX_COLUMNS = 2000
 MAX_LEFT_OUT_EXAMPLES = 5
+MAX_SHORT_ROWS = 10
 ROW_TOO_LONG = f"it is above the limit of {MAX_ROW_BYTES >> 20} MB for one row"
 ROW_TOO_WIDE = f"it has more than {MAX_COLUMNS:,} columns"
 
@@ -37,6 +38,10 @@ class ReadNotes:
     left_out_examples: list[str] = field(default_factory=list)
     # The column and the text of the cell in which a file ends, if the file may have been cut off there.
     final_cells: list[tuple[str, str]] = field(default_factory=list)
+    # The cells of the first few rows of a CSV file that are shorter than its header.
+    short_rows: list[Json] = field(default_factory=list)
+    # The other visible sheets of a workbook, if no sheet was named.
+    unread_sheets: list[str] = field(default_factory=list)
     # With `group`, this is the first bad line that could not be matched with any other line of its group.
     ungrouped_line: int | None = None
     # With `group`, this describes the last lines.
@@ -50,11 +55,14 @@ class ReadNotes:
     @property
     def warning(self) -> str | None:
         """Return a warning that names the lines that were left out, or None if there are none."""
-        if not self.left_out_count:
-            return None
+        return f"Totals, repeated headers and footers were left out: {self.left_out}." if self.left_out_count else None
+
+    @property
+    def left_out(self) -> str:
+        """Return a list of the lines that were left out, for a message."""
         unnamed_count = self.left_out_count - len(self.left_out_examples)
         more = f" and {unnamed_count:,} more" if unnamed_count else ""
-        return f"Totals, repeated headers and footers were left out: {', '.join(self.left_out_examples)}{more}."
+        return ", ".join(self.left_out_examples) + more
 
 
 class ReadOptions(NamedTuple):

@@ -2,6 +2,10 @@
 
 import math
 import re
+from collections.abc import Iterable
+from typing import Any
+
+from bulkgen.io.cells import AmbiguousNumber
 
 # Spreadsheet programs write booleans in the user's language.
 BOOLEANS = {
@@ -10,6 +14,8 @@ BOOLEANS = {
 }
 BOOLEAN_WORDS = BOOLEANS | dict.fromkeys(("yes", "y", "1"), True) | dict.fromkeys(("no", "n", "0"), False)
 
+DECIMAL = re.compile(r"[-+]?\d+(?P<separator>[.,])\d\d?")
+GROUPED_BY_DOT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 MAX_NUMBER_LENGTH = 50
 MINUS = "-\N{MINUS SIGN}\N{EN DASH}"
 APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
@@ -50,3 +56,14 @@ def read_numbers(text: str, *, dot_may_group: bool = False) -> tuple[int | float
     if "%" in text:
         numbers += [float(f"{number / 100:.15g}") for number in numbers]
     return tuple(filter(math.isfinite, dict.fromkeys(numbers)))
+
+
+def has_decimal_commas(rows: Iterable[Iterable[Any]]) -> bool:
+    """Return whether these rows write fractions with a comma, and never clearly with a dot."""
+    texts = (cell for cells in rows for cell in cells if isinstance(cell, str))
+    return {match["separator"] for match in map(DECIMAL.fullmatch, texts) if match} == {","}
+
+
+def mark_if_ambiguous(cell: Any) -> Any:
+    """Return a cell of a table that has decimal commas, as an `AmbiguousNumber` if it is one such as 1.250."""
+    return AmbiguousNumber(cell) if type(cell) is str and "." in cell and GROUPED_BY_DOT.fullmatch(cell) else cell

@@ -12,11 +12,21 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from bulkgen.errors import JobError
-from bulkgen.io.cells import AmbiguousNumber, UnsavedFormula, format_value
-from bulkgen.io.chunks import MAX_COLUMNS, ROW_TOO_WIDE, ColumnChunk, DictChunk, ReadNotes, ReadOptions, RowChunk
+from bulkgen.io.cells import UnsavedFormula, format_value
+from bulkgen.io.chunks import (
+    MAX_COLUMNS,
+    MAX_SHORT_ROWS,
+    ROW_TOO_WIDE,
+    ColumnChunk,
+    DictChunk,
+    ReadNotes,
+    ReadOptions,
+    RowChunk,
+)
 from bulkgen.io.columns import normalize_name
 from bulkgen.io.footers import FooterFilter
 from bulkgen.io.record_blocks import Record, RecordBlock, count_chars, empty_to_none, has_value
+from bulkgen.io.spellings import has_decimal_commas, mark_if_ambiguous
 from bulkgen.records import Json
 
 # The header is looked for among this many records, or among as many as hold this much text.
@@ -27,8 +37,6 @@ MAX_HEADING_LENGTH = 10_000
 # A failed row keeps only this many cells beyond the header, because each becomes a column of the whole output.
 MAX_EXTRA_CELLS = 20
 MAX_NAME_LENGTH = 60
-DECIMAL = re.compile(r"[-+]?\d+(?P<separator>[.,])\d\d?")
-GROUPED_BY_DOT = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 NOT_A_NAME = re.compile(
     r"^[-+]?\d[\d\s.,:/T-]*$"  # a number, a date or a time
     r"|[:!]$"  # a caption
@@ -77,7 +85,7 @@ def build_chunks(
         body = FooterFilter(header.cells, titles, notes).filter(body)
     expected = {index for index, name in header.names.items() if count_expected([name], options.expected_columns)}
     # Only planning, which takes notes, calculates with the cells. Other commands copy them.
-    dots_may_group = options.notes is not None and _has_decimal_commas(sample)
+    dots_may_group = options.notes is not None and has_decimal_commas(record.cells for record in sample)
     has_short_rows = False
     for block in body:
         if is_sheet:
@@ -86,8 +94,9 @@ def build_chunks(
             # Some programs leave off the empty cells at the end of every row.
             has_short_rows = has_short_rows or min(map(len, block.cells[:-1]), default=header.width) < header.width
             _reject_cut_off_record(block, header, notes, has_short_rows=has_short_rows)
+            _note_short_rows(block, header, notes)
         if dots_may_group:
-            _mark_ambiguous_numbers(block, expected)
+            block.cells[:] = [list(map(mark_if_ambiguous, cells)) for cells in block.cells]
         if fill_cells:
             fill_cells(block)
         if not block.line_numbers:
@@ -188,20 +197,6 @@ def _name_columns(header_cells: Sequence[Any], expected_columns: Sequence[str]) 
     return names
 
 
-def _has_decimal_commas(sample: list[Record]) -> bool:
-    """Return whether the first records write fractions with a comma, and never clearly with a dot."""
-    texts = (cell for record in sample for cell in record.cells if isinstance(cell, str))
-    return {match["separator"] for match in map(DECIMAL.fullmatch, texts) if match} == {","}
-
-
-def _mark_ambiguous_numbers(block: RecordBlock, expected: set[int]) -> None:
-    """Mark the numbers such as 1.250 in the `expected` columns, which are given by index."""
-    for cells in block.cells:
-        for index in expected:
-            if index < len(cells) and isinstance(cells[index], str) and GROUPED_BY_DOT.fullmatch(cells[index]):
-                cells[index] = AmbiguousNumber(cells[index])
-
-
 def _reject_unsaved_formulas(block: RecordBlock, expected: set[int]) -> RecordBlock:
     """Fail the rows that have an unsaved formula in one of the `expected` columns, which are given by index.
 
@@ -237,6 +232,16 @@ def _reject_cut_off_record(block: RecordBlock, header: Header, notes: ReadNotes,
         )
     elif name := header.names.get(len(cells) - 1):
         notes.final_cells.append((name, cells[-1]))
+
+
+def _note_short_rows(block: RecordBlock, header: Header, notes: ReadNotes) -> None:
+    """Note the rows that stop before the last named column, for the guard to compare with what they held before."""
+    width = max(header.names, default=0) + 1
+    if len(notes.short_rows) == MAX_SHORT_ROWS or min(map(len, block.cells)) >= width:
+        return
+    for line_number, cells in zip(block.line_numbers, block.cells, strict=True):
+        if len(cells) < width and line_number not in block.problems and len(notes.short_rows) < MAX_SHORT_ROWS:
+            notes.short_rows.append({name: cells[index] for index, name in header.names.items() if index < len(cells)})
 
 
 def _build_column_chunk(block: RecordBlock, header: Header) -> RowChunk | None:

@@ -47,6 +47,10 @@ def read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
         with ZipFile(path) as archive:
             workbook = Workbook(archive)
             sheet = choose_sheet(workbook, options.sheet)
+            if options.notes and options.sheet is None:
+                options.notes.unread_sheets += [
+                    other.title for other in workbook.sheets if other.is_visible and other is not sheet
+                ]
             merged_cells = MergedCells(workbook.iter_bytes(sheet.part))
             blocks = _read_blocks(workbook, sheet, keeps_errors=options.keeps_errors)
             yield from build_chunks(blocks, options, is_sheet=True, fill_cells=merged_cells.fill)

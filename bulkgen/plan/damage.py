@@ -8,7 +8,7 @@ its rows are seen alone, so the input is compared with what the last run recorde
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +17,27 @@ import pyarrow.compute as pc
 
 from bulkgen.io.arrow import python_values
 from bulkgen.io.cells import format_value
+from bulkgen.io.chunks import MAX_SHORT_ROWS
 from bulkgen.io.columns import normalize_name
 from bulkgen.io.formats import DELIMITED, JSONL, detect_format
 from bulkgen.output.checksum import is_modified
 from bulkgen.output.parquet import read_manifest, read_tables
 from bulkgen.plan.grouping import hash_group_key
 from bulkgen.plan.planner import Plan
-from bulkgen.records import DUPLICATE, INVALID, InputEnding, Json
+from bulkgen.records import DUPLICATE, INVALID, STATE_COLUMN, InputEnding, Json
 from bulkgen.state.journal import Journal
 from bulkgen.text import format_count, shorten
 
 # Clearing fewer cells of a column than this is an ordinary edit, unless they are most of the rows.
 MIN_EMPTIED_CELLS = 3
+# The output reserves this name, so it is free to hold ids beside the input's columns.
+ROW_ID = STATE_COLUMN
 # Databases and spreadsheets write these in place of a value that they lack.
-EMPTY_TEXT = r"^(\s*|NULL|null|NaN|nan|undefined|\\N|#N/A|#NAME\?|#(REF|VALUE|DIV/0|NUM)!|\[\]|\{\})$"
+MISSING_VALUES = (
+    r"null|none|nil|nan|undefined|\\N|#?n/a|#NAME\?|#(REF|VALUE|DIV/0|NUM)!|\[\]|\{\}|\[object Object\]|-+|\?+"
+)
+# An editor for HTML leaves its tags in a field that has been cleared.
+EMPTY_TEXT = f"(?i)^(\\s|\xa0|&nbsp;|</?(p|br|div|span) ?/?>)*({MISSING_VALUES})?\\s*$"
 
 
 def find_damage(plan: Plan, journal: Journal, last_output: Path) -> str | None:
@@ -77,38 +84,92 @@ def _find_input_damage(plan: Plan, journal: Journal, last_output: Path, changed_
     if manifest is None:
         newly_blank = set(summary.blank_names) - set(journal.state().input_summary.blank_names)
         return f"{min(newly_blank)} is now blank in every row" if newly_blank else None
-    columns = {
+    # A template finds a column however its heading is spelled, so an export may respell that.
+    output_names = {normalize_name(name): output_name for name, output_name in manifest.input_columns.items()}
+    old_columns = {
         name: output_name
-        for name, output_name in manifest.input_columns.items()
+        for name in plan.input_columns.schema.names
+        if name != ROW_ID
+        and (output_name := manifest.input_columns.get(name) or output_names.get(normalize_name(name)))
+    }
+    used_columns = {
+        name: output_name
+        for name, output_name in old_columns.items()
         if name in summary.columns_used or plan.reads_any_column
     }
     return (
-        _find_emptied_column(plan, last_output, columns, changed_count)
-        or _find_cut_off_cell(plan, last_output, columns)
+        _find_emptied_column(plan, last_output, used_columns, changed_count)
+        or _find_cut_off_cell(plan, last_output, used_columns)
+        or _find_short_line(plan, last_output, old_columns)
         or _find_incomplete_group(plan, last_output)
     )
 
 
+def _read_changed_rows(plan: Plan, last_output: Path, columns: dict[str, str]) -> tuple[Iterator[Any], Iterator[Any]]:
+    """Return tables of these columns as they were and as they are, both under the input's names.
+
+    If rows have ids, the tables hold only the rows that would be replaced, and have their ids in `ROW_ID`.
+    """
+    ids = {position: row_id for row_id, position in plan.table.replaced_ids(plan.counts.replaced).items()}
+    has_ids = plan.input_summary.has_ids
+
+    def read_old() -> Iterator[Any]:
+        wanted_ids = pa.array(ids.values(), pa.string())
+        for table in read_tables(last_output, list({"id", *columns.values()})):
+            old = pa.table({ROW_ID: table["id"]} | {name: table[column] for name, column in columns.items()})
+            yield old.filter(pc.is_in(table["id"], wanted_ids)) if has_ids else old
+
+    def read_new() -> Iterator[Any]:
+        first = 1
+        for table in plan.input_columns.tables():
+            row_ids = pa.array(map(ids.get, range(first, first + table.num_rows)), pa.string())
+            first += table.num_rows
+            new = table.select(list(columns)).append_column(ROW_ID, row_ids)
+            yield new.filter(row_ids.is_valid()) if has_ids else new
+
+    return read_old(), read_new()
+
+
 def _find_emptied_column(plan: Plan, last_output: Path, columns: dict[str, str], changed_count: int) -> str | None:
-    """Find a column that has lost its value in more rows than `max_changed` allows, or in all of them."""
+    """Find a column or a nested field that has lost its value in more rows than `max_changed` allows, or in all."""
     answered_count = plan.counts.answered_before
     min_emptied = min(MIN_EMPTIED_CELLS, answered_count // 2 + 1)
     if changed_count < min_emptied or not columns:
         return None
-    old_rows, old_counts = _count_values(read_tables(last_output, list(columns.values())), columns.values())
-    new_rows, new_counts = _count_values(plan.input_columns.tables(), columns)
+    (old_rows, old_counts), (new_rows, new_counts) = map(_count_values, _read_changed_rows(plan, last_output, columns))
     allowed = plan.prepared.config.reruns.max_changed.resolve(answered_count)
     # These leave out the names that a template expects to be blank at times, such as a sale price inside an `if`.
     blank_names = set(map(normalize_name, plan.input_summary.blank_names))
-    for name, output_name in columns.items():
-        old_count = old_counts[output_name]
+    new_names = {name for name, count in new_counts.items() if count and name not in old_counts}
+    for name, old_count in old_counts.items():
+        if any(name.startswith(f"{other}.") or other.startswith(f"{name}.") for other in new_names):
+            continue  # The column is stored as text whenever its objects do not fit one type.
         # A row that has left the input may have taken a value with it.
         emptied_count = min(old_count - new_counts[name] - max(0, old_rows - new_rows), changed_count)
-        if old_count and not new_counts[name]:
+        if not new_counts[name]:
             emptied_count = min(old_count, changed_count)
         is_wholly_blank = normalize_name(name) in blank_names and allowed < answered_count
         if emptied_count >= min_emptied and (emptied_count > allowed or is_wholly_blank):
             return f'its column "{name}" is blank in {format_count(emptied_count, "row")} that had a value'
+    return None
+
+
+def _find_short_line(plan: Plan, last_output: Path, columns: dict[str, str]) -> str | None:
+    """Find a line of a CSV file that stops before cells in which its row used to have values."""
+    short_rows = plan.read_notes.short_rows
+    # Some programs leave off the empty cells at the end of every row.
+    if not (plan.input_summary.has_ids and 0 < len(short_rows) < min(MAX_SHORT_ROWS, plan.input_summary.rows)):
+        return None
+    old_tables, new_tables = _read_changed_rows(plan, last_output, columns)
+    missing_names = {}
+    for row in chain.from_iterable(table.to_pylist() for table in new_tables):
+        for cells in short_rows:
+            if all(format_value(row[name]) == format_value(cell) for name, cell in cells.items() if name in row):
+                missing_names[row[ROW_ID]] = [name for name in columns if name not in cells and not row[name]]
+    for row in chain.from_iterable(table.to_pylist() for table in old_tables):
+        for name in missing_names.get(row[ROW_ID], ()):
+            if format_value(row[name]):
+                return f'the line of row {row[ROW_ID]} stops before its "{name}"'
     return None
 
 
@@ -130,7 +191,7 @@ def _find_cut_off_cell(plan: Plan, last_output: Path, columns: dict[str, str]) -
 
 
 def _find_cut_off_group(plan: Plan, old: InputEnding | None) -> str | None:
-    """Find a file that stops between two lines of a group, which would then be written again without the rest."""
+    """Find a file that stops partway through a group, which would then be written again without the rest."""
     new = plan.read_notes.ending
     if not (old and new) or old.last_line == new.last_line:
         return None
@@ -140,6 +201,8 @@ def _find_cut_off_group(plan: Plan, old: InputEnding | None) -> str | None:
     if final_key not in list(old.group_sizes)[: len(cut_keys) + 1]:
         return None
     shortened_keys = new.group_sizes.keys() & cut_keys
+    if final_key and new.lacks_line_break and (cut_keys or not old.lacks_line_break):
+        shortened_keys.add(final_key)
     # A file in any other format cannot be read at all once it is cut off.
     if not shortened_keys or detect_format(plan.prepared.input_path) not in (DELIMITED, JSONL):
         return None
@@ -147,6 +210,8 @@ def _find_cut_off_group(plan: Plan, old: InputEnding | None) -> str | None:
         group = row_id.rsplit("/", len(plan.input_summary.shape.each))[0]
         key = hash_group_key(group)
         if key in shortened_keys:
+            if key not in cut_keys:
+                return f"it ends without a line break, in a line of group {group} that has changed"
             return f"it ends after {new.group_sizes[key]} of the {old.group_sizes[key]} lines that group {group} had"
     return None
 
@@ -163,14 +228,16 @@ def _find_incomplete_group(plan: Plan, last_output: Path) -> str | None:
     return f"its line {line_number} cannot be read or has no group, and may belong to one that has changed"
 
 
-def _count_values(tables: Iterable[Any], names: Iterable[str]) -> tuple[int, Counter[str]]:
-    """Return the number of rows, and the number of cells that have a value in each of the named columns."""
+def _count_values(tables: Iterable[Any]) -> tuple[int, Counter[str]]:
+    """Return the number of rows, and the number of values in each column. A nested field is named like `size.cm`."""
     row_count = 0
     counts: Counter[str] = Counter()
     for table in tables:
         row_count += table.num_rows
-        for name in set(names).intersection(table.column_names):
-            counts[name] += _count_column_values(table[name])
+        flat = table.drop_columns([ROW_ID])
+        while any(pa.types.is_struct(field.type) for field in flat.schema):
+            flat = flat.flatten()
+        counts.update(dict(zip(flat.column_names, map(_count_column_values, flat.columns), strict=True)))
     return row_count, counts
 
 
@@ -187,8 +254,6 @@ def _count_column_values(column: Any) -> int:
         has_value = pc.invert(pc.is_nan(column.cast(pa.float64())))
     elif pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
         has_value = pc.greater(pc.list_value_length(column), 0)
-    elif pa.types.is_struct(column.type):
-        return max(map(_count_column_values, column.flatten()), default=0)
     else:
         has_value = pc.is_valid(column)
     return int(pc.sum(has_value).as_py() or 0)

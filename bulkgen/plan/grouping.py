@@ -137,7 +137,7 @@ def note_ending(groups: Iterable[InputGroup], notes: ReadNotes) -> Iterator[Inpu
             last_cells = group.members[-1].prompt_cells
         yield group
     sizes = {hash_group_key(key): size for _, key, size in sorted(final_groups, reverse=True)}
-    notes.ending = InputEnding(digest(format_value(last_cells)), sizes)
+    notes.ending = InputEnding(digest(format_value(last_cells)), sizes, bool(notes.final_cells))
 
 
 def hash_group_key(key: str) -> str:

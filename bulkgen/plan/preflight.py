@@ -22,6 +22,7 @@ def check_job(prepared: PreparedJob, input_summary: InputSummary, observer: Obse
     warnings = [
         *_check_endpoints(prepared, input_summary),
         *_input_warnings(input_summary),
+        *prepared.table_warnings,
         *_param_warnings(param_names, input_summary.overridden_fields),
     ]
     for warning in warnings:

@@ -15,7 +15,7 @@ from bulkgen.io.globs import split_glob
 from bulkgen.io.sources import fetch_input, is_rereadable
 from bulkgen.io.storage import get_storage, is_remote
 from bulkgen.plan.upstream import UpstreamOutput, open_upstream
-from bulkgen.prompts.files import TemplateFiles, read_data_table
+from bulkgen.prompts.files import TemplateFiles, find_table_warnings, read_data_table
 from bulkgen.prompts.images import ImageLoader
 from bulkgen.prompts.request import delivery_fields
 from bulkgen.providers.profiles import Profile
@@ -67,6 +67,7 @@ class PreparedJob(NamedTuple):
     input_path: Path
     # This is set if the input is the output of another job.
     upstream: UpstreamOutput | None
+    table_warnings: list[str]
     retry: RetrySelection | None = None
     # Chat fields that a retry sends instead of the job's. They are not part of the request hash.
     overrides: Json | None = None
@@ -111,7 +112,8 @@ def prepare_job(
         fetch_input(config.files.input, config.files.rows, check_cancelled) as input_path,
         open_upstream(config.files.input, input_path, check_cancelled) as upstream,
     ):
-        request_template = _build_request_template(config, code)
+        tables, table_warnings = _load_data_tables(config)
+        request_template = _build_request_template(config, code, tables)
         delivery = delivery_fields(request_template.params | request_template.flag_params)
         rules = Rules(
             config.validation.allow_truncated,
@@ -131,6 +133,7 @@ def prepare_job(
             kept_templates=_load_kept_templates(config.reruns.on_change, journal, last_run, request_template),
             input_path=input_path,
             upstream=upstream,
+            table_warnings=table_warnings,
             retry=retry,
             overrides=overrides,
             retry_template=_build_retry_template(request_template, config, command_config),
@@ -167,7 +170,7 @@ def _prompt_flags(invocation: Invocation | None) -> list[str]:
     return [key for key in ("prompt", "system") if invocation and has_flag(invocation, key)]
 
 
-def _build_request_template(config: JobConfig, code: JobCode) -> RequestTemplate:
+def _build_request_template(config: JobConfig, code: JobCode, tables: dict[str, DataTable]) -> RequestTemplate:
     schema = code.validators.schema
     request_template = RequestTemplate(
         model=config.prompts.model,
@@ -180,7 +183,7 @@ def _build_request_template(config: JobConfig, code: JobCode) -> RequestTemplate
         schema_identity=code.validators.model.identity if code.validators.model else None,
         images=list(config.prompts.images),
         messages=[dict(message) for message in config.prompts.messages],
-        data={name: _load_data_table(name, file) for name, file in config.prompts.data.items()},
+        data=tables,
     )
     # Compiling a Jinja template stores the files that it includes in the request template.
     for key, text in _template_texts(request_template):
@@ -203,9 +206,15 @@ def _template_texts(request_template: RequestTemplate) -> list[tuple[str, str]]:
     ]
 
 
-def _load_data_table(name: str, file: str) -> DataTable:
-    with get_storage(file).fetch() as path:
-        return read_data_table(name, path)
+def _load_data_tables(config: JobConfig) -> tuple[dict[str, DataTable], list[str]]:
+    """Return the tables of `[data]` by name, and the warnings about them."""
+    tables = {}
+    warnings = []
+    for name, file in config.prompts.data.items():
+        with get_storage(file).fetch() as path:
+            tables[name] = read_data_table(name, path)
+            warnings += find_table_warnings(name, path, tables[name])
+    return tables, warnings
 
 
 def _build_retry_template(

@@ -3,14 +3,17 @@
 Their contents are kept in the job's `RequestTemplate`, so a row can be rendered again after the files have changed.
 """
 
+from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from bulkgen.errors import JobError, RowError
 from bulkgen.io.cells import BLANK, UnsavedFormula, convert_cell, convert_value, normalize_value
-from bulkgen.io.chunks import ReadOptions
+from bulkgen.io.chunks import ReadNotes, ReadOptions
 from bulkgen.io.columns import RowView
 from bulkgen.io.formats import detect_format, read_chunks
+from bulkgen.io.spellings import has_decimal_commas, mark_if_ambiguous
 from bulkgen.io.storage import require_file
 from bulkgen.records import DataTable, RequestTemplate
 from bulkgen.text import encode_json
@@ -77,10 +80,30 @@ def read_data_table(name: str, path: Path) -> DataTable:
     return DataTable(rows, is_text=file_format.convert is convert_cell)
 
 
+def find_table_warnings(name: str, path: Path, table: DataTable) -> list[str]:
+    """Return warnings about a table of `[data]` that may not hold what its templates expect."""
+    notes = ReadNotes()
+    if table.is_text:
+        with suppress(JobError):  # An input may not have a second header, but a table for reference may.
+            deque(read_chunks(path, ReadOptions(notes=notes)), maxlen=0)
+    warnings = []
+    if notes.left_out_count:
+        warnings.append(f"[data] {name} has rows that look like totals, headers or footers: {notes.left_out}.")
+    if notes.unread_sheets and all(len(row) <= 1 for row in table.rows):
+        warnings.append(
+            f"[data] {name} is the first sheet of {path.name}, which has only one column. "
+            f'If the table is on "{notes.unread_sheets[0]}", move that sheet to the front.'
+        )
+    return warnings
+
+
 def _convert_table(table: DataTable) -> list[RowView]:
     """Convert every cell in advance, because a template may loop over the table for each row of the input."""
     convert = convert_cell if table.is_text else convert_value
-    return [RowView({name: convert(cell) for name, cell in row.items()}, _none_to_blank) for row in table.rows]
+    rows = table.rows
+    if table.is_text and has_decimal_commas(row.values() for row in rows):
+        rows = [{name: mark_if_ambiguous(cell) for name, cell in row.items()} for row in rows]
+    return [RowView({name: convert(cell) for name, cell in row.items()}, _none_to_blank) for row in rows]
 
 
 def _none_to_blank(value: Any) -> Any:

@@ -206,3 +206,28 @@ def test_a_cell_of_deeply_nested_json_fails_alone(ws, keys):
     ws.run()
     assert ws.column("status") == ["failed", "ok"]
     assert "nested more than" in ws.column("error_message")[0]
+
+
+@pytest.mark.parametrize("keys", [{"group": "id"}, {"data": {"rows_of": "in.csv"}}])
+def test_a_dot_among_decimal_commas_is_not_compared_in_a_group_or_a_table(ws, keys):
+    ws.write("in.csv", "id;price;stock\na;4,5;1.200\n")
+    ws.job(input="in.csv", prompt=f"{{{{ {'rows' if 'group' in keys else 'rows_of'}[0].stock > 10 }}}}", **keys)
+    assert "1.200 could be 1.2 or 1200" in ws.refusal()
+
+
+def test_a_data_table_keeps_its_total_with_a_warning(ws):
+    ws.write("fees.csv", "fee,reason,amount\npost,parcel,4\nwrap,gift,2\nTotal,,6\n")
+    ws.job([{"tool": "hoe"}], prompt="{{ tool }} {{ fees[-1].amount }}", data={"fees": "fees.csv"})
+    ws.run()
+    assert ws.column("content") == ["About hoe 6"]
+    assert '[data] fees has rows that look like totals, headers or footers: line 4 ("Total, 6")' in ws.warnings
+
+
+def test_a_data_table_behind_a_cover_sheet_is_named(ws):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Spring price list"])
+    workbook.create_sheet("Fees").append(["fee", "amount"])
+    workbook.save(ws.folder / "fees.xlsx")
+    ws.job([{"tool": "hoe"}], prompt="{{ tool }} {{ fees }}", data={"fees": "fees.xlsx"})
+    ws.plan()
+    assert 'If the table is on "Fees"' in ws.warnings

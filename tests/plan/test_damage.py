@@ -15,6 +15,8 @@ VARIANTS = "size,product,name\nS,rake,Leaf rake\nL,rake,\nS,hoe,Dutch hoe\n"
     "blank, keys",
     [
         ("", {}),
+        ("N/A", {}),
+        ("<p>&nbsp;</p>", {}),
         (None, {"id": None}),
         ("#N/A", {"prompt": "{{ name }}{% if notes %}, {{ notes }}{% endif %}"}),
         (" ", {"prompt": "{{ row | tojson }}"}),
@@ -181,3 +183,39 @@ def test_a_broken_data_table_replaces_nothing(ws, table, cause):
     assert f"terms.csv looks broken, and this run would replace good answers: {cause}" in ws.refusal()
     ws.write("terms.csv", "".join(lines[:-1]))
     assert ws.run().requests == 2
+
+
+def test_a_blank_column_is_refused_under_a_respelled_heading_and_beside_new_rows(ws):
+    ws.job(product_rows(4), id="sku", prompt=PROMPT)
+    ws.run()
+    rows = [*product_rows(4, notes=""), *product_rows(9)[4:]]
+    ws.input([{name.upper(): value for name, value in row.items()} for row in rows])
+    assert 'its column "NOTES" is blank in 4 rows' in ws.refusal()
+
+
+@pytest.mark.parametrize("size", [{"cm": None, "pot": 2}, {"pot": 2}, None])
+def test_a_blank_nested_field_is_refused(ws, size):
+    ws.job(product_rows(4, size={"cm": 30, "pot": 2}), id="sku", prompt="{{ name }} {{ size.cm }}")
+    ws.run()
+    ws.input(product_rows(4, size=size))
+    assert 'its column "size.cm" is blank' in ws.refusal()
+    ws.input([*product_rows(3, size={"cm": 40}), product_rows(4, size="large")[3]])
+    assert ws.run().requests == 4
+
+
+@pytest.mark.parametrize("line", ["T2,hoe\n", "T2,hoe,ash\nhandle,6\n", "T2,hoe,ash h<br />\nFatal error\n"])
+def test_a_line_that_stops_before_cells_that_it_had_is_refused(ws, line):
+    start = "sku,name,notes,price\nT1,rake,steel,4\nT3,fork\n"
+    ws.write("in.csv", f"{start}T2,hoe,ash handle,6\n")
+    ws.job(input="in.csv", id="sku", prompt=PROMPT)
+    ws.run()
+    ws.write("in.csv", start + line)
+    assert "the line of row T2 stops before" in ws.refusal()
+    ws.write("in.csv", start.replace("fork", "long fork") + "T2,hoe,,\n")
+    assert ws.run().requests == 2
+
+
+def test_a_file_that_is_cut_off_in_the_last_cell_of_a_group_is_refused(ws):
+    run_sizes(ws, [*SIZES, "fork,XL"])
+    ws.write("in.csv", "\n".join(["product,size", *SIZES, "fork,X"]))
+    assert "without a line break, in a line of group fork" in ws.refusal()

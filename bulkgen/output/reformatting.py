@@ -34,7 +34,7 @@ def is_reformatted(original: str, returned: str) -> bool:
         return True  # The spreadsheet has taken the text for a formula.
     if original.lower() in ("true", "false"):
         return BOOLEANS.get(returned.lower()) is BOOLEANS[original.lower()]
-    return any(is_same(original, returned) for is_same in (_is_same_number, _is_same_datetime, _is_serial_number))
+    return any(is_same(original, returned) for is_same in (_is_same_number, _is_same_datetime, is_serial_number))
 
 
 def parse_numbers(text: str) -> list[Decimal]:
@@ -96,7 +96,7 @@ def _is_same_datetime(original: str, returned: str) -> bool:
     return is_day_and_month and len(added_parts) == 1 and added_parts[0] >= MIN_ADDED_YEAR
 
 
-def _is_serial_number(original: str, returned: str) -> bool:
+def is_serial_number(original: str, returned: str) -> bool:
     """Return whether a date or a time has come back as the count of days that a spreadsheet stores for it."""
     if time := TIME_OF_DAY.fullmatch(original):
         hours, minutes, seconds = map(int, time.groups("0"))

@@ -11,7 +11,7 @@ import pyarrow as pa
 from bulkgen.io.cells import format_value, normalize_value, unescape_formula
 from bulkgen.io.columns import make_unique_names
 from bulkgen.io.spellings import BOOLEANS
-from bulkgen.output.reformatting import is_reformatted, parse_numbers
+from bulkgen.output.reformatting import is_reformatted, is_serial_number, parse_numbers
 from bulkgen.output.schema_columns import SCALAR_COLUMNS, SchemaColumn, build_schema_columns
 from bulkgen.output.sheet_damage import is_error_value
 from bulkgen.records import Json, digest
@@ -79,7 +79,8 @@ class AnswerCells:
                 values[name] = _parse_field(name, text, column)
             else:
                 values = self._clear_field(values, name, column)
-        return to_json_text(values)
+        # A spreadsheet may have put a currency on a number, which changes the cell and not its value.
+        return None if values == _parse_object(original or "") else to_json_text(values)
 
     def _clear_field(self, values: Json, name: str, column: SchemaColumn) -> Json:
         """Leave a field out, or set it to null or an empty list if the schema requires it."""
@@ -109,7 +110,9 @@ def normalize_cell(cell: str) -> str:
 def _is_unchanged(original: str, returned: str, is_text: bool) -> bool:
     original = normalize_cell(original)
     returned = normalize_cell(returned)
-    return original == returned or (not is_text and is_reformatted(original, returned))
+    # A date becomes its serial number even in a text cell, if it is pasted there.
+    is_same = is_serial_number if is_text else is_reformatted
+    return original == returned or is_same(original, returned)
 
 
 def _parse_object(text: str) -> Json | None:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import count
 from typing import NamedTuple
 
 from bulkgen.errors import JobError, command_name
@@ -28,7 +27,7 @@ from bulkgen.state.dedupe import SharedRequests
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.history import RequestLink, last_withdrawn_attempt, was_undone_for_row_only
 from bulkgen.state.journal import Journal
-from bulkgen.state.plan_table import PlannedRow, PlanTable
+from bulkgen.state.plan_table import PlannedRow, PlanTable, QueueTotals
 from bulkgen.state.staging import CleanCounts, StagedRow, StagingTable
 
 
@@ -73,6 +72,12 @@ class PlanCounts:
         self.kinds.update(unchanged=clean.ok, skipped=clean.skipped)
         self.answered_before += clean.with_content
 
+    def add_new_rows(self, totals: QueueTotals) -> None:
+        """Count the queued rows that have no history. Call this before any other row is queued."""
+        self.kinds["new"] += totals.rows
+        self.journal_changes += totals.rows
+        self.to_send, self.bytes_to_send, self.first_to_send = totals
+
     def add_row(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> None:
         """Count a row, given the last run's decision for it and this run's."""
         self.kinds[_classify_row(row, previous, decision)] += 1
@@ -100,7 +105,8 @@ class PlanCounts:
     def add_queued(self, staged: StagedRow) -> None:
         self.to_send += 1
         self.bytes_to_send += staged.size
-        self.first_to_send = self.first_to_send or staged.scanned.position
+        position = staged.scanned.position
+        self.first_to_send = min(self.first_to_send or position, position)
 
     def add_removed(self, previous: Decision) -> None:
         self.removed += 1
@@ -226,8 +232,8 @@ class Planner:
         self._previous_rules = last_run.rules
         self._dedupe = prepared.config.costs.dedupe
         self._may_share_requests = self._dedupe or last_run.shares_requests
-        self._row_numbers = count(journal.next_number("rows"))
-        self._request_numbers = count(shared_requests.next_request_number())
+        self._next_row = journal.next_number("rows")
+        self._next_request = shared_requests.next_request_number()
         self._unmatched_retry_ids = set(prepared.retry.ids if prepared.retry else ())
         batches = BatchStore(journal)
         self._batches = batches if batches.has_lines else None
@@ -239,7 +245,9 @@ class Planner:
         include_clean = bool(self._prepared.config.validation.runs_user_code or self._unmatched_retry_ids)
         if not include_clean:
             self.counts.add_clean(staging.clean_counts())
-        for index, chunk in enumerate(staging.chunks(with_clean=include_clean)):
+        if not (self._dedupe or self._prepared.retry or self._prepared.cancel):
+            self._queue_new_rows()
+        for index, chunk in enumerate(staging.unplanned_chunks(with_clean=include_clean)):
             if index:
                 check_cancelled()
             self._table.add([planned for row in loader.load(chunk) if (planned := self._plan_row(row))])
@@ -252,6 +260,21 @@ class Planner:
             raise JobError(
                 f'{input_name} has no row with the id "{row_id}". `{command_name("status")}` lists failed rows.'
             )
+
+    def _queue_new_rows(self) -> None:
+        """Queue the rows that have no history all at once. `decide` would find each of them pending."""
+        totals = self._table.queue_new_rows(self._next_row, self._next_request)
+        self._next_row += totals.rows
+        self._next_request += totals.rows
+        self.counts.add_new_rows(totals)
+
+    def _take_row_number(self) -> int:
+        self._next_row += 1
+        return self._next_row - 1
+
+    def _take_request_number(self) -> int:
+        self._next_request += 1
+        return self._next_request - 1
 
     def _plan_row(self, row: LoadedRow) -> PlannedRow | None:
         """Decide what to do with one row, and count it. Return None for a clean row that needs nothing."""
@@ -279,12 +302,12 @@ class Planner:
         if staged.is_clean and not (is_queued or batch_line or row.new_verdicts):
             return None
 
-        row_number = staged.row or next(self._row_numbers)
+        row_number = staged.row or self._take_row_number()
         planned = PlannedRow(staged.scanned.position, row_number, link.request if link else 0)
         if decision.is_undone and not (batch_line or row.joins_shared_request):
             planned.request = 0  # Committing the request would record that this run wanted it answered.
         if decision.should_send or is_queued or batch_line:
-            planned.request = planned.request or next(self._request_numbers)
+            planned.request = planned.request or self._take_request_number()
             planned.needs_request = int(decision.should_send and not batch_line)
             planned.is_queued = int(is_queued)
             planned.is_private = int(is_private)

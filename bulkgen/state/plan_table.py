@@ -22,13 +22,15 @@ TEMP_TABLES = """
 -- The columns follow the fields of `PlannedRow`.
 CREATE TEMP TABLE planned (
     position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, needs_request INTEGER, is_queued INTEGER,
-    replaces_answer INTEGER, resume_from INTEGER, resets_repairs INTEGER, has_failed INTEGER,
-    is_failure_permanent INTEGER, has_answer INTEGER, last_attempt INTEGER, is_private INTEGER, is_follower INTEGER,
-    rejected_attempt INTEGER, is_in_batch INTEGER, turn INTEGER
+    replaces_answer INTEGER DEFAULT 0, resume_from INTEGER DEFAULT 0, resets_repairs INTEGER DEFAULT 0,
+    has_failed INTEGER DEFAULT 0, is_failure_permanent INTEGER DEFAULT 0, has_answer INTEGER DEFAULT 0,
+    last_attempt INTEGER DEFAULT 0, is_private INTEGER DEFAULT 0, is_follower INTEGER DEFAULT 0,
+    rejected_attempt INTEGER DEFAULT 0, is_in_batch INTEGER DEFAULT 0, turn INTEGER DEFAULT 0
 );
 CREATE INDEX temp.followers ON planned (request, position) WHERE is_follower;
 -- These rows would be queued if the job had no `limit`.
 CREATE TEMP TABLE over_limit (turn INTEGER, position INTEGER, PRIMARY KEY (turn, position)) WITHOUT ROWID;
+CREATE TEMP TABLE new_rows (ordinal INTEGER PRIMARY KEY, position INTEGER, size INTEGER);
 CREATE TEMP TABLE inherited_links (row INTEGER, request INTEGER, predecessor INTEGER);
 CREATE TEMP TABLE new_claims (row INTEGER, attempt INTEGER);
 CREATE TEMP TABLE new_verdicts (row, request, attempt, says, run, preview_run, code, message, rules, text);
@@ -104,6 +106,24 @@ class PlanTable:
 
     def add(self, rows: Iterable[PlannedRow]) -> None:
         self._db.executemany(f"INSERT INTO planned VALUES ({'?, ' * 16}?)", map(structs.astuple, rows))
+
+    def queue_new_rows(self, first_row: int, first_request: int) -> QueueTotals:
+        """Queue every staged row that has no history and is not excluded, and return their totals.
+
+        The rows and their requests get consecutive numbers, which start at these two.
+        """
+        self._db.execute(
+            """INSERT INTO new_rows (position, size) SELECT position, size FROM staged
+            WHERE NOT row AND set_aside = '' AND source != ? AND position NOT IN (SELECT position FROM predecessors)""",
+            (NO_SOURCE,),
+        )
+        self._db.execute(
+            """INSERT INTO planned (position, row, request, needs_request, is_queued)
+            SELECT position, ? + ordinal - 1, ? + ordinal - 1, 1, 1 FROM new_rows""",
+            (first_row, first_request),
+        )
+        query = "SELECT count(*), coalesce(sum(size), 0), min(position) FROM new_rows"
+        return QueueTotals(*self._db.execute(query).fetchone())
 
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         values = encode_verdict(row, request, verdict, self._compress)

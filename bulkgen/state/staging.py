@@ -108,14 +108,19 @@ class StagingTable:
         self.earlier_hashes = EarlierHashes(journal)
 
     def add(self, rows: Iterable[RenderedRow]) -> None:
-        self._db.executemany(
-            """INSERT INTO staged (
+        self._journal.insert_rows(
+            """WITH rendered (
+                position, line, id, cells, hash, set_aside, problem, max_tokens, body, size, pickled_row, retry_body,
+                input_row, suffix, source, replaced_sources
+            ) AS (VALUES {rows})
+            INSERT OR FAIL INTO staged (
                 position, line, id, key, cells, hash, set_aside, problem, max_tokens, body, size, pickled_row,
                 retry_body, input_row, suffix, source, replaced_sources
-            ) VALUES (
-                ?1, ?2, ?3, nullif(?3, ''), nullif(?4, ''), ?5, ?6, ?7, ?8, nullif(?9, ''), ?10, nullif(?11, ''),
-                nullif(?12, ''), ?13, ?14, ?15, ?16
-            )""",
+            ) SELECT
+                position, line, id, nullif(id, ''), nullif(cells, ''), hash, set_aside, problem, max_tokens,
+                nullif(body, ''), size, nullif(pickled_row, ''), nullif(retry_body, ''), input_row, suffix, source,
+                replaced_sources
+            FROM rendered""",
             map(structs.astuple, rows),
         )
 
@@ -193,9 +198,10 @@ class StagingTable:
             FROM staged WHERE is_clean"""
         return CleanCounts(*map(int, self._db.execute(query).fetchone()))
 
-    def chunks(self, *, with_clean: bool) -> Iterator[list[StagedRow]]:
-        """Yield the staged rows in chunks, in the order of the input."""
-        return chunk_by_count(self._select_rows("1" if with_clean else "NOT is_clean"))
+    def unplanned_chunks(self, *, with_clean: bool) -> Iterator[list[StagedRow]]:
+        """Yield the staged rows that are not in the plan table yet, in chunks and in the order of the input."""
+        is_unplanned = "NOT EXISTS (SELECT 1 FROM planned WHERE planned.position = staged.position)"
+        return chunk_by_count(self._select_rows(is_unplanned if with_clean else f"NOT is_clean AND {is_unplanned}"))
 
     def row_at(self, position: int) -> StagedRow:
         return next(self._select_rows(f"position = {position}"))

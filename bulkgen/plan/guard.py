@@ -15,7 +15,6 @@ from bulkgen.io.arrow import python_rows
 from bulkgen.io.cells import convert_cell, format_value
 from bulkgen.output.checksum import is_modified
 from bulkgen.output.parquet import read_manifest, read_tables
-from bulkgen.plan.damage import find_damage
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.planner import Plan
 from bulkgen.prompts.request import without_delivery_fields
@@ -38,9 +37,11 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
             'Put it back and apply an editor\'s decisions, or set review = "optional" to publish them.'
         )
     allowed = max(ALWAYS_ALLOWED_CHANGES, config.reruns.max_changed.resolve(counts.answered_before))
-    if config.reruns.on_change == "redo":
+    if config.reruns.on_change == "redo" or not (counts.replaced or counts.dropped):
         return None
     if counts.replaced + counts.dropped <= allowed:
+        from bulkgen.plan.damage import find_damage  # It needs pyarrow.compute, which is slow to import.
+
         damage = find_damage(plan, journal, last_output)
         return damage and f"{damage} If the file is right, pass {option_name('on_change', 'redo')}."
 

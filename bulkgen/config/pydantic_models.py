@@ -3,6 +3,7 @@
 Pydantic is not a dependency of bulkgen, so this module recognises models by their methods and never imports it.
 """
 
+import inspect
 from typing import Any
 
 from bulkgen.errors import JobError, RunError
@@ -23,6 +24,8 @@ class PydanticModel:
             raise JobError(f"{name!s:.60} is not a Pydantic model. A class given as the schema must be one.")
         self._model = model
         self.source_digest = source_digest
+        # Pydantic has had this option since version 2.11.
+        self._can_read_names = "by_name" in inspect.signature(model.model_validate_json).parameters
         try:
             self.json_schema: Json = model.model_json_schema()
         except Exception as error:  # Pydantic raises its own errors for types that JSON lacks.
@@ -31,13 +34,14 @@ class PydanticModel:
         # It is a stored format.
         self.identity = digest(normalize_schema(self.json_schema))
 
-    def validate(self, text: str) -> tuple[Any, str | None]:
+    def validate(self, text: str, *, by_name: bool = False) -> tuple[Any, str | None]:
         """Return the instance that the model makes of some JSON, or else None and the problem that it found.
 
-        Raise RunError if a validator crashes.
+        With `by_name`, a field that has an alias may also be given by its name. Raise RunError if a validator crashes.
         """
+        options = {"by_name": True} if by_name and self._can_read_names else {}
         try:
-            return self._model.model_validate_json(text), None
+            return self._model.model_validate_json(text, **options), None
         except Exception as error:
             if isinstance(error, ValueError) and hasattr(error, "errors"):  # This is Pydantic's ValidationError.
                 return None, _format_errors(error.errors())

@@ -216,11 +216,14 @@ class HistoryLoader:
         try:
             result = self._validators.validate_blocking(pickled_row, attempt.text or "", self._check_cancelled)
         except RunError:
-            if history.scanned.exclusion:  # A check does not have to handle rows that `where` leaves out.
+            # A check does not have to handle rows that `where` leaves out, nor a model what it has written.
+            if history.scanned.exclusion or self._is_corrected(attempt):
                 return None
             raise
-        if result.problem and not result.is_row_specific and self._is_corrected(attempt):
-            return None  # A model does not have to accept what it has written.
+        # If the model rejects its own text or changes it again, the check has not seen the stored answer.
+        check_saw_stored_text = result.is_row_specific and result.text == attempt.text
+        if result.problem and self._is_corrected(attempt) and not check_saw_stored_text:
+            return None
         return result
 
 

@@ -4,7 +4,7 @@ A model may read a field under one key and write it under another, or not write 
 the keys that the model reads. Those are the keys of its schema, so the JSON fills the columns and can be read again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from bulkgen.records import Json
@@ -51,7 +51,7 @@ def _rename_keys(value: Any, dumped: Any) -> Any:
     """Give the dump of a value the keys that its models read, and add the fields that they left out."""
     if getattr(value, "__pydantic_root_model__", False):
         return _rename_keys(value.root, dumped)
-    if isinstance(dumped, list) and isinstance(value, list | tuple) and len(value) == len(dumped):
+    if isinstance(dumped, list) and isinstance(value, Collection) and len(value) == len(dumped):
         return list(map(_rename_keys, value, dumped))
     if not isinstance(dumped, dict):
         return dumped

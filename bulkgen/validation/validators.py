@@ -68,6 +68,9 @@ class PydanticValidator(Validator):
             return parsed
         try:
             instance, problem = self._model.validate(parsed.text)
+            if problem and not parsed.problem:
+                # The schema asks for a field with an `AliasPath` by its name, which the model does not read by default.
+                instance, problem = self._model.validate(parsed.text, by_name=True)
         except RunError:
             if parsed.problem:  # A validator does not have to cope with a value that the schema forbids.
                 return parsed

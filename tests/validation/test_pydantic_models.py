@@ -7,7 +7,16 @@ from typing import Annotated, Literal
 
 import pytest
 from provider import MockAnswer
-from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, create_model
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+)
 from workspace import prompt_rows
 
 Shouted = Annotated[str, AfterValidator(str.upper)]
@@ -117,3 +126,36 @@ def test_a_random_default_does_not_change_the_text_on_every_run(ws, answer_with)
     first = ws.column("content")
     ws.run(schema=schema)
     assert ws.column("content") == first
+
+
+def test_a_restored_answer_is_not_held_to_a_second_pass_of_its_validators(ws, answer_with):
+    answer_with({"tags": "a,b"})
+    schema = create_model("Tags", tags=Annotated[list[str], BeforeValidator(lambda tags: tags.split(","))])
+    ws.run(schema=schema)
+    ws.lose_journal()
+    assert ws.run(schema=schema).requests == 0 and ws.column("tags") == [["a", "b"]]
+
+
+def test_a_check_does_not_judge_a_second_pass_over_a_restored_answer(ws, answer_with):
+    def check(row, answer):
+        return "Too high." if answer.score > 100 else None
+
+    answer_with({"score": 4})
+    schema = create_model("Score", score=Annotated[int, AfterValidator(lambda stars: stars * 20)])
+    ws.run(schema=schema, check=check)
+    ws.lose_journal()
+    assert ws.run(schema=schema, check=check).requests == 0 and ws.column("score") == [80]
+
+
+@pytest.mark.parametrize("reply", [{"name": "fern"}, {"names": ["fern"]}])
+def test_a_field_with_an_alias_path_is_read_as_the_schema_asks_for_it(ws, answer_with, reply):
+    answer_with(reply)
+    schema = create_model("Named", name=(Shouted, Field(validation_alias=AliasPath("names", 0))))
+    assert ws.run(schema=schema).requests == 1 and ws.column("name") == ["FERN"]
+
+
+def test_the_models_in_a_set_keep_their_aliases(ws, answer_with):
+    answer_with({"buds": [{"Colour": "red"}]})
+    bud = create_model("Bud", __config__=ConfigDict(frozen=True), colour=(Shouted, Field(validation_alias="Colour")))
+    ws.run(schema=create_model("Buds", buds=frozenset[bud]))
+    assert ws.column("buds") == [[{"Colour": "RED"}]]

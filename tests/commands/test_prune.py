@@ -30,7 +30,8 @@ def test_old_texts_go_and_answers_and_figures_stay(rerun):
     ledger = rerun.ledger()
     pruned = rerun.prune()
     assert (pruned.freed_answers, pruned.freed_prompts) == (40, 40)
-    assert pruned.bytes_after < 0.8 * pruned.bytes_before
+    # Each old answer holds 3,000 random bytes, and the file shrinks by whole pages.
+    assert pruned.bytes_before - pruned.bytes_after > 100_000
     assert rerun.ledger() == ledger
     assert rerun.run().requests == 0 and rerun.columns(*public_columns) == values
     rows = rerun.rows()

@@ -12,8 +12,8 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
-from bulkgen.config.secrets import inherit_key_variable
-from bulkgen.config.settings import MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, SETTINGS
+from bulkgen.config.secrets import adapt_route, inherit_key_variable
+from bulkgen.config.settings import MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, ROUTE_TABLES, SETTINGS
 from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.sources import STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
@@ -23,7 +23,7 @@ from bulkgen.text import shorten
 MERGED_TABLES = ("params", "headers", "prices")
 # These are meant for one address, so a call that names another address does not inherit them.
 ADDRESS_OPTIONS = ("headers", "endpoints")
-SECRET_OPTIONS = ("base_url", *ADDRESS_OPTIONS)
+SECRET_OPTIONS = ("base_url", *ADDRESS_OPTIONS, *ROUTE_TABLES)
 PATH_OPTIONS = ("input", "output", "journal", "schema", "check", "tools")
 MAX_REPR_LENGTH = 80
 # The settings have their own help, which the command line shows too.
@@ -37,6 +37,7 @@ TABLE_HELP = {
     "fill": "Templates of the cells that `fill` writes, by heading.",
     "headers": "HTTP headers to send with each request.",
     "endpoints": "Several addresses or keys to spread the requests over.",
+    "judge": "A model that reads each answer: its criteria, and optionally its model, params and address.",
 }
 
 
@@ -120,6 +121,7 @@ class CommonOptions(TypedDict, total=False):
     fill: Mapping[str, str] | None
     headers: Mapping[str, str] | None
     endpoints: Sequence[Mapping[str, Any]] | None
+    judge: Mapping[str, Any] | None
 
 
 class Options(CommonOptions, total=False):
@@ -155,6 +157,10 @@ def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
         inherited.pop(name, None)
     if "base_url" in overrides and "api_key_env" in inherited:
         inherited["api_key_env"] = inherit_key_variable(defaults, overrides["base_url"])
+    if "provider" in overrides or "base_url" in overrides:
+        for name in ROUTE_TABLES:
+            if isinstance(inherited.get(name), Mapping):
+                inherited[name] = adapt_route(inherited[name], defaults, overrides)
     merged = inherited | dict(overrides)
     for name in MERGED_TABLES:
         if isinstance(inherited.get(name), Mapping) and isinstance(overrides.get(name), Mapping):

@@ -12,9 +12,16 @@ from typing import Any
 
 from bulkgen.config.invocation import record_invocation
 from bulkgen.config.parsers import split_reference
-from bulkgen.config.secrets import inherit_key_variable
-from bulkgen.config.settings import CHAT_FIELDS, MAX_COMBINATIONS, PROVIDER_SETTINGS, SETTINGS, JobConfig
-from bulkgen.config.tables import TABLE_PARSERS, misplaced_key_error, parse_params, parse_table, split_prices
+from bulkgen.config.secrets import adapt_route, inherit_key_variable
+from bulkgen.config.settings import CHAT_FIELDS, MAX_COMBINATIONS, PROVIDER_SETTINGS, ROUTE_TABLES, SETTINGS, JobConfig
+from bulkgen.config.tables import (
+    TABLE_PARSERS,
+    misplaced_key_error,
+    parse_params,
+    parse_table,
+    split_judge,
+    split_prices,
+)
 from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.cells import normalize_value
 from bulkgen.io.globs import WILDCARD, split_glob
@@ -62,6 +69,8 @@ def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) 
     tables["headers"] = settings.get("headers", {}) | tables.get("headers", {})
     tables |= split_prices(settings.get("prices", {}) | tables.get("prices", {}))
     settings |= overrides | tables | {"rows": rows, "flag_params": flag_params, "folder": str(job_folder)}
+    if "judge" in settings:
+        settings |= split_judge(settings["judge"])
     settings["redoes_undone"] = overrides.get("on_change") == "redo"
     if "input" not in settings:
         raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
@@ -231,6 +240,9 @@ def _drop_other_provider_settings(settings: Json, overrides: Json) -> None:
 
     Otherwise a key or a header could be sent to a server that it was not meant for.
     """
+    if "provider" in overrides or "base_url" in overrides:
+        for name in settings.keys() & ROUTE_TABLES:
+            settings[name] = adapt_route(settings[name], settings, overrides)
     if "provider" in overrides and _configured_providers(settings) - {overrides["provider"].lower()}:
         for name in PROVIDER_SETTINGS:
             settings.pop(name, None)

@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes, urlsplit
 
-from bulkgen.config.settings import ConnectionConfig
+from bulkgen.config.settings import PROVIDER_SETTINGS, ConnectionConfig
 from bulkgen.errors import BulkgenError
 from bulkgen.text import encode_json, fix_surrogates
 
@@ -84,12 +84,12 @@ def redact_errors(connection: ConnectionConfig) -> Iterator[None]:
 def find_job_secrets(connection: ConnectionConfig) -> Secrets:
     """Return the secrets that the job's own code could come across.
 
-    These are the secrets of every endpoint, and the variables that are named like one, since a tool often has a key of
-    its own. A variable that is not set is no error here.
+    These are the secrets of every endpoint and route, and the variables that are named like one, since a tool often has
+    a key of its own. A variable that is not set is no error here.
     """
     secrets = _find_environment_secrets().plus(find_proxy_secrets())
     top_level = {"base_url": connection.base_url, "api_key_env": connection.api_key_env, "headers": connection.headers}
-    for table in (top_level, *connection.endpoints):
+    for table in (top_level, *connection.endpoints, *connection.routes.values()):
         key = os.environ.get(str(table.get("api_key_env")), "").strip()
         headers = table.get("headers")
         secrets = secrets.plus(Secrets((key,))).plus(find_url_secrets(str(table.get("base_url") or "")))
@@ -161,6 +161,34 @@ def inherit_key_variable(settings: Mapping[str, Any], new_url: object) -> str | 
     return None if new_url is None else NO_KEY
 
 
+def adapt_route(route: Mapping[str, Any], settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a route's table as it holds once the `provider` or `base_url` in `overrides` has moved the job.
+
+    A route without a `base_url` has the job's address. If it names the provider that the job is leaving, it keeps that
+    address. Otherwise it moves with the job, but without a key or headers that were meant for another server.
+    """
+    if route.get("base_url"):
+        return dict(route)
+    endpoints = settings.get("endpoints")  # The options of a Python call have not been parsed yet.
+    tables = [table for table in endpoints if isinstance(table, Mapping)] if isinstance(endpoints, Iterable) else []
+    addresses = [{**settings, **table} for table in tables] or [dict(settings)]
+    named = str(route.get("provider") or "").lower()
+    old = next((address for address in addresses if named in ("", _provider_name(address))), None)
+    provider = _provider_name(overrides) or _provider_name(settings)
+    if named and named != provider:
+        if old is None or _provider_name(settings) not in ("", named):
+            return dict(route)
+        return {name: old[name] for name in (*PROVIDER_SETTINGS, "headers") if old.get(name) is not None} | dict(route)
+    is_same_provider = old is not None and _provider_name(old) == provider
+    if (
+        old
+        and is_same_provider
+        and is_same_server(old.get("base_url"), overrides.get("base_url", settings.get("base_url")))
+    ):
+        return dict(route)
+    return {name: value for name, value in route.items() if name not in (*PROVIDER_SETTINGS, "headers")}
+
+
 def is_secret_header(name: str, template: str) -> bool:
     return bool(SECRET_HEADER.search(name) or ENV_REFERENCE.search(template))
 
@@ -171,6 +199,10 @@ def is_same_server(first_url: object, second_url: object) -> bool:
         return _origin(str(first_url)) == _origin(str(second_url))
     except ValueError:
         return False
+
+
+def _provider_name(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("provider") or "").lower()
 
 
 def _origin(url: str) -> tuple[str, str | None, int]:

@@ -135,6 +135,9 @@ class ConnectionConfig:
     headers: Mapping[str, str] = field(default_factory=dict)
     # Each entry holds a name, the other ENDPOINT_SETTINGS that it sets, and perhaps headers.
     endpoints: tuple[Mapping[str, Any], ...] = ()
+    # A route says where the requests for another purpose than the answer go. It has the name of its table, such as
+    # "judge", and holds the ROUTE_SETTINGS that the table sets, and perhaps headers.
+    routes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     prompt_cache: bool = _setting(parsers.parse_boolean, "", "Use Anthropic's prompt cache.", False)
     allow_fallback: bool = _setting(parsers.parse_boolean, "", "Accept a substituted model.", False)
     billing_source: str | None = _limit(parsers.parse_text, "VALUE", "Stop if Syntic bills another source.")
@@ -160,10 +163,20 @@ class PromptConfig:
     )
 
 
+class JudgeConfig(NamedTuple):
+    """What the judge is asked. Its address is among the routes of `ConnectionConfig`."""
+
+    criteria: str
+    # This is None if the job's model is the judge too.
+    model: str | None = None
+    params: Mapping[str, Any] = {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig:
     """The rules that an answer must meet."""
 
+    judge: JudgeConfig | None = None
     schema: Any = _setting(parsers.parse_schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
     check: str | Callable[..., Any] | None = _setting(
         parsers.parse_function, "FILE:FUNCTION", "Function that validates answers."
@@ -292,6 +305,12 @@ class JobConfig:
     # The commands that bulkgen suggests repeat the way that the job was started.
     invocation: Invocation = field(default_factory=Invocation)
 
+    @property
+    def judge_model(self) -> str | None:
+        """Return the model that judges answers. It is None if only the rows name models, and each judges its own."""
+        judge = self.validation.judge
+        return (judge and judge.model) or self.prompts.flag_params.get("model") or self.prompts.model
+
     @classmethod
     def from_settings(cls, **settings: Any) -> "JobConfig":
         """Build a config from settings under the flat names that users know."""
@@ -324,9 +343,11 @@ SETTINGS: dict[str, Setting] = {member.name: member.metadata["setting"] for _, m
 
 # These settings are meant for one provider, so another provider never inherits them.
 PROVIDER_SETTINGS = ("base_url", "api_key_env", "api", "stream")
-# These are the keys that an entry of `[[endpoints]]` may have, apart from `headers`.
-ENDPOINT_SETTINGS = {
-    "name": Setting(parsers.parse_text),
-    "standby": Setting(parsers.parse_boolean),
-    **{name: SETTINGS[name] for name in ("provider", *PROVIDER_SETTINGS, "model", "rpm", "tpm", "concurrency")},
+# These keys, and `headers`, say where a request goes.
+ROUTE_SETTINGS = {
+    name: SETTINGS[name] for name in ("provider", *PROVIDER_SETTINGS, "model", "rpm", "tpm", "concurrency")
 }
+# These are the keys that an entry of `[[endpoints]]` may have, apart from `headers`.
+ENDPOINT_SETTINGS = {"name": Setting(parsers.parse_text), "standby": Setting(parsers.parse_boolean), **ROUTE_SETTINGS}
+# Each of these tables gives the job a route.
+ROUTE_TABLES = ("judge",)

@@ -8,7 +8,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from bulkgen.config import parsers
-from bulkgen.config.settings import ENDPOINT_SETTINGS, MAX_TOKENS_FIELDS, SETTINGS, Price, Setting
+from bulkgen.config.settings import (
+    CHAT_FIELDS,
+    ENDPOINT_SETTINGS,
+    MAX_TOKENS_FIELDS,
+    ROUTE_SETTINGS,
+    SETTINGS,
+    JudgeConfig,
+    Price,
+    Setting,
+)
 from bulkgen.errors import JobError, suggest
 from bulkgen.io.cells import normalize_value
 from bulkgen.records import Json
@@ -28,6 +37,7 @@ ROLES = ("system", "developer", "user", "assistant")
 MAX_TOKENS_SETTING = Setting(parsers.integer_parser(1))
 PRICE_SETTING = Setting(parsers.parse_non_negative)
 DATA_FILE_SETTING = Setting(parsers.parse_path)
+TEMPLATE_SETTING = Setting(parsers.parse_text)
 
 
 def parse_table(value: object, name: str) -> Json:
@@ -149,6 +159,23 @@ def parse_endpoints(tables: object) -> tuple[Json, ...]:
     return tuple(endpoints)
 
 
+def parse_judge(table: object) -> Json:
+    """Parse `[judge]`. `split_judge` turns the result into fields of the config."""
+    judge = _parse_route(table, "judge", {"criteria": TEMPLATE_SETTING})
+    if not judge.get("criteria", "").strip():
+        raise JobError('[judge] needs criteria, such as criteria = "Every claim is supported by the data."')
+    if "tools" in judge["params"]:
+        raise JobError('The judge cannot call tools. Remove "tools" from [judge.params].')
+    return judge
+
+
+def split_judge(judge: Json) -> Json:
+    """Split the result of `parse_judge` into what the judge is asked, and the route to it."""
+    route = dict(judge)
+    config = JudgeConfig(route.pop("criteria"), route.get("model"), route.pop("params"))
+    return {"judge": config, "routes": {"judge": route}}
+
+
 # Each key is also the name of a field in one of the groups of `JobConfig`.
 TABLE_PARSERS: dict[str, Callable[[object], Any]] = {
     "params": parse_params,
@@ -159,6 +186,7 @@ TABLE_PARSERS: dict[str, Callable[[object], Any]] = {
     "fill": parse_fill,
     "headers": parse_headers,
     "endpoints": parse_endpoints,
+    "judge": parse_judge,
 }
 
 
@@ -179,6 +207,35 @@ def _parse_endpoint_setting(name: str, value: object) -> Any:
     if name in SETTINGS:
         raise misplaced_key_error(name)
     raise JobError(f'[[endpoints]] has no key "{name}". {suggest(name, [*ENDPOINT_SETTINGS, "headers"])}')
+
+
+def _parse_route(table: object, table_name: str, other_settings: Mapping[str, Setting]) -> Json:
+    """Parse a table that names a model, its params and its address. A key whose value is None is unset."""
+    settings = {**other_settings, **ROUTE_SETTINGS}
+    subtables = {"params": parse_params, "headers": parse_headers}
+    route: Json = {"params": {}}
+    for name, value in parse_table(table, table_name).items():
+        if value is None:
+            continue
+        if name in settings:
+            route[name] = normalize_value(make_json_safe(settings[name].parse_value(f"[{table_name}] {name}", value)))
+        elif name in subtables:
+            entries = parse_table(value, f"{table_name}.{name}")
+            if name == "params" and "model" in entries:
+                raise JobError(f'"model" belongs under [{table_name}], and not under [{table_name}.params].')
+            try:
+                route[name] = subtables[name](entries)
+            except JobError as error:
+                raise JobError(f"[{table_name}.{name}]: {error}") from None
+        elif name in SETTINGS:
+            raise JobError(f'[{table_name}] has no key "{name}". {misplaced_key_error(name)}')
+        elif name in CHAT_FIELDS:
+            raise JobError(f'"{name}" belongs under [{table_name}.params].')
+        elif str(name).lower() in ("api_key", "key"):
+            raise JobError(f"the key of [{table_name}] comes only from the environment. Name it with api_key_env.")
+        else:
+            raise JobError(f'[{table_name}] has no key "{name}". {suggest(str(name), [*settings, *subtables])}')
+    return route
 
 
 def _parse_variables(table: object, table_name: str) -> Json:

@@ -15,6 +15,7 @@ from bulkgen.records import (
     EDIT,
     EDITOR_REJECTED,
     GAVE_UP,
+    NO_CONTENT,
     NO_SOURCE,
     PASSED,
     REJECTED,
@@ -41,6 +42,10 @@ from bulkgen.state.history import (
 
 # A text that a row could use, with the link that it belongs to.
 Candidate = tuple[RequestLink, AttemptSummary]
+# These failures are about the text that the model wrote, so an editor can put them right by writing another.
+TEXT_FAILURES = ("invalid_output", "refused", TRUNCATED.code)
+# With this value of `review`, only a text that still fails validation after its repairs waits for an editor.
+REVIEW_FLAGGED = "flagged"
 
 
 class Content(Struct, gc=False):
@@ -59,6 +64,8 @@ class Failure(Struct, gc=False):
     message: str
     # The result of `Rules.failure_fingerprint` when the row failed. If it is empty, the next run tries the row again.
     rules_fingerprint: str = ""
+    # The attempt that failed is the row's last one up to this number.
+    attempt: int = 0
 
 
 class Decision(Struct, gc=False):
@@ -83,6 +90,13 @@ class Decision(Struct, gc=False):
     rejection: Verdict | None = None
     # Whether an undo withdrew the row's answer, and nobody has asked for a new one. Such a row is not sent.
     is_undone: bool = False
+    # With `review = "flagged"`, this is why the draft is waiting. In any other mode it would be the row's failure.
+    flag: Failure | None = None
+
+    @property
+    def failure_or_flag(self) -> Failure | None:
+        """Return why the row's request has no usable answer, whether the row has failed or is waiting for an editor."""
+        return self.failure or self.flag
 
     @property
     def answer(self) -> Content | None:
@@ -91,7 +105,7 @@ class Decision(Struct, gc=False):
 
     @property
     def is_answered(self) -> bool:
-        return self.status in ("ok", "waiting")
+        return self.status in ("ok", "waiting") and not self.flag
 
     @property
     def is_final(self) -> bool:
@@ -107,7 +121,8 @@ def decide(row: RowHistory, rules: Rules) -> Decision:
     """Work out a row's status, its text and whether to send it.
 
     The first case that applies wins: the row is excluded, edited, answered, kept from an earlier template, failed or
-    pending. If review is required, an answer that is not approved then becomes a draft.
+    pending. If review is required, an answer that is not approved then becomes a draft. With `"flagged"`, an answer
+    that has failed validation does.
     """
     if not row.links:
         return _decide_from_attempts(row, rules, None)
@@ -122,6 +137,8 @@ def decide(row: RowHistory, rules: Rules) -> Decision:
         decision.stale = decision.content is not None
         if decision.status == "ok":
             decision.status = "waiting"
+    elif rules.review == REVIEW_FLAGGED and decision.failure and decision.failure.code == "invalid_output":
+        _flag_failed_text(row, decision)
     return decision
 
 
@@ -158,6 +175,22 @@ def find_last_approved(row: RowHistory, rules: Rules, excluding: Content | None 
     return find_first_valid(row, approved)
 
 
+def find_failed_text(row: RowHistory, decision: Decision) -> Content | None:
+    """Return the last reply of a row that failed, or was flagged, for one of TEXT_FAILURES. It may have no text."""
+    failure = decision.failure_or_flag
+    link = row.current_link
+    if not (failure and link) or failure.code not in TEXT_FAILURES or decision.is_edited:
+        return None
+    kinds = (ANSWER,) if failure.code == "invalid_output" else (ANSWER, NO_CONTENT)
+    withdrawn_through = last_withdrawn_attempt(link)
+    for summary in reversed(link.effective_attempts()):
+        if withdrawn_through < summary.attempt <= failure.attempt and summary.kind in kinds:
+            verdict = link.validation_verdict(summary.attempt)
+            return Content(link, summary, verdict.text if verdict else "")
+    # Versions before 0.3.0 kept no failed reply in the output, from which the journal may have been restored.
+    return Content(link, AttemptSummary(0))
+
+
 def text_to_review(decision: Decision) -> Content | None:
     """Return the text to show to an editor. A draft for a request that has since changed is not worth their time."""
     return decision.answer if decision.status == "waiting" or decision.is_edited else decision.content
@@ -165,7 +198,7 @@ def text_to_review(decision: Decision) -> Content | None:
 
 def review_columns(decision: Decision) -> tuple[str | None, str | None]:
     """Return the values of the row's `review` and `review_note` columns."""
-    if decision.rejection:
+    if decision.rejection and not decision.flag:
         return "rejected", decision.rejection.message or None
     answer = decision.draft if decision.status == "waiting" else decision.content
     if answer is None:
@@ -186,6 +219,16 @@ def validation_problem(content: Content) -> str:
     """Return the problem that validation found in a text, or "" if there is none."""
     verdict = content.link.validation_verdict(content.summary.attempt)
     return verdict.message if verdict and verdict.kind == REJECTED else ""
+
+
+def _flag_failed_text(row: RowHistory, decision: Decision) -> None:
+    """Make an answer that has failed validation the row's draft. A row that has no such text stays failed."""
+    text = find_failed_text(row, decision)
+    if text and text.summary.kind:
+        decision.status = "waiting"
+        decision.draft = text
+        decision.flag = decision.failure
+        decision.failure = None
 
 
 def _allowed_texts(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
@@ -285,12 +328,12 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
     forbids_truncation = rules.allow_truncated is False
 
     if latest and latest.truncated and forbids_truncation and (was_retried or not gave_up):
-        decision.failure = Failure(
-            TRUNCATED.code, TRUNCATED.message, rules.failure_fingerprint(TRUNCATED.code, latest.max_tokens)
-        )
+        fingerprint = rules.failure_fingerprint(TRUNCATED.code, latest.max_tokens)
+        decision.failure = Failure(TRUNCATED.code, TRUNCATED.message, fingerprint, latest.attempt)
     elif gave_up:
         # A retry that was stopped halfway must be finished, so the failure before it is no longer permanent.
-        decision.failure = Failure(gave_up.code, gave_up.message, "" if was_retried else gave_up.rules_fingerprint)
+        fingerprint = "" if was_retried else gave_up.rules_fingerprint
+        decision.failure = Failure(gave_up.code, gave_up.message, fingerprint, gave_up.attempt)
     if failure := decision.failure:
         decision.status = "failed"
         decision.should_send = not _is_permanent(failure, rules, max_tokens, latest)

@@ -154,6 +154,12 @@ def is_approved(link: RequestLink, summary: AttemptSummary) -> bool:
     return verdict is not None and verdict.kind in (APPROVED, AUTO_APPROVED)
 
 
+def is_editors_text(link: RequestLink, summary: AttemptSummary) -> bool:
+    """Return whether an editor wrote or approved a text, which overrules the validators that can be wrong."""
+    verdict = find_review_verdict(link, summary.attempt) if link.verdicts else None
+    return verdict is not None and verdict.kind == APPROVED
+
+
 def list_edits(row: RowHistory) -> list[tuple[RequestLink, AttemptSummary]]:
     """Return the row's edits with their links, oldest first."""
     edits = [(link, edit) for link in row.links for edit in link.edits]

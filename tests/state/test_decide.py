@@ -18,7 +18,7 @@ from bulkgen.records import (
     ScannedRow,
     Verdict,
 )
-from bulkgen.state.decide import decide
+from bulkgen.state.decide import decide, find_failed_text
 from bulkgen.state.history import RequestLink, RowHistory
 
 RULES = Rules(allow_truncated=False, allow_fallback=False, repairs=2, turns=8)
@@ -132,3 +132,25 @@ def test_a_previewed_answer_counts_only_once_a_run_has_wanted_its_request():
     previewed = AttemptSummary(1, ANSWER, preview_run=2)
     assert evaluate(make_row(make_link("a", previewed, run=1))).status == "pending"
     assert evaluate(make_row(make_link("a", previewed, run=3))).status == "ok"
+
+
+@pytest.mark.parametrize(("review", "status"), [(None, "failed"), ("required", "failed"), ("flagged", "waiting")])
+def test_only_flagged_review_makes_a_draft_of_the_last_invalid_text(review, status):
+    rules = structs.replace(RULES, review=review)
+    fingerprint = rules.failure_fingerprint("invalid_output", 0)
+    verdicts = [
+        Verdict(1, REJECTED, 1),
+        Verdict(2, REJECTED, 1),
+        Verdict(2, GAVE_UP, 1, 0, "invalid_output", "", fingerprint),
+    ]
+    row = make_row(make_link("a", answer(1), answer(2), AttemptSummary(3), verdicts=verdicts))
+    decision = decide(row, rules)
+    assert evaluate(row, rules) == Result(status)
+    assert not decision.is_answered
+    assert find_failed_text(row, decision).summary.attempt == 2
+    assert (decision.draft is not None) == (review == "flagged")
+
+
+def test_a_truncated_text_fails_under_flagged_review():
+    row = make_row(make_link("a", AttemptSummary(1, ANSWER, truncated=1)))
+    assert evaluate(row, structs.replace(RULES, review="flagged")) == Result("failed")

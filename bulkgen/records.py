@@ -98,6 +98,8 @@ NO_CONTENT: Final = 0
 ANSWER: Final = 1
 TOOL_CALLS: Final = 2
 EDIT: Final = 3
+# A judge's reply is stored under the request whose answer it is about, but is never one of the row's texts.
+JUDGEMENT: Final = 4
 
 
 class Usage(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -162,6 +164,8 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     provider: str | None = None
     logprobs: list[Any] | None = None
     other_choices: list[Json] | None = None
+    # Why it was sent. If this is empty, `conversation` tells whether it was an answer, a repair or a tool turn.
+    purpose: str = ""
 
     @property
     def tool_calls(self) -> list[Json] | None:
@@ -194,7 +198,7 @@ class AttemptSummary(Struct, gc=False):
     """The part of an attempt that `decide` needs, stored as the columns of `attempts`. Flags are 0 or 1."""
 
     attempt: int
-    # This is NO_CONTENT, ANSWER, TOOL_CALLS or EDIT.
+    # This is NO_CONTENT, ANSWER, TOOL_CALLS, EDIT or JUDGEMENT.
     kind: int = field(default=NO_CONTENT, name="offers")
     truncated: int = field(default=0, name="cut_off")
     # Whether the provider served a different model from the one that was requested.
@@ -218,6 +222,8 @@ class AttemptSummary(Struct, gc=False):
 # A validator accepted or rejected a text.
 PASSED: Final = "passed"
 REJECTED: Final = "rejected"
+# A judge passed or failed a text.
+JUDGED: Final = "judged"
 # A run stopped trying, so the row failed.
 GAVE_UP: Final = "gave_up"
 # An editor approved or rejected a text.
@@ -234,6 +240,26 @@ NOTED: Final = "noted"
 ALL_ROWS: Final = 0
 # This is the code of an undo that applies to one row, while other rows may keep the text.
 THIS_ROW_ONLY: Final = "alone"
+
+# These are the rules under which the problems from the schema and from the Python check are recorded.
+SCHEMA_RULE: Final = "schema"
+PYTHON_CHECK_RULE: Final = "check"
+
+
+class Problem(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False):
+    """One way in which a text breaks a rule."""
+
+    # The rule's name, such as "numbers", "title.max_length" or "judge".
+    rule: str
+    message: str
+    # This is true for a rule that can be wrong.
+    editor_may_overrule: bool = False
+    # The offending numbers or words, as they are spelled in the text.
+    excerpts: tuple[str, ...] = ()
+
+    def describe(self) -> str:
+        """Return the message with the rule's name. The schema's and the Python check's messages need none."""
+        return self.message if self.rule in (SCHEMA_RULE, PYTHON_CHECK_RULE) else f"{self.rule}: {self.message}"
 
 
 class Verdict(Struct, gc=False):
@@ -253,8 +279,12 @@ class Verdict(Struct, gc=False):
     message: str = ""
     # For GAVE_UP, this is the result of `Rules.failure_fingerprint`. If it is empty, the failure is temporary.
     rules_fingerprint: str = field(default="", name="rules")
-    # For PASSED, this is the corrected text, if it differs from the attempt's.
+    # For PASSED and REJECTED, this is the corrected text, if it differs from the attempt's.
     text: str = ""
+    # These are the reasons for a rejection. A verdict from before 0.3.0 has only `message`.
+    problems: tuple[Problem, ...] = ()
+    # A digest of what a judge was asked.
+    judge_key: str = ""
 
 
 class Rules(Struct, frozen=True):
@@ -621,6 +651,9 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     conversation: Conversation | None = None
     # The names of the workarounds that the request was sent with.
     workarounds: tuple[str, ...] = ()
+    # These two mirror `Attempt.purpose` and `Verdict.judge_key`.
+    purpose: str = ""
+    judge_key: str = ""
 
 
 # ---- Filled cells ----

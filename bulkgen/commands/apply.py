@@ -25,6 +25,7 @@ from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.text import format_count
 from bulkgen.validation.job_code import load_validators
 from bulkgen.validation.pipeline import ValidatorPipeline
+from bulkgen.validation.validators import ValidationInput
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
 
@@ -96,7 +97,9 @@ class _DecisionRecorder:
             decision = self._importer.evaluate(line, rows[0] if rows else None)
             if rows and decision.kind == "outdated" and decision.text:
                 # An edit is stored as the validators left it, so that is how a repeated one is recognised.
-                corrected = self._validators.validate_blocking(None, decision.text, self._check_cancelled).text
+                corrected = self._validators.validate_blocking(
+                    ValidationInput(), decision.text, self._check_cancelled
+                ).text
                 decision = ReviewDecision() if self._importer.has_edit(rows[0], corrected) else decision
             if number and decision.kind in ("approved", "edited", "rejected", "noted"):
                 others = [other for other in sharing_rows.get(number, ()) if other != number]
@@ -129,7 +132,7 @@ class _DecisionRecorder:
 
     def _load_check_inputs(self, numbers: set[int]) -> dict[str, bytes]:
         """Return these rows by id, in the form in which a run would pass them to the job's check."""
-        if not self._validators.check:
+        if not self._validators.needs_row:
             return {}
         manifest = self._session.require_output()
         filled = FilledCells(self._journal)
@@ -147,7 +150,8 @@ class _DecisionRecorder:
             return decision
         text = decision.text or ""
         for row in rows:
-            result = self._validators.validate_blocking(inputs.get(row.scanned.id), text, self._check_cancelled)
+            given = ValidationInput(inputs.get(row.scanned.id))
+            result = self._validators.validate_blocking(given, text, self._check_cancelled)
             if result.problem:
                 return ReviewDecision("invalid", result.problem)
             decision = decision._replace(text=result.text)

@@ -9,7 +9,17 @@ from msgspec import Struct, structs
 
 from bulkgen.errors import RunError
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.records import AUTO_APPROVED, PASSED, REJECTED, REVIEW_REQUIRED, UNDONE, Attempt, AttemptSummary, Verdict
+from bulkgen.records import (
+    AUTO_APPROVED,
+    PASSED,
+    REJECTED,
+    REVIEW_REQUIRED,
+    UNDONE,
+    Attempt,
+    AttemptSummary,
+    Conversation,
+    Verdict,
+)
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import candidate_texts, decide
 from bulkgen.state.dedupe import SharedRequests
@@ -25,6 +35,7 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history
 from bulkgen.state.staging import StagedRow, StagingTable
 from bulkgen.validation.pipeline import ValidationResult
+from bulkgen.validation.validators import ValidationInput
 
 
 class LoadedRow(Struct, gc=False):
@@ -157,7 +168,7 @@ class HistoryLoader:
     def _revalidate(self, row: LoadedRow) -> None:
         """Validate the row's stored texts, best first, until one is found that can go into the output.
 
-        A verdict is added only where the result differs from the stored one, or a Pydantic model makes another text.
+        A verdict is added only where the outcome, the problems or the corrected text differ from the stored ones.
         """
         history = row.current
         rules = self._rules
@@ -168,13 +179,25 @@ class HistoryLoader:
                 continue
             passes = link.passes(summary)
             result = self._validate(history, link, summary) if self._validators.has_validators or not passes else None
-            if result and ((result.problem is None) != passes or self._has_new_text(history, link, summary, result)):
-                passes = result.problem is None
+            if result and self._is_new_result(history, link, summary, result):
+                passes = not result.problems
                 _add_verdict(row, link, make_verdict(result, self._journal.attempt(summary.attempt), self._run_number))
             if passes:
                 if not is_draft:
                     return
                 has_passing_draft = True
+
+    def _is_new_result(
+        self, history: RowHistory, link: RequestLink, summary: AttemptSummary, result: ValidationResult
+    ) -> bool:
+        """Return whether a text's latest verdict says something other than this result."""
+        verdict = link.validation_verdict(summary.attempt)
+        is_rejected = verdict.kind == REJECTED if verdict else bool(summary.needs_verdict)
+        if is_rejected != bool(result.problems):
+            return True
+        if result.problems and (verdict is None or list(verdict.problems) != result.problems):
+            return True
+        return self._has_new_text(history, link, summary, result)
 
     def _has_new_text(
         self, history: RowHistory, link: RequestLink, summary: AttemptSummary, result: ValidationResult
@@ -208,13 +231,13 @@ class HistoryLoader:
         text = history.corrected_text(summary.attempt) or attempt.text or ""
         if schema and link is not history.current_link and schema.parse_answer(text).problem:
             return None  # The text was written for an earlier schema.
-        pickled_row = self._staging.pickled_row(history.scanned.position)
-        if self._validators.check:
-            if pickled_row is None:
+        given = self._load_input(history, link, attempt)
+        if self._validators.needs_row:
+            if given.row is None:
                 return None
             self._check_cancelled()
         try:
-            result = self._validators.validate_blocking(pickled_row, attempt.text or "", self._check_cancelled)
+            result = self._validators.validate_blocking(given, attempt.text or "", self._check_cancelled)
         except RunError:
             # A check does not have to handle rows that `where` leaves out, nor a model what it has written.
             if history.scanned.exclusion or self._is_corrected(attempt):
@@ -226,13 +249,28 @@ class HistoryLoader:
             return None
         return result
 
+    def _load_input(self, history: RowHistory, link: RequestLink, attempt: Attempt) -> ValidationInput:
+        """Return what a stored text was made from, as far as the validators need it and it is still known."""
+        position = history.scanned.position
+        row = self._staging.pickled_row(position) if self._validators.needs_row else None
+        if not self._validators.needs_request:
+            return ValidationInput(row)
+        # A restored journal has no request bodies, but the scan has rendered the current request again.
+        request = self._staging.find_request(position) if link is history.current_link else None
+        conversation = (attempt.conversation or Conversation()) if attempt.was_sent else None
+        return ValidationInput(row, request or self._journal.request(link.request), conversation)
+
 
 def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_run: int = 0) -> Verdict:
     """Return the verdict that records a validation result. It holds the text only if a validator corrected it."""
-    if result.problem is not None:
-        return Verdict(attempt.number, REJECTED, run, preview_run, "invalid_output", result.problem)
     corrected_text = "" if result.text == attempt.text else result.text
-    return Verdict(attempt.number, PASSED, run, preview_run, text=corrected_text)
+    verdict = Verdict(attempt.number, PASSED, run, preview_run, text=corrected_text)
+    if message := result.problem:
+        verdict.kind = REJECTED
+        verdict.code = "invalid_output"
+        verdict.message = message
+        verdict.problems = tuple(result.problems)
+    return verdict
 
 
 def _was_last_undone(shared: RequestLink) -> bool:

@@ -16,6 +16,7 @@ from bulkgen.send.work_item import WorkItem
 from bulkgen.send.worker import Worker
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import JournalWriter
+from bulkgen.validation.validators import ValidationInput
 
 REPAIR_PROMPT = "That answer cannot be used. {problem}\nSend the whole answer again, corrected."
 
@@ -36,6 +37,7 @@ class ReplyProcessor:
         outcomes: OutcomeTracker,
     ) -> None:
         self._validation = job.config.validation
+        self._needs_request = job.code.validators.needs_request
         self._job_tools = job.request_template.tools
         self._dedupe = job.config.costs.dedupe
         self._rows_may_share_requests = self._dedupe or journal.state().last_run.shares_requests
@@ -80,7 +82,11 @@ class ReplyProcessor:
     async def _validate(self, item: WorkItem, attempt: Attempt, profile: Profile) -> CallFailure | Conversation | None:
         """Return None if the answer is valid, a conversation that asks for a repair, or the failure if none is left."""
         text = attempt.text or ""
-        validation = await self._worker.validate(item.input_row, text)
+        if self._needs_request:
+            given = ValidationInput(item.input_row, item.request, attempt.conversation or Conversation())
+        else:
+            given = ValidationInput(item.input_row)
+        validation = await self._worker.validate(given, text)
         verdict = make_verdict(validation, attempt, self._run.number, self._run.preview_run)
         self._writer.add_verdict(item.planned.row, item.planned.request, verdict)
         if validation.problem is None:

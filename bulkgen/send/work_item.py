@@ -119,7 +119,7 @@ class WorkItem(Struct, gc=False):
     request: Request
     # The job's max_tokens, under which failures are recorded. `bulkgen retry` may put another value in `request`.
     max_tokens: int
-    # The pickled input row, for the Python check.
+    # The pickled input row, for the validators.
     input_row: bytes | None = None
 
     # The reply handler changes these.
@@ -130,6 +130,11 @@ class WorkItem(Struct, gc=False):
     latest_attempt: int = 0
     # Whether the row's further attempts are not shared with the other rows that have the same request.
     is_private: bool = False
+    # Why the next request is sent. It is empty for a request to the row's own model.
+    purpose: str = ""
+    # For a request to the judge, these are what is sent in place of `request`, and the key of the verdict it buys.
+    judge_request: Request | None = None
+    judge_key: str = ""
 
     # Whether the row's next request goes into a batch.
     is_batched: bool = False

@@ -16,6 +16,7 @@ from bulkgen.records import Json
 from bulkgen.send.stops import Blocker
 from bulkgen.validation.job_code import JobCode
 from bulkgen.validation.pipeline import ValidationResult
+from bulkgen.validation.validators import ValidationInput
 
 # The limit on the requests in flight from one process to one endpoint, unless the job sets `concurrency`.
 MAX_IN_FLIGHT = 2048
@@ -28,7 +29,7 @@ class Worker(Protocol):
 
     async def call_tool(self, function: Json) -> str: ...
 
-    async def validate(self, row: bytes | None, text: str) -> ValidationResult: ...
+    async def validate(self, given: ValidationInput, text: str) -> ValidationResult: ...
 
     def blocker(self) -> Blocker | None:
         """Return what prevents this worker from taking requests at the moment, if anything does."""

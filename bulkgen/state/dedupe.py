@@ -1,13 +1,12 @@
 """Lets rows with equal requests share one: finds the request to join, the row that sends it and the row that pays."""
 
 from collections.abc import Iterable
-from itertools import starmap
 
-from bulkgen.records import ALL_ROWS, ANSWER, EDIT, AttemptSummary, Verdict
+from bulkgen.records import ALL_ROWS, ANSWER, EDIT, AttemptSummary
 from bulkgen.state.history import RequestLink
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import SUMMARY_COLUMNS
-from bulkgen.state.writer import mark_dirty
+from bulkgen.state.writer import VERDICT_FIELDS, decode_verdict, mark_dirty
 from bulkgen.text import to_json_text
 
 TEMP_TABLES = """
@@ -88,11 +87,11 @@ class SharedRequests:
             link = links.setdefault(request_hash, RequestLink(request, request_hash, 0, "", [], []))
             if summary[0]:  # The attempt's number is NULL if the request has no attempts.
                 link.add(AttemptSummary(*summary))
-        verdicts_query = f"""SELECT attempt, says, run, preview_run, code, message, rules FROM verdicts
-            WHERE request = ? AND row = {ALL_ROWS} ORDER BY number"""
+        verdicts_query = f"SELECT {VERDICT_FIELDS} FROM verdicts WHERE request = ? AND row = {ALL_ROWS} ORDER BY number"
         for link in links.values():
             if link.attempts or link.edits:
-                link.verdicts = list(starmap(Verdict, self._db.execute(verdicts_query, (link.request,))))
+                stored = self._db.execute(verdicts_query, (link.request,))
+                link.verdicts = [decode_verdict(values, self._journal.decompress) for values in stored]
         return links
 
     def is_queued(self, request: int) -> bool:

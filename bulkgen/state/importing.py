@@ -86,7 +86,8 @@ class HistoryCopier:
             f"""DELETE FROM links
             WHERE row = :row AND {LINK_HASH} IN (SELECT {LINK_HASH} FROM links WHERE row = :source)""",
             """INSERT INTO verdicts
-            SELECT NULL, :row, request, attempt, says, verdicts.run, preview_run, code, message, rules, text
+            SELECT NULL, :row, request, attempt, says, verdicts.run, preview_run, code, message, rules, text,
+                problems, judge_key
             FROM links JOIN verdicts USING (row, request) WHERE row = :source ORDER BY number""",
             "INSERT INTO links SELECT :row, request, run, recipe, :shared_with, source FROM links WHERE row = :source",
             "INSERT OR IGNORE INTO claims SELECT :row, attempt FROM claims WHERE row = :source",

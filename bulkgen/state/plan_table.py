@@ -15,10 +15,10 @@ from msgspec import Struct, structs
 from bulkgen.records import NO_SOURCE, PASSED, BatchLine, Run, Verdict
 from bulkgen.state.dedupe import assign_costs
 from bulkgen.state.journal import Journal
-from bulkgen.state.writer import VERDICT_COLUMNS, encode_verdict, mark_dirty
+from bulkgen.state.writer import VERDICT_COLUMNS, VERDICT_FIELDS, VERDICT_PLACEHOLDERS, encode_verdict, mark_dirty
 from bulkgen.text import to_json_text
 
-TEMP_TABLES = """
+TEMP_TABLES = f"""
 -- The columns follow the fields of `PlannedRow`.
 CREATE TEMP TABLE planned (
     position INTEGER PRIMARY KEY, row INTEGER, request INTEGER, needs_request INTEGER, is_queued INTEGER,
@@ -33,7 +33,7 @@ CREATE TEMP TABLE over_limit (turn INTEGER, position INTEGER, PRIMARY KEY (turn,
 CREATE TEMP TABLE new_rows (ordinal INTEGER PRIMARY KEY, position INTEGER, size INTEGER);
 CREATE TEMP TABLE inherited_links (row INTEGER, request INTEGER, predecessor INTEGER);
 CREATE TEMP TABLE new_claims (row INTEGER, attempt INTEGER);
-CREATE TEMP TABLE new_verdicts (row, request, attempt, says, run, preview_run, code, message, rules, text);
+CREATE TEMP TABLE new_verdicts ({VERDICT_COLUMNS});
 """
 PLANNED_ROWS = "planned JOIN staged USING (position)"
 IS_OVER_LIMIT = "position IN (SELECT position FROM over_limit)"
@@ -127,7 +127,7 @@ class PlanTable:
 
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         values = encode_verdict(row, request, verdict, self._compress)
-        self._db.execute(f"INSERT INTO new_verdicts VALUES ({'?, ' * 9}?)", values)
+        self._db.execute(f"INSERT INTO new_verdicts VALUES ({VERDICT_PLACEHOLDERS})", values)
 
     def add_claim(self, row: int, attempt: int) -> None:
         """Plan to make a private attempt visible to a row."""
@@ -337,7 +337,7 @@ class PlanTable:
         )
         self._db.execute(
             f"""INSERT INTO verdicts ({VERDICT_COLUMNS})
-            SELECT inherited.row, inherited.request, attempt, says, run, preview_run, code, message, rules, text
+            SELECT inherited.row, inherited.request, {VERDICT_FIELDS}
             FROM inherited_links inherited
             JOIN verdicts ON verdicts.request = inherited.request AND verdicts.row = predecessor
             ORDER BY verdicts.number"""

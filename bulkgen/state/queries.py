@@ -11,6 +11,7 @@ from bulkgen.io.chunks import chunk_by_count
 from bulkgen.records import ALL_ROWS, EDIT, NOTED, AttemptSummary, Request, ScannedRow, Verdict
 from bulkgen.state.history import RequestLink, RowHistory
 from bulkgen.state.journal import Journal
+from bulkgen.state.writer import decode_verdict
 from bulkgen.text import to_json_text
 
 # These follow the order of the fields of `ScannedRow`, `RequestLink` and `AttemptSummary`.
@@ -38,7 +39,8 @@ LINK_SLICE = slice(13, 19)
 SUMMARY_SLICE = slice(19, 29)
 
 SELECT_VERDICTS = f"""
-SELECT links.row, verdicts.request, attempt, says, verdicts.run, preview_run, code, message, rules, text
+SELECT links.row, verdicts.request, attempt, says, verdicts.run, preview_run, code, message, rules, text,
+    problems, judge_key
 FROM json_each(?) wanted CROSS JOIN links ON links.row = wanted.value
 CROSS JOIN verdicts ON verdicts.request = links.request AND verdicts.row IN (links.row, {ALL_ROWS})
 ORDER BY verdicts.number
@@ -166,8 +168,6 @@ def _load_verdicts(journal: Journal, numbers_json: str) -> dict[tuple[int, int],
     """Return the verdicts that apply to some rows, by row and request."""
     verdicts = defaultdict(list)
     if journal.scalar("SELECT 1 FROM verdicts LIMIT 1"):  # Many journals have none, and can skip the join.
-        for row, request, *fields, text in journal.db.execute(SELECT_VERDICTS, (numbers_json,)):
-            verdict = Verdict(*fields)
-            verdict.text = journal.decompress(text).decode() if text else ""
-            verdicts[row, request].append(verdict)
+        for row, request, *values in journal.db.execute(SELECT_VERDICTS, (numbers_json,)):
+            verdicts[row, request].append(decode_verdict(values, journal.decompress))
     return verdicts

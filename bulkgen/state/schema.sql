@@ -22,7 +22,7 @@ CREATE TABLE requests (number INTEGER PRIMARY KEY, hash TEXT, body BLOB);
 CREATE TABLE openings (number INTEGER PRIMARY KEY, request INTEGER, record BLOB);
 -- These attempts have finished. `record` is a compressed `Attempt`, and the other columns are its `AttemptSummary`.
 -- Only `prune` changes a row, by dropping its text.
---   `offers`       is the kind of reply: NO_CONTENT, ANSWER, TOOL_CALLS or EDIT.
+--   `offers`       is the kind of reply: NO_CONTENT, ANSWER, TOOL_CALLS, EDIT or JUDGEMENT.
 --   `cut_off`      is 1 if the reply was truncated.
 --   `substituted`  is 1 if the reply came from a fallback model.
 CREATE TABLE attempts (
@@ -38,11 +38,13 @@ CREATE TABLE tool_results (attempt INTEGER, place INTEGER, result TEXT, PRIMARY 
 
 -- Each row is a `Verdict`, with its text compressed. Verdicts are only appended. If `row` is 0, the verdict applies to
 -- every row that links to the request.
---   `says`   is the kind of verdict, such as PASSED or GAVE_UP.
---   `rules`  is the fingerprint of the rules under which a run gave up. See `Rules.failure_fingerprint`.
+--   `says`      is the kind of verdict, such as PASSED or GAVE_UP.
+--   `rules`     is the fingerprint of the rules under which a run gave up. See `Rules.failure_fingerprint`.
+--   `problems`  is a list of `Problem`, as JSON, or '' if there are none.
 CREATE TABLE verdicts (
     number INTEGER PRIMARY KEY, row INTEGER, request INTEGER, attempt INTEGER, says TEXT, run INTEGER,
-    preview_run INTEGER, code TEXT, message TEXT, rules TEXT, text BLOB
+    preview_run INTEGER, code TEXT, message TEXT, rules TEXT, text BLOB, problems TEXT DEFAULT '',
+    judge_key TEXT DEFAULT ''
 );
 CREATE INDEX verdicts_by_request ON verdicts (request, row);
 

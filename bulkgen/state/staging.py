@@ -216,6 +216,11 @@ class StagingTable:
         pickled_row: bytes | None = self._journal.scalar("SELECT pickled_row FROM staged WHERE position = ?", position)
         return pickled_row
 
+    def find_request(self, position: int) -> Request | None:
+        """Return the row's request, or None if the scan did not render it."""
+        body = self._journal.scalar("SELECT body FROM staged WHERE position = ?", position)
+        return decode_request(self._journal.decompress(body)) if body else None
+
     def request(self, position: int) -> Request:
         body = self._journal.scalar("SELECT body FROM staged WHERE position = ?", position)
         return decode_request(self._journal.decompress(body))

@@ -4,15 +4,17 @@
 History that comes from an output or an older journal is written by `importing.py`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 from msgspec import structs
 
 from bulkgen.records import (
     Attempt,
     AttemptSummary,
     BatchLine,
+    Problem,
     Verdict,
     decode_attempt,
 )
@@ -23,9 +25,13 @@ from bulkgen.text import encode_json, to_json_text
 ATTEMPT_COLUMNS = (
     "request, number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, max_tokens, private, record"
 )
-VERDICT_COLUMNS = "row, request, attempt, says, run, preview_run, code, message, rules, text"
+VERDICT_FIELDS = "attempt, says, run, preview_run, code, message, rules, text, problems, judge_key"
+VERDICT_COLUMNS = f"row, request, {VERDICT_FIELDS}"
+VERDICT_PLACEHOLDERS = ", ".join("?" for _ in VERDICT_COLUMNS.split(","))
 # In a query on `links`, this gives the hash of the link's request.
 LINK_HASH = "(SELECT hash FROM requests WHERE number = request)"
+
+_decode_problems = msgspec.json.Decoder(tuple[Problem, ...]).decode
 
 
 def mark_dirty(journal: Journal, *, rows: str | None = None, requests: str | None = None) -> None:
@@ -122,7 +128,9 @@ class JournalWriter:
                 db.executemany("INSERT INTO claims VALUES (?, ?)", self._claims)
                 self._claims.clear()
             if self._verdicts:
-                db.executemany(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) VALUES ({'?, ' * 9}?)", self._verdicts)
+                self._journal.insert_rows(
+                    f"INSERT OR FAIL INTO verdicts ({VERDICT_COLUMNS}) VALUES {{rows}}", self._verdicts
+                )
             if self._finished_batch_lines:
                 db.executemany("DELETE FROM batch_lines WHERE token = ? AND number = ?", self._finished_batch_lines)
                 self._finished_batch_lines.clear()
@@ -134,8 +142,19 @@ class JournalWriter:
 
 def encode_verdict(row: int, request: int, verdict: Verdict, compress: Callable[[bytes], bytes]) -> tuple[Any, ...]:
     """Return the values of VERDICT_COLUMNS for a verdict."""
-    *fields, text = structs.astuple(verdict)
-    return row, request, *fields, compress(text.encode()) if text else ""
+    *fields, text, problems, judge_key = structs.astuple(verdict)
+    compressed_text = compress(text.encode()) if text else ""
+    return row, request, *fields, compressed_text, encode_json(problems).decode() if problems else "", judge_key
+
+
+def decode_verdict(values: Sequence[Any], decompress: Callable[[bytes], bytes]) -> Verdict:
+    """Return the verdict that has these values of VERDICT_FIELDS."""
+    verdict = Verdict(*values)
+    text = values[-3]
+    problems = values[-2]
+    verdict.text = decompress(text).decode() if text else ""
+    verdict.problems = _decode_problems(problems) if problems else ()
+    return verdict
 
 
 def finish_interrupted_attempts(journal: Journal) -> None:

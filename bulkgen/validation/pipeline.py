@@ -2,12 +2,15 @@
 
 from typing import NamedTuple
 
+from msgspec import structs
+
 from bulkgen.cancellation import CancelCheck
 from bulkgen.config.pydantic_models import PydanticModel
 from bulkgen.config.secrets import TextRedactor
 from bulkgen.errors import RunError
+from bulkgen.records import Problem
 from bulkgen.validation.schema import ParsedAnswer, Schema
-from bulkgen.validation.validators import PydanticValidator, SchemaValidator, Validator
+from bulkgen.validation.validators import PydanticValidator, SchemaValidator, ValidationInput, Validator
 
 
 class ValidationResult(NamedTuple):
@@ -15,10 +18,15 @@ class ValidationResult(NamedTuple):
 
     # This is the answer with the validators' corrections, as it should appear in the output.
     text: str
-    # This is None if the answer is valid.
-    problem: str | None
-    # Whether the problem may be this row's alone, and not apply to other rows that share the request.
+    # These all come from one validator. The list is empty if the answer is valid.
+    problems: list[Problem]
+    # Whether the problems may be this row's alone, and not apply to other rows that share the request.
     is_row_specific: bool = False
+
+    @property
+    def problem(self) -> str | None:
+        """Describe all the problems, for a repair or an error message. Return None if the answer is valid."""
+        return "\n".join(problem.describe() for problem in self.problems) if self.problems else None
 
 
 class ValidatorPipeline:
@@ -40,39 +48,44 @@ class ValidatorPipeline:
         # The last validator comes first. This string is stored, and a change to it sends every failed row again.
         fingerprints = [validator.fingerprint for validator in reversed(self._validators) if validator.fingerprint]
         self.fingerprint = " ".join(fingerprints) or None
+        self.needs_row = any(validator.needs_row for validator in self._validators)
+        self.needs_request = any(validator.needs_request for validator in self._validators)
 
     @property
     def has_validators(self) -> bool:
         return bool(self._validators)
 
-    async def validate(self, row: bytes | None, text: str) -> ValidationResult:
+    async def validate(self, given: ValidationInput, text: str) -> ValidationResult:
         """Validate the answer for a pickled input row. Raise RunError if the user's code fails or times out."""
         answer = ParsedAnswer(text, value=text)
         for validator in self._validators:
             try:
-                answer = await validator.validate(row, answer)
+                answer = await validator.validate(given, answer)
             except RunError as error:
                 self._redactor.redact_exception(error)
                 raise
-            if answer.problem:
-                return self._reject(answer.text, answer.problem, validator)
-        return ValidationResult(answer.text, None)
+            if answer.problem or answer.problems:
+                return self._reject(answer, validator)
+        return ValidationResult(answer.text, [])
 
-    def validate_blocking(self, row: bytes | None, text: str, check_cancelled: CancelCheck) -> ValidationResult:
+    def validate_blocking(self, given: ValidationInput, text: str, check_cancelled: CancelCheck) -> ValidationResult:
         """Do the same as `validate`, for a caller that has no running event loop."""
         answer = ParsedAnswer(text, value=text)
         for validator in self._validators:
             try:
-                answer = validator.validate_blocking(row, answer, check_cancelled)
+                answer = validator.validate_blocking(given, answer, check_cancelled)
             except RunError as error:
                 self._redactor.redact_exception(error)
                 raise
-            if answer.problem:
-                return self._reject(answer.text, answer.problem, validator)
-        return ValidationResult(answer.text, None)
+            if answer.problem or answer.problems:
+                return self._reject(answer, validator)
+        return ValidationResult(answer.text, [])
 
-    def _reject(self, text: str, problem: str, validator: Validator) -> ValidationResult:
-        return ValidationResult(text, self._redactor.redact_content(problem), validator.is_row_specific)
+    def _reject(self, answer: ParsedAnswer, validator: Validator) -> ValidationResult:
+        problems = answer.problems or [Problem(validator.rule, answer.problem or "")]
+        redact = self._redactor.redact_content
+        redacted = [structs.replace(problem, message=redact(problem.message)) for problem in problems]
+        return ValidationResult(answer.text, redacted, validator.is_row_specific)
 
     def _build_validators(self) -> list[Validator]:
         """Return the validators in the order in which they run."""

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from bulkgen.errors import JobError
-from bulkgen.records import Json
+from bulkgen.records import Json, Problem
 from bulkgen.text import make_json_safe, shorten, to_json_text
 from bulkgen.validation.json_search import JsonSearch
 
@@ -32,6 +32,8 @@ class ParsedAnswer(msgspec.Struct, frozen=True, gc=False):
     value: Any
     # This is sent to the model in a repair message. It is None for a valid answer.
     problem: str | None = None
+    # A validator that has several rules sets this instead of `problem`.
+    problems: tuple[Problem, ...] = ()
 
 
 class Schema:

@@ -7,38 +7,58 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from msgspec import Struct
+
 from bulkgen.cancellation import CancelCheck, never_cancelled
 from bulkgen.config.pydantic_models import PydanticModel
 from bulkgen.config.threads import CaughtError, UserCodeExecutor
 from bulkgen.config.user_code import CodeLoader, format_user_error, function_name, source_digest, source_file
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.columns import find_column
+from bulkgen.records import PYTHON_CHECK_RULE, SCHEMA_RULE, Conversation, Request
 from bulkgen.text import fix_surrogates, make_json_safe, to_json_text
 from bulkgen.validation.model_answers import ModelAnswer, dump_instance
 from bulkgen.validation.schema import ParsedAnswer, Schema
+
+
+class ValidationInput(Struct, frozen=True, gc=False):
+    """What an answer was made from. A part is None if it is lost, or if no validator of the job needs it."""
+
+    # The input row stays pickled, so that only the validators that read it pay for loading it.
+    row: bytes | None = None
+    # The request that the text answers. For a stale text, that is not the one that the row renders to today.
+    request: Request | None = None
+    # The tool turns and repairs that led to the answer. An editor's text and a restored one have lost theirs.
+    conversation: Conversation | None = None
 
 
 class Validator(ABC):
     """One stage of a `ValidatorPipeline`.
 
     A validator receives the answer as the earlier stages left it. It returns the answer, perhaps corrected, with its
-    `problem` set if the answer is invalid. `row` is the pickled input row, or None if that is not available. It stays
-    pickled so that only the validators that read it pay for loading it.
+    `problem` or its `problems` set if the answer is invalid.
     """
 
+    # This is the rule under which a `problem` is recorded.
+    rule = SCHEMA_RULE
     # This is a hash of the validator's rules. A failed row is sent again when it changes. It is None if the rules are
     # already part of the request hash.
     fingerprint: str | None = None
     # This is true if the result depends on the row, so that rows which share a request may get different results.
     is_row_specific = False
+    # These say which parts of `ValidationInput` the validator reads. The conversation comes with the request.
+    needs_row = False
+    needs_request = False
 
     @abstractmethod
-    def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
+    def validate_blocking(
+        self, given: ValidationInput, answer: ParsedAnswer, check_cancelled: CancelCheck
+    ) -> ParsedAnswer:
         """Validate an answer, for a caller that has no running event loop."""
 
-    async def validate(self, row: bytes | None, answer: ParsedAnswer) -> ParsedAnswer:
+    async def validate(self, given: ValidationInput, answer: ParsedAnswer) -> ParsedAnswer:
         """Validate an answer on the event loop. A validator that can take long must override this."""
-        return self.validate_blocking(row, answer, never_cancelled)
+        return self.validate_blocking(given, answer, never_cancelled)
 
 
 class SchemaValidator(Validator):
@@ -47,7 +67,9 @@ class SchemaValidator(Validator):
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
 
-    def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
+    def validate_blocking(
+        self, given: ValidationInput, answer: ParsedAnswer, check_cancelled: CancelCheck
+    ) -> ParsedAnswer:
         return self._schema.parse_answer(answer.text)
 
 
@@ -62,7 +84,9 @@ class PydanticValidator(Validator):
         self._schema = schema
         self.fingerprint = model.source_digest
 
-    def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
+    def validate_blocking(
+        self, given: ValidationInput, answer: ParsedAnswer, check_cancelled: CancelCheck
+    ) -> ParsedAnswer:
         parsed = self._schema.parse_answer(answer.text)
         if parsed.problem and parsed.value is None:
             return parsed
@@ -95,7 +119,9 @@ class PythonCheckValidator(Validator):
     If the check raises, times out or returns anything else, this raises RunError, because the answer may be fine.
     """
 
+    rule = PYTHON_CHECK_RULE
     is_row_specific = True
+    needs_row = True
 
     def __init__(self, reference: Any, loader: CodeLoader, executor: UserCodeExecutor, timeout_s: float) -> None:
         self._function = loader.load(reference)
@@ -109,20 +135,22 @@ class PythonCheckValidator(Validator):
             raise JobError(f"{self._name} must take two arguments: the row and the answer.") from None
         self.fingerprint = source_digest(reference)
 
-    def validate_blocking(self, row: bytes | None, answer: ParsedAnswer, check_cancelled: CancelCheck) -> ParsedAnswer:
-        if not row:
+    def validate_blocking(
+        self, given: ValidationInput, answer: ParsedAnswer, check_cancelled: CancelCheck
+    ) -> ParsedAnswer:
+        if not given.row:
             return answer
         try:
-            result = self._executor.call_blocking(self._bind(row, answer), self._timeout_s, check_cancelled)
+            result = self._executor.call_blocking(self._bind(given.row, answer), self._timeout_s, check_cancelled)
         except TimeoutError:
             raise self._timeout_error() from None
         return self._apply_result(answer, result)
 
-    async def validate(self, row: bytes | None, answer: ParsedAnswer) -> ParsedAnswer:
-        if not row:
+    async def validate(self, given: ValidationInput, answer: ParsedAnswer) -> ParsedAnswer:
+        if not given.row:
             return answer
         try:
-            result = await self._executor.call(self._bind(row, answer), self._timeout_s)
+            result = await self._executor.call(self._bind(given.row, answer), self._timeout_s)
         except TimeoutError:
             raise self._timeout_error() from None
         return self._apply_result(answer, result)

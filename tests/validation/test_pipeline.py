@@ -11,8 +11,9 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.config.user_code import source_digest
 from bulkgen.validation.job_code import load_job_code, load_validators
 from bulkgen.validation.schema import Schema
+from bulkgen.validation.validators import ValidationInput
 
-ROW = pickle.dumps({"Banned name": "IVY"})
+ROW = ValidationInput(pickle.dumps({"Banned name": "IVY"}))
 
 
 class Plant(pydantic.BaseModel):
@@ -62,11 +63,11 @@ def test_the_first_validator_that_finds_a_problem_decides_the_result(validate, t
     [('Here: {"name": "fern"}', '{"name":"FERN"}'), ('Here: {"name": "FERN"}', '{"name": "FERN"}')],
 )
 def test_a_valid_answer_keeps_the_corrections_of_every_validator(validate, text, expected):
-    assert validate(ROW, text) == (expected, None, False)
+    assert validate(ROW, text) == (expected, [], False)
 
 
 def test_the_check_is_skipped_without_a_row(validate):
-    assert validate(None, '{"name": "ivy"}').problem is None
+    assert validate(ValidationInput(), '{"name": "ivy"}').problem is None
 
 
 def test_validators_can_be_loaded_with_an_earlier_schema():

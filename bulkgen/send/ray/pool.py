@@ -20,6 +20,7 @@ from bulkgen.runtime import Interrupts, Observer, Stop
 from bulkgen.send.ray.actor import CodeBundle, RayActor, RemoteCall
 from bulkgen.send.stops import TICK_S, Blocker
 from bulkgen.validation.pipeline import ValidationResult
+from bulkgen.validation.validators import ValidationInput
 
 START_TIMEOUT_S = 120.0
 # An actor is replaced if it does not respond in this time plus `tool_timeout`, since a tool can block its process.
@@ -82,8 +83,8 @@ class RayPool:
     async def call_tool(self, function: Json) -> str:
         return str(await self._call_with_retries("call_tool", function))
 
-    async def validate(self, row: bytes | None, text: str) -> ValidationResult:
-        return ValidationResult(*await self._call_with_retries("validate", row, text))
+    async def validate(self, given: ValidationInput, text: str) -> ValidationResult:
+        return ValidationResult(*await self._call_with_retries("validate", given, text))
 
     def blocker(self) -> Blocker | None:
         if self._channels:

@@ -24,9 +24,9 @@ from bulkgen.output.checksum import is_modified
 from bulkgen.output.parquet import read_manifest, read_tables
 from bulkgen.plan.grouping import hash_group_key
 from bulkgen.plan.planner import Plan
-from bulkgen.records import DUPLICATE, INVALID, STATE_COLUMN, InputEnding, Json
+from bulkgen.records import DUPLICATE, INVALID, STATE_COLUMN, InputEnding, Json, RequestTemplate
 from bulkgen.state.journal import Journal
-from bulkgen.text import format_count, shorten
+from bulkgen.text import format_count, shorten, to_json_text
 
 # Clearing fewer cells of a column than this is an ordinary edit, unless they are most of the rows.
 MIN_EMPTIED_CELLS = 3
@@ -38,6 +38,10 @@ MISSING_VALUES = (
 )
 # An editor for HTML leaves its tags in a field that has been cleared.
 EMPTY_TEXT = f"(?i)^(\\s|\xa0|&nbsp;|</?(p|br|div|span) ?/?>)*({MISSING_VALUES})?\\s*$"
+# A template reads a column without naming it through a variable key, or by going through a whole row.
+READS_UNNAMED_COLUMN = re.compile(
+    r"[\w)\]]\[\s*[^\W\d]|\.(get|items|values)\(|\|\s*(tojson|items|dictsort)|attribute\s*=\s*\w"
+)
 
 
 def find_damage(plan: Plan, journal: Journal, last_output: Path) -> str | None:
@@ -53,6 +57,7 @@ def find_damage(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     old_tables = old_template.data if old_template else {}
     signs = {
         config.prompts.data[name]: _find_table_damage(old_tables[name].rows, table.rows)
+        or _find_lost_table_column(plan, old_tables[name].rows, table.rows)
         for name, table in plan.prepared.request_template.data.items()
         if name in old_tables
     }
@@ -64,16 +69,51 @@ def find_damage(plan: Plan, journal: Journal, last_output: Path) -> str | None:
 
 
 def _find_table_damage(old_rows: list[Json], new_rows: list[Json]) -> str | None:
-    """Find a table of `[data]` that has lost most of its rows from the end, or every value of a column."""
+    """Find a table of `[data]` that has lost most of its rows from the end."""
     lost_count = len(old_rows) - len(new_rows)
     whole_rows = new_rows[:-1]
     has_lost_most = lost_count >= max(MIN_EMPTIED_CELLS, len(new_rows)) or (old_rows and not new_rows)
     if has_lost_most and whole_rows == old_rows[: len(whole_rows)]:
         return f"it ends after {len(new_rows):,} of the {format_count(len(old_rows), 'row')} that it had"
-    for name in new_rows[0] if new_rows else ():
-        if _count_table_values(old_rows, name) > len(old_rows) / 2 and not _count_table_values(new_rows, name):
-            return f'its column "{name}" is blank in every row'
     return None
+
+
+def _find_lost_table_column(plan: Plan, old_rows: list[Json], new_rows: list[Json]) -> str | None:
+    """Find a column of a table of `[data]` that is missing, or has lost its value in more rows than is allowed."""
+    if not new_rows or new_rows == old_rows:
+        return None
+    new_names = {normalize_name(name): name for name in _list_table_columns(new_rows)}
+    min_emptied = min(MIN_EMPTIED_CELLS, len(old_rows) // 2 + 1)
+    allowed = plan.prepared.config.reruns.max_changed.resolve(len(old_rows))
+    for name in _select_used_columns(plan.prepared.request_template, _list_table_columns(old_rows)):
+        old_count = _count_table_values(old_rows, name)
+        if old_count < min_emptied:
+            continue
+        new_name = new_names.get(normalize_name(name))
+        if new_name is None:
+            return f'its column "{name}" is missing'
+        new_count = _count_table_values(new_rows, new_name)
+        if not new_count and old_count > min(allowed, len(old_rows) / 2):
+            return f'its column "{name}" is blank in every row'
+        # A row that has left the table may have taken a value with it.
+        emptied_count = old_count - new_count - max(0, len(old_rows) - len(new_rows))
+        if emptied_count >= min_emptied and emptied_count > allowed:
+            return f'its column "{name}" is blank in {format_count(emptied_count, "row")} that had a value'
+    return None
+
+
+def _list_table_columns(rows: list[Json]) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(rows)))
+
+
+def _select_used_columns(template: RequestTemplate, names: list[str]) -> list[str]:
+    """Return the columns of a table that the templates name, or all of them if the templates may read any."""
+    texts = [template.system, template.prompt, *template.images, *template.files.values()]
+    texts += [to_json_text(value) for value in (*template.messages, template.params)]
+    source = "\n".join(filter(None, texts))
+    normalized_source = normalize_name(source)
+    named = [name for name in names if normalize_name(name) in normalized_source]
+    return named if named and not READS_UNNAMED_COLUMN.search(source) else names
 
 
 def _find_input_damage(plan: Plan, journal: Journal, last_output: Path, changed_count: int) -> str | None:

@@ -219,3 +219,36 @@ def test_a_file_that_is_cut_off_in_the_last_cell_of_a_group_is_refused(ws):
     run_sizes(ws, [*SIZES, "fork,XL"])
     ws.write("in.csv", "\n".join(["product,size", *SIZES, "fork,X"]))
     assert "without a line break, in a line of group fork" in ws.refusal()
+
+
+def write_terms(ws, header, line):
+    ws.write("terms.csv", "".join([f"{header}\n", *(f"{line(n)}\n" for n in range(6))]))
+
+
+@pytest.mark.parametrize("lookup", ["term.french", "term[language]", "term | tojson"])
+@pytest.mark.parametrize(
+    "header, line, cause",
+    [
+        ("word", lambda n: f"w{n}", "is missing"),
+        ("word,fr", lambda n: f"w{n},f{n}", "is missing"),
+        ("word,French", lambda n: f"w{n},", "is blank in every row"),
+        ("word,french", lambda n: f"w{n}," + "f" * (n == 0), "is blank in 5 rows"),
+    ],
+)
+def test_a_data_table_that_has_lost_a_column_replaces_nothing(ws, lookup, header, line, cause):
+    write_terms(ws, "word,french", lambda n: f"w{n},f{n}")
+    prompt = "{{ name }} {% for term in terms %}{{ term.word }} {{ " + lookup + " }}{% endfor %}"
+    ws.job(product_rows(2, language="french"), id="sku", prompt=prompt, data={"terms": "terms.csv"})
+    ws.run()
+    write_terms(ws, header, line)
+    assert f'its column "french" {cause}' in ws.refusal()
+    assert ws.run(on_change="redo").requests == 2
+
+
+def test_a_data_table_may_respell_a_heading_and_lose_a_column_that_is_not_used(ws):
+    write_terms(ws, "word,french,source", lambda n: f"w{n},f{n},book")
+    prompt = "{{ name }} {% for term in terms %}{{ term.french }}{% endfor %}"
+    ws.job(product_rows(2), id="sku", prompt=prompt, data={"terms": "terms.csv"})
+    ws.run()
+    write_terms(ws, "word,French", lambda n: f"w{n},g{n}")
+    assert ws.run().requests == 2

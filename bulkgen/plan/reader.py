@@ -122,7 +122,7 @@ class InputReader:
         """Return whether `where` or an earlier job leaves the row out. `members` are those of a reshaped row."""
         if self.upstream and self.upstream.is_skipped(members or [row]):
             return True
-        return self._where is not None and not self._where.evaluate(row)
+        return self._where is not None and not self._where.is_true_for(row)
 
     def create_renderer(self, request_template: RequestTemplate) -> Renderer:
         """Create a renderer for a request template other than the job's current one."""

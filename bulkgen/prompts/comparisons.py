@@ -18,12 +18,16 @@ from jinja2 import filters, nodes
 from jinja2.visitor import NodeTransformer
 
 from bulkgen.errors import RowError
-from bulkgen.io.cells import NUMBER, AmbiguousNumber, NumberCell, format_value
+from bulkgen.io.cells import NUMBER, AmbiguousNumber, BooleanCell, NumberCell, format_value
 from bulkgen.io.spellings import BOOLEAN_WORDS, read_numbers
 from bulkgen.text import shorten
 
-# A template cannot apply this filter itself, because its name has a space in it.
+# A template cannot spell these names itself, because they have a space in them.
 FACTOR_FILTER = "as factor"
+CONDITION_FILTER = "as condition"
+TRUTH_TEST = "is true"
+# Each of these filters tests for truth if it has only this many arguments.
+SELECTING_FILTERS = {"select": 0, "reject": 0, "selectattr": 1, "rejectattr": 1}
 ISO_DATE = re.compile(r"[12]\d{3}-(?:0[1-9]|1[0-2])(?P<day>-\d\d(?:[T ]\d\d:\d\d.*)?)?")
 MIDNIGHT = re.compile(r"T00:00(?::00(?:\.0+)?)?Z?$")
 OTHER_DATE = re.compile(
@@ -54,7 +58,7 @@ Operation = Callable[[Any, Any], Any]
 
 
 class ComparisonTransformer(NodeTransformer):
-    """Routes comparisons through `TESTS` and factors through a filter, because the sandbox has no hooks for them."""
+    """Routes comparisons, factors and conditions through tests and filters, since the sandbox has no hooks for them."""
 
     def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
         self.generic_visit(node)
@@ -69,6 +73,37 @@ class ComparisonTransformer(NodeTransformer):
             for side in (node.left, node.right)
         )
         return nodes.Mul(left, right).set_lineno(node.lineno)
+
+    def visit_If(self, node: nodes.If | nodes.CondExpr | nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        if node.test:
+            node.test = _to_condition(node.test)
+        return node
+
+    def visit_And(self, node: nodes.And | nodes.Or) -> nodes.Node:
+        self.generic_visit(node)
+        node.left = _to_condition(node.left)
+        return node
+
+    visit_CondExpr = visit_If
+    visit_For = visit_If
+    visit_Or = visit_And
+
+    def visit_Not(self, node: nodes.Not) -> nodes.Node:
+        self.generic_visit(node)
+        node.node = _to_condition(node.node)
+        return node
+
+    def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
+        self.generic_visit(node)
+        if SELECTING_FILTERS.get(node.name) == len(node.args) and not node.dyn_args:
+            node.args.append(nodes.Const(TRUTH_TEST, lineno=node.lineno))
+        return node
+
+
+def is_true(value: Any) -> bool:
+    """Return whether a value counts as true in a condition."""
+    return bool(_as_condition(value))
 
 
 def compare(operation: Operation, left: Any, right: Any) -> Any:
@@ -111,6 +146,12 @@ def _to_test(left: nodes.Expr, operand: nodes.Operand) -> nodes.Expr:
     return nodes.Not(test) if operand.op == "notin" else test
 
 
+def _to_condition(node: nodes.Node) -> nodes.Expr:
+    if isinstance(node, nodes.Test | nodes.Not):
+        return node
+    return nodes.Filter(node, CONDITION_FILTER, [], [], None, None, lineno=node.lineno)
+
+
 def _is_in(value: Any, seq: Any) -> bool:
     if type(value) is str and type(seq) is str:
         return _normalize_text(value) in _normalize_text(seq)
@@ -135,6 +176,18 @@ def _normalize_text(text: str) -> str:
 
 def _as_boolean(value: Any) -> Any:
     return BOOLEAN_WORDS.get(value.strip().lower(), value) if type(value) is str else value
+
+
+def _as_condition(value: Any) -> Any:
+    """Return a text that spells false as a CSV file would give it, and any other value unchanged."""
+    return BooleanCell("false") if type(value) is str and len(value) == 5 and value.lower() == "false" else value
+
+
+def _as_sort_key(value: Any, case_sensitive: bool) -> Any:
+    """Return a key that orders a text by the number that it spells, as a cell of a CSV file is ordered."""
+    if type(value) is str and NUMBER.fullmatch(value):
+        return NumberCell(value)
+    return value.lower() if isinstance(value, str) and not case_sensitive else value
 
 
 def _as_factor(value: Any) -> Any:
@@ -205,9 +258,11 @@ def _find_extreme(
     """Provide the `min` and `max` filters, which compare texts as numbers if they all are numbers."""
     items = list(value)
     keys = items if attribute is None else [environment.getitem(item, attribute) for item in items]
-    if not (keys and all(map(_readings, keys))):
-        jinja_filter = filters.do_min if operation is operator.lt else filters.do_max
-        return jinja_filter(environment, items, case_sensitive, attribute)
+    if not items:
+        return environment.undefined("The sequence is empty.")
+    if not all(map(_readings, keys)):
+        get_key = filters.make_attrgetter(environment, attribute, partial(_as_sort_key, case_sensitive=case_sensitive))
+        return min(items, key=get_key) if operation is operator.lt else max(items, key=get_key)
     best = 0
     for index in range(1, len(keys)):
         if str(keys[index]) != str(keys[best]) and compare(operation, keys[index], keys[best]):
@@ -215,12 +270,27 @@ def _find_extreme(
     return items[best]
 
 
+@jinja2.pass_environment
+def _sort(
+    environment: jinja2.Environment,
+    value: Iterable[Any],
+    reverse: bool = False,
+    case_sensitive: bool = False,
+    attribute: str | int | None = None,
+) -> list[Any]:
+    as_key = partial(_as_sort_key, case_sensitive=case_sensitive)
+    return sorted(value, key=filters.make_multi_attrgetter(environment, attribute, as_key), reverse=reverse)
+
+
 FILTERS: dict[str, Callable[..., Any]] = {
+    CONDITION_FILTER: _as_condition,
+    "sort": _sort,
     FACTOR_FILTER: _as_factor,
     "min": jinja2.pass_environment(partial(_find_extreme, operation=operator.lt)),
     "max": jinja2.pass_environment(partial(_find_extreme, operation=operator.gt)),
 }
 TESTS: dict[str, Callable[..., Any]] = {
+    TRUTH_TEST: is_true,
     "in": _is_in,
     **{name: partial(compare, operation) for operation, names in OPERATOR_NAMES.items() for name in names},
 }

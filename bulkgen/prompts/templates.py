@@ -15,6 +15,7 @@ from bulkgen.cancellation import CancelCheck, never_cancelled
 from bulkgen.errors import BulkgenError, JobError, RowError
 from bulkgen.io.cells import BLANK, format_value
 from bulkgen.io.columns import ColumnFinder, RowView
+from bulkgen.prompts.comparisons import is_true
 from bulkgen.prompts.field_usage import FieldUsage, PrintedField, find_printed_fields
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.filters import is_missing
@@ -119,6 +120,10 @@ class Template:
     def evaluate(self, row: Json) -> Any:
         """Evaluate an expression for a row, or raise RowError."""
         return self._execute(row).value
+
+    def is_true_for(self, row: Json) -> bool:
+        """Evaluate an expression for a row as a condition, or raise RowError."""
+        return is_true(self.evaluate(row))
 
     def evaluate_or_none(self, row: Json) -> Any:
         """Evaluate an expression for a row, and return None if the result is blank or undefined."""

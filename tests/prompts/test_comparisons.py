@@ -102,3 +102,40 @@ def test_dates_are_ordered_only_if_they_start_with_the_year(convert):
 def test_a_date_at_midnight_is_that_day(convert):
     assert evaluate("day == '2024-06-01' and day > '2024-05'", convert, day="2024-06-01 00:00:00")
     assert not evaluate("day > '2024-06-01' or day == '2024-06-01'", convert, day=None)
+
+
+@pytest.mark.parametrize(
+    "expression, expected",
+    [
+        ("sizes | sort | join(' ')", "9 9.5 10"),
+        ("sizes | sort(true) | join(' ')", "10 9.5 9"),
+        ("(sizes + ['XL', 'm']) | sort | join(' ')", "9 9.5 10 m XL"),
+        ("(sizes + ['XL']) | min", "9"),
+        ("pots | sort(attribute='kind,cm') | map(attribute='cm') | join(' ')", "8 12"),
+    ],
+)
+def test_texts_that_spell_numbers_are_sorted_by_value(convert, expression, expected):
+    pots = [{"kind": "clay", "cm": cm} for cm in ("12", "8")]
+    assert evaluate(expression, convert, sizes=["10", "9", "9.5"], pots=pots) == expected
+
+
+@pytest.mark.parametrize("text, expected", [("false", "no"), ("FALSE", "no"), ("true", "yes"), ("fern", "yes")])
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% if x %}yes{% else %}no{% endif %}",
+        "{% if 0 %}{% elif x and 1 %}yes{% else %}no{% endif %}",
+        "{{ 'no' if not x else 'yes' }}",
+        "{{ 'yes' if x or x else 'no' }}",
+        "{% for _ in [1] if x %}yes{% else %}no{% endfor %}",
+        "{{ 'yes' if [row] | selectattr('x') | list else 'no' }}",
+        "{{ 'no' if [x] | reject | list else 'yes' }}",
+    ],
+)
+def test_a_text_that_spells_false_is_false(convert, source, text, expected):
+    assert Template("prompt", source, convert).render({"x": text}) == expected
+
+
+def test_where_leaves_out_a_text_that_spells_false(convert):
+    where = Template("where", "1 and x", convert, is_expression=True)
+    assert [where.is_true_for({"x": text}) for text in ("False", "true")] == [False, True]

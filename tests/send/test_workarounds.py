@@ -149,3 +149,27 @@ def test_a_batch_deployment_that_refuses_tools_with_reasoning_gets_none(ws, batc
     ws.batch_job(prompt_rows(2), provider="azure", params={"tools": [{"type": "function", "function": {"name": "a"}}]})
     assert ws.run().ok == 2
     assert batches.sizes == [2, 2]
+
+
+@pytest.mark.parametrize("batches", ["openai"], indirect=True)
+@pytest.mark.parametrize("names_lines", [True, False])
+@pytest.mark.parametrize("is_schema_the_cause", [True, False])
+@pytest.mark.parametrize("limits", [{}, {"wait": 0}])
+def test_a_batch_that_fails_validation_as_a_whole_is_sent_once_more(
+    ws, batches, names_lines, is_schema_the_cause, limits
+):
+    def validate(bodies):
+        if is_schema_the_cause and "response_format" not in bodies[0]:
+            return []
+        lines = range(1, len(bodies) + 1) if names_lines else [None]
+        return [{"code": "invalid_request", "message": "Invalid schema.", "line": line} for line in lines]
+
+    batches.validate = validate
+    batches.script = lambda request: MockAnswer(VALID)
+    ws.batch_job(prompt_rows(10), limits, schema="schema.json")
+    for _ in range(4):
+        if (summary := ws.run()).stopped != "batch":
+            break
+    expected = (None, 10, 0) if is_schema_the_cause else ("endpoint", 0, 10)
+    assert (summary.stopped, summary.ok, summary.pending) == expected
+    assert len(batches.batches) == 2

@@ -14,7 +14,7 @@ from bulkgen.send.queue import SendQueue
 from bulkgen.send.retries import RetryPolicy
 from bulkgen.send.stops import TICK_S
 from bulkgen.send.tasks import TaskQueue
-from bulkgen.send.work_item import WorkItem
+from bulkgen.send.work_item import Payload, WorkItem
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlannedRow
 from bulkgen.state.writer import JournalWriter
@@ -68,6 +68,10 @@ class JournalCollector:
     def release_line(self, line: BatchLine) -> None:
         """Release a line that the provider never accepted, so that its request can be sent again."""
         self._attempt_tracker.release_batch_line(line)
+
+    def resend_in_another_form(self, batch: SentBatch, line: BatchLine, refusal: Reply, endpoint: Endpoint) -> bool:
+        """Queue the row of a line that was never run with a workaround, and return whether there was one to try."""
+        return False
 
     async def flush(self) -> None:
         """Commit the results so far, and let other tasks run."""
@@ -123,6 +127,17 @@ class BatchCollector(JournalCollector):
         super().release_line(line)
         if item := self._queue.item_for_line(line):
             self._queue.put(item)
+
+    def resend_in_another_form(self, batch: SentBatch, line: BatchLine, refusal: Reply, endpoint: Endpoint) -> bool:
+        item = self._queue.item_for_line(line)
+        if item is None:
+            return False
+        item.payload = Payload(model=batch.model, workarounds=line.workarounds)
+        if not self._retry_policy.workarounds.try_another_form(item, refusal, endpoint):
+            return False
+        super().release_line(line)
+        self._queue.put(item)
+        return True
 
     def process_stored_reply(self, item: WorkItem) -> None:
         """Start the tools or validators for a row that already has a reply."""

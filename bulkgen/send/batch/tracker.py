@@ -235,16 +235,28 @@ class BatchTracker:
             self._batches_without_file += 1
         elif not line_failures or many_lines_all_failed:
             _, first_failure = remote.validation_errors[0]
-            result.stops.append(stops.for_batch_failure(first_failure, self._client.profile))
+            # An error that names no line may be about anything, so it calls for a workaround only by its words.
+            refusal = _to_line_refusal(first_failure) if line_failures else Reply(first_failure)
+            if not await self._resend_in_another_form(batch, refusal):
+                result.stops.append(stops.for_batch_failure(first_failure, self._client.profile))
         else:
             endpoint = self._client.connection(batch.api).endpoint
             self._collector.begin_batch(batch, has_answers=False)
             for number, failure in line_failures.items():
                 if line := self._store.get_line(batch.token, number):
-                    reply = Reply(CallFailure(FailureKind.ROW_FAILURE, failure.code, failure.message), http_status=400)
-                    self._collector.add_result(batch, line, reply, endpoint)
+                    self._collector.add_result(batch, line, _to_line_refusal(failure), endpoint)
             await self._collector.flush()
         await self.release_lines(batch)
+
+    async def _resend_in_another_form(self, batch: SentBatch, refusal: Reply) -> bool:
+        """Queue the lines of a refused batch that have a workaround left to try, and return whether any has."""
+        endpoint = self._client.connection(batch.api).endpoint
+        any_was_queued = False
+        for page in self._store.pages(batch.token):
+            for line in page:
+                any_was_queued |= self._collector.resend_in_another_form(batch, line, refusal, endpoint)
+            await self._collector.flush()
+        return any_was_queued
 
     async def _fail_remaining_lines(self, batch: SentBatch, failure: CallFailure, *, maybe_billed: bool) -> None:
         endpoint = self._client.connection(batch.api).endpoint
@@ -256,3 +268,8 @@ class BatchTracker:
     def _mark_collected(self, batch: SentBatch) -> None:
         batch.is_collected = True
         self._store.save(batch)
+
+
+def _to_line_refusal(failure: CallFailure) -> Reply:
+    """Return the reply that a live request would have got for an error in a batch's validation."""
+    return Reply(CallFailure(FailureKind.ROW_FAILURE, failure.code, failure.message), http_status=400)

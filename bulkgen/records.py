@@ -800,6 +800,8 @@ class LastRun(Struct):
     batch_queue_tokens: BatchQueueTokens = field(default_factory=BatchQueueTokens)
     # The key is a digest of the address and the schema, and the inner key is a model.
     batch_workarounds: dict[str, dict[str, ProvenWorkarounds]] = {}
+    # The input and output prices that replies have shown for unlisted models, by the digest of an address and a model.
+    learned_prices: dict[str, tuple[float, float]] = {}
     # A digest of the input's content, which the guard has accepted.
     input_digest: str = ""
 

@@ -16,9 +16,10 @@ from bulkgen.providers.prices import (
     estimate_prompt_tokens,
     max_prompt_tokens,
 )
+from bulkgen.providers.profiles import build_url
 from bulkgen.providers.provider_tools import ProviderToolUses, count_allowed_uses
 from bulkgen.providers.reply import Reply
-from bulkgen.records import Attempt, BatchLine, Run, Usage, UsageTotals
+from bulkgen.records import Attempt, BatchLine, LastRun, Run, Usage, UsageTotals, digest
 from bulkgen.send.budget import Budget, Reservation
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.reply_limits import ReplyLength
@@ -68,6 +69,9 @@ class CostTracker:
         self._has_usd_budget = config.budget is not None
         # The key is an endpoint's index and a model. The price is None if its replies have a cost but no token counts.
         self._learned_prices: dict[tuple[int, str], Price | None] = {}
+        self._endpoints = endpoints
+        # Prices change, so each of these applies only until a reply of this run has shown the model's price.
+        self._earlier_prices = journal.state().last_run.learned_prices
         self._mean_completion_tokens: float | None = None
         # This prices an estimate where the provider reports costs and there is no price list.
         self._usd_per_token: float | None = None
@@ -217,6 +221,12 @@ class CostTracker:
         if self.budget:
             self.budget.release(Reservation(line.reserved_usd, line.reserved_tokens))
 
+    def save_learned_prices(self, last_run: LastRun) -> None:
+        """Store the prices that replies have shown, so that the next run's first reply is not cut off needlessly."""
+        for (endpoint_index, model), price in self._learned_prices.items():
+            if price and price.output:  # A model that is free now would get no limit once it has a price.
+                last_run.learned_prices[self._price_storage_key(endpoint_index, model)] = (price.input, price.output)
+
     def _find_worst_prompt(self, item: WorkItem, endpoint: Endpoint) -> tuple[int, Price | None, ProviderToolUses]:
         """Return the most tokens that the encoded prompt can have, their highest price, and the provider's tools."""
         payload = item.payload
@@ -233,7 +243,16 @@ class CostTracker:
             allow_fallback=self._allow_fallback,
             caches_for_1h=ONE_HOUR_CACHE_FIELD in payload.body,
         )
-        return prompt_tokens, price or self._learned_prices.get((endpoint.index, payload.model)), tool_uses
+        return prompt_tokens, price or self._find_learned_price(endpoint.index, payload.model), tool_uses
+
+    def _find_learned_price(self, endpoint_index: int, model: str) -> Price | None:
+        if (endpoint_index, model) in self._learned_prices or not self._earlier_prices:
+            return self._learned_prices.get((endpoint_index, model))
+        rates = self._earlier_prices.get(self._price_storage_key(endpoint_index, model))
+        return Price(*rates, cached=rates[0]) if rates else None
+
+    def _price_storage_key(self, endpoint_index: int, model: str) -> str:
+        return digest((build_url(self._endpoints[endpoint_index].profile, ""), model))
 
     def _learn_price(self, item: WorkItem, endpoint: Endpoint, usage: Usage) -> None:
         """Work out from a reported cost what tokens cost at most, for a model that has no listed price."""

@@ -240,6 +240,9 @@ class Scheduler:
         stop = self._final_stop()
         if self._run.command == "run" and not self._submits_batches:
             self._limits_store.save(self._endpoint_pool.endpoints)
+        if self._cost_tracker.budget:
+            with self._journal.update_state() as job_state:
+                self._cost_tracker.save_learned_prices(job_state.last_run)
         self._warn_about_endpoints(stop)
         return self._build_result(stop)
 

@@ -129,3 +129,20 @@ def test_max_tokens_is_lowered_only_until_the_price_of_an_unlisted_model_is_know
     assert ws.run().ok == 2
     first, *others = list_limits(provider)
     assert first < 2000 and others == [4000, 4000]
+
+
+@pytest.mark.parametrize("params", [{}, {"max_tokens": 4000}])
+def test_a_later_run_knows_the_price_of_an_unlisted_model(ws, provider, params, maybe_lose_journal):
+    write_unlisted_job(ws, provider, prompt_rows(1), lambda request: 3000, 0.2, params=params)
+    assert ws.run().requests == 2
+    maybe_lose_journal()
+    ws.input(prompt_rows(2))
+    summary = ws.run()
+    assert (summary.ok, summary.requests) == (2, 1)
+
+
+def test_a_reply_that_is_too_long_for_the_budget_at_a_learned_price_is_not_bought_again(ws, provider):
+    write_unlisted_job(ws, provider, prompt_rows(1), lambda request: 30_000, 0.2)
+    ws.run()
+    summary = ws.run()
+    assert (summary.stopped, summary.requests) == ("budget", 0)

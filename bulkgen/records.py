@@ -281,7 +281,8 @@ class Verdict(Struct, gc=False):
     rules_fingerprint: str = field(default="", name="rules")
     # For PASSED and REJECTED, this is the corrected text, if it differs from the attempt's.
     text: str = ""
-    # These are the reasons for a rejection. A verdict from before 0.3.0 has only `message`.
+    # These are the reasons for a rejection. A verdict from before 0.3.0 has only `message`. An editor's rejection has
+    # them only if its text had already failed.
     problems: tuple[Problem, ...] = ()
     # A digest of what a judge was asked.
     judge_key: str = ""
@@ -332,6 +333,8 @@ class Rules(Struct, frozen=True):
 
 # With this value of `review`, a text becomes a row's content only after an editor has approved it.
 REVIEW_REQUIRED: Final = "required"
+# With this one, only a text that still fails validation after its repairs waits for an editor.
+REVIEW_FLAGGED: Final = "flagged"
 
 
 # ---- Runs and their usage ----

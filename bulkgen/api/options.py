@@ -82,7 +82,7 @@ class CommonOptions(TypedDict, total=False):
     group: str | None
     samples: int | None
     dedupe: bool | None
-    review: Literal["optional", "required"] | None
+    review: Literal["optional", "flagged", "required"] | None
     api: Literal["chat", "messages"] | None
     batch: bool | None
     prompt_cache: bool | None

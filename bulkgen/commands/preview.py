@@ -133,7 +133,7 @@ def _load_rows(plan: Plan, journal: Journal, positions: list[int], inputs: Any) 
 def _describe_row(history: RowHistory, plan: Plan, journal: Journal) -> PreviewRow:
     row_id = history.scanned.id
     decision = decide(history, plan.prepared.rules)
-    if failure := decision.failure:
+    if failure := decision.failure_or_flag:
         return PreviewRow(id=row_id, status="failed", error_code=failure.code, error_message=failure.message)
     answer = None if decision.should_send else load_answer(journal, decision.answer)
     if answer is None:

@@ -28,12 +28,13 @@ def show_row(session: Session, row_id: str) -> RowDetails:
     replies = [attempt for attempt in attempts if attempt.text or attempt.message]
     last_reply = answer if decision.has_model_answer or not replies else replies[-1]
     review, review_note = review_columns(decision)
+    failure = decision.failure_or_flag
     return RowDetails(
         id=row.scanned.id,
         status=decision.status,
         stale=decision.stale,
-        error_code=decision.failure.code if decision.failure else None,
-        error_message=decision.failure.message if decision.failure else None,
+        error_code=failure.code if failure else None,
+        error_message=failure.message if failure else None,
         request=_request_to_json(request) if request else None,
         conversation=_list_messages(last_reply) if last_reply else [],
         content=answer.text if answer else None,

@@ -184,7 +184,9 @@ class ValidationConfig:
     repairs: int = _limit(parsers.integer_parser(0), "N", "Tries to repair an invalid answer.", 2)
     allow_truncated: bool = _setting(parsers.parse_boolean, "", "Accept answers cut off by max_tokens.", False)
     review: str | None = _setting(
-        parsers.choice_parser("optional", "required"), "optional|required", "Whether editors review texts."
+        parsers.choice_parser("optional", "flagged", "required"),
+        "optional|flagged|required",
+        "Which texts editors review.",
     )
     turns: int = _limit(parsers.integer_parser(1), "N", "Maximum replies in a tool loop.", 8)
     tool_timeout: float = _limit(parsers.parse_positive_duration, "TIME", "Longest call of a tool or check.", 60)

@@ -13,7 +13,15 @@ import pyarrow.parquet as pq
 from bulkgen.errors import JobError
 from bulkgen.io.arrow import python_rows
 from bulkgen.io.parquet_reader import read_record_batches
-from bulkgen.records import OUTPUT_FORMAT, REVIEW_REQUIRED, STATE_COLUMN, Json, Manifest, decode_row_state
+from bulkgen.records import (
+    OUTPUT_FORMAT,
+    REVIEW_FLAGGED,
+    REVIEW_REQUIRED,
+    STATE_COLUMN,
+    Json,
+    Manifest,
+    decode_row_state,
+)
 from bulkgen.text import shorten
 
 ROW_GROUP_BYTES = 8 << 20
@@ -73,7 +81,7 @@ def select_optional_columns(review: str | None, *, dedupe: bool, has_endpoints: 
     """Return the names of the optional columns that a job with these features needs."""
     is_needed = {
         "shared_with": dedupe,
-        "draft": review == REVIEW_REQUIRED,
+        "draft": review in (REVIEW_FLAGGED, REVIEW_REQUIRED),
         "review": bool(review),
         "review_note": bool(review),
         "endpoint": has_endpoints,

@@ -28,6 +28,7 @@ from bulkgen.state.history import (
     RowHistory,
     find_review_verdict,
     is_approved,
+    is_editors_text,
     is_held_by_undo,
     last_withdrawn_attempt,
 )
@@ -232,6 +233,8 @@ class HistoryLoader:
         if schema and link is not history.current_link and schema.parse_answer(text).problem:
             return None  # The text was written for an earlier schema.
         given = self._load_input(history, link, attempt)
+        if is_editors_text(link, summary):
+            given = structs.replace(given, is_editors_text=True)
         if self._validators.needs_row:
             if given.row is None:
                 return None

@@ -81,11 +81,11 @@ class PlanCounts:
     def add_row(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> None:
         """Count a row, given the last run's decision for it and this run's."""
         self.kinds[_classify_row(row, previous, decision)] += 1
-        if decision.failure and not row.current.scanned.exclusion:
-            self.error_codes.add(decision.failure.code)
-        if previous and (previous.answer or previous.is_undone):
+        if (failure := decision.failure_or_flag) and not row.current.scanned.exclusion:
+            self.error_codes.add(failure.code)
+        if previous and (previous.usable_answer or previous.is_undone):
             self.answered_before += 1
-        if previous and previous.status == "waiting" and not previous.is_edited:
+        if previous and previous.status == "waiting" and not (previous.is_edited or previous.flag):
             self.drafts += 1
         if row.joins_shared_request and not (decision.should_send or decision.is_undone):
             self.deduplicated += 1
@@ -110,7 +110,7 @@ class PlanCounts:
 
     def add_removed(self, previous: Decision) -> None:
         self.removed += 1
-        if previous.answer:
+        if previous.usable_answer:
             self.answered_before += 1
             if self.unmatched_withdrawals:
                 self.unmatched_withdrawals -= 1
@@ -330,7 +330,7 @@ class Planner:
         self, planned: PlannedRow, row: LoadedRow, previous: Decision | None, decision: Decision
     ) -> None:
         """Add the row's failure, unfinished conversation, replaced answer, inherited links and verdicts to the plan."""
-        if decision.failure:
+        if decision.failure_or_flag:
             planned.has_failed = 1
             planned.is_failure_permanent = int(not decision.should_send)
         # A retry starts a new conversation if it has another prompt, or if `run` would not have sent the row.
@@ -388,7 +388,7 @@ class Planner:
         if prepared.retry and scanned.id in prepared.retry.ids:
             return True
         # A row that sets max_tokens for itself may fail where the others do not.
-        if decision.failure and scanned.max_tokens != prepared.request_template.max_tokens:
+        if decision.failure_or_flag and scanned.max_tokens != prepared.request_template.max_tokens:
             return True
         resumes_conversation = decision.should_send and decision.resume_from
         if resumes_conversation or not prepared.config.validation.check:
@@ -407,7 +407,7 @@ def _find_turn(link: RequestLink, decision: Decision) -> int:
     Rows that never succeed therefore go after the untried rows, and take turns among themselves.
     """
     last_attempt = link.attempts[-1] if link.attempts else None
-    if not (decision.failure or (last_attempt and not last_attempt.kind)):
+    if not (decision.failure_or_flag or (last_attempt and not last_attempt.kind)):
         return 0
     # A row can fail without an attempt of its own. Its verdict then names the latest attempt of any row.
     numbers = [verdict.attempt for verdict in link.verdicts if verdict.kind == GAVE_UP]
@@ -425,6 +425,8 @@ def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision)
     scanned = row.current.scanned
     if scanned.exclusion:
         return "skipped" if decision.status == "skipped" else "invalid"
+    if decision.flag:
+        return "changed" if decision.should_send else "unchanged"
     gets_shared_answer = row.joins_shared_request and decision.is_answered
     if decision.status != "pending" and not gets_shared_answer:
         return "unchanged" if decision.is_answered else "failed"
@@ -441,13 +443,13 @@ def _replaces_answer(row: LoadedRow, previous: Decision | None, decision: Decisi
         return False  # If the guard refused, a text made from one that an earlier job withdrew would stay published.
     if previous and previous.is_undone:
         return decision.should_send
-    if not (row.previous and previous and previous.answer):
+    if not (row.previous and previous and previous.usable_answer):
         return False
     last_scanned = row.previous.scanned
     has_same_request = not last_scanned.exclusion and last_scanned.hash == row.current.scanned.hash
-    if has_same_request and previous.status in ("pending", "failed"):
+    if has_same_request and (previous.status in ("pending", "failed") or previous.flag):
         return False  # An earlier run already passed the guard with this request.
-    return decision.should_send or row.was_only_previewed or row.joins_shared_request or decision.answer is None
+    return decision.should_send or row.was_only_previewed or row.joins_shared_request or decision.usable_answer is None
 
 
 def _changes_journal(row: LoadedRow) -> bool:

@@ -39,11 +39,11 @@ class RetrySelection(NamedTuple):
             return False
         if scanned.id in self.ids:
             return True
-        if decision.failure is None:
-            return False
         if self.codes or self.ids:
-            return decision.failure.code in self.codes
-        return True
+            failure = decision.failure_or_flag
+            return failure is not None and failure.code in self.codes
+        # A flagged row is waiting for an editor, so it is sent only if it is asked for by its id or its code.
+        return decision.failure is not None
 
 
 class CancelOptions(NamedTuple):

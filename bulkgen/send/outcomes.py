@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from bulkgen.providers.reply import CallFailure, FailureKind
-from bulkgen.records import GAVE_UP, Rules, Run, Verdict
+from bulkgen.records import GAVE_UP, REVIEW_FLAGGED, Rules, Run, Verdict
 from bulkgen.runtime import Observer, Progress
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
@@ -99,7 +99,10 @@ class OutcomeTracker:
                 self._count_refusal(item, verdict, failure)
 
         self._progress.done += 1
-        self._progress.failed += 1
+        is_flagged = self._rules.review == REVIEW_FLAGGED and failure.code == "invalid_output"
+        self._progress.failed += not is_flagged
+        if is_flagged and not self._rules.repairs:
+            return  # Even if the rules are wrong, no money is being wasted on repairs.
         self._failures_by_code[failure.code] += 1
         if not self.job_has_answers and self._failures_by_code[failure.code] >= MAX_FAILURES_BEFORE_FIRST_ANSWER:
             self._stop_controller.request_stop(stops.for_all_failing("Every row so far", failure))

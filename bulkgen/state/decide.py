@@ -19,6 +19,7 @@ from bulkgen.records import (
     NO_SOURCE,
     PASSED,
     REJECTED,
+    REVIEW_FLAGGED,
     REVIEW_REQUIRED,
     SKIPPED,
     UNDONE,
@@ -44,8 +45,6 @@ from bulkgen.state.history import (
 Candidate = tuple[RequestLink, AttemptSummary]
 # These failures are about the text that the model wrote, so an editor can put them right by writing another.
 TEXT_FAILURES = ("invalid_output", "refused", TRUNCATED.code)
-# With this value of `review`, only a text that still fails validation after its repairs waits for an editor.
-REVIEW_FLAGGED = "flagged"
 
 
 class Content(Struct, gc=False):
@@ -102,6 +101,11 @@ class Decision(Struct, gc=False):
     def answer(self) -> Content | None:
         """Return the row's latest text, which is the draft if there is one."""
         return self.draft or self.content
+
+    @property
+    def usable_answer(self) -> Content | None:
+        """Return the row's latest text, apart from a draft that has failed validation."""
+        return self.content if self.flag else self.answer
 
     @property
     def is_answered(self) -> bool:

@@ -172,9 +172,16 @@ def find_active_edit(row: RowHistory) -> tuple[RequestLink, AttemptSummary] | No
     return edits[-1] if edits and is_approved(*edits[-1]) else None
 
 
-def find_editor_rejection(row: RowHistory, links: Iterable[RequestLink]) -> Verdict | None:
-    """Return the latest rejection by an editor among these links, ignoring texts that only other rows can see."""
+def find_editor_rejection(
+    row: RowHistory, links: Iterable[RequestLink], *, of_usable_text: bool = False
+) -> Verdict | None:
+    """Return the latest rejection by an editor among these links, ignoring texts that only other rows can see.
+
+    With `of_usable_text`, it also ignores the texts that had failed before the editor rejected them.
+    """
     rejections = [verdict for link in links for verdict in link.verdicts if verdict.kind == EDITOR_REJECTED]
+    if of_usable_text:
+        rejections = [verdict for verdict in rejections if not verdict.problems]
     if not rejections:
         return None
     visible_attempts = {summary.attempt for link in row.links for summary in link.texts}
@@ -198,7 +205,8 @@ def is_withdrawn(row: RowHistory, link: RequestLink, summary: AttemptSummary) ->
     """Return whether an editor's rejection or an undo has withdrawn a text.
 
     A rejection also withdraws the earlier texts that nobody has approved. Otherwise one of them would become the
-    content in place of the rejected one.
+    content in place of the rejected one. A text that had failed was never the content, so its rejection leaves the
+    texts of other requests alone.
     """
     if verdict := find_review_verdict(link, summary.attempt):
         return verdict.kind in (EDITOR_REJECTED, UNDONE)
@@ -207,7 +215,7 @@ def is_withdrawn(row: RowHistory, link: RequestLink, summary: AttemptSummary) ->
         return True
     if link is row.current_link and not row.scanned.exclusion:
         return False
-    row_rejection = find_editor_rejection(row, row.links)
+    row_rejection = find_editor_rejection(row, row.links, of_usable_text=True)
     return row_rejection is not None and link.run <= row_rejection.run
 
 

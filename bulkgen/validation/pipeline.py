@@ -69,7 +69,10 @@ class ValidatorPipeline:
         return ValidationResult(answer.text, [])
 
     def validate_blocking(self, given: ValidationInput, text: str, check_cancelled: CancelCheck) -> ValidationResult:
-        """Do the same as `validate`, for a caller that has no running event loop."""
+        """Do the same as `validate`, for a caller that has no running event loop.
+
+        Stored texts come here, so this is also where an editor's text passes the rules that the editor may overrule.
+        """
         answer = ParsedAnswer(text, value=text)
         for validator in self._validators:
             try:
@@ -77,6 +80,9 @@ class ValidatorPipeline:
             except RunError as error:
                 self._redactor.redact_exception(error)
                 raise
+            if answer.problems and given.is_editors_text:
+                binding = tuple(problem for problem in answer.problems if not problem.editor_may_overrule)
+                answer = structs.replace(answer, problems=binding)
             if answer.problem or answer.problems:
                 return self._reject(answer, validator)
         return ValidationResult(answer.text, [])

@@ -30,6 +30,8 @@ class ValidationInput(Struct, frozen=True, gc=False):
     request: Request | None = None
     # The tool turns and repairs that led to the answer. An editor's text and a restored one have lost theirs.
     conversation: Conversation | None = None
+    # Whether an editor wrote or approved the text, which overrules the rules that can be wrong.
+    is_editors_text: bool = False
 
 
 class Validator(ABC):

@@ -1,8 +1,15 @@
 """What every rule of `[checks]` has in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
+
+from bulkgen.text import shorten
+
+# A message is stored with the row and paid for in a repair, so it must stay short whatever the text holds.
+MAX_QUOTED_ITEMS = 20
+MAX_QUOTED_LENGTH = 120
 
 
 class SettingKind(Enum):
@@ -51,3 +58,16 @@ class Rule(ABC):
     def correct(self, text: str) -> str:
         """Return the text with the corrections that need no model."""
         return text
+
+
+def quote_items(items: Iterable[str]) -> str:
+    """Format the distinct items as a list for a message."""
+    distinct = list(dict.fromkeys(items))
+    quoted = ", ".join(f'"{shorten(item, MAX_QUOTED_LENGTH)}"' for item in distinct[:MAX_QUOTED_ITEMS])
+    left_out = len(distinct) - MAX_QUOTED_ITEMS
+    return f"{quoted} and {left_out:,} more" if left_out > 0 else quoted
+
+
+def select_excerpts(parts: Iterable[str]) -> tuple[str, ...]:
+    """Return the first distinct parts, each cut to a length that is worth storing."""
+    return tuple(dict.fromkeys(part[:MAX_QUOTED_LENGTH] for part in parts))[:MAX_QUOTED_ITEMS]

@@ -37,6 +37,7 @@ TABLE_HELP = {
     "fill": "Templates of the cells that `fill` writes, by heading.",
     "headers": "HTTP headers to send with each request.",
     "endpoints": "Several addresses or keys to spread the requests over.",
+    "checks": "Rules that each answer must meet, such as numbers or max_length. A nested dict has a field's rules.",
     "judge": "A model that reads each answer: its criteria, and optionally its model, params and address.",
 }
 
@@ -121,6 +122,7 @@ class CommonOptions(TypedDict, total=False):
     fill: Mapping[str, str] | None
     headers: Mapping[str, str] | None
     endpoints: Sequence[Mapping[str, Any]] | None
+    checks: Mapping[str, Any] | None
     judge: Mapping[str, Any] | None
 
 

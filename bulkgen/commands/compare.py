@@ -65,7 +65,7 @@ def _choose_ids(
         open_plan(session, config, render_all=not chosen, warn=False) as plan,
     ):
         # Planning has found the files that the templates include.
-        JobFiles.from_config(config, plan.prepared.request_template.files).validate_destination(page)
+        JobFiles.from_config(config, plan.prepared.included_files).validate_destination(page)
         positions = (
             plan.table.find_positions(chosen) if chosen else plan.table.sample_positions(count, with_failed=True)
         )

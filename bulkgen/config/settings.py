@@ -176,6 +176,8 @@ class JudgeConfig(NamedTuple):
 class ValidationConfig:
     """The rules that an answer must meet."""
 
+    # This maps each rule of `[checks]` to its setting, and each field of the schema to a table of the same kind.
+    checks: Mapping[str, Any] = field(default_factory=dict)
     judge: JudgeConfig | None = None
     schema: Any = _setting(parsers.parse_schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
     check: str | Callable[..., Any] | None = _setting(
@@ -306,6 +308,12 @@ class JobConfig:
     filling: FillConfig = field(default_factory=FillConfig)
     # The commands that bulkgen suggests repeat the way that the job was started.
     invocation: Invocation = field(default_factory=Invocation)
+
+    @property
+    def checks_with_defaults(self) -> Mapping[str, Any]:
+        """Return `[checks]` with the rules that are on unless the job sets them. A filled text goes into a shop."""
+        checks = self.validation.checks
+        return {**checks, "no_chatter": checks.get("no_chatter", True)} if self.filling.fill else checks
 
     @property
     def judge_model(self) -> str | None:

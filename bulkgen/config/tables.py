@@ -159,6 +159,21 @@ def parse_endpoints(tables: object) -> tuple[Json, ...]:
     return tuple(endpoints)
 
 
+def parse_checks(table: object) -> Json:
+    """Parse `[checks]` into plain values, without those that are None. `validation/checks` knows what they mean."""
+    checks: Json = {}
+    for name, value in parse_table(table, "checks").items():
+        if isinstance(value, Mapping):
+            checks[str(name)] = parse_checks(value)
+        elif isinstance(value, set | frozenset):
+            checks[str(name)] = make_json_safe(normalize_value(sorted(value, key=str)))
+        elif isinstance(value, str | list | tuple | float):
+            checks[str(name)] = make_json_safe(normalize_value(value))
+        elif value is not None:
+            checks[str(name)] = value
+    return checks
+
+
 def parse_judge(table: object) -> Json:
     """Parse `[judge]`. `split_judge` turns the result into fields of the config."""
     judge = _parse_route(table, "judge", {"criteria": TEMPLATE_SETTING})
@@ -186,6 +201,7 @@ TABLE_PARSERS: dict[str, Callable[[object], Any]] = {
     "fill": parse_fill,
     "headers": parse_headers,
     "endpoints": parse_endpoints,
+    "checks": parse_checks,
     "judge": parse_judge,
 }
 

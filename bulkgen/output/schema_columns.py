@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from bulkgen.records import Json
 from bulkgen.text import to_json_text
+from bulkgen.validation.schema import follow_pointer
 
 # A schema may be recursive, but an Arrow type cannot be.
 MAX_DEPTH = 8
@@ -116,7 +117,7 @@ def _resolve(schema: Any, root: Json) -> Json:
             break
         alternatives = _non_null_alternatives(schema)
         if str(schema.get("$ref"))[:2] in ("#", "#/"):
-            schema = _follow_pointer(schema["$ref"], root)
+            schema = follow_pointer(schema["$ref"], root)
         elif len(alternatives) == 1 and "properties" not in schema:
             schema = alternatives[0]
         else:
@@ -129,12 +130,3 @@ def _non_null_alternatives(schema: Json) -> list[Any]:
     if not options and "type" not in schema:
         options = schema.get("allOf")
     return [option for option in options or () if not isinstance(option, dict) or option.get("type") != "null"]
-
-
-def _follow_pointer(pointer: str, root: Json) -> Any:
-    """Return the value that a JSON Pointer refers to, or None if there is none."""
-    target: Any = root
-    for segment in pointer.split("/")[1:]:
-        key = segment.replace("~1", "/").replace("~0", "~")
-        target = target.get(key) if isinstance(target, dict) else None
-    return target

@@ -57,7 +57,7 @@ def _update_last_run(last_run: LastRun, plan: Plan) -> None:
     last_run.endpoints = [endpoint["name"] for endpoint in config.connection.endpoints]
     last_run.columns_used = plan.input_summary.columns_used
     last_run.has_text_cells = plan.input_summary.has_text_cells
-    job_files = list_job_files(config, prepared.request_template.files)
+    job_files = list_job_files(config, prepared.included_files)
     last_run.files_read = [relative_to_output(file, config.files.output) for file in job_files]
     last_run.input_ending = plan.read_notes.ending
     last_run.shape = plan.input_summary.shape

@@ -76,7 +76,7 @@ class Fingerprint:
 
 
 class RowHasher:
-    """Hashes the cells from which a row's id and request are made.
+    """Hashes the cells from which a row's id, request and checks are made.
 
     `names` are the columns that the job uses, or None if it can read any column.
     """
@@ -127,7 +127,9 @@ def _hash_job(prepared: PreparedJob) -> str:
         bool(config.connection.endpoints),
     )
     kept_names = sorted(prepared.kept_templates)
-    return digest((_hash_program(), prepared.request_template, prepared.rules, kept_names, read_options, shape_options))
+    checks = prepared.code.validators.checks
+    rules = (prepared.rules, checks and checks.describe_for_cache())
+    return digest((_hash_program(), prepared.request_template, rules, kept_names, read_options, shape_options))
 
 
 def _hash_program() -> str:

@@ -14,6 +14,7 @@ from bulkgen.records import (
     PASSED,
     REJECTED,
     REVIEW_REQUIRED,
+    SCHEMA_RULE,
     UNDONE,
     Attempt,
     AttemptSummary,
@@ -203,13 +204,19 @@ class HistoryLoader:
     def _has_new_text(
         self, history: RowHistory, link: RequestLink, summary: AttemptSummary, result: ValidationResult
     ) -> bool:
-        """Return whether the job's Pydantic model now makes another text of a valid answer than the stored one."""
+        """Return whether the checks or the Pydantic model now make another text of an answer than the stored one."""
         schema = self._validators.schema
-        if not (schema and self._validators.model) or result.problem:
+        if not (self._validators.model or self._validators.checks):
             return False
         attempt = self._journal.attempt(summary.attempt)
-        stored_text = history.corrected_text(summary.attempt) or attempt.text or ""
-        if result.text == stored_text or self._is_corrected(attempt):
+        verdict = link.validation_verdict(summary.attempt)
+        stored_text = (verdict and verdict.text) or attempt.text or ""
+        if result.text == stored_text:
+            return False
+        if not schema:
+            # The correction of an older text may be the JSON that an earlier schema took out of it.
+            return link is history.current_link or result.text != attempt.text
+        if self._is_corrected(attempt):
             return False
         if schema.parse_answer(result.text).value == schema.parse_answer(stored_text).value:
             return False
@@ -246,10 +253,9 @@ class HistoryLoader:
             if history.scanned.exclusion or self._is_corrected(attempt):
                 return None
             raise
-        # If the model rejects its own text or changes it again, the check has not seen the stored answer.
-        check_saw_stored_text = result.is_row_specific and result.text == attempt.text
-        if result.problem and self._is_corrected(attempt) and not check_saw_stored_text:
-            return None
+        if result.problems and self._is_corrected(attempt):
+            # If the model rejects its own text or changes it again, the later stages have not seen the stored answer.
+            return result if result.problems[0].rule != SCHEMA_RULE and result.text == attempt.text else None
         return result
 
     def _load_input(self, history: RowHistory, link: RequestLink, attempt: Attempt) -> ValidationInput:
@@ -260,8 +266,10 @@ class HistoryLoader:
             return ValidationInput(row)
         # A restored journal has no request bodies, but the scan has rendered the current request again.
         request = self._staging.find_request(position) if link is history.current_link else None
-        conversation = (attempt.conversation or Conversation()) if attempt.was_sent else None
-        return ValidationInput(row, request or self._journal.request(link.request), conversation)
+        conversation = attempt.conversation or (Conversation() if attempt.was_sent else None)
+        verdict = link.validation_verdict(attempt.number)
+        request = request or self._journal.request(link.request)
+        return ValidationInput(row, request, conversation, earlier_problems=verdict.problems if verdict else ())
 
 
 def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_run: int = 0) -> Verdict:

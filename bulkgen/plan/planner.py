@@ -187,7 +187,14 @@ def build_plan(
             )
             scanner = Scanner(prepared, fingerprint.job_fingerprint, journal, staging, filled, check_cancelled)
             input_summary = scanner.scan(input_columns, job_state.input_summary if can_use_cache else None)
-            staging.matcher.find_history(has_ids=input_summary.has_ids, has_same_job=fingerprint.has_same_job)
+            validation_templates = scanner.reader.validation_templates
+            # A file that a row names may have changed, and a check that reads it leaves no trace in the request.
+            may_have_new_rules = any(template.has_dynamic_includes for template in validation_templates)
+            staging.matcher.find_history(
+                has_ids=input_summary.has_ids,
+                has_same_job=fingerprint.has_same_job and not may_have_new_rules,
+                compares_cells=bool(validation_templates),
+            )
             if not input_summary.has_ids and staging.has_dirty_cache_hits():
                 scanner.render_dirty_cache_hits(InputReader(prepared, journal, filled, check_cancelled))
             if scanner.has_new_shape or (input_summary.has_ids and _had_no_ids(job_state.last_run)):
@@ -391,7 +398,7 @@ class Planner:
         if decision.failure_or_flag and scanned.max_tokens != prepared.request_template.max_tokens:
             return True
         resumes_conversation = decision.should_send and decision.resume_from
-        if resumes_conversation or not prepared.config.validation.check:
+        if resumes_conversation or not prepared.code.validators.is_row_specific:
             return False
         # A check sees the row, so an answer that it rejects for this row may still be in use by the others.
         withdrawn_through = last_withdrawn_attempt(link)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
@@ -25,6 +25,9 @@ from bulkgen.state.decide import Decision
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import templates_in_output
 from bulkgen.validation.job_code import JobCode, load_job_code
+
+if TYPE_CHECKING:
+    from bulkgen.validation.checks.templates import LoadedChecks
 
 
 class RetrySelection(NamedTuple):
@@ -75,6 +78,12 @@ class PreparedJob(NamedTuple):
     retry_template: RequestTemplate | None = None
     cancel: CancelOptions | None = None
 
+    @property
+    def included_files(self) -> list[str]:
+        """The names of the files that the job's templates have included so far."""
+        checks = self.code.validators.checks
+        return list(self.request_template.files | (checks.files if checks else {}))
+
     def is_default_model(self, model: str) -> bool:
         """Return whether this is the job's model, which an endpoint may replace, and not one set by a row or a flag."""
         return (
@@ -107,12 +116,12 @@ def prepare_job(
         # sent.
         overrides = dict(config.prompts.flag_params)
         config = _with_last_run_flags(config, last_run, journal)
+    tables, table_warnings = load_data_tables(config)
     with (
-        load_job_code(config) as code,
+        load_job_code(config, checks=load_job_checks(config, tables, check_cancelled)) as code,
         fetch_input(config.files.input, config.files.rows, check_cancelled) as input_path,
         open_upstream(config.files.input, input_path, check_cancelled) as upstream,
     ):
-        tables, table_warnings = _load_data_tables(config)
         request_template = _build_request_template(config, code, tables)
         delivery = delivery_fields(request_template.params | request_template.flag_params)
         rules = Rules(
@@ -139,6 +148,17 @@ def prepare_job(
             retry_template=_build_retry_template(request_template, config, command_config),
             cancel=cancel,
         )
+
+
+def load_job_checks(
+    config: JobConfig, tables: dict[str, DataTable], check_cancelled: CancelCheck
+) -> "LoadedChecks | None":
+    """Return the job's checks, or None if it has none, in which case the rules are not imported."""
+    if not config.checks_with_defaults:
+        return None
+    from bulkgen.validation.checks.templates import load_checks
+
+    return load_checks(config, tables, check_cancelled)
 
 
 def input_folder(input_name: str) -> Path | None:
@@ -206,7 +226,7 @@ def _template_texts(request_template: RequestTemplate) -> list[tuple[str, str]]:
     ]
 
 
-def _load_data_tables(config: JobConfig) -> tuple[dict[str, DataTable], list[str]]:
+def load_data_tables(config: JobConfig) -> tuple[dict[str, DataTable], list[str]]:
     """Return the tables of `[data]` by name, and the warnings about them."""
     tables = {}
     warnings = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bulkgen.config.settings import CHAT_FIELDS
 from bulkgen.errors import JobError, option_name, suggest
@@ -19,6 +20,9 @@ from bulkgen.prompts.render import REQUEST_COLUMNS, RenderContext, Renderer
 from bulkgen.records import Json, RequestTemplate
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
+
+if TYPE_CHECKING:
+    from bulkgen.prompts.templates import Template
 
 DEFAULT_ID_COLUMNS = ("id", "custom_id")
 
@@ -54,7 +58,14 @@ class InputReader:
         ):
             raise JobError(f"The job names no model. Set model, or pass {option_name('model', 'NAME')}.")
         self._where = self.render_context.compile("where", reading.where, is_expression=True) if reading.where else None
-        self.templates = list(self.renderer.templates)
+        # These templates decide whether a row's answer is valid, and are no part of its request.
+        self.validation_templates: list[Template] = []
+        self.check_renderer = None
+        checks = prepared.code.validators.checks
+        if checks and checks.uses_columns:
+            self.check_renderer = checks.create_renderer(self.render_context, prepared.request_template.data, config)
+            self.validation_templates += self.check_renderer.templates
+        self.templates = [*self.renderer.templates, *self.validation_templates]
         if self._where:
             self.templates.append(self._where)
 
@@ -130,7 +141,7 @@ class InputReader:
         return Renderer(request_template, self.render_context._replace(template_files=library))
 
     def relevant_columns(self) -> list[str] | None:
-        """Return the columns that a row's id and request can depend on, or None if they can depend on any."""
+        """Return the columns that a row's id, request and checks can depend on, or None if they can depend on any."""
         if any(template.reads_any_column for template in self.templates):
             return None
         names = list(self._expected_columns())

@@ -22,6 +22,7 @@ from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
 from bulkgen.state.staging import RenderedRow, StagingTable
 from bulkgen.text import encode_json, fix_surrogates
+from bulkgen.validation.validators import RowValues
 
 # The input summary lists at most this many of the models that rows ask for.
 MAX_MODELS = 100
@@ -44,6 +45,7 @@ class Scanner:
         reader = InputReader(prepared, journal, filled, check_cancelled)
         self._prepared = prepared
         self._config = prepared.config
+        self._needs_row_values = prepared.code.validators.needs_row
         self._staging = staging
         self._earlier_hashes = staging.earlier_hashes
         self._check_cancelled = check_cancelled
@@ -181,6 +183,8 @@ class Scanner:
             body = encode_json(request)
             if len(body) > MAX_ROW_BYTES:
                 raise RowError(ROW_TOO_LONG)
+            if self._needs_row_values:
+                rendered.pickled_row = self._pickle_row_values(row, rendered.line, is_skipped=is_skipped)
         except RowError as error:
             if is_skipped:
                 rendered.exclusion = SKIPPED
@@ -198,11 +202,23 @@ class Scanner:
             rendered.exclusion = SKIPPED
         elif len(self._summary.models) < MAX_MODELS:
             self._summary.models.add(request.model)
-        if self._config.validation.check:
-            rendered.pickled_row = pickle_row_for_check(row, self._format.convert)
         if self._retry_renderer and not is_skipped:
             rendered.retry_body = self._render_for_retry(self._retry_renderer, row, origin, rendered.line)
         return rendered
+
+    def _pickle_row_values(self, row: Json, line: int, *, is_skipped: bool) -> bytes | str:
+        """Return what the validators need from a row. It is empty for a skipped row that the checks cannot handle."""
+        values = RowValues()
+        if self._config.validation.check:
+            values.cells = convert_row_for_check(row, self._format.convert)
+        if check_renderer := self.reader.check_renderer:
+            try:
+                values.checks = check_renderer.render(row, f"{self._format.row_noun} {line}")
+            except (JobError, RowError):
+                if not is_skipped:
+                    raise
+                return ""
+        return pickle.dumps(values)
 
     def _render_for_retry(self, renderer: Renderer, row: Json, origin: RowOrigin, line: int) -> bytes:
         """Return the row's compressed request with the prompts that were given to `retry`."""
@@ -279,9 +295,13 @@ def require_template_names(summary: InputSummary, input_name: str) -> None:
         raise JobError(f"A template prints {name}, and no row of {input_name} has it. {advice}.")
 
 
-def pickle_row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
-    """Pickle the row that a Python check receives, which has those columns of the output that come from the input."""
+def convert_row_for_check(row: Json, convert: Callable[[Any], Any]) -> Json:
+    """Return the row that a Python check receives, which has those columns of the output that come from the input."""
     cells = {name: value for name, value in row.items() if name != STATE_COLUMN and type(value) is not GroupRows}
-    return pickle.dumps(
-        {name: None if type(value) is UnsavedFormula else to_builtin(convert(value)) for name, value in cells.items()}
-    )
+    return {
+        name: None if type(value) is UnsavedFormula else to_builtin(convert(value)) for name, value in cells.items()
+    }
+
+
+def pickle_row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
+    return pickle.dumps(RowValues(convert_row_for_check(row, convert)))

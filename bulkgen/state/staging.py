@@ -67,7 +67,7 @@ class RenderedRow(Struct, gc=False):
     # The compressed request, and its size as `size_as_text` gives it.
     body: bytes | str = ""
     size: int = 0
-    # The pickled input row, if the job has a check.
+    # The pickled values that the validators need from the input row, if they need any.
     pickled_row: bytes | str = ""
     # The compressed request to send instead, if a retry has changed the prompt.
     retry_body: bytes | str = ""
@@ -168,8 +168,15 @@ class StagingTable:
         """Give a cache hit the request that has now been rendered for it."""
         self._db.execute(
             """UPDATE staged SET cells = ?, body = nullif(?, ''), size = ?, retry_body = nullif(?, ''),
-                cached_from = 0 WHERE position = ?""",
-            (rendered.cell_digest, rendered.body, rendered.size, rendered.retry_body, rendered.position),
+                pickled_row = nullif(?, ''), cached_from = 0 WHERE position = ?""",
+            (
+                rendered.cell_digest,
+                rendered.body,
+                rendered.size,
+                rendered.retry_body,
+                rendered.pickled_row,
+                rendered.position,
+            ),
         )
 
     def add_kept_hashes(self, rows: Iterable[tuple[int, str, str]]) -> None:
@@ -212,7 +219,7 @@ class StagingTable:
         return int(self._journal.scalar(query, position))
 
     def pickled_row(self, position: int) -> bytes | None:
-        """Return the pickled input row that a check receives."""
+        """Return the pickled values that the validators need from the input row."""
         pickled_row: bytes | None = self._journal.scalar("SELECT pickled_row FROM staged WHERE position = ?", position)
         return pickled_row
 
@@ -300,10 +307,11 @@ class RowMatcher:
             WHERE position = target"""
         )
 
-    def find_history(self, *, has_ids: bool, has_same_job: bool) -> None:
+    def find_history(self, *, has_ids: bool, has_same_job: bool, compares_cells: bool) -> None:
         """Match each row to the journal's row with the same key.
 
-        If the job's fingerprint is the same as before, a clean row that renders as it did stays clean.
+        If the job's fingerprint is the same as before, a clean row that renders as it did stays clean. With
+        `compares_cells`, the cells that the job reads must be the same too.
         """
         self._db.execute(
             """UPDATE staged SET kept_hashes = hashes
@@ -314,13 +322,16 @@ class RowMatcher:
             return
         self._db.execute(
             """UPDATE staged SET (row, is_clean) = (
-                SELECT number, ? AND coalesce(lines.settled, '') != ''
+                SELECT number, ?1 AND coalesce(lines.settled, '') != ''
                     AND rows.hash = staged.hash AND rows.set_aside = staged.set_aside
                     AND rows.max_tokens = staged.max_tokens AND rows.kept_hashes = staged.kept_hashes
                     AND rows.source = staged.source AND rows.replaced_sources = staged.replaced_sources
+                    AND (NOT ?2 OR rows.cells IS coalesce(
+                        staged.cells, (SELECT cells FROM rows cached WHERE cached.number = staged.cached_from)
+                    ))
                 FROM rows LEFT JOIN lines ON lines.row = number WHERE rows.key = staged.key
             ) WHERE NOT staged.row AND EXISTS (SELECT 1 FROM rows WHERE rows.key = staged.key)""",
-            (has_same_job,),
+            (has_same_job, compares_cells),
         )
         if not has_ids:
             self._match_by_kept_templates()

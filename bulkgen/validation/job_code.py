@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import reduce
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from bulkgen.config.pydantic_models import PydanticModel
 from bulkgen.config.secrets import Secrets, TextRedactor, find_job_secrets, redact_errors
@@ -17,6 +17,9 @@ from bulkgen.validation.pipeline import ValidatorPipeline
 from bulkgen.validation.schema import Schema
 from bulkgen.validation.validators import PythonCheckValidator
 
+if TYPE_CHECKING:
+    from bulkgen.validation.checks.templates import LoadedChecks
+
 
 class JobCode(NamedTuple):
     """The tools and validators of a job, ready to be called."""
@@ -26,10 +29,13 @@ class JobCode(NamedTuple):
 
 
 @contextmanager
-def load_job_code(config: JobConfig, other_secrets: Iterable[Secrets] = ()) -> Iterator[JobCode]:
+def load_job_code(
+    config: JobConfig, other_secrets: Iterable[Secrets] = (), checks: "LoadedChecks | None" = None
+) -> Iterator[JobCode]:
     """Load the job's tools and validators. The threads that run them are stopped when the block ends.
 
     `other_secrets` are redacted too. They are for a machine whose environment lacks the job's variables.
+    `checks` are loaded by the caller, because their templates need files and tables that such a machine lacks too.
     """
     loader = CodeLoader()
     with closing(UserCodeExecutor()) as executor:
@@ -39,16 +45,23 @@ def load_job_code(config: JobConfig, other_secrets: Iterable[Secrets] = ()) -> I
         # This comes after the code is loaded, because the code may have set variables, as from a .env file.
         redactor = TextRedactor(reduce(Secrets.plus, other_secrets, find_job_secrets(config.connection)))
         toolbox = Toolbox(tools, executor, config.validation.tool_timeout, redactor)
-        yield JobCode(toolbox, ValidatorPipeline(_load_schema(config.validation, model), model, check, redactor))
+        schema = _load_schema(config.validation, model)
+        if config.validation.checks:
+            from bulkgen.validation.checks.table import require_fields  # Only a job with checks loads the rules.
+
+            require_fields(config.validation.checks, schema)
+        yield JobCode(toolbox, ValidatorPipeline(schema, model, checks, check, redactor))
 
 
 @contextmanager
-def load_validators(config: JobConfig, schema: Schema | None) -> Iterator[ValidatorPipeline]:
+def load_validators(
+    config: JobConfig, schema: Schema | None, checks: "LoadedChecks | None" = None
+) -> Iterator[ValidatorPipeline]:
     """Load the job's validators with `schema` in place of its current one, for answers that were made for `schema`."""
     with closing(UserCodeExecutor()) as executor:
         with redact_errors(config.connection):
             model, check = _load_model_and_check(config.validation, CodeLoader(), executor)
-        yield ValidatorPipeline(schema, model, check, TextRedactor(find_job_secrets(config.connection)))
+        yield ValidatorPipeline(schema, model, checks, check, TextRedactor(find_job_secrets(config.connection)))
 
 
 def _load_model_and_check(

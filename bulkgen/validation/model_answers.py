@@ -5,6 +5,7 @@ the keys that the model reads. Those are the keys of its schema, so the JSON fil
 """
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from bulkgen.records import Json
@@ -16,15 +17,17 @@ class ModelAnswer(dict[str, Any]):
     A field wins over a method of dict, so that a field may be called `items` or `values`.
     """
 
-    def __init__(self, instance: Any, data: Json) -> None:
+    def __init__(self, instance: Any, data: Json, corrections: Mapping[str, str] | None = None) -> None:
         super().__init__(data)
         self._instance = instance
+        self._corrections = corrections or {}
 
     def __getattribute__(self, name: str) -> Any:
         if not name.startswith("_"):
             instance = self._instance
             if field := _find_fields(instance).get(name):
-                return _wrap(getattr(instance, name), dict.get(self, _input_key(instance, name, field)))
+                data = dict.get(self, _input_key(instance, name, field))
+                return _wrap(getattr(instance, name), data, self._corrections)
         return super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
@@ -40,6 +43,11 @@ class ModelAnswer(dict[str, Any]):
         if key not in self:
             raise KeyError(name)
         return self[key]
+
+
+def with_corrections(answer: ModelAnswer, data: Json, corrections: Mapping[str, str]) -> ModelAnswer:
+    """Return the answer with corrected JSON. `corrections` maps each string that has changed to its new spelling."""
+    return ModelAnswer(answer._instance, data, corrections)
 
 
 def dump_instance(instance: Any) -> Any:
@@ -75,14 +83,17 @@ def _rename_keys(value: Any, dumped: Any) -> Any:
     return renamed | {key: item for key, item in others.items() if key not in renamed}
 
 
-def _wrap(value: Any, data: Any) -> Any:
+def _wrap(value: Any, data: Any, corrections: Mapping[str, str]) -> Any:
     """Return a field's value, in which each nested model can also be read as a dict."""
+    wrap = partial(_wrap, corrections=corrections)
+    if isinstance(value, str) and value in corrections and corrections[value] == data:
+        return data
     if isinstance(data, dict) and _find_fields(value):
-        return ModelAnswer(value, data)
+        return ModelAnswer(value, data, corrections)
     if isinstance(value, list) and isinstance(data, list) and len(value) == len(data):
-        return list(map(_wrap, value, data))
+        return list(map(wrap, value, data))
     if isinstance(value, dict) and isinstance(data, dict) and len(value) == len(data):
-        return dict(zip(value, map(_wrap, value.values(), data.values()), strict=True))
+        return dict(zip(value, map(wrap, value.values(), data.values()), strict=True))
     return value
 
 

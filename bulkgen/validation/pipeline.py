@@ -1,6 +1,6 @@
 """Runs a job's validators in order. Planning, sending and `apply` all validate answers through this module."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
@@ -11,6 +11,9 @@ from bulkgen.errors import RunError
 from bulkgen.records import Problem
 from bulkgen.validation.schema import ParsedAnswer, Schema
 from bulkgen.validation.validators import PydanticValidator, SchemaValidator, ValidationInput, Validator
+
+if TYPE_CHECKING:
+    from bulkgen.validation.checks.templates import LoadedChecks
 
 
 class ValidationResult(NamedTuple):
@@ -38,10 +41,16 @@ class ValidatorPipeline:
     """
 
     def __init__(
-        self, schema: Schema | None, model: PydanticModel | None, check: Validator | None, redactor: TextRedactor
+        self,
+        schema: Schema | None,
+        model: PydanticModel | None,
+        checks: "LoadedChecks | None",
+        check: Validator | None,
+        redactor: TextRedactor,
     ) -> None:
         self.schema = schema
         self.model = model
+        self.checks = checks
         self.check = check
         self._redactor = redactor
         self._validators = self._build_validators()
@@ -49,6 +58,7 @@ class ValidatorPipeline:
         fingerprints = [validator.fingerprint for validator in reversed(self._validators) if validator.fingerprint]
         self.fingerprint = " ".join(fingerprints) or None
         self.needs_row = any(validator.needs_row for validator in self._validators)
+        self.is_row_specific = any(validator.is_row_specific for validator in self._validators)
         self.needs_request = any(validator.needs_request for validator in self._validators)
 
     @property
@@ -91,7 +101,7 @@ class ValidatorPipeline:
         problems = answer.problems or [Problem(validator.rule, answer.problem or "")]
         redact = self._redactor.redact_content
         redacted = [structs.replace(problem, message=redact(problem.message)) for problem in problems]
-        return ValidationResult(answer.text, redacted, validator.is_row_specific)
+        return ValidationResult(answer.text, redacted, validator.is_row_specific and not answer.applies_to_all_rows)
 
     def _build_validators(self) -> list[Validator]:
         """Return the validators in the order in which they run."""
@@ -100,6 +110,10 @@ class ValidatorPipeline:
             validators.append(
                 PydanticValidator(self.model, self.schema) if self.model else SchemaValidator(self.schema)
             )
+        if self.checks:
+            from bulkgen.validation.checks.validator import ChecksValidator  # Only a job with checks loads the rules.
+
+            validators.append(ChecksValidator(self.checks, self.schema))
         if self.check:
             validators.append(self.check)
         return validators

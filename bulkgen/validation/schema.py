@@ -34,6 +34,8 @@ class ParsedAnswer(msgspec.Struct, frozen=True, gc=False):
     problem: str | None = None
     # A validator that has several rules sets this instead of `problem`.
     problems: tuple[Problem, ...] = ()
+    # A validator that reads the row sets this if none of the problems depends on it.
+    applies_to_all_rows: bool = False
 
 
 class Schema:
@@ -142,6 +144,15 @@ def iter_subschemas(node: Any) -> Iterator[Json]:
                 yield from iter_subschemas(list(value.values()))
             elif keyword not in DATA_KEYWORDS:
                 yield from iter_subschemas(value)
+
+
+def follow_pointer(pointer: str, root: Json) -> Any:
+    """Return the value that a JSON Pointer refers to, or None if there is none."""
+    target: Any = root
+    for segment in pointer.split("/")[1:]:
+        key = segment.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
 
 
 def _shorten_middle(message: str) -> str:

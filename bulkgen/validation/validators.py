@@ -3,7 +3,7 @@
 import inspect
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,16 +15,30 @@ from bulkgen.config.threads import CaughtError, UserCodeExecutor
 from bulkgen.config.user_code import CodeLoader, format_user_error, function_name, source_digest, source_file
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.columns import find_column
-from bulkgen.records import PYTHON_CHECK_RULE, SCHEMA_RULE, Conversation, Request
+from bulkgen.records import PYTHON_CHECK_RULE, SCHEMA_RULE, Conversation, Json, Problem, Request
 from bulkgen.text import fix_surrogates, make_json_safe, to_json_text
 from bulkgen.validation.model_answers import ModelAnswer, dump_instance
 from bulkgen.validation.schema import ParsedAnswer, Schema
 
 
+class RowValues(Struct, gc=False):
+    """What the validators need from an input row. It is pickled during the scan, and travels with the row's request."""
+
+    # The row that a Python check receives.
+    cells: Json | None = None
+    # The rendered entries of each check whose templates use columns. They are None where they cannot be known.
+    checks: Sequence[tuple[str, ...] | None] = ()
+
+
+def load_row_values(pickled: bytes) -> RowValues:
+    values: RowValues = pickle.loads(pickled)
+    return values
+
+
 class ValidationInput(Struct, frozen=True, gc=False):
     """What an answer was made from. A part is None if it is lost, or if no validator of the job needs it."""
 
-    # The input row stays pickled, so that only the validators that read it pay for loading it.
+    # The `RowValues` stay pickled, so that only the validators that read them pay for loading them.
     row: bytes | None = None
     # The request that the text answers. For a stale text, that is not the one that the row renders to today.
     request: Request | None = None
@@ -32,6 +46,8 @@ class ValidationInput(Struct, frozen=True, gc=False):
     conversation: Conversation | None = None
     # Whether an editor wrote or approved the text, which overrules the rules that can be wrong.
     is_editors_text: bool = False
+    # The problems of the text's latest verdict. A rule whose source is lost repeats its own.
+    earlier_problems: tuple[Problem, ...] = ()
 
 
 class Validator(ABC):
@@ -158,7 +174,7 @@ class PythonCheckValidator(Validator):
         return self._apply_result(answer, result)
 
     def _bind(self, row: bytes, answer: ParsedAnswer) -> Callable[[], Any]:
-        return partial(self._function, RowDict(pickle.loads(row)), answer.value)
+        return partial(self._function, RowDict(load_row_values(row).cells or {}), answer.value)
 
     def _apply_result(self, answer: ParsedAnswer, result: Any) -> ParsedAnswer:
         if result is None:

@@ -16,7 +16,7 @@ from bulkgen.cancellation import never_cancelled
 from bulkgen.config.load import load_config
 from bulkgen.send.ray.actor import CodeBundle
 from bulkgen.validation.job_code import load_job_code
-from bulkgen.validation.validators import ValidationInput
+from bulkgen.validation.validators import RowValues, ValidationInput
 
 
 def test_the_cluster_cases_pass_on_two_nodes():
@@ -38,7 +38,7 @@ def test_the_python_files_of_a_job_are_copied_to_a_node_that_lacks_them(ws, tmp_
     config = bundle.extract(node)
     assert Path(config.validation.check).is_relative_to(node)
     with load_job_code(config) as code:
-        given = ValidationInput(pickle.dumps({}))
+        given = ValidationInput(pickle.dumps(RowValues({})))
         assert code.validators.validate_blocking(given, "text", never_cancelled).problem == "arrived"
 
 

@@ -11,9 +11,9 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.config.user_code import source_digest
 from bulkgen.validation.job_code import load_job_code, load_validators
 from bulkgen.validation.schema import Schema
-from bulkgen.validation.validators import ValidationInput
+from bulkgen.validation.validators import RowValues, ValidationInput
 
-ROW = ValidationInput(pickle.dumps({"Banned name": "IVY"}))
+ROW = ValidationInput(pickle.dumps(RowValues({"Banned name": "IVY"})))
 
 
 class Plant(pydantic.BaseModel):

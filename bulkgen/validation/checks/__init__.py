@@ -1,0 +1,1 @@
+"""`[checks]`: reads the table, renders its templates, and applies the rules in `validation/rules` to an answer."""

@@ -124,6 +124,23 @@ class Conversation(Struct, array_like=True):
     repairs: int = 0
 
 
+# These say why a request was sent. A tool turn returns a tool's result, or continues a turn that the provider paused.
+FIRST_ANSWER: Final = "answer"
+REPAIR: Final = "repair"
+TOOL_TURN: Final = "tool_turn"
+JUDGE: Final = "judge"
+
+
+def conversation_purpose(conversation: Conversation | None) -> str:
+    """Return the purpose of a request to the row's own model that ends with this conversation."""
+    if not (conversation and conversation.messages):
+        return FIRST_ANSWER
+    if conversation.messages[-1].get("role") != "user":
+        return TOOL_TURN
+    # After an editor's rejection the row starts again, with all its repairs.
+    return REPAIR if conversation.repairs else FIRST_ANSWER
+
+
 class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     """One try at a request, and its reply. It is one line of the ledger, and only `prune` changes it afterwards."""
 
@@ -657,6 +674,8 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     # These two mirror `Attempt.purpose` and `Verdict.judge_key`.
     purpose: str = ""
     judge_key: str = ""
+    # For a request to the judge, this is the number of the attempt whose answer it is about.
+    judged_attempt: int = 0
 
 
 # ---- Filled cells ----

@@ -24,7 +24,7 @@ from bulkgen.output.exports import EXPORT_SUFFIXES, Destination, write_export, w
 from bulkgen.output.parquet import LEDGER_SCHEMA, OUTPUT_COLUMNS, read_schema, read_tables, table_from_rows
 from bulkgen.plan.prepare import input_folder
 from bulkgen.prompts.images import ImageLoader
-from bulkgen.records import STATE_COLUMN, Attempt, Json, digest
+from bulkgen.records import STATE_COLUMN, Attempt, Json, conversation_purpose, digest
 from bulkgen.state.ledger import attempts_for_run
 from bulkgen.state.queries import index_current_requests
 from bulkgen.text import format_count, load_json
@@ -129,6 +129,7 @@ def to_ledger_row(attempt: Attempt, providers: dict[int, str | None]) -> Json:
     row = {name: getattr(attempt, name) for name in ATTEMPT_FIELDS} | structs.asdict(attempt.usage)
     row["id"] = attempt.row_id
     row["provider"] = attempt.provider or providers[attempt.run]
+    row["purpose"] = attempt.purpose or conversation_purpose(attempt.conversation)
     row["started_at"] = datetime.fromtimestamp(attempt.started_at, UTC)
     return {name: row[name] for name in LEDGER_COLUMNS}
 

@@ -12,8 +12,9 @@ from bulkgen.io.formats import detect_format
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.plan.planner import Plan
-from bulkgen.providers.endpoints import Credentials, endpoint_configs, find_proxy, load_credentials
+from bulkgen.providers.endpoints import Credentials, find_proxy, load_credentials
 from bulkgen.providers.profiles import build_url
+from bulkgen.providers.routes import all_endpoint_configs
 from bulkgen.records import Run, UsageTotals
 from bulkgen.runtime import RunContext
 from bulkgen.send.budget import next_period_start
@@ -40,13 +41,13 @@ def open_session_to_send(
 
 
 def load_job_credentials(config: JobConfig) -> list[Credentials]:
-    """Return the credentials of each endpoint.
+    """Return the credentials of the job's endpoints, followed by those of its routes.
 
     This also raises JobError for an unreadable input or a bad proxy, which can be found before taking the lock.
     """
     if is_rereadable(config.files.input) and not is_remote(config.files.input):
         detect_format(Path(config.files.input))
-    endpoints = endpoint_configs(config)
+    endpoints = all_endpoint_configs(config)
     for endpoint in endpoints:
         find_proxy(build_url(endpoint.profile, ""))
     return [load_credentials(endpoint) for endpoint in endpoints]

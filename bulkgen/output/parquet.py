@@ -72,7 +72,7 @@ LEDGER_SCHEMA = pa.schema(
         ("cost_usd", pa.float64()),
         *_string_fields("cost_source", "batch_id"),
         ("cache_write_tokens", pa.int64()),
-        ("endpoint", pa.string()),
+        *_string_fields("endpoint", "purpose"),
     ]
 )
 

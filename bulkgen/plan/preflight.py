@@ -11,7 +11,8 @@ from bulkgen.providers.endpoints import endpoint_configs
 from bulkgen.providers.model_names import can_turn_off_reasoning, is_gpt_from
 from bulkgen.providers.prices import Prices
 from bulkgen.providers.profiles import LIVE_ONLY_PARAMS, Profile, require_batches
-from bulkgen.records import InputSummary
+from bulkgen.providers.routes import route_endpoints
+from bulkgen.records import JUDGE, InputSummary
 from bulkgen.runtime import Observer
 
 
@@ -21,6 +22,7 @@ def check_job(prepared: PreparedJob, input_summary: InputSummary, observer: Obse
     param_names = {*config.prompts.params, *config.prompts.flag_params, *(prepared.overrides or {})}
     warnings = [
         *_check_endpoints(prepared, input_summary),
+        *_check_judge(config, input_summary),
         *_input_warnings(input_summary),
         *prepared.table_warnings,
         *_param_warnings(param_names, input_summary.overridden_fields),
@@ -69,9 +71,27 @@ def _check_endpoints(prepared: PreparedJob, input_summary: InputSummary) -> list
             warnings.append(f"A batch cannot have {' or '.join(live_only)}, which only live requests are sent with.")
     for endpoint, endpoint_models in zip(endpoints, models_by_endpoint, strict=True):
         _require_prices(config, endpoint.profile, endpoint_models)
-        warnings += _provider_warnings(config, endpoint.profile, endpoint_models, fields)
+        if config.connection.prompt_cache and endpoint.profile.name == "anthropic" and endpoint.profile.api == "chat":
+            warnings.append('Anthropic caches nothing over chat completions. Remove api, or set it to "messages".')
+        warnings += _provider_warnings(endpoint.profile, endpoint_models, fields)
         warnings += _tool_warnings(prepared, endpoint.profile, endpoint_models, fields)
     return list(dict.fromkeys(warnings))
+
+
+def _check_judge(config: JobConfig, input_summary: InputSummary) -> list[str]:
+    """Raise JobError if the judge's endpoints cannot serve it. Otherwise return their warnings, without repeats."""
+    judge = config.validation.judge
+    if judge is None:
+        return []
+    models = [config.judge_model] if config.judge_model else sorted(input_summary.models)
+    warnings = list(_param_warnings(set(judge.params), set()))
+    for endpoint in route_endpoints(config, JUDGE):
+        endpoint_models = [endpoint.model] if endpoint.model else models
+        _require_prices(config, endpoint.profile, endpoint_models)
+        # An unknown model that the judge takes from the job has been reported already.
+        named_models = endpoint_models if judge.model or endpoint.shared_index is None else []
+        warnings += _provider_warnings(endpoint.profile, named_models, set(judge.params))
+    return [f"[judge]: {warning}" for warning in dict.fromkeys(warnings)]
 
 
 def _require_prices(config: JobConfig, profile: Profile, models: list[str]) -> None:
@@ -84,9 +104,7 @@ def _require_prices(config: JobConfig, profile: Profile, models: list[str]) -> N
             raise JobError(f'A budget needs prices. Add [prices."{model}"] with input and output, or use token_budget.')
 
 
-def _provider_warnings(config: JobConfig, profile: Profile, models: list[str], fields: set[str]) -> Iterator[str]:
-    if config.connection.prompt_cache and profile.name == "anthropic" and profile.api == "chat":
-        yield 'Anthropic caches nothing over chat completions. Remove api, or set it to "messages".'
+def _provider_warnings(profile: Profile, models: list[str], fields: set[str]) -> Iterator[str]:
     for model in models:
         if profile.known_models and model not in profile.known_models:
             hint = suggest(model, profile.known_models)

@@ -43,6 +43,10 @@ class EndpointConfig(NamedTuple):
     tpm: float | None = None
     concurrency: int | None = None
     standby: bool = False
+    # This is the route that the endpoint serves, such as "judge". It is empty for the job's own endpoints.
+    route: str = ""
+    # For a route without an address of its own, this is the index of the job's endpoint whose rate limits it shares.
+    shared_index: int | None = None
 
     def serves(self, model: str, *, is_default_model: bool) -> bool:
         """Return whether a request for this model may go to this endpoint."""
@@ -82,13 +86,43 @@ def primary_profile(config: JobConfig) -> Profile:
     return endpoint_configs(config)[0].profile
 
 
+def resolve_address(
+    config: JobConfig, table: Mapping[str, Any], *, is_job_provider: bool, job_url: str | None
+) -> tuple[Profile, dict[str, str]]:
+    """Return the profile and the headers of a table that says where requests go.
+
+    A table for a different provider inherits neither the top-level address and key nor the headers. One for the same
+    provider inherits no secret that is meant for another server. The top-level secrets are meant for `job_url`, or for
+    every server if that is None.
+    """
+    connection = config.connection
+    overrides = {name: table[name] for name in ("provider", *PROVIDER_SETTINGS) if name in table}
+    headers = dict(table.get("headers", {}))
+    if is_job_provider:
+        inherited = dict(connection.headers)
+        if job_url and not is_same_server(job_url, table.get("base_url", job_url)):
+            inherited = {name: value for name, value in inherited.items() if not is_secret_header(name, value)}
+            # With `provider` and `base_url` together, the user says that the provider's usual key may go elsewhere.
+            if connection.api_key_env or not (connection.base_url or "provider" in table):
+                overrides.setdefault("api_key_env", NO_KEY)
+        headers = inherited | headers
+    else:
+        overrides = dict.fromkeys(PROVIDER_SETTINGS) | overrides
+    return resolve_profile(config.with_settings(**overrides)), headers
+
+
 def load_credentials(endpoint: EndpointConfig) -> Credentials:
     """Read the endpoint's key and its headers' variables from the environment. Raise JobError if one is unusable."""
-    key = _read_api_key(endpoint.profile)
-    headers = {
-        name: ENV_REFERENCE.sub(lambda match: _read_header_variable(match[1]), template)
-        for name, template in endpoint.headers.items()
-    }
+    try:
+        key = _read_api_key(endpoint.profile)
+        headers = {
+            name: ENV_REFERENCE.sub(lambda match: _read_header_variable(match[1]), template)
+            for name, template in endpoint.headers.items()
+        }
+    except JobError as error:
+        if endpoint.route:
+            raise JobError(f"[{endpoint.route}]: {error}") from None
+        raise
     secrets = Secrets((key,) if key else ()).plus(find_header_secrets(endpoint.headers))
     secrets = secrets.plus(find_url_secrets(endpoint.profile.base_url or "")).plus(find_proxy_secrets())
     return Credentials(endpoint, key, headers, secrets)
@@ -114,27 +148,11 @@ def find_proxy(url: str) -> str | None:
 
 
 def _build_endpoint(config: JobConfig, table: Mapping[str, Any], default_provider: str) -> EndpointConfig:
-    """Combine one [[endpoints]] table with the job's top-level settings.
-
-    An endpoint at a different provider inherits neither the top-level address and key nor the headers. One at the
-    same provider inherits no secret that is meant for another server.
-    """
-    connection = config.connection
-    overrides = {name: table[name] for name in ("provider", *PROVIDER_SETTINGS) if name in table}
-    headers = dict(table.get("headers", {}))
-    if _has_provider(table, default_provider):
-        inherited = dict(connection.headers)
-        job_url = _find_job_url(connection, default_provider)
-        if job_url and not is_same_server(job_url, table.get("base_url", job_url)):
-            inherited = {name: value for name, value in inherited.items() if not is_secret_header(name, value)}
-            # With `provider` and `base_url` together, the user says that the provider's usual key may go elsewhere.
-            if connection.api_key_env or not (connection.base_url or "provider" in table):
-                overrides.setdefault("api_key_env", NO_KEY)
-        headers = inherited | headers
-    else:
-        overrides = dict.fromkeys(PROVIDER_SETTINGS) | overrides
+    """Combine one [[endpoints]] table with the job's top-level settings."""
+    job_url = _find_job_url(config.connection, default_provider)
+    is_job_provider = _has_provider(table, default_provider)
     try:
-        profile = resolve_profile(config.with_settings(**overrides))
+        profile, headers = resolve_address(config, table, is_job_provider=is_job_provider, job_url=job_url)
     except JobError as error:
         raise JobError(f"Endpoint {table['name']}: {error}") from None
     routing = {name: table[name] for name in ROUTING_SETTINGS if name in table}

@@ -51,6 +51,13 @@ def build_body(
     return add_cache_fields(body, profile, examples, prompt_cache=prompt_cache)
 
 
+def build_judge_body(request: Request, profile: Profile) -> Json:
+    """Build the body for a request to the judge, which has none of the job's schema, tools or examples."""
+    from bulkgen.validation.judge import verdict_schema  # Most jobs have no judge.
+
+    return build_body(request, [], profile, RequestTemplate(), verdict_schema(), prompt_cache=False)
+
+
 def _adapt_params(params: Json, model: str, profile: Profile) -> Json:
     """Return a copy of the params in the form that the provider and the model accept."""
     params = drop_empty_params(params)

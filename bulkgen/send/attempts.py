@@ -1,7 +1,7 @@
 """Numbers the attempts of a run, and creates and completes the record of each."""
 
 from bulkgen.providers.reply import Reply
-from bulkgen.records import Attempt, BatchLine, Run, SentBatch, Usage
+from bulkgen.records import Attempt, BatchLine, Run, SentBatch, Usage, conversation_purpose
 from bulkgen.send.budget import Reservation
 from bulkgen.send.costs import CostTracker
 from bulkgen.send.endpoints import Endpoint
@@ -34,7 +34,10 @@ class AttemptTracker:
             usage_estimated=True,
             first_batched_at=item.first_batched_at,
         )
-        if endpoint.config.name:
+        if item.purpose or item.conversation:
+            # The record has no conversation until its reply arrives, nor after `prune`.
+            attempt.purpose = item.purpose or conversation_purpose(item.conversation)
+        if endpoint.config.name or endpoint.config.route:
             attempt.endpoint = endpoint.config.name
             attempt.provider = endpoint.profile.name
         self._cost_tracker.reserve_attempt(item, endpoint, attempt, reservation)
@@ -64,13 +67,14 @@ class AttemptTracker:
             text=reply.text,
             reasoning=reply.reasoning,
             message=reply.message,
-            conversation=item.conversation,
+            conversation=item.outgoing_conversation,
             batch_id=started.batch_id,
             first_batched_at=started.first_batched_at,
             endpoint=started.endpoint,
             provider=started.provider,
             logprobs=reply.logprobs,
             other_choices=reply.other_choices,
+            purpose=started.purpose,
         )
         if reply.failure:
             attempt.error_code = reply.failure.code
@@ -93,8 +97,9 @@ class AttemptTracker:
         attempt.first_batched_at = line.first_batched_at
         attempt.endpoint = batch.endpoint
         attempt.provider = batch.provider
+        attempt.purpose = line.purpose
         item.payload = Payload(
-            model=batch.model, text_bytes=line.size, images=line.images, workarounds=line.workarounds
+            model=batch.model, text_bytes=line.size, images=line.images, workarounds=line.workarounds, route=item.route
         )
         self._writer.finish_batch_line(line)
         if item.is_private:

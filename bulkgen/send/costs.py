@@ -72,17 +72,19 @@ class CostTracker:
         self._endpoints = endpoints
         # Prices change, so each of these applies only until a reply of this run has shown the model's price.
         self._earlier_prices = journal.state().last_run.learned_prices
-        self._mean_completion_tokens: float | None = None
+        # Both of these are kept for each route.
+        self._mean_completion_tokens: dict[str, float] = {}
         # This prices an estimate where the provider reports costs and there is no price list.
-        self._usd_per_token: float | None = None
+        self._usd_per_token: dict[str, float] = {}
         if earlier.cost_usd and all(endpoint.profile.reports_cost for endpoint in endpoints):
-            self._usd_per_token = earlier.cost_usd / max(1, earlier.tokens)
+            for endpoint in endpoints:
+                self._usd_per_token[endpoint.route] = earlier.cost_usd / max(1, earlier.tokens)
 
     def estimate_usage(self, item: WorkItem) -> Usage:
         """Return the number of tokens that the encoded request is likely to use."""
         prompt_tokens = estimate_prompt_tokens(item.payload.text_bytes, item.payload.images)
-        completion_tokens = round(self._mean_completion_tokens or ASSUMED_COMPLETION_TOKENS)
-        if max_tokens := item.request.max_tokens:
+        completion_tokens = round(self._mean_completion_tokens.get(item.payload.route, ASSUMED_COMPLETION_TOKENS))
+        if max_tokens := item.outgoing_request.max_tokens:
             completion_tokens = min(completion_tokens, max_tokens)
         return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
 
@@ -94,7 +96,7 @@ class CostTracker:
         if self.budget is None:
             return None
         prompt_tokens, price, tool_uses = self._find_worst_prompt(item, endpoint)
-        max_tokens = length.tokens if length else item.request.max_tokens
+        max_tokens = length.tokens if length else item.outgoing_request.max_tokens
         reservation = self.budget.required_reservation(
             prompt_tokens,
             max_tokens and max_tokens * _count_choices(item),
@@ -119,12 +121,12 @@ class CostTracker:
         assert self.budget
         may_need_price = self._has_usd_budget and endpoint.profile.reports_cost
         may_need_price = may_need_price and (endpoint.index, item.payload.model) not in self._learned_prices
-        if item.request.max_tokens and not may_need_price:
+        if item.outgoing_request.max_tokens and not may_need_price:
             return None
         prompt_tokens, price, tool_uses = self._find_worst_prompt(item, endpoint)
         if may_need_price and price is None:
             price = HIGHEST_PRICE
-        elif item.request.max_tokens:
+        elif item.outgoing_request.max_tokens:
             return None
         tokens = self.budget.affordable_output_tokens(
             prompt_tokens, price, tool_uses, now, beside_reservations=is_alone
@@ -148,7 +150,7 @@ class CostTracker:
     ) -> None:
         """Set the estimated cost of an attempt that is about to be sent, and reserve budget for it."""
         if endpoint.prices.has_prices or self._usd_per_token:
-            self._set_cost(attempt, endpoint.prices, _requested_variant(item))
+            self._set_cost(attempt, item.route, endpoint.prices, _requested_variant(item))
         if self.budget and reservation:
             self.budget.reserve(reservation)
             attempt.reserved_usd = reservation.usd
@@ -159,7 +161,7 @@ class CostTracker:
     ) -> None:
         """Set the cost of a finished attempt, and replace the reservation of `started` with what was spent."""
         if reply.usage:
-            self._update_estimates(reply.usage)
+            self._update_estimates(item.route, reply.usage)
         elif reply.maybe_billed:
             attempt.usage = _estimate_billed_usage(started.usage, reply)
             attempt.usage_estimated = True
@@ -171,6 +173,7 @@ class CostTracker:
         elif endpoint.prices.has_prices or self._usd_per_token:
             self._set_cost(
                 attempt,
+                item.route,
                 endpoint.prices,
                 _served_variant(item, reply),
                 is_fallback=is_fallback,
@@ -213,8 +216,11 @@ class CostTracker:
             reserved_tokens=reservation.tokens,
             size=payload.text_bytes,
             images=payload.images,
-            conversation=item.conversation,
+            conversation=item.outgoing_conversation,
             workarounds=payload.workarounds,
+            purpose=item.purpose,
+            judge_key=item.judge_key,
+            judged_attempt=item.judged_reply.number if item.judged_reply else 0,
         )
 
     def release_batch_line(self, line: BatchLine) -> None:
@@ -231,7 +237,7 @@ class CostTracker:
         """Return the most tokens that the encoded prompt can have, their highest price, and the provider's tools."""
         payload = item.payload
         prompt_tokens = max_prompt_tokens(payload.text_bytes, payload.images, payload.model)
-        tool_uses = count_allowed_uses(item.request.params)
+        tool_uses = count_allowed_uses(item.outgoing_request.params)
         if tool_uses.total:
             # After each use the model reads the whole conversation again, and only its context limits that.
             result_tokens = tool_uses.total * endpoint.prices.context_tokens(payload.model)
@@ -269,16 +275,17 @@ class CostTracker:
         output_rate = min(HIGHEST_PRICE.output, max(earlier.output, output_rate))
         self._learned_prices[key] = Price(input_rate, output_rate, input_rate)
 
-    def _update_estimates(self, usage: Usage) -> None:
+    def _update_estimates(self, route: str, usage: Usage) -> None:
         if usage.completion_tokens:
-            mean = self._mean_completion_tokens or usage.completion_tokens
-            self._mean_completion_tokens = mean + (usage.completion_tokens - mean) * SMOOTHING_FACTOR
+            mean = self._mean_completion_tokens.get(route, usage.completion_tokens)
+            self._mean_completion_tokens[route] = mean + (usage.completion_tokens - mean) * SMOOTHING_FACTOR
         if usage.cost_usd and usage.total_tokens:
-            self._usd_per_token = usage.cost_usd / usage.total_tokens
+            self._usd_per_token[route] = usage.cost_usd / usage.total_tokens
 
     def _set_cost(
         self,
         attempt: Attempt,
+        route: str,
         prices: Prices,
         variant: PriceVariant,
         *,
@@ -297,8 +304,8 @@ class CostTracker:
             usage.cost_usd = calculate_cost(usage, price)
             if web_searches and usage.cost_usd is not None:
                 usage.cost_usd += calculate_search_fees(web_searches, price)
-        elif attempt.usage_estimated and self._usd_per_token:
-            usage.cost_usd = self._usd_per_token * (usage.total_tokens or 0)
+        elif attempt.usage_estimated and route in self._usd_per_token:
+            usage.cost_usd = self._usd_per_token[route] * (usage.total_tokens or 0)
         attempt.cost_source = None if usage.cost_usd is None else "prices"
 
     def _reconcile_budget(
@@ -322,7 +329,7 @@ class CostTracker:
         if tokens_are_unknown or cost_is_unknown:
             estimate = _estimate_billed_usage(started.usage, reply)
             estimated_attempt = structs.replace(attempt, usage=estimate, usage_estimated=True, model=None)
-            self._set_cost(estimated_attempt, prices, _requested_variant(item))
+            self._set_cost(estimated_attempt, item.route, prices, _requested_variant(item))
             if tokens_are_unknown:
                 attempt.reserved_tokens = max(started.reserved_tokens, estimate.total_tokens or 0)
             if cost_is_unknown:
@@ -340,16 +347,16 @@ def _count_web_searches(item: WorkItem, reply: Reply) -> int:
     """Return the searches that a reply is billed for. A search model makes one for each request, and reports none."""
     if reply.web_searches is not None:
         return reply.web_searches
-    return int("web_search_options" in item.request.params)
+    return int("web_search_options" in item.outgoing_request.params)
 
 
 def _count_choices(item: WorkItem) -> int:
-    choices = item.request.params.get("n")
+    choices = item.outgoing_request.params.get("n")
     return max(1, choices) if isinstance(choices, int) else 1
 
 
 def _requested_variant(item: WorkItem) -> PriceVariant:
-    return PriceVariant.from_params(item.request.params)
+    return PriceVariant.from_params(item.outgoing_request.params)
 
 
 def _served_variant(item: WorkItem, reply: Reply) -> PriceVariant:

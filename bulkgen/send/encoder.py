@@ -10,7 +10,7 @@ from bulkgen.providers.prices import estimate_prompt_tokens
 from bulkgen.providers.profiles import LIVE_ONLY_PARAMS
 from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.send.work_item import Payload, WorkItem
-from bulkgen.send.workarounds import Workarounds, apply_workarounds
+from bulkgen.send.workarounds import Workarounds, apply_workarounds, build_item_body
 from bulkgen.text import encode_json
 
 
@@ -27,7 +27,7 @@ class RequestEncoder:
         self, item: WorkItem, endpoint: EndpointConfig, endpoint_index: int, reply_limit: int = 0
     ) -> CallFailure | None:
         """Set the item's payload. Return a failure if the row cannot be sent."""
-        request = item.request
+        request = item.outgoing_request
         if endpoint.model:
             request = structs.replace(request, model=endpoint.model)
         if reply_limit:
@@ -38,10 +38,9 @@ class RequestEncoder:
             except RowError as error:
                 return invalid_input(f"Row {item.id}: {error}.")
 
-        later_messages = item.conversation.messages if item.conversation else []
         workarounds = self._workarounds.select(item, endpoint_index, request.model)
         profile = apply_workarounds(endpoint.profile, workarounds) if workarounds else endpoint.profile
-        fields = self._job.build_body(request, later_messages, profile)
+        fields = build_item_body(self._job, item, request, profile)
         if item.is_batched:
             for name in LIVE_ONLY_PARAMS[endpoint.profile.api]:
                 fields.pop(name, None)
@@ -49,7 +48,15 @@ class RequestEncoder:
         text_bytes, images = measure_prompt(fields["messages"], len(body))
         default_max_tokens = 0 if request.max_tokens else fields.get("max_tokens", profile.default_max_tokens)
         item.payload = Payload(
-            body, endpoint_index, request.model, text_bytes, images, default_max_tokens, reply_limit, workarounds
+            body,
+            endpoint_index,
+            request.model,
+            text_bytes,
+            images,
+            default_max_tokens,
+            reply_limit,
+            workarounds,
+            item.route,
         )
 
         if self._tpm and not item.is_batched:

@@ -22,6 +22,7 @@ class LearnedLimitsStore:
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self._journal = journal
         self._models = sorted(plan.input_summary.models)
+        self._routes = plan.prepared.config.connection.routes
         self._model_override = (plan.prepared.overrides or {}).get("model")
 
     def load(self, endpoint: EndpointConfig) -> LearnedLimits:
@@ -33,6 +34,7 @@ class LearnedLimitsStore:
 
     def save(self, endpoints: list[Endpoint]) -> None:
         """Store what these endpoints have learned, and forget any others."""
+        endpoints = [endpoint for endpoint in endpoints if endpoint.config.shared_index is None]
         keys = [self._key(endpoint.config) for endpoint in endpoints]
         with self._journal.update_state() as job_state:
             last_run = job_state.last_run
@@ -49,6 +51,8 @@ class LearnedLimitsStore:
     def _key(self, endpoint: EndpointConfig) -> str:
         """Return the key that an endpoint's limits are stored under. It is a hash, because a URL can hold a secret."""
         url = build_url(endpoint.profile, get_dialect(endpoint.profile).route)
+        if endpoint.route:
+            return digest((url, endpoint.route, self._routes[endpoint.route].get("model", self._models)))
         if endpoint.name:
             return digest((url, self._models, self._model_override, endpoint.name, endpoint.model))
         return digest((url, self._models, self._model_override))
@@ -65,20 +69,29 @@ def create_endpoints(
     costs: CostConfig,
     prompt_cache: bool,
 ) -> list[Endpoint]:
-    """Create the run's endpoints. They call `wake` when a fixed rate limit allows requests again."""
+    """Create the run's endpoints. They call `wake` when a fixed rate limit allows requests again.
+
+    A route that uses the job's address gets endpoints of its own too, so that its failures are not hidden by the job's
+    answers. They share only the rate limits with the job's.
+    """
     job_limits = FixedLimits(rate_limits.rpm, rate_limits.tpm, wake)
-    endpoints = []
+    endpoints: list[Endpoint] = []
     for index, config in enumerate(configs):
-        has_fixed_concurrency = bool(config.concurrency or (rate_limits.concurrency and len(configs) == 1))
-        limiter = AdaptiveLimiter(
-            min(config.concurrency or max_in_flight, max_in_flight),
-            retries.timeout,
-            fixed=has_fixed_concurrency,
-            initial_limits=limits_store.load(config),
-        )
-        fixed_limits = FixedLimits(config.rpm, config.tpm, wake, parent=job_limits)
+        if config.shared_index is None:
+            is_alone = sum(other.route == config.route for other in configs) == 1
+            limiter = AdaptiveLimiter(
+                min(config.concurrency or max_in_flight, max_in_flight),
+                retries.timeout,
+                fixed=bool(config.concurrency or (rate_limits.concurrency and is_alone)),
+                initial_limits=limits_store.load(config),
+            )
+            parent_limits = job_limits
+        else:
+            limiter = endpoints[config.shared_index].limiter
+            parent_limits = endpoints[config.shared_index].fixed_limits
+        fixed_limits = FixedLimits(config.rpm, config.tpm, wake, parent=parent_limits)
         health = EndpointHealth(retries.patience)
         endpoint = Endpoint(index, config, Prices(costs, config.profile), limiter, health, fixed_limits)
-        endpoint.is_warming_cache = prompt_cache
+        endpoint.is_warming_cache = prompt_cache and not config.route
         endpoints.append(endpoint)
     return endpoints

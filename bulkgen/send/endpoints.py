@@ -13,7 +13,7 @@ from bulkgen.send.health import EndpointHealth, RefusalStreak
 from bulkgen.send.rate_limit.adaptive import AdaptiveLimiter
 from bulkgen.send.rate_limit.fixed import FixedLimits
 from bulkgen.send.rate_limit.rate import SentRequest
-from bulkgen.send.stops import StopController
+from bulkgen.send.stops import StopController, for_route
 from bulkgen.send.work_item import WorkItem
 
 MAX_BYTES_IN_FLIGHT = 256 << 20
@@ -34,7 +34,7 @@ class Endpoint:
         health: EndpointHealth,
         fixed_limits: FixedLimits,
     ) -> None:
-        # The endpoint's position in the job's list, from 0.
+        # The endpoint's position among those of the run, from 0. The job's own come first.
         self.index = index
         self.config = config
         self.profile = config.profile
@@ -42,7 +42,9 @@ class Endpoint:
         self.limiter = limiter
         self.health = health
         self.refusals = RefusalStreak()
-        self._fixed_limits = fixed_limits
+        self.fixed_limits = fixed_limits
+        # The limiter's count also includes the requests of the endpoints that share it.
+        self.in_flight = 0
         self._bytes_in_flight = 0
         # Once this is set, it explains why the endpoint gets no more requests in this run.
         self.retired: Stop | None = None
@@ -62,13 +64,16 @@ class Endpoint:
         if self.health.is_down and (wait_s := self.health.wait_s(now)):
             self.held_by = "an outage"
             return wait_s
-        if self.is_warming_cache and self.limiter.in_flight:
+        if self.is_warming_cache and self.in_flight:
             self.held_by = "the first reply"
             return math.inf
         if self._bytes_in_flight > MAX_BYTES_IN_FLIGHT:
             self.held_by = "the size of the requests"
             return math.inf
-        if limit_name := self._fixed_limits.blocking_limit():
+        if self.config.shared_index is not None and self.in_flight >= (self.config.concurrency or math.inf):
+            self.held_by = "concurrency"
+            return math.inf
+        if limit_name := self.fixed_limits.blocking_limit():
             self.held_by = limit_name
             return math.inf
         if wait_s := self.limiter.wait_s(now, tokens):
@@ -77,8 +82,9 @@ class Endpoint:
 
     def acquire(self, now: float, tokens: int, body_bytes: int) -> SentRequest:
         """Count a request against the limits, and return the permit to pass to `release`."""
+        self.in_flight += 1
         self._bytes_in_flight += body_bytes
-        self._fixed_limits.charge(1, tokens)
+        self.fixed_limits.charge(1, tokens)
         if self.health.is_down:
             self.health.on_send(now)
         return self.limiter.on_send(now, tokens)
@@ -87,8 +93,9 @@ class Endpoint:
         self, now: float, permit: SentRequest, reply: Reply, body_bytes: int, tokens_over_estimate: int
     ) -> None:
         """Update the limits with the result of a request."""
+        self.in_flight -= 1
         self._bytes_in_flight -= body_bytes
-        self._fixed_limits.charge(0, tokens_over_estimate)
+        self.fixed_limits.charge(0, tokens_over_estimate)
         if self.is_warming_cache and (reply.usage or reply.failure is None):
             self.is_warming_cache = False
         if reply.failure is None:
@@ -110,16 +117,18 @@ class Endpoint:
         return f"{self.limiter.in_flight} in flight"
 
     def close(self) -> None:
-        self._fixed_limits.close()
+        self.fixed_limits.close()
 
 
 class EndpointPool:
-    """Chooses the endpoints that a row may go to, and stops the run when none is left."""
+    """Chooses among the endpoints of one route, and stops the run when none is left."""
 
     def __init__(
         self, endpoints: list[Endpoint], stop_controller: StopController, is_default_model: Callable[[str], bool]
     ) -> None:
         self.endpoints = endpoints
+        self.route = endpoints[0].config.route
+        self._by_index = {endpoint.index: endpoint for endpoint in endpoints}
         self.has_several = len(endpoints) > 1
         self._stop_controller = stop_controller
         self._is_default_model = is_default_model
@@ -148,12 +157,12 @@ class EndpointPool:
             )
             if pinned is None and config.name == item.routing.pinned_endpoint:
                 pinned = endpoint.index
-        ranked = [self.endpoints[index] for index in rank_endpoints(states, pinned, item.routing.avoided_endpoint)]
+        ranked = [self._by_index[index] for index in rank_endpoints(states, pinned, item.routing.avoided_endpoint)]
         return [] if all(map(self._why_unavailable, ranked)) else ranked
 
     def find_untried(self, item: WorkItem, tried: tuple[int, ...]) -> list[Endpoint]:
         """Return the endpoints that serve the row's model and are not among these indexes, whatever their health."""
-        model = item.request.model
+        model = item.outgoing_request.model
         is_default_model = self._is_default_model(model)
         return [
             endpoint
@@ -207,15 +216,14 @@ class EndpointPool:
     def explain_no_candidates(self, item: WorkItem) -> Stop | None:
         """Explain why no endpoint is available for this row. Return None if no endpoint serves its model at all."""
         for endpoint in self.endpoints:
-            serves_model = endpoint.config.serves(item.request.model, is_default_model=False)
+            serves_model = endpoint.config.serves(item.outgoing_request.model, is_default_model=False)
             if serves_model and (stop := self._why_unavailable(endpoint)):
                 return stop
         return None
 
     def retire(self, endpoint: Endpoint, stop: Stop) -> None:
         """Send nothing more to the endpoint in this run, and stop the run if it was the last one."""
-        if endpoint.config.name:
-            stop = _name_endpoint(stop, endpoint)
+        stop = _name_endpoint(stop, endpoint)
         endpoint.retired = endpoint.retired or stop
         if all(other.retired for other in self.endpoints):
             self._stop_run(stop)
@@ -228,13 +236,9 @@ class EndpointPool:
         if stop.reason != "outage":
             self.retire(endpoint, stop)
         elif all(other.retired or now >= other.health.gives_up_at() for other in self.endpoints):
-            self._stop_run(stop)
+            self._stop_run(for_route(stop, self.route))
         else:
             self._timed_out[endpoint.index] = _name_endpoint(stop, endpoint)
-
-    def close(self) -> None:
-        for endpoint in self.endpoints:
-            endpoint.close()
 
     def _find_usable(self, item: WorkItem) -> list[Endpoint]:
         """Return the endpoints that could take the row. Those that keep refusing rows count only as a last resort."""
@@ -291,4 +295,6 @@ def rank_endpoints(states: Sequence[EndpointState], pinned: int | None = None, a
 
 
 def _name_endpoint(stop: Stop, endpoint: Endpoint) -> Stop:
-    return stop._replace(message=f"Endpoint {endpoint.config.name}: {stop.message}")
+    if endpoint.config.name:
+        stop = stop._replace(message=f"Endpoint {endpoint.config.name}: {stop.message}")
+    return for_route(stop, endpoint.config.route)

@@ -2,16 +2,16 @@
 
 import heapq
 import math
-from collections import deque
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator
 from itertools import count
 
 from bulkgen.prompts.request import replace_chat_fields
-from bulkgen.records import Attempt, BatchLine, Conversation, Json, decode_request
+from bulkgen.records import JUDGE, Attempt, BatchLine, Conversation, Json, decode_request
 from bulkgen.send.reply_limits import find_earlier_cut_off
 from bulkgen.send.work_item import NO_PAYLOAD, WorkItem
 from bulkgen.state.journal import Journal
-from bulkgen.state.plan_table import PlanQueue, QueuedRow
+from bulkgen.state.plan_table import PlannedRow, PlanQueue, QueuedRow
 from bulkgen.state.temp_tables import DiskQueue
 
 # A time that has always passed, for a row that may be sent again at once.
@@ -23,28 +23,35 @@ class SendQueue:
 
     With `use_batches`, new rows are reserved for batches, and only the rows given to `put_live` are sent live.
 
+    Each later route, such as the judge's, has a line of its own, so that its rows and the job's do not wait for each
+    other. The requests of `live_routes` never go into a batch.
+
     When several rows share a request, only one of them is sent. The others are its followers. They enter the queue
     once the answer has arrived, because each row validates that answer for itself.
     """
 
-    def __init__(self, journal: Journal, overrides: Json | None, *, use_batches: bool) -> None:
+    def __init__(
+        self, journal: Journal, overrides: Json | None, *, use_batches: bool, live_routes: Collection[str]
+    ) -> None:
         self._journal = journal
         self._overrides = overrides
         self._use_batches = use_batches
+        self._live_routes = live_routes
         # A batch can return any number of rows at once, so these queues are kept on disk.
         self._next_batch = DiskQueue[WorkItem](journal, "next_batch")
         self._set_aside = DiskQueue[WorkItem](journal, "set_aside")
         self._live_fallback = DiskQueue[WorkItem](journal, "live_fallback")
         self._new_rows = PlanQueue(journal)
-        # A heap of the rows that were put back, ordered by when they may be sent and then by when they were added.
-        self._delayed: list[tuple[float, int, WorkItem]] = []
+        # For each route, a heap of the rows that were put back, ordered by when they may be sent and then by when they
+        # were added.
+        self._delayed: dict[str, list[tuple[float, int, WorkItem]]] = defaultdict(list)
         self._sequence = count()
         self._followers: deque[Iterator[WorkItem]] = deque()
         self._follower_count = 0
 
     def __bool__(self) -> bool:
         """Return whether any row is waiting to be sent live."""
-        if self._delayed or self._follower_count or self._live_fallback:
+        if any(self._delayed.values()) or self._follower_count or self._live_fallback:
             return True
         return not self._use_batches and bool(self._new_rows)
 
@@ -52,16 +59,29 @@ class SendQueue:
     def has_rows_for_batches(self) -> bool:
         return bool(self._next_batch or self._set_aside or (self._use_batches and self._new_rows))
 
-    @property
-    def next_ready_at(self) -> float:
-        """The earliest time at which a row that was put back may be sent."""
-        return self._delayed[0][0] if self._delayed else math.inf
+    def next_ready_at(self, route: str) -> float:
+        """Return the earliest time at which a row that was put back for this route may be sent."""
+        delayed = self._delayed[route]
+        return delayed[0][0] if delayed else math.inf
+
+    def count_delayed(self, route: str) -> int:
+        return len(self._delayed[route])
 
     def put(self, item: WorkItem, ready_at: float = IMMEDIATELY) -> None:
         """Put a row back, to be sent again live or in the next batch."""
         item.payload = NO_PAYLOAD
+        if item.purpose == JUDGE and item.judge_request is None:
+            # A batch line does not keep the judge's request. Validating the answer again builds it.
+            item.unprocessed_reply = item.judged_reply
+            item.purpose = ""
+        if item.returns_to_batches and item.route not in self._live_routes:
+            item.returns_to_batches = False
+            item.is_batched = True
         if not item.is_batched:
-            heapq.heappush(self._delayed, (ready_at, next(self._sequence), item))
+            heapq.heappush(self._delayed[item.route], (ready_at, next(self._sequence), item))
+        elif item.route in self._live_routes:
+            item.returns_to_batches = True
+            self.put_live(item)
         elif self._use_batches:
             self._next_batch.add(item)
         else:
@@ -79,22 +99,27 @@ class SendQueue:
         self._set_aside.add(item)
 
     def take(self, now: float, *, probe: bool, max_delayed: int) -> WorkItem | None:
-        """Return the next row to send live, or None if no row is ready.
+        """Return the next row to send live, or None if no row is ready. It may turn out to be for a later route.
 
         No further row is started while `max_delayed` rows are waiting to be sent again. With `probe`, prefer a new row
         from the end of the input, because the recent failures may be caused by the current rows and their neighbours.
         """
-        has_room = len(self._delayed) < max_delayed
+        has_room = len(self._delayed[""]) < max_delayed
         can_take_new = has_room and not self._use_batches and bool(self._new_rows)
         if probe and can_take_new:
             return self._load_item(self._new_rows.take_last())
-        if self._delayed and self._delayed[0][0] <= now:
-            return heapq.heappop(self._delayed)[2]
+        if item := self.take_delayed("", now):
+            return item
         if has_room and self._follower_count:
             return self.take_follower()
         if has_room and self._live_fallback:
             return self._live_fallback.take()
         return self._load_item(self._new_rows.take_first()) if can_take_new else None
+
+    def take_delayed(self, route: str, now: float) -> WorkItem | None:
+        """Return the next row that was put back for this route, if its time has come."""
+        delayed = self._delayed[route]
+        return heapq.heappop(delayed)[2] if delayed and delayed[0][0] <= now else None
 
     def take_for_batch(self) -> WorkItem | None:
         if self._next_batch:
@@ -148,6 +173,10 @@ class SendQueue:
         item.first_batched_at = line.first_batched_at
         item.workarounds = line.workarounds
         item.retries.failures_before_streak = line.failures
+        item.purpose = line.purpose
+        item.judge_key = line.judge_key
+        if line.judged_attempt:
+            item.judged_reply = self._load_reply(line.judged_attempt, queued.planned)
         return item
 
     def _load_item(self, queued: QueuedRow) -> WorkItem:
@@ -177,10 +206,7 @@ class SendQueue:
                 )  # The row is still in progress, so its time keeps running.
 
         if planned.resume_from:
-            reply = self._journal.attempt(planned.resume_from)
-            if reply.conversation and planned.resets_repairs:
-                reply.conversation.repairs = 0
-            item.unprocessed_reply = reply
+            item.unprocessed_reply = self._load_reply(planned.resume_from, planned)
         elif planned.rejected_attempt:
             rejected_text = self._journal.attempt(planned.rejected_attempt).text
             if rejected_text:
@@ -188,6 +214,12 @@ class SendQueue:
                     rejected_text, self._journal.rejection_note(planned.rejected_attempt)
                 )
         return item
+
+    def _load_reply(self, attempt_number: int, planned: PlannedRow) -> Attempt:
+        reply = self._journal.attempt(attempt_number)
+        if reply.conversation and planned.resets_repairs and attempt_number == planned.resume_from:
+            reply.conversation.repairs = 0
+        return reply
 
 
 def _conversation_after_rejection(rejected_text: str, note: str) -> Conversation:

@@ -6,9 +6,10 @@ about the row.
 
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.providers.reply import CallFailure, Reply
-from bulkgen.send.endpoints import Endpoint, EndpointPool
+from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
+from bulkgen.send.routes import Routes
 from bulkgen.send.work_item import Refusal, WorkItem
 
 
@@ -18,9 +19,9 @@ class RefusalRouter:
     A refusal that was billed gets the row only one more endpoint, so that its cost does not grow with their number.
     """
 
-    def __init__(self, queue: SendQueue, endpoint_pool: EndpointPool, outcomes: OutcomeTracker) -> None:
+    def __init__(self, queue: SendQueue, routes: Routes, outcomes: OutcomeTracker) -> None:
         self._queue = queue
-        self._endpoint_pool = endpoint_pool
+        self._pools = routes.pools
         self._outcomes = outcomes
 
     def handle_row_failure(self, item: WorkItem, reply: Reply, endpoint: Endpoint) -> None:
@@ -36,13 +37,13 @@ class RefusalRouter:
 
     def reroute_or_fail(self, item: WorkItem, refusal: Refusal, endpoint: Endpoint) -> None:
         tried = (*item.routing.refused_by, endpoint.index)
-        if not (self._endpoint_pool.find_untried(item, tried) and self._reroute(item, refusal, tried)):
+        if not (self._pools[item.route].find_untried(item, tried) and self._reroute(item, refusal, tried)):
             self._outcomes.fail(item, refusal.failure, refusal.http_status)
 
     def reroute_empty(self, item: WorkItem, failure: CallFailure) -> bool:
         """Queue a row that keeps getting empty replies for a healthy endpoint that it has not tried, if any."""
         tried = (*item.routing.refused_by, *item.routing.failed_endpoints)
-        untried = self._endpoint_pool.find_untried(item, tried)
+        untried = self._pools[item.route].find_untried(item, tried)
         if all(endpoint.retired or endpoint.health.is_down for endpoint in untried):
             return False
         return self._reroute(item, Refusal(failure, None, was_billed=True), tried)

@@ -79,7 +79,7 @@ class ReplyLimits:
         learned = self._model_limits.get((payload.endpoint_index, payload.model))
         model_limit = ModelLimit(refused.tokens, refused.tokens) if refused else learned
         longest = model_limit.longest_reply if model_limit else max(LONGEST_REPLY_TOKENS, self._longest_reply)
-        longest = item.request.max_tokens or payload.default_max_tokens or longest
+        longest = item.outgoing_request.max_tokens or payload.default_max_tokens or longest
         tokens = int(min(longest, max(needed, wanted)))
 
         if model_limit and tokens > model_limit.refused // 2:

@@ -14,12 +14,13 @@ from bulkgen.send.ambiguous_errors import (
     resolve_batch_failure,
     with_kind,
 )
-from bulkgen.send.endpoints import Endpoint, EndpointPool
+from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.health import MAX_EXPONENT, backoff_s
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.refusals import RefusalRouter
 from bulkgen.send.reply_limits import prepare_to_resend
+from bulkgen.send.routes import Routes
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
 from bulkgen.send.workarounds import Workarounds
@@ -48,6 +49,8 @@ class RetryPolicy:
     - A job failure retires the endpoint, and the run stops when no endpoint is left.
     - A failure that could be either of the last two waits in `AmbiguousErrors` until other rows show which it is.
 
+    The same holds for every route, each of which has endpoints of its own.
+
     A line of a batch is retried without backoff, and the batch's other lines show what an ambiguous error means.
     """
 
@@ -56,7 +59,7 @@ class RetryPolicy:
         config: RetryConfig,
         *,
         queue: SendQueue,
-        endpoint_pool: EndpointPool,
+        routes: Routes,
         workarounds: Workarounds,
         outcomes: OutcomeTracker,
         stop_controller: StopController,
@@ -65,15 +68,15 @@ class RetryPolicy:
     ) -> None:
         self._config = config
         self._queue = queue
-        self._endpoint_pool = endpoint_pool
+        self._routes = routes
         self.workarounds = workarounds
         self._outcomes = outcomes
         self._stop_controller = stop_controller
         self._clock = clock
         self._observer = observer
-        self.refusal_router = RefusalRouter(queue, endpoint_pool, outcomes)
+        self.refusal_router = RefusalRouter(queue, routes, outcomes)
         # Both of these are looked up by the endpoint's index.
-        self.ambiguous_errors = [AmbiguousErrors(self.refusal_router, endpoint) for endpoint in endpoint_pool.endpoints]
+        self.ambiguous_errors = [AmbiguousErrors(self.refusal_router, endpoint) for endpoint in routes.endpoints]
         self._last_failures: dict[int, CallFailure] = {}
         # These describe the batch whose results are being collected.
         self._batch_has_answers = False
@@ -100,6 +103,8 @@ class RetryPolicy:
             self.fail_over(endpoint, stops.for_job_failure(failure, endpoint.profile), item)
         elif failure.kind is FailureKind.ROW_FAILURE:
             endpoint.health.on_request_handled()
+            if item.route:
+                self._routes.record_unusable_reply(item, failure)
             self.refusal_router.handle_row_failure(item, reply, endpoint)
         else:
             self._schedule_retry(item, attempt, reply, endpoint, sent_at)
@@ -108,15 +113,16 @@ class RetryPolicy:
         """Return whether the row must not be tried again. No row is given up while its last endpoint is down."""
         if not item.retries.is_retry_refused and item.retries.attempts_used < self._config.attempts:
             return False
-        last_endpoint = self._endpoint_pool.endpoints[item.routing.avoided_endpoint or 0]
+        index = item.routing.avoided_endpoint
+        last_endpoint = self._routes.pools[item.route].endpoints[0] if index is None else self._routes.endpoints[index]
         return not last_endpoint.health.is_down
 
     def fail_over(self, endpoint: Endpoint, stop: Stop, *items: WorkItem) -> None:
         """Retire the endpoint and queue these rows for the others. Batches use only one endpoint, so they stop."""
         if any(item.is_batched for item in items):
-            self._stop_controller.request_stop(stop)
+            self._stop_controller.request_stop(stops.for_route(stop, items[0].route))
             return
-        self._endpoint_pool.retire(endpoint, stop)
+        self._routes.pools[endpoint.config.route].retire(endpoint, stop)
         for item in items:
             self._queue.put(item)
 
@@ -125,7 +131,7 @@ class RetryPolicy:
         failure = self._last_failures.get(endpoint.index)
         if failure and now >= endpoint.health.gives_up_at():
             stop = stops.for_failure(endpoint.health.stop_reason, failure, endpoint.profile)
-            self._endpoint_pool.give_up(endpoint, stop, now)
+            self._routes.pools[endpoint.config.route].give_up(endpoint, stop, now)
 
     def begin_batch(self, batch: SentBatch, *, has_answers: bool) -> None:
         """Take note of the batch that the next results belong to."""
@@ -149,6 +155,7 @@ class RetryPolicy:
         item.routing.avoided_endpoint = endpoint.index
         self._last_failures[endpoint.index] = failure
 
+        pool = self._routes.pools[item.route]
         retries = item.retries
         if is_throttle:
             endpoint.health.on_throttle(now)
@@ -158,15 +165,19 @@ class RetryPolicy:
             retries.lost_workers += 1
             delay_s = 0.0
         else:
-            self._count_failure(item, failure, endpoint, now, sent_at)
+            # A whole reply that a route has no use for, such as a judge's prose, is no sign of an outage.
+            is_unusable = bool(item.route and reply.finish_reason)
+            if is_unusable:
+                self._routes.record_unusable_reply(item, failure)
+            self._count_failure(item, failure, endpoint, now, sent_at, may_be_outage=not is_unusable)
             is_last_try = retries.attempts_used >= self._config.attempts - 1
             if failure.code == EMPTY_ANSWER.code and is_last_try and self.refusal_router.reroute_empty(item, failure):
                 return
             # A refusal to retry ends only this row. It takes many rows to show an outage.
             is_refused = failure.forbids_retry or retry_after_s > self._config.patience
-            retries.is_retry_refused = is_refused and not self._endpoint_pool.has_alternative(item, endpoint)
+            retries.is_retry_refused = is_refused and not pool.has_alternative(item, endpoint)
             delay_s = backoff_s(max(1, retries.attempts_used))
-            if self.is_exhausted(item) and endpoint.health.streak.rows > 1 and self._endpoint_pool.has_standby(item):
+            if self.is_exhausted(item) and endpoint.health.streak.rows > 1 and pool.has_standby(item):
                 # Too few rows have failed to prove an outage, but none should be given up before a standby is tried.
                 endpoint.health.set_down(now)
             if self.is_exhausted(item):
@@ -182,7 +193,7 @@ class RetryPolicy:
             self.check_patience(endpoint, now)
 
         is_exhausted = self.is_exhausted(item)
-        if not (has_failed_over or is_exhausted) and self._endpoint_pool.has_alternative(item, endpoint):
+        if not (has_failed_over or is_exhausted) and pool.has_alternative(item, endpoint):
             delay_s = 0.0  # The first move to another endpoint needs no backoff.
         else:
             delay_s = max(delay_s, retry_after_s)
@@ -190,22 +201,30 @@ class RetryPolicy:
 
         next_action = "out of attempts" if is_exhausted else f"trying again in {delay_s:.1f} s"
         request_id = attempt.request_id or "none"
-        self._observer.on_retry(f"Row {item.id}: {failure.code}, request id {request_id}; {next_action}.")
+        where = f" at [{item.route}]" if item.route else ""
+        self._observer.on_retry(f"Row {item.id}: {failure.code}{where}, request id {request_id}; {next_action}.")
 
     def _count_failure(
-        self, item: WorkItem, failure: CallFailure, endpoint: Endpoint, now: float, sent_at: float
+        self,
+        item: WorkItem,
+        failure: CallFailure,
+        endpoint: Endpoint,
+        now: float,
+        sent_at: float,
+        *,
+        may_be_outage: bool,
     ) -> None:
         """Count a transient failure against the row's attempts and the endpoint's health."""
         retries = item.retries
         routing = item.routing
         is_first_failure = endpoint.index not in routing.failed_endpoints and not retries.failed_in_earlier_run
         # Empty answers to a job that has never had a good one point to the job, and not to an outage.
-        suggests_outage = is_first_failure and (failure.code != "empty" or self._outcomes.job_has_answers)
+        may_be_outage = may_be_outage and (failure.code != "empty" or self._outcomes.job_has_answers)
         if is_first_failure and failure.code == EMPTY_ANSWER.code:
             endpoint.refusals.on_refusal(failure)
         was_reached = failure.kind is not FailureKind.UNREACHABLE
         routing.failed_endpoints += (endpoint.index,)
-        endpoint.health.on_failure(now, sent_at, reached=was_reached, new_row=suggests_outage)
+        endpoint.health.on_failure(now, sent_at, reached=was_reached, new_row=is_first_failure and may_be_outage)
         retries.record_failure(failure, endpoint.health.streak)
 
         max_failures_while_pinned = min(FAILURES_BEFORE_FAILOVER, self._config.attempts - 1)
@@ -217,7 +236,9 @@ class RetryPolicy:
         explained = CallFailure(
             failure.kind, failure.code, f"It asks for a wait of {retry_after_s:,.0f} s. {failure.message}"
         )
-        self._endpoint_pool.retire(endpoint, stops.for_failure(reason, explained, endpoint.profile))
+        self._routes.pools[endpoint.config.route].retire(
+            endpoint, stops.for_failure(reason, explained, endpoint.profile)
+        )
 
     def _handle_batch_failure(
         self, item: WorkItem, failure: CallFailure, http_status: int | None, endpoint: Endpoint
@@ -227,7 +248,9 @@ class RetryPolicy:
             # A small batch proves nothing either way, so the next run tries the row again.
             self._outcomes.fail(item, with_kind(failure, FailureKind.TRANSIENT))
         elif failure.kind is FailureKind.JOB_FAILURE:
-            self._stop_controller.request_stop(stops.for_job_failure(failure, endpoint.profile))
+            self._stop_controller.request_stop(
+                stops.for_route(stops.for_job_failure(failure, endpoint.profile), item.route)
+            )
         elif failure.kind is FailureKind.ROW_FAILURE:
             # A batch returns its failed lines together, so they are not consecutive refusals if others were answered.
             self._outcomes.fail(item, failure, None if self._batch_has_answers else http_status)

@@ -7,37 +7,36 @@ another request takes its place.
 
 import asyncio
 import math
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from contextlib import ExitStack, aclosing, closing
+from itertools import chain
 from typing import TYPE_CHECKING
 
-from msgspec import Struct, structs
+from msgspec import structs
 
 from bulkgen.errors import RunError
 from bulkgen.plan.planner import Plan
-from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, Credentials
+from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.price_list import fetch_price_list
-from bulkgen.providers.reply import Reply
-from bulkgen.records import Attempt, LearnedLimits, Run, Usage
+from bulkgen.providers.routes import is_batched_route
+from bulkgen.records import LearnedLimits, Run
 from bulkgen.runtime import Progress, RunContext, Stop
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
-from bulkgen.send.budget import Reservation
 from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.costs import CostTracker
-from bulkgen.send.encoder import RequestEncoder, invalid_input
+from bulkgen.send.dispatcher import Dispatcher
+from bulkgen.send.encoder import RequestEncoder
 from bulkgen.send.endpoint_setup import LearnedLimitsStore, create_endpoints
-from bulkgen.send.endpoints import Endpoint, EndpointPool
+from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.handler import ReplyHandler, ReplyRecorder
-from bulkgen.send.outcomes import MAX_FAILURES_BEFORE_FIRST_ANSWER, OutcomeTracker
+from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.processor import ReplyProcessor
 from bulkgen.send.queue import SendQueue
-from bulkgen.send.rate_limit.rate import SentRequest
-from bulkgen.send.reply_limits import ReplyLimits
 from bulkgen.send.retries import RetryPolicy
+from bulkgen.send.routes import Routes
 from bulkgen.send.stops import TICK_S, SendResult, StopController
 from bulkgen.send.tasks import TaskQueue
-from bulkgen.send.work_item import WorkItem
 from bulkgen.send.workarounds import Workarounds
 from bulkgen.send.worker import Worker
 from bulkgen.send.worker_setup import open_worker
@@ -50,12 +49,6 @@ if TYPE_CHECKING:
     from bulkgen.send.batch.client import BatchClient
     from bulkgen.send.batch.submitter import BatchSubmitter
     from bulkgen.send.batch.tracker import BatchTracker
-
-# To bound memory, no new row is started while this many rows are waiting to be sent again, are running tools or
-# validators, or are blocked on particular endpoints.
-MAX_DELAYED_ROWS = 4096
-MAX_PROCESSING_ROWS = 1024
-MAX_BLOCKED_ROWS = 1024
 
 
 def send_rows(
@@ -85,19 +78,8 @@ def send_rows(
         return runner.run(run_scheduler())
 
 
-class _CompletedCall(Struct, gc=False):
-    """A reply that has arrived and has not been handled yet."""
-
-    item: WorkItem
-    endpoint: Endpoint
-    started: Attempt
-    permit: SentRequest
-    reply: Reply
-    received_at: float
-
-
 class Scheduler:
-    """Sends the rows of one run. `dispatch` starts requests, and their replies go to `ReplyHandler.handle`."""
+    """Puts together the parts that send one run's rows, drives them, and reports the result."""
 
     def __init__(
         self,
@@ -120,12 +102,10 @@ class Scheduler:
         self._clock = context.clock
         self._observer = context.observer
         self._checkpointer = checkpointer
-        self._worker = worker
 
         self._is_preview = run.command == "preview"
         self._submits_batches = config.batches.batch and not self._is_preview
         self._has_batches = not self._is_preview and (config.batches.batch or bool(BatchStore(journal).open_batches()))
-        self._rows_may_have_stopped_last_run = _last_stop_reason(journal) in stops.REASONS_ROWS_CAN_CAUSE
 
         self._progress = Progress(row_count)
         self._stop_controller = StopController(
@@ -137,7 +117,8 @@ class Scheduler:
         )
         self._writer = JournalWriter(journal, job.request_template.name)
         self._tasks = TaskQueue(self._stop_controller.abort)
-        self._queue = SendQueue(journal, job.overrides, use_batches=self._submits_batches)
+        live_routes = [route for route in config.connection.routes if not is_batched_route(config, route)]
+        self._queue = SendQueue(journal, job.overrides, use_batches=self._submits_batches, live_routes=live_routes)
         self._workarounds = Workarounds(job, self._observer)
         self._encoder = RequestEncoder(job, self._workarounds)
         configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
@@ -150,7 +131,6 @@ class Scheduler:
             already_spent=context.already_spent,
         )
         self._attempt_tracker = AttemptTracker(run, self._writer, self._cost_tracker)
-        self._reply_limits = ReplyLimits(min(row_count, config.rate_limits.concurrency or row_count))
         self._limits_store = LearnedLimitsStore(plan, journal)
         endpoints = create_endpoints(
             configs,
@@ -162,7 +142,7 @@ class Scheduler:
             costs=config.costs,
             prompt_cache=config.connection.prompt_cache,
         )
-        self._endpoint_pool = EndpointPool(endpoints, self._stop_controller, job.is_default_model)
+        self._routes = Routes(job, endpoints, self._stop_controller)
         self._outcomes = OutcomeTracker(
             run=run,
             rules=job.rules,
@@ -178,7 +158,7 @@ class Scheduler:
         self._retry_policy = RetryPolicy(
             config.retries,
             queue=self._queue,
-            endpoint_pool=self._endpoint_pool,
+            routes=self._routes,
             workarounds=self._workarounds,
             outcomes=self._outcomes,
             stop_controller=self._stop_controller,
@@ -213,22 +193,29 @@ class Scheduler:
             observer=self._observer,
         )
 
-        # The attempts whose replies have not been handled, by number.
-        self._in_flight: dict[int, Attempt] = {}
-        self._completed: list[_CompletedCall] = []
-        # A row that has been taken from the queue and has to wait. No other row is taken until it has been sent.
-        self._next_item: WorkItem | None = None
-        # Rows that wait for particular endpoints while other rows go ahead, by the indexes of those endpoints.
-        self._blocked: dict[tuple[int, ...], deque[WorkItem]] = defaultdict(deque)
-        # The stop to report at the end if rows were left pending because their only endpoints are unavailable.
-        self._deferred_stop: Stop | None = None
-        # What is making rows wait at the moment, and how often each cause has been reported.
-        self._held_by = ""
+        self._dispatcher = Dispatcher(
+            job,
+            journal,
+            worker=worker,
+            routes=self._routes,
+            queue=self._queue,
+            tasks=self._tasks,
+            encoder=self._encoder,
+            cost_tracker=self._cost_tracker,
+            attempt_tracker=self._attempt_tracker,
+            handler=self._handler,
+            retry_policy=self._retry_policy,
+            outcomes=self._outcomes,
+            stop_controller=self._stop_controller,
+            progress=self._progress,
+            clock=self._clock,
+        )
+        # How often each cause of waiting has been reported.
         self._held_by_counts: Counter[str] = Counter()
 
     async def run(self) -> SendResult:
         """Send rows until all are done or the run stops."""
-        with closing(self._endpoint_pool):
+        with closing(self._routes):
             if self._job.config.costs.budget is not None:
                 await self._fetch_prices()
             async with self._checkpointer.running(self._stop_controller.abort, write_checkpoints=not self._is_preview):
@@ -239,34 +226,16 @@ class Scheduler:
         finish_interrupted_attempts(self._journal)
         stop = self._final_stop()
         if self._run.command == "run" and not self._submits_batches:
-            self._limits_store.save(self._endpoint_pool.endpoints)
+            self._limits_store.save(self._routes.endpoints)
         if self._cost_tracker.budget:
             with self._journal.update_state() as job_state:
                 self._cost_tracker.save_learned_prices(job_state.last_run)
         self._warn_about_endpoints(stop)
         return self._build_result(stop)
 
-    def dispatch(self, now: float) -> float:
-        """Start an attempt for every row that may be sent now. Return the seconds until another row might be."""
-        pool = self._endpoint_pool
-        wall_time = self._clock.wall()
-        for endpoint in pool.endpoints:
-            if endpoint.health.is_down and not endpoint.limiter.in_flight:
-                self._retry_policy.check_patience(endpoint, now)
-
-        wait_s = math.inf
-        for items in self._blocked.values():
-            while items:
-                if delay_s := self._try_send(items[0], pool.candidates(items[0]), now, wall_time):
-                    wait_s = min(wait_s, delay_s)
-                    break
-                items.popleft()
-        wait_s = min(wait_s, self._dispatch_from_queue(now, wall_time))
-        return 0.0 if self._resolve_ambiguous_errors() else wait_s
-
     async def _fetch_prices(self) -> None:
         """Fetch the prices that providers publish, so that the budget can reserve for the first request too."""
-        for endpoint, credentials in zip(self._endpoint_pool.endpoints, self._credentials, strict=True):
+        for endpoint, credentials in zip(self._routes.endpoints, self._credentials, strict=True):
             if endpoint.profile.lists_prices:
                 endpoint.prices.add_published(await fetch_price_list(credentials))
 
@@ -277,15 +246,15 @@ class Scheduler:
             await self._loop()
         finally:
             await self._tasks.cancel()
-        self._handle_replies()
+        self._dispatcher.handle_replies()
         self._tasks.discard_pending()
         self._writer.commit()
 
-        if self._deferred_stop:
-            self._stop_controller.request_stop(self._deferred_stop)
+        if self._dispatcher.deferred_stop:
+            self._stop_controller.request_stop(self._dispatcher.deferred_stop)
         if row_ids := self._cost_tracker.unaffordable_row_ids:
             self._stop_controller.request_stop(stops.for_unaffordable_rows(row_ids))
-        for interrupted in self._in_flight.values():
+        for interrupted in self._dispatcher.in_flight.values():
             self._cost_tracker.totals.record(interrupted)
         self._report_progress()
         if self._stop_controller.error:
@@ -295,18 +264,18 @@ class Scheduler:
         stop_controller = self._stop_controller
         reported_at = -math.inf
         while True:
-            self._handle_replies()
+            self._dispatcher.handle_replies()
             now = self._clock.monotonic()
-            stop_controller.poll(now, len(self._in_flight))
+            stop_controller.poll(now, len(self._dispatcher.in_flight))
             is_paused = stop_controller.is_stopping or stop_controller.blocked_by
-            wait_s = TICK_S if is_paused else self.dispatch(now)
+            wait_s = TICK_S if is_paused else self._dispatcher.dispatch(now)
             self._writer.commit()
             self._tasks.start_pending()
 
             if now - reported_at >= TICK_S:
                 reported_at = now
                 self._report_progress()
-            is_finished = not self._tasks and (stop_controller.is_stopping or not self._has_rows_left())
+            is_finished = not self._tasks and (stop_controller.is_stopping or not self._dispatcher.has_rows_left())
             if is_finished or stop_controller.is_grace_over(now):
                 return
             await self._tasks.wait(min(wait_s, TICK_S))
@@ -367,7 +336,7 @@ class Scheduler:
             tasks=self._tasks,
             handler=self._handler,
             retry_policy=self._retry_policy,
-            resume=self._resume,
+            resume=self._dispatcher.resume,
         )
         tracker = BatchTracker(client, store, collector, self._clock, due_s=config.due, cancel=job.cancel)
         if not config.batch or tracker.cancels_all:
@@ -401,253 +370,17 @@ class Scheduler:
         )
         return tracker, submitter
 
-    def _has_rows_left(self) -> bool:
-        return bool(self._next_item or self._queue or any(self._blocked.values()))
-
-    # Choosing the next row
-
-    def _dispatch_from_queue(self, now: float, wall_time: float) -> float:
-        """Send queued rows until one has to wait. Return the seconds until another row might be sent."""
-        pool = self._endpoint_pool
-        wait_s = math.inf
-        self._held_by = ""
-        while self._may_take_item():
-            item = self._next_item or self._take_item(now)
-            if item is None:
-                break
-            self._next_item = None
-            candidates = pool.candidates(item)
-            delay_s = self._try_send(item, candidates, now, wall_time)
-            if not delay_s:
-                continue
-            wait_s = min(wait_s, delay_s)
-            if not pool.has_active_besides(candidates) or sum(map(len, self._blocked.values())) >= MAX_BLOCKED_ROWS:
-                self._next_item = item
-                return wait_s
-            indexes = tuple(sorted(endpoint.index for endpoint in candidates))
-            self._blocked[indexes].append(item)
-
-        if self._processor.active_rows >= MAX_PROCESSING_ROWS:
-            self._held_by = "tools and checks"
-        if self._may_take_item():
-            wait_s = min(wait_s, self._queue.next_ready_at - now)
-        return wait_s
-
-    def _may_take_item(self) -> bool:
-        """Return False while ambiguous errors have paused the only endpoint, so that the next row can be a probe."""
-        if self._endpoint_pool.has_several:
-            return True
-        return self._retry_policy.ambiguous_errors[0].allows_request(len(self._in_flight))
-
-    def _take_item(self, now: float) -> WorkItem | None:
-        """Return the next row that needs a request.
-
-        On the way, start processing any row that has a stored reply, and fail any that has no attempts left.
-        """
-        while not self._stop_controller.is_stopping:
-            item = self._queue.take(now, probe=self._needs_probe(), max_delayed=self._max_delayed_rows())
-            if item is None:
-                break
-            if item.unprocessed_reply:
-                self._resume(item)
-            elif item.retries.last_failure and self._retry_policy.is_exhausted(item):
-                self._outcomes.fail(item, item.retries.last_failure)
-            else:
-                return item
-        return None
-
-    def _resume(self, item: WorkItem) -> None:
-        """Start the tools or validators for a row's stored reply, and go on at the endpoint that gave it."""
-        reply = item.unprocessed_reply
-        assert reply
-        endpoint = self._endpoint_pool.find_origin(reply)
-        is_origin = reply.endpoint and reply.provider in (None, endpoint.profile.name)
-        reply = structs.replace(reply, endpoint=endpoint.config.name if is_origin else None)
-        self._processor.start(item, reply, endpoint)
-
-    def _needs_probe(self) -> bool:
-        """Return whether to take the next row from the end of the input, to find out if failures depend on the row."""
-        if self._rows_may_have_stopped_last_run and self._progress.done == self._progress.failed:
-            return True  # The first rows would stop this run too, so others go first until one is answered.
-        pool = self._endpoint_pool
-        ambiguous_errors = self._retry_policy.ambiguous_errors
-        if pool.has_several:
-            return pool.are_all_down or any(errors.needs_probe for errors in ambiguous_errors)
-        # This is the same test without the generators, since it runs for every row.
-        return pool.endpoints[0].health.is_down or ambiguous_errors[0].needs_probe
-
-    def _max_delayed_rows(self) -> int:
-        if self._processor.active_rows >= MAX_PROCESSING_ROWS:
-            return 0
-        if self._outcomes.job_has_answers or self._endpoint_pool.are_all_down:
-            return MAX_DELAYED_ROWS
-        # Until a job has had one good answer, it risks only as many rows as it takes to see that they all fail.
-        return MAX_FAILURES_BEFORE_FIRST_ANSWER
-
-    # Sending one row
-
-    def _try_send(self, item: WorkItem, candidates: list[Endpoint], now: float, wall_time: float) -> float:
-        """Send the row to the first candidate whose limits and prices allow it.
-
-        Return 0 if the row was sent, failed or skipped. Otherwise return the seconds until it is worth trying again.
-        """
-        if not candidates:
-            self._skip_unroutable(item)
-            return 0.0
-        if self._endpoint_pool.has_several and self._is_at_job_concurrency():
-            return math.inf
-
-        wait_s = math.inf
-        over_budget: list[Reservation] = []
-        for endpoint in candidates:
-            if not self._retry_policy.ambiguous_errors[endpoint.index].allows_request(endpoint.limiter.in_flight):
-                continue
-            # Any encoding is good enough for an estimate, so the row is encoded again only once an endpoint is free.
-            if not item.payload.body and not self._encode(item, endpoint):
-                return 0.0
-            estimate = self._cost_tracker.estimate_usage(item)
-            if delay_s := endpoint.wait_time(now, estimate.total_tokens or 0):
-                wait_s = min(wait_s, delay_s)
-                self._held_by = endpoint.held_by
-                continue
-            if item.payload.endpoint_index != endpoint.index and not self._encode(item, endpoint):
-                return 0.0
-            reservation = self._find_reservation(item, endpoint, wall_time)
-            if reservation is None or self._budget_allows(reservation, wall_time, over_budget):
-                reply_limit = reservation.reply_limit if reservation else 0
-                if not reply_limit or self._encode(item, endpoint, reply_limit):
-                    self._start_call(item, endpoint, estimate, reservation, now, wall_time)
-                return 0.0
-
-        if len(over_budget) == len(candidates):
-            return self._handle_over_budget(item, over_budget, wall_time)
-        return wait_s
-
-    def _skip_unroutable(self, item: WorkItem) -> None:
-        """Leave the row pending if its endpoints are unavailable, or fail it if it was refused or none serves it."""
-        if item.routing.refusal:
-            self._retry_policy.refusal_router.fail_unroutable(item)
-        elif stop := self._endpoint_pool.explain_no_candidates(item):
-            self._deferred_stop = stop
-        else:
-            problem = f'Every endpoint names a model of its own, so none can be asked for "{item.request.model}".'
-            self._outcomes.fail(item, invalid_input(problem))
-
-    def _is_at_job_concurrency(self) -> bool:
-        """Return whether the job's limit on requests in flight, which covers all endpoints together, is reached."""
-        in_flight = len(self._in_flight)
-        if in_flight >= INITIAL_CONCURRENCY and not self._outcomes.run_has_answers:
-            self._held_by = "the first reply"
-            return True
-        if in_flight >= (self._job.config.rate_limits.concurrency or math.inf):
-            self._held_by = "concurrency"
-            return True
-        return False
-
-    def _encode(self, item: WorkItem, endpoint: Endpoint, reply_limit: int = 0) -> bool:
-        """Encode the row for this endpoint. If that is not possible, fail the row and return False."""
-        failure = self._encoder.encode(item, endpoint.config, endpoint.index, reply_limit)
-        if failure:
-            self._outcomes.fail(item, failure)
-        return failure is None
-
-    def _find_reservation(self, item: WorkItem, endpoint: Endpoint, wall_time: float) -> Reservation | None:
-        """Return what the encoded request has to reserve, with a limit for its reply if it needs one."""
-        cost_tracker = self._cost_tracker
-        if cost_tracker.budget is None:
-            return None
-        # It is better to wait for the requests in flight than to make do with what they have not reserved.
-        affordable = cost_tracker.affordable_reply_tokens(item, endpoint, wall_time, is_alone=not self._in_flight)
-        if affordable is None:
-            return cost_tracker.worst_case(item, endpoint)
-        return cost_tracker.worst_case(item, endpoint, self._reply_limits.choose(item, affordable))
-
-    def _budget_allows(self, reservation: Reservation, wall_time: float, over_budget: list[Reservation]) -> bool:
-        """Return whether the request may be sent now. Add it to `over_budget` if what is left cannot cover it."""
-        budget = self._cost_tracker.budget
-        assert budget
-        self._held_by = "the budget"
-        if budget.covers(reservation, wall_time):
-            return budget.allows_concurrent(reservation, len(self._in_flight), wall_time)
-        over_budget.append(reservation)
-        return False
-
-    def _handle_over_budget(self, item: WorkItem, reservations: list[Reservation], wall_time: float) -> float:
-        """Skip the row, wait for the requests in flight to release their reservations, or stop if there are none."""
-        budget = self._cost_tracker.budget
-        assert budget
-        if self._cost_tracker.skip_if_unaffordable(item, *reservations):
-            self._outcomes.add_rows(self._queue.admit_over_limit())
-            return 0.0
-        if not self._tasks:
-            self._stop_controller.request_stop(stops.for_budget(self._job.config.costs, budget, wall_time))
-        return math.inf
-
-    def _start_call(
-        self,
-        item: WorkItem,
-        endpoint: Endpoint,
-        estimate: Usage,
-        reservation: Reservation | None,
-        now: float,
-        wall_time: float,
-    ) -> None:
-        """Record the attempt and queue its call, which starts after the next commit."""
-        self._retry_policy.ambiguous_errors[endpoint.index].record_request()
-        self._endpoint_pool.record_request(endpoint)
-        permit = endpoint.acquire(now, estimate.total_tokens or 0, len(item.payload.body))
-        started = self._attempt_tracker.start_attempt(item, endpoint, estimate, reservation, wall_time)
-        self._in_flight[started.number] = started
-        self._tasks.add(self._send(item, endpoint, started, permit))
-
-    async def _send(self, item: WorkItem, endpoint: Endpoint, started: Attempt, permit: SentRequest) -> None:
-        reply = await self._worker.send(endpoint.index, item.payload.body)
-        self._completed.append(_CompletedCall(item, endpoint, started, permit, reply, self._clock.monotonic()))
-
-    # Replies
-
-    def _handle_replies(self) -> None:
-        """Handle the replies that have arrived. Doing this for many at once takes far less CPU than one by one."""
-        completed = self._completed
-        self._completed = []
-        for call in completed:
-            del self._in_flight[call.started.number]
-            body_bytes = len(call.item.payload.body)  # The handler drops the body if it puts the row back.
-            estimated_tokens = call.started.usage.total_tokens or 0
-            if self._cost_tracker.budget:
-                self._reply_limits.record_reply(call.item, call.reply)
-            attempt = self._handler.handle(call.item, call.started, call.reply, call.endpoint, call.permit.sent_at)
-            used_tokens = attempt.usage.total_tokens or 0
-            if not used_tokens and not call.reply.failure:
-                used_tokens = estimated_tokens
-            call.endpoint.release(call.received_at, call.permit, call.reply, body_bytes, used_tokens - estimated_tokens)
-
-    def _resolve_ambiguous_errors(self) -> bool:
-        """Resolve ambiguous errors wherever no other row can be tried. Return whether an endpoint was retired."""
-        is_idle = not self._tasks
-        any_retired = False
-        for endpoint, errors in zip(self._endpoint_pool.endpoints, self._retry_policy.ambiguous_errors, strict=True):
-            is_stuck = not endpoint.limiter.in_flight and not errors.allows_request(0)
-            is_out_of_rows = is_idle and not self._has_rows_left()
-            if not (is_stuck or is_out_of_rows):
-                continue
-            if refused_rows := errors.resolve():
-                stop = stops.for_job_failure(refused_rows[-1].failure, endpoint.profile)
-                self._retry_policy.fail_over(endpoint, stop, *(refused.item for refused in refused_rows))
-                any_retired = True
-        return any_retired
-
     # Progress and the result
 
     def _report_progress(self) -> None:
         progress = self._progress
         totals = self._cost_tracker.totals
-        endpoints = self._endpoint_pool.endpoints
+        endpoints = self._routes.job_pool.endpoints
         progress.cost_usd = totals.cost_usd
         progress.tokens = totals.tokens
         progress.unpriced_requests = totals.unpriced
-        progress.in_flight = len(self._in_flight)
-        progress.bottleneck = self._stop_controller.blocked_by or self._held_by
+        progress.in_flight = len(self._dispatcher.in_flight)
+        progress.bottleneck = self._stop_controller.blocked_by or self._dispatcher.held_by
         progress.learned_per_second = endpoints[0].limiter.learned_limits.per_second
         progress.endpoints = {
             endpoint.config.name: endpoint.describe_state() for endpoint in endpoints if endpoint.config.name
@@ -669,21 +402,21 @@ class Scheduler:
 
     def _warn_about_endpoints(self, stop: Stop | None) -> None:
         """Report the endpoints that failed, unless the run's stop message already does."""
-        named = [endpoint for endpoint in self._endpoint_pool.endpoints if endpoint.config.name]
+        named = [endpoint for endpoint in self._routes.endpoints if endpoint.config.name]
         for endpoint in named:
             if endpoint.retired and endpoint.retired != stop:
                 self._observer.alert(f"Retired for this run. {endpoint.retired.message}")
         for endpoint in named:
             if endpoint.health.is_down and not stop:
-                self._observer.warn(f"Endpoint {endpoint.config.name} was not answering.")
-        for endpoint in self._endpoint_pool.find_refusing():
+                self._observer.warn(f"{_describe_endpoint(endpoint)} was not answering.")
+        for endpoint in chain.from_iterable(pool.find_refusing() for pool in self._routes.pools.values()):
             if failure := endpoint.refusals.last_failure:
-                problem = f"Endpoint {endpoint.config.name} answered none of its last {endpoint.refusals.rows:,} rows"
+                problem = f"{_describe_endpoint(endpoint)} answered none of its last {endpoint.refusals.rows:,} rows"
                 cause = f"{failure.code}: {shorten(failure.message, 300)}"
                 self._observer.alert(f"{problem}, so the others were used instead. ({cause})")
 
     def _build_result(self, stop: Stop | None) -> SendResult:
-        pool = self._endpoint_pool
+        pool = self._routes.job_pool
         limits = LearnedLimits() if pool.has_several else pool.endpoints[0].limiter.learned_limits
         frequent_causes = (cause for cause, count in self._held_by_counts.most_common(2) if cause and count > 1)
         rate_limits = structs.asdict(limits) | {"held_by": next(frequent_causes, None)}
@@ -695,9 +428,6 @@ class Scheduler:
         return SendResult(self._cost_tracker.totals, stop, rate_limits, retired)
 
 
-def _last_stop_reason(journal: Journal) -> str | None:
-    """Return why the latest earlier run that sent any request stopped, or None if it finished."""
-    for run in reversed(journal.runs()[:-1]):
-        if run.totals and run.totals.requests:
-            return run.stopped
-    return None
+def _describe_endpoint(endpoint: Endpoint) -> str:
+    table = f"[{endpoint.config.route}]: " if endpoint.config.route else ""
+    return f"{table}Endpoint {endpoint.config.name}"

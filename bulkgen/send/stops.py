@@ -156,6 +156,11 @@ def for_job_failure(failure: CallFailure, profile: Profile) -> Stop:
     return for_failure(failure.stop_reason or "endpoint", failure, profile)
 
 
+def for_route(stop: Stop, route: str) -> Stop:
+    """Return the stop with the name of the table that its advice is about, unless that is the job itself."""
+    return stop._replace(message=f"[{route}]: {stop.message}") if route else stop
+
+
 def for_all_failing(which_rows: str, failure: CallFailure) -> Stop:
     advice = f"{which_rows} failed as {failure.code}. Fix the job or the account, and run again."
     return Stop("all_failing", f"{advice} ({shorten(failure.message, 300)})")

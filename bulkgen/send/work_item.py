@@ -6,7 +6,7 @@ A `WorkItem` is made for every row, so these are plain structs that the garbage 
 from msgspec import Struct, field
 
 from bulkgen.providers.reply import CallFailure
-from bulkgen.records import ALL_ROWS, Attempt, Conversation, Request
+from bulkgen.records import ALL_ROWS, JUDGE, Attempt, Conversation, Request
 from bulkgen.send.health import FailureStreak
 from bulkgen.state.plan_table import PlannedRow
 
@@ -105,9 +105,12 @@ class Payload(Struct, frozen=True, gc=False):
     reply_limit: int = 0
     # The names of the workarounds that the body was built with.
     workarounds: tuple[str, ...] = ()
+    route: str = ""
 
 
 NO_PAYLOAD = Payload()
+# This stands in for a judge's request whose result has come from a batch, which keeps no requests.
+UNKNOWN_REQUEST = Request("", [], {})
 
 
 class WorkItem(Struct, gc=False):
@@ -135,9 +138,13 @@ class WorkItem(Struct, gc=False):
     # For a request to the judge, these are what is sent in place of `request`, and the key of the verdict it buys.
     judge_request: Request | None = None
     judge_key: str = ""
+    # The reply whose text the judge is asked about.
+    judged_reply: Attempt | None = None
 
     # Whether the row's next request goes into a batch.
     is_batched: bool = False
+    # Whether the row has left its batches only for a route that takes none.
+    returns_to_batches: bool = False
     # When the row was first submitted in a batch. The `due` limit is measured from then.
     first_batched_at: float | None = None
 
@@ -153,6 +160,40 @@ class WorkItem(Struct, gc=False):
         """The number of the row that a failure applies to, or `ALL_ROWS` for every row that shares the request."""
         return self.planned.row if self.is_private else ALL_ROWS
 
+    @property
+    def route(self) -> str:
+        """The name of the route that the next request takes. It is empty for the job's own endpoints."""
+        return JUDGE if self.purpose == JUDGE else ""
+
+    @property
+    def outgoing_request(self) -> Request:
+        """The request that is sent next, whose model and params decide its endpoint and its price."""
+        return (self.judge_request or UNKNOWN_REQUEST) if self.purpose == JUDGE else self.request
+
+    @property
+    def outgoing_conversation(self) -> Conversation | None:
+        """The messages that follow `outgoing_request`."""
+        return None if self.purpose == JUDGE else self.conversation
+
+    def ask_judge(self, request: Request, key: str, answer: Attempt) -> None:
+        """Prepare to ask the judge about an answer. Asking for the same verdict again keeps the failures so far."""
+        if key != self.judge_key:
+            self._change_route()
+        self.purpose = JUDGE
+        self.judge_request = request
+        self.judge_key = key
+        self.judged_reply = answer
+        self.unprocessed_reply = None
+
+    def leave_judge(self) -> None:
+        """Return to the row's own model, if the row was with the judge."""
+        if self.judge_key:
+            self._change_route()
+            self.purpose = ""
+            self.judge_request = None
+            self.judge_key = ""
+            self.judged_reply = None
+
     def start_next_turn(self, conversation: Conversation, endpoint_name: str | None) -> None:
         """Prepare to send tool results or a repair prompt to the endpoint that gave the last reply."""
         self.conversation = conversation
@@ -162,3 +203,11 @@ class WorkItem(Struct, gc=False):
         self.routing.refused_by = ()
         self.routing.refusal = None
         self.retries.reset()
+
+    def _change_route(self) -> None:
+        """Forget what the row's requests on its last route have shown, which says nothing about another."""
+        self.routing = RoutingState()
+        self.workarounds = ()
+        self.retries.reset()
+        self.retries.cut_off_at = 0
+        self.retries.refused_limit = None

@@ -19,7 +19,8 @@ from bulkgen.providers.errors import BAD_GENERATION_CODES
 from bulkgen.providers.model_names import ANY_VERSION
 from bulkgen.providers.profiles import Profile, build_url
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
-from bulkgen.records import DAY_S, Json, LastRun, ProvenWorkarounds, digest
+from bulkgen.providers.request_body import build_judge_body
+from bulkgen.records import DAY_S, JUDGE, Json, LastRun, ProvenWorkarounds, Request, digest
 from bulkgen.runtime import Observer
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.reply_limits import LIMIT_REFUSAL_PATTERN
@@ -69,6 +70,9 @@ WORKAROUND_LIFETIME_S = 30 * DAY_S
 # Batches go to the job's first endpoint.
 BATCH_ENDPOINT_INDEX = 0
 
+# A workaround is proved for a route, an endpoint's index and a model.
+_Target = tuple[str, int, str]
+
 
 class Workarounds:
     """Chooses a workaround for a refused row, and remembers which ones have worked."""
@@ -77,38 +81,39 @@ class Workarounds:
         self._job = job
         self._observer = observer
         self._schema = job.code.validators.schema
-        # Each of these is keyed by an endpoint's index and a model.
-        self._proven: dict[tuple[int, str], tuple[str, ...]] = {}
-        self._refusals: dict[tuple[int, str], dict[str, str]] = defaultdict(dict)
-        self._accepts_schema: set[tuple[int, str]] = set()
+        self._routes = ("", *job.config.connection.routes)
+        self._proven: dict[_Target, tuple[str, ...]] = {}
+        self._refusals: dict[_Target, dict[str, str]] = defaultdict(dict)
+        self._accepts_schema: set[_Target] = set()
 
     def load_for_batches(self, last_run: LastRun, profile: Profile, now: float) -> None:
         """Start from the workarounds that earlier runs have proved for the same address and schema."""
-        for model, proven in self._find_stored(last_run, profile, now).items():
-            self._proven[BATCH_ENDPOINT_INDEX, model] = proven.names
+        for route in self._routes:
+            for model, proven in self._find_stored(last_run, profile, route, now).items():
+                self._proven[route, BATCH_ENDPOINT_INDEX, model] = proven.names
 
     def save_for_batches(self, last_run: LastRun, profile: Profile, now: float) -> None:
         """Store the proven workarounds for the next run, and forget those for any other address or schema."""
-        stored = self._find_stored(last_run, profile, now)
-        by_model = {
-            model: ProvenWorkarounds(names, stored[model].proven_at if model in stored else now)
-            for (endpoint_index, model), names in self._proven.items()
-            if endpoint_index == BATCH_ENDPOINT_INDEX
-        }
-        last_run.batch_workarounds = {self._storage_key(profile): by_model} if by_model else {}
+        by_key: dict[str, dict[str, ProvenWorkarounds]] = {}
+        for (route, endpoint_index, model), names in self._proven.items():
+            if endpoint_index == BATCH_ENDPOINT_INDEX:
+                stored = self._find_stored(last_run, profile, route, now).get(model)
+                by_model = by_key.setdefault(self._storage_key(profile, route), {})
+                by_model[model] = ProvenWorkarounds(names, stored.proven_at if stored else now)
+        last_run.batch_workarounds = by_key
 
     def select(self, item: WorkItem, endpoint_index: int, model: str) -> tuple[str, ...]:
         """Return the names of the workarounds with which to send the row."""
         if not self._proven:
             return item.workarounds
-        return tuple(sorted({*item.workarounds, *self._proven.get((endpoint_index, model), ())}))
+        return tuple(sorted({*item.workarounds, *self._proven.get((item.route, endpoint_index, model), ())}))
 
     def record_answer(self, item: WorkItem, endpoint: Endpoint) -> None:
         """Take note that the endpoint accepted the row's request in the form in which it was sent."""
         payload = item.payload
-        if not (payload.workarounds or self._schema):
+        if not (payload.workarounds or self._schema or payload.route):
             return
-        key = (endpoint.index, payload.model)
+        key = (payload.route, endpoint.index, payload.model)
         if SCHEMA_AS_TEXT not in payload.workarounds:
             self._accepts_schema.add(key)
         for name in payload.workarounds:
@@ -118,9 +123,10 @@ class Workarounds:
             refusal = self._refusals[key].get(name)
             if name not in proven and (refusal is not None or item.is_batched):
                 self._proven[key] = (*proven, name)
+                table = f"[{payload.route}]: " if payload.route else ""
                 where = f" at {endpoint.config.name}" if endpoint.config.name else ""
                 cause = f" ({shorten(refusal, 200)})" if refusal else ""
-                self._observer.warn(f"{payload.model}{where} {WORKAROUNDS[name].notice}.{cause}")
+                self._observer.warn(f"{table}{payload.model}{where} {WORKAROUNDS[name].notice}.{cause}")
 
     def try_another_form(self, item: WorkItem, reply: Reply, endpoint: Endpoint) -> bool:
         """Give a refused row one more workaround, and return whether there was one to try."""
@@ -130,7 +136,7 @@ class Workarounds:
         if was_billed or failure.kind in (FailureKind.THROTTLE, FailureKind.UNREACHABLE):
             return False
         sent = item.payload.workarounds
-        key = (endpoint.index, item.payload.model)
+        key = (item.route, endpoint.index, item.payload.model)
         names = [name for name, workaround in WORKAROUNDS.items() if workaround.error_pattern.search(failure.message)]
         if key not in self._accepts_schema and _may_be_about_schema(failure, reply.http_status):
             names.append(SCHEMA_AS_TEXT)
@@ -141,17 +147,25 @@ class Workarounds:
                 return True
         return False
 
-    def _find_stored(self, last_run: LastRun, profile: Profile, now: float) -> dict[str, ProvenWorkarounds]:
-        by_model = last_run.batch_workarounds.get(self._storage_key(profile), {})
+    def _find_stored(self, last_run: LastRun, profile: Profile, route: str, now: float) -> dict[str, ProvenWorkarounds]:
+        by_model = last_run.batch_workarounds.get(self._storage_key(profile, route), {})
         return {model: proven for model, proven in by_model.items() if now < proven.proven_at + WORKAROUND_LIFETIME_S}
 
-    def _storage_key(self, profile: Profile) -> str:
+    def _storage_key(self, profile: Profile, route: str) -> str:
+        if route:
+            return digest((build_url(profile, ""), route))
         return digest((build_url(profile, ""), self._schema.document if self._schema else None))
 
     def _build_body(self, item: WorkItem, endpoint: Endpoint, names: tuple[str, ...]) -> Json:
-        request = structs.replace(item.request, model=item.payload.model)
-        later_messages = item.conversation.messages if item.conversation else []
-        return self._job.build_body(request, later_messages, apply_workarounds(endpoint.profile, names))
+        request = structs.replace(item.outgoing_request, model=item.payload.model)
+        return build_item_body(self._job, item, request, apply_workarounds(endpoint.profile, names))
+
+
+def build_item_body(job: PreparedJob, item: WorkItem, request: Request, profile: Profile) -> Json:
+    """Build the body of a row's next request. `request` is its `outgoing_request`, as adapted for the endpoint."""
+    if item.purpose == JUDGE:
+        return build_judge_body(request, profile)
+    return job.build_body(request, item.conversation.messages if item.conversation else [], profile)
 
 
 @lru_cache(64)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from bulkgen.records import APPROVED, EDIT, NO_CONTENT
+from bulkgen.records import APPROVED, EDIT, JUDGE, JUDGEMENT, NO_CONTENT, conversation_purpose
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import mark_dirty
 from bulkgen.text import encode_json
@@ -81,9 +81,11 @@ def _drop_replies(journal: Journal, cutoff: float) -> int:
                     conversation=None,
                     logprobs=None,
                     other_choices=None,
+                    purpose=attempt.purpose or conversation_purpose(attempt.conversation),
                 )
+                kind = JUDGEMENT if attempt.purpose == JUDGE else NO_CONTENT
                 statement = "UPDATE attempts SET offers = ?, record = ? WHERE number = ?"
-                dropped += db.execute(statement, (NO_CONTENT, compress(encode_json(pruned)), number)).rowcount
+                dropped += db.execute(statement, (kind, compress(encode_json(pruned)), number)).rowcount
                 db.execute("INSERT INTO dropped VALUES (?)", (number,))
         (last_number,) = page[-1]
     return dropped

@@ -5,10 +5,13 @@ import uuid
 from itertools import count
 from pathlib import Path
 
+from msgspec import structs
+
 from bulkgen.io.chunks import is_chunk_full
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.batch_api import Framing, batch_file_name
 from bulkgen.providers.profiles import require_batches
+from bulkgen.providers.reply import CallFailure
 from bulkgen.records import BatchLine, SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
@@ -27,6 +30,8 @@ from bulkgen.state.batches import BatchStore, is_due
 
 # The builder commits and lets other tasks run after this many consecutive rows that do not go into a batch.
 FLUSH_INTERVAL_ROWS = 500
+# A batch cannot be stopped halfway, so under a budget a judge without max_tokens gets this limit.
+MAX_VERDICT_TOKENS = 2048
 
 
 class BatchFile:
@@ -128,7 +133,7 @@ class BatchBuilder:
             reservation = self._cost_tracker.worst_case(item, self._endpoint)
             if reservation and not self._budget_covers(reservation):
                 if self._cost_tracker.skip_if_unaffordable(item, reservation):
-                    self._outcomes.add_rows(self._queue.admit_over_limit())
+                    self._outcomes.add_rows(0 if item.route else self._queue.admit_over_limit())
                     continue
                 self._defer(item)
                 self._is_out_of_budget = True
@@ -192,9 +197,9 @@ class BatchBuilder:
 
             if item.unprocessed_reply:
                 self._collector.process_stored_reply(item)
-            elif is_overdue or not self._serves(item.request.model):
+            elif is_overdue or not (item.route or self._serves(item.request.model)):
                 self._queue.put_live(item)
-            elif failure := self._encoder.encode(item, self._endpoint.config, self._endpoint.index):
+            elif failure := self._encode(item):
                 self._outcomes.fail(item, failure)
             elif not self.size_limit.allows_request(len(item.payload.body)):
                 self._give_up_batching(item, self.size_limit.explanation)
@@ -206,6 +211,12 @@ class BatchBuilder:
                 item.first_batched_at = self._previous_first_batched_at
                 self._queue.set_aside(item)
         return None
+
+    def _encode(self, item: WorkItem) -> CallFailure | None:
+        request = item.judge_request
+        if request and not request.max_tokens and self._cost_tracker.budget:
+            item.judge_request = structs.replace(request, max_tokens=MAX_VERDICT_TOKENS)
+        return self._encoder.encode(item, self._endpoint.config, self._endpoint.index)
 
     def _may_try_suspect(self) -> bool:
         """Return whether a row that was set aside may go now.

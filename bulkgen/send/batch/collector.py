@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from bulkgen.providers.reply import FailureKind, Reply
-from bulkgen.records import GAVE_UP, BatchLine, Request, RequestTemplate, Run, SentBatch, Verdict
+from bulkgen.records import GAVE_UP, JUDGE, BatchLine, Request, RequestTemplate, Run, SentBatch, Verdict
 from bulkgen.send.ambiguous_errors import resolve_batch_failure
 from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
@@ -50,13 +50,15 @@ class JournalCollector:
             line.max_tokens,
             conversation=line.conversation,
             is_private=line.is_private,
+            purpose=line.purpose,
+            judge_key=line.judge_key,
         )
         recorder = ReplyRecorder(
             self._run, self._rules, self._writer, self._attempt_tracker, template.tools, has_validators=batch.has_rules
         )
         started = self._attempt_tracker.start_batch_attempt(item, batch, line)
         _, attempt = recorder.record(item, started, reply, endpoint)
-        if reply.failure is None:
+        if reply.failure is None or item.purpose == JUDGE:  # A later run asks the judge again.
             return
 
         failure = resolve_batch_failure(reply.failure, batch_has_answers=self._batch_has_answers)

@@ -258,20 +258,34 @@ class Job:
 
         return _as_path(self._execute(command))
 
-    def review(self, file: PathName, *, all: bool = False) -> Path | str:
+    def review(
+        self,
+        file: PathName,
+        *,
+        all: bool = False,
+        sample: int | None = None,
+        limit: int | None = None,
+        where: str | None = None,
+    ) -> Path | str:
         """Write the texts that await an editor to a .xlsx, .csv or .html file, and return its path.
 
-        With `all`, write every row that has a text, whether or not it has been decided on.
+        Texts that have failed come first. With `all`, write every row that has a text, whether or not it has been
+        decided on. `sample` adds that many random published texts that nobody has reviewed. `limit` is the most rows
+        to write, and `where` is an expression over the input's columns that a row must satisfy.
         """
         destination = self._resolve_path(file)
+        sample_size = 0 if sample is None else parse_count("sample", sample)
+        max_rows = None if limit is None else parse_count("limit", limit)
+        if not isinstance(where, str | None):
+            raise JobError(f'{option_name("where")} must be an expression in a string, such as "stock > 0".')
 
         def command(context: RunContext) -> None:
-            from bulkgen.commands.review import validate_review, write_review
+            from bulkgen.commands.review import ReviewOptions, validate_review, write_review
             from bulkgen.commands.session import open_session_to_read
 
             validate_review(destination)
             with open_session_to_read(self._config_or_output(), context) as session:
-                write_review(session, destination, with_decided=all)
+                write_review(session, destination, ReviewOptions(all, sample_size, max_rows, where))
 
         self._execute(command)
         return _as_path(destination)

@@ -1,6 +1,7 @@
 """`apply`: record an editor's decisions from a sheet, and write the output."""
 
 from collections import Counter
+from collections.abc import Hashable
 
 from bulkgen.commands.rewrite import write_amendment
 from bulkgen.commands.session import Session, load_last_schema
@@ -13,18 +14,20 @@ from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_reader import SheetLine, read_sheet
+from bulkgen.output.review_selection import find_text_to_review
+from bulkgen.plan.history import make_verdict
 from bulkgen.plan.scan import pickle_row_for_check
-from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED
+from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, Verdict
 from bulkgen.results import ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
-from bulkgen.state.decide import decide, text_to_review
+from bulkgen.state.decide import decide
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.history import RowHistory
 from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.text import format_count
 from bulkgen.validation.job_code import load_validators
-from bulkgen.validation.pipeline import ValidatorPipeline
+from bulkgen.validation.pipeline import ValidationResult, ValidatorPipeline
 from bulkgen.validation.validators import ValidationInput
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
@@ -36,7 +39,7 @@ def validate_apply(file: str) -> None:
 
 
 def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
-    """Apply a sheet that has passed `validate_apply`. An edited text must pass the job's validators."""
+    """Apply a sheet that has passed `validate_apply`. An edited or failed text must pass the job's validators."""
     journal = session.journal
     with get_storage(file).fetch() as path:
         require_file(path, "sheet")
@@ -97,14 +100,15 @@ class _DecisionRecorder:
             decision = self._importer.evaluate(line, rows[0] if rows else None)
             if rows and decision.kind == "outdated" and decision.text:
                 # An edit is stored as the validators left it, so that is how a repeated one is recognised.
-                corrected = self._validators.validate_blocking(
-                    ValidationInput(), decision.text, self._check_cancelled
-                ).text
+                corrected = self._validate_text(decision.text, check_inputs.get(rows[0].scanned.id)).text
                 decision = ReviewDecision() if self._importer.has_edit(rows[0], corrected) else decision
             if number and decision.kind in ("approved", "edited", "rejected", "noted"):
                 others = [other for other in sharing_rows.get(number, ()) if other != number]
                 rows += load_history(self._journal, others)
-                decision = self._validate(decision, rows, check_inputs)
+                if decision.kind == "edited":
+                    decision = self._validate_edit(decision, rows, check_inputs)
+                elif decision.kind == "approved" and decision.problems:
+                    decision = self._overrule(decision, rows, check_inputs)
                 self._record(line, decision, rows)
             elif rows and decision.kind == "outdated":
                 self._record(line, self._importer.evaluate_note(line, rows[0]), rows)
@@ -119,16 +123,16 @@ class _DecisionRecorder:
         if not self._journal.state().last_run.shares_requests:
             return {}
 
-        def reviewed_attempt(row: RowHistory) -> int:
-            text = text_to_review(decide(row, self._importer.rules))
-            return text.summary.attempt if text else 0
+        def identify_text(row: RowHistory) -> Hashable:
+            text = find_text_to_review(row, decide(row, self._importer.rules))
+            return text and text.identity
 
-        attempts = {row.number: reviewed_attempt(row) for row in load_history(self._journal, list(numbers))}
-        rows_by_attempt: dict[int, list[int]] = {attempt: [] for attempt in attempts.values() if attempt}
+        texts = {row.number: identify_text(row) for row in load_history(self._journal, list(numbers))}
+        rows_by_text: dict[Hashable, list[int]] = {text: [] for text in texts.values() if text}
         for row in load_current_rows(self._journal):
-            if (attempt := reviewed_attempt(row)) in rows_by_attempt:
-                rows_by_attempt[attempt].append(row.number)
-        return {number: rows_by_attempt[attempt] for number, attempt in attempts.items() if attempt}
+            if (text := identify_text(row)) in rows_by_text:
+                rows_by_text[text].append(row.number)
+        return {number: rows_by_text[text] for number, text in texts.items() if text}
 
     def _load_check_inputs(self, numbers: set[int]) -> dict[str, bytes]:
         """Return these rows by id, in the form in which a run would pass them to the job's check."""
@@ -144,14 +148,29 @@ class _DecisionRecorder:
                 inputs[row_id] = pickle_row_for_check({"id": row_id} | filled.original_inputs(row_id, cells), convert)
         return inputs
 
-    def _validate(self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]) -> ReviewDecision:
+    def _validate_text(self, text: str, row: bytes | None) -> ValidationResult:
+        given = ValidationInput(row, is_editors_text=True)
+        return self._validators.validate_blocking(given, text, self._check_cancelled)
+
+    def _overrule(self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]) -> ReviewDecision:
+        """Record that a failed text passes now that it is approved, or return an invalid decision if it does not."""
+        answer = decision.answer
+        assert answer
+        attempt = self._journal.attempt(answer.summary.attempt)
+        results = [self._validate_text(attempt.text or "", inputs.get(row.scanned.id)) for row in rows]
+        if problem := next((result.problem for result in results if result.problems), None):
+            return ReviewDecision("invalid", f"The text must be edited, not just approved. {problem}")
+        for row, result in zip(rows, results, strict=True):
+            self._writer.record(row.number, answer.link.request, make_verdict(result, attempt, self._writer.run_number))
+        return decision
+
+    def _validate_edit(
+        self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]
+    ) -> ReviewDecision:
         """Return the decision, or an invalid one if its edited text fails validation for any of the rows."""
-        if decision.kind != "edited":
-            return decision
         text = decision.text or ""
         for row in rows:
-            given = ValidationInput(inputs.get(row.scanned.id))
-            result = self._validators.validate_blocking(given, text, self._check_cancelled)
+            result = self._validate_text(text, inputs.get(row.scanned.id))
             if result.problem:
                 return ReviewDecision("invalid", result.problem)
             decision = decision._replace(text=result.text)
@@ -170,6 +189,9 @@ class _DecisionRecorder:
                     requests += amendments.link_rows(
                         [row for row in rows if row.scanned.hash == request_hash], request_hash
                     )
-            verdict = {"approved": APPROVED, "rejected": EDITOR_REJECTED, "noted": NOTED}[decision.kind]
+            kind = {"approved": APPROVED, "rejected": EDITOR_REJECTED, "noted": NOTED}[decision.kind]
+            verdict = Verdict(answer.summary.attempt, kind, amendments.run_number, code=source, message=line.note)
+            if kind == EDITOR_REJECTED:
+                verdict.problems = decision.problems
             for request in requests:
-                amendments.add_verdict(ALL_ROWS, request, answer.summary.attempt, verdict, note=line.note, code=source)
+                amendments.record(ALL_ROWS, request, verdict)

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from bulkgen.commands.files import PAGE_SUFFIXES
 from bulkgen.commands.session import Session, load_last_schema
-from bulkgen.errors import JobError
+from bulkgen.errors import JobError, RowError, option_name, suggest
+from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.io.storage import get_storage
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs
 from bulkgen.output.parquet import InputColumnsReader
@@ -14,13 +16,12 @@ from bulkgen.output.restore import restore_journal
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_reader import NotAReviewSheetError, is_review_sheet, read_sheet
-from bulkgen.output.review_sheet import (
-    ReviewItem,
-    ReviewSelector,
-    hash_output_identity,
-    write_sheet,
-)
+from bulkgen.output.review_selection import ReviewItem, ReviewSelector
+from bulkgen.output.review_sheet import write_sheet
+from bulkgen.output.review_token import hash_output_identity
+from bulkgen.records import Json, Manifest
 from bulkgen.state.database import open_temporary
+from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history
 from bulkgen.text import format_count
@@ -28,12 +29,23 @@ from bulkgen.text import format_count
 SHEET_SUFFIXES = (".xlsx", ".csv")
 
 
+class ReviewOptions(NamedTuple):
+    """Which rows `review` lists."""
+
+    with_decided: bool = False
+    # The number of published texts to add as a spot check.
+    sample: int = 0
+    limit: int | None = None
+    # An expression over the input's columns.
+    where: str | None = None
+
+
 def validate_review(file: str) -> None:
     if Path(file).suffix.lower() not in (*SHEET_SUFFIXES, *PAGE_SUFFIXES):
         raise JobError(f"Cannot tell what to write from the name {file}. End it in .xlsx, .csv or .html.")
 
 
-def write_review(session: Session, file: str, *, with_decided: bool) -> None:
+def write_review(session: Session, file: str, options: ReviewOptions) -> None:
     """Write the texts to a file that has passed `validate_review`."""
     suffix = Path(file).suffix.lower()
     output = session.files.output
@@ -44,10 +56,14 @@ def write_review(session: Session, file: str, *, with_decided: bool) -> None:
         used = manifest.last_run.columns_used
         input_names = [name for name in manifest.input_columns if used is None or name in used]
         selector = ReviewSelector(journal, cells, output)
+        matches = None if options.where is None else _evaluate_where(options.where, session, journal, manifest)
+        selector.select(matches, include_decided=options.with_decided, sample=options.sample, limit=options.limit)
+
+        def read_inputs() -> Iterator[Json]:
+            return (row for _, row in InputColumnsReader(session.output_path, manifest).rows(input_names))
 
         def select() -> Iterator[ReviewItem]:
-            inputs = (row for _, row in InputColumnsReader(session.output_path, manifest).rows(input_names))
-            return selector.select(inputs, include_decided=with_decided)
+            return selector.items(read_inputs)
 
         if suffix in PAGE_SUFFIXES:
             from bulkgen.output.pages.layout import write_page  # Jinja is slow to load
@@ -66,6 +82,26 @@ def write_review(session: Session, file: str, *, with_decided: bool) -> None:
             with get_storage(file).replace() as temporary_path:
                 count = write_sheet(temporary_path, suffix, input_names, cells, select)
     session.context.observer.info(f"Wrote {format_count(count, 'text')} to {file}")
+
+
+def _evaluate_where(expression: str, session: Session, journal: Journal, manifest: Manifest) -> Iterator[bool]:
+    """Yield whether the expression is true for each row of the output. It sees the cells that the prompt saw."""
+    from bulkgen.prompts.templates import Template  # Jinja is slow to load
+
+    key = option_name("where")
+    convert = convert_cell if manifest.last_run.has_text_cells else convert_value
+    template = Template(key, expression, convert, session.context.interrupts.raise_if_interrupted, is_expression=True)
+    available = ["id", *manifest.input_columns]
+    used = template.finder.resolve(dict.fromkeys(available)).values()
+    if name := next(iter(template.finder.missing_names), None):
+        raise JobError(f'{key} uses "{name}", and the input has no such column. {suggest(name, available)}')
+    filled = FilledCells(journal)
+    reader = InputColumnsReader(session.output_path, manifest)
+    for row_id, cells in reader.rows(available if template.reads_any_column else used):
+        try:
+            yield bool(template.evaluate({"id": row_id} | filled.original_inputs(row_id, cells)))
+        except RowError as error:
+            raise JobError(f"In row {row_id}, {error}.") from None
 
 
 @contextmanager
@@ -112,11 +148,9 @@ def _require_no_unapplied_decisions(file: str, journal: Journal, cells: AnswerCe
 
 
 def _build_card(position: int, line: ReviewItem, cells: AnswerCells) -> Card:
-    panels = [
-        Panel(
-            fields=list(zip(cells.headings, cells.to_cells(line.text), strict=True)), error=line.remark, note=line.note
-        )
-    ]
+    fields: list[tuple[str, str | list[str]]] = list(zip(cells.headings, cells.to_cells(line.text), strict=True))
+    problems = [(problem.rule, problem.describe(), problem.excerpts) for problem in line.problems]
+    panels = [Panel(fields=fields, error=line.remark, note=line.note, problems=problems)]
     if line.previous_text:
         panels.append(build_panel("It replaces", line.previous_text, has_fields=cells.headings != ["content"]))
     return Card(position, line.id, format_inputs(line.inputs), panels, token=str(line.token))

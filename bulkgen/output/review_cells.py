@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -70,17 +71,28 @@ class AnswerCells:
         if not self._fields:
             return clean_cell(cells[0])
 
-        values = _parse_object(original or "")
-        if values is None:
-            values = {}
-            is_changed = [True] * len(cells)
+        assert self._schema
+        original_values = _parse_object(original or "")
+        if original is None or original_values is None:
+            return to_json_text(self._set_fields({}, cells, [True] * len(cells)))
+        values = self._set_fields(dict(original_values), cells, is_changed)
+        if values == original_values:
+            return None  # A spreadsheet may have put a currency on a number, which changes the cell and not its value.
+        if self._schema.count_errors(values):
+            # A failed answer may have an extra field, or one of the wrong type, which the cells do not show.
+            with suppress(ValueError):
+                rebuilt = self._set_fields({}, self.to_cells(to_json_text(values)), [True] * len(cells))
+                values = min(values, rebuilt, key=self._schema.count_errors)
+        return to_json_text(values)
+
+    def _set_fields(self, values: Json, cells: list[str], is_changed: list[bool]) -> Json:
+        """Return the values, with the fields of the changed cells read from those cells."""
         for (name, column), cell in compress(zip(self._fields.items(), cells, strict=True), is_changed):
             if text := clean_cell(cell):
                 values[name] = _parse_field(name, text, column)
             else:
                 values = self._clear_field(values, name, column)
-        # A spreadsheet may have put a currency on a number, which changes the cell and not its value.
-        return None if values == _parse_object(original or "") else to_json_text(values)
+        return values
 
     def _clear_field(self, values: Json, name: str, column: SchemaColumn) -> Json:
         """Leave a field out, or set it to null or an empty list if the schema requires it."""

@@ -7,17 +7,18 @@ from bulkgen.errors import JobError
 from bulkgen.output.reformatting import is_reformatted
 from bulkgen.output.review_cells import AnswerCells, clean_cell, hash_cells, normalize_cell
 from bulkgen.output.review_reader import ReturnedSheet, SheetLine
-from bulkgen.output.review_sheet import (
+from bulkgen.output.review_selection import ReviewText, find_text_to_review
+from bulkgen.output.review_token import (
+    ReviewToken,
     hash_latest_edit,
     hash_latest_rejection,
     hash_output_identity,
     hash_row_key,
 )
-from bulkgen.output.review_token import ReviewToken
 from bulkgen.output.rows import load_answer_text
 from bulkgen.output.sheet_damage import ChangedLine, find_encoding_damage, find_moved_text
-from bulkgen.records import APPROVED, EDIT, EDITOR_REJECTED
-from bulkgen.state.decide import Content, decide, text_to_review, validation_problem
+from bulkgen.records import APPROVED, EDIT, EDITOR_REJECTED, Problem
+from bulkgen.state.decide import Content, decide, validation_problem
 from bulkgen.state.history import RowHistory, find_review_verdict, list_editor_verdicts, list_edits
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history, row_keys
@@ -26,6 +27,7 @@ from bulkgen.text import shorten
 # This maps what an editor may type under `decision` to the verdict that is stored.
 VERDICTS = {"approve": APPROVED, "approved": APPROVED, "reject": EDITOR_REJECTED, "rejected": EDITOR_REJECTED}
 TEXT_REPLACED = "The text has been replaced since the sheet was made."
+MUST_BE_EDITED = "The text is cut off, refused or missing, so it cannot be approved. Write the text in its cell."
 
 
 class ReviewDecision(NamedTuple):
@@ -40,6 +42,8 @@ class ReviewDecision(NamedTuple):
     # These are the editor's text, and the hash of the request that it answers.
     text: str | None = None
     request_hash: str = ""
+    # These are set if `answer` has failed. It must then pass validation as an editor's text before it is approved.
+    problems: tuple[Problem, ...] = ()
 
 
 class ReviewImporter:
@@ -109,7 +113,8 @@ class ReviewImporter:
             return ReviewDecision("outdated", "Its row is no longer in the output.")
         noted = self.evaluate_note(line, row)
         is_approval = VERDICTS.get(line.decision.lower()) == APPROVED
-        if noted.kind and is_approval and line.token and noted.answer == self._find_current_answer(row, line.token):
+        current = self._find_current_answer(row, line.token) if noted.kind and is_approval and line.token else None
+        if current and current.answer == noted.answer:
             return noted._replace(kind="approved")
         return noted
 
@@ -117,7 +122,8 @@ class ReviewImporter:
         """Return the decision to keep a line's note by itself, or an empty one if it has no new note."""
         if not line.note or any(verdict.message == line.note for verdict in list_editor_verdicts(row)):
             return ReviewDecision()
-        answer = text_to_review(decide(row, self.rules)) or next(_all_texts(row), None)
+        current = find_text_to_review(row, decide(row, self.rules))
+        answer = current.answer if current else next(_all_texts(row), None)
         return ReviewDecision("noted", answer=answer) if answer else ReviewDecision()
 
     def _evaluate_decision(self, line: SheetLine, row: RowHistory | None) -> ReviewDecision:
@@ -166,7 +172,12 @@ class ReviewImporter:
         return ReviewDecision("outdated", "Another edit was applied since the sheet was made.", text=text)
 
     def _evaluate_approval(self, row: RowHistory, token: ReviewToken, reviewed: Content | None) -> ReviewDecision:
-        answer = self._find_current_answer(row, token)
+        current = self._find_current_answer(row, token)
+        answer = current.answer if current else None
+        if current and current.must_be_edited:
+            return _invalid(MUST_BE_EDITED)
+        if current and current.problems and current.answer.summary.kind != EDIT:
+            return ReviewDecision("approved", answer=answer, problems=current.problems)
         if answer and answer.summary.kind == EDIT:
             if problem := validation_problem(answer):
                 return _invalid(problem)
@@ -184,22 +195,31 @@ class ReviewImporter:
         verdicts = (verdict for link in row.links for verdict in link.verdicts)
         if any(verdict.kind == EDITOR_REJECTED and verdict.code == token.line_hash for verdict in verdicts):
             return ReviewDecision()
-        answer = self._find_current_answer(row, token)
-        if answer is None and self._has_unwritten_rows and hash_latest_rejection(row) == token.rejection_hash:
+        if current := self._find_current_answer(row, token):
+            # An edit that fails may have been the content until the rules changed.
+            problems = () if current.answer.summary.kind == EDIT else current.problems
+            return ReviewDecision("rejected", answer=current.answer, problems=problems)
+        answer = None
+        if self._has_unwritten_rows and hash_latest_rejection(row) == token.rejection_hash:
             # A killed run may have replaced the text in the journal, while the output still publishes it.
             published = (text for text in _all_texts(row) if text.summary.attempt == row.content_attempt)
             answer = next((text for text in published if self._hash_answer(text) == token.text_hash), None)
         return ReviewDecision("rejected", answer=answer) if answer else ReviewDecision("outdated", TEXT_REPLACED)
 
-    def _find_current_answer(self, row: RowHistory, token: ReviewToken) -> Content | None:
-        """Return the answer that the editor saw, if it is still the row's content or draft."""
+    def _find_current_answer(self, row: RowHistory, token: ReviewToken) -> ReviewText | None:
+        """Return the answer that the editor saw, if it is still the row's content, draft or failed text."""
         # After a rejection the model may give the same text again, and that counts as a new answer.
         if hash_latest_rejection(row) != token.rejection_hash:
             return None
         decision = decide(row, self.rules)
-        for answer in (text_to_review(decision), decision.draft):
+        current = find_text_to_review(row, decision)
+        if current and self._answer_cells.hash_text(current.load(self._journal)) == token.text_hash:
+            return current
+        # A row that has failed since the sheet was made still publishes its earlier text.
+        has_failed = current and current.problems and not decision.is_edited
+        for answer in (decision.content if has_failed else None, decision.draft):
             if answer and self._hash_answer(answer) == token.text_hash:
-                return answer
+                return ReviewText(answer)
         return None
 
     def _find_text(self, row: RowHistory, text_hash: str) -> Content | None:
@@ -211,11 +231,16 @@ class ReviewImporter:
 
 
 def _all_texts(row: RowHistory) -> Iterator[Content]:
-    """Yield the row's replies and edits, the most recent first."""
+    """Yield the row's replies and edits as a sheet would show them, the most recent first."""
     for link in row.links:
         for summary in reversed(link.texts):
+            verdict = link.validation_verdict(summary.attempt)
             if summary.kind:
-                yield Content(link, summary, row.corrected_text(summary.attempt))
+                yield Content(link, summary, (verdict and verdict.text) or row.corrected_text(summary.attempt))
+    # A refusal is not stored as an answer, but a sheet shows its text too.
+    for link in row.links:
+        if link.attempts and not link.attempts[-1].kind:
+            yield Content(link, link.attempts[-1])
 
 
 def _invalid(reason: str) -> ReviewDecision:

@@ -1,9 +1,12 @@
 """The token that ties a line of a review sheet to its row and to the text that the editor saw."""
 
 import re
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from bulkgen.records import digest
+from bulkgen.records import LastRun, digest
+from bulkgen.state.history import RowHistory, find_editor_rejection, list_edits
+from bulkgen.state.journal import Journal
 
 # A token starts with letters, so that no spreadsheet takes it for a number.
 TOKEN_PATTERN = re.compile(
@@ -41,3 +44,23 @@ class ReviewToken(NamedTuple):
     def line_hash(self) -> str:
         """A hash that is stored with a decision, so that the line is recognised if it is applied again."""
         return digest([self.text_hash, self.request_prefix, self.edit_hash, self.rejection_hash])[:8]
+
+
+def hash_output_identity(last_run: LastRun, output: str) -> str:
+    """Return the hash that identifies an output in tokens. An output from format 1 has no id, so its name is used."""
+    return digest(last_run.output_id or PurePosixPath(output).name)[:6]
+
+
+def hash_row_key(key: str) -> str:
+    return digest(key)[:14]
+
+
+def hash_latest_edit(journal: Journal, row: RowHistory) -> str:
+    # An edit is stored as an attempt, whose `completion_id` identifies the sheet line that it came from.
+    line_hash = next((journal.attempt(edit.attempt).completion_id for _, edit in list_edits(row)[-1:]), None)
+    return digest(line_hash)[:4]
+
+
+def hash_latest_rejection(row: RowHistory) -> str:
+    rejection = find_editor_rejection(row, row.links)
+    return digest(rejection.code if rejection else None)[:4]

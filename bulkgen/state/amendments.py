@@ -15,14 +15,18 @@ class ReviewWriter:
         self._journal = journal
         self._now = now
         self._writer = JournalWriter(journal, "edits")
-        self._run_number = journal.next_number("runs")
+        self.run_number = journal.next_number("runs")
         self._request_template = journal.state().last_run.request_template or ""
         self._has_changes = False
         journal.db.execute("CREATE TEMP TABLE changed_requests (request INTEGER PRIMARY KEY)")
 
     def add_verdict(self, row: int, request: int, attempt: int, kind: str, *, note: str = "", code: str = "") -> None:
         """Record a verdict for one row, or for ALL_ROWS."""
-        self._writer.add_verdict(row, request, Verdict(attempt, kind, self._run_number, code=code, message=note))
+        self.record(row, request, Verdict(attempt, kind, self.run_number, code=code, message=note))
+
+    def record(self, row: int, request: int, verdict: Verdict) -> None:
+        """Do the same as `add_verdict`, for a verdict that the caller has built."""
+        self._writer.add_verdict(row, request, verdict)
         self._writer.commit()
         self._journal.db.execute("INSERT OR IGNORE INTO changed_requests VALUES (?)", (request,))
         self._has_changes = True
@@ -67,7 +71,7 @@ class ReviewWriter:
         journal = self._journal
         run = None
         if self._has_changes:
-            run = Run(self._run_number, command, None, self._now, journal.next_attempt_number(), is_open=True)
+            run = Run(self.run_number, command, None, self._now, journal.next_attempt_number(), is_open=True)
             run.totals = UsageTotals()
             run.undoes = undoes
             journal.save_run(run)
@@ -92,7 +96,7 @@ class ReviewWriter:
             content = decision.content.summary.attempt if decision.content else 0
             is_news = self._differ(row, row.content_attempt, content) or self._differ(row, before, after)
             if is_news or before != after:
-                change = (self._run_number, row.number, before, after, is_news, self._now)
+                change = (self.run_number, row.number, before, after, is_news, self._now)
                 journal.db.execute("REPLACE INTO changes VALUES (?, ?, ?, ?, ?, ?)", change)
                 journal.db.execute("UPDATE lines SET answer = ? WHERE row = ?", (after, row.number))
 

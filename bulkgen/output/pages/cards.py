@@ -28,6 +28,8 @@ class Panel(Struct, omit_defaults=True):
     fields: list[tuple[str, str | list[str]]] = []
     error: str = ""
     note: str = ""
+    # On the review page, these say why the text is not published. Each has a rule, a description and excerpts.
+    problems: list[tuple[str, str, tuple[str, ...]]] = []
 
 
 class Card(Struct, omit_defaults=True):

@@ -90,6 +90,7 @@ function addEditor(element, row) {
       "div",
       { className: "panel editor" },
       row.panels[0].error && createElement("p", { className: "error" }, row.panels[0].error),
+      ...(row.panels[0].problems ?? []).map(([, description]) => createElement("p", { className: "error text" }, description)),
       ...texts.map((text, index) => createElement("label", {}, PAGE.headings[index] === "content" ? "Text" : PAGE.headings[index], text)),
       createElement("div", { className: "choices" }, approve, reject, revert),
       createElement("label", {}, "Note", note),

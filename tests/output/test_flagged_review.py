@@ -1,0 +1,191 @@
+"""Tests review by exception: flagged rows, failed rows in the sheet, and the options that choose a sheet's rows."""
+
+import json
+
+import pytest
+from browser import UNSAFE_HTML, visit
+from provider import MockAnswer
+from workspace import product_rows
+
+from bulkgen.errors import JobError
+
+BAD = "A weed."
+CUT_OFF = MockAnswer("It grows in", finish_reason="length")
+REFUSED = MockAnswer("Not this one.", finish_reason="content_filter")
+CHECK = "def check(row, answer):\n    return 'Be kind.' if 'weed' in str(answer) else None\n"
+
+
+def run_job(ws, replies, rows=3, repairs=0, **keys):
+    """Run a job that gets these replies, by prompt, and numbered ones otherwise. The dict may be changed later."""
+
+    def reply(request):
+        answer = replies.get(request.messages[0]["content"], f"Text {request.number}")
+        return MockAnswer(answer) if isinstance(answer, str) else answer
+
+    ws.provider.script = reply
+    ws.write("rules.py", CHECK)
+    defaults = {"id": "sku", "prompt": "{{ name }}", "review": "flagged", "check": "rules.py:check"}
+    ws.job(product_rows(rows), limits={"repairs": repairs, "concurrency": 1}, **defaults | keys)
+    return ws.run()
+
+
+def list_ids(ws, **options):
+    ws.open_job().review("listed.csv", **options)
+    return [line["id"] for line in ws.table("listed.csv")]
+
+
+def test_a_text_that_fails_its_repairs_waits_and_is_not_bought_again(ws, provider):
+    summary = run_job(ws, {"plant 1": BAD}, repairs=1)
+    assert (summary.ok, summary.waiting, summary.failed, summary.exit_code) == (2, 1, 0, 0)
+    assert (ws.plan().unchanged, ws.run().requests, ws.retry().requests) == (3, 0, 0)
+    assert ws.columns("status", "content", "draft")[1] == ("waiting", None, BAD)
+    assert [(line["id"], line["content"], line["problems"]) for line in ws.review()] == [("P1", BAD, "Be kind.")]
+    assert ws.open_job().show("P1").error_message == "Be kind."
+
+
+@pytest.mark.parametrize("selection", [{"ids": ["P1"]}, {"codes": ["invalid_output"]}])
+def test_a_retry_sends_a_flagged_row_that_it_names(ws, selection):
+    replies = {"plant 1": BAD}
+    run_job(ws, replies)
+    replies.clear()
+    assert ws.retry(**selection).requests == 1
+    assert ws.column("status") == ["ok"] * 3
+
+
+def test_flags_without_repairs_do_not_stop_a_run_or_count_as_changes(ws):
+    replies = {f"plant {n}": BAD for n in range(110)}
+    assert run_job(ws, replies, rows=110).waiting == 110
+    assert run_job(ws, {}, rows=110, prompt="Praise {{ name }}").ok == 110
+
+
+def test_a_flagged_row_fails_once_review_is_removed(ws):
+    run_job(ws, {"plant 1": BAD})
+    summary = run_job(ws, {}, review=None)
+    assert (summary.failed, summary.requests) == (1, 0)
+
+
+@pytest.mark.parametrize("review", [None, "optional", "flagged", "required"])
+def test_failed_texts_come_first_and_an_editor_can_replace_them(ws, review):
+    run_job(ws, {"plant 1": CUT_OFF, "plant 2": REFUSED, "plant 3": BAD}, rows=4, review=review)
+    lines = [(line["name"], line["content"], bool(line["problems"])) for line in ws.review()]
+    assert lines[:3] == [("plant 1", CUT_OFF.text, True), ("plant 2", REFUSED.text, True), ("plant 3", BAD, True)]
+    assert lines[3:] == ([] if review == "flagged" else [("plant 0", "Text 1", False)])
+    problems = ws.decide(P1="approve", P2="approve", P3="approve").problems
+    assert [problem.kind for problem in problems] == ["invalid"] * 3
+    assert "Be kind." in problems[2].reason
+    assert ws.decide(**{f"P{n}": {"content": f"Edit {n}"} for n in (1, 2, 3)}).edited == 3
+    repeated = ws.apply()
+    assert (repeated.edited, repeated.problems, ws.run().requests) == (0, [], 0)
+    assert ws.columns("status", "content")[1:] == [("ok", f"Edit {n}") for n in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("reply", [BAD, CUT_OFF, REFUSED])
+def test_rejecting_a_failed_text_buys_another_and_keeps_the_published_one(ws, provider, reply, maybe_lose_journal):
+    run_job(ws, {}, rows=1)
+    replies = {"New plant 0": reply}
+    run_job(ws, replies, rows=1, prompt="New {{ name }}")
+    assert ws.review()[0]["replaces"] == "Text 1"
+    assert ws.decide(P0={"decision": "reject", "note": "Try again."}).rejected == 1
+    maybe_lose_journal()
+    ws.run(limit=0)
+    assert ws.columns("status", "content", "stale") == [("pending", "Text 1", True)]
+    replies.clear()
+    ws.run()
+    assert "Try again." in provider.requests[2].messages[-1]["content"]
+    assert ws.column("content") == ["Text 3"]
+
+
+def test_a_line_still_applies_to_the_published_text_after_its_row_has_failed(ws):
+    run_job(ws, {}, rows=1, review="optional")
+    (line,) = ws.review()
+    run_job(ws, {"New plant 0": BAD}, rows=1, review="optional", prompt="New {{ name }}")
+    assert ws.apply([line | {"decision": "reject"}]).rejected == 1
+    assert ws.column("content") == [None]
+
+
+def test_a_note_on_a_failed_text_comes_back(ws, maybe_lose_journal):
+    run_job(ws, {"plant 0": REFUSED}, rows=1)
+    assert ws.decide(P0={"note": "Ask the buyer."}).noted == 1
+    maybe_lose_journal()
+    assert ws.run().requests == 0
+    assert [line["note"] for line in ws.review()] == ["Ask the buyer."]
+
+
+def test_undo_takes_back_a_flagged_draft(ws):
+    run_job(ws, {}, rows=1)
+    run_job(ws, {"New plant 0": BAD}, rows=1, prompt="New {{ name }}")
+    ws.undo()
+    assert ws.columns("status", "content", "draft") == [("pending", "Text 1", None)]
+    assert run_job(ws, {}, rows=1).requests == 0
+    assert ws.columns("status", "stale") == [("ok", False)]
+
+
+def test_prune_keeps_the_texts_that_a_sheet_lists(ws):
+    run_job(ws, {"plant 0": BAD, "plant 1": REFUSED})
+    ws.prune()
+    assert [line["content"] for line in ws.review()] == [BAD, REFUSED.text]
+
+
+@pytest.mark.parametrize("reply", [BAD, REFUSED])
+def test_rows_that_share_a_failed_text_share_its_line_and_its_edit(ws, reply):
+    run_job(ws, {"hardy": reply}, prompt="{{ notes }}", dedupe=True)
+    assert list_ids(ws) == ["P0"]
+    ws.decide(P0={"content": "Edited."})
+    assert ws.column("content") == ["Edited."] * 3
+
+
+@pytest.mark.parametrize("reply", ['{"title": "Fern", "height": "12", "extra": 1}', '{"title": "Fe'])
+def test_an_edit_mends_what_the_cells_of_a_failed_answer_do_not_show(ws, reply):
+    properties = {"title": {"type": "string"}, "height": {"type": "integer"}}
+    schema = {"type": "object", "properties": properties, "required": ["height"], "additionalProperties": False}
+    run_job(ws, {"plant 0": reply}, rows=1, schema=schema)
+    assert ws.decide(P0="approve").invalid == 1
+    assert ws.decide(P0={"title": "A fern", "height": "12"}).edited == 1
+    assert json.loads(ws.column("content")[0]) == {"title": "A fern", "height": 12}
+
+
+def test_an_input_column_named_problems_keeps_a_column_of_its_own(ws):
+    run_job(ws, {"plant 0": BAD}, rows=1)
+    ws.input(product_rows(1, problems="aphids"))
+    ws.run(prompt="{{ name }}{{ problems[:0] }}")
+    (line,) = ws.review()
+    assert (line["input_problems"], line["problems"]) == ("aphids", "Be kind.")
+
+
+def test_sample_limit_and_where_choose_the_rows(ws):
+    run_job(ws, {"plant 2": BAD, "plant 4": BAD}, rows=6)
+    ws.decide(P0="approve", P1={"content": "Edited."})
+    assert list_ids(ws) == ["P2", "P4"]
+    assert list_ids(ws, sample=9) == ["P2", "P4", "P3", "P5"]
+    assert list_ids(ws, sample=9, limit=3)[2:] in (["P3"], ["P5"])
+    assert list_ids(ws, all=True, limit=3) == ["P2", "P4", "P0"]
+    assert list_ids(ws, sample=9, where="Stock > 3") == ["P4", "P5"]
+    assert list_ids(ws, where="id == 'P4' and row['notes']", limit=1) == ["P4"]
+    ws.cli("review", "out.parquet", "cli.csv", "--sample", 1, "--limit", 5, "--where", "stock < 4")
+    assert [line["name"] for line in ws.table("cli.csv")] == ["plant 2", "plant 3"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"where": "stok > 1"}, 'Did you mean "stock"'),
+        ({"where": "stock = 1"}, "Compare with =="),
+        ({"where": "1 / stock"}, "In row P0"),
+        ({"where": True}, "must be an expression"),
+        ({"limit": 0}, "whole number"),
+        ({"sample": "all"}, "whole number"),
+    ],
+)
+def test_a_bad_option_is_named_and_writes_nothing(ws, options, message):
+    run_job(ws, {}, rows=1)
+    with pytest.raises(JobError, match=message):
+        list_ids(ws, **options)
+    assert not (ws.folder / "listed.csv").exists()
+
+
+def test_the_page_shows_problems_as_text(ws, page):
+    run_job(ws, {"plant 1": BAD}, review="optional")
+    ws.write("rules.py", CHECK.replace("'Be kind.'", repr(UNSAFE_HTML)))
+    ws.run()
+    visit(page, ws.review("review.html"))
+    assert page.text_content(".row:first-child .error") == UNSAFE_HTML

@@ -12,6 +12,12 @@ Here's a 50-word product description for the Arlo kettle:
 **Here is the revised text:**
 <p>Below is the French translation.</p>
 Here are three taglines:
+Of course! Here's one:
+You are right. Here is the corrected description:
+Here's a version without numbers:
+It boils fast. (3 words)
+It boils fast. Let me know what you think!
+The {Product Name} comes in [color].
 It boils fast. Let me know if you'd like me to adjust the tone!
 It boils fast. Let me know if you need anything else.
 It boils fast. If you need any changes, just let me know.
@@ -80,6 +86,10 @@ I hope you enjoy it as much as I do.
 Assemble it with the provided tools and the instructions provided.
 The app draws charts from the data provided by the sensor.
 Note: colours may vary.
+Here is a new translation of the Odyssey.
+- [Material] Brushed steel
+It is engraved with the provided text, and cut to the given specifications.
+Would you like me to gift wrap it?
 Mugs [2 Pack] [NEW] [Blu-ray] [1] [sic], see [link](https://example.com).
 Hello {name}, your {{ product }} is here.
 Hier ist ein Wasserkocher für kleine Küchen. Natürlich ist er leise.

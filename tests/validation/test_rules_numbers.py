@@ -34,6 +34,7 @@ SUPPORTED = [
     ("opens at 9 am", "Open from 9:00."),
     ("Android 4.4.2", "It runs Android 4.4 (4.4.2)."),
     ("third generation, Twelve cups, a dozen", "The 3rd generation makes 12 cups."),
+    ("octa-core, dual SIM, 65K colours", "8 cores, 2 SIM cards and 65,000 colours"),
     ("80% wool", "80 % Wolle, %80 yün, ８０％, ٨٠٪, ८० प्रतिशत, ๘๐"),
     ("٢٫٥ كغ", "2.5 kg"),
     ("25 square metres", "25 m², 25 m2, 25 m<sup>2</sup>, low in CO₂"),
@@ -61,6 +62,7 @@ UNSUPPORTED = [
     ("1. Be brief.\n2. Be kind.", "It has 2 lids.", ["2"]),
     ("kettle", "1987. A good year for ½ of us.", ["1987", "½"]),
     ("kettle", "42.", ["42"]),
+    ("5 kg", "２.５ kg", ["２.５"]),
     ("kettle", "<b>Under <4 kg and >३ kg</b>", ["4", "३"]),
     ("kettle", "1. Boils in 2 minutes\n2. Rated 3. Good", ["2", "3"]),
 ]

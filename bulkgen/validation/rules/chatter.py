@@ -18,7 +18,9 @@ _SENTENCE = re.compile(r"[^\W_][^\n.!?。！？]{0,300}(?:[.!?]\w[^\n.!?。！�
 _TAG = re.compile(r"</?[A-Za-z][^<>]*>")
 _CONTROL_TOKEN = re.compile(r"</?think(?:ing)?>|<\|\w{1,30}\|>|\[/?INST\]")
 # Brackets that a "(" or "[" follows are a Markdown link.
-_BRACKETS = re.compile(r"\[([^\[\]\n]{2,80})\](?![(\[])")
+_BRACKETS = re.compile(r"\[[^\[\]\n]{2,80}\](?![(\[])|(?<!\{)\{\w{1,20} \w[\w ]{0,40}\}")
+# Marketplace listings begin their lines with labels such as "[Material]".
+_LABEL = re.compile(rf"^\W{{0,6}}\[(?:{phrases.LABELS})\]", re.IGNORECASE | re.MULTILINE)
 
 
 class _Patterns(NamedTuple):
@@ -64,9 +66,11 @@ def _find_chatter(text: str) -> Iterator[str]:
 
 
 def _find_placeholders(text: str) -> Iterator[str]:
-    for match in _BRACKETS.finditer(text):
-        if _compile_patterns().placeholder.fullmatch(_fold(match[1].replace("_", " "))):
-            yield match[0]
+    if "[" in text:
+        text = _LABEL.sub("", _TAG.sub("\n", text))
+    for bracketed in _BRACKETS.findall(text):
+        if _compile_patterns().placeholder.fullmatch(_fold(bracketed[1:-1].replace("_", " "))):
+            yield bracketed
 
 
 def _fold(sentence: str) -> str:

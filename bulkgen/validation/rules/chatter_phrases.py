@@ -25,12 +25,17 @@ ASSENT = (
     "visst|absolut|конечно|elbette|tabii(?: ki)?|好的|当然(?:可以)?|當然|はい|もちろん(?:です)?|물론(?:입니다|이죠)|네"
 )
 NOTE = "(?:please )?note(?: that)?|however|unfortunately|hinweis|remarque|nota|opmerking|uwaga|примечание"
+# In brackets, these are a label at the start of a line, and a placeholder elsewhere.
+LABELS = (
+    "size|material|dimensions|colou?r|price|type|description|(?:key )?(?:features?|benefits?)|farbe|couleur|colore|"
+    "kleur|cor"
+)
 
 _TEXT = "(?:description|translation|text|copy|draft|summary|response|wording|rewrite|listing|title)s?"
 _REVISION = (
     r"(?:changes?|(?:adjust|modif|revis|tweak|edit|rewr|rephras|refin)\w*|alternatives|variations|anything else|"
     r"(?:another|different|shorter|longer) (?:version|tone)|(?:it|this) (?:shorter|longer|more)|me to|"
-    r"(?:further|more|additional|other) (?:help|assistance|requests))\b"
+    r"(?:further|more|additional|other) (?:help|assistance|requests|questions))\b"
 )
 _WRITE = "(?:write|create|generate|provide|produce|translate|describe|rewrite|craft|summari[sz]e|fulfill?|complete)"
 _INPUT = r"(?:(?:product|input|json|source) )?(?:data|information|details|specifications?|specs|json|input|text)\b"
@@ -40,6 +45,7 @@ OPENINGS = [
     "(?:sure|sure thing|certainly)!",
     r"(?:sure|certainly|of course|absolutely|okay)[,:] (?:here(?: is|'s| are| you go)|i(?: can|'ll| will|'d))\b",
     r"here (?:you go|it is)[:!]$",
+    r"here(?: is|'s) (?:one|my take|what i came up with).{0,30}:$",
     r"the (?:\w+ )?translation (?:of .{1,200}|into \w+ )?(?:is|would be)\b",
     r"(?:the user|you) (?:wants|is asking|asks|asked|has asked|have asked) (?:me|for a (?:\w+ )?description)\b",
     rf"(?:let me|i will|i'll|i need to|i can) (?:help you )?{_WRITE} {FEW_WORDS}{_TEXT}\b",
@@ -48,8 +54,8 @@ OPENINGS = [
 
 # These are chatter anywhere in a sentence.
 REMARKS = [
-    r"as an? (?:ai|artificial intelligence|(?:ai |large )?language model)(?: model| assistant)?,? i\b",
-    rf"(?:in|on|from|to|with|by) the (?:(?:given|provided) {_INPUT}|(?:data|json) (?:provided|given)\b(?! by))",
+    r"as an? (?:ai|artificial intelligence|(?:ai |large )?language model)(?: model| assistant| \w+ by \w+)?,? i\b",
+    rf"(?:in|based on|from|according to) the (?:(?:given|provided) {_INPUT}|(?:data|json) (?:provided|given)\b(?! by))",
     r"(?:data|information|details|specifications) you(?: have|'ve)? (?:provided|gave)(?:,| do(?:es)?(?: not|n't))",
     r"my (?:knowledge cut-?off|training data|last (?:knowledge|training) update)",
 ]
@@ -57,21 +63,26 @@ REMARKS = [
 _ENGLISH = LanguagePhrases(
     here_is=r"here(?: is|'s| are)|below (?:is|are)|the following is",
     task_nouns=(
-        r"\b(?:descriptions?|translations?|rewrite|json|(?:product|marketing|ad) copy|my attempt|"
+        # A bookshop may say "Here is a new translation of the Odyssey."
+        r"\b(?:descriptions?|translations?(?! of (?!.*(?:text|description|:$)))|"
+        r"rewrite|json|(?:product|marketing|ad) copy|my attempt|"
         rf"(?:revised|rewritten|translated|corrected|edited|shortened|requested) (?:version|{_TEXT}))"
     ),
     text_nouns=(
         rf"\b(?:{_TEXT}|paragraphs?|bullet points|taglines?|headlines?|slogans?|captions?|answer|output|html|"
-        r"(?:shorter|updated|improved|concise|polished) version|(?:blog|media) post|you (?:asked|requested))"
+        r"version(?! of (?!.*(?:text|description)))|(?:blog|media) post|you (?:asked|requested))"
     ),
     sentences=[
         rf"(?:(?:please|just|and|feel free to) )?let me know (?:if|whether|should) .{{0,80}}?\b{_REVISION}",
         rf"if you(?:'d| would)? (?:like|need|want) .{{0,40}}?\b{_REVISION}.{{0,60}}(?:let me know|just ask|i can)",
-        r"(?:would you like|do you want|want) me to\b",
+        r"(?:please )?let me know (?:what you think|if (?:this|that) (?:works|meets|helps|is what))",
+        rf"(?:would you like|do you want|want) me to (?:also )?(?:{_WRITE}|{_REVISION}|make (?:it|this|any)|"
+        r"shorten|expand|suggest|draft|add (?:more|any))",
         r"would you like (?:any (?:changes|revisions|edits)|an? (?:shorter|longer|different) (?:description|text))",
         r"is there anything else (?:i can|you(?:'d| would) like me)",
         r"(?:i )?hope (?:this|that) helps(?:[.!,]|$)",
         rf"i hope (?:this|that|the|you like th\w+) (?:(?:\w+ ){{0,2}}{_TEXT}\b|meets your|is what you)",
+        r"i hope (?:you find (?:this|it)|this is) (?:helpful|useful)[.!]",
         rf"(?:please )?feel free to (?:adjust|modify|edit|tweak|adapt|revise) {FEW_WORDS}{_TEXT}\b(?! on)",
         r"feel free to (?:adjust|modify|edit|tweak|adapt|revise) (?:it |this )?"
         r"(?:as needed|to (?:\w+ ){1,2}your brand)",
@@ -84,6 +95,8 @@ _ENGLISH = LanguagePhrases(
         r"for the (?:confusion|mistake|error|oversight)|you (?:haven't|didn't))",
         rf"i(?: cannot| can't|(?: am|'m) (?:unable|not able) to) (?:(?:help|assist) with (?:that|this)|{_WRITE} "
         rf"{FEW_WORDS}(?:{_TEXT}|request|content|information)\b)",
+        r"i(?: cannot| can't|(?: am|'m) (?:unable|not able) to) (?:see|view|access|open) .{0,20}(?:image|link)",
+        r"based on the (?:\w+ )?(?:information|details|specifications) (?:you )?(?:provided|given),",
         r"i (?:don't|do not) have (?:access to|(?:enough|any|sufficient|specific) (?:information|details|data))",
         r"(?:could you |can you )?(?:please )?provide (?:me with |more |the )(?:\w+ ){0,2}"
         r"(?:information|details|text|data|name).{0,60}(?:so (?:that )?i can|you(?:'d| would) like me|the product)",
@@ -93,7 +106,7 @@ _ENGLISH = LanguagePhrases(
         r"optimi|written|designed|\d)|highlights|focuses|emphasi[sz]es|uses|includes|keeps|maintains|aims|avoids)",
         r"the (?:(?:given|provided) (?:data|information|json)|(?:data|information) provided) (?:does|lacks|is missing)",
         r"no (?:\w+ ){0,2}(?:information|details|data|specifications) (?:is|are|was|were) (?:provided|given)\b",
-        r"(?:word|character) count: ?\d{1,3}(?: words| characters)?\)",
+        r"(?:word|character) count: ?\d{1,3}(?: words| characters)?(?:\)|$)|\d{1,3} (?:words|characters)\)$",
         r"as (?:you )?requested, (?:here|i)\b",
     ],
     placeholders=(

@@ -1,6 +1,7 @@
 """The rules about HTML, Markdown, URLs and placeholders."""
 
 import re
+import secrets
 from collections import Counter
 from html.parser import HTMLParser
 from typing import NamedTuple
@@ -17,7 +18,8 @@ _TEXT_ATTRIBUTES = frozenset(
     ["alt", "title", "placeholder", "label", "value", "summary", "aria-label", "aria-description", "lang", "dir"]
 )
 _TAG_NAME = re.compile(r"[a-z][a-z0-9:_-]*")
-_END_TAG_NAME = "bulkgen-end"
+# It is random, so that no text contains it.
+_END_TAG_NAME = f"end-{secrets.token_hex(8)}"
 # A browser ignores white space and control characters in a URL's scheme.
 _IGNORED_IN_URL = re.compile(r"[\x00-\x20]+")
 _SCRIPT_URL = re.compile(r"(?:^|[;,=('\"])(?:javascript:|vbscript:|data:(?!image/(?!svg))[\w.+-]*[/,;])", re.IGNORECASE)
@@ -69,8 +71,8 @@ class _Document(HTMLParser):
         self.prose: list[str] = []
         # It stays false if the text ends inside a tag or a comment.
         self.is_complete = False
-        # A last tag flushes the parser. `close` would too, but it takes quadratic time before Python 3.11.14.
-        # The older parser also raises an error at a "<![" that it does not know, which a browser takes for a comment.
+        # A last tag flushes the parser. `close` would too, but older releases of Python take quadratic time in it.
+        # They also raise an error at an unknown "<![", which a browser takes for a comment.
         self.feed(f"{text.replace('<![', '<! [')}<{_END_TAG_NAME}>")
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
@@ -104,7 +106,7 @@ class _Document(HTMLParser):
         self._add_declaration("<?")
 
     def _add_declaration(self, spelling: str) -> None:
-        self.tags.append(_Tag(spelling, spelling, is_self_closing=True))
+        self.tags.append(_Tag(spelling, spelling))
 
 
 class Markup(Rule):
@@ -161,10 +163,12 @@ class SameMarkup(Rule):
 
 def _check_nesting(tags: list[_Tag]) -> list[Finding]:
     """Report the first tag that is not properly closed, since later ones may only follow from it."""
+    has_xml = any(tag.name in ("svg", "math") for tag in tags)
     open_tags: list[_Tag] = []
     for tag in tags:
         if not tag.is_end:
-            if tag.name not in _VOID_ELEMENTS and not tag.is_self_closing:
+            # A browser ignores the slash of "<p/>", except in SVG and MathML.
+            if tag.name not in _VOID_ELEMENTS and not (tag.is_self_closing and has_xml):
                 open_tags.append(tag)
         elif open_tags and open_tags[-1].name == tag.name:
             open_tags.pop()

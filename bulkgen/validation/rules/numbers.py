@@ -60,7 +60,7 @@ _TAG = re.compile(r"<su[pb]>\d{1,2}</su[pb]>|</?[A-Za-z][\w:-]*(?:\s[^<>]*)?/?>|
 _TAG_NAME = re.compile(r"</?[A-Za-z][\w:-]*(?=[\s/>])")
 _ENTITY = re.compile(r"&#?\w+;")
 _JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nrt])")
-_MARKER_END = r"(?:[.)](?=[*_]{0,2}\s+\S|[^\x00-\x7f])|[、\uff09\uff0e](?!\d))"
+_MARKER_END = r"(?:[.)](?=[*_]{0,2}\s+\S|[^\x00-\x7f\d])|[、\uff09\uff0e](?!\d))"
 _LINE_MARKER = re.compile(rf"^[ \t>#*_•-]{{0,12}}[(\uff08]?(\d\d?)(?:\.\d\d?(?=\.))?{_MARKER_END}", re.MULTILINE)
 _INLINE_MARKER = re.compile(rf"(?<![^\s(*#。\uff1a\uff1b])(\d\d?)(?:{_MARKER_END}|:(?!\d)|[ ][-\u2013][ ](?!\d))")
 # What precedes or follows digits that are no quantity: "m2", the minutes of "9:00", and an emoji of a key.
@@ -79,7 +79,9 @@ _ORDINALS = (
     "fifteenth sixteenth seventeenth eighteenth nineteenth twentieth"
 )
 _MONTHS = "january february march april may june july august september october november december"
-_WORD_VALUES = {word: str(value) for value, word in enumerate(_CARDINALS.split())} | {"dozen": "12"}
+_MULTIPLES = {"dual": 2, "double": 2, "pair": 2, "triple": 3, "quad": 4, "octa": 8, "dozen": 12}
+_WORD_VALUES = {word: str(value) for value, word in enumerate(_CARDINALS.split())}
+_WORD_VALUES |= {word: str(value) for word, value in _MULTIPLES.items()}
 _ORDINAL_VALUES = {word: str(value) for value, word in enumerate(_ORDINALS.split())}
 _MONTH_VALUES = {word: str(value) for value, name in enumerate(_MONTHS.split(), 1) for word in (name, name[:3])}
 _ORDINAL_SUFFIXES = ("st", "nd", "rd", "th")
@@ -105,13 +107,13 @@ class Numbers(Rule):
     def check_number(self, number: int | float) -> list[Finding]:
         whole, _, decimals = f"{Decimal(repr(number)):f}".lstrip("-").partition(".")
         value = _format_value(whole, decimals)
-        is_supported = self._has_value(value) or self._has_word(value, _WORD_VALUES)
+        is_supported = value in self._values or self._has_word(value, _WORD_VALUES)
         return [] if is_supported else _report([repr(number)])
 
     def _is_supported(self, match: re.Match[str]) -> bool:
         readings = _read_number(match[0])
         for reading in readings:
-            if all(map(self._has_value, reading)):
+            if self._values.issuperset(reading):
                 return True
         text = match.string
         if _NOT_A_QUANTITY.match(text, match.start()):
@@ -121,10 +123,9 @@ class Numbers(Rule):
             words = words | _ORDINAL_VALUES
         elif _is_in_date(match):
             words = words | _MONTH_VALUES
-        return any(all(self._has_value(v) or self._has_word(v, words) for v in reading) for reading in readings)
-
-    def _has_value(self, value: str) -> bool:
-        return value in self._values
+        return any(
+            all(value in self._values or self._has_word(value, words) for value in reading) for reading in readings
+        )
 
     def _has_word(self, value: str, words: dict[str, str]) -> bool:
         return any(words.get(word) == value for word in self._number_words)
@@ -274,9 +275,11 @@ def _read_digits(spelling: str) -> tuple[_Reading, ...]:
     # It may be several numbers: "iPhone 15 128 GB", the list "38,40,42" or the date "1.3.2024".
     separator = next(mark for mark in " ,." if mark in spelling)
     parts = spelling.split(separator)
-    if not grouped or (not (grouped[3] and separator != " ") and not any(part.startswith("0") for part in parts)):
+    is_one_number = grouped and ((grouped[3] and separator != " ") or any(part.startswith("0") for part in parts))
+    if not is_one_number:
         readings.append(tuple(value for part in parts for value in _read_digits(part)[0]))
     elif separator == " " and len(parts) > 2 and not parts[1].startswith("0"):
+        # The first number ends a name, as in "Pixel 9 128 000 points".
         readings.append((_format_value(parts[0]), *_read_digits(" ".join(parts[1:]))[0]))
     return tuple(readings)
 

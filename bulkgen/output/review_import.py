@@ -215,8 +215,11 @@ class ReviewImporter:
         current = find_text_to_review(row, decision)
         if current and self._answer_cells.hash_text(current.load(self._journal)) == token.text_hash:
             return current
+        has_failed = bool(current and current.problems) and not decision.is_edited
+        if current and has_failed and token.text_hash == self._answer_cells.hash_text(""):
+            # The sheet was made from an output of an earlier release, which has no failed texts.
+            return current._replace(must_be_edited=True)
         # A row that has failed since the sheet was made still publishes its earlier text.
-        has_failed = current and current.problems and not decision.is_edited
         for answer in (decision.content if has_failed else None, decision.draft):
             if answer and self._hash_answer(answer) == token.text_hash:
                 return ReviewText(answer)

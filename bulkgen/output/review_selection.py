@@ -204,7 +204,7 @@ def _describe_unusable_reply(failure: Failure) -> Problem:
     """Say what an editor can do about a cut-off or refused reply. The row's error is meant for the job's author."""
     if failure.code == TRUNCATED.code:
         return Problem(failure.code, "The answer was cut off. Finish it, or write another.")
-    return Problem(failure.code, f"The model gave no answer, so write one. ({failure.message})")
+    return Problem(failure.code, f"The model refused, so write the text yourself. ({failure.message})")
 
 
 def _explain_review(decision: Decision) -> str:

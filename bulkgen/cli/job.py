@@ -25,7 +25,7 @@ class CliJob(Job):
         super().__init__(target, **{name: value for name, value in flags.items() if value != ()})
         self._console = console
         # Whether to stop Arrow from importing NumPy and pandas, which wastes a third of a second and 50 MB. They are
-        # still imported if the job runs Ray or the user's own code.
+        # still imported if the job runs Ray or the user's own code, or detects a language.
         self.avoid_numpy = False
 
     def _execute(self, command: Callable[[RunContext], T]) -> T:
@@ -39,13 +39,20 @@ class CliJob(Job):
         keywords["headers"] = dict(map(_parse_header, keywords.pop("header", ()))) or None
         config = super()._load_config(keywords)
         may_need_numpy = config.prompts.tools or config.validation.runs_user_code or config.cluster.ray
-        if self.avoid_numpy and not may_need_numpy:
+        if self.avoid_numpy and not may_need_numpy and not _detects_language(config.validation.checks):
             # This has an effect only while Arrow has not been imported.
             sys.modules.setdefault("numpy", None)  # type: ignore[arg-type]
         return config
 
     def _working_folder(self) -> Path:
         return Path()
+
+
+def _detects_language(checks: Mapping[str, Any]) -> bool:
+    return any(
+        _detects_language(setting) if isinstance(setting, Mapping) else key == "language"
+        for key, setting in checks.items()
+    )
 
 
 def _parse_param(text: str) -> tuple[str, Any]:

@@ -149,3 +149,8 @@ def test_broken_markup_raises_no_error(text):
     RULES["markup"](["p"]).check(text)
     RULES["numbers"]([text]).check(f"{text} 7")
     assert RULES["same_markup"](text).check(text) == []
+
+
+def test_the_command_can_detect_a_language_though_it_otherwise_avoids_numpy(ws):
+    ws.job([{"prompt": GERMAN}], checks={"language": "de"})
+    assert ws.json("run", "job.toml")["ok"] == 1

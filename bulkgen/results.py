@@ -83,6 +83,8 @@ class Overview(RowTotals):
 
     errors: dict[str, int]
     error_examples: dict[str, dict[str, str]]
+    # For each rule of `[checks]`, and for the judge, this is the number of rows whose latest answer fails it.
+    failed_checks: dict[str, int] = field(default_factory=dict)
     output: str
     requests: int
     prompt_tokens: int

@@ -221,6 +221,9 @@ def _print_overview(
     _print_list(terminal, "Errors", [_format_error(overview, code) for code in codes[:MAX_LISTED_ITEMS]], "red")
     if len(codes) > MAX_LISTED_ITEMS:
         terminal.print_field("", f"and {format_count(len(codes) - MAX_LISTED_ITEMS, 'more code')}; --json lists all")
+    if overview.failed_checks:
+        failures = [f"{rule} fails {format_count(count, 'row')}" for rule, count in overview.failed_checks.items()]
+        terminal.print_field("Checks", ", ".join(failures), "yellow")
     terminal.print_field("Output", overview.output)
     if overview.next_step:
         terminal.print_field("Next", overview.next_step, wrap=False)

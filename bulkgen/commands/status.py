@@ -53,6 +53,7 @@ def summarize(session: Session, totals: UsageTotals, counts: RowCounts) -> Summa
         **row_totals,
         errors=dict(counts.errors.most_common()),
         error_examples=counts.examples,
+        failed_checks=dict(counts.failed_checks.most_common()),
         output=session.files.output,
         requests=totals.requests,
         prompt_tokens=totals.prompt_tokens,

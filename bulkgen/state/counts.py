@@ -4,7 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.state.decide import decide
+from bulkgen.records import ANSWER, PYTHON_CHECK_RULE, SCHEMA_RULE
+from bulkgen.state.decide import Decision, decide
+from bulkgen.state.history import RowHistory, last_withdrawn_attempt
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import count_clean_rows, load_dirty_rows
 
@@ -19,6 +21,8 @@ class RowCounts:
     errors: Counter[str] = field(default_factory=Counter)
     # The id and the message of the first row with each error code.
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
+    # For each rule of `[checks]`, and for the judge, the number of rows whose latest answer fails it.
+    failed_checks: Counter[str] = field(default_factory=Counter)
     # The number of rows that the next run would send if nothing changed, and the number that an undo holds back.
     to_send: int = 0
     undone: int = 0
@@ -43,6 +47,8 @@ def count_rows(journal: Journal) -> RowCounts:
         if decision.should_send:
             counts.to_send += 1
         counts.undone += decision.is_undone
+        if not (decision.is_final or row.scanned.exclusion):
+            counts.failed_checks.update(_find_failed_rules(row, decision))
         if failure := decision.failure:
             counts.errors[failure.code] += 1
             counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
@@ -51,3 +57,20 @@ def count_rows(journal: Journal) -> RowCounts:
                 counts.truncated_max_tokens = max(counts.truncated_max_tokens, row.scanned.max_tokens)
                 counts.last_truncated_attempt = max(counts.last_truncated_attempt, link.attempts[-1].attempt)
     return counts
+
+
+def _find_failed_rules(row: RowHistory, decision: Decision) -> list[str]:
+    """Return the rules that the row's draft fails, or else the last answer to its current request."""
+    if decision.draft:
+        link = decision.draft.link
+        attempt = decision.draft.summary.attempt
+    elif current := row.current_link:
+        link = current
+        attempt = max((reply.attempt for reply in link.effective_attempts() if reply.kind == ANSWER), default=0)
+        if attempt <= last_withdrawn_attempt(link):
+            return []
+    else:
+        return []
+    verdict = link.validation_verdict(attempt)
+    rules = dict.fromkeys(problem.rule for problem in verdict.problems) if verdict else {}
+    return [rule for rule in rules if rule not in (SCHEMA_RULE, PYTHON_CHECK_RULE)]

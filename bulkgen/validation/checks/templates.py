@@ -6,7 +6,7 @@ The validator receives only the results, so it needs no files or tables, and can
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,13 +48,13 @@ class LoadedChecks(NamedTuple):
 
     def describe_for_cache(self) -> list[Any]:
         """Return everything that the results depend on, apart from the rows, the answers and bulkgen itself."""
-        libraries: list[str] = []
-        return [self.fingerprint, [check.name for check in self.checks], [version(name) for name in libraries]]
+        libraries = sorted({name for check in self.checks for name in check.rule_class.libraries})
+        return [self.fingerprint, [check.name for check in self.checks], list(map(_find_version, libraries))]
 
 
 def load_checks(config: JobConfig, tables: dict[str, DataTable], check_cancelled: CancelCheck) -> LoadedChecks | None:
     """Return the job's checks, or None if it has none. Raise JobError if one of them is wrong."""
-    checks = read_checks(config.checks_with_defaults if "no_chatter" in RULES else config.validation.checks)
+    checks = read_checks(config.checks_with_defaults)
     files: dict[str, str] = {}
     if any(check.templates for check in checks):
         template_files = _open_files(files, tables, config)
@@ -93,7 +93,7 @@ class CheckRenderer:
                 for template, compiled in templates
                 for entry in template.split(fix_surrogates(compiled.render(row)))
             )
-            if check.key not in ("forbid", "require"):  # Such a list accepts any entry.
+            if not check.rule_class.entries_are_independent:  # Such a list accepts any entry.
                 try:
                     build_row_rule(check.key, check.setting, entries)
                 except InvalidSettingError as error:
@@ -118,6 +118,13 @@ def build_row_rule(key: str, fixed_entries: Any, row_entries: tuple[str, ...]) -
     except InvalidSettingError:
         if fixed_entries or row_entries:
             raise
+        return None
+
+
+def _find_version(library: str) -> str | None:
+    try:
+        return version(library)
+    except PackageNotFoundError:  # The rule reports a missing extra when it is built.
         return None
 
 
@@ -152,7 +159,7 @@ def _render_fixed_templates(check: Check, context: RenderContext, folder: Path) 
     fixed = check._replace(setting=tuple(entries), templates=())
     if not row_templates:
         return [fixed]
-    if entries and check.key in ("forbid", "require"):
+    if entries and check.rule_class.entries_are_independent:
         # A long list is then compiled once, and not again with each row's entries.
         return [fixed, check._replace(templates=tuple(row_templates))]
     return [fixed._replace(templates=tuple(row_templates))]

@@ -42,6 +42,10 @@ class Rule(ABC):
     editor_may_overrule: ClassVar[bool] = False
     # With a schema, a rule at the top tests either each string of the answer or all of them joined by spaces.
     applies_to_each_string: ClassVar[bool] = False
+    # True for a list that accepts any entry and tests each by itself, so that it can be split between two rules.
+    entries_are_independent: ClassVar[bool] = False
+    # A new version of one of these distributions can change the rule's results, so stored texts are tested again.
+    libraries: ClassVar[tuple[str, ...]] = ("regex",)
 
     @abstractmethod
     def __init__(self, setting: Any) -> None:

@@ -65,6 +65,7 @@ class Language(Rule):
     key = "language"
     setting_kind = SettingKind.TEMPLATE
     editor_may_overrule = True
+    libraries = ("iso639-lang", "py3langid")
 
     def __init__(self, setting: str) -> None:
         try:

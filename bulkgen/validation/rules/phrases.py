@@ -37,6 +37,7 @@ _FULL_STOPS = (".", "。", "।")
 class Forbid(Rule):
     key = "forbid"
     setting_kind = SettingKind.LIST
+    entries_are_independent = True
     applies_to_each_string = True
 
     def __init__(self, setting: list[str]) -> None:
@@ -72,6 +73,7 @@ class Forbid(Rule):
 class Require(Rule):
     key = "require"
     setting_kind = SettingKind.LIST
+    entries_are_independent = True
 
     def __init__(self, setting: list[str]) -> None:
         self.entries = {_fold(entry): entry for entry in setting}

@@ -1,5 +1,6 @@
 """`apply`: record an editor's decisions from a sheet, and write the output."""
 
+import pickle
 from collections import Counter
 from collections.abc import Hashable
 
@@ -16,8 +17,9 @@ from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_reader import SheetLine, read_sheet
 from bulkgen.output.review_selection import find_text_to_review
 from bulkgen.plan.history import make_verdict
-from bulkgen.plan.scan import pickle_row_for_check
-from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, Verdict
+from bulkgen.plan.prepare import load_data_tables, load_job_checks
+from bulkgen.plan.scan import convert_row_for_check
+from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, DataTable, Problem, Verdict
 from bulkgen.results import ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
@@ -28,7 +30,7 @@ from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.text import format_count
 from bulkgen.validation.job_code import load_validators
 from bulkgen.validation.pipeline import ValidationResult, ValidatorPipeline
-from bulkgen.validation.validators import ValidationInput
+from bulkgen.validation.validators import RowValues, ValidationInput
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
 
@@ -55,9 +57,11 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
         raise JobError(f"{file} has headings and no lines, although texts await an editor. Ask for it again.")
     importer.require_undamaged(sheet, file)
 
-    with load_validators(config, schema) as validators, journal.transaction():
+    tables = load_data_tables(config)[0] if config.validation.checks else {}
+    checks = load_job_checks(config, tables, session.context.interrupts.raise_if_interrupted)
+    with load_validators(config, schema, checks) as validators, journal.transaction():
         writer = ReviewWriter(journal, session.context.clock.wall())
-        kinds, problems = _DecisionRecorder(session, importer, validators, writer).record_all(lines)
+        kinds, problems = _DecisionRecorder(session, config, tables, importer, validators, writer).record_all(lines)
         run = writer.finish("apply")
     write_amendment(session, run, f"{format_count(len(problems), 'line')} could not be applied." if problems else None)
     return ApplyResult(
@@ -76,9 +80,17 @@ class _DecisionRecorder:
     """Validates the lines of a sheet, and adds their decisions to the journal."""
 
     def __init__(
-        self, session: Session, importer: ReviewImporter, validators: ValidatorPipeline, writer: ReviewWriter
+        self,
+        session: Session,
+        config: JobConfig,
+        tables: dict[str, DataTable],
+        importer: ReviewImporter,
+        validators: ValidatorPipeline,
+        writer: ReviewWriter,
     ) -> None:
         self._session = session
+        self._config = config
+        self._tables = tables
         self._journal = session.journal
         self._importer = importer
         self._validators = validators
@@ -135,21 +147,33 @@ class _DecisionRecorder:
         return {number: rows_by_text[text] for number, text in texts.items() if text}
 
     def _load_check_inputs(self, numbers: set[int]) -> dict[str, bytes]:
-        """Return these rows by id, in the form in which a run would pass them to the job's check."""
+        """Return these rows by id, in the form in which a run would pass them to the validators."""
         if not self._validators.needs_row:
             return {}
         manifest = self._session.require_output()
         filled = FilledCells(self._journal)
         ids = {row.scanned.id for row in load_history(self._journal, list(numbers))}
         convert = convert_cell if self._journal.state().last_run.has_text_cells else convert_value
+        checks = self._validators.checks
+        renderer = checks and checks.create_renderer(self._config, self._tables, convert, self._check_cancelled)
         inputs: dict[str, bytes] = {}
+        has_unknown_settings = False
         for row_id, cells in InputColumnsReader(self._session.output_path, manifest).rows(manifest.input_columns):
             if row_id in ids and row_id not in inputs:
-                inputs[row_id] = pickle_row_for_check({"id": row_id} | filled.original_inputs(row_id, cells), convert)
+                row = {"id": row_id} | filled.original_inputs(row_id, cells)
+                values = RowValues(convert_row_for_check(row, convert), renderer.render_known(row) if renderer else ())
+                has_unknown_settings |= None in values.checks
+                inputs[row_id] = pickle.dumps(values)
+        if has_unknown_settings:
+            # The output lacks something that a check reads, such as a group's rows. The next run tests every text.
+            with self._journal.update_state() as job_state:
+                job_state.job_fingerprint = None
         return inputs
 
-    def _validate_text(self, text: str, row: bytes | None) -> ValidationResult:
-        given = ValidationInput(row, is_editors_text=True)
+    def _validate_text(
+        self, text: str, row: bytes | None, earlier_problems: tuple[Problem, ...] = ()
+    ) -> ValidationResult:
+        given = ValidationInput(row, is_editors_text=True, earlier_problems=earlier_problems)
         return self._validators.validate_blocking(given, text, self._check_cancelled)
 
     def _overrule(self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]) -> ReviewDecision:
@@ -157,7 +181,8 @@ class _DecisionRecorder:
         answer = decision.answer
         assert answer
         attempt = self._journal.attempt(answer.summary.attempt)
-        results = [self._validate_text(attempt.text or "", inputs.get(row.scanned.id)) for row in rows]
+        text = attempt.text or ""
+        results = [self._validate_text(text, inputs.get(row.scanned.id), decision.problems) for row in rows]
         if problem := next((result.problem for result in results if result.problems), None):
             return ReviewDecision("invalid", f"The text must be edited, not just approved. {problem}")
         for row, result in zip(rows, results, strict=True):

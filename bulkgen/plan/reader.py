@@ -63,7 +63,8 @@ class InputReader:
         self.check_renderer = None
         checks = prepared.code.validators.checks
         if checks and checks.uses_columns:
-            self.check_renderer = checks.create_renderer(self.render_context, prepared.request_template.data, config)
+            tables = prepared.request_template.data
+            self.check_renderer = checks.create_renderer(config, tables, self.render_context.convert, check_cancelled)
             self.validation_templates += self.check_renderer.templates
         self.templates = [*self.renderer.templates, *self.validation_templates]
         if self._where:

@@ -301,7 +301,3 @@ def convert_row_for_check(row: Json, convert: Callable[[Any], Any]) -> Json:
     return {
         name: None if type(value) is UnsavedFormula else to_builtin(convert(value)) for name, value in cells.items()
     }
-
-
-def pickle_row_for_check(row: Json, convert: Callable[[Any], Any]) -> bytes:
-    return pickle.dumps(RowValues(convert_row_for_check(row, convert)))

@@ -19,7 +19,7 @@ async def open_worker(
     if config.cluster.ray:
         from bulkgen.send.ray.pool import RayPool
 
-        async with aclosing(RayPool(config, credentials, context.observer)) as pool:
+        async with aclosing(RayPool(config, job.code.validators.checks, credentials, context.observer)) as pool:
             await pool.wait_until_ready(context.interrupts)
             yield pool, concurrency or MAX_IN_FLIGHT * pool.size
         return

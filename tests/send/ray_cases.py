@@ -87,6 +87,14 @@ def test_a_key_that_only_the_driver_has_is_redacted_on_actors(ws, provider, clus
     assert key not in str(ws.open_job().show("q0"))
 
 
+def test_the_checks_table_is_applied_on_actors(ws, provider, cluster):
+    provider.script = lambda request: MockAnswer("A cheap one, for 9" if request.occurrence == 1 else "Just q0")
+    ws.write("words.txt", "cheap")
+    ws.job(prompt_rows(1), checks={"numbers": True, "forbid": '{% include "words.txt" %}', "require": ["{{ id }}"]})
+    assert ws.run(ray=cluster[0].address, workers=1).ok == 1
+    assert all(f"{rule}: " in provider.requests[1].messages[-1]["content"] for rule in ("numbers", "forbid", "require"))
+
+
 def test_endpoints_fail_over_on_actors(ws, provider, cluster):
     provider.script = lambda request: MockError(402) if request.headers["x-key"] == "spent" else None
     ws.job(

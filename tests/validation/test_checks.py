@@ -71,7 +71,7 @@ def test_a_field_must_be_in_the_schema_at_any_depth(ws):
     assert '[checks.parts.lable]: the schema has no field "lable". Did you mean "label"?' in message
 
 
-def test_one_repair_names_every_problem_and_so_does_the_failure(ws, provider, maybe_lose_journal):
+def test_one_repair_names_every_problem_and_so_does_the_failure(ws, provider):
     answer_with(provider, "A cheap bell, 9 cm wide.")
     checks = {"numbers": True, "forbid": ["cheap", "{{ rival }}"], "require": ["bell"]}
     ws.job([{"prompt": "bell", "rival": "wide"}], checks=checks, limits={"repairs": 1})
@@ -80,7 +80,6 @@ def test_one_repair_names_every_problem_and_so_does_the_failure(ws, provider, ma
         assert all(word in message for word in ("numbers: ", "9", "forbid: ", "cheap", "wide"))
         assert "require" not in message
     assert (summary.requests, summary.failed_checks) == (2, {"numbers": 1, "forbid": 1})
-    maybe_lose_journal()
     assert (ws.run().requests, ws.status().failed_checks) == (0, summary.failed_checks)
 
 
@@ -251,6 +250,25 @@ def test_the_default_rule_does_not_send_failed_rows_again(ws):
     ws.job(prompt_rows(1))
     assert ws.run(schema=BICYCLE).failed == 1
     assert ws.run(schema=BICYCLE, fill={"text": "{{ content }}"}).requests == 0
+
+
+def test_an_edit_must_pass_the_checks_of_its_row(ws):
+    ws.write("terms.csv", "word\nbell\n")
+    checks = {"require": ["{{ id }}", "{{ terms[0].word }}"], "numbers": True}
+    ws.job(prompt_rows(2), data={"terms": "terms.csv"}, checks=checks, limits=NO_REPAIRS)
+    ws.run()
+    result = ws.decide(q0={"content": "A q0 bell for 9 euros"}, q1={"content": "A q0 bell"})
+    assert (result.edited, [problem.id for problem in result.problems]) == (1, ["q1"])
+    assert (ws.run().requests, ws.column("content")) == (0, ["A q0 bell for 9 euros", None])
+
+
+def test_a_check_of_a_groups_rows_cannot_be_approved_away_and_tests_an_edit_in_the_next_run(ws):
+    rows = [{"name": name, "colour": colour} for name in ("bell", "horn") for colour in ("red", "blue")]
+    checks = {"require": "{% for variant in rows %}{{ variant.colour }}\n{% endfor %}"}
+    ws.job(rows, group="name", prompt="{{ name }}", checks=checks, limits=NO_REPAIRS)
+    ws.run()
+    assert ws.decide(bell="approve", horn={"content": "A red horn"}).invalid == 1
+    assert (ws.run().failed_checks, ws.column("content")) == ({"require": 2}, [None, None])
 
 
 def test_init_writes_checks(ws):

@@ -6,7 +6,7 @@ import os
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bulkgen.config.parsers import is_reference, split_reference
 from bulkgen.config.settings import JobConfig
@@ -16,6 +16,9 @@ from bulkgen.providers.endpoints import Credentials
 from bulkgen.send.worker import MAX_IN_FLIGHT, LocalWorker, raise_open_file_limit
 from bulkgen.text import shorten
 from bulkgen.validation.job_code import load_job_code
+
+if TYPE_CHECKING:
+    from bulkgen.validation.checks.templates import LoadedChecks
 
 MAX_BUNDLE_BYTES = 20 << 20
 
@@ -30,9 +33,10 @@ class CodeBundle(NamedTuple):
     # The contents of each file, by its absolute path on the driver.
     files: dict[str, bytes]
     working_folder: Path
+    checks: "LoadedChecks | None"
 
     @classmethod
-    def from_config(cls, config: JobConfig) -> "CodeBundle":
+    def from_config(cls, config: JobConfig, checks: "LoadedChecks | None" = None) -> "CodeBundle":
         """Bundle the schema, and the modules and packages that lie beside the job's Python files."""
         config = _relocate_code(config.with_settings(rows=None), None)
         schema = config.validation.schema
@@ -50,7 +54,7 @@ class CodeBundle(NamedTuple):
             raise JobError(
                 f"The Python files beside the job's tools exceed {MAX_BUNDLE_BYTES >> 20} MB. Move the tools."
             )
-        return cls(config, {str(path): path.read_bytes() for path in paths}, Path.cwd())
+        return cls(config, {str(path): path.read_bytes() for path in paths}, Path.cwd(), checks)
 
     def extract(self, folder: Path) -> JobConfig:
         """Write the files under `folder`, and return a config that refers to them there.
@@ -83,7 +87,7 @@ class RayActor:
         try:
             config = bundle.extract(Path(self._folder.name))
             secrets = [endpoint_credentials.secrets for endpoint_credentials in credentials]
-            code = self._resources.enter_context(load_job_code(config, secrets))
+            code = self._resources.enter_context(load_job_code(config, secrets, bundle.checks))
             self._worker = LocalWorker(credentials, config.retries.timeout, code)
         except BulkgenError as error:
             return error

@@ -6,7 +6,7 @@ The actors only send requests, call tools and validate answers. The scheduler on
 import asyncio
 import time
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray.exceptions import RayError
@@ -21,6 +21,9 @@ from bulkgen.send.ray.actor import CodeBundle, RayActor, RemoteCall
 from bulkgen.send.stops import TICK_S, Blocker
 from bulkgen.validation.pipeline import ValidationResult
 from bulkgen.validation.validators import ValidationInput
+
+if TYPE_CHECKING:
+    from bulkgen.validation.checks.templates import LoadedChecks
 
 START_TIMEOUT_S = 120.0
 # An actor is replaced if it does not respond in this time plus `tool_timeout`, since a tool can block its process.
@@ -47,9 +50,11 @@ class _ActorChannel:
 class RayPool:
     """A `Worker` that spreads its calls over Ray actors, and replaces any actor that is lost."""
 
-    def __init__(self, config: JobConfig, credentials: list[Credentials], observer: Observer) -> None:
+    def __init__(
+        self, config: JobConfig, checks: "LoadedChecks | None", credentials: list[Credentials], observer: Observer
+    ) -> None:
         self.size = config.cluster.workers or max(1, int(ray.cluster_resources().get("CPU", 1)))
-        self._bundle = CodeBundle.from_config(config)
+        self._bundle = CodeBundle.from_config(config, checks)
         self._credentials = credentials
         self._observer = observer
         self._response_timeout_s = RESPONSE_TIMEOUT_S + config.validation.tool_timeout

@@ -4,11 +4,12 @@ The validator receives only the results, so it needs no files or tables, and can
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bulkgen.cancellation import CancelCheck
 from bulkgen.config.settings import JobConfig
@@ -21,6 +22,9 @@ from bulkgen.records import DataTable, Json, RequestTemplate, digest
 from bulkgen.text import fix_surrogates
 from bulkgen.validation.checks.table import Check, read_checks
 from bulkgen.validation.rules import RULES, InvalidSettingError, Rule, SettingKind
+
+if TYPE_CHECKING:
+    from bulkgen.prompts.templates import Template
 
 LIST_FILE_NAME = re.compile(r"[\w ./-]{1,200}\.(txt|csv)")
 JINJA_MARKERS = ("{{", "{%", "{#")
@@ -42,9 +46,14 @@ class LoadedChecks(NamedTuple):
         return any(check.templates for check in self.checks)
 
     def create_renderer(
-        self, context: RenderContext, tables: dict[str, DataTable], config: JobConfig
+        self,
+        config: JobConfig,
+        tables: dict[str, DataTable],
+        convert: Callable[[Any], Any],
+        check_cancelled: CancelCheck,
     ) -> "CheckRenderer":
-        return CheckRenderer(self.checks, context._replace(template_files=_open_files(self.files, tables, config)))
+        """Compile the templates that use columns. `convert` turns a raw cell into the value that they see."""
+        return CheckRenderer(self.checks, _create_context(config, self.files, tables, convert, check_cancelled))
 
     def describe_for_cache(self) -> list[Any]:
         """Return everything that the results depend on, apart from the rows, the answers and bulkgen itself."""
@@ -57,8 +66,7 @@ def load_checks(config: JobConfig, tables: dict[str, DataTable], check_cancelled
     checks = read_checks(config.checks_with_defaults)
     files: dict[str, str] = {}
     if any(check.templates for check in checks):
-        template_files = _open_files(files, tables, config)
-        context = RenderContext(convert_value, ImageLoader(None).message_part, check_cancelled, (), template_files)
+        context = _create_context(config, files, tables, convert_value, check_cancelled)
         checks = [
             part for check in checks for part in _render_fixed_templates(check, context, Path(config.files.folder))
         ]
@@ -74,11 +82,11 @@ class CheckRenderer:
 
     def __init__(self, checks: tuple[Check, ...], context: RenderContext) -> None:
         self._checks = [
-            (check, [(template, context.compile(check.label, template.source)) for template in check.templates])
+            (check, [context.compile(check.label, template.source) for template in check.templates])
             for check in checks
             if check.templates
         ]
-        self.templates = [compiled for _, templates in self._checks for _, compiled in templates]
+        self.templates = [template for _, templates in self._checks for template in templates]
 
     def render(self, row: Json, row_name: str) -> list[tuple[str, ...]]:
         """Return the row's entries for each check that has templates.
@@ -86,20 +94,31 @@ class CheckRenderer:
         Raise RowError if a template fails for the row, and JobError if a rule refuses the result. That
         error calls the row `row_name`.
         """
+        return [_render_entries(check, templates, row, row_name) for check, templates in self._checks]
+
+    def render_known(self, row: Json) -> list[tuple[str, ...] | None]:
+        """Do the same for a row from an output. A check that needs more than the row holds gets None."""
         results = []
         for check, templates in self._checks:
-            entries = tuple(
-                entry
-                for template, compiled in templates
-                for entry in template.split(fix_surrogates(compiled.render(row)))
-            )
-            if not check.rule_class.entries_are_independent:  # Such a list accepts any entry.
-                try:
-                    build_row_rule(check.key, check.setting, entries)
-                except InvalidSettingError as error:
-                    raise JobError(f"{row_name}, {check.label}: {error}.") from None
-            results.append(entries)
+            entries = None
+            with suppress(JobError, RowError):
+                entries = _render_entries(check, templates, row, "")
+            for template in templates:
+                template.finder.resolve(row)
+            results.append(None if any(template.finder.missing_names for template in templates) else entries)
         return results
+
+
+def _render_entries(check: Check, templates: "list[Template]", row: Json, row_name: str) -> tuple[str, ...]:
+    entries: tuple[str, ...] = ()
+    for setting, template in zip(check.templates, templates, strict=True):
+        entries += tuple(setting.split(fix_surrogates(template.render(row))))
+    if not check.rule_class.entries_are_independent:  # Such a list accepts any entry.
+        try:
+            build_row_rule(check.key, check.setting, entries)
+        except InvalidSettingError as error:
+            raise JobError(f"{row_name}, {check.label}: {error}.") from None
+    return entries
 
 
 def build_rule(key: str, setting: Any) -> Rule:
@@ -128,9 +147,16 @@ def _find_version(library: str) -> str | None:
         return None
 
 
-def _open_files(files: dict[str, str], tables: dict[str, DataTable], config: JobConfig) -> TemplateFiles:
-    """Return the files for the templates of checks. They stay out of the request template, as no request has them."""
-    return TemplateFiles(RequestTemplate(files=files, data=tables), Path(config.files.folder))
+def _create_context(
+    config: JobConfig,
+    files: dict[str, str],
+    tables: dict[str, DataTable],
+    convert: Callable[[Any], Any],
+    check_cancelled: CancelCheck,
+) -> RenderContext:
+    # The included files stay out of the job's request template, because they are in no request.
+    template_files = TemplateFiles(RequestTemplate(files=files, data=tables), Path(config.files.folder))
+    return RenderContext(convert, ImageLoader(None).message_part, check_cancelled, (), template_files)
 
 
 def _render_fixed_templates(check: Check, context: RenderContext, folder: Path) -> list[Check]:

@@ -71,15 +71,14 @@ class ChecksValidator(Validator):
         earlier_problems: list[Problem] = []
         for check, fixed_rule in self._checks:
             rule = fixed_rule
-            if check.templates:
-                entries = next(row_entries, None)
-                rule = None if entries is None else build_row_rule(check.key, check.setting, entries)
-            elif rule is None and check.reads_request:
-                sources = _find_sources(given)
-                if sources is None:
+            if rule is None:
+                source = next(row_entries, None) if check.templates else _find_sources(given)
+                if source is None:
                     earlier_problems += [problem for problem in given.earlier_problems if problem.rule == check.name]
+                elif isinstance(source, tuple):
+                    rule = build_row_rule(check.key, check.setting, source)
                 else:
-                    rule = check.rule_class(sources)
+                    rule = check.rule_class(source)
             if rule and (self._schema or not check.field):
                 rules.append((check, rule))
         return rules, earlier_problems

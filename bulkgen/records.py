@@ -211,7 +211,7 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
 decode_attempt = msgspec.json.Decoder(Attempt).decode
 
 
-class AttemptSummary(Struct, gc=False):
+class AttemptSummary(Struct, omit_defaults=True, gc=False):
     """The part of an attempt that `decide` needs, stored as the columns of `attempts`. Flags are 0 or 1."""
 
     attempt: int
@@ -279,7 +279,7 @@ class Problem(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False
         return self.message if self.rule in (SCHEMA_RULE, PYTHON_CHECK_RULE) else f"{self.rule}: {self.message}"
 
 
-class Verdict(Struct, gc=False):
+class Verdict(Struct, omit_defaults=True, gc=False):
     """What a validator, an editor or an undo said about an attempt, stored as the columns of `verdicts`.
 
     In an editor's verdict, `message` is the note and `code` is a hash of the line of the review sheet that it came
@@ -894,15 +894,71 @@ class JobState(Struct):
 
 STATE_COLUMN = "bulkgen_state"
 
-# A row's status in the private column is one of these, or the reason why the row is excluded.
+
+class SavedAttempt(Struct, omit_defaults=True, gc=False):
+    """An attempt as the output stores it. Its number counts from 1 within the row."""
+
+    summary: AttemptSummary
+    # This is None if the public columns describe the attempt. Its text is the one that the validators left.
+    record: Attempt | None = None
+    # The public column that holds the text, if one does.
+    column: str = ""
+    # Whether this is the row's last attempt, which takes on the usage that the public columns report.
+    has_usage: bool = False
+    tool_results: dict[int, str] = {}
+
+
+class SavedLink(Struct, omit_defaults=True, gc=False):
+    """One request that a row has had, with the attempts and verdicts that must outlive the journal, oldest first."""
+
+    hash: str
+    request_template: str = field(name="template")
+    attempts: list[SavedAttempt]
+    verdicts: list[Verdict]
+    # Here and in the verdicts, runs count back from 0, which stands for the run that restores them.
+    run: int = 0
+    # This is None if the link's source is the row's.
+    source: str | None = None
+
+
+class RowState(Struct, omit_defaults=True, gc=False):
+    """The value of the private column for one row."""
+
+    # These mirror the fields of `ScannedRow`. Those after `source` are set only where the records depend on them.
+    hash: str = ""
+    # This is None if the key is the row's id.
+    key: str | None = None
+    exclusion: str = ""
+    source: str = ""
+    max_tokens: int = 0
+    kept_hashes: str = ""
+    replaced_sources: str = ""
+
+    request_template: str = field(default="", name="template")
+    # This is None for the usual row, whose only request is described by the public columns.
+    links: list[SavedLink] | None = None
+    # The row's lines in open batches, each with the hash of its request.
+    batch_lines: list[tuple[str, BatchLine]] = []
+    # The base id that `fill` has written this row's text for, and the cells that it wrote.
+    filled: tuple[str, list[FilledCell]] | None = None
+
+    # The rest is for `fill` and for later jobs in a chain, which read the output without restoring it.
+    # These are the request and the source that the row's text was made from, if they are not the current ones.
+    content_hash: str = ""
+    content_source: str = ""
+    # The hashes of the row's older texts that were not withdrawn. A later job may keep what it made from them.
+    replaced_texts: list[str] = []
+
+
+# In formats 1 and 2, a row's status in the private column is one of these, or the reason why the row is excluded.
 DONE: Final = "done"
 KEPT: Final = "kept"
 FAILED: Final = "failed"
 SEND: Final = "send"
 
 
-class SavedText(Struct, array_like=True, omit_defaults=True):
-    """A text that an editor has decided on, or that is waiting for a decision."""
+class OldText(Struct, array_like=True):
+    """A text that an editor has decided on, or that is waiting for a decision, as format 2 stored it."""
 
     hash: str
     request_template: str
@@ -924,22 +980,20 @@ class SavedText(Struct, array_like=True, omit_defaults=True):
     source: str | None = None
 
 
-class SavedDecisions(Struct, array_like=True, omit_defaults=True):
-    """The part of a row's review history that must outlive the journal."""
+class OldDecisions(Struct, array_like=True):
+    """The part of a row's review history that format 2 stored."""
 
     # The oldest text comes first.
-    texts: list[SavedText]
+    texts: list[OldText]
     # The request whose attempts the row reports, if that is not the row's current request.
     billed_hash: str | None = None
     # These two mirror the fields of `Decision`.
     has_rejection: bool = field(default=False, name="has_veto")
     is_undone: bool = False
-    # An editor's note that no decision has followed yet.
-    open_note: str = ""
 
 
-class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
-    """The value of the private column for one row."""
+class OldRowState(Struct, array_like=True, gc=False):
+    """The value of the private column in formats 1 and 2."""
 
     status: str = field(name="fate")
     hash: str | None = None
@@ -953,19 +1007,43 @@ class RowState(Struct, array_like=True, omit_defaults=True, gc=False):
     content_template: str | None = field(default=None, name="content_recipe")
     # Whether the row's content came from a different model from the one that was requested.
     used_fallback: bool = field(default=False, name="substituted")
-    decisions: SavedDecisions | None = None
+    decisions: OldDecisions | None = None
     # The base id that `fill` has written this row's text for, and the cells that it wrote.
     filled: tuple[str, list[FilledCell]] | None = None
     # The row's lines in open batches, each with the hash of its request.
     batch_lines: list[tuple[str, BatchLine]] | None = field(default=None, name="batched")
-    # The hashes of the row's older texts that were not withdrawn. A later job may keep what it made from them.
-    replaced_texts: list[str] | None = None
-    # In a chained job, these are the row's source, and that of its text if it differs.
-    source: str | None = None
-    content_source: str | None = None
+
+    @property
+    def exclusion(self) -> str:
+        return self.status if self.status in (INVALID, DUPLICATE, SKIPPED) else ""
+
+    def without_history(self) -> RowState:
+        """Return the state in the current format. Its records also depend on the public columns, and are left out."""
+        return RowState(
+            hash=self.hash or "",
+            key=self.key,
+            exclusion=self.exclusion,
+            kept_hashes=(self.content_hash or "") if self.status == KEPT else "",
+            request_template=self.request_template or "",
+            batch_lines=self.batch_lines or [],
+            filled=self.filled,
+            content_hash=self.content_hash or "",
+        )
 
 
-decode_row_state = msgspec.json.Decoder(RowState).decode
+_decode_row_state = msgspec.json.Decoder(RowState).decode
+_decode_old_row_state = msgspec.json.Decoder(OldRowState).decode
+
+
+def decode_any_row_state(encoded: str) -> RowState | OldRowState:
+    """Decode the private column. It is a JSON object, which was an array in formats 1 and 2."""
+    return _decode_old_row_state(encoded) if encoded[:1] == "[" else _decode_row_state(encoded)
+
+
+def decode_row_state(encoded: str) -> RowState:
+    """Decode the private column of any format, for a reader that does not need the row's records."""
+    state = decode_any_row_state(encoded)
+    return state.without_history() if isinstance(state, OldRowState) else state
 
 
 class Manifest(Struct):
@@ -988,5 +1066,5 @@ class Manifest(Struct):
     batches: list[SentBatch] = []
     # The batch lines of rows that have been removed from the input, each with its row's key and its request's hash.
     removed_row_batch_lines: list[tuple[str, str, BatchLine]] = field(default_factory=list, name="unlisted_lines")
-    # What editors have written for rows that have been removed from the input, by the row's key.
-    removed_row_decisions: dict[str, SavedDecisions] = {}
+    # The records of the rows that editors have written for and that have been removed from the input, by key.
+    removed_row_links: dict[str, list[SavedLink]] = {}

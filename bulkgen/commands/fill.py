@@ -328,7 +328,7 @@ class _InputFiller:
                     continue
                 state = decode_row_state(row[STATE_COLUMN])
                 is_edited = has_review and row["review"] == "edited"
-                source = AnswerSource(state.content_hash or state.hash or "", row["stale"], is_edited)
+                source = AnswerSource(state.content_hash or state.hash, row["stale"], is_edited)
                 if row["content"] is not None and self._job_chain.is_withdrawn(state):
                     row["content"] = None
                     self._withdrawn_rows += 1

@@ -57,7 +57,7 @@ class OutputTable:
     def _match_rows(self, table: Any, output_names: Mapping[str, str], source: PandasInput) -> list[int]:
         """Return the position of each row's input row, or no positions if the rows are groups."""
         mismatch = JobError(f"{self._output} has other rows than this run was given. Run it again.")
-        hashes = (decode_row_state(state).hash or "" for state in table[STATE_COLUMN].to_pylist())
+        hashes = (decode_row_state(state).hash for state in table[STATE_COLUMN].to_pylist())
         if _hash_requests(zip(table["id"].to_pylist(), hashes, strict=True)) != self._requests_digest:
             raise mismatch
         if source.is_grouped:

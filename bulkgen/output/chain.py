@@ -70,7 +70,7 @@ class Chain:
         """Return whether a row of the first output has a text whose source was withdrawn since it was written."""
         if self._usable_sources is None:
             return False
-        sources = (state.content_source or state.source or "").split()
+        sources = (state.content_source or state.source).split()
         return any(source not in self._usable_sources for source in sources)
 
     def has_withdrawn_text(self) -> bool:
@@ -82,7 +82,7 @@ class Chain:
     def _list_usable_sources(self, path: Path, *, has_ids: bool) -> Iterator[str]:
         for row_id, current_hash, state in _read_texts(path):
             if not self.is_withdrawn(state):
-                for text_hash in (current_hash, *(state.replaced_texts or ())):
+                for text_hash in (current_hash, *state.replaced_texts):
                     yield hash_source(row_id if has_ids else "", text_hash)
 
 

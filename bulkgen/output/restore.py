@@ -1,7 +1,7 @@
 """Restores a journal from an output that it did not write, because the journal was lost or another machine ran the job.
 
-Each output row is turned back into attempts and verdicts from which `decide` produces that same row. In this module,
-`row` is a row of the output as a dict, and `row_number` is its number in the journal.
+The private column holds a trimmed copy of each row's records (`saved_history.py`), which are inserted under new
+numbers. In this module, `row` is a row of the output as a dict, and `row_number` is its number in the journal.
 """
 
 from collections.abc import Iterator
@@ -13,63 +13,53 @@ import pyarrow as pa
 from msgspec import structs
 
 from bulkgen.errors import JobError
+from bulkgen.output.old_outputs import upgrade_state
 from bulkgen.output.parquet import OUTPUT_COLUMNS, TOKEN_COLUMNS, read_tables
-from bulkgen.providers.errors import is_truncation
 from bulkgen.records import (
     ALL_ROWS,
     ANSWER,
-    DUPLICATE,
-    EDIT,
-    EDITOR_REJECTED,
     GAVE_UP,
-    INVALID,
-    KEPT,
     MAX_OUTPUT_VERSIONS,
-    NOTED,
     OUTPUT_FORMAT,
-    REJECTED,
-    SKIPPED,
     STATE_COLUMN,
-    UNDONE,
+    THIS_ROW_ONLY,
     Attempt,
     AttemptSummary,
     BatchLine,
     Json,
     Manifest,
+    OldRowState,
     OutputVersions,
     RowState,
     Run,
-    SavedDecisions,
-    SavedText,
+    SavedAttempt,
+    SavedLink,
     ScannedRow,
     Usage,
     UsageTotals,
     Verdict,
+    decode_any_row_state,
     decode_row_state,
     digest,
 )
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import format_1_rejection
 from bulkgen.state.importing import (
     HistoryCopier,
-    find_output_answer,
     get_or_create_row,
-    index_row_ids,
     remove_all_rows,
     save_output_record,
     save_row,
-    set_link_sources,
+    update_link,
 )
 from bulkgen.state.journal import Journal
 from bulkgen.state.rereading import reread_answers
 from bulkgen.state.writer import JournalWriter, link_row, share_request, unlink_row
 from bulkgen.text import load_json, shorten
 
-# These columns of the output are copied to the attempt's fields of the same names.
+# These columns describe the row's last attempt, and are copied to its fields of the same names.
 LAST_ATTEMPT_COLUMNS = (
-    "latency_ms", "http_status", "request_id", "completion_id", "model", "model_requested", "billing_source",
-    "finish_reason",
+    "latency_ms", "http_status", "request_id", "completion_id", "billing_source", "error_code", "usage_estimated",
 )  # fmt: skip
 
 
@@ -137,7 +127,7 @@ class _Restorer:
         self._run = run
         self._writer = JournalWriter(journal, manifest.last_run.request_template or "")
         self._max_tokens = {name: template.max_tokens for name, template in manifest.request_templates.items()}
-        self._attempt_numbers = count(run.first_attempt)
+        self._last_attempt = run.first_attempt - 1
         self._optional_columns = manifest.optional_columns
         self._shares_requests = manifest.last_run.shares_requests
         self._filled_cells = FilledCells(journal)
@@ -157,29 +147,21 @@ class _Restorer:
         for batch in manifest.batches:
             self._batch_store.save(batch)
         for key, request_hash, batch_line in manifest.removed_row_batch_lines:
+            batch_line.judged_attempt = 0  # The answers of such a row are lost.
             self._add_batch_line(get_or_create_row(self._journal, key, self._run.started_at), request_hash, batch_line)
 
     def restore_rows(self, output: Path) -> None:
         """Restore every row. Those that share another row's answer come last, so that the answer already exists."""
         self._restore_matching_rows(output, is_shared=False)
         if "shared_with" in self._optional_columns:
-            index_row_ids(self._journal)
             self._restore_matching_rows(output, is_shared=True)
 
     def restore_removed_rows(self, manifest: Manifest) -> None:
         """Restore what editors have written for the rows that have left the input."""
-        for key, review in manifest.removed_row_decisions.items():
+        for key, links in manifest.removed_row_links.items():
             row_number = get_or_create_row(self._journal, key, self._run.started_at)
-            row = {"id": key, "model": None, "model_requested": None}
-            for text in review.texts:
-                self._add_stored_text(row_number, row, text)
-            if review.texts:
-                self._add_open_note(link_row(self._journal, row_number, review.texts[-1].hash, "", 0), review)
+            self._add_links(row_number, {"id": key}, RowState(), links)
         self._writer.commit()
-
-    def _add_open_note(self, request: int, review: SavedDecisions) -> None:
-        if review.open_note:
-            self._writer.add_verdict(ALL_ROWS, request, Verdict(0, NOTED, self._run.number, message=review.open_note))
 
     def _restore_matching_rows(self, output: Path, *, is_shared: bool) -> None:
         positions = count(1)
@@ -190,8 +172,12 @@ class _Restorer:
                 row["position"] = next(positions)
                 row["changed_at"] = changed_at
                 if bool(row.get("shared_with")) == is_shared:
-                    self._restore_row(row, decode_row_state(row[STATE_COLUMN]))
+                    self._restore_row(row, self._read_state(row))
             self._writer.commit()
+
+    def _read_state(self, row: Json) -> RowState:
+        state = decode_any_row_state(row[STATE_COLUMN])
+        return upgrade_state(state, row, self._max_tokens) if isinstance(state, OldRowState) else state
 
     def _restore_row(self, row: Json, state: RowState) -> None:
         scanned = _build_scanned_row(row, state, self._max_tokens)
@@ -201,96 +187,37 @@ class _Restorer:
         save_row(self._journal, row_number, scanned)
         if state.filled:
             self._filled_cells.restore(scanned.key, *state.filled)
-        if state.decisions:
-            self._restore_reviewed(row_number, row, state, state.decisions)
-        else:
-            self._restore_unreviewed(row_number, scanned, row, state)
-        if state.source:
-            set_link_sources(self._journal, row_number, state.content_source or state.source)
-        for request_hash, batch_line in state.batch_lines or ():
+        links = _read_links_from_columns(row, state, scanned) if state.links is None else state.links
+        offset = self._last_attempt
+        if scanned.key and not self._copy_identical_row(row_number, row, links):
+            by_column = self._add_links(row_number, row, state, links)
+            content_attempt = by_column.get("content", 0)
+            save_output_record(self._journal, row_number, content_attempt, row["changed_at"], by_column.get("draft", 0))
+        for request_hash, batch_line in state.batch_lines:
             existing = self._batch_store.get_line(batch_line.token, batch_line.number)
             if existing is None:
+                has_judged_answer = 0 < batch_line.judged_attempt <= self._last_attempt - offset
+                batch_line.judged_attempt = offset + batch_line.judged_attempt if has_judged_answer else 0
                 self._add_batch_line(row_number, request_hash, batch_line)
-            elif existing.row != row_number:  # This row waits for a batch line that another row sent.
+            elif existing.row != row_number and not _has_text(links, request_hash):
+                # This row waits for a batch line that another row sent.
                 link_run = self._run.number if request_hash == state.hash else 0
                 owner_id = row.get("shared_with") or ""
-                template_name = state.request_template or ""
-                share_request(self._journal, row_number, existing.request, owner_id, template_name, link_run)
+                share_request(self._journal, row_number, existing.request, owner_id, state.request_template, link_run)
 
     def _add_batch_line(self, row_number: int, request_hash: str, batch_line: BatchLine) -> None:
         batch_line.row = row_number
         batch_line.request = link_row(self._journal, row_number, request_hash, "", 0)
         self._batch_store.add_lines([batch_line])
 
-    def _restore_unreviewed(self, row_number: int, scanned: ScannedRow, row: Json, state: RowState) -> None:
-        if shared_attempt := self._link_to_shared_answer(row_number, row, state):
-            save_output_record(self._journal, row_number, shared_attempt, row["changed_at"])
-            return
-        if self._shares_requests and state.hash and scanned.key:
-            row_hash = digest((state.status, state.hash, state.content_hash, row["content"], row["error_code"]))
-            if self._copy_identical_row(row_number, row_hash, row):
-                return
-        content_attempt = self._add_earlier_answer(row_number, row, state) if state.content_hash else 0
-        if state.hash and state.status != KEPT and (row["attempts"] or not scanned.exclusion):
-            # A skipped or invalid row keeps the content that it has, so that link must stay its most recent one.
-            link_run = 0 if scanned.exclusion else self._run.number
-            content_attempt = self._add_current_request(row_number, link_run, row, state) or content_attempt
-        if scanned.key:
-            save_output_record(self._journal, row_number, content_attempt, row["changed_at"])
-
-    def _restore_reviewed(self, row_number: int, row: Json, state: RowState, review: SavedDecisions) -> None:
-        """Restore a row whose state column holds a draft, or the decisions of an editor or an undo."""
-        if self._shares_requests:
-            row_hash = digest((state.status, state.hash, review, row["content"], row.get("draft")))
-            if self._copy_identical_row(row_number, row_hash, row):
-                return
-            # What is restored for this row must not reach the rows that it shared requests with.
-            for request_hash in {state.hash or "", *(text.hash for text in review.texts)}:
-                unlink_row(self._journal, row_number, request_hash)
-
-        texts_by_attempt = {self._add_stored_text(row_number, row, text): text for text in review.texts}
-        content_attempt = next((number for number, text in texts_by_attempt.items() if text.column == "content"), 0)
-        draft_attempt = next((number for number, text in texts_by_attempt.items() if text.is_draft), 0)
-        save_output_record(self._journal, row_number, content_attempt, row["changed_at"], draft_attempt)
-
-        billed_hash = review.billed_hash or state.hash
-        if not billed_hash:
-            return
-        link_run = 0 if state.status in (INVALID, SKIPPED) else self._run.number
-        template_name = next(
-            (text.request_template for text in review.texts if text.hash == billed_hash), state.request_template or ""
-        )
-        request = link_row(self._journal, row_number, billed_hash, template_name, link_run)
-        for number, text in texts_by_attempt.items():
-            if review.has_rejection and text.verdict_kind == EDITOR_REJECTED and text.hash != billed_hash:
-                self._writer.add_verdict(ALL_ROWS, request, self._build_review_verdict(number, text))
-        self._add_open_note(request, review)
-        if review.is_undone:
-            self._writer.add_verdict(ALL_ROWS, request, Verdict(0, UNDONE, self._run.number))
-        self._add_combined_attempt(ALL_ROWS, request, row, state)
-        self._writer.commit()
-
-    def _link_to_shared_answer(self, row_number: int, row: Json, state: RowState) -> int:
-        """Link the row to the answer of the row named in `shared_with`, and return that answer's attempt number.
-
-        Return 0 if the row shares no answer, or if the other row has got a different one since.
-        """
-        owner_id = row.get("shared_with")
-        has_current_answer = row["status"] in ("ok", "skipped") and state.content_hash in (None, state.hash)
-        if not (owner_id and has_current_answer):
-            return 0
-        shared = find_output_answer(self._journal, owner_id, state.hash or "")
-        if shared is None or self._journal.attempt(shared.attempt).text != row["content"]:
-            return 0
-        template_name = state.request_template or ""
-        share_request(self._journal, row_number, shared.request, owner_id, template_name, self._run.number)
-        return shared.attempt
-
-    def _copy_identical_row(self, row_number: int, row_hash: str, row: Json) -> bool:
+    def _copy_identical_row(self, row_number: int, row: Json, links: list[SavedLink]) -> bool:
         """Give a row that shares a request the history of an identical row, and return whether there was one.
 
         A row that is not copied is remembered, so that later rows can copy it.
         """
+        if not (self._shares_requests and links):
+            return False
+        row_hash = _hash_history(row, links)
         if owner_id := row.get("shared_with"):
             self._writer.commit()
             if self._identical_rows.copy_to(row_number, row_hash, owner_id, row["changed_at"]):
@@ -298,135 +225,117 @@ class _Restorer:
         self._identical_rows.add_source(row_hash, row_number)
         return False
 
-    def _add_stored_text(self, row_number: int, row: Json, text: SavedText) -> int:
-        """Add a text from the state column as an attempt with its verdicts, and return the attempt's number."""
-        link_run = self._run.number if text.column or text.is_draft else 0
-        request = link_row(self._journal, row_number, text.hash, text.request_template, link_run)
-        attempt = self._new_attempt(row)
-        if text.column == "content":
-            _copy_reasoning_and_logprobs(attempt, row)
-        content = row[text.column] if text.column else text.text
-        summary = _set_answer(attempt, content, text.finish_reason, text.tool_calls, substituted=text.used_fallback)
-        if text.is_edit:
-            summary.kind = EDIT
-            summary.private = 1
-            attempt.completion_id = text.source
-            self._writer.claim_attempt(row_number, attempt.number)
-        self._writer.finish_attempt(request, summary, attempt)
-        if text.problem:
-            verdict = Verdict(attempt.number, REJECTED, self._run.number, code="invalid_output", message=text.problem)
-            self._writer.add_verdict(ALL_ROWS, request, verdict)
-        if text.verdict_kind:
-            self._writer.add_verdict(ALL_ROWS, request, self._build_review_verdict(attempt.number, text))
-        return attempt.number
+    def _add_links(self, row_number: int, row: Json, state: RowState, links: list[SavedLink]) -> dict[str, int]:
+        """Insert a row's records. Return the numbers of the attempts whose texts are in public columns, by column."""
+        offset = self._last_attempt
+        by_column = {}
+        for link in links:
+            if self._shares_requests:
+                # What is restored for this row must not reach the rows that it shared the request with.
+                unlink_row(self._journal, row_number, link.hash)
+            request = link_row(self._journal, row_number, link.hash, link.request_template, self._run.number + link.run)
+            source = state.source if link.source is None else link.source
+            is_billed = link.hash == state.hash or any(saved.has_usage for saved in link.attempts)
+            shared_with = row.get("shared_with") if is_billed else None
+            if source or shared_with:
+                update_link(self._journal, row_number, request, source, shared_with or "")
+            for saved in link.attempts:
+                number = offset + saved.summary.attempt
+                self._add_attempt(row_number, request, number, saved, row)
+                by_column[saved.column] = number
+            for verdict in link.verdicts:
+                self._add_verdict(row_number, request, offset, verdict)
+        return by_column
 
-    def _build_review_verdict(self, attempt_number: int, text: SavedText) -> Verdict:
-        return Verdict(attempt_number, text.verdict_kind, self._run.number - 1, code=text.code, message=text.note)
-
-    def _add_earlier_answer(self, row_number: int, row: Json, state: RowState) -> int:
-        """Add the content of a row that has no good answer to its current request, and return the attempt's number."""
-        template_name = state.content_template
-        request = link_row(self._journal, row_number, state.content_hash or "", template_name or "", self._run.number)
-        attempt = self._new_attempt(row)
-        if state.status == KEPT:  # The usage that such a row reports is that of the earlier request.
+    def _add_attempt(self, row_number: int, request: int, number: int, saved: SavedAttempt, row: Json) -> None:
+        attempt = saved.record or _read_attempt_from_columns(row)
+        attempt.number = number
+        attempt.run = self._run.number
+        attempt.row_id = row["id"]
+        attempt.started_at = self._run.started_at
+        attempt.restored_attempts = 0
+        if saved.column:
+            attempt.text = row[saved.column]
+        if saved.column == "content":
+            _copy_answer_details(attempt, row)
+        if saved.has_usage:
             _copy_usage(attempt, row)
-        self._writer.finish_attempt(request, self._copy_answer(attempt, row, state, template_name), attempt)
-        if state.content_hash == state.hash and row["stale"]:
-            # Format 1 left a text in `content` after a check had rejected it.
-            self._writer.add_verdict(row_number, request, format_1_rejection(attempt.number))
-        return attempt.number
+        self._writer.finish_attempt(request, structs.replace(saved.summary, attempt=number), attempt)
+        if saved.summary.private:
+            self._writer.claim_attempt(row_number, number)
+        for index, result in saved.tool_results.items():
+            self._writer.add_tool_result(number, index, result)
+        self._last_attempt = max(self._last_attempt, number)
 
-    def _add_current_request(self, row_number: int, link_run: int, row: Json, state: RowState) -> int:
-        """Add the row's current request and its attempts. Return the number of the attempt that answered it, or 0."""
-        if self._shares_requests:
-            # What is restored for this row must not reach the rows that it shared the request with.
-            unlink_row(self._journal, row_number, state.hash or "")
-        request = link_row(self._journal, row_number, state.hash or "", state.request_template or "", link_run)
-        return self._add_combined_attempt(row_number, request, row, state)
-
-    def _add_combined_attempt(self, row_number: int, request: int, row: Json, state: RowState) -> int:
-        """Add one attempt that stands for all those at the request. Return its number if it has the answer, or 0."""
-        attempt = self._new_attempt(row)
-        is_answer = row["status"] == "ok" and not state.decisions
-        if is_answer or row["attempts"]:
-            _copy_usage(attempt, row)
-            if is_answer:
-                summary = self._copy_answer(attempt, row, state, state.request_template)
-            else:
-                summary = AttemptSummary(attempt.number)
-            self._writer.finish_attempt(request, summary, attempt)
-        if row["status"] == "failed":
-            latest_attempt = attempt.number if row["attempts"] else attempt.number - 1
-            verdict = Verdict(
-                latest_attempt,
-                GAVE_UP,
-                self._run.number,
-                code=row["error_code"],
-                message=row["error_message"] or "",
-                rules_fingerprint=state.rules_fingerprint or "",
-            )
-            self._writer.add_verdict(row_number, request, verdict)
-        return attempt.number if is_answer else 0
-
-    def _new_attempt(self, row: Json) -> Attempt:
-        return Attempt(
-            next(self._attempt_numbers),
-            self._run.number,
-            row["id"],
-            self._run.started_at,
-            row["model_requested"],
-            Usage(),
-            restored_attempts=0,
-            model=row["model"],
-            endpoint=row.get("endpoint"),
-        )
-
-    def _copy_answer(self, attempt: Attempt, row: Json, state: RowState, template_name: str | None) -> AttemptSummary:
-        """Copy the row's content into the attempt, and return the attempt's summary."""
-        _copy_reasoning_and_logprobs(attempt, row)
-        tool_calls = load_json(row["tool_calls"] or "null")
-        summary = _set_answer(
-            attempt, row["content"], row["finish_reason"], tool_calls, substituted=state.used_fallback
-        )
-        summary.max_tokens = self._max_tokens.get(template_name or "", 0)
-        return summary
+    def _add_verdict(self, row_number: int, request: int, offset: int, saved: Verdict) -> None:
+        # A failure comes after all the attempts that the journal has, even if the row has none.
+        attempt = offset + saved.attempt if saved.attempt or saved.kind == GAVE_UP else 0
+        verdict = structs.replace(saved, attempt=attempt, run=self._run.number + saved.run)
+        # A row that comes to share the request later gets the verdicts on its texts, but not this row's own fate.
+        is_for_row = saved.kind == GAVE_UP or saved.code == THIS_ROW_ONLY
+        self._writer.add_verdict(row_number if is_for_row else ALL_ROWS, request, verdict)
 
 
 def _build_scanned_row(row: Json, state: RowState, max_tokens: dict[str, int]) -> ScannedRow:
-    scanned = ScannedRow(row["position"], row["id"], row["id"] if state.key is None else state.key)
-    scanned.hash = state.hash or ""
-    scanned.source = state.source or ""
-    scanned.replaced_sources = state.content_source or ""
-    scanned.max_tokens = max_tokens.get(state.request_template or "", 0)
-    if state.status in (INVALID, DUPLICATE, SKIPPED):
-        scanned.exclusion = state.status
-        scanned.problem = row["error_message"] or ""
-    elif state.status == KEPT:
-        scanned.kept_hashes = state.content_hash or ""
-    return scanned
+    return ScannedRow(
+        position=row["position"],
+        id=row["id"],
+        key=row["id"] if state.key is None else state.key,
+        hash=state.hash,
+        exclusion=state.exclusion,
+        problem=(row["error_message"] or "") if state.exclusion else "",
+        max_tokens=state.max_tokens or max_tokens.get(state.request_template, 0),
+        kept_hashes=state.kept_hashes,
+        source=state.source,
+        replaced_sources=state.replaced_sources,
+    )
 
 
-def _set_answer(
-    attempt: Attempt, text: str | None, finish_reason: str | None, tool_calls: list[Json] | None, *, substituted: bool
-) -> AttemptSummary:
-    """Store an answer in the attempt, and return the attempt's summary."""
-    attempt.text = text
-    attempt.finish_reason = finish_reason
-    if tool_calls:
-        attempt.message = {"role": "assistant", "content": text, "tool_calls": tool_calls}
-    return AttemptSummary(attempt.number, ANSWER, int(is_truncation(finish_reason)), int(substituted))
+def _read_links_from_columns(row: Json, state: RowState, scanned: ScannedRow) -> list[SavedLink]:
+    """Return the records of a row for which `is_told_by_columns` held."""
+    if row["content"] is not None or row["tool_calls"] is not None:
+        summary = AttemptSummary(1, ANSWER, max_tokens=scanned.max_tokens)
+        attempts = [SavedAttempt(summary, column="content", has_usage=True)]
+    else:
+        attempts = [SavedAttempt(AttemptSummary(1), has_usage=True)] if row["attempts"] else []
+    if not state.hash or (state.exclusion and not attempts):
+        return []
+    return [SavedLink(state.hash, state.request_template, attempts, [])]
 
 
-def _copy_reasoning_and_logprobs(attempt: Attempt, row: Json) -> None:
+def _read_attempt_from_columns(row: Json) -> Attempt:
+    attempt = Attempt(0, 0, "", 0.0, row["model_requested"], Usage())
+    attempt.model = row["model"]
+    attempt.endpoint = row.get("endpoint")
+    attempt.finish_reason = row["finish_reason"]
+    return attempt
+
+
+def _copy_answer_details(attempt: Attempt, row: Json) -> None:
+    """Copy the columns that describe `content` into its attempt."""
     attempt.reasoning = row["reasoning"]
     attempt.logprobs = load_json(row.get("token_logprobs") or "null")
+    if tool_calls := load_json(row["tool_calls"] or "null"):
+        attempt.message = {"role": "assistant", "content": attempt.text, "tool_calls": tool_calls}
 
 
 def _copy_usage(attempt: Attempt, row: Json) -> None:
-    """Copy the row's total usage, and the details of its last attempt, into the attempt."""
+    """Make the attempt stand for all those that the row reports."""
     attempt.usage = Usage(**{name: row[name] for name in (*TOKEN_COLUMNS, "cost_usd")})
     attempt.restored_attempts = row["attempts"]
-    attempt.usage_estimated = row["usage_estimated"]
-    attempt.error_code = row["error_code"]
     for name in LAST_ATTEMPT_COLUMNS:
         setattr(attempt, name, row[name])
+
+
+def _has_text(links: list[SavedLink], request_hash: str) -> bool:
+    return any(saved.summary.kind for link in links if link.hash == request_hash for saved in link.attempts)
+
+
+def _hash_history(row: Json, links: list[SavedLink]) -> str:
+    """Hash a row's texts and verdicts. Attempts without a text are left out, since only one row reports their usage."""
+    parts = [row["content"], row["tool_calls"], row.get("draft")]
+    for link in links:
+        texts = [(saved.summary.attempt, saved.column, saved.record) for saved in link.attempts if saved.summary.kind]
+        verdicts = [(verdict.kind, verdict.run, verdict.code, verdict.message) for verdict in link.verdicts]
+        parts.append((link.hash, link.source, texts, verdicts))
+    return digest(parts)

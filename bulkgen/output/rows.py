@@ -1,7 +1,7 @@
 """Computes a row of the output from its history.
 
-Besides the public columns, each row has a state column. It holds what a restore needs in order to rebuild the row's
-history if the journal is lost, including the decisions of editors.
+Besides the public columns, each row has a state column. It holds what later jobs in a chain need to know about the
+row, and the records from which a lost journal is restored, which `saved_history.py` selects.
 """
 
 from itertools import islice
@@ -9,45 +9,12 @@ from itertools import islice
 from msgspec import Struct
 
 from bulkgen.output.chain import hash_text
-from bulkgen.records import (
-    DONE,
-    EDIT,
-    EDITOR_REJECTED,
-    FAILED,
-    KEPT,
-    REVIEW_REQUIRED,
-    SEND,
-    Attempt,
-    LastRun,
-    RowState,
-    Rules,
-    SavedDecisions,
-    SavedText,
-    Usage,
-)
+from bulkgen.output.saved_history import HistoryTrimmer, is_told_by_columns
+from bulkgen.records import EDIT, REVIEW_REQUIRED, Attempt, Manifest, RowState, Rules, SavedLink, Usage
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.decide import (
-    Content,
-    Decision,
-    billed_link,
-    candidate_texts,
-    decide,
-    find_last_approved,
-    review_columns,
-    validation_problem,
-)
+from bulkgen.state.decide import Content, Decision, billed_link, candidate_texts, decide, review_columns
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import (
-    RequestLink,
-    RowHistory,
-    find_editor_rejection,
-    find_open_note,
-    find_review_verdict,
-    is_approved,
-    is_reviewed,
-    is_up_to_date,
-    list_edits,
-)
+from bulkgen.state.history import RequestLink, RowHistory, is_approved, is_up_to_date
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import attempts_in_flight, total_usage
 from bulkgen.state.queries import load_removed_rows_with_edits
@@ -87,7 +54,7 @@ class OutputRow(Struct, kw_only=True, gc=False):
     attempts: int
     latency_ms: int | None
     changed_at: int | None
-    bulkgen_state: bytes
+    bulkgen_state: bytes = b""
     shared_with: str | None = None
     draft: str | None = None
     review: str | None = None
@@ -110,9 +77,10 @@ class OutputRow(Struct, kw_only=True, gc=False):
 class OutputRowBuilder:
     """Builds output rows. Its methods run for every dirty row, so they avoid needless calls and journal reads."""
 
-    def __init__(self, journal: Journal, last_run: LastRun, now: float) -> None:
+    def __init__(self, journal: Journal, manifest: Manifest, now: float) -> None:
         self._journal = journal
-        self._last_run = last_run
+        self._last_run = manifest.last_run
+        self._has_draft_column = "draft" in manifest.optional_columns
         self._now_us = int(now * 1e6)
         # An output written during a run may be all that survives it, so requests in flight count as interrupted.
         self._in_flight = attempts_in_flight(journal)
@@ -171,7 +139,6 @@ class OutputRowBuilder:
             attempts=attempt_count,
             latency_ms=last.latency_ms,
             changed_at=self._find_changed_at(history, answer, text),
-            bulkgen_state=encode_json(self._build_state(history, decision)),
         )
         if link and link.shared_with and not attempts:
             row.shared_with = link.shared_with
@@ -183,6 +150,11 @@ class OutputRowBuilder:
             row.error_code = failure.code
             row.error_message = failure.message
             row.http_status = last.http_status
+        state = self._build_state(history, decision)
+        awaits_judge = state.batch_lines and any(line.judged_attempt for _, line in state.batch_lines)
+        if awaits_judge or not is_told_by_columns(history, decision, last):
+            self._add_records(state, history, decision, last, row)
+        row.bulkgen_state = encode_json(state)
         return row
 
     def _load_attempts(self, link: RequestLink | None) -> list[Attempt]:
@@ -212,34 +184,22 @@ class OutputRowBuilder:
         return self._now_us
 
     def _build_state(self, history: RowHistory, decision: Decision) -> RowState:
-        """Return the value of the row's state column."""
+        """Return the value of the row's state column, without its records."""
         scanned = history.scanned
-        state = RowState(_stored_status(history, decision))
+        state = RowState(scanned.hash, exclusion=scanned.exclusion)
         if scanned.hash:
-            current_link = history.current_link
-            state.hash = scanned.hash
-            state.request_template = current_link.request_template if current_link else self._last_run.request_template
+            link = history.current_link
+            state.request_template = link.request_template if link else self._last_run.request_template or ""
         if scanned.key != scanned.id:
             state.key = scanned.key
-        if decision.failure:
-            state.rules_fingerprint = decision.failure.rules_fingerprint
-        answer = decision.answer
-        if answer and state.status != DONE:
-            state.content_hash = answer.link.hash
-            state.content_template = answer.link.request_template
-        if decision.draft or is_reviewed(history):
-            state.decisions = _build_review_state(self._journal, history, decision, self._last_run.rules)
         if batch_store := self._batch_store:
-            batch_lines = [
+            state.batch_lines = [
                 (link.hash, line)
                 for link in history.links
                 for line in batch_store.find_lines(history.number, link.request)
             ]
-            state.batch_lines = batch_lines or None
         if self._filled_cells.has_any:
             state.filled = self._filled_cells.for_row(scanned.key)
-        if decision.content and decision.content.summary.used_fallback:
-            state.used_fallback = True
         if scanned.source:
             state.source = scanned.source
             text = decision.content or decision.draft
@@ -247,8 +207,34 @@ class OutputRowBuilder:
             if text and is_from_older_source and text.link.source != scanned.source:
                 state.content_source = text.link.source
         if decision.content and (len(history.links) > 1 or len(history.links[0].texts) > 1):
-            state.replaced_texts = self._hash_replaced_texts(history, decision.content) or None
+            state.replaced_texts = self._hash_replaced_texts(history, decision.content)
         return state
+
+    def _add_records(
+        self, state: RowState, history: RowHistory, decision: Decision, last: Attempt, row: OutputRow
+    ) -> None:
+        """Add the row's trimmed history to its state, with the parts of the scanned row that `decide` reads."""
+        columns = {decision.content.summary.attempt: "content"} if decision.content else {}
+        if decision.draft and row.draft and self._has_draft_column:
+            number = decision.draft.summary.attempt
+            # A draft that has only tool calls is shown as their JSON.
+            if decision.draft.text or self._journal.attempt(number).text:
+                columns[number] = "draft"
+        reported = None if last is NO_ATTEMPT else last
+        judged = [line.judged_attempt for _, line in state.batch_lines]
+        trimmer = HistoryTrimmer(self._journal, history, decision, self._last_run.rules, reported, columns, judged)
+        state.links = trimmer.trim()
+        for _, line in state.batch_lines:
+            line.judged_attempt = trimmer.renumber(line.judged_attempt)
+        scanned = history.scanned
+        state.kept_hashes = " ".join(link.hash for link in state.links if link.hash in scanned.kept_hashes)
+        if any(link.source for link in state.links):
+            state.replaced_sources = scanned.replaced_sources
+        if decision.failure_or_flag:
+            state.max_tokens = scanned.max_tokens
+        answer = decision.answer
+        if answer and answer.link.hash != scanned.hash and not (decision.is_edited and decision.is_answered):
+            state.content_hash = answer.link.hash
 
     def _hash_replaced_texts(self, history: RowHistory, content: Content) -> list[str]:
         """Hash the latest of the row's other texts that are still fit to publish."""
@@ -277,82 +263,9 @@ def load_answer_text(journal: Journal, answer: Content) -> str:
     return attempt.text or ""
 
 
-def save_removed_rows(journal: Journal, rules: Rules) -> dict[str, SavedDecisions]:
-    """Return the review history of the rows that have an edit or a note and have left the input, by key."""
-    saved = {}
-    for history in load_removed_rows_with_edits(journal):
-        decision = decide(history, rules)
-        review = _build_review_state(journal, history, decision, rules)
-        # No column of the output holds the texts of such a row.
-        in_columns = {"content": decision.content, "draft": decision.draft}
-        for text in review.texts:
-            if answer := in_columns.get(text.column):
-                text.text = answer.text or journal.attempt(answer.summary.attempt).text
-                text.column = ""
-        saved[history.scanned.key] = review
-    return saved
-
-
-def _stored_status(history: RowHistory, decision: Decision) -> str:
-    """Return the row's status as the state column records it."""
-    if history.scanned.exclusion:
-        return history.scanned.exclusion
-    if decision.status == "ok":
-        return KEPT if decision.stale and not decision.is_edited else DONE
-    if decision.draft and decision.status == "waiting":
-        return DONE if decision.draft.link is history.current_link or decision.is_edited else KEPT
-    return SEND if decision.should_send or decision.is_undone else FAILED
-
-
-def _build_review_state(journal: Journal, history: RowHistory, decision: Decision, rules: Rules) -> SavedDecisions:
-    """Collect the texts that the output must store so that review decisions survive the loss of the journal.
-
-    They are the row's content, its draft, the approved text that it would fall back to, its latest edit, and its
-    latest rejected text.
-    """
-    texts = [decision.content, decision.draft, find_last_approved(history, rules, excluding=decision.content)]
-    texts += [Content(*edit) for edit in list_edits(history)[-1:]]
-    if rejection := decision.rejection or find_editor_rejection(history, history.links):
-        for link in history.links:
-            texts += [Content(link, summary) for summary in link.texts if summary.attempt == rejection.attempt]
-    # Where one attempt appears twice, the earlier entry wins.
-    by_attempt = {text.summary.attempt: text for text in reversed(texts) if text}
-    billed = billed_link(history, decision)
-    return SavedDecisions(
-        [_build_stored_text(journal, by_attempt[number], decision, rules) for number in sorted(by_attempt)],
-        billed.hash if billed and billed is not history.current_link else None,
-        has_rejection=decision.rejection is not None,
-        is_undone=decision.is_undone,
-        open_note=find_open_note(history),
-    )
-
-
-def _build_stored_text(journal: Journal, text: Content, decision: Decision, rules: Rules) -> SavedText:
-    """Describe one text for the state column. If a public column holds the text, only that column's name is stored."""
-    link = text.link
-    summary = text.summary
-    attempt = journal.attempt(summary.attempt)
-    is_edit = summary.kind == EDIT
-    stored = SavedText(
-        link.hash,
-        link.request_template,
-        finish_reason=attempt.finish_reason,
-        is_edit=is_edit,
-        problem=validation_problem(text),
-        used_fallback=bool(summary.used_fallback),
-        tool_calls=attempt.tool_calls,
-        is_draft=text is decision.draft,
-        source=attempt.completion_id if is_edit else None,
-    )
-    if verdict := find_review_verdict(link, summary.attempt):
-        stored.verdict_kind = verdict.kind
-        stored.note = verdict.message
-        stored.code = verdict.code
-    if text is decision.content:
-        stored.column = "content"
-    elif stored.is_draft and decision.status == "waiting" and rules.review == REVIEW_REQUIRED and attempt.text:
-        stored.column = "draft"
-    elif stored.verdict_kind != EDITOR_REJECTED or is_edit or decision.rejection:
-        # A rejected reply is needed only until it has been sent back to the model with the editor's note.
-        stored.text = text.text or attempt.text
-    return stored
+def save_removed_rows(journal: Journal, rules: Rules) -> dict[str, list[SavedLink]]:
+    """Return the records of the rows that have an edit or a note and have left the input, by key."""
+    return {
+        history.scanned.key: HistoryTrimmer(journal, history, decide(history, rules), rules, None, {}).trim()
+        for history in load_removed_rows_with_edits(journal)
+    }

@@ -183,14 +183,13 @@ class TableBuilder:
         manifest: Manifest,
         now: float,
     ) -> None:
-        last_run = manifest.last_run
         self._input_columns = input_columns
         self._has_ids = manifest.has_ids
         self._layout = layout
         self._journal = journal
         self._tracker = tracker
-        self._rules = last_run.rules
-        self._row_builder = OutputRowBuilder(journal, last_run, now)
+        self._rules = manifest.last_run.rules
+        self._row_builder = OutputRowBuilder(journal, manifest, now)
 
     def tables(self, previous: PreviousOutput | None) -> Iterator[Any]:
         """Yield all the rows, in order, as tables with the output's schema."""

@@ -151,7 +151,7 @@ def _build_manifest(spec: OutputSpec, layout: OutputLayout, journal: Journal, ve
         optional_columns=spec.optional_columns,
         batches=batch_store.all(),
         removed_row_batch_lines=list(batch_store.lines_for_removed_rows()),
-        removed_row_decisions=save_removed_rows(journal, last_run.rules),
+        removed_row_links=save_removed_rows(journal, last_run.rules),
     )
 
 

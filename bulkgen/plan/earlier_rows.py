@@ -6,17 +6,18 @@ the hash of that answer can be found only by rendering the same text again.
 
 from typing import Any
 
+import msgspec
+
 from bulkgen.io.columns import RowWithState
+from bulkgen.output.old_outputs import downgrade_state
 from bulkgen.plan.grouping import GroupRows
-from bulkgen.records import STATE_COLUMN, Json
+from bulkgen.records import STATE_COLUMN, Json, RowState, decode_any_row_state
 from bulkgen.text import load_json, to_json_text
 
-# The private column is a list, to which each format has added items. These are the old lengths.
+# The private column was a list, to which format 2 added items. A filled cell has gained items since.
 FORMAT_1_STATE_LENGTH = 7
 FORMAT_2_STATE_LENGTH = 11
-FORMAT_2_DECISIONS_LENGTH = 4
 FORMAT_2_CELL_LENGTH = 10
-DECISIONS_INDEX = 8
 FILLED_INDEX = 9
 
 
@@ -34,7 +35,7 @@ def list_earlier_rows(row: Json) -> list[Json]:
             )
             for omitted in omissions
         ]
-    except (ValueError, TypeError, LookupError):
+    except (msgspec.DecodeError, ValueError, TypeError, LookupError):
         return []
     return [earlier for index, earlier in enumerate(rows) if earlier not in rows[:index]]
 
@@ -42,7 +43,7 @@ def list_earlier_rows(row: Json) -> list[Json]:
 def _rebuild_row(row: Json, length: int, omitted: str, *, is_filled: bool) -> Json:
     earlier = RowWithState(row)
     earlier.pop(omitted, None)
-    earlier[STATE_COLUMN] = _shorten_state(load_json(row[STATE_COLUMN])[:length], is_filled=is_filled)
+    earlier[STATE_COLUMN] = _shorten_state(_read_old_state(row)[:length], is_filled=is_filled)
     for name, value in row.items():
         if type(value) is GroupRows:
             members = [_rebuild_row(member, length, omitted, is_filled=is_filled) for member in value.rows]
@@ -50,11 +51,15 @@ def _rebuild_row(row: Json, length: int, omitted: str, *, is_filled: bool) -> Js
     return earlier
 
 
+def _read_old_state(row: Json) -> list[Any]:
+    state = decode_any_row_state(row[STATE_COLUMN])
+    encoded = to_json_text(downgrade_state(state, row)) if isinstance(state, RowState) else row[STATE_COLUMN]
+    return list(load_json(encoded))
+
+
 def _shorten_state(state: list[Any], *, is_filled: bool) -> str:
     """Drop the newer items of the lists inside a state. Without `is_filled`, drop what `fill` has recorded too."""
     if len(state) == FORMAT_2_STATE_LENGTH:
-        if state[DECISIONS_INDEX]:
-            del state[DECISIONS_INDEX][FORMAT_2_DECISIONS_LENGTH:]
         if state[FILLED_INDEX] and is_filled:
             base_id, cells = state[FILLED_INDEX]
             state[FILLED_INDEX] = [base_id, [cell[:FORMAT_2_CELL_LENGTH] for cell in cells]]

@@ -28,7 +28,7 @@ from bulkgen.output.chain import (
     require_usable,
 )
 from bulkgen.output.parquet import OPTIONAL_COLUMNS, OUTPUT_COLUMNS, read_manifest, read_schema, read_tables
-from bulkgen.records import NO_SOURCE, SEND, STATE_COLUMN, Json, RowState, Shape, Upstream, decode_row_state
+from bulkgen.records import NO_SOURCE, STATE_COLUMN, Json, RowState, Shape, Upstream, decode_row_state
 from bulkgen.state.database import open_temporary
 from bulkgen.state.filled import FilledCells, with_original_values
 
@@ -84,7 +84,7 @@ class UpstreamOutput:
             row_id = format_value(row.get("id")) if self.has_ids else ""
             sources.append(hash_source(row_id, hash_text(row.get("content"), row.get("tool_calls"))))
             state = _decode_state(row.get(STATE_COLUMN))
-            replaced += [hash_source(row_id, text_hash) for text_hash in state.replaced_texts or ()]
+            replaced += [hash_source(row_id, text_hash) for text_hash in state.replaced_texts]
         return " ".join(sources) or NO_SOURCE, " ".join(replaced)
 
     def require_clear_names(self, key: str, names: Iterable[str]) -> None:
@@ -152,7 +152,7 @@ def _decode_state(value: object) -> RowState:
     if isinstance(value, str):
         with suppress(msgspec.DecodeError):
             return decode_row_state(value)
-    return RowState(SEND)
+    return RowState()
 
 
 def _load_filled_cells(output: ChainedOutput, filled: FilledCells) -> set[str]:

@@ -1,7 +1,5 @@
 """Adds rows to the journal one at a time, when they come from an output or an older journal and not from a scan."""
 
-from typing import NamedTuple
-
 from msgspec import structs
 
 from bulkgen.records import ScannedRow
@@ -15,9 +13,10 @@ def save_row(journal: Journal, number: int, scanned: ScannedRow) -> None:
     journal.db.execute(statement, (number, *structs.astuple(scanned)))
 
 
-def set_link_sources(journal: Journal, row: int, source: str) -> None:
-    """Record that a restored row's texts were made from this source."""
-    journal.db.execute("UPDATE links SET source = ? WHERE row = ? AND source = ''", (source, row))
+def update_link(journal: Journal, row: int, request: int, source: str, shared_with: str) -> None:
+    """Record the source of a restored link, and the id of the row that reports its cost."""
+    statement = "UPDATE links SET source = ?, shared_with = ? WHERE row = ? AND request = ?"
+    journal.db.execute(statement, (source, shared_with, row, request))
 
 
 def remove_all_rows(journal: Journal, now: float) -> None:
@@ -41,27 +40,6 @@ def save_output_record(
     """Record which attempts the output holds as a row's content and draft. The row starts out dirty."""
     values = (row, attempt, changed_at or 0, draft_attempt or attempt)
     journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '', ?)", values)
-
-
-class OutputAnswer(NamedTuple):
-    """The numbers of the request and the attempt behind a row's content."""
-
-    request: int
-    attempt: int
-
-
-def index_row_ids(journal: Journal) -> None:
-    """Build the temporary index of current rows that `find_output_answer` needs."""
-    journal.db.execute("CREATE TEMP TABLE rows_by_id (id TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
-    journal.db.execute("INSERT OR IGNORE INTO rows_by_id SELECT id, number FROM rows WHERE position AND key NOT NULL")
-
-
-def find_output_answer(journal: Journal, row_id: str, request_hash: str) -> OutputAnswer | None:
-    """Return the answer that the output holds for a row, if it answers a request with this hash."""
-    query = """SELECT request, shown FROM rows_by_id JOIN lines USING (row) JOIN attempts ON attempts.number = shown
-        JOIN requests ON requests.number = request WHERE id = ? AND hash = ?"""
-    result = journal.db.execute(query, (row_id, request_hash)).fetchone()
-    return OutputAnswer(*result) if result else None
 
 
 class HistoryCopier:

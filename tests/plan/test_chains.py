@@ -5,6 +5,7 @@ from msgspec.structs import astuple
 from provider import MockAnswer, MockError
 
 import bulkgen
+from bulkgen.records import OldRowState
 from bulkgen.text import encode_json
 
 pytestmark = pytest.mark.usefixtures("numbered")
@@ -269,6 +270,10 @@ def test_a_prompt_of_the_whole_row_leaves_out_the_private_column(ws, provider, k
     assert run_all(ws) == 0
 
 
+def old_state(state):
+    return astuple(OldRowState("done", state.hash, state.request_template))
+
+
 @pytest.mark.parametrize("keys", WHOLE_ROW_PROMPTS)
 @pytest.mark.parametrize("length", [7, 11])
 def test_an_answer_to_a_prompt_that_had_the_private_column_is_kept(ws, monkeypatch, maybe_lose_journal, keys, length):
@@ -276,7 +281,7 @@ def test_an_answer_to_a_prompt_that_had_the_private_column_is_kept(ws, monkeypat
     next_job(ws, **keys)
     with monkeypatch.context() as patch:
         patch.setattr("bulkgen.io.columns.STATE_COLUMN", None)
-        patch.setattr("bulkgen.output.rows.encode_json", lambda state: encode_json(astuple(state)[:length]))
+        patch.setattr("bulkgen.output.rows.encode_json", lambda state: encode_json(old_state(state)[:length]))
         run_all(ws)
     before = german(ws)
     assert "bulkgen_state" in before[0]

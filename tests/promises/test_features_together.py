@@ -33,8 +33,7 @@ def stock(sku: str) -> int:
 """
 # Tools and checks run on threads, so the order of requests varies. These columns depend on that order or on the time.
 VARYING_COLUMNS = ("latency_ms", "changed_at", "request_id", "completion_id")
-# These are positions in the output's private column, which is a stored format and so does not change.
-BATCH_LINES_FIELD = 10
+# These are positions in a batch line, which is a stored format and so does not change.
 TOKEN_FIELD = 0
 SUBMISSION_TIME_FIELD = 7
 # This fills the column that the prompt prints, and adds a column for each other language.
@@ -139,8 +138,7 @@ class JobFolder:
 def comparable_state(row):
     """Decode a row's private column, and blank out the random token and the submission time of each batch line."""
     state = json.loads(row["bulkgen_state"])
-    batch_lines = state[BATCH_LINES_FIELD] if len(state) > BATCH_LINES_FIELD else None
-    for _, line in batch_lines or ():
+    for _, line in state.get("batch_lines", ()):
         line[TOKEN_FIELD] = None
         line[SUBMISSION_TIME_FIELD] = None
     return state

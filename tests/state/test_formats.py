@@ -39,6 +39,7 @@ from bulkgen.records import (
     FilledCell,
     JobState,
     Manifest,
+    OldRowState,
     Request,
     RequestTemplate,
     RowState,
@@ -171,7 +172,7 @@ def read_stored_json(folder):
     output = pq.read_table(folder / "out.parquet")
     yield output.schema.metadata[b"bulkgen"], Manifest
     for state in output["bulkgen_state"].to_pylist():
-        yield state, RowState
+        yield state, OldRowState if state.startswith("[") else RowState
 
 
 def find_differences(old, new, path=""):

@@ -1,0 +1,258 @@
+"""Trims a row's history to the records that the output stores in its private column, in case the journal is lost.
+
+`restore.py` inserts those records into a journal, and `decide` must then give the same result. Records are copied
+whole, so a new field or a new kind of verdict needs no code here. What is left out is what `decide` no longer uses, and
+the texts that public columns hold.
+
+The journal's numbers are replaced, so that equal histories are stored alike. Attempts count from 1 in each row, and
+runs count back from 0, which stands for the run that restores them.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+from msgspec import structs
+
+from bulkgen.records import (
+    EDIT,
+    EDITOR_REJECTED,
+    FIRST_ANSWER,
+    GAVE_UP,
+    JUDGED,
+    NO_CONTENT,
+    PASSED,
+    REJECTED,
+    REPAIR,
+    TOOL_TURN,
+    UNDONE,
+    Attempt,
+    AttemptSummary,
+    Rules,
+    SavedAttempt,
+    SavedLink,
+    Usage,
+    Verdict,
+)
+from bulkgen.state.decide import Decision, billed_link, find_failed_text, find_last_approved
+from bulkgen.state.history import (
+    EDITOR_KINDS,
+    RequestLink,
+    RowHistory,
+    find_editor_rejection,
+    is_held_by_undo,
+    is_reviewed,
+    last_withdrawn_attempt,
+    list_editor_verdicts,
+    list_edits,
+)
+from bulkgen.state.journal import Journal
+
+# Nothing but the ledger tells attempts with these purposes apart.
+ORDINARY_PURPOSES = ("", FIRST_ANSWER, REPAIR, TOOL_TURN)
+
+
+def is_told_by_columns(history: RowHistory, decision: Decision, last: Attempt) -> bool:
+    """Return whether the public columns say all that matters about a row, so that no records need to be stored.
+
+    That is so if its last attempt is an ordinary answer to its current request, or if it has had no reply yet. This
+    runs for every dirty row.
+    """
+    link = history.current_link
+    if content := decision.content:
+        summary = content.summary
+        if summary.truncated or summary.used_fallback or summary.private or last.purpose not in ORDINARY_PURPOSES:
+            return False
+        if not (decision.is_final and content.link is link and summary.attempt == last.number):
+            return False
+        for verdict in content.link.verdicts:
+            if verdict.kind != REJECTED and (verdict.kind != PASSED or verdict.code or verdict.judge_key):
+                return False
+    elif decision.draft or (link and (link.verdicts or any(summary.kind for summary in link.attempts))):
+        return False
+    return not is_reviewed(history)
+
+
+class HistoryTrimmer:
+    """Selects and copies the records of one row.
+
+    `last` is the attempt whose details the public columns report. `columns` names the public column that holds an
+    attempt's text, by the attempt's number. `in_batches` are the attempts that an open batch asks the judge about.
+    """
+
+    def __init__(
+        self,
+        journal: Journal,
+        history: RowHistory,
+        decision: Decision,
+        rules: Rules,
+        last: Attempt | None,
+        columns: dict[int, str],
+        in_batches: Iterable[int] = (),
+    ) -> None:
+        self._journal = journal
+        self._history = history
+        self._decision = decision
+        self._last = last
+        self._columns = columns
+        self._billed_link = billed_link(history, decision) if last else None
+        # These are stored with their texts. An unfinished one keeps its conversation too, so that it can continue.
+        self._unfinished = {*self._list_unfinished(), *in_batches}
+        self._with_texts = {*self._list_usable(rules), *self._unfinished}
+        # These are stored without their texts, because a verdict or the row's usage refers to them.
+        referenced = {verdict.attempt for verdict in self._list_lasting_verdicts()}
+        visible = {summary.attempt for link in history.links for summary in link.texts}
+        kept = (self._with_texts | referenced) & visible
+        self._kept = sorted(kept | {last.number} if last else kept)
+        self._editor_runs = sorted({verdict.run for verdict in list_editor_verdicts(history) if self._is_kept(verdict)})
+
+    def trim(self) -> list[SavedLink]:
+        """Return the links that matter, the least recently wanted first."""
+        links = ((link, self._save_link(link)) for link in reversed(self._history.links))
+        return [saved for link, saved in links if saved.attempts or link is self._history.current_link]
+
+    def renumber(self, attempt: int) -> int:
+        """Return the stored number of an attempt, or of the latest one before it that is stored."""
+        return bisect_right(self._kept, attempt)
+
+    def _list_usable(self, rules: Rules) -> Iterator[int]:
+        """Yield the row's content, its draft, and the texts that an editor's next decision could depend on."""
+        decision = self._decision
+        texts = [decision.content, decision.draft]
+        if is_reviewed(self._history):
+            texts.append(find_last_approved(self._history, rules, excluding=decision.content))
+            yield from (edit.attempt for _, edit in list_edits(self._history)[-1:])
+        yield from (text.summary.attempt for text in texts if text)
+        if decision.rejection:  # The text is sent back to the model with the editor's note.
+            yield decision.rejection.attempt
+
+    def _list_unfinished(self) -> Iterator[int]:
+        """Yield the replies that are paid for, and that a later run, a changed rule or an editor may still use."""
+        decision = self._decision
+        if decision.resume_from:
+            yield decision.resume_from
+        if failed := find_failed_text(self._history, decision):
+            yield failed.summary.attempt
+        if link := self._history.current_link:
+            latest = max((summary.attempt for summary in link.effective_attempts() if summary.kind), default=0)
+            answer = decision.answer
+            if latest > last_withdrawn_attempt(link) and not (answer and answer.summary.attempt == latest):
+                yield latest
+
+    def _list_lasting_verdicts(self) -> Iterator[Verdict]:
+        """Yield the verdicts that affect the row even when the text that they are about is gone."""
+        history = self._history
+        yield from list_editor_verdicts(history)[-1:]
+        if rejection := find_editor_rejection(history, history.links):
+            yield rejection
+        if link := history.current_link:
+            for kind in (EDITOR_REJECTED, UNDONE):
+                verdicts = [verdict for verdict in link.verdicts if verdict.kind == kind]
+                if verdicts:
+                    yield max(verdicts, key=lambda verdict: (verdict.run, verdict.attempt))
+
+    def _is_kept(self, verdict: Verdict) -> bool:
+        return not verdict.attempt or verdict.attempt in self._kept
+
+    def _save_link(self, link: RequestLink) -> SavedLink:
+        history = self._history
+        scanned = history.scanned
+        texts = (self._decision.content, self._decision.draft)
+        is_wanted = link is history.current_link and not scanned.exclusion
+        run = 0 if is_wanted or any(text and text.link is link for text in texts) else -1
+        summaries = [summary for summary in link.texts if summary.attempt in self._kept]
+        attempts = [self._save_attempt(link, summary) for summary in summaries]
+        last = self._last
+        if last and link is self._billed_link and not any(attempt.has_usage for attempt in attempts):
+            # The attempt is still in flight.
+            is_private = int(any(summary.private for summary in link.attempts))
+            attempts.append(self._save_attempt(link, AttemptSummary(last.number, private=is_private)))
+        verdicts = [self._save_verdict(link, run, verdict) for verdict in self._select_verdicts(link)]
+        source = None if link.source == scanned.source else link.source
+        return SavedLink(link.hash, link.request_template, attempts, verdicts, run, source)
+
+    def _save_attempt(self, link: RequestLink, summary: AttemptSummary) -> SavedAttempt:
+        number = summary.attempt
+        is_last = self._last is not None and self._last.number == number
+        attempt = self._last if self._last and is_last else self._journal.attempt(number)
+        saved = SavedAttempt(
+            structs.replace(summary, attempt=self.renumber(number), preview_run=0, record=None),
+            column=self._columns.get(number, ""),
+            has_usage=is_last,
+        )
+        is_unfinished = number in self._unfinished
+        is_ordinary = attempt.purpose in ORDINARY_PURPOSES and summary.kind != EDIT
+        if saved.column == "content" and is_ordinary and not is_unfinished:
+            return saved
+
+        record = _strip_ledger_fields(attempt)
+        saved.record = record
+        if summary.kind == EDIT:
+            record.completion_id = attempt.completion_id  # This identifies the line of the review sheet.
+        if is_unfinished:
+            saved.tool_results = self._journal.tool_results(number) if attempt.tool_calls else {}
+        else:
+            record.conversation = None
+        if number not in self._with_texts:
+            saved.summary = AttemptSummary(saved.summary.attempt, NO_CONTENT, private=summary.private)
+            record.message = None
+        if saved.column or number not in self._with_texts:
+            record.text = None
+        elif (verdict := link.validation_verdict(number)) and verdict.text:
+            # Like `content`, a restored text is always the one that the validators left.
+            record.text = verdict.text
+        return saved
+
+    def _select_verdicts(self, link: RequestLink) -> list[Verdict]:
+        """Return the latest verdict of each kind on each stored attempt, and every verdict that was paid for."""
+        selected: dict[tuple[str, int, str], Verdict] = {}
+        # A failure no longer counts once the request has been answered or has started again.
+        has_moved_on = self._decision.status == "pending"
+        for verdict in reversed(link.effective_verdicts()):
+            if verdict.kind == GAVE_UP:
+                if not has_moved_on:
+                    selected.setdefault((GAVE_UP, 0, ""), verdict)
+            elif verdict.kind == JUDGED:
+                selected.setdefault((JUDGED, 0, verdict.judge_key), verdict)
+            elif self._is_kept(verdict):
+                selected.setdefault((verdict.kind, verdict.attempt, ""), verdict)
+            has_moved_on |= verdict.kind in (PASSED, EDITOR_REJECTED, UNDONE)
+        return list(reversed(selected.values()))
+
+    def _save_verdict(self, link: RequestLink, link_run: int, verdict: Verdict) -> Verdict:
+        if verdict.kind == UNDONE:
+            run = link_run if is_held_by_undo(link) else link_run - 1
+        elif verdict.kind in EDITOR_KINDS:
+            run = self._editor_runs.index(verdict.run) - len(self._editor_runs)
+        else:
+            run = -1
+        return structs.replace(verdict, attempt=self.renumber(verdict.attempt), run=run, preview_run=0, text="")
+
+
+def _strip_ledger_fields(attempt: Attempt) -> Attempt:
+    """Copy an attempt without what only the ledger needs, and without what is large and only shown for `content`."""
+    return structs.replace(
+        attempt,
+        number=0,
+        run=0,
+        row_id="",
+        started_at=0.0,
+        usage=Usage(),
+        error_code=None,
+        error_message=None,
+        usage_estimated=False,
+        cost_source=None,
+        reserved_usd=0.0,
+        reserved_tokens=0,
+        latency_ms=None,
+        http_status=None,
+        request_id=None,
+        completion_id=None,
+        billing_source=None,
+        restored_attempts=0,
+        batch_id=None,
+        first_batched_at=None,
+        provider=None,
+        reasoning=None,
+        logprobs=None,
+        other_choices=None,
+    )

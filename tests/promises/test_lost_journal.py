@@ -1,0 +1,200 @@
+"""After any history, losing the journal changes no row's result and buys nothing again.
+
+Each seed gives one history of edits, runs and reviews. After every command, the output is restored into an empty
+journal, which must describe the same rows. At intervals the folder is copied without its journal, and the next run must
+send the same requests and write the same rows in both. Set LOST_JOURNAL_SEEDS to try more histories.
+"""
+
+import os
+import random
+import shutil
+from contextlib import suppress
+
+import pyarrow.parquet as pq
+import pytest
+from msgspec import structs
+from provider import MockAnswer, MockError, make_tool_call
+from workspace import Workspace
+
+from bulkgen import JobError
+from bulkgen.output.parquet import read_manifest
+from bulkgen.output.restore import restore_journal
+from bulkgen.output.rows import OutputRowBuilder
+from bulkgen.state.database import open_temporary, open_to_read
+from bulkgen.state.decide import decide, find_failed_text
+from bulkgen.state.queries import load_current_rows
+
+SEEDS = range(int(os.environ.get("LOST_JOURNAL_SEEDS", "8")))
+STEPS = 12
+SKUS = "abcdef"
+TOOL = 'def stock(sku: str) -> int:\n    "Count the items in stock."\n    return 37\n'
+CHECK = (
+    "def check(row, answer):\n    return 'Be calmer.' if {word!r} in answer and row['sku'] != {exempt!r} else None\n"
+)
+# These are the values that each setting takes in turn.
+SETTINGS = {
+    "review": [None, "optional", "required"],
+    "dedupe": [False, False, True],
+    "where": [None, None, "version != 1"],
+    "allow_truncated": [False, False, True],
+    "check": [None, "rules.py:check", "rules.py:check"],
+}
+REPLIES = {
+    "plain": 8,
+    "loud": 5,
+    "cut off": 1,
+    "filtered": 1,
+    "refused": 1,
+    "down": 1,
+    "unauthorised": 1,
+}
+# These depend on the time or on the order of requests.
+VARYING_COLUMNS = ("latency_ms", "changed_at", "request_id", "completion_id", "bulkgen_state")
+
+
+class History:
+    """A job folder, and the random things that happen to it."""
+
+    def __init__(self, ws, seed):
+        self.ws = ws
+        self.seed = seed
+        self.random = random.Random(seed)
+        self.step = 0
+        self.settings = {name: self.random.choice(values) for name, values in SETTINGS.items()}
+        self.has_tools = self.random.random() < 0.25
+        self.rows = {sku: self.make_row(sku) for sku in SKUS}
+        self.style = 0
+        self.repairs = 1
+        self.banned = {"word": "loud", "exempt": ""}
+        ws.provider.script = self.reply
+
+    def make_row(self, sku):
+        return {"sku": sku, "name": self.random.choice(["fern", "moss", "rose"]), "version": self.random.randrange(2)}
+
+    def reply(self, request):
+        """Reply at random, but alike to equal requests in the same step."""
+        chance = random.Random(f"{self.seed} {self.step} {request.messages}")
+        if "tools" in request.body and len(request.messages) == 1:
+            return MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "a"}')])
+        (kind,) = chance.choices(list(REPLIES), list(REPLIES.values()))
+        text = f"A {kind} {request.prompt[:4]} {''.join(chance.choices('klmnop', k=5))}"
+        special = {
+            "cut off": MockAnswer(text, "length"),
+            "filtered": MockAnswer(text, "content_filter"),
+            "refused": MockError(400, "refused_by_rule"),
+            "down": MockError(500),
+            "unauthorised": MockError(401),
+        }
+        return special.get(kind, MockAnswer(text))
+
+    def write_job(self):
+        self.ws.write("tools.py", TOOL)
+        self.ws.write("rules.py", CHECK.format(**self.banned))
+        self.ws.job(
+            list(self.rows.values()),
+            id="sku",
+            prompt="{{ name }} {{ version }} " + "!" * self.style,
+            tools=["tools.py:stock"] if self.has_tools else None,
+            limits={"attempts": 1, "concurrency": 1, "repairs": self.repairs},
+            **self.settings,
+        )
+
+    def change_job(self):
+        change = self.random.choice(["row", "row", "removal", "prompt", "setting", "setting", "check", "repairs"])
+        sku = self.random.choice(SKUS)
+        if change == "row":
+            self.rows[sku] = self.make_row(sku)
+        elif change == "removal" and len(self.rows) > 3:
+            self.rows.pop(sku, None)
+        elif change == "prompt":
+            self.style = self.random.randrange(3)
+        elif change == "setting":
+            name = self.random.choice(list(SETTINGS))
+            self.settings[name] = self.random.choice(SETTINGS[name])
+        elif change == "check":
+            self.banned = {"word": self.random.choice(["loud", "plain", "k"]), "exempt": sku}
+        elif change == "repairs":
+            self.repairs = self.random.randrange(3)
+
+    def run(self):
+        self.change_job()
+        self.write_job()
+        self.ws.run(on_change=self.random.choice(["redo", "redo", "keep"]), limit=self.random.choice([None, None, 2]))
+
+    def retry(self):
+        self.ws.retry(ids=self.random.sample(list(self.rows), self.random.randrange(2)))
+
+    def review(self):
+        cells = ["approve", "approve", "reject", {"decision": "reject", "note": "Dull."}, {"note": f"Seen {self.step}"}]
+        cells += [{"content": f"Edit {self.step}"}, {"content": f"A loud edit {self.step}"}]
+        self.ws.decide(**{sku: self.random.choice(cells) for sku in self.random.sample(SKUS, 3)})
+
+    def take_step(self):
+        self.step += 1
+        commands = [self.run] * 5 + [self.review] * 3 + [self.retry, self.ws.undo, self.ws.prune, self.lose_journal]
+        # A command may have nothing to work on.
+        with suppress(JobError):
+            self.random.choice(commands)()
+
+    def lose_journal(self):
+        self.ws.lose_journal()
+        self.ws.run()
+
+
+def describe_rows(journal, manifest):
+    """Return each row as the journal would write it, with what the next run would do for it."""
+    builder = OutputRowBuilder(journal, manifest, now=0)
+    rows = []
+    for history in load_current_rows(journal):
+        decision = decide(history, manifest.last_run.rules)
+        row = structs.asdict(builder.build(history, decision)) | {"bulkgen_state": None}
+        if "shared_with" not in manifest.optional_columns:
+            row["shared_with"] = None
+        failed = find_failed_text(history, decision)
+        resumed = journal.attempt(decision.resume_from) if decision.resume_from and decision.should_send else None
+        row["failed_text"] = failed and failed.summary.attempt and journal.attempt(failed.summary.attempt).text
+        row["next"] = (decision.should_send, decision.is_undone, resumed and (resumed.text, resumed.conversation))
+        rows.append(row)
+    return rows
+
+
+def check_restored_rows(ws):
+    output = ws.folder / "out.parquet"
+    manifest = read_manifest(output)
+    with open_to_read(ws.folder / "out.parquet.journal", print) as journal, open_temporary() as restored:
+        restore_journal(restored, output, manifest, now=0)
+        for row, original in zip(describe_rows(restored, manifest), describe_rows(journal, manifest), strict=True):
+            assert row == original
+
+
+def observe_run(ws):
+    """Run the job, and return the requests that it sends and the rows that it writes."""
+    request_count = len(ws.provider.requests)
+    with suppress(JobError):
+        ws.run()
+    table = pq.read_table(ws.folder / "out.parquet").drop_columns(VARYING_COLUMNS)
+    return sorted(str(request.messages) for request in ws.provider.requests[request_count:]), table.to_pylist()
+
+
+def check_next_run(ws, folder):
+    shutil.copytree(ws.folder, folder, ignore=shutil.ignore_patterns("*.journal*"))
+    sent, rows = observe_run(Workspace(folder, ws.provider))
+    original_sent, original_rows = observe_run(ws)
+    assert sent == original_sent
+    for row, original in zip(rows, original_rows, strict=True):
+        assert row == original | {"cost_usd": pytest.approx(original["cost_usd"])}
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_losing_the_journal_changes_no_result_and_buys_nothing_again(ws, tmp_path_factory, monkeypatch, seed):
+    history = History(ws, seed)
+    history.run()
+    for step in range(1, STEPS + 1):
+        history.take_step()
+        check_restored_rows(ws)
+        if step % 4 == 0:
+            # A refused key stops the run, and which rows are sent before that depends on their order.
+            with monkeypatch.context() as patch:
+                patch.delitem(REPLIES, "unauthorised")
+                history.step += 1
+                check_next_run(ws, tmp_path_factory.mktemp("copy") / "job")

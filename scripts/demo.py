@@ -1,6 +1,7 @@
 """Run a few rows of the catalogue job on a small local model. No API key is needed."""
 
 import argparse
+import csv
 import shlex
 import signal
 import subprocess
@@ -64,11 +65,22 @@ def choose_server(use_pip: bool) -> local_model.Server:
 
 
 def run_job(model: str, base_url: str, output: Path) -> int:
-    """Show the bulkgen command, run it and return its exit code."""
+    """Answer the next rows, write those that fail a check to a sheet, and return the exit code."""
     arguments = ["run", "jobs/catalogue.toml", "-o", str(output), "--limit", str(ROWS)]
     arguments += ["--provider", "llamacpp", "--base-url", base_url, "--model", model]
     # A small model often does not know when to stop.
     arguments += ["--max-tokens", "80", "--allow-truncated"]
+    # It seldom manages a repair either, so a text that fails a check goes straight to an editor.
+    arguments += ["--repairs", "0", "--review", "flagged"]
+    return run_bulkgen(arguments) or run_bulkgen(["review", str(output), str(sheet_path(output))])
+
+
+def sheet_path(output: Path) -> Path:
+    return output.with_suffix(".csv")
+
+
+def run_bulkgen(arguments: list[str]) -> int:
+    """Show a bulkgen command, run it and return its exit code."""
     print(f"\n$ bulkgen {shlex.join(arguments)}", flush=True)
     with subprocess.Popen([sys.executable, "-m", "bulkgen", *arguments], cwd=ROOT) as process:
         while True:
@@ -86,17 +98,34 @@ def printable(text: str) -> str:
     return "".join(character for character in " ".join(text.split()) if character.isprintable())
 
 
+def print_indented(text: str, prefix: str = "  ") -> None:
+    print(textwrap.fill(printable(text), 78, initial_indent=prefix, subsequent_indent=" " * len(prefix)))
+
+
+def read_problems(output: Path) -> dict[str, str]:
+    """Return what the checks found in each flagged row."""
+    with (ROOT / sheet_path(output)).open(encoding="utf-8-sig", newline="") as sheet:
+        return {line["id"]: line["problems"] for line in csv.DictReader(sheet)}
+
+
 def show_answers(model: str, output: Path) -> None:
     rows = pq.read_table(ROOT / output).to_pylist()
-    answered = [row for row in rows if row["status"] == "ok"]
-    for row in answered[-ROWS:]:
-        print(f"\n{row['id']}  {row['name']}")
-        print(textwrap.fill(printable(row["content"]), 78, initial_indent="  ", subsequent_indent="  "))
-    print(f"\nThe answers are in {output}.")
+    shown = [row for row in rows if row["status"] in ("ok", "waiting")][-ROWS:]
+    problems = read_problems(output)
+    for row in shown:
+        print(f"\n{row['id']}  {row['name']}  ({'published' if row['status'] == 'ok' else 'held for an editor'})")
+        print_indented(row["content"] or row["draft"])
+        for problem in problems.get(row["id"], "").splitlines():
+            print_indented(problem, "  ! ")
+    caught = sum(row["id"] in problems for row in shown)
+    print(f"\nThe checks in jobs/catalogue.toml caught {caught} of these {len(shown)} texts.")
+    print(f"The answers are in {output}.")
+    if problems:
+        print(f"An editor can correct or approve the texts that were caught in {sheet_path(output)}.")
     if model == FALLBACK_MODEL:
         print("gpt2 was not trained to follow instructions, so its answers show only that the job runs.")
     else:
-        print("A model this small invents facts.")
+        print("A model this small also invents facts that no rule can catch. Those need a [judge] or an editor.")
     if any(row["status"] == "pending" for row in rows):
         print(f"If you run the demo again, bulkgen keeps these answers and sends the next {ROWS} products.")
 

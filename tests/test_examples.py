@@ -29,6 +29,12 @@ def test_the_catalogue_and_its_translation(ws, checkout):
     assert (french.ok, french.skipped) == (30, 170)
 
 
+def test_the_shop_job_enforces_its_glossary(ws, provider, checkout):
+    provider.script = lambda request: MockAnswer("Un tablier de jardin." if request.occurrence > 1 else "Une blouse.")
+    assert ws.run(checkout / "jobs/shop.toml", limit=1).waiting == 1
+    assert 'must contain "tablier de jardin"' in provider.requests[1].messages[-1]["content"]
+
+
 def test_the_prompts(ws, provider, checkout):
     provider.script = lambda request: MockAnswer(usage={"cost": 0.001})
     assert ws.run(checkout / "jobs/prompts.toml").cost_usd == pytest.approx(0.008)

@@ -7,6 +7,7 @@ is in a source. A value is held as a string in one standard spelling, which is e
 import html
 import re
 import unicodedata
+from collections.abc import Iterator
 from decimal import Decimal
 from functools import cached_property, lru_cache
 
@@ -35,7 +36,6 @@ _SCALES = {
 }
 _NUMBER = re.compile(
     rf"""
-    (?=[\d.{_FRACTION_SIGNS}])
     (?:
         (?:\d{{1,4}}[ ]?)?[{_FRACTION_SIGNS}]
       | (?:\d{{1,4}}[ -])?\d\d?[/\u2044](?:16|32|64|[2-8])(?![{_POINTS}]?\d)
@@ -49,6 +49,7 @@ _NUMBER = re.compile(
     """,
     re.VERBOSE,
 )
+_DIGIT = re.compile(rf"[\d{_FRACTION_SIGNS}]")
 _SCALED = re.compile(rf"(.*\d) ?({'|'.join(_SCALES)}|e[-+]\d+)")
 _FRACTION = re.compile(r"(?:(\d+)[ -])?(\d+)/(\d+)")
 _DECIMAL = re.compile(r"(\d*)[.,](\d+)")
@@ -101,8 +102,12 @@ class Numbers(Rule):
         self.sources = setting
 
     def check(self, text: str) -> list[Finding]:
-        prose = _blank_list_markers(_blank_html(text))
-        return _report([match[0] for match in _NUMBER.finditer(prose) if not self._is_supported(match)])
+        prose = _blank_html(text)
+        # Most texts pass as they are, which saves the search for list markers.
+        if all(map(self._is_supported, _find_numbers(prose))):
+            return []
+        numbers = _find_numbers(_blank_list_markers(prose))
+        return _report([match[0] for match in numbers if not self._is_supported(match)])
 
     def check_number(self, number: int | float) -> list[Finding]:
         whole, _, decimals = f"{Decimal(repr(number)):f}".lstrip("-").partition(".")
@@ -148,6 +153,18 @@ def _report(spellings: list[str]) -> list[Finding]:
         "Use only the given numbers, and do not convert, round or calculate."
     )
     return [Finding(message, select_excerpts(spellings))]
+
+
+def _find_numbers(text: str) -> Iterator[re.Match[str]]:
+    """Yield the matches of `_NUMBER`. Searching for a digit first is several times quicker than `finditer`."""
+    position = 0
+    while digit := _DIGIT.search(text, position):
+        start = digit.start()
+        has_point = start > position and text[start - 1] == "."
+        match = (has_point and _NUMBER.match(text, start - 1)) or _NUMBER.match(text, start)
+        assert match
+        position = match.end()
+        yield match
 
 
 def _is_in_date(match: re.Match[str]) -> bool:
@@ -206,7 +223,10 @@ def _find_values(source: str) -> frozenset[str]:
     if "\n" in source:
         source = _blank_sequences(source, _LINE_MARKER)
     values: set[str] = set()
-    for match in _NUMBER.finditer(source):
+    for match in _find_numbers(source):
+        if match[0].isdecimal() and match[0].isascii():
+            values.add(_format_value(match[0]))
+            continue
         values.update(_list_source_values(match[0]))
         # In compact JSON or CSV, "10,20" is two numbers.
         if "," in match[0] and _is_in_list(match):

@@ -13,7 +13,7 @@ CLOSEST_ENTRIES = 10
 # Only this much of a text is compared with the entries to find the closest.
 MAX_COMPARED_LENGTH = 300
 # Up to this many entries, searching for each is quicker than splitting the text into words.
-MAX_UNINDEXED_ENTRIES = 100
+MAX_UNINDEXED_ENTRIES = 150
 
 # A letter, mark or digit of a script that puts spaces between its words.
 _WORD_CHARACTER = (
@@ -151,6 +151,9 @@ def _fold(text: str) -> str:
         folded = unicodedata.normalize("NFC", folded)
         for variant, plain in _EQUIVALENTS.items():
             folded = folded.replace(variant, plain)
+    # Line breaks and all other white space but the plain space are not printable.
+    if folded.isprintable() and "  " not in folded:
+        return folded.strip()
     return " ".join(folded.split())
 
 

@@ -215,17 +215,17 @@ def export(console: Console, /, where: str, file: str, **flags: Any) -> None:
 @click.command(
     epilog=format_examples("bulkgen review job.toml sheet.xlsx", "bulkgen review job.toml review.html --sample 20")
 )
-@options.where
+@click.argument("target", type=click.Path(), metavar="WHERE")
 @options.file
 @click.option("--all", is_flag=True, help="Every row with a text, decided or not.")
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="Add N random texts that nobody has reviewed.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="List at most N rows.")
-@click.option("--where", "condition", metavar="EXPRESSION", help="List only the rows where this is true.")
+@click.option("--where", metavar="EXPRESSION", help="List only the rows where this is true.")
 @options.quiet
 @click.pass_obj
-def review(console: Console, /, where: str, file: str, condition: str | None, **flags: Any) -> None:
+def review(console: Console, /, target: str, file: str, **flags: Any) -> None:
     """Write texts for an editor, as .xlsx, .csv or .html."""
-    console.create_job(where).review(file, where=condition, **flags)
+    console.create_job(target).review(file, **flags)
 
 
 @click.command(cls=JobCommand, epilog=format_examples("bulkgen apply job.toml sheet.xlsx"))

@@ -34,9 +34,10 @@ def list_ids(ws, **options):
     return [line["id"] for line in ws.table("listed.csv")]
 
 
-def test_a_text_that_fails_its_repairs_waits_and_is_not_bought_again(ws, provider):
+def test_a_text_that_fails_its_repairs_waits_and_is_not_bought_again(ws, provider, maybe_lose_journal):
     summary = run_job(ws, {"plant 1": BAD}, repairs=1)
     assert (summary.ok, summary.waiting, summary.failed, summary.exit_code) == (2, 1, 0, 0)
+    maybe_lose_journal()
     assert (ws.plan().unchanged, ws.run().requests, ws.retry().requests) == (3, 0, 0)
     assert ws.columns("status", "content", "draft")[1] == ("waiting", None, BAD)
     assert [(line["id"], line["content"], line["problems"]) for line in ws.review()] == [("P1", BAD, "Be kind.")]
@@ -65,8 +66,9 @@ def test_a_flagged_row_fails_once_review_is_removed(ws):
 
 
 @pytest.mark.parametrize("review", [None, "optional", "flagged", "required"])
-def test_failed_texts_come_first_and_an_editor_can_replace_them(ws, review):
+def test_failed_texts_come_first_and_an_editor_can_replace_them(ws, review, maybe_lose_journal):
     run_job(ws, {"plant 1": CUT_OFF, "plant 2": REFUSED, "plant 3": BAD}, rows=4, review=review)
+    maybe_lose_journal()
     lines = [(line["name"], line["content"], bool(line["problems"])) for line in ws.review()]
     assert lines[:3] == [("plant 1", CUT_OFF.text, True), ("plant 2", REFUSED.text, True), ("plant 3", BAD, True)]
     assert lines[3:] == ([] if review == "flagged" else [("plant 0", "Text 1", False)])
@@ -74,9 +76,58 @@ def test_failed_texts_come_first_and_an_editor_can_replace_them(ws, review):
     assert [problem.kind for problem in problems] == ["invalid"] * 3
     assert "Be kind." in problems[2].reason
     assert ws.decide(**{f"P{n}": {"content": f"Edit {n}"} for n in (1, 2, 3)}).edited == 3
+    maybe_lose_journal()
     repeated = ws.apply()
     assert (repeated.edited, repeated.problems, ws.run().requests) == (0, [], 0)
     assert ws.columns("status", "content")[1:] == [("ok", f"Edit {n}") for n in (1, 2, 3)]
+
+
+def test_an_editor_overrules_only_the_rules_that_can_be_wrong(ws, provider, maybe_lose_journal):
+    replies = {"plant 0": "Grows to 9 m.", "plant 1": "A cheap 9 m fern.", "plant 2": "A 9 m weed."}
+    replies |= {"plant 3": "Grows to 9 m too.", "plant 4": "Also 9 m."}
+    run_job(ws, replies, rows=5, checks={"numbers": True, "forbid": ["cheap"]})
+    maybe_lose_journal()
+    applied = ws.decide(P0="approve", P1="approve", P2="approve", P3={"content": "8 m."}, P4={"content": "So cheap."})
+    assert [problem.id for problem in applied.problems] == ["P1", "P2", "P4"]
+    assert "numbers" not in applied.problems[0].reason
+    expected = ["Grows to 9 m.", None, None, "8 m.", None]
+    assert ws.column("content") == expected
+    maybe_lose_journal()
+    assert (ws.apply().approved, ws.run().requests) == (0, 0)
+    assert ws.column("content") == expected
+    assert ws.status().failed_checks == {"numbers": 3, "forbid": 1}
+
+
+def test_a_new_rule_passes_over_an_approved_text_unless_it_binds_editors(ws, maybe_lose_journal):
+    run_job(ws, {"plant 0": "A 9 m fern.", "plant 1": "A 9 m palm."}, rows=2, review=None)
+    run_job(ws, {}, rows=2)
+    ws.decide(P0="approve")
+    maybe_lose_journal()
+    ws.run(checks={"numbers": True})
+    assert ws.column("status") == ["ok", "waiting"]
+    assert ws.run(checks={"numbers": True, "forbid": ["fern"]}).requests == 0
+    assert ws.column("status") == ["waiting", "waiting"]
+    ws.run(checks={"numbers": True})
+    assert ws.column("status") == ["ok", "waiting"]
+
+
+def test_an_approval_overrules_for_every_row_that_shares_the_text_now_or_later(ws, maybe_lose_journal):
+    keys = {"prompt": "{{ notes }}", "dedupe": True, "checks": {"numbers": True}}
+    run_job(ws, {"hardy": "Grows to 9 m."}, rows=2, **keys)
+    assert ws.decide(P0="approve").ok == 2
+    maybe_lose_journal()
+    assert run_job(ws, {}, rows=3, **keys).requests == 0
+    assert ws.column("content") == ["Grows to 9 m."] * 3
+
+
+def test_a_flagged_text_reaches_neither_a_filled_file_nor_a_later_job_until_it_is_approved(ws, provider):
+    run_job(ws, {"plant 0": "Grows to 9 m."}, rows=1, checks={"numbers": True}, fill={"notes": "{{ content }}"})
+    ws.job(name="next.toml", input="out.parquet", output="next.parquet", prompt="Shorten {{ content }}")
+    assert "9 m" not in ws.fill()
+    assert ws.run("next.toml").requests == 0
+    ws.decide(P0="approve")
+    assert "9 m" in ws.fill()
+    assert ws.run("next.toml").requests == 1
 
 
 @pytest.mark.parametrize("reply", [BAD, CUT_OFF, REFUSED])

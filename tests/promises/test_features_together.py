@@ -23,6 +23,7 @@ from provider import MockAnswer, MockError, MockProvider, make_tool_call
 from workspace import Workspace
 
 from bulkgen import JobError
+from bulkgen.output.parquet import read_manifest
 from bulkgen.plan.fingerprint import Fingerprint
 
 FAILURES = {"refused": MockError(400, "refused_by_rule"), "cut": MockAnswer("Cut", "length"), "down": MockError(500)}
@@ -230,7 +231,7 @@ class CacheComparison(RuleBasedStateMachine):
         self.banned_text = banned_text
 
     @precondition(has_ids)
-    @rule(review=st.sampled_from([None, "optional", "required"]))
+    @rule(review=st.sampled_from([None, "optional", "flagged", "required"]))
     def edit_review(self, review):
         self.options["review"] = review
 
@@ -252,14 +253,19 @@ class CacheComparison(RuleBasedStateMachine):
     @rule(decisions=st.dictionaries(INDEXES, st.sampled_from(["approve", "reject", "edit"]), min_size=1, max_size=3))
     def review(self, decisions):
         """Apply an editor's decisions, which are given by line of the review sheet."""
-        sheet = self.compare(lambda ws: [(line["id"], line["content"]) for line in ws.review(with_decided=True)])
+
+        def read_lines(ws):
+            return [(line["id"], line["content"], line.get("problems")) for line in ws.review(with_decided=True)]
+
+        sheet = self.compare(read_lines)
         if sheet.was_refused or not sheet.result:
             return
         chosen = {sheet.result[index % len(sheet.result)]: decision for index, decision in decisions.items()}
         cells = {}
-        for (row_id, text), decision in chosen.items():
+        for (row_id, text, problems), decision in chosen.items():
             cells[row_id] = decision
-            if decision == "edit":
+            # A text that is cut off or fails the check cannot be approved as it is.
+            if decision == "edit" or (problems and decision == "approve"):
                 self.edits[row_id] = f"{row_id} edited in command {self.cached.command_count}"
                 self.publishable.add(self.edits[row_id])
                 cells[row_id] = {"content": self.edits[row_id]}
@@ -391,12 +397,13 @@ class CacheComparison(RuleBasedStateMachine):
         self.check_ledger()
 
     def check_decisions(self, rows):
+        manifest = read_manifest(self.cached.ws.folder / "out.parquet")
         for row in rows:
             if row["error_code"] == "duplicate_id":
                 continue
             assert row["content"] == self.edits.get(row["id"], row["content"]), "An editor's text must not be lost."
             assert (row["id"], row["content"]) not in self.rejected, "A rejected text must not return."
-            if "draft" in row:
+            if manifest.last_run.rules.review == "required":
                 assert row["content"] in {None, *self.publishable}, "A draft must not be published without approval."
             else:
                 self.publishable.add(row["content"])

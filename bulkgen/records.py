@@ -239,7 +239,9 @@ class AttemptSummary(Struct, omit_defaults=True, gc=False):
 # A validator accepted or rejected a text.
 PASSED: Final = "passed"
 REJECTED: Final = "rejected"
-# A judge passed or failed a text.
+# A text has passed the validators, and needs a judge's verdict.
+UNJUDGED: Final = "unjudged"
+# A judge gave the verdict that was bought under `judge_key`. `message` is its reason, and `attempt` is 0.
 JUDGED: Final = "judged"
 # A run stopped trying, so the row failed.
 GAVE_UP: Final = "gave_up"
@@ -257,6 +259,15 @@ NOTED: Final = "noted"
 ALL_ROWS: Final = 0
 # This is the code of an undo that applies to one row, while other rows may keep the text.
 THIS_ROW_ONLY: Final = "alone"
+# These are the codes of a JUDGED verdict.
+JUDGE_PASSED: Final = "pass"
+JUDGE_FAILED: Final = "fail"
+# This is the code of an UNJUDGED text that is already in the output, and stays there until a verdict fails it.
+STAYS_PUBLISHED: Final = "published"
+# This is the code of a PASSED text that `on_change = "keep"` has exempted from the judge.
+JUDGE_WAIVED: Final = "waived"
+# This is the code of a row's failure when its answer could not be given a verdict.
+JUDGE_ERROR: Final = "judge_error"
 
 # These are the rules under which the problems from the schema and from the Python check are recorded.
 SCHEMA_RULE: Final = "schema"
@@ -296,7 +307,7 @@ class Verdict(Struct, omit_defaults=True, gc=False):
     message: str = ""
     # For GAVE_UP, this is the result of `Rules.failure_fingerprint`. If it is empty, the failure is temporary.
     rules_fingerprint: str = field(default="", name="rules")
-    # For PASSED and REJECTED, this is the corrected text, if it differs from the attempt's.
+    # For PASSED, REJECTED and UNJUDGED, this is the corrected text, if it differs from the attempt's.
     text: str = ""
     # These are the reasons for a rejection. A verdict from before 0.3.0 has only `message`. An editor's rejection has
     # them only if its text had already failed.
@@ -321,6 +332,8 @@ class Rules(Struct, frozen=True):
     review: str | None = None
     # A digest of the job's delivery fields, if it has any. They are not in the request hash, but can cause a refusal.
     delivery: str = ""
+    # A digest of the judge's criteria and model, if the job has a judge.
+    judge: str = ""
 
     def allows(self, summary: AttemptSummary) -> bool:
         """Return whether a reply may be used, given that it may be truncated or come from a fallback model."""
@@ -339,7 +352,7 @@ class Rules(Struct, frozen=True):
         """
         rules_by_code = {
             "truncated": f"{self.allow_truncated}",
-            "invalid_output": f"{self.check_digest} {self.repairs}",
+            "invalid_output": f"{self.check_digest} {self.repairs} {self.judge}".rstrip(),
             "too_many_turns": f"{self.turns}",
             # These replies were paid for, and no delivery field can have caused them.
             "refused": "",
@@ -826,6 +839,8 @@ class LastRun(Struct):
     learned_prices: dict[str, tuple[float, float]] = {}
     # A digest of the input's content, which the guard has accepted.
     input_digest: str = ""
+    # Whether `on_change = "keep"` has exempted texts from the judge, which lasts until a run with `"redo"`.
+    has_judge_waivers: bool = False
 
     @property
     def feed_shape(self) -> Shape:

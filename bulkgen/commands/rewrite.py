@@ -58,6 +58,7 @@ def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
             dedupe="shared_with" in manifest.optional_columns,
             has_endpoints=bool(last_run.endpoints),
             has_logprobs="token_logprobs" in manifest.optional_columns,
+            has_judge=bool(last_run.rules.judge),
         ),
         has_ids=manifest.has_ids,
         keep_rows_of=manifest if keeps_rows else None,

@@ -55,7 +55,7 @@ OUTPUT_COLUMNS = pa.schema(
 )
 # An output has one of these only if its job uses the feature that fills it.
 OPTIONAL_COLUMNS = pa.schema(
-    _string_fields("shared_with", "draft", "review", "review_note", "endpoint", "token_logprobs")
+    _string_fields("shared_with", "draft", "review", "review_note", "endpoint", "token_logprobs", "judge_reason")
 )
 # The exported ledger has these columns, and one row for each attempt.
 LEDGER_SCHEMA = pa.schema(
@@ -77,7 +77,9 @@ LEDGER_SCHEMA = pa.schema(
 )
 
 
-def select_optional_columns(review: str | None, *, dedupe: bool, has_endpoints: bool, has_logprobs: bool) -> list[str]:
+def select_optional_columns(
+    review: str | None, *, dedupe: bool, has_endpoints: bool, has_logprobs: bool, has_judge: bool
+) -> list[str]:
     """Return the names of the optional columns that a job with these features needs."""
     is_needed = {
         "shared_with": dedupe,
@@ -86,6 +88,7 @@ def select_optional_columns(review: str | None, *, dedupe: bool, has_endpoints: 
         "review_note": bool(review),
         "endpoint": has_endpoints,
         "token_logprobs": has_logprobs,
+        "judge_reason": has_judge,
     }
     return [name for name in is_needed if is_needed[name]]
 

@@ -10,9 +10,20 @@ from msgspec import Struct
 
 from bulkgen.output.chain import hash_text
 from bulkgen.output.saved_history import HistoryTrimmer, is_told_by_columns
-from bulkgen.records import EDIT, REVIEW_REQUIRED, Attempt, Manifest, RowState, Rules, SavedLink, Usage
+from bulkgen.records import (
+    EDIT,
+    JUDGE,
+    JUDGE_ERROR,
+    REVIEW_REQUIRED,
+    Attempt,
+    Manifest,
+    RowState,
+    Rules,
+    SavedLink,
+    Usage,
+)
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.decide import Content, Decision, billed_link, candidate_texts, decide, review_columns
+from bulkgen.state.decide import Content, Decision, billed_link, candidate_texts, decide, judge_reason, review_columns
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.history import RequestLink, RowHistory, is_approved, is_up_to_date
 from bulkgen.state.journal import Journal
@@ -61,6 +72,7 @@ class OutputRow(Struct, kw_only=True, gc=False):
     review_note: str | None = None
     endpoint: str | None = None
     token_logprobs: str | None = None
+    judge_reason: str | None = None
 
     def text_size(self) -> int:
         """Return the total length of the fields that can be long."""
@@ -93,10 +105,17 @@ class OutputRowBuilder:
         link = billed_link(history, decision)
         attempts = self._load_attempts(link)
         last = attempts[-1] if attempts else NO_ATTEMPT
+        http_status = last.http_status
+        if last.purpose == JUDGE:  # A judge's attempts add to the row's usage, but say nothing else about its text.
+            last = next((attempt for attempt in reversed(attempts) if attempt.purpose != JUDGE), NO_ATTEMPT)
         if link and link.shared_with:
             # Another row reports the cost of the shared attempts.
-            private_numbers = {summary.attempt for summary in link.attempts if summary.private}
+            private_numbers = {summary.attempt for summary in link.paid_attempts if summary.private}
             attempts = [attempt for attempt in attempts if attempt.number in private_numbers]
+        if len(history.links) > 1 and (current := history.current_link) and current is not link:
+            # The verdict on an answer to a kept request is bought under the current one.
+            judgements = () if current.attempts else current.judgements
+            attempts += [self._journal.attempt(summary.attempt) for summary in judgements]
 
         answer = NO_ATTEMPT
         if content:
@@ -105,7 +124,9 @@ class OutputRowBuilder:
         # The model and the endpoint are those of the content, even if it is stale. An editor's text has neither.
         reported = answer if content and content.summary.kind != EDIT else last
 
-        if len(attempts) == 1 and last.was_sent:  # This is the usual case, and it needs no sums.
+        if (
+            len(attempts) == 1 and attempts[0] is last and last.was_sent
+        ):  # This is the usual case, and it needs no sums.
             usage = last.usage
             is_estimated = last.usage_estimated
             attempt_count = 1
@@ -146,10 +167,12 @@ class OutputRowBuilder:
             row.review, row.review_note = review_columns(decision)
             if decision.draft and decision.status == "waiting":
                 row.draft = load_answer_text(self._journal, decision.draft)
+        if self._last_run.rules.judge:
+            row.judge_reason = judge_reason(history, decision)
         if failure := decision.failure:
             row.error_code = failure.code
             row.error_message = failure.message
-            row.http_status = last.http_status
+            row.http_status = http_status if failure.code == JUDGE_ERROR else last.http_status
         state = self._build_state(history, decision)
         awaits_judge = state.batch_lines and any(line.judged_attempt for _, line in state.batch_lines)
         if awaits_judge or not is_told_by_columns(history, decision, last):
@@ -162,7 +185,7 @@ class OutputRowBuilder:
         attempts: list[Attempt] = []
         if not link:
             return attempts
-        for summary in link.attempts:
+        for summary in link.paid_attempts:
             record = summary.record
             attempt = self._journal.decode_record(record) if record else self._journal.attempt(summary.attempt)
             if attempt.includes_earlier_usage:

@@ -54,6 +54,7 @@ def _update_last_run(last_run: LastRun, plan: Plan) -> None:
     last_run.hashed_delivery_fields = plan.staging.earlier_hashes.field_sets
     last_run.flag_params = dict(config.prompts.flag_params)
     last_run.kept_templates = list(prepared.kept_templates)
+    last_run.has_judge_waivers = bool(prepared.judge and prepared.judge.keeps_waivers)
     last_run.endpoints = [endpoint["name"] for endpoint in config.connection.endpoints]
     last_run.columns_used = plan.input_summary.columns_used
     last_run.has_text_cells = plan.input_summary.has_text_cells

@@ -45,9 +45,12 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
         damage = find_damage(plan, journal, last_output)
         return damage and f"{damage} If the file is right, pass {option_name('on_change', 'redo')}."
 
-    effects = [f"{verb} {rows:,}" for verb, rows in (("replace", counts.replaced), ("drop", counts.dropped)) if rows]
+    changes = {"replace": counts.replaced - counts.unjudged, "judge": counts.unjudged, "drop": counts.dropped}
+    effects = [f"{verb} {rows:,}" for verb, rows in changes.items() if rows]
     old_template = journal.last_request_template()
     changed_settings = _changed_settings(old_template, plan.prepared.request_template, config.prompts.data)
+    if counts.unjudged and plan.prepared.rules.judge != journal.state().last_run.rules.judge:
+        changed_settings.append("judge")
     causes = _describe_causes(plan, changed_settings, last_output)
     sentences = [
         f"This run would {' and '.join(effects)} of {counts.answered_before:,} answered rows, and max_changed allows "

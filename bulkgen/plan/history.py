@@ -8,14 +8,18 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct, structs
 
 from bulkgen.errors import RunError
+from bulkgen.plan.judging import StoredTextJudge, has_passed_validators
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.records import (
     AUTO_APPROVED,
+    EDIT,
+    JUDGE_WAIVED,
     PASSED,
     REJECTED,
     REVIEW_REQUIRED,
     SCHEMA_RULE,
     UNDONE,
+    UNJUDGED,
     Attempt,
     AttemptSummary,
     Conversation,
@@ -31,6 +35,7 @@ from bulkgen.state.history import (
     is_approved,
     is_editors_text,
     is_held_by_undo,
+    is_up_to_date,
     last_withdrawn_attempt,
 )
 from bulkgen.state.journal import Journal
@@ -76,6 +81,8 @@ class HistoryLoader:
         self._rules = prepared.rules
         self._dedupe = prepared.config.costs.dedupe
         self._validators = prepared.code.validators
+        on_change = prepared.config.reruns.on_change
+        self._judge = StoredTextJudge(prepared.judge, on_change, journal, staging) if prepared.judge else None
         self._template_name = prepared.request_template.name
         self._run_number = journal.next_number("runs")
         self._redoes_undone = prepared.config.reruns.redoes_undone and not prepared.cancel
@@ -181,13 +188,38 @@ class HistoryLoader:
                 continue
             passes = link.passes(summary)
             result = self._validate(history, link, summary) if self._validators.has_validators or not passes else None
-            if result and self._is_new_result(history, link, summary, result):
+            if (self._judge or _has_judge_outcome(link, summary)) and not (result and result.problems):
+                self._apply_judge(row, link, summary, result)
+                # A text that the judge may still fail does not settle the row, so the ones behind it are looked at too.
+                passes = link.passes(summary) and not (link.awaits_judge(summary) and is_up_to_date(history, link))
+            elif result and self._is_new_result(history, link, summary, result):
                 passes = not result.problems
                 _add_verdict(row, link, make_verdict(result, self._journal.attempt(summary.attempt), self._run_number))
             if passes:
                 if not is_draft:
                     return
                 has_passing_draft = True
+
+    def _apply_judge(
+        self, row: LoadedRow, link: RequestLink, summary: AttemptSummary, result: ValidationResult | None
+    ) -> None:
+        """Give a text that the validators do not reject its outcome under today's judge, or under none."""
+        history = row.current
+        attempt = self._journal.attempt(summary.attempt)
+        stored = link.validation_verdict(summary.attempt) or Verdict(summary.attempt, PASSED, 0)
+        had_passed = has_passed_validators(link, summary)
+        if result and (not had_passed or self._has_new_text(history, link, summary, result)):
+            verdicts = [make_verdict(result, attempt, self._run_number)]
+        elif had_passed and not (attempt.tool_calls and not summary.needs_verdict):
+            verdicts = [Verdict(summary.attempt, PASSED, self._run_number, text=stored.text)]
+        else:
+            return
+        if self._judge and summary.kind != EDIT and not is_editors_text(link, summary):
+            is_published = row.previous is not None and row.previous.content_attempt == summary.attempt
+            verdicts = self._judge.judge(history, link, summary, verdicts[0], is_published=is_published)
+        for verdict in verdicts:
+            if not had_passed or verdict != structs.replace(stored, run=verdict.run, preview_run=0):
+                _add_verdict(row, link, verdict)
 
     def _is_new_result(
         self, history: RowHistory, link: RequestLink, summary: AttemptSummary, result: ValidationResult
@@ -282,6 +314,12 @@ def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_r
         verdict.message = message
         verdict.problems = tuple(result.problems)
     return verdict
+
+
+def _has_judge_outcome(link: RequestLink, summary: AttemptSummary) -> bool:
+    """Return whether a judge had a part in a text's latest verdict."""
+    verdict = link.validation_verdict(summary.attempt) if link.verdicts else None
+    return verdict is not None and bool(verdict.judge_key or verdict.kind == UNJUDGED or verdict.code == JUDGE_WAIVED)
 
 
 def _was_last_undone(shared: RequestLink) -> bool:

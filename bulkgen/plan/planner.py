@@ -20,7 +20,18 @@ from bulkgen.plan.history import HistoryLoader, LoadedRow
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reader import InputReader
 from bulkgen.plan.scan import Scanner, require_template_names
-from bulkgen.records import ANSWER, GAVE_UP, NO_SOURCE, REJECTED, BatchLine, InputSummary, LastRun, ScannedRow, Shape
+from bulkgen.records import (
+    ANSWER,
+    GAVE_UP,
+    JUDGE,
+    NO_SOURCE,
+    REJECTED,
+    BatchLine,
+    InputSummary,
+    LastRun,
+    ScannedRow,
+    Shape,
+)
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, decide
 from bulkgen.state.dedupe import SharedRequests
@@ -51,6 +62,8 @@ class PlanCounts:
     unmatched_withdrawals: int = 0
     # Replaced rows whose answer the validators now reject.
     rejected: int = 0
+    # Replaced rows that need only the judge's verdict, and keep their answer if it passes.
+    unjudged: int = 0
     # Replaced rows that an undo left pending.
     undone: int = 0
     # Rows whose answer was waiting for an editor after the last run.
@@ -60,6 +73,8 @@ class PlanCounts:
     # Rows whose record or verdicts in the journal would change.
     journal_changes: int = 0
     to_send: int = 0
+    # Those of the rows to send that need only the judge's verdict.
+    to_judge: int = 0
     # Rows that are waiting for a batch that is already open.
     in_batches: int = 0
     # Rows that need no request, because they share an equal one.
@@ -95,8 +110,10 @@ class PlanCounts:
         if _changes_journal(row):
             self.journal_changes += 1
 
-    def add_replaced(self, row: LoadedRow, previous: Decision | None) -> None:
+    def add_replaced(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> None:
         self.replaced += 1
+        if decision.unjudged:
+            self.unjudged += 1
         if previous and previous.is_undone:
             self.undone += 1
         if any(verdict.kind == REJECTED for _, verdict in row.new_verdicts):
@@ -150,6 +167,7 @@ class Plan(NamedTuple):
                 dedupe=config.costs.dedupe,
                 has_endpoints=bool(config.connection.endpoints),
                 has_logprobs=summary.asks_logprobs,
+                has_judge=bool(self.prepared.judge),
             ),
             has_ids=summary.has_ids,
             ids_from_id_column=has_text_ids and not summary.shape.each,
@@ -259,6 +277,8 @@ class Planner:
                 check_cancelled()
             self._table.add([planned for row in loader.load(chunk) if (planned := self._plan_row(row))])
         self._apply_limit()
+        if self._prepared.judge:
+            self.counts.to_judge = self._table.count_queued_for_verdict()
         for history in staging.removed_rows():
             self.counts.add_removed(decide(history, self._previous_rules))
         if self._unmatched_retry_ids:
@@ -291,14 +311,17 @@ class Planner:
         decision = decide(row.current, self._prepared.rules)
         self.counts.add_row(row, previous, decision)
 
+        is_selected = self._select(staged.scanned, decision)
         batch_line = self._find_batch_line(row)
+        if batch_line and batch_line.purpose == JUDGE and not (decision.should_send or is_selected):
+            batch_line = None  # The verdict will be stored, but the row no longer depends on it.
         if batch_line:
             is_private = batch_line.is_private
         elif self._may_share_requests or row.inherited_links:
             is_private = self._needs_private_attempts(row, decision)
         else:
             is_private = False
-        is_selected = self._select(staged.scanned, decision) or batch_line is not None
+        is_selected |= batch_line is not None
         shared_request = link.request if link and self._dedupe and not is_private else 0
         is_duplicate = bool(is_selected and shared_request and self._shared_requests.is_queued(shared_request))
         is_queued = is_selected and not is_duplicate and not batch_line
@@ -344,9 +367,10 @@ class Planner:
         if decision.should_send and not self._prepared.retry_template:
             planned.resume_from = decision.resume_from
             planned.resets_repairs = int(decision.resets_repairs)
+            planned.unjudged_request = decision.unjudged.link.request if decision.unjudged else 0
         if _replaces_answer(row, previous, decision):
             planned.replaces_answer = 1
-            self.counts.add_replaced(row, previous)
+            self.counts.add_replaced(row, previous, decision)
         for link in row.inherited_links:
             self._table.add_inherited_link(planned.row, link.request, row.staged.predecessor)
         if row.joins_shared_request and (shared_link := row.current.current_link):
@@ -354,6 +378,10 @@ class Planner:
                 self._table.add_claim(planned.row, edit.attempt)
         for request, verdict in row.new_verdicts:
             self._table.add_verdict(planned.row, request, verdict)
+        if row.new_verdicts and row.previous:
+            shown = row.previous.content_attempt
+            if row.current.corrected_text(shown) != row.previous.corrected_text(shown):
+                self._table.add_corrected_row(planned.row)
 
     def _find_batch_line(self, row: LoadedRow) -> BatchLine | None:
         """Return the line of an open batch that holds the row's request, if there is one."""
@@ -384,6 +412,8 @@ class Planner:
     def _needs_private_attempts(self, row: LoadedRow, decision: Decision) -> bool:
         """Return whether the row's new attempts must be hidden from the other rows that share its request."""
         link = row.current.current_link
+        if decision.unjudged and decision.unjudged.link is not link:
+            return True  # The others may have kept different answers.
         if link is None:
             return False
         scanned = row.current.scanned

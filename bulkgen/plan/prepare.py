@@ -14,6 +14,7 @@ from bulkgen.io.cells import convert_value
 from bulkgen.io.globs import split_glob
 from bulkgen.io.sources import fetch_input, is_rereadable
 from bulkgen.io.storage import get_storage, is_remote
+from bulkgen.plan.judging import PreparedJudge, prepare_judge
 from bulkgen.plan.upstream import UpstreamOutput, open_upstream
 from bulkgen.prompts.files import TemplateFiles, find_table_warnings, read_data_table
 from bulkgen.prompts.images import ImageLoader
@@ -77,12 +78,14 @@ class PreparedJob(NamedTuple):
     # The template whose messages a retry sends instead of the job's. It does not affect the request hash either.
     retry_template: RequestTemplate | None = None
     cancel: CancelOptions | None = None
+    judge: PreparedJudge | None = None
 
     @property
     def included_files(self) -> list[str]:
         """The names of the files that the job's templates have included so far."""
         checks = self.code.validators.checks
-        return list(self.request_template.files | (checks.files if checks else {}))
+        files = self.request_template.files | (checks.files if checks else {})
+        return list(files | (self.judge.sources.files if self.judge else {}))
 
     def is_default_model(self, model: str) -> bool:
         """Return whether this is the job's model, which an endpoint may replace, and not one set by a row or a flag."""
@@ -124,6 +127,7 @@ def prepare_job(
     ):
         request_template = _build_request_template(config, code, tables)
         delivery = delivery_fields(request_template.params | request_template.flag_params)
+        judge = prepare_judge(config, tables, last_run)
         rules = Rules(
             config.validation.allow_truncated,
             config.connection.allow_fallback,
@@ -132,6 +136,7 @@ def prepare_job(
             config.validation.turns,
             config.validation.review,
             delivery=digest(delivery) if delivery else "",
+            judge=judge.fingerprint if judge else "",
         )
         yield PreparedJob(
             config=config,
@@ -147,6 +152,7 @@ def prepare_job(
             overrides=overrides,
             retry_template=_build_retry_template(request_template, config, command_config),
             cancel=cancel,
+            judge=judge,
         )
 
 

@@ -12,6 +12,7 @@ from bulkgen.io.columns import ColumnFinder, find_column
 from bulkgen.io.formats import list_input, read_chunks
 from bulkgen.output.parquet import OUTPUT_COLUMNS
 from bulkgen.plan.grouping import OriginalValueRestorer, with_group_support
+from bulkgen.plan.judging import CRITERIA_KEY
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reshape import GROUP_ROWS, Reshaper
 from bulkgen.plan.upstream import SOURCE_COLUMNS
@@ -66,6 +67,13 @@ class InputReader:
             tables = prepared.request_template.data
             self.check_renderer = checks.create_renderer(config, tables, self.render_context.convert, check_cancelled)
             self.validation_templates += self.check_renderer.templates
+        self.criteria = None
+        if judge := prepared.judge:
+            context = self.render_context._replace(
+                template_files=TemplateFiles(judge.sources, Path(config.files.folder))
+            )
+            self.criteria = context.compile(CRITERIA_KEY, judge.criteria)
+            self.validation_templates.append(self.criteria)
         self.templates = [*self.renderer.templates, *self.validation_templates]
         if self._where:
             self.templates.append(self._where)

@@ -20,8 +20,10 @@ from bulkgen.providers.prices import size_as_text
 from bulkgen.records import INVALID, SKIPPED, STATE_COLUMN, InputSummary, Json, Request, Shape
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
+from bulkgen.state.judgements import JudgementStore
 from bulkgen.state.staging import RenderedRow, StagingTable
 from bulkgen.text import encode_json, fix_surrogates
+from bulkgen.validation.judge import Rubric
 from bulkgen.validation.validators import RowValues
 
 # The input summary lists at most this many of the models that rows ask for.
@@ -48,6 +50,7 @@ class Scanner:
         self._needs_row_values = prepared.code.validators.needs_row
         self._staging = staging
         self._earlier_hashes = staging.earlier_hashes
+        self._judgements = JudgementStore(journal)
         self._check_cancelled = check_cancelled
         self.reader = reader
         self._format = reader.format
@@ -183,6 +186,8 @@ class Scanner:
             body = encode_json(request)
             if len(body) > MAX_ROW_BYTES:
                 raise RowError(ROW_TOO_LONG)
+            if self._prepared.judge and not is_skipped:
+                self._stage_rubric(rendered.position, row, self._prepared.judge.model or request.model)
             if self._needs_row_values:
                 rendered.pickled_row = self._pickle_row_values(row, rendered.line, is_skipped=is_skipped)
         except RowError as error:
@@ -219,6 +224,13 @@ class Scanner:
                     raise
                 return ""
         return pickle.dumps(values)
+
+    def _stage_rubric(self, position: int, row: Json, model: str) -> None:
+        """Render the judge's criteria for a row, or raise RowError."""
+        criteria = self.reader.criteria.render(row).strip() if self.reader.criteria else ""
+        if not criteria:
+            raise RowError("its criteria for the judge are blank")
+        self._judgements.add_rubric(position, Rubric(criteria, model))
 
     def _render_for_retry(self, renderer: Renderer, row: Json, origin: RowOrigin, line: int) -> bytes:
         """Return the row's compressed request with the prompts that were given to `retry`."""

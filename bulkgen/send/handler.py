@@ -12,7 +12,21 @@ from bulkgen.providers.errors import EMPTY_ANSWER, TRUNCATED
 from bulkgen.providers.model_names import is_fallback
 from bulkgen.providers.provider_tools import is_paused_turn
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
-from bulkgen.records import ANSWER, TOOL_CALLS, Attempt, AttemptSummary, Json, Rules, Run
+from bulkgen.records import (
+    ANSWER,
+    JUDGE,
+    JUDGE_FAILED,
+    JUDGE_PASSED,
+    JUDGED,
+    JUDGEMENT,
+    TOOL_CALLS,
+    Attempt,
+    AttemptSummary,
+    Json,
+    Rules,
+    Run,
+    Verdict,
+)
 from bulkgen.runtime import Observer
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
@@ -24,9 +38,13 @@ from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.writer import JournalWriter
 from bulkgen.text import shorten
+from bulkgen.validation.judge import read_judgement
 
 TRUNCATED_WITHOUT_TEXT = CallFailure(
     TRUNCATED.kind, TRUNCATED.code, "The reply was cut off in its reasoning or its tool calls. Raise max_tokens."
+)
+TRUNCATED_VERDICT = CallFailure(
+    TRUNCATED.kind, TRUNCATED.code, "Its reply was cut off. Raise max_tokens in [judge.params]."
 )
 
 
@@ -73,7 +91,10 @@ class ReplyHandler:
             self._retry_policy.ambiguous_errors[endpoint.index].record_answer(attempt.number, sent_at)
             self._retry_policy.workarounds.record_answer(item, endpoint)
             is_answer = summary.kind == ANSWER
-            if is_answer and not summary.needs_verdict:
+            if summary.kind == JUDGEMENT:
+                assert item.judged_reply
+                self.processor.start(item, item.judged_reply, endpoint)
+            elif is_answer and not summary.needs_verdict:
                 self._outcomes.succeed(item, endpoint)
             elif is_answer or not self._stop_controller.is_stopping:  # A run that is stopping starts no tools.
                 self.processor.start(item, attempt, endpoint)
@@ -120,12 +141,27 @@ class ReplyRecorder:
         self._writer = writer
         self._attempt_tracker = attempt_tracker
         self._job_tools = job_tools
-        self._text_answer = ReplyContent(ANSWER, int(has_validators))
+        self._text_answer = ReplyContent(ANSWER, int(has_validators or bool(rules.judge)))
 
     def record(
         self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint
     ) -> tuple[AttemptSummary, Attempt]:
         """Write the completed attempt, and set or clear the reply's failure according to the current rules."""
+        if item.purpose == JUDGE:
+            summary = self._record_judgement(item, started, reply, endpoint)
+        else:
+            summary = self._read_answer(item, started, reply, endpoint)
+        attempt = self._attempt_tracker.finish_attempt(
+            item, endpoint, started, reply, is_fallback=bool(summary.used_fallback)
+        )
+        if summary.used_fallback and not self._rules.allow_fallback:
+            attempt.error_message = f"Not used: the provider served another model than {started.model_requested}."
+        self._writer.finish_attempt(item.planned.request, summary, attempt)
+        item.latest_attempt = attempt.number
+        return summary, attempt
+
+    def _read_answer(self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint) -> AttemptSummary:
+        """Summarise a reply from the row's own model, and set or clear its failure."""
         if item.conversation and not reply.used_provider_tools:
             _add_text_before_pause(reply, item.conversation.messages)
         if reply.message and reply.failure is None:
@@ -135,14 +171,28 @@ class ReplyRecorder:
             reply.failure = None
         elif reply.failure == TRUNCATED and not summary.truncated:
             reply.failure = TRUNCATED_WITHOUT_TEXT
-        attempt = self._attempt_tracker.finish_attempt(
-            item, endpoint, started, reply, is_fallback=bool(summary.used_fallback)
-        )
-        if summary.used_fallback and not self._rules.allow_fallback:
-            attempt.error_message = f"Not used: the provider served another model than {started.model_requested}."
-        self._writer.finish_attempt(item.planned.request, summary, attempt)
-        item.latest_attempt = attempt.number
-        return summary, attempt
+        return summary
+
+    def _record_judgement(self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint) -> AttemptSummary:
+        """Summarise a judge's reply. Store its verdict, or else give the reply a failure."""
+        summary = AttemptSummary(started.number, JUDGEMENT, preview_run=self._run.preview_run)
+        summary.private = int(item.is_private)
+        summary.used_fallback = int(is_fallback(endpoint.profile, started.model_requested or "", reply))
+        is_truncated = reply.failure == TRUNCATED
+        if (reply.failure and not is_truncated) or not self._rules.allows(summary):
+            return summary
+        if judgement := read_judgement(reply.text or ""):
+            reply.failure = None
+            code = JUDGE_PASSED if judgement.passes else JUDGE_FAILED
+            verdict = Verdict(0, JUDGED, self._run.number, self._run.preview_run, code, judgement.reason)
+            verdict.judge_key = item.judge_key
+            self._writer.add_verdict(item.planned.row, item.planned.request, verdict)
+        elif is_truncated:
+            reply.failure = TRUNCATED_VERDICT
+        else:
+            problem = f'Its reply is not JSON with "pass" and "reason": {shorten(reply.text or "", 200)}'
+            reply.failure = CallFailure(FailureKind.TRANSIENT, "bad_response", problem)
+        return summary
 
     def _classify(self, item: WorkItem, message: Json | None) -> ReplyContent:
         """Return whether a reply is an answer or a request to run tools.

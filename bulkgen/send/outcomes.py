@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from bulkgen.providers.reply import CallFailure, FailureKind
-from bulkgen.records import GAVE_UP, REVIEW_FLAGGED, Rules, Run, Verdict
+from bulkgen.records import GAVE_UP, JUDGE, JUDGE_ERROR, REVIEW_FLAGGED, Rules, Run, Verdict
 from bulkgen.runtime import Observer, Progress
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
@@ -84,7 +84,11 @@ class OutcomeTracker:
         self, item: WorkItem, failure: CallFailure, http_status: int | None = None, *, is_conclusive: bool = True
     ) -> None:
         """Give up on the row. The next run tries it again, unless the failure is permanent and conclusive."""
-        if failure.kind is not FailureKind.ROW_FAILURE and self._keeps_being_billed(item):
+        if item.purpose == JUDGE:
+            # The answer is paid for and may be good, so whatever went wrong, the next run asks the judge again.
+            message = f"The judge gave no verdict ({failure.code}). {failure.message}"
+            failure = CallFailure(FailureKind.TRANSIENT, JUDGE_ERROR, message)
+        elif failure.kind is not FailureKind.ROW_FAILURE and self._keeps_being_billed(item):
             # The message is stored in the output, so it must not depend on how bulkgen was called.
             message = f"{failure.message} It was billed time after time, so only `bulkgen retry` sends it again."
             failure = CallFailure(FailureKind.ROW_FAILURE, failure.code, message)

@@ -4,21 +4,26 @@ import asyncio
 
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.providers.profiles import Profile
+from bulkgen.providers.profiles import PROFILES
 from bulkgen.providers.provider_tools import is_paused_turn
 from bulkgen.providers.reply import CallFailure, FailureKind
-from bulkgen.records import Attempt, Conversation, Json, Run
+from bulkgen.records import FIRST_ANSWER, JUDGE, PASSED, REJECTED, Attempt, Conversation, Json, Run, Verdict
 from bulkgen.send.endpoints import Endpoint
+from bulkgen.send.judging import AnswerJudge
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.tasks import TaskQueue
 from bulkgen.send.work_item import WorkItem
 from bulkgen.send.worker import Worker
 from bulkgen.state.journal import Journal
+from bulkgen.state.next_action import Action, next_action
 from bulkgen.state.writer import JournalWriter
+from bulkgen.validation.pipeline import ValidationResult
 from bulkgen.validation.validators import ValidationInput
 
 REPAIR_PROMPT = "That answer cannot be used. {problem}\nSend the whole answer again, corrected."
+TOO_MANY_TURNS = "The model was still calling tools after {turns} turns. Raise turns, or fix the prompt."
+NO_CONVERSATION = Conversation()
 
 
 class ReplyProcessor:
@@ -36,7 +41,9 @@ class ReplyProcessor:
         tasks: TaskQueue,
         outcomes: OutcomeTracker,
     ) -> None:
-        self._validation = job.config.validation
+        self._rules = job.rules
+        self._judge = AnswerJudge(job.judge, run, journal, writer) if job.judge else None
+        self._is_judge_row_specific = bool(job.judge and job.judge.is_row_specific)
         self._needs_request = job.code.validators.needs_request
         self._job_tools = job.request_template.tools
         self._dedupe = job.config.costs.dedupe
@@ -57,60 +64,89 @@ class ReplyProcessor:
         self._tasks.add(self._advance(item, attempt, endpoint))
 
     async def _advance(self, item: WorkItem, attempt: Attempt, endpoint: Endpoint) -> None:
-        """Run the tools or validators for a reply, and then finish its row or queue its next request."""
+        """Follow `next_action` for a reply, until its row is finished or has another request to send."""
         was_shared = self._dedupe and not item.is_private
-        result: CallFailure | Conversation | None
+        conversation = attempt.conversation or NO_CONVERSATION
+        is_tool_turn = bool(attempt.message and needs_another_turn(item, attempt.message, self._job_tools))
+        tool_turn: list[Json] = []
+        verdict = None
         try:
-            if attempt.message and needs_another_turn(item, attempt.message, self._job_tools):
-                result = await self._run_tools(attempt, attempt.message)
-            else:
-                result = await self._validate(item, attempt, endpoint.profile)
+            while True:
+                step = next_action(
+                    self._rules,
+                    conversation,
+                    needs_another_turn=is_tool_turn,
+                    has_tool_results=bool(tool_turn),
+                    verdict=verdict,
+                    is_from_kept_request=item.planned.request_of(attempt.number) != item.planned.request,
+                )
+                if step.action is Action.RUN_TOOLS:
+                    tool_turn = await self._run_tools(attempt)
+                elif step.action is Action.VALIDATE:
+                    verdict = await self._validate(item, attempt)
+                else:
+                    break
         finally:
             self.active_rows -= 1
 
-        if was_shared and (result is None or item.is_private):
-            # What remains depends on the Python check, which each row that shares the request runs for itself.
+        if self._judge and verdict and step.purpose == JUDGE:
+            self._judge.ask(item, attempt, verdict)
+            self._queue.put(item)
+            return
+        item.leave_judge()
+        if was_shared and (step.action is Action.DONE or item.is_private):
+            # What remains depends on rules that see the row, which each row that shares the request applies for itself.
             self._outcomes.add_rows(self._queue.release_followers(item.planned.request, attempt))
-        if result is None:
+        if step.action is Action.DONE:
             self._outcomes.succeed(item, endpoint)
-        elif isinstance(result, Conversation):
-            item.start_next_turn(result, attempt.endpoint)
+        elif step.action is Action.FAIL:
+            turns = conversation.turns + 1
+            problem = verdict.message if verdict else TOO_MANY_TURNS.format(turns=turns)
+            self._outcomes.fail(item, CallFailure(FailureKind.ROW_FAILURE, step.error_code, problem))
+        elif step.purpose == FIRST_ANSWER:
+            item.unprocessed_reply = None
             self._queue.put(item)
         else:
-            self._outcomes.fail(item, result)
+            repair = self._build_repair(item, attempt, verdict) if verdict else []
+            messages = [*conversation.messages, *tool_turn, *repair]
+            turns = conversation.turns + bool(tool_turn)
+            item.start_next_turn(Conversation(messages, turns, conversation.repairs + bool(repair)), attempt.endpoint)
+            self._queue.put(item)
 
-    async def _validate(self, item: WorkItem, attempt: Attempt, profile: Profile) -> CallFailure | Conversation | None:
-        """Return None if the answer is valid, a conversation that asks for a repair, or the failure if none is left."""
-        text = attempt.text or ""
-        if self._needs_request:
-            given = ValidationInput(item.input_row, item.request, attempt.conversation or Conversation())
+    async def _validate(self, item: WorkItem, attempt: Attempt) -> Verdict:
+        """Record and return what the validators, and then the judge, say about an answer."""
+        planned = item.planned
+        earlier = self._judge.find_earlier_verdict(item, attempt) if self._judge else None
+        was_planned = planned.needs_only_verdict and attempt.number == planned.resume_from
+        if earlier and (was_planned or item.judge_request):  # This run has validated it already.
+            validation = ValidationResult(attempt.text or "", [])
+        elif self._needs_request:
+            given = ValidationInput(item.input_row, item.request, attempt.conversation or NO_CONVERSATION)
+            validation = await self._worker.validate(given, attempt.text or "")
         else:
-            given = ValidationInput(item.input_row)
-        validation = await self._worker.validate(given, text)
+            validation = await self._worker.validate(ValidationInput(item.input_row), attempt.text or "")
+
         verdict = make_verdict(validation, attempt, self._run.number, self._run.preview_run)
-        self._writer.add_verdict(item.planned.row, item.planned.request, verdict)
-        if validation.problem is None:
-            return None
-
-        if validation.is_row_specific and self._rows_may_share_requests:
+        if self._judge and verdict.kind == PASSED:
+            verdict = self._judge.judge(item, attempt, verdict, earlier)
+            is_row_specific = self._is_judge_row_specific
+        else:
+            self._writer.add_verdict(planned.row, planned.request_of(attempt.number), verdict)
+            is_row_specific = validation.is_row_specific
+        if verdict.kind == REJECTED and is_row_specific and self._rows_may_share_requests:
             item.is_private = True
-        conversation = attempt.conversation or Conversation()
-        if conversation.repairs >= self._validation.repairs:
-            return CallFailure(FailureKind.ROW_FAILURE, "invalid_output", validation.problem)
+        return verdict
 
-        answer = {"role": "assistant", "content": text}
-        if profile.requires_reasoning_history and "tools" in item.request.params:
+    def _build_repair(self, item: WorkItem, attempt: Attempt, rejection: Verdict) -> list[Json]:
+        """Return the messages that show the model its answer, and ask for a corrected one."""
+        answer = {"role": "assistant", "content": attempt.text or ""}
+        profile = PROFILES.get(attempt.provider or self._run.provider or "")
+        if profile and profile.requires_reasoning_history and "tools" in item.request.params:
             answer["reasoning_content"] = attempt.reasoning or ""
-        repair = {"role": "user", "content": REPAIR_PROMPT.format(problem=validation.problem)}
-        return Conversation([*conversation.messages, answer, repair], conversation.turns, conversation.repairs + 1)
+        return [answer, {"role": "user", "content": REPAIR_PROMPT.format(problem=rejection.message)}]
 
-    async def _run_tools(self, attempt: Attempt, message: Json) -> CallFailure | Conversation:
-        """Run the tool calls that have no stored result yet, and return the conversation with all the results."""
-        conversation = attempt.conversation or Conversation()
-        turns = conversation.turns + 1
-        if turns >= self._validation.turns:
-            problem = f"The model was still calling tools after {turns} turns. Raise turns, or fix the prompt."
-            return CallFailure(FailureKind.ROW_FAILURE, "too_many_turns", problem)
+    async def _run_tools(self, attempt: Attempt) -> list[Json]:
+        """Run the tool calls that have no stored result yet, and return the reply's message with all the results."""
         calls = attempt.tool_calls or []
         results = self._journal.tool_results(attempt.number)
 
@@ -124,7 +160,7 @@ class ReplyProcessor:
             {"role": "tool", "tool_call_id": call.get("id"), "content": results[index]}
             for index, call in enumerate(calls)
         ]
-        return Conversation([*conversation.messages, message, *tool_messages], turns, conversation.repairs)
+        return [attempt.message or {}, *tool_messages]
 
 
 def needs_another_turn(item: WorkItem, message: Json, job_tools: list[Json]) -> bool:

@@ -15,6 +15,7 @@ from bulkgen.records import (
     EDIT,
     EDITOR_REJECTED,
     GAVE_UP,
+    JUDGE_ERROR,
     NO_CONTENT,
     NO_SOURCE,
     PASSED,
@@ -23,6 +24,7 @@ from bulkgen.records import (
     REVIEW_REQUIRED,
     SKIPPED,
     UNDONE,
+    UNJUDGED,
     AttemptSummary,
     Rules,
     Verdict,
@@ -32,11 +34,13 @@ from bulkgen.state.history import (
     RowHistory,
     find_active_edit,
     find_editor_rejection,
+    find_judge_reason,
     find_review_verdict,
     has_withdrawn_source,
     is_approved,
     is_held_by_undo,
     is_reviewed,
+    is_up_to_date,
     is_withdrawn,
     last_withdrawn_attempt,
 )
@@ -81,6 +85,8 @@ class Decision(Struct, gc=False):
     resume_from: int = 0
     # Whether the count of repairs starts again, because that attempt had none left under earlier rules, or needed none.
     resets_repairs: bool = False
+    # This is set if that attempt needs only the judge's verdict. It may belong to a request that has been kept.
+    unjudged: Content | None = None
     # A text that is waiting for an editor, and so is not the content yet.
     draft: Content | None = None
     # Whether an editor has written the row's text, so nothing is sent for it.
@@ -124,9 +130,9 @@ class Decision(Struct, gc=False):
 def decide(row: RowHistory, rules: Rules) -> Decision:
     """Work out a row's status, its text and whether to send it.
 
-    The first case that applies wins: the row is excluded, edited, answered, kept from an earlier template, failed or
-    pending. If review is required, an answer that is not approved then becomes a draft. With `"flagged"`, an answer
-    that has failed validation does.
+    The first case that applies wins: the row is excluded, edited, waiting for the judge, answered, kept from an earlier
+    template, failed or pending. If review is required, an answer that is not approved then becomes a draft. With
+    `"flagged"`, an answer that has failed validation does.
     """
     if not row.links:
         return _decide_from_attempts(row, rules, None)
@@ -214,6 +220,15 @@ def review_columns(decision: Decision) -> tuple[str | None, str | None]:
     return review, verdict.message or None
 
 
+def judge_reason(row: RowHistory, decision: Decision) -> str | None:
+    """Return the value of the row's `judge_reason` column."""
+    answer = decision.answer
+    if answer and decision.is_answered:
+        return find_judge_reason(answer.link, answer.summary.attempt)
+    reason = find_judge_reason(row.current_link) if row.current_link else None
+    return find_judge_reason(answer.link, answer.summary.attempt) if answer and reason is None else reason
+
+
 def billed_link(row: RowHistory, decision: Decision) -> RequestLink | None:
     """Return the request whose usage the row reports: the one that answered it, or otherwise its current one."""
     return decision.answer.link if decision.answer and decision.is_answered else row.current_link
@@ -265,12 +280,55 @@ def _decide_from_attempts(
         return Decision("skipped", content, stale)
     if scanned.exclusion:
         return Decision("failed", content, content is not None, failure=Failure(scanned.exclusion, scanned.problem))
+    if rules.judge and (unjudged := _find_unjudged(row, rules, None if needs_new_answer else content)):
+        return _await_judge(row, unjudged, content, stale=stale)
     if content and not needs_new_answer and (not stale or content.link.hash in scanned.kept_hashes):
         return Decision("ok", content, stale)
     decision = Decision("pending", content, stale, should_send=True)
     if current and (current.attempts or current.verdicts):
         _apply_earlier_attempts(decision, current, rules, scanned.max_tokens)
     return decision
+
+
+def _find_unjudged(row: RowHistory, rules: Rules, content: Content | None) -> Content | None:
+    """Return the text for which the row has to buy a verdict: its latest reply, or else its up-to-date content."""
+    if current := row.current_link:
+        latest = next((reply for reply in reversed(_list_replies(current)) if rules.allows(reply)), None)
+        if latest and current.awaits_judge(latest):
+            return Content(current, latest)
+    if content and is_up_to_date(row, content.link) and content.link.awaits_judge(content.summary):
+        return content
+    return None
+
+
+def _await_judge(row: RowHistory, unjudged: Content, content: Content | None, *, stale: bool) -> Decision:
+    """Decide a row that needs only a verdict. If the judge has failed to give it, the next run asks again."""
+    decision = Decision("pending", content, stale, should_send=True, unjudged=unjudged)
+    decision.resume_from = unjudged.summary.attempt
+    decision.resets_repairs = _has_ended_repairs(unjudged.link, unjudged.summary)
+    for verdict in reversed(row.current_link.effective_verdicts() if row.current_link else []):
+        if verdict.kind == GAVE_UP and verdict.code == JUDGE_ERROR:
+            decision.status = "failed"
+            decision.failure = Failure(verdict.code, verdict.message)
+        if verdict.kind in (GAVE_UP, PASSED, UNJUDGED):
+            break
+    return decision
+
+
+def _has_ended_repairs(link: RequestLink, reply: AttemptSummary) -> bool:
+    """Return whether a reply was once a valid answer, or a run has given up on repairing it."""
+    if reply.kind == ANSWER and link.ever_passed(reply):
+        return True
+    return any(
+        verdict.kind == GAVE_UP and verdict.code == "invalid_output" and verdict.attempt >= reply.attempt
+        for verdict in link.effective_verdicts()
+    )
+
+
+def _list_replies(link: RequestLink) -> list[AttemptSummary]:
+    """Return the attempts that have content, since the last one that was withdrawn."""
+    restart_after = last_withdrawn_attempt(link)
+    return [summary for summary in link.effective_attempts() if summary.kind and summary.attempt > restart_after]
 
 
 def _decide_with_reviews(row: RowHistory, rules: Rules, answer: Content | None) -> Decision:
@@ -323,8 +381,7 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
 
     This sets whether the request has failed, whether it should be sent again, and where its conversation can resume.
     """
-    restart_after = last_withdrawn_attempt(link)
-    replies = [summary for summary in link.effective_attempts() if summary.kind and summary.attempt > restart_after]
+    replies = _list_replies(link)
     latest = replies[-1] if replies else None
     gave_up = _find_give_up_verdict(link, replies)
     was_retried = bool(gave_up and latest and latest.attempt > gave_up.attempt)
@@ -365,7 +422,8 @@ def _find_give_up_verdict(link: RequestLink, replies: list[AttemptSummary]) -> V
     for verdict in reversed(link.effective_verdicts()):
         if verdict.kind in (PASSED, EDITOR_REJECTED, UNDONE):
             return None
-        if verdict.kind == GAVE_UP:
+        # A judge's error stands only while the row needs a verdict.
+        if verdict.kind == GAVE_UP and verdict.code != JUDGE_ERROR:
             later_answers = (reply for reply in replies if reply.attempt > verdict.attempt and reply.kind == ANSWER)
             return verdict if all(reply.needs_verdict or reply.disallowed for reply in later_answers) else None
     return None

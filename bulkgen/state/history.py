@@ -16,11 +16,15 @@ from bulkgen.records import (
     AUTO_APPROVED,
     EDIT,
     EDITOR_REJECTED,
+    JUDGED,
+    JUDGEMENT,
     NOTED,
     PASSED,
     REJECTED,
+    STAYS_PUBLISHED,
     THIS_ROW_ONLY,
     UNDONE,
+    UNJUDGED,
     AttemptSummary,
     ScannedRow,
     Verdict,
@@ -30,6 +34,7 @@ from bulkgen.records import (
 REVIEW_PRIORITY = {AUTO_APPROVED: 0, UNDONE: 1, APPROVED: 2, EDITOR_REJECTED: 2}
 REVIEW_KINDS = {*REVIEW_PRIORITY, NOTED}
 EDITOR_KINDS = (APPROVED, EDITOR_REJECTED, NOTED)
+VALIDATION_KINDS = (PASSED, REJECTED, UNJUDGED)
 
 
 class RequestLink(Struct, gc=False):
@@ -47,11 +52,15 @@ class RequestLink(Struct, gc=False):
     # In a chained job, this is the row's source when it last had the request.
     source: str = ""
     edits: tuple[AttemptSummary, ...] = ()
+    # The attempts that asked a judge about the row's answers. Only their usage matters to the row.
+    judgements: tuple[AttemptSummary, ...] = ()
 
     def add(self, summary: AttemptSummary) -> None:
         """Append the next attempt or edit. Once a row has a private attempt, it ignores later shared ones."""
         if summary.kind == EDIT:
             self.edits += (summary,)
+        elif summary.kind == JUDGEMENT:
+            self.judgements += (summary,)
         elif summary.private or not (self.attempts and self.attempts[-1].private):
             self.attempts.append(summary)
 
@@ -59,6 +68,13 @@ class RequestLink(Struct, gc=False):
     def texts(self) -> list[AttemptSummary]:
         """Return the attempts and the edits together, oldest first."""
         return sorted((*self.attempts, *self.edits), key=attrgetter("attempt")) if self.edits else self.attempts
+
+    @property
+    def paid_attempts(self) -> list[AttemptSummary]:
+        """Return the attempts and the judgements together, oldest first."""
+        if not self.judgements:
+            return self.attempts
+        return sorted((*self.attempts, *self.judgements), key=attrgetter("attempt"))
 
     @property
     def has_pending_preview(self) -> bool:
@@ -76,20 +92,30 @@ class RequestLink(Struct, gc=False):
     def validation_verdict(self, attempt: int) -> Verdict | None:
         """Return the latest verdict that the validators gave on an attempt."""
         for verdict in reversed(self.verdicts):
-            if verdict.attempt == attempt and verdict.kind in (PASSED, REJECTED) and verdict.preview_run <= self.run:
+            if verdict.attempt == attempt and verdict.kind in VALIDATION_KINDS and verdict.preview_run <= self.run:
                 return verdict
         return None
 
     def passes(self, summary: AttemptSummary) -> bool:
-        """Return whether an attempt passed its latest validation, or never needed one."""
+        """Return whether an attempt passed its latest validation, never needed one, or is published until judged."""
         verdict = self.validation_verdict(summary.attempt) if self.verdicts else None
-        return verdict.kind == PASSED if verdict else not summary.needs_verdict
+        if verdict is None:
+            return not summary.needs_verdict
+        return verdict.kind == PASSED or verdict.code == STAYS_PUBLISHED
+
+    def awaits_judge(self, summary: AttemptSummary) -> bool:
+        """Return whether an attempt has passed the validators, and needs a verdict that has not been bought yet."""
+        verdict = self.validation_verdict(summary.attempt)
+        return verdict is not None and verdict.kind == UNJUDGED and not is_editors_text(self, summary)
 
     def ever_passed(self, summary: AttemptSummary) -> bool:
         if not summary.needs_verdict:
             return True
         verdicts = self.effective_verdicts()
-        return any(verdict.attempt == summary.attempt and verdict.kind == PASSED for verdict in verdicts)
+        return any(
+            verdict.attempt == summary.attempt and (verdict.kind == PASSED or verdict.code == STAYS_PUBLISHED)
+            for verdict in verdicts
+        )
 
 
 class RowHistory(Struct, gc=False):
@@ -121,7 +147,7 @@ class RowHistory(Struct, gc=False):
         """Return the corrected text that validation produced for an attempt, or "" if it changed nothing."""
         for link in self.links:
             for verdict in reversed(link.verdicts):
-                if verdict.attempt == attempt and verdict.kind == PASSED:
+                if verdict.attempt == attempt and verdict.kind in (PASSED, UNJUDGED):
                     return verdict.text
         return ""
 
@@ -129,6 +155,14 @@ class RowHistory(Struct, gc=False):
 def format_1_rejection(attempt: int) -> Verdict:
     """Return the verdict for a text that a check rejected in format 1, which did not store the reason."""
     return Verdict(attempt, REJECTED, run=0, code="invalid_output", message="The check turned it down.")
+
+
+def find_judge_reason(link: RequestLink, attempt: int = 0) -> str | None:
+    """Return the reason of the judge's verdict on an attempt, or else that of its latest verdict under this request."""
+    reasons = {verdict.judge_key: verdict.message for verdict in link.verdicts if verdict.kind == JUDGED}
+    judged = [verdict for verdict in link.effective_verdicts() if verdict.judge_key in reasons]
+    on_attempt = [verdict for verdict in judged if attempt and verdict.attempt == attempt]
+    return reasons[(on_attempt or judged)[-1].judge_key] if judged else None
 
 
 def is_reviewed(row: RowHistory) -> bool:

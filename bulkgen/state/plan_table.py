@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from bulkgen.records import NO_SOURCE, PASSED, BatchLine, Run, Verdict
+from bulkgen.records import NO_SOURCE, BatchLine, Run, Verdict
 from bulkgen.state.dedupe import assign_costs
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import VERDICT_COLUMNS, VERDICT_FIELDS, VERDICT_PLACEHOLDERS, encode_verdict, mark_dirty
@@ -25,13 +25,15 @@ CREATE TEMP TABLE planned (
     replaces_answer INTEGER DEFAULT 0, resume_from INTEGER DEFAULT 0, resets_repairs INTEGER DEFAULT 0,
     has_failed INTEGER DEFAULT 0, is_failure_permanent INTEGER DEFAULT 0, has_answer INTEGER DEFAULT 0,
     last_attempt INTEGER DEFAULT 0, is_private INTEGER DEFAULT 0, is_follower INTEGER DEFAULT 0,
-    rejected_attempt INTEGER DEFAULT 0, is_in_batch INTEGER DEFAULT 0, turn INTEGER DEFAULT 0
+    rejected_attempt INTEGER DEFAULT 0, is_in_batch INTEGER DEFAULT 0, turn INTEGER DEFAULT 0,
+    unjudged_request INTEGER DEFAULT 0
 );
 CREATE INDEX temp.followers ON planned (request, position) WHERE is_follower;
 -- These rows would be queued if the job had no `limit`.
 CREATE TEMP TABLE over_limit (turn INTEGER, position INTEGER, PRIMARY KEY (turn, position)) WITHOUT ROWID;
 CREATE TEMP TABLE new_rows (ordinal INTEGER PRIMARY KEY, position INTEGER, size INTEGER);
 CREATE TEMP TABLE inherited_links (row INTEGER, request INTEGER, predecessor INTEGER);
+CREATE TEMP TABLE corrected_rows (row INTEGER);
 CREATE TEMP TABLE new_claims (row INTEGER, attempt INTEGER);
 CREATE TEMP TABLE new_verdicts ({VERDICT_COLUMNS});
 """
@@ -85,6 +87,16 @@ class PlannedRow(Struct, gc=False):
     is_in_batch: int = 0
     # Under `limit`, rows with a lower turn are sent first. It is 0 unless the row's last try failed.
     turn: int = 0
+    # If the attempt `resume_from` needs only the judge's verdict, this is its request, which may be a kept one.
+    unjudged_request: int = 0
+
+    @property
+    def needs_only_verdict(self) -> bool:
+        return bool(self.unjudged_request)
+
+    def request_of(self, attempt: int) -> int:
+        """Return the request that one of the row's attempts belongs to."""
+        return self.unjudged_request if self.unjudged_request and attempt == self.resume_from else self.request
 
 
 class QueueTotals(NamedTuple):
@@ -105,7 +117,7 @@ class PlanTable:
         self._compress = journal.compressor("verdicts").compress
 
     def add(self, rows: Iterable[PlannedRow]) -> None:
-        self._db.executemany(f"INSERT INTO planned VALUES ({'?, ' * 16}?)", map(structs.astuple, rows))
+        self._db.executemany(f"INSERT INTO planned VALUES ({'?, ' * 17}?)", map(structs.astuple, rows))
 
     def queue_new_rows(self, first_row: int, first_request: int) -> QueueTotals:
         """Queue every staged row that has no history and is not excluded, and return their totals.
@@ -128,6 +140,10 @@ class PlanTable:
     def add_verdict(self, row: int, request: int, verdict: Verdict) -> None:
         values = encode_verdict(row, request, verdict, self._compress)
         self._db.execute(f"INSERT INTO new_verdicts VALUES ({VERDICT_PLACEHOLDERS})", values)
+
+    def add_corrected_row(self, row: int) -> None:
+        """Record that a validator has made another text of the answer that the output holds for a row."""
+        self._db.execute("INSERT INTO corrected_rows VALUES (?)", (row,))
 
     def add_claim(self, row: int, attempt: int) -> None:
         """Plan to make a private attempt visible to a row."""
@@ -152,6 +168,10 @@ class PlanTable:
         """Return the number of rows that share the request of a row which `limit` has kept out of the queue."""
         requests = f"SELECT request FROM planned WHERE {IS_OVER_LIMIT} AND NOT is_private"
         return int(self._journal.scalar(f"SELECT count(*) FROM planned WHERE is_follower AND request IN ({requests})"))
+
+    def count_queued_for_verdict(self) -> int:
+        """Return the number of queued rows that need only the judge's verdict."""
+        return int(self._journal.scalar("SELECT count(*) FROM planned WHERE is_queued AND unjudged_request"))
 
     def has_queued_row_without_max_tokens(self) -> bool:
         """Return whether any queued row has no max_tokens."""
@@ -225,12 +245,7 @@ class PlanTable:
         self._copy_inherited_history()
         self._db.execute("INSERT OR IGNORE INTO claims SELECT * FROM new_claims")
         self._save_sources()
-        # A validator has made another text of an answer that the output already holds.
-        self._db.execute(
-            """UPDATE lines SET changed_at = ?
-            WHERE (row, shown) IN (SELECT row, attempt FROM new_verdicts WHERE says = ?)""",
-            (int(time.time() * 1e6), PASSED),
-        )
+        self._db.execute("UPDATE lines SET changed_at = ? WHERE row IN corrected_rows", (int(time.time() * 1e6),))
         self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts")
         mark_dirty(self._journal, rows="SELECT row FROM planned")
 

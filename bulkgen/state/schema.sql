@@ -47,6 +47,7 @@ CREATE TABLE verdicts (
     judge_key TEXT DEFAULT ''
 );
 CREATE INDEX verdicts_by_request ON verdicts (request, row);
+CREATE INDEX judgements_by_key ON verdicts (judge_key, row, request) WHERE says = 'judged';
 
 -- This holds every row that the input has ever had, as the `ScannedRow` that was last seen. A row that has been removed
 -- from the input has position 0, and the time of its removal in `left_at`.

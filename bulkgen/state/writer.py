@@ -11,6 +11,9 @@ import msgspec
 from msgspec import structs
 
 from bulkgen.records import (
+    JUDGE,
+    JUDGEMENT,
+    NO_CONTENT,
     Attempt,
     AttemptSummary,
     BatchLine,
@@ -162,7 +165,9 @@ def finish_interrupted_attempts(journal: Journal) -> None:
     writer = JournalWriter(journal, journal.state().last_run.request_template or "")
     query = "SELECT number, request, record, number IN (SELECT attempt FROM claims) FROM openings"
     for number, request, record, is_claimed in journal.db.execute(query).fetchall():
-        writer.finish_attempt(request, AttemptSummary(number, private=is_claimed), decode_attempt(record))
+        attempt = decode_attempt(record)
+        kind = JUDGEMENT if attempt.purpose == JUDGE else NO_CONTENT
+        writer.finish_attempt(request, AttemptSummary(number, kind, private=is_claimed), attempt)
     writer.commit()
 
 

@@ -12,6 +12,10 @@ Here's a 50-word product description for the Arlo kettle:
 **Here is the revised text:**
 <p>Below is the French translation.</p>
 Here are three taglines:
+Here is the text you asked for.
+Happy to help! It boils fast.
+It boils fast. If you'd like, I can also write a shorter version.
+The [Kettle Name] boils fast.
 Of course! Here's one:
 You are right. Here is the corrected description:
 Here's a version without numbers:

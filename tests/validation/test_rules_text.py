@@ -32,6 +32,7 @@ CASES = [
     ("max_words", 2, ["größer\u00a0als"], ["größer als du"]),
     ("language", "de_AT", [GERMAN, "A short text in English.", "XR-500 220V 1.7L " * 6], [DUTCH, f"<p>{DUTCH}</p>"]),
     ("language", "Swiss German", [GERMAN], [NORWEGIAN]),
+    ("language", "Latin American Spanish", [], [GERMAN]),
     ("language", "nb", [NORWEGIAN], [GERMAN]),
     (
         "markup",

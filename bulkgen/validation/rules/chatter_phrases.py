@@ -42,9 +42,9 @@ _INPUT = r"(?:(?:product|input|json|source) )?(?:data|information|details|specif
 
 # These are chatter only at the start of a text.
 OPENINGS = [
-    "(?:sure|sure thing|certainly)!",
+    "(?:sure|sure thing|certainly|happy to help)[.!]$",
     r"(?:sure|certainly|of course|absolutely|okay)[,:] (?:here(?: is|'s| are| you go)|i(?: can|'ll| will|'d))\b",
-    r"here (?:you go|it is)[:!]$",
+    r"here (?:you go:|(?:you go|it is)[:!]$)",
     r"here(?: is|'s) (?:one|my take|what i came up with).{0,30}:$",
     r"the (?:\w+ )?translation (?:of .{1,200}|into \w+ )?(?:is|would be)\b",
     r"(?:the user|you) (?:wants|is asking|asks|asked|has asked|have asked) (?:me|for a (?:\w+ )?description)\b",
@@ -61,11 +61,12 @@ REMARKS = [
 ]
 
 _ENGLISH = LanguagePhrases(
-    here_is=r"here(?: is|'s| are)|below (?:is|are)|the following is",
+    here_is=r"here(?: is|'s| are)|below (?:is|are|you(?:'ll| will) find)|the following is",
     task_nouns=(
         # A bookshop may say "Here is a new translation of the Odyssey."
         r"\b(?:descriptions?|translations?(?! of (?!.*(?:text|description|:$)))|"
         r"rewrite|json|(?:product|marketing|ad) copy|my attempt|"
+        r"draft(?= (?:for|of) your)|text(?= you (?:asked|requested))|"
         rf"(?:revised|rewritten|translated|corrected|edited|shortened|requested) (?:version|{_TEXT}))"
     ),
     text_nouns=(
@@ -75,7 +76,9 @@ _ENGLISH = LanguagePhrases(
     sentences=[
         rf"(?:(?:please|just|and|feel free to) )?let me know (?:if|whether|should) .{{0,80}}?\b{_REVISION}",
         rf"if you(?:'d| would)? (?:like|need|want) .{{0,40}}?\b{_REVISION}.{{0,60}}(?:let me know|just ask|i can)",
-        r"(?:please )?let me know (?:what you think|if (?:this|that) (?:works|meets|helps|is what))",
+        r"(?:please )?let me know (?:what you think|if (?:this|that) (?:works|meets|helps|is what|is ok))",
+        r"let me know if you need (?:any )?more (?:information|details)|feel free to ask if you need anything else",
+        rf"if you(?:'d| would)? (?:like|want),? i can (?:also )?{_WRITE} {FEW_WORDS}(?:{_TEXT}|version)\b",
         rf"(?:would you like|do you want|want) me to (?:also )?(?:{_WRITE}|{_REVISION}|make (?:it|this|any)|"
         r"shorten|expand|suggest|draft|add (?:more|any))",
         r"would you like (?:any (?:changes|revisions|edits)|an? (?:shorter|longer|different) (?:description|text))",
@@ -101,7 +104,7 @@ _ENGLISH = LanguagePhrases(
         r"(?:could you |can you )?(?:please )?provide (?:me with |more |the )(?:\w+ ){0,2}"
         r"(?:information|details|text|data|name).{0,60}(?:so (?:that )?i can|you(?:'d| would) like me|the product)",
         r"i(?:'ve| have)? (?:kept|rewritten|rewrote|revised|shortened|translated|written|removed|adjusted|updated) "
-        rf"(?:the|this|your) (?:product )?(?:{_TEXT}|tone|html|placeholders)\b",
+        rf"(?:the|this|your) (?:following )?(?:product )?(?:{_TEXT}|tone|html|placeholders)\b",
         r"(?:this|the above) (?:product )?(?:description|translation|rewrite) (?:is (?:based|under|within|about|"
         r"optimi|written|designed|\d)|highlights|focuses|emphasi[sz]es|uses|includes|keeps|maintains|aims|avoids)",
         r"the (?:(?:given|provided) (?:data|information|json)|(?:data|information) provided) (?:does|lacks|is missing)",
@@ -110,7 +113,7 @@ _ENGLISH = LanguagePhrases(
         r"as (?:you )?requested, (?:here|i)\b",
     ],
     placeholders=(
-        r"(?:insert|enter|add your|your) (?!\d).+|.+ here|placeholder.*|tbd|todo|xx+|"
+        r"(?:insert|enter|add your|your) (?!\d).+|.+ here|placeholder.*|\w+ name|name of .+|tbd|todo|xx+|"
         r"(?:(?:product|brand|company|store|shop|business|customer|model|item|website|contact|phone|recipient)"
         r"(?:'s)? ?)?(?:name|number|url|link|address|title|description|type|category|info|information)|"
         r"product|brand|company|price|colou?r|size|material|dimensions|date|city|location|website|email(?: address)?|"

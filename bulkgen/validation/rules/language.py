@@ -109,6 +109,7 @@ def _find_label(language: str) -> str | None:
         return labels.get(locale[1])
     # Short words are left out, because "it" or "no" in a phrase is not a code.
     named = {labels[word] for word in re.findall(r"\w{4,}", name) if word in labels}
+    named.discard("la")  # The word belongs to the region in "Latin American Spanish".
     return named.pop() if len(named) == 1 else None
 
 

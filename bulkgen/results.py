@@ -197,6 +197,7 @@ class PreviewRow(Result):
     fields: Any = None
     error_code: str | None = None
     error_message: str | None = None
+    judge_reason: str | None = None
 
     @property
     def error(self) -> str | None:
@@ -297,6 +298,7 @@ class RowDetails(Result):
     draft: str | None
     review: str | None
     review_note: str | None
+    judge_reason: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

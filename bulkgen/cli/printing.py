@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 
 from bulkgen.cli.terminal import Terminal
-from bulkgen.records import Json
+from bulkgen.records import JUDGE, Json
 from bulkgen.results import (
     ApplyResult,
     Comparison,
@@ -89,6 +89,8 @@ def print_preview(terminal: Terminal, preview: Preview) -> None:
             terminal.print(row.content or to_json_text(row.tool_calls), indent=2)
         else:
             terminal.print(row.error or "not answered", color="red", indent=2)
+        if row.status == "ok" and row.judge_reason:
+            terminal.print(row.judge_reason, label="Judge: ", color="dim", indent=2)
         terminal.print()
     tokens = preview.prompt_tokens + preview.completion_tokens
     cost = "" if preview.cost_usd is None else f", {format_cost(preview.cost_usd, preview.unpriced_requests)}"
@@ -123,6 +125,8 @@ def print_row(terminal: Terminal, row: RowDetails) -> None:
         terminal.print_field("Error", f"{row.error_code}: {row.error_message}", "red")
     if row.review:
         terminal.print_field("Review", f"{row.review}: {row.review_note}" if row.review_note else row.review)
+    if row.judge_reason:
+        terminal.print_field("Judge", row.judge_reason)
     messages = row.conversation
     if row.request:
         messages = [*row.request["messages"], *messages]
@@ -332,6 +336,8 @@ def _format_message(message: Json) -> str:
 
 def _format_attempt(attempt: Json) -> str:
     parts = [f"{attempt['started_at']:%Y-%m-%d %H:%M:%S} UTC", f"run {attempt['run']}", attempt["error_code"] or "ok"]
+    if attempt["purpose"] == JUDGE:
+        parts.insert(2, "the judge")
     if attempt["http_status"]:
         parts.append(f"HTTP {attempt['http_status']}")
     if attempt["endpoint"]:

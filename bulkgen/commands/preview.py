@@ -25,7 +25,7 @@ from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
 from bulkgen.providers.profiles import Profile
 from bulkgen.records import STATE_COLUMN, Attempt, Json, UsageTotals
 from bulkgen.results import Preview, PreviewRow, Projection
-from bulkgen.state.decide import decide
+from bulkgen.state.decide import decide, judge_reason
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.text import to_json_text
@@ -133,14 +133,19 @@ def _load_rows(plan: Plan, journal: Journal, positions: list[int], inputs: Any) 
 def _describe_row(history: RowHistory, plan: Plan, journal: Journal) -> PreviewRow:
     row_id = history.scanned.id
     decision = decide(history, plan.prepared.rules)
+    reason = judge_reason(history, decision) if plan.prepared.judge else None
     if failure := decision.failure_or_flag:
-        return PreviewRow(id=row_id, status="failed", error_code=failure.code, error_message=failure.message)
+        return PreviewRow(
+            id=row_id, status="failed", error_code=failure.code, error_message=failure.message, judge_reason=reason
+        )
     answer = None if decision.should_send else load_answer(journal, decision.answer)
     if answer is None:
         return PreviewRow(id=row_id, status="pending")
     schema = plan.prepared.code.validators.schema
     fields = schema.parse_answer(answer.text or "").value if schema else None
-    return PreviewRow(id=row_id, status="ok", content=answer.text, tool_calls=answer.tool_calls, fields=fields)
+    return PreviewRow(
+        id=row_id, status="ok", content=answer.text, tool_calls=answer.tool_calls, fields=fields, judge_reason=reason
+    )
 
 
 def _project_remaining(plan: Plan, journal: Journal, answered: int) -> Projection:

@@ -8,7 +8,7 @@ from bulkgen.errors import JobError, suggest
 from bulkgen.output.rows import load_answer_text
 from bulkgen.records import Attempt, Json, Request
 from bulkgen.results import RowDetails
-from bulkgen.state.decide import Content, billed_link, decide, review_columns
+from bulkgen.state.decide import Content, billed_link, decide, judge_reason, review_columns
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import attempts_for_row
 from bulkgen.state.queries import find_row, find_similar_ids
@@ -19,7 +19,8 @@ def show_row(session: Session, row_id: str) -> RowDetails:
     row = find_row(journal, row_id)
     if row is None:
         raise JobError(f'No row has the id "{row_id}". {suggest(row_id, find_similar_ids(journal, row_id))}')
-    decision = decide(row, journal.state().last_run.rules)
+    rules = journal.state().last_run.rules
+    decision = decide(row, rules)
     link = billed_link(row, decision)
     request = journal.request(link.request) if link else None
     answer = load_answer(journal, decision.content)
@@ -42,6 +43,7 @@ def show_row(session: Session, row_id: str) -> RowDetails:
         draft=load_answer_text(journal, decision.draft) if decision.draft else None,
         review=review,
         review_note=review_note,
+        judge_reason=judge_reason(row, decision) if rules.judge else None,
     )
 
 

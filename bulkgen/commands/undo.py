@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
+from msgspec import structs
+
 from bulkgen.commands.rewrite import write_amendment
 from bulkgen.commands.session import Session
 from bulkgen.commands.status import total_rows
 from bulkgen.errors import JobError, RunError, command_name, option_name
 from bulkgen.io.chunks import chunk_by_count
-from bulkgen.records import ALL_ROWS, THIS_ROW_ONLY, UNDONE, Rules, Run
+from bulkgen.records import ALL_ROWS, STAYS_PUBLISHED, THIS_ROW_ONLY, UNDONE, Rules, Run
 from bulkgen.results import EXIT_FAILED_ROWS, UndoResult
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.batches import BatchStore
@@ -192,6 +194,13 @@ def _withdraw_answer(
         else:
             # Other rows may have had this answer before the run, and they keep it.
             amendments.add_verdict(row.number, link.request, summary.attempt, UNDONE, code=THIS_ROW_ONLY)
+    if is_current and change.before in attempts:
+        link, summary = texts[end]
+        verdict = link.validation_verdict(summary.attempt)
+        if verdict and link.awaits_judge(summary):
+            # The text was published before the job had today's judge, so it returns until a verdict fails it.
+            published = structs.replace(verdict, run=amendments.run_number, preview_run=0, code=STAYS_PUBLISHED)
+            amendments.record(row.number, link.request, published)
 
 
 def _describe_next_step(journal: Journal, pending: int, kept: int) -> str:

@@ -73,7 +73,7 @@ def prepare_judge(config: JobConfig, tables: dict[str, DataTable], last_run: Las
         config.judge_model,
         judge.params,
         sources,
-        is_row_specific=not template.is_constant or config.judge_model is None,
+        is_row_specific=not template.is_constant,
         fingerprint=digest((texts, used_tables, config.judge_model)),
         keeps_waivers=on_change == "keep" or (on_change != "redo" and last_run.has_judge_waivers),
     )

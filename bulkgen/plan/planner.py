@@ -364,7 +364,7 @@ class Planner:
             planned.has_failed = 1
             planned.is_failure_permanent = int(not decision.should_send)
         # A retry starts a new conversation if it has another prompt, or if `run` would not have sent the row.
-        if decision.should_send and not self._prepared.retry_template:
+        if decision.should_send and not (self._prepared.retry_template or self._renews_unjudged_text(row, decision)):
             planned.resume_from = decision.resume_from
             planned.resets_repairs = int(decision.resets_repairs)
             planned.unjudged_request = decision.unjudged.link.request if decision.unjudged else 0
@@ -382,6 +382,13 @@ class Planner:
             shown = row.previous.content_attempt
             if row.current.corrected_text(shown) != row.previous.corrected_text(shown):
                 self._table.add_corrected_row(planned.row)
+
+    def _renews_unjudged_text(self, row: LoadedRow, decision: Decision) -> bool:
+        """Return whether a retry names a row whose published text waits for the judge, and so wants a new answer."""
+        retry = self._prepared.retry
+        if not (retry and decision.unjudged and decision.content and decision.status == "pending"):
+            return False
+        return decision.unjudged.summary is decision.content.summary and row.current.scanned.id in retry.ids
 
     def _find_batch_line(self, row: LoadedRow) -> BatchLine | None:
         """Return the line of an open batch that holds the row's request, if there is one."""

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import INITIAL_CONCURRENCY
 from bulkgen.providers.reply import Reply
-from bulkgen.records import Attempt, Usage
+from bulkgen.records import JUDGE, Attempt, Usage
 from bulkgen.runtime import Clock, Progress, Stop
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
@@ -28,6 +28,7 @@ from bulkgen.send.tasks import TaskQueue
 from bulkgen.send.work_item import WorkItem
 from bulkgen.send.worker import Worker
 from bulkgen.state.journal import Journal
+from bulkgen.state.judgements import JudgementStore
 
 # To bound memory, no new row is started while this many rows are waiting to be sent again, are running tools or
 # validators, or are blocked on particular endpoints.
@@ -96,6 +97,12 @@ class Dispatcher:
         self._next_items: dict[str, WorkItem] = {}
         # Rows that wait for particular endpoints while other rows go ahead, by the indexes of those endpoints.
         self._blocked: dict[tuple[int, ...], deque[WorkItem]] = defaultdict(deque)
+        self._judgements = JudgementStore(journal)
+        # For each verdict that is in flight, the other rows that need it, by its key.
+        self._rows_by_verdict: dict[str, list[WorkItem]] = {}
+        self._rows_sharing_verdicts = 0
+        # The keys of the judge's replies that have been handled since the last commit.
+        self._uncommitted_keys: set[str] = set()
         # Whether the budget holds back a later route's request. What is left must then not go to a new row.
         self._is_budget_needed = False
         # The stop to report at the end if rows were left pending because their only endpoints are unavailable.
@@ -224,6 +231,8 @@ class Dispatcher:
     def _backlog(self, route: str) -> int:
         """Return the number of rows that wait to be sent on a later route."""
         blocked = sum(len(items) for items in self._blocked.values() if items and items[0].route == route)
+        if route == JUDGE:
+            blocked += self._rows_sharing_verdicts
         return self._queue.count_delayed(route) + blocked + (route in self._next_items)
 
     # Sending one row
@@ -233,6 +242,8 @@ class Dispatcher:
 
         Return 0 if the row was sent, failed or skipped. Otherwise return the seconds until it is worth trying again.
         """
+        if item.purpose == JUDGE and self._share_verdict(item):
+            return 0.0
         if not candidates:
             self._skip_unroutable(item)
             return 0.0
@@ -266,6 +277,23 @@ class Dispatcher:
         if len(over_budget) == len(candidates):
             return self._handle_over_budget(item, over_budget, wall_time)
         return wait_s
+
+    def _share_verdict(self, item: WorkItem) -> bool:
+        """Let a row use the verdict that another row has bought or is buying, and return whether there is one."""
+        key = item.judge_key
+        if key in self._rows_by_verdict:
+            self._rows_by_verdict[key].append(item)
+            self._rows_sharing_verdicts += 1
+        elif key in self._uncommitted_keys or self._judgements.find(key, item.planned.row, item.planned.request):
+            self._resume_judged(item)
+        else:
+            return False
+        return True
+
+    def _resume_judged(self, item: WorkItem) -> None:
+        """Look up a row's verdict again. If there is still none, the row returns to the judge's queue."""
+        item.unprocessed_reply = item.judged_reply
+        self.resume(item)
 
     def _skip_unroutable(self, item: WorkItem) -> None:
         """Leave the row pending if its endpoints are unavailable, or fail it if it was refused or none serves it."""
@@ -350,6 +378,8 @@ class Dispatcher:
         permit = endpoint.acquire(now, estimate.total_tokens or 0, len(item.payload.body))
         started = self._attempt_tracker.start_attempt(item, endpoint, estimate, reservation, wall_time)
         self.in_flight[started.number] = started
+        if item.purpose == JUDGE:
+            self._rows_by_verdict[item.judge_key] = []
         self._tasks.add(self._send(item, endpoint, started, permit))
 
     async def _send(self, item: WorkItem, endpoint: Endpoint, started: Attempt, permit: SentRequest) -> None:
@@ -362,8 +392,11 @@ class Dispatcher:
         """Handle the replies that have arrived. Doing this for many at once takes far less CPU than one by one."""
         completed = self._completed
         self._completed = []
+        self._uncommitted_keys.clear()
         for call in completed:
             del self.in_flight[call.started.number]
+            if call.item.purpose == JUDGE:
+                self._release_verdict(call.item.judge_key)
             body_bytes = len(call.item.payload.body)  # The handler drops the body if it puts the row back.
             estimated_tokens = call.started.usage.total_tokens or 0
             route = call.endpoint.config.route
@@ -378,6 +411,13 @@ class Dispatcher:
             if not used_tokens and not call.reply.failure:
                 used_tokens = estimated_tokens
             call.endpoint.release(call.received_at, call.permit, call.reply, body_bytes, used_tokens - estimated_tokens)
+
+    def _release_verdict(self, key: str) -> None:
+        """Continue the rows that have waited for another row's request to the judge, whose reply has arrived."""
+        self._uncommitted_keys.add(key)
+        for item in self._rows_by_verdict.pop(key):
+            self._rows_sharing_verdicts -= 1
+            self._resume_judged(item)
 
     def _end_warmup(self, endpoint: Endpoint, judged_reply: Attempt | None) -> None:
         """Once the run has a good answer, lift the first limit on a later route's endpoint and on the writer's."""

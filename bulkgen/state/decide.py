@@ -342,7 +342,7 @@ def _decide_with_reviews(row: RowHistory, rules: Rules, answer: Content | None) 
     decision = _decide_from_attempts(row, rules, answer, needs_new_answer=rejection is not None)
     if decision.status != "ok":
         decision.rejection = rejection or _find_rejection_after(row, answer)
-        if decision.should_send and current and is_held_by_undo(current):
+        if decision.should_send and not decision.unjudged and current and is_held_by_undo(current):
             decision.is_undone = True
             decision.should_send = False
     return decision

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bulkgen.records import ANSWER, REJECTED, Attempt, Run, Usage, UsageTotals, decode_attempt
+from bulkgen.records import ANSWER, JUDGEMENT, REJECTED, Attempt, Run, Usage, UsageTotals, decode_attempt
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import finish_interrupted_attempts
 from bulkgen.text import load_json
@@ -38,7 +38,7 @@ def attempts_for_row(journal: Journal, row: int) -> list[Attempt]:
 def count_billed_failures(journal: Journal, request: int) -> int:
     """Return how many attempts at a request were billed and failed since the provider last gave a usable reply."""
     failures = 0
-    query = "SELECT record FROM attempts WHERE request = ? ORDER BY number DESC"
+    query = f"SELECT record FROM attempts WHERE request = ? AND offers != {JUDGEMENT} ORDER BY number DESC"
     for (record,) in journal.db.execute(query, (request,)).fetchall():
         attempt = journal.decode_record(record)
         # A kill and a budget that ran out say nothing about the request.

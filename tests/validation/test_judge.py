@@ -4,7 +4,7 @@ import json
 import threading
 
 import pytest
-from judges import WriterAndJudge, give_verdict, is_for_judge, judge_table
+from judges import JUDGE_MODEL, WriterAndJudge, give_verdict, is_for_judge, judge_table
 from provider import MockAnswer, MockError
 from workspace import MODEL, product_rows, wait_for
 
@@ -202,6 +202,67 @@ def test_rows_that_share_a_published_text_share_its_failure_and_its_repair(ws, m
     ws.run()
     assert ws.column("content") == [text] * 3 and all(ws.column("judge_reason"))
     assert models.counts == (1 + repairs, 1 + repairs) and ws.run().requests == 0
+
+
+def test_rows_that_share_a_text_are_judged_by_their_own_criteria(ws, models):
+    rows = product_rows(3, name="plant")
+    rows[0]["notes"] = "#1"
+    write_job(ws, rows, dedupe=True, judge=judge_table("{{ notes }}"))
+    ws.run()
+    assert ws.column("content") == ["plant #2", "plant #1", "plant #1"] and models.counts == (2, 3)
+
+
+def test_undo_goes_back_to_a_text_from_before_the_judge(ws, models):
+    publish_without_judge(ws, 1)
+    publish_without_judge(ws, 1, prompt="New {{ name }}")
+    write_job(ws, 1, prompt="New {{ name }}")
+    ws.run()
+    ws.undo(run=2)
+    assert ws.column("content") == ["plant 0 #1"]
+    write_job(ws, 1)
+    assert ws.run().requests == 1 and ws.columns("status", "judge_reason") == [("ok", "No magic.")]
+
+
+@pytest.mark.parametrize("failures", [0, 1])
+def test_equal_answers_that_arrive_together_get_one_verdict(ws, provider, failures):
+    asked = []
+
+    def reply(request):
+        if not is_for_judge(request):
+            return None
+        asked.append(request)
+        return MockError(400) if len(asked) <= failures else give_verdict(request)
+
+    provider.script = reply
+    write_job(ws, product_rows(30, name="plant"))
+    assert ws.run().ok == 30 - failures and len(asked) == 1 + failures
+
+
+def test_a_retry_by_id_replaces_a_published_text_that_a_new_judge_has_not_read(ws, models):
+    publish_without_judge(ws, 1)
+    write_job(ws, 1)
+    ws.retry(ids=["P0"])
+    assert ws.columns("status", "content") == [("ok", "plant 0 #2")] and models.judged == ["plant 0 #2"]
+
+
+def test_a_preview_buys_verdicts_for_the_next_run_and_withdraws_nothing(ws, models):
+    publish_without_judge(ws, 1)
+    write_job(ws, 1, judge=judge_table("plant"), limits={"repairs": 0})
+    (row,) = ws.preview().rows
+    assert (row.error_code, row.judge_reason) == ("invalid_output", "It says plant.")
+    write_job(ws, 1, judge=None)
+    assert ws.run().requests == 0 and ws.column("content") == ["plant 0 #1"]
+    write_job(ws, 2)
+    assert [row.judge_reason for row in ws.preview().rows] == ["No magic."] * 2
+    assert ws.run().requests == 0 and ws.column("judge_reason") == ["No magic."] * 2
+
+
+def test_show_gives_the_reason_and_lists_the_judges_attempts(ws, models):
+    write_job(ws, 1)
+    ws.run()
+    row = ws.open_job().show("P0")
+    assert row.judge_reason == "No magic." and row.conversation == [{"role": "assistant", "content": "plant 0 #1"}]
+    assert [attempt["model"] for attempt in row.attempts] == [MODEL, JUDGE_MODEL]
 
 
 def test_a_retried_row_keeps_its_text_until_the_new_one_has_a_verdict(ws, models):

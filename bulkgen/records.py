@@ -183,6 +183,8 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     other_choices: list[Json] | None = None
     # Why it was sent. If this is empty, `conversation` tells whether it was an answer, a repair or a tool turn.
     purpose: str = ""
+    # Whether `retry` sent it with another prompt than that of its request. That prompt is not stored.
+    has_other_prompt: bool = False
 
     @property
     def tool_calls(self) -> list[Json] | None:

@@ -13,6 +13,7 @@ from bulkgen.plan.prepare import PreparedJob
 from bulkgen.records import (
     AUTO_APPROVED,
     EDIT,
+    GAVE_UP,
     JUDGE_WAIVED,
     PASSED,
     REJECTED,
@@ -26,7 +27,7 @@ from bulkgen.records import (
     Verdict,
 )
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.decide import candidate_texts, decide
+from bulkgen.state.decide import candidate_texts, decide, find_failed_text
 from bulkgen.state.dedupe import SharedRequests
 from bulkgen.state.history import (
     RequestLink,
@@ -103,6 +104,8 @@ class HistoryLoader:
             if staged.row or staged.predecessor:
                 self._add_stored_history(row, stored.get(staged.row), stored.get(staged.predecessor))
                 self._revalidate(row)
+                if row.new_verdicts and self._validators.checks:
+                    self._reopen_failure(row, self._validators.checks.row_check_names)
             if shared_links and not staged.scanned.exclusion and staged.scanned.hash in shared_links:
                 self._join_shared_request(row, shared_links[staged.scanned.hash])
             yield row
@@ -199,6 +202,25 @@ class HistoryLoader:
                 if not is_draft:
                     return
                 has_passing_draft = True
+
+    def _reopen_failure(self, row: LoadedRow, row_check_names: set[str]) -> None:
+        """Give a failed row new tries if the checks that read its columns now ask something else of its last text.
+
+        The fingerprint of a failure covers only the job's rules, and not what they say for one row.
+        """
+        old_link = row.previous.current_link if row.previous and row_check_names else None
+        if old_link is None:
+            return
+        decision = decide(row.current, self._rules)
+        failure = decision.failure_or_flag
+        text = find_failed_text(row.current, decision)
+        if not (failure and text) or decision.should_send:
+            return
+        old = old_link.validation_verdict(text.summary.attempt)
+        new = text.link.validation_verdict(text.summary.attempt)
+        if old and new and any(problem.rule in row_check_names for problem in {*old.problems} ^ {*new.problems}):
+            temporary = Verdict(failure.attempt, GAVE_UP, self._run_number, code=failure.code, message=new.message)
+            _add_verdict(row, text.link, temporary)
 
     def _apply_judge(
         self, row: LoadedRow, link: RequestLink, summary: AttemptSummary, result: ValidationResult | None
@@ -300,7 +322,7 @@ class HistoryLoader:
         request = self._staging.find_request(position) if link is history.current_link else None
         conversation = attempt.conversation or (Conversation() if attempt.was_sent else None)
         verdict = link.validation_verdict(attempt.number)
-        request = request or self._journal.request(link.request)
+        request = None if attempt.has_other_prompt else request or self._journal.request(link.request)
         return ValidationInput(row, request, conversation, earlier_problems=verdict.problems if verdict else ())
 
 

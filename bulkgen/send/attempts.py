@@ -12,7 +12,10 @@ from bulkgen.state.writer import JournalWriter
 class AttemptTracker:
     """Follows each attempt from its start to its reply, and has the cost tracker account for it at both points."""
 
-    def __init__(self, run: Run, writer: JournalWriter, cost_tracker: CostTracker) -> None:
+    def __init__(
+        self, run: Run, writer: JournalWriter, cost_tracker: CostTracker, *, has_other_prompt: bool = False
+    ) -> None:
+        self._has_other_prompt = has_other_prompt
         self._run_number = run.number
         self._writer = writer
         self._cost_tracker = cost_tracker
@@ -75,6 +78,7 @@ class AttemptTracker:
             logprobs=reply.logprobs,
             other_choices=reply.other_choices,
             purpose=started.purpose,
+            has_other_prompt=self._has_other_prompt,
         )
         if reply.failure:
             attempt.error_code = reply.failure.code

@@ -17,6 +17,7 @@ from bulkgen.send.work_item import WorkItem
 from bulkgen.send.worker import Worker
 from bulkgen.state.journal import Journal
 from bulkgen.state.next_action import Action, next_action
+from bulkgen.state.plan_table import PlanQueue
 from bulkgen.state.writer import JournalWriter
 from bulkgen.validation.pipeline import ValidationResult
 from bulkgen.validation.validators import ValidationInput
@@ -53,6 +54,7 @@ class ReplyProcessor:
         self._writer = writer
         self._worker = worker
         self._queue = queue
+        self._planned_rows = PlanQueue(journal)
         self._tasks = tasks
         self._outcomes = outcomes
         # The number of rows whose tools or validators are running.
@@ -121,7 +123,9 @@ class ReplyProcessor:
         if earlier and (was_planned or item.judge_request):  # This run has validated it already.
             validation = ValidationResult(attempt.text or "", [])
         elif self._needs_request:
-            given = ValidationInput(item.input_row, item.request, attempt.conversation or NO_CONVERSATION)
+            # An answer to a kept request was made from another prompt, and was validated against it during planning.
+            request = item.request if planned.request_of(attempt.number) == planned.request else None
+            given = ValidationInput(item.input_row, request, attempt.conversation or NO_CONVERSATION)
             validation = await self._worker.validate(given, attempt.text or "")
         else:
             validation = await self._worker.validate(ValidationInput(item.input_row), attempt.text or "")
@@ -133,6 +137,10 @@ class ReplyProcessor:
         else:
             self._writer.add_verdict(planned.row, planned.request_of(attempt.number), verdict)
             is_row_specific = validation.is_row_specific
+            if verdict.kind == REJECTED and self._dedupe and not (is_row_specific or item.is_private):
+                # The rows that share the request share the repair or the failure too, and never validate this answer.
+                for follower in self._planned_rows.followers(planned.request):
+                    self._writer.add_verdict(follower.planned.row, planned.request, verdict)
         if verdict.kind == REJECTED and is_row_specific and self._rows_may_share_requests:
             item.is_private = True
         return verdict

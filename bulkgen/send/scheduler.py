@@ -130,7 +130,9 @@ class Scheduler:
             allow_fallback=config.connection.allow_fallback,
             already_spent=context.already_spent,
         )
-        self._attempt_tracker = AttemptTracker(run, self._writer, self._cost_tracker)
+        self._attempt_tracker = AttemptTracker(
+            run, self._writer, self._cost_tracker, has_other_prompt=job.retry_template is not None
+        )
         self._limits_store = LearnedLimitsStore(plan, journal)
         endpoints = create_endpoints(
             configs,

@@ -71,7 +71,7 @@ def test_a_field_must_be_in_the_schema_at_any_depth(ws):
     assert '[checks.parts.lable]: the schema has no field "lable". Did you mean "label"?' in message
 
 
-def test_one_repair_names_every_problem_and_so_does_the_failure(ws, provider):
+def test_one_repair_names_every_problem_and_so_does_the_failure(ws, provider, maybe_lose_journal):
     answer_with(provider, "A cheap bell, 9 cm wide.")
     checks = {"numbers": True, "forbid": ["cheap", "{{ rival }}"], "require": ["bell"]}
     ws.job([{"prompt": "bell", "rival": "wide"}], checks=checks, limits={"repairs": 1})
@@ -80,6 +80,7 @@ def test_one_repair_names_every_problem_and_so_does_the_failure(ws, provider):
         assert all(word in message for word in ("numbers: ", "9", "forbid: ", "cheap", "wide"))
         assert "require" not in message
     assert (summary.requests, summary.failed_checks) == (2, {"numbers": 1, "forbid": 1})
+    maybe_lose_journal()
     assert (ws.run().requests, ws.status().failed_checks) == (0, summary.failed_checks)
 
 
@@ -236,6 +237,29 @@ def test_rows_that_share_an_answer_share_a_repair_that_all_of_them_need(ws, prov
     rows = [{"prompt": "same", "word": word} for word in ("bell", "bell", "horn")]
     ws.job(rows, dedupe=True, checks={"forbid": ["cheap"], "require": ["{{ word }}"]})
     assert (ws.run().requests, ws.column("content")) == (3, ["A bell.", "A bell.", "A horn."])
+
+
+def test_a_shared_answer_that_fails_counts_for_each_row(ws):
+    ws.job([{"prompt": "same"}] * 3, dedupe=True, checks={"max_words": 1}, limits={"repairs": 1})
+    summary = ws.run()
+    assert (summary.requests, summary.failed_checks) == (2, {"max_words": 3})
+
+
+def test_a_failed_row_is_tried_again_when_its_own_rule_changes(ws, provider, maybe_lose_journal):
+    answer_with(provider, "bell", "bell", "horn")
+    ws.job([{"id": "a", "prompt": "p", "word": "hron"}], checks={"require": ["{{ word }}"]}, limits={"repairs": 1})
+    assert ws.run().failed == 1
+    maybe_lose_journal()
+    ws.input([{"id": "a", "prompt": "p", "word": "horn"}])
+    assert (ws.run().requests, ws.column("content")) == (1, ["horn"])
+
+
+def test_numbers_from_the_prompt_of_a_retry_stay_valid(ws):
+    ws.job([{"id": "a"}], prompt="A wheel", checks={"numbers": True})
+    ws.run()
+    ws.retry(ids=["a"], prompt="A wheel with 36 spokes")
+    assert ws.run(checks={"numbers": True, "max_length": 99}).requests == 0
+    assert ws.column("content") == ["About A wheel with 36 spokes"]
 
 
 def test_chatter_fails_in_a_job_that_fills_unless_the_job_allows_it(ws, provider):

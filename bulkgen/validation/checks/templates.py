@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 LIST_FILE_NAME = re.compile(r"[\w ./-]{1,200}\.(txt|csv)")
 JINJA_MARKERS = ("{{", "{%", "{#")
 # Rows often have the same setting, such as one of a few languages, so this many of their rules are kept.
-MAX_CACHED_RULES = 256
+MAX_CACHED_RULES = 64
 
 
 class LoadedChecks(NamedTuple):
@@ -43,7 +43,12 @@ class LoadedChecks(NamedTuple):
 
     @property
     def uses_columns(self) -> bool:
-        return any(check.templates for check in self.checks)
+        return bool(self.row_check_names)
+
+    @property
+    def row_check_names(self) -> set[str]:
+        """The names of the checks whose templates use columns."""
+        return {check.name for check in self.checks if check.templates}
 
     def create_renderer(
         self,

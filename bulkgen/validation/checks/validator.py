@@ -33,7 +33,7 @@ class ChecksValidator(Validator):
     def __init__(self, loaded: LoadedChecks, schema: Schema | None) -> None:
         self._schema = schema
         self._checks = [(check, _build_fixed_rule(check)) for check in loaded.checks]
-        self._row_check_names = {check.name for check in loaded.checks if check.templates}
+        self._row_check_names = loaded.row_check_names
         self.fingerprint = loaded.fingerprint
         self.needs_row = loaded.uses_columns
         self.is_row_specific = loaded.uses_columns

@@ -201,11 +201,6 @@ def find_failed_text(row: RowHistory, decision: Decision) -> Content | None:
     return Content(link, AttemptSummary(0))
 
 
-def text_to_review(decision: Decision) -> Content | None:
-    """Return the text to show to an editor. A draft for a request that has since changed is not worth their time."""
-    return decision.answer if decision.status == "waiting" or decision.is_edited else decision.content
-
-
 def review_columns(decision: Decision) -> tuple[str | None, str | None]:
     """Return the values of the row's `review` and `review_note` columns."""
     if decision.rejection and not decision.flag:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 from browser import UNSAFE_HTML, visit
+from judges import WriterAndJudge, judge_table
 from provider import MockAnswer
 from workspace import product_rows
 
@@ -114,10 +115,35 @@ def test_a_new_rule_passes_over_an_approved_text_unless_it_binds_editors(ws, may
 def test_an_approval_overrules_for_every_row_that_shares_the_text_now_or_later(ws, maybe_lose_journal):
     keys = {"prompt": "{{ notes }}", "dedupe": True, "checks": {"numbers": True}}
     run_job(ws, {"hardy": "Grows to 9 m."}, rows=2, **keys)
+    maybe_lose_journal()
     assert ws.decide(P0="approve").ok == 2
     maybe_lose_journal()
     assert run_job(ws, {}, rows=3, **keys).requests == 0
     assert ws.column("content") == ["Grows to 9 m."] * 3
+
+
+@pytest.mark.parametrize("dedupe", [False, True])
+def test_an_editor_overrules_the_judge(ws, provider, dedupe, maybe_lose_journal):
+    models = WriterAndJudge(provider)
+    models.boasts = {"hardy #1", "hardy #2"}
+    keys = {"id": "sku", "prompt": "{{ notes }}", "review": "flagged", "limits": {"repairs": 0}}
+    ws.job(product_rows(2), judge=judge_table(), dedupe=dedupe, **keys)
+    assert ws.run().failed_checks == {"judge": 2}
+    assert [line["problems"] for line in ws.review()] == ["judge: It says magic."] * (1 if dedupe else 2)
+    assert ws.decide(P0="approve", P1={"content": "More magic."}).ok == 2
+    maybe_lose_journal()
+    summary = ws.run(judge=judge_table("hardy"))
+    assert (summary.ok, summary.requests, summary.failed_checks) == (2, 0, {})
+
+
+def test_a_batch_flags_its_answers_too(ws, batches):
+    batches.script = lambda request: MockAnswer("Grows to 9 m." if request.prompt == "plant 1" else "Green.")
+    ws.batch_job(
+        product_rows(2), {"repairs": 0}, id="sku", prompt="{{ name }}", review="flagged", checks={"numbers": True}
+    )
+    assert ws.run().waiting == 1
+    assert ws.decide(P1="approve").ok == 2
+    assert ws.run().requests == 0
 
 
 def test_a_flagged_text_reaches_neither_a_filled_file_nor_a_later_job_until_it_is_approved(ws, provider):
@@ -234,9 +260,11 @@ def test_a_bad_option_is_named_and_writes_nothing(ws, options, message):
     assert not (ws.folder / "listed.csv").exists()
 
 
-def test_the_page_shows_problems_as_text(ws, page):
+def test_the_page_shows_problems_as_text_and_does_not_approve_them_with_the_rest(ws, page):
     run_job(ws, {"plant 1": BAD}, review="optional")
     ws.write("rules.py", CHECK.replace("'Be kind.'", repr(UNSAFE_HTML)))
     ws.run()
     visit(page, ws.review("review.html"))
     assert page.text_content(".row:first-child .error") == UNSAFE_HTML
+    page.click("#approve-all")
+    assert page.inner_text("#tally").startswith("1 undecided, 2 approved")

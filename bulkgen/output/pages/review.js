@@ -31,12 +31,13 @@ function getState(row) {
   return decision === "reject" ? "rejected" : cells ? "edited" : decision ? "approved" : "undecided";
 }
 
-const undecided = (rows) => rows.filter((row) => getState(row) === "undecided");
+// An approval overrules a text's problems, so such a text is never approved along with the rest.
+const approvable = (rows) => rows.filter((row) => getState(row) === "undecided" && !row.panels[0].problems);
 
 function showTally() {
   const states = viewer.rows.map(getState);
   byId("tally").textContent = STATES.map((state) => `${formatNumber(states.filter((other) => other === state).length)} ${state}`).join(", ");
-  const left = undecided(viewer.matches).length;
+  const left = approvable(viewer.matches).length;
   Object.assign(byId("approve-all"), { textContent: `Approve the ${formatNumber(left)} undecided shown`, disabled: !left });
 }
 
@@ -138,7 +139,7 @@ function redraw() {
 }
 
 byId("approve-all").onclick = () => {
-  updateWork(undecided(viewer.matches), { decision: "approve" });
+  updateWork(approvable(viewer.matches), { decision: "approve" });
   redraw();
   byId("save").focus();
 };

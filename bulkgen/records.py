@@ -910,6 +910,8 @@ class JobState(Struct):
 # ---- The output's private column and metadata, which make the output alone enough to resume ----
 
 STATE_COLUMN = "bulkgen_state"
+# In the private column, this replaces the message of a judge's verdict that the column `judge_reason` holds.
+IN_JUDGE_REASON: Final = "\0"
 
 
 class SavedAttempt(Struct, omit_defaults=True, gc=False):

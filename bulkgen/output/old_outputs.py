@@ -68,12 +68,20 @@ def downgrade_state(state: RowState, row: Json) -> OldRowState:
         old.content_hash = answer_link.hash if answer_link else state.hash
         old.content_template = answer_link.request_template if answer_link else state.request_template
     old.used_fallback = "content" in in_columns and bool(in_columns["content"][1].summary.used_fallback)
-    if "draft" in in_columns or any(verdict.kind in REVIEW_KINDS for verdict in verdicts):
+    # An ordinary answer has records only if the row has been reviewed, perhaps under a request that is not kept.
+    is_ordinary = status == DONE and any(_is_ordinary_content(saved) for _, saved in texts)
+    if is_ordinary or "draft" in in_columns or any(verdict.kind in REVIEW_KINDS for verdict in verdicts):
         described = (_describe_text(link, saved, row) for link, saved in texts)
         kept = [text for text in described if text.column or text.verdict_kind not in ("", UNDONE)]
         billed_hash = next((link.hash for link, saved in texts if saved.has_usage and link.hash != state.hash), None)
         old.decisions = OldDecisions(kept, billed_hash, has_rejection=row.get("review") == "rejected")
     return old
+
+
+def _is_ordinary_content(saved: SavedAttempt) -> bool:
+    summary = saved.summary
+    is_unusual = summary.truncated or summary.used_fallback or summary.private
+    return saved.column == "content" and saved.has_usage and not is_unusual
 
 
 def _describe_text(link: SavedLink, saved: SavedAttempt, row: Json) -> OldText:

@@ -4,7 +4,7 @@ The private column holds a trimmed copy of each row's records (`saved_history.py
 numbers. In this module, `row` is a row of the output as a dict, and `row_number` is its number in the journal.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from pathlib import Path
 
@@ -18,11 +18,18 @@ from bulkgen.output.parquet import OUTPUT_COLUMNS, TOKEN_COLUMNS, read_tables
 from bulkgen.records import (
     ALL_ROWS,
     ANSWER,
+    EDIT,
+    EDITOR_REJECTED,
     GAVE_UP,
+    IN_JUDGE_REASON,
+    JUDGEMENT,
     MAX_OUTPUT_VERSIONS,
+    NO_CONTENT,
     OUTPUT_FORMAT,
+    PASSED,
     STATE_COLUMN,
     THIS_ROW_ONLY,
+    UNDONE,
     Attempt,
     AttemptSummary,
     BatchLine,
@@ -44,8 +51,10 @@ from bulkgen.records import (
 )
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.filled import FilledCells
+from bulkgen.state.history import RequestLink
 from bulkgen.state.importing import (
-    HistoryCopier,
+    RestoredRequest,
+    RestoredRequests,
     get_or_create_row,
     remove_all_rows,
     save_output_record,
@@ -131,7 +140,7 @@ class _Restorer:
         self._optional_columns = manifest.optional_columns
         self._shares_requests = manifest.last_run.shares_requests
         self._filled_cells = FilledCells(journal)
-        self._identical_rows = HistoryCopier(journal)
+        self._restored_requests = RestoredRequests(journal)
         self._batch_store = BatchStore(journal)
         self.unpriced_rows = 0
 
@@ -151,19 +160,21 @@ class _Restorer:
             self._add_batch_line(get_or_create_row(self._journal, key, self._run.started_at), request_hash, batch_line)
 
     def restore_rows(self, output: Path) -> None:
-        """Restore every row. Those that share another row's answer come last, so that the answer already exists."""
-        self._restore_matching_rows(output, is_shared=False)
-        if "shared_with" in self._optional_columns:
-            self._restore_matching_rows(output, is_shared=True)
+        """Restore every row. Where requests are shared, the rows that report a cost come first, and own them."""
+        if self._shares_requests:
+            self._restore_matching_rows(output, lambda row: bool(row["attempts"]))
+            self._restore_matching_rows(output, lambda row: not row["attempts"])
+        else:
+            self._restore_matching_rows(output, lambda _: True)
 
     def restore_removed_rows(self, manifest: Manifest) -> None:
         """Restore what editors have written for the rows that have left the input."""
         for key, links in manifest.removed_row_links.items():
             row_number = get_or_create_row(self._journal, key, self._run.started_at)
-            self._add_links(row_number, {"id": key}, RowState(), links)
+            self._add_links(row_number, {"id": key, "attempts": 0}, RowState(), links)
         self._writer.commit()
 
-    def _restore_matching_rows(self, output: Path, *, is_shared: bool) -> None:
+    def _restore_matching_rows(self, output: Path, matches: Callable[[Json], bool]) -> None:
         positions = count(1)
         for table in read_tables(output, [*OUTPUT_COLUMNS.names, *self._optional_columns]):
             # The journal stores `changed_at` in microseconds, and another program may have changed the unit.
@@ -171,13 +182,19 @@ class _Restorer:
             for row, changed_at in zip(table.drop_columns("changed_at").to_pylist(), timestamps, strict=True):
                 row["position"] = next(positions)
                 row["changed_at"] = changed_at
-                if bool(row.get("shared_with")) == is_shared:
+                if matches(row):
                     self._restore_row(row, self._read_state(row))
             self._writer.commit()
 
     def _read_state(self, row: Json) -> RowState:
         state = decode_any_row_state(row[STATE_COLUMN])
-        return upgrade_state(state, row, self._max_tokens) if isinstance(state, OldRowState) else state
+        if isinstance(state, OldRowState):
+            return upgrade_state(state, row, self._max_tokens)
+        for link in state.links or ():
+            for verdict in link.verdicts:
+                if verdict.message == IN_JUDGE_REASON:
+                    verdict.message = row.get("judge_reason") or ""
+        return state
 
     def _restore_row(self, row: Json, state: RowState) -> None:
         scanned = _build_scanned_row(row, state, self._max_tokens)
@@ -188,18 +205,19 @@ class _Restorer:
         if state.filled:
             self._filled_cells.restore(scanned.key, *state.filled)
         links = _read_links_from_columns(row, state, scanned) if state.links is None else state.links
-        offset = self._last_attempt
-        if scanned.key and not self._copy_identical_row(row_number, row, links):
-            by_column = self._add_links(row_number, row, state, links)
+        numbers = self._add_links(row_number, row, state, links)
+        if scanned.key:
+            by_column = {saved.column: numbers[saved.summary.attempt] for saved in _list_texts(*links)}
             content_attempt = by_column.get("content", 0)
             save_output_record(self._journal, row_number, content_attempt, row["changed_at"], by_column.get("draft", 0))
         for request_hash, batch_line in state.batch_lines:
             existing = self._batch_store.get_line(batch_line.token, batch_line.number)
             if existing is None:
-                has_judged_answer = 0 < batch_line.judged_attempt <= self._last_attempt - offset
-                batch_line.judged_attempt = offset + batch_line.judged_attempt if has_judged_answer else 0
+                batch_line.judged_attempt = numbers.get(batch_line.judged_attempt, 0)
                 self._add_batch_line(row_number, request_hash, batch_line)
-            elif existing.row != row_number and not _has_text(links, request_hash):
+            elif existing.row != row_number and not any(
+                _list_texts(link) for link in links if link.hash == request_hash
+            ):
                 # This row waits for a batch line that another row sent.
                 link_run = self._run.number if request_hash == state.hash else 0
                 owner_id = row.get("shared_with") or ""
@@ -210,45 +228,72 @@ class _Restorer:
         batch_line.request = link_row(self._journal, row_number, request_hash, "", 0)
         self._batch_store.add_lines([batch_line])
 
-    def _copy_identical_row(self, row_number: int, row: Json, links: list[SavedLink]) -> bool:
-        """Give a row that shares a request the history of an identical row, and return whether there was one.
-
-        A row that is not copied is remembered, so that later rows can copy it.
-        """
-        if not (self._shares_requests and links):
-            return False
-        row_hash = _hash_history(row, links)
-        if owner_id := row.get("shared_with"):
-            self._writer.commit()
-            if self._identical_rows.copy_to(row_number, row_hash, owner_id, row["changed_at"]):
-                return True
-        self._identical_rows.add_source(row_hash, row_number)
-        return False
-
-    def _add_links(self, row_number: int, row: Json, state: RowState, links: list[SavedLink]) -> dict[str, int]:
-        """Insert a row's records. Return the numbers of the attempts whose texts are in public columns, by column."""
+    def _add_links(self, row_number: int, row: Json, state: RowState, links: list[SavedLink]) -> dict[int, int]:
+        """Insert a row's records, and return the journal's numbers for its texts, by their stored numbers."""
         offset = self._last_attempt
-        by_column = {}
+        billed_hash = _find_billed_hash(links, state) if self._shares_requests else ""
+        shared_requests = self._find_shared_requests(row, links, billed_hash) if self._shares_requests else {}
+        numbers: dict[int, int] = {}
         for link in links:
-            if self._shares_requests:
-                # What is restored for this row must not reach the rows that it shared the request with.
-                unlink_row(self._journal, row_number, link.hash)
-            request = link_row(self._journal, row_number, link.hash, link.request_template, self._run.number + link.run)
+            shared_with = (row.get("shared_with") or "") if link.hash == billed_hash else ""
+            if restored := shared_requests.get(link.hash):
+                shared_with = shared_with or restored.row_id
+                self._join_request(row_number, link, restored)
+            else:
+                restored = self._add_request(row_number, row, link, offset)
             source = state.source if link.source is None else link.source
-            is_billed = link.hash == state.hash or any(saved.has_usage for saved in link.attempts)
-            shared_with = row.get("shared_with") if is_billed else None
             if source or shared_with:
-                update_link(self._journal, row_number, request, source, shared_with or "")
-            for saved in link.attempts:
-                number = offset + saved.summary.attempt
-                self._add_attempt(row_number, request, number, saved, row)
-                by_column[saved.column] = number
-            for verdict in link.verdicts:
-                self._add_verdict(row_number, request, offset, verdict)
-        return by_column
+                update_link(self._journal, row_number, restored.request, source, shared_with)
+            numbers.update(zip((saved.summary.attempt for saved in _list_texts(link)), restored.texts, strict=True))
+        return numbers
+
+    def _find_shared_requests(self, row: Json, links: list[SavedLink], billed_hash: str) -> dict[str, RestoredRequest]:
+        """Return the requests, by hash, that have been restored for other rows with the same records as this row's."""
+        found = {}
+        for link in links:
+            has_own_usage = row["attempts"] and link.hash == billed_hash
+            may_be_shared = link.attempts or link.verdicts or row.get("shared_with")
+            if has_own_usage or not may_be_shared or any(verdict.code == THIS_ROW_ONLY for verdict in link.verdicts):
+                continue
+            if restored := self._restored_requests.find(_digest(link, row)):
+                found[link.hash] = restored
+        # The row's other requests get later attempt numbers than these, which would make an old edit or rejection new.
+        others = [link for link in links if link.hash not in found]
+        has_edit = any(saved.summary.kind == EDIT for saved in _list_texts(*others))
+        has_rejection = any(verdict.kind == EDITOR_REJECTED for link in links for verdict in link.verdicts)
+        return {} if others and (has_edit or has_rejection) else found
+
+    def _add_request(self, row_number: int, row: Json, link: SavedLink, offset: int) -> RestoredRequest:
+        if self._shares_requests:
+            # What is restored for this row must not reach the rows that it shared the request with.
+            unlink_row(self._journal, row_number, link.hash)
+        request = link_row(self._journal, row_number, link.hash, link.request_template, self._run.number + link.run)
+        for saved in link.attempts:
+            self._add_attempt(row_number, request, offset + saved.summary.attempt, saved, row)
+        for verdict in link.verdicts:
+            # A failure comes after all the attempts that the journal had, even if the row has none.
+            attempt = offset + verdict.attempt if verdict.attempt or verdict.kind == GAVE_UP else 0
+            self._add_verdict(row_number, request, attempt, verdict)
+        texts = [offset + saved.summary.attempt for saved in _list_texts(link)]
+        restored = RestoredRequest(request, row["id"], texts, self._last_attempt)
+        if self._shares_requests:
+            has_usage = row["attempts"] and any(saved.has_usage for saved in link.attempts)
+            self._restored_requests.add(_digest(link, row), restored, is_preferred=bool(has_usage))
+        return restored
+
+    def _join_request(self, row_number: int, link: SavedLink, restored: RestoredRequest) -> None:
+        """Link the row to a request that another row has restored, and add only the records that are the row's own."""
+        run = self._run.number + link.run
+        share_request(self._journal, row_number, restored.request, "", link.request_template, run)
+        for saved, number in zip(_list_texts(link), restored.texts, strict=True):
+            if saved.summary.private:
+                self._writer.claim_attempt(row_number, number)
+        for verdict in link.verdicts:
+            if verdict.kind == GAVE_UP:
+                self._add_verdict(row_number, restored.request, restored.last_attempt, verdict)
 
     def _add_attempt(self, row_number: int, request: int, number: int, saved: SavedAttempt, row: Json) -> None:
-        attempt = saved.record or _read_attempt_from_columns(row)
+        attempt = structs.replace(saved.record) if saved.record else _read_attempt_from_columns(row)
         attempt.number = number
         attempt.run = self._run.number
         attempt.row_id = row["id"]
@@ -267,13 +312,11 @@ class _Restorer:
             self._writer.add_tool_result(number, index, result)
         self._last_attempt = max(self._last_attempt, number)
 
-    def _add_verdict(self, row_number: int, request: int, offset: int, saved: Verdict) -> None:
-        # A failure comes after all the attempts that the journal has, even if the row has none.
-        attempt = offset + saved.attempt if saved.attempt or saved.kind == GAVE_UP else 0
+    def _add_verdict(self, row_number: int, request: int, attempt: int, saved: Verdict) -> None:
         verdict = structs.replace(saved, attempt=attempt, run=self._run.number + saved.run)
-        # A row that comes to share the request later gets the verdicts on its texts, but not this row's own fate.
-        is_for_row = saved.kind == GAVE_UP or saved.code == THIS_ROW_ONLY
-        self._writer.add_verdict(row_number if is_for_row else ALL_ROWS, request, verdict)
+        # A verdict on a text holds for all the rows that share it, now or later.
+        is_for_one_row = saved.kind == GAVE_UP or saved.code == THIS_ROW_ONLY
+        self._writer.add_verdict(row_number if is_for_one_row else ALL_ROWS, request, verdict)
 
 
 def _build_scanned_row(row: Json, state: RowState, max_tokens: dict[str, int]) -> ScannedRow:
@@ -327,15 +370,34 @@ def _copy_usage(attempt: Attempt, row: Json) -> None:
         setattr(attempt, name, row[name])
 
 
-def _has_text(links: list[SavedLink], request_hash: str) -> bool:
-    return any(saved.summary.kind for link in links if link.hash == request_hash for saved in link.attempts)
+def _list_texts(*links: SavedLink) -> list[SavedAttempt]:
+    return [saved for link in links for saved in link.attempts if saved.summary.kind not in (NO_CONTENT, JUDGEMENT)]
 
 
-def _hash_history(row: Json, links: list[SavedLink]) -> str:
-    """Hash a row's texts and verdicts. Attempts without a text are left out, since only one row reports their usage."""
-    parts = [row["content"], row["tool_calls"], row.get("draft")]
-    for link in links:
-        texts = [(saved.summary.attempt, saved.column, saved.record) for saved in link.attempts if saved.summary.kind]
-        verdicts = [(verdict.kind, verdict.run, verdict.code, verdict.message) for verdict in link.verdicts]
-        parts.append((link.hash, link.source, texts, verdicts))
-    return digest(parts)
+def _find_billed_hash(links: list[SavedLink], state: RowState) -> str:
+    """Return the hash of the request whose usage the row reports."""
+    return next((link.hash for link in links for saved in link.attempts if saved.has_usage), state.hash)
+
+
+def _digest(link: SavedLink, row: Json) -> str:
+    """Hash what the rows that share a request have in common: its texts, and the verdicts on them."""
+    history = RequestLink(0, link.hash, 0, "", [], link.verdicts)
+    places = {saved.summary.attempt: place for place, saved in enumerate(_list_texts(link))}
+    texts = [
+        (
+            row[saved.column] if saved.column else saved.record and saved.record.text,
+            row["tool_calls"] if saved.column == "content" else saved.record and saved.record.message,
+            saved.summary.kind,
+            saved.summary.private,
+            history.passes(saved.summary),
+        )
+        for saved in _list_texts(link)
+    ]
+    # The usual row stores no verdict for a text that has passed, and only `run` tells whether an undo still holds.
+    verdicts = [
+        structs.replace(verdict, attempt=places.get(verdict.attempt, -1), run=verdict.run * (verdict.kind == UNDONE))
+        for verdict in link.verdicts
+        if verdict.kind != GAVE_UP and (verdict.kind != PASSED or verdict.code or verdict.judge_key)
+    ]
+    private_attempts = sum(saved.summary.private for saved in link.attempts)
+    return digest((link.hash, texts, verdicts, private_attempts))

@@ -12,8 +12,10 @@ from bulkgen.output.chain import hash_text
 from bulkgen.output.saved_history import HistoryTrimmer, is_told_by_columns
 from bulkgen.records import (
     EDIT,
+    IN_JUDGE_REASON,
     JUDGE,
     JUDGE_ERROR,
+    JUDGED,
     REVIEW_REQUIRED,
     Attempt,
     Manifest,
@@ -124,9 +126,8 @@ class OutputRowBuilder:
         # The model and the endpoint are those of the content, even if it is stale. An editor's text has neither.
         reported = answer if content and content.summary.kind != EDIT else last
 
-        if (
-            len(attempts) == 1 and attempts[0] is last and last.was_sent
-        ):  # This is the usual case, and it needs no sums.
+        # This is the usual case, and it needs no sums.
+        if len(attempts) == 1 and attempts[0] is last and last.was_sent:
             usage = last.usage
             is_estimated = last.usage_estimated
             attempt_count = 1
@@ -176,7 +177,9 @@ class OutputRowBuilder:
         state = self._build_state(history, decision)
         awaits_judge = state.batch_lines and any(line.judged_attempt for _, line in state.batch_lines)
         if awaits_judge or not is_told_by_columns(history, decision, last):
-            self._add_records(state, history, decision, last, row)
+            # A judge's attempt carries the usage only if the request has no other.
+            carrier = next(reversed(attempts), None) if last is NO_ATTEMPT else last
+            self._add_records(state, history, decision, carrier, row)
         row.bulkgen_state = encode_json(state)
         return row
 
@@ -234,7 +237,7 @@ class OutputRowBuilder:
         return state
 
     def _add_records(
-        self, state: RowState, history: RowHistory, decision: Decision, last: Attempt, row: OutputRow
+        self, state: RowState, history: RowHistory, decision: Decision, last: Attempt | None, row: OutputRow
     ) -> None:
         """Add the row's trimmed history to its state, with the parts of the scanned row that `decide` reads."""
         columns = {decision.content.summary.attempt: "content"} if decision.content else {}
@@ -243,12 +246,14 @@ class OutputRowBuilder:
             # A draft that has only tool calls is shown as their JSON.
             if decision.draft.text or self._journal.attempt(number).text:
                 columns[number] = "draft"
-        reported = None if last is NO_ATTEMPT else last
         judged = [line.judged_attempt for _, line in state.batch_lines]
-        trimmer = HistoryTrimmer(self._journal, history, decision, self._last_run.rules, reported, columns, judged)
+        trimmer = HistoryTrimmer(self._journal, history, decision, self._last_run.rules, last, columns, judged)
         state.links = trimmer.trim()
         for _, line in state.batch_lines:
             line.judged_attempt = trimmer.renumber(line.judged_attempt)
+        for verdict in (verdict for link in state.links for verdict in link.verdicts):
+            if row.judge_reason and verdict.kind == JUDGED and verdict.message == row.judge_reason:
+                verdict.message = IN_JUDGE_REASON
         scanned = history.scanned
         state.kept_hashes = " ".join(link.hash for link in state.links if link.hash in scanned.kept_hashes)
         if any(link.source for link in state.links):

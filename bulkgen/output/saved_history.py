@@ -9,7 +9,7 @@ runs count back from 0, which stands for the run that restores them.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from msgspec import structs
 
@@ -18,11 +18,14 @@ from bulkgen.records import (
     EDITOR_REJECTED,
     FIRST_ANSWER,
     GAVE_UP,
-    JUDGED,
+    JUDGE,
+    JUDGE_ERROR,
+    JUDGEMENT,
     NO_CONTENT,
     PASSED,
     REJECTED,
     REPAIR,
+    STAYS_PUBLISHED,
     TOOL_TURN,
     UNDONE,
     Attempt,
@@ -36,6 +39,7 @@ from bulkgen.records import (
 from bulkgen.state.decide import Decision, billed_link, find_failed_text, find_last_approved
 from bulkgen.state.history import (
     EDITOR_KINDS,
+    VALIDATION_KINDS,
     RequestLink,
     RowHistory,
     find_editor_rejection,
@@ -134,8 +138,7 @@ class HistoryTrimmer:
             yield failed.summary.attempt
         if link := self._history.current_link:
             latest = max((summary.attempt for summary in link.effective_attempts() if summary.kind), default=0)
-            answer = decision.answer
-            if latest > last_withdrawn_attempt(link) and not (answer and answer.summary.attempt == latest):
+            if latest > max(last_withdrawn_attempt(link), decision.answer.summary.attempt if decision.answer else 0):
                 yield latest
 
     def _list_lasting_verdicts(self) -> Iterator[Verdict]:
@@ -163,7 +166,7 @@ class HistoryTrimmer:
         attempts = [self._save_attempt(link, summary) for summary in summaries]
         last = self._last
         if last and link is self._billed_link and not any(attempt.has_usage for attempt in attempts):
-            # The attempt is still in flight.
+            # The attempt is still in flight, or the judge's are the only ones.
             is_private = int(any(summary.private for summary in link.attempts))
             attempts.append(self._save_attempt(link, AttemptSummary(last.number, private=is_private)))
         verdicts = [self._save_verdict(link, run, verdict) for verdict in self._select_verdicts(link)]
@@ -192,10 +195,12 @@ class HistoryTrimmer:
             saved.tool_results = self._journal.tool_results(number) if attempt.tool_calls else {}
         else:
             record.conversation = None
-        if number not in self._with_texts:
-            saved.summary = AttemptSummary(saved.summary.attempt, NO_CONTENT, private=summary.private)
+        has_text = number in self._with_texts or summary.kind == EDIT
+        if not has_text:
+            kind = JUDGEMENT if attempt.purpose == JUDGE else NO_CONTENT
+            saved.summary = AttemptSummary(saved.summary.attempt, kind, private=summary.private)
             record.message = None
-        if saved.column or number not in self._with_texts:
+        if saved.column or not has_text:
             record.text = None
         elif (verdict := link.validation_verdict(number)) and verdict.text:
             # Like `content`, a restored text is always the one that the validators left.
@@ -203,20 +208,25 @@ class HistoryTrimmer:
         return saved
 
     def _select_verdicts(self, link: RequestLink) -> list[Verdict]:
-        """Return the latest verdict of each kind on each stored attempt, and every verdict that was paid for."""
-        selected: dict[tuple[str, int, str], Verdict] = {}
+        """Return the latest verdict in each role, of those on the stored attempts and on the request as a whole."""
+        decision = self._decision
+        selected = []
+        filled_roles: set[Hashable] = set()
         # A failure no longer counts once the request has been answered or has started again.
-        has_moved_on = self._decision.status == "pending"
+        has_moved_on = decision.status == "pending" and not decision.unjudged
         for verdict in reversed(link.effective_verdicts()):
-            if verdict.kind == GAVE_UP:
-                if not has_moved_on:
-                    selected.setdefault((GAVE_UP, 0, ""), verdict)
-            elif verdict.kind == JUDGED:
-                selected.setdefault((JUDGED, 0, verdict.judge_key), verdict)
-            elif self._is_kept(verdict):
-                selected.setdefault((verdict.kind, verdict.attempt, ""), verdict)
+            if verdict.kind != GAVE_UP:
+                is_needed = self._is_kept(verdict)
+            elif verdict.code == JUDGE_ERROR:
+                is_needed = decision.failure is not None and decision.failure.code == JUDGE_ERROR
+            else:
+                is_needed = not has_moved_on
+            roles = _list_roles(verdict)
+            if is_needed and not filled_roles.issuperset(roles):
+                selected.append(verdict)
+                filled_roles.update(roles)
             has_moved_on |= verdict.kind in (PASSED, EDITOR_REJECTED, UNDONE)
-        return list(reversed(selected.values()))
+        return selected[::-1]
 
     def _save_verdict(self, link: RequestLink, link_run: int, verdict: Verdict) -> Verdict:
         if verdict.kind == UNDONE:
@@ -226,6 +236,20 @@ class HistoryTrimmer:
         else:
             run = -1
         return structs.replace(verdict, attempt=self.renumber(verdict.attempt), run=run, preview_run=0, text="")
+
+
+def _list_roles(verdict: Verdict) -> list[Hashable]:
+    """Return the questions that a verdict answers. It is not needed if later verdicts answer them all."""
+    if verdict.kind == GAVE_UP:
+        return [(GAVE_UP, verdict.code == JUDGE_ERROR)]
+    if verdict.kind not in VALIDATION_KINDS:
+        return [(verdict.kind, verdict.attempt, verdict.judge_key)]
+    roles: list[Hashable] = [("outcome", verdict.attempt)]
+    if verdict.kind == PASSED or verdict.code == STAYS_PUBLISHED:
+        roles.append(("has ever passed", verdict.attempt))
+    if verdict.judge_key:
+        roles.append(("was judged", verdict.attempt, verdict.judge_key))
+    return roles
 
 
 def _strip_ledger_fields(attempt: Attempt) -> Attempt:

@@ -1,10 +1,13 @@
 """Adds rows to the journal one at a time, when they come from an output or an older journal and not from a scan."""
 
+from typing import NamedTuple
+
 from msgspec import structs
 
 from bulkgen.records import ScannedRow
 from bulkgen.state.journal import Journal
-from bulkgen.state.writer import LINK_HASH, mark_dirty
+from bulkgen.state.writer import mark_dirty
+from bulkgen.text import encode_json, load_json
 
 
 def save_row(journal: Journal, number: int, scanned: ScannedRow) -> None:
@@ -42,34 +45,27 @@ def save_output_record(
     journal.db.execute("REPLACE INTO lines VALUES (?, 0, ?, ?, 0, '', ?)", values)
 
 
-class HistoryCopier:
-    """Copies the history of one restored row to another, if the output holds the same values for both."""
+class RestoredRequest(NamedTuple):
+    """A request that has been restored for one row, with the numbers of its attempts that have a text."""
+
+    request: int
+    row_id: str
+    texts: list[int]
+    last_attempt: int
+
+
+class RestoredRequests:
+    """Remembers restored requests by a digest of their records, so that rows which shared one can share it again."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._db = journal.db
-        self._db.execute("CREATE TEMP TABLE rows_by_digest (digest TEXT PRIMARY KEY, row INTEGER) WITHOUT ROWID")
+        journal.db.execute("CREATE TEMP TABLE restored_requests (digest TEXT PRIMARY KEY, request BLOB) WITHOUT ROWID")
 
-    def add_source(self, digest: str, row: int) -> None:
-        """Make a row available as the source for later rows whose values have this digest."""
-        self._db.execute("INSERT OR IGNORE INTO rows_by_digest VALUES (?, ?)", (digest, row))
+    def add(self, digest: str, request: RestoredRequest, *, is_preferred: bool) -> None:
+        """Remember a request. Only a preferred one replaces an earlier request with the same digest."""
+        statement = f"INSERT OR {'REPLACE' if is_preferred else 'IGNORE'} INTO restored_requests VALUES (?, ?)"
+        self._journal.db.execute(statement, (digest, encode_json(request)))
 
-    def copy_to(self, row: int, digest: str, shared_with: str, changed_at: int | None) -> bool:
-        """Copy the history of the first row that had this digest. Return False if there was no such row."""
-        source = self._journal.scalar("SELECT row FROM rows_by_digest WHERE digest = ?", digest)
-        if not source:
-            return False
-        parameters = {"row": row, "source": source, "shared_with": shared_with, "changed_at": changed_at or 0}
-        for statement in (
-            f"""DELETE FROM links
-            WHERE row = :row AND {LINK_HASH} IN (SELECT {LINK_HASH} FROM links WHERE row = :source)""",
-            """INSERT INTO verdicts
-            SELECT NULL, :row, request, attempt, says, verdicts.run, preview_run, code, message, rules, text,
-                problems, judge_key
-            FROM links JOIN verdicts USING (row, request) WHERE row = :source ORDER BY number""",
-            "INSERT INTO links SELECT :row, request, run, recipe, :shared_with, source FROM links WHERE row = :source",
-            "INSERT OR IGNORE INTO claims SELECT :row, attempt FROM claims WHERE row = :source",
-            "REPLACE INTO lines SELECT :row, 0, shown, :changed_at, 0, '', answer FROM lines WHERE row = :source",
-        ):
-            self._db.execute(statement, parameters)
-        return True
+    def find(self, digest: str) -> RestoredRequest | None:
+        stored = self._journal.scalar("SELECT request FROM restored_requests WHERE digest = ?", digest)
+        return RestoredRequest(*load_json(stored)) if stored else None

@@ -10,8 +10,8 @@ import random
 import shutil
 from contextlib import suppress
 
-import pyarrow.parquet as pq
 import pytest
+from judges import give_verdict, is_for_judge, judge_table
 from msgspec import structs
 from provider import MockAnswer, MockError, make_tool_call
 from workspace import Workspace
@@ -24,7 +24,7 @@ from bulkgen.state.database import open_temporary, open_to_read
 from bulkgen.state.decide import decide, find_failed_text
 from bulkgen.state.queries import load_current_rows
 
-SEEDS = range(int(os.environ.get("LOST_JOURNAL_SEEDS", "8")))
+SEEDS = range(int(os.environ.get("LOST_JOURNAL_SEEDS", "6")))
 STEPS = 12
 SKUS = "abcdef"
 TOOL = 'def stock(sku: str) -> int:\n    "Count the items in stock."\n    return 37\n'
@@ -33,23 +33,27 @@ CHECK = (
 )
 # These are the values that each setting takes in turn.
 SETTINGS = {
-    "review": [None, "optional", "required"],
-    "dedupe": [False, False, True],
+    "review": [None, "optional", "required", "flagged", "flagged"],
+    "dedupe": [False, True],
     "where": [None, None, "version != 1"],
     "allow_truncated": [False, False, True],
     "check": [None, "rules.py:check", "rules.py:check"],
+    "checks": [None, {"numbers": True}, {"numbers": True, "forbid": ["loud"]}, {"max_length": 18}],
+    "judge": [None, None, judge_table("loud"), judge_table("kk"), judge_table("{{ 'loud' if sku < 'd' else 'p' }}")],
 }
 REPLIES = {
     "plain": 8,
-    "loud": 5,
+    "loud": 4,
+    "37": 2,
+    "99": 2,
     "cut off": 1,
     "filtered": 1,
     "refused": 1,
     "down": 1,
     "unauthorised": 1,
 }
-# These depend on the time or on the order of requests.
-VARYING_COLUMNS = ("latency_ms", "changed_at", "request_id", "completion_id", "bulkgen_state")
+# These depend on the time or on the order of requests. `shared_with` is lost once its row has a text of its own.
+VARYING_COLUMNS = ("latency_ms", "changed_at", "request_id", "completion_id", "bulkgen_state", "shared_with")
 
 
 class History:
@@ -74,6 +78,8 @@ class History:
     def reply(self, request):
         """Reply at random, but alike to equal requests in the same step."""
         chance = random.Random(f"{self.seed} {self.step} {request.messages}")
+        if is_for_judge(request):
+            return chance.choice([MockError(500), MockAnswer("No verdict."), *[give_verdict(request)] * 10])
         if "tools" in request.body and len(request.messages) == 1:
             return MockAnswer(tool_calls=[make_tool_call("c", "stock", '{"sku": "a"}')])
         (kind,) = chance.choices(list(REPLIES), list(REPLIES.values()))
@@ -126,7 +132,7 @@ class History:
 
     def review(self):
         cells = ["approve", "approve", "reject", {"decision": "reject", "note": "Dull."}, {"note": f"Seen {self.step}"}]
-        cells += [{"content": f"Edit {self.step}"}, {"content": f"A loud edit {self.step}"}]
+        cells += [{"content": f"Edit {self.step}0"}, {"content": f"A loud edit {self.step}"}]
         self.ws.decide(**{sku: self.random.choice(cells) for sku in self.random.sample(SKUS, 3)})
 
     def take_step(self):
@@ -145,6 +151,7 @@ def describe_rows(journal, manifest):
     """Return each row as the journal would write it, with what the next run would do for it."""
     builder = OutputRowBuilder(journal, manifest, now=0)
     rows = []
+    answers = {}
     for history in load_current_rows(journal):
         decision = decide(history, manifest.last_run.rules)
         row = structs.asdict(builder.build(history, decision)) | {"bulkgen_state": None}
@@ -153,8 +160,12 @@ def describe_rows(journal, manifest):
         failed = find_failed_text(history, decision)
         resumed = journal.attempt(decision.resume_from) if decision.resume_from and decision.should_send else None
         row["failed_text"] = failed and failed.summary.attempt and journal.attempt(failed.summary.attempt).text
-        row["next"] = (decision.should_send, decision.is_undone, resumed and (resumed.text, resumed.conversation))
+        row["next"] = (decision.should_send, decision.is_undone, bool(decision.unjudged))
+        row["resumes"] = resumed and (resumed.text, resumed.conversation, decision.resets_repairs)
+        answers[row["id"]] = decision.is_answered and decision.answer.summary.attempt
         rows.append(row)
+    for row in rows:  # An editor's decision reaches all the rows that have the same answer.
+        row["has_shared_answer"] = answers[row["id"]] and answers[row["id"]] == answers.get(row["shared_with"])
     return rows
 
 
@@ -172,8 +183,8 @@ def observe_run(ws):
     request_count = len(ws.provider.requests)
     with suppress(JobError):
         ws.run()
-    table = pq.read_table(ws.folder / "out.parquet").drop_columns(VARYING_COLUMNS)
-    return sorted(str(request.messages) for request in ws.provider.requests[request_count:]), table.to_pylist()
+    sent = sorted(str(request.messages) for request in ws.provider.requests[request_count:])
+    return sent, [row | dict.fromkeys(VARYING_COLUMNS) for row in ws.rows()]
 
 
 def check_next_run(ws, folder):

@@ -64,7 +64,7 @@ def is_told_by_columns(history: RowHistory, decision: Decision, last: Attempt) -
     link = history.current_link
     if content := decision.content:
         summary = content.summary
-        if summary.truncated or summary.used_fallback or summary.private or last.purpose not in ORDINARY_PURPOSES:
+        if summary.truncated or summary.used_fallback or summary.private or not _is_ordinary(last):
             return False
         if not (decision.is_final and content.link is link and summary.attempt == last.number):
             return False
@@ -183,7 +183,7 @@ class HistoryTrimmer:
             has_usage=is_last,
         )
         is_unfinished = number in self._unfinished
-        is_ordinary = attempt.purpose in ORDINARY_PURPOSES and summary.kind != EDIT
+        is_ordinary = _is_ordinary(attempt) and summary.kind != EDIT
         if saved.column == "content" and is_ordinary and not is_unfinished:
             return saved
 
@@ -250,6 +250,11 @@ def _list_roles(verdict: Verdict) -> list[Hashable]:
     if verdict.judge_key:
         roles.append(("was judged", verdict.attempt, verdict.judge_key))
     return roles
+
+
+def _is_ordinary(attempt: Attempt) -> bool:
+    """Return whether the attempt can be rebuilt from the public columns and the row's request."""
+    return attempt.purpose in ORDINARY_PURPOSES and not attempt.has_other_prompt
 
 
 def _strip_ledger_fields(attempt: Attempt) -> Attempt:

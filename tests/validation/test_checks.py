@@ -254,10 +254,11 @@ def test_a_failed_row_is_tried_again_when_its_own_rule_changes(ws, provider, may
     assert (ws.run().requests, ws.column("content")) == (1, ["horn"])
 
 
-def test_numbers_from_the_prompt_of_a_retry_stay_valid(ws):
+def test_numbers_from_the_prompt_of_a_retry_stay_valid(ws, maybe_lose_journal):
     ws.job([{"id": "a"}], prompt="A wheel", checks={"numbers": True})
     ws.run()
     ws.retry(ids=["a"], prompt="A wheel with 36 spokes")
+    maybe_lose_journal()
     assert ws.run(checks={"numbers": True, "max_length": 99}).requests == 0
     assert ws.column("content") == ["About A wheel with 36 spokes"]
 

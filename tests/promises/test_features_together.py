@@ -180,9 +180,11 @@ class CacheComparison(RuleBasedStateMachine):
         self.banned_text = None
         # The ledger has no record of requests that were sent before the journal was lost.
         self.ledger_start = 0
-        # These record the editor's texts by row id, the (id, text) pairs rejected, and the texts fit to publish.
+        # These record the editor's texts by row id, the (id, text) pairs rejected, the texts that an editor has
+        # written or decided on, and the texts fit to publish.
         self.edits = {}
         self.rejected = set()
+        self.decided = set()
         self.publishable = set()
 
     def create_folders(self, protocol=None):
@@ -274,6 +276,7 @@ class CacheComparison(RuleBasedStateMachine):
             else:
                 self.rejected.add((row_id, text))
                 self.edits.pop(row_id, None)
+        self.decided |= {*self.edits.values(), *(text for _, text, _ in chosen)}
         applied = self.compare(lambda ws: ws.decide(**cells).problems)
         assert not applied.sent and not applied.result
         self.check_decisions(applied.rows)
@@ -320,7 +323,7 @@ class CacheComparison(RuleBasedStateMachine):
         if run.was_refused:
             assert not run.sent and self.cached.rows() == before, "A refused run must change nothing."
             return
-        first_requests = sum(len(messages) == 1 for messages in run.sent)
+        first_requests = self.count_first_requests(run.sent)
         assert first_requests <= planned["to_send"] + planned["in_batches"], "A run must not exceed its plan."
         assert get_counts(self.cached.ws.status()) == run.result
         self.check_output(run.rows)
@@ -328,6 +331,9 @@ class CacheComparison(RuleBasedStateMachine):
             again = self.compare(lambda ws: get_counts(ws.run()))
             assert not again.sent, "An answer must be paid for only once."
             assert again.rows == as_unchanged(run.rows)
+
+    def count_first_requests(self, sent):
+        return sum(len(messages) == 1 for messages in sent)
 
     def run(self):
         """Run the job without asking for a plan first, and return the observation."""

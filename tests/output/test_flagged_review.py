@@ -129,6 +129,7 @@ def test_an_editor_overrules_the_judge(ws, provider, dedupe, maybe_lose_journal)
     keys = {"id": "sku", "prompt": "{{ notes }}", "review": "flagged", "limits": {"repairs": 0}}
     ws.job(product_rows(2), judge=judge_table(), dedupe=dedupe, **keys)
     assert ws.run().failed_checks == {"judge": 2}
+    maybe_lose_journal()
     assert [line["problems"] for line in ws.review()] == ["judge: It says magic."] * (1 if dedupe else 2)
     assert ws.decide(P0="approve", P1={"content": "More magic."}).ok == 2
     maybe_lose_journal()

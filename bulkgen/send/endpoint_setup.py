@@ -34,6 +34,8 @@ class LearnedLimitsStore:
 
     def save(self, endpoints: list[Endpoint]) -> None:
         """Store what these endpoints have learned, and forget any others."""
+        # A quota that is used up says nothing about the rate that the provider allows.
+        out_of_quota = [each.limiter for each in endpoints if each.retired and each.retired.reason == "quota"]
         endpoints = [endpoint for endpoint in endpoints if endpoint.config.shared_index is None]
         keys = [self._key(endpoint.config) for endpoint in endpoints]
         with self._journal.update_state() as job_state:
@@ -42,8 +44,7 @@ class LearnedLimitsStore:
                 key: last_run.limits_by_endpoint[key] for key in keys if key in last_run.limits_by_endpoint
             }
             for key, endpoint in zip(keys, endpoints, strict=True):
-                # A quota that is used up says nothing about the rate that the provider allows.
-                if not (endpoint.retired and endpoint.retired.reason == "quota"):
+                if endpoint.limiter not in out_of_quota:
                     last_run.limits_by_endpoint[key] = endpoint.limiter.learned_limits
             if keys[0] in last_run.limits_by_endpoint:
                 last_run.primary_limits = PrimaryEndpointLimits(keys[0], last_run.limits_by_endpoint[keys[0]])

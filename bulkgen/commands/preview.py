@@ -23,6 +23,7 @@ from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
 from bulkgen.providers.profiles import Profile
+from bulkgen.providers.routes import is_batched_route
 from bulkgen.records import STATE_COLUMN, Attempt, Json, UsageTotals
 from bulkgen.results import Preview, PreviewRow, Projection
 from bulkgen.state.decide import decide, judge_reason
@@ -37,7 +38,7 @@ class SampledRow(NamedTuple):
     result: PreviewRow
     # These are the input columns that the row's request was made from.
     inputs: Json
-    # These are all the attempts at that request, in this run or an earlier one.
+    # These are all the attempts at that request, the judge's too, in this run or an earlier one.
     attempts: list[Attempt]
 
 
@@ -93,6 +94,7 @@ def preview_job(session: Session, config: JobConfig, credentials: list[Credentia
 def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[SampledRow]) -> float:
     """Return the fraction of their cost that the rows' live attempts would have cost in a batch."""
     variant = PriceVariant.from_params({**config.prompts.params, **config.prompts.flag_params})
+    live_routes = [route for route in config.connection.routes if not is_batched_route(config, route)]
     live_usd = 0.0
     batch_usd = 0.0
     for row in rows:
@@ -100,7 +102,7 @@ def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[Sampl
             if attempt.usage.cost_usd and not attempt.batch_id:
                 ratio = batch_cost_ratio(config.costs, profile, attempt.model_requested or "", attempt.usage, variant)
                 live_usd += attempt.usage.cost_usd
-                batch_usd += attempt.usage.cost_usd * ratio
+                batch_usd += attempt.usage.cost_usd * (1.0 if attempt.purpose in live_routes else ratio)
     return batch_usd / live_usd if live_usd else 1.0
 
 
@@ -123,7 +125,7 @@ def _load_rows(plan: Plan, journal: Journal, positions: list[int], inputs: Any) 
     rows = []
     for index, joined in enumerate(loader.load([plan.staging.row_at(position) for position in positions])):
         history = joined.current
-        summaries = history.current_link.attempts if history.current_link else []
+        summaries = history.current_link.paid_attempts if history.current_link else []
         attempts = [journal.attempt(summary.attempt) for summary in summaries]
         cells = {name: values[index] for name, values in columns.items()}
         rows.append(SampledRow(_describe_row(history, plan, journal), cells, attempts))

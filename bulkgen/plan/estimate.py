@@ -1,5 +1,6 @@
 """Estimates the tokens, cost and time of sending a plan's rows, and explains what each figure is based on."""
 
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from msgspec import structs
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import command_name
 from bulkgen.plan.planner import Plan
-from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, endpoint_configs, primary_profile
+from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, EndpointConfig, endpoint_configs
 from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,
@@ -20,14 +21,20 @@ from bulkgen.providers.prices import (
     estimate_prompt_tokens,
     size_as_text,
 )
-from bulkgen.providers.profiles import Profile
 from bulkgen.providers.provider_tools import count_allowed_uses
-from bulkgen.records import Attempt, Json, LearnedLimits, Request, Usage, decode_request
+from bulkgen.providers.request_body import build_judge_body
+from bulkgen.providers.routes import route_endpoints
+from bulkgen.records import JUDGE, Attempt, Json, LearnedLimits, Request, Usage, decode_request
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers, total_usage
 from bulkgen.text import encode_json, format_count
 
 SAMPLE_ROWS = 500
+# A verdict is a sentence or two in a JSON object.
+ASSUMED_VERDICT_TOKENS = 80
+
+# The attempts and the JSON of recently answered requests.
+_History = list[tuple[list[Attempt], bytes]]
 
 
 class Estimate(NamedTuple):
@@ -58,52 +65,72 @@ class _TokensPerRow(NamedTuple):
     cached: float
 
 
+class _RouteLoad(NamedTuple):
+    """The requests that one route is expected to get."""
+
+    endpoints: list[EndpointConfig]
+    # This is an example of them.
+    request: Request
+    rows: int
+    per_row: _TokensPerRow
+    # What the same model was sent for earlier rows.
+    past: list[_PastAnswer]
+    # A sentence that explains `per_row`.
+    note: str
+
+    @property
+    def route(self) -> str:
+        return self.endpoints[0].route
+
+    @property
+    def usage(self) -> Usage:
+        prompt, completion, cached = (round(tokens * self.rows) for tokens in self.per_row)
+        return Usage(prompt, completion, None, cached)
+
+    @property
+    def tokens(self) -> float:
+        return (self.per_row.prompt + self.per_row.completion) * self.rows
+
+    @property
+    def can_be_batched(self) -> bool:
+        return not self.route or self.endpoints[0].shared_index == 0
+
+
 def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
     """Estimate the rows that the plan would send or, if `rows` is given, that many similar rows."""
     config = plan.prepared.config
     request = first_request(plan)
-    profile = primary_profile(config)
     if rows is None:
         rows = plan.counts.to_send
     if request is None or not rows:
         return Estimate()
 
     request_bytes = plan.counts.bytes_to_send / plan.counts.to_send
-    answers = _past_answers(journal)
-    same_model = [answer for answer in answers if answer.attempts[-1].model_requested == request.model]
-    if answers:
-        sample = same_model or answers
-        per_row = _tokens_from_answers(sample, request_bytes)
-        origin = "this job" if same_model else "this job, from another model"
-        token_note = f"Tokens are based on {format_count(len(sample), 'earlier answer')} of {origin}."
-    else:
-        per_row = _tokens_from_request(request, plan.prepared.build_body(request, [], profile), request_bytes)
-        length = "all of max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
-        token_note = (
-            f"Tokens are based on the prompts' length, and {length} for each answer; "
-            f"`{command_name('preview')}` measures them."
-        )
-    total = Usage(round(per_row.prompt * rows), round(per_row.completion * rows), None, round(per_row.cached * rows))
+    history = list(recent_answers(journal, SAMPLE_ROWS))
+    answered_rows = min(rows, round(rows * plan.counts.to_judge / plan.counts.to_send))
+    answers = _expect_answers(plan, request, request_bytes, rows - answered_rows, history)
+    loads = [answers] if answers.rows else []
+    if config.validation.judge:
+        loads.append(_expect_verdicts(plan, journal, answers, request_bytes, rows, history))
 
-    cost_usd, cost_note = _estimate_cost(config, profile, request, int(per_row.prompt), total, rows, same_model)
-    row_usage = Usage(round(per_row.prompt), round(per_row.completion), None, round(per_row.cached))
-    variant = PriceVariant.from_params(request.params)
-    batch_factor = batch_cost_ratio(config.costs, profile, request.model, row_usage, variant)
+    costs, cost_notes = zip(*(_estimate_cost(config, load) for load in loads), strict=True)
+    batch_factors = [_find_batch_factor(config, load) for load in loads]
     batch_saving_usd = None
-    if config.batches.batch:
+    if config.batches.batch and loads[0].can_be_batched:
         seconds = None
-        time_note = f"It is {batch_factor:.2g} of the live price, and a batch may take up to 24 hours."
+        time_note = f"It is {batch_factors[0]:.2g} of the live price, and a batch may take up to 24 hours."
+        if len(loads) > 1:
+            time_note += " Verdicts take another batch." if loads[1].can_be_batched else " Verdicts are sent live."
     else:
-        tokens = (per_row.prompt + per_row.completion) * rows
-        seconds, time_note = _estimate_time(config, journal, rows, tokens, same_model)
-        if cost_usd and profile.batches and batch_factor < 1:
-            batch_saving_usd = cost_usd * (1 - batch_factor)
+        seconds, time_note = _estimate_time(config, journal, loads)
+        saving_usd = sum((cost or 0.0) * (1 - factor) for cost, factor in zip(costs, batch_factors, strict=True))
+        batch_saving_usd = saving_usd if saving_usd > 0 else None
     return Estimate(
-        prompt_tokens=total.prompt_tokens or 0,
-        completion_tokens=total.completion_tokens or 0,
-        cost_usd=cost_usd,
+        prompt_tokens=sum(load.usage.prompt_tokens or 0 for load in loads),
+        completion_tokens=sum(load.usage.completion_tokens or 0 for load in loads),
+        cost_usd=None if None in costs else sum(costs),
         seconds=seconds,
-        basis=f"{token_note} {cost_note} {time_note}",
+        basis=" ".join([*(load.note for load in loads), *_choose_cost_notes(costs, cost_notes), time_note]),
         batch_saving_usd=batch_saving_usd,
     )
 
@@ -120,13 +147,75 @@ def first_request(plan: Plan) -> Request | None:
     return request
 
 
-def _past_answers(journal: Journal) -> list[_PastAnswer]:
-    """Return recent answers for which the provider reported usage."""
+def _expect_answers(plan: Plan, request: Request, request_bytes: float, rows: int, history: _History) -> _RouteLoad:
+    """Return what the job's own model will be sent for this many rows, which includes tool turns and repairs."""
+    endpoints = endpoint_configs(plan.prepared.config)
+    answers = _summarise_past(
+        ([attempt for attempt in attempts if attempt.purpose != JUDGE], body) for attempts, body in history
+    )
+    same_model = [answer for answer in answers if answer.attempts[-1].model_requested == request.model]
+    if answers:
+        sample = same_model or answers
+        per_row = _tokens_from_answers(sample, request_bytes)
+        origin = "this job" if same_model else "this job, from another model"
+        note = f"Tokens are based on {format_count(len(sample), 'earlier answer')} of {origin}."
+    else:
+        body = plan.prepared.build_body(request, [], endpoints[0].profile)
+        per_row = _tokens_from_request(request, body, request_bytes)
+        length = "all of max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
+        note = (
+            f"Tokens are based on the prompts' length, and {length} for each answer; "
+            f"`{command_name('preview')}` measures them."
+        )
+    return _RouteLoad(endpoints, request, rows, per_row, same_model, note)
+
+
+def _expect_verdicts(
+    plan: Plan, journal: Journal, answers: _RouteLoad, request_bytes: float, rows: int, history: _History
+) -> _RouteLoad:
+    """Return what the judge will be sent for this many rows, whose answers are like `answers`."""
+    # Most jobs have no judge, and so do not need to load these modules.
+    from bulkgen.state.judgements import JudgementStore
+    from bulkgen.validation.judge import Rubric
+
+    config = plan.prepared.config
+    position = plan.counts.first_to_send
+    assert config.validation.judge and position is not None
+    first = plan.staging.request(position)
+    rubric = JudgementStore(journal).rubric(position) or Rubric(
+        config.validation.judge.criteria, config.judge_model or first.model
+    )
+    request = rubric.build_request(first, "", config.validation.judge.params)
+    endpoints = route_endpoints(config, JUDGE)
+    request.model = endpoints[0].model or request.model
+
+    past = _summarise_past((_find_last_verdicts(attempts, request.model), body) for attempts, body in history)
+    if past:
+        per_row = _tokens_from_answers(past, request_bytes)
+        origin = f"those of {format_count(len(past), 'earlier row')}"
+    else:
+        body = build_judge_body(request, endpoints[0].profile)
+        without_answer = _tokens_from_request(first, body, request_bytes)
+        completion_tokens = min(ASSUMED_VERDICT_TOKENS, request.max_tokens or ASSUMED_VERDICT_TOKENS)
+        per_row = _TokensPerRow(without_answer.prompt + answers.per_row.completion, completion_tokens, 0)
+        origin = f"a guess of {completion_tokens} tokens each"
+    note = f"The judge's verdicts on {format_count(rows, 'row')} are included, based on {origin}."
+    return _RouteLoad(endpoints, request, rows, per_row, past, note)
+
+
+def _find_last_verdicts(attempts: list[Attempt], model: str) -> list[Attempt]:
+    """Return a judge's attempts in the last run that asked it about a request. Earlier ones had other criteria."""
+    verdicts = [attempt for attempt in attempts if attempt.purpose == JUDGE and attempt.model_requested == model]
+    return [attempt for attempt in verdicts if attempt.run == verdicts[-1].run]
+
+
+def _summarise_past(history: Iterable[tuple[list[Attempt], bytes]]) -> list[_PastAnswer]:
+    """Return the requests for whose attempts the provider reported usage."""
     return [
         _PastAnswer(
             attempts, total_usage(attempts), size_as_text(decode_request(body).messages, len(body)) if body else 0
         )
-        for attempts, body in recent_answers(journal, SAMPLE_ROWS)
+        for attempts, body in history
         if any(attempt.usage.completion_tokens is not None and not attempt.usage_estimated for attempt in attempts)
     ]
 
@@ -154,20 +243,16 @@ def _tokens_from_request(request: Request, body: Json, request_bytes: float) -> 
     )
 
 
-def _estimate_cost(
-    config: JobConfig,
-    profile: Profile,
-    request: Request,
-    prompt_tokens: int,
-    total: Usage,
-    rows: int,
-    answers: list[_PastAnswer],
-) -> tuple[float | None, str]:
-    """Return the cost of the `total` usage of `rows`, and a sentence about it. `prompt_tokens` is for one row."""
+def _estimate_cost(config: JobConfig, load: _RouteLoad) -> tuple[float | None, str]:
+    """Return the cost of a route's requests, and a sentence about it."""
+    request = load.request
     model = request.model
-    prices = Prices(config.costs, profile, in_batches=config.batches.batch)
-    price = prices.for_model(model, prompt_tokens, PriceVariant.from_params(request.params))
-    billed = [answer.usage for answer in answers if answer.usage.cost_usd is not None and answer.usage.total_tokens]
+    profile = load.endpoints[0].profile
+    rows = load.rows
+    total = load.usage
+    prices = Prices(config.costs, profile, in_batches=config.batches.batch and load.can_be_batched)
+    price = prices.for_model(model, int(load.per_row.prompt), PriceVariant.from_params(request.params))
+    billed = [answer.usage for answer in load.past if answer.usage.cost_usd is not None and answer.usage.total_tokens]
     web_searches = count_allowed_uses(request.params).web_searches
     if billed and web_searches:
         return fmean(usage.cost_usd or 0 for usage in billed) * rows, "Cost is based on what those cost."
@@ -183,35 +268,75 @@ def _estimate_cost(
     return None, f'The cost is unknown: add [prices."{model}"] to the job.'
 
 
-def _estimate_time(
-    config: JobConfig, journal: Journal, rows: int, tokens: float, answers: list[_PastAnswer]
-) -> tuple[float | None, str]:
+def _choose_cost_notes(costs: Sequence[float | None], notes: Sequence[str]) -> list[str]:
+    """Return the sentences about the unknown costs if there are any, or else those about all, without repeats."""
+    unknown = [note for cost, note in zip(costs, notes, strict=True) if cost is None]
+    first, *others = dict.fromkeys(unknown or notes)
+    return [first, *(note.replace("Cost is", "The judge's cost is") for note in others)]
+
+
+def _find_batch_factor(config: JobConfig, load: _RouteLoad) -> float:
+    """Return the fraction of the live price that a route's requests cost in a job with `batch`."""
+    profile = load.endpoints[0].profile
+    if not (load.can_be_batched and (profile.batches or config.batches.batch)):
+        return 1.0
+    prompt, completion, cached = map(round, load.per_row)
+    variant = PriceVariant.from_params(load.request.params)
+    return batch_cost_ratio(config.costs, profile, load.request.model, Usage(prompt, completion, None, cached), variant)
+
+
+def _estimate_time(config: JobConfig, journal: Journal, loads: list[_RouteLoad]) -> tuple[float | None, str]:
     """Return the seconds that sending takes under the tightest known limit, and a sentence that names that limit."""
     limits = config.rate_limits
     last_rates = journal.state().last_run.primary_limits
     learned = last_rates.limits if last_rates else LearnedLimits()
     seconds_by_limit: dict[str, float] = {}
     if limits.rpm:
-        seconds_by_limit["rpm"] = rows / limits.rpm * 60
+        seconds_by_limit["rpm"] = sum(load.rows for load in loads) / limits.rpm * 60
     if limits.tpm:
-        seconds_by_limit["tpm"] = tokens / limits.tpm * 60
-    if published_rpm := _published_rpm(config):
-        seconds_by_limit[f"the provider's limit of {published_rpm} requests a minute"] = rows / published_rpm * 60
+        seconds_by_limit["tpm"] = sum(load.tokens for load in loads) / limits.tpm * 60
+    at_job_address = [load for load in loads if not load.route or load.endpoints[0].shared_index is not None]
+    requests = sum(load.rows for load in at_job_address)
+    if published_rpm := _published_rpm(endpoint_configs(config)):
+        seconds_by_limit[f"the provider's limit of {published_rpm} requests a minute"] = requests / published_rpm * 60
     if learned.per_second:
-        seconds_by_limit["the rate limit that the last run found"] = rows / learned.per_second
-    if answers:
+        seconds_by_limit["the rate limit that the last run found"] = requests / learned.per_second
+    for load in loads:
+        if load.route:
+            seconds_by_limit |= _time_under_route_limits(load)
+    if any(load.past for load in loads):
         in_flight = limits.concurrency or max(INITIAL_CONCURRENCY, learned.cap or learned.in_flight or 0)
-        latency_s = fmean(sum(attempt.latency_ms or 0 for attempt in answer.attempts) / 1000 for answer in answers)
-        seconds_by_limit[f"earlier latency, with {in_flight} in flight"] = latency_s * max(1, rows / in_flight)
+        seconds_by_limit[f"earlier latency, with {in_flight} in flight"] = sum(
+            _mean_latency_s(load.past) * max(1, load.rows / in_flight) for load in loads if load.past
+        )
     if not any(seconds_by_limit.values()):
         return None, "The time depends on the provider's limit."
     tightest = max(seconds_by_limit, key=seconds_by_limit.__getitem__)
     return seconds_by_limit[tightest], f"Time is based on {tightest}."
 
 
-def _published_rpm(config: JobConfig) -> int | None:
-    """Return the requests per minute that the job's keys allow together, or None if a provider publishes no limit."""
-    profiles = [endpoint.profile for endpoint in endpoint_configs(config) if not endpoint.standby]
+def _time_under_route_limits(load: _RouteLoad) -> dict[str, float]:
+    """Return the seconds that a later route's requests take under each limit that applies to them alone."""
+    endpoints = [endpoint for endpoint in load.endpoints if not endpoint.standby] or load.endpoints
+    first = endpoints[0]
+    seconds_by_limit = {}
+    if first.rpm:
+        seconds_by_limit[f"the rpm of [{load.route}]"] = load.rows / (first.rpm * len(endpoints)) * 60
+    if first.tpm:
+        seconds_by_limit[f"the tpm of [{load.route}]"] = load.tokens / (first.tpm * len(endpoints)) * 60
+    if first.shared_index is None and (published_rpm := _published_rpm(endpoints)):
+        limit = f"the limit of {published_rpm} requests a minute at the provider of [{load.route}]"
+        seconds_by_limit[limit] = load.rows / published_rpm * 60
+    return seconds_by_limit
+
+
+def _mean_latency_s(answers: list[_PastAnswer]) -> float:
+    return fmean(sum(attempt.latency_ms or 0 for attempt in answer.attempts) / 1000 for answer in answers)
+
+
+def _published_rpm(endpoints: list[EndpointConfig]) -> int | None:
+    """Return the requests per minute that these keys allow together, or None if a provider publishes no limit."""
+    profiles = [endpoint.profile for endpoint in endpoints if not endpoint.standby]
     if not all(profile.published_rpm for profile in profiles):
         return None
     rpm_by_key = {(profile.name, profile.key_env): profile.published_rpm or 0 for profile in profiles}

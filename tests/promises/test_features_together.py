@@ -14,11 +14,13 @@ from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
+import jinja2
 import pytest
 from batches import MockBatchProvider
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from judges import give_verdict, is_for_judge, judge_table
 from provider import MockAnswer, MockError, MockProvider, make_tool_call
 from workspace import Workspace
 
@@ -40,6 +42,8 @@ SUBMISSION_TIME_FIELD = 7
 # This fills the column that the prompt prints, and adds a column for each other language.
 FILL = {"body{% if lang != 'fr' %}_{{ lang }}{% endif %}": "<p>{{ content }}</p>"}
 FILL_WITHOUT_EACH = {"body": "<p>{{ content }}</p>"}
+# These are what the judge's criteria ban. The last one fails the first try of some rows only.
+BANNED_TEXTS = ["never said", "try 1", "try", "{{ 'try 1' if version or stock % 2 else 'never said' }}"]
 
 SKUS = st.sampled_from("abcde")
 INDEXES = st.integers(0, 5)
@@ -538,10 +542,89 @@ class BatchJob(ShopJob):
             assert len(recorded) == len(self.cached.live_requests()) + len(self.cached.batch_requests())
 
 
+class JudgeRules:
+    """These add a judge that comes, goes, changes and breaks down to a `CacheComparison`.
+
+    They check that a row is ok only with a verdict that passes its text, and that a verdict is bought once.
+    """
+
+    is_judge_down = False
+
+    def create_folders(self, protocol=None):
+        super().create_folders(protocol)
+        self.options["judge"] = judge_table("try 1")
+        # These are the requests for the verdicts that the journal has.
+        self.bought = []
+        for folder in self.folders:
+            folder.provider.script = lambda request, folder=folder: self.reply(folder, request)
+
+    def reply(self, folder, request):
+        if not is_for_judge(request):
+            return folder.reply(request)
+        if self.is_judge_down:
+            return MockError(400)
+        if folder is self.cached and request.path != "batch":
+            self.bought.append(json.dumps([request.body.get("system"), request.messages]))
+        verdict = json.loads(give_verdict(request).text)
+        return MockAnswer(json.dumps(verdict | {"reason": "Fine." if verdict["pass"] else "Again."}))
+
+    @rule(banned=st.sampled_from([None, *BANNED_TEXTS]), on_change=st.sampled_from(["redo", "redo", "keep", None]))
+    def edit_judge(self, banned, on_change):
+        self.options["judge"] = banned and judge_table(banned)
+        if on_change:
+            self.plan_and_run({}, on_change)
+
+    @rule()
+    def run_while_the_judge_is_down(self):
+        self.is_judge_down = True
+        self.run()
+        self.is_judge_down = False
+
+    def compare(self, command, failures=None):
+        if not self.cached.journal.exists():
+            self.bought = []  # The output keeps only the verdicts on the requests that still matter.
+        observation = super().compare(command, failures)
+        assert len(set(self.bought)) == len(self.bought), "A verdict must be bought only once."
+        return observation
+
+    def count_first_requests(self, sent):
+        return super().count_first_requests([messages for messages in sent if "<answer>" not in str(messages)])
+
+    def check_output(self, rows):
+        super().check_output(rows)
+        if not self.options["judge"]:
+            return
+        manifest = read_manifest(self.cached.ws.folder / "out.parquet")
+        template = jinja2.Template(self.options["judge"]["criteria"])
+        for row in rows:
+            text = row["content"]
+            if row["status"] == "ok" and text not in self.decided and not manifest.last_run.has_judge_waivers:
+                banned = template.render(row).partition("[")[2].removesuffix("].")
+                assert banned not in text and row["judge_reason"] == "Fine.", "An ok row must have passed the judge."
+
+
+class JudgedPlainJob(JudgeRules, PlainJob):
+    pass
+
+
+class JudgedShopJob(JudgeRules, ShopJob):
+    pass
+
+
+class JudgedBatchJob(JudgeRules, BatchJob):
+    pass
+
+
 @pytest.mark.parametrize("machine", [PlainJob, ShopJob, BatchJob])
 def test_the_cache_changes_nothing_in_random_histories(machine):
     # Shrinking is off because it takes minutes, and a history is short enough to read as it is.
     options = settings(max_examples=settings().max_examples // 25, stateful_step_count=20, phases=["generate"])
+    run_state_machine_as_test(machine, settings=options)
+
+
+@pytest.mark.parametrize("machine", [JudgedPlainJob, JudgedShopJob, JudgedBatchJob])
+def test_a_judge_keeps_its_promises_in_random_histories(machine):
+    options = settings(max_examples=settings().max_examples // 50, stateful_step_count=15, phases=["generate"])
     run_state_machine_as_test(machine, settings=options)
 
 

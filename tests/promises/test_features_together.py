@@ -38,6 +38,7 @@ def stock(sku: str) -> int:
 VARYING_COLUMNS = ("latency_ms", "changed_at", "request_id", "completion_id")
 # These are positions in a batch line, which is a stored format and so does not change.
 TOKEN_FIELD = 0
+NUMBER_FIELD = 1
 SUBMISSION_TIME_FIELD = 7
 # This fills the column that the prompt prints, and adds a column for each other language.
 FILL = {"body{% if lang != 'fr' %}_{{ lang }}{% endif %}": "<p>{{ content }}</p>"}
@@ -141,10 +142,11 @@ class JobFolder:
 
 
 def comparable_state(row):
-    """Decode a row's private column, and blank out the random token and the submission time of each batch line."""
+    """Decode a row's private column, and blank out the token, the number and the submission time of each batch line."""
     state = json.loads(row["bulkgen_state"])
     for _, line in state.get("batch_lines", ()):
         line[TOKEN_FIELD] = None
+        line[NUMBER_FIELD] = None  # Results come in any order, and the next batch follows it.
         line[SUBMISSION_TIME_FIELD] = None
     return state
 
@@ -235,6 +237,11 @@ class CacheComparison(RuleBasedStateMachine):
     @rule(banned_text=st.sampled_from([None, "never said", "try 1", "try 2"]))
     def edit_check(self, banned_text):
         self.banned_text = banned_text
+
+    @rule(phrase=st.sampled_from([None, "try 1", "try {{ stock % 3 }}"]))
+    def edit_checks(self, phrase):
+        """No prompt prints the stock, so a change to it reaches a row only through its checks."""
+        self.options["checks"] = phrase and {"forbid": [phrase]}
 
     @precondition(has_ids)
     @rule(review=st.sampled_from([None, "optional", "flagged", "required"]))

@@ -167,6 +167,8 @@ class PlanResult(Result):
     invalid: int
     removed: int
     to_send: int
+    # These are the rows of `to_send` that have an answer, and need only the judge's verdict.
+    to_judge: int
     # This is the number of requests that `dedupe` saves, or would save if it were on.
     repeats: int
     dedupe: bool

@@ -59,6 +59,8 @@ def print_plan(terminal: Terminal, plan: PlanResult) -> None:
     if plan.first_problem:
         terminal.print_field("Invalid", plan.first_problem, "yellow")
     _print_estimate(terminal, "To send", plan)
+    if plan.to_judge:
+        terminal.print_field("To judge", f"Only a verdict is needed for {format_count(plan.to_judge, 'row')}.")
     without_dedupe = plan.to_send + (plan.repeats if plan.dedupe else 0)
     if plan.repeats > MIN_REPEATS_FRACTION * without_dedupe:
         saves = "dedupe saves" if plan.dedupe else "dedupe = true would save"

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from bulkgen.commands.session import Session
 from bulkgen.config.settings import JobConfig
-from bulkgen.plan.estimate import estimate, first_request
+from bulkgen.plan.estimate import estimate, request_at
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import find_refusal
 from bulkgen.plan.planner import Plan, build_plan
@@ -24,7 +24,7 @@ def plan_job(session: Session, config: JobConfig) -> PlanResult:
     with open_plan(session, config, render_all=False) as plan:
         require_bounded_batches(plan)
         counts = plan.counts
-        request = first_request(plan)
+        request = request_at(plan, plan.table.first_queued_for_answer())
         repeats = counts.deduplicated if config.costs.dedupe else count_queued_duplicates(journal)
         expected = estimate(plan, journal)
         return PlanResult(
@@ -37,6 +37,7 @@ def plan_job(session: Session, config: JobConfig) -> PlanResult:
             invalid=counts.kinds["invalid"],
             removed=counts.removed,
             to_send=counts.to_send,
+            to_judge=counts.to_judge,
             repeats=repeats,
             dedupe=config.costs.dedupe,
             prompt_tokens=expected.prompt_tokens,

@@ -99,7 +99,7 @@ class _RouteLoad(NamedTuple):
 def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
     """Estimate the rows that the plan would send or, if `rows` is given, that many similar rows."""
     config = plan.prepared.config
-    request = first_request(plan)
+    request = request_at(plan, plan.counts.first_to_send)
     if rows is None:
         rows = plan.counts.to_send
     if request is None or not rows:
@@ -135,9 +135,8 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
     )
 
 
-def first_request(plan: Plan) -> Request | None:
-    """Return the first request that the plan would send, as the first endpoint would receive it."""
-    position = plan.counts.first_to_send
+def request_at(plan: Plan, position: int | None) -> Request | None:
+    """Return the request of the row at this position, if there is one, as the first endpoint would receive it."""
     if position is None:
         return None
     request = plan.staging.request(position)

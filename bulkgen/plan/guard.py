@@ -49,7 +49,8 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     effects = [f"{verb} {rows:,}" for verb, rows in changes.items() if rows]
     old_template = journal.last_request_template()
     changed_settings = _changed_settings(old_template, plan.prepared.request_template, config.prompts.data)
-    if counts.unjudged and plan.prepared.rules.judge != journal.state().last_run.rules.judge:
+    has_new_judge = plan.prepared.rules.judge not in ("", journal.state().last_run.rules.judge)
+    if has_new_judge and (counts.unjudged or counts.rejected):
         changed_settings.append("judge")
     causes = _describe_causes(plan, changed_settings, last_output)
     sentences = [

@@ -173,6 +173,12 @@ class PlanTable:
         """Return the number of queued rows that need only the judge's verdict."""
         return int(self._journal.scalar("SELECT count(*) FROM planned WHERE is_queued AND unjudged_request"))
 
+    def first_queued_for_answer(self) -> int | None:
+        """Return the position of the first queued row that needs more than the judge's verdict."""
+        query = "SELECT min(position) FROM planned WHERE is_queued AND NOT unjudged_request"
+        position: int | None = self._journal.scalar(query)
+        return position
+
     def has_queued_row_without_max_tokens(self) -> bool:
         """Return whether any queued row has no max_tokens."""
         return bool(self._journal.scalar(f"SELECT 1 FROM {PLANNED_ROWS} WHERE is_queued AND NOT max_tokens LIMIT 1"))

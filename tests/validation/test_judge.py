@@ -171,6 +171,8 @@ def test_keep_exempts_the_published_texts_until_a_redo(ws, models, monkeypatch, 
     publish_without_judge(ws, 3)
     write_job(ws, 4)
     assert "would judge 3 of 3" in ws.refusal()
+    plan = ws.plan()
+    assert (plan.to_send, plan.to_judge, plan.first_request["messages"][0]["content"]) == (4, 3, "plant 3")
     ws.run(on_change="keep")
     maybe_lose_journal()
     write_job(ws, product_rows(4, stock=7), limits={"repairs": 1})

@@ -203,9 +203,9 @@ def _expect_verdicts(
 
 
 def _find_last_verdicts(attempts: list[Attempt], model: str) -> list[Attempt]:
-    """Return a judge's attempts in the last run that asked it about a request. Earlier ones had other criteria."""
+    """Return a judge's verdicts from the last run that asked it about a request. Earlier ones had other criteria."""
     verdicts = [attempt for attempt in attempts if attempt.purpose == JUDGE and attempt.model_requested == model]
-    return [attempt for attempt in verdicts if attempt.run == verdicts[-1].run]
+    return [attempt for attempt in verdicts if attempt.run == verdicts[-1].run and not attempt.error_code]
 
 
 def _summarise_past(history: Iterable[tuple[list[Attempt], bytes]]) -> list[_PastAnswer]:

@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import pytest
 import ray_sandbox
+from judges import WriterAndJudge, is_for_judge, judge_table
 from provider import API_KEY, MockAnswer, MockError, default_answer, make_tool_call
 from workspace import PRICES, prompt_rows, wait_for
 
@@ -114,6 +115,18 @@ def test_a_refused_form_of_request_is_worked_around_on_actors(ws, provider, clus
     assert ws.run(ray=cluster[0].address, workers=2).ok == 30
     assert sum(bool(request.usage) for request in provider.requests) == 30
     assert ws.warnings.count("refused") == 2
+
+
+def test_actors_ask_a_judge_with_its_own_key(ws, provider, cluster, monkeypatch):
+    monkeypatch.setenv("READER_KEY", "reader-0123456789")
+    script = WriterAndJudge(provider)
+    script.boasts = {"topic 1 #1"}
+    ws.job(prompt_rows(4), judge=judge_table(api_key_env="READER_KEY"))
+    assert ws.run(ray=cluster[0].address, workers=2).ok == 4 and script.counts == (5, 5)
+    assert {(is_for_judge(request), request.headers["authorization"]) for request in provider.requests} == {
+        (False, f"Bearer {API_KEY}"),
+        (True, "Bearer reader-0123456789"),
+    }
 
 
 def test_an_unresponsive_actor_is_replaced_and_nothing_is_paid_for_again(ws, provider, cluster, monkeypatch):

@@ -210,6 +210,25 @@ def test_a_failed_line_of_verdicts_goes_in_the_next_batch_until_it_is_out_of_att
     assert {each.body.get("max_tokens") or each.body["max_completion_tokens"] for each in verdicts(batches)} == {2048}
 
 
+def test_a_workaround_for_verdicts_in_a_batch_is_remembered(ws, batches):
+    def judge_script(request):
+        has_schema = request.body.keys() & {"response_format", "output_config"}
+        return MockError(400, message="Bad schema.") if has_schema else give_verdict(request)
+
+    batches.script = write_and_judge(judge_script)
+    ws.batch_job(prompt_rows(2), judge=judge(model="gpt-5.6"))
+    assert ws.run().ok == 2
+    ws.input(prompt_rows(3))
+    assert ws.run().ok == 3 and batches.sizes == [2, 2, 2, 1, 1]
+
+
+def test_overdue_verdicts_are_sent_live(ws, batches):
+    batches.script = write_and_judge()
+    batches.keeps_batches_open = True
+    ws.batch_job(prompt_rows(2), {"due": 60}, judge=judge())
+    assert ws.run().ok == 2 and len(verdicts(batches)) == 2 == len(answers(batches))
+
+
 def test_a_later_run_goes_on_from_a_batch_of_verdicts(ws, batches, maybe_lose_journal):
     batches.script = write_and_judge(boastful={"topic 1"})
     batches.keeps_batches_open = True

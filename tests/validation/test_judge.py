@@ -323,6 +323,21 @@ def test_a_verdict_in_an_open_batch_is_kept_while_the_job_has_no_judge(ws, batch
     assert ws.run().requests == 0 and ws.columns("content", "judge_reason") == [(None, "It says magic.")]
 
 
+def test_a_verdict_that_arrives_after_an_editors_approval_only_adds_to_the_usage(ws, batches):
+    WriterAndJudge(batches).boasts = {"plant 0 #1"}
+    keys = {"id": "sku", "prompt": "{{ name }}"}
+    ws.batch_job(product_rows(1), **keys)
+    ws.run()
+    batches.keeps_batches_open = True
+    ws.batch_job(limits={"wait": 0}, judge=judge_table(), **keys)
+    ws.run()
+    ws.decide(P0="approve")
+    ws.run()
+    batches.keeps_batches_open = False
+    ws.run()
+    assert ws.columns("status", "content", "attempts") == [("ok", "plant 0 #1 magic", 2)]
+
+
 def test_a_later_job_keeps_its_text_while_the_judge_is_down_and_loses_it_to_a_failed_verdict(ws, models):
     models.boasts = {"plant 0 #1"}
     publish_without_judge(ws, 1)

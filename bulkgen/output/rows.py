@@ -183,11 +183,6 @@ class OutputRowBuilder:
         row.bulkgen_state = encode_json(state)
         return row
 
-    def has_batch_lines(self, history: RowHistory) -> bool:
-        """Return whether an open batch holds a line for any of the row's requests."""
-        store = self._batch_store
-        return store is not None and any(store.find_lines(history.number, link.request) for link in history.links)
-
     def _load_attempts(self, link: RequestLink | None) -> list[Attempt]:
         """Return the attempts at a request. A restored attempt replaces those before it, because it includes them."""
         attempts: list[Attempt] = []

@@ -246,9 +246,7 @@ class TableBuilder:
             if history.scanned.key:
                 content_attempt = decision.content.summary.attempt if decision.content else 0
                 answer_attempt = decision.draft.summary.attempt if decision.draft else content_attempt
-                # A batch's result changes the row's state and usage, even if the row no longer needs it.
-                is_clean = decision.is_final and not self._row_builder.has_batch_lines(history)
-                clean_status = row.status if is_clean else ""
+                clean_status = row.status if decision.is_final else ""
                 index_entries.append(
                     WrittenRow(
                         history.number,

@@ -89,7 +89,7 @@ class OutputTracker:
         )
         if BatchStore(self._journal).has_lines:
             # A batch's results are collected without a new plan, so its rows must stay dirty until then.
-            mark_dirty(self._journal, rows="SELECT row FROM batch_lines")
+            mark_dirty(self._journal, requests="SELECT request FROM batch_lines")
 
 
 def record_unwritten_answers(journal: Journal, now: float) -> None:

@@ -760,8 +760,9 @@ def test_a_clean_row_receives_the_answer_of_a_retry_that_stayed_open(batch_shop)
     assert batch_shop.cached.rows()[0]["content"] != old_text
 
 
-def test_an_answered_row_loses_the_line_of_an_edit_that_was_reverted_while_its_batch_was_open(batch_shop):
+def test_rows_lose_the_shared_line_of_an_edit_that_was_reverted_while_its_batch_was_open(batch_shop):
     batch_shop.complete_batches_and_run()
+    batch_shop.edit_dedupe(True)
     for version in (1, 0):
         batch_shop.edit_or_add_row(1, "b", version)
         batch_shop.run()

@@ -25,6 +25,39 @@ CASES = [
         for padding in ([], [f"word{number}" for number in range(200)])
     ),
     ("require", ["Café", "1.7 l"], ["CAFE\u0301S, 1.7\u00a0l", "café, 1.7l"], ["cafe, 1.7 l", "café"]),
+    *(
+        (
+            "forbid",
+            ["strong", "best price", "günstig", "ışık", "최고", "No1", "—", "<h1>", "rival.com", *padding],
+            ["<strong>a</strong>", '<a href="/strong">a</a>', "<p>a - b</p>", "<b>head</b>strong", "최고기"],
+            [
+                "the <b>best</b>&nbsp;price",
+                "the **best** price",
+                "<li>head</li><li>strong</li>",
+                "g&uuml;nstig",
+                '<img alt="Strong tea">',
+                "<Strong_tea> or <very strong>",
+                "a <b strong",
+                "IŞIK",
+                "최고의 품질",
+                "Ｎｏ１",
+                "a&mdash;b",
+                "<h1>a</h1>",
+                '<a href="https://rival.com">a</a>',
+            ],
+        )
+        for padding in ([], [f"word{number}" for number in range(200)])
+    ),
+    ("require", ['Salt & Pepper – 12"'], ["<b>Salt</b> &amp; Pepper - 12”"], ['Salt and Pepper – 12"']),
+    ("require", ["Men&#39;s table"], ["Men’s table"], ["Men's <table>"]),
+    ("require", ["table"], ["<p>A table</p>"], ["<table></table>"]),
+    (
+        "same_markup",
+        "<!-- a --><p><b>a</b><i>b</i></p>",
+        ["<p><i>b</i><b>a</b></p><!-- a -->"],
+        ["<!-- a --><p></b>a<b><i></i></p>"],
+    ),
+    ("same_markup", "<li>a<li><b>b</b>", ["<li><b>b</b><li>a"], []),
     ("require", ["tea"], ["teapot"], ["white and"]),
     ("min_length", 2, ["äö"], ["ä"]),
     ("max_length", 2, ["äö"], ["äöü"]),

@@ -1,8 +1,10 @@
 """The rules about HTML, Markdown, URLs and placeholders."""
 
+import html
 import re
 import secrets
 from collections import Counter
+from functools import lru_cache
 from html.parser import HTMLParser
 from typing import NamedTuple
 
@@ -13,11 +15,18 @@ from bulkgen.validation.rules.base import Finding, InvalidSettingError, Rule, Se
 _VOID_ELEMENTS = frozenset(
     ["area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "source", "track", "wbr"]
 )
+# A reader sees no gap at an inline element's tags, and sees one at the others. Any other name may be prose: "<NEW>".
+_INLINE_ELEMENTS = frozenset("a abbr b cite code del em font i ins mark q s small span strong u wbr".split())  # noqa: SIM905
+_SEPARATING_ELEMENT = re.compile(
+    "article|aside|blockquote|br|caption|center|col|colgroup|d[dlt]|details|div|figcaption|figure|footer|h[1-6r]|"
+    "header|iframe|img|li|[ou]l|p|picture|pre|section|source|su[bp]|summary|table|tbody|t[dhr]|tfoot|thead|video"
+)
 # These hold prose or name its language, so they are no URLs, and a translation may change them.
 _TEXT_ATTRIBUTES = frozenset(
     ["alt", "title", "placeholder", "label", "value", "summary", "aria-label", "aria-description", "lang", "dir"]
 )
 _TAG_NAME = re.compile(r"[a-z][a-z0-9:_-]*")
+_ENTITY = re.compile(r"&#?\w{1,32};")
 # It is random, so that no text contains it.
 _END_TAG_NAME = f"end-{secrets.token_hex(8)}"
 # A browser ignores white space and control characters in a URL's scheme.
@@ -69,6 +78,8 @@ class _Document(HTMLParser):
         super().__init__()
         self.tags: list[_Tag] = []
         self.prose: list[str] = []
+        # This is the prose with what stands for each tag in a reader's eyes.
+        self.visible: list[str] = []
         # It stays false if the text ends inside a tag or a comment.
         self.is_complete = False
         # A last tag flushes the parser. `close` would too, but older releases of Python take quadratic time in it.
@@ -78,6 +89,7 @@ class _Document(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         spelling = self.get_starttag_text() or ""
         self.is_complete = tag == _END_TAG_NAME
+        self._show_tag(tag, spelling.removesuffix(f"<{_END_TAG_NAME}>"))
         if spelling.endswith(f"<{_END_TAG_NAME}>"):
             self.prose.append(spelling.removesuffix(f"<{_END_TAG_NAME}>"))
         elif not _TAG_NAME.fullmatch(tag) and not attrs and "<" not in tag:
@@ -92,12 +104,15 @@ class _Document(HTMLParser):
     def handle_endtag(self, tag: str) -> None:
         if not tag.endswith(_END_TAG_NAME):
             self.tags.append(_Tag(tag, f"</{tag}>", is_end=True))
+            self._show_tag(tag, " ")
 
     def handle_data(self, data: str) -> None:
         self.prose.append(data)
+        self.visible.append(data)
 
     def handle_comment(self, data: str) -> None:
         self._add_declaration("<!--")
+        self.visible.append(f" {data} ")
 
     def handle_decl(self, decl: str) -> None:
         self._add_declaration(f"<!{decl}>")
@@ -107,6 +122,24 @@ class _Document(HTMLParser):
 
     def _add_declaration(self, spelling: str) -> None:
         self.tags.append(_Tag(spelling, spelling))
+
+    def _show_tag(self, name: str, spelling: str) -> None:
+        if name not in _INLINE_ELEMENTS:
+            self.visible.append(" " if _SEPARATING_ELEMENT.fullmatch(name) else spelling)
+
+
+# The rules of a job read the same text one after another.
+@lru_cache(maxsize=8)
+def extract_visible_text(text: str) -> str:
+    """Return a text as it is read in a page: without tags, entities and Markdown's bold, but with its alt texts."""
+    if "<" in text:
+        document = _Document(text)
+        if document.is_complete:
+            labels = [value for tag in document.tags for name, value in tag.attributes if name in _TEXT_ATTRIBUTES]
+            text = " | ".join(["".join(document.visible), *labels])
+    elif "&" in text:
+        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+    return text.replace("**", "")
 
 
 class Markup(Rule):
@@ -147,10 +180,14 @@ class SameMarkup(Rule):
     setting_kind = SettingKind.TEMPLATE
 
     def __init__(self, setting: str) -> None:
-        self.expected = _count_markup(setting)
+        source = _Document(setting)
+        self.expected = _count_markup(source, setting)
+        # A source may be a fragment, or leave out the end tags that HTML does not require.
+        self.is_source_well_nested = not _check_nesting(source.tags)
 
     def check(self, text: str) -> list[Finding]:
-        found = _count_markup(text)
+        document = _Document(text)
+        found = _count_markup(document, text)
         findings = []
         if missing := self.expected - found:
             listed = _list_counts(missing)
@@ -158,7 +195,7 @@ class SameMarkup(Rule):
         if added := found - self.expected:
             message = f"The text has tags, URLs or placeholders beyond those of the source: {_list_counts(added)}."
             findings.append(Finding(message, select_excerpts(added)))
-        return findings
+        return _check_nesting(document.tags) if self.is_source_well_nested and not findings else findings
 
 
 def _check_nesting(tags: list[_Tag]) -> list[Finding]:
@@ -166,6 +203,8 @@ def _check_nesting(tags: list[_Tag]) -> list[Finding]:
     has_xml = any(tag.name in ("svg", "math") for tag in tags)
     open_tags: list[_Tag] = []
     for tag in tags:
+        if tag.name.startswith("<"):
+            continue  # It is a comment or a declaration.
         if not tag.is_end:
             # A browser ignores the slash of "<p/>", except in SVG and MathML.
             if tag.name not in _VOID_ELEMENTS and not (tag.is_self_closing and has_xml):
@@ -208,11 +247,10 @@ def _check_markdown(prose: str) -> list[Finding]:
     return [Finding(message, select_excerpts(found))]
 
 
-def _count_markup(text: str) -> Counter[str]:
+def _count_markup(document: _Document, text: str) -> Counter[str]:
     """Count the tags, URLs and placeholders of a text, each in a standard spelling."""
-    document = _Document(text)
     counts = Counter(map(_format_tag, document.tags))
-    parts = document.prose if document.is_complete else [text]
+    parts = [*document.prose] if document.is_complete else [text]
     parts += [value for tag in document.tags for name, value in tag.attributes if name in _TEXT_ATTRIBUTES]
     for part in parts:
         counts.update(url.rstrip(_PUNCTUATION_AFTER_URL) for url in _URL.findall(part))

@@ -1,5 +1,6 @@
 """The rules that compare a text with a list of words or phrases."""
 
+import html
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from functools import cached_property, lru_cache
 import regex
 
 from bulkgen.validation.rules.base import Finding, InvalidSettingError, Rule, SettingKind, quote_items, select_excerpts
+from bulkgen.validation.rules.markup import extract_visible_text
 
 CLOSEST_ENTRIES = 10
 # Only this much of a text is compared with the entries to find the closest.
@@ -22,6 +24,16 @@ _WORD_CHARACTER = (
 )
 _WORD = regex.compile(f"{_WORD_CHARACTER}+", regex.VERSION1)
 _INSIDE_WORD = regex.compile(f"(?<={_WORD_CHARACTER}){_WORD_CHARACTER}", regex.VERSION1)
+# Korean joins its particles to the word before them.
+_KOREAN_PARTICLE = regex.compile(
+    r"(?<=\p{Hangul})(?:[의은는이가을를에와과도만로인]|으로|에서|이다|입니다|예요|이에요)\b"
+)
+_HANGUL = regex.compile(r"\p{Hangul}")
+# An entry with other characters, such as "<h1>" or "example.com", is looked for in the markup too.
+_ONLY_WORDS = regex.compile(r"[\p{L}\p{M}\p{N} '-]*")
+_FULL_WIDTH = regex.compile("[０-９ａ-ｚ]+")
+# `forbid` keeps these apart, because a house style may forbid one kind of dash or quote.
+_PLAIN_PUNCTUATION = str.maketrans("–—−“”„″‘", '---""""\'')
 _EQUIVALENTS = {
     "\N{RIGHT SINGLE QUOTATION MARK}": "'",
     "\N{NON-BREAKING HYPHEN}": "-",
@@ -46,17 +58,19 @@ class Forbid(Rule):
         self.by_word: dict[str, list[str]] = defaultdict(list)
         for folded in self.entries:
             words = _WORD.findall(folded) if len(self.entries) > MAX_UNINDEXED_ENTRIES else []
-            if words:
+            if words and not _HANGUL.search(folded):
                 self.by_word[max(words, key=len)].append(folded)
             else:
                 self.unindexed.append(folded)
 
     def check(self, text: str) -> list[Finding]:
-        folded = _fold(text)
         found = [
             self.entries[entry]
+            for folded, is_markup in _list_forms(text)
             for entry in self._list_candidates(folded)
-            if entry in folded and _contains_whole_words(folded, entry)
+            if entry in folded
+            and not (is_markup and _ONLY_WORDS.fullmatch(entry))
+            and _contains_whole_words(folded, entry)
         ]
         if not found:
             return []
@@ -79,12 +93,8 @@ class Require(Rule):
         self.entries = {_fold(entry): entry for entry in setting}
 
     def check(self, text: str) -> list[Finding]:
-        folded = _fold(text)
-        missing = [
-            spelling
-            for entry, spelling in self.entries.items()
-            if entry not in folded and not _contains_with_other_spaces(folded, entry)
-        ]
+        forms = _list_forms(text)
+        missing = [spelling for entry, spelling in self.entries.items() if not _has_required(forms, entry)]
         # The entries are not shortened, because the model must copy them.
         quoted = ", ".join(f'"{entry}"' for entry in missing)
         return [Finding(f"The text must contain {quoted}.")] if missing else []
@@ -142,6 +152,27 @@ class OneOf(Rule):
         return [entry for entry, _, _ in matches]
 
 
+def _list_forms(text: str) -> list[tuple[str, bool]]:
+    """Return the folded forms of a text in which a phrase is looked for, and whether each is its raw markup."""
+    visible = extract_visible_text(text) if "<" in text or "&" in text or "**" in text else text
+    forms = [(_fold(visible), False)]
+    if not visible.isascii() and "I" in visible:
+        forms.append((_fold(visible.replace("I", "ı")), False))  # This is its lower case in Turkish.
+    if visible != text:
+        forms.append((_fold(text), True))
+    return forms
+
+
+def _has_required(forms: list[tuple[str, bool]], entry: str) -> bool:
+    texts = [folded for folded, is_markup in forms if not (is_markup and _ONLY_WORDS.fullmatch(entry))]
+    if any(entry in text for text in texts):
+        return True
+    # A shop's export may spell a name with entities.
+    plain = (_fold(html.unescape(entry)) or entry).translate(_PLAIN_PUNCTUATION)
+    texts = [text.translate(_PLAIN_PUNCTUATION) for text in texts]
+    return any(plain in text or _contains_with_other_spaces(text, plain) for text in texts)
+
+
 # The rules of a job fold the same text one after another.
 @lru_cache(maxsize=8)
 def _fold(text: str) -> str:
@@ -149,6 +180,7 @@ def _fold(text: str) -> str:
     folded = text.casefold()
     if not folded.isascii():
         folded = unicodedata.normalize("NFC", folded)
+        folded = _FULL_WIDTH.sub(lambda letters: unicodedata.normalize("NFKC", letters[0]), folded)
         for variant, plain in _EQUIVALENTS.items():
             folded = folded.replace(variant, plain)
     # Line breaks and all other white space but the plain space are not printable.
@@ -158,7 +190,9 @@ def _fold(text: str) -> str:
 
 
 def _is_whole_words(text: str, start: int, end: int) -> bool:
-    return not _INSIDE_WORD.match(text, start) and not _INSIDE_WORD.match(text, end)
+    if _INSIDE_WORD.match(text, start):
+        return False
+    return not _INSIDE_WORD.match(text, end) or bool(_KOREAN_PARTICLE.match(text, end))
 
 
 def _contains_whole_words(text: str, phrase: str) -> bool:

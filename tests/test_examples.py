@@ -40,7 +40,7 @@ def test_the_prompts(ws, provider, checkout):
     assert ws.run(checkout / "jobs/prompts.toml").cost_usd == pytest.approx(0.008)
 
 
-@pytest.mark.parametrize("bullet, expected", [("Cures colds", "Cures"), ("Lasts 99 years", "99")])
+@pytest.mark.parametrize("bullet, expected", [("Cures colds", "cures"), ("Lasts 99 years", "99"), ("hardy.", "same")])
 def test_the_listing_s_rules(ws, provider, checkout, bullet, expected):
     provider.script = lambda request: MockAnswer(
         json.dumps(LISTING | {"bullets": ["Hardy", bullet]} if request.occurrence == 1 else LISTING)

@@ -286,6 +286,11 @@ class Problem(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False
     editor_may_overrule: bool = False
     # The offending numbers or words, as they are spelled in the text.
     excerpts: tuple[str, ...] = ()
+    # These sentences address the model, so an editor is not shown them.
+    advice: str = ""
+
+    def describe_for_repair(self) -> str:
+        return f"{self.describe()} {self.advice}" if self.advice else self.describe()
 
     def describe(self) -> str:
         """Return the message with the rule's name. The schema's and the Python check's messages need none."""

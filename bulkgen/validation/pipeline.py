@@ -29,7 +29,7 @@ class ValidationResult(NamedTuple):
     @property
     def problem(self) -> str | None:
         """Describe all the problems, for a repair or an error message. Return None if the answer is valid."""
-        return "\n".join(problem.describe() for problem in self.problems) if self.problems else None
+        return "\n".join(problem.describe_for_repair() for problem in self.problems) if self.problems else None
 
 
 class ValidatorPipeline:

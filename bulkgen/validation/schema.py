@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from bulkgen.errors import JobError
-from bulkgen.records import Json, Problem
+from bulkgen.records import SCHEMA_RULE, Json, Problem
 from bulkgen.text import make_json_safe, shorten, to_json_text
 from bulkgen.validation.json_search import JsonSearch
 
@@ -107,7 +107,8 @@ class Schema:
                 best_is_valid = is_valid
         if best is None or (search.syntax_error and not best_is_valid):
             reason = f"The JSON is broken: {search.syntax_error}." if search.syntax_error else "The answer is not JSON."
-            return ParsedAnswer(text, None, f"{reason} Reply with JSON that fits the schema, and nothing else.")
+            not_json = Problem(SCHEMA_RULE, reason, advice="Reply with JSON that fits the schema, and nothing else.")
+            return ParsedAnswer(text, None, not_json.describe_for_repair(), (not_json,))
         problem = None if best_is_valid else self._format_errors(best.value)
         return ParsedAnswer(best.text, best.value, problem)
 

@@ -45,6 +45,23 @@ def test_a_text_that_fails_its_repairs_waits_and_is_not_bought_again(ws, provide
     assert ws.open_job().show("P1").error_message == "Be kind."
 
 
+@pytest.mark.parametrize(
+    ("keys", "fault", "advice"),
+    [
+        ({"checks": {"numbers": True}}, 'not in the given data: "45".', "Use only the given numbers"),
+        ({"checks": {"no_chatter": True}}, 'talks about the task: "Sure!".', "Reply with the finished text"),
+        ({"schema": "schema.json"}, "The answer is not JSON.", "Reply with JSON"),
+    ],
+)
+def test_only_the_model_is_told_how_to_reply(ws, provider, maybe_lose_journal, keys, fault, advice):
+    ws.write("schema.json", '{"type": "object", "properties": {"title": {"type": "string"}}}')
+    run_job(ws, {"plant 0": "Sure! It is 45 cm tall."}, rows=1, repairs=1, **keys)
+    assert f"{fault} {advice}" in provider.requests[1].messages[-1]["content"]
+    maybe_lose_journal()
+    assert ws.review()[0]["problems"].endswith(fault)
+    assert advice not in ws.review("page.html").read_text()
+
+
 @pytest.mark.parametrize("selection", [{"ids": ["P1"]}, {"codes": ["invalid_output"]}])
 def test_a_retry_sends_a_flagged_row_that_it_names(ws, selection):
     replies = {"plant 1": BAD}

@@ -43,6 +43,19 @@ Based on the given information, it boils fast.
 It boils fast.<|im_end|>
 Order from [Your Company Name] today.
 The [product_name] by [BRAND] costs [insert price].
+Understood. It boils fast.
+You're right, I apologize. It boils fast.
+Apologies for the confusion. It boils fast.
+Thank you for pointing that out. It boils fast.
+**Revised description:** It boils fast.
+Corrected version:
+French translation:
+It boils fast. Note: I removed the word "best".
+It boils fast. (I have removed the number 45.)
+It boils fast. Would you like a shorter version?
+Entschuldigung für den Fehler. Er kocht schnell.
+Désolé pour l'erreur. Elle chauffe vite.
+Disculpa el error. Hierve rápido.
 Gerne! Hier ist die Produktbeschreibung für den Wasserkocher:
 Er kocht schnell. Lass mich wissen, wenn du Änderungen möchtest.
 Als KI-Sprachmodell kann ich das nicht beurteilen.
@@ -90,6 +103,10 @@ I hope you enjoy it as much as I do.
 Assemble it with the provided tools and the instructions provided.
 The app draws charts from the data provided by the sensor.
 Note: colours may vary.
+Revised version: now with a longer cord.
+Translation: 40 languages, offline.
+You're right, kettles should be quiet.
+Understood by children and adults alike.
 Here is a new translation of the Odyssey.
 - [Material] Brushed steel
 It is engraved with the provided text, and cut to the given specifications.

@@ -40,6 +40,11 @@ SUPPORTED = [
     ("25 square metres", "25 m², 25 m2, 25 m<sup>2</sup>, low in CO₂"),
     ("low in CO₂", "Low in CO2."),
     ("1500000 copies, 20000 hours", "1.5 million copies, 20k hours, 2万小时"),
+    ("12000 and 350000000", "1万2000円, 1万2千円, 1만 2천 원, 3億5000万, 3億5千万"),
+    ("1万2000円, 5천원", "12,000 yen or 5,000 won"),
+    ("10000 steps, 2 straps", "1만 2개"),
+    ("2500000 sold, 10000 hours", "2,5 Mio., 2,5 Millionen, 2,5 millones, 2,5\u00a0млн, 10 mil horas, 10 tys."),
+    ("19.99 EUR, 1.85 m", "19€99 pour 1m85"),
     ("3万回", "30,000 times"),
     ("-18 °C", "Down to −18 °C, or 18 degrees below zero."),
     ('<item weight="40"/>', "It weighs 40 g."),
@@ -54,6 +59,8 @@ UNSUPPORTED = [
     ("2 shelves, 5 hooks", "2.5 m or 2,5 m", ["2.5", "2,5"]),
     ("2,000 g", "2 kg", ["2"]),
     ("2 l", "2,000 ml, 2.000 ml or 2 000 ml", ["2,000", "2.000", "2 000"]),
+    ("12000", "1万3000円", ["1万3000"]),
+    ("19.99", "19€90", ["19€90"]),
     ("120x60", "120x80", ["80"]),
     ("model A54", "The A55", ["55"]),
     ("thirty cups, often", "30 cups for 10", ["30", "10"]),
@@ -89,6 +96,6 @@ def test_a_message_stays_short():
 
 
 @settings(max_examples=300, deadline=None)
-@given(st.text("0012359٣.,,  '/-½ke+万\u00a0x", max_size=14))
+@given(st.text("0012359٣.,,  '/-½ke+万千m€\u00a0x", max_size=14))
 def test_a_text_that_copies_its_source_passes(text):
     assert unsupported(text, text) == []

@@ -170,7 +170,8 @@ def _check_json(check: Check, rule: Rule, value: Any) -> list[Problem]:
 
 
 def _to_problem(check: Check, finding: Finding, place: str = "") -> Problem:
-    return Problem(check.name, place + finding.message, check.rule_class.editor_may_overrule, finding.excerpts)
+    may_overrule = check.rule_class.editor_may_overrule
+    return Problem(check.name, place + finding.message, may_overrule, finding.excerpts, finding.advice)
 
 
 def _find_parts(value: Any, field: FieldNames) -> Iterator[_Part]:

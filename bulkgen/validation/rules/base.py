@@ -25,8 +25,9 @@ class SettingKind(Enum):
 class Finding(NamedTuple):
     """One way in which a text breaks a rule."""
 
-    message: str  # Whole sentences that tell a model what to change. They call the text "the text".
+    message: str  # Whole sentences that tell a model or an editor what is wrong. They call the text "the text".
     excerpts: tuple[str, ...] = ()  # The offending parts, as the text spells them.
+    advice: str = ""  # Sentences that follow the message in a repair. An editor is not shown them.
 
 
 class InvalidSettingError(ValueError):

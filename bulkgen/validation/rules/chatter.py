@@ -43,8 +43,8 @@ class NoChatter(Rule):
     def check(self, text: str) -> list[Finding]:
         findings = []
         if chatter := _CONTROL_TOKEN.findall(text) + list(_find_chatter(text)):
-            message = f"The text talks about the task: {quote_items(chatter)}. Reply with the finished text alone."
-            findings.append(Finding(message, select_excerpts(chatter)))
+            message = f"The text talks about the task: {quote_items(chatter)}."
+            findings.append(Finding(message, select_excerpts(chatter), "Reply with the finished text alone."))
         if placeholders := list(_find_placeholders(text)):
             message = f"The text has unfilled placeholders: {quote_items(placeholders)}. Fill them in or remove them."
             findings.append(Finding(message, select_excerpts(placeholders)))

@@ -50,6 +50,18 @@ OPENINGS = [
     r"(?:the user|you) (?:wants|is asking|asks|asked|has asked|have asked) (?:me|for a (?:\w+ )?description)\b",
     rf"(?:let me|i will|i'll|i need to|i can) (?:help you )?{_WRITE} {FEW_WORDS}{_TEXT}\b",
     "承知(?:いた)?しました|かしこまりました",
+    # A repair tells the model that it was wrong, so its next answer may begin with one of these.
+    r"(?:understood|got it|my apologies|i apologi[sz]e)[.!]$",
+    r"you(?:'re| are) (?:absolutely )?(?:right|correct)[,!] (?:i apologi[sz]e|my (?:apologies|mistake)|sorry)",
+    r"thanks?(?: you)? for (?:the (?:correction|clarification)|pointing (?:that|this|it) out|catching that)",
+    r"apologies for the (?:confusion|mistake|error|oversight)[.!]",
+    r"(?:entschuldigung|entschuldigen sie|entschuldige) (?:bitte )?(?:für )?(?:den fehler|die verwirrung)[.!]",
+    r"(?:je suis )?(?:désolée?|je m'excuse|toutes mes excuses) pour (?:l'|cette )erreur ?[.!]",
+    r"(?:disculpa|disculpe|perdón|lo siento) (?:por )?(?:el error|la confusión)[.!]",
+    r"(?:mi scuso|scusa) per l'errore[.!]|(?:desculpe|peço desculpas?) pelo erro[.!]",
+    rf"(?:corrected|revised|rewritten|shortened|translated) (?:product )?(?:answer|{_TEXT}) ?:",
+    r"(?:corrected|revised|rewritten|shortened|translated) version ?:$",
+    r"(?:(?:english|french|german|spanish|italian|dutch|portuguese) )?translation ?:$",
 ]
 
 # These are chatter anywhere in a sentence.
@@ -82,6 +94,9 @@ _ENGLISH = LanguagePhrases(
         rf"(?:would you like|do you want|want) me to (?:also )?(?:{_WRITE}|{_REVISION}|make (?:it|this|any)|"
         r"shorten|expand|suggest|draft|add (?:more|any))",
         r"would you like (?:any (?:changes|revisions|edits)|an? (?:shorter|longer|different) (?:description|text))",
+        r"would you like (?:an? (?:shorter|longer)|another) version\?",
+        r"i(?:'ve| have)? (?:removed|replaced|omitted|left out|avoided) (?:the|all|any) (?:\w+ )?"
+        r"(?:words?|numbers?|phrases?|claims?|markdown)\b",
         r"is there anything else (?:i can|you(?:'d| would) like me)",
         r"(?:i )?hope (?:this|that) helps(?:[.!,]|$)",
         rf"i hope (?:this|that|the|you like th\w+) (?:(?:\w+ ){{0,2}}{_TEXT}\b|meets your|is what you)",

@@ -21,30 +21,36 @@ _FRACTION_SIGNS = "¼-¾⅐-⅞"
 _GROUP_MARKS = " \u00a0\u2009\u202f'\u2019\u066c\uff0c"
 # The full stop and comma, and their Arabic and full-width forms as a decimal point.
 _POINTS = ".,\u066b\uff0e"
-_SCALES = {
-    "k": 3,
-    "thousand": 3,
-    "million": 6,
-    "billion": 9,
-    "千": 3,
-    "万": 4,
-    "萬": 4,
-    "만": 4,
-    "亿": 8,
-    "億": 8,
-    "억": 8,
+_SCALE_SIGNS = {"千": 3, "천": 3, "万": 4, "萬": 4, "만": 4, "亿": 8, "億": 8, "억": 8}
+_SCALE_WORDS = {
+    word: exponent
+    for exponent, words in {
+        3: "thousand tausend tsd mille mil mila duizend tusen tys тыс тысяч тысячи",
+        6: "million millions millionen mio millón millones milione milioni milhão milhões miljoen miljoner millioner "
+        "milyon mln млн миллион миллиона миллионов",
+        9: "billion milliard milliards milliarde milliarden mrd miliardi miljard mld млрд",
+    }.items()
+    for word in words.split()
 }
+_SCALES = {"k": 3} | _SCALE_SIGNS | _SCALE_WORDS
+# Chinese, Japanese and Korean write 12,000 as "1万2000" or "1万2千".
+_COMPOUND = re.compile(r"(?:\d{1,4}[万萬만亿億억] ?){1,2}\d{1,4}(?![.,]?\d)[千천]?[万萬만]?")
+_COMPOUND_PART = re.compile(r"(\d+)([^\d ]*)")
+# French puts the unit in place of the decimal point, as in "19€99" and "1m85".
+_UNIT_AS_POINT = re.compile(r"(\d{1,4})[€m](\d\d)(?![.,]?\d)")
 _NUMBER = re.compile(
     rf"""
     (?:
         (?:\d{{1,4}}[ ]?)?[{_FRACTION_SIGNS}]
       | (?:\d{{1,4}}[ -])?\d\d?[/\u2044](?:16|32|64|[2-8])(?![{_POINTS}]?\d)
+      | {_COMPOUND.pattern.replace(" ", "[ ]")}
+      | {_UNIT_AS_POINT.pattern}
       | (?:
             \d{{1,3}}(?:[{_GROUP_MARKS}]\d{{3}}(?!\d))+(?:[{_POINTS}]\d+)*
           | \d+(?:[{_POINTS}]\d+)*(?:e[-+]\d\d?(?!\d))?
           | (?<![^\s(/$<>=~-])\.\d+
         )
-        (?:[kK]\b|[ ](?:thousand|million|billion)\b|[千万萬만亿億억])?
+        (?:[kK]\b|[ \u00a0](?=[BbDdMmTtМмТт])(?i:{"|".join(_SCALE_WORDS)})\b|[{"".join(_SCALE_SIGNS)}])?
     )
     """,
     re.VERBOSE,
@@ -148,11 +154,9 @@ class Numbers(Rule):
 def _report(spellings: list[str]) -> list[Finding]:
     if not spellings:
         return []
-    message = (
-        f"The text has numbers that are not in the given data: {quote_items(spellings)}. "
-        "Use only the given numbers, and do not convert, round or calculate."
-    )
-    return [Finding(message, select_excerpts(spellings))]
+    message = f"The text has numbers that are not in the given data: {quote_items(spellings)}."
+    advice = "Use only the given numbers, and do not convert, round or calculate."
+    return [Finding(message, select_excerpts(spellings), advice)]
 
 
 def _find_numbers(text: str) -> Iterator[re.Match[str]]:
@@ -261,6 +265,10 @@ def _read_number(spelling: str) -> tuple[_Reading, ...]:
     if not spelling.isascii():
         spelling = "".join(str(unicodedata.decimal(character, character)) for character in spelling)
     spelling = spelling.translate(_STANDARD_MARKS).lower()
+    if _COMPOUND.fullmatch(spelling):
+        return _read_compound(spelling)
+    if price := _UNIT_AS_POINT.fullmatch(spelling):
+        return (_format_value(price[1], price[2]),), (_format_value(price[1]), _format_value(price[2]))
     if scaled := _SCALED.fullmatch(spelling):
         readings = _read_digits(scaled[1])
         exponent = _SCALES.get(scaled[2]) or int(scaled[2][1:])
@@ -272,6 +280,13 @@ def _read_number(spelling: str) -> tuple[_Reading, ...]:
     if not spelling[-1].isdecimal():
         return _read_fraction(spelling[:-1].strip(), unicodedata.numeric(spelling[-1]))
     return _read_digits(spelling)
+
+
+def _read_compound(spelling: str) -> tuple[_Reading, ...]:
+    """Return the sum of the parts of "1万2千", and the parts by themselves, since they may be separate numbers."""
+    parts = _COMPOUND_PART.findall(spelling)
+    values = [int(digits) * 10 ** sum(_SCALE_SIGNS[sign] for sign in signs) for digits, signs in parts]
+    return (str(sum(values)),), tuple(map(str, values)), tuple(_format_value(digits) for digits, _ in parts)
 
 
 def _read_fraction(whole: str | None, fraction: float) -> tuple[_Reading, ...]:

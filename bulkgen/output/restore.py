@@ -63,6 +63,7 @@ from bulkgen.state.importing import (
 )
 from bulkgen.state.journal import Journal
 from bulkgen.state.rereading import reread_answers
+from bulkgen.state.takeover import withdraw_outdated_texts
 from bulkgen.state.writer import JournalWriter, link_row, share_request, unlink_row
 from bulkgen.text import load_json, shorten
 
@@ -103,6 +104,7 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
 
         job_state.output_versions.confirm(manifest.version, manifest.totals, None)
         restored_versions = [*restored_versions, manifest.version][-MAX_OUTPUT_VERSIONS:]
+        earlier_rules = job_state.last_run.rules
         job_state.last_run = structs.replace(manifest.last_run, restored_from=restored_versions)
         job_state.job_fingerprint = None
         job_state.has_unwritten_rows = False
@@ -112,6 +114,7 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         restorer.restore_batches(manifest, job_state.output_versions)
         restorer.restore_rows(output)
         restorer.restore_removed_rows(manifest)
+        withdraw_outdated_texts(journal, run, earlier_rules, manifest.last_run.rules)
         if manifest.format < OUTPUT_FORMAT:
             reread_answers(journal, now, first_attempt=run.first_attempt)
         if manifest.format == 1:  # Format 1 did not count unpriced requests.

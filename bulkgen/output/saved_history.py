@@ -147,8 +147,8 @@ class HistoryTrimmer:
         yield from list_editor_verdicts(history)[-1:]
         if rejection := find_editor_rejection(history, history.links):
             yield rejection
-        if link := history.current_link:
-            for kind in (EDITOR_REJECTED, UNDONE):
+        for link in history.links:
+            for kind in (EDITOR_REJECTED, UNDONE) if link is history.current_link else (UNDONE,):
                 verdicts = [verdict for verdict in link.verdicts if verdict.kind == kind]
                 if verdicts:
                     yield max(verdicts, key=lambda verdict: (verdict.run, verdict.attempt))

@@ -48,6 +48,35 @@ def test_an_undone_text_is_not_kept(ws):
     assert "#2" not in ws.column("bulkgen_state")[0]
 
 
+@pytest.mark.usefixtures("numbered")
+@pytest.mark.parametrize("cause", ["undo", "rule"])
+def test_a_journal_that_missed_a_withdrawal_does_not_bring_the_text_back(ws, cause):
+    ws.job(prompt_rows(2))
+    ws.run()
+    journal = ws.folder / "out.parquet.journal"
+    backup = journal.read_bytes()
+    if cause == "undo":
+        ws.undo()
+    else:
+        ws.job(checks={"forbid": ["topic"]}, limits={"repairs": 1})
+        ws.run()
+    journal.write_bytes(backup)
+    assert ws.status().ok == 0
+    assert (ws.run().requests, ws.column("content")) == (0, [None, None])
+
+
+@pytest.mark.usefixtures("numbered")
+def test_an_edit_reaches_rows_that_share_an_answer_but_had_different_ones_before(ws):
+    ws.job([{"id": "a", "prompt": "fern"}, {"id": "b", "prompt": "moss"}], dedupe=True, review="optional")
+    ws.run()
+    ws.decide(b="approve")
+    ws.input([{"id": "a", "prompt": "fern"}, {"id": "b", "prompt": "fern"}])
+    ws.run()
+    ws.lose_journal()
+    ws.decide(a={"content": "By hand"})
+    assert ws.columns("content", "shared_with") == [("By hand", None), ("By hand", "a")]
+
+
 def test_a_failed_text_passes_a_relaxed_rule_at_no_cost(ws, provider):
     provider.script = lambda request: MockAnswer("Rather long")
     ws.job(prompt_rows(1), checks={"max_length": 5}, limits={"repairs": 0})

@@ -26,6 +26,8 @@ from bulkgen.state.queries import load_current_rows
 
 SEEDS = range(int(os.environ.get("LOST_JOURNAL_SEEDS", "6")))
 STEPS = 12
+JOURNAL = "out.parquet.journal"
+EARLIER_JOURNAL = "earlier.sqlite"
 SKUS = "abcdef"
 TOOL = 'def stock(sku: str) -> int:\n    "Count the items in stock."\n    return 37\n'
 CHECK = (
@@ -54,6 +56,8 @@ REPLIES = {
 }
 # These depend on the time or on the order of requests. `shared_with` is lost once its row has a text of its own.
 VARYING_COLUMNS = ("latency_ms", "changed_at", "request_id", "completion_id", "bulkgen_state", "shared_with")
+# A journal that keeps its own attempts may report other usage, and these must still agree.
+RESULT_NAMES = ("id", "status", "content", "draft", "review", "error_code", "next")
 
 
 class History:
@@ -151,7 +155,6 @@ def describe_rows(journal, manifest):
     """Return each row as the journal would write it, with what the next run would do for it."""
     builder = OutputRowBuilder(journal, manifest, now=0)
     rows = []
-    answers = {}
     for history in load_current_rows(journal):
         decision = decide(history, manifest.last_run.rules)
         row = structs.asdict(builder.build(history, decision)) | {"bulkgen_state": None}
@@ -162,20 +165,27 @@ def describe_rows(journal, manifest):
         row["failed_text"] = failed and failed.summary.attempt and journal.attempt(failed.summary.attempt).text
         row["next"] = (decision.should_send, decision.is_undone, bool(decision.unjudged))
         row["resumes"] = resumed and (resumed.text, resumed.conversation, decision.resets_repairs)
-        answers[row["id"]] = decision.is_answered and decision.answer.summary.attempt
         rows.append(row)
-    for row in rows:  # An editor's decision reaches all the rows that have the same answer.
-        row["has_shared_answer"] = answers[row["id"]] and answers[row["id"]] == answers.get(row["shared_with"])
     return rows
 
 
-def check_restored_rows(ws):
-    output = ws.folder / "out.parquet"
+def describe_restored_rows(output, earlier_journal=None):
     manifest = read_manifest(output)
-    with open_to_read(ws.folder / "out.parquet.journal", print) as journal, open_temporary() as restored:
-        restore_journal(restored, output, manifest, now=0)
-        for row, original in zip(describe_rows(restored, manifest), describe_rows(journal, manifest), strict=True):
-            assert row == original
+    with open_temporary(earlier_journal) as journal:
+        restore_journal(journal, output, manifest, now=0)
+        return describe_rows(journal, manifest)
+
+
+def check_restored_rows(ws):
+    """Restore the output into an empty journal, and into that of a machine which has missed the last command."""
+    output = ws.folder / "out.parquet"
+    with open_to_read(ws.folder / JOURNAL, print) as journal:
+        originals = describe_rows(journal, read_manifest(output))
+    for row, original in zip(describe_restored_rows(output), originals, strict=True):
+        assert row == original
+    with open_to_read(ws.folder / EARLIER_JOURNAL, print) as earlier:
+        for row, original in zip(describe_restored_rows(output, earlier), originals, strict=True):
+            assert [row[name] for name in RESULT_NAMES] == [original[name] for name in RESULT_NAMES]
 
 
 def observe_run(ws):
@@ -201,6 +211,7 @@ def test_losing_the_journal_changes_no_result_and_buys_nothing_again(ws, tmp_pat
     history = History(ws, seed)
     history.run()
     for step in range(1, STEPS + 1):
+        shutil.copy(ws.folder / JOURNAL, ws.folder / EARLIER_JOURNAL)
         history.take_step()
         check_restored_rows(ws)
         if step % 4 == 0:

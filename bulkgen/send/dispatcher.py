@@ -249,6 +249,10 @@ class Dispatcher:
             return 0.0
         if self._has_several_endpoints and self._is_at_job_concurrency():
             return math.inf
+        if self._is_budget_needed and not item.route:
+            # This row was taken earlier. Such rows would otherwise use each reservation that a reply releases.
+            self.held_by = "the budget"
+            return math.inf
 
         wait_s = math.inf
         over_budget: list[Reservation] = []
@@ -354,7 +358,9 @@ class Dispatcher:
         budget = self._cost_tracker.budget
         assert budget
         if self._cost_tracker.skip_if_unaffordable(item, *reservations):
-            if not item.route:
+            if item.route:
+                self._is_budget_needed = False
+            else:
                 self._outcomes.add_rows(self._queue.admit_over_limit())
             return 0.0
         # The rest may still cover the requests of the later routes, which finish rows that have been paid for.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bulkgen.providers.errors import TRUNCATED, is_truncation
 from bulkgen.providers.prices import count_output_tokens
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
-from bulkgen.records import Attempt
+from bulkgen.records import JUDGE, Attempt
 from bulkgen.send.work_item import RefusedLimit, WorkItem
 
 # A model is assumed to write no more than this. A request that can reserve as much needs no limit.
@@ -21,6 +21,8 @@ MAX_SHARES = 16
 # A cut-off reply is wasted, so concurrency gives way before a limit falls below either of these.
 GENEROUS_REPLY_TOKENS = 8192
 LONGEST_REPLY_MULTIPLE = 4
+# This replaces the first for a judge, whose verdict is a sentence or two. The second leaves room for its reasoning.
+GENEROUS_VERDICT_TOKENS = 1024
 # Until a reply has shown what is needed, no request is sent with less room than this.
 MIN_REPLY_TOKENS = 64
 # A reply that was cut off is worth asking for again only with this much more room.
@@ -72,7 +74,8 @@ class ReplyLimits:
         wanted = affordable_tokens
         if self._longest_reply and not cut_off_at:
             share = affordable_tokens / self._shares
-            wanted = min(wanted, max(share, GENEROUS_REPLY_TOKENS, LONGEST_REPLY_MULTIPLE * self._longest_reply))
+            generous = GENEROUS_VERDICT_TOKENS if item.purpose == JUDGE else GENEROUS_REPLY_TOKENS
+            wanted = min(wanted, max(share, generous, LONGEST_REPLY_MULTIPLE * self._longest_reply))
         needed = max(cut_off_at * MIN_GROWTH, self._longest_whole_reply or MIN_REPLY_TOKENS)
 
         refused = _find_refused_limit(item)

@@ -172,6 +172,22 @@ def test_the_rest_of_a_budget_goes_to_verdicts(ws, provider):
     assert 0 < summary.ok == len(answers(provider))
 
 
+def test_new_rows_do_not_overtake_a_verdict_that_waits_for_the_budget(ws, provider):
+    provider.script = lambda request: give_verdict(request) if is_verdict(request) else MockAnswer(delay_s=0.01)
+    keys = {"prices": BOTH_PRICES, "params": {"max_tokens": 100}, "limits": {"token_budget": 4000}}
+    ws.job(prompt_rows(60), provider="vllm", judge=judge(), **keys)
+    summary = ws.run()
+    assert summary.stopped == "budget"
+    assert 0 < summary.ok >= len(answers(provider)) - 6
+
+
+def test_a_verdict_without_max_tokens_reserves_little_of_the_budget(ws, provider):
+    provider.script = write_and_judge()
+    ws.job(prompt_rows(20), provider="vllm", params={"max_tokens": 100}, limits={"token_budget": 30_000}, judge=judge())
+    assert ws.run().ok == 20
+    assert max(request.body["max_tokens"] for request in verdicts(provider)[1:]) < 2000
+
+
 def test_a_workaround_for_the_verdict_s_schema_leaves_the_job_s_schema_alone(ws, provider):
     def script(request):
         if not is_verdict(request):

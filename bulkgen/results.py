@@ -200,6 +200,8 @@ class PreviewRow(Result):
     error_code: str | None = None
     error_message: str | None = None
     judge_reason: str | None = None
+    # This is the last reply of a row that failed validation, was cut off or was refused.
+    failed_text: str | None = None
 
     @property
     def error(self) -> str | None:

@@ -91,6 +91,8 @@ def print_preview(terminal: Terminal, preview: Preview) -> None:
             terminal.print(row.content or to_json_text(row.tool_calls), indent=2)
         else:
             terminal.print(row.error or "not answered", color="red", indent=2)
+        if row.failed_text:
+            terminal.print(row.failed_text, label="It said: ", color="dim", indent=2)
         if row.status == "ok" and row.judge_reason:
             terminal.print(row.judge_reason, label="Judge: ", color="dim", indent=2)
         terminal.print()

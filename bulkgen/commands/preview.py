@@ -26,7 +26,7 @@ from bulkgen.providers.profiles import Profile
 from bulkgen.providers.routes import is_batched_route
 from bulkgen.records import STATE_COLUMN, Attempt, Json, UsageTotals
 from bulkgen.results import Preview, PreviewRow, Projection
-from bulkgen.state.decide import decide, judge_reason
+from bulkgen.state.decide import decide, find_failed_text, judge_reason
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.text import to_json_text
@@ -137,8 +137,15 @@ def _describe_row(history: RowHistory, plan: Plan, journal: Journal) -> PreviewR
     decision = decide(history, plan.prepared.rules)
     reason = judge_reason(history, decision) if plan.prepared.judge else None
     if failure := decision.failure_or_flag:
+        failed = find_failed_text(history, decision)
+        reply = load_answer(journal, failed) if failed and failed.summary.attempt else None
         return PreviewRow(
-            id=row_id, status="failed", error_code=failure.code, error_message=failure.message, judge_reason=reason
+            id=row_id,
+            status="failed",
+            error_code=failure.code,
+            error_message=failure.message,
+            judge_reason=reason,
+            failed_text=reply.text if reply else None,
         )
     answer = None if decision.should_send else load_answer(journal, decision.answer)
     if answer is None:

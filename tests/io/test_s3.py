@@ -17,6 +17,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from judges import WriterAndJudge, judge_table
 from obstore.store import S3Store
 from provider import MockAnswer, default_answer
 from relay import LOSE_REPLY, REFUSE, FlakyProxy
@@ -167,6 +168,22 @@ def test_containers_that_take_turns_share_answers_and_a_daily_budget(ws, provide
         summary = ws.run(container_job(ws, name, bucket, token_budget=7000, budget_per="day", limit=4), max_tokens=400)
     assert (summary.stopped, summary.ok, set(provider.requests_by_prompt.values())) == ("budget", 13, {1})
     assert ws.json("status", bucket.output)["requests"] == 13
+
+
+def test_flagged_rows_are_reviewed_from_containers_with_empty_disks(ws, provider, bucket):
+    models = WriterAndJudge(provider)
+    models.boasts = {"topic 1 #1"}
+    upload_input(bucket, prompt_rows(3))
+    keys = {"input": bucket.url("in.jsonl"), "output": bucket.output, "id": "id", "review": "flagged"}
+    ws.job(checks={"forbid": ["topic 2"]}, judge=judge_table(), limits={"lease": 6, "repairs": 0}, **keys)
+    assert ws.run().waiting == 2
+    ws.lose_journal()
+    assert [line["problems"].partition(":")[0] for line in ws.review()] == ["judge", "forbid"]
+    ws.lose_journal()
+    ws.decide(q1="approve", q2={"content": "By the editor"})
+    ws.lose_journal()
+    assert (ws.run().ok, models.counts) == (3, (3, 2))
+    assert bucket.column("content") == ["topic 0 #1", "topic 1 #1 magic", "By the editor"]
 
 
 def test_a_run_that_lost_its_lease_stops_and_does_not_write_the_output(ws, provider, bucket):

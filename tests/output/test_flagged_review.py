@@ -4,7 +4,7 @@ import json
 
 import pytest
 from browser import UNSAFE_HTML, visit
-from judges import WriterAndJudge, judge_table
+from judges import WriterAndJudge, give_verdict, judge_table, judged_text
 from provider import MockAnswer
 from workspace import product_rows
 
@@ -60,6 +60,34 @@ def test_only_the_model_is_told_how_to_reply(ws, provider, maybe_lose_journal, k
     maybe_lose_journal()
     assert ws.review()[0]["problems"].endswith(fault)
     assert advice not in ws.review("page.html").read_text()
+
+
+def test_a_kill_neither_publishes_a_flagged_text_nor_buys_it_again(ws, provider):
+    models = WriterAndJudge(provider)
+    models.boasts = {"plant 0 #1"}
+
+    def kill_at_the_last_verdict(request):
+        if judged_text(request) == "plant 2 #1":
+            process.kill()
+        return give_verdict(request)
+
+    models.judge = kill_at_the_last_verdict
+    keys = {"id": "sku", "prompt": "{{ name }}", "review": "flagged", "checks": {"forbid": ["plant 1"]}}
+    ws.job(product_rows(3), judge=judge_table(), limits={"repairs": 0, "concurrency": 1}, **keys)
+    process = ws.start("run", "job.toml")
+    assert process.wait(60) == -9
+    models.judge = give_verdict
+    assert ws.run().requests == 1
+    assert ws.columns("content", "draft") == [(None, "plant 0 #1 magic"), (None, "plant 1 #1"), ("plant 2 #1", None)]
+    assert [line["id"] for line in ws.review()] == ["P0", "P1"]
+
+
+def test_a_preview_shows_the_text_that_failed(ws):
+    ws.provider.script = lambda request: MockAnswer(BAD)
+    ws.job(product_rows(1), id="sku", prompt="{{ name }}", checks={"forbid": ["weed"]})
+    (row,) = ws.preview().rows
+    assert (row.status, row.content, row.failed_text) == ("failed", None, BAD)
+    assert f"It said: {BAD}" in ws.cli("preview", "job.toml", "--output", "other.parquet", code=3).stdout
 
 
 @pytest.mark.parametrize("selection", [{"ids": ["P1"]}, {"codes": ["invalid_output"]}])

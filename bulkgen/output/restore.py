@@ -68,9 +68,7 @@ from bulkgen.state.writer import JournalWriter, link_row, share_request, unlink_
 from bulkgen.text import load_json, shorten
 
 # These columns describe the row's last attempt, and are copied to its fields of the same names.
-LAST_ATTEMPT_COLUMNS = (
-    "latency_ms", "http_status", "request_id", "completion_id", "billing_source", "error_code", "usage_estimated",
-)  # fmt: skip
+LAST_ATTEMPT_COLUMNS = ("latency_ms", "request_id", "completion_id", "billing_source", "error_code", "usage_estimated")
 
 
 def restore_journal(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:
@@ -369,6 +367,7 @@ def _copy_usage(attempt: Attempt, row: Json) -> None:
     """Make the attempt stand for all those that the row reports."""
     attempt.usage = Usage(**{name: row[name] for name in (*TOKEN_COLUMNS, "cost_usd")})
     attempt.restored_attempts = row["attempts"]
+    attempt.http_status = row["http_status"] or attempt.http_status  # The column is set only for a failed row.
     for name in LAST_ATTEMPT_COLUMNS:
         setattr(attempt, name, row[name])
 

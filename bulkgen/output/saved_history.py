@@ -103,7 +103,10 @@ class HistoryTrimmer:
         self._unfinished = {*self._list_unfinished(), *in_batches}
         self._with_texts = {*self._list_usable(rules), *self._unfinished}
         # These are stored without their texts, because a verdict or the row's usage refers to them.
-        referenced = {verdict.attempt for verdict in self._list_lasting_verdicts()}
+        lasting = list(self._list_lasting_verdicts())
+        referenced = {verdict.attempt for verdict in lasting}
+        # An undo holds the row even if it is of a text that only another row of the request could see.
+        self._lasting_undos = [verdict for verdict in lasting if verdict.kind == UNDONE]
         visible = {summary.attempt for link in history.links for summary in link.texts}
         kept = (self._with_texts | referenced) & visible
         self._kept = sorted(kept | {last.number} if last else kept)
@@ -216,7 +219,7 @@ class HistoryTrimmer:
         has_moved_on = decision.status == "pending" and not decision.unjudged
         for verdict in reversed(link.effective_verdicts()):
             if verdict.kind != GAVE_UP:
-                is_needed = self._is_kept(verdict)
+                is_needed = self._is_kept(verdict) or verdict in self._lasting_undos
             elif verdict.code == JUDGE_ERROR:
                 is_needed = decision.failure is not None and decision.failure.code == JUDGE_ERROR
             else:
@@ -235,7 +238,8 @@ class HistoryTrimmer:
             run = self._editor_runs.index(verdict.run) - len(self._editor_runs)
         else:
             run = -1
-        return structs.replace(verdict, attempt=self.renumber(verdict.attempt), run=run, preview_run=0, text="")
+        attempt = self.renumber(verdict.attempt) if verdict.kind == GAVE_UP or self._is_kept(verdict) else 0
+        return structs.replace(verdict, attempt=attempt, run=run, preview_run=0, text="")
 
 
 def _list_roles(verdict: Verdict) -> list[Hashable]:
@@ -273,7 +277,6 @@ def _strip_ledger_fields(attempt: Attempt) -> Attempt:
         reserved_usd=0.0,
         reserved_tokens=0,
         latency_ms=None,
-        http_status=None,
         request_id=None,
         completion_id=None,
         billing_source=None,

@@ -1,12 +1,12 @@
 """Keeps a journal that has missed some runs from bringing back a text that those runs withdrew.
 
 A restore adds the output's records to those that the journal has. The output does not say which of the journal's own
-texts an undo or a changed rule has withdrawn since, so a text that `decide` would now fall back to may be one of them.
+texts an editor, an undo or a changed rule has withdrawn since, so `decide` could fall back to one of them.
 """
 
 from msgspec import structs
 
-from bulkgen.records import ANSWER, REJECTED, UNDONE, Rules, Run, Verdict
+from bulkgen.records import ANSWER, EDITOR_REJECTED, REJECTED, UNDONE, Rules, Run, Verdict
 from bulkgen.state.decide import Content, decide
 from bulkgen.state.history import RowHistory, is_editors_text
 from bulkgen.state.journal import Journal
@@ -25,9 +25,9 @@ def withdraw_outdated_texts(journal: Journal, restore: Run, earlier_rules: Rules
     for row in load_current_rows(journal):
         while text := _find_own_text(row, rules, restore):
             number = text.summary.attempt
-            if undo := _find_restored_undo(text, restore):
-                verdict = structs.replace(undo, attempt=number)
-            elif has_new_rules:  # The next plan validates the text again, at no cost.
+            if withdrawal := _find_restored_rejection(journal, text, restore) or _find_restored_undo(text, restore):
+                verdict = structs.replace(withdrawal, attempt=number)
+            elif has_new_rules and text.summary.kind == ANSWER:  # The next plan validates the text again, at no cost.
                 verdict = Verdict(number, REJECTED, restore.number, code="invalid_output", message=NOT_VALIDATED)
             else:
                 break
@@ -37,12 +37,23 @@ def withdraw_outdated_texts(journal: Journal, restore: Run, earlier_rules: Rules
 
 
 def _find_own_text(row: RowHistory, rules: Rules, restore: Run) -> Content | None:
-    """Return the row's content or draft, if it is a valid answer that did not come from the output."""
+    """Return the row's content or draft, if it is a valid text that did not come from the output."""
     decision = decide(row, rules)
     for text in filter(None, (decision.content, decision.draft)):
         summary = text.summary
-        if summary.attempt < restore.first_attempt and summary.kind == ANSWER and text.link.passes(summary):
+        if summary.attempt < restore.first_attempt and text.link.passes(summary):
             return text
+    return None
+
+
+def _find_restored_rejection(journal: Journal, text: Content, restore: Run) -> Verdict | None:
+    """Return an editor's rejection of the output's copy of this text. The output may have dropped that copy's text."""
+    own_text = text.text or journal.attempt(text.summary.attempt).text
+    possible_texts = (own_text, None) if text.summary.kind == ANSWER else (own_text,)
+    for verdict in reversed(text.link.verdicts):
+        is_restored = verdict.kind == EDITOR_REJECTED and verdict.attempt >= restore.first_attempt
+        if is_restored and journal.attempt(verdict.attempt).text in possible_texts:
+            return verdict
     return None
 
 

@@ -77,6 +77,19 @@ def test_an_edit_reaches_rows_that_share_an_answer_but_had_different_ones_before
     assert ws.columns("content", "shared_with") == [("By hand", None), ("By hand", "a")]
 
 
+@pytest.mark.parametrize("decision", ["approve", {"content": "By hand"}])
+def test_a_journal_that_missed_a_rejection_does_not_bring_back_the_approved_text(ws, decision):
+    ws.job(prompt_rows(1), review="required")
+    ws.run()
+    ws.decide(q0=decision)
+    journal = ws.folder / "out.parquet.journal"
+    backup = journal.read_bytes()
+    ws.decide(q0="reject")
+    journal.write_bytes(backup)
+    ws.run()
+    assert ws.columns("status", "content") == [("waiting", None)]
+
+
 def test_a_failed_text_passes_a_relaxed_rule_at_no_cost(ws, provider):
     provider.script = lambda request: MockAnswer("Rather long")
     ws.job(prompt_rows(1), checks={"max_length": 5}, limits={"repairs": 0})

@@ -17,7 +17,7 @@ from provider import MockAnswer, MockError, make_tool_call
 from workspace import Workspace
 
 from bulkgen import JobError
-from bulkgen.output.parquet import read_manifest
+from bulkgen.output.parquet import TOKEN_COLUMNS, read_manifest
 from bulkgen.output.restore import restore_journal
 from bulkgen.output.rows import OutputRowBuilder
 from bulkgen.state.database import open_temporary, open_to_read
@@ -203,6 +203,9 @@ def check_next_run(ws, folder):
     original_sent, original_rows = observe_run(ws)
     assert sent == original_sent
     for row, original in zip(rows, original_rows, strict=True):
+        # Another of the rows that share a request may be the one that reports its cost.
+        if not (row["attempts"] and original["attempts"]):
+            original.update({name: row[name] for name in (*TOKEN_COLUMNS, "attempts", "cost_usd")})
         assert row == original | {"cost_usd": pytest.approx(original["cost_usd"])}
 
 

@@ -1092,3 +1092,39 @@ class Manifest(Struct):
     removed_row_batch_lines: list[tuple[str, str, BatchLine]] = field(default_factory=list, name="unlisted_lines")
     # The records of the rows that editors have written for and that have been removed from the input, by key.
     removed_row_links: dict[str, list[SavedLink]] = {}
+
+
+# ---- The joined output's metadata, which leads to the steps' outputs ----
+
+
+class JoinedStep(Struct):
+    """One step of a joined output."""
+
+    name: str
+    # This is relative to the joined output's folder.
+    output: str
+    # The names that this step adds with `[each]` and `samples`.
+    dimensions: list[str]
+    # The version of the step's output that was joined, or "" if it had none.
+    version: str
+
+
+class JoinedCounts(Struct):
+    """Counts over the joined rows."""
+
+    statuses: dict[str, int] = {}
+    stale: int = 0
+    # The number of failed rows for each error code.
+    errors: dict[str, int] = {}
+    # The id, the step and the message of the first row with each error code.
+    examples: dict[str, dict[str, str]] = {}
+
+
+class JoinedManifest(Struct):
+    """The joined output's file metadata."""
+
+    format: int
+    steps: list[JoinedStep]
+    # This maps the names of `[each]` and the input's columns to their names in the joined output.
+    input_columns: dict[str, str]
+    counts: JoinedCounts

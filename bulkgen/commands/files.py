@@ -11,7 +11,7 @@ from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_format
 from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_location, require_file
 from bulkgen.output.locations import find_journal, resolve_against_output
-from bulkgen.output.parquet import read_manifest
+from bulkgen.output.parquet import JOINED_COLUMNS, looks_like_output, read_joined_manifest, read_manifest
 from bulkgen.output.review_reader import is_review_sheet
 from bulkgen.records import Invocation, Manifest
 from bulkgen.state.database import has_journal
@@ -59,7 +59,7 @@ class JobFiles(NamedTuple):
         with get_storage(file).fetch() as path:
             if not path.is_file():
                 return
-            if read_manifest(path):
+            if read_manifest(path) or read_joined_manifest(path):
                 raise JobError(f"{file} is the output of another job, and is left alone. Choose another name.")
             if not may_replace_sheet and is_review_sheet(path):
                 raise JobError(f"{file} is a review sheet, which may hold an editor's work. Choose another name.")
@@ -92,6 +92,20 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
         raise JobError(f"There is no output at {files.output} yet. Run the job first.")
     require_file(output_path, "output")
     raise JobError(f"{files.output} is neither a job file nor an output of bulkgen. Name one of those.")
+
+
+def require_replaceable_by_joined(output: str, path: Path) -> None:
+    """Raise JobError if a joined output would replace a file that cannot be made again. `path` is its local copy."""
+    if not path.exists() or read_joined_manifest(path):
+        return
+    if read_manifest(path):
+        raise JobError(
+            f"{output} is the output of a single job, and the joined output would replace its answers. To keep them, "
+            "give that file to a step as its output, and set another output for the whole job."
+        )
+    # A joined output that was changed or damaged is kept as a copy. With a journal, it may be a single job's output.
+    if not looks_like_output(path, JOINED_COLUMNS.names) or has_journal(Path(find_journal(output, None))):
+        raise JobError(f"{output} exists, and is not a joined output, so it is left alone. Move it, or set output.")
 
 
 def require_job_files(files: FileConfig) -> None:

@@ -18,6 +18,7 @@ from bulkgen.records import (
     REVIEW_FLAGGED,
     REVIEW_REQUIRED,
     STATE_COLUMN,
+    JoinedManifest,
     Json,
     Manifest,
     decode_row_state,
@@ -57,6 +58,16 @@ OUTPUT_COLUMNS = pa.schema(
 OPTIONAL_COLUMNS = pa.schema(
     _string_fields("shared_with", "draft", "review", "review_note", "endpoint", "token_logprobs", "judge_reason")
 )
+# A joined output starts with these columns. Its steps, the names of `[each]` and the input's columns follow.
+JOINED_COLUMNS = pa.schema(
+    [
+        *_string_fields("id", "status"),
+        ("stale", pa.bool_()),
+        *_string_fields("error_step", "error_code", "error_message"),
+        ("cost_usd", pa.float64()),
+    ]
+)
+JOINED_METADATA_KEY = "bulkgen_steps"
 # The exported ledger has these columns, and one row for each attempt.
 LEDGER_SCHEMA = pa.schema(
     [
@@ -135,10 +146,23 @@ def read_manifest(path: Path) -> Manifest | None:
     return None
 
 
-def looks_like_output(path: Path) -> bool:
-    """Return whether a file with no manifest may be an output that was rewritten, truncated or damaged."""
+def read_joined_manifest(path: Path) -> JoinedManifest | None:
+    """Return the manifest of a joined output, or None if the file is not one as bulkgen wrote it."""
     try:
-        return {"id", "status", "content"} <= set(pq.read_schema(path).names)
+        encoded = (pq.read_metadata(path).metadata or {}).get(JOINED_METADATA_KEY.encode())
+    except (pa.ArrowException, OSError, UnicodeError):
+        return None
+    with suppress(msgspec.DecodeError, UnicodeError, KeyError):
+        if encoded and msgspec.json.decode(encoded)["format"] > OUTPUT_FORMAT:
+            raise JobError(f"{path} was written by a newer bulkgen. Upgrade bulkgen to use it.")
+        return msgspec.json.decode(encoded or b"", type=JoinedManifest)
+    return None
+
+
+def looks_like_output(path: Path, columns: Iterable[str] = ("id", "status", "content")) -> bool:
+    """Return whether a file with no manifest may be an output with these columns that was rewritten or damaged."""
+    try:
+        return set(columns) <= set(pq.read_schema(path).names)
     except (pa.ArrowException, OSError, UnicodeError):
         with suppress(OSError), path.open("rb") as file:
             return file.read(4) in (b"PAR1", bytes(4), b"")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.commands.session import Session
-from bulkgen.config.invocation import shell_command
+from bulkgen.config.invocation import has_path_flags, shell_command
+from bulkgen.config.load import is_job_file
 from bulkgen.errors import command_name, format_flag, uses_flags
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import DUPLICATE, INVALID, Invocation
@@ -46,6 +47,9 @@ def suggest_next_step(session: Session, counts: RowCounts, invocation: Invocatio
         return fix.precondition + command_name(fix.command, **fix.options)
     if counts.statuses["waiting"]:
         if uses_flags.get():
+            # `apply` comes next, and needs the job's checks, so the job file is the better name.
+            if is_job_file(invocation.target) and not has_path_flags(invocation):
+                return shell_command(invocation._replace(flags=()), "review", "sheet.xlsx", cwd=str(Path.cwd()))
             return f"bulkgen review {shlex.quote(session.files.output)} sheet.xlsx"
         return 'job.review("sheet.xlsx")'
     return None

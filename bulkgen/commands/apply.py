@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from bulkgen.commands.rewrite import write_amendment
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
+from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.cells import convert_cell, convert_value
@@ -60,6 +61,7 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
     tables = load_data_tables(config)[0] if config.validation.checks else {}
     checks = load_job_checks(config, tables, session.context.interrupts.raise_if_interrupted)
     with load_validators(config, schema, checks) as validators, journal.transaction():
+        _require_validators(session, config, validators)
         writer = ReviewWriter(journal, session.context.clock.wall())
         kinds, problems = _DecisionRecorder(session, config, tables, importer, validators, writer).record_all(lines)
         run = writer.finish("apply")
@@ -74,6 +76,16 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
         invalid=kinds["invalid"],
         problems=problems,
     )
+
+
+def _require_validators(session: Session, config: JobConfig, validators: ValidatorPipeline) -> None:
+    """Refuse to publish an editor's texts untested. Only a job file can show that checks were dropped on purpose."""
+    had_checks = session.journal.state().last_run.rules.check_digest
+    if had_checks and not validators.fingerprint and not is_job_file(config.invocation.target):
+        raise JobError(
+            f"The last run of {session.files.output} had checks, which an editor's texts must pass too. "
+            "Name its job file, or give the same checks again."
+        )
 
 
 class _DecisionRecorder:

@@ -173,5 +173,5 @@ def test_a_heading_that_only_a_later_file_has_is_kept(ws):
 
 def test_status_and_fill_mention_texts_that_await_review(ws):
     run_feed_job(ws, review="required")
-    assert "bulkgen review out.parquet" in ws.cli("status", "job.toml").stdout
+    assert "bulkgen review job.toml sheet.xlsx" in ws.cli("status", "job.toml").stdout
     assert "Left out 2 texts" in ws.cli("fill", "job.toml", "shop.csv").stdout

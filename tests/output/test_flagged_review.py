@@ -82,6 +82,17 @@ def test_a_kill_neither_publishes_a_flagged_text_nor_buys_it_again(ws, provider)
     assert [line["id"] for line in ws.review()] == ["P0", "P1"]
 
 
+def test_apply_without_the_job_file_does_not_skip_its_checks(ws, maybe_lose_journal):
+    run_job(ws, {"plant 1": BAD}, check=None, checks={"forbid": ["weed"]})
+    maybe_lose_journal()
+    ws.review()
+    ws.write("sheet.csv", (ws.folder / "sheet.csv").read_bytes().replace(BAD.encode(), b"A fine weed."))
+    with pytest.raises(JobError, match="had checks"):
+        ws.open_job("in.jsonl", output="out.parquet").apply("sheet.csv")
+    assert ws.open_job("in.jsonl", output="out.parquet", checks={"forbid": ["weed"]}).apply("sheet.csv").problems
+    assert ws.column("content")[1] is None
+
+
 def test_a_preview_shows_the_text_that_failed(ws):
     ws.provider.script = lambda request: MockAnswer(BAD)
     ws.job(product_rows(1), id="sku", prompt="{{ name }}", checks={"forbid": ["weed"]})

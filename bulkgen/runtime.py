@@ -81,6 +81,8 @@ class Progress:
     in_batches: int = 0
     # If the job lists endpoints, this describes what each one is doing, by name.
     endpoints: dict[str, str] = field(default_factory=dict)
+    # If the job has steps, this names the one that is running, as in "translate, step 2 of 3".
+    step: str = ""
 
 
 class Observer:

@@ -5,6 +5,7 @@ There are four ways to open a session. `open_session` and `open_session_to_amend
 case, a journal that is missing or older than the output is first brought up to date from the output.
 """
 
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -76,6 +77,14 @@ class Session:
             raise JobError("The job's rows have no ids, so they cannot be known again. Set id or group, and run it.")
         return manifest
 
+    def reload_output(self) -> None:
+        """Bring the session up to date after the output has been written, for a command that goes on to read it."""
+        with self.storage.fetch(self.context.interrupts.create_upload_cancel_check()) as path:
+            if path != self.output_path and path.exists():
+                shutil.move(path, self.output_path)
+        vars(self).pop("manifest", None)
+        self.is_output_intact = _is_intact(self.journal, self.output_path)
+
     def missing_output_error(self) -> JobError:
         return JobError(f"There is no output at {self.files.output} yet. It is written when a run ends or stops.")
 
@@ -119,15 +128,34 @@ def open_session_to_read(job: JobConfig | str, context: RunContext, *, with_jour
     """
     storage = get_storage(_output_name(job))
     with storage.fetch(context.interrupts.raise_if_interrupted) as output_path:
-        manifest = read_manifest(output_path)
-        files = locate_files(job, output_path, manifest)
-        journal_path = Path(files.journal)
-        if with_journal and not has_journal(journal_path) and not is_remote(files.output):
-            context.observer.warn(_lost_journal_warning(journal_path))
-        is_running = storage.is_locked()
-        opened = _read_journal(journal_path, output_path, manifest, context) if with_journal else open_temporary()
-        with opened as journal, journal.snapshot():
-            yield Session(context, files, journal, storage, output_path, is_running=is_running)
+        files = locate_files(job, output_path, read_manifest(output_path))
+        with open_snapshot(files, storage, output_path, context, with_journal=with_journal) as session:
+            yield session
+
+
+@contextmanager
+def open_snapshot(
+    files: JobFiles,
+    storage: Storage,
+    output_path: Path,
+    context: RunContext,
+    *,
+    with_journal: bool,
+    min_run_number: int = 1,
+) -> Iterator[Session]:
+    """Open a snapshot of these files, which need not exist. `output_path` is the local copy of the output."""
+    manifest = read_manifest(output_path)
+    journal_path = Path(files.journal)
+    if with_journal and manifest and not has_journal(journal_path) and not is_remote(files.output):
+        context.observer.warn(_lost_journal_warning(journal_path))
+    is_running = storage.is_locked()
+    opened = (
+        _read_journal(journal_path, output_path, manifest, context, min_run_number)
+        if with_journal
+        else open_temporary()
+    )
+    with opened as journal, journal.snapshot():
+        yield Session(context, files, journal, storage, output_path, is_running=is_running)
 
 
 def load_last_schema(journal: Journal) -> Schema | None:
@@ -144,6 +172,18 @@ def load_schema(template: RequestTemplate | None) -> Schema | None:
 @contextmanager
 def _open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterator[Session]:
     storage = get_storage(files.output)
+    with (
+        storage.lock(lease_s, context.interrupts.raise_if_interrupted),
+        open_under_lock(files, storage, context) as session,
+    ):
+        yield session
+
+
+@contextmanager
+def open_under_lock(
+    files: JobFiles, storage: Storage, context: RunContext, min_run_number: int = 1
+) -> Iterator[Session]:
+    """Open these files to write, which need not exist. The caller holds the lock of `storage`, the output's."""
     journal_path = Path(files.journal)
     check_cancelled = context.interrupts.raise_if_interrupted
 
@@ -152,7 +192,6 @@ def _open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterat
         context.observer.on_migration(fraction_done)
 
     with ExitStack() as stack:
-        stack.enter_context(storage.lock(lease_s, check_cancelled))
         if not files.has_journal_beside_output:
             stack.enter_context(hold_lock(journal_path))
         output_path = stack.enter_context(storage.fetch(check_cancelled))
@@ -160,6 +199,7 @@ def _open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterat
         had_journal = has_journal(journal_path)
         output_permissions = None if is_remote(files.output) else read_permissions(output_path)
         journal = stack.enter_context(open_to_write(journal_path, on_migration, like=output_permissions))
+        journal.min_run_number = min_run_number
         close_killed_runs(journal)
         if manifest and not _is_up_to_date(journal, manifest):
             restore_journal(journal, output_path, manifest, context.clock.wall())
@@ -169,18 +209,20 @@ def _open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterat
                 )
             else:
                 context.observer.warn(_lost_journal_warning(journal_path))
-        is_intact = journal.state().output_versions.is_current(read_verified_checksum(output_path))
-        yield Session(context, files, journal, storage, output_path, is_output_intact=is_intact)
+        yield Session(context, files, journal, storage, output_path, is_output_intact=_is_intact(journal, output_path))
 
 
 @contextmanager
-def _read_journal(path: Path, output_path: Path, manifest: Manifest | None, context: RunContext) -> Iterator[Journal]:
+def _read_journal(
+    path: Path, output_path: Path, manifest: Manifest | None, context: RunContext, min_run_number: int = 1
+) -> Iterator[Journal]:
     """Open the journal to read. If it is missing or behind the output, restore the output into a temporary copy."""
     with open_to_read(path, context.observer.on_migration) if has_journal(path) else nullcontext() as stored:
         if stored and (manifest is None or _is_up_to_date(stored, manifest)):
             yield stored
             return
         with open_temporary(stored) as journal:
+            journal.min_run_number = min_run_number
             if manifest:
                 restore_journal(journal, output_path, manifest, context.clock.wall())
             yield journal
@@ -201,6 +243,10 @@ def _read_replaceable_manifest(output_path: Path, files: JobFiles) -> Manifest |
             "It is left alone: put the original back, or move it away to start afresh."
         )
     return None
+
+
+def _is_intact(journal: Journal, output_path: Path) -> bool:
+    return journal.state().output_versions.is_current(read_verified_checksum(output_path))
 
 
 def _is_up_to_date(journal: Journal, manifest: Manifest) -> bool:

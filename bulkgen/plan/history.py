@@ -85,7 +85,7 @@ class HistoryLoader:
         on_change = prepared.config.reruns.on_change
         self._judge = StoredTextJudge(prepared.judge, on_change, journal, staging) if prepared.judge else None
         self._template_name = prepared.request_template.name
-        self._run_number = journal.next_number("runs")
+        self._run_number = journal.next_run_number()
         self._redoes_undone = prepared.config.reruns.redoes_undone and not prepared.cancel
         self._retry_ids = prepared.retry.ids if prepared.retry else frozenset()
         review = prepared.rules.review

@@ -15,7 +15,7 @@ class ReviewWriter:
         self._journal = journal
         self._now = now
         self._writer = JournalWriter(journal, "edits")
-        self.run_number = journal.next_number("runs")
+        self.run_number = journal.next_run_number()
         self._request_template = journal.state().last_run.request_template or ""
         self._has_changes = False
         journal.db.execute("CREATE TEMP TABLE changed_requests (request INTEGER PRIMARY KEY)")

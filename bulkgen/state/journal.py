@@ -38,6 +38,8 @@ class Journal:
         self._is_file_present = is_file_present
         self._dictionaries = Dictionaries(db)
         self._state_being_updated: JobState | None = None
+        # The steps of a job skip numbers, so that a run has the same number in each of their journals.
+        self.min_run_number = 1
         # This is a bound method rather than a wrapper, because it is called for every row.
         self.decompress = self._dictionaries.decompress
 
@@ -86,6 +88,9 @@ class Journal:
         """Return the next unused value of a table's `number` column."""
         return int(self.scalar(f"SELECT coalesce(max(number), 0) + 1 FROM {table}"))
 
+    def next_run_number(self) -> int:
+        return max(self.next_number("runs"), self.min_run_number)
+
     def next_attempt_number(self) -> int:
         return max(self.next_number("attempts"), self.next_number("openings"))
 
@@ -130,7 +135,7 @@ class Journal:
 
     def start_run(self, command: str, provider: str | None, now: float) -> Run:
         run = Run(
-            self.next_number("runs"), command, provider, now, self.next_attempt_number(), is_open=command != "restore"
+            self.next_run_number(), command, provider, now, self.next_attempt_number(), is_open=command != "restore"
         )
         self.save_run(run)
         return run

@@ -1,4 +1,7 @@
-"""The results of commands. A method of `Job` returns one of these, and `--json` prints its fields."""
+"""The results of commands. A method of `Job` returns one of these, and `--json` prints its fields.
+
+For a job with steps, a result covers the whole job, and its `steps` maps each name to that step's own result.
+"""
 
 import html
 from collections.abc import Mapping
@@ -118,6 +121,7 @@ class Summary(Overview, TableResult):
     exit_code: int = 0
     seconds: float | None = None
     pace: dict[str, float | str | None] = field(default_factory=dict)
+    steps: dict[str, "Summary"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +142,7 @@ class RunInfo(Result):
     unpriced_requests: int
     changed: int
     undone: bool
+    steps: dict[str, "RunInfo"] = field(default_factory=dict)
 
     @property
     def went_wrong(self) -> bool:
@@ -152,6 +157,7 @@ class Status(Overview):
     last_run: RunInfo | None
     # This is None, and `--json` leaves it out, unless `by`, `since` or `until` was given.
     spend: list[Json] | None = None
+    steps: dict[str, "Status"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,6 +190,7 @@ class PlanResult(Result):
     guard: str | None
     first_problem: str | None
     first_request: Json | None
+    steps: dict[str, "PlanResult"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,6 +244,7 @@ class Preview(TableResult):
     remaining: Projection
     stopped: str | None
     stop_message: str | None
+    steps: dict[str, "Preview"] = field(default_factory=dict)
 
     @property
     def exit_code(self) -> int:
@@ -303,6 +311,7 @@ class RowDetails(Result):
     review: str | None
     review_note: str | None
     judge_reason: str | None
+    steps: dict[str, "RowDetails"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,6 +337,7 @@ class ApplyResult(RowTotals):
     outdated: int
     invalid: int
     problems: list[SheetProblem]
+    steps: dict[str, "ApplyResult"] = field(default_factory=dict)
 
     @property
     def exit_code(self) -> int:
@@ -345,6 +355,7 @@ class UndoResult(RowTotals):
     kept: int
     already_undone: bool
     next_step: str
+    steps: dict[str, "UndoResult"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -356,6 +367,17 @@ class PruneResult(Result):
     freed_prompts: int
     bytes_before: int
     bytes_after: int
+    steps: dict[str, "PruneResult"] = field(default_factory=dict)
+
+
+def to_json_fields(value: object) -> object:
+    """Convert the results in a value to the dicts that `--json` prints, which have `steps` and `spend` only if used."""
+    if isinstance(value, list):
+        return [to_json_fields(item) for item in value]
+    items = _named_items(value)
+    if isinstance(value, Result):
+        items = {name: item for name, item in items.items() if (name, item) not in (("steps", {}), ("spend", None))}
+    return {name: to_json_fields(item) for name, item in items.items()} if items else value
 
 
 def format_ending(run: RunInfo) -> str:

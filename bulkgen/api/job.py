@@ -168,7 +168,12 @@ class Job:
         return self._execute(command)
 
     def status(
-        self, *, by: Iterable[str] | None = None, since: Time | None = None, until: Time | None = None
+        self,
+        *,
+        by: Iterable[str] | None = None,
+        since: Time | None = None,
+        until: Time | None = None,
+        step: str | None = None,
     ) -> Status:
         """Return the counts of rows, the errors and the spend of all runs. This works during a run.
 
@@ -182,19 +187,19 @@ class Job:
 
             keys = parse_choices("by", by, list(SPEND_KEYS))
             period = Period.parse(since, until, context.clock.wall())
-            with open_session_to_read(self._config_or_output(), context) as session:
+            with open_session_to_read(self._config_or_output(step), context) as session:
                 return load_status(session, keys, period)
 
         return self._execute(command)
 
-    def show(self, id: str | int) -> RowDetails:
+    def show(self, id: str | int, *, step: str | None = None) -> RowDetails:
         """Return one row's request, its whole conversation and every attempt."""
 
         def command(context: RunContext) -> RowDetails:
             from bulkgen.commands.session import open_session_to_read
             from bulkgen.commands.show import show_row
 
-            with open_session_to_read(self._config_or_output(), context) as session:
+            with open_session_to_read(self._config_or_output(step), context) as session:
                 return show_row(session, str(id))
 
         return self._execute(command)
@@ -210,6 +215,7 @@ class Job:
         attempts: bool = False,
         format: Literal["openai-batch", "messages"] | None = None,
         raw: bool = False,
+        step: str | None = None,
     ) -> Path | str:
         """Write the output's rows to a .csv, .xlsx, .jsonl or .parquet file, and return its path.
 
@@ -233,14 +239,14 @@ class Job:
             )
             validate_export(destination, selection)
             with open_session_to_read(
-                self._config_or_output(), context, with_journal=selection.needs_journal
+                self._config_or_output(step), context, with_journal=selection.needs_journal
             ) as session:
                 export(session, destination, selection)
 
         self._execute(command)
         return _as_path(destination)
 
-    def report(self, file: PathName | None = None) -> Path | str:
+    def report(self, file: PathName | None = None, *, step: str | None = None) -> Path | str:
         """Write one HTML page that works offline, by default beside the output, and return its path."""
         if self._target.lower().endswith((".html", ".htm")):
             example = f"bulkgen report job.toml {self._target}"
@@ -253,7 +259,7 @@ class Job:
             from bulkgen.commands.report import write_report
             from bulkgen.commands.session import open_session_to_read
 
-            with open_session_to_read(self._config_or_output(), context) as session:
+            with open_session_to_read(self._config_or_output(step), context) as session:
                 return write_report(session, destination)
 
         return _as_path(self._execute(command))
@@ -266,6 +272,7 @@ class Job:
         sample: int | None = None,
         limit: int | None = None,
         where: str | None = None,
+        step: str | None = None,
     ) -> Path | str:
         """Write the texts that await an editor to a .xlsx, .csv or .html file, and return its path.
 
@@ -284,7 +291,7 @@ class Job:
             from bulkgen.commands.session import open_session_to_read
 
             validate_review(destination)
-            with open_session_to_read(self._config_or_output(), context) as session:
+            with open_session_to_read(self._config_or_output(step), context) as session:
                 write_review(session, destination, ReviewOptions(all, sample_size, max_rows, where))
 
         self._execute(command)
@@ -338,19 +345,19 @@ class Job:
         self._execute(command)
         return _as_path(destination)
 
-    def runs(self) -> list[RunInfo]:
+    def runs(self, *, step: str | None = None) -> list[RunInfo]:
         """List the runs, oldest first, with how each ended and what it cost."""
 
         def command(context: RunContext) -> list[RunInfo]:
             from bulkgen.commands.runs import list_runs
             from bulkgen.commands.session import open_session_to_read
 
-            with open_session_to_read(self._config_or_output(), context) as session:
+            with open_session_to_read(self._config_or_output(step), context) as session:
                 return list_runs(session)
 
         return self._execute(command)
 
-    def undo(self, *, run: int | None = None) -> UndoResult:
+    def undo(self, *, run: int | None = None, step: str | None = None) -> UndoResult:
         """Withdraw the answers of a run, and go back to the earlier texts.
 
         `run` is the run's number. By default it is the last run that changed any row.
@@ -361,12 +368,12 @@ class Job:
             from bulkgen.commands.session import open_session_to_amend
             from bulkgen.commands.undo import undo_run
 
-            with open_session_to_amend(self._config_or_output(), context) as session:
+            with open_session_to_amend(self._config_or_output(step), context) as session:
                 return undo_run(session, number)
 
         return self._execute(command)
 
-    def prune(self, *, keep: Duration = "90d") -> PruneResult:
+    def prune(self, *, keep: Duration = "90d", step: str | None = None) -> PruneResult:
         """Delete the journal's texts that no row has used within the time `keep`, and shrink the file."""
         try:
             keep_s = parsers.parse_duration(keep)
@@ -377,7 +384,7 @@ class Job:
             from bulkgen.commands.prune import prune_journal
             from bulkgen.commands.session import open_session_to_amend
 
-            with open_session_to_amend(self._config_or_output(), context) as session:
+            with open_session_to_amend(self._config_or_output(step), context) as session:
                 return prune_journal(session, keep_s)
 
         return self._execute(command)
@@ -405,11 +412,11 @@ class Job:
             overrides = resolve_paths(overrides, folder)
         return merge_options(self._options, overrides)
 
-    def _config_or_output(self) -> JobConfig | str:
+    def _config_or_output(self, step: str | None) -> JobConfig | str:
         """Load the job, or return the target's path if the target can only be an output."""
         has_options = any(value is not None for value in self._options.values())
         if has_options or is_job_file(self._target):
-            return self._load_config(self._options)
+            return self._load_config(merge_options(self._options, {} if step is None else {"step": step}))
         return resolve_path(self._target, self._folder)
 
     def _run(

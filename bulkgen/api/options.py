@@ -12,6 +12,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
+from bulkgen.config.load import split_keyword_steps
 from bulkgen.config.secrets import adapt_route, inherit_key_variable
 from bulkgen.config.settings import MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, ROUTE_TABLES, SETTINGS
 from bulkgen.errors import JobError, option_name, suggest
@@ -23,7 +24,7 @@ from bulkgen.text import shorten
 MERGED_TABLES = ("params", "headers", "prices")
 # These are meant for one address, so a call that names another address does not inherit them.
 ADDRESS_OPTIONS = ("headers", "endpoints")
-SECRET_OPTIONS = ("base_url", *ADDRESS_OPTIONS, *ROUTE_TABLES)
+SECRET_OPTIONS = ("base_url", *ADDRESS_OPTIONS, *ROUTE_TABLES, "steps")
 PATH_OPTIONS = ("input", "output", "journal", "schema", "check", "tools")
 MAX_REPR_LENGTH = 80
 # The settings have their own help, which the command line shows too.
@@ -39,6 +40,8 @@ TABLE_HELP = {
     "endpoints": "Several addresses or keys to spread the requests over.",
     "checks": "Rules that each answer must meet, such as numbers or max_length. A nested dict has a field's rules.",
     "judge": "A model that reads each answer: its criteria, and optionally its model, params and address.",
+    "steps": "The options of each step, by name and in order. The options beside it are defaults for the steps.",
+    "step": "Narrow the call to this step.",
 }
 
 
@@ -124,6 +127,8 @@ class CommonOptions(TypedDict, total=False):
     endpoints: Sequence[Mapping[str, Any]] | None
     checks: Mapping[str, Any] | None
     judge: Mapping[str, Any] | None
+    steps: Mapping[str, Mapping[str, Any]] | None
+    step: str | None
 
 
 class Options(CommonOptions, total=False):
@@ -154,6 +159,9 @@ def format_option(name: str, value: object) -> str:
 
 def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Combine the options of a job's constructor with those of one call, which take precedence."""
+    if defaults.get("steps") is not None and "steps" not in overrides:
+        steps, remaining = split_keyword_steps(defaults["steps"], defaults)
+        return merge_options(remaining, overrides) | {"steps": steps}
     inherited = dict(defaults)
     for name in _superseded_options(defaults, overrides):
         inherited.pop(name, None)
@@ -181,6 +189,11 @@ def resolve_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         resolved["tools"] = [resolve(tool) for tool in options["tools"]]
     if isinstance(options.get("data"), Mapping):
         resolved["data"] = {name: resolve(file) for name, file in options["data"].items()}
+    if isinstance(options.get("steps"), Mapping):
+        resolved["steps"] = {
+            name: resolve_paths(step, folder) if isinstance(step, Mapping) else step
+            for name, step in options["steps"].items()
+        }
     return resolved
 
 

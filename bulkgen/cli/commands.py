@@ -4,7 +4,6 @@ A command's flags have the names of the arguments of the method that it calls. A
 for 0.
 """
 
-from dataclasses import asdict
 from typing import Any
 
 import click
@@ -148,15 +147,13 @@ def cancel(console: Console, /, target: str, forget: bool, **flags: Any) -> int:
 @options.since
 @options.until
 @options.as_json
+@options.step
 @click.pass_obj
 def status(console: Console, /, where: str, **flags: Any) -> None:
     """Show counts, spend and errors. Works during a run."""
     result = console.create_job(where).status(**flags)
     if console.as_json:
-        fields = asdict(result)
-        if result.spend is None:
-            del fields["spend"]
-        console.print_json(fields)
+        console.print_json(result)
     else:
         printing.print_status(console.stdout, result)
 
@@ -165,10 +162,11 @@ def status(console: Console, /, where: str, **flags: Any) -> None:
 @options.where
 @click.argument("id")
 @options.as_json
+@options.step
 @click.pass_obj
-def show(console: Console, /, where: str, id: str) -> None:
+def show(console: Console, /, where: str, id: str, step: str | None) -> None:
     """Show one row's conversation and every attempt."""
-    row = console.create_job(where).show(id)
+    row = console.create_job(where).show(id, step=step)
     if console.as_json:
         console.print_json(row)
     else:
@@ -179,10 +177,11 @@ def show(console: Console, /, where: str, id: str) -> None:
 @options.where
 @click.argument("file", type=click.Path(), required=False)
 @options.quiet
+@options.step
 @click.pass_obj
-def report(console: Console, /, where: str, file: str | None) -> None:
+def report(console: Console, /, where: str, file: str | None, step: str | None) -> None:
     """Write one HTML page that works offline."""
-    console.create_job(where).report(file)
+    console.create_job(where).report(file, step=step)
 
 
 @click.command(
@@ -206,6 +205,7 @@ def report(console: Console, /, where: str, file: str | None) -> None:
 @click.option("--format", type=click.Choice(("openai-batch", "messages")), help="JSONL in another program's shape.")
 @options.raw
 @options.quiet
+@options.step
 @click.pass_obj
 def export(console: Console, /, where: str, file: str, **flags: Any) -> None:
     """Write results as .csv, .xlsx, .jsonl or .parquet; - is stdout."""
@@ -222,6 +222,7 @@ def export(console: Console, /, where: str, file: str, **flags: Any) -> None:
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="List at most N rows.")
 @click.option("--where", metavar="EXPRESSION", help="List only the rows where this is true.")
 @options.quiet
+@options.step
 @click.pass_obj
 def review(console: Console, /, target: str, file: str, **flags: Any) -> None:
     """Write texts for an editor, as .xlsx, .csv or .html."""
@@ -280,10 +281,11 @@ def fill(
 @click.command(epilog=format_examples("bulkgen runs job.toml"))
 @options.where
 @options.as_json
+@options.step
 @click.pass_obj
-def runs(console: Console, /, where: str) -> None:
+def runs(console: Console, /, where: str, step: str | None) -> None:
     """List the runs, with how each ended and what it cost."""
-    history = console.create_job(where).runs()
+    history = console.create_job(where).runs(step=step)
     if console.as_json:
         console.print_json({"runs": history})
     else:
@@ -295,11 +297,12 @@ def runs(console: Console, /, where: str) -> None:
 @click.option("--run", type=click.IntRange(1), metavar="N", help="The run. [the last that changed any row]")
 @options.as_json
 @options.quiet
+@options.step
 @click.pass_obj
-def undo(console: Console, /, where: str, run: int | None) -> None:
+def undo(console: Console, /, where: str, run: int | None, step: str | None) -> None:
     """Withdraw a run's answers, and go back to the texts before."""
     console.catch_signals()
-    result = console.create_job(where).undo(run=run)
+    result = console.create_job(where).undo(run=run, step=step)
     if console.as_json:
         console.print_json(result)
     elif not console.quiet:
@@ -310,11 +313,12 @@ def undo(console: Console, /, where: str, run: int | None) -> None:
 @options.where
 @click.option("--keep", default="90d", metavar="TIME", help="Keep texts that were in use within this time. [90d]")
 @options.quiet
+@options.step
 @click.pass_obj
-def prune(console: Console, /, where: str, keep: str) -> None:
+def prune(console: Console, /, where: str, keep: str, step: str | None) -> None:
     """Free old texts in the journal, and shrink it."""
     console.catch_signals()
-    result = console.create_job(where).prune(keep=keep)
+    result = console.create_job(where).prune(keep=keep, step=step)
     if not console.quiet:
         printing.print_prune_result(console.stdout, result)
 

@@ -13,6 +13,7 @@ import msgspec
 
 from bulkgen.cli.progress import ConsoleObserver
 from bulkgen.cli.terminal import Terminal, redirect_to_devnull
+from bulkgen.results import to_json_fields
 from bulkgen.runtime import Interrupts, RunContext
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class Console:
             self._observer.flush_warnings()
 
     def print_json(self, value: object) -> None:
-        self.stdout.write_line(json.dumps(msgspec.to_builtins(value)))
+        self.stdout.write_line(json.dumps(msgspec.to_builtins(to_json_fields(value))))
 
     def print_stop(self, reason: str, message: str | None) -> None:
         self.stderr.print(message or "", label=f"stopped ({reason}): ", color="red")

@@ -35,17 +35,21 @@ class CliJob(Job):
     def _load_config(self, options: Mapping[str, Any]) -> JobConfig:
         # `--param` and `--header` are parsed here, so that a mistake in them is recorded like any other in the job.
         keywords = dict(options)
-        keywords["params"] = dict(map(_parse_param, keywords.pop("param", ())))
+        keywords["params"] = dict(map(_parse_param, keywords.pop("param", ()))) or None
         keywords["headers"] = dict(map(_parse_header, keywords.pop("header", ()))) or None
         config = super()._load_config(keywords)
-        may_need_numpy = config.prompts.tools or config.validation.runs_user_code or config.cluster.ray
-        if self.avoid_numpy and not may_need_numpy and not _detects_language(config.validation.checks):
+        if self.avoid_numpy and not any(map(_may_need_numpy, config.steps.values() or [config])):
             # This has an effect only while Arrow has not been imported.
             sys.modules.setdefault("numpy", None)  # type: ignore[arg-type]
         return config
 
     def _working_folder(self) -> Path:
         return Path()
+
+
+def _may_need_numpy(config: JobConfig) -> bool:
+    runs_other_code = config.prompts.tools or config.validation.runs_user_code or config.cluster.ray
+    return bool(runs_other_code) or _detects_language(config.validation.checks)
 
 
 def _detects_language(checks: Mapping[str, Any]) -> bool:

@@ -51,7 +51,7 @@ def format_examples(*lines: str) -> str:
 
 def job_flags(*, exclude: tuple[str, ...] = ()) -> Callable[[F], F]:
     """Return a decorator that adds a flag for each of the job's settings."""
-    decorators: list[Callable[[F], F]] = [setting_flag(name) for name in SETTINGS if name not in exclude]
+    decorators: list[Callable[[F], F]] = [step, *(setting_flag(name) for name in SETTINGS if name not in exclude)]
     decorators += [
         click.option("--max-tokens", metavar="N", help="Longest answer."),
         click.option("--header", multiple=True, metavar="NAME=VALUE", help="Sent with each request. Repeats."),
@@ -96,6 +96,7 @@ target = click.argument("target", type=click.Path())
 where = click.argument("where", type=click.Path())
 file = click.argument("file", type=click.Path())
 
+step = click.option("--step", metavar="NAME", help="Only this step, in a job with steps.")
 raw = click.option("--raw", is_flag=True, help="Leave CSV cells unescaped, for a program.")
 since = click.option("--since", metavar="TIME", help="From a date, a time or an age such as 24h.")
 until = click.option("--until", metavar="TIME", help="Up to a time, or to the end of a date.")

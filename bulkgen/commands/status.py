@@ -67,7 +67,7 @@ def summarize(session: Session, totals: UsageTotals, counts: RowCounts) -> Summa
     )
 
 
-def total_rows(counts: RowCounts) -> dict[str, int]:
+def total_rows(counts: RowCounts) -> Json:
     """Return the fields of `RowTotals`."""
     by_status = {status: counts.statuses[status] for status in STATUSES}
     return {"rows": counts.statuses.total(), **by_status, "stale": counts.stale}

@@ -5,15 +5,36 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from bulkgen.config.invocation import record_invocation
 from bulkgen.config.parsers import split_reference
 from bulkgen.config.secrets import adapt_route, inherit_key_variable
-from bulkgen.config.settings import CHAT_FIELDS, MAX_COMBINATIONS, PROVIDER_SETTINGS, ROUTE_TABLES, SETTINGS, JobConfig
+from bulkgen.config.settings import (
+    CHAT_FIELDS,
+    MAX_COMBINATIONS,
+    PROVIDER_SETTINGS,
+    ROUTE_TABLES,
+    SETTINGS,
+    EarlierStep,
+    JobConfig,
+    StepConfig,
+)
+from bulkgen.config.steps import (
+    JOB_KEYS,
+    STEP_KEYS,
+    WHOLE_JOB_OPTIONS,
+    check_selected_step,
+    check_step_name,
+    inherit_settings,
+    name_step_in_errors,
+    path_for_step,
+    select_options_for_other_step,
+)
 from bulkgen.config.tables import (
     TABLE_PARSERS,
     misplaced_key_error,
@@ -31,9 +52,26 @@ from bulkgen.io.storage import is_remote, require_file
 from bulkgen.records import Json
 from bulkgen.text import make_json_safe
 
-TABLES = ("limits", *TABLE_PARSERS)
+TABLES = ("limits", "steps", *TABLE_PARSERS)
 TOML_HINT = 'Text, times ("2h") and model names need straight quotes, and paths need / for \\.'
 MAX_JOB_FILE_BYTES = 1 << 20
+
+
+class KeywordSteps(NamedTuple):
+    """The option `steps`, with the options that were given together with it.
+
+    Those are defaults for the steps, as the keys at the top of a job file are. Any other option beats a step's keys.
+    """
+
+    tables: object
+    defaults: Mapping[str, Any]
+
+
+class _JobSource(NamedTuple):
+    target: str
+    # Relative paths in the target and the options start from here.
+    working_folder: Path
+    job_folder: Path
 
 
 def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) -> JobConfig:
@@ -42,42 +80,20 @@ def load_config(target: str, options: Mapping[str, Any], folder: Path = Path()) 
     `options` holds keys and limits under their flat names, and may also hold `max_tokens` and tables. An option whose
     value is None is unset. Relative paths in `target` and `options` start from `folder`.
     """
-    rows = None
-    if is_in_memory_data(options.get("input")):
-        rows = options["input"]
-        options = {**options, "input": IN_MEMORY_NAME}
-
-    remaining = {name: value for name, value in options.items() if value is not None}
-    flag_params = _pop_params(remaining)
-    tables = _pop_tables(remaining, folder)
-    _check_option_names(remaining)
-    overrides = _parse_settings(remaining, folder)
-    if "model" in overrides:
-        flag_params["model"] = overrides.pop("model")
-    invocation = record_invocation(target, options, folder)
-
-    target = _resolve_path(target, folder)
-    if is_job_file(target):
-        job_folder = Path(target).parent
-        settings = _read_job_file(Path(target))
+    options = {name: value for name, value in options.items() if value is not None}
+    flags = _parse_options(options, folder)
+    path = _resolve_path(target, folder)
+    if is_job_file(path):
+        job = _JobSource(target, folder, Path(path).parent)
+        settings = _read_job_file(Path(path))
     else:
-        job_folder = folder
-        settings = {"input": target}
-
-    _drop_other_provider_settings(settings, overrides)
-    # Headers and prices are merged by key. Any other table in the options replaces the job file's.
-    tables["headers"] = settings.get("headers", {}) | tables.get("headers", {})
-    tables |= split_prices(settings.get("prices", {}) | tables.get("prices", {}))
-    settings |= overrides | tables | {"rows": rows, "flag_params": flag_params, "folder": str(job_folder)}
-    if "judge" in settings:
-        settings |= split_judge(settings["judge"])
-    settings["redoes_undone"] = overrides.get("on_change") == "redo"
-    if "input" not in settings:
-        raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
-    settings["output"] = settings.get("output") or _default_output(target)
-    settings.setdefault("journal", default_journal_path(settings["output"], job_folder))
-
-    config = JobConfig(invocation=invocation).with_settings(**settings)
+        job = _JobSource(target, folder, folder)
+        settings = {"input": path}
+    if "steps" in settings or "steps" in options:
+        return _load_steps(job, settings, options)
+    if "step" in options:
+        check_selected_step(options["step"], [])
+    config = _build_config(job, settings, flags, options)
     _check_conflicts(config)
     return config
 
@@ -112,6 +128,121 @@ def default_journal_path(output: str, folder: Path) -> str:
         return f"{output}.journal"
     url_hash = blake2b(output.encode(), digest_size=4).hexdigest()
     return str(folder / f"{Path(output).name}.{url_hash}.journal")
+
+
+def _build_config(job: _JobSource, file_settings: Json, flags: Json, options: Mapping[str, Any]) -> JobConfig:
+    """Apply `flags`, which are the parsed form of `options`, to the settings of a job or a step."""
+    settings = dict(file_settings)
+    overrides = dict(flags)
+    flag_params = dict(overrides.pop("params", {}))
+    if "model" in overrides:
+        flag_params["model"] = overrides.pop("model")
+    _drop_other_provider_settings(settings, overrides)
+    # Headers and prices are merged by key. Any other table in the options replaces the job file's.
+    overrides["headers"] = settings.get("headers", {}) | overrides.get("headers", {})
+    overrides |= split_prices(settings.get("prices", {}) | overrides.get("prices", {}))
+    settings |= overrides | {"flag_params": flag_params, "folder": str(job.job_folder)}
+    if "judge" in settings:
+        settings |= split_judge(settings["judge"])
+    settings["redoes_undone"] = overrides.get("on_change") == "redo"
+    target = _resolve_path(job.target, job.working_folder)
+    if "input" not in settings:
+        raise JobError(f'{target} names no input. Add a line such as: input = "products.parquet"')
+    settings["output"] = settings.get("output") or _default_output(target)
+    settings.setdefault("journal", default_journal_path(settings["output"], job.job_folder))
+    if "rows" in settings:
+        options = {**options, "input": IN_MEMORY_NAME}
+    invocation = record_invocation(job.target, options, job.working_folder)
+    return JobConfig(invocation=invocation).with_settings(**settings)
+
+
+def _load_steps(job: _JobSource, file_settings: Json, options: Json) -> JobConfig:
+    """Load a job with steps, and an ordinary config for each step."""
+    defaults = dict(file_settings)
+    steps = defaults.pop("steps", {})
+    options = dict(options)
+    if "steps" in options:
+        keyword = options.pop("steps")
+        if not isinstance(keyword, KeywordSteps):
+            keyword, options = split_keyword_steps(keyword, options)
+        steps = _parse_steps(keyword.tables, lambda table: _parse_step_keywords(table, job.working_folder))
+        defaults = inherit_settings(defaults, _parse_options(keyword.defaults, job.working_folder))
+    if misplaced := [name for name in STEP_KEYS if name in defaults]:
+        raise JobError(
+            f'"{misplaced[0]}" belongs to a step, in a job with steps. Move it to [steps.{next(iter(steps))}].'
+        )
+    selected = options.get("step")
+    if selected is not None:
+        check_selected_step(selected, list(steps))
+    elif misplaced := [name for name in STEP_KEYS if name in options]:
+        example = option_name("step", next(iter(steps)))
+        raise JobError(f"{option_name(misplaced[0])} belongs to one step. Name the step, as in {example}.")
+
+    flags = _parse_options(options, job.working_folder)
+    whole = _build_config(job, defaults, {name: flags[name] for name in flags if name not in STEP_KEYS}, options)
+    has_journal = "journal" in defaults or "journal" in flags
+    configs: dict[str, JobConfig] = {}
+    for name, own in steps.items():
+        settings = inherit_settings(defaults, own)
+        step_options = options if selected in (None, name) else select_options_for_other_step(options, settings)
+        step_flags = {key: flags[key] for key in flags if key in step_options or key == "rows"}
+        if step_options is options:
+            step_flags = dict(flags)
+        step_flags["output"] = own.get("output") or path_for_step(whole.files.output, name)
+        if "journal" in flags or (has_journal and "journal" not in own):
+            step_flags["journal"] = path_for_step(whole.files.journal, name)
+        earlier = tuple(EarlierStep(key, c.files.output, c.reading.dimensions) for key, c in configs.items())
+        with name_step_in_errors(name):
+            config = _build_config(job, settings, step_flags, step_options)
+            _check_conflicts(config)
+        configs[name] = replace(config, step=StepConfig(name, earlier, tuple(steps)[len(earlier) + 1 :]))
+
+    connections = (whole.connection, *(config.connection for config in configs.values()))
+    configs = {name: config.with_settings(step_connections=connections) for name, config in configs.items()}
+    return replace(whole.with_settings(step_connections=connections), steps=configs, selected_step=selected)
+
+
+def split_keyword_steps(tables: object, options: Mapping[str, Any]) -> tuple[KeywordSteps, Json]:
+    """Split the options that were given together with `steps` into the steps' defaults and the remaining options."""
+    names = {*WHOLE_JOB_OPTIONS, "step", *(STEP_KEYS if options.get("step") else ())}
+    defaults = {name: value for name, value in options.items() if name not in (*names, "steps") and value is not None}
+    return KeywordSteps(tables, defaults), {name: value for name, value in options.items() if name in names}
+
+
+def _parse_steps(tables: object, parse: Callable[[Json], Json]) -> dict[str, Json]:
+    if not (isinstance(tables, Mapping) and tables):
+        raise JobError("steps must have a table for each step, under a line such as [steps.describe].")
+    steps: dict[str, Json] = {}
+    for name, table in tables.items():
+        check_step_name(name, list(steps))
+        keys = parse_table(table, f"steps.{name}")
+        with name_step_in_errors(name):
+            if "steps" in keys or "step" in keys:
+                raise JobError("a step cannot have steps of its own.")
+            steps[name] = parse(keys)
+            if misplaced := [key for key in JOB_KEYS if key in steps[name]]:
+                raise JobError(f'"{misplaced[0]}" belongs to the whole job. Move it out of the step.')
+    return steps
+
+
+def _parse_step_keywords(table: Json, folder: Path) -> Json:
+    """Parse a step that is given from Python. Its limits may be keywords, or in a table as in a job file."""
+    limits = parse_table(table.pop("limits", None) or {}, "limits")
+    return _parse_options({name: value for name, value in (limits | table).items() if value is not None}, folder)
+
+
+def _parse_options(options: Mapping[str, Any], folder: Path) -> Json:
+    """Return the parsed settings and tables among the options, under their flat names."""
+    remaining = {name: value for name, value in options.items() if name not in ("steps", "step")}
+    tables = {}
+    if is_in_memory_data(remaining.get("input")):
+        tables["rows"] = remaining["input"]
+        remaining["input"] = IN_MEMORY_NAME
+    if params := _pop_params(remaining):
+        tables["params"] = params
+    tables |= _pop_tables(remaining, folder)
+    _check_option_names(remaining)
+    return _parse_settings(remaining, folder) | tables
 
 
 def _default_output(target: str) -> str:
@@ -149,7 +280,7 @@ def _check_option_names(options: Json) -> None:
     elif name == "limits":
         hint = "Give each limit as a keyword of its own, such as rpm=60."
     else:
-        hint = suggest(name, [*SETTINGS, "max_tokens", *TABLE_PARSERS])
+        hint = suggest(name, [*SETTINGS, "max_tokens", "steps", "step", *TABLE_PARSERS])
     raise JobError(f'There is no option "{name}". {hint}')
 
 
@@ -157,13 +288,22 @@ def _read_job_file(path: Path) -> Json:
     """Return the parsed settings and tables of a job file, under their flat names."""
     document = _read_toml(path)
     try:
-        limits = parse_table(document.pop("limits", {}), "limits")
-        tables = _pop_tables(document, path.parent)
-        _check_key_names(document, in_limits=False)
-        _check_key_names(limits, in_limits=True)
-        return _parse_settings(document | limits, path.parent) | tables
+        steps = document.pop("steps", None)
+        settings = _parse_section(document, path.parent)
+        if steps is not None:
+            settings["steps"] = _parse_steps(steps, lambda table: _parse_section(table, path.parent))
+        return settings
     except JobError as error:
         raise JobError(f"{path}: {error}") from None
+
+
+def _parse_section(section: Json, folder: Path) -> Json:
+    """Parse the top of a job file, or one of its steps."""
+    limits = parse_table(section.pop("limits", {}), "limits")
+    tables = _pop_tables(section, folder)
+    _check_key_names(section, in_limits=False)
+    _check_key_names(limits, in_limits=True)
+    return _parse_settings(section | limits, folder) | tables
 
 
 def _read_toml(path: Path) -> Json:

@@ -84,12 +84,11 @@ def redact_errors(connection: ConnectionConfig) -> Iterator[None]:
 def find_job_secrets(connection: ConnectionConfig) -> Secrets:
     """Return the secrets that the job's own code could come across.
 
-    These are the secrets of every endpoint and route, and the variables that are named like one, since a tool often has
-    a key of its own. A variable that is not set is no error here.
+    These are the secrets of every step, endpoint and route, and the variables that are named like one, since a tool
+    often has a key of its own. A variable that is not set is no error here.
     """
     secrets = _find_environment_secrets().plus(find_proxy_secrets())
-    top_level = {"base_url": connection.base_url, "api_key_env": connection.api_key_env, "headers": connection.headers}
-    for table in (top_level, *connection.endpoints, *connection.routes.values()):
+    for table in _iter_addresses(connection):
         key = os.environ.get(str(table.get("api_key_env")), "").strip()
         headers = table.get("headers")
         secrets = secrets.plus(Secrets((key,))).plus(find_url_secrets(str(table.get("base_url") or "")))
@@ -199,6 +198,14 @@ def is_same_server(first_url: object, second_url: object) -> bool:
         return _origin(str(first_url)) == _origin(str(second_url))
     except ValueError:
         return False
+
+
+def _iter_addresses(connection: ConnectionConfig) -> Iterator[Mapping[str, Any]]:
+    yield {"base_url": connection.base_url, "api_key_env": connection.api_key_env, "headers": connection.headers}
+    yield from connection.endpoints
+    yield from connection.routes.values()
+    for other in connection.step_connections:
+        yield from _iter_addresses(other)
 
 
 def _provider_name(settings: Mapping[str, Any]) -> str:

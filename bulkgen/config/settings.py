@@ -140,6 +140,8 @@ class ConnectionConfig:
     routes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     prompt_cache: bool = _setting(parsers.parse_boolean, "", "Use Anthropic's prompt cache.", False)
     allow_fallback: bool = _setting(parsers.parse_boolean, "", "Accept a substituted model.", False)
+    # In a job with steps, these are the connections of all steps. They serve only to redact each other's secrets.
+    step_connections: tuple["ConnectionConfig", ...] = field(default=(), repr=False, compare=False)
     billing_source: str | None = _limit(parsers.parse_text, "VALUE", "Stop if Syntic bills another source.")
 
 
@@ -289,6 +291,23 @@ class FillConfig:
     fill: Mapping[str, str] = field(default_factory=dict)
 
 
+class EarlierStep(NamedTuple):
+    """What a step knows about a step that runs before it."""
+
+    name: str
+    output: str
+    # These are the lists of that step's own `[each]` and `samples`, as in `ReadConfig.dimensions`.
+    dimensions: Mapping[str, Sequence[Any]]
+
+
+class StepConfig(NamedTuple):
+    """The place of one step in its job."""
+
+    name: str
+    earlier: tuple[EarlierStep, ...] = ()
+    later_names: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class JobConfig:
     """All the settings of a job, grouped so that each part of the program can be given only what it needs."""
@@ -308,6 +327,12 @@ class JobConfig:
     filling: FillConfig = field(default_factory=FillConfig)
     # The commands that bulkgen suggests repeat the way that the job was started.
     invocation: Invocation = field(default_factory=Invocation)
+    # A job with steps has an ordinary config for each of them, in order, and its own output is the joined output.
+    steps: Mapping[str, "JobConfig"] = field(default_factory=dict)
+    # This is the name that `--step` gave. It is set in the whole job's config only.
+    selected_step: str | None = None
+    # This is set in the config of a step only.
+    step: StepConfig | None = None
 
     @property
     def checks_with_defaults(self) -> Mapping[str, Any]:
@@ -343,7 +368,7 @@ _DEFAULTS = JobConfig()
 _FIELDS = [
     (group.name, member)
     for group in fields(JobConfig)
-    if group.name != "invocation"
+    if group.name not in ("invocation", "steps", "selected_step", "step")
     for member in fields(getattr(_DEFAULTS, group.name))
 ]
 _GROUP_BY_FIELD = {member.name: group for group, member in _FIELDS}

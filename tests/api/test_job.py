@@ -85,7 +85,7 @@ def test_results_have_the_fields_that_json_prints(ws, job):
         ("undo", "job.toml", "--run", 1): job.undo(),
     }
     for arguments, result in results.items():
-        assert dataclasses.asdict(result).keys() == ws.json(*arguments).keys()
+        assert dataclasses.asdict(result).keys() - {"steps"} == ws.json(*arguments).keys()
     assert job.status().spend is None
     assert "spend" not in ws.json("status", "job.toml")
 

@@ -48,7 +48,7 @@ def run(ws, provider):
 
 
 def test_every_setting_is_a_typed_keyword():
-    assert typing.get_type_hints(Options).keys() == {*SETTINGS, *TABLE_PARSERS, "max_tokens"}
+    assert typing.get_type_hints(Options).keys() == {*SETTINGS, *TABLE_PARSERS, "max_tokens", "steps", "step"}
 
 
 def test_every_kind_of_table_makes_the_same_requests(run):
@@ -136,7 +136,7 @@ def test_a_tool_takes_and_returns_models(run, provider):
 
 def test_the_data_frame_example_in_the_manual_works_and_is_free_to_repeat(ws, provider, monkeypatch):
     provider.script = lambda request: MockAnswer('{"label": "bad", "why": "It leaks."}')
-    _, example = read_manual_examples()
+    example = read_manual_examples()[1]
     monkeypatch.chdir(ws.folder)
     names = {"__name__": "notebook"}
     for _ in range(2):
@@ -147,7 +147,7 @@ def test_the_data_frame_example_in_the_manual_works_and_is_free_to_repeat(ws, pr
 def test_the_job_example_in_the_manual_works(ws, provider, monkeypatch):
     provider.script = lambda request: MockAnswer("Cut", "length") if request.body["max_tokens"] < 800 else None
     ws.job(product_rows(6), "shop.toml", id="sku", prompt="{{ name }}", params={"max_tokens": 50}, prices=PRICES)
-    example, _ = read_manual_examples()
+    example = read_manual_examples()[0]
     monkeypatch.chdir(ws.folder)
     exec(example, {})
     assert ws.column("status") == ["ok"] * 6

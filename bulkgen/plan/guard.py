@@ -64,7 +64,9 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     if counts.undone:
         sentences.append("To go back for free, put back the job and the input from before the undone run.")
     advice = f"If that is meant, pass {option_name('on_change', 'redo')}"
-    if changed_settings and config.reruns.on_change == "stop":
+    has_new_requests = old_template is not None and _may_change_requests(old_template, plan.prepared.request_template)
+    keep_helps = (has_new_requests or "judge" in changed_settings) and counts.rejected_despite_keep <= allowed
+    if keep_helps and config.reruns.on_change == "stop":
         advice += f", or {option_name('on_change', 'keep')} to use the new job for new and edited rows only"
     return " ".join([*sentences, f"{advice}."])
 
@@ -107,6 +109,13 @@ def _changed_settings(old: RequestTemplate | None, new: RequestTemplate, data_fi
     changed += [f"file {name}" for name, text in new.files.items() if old.files.get(name, text) != text]
     changed += [f"file {Path(data_files[name]).name}" for name in new.data if old.data.get(name) != new.data[name]]
     return changed
+
+
+def _may_change_requests(old: RequestTemplate, new: RequestTemplate) -> bool:
+    """Return whether two request templates differ in anything but the tables that no prompt names."""
+    texts = str((new.system, new.prompt, new.messages, new.images, new.files))
+    used_tables = {name: table for name, table in new.data.items() if name in texts}
+    return bool(_changed_settings(old, structs.replace(new, data=used_tables), dict.fromkeys(used_tables, "")))
 
 
 def _to_settings(request_template: RequestTemplate) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from bulkgen.records import (
     JUDGE,
     NO_SOURCE,
     REJECTED,
+    REVIEW_REQUIRED,
     BatchLine,
     InputSummary,
     LastRun,
@@ -36,7 +37,7 @@ from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, decide
 from bulkgen.state.dedupe import SharedRequests
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import RequestLink, last_withdrawn_attempt, was_undone_for_row_only
+from bulkgen.state.history import RequestLink, is_approved, last_withdrawn_attempt, was_undone_for_row_only
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlannedRow, PlanTable, QueueTotals
 from bulkgen.state.staging import CleanCounts, StagedRow, StagingTable
@@ -62,11 +63,13 @@ class PlanCounts:
     unmatched_withdrawals: int = 0
     # Replaced rows whose answer the validators now reject.
     rejected: int = 0
+    # Those of them that failed before the judge, and so would be replaced under `on_change = "keep"` too.
+    rejected_despite_keep: int = 0
     # Replaced rows that need only the judge's verdict, and keep their answer if it passes.
     unjudged: int = 0
     # Replaced rows that an undo left pending.
     undone: int = 0
-    # Rows whose answer was waiting for an editor after the last run.
+    # Rows that the last run left with an answer which needs an editor's approval, now or once it has its verdict.
     drafts: int = 0
     # The ids that a retry names and whose text was written by an editor.
     edited_ids: list[str] = field(default_factory=list)
@@ -100,8 +103,6 @@ class PlanCounts:
             self.error_codes.add(failure.code)
         if previous and (previous.usable_answer or previous.is_undone):
             self.answered_before += 1
-        if previous and previous.status == "waiting" and not (previous.is_edited or previous.flag):
-            self.drafts += 1
         if row.joins_shared_request and not (decision.should_send or decision.is_undone):
             self.deduplicated += 1
         scanned = row.current.scanned
@@ -116,8 +117,9 @@ class PlanCounts:
             self.unjudged += 1
         if previous and previous.is_undone:
             self.undone += 1
-        if any(verdict.kind == REJECTED for _, verdict in row.new_verdicts):
+        if rejections := [verdict for _, verdict in row.new_verdicts if verdict.kind == REJECTED]:
             self.rejected += 1
+            self.rejected_despite_keep += not rejections[0].judge_key
 
     def add_queued(self, staged: StagedRow) -> None:
         self.to_send += 1
@@ -310,6 +312,8 @@ class Planner:
         previous = decide(row.previous, self._previous_rules) if row.previous else None
         decision = decide(row.current, self._prepared.rules)
         self.counts.add_row(row, previous, decision)
+        if previous and self._previous_rules.review == REVIEW_REQUIRED and _has_unapproved_answer(previous):
+            self.counts.drafts += 1
 
         is_selected = self._select(staged.scanned, decision)
         batch_line = self._find_batch_line(row)
@@ -462,6 +466,14 @@ def _had_no_ids(last_run: LastRun) -> bool:
     """Return whether the job has run before, and its rows may then have been known by their requests alone."""
     shape = last_run.shape or Shape()
     return bool(last_run.request_template) and not (shape.id or shape.group)
+
+
+def _has_unapproved_answer(decision: Decision) -> bool:
+    """Return whether a row that requires review has a draft, or an answer that a verdict would make one."""
+    if decision.draft:
+        return not decision.is_edited
+    unjudged = decision.unjudged
+    return unjudged is not None and not is_approved(unjudged.link, unjudged.summary)
 
 
 def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision) -> str:

@@ -16,6 +16,8 @@ from bulkgen.records import (
     EDITOR_REJECTED,
     GAVE_UP,
     JUDGE_ERROR,
+    JUDGE_FAILED,
+    JUDGED,
     NO_CONTENT,
     NO_SOURCE,
     PASSED,
@@ -392,7 +394,7 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
         decision.failure = Failure(gave_up.code, gave_up.message, fingerprint, gave_up.attempt)
     if failure := decision.failure:
         decision.status = "failed"
-        decision.should_send = not _is_permanent(failure, rules, max_tokens, latest)
+        decision.should_send = not _is_permanent(failure, link, rules, max_tokens, latest)
 
     last_allowed = next((reply for reply in reversed(replies) if rules.allows(reply)), None)
     if last_allowed:
@@ -402,14 +404,25 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
         decision.resets_repairs = ran_out_of_repairs or was_valid_answer
 
 
-def _is_permanent(failure: Failure, rules: Rules, max_tokens: int, latest_reply: AttemptSummary | None) -> bool:
+def _is_permanent(
+    failure: Failure, link: RequestLink, rules: Rules, max_tokens: int, latest_reply: AttemptSummary | None
+) -> bool:
     """Return whether a failure is bound to recur, because no rule that could have caused it has changed since."""
+    if failure.code == "invalid_output" and not _has_failed_judge(link):
+        # The judge comes last in a fingerprint, and had no part in this failure.
+        without_judge = structs.replace(rules, judge="").failure_fingerprint(failure.code, max_tokens)
+        return f"{failure.rules_fingerprint} ".startswith(f"{without_judge} ")
     equivalent_rules = [rules]
     if failure.code == TRUNCATED.code and not (latest_reply and latest_reply.truncated and rules.allow_truncated):
         # `allow_truncated` matters only where it gives the row a stored text to use.
         equivalent_rules += [structs.replace(rules, allow_truncated=value) for value in (True, False)]
     fingerprints = (other.failure_fingerprint(failure.code, max_tokens) for other in equivalent_rules)
     return failure.rules_fingerprint in fingerprints
+
+
+def _has_failed_judge(link: RequestLink) -> bool:
+    """Return whether a judge has failed any answer to this request."""
+    return any(verdict.kind == JUDGED and verdict.code == JUDGE_FAILED for verdict in link.effective_verdicts())
 
 
 def _find_give_up_verdict(link: RequestLink, replies: list[AttemptSummary]) -> Verdict | None:

@@ -3,6 +3,7 @@
 import pickle
 from collections import Counter
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from bulkgen.commands.rewrite import write_amendment
 from bulkgen.commands.session import Session, load_last_schema
@@ -15,12 +16,12 @@ from bulkgen.io.storage import get_storage, require_file
 from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
-from bulkgen.output.review_reader import SheetLine, read_sheet
+from bulkgen.output.review_reader import ReturnedSheet, SheetLine, read_sheet
 from bulkgen.output.review_selection import find_text_to_review
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import load_data_tables, load_job_checks
 from bulkgen.plan.scan import convert_row_for_check
-from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, DataTable, Problem, Verdict
+from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, DataTable, Problem, Run, Verdict
 from bulkgen.results import ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
@@ -34,6 +35,17 @@ from bulkgen.validation.pipeline import ValidationResult, ValidatorPipeline
 from bulkgen.validation.validators import RowValues, ValidationInput
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
+DECISION_KINDS = ("approved", "edited", "rejected", "noted", "outdated", "invalid")
+
+
+class RecordedDecisions(NamedTuple):
+    """What has become of the lines that a sheet has for one job or step."""
+
+    # This is the number of lines with each of DECISION_KINDS.
+    kinds: Counter[str]
+    problems: list[SheetProblem]
+    # This is the history's entry for the command, if it has changed anything.
+    run: Run | None
 
 
 def validate_apply(file: str) -> None:
@@ -43,39 +55,52 @@ def validate_apply(file: str) -> None:
 
 def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
     """Apply a sheet that has passed `validate_apply`. An edited or failed text must pass the job's validators."""
-    journal = session.journal
     with get_storage(file).fetch() as path:
         require_file(path, "sheet")
         session.require_output_with_ids()
-        schema = load_last_schema(journal)
-        cells = AnswerCells(schema)
-        sheet = read_sheet(path, cells)
+        sheet = read_sheet(path, AnswerCells(load_last_schema(session.journal)))
+    if sheet.is_empty:
+        require_nothing_waiting(session, file)
+    with session.journal.transaction():
+        recorded = record_decisions(session, config, sheet, file)
+    write_amendment(session, recorded.run, describe_problems(recorded.problems))
+    return summarize_decisions(session, recorded)
+
+
+def require_nothing_waiting(session: Session, file: str) -> None:
+    """Raise JobError if a file that has no lines should have some."""
+    if count_rows(session.journal).statuses["waiting"]:
+        raise JobError(f"{file} has headings and no lines, although texts await an editor. Ask for it again.")
+
+
+def record_decisions(session: Session, config: JobConfig, sheet: ReturnedSheet, file: str) -> RecordedDecisions:
+    """Add a sheet's decisions to the journal, in the caller's transaction. Raise JobError if it cannot be trusted."""
+    journal = session.journal
+    schema = load_last_schema(journal)
     lines = sheet.lines
-    importer = ReviewImporter(journal, cells, session.files.output)
+    importer = ReviewImporter(journal, AnswerCells(schema), session.files.output)
     if lines and all(line.token and line.token.output_hash != importer.output_hash for line in lines):
         raise JobError(f"{file} was made for another output than {session.files.output}. Name the job that it is from.")
-    if sheet.is_empty and count_rows(journal).statuses["waiting"]:
-        raise JobError(f"{file} has headings and no lines, although texts await an editor. Ask for it again.")
     importer.require_undamaged(sheet, file)
 
     tables = load_data_tables(config)[0] if config.validation.checks else {}
     checks = load_job_checks(config, tables, session.context.interrupts.raise_if_interrupted)
-    with load_validators(config, schema, checks) as validators, journal.transaction():
+    with load_validators(config, schema, checks) as validators:
         _require_validators(session, config, validators)
         writer = ReviewWriter(journal, session.context.clock.wall())
         kinds, problems = _DecisionRecorder(session, config, tables, importer, validators, writer).record_all(lines)
-        run = writer.finish("apply")
-    write_amendment(session, run, f"{format_count(len(problems), 'line')} could not be applied." if problems else None)
-    return ApplyResult(
-        **total_rows(count_rows(journal)),
-        approved=kinds["approved"],
-        edited=kinds["edited"],
-        rejected=kinds["rejected"],
-        noted=kinds["noted"],
-        outdated=kinds["outdated"],
-        invalid=kinds["invalid"],
-        problems=problems,
-    )
+        return RecordedDecisions(kinds, problems, writer.finish("apply"))
+
+
+def describe_problems(problems: list[SheetProblem]) -> str | None:
+    return f"{format_count(len(problems), 'line')} could not be applied." if problems else None
+
+
+def summarize_decisions(session: Session, recorded: RecordedDecisions) -> ApplyResult:
+    """Return the result of an `apply` whose output has been written."""
+    totals = total_rows(count_rows(session.journal))
+    kinds = {kind: recorded.kinds[kind] for kind in DECISION_KINDS}
+    return ApplyResult(**totals, **kinds, problems=recorded.problems, steps={})
 
 
 def _require_validators(session: Session, config: JobConfig, validators: ValidatorPipeline) -> None:

@@ -1,6 +1,6 @@
 """`review`: write the texts that await an editor, as a sheet or as a web page."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.restore import restore_journal
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
-from bulkgen.output.review_reader import NotAReviewSheetError, is_review_sheet, read_sheet
+from bulkgen.output.review_reader import NotAReviewSheetError, SheetLine, is_review_sheet, read_sheet
 from bulkgen.output.review_selection import ReviewItem, ReviewSelector
-from bulkgen.output.review_sheet import write_sheet
+from bulkgen.output.review_sheet import SHEET_NAME, SelectedTexts, write_sheet
 from bulkgen.output.review_token import hash_output_identity
 from bulkgen.records import Json, Manifest
 from bulkgen.state.database import open_temporary
@@ -40,6 +40,10 @@ class ReviewOptions(NamedTuple):
     where: str | None = None
 
 
+class UnknownColumnError(JobError):
+    """The expression that selects rows uses a column that the output does not have."""
+
+
 def validate_review(file: str) -> None:
     if Path(file).suffix.lower() not in (*SHEET_SUFFIXES, *PAGE_SUFFIXES):
         raise JobError(f"Cannot tell what to write from the name {file}. End it in .xlsx, .csv or .html.")
@@ -47,41 +51,63 @@ def validate_review(file: str) -> None:
 
 def write_review(session: Session, file: str, options: ReviewOptions) -> None:
     """Write the texts to a file that has passed `validate_review`."""
-    suffix = Path(file).suffix.lower()
     output = session.files.output
+    session.require_output()
+    session.files.validate_destination(file, may_replace_sheet=is_sheet_name(file))
+    with select_texts(session, options) as texts:
+        if is_sheet_name(file):
+            require_no_unapplied_decisions(file, lambda path: [(session, read_sheet(path, texts.answer_cells).lines)])
+            count = write_review_sheet(file, {SHEET_NAME: texts})
+        else:
+            token = hash_output_identity(session.require_output().last_run, output)
+            count = write_review_page(file, output, token, {"": texts})
+    session.context.observer.info(f"Wrote {format_count(count, 'text')} to {file}")
+
+
+def is_sheet_name(file: str) -> bool:
+    return Path(file).suffix.lower() in SHEET_SUFFIXES
+
+
+@contextmanager
+def select_texts(session: Session, options: ReviewOptions) -> Iterator[SelectedTexts]:
+    """Choose the texts of a job or a step that an editor is shown. They can be listed until the block ends."""
+    manifest = session.require_output_with_ids()
     with _open_journal_matching_output(session) as journal:
-        session.files.validate_destination(file, may_replace_sheet=suffix in SHEET_SUFFIXES)
-        manifest = session.require_output_with_ids()
         cells = AnswerCells(load_last_schema(journal))
         used = manifest.last_run.columns_used
         input_names = [name for name in manifest.input_columns if used is None or name in used]
-        selector = ReviewSelector(journal, cells, output)
+        selector = ReviewSelector(journal, cells, session.files.output)
         matches = None if options.where is None else _evaluate_where(options.where, session, journal, manifest)
         selector.select(matches, include_decided=options.with_decided, sample=options.sample, limit=options.limit)
 
         def read_inputs() -> Iterator[Json]:
             return (row for _, row in InputColumnsReader(session.output_path, manifest).rows(input_names))
 
-        def select() -> Iterator[ReviewItem]:
-            return selector.items(read_inputs)
+        yield SelectedTexts(input_names, cells, lambda: selector.items(read_inputs))
 
-        if suffix in PAGE_SUFFIXES:
-            from bulkgen.output.pages.layout import write_page  # Jinja is slow to load
 
-            cards = compress_cards(_build_card(position, line, cells) for position, line in enumerate(select()))
-            count = cards.card_count
-            # The browser stores the editor's work under the token.
-            page = {
-                "name": Path(output).stem,
-                "token": hash_output_identity(manifest.last_run, output),
-                "headings": cells.headings,
-            }
-            write_page(file, "review.html", [cards], page=page, text_count=count)
-        else:
-            _require_no_unapplied_decisions(file, session.journal, cells, output)
-            with get_storage(file).replace() as temporary_path:
-                count = write_sheet(temporary_path, suffix, input_names, cells, select)
-    session.context.observer.info(f"Wrote {format_count(count, 'text')} to {file}")
+def write_review_sheet(file: str, worksheets: Mapping[str, SelectedTexts]) -> int:
+    """Replace the file with these texts, which are given by the name of their worksheet, and return their number."""
+    with get_storage(file).replace() as temporary_path:
+        return write_sheet(temporary_path, Path(file).suffix.lower(), worksheets)
+
+
+def write_review_page(file: str, output: str, token: str, steps: Mapping[str, SelectedTexts]) -> int:
+    """Replace the file with a page of these texts, and return their number.
+
+    The texts are given by the name of their step, which is "" in a single job. The browser stores the editor's work
+    under `token`.
+    """
+    from bulkgen.output.pages.layout import write_page  # Jinja is slow to load
+
+    items = ((step, item) for step, texts in steps.items() for item in texts.list_items())
+    cards = compress_cards(
+        _build_card(position, item, steps[step].answer_cells, step) for position, (step, item) in enumerate(items)
+    )
+    headings = dict.fromkeys(heading for texts in steps.values() for heading in texts.answer_cells.headings)
+    page = {"name": Path(output).stem, "token": token, "headings": list(headings)}
+    write_page(file, "review.html", [cards], page=page, text_count=cards.card_count)
+    return cards.card_count
 
 
 def _evaluate_where(expression: str, session: Session, journal: Journal, manifest: Manifest) -> Iterator[bool]:
@@ -94,7 +120,7 @@ def _evaluate_where(expression: str, session: Session, journal: Journal, manifes
     available = ["id", *manifest.input_columns]
     used = template.finder.resolve(dict.fromkeys(available)).values()
     if name := next(iter(template.finder.missing_names), None):
-        raise JobError(f'{key} uses "{name}", and the input has no such column. {suggest(name, available)}')
+        raise UnknownColumnError(f'{key} uses "{name}", and the input has no such column. {suggest(name, available)}')
     filled = FilledCells(journal)
     reader = InputColumnsReader(session.output_path, manifest)
     for row_id, cells in reader.rows(available if template.reads_any_column else used):
@@ -119,20 +145,28 @@ def _open_journal_matching_output(session: Session) -> Iterator[Journal]:
         yield journal
 
 
-def _require_no_unapplied_decisions(file: str, journal: Journal, cells: AnswerCells, output: str) -> None:
-    """Raise JobError if replacing this file could lose an editor's work."""
+def require_no_unapplied_decisions(
+    file: str, read_lines: Callable[[Path], Iterable[tuple[Session, list[SheetLine]]]]
+) -> None:
+    """Raise JobError if replacing this file could lose an editor's work. `read_lines` reads each job's or step's."""
     with get_storage(file).fetch() as path:
         if not (path.is_file() and path.stat().st_size):
             return
         try:
-            lines = read_sheet(path, cells).lines
+            parts = list(read_lines(path))
         except JobError as error:
             if isinstance(error, NotAReviewSheetError) and not is_review_sheet(path):
                 return
             raise JobError(
                 f"{file} may hold an editor's work, and is left alone. {error} Or name another file."
             ) from None
-    importer = ReviewImporter(journal, cells, output)
+    for session, lines in parts:
+        _require_applied(file, session, lines)
+
+
+def _require_applied(file: str, session: Session, lines: list[SheetLine]) -> None:
+    journal = session.journal
+    importer = ReviewImporter(journal, AnswerCells(load_last_schema(journal)), session.files.output)
     row_numbers = importer.find_row_numbers(lines)
     for line in lines:
         number = row_numbers.get(line.token.row_hash) if line.token else None
@@ -147,10 +181,10 @@ def _require_no_unapplied_decisions(file: str, journal: Journal, cells: AnswerCe
             )
 
 
-def _build_card(position: int, line: ReviewItem, cells: AnswerCells) -> Card:
+def _build_card(position: int, line: ReviewItem, cells: AnswerCells, step: str) -> Card:
     fields: list[tuple[str, str | list[str]]] = list(zip(cells.headings, cells.to_cells(line.text), strict=True))
     problems = [(problem.rule, problem.describe(), problem.excerpts) for problem in line.problems]
     panels = [Panel(fields=fields, error=line.remark, note=line.note, problems=problems)]
     if line.previous_text:
         panels.append(build_panel("It replaces", line.previous_text, has_fields=cells.headings != ["content"]))
-    return Card(position, line.id, format_inputs(line.inputs), panels, token=str(line.token))
+    return Card(position, line.id, format_inputs(line.inputs), panels, [step] if step else [], token=str(line.token))

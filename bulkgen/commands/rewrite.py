@@ -24,9 +24,16 @@ from bulkgen.state.queries import current_ids_and_hashes
 
 def write_amendment(session: Session, run: Run | None, problem: str | None = None) -> None:
     """Write the output after an `apply` or an `undo`, and record how its run ended, if it has one."""
+    with closing_amendment(session, run, problem):
+        rewrite_output(session)
+
+
+@contextmanager
+def closing_amendment(session: Session, run: Run | None, problem: str | None = None) -> Iterator[None]:
+    """Record how the run of an `apply` or an `undo` ended, if it has one. The block writes the outputs."""
     clock = session.context.clock
     try:
-        rewrite_output(session)
+        yield
     except BulkgenError as error:
         if run:
             # The journal may be on the disk that is full.

@@ -1,6 +1,6 @@
 """`undo`: withdraw the answers that a run put into the output."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
 from msgspec import structs
@@ -30,40 +30,61 @@ def undo_run(session: Session, number: int | None) -> UndoResult:
     An answer stays if an editor has decided on it since the run.
     """
     session.require_output()
-    journal = session.journal
-    run = _find_run(journal, number)
-    already_undone = run.is_undone
-    withdrawn = 0
-    kept = 0
-    for row, change in _load_changes(journal, run):
-        if is_reviewed_since(row, change.after):
-            kept += 1
-        else:
-            withdrawn += 1
-    undo = _find_unfinished_undo(journal.runs())
-    if withdrawn and not already_undone:
-        undo = _withdraw_answers(session, run)
-    elif undo and undo.undoes == run.number:
-        already_undone = False
-    write_amendment(session, undo)
-    counts = count_rows(journal)
-    totals = total_rows(counts)
-    return UndoResult(
-        **totals,
-        run=run.number,
-        started_at=datetime.fromtimestamp(int(run.started_at), UTC),
-        withdrawn=withdrawn,
-        kept=kept,
-        already_undone=already_undone,
-        next_step=_describe_next_step(journal, pending=counts.undone, kept=kept),
-    )
+    undo = Undo(session, find_run([session.journal], number))
+    with session.journal.transaction():
+        undo.record()
+    write_amendment(session, undo.entry)
+    return undo.summarize()
 
 
-def _find_run(journal: Journal, number: int | None) -> Run:
-    runs = {run.number: run for run in journal.runs()}
-    with_answers = runs_with_answers(journal)
+class Undo:
+    """The undoing of one run in the journal of a job or a step. A step may have had no part in the run."""
+
+    def __init__(self, session: Session, run: Run) -> None:
+        self._session = session
+        self._run = next((own for own in session.journal.runs() if own.number == run.number), run)
+        self._withdrawn = 0
+        self._kept = 0
+        for row, change in _load_changes(session.journal, self._run):
+            if is_reviewed_since(row, change.after):
+                self._kept += 1
+            else:
+                self._withdrawn += 1
+        self._was_undone = self._run.is_undone and bool(self._withdrawn or self._kept)
+        # This is the history's entry for the undo, which stays open until the output has been written.
+        self.entry = _find_unfinished_undo(session.journal.runs())
+
+    def record(self) -> None:
+        """Withdraw the run's answers, in the caller's transaction."""
+        if self._withdrawn and not self._was_undone:
+            self.entry = _withdraw_answers(self._session, self._run)
+        elif self.entry and self.entry.undoes == self._run.number:
+            self._was_undone = False
+
+    def summarize(self) -> UndoResult:
+        """Return the result, once the output has been written."""
+        journal = self._session.journal
+        counts = count_rows(journal)
+        return UndoResult(
+            **total_rows(counts),
+            run=self._run.number,
+            started_at=datetime.fromtimestamp(int(self._run.started_at), UTC),
+            withdrawn=self._withdrawn,
+            kept=self._kept,
+            already_undone=self._was_undone,
+            next_step=describe_next_step([journal], pending=counts.undone, kept=self._kept),
+            steps={},
+        )
+
+
+def find_run(journals: Sequence[Journal], number: int | None) -> Run:
+    """Return the run to undo, as the first journal that has it recorded it. Raise JobError if it cannot be undone.
+
+    There is one journal for each step of the job, and they give a run the same number.
+    """
+    runs = {run.number: run for journal in reversed(journals) for run in journal.runs()}
     if number is None:
-        number = _choose_run(journal, with_answers & count_changed_rows(journal).keys())
+        number = _choose_run(journals)
     elif number not in runs:
         raise JobError(f"There is no run {number}. `{command_name('runs')}` lists them.")
     elif runs[number].is_amendment:
@@ -71,35 +92,47 @@ def _find_run(journal: Journal, number: int | None) -> Run:
         if runs[number].undoes:
             advice = f"For new answers, run with {option_name('on_change', 'redo')}."
         raise JobError(f"Run {number} is an {runs[number].command}, which cannot be undone. {advice}")
-    last_restore = max((run.number for run in runs.values() if run.command == "restore"), default=0)
+    last_restore = _find_last_restore(journals)
     if last_restore and number <= last_restore:
         raise JobError("The earlier texts were lost with the journal that had them, so that run cannot be undone.")
-    if number not in with_answers:
+    if not any(number in runs_with_answers(journal) for journal in journals):
         subject = f"Run {number} has no" if number else "No run has"
         raise JobError(f"{subject} answers to withdraw, or is from before bulkgen kept what each replaced.")
     return runs[number]
 
 
-def _choose_run(journal: Journal, with_changes: set[int]) -> int:
+def _choose_run(journals: Sequence[Journal]) -> int:
     """Return the number of the run that an undo without a number means, or 0 if there is none.
 
     Raise JobError if a later run may be the one that is meant, since the good run before it would then be withdrawn.
     """
-    runs = journal.runs()
-    last_change = max(with_changes, default=0)
-    unfinished = _find_unfinished_undo(runs)
+    with_changes = []
+    without_answers = []
+    for journal in journals:
+        changed = count_changed_rows(journal)
+        with_answers = runs_with_answers(journal) & changed.keys()
+        for run in journal.runs():
+            if run.number in with_answers:
+                with_changes.append(run)
+            elif not run.is_amendment:
+                without_answers.append((journal, run, run.number in changed))
+    last_change = max((run.number for run in with_changes), default=0)
+    unfinished = _find_unfinished_undo([run for journal in journals for run in journal.runs()])
     if unfinished and unfinished.number > last_change:
         return unfinished.undoes
-    number = max((run.number for run in runs if run.number in with_changes and not run.is_undone), default=0)
-    if number <= max((run.number for run in runs if run.command == "restore"), default=0):
+    number = max((run.number for run in with_changes if not run.is_undone), default=0)
+    if number <= _find_last_restore(journals):
         return number
-    changed = count_changed_rows(journal)
-    later_runs = (run for run in reversed(runs) if run.number > last_change and not run.is_amendment)
-    later = next((run for run in later_runs if run.number in changed or _was_eventful(journal, run)), None)
-    if later is None:
+    later_runs = (
+        run.number
+        for journal, run, has_changes in without_answers
+        if run.number > last_change and (has_changes or _was_eventful(journal, run))
+    )
+    later = max(later_runs, default=0)
+    if not later:
         return number
-    sentences = [f"Run {later.number} put no new answer into the output, so nothing is undone."]
-    if BatchStore(journal).open_batches():
+    sentences = [f"Run {later} put no new answer into the output, so nothing is undone."]
+    if _has_open_batch(journals):
         sentences.append(
             f"A batch is open: `{command_name('cancel')}` ends it, and an undo then withdraws its answers."
         )
@@ -107,10 +140,18 @@ def _choose_run(journal: Journal, with_changes: set[int]) -> int:
     raise JobError(" ".join(sentences))
 
 
+def _find_last_restore(journals: Sequence[Journal]) -> int:
+    return max((run.number for journal in journals for run in journal.runs() if run.command == "restore"), default=0)
+
+
+def _has_open_batch(journals: Sequence[Journal]) -> bool:
+    return any(BatchStore(journal).open_batches() for journal in journals)
+
+
 def _find_unfinished_undo(runs: list[Run]) -> Run | None:
     """Return the last undo if it failed or was killed. Whoever repeats the command means the same run again."""
-    last = next((run for run in reversed(runs) if run.undoes), None)
-    return last if last and last.exit_code != 0 else None
+    last = max((run.number for run in runs if run.undoes), default=0)
+    return next((run for run in runs if run.number == last and run.undoes and run.exit_code != 0), None)
 
 
 def _was_eventful(journal: Journal, run: Run) -> bool:
@@ -134,16 +175,15 @@ def _withdraw_answers(session: Session, run: Run) -> Run | None:
     journal = session.journal
     rules = journal.state().last_run.rules
     _require_earlier_texts(journal, run, rules)
-    with journal.transaction():
-        amendments = ReviewWriter(journal, session.context.clock.wall())
-        first_attempt = _find_first_attempt(journal, run)
-        for row, change in _load_changes(journal, run):
-            session.context.interrupts.raise_if_interrupted()
-            if not is_reviewed_since(row, change.after):
-                _withdraw_answer(row, change, first_attempt, rules, amendments)
-        run.is_undone = True
-        journal.save_run(run)
-        return amendments.finish("undo", undoes=run.number)
+    amendments = ReviewWriter(journal, session.context.clock.wall())
+    first_attempt = _find_first_attempt(journal, run)
+    for row, change in _load_changes(journal, run):
+        session.context.interrupts.raise_if_interrupted()
+        if not is_reviewed_since(row, change.after):
+            _withdraw_answer(row, change, first_attempt, rules, amendments)
+    run.is_undone = True
+    journal.save_run(run)
+    return amendments.finish("undo", undoes=run.number)
 
 
 def _require_earlier_texts(journal: Journal, run: Run, rules: Rules) -> None:
@@ -203,9 +243,9 @@ def _withdraw_answer(
             amendments.record(row.number, link.request, published)
 
 
-def _describe_next_step(journal: Journal, pending: int, kept: int) -> str:
+def describe_next_step(journals: Sequence[Journal], pending: int, kept: int) -> str:
     sentences = []
-    if BatchStore(journal).open_batches():
+    if _has_open_batch(journals):
         sentences.append(
             f"A batch is open, and the next run would publish its answers: `{command_name('cancel')}`, and undo again."
         )

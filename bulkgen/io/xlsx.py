@@ -7,7 +7,7 @@ formula gives the value that it had when the file was saved, or an `UnsavedFormu
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import date, datetime, time, timedelta
 from pathlib import Path
 from string import digits
@@ -43,17 +43,28 @@ MAX_MERGE_TAG_BYTES = 200
 
 
 def read_xlsx(path: Path, options: ReadOptions) -> Iterator[RowChunk]:
+    with _open_workbook(path) as workbook:
+        sheet = choose_sheet(workbook, options.sheet)
+        if options.notes and options.sheet is None:
+            options.notes.unread_sheets += [
+                other.title for other in workbook.sheets if other.is_visible and other is not sheet
+            ]
+        merged_cells = MergedCells(workbook.iter_bytes(sheet.part))
+        blocks = _read_blocks(workbook, sheet, keeps_errors=options.keeps_errors)
+        yield from build_chunks(blocks, options, is_sheet=True, fill_cells=merged_cells.fill)
+
+
+def list_sheets(path: Path) -> list[str]:
+    """Return the titles of a workbook's sheets, in order."""
+    with _open_workbook(path) as workbook:
+        return [sheet.title for sheet in workbook.sheets]
+
+
+@contextmanager
+def _open_workbook(path: Path) -> Iterator[Workbook]:
     try:
         with ZipFile(path) as archive:
-            workbook = Workbook(archive)
-            sheet = choose_sheet(workbook, options.sheet)
-            if options.notes and options.sheet is None:
-                options.notes.unread_sheets += [
-                    other.title for other in workbook.sheets if other.is_visible and other is not sheet
-                ]
-            merged_cells = MergedCells(workbook.iter_bytes(sheet.part))
-            blocks = _read_blocks(workbook, sheet, keeps_errors=options.keeps_errors)
-            yield from build_chunks(blocks, options, is_sheet=True, fill_cells=merged_cells.fill)
+            yield Workbook(archive)
     except UNREADABLE_FILE_ERRORS as error:
         raise JobError(f"{path} is not a readable workbook ({error}). Save it as xlsx, with no password.") from None
 

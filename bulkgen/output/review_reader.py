@@ -1,7 +1,7 @@
 """Reads a review sheet that an editor has returned, and tells such a sheet from other files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from bulkgen.io.columns import find_column
 from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.text_files import ENCODING_ADVICE
 from bulkgen.output.review_cells import AnswerCells, clean_cell, hash_cells, normalize_cell
-from bulkgen.output.review_sheet import SHEET_NAME
+from bulkgen.output.review_sheet import SHEET_NAME, name_worksheets
 from bulkgen.output.review_token import TOKEN_PATTERN, ReviewToken
 
 # Every line of a sheet has a token, so this much of a file is enough to recognise one.
@@ -52,10 +52,24 @@ class ReturnedSheet(NamedTuple):
         return not (self.lines or self.untouched_cells)
 
 
-def read_sheet(path: Path, answer_cells: AnswerCells) -> ReturnedSheet:
+class SheetPart(NamedTuple):
+    """The place in a returned file where the lines of one job or step are."""
+
+    # If a workbook lacks this worksheet, its first one is read.
+    worksheet: str = SHEET_NAME
+    # This selects lines by the output that their token names, which is None for a line without a token.
+    has_line: Callable[[str | None], bool] = lambda _: True
+
+
+WHOLE_SHEET = SheetPart()
+
+
+def read_sheet(path: Path, answer_cells: AnswerCells, part: SheetPart = WHOLE_SHEET) -> ReturnedSheet:
     """Read a sheet. Raise `NotAReviewSheetError` if the file is empty, or is something else."""
     sheet = ReturnedSheet([], set())
-    for line in _read_lines(path, answer_cells):
+    for line in _read_lines(path, answer_cells, part.worksheet):
+        if not part.has_line(line.token.output_hash if line.token else None):
+            continue
         may_be_edited = (
             hash_cells(line.cells) != line.token.text_hash if line.token else any(map(clean_cell, line.cells))
         )
@@ -66,6 +80,32 @@ def read_sheet(path: Path, answer_cells: AnswerCells) -> ReturnedSheet:
     if sheet.is_empty and not _search_file(path, SEEN_HEADING):
         raise NotAReviewSheetError(f"{path} is empty, so it is not the sheet that an editor saved. Ask for it again.")
     return sheet
+
+
+def find_step_parts(path: Path, output_hashes: Mapping[str, str]) -> dict[str, SheetPart]:
+    """Return the place of each step that has lines in a returned file. `output_hashes` identify the steps in tokens.
+
+    A step's worksheet is the one that is named after it, or else the first that has one of its tokens. Several steps
+    may share one, as in the file that the page saves. The first of them then gets the lines that are no step's.
+    """
+    titles = _list_worksheets(path)
+    hashes = {title: _read_output_hashes(path, title) for title in titles}
+    worksheets = {}
+    for step, name in name_worksheets(output_hashes).items():
+        with_tokens = [title for title in titles if output_hashes[step] in hashes[title]]
+        # An editor may have renamed the worksheets, or a step may have been given the name of another.
+        is_named = name in titles and (name in with_tokens or not hashes[name] & set(output_hashes.values()))
+        if is_named and (name in with_tokens or not with_tokens):
+            worksheets[step] = name
+        elif with_tokens:
+            worksheets[step] = with_tokens[0]
+
+    def find_part(step: str) -> SheetPart:
+        sharing = [other for other, title in worksheets.items() if title == worksheets[step]]
+        steps_by_hash: dict[str | None, str] = {output_hashes[other]: other for other in sharing}
+        return SheetPart(worksheets[step], lambda output_hash: steps_by_hash.get(output_hash, sharing[0]) == step)
+
+    return {step: find_part(step) for step in worksheets}
 
 
 def is_review_sheet(path: Path) -> bool:
@@ -92,11 +132,32 @@ def _search_file(path: Path, pattern: re.Pattern[str]) -> bool:
     return False
 
 
-def _read_lines(path: Path, answer_cells: AnswerCells) -> Iterator[SheetLine]:
+def _list_worksheets(path: Path) -> list[str]:
+    """Return the names of a workbook's worksheets. Any other file counts as one worksheet."""
+    if detect_format(path).name != "xlsx":
+        return [SHEET_NAME]
+    from bulkgen.io.xlsx import list_sheets  # openpyxl is slow to load
+
+    return list_sheets(path)
+
+
+def _read_output_hashes(path: Path, worksheet: str) -> set[str]:
+    """Return the outputs that the tokens on a worksheet name. There are none if it is not a review sheet."""
+    hashes = set()
+    with suppress(NotAReviewSheetError):
+        for chunk in _read_sheet_chunks(path, ("decision", "seen"), worksheet):
+            # A token is looked for in every cell, so that a lost heading does not hide an editor's decisions.
+            names = ["seen"] if "seen" in chunk.column_names else chunk.column_names
+            cells = (cell for name in names for cell in chunk.column(name) if isinstance(cell, str))
+            hashes |= {token.output_hash for token in map(ReviewToken.parse, cells) if token}
+    return hashes
+
+
+def _read_lines(path: Path, answer_cells: AnswerCells, worksheet: str) -> Iterator[SheetLine]:
     required = (*answer_cells.headings, "decision", "seen")
     expected = (*required, "id", "note")
     is_workbook = detect_format(path).name == "xlsx"
-    for chunk in _read_sheet_chunks(path, expected):
+    for chunk in _read_sheet_chunks(path, expected, worksheet):
         columns = {heading: find_column(heading, chunk.column_names) for heading in expected}
         for heading in required:
             if columns[heading] is None:
@@ -120,12 +181,12 @@ def _read_lines(path: Path, answer_cells: AnswerCells) -> Iterator[SheetLine]:
             )
 
 
-def _read_sheet_chunks(path: Path, expected_headings: tuple[str, ...]) -> Iterator[RowChunk]:
+def _read_sheet_chunks(path: Path, expected_headings: tuple[str, ...], worksheet: str) -> Iterator[RowChunk]:
     """Yield the rows of a returned sheet in chunks. Raise `NotAReviewSheetError` if the file is something else."""
     options = ReadOptions(expected_columns=expected_headings, keeps_footers=True, keeps_errors=True)
     if detect_format(path).name == "xlsx":
         # The editor may have put another worksheet first, so the review sheet is first looked for by its name.
-        named_options = options._replace(sheet=SHEET_NAME)
+        named_options = options._replace(sheet=worksheet)
         with suppress(JobError):
             next(read_chunks(path, named_options), None)
             options = named_options

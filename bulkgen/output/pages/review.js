@@ -23,6 +23,7 @@ function updateWork(rows, changes) {
   showTally();
 }
 
+const headings = (row) => row.panels[0].fields.map(([heading]) => heading);
 const shownCells = (row) => row.panels[0].fields.map(([, text]) => text.replace(/\r\n?/g, "\n"));
 const getWork = (row) => ({ note: row.panels[0].note, ...work[row.token] });
 
@@ -92,7 +93,7 @@ function addEditor(element, row) {
       { className: "panel editor" },
       row.panels[0].error && createElement("p", { className: "error" }, row.panels[0].error),
       ...(row.panels[0].problems ?? []).map(([, description]) => createElement("p", { className: "error text" }, description)),
-      ...texts.map((text, index) => createElement("label", {}, PAGE.headings[index] === "content" ? "Text" : PAGE.headings[index], text)),
+      ...texts.map((text, index) => createElement("label", {}, headings(row)[index] === "content" ? "Text" : headings(row)[index], text)),
       createElement("div", { className: "choices" }, approve, reject, revert),
       createElement("label", {}, "Note", note),
     ),
@@ -124,7 +125,9 @@ const csvCell = (text) => `"${text.replace(/^(?=[\t\r]|\s*[=+\-@])/, "'").replac
 function toCsv(rows) {
   const lines = rows.map((row) => {
     const { decision = "", note = "", cells } = getWork(row);
-    return [row.id, ...((decision !== "reject" && cells) || shownCells(row)), decision, note, row.token];
+    const texts = (decision !== "reject" && cells) || shownCells(row);
+    // The steps of a job may have different fields, and the file has a column for each.
+    return [row.id, ...PAGE.headings.map((heading) => texts[headings(row).indexOf(heading)] ?? ""), decision, note, row.token];
   });
   return "\ufeff" + [["id", ...PAGE.headings, "decision", "note", "seen"], ...lines].map((cells) => `${cells.map(csvCell)}\r\n`).join("");
 }
@@ -151,7 +154,7 @@ addEventListener("storage", () => {
 });
 
 showRows({
-  getFilters: (row) => [getState(row)],
+  getFilters: (row) => [getState(row), ...row.tags],
   filters: STATES,
   decorate: addEditor,
   onSearch(current) {

@@ -33,6 +33,9 @@ class Reservation(Struct, gc=False):
     # The max_tokens that has to be added to the request for it to stay within these amounts, or 0.
     reply_limit: int = 0
 
+    def __add__(self, other: "Reservation") -> "Reservation":
+        return Reservation(self.usd + other.usd, self.tokens + other.tokens)
+
 
 class Budget:
     """Keeps what was spent in the budget's period, plus everything that is reserved, within the limits.

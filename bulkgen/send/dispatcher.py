@@ -17,6 +17,7 @@ from bulkgen.send.costs import CostTracker
 from bulkgen.send.encoder import RequestEncoder, invalid_input
 from bulkgen.send.endpoints import Endpoint, EndpointPool
 from bulkgen.send.handler import ReplyHandler
+from bulkgen.send.judge_trial import JudgeTrial
 from bulkgen.send.outcomes import MAX_FAILURES_BEFORE_FIRST_ANSWER, OutcomeTracker
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.rate_limit.rate import SentRequest
@@ -65,6 +66,7 @@ class Dispatcher:
         attempt_tracker: AttemptTracker,
         handler: ReplyHandler,
         retry_policy: RetryPolicy,
+        judge_trial: JudgeTrial,
         outcomes: OutcomeTracker,
         stop_controller: StopController,
         progress: Progress,
@@ -81,6 +83,7 @@ class Dispatcher:
         self._handler = handler
         self._processor = handler.processor
         self._retry_policy = retry_policy
+        self._judge_trial = judge_trial
         self._outcomes = outcomes
         self._stop_controller = stop_controller
         self._progress = progress
@@ -242,7 +245,7 @@ class Dispatcher:
 
         Return 0 if the row was sent, failed or skipped. Otherwise return the seconds until it is worth trying again.
         """
-        if item.purpose == JUDGE and self._share_verdict(item):
+        if item.purpose == JUDGE and (self._share_verdict(item) or self._judge_trial.withholds(item)):
             return 0.0
         if not candidates:
             self._skip_unroutable(item)

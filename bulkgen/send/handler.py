@@ -31,6 +31,7 @@ from bulkgen.runtime import Observer
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
+from bulkgen.send.judge_trial import JudgeTrial
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.processor import ReplyProcessor, called_tools, get_function, needs_another_turn
 from bulkgen.send.retries import RetryPolicy
@@ -58,6 +59,7 @@ class ReplyHandler:
         recorder: "ReplyRecorder",
         processor: ReplyProcessor,
         retry_policy: RetryPolicy,
+        judge_trial: JudgeTrial,
         outcomes: OutcomeTracker,
         stop_controller: StopController,
         observer: Observer,
@@ -66,6 +68,7 @@ class ReplyHandler:
         self._recorder = recorder
         self.processor = processor
         self._retry_policy = retry_policy
+        self._judge_trial = judge_trial
         self._outcomes = outcomes
         self._stop_controller = stop_controller
         self._observer = observer
@@ -84,6 +87,8 @@ class ReplyHandler:
         if summary.used_fallback and not self._connection.allow_fallback:
             stop = stops.for_fallback(started.model_requested or "", reply.model)
             self._retry_policy.fail_over(endpoint, stop, item)
+        elif item.purpose == JUDGE and self._judge_trial.record_reply(item, reply):
+            endpoint.health.on_request_handled()
         elif reply.failure:
             self._retry_policy.handle_failure(item, attempt, reply, endpoint, sent_at)
         else:

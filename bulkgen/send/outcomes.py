@@ -84,6 +84,24 @@ class OutcomeTracker:
         self, item: WorkItem, failure: CallFailure, http_status: int | None = None, *, is_conclusive: bool = True
     ) -> None:
         """Give up on the row. The next run tries it again, unless the failure is permanent and conclusive."""
+        failure = self._record_failure(item, failure, http_status, is_conclusive=is_conclusive)
+        is_flagged = self._rules.review == REVIEW_FLAGGED and failure.code == "invalid_output"
+        self._progress.failed += not is_flagged
+        if is_flagged and not self._rules.repairs:
+            return  # Even if the rules are wrong, no money is being wasted on repairs.
+        self._failures_by_code[failure.code] += 1
+        if not self.job_has_answers and self._failures_by_code[failure.code] >= MAX_FAILURES_BEFORE_FIRST_ANSWER:
+            self._stop_controller.request_stop(stops.for_all_failing("Every row so far", failure))
+
+    def fail_unjudged(self, item: WorkItem, failure: CallFailure) -> None:
+        """Give up on a row because the judge is of no use. The caller stops the run, once all such rows have failed."""
+        self._record_failure(item, failure, None, is_conclusive=False)
+        self._progress.failed += 1
+
+    def _record_failure(
+        self, item: WorkItem, failure: CallFailure, http_status: int | None, *, is_conclusive: bool
+    ) -> CallFailure:
+        """Record that the row is done and has failed, and return the failure as it was stored."""
         if item.purpose == JUDGE:
             # The answer is paid for and may be good, so whatever went wrong, the next run asks the judge again.
             message = f"The judge gave no verdict ({failure.code}). {failure.message}"
@@ -103,13 +121,7 @@ class OutcomeTracker:
                 self._count_refusal(item, verdict, failure)
 
         self._progress.done += 1
-        is_flagged = self._rules.review == REVIEW_FLAGGED and failure.code == "invalid_output"
-        self._progress.failed += not is_flagged
-        if is_flagged and not self._rules.repairs:
-            return  # Even if the rules are wrong, no money is being wasted on repairs.
-        self._failures_by_code[failure.code] += 1
-        if not self.job_has_answers and self._failures_by_code[failure.code] >= MAX_FAILURES_BEFORE_FIRST_ANSWER:
-            self._stop_controller.request_stop(stops.for_all_failing("Every row so far", failure))
+        return failure
 
     def _keeps_being_billed(self, item: WorkItem) -> bool:
         """Return whether the row's last failure was billed, and so many others were that it is not worth more."""

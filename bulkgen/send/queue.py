@@ -39,6 +39,8 @@ class SendQueue:
         self._live_routes = live_routes
         # A batch can return any number of rows at once, so these queues are kept on disk.
         self._next_batch = DiskQueue[WorkItem](journal, "next_batch")
+        self._next_verdicts = DiskQueue[WorkItem](journal, "next_verdicts")
+        self._untried = DiskQueue[WorkItem](journal, "untried")
         self._set_aside = DiskQueue[WorkItem](journal, "set_aside")
         self._live_fallback = DiskQueue[WorkItem](journal, "live_fallback")
         self._new_rows = PlanQueue(journal)
@@ -57,7 +59,14 @@ class SendQueue:
 
     @property
     def has_rows_for_batches(self) -> bool:
-        return bool(self._next_batch or self._set_aside or (self._use_batches and self._new_rows))
+        return bool(
+            self._next_batch or self._next_verdicts or self._set_aside or (self._use_batches and self._new_rows)
+        )
+
+    @property
+    def rows_leaving_batches(self) -> int:
+        """The number of rows that have left the batches to be sent live, and have not been taken yet."""
+        return len(self._live_fallback)
 
     def next_ready_at(self, route: str) -> float:
         """Return the earliest time at which a row that was put back for this route may be sent."""
@@ -83,7 +92,7 @@ class SendQueue:
             item.returns_to_batches = True
             self.put_live(item)
         elif self._use_batches:
-            self._next_batch.add(item)
+            (self._next_verdicts if item.judged_reply else self._next_batch).add(item)
         else:
             self.put_live(item)
 
@@ -97,6 +106,19 @@ class SendQueue:
         """Keep a row out of batches until `take_set_aside` asks for it."""
         item.payload = NO_PAYLOAD
         self._set_aside.add(item)
+
+    def hold_untried(self, item: WorkItem) -> None:
+        """Keep a row from the judge until `release_untried`. The run does not wait for it."""
+        item.payload = NO_PAYLOAD
+        self._untried.add(item)
+
+    def release_untried(self) -> None:
+        while self._untried:
+            item = self._untried.take()
+            if item.is_batched:
+                self.put(item)
+            else:
+                self._live_fallback.add(item)
 
     def take(self, now: float, *, probe: bool, max_delayed: int) -> WorkItem | None:
         """Return the next row to send live, or None if no row is ready. It may turn out to be for a later route.
@@ -120,6 +142,9 @@ class SendQueue:
         """Return the next row that was put back for this route, if its time has come."""
         delayed = self._delayed[route]
         return heapq.heappop(delayed)[2] if delayed and delayed[0][0] <= now else None
+
+    def take_verdict_for_batch(self) -> WorkItem | None:
+        return self._next_verdicts.take() if self._next_verdicts else None
 
     def take_for_batch(self) -> WorkItem | None:
         if self._next_batch:

@@ -19,7 +19,7 @@ from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.price_list import fetch_price_list
 from bulkgen.providers.routes import is_batched_route
-from bulkgen.records import LearnedLimits, Run
+from bulkgen.records import JUDGE, LearnedLimits, Run
 from bulkgen.runtime import Progress, RunContext, Stop
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
@@ -30,6 +30,7 @@ from bulkgen.send.encoder import RequestEncoder
 from bulkgen.send.endpoint_setup import LearnedLimitsStore, create_endpoints
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.handler import ReplyHandler, ReplyRecorder
+from bulkgen.send.judge_trial import JudgeTrial
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.processor import ReplyProcessor
 from bulkgen.send.queue import SendQueue
@@ -185,11 +186,15 @@ class Scheduler:
             job.request_template.tools,
             has_validators=job.code.validators.has_validators,
         )
+        self._judge_trial = JudgeTrial(
+            self._queue, self._outcomes, self._stop_controller, has_open_verdicts=BatchStore(journal).has_verdict_lines
+        )
         self._handler = ReplyHandler(
             config.connection,
             recorder=recorder,
             processor=self._processor,
             retry_policy=self._retry_policy,
+            judge_trial=self._judge_trial,
             outcomes=self._outcomes,
             stop_controller=self._stop_controller,
             observer=self._observer,
@@ -207,6 +212,7 @@ class Scheduler:
             attempt_tracker=self._attempt_tracker,
             handler=self._handler,
             retry_policy=self._retry_policy,
+            judge_trial=self._judge_trial,
             outcomes=self._outcomes,
             stop_controller=self._stop_controller,
             progress=self._progress,
@@ -325,6 +331,7 @@ class Scheduler:
         from bulkgen.send.batch.collector import BatchCollector
         from bulkgen.send.batch.submitter import BatchSubmitter
         from bulkgen.send.batch.tracker import BatchTracker
+        from bulkgen.send.batch.verdicts import BatchVerdicts
 
         job = self._job
         config = job.config.batches
@@ -347,12 +354,17 @@ class Scheduler:
         provider_max_rows = client.profile.batches.max_rows if client.profile.batches else 1
         max_rows = min(config.batch_rows or provider_max_rows, provider_max_rows)
         capacity = QueueCapacity(max_rows, self._journal.state().last_run)
+        verdicts = None
+        if judge_pool := self._routes.pools.get(JUDGE):
+            verdicts = BatchVerdicts(job, self._journal, self._queue, self._cost_tracker, judge_pool.endpoints[0])
         builder = BatchBuilder(
             job,
             client,
             store=store,
             capacity=capacity,
             collector=collector,
+            verdicts=verdicts,
+            judge_trial=self._judge_trial,
             queue=self._queue,
             encoder=self._encoder,
             cost_tracker=self._cost_tracker,
@@ -392,7 +404,7 @@ class Scheduler:
 
     def _final_stop(self) -> Stop | None:
         """Return the stop to report. Raise RunError if rows are unfinished although nothing stopped the run."""
-        stop = self._stop_controller.stop
+        stop = self._stop_controller.stop or self._judge_trial.find_stop()
         all_done = self._progress.done >= self._progress.total
         if stop is None:
             if not all_done and not self._has_batches:

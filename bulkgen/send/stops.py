@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from bulkgen.config.settings import CostConfig
 from bulkgen.errors import RunError, command_name
-from bulkgen.providers.errors import UNSUPPORTED_OPERATION_CODE
+from bulkgen.providers.errors import TRUNCATED, UNSUPPORTED_OPERATION_CODE
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.reply import CallFailure
-from bulkgen.records import SentBatch, UsageTotals
+from bulkgen.records import JUDGE, SentBatch, UsageTotals
 from bulkgen.runtime import RunContext, Stop
 from bulkgen.send.budget import Budget
 from bulkgen.text import format_count, format_usd, shorten
@@ -164,6 +164,15 @@ def for_route(stop: Stop, route: str) -> Stop:
 def for_all_failing(which_rows: str, failure: CallFailure) -> Stop:
     advice = f"{which_rows} failed as {failure.code}. Fix the job or the account, and run again."
     return Stop("all_failing", f"{advice} ({shorten(failure.message, 300)})")
+
+
+def for_unusable_verdicts(rows: int, failure: CallFailure) -> Stop:
+    if failure.code == TRUNCATED.code:
+        advice = "Give it room to finish its reply"
+    else:
+        advice = "Choose a model that can reply in JSON, or take what asks for another form out of the criteria"
+    message = f"The judge gave no usable verdict for {rows} rows. {advice}, and run again. The answers are kept."
+    return for_route(Stop("all_failing", f"{message} ({failure.code}: {shorten(failure.message, 300)})"), JUDGE)
 
 
 def for_fallback(requested: str, served: str | None) -> Stop:

@@ -96,15 +96,30 @@ class BatchStore:
                 line.reserved_usd,
                 line.reserved_tokens,
                 encode_json(line),
+                line.judge_key,
             )
             for line in lines
         )
         with self._journal.transaction():
-            self._db.executemany("REPLACE INTO batch_lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", values)
+            self._db.executemany("REPLACE INTO batch_lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
 
     @property
     def has_lines(self) -> bool:
         return bool(self._journal.scalar("SELECT 1 FROM batch_lines LIMIT 1"))
+
+    @property
+    def has_verdict_lines(self) -> bool:
+        return bool(self._journal.scalar("SELECT 1 FROM batch_lines WHERE judge_key != '' LIMIT 1"))
+
+    def count_answer_lines(self) -> int:
+        """Return the number of lines that are not for the judge."""
+        return int(self._journal.scalar("SELECT count(*) FROM batch_lines WHERE judge_key = ''"))
+
+    def find_batch_with_verdict(self, key: str) -> str | None:
+        """Return the token of a batch that has a line for the verdict with this key."""
+        query = "SELECT token FROM batch_lines WHERE judge_key = ? AND judge_key != '' LIMIT 1"
+        token: str | None = self._journal.scalar(query, key)
+        return token
 
     def total_reserved(self) -> tuple[float, int]:
         """Return the dollars and tokens that are reserved for all lines."""

@@ -12,16 +12,18 @@ from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.batch_api import Framing, batch_file_name
 from bulkgen.providers.profiles import require_batches
 from bulkgen.providers.reply import CallFailure
-from bulkgen.records import BatchLine, SentBatch
+from bulkgen.records import JUDGE, BatchLine, SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
 from bulkgen.send.batch.capacity import QueueCapacity
 from bulkgen.send.batch.client import BatchClient
 from bulkgen.send.batch.collector import BatchCollector
 from bulkgen.send.batch.size_limit import LINE_OVERHEAD_BYTES, SizeLimit
+from bulkgen.send.batch.verdicts import MAX_VERDICT_TOKENS, BatchVerdicts
 from bulkgen.send.budget import Reservation
 from bulkgen.send.costs import CostTracker
 from bulkgen.send.encoder import RequestEncoder, invalid_input
+from bulkgen.send.judge_trial import JudgeTrial
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.stops import StopController
@@ -30,8 +32,6 @@ from bulkgen.state.batches import BatchStore, is_due
 
 # The builder commits and lets other tasks run after this many consecutive rows that do not go into a batch.
 FLUSH_INTERVAL_ROWS = 500
-# A batch cannot be stopped halfway, so under a budget a judge without max_tokens gets this limit.
-MAX_VERDICT_TOKENS = 2048
 
 
 class BatchFile:
@@ -80,6 +80,8 @@ class BatchBuilder:
         store: BatchStore,
         capacity: QueueCapacity,
         collector: BatchCollector,
+        verdicts: BatchVerdicts | None,
+        judge_trial: JudgeTrial,
         queue: SendQueue,
         cost_tracker: CostTracker,
         encoder: RequestEncoder,
@@ -92,6 +94,8 @@ class BatchBuilder:
         self._store = store
         self._capacity = capacity
         self._collector = collector
+        self._verdicts = verdicts
+        self._judge_trial = judge_trial
         self._queue = queue
         self._cost_tracker = cost_tracker
         self._outcomes = outcomes
@@ -102,7 +106,7 @@ class BatchBuilder:
         self._endpoint = connection.endpoint
         self._encoder = encoder
         self.size_limit = SizeLimit(require_batches(client.profile).max_bytes)
-        # A row that was taken from the queue, and for which the budget or the provider's queue had no room.
+        # A row that needs an answer and was taken from the queue, but for which there was no room.
         self._deferred_item: WorkItem | None = None
         # The `first_batched_at` that the current row had before it was taken.
         self._previous_first_batched_at: float | None = None
@@ -126,13 +130,21 @@ class BatchBuilder:
         Each file is appended to `files` when it is started, so that the caller can clean up if this is interrupted.
         """
         self._is_out_of_budget = False
+        verdicts = self._verdicts
+        if verdicts:
+            verdicts.begin_submission()
         files_by_model: dict[str, BatchFile] = {}
         buffered_rows = 0
         buffered_bytes = 0
         while item := await self._take_item(is_first=not files):
             reservation = self._cost_tracker.worst_case(item, self._endpoint)
-            if reservation and not self._budget_covers(reservation):
-                if self._cost_tracker.skip_if_unaffordable(item, reservation):
+            own_verdict = Reservation()
+            other_verdicts = Reservation()
+            if reservation and verdicts and item.purpose != JUDGE:
+                own_verdict = verdicts.worst_case(item, self._endpoint)
+                other_verdicts = verdicts.needed_by_other_rows(own_verdict)
+            if reservation and not self._budget_covers(reservation + own_verdict + other_verdicts):
+                if self._cost_tracker.skip_if_unaffordable(item, reservation + own_verdict):
                     self._outcomes.add_rows(0 if item.route else self._queue.admit_over_limit())
                     continue
                 self._defer(item)
@@ -153,6 +165,8 @@ class BatchBuilder:
             line = self._cost_tracker.reserve_batch_line(item, self._endpoint, batch.token, file.rows + 1, reservation)
             file.add(self._protocol.encode_entry(batch.custom_id(line.number), item.payload.body), line)
             file.request_bytes += len(item.payload.body)
+            if verdicts:
+                verdicts.add_line(item, batch.token, own_verdict)
             if self._capacity.token_limit.is_suspected(self._estimate_tokens(item)):
                 self._has_tried_suspect = True
                 break  # It goes alone, so that a refusal is about this row and delays no other.
@@ -162,6 +176,8 @@ class BatchBuilder:
             if is_chunk_full(buffered_rows, buffered_bytes):
                 for file in files:
                     file.flush(self._store)
+                if verdicts:
+                    verdicts.forget_saved_lines()
                 buffered_rows = 0
                 buffered_bytes = 0
                 await asyncio.sleep(0)
@@ -176,18 +192,19 @@ class BatchBuilder:
         """
         token_limit = self._capacity.token_limit
         for taken in count(1):
-            item = self._deferred_item or self._queue.take_for_batch()
-            self._deferred_item = None
+            item = self._take_queued()
             # Tools and validators that are still running may put rows back in the queue.
             awaits_tasks = item is None and self._collector.has_tasks
             if taken % FLUSH_INTERVAL_ROWS == 0 or self._collector.is_saturated or awaits_tasks:
                 await self._collector.flush()
-                item = item or self._queue.take_for_batch()
+                item = item or self._take_queued()
             was_set_aside = item is None and (not token_limit.known.suspected or (is_first and self._may_try_suspect()))
             if was_set_aside:
                 item = self._queue.take_set_aside()
             if item is None or self._stop_controller.is_stopping:
                 break
+            if self._verdicts and item.purpose == JUDGE and self._needs_no_line(item, self._verdicts):
+                continue
 
             now = self._clock.wall()
             waiting_since = item.first_batched_at or self._capacity.waiting_since
@@ -197,6 +214,9 @@ class BatchBuilder:
 
             if item.unprocessed_reply:
                 self._collector.process_stored_reply(item)
+            elif not item.route and self._must_wait_for_verdicts():
+                self._defer(item)
+                await self._collector.flush()
             elif is_overdue or not (item.route or self._serves(item.request.model)):
                 self._queue.put_live(item)
             elif failure := self._encode(item):
@@ -211,6 +231,29 @@ class BatchBuilder:
                 item.first_batched_at = self._previous_first_batched_at
                 self._queue.set_aside(item)
         return None
+
+    def _take_queued(self) -> WorkItem | None:
+        """Return the next queued row. Verdicts go first, because they finish rows that have been paid for."""
+        if item := self._queue.take_verdict_for_batch():
+            return item
+        if not self._collector.has_tasks:
+            self._judge_trial.stop_if_failed()
+        item = self._deferred_item or self._queue.take_for_batch()
+        self._deferred_item = None
+        return item
+
+    def _must_wait_for_verdicts(self) -> bool:
+        """Return whether the answers that are being validated have to be dealt with before another is bought."""
+        depends_on_verdicts = self._verdicts and (self._cost_tracker.budget or self._judge_trial.has_failed)
+        return bool(depends_on_verdicts) and self._collector.has_tasks
+
+    def _needs_no_line(self, item: WorkItem, verdicts: BatchVerdicts) -> bool:
+        """Deal with a row whose verdict must not go into a batch now, and return whether this is such a row."""
+        if verdicts.is_bought(item):
+            item.unprocessed_reply = item.judged_reply
+            self._collector.process_stored_reply(item)
+            return True
+        return verdicts.waits_for_other_row(item) or self._judge_trial.withholds(item)
 
     def _encode(self, item: WorkItem) -> CallFailure | None:
         request = item.judge_request
@@ -238,7 +281,10 @@ class BatchBuilder:
     def _defer(self, item: WorkItem) -> None:
         """Keep the row for the next submission. It was not submitted, so its `due` time has not started."""
         item.first_batched_at = self._previous_first_batched_at
-        self._deferred_item = item
+        if item.purpose == JUDGE:
+            self._queue.put(item)
+        else:
+            self._deferred_item = item
 
     def _serves(self, model: str) -> bool:
         return self._endpoint.config.serves(model, is_default_model=self._job.is_default_model(model))

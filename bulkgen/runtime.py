@@ -143,6 +143,15 @@ class Interrupts:
         return check_cancelled
 
 
+class OtherSteps(NamedTuple):
+    """How much of a job's budget the steps other than the running one have used."""
+
+    spent: UsageTotals
+    # Their open batches hold these amounts.
+    reserved_usd: float
+    reserved_tokens: int
+
+
 class RunContext:
     """The observer, the interrupts, the clock and the deadline of one command."""
 
@@ -153,6 +162,7 @@ class RunContext:
         self.deadline_at = math.inf
         # A command that sends several times sets this to what it has spent so far, for a budget that is per run.
         self.already_spent = UsageTotals()
+        self.other_steps: OtherSteps | None = None
         self._started_at = clock.monotonic()
 
     def set_deadline(self, deadline_s: float | None) -> None:

@@ -25,6 +25,7 @@ class ConsoleObserver(Observer):
         self._status_line: Any = None
         self._started_at = time.monotonic()
         self._last_line_at = self._started_at
+        self._step = ""
 
     def info(self, message: str) -> None:
         if not self._quiet:
@@ -46,13 +47,20 @@ class ConsoleObserver(Observer):
     def on_progress(self, progress: Progress) -> None:
         if self._quiet:
             return
+        if progress.step != self._step:
+            # Each step has its own rows and its own rate.
+            self.close()
+            self._step = progress.step
+            self._started_at = time.monotonic()
         if self._stderr.is_tty:
             self._draw_bar(progress)
         elif self._is_line_due(PROGRESS_LINE_INTERVAL_S):
-            rate = progress.done / (time.monotonic() - self._started_at)
+            rate = progress.done and progress.done / (time.monotonic() - self._started_at)
             remaining = f", {format_seconds((progress.total - progress.done) / rate)} left" if rate else ""
             rows = f"{progress.done:,}/{progress.total:,} rows, {format_rate(rate)}{remaining}"
-            self._write_line(f"{rows}, {_format_totals(progress)}; {_format_activity(progress)}")
+            self._write_line(
+                f"{_format_step(progress)}{rows}, {_format_totals(progress)}; {_format_activity(progress)}"
+            )
 
     def on_migration(self, fraction_done: float) -> None:
         if not self._quiet and self._is_line_due(MIGRATION_LINE_INTERVAL_S):
@@ -96,7 +104,11 @@ class ConsoleObserver(Observer):
         self._bar.total = progress.total
         self._bar.set_postfix_str(_format_totals(progress), refresh=False)
         self._bar.update(progress.done - self._bar.n)
-        self._status_line.set_description_str(_format_activity(progress))
+        self._status_line.set_description_str(_format_step(progress) + _format_activity(progress))
+
+
+def _format_step(progress: Progress) -> str:
+    return f"{progress.step}: " if progress.step else ""
 
 
 def _format_totals(progress: Progress) -> str:

@@ -20,6 +20,7 @@ from bulkgen.providers.profiles import build_url
 from bulkgen.providers.provider_tools import ProviderToolUses, count_allowed_uses
 from bulkgen.providers.reply import Reply
 from bulkgen.records import Attempt, BatchLine, LastRun, Run, Usage, UsageTotals, digest
+from bulkgen.runtime import OtherSteps
 from bulkgen.send.budget import Budget, Reservation
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.reply_limits import ReplyLength
@@ -50,6 +51,7 @@ class CostTracker:
         endpoints: list[EndpointConfig],
         allow_fallback: bool,
         already_spent: UsageTotals | None = None,
+        other_steps: OtherSteps | None = None,
     ) -> None:
         self._allow_fallback = allow_fallback
         self.totals = UsageTotals()
@@ -63,8 +65,12 @@ class CostTracker:
                 counted = already_spent or UsageTotals()
             else:
                 counted = total_with_corrected_days(runs, run.started_at)
+            if other_steps:
+                counted = counted.plus(other_steps.spent)
             self.budget = Budget(config, counted, self.totals, run.started_at)
             self.budget.reserve(Reservation(*BatchStore(journal).total_reserved()))
+            if other_steps:
+                self.budget.reserve(Reservation(other_steps.reserved_usd, other_steps.reserved_tokens))
 
         self._has_usd_budget = config.budget is not None
         # The key is an endpoint's index and a model. The price is None if its replies have a cost but no token counts.

@@ -130,6 +130,7 @@ class Scheduler:
             endpoints=configs,
             allow_fallback=config.connection.allow_fallback,
             already_spent=context.already_spent,
+            other_steps=context.other_steps,
         )
         self._attempt_tracker = AttemptTracker(
             run, self._writer, self._cost_tracker, has_other_prompt=job.retry_template is not None

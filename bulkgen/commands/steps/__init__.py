@@ -1,0 +1,1 @@
+"""The commands for a job with steps, which call the ordinary commands for each step."""

@@ -1,6 +1,5 @@
 """`apply`: record an editor's decisions from a sheet, and write the output."""
 
-import pickle
 from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -8,31 +7,28 @@ from typing import NamedTuple
 from bulkgen.commands.rewrite import write_amendment
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
+from bulkgen.commands.validation_rows import UntestableTextError, ValidationRows
 from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.io.storage import get_storage, require_file
-from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_reader import ReturnedSheet, SheetLine, read_sheet
 from bulkgen.output.review_selection import find_text_to_review
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import load_data_tables, load_job_checks
-from bulkgen.plan.scan import convert_row_for_check
 from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, DataTable, Problem, Run, Verdict
 from bulkgen.results import ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
-from bulkgen.state.decide import decide
-from bulkgen.state.filled import FilledCells
+from bulkgen.state.decide import Content, decide
 from bulkgen.state.history import RowHistory
 from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.text import format_count
 from bulkgen.validation.job_code import load_validators
 from bulkgen.validation.pipeline import ValidationResult, ValidatorPipeline
-from bulkgen.validation.validators import RowValues, ValidationInput
+from bulkgen.validation.validators import ValidationInput
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
 DECISION_KINDS = ("approved", "edited", "rejected", "noted", "outdated", "invalid")
@@ -139,7 +135,10 @@ class _DecisionRecorder:
         row_numbers = self._importer.find_row_numbers(lines)
         sharing_rows = self._find_rows_sharing_answers(set(row_numbers.values()))
         affected = {other for number in row_numbers.values() for other in sharing_rows.get(number, [number])}
-        check_inputs = self._load_check_inputs(affected)
+        histories = load_history(self._journal, list(affected)) if self._validators.needs_row else ()
+        ids = {row.scanned.id for row in histories}
+        check_inputs = ValidationRows(self._session, self._config, self._tables, self._validators, ids)
+        still_published = []
         kinds: Counter[str] = Counter()
         problems = []
         for line in lines:
@@ -154,17 +153,25 @@ class _DecisionRecorder:
             if number and decision.kind in ("approved", "edited", "rejected", "noted"):
                 others = [other for other in sharing_rows.get(number, ()) if other != number]
                 rows += load_history(self._journal, others)
-                if decision.kind == "edited":
-                    decision = self._validate_edit(decision, rows, check_inputs)
-                elif decision.kind == "approved" and decision.problems:
-                    decision = self._overrule(decision, rows, check_inputs)
+                decision = self._validate_decision(decision, rows, check_inputs)
                 self._record(line, decision, rows)
+                if decision.withdraws:
+                    self._withdraw_published_texts(line, rows)
+                elif decision.kind == "rejected" and decision.problems and self._find_published_text(rows[0].number):
+                    still_published.append(rows[0].scanned.id)
             elif rows and decision.kind == "outdated":
                 self._record(line, self._importer.evaluate_note(line, rows[0]), rows)
             kinds[decision.kind] += 1
             if decision.reason:
                 row_id = rows[0].scanned.id if rows else line.id
                 problems.append(SheetProblem(id=row_id, line=line.number, kind=decision.kind, reason=decision.reason))
+        if still_published:
+            others_count = len(still_published) - 1
+            subject = f"Row {still_published[0]}" + (f", like {others_count:,} more," if others_count else "")
+            self._session.context.observer.warn(
+                f"{subject} still publishes an earlier text than the rejected one. To take that out too, change the "
+                "decision to withdraw and apply the sheet again."
+            )
         return kinds, problems
 
     def _find_rows_sharing_answers(self, numbers: set[int]) -> dict[int, list[int]]:
@@ -183,29 +190,18 @@ class _DecisionRecorder:
                 rows_by_text[text].append(row.number)
         return {number: rows_by_text[text] for number, text in texts.items() if text}
 
-    def _load_check_inputs(self, numbers: set[int]) -> dict[str, bytes]:
-        """Return these rows by id, in the form in which a run would pass them to the validators."""
-        if not self._validators.needs_row:
-            return {}
-        manifest = self._session.require_output()
-        filled = FilledCells(self._journal)
-        ids = {row.scanned.id for row in load_history(self._journal, list(numbers))}
-        convert = convert_cell if self._journal.state().last_run.has_text_cells else convert_value
-        checks = self._validators.checks
-        renderer = checks and checks.create_renderer(self._config, self._tables, convert, self._check_cancelled)
-        inputs: dict[str, bytes] = {}
-        has_unknown_settings = False
-        for row_id, cells in InputColumnsReader(self._session.output_path, manifest).rows(manifest.input_columns):
-            if row_id in ids and row_id not in inputs:
-                row = {"id": row_id} | filled.original_inputs(row_id, cells)
-                values = RowValues(convert_row_for_check(row, convert), renderer.render_known(row) if renderer else ())
-                has_unknown_settings |= None in values.checks
-                inputs[row_id] = pickle.dumps(values)
-        if has_unknown_settings:
-            # The output lacks something that a check reads, such as a group's rows. The next run tests every text.
-            with self._journal.update_state() as job_state:
-                job_state.job_fingerprint = None
-        return inputs
+    def _validate_decision(
+        self, decision: ReviewDecision, rows: list[RowHistory], inputs: ValidationRows
+    ) -> ReviewDecision:
+        """Return the decision, or an invalid one if it would publish a text that fails or cannot be tested."""
+        try:
+            if decision.kind == "edited":
+                return self._validate_edit(decision, rows, inputs)
+            if decision.kind == "approved" and decision.problems:
+                return self._overrule(decision, rows, inputs)
+        except UntestableTextError as error:
+            return ReviewDecision("invalid", str(error))
+        return decision
 
     def _validate_text(
         self, text: str, row: bytes | None, earlier_problems: tuple[Problem, ...] = ()
@@ -213,13 +209,13 @@ class _DecisionRecorder:
         given = ValidationInput(row, is_editors_text=True, earlier_problems=earlier_problems)
         return self._validators.validate_blocking(given, text, self._check_cancelled)
 
-    def _overrule(self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]) -> ReviewDecision:
+    def _overrule(self, decision: ReviewDecision, rows: list[RowHistory], inputs: ValidationRows) -> ReviewDecision:
         """Record that a failed text passes now that it is approved, or return an invalid decision if it does not."""
         answer = decision.answer
         assert answer
         attempt = self._journal.attempt(answer.summary.attempt)
         text = attempt.text or ""
-        results = [self._validate_text(text, inputs.get(row.scanned.id), decision.problems) for row in rows]
+        results = [self._validate_text(text, inputs.require(row.scanned.id), decision.problems) for row in rows]
         if problem := next((result.problem for result in results if result.problems), None):
             return ReviewDecision("invalid", f"The text must be edited, not just approved. {problem}")
         for row, result in zip(rows, results, strict=True):
@@ -227,16 +223,29 @@ class _DecisionRecorder:
         return decision
 
     def _validate_edit(
-        self, decision: ReviewDecision, rows: list[RowHistory], inputs: dict[str, bytes]
+        self, decision: ReviewDecision, rows: list[RowHistory], inputs: ValidationRows
     ) -> ReviewDecision:
         """Return the decision, or an invalid one if its edited text fails validation for any of the rows."""
         text = decision.text or ""
         for row in rows:
-            result = self._validate_text(text, inputs.get(row.scanned.id))
+            result = self._validate_text(text, inputs.require(row.scanned.id))
             if result.problem:
                 return ReviewDecision("invalid", result.problem)
             decision = decision._replace(text=result.text)
         return decision
+
+    def _find_published_text(self, row_number: int) -> Content | None:
+        return decide(next(load_history(self._journal, [row_number])), self._importer.rules).content
+
+    def _withdraw_published_texts(self, line: SheetLine, rows: list[RowHistory]) -> None:
+        """Reject what these rows publish, and then each earlier text that would take its place."""
+        source = line.token.line_hash if line.token else ""
+        for row in rows:
+            while text := self._find_published_text(row.number):
+                attempt = text.summary.attempt
+                self._writer.add_verdict(
+                    ALL_ROWS, text.link.request, attempt, EDITOR_REJECTED, note=line.note, code=source
+                )
 
     def _record(self, line: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:
         amendments = self._writer

@@ -184,7 +184,9 @@ def _require_applied(file: str, session: Session, lines: list[SheetLine]) -> Non
 def _build_card(position: int, line: ReviewItem, cells: AnswerCells, step: str) -> Card:
     fields: list[tuple[str, str | list[str]]] = list(zip(cells.headings, cells.to_cells(line.text), strict=True))
     problems = [(problem.rule, problem.describe(), problem.excerpts) for problem in line.problems]
-    panels = [Panel(fields=fields, error=line.remark, note=line.note, problems=problems)]
+    panels = [
+        Panel(fields=fields, error=line.remark, note=line.note, problems=problems, can_withdraw=line.has_published_text)
+    ]
     if line.previous_text:
         panels.append(build_panel("It replaces", line.previous_text, has_fields=cells.headings != ["content"]))
     return Card(position, line.id, format_inputs(line.inputs), panels, [step] if step else [], token=str(line.token))

@@ -24,8 +24,11 @@ from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history, row_keys
 from bulkgen.text import shorten
 
+# These reject a line's text, and also the earlier texts that its row would go on publishing.
+WITHDRAWALS = ("withdraw", "withdrawn")
 # This maps what an editor may type under `decision` to the verdict that is stored.
-VERDICTS = {"approve": APPROVED, "approved": APPROVED, "reject": EDITOR_REJECTED, "rejected": EDITOR_REJECTED}
+VERDICTS = {"approve": APPROVED, "approved": APPROVED}
+VERDICTS |= dict.fromkeys(("reject", "rejected", *WITHDRAWALS), EDITOR_REJECTED)
 TEXT_REPLACED = "The text has been replaced since the sheet was made."
 MUST_BE_EDITED = "The text is cut off, refused or missing, so it cannot be approved. Write the text in its cell."
 
@@ -44,6 +47,8 @@ class ReviewDecision(NamedTuple):
     request_hash: str = ""
     # These are set if `answer` has failed. It must then pass validation as an editor's text before it is approved.
     problems: tuple[Problem, ...] = ()
+    # Whether a rejection must leave the row without content. `answer` is None if it has been rejected already.
+    withdraws: bool = False
 
 
 class ReviewImporter:
@@ -134,7 +139,7 @@ class ReviewImporter:
         if token.output_hash != self.output_hash:
             return _invalid("The line is from a sheet of another output.")
         if line.decision and not verdict:
-            return _invalid(f'"{shorten(line.decision, 40)}" is not a decision. Choose approve or reject.')
+            return _invalid(f'"{shorten(line.decision, 40)}" is not a decision. Choose approve, reject or withdraw.')
 
         reviewed = self._find_text(row, token.text_hash) if row else None
         edited_text = None
@@ -155,6 +160,8 @@ class ReviewImporter:
             return self._evaluate_edit(row, token, edited_text)
         if verdict == APPROVED:
             return self._evaluate_approval(row, token, reviewed)
+        if line.decision.lower() in WITHDRAWALS:
+            return self._evaluate_withdrawal(row, token)
         return self._evaluate_rejection(row, token)
 
     def has_edit(self, row: RowHistory, text: str) -> bool:
@@ -205,6 +212,16 @@ class ReviewImporter:
             published = (text for text in _all_texts(row) if text.summary.attempt == row.content_attempt)
             answer = next((text for text in published if self._hash_answer(text) == token.text_hash), None)
         return ReviewDecision("rejected", answer=answer) if answer else ReviewDecision("outdated", TEXT_REPLACED)
+
+    def _evaluate_withdrawal(self, row: RowHistory, token: ReviewToken) -> ReviewDecision:
+        rejection = self._evaluate_rejection(row, token)
+        if rejection.kind:
+            return rejection._replace(withdraws=rejection.kind == "rejected")
+        # The line has been applied, but perhaps as a mere rejection. An answer that came after it is left alone.
+        decision = decide(row, self.rules)
+        if decision.content and decision.rejection and decision.rejection.code == token.line_hash:
+            return ReviewDecision("rejected", withdraws=True)
+        return rejection
 
     def _find_current_answer(self, row: RowHistory, token: ReviewToken) -> ReviewText | None:
         """Return the answer that the editor saw, if it is still the row's content, draft or failed text."""

@@ -34,6 +34,11 @@ from bulkgen.state.history import RowHistory, find_open_note, find_review_verdic
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_current_rows, load_history
 
+STILL_PUBLISHED = (
+    "The earlier text that this replaces is still published, and stays if you reject this one. "
+    "To take that out too, choose withdraw."
+)
+
 
 class ReviewText(NamedTuple):
     """The one text of a row on which an editor can decide."""
@@ -62,12 +67,14 @@ class ReviewItem(NamedTuple):
     text: str
     token: ReviewToken
     problems: tuple[Problem, ...]
-    # This explains why a text that has no problems needs another look. It is empty if the text is simply new.
+    # This says why an edit needs another look, or that a failed text's row publishes another. It is usually empty.
     remark: str
     # This is the earlier answer, or the value in the shop, that the text replaces.
     previous_text: str
     # An editor left this note earlier, without a decision.
     note: str
+    # Whether the row publishes an earlier text than this one.
+    has_published_text: bool
 
 
 class ReviewSelector:
@@ -150,15 +157,17 @@ class ReviewSelector:
             hash_latest_edit(self._journal, row),
             hash_latest_rejection(row),
         )
+        has_published_text = bool(decision.content and decision.content.summary is not reviewed.answer.summary)
         return ReviewItem(
             row.scanned.id,
             self._filled_cells.original_inputs(row.scanned.id, inputs),
             text,
             token,
             reviewed.problems,
-            _explain_review(decision),
+            STILL_PUBLISHED if has_published_text and reviewed.problems else _explain_review(decision),
             self._find_previous_text(row, decision, reviewed),
             find_open_note(row),
+            has_published_text,
         )
 
     def _find_previous_text(self, row: RowHistory, decision: Decision, reviewed: ReviewText) -> str:

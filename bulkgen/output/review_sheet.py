@@ -27,6 +27,7 @@ INSTRUCTIONS = (
     "It is nearly good: correct it where it stands. Your text is then published, and never written over.",
     "It is wrong: choose reject, and say why under note. A new text is written with your note in mind.",
     "It has problems: it is not published. Correct it, or write your own text in its place.",
+    "The published text that it replaces is wrong too: choose withdraw. That rejects both, and leaves the row empty.",
     "A problem with numbers, language, no_chatter or the judge may be a false alarm. If so, choose approve.",
     "You have not got to it: leave the line alone. It comes back in the next sheet, with your note if you wrote one.",
     "A list has one item on each line of its cell. Alt+Enter starts a new line (Ctrl+Enter in LibreOffice).",
@@ -90,11 +91,13 @@ class _SheetTable:
     def __init__(self, texts: SelectedTexts, *, has_comments: bool) -> None:
         self._texts = texts
         self.count = 0
+        self.has_published_texts = False
         self._has_previous = False
         self._has_remarks = False
         self._has_problems = False
         for item in texts.list_items():
             self.count += 1
+            self.has_published_texts |= item.has_published_text
             self._has_previous |= bool(item.previous_text)
             self._has_problems |= bool(item.problems)
             # A workbook shows a remark as a comment on the text.
@@ -158,7 +161,7 @@ def _add_worksheet(workbook: Any, name: str, table: _SheetTable) -> None:
 
     dropdown = {
         "validate": "list",
-        "source": ["approve", "reject"],
+        "source": ["approve", "reject"] + ["withdraw"] * table.has_published_texts,
         "input_message": DECISION_HINT,
         "error_type": "warning",
     }

@@ -287,13 +287,33 @@ def test_an_edit_must_pass_the_checks_of_its_row(ws):
     assert (ws.run().requests, ws.column("content")) == (0, ["A q0 bell for 9 euros", None])
 
 
-def test_a_check_of_a_groups_rows_cannot_be_approved_away_and_tests_an_edit_in_the_next_run(ws):
-    rows = [{"name": name, "colour": colour} for name in ("bell", "horn") for colour in ("red", "blue")]
-    checks = {"require": "{% for variant in rows %}{{ variant.colour }}\n{% endfor %}"}
-    ws.job(rows, group="name", prompt="{{ name }}", checks=checks, limits=NO_REPAIRS)
+VARIANTS = [{"name": name, "colour": colour} for name in ("bell", "horn", "lamp") for colour in ("red", "blue")]
+EVERY_COLOUR = "{% for variant in rows %}{{ variant.colour }}\n{% endfor %}"
+
+
+@pytest.mark.parametrize("template", [EVERY_COLOUR, '{% include name ~ ".txt" %}'])
+def test_an_editors_text_must_pass_a_check_of_its_groups_rows(ws, template, maybe_lose_journal):
+    for name in ("bell", "horn", "lamp"):
+        ws.write(f"{name}.txt", EVERY_COLOUR)
+    keys = {"group": "name", "each": {"lang": ["en"]}, "prompt": "{{ name }}"}
+    ws.job(VARIANTS, checks={"require": template}, limits=NO_REPAIRS, **keys)
     ws.run()
-    assert ws.decide(bell="approve", horn={"content": "A red horn"}).invalid == 1
-    assert (ws.run().failed_checks, ws.column("content")) == ({"require": 2}, [None, None])
+    maybe_lose_journal()
+    edits = {"bell/en": "approve", "horn/en": {"content": "A red horn"}, "lamp/en": {"content": "Red or blue"}}
+    assert ws.decide(**edits).invalid == 2 and ws.column("content") == [None, None, "Red or blue"]
+
+
+@pytest.mark.parametrize("is_gone", [False, True])
+def test_an_edit_that_needs_the_input_waits_until_that_is_the_last_runs(ws, is_gone):
+    ws.job(VARIANTS, group="name", prompt="{{ name }}", checks={"require": EVERY_COLOUR}, limits=NO_REPAIRS)
+    ws.run()
+    ws.input(VARIANTS[:3])
+    if is_gone:
+        (ws.folder / "in.jsonl").unlink()
+    result = ws.decide(bell="reject", horn={"content": "Red or blue"})
+    assert (result.rejected, result.invalid) == (1, 1) and "apply the sheet again" in result.problems[0].reason
+    ws.input(VARIANTS)
+    assert ws.apply().edited == 1
 
 
 def test_init_writes_checks(ws):

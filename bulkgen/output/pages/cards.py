@@ -30,6 +30,8 @@ class Panel(Struct, omit_defaults=True):
     note: str = ""
     # On the review page, these say why the text is not published. Each has a rule, a description and excerpts.
     problems: list[tuple[str, str, tuple[str, ...]]] = []
+    # On the review page, this says that the row publishes an earlier text, which the editor can withdraw.
+    can_withdraw: bool = False
 
 
 class Card(Struct, omit_defaults=True):

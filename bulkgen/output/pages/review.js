@@ -27,9 +27,11 @@ const headings = (row) => row.panels[0].fields.map(([heading]) => heading);
 const shownCells = (row) => row.panels[0].fields.map(([, text]) => text.replace(/\r\n?/g, "\n"));
 const getWork = (row) => ({ note: row.panels[0].note, ...work[row.token] });
 
+const isRejection = (decision) => decision === "reject" || decision === "withdraw";
+
 function getState(row) {
   const { decision, cells } = getWork(row);
-  return decision === "reject" ? "rejected" : cells ? "edited" : decision ? "approved" : "undecided";
+  return isRejection(decision) ? "rejected" : cells ? "edited" : decision ? "approved" : "undecided";
 }
 
 // An approval overrules a text's problems, so such a text is never approved along with the rest.
@@ -47,6 +49,7 @@ function addEditor(element, row) {
   const note = createElement("input", { value: getWork(row).note ?? "" });
   const approve = createElement("button", { type: "button", className: "ok" }, "Approve");
   const reject = createElement("button", { type: "button", className: "failed" }, "Reject");
+  const withdraw = createElement("button", { type: "button", className: "failed" }, "Withdraw the published text too");
   const revert = createElement("button", { type: "button" }, "Undo my edit");
   const tag = element.querySelector("header").appendChild(createElement("span"));
 
@@ -54,6 +57,7 @@ function addEditor(element, row) {
     const state = getState(row);
     approve.ariaPressed = state === "approved" || state === "edited";
     reject.ariaPressed = state === "rejected";
+    withdraw.ariaPressed = getWork(row).decision === "withdraw";
     revert.hidden = !getWork(row).cells;
     tag.replaceChildren(state === "undecided" ? "" : tagElement(state));
   }
@@ -69,6 +73,7 @@ function addEditor(element, row) {
     toggle("reject");
     if (getState(row) === "rejected") note.focus();
   };
+  withdraw.onclick = () => toggle("withdraw");
   note.oninput = () => update({ note: note.value });
   for (const text of texts) {
     text.oninput = () => {
@@ -94,7 +99,7 @@ function addEditor(element, row) {
       row.panels[0].error && createElement("p", { className: "error" }, row.panels[0].error),
       ...(row.panels[0].problems ?? []).map(([, description]) => createElement("p", { className: "error text" }, description)),
       ...texts.map((text, index) => createElement("label", {}, headings(row)[index] === "content" ? "Text" : headings(row)[index], text)),
-      createElement("div", { className: "choices" }, approve, reject, revert),
+      createElement("div", { className: "choices" }, approve, reject, ...(row.panels[0].can_withdraw ? [withdraw] : []), revert),
       createElement("label", {}, "Note", note),
     ),
   );
@@ -125,7 +130,7 @@ const csvCell = (text) => `"${text.replace(/^(?=[\t\r]|\s*[=+\-@])/, "'").replac
 function toCsv(rows) {
   const lines = rows.map((row) => {
     const { decision = "", note = "", cells } = getWork(row);
-    const texts = (decision !== "reject" && cells) || shownCells(row);
+    const texts = (!isRejection(decision) && cells) || shownCells(row);
     // The steps of a job may have different fields, and the file has a column for each.
     return [row.id, ...PAGE.headings.map((heading) => texts[headings(row).indexOf(heading)] ?? ""), decision, note, row.token];
   });

@@ -4,7 +4,7 @@ The validator receives only the results, so it needs no files or tables, and can
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib.metadata import PackageNotFoundError, version
@@ -92,6 +92,17 @@ class CheckRenderer:
             if check.templates
         ]
         self.templates = [template for _, templates in self._checks for template in templates]
+
+    @property
+    def binding_rules_read_any_column(self) -> bool:
+        """Whether a check that an editor cannot overrule can read columns that its templates do not name."""
+        binding = (templates for check, templates in self._checks if not check.rule_class.editor_may_overrule)
+        return any(template.reads_any_column for templates in binding for template in templates)
+
+    def lacks_binding_rule(self, results: Sequence[tuple[str, ...] | None]) -> bool:
+        """Return whether `render_known` has left out a check that an editor cannot overrule."""
+        pairs = zip(self._checks, results, strict=True)
+        return any(entries is None and not check.rule_class.editor_may_overrule for (check, _), entries in pairs)
 
     def render(self, row: Json, row_name: str) -> list[tuple[str, ...]]:
         """Return the row's entries for each check that has templates.

@@ -524,6 +524,8 @@ class Run(Struct):
 INVALID: Final = "invalid_input"
 DUPLICATE: Final = "duplicate_id"
 SKIPPED: Final = "skipped"
+# The row is skipped only because an earlier step that it needs has no text for it.
+AWAITS_STEP: Final = "awaits_step"
 # This is the source of a chained job's row when the earlier job has no text for it.
 NO_SOURCE: Final = "-"
 
@@ -572,6 +574,18 @@ class Upstream(Struct, omit_defaults=True):
     version: str = ""
     # The `feed_shape` of the job that wrote it.
     feed_shape: Shape = field(default_factory=Shape)
+
+
+class UsedStep(Struct):
+    """What a step knows about one of the steps before it."""
+
+    name: str
+    # Whether a row waits for that step's text. It then has one source from that step.
+    is_needed: bool
+    # The version of that step's output that the rows were built from, or "" if it had none.
+    version: str
+    # The number of values of `each` and `samples` in that step's ids, including those from the steps before it.
+    suffix_count: int
 
 
 class InputSummary(Struct):
@@ -848,6 +862,15 @@ class LastRun(Struct):
     input_digest: str = ""
     # Whether `on_change = "keep"` has exempted texts from the judge, which lasts until a run with `"redo"`.
     has_judge_waivers: bool = False
+    # For a step, this lists all the steps before it, in order.
+    earlier_steps: list[UsedStep] = []
+    # Whether a request may be made from columns that `columns_used` lacks.
+    reads_any_column: bool = True
+
+    @property
+    def needed_steps(self) -> list[str]:
+        """Return the earlier steps that a row's last sources stand for, in the same order."""
+        return [step.name for step in self.earlier_steps if step.is_needed]
 
     @property
     def feed_shape(self) -> Shape:

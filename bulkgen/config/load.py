@@ -191,7 +191,10 @@ def _load_steps(job: _JobSource, file_settings: Json, options: Json) -> JobConfi
         step_flags["output"] = own.get("output") or path_for_step(whole.files.output, name)
         if "journal" in flags or (has_journal and "journal" not in own):
             step_flags["journal"] = path_for_step(whole.files.journal, name)
-        earlier = tuple(EarlierStep(key, c.files.output, c.reading.dimensions) for key, c in configs.items())
+        earlier = tuple(
+            EarlierStep(key, other.files.output, other.reading.dimensions, other.validation.schema)
+            for key, other in configs.items()
+        )
         with name_step_in_errors(name):
             config = _build_config(job, settings, step_flags, step_options)
             _check_conflicts(config)

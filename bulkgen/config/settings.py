@@ -298,6 +298,8 @@ class EarlierStep(NamedTuple):
     output: str
     # These are the lists of that step's own `[each]` and `samples`, as in `ReadConfig.dimensions`.
     dimensions: Mapping[str, Sequence[Any]]
+    # This is that step's setting `schema`, which may be None.
+    schema: Any
 
 
 class StepConfig(NamedTuple):

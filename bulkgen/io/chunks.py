@@ -93,6 +93,9 @@ class RowOrigin(Struct, gc=False):
         suffix: The end of its id, such as "/fr".
         sample: Which of the job's `samples` it is, counting from 1.
         is_empty: Whether its list for `each` was empty, so that there is no request to send.
+        source: In a later step, the sources of the earlier steps' texts that it needs, as in `ScannedRow`.
+        replaced_sources: The sources of their older texts, likewise.
+        is_skipped: Whether one of those steps skips the row, and has only kept its text.
     """
 
     number: int
@@ -101,6 +104,9 @@ class RowOrigin(Struct, gc=False):
     suffix: str = ""
     sample: int = 1
     is_empty: bool = False
+    source: str = ""
+    replaced_sources: str = ""
+    is_skipped: bool = False
 
 
 class RowChunk(ABC):

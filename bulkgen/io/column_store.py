@@ -132,11 +132,12 @@ class ColumnStore:
         if not isinstance(values, list):
             return values
         if _collapse_mixed(self._inferred_types[field.name]) == MIXED:
-            values = list(map(_to_text, values))
+            values = list(map(mixed_cell_text, values))
         return pa.array(values, field.type)
 
 
-def _to_text(value: object) -> str | None:
+def mixed_cell_text(value: object) -> str | None:
+    """Return the text that stands for a value in a column whose values have no common type."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, date | time):

@@ -53,25 +53,30 @@ class Chain:
         self._usable_sources: SourceSet | None = None
         if scratch and parts:
             # The rows of a folder are read as one table, whose ids always count.
-            sources = (source for part in parts for source in self._list_usable_sources(part.path, has_ids=True))
+            sources = (source for part in parts for source in self._list_usable_sources(part, has_ids=True))
             self._usable_sources = SourceSet(scratch, sources)
         for earlier, later in pairwise(reversed(outputs)):
             upstream = later.manifest.last_run.upstream
             has_changed = upstream is not None and upstream.version != earlier.manifest.version
             if scratch and (has_changed or self._usable_sources):
-                usable_sources = self._list_usable_sources(earlier.path, has_ids=earlier.manifest.has_ids)
+                usable_sources = self._list_usable_sources(earlier, has_ids=earlier.manifest.has_ids)
                 self._usable_sources = SourceSet(scratch, usable_sources)
 
     @property
     def may_have_withdrawn_texts(self) -> bool:
         return self._usable_sources is not None
 
-    def is_withdrawn(self, state: RowState) -> bool:
-        """Return whether a row of the first output has a text whose source was withdrawn since it was written."""
+    def is_withdrawn(self, state: RowState, output: ChainedOutput | None = None) -> bool:
+        """Return whether a row has a text whose source was withdrawn since it was written.
+
+        The row is one of the first output, unless `output` is given.
+        """
         if self._usable_sources is None:
             return False
         sources = (state.content_source or state.source).split()
-        return any(source not in self._usable_sources for source in sources)
+        # The last sources of a step's row are texts of earlier steps, and not of the job's input.
+        step_count = len((output or self.outputs[0]).manifest.last_run.needed_steps)
+        return any(source not in self._usable_sources for source in sources[: len(sources) - step_count])
 
     def has_withdrawn_text(self) -> bool:
         """Return whether `is_withdrawn` holds for any text of the first output."""
@@ -79,9 +84,9 @@ class Chain:
             return False
         return any(self.is_withdrawn(state) for _, _, state in _read_texts(self.outputs[0].path))
 
-    def _list_usable_sources(self, path: Path, *, has_ids: bool) -> Iterator[str]:
-        for row_id, current_hash, state in _read_texts(path):
-            if not self.is_withdrawn(state):
+    def _list_usable_sources(self, output: ChainedOutput, *, has_ids: bool) -> Iterator[str]:
+        for row_id, current_hash, state in _read_texts(output.path):
+            if not self.is_withdrawn(state, output):
                 for text_hash in (current_hash, *state.replaced_texts):
                     yield hash_source(row_id if has_ids else "", text_hash)
 

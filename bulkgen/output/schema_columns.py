@@ -62,6 +62,12 @@ def build_schema_columns(schema: Json) -> dict[str, SchemaColumn]:
     return _build_property_columns(_resolve(schema, schema), schema, depth=0)
 
 
+def build_answer_column(schema: Json) -> SchemaColumn:
+    """Return one column for a whole answer. For an object, it is a struct of the top-level properties."""
+    fields = build_schema_columns(schema)
+    return _struct_column(fields) if fields else _build_column(schema, schema, depth=0)
+
+
 def _build_property_columns(schema: Json, root: Json, depth: int) -> dict[str, SchemaColumn]:
     """Return a column for each property of an object, including those that it gets through `allOf`."""
     parts = [schema, *(_resolve(part, root) for part in schema.get("allOf", ()))]

@@ -57,6 +57,8 @@ def _update_last_run(last_run: LastRun, plan: Plan) -> None:
     last_run.has_judge_waivers = bool(prepared.judge and prepared.judge.keeps_waivers)
     last_run.endpoints = [endpoint["name"] for endpoint in config.connection.endpoints]
     last_run.columns_used = plan.input_summary.columns_used
+    last_run.reads_any_column = plan.reads_any_column or plan.rows_are_requests
+    last_run.earlier_steps = plan.earlier_steps
     last_run.has_text_cells = plan.input_summary.has_text_cells
     job_files = list_job_files(config, prepared.included_files)
     last_run.files_read = [relative_to_output(file, config.files.output) for file in job_files]

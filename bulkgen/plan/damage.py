@@ -130,6 +130,7 @@ def _find_input_damage(plan: Plan, journal: Journal, last_output: Path, changed_
         name: output_name
         for name in plan.input_columns.schema.names
         if name != ROW_ID
+        and not plan.is_step_column(name)
         and (output_name := manifest.input_columns.get(name) or output_names.get(normalize_name(name)))
     }
     used_columns = {

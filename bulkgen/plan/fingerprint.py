@@ -18,6 +18,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from hashlib import blake2b
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +27,15 @@ from bulkgen.io.columns import normalize_name
 from bulkgen.io.globs import expand_path
 from bulkgen.io.storage import file_digest
 from bulkgen.plan.prepare import PreparedJob
+from bulkgen.plan.reshape import job_shape
 from bulkgen.records import JobState, digest
 from bulkgen.text import encode_json
 
 # A new version of one of these can change how a file is read, a template is rendered or an answer is validated.
 LIBRARIES = ("jinja2", "pyarrow", "openpyxl", "jsonschema-rs")
 ROW_HASH_BYTES = 12
+
+_get_origin_fields = attrgetter("group", "suffix", "is_empty", "source", "replaced_sources", "is_skipped")
 
 
 class Fingerprint:
@@ -46,7 +50,9 @@ class Fingerprint:
         self.job_fingerprint = _hash_job(prepared)
         self._input_stats = _stat_files(self._input_path)
         self.input_digest = digest_input(self._input_path)
-        versions = prepared.upstream.versions if prepared.upstream else []
+        versions = list(prepared.upstream.versions) if prepared.upstream else []
+        if config.step and prepared.earlier:
+            versions += [prepared.earlier.version(step.name) for step in config.step.earlier]
         # The settings of `fill` change no row, but the scan checks them against the input.
         self._job_and_input_fingerprint = digest(
             (self.job_fingerprint, self.input_digest, versions, files.input, files.journal, config.filling)
@@ -97,7 +103,7 @@ class RowHasher:
             rows = ({name: value for name, value in row.items() if name in used} for row in chunk.rows)
             columns = []
         if chunk.origins:
-            rows = zip(rows, ((origin.group, origin.suffix, origin.is_empty) for origin in chunk.origins), strict=True)
+            rows = zip(rows, map(_get_origin_fields, chunk.origins), strict=True)
         salt = blake2b(encode_json((self._salt, columns)), digest_size=16).digest()
         # Pickle distinguishes 1 from 1.0 and "1". It may encode equal rows differently, which only costs a rendering.
         return [blake2b(pickle.dumps(row), digest_size=ROW_HASH_BYTES, salt=salt).digest() for row in rows]
@@ -120,9 +126,8 @@ def _hash_job(prepared: PreparedJob) -> str:
         prepared.input_path.suffixes,
     )
     shape_options = (
-        config.reading.group,
-        list(config.reading.each.items()),
-        config.reading.samples,
+        job_shape(config),
+        config.step and (config.step.name, [step.name for step in config.step.earlier], config.step.later_names),
         config.costs.dedupe,
         bool(config.connection.endpoints),
     )

@@ -135,7 +135,7 @@ def _changed_columns(plan: Plan, last_output: Path) -> list[str]:
     """
     manifest = None if is_modified(last_output) else read_manifest(last_output)
     output_names = manifest.input_columns if manifest else {}
-    input_names = plan.input_columns.schema.names
+    input_names = [name for name in plan.input_columns.schema.names if not plan.is_step_column(name)]
     columns = [name for name in plan.input_summary.columns_used if name in output_names and name in input_names]
     if not columns:
         return []

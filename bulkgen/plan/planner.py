@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from bulkgen.errors import JobError, command_name
 from bulkgen.io.arrow import is_text_type
@@ -32,6 +32,7 @@ from bulkgen.records import (
     LastRun,
     ScannedRow,
     Shape,
+    UsedStep,
 )
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, decide
@@ -41,6 +42,9 @@ from bulkgen.state.history import RequestLink, is_approved, last_withdrawn_attem
 from bulkgen.state.journal import Journal
 from bulkgen.state.plan_table import PlannedRow, PlanTable, QueueTotals
 from bulkgen.state.staging import CleanCounts, StagedRow, StagingTable
+
+if TYPE_CHECKING:
+    from bulkgen.plan.earlier_steps import EarlierChanges
 
 
 @dataclass
@@ -127,10 +131,12 @@ class PlanCounts:
         position = staged.scanned.position
         self.first_to_send = min(self.first_to_send or position, position)
 
-    def add_removed(self, previous: Decision) -> None:
+    def add_removed(self, previous: Decision, *, follows_earlier_step: bool) -> None:
         self.removed += 1
         if previous.usable_answer:
             self.answered_before += 1
+            if follows_earlier_step:
+                return
             if self.unmatched_withdrawals:
                 self.unmatched_withdrawals -= 1
             else:
@@ -154,6 +160,18 @@ class Plan(NamedTuple):
     read_notes: ReadNotes
     # Whether a template can read any column, and not only those that it names.
     reads_any_column: bool
+    rows_are_requests: bool
+    # For a step, this lists all the steps before it.
+    earlier_steps: list[UsedStep]
+
+    @property
+    def needed_steps(self) -> list[str]:
+        """The earlier steps whose texts a row waits for."""
+        return [step.name for step in self.earlier_steps if step.is_needed]
+
+    def is_step_column(self, name: str) -> bool:
+        """Return whether one of `input_columns` holds an earlier step's texts, and so is not from the input."""
+        return any(step.name == name for step in self.earlier_steps)
 
     def output_spec(self, run: int) -> OutputSpec:
         """Describe the output that the run with this number will write."""
@@ -221,7 +239,8 @@ def build_plan(
                 staging.matcher.match_reshaped_rows()
             if prepared.config.costs.dedupe:
                 shared_requests.choose_requests()
-            planner = Planner(prepared, journal, table, shared_requests, job_state.last_run)
+            earlier_changes = _find_earlier_changes(prepared, scanner.reader, journal, job_state.last_run)
+            planner = Planner(prepared, journal, table, shared_requests, job_state.last_run, earlier_changes)
             loader = HistoryLoader(prepared, journal, staging, shared_requests, check_cancelled)
             planner.plan_rows(staging, loader, check_cancelled)
         # Once a job has answers, a missing name is more likely to be a gap in one input than a typo in a template.
@@ -239,6 +258,8 @@ def build_plan(
             scanner.has_new_shape,
             scanner.reader.notes,
             scanner.reader.reads_any_column,
+            scanner.reader.renderer.rows_are_requests,
+            scanner.reader.earlier_steps,
         )
 
 
@@ -252,7 +273,9 @@ class Planner:
         table: PlanTable,
         shared_requests: SharedRequests,
         last_run: LastRun,
+        earlier_changes: "EarlierChanges | None",
     ) -> None:
+        self._earlier_changes = earlier_changes
         self._prepared = prepared
         self._table = table
         self._shared_requests = shared_requests
@@ -282,7 +305,8 @@ class Planner:
         if self._prepared.judge:
             self.counts.to_judge = self._table.count_queued_for_verdict()
         for history in staging.removed_rows():
-            self.counts.add_removed(decide(history, self._previous_rules))
+            previous = decide(history, self._previous_rules)
+            self.counts.add_removed(previous, follows_earlier_step=self._follows_earlier_step(previous))
         if self._unmatched_retry_ids:
             row_id = min(self._unmatched_retry_ids)
             input_name = self._prepared.config.files.input
@@ -372,7 +396,7 @@ class Planner:
             planned.resume_from = decision.resume_from
             planned.resets_repairs = int(decision.resets_repairs)
             planned.unjudged_request = decision.unjudged.link.request if decision.unjudged else 0
-        if _replaces_answer(row, previous, decision):
+        if _replaces_answer(row, previous, decision) and not self._follows_earlier_step(previous, row.current.scanned):
             planned.replaces_answer = 1
             self.counts.add_replaced(row, previous, decision)
         for link in row.inherited_links:
@@ -386,6 +410,15 @@ class Planner:
             shown = row.previous.content_attempt
             if row.current.corrected_text(shown) != row.previous.corrected_text(shown):
                 self._table.add_corrected_row(planned.row)
+
+    def _follows_earlier_step(self, previous: Decision | None, scanned: ScannedRow | None = None) -> bool:
+        """Return whether a row changes, or without `scanned` has left, because an earlier step's text has changed."""
+        changes = self._earlier_changes
+        answer = previous.usable_answer if previous else None
+        if not (changes and answer):
+            return False
+        source = answer.link.source
+        return changes.has_new_text(source, scanned.source) if scanned else changes.has_lost_text(source)
 
     def _renews_unjudged_text(self, row: LoadedRow, decision: Decision) -> bool:
         """Return whether a retry names a row whose published text waits for the judge, and so wants a new answer."""
@@ -447,6 +480,17 @@ class Planner:
             summary.attempt > withdrawn_through and summary.kind == ANSWER and prepared.rules.allows(summary)
             for summary in link.attempts
         )
+
+
+def _find_earlier_changes(
+    prepared: PreparedJob, reader: InputReader, journal: Journal, last_run: LastRun
+) -> "EarlierChanges | None":
+    if prepared.earlier is None:
+        return None
+    from bulkgen.plan.earlier_steps import EarlierChanges  # Only a job with steps loads this.
+
+    needed_steps = [step.name for step in reader.earlier_steps if step.is_needed]
+    return EarlierChanges(prepared.earlier, needed_steps, last_run, journal)
 
 
 def _find_turn(link: RequestLink, decision: Decision) -> int:

@@ -1,7 +1,7 @@
 """Prepares a job for planning: loads its Python code, fetches its input, and builds its rules and request templates."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -28,6 +28,7 @@ from bulkgen.state.queries import templates_in_output
 from bulkgen.validation.job_code import JobCode, load_job_code
 
 if TYPE_CHECKING:
+    from bulkgen.plan.earlier_steps import EarlierResults
     from bulkgen.validation.checks.templates import LoadedChecks
 
 
@@ -79,6 +80,8 @@ class PreparedJob(NamedTuple):
     retry_template: RequestTemplate | None = None
     cancel: CancelOptions | None = None
     judge: PreparedJudge | None = None
+    # This is set for a step that has other steps before it.
+    earlier: "EarlierResults | None" = None
 
     @property
     def included_files(self) -> list[str]:
@@ -109,8 +112,15 @@ def prepare_job(
     check_cancelled: CancelCheck,
     retry: RetrySelection | None = None,
     cancel: CancelOptions | None = None,
+    *,
+    input_path: Path | None = None,
+    earlier: "EarlierResults | None" = None,
 ) -> Iterator[PreparedJob]:
-    """Prepare a job. Its code and the local copy of its input are available until the `with` block ends."""
+    """Prepare a job. Its code and the local copy of its input are available until the `with` block ends.
+
+    The input and the outputs of any earlier steps are fetched, unless `input_path` and `earlier` give local copies.
+    """
+    files = config.files
     last_run = journal.state().last_run
     command_config = config
     overrides = None
@@ -122,8 +132,9 @@ def prepare_job(
     tables, table_warnings = load_data_tables(config)
     with (
         load_job_code(config, checks=load_job_checks(config, tables, check_cancelled)) as code,
-        fetch_input(config.files.input, config.files.rows, check_cancelled) as input_path,
-        open_upstream(config.files.input, input_path, check_cancelled) as upstream,
+        nullcontext(input_path) if input_path else fetch_input(files.input, files.rows, check_cancelled) as local_input,
+        open_upstream(files.input, local_input, check_cancelled) as upstream,
+        _open_earlier_results(config, earlier, check_cancelled) as earlier_results,
     ):
         request_template = _build_request_template(config, code, tables)
         delivery = delivery_fields(request_template.params | request_template.flag_params)
@@ -145,7 +156,7 @@ def prepare_job(
             request_template=request_template,
             rules=rules,
             kept_templates=_load_kept_templates(config.reruns.on_change, journal, last_run, request_template),
-            input_path=input_path,
+            input_path=local_input,
             upstream=upstream,
             table_warnings=table_warnings,
             retry=retry,
@@ -153,7 +164,18 @@ def prepare_job(
             retry_template=_build_retry_template(request_template, config, command_config),
             cancel=cancel,
             judge=judge,
+            earlier=earlier_results,
         )
+
+
+def _open_earlier_results(
+    config: JobConfig, given: "EarlierResults | None", check_cancelled: CancelCheck
+) -> "AbstractContextManager[EarlierResults | None]":
+    if not (config.step and config.step.earlier):
+        return nullcontext()
+    from bulkgen.plan.earlier_steps import fetch_earlier_results  # Only a job with steps loads this.
+
+    return nullcontext(given) if given else fetch_earlier_results(config.step, check_cancelled)
 
 
 def load_job_checks(

@@ -1,28 +1,31 @@
 """Reads a job's input as rows, compiles the templates that are applied to them, and checks the columns they use."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bulkgen.config.settings import CHAT_FIELDS
-from bulkgen.errors import JobError, option_name, suggest
+from bulkgen.config.settings import CHAT_FIELDS, StepConfig
+from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.cells import format_value
-from bulkgen.io.chunks import ReadNotes, ReadOptions, RowChunk
+from bulkgen.io.chunks import ReadNotes, ReadOptions, RowChunk, RowOrigin
 from bulkgen.io.columns import ColumnFinder, find_column
 from bulkgen.io.formats import list_input, read_chunks
 from bulkgen.output.parquet import OUTPUT_COLUMNS
 from bulkgen.plan.grouping import OriginalValueRestorer, with_group_support
 from bulkgen.plan.judging import CRITERIA_KEY
 from bulkgen.plan.prepare import PreparedJob
-from bulkgen.plan.reshape import GROUP_ROWS, Reshaper
+from bulkgen.plan.reshape import GROUP_ROWS, Reshaper, job_shape
 from bulkgen.plan.upstream import SOURCE_COLUMNS
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.render import REQUEST_COLUMNS, RenderContext, Renderer
-from bulkgen.records import Json, RequestTemplate
+from bulkgen.records import Json, RequestTemplate, UsedStep
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
 
 if TYPE_CHECKING:
+    from bulkgen.plan.step_names import StepNames
     from bulkgen.prompts.templates import Template
 
 DEFAULT_ID_COLUMNS = ("id", "custom_id")
@@ -46,8 +49,14 @@ class InputReader:
         self.notes = ReadNotes()
         self.upstream = prepared.upstream
 
+        # This turns a raw cell into the value that a template or a check sees.
+        self.convert = self.format.convert
+        if prepared.earlier:
+            from bulkgen.plan.step_rows import with_step_support  # Only a job with steps loads this.
+
+            self.convert = with_step_support(self.convert)
         self.render_context = RenderContext(
-            with_group_support(self.format.convert) if reading.group else self.format.convert,
+            with_group_support(self.convert) if reading.group else self.convert,
             prepared.images.message_part,
             check_cancelled,
             OUTPUT_COLUMNS.names if self.upstream else (),
@@ -79,11 +88,6 @@ class InputReader:
             self.templates.append(self._where)
 
         self._restorer = OriginalValueRestorer(filled, self.get_id) if filled.has_any else None
-        is_reshaped = reading.group or reading.dimensions
-        self._reshaper = (
-            Reshaper(config.reading, self.render_context, journal, self._restorer, self.notes) if is_reshaped else None
-        )
-        self._reshape_expressions = self._reshaper.expressions if self._reshaper else []
 
         if reading.id:
             self.id_finder = ColumnFinder([reading.id])
@@ -97,6 +101,47 @@ class InputReader:
         # The columns in which ids have been found so far.
         self.id_columns: set[str] = set()
 
+        self.earlier_steps: list[UsedStep] = []
+        self._step_names: StepNames | None = None
+        self._reshaper = self._prepare_step(prepared, config.step, journal) if config.step else None
+        if self._reshaper is None and (reading.group or reading.dimensions):
+            self._reshaper = Reshaper(reading, self.render_context, journal, self._restorer, self.notes)
+        self._reshape_expressions = self._reshaper.expressions if self._reshaper else []
+        if self._step_names:
+            self._step_names.find_in_expressions(self._reshape_expressions)
+
+    def _prepare_step(self, prepared: PreparedJob, step: StepConfig, journal: Journal) -> Reshaper | None:
+        """Find the earlier steps that a step uses. Return a reshaper that joins them, unless they change no row."""
+        from bulkgen.plan.step_names import StepNames  # Only a job with steps loads these.
+        from bulkgen.plan.step_rows import StepReshaper
+
+        names = StepNames(step)
+        self._step_names = names
+        needed = names.find_in_templates(self.templates)
+        if prepared.earlier is None:
+            return None
+        for kept in prepared.kept_templates.values():
+            needed |= names.find_in_templates(self.create_renderer(kept).templates, is_current=False)
+        visible = set(names.earlier) if self._config.validation.check else set()
+        if prepared.retry_template:
+            visible |= names.find_in_templates(self.create_renderer(prepared.retry_template).templates)
+        if any(template.reads_any_column for template in self.templates):
+            needed |= visible  # Such a template may print whatever the row holds.
+        reshaper = StepReshaper(
+            self._config.reading,
+            self.render_context,
+            journal,
+            self._restorer,
+            self.notes,
+            step=step,
+            results=prepared.earlier,
+            get_id=self.get_id,
+        )
+        reshaper.select_steps(needed, visible, has_ids=not self.copies_row_numbers)
+        names.require_fields(self.templates, reshaper.columns)
+        self.earlier_steps = reshaper.used_steps
+        return reshaper if reshaper.changes_rows else None
+
     @property
     def warning(self) -> str | None:
         """A warning about the files and the lines that were left out, once the input has been read."""
@@ -107,6 +152,11 @@ class InputReader:
         """Whether a template can read columns that it does not name, as it can through a group's `rows`."""
         names = self.relevant_columns()
         return names is None or bool(self._config.reading.group and GROUP_ROWS in names)
+
+    @cached_property
+    def _added_columns(self) -> set[str]:
+        """The columns that come from `[each]`, `samples` and the earlier steps."""
+        return {*(step.name for step in self.earlier_steps), *job_shape(self._config).each}
 
     def read_rows(self) -> Iterator[RowChunk]:
         """Read the input in chunks, and apply `group`, `each` and `samples`.
@@ -120,6 +170,8 @@ class InputReader:
         chunks = read_chunks(self._path, options)
         if self.upstream:
             chunks = self.upstream.adapt(chunks)
+        if self._step_names:
+            chunks = self._step_names.refuse_clashing_columns(chunks, self._config.files.input)
         if self._reshaper:
             return self._reshaper.reshape(chunks)
         if self._restorer:
@@ -138,11 +190,27 @@ class InputReader:
                 return text
         return ""
 
-    def is_skipped(self, row: Json, members: list[Json]) -> bool:
-        """Return whether `where` or an earlier job leaves the row out. `members` are those of a reshaped row."""
-        if self.upstream and self.upstream.is_skipped(members or [row]):
+    def is_skipped(self, row: Json, origin: RowOrigin) -> bool:
+        """Return whether `where`, an earlier job or an earlier step leaves the row out."""
+        if origin.is_skipped or (self.upstream and self.upstream.is_skipped(origin.members or [row])):
             return True
         return self._where is not None and not self._where.is_true_for(row)
+
+    def is_skipped_without_texts(self, row: Json, origin: RowOrigin) -> bool:
+        """Return whether a row that waits for an earlier step's text is known to be left out once it has that text."""
+        if self._where:
+            columns = self._added_columns.intersection(self._where.finder.resolve(row).values())
+            if any(row[column] is None for column in columns):
+                return False
+        try:
+            return self.is_skipped(row, origin)
+        except RowError:
+            return False
+
+    def select_input_fields(self, paths: Iterable[str]) -> list[str]:
+        """Sort names such as `size.cm`, leaving out those that are empty only because an earlier step has no text."""
+        added = self._added_columns if self.earlier_steps else ()
+        return sorted({path for path in paths if re.split(r"[.\[]", path)[0] not in added})
 
     def create_renderer(self, request_template: RequestTemplate) -> Renderer:
         """Create a renderer for a request template other than the job's current one."""

@@ -9,7 +9,7 @@ import math
 import pickle
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, product
 from operator import attrgetter
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from bulkgen.config.settings import MAX_COMBINATIONS, ReadConfig
+from bulkgen.config.settings import MAX_COMBINATIONS, JobConfig, ReadConfig
 from bulkgen.errors import RowError
 from bulkgen.io.cells import format_value, normalize_value, to_json_value
 from bulkgen.io.chunks import DictChunk, ReadNotes, RowChunk, RowOrigin, chunk_by_size
@@ -121,7 +121,7 @@ class Reshaper:
             if number > 1:
                 self._check_cancelled()
             if chunk.table is not None:
-                self._column_types = self._rename_reserved({field.name: field.type for field in chunk.table.schema})
+                self._column_types = self._describe_columns({field.name: field.type for field in chunk.table.schema})
             yield from split_chunk(chunk, number)
             number += len(chunk)
 
@@ -139,8 +139,8 @@ class Reshaper:
         except RowError as error:
             combinations = []
             problem = problem or str(error)
-        prompt_cells = self._rename_reserved(merged.prompt_cells) | group_variables
-        output_cells = self._rename_reserved(merged.output_cells)
+        prompt_cells = rename_columns(merged.prompt_cells, self._reserved_names) | group_variables
+        output_cells = rename_columns(merged.output_cells, self._reserved_names)
         if not combinations:
             blanks = dict.fromkeys(self._dimensions.names)
             origin = RowOrigin(group.number, members, group.key, is_empty=not problem)
@@ -151,12 +151,17 @@ class Reshaper:
             origin = RowOrigin(group.number, members, group.key, suffix, values["sample"] if self._has_samples else 1)
             yield ReshapedRow(group.line, origin, RowCells(prompt_cells | values, output_cells | values), problem, size)
 
-    def _rename_reserved(self, columns: Json) -> Json:
-        """Add the prefix `input_` to any input column that has the same name as a variable that reshaping adds."""
-        if not any(name in columns for name in self._reserved_names):
-            return columns
-        new_names = make_unique_names(columns, self._reserved_names, "input_").values()
-        return dict(zip(new_names, columns.values(), strict=True))
+    def _describe_columns(self, input_types: Json) -> Json:
+        """Return the Arrow types that are known for the columns of the reshaped rows."""
+        return rename_columns(input_types, self._reserved_names)
+
+
+def rename_columns(columns: Json, reserved_names: Collection[str]) -> Json:
+    """Add the prefix `input_` to any column that has the same name as a variable that reshaping adds."""
+    if not any(name in columns for name in reserved_names):
+        return columns
+    new_names = make_unique_names(columns, reserved_names, "input_").values()
+    return dict(zip(new_names, columns.values(), strict=True))
 
 
 class DimensionValue(NamedTuple):
@@ -223,10 +228,22 @@ class PreviousIds:
         return ids - {""}
 
 
-def job_shape(reading: ReadConfig) -> Shape:
+def job_shape(config: JobConfig) -> Shape:
     """Return the settings that determine the job's rows and their ids, in the form that the journal stores."""
+    reading = config.reading
     each_digest = digest((list(reading.each.items()), reading.samples)) if reading.dimensions else ""
-    return Shape(reading.id, reading.group, list(reading.dimensions), each_digest)
+    stages = [step.dimensions for step in config.step.earlier if step.dimensions] if config.step else []
+    if stages:
+        lists = [
+            (name, values if isinstance(values, str) else list(values))
+            for stage in stages
+            for name, values in stage.items()
+        ]
+        each_digest = digest((lists, each_digest))
+    names: Json = {}
+    for stage in (*stages, reading.dimensions):
+        names = rename_columns(names, stage) | dict.fromkeys(stage)
+    return Shape(reading.id, reading.group, list(names), each_digest)
 
 
 def shapes_differ(previous: Shape, current: Shape) -> bool:

@@ -17,7 +17,7 @@ from bulkgen.plan.reader import InputReader
 from bulkgen.plan.reshape import GROUP_ROWS, PreviousIds, job_shape, shapes_differ
 from bulkgen.prompts.render import Renderer
 from bulkgen.providers.prices import size_as_text
-from bulkgen.records import INVALID, SKIPPED, STATE_COLUMN, InputSummary, Json, Request, Shape
+from bulkgen.records import AWAITS_STEP, INVALID, NO_SOURCE, SKIPPED, STATE_COLUMN, InputSummary, Json, Request, Shape
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
 from bulkgen.state.judgements import JudgementStore
@@ -63,9 +63,7 @@ class Scanner:
         salt = f"{job_fingerprint} {reader.format.name} {upstream and upstream.has_ids} {reader.id_finder.names}"
         self._row_hasher = RowHasher(salt, reader.relevant_columns())
         self._compress = journal.compressor(f"requests {prepared.request_template.name}").compress
-        self._summary = InputSummary(
-            shape=job_shape(prepared.config.reading), upstream=upstream.record if upstream else None
-        )
+        self._summary = InputSummary(shape=job_shape(prepared.config), upstream=upstream.record if upstream else None)
 
         last_run = journal.state().last_run
         previous_shape = last_run.shape or Shape()
@@ -96,8 +94,9 @@ class Scanner:
             self.reader.require_columns(columns)
         self._earlier_hashes.update_staged_rows()
         self._assign_keys()
-        summary.absent_names = sorted({name for template in templates for name in template.field_usage.absent_fields})
-        summary.blank_names = sorted({name for template in templates for name in template.field_usage.blank_fields})
+        usages = [template.field_usage for template in templates]
+        summary.absent_names = self.reader.select_input_fields(name for usage in usages for name in usage.absent_fields)
+        summary.blank_names = self.reader.select_input_fields(name for usage in usages for name in usage.blank_fields)
         if not self._staging.has_usable_row():
             input_name = self._config.files.input
             require_template_names(summary, input_name)
@@ -119,7 +118,8 @@ class Scanner:
                     index = position - first_position
                     if row_hashes[index] == cell_digest:
                         rendered = RenderedRow(position, chunk.line_numbers[index], "", cell_digest)
-                        self._staging.set_request(self._render(rendered, chunk.row(index), NOT_RESHAPED, chunk))
+                        origin = chunk.origins[index] if chunk.origins else NOT_RESHAPED
+                        self._staging.set_request(self._render(rendered, chunk.row(index), origin, chunk))
             first_position += len(chunk)
         if self._staging.has_dirty_cache_hits():
             raise JobError(f"{self._config.files.input} changed while it was being read. Run again.")
@@ -174,6 +174,11 @@ class Scanner:
             rendered.suffix = origin.suffix
         if upstream := self.reader.upstream:
             rendered.source, rendered.replaced_sources = upstream.find_sources(origin.members or [row])
+        if origin.source == NO_SOURCE:
+            return self._await_earlier_step(rendered, row, origin)
+        if origin.source and rendered.source != NO_SOURCE:
+            rendered.source = f"{rendered.source} {origin.source}".lstrip()
+            rendered.replaced_sources = f"{rendered.replaced_sources} {origin.replaced_sources}".strip()
         if origin.is_empty:
             rendered.exclusion = SKIPPED
             return rendered
@@ -181,7 +186,7 @@ class Scanner:
         try:
             if rendered.line in chunk.problems:
                 raise RowError(chunk.problems[rendered.line])
-            is_skipped = self.reader.is_skipped(row, origin.members)
+            is_skipped = self.reader.is_skipped(row, origin)
             request, request_hash = self._renderer.render(row, origin.sample)
             body = encode_json(request)
             if len(body) > MAX_ROW_BYTES:
@@ -211,11 +216,25 @@ class Scanner:
             rendered.retry_body = self._render_for_retry(self._retry_renderer, row, origin, rendered.line)
         return rendered
 
+    def _await_earlier_step(self, rendered: RenderedRow, row: Json, origin: RowOrigin) -> RenderedRow:
+        """Set aside a row that lacks an earlier step's text. It has no request until that text is published."""
+        rendered.source = NO_SOURCE
+        rendered.replaced_sources = ""
+        if self.reader.is_skipped_without_texts(row, origin):
+            rendered.exclusion = SKIPPED
+            return rendered
+        rendered.exclusion = AWAITS_STEP
+        # The model's price and its endpoints are checked before the earlier step spends anything.
+        template = self._prepared.request_template
+        if model := (template.params | template.flag_params).get("model", template.model):
+            self._summary.models.add(model)
+        return rendered
+
     def _pickle_row_values(self, row: Json, line: int, *, is_skipped: bool) -> bytes | str:
         """Return what the validators need from a row. It is empty for a skipped row that the checks cannot handle."""
         values = RowValues()
         if self._config.validation.check:
-            values.cells = convert_row_for_check(row, self._format.convert)
+            values.cells = convert_row_for_check(row, self.reader.convert)
         if check_renderer := self.reader.check_renderer:
             try:
                 values.checks = check_renderer.render(row, f"{self._format.row_noun} {line}")

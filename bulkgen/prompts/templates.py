@@ -71,6 +71,8 @@ class Template:
         self.has_dynamic_includes = False
         # Whether the columns cannot be known in advance, as with a dynamic include or `row | tojson`.
         self.reads_any_column = False
+        # If they cannot, these strings of the template may name one, as in `row.get("size", "small")`.
+        self.possible_columns: set[str] = set()
 
         with _translate_compile_errors(key, is_expression):
             if is_expression:
@@ -94,6 +96,10 @@ class Template:
     def required_variables(self) -> list[str]:
         """The variables that the template uses and does not set itself."""
         return [name for name in self._variables if name not in self._assigned_names]
+
+    @property
+    def printed_fields(self) -> list[PrintedField]:
+        return self._printed_fields
 
     @property
     def last_included(self) -> set[str]:
@@ -143,6 +149,8 @@ class Template:
         self.has_dynamic_includes |= None in meta.find_referenced_templates(tree)
         row_references = sum(map(_is_row_variable, tree.find_all(nodes.Name)))
         self.reads_any_column |= self.has_dynamic_includes or row_references > len(columns_through_row)
+        if row_references > len(columns_through_row):
+            self.possible_columns.update(filter(None, map(_string_literal, tree.find_all(nodes.Const))))
         self._includes.preload(tree, self._sandbox)
 
     def _build_context(self, row: Json) -> Json:

@@ -12,6 +12,7 @@ from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import (
     ANSWER,
     APPROVED,
+    AWAITS_STEP,
     EDIT,
     EDITOR_REJECTED,
     GAVE_UP,
@@ -273,7 +274,7 @@ def _decide_from_attempts(
     scanned = row.scanned
     current = row.current_link
     stale = content is not None and content.link is not current
-    if scanned.exclusion == SKIPPED:
+    if scanned.exclusion in (SKIPPED, AWAITS_STEP):
         return Decision("skipped", content, stale)
     if scanned.exclusion:
         return Decision("failed", content, content is not None, failure=Failure(scanned.exclusion, scanned.problem))

@@ -4,7 +4,7 @@ import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from itertools import groupby
+from itertools import count, groupby
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -21,6 +21,8 @@ CREATE TEMP TABLE fill_rows (name TEXT, level INTEGER, record BLOB);
 """
 
 T = TypeVar("T")
+
+_table_numbers = count(1)
 
 
 class DiskQueue(Generic[T]):
@@ -87,6 +89,28 @@ class Grouper:
         )
         for _, members in groupby(ordered, itemgetter(0)):
             yield map(itemgetter(1), members)
+
+
+class KeyedRecords:
+    """Records that are found by key. Those that have the same key stay in the order in which they were added."""
+
+    def __init__(self, journal: Journal, records: Iterable[tuple[str, bytes]]) -> None:
+        self._db = journal.db
+        self._table = f"keyed_records_{next(_table_numbers)}"
+        self._db.execute(f"CREATE TEMP TABLE {self._table} (key TEXT, record BLOB)")
+        self._db.executemany(f"INSERT INTO {self._table} VALUES (?, ?)", records)
+        self._db.execute(f"CREATE INDEX temp.{self._table}_by_key ON {self._table} (key)")
+        self._select_first = f"SELECT rowid, record FROM {self._table} WHERE key = ? ORDER BY rowid LIMIT 1"
+
+    def find(self, key: str, *, remove: bool = False) -> bytes | None:
+        """Return the first record that has this key, if there is one."""
+        result = self._db.execute(self._select_first, (key,)).fetchone()
+        if result is None:
+            return None
+        number, record = result
+        if remove:
+            self._db.execute(f"DELETE FROM {self._table} WHERE rowid = ?", (number,))
+        return bytes(record)
 
 
 class FillLevel(IntEnum):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bulkgen.config.pydantic_models import PydanticModel
 from bulkgen.config.secrets import Secrets, TextRedactor, find_job_secrets, redact_errors
@@ -64,12 +64,22 @@ def load_validators(
         yield ValidatorPipeline(schema, model, checks, check, TextRedactor(find_job_secrets(config.connection)))
 
 
+def load_answer_schema(setting: Any) -> Schema | None:
+    """Load the schema that a value of the setting `schema` stands for, without any validator."""
+    config = ValidationConfig(schema=setting)
+    return _load_schema(config, _load_model(config, CodeLoader()))
+
+
+def _load_model(config: ValidationConfig, loader: CodeLoader) -> PydanticModel | None:
+    if not config.has_pydantic_model:
+        return None
+    return PydanticModel(loader.load(config.schema), source_digest(config.schema))
+
+
 def _load_model_and_check(
     config: ValidationConfig, loader: CodeLoader, executor: UserCodeExecutor
 ) -> tuple[PydanticModel | None, PythonCheckValidator | None]:
-    model = None
-    if config.has_pydantic_model:
-        model = PydanticModel(loader.load(config.schema), source_digest(config.schema))
+    model = _load_model(config, loader)
     check = None
     if config.check:
         check = PythonCheckValidator(config.check, loader, executor, config.tool_timeout)

@@ -17,7 +17,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from judges import WriterAndJudge, judge_table
+from judges import WriterAndJudge, give_verdict, judge_table, judged_text
 from obstore.store import S3Store
 from provider import MockAnswer, default_answer
 from relay import LOSE_REPLY, REFUSE, FlakyProxy
@@ -168,6 +168,25 @@ def test_containers_that_take_turns_share_answers_and_a_daily_budget(ws, provide
         summary = ws.run(container_job(ws, name, bucket, token_budget=7000, budget_per="day", limit=4), max_tokens=400)
     assert (summary.stopped, summary.ok, set(provider.requests_by_prompt.values())) == ("budget", 13, {1})
     assert ws.json("status", bucket.output)["requests"] == 13
+
+
+def test_containers_with_empty_disks_buy_each_answer_and_verdict_once(ws, provider, bucket):
+    models = WriterAndJudge(provider)
+    models.boasts = {"topic 1 #1"}
+    models.judge = lambda request: MockAnswer("Fine.") if "topic 2" in judged_text(request) else give_verdict(request)
+    upload_input(bucket, prompt_rows(3))
+
+    def run_in_new_container(banned="magic"):
+        ws.lose_journal()
+        keys = {"input": bucket.url("in.jsonl"), "output": bucket.output, "limits": {"lease": 6, "attempts": 1}}
+        ws.job(judge=judge_table(banned), **keys)
+        return ws.run()
+
+    assert run_in_new_container().errors == {"judge_error": 1} and models.counts == (4, 4)
+    assert bucket.column("content") == ["topic 0 #1", "topic 1 #2", None]
+    models.judge = give_verdict
+    assert [run_in_new_container(banned).requests for banned in ("magic", "spell", "magic")] == [1, 3, 0]
+    assert bucket.column("content")[2] == "topic 2 #1" and bucket.column("judge_reason") == ["No magic."] * 3
 
 
 def test_flagged_rows_are_reviewed_from_containers_with_empty_disks(ws, provider, bucket):

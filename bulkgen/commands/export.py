@@ -5,7 +5,7 @@ to fine-tune on.
 """
 
 import csv
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +25,7 @@ from bulkgen.output.parquet import LEDGER_SCHEMA, OUTPUT_COLUMNS, read_schema, r
 from bulkgen.plan.prepare import input_folder
 from bulkgen.prompts.images import ImageLoader
 from bulkgen.records import STATE_COLUMN, Attempt, Json, conversation_purpose, digest
+from bulkgen.runtime import RunContext
 from bulkgen.state.ledger import attempts_for_run
 from bulkgen.state.queries import index_current_requests
 from bulkgen.text import format_count, load_json
@@ -89,39 +90,52 @@ def export(session: Session, file: str, options: ExportOptions) -> None:
     if file != STDOUT:
         session.files.validate_destination(file)
     if options.attempts:
-        if is_remote(session.files.output) and any(run.command == "restore" for run in session.journal.runs()):
-            session.context.observer.warn(
-                "The ledger lacks the attempts that were made with another journal, as in other containers."
-            )
-        _export_tables(session, file, options, LEDGER_SCHEMA, _read_ledger(session))
+        export_tables(session.context, file, options, LEDGER_SCHEMA, read_ledger(session), "started_at")
     elif session.manifest:
         with open_publishable_output(session) as path:
-            _export_tables(session, file, options, read_schema(path), read_tables(path))
+            if options.format:
+                _export_formatted(session, file, options, read_tables(path))
+            else:
+                export_tables(session.context, file, options, read_schema(path), read_tables(path), "changed_at")
     else:
         raise session.missing_output_error()
 
 
-def _export_tables(session: Session, file: str, options: ExportOptions, schema: Any, tables: Iterable[Any]) -> None:
+def export_tables(
+    context: RunContext, file: str, options: ExportOptions, schema: Any, tables: Iterable[Any], time_column: str
+) -> None:
+    """Write the rows and the columns that the options select. The period applies to the tables' `time_column`."""
     names = _select_columns(options.columns, [name for name in schema.names if name != STATE_COLUMN])
     row_count = 0
 
     def selected_tables() -> Iterator[Any]:
         nonlocal row_count
-        for table in tables:
-            session.context.interrupts.raise_if_interrupted()
-            selected = _filter_rows(table, options)
-            row_count += selected.num_rows
-            yield selected.select(names).replace_schema_metadata()
+        for table in _filter_tables(context, tables, options, time_column):
+            row_count += table.num_rows
+            yield table.select(names).replace_schema_metadata()
 
     with _open_destination(file) as destination:
-        if options.format:
-            row_count = _write_formatted(destination, selected_tables(), options.format, session)
-        else:
-            selected_schema = schema.empty_table().select(names).schema
-            write_export(destination, _suffix(file), selected_schema, selected_tables(), raw=options.raw)
-    if file != STDOUT:
-        noun = "attempt" if options.attempts else "row"
-        session.context.observer.info(f"Wrote {format_count(row_count, noun)} to {file}")
+        selected_schema = schema.empty_table().select(names).schema
+        write_export(destination, _suffix(file), selected_schema, selected_tables(), raw=options.raw)
+    _announce(context, file, row_count, "attempt" if options.attempts else "row")
+
+
+def read_ledger(session: Session, runs: Container[int] | None = None) -> Iterator[Any]:
+    """Yield the ledger as a series of small tables. `runs` narrows it to the runs with these numbers."""
+    all_runs = session.journal.runs()
+    if is_remote(session.files.output) and any(run.command == "restore" for run in all_runs):
+        session.context.observer.warn(
+            "The ledger lacks the attempts that were made with another journal, as in other containers."
+        )
+    providers = {run.number: run.provider for run in all_runs}
+    attempts = (
+        attempt
+        for run in all_runs
+        if runs is None or run.number in runs
+        for attempt in attempts_for_run(session.journal, run, live=session.is_running and run is all_runs[-1])
+    )
+    for chunk in chunk_by_count(attempts):
+        yield table_from_rows([tuple(to_ledger_row(attempt, providers).values()) for attempt in chunk], LEDGER_SCHEMA)
 
 
 def to_ledger_row(attempt: Attempt, providers: dict[int, str | None]) -> Json:
@@ -149,16 +163,9 @@ def _open_destination(file: str) -> Iterator[Destination]:
             yield temporary_path
 
 
-def _read_ledger(session: Session) -> Iterator[Any]:
-    runs = session.journal.runs()
-    providers = {run.number: run.provider for run in runs}
-    attempts = (
-        attempt
-        for run in runs
-        for attempt in attempts_for_run(session.journal, run, live=session.is_running and run is runs[-1])
-    )
-    for chunk in chunk_by_count(attempts):
-        yield table_from_rows([tuple(to_ledger_row(attempt, providers).values()) for attempt in chunk], LEDGER_SCHEMA)
+def _announce(context: RunContext, file: str, count: int, noun: str) -> None:
+    if file != STDOUT:
+        context.observer.info(f"Wrote {format_count(count, noun)} to {file}")
 
 
 def _select_columns(requested: str | Sequence[str], available: list[str]) -> list[str]:
@@ -174,11 +181,18 @@ def _select_columns(requested: str | Sequence[str], available: list[str]) -> lis
     return list(dict.fromkeys(selected)) or available
 
 
-def _filter_rows(table: Any, options: ExportOptions) -> Any:
+def _filter_tables(
+    context: RunContext, tables: Iterable[Any], options: ExportOptions, time_column: str
+) -> Iterator[Any]:
+    for table in tables:
+        context.interrupts.raise_if_interrupted()
+        yield _filter_rows(table, options, time_column)
+
+
+def _filter_rows(table: Any, options: ExportOptions, time_column: str) -> Any:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    time_column = "started_at" if options.attempts else "changed_at"
     if options.statuses:
         table = table.filter(pc.is_in(table["status"], pa.array(options.statuses)))
     if options.period.since:
@@ -188,14 +202,18 @@ def _filter_rows(table: Any, options: ExportOptions) -> Any:
     return table
 
 
-def _write_formatted(destination: Destination, tables: Iterable[Any], format_name: str, session: Session) -> int:
-    """Write rows in one of `JSONL_FORMATS`, and return the number of lines."""
+def _export_formatted(session: Session, file: str, options: ExportOptions, tables: Iterable[Any]) -> None:
+    """Write the selected rows in one of `JSONL_FORMATS`."""
     optional_columns = session.manifest.optional_columns if session.manifest else []
     columns = [name for name in (*OUTPUT_COLUMNS.names, *optional_columns) if name != STATE_COLUMN]
-    rows = (row for table in tables for row in table.select(columns).to_pylist())
-    lines = CountingIterable(_to_conversations(rows, session) if format_name == "messages" else _to_batch_results(rows))
-    write_jsonl(destination, lines)
-    return lines.count
+    selected = _filter_tables(session.context, tables, options, "changed_at")
+    rows = (row for table in selected for row in table.select(columns).to_pylist())
+    lines = CountingIterable(
+        _to_conversations(rows, session) if options.format == "messages" else _to_batch_results(rows)
+    )
+    with _open_destination(file) as destination:
+        write_jsonl(destination, lines)
+    _announce(session.context, file, lines.count, "row")
 
 
 def _to_batch_results(rows: Iterable[Json]) -> Iterator[Json]:

@@ -6,9 +6,10 @@ and otherwise the failed and changed ones first.
 
 import random
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from enum import Enum, auto
+from typing import Protocol
 
 from bulkgen.commands.advice import Fix, suggest_fix_for_error, suggest_fix_for_pending
 from bulkgen.commands.files import validate_page_name
@@ -28,7 +29,7 @@ from bulkgen.output.pages.cards import (
 )
 from bulkgen.output.pages.report import Report, ReportRows, Suggestion, Timeline, write_report_page
 from bulkgen.output.parquet import read_tables
-from bulkgen.records import Attempt, Json, Manifest, Run, Shape, UsageTotals
+from bulkgen.records import Attempt, Json, Manifest, Shape, UsageTotals
 from bulkgen.state.counts import count_rows
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
@@ -66,16 +67,30 @@ class RowGroup(Enum):
     OTHER = auto()
 
 
+class CardSource(Protocol):
+    """Turns an output's rows into cards."""
+
+    # Whether the cards mark the rows that a run changed.
+    shows_changes: bool
+
+    def build_cards(self, group: RowGroup, max_length: int) -> Iterator[Card]: ...
+
+
 def write_report(session: Session, file: str | None) -> str:
     """Write the report, by default beside the output, and return its path."""
-    is_default = not file
-    file = file or session.files.output.removesuffix(".parquet") + ".html"
-    session.files.validate_destination(file)
-    validate_page_name(file, is_default=is_default)
+    file = choose_page(file, session.files.output, session.files.validate_destination)
     with open_publishable_output(session) as path:
         write_report_page(file, _build_report(replace(session, output_path=path)))
     session.context.observer.info(f"Wrote {file}")
     return file
+
+
+def choose_page(file: str | None, output: str, validate_destination: Callable[[str], None]) -> str:
+    """Return the name of the report, which by default is beside the output. Raise JobError if it cannot be used."""
+    page = file or output.removesuffix(".parquet") + ".html"
+    validate_destination(page)
+    validate_page_name(page, is_default=not file)
+    return page
 
 
 def _build_report(session: Session) -> Report:
@@ -84,6 +99,7 @@ def _build_report(session: Session) -> Report:
     runs = usage_by_run(session.journal, live=session.is_running)
     paid_runs = [(run, totals) for run, totals in runs if totals.requests]
     last_sending_run = next((run for run, _ in reversed(paid_runs) if run.command != "restore"), None)
+    attempts = attempts_for_run(session.journal, last_sending_run, live=session.is_running) if last_sending_run else ()
 
     def to_suggestion(fix: Fix) -> Suggestion:
         return Suggestion(fix.precondition, fix.format_for_shell(invocation))
@@ -98,25 +114,25 @@ def _build_report(session: Session) -> Report:
         pending_fix=to_suggestion(suggest_fix_for_pending(session, counts)),
         totals=UsageTotals.total(totals for _, totals in runs),
         paid_runs=paid_runs[-MAX_RUNS:],
-        timeline=_build_timeline(session, last_sending_run) if last_sending_run else Timeline(),
-        answer_lengths=_sample_answer_lengths(session) if session.manifest else [],
+        timeline=build_timeline(attempts),
+        answer_lengths=sample_answer_lengths([session]),
         rows=_select_rows(session, session.manifest) if session.manifest else ReportRows(),
     )
 
 
-def _list_changing_runs(journal: Journal) -> list[int]:
+def list_changing_runs(journal: Journal) -> list[int]:
     """Return the numbers of the runs that changed any text, apart from `apply` and `undo`."""
     changed = count_changed_rows(journal)
     return [run.number for run in journal.runs() if run.number in changed and not run.is_amendment]
 
 
-def _build_timeline(session: Session, run: Run) -> Timeline:
+def build_timeline(attempts: Iterable[Attempt]) -> Timeline:
     """Count a run's attempts in equal intervals, which double in length whenever there would be too many."""
     counts: Counter[tuple[int, str]] = Counter()
     latencies_s = _Reservoir()
     started_at = None
     interval_s = MIN_INTERVAL_S
-    for attempt in attempts_for_run(session.journal, run, live=session.is_running):
+    for attempt in attempts:
         started_at = started_at or attempt.started_at
         elapsed_s = max(0, attempt.started_at - started_at)
         while elapsed_s / interval_s >= MAX_INTERVALS:
@@ -147,20 +163,25 @@ def _classify_attempt(attempt: Attempt) -> str:
     return "failed" if attempt.error_code else "answered"
 
 
-def _sample_answer_lengths(session: Session) -> list[float]:
+def sample_answer_lengths(sessions: Iterable[Session]) -> list[float]:
     lengths = _Reservoir()
-    for table in read_tables(session.output_path, ["content"]):
-        for content in filter(None, table["content"].to_pylist()):
-            lengths.add(len(content))
+    for session in sessions:
+        for table in read_tables(session.output_path, ["content"]) if session.manifest else ():
+            for content in filter(None, table["content"].to_pylist()):
+                lengths.add(len(content))
     return lengths.values
 
 
 def _select_rows(session: Session, manifest: Manifest) -> ReportRows:
-    """Compress the output's rows into `MAX_BYTES`, first by truncating their texts and then by leaving rows out."""
-    rows = ReportRows(changed_in_run=max(_list_changing_runs(session.journal), default=0))
+    rows = ReportRows(changed_in_run=max(list_changing_runs(session.journal), default=0))
     for table in read_tables(session.output_path, ["status"]):
         rows.statuses.update(table["status"].to_pylist())
-    builder = _CardBuilder(session, manifest, rows.changed_in_run)
+    add_cards(rows, CardBuilder(session, manifest, rows.changed_in_run))
+    return rows
+
+
+def add_cards(rows: ReportRows, builder: CardSource) -> None:
+    """Compress the cards into `MAX_BYTES`, first by truncating their texts and then by leaving rows out."""
     for max_length in TEXT_LENGTHS:
         is_last_try = max_length == TEXT_LENGTHS[-1]
         rows.max_text_length = max_length
@@ -176,7 +197,6 @@ def _select_rows(session: Session, manifest: Manifest) -> ReportRows:
                 break
         if all(data.is_complete for data in rows.groups):
             break
-    return rows
 
 
 class _Reservoir:
@@ -195,7 +215,7 @@ class _Reservoir:
             self.values[index] = value
 
 
-class _CardBuilder:
+class CardBuilder:
     """This turns the output's rows into cards, and marks those that one run changed."""
 
     def __init__(self, session: Session, manifest: Manifest, changed_in_run: int) -> None:
@@ -203,10 +223,10 @@ class _CardBuilder:
         self._session = session
         self._optional_columns = manifest.optional_columns
         self._schema = load_last_schema(journal)
-        self._filled = FilledCells(journal)
-        self._find_changes = index_changes(journal, changed_in_run)
+        self.filled = FilledCells(journal)
+        self.find_changes = index_changes(journal, changed_in_run)
         # After a first run every row is new, so marking them would say nothing.
-        self.shows_changes = len(_list_changing_runs(journal)) > 1 or any(
+        self.shows_changes = len(list_changing_runs(journal)) > 1 or any(
             run.command == "restore" for run in journal.runs()
         )
 
@@ -217,18 +237,18 @@ class _CardBuilder:
         names = sorted(
             (name for name in manifest.input_columns if name != id_column), key=lambda name: name not in used
         )
-        self._input_columns = {name: manifest.input_columns[name] for name in names}
+        self.input_columns = {name: manifest.input_columns[name] for name in names}
 
     def build_cards(self, group: RowGroup, max_length: int) -> Iterator[Card]:
         start = 1
-        columns = [*CARD_COLUMNS, *self._optional_columns, *self._input_columns.values()]
+        columns = [*CARD_COLUMNS, *self._optional_columns, *self.input_columns.values()]
         for table in read_tables(self._session.output_path, columns):
             self._session.context.interrupts.raise_if_interrupted()
-            changes = self._find_changes(start, start + table.num_rows) if self.shows_changes else {}
+            changes = self.find_changes(start, start + table.num_rows) if self.shows_changes else {}
             indexes = [
                 index
                 for index, error_code in enumerate(table["error_code"].to_pylist())
-                if _classify_row(error_code, start + index in changes) is group
+                if classify_row(error_code, start + index in changes) is group
             ]
             if indexes:
                 for index, cells in zip(indexes, python_rows(table.take(indexes)), strict=True):
@@ -237,16 +257,16 @@ class _CardBuilder:
             start += table.num_rows
 
     def _build_card(self, position: int, row: Json, change: Change | None, max_length: int) -> Card:
-        cells = {name: row[column] for name, column in self._input_columns.items()}
-        inputs = format_inputs(self._filled.original_inputs(row["id"], cells), max_length)
+        cells = {name: row[column] for name, column in self.input_columns.items()}
+        inputs = format_inputs(self.filled.original_inputs(row["id"], cells), max_length)
         notes = [format_count(row["total_tokens"], "token")] if row["total_tokens"] else []
         # Request ids are random, so they do not compress and would take more room than the shortest texts.
         if row["request_id"] and (row["error_code"] or max_length > TEXT_LENGTHS[-1]):
             notes.append(truncate(row["request_id"], 200))
-        panels = self._build_panels(row, change, max_length)
-        return Card(position, truncate(row["id"], 200), inputs, panels, _list_tags(row, change), " · ".join(notes))
+        panels = self.build_panels(row, change, max_length)
+        return Card(position, truncate(row["id"], 200), inputs, panels, list_tags(row, change), " · ".join(notes))
 
-    def _build_panels(self, row: Json, change: Change | None, max_length: int) -> list[Panel]:
+    def build_panels(self, row: Json, change: Change | None, max_length: int) -> list[Panel]:
         content = row["content"] or row["tool_calls"]
         if row.get("draft"):
             texts = {"Draft": row["draft"], "Published": content}
@@ -269,13 +289,13 @@ class _CardBuilder:
         return self._schema.parse_answer(text).text if self._schema else text
 
 
-def _classify_row(error_code: str | None, has_changed: bool) -> RowGroup:
+def classify_row(error_code: str | None, has_changed: bool) -> RowGroup:
     if error_code:
         return RowGroup.FAILED
     return RowGroup.CHANGED if has_changed else RowGroup.OTHER
 
 
-def _list_tags(row: Json, change: Change | None) -> list[str]:
+def list_tags(row: Json, change: Change | None) -> list[str]:
     tags = [f"failed: {truncate(row['error_code'], 80)}" if row["error_code"] else row["status"]]
     if row.get("review"):
         tags.append(row["review"])

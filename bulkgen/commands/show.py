@@ -9,16 +9,24 @@ from bulkgen.output.rows import load_answer_text
 from bulkgen.records import Attempt, Json, Request
 from bulkgen.results import RowDetails
 from bulkgen.state.decide import Content, billed_link, decide, judge_reason, review_columns
+from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import attempts_for_row
 from bulkgen.state.queries import find_row, find_similar_ids
 
 
 def show_row(session: Session, row_id: str) -> RowDetails:
-    journal = session.journal
-    row = find_row(journal, row_id)
+    row = find_row(session.journal, row_id)
     if row is None:
-        raise JobError(f'No row has the id "{row_id}". {suggest(row_id, find_similar_ids(journal, row_id))}')
+        raise unknown_id_error(session.journal, row_id)
+    return describe_row(session.journal, row)
+
+
+def unknown_id_error(journal: Journal, row_id: str) -> JobError:
+    return JobError(f'No row has the id "{row_id}". {suggest(row_id, find_similar_ids(journal, row_id))}')
+
+
+def describe_row(journal: Journal, row: RowHistory) -> RowDetails:
     rules = journal.state().last_run.rules
     decision = decide(row, rules)
     link = billed_link(row, decision)

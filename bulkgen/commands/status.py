@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
@@ -28,7 +28,7 @@ SPEND_KEYS: dict[str, Callable[[Attempt], Any]] = {
 
 def load_status(session: Session, by: Sequence[str], period: Period) -> Status:
     """Return the job's status. It includes the spend if `by` has keys to group it by, or the period has a limit."""
-    spend = _total_spend(session, by, period) if by or period.is_bounded else None
+    spend = total_spend([session], by, period)
     summary = summarize_all_runs(session, count_rows(session.journal))
     overview = {field.name: getattr(summary, field.name) for field in fields(Overview)}
     return Status(**overview, running=session.is_running, last_run=find_last_run(list_runs(session)), spend=spend)
@@ -92,9 +92,19 @@ def _summarize_batch(batch: SentBatch) -> Json:
     return {"id": batch.id, "status": batch.status, "requests": batch.requests, "submitted_at": submitted_at}
 
 
-def _total_spend(session: Session, by: Sequence[str], period: Period) -> list[Json]:
-    """Add up the ledger by these keys. Spend that was restored from an output has None for its day and its model."""
+def total_spend(sessions: Iterable[Session], by: Sequence[str], period: Period) -> list[Json] | None:
+    """Add up these ledgers by these keys, or return None if there is neither a key nor a limit to the period."""
+    if not (by or period.is_bounded):
+        return None
     groups: dict[tuple[Any, ...], UsageTotals] = defaultdict(UsageTotals)
+    for session in sessions:
+        _add_spend(groups, session, by, period)
+    sorted_keys = sorted(groups, key=lambda key: [(value is not None, value) for value in key])
+    return [dict(zip(by, key, strict=True)) | _spend_figures(groups[key]) for key in sorted_keys]
+
+
+def _add_spend(groups: dict[tuple[Any, ...], UsageTotals], session: Session, by: Sequence[str], period: Period) -> None:
+    """Add one ledger to the groups. Spend that was restored from an output has None for its day and its model."""
     runs = session.journal.runs()
     for run in runs:
         if run.command != "restore":
@@ -110,8 +120,6 @@ def _total_spend(session: Session, by: Sequence[str], period: Period) -> list[Js
             else:
                 key = tuple(run.number if name == "run" else None for name in by)
                 groups[key] = groups[key].plus(run.totals)
-    sorted_keys = sorted(groups, key=lambda key: [(value is not None, value) for value in key])
-    return [dict(zip(by, key, strict=True)) | _spend_figures(groups[key]) for key in sorted_keys]
 
 
 def _spend_figures(totals: UsageTotals) -> Json:

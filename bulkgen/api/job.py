@@ -32,6 +32,7 @@ from bulkgen.api.options import (
 from bulkgen.config import parsers
 from bulkgen.config.load import is_job_file, load_config, load_paths
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.steps import check_selected_step
 from bulkgen.errors import JobError, option_name, uses_flags
 from bulkgen.io.sources import IN_MEMORY_NAME, STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
@@ -52,6 +53,7 @@ from bulkgen.runtime import RunContext
 
 if TYPE_CHECKING:
     from bulkgen.commands.session import Session
+    from bulkgen.commands.steps.session import StepFiles
 
 T = TypeVar("T")
 
@@ -418,6 +420,23 @@ class Job:
         if has_options or is_job_file(self._target):
             return self._load_config(merge_options(self._options, {} if step is None else {"step": step}))
         return resolve_path(self._target, self._folder)
+
+    def _find_steps(self, job: JobConfig | str, step: str | None) -> "JobConfig | StepFiles | None":
+        """Return what `_config_or_output` gave as a job with steps, or None if it is a job without."""
+        if isinstance(job, JobConfig):
+            return job if job.steps else None
+
+        from bulkgen.commands.files import find_step_outputs
+
+        outputs = find_step_outputs(job)
+        if step is not None:
+            check_selected_step(step, list(outputs))
+        if not outputs:
+            return None
+
+        from bulkgen.commands.steps.session import StepFiles
+
+        return StepFiles(job, outputs, step)
 
     def _run(
         self,

@@ -5,7 +5,7 @@ to fine-tune on.
 """
 
 import csv
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -120,22 +120,19 @@ def export_tables(
     _announce(context, file, row_count, "attempt" if options.attempts else "row")
 
 
-def read_ledger(session: Session, runs: Container[int] | None = None) -> Iterator[Any]:
-    """Yield the ledger as a series of small tables. `runs` narrows it to the runs with these numbers."""
-    all_runs = session.journal.runs()
-    if is_remote(session.files.output) and any(run.command == "restore" for run in all_runs):
+def read_ledger(session: Session) -> Iterator[Any]:
+    """Yield the ledger as a series of small tables, each of which has attempts of one run."""
+    runs = session.journal.runs()
+    if is_remote(session.files.output) and any(run.command == "restore" for run in runs):
         session.context.observer.warn(
             "The ledger lacks the attempts that were made with another journal, as in other containers."
         )
-    providers = {run.number: run.provider for run in all_runs}
-    attempts = (
-        attempt
-        for run in all_runs
-        if runs is None or run.number in runs
-        for attempt in attempts_for_run(session.journal, run, live=session.is_running and run is all_runs[-1])
-    )
-    for chunk in chunk_by_count(attempts):
-        yield table_from_rows([tuple(to_ledger_row(attempt, providers).values()) for attempt in chunk], LEDGER_SCHEMA)
+    providers = {run.number: run.provider for run in runs}
+    for run in runs:
+        attempts = attempts_for_run(session.journal, run, live=session.is_running and run is runs[-1])
+        for chunk in chunk_by_count(attempts):
+            rows = [tuple(to_ledger_row(attempt, providers).values()) for attempt in chunk]
+            yield table_from_rows(rows, LEDGER_SCHEMA)
 
 
 def to_ledger_row(attempt: Attempt, providers: dict[int, str | None]) -> Json:

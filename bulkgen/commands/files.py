@@ -10,6 +10,7 @@ from bulkgen.config.settings import FileConfig, JobConfig
 from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_format
 from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_location, require_file
+from bulkgen.output.checksum import TRAILER_BYTES
 from bulkgen.output.locations import find_journal, resolve_against_output
 from bulkgen.output.parquet import JOINED_COLUMNS, looks_like_output, read_joined_manifest, read_manifest
 from bulkgen.output.review_reader import is_review_sheet
@@ -22,6 +23,8 @@ PAGE_SUFFIXES = (".html", ".htm")
 # Every page of bulkgen has these lines near its start. See layout.html.
 PAGE_SIGNATURE = b"""script-src 'unsafe-inline'">\n<link rel="icon" href="data:,">\n<title>"""
 PAGE_HEAD_BYTES = 1024
+# The last bytes of a file that is not Parquet can give any length for its footer.
+MAX_JOINED_FOOTER_BYTES = 64 << 20
 NON_PARQUET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json")
 
 
@@ -79,6 +82,7 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
             resolve_against_output(files.output, name) for name in (manifest.input, *manifest.last_run.files_read)
         )
         return files._replace(others=(*files.others, *last_read))
+    reject_joined_output(files.output, output_path)
     if has_journal(Path(files.journal)):
         return files
 
@@ -92,6 +96,27 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
         raise JobError(f"There is no output at {files.output} yet. Run the job first.")
     require_file(output_path, "output")
     raise JobError(f"{files.output} is neither a job file nor an output of bulkgen. Name one of those.")
+
+
+def find_step_outputs(output: str) -> dict[str, str]:
+    """Return the location of each step's output, in order. There are none unless `output` is a joined output."""
+    storage = get_storage(output)
+    # Only the footer is read, so that the remote output of a single job is not downloaded twice.
+    footer_length = int.from_bytes(storage.read_end(TRAILER_BYTES)[:4], "little")
+    if not 0 < footer_length < MAX_JOINED_FOOTER_BYTES:
+        return {}
+    manifest = read_joined_manifest(storage.read_end(footer_length + TRAILER_BYTES))
+    return {step.name: resolve_against_output(output, step.output) for step in manifest.steps} if manifest else {}
+
+
+def reject_joined_output(output: str, path: Path) -> None:
+    """Raise JobError if a job without steps has a joined output as its own. `path` is the local copy."""
+    if manifest := read_joined_manifest(path):
+        example = resolve_against_output(output, manifest.steps[0].output)
+        raise JobError(
+            f"{output} is the joined output of a job with steps, so it is left alone. Set another output. To go on "
+            f"with one of those steps alone, set that step's output, such as {example}."
+        )
 
 
 def require_replaceable_by_joined(output: str, path: Path) -> None:

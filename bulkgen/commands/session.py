@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bulkgen.commands.files import JobFiles, locate_files, validate_locations
+from bulkgen.commands.files import JobFiles, locate_files, reject_joined_output, validate_locations
 from bulkgen.config.invocation import has_path_flags
 from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
@@ -233,6 +233,7 @@ def _read_replaceable_manifest(output_path: Path, files: JobFiles) -> Manifest |
     manifest = read_manifest(output_path)
     if manifest or not output_path.exists():
         return manifest
+    reject_joined_output(files.output, output_path)
     if not looks_like_output(output_path):
         raise JobError(
             f"{files.output} exists, and is not an output of bulkgen, so it is left alone. Move it, or set output."

@@ -52,6 +52,13 @@ class S3Storage:
                 path = run_in_background(lambda: self._download(destination), check_cancelled)
             yield path
 
+    def read_end(self, size: int) -> bytes:
+        # A server that cannot be reached is reported by the download that follows, so this does not try for long.
+        with suppress(BaseError, OSError):
+            store = self._create_store(READ_TIMEOUT_S, retries=1)
+            return bytes(store.get(self._key, options={"range": {"suffix": size}}).bytes())
+        return b""
+
     @contextmanager
     def replace(
         self, check_cancelled: CancelCheck = never_cancelled, *, like: Permissions | None = None

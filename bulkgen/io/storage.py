@@ -25,6 +25,9 @@ class Storage(Protocol):
     def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> AbstractContextManager[Path]:
         """Yield a local path with the location's content. The path does not exist if the location does not."""
 
+    def read_end(self, size: int) -> bytes:
+        """Return up to `size` bytes from the end of the file, or none if it cannot be read."""
+
     def replace(
         self, check_cancelled: CancelCheck = never_cancelled, *, like: Permissions | None = None
     ) -> AbstractContextManager[Path]:
@@ -59,6 +62,14 @@ class LocalStorage:
     @contextmanager
     def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
         yield self._path
+
+    def read_end(self, size: int) -> bytes:
+        with suppress(OSError):
+            if self._path.is_file():  # Opening a pipe would block.
+                with self._path.open("rb") as file:
+                    file.seek(max(0, self._path.stat().st_size - size))
+                    return file.read(size)
+        return b""
 
     def replace(
         self, check_cancelled: CancelCheck = never_cancelled, *, like: Permissions | None = None

@@ -146,15 +146,16 @@ def read_manifest(path: Path) -> Manifest | None:
     return None
 
 
-def read_joined_manifest(path: Path) -> JoinedManifest | None:
-    """Return the manifest of a joined output, or None if the file is not one as bulkgen wrote it."""
+def read_joined_manifest(file: Path | bytes) -> JoinedManifest | None:
+    """Return the manifest of a joined output, given the file or its footer. Return None for any other file."""
     try:
-        encoded = (pq.read_metadata(path).metadata or {}).get(JOINED_METADATA_KEY.encode())
+        metadata = pq.read_metadata(pa.BufferReader(file) if isinstance(file, bytes) else file).metadata
+        encoded = (metadata or {}).get(JOINED_METADATA_KEY.encode())
     except (pa.ArrowException, OSError, UnicodeError):
         return None
     with suppress(msgspec.DecodeError, UnicodeError, KeyError):
         if encoded and msgspec.json.decode(encoded)["format"] > OUTPUT_FORMAT:
-            raise JobError(f"{path} was written by a newer bulkgen. Upgrade bulkgen to use it.")
+            raise JobError("The joined output was written by a newer bulkgen. Upgrade bulkgen to use it.")
         return msgspec.json.decode(encoded or b"", type=JoinedManifest)
     return None
 

@@ -32,6 +32,7 @@ class StepFiles(NamedTuple):
     output: str
     # This has the location of each step's output, in order.
     steps: Mapping[str, str]
+    selected_step: str | None = None
 
 
 @dataclass
@@ -48,11 +49,13 @@ class StepSessions:
     steps: dict[str, Session]
     # Whether a run holds the lock, which only a session that reads can see.
     is_running: bool = False
+    # This is the name that `--step` gave.
+    selected_step: str | None = None
 
     @property
     def selected(self) -> dict[str, Session]:
         """Return the step that the command names, or else all steps."""
-        name = self.config.selected_step if self.config else None
+        name = self.selected_step
         return {name: self.steps[name]} if name else self.steps
 
     def align_run_numbers(self) -> None:
@@ -190,7 +193,7 @@ def _open_joined(job: JobConfig | StepFiles, storage: Storage, context: RunConte
     """Fetch the joined output, and return sessions that have no steps yet."""
     output_path = stack.enter_context(storage.fetch(context.interrupts.raise_if_interrupted))
     config = job if isinstance(job, JobConfig) else None
-    return StepSessions(context, config, _joined_files(job), storage, output_path, {})
+    return StepSessions(context, config, _joined_files(job), storage, output_path, {}, selected_step=job.selected_step)
 
 
 def _joined_files(job: JobConfig | StepFiles) -> JobFiles:

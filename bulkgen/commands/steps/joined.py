@@ -1,0 +1,105 @@
+"""Write the joined output of a job with steps, and read its rows from the steps' outputs."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bulkgen.commands.steps.session import StepSessions
+from bulkgen.errors import RunError
+from bulkgen.io.permissions import read_permissions
+from bulkgen.io.storage import is_remote
+from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
+from bulkgen.output.joined import JoinedRows, StepOutput
+from bulkgen.output.parquet import JOINED_METADATA_KEY, read_joined_manifest, write_parquet
+from bulkgen.output.writer import back_up_modified_output, relative_to_output
+from bulkgen.records import OUTPUT_FORMAT, JoinedCounts, JoinedManifest, JoinedStep
+from bulkgen.state.counts import RowCounts
+from bulkgen.state.database import open_temporary
+from bulkgen.text import to_json_text
+
+
+def write_joined_output(sessions: StepSessions) -> RowCounts:
+    """Bring the joined output up to date with the steps' outputs, and return the counts of its rows.
+
+    The caller holds the lock, and has reloaded each output that it has written. Nothing is written while no step has
+    an output.
+    """
+    output = sessions.files.output
+    outputs = list_step_outputs(sessions)
+    if not any(step.manifest for step in outputs):
+        return to_row_counts(JoinedCounts())
+    steps = [
+        JoinedStep(
+            step.name,
+            relative_to_output(sessions.steps[step.name].files.output, output),
+            step.dimensions,
+            step.manifest.version if step.manifest else "",
+        )
+        for step in outputs
+    ]
+    if sessions.output_path.exists():
+        previous = read_joined_manifest(sessions.output_path)
+        if previous is None or not read_verified_checksum(sessions.output_path):
+            backup = back_up_modified_output(sessions.output_path, output)
+            sessions.context.observer.warn(
+                f"{output} was changed or damaged, and is written anew. It is kept as {backup}."
+            )
+        elif previous.steps == steps:
+            sessions.storage.touch()
+            return to_row_counts(previous.counts)
+    try:
+        with open_temporary() as scratch:
+            return to_row_counts(_write(sessions, JoinedRows(outputs, scratch), steps))
+    except OSError as error:
+        advice = "The answers are safe in the steps' outputs. Fix the problem, and run again."
+        raise RunError(f"Cannot write {output}: {error.strerror or error}. {advice}") from error
+
+
+@contextmanager
+def open_joined_rows(sessions: StepSessions) -> Iterator[JoinedRows]:
+    """Open the rows that the joined output has, or would have if it were written now."""
+    with open_temporary() as scratch:
+        yield JoinedRows(list_step_outputs(sessions), scratch)
+
+
+def list_step_outputs(sessions: StepSessions) -> list[StepOutput]:
+    """Return each step's output, in order."""
+    dimensions = list_dimensions(sessions)
+    return [
+        StepOutput(name, dimensions[name], session.output_path, session.manifest)
+        for name, session in sessions.steps.items()
+    ]
+
+
+def list_dimensions(sessions: StepSessions) -> dict[str, list[str]]:
+    """Return the names that each step adds with `[each]` and `samples`."""
+    if sessions.config:
+        return {name: list(step.reading.dimensions) for name, step in sessions.config.steps.items()}
+    manifest = read_joined_manifest(sessions.output_path)
+    known = {step.name: step.dimensions for step in manifest.steps} if manifest else {}
+    return {name: known.get(name, []) for name in sessions.steps}
+
+
+def to_row_counts(counts: JoinedCounts) -> RowCounts:
+    return RowCounts(Counter(counts.statuses), counts.stale, Counter(counts.errors), counts.examples)
+
+
+def _write(sessions: StepSessions, rows: JoinedRows, steps: list[JoinedStep]) -> JoinedCounts:
+    """Replace the joined output, and return the counts of its rows."""
+    metadata = dict(PLACEHOLDER_METADATA)
+
+    def tables() -> Iterator[Any]:
+        yield from rows.tables()
+        # The counts are known only now, just before the file's footer is written.
+        manifest = JoinedManifest(OUTPUT_FORMAT, steps, rows.input_columns, rows.counts)
+        metadata[JOINED_METADATA_KEY] = to_json_text(manifest)
+
+    # A new file is open to the same people as the texts that it repeats.
+    first = next(session for session in sessions.steps.values() if session.manifest)
+    like = None if is_remote(first.files.output) else read_permissions(Path(first.files.output))
+    with sessions.storage.replace(sessions.context.interrupts.create_upload_cancel_check(), like=like) as temp_path:
+        write_parquet(temp_path, rows.schema, tables(), metadata)
+        write_checksum(temp_path)
+    return rows.counts

@@ -61,6 +61,15 @@ class Journal:
         with self.db:
             yield
 
+    @contextmanager
+    def temporary_tables(self) -> Iterator[None]:
+        """Drop the temporary tables that the block has created, so that another plan can be built afterwards."""
+        query = "SELECT name FROM sqlite_temp_master WHERE type = 'table'"
+        existing = set(self.db.execute(query))
+        yield
+        for (name,) in set(self.db.execute(query)) - existing:
+            self.db.execute(f"DROP TABLE temp.{name}")
+
     def require_file_present(self) -> None:
         """Raise RunError if the journal's file has been deleted or moved since it was opened."""
         if not self._is_file_present():

@@ -306,7 +306,7 @@ class Planner:
             self.counts.to_judge = self._table.count_queued_for_verdict()
         for history in staging.removed_rows():
             previous = decide(history, self._previous_rules)
-            self.counts.add_removed(previous, follows_earlier_step=self._follows_earlier_step(previous))
+            self.counts.add_removed(previous, follows_earlier_step=self._has_left_with_earlier_text(previous))
         if self._unmatched_retry_ids:
             row_id = min(self._unmatched_retry_ids)
             input_name = self._prepared.config.files.input
@@ -396,7 +396,7 @@ class Planner:
             planned.resume_from = decision.resume_from
             planned.resets_repairs = int(decision.resets_repairs)
             planned.unjudged_request = decision.unjudged.link.request if decision.unjudged else 0
-        if _replaces_answer(row, previous, decision) and not self._follows_earlier_step(previous, row.current.scanned):
+        if _replaces_answer(row, previous, decision) and not self._follows_earlier_step(row, previous):
             planned.replaces_answer = 1
             self.counts.add_replaced(row, previous, decision)
         for link in row.inherited_links:
@@ -411,14 +411,16 @@ class Planner:
             if row.current.corrected_text(shown) != row.previous.corrected_text(shown):
                 self._table.add_corrected_row(planned.row)
 
-    def _follows_earlier_step(self, previous: Decision | None, scanned: ScannedRow | None = None) -> bool:
-        """Return whether a row changes, or without `scanned` has left, because an earlier step's text has changed."""
-        changes = self._earlier_changes
-        answer = previous.usable_answer if previous else None
-        if not (changes and answer):
+    def _follows_earlier_step(self, row: LoadedRow, previous: Decision | None) -> bool:
+        """Return whether an earlier step's text has changed since the row's answer, or its undone one, was made."""
+        if not (self._earlier_changes and row.previous and previous):
             return False
-        source = answer.link.source
-        return changes.has_new_text(source, scanned.source) if scanned else changes.has_lost_text(source)
+        link = previous.usable_answer.link if previous.usable_answer else row.previous.current_link
+        return link is not None and self._earlier_changes.has_new_text(link.source, row.current.scanned.source)
+
+    def _has_left_with_earlier_text(self, previous: Decision) -> bool:
+        answer = previous.usable_answer
+        return bool(self._earlier_changes and answer and self._earlier_changes.has_lost_text(answer.link.source))
 
     def _renews_unjudged_text(self, row: LoadedRow, decision: Decision) -> bool:
         """Return whether a retry names a row whose published text waits for the judge, and so wants a new answer."""

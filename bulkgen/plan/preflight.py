@@ -36,12 +36,11 @@ def require_bounded_batches(plan: Plan) -> None:
     config = plan.prepared.config
     has_budget = config.costs.budget is not None or config.costs.token_budget is not None
     overrides_max_tokens = "max_tokens" in (plan.prepared.overrides or {})
-    if (
-        config.batches.batch
-        and has_budget
-        and not overrides_max_tokens
-        and plan.table.has_queued_row_without_max_tokens()
-    ):
+    if not (config.batches.batch and has_budget) or overrides_max_tokens:
+        return
+    # A row that waits for an earlier step has no request yet, and must be refused before that step spends anything.
+    has_no_limit = not (plan.prepared.request_template.max_tokens or plan.rows_are_requests)
+    if plan.table.has_queued_row_without_max_tokens() or (has_no_limit and plan.staging.has_row_that_awaits_step()):
         raise JobError("A batch cannot be stopped halfway, so a budget needs max_tokens. Set it under [params].")
 
 

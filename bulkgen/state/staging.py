@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct, structs
 
 from bulkgen.io.chunks import chunk_by_count
-from bulkgen.records import Request, ScannedRow, decode_request
+from bulkgen.records import AWAITS_STEP, Request, ScannedRow, decode_request
 from bulkgen.state.earlier_hashes import EarlierHashes
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
@@ -189,6 +189,9 @@ class StagingTable:
 
     def has_usable_row(self) -> bool:
         return bool(self._journal.scalar("SELECT 1 FROM staged WHERE problem = '' LIMIT 1"))
+
+    def has_row_that_awaits_step(self) -> bool:
+        return bool(self._journal.scalar("SELECT 1 FROM staged WHERE set_aside = ? LIMIT 1", AWAITS_STEP))
 
     def first_problem(self) -> str | None:
         problem: str | None = self._journal.scalar("SELECT problem FROM staged WHERE problem != '' LIMIT 1")

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from provider import MockAnswer, MockError
-from workspace import WorkspaceJob, product_rows
+from workspace import PRICES, WorkspaceJob, product_rows
 
 import bulkgen
 from bulkgen.output.step_texts import earlier_id
@@ -249,6 +249,23 @@ def test_a_wrong_name_is_refused_before_there_is_any_text(ws, steps, message):
     write_job(ws, **steps)
     with pytest.raises(bulkgen.JobError, match=message):
         [step_job(ws, name).plan() for name in steps]
+
+
+def test_a_batch_that_the_budget_cannot_bound_is_refused_before_there_is_any_text(ws):
+    keys = {"provider": "openai", "prices": PRICES, "limits": {"budget": 1}}
+    write_job(ws, keys=keys, english=ENGLISH, german=GERMAN | {"batch": True})
+    with pytest.raises(bulkgen.JobError, match="needs max_tokens"):
+        step_job(ws, "german").plan()
+
+
+def test_the_guard_does_not_count_the_rows_of_a_list_that_an_earlier_answer_has_replaced(ws):
+    tips = {"prompt": "tip {{ topic }}", "each": {"topic": "facts.items"}}
+    write_job(ws, [{"sku": "A", "name": "fern " + "sun " * 101}], facts=FACTS, tips=tips)
+    run(ws)
+    write_job(ws, None, facts=FACTS, tips=tips | {"each": {"topic": "facts.items[:0]"}})
+    assert "drop 101" in step_job(ws, "tips").plan().guard
+    write_job(ws, [{"sku": "A", "name": "fern soil"}], facts=FACTS, tips=tips)
+    assert run(ws) == ["facts fern soil", "tip soil"]
 
 
 @pytest.mark.parametrize("id_column", ["sku", None])

@@ -12,9 +12,9 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
-from bulkgen.config.load import split_keyword_steps
 from bulkgen.config.secrets import adapt_route, inherit_key_variable
 from bulkgen.config.settings import MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, ROUTE_TABLES, SETTINGS
+from bulkgen.config.steps import split_keyword_steps
 from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.sources import STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
@@ -160,8 +160,7 @@ def format_option(name: str, value: object) -> str:
 def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Combine the options of a job's constructor with those of one call, which take precedence."""
     if defaults.get("steps") is not None and "steps" not in overrides:
-        steps, remaining = split_keyword_steps(defaults["steps"], defaults)
-        return merge_options(remaining, overrides) | {"steps": steps}
+        defaults = split_keyword_steps(defaults)
     inherited = dict(defaults)
     for name in _superseded_options(defaults, overrides):
         inherited.pop(name, None)

@@ -28,6 +28,8 @@ SAFE_URL = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 def record_invocation(target: str, options: Mapping[str, Any], folder: Path) -> Invocation:
     """Record the target, the options as shell flags, and the working directory."""
     flags = tuple(flag for name in sorted(options) for flag in _format_flags(name, options[name]))
+    if "steps" in options:
+        target = IN_MEMORY_NAME  # No shell command can repeat steps that are in no file.
     return Invocation(target, flags, str(folder.absolute()))
 
 

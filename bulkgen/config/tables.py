@@ -46,9 +46,12 @@ def parse_table(value: object, name: str) -> Json:
     return dict(value)
 
 
-def misplaced_key_error(name: str) -> JobError:
-    """Return the error for a setting that is written in the wrong section of a job file."""
-    section = "under [limits]" if SETTINGS[name].is_limit else "at the top, above any [table]"
+def misplaced_key_error(name: str, step: str | None = None) -> JobError:
+    """Return the error for a setting that is written in the wrong section of a job file, or of this step."""
+    if step:
+        section = f"under [steps.{step}.limits]" if SETTINGS[name].is_limit else f"directly under [steps.{step}]"
+    else:
+        section = "under [limits]" if SETTINGS[name].is_limit else "at the top, above any [table]"
     return JobError(f'"{name}" belongs {section}.')
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 from bulkgen.config.settings import StepConfig
 from bulkgen.errors import JobError, suggest
 from bulkgen.io.chunks import RowChunk
+from bulkgen.output.parquet import JOINED_COLUMNS, OUTPUT_COLUMNS
 from bulkgen.output.step_texts import StepColumn
 from bulkgen.plan.grouping import Expression
 
@@ -20,6 +21,8 @@ class StepNames:
     """The names of a job's steps, as one of them sees them. A step is found only by its exact name."""
 
     def __init__(self, step: StepConfig) -> None:
+        if step.name in (*JOINED_COLUMNS.names, *OUTPUT_COLUMNS.names):
+            raise JobError(f'"{step.name}" is both a step and a column of the output. Rename the step.')
         self.earlier = [earlier.name for earlier in step.earlier]
         self._not_earlier = [step.name, *step.later_names]
 

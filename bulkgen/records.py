@@ -53,6 +53,13 @@ class Request(Struct, array_like=True, omit_defaults=True, gc=False):
 decode_request = msgspec.json.Decoder(Request).decode
 
 
+class Prompt(Struct, array_like=True, frozen=True, gc=False):
+    """The texts of a request's system message and of its last user message."""
+
+    system: str
+    user: str
+
+
 class DataTable(Struct):
     """A lookup table that templates can read."""
 
@@ -183,8 +190,12 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     other_choices: list[Json] | None = None
     # Why it was sent. If this is empty, `conversation` tells whether it was an answer, a repair or a tool turn.
     purpose: str = ""
-    # Whether `retry` sent it with another prompt than that of its request. That prompt is not stored.
-    has_other_prompt: bool = False
+    # This is set if `retry` sent it with another prompt than that of its request.
+    other_prompt: Prompt | None = None
+
+    @property
+    def has_other_prompt(self) -> bool:
+        return self.other_prompt is not None
 
     @property
     def tool_calls(self) -> list[Json] | None:
@@ -288,6 +299,8 @@ class Problem(Struct, array_like=True, omit_defaults=True, frozen=True, gc=False
     excerpts: tuple[str, ...] = ()
     # These sentences address the model, so an editor is not shown them.
     advice: str = ""
+    # For a check that reads the row's columns, this is a digest of what they made it ask for.
+    setting_digest: str = ""
 
     def describe_for_repair(self) -> str:
         return f"{self.describe()} {self.advice}" if self.advice else self.describe()
@@ -710,6 +723,8 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     judge_key: str = ""
     # For a request to the judge, this is the number of the attempt whose answer it is about.
     judged_attempt: int = 0
+    # This mirrors `Attempt.other_prompt`.
+    other_prompt: Prompt | None = None
 
 
 # ---- Filled cells ----

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from bulkgen.errors import RunError
 from bulkgen.plan.judging import StoredTextJudge, has_passed_validators
 from bulkgen.plan.prepare import PreparedJob
+from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import (
     AUTO_APPROVED,
     EDIT,
@@ -218,7 +219,7 @@ class HistoryLoader:
             return
         old = old_link.validation_verdict(text.summary.attempt)
         new = text.link.validation_verdict(text.summary.attempt)
-        if old and new and any(problem.rule in row_check_names for problem in {*old.problems} ^ {*new.problems}):
+        if old and new and any(_asks_something_else(rule, old, new) for rule in row_check_names):
             temporary = Verdict(failure.attempt, GAVE_UP, self._run_number, code=failure.code, message=new.message)
             _add_verdict(row, text.link, temporary)
 
@@ -322,7 +323,8 @@ class HistoryLoader:
         request = self._staging.find_request(position) if link is history.current_link else None
         conversation = attempt.conversation or (Conversation() if attempt.was_sent else None)
         verdict = link.validation_verdict(attempt.number)
-        request = None if attempt.has_other_prompt else request or self._journal.request(link.request)
+        request = request or self._journal.request(link.request)
+        request = request and replace_prompt(request, attempt.other_prompt)
         return ValidationInput(row, request, conversation, earlier_problems=verdict.problems if verdict else ())
 
 
@@ -336,6 +338,20 @@ def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_r
         verdict.message = message
         verdict.problems = tuple(result.problems)
     return verdict
+
+
+def _asks_something_else(rule: str, old: Verdict, new: Verdict) -> bool:
+    """Return whether a check has a new setting for a row, and has found other problems in the same text with it.
+
+    A message alone proves nothing, since a later release may reword it.
+    """
+    old_problems = [problem for problem in old.problems if problem.rule == rule]
+    new_problems = [problem for problem in new.problems if problem.rule == rule]
+    if {problem.setting_digest for problem in old_problems} == {problem.setting_digest for problem in new_problems}:
+        return False
+    return {problem.describe_for_repair() for problem in old_problems} != {
+        problem.describe_for_repair() for problem in new_problems
+    }
 
 
 def _has_judge_outcome(link: RequestLink, summary: AttemptSummary) -> bool:

@@ -13,6 +13,7 @@ from msgspec import structs
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.cells import convert_value
 from bulkgen.prompts.files import TemplateFiles
+from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import (
     JUDGE,
     JUDGE_PASSED,
@@ -136,7 +137,7 @@ class StoredTextJudge:
         self, row: RowHistory, link: RequestLink, passed: Verdict, rubric: Rubric
     ) -> tuple[str, FoundJudgement | None]:
         """Return the key of the text's verdict, and that verdict if it was bought. A stale text may have no key."""
-        # The text's own verdicts come first, since its prompt may be lost, or may have been given to `retry`.
+        # The text's own verdicts come first, since its prompt may be lost.
         prefix = rubric.key_prefix
         for verdict in reversed(link.verdicts):
             key = verdict.judge_key
@@ -145,8 +146,9 @@ class StoredTextJudge:
                 return key, found
         if not is_up_to_date(row, link):
             return "", None
-        text = passed.text or self._journal.attempt(passed.attempt).text or ""
-        key = rubric.verdict_key(self._staging.request(row.scanned.position), text)
+        attempt = self._journal.attempt(passed.attempt)
+        request = replace_prompt(self._staging.request(row.scanned.position), attempt.other_prompt)
+        key = rubric.verdict_key(request, passed.text or attempt.text or "")
         return key, self._store.find(key, row.number, link.request)
 
     def _is_waived(self, link: RequestLink, summary: AttemptSummary, *, is_published: bool) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import TypeGuard
 
-from bulkgen.records import Json, Request, digest
+from bulkgen.records import Json, Prompt, Request, digest
 from bulkgen.text import to_json_text
 
 # Delivery fields choose the price, the speed or the cache. They cannot change the answer, so they are not hashed.
@@ -48,6 +48,31 @@ def replace_chat_fields(request: Request, fields: Json) -> Request:
     model = params.pop("model", request.model)
     max_tokens = params.pop("max_tokens", request.max_tokens)
     return Request(model, request.messages, params, max_tokens)
+
+
+def read_prompt(request: Request) -> Prompt:
+    contents = {message["role"]: message.get("content") for message in request.messages}
+    return Prompt(content_text(contents.get("system")), content_text(contents.get("user")))
+
+
+def list_attachments(request: Request) -> list[Json]:
+    """Return the images and files of a request's last user message."""
+    content = {message["role"]: message.get("content") for message in request.messages}.get("user")
+    parts = content if isinstance(content, list) else []
+    return [part for part in parts if isinstance(part, dict) and "text" not in part]
+
+
+def replace_prompt(request: Request, prompt: Prompt | None) -> Request:
+    """Return the request as it was with another prompt, if there is one, for the validators and the judge."""
+    if prompt is None:
+        return request
+    messages = [message for message in request.messages if message["role"] != "system"]
+    last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
+    if last_user is not None:
+        parts = [{"type": "text", "text": prompt.user}, *list_attachments(request)]
+        messages[last_user] = {"role": "user", "content": parts}
+    system = {"role": "system", "content": prompt.system}
+    return Request(request.model, [system, *messages], request.params, request.max_tokens)
 
 
 def merge_system_messages(messages: list[Json], before: str | None = None, after: str | None = None) -> list[Json]:

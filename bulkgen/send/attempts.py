@@ -1,7 +1,8 @@
 """Numbers the attempts of a run, and creates and completes the record of each."""
 
+from bulkgen.prompts.request import read_prompt
 from bulkgen.providers.reply import Reply
-from bulkgen.records import Attempt, BatchLine, Run, SentBatch, Usage, conversation_purpose
+from bulkgen.records import JUDGE, Attempt, BatchLine, Run, SentBatch, Usage, conversation_purpose
 from bulkgen.send.budget import Reservation
 from bulkgen.send.costs import CostTracker
 from bulkgen.send.endpoints import Endpoint
@@ -40,6 +41,8 @@ class AttemptTracker:
         if item.purpose or item.conversation:
             # The record has no conversation until its reply arrives, nor after `prune`.
             attempt.purpose = item.purpose or conversation_purpose(item.conversation)
+        if self._has_other_prompt and item.purpose != JUDGE:
+            attempt.other_prompt = read_prompt(item.request)
         if endpoint.config.name or endpoint.config.route:
             attempt.endpoint = endpoint.config.name
             attempt.provider = endpoint.profile.name
@@ -78,7 +81,7 @@ class AttemptTracker:
             logprobs=reply.logprobs,
             other_choices=reply.other_choices,
             purpose=started.purpose,
-            has_other_prompt=self._has_other_prompt,
+            other_prompt=started.other_prompt,
         )
         if reply.failure:
             attempt.error_code = reply.failure.code
@@ -102,6 +105,7 @@ class AttemptTracker:
         attempt.endpoint = batch.endpoint
         attempt.provider = batch.provider
         attempt.purpose = line.purpose
+        attempt.other_prompt = line.other_prompt
         item.payload = Payload(
             model=batch.model, text_bytes=line.size, images=line.images, workarounds=line.workarounds, route=item.route
         )

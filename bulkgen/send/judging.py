@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from bulkgen.plan.judging import PreparedJudge, apply_judgement
-from bulkgen.records import REJECTED, UNJUDGED, Attempt, Run, Verdict
+from bulkgen.records import REJECTED, UNJUDGED, Attempt, Request, Run, Verdict
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.journal import Journal
 from bulkgen.state.judgements import JudgementStore
@@ -31,15 +31,17 @@ class AnswerJudge:
         verdict = self._store.last_verdict(planned.row, planned.request_of(attempt.number), attempt.number)
         return verdict if verdict and verdict.judge_key.startswith(self._rubric(item).key_prefix) else None
 
-    def judge(self, item: WorkItem, attempt: Attempt, passed: Verdict, earlier: Verdict | None) -> Verdict:
-        """Record and return the outcome of an answer that has passed the validators."""
+    def judge(
+        self, item: WorkItem, attempt: Attempt, sent: Request, passed: Verdict, earlier: Verdict | None
+    ) -> Verdict:
+        """Record and return the outcome of an answer to the request `sent`, which has passed the validators."""
         row = item.planned.row
         request = item.planned.request_of(attempt.number)
         if earlier:
             passed.text = earlier.text
             key = earlier.judge_key
         else:
-            key = self._rubric(item).verdict_key(item.request, passed.text or attempt.text or "")
+            key = self._rubric(item).verdict_key(sent, passed.text or attempt.text or "")
         found = self._store.find(key, row, request)
         verdict = apply_judgement(passed, key, found.verdict if found else None)
         if found is None:
@@ -58,10 +60,10 @@ class AnswerJudge:
                 self._writer.add_verdict(follower.planned.row, request, verdict)
         return verdict
 
-    def ask(self, item: WorkItem, attempt: Attempt, unjudged: Verdict) -> None:
+    def ask(self, item: WorkItem, attempt: Attempt, sent: Request, unjudged: Verdict) -> None:
         """Make the judge's request the row's next one."""
         text = unjudged.text or attempt.text or ""
-        request = self._rubric(item).build_request(item.request, text, self._judge.params)
+        request = self._rubric(item).build_request(sent, text, self._judge.params)
         item.ask_judge(request, unjudged.judge_key, attempt)
 
     def _rubric(self, item: WorkItem) -> Rubric:

@@ -4,10 +4,11 @@ import asyncio
 
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import PreparedJob
+from bulkgen.prompts.request import replace_prompt
 from bulkgen.providers.profiles import PROFILES
 from bulkgen.providers.provider_tools import is_paused_turn
 from bulkgen.providers.reply import CallFailure, FailureKind
-from bulkgen.records import FIRST_ANSWER, JUDGE, PASSED, REJECTED, Attempt, Conversation, Json, Run, Verdict
+from bulkgen.records import FIRST_ANSWER, JUDGE, PASSED, REJECTED, Attempt, Conversation, Json, Request, Run, Verdict
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.judging import AnswerJudge
 from bulkgen.send.outcomes import OutcomeTracker
@@ -18,6 +19,7 @@ from bulkgen.send.worker import Worker
 from bulkgen.state.journal import Journal
 from bulkgen.state.next_action import Action, next_action
 from bulkgen.state.plan_table import PlanQueue
+from bulkgen.state.staging import StagingTable
 from bulkgen.state.writer import JournalWriter
 from bulkgen.validation.pipeline import ValidationResult
 from bulkgen.validation.validators import ValidationInput
@@ -36,6 +38,7 @@ class ReplyProcessor:
         *,
         run: Run,
         journal: Journal,
+        staging: StagingTable,
         writer: JournalWriter,
         worker: Worker,
         queue: SendQueue,
@@ -46,11 +49,13 @@ class ReplyProcessor:
         self._judge = AnswerJudge(job.judge, run, journal, writer) if job.judge else None
         self._is_judge_row_specific = bool(job.judge and job.judge.is_row_specific)
         self._needs_request = job.code.validators.needs_request
+        self._has_other_prompt = job.retry_template is not None
         self._job_tools = job.request_template.tools
         self._dedupe = job.config.costs.dedupe
         self._rows_may_share_requests = self._dedupe or journal.state().last_run.shares_requests
         self._run = run
         self._journal = journal
+        self._staging = staging
         self._writer = writer
         self._worker = worker
         self._queue = queue
@@ -92,7 +97,7 @@ class ReplyProcessor:
             self.active_rows -= 1
 
         if self._judge and verdict and step.purpose == JUDGE:
-            self._judge.ask(item, attempt, verdict)
+            self._judge.ask(item, attempt, self._find_sent_request(item, attempt), verdict)
             self._queue.put(item)
             return
         item.leave_judge()
@@ -124,7 +129,8 @@ class ReplyProcessor:
             validation = ValidationResult(attempt.text or "", [])
         elif self._needs_request:
             # An answer to a kept request was made from another prompt, and was validated against it during planning.
-            request = item.request if planned.request_of(attempt.number) == planned.request else None
+            is_current = planned.request_of(attempt.number) == planned.request
+            request = self._find_sent_request(item, attempt) if is_current else None
             given = ValidationInput(item.input_row, request, attempt.conversation or NO_CONVERSATION)
             validation = await self._worker.validate(given, attempt.text or "")
         else:
@@ -132,7 +138,7 @@ class ReplyProcessor:
 
         verdict = make_verdict(validation, attempt, self._run.number, self._run.preview_run)
         if self._judge and verdict.kind == PASSED:
-            verdict = self._judge.judge(item, attempt, verdict, earlier)
+            verdict = self._judge.judge(item, attempt, self._find_sent_request(item, attempt), verdict, earlier)
             is_row_specific = self._is_judge_row_specific
         else:
             self._writer.add_verdict(planned.row, planned.request_of(attempt.number), verdict)
@@ -144,6 +150,12 @@ class ReplyProcessor:
         if verdict.kind == REJECTED and is_row_specific and self._rows_may_share_requests:
             item.is_private = True
         return verdict
+
+    def _find_sent_request(self, item: WorkItem, attempt: Attempt) -> Request:
+        """Return the row's request with the prompt that an attempt had, which may be from an earlier run."""
+        if self._has_other_prompt and not attempt.has_other_prompt:
+            return self._staging.find_request(item.planned.position) or item.request
+        return replace_prompt(item.request, attempt.other_prompt)
 
     def _build_repair(self, item: WorkItem, attempt: Attempt, rejection: Verdict) -> list[Json]:
         """Return the messages that show the model its answer, and ask for a corrected one."""

@@ -173,6 +173,7 @@ class Scheduler:
             job,
             run=run,
             journal=journal,
+            staging=plan.staging,
             writer=self._writer,
             worker=worker,
             queue=self._queue,

@@ -79,6 +79,7 @@ def _drop_replies(journal: Journal, cutoff: float) -> int:
                     reasoning=None,
                     message=None,
                     conversation=None,
+                    other_prompt=None,
                     logprobs=None,
                     other_choices=None,
                     purpose=attempt.purpose or conversation_purpose(attempt.conversation),

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import count
 from typing import Any, NamedTuple
 
-from bulkgen.prompts.request import content_text, replace_chat_fields
+from bulkgen.prompts.request import content_text, list_attachments, read_prompt, replace_chat_fields
 from bulkgen.records import Json, Request, digest
 from bulkgen.text import shorten
 from bulkgen.validation.json_search import JsonSearch
@@ -92,11 +92,8 @@ def _to_judgement(value: object) -> Judgement | None:
 
 def _split_request(request: Request) -> tuple[str, str, list[Json]]:
     """Return a request's system text, the text of its last user message, and that message's images and files."""
-    contents = {message["role"]: message.get("content") for message in request.messages}
-    prompt = contents.get("user")
-    parts = prompt if isinstance(prompt, list) else []
-    attachments = [part for part in parts if isinstance(part, dict) and "text" not in part]
-    return content_text(contents.get("system")), content_text(prompt), attachments
+    prompt = read_prompt(request)
+    return prompt.system, prompt.user, list_attachments(request)
 
 
 def _choose_tag_suffix(sections: dict[str, str]) -> str:

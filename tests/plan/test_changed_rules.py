@@ -5,6 +5,8 @@ from judges import WriterAndJudge, judge_table
 from provider import MockError
 from workspace import product_rows
 
+from bulkgen.validation.rules import RULES, Finding
+
 
 @pytest.fixture
 def models(provider):
@@ -75,3 +77,18 @@ def test_the_guard_suggests_keep_only_if_it_helps(ws, monkeypatch, prompt, word,
     refusal = ws.refusal()
     assert "terms.csv changed" in refusal and ("keep" in refusal) is helps
     assert ws.run(on_change="keep").requests == 0 if helps else ws.refusal(on_change="keep")
+
+
+def test_a_reworded_message_resends_no_failed_row_but_a_changed_column_does(ws, monkeypatch, maybe_lose_journal):
+    write_job(ws, 1, checks={"require": ["{{ notes }}"]}, limits={"repairs": 1})
+    assert ws.run().failed == 1
+    maybe_lose_journal()
+    check = RULES["require"].check
+    reworded = [Finding("It lacks a word.", advice="Add it.")]
+    with monkeypatch.context() as patch:
+        patch.setattr(RULES["require"], "check", lambda rule, text: check(rule, text) and reworded)
+        patch.setattr("bulkgen.plan.fingerprint._hash_program", lambda: "a later release")
+        assert ws.run().requests == 0
+    maybe_lose_journal()
+    ws.input(product_rows(1, notes="tender"))
+    assert ws.run().requests == 1

@@ -9,6 +9,7 @@ from msgspec import structs
 
 from bulkgen.io.chunks import is_chunk_full
 from bulkgen.plan.prepare import PreparedJob
+from bulkgen.prompts.request import read_prompt
 from bulkgen.providers.batch_api import Framing, batch_file_name
 from bulkgen.providers.profiles import require_batches
 from bulkgen.providers.reply import CallFailure
@@ -163,6 +164,8 @@ class BatchBuilder:
 
             batch = file.batch
             line = self._cost_tracker.reserve_batch_line(item, self._endpoint, batch.token, file.rows + 1, reservation)
+            if self._job.retry_template and item.purpose != JUDGE:
+                line.other_prompt = read_prompt(item.request)
             file.add(self._protocol.encode_entry(batch.custom_id(line.number), item.payload.body), line)
             file.request_bytes += len(item.payload.body)
             if verdicts:

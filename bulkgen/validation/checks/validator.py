@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from msgspec import structs
+
 from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import JobError
 from bulkgen.prompts.request import content_text
-from bulkgen.records import Problem, Request
+from bulkgen.records import Problem, Request, digest
 from bulkgen.text import to_json_text
 from bulkgen.validation.checks.table import Check, FieldNames
 from bulkgen.validation.checks.templates import LoadedChecks, build_row_rule, build_rule
@@ -17,6 +19,7 @@ from bulkgen.validation.validators import ValidationInput, Validator, load_row_v
 
 # A long list could otherwise make a repair message of any length.
 MAX_PROBLEMS_PER_CHECK = 20
+SETTING_DIGEST_LENGTH = 8
 
 # The keys and indexes that lead from the top of an answer to a value.
 Location = tuple[str | int, ...]
@@ -62,7 +65,19 @@ class ChecksValidator(Validator):
         if not problems:
             return ParsedAnswer(text, value)
         applies_to_all_rows = not any(problem.rule in self._row_check_names for problem in problems)
+        if given.row and not applies_to_all_rows:
+            problems = self._add_setting_digests(problems, given.row)
         return ParsedAnswer(text, value, None, tuple(problems), applies_to_all_rows)
+
+    def _add_setting_digests(self, problems: list[Problem], row: bytes) -> list[Problem]:
+        """Record what the row's columns made each check ask for, so that a later run can tell if that has changed."""
+        names = [check.name for check, _ in self._checks if check.templates]
+        settings = zip(names, load_row_values(row).checks, strict=True)
+        digests = {name: digest(entries)[:SETTING_DIGEST_LENGTH] for name, entries in settings if entries is not None}
+        return [
+            structs.replace(problem, setting_digest=digests[problem.rule]) if problem.rule in digests else problem
+            for problem in problems
+        ]
 
     def _find_rules(self, given: ValidationInput) -> tuple[list[tuple[Check, Rule]], list[Problem]]:
         """Return the rules for one answer, and the earlier problems of the checks that can no longer be repeated."""

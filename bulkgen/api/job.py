@@ -161,6 +161,15 @@ class Job:
             from bulkgen.commands.session import open_session_to_amend
 
             config = self._load_config(merged)
+            if config.steps:
+                from bulkgen.commands.steps.cancel import cancel_steps
+                from bulkgen.commands.steps.session import open_steps_to_amend
+
+                with (
+                    record_errors(lambda: config, "cancel", context.clock),
+                    open_steps_to_amend(config, context) as sessions,
+                ):
+                    return cancel_steps(sessions, forget=forget)
             with (
                 record_errors(lambda: config, "cancel", context.clock),
                 open_session_to_amend(config, context) as session,
@@ -458,6 +467,11 @@ class Job:
 
         retry = RetrySelection(frozenset(codes), frozenset(ids)) if name == "retry" else None
         context.set_deadline(config.stopping.deadline)
+        if config.steps:
+            from bulkgen.commands.steps.run import open_steps_to_send, run_steps
+
+            with open_steps_to_send(config, context, name) as (sessions, credentials_by_step):
+                return run_steps(sessions, credentials_by_step, retry)
         with open_session_to_send(config, context, name) as (session, credentials):
             return _with_output_table(run_job(session, config, credentials, retry), config, session)
 

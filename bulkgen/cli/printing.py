@@ -213,6 +213,8 @@ def _print_overview(
 ) -> None:
     """Print the summary of one run that took this many seconds, or without `seconds`, the summary of all runs."""
     _print_row_totals(terminal, overview)
+    if isinstance(overview, Summary | Status):
+        _print_list(terminal, "Steps", [_format_step(name, step) for name, step in overview.steps.items()])
     terminal.print_field("All runs" if seconds is None else "Sent", _format_usage(overview, seconds))
     if overview.models:
         terminal.print_field("Models", ", ".join(f"{name} ({count:,})" for name, count in overview.models.items()))
@@ -238,8 +240,7 @@ def _print_overview(
 
 
 def _print_row_totals(terminal: Terminal, totals: RowTotals) -> None:
-    counts = [f"{totals.ok:,} ok", *_format_counts(totals, ("waiting", "failed", "pending", "skipped", "stale"))]
-    text = f"{totals.rows:,}: {', '.join(counts)}" if totals.rows else "none yet"
+    text = f"{totals.rows:,}: {_format_statuses(totals)}" if totals.rows else "none yet"
     if isinstance(totals, Summary) and totals.removed:
         text += f"; {totals.removed:,} removed"
     terminal.print_field("Rows", text, "yellow" if totals.failed or totals.pending else "green")
@@ -285,6 +286,21 @@ def _format_counts(result: object, names: Iterable[str]) -> list[str]:
     return [f"{getattr(result, name):,} {name}" for name in names if getattr(result, name)]
 
 
+def _format_statuses(totals: RowTotals) -> str:
+    return ", ".join(
+        [f"{totals.ok:,} ok", *_format_counts(totals, ("waiting", "failed", "pending", "skipped", "stale"))]
+    )
+
+
+def _format_step(name: str, step: Overview) -> str:
+    parts = [_format_statuses(step) if step.rows else "no rows yet"]
+    if step.requests:
+        parts.append(f"{format_count(step.requests, 'request')}, {format_cost(step.cost_usd, step.unpriced_requests)}")
+    if isinstance(step, Summary) and step.stopped:
+        parts.append(f"stopped ({step.stopped})")
+    return f"{name}: {'; '.join(parts)}"
+
+
 def _format_usage(overview: Overview, seconds: float | None) -> str:
     if not overview.requests:
         return "batches only, which count once they are collected" if overview.batches else "nothing"
@@ -314,9 +330,10 @@ def _format_rate_limits(summary: Summary) -> str:
 
 def _format_error(overview: Overview, code: str) -> str:
     example = overview.error_examples[code]
-    return (
-        f"{code}: {overview.errors[code]:,}, such as {shorten(example['id'], 40)}: {shorten(example['message'], 240)}"
-    )
+    row = shorten(example["id"], 40)
+    if "step" in example:
+        row += f" in {example['step']}"
+    return f"{code}: {overview.errors[code]:,}, such as {row}: {shorten(example['message'], 240)}"
 
 
 def _format_message(message: Json) -> str:

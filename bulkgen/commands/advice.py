@@ -33,6 +33,12 @@ class Fix(NamedTuple):
         flags = [format_flag(name, value) for name, value in self.options.items()]
         return shell_command(invocation, self.command, *flags, cwd=working_folder)
 
+    def describe(self, invocation: Invocation) -> str:
+        """Return the precondition and the command, as the caller would type it."""
+        if uses_flags.get():
+            return self.precondition + self.format_for_shell(invocation, str(Path.cwd()))
+        return self.precondition + command_name(self.command, **self.options)
+
 
 def suggest_next_step(session: Session, counts: RowCounts, invocation: Invocation) -> str | None:
     """Suggest a command for the most common error, or else for the rows that were undone or await an editor."""
@@ -42,9 +48,7 @@ def suggest_next_step(session: Session, counts: RowCounts, invocation: Invocatio
             fix = suggest_fix_for_error(session, counts, code)
         else:
             fix = suggest_fix_for_pending(session, counts)
-        if uses_flags.get():
-            return fix.precondition + fix.format_for_shell(invocation, str(Path.cwd()))
-        return fix.precondition + command_name(fix.command, **fix.options)
+        return fix.describe(invocation)
     if counts.statuses["waiting"]:
         if uses_flags.get():
             # `apply` comes next, and needs the job's checks, so the job file is the better name.

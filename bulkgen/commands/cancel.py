@@ -20,6 +20,8 @@ from bulkgen.state.counts import count_rows
 from bulkgen.state.ledger import close_killed_runs
 from bulkgen.state.writer import flag_unwritten_changes
 
+UNVALIDATED_ANSWERS = "Answers that need the schema or the check are left for the next run."
+
 
 def cancel_batches(session: Session, config: JobConfig, *, forget: bool) -> Summary:
     """Cancel the open batches. With `forget`, give up those that the provider does not know."""
@@ -32,13 +34,13 @@ def cancel_batches(session: Session, config: JobConfig, *, forget: bool) -> Summ
     try:
         # If the target is the output itself, a plan would read it as the input of a new job.
         validate_locations(config)
-        return Runner(session, config, credentials, cancel=cancel).run()
+        return Runner(session, config, credentials, "cancel").run(cancel=cancel)
     except JobError as error:
-        observer.warn(f"{error} Answers that need the schema or the check are left for the next run.")
-    return _cancel_without_plan(session, config, credentials[0], cancel)
+        observer.warn(f"{error} {UNVALIDATED_ANSWERS}")
+    return cancel_without_plan(session, config, credentials[0], cancel)
 
 
-def _cancel_without_plan(
+def cancel_without_plan(
     session: Session, config: JobConfig, credentials: Credentials, cancel: CancelOptions
 ) -> Summary:
     """Cancel the batches of a job that cannot be planned, for example because its input is gone."""

@@ -10,9 +10,12 @@ A row takes this path:
 6. The checkpointer writes the output, recomputing the dirty rows and copying the clean ones.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import NamedTuple
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.commands.advice import suggest_next_step
 from bulkgen.commands.refused_inputs import record_refusal
 from bulkgen.commands.run_records import close_run
@@ -26,14 +29,15 @@ from bulkgen.io.storage import is_remote
 from bulkgen.plan.commit import commit_plan
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import find_refusal
-from bulkgen.plan.planner import Plan, build_plan
+from bulkgen.plan.planner import Plan, PlanCounts, build_plan
 from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.prepare import CancelOptions, PreparedJob, RetrySelection, prepare_job
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.records import Run, UsageTotals
 from bulkgen.results import EXIT_FAILED_ROWS, Summary
-from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON, RunContext, Stop, StoppedEarlyError
+from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON, Observer, RunContext, Stop, StoppedEarlyError
 from bulkgen.send import stops
+from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.stops import SendResult
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import RowCounts, count_rows
@@ -45,12 +49,19 @@ def run_job(
     session: Session, config: JobConfig, credentials: list[Credentials], retry: RetrySelection | None = None
 ) -> Summary:
     """Run the job, or with `retry`, send the rows that it selects again."""
-    runner = Runner(session, config, credentials, retry=retry)
+    runner = Runner(session, config, credentials, "retry" if retry else "run")
     try:
-        return runner.run()
+        return runner.run(retry=retry)
     except JobError:
         runner.collect_ended_batches()
         raise
+
+
+def check_retry(retry: RetrySelection, counts: Sequence[PlanCounts], input_name: str, observer: Observer) -> None:
+    """Raise JobError for an id that none of these plans has, and warn of an error code that none has."""
+    error_codes = {code for count in counts for code in count.error_codes}
+    for code in sorted(retry.codes - error_codes):
+        observer.warn(f'No row to send failed as "{code}". {suggest(code, error_codes)}')
 
 
 def add_exit_status(
@@ -68,139 +79,131 @@ def add_exit_status(
     return summary
 
 
-class Runner:
-    """One run of a job. `retry` narrows the rows that it sends, and with `cancel` it only ends the open batches."""
+class RunPlan(NamedTuple):
+    """A job that has been planned, and may still be refused."""
 
-    def __init__(
-        self,
-        session: Session,
-        config: JobConfig,
-        credentials: list[Credentials],
-        *,
-        retry: RetrySelection | None = None,
-        cancel: CancelOptions | None = None,
-    ) -> None:
+    fingerprint: Fingerprint
+    # This is None if the fingerprints alone show that there is nothing to do.
+    plan: Plan | None = None
+    # This is None if the input was modified while it was being read.
+    verified_fingerprint: str | None = None
+    # Whether the output stays as it is.
+    is_up_to_date: bool = True
+
+
+class Runner:
+    """One run of a job or of a step. `run` is a whole run, and a job with steps calls its parts for each step.
+
+    A runner without credentials sends nothing. It still commits its plan and writes the output.
+    """
+
+    def __init__(self, session: Session, config: JobConfig, credentials: list[Credentials], command: str) -> None:
         self._session = session
         self._journal = session.journal
         self._context = session.context
         self._config = config
         self._credentials = credentials
-        self._retry = retry
-        self._cancel = cancel
-        self._command = "run"
-        if retry:
-            self._command = "retry"
-        if cancel:
-            self._command = "cancel"
+        self._command = command
+        self._run: Run | None = None
+        self.result = SendResult(UsageTotals())
         # Counting decides every dirty row, so the counts are kept once they are known.
         self._row_counts: RowCounts | None = None
         self._removed_rows = 0
 
-    def run(self) -> Summary:
-        check_cancelled = self._context.interrupts.raise_if_interrupted
+    @property
+    def has_started(self) -> bool:
+        """Whether the journal has a record of this run."""
+        return self._run is not None
+
+    def run(self, *, retry: RetrySelection | None = None, cancel: CancelOptions | None = None) -> Summary:
+        """Plan, send and write. `retry` narrows the rows that are sent, and with `cancel` only the batches end."""
+        context = self._context
         try:
-            with prepare_job(self._config, self._journal, check_cancelled, self._retry, self._cancel) as prepared:
-                result = self._plan_and_send(prepared)
+            with (
+                prepare_job(self._config, self._journal, context.interrupts.raise_if_interrupted, retry, cancel) as job,
+                self.plan(job, context.check_cancelled) as planned,
+            ):
+                if retry and planned.plan:
+                    check_retry(retry, [planned.plan.counts], self._config.files.input, context.observer)
+                self.check(planned)
+                if refusal := self.find_refusal(planned):
+                    raise JobError(refusal)
+                self.execute(planned)
         except StoppedEarlyError as error:
-            result = self._record_early_stop(Stop(error.reason, str(error)))
-        return self._finish(result)
+            self.record_stop(Stop(error.reason, str(error)))
+        return self.finish(None if cancel else self._config.reruns.max_failed)
 
-    def collect_ended_batches(self) -> None:
-        """Collect the batches that have ended. A refused run does this, since providers keep results only briefly."""
-        if BatchStore(self._journal).open_batches():
-            from bulkgen.send.batch.runner import collect_ended_batches  # aiohttp is slow to load
-
-            close_killed_runs(self._journal)
-            credentials = self._credentials[0]
-            run = self._journal.start_run(self._command, credentials.profile.name, self._context.clock.wall())
-            collect_ended_batches(self._config, credentials, self._journal, run, self._context)
-
-    def _plan_and_send(self, prepared: PreparedJob) -> SendResult:
+    @contextmanager
+    def plan(self, prepared: PreparedJob, check_cancelled: CancelCheck) -> Iterator[RunPlan]:
+        """Plan the job, which changes nothing. The plan is valid until the `with` block ends."""
         journal = self._journal
         fingerprint = Fingerprint(prepared, journal.state())
         is_unchanged = fingerprint.has_same_job_and_input and self._session.is_output_intact
-        if is_unchanged and fingerprint.is_complete and not self._retry:
-            # The last scan may describe rows that no longer need checking, so only a plan can refuse the job.
-            with suppress(JobError):
-                check_job(prepared, journal.state().input_summary, self._context.observer)
-                return self._keep_output()
+        if is_unchanged and fingerprint.is_complete and not prepared.retry and self._passes_on_last_scan(prepared):
+            yield RunPlan(fingerprint)
+            return
+        with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=bool(prepared.retry)) as plan:
+            verified = fingerprint.verified_job_and_input_fingerprint()
+            has_work = plan.counts.to_send or plan.counts.journal_changes
+            yield RunPlan(fingerprint, plan, verified, is_up_to_date=bool(is_unchanged and verified and not has_work))
 
-        check_cancelled = self._context.check_cancelled
-        with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=bool(self._retry)) as plan:
-            job_and_input_fingerprint = fingerprint.verified_job_and_input_fingerprint()
-            self._validate_plan(plan, fingerprint.input_digest)
-            if is_unchanged and job_and_input_fingerprint and not (plan.counts.to_send or plan.counts.journal_changes):
-                return self._keep_output()
-            with journal.transaction():
-                run = self._start_run()
-                commit_plan(plan, journal, run, fingerprint)
-            self._removed_rows = plan.counts.removed
-            result = self._send_and_write_output(plan, run)
+    def check(self, planned: RunPlan) -> None:
+        """Warn of likely mistakes, and raise JobError if the plan's requests cannot be sent."""
+        plan = planned.plan
+        if plan is None or not self._credentials:
+            return
+        observer = self._context.observer
+        check_job(plan.prepared, plan.input_summary, observer)
+        require_bounded_batches(plan)
+        for row_id in plan.counts.edited_ids:
+            observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
+
+    def find_refusal(self, planned: RunPlan) -> str | None:
+        """Return the guard's reason to refuse the plan, if it has one, and remember the input that it refused."""
+        refusal = planned.plan and find_refusal(planned.plan, self._journal, self._session.output_path)
+        if refusal:
+            record_refusal(self._journal, planned.fingerprint.input_digest, refusal)
+        return refusal or None
+
+    def execute(self, planned: RunPlan, *, held_by: Stop | None = None) -> None:
+        """Commit the plan, send its rows and write the output. If a stop holds the rows back, they stay pending.
+
+        Calling this again with a new plan continues the same run.
+        """
+        self._context.interrupts.raise_if_interrupted()
+        journal = self._journal
+        plan = planned.plan
+        if plan is None or planned.is_up_to_date:
+            # Only the output's modification time changes.
+            self._session.storage.touch()
+            self._save_result(self._start_run())
+            return
+        with journal.transaction():
+            run = self._start_run()
+            commit_plan(plan, journal, run, planned.fingerprint)
+        self._removed_rows += plan.counts.removed
+        self._row_counts = None
+        self._send_and_write_output(plan, run, held_by)
 
         self._row_counts = count_rows(journal)
         if not (self._row_counts.to_send or self._row_counts.undone or BatchStore(journal).all()):
             # Nothing is left to do, so the next run can end at once if its job and its input are the same.
             with journal.update_state() as job_state:
-                job_state.job_and_input_fingerprint = job_and_input_fingerprint
-        return result
+                job_state.job_and_input_fingerprint = planned.verified_fingerprint
 
-    def _validate_plan(self, plan: Plan, input_digest: str) -> None:
-        """Warn of likely mistakes, and raise JobError if the plan must not go ahead."""
-        observer = self._context.observer
-        check_job(plan.prepared, plan.input_summary, observer)
-        require_bounded_batches(plan)
-        if self._retry:
-            for code in sorted(self._retry.codes - plan.counts.error_codes):
-                observer.warn(f'No row to send failed as "{code}". {suggest(code, plan.counts.error_codes)}')
-        for row_id in plan.counts.edited_ids:
-            observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
-        if refusal := find_refusal(plan, self._journal, self._session.output_path):
-            record_refusal(self._journal, input_digest, refusal)
-            raise JobError(refusal)
-        self._context.interrupts.raise_if_interrupted()
+    def record_stop(self, stop: Stop | None) -> None:
+        """Record that the run ends with this stop, which came while nothing was being sent."""
+        if self._run is None:
+            started_at = self._context.clock.wall() - self._context.elapsed_s()
+            self._run = self._journal.start_run(self._command, None, started_at)
+        self.result = self.result._replace(stop=stop)
+        self._row_counts = None
+        self._save_result(self._run)
 
-    def _start_run(self) -> Run:
-        with self._journal.update_state() as job_state:
-            if self._command == "run":
-                job_state.last_run.invocation = self._config.invocation
-            return self._journal.start_run(self._command, self._credentials[0].profile.name, self._context.clock.wall())
-
-    def _send_and_write_output(self, plan: Plan, run: Run) -> SendResult:
-        checkpointer = create_checkpointer(self._session, plan, run)
-        row_count = plan.counts.to_send + plan.counts.in_batches
-        try:
-            result = send_queued(self._session, plan, run, self._credentials, checkpointer, row_count)
-        except Exception as error:
-            # The journal of a remote output may vanish with its container, so upload what has been paid for.
-            can_upload = is_remote(self._session.files.output) and not isinstance(error, LockedError)
-            if can_upload and (self._journal.next_attempt_number() > run.first_attempt or self._config.batches.batch):
-                with suppress(BulkgenError):
-                    checkpointer.write_with_retries()
-            raise
-        self._journal.require_file_present()
-        checkpointer.write_with_retries()
-        if BatchStore(self._journal).all():
-            from bulkgen.send.batch.runner import delete_batch_files  # aiohttp is slow to load
-
-            delete_batch_files(self._config, self._credentials[0], self._journal, self._context)
-        return result
-
-    def _keep_output(self) -> SendResult:
-        """Record a run that has nothing to do, and only update the output's modification time."""
-        self._session.storage.touch()
-        result = SendResult(UsageTotals())
-        save_send_result(self._journal, self._start_run(), result, self._context.clock.wall())
-        return result
-
-    def _record_early_stop(self, stop: Stop) -> SendResult:
-        now = self._context.clock.wall()
-        run = self._journal.start_run(self._command, None, now - self._context.elapsed_s())
-        result = SendResult(UsageTotals(), stop)
-        save_send_result(self._journal, run, result, now)
-        return result
-
-    def _finish(self, result: SendResult) -> Summary:
+    def finish(self, max_failed: CountOrPercent | None) -> Summary:
         """Close the run in the journal, and return its summary."""
+        assert self._run
+        result = self.result
         counts = self._row_counts or count_rows(self._journal)
         endpoint_names = [endpoint["name"] for endpoint in self._config.connection.endpoints]
         summary = replace(
@@ -209,15 +212,85 @@ class Runner:
             removed=self._removed_rows,
             pace=result.rate_limits or {},
         )
-        max_failed = None if self._cancel else self._config.reruns.max_failed
         summary = add_exit_status(summary, result.stop, max_failed, self._context)
 
         message = summary.stop_message
         if summary.exit_code == EXIT_FAILED_ROWS:
             message = f"{format_count(summary.failed, 'row')} failed."
-        close_run(self._journal, self._journal.runs()[-1], summary.exit_code, message, self._context.clock.wall())
+        close_run(self._journal, self._run, summary.exit_code, message, self._context.clock.wall())
         if summary.stopped:
             return summary
         # The flags of a retry or a cancel hold for that command alone, so the suggestion repeats the last run's.
-        invocation = self._config.invocation if self._command == "run" else self._session.last_invocation
+        invocation = self._config.invocation if self._sets_flags else self._session.last_invocation
         return replace(summary, next_step=suggest_next_step(self._session, counts, invocation))
+
+    def collect_ended_batches(self) -> None:
+        """Collect the batches that have ended. A refused run does this, since providers keep results only briefly."""
+        if self._credentials and BatchStore(self._journal).open_batches():
+            from bulkgen.send.batch.runner import collect_ended_batches  # aiohttp is slow to load
+
+            close_killed_runs(self._journal)
+            credentials = self._credentials[0]
+            run = self._journal.start_run(self._command, credentials.profile.name, self._context.clock.wall())
+            collect_ended_batches(self._config, credentials, self._journal, run, self._context)
+
+    @property
+    def _sets_flags(self) -> bool:
+        """Whether later commands take this one's flags for the job's."""
+        return self._command == "run" and bool(self._credentials)
+
+    def _passes_on_last_scan(self, prepared: PreparedJob) -> bool:
+        # The last scan may describe rows that no longer need checking, so only a plan can refuse the job.
+        try:
+            if self._credentials:
+                check_job(prepared, self._journal.state().input_summary, self._context.observer)
+        except JobError:
+            return False
+        return True
+
+    def _start_run(self) -> Run:
+        """Record the start of the run, or that it goes on."""
+        if self._run:
+            # After a kill, the totals must be added up from the ledger.
+            self._run.totals = None
+            self._run.ended_at = None
+            self._journal.save_run(self._run)
+            return self._run
+        with self._journal.update_state() as job_state:
+            if self._sets_flags:
+                job_state.last_run.invocation = self._config.invocation
+            provider = self._credentials[0].profile.name if self._credentials else None
+            self._run = self._journal.start_run(self._command, provider, self._context.clock.wall())
+        return self._run
+
+    def _save_result(self, run: Run) -> None:
+        save_send_result(self._journal, run, self.result, self._context.clock.wall(), self._config.costs.budget_per)
+
+    def _send_and_write_output(self, plan: Plan, run: Run, held_by: Stop | None) -> None:
+        checkpointer = create_checkpointer(self._session, plan, run)
+        row_count = plan.counts.to_send + plan.counts.in_batches
+        sends = bool(self._credentials) and held_by is None
+        if sends:
+            self._send(plan, run, checkpointer, row_count)
+        else:
+            self.result = self.result._replace(stop=held_by if row_count else None)
+            self._save_result(run)
+        self._journal.require_file_present()
+        checkpointer.write_with_retries()
+        if sends and BatchStore(self._journal).all():
+            from bulkgen.send.batch.runner import delete_batch_files  # aiohttp is slow to load
+
+            delete_batch_files(self._config, self._credentials[0], self._journal, self._context)
+
+    def _send(self, plan: Plan, run: Run, checkpointer: Checkpointer, row_count: int) -> None:
+        try:
+            self.result = send_queued(
+                self._session, plan, run, self._credentials, checkpointer, row_count, earlier=self.result
+            )
+        except Exception as error:
+            # The journal of a remote output may vanish with its container, so upload what has been paid for.
+            can_upload = is_remote(self._session.files.output) and not isinstance(error, LockedError)
+            if can_upload and (self._journal.next_attempt_number() > run.first_attempt or self._config.batches.batch):
+                with suppress(BulkgenError):
+                    checkpointer.write_with_retries()
+            raise

@@ -4,7 +4,7 @@ This module must not import Arrow, because it is used while the job is still bei
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bulkgen.config.settings import FileConfig, JobConfig
@@ -39,23 +39,42 @@ def record_errors(load_config: Callable[[], JobConfig], command: str, clock: Clo
         yield
     except (JobError, RunError) as error:
         with suppress(BulkgenError, OSError):
-            _record_error(load_config().files, command, error, started_at, clock.wall())
+            _record_error(load_config(), command, error, started_at, clock.wall())
         raise
 
 
-def _record_error(files: FileConfig, command: str, error: BulkgenError, started_at: float, now: float) -> None:
+def _record_error(config: JobConfig, command: str, error: BulkgenError, started_at: float, now: float) -> None:
+    """Record the error in the job's journal, or under one run number in the journals of all its steps."""
+    all_files = [job.files for job in config.steps.values() or [config]]
+    all_files = [files for files in all_files if not is_remote(files.journal) and has_journal(Path(files.journal))]
+    with ExitStack() as stack:
+        if all_files and config.steps and not is_remote(config.files.output):
+            stack.enter_context(hold_lock(Path(config.files.output)))
+        journals = [stack.enter_context(_open_locked_journal(files)) for files in all_files]
+        started_runs = [_find_open_run(journal, started_at) for journal in journals]
+        started_numbers = [run.number for run in started_runs if run]
+        # Only a refused run or retry is worth adding to the history, since it may have been unattended.
+        if not (started_numbers or command in ("run", "retry")):
+            return
+        number = max(started_numbers or [journal.next_run_number() for journal in journals], default=0)
+        for journal, run in zip(journals, started_runs, strict=True):
+            if run is None:
+                close_killed_runs(journal)
+                journal.min_run_number = number
+                journal.start_run(command, None, started_at)
+            close_killed_runs(journal)
+            close_run(journal, journal.runs()[-1], error.exit_code, str(error), now)
+
+
+@contextmanager
+def _open_locked_journal(files: FileConfig) -> Iterator[Journal]:
     journal_path = Path(files.journal)
-    if is_remote(files.journal) or not has_journal(journal_path):
-        return
     lock_path = Path(files.output) if files.journal == f"{files.output}.journal" else journal_path
     with hold_lock(lock_path), open_to_write(journal_path, lambda _: None) as journal:
-        runs = journal.runs()
-        has_started = bool(runs) and runs[-1].is_open and runs[-1].started_at >= started_at
-        if not has_started:
-            # Only a refused run or retry is worth adding to the history, since it may have been unattended.
-            if command not in ("run", "retry"):
-                return
-            close_killed_runs(journal)
-            journal.start_run(command, None, started_at)
-        close_killed_runs(journal)
-        close_run(journal, journal.runs()[-1], error.exit_code, str(error), now)
+        yield journal
+
+
+def _find_open_run(journal: Journal, started_at: float) -> Run | None:
+    """Return the run of the command that started at this time, if the journal has one that is not closed."""
+    runs = journal.runs()
+    return runs[-1] if runs and runs[-1].is_open and runs[-1].started_at >= started_at else None

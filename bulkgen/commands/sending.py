@@ -45,12 +45,17 @@ def load_job_credentials(config: JobConfig) -> list[Credentials]:
 
     This also raises JobError for an unreadable input or a bad proxy, which can be found before taking the lock.
     """
-    if is_rereadable(config.files.input) and not is_remote(config.files.input):
-        detect_format(Path(config.files.input))
+    require_readable_input(config)
     endpoints = all_endpoint_configs(config)
     for endpoint in endpoints:
         find_proxy(build_url(endpoint.profile, ""))
     return [load_credentials(endpoint) for endpoint in endpoints]
+
+
+def require_readable_input(config: JobConfig) -> None:
+    """Raise JobError if the input is local, and is missing or of no known format."""
+    if is_rereadable(config.files.input) and not is_remote(config.files.input):
+        detect_format(Path(config.files.input))
 
 
 def create_checkpointer(session: Session, plan: Plan, run: Run) -> Checkpointer:
@@ -62,9 +67,18 @@ def create_checkpointer(session: Session, plan: Plan, run: Run) -> Checkpointer:
 
 
 def send_queued(
-    session: Session, plan: Plan, run: Run, credentials: list[Credentials], checkpointer: Checkpointer, row_count: int
+    session: Session,
+    plan: Plan,
+    run: Run,
+    credentials: list[Credentials],
+    checkpointer: Checkpointer,
+    row_count: int,
+    earlier: SendResult | None = None,
 ) -> SendResult:
-    """Send the rows that the plan has queued, collect any open batches, and save the run's totals."""
+    """Send the rows that the plan has queued, collect any open batches, and save the run's totals.
+
+    `earlier` is the result so far of a run that sends more than once.
+    """
     journal = session.journal
     context = session.context
     result = SendResult(UsageTotals())
@@ -72,17 +86,23 @@ def send_queued(
         from bulkgen.send.scheduler import send_rows  # aiohttp is slow to load
 
         result = send_rows(plan, journal, run, credentials, context, checkpointer, row_count)
-    if result.stop and result.stop.reason == "budget":
-        run.budget_renews_at = next_period_start(plan.prepared.config.costs.budget_per, context.clock.wall())
-    save_send_result(journal, run, result, context.clock.wall())
+    if earlier:
+        result = SendResult(
+            earlier.totals.plus(result.totals),
+            result.stop,
+            result.rate_limits or earlier.rate_limits,
+            (earlier.retired or {}) | (result.retired or {}),
+        )
+    save_send_result(journal, run, result, context.clock.wall(), plan.prepared.config.costs.budget_per)
     return result
 
 
-def save_send_result(journal: Journal, run: Run, result: SendResult, now: float) -> None:
+def save_send_result(journal: Journal, run: Run, result: SendResult, now: float, budget_per: str) -> None:
     """Save what a run spent and why it stopped. The run stays open until the output has been written."""
     run.ended_at = now
     run.totals = result.totals
     run.retired = dict(result.retired or {})
     run.stopped = result.stop.reason if result.stop else None
     run.stop_message = result.stop.message if result.stop else None
+    run.budget_renews_at = next_period_start(budget_per, now) if run.stopped == "budget" else None
     journal.save_run(run)

@@ -1,6 +1,6 @@
 """Prepares a job for planning: loads its Python code, fetches its input, and builds its rules and request templates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -37,12 +37,14 @@ class RetrySelection(NamedTuple):
 
     codes: frozenset[str] = frozenset()
     ids: frozenset[str] = frozenset()
+    # In a job with steps, this selects the rows that are sent because of what the retry does in another step.
+    also_selects: Callable[[ScannedRow, Decision], bool] | None = None
 
     def selects(self, scanned: ScannedRow, decision: Decision) -> bool:
         """Return whether to send this row. A row that is named by its id is sent even if it has an answer."""
         if scanned.exclusion or decision.is_edited:
             return False
-        if scanned.id in self.ids:
+        if scanned.id in self.ids or (self.also_selects and self.also_selects(scanned, decision)):
             return True
         if self.codes or self.ids:
             failure = decision.failure_or_flag
@@ -128,7 +130,7 @@ def prepare_job(
         # Rows keep the request hashes that the last run's flags gave them. This command's flags only change what is
         # sent.
         overrides = dict(config.prompts.flag_params)
-        config = _with_last_run_flags(config, last_run, journal)
+        config = with_last_run_flags(config, journal)
     tables, table_warnings = load_data_tables(config)
     with (
         load_job_code(config, checks=load_job_checks(config, tables, check_cancelled)) as code,
@@ -201,8 +203,9 @@ def input_folder(input_name: str) -> Path | None:
     return path if path.is_dir() else path.parent
 
 
-def _with_last_run_flags(config: JobConfig, last_run: LastRun, journal: Journal) -> JobConfig:
+def with_last_run_flags(config: JobConfig, journal: Journal) -> JobConfig:
     """Return the config with the last run's chat fields, and with its prompts where either command has a flag."""
+    last_run = journal.state().last_run
     config = config.with_settings(
         flag_params=config.prompts.flag_params if last_run.flag_params is None else last_run.flag_params
     )

@@ -40,6 +40,8 @@ class Journal:
         self._state_being_updated: JobState | None = None
         # The steps of a job skip numbers, so that a run has the same number in each of their journals.
         self.min_run_number = 1
+        # While a run plans for a second time, this is its number.
+        self.continued_run_number = 0
         # This is a bound method rather than a wrapper, because it is called for every row.
         self.decompress = self._dictionaries.decompress
 
@@ -98,7 +100,7 @@ class Journal:
         return int(self.scalar(f"SELECT coalesce(max(number), 0) + 1 FROM {table}"))
 
     def next_run_number(self) -> int:
-        return max(self.next_number("runs"), self.min_run_number)
+        return self.continued_run_number or max(self.next_number("runs"), self.min_run_number)
 
     def next_attempt_number(self) -> int:
         return max(self.next_number("attempts"), self.next_number("openings"))

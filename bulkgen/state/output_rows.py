@@ -153,6 +153,16 @@ def index_changes(journal: Journal, run: int) -> Callable[[int, int], dict[int, 
     return find_changes
 
 
+def index_answered_ids(journal: Journal, run: int) -> Callable[[str], bool]:
+    """Index the rows that a run has given a new answer, and return a function that says whether an id is among them."""
+    journal.db.execute("CREATE TEMP TABLE IF NOT EXISTS answered_ids (run, id, PRIMARY KEY (run, id)) WITHOUT ROWID")
+    journal.db.execute(
+        "REPLACE INTO answered_ids SELECT run, id FROM changes JOIN rows ON number = row WHERE run = ? AND after",
+        (run,),
+    )
+    return lambda row_id: bool(journal.scalar("SELECT 1 FROM answered_ids WHERE run = ? AND id = ?", run, row_id))
+
+
 def _find_dirty_answers(journal: Journal, rules: Rules) -> Iterator[tuple[int, int]]:
     """Yield the row number and the attempt number for each dirty row that a model has answered."""
     for row in load_dirty_rows(journal):

@@ -1,0 +1,241 @@
+"""`run` and `retry` for a job with steps.
+
+1. Every step is planned against the outputs as they are, and examined by the guard. Nothing is committed before all
+   have passed.
+2. Each step in turn is planned again if an earlier output has changed, and is then committed, sent and written. A step
+   that may not send goes through this too, so that the joined output has its final rows.
+3. The joined output is written. Only then are the steps' runs closed, so a kill between two steps shows as one.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from bulkgen.commands.files import require_job_files
+from bulkgen.commands.run import RunPlan, check_retry
+from bulkgen.commands.run_records import record_errors
+from bulkgen.commands.sending import load_job_credentials, require_readable_input
+from bulkgen.commands.steps.fixed_input import changed_input_error, copy_input
+from bulkgen.commands.steps.joined import write_joined_output
+from bulkgen.commands.steps.messages import naming_step
+from bulkgen.commands.steps.retry import select_for_step
+from bulkgen.commands.steps.session import StepSessions, open_steps
+from bulkgen.commands.steps.step import StepRun
+from bulkgen.commands.steps.stops import find_holding_stop
+from bulkgen.commands.steps.summary import add_ending, combine_summaries
+from bulkgen.config.settings import JobConfig
+from bulkgen.errors import BulkgenError, JobError, LockedError
+from bulkgen.io.sources import fetch_input, is_rereadable
+from bulkgen.io.storage import is_remote
+from bulkgen.output.parquet import read_joined_manifest
+from bulkgen.plan.planner import PlanCounts
+from bulkgen.plan.prepare import CancelOptions, RetrySelection
+from bulkgen.providers.endpoints import Credentials
+from bulkgen.results import Summary
+from bulkgen.runtime import RunContext, Stop, StoppedEarlyError
+
+CredentialsByStep = dict[str, list[Credentials]]
+
+
+@contextmanager
+def open_steps_to_send(
+    config: JobConfig, context: RunContext, command: str
+) -> Iterator[tuple[StepSessions, CredentialsByStep]]:
+    """Load the credentials of the steps that the command covers, and open all steps.
+
+    An error in either, or in the block, is recorded in the journals.
+    """
+    never_run = JobError(f"No step of {config.files.output} has an output yet. Run the job first.")
+    with record_errors(lambda: config, command, context.clock):
+        if command == "retry" and not any(map(_has_files, config.steps.values())):
+            raise never_run
+        require_readable_input(config)
+        credentials = {}
+        for name in [config.selected_step] if config.selected_step else config.steps:
+            with naming_step(name):
+                credentials[name] = load_job_credentials(config.steps[name])
+        with open_steps(config, context) as sessions:
+            last_runs = (session.journal.state().last_run for session in sessions.steps.values())
+            if command == "retry" and not any(last_run.request_template for last_run in last_runs):
+                raise never_run
+            yield sessions, credentials
+
+
+def run_steps(sessions: StepSessions, credentials: CredentialsByStep, retry: RetrySelection | None = None) -> Summary:
+    """Run the steps that have credentials, or with `retry`, send the rows that it selects again."""
+    runner = StepsRunner(sessions, credentials, retry=retry)
+    try:
+        return runner.run()
+    except BulkgenError as error:
+        if not isinstance(error, LockedError):
+            runner.clean_up(error)
+        raise
+
+
+class StepsRunner:
+    """One run of a job with steps. With `cancel`, it only ends the open batches."""
+
+    def __init__(
+        self,
+        sessions: StepSessions,
+        credentials: CredentialsByStep,
+        *,
+        retry: RetrySelection | None = None,
+        cancel: CancelOptions | None = None,
+    ) -> None:
+        assert sessions.config
+        self._sessions = sessions
+        self._config = sessions.config
+        self._context = sessions.context
+        self._retry = retry
+        self._command = "run"
+        if retry:
+            self._command = "retry"
+        if cancel:
+            self._command = "cancel"
+        sessions.align_run_numbers()
+        self._steps = [
+            StepRun(sessions, name, credentials.get(name, []), self._command, cancel) for name in sessions.steps
+        ]
+        self._input_path = Path()
+        # The plans that need not be made again, because no step before theirs will write, and what keeps them open.
+        self._kept_plans: dict[str, tuple[RunPlan, ExitStack]] = {}
+        # The fingerprint of each step's job as the guard has passed it.
+        self._passed_jobs: dict[str, str] = {}
+        # The guard has refused these steps, which the command does not cover.
+        self._refused: set[str] = set()
+
+    @property
+    def has_started(self) -> bool:
+        return any(step.runner.has_started for step in self._steps)
+
+    def run(self) -> Summary:
+        early_stop = None
+        try:
+            with ExitStack() as stack:
+                self._examine_all(stack)
+                self._execute_all()
+        except StoppedEarlyError as error:
+            early_stop = Stop(error.reason, str(error))
+        for step in self._steps:
+            if not step.runner.has_started:
+                step.runner.record_stop(early_stop if step.credentials else None)
+        counts = write_joined_output(self._sessions)
+        summaries = {step.name: step.finish() for step in self._steps}
+        return add_ending(combine_summaries(self._sessions, summaries, counts), self._sessions)
+
+    def clean_up(self, error: BulkgenError) -> None:
+        """After an error, collect the batches that have ended, and put what has been written into the joined output."""
+        for step in self._steps:
+            if isinstance(error, JobError) and not step.runner.has_started:
+                step.runner.collect_ended_batches()
+        joined = read_joined_manifest(self._sessions.output_path)
+        # A refused run only mends what a kill has left, and does not give the joined output other steps.
+        if self.has_started or (joined and [step.name for step in joined.steps] == list(self._sessions.steps)):
+            with suppress(BulkgenError):
+                for step in self._steps:
+                    if step.runner.has_started:
+                        step.session.reload_output()
+                write_joined_output(self._sessions)
+
+    def _examine_all(self, stack: ExitStack) -> None:
+        """Plan every step, and raise JobError if any must not go ahead. Then fix the input for the rest of the run."""
+        files = self._config.files
+        check_interrupted = self._context.interrupts.raise_if_interrupted
+        self._input_path = stack.enter_context(fetch_input(files.input, files.rows, check_interrupted))
+        input_digests = set()
+        retry_counts: list[PlanCounts] = []
+        will_write = False
+        for index, step in enumerate(self._steps):
+            if self._retry and step.credentials:
+                step.retry = select_for_step(self._retry, step, self._steps, with_mended_rows=False)
+            plan_stack = stack.enter_context(ExitStack())
+            with naming_step(step.name):
+                planned = plan_stack.enter_context(step.plan(self._input_path, self._context.check_cancelled))
+                step.runner.check(planned)
+                # Without an earlier step's texts, the plan says nothing about what the run will do.
+                lost_steps = [other.name for other in self._steps[:index] if other.has_lost_output]
+                if not set(lost_steps) & set(step.needed_steps):
+                    self._apply_guard(step, planned)
+            input_digests.add(planned.fingerprint.input_digest)
+            if len(input_digests) > 1:
+                raise changed_input_error(files.input)
+            if step.retry and planned.plan:
+                retry_counts.append(planned.plan.counts)
+            if will_write or step.name in self._refused:
+                plan_stack.close()
+            else:
+                self._kept_plans[step.name] = (planned, plan_stack)
+                will_write = not planned.is_up_to_date
+        if self._retry:
+            check_retry(self._retry, retry_counts, files.input, self._context.observer)
+
+        # Any other input has been copied already.
+        is_local = is_rereadable(files.input) and not is_remote(files.input)
+        if is_local and len(self._kept_plans) + len(self._refused) < len(self._steps):
+            copy = copy_input(files.input, self._input_path, input_digests.pop(), check_interrupted)
+            self._input_path = stack.enter_context(copy)
+
+    def _apply_guard(self, step: StepRun, planned: RunPlan) -> None:
+        """Raise JobError if the guard refuses the step, unless the steps that may send can do without it."""
+        refusal = step.runner.find_refusal(planned)
+        if refusal is None:
+            self._passed_jobs[step.name] = planned.fingerprint.job_fingerprint
+            return
+        if step.credentials or self._endangers_later_steps(step, planned):
+            raise JobError(refusal)
+        self._refused.add(step.name)
+        step.session.context.observer.warn(f"It is left as it was, because the guard refuses it. {refusal}")
+
+    def _endangers_later_steps(self, refused: StepRun, planned: RunPlan) -> bool:
+        """Return whether a step is refused on a new input, which a later step would then send from."""
+        has_new_input = planned.fingerprint.input_digest != refused.session.journal.state().last_run.input_digest
+        later_steps = self._steps[self._steps.index(refused) + 1 :]
+        return has_new_input and any(
+            step.credentials and step.config.reruns.on_change != "redo" for step in later_steps
+        )
+
+    def _execute_all(self) -> None:
+        for index, step in enumerate(self._steps):
+            later_steps = self._steps[index + 1 :]
+            # A batch can take a day, so the later steps first do what they can without it.
+            looks_ahead = self._command == "run" and any(later.credentials for later in later_steps)
+            self._execute(step, may_wait=not looks_ahead)
+            if looks_ahead and step.stop and step.stop.reason == "batch" and step.config.batches.wait != 0:
+                for later in later_steps:
+                    self._execute(later, may_wait=False)
+                self._execute(step, may_wait=True)
+
+    def _execute(self, step: StepRun, *, may_wait: bool) -> None:
+        """Plan the step unless its first plan still holds, and then commit, send and write it."""
+        if step.name in self._refused:
+            return
+        held_by = find_holding_stop(step, self._steps) if step.credentials and self._command != "cancel" else None
+        # Collecting costs nothing more, and frees the part of the budget that the batches have reserved.
+        only_collects = bool(held_by and held_by.reason == "budget" and step.has_open_batches)
+        with naming_step(step.name), ExitStack() as stack:
+            if step.name in self._kept_plans:
+                planned, plan_stack = self._kept_plans.pop(step.name)
+                stack.enter_context(plan_stack)
+            else:
+                if self._retry and step.credentials:
+                    step.retry = select_for_step(self._retry, step, self._steps, with_mended_rows=True)
+                # After the deadline nothing is sent, but the step is still planned and written.
+                check_interrupted = self._context.interrupts.raise_if_interrupted
+                planned = stack.enter_context(
+                    step.plan(self._input_path, check_interrupted, only_collects=only_collects)
+                )
+                step.runner.check(planned)
+                # The input is the same, but a file that the job reads may have been edited since.
+                if planned.fingerprint.job_fingerprint != self._passed_jobs.get(step.name):
+                    self._apply_guard(step, planned)
+            if step.name not in self._refused:
+                step.execute(planned, held_by=None if only_collects else held_by, may_wait=may_wait and not held_by)
+
+
+def _has_files(config: JobConfig) -> bool:
+    try:
+        require_job_files(config.files)
+    except JobError:
+        return False
+    return True

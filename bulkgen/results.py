@@ -323,6 +323,8 @@ class SheetProblem(Result):
     # This is "outdated" or "invalid".
     kind: str
     reason: str
+    # In a job with steps, this is the step that the line belongs to.
+    step: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -371,12 +373,13 @@ class PruneResult(Result):
 
 
 def to_json_fields(value: object) -> object:
-    """Convert the results in a value to the dicts that `--json` prints, which have `steps` and `spend` only if used."""
+    """Convert a value's results to the dicts that `--json` prints, without an unused `step`, `steps` or `spend`."""
     if isinstance(value, list):
         return [to_json_fields(item) for item in value]
     items = _named_items(value)
     if isinstance(value, Result):
-        items = {name: item for name, item in items.items() if (name, item) not in (("steps", {}), ("spend", None))}
+        unused: list[object] = [("steps", {}), ("spend", None), ("step", None)]
+        items = {name: item for name, item in items.items() if (name, item) not in unused}
     return {name: to_json_fields(item) for name, item in items.items()} if items else value
 
 

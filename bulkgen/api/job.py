@@ -302,8 +302,16 @@ class Job:
             from bulkgen.commands.session import open_session_to_read
 
             validate_review(destination)
-            with open_session_to_read(self._config_or_output(step), context) as session:
-                write_review(session, destination, ReviewOptions(all, sample_size, max_rows, where))
+            selection = ReviewOptions(all, sample_size, max_rows, where)
+            job = self._config_or_output(step)
+            if steps := self._find_steps(job, step):
+                from bulkgen.commands.steps.review import write_step_review
+                from bulkgen.commands.steps.session import open_steps_to_read
+
+                with open_steps_to_read(steps, context) as sessions:
+                    return write_step_review(sessions, destination, selection)
+            with open_session_to_read(job, context) as session:
+                return write_review(session, destination, selection)
 
         self._execute(command)
         return _as_path(destination)
@@ -319,6 +327,12 @@ class Job:
 
             config = self._load_config(merged)
             validate_apply(sheet)
+            if config.steps:
+                from bulkgen.commands.steps.apply import apply_to_steps
+                from bulkgen.commands.steps.session import open_steps_to_amend
+
+                with open_steps_to_amend(config, context) as sessions:
+                    return apply_to_steps(sessions, config, sheet)
             with open_session_to_amend(config, context) as session:
                 return apply_sheet(session, config, sheet)
 
@@ -379,7 +393,14 @@ class Job:
             from bulkgen.commands.session import open_session_to_amend
             from bulkgen.commands.undo import undo_run
 
-            with open_session_to_amend(self._config_or_output(step), context) as session:
+            job = self._config_or_output(step)
+            if steps := self._find_steps(job, step):
+                from bulkgen.commands.steps.session import open_steps_to_amend
+                from bulkgen.commands.steps.undo import undo_steps
+
+                with open_steps_to_amend(steps, context) as sessions:
+                    return undo_steps(sessions, number)
+            with open_session_to_amend(job, context) as session:
                 return undo_run(session, number)
 
         return self._execute(command)
@@ -395,7 +416,14 @@ class Job:
             from bulkgen.commands.prune import prune_journal
             from bulkgen.commands.session import open_session_to_amend
 
-            with open_session_to_amend(self._config_or_output(step), context) as session:
+            job = self._config_or_output(step)
+            if steps := self._find_steps(job, step):
+                from bulkgen.commands.steps.prune import prune_steps
+                from bulkgen.commands.steps.session import open_steps_to_amend
+
+                with open_steps_to_amend(steps, context) as sessions:
+                    return prune_steps(sessions, keep_s)
+            with open_session_to_amend(job, context) as session:
                 return prune_journal(session, keep_s)
 
         return self._execute(command)

@@ -159,7 +159,7 @@ def print_apply_result(terminal: Terminal, result: ApplyResult) -> None:
     counts = _format_counts(result, ("approved", "edited", "rejected", "noted", "outdated", "invalid"))
     terminal.print_field("Decisions", ", ".join(counts) or "none that is new", "yellow" if result.problems else "green")
     for problem in result.problems:
-        location = f"{shorten(problem.id, 60)}, line {problem.line}".lstrip(", ")
+        location = ", ".join(filter(None, (problem.step, shorten(problem.id, 60), f"line {problem.line}")))
         terminal.print_field(problem.kind.title(), f"{location}: {shorten(problem.reason, 400)}", "red")
     _print_row_totals(terminal, result)
     if result.rejected:
@@ -203,9 +203,12 @@ def print_undo_result(terminal: Terminal, result: UndoResult) -> None:
 
 def print_prune_result(terminal: Terminal, result: PruneResult) -> None:
     freed = f"{format_count(result.freed_answers, 'answer')} and {format_count(result.freed_prompts, 'prompt')}"
-    sizes = f"{result.bytes_before / 1e6:,.1f} MB, now {result.bytes_after / 1e6:,.1f} MB"
     terminal.print_field("Freed", freed)
-    terminal.print_field("Journal", f"{result.journal}: {sizes}")
+    journals = (
+        f"{step.journal}: {step.bytes_before / 1e6:,.1f} MB, now {step.bytes_after / 1e6:,.1f} MB"
+        for step in result.steps.values() or [result]
+    )
+    _print_list(terminal, "Journal", journals)
 
 
 def _print_overview(

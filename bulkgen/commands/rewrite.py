@@ -1,25 +1,36 @@
 """Write the output again after `apply`, `undo` or `fill`, from the journal and the last output, without the input."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 from bulkgen.commands.run_records import close_run
 from bulkgen.commands.session import Session, load_schema
 from bulkgen.errors import BulkgenError
 from bulkgen.io.storage import get_storage
 from bulkgen.output.locations import resolve_against_output
-from bulkgen.output.parquet import InputColumnsReader, read_request_hashes, select_optional_columns
-from bulkgen.output.restore import restore_journal
+from bulkgen.output.parquet import InputColumnsReader, select_optional_columns
+from bulkgen.output.restore import read_scanned_rows, restore_journal
+from bulkgen.output.tables import InputColumns
 from bulkgen.output.withdrawals import has_misread_answers, require_decisions_written
-from bulkgen.output.writer import JobPaths, OutputSpec, write_output
-from bulkgen.records import Run
+from bulkgen.output.writer import JobPaths, KeptRows, OutputSpec, write_output
+from bulkgen.records import LastRun, Run, ScannedRow
 from bulkgen.results import EXIT_FAILED_ROWS
 from bulkgen.state.database import open_to_write
 from bulkgen.state.journal import Journal
-from bulkgen.state.queries import current_ids_and_hashes
+from bulkgen.state.queries import list_current_requests
+
+
+class OutputRows(NamedTuple):
+    """What a new output takes over from the last one, in place of the input."""
+
+    read: Callable[[], Iterator[ScannedRow]]
+    input_columns: InputColumns
+    last_run: LastRun
 
 
 def write_amendment(session: Session, run: Run | None, problem: str | None = None) -> None:
@@ -44,8 +55,11 @@ def closing_amendment(session: Session, run: Run | None, problem: str | None = N
         close_run(session.journal, run, EXIT_FAILED_ROWS if problem else 0, problem, clock.wall())
 
 
-def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
-    """Write the output if the journal has amendments that it lacks. Without `mark_clean`, dirty rows stay dirty."""
+def rewrite_output(session: Session, *, mark_clean: bool = True, rows: OutputRows | None = None) -> None:
+    """Write the output if the journal has amendments that it lacks. Without `mark_clean`, dirty rows stay dirty.
+
+    A later step passes the output's `rows` as the earlier steps have changed them.
+    """
     journal = session.journal
     files = session.files
     manifest = session.require_output()
@@ -53,12 +67,17 @@ def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
     if not job_state.has_unwritten_changes:
         return
     # The input's columns are copied from the last output. If a killed run planned other rows, the output keeps its own.
-    row_pairs = zip_longest(current_ids_and_hashes(journal), read_request_hashes(session.output_path))
+    rows = rows or OutputRows(
+        partial(read_scanned_rows, session.output_path, manifest),
+        InputColumnsReader(session.output_path, manifest),
+        manifest.last_run,
+    )
+    row_pairs = zip_longest(list_current_requests(journal), ((row.id, row.hash, row.source) for row in rows.read()))
     keeps_rows = any(in_journal != in_output for in_journal, in_output in row_pairs)
-    last_run = manifest.last_run if keeps_rows else job_state.last_run
+    last_run = rows.last_run if keeps_rows else job_state.last_run
     spec = OutputSpec(
         JobPaths(resolve_against_output(files.output, manifest.input), files.output, files.journal),
-        InputColumnsReader(session.output_path, manifest),
+        rows.input_columns,
         load_schema(journal.request_templates().get(last_run.request_template or "")),
         select_optional_columns(
             last_run.rules.review,
@@ -68,7 +87,7 @@ def rewrite_output(session: Session, *, mark_clean: bool = True) -> None:
             has_judge=bool(last_run.rules.judge),
         ),
         has_ids=manifest.has_ids,
-        keep_rows_of=manifest if keeps_rows else None,
+        kept=KeptRows(rows.read(), last_run) if keeps_rows else None,
     )
     # A preview's answers count only once a run has planned their rows, and a run would skip a row that is clean.
     is_final = mark_clean and not keeps_rows and not _has_preview_since_last_run(journal)

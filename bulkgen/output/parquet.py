@@ -21,7 +21,6 @@ from bulkgen.records import (
     JoinedManifest,
     Json,
     Manifest,
-    decode_row_state,
 )
 from bulkgen.text import shorten
 
@@ -185,13 +184,6 @@ def read_tables(path: Path, columns: Sequence[str] | None = None) -> Iterator[An
             f"{path} is damaged ({shorten(str(error), 100)}). If you have its journal, a run writes it again. "
             "Otherwise put the original back, or move it away to start afresh."
         ) from None
-
-
-def read_request_hashes(path: Path) -> Iterator[tuple[str, str]]:
-    """Yield the id and the request hash of each row in an output."""
-    for table in read_tables(path, ["id", STATE_COLUMN]):
-        states = map(decode_row_state, table[STATE_COLUMN].to_pylist())
-        yield from zip(table["id"].to_pylist(), (state.hash or "" for state in states), strict=True)
 
 
 class InputColumnsReader:

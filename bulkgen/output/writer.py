@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,10 +20,9 @@ from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import Storage, file_digest, get_storage, is_remote
 from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
 from bulkgen.output.parquet import write_parquet
-from bulkgen.output.restore import read_scanned_rows
 from bulkgen.output.rows import save_removed_rows
 from bulkgen.output.tables import InputColumns, OutputLayout, PreviousOutput, TableBuilder
-from bulkgen.records import OUTPUT_FORMAT, LastRun, Manifest, RequestTemplate
+from bulkgen.records import OUTPUT_FORMAT, LastRun, Manifest, RequestTemplate, ScannedRow
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.database import open_second_connection
 from bulkgen.state.journal import Journal
@@ -40,6 +40,13 @@ class JobPaths(NamedTuple):
     journal: str
 
 
+class KeptRows(NamedTuple):
+    """The rows of the previous output, and the job that they are from."""
+
+    rows: Iterable[ScannedRow]
+    last_run: LastRun
+
+
 class OutputSpec(NamedTuple):
     """Everything besides the journal that is needed to write an output."""
 
@@ -53,8 +60,8 @@ class OutputSpec(NamedTuple):
     ids_from_id_column: bool = False
     # Changes in the output are attributed to this run, or to none if it is 0.
     run: int = 0
-    # With the manifest of the previous output, that output's rows and rules are kept in place of the journal's.
-    keep_rows_of: Manifest | None = None
+    # These rows and rules are written in place of the journal's.
+    kept: KeptRows | None = None
 
 
 def write_output(
@@ -68,8 +75,8 @@ def write_output(
     """
     with open_second_connection(Path(spec.paths.journal)) as journal:
         version_id = uuid.uuid4().hex
-        if spec.keep_rows_of:
-            use_output_rows(journal, read_scanned_rows(previous_path, spec.keep_rows_of))
+        if spec.kept:
+            use_output_rows(journal, spec.kept.rows)
         tracker = OutputTracker(journal)
         now = time.time()
         # An output that has been lost is restored from the journal, and so is open to the same people.
@@ -133,9 +140,9 @@ def _open_previous(
 
 def _build_manifest(spec: OutputSpec, layout: OutputLayout, journal: Journal, version_id: str) -> Manifest:
     last_run = journal.state().last_run
-    if spec.keep_rows_of:
+    if spec.kept:
         last_run = structs.replace(
-            spec.keep_rows_of.last_run, restored_from=last_run.restored_from, shares_requests=last_run.shares_requests
+            spec.kept.last_run, restored_from=last_run.restored_from, shares_requests=last_run.shares_requests
         )
     batch_store = BatchStore(journal)
     return Manifest(

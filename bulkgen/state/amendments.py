@@ -5,7 +5,7 @@ from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history_where
-from bulkgen.state.writer import JournalWriter, flag_unwritten_changes, link_row, mark_dirty, share_request
+from bulkgen.state.writer import JournalWriter, flag_unwritten_decisions, link_row, mark_dirty, share_request
 
 
 class ReviewWriter:
@@ -77,9 +77,7 @@ class ReviewWriter:
             journal.save_run(run)
             self._record_changes()
             mark_dirty(journal, requests="SELECT request FROM changed_requests")
-            flag_unwritten_changes(journal)
-            with journal.update_state() as job_state:
-                job_state.has_unwritten_decisions = True
+            flag_unwritten_decisions(journal)
         journal.db.execute("DROP TABLE changed_requests")
         return run
 

@@ -42,7 +42,7 @@ FROM rows JOIN links ON links.row = rows.number JOIN requests ON requests.number
 WHERE rows.position AND (requests.hash = rows.hash OR instr(rows.kept_hashes, requests.hash))
 WINDOW sharers AS (
     PARTITION BY links.request
-    ORDER BY links.shared_with != '' OR rows.position IN (SELECT position FROM planned), rows.position
+    ORDER BY links.shared_with != '' OR rows.position IN ({changed_positions}), rows.position
 )
 """
 
@@ -111,11 +111,16 @@ def count_queued_duplicates(journal: Journal) -> int:
     return int(journal.scalar(query))
 
 
-def assign_costs(journal: Journal) -> None:
-    """Choose one current row to report the cost of each shared request, and point the others to it."""
-    journal.db.execute(
-        f"CREATE TEMP TABLE reassigned AS SELECT * FROM ({COST_ASSIGNMENTS}) WHERE old_shared_with != new_shared_with"
-    )
+def assign_costs(journal: Journal, changed_positions: str = "SELECT position FROM planned") -> None:
+    """Choose one current row to report the cost of each shared request, and point the others to it.
+
+    `changed_positions` is an SQL query for the rows that have to be written again in any case.
+    """
+    assignments = COST_ASSIGNMENTS.format(changed_positions=changed_positions)
+    # The table is kept for the next call, because SQLite cannot drop one while another query is open.
+    journal.db.execute("CREATE TEMP TABLE IF NOT EXISTS reassigned (row, request, old_shared_with, new_shared_with)")
+    journal.db.execute("DELETE FROM reassigned")
+    journal.db.execute(f"INSERT INTO reassigned SELECT * FROM ({assignments}) WHERE old_shared_with != new_shared_with")
     journal.db.execute(
         """UPDATE links SET shared_with = new_shared_with FROM reassigned
         WHERE links.row = reassigned.row AND links.request = reassigned.request"""

@@ -28,6 +28,7 @@ from bulkgen.records import (
     AttemptSummary,
     ScannedRow,
     Verdict,
+    digest,
 )
 
 # These are the kinds of review verdict. An editor's decision overrides an undo, whichever came first.
@@ -35,6 +36,8 @@ REVIEW_PRIORITY = {AUTO_APPROVED: 0, UNDONE: 1, APPROVED: 2, EDITOR_REJECTED: 2}
 REVIEW_KINDS = {*REVIEW_PRIORITY, NOTED}
 EDITOR_KINDS = (APPROVED, EDITOR_REJECTED, NOTED)
 VALIDATION_KINDS = (PASSED, REJECTED, UNJUDGED)
+# A review sheet holds this much of a request's hash.
+HASH_PREFIX_LENGTH = 10
 
 
 class RequestLink(Struct, gc=False):
@@ -256,6 +259,15 @@ def is_withdrawn(row: RowHistory, link: RequestLink, summary: AttemptSummary) ->
 def is_up_to_date(row: RowHistory, link: RequestLink) -> bool:
     """Return whether the row renders to this request now, under the job's template or a kept one."""
     return link.hash == row.scanned.hash or link.hash in row.scanned.kept_hashes
+
+
+def unrendered_hash(source: str) -> str:
+    """Return what stands for a row's request from when an earlier step changes its source until a run renders it."""
+    return digest(source)[:HASH_PREFIX_LENGTH]
+
+
+def is_rendered(request_hash: str) -> bool:
+    return len(request_hash) > HASH_PREFIX_LENGTH
 
 
 def has_withdrawn_source(row: RowHistory, link: RequestLink) -> bool:

@@ -136,6 +136,11 @@ def current_ids_and_hashes(journal: Journal) -> Iterator[tuple[str, str]]:
     return journal.db.execute("SELECT id, hash FROM rows WHERE position ORDER BY position")
 
 
+def list_current_requests(journal: Journal) -> Iterator[tuple[str, str, str]]:
+    """Yield what `current_ids_and_hashes` does, with each row's source."""
+    return journal.db.execute("SELECT id, hash, source FROM rows WHERE position ORDER BY position")
+
+
 def row_keys(journal: Journal) -> Iterator[tuple[int, str]]:
     """Yield the number and the key of every row that has a key, whether or not it is current."""
     return journal.db.execute("SELECT number, key FROM rows WHERE key NOT NULL")

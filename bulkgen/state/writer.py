@@ -62,6 +62,13 @@ def flag_unwritten_changes(journal: Journal) -> None:
         mark_dirty(journal)
 
 
+def flag_unwritten_decisions(journal: Journal) -> None:
+    """Record that the output may hold a withdrawn text, and must not be read until it has been written again."""
+    with journal.update_state() as job_state:
+        job_state.has_unwritten_decisions = True
+        flag_unwritten_changes(journal)
+
+
 class JournalWriter:
     """Buffers attempts and verdicts, and appends all that it has buffered in one transaction.
 

@@ -766,6 +766,19 @@ class FilledCell(Struct, array_like=True, omit_defaults=True):
     phrase_hashes: list[int] = []
     # The values that tell the cell's row from the others of its group, by column. The first row needs none.
     row_key: dict[str, str] = {}
+    # For each step that the text was made from, in order, this has the id of its row and the hash of its text there.
+    # A blank hash stands for any text.
+    step_texts: dict[str, tuple[str, str]] = {}
+    # Whether the record is in another step than the last of those.
+    is_copy: bool = False
+
+
+class FilledVersion(Struct, frozen=True, omit_defaults=True):
+    """The version of a journal's records of filled cells. Of two steps, that with the higher number has the newer."""
+
+    number: int = 0
+    # This is random, and the steps that were given the same records have the same one. A single job has none.
+    name: str = ""
 
 
 # ---- The state of a job between runs ----
@@ -881,6 +894,7 @@ class LastRun(Struct):
     earlier_steps: list[UsedStep] = []
     # Whether a request may be made from columns that `columns_used` lacks.
     reads_any_column: bool = True
+    filled_version: FilledVersion = FilledVersion()
 
     @property
     def needed_steps(self) -> list[str]:

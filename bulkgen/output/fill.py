@@ -4,20 +4,22 @@ A base id is the id or the group value by which input rows are matched with answ
 input rows, and with `each` it has several answers.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import JobError, RowError, suggest
 from bulkgen.io.cells import convert_value
 from bulkgen.io.columns import RowView, find_column
-from bulkgen.output.schema_columns import build_schema_columns
+from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.html import has_html_tags
+from bulkgen.prompts.images import ImageLoader
 from bulkgen.prompts.render import RenderContext
 from bulkgen.prompts.templates import Template
-from bulkgen.records import Json
-from bulkgen.validation.schema import Schema
+from bulkgen.records import DataTable, Json, RequestTemplate
 
 
 class AnswerSource(NamedTuple):
@@ -27,18 +29,26 @@ class AnswerSource(NamedTuple):
     request: str
     is_stale: bool
     is_edited: bool
+    # The columns that the prompt prints, or None if it may print any.
+    prompt_columns: list[str] | None
 
 
 class FillAnswer(NamedTuple):
-    """One row of the output, prepared for the templates of `[fill]`."""
+    """What some templates of `[fill]` make their cells from, for one row of an output."""
 
     row_id: str
-    content: str | None
-    source: AnswerSource
+    # The records of the answer's cells are stored under this key.
+    key: str
+    # Each of those templates has its index here, with its rendered heading.
+    headings: list[tuple[int, str]]
+    content: str | None = None
+    source: AnswerSource = AnswerSource("", False, False, None)
     # These are None if the row has no content, or if its content does not fit the current schema.
-    variables: Json | None
-    # Each template has one rendered heading.
-    headings: list[str]
+    variables: Json | None = None
+    # Whether a text that was written into these cells must be taken out again.
+    is_withdrawn: bool = False
+    # This mirrors the field of `FilledCell`.
+    step_texts: dict[str, tuple[str, str]] | None = None
 
 
 class CellTemplate:
@@ -60,59 +70,50 @@ class CellTemplate:
 
 
 class FillTemplates:
-    """The compiled templates of `[fill]`. Each entry has one template for its heading and one for its cells."""
+    """The compiled templates of `[fill]`. Each entry has one template for its heading and one for its cells.
+
+    `answer_names` are the variables that only a cell can use.
+    """
 
     def __init__(
-        self, fill: Mapping[str, str], source: RenderContext, schema: Schema | None, each_names: list[str]
+        self, fill: Mapping[str, str], source: RenderContext, answer_names: list[str], each_names: list[str]
     ) -> None:
         source = source._replace(convert=convert_value)
-        self._heading_templates = [source.compile(f'The heading of [fill] "{heading}"', heading) for heading in fill]
-        self._cell_templates = [CellTemplate(f'[fill] "{heading}"', text, source) for heading, text in fill.items()]
-        self._schema = schema
-        self._each_names = each_names
-        self._field_names = list(build_schema_columns(schema.document)) if schema else []
-        for template in self._heading_templates:
+        self.headings = [source.compile(f'The heading of [fill] "{heading}"', heading) for heading in fill]
+        self.cells = [CellTemplate(f'[fill] "{heading}"', text, source) for heading, text in fill.items()]
+        for template in self.headings:
             _check_variables(template, each_names)
-        for cell_template in self._cell_templates:
-            _check_variables(cell_template.plain, ["content", *self._field_names, *each_names])
+        for cell_template in self.cells:
+            _check_variables(cell_template.plain, [*answer_names, *each_names])
 
-    @property
-    def input_names(self) -> list[str]:
-        """The input columns that the templates refer to as `row.NAME`."""
-        return [
-            name
-            for template in self._cell_templates
-            for name in template.plain.finder.names
-            if name not in template.plain.variables
-        ]
+    def render_headings(self, row_id: str, each_values: Json, indexes: Iterable[int]) -> list[tuple[int, str]]:
+        """Return the index and the heading of each of these templates."""
+        with _naming_row_in_errors(row_id):
+            return [(index, self.headings[index].render(each_values)) for index in indexes]
 
-    def prepare_answers(
-        self, rows: Iterable[tuple[str, str | None, AnswerSource, Json]]
-    ) -> Iterator[tuple[str, FillAnswer]]:
-        """Yield the base id and the answer of each output row, given its id, content, source and values of `each`."""
-        for row_id, content, source, each_values in rows:
-            if self._each_names and all(value is None for value in each_values.values()):
-                continue  # The list that `each` runs over was empty for this row.
-            variables = self._build_variables(content, each_values)
-            with _naming_row_in_errors(row_id):
-                headings = [template.render(each_values) for template in self._heading_templates]
-            base_id = row_id.rsplit("/", len(self._each_names))[0]
-            yield base_id, FillAnswer(row_id, content, source, variables, headings)
-
-    def render_cells(self, answer: FillAnswer, row: RowView) -> list[str]:
-        """Return the text of each template. All are empty if the answer has no usable content."""
+    def render_cells(self, answer: FillAnswer, row: RowView) -> list[tuple[str, str]]:
+        """Return the heading and the text of each cell. All texts are empty if the answer has no usable content."""
         with _naming_row_in_errors(answer.row_id):
             return [
-                template.render(answer.variables, row) if answer.variables else "" for template in self._cell_templates
+                (heading, "" if answer.variables is None else self.cells[index].render(answer.variables, row))
+                for index, heading in answer.headings
             ]
 
-    def _build_variables(self, content: str | None, each_values: Json) -> Json | None:
-        if content is None:
-            return None
-        fields = self._schema.parse_fields(content) if content and self._schema and self._field_names else {}
-        if fields is None:
-            return None
-        return {"content": content} | dict.fromkeys(self._field_names) | fields | each_values
+
+def create_fill_context(
+    tables: dict[str, DataTable], folder: str, convert: Callable[[Any], Any], check_cancelled: CancelCheck
+) -> RenderContext:
+    """Return the context for the templates of `[fill]`. The files that they include are no part of any request."""
+    files = TemplateFiles(RequestTemplate(data=tables), Path(folder))
+    return RenderContext(convert, ImageLoader(None).message_part, check_cancelled, (), files)
+
+
+def require_input_columns(cells: Iterable[CellTemplate], columns: list[str], input_name: str) -> None:
+    """Raise JobError if a template refers to a column as `row.NAME`, and the input lacks it."""
+    for cell in cells:
+        for name in cell.plain.finder.names:
+            if name and name not in cell.plain.variables and find_column(name, columns) is None:
+                raise JobError(f"[fill] uses row.{name}, and {input_name} has no such column. {suggest(name, columns)}")
 
 
 def _check_variables(template: Template, available: list[str]) -> None:

@@ -52,8 +52,6 @@ class FillInput(NamedTuple):
     convert: Callable[[Any], Any]
     # Whether the file is not the one that the job was run on.
     is_other_file: bool
-    # The columns that prompts print, or None if they may print any.
-    prompt_columns: list[str] | None
     # This reads the file again, and yields each row with its base id and the stored records of its cells.
     read_with_records: Callable[[], Iterable[tuple[str, Json, list[FilledCell]]]]
 
@@ -86,9 +84,11 @@ class Filler:
         changes = CellChanges({}, {}, {}, [])
         # This maps each column to the id of the output row that has a text for it.
         filled_by: dict[str, str] = {}
+        filled: list[FilledCell] = []
+        withdrawn: list[FilledCell] = []
         for answer in answers:
-            cells = cells_by_id.setdefault(answer.row_id, [])
-            for heading, text in zip(answer.headings, self._templates.render_cells(answer, original_row), strict=True):
+            cells = cells_by_id.setdefault(answer.key, [])
+            for heading, text in self._templates.render_cells(answer, original_row):
                 column = columns[heading]
                 has_text = bool(text.strip())
                 cell = _refresh_cell(cells, base_cells, row, column, index, has_text=has_text)
@@ -96,10 +96,15 @@ class Filler:
                     if column in filled_by:
                         raise JobError(_describe_conflict(column, filled_by[column], answer.row_id))
                     filled_by[column] = answer.row_id
+                    filled.append(cell)
                     cell.row_key = row_key
                     self._fill_cell(cell, text, row.get(column), answer, changes)
-                elif cell and answer.content is None and not self._is_edited(cell, row.get(column)):
-                    _withdraw_text(cell, row, changes)
+                elif cell and answer.is_withdrawn:
+                    withdrawn.append(cell)
+        for cell in withdrawn:
+            # In a job with steps, several answers share the record of a cell.
+            if not any(cell is other for other in filled) and not self._is_edited(cell, row.get(cell.column)):
+                _withdraw_text(cell, row, changes)
         for row_id, cells in cells_by_id.items():
             if cells and encode_json(cells) != records_before.get(row_id):
                 self._filled_cells.stage(row_id, product, cells)
@@ -109,6 +114,8 @@ class Filler:
     def _fill_cell(self, cell: FilledCell, text: str, value: Any, answer: FillAnswer, changes: CellChanges) -> None:
         """Add a cell's text to the changes, unless an edit in the shop takes precedence."""
         cell.is_in_other_file = self._input.is_other_file
+        cell.step_texts = answer.step_texts or {}
+        cell.is_copy = False
         if self._is_edited(cell, value) and self._keeps_edit(cell, text, answer):
             self.left_alone += 1
             self.first_left_alone = self.first_left_alone or f'"{cell.column}" of {answer.row_id}'
@@ -127,7 +134,7 @@ class Filler:
         request = answer.source.request[:REQUEST_HASH_DIGITS]
         # No run plans the cells of another file, so there only a new request shows that the change has been answered.
         is_planned = not cell.has_unplanned_change or request != cell.request
-        if not self._is_change_in_prompt(cell) or (is_planned and not answer.source.is_stale):
+        if not _is_change_in_prompt(cell, answer) or (is_planned and not answer.source.is_stale):
             cell.changed_columns = []
         cell.content_hash = hash_cell(answer.content)
         if not answer.source.is_stale:
@@ -149,12 +156,7 @@ class Filler:
         if is_same_text or (cell.changed_columns and has_same_content):
             return True
         has_new_request = answer.source.request[:REQUEST_HASH_DIGITS] != cell.request
-        return has_new_request and self._is_change_in_prompt(cell) and not answer.source.is_edited
-
-    def _is_change_in_prompt(self, cell: FilledCell) -> bool:
-        """Return whether the prompt prints one of the product's filled cells that have changed in the shop."""
-        printed = self._input.prompt_columns
-        return any(printed is None or column in printed for column in cell.changed_columns)
+        return has_new_request and _is_change_in_prompt(cell, answer) and not answer.source.is_edited
 
     @cached_property
     def _input_imports_texts(self) -> bool:
@@ -177,6 +179,12 @@ class Filler:
                 if len(products) < MIN_FEED_PRODUCTS and not resembles_text(cell, value):
                     products.add(product)
         return not has_original and len(products) < MIN_FEED_PRODUCTS
+
+
+def _is_change_in_prompt(cell: FilledCell, answer: FillAnswer) -> bool:
+    """Return whether the prompt prints one of the product's filled cells that have changed in the shop."""
+    printed = answer.source.prompt_columns
+    return any(printed is None or column in printed for column in cell.changed_columns)
 
 
 def _refresh_cell(

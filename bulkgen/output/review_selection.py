@@ -186,7 +186,7 @@ class ReviewSelector:
         if not filled:
             return ""
         _, cells = filled
-        return next((format_value(cell.original) for cell in cells if cell.original), "")
+        return next((format_value(cell.original) for cell in cells if cell.original and not cell.is_copy), "")
 
 
 def find_text_to_review(row: RowHistory, decision: Decision) -> ReviewText | None:

@@ -28,6 +28,10 @@ def commit_plan(plan: Plan, journal: Journal, run: Run, fingerprint: Fingerprint
             job_state.last_run.input_digest = fingerprint.input_digest
             job_state.refused_inputs.pop(fingerprint.input_digest, None)
             job_state.has_unwritten_rows = True
+        if plan.filled.has_any and (step := plan.prepared.config.step):
+            from bulkgen.state.step_fills import attach_records  # Only a job with steps loads this.
+
+            attach_records(journal, step.name)
 
 
 def commit_preview(plan: Plan, journal: Journal, run: Run, positions: list[int]) -> int:

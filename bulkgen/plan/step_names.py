@@ -45,7 +45,8 @@ class StepNames:
             names.update(expression.names)
         return names.intersection(self.earlier)
 
-    def require_fields(self, templates: "Iterable[Template]", columns: Mapping[str, StepColumn]) -> None:
+    @staticmethod
+    def require_fields(templates: "Iterable[Template]", columns: Mapping[str, StepColumn]) -> None:
         """Raise JobError if a template prints a field that an earlier step's answers do not have."""
         for template in templates:
             for path, is_unfiltered in template.printed_fields:

@@ -25,7 +25,7 @@ MAX_TEXT_HASHES = 32
 MIN_PHRASE_HASHES = 3
 MAX_PHRASE_HASHES = 8
 
-_decode_cells = msgspec.json.Decoder(list[FilledCell]).decode
+decode_cells = msgspec.json.Decoder(list[FilledCell]).decode
 
 
 class FilledCells:
@@ -45,23 +45,26 @@ class FilledCells:
         if result is None:
             return None
         base_id, cells = result
-        return base_id, _decode_cells(cells)
+        return base_id, decode_cells(cells)
 
     def for_base_id(self, base_id: str) -> dict[str, list[FilledCell]]:
         """Return the filled cells of a base id by row key, including the staged changes."""
         tables = ("filled", "staged_fills") if self._has_changes else ("filled",)
         return {
-            key: _decode_cells(cells)
+            key: decode_cells(cells)
             for table in tables
             for key, cells in self._db.execute(f"SELECT key, cells FROM {table} WHERE product = ?", (base_id,))
         }
 
     def original_inputs(self, row_id: str, inputs: Json) -> Json:
         """Return an output row's inputs as its prompt saw them. They may hold a text from any row with its base id."""
+        return self.original_values(row_id.rsplit("/", self._id_suffix_count)[0], inputs)
+
+    def original_values(self, base_id: str, row: Json) -> Json:
+        """Return the first or only input row of a base id, with the values that generated texts have replaced."""
         if not self.has_any:
-            return inputs
-        base_id = row_id.rsplit("/", self._id_suffix_count)[0]
-        return with_original_values(inputs, 0, [cell for cells in self.for_base_id(base_id).values() for cell in cells])
+            return row
+        return with_original_values(row, 0, [cell for cells in self.for_base_id(base_id).values() for cell in cells])
 
     def stage(self, key: str, base_id: str, cells: list[FilledCell]) -> None:
         """Stage new records for a row."""

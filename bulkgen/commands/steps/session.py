@@ -23,7 +23,9 @@ from bulkgen.output.parquet import read_manifest
 from bulkgen.records import Invocation
 from bulkgen.runtime import RunContext
 from bulkgen.state.database import has_journal, open_to_read
+from bulkgen.state.journal import Journal
 from bulkgen.state.output_rows import record_unwritten_answers
+from bulkgen.state.step_fills import align_records
 
 
 class StepFiles(NamedTuple):
@@ -58,6 +60,10 @@ class StepSessions:
         name = self.selected_step
         return {name: self.steps[name]} if name else self.steps
 
+    @property
+    def journals(self) -> dict[str, Journal]:
+        return {name: session.journal for name, session in self.steps.items()}
+
     def align_run_numbers(self) -> None:
         """Give the next run the same number in every step's journal. Opening the job does this."""
         number = max(session.journal.next_run_number() for session in self.steps.values())
@@ -73,7 +79,7 @@ class StepSessions:
 @contextmanager
 def open_steps(config: JobConfig, context: RunContext) -> Iterator[StepSessions]:
     """Take the job's locks and open its journals, creating, migrating or restoring them as needed."""
-    _validate_locations(config)
+    _validate_job(config)
     step_files = {name: JobFiles.from_config(step) for name, step in config.steps.items()}
     with _open_locked(config, step_files, context) as sessions:
         yield sessions
@@ -93,7 +99,7 @@ def open_steps_to_amend(job: JobConfig | StepFiles, context: RunContext) -> Iter
 @contextmanager
 def open_steps_to_plan(config: JobConfig, context: RunContext) -> Iterator[StepSessions]:
     """Open whatever history the steps have, which may be none, without writing anything."""
-    _validate_locations(config)
+    _validate_job(config)
     with ExitStack() as stack:
         sessions = _open_joined(config, get_storage(config.files.output), context, stack)
         require_replaceable_by_joined(sessions.files.output, sessions.output_path)
@@ -102,6 +108,7 @@ def open_steps_to_plan(config: JobConfig, context: RunContext) -> Iterator[StepS
                 step_context = create_step_context(context, name, list(config.steps))
                 sessions.steps[name] = stack.enter_context(open_session_to_plan(step, step_context))
         sessions.align_run_numbers()
+        align_records(sessions.journals, may_write=False)
         yield sessions
 
 
@@ -176,6 +183,7 @@ def _open_locked(
                     open_under_lock(files, storages[name], step_context, run_number)
                 )
         sessions.align_run_numbers()
+        align_records(sessions.journals, may_write=True)
         yield sessions
 
 
@@ -202,11 +210,15 @@ def _joined_files(job: JobConfig | StepFiles) -> JobFiles:
     return JobFiles(job.output, job.output, find_journal(job.output, None), Invocation())
 
 
-def _validate_locations(config: JobConfig) -> None:
+def _validate_job(config: JobConfig) -> None:
     validate_locations(config)
     for name, step in config.steps.items():
         with naming_step(name):
             validate_locations(step)
+    if config.filling.fill:
+        from bulkgen.plan.fill_checks import check_fill  # Jinja is slow to load.
+
+        check_fill(config)
 
 
 def _find_next_run_number(step_files: Iterable[JobFiles]) -> int:

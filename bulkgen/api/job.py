@@ -164,12 +164,13 @@ class Job:
             if config.steps:
                 from bulkgen.commands.steps.cancel import cancel_steps
                 from bulkgen.commands.steps.session import open_steps_to_amend
+                from bulkgen.commands.steps.tables import with_tables
 
                 with (
                     record_errors(lambda: config, "cancel", context.clock),
                     open_steps_to_amend(config, context) as sessions,
                 ):
-                    return cancel_steps(sessions, forget=forget)
+                    return with_tables(cancel_steps(sessions, forget=forget), sessions)
             with (
                 record_errors(lambda: config, "cancel", context.clock),
                 open_session_to_amend(config, context) as session,
@@ -198,7 +199,14 @@ class Job:
 
             keys = parse_choices("by", by, list(SPEND_KEYS))
             period = Period.parse(since, until, context.clock.wall())
-            with open_session_to_read(self._config_or_output(step), context) as session:
+            job = self._config_or_output(step)
+            if steps := self._find_steps(job, step):
+                from bulkgen.commands.steps.session import open_steps_to_read
+                from bulkgen.commands.steps.status import load_steps_status
+
+                with open_steps_to_read(steps, context) as sessions:
+                    return load_steps_status(sessions, keys, period)
+            with open_session_to_read(job, context) as session:
                 return load_status(session, keys, period)
 
         return self._execute(command)
@@ -210,7 +218,14 @@ class Job:
             from bulkgen.commands.session import open_session_to_read
             from bulkgen.commands.show import show_row
 
-            with open_session_to_read(self._config_or_output(step), context) as session:
+            job = self._config_or_output(step)
+            if steps := self._find_steps(job, step):
+                from bulkgen.commands.steps.session import open_steps_to_read
+                from bulkgen.commands.steps.show import show_steps
+
+                with open_steps_to_read(steps, context) as sessions:
+                    return show_steps(sessions, str(id))
+            with open_session_to_read(job, context) as session:
                 return show_row(session, str(id))
 
         return self._execute(command)
@@ -249,10 +264,15 @@ class Job:
                 raw=raw,
             )
             validate_export(destination, selection)
-            with open_session_to_read(
-                self._config_or_output(step), context, with_journal=selection.needs_journal
-            ) as session:
-                export(session, destination, selection)
+            job = self._config_or_output(step)
+            if steps := self._find_steps(job, step):
+                from bulkgen.commands.steps.export import export_steps
+                from bulkgen.commands.steps.session import open_steps_to_read
+
+                with open_steps_to_read(steps, context, with_journal=selection.needs_journal) as sessions:
+                    return export_steps(sessions, destination, selection)
+            with open_session_to_read(job, context, with_journal=selection.needs_journal) as session:
+                return export(session, destination, selection)
 
         self._execute(command)
         return _as_path(destination)
@@ -270,7 +290,14 @@ class Job:
             from bulkgen.commands.report import write_report
             from bulkgen.commands.session import open_session_to_read
 
-            with open_session_to_read(self._config_or_output(step), context) as session:
+            job = self._config_or_output(step)
+            if steps := self._find_steps(job, step):
+                from bulkgen.commands.steps.report import write_steps_report
+                from bulkgen.commands.steps.session import open_steps_to_read
+
+                with open_steps_to_read(steps, context) as sessions:
+                    return write_steps_report(sessions, destination)
+            with open_session_to_read(job, context) as session:
                 return write_report(session, destination)
 
         return _as_path(self._execute(command))
@@ -377,7 +404,14 @@ class Job:
             from bulkgen.commands.runs import list_runs
             from bulkgen.commands.session import open_session_to_read
 
-            with open_session_to_read(self._config_or_output(step), context) as session:
+            job = self._config_or_output(step)
+            if steps := self._find_steps(job, step):
+                from bulkgen.commands.steps.runs import list_step_runs
+                from bulkgen.commands.steps.session import open_steps_to_read
+
+                with open_steps_to_read(steps, context) as sessions:
+                    return list_step_runs(sessions)
+            with open_session_to_read(job, context) as session:
                 return list_runs(session)
 
         return self._execute(command)
@@ -497,9 +531,10 @@ class Job:
         context.set_deadline(config.stopping.deadline)
         if config.steps:
             from bulkgen.commands.steps.run import open_steps_to_send, run_steps
+            from bulkgen.commands.steps.tables import with_tables
 
             with open_steps_to_send(config, context, name) as (sessions, credentials_by_step):
-                return run_steps(sessions, credentials_by_step, retry)
+                return with_tables(run_steps(sessions, credentials_by_step, retry), sessions)
         with open_session_to_send(config, context, name) as (session, credentials):
             return _with_output_table(run_job(session, config, credentials, retry), config, session)
 

@@ -124,7 +124,16 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
 
 
 def print_row(terminal: Terminal, row: RowDetails) -> None:
-    terminal.print_field("Row", f"{row.id}: {row.status}{', stale' if row.stale else ''}")
+    terminal.print_field("Row", _format_row_status(row))
+    if not row.steps:
+        _print_row_details(terminal, row)
+    for name, step in row.steps.items():
+        terminal.print()
+        terminal.print_field("Step", f"{name}, row {_format_row_status(step)}")
+        _print_row_details(terminal, step)
+
+
+def _print_row_details(terminal: Terminal, row: RowDetails) -> None:
     if row.error_code:
         terminal.print_field("Error", f"{row.error_code}: {row.error_message}", "red")
     if row.review:
@@ -287,6 +296,10 @@ def _print_spend(terminal: Terminal, spend: list[Json]) -> None:
 def _format_counts(result: object, names: Iterable[str]) -> list[str]:
     """Format those of the named fields that are not zero, as in "3 failed"."""
     return [f"{getattr(result, name):,} {name}" for name in names if getattr(result, name)]
+
+
+def _format_row_status(row: RowDetails) -> str:
+    return f"{row.id}: {row.status}{', stale' if row.stale else ''}"
 
 
 def _format_statuses(totals: RowTotals) -> str:

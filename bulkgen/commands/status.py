@@ -28,10 +28,21 @@ SPEND_KEYS: dict[str, Callable[[Attempt], Any]] = {
 
 def load_status(session: Session, by: Sequence[str], period: Period) -> Status:
     """Return the job's status. It includes the spend if `by` has keys to group it by, or the period has a limit."""
-    spend = total_spend([session], by, period)
-    summary = summarize_all_runs(session, count_rows(session.journal))
-    overview = {field.name: getattr(summary, field.name) for field in fields(Overview)}
-    return Status(**overview, running=session.is_running, last_run=find_last_run(list_runs(session)), spend=spend)
+    return to_status(session, summarize_all_runs(session, count_rows(session.journal)), by, period)
+
+
+def to_status(session: Session, summary: Summary, by: Sequence[str], period: Period) -> Status:
+    """Return the status of a job that has this summary of all its runs."""
+    return Status(
+        **overview_fields(summary),
+        running=session.is_running,
+        last_run=find_last_run(list_runs(session)),
+        spend=total_spend([session], by, period),
+    )
+
+
+def overview_fields(summary: Summary) -> dict[str, Any]:
+    return {field.name: getattr(summary, field.name) for field in fields(Overview)}
 
 
 def summarize_all_runs(session: Session, counts: RowCounts) -> Summary:

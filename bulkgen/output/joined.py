@@ -1,38 +1,36 @@
 """Joins the outputs of a job's steps into one table, which has a row for each row of the last step.
 
-A row's id is that of its row in an earlier step, followed by the suffixes that `[each]` has added since. The outputs
-need not have the same rows, because a run can be stopped between two steps. A step that lacks a row, or has no output
-yet, is pending for a row that would otherwise be ok.
+A row's id is that of its row in an earlier step, followed by the suffixes that `[each]` has added since. A run can be
+stopped between two steps, so the outputs need not have the same rows, and a later one may still hold a text that was
+made from a withdrawn one. Such a text is left out.
 """
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
-from msgspec import Struct
 
 from bulkgen.io.arrow import python_rows
 from bulkgen.io.cells import format_value
 from bulkgen.io.columns import make_unique_names
-from bulkgen.output.parquet import (
-    JOINED_COLUMNS,
-    OUTPUT_COLUMNS,
-    TIMESTAMP,
-    read_schema,
-    read_tables,
-    table_from_rows,
+from bulkgen.output.chain import hash_source, hash_text
+from bulkgen.output.joined_results import (
+    StepRow,
+    count_result,
+    decode_step_row,
+    encode_step_row,
+    join_results,
+    make_key,
 )
+from bulkgen.output.parquet import JOINED_COLUMNS, OUTPUT_COLUMNS, TIMESTAMP, read_schema, read_tables, table_from_rows
 from bulkgen.output.schema_columns import build_schema_columns
-from bulkgen.records import STATE_COLUMN, JoinedCounts, Manifest, decode_row_state, digest
+from bulkgen.output.step_texts import earlier_id
+from bulkgen.records import AWAITS_STEP, STATE_COLUMN, JoinedCounts, Manifest, Shape, decode_row_state, digest
 from bulkgen.state.journal import Journal
-from bulkgen.state.step_index import StepIndex
+from bulkgen.state.temp_tables import KeyedRecords
 
-# A joined row has the first of these that any of its steps has.
-STATUS_PRECEDENCE = ("failed", "pending", "waiting", "ok", "skipped")
-# A row with another status was rendered, so its id is unique and has a suffix for each name in `[each]`.
-EXCLUDED_STATUSES = ("failed", "skipped")
+# These are the first fields of `StepRow`.
 RESULT_COLUMNS = ("id", "status", "stale", "error_code", "error_message", "cost_usd")
 
 
@@ -46,38 +44,6 @@ class StepOutput(NamedTuple):
     manifest: Manifest | None
 
 
-class StepRow(Struct, array_like=True, gc=False):
-    """One step's result for a row."""
-
-    id: str
-    status: str
-    stale: bool = False
-    error_code: str | None = None
-    error_message: str | None = None
-    cost_usd: float | None = None
-    # This is in microseconds since the epoch.
-    changed_at: int | None = None
-    # This is the published text, or its fields if the step has a schema.
-    value: Any = None
-    # This is the row's number in the step's own output, from 1.
-    position: int = 0
-
-
-encode_step_row = msgspec.msgpack.Encoder().encode
-decode_step_row = msgspec.msgpack.Decoder(StepRow).decode
-
-
-class JoinedResult(NamedTuple):
-    """The columns of a joined row that sum up its steps."""
-
-    id: str
-    status: str
-    stale: bool
-    error_step: str | None
-    error_code: str | None
-    error_message: str | None
-
-
 class JoinedChunk(NamedTuple):
     """Some joined rows, with what they were made from."""
 
@@ -88,76 +54,56 @@ class JoinedChunk(NamedTuple):
     @property
     def changed_at(self) -> Any:
         """An Arrow array of the last time that any of each row's texts changed."""
-        times = (max((row.changed_at or 0 for row in rows if row), default=0) or None for rows in self.steps)
+        times = [max((row.changed_at or 0 for row in rows if row), default=0) or None for rows in self.steps]
         return pa.array(times, TIMESTAMP)
 
 
-def join_results(row_id: str, names: Sequence[str], rows: Sequence[StepRow | None]) -> JoinedResult:
-    """Sum up the results of a row's steps, which have these names."""
-    statuses = {row.status if row else "" for row in rows}
-    status = next((status for status in STATUS_PRECEDENCE if status in statuses), "pending")
-    if status == "ok" and "" in statuses:
-        status = "pending"
-    stale = any(row.stale for row in rows if row)
-    if status == "failed":
-        for name, row in zip(names, rows, strict=True):
-            if row and row.status == "failed":
-                return JoinedResult(row_id, status, stale, name, row.error_code, row.error_message)
-    return JoinedResult(row_id, status, stale, None, None, None)
-
-
-def count_result(counts: JoinedCounts, result: JoinedResult) -> None:
-    """Add one row to the counts."""
-    counts.statuses[result.status] = counts.statuses.get(result.status, 0) + 1
-    counts.stale += result.stale
-    if code := result.error_code:
-        counts.errors[code] = counts.errors.get(code, 0) + 1
-        if code not in counts.examples:
-            counts.examples[code] = {
-                "id": result.id,
-                "step": result.error_step or "",
-                "message": result.error_message or "",
-            }
-
-
-def make_key(row_id: str, *, is_repeat: bool) -> str:
-    """Return the key by which a row is joined. The repeat of an id must not get the texts of the first row."""
-    return f"-{row_id}" if is_repeat else f"+{row_id}"
+def are_out_of_step(steps: Sequence[StepOutput]) -> bool:
+    """Return whether a step has written its output since a later step that needs it did."""
+    versions = {step.name: step.manifest.version for step in steps if step.manifest}
+    return any(
+        used.is_needed and used.version != versions.get(used.name, used.version)
+        for step in steps
+        if step.manifest
+        for used in step.manifest.last_run.earlier_steps
+    )
 
 
 class JoinedRows:
-    """Reads the joined rows. `scratch` is a temporary journal, in which the earlier steps' rows are indexed."""
+    """Reads the joined rows. `scratch` is a temporary journal, in which the earlier steps' rows are indexed.
 
-    def __init__(self, steps: Sequence[StepOutput], scratch: Journal) -> None:
-        self._steps = steps
+    `with_sources` and `step_columns` ask for the `sources` and the `cells` of each step's results.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[StepOutput],
+        scratch: Journal,
+        *,
+        with_sources: bool = False,
+        step_columns: Sequence[str] = (),
+    ) -> None:
         self._scratch = scratch
         self.step_names = [step.name for step in steps]
-        self._readers = [_StepReader(step, step.manifest) if step.manifest else None for step in steps]
-        self._last_index = max((index for index, reader in enumerate(self._readers) if reader), default=0)
-        self._last = self._readers[self._last_index]
-        self._indexes: dict[int, StepIndex] = {}
+        self._are_out_of_step = are_out_of_step(steps)
+        with_sources = with_sources or self._are_out_of_step
+        self._readers = [
+            _StepReader(step.path, step.manifest, step_columns, with_sources=with_sources) if step.manifest else None
+            for step in steps
+        ]
+        self._last = next(filter(None, reversed(self._readers)), None)
+        self._finders: list[_RowFinder | None] = []
         # These are the counts of the rows that the last call of `chunks` has yielded so far.
         self.counts = JoinedCounts()
 
         # This maps each column that is copied from the last output to its name there.
-        self._copied = {
-            name: column
-            for name, column in (self._last.manifest.input_columns if self._last else {}).items()
-            if name not in self.step_names
-        }
-        self._dimensions = [name for step in steps for name in step.dimensions]
-        input_names = dict.fromkeys([*self._dimensions, *self._copied])
+        self._copied = self._last.select_input_columns() if self._last else {}
+        dimensions = [name for step in steps for name in step.dimensions]
+        input_names = dict.fromkeys([*dimensions, *self._copied])
         # This maps the names of `[each]` and the input's columns to their names in the joined output.
         self.input_columns = make_unique_names(input_names, [*JOINED_COLUMNS.names, *self.step_names], "input_")
-        self._result_schema = pa.schema(
-            [
-                *JOINED_COLUMNS,
-                *(
-                    pa.field(name, reader.value_type if reader else pa.string())
-                    for name, reader in zip(self.step_names, self._readers, strict=True)
-                ),
-            ]
-        )
+        value_types = (reader.value_type if reader else pa.string() for reader in self._readers)
+        self._result_schema = pa.schema([*JOINED_COLUMNS, *map(pa.field, self.step_names, value_types)])
         types = {name: self._last.schema.field(column).type for name, column in self._copied.items() if self._last}
         input_fields = [pa.field(column, types.get(name, pa.string())) for name, column in self.input_columns.items()]
         self.schema = pa.schema([*self._result_schema, *input_fields])
@@ -168,18 +114,27 @@ class JoinedRows:
     def chunks(self) -> Iterator[JoinedChunk]:
         """Yield all the rows, in the order of the last step that has an output."""
         self.counts = JoinedCounts()
-        if self._last is None:
+        last = self._last
+        if last is None:
             return
-        # This is the last row of each step whose cost has been counted. The rows that it became are consecutive.
-        charged = [0] * len(self._steps)
-        for table, last_rows in self._last.read(list(self._copied.values())):
-            by_step = [self._find_rows(index, self._last, table, last_rows) for index in range(len(self._steps))]
-            steps = list(zip(*by_step, strict=True))
+        if not self._finders or any(finder and finder.is_for_one_pass for finder in self._finders):
+            self._finders = [self._create_finder(reader, last) for reader in self._readers]
+        # This has the last row of each step whose cost has been counted. The rows that it became are consecutive.
+        charged = [0] * len(self._readers)
+        for table, last_rows in last.read(list(self._copied.values())):
+            absent: list[StepRow | None] = [None] * len(last_rows)
+            by_step = [
+                last_rows if reader is last else finder.find(table, last_rows) if finder else absent
+                for reader, finder in zip(self._readers, self._finders, strict=True)
+            ]
+            steps: list[tuple[StepRow | None, ...]] = list(zip(*by_step, strict=True))
             results = []
             for last_row, rows in zip(last_rows, steps, strict=True):
+                if self._are_out_of_step:
+                    self._follow_earlier_texts(rows)
                 result = join_results(last_row.id, self.step_names, rows)
                 count_result(self.counts, result)
-                results.append((*result, _add_costs(rows, charged), *(row and row.value for row in rows)))
+                results.append((*result, _add_costs(rows, charged), *[row and row.value for row in rows]))
             inputs = [
                 table[self._copied[name]] if name in self._copied else pa.nulls(table.num_rows, pa.string())
                 for name in self.input_columns
@@ -187,52 +142,44 @@ class JoinedRows:
             columns = [*table_from_rows(results, self._result_schema).columns, *inputs]
             yield JoinedChunk(pa.Table.from_arrays(columns, schema=self.schema), steps)
 
-    def _find_rows(
-        self, index: int, last: "_StepReader", table: Any, last_rows: list[StepRow]
-    ) -> Sequence[StepRow | None]:
-        """Return one step's result for each row of a table of the last output."""
-        reader = self._readers[index]
-        if reader is last:
-            return last_rows
-        if reader is None:
-            return [None] * len(last_rows)
-        cells = self._select_identifying_cells(reader, last)
-        if index not in self._indexes:
-            self._indexes[index] = StepIndex(self._scratch, reader.list_records(cells))
-        ids = [row.id for row in last_rows]
-        for step in self._steps[index + 1 : self._last_index + 1]:
-            ids = self._remove_suffixes(ids, step.dimensions, table, last_rows)
-        records = self._indexes[index].find(last.make_keys(ids, table, last_rows, cells))
-        return [decode_step_row(record) if record else None for record in records]
+    def _create_finder(self, reader: "_StepReader | None", last: "_StepReader") -> "_RowFinder | None":
+        """Return the finder of an earlier step's rows, unless the last step has not seen how it multiplies them."""
+        if reader is None or reader is last or last.dimensions[: len(reader.dimensions)] != reader.dimensions:
+            return None
+        return _RowFinder(reader, last, self._scratch)
 
-    def _select_identifying_cells(self, earlier: "_StepReader", last: "_StepReader") -> list[str]:
-        """Return the input columns that stand in for row numbers, which mean nothing between different inputs."""
-        has_ids = earlier.manifest.has_ids and last.manifest.has_ids
-        if has_ids or earlier.manifest.last_run.input_digest == last.manifest.last_run.input_digest:
-            return []
-        return [
-            name for name in self._copied if name in earlier.manifest.input_columns and name not in self._dimensions
-        ]
-
-    def _remove_suffixes(self, ids: list[str], dimensions: list[str], table: Any, rows: list[StepRow]) -> list[str]:
-        """Remove one step's suffixes from the ids. A row whose list was empty or invalid has none."""
-        columns = [self._copied[name] for name in dimensions if name in self._copied]
-        if not columns:
-            return ids
-        are_set = zip(*(table[column].is_valid().to_pylist() for column in columns), strict=True)
-        return [
-            row_id.rsplit("/", len(columns))[0] if any(is_set) or row.status not in EXCLUDED_STATUSES else row_id
-            for row_id, is_set, row in zip(ids, are_set, rows, strict=True)
-        ]
+    def _follow_earlier_texts(self, rows: Sequence[StepRow | None]) -> None:
+        """Change one row's results as the later steps will once they have seen the earlier steps' texts."""
+        by_name = dict(zip(self.step_names, rows, strict=True))
+        for reader, row in zip(self._readers, rows, strict=True):
+            if not (reader and row and row.sources):
+                continue
+            for name, source in zip(reader.needed_steps, row.made_from, strict=False):
+                earlier = by_name.get(name)
+                if earlier is None or earlier.sources[:1] == [source]:
+                    continue
+                if source not in earlier.sources:
+                    row.value = None
+                    row.sources = []
+                    row.is_withheld = True
+                row.stale = not row.is_withheld
+                if not earlier.sources:
+                    row.status = "skipped"
+                elif row.status == "ok":
+                    row.status = "pending"
 
 
 class _StepReader:
     """Reads the results from the output of one step."""
 
-    def __init__(self, step: StepOutput, manifest: Manifest) -> None:
-        self._path = step.path
+    def __init__(self, path: Path, manifest: Manifest, columns: Sequence[str], *, with_sources: bool) -> None:
+        self._path = path
+        self._with_sources = with_sources
         self.manifest = manifest
-        self.schema = read_schema(step.path)
+        self.schema = read_schema(path)
+        self.dimensions = (manifest.last_run.shape or Shape()).each
+        self.needed_steps = manifest.last_run.needed_steps
+        self._cell_columns = [name for name in columns if name in (*OUTPUT_COLUMNS.names, *manifest.optional_columns)]
         template = manifest.request_templates.get(manifest.last_run.request_template or "")
         names = build_schema_columns(template.schema) if template and template.schema else {}
         # This maps each field of the step's schema to its column.
@@ -240,11 +187,16 @@ class _StepReader:
         fields = [self.schema.field(column).with_name(name) for name, column in self._fields.items()]
         self.value_type = pa.struct(fields) if fields else pa.string()
 
+    def select_input_columns(self) -> dict[str, str]:
+        """Return the manifest's input columns, without the copies of earlier steps' texts."""
+        copies = {step.name for step in self.manifest.last_run.earlier_steps}
+        return {name: column for name, column in self.manifest.input_columns.items() if name not in copies}
+
     def read(self, other_columns: list[str]) -> Iterator[tuple[Any, list[StepRow]]]:
-        """Yield the rows a chunk at a time, as results and as a table that includes these columns."""
-        columns = [*RESULT_COLUMNS, "changed_at", "content", "tool_calls", *self._fields.values(), STATE_COLUMN]
+        """Yield the rows a chunk at a time, as a table that includes these columns and as results."""
+        columns = [*RESULT_COLUMNS, "changed_at", "content", "tool_calls", STATE_COLUMN, *self._fields.values()]
         position = 1
-        for table in read_tables(self._path, [*columns, *other_columns]):
+        for table in read_tables(self._path, list(dict.fromkeys([*columns, *self._cell_columns, *other_columns]))):
             values = zip(
                 *(table[name].to_pylist() for name in RESULT_COLUMNS),
                 table["changed_at"].cast(pa.int64()).to_pylist(),
@@ -252,30 +204,13 @@ class _StepReader:
                 range(position, position + table.num_rows),
                 strict=True,
             )
-            yield table, [StepRow(*row) for row in values]
+            rows = [StepRow(*row) for row in values]
+            self._add_states(table, rows)
+            if self._cell_columns:
+                for row, cells in zip(rows, table.select(self._cell_columns).to_pylist(), strict=True):
+                    row.cells = cells
+            yield table, rows
             position += table.num_rows
-
-    def list_records(self, cells: list[str]) -> Iterator[tuple[str, bytes]]:
-        """Yield the key and the encoded result of each row."""
-        for table, rows in self.read([self.manifest.input_columns[name] for name in cells]):
-            keys = self.make_keys([row.id for row in rows], table, rows, cells)
-            yield from zip(keys, map(encode_step_row, rows), strict=True)
-
-    def make_keys(self, ids: list[str], table: Any, rows: list[StepRow], cells: list[str]) -> list[str]:
-        """Return the keys of a table's rows under these ids. The named input columns replace an id's row number."""
-        if cells:
-            values = python_rows(table.select([self.manifest.input_columns[name] for name in cells]))
-            return [
-                digest(list(map(format_value, row))) + row_id.partition("/")[2]
-                for row_id, row in zip(ids, values, strict=True)
-            ]
-        may_repeat = self.manifest.has_ids
-        return [
-            make_key(
-                row_id, is_repeat=may_repeat and row.status in EXCLUDED_STATUSES and decode_row_state(state).key == ""
-            )
-            for row_id, row, state in zip(ids, rows, table[STATE_COLUMN].to_pylist(), strict=True)
-        ]
 
     def _read_values(self, table: Any) -> list[Any]:
         contents = table["content"].to_pylist()
@@ -283,6 +218,75 @@ class _StepReader:
             return [text or calls for text, calls in zip(contents, table["tool_calls"].to_pylist(), strict=True)]
         fields = table.select(list(self._fields.values())).rename_columns(list(self._fields)).to_pylist()
         return [value if text else None for value, text in zip(fields, contents, strict=True)]
+
+    def _add_states(self, table: Any, rows: list[StepRow]) -> None:
+        """Add what the private column says about the rows. That of the usual row is not worth decoding."""
+        if not self._with_sources and all(row.status == "ok" for row in rows):
+            return
+        has_ids = self.manifest.has_ids
+        cells = python_rows(table.select([STATE_COLUMN, "content", "tool_calls"]))
+        for row, (encoded_state, content, tool_calls) in zip(rows, cells, strict=True):
+            state = decode_row_state(encoded_state)
+            row.awaits_text = state.exclusion == AWAITS_STEP
+            row.is_repeat = has_ids and state.key == ""
+            if self._with_sources and (content or tool_calls):
+                hashes = (hash_text(content, tool_calls), *state.replaced_texts)
+                row.sources = [hash_source(row.id if has_ids else "", text_hash) for text_hash in hashes]
+                sources = (state.content_source or state.source).split()
+                # Any sources before those of the steps come from the job's input.
+                row.made_from = sources[len(sources) - len(self.needed_steps) :]
+
+
+class _RowFinder:
+    """Finds an earlier step's result for each row of the last step.
+
+    Without ids, a row's number means nothing between two different inputs. Rows are then matched by their cells, and
+    equal rows in order.
+    """
+
+    def __init__(self, earlier: _StepReader, last: _StepReader, scratch: Journal) -> None:
+        self._earlier = earlier
+        self._last = last
+        has_ids = earlier.manifest.has_ids and last.manifest.has_ids
+        has_same_input = earlier.manifest.last_run.input_digest == last.manifest.last_run.input_digest
+        shared = [name for name in last.select_input_columns() if name in earlier.select_input_columns()]
+        self._cell_names = [] if has_ids or has_same_input else shared
+        self.is_for_one_pass = bool(self._cell_names)
+        self._found_key = ""
+        self._found: bytes | None = None
+        with scratch.transaction():
+            self._records = KeyedRecords(scratch, self._list_records())
+
+    def find(self, table: Any, rows: list[StepRow]) -> list[StepRow | None]:
+        """Return the result for each row of a table of the last output. The tables must come in order."""
+        ids = [row.id for row in rows]
+        suffix_count = len(self._earlier.dimensions)
+        if len(self._last.dimensions) > suffix_count:
+            columns = [self._last.manifest.input_columns[name] for name in self._last.dimensions]
+            values = python_rows(table.select(columns))
+            ids = [earlier_id(row_id, cells, suffix_count) for row_id, cells in zip(ids, values, strict=True)]
+        digests = self._hash_cells(self._last, table)
+        found: list[StepRow | None] = []
+        for index, row in enumerate(rows):
+            key = make_key(ids[index], is_repeat=row.is_repeat)
+            if key != self._found_key:
+                self._found_key = key
+                self._found = self._records.find(digests[index], remove=True) if digests else self._records.find(key)
+            found.append(decode_step_row(self._found) if self._found else None)
+        return found
+
+    def _list_records(self) -> Iterator[tuple[str, bytes]]:
+        earlier = self._earlier
+        for table, rows in earlier.read([earlier.manifest.input_columns[name] for name in self._cell_names]):
+            keys = self._hash_cells(earlier, table) or [make_key(row.id, is_repeat=row.is_repeat) for row in rows]
+            yield from zip(keys, map(encode_step_row, rows), strict=True)
+
+    def _hash_cells(self, reader: _StepReader, table: Any) -> list[str]:
+        """Return a digest of each row's cells, or none if rows are matched by id."""
+        if not self._cell_names:
+            return []
+        rows = python_rows(table.select([reader.manifest.input_columns[name] for name in self._cell_names]))
+        return [digest(list(map(format_value, row))) for row in rows]
 
 
 def _add_costs(rows: Sequence[StepRow | None], charged: list[int]) -> float | None:

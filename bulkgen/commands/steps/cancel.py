@@ -1,6 +1,5 @@
 """`cancel` for a job with steps."""
 
-
 from bulkgen.commands.cancel import UNVALIDATED_ANSWERS, cancel_without_plan
 from bulkgen.commands.status import summarize, summarize_all_runs
 from bulkgen.commands.steps.joined import write_joined_output

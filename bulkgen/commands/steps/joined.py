@@ -1,18 +1,21 @@
 """Write the joined output of a job with steps, and read its rows from the steps' outputs."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from bulkgen.commands.session import Session
+from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
-from bulkgen.errors import RunError
+from bulkgen.errors import JobError, RunError
 from bulkgen.io.permissions import read_permissions
 from bulkgen.io.storage import is_remote
 from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
-from bulkgen.output.joined import JoinedRows, StepOutput
+from bulkgen.output.joined import JoinedRows, StepOutput, are_out_of_step
 from bulkgen.output.parquet import JOINED_METADATA_KEY, read_joined_manifest, write_parquet
+from bulkgen.output.withdrawals import require_decisions_written
 from bulkgen.output.writer import back_up_modified_output, relative_to_output
 from bulkgen.records import OUTPUT_FORMAT, JoinedCounts, JoinedManifest, JoinedStep
 from bulkgen.state.counts import RowCounts
@@ -58,10 +61,28 @@ def write_joined_output(sessions: StepSessions) -> RowCounts:
 
 
 @contextmanager
-def open_joined_rows(sessions: StepSessions) -> Iterator[JoinedRows]:
-    """Open the rows that the joined output has, or would have if it were written now."""
+def open_joined_rows(sessions: StepSessions, *, step_columns: Sequence[str] = ()) -> Iterator[JoinedRows]:
+    """Open the rows that the joined output would have if it were written now.
+
+    Raise JobError if an output is lost, or may hold a withdrawn text.
+    """
+    _require_readable(sessions.steps)
     with open_temporary() as scratch:
-        yield JoinedRows(list_step_outputs(sessions), scratch)
+        yield JoinedRows(list_step_outputs(sessions), scratch, step_columns=step_columns)
+
+
+def require_no_withdrawn_texts(sessions: StepSessions, name: str) -> None:
+    """Raise JobError if a step's own output holds a text that was made from one that has been withdrawn since."""
+    outputs = list_step_outputs(sessions)[: list(sessions.steps).index(name) + 1]
+    if not (outputs[-1].manifest and are_out_of_step(outputs)):
+        return
+    with open_temporary() as scratch:
+        results = (rows[-1] for chunk in JoinedRows(outputs, scratch).chunks() for rows in chunk.steps)
+        if any(row and row.is_withheld for row in results):
+            raise JobError(
+                f"{sessions.steps[name].files.output} holds texts that were made from withdrawn ones, because a run "
+                "has not reached that step. Run the job to its end."
+            )
 
 
 def list_step_outputs(sessions: StepSessions) -> list[StepOutput]:
@@ -84,6 +105,15 @@ def list_dimensions(sessions: StepSessions) -> dict[str, list[str]]:
 
 def to_row_counts(counts: JoinedCounts) -> RowCounts:
     return RowCounts(Counter(counts.statuses), counts.stale, Counter(counts.errors), counts.examples)
+
+
+def _require_readable(steps: Mapping[str, Session]) -> None:
+    for name, session in steps.items():
+        with naming_step(name):
+            if session.manifest:
+                require_decisions_written(session.files.output, session.manifest, session.files.journal)
+            elif session.output_path.exists():
+                session.require_output()
 
 
 def _write(sessions: StepSessions, rows: JoinedRows, steps: list[JoinedStep]) -> JoinedCounts:

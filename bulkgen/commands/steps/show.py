@@ -1,0 +1,102 @@
+"""`show` for a job with steps: describe one row in each step that has it, in order."""
+
+from dataclasses import replace
+
+from bulkgen.commands.show import describe_row, load_answer, unknown_id_error
+from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.status import count_added_suffixes, find_last_journal, list_earlier_ids
+from bulkgen.output.chain import hash_source, hash_text
+from bulkgen.output.joined_results import StepRow, join_results
+from bulkgen.records import AWAITS_STEP, NO_SOURCE
+from bulkgen.results import RowDetails
+from bulkgen.state.decide import decide
+from bulkgen.state.history import RowHistory
+from bulkgen.state.journal import Journal
+from bulkgen.state.queries import find_row
+from bulkgen.state.step_results import find_multiplied_ids
+from bulkgen.text import shorten, to_json_text
+
+MAX_LISTED_IDS = 5
+
+
+def show_steps(sessions: StepSessions, row_id: str) -> RowDetails:
+    """Describe the row that has this id in any step. The result is that of its last step, with the joined status."""
+    rows = _find_rows(sessions, row_id)
+    steps = {name: step for name, step in _describe_rows(sessions, rows).items() if name in sessions.selected}
+    if not steps:
+        raise unknown_id_error(find_last_journal(sessions), row_id)
+
+    results: dict[str, StepRow | None] = {}
+    for name, session in sessions.selected.items():
+        if step := steps.get(name):
+            awaits_text = rows[name].scanned.exclusion == AWAITS_STEP
+            results[name] = StepRow(step.id, step.status, step.stale, awaits_text=awaits_text)
+        elif ids := find_multiplied_ids(session.journal, row_id, MAX_LISTED_IDS + 1):
+            listed = ", ".join(shorten(other, 60) for other in ids[:MAX_LISTED_IDS])
+            more = " and more" if len(ids) > MAX_LISTED_IDS else ""
+            sessions.context.observer.info(f"In the step {name}, this row has become {listed}{more}.")
+        else:
+            results[name] = None
+    joined = join_results(row_id, list(results), list(results.values()))
+    last = steps[next(reversed(steps))]
+    failed = steps[joined.error_step] if joined.error_step else last
+    return replace(
+        last,
+        status=joined.status,
+        stale=joined.stale,
+        error_code=failed.error_code,
+        error_message=failed.error_message,
+        attempts=[attempt | {"step": name} for name, step in steps.items() for attempt in step.attempts],
+        steps=steps,
+    )
+
+
+def _find_rows(sessions: StepSessions, row_id: str) -> dict[str, RowHistory]:
+    """Find the id in the last step that has it, and the rows that it came from in the steps before that one."""
+    rows: dict[str, RowHistory] = {}
+    last: tuple[Journal, RowHistory] | None = None
+    for name, session in reversed(sessions.steps.items()):
+        journal = session.journal
+        ids = [row_id] if last is None else _list_ids(journal, *last)
+        if row := next(filter(None, (find_row(journal, candidate) for candidate in ids)), None):
+            rows[name] = row
+            last = last or (journal, row)
+    return dict(reversed(rows.items()))
+
+
+def _list_ids(earlier: Journal, later: Journal, row: RowHistory) -> list[str]:
+    """Return the ids that a later step's row may have in an earlier step."""
+    earlier_state = earlier.state()
+    has_same_input = earlier_state.last_run.input_digest == later.state().last_run.input_digest
+    if not (earlier_state.input_summary.has_ids or has_same_input):
+        return []  # A row's number means nothing between two inputs.
+    added_suffixes = count_added_suffixes(earlier, later)
+    return list_earlier_ids(row.scanned.id, added_suffixes, is_expanded=not row.scanned.exclusion)
+
+
+def _describe_rows(sessions: StepSessions, rows: dict[str, RowHistory]) -> dict[str, RowDetails]:
+    """Describe each step's row. A text is left out until its step has seen the earlier texts as they are now."""
+    steps = {}
+    sources: dict[str, str] = {}
+    for name, row in rows.items():
+        journal = sessions.steps[name].journal
+        steps[name] = describe_row(journal, row)
+        sources[name] = _find_source(journal, row)
+        # The last sources of a row are those of the steps that it needs.
+        seen = zip(reversed(journal.state().last_run.needed_steps), reversed(row.scanned.source.split()), strict=False)
+        changed = [sources[step] for step, source in seen if sources.get(step, source) != source]
+        if changed and row.scanned.source != NO_SOURCE:
+            status = "skipped" if NO_SOURCE in changed or steps[name].status == "skipped" else "pending"
+            steps[name] = replace(steps[name], status=status, stale=False, conversation=[], content=None, draft=None)
+            sources[name] = NO_SOURCE
+    return steps
+
+
+def _find_source(journal: Journal, row: RowHistory) -> str:
+    """Return the source that stands for the row's published text."""
+    job_state = journal.state()
+    answer = load_answer(journal, decide(row, job_state.last_run.rules).content)
+    if answer is None:
+        return NO_SOURCE
+    text_hash = hash_text(answer.text, answer.tool_calls and to_json_text(answer.tool_calls))
+    return hash_source(row.scanned.id if job_state.input_summary.has_ids else "", text_hash)

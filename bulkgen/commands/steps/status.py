@@ -1,0 +1,115 @@
+"""`status` for a job with steps. The joined rows are counted from the journals, so this works during a run."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from bulkgen.commands.period import Period
+from bulkgen.commands.runs import find_last_run
+from bulkgen.commands.status import overview_fields, summarize_all_runs, to_status, total_spend
+from bulkgen.commands.steps.joined import to_row_counts
+from bulkgen.commands.steps.runs import list_step_runs
+from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.summary import combine_summaries
+from bulkgen.output.joined_results import (
+    StepRow,
+    count_result,
+    decode_step_row,
+    encode_step_row,
+    join_results,
+    make_key,
+)
+from bulkgen.records import JoinedCounts, Shape
+from bulkgen.results import Status, Summary
+from bulkgen.state.counts import RowCounts, count_rows
+from bulkgen.state.database import open_temporary
+from bulkgen.state.journal import Journal
+from bulkgen.state.step_results import list_row_statuses
+from bulkgen.state.temp_tables import KeyedRecords
+
+
+def load_steps_status(sessions: StepSessions, by: Sequence[str], period: Period) -> Status:
+    """Return the status of the selected steps, with that of each one."""
+    summary = summarize_steps(sessions, count_joined_rows(sessions))
+    steps = {name: to_status(session, summary.steps[name], by, period) for name, session in sessions.selected.items()}
+    return Status(
+        **overview_fields(summary),
+        running=sessions.is_running or any(step.running for step in steps.values()),
+        last_run=find_last_run(list_step_runs(sessions)),
+        spend=total_spend(sessions.selected.values(), by, period),
+        steps=steps,
+    )
+
+
+def summarize_steps(sessions: StepSessions, counts: RowCounts) -> Summary:
+    """Return a summary of these joined rows, with the totals of all runs of the selected steps."""
+    steps = {
+        name: summarize_all_runs(session, count_rows(session.journal)) for name, session in sessions.selected.items()
+    }
+    return combine_summaries(sessions, steps, counts)
+
+
+def count_joined_rows(sessions: StepSessions) -> RowCounts:
+    """Count the rows that joining the selected steps would give, if each wrote its output now."""
+    names = list(sessions.selected)
+    journals = [session.journal for session in sessions.selected.values()]
+    last = find_last_journal(sessions)
+    counts = JoinedCounts()
+    stale_by_status: Counter[str] = Counter()
+    with open_temporary() as scratch, scratch.transaction():
+        finders = [None if journal is last else _StatusFinder(journal, last, scratch) for journal in journals]
+        for row in _read_rows(last):
+            result = join_results(row.id, names, [finder.find(row) if finder else row for finder in finders])
+            count_result(counts, result)
+            stale_by_status[result.status] += result.stale
+    row_counts = to_row_counts(counts)
+    row_counts.stale_by_status = stale_by_status
+    return row_counts
+
+
+def find_last_journal(sessions: StepSessions) -> Journal:
+    """Return the journal of the last selected step that has been run, or else that of the first."""
+    journals = [session.journal for session in sessions.selected.values()]
+    return next((journal for journal in reversed(journals) if journal.state().last_run.request_template), journals[0])
+
+
+def list_earlier_ids(row_id: str, added_suffixes: int, *, is_expanded: bool) -> list[str]:
+    """Return the ids that a row may have in an earlier step, whose rows have this many suffixes fewer.
+
+    A row that `[each]` could not expand has fewer suffixes than the others, and a journal does not say how many.
+    """
+    counts = [added_suffixes] if is_expanded else range(added_suffixes + 1)
+    return [row_id.rsplit("/", count)[0] for count in counts]
+
+
+def count_added_suffixes(earlier: Journal, later: Journal) -> int:
+    """Return how many more values of `[each]` and `samples` the ids of a later step have."""
+    before, after = ((journal.state().last_run.shape or Shape()).each for journal in (earlier, later))
+    return max(0, len(after) - len(before))
+
+
+class _StatusFinder:
+    """Finds one step's status for each row of the last step that has been run."""
+
+    def __init__(self, journal: Journal, last: Journal, scratch: Journal) -> None:
+        self._added_suffixes = count_added_suffixes(journal, last)
+        records = ((make_key(row.id, is_repeat=row.is_repeat), encode_step_row(row)) for row in _read_rows(journal))
+        self._records = KeyedRecords(scratch, records)
+
+    def find(self, row: StepRow) -> StepRow | None:
+        is_expanded = row.status not in ("failed", "skipped")
+        for row_id in list_earlier_ids(row.id, self._added_suffixes, is_expanded=is_expanded):
+            if record := self._records.find(make_key(row_id, is_repeat=row.is_repeat)):
+                return decode_step_row(record)
+        return None
+
+
+def _read_rows(journal: Journal) -> Iterator[StepRow]:
+    has_ids = journal.state().input_summary.has_ids
+    for row_id, has_key, awaits_text, decision in list_row_statuses(journal):
+        row = StepRow(
+            row_id, decision.status, decision.stale, awaits_text=awaits_text, is_repeat=has_ids and not has_key
+        )
+        if failure := decision.failure:
+            row.error_code = failure.code
+            row.error_message = failure.message
+        yield row

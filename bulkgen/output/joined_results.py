@@ -1,0 +1,93 @@
+"""Sums up the results that the steps of a job have for one row, and counts the joined rows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from bulkgen.records import JoinedCounts, Json
+
+# A joined row has the first of these that any of its steps has.
+STATUS_PRECEDENCE = ("failed", "pending", "waiting", "ok", "skipped")
+
+
+class StepRow(Struct, array_like=True, gc=False):
+    """One step's result for a row."""
+
+    id: str
+    status: str
+    stale: bool = False
+    error_code: str | None = None
+    error_message: str | None = None
+    cost_usd: float | None = None
+    # This is in microseconds since the epoch.
+    changed_at: int | None = None
+    # This is the published text, or its fields if the step has a schema.
+    value: Any = None
+    # This is the row's number in the step's own output, from 1.
+    position: int = 0
+    # Whether the row is skipped only because an earlier step had no text for it.
+    awaits_text: bool = False
+    # Whether an earlier row has the same id.
+    is_repeat: bool = False
+    # These two are read only when they are needed. The first has the source that stands for the row's text, followed by
+    # those of its older texts that were not withdrawn. The second has the sources that the text was made from.
+    sources: list[str] = []
+    made_from: list[str] = []
+    # Whether the step's output has a text for the row that is left out here, because its source has been withdrawn.
+    is_withheld: bool = False
+    # These are the other columns of the step's output that the reader asked for.
+    cells: Json | None = None
+
+
+encode_step_row = msgspec.msgpack.Encoder().encode
+decode_step_row = msgspec.msgpack.Decoder(StepRow).decode
+
+
+class JoinedResult(NamedTuple):
+    """The columns of a joined row that sum up its steps."""
+
+    id: str
+    status: str
+    stale: bool
+    error_step: str | None = None
+    error_code: str | None = None
+    error_message: str | None = None
+
+
+def join_results(row_id: str, names: Sequence[str], rows: Sequence[StepRow | None]) -> JoinedResult:
+    """Sum up the results of a row's steps, which have these names. A step that lacks the row has None."""
+    statuses: set[str] = set()
+    stale = False
+    is_unfinished = False
+    for row in rows:
+        # A run can be stopped between two steps, before the later one has seen the row or the text that it awaits.
+        if row is None or (row.awaits_text and statuses == {"ok"}):
+            is_unfinished = True
+        else:
+            statuses.add(row.status)
+            stale = stale or row.stale
+    if "failed" in statuses:
+        name, failed = next(
+            (name, row) for name, row in zip(names, rows, strict=True) if row and row.status == "failed"
+        )
+        return JoinedResult(row_id, "failed", stale, name, failed.error_code, failed.error_message)
+    status = min(statuses, key=STATUS_PRECEDENCE.index)
+    return JoinedResult(row_id, "pending" if is_unfinished and status == "ok" else status, stale)
+
+
+def count_result(counts: JoinedCounts, result: JoinedResult) -> None:
+    """Add one row to the counts."""
+    counts.statuses[result.status] = counts.statuses.get(result.status, 0) + 1
+    counts.stale += result.stale
+    if code := result.error_code:
+        counts.errors[code] = counts.errors.get(code, 0) + 1
+        if code not in counts.examples:
+            step = result.error_step or ""
+            counts.examples[code] = {"id": result.id, "step": step, "message": result.error_message or ""}
+
+
+def make_key(row_id: str, *, is_repeat: bool) -> str:
+    """Return the key by which a row is joined. The repeat of an id must not get the texts of the first row."""
+    return f"-{row_id}" if is_repeat else f"+{row_id}"

@@ -1,6 +1,6 @@
 """Finds the texts that the earlier steps of a job have published for the rows of a later step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from bulkgen.io.cells import format_value
 from bulkgen.io.column_store import mixed_cell_text
 from bulkgen.io.storage import get_storage
 from bulkgen.output.chain import hash_source, is_output_table
-from bulkgen.output.parquet import read_manifest, read_schema, read_tables
+from bulkgen.output.parquet import OUTPUT_COLUMNS, read_manifest, read_schema, read_tables
 from bulkgen.output.step_texts import StepText, read_step_texts
 from bulkgen.output.withdrawals import has_misread_answers
 from bulkgen.records import NO_SOURCE, Json, LastRun, Manifest, Shape, digest
@@ -71,22 +71,19 @@ class TextFinder:
     """
 
     def __init__(self, path: Path, manifest: Manifest, reading: ReadConfig, scratch: Journal) -> None:
+        self._path = path
+        self._manifest = manifest
+        self._scratch = scratch
         self._matches_cells = not can_match_ids(manifest, reading)
+        # This maps each cell that identifies a row to its column in the output.
+        self._columns: dict[str, str] = {}
         self._text_columns: set[str] = set()
-        self._columns = _select_key_columns(manifest) if self._matches_cells else {}
-        texts = read_step_texts(path, manifest)
-        if self._matches_cells:
-            schema = read_schema(path)
-            types = {name: schema.field(column).type for name, column in self._columns.items()}
-            self._text_columns = {name for name in types if is_text_type(types[name])}
-            keys = self._read_keys(path)
-            records = ((key, _encode_text(text)) for key, (_, text) in zip(keys, texts, strict=True))
-        else:
-            records = ((row_id, _encode_text(text)) for row_id, text in texts if text)
-        self._records = KeyedRecords(scratch, records)
+        self._records: KeyedRecords | None = None
 
     def find(self, row_id: str, cells: Json) -> StepText | None:
         """Return the row's text. `row_id` is "" if it has no id. Call this once for each row, in order."""
+        if self._records is None:
+            self._records = KeyedRecords(self._scratch, self._list_records(cells))
         if self._matches_cells:
             record = self._records.find(self._hash_cells([cells.get(name) for name in self._columns]), remove=True)
         else:
@@ -94,9 +91,18 @@ class TextFinder:
         text: StepText | None = _decode_text(record) if record else None
         return text
 
-    def _read_keys(self, path: Path) -> Iterator[str]:
+    def _list_records(self, first_cells: Json) -> Iterator[tuple[str, bytes]]:
+        texts = read_step_texts(self._path, self._manifest)
+        if not self._matches_cells:
+            return ((row_id, _encode_text(text)) for row_id, text in texts if text)
+        schema = read_schema(self._path)
+        self._columns = _select_key_columns(self._manifest, first_cells)
+        self._text_columns = {name for name, column in self._columns.items() if is_text_type(schema.field(column).type)}
+        return ((key, _encode_text(text)) for key, (_, text) in zip(self._read_keys(), texts, strict=True))
+
+    def _read_keys(self) -> Iterator[str]:
         columns = ["id", *self._columns.values()]
-        for table in read_tables(path, list(dict.fromkeys(columns))):
+        for table in read_tables(self._path, list(dict.fromkeys(columns))):
             for _, *values in python_rows(table.select(columns)):
                 yield self._hash_cells(values)
 
@@ -152,13 +158,24 @@ def can_match_ids(manifest: Manifest, reading: ReadConfig) -> bool:
     return manifest.has_ids and (has_same_ids or (not shape.group and is_output_table(manifest.input_columns)))
 
 
-def _select_key_columns(manifest: Manifest) -> dict[str, str]:
+def _select_key_columns(manifest: Manifest, row: Json) -> dict[str, str]:
     """Return the input columns that decide which text a row gets, each with its name in the output."""
     last_run = manifest.last_run
+    if is_output_table(manifest.input_columns) and not is_output_table(row):
+        # The step is about to take over from a chained job, whose input had the row's cells among other columns.
+        names_in_chain = {name: _find_in_chain(name, manifest.input_columns) for name in row}
+        return {name: manifest.input_columns[other] for name, other in names_in_chain.items() if other}
     if last_run.reads_any_column or last_run.columns_used is None:
         return manifest.input_columns
     names = {*last_run.columns_used, *(last_run.shape or Shape()).each}
     return {name: column for name, column in manifest.input_columns.items() if name in names}
+
+
+def _find_in_chain(name: str, columns: Collection[str]) -> str | None:
+    """Return the name that a column of the first input has, once each job of a chain has added any prefix to it."""
+    while f"input_{name}" in columns:
+        name = f"input_{name}"
+    return name if name in columns and name not in OUTPUT_COLUMNS.names else None
 
 
 def _split_by_step(source: str, steps: list[str]) -> dict[str, str]:

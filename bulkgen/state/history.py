@@ -206,7 +206,16 @@ def list_edits(row: RowHistory) -> list[tuple[RequestLink, AttemptSummary]]:
 def find_active_edit(row: RowHistory) -> tuple[RequestLink, AttemptSummary] | None:
     """Return the row's latest edit, unless it has been rejected. No run replaces this text."""
     edits = list_edits(row)
+    while edits and row.scanned.source and _has_gone_back_before(row, *edits[-1]):
+        edits.pop()
     return edits[-1] if edits and is_approved(*edits[-1]) else None
+
+
+def _has_gone_back_before(row: RowHistory, link: RequestLink, edit: AttemptSummary) -> bool:
+    """Return whether an edit's source was withdrawn in favour of an older one. The edit then waits for a new source."""
+    current = row.current_link
+    has_older_text = current is not None and any(summary.attempt < edit.attempt for summary in current.texts)
+    return has_older_text and has_withdrawn_source(row, link)
 
 
 def find_editor_rejection(

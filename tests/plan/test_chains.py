@@ -104,6 +104,25 @@ def test_an_editor_s_translation_is_withheld_until_there_is_a_new_text(ws, maybe
     assert (german(ws)[0], ws.column("stale", "de.parquet")[0]) == ("Farn", True)
 
 
+def test_an_editor_s_translation_is_withheld_while_the_earlier_job_has_gone_back(ws, maybe_lose_journal):
+    first_job(ws)
+    next_job(ws, review="optional")
+    run_all(ws)
+    rename_fern(ws)
+    run_all(ws)
+    job = ws.open_job("de.toml")
+    sheet = job.review("de.csv")
+    sheet.write_bytes(sheet.read_bytes().replace(b"de ivy #1 #1", b"Efeu"))
+    job.apply("de.csv")
+    ws.undo()
+    assert ws.run("de.toml").requests == 0
+    assert german(ws)[0] == "de fern #1 #1"
+    maybe_lose_journal()
+    ws.input([PLANTS[0] | {"name": "oak"}, PLANTS[1]])
+    assert run_all(ws) == 1
+    assert (german(ws)[0], ws.column("stale", "de.parquet")[0]) == ("Efeu", True)
+
+
 def test_a_summary_of_a_group_is_withdrawn_with_any_of_its_sources(ws, provider):
     first_job(ws)
     next_job(ws, group="'all'", prompt="{% for plant in rows %}{{ plant.content }};{% endfor %}")

@@ -299,7 +299,13 @@ def test_emptied_fields_of_an_earlier_answer_are_not_a_broken_feed(ws):
 @pytest.mark.parametrize("id_column", ["sku", None])
 def test_chained_jobs_become_steps_at_no_cost(ws, id_column, maybe_lose_journal):
     each = {"each": {"tone": ["dry", "warm"]}}
-    ws.job(PLANTS, id=id_column, output="a.parquet", prompt="en {{ name }} {{ tone }}", **each)
+    ws.job(
+        [row | {"status": "new"} for row in PLANTS],
+        id=id_column,
+        output="a.parquet",
+        prompt="en {{ name }} {{ tone }}",
+        **each,
+    )
     ws.run()
     for earlier, name in ["ab", "bc"]:
         ws.job(input=f"{earlier}.parquet", output=f"{name}.parquet", prompt=name + " {{ content }}")
@@ -307,11 +313,13 @@ def test_chained_jobs_become_steps_at_no_cost(ws, id_column, maybe_lose_journal)
     maybe_lose_journal()
     write_job(
         ws,
-        keys={"id": id_column},
+        None,
+        {"id": id_column},
         a={"prompt": "en {{ name }} {{ tone }}", "output": "a.parquet"} | each,
         b={"prompt": "b {{ a }}", "output": "b.parquet"},
         c={"prompt": "c {{ b }}", "output": "c.parquet"},
     )
+    assert step_job(ws, "c").plan().unchanged == 4
     assert run(ws) == []
     assert ws.column("status", "c.parquet") == ["ok"] * 4
 

@@ -14,13 +14,19 @@ class AttemptTracker:
     """Follows each attempt from its start to its reply, and has the cost tracker account for it at both points."""
 
     def __init__(
-        self, run: Run, writer: JournalWriter, cost_tracker: CostTracker, *, has_other_prompt: bool = False
+        self,
+        run: Run,
+        first_number: int,
+        writer: JournalWriter,
+        cost_tracker: CostTracker,
+        *,
+        has_other_prompt: bool = False,
     ) -> None:
         self._has_other_prompt = has_other_prompt
         self._run_number = run.number
         self._writer = writer
         self._cost_tracker = cost_tracker
-        self.latest_attempt = run.first_attempt - 1
+        self.latest_attempt = first_number - 1
 
     def start_attempt(
         self, item: WorkItem, endpoint: Endpoint, estimate: Usage, reservation: Reservation | None, now: float

@@ -133,7 +133,11 @@ class Scheduler:
             other_steps=context.other_steps,
         )
         self._attempt_tracker = AttemptTracker(
-            run, self._writer, self._cost_tracker, has_other_prompt=job.retry_template is not None
+            run,
+            journal.next_attempt_number(),
+            self._writer,
+            self._cost_tracker,
+            has_other_prompt=job.retry_template is not None,
         )
         self._limits_store = LearnedLimitsStore(plan, journal)
         endpoints = create_endpoints(

@@ -170,6 +170,21 @@ def test_containers_that_take_turns_share_answers_and_a_daily_budget(ws, provide
     assert ws.json("status", bucket.output)["requests"] == 13
 
 
+def test_containers_with_empty_disks_share_the_steps_of_a_job_and_its_daily_budget(ws, provider, bucket):
+    provider.script = lambda request: MockAnswer(usage={"prompt_tokens": 100, "completion_tokens": 400})
+    upload_input(bucket, [{"id": f"q{n}", "topic": f"moss {n}"} for n in range(3)])
+    keys = {"input": bucket.url("in.jsonl"), "output": bucket.output, "params": {"max_tokens": 400}}
+    keys["steps"] = {"long": {"prompt": "{{ topic }}"}, "short": {"prompt": "{{ long }}"}}
+    outcomes = []
+    for name, token_budget in (("a", 2400), ("b", 2400), ("c", 9000)):
+        summary = ws.run(
+            ws.job(name=f"{name}/job.toml", limits={"budget_per": "day"}, **keys), token_budget=token_budget
+        )
+        outcomes.append((summary.stopped, summary.requests, bucket.column("status").count("ok")))
+    assert outcomes == [("budget", 4, 1), ("budget", 0, 1), (None, 2, 3)]
+    assert bucket.column("short") == [default_answer(default_answer(f"moss {n}")) for n in range(3)]
+
+
 def test_containers_with_empty_disks_buy_each_answer_and_verdict_once(ws, provider, bucket):
     models = WriterAndJudge(provider)
     models.boasts = {"topic 1 #1"}

@@ -129,6 +129,19 @@ def test_actors_ask_a_judge_with_its_own_key(ws, provider, cluster, monkeypatch)
     }
 
 
+def test_each_step_runs_on_actors_and_its_check_sees_the_earlier_fields(ws, provider, cluster):
+    provider.script = lambda request: MockAnswer('{"town": "Leeds"}' if request.prompt == "Where?" else "In Leeds.")
+    ws.write("place.json", '{"type": "object", "properties": {"town": {"type": "string"}}}')
+    ws.write("rules.py", "def check(row, answer):\n    return None if row['place']['town'] in answer else 'Name it.'\n")
+    steps = {
+        "place": {"prompt": "Where?", "schema": "place.json"},
+        "advert": {"prompt": "Sell in {{ place.town }}", "check": "rules.py:check"},
+    }
+    ws.job([{"id": "a"}, {"id": "b"}], steps=steps)
+    summary = ws.run(ray=cluster[0].address, workers=1)
+    assert (summary.ok, summary.requests, ws.column("advert")) == (2, 4, ["In Leeds."] * 2)
+
+
 def test_an_unresponsive_actor_is_replaced_and_nothing_is_paid_for_again(ws, provider, cluster, monkeypatch):
     monkeypatch.setattr(pool, "RESPONSE_TIMEOUT_S", 2.0)
     provider.script = lambda request: (

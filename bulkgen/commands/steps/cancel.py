@@ -7,6 +7,7 @@ from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.run import StepsRunner
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.summary import add_ending, combine_summaries
+from bulkgen.commands.steps.update import update_later_steps
 from bulkgen.errors import JobError
 from bulkgen.plan.prepare import CancelOptions
 from bulkgen.providers.endpoints import endpoint_configs, load_credentials
@@ -45,6 +46,7 @@ def cancel_steps(sessions: StepSessions, *, forget: bool) -> Summary:
         with naming_step(name):
             cancelled[name] = cancel_without_plan(session, config.steps[name], step_credentials[0], cancel)
         session.reload_output()
+    update_later_steps(sessions)
     joined_counts = write_joined_output(sessions)
     summaries = {}
     for name, session in sessions.steps.items():

@@ -23,6 +23,7 @@ from bulkgen.commands.steps.session import StepSessions, open_steps
 from bulkgen.commands.steps.step import StepRun
 from bulkgen.commands.steps.stops import find_holding_stop
 from bulkgen.commands.steps.summary import add_ending, combine_summaries
+from bulkgen.commands.steps.update import update_later_steps
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import BulkgenError, JobError, LockedError
 from bulkgen.io.sources import fetch_input, is_rereadable
@@ -112,14 +113,16 @@ class StepsRunner:
     def run(self) -> Summary:
         early_stop = None
         try:
+            update_later_steps(self._sessions)  # A killed command may have left an output behind the others.
             with ExitStack() as stack:
                 self._examine_all(stack)
                 self._execute_all()
         except StoppedEarlyError as error:
             early_stop = Stop(error.reason, str(error))
         for step in self._steps:
-            if not step.runner.has_started:
-                step.runner.record_stop(early_stop if step.credentials else None)
+            if early_stop or not step.runner.has_started:
+                step.runner.record_stop(step.stop or (early_stop if step.credentials else None))
+        update_later_steps(self._sessions)
         counts = write_joined_output(self._sessions)
         summaries = {step.name: step.finish() for step in self._steps}
         return add_ending(combine_summaries(self._sessions, summaries, counts), self._sessions)
@@ -136,6 +139,7 @@ class StepsRunner:
                 for step in self._steps:
                     if step.runner.has_started:
                         step.session.reload_output()
+                update_later_steps(self._sessions)
                 write_joined_output(self._sessions)
 
     def _examine_all(self, stack: ExitStack) -> None:
@@ -196,23 +200,36 @@ class StepsRunner:
         )
 
     def _execute_all(self) -> None:
+        costs = self._config.costs
+        if self._command != "cancel" and (costs.budget is not None or costs.token_budget is not None):
+            # Until it is collected, a batch that has ended keeps its part of the budget from the steps before it.
+            for step in self._steps:
+                if step.credentials and step.has_open_batches and step.name not in self._kept_plans:
+                    self._execute(step, may_wait=False, only_collects=True)
         for index, step in enumerate(self._steps):
             later_steps = self._steps[index + 1 :]
             # A batch can take a day, so the later steps first do what they can without it.
             looks_ahead = self._command == "run" and any(later.credentials for later in later_steps)
             self._execute(step, may_wait=not looks_ahead)
             if looks_ahead and step.stop and step.stop.reason == "batch" and step.config.batches.wait != 0:
-                for later in later_steps:
-                    self._execute(later, may_wait=False)
+                self._look_ahead(later_steps)
                 self._execute(step, may_wait=True)
 
-    def _execute(self, step: StepRun, *, may_wait: bool) -> None:
+    def _look_ahead(self, later_steps: list[StepRun]) -> None:
+        for step in later_steps:
+            self._execute(step, may_wait=False)
+        for step in later_steps:
+            # The open batches have reserved their worst case, so there may be enough left when the step's turn comes.
+            if step.stop and step.stop.reason == "budget":
+                step.runner.record_stop(None)
+
+    def _execute(self, step: StepRun, *, may_wait: bool, only_collects: bool = False) -> None:
         """Plan the step unless its first plan still holds, and then commit, send and write it."""
         if step.name in self._refused:
+            # The steps after it read its output, which must follow what the steps before it have withdrawn.
+            update_later_steps(self._sessions)
             return
         held_by = find_holding_stop(step, self._steps) if step.credentials and self._command != "cancel" else None
-        # Collecting costs nothing more, and frees the part of the budget that the batches have reserved.
-        only_collects = bool(held_by and held_by.reason == "budget" and step.has_open_batches)
         with naming_step(step.name), ExitStack() as stack:
             if step.name in self._kept_plans:
                 planned, plan_stack = self._kept_plans.pop(step.name)
@@ -230,7 +247,7 @@ class StepsRunner:
                 if planned.fingerprint.job_fingerprint != self._passed_jobs.get(step.name):
                     self._apply_guard(step, planned)
             if step.name not in self._refused:
-                step.execute(planned, held_by=None if only_collects else held_by, may_wait=may_wait and not held_by)
+                step.execute(planned, held_by=held_by, may_wait=may_wait)
 
 
 def _has_files(config: JobConfig) -> bool:

@@ -47,6 +47,7 @@ class StepRun:
         self.retry: RetrySelection | None = None
         # The steps whose texts this one waits for, once it has been planned.
         self.needed_steps: list[str] = []
+        # This counts toward `limit`. It is too high if rows took several requests.
         self._rows_sent = 0
         self._seconds = 0.0
 
@@ -107,16 +108,22 @@ class StepRun:
             share_budget(self._sessions, self.name)
             context.already_spent = self.runner.result.totals
         started_at = context.clock.monotonic()
+        earlier_requests = self._count_requests()
         self.runner.execute(planned, held_by=held_by)
         self._seconds += context.clock.monotonic() - started_at
         if planned.plan and not planned.is_up_to_date:
-            self._rows_sent += planned.plan.counts.to_send
+            self._rows_sent += min(planned.plan.counts.to_send, max(0, self._count_requests() - earlier_requests))
             self.session.reload_output()
 
     def finish(self) -> Summary:
         """Close the step's run, and return its summary. Only the rows of a step that may send can fail the command."""
         max_failed = self.config.reruns.max_failed if self.credentials and not self._cancel else None
         return replace(self.runner.finish(max_failed), seconds=round(self._seconds, 3))
+
+    def _count_requests(self) -> int:
+        """Return the requests that this run has made, plus those in open batches."""
+        batches = BatchStore(self.session.journal).open_batches()
+        return self.runner.result.totals.requests + sum(batch.requests for batch in batches)
 
     def _earlier(self) -> EarlierResults:
         paths = {}

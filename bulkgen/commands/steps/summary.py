@@ -65,6 +65,8 @@ def add_ending(summary: Summary, sessions: StepSessions) -> Summary:
     message = step.stop_message or ""
     if step.stopped not in JOB_STOP_REASONS:
         message = name_step(name, message)
+    elif step.stopped == "budget" and summary.batches:
+        message += " Open batches have reserved part of the budget until they are collected."
     return replace(summary, stopped=step.stopped, stop_message=message, exit_code=step.exit_code, next_step=None)
 
 

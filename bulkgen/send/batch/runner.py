@@ -209,7 +209,8 @@ def collect_ended_batches(
             endpoints=endpoint_configs(config),
             allow_fallback=config.connection.allow_fallback,
         )
-        collector = JournalCollector(run, journal, writer, AttemptTracker(run, writer, cost_tracker))
+        attempt_tracker = AttemptTracker(run, journal.next_attempt_number(), writer, cost_tracker)
+        collector = JournalCollector(run, journal, writer, attempt_tracker)
         tracker = BatchTracker(client, store, collector, clock, due_s=None, cancel=cancel)
         give_up_at = clock.monotonic() + CANCEL_TIMEOUT_S
         result = await tracker.poll()

@@ -18,6 +18,16 @@ STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
 EXIT_FAILED_ROWS = 3
 MAX_HTML_TEXT = 2000
 MAX_HTML_ITEMS = 100
+# `--json` leaves out each of these fields while it has this value.
+OPTIONAL_FIELDS: Json = {
+    "steps": {},
+    "step": None,
+    "spend": None,
+    "notes": [],
+    "after_review": None,
+    "budget": None,
+    "fits_budget": None,
+}
 
 
 class Result:
@@ -190,6 +200,14 @@ class PlanResult(Result):
     guard: str | None
     first_problem: str | None
     first_request: Json | None
+    # Only a job with steps has the fields from here on, and `--json` leaves out those that are empty.
+    # These sentences say which rows are waiting, and what cannot be known before an earlier step has answered.
+    notes: list[str] = field(default_factory=list)
+    # This is what later runs will send once an editor has approved the drafts. It is not part of `to_send`.
+    after_review: "Projection | None" = None
+    # This compares the estimate with what is left of the budget.
+    budget: str | None = None
+    fits_budget: bool | None = None
     steps: dict[str, "PlanResult"] = field(default_factory=dict)
 
 
@@ -198,7 +216,7 @@ class PreviewRow(Result):
     """One row of a preview."""
 
     id: str
-    # This is "ok", "failed" or "pending".
+    # This is "ok", "failed" or "pending". In a job with steps it can also be "skipped".
     status: str
     content: str | None = None
     tool_calls: list[Json] | None = None
@@ -209,6 +227,7 @@ class PreviewRow(Result):
     judge_reason: str | None = None
     # This is the last reply of a row that failed validation, was cut off or was refused.
     failed_text: str | None = None
+    steps: dict[str, "PreviewRow"] = field(default_factory=dict)
 
     @property
     def error(self) -> str | None:
@@ -373,13 +392,14 @@ class PruneResult(Result):
 
 
 def to_json_fields(value: object) -> object:
-    """Convert a value's results to the dicts that `--json` prints, without an unused `step`, `steps` or `spend`."""
+    """Convert a value's results to the dicts that `--json` prints, without the optional fields that are unused."""
     if isinstance(value, list):
         return [to_json_fields(item) for item in value]
     items = _named_items(value)
     if isinstance(value, Result):
-        unused: list[object] = [("steps", {}), ("spend", None), ("step", None)]
-        items = {name: item for name, item in items.items() if (name, item) not in unused}
+        items = {
+            name: item for name, item in items.items() if name not in OPTIONAL_FIELDS or item != OPTIONAL_FIELDS[name]
+        }
     return {name: to_json_fields(item) for name, item in items.items()} if items else value
 
 

@@ -106,6 +106,12 @@ class Job:
             from bulkgen.commands.session import open_session_to_plan
 
             config = self._load_config(merged)
+            if config.steps:
+                from bulkgen.commands.steps.plan import plan_steps
+                from bulkgen.commands.steps.session import open_steps_to_plan
+
+                with open_steps_to_plan(config, context) as sessions:
+                    return plan_steps(sessions)
             with open_session_to_plan(config, context) as session:
                 return plan_job(session, config)
 
@@ -125,6 +131,12 @@ class Job:
 
             config = self._load_config(merged)
             context.set_deadline(config.stopping.deadline)
+            if config.steps:
+                from bulkgen.commands.steps.preview import preview_steps
+                from bulkgen.commands.steps.run import open_steps_to_send
+
+                with open_steps_to_send(config, context, "preview") as (sessions, credentials_by_step):
+                    return preview_steps(sessions, credentials_by_step, count)
             with open_session_to_send(config, context, "preview") as (session, credentials):
                 return preview_job(session, config, credentials, count).result
 

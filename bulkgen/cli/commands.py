@@ -45,6 +45,7 @@ def plan(console: Console, /, target: str, **flags: Any) -> None:
 @click.command(cls=JobCommand, epilog=format_examples("bulkgen preview job.toml -n 5"))
 @options.target
 @click.option("-n", type=ROW_COUNT, default=3, metavar="N", help="Rows to answer. [3]")
+@options.as_json
 @options.verbose
 @options.job_flags()
 @click.pass_obj
@@ -52,7 +53,10 @@ def preview(console: Console, /, target: str, n: int, **flags: Any) -> int:
     """Answer a few rows, and project the cost of the rest."""
     console.catch_signals()
     result = console.create_job(target, flags).preview(n)
-    printing.print_preview(console.stdout, result)
+    if console.as_json:
+        console.print_json(result)
+    else:
+        printing.print_preview(console.stdout, result)
     if result.stopped:
         console.print_stop(result.stopped, result.stop_message)
     return console.signal_exit_code or result.exit_code

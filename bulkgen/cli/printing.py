@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import takewhile
 
 from bulkgen.cli.terminal import Terminal
@@ -12,6 +13,7 @@ from bulkgen.results import (
     Overview,
     PlanResult,
     Preview,
+    PreviewRow,
     Projection,
     PruneResult,
     RowDetails,
@@ -26,6 +28,7 @@ from bulkgen.results import (
 )
 from bulkgen.text import format_cost, format_count, format_rate, format_seconds, format_usd, shorten, to_json_text
 
+AFTER_REVIEW = "once an editor has approved the drafts"
 MAX_LISTED_ITEMS = 10
 MAX_REQUEST_LENGTH = 4000
 # A smaller saving from `dedupe` is not worth mentioning.
@@ -53,54 +56,47 @@ def print_status(terminal: Terminal, status: Status) -> None:
 
 
 def print_plan(terminal: Terminal, plan: PlanResult) -> None:
-    counts = _format_counts(plan, ("new", "changed", "unchanged", "failed", "skipped", "invalid"))
-    removed = f"; {plan.removed:,} removed" if plan.removed else ""
-    terminal.print_field("Rows", f"{plan.rows:,}: {', '.join(counts)}{removed}")
-    if plan.first_problem:
-        terminal.print_field("Invalid", plan.first_problem, "yellow")
-    _print_estimate(terminal, "To send", plan)
-    if plan.to_judge:
-        terminal.print_field("To judge", f"Only a verdict is needed for {format_count(plan.to_judge, 'row')}.")
-    without_dedupe = plan.to_send + (plan.repeats if plan.dedupe else 0)
-    if plan.repeats > MIN_REPEATS_FRACTION * without_dedupe:
-        saves = "dedupe saves" if plan.dedupe else "dedupe = true would save"
-        requests = format_count(without_dedupe, "request")
-        terminal.print_field("Repeats", f"{saves} {plan.repeats:,} of {requests} ({plan.repeats / without_dedupe:.0%})")
-    if plan.in_batches:
-        terminal.print_field("Batches", f"{format_count(plan.in_batches, 'row')} in open ones")
-    if plan.batch_saving_usd:
-        terminal.print_field("Batches", f"batch = true would save about {format_usd(plan.batch_saving_usd)}")
+    if not plan.steps:
+        _print_one_plan(terminal, plan)
+        return
+    for name, step in plan.steps.items():
+        terminal.print(f"Step {name}", color="bold")
+        # The guard's refusals are printed with the totals.
+        _print_one_plan(terminal, replace(step, guard=None))
+        terminal.print()
+    terminal.print("All steps" if len(plan.steps) > 1 else "The run", color="bold")
+    if len(plan.steps) > 1:
+        terminal.print_field("Rows", _format_planned_rows(plan))
+    terminal.print_field("To send", _format_estimate(plan))
+    if plan.after_review:
+        terminal.print_field("Later", f"{_format_estimate(plan.after_review)}, {AFTER_REVIEW}")
+    if plan.budget:
+        terminal.print_field("Budget", plan.budget, "bold" if plan.fits_budget else "yellow")
     if plan.guard:
         terminal.print_field("Guard", plan.guard, "yellow")
-    if plan.first_request:
-        text = json.dumps(plan.first_request, indent=2, ensure_ascii=False)
-        if len(text) > MAX_REQUEST_LENGTH:
-            text = f"{text[:MAX_REQUEST_LENGTH]}\n… --json has it whole"
-        terminal.print("\nThe first request:", color="bold")
-        terminal.print(text)
 
 
 def print_preview(terminal: Terminal, preview: Preview) -> None:
     for row in preview.rows:
         terminal.print(row.id, color="bold")
-        if isinstance(row.fields, dict):
-            for name, value in row.fields.items():
-                text = value if isinstance(value, str) else to_json_text(value)
-                terminal.print(text, label=f"{name}: ", color="dim", indent=2)
-        elif row.status == "ok":
-            terminal.print(row.content or to_json_text(row.tool_calls), indent=2)
-        else:
-            terminal.print(row.error or "not answered", color="red", indent=2)
-        if row.failed_text:
-            terminal.print(row.failed_text, label="It said: ", color="dim", indent=2)
-        if row.status == "ok" and row.judge_reason:
-            terminal.print(row.judge_reason, label="Judge: ", color="dim", indent=2)
+        for name, step_row in row.steps.items():
+            terminal.print(name, color="bold", indent=2)
+            _print_preview_row(terminal, step_row, indent=4)
+        if not row.steps:
+            _print_preview_row(terminal, row, indent=2)
         terminal.print()
     tokens = preview.prompt_tokens + preview.completion_tokens
     cost = "" if preview.cost_usd is None else f", {format_cost(preview.cost_usd, preview.unpriced_requests)}"
-    reuse = " A run reuses these answers." if any(row.status == "ok" for row in preview.rows) else ""
+    has_answers = any(row.status == "ok" for step in preview.steps.values() or [preview] for row in step.rows)
+    reuse = " A run reuses these answers." if has_answers else ""
     terminal.print_field("Sent", f"{format_count(preview.requests, 'request')}, {tokens:,} tokens{cost}.{reuse}")
-    _print_estimate(terminal, "Left", preview.remaining)
+    if len(preview.steps) < 2 or not preview.remaining.to_send:
+        _print_estimate(terminal, "Left", preview.remaining)
+        return
+    terminal.print_field("Left", _format_estimate(preview.remaining))
+    left = {name: step.remaining for name, step in preview.steps.items()}
+    _print_list(terminal, "Steps", [f"{name}: {_format_estimate(step)}" for name, step in left.items()])
+    _print_list(terminal, "Basis", [f"{name}: {step.basis}" for name, step in left.items() if step.to_send])
 
 
 def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
@@ -220,6 +216,53 @@ def print_prune_result(terminal: Terminal, result: PruneResult) -> None:
     _print_list(terminal, "Journal", journals)
 
 
+def _print_one_plan(terminal: Terminal, plan: PlanResult) -> None:
+    terminal.print_field("Rows", _format_planned_rows(plan))
+    if plan.first_problem:
+        terminal.print_field("Invalid", plan.first_problem, "yellow")
+    _print_estimate(terminal, "To send", plan)
+    _print_list(terminal, "Note", plan.notes, "yellow")
+    if plan.after_review:
+        terminal.print_field("Later", f"{_format_estimate(plan.after_review)}, {AFTER_REVIEW}")
+        terminal.print_field("Basis", plan.after_review.basis)
+    if plan.to_judge:
+        terminal.print_field("To judge", f"Only a verdict is needed for {format_count(plan.to_judge, 'row')}.")
+    without_dedupe = plan.to_send + (plan.repeats if plan.dedupe else 0)
+    if plan.repeats > MIN_REPEATS_FRACTION * without_dedupe:
+        saves = "dedupe saves" if plan.dedupe else "dedupe = true would save"
+        requests = format_count(without_dedupe, "request")
+        terminal.print_field("Repeats", f"{saves} {plan.repeats:,} of {requests} ({plan.repeats / without_dedupe:.0%})")
+    if plan.in_batches:
+        terminal.print_field("Batches", f"{format_count(plan.in_batches, 'row')} in open ones")
+    if plan.batch_saving_usd:
+        terminal.print_field("Batches", f"batch = true would save about {format_usd(plan.batch_saving_usd)}")
+    if plan.guard:
+        terminal.print_field("Guard", plan.guard, "yellow")
+    if plan.first_request:
+        text = json.dumps(plan.first_request, indent=2, ensure_ascii=False)
+        if len(text) > MAX_REQUEST_LENGTH:
+            text = f"{text[:MAX_REQUEST_LENGTH]}\n… --json has it whole"
+        terminal.print("\nThe first request:", color="bold")
+        terminal.print(text)
+
+
+def _print_preview_row(terminal: Terminal, row: PreviewRow, indent: int) -> None:
+    if isinstance(row.fields, dict):
+        for name, value in row.fields.items():
+            text = value if isinstance(value, str) else to_json_text(value)
+            terminal.print(text, label=f"{name}: ", color="dim", indent=indent)
+    elif row.status == "ok":
+        terminal.print(row.content or to_json_text(row.tool_calls), indent=indent)
+    elif row.status == "skipped":
+        terminal.print("skipped", color="dim", indent=indent)
+    else:
+        terminal.print(row.error or "not answered", color="red", indent=indent)
+    if row.failed_text:
+        terminal.print(row.failed_text, label="It said: ", color="dim", indent=indent)
+    if row.status == "ok" and row.judge_reason:
+        terminal.print(row.judge_reason, label="Judge: ", color="dim", indent=indent)
+
+
 def _print_overview(
     terminal: Terminal, overview: Overview, seconds: float | None = None, rate_limits: str = ""
 ) -> None:
@@ -264,19 +307,9 @@ def _print_list(terminal: Terminal, label: str, lines: Iterable[str], color: str
 
 
 def _print_estimate(terminal: Terminal, label: str, estimate: PlanResult | Projection) -> None:
-    if not estimate.to_send:
-        terminal.print_field(label, "nothing")
-        return
-    parts = [
-        format_count(estimate.to_send, "row"),
-        f"about {estimate.prompt_tokens:,} tokens in and {estimate.completion_tokens:,} out",
-    ]
-    if estimate.cost_usd is not None:
-        parts.append(format_usd(estimate.cost_usd))
-    if estimate.seconds is not None:
-        parts.append(format_seconds(estimate.seconds))
-    terminal.print_field(label, ", ".join(parts))
-    terminal.print_field("Basis", estimate.basis)
+    terminal.print_field(label, _format_estimate(estimate))
+    if estimate.to_send:
+        terminal.print_field("Basis", estimate.basis)
 
 
 def _print_spend(terminal: Terminal, spend: list[Json]) -> None:
@@ -291,6 +324,26 @@ def _print_spend(terminal: Terminal, spend: list[Json]) -> None:
         figures = [f"{group[name]:,}" for name in ("requests", "prompt_tokens", "completion_tokens")]
         table.append([*names, *figures, format_cost(group["cost_usd"], group["unpriced_requests"])])
     terminal.print_table(table, left_aligned=range(len(keys)))
+
+
+def _format_planned_rows(plan: PlanResult) -> str:
+    counts = _format_counts(plan, ("new", "changed", "unchanged", "failed", "skipped", "invalid"))
+    removed = f"; {plan.removed:,} removed" if plan.removed else ""
+    return f"{plan.rows:,}: {', '.join(counts)}{removed}"
+
+
+def _format_estimate(estimate: PlanResult | Projection) -> str:
+    if not estimate.to_send:
+        return "nothing"
+    parts = [
+        format_count(estimate.to_send, "row"),
+        f"about {estimate.prompt_tokens:,} tokens in and {estimate.completion_tokens:,} out",
+    ]
+    if estimate.cost_usd is not None:
+        parts.append(format_usd(estimate.cost_usd))
+    if estimate.seconds is not None:
+        parts.append(format_seconds(estimate.seconds))
+    return ", ".join(parts)
 
 
 def _format_counts(result: object, names: Iterable[str]) -> list[str]:

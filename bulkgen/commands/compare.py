@@ -1,5 +1,7 @@
 """`compare`: preview the same rows with several jobs or models, and write a page that shows them side by side."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -14,6 +16,7 @@ from bulkgen.errors import JobError
 from bulkgen.io.storage import is_same_location
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs, truncate
 from bulkgen.output.pages.layout import write_page
+from bulkgen.plan.planner import Plan
 from bulkgen.records import Attempt, UsageTotals
 from bulkgen.results import Candidate, Comparison, PreviewRow
 from bulkgen.runtime import RunContext
@@ -39,8 +42,7 @@ def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: 
             break
         earlier = (samples[other].totals for other in samples if _share_budget(configs[other], config))
         context.already_spent = UsageTotals.total(earlier)
-        with open_session_to_send(config, context, "preview") as (session, credentials):
-            samples[name] = preview_job(session, config, credentials, ids)
+        samples[name] = _preview_candidate(config, context, ids)
 
     candidates = [_summarize_candidate(name, sample) for name, sample in samples.items()]
     cards = compress_cards(_build_cards(ids, samples))
@@ -58,14 +60,9 @@ def _choose_ids(
     name: str, config: JobConfig, chosen: list[str], count: int, page: str, context: RunContext
 ) -> list[str]:
     """Return those of the chosen ids that this job can answer too. If none are chosen yet, choose `count` of them."""
-    load_job_credentials(config)
-    # The warnings are left to the job's preview, so that they appear only once.
-    with (
-        open_session_to_plan(config, context) as session,
-        open_plan(session, config, render_all=not chosen, warn=False) as plan,
-    ):
+    with _plan_candidate(config, page, context, is_first=not chosen) as plan:
         # Planning has found the files that the templates include.
-        JobFiles.from_config(config, plan.prepared.included_files).validate_destination(page)
+        JobFiles.from_config(plan.prepared.config, plan.prepared.included_files).validate_destination(page)
         positions = (
             plan.table.find_positions(chosen) if chosen else plan.table.sample_positions(count, with_failed=True)
         )
@@ -73,6 +70,32 @@ def _choose_ids(
             problem = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
             raise JobError(f"{name} has {problem}.")
         return [plan.staging.row_at(position).scanned.id for position in positions]
+
+
+@contextmanager
+def _plan_candidate(config: JobConfig, page: str, context: RunContext, *, is_first: bool) -> Iterator[Plan]:
+    """Check a candidate and yield its plan. The warnings are left to its preview, so that they appear only once."""
+    if config.steps:
+        from bulkgen.commands.steps.compare import plan_compared_step  # Only a job with steps loads this.
+
+        with plan_compared_step(config, page, context, is_first=is_first) as plan:
+            yield plan
+        return
+    load_job_credentials(config)
+    with (
+        open_session_to_plan(config, context) as session,
+        open_plan(session, config, render_all=is_first, warn=False) as plan,
+    ):
+        yield plan
+
+
+def _preview_candidate(config: JobConfig, context: RunContext, ids: list[str]) -> Sample:
+    if config.steps:
+        from bulkgen.commands.steps.compare import preview_compared_step  # Only a job with steps loads this.
+
+        return preview_compared_step(config, context, ids)
+    with open_session_to_send(config, context, "preview") as (session, credentials):
+        return preview_job(session, config, credentials, ids)
 
 
 def _summarize_candidate(name: str, sample: Sample) -> Candidate:

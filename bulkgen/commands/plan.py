@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bulkgen.commands.session import Session
 from bulkgen.config.settings import JobConfig
@@ -15,53 +17,74 @@ from bulkgen.providers.endpoints import primary_profile
 from bulkgen.results import PlanResult
 from bulkgen.runtime import Observer
 from bulkgen.state.dedupe import count_queued_duplicates
+from bulkgen.state.journal import Journal
+
+if TYPE_CHECKING:
+    from bulkgen.plan.earlier_steps import EarlierResults
 
 
 def plan_job(session: Session, config: JobConfig) -> PlanResult:
     """Plan a run without committing the plan, and return its counts and estimates."""
-    journal = session.journal
-    profile = primary_profile(config)
     with open_plan(session, config, render_all=False) as plan:
-        require_bounded_batches(plan)
-        counts = plan.counts
-        request = request_at(plan, plan.table.first_queued_for_answer())
-        repeats = counts.deduplicated if config.costs.dedupe else count_queued_duplicates(journal)
-        expected = estimate(plan, journal)
-        return PlanResult(
-            rows=plan.input_summary.rows,
-            new=counts.kinds["new"],
-            changed=counts.kinds["changed"],
-            unchanged=counts.kinds["unchanged"],
-            failed=counts.kinds["failed"],
-            skipped=counts.kinds["skipped"],
-            invalid=counts.kinds["invalid"],
-            removed=counts.removed,
-            to_send=counts.to_send,
-            to_judge=counts.to_judge,
-            repeats=repeats,
-            dedupe=config.costs.dedupe,
-            prompt_tokens=expected.prompt_tokens,
-            completion_tokens=expected.completion_tokens,
-            cost_usd=expected.cost_usd,
-            seconds=expected.seconds,
-            basis=expected.basis,
-            batch_saving_usd=expected.batch_saving_usd,
-            in_batches=counts.in_batches,
-            guard=find_refusal(plan, journal, session.output_path),
-            first_problem=plan.staging.first_problem(),
-            first_request=plan.prepared.build_body(request, [], profile) if request else None,
-        )
+        return describe_plan(plan, session.journal, find_refusal(plan, session.journal, session.output_path))
+
+
+def describe_plan(plan: Plan, journal: Journal, guard: str | None) -> PlanResult:
+    """Return a plan's counts and estimates. `guard` is the reason why a run would be refused, if it would."""
+    config = plan.prepared.config
+    profile = primary_profile(config)
+    require_bounded_batches(plan)
+    counts = plan.counts
+    request = request_at(plan, plan.table.first_queued_for_answer())
+    repeats = counts.deduplicated if config.costs.dedupe else count_queued_duplicates(journal)
+    expected = estimate(plan, journal)
+    return PlanResult(
+        rows=plan.input_summary.rows,
+        new=counts.kinds["new"],
+        changed=counts.kinds["changed"],
+        unchanged=counts.kinds["unchanged"],
+        failed=counts.kinds["failed"],
+        skipped=counts.kinds["skipped"],
+        invalid=counts.kinds["invalid"],
+        removed=counts.removed,
+        to_send=counts.to_send,
+        to_judge=counts.to_judge,
+        repeats=repeats,
+        dedupe=config.costs.dedupe,
+        prompt_tokens=expected.prompt_tokens,
+        completion_tokens=expected.completion_tokens,
+        cost_usd=expected.cost_usd,
+        seconds=expected.seconds,
+        basis=expected.basis,
+        batch_saving_usd=expected.batch_saving_usd,
+        in_batches=counts.in_batches,
+        guard=guard,
+        first_problem=plan.staging.first_problem(),
+        first_request=plan.prepared.build_body(request, [], profile) if request else None,
+    )
 
 
 @contextmanager
-def open_plan(session: Session, config: JobConfig, *, render_all: bool, warn: bool = True) -> Iterator[Plan]:
+def open_plan(
+    session: Session,
+    config: JobConfig,
+    *,
+    render_all: bool,
+    warn: bool = True,
+    input_path: Path | None = None,
+    earlier: "EarlierResults | None" = None,
+) -> Iterator[Plan]:
     """Build and check a plan, for a command that looks at the rows without running them all.
 
-    `render_all` renders the clean rows too. `warn` reports likely mistakes in the job to the observer.
+    `render_all` renders the clean rows too. `warn` reports likely mistakes in the job to the observer. A job with
+    steps passes `input_path` and `earlier`, as for `prepare_job`.
     """
     journal = session.journal
     check_cancelled = session.context.interrupts.raise_if_interrupted
-    with prepare_job(config, journal, check_cancelled) as prepared:
+    with (
+        journal.temporary_tables(),
+        prepare_job(config, journal, check_cancelled, input_path=input_path, earlier=earlier) as prepared,
+    ):
         fingerprint = Fingerprint(prepared, journal.state())
         with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=render_all) as plan:
             check_job(prepared, plan.input_summary, session.context.observer if warn else Observer())

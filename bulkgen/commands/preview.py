@@ -57,38 +57,42 @@ class Sample(NamedTuple):
 
 def preview_job(session: Session, config: JobConfig, credentials: list[Credentials], rows: int | list[str]) -> Sample:
     """Answer some rows. `rows` is either a number of rows to spread over the input, or their ids."""
+    with open_plan(session, config, render_all=True) as plan:
+        positions = plan.table.sample_positions(rows) if isinstance(rows, int) else plan.table.find_positions(rows)
+        return preview_rows(session, plan, credentials, sorted(positions))
+
+
+def preview_rows(session: Session, plan: Plan, credentials: list[Credentials], positions: list[int]) -> Sample:
+    """Answer the rows at these sorted positions of a plan, in which every row has been rendered."""
     journal = session.journal
     context = session.context
+    config = plan.prepared.config
     profile = credentials[0].profile
-    with open_plan(session, config, render_all=True) as plan:
-        context.interrupts.raise_if_interrupted()
-        positions = sorted(
-            plan.table.sample_positions(rows) if isinstance(rows, int) else plan.table.find_positions(rows)
-        )
-        inputs = _read_inputs(plan, positions)
+    context.interrupts.raise_if_interrupted()
+    inputs = read_inputs(plan, positions)
 
-        with journal.transaction():
-            run = journal.start_run("preview", profile.name, context.clock.wall())
-            queued = commit_preview(plan, journal, run, positions)
-        sent = send_queued(session, plan, run, credentials, create_checkpointer(session, plan, run), queued)
+    with journal.transaction():
+        run = journal.start_run("preview", profile.name, context.clock.wall())
+        queued = commit_preview(plan, journal, run, positions)
+    sent = send_queued(session, plan, run, credentials, create_checkpointer(session, plan, run), queued)
 
-        sampled_rows = _load_rows(plan, journal, positions, inputs)
-        results = [row.result for row in sampled_rows]
-        preview = Preview(
-            rows=results,
-            requests=sent.totals.requests,
-            prompt_tokens=sent.totals.prompt_tokens,
-            completion_tokens=sent.totals.completion_tokens,
-            cost_usd=sent.totals.rounded_cost,
-            unpriced_requests=sent.totals.unpriced,
-            remaining=_project_remaining(plan, journal, answered=0 if sent.stop else queued),
-            stopped=sent.stop.reason if sent.stop else None,
-            stop_message=sent.stop.message if sent.stop else None,
-        ).with_source(_build_table(plan, results, inputs, positions))
-        total_requests = plan.staging.count_requests(dedupe=config.costs.dedupe)
-        price_factor = _find_batch_cost_ratio(config, profile, sampled_rows) if config.batches.batch else 1.0
-        close_run(journal, journal.runs()[-1], preview.exit_code, preview.stop_message, context.clock.wall())
-        return Sample(preview, sampled_rows, total_requests, price_factor, sent.totals)
+    sampled_rows = _load_rows(plan, journal, positions, inputs)
+    results = [row.result for row in sampled_rows]
+    preview = Preview(
+        rows=results,
+        requests=sent.totals.requests,
+        prompt_tokens=sent.totals.prompt_tokens,
+        completion_tokens=sent.totals.completion_tokens,
+        cost_usd=sent.totals.rounded_cost,
+        unpriced_requests=sent.totals.unpriced,
+        remaining=_project_remaining(plan, journal, answered=0 if sent.stop else queued),
+        stopped=sent.stop.reason if sent.stop else None,
+        stop_message=sent.stop.message if sent.stop else None,
+    ).with_source(_build_table(plan, results, inputs, positions))
+    total_requests = plan.staging.count_requests(dedupe=config.costs.dedupe)
+    price_factor = _find_batch_cost_ratio(config, profile, sampled_rows) if config.batches.batch else 1.0
+    close_run(journal, journal.runs()[-1], preview.exit_code, preview.stop_message, context.clock.wall())
+    return Sample(preview, sampled_rows, total_requests, price_factor, sent.totals)
 
 
 def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[SampledRow]) -> float:
@@ -106,7 +110,7 @@ def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[Sampl
     return batch_usd / live_usd if live_usd else 1.0
 
 
-def _read_inputs(plan: Plan, positions: list[int]) -> Any:
+def read_inputs(plan: Plan, positions: list[int]) -> Any:
     """Return an Arrow table of the input's rows at these positions, which are sorted and count from 1."""
     pieces = [plan.input_columns.schema.empty_table()]
     start = 1
@@ -159,15 +163,7 @@ def _describe_row(history: RowHistory, plan: Plan, journal: Journal) -> PreviewR
 
 def _project_remaining(plan: Plan, journal: Journal, answered: int) -> Projection:
     to_send = max(0, plan.counts.to_send - answered)
-    expected = estimate(plan, journal, to_send)
-    return Projection(
-        to_send=to_send,
-        prompt_tokens=expected.prompt_tokens,
-        completion_tokens=expected.completion_tokens,
-        cost_usd=expected.cost_usd,
-        seconds=expected.seconds,
-        basis=expected.basis,
-    )
+    return estimate(plan, journal, to_send).to_projection(to_send)
 
 
 def _build_table(plan: Plan, rows: list[PreviewRow], inputs: Any, positions: list[int]) -> PreviewTable:

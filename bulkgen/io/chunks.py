@@ -30,6 +30,19 @@ T = TypeVar("T")
 
 
 @dataclass
+class EstimateNotes:
+    """What could not be known about a later step's rows, because they had placeholders for earlier texts."""
+
+    # The names in the step's own `[each]` whose lists were made from a placeholder.
+    guessed_lists: set[str] = field(default_factory=set)
+    # These rows were kept without applying `where`.
+    unfiltered_rows: int = 0
+    # These rows could not be rendered, and the problem is that of the first.
+    unrendered_rows: int = 0
+    first_problem: str = ""
+
+
+@dataclass
 class ReadNotes:
     """What was noticed while an input was read, apart from its rows."""
 
@@ -46,6 +59,7 @@ class ReadNotes:
     ungrouped_line: int | None = None
     # With `group`, this describes the last lines.
     ending: InputEnding | None = None
+    estimates: EstimateNotes = field(default_factory=EstimateNotes)
 
     def add_left_out(self, description: str) -> None:
         self.left_out_count += 1
@@ -96,6 +110,7 @@ class RowOrigin(Struct, gc=False):
         source: In a later step, the sources of the earlier steps' texts that it needs, as in `ScannedRow`.
         replaced_sources: The sources of their older texts, likewise.
         is_skipped: Whether one of those steps skips the row, and has only kept its text.
+        estimated_columns: The steps for which it has only a placeholder, and the lists that were made from those.
     """
 
     number: int
@@ -107,6 +122,7 @@ class RowOrigin(Struct, gc=False):
     source: str = ""
     replaced_sources: str = ""
     is_skipped: bool = False
+    estimated_columns: frozenset[str] = frozenset()
 
 
 class RowChunk(ABC):

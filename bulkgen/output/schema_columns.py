@@ -59,7 +59,7 @@ SCALAR_COLUMNS = {
 
 def build_schema_columns(schema: Json) -> dict[str, SchemaColumn]:
     """Return a column for each top-level property of the schema, by the property's name."""
-    return _build_property_columns(_resolve(schema, schema), schema, depth=0)
+    return _build_property_columns(resolve_subschema(schema, schema), schema, depth=0)
 
 
 def build_answer_column(schema: Json) -> SchemaColumn:
@@ -69,18 +69,18 @@ def build_answer_column(schema: Json) -> SchemaColumn:
 
 
 def _build_property_columns(schema: Json, root: Json, depth: int) -> dict[str, SchemaColumn]:
-    """Return a column for each property of an object, including those that it gets through `allOf`."""
-    parts = [schema, *(_resolve(part, root) for part in schema.get("allOf", ()))]
-    return {
-        name: _build_column(subschema, root, depth)
-        for part in parts
-        for name, subschema in part.get("properties", {}).items()
-    }
+    return {name: _build_column(subschema, root, depth) for name, subschema in list_properties(schema, root).items()}
+
+
+def list_properties(schema: Json, root: Json) -> Json:
+    """Return the schema of each property of an object, including those that it gets through `allOf`."""
+    parts = [schema, *(resolve_subschema(part, root) for part in schema.get("allOf", ()))]
+    return {name: subschema for part in parts for name, subschema in part.get("properties", {}).items()}
 
 
 def _build_column(subschema: Any, root: Json, depth: int) -> SchemaColumn:
-    schema = _resolve(subschema, root)
-    json_type = _find_json_type(schema)
+    schema = resolve_subschema(subschema, root)
+    json_type = find_json_type(schema)
     if depth < MAX_DEPTH:
         if json_type == "array" and isinstance(schema.get("items"), dict) and "prefixItems" not in schema:
             return _list_column(_build_column(schema["items"], root, depth + 1))
@@ -105,7 +105,7 @@ def _struct_column(fields: dict[str, SchemaColumn]) -> SchemaColumn:
     return SchemaColumn(pa.struct([(name, column.type) for name, column in fields.items()]), convert)
 
 
-def _find_json_type(schema: Json) -> str | None:
+def find_json_type(schema: Json) -> str | None:
     """Return the one JSON type besides null that the schema allows, or None if there is not exactly one."""
     literals = schema.get("enum", [schema["const"]] if "const" in schema else [])
     declared = schema.get("type", [JSON_TYPES.get(type(literal), "other") for literal in literals])
@@ -116,7 +116,7 @@ def _find_json_type(schema: Json) -> str | None:
     return types.pop() if len(types) == 1 else None
 
 
-def _resolve(schema: Any, root: Json) -> Json:
+def resolve_subschema(schema: Any, root: Json) -> Json:
     """Follow local references, and unwrap a union of one type with null. Return {} if that leads to no schema."""
     for _ in range(MAX_DEPTH):
         if not isinstance(schema, dict):

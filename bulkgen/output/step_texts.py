@@ -32,6 +32,8 @@ class StepText(Struct, array_like=True, gc=False):
     replaced_hashes: list[str] = []
     # Whether the step skips the row now, and has only kept its text.
     is_skipped: bool = False
+    # Whether this is a placeholder for a text that does not exist yet. A row that sees one is never sent.
+    is_estimate: bool = False
 
     def __post_init__(self) -> None:
         self.text_hash = self.text_hash or hash_text(self.text, None)

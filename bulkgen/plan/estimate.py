@@ -25,6 +25,7 @@ from bulkgen.providers.provider_tools import count_allowed_uses
 from bulkgen.providers.request_body import build_judge_body
 from bulkgen.providers.routes import route_endpoints
 from bulkgen.records import JUDGE, Attempt, Json, LearnedLimits, Request, Usage, decode_request
+from bulkgen.results import Projection
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers, total_usage
 from bulkgen.text import encode_json, format_count
@@ -48,6 +49,16 @@ class Estimate(NamedTuple):
     basis: str = "There is nothing to send."
     # What a live job would save by using batches, if its provider has a batch price.
     batch_saving_usd: float | None = None
+
+    def to_projection(self, rows: int) -> Projection:
+        return Projection(
+            to_send=rows,
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self.completion_tokens,
+            cost_usd=self.cost_usd,
+            seconds=self.seconds,
+            basis=self.basis,
+        )
 
 
 class _PastAnswer(NamedTuple):

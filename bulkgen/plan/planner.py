@@ -102,7 +102,7 @@ class PlanCounts:
 
     def add_row(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> None:
         """Count a row, given the last run's decision for it and this run's."""
-        self.kinds[_classify_row(row, previous, decision)] += 1
+        self.kinds[classify_row(row, previous, decision)] += 1
         if (failure := decision.failure_or_flag) and not row.current.scanned.exclusion:
             self.error_codes.add(failure.code)
         if previous and (previous.usable_answer or previous.is_undone):
@@ -522,7 +522,7 @@ def _has_unapproved_answer(decision: Decision) -> bool:
     return unjudged is not None and not is_approved(unjudged.link, unjudged.summary)
 
 
-def _classify_row(row: LoadedRow, previous: Decision | None, decision: Decision) -> str:
+def classify_row(row: LoadedRow, previous: Decision | None, decision: Decision) -> str:
     """Return the key of `PlanCounts.kinds` under which the row is counted."""
     scanned = row.current.scanned
     if scanned.exclusion:

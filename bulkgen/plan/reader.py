@@ -20,7 +20,7 @@ from bulkgen.plan.reshape import GROUP_ROWS, Reshaper, job_shape
 from bulkgen.plan.upstream import SOURCE_COLUMNS
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.render import REQUEST_COLUMNS, RenderContext, Renderer
-from bulkgen.records import Json, RequestTemplate, UsedStep
+from bulkgen.records import NO_SOURCE, Json, RequestTemplate, UsedStep
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
 
@@ -194,7 +194,12 @@ class InputReader:
         """Return whether `where`, an earlier job or an earlier step leaves the row out."""
         if origin.is_skipped or (self.upstream and self.upstream.is_skipped(origin.members or [row])):
             return True
-        return self._where is not None and not self._where.is_true_for(row)
+        if self._where is None:
+            return False
+        if origin.estimated_columns and not origin.estimated_columns.isdisjoint(self._where.finder.names):
+            self.notes.estimates.unfiltered_rows += origin.source != NO_SOURCE
+            return False
+        return not self._where.is_true_for(row)
 
     def is_skipped_without_texts(self, row: Json, origin: RowOrigin) -> bool:
         """Return whether a row that waits for an earlier step's text is known to be left out once it has that text."""

@@ -193,11 +193,18 @@ class Scanner:
                 raise RowError(ROW_TOO_LONG)
             if self._prepared.judge and not is_skipped:
                 self._stage_rubric(rendered.position, row, self._prepared.judge.model or request.model)
-            if self._needs_row_values:
+            # A placeholder says nothing about a stored answer, and the user's check might fail on it.
+            if self._needs_row_values and not origin.estimated_columns:
                 rendered.pickled_row = self._pickle_row_values(row, rendered.line, is_skipped=is_skipped)
         except RowError as error:
             if is_skipped:
                 rendered.exclusion = SKIPPED
+            elif origin.estimated_columns:
+                # The template may work with the real text.
+                notes = self.reader.notes.estimates
+                notes.unrendered_rows += 1
+                notes.first_problem = notes.first_problem or fix_surrogates(str(error))
+                rendered.exclusion = AWAITS_STEP
             else:
                 rendered.exclusion = INVALID
                 rendered.problem = fix_surrogates(f"{self._format.row_noun} {rendered.line}: {error}.")

@@ -180,7 +180,20 @@ class StepReshaper(Reshaper):
                 if text:
                     size += len(text.text)
                     origin.is_skipped |= text.is_skipped and name in self.needed_steps
+                    if text.is_estimate and name in self.visible_steps:
+                        origin.estimated_columns |= self._find_estimated_columns(name)
             yield ReshapedRow(group.line, origin, variant.cells, problem, size)
+
+    def _find_estimated_columns(self, step: str) -> set[str]:
+        """Return the columns that a placeholder for this step's text fills, and note the step's own lists in them."""
+        columns = {step}
+        for stage in self._stages:
+            if step in stage.needed_steps:
+                names = [name for name, item in stage.dimensions.expressions.items() if step in item.names]
+                columns.update(names)
+                if stage.step is None:
+                    self._notes.estimates.guessed_lists.update(names)
+        return columns
 
     def _multiply_all(self, variants: list[Variant], stage: Stage) -> list[Variant]:
         """Apply a stage's lists to the variants of one input row. The limit on rows holds for all stages together."""

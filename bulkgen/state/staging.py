@@ -47,6 +47,7 @@ SELECT number FROM rows WHERE position AND key NOT NULL
     AND number NOT IN (SELECT row FROM predecessors)
     AND number NOT IN superseded
 """
+INPUT_NUMBER = "iif(input_row, input_row, position)"
 # This is a format for SQLite's printf.
 DUPLICATE_ID_MESSAGE = "%s %d: its %s is also on %s %d. If they are variants of one product, use group in place of id."
 
@@ -87,6 +88,16 @@ class StagedRow(NamedTuple):
     is_clean: int
     # The size of the request, as `size_as_text` gives it.
     size: int
+
+
+class RowChoice(NamedTuple):
+    """A staged row that a preview could take."""
+
+    input_number: int
+    position: int
+    id: str
+    exclusion: str
+    problem: str
 
 
 class CleanCounts(NamedTuple):
@@ -213,12 +224,38 @@ class StagingTable:
         is_unplanned = "NOT EXISTS (SELECT 1 FROM planned WHERE planned.position = staged.position)"
         return chunk_by_count(self._select_rows(is_unplanned if with_clean else f"NOT is_clean AND {is_unplanned}"))
 
+    def chunks_with_plan(self) -> Iterator[list[tuple[StagedRow, bool]]]:
+        """Yield all staged rows in chunks, each with whether the planned run would get it an answer."""
+        query = """SELECT position FROM planned WHERE position BETWEEN ? AND ? AND (
+            is_queued OR is_in_batch OR (is_follower AND request NOT IN (
+                SELECT request FROM over_limit JOIN planned USING (position) WHERE NOT is_private
+            )))"""
+        for chunk in chunk_by_count(self._select_rows("1")):
+            bounds = (chunk[0].scanned.position, chunk[-1].scanned.position)
+            answered = {position for (position,) in self._db.execute(query, bounds)}
+            yield [(row, row.scanned.position in answered) for row in chunk]
+
+    def answerable_inputs(self) -> Iterator[int]:
+        """Yield the number of the input row behind each planned row that has an answer or could get one."""
+        query = f"""SELECT {INPUT_NUMBER} FROM staged LEFT JOIN planned USING (position)
+            WHERE set_aside = '' AND is_failure_permanent IS NOT 1"""
+        return (number for (number,) in self._db.execute(query))
+
+    def rows_of_inputs(self, numbers: list[int]) -> list[RowChoice]:
+        """Return the staged rows that were made from these input rows, in order."""
+        query = f"""SELECT {INPUT_NUMBER} AS input_number, position, id, set_aside, problem FROM staged
+            WHERE input_number IN (SELECT value FROM json_each(?)) ORDER BY position"""
+        return list(starmap(RowChoice, self._db.execute(query, (to_json_text(numbers),))))
+
+    def count_excluded(self, exclusion: str) -> int:
+        return int(self._journal.scalar("SELECT count(*) FROM staged WHERE set_aside = ?", exclusion))
+
     def row_at(self, position: int) -> StagedRow:
         return next(self._select_rows(f"position = {position}"))
 
     def input_number(self, position: int) -> int:
         """Return the number of the input row that a staged row was made from. Both count from 1."""
-        query = "SELECT iif(input_row, input_row, position) FROM staged WHERE position = ?"
+        query = f"SELECT {INPUT_NUMBER} FROM staged WHERE position = ?"
         return int(self._journal.scalar(query, position))
 
     def pickled_row(self, position: int) -> bytes | None:

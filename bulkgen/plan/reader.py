@@ -261,7 +261,7 @@ class InputReader:
             # The column may exist only in rows that were not rendered, which the finder has not seen.
             finder.resolve(dict.fromkeys([*columns, GROUP_ROWS] if config.reading.group else columns))
         if name := next(iter(finder.missing_names), None):
-            advice = suggest(name, columns)
+            advice = suggest(name, [*(self._step_names.earlier if self._step_names else ()), *columns])
             if self.format.name == "xlsx" and not config.reading.sheet:
                 advice += " For another sheet, set sheet."
             raise JobError(f'{key} uses "{name}", and no row of {config.files.input} has it. {advice}')

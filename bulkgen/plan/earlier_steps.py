@@ -126,6 +126,7 @@ class EarlierChanges:
         self._last_needed_steps = last_run.needed_steps
         # Naming another step in a template is a change of the job, and not of a text.
         self._common_steps = [name for name in needed_steps if name in last_run.needed_steps]
+        self.needs_another_step = self._common_steps != needed_steps
 
     def has_new_text(self, old_source: str, new_source: str) -> bool:
         """Return whether an earlier step has another text for a row than the one that its answer was made from."""

@@ -22,6 +22,7 @@ from bulkgen.plan.reader import InputReader
 from bulkgen.plan.scan import Scanner, require_template_names
 from bulkgen.records import (
     ANSWER,
+    AWAITS_STEP,
     GAVE_UP,
     JUDGE,
     NO_SOURCE,
@@ -276,6 +277,9 @@ class Planner:
         earlier_changes: "EarlierChanges | None",
     ) -> None:
         self._earlier_changes = earlier_changes
+        # If the job has changed to name another step, the guard must count the rows now, while they wait for its texts.
+        needs_another_step = earlier_changes is not None and earlier_changes.needs_another_step
+        self._counts_waiting_rows = needs_another_step and not prepared.kept_templates
         self._prepared = prepared
         self._table = table
         self._shared_requests = shared_requests
@@ -304,6 +308,8 @@ class Planner:
         self._apply_limit()
         if self._prepared.judge:
             self.counts.to_judge = self._table.count_queued_for_verdict()
+        if self._counts_waiting_rows:
+            self.counts.unmatched_withdrawals = 0
         for history in staging.removed_rows():
             previous = decide(history, self._previous_rules)
             self.counts.add_removed(previous, follows_earlier_step=self._has_left_with_earlier_text(previous))
@@ -396,7 +402,7 @@ class Planner:
             planned.resume_from = decision.resume_from
             planned.resets_repairs = int(decision.resets_repairs)
             planned.unjudged_request = decision.unjudged.link.request if decision.unjudged else 0
-        if _replaces_answer(row, previous, decision) and not self._follows_earlier_step(row, previous):
+        if self._counts_for_guard(row, previous, decision):
             planned.replaces_answer = 1
             self.counts.add_replaced(row, previous, decision)
         for link in row.inherited_links:
@@ -410,6 +416,11 @@ class Planner:
             shown = row.previous.content_attempt
             if row.current.corrected_text(shown) != row.previous.corrected_text(shown):
                 self._table.add_corrected_row(planned.row)
+
+    def _counts_for_guard(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> bool:
+        if self._counts_waiting_rows and row.current.scanned.exclusion == AWAITS_STEP:
+            return bool(previous and previous.usable_answer)
+        return _replaces_answer(row, previous, decision) and not self._follows_earlier_step(row, previous)
 
     def _follows_earlier_step(self, row: LoadedRow, previous: Decision | None) -> bool:
         """Return whether an earlier step's text has changed since the row's answer, or its undone one, was made."""

@@ -170,7 +170,8 @@ class StepReshaper(Reshaper):
         input_size = len(pickle.dumps(members))
         for variant in variants:
             problem = group.problem or variant.problem
-            origin = RowOrigin(group.number, members, group.key, variant.suffix)
+            # The id is passed on, because a step's column could be taken for the id's if the two differ only in case.
+            origin = RowOrigin(group.number, members, base_id, variant.suffix)
             origin.source, origin.replaced_sources = join_sources([variant.texts[name] for name in self.needed_steps])
             origin.is_empty = variant.has_stopped and not problem and origin.source != NO_SOURCE
             if self._has_samples and not variant.has_stopped:

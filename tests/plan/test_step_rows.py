@@ -225,6 +225,13 @@ def test_without_ids_a_cell_of_any_type_finds_its_text(ws, values):
     assert read(ws, "german", "english") == read(ws, "english", "content")
 
 
+def test_a_step_is_not_taken_for_a_column_whose_name_differs_in_case(ws):
+    rows = [{"Name": "fern"}]
+    write_job(ws, rows, {"id": "name"}, name={"prompt": "en {{ Name }}"}, german={"prompt": "{{ Name }} {{ name }}"})
+    run(ws)
+    assert read(ws, "german", "id", "content") == [("fern", "[fern [en fern]]")]
+
+
 def test_a_changed_id_column_joins_no_text_to_another_row(ws):
     rows = [{"sku": "1", "ean": "2", "name": "fern"}, {"sku": "2", "ean": "1", "name": "moss"}]
     write_job(ws, rows, english=ENGLISH, german=GERMAN)
@@ -282,6 +289,9 @@ def test_the_guard_counts_a_step_s_own_changes_only(ws, id_column):
     for prompt in ("{{ lang }}, {{ english }}", "{{ lang }} {{ english }} {{ tags }}", "{{ lang }} {{ tags }}"):
         write_job(ws, None, {"id": id_column}, **steps, local=languages | {"prompt": prompt})
         assert "prompt changed" in step_job(ws, "local").plan().guard
+    steps["short"] = {"prompt": "short {{ english }}"}
+    write_job(ws, None, {"id": id_column}, **steps, local=languages | {"prompt": "{{ lang }} {{ short }}"})
+    assert "prompt changed" in ws.refusal()
 
 
 def test_emptied_fields_of_an_earlier_answer_are_not_a_broken_feed(ws):

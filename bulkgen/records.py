@@ -962,6 +962,10 @@ class JobState(Struct):
     has_unwritten_decisions: bool = False
     # The guard's message for each input that it has refused and not accepted since, by the digest of its content.
     refused_inputs: dict[str, str] = {}
+    # For a step, these lead from the file name of the joined output to all the steps while that file does not exist.
+    # Each step's output is relative to the joined output's folder.
+    joined_name: str = ""
+    step_outputs: dict[str, str] = {}
 
 
 # ---- The output's private column and metadata, which make the output alone enough to resume ----
@@ -1176,6 +1180,9 @@ class JoinedManifest(Struct):
     """The joined output's file metadata."""
 
     format: int
+    # The name that the file was written under. A copy with another name does not follow the steps' outputs.
+    name: str
+    has_ids: bool
     steps: list[JoinedStep]
     # This maps the names of `[each]` and the input's columns to their names in the joined output.
     input_columns: dict[str, str]

@@ -1,5 +1,6 @@
 """Find a job's input, output and journal, and keep the files that commands write from clashing with them."""
 
+import glob
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from bulkgen.config.job_files import list_job_files
 from bulkgen.config.settings import FileConfig, JobConfig
-from bulkgen.errors import JobError, command_name, option_name
+from bulkgen.errors import BulkgenError, JobError, command_name, option_name
 from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_format
 from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_location, require_file
 from bulkgen.output.checksum import TRAILER_BYTES
@@ -15,7 +16,7 @@ from bulkgen.output.locations import find_journal, resolve_against_output
 from bulkgen.output.parquet import JOINED_COLUMNS, looks_like_output, read_joined_manifest, read_manifest
 from bulkgen.output.review_reader import is_review_sheet
 from bulkgen.records import Invocation, Manifest
-from bulkgen.state.database import has_journal
+from bulkgen.state.database import has_journal, open_to_read
 
 # If a web page is given one of these names, the arguments were mixed up.
 NON_PAGE_SUFFIXES = (".toml", ".py", ".journal", ".md", *FORMATS_BY_SUFFIX)
@@ -100,6 +101,8 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
 
 def find_step_outputs(output: str) -> dict[str, str]:
     """Return the location of each step's output, in order. There are none unless `output` is a joined output."""
+    if not (is_remote(output) or Path(output).exists()):
+        return _find_step_outputs_in_journals(output)
     storage = get_storage(output)
     # Only the footer is read, so that the remote output of a single job is not downloaded twice.
     footer_length = int.from_bytes(storage.read_end(TRAILER_BYTES)[:4], "little")
@@ -184,6 +187,23 @@ def validate_page_name(file: str, *, is_default: bool) -> None:
     if is_default:
         raise JobError(f"{file} exists, and is not the page that this command writes. Move it, or name another file.")
     raise wrong_name
+
+
+def _find_step_outputs_in_journals(output: str) -> dict[str, str]:
+    """Find the steps of a joined output that the first run has yet to write, or that has been deleted."""
+    path = Path(output)
+    if has_journal(Path(find_journal(output, None))):
+        return {}
+    latest: dict[str, str] = {}
+    latest_run = 0
+    for journal_path in path.parent.glob(f"{glob.escape(path.stem)}.*.journal"):
+        with suppress(BulkgenError), open_to_read(journal_path, lambda _: None) as journal:
+            job_state = journal.state()
+            # The journal of a step that has been removed names the steps as they once were.
+            if job_state.joined_name == path.name and journal.next_run_number() > latest_run:
+                latest = job_state.step_outputs
+                latest_run = journal.next_run_number()
+    return {name: resolve_against_output(output, step_output) for name, step_output in latest.items()}
 
 
 def _is_replaceable_page(path: Path) -> bool:

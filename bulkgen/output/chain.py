@@ -19,9 +19,9 @@ from bulkgen.io.formats import PARQUET, list_input
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import get_storage, is_remote
 from bulkgen.output.locations import resolve_against_output
-from bulkgen.output.parquet import read_manifest, read_tables
+from bulkgen.output.parquet import read_joined_manifest, read_manifest, read_tables
 from bulkgen.output.withdrawals import has_misread_answers, require_decisions_written
-from bulkgen.records import STATE_COLUMN, Manifest, RowState, decode_row_state
+from bulkgen.records import STATE_COLUMN, JoinedManifest, Manifest, RowState, decode_row_state
 from bulkgen.state.database import open_temporary
 from bulkgen.state.journal import Journal
 from bulkgen.state.sources import SourceSet
@@ -33,6 +33,8 @@ class ChainedOutput(NamedTuple):
     name: str
     path: Path
     manifest: Manifest
+    # Whether a later job has read its texts through the joined output of its job.
+    is_step: bool = False
 
     @property
     def input_name(self) -> str:
@@ -42,7 +44,7 @@ class ChainedOutput(NamedTuple):
 class Chain:
     """An output, followed by the outputs of the jobs before it, as far back as they can be found.
 
-    `parts` are the outputs in the folder or the glob that the last of those has as its input.
+    `parts` are the outputs behind the folder, the glob or the joined output that the last of those has as its input.
     """
 
     def __init__(self, outputs: list[ChainedOutput], parts: list[ChainedOutput], scratch: Journal | None) -> None:
@@ -53,7 +55,11 @@ class Chain:
         self._usable_sources: SourceSet | None = None
         if scratch and parts:
             # The rows of a folder are read as one table, whose ids always count.
-            sources = (source for part in parts for source in self._list_usable_sources(part, has_ids=True))
+            sources = (
+                source
+                for part in parts
+                for source in self._list_usable_sources(part, has_ids=part.manifest.has_ids or not part.is_step)
+            )
             self._usable_sources = SourceSet(scratch, sources)
         for earlier, later in pairwise(reversed(outputs)):
             upstream = later.manifest.last_run.upstream
@@ -104,7 +110,9 @@ def open_chain(output: ChainedOutput, check_cancelled: CancelCheck, later: Colle
         while outputs[-1].manifest.last_run.upstream and is_rereadable(name := outputs[-1].input_name):
             path = stack.enter_context(get_storage(name).fetch(check_cancelled))
             manifest = read_manifest(path) if path.is_file() else None
-            if manifest is None:
+            if manifest is None and (joined := read_joined_manifest(path) if path.is_file() else None):
+                parts = list(stack.enter_context(open_step_outputs(name, joined, check_cancelled, seen)).values())
+            elif manifest is None:
                 parts = find_parts(name, path, check_cancelled, seen)
             if manifest is None or manifest.version in seen:
                 break
@@ -126,12 +134,34 @@ def find_parts(name: str, path: Path, check_cancelled: CancelCheck, later: Colle
         if manifest is None or manifest.version in later:
             continue
         part = ChainedOutput(name if is_remote(name) else str(file), file, manifest)
-        require_usable(part)
-        with open_chain(part, check_cancelled, later) as chain:
-            if chain.has_withdrawn_text():
-                raise JobError(f"{part.name} holds texts that an earlier job has withdrawn. Run its job first.")
+        _require_usable_part(part, check_cancelled, later)
         parts.append(part)
     return parts if len(parts) == len(listing.files) else []
+
+
+@contextmanager
+def open_step_outputs(
+    name: str, joined: JoinedManifest, check_cancelled: CancelCheck, later: Collection[str] = ()
+) -> Iterator[dict[str, ChainedOutput]]:
+    """Open the outputs of a joined output's steps, by name. Raise JobError if one cannot be used as it is.
+
+    There are none if the file is a copy, which has another name or lacks an output that was joined.
+    """
+    outputs = {}
+    with ExitStack() as stack:
+        for step in joined.steps if Path(name).name == joined.name else ():
+            location = resolve_against_output(name, step.output)
+            path = stack.enter_context(get_storage(location).fetch(check_cancelled))
+            manifest = read_manifest(path)
+            if manifest and manifest.version not in later:
+                outputs[step.name] = ChainedOutput(location, path, manifest, is_step=True)
+        if any(step.version and step.name not in outputs for step in joined.steps):
+            outputs = {}
+        for output in outputs.values():
+            _require_usable_part(
+                output, check_cancelled, [*later, *(other.manifest.version for other in outputs.values())]
+            )
+        yield outputs
 
 
 def require_usable(output: ChainedOutput) -> None:
@@ -142,6 +172,13 @@ def require_usable(output: ChainedOutput) -> None:
             f"An older bulkgen left reasoning or filtered replies in the content of {output.name}. "
             "Run its job first, which corrects them."
         )
+
+
+def _require_usable_part(part: ChainedOutput, check_cancelled: CancelCheck, later: Collection[str]) -> None:
+    require_usable(part)
+    with open_chain(part, check_cancelled, later) as chain:
+        if chain.has_withdrawn_text():
+            raise JobError(f"{part.name} holds texts that an earlier job has withdrawn. Run its job first.")
 
 
 def _read_texts(path: Path) -> Iterator[tuple[str, str, RowState]]:
@@ -156,6 +193,11 @@ def is_output_table(columns: Collection[str]) -> bool:
     """Return whether a table with these columns holds the rows of an output, in whatever format it comes."""
     has_results = all(name in columns for name in ("status", "content", "stale"))
     return has_results and ("model_requested" in columns or "usage_estimated" in columns)
+
+
+def is_joined_table(columns: Collection[str]) -> bool:
+    """Return whether a table with these columns holds the rows of a joined output, in whatever format it comes."""
+    return all(name in columns for name in ("status", "stale", "error_step"))
 
 
 def hash_text(content: Any, tool_calls: Any) -> str:

@@ -92,6 +92,7 @@ class JoinedRows:
             for step in steps
         ]
         self._last = next(filter(None, reversed(self._readers)), None)
+        self.has_ids = bool(self._last and self._last.manifest.has_ids)
         self._finders: list[_RowFinder | None] = []
         # These are the counts of the rows that the last call of `chunks` has yielded so far.
         self.counts = JoinedCounts()

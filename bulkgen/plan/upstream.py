@@ -1,6 +1,6 @@
 """Reads the output of an earlier job as the input of a chained job. `output/chain.py` explains what a source is."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -23,11 +23,19 @@ from bulkgen.output.chain import (
     find_parts,
     hash_source,
     hash_text,
+    is_joined_table,
     is_output_table,
     open_chain,
     require_usable,
 )
-from bulkgen.output.parquet import OPTIONAL_COLUMNS, OUTPUT_COLUMNS, read_manifest, read_schema, read_tables
+from bulkgen.output.parquet import (
+    OPTIONAL_COLUMNS,
+    OUTPUT_COLUMNS,
+    read_joined_manifest,
+    read_manifest,
+    read_schema,
+    read_tables,
+)
 from bulkgen.records import NO_SOURCE, STATE_COLUMN, Json, RowState, Shape, Upstream, decode_row_state
 from bulkgen.state.database import open_temporary
 from bulkgen.state.filled import FilledCells, with_original_values
@@ -60,17 +68,16 @@ class UpstreamOutput:
             yield from chunks
             return
         output = self._chain.outputs[0]
-        with open_temporary() as scratch:
-            filled = FilledCells(scratch)
-            with scratch.transaction():
-                filled_columns = _load_filled_cells(output, filled)
+        with open_restorer(output, output.manifest.input_columns) as restore:
             for chunk in chunks:
                 table = chunk.table
                 if self._chain.may_have_withdrawn_texts:
                     table = self._blank_withdrawn_texts(table, self._chain)
-                if filled_columns:
-                    table = _restore_original_values(table, output, filled, filled_columns)
+                table = restore(table)
                 yield chunk if table is chunk.table else ArrowChunk(output.path, chunk.line_numbers[0], table)
+
+    def use_columns(self, names: Collection[str], *, reads_any_column: bool) -> None:
+        """Take note of the columns that the job's templates name, which matter only if a row has several texts."""
 
     def is_skipped(self, rows: list[Json]) -> bool:
         """Return whether the earlier job skips, or has no text for, all the rows that a row is made from."""
@@ -120,16 +127,43 @@ class UpstreamOutput:
 def open_upstream(name: str, path: Path, check_cancelled: CancelCheck) -> Iterator[UpstreamOutput | None]:
     """Open a job's input as the output of an earlier job, or give None if it is not one. `path` is its local copy."""
     manifest = read_manifest(path) if path.is_file() else None
+    if manifest is None and (joined := read_joined_manifest(path) if path.is_file() else None):
+        from bulkgen.plan.joined_upstream import open_joined_upstream  # Only the reader of joined rows loads this.
+
+        with open_joined_upstream(name, path, joined, check_cancelled) as upstream:
+            yield upstream
+        return
     if manifest is None:
         columns = _peek_columns(path)
         if STATE_COLUMN in columns:
             find_parts(name, path, check_cancelled)  # This refuses a folder that has an outdated output.
-        yield UpstreamOutput(columns, None) if is_output_table(columns) else None
+        if is_output_table(columns):
+            yield UpstreamOutput(columns, None)
+        elif is_joined_table(columns):
+            from bulkgen.plan.joined_upstream import JoinedTable
+
+            yield JoinedTable(columns, None)
+        else:
+            yield None
         return
     output = ChainedOutput(name, path, manifest)
     require_usable(output)
     with open_chain(output, check_cancelled) as chain:
         yield UpstreamOutput(read_schema(path).names, chain)
+
+
+@contextmanager
+def open_restorer(output: ChainedOutput, input_columns: Mapping[str, str]) -> Iterator[Callable[[Any], Any]]:
+    """Yield a function that undoes in a table of this output's rows what its job has filled into the feed.
+
+    `input_columns` maps each input column to its name in such a table.
+    """
+    with open_temporary() as scratch:
+        filled = FilledCells(scratch)
+        with scratch.transaction():
+            names = _load_filled_cells(output, filled)
+        columns = {name: column for name, column in input_columns.items() if name in names}
+        yield lambda table: _restore_original_values(table, output, filled, columns) if columns else table
 
 
 def _peek_columns(path: Path) -> list[str]:
@@ -167,14 +201,13 @@ def _load_filled_cells(output: ChainedOutput, filled: FilledCells) -> set[str]:
                 product, cells = record
                 filled.restore(row_id, product, cells)
                 columns.update(cell.column for cell in cells)
-    return columns & output.manifest.input_columns.keys()
+    return columns
 
 
-def _restore_original_values(table: Any, output: ChainedOutput, filled: FilledCells, columns: set[str]) -> Any:
+def _restore_original_values(table: Any, output: ChainedOutput, filled: FilledCells, columns: dict[str, str]) -> Any:
     """Replace each text that `fill` wrote with the value that the earlier job's prompts see there."""
     suffix_count = len((output.manifest.last_run.feed_shape or Shape()).each)
-    output_names = {name: output.manifest.input_columns[name] for name in columns}
-    output_names = {name: column for name, column in output_names.items() if is_text_type(table[column].type)}
+    output_names = {name: column for name, column in columns.items() if is_text_type(table[column].type)}
     rows = []
     for row_id, *values in python_rows(table.select(["id", *output_names.values()])):
         records = filled.for_base_id(row_id.rsplit("/", suffix_count)[0]).values()

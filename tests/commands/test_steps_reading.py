@@ -97,7 +97,7 @@ def test_the_joined_output_is_written_only_when_it_differs_and_can_be_lost(ws):
     assert path.stat().st_ino == inode
 
     path.unlink()
-    assert exported(ws) == rows
+    assert exported(ws) == exported(ws, "out.parquet") == rows
     ws.run()
     pq.write_table(pq.read_table(path).slice(1), path)
     ws.run()
@@ -242,7 +242,7 @@ def test_status_counts_joined_rows_during_a_run(ws):
     ws.start("run", "job.toml")
     wait_for(lambda: len(ws.provider.requests) == 3)
     wait_for(lambda: ws.status().ok == 1)
-    status = ws.status()
+    status = ws.status("out.parquet")
     assert (status.running, status.rows, status.pending, status.last_run.went_wrong) == (True, 2, 1, False)
     assert [(row["id"], row["status"], row["write"]) for row in exported(ws)] == [("P0", "pending", "Text.")]
     gate.set()

@@ -49,7 +49,7 @@ def write_joined_output(sessions: StepSessions) -> RowCounts:
             sessions.context.observer.warn(
                 f"{output} was changed or damaged, and is written anew. It is kept as {backup}."
             )
-        elif previous.steps == steps:
+        elif (previous.name, previous.steps) == (Path(output).name, steps):
             sessions.storage.touch()
             return to_row_counts(previous.counts)
     try:
@@ -98,9 +98,13 @@ def list_dimensions(sessions: StepSessions) -> dict[str, list[str]]:
     """Return the names that each step adds with `[each]` and `samples`."""
     if sessions.config:
         return {name: list(step.reading.dimensions) for name, step in sessions.config.steps.items()}
-    manifest = read_joined_manifest(sessions.output_path)
-    known = {step.name: step.dimensions for step in manifest.steps} if manifest else {}
-    return {name: known.get(name, []) for name in sessions.steps}
+    dimensions: dict[str, list[str]] = {}
+    earlier: list[str] = []
+    for name, session in sessions.steps.items():
+        shape = session.manifest.last_run.shape if session.manifest else None
+        dimensions[name] = [dimension for dimension in (shape.each if shape else ()) if dimension not in earlier]
+        earlier += dimensions[name]
+    return dimensions
 
 
 def to_row_counts(counts: JoinedCounts) -> RowCounts:
@@ -119,11 +123,12 @@ def _require_readable(steps: Mapping[str, Session]) -> None:
 def _write(sessions: StepSessions, rows: JoinedRows, steps: list[JoinedStep]) -> JoinedCounts:
     """Replace the joined output, and return the counts of its rows."""
     metadata = dict(PLACEHOLDER_METADATA)
+    name = Path(sessions.files.output).name
 
     def tables() -> Iterator[Any]:
         yield from rows.tables()
         # The counts are known only now, just before the file's footer is written.
-        manifest = JoinedManifest(OUTPUT_FORMAT, steps, rows.input_columns, rows.counts)
+        manifest = JoinedManifest(OUTPUT_FORMAT, name, rows.has_ids, steps, rows.input_columns, rows.counts)
         metadata[JOINED_METADATA_KEY] = to_json_text(manifest)
 
     # A new file is open to the same people as the texts that it repeats.

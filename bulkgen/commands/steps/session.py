@@ -20,6 +20,7 @@ from bulkgen.errors import JobError
 from bulkgen.io.storage import Storage, get_storage
 from bulkgen.output.locations import find_journal
 from bulkgen.output.parquet import read_manifest
+from bulkgen.output.writer import relative_to_output
 from bulkgen.records import Invocation
 from bulkgen.runtime import RunContext
 from bulkgen.state.database import has_journal, open_to_read
@@ -82,6 +83,7 @@ def open_steps(config: JobConfig, context: RunContext) -> Iterator[StepSessions]
     _validate_job(config)
     step_files = {name: JobFiles.from_config(step) for name, step in config.steps.items()}
     with _open_locked(config, step_files, context) as sessions:
+        _record_steps(sessions)
         yield sessions
 
 
@@ -219,6 +221,16 @@ def _validate_job(config: JobConfig) -> None:
         from bulkgen.plan.fill_checks import check_fill  # Jinja is slow to load.
 
         check_fill(config)
+
+
+def _record_steps(sessions: StepSessions) -> None:
+    """Name the steps in each journal, so that a command can find them from the joined output's path alone."""
+    output = sessions.files.output
+    outputs = {name: relative_to_output(session.files.output, output) for name, session in sessions.steps.items()}
+    for journal in sessions.journals.values():
+        with journal.update_state() as job_state:
+            job_state.joined_name = Path(output).name
+            job_state.step_outputs = outputs
 
 
 def _find_next_run_number(step_files: Iterable[JobFiles]) -> int:

@@ -397,14 +397,21 @@ class Job:
         merged = self._merge_options(options)
 
         def command(context: RunContext) -> None:
-            from bulkgen.commands.fill import FillOptions, fill_input, validate_fill
+            from bulkgen.commands.fill import fill_input, validate_fill
+            from bulkgen.commands.import_file import FillOptions
             from bulkgen.commands.session import open_session_to_amend
 
             config = self._load_config(merged)
             validate_fill(config, destination)
+            selection = FillOptions(changed, raw, parse_list(columns), all_columns)
+            if config.steps:
+                from bulkgen.commands.steps.fill import fill_from_steps
+                from bulkgen.commands.steps.session import open_steps_to_amend
+
+                with open_steps_to_amend(config, context) as sessions:
+                    return fill_from_steps(sessions, config, destination, selection)
             with open_session_to_amend(config, context) as session:
-                selection = FillOptions(changed, raw, parse_list(columns), all_columns)
-                fill_input(session, config, destination, selection)
+                return fill_input(session, config, destination, selection)
 
         self._execute(command)
         return _as_path(destination)

@@ -142,7 +142,10 @@ def _build_manifest(spec: OutputSpec, layout: OutputLayout, journal: Journal, ve
     last_run = journal.state().last_run
     if spec.kept:
         last_run = structs.replace(
-            spec.kept.last_run, restored_from=last_run.restored_from, shares_requests=last_run.shares_requests
+            spec.kept.last_run,
+            restored_from=last_run.restored_from,
+            shares_requests=last_run.shares_requests,
+            filled_version=last_run.filled_version,
         )
     batch_store = BatchStore(journal)
     return Manifest(

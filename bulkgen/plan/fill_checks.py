@@ -10,7 +10,7 @@ from bulkgen.io.columns import find_column
 from bulkgen.output.fill import CellTemplate, create_fill_context, require_input_columns
 from bulkgen.output.fill_steps import StepTemplates
 from bulkgen.output.step_texts import StepColumn
-from bulkgen.plan.step_names import StepNames
+from bulkgen.plan.step_names import require_fields
 from bulkgen.prompts.render import RenderContext
 from bulkgen.records import DataTable
 from bulkgen.validation.job_code import load_answer_schema
@@ -30,7 +30,7 @@ def check_fill(config: JobConfig) -> None:
             raise JobError(f'[fill] cannot write "{heading}", since rows are matched by it.')
         if cell.plain.printed_fields:
             schemas = {step: load_answer_schema(config.steps[step].validation.schema) for step in names.steps}
-            StepNames.require_fields([cell.plain], {step: StepColumn(schema) for step, schema in schemas.items()})
+            require_fields([cell.plain], {step: StepColumn(schema) for step, schema in schemas.items()})
         if not (names.dimensions or CONDITION.search(text)) and (name := _find_long_list(config, names.steps)):
             raise JobError(
                 f'[fill] "{heading}" would have a text for each "{name}", and is one column. Put the name in the '

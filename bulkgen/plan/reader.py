@@ -112,7 +112,7 @@ class InputReader:
 
     def _prepare_step(self, prepared: PreparedJob, step: StepConfig, journal: Journal) -> Reshaper | None:
         """Find the earlier steps that a step uses. Return a reshaper that joins them, unless they change no row."""
-        from bulkgen.plan.step_names import StepNames  # Only a job with steps loads these.
+        from bulkgen.plan.step_names import StepNames, require_fields  # Only a job with steps loads these.
         from bulkgen.plan.step_rows import StepReshaper
 
         names = StepNames(step)
@@ -138,7 +138,7 @@ class InputReader:
             get_id=self.get_id,
         )
         reshaper.select_steps(needed, visible, has_ids=not self.copies_row_numbers)
-        names.require_fields(self.templates, reshaper.columns)
+        require_fields(self.templates, reshaper.columns)
         self.earlier_steps = reshaper.used_steps
         return reshaper if reshaper.changes_rows else None
 
@@ -251,6 +251,11 @@ class InputReader:
             self._require_names(template.key, template.finder, columns)
         if config.reading.id:
             self._require_names("id", self.id_finder, columns)
+        # A chained job usually fills another file than its input.
+        if config.filling.fill and config.step and not (config.step.earlier or self.upstream):
+            from bulkgen.plan.fill_checks import require_fill_columns  # Only a job with steps loads this.
+
+            require_fill_columns(config, columns)
 
     def _require_names(self, key: str, finder: ColumnFinder, columns: list[str]) -> None:
         """Raise JobError if the setting `key` uses a name that matches none of the columns."""

@@ -45,19 +45,6 @@ class StepNames:
             names.update(expression.names)
         return names.intersection(self.earlier)
 
-    @staticmethod
-    def require_fields(templates: "Iterable[Template]", columns: Mapping[str, StepColumn]) -> None:
-        """Raise JobError if a template prints a field that an earlier step's answers do not have."""
-        for template in templates:
-            for path, is_unfiltered in template.printed_fields:
-                column = columns.get(path.column)
-                if column is None or not path.segments:
-                    continue
-                if not column.has_schema and isinstance(path.segments[0], str):
-                    raise JobError(f'{template.key} prints {path}, and the step "{path.column}" has no schema.')
-                if is_unfiltered:
-                    _require_declared_field(template.key, path, column.type)
-
     def refuse_clashing_columns(self, chunks: Iterable[RowChunk], input_name: str) -> Iterator[RowChunk]:
         """Yield the input's chunks, and raise JobError at a column that has the name of a step."""
         for chunk in chunks:
@@ -73,6 +60,19 @@ class StepNames:
                     f'{key} uses "{name}", which is a step that has not run by then. A step can use only the steps '
                     "above it. If you mean a column of the input, write its exact name, or rename the step."
                 )
+
+
+def require_fields(templates: "Iterable[Template]", columns: Mapping[str, StepColumn]) -> None:
+    """Raise JobError if a template prints a field that an earlier step's answers do not have."""
+    for template in templates:
+        for path, is_unfiltered in template.printed_fields:
+            column = columns.get(path.column)
+            if column is None or not path.segments:
+                continue
+            if not column.has_schema and isinstance(path.segments[0], str):
+                raise JobError(f'{template.key} prints {path}, and the step "{path.column}" has no schema.')
+            if is_unfiltered:
+                _require_declared_field(template.key, path, column.type)
 
 
 def _require_declared_field(key: str, path: "FieldPath", arrow_type: Any) -> None:

@@ -30,9 +30,30 @@ def test_the_catalogue_and_its_translation(ws, checkout):
 
 
 def test_the_shop_job_enforces_its_glossary(ws, provider, checkout):
-    provider.script = lambda request: MockAnswer("Un tablier de jardin." if request.occurrence > 1 else "Une blouse.")
-    assert ws.run(checkout / "jobs/shop.toml", limit=1).waiting == 1
-    assert 'must contain "tablier de jardin"' in provider.requests[1].messages[-1]["content"]
+    def script(request):
+        if request.prompt.startswith("Describe"):
+            return MockAnswer("An apron for the garden.")
+        return MockAnswer("Un tablier de jardin." if request.occurrence > 1 else "Une blouse.")
+
+    provider.script = script
+    assert ws.run(checkout / "jobs/shop.toml", limit=1, review="optional").steps["translate"].ok == 1
+    assert 'must contain "tablier de jardin"' in provider.requests[2].messages[-1]["content"]
+
+
+def test_the_questions_job_grades_an_answer_to_each_question(ws, provider, checkout):
+    questions = ["Is it heavy?", "Does it last?", "Can I wash it?"]
+    replies = {
+        "Write": json.dumps({"questions": questions}),
+        "Facts": "I do not know.",
+        "Grade": json.dumps({"reason": "Honest.", "score": 4}),
+    }
+    provider.script = lambda request: MockAnswer(replies[request.prompt[:5]])
+    for line in re.findall(r"^# +bulkgen (.+)", (checkout / "jobs/questions.toml").read_text(), re.M):
+        ws.cli(*line.split(), cwd=checkout)
+    pairs = [json.loads(line) for line in (checkout / "pairs.jsonl").read_text().splitlines()]
+    grade = json.loads(replies["Grade"])
+    assert pairs == [{"question": question, "answer": "I do not know.", "grade": grade} for question in questions] * 6
+    assert len(provider.requests) == 6 + 18 + 18
 
 
 def test_the_prompts(ws, provider, checkout):
@@ -83,6 +104,8 @@ def test_the_crontab_line_runs_as_cron_would_run_it(ws, checkout):
 
 
 def test_the_readme_s_example(ws, provider, checkout):
+    texts = ["A waxed apron.", "Un tablier de jardin.", "Eine Gartenschürze."]
+    provider.script = lambda request: MockAnswer(texts[("French" in request.prompt) + 2 * ("German" in request.prompt)])
     for line in re.findall(r"^bulkgen ([^#\n]+)", (ROOT / "README.md").read_text(), re.M):
         ws.cli(*line.split(), cwd=checkout)
         if line.startswith("review"):
@@ -90,7 +113,9 @@ def test_the_readme_s_example(ws, provider, checkout):
             book.active.cell(2, [cell.value for cell in book.active[1]].index("decision") + 1, "approve")
             book.save(checkout / "sheet.xlsx")
     first = ws.table(checkout / "import.csv")[0]
-    assert first["Body (French)"].startswith("<p>About") and not first["Body (German)"] and len(provider.requests) == 12
-    apron = next(request for request in provider.requests if "apron" in request.prompt and "French" in request.prompt)
-    assert "S, M, L" in apron.prompt and "tablier" in apron.prompt and "trowel" not in apron.prompt
-    assert apron.messages[0]["content"].startswith("You write for a garden shop.")
+    assert [first[f"Body ({name})"] for name in ("HTML", "French", "German")] == [f"<p>{text}</p>" for text in texts]
+    assert len(provider.requests) == 6 + 2
+    apron = next(request for request in provider.requests if "Potting apron" in request.prompt)
+    assert "S, M, L" in apron.prompt and apron.messages[0]["content"].startswith("You write for a garden shop.")
+    french = next(request for request in provider.requests if "French" in request.prompt)
+    assert "tablier" in french.prompt and "trowel" not in french.prompt

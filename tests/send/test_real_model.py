@@ -90,12 +90,12 @@ def test_the_shop_job_gets_a_text_for_each_product_and_language(ws, server):
         output=ws.folder / "out.parquet",
         params={"max_tokens": 12, "ignore_eos": True, "temperature": 0},
         allow_truncated=True,
-        # So short a text may lack the glossary's terms.
-        review="flagged",
-        repairs=0,
+        review="optional",
+        # So small a model breaks the job's rules.
+        checks={"no_chatter": False},
         **server,
     )
-    assert summary.ok + summary.waiting == 12
+    assert summary.ok == 12
     assert ws.column("id")[:2] == ["potting-apron/French", "potting-apron/German"]
 
 

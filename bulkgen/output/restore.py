@@ -25,6 +25,7 @@ from bulkgen.records import (
     JUDGEMENT,
     MAX_OUTPUT_VERSIONS,
     NO_CONTENT,
+    NO_SOURCE,
     OUTPUT_FORMAT,
     PASSED,
     STATE_COLUMN,
@@ -55,6 +56,7 @@ from bulkgen.state.history import RequestLink
 from bulkgen.state.importing import (
     RestoredRequest,
     RestoredRequests,
+    fill_in_source,
     get_or_create_row,
     remove_all_rows,
     save_output_record,
@@ -139,6 +141,7 @@ class _Restorer:
         self._max_tokens = {name: template.max_tokens for name, template in manifest.request_templates.items()}
         self._last_attempt = run.first_attempt - 1
         self._optional_columns = manifest.optional_columns
+        self._has_sources = bool(manifest.last_run.upstream or manifest.last_run.needed_steps)
         self._shares_requests = manifest.last_run.shares_requests
         self._filled_cells = FilledCells(journal)
         self._restored_requests = RestoredRequests(journal)
@@ -227,6 +230,9 @@ class _Restorer:
     def _add_batch_line(self, row_number: int, request_hash: str, batch_line: BatchLine) -> None:
         batch_line.row = row_number
         batch_line.request = link_row(self._journal, row_number, request_hash, "", 0)
+        if self._has_sources:
+            # The request may be made from a withdrawn text, so its answer counts only if the row has it again.
+            fill_in_source(self._journal, row_number, batch_line.request, NO_SOURCE)
         self._batch_store.add_lines([batch_line])
 
     def _add_links(self, row_number: int, row: Json, state: RowState, links: list[SavedLink]) -> dict[int, int]:

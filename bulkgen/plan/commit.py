@@ -15,6 +15,9 @@ def commit_plan(plan: Plan, journal: Journal, run: Run, fingerprint: Fingerprint
     template = plan.prepared.request_template
     with journal.transaction():
         journal.save_request_template(template.name, template)
+        has_same_input = fingerprint.input_digest == journal.state().last_run.input_digest
+        if plan.needed_steps and fingerprint.has_same_job and has_same_input:
+            plan.table.resolve_unrendered_edits()
         plan.table.commit(run, template.name, has_removed_rows=plan.staging.has_removed_rows)
         for row_id in plan.prepared.retry.ids if plan.prepared.retry else ():
             plan.filled.forget_changed_columns(row_id)

@@ -3,6 +3,7 @@
 from bulkgen.records import ALL_ROWS, APPROVED, EDIT, Attempt, AttemptSummary, Run, Usage, UsageTotals, Verdict
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
+from bulkgen.state.importing import fill_in_source
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history_where
 from bulkgen.state.writer import JournalWriter, flag_unwritten_decisions, link_row, mark_dirty, share_request
@@ -46,6 +47,8 @@ class ReviewWriter:
                 else:
                     new_request = link_row(self._journal, row.number, request_hash, self._request_template, 0)
                 request = new_request
+                if request_hash == row.scanned.hash:
+                    fill_in_source(self._journal, row.number, request, row.scanned.source)
             rows_by_request.setdefault(request, []).append(row.number)
         return rows_by_request
 

@@ -22,6 +22,13 @@ def update_link(journal: Journal, row: int, request: int, source: str, shared_wi
     journal.db.execute(statement, (source, shared_with, row, request))
 
 
+def fill_in_source(journal: Journal, row: int, request: int, source: str) -> None:
+    """Record the source of a link that has none."""
+    journal.db.execute(
+        "UPDATE links SET source = ? WHERE row = ? AND request = ? AND source = ''", (source, row, request)
+    )
+
+
 def remove_all_rows(journal: Journal, now: float) -> None:
     """Record every row as removed from the input. Rows without a key have no history, so they are deleted."""
     journal.db.execute("DELETE FROM rows WHERE key IS NULL")

@@ -14,6 +14,7 @@ from msgspec import Struct, structs
 
 from bulkgen.records import NO_SOURCE, BatchLine, Run, Verdict
 from bulkgen.state.dedupe import assign_costs
+from bulkgen.state.history import HASH_PREFIX_LENGTH
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import VERDICT_COLUMNS, VERDICT_FIELDS, VERDICT_PLACEHOLDERS, encode_verdict, mark_dirty
 from bulkgen.text import to_json_text
@@ -254,6 +255,20 @@ class PlanTable:
         self._db.execute("UPDATE lines SET changed_at = ? WHERE row IN corrected_rows", (int(time.time() * 1e6),))
         self._db.execute(f"INSERT INTO verdicts ({VERDICT_COLUMNS}) SELECT * FROM new_verdicts")
         mark_dirty(self._journal, rows="SELECT row FROM planned")
+
+    def resolve_unrendered_edits(self) -> None:
+        """Before `commit`, attach an edit that was made while its row's request was unrendered to that request.
+
+        Otherwise the edit would be stale, although the editor saw the earlier step's text that the row still has.
+        """
+        self._db.execute(
+            """UPDATE requests SET hash = staged.hash
+            FROM planned JOIN staged ON staged.position = planned.position
+            JOIN rows ON rows.number = planned.row JOIN links ON links.row = planned.row
+            WHERE requests.number = links.request AND requests.hash = rows.hash AND length(rows.hash) = ?
+                AND rows.source = staged.source AND staged.set_aside = '' AND NOT planned.request""",
+            (HASH_PREFIX_LENGTH,),
+        )
 
     def commit_shared_requests(self) -> None:
         """Finish committing the plan, for a journal in which rows share requests."""

@@ -13,7 +13,7 @@ from bulkgen.state.history import RequestLink, RowHistory, is_rendered, unrender
 from bulkgen.state.importing import save_row
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import load_history
-from bulkgen.state.writer import mark_dirty
+from bulkgen.state.writer import LINK_HASH, mark_dirty
 from bulkgen.text import to_json_text
 
 
@@ -24,6 +24,8 @@ class StepSources(NamedTuple):
     replaced_sources: str = ""
     # Whether one of those steps skips the row, and has only kept its text.
     is_skipped: bool = False
+    # A row that has this source keeps its request, which prints nothing that has changed since.
+    equivalent_source: str = ""
 
 
 def follow_sources(scanned: ScannedRow, links: list[RequestLink], new: StepSources, last_run: LastRun) -> ScannedRow:
@@ -49,7 +51,7 @@ def follow_sources(scanned: ScannedRow, links: list[RequestLink], new: StepSourc
         source=" ".join([*from_input, new.source]),
         replaced_sources=" ".join([*dict.fromkeys(replaced_in_input), *new.replaced_sources.split()]),
     )
-    if row.source == scanned.source:
+    if scanned.source in (row.source, new.equivalent_source or None):
         return row
 
     if row.exclusion != SKIPPED:
@@ -83,10 +85,13 @@ def find_stored_rows(journal: Journal, rows: Sequence[ScannedRow]) -> list[RowHi
 
 
 def save_followed_rows(journal: Journal, rows: dict[int, ScannedRow]) -> None:
-    """Store rows, by their numbers, whose sources have changed in the journal or in the output."""
+    """Store rows, by their numbers, whose sources have changed. As in a run, a row's request gets its source."""
     for number, scanned in rows.items():
         if scanned.position:
             save_row(journal, number, scanned)
+        if scanned.source != NO_SOURCE:
+            statement = f"UPDATE links SET source = ? WHERE row = ? AND {LINK_HASH} = ?"
+            journal.db.execute(statement, (scanned.source, number, scanned.hash))
     if rows:
         mark_dirty(journal, rows=f"SELECT value FROM json_each('{to_json_text(list(rows))}')")
 

@@ -14,12 +14,15 @@ from bulkgen.commands.session import Session
 from bulkgen.commands.steps.joined import write_joined_output
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.config.settings import JobConfig
 from bulkgen.output.checksum import is_modified
-from bulkgen.plan.step_update import StepOutputFile, UpdatedOutput
+from bulkgen.plan.step_lists import StepLists
+from bulkgen.plan.step_update import StepOutputFile, UpdatedChunk, UpdatedOutput
 from bulkgen.records import LastRun, Manifest, Run, ScannedRow
 from bulkgen.state.counts import RowCounts
 from bulkgen.state.database import open_temporary
 from bulkgen.state.dedupe import assign_costs
+from bulkgen.state.importing import get_or_create_row, remove_all_rows
 from bulkgen.state.journal import Journal
 from bulkgen.state.step_sources import find_stored_rows, follow_sources, save_followed_rows
 from bulkgen.state.writer import flag_unwritten_changes, flag_unwritten_decisions
@@ -40,7 +43,7 @@ def update_later_steps(sessions: StepSessions) -> None:
         if needs_writing and not is_modified(session.output_path):
             with naming_step(name):
                 if earlier:
-                    _update_step(session, earlier)
+                    _update_step(session, sessions.config.steps[name] if sessions.config else None, earlier)
                 else:
                     rewrite_output(session)
                 session.reload_output()
@@ -98,40 +101,67 @@ def _with_versions(last_run: LastRun, earlier: Mapping[str, StepOutputFile]) -> 
     return structs.replace(last_run, earlier_steps=steps)
 
 
-def _update_step(session: Session, earlier: Mapping[str, StepOutputFile]) -> None:
+def _update_step(session: Session, config: JobConfig | None, earlier: Mapping[str, StepOutputFile]) -> None:
     journal = session.journal
     manifest = session.require_output()
+    last_run = _with_versions(manifest.last_run, earlier)
+    # The rows that a killed run has left in the journal have passed the guard, and stay there for the next run.
+    lists = StepLists.load(config, manifest) if config and not journal.state().has_unwritten_rows else None
     with open_temporary() as scratch, scratch.transaction():
-        updated = UpdatedOutput(StepOutputFile(session.output_path, manifest), earlier, scratch)
+        updated = UpdatedOutput(StepOutputFile(session.output_path, manifest), earlier, lists, scratch)
         with journal.update_state() as job_state:
-            _save_sources(journal, updated, manifest.last_run)
+            if updated.has_other_rows:
+                _replace_rows(journal, updated, last_run, session.context.clock.wall())
+                job_state.has_unwritten_rows = True
+            else:
+                _save_sources(journal, updated, last_run)
+            if job_state.last_run.shares_requests:
+                assign_costs(journal, changed_positions="")
             job_state.last_run = _with_versions(job_state.last_run, earlier)
             flag_unwritten_changes(journal)
 
-        last_run = _with_versions(manifest.last_run, earlier)
-
         def read_rows() -> Iterator[ScannedRow]:
-            for chunk in updated.chunks():
-                histories = find_stored_rows(journal, chunk.rows)
-                for written, sources, row in zip(chunk.rows, chunk.sources, histories, strict=True):
-                    yield follow_sources(written, row.links if row else [], sources, last_run) if sources else written
+            return (row for chunk in updated.chunks() for row in _follow_chunk(journal, chunk, last_run))
 
         # A row stays dirty, because only a run can confirm which request it has.
         rewrite_output(session, mark_clean=False, rows=OutputRows(read_rows, updated, last_run))
+    if updated.has_other_rows:
+        with journal.update_state() as job_state:
+            job_state.has_unwritten_rows = False
+
+
+def _follow_chunk(journal: Journal, chunk: UpdatedChunk, last_run: LastRun) -> list[ScannedRow]:
+    """Return the output's rows with their new sources."""
+    histories = find_stored_rows(journal, chunk.rows)
+    return [
+        follow_sources(written, history.links if history else [], sources, last_run) if sources else written
+        for written, sources, history in zip(chunk.rows, chunk.sources, histories, strict=True)
+    ]
+
+
+def _replace_rows(journal: Journal, updated: UpdatedOutput, last_run: LastRun, now: float) -> None:
+    """Make the output's new rows the journal's current ones. A row that returns finds its history by its key."""
+    remove_all_rows(journal, now)
+    for chunk in updated.chunks():
+        changed = {}
+        for row in _follow_chunk(journal, chunk, last_run):
+            changed[get_or_create_row(journal, row.key, now)] = row
+        save_followed_rows(journal, changed)
 
 
 def _save_sources(journal: Journal, updated: UpdatedOutput, written_run: LastRun) -> None:
     """Give the journal's rows their new sources, and mark the rows that have to be written again."""
     last_run = journal.state().last_run
-    # A killed run may have left rows that need other steps than the output's do. Only a run can publish those.
-    has_same_needs = last_run.needed_steps == written_run.needed_steps
+    # A killed run may have left the rows of another job than the output's. Only a run can publish those.
+    is_same_job = (last_run.needed_steps, last_run.request_template) == (
+        written_run.needed_steps,
+        written_run.request_template,
+    )
     for chunk in updated.chunks():
         changed = {}
         for sources, row in zip(chunk.sources, find_stored_rows(journal, chunk.rows), strict=True):
             if row and sources:
-                scanned = follow_sources(row.scanned, row.links, sources, last_run) if has_same_needs else row.scanned
-                if scanned != row.scanned or not has_same_needs:
+                scanned = follow_sources(row.scanned, row.links, sources, last_run) if is_same_job else row.scanned
+                if scanned != row.scanned or not is_same_job:
                     changed[row.number] = scanned
         save_followed_rows(journal, changed)
-    if last_run.shares_requests:
-        assign_costs(journal, changed_positions="")

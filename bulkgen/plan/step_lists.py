@@ -1,0 +1,193 @@
+"""Gives a later step's output the rows that `[each]` makes of an earlier step's new text, without the input.
+
+A list is computed from the cells that the output holds. An input row keeps its rows if that is not possible, and the
+next run then corrects them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+from msgspec import structs
+
+from bulkgen.cancellation import never_cancelled
+from bulkgen.config.settings import MAX_COMBINATIONS, JobConfig
+from bulkgen.errors import RowError
+from bulkgen.io.cells import convert_cell, convert_value
+from bulkgen.output.step_texts import earlier_id
+from bulkgen.plan.reshape import GROUP_ROWS, Dimensions, job_shape
+from bulkgen.plan.step_names import StepNames
+from bulkgen.plan.step_rows import StepString, with_step_support
+from bulkgen.prompts.files import TemplateFiles
+from bulkgen.prompts.render import RenderContext
+from bulkgen.records import NO_SOURCE, SKIPPED, Json, Manifest, RequestTemplate, ScannedRow
+
+# These are consecutive rows of an output, and a table of their input columns.
+OutputChunk = tuple[list[ScannedRow], Any]
+# This returns what a template sees of a step's text for an id. It raises LookupError if the step has no such row.
+FindValue = Callable[[str, str], Any]
+
+
+class _Stage(NamedTuple):
+    # This is None for the step whose output it is.
+    step: str | None
+    dimensions: Dimensions
+    needed_steps: set[str]
+
+
+class _Variant(NamedTuple):
+    id: str
+    cells: Json
+    has_stopped: bool = False
+
+
+class StepLists:
+    """The `[each]` of a step and of the steps before it, from the first list that is computed from a step's text."""
+
+    def __init__(self, stages: list[_Stage], first: int, manifest: Manifest) -> None:
+        self._earlier_stages = stages[:first]
+        self._stages = stages[first:]
+        self._needed_steps = {name for stage in stages for name in stage.needed_steps}
+        self._all_names = [name for stage in stages for name in stage.dimensions.names]
+        self._names = [name for stage in self._stages for name in stage.dimensions.names]
+        self._max_tokens = manifest.request_templates[manifest.last_run.request_template or ""].max_tokens
+
+    @classmethod
+    def load(cls, config: JobConfig, manifest: Manifest) -> "StepLists | None":
+        """Return None if no list uses a step, or if the output's rows cannot be made again from their own cells."""
+        last_run = manifest.last_run
+        if config.step is None or not manifest.has_ids or job_shape(config) != last_run.shape:
+            return None
+        template = manifest.request_templates.get(last_run.request_template or "", RequestTemplate())
+        context = RenderContext(
+            with_step_support(convert_cell if last_run.has_text_cells else convert_value),
+            lambda _: {},
+            never_cancelled,
+            (),
+            TemplateFiles(template, Path(config.files.folder)),
+        )
+        settings = [*((step.name, step.dimensions) for step in config.step.earlier), (None, config.reading.dimensions)]
+        stages = []
+        for name, lists in settings:
+            dimensions = Dimensions(lists, context)
+            expressions = dimensions.expressions.values()
+            if config.reading.group and any(GROUP_ROWS in expression.names for expression in expressions):
+                return None
+            stages.append(_Stage(name, dimensions, StepNames(config.step).find_in_expressions(expressions)))
+        first = next((index for index, stage in enumerate(stages) if stage.needed_steps), None)
+        return None if first is None else cls(stages, first, manifest)
+
+    def apply(self, chunks: Iterable[OutputChunk], find_value: FindValue) -> Iterator[OutputChunk]:
+        """Yield the rows that the lists make now. A row that stays is unchanged, apart from its position."""
+        position = 0
+        for rows, inputs, parent_ids in self._keep_siblings_together(chunks):
+            new_rows: list[ScannedRow] = []
+            indexes: list[int] = []
+            new_values: dict[str, list[Any]] = {name: [] for name in self._names}
+            cells = inputs.to_pylist()
+            for parent_id, group in groupby(range(len(rows)), parent_ids.__getitem__):
+                siblings = list(group)
+                old_indexes = {rows[index].id: index for index in siblings}
+                variants = self._expand(parent_id, cells[siblings[0]], inputs.schema, find_value)
+                if variants is None or not all(rows[index].key for index in siblings):
+                    pairs = [(rows[index], index, cells[index]) for index in siblings]
+                else:
+                    is_skipped = all(self._is_left_out(rows[index], cells[index]) for index in siblings)
+                    pairs = [
+                        (rows[old_indexes[variant.id]], old_indexes[variant.id], variant.cells)
+                        if variant.id in old_indexes and not variant.has_stopped
+                        else (self._create_row(variant, is_skipped=is_skipped), siblings[0], variant.cells)
+                        for variant in variants
+                    ]
+                for row, index, values in pairs:
+                    position += 1
+                    new_rows.append(structs.replace(row, position=position))
+                    indexes.append(index)
+                    for name in self._names:
+                        new_values[name].append(values[name])
+            table = inputs.take(indexes)
+            for name, column in new_values.items():
+                table = table.set_column(table.column_names.index(name), name, pa.array(column, table[name].type))
+            yield new_rows, table
+
+    def _keep_siblings_together(
+        self, chunks: Iterable[OutputChunk]
+    ) -> Iterator[tuple[list[ScannedRow], Any, list[str]]]:
+        """Yield chunks that end between two input rows, with the id that each row has before the first stage."""
+        suffix_count = len(self._all_names) - len(self._names)
+        rows: list[ScannedRow] = []
+        parent_ids: list[str] = []
+        table = None
+        for new_rows, inputs in chunks:
+            values = zip(*(inputs[name].to_pylist() for name in self._all_names), strict=True)
+            parent_ids += [earlier_id(row.id, own, suffix_count) for row, own in zip(new_rows, values, strict=True)]
+            rows += new_rows
+            table = inputs if table is None else pa.concat_tables([table, inputs])
+            end = len(rows)
+            while end and parent_ids[end - 1] == parent_ids[-1]:
+                end -= 1
+            if end:
+                yield rows[:end], table.slice(0, end), parent_ids[:end]
+                del rows[:end], parent_ids[:end]
+                table = table.slice(end)
+        if rows:
+            yield rows, table, parent_ids
+
+    def _expand(self, parent_id: str, cells: Json, schema: Any, find_value: FindValue) -> list[_Variant] | None:
+        """Return the variants of one row, or None if they cannot be worked out or do not fit the output's columns."""
+        earlier_values = [cells[name] for stage in self._earlier_stages for name in stage.dimensions.names]
+        if None in earlier_values:
+            return None
+        try:
+            cells = dict(cells)
+            suffix_count = 0
+            for stage in self._earlier_stages:
+                suffix_count += len(stage.dimensions.names)
+                cells |= self._find_text(stage, earlier_id(parent_id, earlier_values, suffix_count), find_value)
+            variants = [_Variant(parent_id, cells)]
+            for stage in self._stages:
+                variants = [result for variant in variants for result in _multiply(variant, stage)]
+                if len(variants) > MAX_COMBINATIONS:
+                    return None
+                for variant in variants:
+                    variant.cells.update(self._find_text(stage, variant.id, find_value))
+            for name in self._names:
+                values = [variant.cells[name] for variant in variants]
+                if pa.array(values, schema.field(name).type).to_pylist() != values:
+                    return None
+        except (LookupError, RowError, TypeError, OverflowError, pa.ArrowException):
+            return None
+        return variants
+
+    def _find_text(self, stage: _Stage, row_id: str, find_value: FindValue) -> Json:
+        if stage.step is None or stage.step not in self._needed_steps:
+            return {}
+        value = find_value(stage.step, row_id)
+        return {stage.step: StepString(value) if type(value) is str else value}
+
+    def _is_left_out(self, row: ScannedRow, cells: Json) -> bool:
+        """Return whether `where` skips a row, as opposed to an empty list."""
+        return row.exclusion == SKIPPED and (row.source == NO_SOURCE or cells[self._names[-1]] is not None)
+
+    def _create_row(self, variant: _Variant, *, is_skipped: bool) -> ScannedRow:
+        """Return a row without sources. One that stands for an empty list is skipped."""
+        is_empty = variant.has_stopped and all(variant.cells[name] is not None for name in self._needed_steps)
+        exclusion = SKIPPED if is_skipped or is_empty else ""
+        return ScannedRow(0, variant.id, variant.id, exclusion=exclusion, max_tokens=self._max_tokens)
+
+
+def _multiply(variant: _Variant, stage: _Stage) -> list[_Variant]:
+    """Apply one step's lists. If one is empty or waits for its text, a single variant stands for it."""
+    names = stage.dimensions.names
+    if not names:
+        return [variant]
+    can_expand = not variant.has_stopped and all(variant.cells[name] is not None for name in stage.needed_steps)
+    return [
+        _Variant(
+            variant.id + "".join(item.id_suffix for item in combination),
+            variant.cells | {name: item.value for name, item in zip(names, combination, strict=True)},
+        )
+        for combination in (stage.dimensions.combinations(variant.cells) if can_expand else ())
+    ] or [_Variant(variant.id, variant.cells | dict.fromkeys(names), has_stopped=True)]

@@ -109,6 +109,8 @@ class InputReader:
         self._reshape_expressions = self._reshaper.expressions if self._reshaper else []
         if self._step_names:
             self._step_names.find_in_expressions(self._reshape_expressions)
+        if self.upstream:
+            self.upstream.use_columns(self._expected_columns(), reads_any_column=self.reads_any_column)
 
     def _prepare_step(self, prepared: PreparedJob, step: StepConfig, journal: Journal) -> Reshaper | None:
         """Find the earlier steps that a step uses. Return a reshaper that joins them, unless they change no row."""

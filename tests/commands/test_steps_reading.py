@@ -260,3 +260,19 @@ def test_result_tables_line_up_with_a_pandas_input(ws):
     ws.run(input=frame.iloc[::-1])
     with pytest.raises(JobError, match="other rows"):
         summary.to_pandas()
+
+
+def test_a_renamed_step_does_not_buy_its_answers_again_unnoticed(ws, monkeypatch):
+    monkeypatch.setattr("bulkgen.commands.steps.renames.ALWAYS_ALLOWED_CHANGES", 1)
+    write_job(ws, product_rows(2))
+    ws.run()
+    localise = LOCALISE | {"prompt": "{{ lang }} {{ draft_text }}"}
+    write_job(ws, steps={"draft_text": WRITE, "localise": localise})
+    assert "out.write.parquet" in ws.refusal()
+    write_job(ws, steps={"draft_text": WRITE | {"output": "out.write.parquet"}, "localise": localise})
+    assert (ws.run().requests, list(ws.rows()[0])[7:10]) == (0, ["draft_text", "localise", "lang"])
+    assert not ws.warnings
+
+    write_job(ws, steps={"tag": {"prompt": "Tag {{ sku }}"}})
+    assert ws.run().requests == 2
+    assert "is gone, and tag is new" in ws.warnings

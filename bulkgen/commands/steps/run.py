@@ -18,6 +18,7 @@ from bulkgen.commands.sending import load_job_credentials, require_readable_inpu
 from bulkgen.commands.steps.fixed_input import changed_input_error, copy_input
 from bulkgen.commands.steps.joined import write_joined_output
 from bulkgen.commands.steps.messages import naming_step
+from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.retry import select_for_step
 from bulkgen.commands.steps.session import StepSessions, open_steps
 from bulkgen.commands.steps.step import StepRun
@@ -144,6 +145,8 @@ class StepsRunner:
 
     def _examine_all(self, stack: ExitStack) -> None:
         """Plan every step, and raise JobError if any must not go ahead. Then fix the input for the rest of the run."""
+        if refusal := check_for_renames(self._sessions, self._config):
+            raise JobError(refusal)
         files = self._config.files
         check_interrupted = self._context.interrupts.raise_if_interrupted
         self._input_path = stack.enter_context(fetch_input(files.input, files.rows, check_interrupted))

@@ -303,6 +303,8 @@ class Comparison(Result):
 
     candidates: list[Candidate]
     page: str
+    # For jobs with steps, this is the step that was compared. The projected costs cover only that.
+    step: str | None = None
 
     @property
     def exit_code(self) -> int:

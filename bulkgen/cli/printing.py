@@ -56,24 +56,21 @@ def print_status(terminal: Terminal, status: Status) -> None:
 
 
 def print_plan(terminal: Terminal, plan: PlanResult) -> None:
-    if not plan.steps:
-        _print_one_plan(terminal, plan)
+    if len(plan.steps) < 2:
+        step = next(iter(plan.steps.values()), plan)
+        _print_one_plan(terminal, replace(step, guard=plan.guard, budget=plan.budget, fits_budget=plan.fits_budget))
         return
     for name, step in plan.steps.items():
         terminal.print(f"Step {name}", color="bold")
         # The guard's refusals are printed with the totals.
         _print_one_plan(terminal, replace(step, guard=None))
         terminal.print()
-    terminal.print("All steps" if len(plan.steps) > 1 else "The run", color="bold")
-    if len(plan.steps) > 1:
-        terminal.print_field("Rows", _format_planned_rows(plan))
+    terminal.print("All steps", color="bold")
+    terminal.print_field("Rows", _format_planned_rows(plan))
     terminal.print_field("To send", _format_estimate(plan))
     if plan.after_review:
         terminal.print_field("Later", f"{_format_estimate(plan.after_review)}, {AFTER_REVIEW}")
-    if plan.budget:
-        terminal.print_field("Budget", plan.budget, "bold" if plan.fits_budget else "yellow")
-    if plan.guard:
-        terminal.print_field("Guard", plan.guard, "yellow")
+    _print_limits(terminal, plan)
 
 
 def print_preview(terminal: Terminal, preview: Preview) -> None:
@@ -109,7 +106,8 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
             tokens += f", {format_seconds(candidate.latency_s)} a row"
         cost = format_cost(candidate.cost_usd, candidate.unpriced_requests)
         if candidate.projected_cost_usd is not None:
-            cost += f"; about {format_usd(candidate.projected_cost_usd)} for the whole job"
+            scope = "step" if comparison.step else "job"
+            cost += f"; about {format_usd(candidate.projected_cost_usd)} for the whole {scope}"
         terminal.print(candidate.name, color="bold")
         terminal.print_field("  Passed", passed, "dim")
         terminal.print_field("  Tokens", tokens, "dim")
@@ -236,14 +234,20 @@ def _print_one_plan(terminal: Terminal, plan: PlanResult) -> None:
         terminal.print_field("Batches", f"{format_count(plan.in_batches, 'row')} in open ones")
     if plan.batch_saving_usd:
         terminal.print_field("Batches", f"batch = true would save about {format_usd(plan.batch_saving_usd)}")
-    if plan.guard:
-        terminal.print_field("Guard", plan.guard, "yellow")
+    _print_limits(terminal, plan)
     if plan.first_request:
         text = json.dumps(plan.first_request, indent=2, ensure_ascii=False)
         if len(text) > MAX_REQUEST_LENGTH:
             text = f"{text[:MAX_REQUEST_LENGTH]}\n… --json has it whole"
         terminal.print("\nThe first request:", color="bold")
         terminal.print(text)
+
+
+def _print_limits(terminal: Terminal, plan: PlanResult) -> None:
+    if plan.budget:
+        terminal.print_field("Budget", plan.budget, "bold" if plan.fits_budget else "yellow")
+    if plan.guard:
+        terminal.print_field("Guard", plan.guard, "yellow")
 
 
 def _print_preview_row(terminal: Terminal, row: PreviewRow, indent: int) -> None:

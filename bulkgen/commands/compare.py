@@ -46,8 +46,9 @@ def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: 
 
     candidates = [_summarize_candidate(name, sample) for name, sample in samples.items()]
     cards = compress_cards(_build_cards(ids, samples))
-    write_page(page, "compare.html", [cards], candidates=candidates, row_count=len(ids))
-    return Comparison(candidates=candidates, page=page)
+    step = next(filter(None, (config.selected_step for config in configs.values())), None)
+    write_page(page, "compare.html", [cards], candidates=candidates, row_count=len(ids), step=step)
+    return Comparison(candidates=candidates, page=page, step=step)
 
 
 def _share_budget(first: JobConfig, second: JobConfig) -> bool:

@@ -6,6 +6,7 @@ text that it replaces and from those of other requests, as a new answer is likel
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from hashlib import blake2b
 from itertools import count
@@ -16,14 +17,18 @@ from bulkgen.providers.prices import ASSUMED_COMPLETION_TOKENS, BYTES_PER_TOKEN
 from bulkgen.records import JUDGE, Json
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers
-from bulkgen.text import format_count, to_json_text
+from bulkgen.text import format_count, load_json, to_json_text
 from bulkgen.validation.schema import Schema
 
 SAMPLE_ANSWERS = 100
 # A list is given this many items, unless its schema or an earlier answer says otherwise.
 ASSUMED_LIST_ITEMS = 3
 PADDING = "_"
-PLACEHOLDER = re.compile(rf"<(\w+):[0-9a-f]{{8}}>{PADDING}*", re.IGNORECASE)
+# A template may split a text at these characters, so a placeholder keeps them.
+SEPARATORS = "\n,;|"
+TEXT_PART = re.compile(f"[^{SEPARATORS}]+")
+MARK = rf":[0-9a-f]{{12}}>{PADDING}*"
+PLACEHOLDER = re.compile(rf"<(\w+){MARK}(?:[{SEPARATORS}]+<\1{MARK})*", re.IGNORECASE)
 
 
 class Placeholders:
@@ -45,19 +50,24 @@ class Placeholders:
             origin = format_count(len(self._samples), "earlier answer")
         elif any(self._outlines):
             origin = "its max_tokens"
-        return f"The texts that {self._step} has yet to write are estimated from {origin}."
+        return f"The texts still to come from {self._step} are estimated from {origin}."
 
     @property
-    def has_samples(self) -> bool:
-        return bool(self._samples)
+    def list_basis(self) -> str:
+        """Return what the lists in the placeholders are like, in words that complete "This assumes ..."."""
+        if self._samples:
+            return "lists like the earlier ones"
+        if self._schema:
+            return f"{ASSUMED_LIST_ITEMS} items in each list, or as near to that as the schema allows"
+        return "one item in each text"
 
     def make(self, request_hash: str, max_tokens: int, old_text: str | None) -> str:
         """Return a placeholder for the answer to this request, which will replace `old_text`."""
         seeds = _generate_seeds(request_hash)
         example = self._samples[next(seeds) % len(self._samples)] if self._samples else self._outline(max_tokens)
-        if self._schema is None:
+        if self._schema is None and isinstance(example, str):
             return self._mask(example, seeds)
-        old_value = self._schema.parse_answer(old_text).value if old_text else None
+        old_value = self._schema.parse_answer(old_text).value if self._schema and old_text else None
         return to_json_text(self._vary(example, self._root, old_value, seeds))
 
     @cached_property
@@ -68,7 +78,7 @@ class Placeholders:
             replies = [attempt.text for attempt in attempts if attempt.text and attempt.purpose != JUDGE]
             texts += replies[-1:]
         if self._schema is None:
-            return texts
+            return list(map(_parse_list, texts))
         return [answer.value for answer in map(self._schema.parse_answer, texts) if not answer.problem]
 
     def _outline(self, max_tokens: int) -> Any:
@@ -128,11 +138,12 @@ class Placeholders:
         return example + 1 if example is not None and example == old else example
 
     def _mask(self, text: str, seeds: Iterator[int]) -> str:
-        """Replace each line that is not empty with a unique mark, which is padded to the line's size."""
-        return "\n".join(
-            line and f"<{self._step}:{next(seeds):08x}>".ljust(len(line.encode(errors="replace")), PADDING)
-            for line in text.split("\n")
-        )
+        """Replace each part of a text with a unique mark, which is padded to the part's size."""
+
+        def mark(part: re.Match[str]) -> str:
+            return f"<{self._step}:{next(seeds):012x}>".ljust(len(part[0].encode(errors="replace")), PADDING)
+
+        return TEXT_PART.sub(mark, text)
 
 
 def shorten_placeholders(value: Any) -> Any:
@@ -144,6 +155,14 @@ def shorten_placeholders(value: Any) -> Any:
     return PLACEHOLDER.sub(r"<text from \1>", value) if isinstance(value, str) else value
 
 
+def _parse_list(text: str) -> Any:
+    """Return the list that a text spells in JSON, as `[each]` would read it, or else the text."""
+    if text.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            return load_json(text)
+    return text
+
+
 def _list_choices(schema: Json) -> list[Any]:
     choices = [schema["const"]] if "const" in schema else schema.get("enum", [])
     return [choice for choice in choices if choice is not None]
@@ -152,4 +171,4 @@ def _list_choices(schema: Json) -> list[Any]:
 def _generate_seeds(request_hash: str) -> Iterator[int]:
     """Yield numbers that look random, and are the same for rows that share a request."""
     for number in count():
-        yield int.from_bytes(blake2b(f"{request_hash} {number}".encode(), digest_size=4).digest(), "big")
+        yield int.from_bytes(blake2b(f"{request_hash} {number}".encode(), digest_size=6).digest(), "big")

@@ -288,3 +288,39 @@ def test_the_command_line_prints_each_step_and_the_totals(ws):
     assert all(text in printed for text in ("Step french", "All steps", "Later     2 rows", "Budget"))
     assert "P1\n  write\n    [Write plant 1]\n  french\n    [fr [" in ws.cli("preview", "job.toml", "-n", 1).stdout
     assert ws.json("preview", "job.toml", "-n", 1)["rows"][0]["steps"]["write"]["content"] == "[Write plant 1]"
+
+
+@pytest.mark.parametrize(("answer", "items"), [("a, b, c", "write.split(',')"), ('["a", "b", "c"]', "write")])
+def test_a_list_in_a_plain_text_is_estimated_from_earlier_answers(ws, answer, items):
+    ws.provider.script = lambda request: MockAnswer(answer)
+    write_job(ws, 3, write=WRITE, use={"prompt": "Use {{ item }}", "each": {"item": items}})
+    assert "Step use" in ws.plan().notes[0]
+    ws.run(step="write", limit=1)
+    assert_plan_is_kept(ws, [2, 9])
+
+
+def test_groups_and_samples_are_planned_and_previewed(ws):
+    rows = [row | {"family": f"F{n % 3}"} for n, row in enumerate(product_rows(6))]
+    ws.provider.script = lambda request: MockAnswer(f"{request.prompt} #{request.occurrence}")
+    write_job(ws, rows, {"id": None, "group": "family"}, write=WRITE | {"samples": 2}, localise=LOCALISE)
+    assert to_send(ws.plan()) == [6, 12]
+    assert [row.id for row in ws.preview(3).rows] == ["F0/1/fr", "F1/2/de", "F2/1/fr"]
+    assert_plan_is_kept(ws, [3, 9])
+
+
+def test_rows_in_an_open_batch_lead_to_rows_in_the_later_steps(ws, batches):
+    keys = {"provider": batches.name, "params": {"max_tokens": 50}, "limits": {"wait": 0}}
+    batches.keeps_batches_open = True
+    write_job(ws, 3, keys, write=WRITE | {"batch": True}, french=FRENCH)
+    ws.run()
+    plan = ws.plan()
+    assert (plan.in_batches, to_send(plan)) == (3, [0, 3])
+    assert [step.status for step in ws.preview(1).rows[0].steps.values()] == ["pending", "skipped"]
+
+
+def test_invalid_rows_are_counted_once_and_are_not_previewed(ws):
+    write_job(ws, [*product_rows(2), {"sku": "P1", "name": "again"}, {"name": "no id"}], write=WRITE, french=FRENCH)
+    plan = ws.plan()
+    assert (plan.rows, plan.new, plan.invalid, to_send(plan)) == (4, 2, 2, [2, 2])
+    assert [row.id for row in ws.preview(4).rows] == ["P0", "P1"]
+    assert not any("<write" in prompt for prompt in take_prompts(ws))

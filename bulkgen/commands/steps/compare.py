@@ -19,6 +19,8 @@ from bulkgen.records import AWAITS_STEP, REVIEW_REQUIRED
 from bulkgen.runtime import RunContext
 from bulkgen.text import format_count
 
+SUGGESTED_ROWS = 20
+
 
 @contextmanager
 def plan_compared_step(config: JobConfig, page: str, context: RunContext, *, is_first: bool) -> Iterator[Plan]:
@@ -75,8 +77,10 @@ def _open_step_plan(sessions: StepSessions, name: str, *, render_all: bool, warn
 
 def _advise(config: JobConfig, needed_steps: list[str]) -> str:
     """Say how to get a few published texts from the steps that the compared one needs."""
-    names = list(config.steps)
-    earlier = names[: names.index(needed_steps[-1]) + 1]
-    commands = " and then ".join(f"`{command_name('run', step=name, limit=20)}`" for name in earlier)
-    has_review = any(config.steps[name].validation.review == REVIEW_REQUIRED for name in earlier)
-    return f"Get some with {commands}{', and have an editor approve the drafts' if has_review else ''}."
+    commands = " and ".join(f"`{command_name('run', step=name, limit=SUGGESTED_ROWS)}`" for name in needed_steps)
+    advice = f"Get some with {commands}"
+    if len(needed_steps) <= list(config.steps).index(needed_steps[-1]):
+        advice += ", after doing the same for any step that is needed before"
+    if any(config.steps[name].validation.review == REVIEW_REQUIRED for name in needed_steps):
+        advice += ", and have an editor approve the drafts"
+    return f"{advice}."

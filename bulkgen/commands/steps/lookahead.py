@@ -11,7 +11,6 @@ from bulkgen.commands.steps.session import StepSessions
 from bulkgen.output.checksum import is_modified
 from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.forecast import ExpectedResults, StepForecast
-from bulkgen.plan.placeholders import ASSUMED_LIST_ITEMS
 from bulkgen.plan.planner import Plan
 from bulkgen.plan.prepare import with_last_run_flags
 from bulkgen.results import Projection
@@ -88,13 +87,10 @@ def describe_unknown_rows(plan: Plan, results: ExpectedResults) -> list[str]:
     sentences = []
     if notes.guessed_lists:
         estimated = [results.forecasts[name] for name in plan.needed_steps if name in results.estimated_steps]
-        is_measured = all(forecast.placeholders.has_samples for forecast in estimated)
-        guess = "are like the earlier ones"
-        if not is_measured:
-            guess = f"have {ASSUMED_LIST_ITEMS} items where a schema lists them, unless it says otherwise"
+        guess = ", and ".join(dict.fromkeys(forecast.placeholders.list_basis for forecast in estimated))
         sentences.append(
             f"The number of rows is not known yet, because [each] takes {' and '.join(sorted(notes.guessed_lists))} "
-            f"from answers that are still to come. This assumes that they {guess}."
+            f"from answers that are still to come. This assumes {guess}."
         )
     if notes.unfiltered_rows:
         sentences.append(

@@ -94,8 +94,7 @@ class StepsPlanner:
             with self._lookahead.open(name, EarlierResults(self._lookahead.paths)) as plan:
                 result = replace(result, guard=self._find_refusal(name, plan))
 
-        # An earlier step's `[each]` multiplies the rows of a step that does not need it, too.
-        if self._held_steps and not self._config.selected_step and self._may_gain_rows(name, needed):
+        if self._may_gain_rows(name, needed):
             self._held_steps.add(name)
             return replace(result, after_review=self._project_after_review(name, result))
         self._after_review.forecasts[name] = forecast

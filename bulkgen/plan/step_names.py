@@ -65,14 +65,13 @@ class StepNames:
 def require_fields(templates: "Iterable[Template]", columns: Mapping[str, StepColumn]) -> None:
     """Raise JobError if a template prints a field that an earlier step's answers do not have."""
     for template in templates:
-        for path, is_unfiltered in template.printed_fields:
+        for path, _ in template.printed_fields:
             column = columns.get(path.column)
             if column is None or not path.segments:
                 continue
             if not column.has_schema and isinstance(path.segments[0], str):
-                raise JobError(f'{template.key} prints {path}, and the step "{path.column}" has no schema.')
-            if is_unfiltered:
-                _require_declared_field(template.key, path, column.type)
+                raise JobError(f'{template.key} uses {path}, and the step "{path.column}" has no schema.')
+            _require_declared_field(template.key, path, column.type)
 
 
 def _require_declared_field(key: str, path: "FieldPath", arrow_type: Any) -> None:
@@ -84,7 +83,7 @@ def _require_declared_field(key: str, path: "FieldPath", arrow_type: Any) -> Non
             names = [field.name for field in arrow_type]
             if segment not in names:
                 raise JobError(
-                    f'{key} prints {path}, and the schema of the step "{path.column}" has no "{segment}" there. '
+                    f'{key} uses {path}, and the schema of the step "{path.column}" has no "{segment}" there. '
                     f"{suggest(segment, names)} If it may be missing, add | default('')."
                 )
             arrow_type = arrow_type.field(segment).type

@@ -18,7 +18,7 @@ from bulkgen.output.step_texts import StepColumn, StepText, join_sources
 from bulkgen.plan.earlier_steps import EarlierResults, TextFinder, can_match_ids
 from bulkgen.plan.grouping import GroupRows, InputGroup, OriginalValueRestorer, RowCells, merge_members
 from bulkgen.plan.reshape import GROUP_ROWS, Dimensions, ReshapedRow, Reshaper, rename_columns
-from bulkgen.plan.step_names import StepNames
+from bulkgen.plan.step_names import StepNames, require_fields
 from bulkgen.prompts.render import RenderContext
 from bulkgen.records import NO_SOURCE, Json, UsedStep
 from bulkgen.state.database import open_temporary
@@ -79,6 +79,7 @@ class StepReshaper(Reshaper):
     ) -> None:
         super().__init__(reading, source, journal, restorer, notes)
         self._reading = reading
+        self._source = source
         self._earlier = step.earlier
         self._results = results
         self._get_id = get_id
@@ -113,6 +114,11 @@ class StepReshaper(Reshaper):
             if earlier.name in self.visible_steps or self._matches_cells
         }
         self._column_types = self._describe_columns({})
+        for item in self._dimensions.expressions.values():
+            if self._names.find_in_expressions([item]):
+                # Only the fields that a template prints are known, so the expression is compiled as one.
+                expression = item.text.strip().removeprefix("{{").removesuffix("}}")
+                require_fields([self._source.compile(item.key, f"{{{{ {expression} }}}}")], self.columns)
 
     @property
     def changes_rows(self) -> bool:

@@ -204,6 +204,25 @@ def ray() -> None:
                 print(f"  {name}: {row_s * 1e6:.0f} µs a row, which one core could do {1 / row_s:,.0f} times a second")
 
 
+def steps() -> None:
+    """Measure a job of three steps, each of which prints the text of the one before it."""
+    source = write_prompts(100_000)
+    job = source.with_name("job.toml")
+    job.write_text(
+        'input = "in.jsonl"\n'
+        'steps.draft.prompt = "Draft {{ id }}: {{ prompt }}"\n'
+        'steps.edit.prompt = "Edit {{ id }}: {{ draft }}"\n'
+        'steps.title.prompt = "Title {{ id }}: {{ edit }}"\n'
+    )
+    with start_server() as (url, _):
+        for name in ("run", "unchanged rerun", "rerun with one new row"):
+            if "new row" in name:
+                with source.open("a") as file:
+                    file.write('{"id": "new", "prompt": "One more."}\n')
+            result = measure(bulkgen_command(url, job, "--concurrency", CONCURRENCY))
+            print(f"  {name}: {result.seconds:.1f} s, {result.cpu_seconds:.1f} s of CPU, {result.megabytes:.0f} MB")
+
+
 def _stream_flags(stream: bool) -> list[str]:
     return ["--stream"] if stream else []
 
@@ -211,7 +230,7 @@ def _stream_flags(stream: bool) -> list[str]:
 # A benchmark is selected by its function's name, and its docstring is printed as its title.
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (overhead, peer, startup, pacing, simulated, ray, scale, nightly, inputs, batches, costs)
+    for benchmark in (overhead, peer, startup, pacing, simulated, ray, scale, nightly, steps, inputs, batches, costs)
 }
 
 

@@ -49,14 +49,16 @@ def suggest_next_step(session: Session, counts: RowCounts, invocation: Invocatio
         else:
             fix = suggest_fix_for_pending(session, counts)
         return fix.describe(invocation)
-    if counts.statuses["waiting"]:
-        if uses_flags.get():
-            # `apply` comes next, and needs the job's checks, so the job file is the better name.
-            if is_job_file(invocation.target) and not has_path_flags(invocation):
-                return shell_command(invocation._replace(flags=()), "review", "sheet.xlsx", cwd=str(Path.cwd()))
-            return f"bulkgen review {shlex.quote(session.files.output)} sheet.xlsx"
+    return suggest_review(session.files.output, invocation) if counts.statuses["waiting"] else None
+
+
+def suggest_review(output: str, invocation: Invocation) -> str:
+    if not uses_flags.get():
         return 'job.review("sheet.xlsx")'
-    return None
+    # `apply` comes next, and needs the job's checks, so the job file is the better name.
+    if is_job_file(invocation.target) and not has_path_flags(invocation):
+        return shell_command(invocation._replace(flags=()), "review", "sheet.xlsx", cwd=str(Path.cwd()))
+    return f"bulkgen review {shlex.quote(output)} sheet.xlsx"
 
 
 def suggest_fix_for_error(session: Session, counts: RowCounts, code: str) -> Fix:

@@ -88,6 +88,8 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
         return files
 
     has_config = isinstance(job, JobConfig)
+    if has_config and Path(files.input).is_file() and read_joined_manifest(Path(files.input)):
+        raise never_run_error(files)
     if has_config and Path(files.input).is_file() and read_manifest(Path(files.input)):
         raise JobError(
             f"There is no output at {files.output}. "
@@ -145,10 +147,11 @@ def require_job_files(files: FileConfig) -> None:
             raise never_run_error(files)
 
 
-def never_run_error(files: FileConfig) -> JobError:
+def never_run_error(files: FileConfig | JobFiles) -> JobError:
     """Return the error for a command that needs the job's input and an earlier run, when there has been no run."""
     problem = f"There is no output at {files.output} yet."
-    if Path(files.input).is_file() and read_manifest(Path(files.input)):
+    input_path = Path(files.input)
+    if input_path.is_file() and (read_manifest(input_path) or read_joined_manifest(input_path)):
         return JobError(f"{problem} {files.input} is itself an output: name the job file or the input that made it.")
     return JobError(f"{problem} Run the job first.")
 

@@ -24,7 +24,7 @@ from bulkgen.commands.session import Session
 from bulkgen.commands.status import summarize, summarize_endpoints
 from bulkgen.config.parsers import CountOrPercent
 from bulkgen.config.settings import JobConfig
-from bulkgen.errors import BulkgenError, JobError, LockedError, suggest
+from bulkgen.errors import BulkgenError, JobError, LockedError, command_name, suggest
 from bulkgen.io.storage import is_remote
 from bulkgen.plan.commit import commit_plan
 from bulkgen.plan.fingerprint import Fingerprint
@@ -59,6 +59,10 @@ def run_job(
 
 def check_retry(retry: RetrySelection, counts: Sequence[PlanCounts], input_name: str, observer: Observer) -> None:
     """Raise JobError for an id that none of these plans has, and warn of an error code that none has."""
+    if unknown_ids := set(retry.ids).intersection(*(count.unknown_ids for count in counts)):
+        raise JobError(
+            f'{input_name} has no row with the id "{min(unknown_ids)}". `{command_name("status")}` lists failed rows.'
+        )
     error_codes = {code for count in counts for code in count.error_codes}
     for code in sorted(retry.codes - error_codes):
         observer.warn(f'No row to send failed as "{code}". {suggest(code, error_codes)}')
@@ -273,7 +277,9 @@ class Runner:
         if sends:
             self._send(plan, run, checkpointer, row_count)
         else:
-            self.result = self.result._replace(stop=held_by if row_count else None)
+            # Another step's stop is reported for this one only if it has kept rows from being sent.
+            is_affected = row_count or held_by == self.result.stop
+            self.result = self.result._replace(stop=held_by if is_affected else None)
             self._save_result(run)
         self._journal.require_file_present()
         checkpointer.write_with_retries()

@@ -51,14 +51,14 @@ def _record_error(config: JobConfig, command: str, error: BulkgenError, started_
         if all_files and config.steps and not is_remote(config.files.output):
             stack.enter_context(hold_lock(Path(config.files.output)))
         journals = [stack.enter_context(_open_locked_journal(files)) for files in all_files]
-        started_runs = [_find_open_run(journal, started_at) for journal in journals]
-        started_numbers = [run.number for run in started_runs if run]
+        last_runs = [run for journal in journals for run in journal.runs()[-1:]]
+        started_numbers = [run.number for run in last_runs if run.is_open and run.started_at >= started_at]
         # Only a refused run or retry is worth adding to the history, since it may have been unattended.
         if not (started_numbers or command in ("run", "retry")):
             return
         number = max(started_numbers or [journal.next_run_number() for journal in journals], default=0)
-        for journal, run in zip(journals, started_runs, strict=True):
-            if run is None:
+        for journal in journals:
+            if journal.next_run_number() <= number:
                 close_killed_runs(journal)
                 journal.min_run_number = number
                 journal.start_run(command, None, started_at)
@@ -72,9 +72,3 @@ def _open_locked_journal(files: FileConfig) -> Iterator[Journal]:
     lock_path = Path(files.output) if files.journal == f"{files.output}.journal" else journal_path
     with hold_lock(lock_path), open_to_write(journal_path, lambda _: None) as journal:
         yield journal
-
-
-def _find_open_run(journal: Journal, started_at: float) -> Run | None:
-    """Return the run of the command that started at this time, if the journal has one that is not closed."""
-    runs = journal.runs()
-    return runs[-1] if runs and runs[-1].is_open and runs[-1].started_at >= started_at else None

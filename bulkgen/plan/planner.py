@@ -9,7 +9,6 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from bulkgen.errors import JobError, command_name
 from bulkgen.io.arrow import is_text_type
 from bulkgen.io.chunks import ReadNotes
 from bulkgen.io.column_store import ColumnStore
@@ -78,6 +77,8 @@ class PlanCounts:
     drafts: int = 0
     # The ids that a retry names and whose text was written by an editor.
     edited_ids: list[str] = field(default_factory=list)
+    # The ids that a retry names and that no row has.
+    unknown_ids: set[str] = field(default_factory=set)
     # Rows whose record or verdicts in the journal would change.
     journal_changes: int = 0
     to_send: int = 0
@@ -313,12 +314,7 @@ class Planner:
         for history in staging.removed_rows():
             previous = decide(history, self._previous_rules)
             self.counts.add_removed(previous, follows_earlier_step=self._has_left_with_earlier_text(previous))
-        if self._unmatched_retry_ids:
-            row_id = min(self._unmatched_retry_ids)
-            input_name = self._prepared.config.files.input
-            raise JobError(
-                f'{input_name} has no row with the id "{row_id}". `{command_name("status")}` lists failed rows.'
-            )
+        self.counts.unknown_ids = self._unmatched_retry_ids
 
     def _queue_new_rows(self) -> None:
         """Queue the rows that have no history all at once. `decide` would find each of them pending."""

@@ -204,6 +204,14 @@ def test_the_guard_of_another_step_stops_a_named_step_only_for_a_broken_input(ws
     assert ws.refusal(step="label").startswith("Step blurb: ")
 
 
+def test_the_guard_counts_the_rows_of_a_step_that_starts_to_wait_for_a_new_one(ws, monkeypatch):
+    monkeypatch.setattr("bulkgen.plan.guard.ALWAYS_ALLOWED_CHANGES", 0)
+    write_job(ws, blurb=None, dutch=LABEL)
+    ws.run()
+    write_job(ws)
+    assert ws.refusal().startswith("Step dutch: This run would replace 2")
+
+
 def test_a_lost_output_is_written_again_and_the_guard_still_sees_the_next_step(ws, monkeypatch):
     monkeypatch.setattr("bulkgen.plan.guard.ALWAYS_ALLOWED_CHANGES", 0)
     write_job(ws)
@@ -251,11 +259,31 @@ def test_a_retry_takes_only_the_rows_that_it_mends_through_the_later_steps(ws, p
     assert [text is None for text in ws.column("dutch")] == [True, True, False, False]
 
 
+def test_a_retry_takes_the_ids_of_any_step(ws, provider):
+    answer_except(provider, {"Blurb plant 1": MockError(400, "no_way")})
+    write_job(ws, dutch=LANGUAGES)
+    ws.run()
+    answer_except(provider, {})
+    assert requests_by_step(ws.retry(ids=["P0/sv"])) == [0, 1]
+    assert requests_by_step(ws.retry(ids=["P0"])) == [1, 2]
+    assert requests_by_step(ws.retry(ids=["P1/nl"], codes=["no_way"])) == [1, 2] and not ws.warnings
+    with pytest.raises(bulkgen.JobError, match='no row with the id "P7"'):
+        ws.retry(ids=["P0", "P7"])
+
+
 def test_a_retry_before_any_run_creates_nothing(ws):
     write_job(ws)
     with pytest.raises(bulkgen.JobError, match="Run the job first"):
         ws.retry()
     assert not list(ws.folder.glob("out*"))
+
+
+@pytest.mark.parametrize("command", ["retry", "cancel"])
+def test_a_command_that_needs_the_job_says_so_when_it_is_given_the_joined_output(ws, command):
+    write_job(ws)
+    ws.run()
+    with pytest.raises(bulkgen.JobError, match="name the job file"):
+        getattr(ws.open_job("out.parquet"), command)()
 
 
 # Batches

@@ -203,9 +203,9 @@ class StepsRunner:
         )
 
     def _execute_all(self) -> None:
-        costs = self._config.costs
-        if self._command != "cancel" and (costs.budget is not None or costs.token_budget is not None):
-            # Until it is collected, a batch that has ended keeps its part of the budget from the steps before it.
+        if self._command != "cancel":
+            # A batch that has ended is collected first. It would keep its part of the budget from the steps before it,
+            # and its results could expire if one of those stopped every run.
             for step in self._steps:
                 if step.credentials and step.has_open_batches and step.name not in self._kept_plans:
                     self._execute(step, may_wait=False, only_collects=True)

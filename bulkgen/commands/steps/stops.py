@@ -15,6 +15,8 @@ MODEL_REASONS = ("quota", "outage")
 
 def find_holding_stop(step: StepRun, all_steps: Iterable[StepRun]) -> Stop | None:
     """Return the stop so far in this run that keeps the step from sending, if there is one."""
+    if step.stop and step.stop.reason != "batch":
+        return step.stop
     for other in all_steps:
         if other.stop and _holds_back(other.stop, other, step):
             return other.stop
@@ -25,8 +27,6 @@ def find_holding_stop(step: StepRun, all_steps: Iterable[StepRun]) -> Stop | Non
 def _holds_back(stop: Stop, stopped: StepRun, step: StepRun) -> bool:
     if stop.reason in REASONS_THAT_END_THE_RUN or stop == LEASE_EXPIRED:
         return True
-    if stopped is step:
-        return stop.reason != "batch"
     if stop.reason in MODEL_REASONS and _list_models(stopped) != _list_models(step):
         return False
     return stop.reason in (*ACCOUNT_REASONS, *MODEL_REASONS) and _list_accounts(stopped) == _list_accounts(step)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bulkgen.commands.advice import suggest_fix_for_error, suggest_fix_for_pending
+from bulkgen.commands.advice import suggest_fix_for_error, suggest_fix_for_pending, suggest_review
 from bulkgen.commands.status import total_rows
 from bulkgen.commands.steps.messages import name_step
 from bulkgen.commands.steps.session import StepSessions
@@ -15,7 +15,7 @@ from bulkgen.results import Summary
 from bulkgen.state.counts import RowCounts, count_rows
 
 # These stops belong to the whole run, so their messages name no step.
-JOB_STOP_REASONS = ("budget", "deadline", "signal")
+JOB_STOP_REASONS = ("deadline", "signal")
 
 
 def combine_summaries(sessions: StepSessions, steps: Mapping[str, Summary], joined_counts: RowCounts) -> Summary:
@@ -65,7 +65,7 @@ def add_ending(summary: Summary, sessions: StepSessions) -> Summary:
     message = step.stop_message or ""
     if step.stopped not in JOB_STOP_REASONS:
         message = name_step(name, message)
-    elif step.stopped == "budget" and summary.batches:
+    if step.stopped == "budget" and summary.batches:
         message += " Open batches have reserved part of the budget until they are collected."
     return replace(summary, stopped=step.stopped, stop_message=message, exit_code=step.exit_code, next_step=None)
 
@@ -76,9 +76,11 @@ def _suggest_next_step(sessions: StepSessions, steps: Mapping[str, Summary]) -> 
     if not names:
         return None
     name = next((name for name in names if steps[name].errors), names[0])
+    session = sessions.steps[name]
+    if steps[name].next_step == suggest_review(session.files.output, session.last_invocation):
+        return suggest_review(sessions.files.output, session.last_invocation)
     if next(iter(steps[name].errors), None) != TRUNCATED.code:
         return steps[name].next_step
-    session = sessions.steps[name]
     fix = suggest_fix_for_error(session, count_rows(session.journal), TRUNCATED.code)
     # The flag would hold for the other steps too, and must not cut off answers that may be longer.
     templates = (other.journal.last_request_template() for other in sessions.steps.values() if other is not session)

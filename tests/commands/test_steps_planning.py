@@ -160,6 +160,8 @@ def test_a_plan_reports_the_refusal_that_the_run_gives(ws):
     assert ws.plan().guard == ws.refusal()
     write_job(ws, renamed(110, 110), write=WRITE, french=FRENCH)
     assert ws.plan(step="french").guard == ws.refusal(step="french")
+    write_job(ws, 110, write=WRITE, renamed=FRENCH)
+    assert ws.plan().guard == ws.refusal()
 
 
 def test_a_plan_compares_the_total_with_what_is_left_of_the_budget(ws):

@@ -182,6 +182,9 @@ def test_containers_with_empty_disks_share_the_steps_of_a_job_and_its_daily_budg
         )
         outcomes.append((summary.stopped, summary.requests, bucket.column("status").count("ok")))
     assert outcomes == [("budget", 4, 1), ("budget", 0, 1), (None, 2, 3)]
+    upload_input(bucket, [{"id": f"q{n}", "topic": f"moss {n}"} for n in range(4)])
+    job = ws.job(name="d/job.toml", **keys)
+    assert (ws.plan(job).to_send, ws.preview(4, job).requests, ws.plan(job).to_send) == (2, 2, 0)
     assert bucket.column("short") == [default_answer(default_answer(f"moss {n}")) for n in range(3)]
 
 

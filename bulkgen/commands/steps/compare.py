@@ -7,7 +7,6 @@ from bulkgen.commands.plan import open_plan
 from bulkgen.commands.preview import Sample, preview_rows
 from bulkgen.commands.sending import load_job_credentials
 from bulkgen.commands.steps.budget import share_budget
-from bulkgen.commands.steps.lookahead import find_usable_outputs
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.run import open_steps_to_send
 from bulkgen.commands.steps.session import StepSessions, open_steps_to_plan
@@ -67,7 +66,7 @@ def _require_step(config: JobConfig) -> str:
 def _open_step_plan(sessions: StepSessions, name: str, *, render_all: bool, warn: bool) -> Iterator[Plan]:
     assert sessions.config
     session = sessions.steps[name]
-    earlier = EarlierResults(find_usable_outputs(sessions))
+    earlier = EarlierResults(sessions.find_usable_outputs(name))
     with ExitStack() as stack:
         with naming_step(name):
             config = sessions.config.steps[name]

@@ -8,7 +8,6 @@ from pathlib import Path
 from bulkgen.commands.plan import open_plan
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
-from bulkgen.output.checksum import is_modified
 from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.forecast import ExpectedResults, StepForecast
 from bulkgen.plan.planner import Plan
@@ -27,7 +26,7 @@ class Lookahead:
         self._configs = sessions.config.steps
         self._input_path = input_path
         self._scratch = scratch
-        self.paths = find_usable_outputs(sessions)
+        self.paths = sessions.find_usable_outputs()
         names = list(sessions.steps)
         # These are the steps that the command covers, and those before them.
         self.names = names[: names.index(list(sessions.selected)[-1]) + 1]
@@ -64,16 +63,6 @@ class Lookahead:
         )
         results.forecasts[name] = forecast
         return forecast
-
-
-def find_usable_outputs(sessions: StepSessions) -> dict[str, Path]:
-    """Return the local path of each step's output. That of a damaged output does not exist."""
-    return {
-        name: session.output_path
-        if session.is_output_intact or not is_modified(session.output_path)
-        else session.output_path / "missing"
-        for name, session in sessions.steps.items()
-    }
 
 
 def describe_placeholders(plan: Plan, results: ExpectedResults) -> list[str]:

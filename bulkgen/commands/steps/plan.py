@@ -16,6 +16,7 @@ from bulkgen.commands.steps.lookahead import (
     total_projections,
 )
 from bulkgen.commands.steps.messages import name_step
+from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.io.sources import fetch_input
 from bulkgen.plan.earlier_steps import EarlierResults
@@ -67,6 +68,8 @@ class StepsPlanner:
         results = {name: self._plan_step(name) for name in self._lookahead.names}
         steps = {name: results[name] for name in self._sessions.selected}
         refusals = [name_step(name, result.guard) for name, result in results.items() if result.guard]
+        if renamed := check_for_renames(self._sessions, self._config):
+            refusals.insert(0, renamed)
         total = replace(_add_up(steps), guard=" ".join(refusals) or None)
         if self._config.selected_step:
             return total

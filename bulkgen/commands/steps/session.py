@@ -18,6 +18,7 @@ from bulkgen.commands.steps.messages import create_step_context, naming_step
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.storage import Storage, get_storage
+from bulkgen.output.checksum import is_modified
 from bulkgen.output.locations import find_journal
 from bulkgen.output.parquet import read_manifest
 from bulkgen.output.writer import relative_to_output
@@ -64,6 +65,16 @@ class StepSessions:
     @property
     def journals(self) -> dict[str, Journal]:
         return {name: session.journal for name, session in self.steps.items()}
+
+    def find_usable_outputs(self, before: str | None = None) -> dict[str, Path]:
+        """Return the local path of each step's output, or of those `before` one. A damaged one counts as missing."""
+        paths = {}
+        for name, session in self.steps.items():
+            if name == before:
+                break
+            is_usable = session.is_output_intact or not is_modified(session.output_path)
+            paths[name] = session.output_path if is_usable else session.output_path / "missing"
+        return paths
 
     def align_run_numbers(self) -> None:
         """Give the next run the same number in every step's journal. Opening the job does this."""

@@ -85,7 +85,7 @@ class StepRun:
                 self.retry,
                 self._cancel,
                 input_path=input_path,
-                earlier=self._earlier(),
+                earlier=EarlierResults(self._sessions.find_usable_outputs(self.name)),
             ) as prepared,
             ExitStack() as stack,
         ):
@@ -124,13 +124,3 @@ class StepRun:
         """Return the requests that this run has made, plus those in open batches."""
         batches = BatchStore(self.session.journal).open_batches()
         return self.runner.result.totals.requests + sum(batch.requests for batch in batches)
-
-    def _earlier(self) -> EarlierResults:
-        paths = {}
-        for name, session in self._sessions.steps.items():
-            if name == self.name:
-                break
-            is_usable = session.is_output_intact or not is_modified(session.output_path)
-            # A damaged output counts as a missing one until its step has written it again.
-            paths[name] = session.output_path if is_usable else session.output_path / "missing"
-        return EarlierResults(paths)

@@ -192,6 +192,8 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     purpose: str = ""
     # This is set if `retry` sent it with another prompt than that of its request.
     other_prompt: Prompt | None = None
+    # A restored text has those of its `RowState`, because the texts themselves were lost with the journal.
+    replaced_texts: list[str] | None = None
 
     @property
     def has_other_prompt(self) -> bool:

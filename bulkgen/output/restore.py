@@ -209,6 +209,7 @@ class _Restorer:
         if state.filled:
             self._filled_cells.restore(scanned.key, *state.filled)
         links = _read_links_from_columns(row, state, scanned) if state.links is None else state.links
+        row["replaced_texts"] = state.replaced_texts or None
         numbers = self._add_links(row_number, row, state, links)
         if scanned.key:
             by_column = {saved.column: numbers[saved.summary.attempt] for saved in _list_texts(*links)}
@@ -364,6 +365,7 @@ def _read_attempt_from_columns(row: Json) -> Attempt:
 def _copy_answer_details(attempt: Attempt, row: Json) -> None:
     """Copy the columns that describe `content` into its attempt."""
     attempt.reasoning = row["reasoning"]
+    attempt.replaced_texts = row["replaced_texts"]
     attempt.logprobs = load_json(row.get("token_logprobs") or "null")
     if tool_calls := load_json(row["tool_calls"] or "null"):
         attempt.message = {"role": "assistant", "content": attempt.text, "tool_calls": tool_calls}

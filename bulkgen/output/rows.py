@@ -174,7 +174,7 @@ class OutputRowBuilder:
             row.error_code = failure.code
             row.error_message = failure.message
             row.http_status = http_status if failure.code == JUDGE_ERROR else last.http_status
-        state = self._build_state(history, decision)
+        state = self._build_state(history, decision, answer)
         awaits_judge = state.batch_lines and any(line.judged_attempt for _, line in state.batch_lines)
         if awaits_judge or not is_told_by_columns(history, decision, last):
             # A judge's attempt carries the usage only if the request has no other.
@@ -209,7 +209,7 @@ class OutputRowBuilder:
                 return history.changed_at or None
         return self._now_us
 
-    def _build_state(self, history: RowHistory, decision: Decision) -> RowState:
+    def _build_state(self, history: RowHistory, decision: Decision, answer: Attempt) -> RowState:
         """Return the value of the row's state column, without its records."""
         scanned = history.scanned
         state = RowState(scanned.hash, exclusion=scanned.exclusion)
@@ -232,8 +232,8 @@ class OutputRowBuilder:
             is_from_older_source = text and text.summary.kind != EDIT and not is_up_to_date(history, text.link)
             if text and is_from_older_source and text.link.source != scanned.source:
                 state.content_source = text.link.source
-        if decision.content and (len(history.links) > 1 or len(history.links[0].texts) > 1):
-            state.replaced_texts = self._hash_replaced_texts(history, decision.content)
+        if decision.content and (answer.replaced_texts or len(history.links) > 1 or len(history.links[0].texts) > 1):
+            state.replaced_texts = self._hash_replaced_texts(history, decision.content, answer)
         return state
 
     def _add_records(
@@ -264,7 +264,7 @@ class OutputRowBuilder:
         if answer and answer.link.hash != scanned.hash and not (decision.is_edited and decision.is_answered):
             state.content_hash = answer.link.hash
 
-    def _hash_replaced_texts(self, history: RowHistory, content: Content) -> list[str]:
+    def _hash_replaced_texts(self, history: RowHistory, content: Content, answer: Attempt) -> list[str]:
         """Hash the latest of the row's other texts that are still fit to publish."""
         rules = self._last_run.rules
         texts = (
@@ -274,11 +274,13 @@ class OutputRowBuilder:
             if rules.review != REVIEW_REQUIRED or is_approved(link, summary)
         )
         hashes = []
+        lost_hashes = list(answer.replaced_texts or ())
         for summary in islice(texts, MAX_REPLACED_TEXTS):
             attempt = self._journal.attempt(summary.attempt)
             text = history.corrected_text(summary.attempt) or attempt.text
             hashes.append(hash_text(text, attempt.tool_calls and to_json_text(attempt.tool_calls)))
-        return hashes
+            lost_hashes += attempt.replaced_texts or ()
+        return list(dict.fromkeys([*hashes, *lost_hashes]))[:MAX_REPLACED_TEXTS]
 
 
 def load_answer_text(journal: Journal, answer: Content) -> str:

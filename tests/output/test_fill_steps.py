@@ -89,6 +89,18 @@ def test_a_shop_goes_through_a_week_of_nights(ws, provider, maybe_lose_journal):
     assert len(provider.requests) == 4 + 2 + 1 + 1
 
 
+def test_a_stale_translation_stays_in_the_shop_until_there_is_a_new_one(ws, maybe_lose_journal):
+    shop = Shop(ws)
+    shop.night()
+    for name in ("ivy", "rue"):
+        shop.edit(name=name)
+        ws.run(step="write")
+        maybe_lose_journal()
+        assert shop.take() == {"fern": {"blurb": f"<p>{name} green #1</p>"}}
+        maybe_lose_journal()
+        assert shop.take() == {}
+
+
 def test_a_cell_waits_only_for_the_steps_that_it_names(ws):
     fill = FILL | {"both": "{{ write }} / {{ translate }}", "state": "ready"}
     shop = Shop(ws, {"write": WRITE | {"review": "required"}, "translate": DUTCH}, fill)

@@ -201,6 +201,12 @@ def test_show_and_the_report_have_each_row_s_steps_in_order(ws):
     assert [panel["title"] for panel in cards["P1/de"]["panels"]] == ["write (failed)", "localise (skipped)"]
     assert job.report(step="write").name == "out.write.html"
 
+    ws.input([*product_rows(1, name="fern"), *product_rows(3)[1:]])
+    ws.run()
+    cards = read_cards(job.report())
+    assert [card["tags"] for card in cards[::2]] == [["failed: nope"], ["ok", "changed"], ["ok", "new"]]
+    assert [panel["title"] for panel in cards[2]["panels"]][:2] == ["write: now", "write: before"]
+
 
 def test_no_command_shows_a_text_whose_source_a_killed_run_has_withdrawn(ws):
     write_job(ws, product_rows(3))

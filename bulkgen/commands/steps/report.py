@@ -117,9 +117,9 @@ def _list_attempts(sessions: StepSessions, run_number: int) -> Iterator[Attempt]
 def _select_rows(sessions: StepSessions, joined: JoinedRows) -> ReportRows:
     changing_runs = (number for session in sessions.steps.values() for number in list_changing_runs(session.journal))
     rows = ReportRows(changed_in_run=max(changing_runs, default=0))
-    for table in joined.tables():
-        rows.statuses.update(table["status"].to_pylist())
-    add_cards(rows, _JoinedCardBuilder(sessions, joined, rows.changed_in_run))
+    builder = _JoinedCardBuilder(sessions, joined, rows.changed_in_run)
+    rows.statuses.update(joined.counts.statuses)
+    add_cards(rows, builder)
     return rows
 
 
@@ -138,31 +138,41 @@ class _JoinedCardBuilder:
         self.shows_changes = any(builder.shows_changes for builder in builders)
         names = (name for builder in builders for name in builder.input_columns if name in rows.input_columns)
         self._input_columns = {name: rows.input_columns[name] for name in names}
+        # Joining is slow, so one pass notes each row's group. Later passes end at the last row that they need.
+        self._groups = bytearray(
+            classify_row(error_code, bool(changes)).value
+            for chunk in rows.chunks()
+            for error_code, changes in zip(
+                chunk.table["error_code"].to_pylist(), self._find_changes(chunk), strict=True
+            )
+        )
 
     def build_cards(self, group: RowGroup, max_length: int) -> Iterator[Card]:
-        position = 0
-        for chunk in self._rows.chunks():
-            self._sessions.context.interrupts.raise_if_interrupted()
-            changes_by_step = self._find_changes(chunk)
-            table = chunk.table.select(["id", "status", "stale", "error_code", *self._input_columns.values()])
-            for cells, results in zip(python_rows(table), chunk.steps, strict=True):
-                position += 1
-                row = dict(zip(table.column_names, cells, strict=True))
-                steps = {name: step for name, step in zip(self._rows.step_names, results, strict=True) if step}
-                changes = {
-                    name: changes[step.position]
-                    for name, step in steps.items()
-                    if step.position in (changes := changes_by_step[name]) and not step.is_withheld
-                }
-                if classify_row(row["error_code"], bool(changes)) is group:
-                    yield self._build_card(position, row, steps, changes, max_length)
+        columns = ["id", "status", "stale", "error_code", *self._input_columns.values()]
+        chunks = self._rows.chunks()
+        start = 0
+        while self._groups.find(group.value, start) >= 0 and (chunk := next(chunks, None)):
+            groups = self._groups[start : start + chunk.table.num_rows]
+            if indexes := [index for index, value in enumerate(groups) if value == group.value]:
+                changes = self._find_changes(chunk)
+                for index, cells in zip(indexes, python_rows(chunk.table.select(columns).take(indexes)), strict=True):
+                    row = dict(zip(columns, cells, strict=True))
+                    results = zip(self._rows.step_names, chunk.steps[index], strict=True)
+                    steps = {name: step for name, step in results if step}
+                    yield self._build_card(start + index + 1, row, steps, changes[index], max_length)
+            start += chunk.table.num_rows
 
-    def _find_changes(self, chunk: JoinedChunk) -> dict[str, dict[int, Change]]:
-        """Return each step's changes to these rows, by their position in its own output."""
-        changes: dict[str, dict[int, Change]] = defaultdict(dict)
+    def _find_changes(self, chunk: JoinedChunk) -> list[dict[str, Change]]:
+        """Return the changes to each of these rows, by step."""
+        self._sessions.context.interrupts.raise_if_interrupted()
+        changes: list[dict[str, Change]] = [{} for _ in chunk.steps]
         for index, name in enumerate(self._rows.step_names if self.shows_changes else ()):
-            if positions := [step.position for results in chunk.steps if (step := results[index])]:
-                changes[name] = self._builders[name].find_changes(min(positions), max(positions) + 1)
+            steps = [results[index] for results in chunk.steps]
+            if positions := [step.position for step in steps if step]:
+                found = self._builders[name].find_changes(min(positions), max(positions) + 1)
+                for row_changes, step in zip(changes, steps, strict=True):
+                    if step and step.position in found and not step.is_withheld:
+                        row_changes[name] = found[step.position]
         return changes
 
     def _build_card(

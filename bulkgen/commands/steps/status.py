@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bulkgen.commands.period import Period
 from bulkgen.commands.runs import find_last_run
@@ -31,6 +32,8 @@ def load_steps_status(sessions: StepSessions, by: Sequence[str], period: Period)
     """Return the status of the selected steps, with that of each one."""
     summary = summarize_steps(sessions, count_joined_rows(sessions))
     steps = {name: to_status(session, summary.steps[name], by, period) for name, session in sessions.selected.items()}
+    if sessions.selected_step:
+        summary = replace(summary, output=steps[sessions.selected_step].output)
     return Status(
         **overview_fields(summary),
         running=sessions.is_running or any(step.running for step in steps.values()),

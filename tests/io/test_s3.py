@@ -362,6 +362,18 @@ def test_a_round_of_review_works_when_each_command_has_a_fresh_container(ws, pro
     assert bucket.column("stale") == [False, False]
 
 
+def test_every_step_knows_a_filled_text_when_each_command_has_a_fresh_container(ws, provider, bucket, numbered):
+    upload_input(bucket, [{"id": "q0", "topic": "moss"}])
+    steps = {"long": {"prompt": "{{ topic }}"}, "short": {"prompt": "{{ long }} {{ topic }}"}}
+    ws.job(input=bucket.url("in.jsonl"), output=bucket.output, steps=steps, fill={"topic": "{{ short }}"})
+    for command in (ws.run, lambda: ws.open_job().fill(bucket.url("in2.jsonl"))):
+        command()
+        ws.lose_journal()
+    assert json.loads(bucket.read("in2.jsonl")) == {"id": "q0", "topic": "moss #1 moss #1"}
+    bucket.store.put("in.jsonl", bucket.read("in2.jsonl"))
+    assert ws.run().requests == 0
+
+
 def test_a_batch_outlives_a_container_that_is_killed_as_it_is_created(ws, batches, bucket):
     def kill(method, path):
         if method == "POST" and path.endswith("batches"):

@@ -21,7 +21,7 @@ from judges import WriterAndJudge, give_verdict, judge_table, judged_text
 from obstore.store import S3Store
 from provider import MockAnswer, default_answer
 from relay import LOSE_REPLY, REFUSE, FlakyProxy
-from workspace import PRICES, prompt_rows, wait_for
+from workspace import PRICES, product_rows, prompt_rows, wait_for
 
 from bulkgen import BulkgenError, LockedError
 from bulkgen.io.s3 import PART_BYTES, S3Storage
@@ -447,3 +447,15 @@ def test_an_undo_reaches_every_job_of_a_chain_in_a_bucket(ws, bucket, source):
     assert ws.run("3.toml").requests == 0
     assert bucket.column("content") == ["3 2 topic 0 #1 #1 #1", None]
     assert ws.run("2.toml").to_arrow()["content"].to_pylist() == ["2 topic 0 #1 #1", None]
+
+
+def test_a_remote_joined_output_leads_to_its_steps(ws, bucket):
+    upload_input(bucket, product_rows(2))
+    steps = {"long": {"prompt": "{{ name }}"}, "short": {"prompt": "{{ long }}"}}
+    ws.job(name="a/job.toml", input=bucket.url("in.jsonl"), output=bucket.output, id="sku", steps=steps)
+    assert ws.run("a/job.toml").to_arrow()["short"].to_pylist() == bucket.column("short")
+    job = ws.open_job(bucket.output)
+    assert (job.status().ok, job.status(step="long").requests, list(job.show("P1").steps)) == (2, 2, list(steps))
+    assert len(job.export("rows.jsonl").read_text().splitlines()) == 2
+    ws.job(name="b/job.toml", input=bucket.output, prompt="Post {{ short }}")
+    assert ws.run("b/job.toml").ok == 2

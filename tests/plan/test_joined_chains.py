@@ -96,3 +96,42 @@ def test_a_group_is_made_from_the_rows_that_have_a_text(ws):
     assert run_next(ws, **keys) == (1, [("ok", "All fr Write plant 0, fr Write plant 1")])
     reject(ws, "localise", "P0/fr")
     assert run_next(ws, limits={"limit": 0}, **keys)[1] == [("pending", None)]
+
+
+def test_a_job_with_steps_can_read_another_s_joined_output(ws):
+    steps = {"post": {"prompt": "Post {{ localise }}"}, "short": {"prompt": "Shorten {{ post }}"}}
+    ws.job(name="next.toml", input="out.parquet", output="posts.parquet", steps=steps)
+    assert ws.run("next.toml").requests == 4
+    reject(ws, "write", "P0")
+    assert ws.run("next.toml").requests == 0
+    assert ws.column("short", "posts.parquet") == [None, f"Shorten {POSTS[1][1]}"]
+
+
+def test_without_ids_a_moved_row_keeps_its_answer(ws):
+    steps = {
+        "write": {"prompt": "Write {{ name }}"},
+        "localise": {"prompt": LOCALISE["prompt"], "each": LOCALISE["each"]},
+    }
+    ws.job(output="plain.parquet", steps=steps)
+    ws.run()
+    assert run_next(ws, source="plain.parquet") == (2, POSTS)
+    ws.input(product_rows(2)[::-1])
+    ws.run()
+    assert run_next(ws, source="plain.parquet") == (0, POSTS[::-1])
+
+
+def test_a_cell_that_the_steps_have_filled_is_seen_as_it_was(ws):
+    ws.write("in.csv", "sku,name,body\nP0,plant 0,old\n")
+    ws.job(input="in.csv", id="sku", steps={"write": WRITE}, fill={"body": "{{ write }}"})
+    ws.run()
+    assert run_next(ws, "Sum up {{ body }}") == (1, [("ok", "Sum up old")])
+    ws.write("in.csv", ws.fill())
+    ws.run()
+    assert run_next(ws, "Sum up {{ body }}") == (0, [("ok", "Sum up old")])
+
+
+def test_fill_leaves_out_what_was_made_from_a_withdrawn_text(ws):
+    run_next(ws, fill={"post": "{{ content }}"})
+    reject(ws, "write", "P0")
+    ws.open_job("next.toml").fill("posts.csv")
+    assert [(line["id"], line["post"]) for line in ws.table("posts.csv")] == [("P1/fr", POSTS[1][1])]

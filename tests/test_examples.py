@@ -107,7 +107,8 @@ def test_the_readme_s_example(ws, provider, checkout):
     texts = ["A waxed apron.", "Un tablier de jardin.", "Eine Gartenschürze."]
     provider.script = lambda request: MockAnswer(texts[("French" in request.prompt) + 2 * ("German" in request.prompt)])
     for line in re.findall(r"^bulkgen ([^#\n]+)", (ROOT / "README.md").read_text(), re.M):
-        ws.cli(*line.split(), cwd=checkout)
+        printed = ws.cli(*line.split(), cwd=checkout).stdout
+        assert ("Run the job again" in printed) == line.startswith("apply")
         if line.startswith("review"):
             book = openpyxl.load_workbook(checkout / "sheet.xlsx")
             book.active.cell(2, [cell.value for cell in book.active[1]].index("decision") + 1, "approve")

@@ -167,6 +167,8 @@ def print_apply_result(terminal: Terminal, result: ApplyResult) -> None:
     _print_row_totals(terminal, result)
     if result.rejected:
         terminal.print_field("Next", "The next run buys a new answer for each rejected text.")
+    elif result.steps and result.pending:
+        terminal.print_field("Next", "Run the job again, to take the pending rows through the later steps.")
 
 
 def print_runs(terminal: Terminal, runs: list[RunInfo]) -> None:

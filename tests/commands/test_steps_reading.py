@@ -208,6 +208,19 @@ def test_show_and_the_report_have_each_row_s_steps_in_order(ws):
     assert [panel["title"] for panel in cards[2]["panels"]][:2] == ["write: now", "write: before"]
 
 
+def test_the_commands_that_read_need_no_journal(ws):
+    write_job(ws, [*product_rows(3), *product_rows(1)])
+    fail_on(ws, "Write plant 1")
+    summary = ws.run()
+    ws.lose_journal()
+    job = ws.open_job("out.parquet")
+    assert (job.status().row_counts, job.status().cost_usd) == (summary.row_counts, summary.cost_usd)
+    assert job.show("P2/fr").content == "fr Write plant 2 #1 #1"
+    assert [(run.command, run.requests) for run in job.runs()] == [("restore", 7)]
+    assert len(read_cards(job.report())) == 8
+    assert not list(ws.folder.glob("*.journal"))
+
+
 def test_no_command_shows_a_text_whose_source_a_killed_run_has_withdrawn(ws):
     write_job(ws, product_rows(3))
     summary = ws.run()
@@ -275,6 +288,7 @@ def test_a_renamed_step_does_not_buy_its_answers_again_unnoticed(ws, monkeypatch
     localise = LOCALISE | {"prompt": "{{ lang }} {{ draft_text }}"}
     write_job(ws, steps={"draft_text": WRITE, "localise": localise})
     assert "out.write.parquet" in ws.refusal()
+    assert ws.plan().guard == ws.refusal()
     write_job(ws, steps={"draft_text": WRITE | {"output": "out.write.parquet"}, "localise": localise})
     assert (ws.run().requests, list(ws.rows()[0])[7:10]) == (0, ["draft_text", "localise", "lang"])
     assert not ws.warnings

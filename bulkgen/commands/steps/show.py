@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+from bulkgen.commands.session import Session
 from bulkgen.commands.show import describe_row, load_answer, unknown_id_error
 from bulkgen.commands.steps.session import StepSessions
-from bulkgen.commands.steps.status import count_added_suffixes, find_last_journal, list_earlier_ids
+from bulkgen.commands.steps.status import count_added_suffixes, find_last_session, has_ids, list_earlier_ids
 from bulkgen.output.chain import hash_source, hash_text
 from bulkgen.output.joined_results import StepRow, join_results
 from bulkgen.records import AWAITS_STEP, NO_SOURCE
 from bulkgen.results import RowDetails
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
-from bulkgen.state.journal import Journal
 from bulkgen.state.queries import find_row
 from bulkgen.state.step_results import find_multiplied_ids
 from bulkgen.text import shorten, to_json_text
@@ -24,7 +24,7 @@ def show_steps(sessions: StepSessions, row_id: str) -> RowDetails:
     rows = _find_rows(sessions, row_id)
     steps = {name: step for name, step in _describe_rows(sessions, rows).items() if name in sessions.selected}
     if not steps:
-        raise unknown_id_error(find_last_journal(sessions), row_id)
+        raise unknown_id_error(find_last_session(sessions).journal, row_id)
 
     results: dict[str, StepRow | None] = {}
     for name, session in sessions.selected.items():
@@ -54,21 +54,19 @@ def show_steps(sessions: StepSessions, row_id: str) -> RowDetails:
 def _find_rows(sessions: StepSessions, row_id: str) -> dict[str, RowHistory]:
     """Find the id in the last step that has it, and the rows that it came from in the steps before that one."""
     rows: dict[str, RowHistory] = {}
-    last: tuple[Journal, RowHistory] | None = None
+    last: tuple[Session, RowHistory] | None = None
     for name, session in reversed(sessions.steps.items()):
-        journal = session.journal
-        ids = [row_id] if last is None else _list_ids(journal, *last)
-        if row := next(filter(None, (find_row(journal, candidate) for candidate in ids)), None):
+        ids = [row_id] if last is None else _list_ids(session, *last)
+        if row := next(filter(None, (find_row(session.journal, candidate) for candidate in ids)), None):
             rows[name] = row
-            last = last or (journal, row)
+            last = last or (session, row)
     return dict(reversed(rows.items()))
 
 
-def _list_ids(earlier: Journal, later: Journal, row: RowHistory) -> list[str]:
+def _list_ids(earlier: Session, later: Session, row: RowHistory) -> list[str]:
     """Return the ids that a later step's row may have in an earlier step."""
-    earlier_state = earlier.state()
-    has_same_input = earlier_state.last_run.input_digest == later.state().last_run.input_digest
-    if not (earlier_state.input_summary.has_ids or has_same_input):
+    has_same_input = earlier.journal.state().last_run.input_digest == later.journal.state().last_run.input_digest
+    if not (has_ids(earlier) or has_same_input):
         return []  # A row's number means nothing between two inputs.
     added_suffixes = count_added_suffixes(earlier, later)
     return list_earlier_ids(row.scanned.id, added_suffixes, is_expanded=not row.scanned.exclusion)
@@ -81,7 +79,7 @@ def _describe_rows(sessions: StepSessions, rows: dict[str, RowHistory]) -> dict[
     for name, row in rows.items():
         journal = sessions.steps[name].journal
         steps[name] = describe_row(journal, row)
-        sources[name] = _find_source(journal, row)
+        sources[name] = _find_source(sessions.steps[name], row)
         # The last sources of a row are those of the steps that it needs.
         seen = zip(reversed(journal.state().last_run.needed_steps), reversed(row.scanned.source.split()), strict=False)
         changed = [sources[step] for step, source in seen if sources.get(step, source) != source]
@@ -92,11 +90,11 @@ def _describe_rows(sessions: StepSessions, rows: dict[str, RowHistory]) -> dict[
     return steps
 
 
-def _find_source(journal: Journal, row: RowHistory) -> str:
+def _find_source(session: Session, row: RowHistory) -> str:
     """Return the source that stands for the row's published text."""
-    job_state = journal.state()
-    answer = load_answer(journal, decide(row, job_state.last_run.rules).content)
+    journal = session.journal
+    answer = load_answer(journal, decide(row, journal.state().last_run.rules).content)
     if answer is None:
         return NO_SOURCE
     text_hash = hash_text(answer.text, answer.tool_calls and to_json_text(answer.tool_calls))
-    return hash_source(row.scanned.id if job_state.input_summary.has_ids else "", text_hash)
+    return hash_source(row.scanned.id if has_ids(session) else "", text_hash)

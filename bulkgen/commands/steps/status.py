@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from bulkgen.commands.period import Period
 from bulkgen.commands.runs import find_last_run
+from bulkgen.commands.session import Session
 from bulkgen.commands.status import overview_fields, summarize_all_runs, to_status, total_spend
 from bulkgen.commands.steps.joined import to_row_counts
 from bulkgen.commands.steps.runs import list_step_runs
@@ -54,12 +55,11 @@ def summarize_steps(sessions: StepSessions, counts: RowCounts) -> Summary:
 def count_joined_rows(sessions: StepSessions) -> RowCounts:
     """Count the rows that joining the selected steps would give, if each wrote its output now."""
     names = list(sessions.selected)
-    journals = [session.journal for session in sessions.selected.values()]
-    last = find_last_journal(sessions)
+    last = find_last_session(sessions)
     counts = JoinedCounts()
     stale_by_status: Counter[str] = Counter()
     with open_temporary() as scratch, scratch.transaction():
-        finders = [None if journal is last else _StatusFinder(journal, last, scratch) for journal in journals]
+        finders = [None if step is last else _StatusFinder(step, last, scratch) for step in sessions.selected.values()]
         for row in _read_rows(last):
             result = join_results(row.id, names, [finder.find(row) if finder else row for finder in finders])
             count_result(counts, result)
@@ -69,10 +69,16 @@ def count_joined_rows(sessions: StepSessions) -> RowCounts:
     return row_counts
 
 
-def find_last_journal(sessions: StepSessions) -> Journal:
-    """Return the journal of the last selected step that has been run, or else that of the first."""
-    journals = [session.journal for session in sessions.selected.values()]
-    return next((journal for journal in reversed(journals) if journal.state().last_run.request_template), journals[0])
+def find_last_session(sessions: StepSessions) -> Session:
+    """Return the last selected step that has been run, or else the first."""
+    steps = list(sessions.selected.values())
+    return next((step for step in reversed(steps) if step.journal.state().last_run.request_template), steps[0])
+
+
+def has_ids(session: Session) -> bool:
+    """Return whether a step's rows have ids. A journal that was restored from the output has seen no input."""
+    scanned = session.journal.state().input_summary
+    return session.manifest.has_ids if session.manifest and not scanned.rows else scanned.has_ids
 
 
 def list_earlier_ids(row_id: str, added_suffixes: int, *, is_expanded: bool) -> list[str]:
@@ -84,18 +90,18 @@ def list_earlier_ids(row_id: str, added_suffixes: int, *, is_expanded: bool) -> 
     return [row_id.rsplit("/", count)[0] for count in counts]
 
 
-def count_added_suffixes(earlier: Journal, later: Journal) -> int:
+def count_added_suffixes(earlier: Session, later: Session) -> int:
     """Return how many more values of `[each]` and `samples` the ids of a later step have."""
-    before, after = ((journal.state().last_run.shape or Shape()).each for journal in (earlier, later))
+    before, after = ((step.journal.state().last_run.shape or Shape()).each for step in (earlier, later))
     return max(0, len(after) - len(before))
 
 
 class _StatusFinder:
     """Finds one step's status for each row of the last step that has been run."""
 
-    def __init__(self, journal: Journal, last: Journal, scratch: Journal) -> None:
-        self._added_suffixes = count_added_suffixes(journal, last)
-        records = ((make_key(row.id, is_repeat=row.is_repeat), encode_step_row(row)) for row in _read_rows(journal))
+    def __init__(self, session: Session, last: Session, scratch: Journal) -> None:
+        self._added_suffixes = count_added_suffixes(session, last)
+        records = ((make_key(row.id, is_repeat=row.is_repeat), encode_step_row(row)) for row in _read_rows(session))
         self._records = KeyedRecords(scratch, records)
 
     def find(self, row: StepRow) -> StepRow | None:
@@ -106,11 +112,11 @@ class _StatusFinder:
         return None
 
 
-def _read_rows(journal: Journal) -> Iterator[StepRow]:
-    has_ids = journal.state().input_summary.has_ids
-    for row_id, has_key, awaits_text, decision in list_row_statuses(journal):
+def _read_rows(session: Session) -> Iterator[StepRow]:
+    may_repeat = has_ids(session)
+    for row_id, has_key, awaits_text, decision in list_row_statuses(session.journal):
         row = StepRow(
-            row_id, decision.status, decision.stale, awaits_text=awaits_text, is_repeat=has_ids and not has_key
+            row_id, decision.status, decision.stale, awaits_text=awaits_text, is_repeat=may_repeat and not has_key
         )
         if failure := decision.failure:
             row.error_code = failure.code

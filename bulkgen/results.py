@@ -407,7 +407,7 @@ def to_json_fields(value: object) -> object:
 
 def format_ending(run: RunInfo) -> str:
     """Describe how a run went wrong, in words that complete "The last run ..."."""
-    if run.stopped == "batch":
+    if run.stopped == "batch" and run.exit_code is not None:
         return "left batches open"
     endings = {None: "was cut off", 1: "failed", 2: "was refused", EXIT_FAILED_ROWS: "left failed rows"}
     return endings.get(run.exit_code, "stopped early")

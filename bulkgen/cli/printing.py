@@ -371,7 +371,7 @@ def _format_step(name: str, step: Overview) -> str:
     parts = [_format_statuses(step) if step.rows else "no rows yet"]
     if step.requests:
         parts.append(f"{format_count(step.requests, 'request')}, {format_cost(step.cost_usd, step.unpriced_requests)}")
-    if isinstance(step, Summary) and step.stopped:
+    if isinstance(step, Summary) and step.stopped not in (None, "signal"):
         parts.append(f"stopped ({step.stopped})")
     return f"{name}: {'; '.join(parts)}"
 

@@ -258,6 +258,7 @@ class Runner:
             # After a kill, the totals must be added up from the ledger.
             self._run.totals = None
             self._run.ended_at = None
+            self._run.stopped = None
             self._journal.save_run(self._run)
             return self._run
         with self._journal.update_state() as job_state:

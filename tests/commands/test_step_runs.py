@@ -6,6 +6,7 @@ import pty
 import shlex
 import termios
 import time
+from itertools import count
 
 import pytest
 from provider import MockAnswer, MockError, MockProvider
@@ -305,6 +306,22 @@ def test_later_steps_do_what_they_can_while_the_run_waits_for_a_batch(ws, batche
     summary = ws.run()
     assert (summary.exit_code, summary.ok, requests_by_step(summary)) == (0, 2, [2, 2, 2])
     assert exit_codes(ws) == [(1, 0)] and ws.status("out.label.parquet").requests == 2
+
+
+@only_files
+def test_steps_that_wait_for_batches_in_turn_make_one_run_with_one_ledger(ws, batches):
+    calls = count(1)
+
+    def end_batches_now_and_then(method, path):
+        batches.keeps_batches_open = next(calls) % 7 != 0
+
+    steps = {"blurb": BLURB, "dutch": DUTCH, "label": LABEL}
+    write_batch_job(ws, batches, {"budget": 1}, **{name: step | {"batch": True} for name, step in steps.items()})
+    batches.before = end_batches_now_and_then
+    summary = ws.run()
+    assert (summary.ok, summary.requests, batches.sizes, batches.files) == (2, 6, [2, 2, 2], {})
+    assert [(run.run, run.requests) for run in ws.runs()] == [(1, 6)] and len(ws.ledger()) == 6
+    assert ws.undo().withdrawn == 6
 
 
 @only_files

@@ -167,6 +167,7 @@ def test_a_model_that_is_not_served_does_not_hold_back_the_other_steps(ws, provi
     [
         ({"prompt": "{{ blurb }} {{ colour }}"}, "colour"),
         (DUTCH | {"model": "Unpriced"}, "needs prices"),
+        (DUTCH | {"ray": "local"}, "a cluster that is running"),
         (DUTCH | {"provider": "openai", "api_key_env": "ABSENT_KEY"}, "ABSENT_KEY"),
     ],
 )

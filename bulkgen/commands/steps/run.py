@@ -35,6 +35,7 @@ from bulkgen.plan.prepare import CancelOptions, RetrySelection
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.results import Summary
 from bulkgen.runtime import RunContext, Stop, StoppedEarlyError
+from bulkgen.send.ray.cluster import require_ray
 
 CredentialsByStep = dict[str, list[Credentials]]
 
@@ -56,6 +57,8 @@ def open_steps_to_send(
         for name in [config.selected_step] if config.selected_step else config.steps:
             with naming_step(name):
                 credentials[name] = load_job_credentials(config.steps[name])
+                if ray_address := config.steps[name].cluster.ray:
+                    require_ray(ray_address)
         with open_steps(config, context) as sessions:
             last_runs = (session.journal.state().last_run for session in sessions.steps.values())
             if command == "retry" and not any(last_run.request_template for last_run in last_runs):

@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 from bulkgen.cancellation import run_in_background
 from bulkgen.errors import JobError
@@ -15,20 +16,28 @@ from bulkgen.runtime import Interrupts
 from bulkgen.text import shorten
 
 CONNECT_TIMEOUT_S = 20
+NOT_INSTALLED = "Ray is not installed. Install bulkgen with its ray extra."
+
+
+def require_ray(address: str) -> None:
+    """Raise JobError for the mistakes that can be found without connecting."""
+    if address == "local":
+        raise JobError('ray joins a cluster that is running. Start one with `ray start --head`, and pass "auto".')
+    if find_spec("ray") is None:
+        raise JobError(NOT_INSTALLED)
 
 
 @contextmanager
 def connect_to_cluster(address: str, interrupts: Interrupts) -> Iterator[None]:
     """Connect to a running Ray cluster, and disconnect afterwards unless the host program was already connected."""
-    if address == "local":
-        raise JobError('ray joins a cluster that is running. Start one with `ray start --head`, and pass "auto".')
+    require_ray(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Ray's signal handlers would not wait for replies. It installs none if this is set and it starts on another thread.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     try:
         import ray
     except ImportError:
-        raise JobError("Ray is not installed. Install bulkgen with its ray extra.") from None
+        raise JobError(NOT_INSTALLED) from None
     if ray.is_initialized():
         yield
         return

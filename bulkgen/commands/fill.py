@@ -81,7 +81,7 @@ def open_results(session: Session, config: JobConfig, source: FillSource) -> Ite
         last_run = manifest.last_run
         is_other_file = _is_other_file(session, config)
         with open_chain(ChainedOutput(config.files.output, output_path, manifest), check_cancelled) as chain:
-            require_accepted_input(session, config, source.path, chain.outputs[1:], is_other_input=is_other_file)
+            require_accepted_input(session, config, source.path, chain.earlier_outputs, is_other_input=is_other_file)
             shape = last_run.shape or Shape()
             if is_other_file and not _is_output(source.path):
                 # The file is an export of the shop, so its rows are those that the first job of a chain has read.

@@ -25,15 +25,16 @@ def require_no_feedback(
     chain: Chain, input_name: str, source: Path, columns: list[str], check_cancelled: CancelCheck
 ) -> None:
     """Raise JobError if the input is the first job's, and a job before the last one prints one of these columns."""
-    first = chain.outputs[-1]
-    earlier_outputs = chain.outputs[1:]
-    if not earlier_outputs or first.manifest.last_run.upstream:
+    earlier_outputs = chain.earlier_outputs
+    if not earlier_outputs or earlier_outputs[-1].manifest.last_run.upstream:
         return
+    first = earlier_outputs[-1]
     if not _is_same_file(input_name, source, first.input_name):
         return
     for output in earlier_outputs:
         # In a chained job, such a name means the earlier job's result.
-        candidates = [column for column in columns if output is first or column not in OUTPUT_COLUMNS.names]
+        reads_feed = output is first or output.is_step
+        candidates = [column for column in columns if reads_feed or column not in OUTPUT_COLUMNS.names]
         if column := _find_printed_column(output, candidates, check_cancelled):
             raise JobError(
                 f'[fill] cannot write "{column}", because the earlier job that writes {output.name} prints it, '

@@ -49,6 +49,7 @@ class Chain:
 
     def __init__(self, outputs: list[ChainedOutput], parts: list[ChainedOutput], scratch: Journal | None) -> None:
         self.outputs = outputs
+        self._steps = [part for part in parts if part.is_step]
         # This changes whenever one of the outputs does.
         self.versions = [output.manifest.version for output in (*outputs, *parts)]
         # These are the usable sources in the first output's input. None means that nothing can have been withdrawn.
@@ -67,6 +68,11 @@ class Chain:
             if scratch and (has_changed or self._usable_sources):
                 usable_sources = self._list_usable_sources(earlier, has_ids=earlier.manifest.has_ids)
                 self._usable_sources = SourceSet(scratch, usable_sources)
+
+    @property
+    def earlier_outputs(self) -> list[ChainedOutput]:
+        """The outputs of the jobs and the steps before the first output, of which the earliest comes last."""
+        return [*self.outputs[1:], *reversed(self._steps)]
 
     @property
     def may_have_withdrawn_texts(self) -> bool:

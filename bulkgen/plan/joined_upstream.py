@@ -57,9 +57,8 @@ class JoinedTable(UpstreamOutput):
     @property
     def record(self) -> Upstream:
         manifest = self._joined_manifest
-        # Without ids, the suffixes tell that the rows' numbers are to be kept.
-        each = [name for step in manifest.steps for name in step.dimensions] if manifest and not self.has_ids else []
-        return Upstream(digest(self.versions) if self.versions else "", Shape(each=each))
+        each = [name for step in manifest.steps for name in step.dimensions] if manifest else []
+        return Upstream(feed_shape=Shape(each=each))
 
     def use_columns(self, names: Collection[str], *, reads_any_column: bool) -> None:
         named = {find_column(name, self._columns) for name in names}
@@ -119,6 +118,11 @@ class JoinedOutput(JoinedTable):
             for step in manifest.steps
         ]
         self.versions = [output.manifest.version for output in outputs.values()]
+
+    @property
+    def record(self) -> Upstream:
+        last = next(reversed(self._outputs.values()))
+        return Upstream(digest(self.versions), last.manifest.last_run.feed_shape)
 
     def adapt(self, chunks: Iterable[RowChunk]) -> Iterator[RowChunk]:
         """Yield the current rows in place of the file's, and undo what the job has filled into its feed."""

@@ -368,3 +368,40 @@ def test_an_editor_sees_the_value_that_the_step_s_own_text_has_replaced(ws):
     Shop(ws).night()
     ws.open_job(step="translate").review("sheet.csv")
     assert ws.table("sheet.csv")[0]["replaces"] == "groen"
+
+
+def fill_feed(ws):
+    """Fill the shop's export from the second job of a chain, and return the first product's line."""
+    return ws.open_job("next.toml", input="in.csv").fill("import.csv").read_text().splitlines()[1]
+
+
+def test_steps_that_follow_another_job_fill_its_feed_and_follow_its_rejections(ws):
+    Shop(ws).configure(None, None, review="optional", **WRITE)
+    steps = {"write": {"prompt": "trim {{ content }}"}, "translate": BY_LANGUAGE}
+    ws.job(
+        name="next.toml", input="out.parquet", output="n.parquet", steps=steps, fill={"{{ lang }}": "{{ translate }}"}
+    )
+    ws.run()
+    ws.run("next.toml")
+    assert fill_feed(ws) == "fern,dutch trim fern green #1 #1 #1,polish trim fern green #1 #1 #1"
+    ws.decide(fern="reject")
+    assert fill_feed(ws) == "fern,groen,zielony"
+
+
+def test_a_job_that_follows_steps_fills_their_feed_unless_a_step_prints_or_refuses_it(ws):
+    def follow(fill):
+        ws.job(name="next.toml", input="out.parquet", output="n.parquet", prompt="trim {{ translate }}", fill=fill)
+
+    shop = Shop(ws, {"write": WRITE, "translate": BY_LANGUAGE}, None, names=["fern", "moss", "ivy"])
+    follow({"{{ lang }}": "{{ content }}"})
+    ws.run()
+    ws.run("next.toml")
+    assert fill_feed(ws) == "fern,trim dutch fern green #1 #1 #1,trim polish fern green #1 #1 #1"
+    follow({"blurb": "{% if lang == 'dutch' %}{{ content }}{% endif %}"})
+    with pytest.raises(JobError, match='cannot write "blurb"'):
+        fill_feed(ws)
+    for code in shop.rows:
+        shop.edit(code, blurb="")
+    ws.refusal()
+    with pytest.raises(JobError, match="guard refused"):
+        fill_feed(ws)

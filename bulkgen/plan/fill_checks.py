@@ -53,10 +53,13 @@ def _create_context(config: JobConfig) -> RenderContext:
 
 def _find_long_list(config: JobConfig, steps: tuple[str, ...]) -> str | None:
     """Return the name of a fixed list that gives one of these steps several rows for an input row."""
-    name = None
+    conditions = " ".join(step.reading.where or "" for step in config.steps.values())
+    names: list[str] = []
     for step, step_config in config.steps.items():
-        lists = step_config.reading.dimensions
-        name = name or next((key for key, values in lists.items() if not isinstance(values, str) and values[1:]), None)
-        if name and step in steps:
-            return name
+        for name, values in step_config.reading.dimensions.items():
+            # A `where` may leave only one of the values.
+            if not isinstance(values, str) and len(values) > 1 and name not in conditions:
+                names.append(name)
+        if names and step in steps:
+            return names[0]
     return None

@@ -317,6 +317,11 @@ def test_a_mistake_in_fill_is_refused_before_anything_is_sent(ws, fill, message)
         ws.plan()
 
 
+def test_one_column_takes_the_language_that_where_leaves(ws):
+    shop = Shop(ws, {"write": WRITE, "translate": BY_LANGUAGE | {"where": "lang == 'dutch'"}})
+    assert shop.night()["fern"]["dutch"] == "dutch fern green #1 #1"
+
+
 def test_a_file_that_a_row_chooses_cannot_use_a_step_that_the_cell_does_not_wait_for(ws):
     ws.write("fern.txt", "{{ write }} {{ translate }}")
     shop = Shop(ws, fill={"blurb": "{% if write %}{% include row.name ~ '.txt' %}{% endif %}"}, names=["fern"])

@@ -964,9 +964,9 @@ class JobState(Struct):
     has_unwritten_decisions: bool = False
     # The guard's message for each input that it has refused and not accepted since, by the digest of its content.
     refused_inputs: dict[str, str] = {}
-    # For a step, these lead from the file name of the joined output to all the steps while that file does not exist.
-    # Each step's output is relative to the joined output's folder.
-    joined_name: str = ""
+    # For a step, these are the job's joined output, relative to the step's own, and each step's output, relative to the
+    # joined one. They lead to the steps while the joined output does not exist.
+    joined_output: str = ""
     step_outputs: dict[str, str] = {}
 
 

@@ -277,7 +277,7 @@ class Job:
             )
             validate_export(destination, selection)
             job = self._config_or_output(step)
-            if steps := self._find_steps(job, step):
+            if steps := self._find_whole_job(job, step):
                 from bulkgen.commands.steps.export import export_steps
                 from bulkgen.commands.steps.session import open_steps_to_read
 
@@ -303,7 +303,7 @@ class Job:
             from bulkgen.commands.session import open_session_to_read
 
             job = self._config_or_output(step)
-            if steps := self._find_steps(job, step):
+            if steps := self._find_whole_job(job, step):
                 from bulkgen.commands.steps.report import write_steps_report
                 from bulkgen.commands.steps.session import open_steps_to_read
 
@@ -447,7 +447,7 @@ class Job:
             from bulkgen.commands.undo import undo_run
 
             job = self._config_or_output(step)
-            if steps := self._find_steps(job, step):
+            if steps := self._find_whole_job(job, step):
                 from bulkgen.commands.steps.session import open_steps_to_amend
                 from bulkgen.commands.steps.undo import undo_steps
 
@@ -527,6 +527,16 @@ class Job:
         from bulkgen.commands.steps.session import StepFiles
 
         return StepFiles(job, outputs, step)
+
+    def _find_whole_job(self, job: JobConfig | str, step: str | None) -> "JobConfig | StepFiles | None":
+        """Do what `_find_steps` does, and also take a step's own output to mean that step of its job.
+
+        This is for the commands that withdraw or publish texts, which depend on the other steps.
+        """
+        from bulkgen.commands.files import find_joined_output
+
+        found = find_joined_output(job) if isinstance(job, str) and step is None else None
+        return self._find_steps(*found or (job, step))
 
     def _run(
         self,

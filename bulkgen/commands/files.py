@@ -26,6 +26,7 @@ PAGE_SIGNATURE = b"""script-src 'unsafe-inline'">\n<link rel="icon" href="data:,
 PAGE_HEAD_BYTES = 1024
 # The last bytes of a file that is not Parquet can give any length for its footer.
 MAX_JOINED_FOOTER_BYTES = 64 << 20
+FIRST_FORMAT_WITH_STEPS = 3
 NON_PARQUET_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json")
 
 
@@ -112,6 +113,23 @@ def find_step_outputs(output: str) -> dict[str, str]:
         return {}
     manifest = read_joined_manifest(storage.read_end(footer_length + TRAILER_BYTES))
     return {step.name: resolve_against_output(output, step.output) for step in manifest.steps} if manifest else {}
+
+
+def find_joined_output(output: str) -> tuple[str, str] | None:
+    """Return the joined output and the name of the step, if this is the local output of a job's step."""
+    manifest = None if is_remote(output) else read_manifest(Path(output))
+    if manifest is None or manifest.format < FIRST_FORMAT_WITH_STEPS:
+        return None
+    journal_path = Path(find_journal(output, manifest))
+    if not has_journal(journal_path):
+        return None
+    with suppress(BulkgenError), open_to_read(journal_path, lambda _: None) as journal:
+        if relative := journal.state().joined_output:
+            joined = resolve_against_output(output, relative)
+            # The step may have been removed from that job since.
+            steps = find_step_outputs(joined).items()
+            return next(((joined, name) for name, step in steps if is_same_location(step, output)), None)
+    return None
 
 
 def reject_joined_output(output: str, path: Path) -> None:
@@ -203,7 +221,7 @@ def _find_step_outputs_in_journals(output: str) -> dict[str, str]:
         with suppress(BulkgenError), open_to_read(journal_path, lambda _: None) as journal:
             job_state = journal.state()
             # The journal of a step that has been removed names the steps as they once were.
-            if job_state.joined_name == path.name and journal.next_run_number() > latest_run:
+            if job_state.joined_output == path.name and journal.next_run_number() > latest_run:
                 latest = job_state.step_outputs
                 latest_run = journal.next_run_number()
     return {name: resolve_against_output(output, step_output) for name, step_output in latest.items()}

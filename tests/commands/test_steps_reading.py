@@ -239,7 +239,11 @@ def test_no_command_shows_a_text_whose_source_a_killed_run_has_withdrawn(ws):
     assert job.show("P1/fr").content is None
     assert "fr Write plant 1" not in str(read_cards(job.report()))
     assert summary.to_arrow()["localise"].null_count == 2
-    for read in (lambda: exported(ws, step="localise"), summary.steps["localise"].to_arrow):
+    for read in (
+        lambda: exported(ws, step="localise"),
+        lambda: exported(ws, "out.localise.parquet"),
+        summary.steps["localise"].to_arrow,
+    ):
         with pytest.raises(JobError, match="withdrawn"):
             read()
 
@@ -296,3 +300,12 @@ def test_a_renamed_step_does_not_buy_its_answers_again_unnoticed(ws, monkeypatch
     write_job(ws, steps={"tag": {"prompt": "Tag {{ sku }}"}})
     assert ws.run().requests == 2
     assert "is gone, and tag is new" in ws.warnings
+
+
+def test_an_undo_that_names_a_step_s_own_output_reaches_the_joined_output(ws):
+    write_job(ws, product_rows(1))
+    ws.run()
+    ws.input(product_rows(1, name="fern"))
+    ws.run()
+    assert ws.open_job("out.write.parquet").undo().withdrawn == 1
+    assert ws.columns("write", "localise")[0] == ("Write plant 0 #1", "fr Write plant 0 #1 #1")

@@ -238,9 +238,9 @@ def _record_steps(sessions: StepSessions) -> None:
     """Name the steps in each journal, so that a command can find them from the joined output's path alone."""
     output = sessions.files.output
     outputs = {name: relative_to_output(session.files.output, output) for name, session in sessions.steps.items()}
-    for journal in sessions.journals.values():
-        with journal.update_state() as job_state:
-            job_state.joined_name = Path(output).name
+    for session in sessions.steps.values():
+        with session.journal.update_state() as job_state:
+            job_state.joined_output = relative_to_output(output, session.files.output)
             job_state.step_outputs = outputs
 
 

@@ -10,13 +10,13 @@ from bulkgen.commands.session import Session
 from bulkgen.commands.status import total_rows
 from bulkgen.errors import JobError, RunError, command_name, option_name
 from bulkgen.io.chunks import chunk_by_count
-from bulkgen.records import ALL_ROWS, STAYS_PUBLISHED, THIS_ROW_ONLY, UNDONE, Rules, Run
+from bulkgen.records import ALL_ROWS, NO_SOURCE, STAYS_PUBLISHED, THIS_ROW_ONLY, UNDONE, Rules, Run
 from bulkgen.results import EXIT_FAILED_ROWS, UndoResult
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import candidate_texts, decide
-from bulkgen.state.history import RowHistory, is_reviewed_since
+from bulkgen.state.history import RowHistory, has_withdrawn_source, is_reviewed_since
 from bulkgen.state.journal import Journal
 from bulkgen.state.output_rows import Change, changes_for_run, count_changed_rows, has_removed_rows, runs_with_answers
 from bulkgen.state.queries import load_history
@@ -65,15 +65,23 @@ class Undo:
         """Return the result, once the output has been written."""
         journal = self._session.journal
         counts = count_rows(journal)
+        withheld = self._count_withheld() if self._kept and journal.state().last_run.needed_steps else 0
         return UndoResult(
             **total_rows(counts),
             run=self._run.number,
             started_at=datetime.fromtimestamp(int(self._run.started_at), UTC),
-            withdrawn=self._withdrawn,
-            kept=self._kept,
+            withdrawn=self._withdrawn + withheld,
+            kept=self._kept - withheld,
             already_undone=self._was_undone,
-            next_step=describe_next_step([journal], pending=counts.undone, kept=self._kept),
+            next_step=describe_next_step([journal], pending=counts.undone, kept=self._kept - withheld),
             steps={},
+        )
+
+    def _count_withheld(self) -> int:
+        """Count the answers that an editor's decision would keep, but that have gone with an earlier step's text."""
+        return sum(
+            is_reviewed_since(row, change.after) and (not row.scanned.position or _has_lost_source(row, change.after))
+            for row, change in _load_changes(self._session.journal, self._run)
         )
 
 
@@ -138,6 +146,11 @@ def _choose_run(journals: Sequence[Journal]) -> int:
         )
     sentences.append(f"To withdraw the answers of run {number}, pass {option_name('run', number)}.")
     raise JobError(" ".join(sentences))
+
+
+def _has_lost_source(row: RowHistory, attempt: int) -> bool:
+    links = (link for link in row.links if any(summary.attempt == attempt for summary in link.texts))
+    return row.scanned.source == NO_SOURCE or any(has_withdrawn_source(row, link) for link in links)
 
 
 def _find_last_restore(journals: Sequence[Journal]) -> int:

@@ -349,6 +349,23 @@ def test_a_run_is_undone_in_every_step_and_stays_undone(ws):
     assert ws.undo(2).already_undone
 
 
+def test_an_approved_text_goes_when_the_one_that_it_was_made_from_is_undone(ws):
+    start(ws)
+    decide(ws, "english", B="approve")
+    decide(ws, "german", A="approve", B="approve")
+    result = ws.undo()
+    assert (result.withdrawn, result.kept) == (2, 2) and ws.column("german") == [None, "de en moss #1 #1"]
+
+
+def test_prune_first_finishes_what_a_failed_undo_has_left(ws):
+    start(ws)
+    buy(ws, "rose", "moss")
+    with failing_write(2):
+        ws.undo()
+    ws.prune()
+    assert ws.column("german")[0] == "de en fern #1 #1"
+
+
 def test_undo_can_be_narrowed_to_one_step(ws):
     start(ws, english=ENGLISH, german=GERMAN, short=SHORT)
     assert ws.open_job().undo(step="german").withdrawn == 2

@@ -188,6 +188,22 @@ def test_containers_with_empty_disks_share_the_steps_of_a_job_and_its_daily_budg
     assert bucket.column("short") == [default_answer(default_answer(f"moss {n}")) for n in range(3)]
 
 
+@pytest.mark.usefixtures("numbered")
+def test_a_rejection_in_an_empty_container_reaches_every_step(ws, bucket):
+    steps = {
+        "long": {"prompt": "{{ topic }}", "review": "optional"},
+        "short": {"prompt": "{{ long }}"},
+        "title": {"prompt": "{{ short }}"},
+    }
+    ws.job([{"id": f"q{n}", "topic": f"moss {n}"} for n in range(2)], output=bucket.output, steps=steps)
+    ws.run()
+    ws.lose_journal()
+    assert ws.decide(q0="reject").pending == 1
+    assert [bool(title) for title in bucket.column("title")] == [False, True]
+    ws.lose_journal()
+    assert ws.run().requests == 3
+
+
 def test_containers_with_empty_disks_buy_each_answer_and_verdict_once(ws, provider, bucket):
     models = WriterAndJudge(provider)
     models.boasts = {"topic 1 #1"}

@@ -3,11 +3,13 @@
 from bulkgen.commands.prune import prune_journal
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.update import finish_killed_writes
 from bulkgen.results import PruneResult
 
 
 def prune_steps(sessions: StepSessions, keep_s: float) -> PruneResult:
     """Delete the texts that were last in use more than `keep_s` seconds ago, and return the totals of the steps."""
+    finish_killed_writes(sessions)  # The texts that a later step is about to go back to are still needed.
     steps = {}
     for name, session in sessions.selected.items():
         with naming_step(name):

@@ -56,7 +56,15 @@ def prepare_amendment(sessions: StepSessions) -> None:
         if session.output_path.exists() or session.journal.state().output_versions.current:
             with naming_step(name):
                 session.require_output()
+    finish_killed_writes(sessions)
+
+
+def finish_killed_writes(sessions: StepSessions) -> None:
+    """Update the later steps, and then the joined output if any of them was behind."""
+    manifests = [session.manifest for session in sessions.steps.values()]
     update_later_steps(sessions)
+    if manifests != [session.manifest for session in sessions.steps.values()]:
+        write_joined_output(sessions)
 
 
 @contextmanager

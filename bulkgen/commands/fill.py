@@ -16,19 +16,13 @@ from bulkgen.io.storage import is_same_location
 from bulkgen.output.chain import ChainedOutput, open_chain, require_usable
 from bulkgen.output.fill import create_fill_context
 from bulkgen.output.fill_results import JobAnswers, ResultReader
-from bulkgen.output.fill_writer import (
-    FILL_SUFFIXES,
-)
+from bulkgen.output.fill_writer import FILL_SUFFIXES
 from bulkgen.output.locations import resolve_against_output
 from bulkgen.output.parquet import read_manifest
 from bulkgen.plan.reshape import GROUP_ROWS
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.render import RenderContext, Renderer
-from bulkgen.records import (
-    FilledVersion,
-    RequestTemplate,
-    Shape,
-)
+from bulkgen.records import FilledVersion, RequestTemplate, Shape
 from bulkgen.state.counts import count_rows
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.writer import flag_unwritten_changes

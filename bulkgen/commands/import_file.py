@@ -21,22 +21,13 @@ from bulkgen.io.storage import get_storage
 from bulkgen.output.fill import FillAnswer, FillTemplates, require_input_columns
 from bulkgen.output.fill_cells import CellChanges, Filler, FillInput
 from bulkgen.output.fill_results import ResultReader
-from bulkgen.output.fill_writer import (
-    FilledRow,
-    FillLayout,
-    choose_encoding,
-    find_workbook,
-    write_filled,
-)
+from bulkgen.output.fill_writer import FilledRow, FillLayout, choose_encoding, find_workbook, write_filled
 from bulkgen.output.formulas import is_formula
 from bulkgen.output.importers import Importer, detect_importer, select_columns
 from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.plan.grouping import Expression, RowCells, group_key, split_chunk
 from bulkgen.prompts.render import RenderContext
-from bulkgen.records import (
-    FilledCell,
-    Json,
-)
+from bulkgen.records import FilledCell, Json
 from bulkgen.runtime import RunContext
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal

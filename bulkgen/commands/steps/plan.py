@@ -18,6 +18,7 @@ from bulkgen.commands.steps.lookahead import (
 from bulkgen.commands.steps.messages import name_step
 from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.stops import refusal_stops_job
 from bulkgen.io.sources import fetch_input
 from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.estimate import estimate
@@ -124,14 +125,12 @@ class StepsPlanner:
         )
 
     def _find_refusal(self, name: str, plan: Plan) -> str | None:
-        """Return why the guard would stop the run. It stops at a step that is left out only for a new input."""
+        """Return why the guard would stop the run at this step."""
         session = self._sessions.steps[name]
         refusal = find_refusal(plan, session.journal, session.output_path)
-        selected = self._config.selected_step
-        if refusal is None or selected in (None, name):
+        if refusal and refusal_stops_job(self._sessions, name, self._sessions.selected, digest_input(self._input_path)):
             return refusal
-        has_new_input = digest_input(self._input_path) != session.journal.state().last_run.input_digest
-        return refusal if has_new_input and self._config.steps[selected].reruns.on_change != "redo" else None
+        return None
 
     def _project_after_review(self, name: str, this_run: PlanResult) -> Projection | None:
         """Return what a step would send beyond this run's rows, if every draft were approved."""

@@ -22,7 +22,7 @@ from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.retry import select_for_step
 from bulkgen.commands.steps.session import StepSessions, open_steps
 from bulkgen.commands.steps.step import StepRun
-from bulkgen.commands.steps.stops import find_holding_stop
+from bulkgen.commands.steps.stops import find_holding_stop, refusal_stops_job
 from bulkgen.commands.steps.summary import add_ending, combine_summaries
 from bulkgen.commands.steps.update import update_later_steps
 from bulkgen.config.settings import JobConfig
@@ -192,18 +192,11 @@ class StepsRunner:
         if refusal is None:
             self._passed_jobs[step.name] = planned.fingerprint.job_fingerprint
             return
-        if step.credentials or self._endangers_later_steps(step, planned):
+        sending = [other.name for other in self._steps if other.credentials]
+        if refusal_stops_job(self._sessions, step.name, sending, planned.fingerprint.input_digest):
             raise JobError(refusal)
         self._refused.add(step.name)
         step.session.context.observer.warn(f"It is left as it was, because the guard refuses it. {refusal}")
-
-    def _endangers_later_steps(self, refused: StepRun, planned: RunPlan) -> bool:
-        """Return whether a step is refused on a new input, which a later step would then send from."""
-        has_new_input = planned.fingerprint.input_digest != refused.session.journal.state().last_run.input_digest
-        later_steps = self._steps[self._steps.index(refused) + 1 :]
-        return has_new_input and any(
-            step.credentials and step.config.reruns.on_change != "redo" for step in later_steps
-        )
 
     def _execute_all(self) -> None:
         if self._command != "cancel":

@@ -1,7 +1,8 @@
-"""Decide which stops of one step keep another from sending."""
+"""Decide which stops and refusals of one step keep another from sending."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.step import StepRun
 from bulkgen.providers.profiles import build_url
 from bulkgen.runtime import Stop
@@ -22,6 +23,21 @@ def find_holding_stop(step: StepRun, all_steps: Iterable[StepRun]) -> Stop | Non
             return other.stop
     context = step.session.context
     return DEADLINE if context.clock.monotonic() >= context.deadline_at else None
+
+
+def refusal_stops_job(sessions: StepSessions, name: str, sending: Collection[str], input_digest: str | None) -> bool:
+    """Return whether the guard's refusal of a step stops a command in which only the `sending` steps may send.
+
+    Any other step is left as it was, unless it is refused on a new input, which a later step would then send from.
+    """
+    assert sessions.config
+    if name in sending:
+        return True
+    if input_digest == sessions.steps[name].journal.state().last_run.input_digest:
+        return False
+    names = list(sessions.steps)
+    later_names = names[names.index(name) + 1 :]
+    return any(later in sending and sessions.config.steps[later].reruns.on_change != "redo" for later in later_names)
 
 
 def _holds_back(stop: Stop, stopped: StepRun, step: StepRun) -> bool:

@@ -400,3 +400,19 @@ def test_no_step_is_undone_if_one_has_lost_its_earlier_texts(ws):
     (ws.folder / "out.german.parquet.journal").unlink()
     with pytest.raises(JobError, match="lost with the journal"):
         ws.undo()
+
+
+@pytest.mark.parametrize("step", ["english", "german"])
+def test_an_edit_is_tested_by_a_rule_that_reads_the_rows_of_a_group(ws, step):
+    ws.input([{"name": name, "size": size} for name, size in [("fern", "small"), ("fern", "tall"), ("moss", "flat")]])
+    sizes = "{{ rows | map(attribute='size') | join(' ') }}"
+    checks = {"require": "{% for member in rows %}{{ member.size }}\n{% endfor %}"}
+    german = {"prompt": "{{ lang }} {{ english }}", "each": {"lang": ["de"]}}
+    steps = {"english": {"prompt": f"en {sizes}"}, "german": german}
+    ws.job(steps=steps, group="name", review="optional", checks=checks)
+    assert ws.run().ok == 2
+    suffix = "/de" if step == "german" else ""
+    edits = {f"fern{suffix}": {"content": "Only small."}, f"moss{suffix}": {"content": "Quite flat."}}
+    result = decide(ws, step, **edits)
+    assert (result.edited, [problem.id for problem in result.problems]) == (1, [f"fern{suffix}"])
+    assert "tall" in result.problems[0].reason and ws.column(step)[1] == "Quite flat."

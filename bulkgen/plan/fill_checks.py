@@ -28,7 +28,7 @@ def check_fill(config: JobConfig) -> None:
     for (heading, text), names, cell in zip(fill.items(), templates.names, templates.cells, strict=True):
         if matched_by and find_column(heading, [matched_by]):
             raise JobError(f'[fill] cannot write "{heading}", since rows are matched by it.')
-        if cell.plain.printed_fields:
+        if cell.plain.required_fields:
             schemas = {step: load_answer_schema(config.steps[step].validation.schema) for step in names.steps}
             require_fields([cell.plain], {step: StepColumn(schema) for step, schema in schemas.items()})
         if not (names.dimensions or CONDITION.search(text)) and (name := _find_long_list(config, names.steps)):

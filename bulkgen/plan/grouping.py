@@ -65,27 +65,27 @@ class Expression:
         self._column_finder = ColumnFinder([text])
         self._is_column = False
         try:
-            self._template: Template | None = source.compile(key, text, is_expression=True)
+            self.template: Template | None = source.compile(key, text, is_expression=True)
         except JobError:  # A column name such as "Product ID" is not a valid expression.
-            self._template = None
+            self.template = None
 
     @property
     def names(self) -> tuple[str, ...]:
         """Every column name that the setting might refer to."""
-        return self.text, *(self._template.finder.names if self._template else ())
+        return self.text, *(self.template.finder.names if self.template else ())
 
     @property
     def finder(self) -> ColumnFinder:
         """The finder for the columns that the setting needs."""
-        return self._template.finder if self._template and not self._is_column else self._column_finder
+        return self.template.finder if self.template and not self._is_column else self._column_finder
 
     def evaluate(self, row: Json) -> Any:
         """Return the setting's value for a row, or raise RowError. A column's value is returned without conversion."""
         if self.text in row:
             self._is_column = True
             return row[self.text]
-        if self._template and not self._is_column:
-            return self._template.evaluate_or_none(row)
+        if self.template and not self._is_column:
+            return self.template.evaluate_or_none(row)
         return row.get(self._column_finder.resolve(row).get(self.text, self.text))
 
 

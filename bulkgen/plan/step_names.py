@@ -63,9 +63,9 @@ class StepNames:
 
 
 def require_fields(templates: "Iterable[Template]", columns: Mapping[str, StepColumn]) -> None:
-    """Raise JobError if a template prints a field that an earlier step's answers do not have."""
+    """Raise JobError if a template or an expression uses a field that an earlier step's answers do not have."""
     for template in templates:
-        for path, _ in template.printed_fields:
+        for path in template.required_fields:
             column = columns.get(path.column)
             if column is None or not path.segments:
                 continue

@@ -79,7 +79,6 @@ class StepReshaper(Reshaper):
     ) -> None:
         super().__init__(reading, source, journal, restorer, notes)
         self._reading = reading
-        self._source = source
         self._earlier = step.earlier
         self._results = results
         self._get_id = get_id
@@ -114,11 +113,7 @@ class StepReshaper(Reshaper):
             if earlier.name in self.visible_steps or self._matches_cells
         }
         self._column_types = self._describe_columns({})
-        for item in self._dimensions.expressions.values():
-            if self._names.find_in_expressions([item]):
-                # Only the fields that a template prints are known, so the expression is compiled as one.
-                expression = item.text.strip().removeprefix("{{").removesuffix("}}")
-                require_fields([self._source.compile(item.key, f"{{{{ {expression} }}}}")], self.columns)
+        require_fields(filter(None, (item.template for item in self._dimensions.expressions.values())), self.columns)
 
     @property
     def changes_rows(self) -> bool:

@@ -118,6 +118,28 @@ def find_printed_fields(tree: nodes.Template, variables: Iterable[str]) -> list[
     return list(dict.fromkeys(_walk(tree, scope, tested=frozenset())))
 
 
+def find_read_fields(tree: nodes.Template, variables: Iterable[str]) -> list[FieldPath]:
+    """Return the fields of `variables` that an expression reads, except those that it expects may be missing."""
+    scope = {name: FieldPath(name) for name in variables}
+    optional_nodes = [
+        node.node
+        for node in tree.find_all((nodes.Filter, nodes.Test))
+        if isinstance(node, nodes.Filter | nodes.Test) and node.name in ("default", "d", "defined", "undefined")
+    ]
+    optional = {_resolve_path(node, scope) for node in optional_nodes if node}
+    return [path for path in dict.fromkeys(_walk_expression(tree, scope)) if path not in optional]
+
+
+def _walk_expression(node: nodes.Node, scope: dict[str, FieldPath]) -> Iterator[FieldPath]:
+    if path := _resolve_path(node, scope):
+        yield path
+        return
+    for child in node.iter_child_nodes():
+        # A method, as in `text.split()`, is not a field.
+        is_method = isinstance(node, nodes.Call) and child is node.node
+        yield from _walk_expression(child.node if is_method and isinstance(child, nodes.Getattr) else child, scope)
+
+
 def _walk(node: nodes.Node, scope: dict[str, FieldPath], tested: frozenset[PathSegment]) -> Iterator[PrintedField]:
     """Yield the fields that are printed under a node. `tested` holds the names in the conditions around it."""
     if isinstance(node, nodes.Output):

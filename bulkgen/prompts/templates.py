@@ -16,7 +16,7 @@ from bulkgen.errors import BulkgenError, JobError, RowError
 from bulkgen.io.cells import BLANK, format_value
 from bulkgen.io.columns import ColumnFinder, RowView
 from bulkgen.prompts.comparisons import is_true
-from bulkgen.prompts.field_usage import FieldUsage, PrintedField, find_printed_fields
+from bulkgen.prompts.field_usage import FieldPath, FieldUsage, PrintedField, find_printed_fields, find_read_fields
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.filters import is_missing
 from bulkgen.prompts.html import HtmlSandbox
@@ -82,6 +82,7 @@ class Template:
             self._template = self._sandbox.compile_template(source)
             tree = self._sandbox.parse(source)
             self._analyze(tree)
+        self._read_fields = find_read_fields(tree, [*self._variables, "row"]) if is_expression else []
         # Whether the result is the same for every row.
         self.is_constant = not (self._variables or self._uses_row)
         self.field_usage = FieldUsage(self._printed_fields, self._sandbox, convert)
@@ -98,8 +99,9 @@ class Template:
         return [name for name in self._variables if name not in self._assigned_names]
 
     @property
-    def printed_fields(self) -> list[PrintedField]:
-        return self._printed_fields
+    def required_fields(self) -> list[FieldPath]:
+        """The fields that a template prints or an expression reads, without allowing for their absence."""
+        return [*(field.path for field in self._printed_fields), *self._read_fields]
 
     @property
     def last_included(self) -> set[str]:

@@ -249,6 +249,10 @@ def test_a_changed_id_column_joins_no_text_to_another_row(ws):
         ({"english": ENGLISH, "size": GERMAN}, "both a step and a column"),
         ({"facts": FACTS, "german": {"prompt": "{{ facts.titel | upper }}"}}, 'Did you mean "title"'),
         ({"facts": FACTS, "german": {"prompt": "{{ x }}", "each": {"x": "facts.itmes"}}}, 'Did you mean "items"'),
+        ({"facts": FACTS, "german": {"prompt": "{{ x }}", "each": {"x": "facts.itmes[:2]"}}}, 'Did you mean "items"'),
+        ({"facts": FACTS, "german": {"prompt": "x", "where": "size and facts.titel != ''"}}, "where uses facts.titel"),
+        ({"facts": FACTS, "german": {"prompt": "x", "where": "row.facts.titel.split()"}}, 'Did you mean "title"'),
+        ({"english": ENGLISH, "german": {"prompt": "x", "where": "english.score > 3"}}, "has no schema"),
         ({"english": ENGLISH, "german": {"prompt": "{{ english.title }}"}}, "has no schema"),
         ({"english": ENGLISH, "german": {"prompt": "{{ english }} {{ nmae }}"}}, "no row of"),
     ],
@@ -257,6 +261,22 @@ def test_a_wrong_name_is_refused_before_there_is_any_text(ws, steps, message):
     write_job(ws, **steps)
     with pytest.raises(bulkgen.JobError, match=message):
         [step_job(ws, name).plan() for name in steps]
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "facts.title.startswith('f')",
+        "facts.get('rank', 1)",
+        "facts.rank | default(1) > 0",
+        "facts.rank is not defined or facts.rank > 0",
+    ],
+)
+def test_a_condition_may_call_a_method_or_allow_for_a_missing_field(ws, where):
+    write_job(ws, facts=FACTS, german={"prompt": "de {{ name }}", "where": where})
+    run(ws, "facts")
+    run(ws, "german")
+    assert read(ws, "german", "status")[0] == ("ok",)
 
 
 def test_a_batch_that_the_budget_cannot_bound_is_refused_before_there_is_any_text(ws):

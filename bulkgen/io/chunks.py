@@ -111,6 +111,7 @@ class RowOrigin(Struct, gc=False):
         replaced_sources: The sources of their older texts, likewise.
         is_skipped: Whether one of those steps skips the row, and has only kept its text.
         estimated_columns: The steps for which it has only a placeholder, and the lists that were made from those.
+        problem: Why a step's list cannot multiply it. The other rows from the same line are not affected.
     """
 
     number: int
@@ -123,6 +124,7 @@ class RowOrigin(Struct, gc=False):
     replaced_sources: str = ""
     is_skipped: bool = False
     estimated_columns: frozenset[str] = frozenset()
+    problem: str = ""
 
 
 class RowChunk(ABC):

@@ -184,8 +184,8 @@ class Scanner:
             return rendered
         is_skipped = False
         try:
-            if rendered.line in chunk.problems:
-                raise RowError(chunk.problems[rendered.line])
+            if rendered.line in chunk.problems or origin.problem:
+                raise RowError(chunk.problems.get(rendered.line, origin.problem))
             is_skipped = self.reader.is_skipped(row, origin)
             request, request_hash = self._renderer.render(row, origin.sample)
             body = encode_json(request)

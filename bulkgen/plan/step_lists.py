@@ -4,10 +4,10 @@ A list is computed from the cells that the output holds. An input row keeps its 
 next run then corrects them.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 from msgspec import structs
@@ -22,12 +22,20 @@ from bulkgen.plan.step_names import StepNames
 from bulkgen.plan.step_rows import StepString, with_step_support
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.render import RenderContext
-from bulkgen.records import NO_SOURCE, SKIPPED, Json, Manifest, RequestTemplate, ScannedRow
+from bulkgen.records import INVALID, NO_SOURCE, SKIPPED, Json, Manifest, RequestTemplate, ScannedRow
 
 # These are consecutive rows of an output, and a table of their input columns.
 OutputChunk = tuple[list[ScannedRow], Any]
-# This returns what a template sees of a step's text for an id. It raises LookupError if the step has no such row.
-FindValue = Callable[[str, str], Any]
+
+
+class EarlierTexts(Protocol):
+    """The texts that the earlier steps publish now."""
+
+    def find_value(self, step: str, row_id: str) -> Any:
+        """Return what a template sees of a step's text. Raise LookupError if the step has no row with this id."""
+
+    def find_changed_rows(self, rows: list[ScannedRow], inputs: Any) -> list[bool]:
+        """Return, for each row, whether an earlier text differs from the output's copy of it."""
 
 
 class _Stage(NamedTuple):
@@ -41,6 +49,7 @@ class _Variant(NamedTuple):
     id: str
     cells: Json
     has_stopped: bool = False
+    problem: str = ""
 
 
 class StepLists:
@@ -79,7 +88,7 @@ class StepLists:
         first = next((index for index, stage in enumerate(stages) if stage.needed_steps), None)
         return None if first is None else cls(stages, first, manifest)
 
-    def apply(self, chunks: Iterable[OutputChunk], find_value: FindValue) -> Iterator[OutputChunk]:
+    def apply(self, chunks: Iterable[OutputChunk], texts: EarlierTexts) -> Iterator[OutputChunk]:
         """Yield the rows that the lists make now. A row that stays is unchanged, apart from its position."""
         position = 0
         for rows, inputs, parent_ids in self._keep_siblings_together(chunks):
@@ -87,11 +96,14 @@ class StepLists:
             indexes: list[int] = []
             new_values: dict[str, list[Any]] = {name: [] for name in self._names}
             cells = inputs.to_pylist()
+            has_changed = texts.find_changed_rows(rows, inputs)
             for parent_id, group in groupby(range(len(rows)), parent_ids.__getitem__):
                 siblings = list(group)
                 old_indexes = {rows[index].id: index for index in siblings}
-                variants = self._expand(parent_id, cells[siblings[0]], inputs.schema, find_value)
-                if variants is None or not all(rows[index].key for index in siblings):
+                variants = None
+                if any(has_changed[index] for index in siblings) and all(rows[index].key for index in siblings):
+                    variants = self._expand(parent_id, cells[siblings[0]], inputs.schema, texts)
+                if variants is None:
                     pairs = [(rows[index], index, cells[index]) for index in siblings]
                 else:
                     is_skipped = all(self._is_left_out(rows[index], cells[index]) for index in siblings)
@@ -135,7 +147,7 @@ class StepLists:
         if rows:
             yield rows, table, parent_ids
 
-    def _expand(self, parent_id: str, cells: Json, schema: Any, find_value: FindValue) -> list[_Variant] | None:
+    def _expand(self, parent_id: str, cells: Json, schema: Any, texts: EarlierTexts) -> list[_Variant] | None:
         """Return the variants of one row, or None if they cannot be worked out or do not fit the output's columns."""
         earlier_values = [cells[name] for stage in self._earlier_stages for name in stage.dimensions.names]
         if None in earlier_values:
@@ -145,26 +157,26 @@ class StepLists:
             suffix_count = 0
             for stage in self._earlier_stages:
                 suffix_count += len(stage.dimensions.names)
-                cells |= self._find_text(stage, earlier_id(parent_id, earlier_values, suffix_count), find_value)
+                cells |= self._find_text(stage, earlier_id(parent_id, earlier_values, suffix_count), texts)
             variants = [_Variant(parent_id, cells)]
             for stage in self._stages:
                 variants = [result for variant in variants for result in _multiply(variant, stage)]
                 if len(variants) > MAX_COMBINATIONS:
                     return None
                 for variant in variants:
-                    variant.cells.update(self._find_text(stage, variant.id, find_value))
+                    variant.cells.update(self._find_text(stage, variant.id, texts))
             for name in self._names:
                 values = [variant.cells[name] for variant in variants]
                 if pa.array(values, schema.field(name).type).to_pylist() != values:
                     return None
-        except (LookupError, RowError, TypeError, OverflowError, pa.ArrowException):
+        except (LookupError, TypeError, OverflowError, pa.ArrowException):
             return None
         return variants
 
-    def _find_text(self, stage: _Stage, row_id: str, find_value: FindValue) -> Json:
+    def _find_text(self, stage: _Stage, row_id: str, texts: EarlierTexts) -> Json:
         if stage.step is None or stage.step not in self._needed_steps:
             return {}
-        value = find_value(stage.step, row_id)
+        value = texts.find_value(stage.step, row_id)
         return {stage.step: StepString(value) if type(value) is str else value}
 
     def _is_left_out(self, row: ScannedRow, cells: Json) -> bool:
@@ -172,22 +184,32 @@ class StepLists:
         return row.exclusion == SKIPPED and (row.source == NO_SOURCE or cells[self._names[-1]] is not None)
 
     def _create_row(self, variant: _Variant, *, is_skipped: bool) -> ScannedRow:
-        """Return a row without sources. One that stands for an empty list is skipped."""
-        is_empty = variant.has_stopped and all(variant.cells[name] is not None for name in self._needed_steps)
-        exclusion = SKIPPED if is_skipped or is_empty else ""
-        return ScannedRow(0, variant.id, variant.id, exclusion=exclusion, max_tokens=self._max_tokens)
+        """Return a row without sources. One that stands for an empty list is skipped, and for an invalid one fails."""
+        row = ScannedRow(0, variant.id, variant.id, max_tokens=self._max_tokens)
+        if variant.problem:
+            row.exclusion = INVALID
+            row.problem = f"{variant.problem}."
+        elif is_skipped or (variant.has_stopped and None not in (variant.cells[name] for name in self._needed_steps)):
+            row.exclusion = SKIPPED
+        return row
 
 
 def _multiply(variant: _Variant, stage: _Stage) -> list[_Variant]:
-    """Apply one step's lists. If one is empty or waits for its text, a single variant stands for it."""
+    """Apply one step's lists. If one is empty, invalid or without its text, a single variant stands for it."""
     names = stage.dimensions.names
     if not names:
         return [variant]
-    can_expand = not variant.has_stopped and all(variant.cells[name] is not None for name in stage.needed_steps)
+    stopped = variant._replace(cells=variant.cells | dict.fromkeys(names), has_stopped=True)
+    if variant.has_stopped or any(variant.cells[name] is None for name in stage.needed_steps):
+        return [stopped]
+    try:
+        combinations = stage.dimensions.combinations(variant.cells)
+    except RowError as error:
+        return [stopped._replace(problem=str(error))]
     return [
         _Variant(
             variant.id + "".join(item.id_suffix for item in combination),
             variant.cells | {name: item.value for name, item in zip(names, combination, strict=True)},
         )
-        for combination in (stage.dimensions.combinations(variant.cells) if can_expand else ())
-    ] or [_Variant(variant.id, variant.cells | dict.fromkeys(names), has_stopped=True)]
+        for combination in combinations
+    ] or [stopped]

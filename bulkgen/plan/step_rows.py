@@ -184,7 +184,8 @@ class StepReshaper(Reshaper):
                     origin.is_skipped |= text.is_skipped and name in self.needed_steps
                     if text.is_estimate and name in self.visible_steps:
                         origin.estimated_columns |= self._find_estimated_columns(name)
-            yield ReshapedRow(group.line, origin, variant.cells, problem, size)
+            origin.problem = variant.problem
+            yield ReshapedRow(group.line, origin, variant.cells, group.problem, size)
 
     def _find_estimated_columns(self, step: str) -> set[str]:
         """Return the columns that a placeholder for this step's text fills, and note the step's own lists in them."""

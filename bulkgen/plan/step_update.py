@@ -57,7 +57,10 @@ class _Found(NamedTuple):
 
 
 class UpdatedOutput:
-    """The rows of a later step's output, with the texts in the `earlier` outputs. It serves as `InputColumns`."""
+    """The rows of a later step's output, with the texts in the `earlier` outputs.
+
+    It serves as `InputColumns` and as `EarlierTexts`.
+    """
 
     def __init__(
         self, output: StepOutputFile, earlier: Mapping[str, StepOutputFile], lists: StepLists | None, scratch: Journal
@@ -88,17 +91,24 @@ class UpdatedOutput:
         return (chunk.inputs for chunk in self.chunks())
 
     def chunks(self) -> Iterator[UpdatedChunk]:
-        for rows, inputs in self._lists.apply(self._read(), self._find_value) if self._lists else self._read():
-            dimensions = python_rows(inputs.select(self._dimensions)) if self._dimensions else [()] * len(rows)
-            found: dict[str, list[_Found]] = {}
+        for rows, inputs in self._lists.apply(self._read(), self) if self._lists else self._read():
+            found = self._find_all(rows, inputs)
             updated = inputs
-            for name, finder in self._finders.items():
-                found[name] = list(map(finder.find, rows, dimensions, inputs[name].to_pylist()))
-                cells = pa.array([result.cell for result in found[name]], finder.column.type)
+            for name, results in found.items():
+                cells = pa.array([result.cell for result in results], self._finders[name].column.type)
                 updated = updated.set_column(inputs.column_names.index(name), name, cells)
             needed = [found[name] for name in self._needed_steps if name in found]
             sources = [self._join(row, [results[index] for results in needed]) for index, row in enumerate(rows)]
             yield UpdatedChunk(rows, sources, updated)
+
+    def find_value(self, step: str, row_id: str) -> Any:
+        finder = self._finders[step]
+        text = finder.find_text(row_id)
+        return finder.column.value(text.text) if text else None
+
+    def find_changed_rows(self, rows: list[ScannedRow], inputs: Any) -> list[bool]:
+        by_row = zip(*self._find_all(rows, inputs).values(), strict=True)
+        return [any(result.is_new for result in results) for results in by_row]
 
     def _read(self) -> Iterator[OutputChunk]:
         scanned_rows = read_scanned_rows(*self._output)
@@ -107,13 +117,15 @@ class UpdatedOutput:
 
     def _has_other_ids(self, lists: StepLists) -> bool:
         old_ids = (row.id for row in read_scanned_rows(*self._output))
-        new_ids = (row.id for rows, _ in lists.apply(self._read(), self._find_value) for row in rows)
+        new_ids = (row.id for rows, _ in lists.apply(self._read(), self) for row in rows)
         return any(old != new for old, new in zip_longest(old_ids, new_ids))
 
-    def _find_value(self, step: str, row_id: str) -> Any:
-        finder = self._finders[step]
-        text = finder.find_text(row_id)
-        return finder.column.value(text.text) if text else None
+    def _find_all(self, rows: list[ScannedRow], inputs: Any) -> dict[str, list[_Found]]:
+        dimensions = python_rows(inputs.select(self._dimensions)) if self._dimensions else [()] * len(rows)
+        return {
+            name: list(map(finder.find, rows, dimensions, inputs[name].to_pylist()))
+            for name, finder in self._finders.items()
+        }
 
     def _join(self, row: ScannedRow, found: list[_Found]) -> StepSources | None:
         texts = [result.source for result in found if result.source]

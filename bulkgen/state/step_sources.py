@@ -54,7 +54,8 @@ def follow_sources(scanned: ScannedRow, links: list[RequestLink], new: StepSourc
     if scanned.source in (row.source, new.equivalent_source or None):
         return row
 
-    if row.exclusion != SKIPPED:
+    # The new text may mend an invalid row. One that a list has only just made, and so has no source, stays as it is.
+    if row.exclusion != SKIPPED and (scanned.source or not row.exclusion):
         row.exclusion = SKIPPED if new.is_skipped else ""
         row.problem = ""
     made_from = [link for link in links if link.source.endswith(row.source) and _was_wanted(link)]

@@ -14,6 +14,7 @@ from workspace import PRICES
 
 from bulkgen.errors import JobError, RunError
 from bulkgen.output import writer
+from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.review_sheet import name_worksheets
 
 ENGLISH = {"prompt": "en {{ name }}", "review": "optional"}
@@ -183,6 +184,25 @@ def test_the_rows_of_a_computed_list_follow_an_edit_and_an_undo(ws):
     assert [prompt for prompt in buy(ws) if prompt.startswith("why")] == ["why f"]
 
 
+def test_nested_lists_get_the_rows_that_a_run_would_give_them(ws, monkeypatch):
+    read_tables = InputColumnsReader.tables
+    # The rows of one product must be kept together, wherever a chunk of the output ends.
+    monkeypatch.setattr(
+        InputColumnsReader,
+        "tables",
+        lambda self: (table.slice(start, 3) for table in read_tables(self) for start in range(0, len(table), 3)),
+    )
+    facts = FACTS | {"prompt": "facts {{ name }} {{ size }}", "each": {"size": ["s", "l"]}}
+    parts = FACTS | {"prompt": "facts {{ item }} x {{ item }}", "each": {"item": "facts.items"}}
+    last = {"prompt": "{{ lang }} {{ part }} {{ parts.title }}", "each": {"part": "parts.items", "lang": ["de", "at"]}}
+    start(ws, ["fern a", "moss b", "sage c"], facts=facts, parts=parts, last=last)
+    decide(ws, "parts", **{"C/s/c": {"items": "x\ny"}, "C/l/c": "reject"})
+    decide(ws, "facts", **{"A/s": {"items": "a\nz"}, "A/l": "reject", "B/s": {"items": ""}})
+    columns = ("id", "status", "stale", "size", "item", "part", "lang", "parts", "last")
+    updated = ws.columns(*columns)
+    assert ws.run(limit=0).requests == 0 and ws.columns(*columns) == updated
+
+
 def test_an_approved_list_becomes_its_rows(ws):
     start(ws, ["fern a b", "moss"], facts=FACTS | {"review": "required"}, answer=ANSWERS)
     decide(ws, "facts", A="approve", B="approve")
@@ -231,6 +251,9 @@ def test_nothing_is_published_until_a_failed_apply_has_been_finished(ws, failed_
         decide(ws, "english", A="reject")
     with pytest.raises(JobError, match="withdrawn texts"):
         ws.run("next.toml")
+    if failed_write > 1:
+        with pytest.raises(JobError, match="withdrawn"):
+            ws.open_job().review("short.csv", step="short")
     ws.apply()
     assert ws.columns("english", "german", "short")[0] == (None, None, None)
 

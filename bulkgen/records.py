@@ -1189,3 +1189,5 @@ class JoinedManifest(Struct):
     # This maps the names of `[each]` and the input's columns to their names in the joined output.
     input_columns: dict[str, str]
     counts: JoinedCounts
+    # What each renamed or removed step had spent, by its output. A budget for a day or a month still counts it.
+    former_spend: dict[str, UsageTotals] = {}

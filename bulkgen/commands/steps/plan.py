@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bulkgen.commands.plan import describe_plan
+from bulkgen.commands.steps.budget import total_budget_use
 from bulkgen.commands.steps.lookahead import (
     Lookahead,
     add_sentences,
@@ -30,11 +31,8 @@ from bulkgen.plan.planner import Plan
 from bulkgen.records import AWAITS_STEP, UsageTotals
 from bulkgen.results import PlanResult, Projection
 from bulkgen.send.budget import Budget
-from bulkgen.send.spend_dates import total_with_corrected_days
-from bulkgen.state.batches import BatchStore
 from bulkgen.state.database import open_temporary
 from bulkgen.state.journal import Journal
-from bulkgen.state.ledger import usage_by_run
 from bulkgen.text import format_count, format_usd
 
 PERIOD_NAMES = {"run": "a run", "day": "today", "month": "this month"}
@@ -210,10 +208,6 @@ def _find_used_budget(sessions: StepSessions) -> tuple[float, int]:
     assert sessions.config
     costs = sessions.config.costs
     now = sessions.context.clock.wall()
-    journals = [session.journal for session in sessions.steps.values()]
-    spent = UsageTotals()
-    if costs.budget_per != "run":
-        spent = UsageTotals.total(total_with_corrected_days(usage_by_run(journal), now) for journal in journals)
-    amounts = [Budget(costs, spent, UsageTotals(), now).spent(now)]
-    amounts += [BatchStore(journal).total_reserved() for journal in journals]
-    return sum(usd for usd, _ in amounts), sum(tokens for _, tokens in amounts)
+    used = total_budget_use(sessions)
+    usd, tokens = Budget(costs, used.spent, UsageTotals(), now).spent(now)
+    return usd + used.reserved_usd, tokens + used.reserved_tokens

@@ -1,45 +1,70 @@
 """Notice a step that has been renamed. Its output is named after it, so its answers would be bought again."""
 
+import re
+from collections.abc import Iterable
+
+from bulkgen.commands.steps.former import FormerStep, find_former_steps
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.config.settings import JobConfig
-from bulkgen.errors import option_name
-from bulkgen.io.storage import get_storage, is_same_location
-from bulkgen.output.locations import resolve_against_output
-from bulkgen.output.parquet import read_joined_manifest, read_manifest
+from bulkgen.errors import command_name, option_name
+from bulkgen.output.parquet import read_joined_manifest
 from bulkgen.plan.guard import ALWAYS_ALLOWED_CHANGES
-from bulkgen.records import Manifest
+from bulkgen.text import format_count, to_json_text
 
 
 def check_for_renames(sessions: StepSessions, config: JobConfig) -> str | None:
     """Warn if a step has gone and another is new. Return a refusal instead if that would buy many answers again."""
+    former_steps = find_former_steps(sessions)
+    if not former_steps:
+        return None
+    observer = sessions.context.observer
+    for step in former_steps:
+        if step.in_batches:
+            observer.warn(
+                f"{step.output} is no step's output any more, and has {format_count(step.in_batches, 'request')} in "
+                f"open batches, which the provider will still bill. Put its step back, and use `{command_name('run')}` "
+                f"to collect them or `{command_name('cancel')}` to end them."
+            )
     new_names = [
         name for name, session in sessions.steps.items() if not session.journal.state().last_run.request_template
     ]
-    joined = read_joined_manifest(sessions.output_path) if new_names else None
-    for step in joined.steps if joined else ():
-        output = resolve_against_output(sessions.files.output, step.output)
-        is_in_use = any(is_same_location(output, session.files.output) for session in sessions.steps.values())
+    joined = read_joined_manifest(sessions.output_path)
+    all_names = {*sessions.steps, *(step.name for step in former_steps)}
+    all_names.update(step.name for step in (joined.steps if joined else ()))
+    refusals = []
+    unmatched = []
+    for step in former_steps:
+        requests = step.totals.requests + step.in_batches
         # A step that keeps its name has been given another output on purpose.
-        if is_in_use or step.name in sessions.steps:
+        if step.name in sessions.steps or not requests:
             continue
-        with get_storage(output).fetch(sessions.context.interrupts.raise_if_interrupted) as path:
-            manifest = read_manifest(path)
-        if manifest is None or not manifest.totals.requests:
+        name = next((name for name in new_names if _has_same_prompt(config.steps[name], step, all_names)), None)
+        if name is None:
+            unmatched.append(step)
             continue
-        same_prompt = [name for name in new_names if _has_same_prompt(config.steps[name], manifest)]
-        name = (same_prompt or new_names)[0]
-        message = (
-            f"The step {step.name} is gone, and {name} is new. If it was only renamed, keep its answers by setting "
-            f"that step's output to {output}."
-        )
-        is_costly = same_prompt and manifest.totals.requests > ALWAYS_ALLOWED_CHANGES
-        if is_costly and config.steps[name].reruns.on_change != "redo":
-            return f"{message} To buy them again, pass {option_name('on_change', 'redo')}."
-        sessions.context.observer.warn(message)
-    return None
+        new_names.remove(name)
+        if requests > ALWAYS_ALLOWED_CHANGES and config.steps[name].reruns.on_change != "redo":
+            refusals.append(_describe_rename(step, name))
+        else:
+            observer.warn(_describe_rename(step, name))
+    for step, name in zip(unmatched, new_names, strict=False):
+        observer.warn(_describe_rename(step, name))
+    return f"{' '.join(refusals)} To buy them again, pass {option_name('on_change', 'redo')}." if refusals else None
 
 
-def _has_same_prompt(config: JobConfig, manifest: Manifest) -> bool:
-    template = manifest.request_templates.get(manifest.last_run.request_template or "")
-    prompts = config.prompts
-    return template is not None and (template.prompt, template.messages) == (prompts.prompt, list(prompts.messages))
+def _describe_rename(step: FormerStep, new_name: str) -> str:
+    return (
+        f"The step {step.name} is gone, and {new_name} is new. If it was only renamed, keep its answers by setting "
+        f"that step's output to {step.output}."
+    )
+
+
+def _has_same_prompt(config: JobConfig, former: FormerStep, step_names: Iterable[str]) -> bool:
+    """Compare prompts apart from the names of steps in them, because several steps may be renamed together."""
+    if former.template is None:
+        return False
+    names = re.compile(rf"\b(?:{'|'.join(step_names)})\b")
+    old, new = (
+        names.sub("", to_json_text([source.prompt, source.messages])) for source in (former.template, config.prompts)
+    )
+    return old == new

@@ -259,7 +259,7 @@ def _allowed_texts(row: RowHistory, rules: Rules) -> Iterator[Candidate]:
     if current is not None and current is not links[0]:
         links = sorted(links, key=lambda link: link is not current)
     for link in links:
-        if row.scanned.source and has_withdrawn_source(row, link):
+        if link.source and has_withdrawn_source(row, link):
             continue
         for summary in reversed(link.texts):
             is_allowed = summary.kind in (ANSWER, EDIT) and summary.preview_run <= link.run and rules.allows(summary)

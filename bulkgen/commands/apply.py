@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from bulkgen.commands.files import find_joined_output
 from bulkgen.commands.rewrite import write_amendment
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
@@ -60,6 +61,11 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
     with session.journal.transaction():
         recorded = record_decisions(session, config, sheet, file)
     write_amendment(session, recorded.run, describe_problems(recorded.problems))
+    if recorded.run and (joined := find_joined_output(session.files.output)):
+        session.context.observer.warn(
+            f"{session.files.output} is a step of {joined[0]}. That file and the later steps keep their old texts "
+            "until you apply the sheet with that job's file, or run that job."
+        )
     return summarize_decisions(session, recorded)
 
 

@@ -4,6 +4,8 @@ import pytest
 from provider import MockAnswer
 from workspace import product_rows
 
+from bulkgen.errors import JobError
+
 BLURB = {"prompt": "Blurb {{ name }}"}
 DUTCH = {"prompt": "Dutch {{ blurb }}"}
 LABEL = {"prompt": "Label {{ sku }}"}
@@ -97,3 +99,54 @@ def test_the_open_batches_of_a_renamed_or_removed_step_are_noticed(ws, batches, 
     write_job(ws, keys, label=LABEL)
     assert ws.run().exit_code == 0 and "2 requests in open batches" in ws.warnings
     assert batches.sizes == [2]
+
+
+def reject_first_text(ws, step):
+    (ws.folder / "sheet.csv").unlink(missing_ok=True)
+    ws.open_job().review("sheet.csv", step=step, all=True)
+    return ws.apply([ws.table("sheet.csv")[0] | {"decision": "reject"}])
+
+
+def run_two_steps(ws):
+    write_job(ws, blurb=BLURB, dutch=DUTCH)
+    ws.run()
+
+
+def chain_two_jobs(ws):
+    ws.job(product_rows(2), id="sku", output="out.blurb.parquet", **BLURB)
+    ws.run()
+    ws.job(input="out.blurb.parquet", output="out.dutch.parquet", prompt="Dutch {{ content }}")
+    ws.run()
+
+
+@pytest.mark.parametrize("start", [run_two_steps, chain_two_jobs])
+def test_no_text_is_withdrawn_before_the_later_steps_know_its_step(ws, start):
+    start(ws)
+    write_job(ws, text=BLURB | {"output": "out.blurb.parquet"}, dutch={"prompt": "Dutch {{ text }}"})
+    with pytest.raises(JobError, match="changed since dutch was last run"):
+        reject_first_text(ws, "text")
+    with pytest.raises(JobError, match="changed since dutch was last run"):
+        ws.open_job().undo(step="text")
+    assert ws.run(limit=0).ok == 2
+    assert reject_first_text(ws, "text").rejected == 1
+    assert [bool(text) for text in ws.column("dutch")] == [False, True]
+
+
+def test_a_withdrawn_text_does_not_return_when_its_step_is_no_longer_needed(ws, maybe_lose_journal):
+    write_job(ws, blurb=BLURB, dutch=DUTCH)
+    ws.run()
+    reject_first_text(ws, "blurb")
+    maybe_lose_journal()
+    write_job(ws, dutch={"prompt": "Dutch {{ name }}"})
+    ws.run(limit=0)
+    assert ws.columns("status", "dutch")[0] == ("pending", None)
+
+
+def test_a_sheet_that_is_applied_to_one_output_says_how_to_reach_the_other_steps(ws):
+    run_two_steps(ws)
+    ws.job(id="sku", output="out.blurb.parquet", **BLURB)
+    reject_first_text(ws, None)
+    assert "is a step of" in ws.warnings and all(ws.column("dutch"))
+    write_job(ws, blurb=BLURB, dutch=DUTCH)
+    ws.open_job().apply("sheet.csv")
+    assert [bool(text) for text in ws.column("dutch")] == [False, True]

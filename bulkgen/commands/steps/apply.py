@@ -15,6 +15,7 @@ from bulkgen.commands.apply import (
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
 from bulkgen.commands.steps.messages import naming_step
+from bulkgen.commands.steps.renames import require_linked_steps
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.update import prepare_amendment, recording_amendments, write_amendments
 from bulkgen.config.settings import JobConfig
@@ -33,6 +34,7 @@ def apply_to_steps(sessions: StepSessions, config: JobConfig, file: str) -> Appl
     """
     with get_storage(file).fetch() as path:
         require_file(path, "sheet")
+        require_linked_steps(sessions)
         prepare_amendment(sessions)
         sheets = _read_selected_sheets(sessions, path, file)
     recorded = {name: RecordedDecisions(Counter(), [], None) for name in sessions.steps}

@@ -1,4 +1,4 @@
-"""Notice a step that has been renamed. Its output is named after it, so its answers would be bought again."""
+"""Notice a step that has been renamed. Its output is named after it, and the later steps know it by its name."""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from bulkgen.commands.steps.former import FormerStep, find_former_steps
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.config.settings import JobConfig
-from bulkgen.errors import command_name, option_name
+from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.output.parquet import read_joined_manifest
 from bulkgen.plan.guard import ALWAYS_ALLOWED_CHANGES
 from bulkgen.text import format_count, to_json_text
@@ -50,6 +50,24 @@ def check_for_renames(sessions: StepSessions, config: JobConfig) -> str | None:
     for step, name in zip(unmatched, new_names, strict=False):
         observer.warn(_describe_rename(step, name))
     return f"{' '.join(refusals)} To buy them again, pass {option_name('on_change', 'redo')}." if refusals else None
+
+
+def require_linked_steps(sessions: StepSessions) -> None:
+    """Raise JobError if a withdrawal could miss a later step, which no run has linked to the steps as they are now."""
+    earlier: list[str] = []
+    for name, session in sessions.steps.items():
+        if session.manifest is None:
+            continue
+        last_run = session.manifest.last_run
+        was_chained_job = last_run.upstream is not None and not last_run.earlier_steps
+        known = {step.name for step in last_run.earlier_steps}
+        may_be_renamed = not known.issuperset(earlier) and not set(earlier).issuperset(last_run.needed_steps)
+        if earlier and (was_chained_job or may_be_renamed):
+            raise JobError(
+                f"The steps have changed since {name} was last run, so a withdrawal might not reach its texts. Run the "
+                f"job first, and then repeat this command. With {option_name('limit', 0)}, the run sends nothing."
+            )
+        earlier.append(name)
 
 
 def _describe_rename(step: FormerStep, new_name: str) -> str:

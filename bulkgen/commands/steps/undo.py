@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from bulkgen.commands.status import total_rows
 from bulkgen.commands.steps.messages import naming_step
+from bulkgen.commands.steps.renames import require_linked_steps
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.update import prepare_amendment, recording_amendments, write_amendments
 from bulkgen.commands.undo import Undo, describe_next_step, find_run
@@ -13,6 +14,7 @@ from bulkgen.state.counts import count_rows
 
 def undo_steps(sessions: StepSessions, number: int | None) -> UndoResult:
     """Undo the run with this number, or else the last one that changed any row, in all the selected steps."""
+    require_linked_steps(sessions)
     prepare_amendment(sessions)
     journals = [session.journal for session in sessions.selected.values()]
     run = find_run(journals, number)

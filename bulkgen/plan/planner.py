@@ -287,6 +287,7 @@ class Planner:
         self._previous_rules = last_run.rules
         self._dedupe = prepared.config.costs.dedupe
         self._may_share_requests = self._dedupe or last_run.shares_requests
+        self._continued_run = journal.continued_run_number
         self._next_row = journal.next_number("rows")
         self._next_request = shared_requests.next_request_number()
         self._unmatched_retry_ids = set(prepared.retry.ids if prepared.retry else ())
@@ -342,6 +343,8 @@ class Planner:
             self.counts.drafts += 1
 
         is_selected = self._select(staged.scanned, decision)
+        if self._continued_run and _has_used_up_retries(link, decision, self._continued_run):
+            is_selected = False
         batch_line = self._find_batch_line(row)
         if batch_line and batch_line.purpose == JUDGE and not (decision.should_send or is_selected):
             batch_line = None  # The verdict will be stored, but the row no longer depends on it.
@@ -513,6 +516,15 @@ def _find_turn(link: RequestLink, decision: Decision) -> int:
     # A row can fail without an attempt of its own. Its verdict then names the latest attempt of any row.
     numbers = [verdict.attempt for verdict in link.verdicts if verdict.kind == GAVE_UP]
     return 1 + max([*numbers, last_attempt.attempt if last_attempt else 0])
+
+
+def _has_used_up_retries(link: RequestLink | None, decision: Decision, run: int) -> bool:
+    """Return whether the run with this number has given up on a row after transient failures."""
+    if decision.unjudged:
+        link = decision.unjudged.link
+    return link is not None and any(
+        verdict.kind == GAVE_UP and verdict.run == run and not verdict.rules_fingerprint for verdict in link.verdicts
+    )
 
 
 def _had_no_ids(last_run: LastRun) -> bool:

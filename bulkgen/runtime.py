@@ -94,6 +94,10 @@ class Observer:
     def warn(self, message: str) -> None:
         """Report a problem that does not stop the command."""
 
+    def warn_of_input(self, message: str) -> None:
+        """Report such a problem in the input or a table of `[data]`, which all the steps of a job read."""
+        self.warn(message)
+
     def alert(self, message: str) -> None:
         """Report a problem that must be shown even in quiet mode, after a successful run."""
         self.warn(message)
@@ -163,6 +167,8 @@ class RunContext:
         # A command that sends several times sets this to what it has spent so far, for a budget that is per run.
         self.already_spent = UsageTotals()
         self.other_steps: OtherSteps | None = None
+        # The steps of a job share this set of the warnings that they have given about the input.
+        self.input_warnings: set[str] = set()
         self._started_at = clock.monotonic()
 
     def set_deadline(self, deadline_s: float | None) -> None:

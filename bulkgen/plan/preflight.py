@@ -23,10 +23,11 @@ def check_job(prepared: PreparedJob, input_summary: InputSummary, observer: Obse
     warnings = [
         *_check_endpoints(prepared, input_summary),
         *_check_judge(config, input_summary),
-        *_input_warnings(input_summary),
-        *prepared.table_warnings,
+        *_request_warnings(input_summary),
         *_param_warnings(param_names, input_summary.overridden_fields),
     ]
+    for warning in filter(None, [input_summary.reader_warning, *prepared.table_warnings]):
+        observer.warn_of_input(warning)
     for warning in warnings:
         observer.warn(warning)
 
@@ -139,9 +140,7 @@ def _tool_warnings(prepared: PreparedJob, profile: Profile, models: list[str], f
             )
 
 
-def _input_warnings(summary: InputSummary) -> Iterator[str]:
-    if summary.reader_warning:
-        yield summary.reader_warning
+def _request_warnings(summary: InputSummary) -> Iterator[str]:
     if summary.asks_choices:
         show = "bulkgen show --json" if uses_flags.get() else "job.show(id).attempts"
         yield (

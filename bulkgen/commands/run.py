@@ -169,10 +169,11 @@ class Runner:
             record_refusal(self._journal, planned.fingerprint.input_digest, refusal)
         return refusal or None
 
-    def execute(self, planned: RunPlan, *, held_by: Stop | None = None) -> None:
-        """Commit the plan, send its rows and write the output. If a stop holds the rows back, they stay pending.
+    def execute(self, planned: RunPlan, *, held_by: Stop | None = None, may_send: bool = True) -> None:
+        """Commit the plan, send its rows and write the output.
 
-        Calling this again with a new plan continues the same run.
+        The rows stay pending if a stop holds them back, or without `may_send`. Calling this again with a new plan
+        continues the same run.
         """
         self._context.interrupts.raise_if_interrupted()
         journal = self._journal
@@ -187,7 +188,7 @@ class Runner:
             commit_plan(plan, journal, run, planned.fingerprint)
         self._removed_rows += plan.counts.removed
         self._row_counts = None
-        self._send_and_write_output(plan, run, held_by)
+        self._send_and_write_output(plan, run, held_by, may_send=may_send)
 
         self._row_counts = count_rows(journal)
         if not (self._row_counts.to_send or self._row_counts.undone or BatchStore(journal).all()):
@@ -271,10 +272,10 @@ class Runner:
     def _save_result(self, run: Run) -> None:
         save_send_result(self._journal, run, self.result, self._context.clock.wall(), self._config.costs.budget_per)
 
-    def _send_and_write_output(self, plan: Plan, run: Run, held_by: Stop | None) -> None:
+    def _send_and_write_output(self, plan: Plan, run: Run, held_by: Stop | None, *, may_send: bool) -> None:
         checkpointer = create_checkpointer(self._session, plan, run)
         row_count = plan.counts.to_send + plan.counts.in_batches
-        sends = bool(self._credentials) and held_by is None
+        sends = may_send and bool(self._credentials) and held_by is None
         if sends:
             self._send(plan, run, checkpointer, row_count)
         else:

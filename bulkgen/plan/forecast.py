@@ -167,6 +167,18 @@ class ExpectedResults(EarlierResults):
         return StepText(forecast.placeholders.make(row.request_hash, row.max_tokens, old_text), is_estimate=True)
 
 
+class CurrentResults(EarlierResults):
+    """Gives a later step the texts that the earlier steps have now. Those of a lost output come from its forecast."""
+
+    def __init__(self, expected: ExpectedResults) -> None:
+        super().__init__(expected.paths)
+        self._lost = {step: forecast for step, forecast in expected.forecasts.items() if self.manifest(step) is None}
+
+    def replace(self, step: str, row_id: str, published: StepText | None) -> StepText | None:
+        row = self._lost[step].find(row_id) if step in self._lost else None
+        return row.content if row else published
+
+
 def to_step_text(text: str | None, tool_calls: list[Json] | None, *, is_skipped: bool = False) -> StepText | None:
     """Return an answer as a later step would read it from the output."""
     calls = to_json_text(tool_calls) if tool_calls else ""

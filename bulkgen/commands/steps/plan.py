@@ -21,10 +21,9 @@ from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.stops import refusal_stops_job
 from bulkgen.io.sources import fetch_input
-from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.fingerprint import digest_input
-from bulkgen.plan.forecast import ExpectedResults
+from bulkgen.plan.forecast import CurrentResults, ExpectedResults
 from bulkgen.plan.guard import find_refusal
 from bulkgen.plan.placeholders import shorten_placeholders
 from bulkgen.plan.planner import Plan
@@ -93,7 +92,7 @@ class StepsPlanner:
             result = self._describe(name, plan, None if needs_own_plan else self._find_refusal(name, plan))
             forecast = self._lookahead.add_forecast(name, plan, expected)
         if needs_own_plan:
-            with self._lookahead.open(name, EarlierResults(self._lookahead.paths)) as plan:
+            with self._lookahead.open(name, CurrentResults(expected)) as plan:
                 result = replace(result, guard=self._find_refusal(name, plan))
 
         if self._may_gain_rows(name, needed):

@@ -19,6 +19,7 @@ import pyarrow as pa
 from bulkgen.commands.preview import preview_rows, read_inputs
 from bulkgen.commands.result_tables import PreviewTable
 from bulkgen.commands.steps.budget import share_budget
+from bulkgen.commands.steps.clusters import require_clusters
 from bulkgen.commands.steps.fixed_input import copy_input
 from bulkgen.commands.steps.lookahead import (
     Lookahead,
@@ -91,6 +92,7 @@ class StepsPreview:
 
     def run(self, count: int) -> Preview:
         answerable = [self._examine(name) for name in self._lookahead.names]
+        require_clusters(self._sessions, [name for name, step in self._steps.items() if step.remaining.to_send])
         numbers = choose_input_rows(answerable[-len(self._sessions.selected) :], count)
         # If the input has fewer rows than are wanted, `[each]` may still make enough of them.
         self._rows = [PreviewedRow(numbers[index % len(numbers)]) for index in range(count if numbers else 0)]

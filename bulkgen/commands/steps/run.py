@@ -1,7 +1,7 @@
 """`run` and `retry` for a job with steps.
 
 1. Every step is planned against the outputs as they are, and examined by the guard. Nothing is committed before all
-   have passed.
+   have passed, unless an output is lost: the steps that need it can be examined only once it has been written again.
 2. Each step in turn is planned again if an earlier output has changed, and is then committed, sent and written. A step
    that may not send goes through this too, so that the joined output has its final rows.
 3. The joined output is written. Only then are the steps' runs closed, so a kill between two steps shows as one.
@@ -15,6 +15,7 @@ from bulkgen.commands.files import require_job_files
 from bulkgen.commands.run import RunPlan, check_retry
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.sending import load_job_credentials, require_readable_input
+from bulkgen.commands.steps.clusters import require_clusters
 from bulkgen.commands.steps.fixed_input import changed_input_error, copy_input
 from bulkgen.commands.steps.joined import write_joined_output
 from bulkgen.commands.steps.messages import naming_step
@@ -109,6 +110,8 @@ class StepsRunner:
         self._passed_jobs: dict[str, str] = {}
         # The guard has refused these steps, which the command does not cover.
         self._refused: set[str] = set()
+        # The guard has yet to examine these steps, because they need an output that is lost.
+        self._unexamined: list[StepRun] = []
 
     @property
     def has_started(self) -> bool:
@@ -120,6 +123,7 @@ class StepsRunner:
             update_later_steps(self._sessions)  # A killed command may have left an output behind the others.
             with ExitStack() as stack:
                 self._examine_all(stack)
+                self._restore_lost_outputs()
                 self._execute_all()
         except StoppedEarlyError as error:
             early_stop = Stop(error.reason, str(error))
@@ -156,6 +160,8 @@ class StepsRunner:
         input_digests = set()
         retry_counts: list[PlanCounts] = []
         will_write = False
+        # These steps may get new texts in this run.
+        sending: list[str] = []
         for index, step in enumerate(self._steps):
             if self._retry and step.credentials:
                 step.retry = select_for_step(self._retry, step, self._steps, with_mended_rows=False)
@@ -165,26 +171,61 @@ class StepsRunner:
                 step.runner.check(planned)
                 # Without an earlier step's texts, the plan says nothing about what the run will do.
                 lost_steps = [other.name for other in self._steps[:index] if other.has_lost_output]
-                if not set(lost_steps) & set(step.needed_steps):
+                if set(lost_steps) & set(step.needed_steps):
+                    self._unexamined.append(step)
+                else:
                     self._apply_guard(step, planned)
+            has_rows = planned.plan and (planned.plan.counts.to_send or planned.plan.counts.in_batches)
+            if step.credentials and (has_rows or {*sending, *lost_steps} & set(step.needed_steps)):
+                sending.append(step.name)
             input_digests.add(planned.fingerprint.input_digest)
             if len(input_digests) > 1:
                 raise changed_input_error(files.input)
             if step.retry and planned.plan:
                 retry_counts.append(planned.plan.counts)
-            if will_write or step.name in self._refused:
+            if will_write or step.name in self._refused or step.has_lost_output:
+                will_write |= step.name not in self._refused
                 plan_stack.close()
             else:
                 self._kept_plans[step.name] = (planned, plan_stack)
                 will_write = not planned.is_up_to_date
         if self._retry:
             check_retry(self._retry, retry_counts, files.input, self._context.observer)
+        if self._command != "cancel":
+            require_clusters(self._sessions, sending)
 
         # Any other input has been copied already.
         is_local = is_rereadable(files.input) and not is_remote(files.input)
         if is_local and len(self._kept_plans) + len(self._refused) < len(self._steps):
             copy = copy_input(files.input, self._input_path, input_digests.pop(), check_interrupted)
             self._input_path = stack.enter_context(copy)
+
+    def _restore_lost_outputs(self) -> None:
+        """Write the lost outputs again without sending, so that the guard can examine the steps that need them."""
+        for step in self._steps:
+            if not self._unexamined:
+                return
+            if step in self._unexamined:
+                self._unexamined.remove(step)
+            elif not step.has_lost_output:
+                continue
+            if step.name in self._refused:
+                continue
+            with naming_step(step.name), self._plan_again(step) as planned:
+                if step.has_lost_output and self._unexamined and step.name not in self._refused:
+                    step.write_without_sending(planned)
+
+    @contextmanager
+    def _plan_again(self, step: StepRun, *, only_collects: bool = False) -> Iterator[RunPlan]:
+        """Plan the step against the outputs as they are now, and apply the guard unless it has passed this job."""
+        # After the deadline nothing is sent, but the step is still planned and written.
+        check_interrupted = self._context.interrupts.raise_if_interrupted
+        with step.plan(self._input_path, check_interrupted, only_collects=only_collects) as planned:
+            step.runner.check(planned)
+            # The input is the same, but a file that the job reads may have been edited since.
+            if planned.fingerprint.job_fingerprint != self._passed_jobs.get(step.name):
+                self._apply_guard(step, planned)
+            yield planned
 
     def _apply_guard(self, step: StepRun, planned: RunPlan) -> None:
         """Raise JobError if the guard refuses the step, unless the steps that may send can do without it."""
@@ -236,15 +277,7 @@ class StepsRunner:
             else:
                 if self._retry and step.credentials:
                     step.retry = select_for_step(self._retry, step, self._steps, with_mended_rows=True)
-                # After the deadline nothing is sent, but the step is still planned and written.
-                check_interrupted = self._context.interrupts.raise_if_interrupted
-                planned = stack.enter_context(
-                    step.plan(self._input_path, check_interrupted, only_collects=only_collects)
-                )
-                step.runner.check(planned)
-                # The input is the same, but a file that the job reads may have been edited since.
-                if planned.fingerprint.job_fingerprint != self._passed_jobs.get(step.name):
-                    self._apply_guard(step, planned)
+                planned = stack.enter_context(self._plan_again(step, only_collects=only_collects))
             if step.name not in self._refused:
                 step.execute(planned, held_by=held_by, may_wait=may_wait)
 

@@ -115,6 +115,11 @@ class StepRun:
             self._rows_sent += min(planned.plan.counts.to_send, max(0, self._count_requests() - earlier_requests))
             self.session.reload_output()
 
+    def write_without_sending(self, planned: RunPlan) -> None:
+        """Commit the plan, and write the step's output from the answers that it has."""
+        self.runner.execute(planned, may_send=False)
+        self.session.reload_output()
+
     def finish(self) -> Summary:
         """Close the step's run, and return its summary. Only the rows of a step that may send can fail the command."""
         max_failed = self.config.reruns.max_failed if self.credentials and not self._cancel else None

@@ -1,0 +1,18 @@
+"""Find a Ray cluster that cannot be reached before any step of a job sends."""
+
+from collections.abc import Sequence
+
+from bulkgen.commands.steps.messages import naming_step
+from bulkgen.commands.steps.session import StepSessions
+from bulkgen.send.ray import cluster
+
+
+def require_clusters(sessions: StepSessions, sending: Sequence[str]) -> None:
+    """Raise JobError unless each of these steps, which may send in this order, can join its Ray cluster."""
+    assert sessions.config
+    addresses = [sessions.config.steps[name].cluster.ray for name in sending]
+    for index, (name, address) in enumerate(zip(sending, addresses, strict=True)):
+        # The first step joins its own cluster before it sends.
+        if index and address and address not in addresses[:index]:
+            with naming_step(name), cluster.connect_to_cluster(address, sessions.context.interrupts):
+                pass

@@ -601,6 +601,8 @@ class UsedStep(Struct):
     version: str
     # The number of values of `each` and `samples` in that step's ids, including those from the steps before it.
     suffix_count: int
+    # That step's output, relative to the folder of this one's.
+    output: str = ""
 
 
 class InputSummary(Struct):

@@ -14,6 +14,7 @@ from bulkgen.io.frames import is_pandas, to_frame
 from bulkgen.io.pandas_output import PandasInput, to_pandas
 from bulkgen.io.polars_frames import polars_types, to_polars
 from bulkgen.io.storage import get_storage
+from bulkgen.output.chain import ChainedOutput, require_withdrawals_written
 from bulkgen.output.parquet import read_manifest, read_tables
 from bulkgen.output.withdrawals import require_decisions_written
 from bulkgen.records import STATE_COLUMN, decode_row_state
@@ -63,6 +64,7 @@ class OutputTable:
             if manifest is None:
                 raise JobError(f"{self._output} was changed or damaged. Run the job, which writes it anew.")
             require_decisions_written(self._output, manifest, self._journal_name)
+            require_withdrawals_written(ChainedOutput(self._output, path, manifest), lambda: None)
             table = pq.read_table(path, partitioning=None).replace_schema_metadata().drop_columns(STATE_COLUMN)
             return ReadOutput(table, manifest.input_columns, self._digest_requests(read_request_hashes(path)))
 

@@ -10,6 +10,7 @@ from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.io.storage import get_storage
+from bulkgen.output.chain import ChainedOutput, require_withdrawals_written
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs
 from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.restore import restore_journal
@@ -72,6 +73,8 @@ def is_sheet_name(file: str) -> bool:
 def select_texts(session: Session, options: ReviewOptions) -> Iterator[SelectedTexts]:
     """Choose the texts of a job or a step that an editor is shown. They can be listed until the block ends."""
     manifest = session.require_output_with_ids()
+    output = ChainedOutput(session.files.output, session.output_path, manifest)
+    require_withdrawals_written(output, session.context.interrupts.raise_if_interrupted)
     with _open_journal_matching_output(session) as journal:
         cells = AnswerCells(load_last_schema(journal))
         used = manifest.last_run.columns_used

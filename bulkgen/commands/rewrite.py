@@ -12,6 +12,7 @@ from bulkgen.commands.run_records import close_run
 from bulkgen.commands.session import Session, load_schema
 from bulkgen.errors import BulkgenError
 from bulkgen.io.storage import get_storage
+from bulkgen.output.chain import ChainedOutput, require_withdrawals_written
 from bulkgen.output.locations import resolve_against_output
 from bulkgen.output.parquet import InputColumnsReader, select_optional_columns
 from bulkgen.output.restore import read_scanned_rows, restore_journal
@@ -104,6 +105,8 @@ def open_publishable_output(session: Session) -> Iterator[Path]:
     manifest = session.manifest
     if manifest:
         require_decisions_written(session.files.output, manifest, session.files.journal)
+        output = ChainedOutput(session.files.output, session.output_path, manifest)
+        require_withdrawals_written(output, session.context.interrupts.raise_if_interrupted)
     if manifest is None or not has_misread_answers(session.output_path, manifest):
         yield session.output_path
         return

@@ -5,7 +5,7 @@ was made from. It also lists each row's earlier texts that were only replaced, a
 later job may be used while its source is the earlier row's content or one of those texts.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from hashlib import blake2b
 from itertools import pairwise
@@ -21,7 +21,7 @@ from bulkgen.io.storage import get_storage, is_remote
 from bulkgen.output.locations import resolve_against_output
 from bulkgen.output.parquet import read_joined_manifest, read_manifest, read_tables
 from bulkgen.output.withdrawals import has_misread_answers, require_decisions_written
-from bulkgen.records import STATE_COLUMN, JoinedManifest, Manifest, RowState, decode_row_state
+from bulkgen.records import NO_SOURCE, STATE_COLUMN, JoinedManifest, Manifest, RowState, decode_row_state
 from bulkgen.state.database import open_temporary
 from bulkgen.state.journal import Journal
 from bulkgen.state.sources import SourceSet
@@ -41,17 +41,84 @@ class ChainedOutput(NamedTuple):
         return resolve_against_output(self.name, self.manifest.input)
 
 
+class StepWithdrawals:
+    """Finds the texts of a step whose source an earlier step has withdrawn, as a kill between two writes leaves them.
+
+    `steps` has the outputs of the earlier steps by name.
+    """
+
+    def __init__(self, steps: Mapping[str, ChainedOutput], scratch: Journal) -> None:
+        self._steps = steps
+        self._scratch = scratch
+        self._usable_sources: dict[str, SourceSet] = {}
+        # These are the steps that a manifest needs and that may have withdrawn a text since, by its version.
+        self._changed_steps: dict[str, list[str]] = {}
+        self.versions = [step.manifest.version for step in steps.values()]
+
+    def may_affect(self, manifest: Manifest) -> bool:
+        """Return whether a step that this output needs, or one that those need, has been written since."""
+        return bool(self._find_changed_steps(manifest))
+
+    def is_withdrawn(self, state: RowState, manifest: Manifest) -> bool:
+        """Return whether the text of a row in the output with this manifest was made from a withdrawn one."""
+        changed = self._find_changed_steps(manifest)
+        if not changed:
+            return False
+        sources = reversed((state.content_source or state.source).split())
+        return any(
+            name in changed and source != NO_SOURCE and source not in self._index(name)
+            for name, source in zip(reversed(manifest.last_run.needed_steps), sources, strict=False)
+        )
+
+    def _find_changed_steps(self, manifest: Manifest) -> list[str]:
+        if manifest.version not in self._changed_steps:
+            self._changed_steps[manifest.version] = []  # Steps that have been reordered may need each other.
+            self._changed_steps[manifest.version] = [
+                used.name
+                for used in manifest.last_run.earlier_steps
+                if used.is_needed
+                and (step := self._steps.get(used.name))
+                and (used.version != step.manifest.version or self.may_affect(step.manifest))
+            ]
+        return self._changed_steps[manifest.version]
+
+    def _index(self, name: str) -> SourceSet:
+        if name not in self._usable_sources:
+            step = self._steps[name]
+            # This ends the search if reordered steps need each other.
+            self._usable_sources[name] = SourceSet(self._scratch, ())
+            for earlier in self._find_changed_steps(step.manifest):
+                self._index(earlier)  # A table cannot be created while another is being filled.
+            sources = (
+                hash_source(row_id if step.manifest.has_ids else "", text_hash)
+                for row_id, current_hash, state in _read_texts(step.path)
+                if not self.is_withdrawn(state, step.manifest)
+                for text_hash in (current_hash, *state.replaced_texts)
+            )
+            self._usable_sources[name] = SourceSet(self._scratch, sources)
+        return self._usable_sources[name]
+
+
 class Chain:
     """An output, followed by the outputs of the jobs before it, as far back as they can be found.
 
     `parts` are the outputs behind the folder, the glob or the joined output that the last of those has as its input.
+    `withdrawals` has an entry for each of all these outputs that is behind an earlier step, by its version.
     """
 
-    def __init__(self, outputs: list[ChainedOutput], parts: list[ChainedOutput], scratch: Journal | None) -> None:
+    def __init__(
+        self,
+        outputs: list[ChainedOutput],
+        parts: list[ChainedOutput],
+        withdrawals: Mapping[str, StepWithdrawals],
+        scratch: Journal | None,
+    ) -> None:
         self.outputs = outputs
+        self._withdrawals = withdrawals
         self._steps = [part for part in parts if part.is_step]
         # This changes whenever one of the outputs does.
         self.versions = [output.manifest.version for output in (*outputs, *parts)]
+        self.versions += [version for found in withdrawals.values() for version in found.versions]
         # These are the usable sources in the first output's input. None means that nothing can have been withdrawn.
         self._usable_sources: SourceSet | None = None
         if scratch and parts:
@@ -65,7 +132,7 @@ class Chain:
         for earlier, later in pairwise(reversed(outputs)):
             upstream = later.manifest.last_run.upstream
             has_changed = upstream is not None and upstream.version != earlier.manifest.version
-            if scratch and (has_changed or self._usable_sources):
+            if scratch and (has_changed or self._usable_sources or earlier.manifest.version in withdrawals):
                 usable_sources = self._list_usable_sources(earlier, has_ids=earlier.manifest.has_ids)
                 self._usable_sources = SourceSet(scratch, usable_sources)
 
@@ -76,18 +143,21 @@ class Chain:
 
     @property
     def may_have_withdrawn_texts(self) -> bool:
-        return self._usable_sources is not None
+        return self._usable_sources is not None or self.outputs[0].manifest.version in self._withdrawals
 
     def is_withdrawn(self, state: RowState, output: ChainedOutput | None = None) -> bool:
         """Return whether a row has a text whose source was withdrawn since it was written.
 
         The row is one of the first output, unless `output` is given.
         """
+        manifest = (output or self.outputs[0]).manifest
+        if (withdrawals := self._withdrawals.get(manifest.version)) and withdrawals.is_withdrawn(state, manifest):
+            return True
         if self._usable_sources is None:
             return False
         sources = (state.content_source or state.source).split()
         # The last sources of a step's row are texts of earlier steps, and not of the job's input.
-        step_count = len((output or self.outputs[0]).manifest.last_run.needed_steps)
+        step_count = len(manifest.last_run.needed_steps)
         return any(source not in self._usable_sources for source in sources[: len(sources) - step_count])
 
     def has_withdrawn_text(self) -> bool:
@@ -125,7 +195,46 @@ def open_chain(output: ChainedOutput, check_cancelled: CancelCheck, later: Colle
             seen.append(manifest.version)
             outputs.append(ChainedOutput(name, path, manifest))
             require_usable(outputs[-1])
-        yield Chain(outputs, parts, stack.enter_context(open_temporary()) if outputs[1:] or parts else None)
+        withdrawals = {}
+        # The reader of a joined output leaves out such texts of its steps by itself.
+        for linked in (*outputs[output.is_step :], *parts):
+            if found := stack.enter_context(open_step_withdrawals(linked, check_cancelled)):
+                withdrawals[linked.manifest.version] = found
+        scratch = stack.enter_context(open_temporary()) if outputs[1:] or parts else None
+        yield Chain(outputs, parts, withdrawals, scratch)
+
+
+@contextmanager
+def open_step_withdrawals(output: ChainedOutput, check_cancelled: CancelCheck) -> Iterator[StepWithdrawals | None]:
+    """Open what the earlier steps may have withdrawn since a step's output was written, or give None if it is current.
+
+    Raise JobError if an earlier step's output lacks a decision.
+    """
+    needed = set(output.manifest.last_run.needed_steps)
+    steps = {}
+    with ExitStack() as stack:
+        for used in reversed(output.manifest.last_run.earlier_steps):
+            if used.name in needed and used.output:
+                location = resolve_against_output(output.name, used.output)
+                path = stack.enter_context(get_storage(location).fetch(check_cancelled))
+                if manifest := read_manifest(path):
+                    require_decisions_written(location, manifest)
+                    steps[used.name] = ChainedOutput(location, path, manifest, is_step=True)
+                    needed.update(manifest.last_run.needed_steps)
+        withdrawals = StepWithdrawals(steps, stack.enter_context(open_temporary())) if steps else None
+        yield withdrawals if withdrawals and withdrawals.may_affect(output.manifest) else None
+
+
+def require_withdrawals_written(output: ChainedOutput, check_cancelled: CancelCheck) -> None:
+    """Raise JobError if this is a step's output, and has a text whose source an earlier step has withdrawn."""
+    with open_step_withdrawals(output, check_cancelled) as withdrawals:
+        if withdrawals and any(
+            withdrawals.is_withdrawn(state, output.manifest) for *_, state in _read_texts(output.path)
+        ):
+            raise JobError(
+                f"{output.name} holds texts that were made from withdrawn ones, because a run has not reached that "
+                "step. Run the job to its end."
+            )
 
 
 def find_parts(name: str, path: Path, check_cancelled: CancelCheck, later: Collection[str] = ()) -> list[ChainedOutput]:

@@ -141,7 +141,7 @@ class InputReader:
         )
         reshaper.select_steps(needed, visible, has_ids=not self.copies_row_numbers)
         require_fields(self.templates, reshaper.columns)
-        self.earlier_steps = reshaper.used_steps
+        self.earlier_steps = reshaper.list_used_steps(self._config.files.output)
         return reshaper if reshaper.changes_rows else None
 
     @property

@@ -15,6 +15,7 @@ from bulkgen.errors import RowError
 from bulkgen.io.cells import convert_value
 from bulkgen.io.chunks import ReadNotes, RowChunk, RowOrigin
 from bulkgen.output.step_texts import StepColumn, StepText, join_sources
+from bulkgen.output.writer import relative_to_output
 from bulkgen.plan.earlier_steps import EarlierResults, TextFinder, can_match_ids
 from bulkgen.plan.grouping import GroupRows, InputGroup, OriginalValueRestorer, RowCells, merge_members
 from bulkgen.plan.reshape import GROUP_ROWS, Dimensions, ReshapedRow, Reshaper, rename_columns
@@ -120,16 +121,16 @@ class StepReshaper(Reshaper):
         """Whether the rows differ from those that the step would have as a single job."""
         return bool(self.visible_steps or any(earlier.dimensions for earlier in self._earlier))
 
-    @property
-    def used_steps(self) -> list[UsedStep]:
-        """Return what the step stores about each earlier one."""
+    def list_used_steps(self, output: str) -> list[UsedStep]:
+        """Return what the step, which has this output, stores about each earlier one."""
         used = []
         suffix_count = 0
         for earlier in self._earlier:
             manifest = self._manifests[earlier.name]
             suffix_count += len(earlier.dimensions)
             version = manifest.version if manifest else ""
-            used.append(UsedStep(earlier.name, earlier.name in self.needed_steps, version, suffix_count))
+            location = relative_to_output(earlier.output, output)
+            used.append(UsedStep(earlier.name, earlier.name in self.needed_steps, version, suffix_count, location))
         return used
 
     def reshape(self, chunks: Iterable[RowChunk]) -> Iterator[RowChunk]:

@@ -475,3 +475,20 @@ def test_a_remote_joined_output_leads_to_its_steps(ws, bucket):
     assert len(job.export("rows.jsonl").read_text().splitlines()) == 2
     ws.job(name="b/job.toml", input=bucket.output, prompt="Post {{ short }}")
     assert ws.run("b/job.toml").ok == 2
+
+
+@pytest.mark.parametrize(("command", "name"), [("export", "a.csv"), ("report", "a.html"), ("review", "a.csv")])
+def test_a_remote_step_s_own_output_is_not_read_while_it_lacks_a_withdrawal(ws, bucket, command, name):
+    steps = {"long": {"prompt": "{{ name }}", "review": "optional"}, "short": {"prompt": "{{ long }}"}}
+    ws.job(product_rows(2), output=bucket.output, id="sku", steps=steps)
+    ws.run()
+    before = bucket.read("out.short.parquet")
+    ws.decide(P0="reject")
+    bucket.store.put("out.short.parquet", before)
+    ws.lose_journal()
+    read = getattr(ws.open_job(bucket.url("out.short.parquet")), command)
+    with pytest.raises(BulkgenError, match="made from withdrawn"):
+        read(name)
+    ws.run(limit=0)
+    read(name)
+    assert (ws.folder / name).exists()

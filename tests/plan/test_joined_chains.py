@@ -135,3 +135,46 @@ def test_fill_leaves_out_what_was_made_from_a_withdrawn_text(ws):
     reject(ws, "write", "P0")
     ws.open_job("next.toml").fill("posts.csv")
     assert [(line["id"], line["post"]) for line in ws.table("posts.csv")] == [("P1/fr", POSTS[1][1])]
+
+
+def withdraw_in_first_step_only(ws):
+    """Leave the outputs as a kill after the first step's write does, on a machine that has none of the journals."""
+    before = {path: path.read_bytes() for path in ws.folder.glob("out*.parquet")}
+    reject(ws, "write", "P0")
+    for path, content in before.items():
+        if path.name != "out.write.parquet":
+            path.write_bytes(content)
+    for path in ws.folder.glob("out.*.journal*"):
+        path.unlink()
+
+
+@pytest.mark.parametrize("links", [1, 2])
+@pytest.mark.parametrize("source", ["out.localise.parquet", "out.title.parquet", "out.parquet"])
+def test_a_withdrawal_that_a_kill_kept_from_the_later_steps_reaches_every_job_that_follows(ws, source, links):
+    steps = {"write": WRITE, "localise": LOCALISE, "title": {"prompt": "Title {{ localise }}"}}
+    ws.job(product_rows(2), id="sku", steps=steps)
+    ws.run()
+    job = {"prompt": "Post {{ title }}" if source == "out.parquet" else "Post {{ content }}", "source": source}
+    if links == 2:
+        run_next(ws, **job)
+        job = {"prompt": "Shorten {{ content }}", "source": "posts.parquet", "output": "short.parquet"}
+    rows = run_next(ws, **job)[1]
+    withdraw_in_first_step_only(ws)
+    assert run_next(ws, **job) == (0, [("skipped", None), rows[1]])
+
+
+def test_a_later_step_s_output_follows_an_earlier_one_that_has_moved(ws):
+    shutil.copy(ws.folder / "out.write.parquet", ws.folder / "moved.parquet")
+    ws.job(product_rows(2), id="sku", steps={"write": WRITE | {"output": "moved.parquet"}, "localise": LOCALISE})
+    ws.run()
+    reject(ws, "write", "P0")
+    ws.write("out.write.parquet", (ws.folder / "out.localise.parquet").read_bytes())
+    assert run_next(ws, "Post {{ content }}", "out.localise.parquet") == (1, [("skipped", None), POSTS[1]])
+
+
+def test_a_text_that_was_only_replaced_in_the_first_step_stays_in_use(ws):
+    before = (ws.folder / "out.localise.parquet").read_bytes()
+    rename_first_product(ws)
+    ws.run()
+    ws.write("out.localise.parquet", before)
+    assert run_next(ws, "Post {{ content }}", "out.localise.parquet") == (2, POSTS)

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from bulkgen.commands.export import STDOUT, ExportOptions, export, export_tables, read_ledger
-from bulkgen.commands.steps.joined import open_joined_rows, require_no_withdrawn_texts
+from bulkgen.commands.steps.joined import open_joined_rows
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.errors import JobError, option_name
@@ -41,7 +41,6 @@ def _export_one_step(sessions: StepSessions, file: str, options: ExportOptions) 
         raise JobError(
             f"{option_name('format')} writes the answers of one step. Name it, as in {option_name('step', name)}."
         )
-    require_no_withdrawn_texts(sessions, name)
     with naming_step(name):
         export(session, file, options)
 

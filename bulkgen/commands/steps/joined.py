@@ -10,11 +10,11 @@ from bulkgen.commands.session import Session
 from bulkgen.commands.steps.former import find_former_spend
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
-from bulkgen.errors import JobError, RunError
+from bulkgen.errors import RunError
 from bulkgen.io.permissions import read_permissions
 from bulkgen.io.storage import is_remote
 from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
-from bulkgen.output.joined import JoinedRows, StepOutput, are_out_of_step
+from bulkgen.output.joined import JoinedRows, StepOutput
 from bulkgen.output.parquet import JOINED_METADATA_KEY, read_joined_manifest, write_parquet
 from bulkgen.output.withdrawals import require_decisions_written
 from bulkgen.output.writer import back_up_modified_output, relative_to_output
@@ -71,20 +71,6 @@ def open_joined_rows(sessions: StepSessions, *, step_columns: Sequence[str] = ()
     _require_readable(sessions.steps)
     with open_temporary() as scratch:
         yield JoinedRows(list_step_outputs(sessions), scratch, step_columns=step_columns)
-
-
-def require_no_withdrawn_texts(sessions: StepSessions, name: str) -> None:
-    """Raise JobError if a step's own output holds a text that was made from one that has been withdrawn since."""
-    outputs = list_step_outputs(sessions)[: list(sessions.steps).index(name) + 1]
-    if not (outputs[-1].manifest and are_out_of_step(outputs)):
-        return
-    with open_temporary() as scratch:
-        results = (rows[-1] for chunk in JoinedRows(outputs, scratch).chunks() for rows in chunk.steps)
-        if any(row and row.is_withheld for row in results):
-            raise JobError(
-                f"{sessions.steps[name].files.output} holds texts that were made from withdrawn ones, because a run "
-                "has not reached that step. Run the job to its end."
-            )
 
 
 def list_step_outputs(sessions: StepSessions) -> list[StepOutput]:

@@ -23,7 +23,7 @@ from bulkgen.commands.report import (
     write_report,
 )
 from bulkgen.commands.runs import find_last_run
-from bulkgen.commands.steps.joined import open_joined_rows, require_no_withdrawn_texts
+from bulkgen.commands.steps.joined import open_joined_rows
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.runs import list_step_runs
 from bulkgen.commands.steps.session import StepSessions
@@ -48,7 +48,6 @@ def write_steps_report(sessions: StepSessions, file: str | None) -> str:
     if name := sessions.selected_step:
         if file:
             sessions.validate_destination(file)
-        require_no_withdrawn_texts(sessions, name)
         with naming_step(name):
             return write_report(sessions.steps[name], file)
     file = choose_page(file, sessions.files.output, sessions.validate_destination)

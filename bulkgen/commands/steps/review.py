@@ -15,7 +15,6 @@ from bulkgen.commands.review import (
 )
 from bulkgen.commands.session import Session
 from bulkgen.commands.steps.apply import read_step_sheets
-from bulkgen.commands.steps.joined import require_no_withdrawn_texts
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.errors import JobError, option_name
@@ -66,7 +65,6 @@ def _select_all_texts(
     steps = {}
     unknown_column = None
     for name in [name for name in names if sessions.steps[name].output_path.exists()] or names:
-        require_no_withdrawn_texts(sessions, name)
         try:
             with naming_step(name):
                 steps[name] = stack.enter_context(select_texts(sessions.steps[name], options))

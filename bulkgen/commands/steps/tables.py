@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from bulkgen.commands.result_tables import OutputTable, ReadOutput, read_request_hashes
-from bulkgen.commands.steps.joined import open_joined_rows, require_no_withdrawn_texts
+from bulkgen.commands.steps.joined import open_joined_rows
 from bulkgen.commands.steps.session import StepSessions, open_steps_to_read
 from bulkgen.config.settings import JobConfig
 from bulkgen.results import Summary
@@ -21,7 +21,9 @@ def with_tables(summary: Summary, sessions: StepSessions) -> Summary:
     config = sessions.config
     assert config
     journals = {name: session.journal for name, session in sessions.steps.items()}
-    steps = {name: step.with_source(_StepTable(config, name, journals[name])) for name, step in summary.steps.items()}
+    steps = {
+        name: step.with_source(OutputTable(config.steps[name], journals[name])) for name, step in summary.steps.items()
+    }
     return replace(summary, steps=steps).with_source(_JoinedTable(config, next(iter(journals.values()))))
 
 
@@ -38,20 +40,6 @@ class _JoinedTable(OutputTable):
             first = next(iter(sessions.steps.values()))
             requests = read_request_hashes(first.output_path) if first.manifest else ()
             return ReadOutput(table, rows.input_columns, self._digest_requests(requests))
-
-
-class _StepTable(OutputTable):
-    """Reads one step's output, unless it holds a text that was made from a withdrawn one."""
-
-    def __init__(self, config: JobConfig, name: str, journal: Journal) -> None:
-        super().__init__(config.steps[name], journal)
-        self._config = config
-        self._name = name
-
-    def _read(self) -> ReadOutput:
-        with _open_outputs(self._config) as sessions:
-            require_no_withdrawn_texts(sessions, self._name)
-        return super()._read()
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.config.settings import JobConfig
 from bulkgen.output.checksum import is_modified
+from bulkgen.output.writer import relative_to_output
 from bulkgen.plan.step_lists import StepLists
 from bulkgen.plan.step_update import StepOutputFile, UpdatedChunk, UpdatedOutput
 from bulkgen.records import LastRun, Manifest, Run, ScannedRow
@@ -38,12 +39,16 @@ def update_later_steps(sessions: StepSessions) -> None:
         if session.manifest is None:
             continue
         earlier = {step: output for step, output in outputs.items() if _uses_step(session.manifest, step)}
-        is_outdated = _with_versions(session.manifest.last_run, earlier) != session.manifest.last_run
+        # An earlier step may have been given another output, which readers of this one have to find.
+        locations = {
+            step: relative_to_output(sessions.steps[step].files.output, session.files.output) for step in earlier
+        }
+        is_outdated = _with_outputs(session.manifest.last_run, earlier, locations) != session.manifest.last_run
         needs_writing = is_outdated or session.journal.state().has_unwritten_changes
         if needs_writing and not is_modified(session.output_path):
             with naming_step(name):
                 if earlier:
-                    _update_step(session, sessions.config.steps[name] if sessions.config else None, earlier)
+                    _update_step(session, sessions.config.steps[name] if sessions.config else None, earlier, locations)
                 else:
                     rewrite_output(session)
                 session.reload_output()
@@ -101,18 +106,22 @@ def _uses_step(manifest: Manifest, name: str) -> bool:
     return name in manifest.input_columns and any(step.name == name for step in manifest.last_run.earlier_steps)
 
 
-def _with_versions(last_run: LastRun, earlier: Mapping[str, StepOutputFile]) -> LastRun:
+def _with_outputs(last_run: LastRun, earlier: Mapping[str, StepOutputFile], locations: Mapping[str, str]) -> LastRun:
     steps = [
-        structs.replace(step, version=earlier[step.name].manifest.version) if step.name in earlier else step
+        structs.replace(step, version=earlier[step.name].manifest.version, output=locations[step.name])
+        if step.name in earlier
+        else step
         for step in last_run.earlier_steps
     ]
     return structs.replace(last_run, earlier_steps=steps)
 
 
-def _update_step(session: Session, config: JobConfig | None, earlier: Mapping[str, StepOutputFile]) -> None:
+def _update_step(
+    session: Session, config: JobConfig | None, earlier: Mapping[str, StepOutputFile], locations: Mapping[str, str]
+) -> None:
     journal = session.journal
     manifest = session.require_output()
-    last_run = _with_versions(manifest.last_run, earlier)
+    last_run = _with_outputs(manifest.last_run, earlier, locations)
     # The rows that a killed run has left in the journal have passed the guard, and stay there for the next run.
     lists = StepLists.load(config, manifest) if config and not journal.state().has_unwritten_rows else None
     with open_temporary() as scratch, scratch.transaction():
@@ -125,7 +134,7 @@ def _update_step(session: Session, config: JobConfig | None, earlier: Mapping[st
                 _save_sources(journal, updated, last_run)
             if job_state.last_run.shares_requests:
                 assign_costs(journal, changed_positions="")
-            job_state.last_run = _with_versions(job_state.last_run, earlier)
+            job_state.last_run = _with_outputs(job_state.last_run, earlier, locations)
             flag_unwritten_changes(journal)
 
         def read_rows() -> Iterator[ScannedRow]:

@@ -970,6 +970,8 @@ class JobState(Struct):
     # joined one. They lead to the steps while the joined output does not exist.
     joined_output: str = ""
     step_outputs: dict[str, str] = {}
+    # This maps each output that `step_outputs` has ever listed to the name of its step.
+    known_steps: dict[str, str] = {}
 
 
 # ---- The output's private column and metadata, which make the output alone enough to resume ----
@@ -1193,3 +1195,7 @@ class JoinedManifest(Struct):
     counts: JoinedCounts
     # What each renamed or removed step had spent, by its output. A budget for a day or a month still counts it.
     former_spend: dict[str, UsageTotals] = {}
+    # What each current step had spent, by its output, in case its files are deleted when it is removed.
+    step_spend: dict[str, UsageTotals] = {}
+    # The `output_id` of the outputs in both of these, which shows that a step has taken one over under another name.
+    output_ids: dict[str, str] = {}

@@ -1,5 +1,7 @@
 """What a job remembers of the steps that have been renamed or removed."""
 
+import shutil
+
 import pytest
 from provider import MockAnswer
 from workspace import product_rows
@@ -150,3 +152,39 @@ def test_a_sheet_that_is_applied_to_one_output_says_how_to_reach_the_other_steps
     write_job(ws, blurb=BLURB, dutch=DUTCH)
     ws.open_job().apply("sheet.csv")
     assert [bool(text) for text in ws.column("dutch")] == [False, True]
+
+
+def test_a_daily_budget_counts_a_step_whose_files_are_deleted_with_it(ws):
+    write_job_with_budget(ws, blurb=BLURB, dutch=DUTCH)
+    ws.run()
+    delete(ws, "out.dutch.*")
+    write_job_with_budget(ws, blurb=BLURB, label=LABEL)
+    assert ws.run().requests == 1
+
+
+def test_a_daily_budget_counts_a_step_with_an_output_of_its_own_that_the_joined_output_lacks(ws):
+    write_job_with_budget(ws, blurb=BLURB, dutch=DUTCH | {"output": "nl/texts.parquet"})
+    ws.run()
+    delete(ws, "out.parquet")
+    write_job_with_budget(ws, blurb=BLURB, label=LABEL)
+    assert "1,500 of 5,500" in ws.plan().budget and ws.run().requests == 1
+
+
+def test_a_daily_budget_counts_what_another_machine_spent_on_a_removed_step(ws):
+    write_job_with_budget(ws, blurb=BLURB, dutch=DUTCH)
+    ws.run(limit=1)
+    journal = (ws.folder / "out.dutch.parquet.journal").read_bytes()
+    ws.run()
+    delete(ws, "out.dutch.parquet.journal*")
+    ws.write("out.dutch.parquet.journal", journal)
+    write_job_with_budget(ws, blurb=BLURB, label=LABEL)
+    assert ws.run().requests == 1
+
+
+@pytest.mark.parametrize("transfer", [shutil.move, shutil.copy])
+def test_a_step_that_is_renamed_together_with_its_file_is_counted_once(ws, transfer):
+    write_job_with_budget(ws, blurb=BLURB, dutch=DUTCH)
+    ws.run()
+    transfer(ws.folder / "out.dutch.parquet", ws.folder / "out.nl.parquet")
+    write_job_with_budget(ws, blurb=BLURB, nl=DUTCH, label=LABEL)
+    assert ws.run().requests == 1

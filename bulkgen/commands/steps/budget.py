@@ -19,7 +19,7 @@ def total_budget_use(sessions: StepSessions, without: str | None = None) -> Othe
     assert sessions.config
     now = sessions.context.clock.wall()
     is_per_run = sessions.config.costs.budget_per == "run"
-    spent = UsageTotals() if is_per_run else UsageTotals.total(find_former_spend(sessions).values())
+    spent = UsageTotals() if is_per_run else UsageTotals.total(find_former_spend(sessions).totals.values())
     reserved_usd = 0.0
     reserved_tokens = 0
     for name, session in sessions.steps.items():

@@ -27,6 +27,14 @@ class FormerStep(NamedTuple):
     totals: UsageTotals
     # The number of requests in open batches.
     in_batches: int
+    output_id: str | None
+
+
+class FormerSpend(NamedTuple):
+    """What the steps that have left a job had spent. The keys are their outputs, as the joined output names them."""
+
+    totals: dict[str, UsageTotals]
+    output_ids: dict[str, str]
 
 
 def find_former_steps(sessions: StepSessions) -> list[FormerStep]:
@@ -35,7 +43,7 @@ def find_former_steps(sessions: StepSessions) -> list[FormerStep]:
     known = [session.files.output for session in sessions.steps.values()]
     known += [resolve_against_output(sessions.files.output, output) for output in joined.former_spend] if joined else []
     former: list[FormerStep] = []
-    for name, output in _list_candidates(sessions.files.output, joined, known):
+    for name, output in _list_candidates(sessions, joined, known):
         if not _is_among(output, known):
             known.append(output)
             # A former step's files need not be readable any more.
@@ -44,23 +52,40 @@ def find_former_steps(sessions: StepSessions) -> list[FormerStep]:
     return former
 
 
-def find_former_spend(sessions: StepSessions) -> dict[str, UsageTotals]:
-    """Return what each step that has ever left the job spent, by its output as the joined output names it."""
+def find_former_spend(sessions: StepSessions) -> FormerSpend:
+    """Return what each step that has ever left the job spent, unless a current step has taken its output over."""
     location = sessions.files.output
     joined = read_joined_manifest(sessions.output_path)
     in_use = [session.files.output for session in sessions.steps.values()]
+    recorded = joined.step_spend | joined.former_spend if joined else {}
+    output_ids = dict(joined.output_ids) if joined else {}
+    for step in find_former_steps(sessions):
+        output = relative_to_output(step.output, location)
+        recorded[output] = step.totals
+        if step.output_id:
+            output_ids[output] = step.output_id
+    ids_in_use = {journal.state().last_run.output_id for journal in sessions.journals.values()} - {None}
     spend = {
         output: totals
-        for output, totals in (joined.former_spend if joined else {}).items()
-        if not _is_among(resolve_against_output(location, output), in_use)
+        for output, totals in recorded.items()
+        if not (_is_among(resolve_against_output(location, output), in_use) or output_ids.get(output) in ids_in_use)
     }
-    return spend | {relative_to_output(step.output, location): step.totals for step in find_former_steps(sessions)}
+    return FormerSpend(spend, {output: output_ids[output] for output in spend if output in output_ids})
 
 
-def _list_candidates(location: str, joined: JoinedManifest | None, known: list[str]) -> Iterator[tuple[str, str]]:
+def _list_candidates(
+    sessions: StepSessions, joined: JoinedManifest | None, known: list[str]
+) -> Iterator[tuple[str, str]]:
     """Yield the name and the output of each step that the job may have had."""
+    location = sessions.files.output
     for step in joined.steps if joined else ():
         yield step.name, resolve_against_output(location, step.output)
+    for session in sessions.steps.values():
+        job_state = session.journal.state()
+        if job_state.joined_output == relative_to_output(location, session.files.output):
+            yield from (
+                (name, resolve_against_output(location, other)) for other, name in job_state.known_steps.items()
+            )
     if is_remote(location):
         return
     # A step that was killed in its first run has only a journal.
@@ -90,11 +115,18 @@ def _read_step(sessions: StepSessions, name: str, output: str) -> FormerStep | N
             usd, tokens = batches.total_reserved()
             reserved = UsageTotals(usd_by_day={today: usd}, tokens_by_day={today: tokens})
             totals = total_with_corrected_days(usage_by_run(journal), now).plus(reserved)
-            return FormerStep(name, output, journal.last_request_template(), totals, _count_open(batches.all()))
+            job_state = journal.state()
+            if manifest and manifest.version not in job_state.output_versions.names:
+                # Another machine has run the step since.
+                totals = totals.plus(manifest.totals.minus(job_state.output_versions.current_totals))
+            template = journal.last_request_template()
+            return FormerStep(name, output, template, totals, _count_open(batches.all()), job_state.last_run.output_id)
     if manifest is None:
         return None
     template = manifest.request_templates.get(manifest.last_run.request_template or "")
-    return FormerStep(name, output, template, manifest.totals, _count_open(manifest.batches))
+    return FormerStep(
+        name, output, template, manifest.totals, _count_open(manifest.batches), manifest.last_run.output_id
+    )
 
 
 def _count_open(batches: list[SentBatch]) -> int:

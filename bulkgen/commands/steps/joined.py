@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bulkgen.commands.session import Session
-from bulkgen.commands.steps.former import find_former_spend
+from bulkgen.commands.steps.former import FormerSpend, find_former_spend
 from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.errors import RunError
@@ -18,7 +18,7 @@ from bulkgen.output.joined import JoinedRows, StepOutput
 from bulkgen.output.parquet import JOINED_METADATA_KEY, read_joined_manifest, write_parquet
 from bulkgen.output.withdrawals import require_decisions_written
 from bulkgen.output.writer import back_up_modified_output, relative_to_output
-from bulkgen.records import OUTPUT_FORMAT, JoinedCounts, JoinedManifest, JoinedStep, UsageTotals
+from bulkgen.records import OUTPUT_FORMAT, JoinedCounts, JoinedManifest, JoinedStep
 from bulkgen.state.counts import RowCounts
 from bulkgen.state.database import open_temporary
 from bulkgen.text import to_json_text
@@ -43,7 +43,7 @@ def write_joined_output(sessions: StepSessions) -> RowCounts:
         )
         for step in outputs
     ]
-    former_spend = find_former_spend(sessions)
+    former = find_former_spend(sessions)
     if sessions.output_path.exists():
         previous = read_joined_manifest(sessions.output_path)
         if previous is None or not read_verified_checksum(sessions.output_path):
@@ -51,12 +51,12 @@ def write_joined_output(sessions: StepSessions) -> RowCounts:
             sessions.context.observer.warn(
                 f"{output} was changed or damaged, and is written anew. It is kept as {backup}."
             )
-        elif (previous.name, previous.steps, previous.former_spend) == (Path(output).name, steps, former_spend):
+        elif (previous.name, previous.steps, previous.former_spend) == (Path(output).name, steps, former.totals):
             sessions.storage.touch()
             return to_row_counts(previous.counts)
     try:
         with open_temporary() as scratch:
-            return to_row_counts(_write(sessions, JoinedRows(outputs, scratch), steps, former_spend))
+            return to_row_counts(_write(sessions, JoinedRows(outputs, scratch), steps, former))
     except OSError as error:
         advice = "The answers are safe in the steps' outputs. Fix the problem, and run again."
         raise RunError(f"Cannot write {output}: {error.strerror or error}. {advice}") from error
@@ -108,18 +108,30 @@ def _require_readable(steps: Mapping[str, Session]) -> None:
                 session.require_output()
 
 
-def _write(
-    sessions: StepSessions, rows: JoinedRows, steps: list[JoinedStep], former_spend: dict[str, UsageTotals]
-) -> JoinedCounts:
+def _write(sessions: StepSessions, rows: JoinedRows, steps: list[JoinedStep], former: FormerSpend) -> JoinedCounts:
     """Replace the joined output, and return the counts of its rows."""
     metadata = dict(PLACEHOLDER_METADATA)
     name = Path(sessions.files.output).name
+    step_spend = {}
+    output_ids = dict(former.output_ids)
+    for step in steps:
+        if step_manifest := sessions.steps[step.name].manifest:
+            step_spend[step.output] = step_manifest.totals
+            output_ids[step.output] = step_manifest.last_run.output_id or ""
 
     def tables() -> Iterator[Any]:
         yield from rows.tables()
         # The counts are known only now, just before the file's footer is written.
         manifest = JoinedManifest(
-            OUTPUT_FORMAT, name, rows.has_ids, steps, rows.input_columns, rows.counts, former_spend
+            OUTPUT_FORMAT,
+            name,
+            rows.has_ids,
+            steps,
+            rows.input_columns,
+            rows.counts,
+            former.totals,
+            step_spend,
+            output_ids,
         )
         metadata[JOINED_METADATA_KEY] = to_json_text(manifest)
 

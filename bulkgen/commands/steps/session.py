@@ -240,7 +240,10 @@ def _record_steps(sessions: StepSessions) -> None:
     outputs = {name: relative_to_output(session.files.output, output) for name, session in sessions.steps.items()}
     for session in sessions.steps.values():
         with session.journal.update_state() as job_state:
-            job_state.joined_output = relative_to_output(output, session.files.output)
+            joined_output = relative_to_output(output, session.files.output)
+            known_steps = job_state.known_steps if job_state.joined_output == joined_output else {}
+            job_state.known_steps = known_steps | {step_output: name for name, step_output in outputs.items()}
+            job_state.joined_output = joined_output
             job_state.step_outputs = outputs
 
 

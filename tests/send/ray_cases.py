@@ -142,6 +142,12 @@ def test_each_step_runs_on_actors_and_its_check_sees_the_earlier_fields(ws, prov
     assert (summary.ok, summary.requests, ws.column("advert")) == (2, 4, ["In Leeds."] * 2)
 
 
+def test_a_later_step_joins_the_cluster_again_after_the_run_has_tried_it(ws, cluster):
+    steps = {"long": {"prompt": "{{ id }}"}, "short": {"prompt": "{{ long }}", "ray": cluster[0].address, "workers": 1}}
+    ws.job([{"id": "a"}], steps=steps)
+    assert ws.json("run", "job.toml")["ok"] == 1
+
+
 def test_an_unresponsive_actor_is_replaced_and_nothing_is_paid_for_again(ws, provider, cluster, monkeypatch):
     monkeypatch.setattr(pool, "RESPONSE_TIMEOUT_S", 2.0)
     provider.script = lambda request: (

@@ -14,11 +14,11 @@ from bulkgen.commands.apply import (
 )
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.renames import require_linked_steps
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.update import prepare_amendment, recording_amendments, write_amendments
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError
 from bulkgen.io.storage import get_storage, require_file
 from bulkgen.output.review_cells import AnswerCells
@@ -41,7 +41,7 @@ def apply_to_steps(sessions: StepSessions, config: JobConfig, file: str) -> Appl
     with recording_amendments(sessions):
         for name, sheet in sheets.items():
             session = sessions.steps[name]
-            with naming_step(name):
+            with name_step_in_errors(name):
                 session.require_output_with_ids()
                 recorded[name] = record_decisions(session, config.steps[name], sheet, file)
     problems = [replace(problem, step=name) for name, step in recorded.items() for problem in step.problems]
@@ -61,7 +61,7 @@ def read_step_sheets(sessions: StepSessions, path: Path) -> dict[str, ReturnedSh
     }
     sheets = {}
     for name, part in find_step_parts(path, hashes).items():
-        with naming_step(name):
+        with name_step_in_errors(name):
             sheets[name] = read_sheet(path, _load_cells(sessions.steps[name]), part)
     return sheets
 

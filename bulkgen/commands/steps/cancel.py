@@ -3,11 +3,11 @@
 from bulkgen.commands.cancel import UNVALIDATED_ANSWERS, cancel_without_plan
 from bulkgen.commands.status import summarize, summarize_all_runs
 from bulkgen.commands.steps.joined import write_joined_output
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.run import StepsRunner
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.summary import add_ending, combine_summaries
 from bulkgen.commands.steps.update import update_later_steps
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError
 from bulkgen.plan.prepare import CancelOptions
 from bulkgen.providers.endpoints import endpoint_configs, load_credentials
@@ -26,7 +26,7 @@ def cancel_steps(sessions: StepSessions, *, forget: bool) -> Summary:
     credentials = {}
     for name, session in sessions.selected.items():
         if BatchStore(session.journal).open_batches():
-            with naming_step(name):
+            with name_step_in_errors(name):
                 credentials[name] = [load_credentials(endpoint) for endpoint in endpoint_configs(config.steps[name])]
     if credentials:
         runner = StepsRunner(sessions, credentials, cancel=cancel)
@@ -43,7 +43,7 @@ def cancel_steps(sessions: StepSessions, *, forget: bool) -> Summary:
     cancelled = {}
     for name, step_credentials in credentials.items():
         session = sessions.steps[name]
-        with naming_step(name):
+        with name_step_in_errors(name):
             cancelled[name] = cancel_without_plan(session, config.steps[name], step_credentials[0], cancel)
         session.reload_output()
     update_later_steps(sessions)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.send.ray import cluster
 
 
@@ -14,5 +14,5 @@ def require_clusters(sessions: StepSessions, sending: Sequence[str]) -> None:
     for index, (name, address) in enumerate(zip(sending, addresses, strict=True)):
         # The first step joins its own cluster before it sends.
         if index and address and address not in addresses[:index]:
-            with naming_step(name), cluster.connect_to_cluster(address, sessions.context.interrupts):
+            with name_step_in_errors(name), cluster.connect_to_cluster(address, sessions.context.interrupts):
                 pass

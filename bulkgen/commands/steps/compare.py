@@ -7,10 +7,10 @@ from bulkgen.commands.plan import open_plan
 from bulkgen.commands.preview import Sample, preview_rows
 from bulkgen.commands.sending import load_job_credentials
 from bulkgen.commands.steps.budget import share_budget
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.run import open_steps_to_send
 from bulkgen.commands.steps.session import StepSessions, open_steps_to_plan
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.planner import Plan
@@ -25,7 +25,7 @@ SUGGESTED_ROWS = 20
 def plan_compared_step(config: JobConfig, page: str, context: RunContext, *, is_first: bool) -> Iterator[Plan]:
     """Check that the step can be compared and that the page replaces none of the job's files, and yield its plan."""
     name = _require_step(config)
-    with naming_step(name):
+    with name_step_in_errors(name):
         load_job_credentials(config.steps[name])
     with (
         open_steps_to_plan(config, context) as sessions,
@@ -68,7 +68,7 @@ def _open_step_plan(sessions: StepSessions, name: str, *, render_all: bool, warn
     session = sessions.steps[name]
     earlier = EarlierResults(sessions.find_usable_outputs(name))
     with ExitStack() as stack:
-        with naming_step(name):
+        with name_step_in_errors(name):
             config = sessions.config.steps[name]
             plan = stack.enter_context(open_plan(session, config, render_all=render_all, warn=warn, earlier=earlier))
         yield plan

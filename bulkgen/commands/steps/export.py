@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from bulkgen.commands.export import STDOUT, ExportOptions, export, export_tables, read_ledger
 from bulkgen.commands.steps.joined import open_joined_rows
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError, option_name
 from bulkgen.io.columns import make_unique_names
 from bulkgen.output.parquet import LEDGER_SCHEMA
@@ -41,7 +41,7 @@ def _export_one_step(sessions: StepSessions, file: str, options: ExportOptions) 
         raise JobError(
             f"{option_name('format')} writes the answers of one step. Name it, as in {option_name('step', name)}."
         )
-    with naming_step(name):
+    with name_step_in_errors(name):
         export(session, file, options)
 
 

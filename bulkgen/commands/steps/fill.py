@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from bulkgen.commands.fill import open_results, open_source
 from bulkgen.commands.import_file import FillOptions, ImportFile
 from bulkgen.commands.steps.joined import write_joined_output
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.update import prepare_amendment, update_later_steps
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError, option_name
 from bulkgen.output.fill_results import ResultReader
 from bulkgen.output.fill_steps import StepAnswers, StepTemplates
@@ -41,7 +41,7 @@ def fill_from_steps(sessions: StepSessions, config: JobConfig, file: str, option
         source = stack.enter_context(open_source(next(iter(written.values())), config))
         readers: dict[str, ResultReader] = {}
         for name, session in written.items():
-            with naming_step(name):
+            with name_step_in_errors(name):
                 readers[name] = stack.enter_context(open_results(session, config.steps[name], source))
         dimensions = [name for step in config.steps.values() for name in step.reading.dimensions]
         dimensions += [name for reader in readers.values() for name in reader.shape.each]

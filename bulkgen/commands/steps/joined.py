@@ -8,8 +8,8 @@ from typing import Any
 
 from bulkgen.commands.session import Session
 from bulkgen.commands.steps.former import FormerSpend, find_former_spend
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import RunError
 from bulkgen.io.permissions import read_permissions
 from bulkgen.io.storage import is_remote
@@ -101,7 +101,7 @@ def to_row_counts(counts: JoinedCounts) -> RowCounts:
 
 def _require_readable(steps: Mapping[str, Session]) -> None:
     for name, session in steps.items():
-        with naming_step(name):
+        with name_step_in_errors(name):
             if session.manifest:
                 require_decisions_written(session.files.output, session.manifest, session.files.journal)
             elif session.output_path.exists():

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from bulkgen.commands.plan import open_plan
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.forecast import ExpectedResults, StepForecast
 from bulkgen.plan.planner import Plan
@@ -40,7 +40,7 @@ class Lookahead:
         if not is_selected:
             config = with_last_run_flags(config, session.journal)
         with (
-            naming_step(name),
+            name_step_in_errors(name),
             open_plan(
                 session, config, render_all=render_all, warn=is_selected, input_path=self._input_path, earlier=earlier
             ) as plan,

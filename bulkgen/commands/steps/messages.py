@@ -1,27 +1,9 @@
-"""Make the warnings, errors and progress of a step say which step they come from."""
+"""Make the warnings and progress of a step say which step they come from."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import copy
 
-from bulkgen.errors import JobError, RunError
+from bulkgen.config.steps import name_step
 from bulkgen.runtime import Observer, Progress, RunContext
-
-
-def name_step(name: str, message: str) -> str:
-    """Return the message with the step's name in front, unless it starts with that already."""
-    prefix = f"Step {name}: "
-    return prefix + message.removeprefix(prefix)
-
-
-@contextmanager
-def naming_step(name: str) -> Iterator[None]:
-    """Add the step's name to the message of an error from the block."""
-    try:
-        yield
-    except (JobError, RunError) as error:
-        error.args = (name_step(name, str(error)),)
-        raise
 
 
 def create_step_context(context: RunContext, name: str, names: list[str]) -> RunContext:

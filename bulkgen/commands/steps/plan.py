@@ -16,10 +16,10 @@ from bulkgen.commands.steps.lookahead import (
     describe_unknown_rows,
     total_projections,
 )
-from bulkgen.commands.steps.messages import name_step
 from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.stops import refusal_stops_job
+from bulkgen.config.steps import name_step
 from bulkgen.io.sources import fetch_input
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.fingerprint import digest_input

@@ -28,10 +28,10 @@ from bulkgen.commands.steps.lookahead import (
     describe_unknown_rows,
     total_projections,
 )
-from bulkgen.commands.steps.messages import name_step
 from bulkgen.commands.steps.preview_choice import choose_input_rows, mark_answerable_inputs
 from bulkgen.commands.steps.run import CredentialsByStep
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.config.steps import name_step
 from bulkgen.errors import JobError, command_name
 from bulkgen.io.columns import make_unique_names
 from bulkgen.io.sources import fetch_input, is_rereadable

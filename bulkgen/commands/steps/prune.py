@@ -1,9 +1,9 @@
 """`prune` for a job with steps: prune the journal of each step."""
 
 from bulkgen.commands.prune import prune_journal
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.update import finish_killed_writes
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.results import PruneResult
 
 
@@ -12,7 +12,7 @@ def prune_steps(sessions: StepSessions, keep_s: float) -> PruneResult:
     finish_killed_writes(sessions)  # The texts that a later step is about to go back to are still needed.
     steps = {}
     for name, session in sessions.selected.items():
-        with naming_step(name):
+        with name_step_in_errors(name):
             steps[name] = prune_journal(session, keep_s)
     results = steps.values()
     return PruneResult(

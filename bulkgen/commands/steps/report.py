@@ -24,10 +24,10 @@ from bulkgen.commands.report import (
 )
 from bulkgen.commands.runs import find_last_run
 from bulkgen.commands.steps.joined import open_joined_rows
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.runs import list_step_runs
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.status import count_joined_rows, summarize_steps
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.io.arrow import python_rows
 from bulkgen.output.joined import JoinedChunk, JoinedRows
 from bulkgen.output.joined_results import StepRow
@@ -48,7 +48,7 @@ def write_steps_report(sessions: StepSessions, file: str | None) -> str:
     if name := sessions.selected_step:
         if file:
             sessions.validate_destination(file)
-        with naming_step(name):
+        with name_step_in_errors(name):
             return write_report(sessions.steps[name], file)
     file = choose_page(file, sessions.files.output, sessions.validate_destination)
     with open_joined_rows(sessions, step_columns=STEP_COLUMNS) as rows:

@@ -15,8 +15,8 @@ from bulkgen.commands.review import (
 )
 from bulkgen.commands.session import Session
 from bulkgen.commands.steps.apply import read_step_sheets
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError, option_name
 from bulkgen.output.review_reader import NotAReviewSheetError, SheetLine
 from bulkgen.output.review_sheet import SelectedTexts, name_worksheets
@@ -66,7 +66,7 @@ def _select_all_texts(
     unknown_column = None
     for name in [name for name in names if sessions.steps[name].output_path.exists()] or names:
         try:
-            with naming_step(name):
+            with name_step_in_errors(name):
                 steps[name] = stack.enter_context(select_texts(sessions.steps[name], options))
         except UnknownColumnError as error:
             unknown_column = error

@@ -18,7 +18,6 @@ from bulkgen.commands.sending import load_job_credentials, require_readable_inpu
 from bulkgen.commands.steps.clusters import require_clusters
 from bulkgen.commands.steps.fixed_input import changed_input_error, copy_input
 from bulkgen.commands.steps.joined import write_joined_output
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.retry import select_for_step
 from bulkgen.commands.steps.session import StepSessions, open_steps
@@ -27,6 +26,7 @@ from bulkgen.commands.steps.stops import find_holding_stop, refusal_stops_job
 from bulkgen.commands.steps.summary import add_ending, combine_summaries
 from bulkgen.commands.steps.update import update_later_steps
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import BulkgenError, JobError, LockedError
 from bulkgen.io.sources import fetch_input, is_rereadable
 from bulkgen.io.storage import is_remote
@@ -56,7 +56,7 @@ def open_steps_to_send(
         require_readable_input(config)
         credentials = {}
         for name in [config.selected_step] if config.selected_step else config.steps:
-            with naming_step(name):
+            with name_step_in_errors(name):
                 credentials[name] = load_job_credentials(config.steps[name])
                 if ray_address := config.steps[name].cluster.ray:
                     require_ray(ray_address)
@@ -166,7 +166,7 @@ class StepsRunner:
             if self._retry and step.credentials:
                 step.retry = select_for_step(self._retry, step, self._steps, with_mended_rows=False)
             plan_stack = stack.enter_context(ExitStack())
-            with naming_step(step.name):
+            with name_step_in_errors(step.name):
                 planned = plan_stack.enter_context(step.plan(self._input_path, self._context.check_cancelled))
                 step.runner.check(planned)
                 # Without an earlier step's texts, the plan says nothing about what the run will do.
@@ -211,7 +211,7 @@ class StepsRunner:
                 continue
             if step.name in self._refused:
                 continue
-            with naming_step(step.name), self._plan_again(step) as planned:
+            with name_step_in_errors(step.name), self._plan_again(step) as planned:
                 if step.has_lost_output and self._unexamined and step.name not in self._refused:
                     step.write_without_sending(planned)
 
@@ -270,7 +270,7 @@ class StepsRunner:
             update_later_steps(self._sessions)
             return
         held_by = find_holding_stop(step, self._steps) if step.credentials and self._command != "cancel" else None
-        with naming_step(step.name), ExitStack() as stack:
+        with name_step_in_errors(step.name), ExitStack() as stack:
             if step.name in self._kept_plans:
                 planned, plan_stack = self._kept_plans.pop(step.name)
                 stack.enter_context(plan_stack)

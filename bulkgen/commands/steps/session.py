@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 from bulkgen.commands.files import JobFiles, locate_files, require_replaceable_by_joined, validate_locations
 from bulkgen.commands.session import Session, open_session_to_plan, open_snapshot, open_under_lock
-from bulkgen.commands.steps.messages import create_step_context, naming_step
+from bulkgen.commands.steps.messages import create_step_context
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError
 from bulkgen.io.storage import Storage, get_storage
 from bulkgen.output.checksum import is_modified
@@ -117,7 +118,7 @@ def open_steps_to_plan(config: JobConfig, context: RunContext) -> Iterator[StepS
         sessions = _open_joined(config, get_storage(config.files.output), context, stack)
         require_replaceable_by_joined(sessions.files.output, sessions.output_path)
         for name, step in config.steps.items():
-            with naming_step(name):
+            with name_step_in_errors(name):
                 step_context = create_step_context(context, name, list(config.steps))
                 sessions.steps[name] = stack.enter_context(open_session_to_plan(step, step_context))
         sessions.align_run_numbers()
@@ -140,7 +141,7 @@ def open_steps_to_read(
         run_number = _find_next_run_number(output.files for output in outputs.values()) if with_journal else 1
         for name, output in outputs.items():
             step_context = create_step_context(context, name, list(outputs))
-            with naming_step(name):
+            with name_step_in_errors(name):
                 sessions.steps[name] = stack.enter_context(
                     open_snapshot(*output, step_context, with_journal=with_journal, min_run_number=run_number)
                 )
@@ -167,7 +168,7 @@ def _fetch_outputs(job: JobConfig | StepFiles, context: RunContext, stack: ExitS
             files = JobFiles.from_config(step)
         if path.exists() or has_journal(Path(files.journal)):
             has_been_run = True
-            with naming_step(name):
+            with name_step_in_errors(name):
                 files = locate_files(step, path, read_manifest(path))
         outputs[name] = _FetchedOutput(files, storage, path)
     if not has_been_run:
@@ -191,7 +192,7 @@ def _open_locked(
         run_number = _find_next_run_number(step_files.values())
         for name, files in step_files.items():
             step_context = create_step_context(context, name, list(step_files))
-            with naming_step(name):
+            with name_step_in_errors(name):
                 sessions.steps[name] = stack.enter_context(
                     open_under_lock(files, storages[name], step_context, run_number)
                 )
@@ -226,7 +227,7 @@ def _joined_files(job: JobConfig | StepFiles) -> JobFiles:
 def _validate_job(config: JobConfig) -> None:
     validate_locations(config)
     for name, step in config.steps.items():
-        with naming_step(name):
+        with name_step_in_errors(name):
             validate_locations(step)
     if config.filling.fill:
         from bulkgen.plan.fill_checks import check_fill  # Jinja is slow to load.

@@ -7,8 +7,8 @@ from typing import Any
 
 from bulkgen.commands.advice import suggest_fix_for_error, suggest_fix_for_pending, suggest_review
 from bulkgen.commands.status import total_rows
-from bulkgen.commands.steps.messages import name_step
 from bulkgen.commands.steps.session import StepSessions
+from bulkgen.config.steps import name_step
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import Json
 from bulkgen.results import Summary

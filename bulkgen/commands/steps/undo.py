@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from bulkgen.commands.status import total_rows
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.renames import require_linked_steps
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.update import prepare_amendment, recording_amendments, write_amendments
 from bulkgen.commands.undo import Undo, describe_next_step, find_run
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.results import UndoResult
 from bulkgen.state.counts import count_rows
 
@@ -21,7 +21,7 @@ def undo_steps(sessions: StepSessions, number: int | None) -> UndoResult:
     undos = {name: Undo(session, run) for name, session in sessions.selected.items()}
     with recording_amendments(sessions):
         for name, undo in undos.items():
-            with naming_step(name):
+            with name_step_in_errors(name):
                 undo.record()
     counts = write_amendments(sessions, {name: undo.entry for name, undo in undos.items()})
 

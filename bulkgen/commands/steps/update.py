@@ -12,9 +12,9 @@ from msgspec import structs
 from bulkgen.commands.rewrite import OutputRows, closing_amendment, rewrite_output
 from bulkgen.commands.session import Session
 from bulkgen.commands.steps.joined import write_joined_output
-from bulkgen.commands.steps.messages import naming_step
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.steps import name_step_in_errors
 from bulkgen.output.checksum import is_modified
 from bulkgen.output.writer import relative_to_output
 from bulkgen.plan.step_lists import StepLists
@@ -46,7 +46,7 @@ def update_later_steps(sessions: StepSessions) -> None:
         is_outdated = _with_outputs(session.manifest.last_run, earlier, locations) != session.manifest.last_run
         needs_writing = is_outdated or session.journal.state().has_unwritten_changes
         if needs_writing and not is_modified(session.output_path):
-            with naming_step(name):
+            with name_step_in_errors(name):
                 if earlier:
                     _update_step(session, sessions.config.steps[name] if sessions.config else None, earlier, locations)
                 else:
@@ -59,7 +59,7 @@ def prepare_amendment(sessions: StepSessions) -> None:
     """Finish what a killed command has left. Raise JobError if a withdrawal could not reach every step's output."""
     for name, session in sessions.steps.items():
         if session.output_path.exists() or session.journal.state().output_versions.current:
-            with naming_step(name):
+            with name_step_in_errors(name):
                 session.require_output()
     finish_killed_writes(sessions)
 

@@ -435,7 +435,8 @@ def test_a_run_puts_back_its_deleted_lease_before_another_can_start(ws, provider
     gate = threading.Event()
     provider.script = lambda request: MockAnswer(gate=gate)
     upload_input(bucket, prompt_rows(3))
-    first = ws.start("run", container_job(ws, "a", bucket, lease=600))
+    # A rival waits for the holder's next renewal, so a long lease would make that case slow.
+    first = ws.start("run", container_job(ws, "a", bucket, lease=60 if has_rival else 600))
     wait_for(lambda: provider.requests)
     bucket.store.delete("out.parquet.lease")
     if has_rival:

@@ -174,6 +174,19 @@ def test_a_signal_costs_nothing_and_the_job_goes_on_without_ray(ws, provider, cl
     assert ws.run().ok == 40 == len(provider.requests)
 
 
+def test_a_chained_job_withdraws_what_actors_made_from_a_rejected_text(ws, provider, cluster):
+    ws.job(prompt_rows(2), review="optional")
+    ws.job(name="next.toml", input="out.parquet", output="next.parquet", prompt="Shorten {{ content }}")
+    ws.run()
+    assert ws.run("next.toml", ray=cluster[0].address, workers=1).ok == 2
+    ws.decide(q0="reject")
+    assert ws.run("next.toml", ray=cluster[0].address, workers=1).requests == 0
+    assert [content is None for content in ws.column("content", "next.parquet")] == [True, False]
+
+
+# The next two tests remove the nodes of the shared cluster, so any other test that needs it must come before them.
+
+
 def test_a_killed_node_costs_only_its_requests_in_flight(ws, provider, cluster):
     running, nodes, _ = cluster
     gate = threading.Event()
@@ -219,13 +232,3 @@ def test_a_head_node_that_does_not_answer_is_reported(ws):
         silent.bind(("127.0.0.1", 0))
         process = ws.cli("run", "job.toml", "--ray", f"127.0.0.1:{silent.getsockname()[1]}", code=2)
     assert "Cannot join the Ray cluster" in process.stderr
-
-
-def test_a_chained_job_withdraws_what_actors_made_from_a_rejected_text(ws, provider, cluster):
-    ws.job(prompt_rows(2), review="optional")
-    ws.job(name="next.toml", input="out.parquet", output="next.parquet", prompt="Shorten {{ content }}")
-    ws.run()
-    assert ws.run("next.toml", ray=cluster[0].address, workers=1).ok == 2
-    ws.decide(q0="reject")
-    assert ws.run("next.toml", ray=cluster[0].address, workers=1).requests == 0
-    assert [content is None for content in ws.column("content", "next.parquet")] == [True, False]

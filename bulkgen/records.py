@@ -281,6 +281,8 @@ JUDGE_FAILED: Final = "fail"
 STAYS_PUBLISHED: Final = "published"
 # This is the code of a PASSED text that `on_change = "keep"` has exempted from the judge.
 JUDGE_WAIVED: Final = "waived"
+# This is the code of a rejected text, and of a row's failure when no repair of it has passed.
+INVALID_OUTPUT: Final = "invalid_output"
 # This is the code of a row's failure when its answer could not be given a verdict.
 JUDGE_ERROR: Final = "judge_error"
 
@@ -374,7 +376,7 @@ class Rules(Struct, frozen=True):
         """
         rules_by_code = {
             "truncated": f"{self.allow_truncated}",
-            "invalid_output": f"{self.check_digest} {self.repairs} {self.judge}".rstrip(),
+            INVALID_OUTPUT: f"{self.check_digest} {self.repairs} {self.judge}".rstrip(),
             "too_many_turns": f"{self.turns}",
             # These replies were paid for, and no delivery field can have caused them.
             "refused": "",

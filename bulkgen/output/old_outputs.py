@@ -12,6 +12,7 @@ from bulkgen.records import (
     EDITOR_REJECTED,
     FAILED,
     GAVE_UP,
+    INVALID_OUTPUT,
     KEPT,
     REJECTED,
     SEND,
@@ -191,7 +192,7 @@ class _RecordBuilder:
         saved.record = record
         number = saved.summary.attempt
         if text.problem:
-            link.verdicts.append(Verdict(number, REJECTED, 0, code="invalid_output", message=text.problem))
+            link.verdicts.append(Verdict(number, REJECTED, 0, code=INVALID_OUTPUT, message=text.problem))
         if not text.verdict_kind:
             return None
         link.verdicts.append(Verdict(number, text.verdict_kind, -1, code=text.code, message=text.note))

@@ -19,7 +19,7 @@ from bulkgen.output.review_token import (
 )
 from bulkgen.output.rows import load_answer_text
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.records import APPROVED, PYTHON_CHECK_RULE, REJECTED, REVIEW_FLAGGED, Json, Problem
+from bulkgen.records import APPROVED, INVALID_OUTPUT, PYTHON_CHECK_RULE, REJECTED, REVIEW_FLAGGED, Json, Problem
 from bulkgen.state.decide import (
     Content,
     Decision,
@@ -193,7 +193,7 @@ def find_text_to_review(row: RowHistory, decision: Decision) -> ReviewText | Non
     """Return the text to show to an editor. A draft for a request that has since changed is not worth their time."""
     failure = decision.failure_or_flag
     if failure and (failed := find_failed_text(row, decision)):
-        if failure.code != "invalid_output":
+        if failure.code != INVALID_OUTPUT:
             return ReviewText(failed, (_describe_unusable_reply(failure),), must_be_edited=True)
         problems = _list_problems(failed) or (Problem(PYTHON_CHECK_RULE, failure.message),)
         return ReviewText(failed, problems, must_be_edited=not failed.summary.kind)

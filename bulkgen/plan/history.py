@@ -15,6 +15,7 @@ from bulkgen.records import (
     AUTO_APPROVED,
     EDIT,
     GAVE_UP,
+    INVALID_OUTPUT,
     JUDGE_WAIVED,
     PASSED,
     REJECTED,
@@ -334,7 +335,7 @@ def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_r
     verdict = Verdict(attempt.number, PASSED, run, preview_run, text=corrected_text)
     if message := result.problem:
         verdict.kind = REJECTED
-        verdict.code = "invalid_output"
+        verdict.code = INVALID_OUTPUT
         verdict.message = message
         verdict.problems = tuple(result.problems)
     return verdict

@@ -15,6 +15,7 @@ from bulkgen.io.cells import convert_value
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import (
+    INVALID_OUTPUT,
     JUDGE,
     JUDGE_PASSED,
     JUDGE_WAIVED,
@@ -88,7 +89,7 @@ def apply_judgement(passed: Verdict, key: str, judgement: Verdict | None) -> Ver
     elif judgement.code != JUDGE_PASSED:
         problem = Problem(JUDGE, judgement.message or NO_REASON, editor_may_overrule=True)
         verdict.kind = REJECTED
-        verdict.code = "invalid_output"
+        verdict.code = INVALID_OUTPUT
         verdict.message = problem.describe()
         verdict.problems = (problem,)
     return verdict

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from bulkgen.providers.reply import CallFailure, FailureKind
-from bulkgen.records import GAVE_UP, JUDGE, JUDGE_ERROR, REVIEW_FLAGGED, Rules, Run, Verdict
+from bulkgen.records import GAVE_UP, INVALID_OUTPUT, JUDGE, JUDGE_ERROR, REVIEW_FLAGGED, Rules, Run, Verdict
 from bulkgen.runtime import Observer, Progress
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
@@ -85,7 +85,7 @@ class OutcomeTracker:
     ) -> None:
         """Give up on the row. The next run tries it again, unless the failure is permanent and conclusive."""
         failure = self._record_failure(item, failure, http_status, is_conclusive=is_conclusive)
-        is_flagged = self._rules.review == REVIEW_FLAGGED and failure.code == "invalid_output"
+        is_flagged = self._rules.review == REVIEW_FLAGGED and failure.code == INVALID_OUTPUT
         self._progress.failed += not is_flagged
         if is_flagged and not self._rules.repairs:
             return  # Even if the rules are wrong, no money is being wasted on repairs.

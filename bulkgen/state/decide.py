@@ -16,6 +16,7 @@ from bulkgen.records import (
     EDIT,
     EDITOR_REJECTED,
     GAVE_UP,
+    INVALID_OUTPUT,
     JUDGE_ERROR,
     JUDGE_FAILED,
     JUDGED,
@@ -51,7 +52,7 @@ from bulkgen.state.history import (
 # A text that a row could use, with the link that it belongs to.
 Candidate = tuple[RequestLink, AttemptSummary]
 # These failures are about the text that the model wrote, so an editor can put them right by writing another.
-TEXT_FAILURES = ("invalid_output", "refused", TRUNCATED.code)
+TEXT_FAILURES = (INVALID_OUTPUT, "refused", TRUNCATED.code)
 
 
 class Content(Struct, gc=False):
@@ -150,7 +151,7 @@ def decide(row: RowHistory, rules: Rules) -> Decision:
         decision.stale = decision.content is not None
         if decision.status == "ok":
             decision.status = "waiting"
-    elif rules.review == REVIEW_FLAGGED and decision.failure and decision.failure.code == "invalid_output":
+    elif rules.review == REVIEW_FLAGGED and decision.failure and decision.failure.code == INVALID_OUTPUT:
         _flag_failed_text(row, decision)
     return decision
 
@@ -194,7 +195,7 @@ def find_failed_text(row: RowHistory, decision: Decision) -> Content | None:
     link = row.current_link
     if not (failure and link) or failure.code not in TEXT_FAILURES or decision.is_edited:
         return None
-    kinds = (ANSWER,) if failure.code == "invalid_output" else (ANSWER, NO_CONTENT)
+    kinds = (ANSWER,) if failure.code == INVALID_OUTPUT else (ANSWER, NO_CONTENT)
     withdrawn_through = last_withdrawn_attempt(link)
     for summary in reversed(link.effective_attempts()):
         if withdrawn_through < summary.attempt <= failure.attempt and summary.kind in kinds:
@@ -318,7 +319,7 @@ def _has_ended_repairs(link: RequestLink, reply: AttemptSummary) -> bool:
     if reply.kind == ANSWER and link.ever_passed(reply):
         return True
     return any(
-        verdict.kind == GAVE_UP and verdict.code == "invalid_output" and verdict.attempt >= reply.attempt
+        verdict.kind == GAVE_UP and verdict.code == INVALID_OUTPUT and verdict.attempt >= reply.attempt
         for verdict in link.effective_verdicts()
     )
 
@@ -369,7 +370,7 @@ def _decide_with_edit(row: RowHistory, rules: Rules, edit: Content, answer: Cont
                 f"The check turns down the editor's text, which `bulkgen review` lists. {validation_problem(edit)}"
             )
             decision.status = "failed"
-            decision.failure = Failure("invalid_output", problem)
+            decision.failure = Failure(INVALID_OUTPUT, problem)
     decision.is_edited = True
     return decision
 
@@ -399,7 +400,7 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
 
     last_allowed = next((reply for reply in reversed(replies) if rules.allows(reply)), None)
     if last_allowed:
-        ran_out_of_repairs = bool(gave_up and gave_up.code == "invalid_output" and not was_retried)
+        ran_out_of_repairs = bool(gave_up and gave_up.code == INVALID_OUTPUT and not was_retried)
         was_valid_answer = last_allowed.kind == ANSWER and link.ever_passed(last_allowed)
         decision.resume_from = last_allowed.attempt
         decision.resets_repairs = ran_out_of_repairs or was_valid_answer
@@ -409,7 +410,7 @@ def _is_permanent(
     failure: Failure, link: RequestLink, rules: Rules, max_tokens: int, latest_reply: AttemptSummary | None
 ) -> bool:
     """Return whether a failure is bound to recur, because no rule that could have caused it has changed since."""
-    if failure.code == "invalid_output" and not _has_failed_judge(link):
+    if failure.code == INVALID_OUTPUT and not _has_failed_judge(link):
         # The judge comes last in a fingerprint, and had no part in this failure.
         without_judge = structs.replace(rules, judge="").failure_fingerprint(failure.code, max_tokens)
         return f"{failure.rules_fingerprint} ".startswith(f"{without_judge} ")

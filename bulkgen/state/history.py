@@ -16,6 +16,7 @@ from bulkgen.records import (
     AUTO_APPROVED,
     EDIT,
     EDITOR_REJECTED,
+    INVALID_OUTPUT,
     JUDGED,
     JUDGEMENT,
     NOTED,
@@ -157,7 +158,7 @@ class RowHistory(Struct, gc=False):
 
 def format_1_rejection(attempt: int) -> Verdict:
     """Return the verdict for a text that a check rejected in format 1, which did not store the reason."""
-    return Verdict(attempt, REJECTED, run=0, code="invalid_output", message="The check turned it down.")
+    return Verdict(attempt, REJECTED, run=0, code=INVALID_OUTPUT, message="The check turned it down.")
 
 
 def find_judge_reason(link: RequestLink, attempt: int = 0) -> str | None:

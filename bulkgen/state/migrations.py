@@ -19,6 +19,7 @@ from bulkgen.records import (
     DUPLICATE,
     GAVE_UP,
     INVALID,
+    INVALID_OUTPUT,
     SKIPPED,
     TOOL_CALLS,
     Attempt,
@@ -238,7 +239,7 @@ def _summarise_format_1_attempt(attempt: Attempt, *, was_answer: bool) -> Attemp
     has_text = bool(attempt.text and not attempt.text.isspace())
     if was_answer:
         summary.kind = ANSWER
-    elif attempt.error_code in (None, "truncated", "invalid_output", "too_many_turns"):
+    elif attempt.error_code in (None, "truncated", INVALID_OUTPUT, "too_many_turns"):
         if attempt.message and not summary.truncated:
             summary.kind = TOOL_CALLS
         elif has_text and not attempt.message:

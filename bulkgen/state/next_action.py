@@ -7,7 +7,18 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from bulkgen.records import FIRST_ANSWER, JUDGE, PASSED, REPAIR, TOOL_TURN, UNJUDGED, Conversation, Rules, Verdict
+from bulkgen.records import (
+    FIRST_ANSWER,
+    INVALID_OUTPUT,
+    JUDGE,
+    PASSED,
+    REPAIR,
+    TOOL_TURN,
+    UNJUDGED,
+    Conversation,
+    Rules,
+    Verdict,
+)
 
 
 class Action(Enum):
@@ -60,4 +71,4 @@ def next_action(
         return NextAction(Action.SEND, FIRST_ANSWER)
     if conversation.repairs < rules.repairs:
         return NextAction(Action.SEND, REPAIR)
-    return NextAction(Action.FAIL, error_code="invalid_output")
+    return NextAction(Action.FAIL, error_code=INVALID_OUTPUT)

@@ -6,7 +6,7 @@ texts an editor, an undo or a changed rule has withdrawn since, so `decide` coul
 
 from msgspec import structs
 
-from bulkgen.records import ANSWER, EDITOR_REJECTED, REJECTED, UNDONE, Rules, Run, Verdict
+from bulkgen.records import ANSWER, EDITOR_REJECTED, INVALID_OUTPUT, REJECTED, UNDONE, Rules, Run, Verdict
 from bulkgen.state.decide import Content, decide
 from bulkgen.state.history import RowHistory, is_editors_text
 from bulkgen.state.journal import Journal
@@ -28,7 +28,7 @@ def withdraw_outdated_texts(journal: Journal, restore: Run, earlier_rules: Rules
             if withdrawal := _find_restored_rejection(journal, text, restore) or _find_restored_undo(text, restore):
                 verdict = structs.replace(withdrawal, attempt=number)
             elif has_new_rules and text.summary.kind == ANSWER:  # The next plan validates the text again, at no cost.
-                verdict = Verdict(number, REJECTED, restore.number, code="invalid_output", message=NOT_VALIDATED)
+                verdict = Verdict(number, REJECTED, restore.number, code=INVALID_OUTPUT, message=NOT_VALIDATED)
             else:
                 break
             text.link.verdicts.append(verdict)

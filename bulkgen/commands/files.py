@@ -156,13 +156,18 @@ def require_replaceable_by_joined(output: str, path: Path) -> None:
         raise JobError(f"{output} exists, and is not a joined output, so it is left alone. Move it, or set output.")
 
 
-def require_job_files(files: FileConfig) -> None:
-    """Raise JobError if the job has neither a journal nor an output. This creates nothing, not even a lock."""
+def has_job_files(files: FileConfig) -> bool:
+    """Return whether the job has a journal or an output. This creates nothing, not even a lock."""
     if has_journal(Path(files.journal)):
-        return
+        return True
     with get_storage(files.output).fetch() as output_path:
-        if not output_path.exists():
-            raise never_run_error(files)
+        return output_path.exists()
+
+
+def require_job_files(files: FileConfig) -> None:
+    """Raise JobError if the job has neither a journal nor an output."""
+    if not has_job_files(files):
+        raise never_run_error(files)
 
 
 def never_run_error(files: FileConfig | JobFiles) -> JobError:

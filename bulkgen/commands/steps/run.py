@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from bulkgen.commands.files import require_job_files
+from bulkgen.commands.files import has_job_files
 from bulkgen.commands.run import RunPlan, check_retry
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.sending import load_job_credentials, require_readable_input
@@ -51,7 +51,7 @@ def open_steps_to_send(
     """
     never_run = JobError(f"No step of {config.files.output} has an output yet. Run the job first.")
     with record_errors(lambda: config, command, context.clock):
-        if command == "retry" and not any(map(_has_files, config.steps.values())):
+        if command == "retry" and not any(has_job_files(step.files) for step in config.steps.values()):
             raise never_run
         require_readable_input(config)
         credentials = {}
@@ -184,7 +184,8 @@ class StepsRunner:
             if step.retry and planned.plan:
                 retry_counts.append(planned.plan.counts)
             if will_write or step.name in self._refused or step.has_lost_output:
-                will_write |= step.name not in self._refused
+                if step.name not in self._refused:
+                    will_write = True
                 plan_stack.close()
             else:
                 self._kept_plans[step.name] = (planned, plan_stack)
@@ -280,11 +281,3 @@ class StepsRunner:
                 planned = stack.enter_context(self._plan_again(step, only_collects=only_collects))
             if step.name not in self._refused:
                 step.execute(planned, held_by=held_by, may_wait=may_wait)
-
-
-def _has_files(config: JobConfig) -> bool:
-    try:
-        require_job_files(config.files)
-    except JobError:
-        return False
-    return True

@@ -194,6 +194,14 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     other_prompt: Prompt | None = None
     # A restored text has those of its `RowState`, because the texts themselves were lost with the journal.
     replaced_texts: list[str] | None = None
+    # The rows of a pack have an attempt each. These are the number of the first of them, and how many there are.
+    call: int = 0
+    pack_size: int = 1
+
+    @property
+    def requests(self) -> int:
+        """Return what the attempt adds to a count of requests, in which only the first row of a pack counts."""
+        return 1 if not self.call or self.call == self.number else 0
 
     @property
     def has_other_prompt(self) -> bool:
@@ -437,29 +445,30 @@ class UsageTotals(Struct):
         usage = attempt.usage
         tokens = usage.total_tokens or 0
         cost = usage.cost_usd or 0.0
-        self.requests += 1
+        requests = attempt.requests if attempt.call else 1
+        self.requests += requests
         self.prompt_tokens += usage.prompt_tokens or 0
         self.completion_tokens += usage.completion_tokens or 0
         if usage.cost_usd is not None:
             self.cost_usd = (self.cost_usd or 0.0) + cost
         elif attempt.was_billed:
-            self.unpriced += 1
+            self.unpriced += requests
         if source := attempt.billing_source:
             self.billing_sources[source] = self.billing_sources.get(source, 0) + tokens
             self.cost_by_source[source] = self.cost_by_source.get(source, 0.0) + cost
         if endpoint := attempt.endpoint:
-            self.requests_by_endpoint[endpoint] = self.requests_by_endpoint.get(endpoint, 0) + 1
+            self.requests_by_endpoint[endpoint] = self.requests_by_endpoint.get(endpoint, 0) + requests
             if usage.cost_usd is not None:
                 self.cost_by_endpoint[endpoint] = self.cost_by_endpoint.get(endpoint, 0.0) + cost
             elif attempt.was_billed:
-                self.unpriced_by_endpoint[endpoint] = self.unpriced_by_endpoint.get(endpoint, 0) + 1
+                self.unpriced_by_endpoint[endpoint] = self.unpriced_by_endpoint.get(endpoint, 0) + requests
         if model := attempt.model:
-            self.models[model] = self.models.get(model, 0) + 1
+            self.models[model] = self.models.get(model, 0) + requests
         if attempt.usage_estimated:
-            self.estimated += 1
-        elif tokens > self.max_request_tokens or cost > self.max_request_usd:
-            self.max_request_usd = max(self.max_request_usd, cost)
-            self.max_request_tokens = max(self.max_request_tokens, tokens)
+            self.estimated += requests
+        elif attempt.call or tokens > self.max_request_tokens or cost > self.max_request_usd:
+            self.max_request_usd = max(self.max_request_usd, cost * attempt.pack_size)
+            self.max_request_tokens = max(self.max_request_tokens, tokens * attempt.pack_size)
         day = int(attempt.started_at // DAY_S)
         self.usd_by_day[day] = self.usd_by_day.get(day, 0.0) + max(cost, attempt.reserved_usd)
         self.tokens_by_day[day] = self.tokens_by_day.get(day, 0) + max(tokens, attempt.reserved_tokens)

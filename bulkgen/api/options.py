@@ -86,6 +86,7 @@ class CommonOptions(TypedDict, total=False):
     group: str | None
     samples: int | None
     dedupe: bool | None
+    pack: int | None
     review: Literal["optional", "flagged", "required"] | None
     api: Literal["chat", "messages"] | None
     batch: bool | None

@@ -20,7 +20,7 @@ HELP_SECTIONS = {
     "Provider": "provider model base_url api_key_env api header stream allow_fallback",
     "Prompt": "prompt system images max_tokens param group samples",
     "Answers": "schema check repairs tools turns tool_timeout allow_truncated review",
-    "Money": "budget token_budget budget_per billing_source limit dedupe prompt_cache",
+    "Money": "budget token_budget budget_per billing_source limit dedupe pack prompt_cache",
     "Batches": "batch wait due poll batch_rows",
     "Reruns": "on_change max_changed max_failed",
     "Rate and time": "rpm tpm concurrency attempts timeout patience deadline grace",

@@ -51,6 +51,7 @@ ATTEMPT_FIELDS = (
     "cost_source",
     "batch_id",
     "endpoint",
+    "pack_size",
 )
 
 

@@ -78,13 +78,14 @@ def parse_positive(value: object) -> float:
     return number
 
 
-def integer_parser(minimum: int) -> Callable[[object], int]:
-    """Return a parser for integers of at least `minimum`."""
+def integer_parser(minimum: int, maximum: int | None = None) -> Callable[[object], int]:
+    """Return a parser for integers from `minimum` to `maximum`."""
+    bounds = f"{minimum} or more" if maximum is None else f"from {minimum} to {maximum}"
 
     def parse(value: object) -> int:
         number = _to_number(value)
-        if number is None or number < minimum or not number.is_integer():
-            raise ValueError(f"a whole number, {minimum} or more")
+        if number is None or not minimum <= number <= (maximum or number) or not number.is_integer():
+            raise ValueError(f"a whole number, {bounds}")
         return int(number)
 
     return parse

@@ -33,6 +33,8 @@ MAX_TOKENS_FIELDS = ("max_tokens", "max_completion_tokens")
 
 # This limits the rows that `[each]` and `samples` may make from one input row.
 MAX_COMBINATIONS = 10_000
+# This limits the rows in one request.
+MAX_PACK = 200
 
 
 class Setting(NamedTuple):
@@ -216,6 +218,7 @@ class CostConfig:
     )
     limit: int | None = _limit(parsers.integer_parser(0), "N", "Maximum rows to send in this run.")
     dedupe: bool = _setting(parsers.parse_boolean, "", "Send identical requests once.", False)
+    pack: int = _setting(parsers.integer_parser(1, MAX_PACK), "N", "Rows to send in one request.", 1)
     prices: Mapping[str, Price] = field(default_factory=dict)
     # This maps a model to the fraction of its price that it costs in a batch.
     batch_factors: Mapping[str, float] = field(default_factory=dict)

@@ -83,6 +83,7 @@ LEDGER_SCHEMA = pa.schema(
         *_string_fields("cost_source", "batch_id"),
         ("cache_write_tokens", pa.int64()),
         *_string_fields("endpoint", "purpose"),
+        ("pack_size", pa.int32()),
     ]
 )
 

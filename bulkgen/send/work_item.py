@@ -114,7 +114,10 @@ UNKNOWN_REQUEST = Request("", [], {})
 
 
 class WorkItem(Struct, gc=False):
-    """A row that still needs an answer in this run."""
+    """A row that still needs an answer in this run, or a pack of such rows.
+
+    A pack has a request of its own, and is encoded, priced, routed and retried as a row is.
+    """
 
     # These come from the plan.
     planned: PlannedRow
@@ -150,6 +153,11 @@ class WorkItem(Struct, gc=False):
 
     # The names of the workarounds that refusals of this row have called for.
     workarounds: tuple[str, ...] = ()
+
+    # These are the rows of a pack, in the order of its request. A row has none.
+    members: "tuple[WorkItem, ...]" = ()
+    # If a pack has brought this row no answer, this is the most rows that its next request may have.
+    max_pack_size: int = 0
 
     retries: RetryState = field(default_factory=RetryState)
     routing: RoutingState = field(default_factory=RoutingState)

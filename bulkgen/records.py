@@ -136,6 +136,10 @@ FIRST_ANSWER: Final = "answer"
 REPAIR: Final = "repair"
 TOOL_TURN: Final = "tool_turn"
 JUDGE: Final = "judge"
+# This is the first request to the second model of `[escalate]`.
+ESCALATION: Final = "escalation"
+# This is the name of that table and of its route.
+ESCALATE: Final = "escalate"
 
 
 def conversation_purpose(conversation: Conversation | None) -> str:
@@ -197,6 +201,8 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
     # The rows of a pack have an attempt each. These are the number of the first of them, and how many there are.
     call: int = 0
     pack_size: int = 1
+    # Whether it went to the second model of `[escalate]`, as its first request, a repair or a tool turn.
+    is_escalated: bool = False
 
     @property
     def requests(self) -> int:
@@ -253,6 +259,8 @@ class AttemptSummary(Struct, omit_defaults=True, gc=False):
     max_tokens: int = 0
     # Whether it was made for some of the rows that share its request, and the others do not see it.
     private: int = 0
+    # This mirrors `Attempt.is_escalated`.
+    escalated: int = 0
     # The whole attempt, compressed. It is loaded only on request.
     record: bytes | None = None
 
@@ -264,6 +272,8 @@ PASSED: Final = "passed"
 REJECTED: Final = "rejected"
 # A text has passed the validators, and needs a judge's verdict.
 UNJUDGED: Final = "unjudged"
+# A text has passed the validators, but `when` in `[escalate]` sends its row to the second model.
+ESCALATED: Final = "escalated"
 # A judge gave the verdict that was bought under `judge_key`. `message` is its reason, and `attempt` is 0.
 JUDGED: Final = "judged"
 # A run stopped trying, so the row failed.
@@ -339,13 +349,17 @@ class Verdict(Struct, omit_defaults=True, gc=False):
     message: str = ""
     # For GAVE_UP, this is the result of `Rules.failure_fingerprint`. If it is empty, the failure is temporary.
     rules_fingerprint: str = field(default="", name="rules")
-    # For PASSED, REJECTED and UNJUDGED, this is the corrected text, if it differs from the attempt's.
+    # For PASSED, REJECTED, UNJUDGED and ESCALATED, this is the corrected text, if it differs from the attempt's.
     text: str = ""
     # These are the reasons for a rejection. A verdict from before 0.3.0 has only `message`. An editor's rejection has
     # them only if its text had already failed.
     problems: tuple[Problem, ...] = ()
     # A digest of what a judge was asked.
     judge_key: str = ""
+
+
+# In the fingerprint of the second model's failure, this follows `Rules.escalation`.
+ESCALATION_SEPARATOR: Final = ">"
 
 
 class Rules(Struct, frozen=True):
@@ -366,6 +380,8 @@ class Rules(Struct, frozen=True):
     delivery: str = ""
     # A digest of the judge's criteria and model, if the job has a judge.
     judge: str = ""
+    # A digest of the second model and its params, if the job has `[escalate]`.
+    escalation: str = ""
 
     def allows(self, summary: AttemptSummary) -> bool:
         """Return whether a reply may be used, given that it may be truncated or come from a fallback model."""
@@ -377,7 +393,7 @@ class Rules(Struct, frozen=True):
             return False
         return not summary.used_fallback or bool(self.allow_fallback)
 
-    def failure_fingerprint(self, code: str, max_tokens: int | None) -> str:
+    def failure_fingerprint(self, code: str, max_tokens: int | None, *, is_escalated: bool = False) -> str:
         """Return a fingerprint of the rules that can cause a failure with this code.
 
         A failed row is sent again when the fingerprint changes, so its spelling is a stored format.
@@ -390,7 +406,8 @@ class Rules(Struct, frozen=True):
             "refused": "",
             "empty": "",
         }
-        return f"{max_tokens or None} {rules_by_code.get(code, self.delivery)}"
+        fingerprint = f"{max_tokens or None} {rules_by_code.get(code, self.delivery)}"
+        return f"{self.escalation}{ESCALATION_SEPARATOR}{fingerprint}" if is_escalated else fingerprint
 
 
 # With this value of `review`, a text becomes a row's content only after an editor has approved it.
@@ -740,6 +757,8 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     judged_attempt: int = 0
     # This mirrors `Attempt.other_prompt`.
     other_prompt: Prompt | None = None
+    # Whether the row was with the second model of `[escalate]`.
+    is_escalated: bool = False
 
 
 # ---- Filled cells ----

@@ -40,6 +40,7 @@ TABLE_HELP = {
     "endpoints": "Several addresses or keys to spread the requests over.",
     "checks": "Rules that each answer must meet, such as numbers or max_length. A nested dict has a field's rules.",
     "judge": "A model that reads each answer: its criteria, and optionally its model, params and address.",
+    "escalate": "A second model for the rows that the first cannot do: its model, and optionally when and params.",
     "steps": "The options of each step, by name and in order. The options beside it are defaults for the steps.",
     "step": "Narrow the call to this step.",
 }
@@ -128,6 +129,7 @@ class CommonOptions(TypedDict, total=False):
     endpoints: Sequence[Mapping[str, Any]] | None
     checks: Mapping[str, Any] | None
     judge: Mapping[str, Any] | None
+    escalate: Mapping[str, Any] | None
     steps: Mapping[str, Mapping[str, Any]] | None
     step: str | None
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from bulkgen.config.secrets import SECRET_HEADER
+from bulkgen.config.settings import ROUTE_TABLES
 from bulkgen.io.sources import IN_MEMORY_NAME, is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.records import Invocation
 
 ONE_RUN_OPTIONS = ("limit", "on_change")
-TABLES_WITHOUT_FLAGS = ("prices", "messages", "data", "each", "fill", "endpoints", "checks", "judge", "steps")
+TABLES_WITHOUT_FLAGS = ("prices", "messages", "data", "each", "fill", "endpoints", "checks", *ROUTE_TABLES, "steps")
 PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools")
 
 # Suggested commands are stored and emailed, so they leave out any header value or URL that may hold a secret.

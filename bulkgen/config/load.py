@@ -32,7 +32,7 @@ from bulkgen.config.steps import (
     select_options,
     split_keyword_steps,
 )
-from bulkgen.config.tables import split_judge, split_prices
+from bulkgen.config.tables import split_prices, split_routes
 from bulkgen.errors import JobError, option_name
 from bulkgen.io.globs import WILDCARD, split_glob
 from bulkgen.io.sources import IN_MEMORY_NAME, is_rereadable
@@ -117,8 +117,7 @@ def _build_config(job: _Target, file_settings: Json, options: Mapping[str, Any],
         flag_params["model"] = overrides.pop("model")
     settings = apply_options(file_settings, {**overrides, **files})
     settings |= split_prices(settings["prices"]) | {"flag_params": flag_params, "folder": str(job.job_folder)}
-    if "judge" in settings:
-        settings |= split_judge(settings["judge"])
+    settings |= split_routes(settings)
     settings["redoes_undone"] = overrides.get("on_change") == "redo"
     if "input" not in settings:
         raise JobError(f'{job.path} names no input. Add a line such as: input = "products.parquet"')

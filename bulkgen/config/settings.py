@@ -176,6 +176,16 @@ class JudgeConfig(NamedTuple):
     params: Mapping[str, Any] = {}
 
 
+class EscalateConfig(NamedTuple):
+    """The second model, and which rows go to it. Its address is among the routes of `ConnectionConfig`."""
+
+    model: str
+    # This expression picks valid answers that are escalated too.
+    when: str | None = None
+    # These are laid over each request's own.
+    params: Mapping[str, Any] = {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class ValidationConfig:
     """The rules that an answer must meet."""
@@ -183,6 +193,7 @@ class ValidationConfig:
     # This maps each rule of `[checks]` to its setting, and each field of the schema to a table of the same kind.
     checks: Mapping[str, Any] = field(default_factory=dict)
     judge: JudgeConfig | None = None
+    escalate: EscalateConfig | None = None
     schema: Any = _setting(parsers.parse_schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
     check: str | Callable[..., Any] | None = _setting(
         parsers.parse_function, "FILE:FUNCTION", "Function that validates answers."
@@ -390,4 +401,4 @@ ROUTE_SETTINGS = {
 # These are the keys that an entry of `[[endpoints]]` may have, apart from `headers`.
 ENDPOINT_SETTINGS = {"name": Setting(parsers.parse_text), "standby": Setting(parsers.parse_boolean), **ROUTE_SETTINGS}
 # Each of these tables gives the job a route.
-ROUTE_TABLES = ("judge",)
+ROUTE_TABLES = ("judge", "escalate")

@@ -13,7 +13,9 @@ from bulkgen.config.settings import (
     ENDPOINT_SETTINGS,
     MAX_TOKENS_FIELDS,
     ROUTE_SETTINGS,
+    ROUTE_TABLES,
     SETTINGS,
+    EscalateConfig,
     JudgeConfig,
     Price,
     Setting,
@@ -178,7 +180,7 @@ def parse_checks(table: object) -> Json:
 
 
 def parse_judge(table: object) -> Json:
-    """Parse `[judge]`. `split_judge` turns the result into fields of the config."""
+    """Parse `[judge]`. `split_routes` turns the result into fields of the config."""
     judge = _parse_route(table, "judge", {"criteria": TEMPLATE_SETTING})
     if not judge.get("criteria", "").strip():
         raise JobError('[judge] needs criteria, such as criteria = "Every claim is supported by the data."')
@@ -187,11 +189,27 @@ def parse_judge(table: object) -> Json:
     return judge
 
 
-def split_judge(judge: Json) -> Json:
-    """Split the result of `parse_judge` into what the judge is asked, and the route to it."""
-    route = dict(judge)
-    config = JudgeConfig(route.pop("criteria"), route.get("model"), route.pop("params"))
-    return {"judge": config, "routes": {"judge": route}}
+def parse_escalate(table: object) -> Json:
+    """Parse `[escalate]`. `split_routes` turns the result into fields of the config."""
+    escalate = _parse_route(table, "escalate", {"when": TEMPLATE_SETTING})
+    if not escalate.get("model", "").strip():
+        raise JobError('[escalate] needs the name of the second model, as in model = "Amara S1.2".')
+    if not escalate.get("when", "true").strip():
+        raise JobError('[escalate] when is blank. Remove it, or write a condition such as when = "confidence < 0.8".')
+    if "tools" in escalate["params"]:
+        raise JobError('The second model gets the tools of the first. Remove "tools" from [escalate.params].')
+    return escalate
+
+
+def split_routes(settings: Json) -> Json:
+    """Split the parsed `[judge]` and `[escalate]` among these settings into what each model is asked, and its route."""
+    routes = {name: dict(settings[name]) for name in ROUTE_TABLES if name in settings}
+    fields: Json = {"routes": routes}
+    if judge := routes.get("judge"):
+        fields["judge"] = JudgeConfig(judge.pop("criteria"), judge.get("model"), judge.pop("params"))
+    if escalate := routes.get("escalate"):
+        fields["escalate"] = EscalateConfig(escalate["model"], escalate.pop("when", None), escalate.pop("params"))
+    return fields
 
 
 # Each key is also the name of a field in one of the groups of `JobConfig`.
@@ -206,6 +224,7 @@ TABLE_PARSERS: dict[str, Callable[[object], Any]] = {
     "endpoints": parse_endpoints,
     "checks": parse_checks,
     "judge": parse_judge,
+    "escalate": parse_escalate,
 }
 
 

@@ -171,7 +171,8 @@ class HistoryTrimmer:
         if last and link is self._billed_link and not any(attempt.has_usage for attempt in attempts):
             # The attempt is still in flight, or the judge's are the only ones.
             is_private = int(any(summary.private for summary in link.attempts))
-            attempts.append(self._save_attempt(link, AttemptSummary(last.number, private=is_private)))
+            summary = AttemptSummary(last.number, private=is_private, escalated=int(last.is_escalated))
+            attempts.append(self._save_attempt(link, summary))
         verdicts = [self._save_verdict(link, run, verdict) for verdict in self._select_verdicts(link)]
         source = None if link.source == scanned.source else link.source
         return SavedLink(link.hash, link.request_template, attempts, verdicts, run, source)
@@ -201,7 +202,9 @@ class HistoryTrimmer:
         has_text = number in self._with_texts or summary.kind == EDIT
         if not has_text:
             kind = JUDGEMENT if attempt.purpose == JUDGE else NO_CONTENT
-            saved.summary = AttemptSummary(saved.summary.attempt, kind, private=summary.private)
+            saved.summary = AttemptSummary(
+                saved.summary.attempt, kind, private=summary.private, escalated=summary.escalated
+            )
             record.message = None
         if saved.column or not has_text:
             record.text = None
@@ -216,7 +219,7 @@ class HistoryTrimmer:
         selected = []
         filled_roles: set[Hashable] = set()
         # A failure no longer counts once the request has been answered or has started again.
-        has_moved_on = decision.status == "pending" and not decision.unjudged
+        has_moved_on = decision.status == "pending" and not (decision.unjudged or decision.is_escalated)
         for verdict in reversed(link.effective_verdicts()):
             if verdict.kind != GAVE_UP:
                 is_needed = self._is_kept(verdict) or verdict in self._lasting_undos
@@ -258,7 +261,7 @@ def _list_roles(verdict: Verdict) -> list[Hashable]:
 
 def _is_ordinary(attempt: Attempt) -> bool:
     """Return whether the attempt can be rebuilt from the public columns and the row's request."""
-    return attempt.purpose in ORDINARY_PURPOSES and not attempt.has_other_prompt
+    return attempt.purpose in ORDINARY_PURPOSES and not (attempt.has_other_prompt or attempt.is_escalated)
 
 
 def _strip_ledger_fields(attempt: Attempt) -> Attempt:

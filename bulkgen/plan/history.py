@@ -14,6 +14,7 @@ from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import (
     AUTO_APPROVED,
     EDIT,
+    ESCALATED,
     GAVE_UP,
     INVALID_OUTPUT,
     JUDGE_WAIVED,
@@ -193,12 +194,12 @@ class HistoryLoader:
                 continue
             passes = link.passes(summary)
             result = self._validate(history, link, summary) if self._validators.has_validators or not passes else None
-            if (self._judge or _has_judge_outcome(link, summary)) and not (result and result.problems):
+            if (self._judge or _has_judge_outcome(link, summary)) and not (result and not result.passes):
                 self._apply_judge(row, link, summary, result)
                 # A text that the judge may still fail does not settle the row, so the ones behind it are looked at too.
                 passes = link.passes(summary) and not (link.awaits_judge(summary) and is_up_to_date(history, link))
             elif result and self._is_new_result(history, link, summary, result):
-                passes = not result.problems
+                passes = result.passes
                 _add_verdict(row, link, make_verdict(result, self._journal.attempt(summary.attempt), self._run_number))
             if passes:
                 if not is_draft:
@@ -251,7 +252,7 @@ class HistoryLoader:
         """Return whether a text's latest verdict says something other than this result."""
         verdict = link.validation_verdict(summary.attempt)
         is_rejected = verdict.kind == REJECTED if verdict else bool(summary.needs_verdict)
-        if is_rejected != bool(result.problems):
+        if is_rejected != bool(result.problems) or link.is_escalated_by_when(summary) != result.escalates:
             return True
         if result.problems and (verdict is None or list(verdict.problems) != result.problems):
             return True
@@ -298,6 +299,10 @@ class HistoryLoader:
         given = self._load_input(history, link, attempt)
         if is_editors_text(link, summary):
             given = structs.replace(given, is_editors_text=True)
+        # The second model would not be asked about a stale or an excluded text, so that keeps what `when` said of it.
+        keeps_when = bool(self._validators.when) and (history.scanned.exclusion or not is_up_to_date(history, link))
+        if summary.escalated or keeps_when:
+            given = structs.replace(given, is_escalated=True)
         if self._validators.needs_row:
             if given.row is None:
                 return None
@@ -309,6 +314,8 @@ class HistoryLoader:
             if history.scanned.exclusion or self._is_corrected(attempt):
                 return None
             raise
+        if keeps_when and not result.problems and link.is_escalated_by_when(summary):
+            return None
         if result.problems and self._is_corrected(attempt):
             # If the model rejects its own text or changes it again, the later stages have not seen the stored answer.
             return result if result.problems[0].rule != SCHEMA_RULE and result.text == attempt.text else None
@@ -333,7 +340,9 @@ def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_r
     """Return the verdict that records a validation result. It holds the text only if a validator corrected it."""
     corrected_text = "" if result.text == attempt.text else result.text
     verdict = Verdict(attempt.number, PASSED, run, preview_run, text=corrected_text)
-    if message := result.problem:
+    if result.escalates:
+        verdict.kind = ESCALATED
+    elif message := result.problem:
         verdict.kind = REJECTED
         verdict.code = INVALID_OUTPUT
         verdict.message = message

@@ -15,6 +15,7 @@ from bulkgen.io.cells import convert_value
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import (
+    ESCALATED,
     INVALID_OUTPUT,
     JUDGE,
     JUDGE_PASSED,
@@ -100,7 +101,7 @@ def has_passed_validators(link: RequestLink, summary: AttemptSummary) -> bool:
     verdict = link.validation_verdict(summary.attempt)
     if verdict is None:
         return not summary.needs_verdict
-    return verdict.kind != REJECTED or bool(verdict.judge_key)
+    return verdict.kind not in (REJECTED, ESCALATED) or bool(verdict.judge_key)
 
 
 class StoredTextJudge:

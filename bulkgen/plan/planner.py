@@ -397,10 +397,14 @@ class Planner:
             planned.has_failed = 1
             planned.is_failure_permanent = int(not decision.should_send)
         # A retry starts a new conversation if it has another prompt, or if `run` would not have sent the row.
-        if decision.should_send and not (self._prepared.retry_template or self._renews_unjudged_text(row, decision)):
+        # One that names a model is meant for that model, so it takes the row back from the second.
+        names_model = decision.is_escalated and "model" in (self._prepared.overrides or {})
+        starts_again = self._prepared.retry_template or names_model or self._renews_unjudged_text(row, decision)
+        if decision.should_send and not starts_again:
             planned.resume_from = decision.resume_from
             planned.resets_repairs = int(decision.resets_repairs)
             planned.unjudged_request = decision.unjudged.link.request if decision.unjudged else 0
+            planned.is_escalated = int(decision.is_escalated)
         if self._counts_for_guard(row, previous, decision):
             planned.replaces_answer = 1
             self.counts.add_replaced(row, previous, decision)

@@ -47,10 +47,10 @@ class RetrySelection(NamedTuple):
         if scanned.id in self.ids or (self.also_selects and self.also_selects(scanned, decision)):
             return True
         if self.codes or self.ids:
-            failure = decision.failure_or_flag
+            failure = decision.failure_or_flag or decision.first_failure
             return failure is not None and failure.code in self.codes
         # A flagged row is waiting for an editor, so it is sent only if it is asked for by its id or its code.
-        return decision.failure is not None
+        return bool(decision.failure or decision.first_failure)
 
 
 class CancelOptions(NamedTuple):
@@ -141,6 +141,7 @@ def prepare_job(
         request_template = _build_request_template(config, code, tables)
         delivery = delivery_fields(request_template.params | request_template.flag_params)
         judge = prepare_judge(config, tables, last_run)
+        escalate = config.validation.escalate
         rules = Rules(
             config.validation.allow_truncated,
             config.connection.allow_fallback,
@@ -150,6 +151,7 @@ def prepare_job(
             config.validation.review,
             delivery=digest(delivery) if delivery else "",
             judge=judge.fingerprint if judge else "",
+            escalation=digest((escalate.model, escalate.params)) if escalate else "",
         )
         yield PreparedJob(
             config=config,

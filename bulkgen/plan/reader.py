@@ -83,6 +83,10 @@ class InputReader:
             )
             self.criteria = context.compile(CRITERIA_KEY, judge.criteria)
             self.validation_templates.append(self.criteria)
+        self.when = None
+        if (when := prepared.code.validators.when) and when.needs_row:
+            self.when = when.create_cell_selector(self.render_context.convert)
+            self.validation_templates.append(self.when.template)
         self.templates = [*self.renderer.templates, *self.validation_templates]
         if self._where:
             self.templates.append(self._where)

@@ -242,13 +242,15 @@ class Scanner:
         values = RowValues()
         if self._config.validation.check:
             values.cells = convert_row_for_check(row, self.reader.convert)
-        if check_renderer := self.reader.check_renderer:
-            try:
+        try:
+            if check_renderer := self.reader.check_renderer:
                 values.checks = check_renderer.render(row, f"{self._format.row_noun} {line}")
-            except (JobError, RowError):
-                if not is_skipped:
-                    raise
-                return ""
+            if self.reader.when:
+                values.when_cells = self.reader.when.select_cells(row)
+        except (JobError, RowError):
+            if not is_skipped:
+                raise
+            return ""
         return pickle.dumps(values)
 
     def _stage_rubric(self, position: int, row: Json, model: str) -> None:

@@ -3,7 +3,7 @@
 The text in a row is only ever used as a value. It is never compiled as a template.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,7 +38,8 @@ class Template:
     """A compiled template or expression, with the columns that it uses.
 
     `key` names the setting that it comes from, for error messages. `convert` turns a raw cell into the value that a
-    template sees. With `escapes_html`, it escapes the values of its variables.
+    template sees. With `escapes_html`, it escapes the values of its variables. `given_names` are variables that do not
+    stand for columns.
     """
 
     def __init__(
@@ -51,7 +52,9 @@ class Template:
         *,
         is_expression: bool = False,
         escapes_html: bool = False,
+        given_names: Collection[str] = (),
     ) -> None:
+        self._given_names = set(given_names)
         self.key = key
         self._convert = convert
         self._tables = template_files.tables if template_files else {}
@@ -94,6 +97,10 @@ class Template:
         return self._variables
 
     @property
+    def uses_row(self) -> bool:
+        return self._uses_row
+
+    @property
     def required_variables(self) -> list[str]:
         """The variables that the template uses and does not set itself."""
         return [name for name in self._variables if name not in self._assigned_names]
@@ -125,9 +132,9 @@ class Template:
         # A file that was first loaded during this render may use columns that the context lacked, so render again.
         return text if self._includes.loaded_count == files_before else self.render(row, row_view)
 
-    def evaluate(self, row: Json) -> Any:
-        """Evaluate an expression for a row, or raise RowError."""
-        return self._execute(row).value
+    def evaluate(self, row: Json, row_view: RowView | None = None) -> Any:
+        """Evaluate an expression for a row, or raise RowError. `row_view` is as for `render`."""
+        return self._execute(row, row_view).value
 
     def is_true_for(self, row: Json) -> bool:
         """Evaluate an expression for a row as a condition, or raise RowError."""
@@ -140,7 +147,7 @@ class Template:
 
     def _analyze(self, tree: nodes.Template) -> None:
         """Record the names that a syntax tree uses. This runs for the template and for each file that it includes."""
-        variables = meta.find_undeclared_variables(tree) - self._tables.keys()
+        variables = meta.find_undeclared_variables(tree) - self._tables.keys() - self._given_names
         columns_through_row = list(_find_row_lookups(tree))
         self._variables = sorted({*self._variables, *variables} - {"row"})
         columns = [*sorted(variables - {"row"}), *columns_through_row]

@@ -92,6 +92,11 @@ INVALID_KEY_PATTERN = re.compile(r"API_KEY_INVALID|API key not valid|pass a vali
 UNKNOWN_MODEL_PATTERN = re.compile(
     r"not a valid model|invalid model|unknown model|model not (?:exist|found)|decommissioned", re.I
 )
+PROMPT_TOO_LONG_PATTERN = re.compile(
+    r"context.?(length|window|size|limit)|(prompt|input|request)(.is)?.too.(long|large)|too.many.(input.)?tokens"
+    r"|too.many.messages|input token count|maximum (prompt|model) length|string.above.max.length|^http_413$",
+    re.I,
+)
 MODEL_PATTERN = re.compile(r"\bmodels?\b", re.I)
 
 # These patterns match finish reasons. They are loose, because gateways pass on other vendors' values.
@@ -211,6 +216,12 @@ def classify_finish_reason(finish_reason: str | None) -> CallFailure | None:
 def is_truncation(finish_reason: str | None) -> bool:
     """Return whether the finish reason means that the answer reached a token limit."""
     return classify_finish_reason(finish_reason) is TRUNCATED
+
+
+def is_prompt_too_long(code: str, message: str) -> bool:
+    """Return whether a failure says that the prompt does not fit the model. A specific code overrules the message."""
+    is_generic = code.startswith("http_") or GENERIC_CODE_PATTERN.search(code.lower())
+    return bool(PROMPT_TOO_LONG_PATTERN.search(code) or (is_generic and PROMPT_TOO_LONG_PATTERN.search(message)))
 
 
 class _Classification(NamedTuple):

@@ -15,6 +15,7 @@ from bulkgen.records import (
     AWAITS_STEP,
     EDIT,
     EDITOR_REJECTED,
+    ESCALATION_SEPARATOR,
     GAVE_UP,
     INVALID_OUTPUT,
     JUDGE_ERROR,
@@ -48,6 +49,7 @@ from bulkgen.state.history import (
     is_withdrawn,
     last_withdrawn_attempt,
 )
+from bulkgen.state.next_action import should_escalate
 
 # A text that a row could use, with the link that it belongs to.
 Candidate = tuple[RequestLink, AttemptSummary]
@@ -73,6 +75,11 @@ class Failure(Struct, gc=False):
     rules_fingerprint: str = ""
     # The attempt that failed is the row's last one up to this number.
     attempt: int = 0
+
+    @property
+    def second_model(self) -> str:
+        """Return `Rules.escalation` as it was, if this is a permanent failure of the second model."""
+        return self.rules_fingerprint.rpartition(ESCALATION_SEPARATOR)[0]
 
 
 class Decision(Struct, gc=False):
@@ -101,6 +108,10 @@ class Decision(Struct, gc=False):
     is_undone: bool = False
     # With `review = "flagged"`, this is why the draft is waiting. In any other mode it would be the row's failure.
     flag: Failure | None = None
+    # Whether the row has no answer, and is with the second model of `[escalate]`.
+    is_escalated: bool = False
+    # If the second model has not been asked yet, this is the failure that the row would have without it.
+    first_failure: Failure | None = None
 
     @property
     def failure_or_flag(self) -> Failure | None:
@@ -378,17 +389,24 @@ def _decide_with_edit(row: RowHistory, rules: Rules, edit: Content, answer: Cont
 def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules, max_tokens: int) -> None:
     """Update a pending decision with what has already happened to a request that has no usable answer.
 
-    This sets whether the request has failed, whether it should be sent again, and where its conversation can resume.
+    This sets whether the request has failed, whether it should be sent again and to which model, and where its
+    conversation can resume.
     """
     replies = _list_replies(link)
-    latest = replies[-1] if replies else None
     gave_up = _find_give_up_verdict(link, replies)
+    if rules.escalation and (start := _find_escalation_start(link)):
+        decision.is_escalated = True
+        replies = [reply for reply in replies if reply.attempt >= start]
+        gave_up = gave_up if gave_up and gave_up.attempt >= start else None
+    else:
+        replies = [reply for reply in replies if not reply.escalated]
+    latest = replies[-1] if replies else None
     was_retried = bool(gave_up and latest and latest.attempt > gave_up.attempt)
     # In format 1 this rule is None, and the verdicts that were stored at the time apply.
     forbids_truncation = rules.allow_truncated is False
 
     if latest and latest.truncated and forbids_truncation and (was_retried or not gave_up):
-        fingerprint = rules.failure_fingerprint(TRUNCATED.code, latest.max_tokens)
+        fingerprint = rules.failure_fingerprint(TRUNCATED.code, latest.max_tokens, is_escalated=decision.is_escalated)
         decision.failure = Failure(TRUNCATED.code, TRUNCATED.message, fingerprint, latest.attempt)
     elif gave_up:
         # A retry that was stopped halfway must be finished, so the failure before it is no longer permanent.
@@ -399,27 +417,63 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
         decision.should_send = not _is_permanent(failure, link, rules, max_tokens, latest)
 
     last_allowed = next((reply for reply in reversed(replies) if rules.allows(reply)), None)
-    if last_allowed:
+    if rules.escalation and not decision.is_escalated and _needs_second_model(decision, link, rules, last_allowed):
+        decision.status = "pending"
+        decision.should_send = True
+        decision.is_escalated = True
+        decision.first_failure = decision.failure
+        decision.failure = None
+    elif last_allowed:
         ran_out_of_repairs = bool(gave_up and gave_up.code == INVALID_OUTPUT and not was_retried)
         was_valid_answer = last_allowed.kind == ANSWER and link.ever_passed(last_allowed)
         decision.resume_from = last_allowed.attempt
         decision.resets_repairs = ran_out_of_repairs or was_valid_answer
 
 
+def _find_escalation_start(link: RequestLink) -> int:
+    """Return the attempt since which the second model has had the request, or 0 if the first model has it.
+
+    The request starts again with the first model after an undo or a retry. A text that an editor has rejected goes back
+    to the model that wrote it.
+    """
+    restart_after = last_withdrawn_attempt(link)
+    is_rejected = any(verdict.kind == EDITOR_REJECTED and verdict.attempt == restart_after for verdict in link.verdicts)
+    first_counted = restart_after if is_rejected else restart_after + 1
+    start = 0
+    for summary in reversed(link.effective_attempts()):
+        if summary.attempt < first_counted or not summary.escalated:
+            break
+        start = summary.attempt
+    return start
+
+
+def _needs_second_model(decision: Decision, link: RequestLink, rules: Rules, reply: AttemptSummary | None) -> bool:
+    """Return whether the first model is finished with a request, given its last reply that the rules allow."""
+    failure = decision.failure
+    if failure and failure.second_model:
+        return decision.should_send
+    if failure and not decision.should_send and should_escalate(rules, failure.code, failure.message):
+        return True
+    return reply is not None and link.is_escalated_by_when(reply) and (failure is None or decision.should_send)
+
+
 def _is_permanent(
     failure: Failure, link: RequestLink, rules: Rules, max_tokens: int, latest_reply: AttemptSummary | None
 ) -> bool:
     """Return whether a failure is bound to recur, because no rule that could have caused it has changed since."""
+    if failure.second_model and rules.escalation not in ("", failure.second_model):
+        return False
+    stored = failure.rules_fingerprint.rpartition(ESCALATION_SEPARATOR)[-1]
     if failure.code == INVALID_OUTPUT and not _has_failed_judge(link):
         # The judge comes last in a fingerprint, and had no part in this failure.
         without_judge = structs.replace(rules, judge="").failure_fingerprint(failure.code, max_tokens)
-        return f"{failure.rules_fingerprint} ".startswith(f"{without_judge} ")
+        return f"{stored} ".startswith(f"{without_judge} ")
     equivalent_rules = [rules]
     if failure.code == TRUNCATED.code and not (latest_reply and latest_reply.truncated and rules.allow_truncated):
         # `allow_truncated` matters only where it gives the row a stored text to use.
         equivalent_rules += [structs.replace(rules, allow_truncated=value) for value in (True, False)]
     fingerprints = (other.failure_fingerprint(failure.code, max_tokens) for other in equivalent_rules)
-    return failure.rules_fingerprint in fingerprints
+    return stored in fingerprints
 
 
 def _has_failed_judge(link: RequestLink) -> bool:

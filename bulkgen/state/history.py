@@ -16,6 +16,7 @@ from bulkgen.records import (
     AUTO_APPROVED,
     EDIT,
     EDITOR_REJECTED,
+    ESCALATED,
     INVALID_OUTPUT,
     JUDGED,
     JUDGEMENT,
@@ -36,7 +37,7 @@ from bulkgen.records import (
 REVIEW_PRIORITY = {AUTO_APPROVED: 0, UNDONE: 1, APPROVED: 2, EDITOR_REJECTED: 2}
 REVIEW_KINDS = {*REVIEW_PRIORITY, NOTED}
 EDITOR_KINDS = (APPROVED, EDITOR_REJECTED, NOTED)
-VALIDATION_KINDS = (PASSED, REJECTED, UNJUDGED)
+VALIDATION_KINDS = (PASSED, REJECTED, UNJUDGED, ESCALATED)
 # A review sheet holds this much of a request's hash.
 HASH_PREFIX_LENGTH = 10
 
@@ -111,6 +112,11 @@ class RequestLink(Struct, gc=False):
         """Return whether an attempt has passed the validators, and needs a verdict that has not been bought yet."""
         verdict = self.validation_verdict(summary.attempt)
         return verdict is not None and verdict.kind == UNJUDGED and not is_editors_text(self, summary)
+
+    def is_escalated_by_when(self, summary: AttemptSummary) -> bool:
+        """Return whether an attempt has passed the validators, and `when` sends its row to the second model."""
+        verdict = self.validation_verdict(summary.attempt)
+        return verdict is not None and verdict.kind == ESCALATED
 
     def ever_passed(self, summary: AttemptSummary) -> bool:
         if not summary.needs_verdict:

@@ -27,7 +27,7 @@ CREATE TEMP TABLE planned (
     has_failed INTEGER DEFAULT 0, is_failure_permanent INTEGER DEFAULT 0, has_answer INTEGER DEFAULT 0,
     last_attempt INTEGER DEFAULT 0, is_private INTEGER DEFAULT 0, is_follower INTEGER DEFAULT 0,
     rejected_attempt INTEGER DEFAULT 0, is_in_batch INTEGER DEFAULT 0, turn INTEGER DEFAULT 0,
-    unjudged_request INTEGER DEFAULT 0
+    unjudged_request INTEGER DEFAULT 0, is_escalated INTEGER DEFAULT 0
 );
 CREATE INDEX temp.followers ON planned (request, position) WHERE is_follower;
 -- These rows would be queued if the job had no `limit`.
@@ -90,6 +90,8 @@ class PlannedRow(Struct, gc=False):
     turn: int = 0
     # If the attempt `resume_from` needs only the judge's verdict, this is its request, which may be a kept one.
     unjudged_request: int = 0
+    # The row is with the second model of `[escalate]`. Without `resume_from`, that model starts a new conversation.
+    is_escalated: int = 0
 
     @property
     def needs_only_verdict(self) -> bool:
@@ -118,7 +120,7 @@ class PlanTable:
         self._compress = journal.compressor("verdicts").compress
 
     def add(self, rows: Iterable[PlannedRow]) -> None:
-        self._db.executemany(f"INSERT INTO planned VALUES ({'?, ' * 17}?)", map(structs.astuple, rows))
+        self._db.executemany(f"INSERT INTO planned VALUES ({'?, ' * 18}?)", map(structs.astuple, rows))
 
     def queue_new_rows(self, first_row: int, first_request: int) -> QueueTotals:
         """Queue every staged row that has no history and is not excluded, and return their totals.

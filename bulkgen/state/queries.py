@@ -19,7 +19,7 @@ SCANNED_COLUMNS = """position, rows.id, coalesce(rows.key, ''), rows.hash, set_a
     kept_hashes, rows.source, replaced_sources"""
 LINK_COLUMNS = "links.request, requests.hash, links.run, links.recipe, links.shared_with, links.source"
 SUMMARY_COLUMNS = """attempts.number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run,
-    attempts.max_tokens, private"""
+    attempts.max_tokens, private, escalated"""
 # There is one result for each attempt of each link of each row. It needs no slow ORDER BY, because CROSS JOIN keeps the
 # order of the numbers, and the other joins keep the order of their indexes.
 SELECT_HISTORY = f"""
@@ -36,7 +36,7 @@ LEFT JOIN attempts ON attempts.request = links.request
 OUTPUT_SLICE = slice(1, 3)
 SCANNED_SLICE = slice(3, 13)
 LINK_SLICE = slice(13, 19)
-SUMMARY_SLICE = slice(19, 29)
+SUMMARY_SLICE = slice(19, 30)
 
 SELECT_VERDICTS = f"""
 SELECT links.row, verdicts.request, attempt, says, verdicts.run, preview_run, code, message, rules, text,

@@ -27,7 +27,8 @@ CREATE TABLE openings (number INTEGER PRIMARY KEY, request INTEGER, record BLOB)
 --   `substituted`  is 1 if the reply came from a fallback model.
 CREATE TABLE attempts (
     number INTEGER PRIMARY KEY, request INTEGER, offers INTEGER, cut_off INTEGER, substituted INTEGER,
-    disallowed INTEGER, needs_verdict INTEGER, preview_run INTEGER, max_tokens INTEGER, private INTEGER, record BLOB
+    disallowed INTEGER, needs_verdict INTEGER, preview_run INTEGER, max_tokens INTEGER, private INTEGER,
+    escalated INTEGER DEFAULT 0, record BLOB
 );
 CREATE INDEX attempts_by_request ON attempts (request);
 -- Several rows may share a request. A private attempt, such as a repair or an editor's text, is visible only to the

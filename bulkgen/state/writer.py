@@ -25,9 +25,8 @@ from bulkgen.state.journal import Journal
 from bulkgen.text import encode_json, to_json_text
 
 # After the request, these follow the order of the fields of `AttemptSummary` and `Verdict`.
-ATTEMPT_COLUMNS = (
-    "request, number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, max_tokens, private, record"
-)
+ATTEMPT_COLUMNS = """request, number, offers, cut_off, substituted, disallowed, needs_verdict, preview_run, max_tokens,
+    private, escalated, record"""
 VERDICT_FIELDS = "attempt, says, run, preview_run, code, message, rules, text, problems, judge_key"
 VERDICT_COLUMNS = f"row, request, {VERDICT_FIELDS}"
 VERDICT_PLACEHOLDERS = ", ".join("?" for _ in VERDICT_COLUMNS.split(","))
@@ -174,7 +173,8 @@ def finish_interrupted_attempts(journal: Journal) -> None:
     for number, request, record, is_claimed in journal.db.execute(query).fetchall():
         attempt = decode_attempt(record)
         kind = JUDGEMENT if attempt.purpose == JUDGE else NO_CONTENT
-        writer.finish_attempt(request, AttemptSummary(number, kind, private=is_claimed), attempt)
+        summary = AttemptSummary(number, kind, private=is_claimed, escalated=int(attempt.is_escalated))
+        writer.finish_attempt(request, summary, attempt)
     writer.commit()
 
 

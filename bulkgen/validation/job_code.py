@@ -50,7 +50,12 @@ def load_job_code(
             from bulkgen.validation.checks.table import require_fields  # Only a job with checks loads the rules.
 
             require_fields(config.validation.checks, schema)
-        yield JobCode(toolbox, ValidatorPipeline(schema, model, checks, check, redactor))
+        when = None
+        if config.validation.escalate and config.validation.escalate.when:
+            from bulkgen.validation.escalation import EscalationCondition  # Jinja is slow to load.
+
+            when = EscalationCondition(config.validation.escalate.when, schema)
+        yield JobCode(toolbox, ValidatorPipeline(schema, model, checks, check, redactor, when))
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from bulkgen.validation.validators import PydanticValidator, SchemaValidator, Va
 
 if TYPE_CHECKING:
     from bulkgen.validation.checks.templates import LoadedChecks
+    from bulkgen.validation.escalation import EscalationCondition
 
 
 class ValidationResult(NamedTuple):
@@ -25,6 +26,12 @@ class ValidationResult(NamedTuple):
     problems: list[Problem]
     # Whether the problems may be this row's alone, and not apply to other rows that share the request.
     is_row_specific: bool = False
+    # Whether the answer is valid, and `when` sends its row to the second model.
+    escalates: bool = False
+
+    @property
+    def passes(self) -> bool:
+        return not (self.problems or self.escalates)
 
     @property
     def problem(self) -> str | None:
@@ -34,6 +41,8 @@ class ValidationResult(NamedTuple):
 
 class ValidatorPipeline:
     """Passes an answer through each validator in turn, and stops at the first that finds a problem.
+
+    `when` in `[escalate]` comes last. It is not in the fingerprint, because it cannot make a row fail.
 
     Secrets are removed from problems and errors, which the user's code writes and which are stored.
 
@@ -47,7 +56,9 @@ class ValidatorPipeline:
         checks: "LoadedChecks | None",
         check: Validator | None,
         redactor: TextRedactor,
+        when: "EscalationCondition | None" = None,
     ) -> None:
+        self.when = when
         self.schema = schema
         self.model = model
         self.checks = checks
@@ -57,13 +68,14 @@ class ValidatorPipeline:
         # The last validator comes first. This string is stored, and a change to it sends every failed row again.
         fingerprints = [validator.fingerprint for validator in reversed(self._validators) if validator.fingerprint]
         self.fingerprint = " ".join(fingerprints) or None
-        self.needs_row = any(validator.needs_row for validator in self._validators)
-        self.is_row_specific = any(validator.is_row_specific for validator in self._validators)
+        when_needs_row = bool(when and when.needs_row)
+        self.needs_row = when_needs_row or any(validator.needs_row for validator in self._validators)
+        self.is_row_specific = when_needs_row or any(validator.is_row_specific for validator in self._validators)
         self.needs_request = any(validator.needs_request for validator in self._validators)
 
     @property
     def has_validators(self) -> bool:
-        return bool(self._validators)
+        return bool(self._validators or self.when)
 
     async def validate(self, given: ValidationInput, text: str) -> ValidationResult:
         """Validate the answer for a pickled input row. Raise RunError if the user's code fails or times out."""
@@ -76,7 +88,7 @@ class ValidatorPipeline:
                 raise
             if answer.problem or answer.problems:
                 return self._reject(answer, validator)
-        return ValidationResult(answer.text, [])
+        return self._accept(given, answer)
 
     def validate_blocking(self, given: ValidationInput, text: str, check_cancelled: CancelCheck) -> ValidationResult:
         """Do the same as `validate`, for a caller that has no running event loop.
@@ -95,6 +107,12 @@ class ValidatorPipeline:
                 answer = structs.replace(answer, problems=binding)
             if answer.problem or answer.problems:
                 return self._reject(answer, validator)
+        return self._accept(given, answer)
+
+    def _accept(self, given: ValidationInput, answer: ParsedAnswer) -> ValidationResult:
+        when = self.when
+        if when and not (given.is_escalated or given.is_editors_text) and when.is_true_for(given, answer):
+            return ValidationResult(answer.text, [], when.needs_row, escalates=True)
         return ValidationResult(answer.text, [])
 
     def _reject(self, answer: ParsedAnswer, validator: Validator) -> ValidationResult:

@@ -28,6 +28,8 @@ class RowValues(Struct, gc=False):
     cells: Json | None = None
     # The rendered entries of each check whose templates use columns. They are None where they cannot be known.
     checks: Sequence[tuple[str, ...] | None] = ()
+    # The cells that `when` in `[escalate]` reads.
+    when_cells: Json = {}
 
 
 def load_row_values(pickled: bytes) -> RowValues:
@@ -48,6 +50,8 @@ class ValidationInput(Struct, frozen=True, gc=False):
     is_editors_text: bool = False
     # The problems of the text's latest verdict. A rule whose source is lost repeats its own.
     earlier_problems: tuple[Problem, ...] = ()
+    # Whether the answer is the second model's, to which `when` in `[escalate]` is not applied.
+    is_escalated: bool = False
 
 
 class Validator(ABC):

@@ -93,7 +93,7 @@ def require_fields(table: Mapping[str, Any], schema: Schema | None) -> None:
     root = schema.document if schema else {}
     pending: list[tuple[FieldNames, Mapping[str, Any], list[Any]]] = [((), table, [root])]
     for parent, entries, schemas in pending:
-        fields = _find_fields(schemas, root)
+        fields = find_fields(schemas, root)
         for name, value in entries.items():
             if not isinstance(value, Mapping):
                 continue
@@ -144,7 +144,7 @@ def _wrong_setting_error(check: Check, value: Any) -> JobError:
     return JobError(f"{check.label} must be {EXPECTED_SETTINGS[check.rule_class.setting_kind]}, not {value!r:.60}.")
 
 
-def _find_fields(schemas: list[Any], root: Json) -> dict[str, list[Any]]:
+def find_fields(schemas: list[Any], root: Json) -> dict[str, list[Any]]:
     """Return the schemas of each property that a value, or an item of it, can have under these schemas."""
     fields: dict[str, list[Any]] = {}
     seen: set[int] = set()

@@ -63,7 +63,7 @@ def test_the_first_validator_that_finds_a_problem_decides_the_result(validate, t
     [('Here: {"name": "fern"}', '{"name":"FERN"}'), ('Here: {"name": "FERN"}', '{"name": "FERN"}')],
 )
 def test_a_valid_answer_keeps_the_corrections_of_every_validator(validate, text, expected):
-    assert validate(ROW, text) == (expected, [], False)
+    assert validate(ROW, text) == (expected, [], False, False)
 
 
 def test_the_check_is_skipped_without_a_row(validate):

@@ -171,6 +171,16 @@ class Status(Overview):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PackSaving(Result):
+    """The requests, tokens and money that a run would save with this value of `pack`."""
+
+    pack: int
+    requests: int
+    tokens: int
+    cost_usd: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class PlanResult(Result):
     """The result of `plan`: what a run would send, and an estimate of what that would cost."""
 
@@ -188,6 +198,8 @@ class PlanResult(Result):
     # This is the number of requests that `dedupe` saves, or would save if it were on.
     repeats: int
     dedupe: bool
+    # A pack counts once, and the judge's verdicts are included. Repairs, retries and tool turns are not.
+    requests: int
     prompt_tokens: int
     completion_tokens: int
     cost_usd: float | None
@@ -195,6 +207,8 @@ class PlanResult(Result):
     # This says what the estimate is based on.
     basis: str
     batch_saving_usd: float | None
+    # This is set if the job does not pack its rows, and its shared instructions are most of the bill.
+    pack_saving: PackSaving | None
     in_batches: int
     # This is the reason why `run` would refuse, if it would.
     guard: str | None
@@ -239,6 +253,7 @@ class Projection(Result):
     """An estimate of what it would take to send some rows."""
 
     to_send: int
+    requests: int
     prompt_tokens: int
     completion_tokens: int
     cost_usd: float | None

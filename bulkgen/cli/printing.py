@@ -11,6 +11,7 @@ from bulkgen.results import (
     ApplyResult,
     Comparison,
     Overview,
+    PackSaving,
     PlanResult,
     Preview,
     PreviewRow,
@@ -236,6 +237,8 @@ def _print_one_plan(terminal: Terminal, plan: PlanResult) -> None:
         terminal.print_field("Batches", f"{format_count(plan.in_batches, 'row')} in open ones")
     if plan.batch_saving_usd:
         terminal.print_field("Batches", f"batch = true would save about {format_usd(plan.batch_saving_usd)}")
+    if plan.pack_saving:
+        terminal.print_field("Packing", _format_pack_saving(plan, plan.pack_saving))
     _print_limits(terminal, plan)
     if plan.first_request:
         text = json.dumps(plan.first_request, indent=2, ensure_ascii=False)
@@ -336,6 +339,15 @@ def _format_planned_rows(plan: PlanResult) -> str:
     counts = _format_counts(plan, ("new", "changed", "unchanged", "failed", "skipped", "invalid"))
     removed = f"; {plan.removed:,} removed" if plan.removed else ""
     return f"{plan.rows:,}: {', '.join(counts)}{removed}"
+
+
+def _format_pack_saving(plan: PlanResult, saving: PackSaving) -> str:
+    token_fraction = saving.tokens / (plan.prompt_tokens + plan.completion_tokens)
+    money = f"{format_usd(saving.cost_usd)}, " if saving.cost_usd else ""
+    return (
+        f"pack = {saving.pack} would save about {money}{token_fraction:.0%} of the tokens and {saving.requests:,} of "
+        f"{format_count(plan.requests, 'request')}. It can lower accuracy, which `compare --gold` measures."
+    )
 
 
 def _format_estimate(estimate: PlanResult | Projection) -> str:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from bulkgen.commands.session import Session
 from bulkgen.config.settings import JobConfig
-from bulkgen.plan.estimate import estimate, request_at
+from bulkgen.plan.estimate import estimate, request_at, suggest_pack
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import find_refusal
 from bulkgen.plan.planner import Plan, build_plan
@@ -38,6 +38,7 @@ def describe_plan(plan: Plan, journal: Journal, guard: str | None) -> PlanResult
     request = request_at(plan, plan.table.first_queued_for_answer())
     repeats = counts.deduplicated if config.costs.dedupe else count_queued_duplicates(journal)
     expected = estimate(plan, journal)
+    first_pack = expected.packs.build_first_body(request) if request and expected.packs else None
     return PlanResult(
         rows=plan.input_summary.rows,
         new=counts.kinds["new"],
@@ -51,16 +52,18 @@ def describe_plan(plan: Plan, journal: Journal, guard: str | None) -> PlanResult
         to_judge=counts.to_judge,
         repeats=repeats,
         dedupe=config.costs.dedupe,
+        requests=expected.requests,
         prompt_tokens=expected.prompt_tokens,
         completion_tokens=expected.completion_tokens,
         cost_usd=expected.cost_usd,
         seconds=expected.seconds,
         basis=expected.basis,
         batch_saving_usd=expected.batch_saving_usd,
+        pack_saving=suggest_pack(plan, journal, expected),
         in_batches=counts.in_batches,
         guard=guard,
         first_problem=plan.staging.first_problem(),
-        first_request=plan.prepared.build_body(request, [], profile) if request else None,
+        first_request=first_pack or (plan.prepared.build_body(request, [], profile) if request else None),
     )
 
 

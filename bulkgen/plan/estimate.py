@@ -1,8 +1,9 @@
 """Estimates the tokens, cost and time of sending a plan's rows, and explains what each figure is based on."""
 
 from collections.abc import Iterable, Sequence
+from math import ceil
 from statistics import fmean
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
@@ -25,14 +26,22 @@ from bulkgen.providers.provider_tools import count_allowed_uses
 from bulkgen.providers.request_body import build_judge_body
 from bulkgen.providers.routes import route_endpoints
 from bulkgen.records import JUDGE, Attempt, Json, LearnedLimits, Request, Usage, decode_request
-from bulkgen.results import Projection
+from bulkgen.results import PackSaving, Projection
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers, total_usage
 from bulkgen.text import encode_json, format_count
 
+if TYPE_CHECKING:
+    from bulkgen.plan.pack_estimate import PackForecast
+
 SAMPLE_ROWS = 500
 # A verdict is a sentence or two in a JSON object.
 ASSUMED_VERDICT_TOKENS = 80
+# `plan` suggests packs of at most this many rows, and with replies of at most this many tokens.
+SUGGESTED_PACK = 25
+SUGGESTED_PACK_TOKENS = 4000
+# Packing saves about this much, after what its JSON adds, when the shared instructions are half of the bill.
+MIN_PACK_SAVING = 0.45
 
 # The attempts and the JSON of recently answered requests.
 _History = list[tuple[list[Attempt], bytes]]
@@ -41,6 +50,7 @@ _History = list[tuple[list[Attempt], bytes]]
 class Estimate(NamedTuple):
     """What sending some rows is likely to take. The cost and the time are None when they are unknown."""
 
+    requests: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cost_usd: float | None = 0.0
@@ -49,10 +59,13 @@ class Estimate(NamedTuple):
     basis: str = "There is nothing to send."
     # What a live job would save by using batches, if its provider has a batch price.
     batch_saving_usd: float | None = None
+    # This is set if rows are packed, or were in an earlier run.
+    packs: "PackForecast | None" = None
 
     def to_projection(self, rows: int) -> Projection:
         return Projection(
             to_send=rows,
+            requests=self.requests,
             prompt_tokens=self.prompt_tokens,
             completion_tokens=self.completion_tokens,
             cost_usd=self.cost_usd,
@@ -88,6 +101,12 @@ class _RouteLoad(NamedTuple):
     past: list[_PastAnswer]
     # A sentence that explains `per_row`.
     note: str
+    # This is less than 1 if rows are packed.
+    requests_per_row: float = 1.0
+
+    @property
+    def requests(self) -> int:
+        return ceil(round(self.rows * self.requests_per_row, 6))
 
     @property
     def route(self) -> str:
@@ -107,8 +126,11 @@ class _RouteLoad(NamedTuple):
         return not self.route or self.endpoints[0].shared_index == 0
 
 
-def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
-    """Estimate the rows that the plan would send or, if `rows` is given, that many similar rows."""
+def estimate(plan: Plan, journal: Journal, rows: int | None = None, *, pack: int | None = None) -> Estimate:
+    """Estimate the rows that the plan would send or, if `rows` is given, that many similar rows.
+
+    `pack` replaces the job's pack size.
+    """
     config = plan.prepared.config
     request = request_at(plan, plan.counts.first_to_send)
     if rows is None:
@@ -119,7 +141,9 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
     request_bytes = plan.counts.bytes_to_send / plan.counts.to_send
     history = list(recent_answers(journal, SAMPLE_ROWS))
     answered_rows = min(rows, round(rows * plan.counts.to_judge / plan.counts.to_send))
-    answers = _expect_answers(plan, request, request_bytes, rows - answered_rows, history)
+    pack = pack or config.costs.pack
+    packs = _forecast_packs(plan, rows - answered_rows, pack, history)
+    answers = _expect_answers(plan, request, request_bytes, rows - answered_rows, history, packs)
     loads = [answers] if answers.rows else []
     if config.validation.judge:
         loads.append(_expect_verdicts(plan, journal, answers, request_bytes, rows, history))
@@ -137,13 +161,40 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None) -> Estimate:
         saving_usd = sum((cost or 0.0) * (1 - factor) for cost, factor in zip(costs, batch_factors, strict=True))
         batch_saving_usd = saving_usd if saving_usd > 0 else None
     return Estimate(
+        requests=sum(load.requests for load in loads),
         prompt_tokens=sum(load.usage.prompt_tokens or 0 for load in loads),
         completion_tokens=sum(load.usage.completion_tokens or 0 for load in loads),
         cost_usd=None if None in costs else sum(costs),
         seconds=seconds,
         basis=" ".join([*(load.note for load in loads), *_choose_cost_notes(costs, cost_notes), time_note]),
         batch_saving_usd=batch_saving_usd,
+        packs=packs,
     )
+
+
+def suggest_pack(plan: Plan, journal: Journal, alone: Estimate) -> PackSaving | None:
+    """Return what `pack` would save a job that does not use it, if its shared instructions are most of the bill."""
+    rows = plan.counts.to_send - plan.counts.to_judge
+    request = request_at(plan, plan.table.first_queued_for_answer())
+    if plan.prepared.config.costs.pack > 1 or request is None or rows < SUGGESTED_PACK:
+        return None
+    own_bytes = size_as_text(request.messages[-1:], len(encode_json(request.messages[-1])))
+    size = min(SUGGESTED_PACK, SUGGESTED_PACK_TOKENS * rows // max(1, alone.completion_tokens))
+    if size < 2 or len(request.messages) < 2 or own_bytes / BYTES_PER_TOKEN > alone.prompt_tokens / rows / 2:
+        return None
+
+    packed = estimate(plan, journal, pack=size)
+    tokens = alone.prompt_tokens + alone.completion_tokens
+    saved_tokens = tokens - packed.prompt_tokens - packed.completion_tokens
+    if alone.cost_usd and packed.cost_usd is not None:
+        saved_usd = alone.cost_usd - packed.cost_usd
+        fraction = saved_usd / alone.cost_usd
+    else:
+        saved_usd = None
+        fraction = saved_tokens / tokens
+    if fraction < MIN_PACK_SAVING:
+        return None
+    return PackSaving(pack=size, requests=alone.requests - packed.requests, tokens=saved_tokens, cost_usd=saved_usd)
 
 
 def request_at(plan: Plan, position: int | None) -> Request | None:
@@ -157,16 +208,25 @@ def request_at(plan: Plan, position: int | None) -> Request | None:
     return request
 
 
-def _expect_answers(plan: Plan, request: Request, request_bytes: float, rows: int, history: _History) -> _RouteLoad:
+def _forecast_packs(plan: Plan, rows: int, size: int, history: _History) -> "PackForecast | None":
+    if not rows or (size == 1 and all(attempt.pack_size == 1 for attempts, _ in history for attempt in attempts)):
+        return None
+    from bulkgen.plan.pack_estimate import PackForecast  # Only a job that packs rows loads this.
+
+    return PackForecast(plan, rows, size)
+
+
+def _expect_answers(
+    plan: Plan, request: Request, request_bytes: float, rows: int, history: _History, packs: "PackForecast | None"
+) -> _RouteLoad:
     """Return what the job's own model will be sent for this many rows, which includes tool turns and repairs."""
     endpoints = endpoint_configs(plan.prepared.config)
-    answers = _summarise_past(
-        ([attempt for attempt in attempts if attempt.purpose != JUDGE], body) for attempts, body in history
-    )
+    history = [([attempt for attempt in attempts if attempt.purpose != JUDGE], body) for attempts, body in history]
+    answers = _summarise_past((packs.convert(attempts) if packs else attempts, body) for attempts, body in history)
     same_model = [answer for answer in answers if answer.attempts[-1].model_requested == request.model]
     if answers:
         sample = same_model or answers
-        per_row = _tokens_from_answers(sample, request_bytes)
+        per_row = _tokens_from_answers(sample, request_bytes, packs.effect.prompt_factor if packs else 1.0)
         origin = "this job" if same_model else "this job, from another model"
         note = f"Tokens are based on {format_count(len(sample), 'earlier answer')} of {origin}."
     else:
@@ -177,7 +237,12 @@ def _expect_answers(plan: Plan, request: Request, request_bytes: float, rows: in
             f"Tokens are based on the prompts' length, and {length} for each answer; "
             f"`{command_name('preview')}` measures them."
         )
-    return _RouteLoad(endpoints, request, rows, per_row, same_model, note)
+        if packs:
+            completion_tokens = per_row.completion + packs.effect.added_completion_tokens
+            per_row = _TokensPerRow(per_row.prompt * packs.effect.prompt_factor, completion_tokens, 0)
+    if packs and packs.size > 1:
+        note = f"{packs.describe()} {note}"
+    return _RouteLoad(endpoints, request, rows, per_row, same_model, note, packs.effect.requests if packs else 1.0)
 
 
 def _expect_verdicts(
@@ -230,11 +295,11 @@ def _summarise_past(history: Iterable[tuple[list[Attempt], bytes]]) -> list[_Pas
     ]
 
 
-def _tokens_from_answers(answers: list[_PastAnswer], request_bytes: float) -> _TokensPerRow:
-    """Estimate a row's tokens from the mean usage of earlier answers."""
+def _tokens_from_answers(answers: list[_PastAnswer], request_bytes: float, pack_factor: float = 1.0) -> _TokensPerRow:
+    """Estimate a row's tokens from the mean usage of earlier answers. Packing leaves `pack_factor` of a prompt."""
     # Adjusting only for the change in the prompt's length keeps any tokens that the provider adds by itself.
     earlier_bytes = fmean(answer.request_bytes or request_bytes for answer in answers)
-    added_tokens = (request_bytes - earlier_bytes) / BYTES_PER_TOKEN
+    added_tokens = (request_bytes - earlier_bytes) / BYTES_PER_TOKEN * pack_factor
     return _TokensPerRow(
         prompt=max(1.0, fmean(answer.usage.prompt_tokens or 0 for answer in answers) + added_tokens),
         completion=fmean(answer.usage.completion_tokens or 0 for answer in answers),
@@ -261,7 +326,8 @@ def _estimate_cost(config: JobConfig, load: _RouteLoad) -> tuple[float | None, s
     rows = load.rows
     total = load.usage
     prices = Prices(config.costs, profile, in_batches=config.batches.batch and load.can_be_batched)
-    price = prices.for_model(model, int(load.per_row.prompt), PriceVariant.from_params(request.params))
+    prompt_tokens_per_request = int(load.per_row.prompt / load.requests_per_row)
+    price = prices.for_model(model, prompt_tokens_per_request, PriceVariant.from_params(request.params))
     billed = [answer.usage for answer in load.past if answer.usage.cost_usd is not None and answer.usage.total_tokens]
     web_searches = count_allowed_uses(request.params).web_searches
     if billed and web_searches:
@@ -302,11 +368,11 @@ def _estimate_time(config: JobConfig, journal: Journal, loads: list[_RouteLoad])
     learned = last_rates.limits if last_rates else LearnedLimits()
     seconds_by_limit: dict[str, float] = {}
     if limits.rpm:
-        seconds_by_limit["rpm"] = sum(load.rows for load in loads) / limits.rpm * 60
+        seconds_by_limit["rpm"] = sum(load.requests for load in loads) / limits.rpm * 60
     if limits.tpm:
         seconds_by_limit["tpm"] = sum(load.tokens for load in loads) / limits.tpm * 60
     at_job_address = [load for load in loads if not load.route or load.endpoints[0].shared_index is not None]
-    requests = sum(load.rows for load in at_job_address)
+    requests = sum(load.requests for load in at_job_address)
     if published_rpm := _published_rpm(endpoint_configs(config)):
         seconds_by_limit[f"the provider's limit of {published_rpm} requests a minute"] = requests / published_rpm * 60
     if learned.per_second:
@@ -317,7 +383,7 @@ def _estimate_time(config: JobConfig, journal: Journal, loads: list[_RouteLoad])
     if any(load.past for load in loads):
         in_flight = limits.concurrency or max(INITIAL_CONCURRENCY, learned.cap or learned.in_flight or 0)
         seconds_by_limit[f"earlier latency, with {in_flight} in flight"] = sum(
-            _mean_latency_s(load.past) * max(1, load.rows / in_flight) for load in loads if load.past
+            _mean_latency_s(load.past) * max(1, load.requests / in_flight) for load in loads if load.past
         )
     if not any(seconds_by_limit.values()):
         return None, "The time depends on the provider's limit."
@@ -341,7 +407,10 @@ def _time_under_route_limits(load: _RouteLoad) -> dict[str, float]:
 
 
 def _mean_latency_s(answers: list[_PastAnswer]) -> float:
-    return fmean(sum(attempt.latency_ms or 0 for attempt in answer.attempts) / 1000 for answer in answers)
+    """Return the mean time that the answers took, of those for which it is known, or else 0."""
+    latencies_ms = [sum(attempt.latency_ms or 0 for attempt in answer.attempts) for answer in answers]
+    known_ms = [latency_ms for latency_ms in latencies_ms if latency_ms]
+    return fmean(known_ms) / 1000 if known_ms else 0.0
 
 
 def _published_rpm(endpoints: list[EndpointConfig]) -> int | None:

@@ -4,7 +4,8 @@ Staging finds duplicates without holding the rows in memory, and makes it harmle
 Nothing here changes the journal itself.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from functools import cached_property
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -234,6 +235,17 @@ class StagingTable:
             bounds = (chunk[0].scanned.position, chunk[-1].scanned.position)
             answered = {position for (position,) in self._db.execute(query, bounds)}
             yield [(row, row.scanned.position in answered) for row in chunk]
+
+    def wanted_answers(self) -> Generator[tuple[Request, int, bool], None, None]:
+        """Yield each request that needs an answer, with its size and whether it starts a conversation."""
+        query = """SELECT request, body, size, NOT (resume_from OR rejected_attempt OR is_escalated)
+            FROM planned JOIN staged USING (position) WHERE needs_request AND NOT unjudged_request AND body NOT NULL"""
+        seen = set()
+        with closing(self._db.execute(query)) as results:
+            for number, body, size, is_first in results:
+                if number not in seen:
+                    seen.add(number)
+                    yield decode_request(self._journal.decompress(body)), size, bool(is_first)
 
     def answerable_inputs(self) -> Iterator[int]:
         """Yield the number of the input row behind each planned row that has an answer or could get one."""

@@ -105,6 +105,7 @@ def total_projections(steps: Mapping[str, Projection]) -> Projection:
     bases = [f"Step {name}: {step.basis}" for name, step in steps.items() if step.to_send]
     return Projection(
         to_send=sum(step.to_send for step in steps.values()),
+        requests=sum(step.requests for step in steps.values()),
         prompt_tokens=sum(step.prompt_tokens for step in steps.values()),
         completion_tokens=sum(step.completion_tokens for step in steps.values()),
         cost_usd=None if None in costs else sum(filter(None, costs), 0.0),

@@ -154,6 +154,8 @@ def _add_up(steps: dict[str, PlanResult]) -> PlanResult:
         repeats=sum(step.repeats for step in results),
         dedupe=any(step.dedupe for step in results),
         batch_saving_usd=sum(step.batch_saving_usd or 0.0 for step in results) or None,
+        # Each step has its own pack size.
+        pack_saving=results[0].pack_saving if len(results) == 1 else None,
         in_batches=sum(step.in_batches for step in results),
         first_problem=next(problems, None),
         first_request=next((step.first_request for step in results if step.first_request), None),
@@ -166,6 +168,7 @@ def _add_up(steps: dict[str, PlanResult]) -> PlanResult:
 def _to_projection(plan: PlanResult) -> Projection:
     return Projection(
         to_send=plan.to_send,
+        requests=plan.requests,
         prompt_tokens=plan.prompt_tokens,
         completion_tokens=plan.completion_tokens,
         cost_usd=plan.cost_usd,

@@ -728,7 +728,7 @@ class SentBatch(Struct, omit_defaults=True):
 
 
 class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
-    """One request in a batch, with everything that is needed to record its attempt."""
+    """One row's request in a batch, with everything that is needed to record its attempt."""
 
     token: str
     # The line's position in the batch, from 1.
@@ -759,6 +759,11 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     other_prompt: Prompt | None = None
     # Whether the row was with the second model of `[escalate]`.
     is_escalated: bool = False
+    # The rows of a pack have a record each, with the same `number`, and a share of its estimate and reservation.
+    pack_position: int = 0
+    pack_size: int = 1
+    # If an earlier pack brought the row no answer, this is the most rows that its request may have.
+    max_pack_size: int = 0
 
 
 # ---- Filled cells ----

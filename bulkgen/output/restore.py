@@ -216,7 +216,7 @@ class _Restorer:
             content_attempt = by_column.get("content", 0)
             save_output_record(self._journal, row_number, content_attempt, row["changed_at"], by_column.get("draft", 0))
         for request_hash, batch_line in state.batch_lines:
-            existing = self._batch_store.get_line(batch_line.token, batch_line.number)
+            existing = self._batch_store.get_line(batch_line.token, batch_line.number, batch_line.pack_position)
             if existing is None:
                 batch_line.judged_attempt = numbers.get(batch_line.judged_attempt, 0)
                 self._add_batch_line(row_number, request_hash, batch_line)

@@ -97,11 +97,12 @@ class BatchStore:
                 line.reserved_tokens,
                 encode_json(line),
                 line.judge_key,
+                line.pack_position,
             )
             for line in lines
         )
         with self._journal.transaction():
-            self._db.executemany("REPLACE INTO batch_lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
+            self._db.executemany("REPLACE INTO batch_lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values)
 
     @property
     def has_lines(self) -> bool:
@@ -126,8 +127,9 @@ class BatchStore:
         usd, tokens = self._db.execute("SELECT total(held_usd), total(held_tokens) FROM batch_lines").fetchone()
         return usd, int(tokens)
 
-    def get_line(self, token: str, number: int) -> BatchLine | None:
-        stored = self._journal.scalar("SELECT line FROM batch_lines WHERE token = ? AND number = ?", token, number)
+    def get_line(self, token: str, number: int, pack_position: int = 0) -> BatchLine | None:
+        query = "SELECT line FROM batch_lines WHERE token = ? AND number = ? AND pack_position = ?"
+        stored = self._journal.scalar(query, token, number, pack_position)
         return _decode_line(stored) if stored else None
 
     def pages(self, token: str) -> Iterator[list[BatchLine]]:

@@ -97,7 +97,8 @@ CREATE INDEX filled_by_product ON filled (product);
 CREATE TABLE batches (token TEXT PRIMARY KEY, batch BLOB);
 CREATE TABLE batch_lines (
     token TEXT, number INTEGER, request INTEGER, row INTEGER, private INTEGER, held_usd REAL, held_tokens INTEGER,
-    line BLOB, judge_key TEXT DEFAULT '', PRIMARY KEY (token, number)
+    line BLOB, judge_key TEXT DEFAULT '', pack_position INTEGER DEFAULT 0,
+    PRIMARY KEY (token, number, pack_position)
 ) WITHOUT ROWID;
 CREATE INDEX batch_lines_by_request ON batch_lines (request);
 CREATE INDEX batch_lines_by_verdict ON batch_lines (judge_key) WHERE judge_key != '';

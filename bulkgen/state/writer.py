@@ -86,7 +86,7 @@ class JournalWriter:
         self._claims: list[tuple[int, int]] = []
         self._verdicts: list[tuple[Any, ...]] = []
         self._tool_results: list[tuple[int, int, str]] = []
-        self._finished_batch_lines: list[tuple[str, int]] = []
+        self._finished_batch_lines: list[tuple[str, int, int]] = []
 
     def start_attempt(self, request: int, as_if_interrupted: Attempt) -> None:
         """Record an attempt that is about to be sent, in the form that will be true if no reply arrives."""
@@ -111,7 +111,7 @@ class JournalWriter:
 
     def finish_batch_line(self, line: BatchLine) -> None:
         """Delete a batch line in the same commit as its attempt, so that its result is recorded exactly once."""
-        self._finished_batch_lines.append((line.token, line.number))
+        self._finished_batch_lines.append((line.token, line.number, line.pack_position))
 
     def commit(self) -> None:
         buffers = (
@@ -141,7 +141,8 @@ class JournalWriter:
                     f"INSERT OR FAIL INTO verdicts ({VERDICT_COLUMNS}) VALUES {{rows}}", self._verdicts
                 )
             if self._finished_batch_lines:
-                db.executemany("DELETE FROM batch_lines WHERE token = ? AND number = ?", self._finished_batch_lines)
+                statement = "DELETE FROM batch_lines WHERE token = ? AND number = ? AND pack_position = ?"
+                db.executemany(statement, self._finished_batch_lines)
                 self._finished_batch_lines.clear()
             if self._tool_results:
                 db.executemany("INSERT INTO tool_results VALUES (?, ?, ?)", self._tool_results)

@@ -382,6 +382,8 @@ class Rules(Struct, frozen=True):
     judge: str = ""
     # A digest of the second model and its params, if the job has `[escalate]`.
     escalation: str = ""
+    # This is `when` in `[escalate]`.
+    escalate_when: str = ""
 
     def allows(self, summary: AttemptSummary) -> bool:
         """Return whether a reply may be used, given that it may be truncated or come from a fallback model."""

@@ -143,6 +143,8 @@ class HistoryTrimmer:
             latest = max((summary.attempt for summary in link.effective_attempts() if summary.kind), default=0)
             if latest > max(last_withdrawn_attempt(link), decision.answer.summary.attempt if decision.answer else 0):
                 yield latest
+            if not decision.is_answered:  # Without `when`, this would be the row's answer.
+                yield from [summary.attempt for summary in link.attempts if link.is_escalated_by_when(summary)][-1:]
 
     def _list_lasting_verdicts(self) -> Iterator[Verdict]:
         """Yield the verdicts that affect the row even when the text that they are about is gone."""

@@ -134,8 +134,7 @@ def _hash_job(prepared: PreparedJob) -> str:
     kept_names = sorted(prepared.kept_templates)
     checks = prepared.code.validators.checks
     rules = (prepared.rules, checks and checks.describe_for_cache(), prepared.judge and prepared.judge.keeps_waivers)
-    when = config.validation.escalate and config.validation.escalate.when
-    return digest((_hash_program(), prepared.request_template, rules, when, kept_names, read_options, shape_options))
+    return digest((_hash_program(), prepared.request_template, rules, kept_names, read_options, shape_options))
 
 
 def _hash_program() -> str:

@@ -65,7 +65,8 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
         sentences.append("To go back for free, put back the job and the input from before the undone run.")
     advice = f"If that is meant, pass {option_name('on_change', 'redo')}"
     has_new_requests = old_template is not None and _may_change_requests(old_template, plan.prepared.request_template)
-    keep_helps = (has_new_requests or "judge" in changed_settings) and counts.rejected_despite_keep <= allowed
+    replaced_despite_keep = counts.rejected_despite_keep + counts.escalated
+    keep_helps = (has_new_requests or "judge" in changed_settings) and replaced_despite_keep <= allowed
     if keep_helps and config.reruns.on_change == "stop":
         advice += f", or {option_name('on_change', 'keep')} to use the new job for new and edited rows only"
     return " ".join([*sentences, f"{advice}."])
@@ -85,6 +86,8 @@ def _describe_causes(plan: Plan, changed_settings: list[str], last_output: Path)
         causes.append(f"an undo withdrew {format_count(counts.undone, 'answer')}")
     if counts.rejected:
         causes.append(f"the check now turns down {format_count(counts.rejected, 'answer')}")
+    if counts.escalated:
+        causes.append(f"[escalate] when is now true of {format_count(counts.escalated, 'answer')}")
     # Without ids, a row whose request has changed also counts as dropped, which another cause explains better.
     if counts.dropped and (plan.input_summary.has_ids or not causes):
         causes.append(f"{format_count(counts.dropped, 'row')} left the input, or changed id")

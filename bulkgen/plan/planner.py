@@ -22,6 +22,7 @@ from bulkgen.plan.scan import Scanner, require_template_names
 from bulkgen.records import (
     ANSWER,
     AWAITS_STEP,
+    ESCALATED,
     GAVE_UP,
     JUDGE,
     NO_SOURCE,
@@ -71,6 +72,8 @@ class PlanCounts:
     rejected_despite_keep: int = 0
     # Replaced rows that need only the judge's verdict, and keep their answer if it passes.
     unjudged: int = 0
+    # Replaced rows whose answer `when` sends to the second model.
+    escalated: int = 0
     # Replaced rows that an undo left pending.
     undone: int = 0
     # Rows that the last run left with an answer which needs an editor's approval, now or once it has its verdict.
@@ -105,7 +108,7 @@ class PlanCounts:
     def add_row(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> None:
         """Count a row, given the last run's decision for it and this run's."""
         self.kinds[classify_row(row, previous, decision)] += 1
-        if (failure := decision.failure_or_flag) and not row.current.scanned.exclusion:
+        if (failure := decision.failure_or_flag or decision.first_failure) and not row.current.scanned.exclusion:
             self.error_codes.add(failure.code)
         if previous and (previous.usable_answer or previous.is_undone):
             self.answered_before += 1
@@ -123,6 +126,7 @@ class PlanCounts:
             self.unjudged += 1
         if previous and previous.is_undone:
             self.undone += 1
+        self.escalated += any(verdict.kind == ESCALATED for _, verdict in row.new_verdicts)
         if rejections := [verdict for _, verdict in row.new_verdicts if verdict.kind == REJECTED]:
             self.rejected += 1
             self.rejected_despite_keep += not rejections[0].judge_key
@@ -397,14 +401,14 @@ class Planner:
             planned.has_failed = 1
             planned.is_failure_permanent = int(not decision.should_send)
         # A retry starts a new conversation if it has another prompt, or if `run` would not have sent the row.
-        # One that names a model is meant for that model, so it takes the row back from the second.
-        names_model = decision.is_escalated and "model" in (self._prepared.overrides or {})
-        starts_again = self._prepared.retry_template or names_model or self._renews_unjudged_text(row, decision)
+        # Another prompt or model is a new try for the first model, so it takes a row back from the second.
+        is_taken_back = decision.is_escalated and self._prepared.retries_with_other_request
+        planned.is_escalated = int(decision.is_escalated and not is_taken_back)
+        starts_again = self._prepared.retry_template or is_taken_back or self._renews_unjudged_text(row, decision)
         if decision.should_send and not starts_again:
             planned.resume_from = decision.resume_from
             planned.resets_repairs = int(decision.resets_repairs)
             planned.unjudged_request = decision.unjudged.link.request if decision.unjudged else 0
-            planned.is_escalated = int(decision.is_escalated)
         if self._counts_for_guard(row, previous, decision):
             planned.replaces_answer = 1
             self.counts.add_replaced(row, previous, decision)
@@ -485,10 +489,16 @@ class Planner:
         if prepared.retry and scanned.id in prepared.retry.ids:
             return True
         # A row that sets max_tokens for itself may fail where the others do not.
-        if decision.failure_or_flag and scanned.max_tokens != prepared.request_template.max_tokens:
+        has_failed = decision.failure_or_flag or decision.first_failure
+        if has_failed and scanned.max_tokens != prepared.request_template.max_tokens:
             return True
-        resumes_conversation = decision.should_send and decision.resume_from
-        if resumes_conversation or not prepared.code.validators.is_row_specific:
+        if decision.should_send and decision.resume_from:
+            return False
+        when = prepared.code.validators.when
+        if when and when.needs_row and any(map(link.is_escalated_by_when, link.attempts)):
+            return True
+        has_failed_own_criteria = decision.first_failure and prepared.judge and prepared.judge.is_row_specific
+        if not (prepared.code.validators.is_row_specific or has_failed_own_criteria):
             return False
         # A check sees the row, so an answer that it rejects for this row may still be in use by the others.
         withdrawn_through = last_withdrawn_attempt(link)
@@ -552,6 +562,8 @@ def classify_row(row: LoadedRow, previous: Decision | None, decision: Decision) 
         return "skipped" if decision.status == "skipped" else "invalid"
     if decision.flag:
         return "changed" if decision.should_send else "unchanged"
+    if decision.first_failure and previous and previous.failure:
+        return "failed"
     gets_shared_answer = row.joins_shared_request and decision.is_answered
     if decision.status != "pending" and not gets_shared_answer:
         return "unchanged" if decision.is_answered else "failed"

@@ -92,6 +92,12 @@ class PreparedJob(NamedTuple):
         files = self.request_template.files | (checks.files if checks else {})
         return list(files | (self.judge.sources.files if self.judge else {}))
 
+    @property
+    def retries_with_other_request(self) -> bool:
+        """Whether a retry sends another prompt or model than the last run did."""
+        model = self.config.prompts.flag_params.get("model", self.config.prompts.model)
+        return bool(self.retry_template) or (self.overrides or {}).get("model", model) != model
+
     def is_default_model(self, model: str) -> bool:
         """Return whether this is the job's model, which an endpoint may replace, and not one set by a row or a flag."""
         return (
@@ -152,6 +158,7 @@ def prepare_job(
             delivery=digest(delivery) if delivery else "",
             judge=judge.fingerprint if judge else "",
             escalation=digest((escalate.model, escalate.params)) if escalate else "",
+            escalate_when=(escalate.when or "") if escalate else "",
         )
         yield PreparedJob(
             config=config,

@@ -394,12 +394,16 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
     """
     replies = _list_replies(link)
     gave_up = _find_give_up_verdict(link, replies)
-    if rules.escalation and (start := _find_escalation_start(link)):
-        decision.is_escalated = True
-        replies = [reply for reply in replies if reply.attempt >= start]
-        gave_up = gave_up if gave_up and gave_up.attempt >= start else None
-    else:
-        replies = [reply for reply in replies if not reply.escalated]
+    if start := _find_escalation_start(link):
+        second_replies = [reply for reply in replies if reply.attempt >= start]
+        second_gave_up = gave_up if gave_up and gave_up.attempt >= start else None
+        # If the second model has left the job before it got anywhere, the first model's outcome stands.
+        if rules.escalation or second_replies or second_gave_up:
+            replies = second_replies
+            gave_up = second_gave_up
+        decision.is_escalated = bool(rules.escalation)
+    elif restarted_after := max((reply.attempt for reply in replies if reply.escalated), default=0):
+        replies = [reply for reply in replies if reply.attempt > restarted_after]
     latest = replies[-1] if replies else None
     was_retried = bool(gave_up and latest and latest.attempt > gave_up.attempt)
     # In format 1 this rule is None, and the verdicts that were stored at the time apply.

@@ -4,6 +4,8 @@ A restore adds the output's records to those that the journal has. The output do
 texts an editor, an undo or a changed rule has withdrawn since, so `decide` could fall back to one of them.
 """
 
+from operator import attrgetter
+
 from msgspec import structs
 
 from bulkgen.records import ANSWER, EDITOR_REJECTED, INVALID_OUTPUT, REJECTED, UNDONE, Rules, Run, Verdict
@@ -15,12 +17,14 @@ from bulkgen.state.writer import JournalWriter
 
 NOT_VALIDATED = "The rules have changed since this text was validated."
 
+_get_validation_rules = attrgetter("check_digest", "judge", "escalate_when")
+
 
 def withdraw_outdated_texts(journal: Journal, restore: Run, earlier_rules: Rules, rules: Rules) -> None:
     """Withdraw such texts, in the transaction of the restore, which has made every row dirty."""
     if restore.first_attempt == 1:
         return
-    has_new_rules = (rules.check_digest, rules.judge) != (earlier_rules.check_digest, earlier_rules.judge)
+    has_new_rules = _get_validation_rules(rules) != _get_validation_rules(earlier_rules)
     writer = JournalWriter(journal)
     for row in load_current_rows(journal):
         while text := _find_own_text(row, rules, restore):

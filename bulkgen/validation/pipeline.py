@@ -68,9 +68,8 @@ class ValidatorPipeline:
         # The last validator comes first. This string is stored, and a change to it sends every failed row again.
         fingerprints = [validator.fingerprint for validator in reversed(self._validators) if validator.fingerprint]
         self.fingerprint = " ".join(fingerprints) or None
-        when_needs_row = bool(when and when.needs_row)
-        self.needs_row = when_needs_row or any(validator.needs_row for validator in self._validators)
-        self.is_row_specific = when_needs_row or any(validator.is_row_specific for validator in self._validators)
+        self.needs_row = bool(when and when.needs_row) or any(validator.needs_row for validator in self._validators)
+        self.is_row_specific = any(validator.is_row_specific for validator in self._validators)
         self.needs_request = any(validator.needs_request for validator in self._validators)
 
     @property

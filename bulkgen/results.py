@@ -27,6 +27,7 @@ OPTIONAL_FIELDS: Json = {
     "after_review": None,
     "budget": None,
     "fits_budget": None,
+    **dict.fromkeys(("gold", "differences", "right", "accuracy", "accuracy_low", "accuracy_high", "confusions")),
 }
 
 
@@ -288,6 +289,29 @@ class Preview(TableResult):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Confusion(Result):
+    """A known answer, and the wrong answer that some rows got instead, or the error with which they failed."""
+
+    expected: str
+    answer: str | None
+    error_code: str | None
+    rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference(Result):
+    """How two candidates compare on the rows that both finished, by McNemar's exact test."""
+
+    better: str
+    worse: str
+    # These count the rows that only the better candidate got right, and those that only the worse one did.
+    wins: int
+    losses: int
+    p_value: float
+    within_chance: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Candidate(Result):
     """One job or model in a comparison. Tokens, latency and cost cover the compared rows, whenever they were bought."""
 
@@ -306,6 +330,12 @@ class Candidate(Result):
     requests: int
     stopped: str | None
     stop_message: str | None
+    # With `gold`, these cover the rows that are ok or failed. The interval is a 95% Wilson interval.
+    right: int | None = None
+    accuracy: float | None = None
+    accuracy_low: float | None = None
+    accuracy_high: float | None = None
+    confusions: list[Confusion] | None = None
 
     @property
     def rows(self) -> int:
@@ -320,6 +350,8 @@ class Comparison(Result):
     page: str
     # For jobs with steps, this is the step that was compared. The projected costs cover only that.
     step: str | None = None
+    gold: str | None = None
+    differences: list[Difference] | None = None
 
     @property
     def exit_code(self) -> int:
@@ -418,6 +450,14 @@ def to_json_fields(value: object) -> object:
             name: item for name, item in items.items() if name not in OPTIONAL_FIELDS or item != OPTIONAL_FIELDS[name]
         }
     return {name: to_json_fields(item) for name, item in items.items()} if items else value
+
+
+def format_difference(difference: Difference) -> str:
+    """Say in a sentence whether one candidate is more accurate than another."""
+    p_value = "p < 0.001" if difference.p_value < 0.001 else f"p = {difference.p_value:.3f}"
+    if difference.within_chance:
+        return f"The difference between {difference.better} and {difference.worse} is within chance ({p_value})."
+    return f"{difference.better} is more accurate than {difference.worse} ({p_value})."
 
 
 def format_ending(run: RunInfo) -> str:

@@ -590,20 +590,24 @@ def compare(
     *,
     page: PathName = "compare.html",
     model: Iterable[str] | None = None,
+    gold: str | None = None,
     **options: Unpack[CommonOptions],
 ) -> Comparison:
     """Answer the same `n` rows with several jobs or models, and write a page that shows the answers side by side.
 
     Each job is tried with each name in `model`, and `options` apply to them all. No output changes, and a later run of
-    any candidate reuses its answers.
+    any candidate reuses its answers. With `gold`, which is "COLUMN" or "FIELD=COLUMN", each candidate is scored against
+    the known answers in that column.
     """
     count = parse_count("n", n, MAX_PREVIEW_ROWS)
     targets = [jobs] if isinstance(jobs, Job | str | os.PathLike) else jobs
     job_list = [target if isinstance(target, Job) else Job(target) for target in targets]
     models = list(dict.fromkeys(parse_list(model)))
-    if len(job_list) * max(1, len(models)) < 2:
+    if not isinstance(gold, str | None):
+        raise JobError('gold must be the name of a column, or a text such as "FIELD=COLUMN".')
+    if len(job_list) * max(1, len(models)) < (2 if gold is None else 1):
         advice = "Name two job files, or repeat --model" if uses_flags.get() else "Give two jobs, or two names in model"
-        raise JobError(f"There is only one candidate. {advice}.")
+        raise JobError(f"There is only one candidate. {advice}. With {option_name('gold')}, one is enough.")
 
     names = []
     loaders = []
@@ -612,7 +616,7 @@ def compare(
             name_parts = [job._target] if len(job_list) > 1 else []
             if len(models) > 1:
                 name_parts.append(model_options["model"])
-            names.append(", ".join(name_parts))
+            names.append(", ".join(name_parts) or model_options.get("model", job._target))
             loaders.append(partial(job._load_config, job._merge_options({**options, **model_options})))
     destination = job_list[0]._resolve_path(page)
 
@@ -622,7 +626,7 @@ def compare(
         configs = [load() for load in loaders]
         deadlines = [config.stopping.deadline for config in configs if config.stopping.deadline is not None]
         context.set_deadline(min(deadlines, default=None))
-        return compare_jobs(dict(zip(_make_unique(names), configs, strict=True)), count, destination, context)
+        return compare_jobs(dict(zip(_make_unique(names), configs, strict=True)), count, destination, context, gold)
 
     return job_list[0]._execute(command)
 

@@ -64,22 +64,36 @@ def preview(console: Console, /, target: str, n: int, **flags: Any) -> int:
 
 @click.command(
     cls=JobCommand,
-    epilog=format_examples("bulkgen compare short.toml warm.toml", "bulkgen compare job.toml --model A --model B"),
+    epilog=format_examples(
+        "bulkgen compare short.toml warm.toml",
+        "bulkgen compare job.toml --model A --model B",
+        "bulkgen compare job.toml --gold label -n 200",
+    ),
 )
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True, type=click.Path())
 @click.option("-n", type=ROW_COUNT, default=20, metavar="N", help="Rows to answer. [20]")
 @click.option("--model", multiple=True, metavar="NAME", help="A model to try. Repeats.")
+@click.option("--gold", metavar="[FIELD=]COLUMN", help="Measure accuracy against this column of known answers.")
 @click.option("--page", default="compare.html", type=click.Path(), help="Page to write. [compare.html]")
 @options.as_json
 @options.job_flags(exclude=("model",))
 @click.pass_obj
-def compare(console: Console, /, jobs: tuple[str, ...], n: int, model: tuple[str, ...], page: str, **flags: Any) -> int:
+def compare(
+    console: Console,
+    /,
+    jobs: tuple[str, ...],
+    n: int,
+    model: tuple[str, ...],
+    gold: str | None,
+    page: str,
+    **flags: Any,
+) -> int:
     """Answer the same rows under several jobs or models."""
     console.catch_signals()
     from bulkgen.api.job import compare as compare_jobs
 
     distinct_jobs = [console.create_job(target, flags) for target in dict.fromkeys(jobs)]
-    result = compare_jobs(distinct_jobs, n, page=page, model=model)
+    result = compare_jobs(distinct_jobs, n, page=page, model=model, gold=gold)
     if console.as_json:
         console.print_json(result)
     else:

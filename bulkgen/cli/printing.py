@@ -9,6 +9,7 @@ from bulkgen.cli.terminal import Terminal
 from bulkgen.records import JUDGE, Json
 from bulkgen.results import (
     ApplyResult,
+    Candidate,
     Comparison,
     Overview,
     PackSaving,
@@ -24,6 +25,7 @@ from bulkgen.results import (
     Summary,
     UndoResult,
     format_batch,
+    format_difference,
     format_ending,
     format_endpoint,
 )
@@ -99,9 +101,11 @@ def print_preview(terminal: Terminal, preview: Preview) -> None:
 
 def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
     for candidate in comparison.candidates:
-        passed = f"{candidate.ok:,} of {candidate.rows:,} ({candidate.ok / candidate.rows:.0%})"
+        answered = f"{candidate.ok:,} of {candidate.rows:,} ({candidate.ok / candidate.rows:.0%})"
+        if candidate.failed:
+            answered += f", {candidate.failed:,} failed"
         if candidate.pending:
-            passed += f", {candidate.pending:,} not answered"
+            answered += f", {candidate.pending:,} pending"
         tokens = f"{candidate.prompt_tokens:,} in and {candidate.completion_tokens:,} out"
         if candidate.latency_s is not None:
             tokens += f", {format_seconds(candidate.latency_s)} a row"
@@ -110,12 +114,23 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
             scope = "step" if comparison.step else "job"
             cost += f"; about {format_usd(candidate.projected_cost_usd)} for the whole {scope}"
         terminal.print(candidate.name, color="bold")
-        terminal.print_field("  Passed", passed, "dim")
-        terminal.print_field("  Tokens", tokens, "dim")
-        terminal.print_field("  Cost", cost, "dim")
+        lines = {"Accuracy": _format_accuracy(candidate), "Answered": answered, "Tokens": tokens, "Cost": cost}
+        for label, text in lines.items():
+            if text:
+                terminal.print(text, label=f"  {label:<9} ", color="dim")
+    _print_list(terminal, "Result", [format_difference(difference) for difference in comparison.differences or ()])
     requests = format_count(sum(candidate.requests for candidate in comparison.candidates), "request")
     terminal.print_field("Sent", f"{requests}. A run of any of these reuses its answers.")
     terminal.print_field("Page", comparison.page)
+
+
+def _format_accuracy(candidate: Candidate) -> str:
+    if candidate.accuracy is None:
+        return ""
+    return (
+        f"{candidate.accuracy:.1%} ({candidate.right:,} of {candidate.ok + candidate.failed:,} right; "
+        f"95% interval {candidate.accuracy_low:.1%} to {candidate.accuracy_high:.1%})"
+    )
 
 
 def print_row(terminal: Terminal, row: RowDetails) -> None:

@@ -5,7 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+from bulkgen.commands.accuracy import find_differences, with_accuracy
+from bulkgen.commands.compare_page import write_comparison_page
 from bulkgen.commands.files import JobFiles, validate_page_name
+from bulkgen.commands.gold import Gold
 from bulkgen.commands.plan import open_plan
 from bulkgen.commands.preview import Sample, SampledRow, preview_job
 from bulkgen.commands.sending import load_job_credentials, open_session_to_send
@@ -14,27 +17,29 @@ from bulkgen.config.invocation import has_flag
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.storage import is_same_location
-from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs, truncate
-from bulkgen.output.pages.layout import write_page
 from bulkgen.plan.planner import Plan
 from bulkgen.records import Attempt, UsageTotals
-from bulkgen.results import Candidate, Comparison, PreviewRow
+from bulkgen.results import Candidate, Comparison
 from bulkgen.runtime import RunContext
-from bulkgen.text import format_count, to_json_text
 
 DEFAULT_PAGE = "compare.html"
 
 
-def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: RunContext) -> Comparison:
-    """Compare the jobs, which are given by name, on `count` rows.
+def compare_jobs(
+    configs: dict[str, JobConfig], count: int, page: str, context: RunContext, gold_option: str | None
+) -> Comparison:
+    """Compare the jobs, which are given by name, on `count` rows, and score them if `gold_option` names a column.
 
     The jobs may share an output, so this opens a session for one at a time. All of them, and the name of the page, are
     checked before anything is sent.
     """
     validate_page_name(page, is_default=Path(page).name == DEFAULT_PAGE)
+    gold = None if gold_option is None else Gold(gold_option)
     ids: list[str] = []
     for name, config in configs.items():
-        ids = _choose_ids(name, config, ids, count, page, context)
+        ids = _choose_ids(name, config, ids, count, page, context, gold)
+    if gold and gold.warning:
+        context.observer.warn(gold.warning)
 
     samples: dict[str, Sample] = {}
     for name, config in configs.items():
@@ -44,11 +49,15 @@ def compare_jobs(configs: dict[str, JobConfig], count: int, page: str, context: 
         context.already_spent = UsageTotals.total(earlier)
         samples[name] = _preview_candidate(config, context, ids)
 
-    candidates = [_summarize_candidate(name, sample) for name, sample in samples.items()]
-    cards = compress_cards(_build_cards(ids, samples))
+    marks = {name: gold.mark(name, [row.result for row in samples[name].rows]) if gold else {} for name in samples}
+    candidates = [
+        with_accuracy(_summarize_candidate(name, sample), marks[name].values()) for name, sample in samples.items()
+    ]
     step = next(filter(None, (config.selected_step for config in configs.values())), None)
-    write_page(page, "compare.html", [cards], candidates=candidates, row_count=len(ids), step=step)
-    return Comparison(candidates=candidates, page=page, step=step)
+    differences = find_differences(marks) if gold else None
+    comparison = Comparison(candidates=candidates, page=page, step=step, gold=gold_option, differences=differences)
+    write_comparison_page(comparison, ids, samples, gold, marks)
+    return comparison
 
 
 def _share_budget(first: JobConfig, second: JobConfig) -> bool:
@@ -58,18 +67,23 @@ def _share_budget(first: JobConfig, second: JobConfig) -> bool:
 
 
 def _choose_ids(
-    name: str, config: JobConfig, chosen: list[str], count: int, page: str, context: RunContext
+    name: str, config: JobConfig, chosen: list[str], count: int, page: str, context: RunContext, gold: Gold | None
 ) -> list[str]:
     """Return those of the chosen ids that this job can answer too. If none are chosen yet, choose `count` of them."""
     with _plan_candidate(config, page, context, is_first=not chosen) as plan:
         # Planning has found the files that the templates include.
         JobFiles.from_config(plan.prepared.config, plan.prepared.included_files).validate_destination(page)
-        positions = (
-            plan.table.find_positions(chosen) if chosen else plan.table.sample_positions(count, with_failed=True)
-        )
+        if chosen:
+            positions = plan.table.find_positions(chosen)
+        elif gold:
+            positions = gold.choose_positions(plan, count)
+        else:
+            positions = plan.table.sample_positions(count, with_failed=True)
         if not positions:
             problem = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
             raise JobError(f"{name} has {problem}.")
+        if gold:
+            gold.add_candidate(name, plan, positions)
         return [plan.staging.row_at(position).scanned.id for position in positions]
 
 
@@ -156,29 +170,3 @@ def _project_cost(rows: list[SampledRow], sample: Sample) -> float | None:
 def _distinct_attempts(rows: list[SampledRow]) -> list[Attempt]:
     """Return the attempts of these rows. Rows can share a request, and then its attempts are listed only once."""
     return list({attempt.number: attempt for row in rows for attempt in row.attempts}.values())
-
-
-def _build_cards(ids: list[str], samples: dict[str, Sample]) -> list[Card]:
-    """Return a card for each row, with a panel for each candidate."""
-    rows_by_candidate = {name: {row.result.id: row for row in sample.rows} for name, sample in samples.items()}
-    cards = []
-    for position, row_id in enumerate(ids):
-        missing = SampledRow(PreviewRow(id=row_id, status="pending"), {}, [])
-        rows = {name: rows_by_id.get(row_id, missing) for name, rows_by_id in rows_by_candidate.items()}
-        inputs = {column: value for row in rows.values() for column, value in row.inputs.items()}
-        panels = [_build_candidate_panel(name, row) for name, row in rows.items()]
-        tags = ["failed"] if any(row.result.status == "failed" for row in rows.values()) else []
-        cards.append(Card(position, row_id, format_inputs(inputs), panels, tags))
-    return cards
-
-
-def _build_candidate_panel(name: str, row: SampledRow) -> Panel:
-    result = row.result
-    if result.status != "ok":
-        return Panel(name, error=truncate(result.error or "Not answered"))
-    panel = build_panel(name, result.content or to_json_text(result.tool_calls), has_fields=result.fields is not None)
-    tokens = sum(attempt.usage.completion_tokens or 0 for attempt in row.attempts)
-    panel.note = f"{format_count(tokens, 'token')} out, {format_count(len(row.attempts), 'request')}"
-    if result.judge_reason:
-        panel.note += f". Judge: {result.judge_reason}"
-    return panel

@@ -253,6 +253,10 @@ class StagingTable:
             WHERE set_aside = '' AND is_failure_permanent IS NOT 1"""
         return (number for (number,) in self._db.execute(query))
 
+    def answerable_ids(self) -> Iterator[tuple[int, str]]:
+        """Yield the position and the id of each row that is not excluded, in order."""
+        return iter(self._db.execute("SELECT position, id FROM staged WHERE set_aside = '' ORDER BY position"))
+
     def rows_of_inputs(self, numbers: list[int]) -> list[RowChoice]:
         """Return the staged rows that were made from these input rows, in order."""
         query = f"""SELECT {INPUT_NUMBER} AS input_number, position, id, set_aside, problem FROM staged

@@ -32,6 +32,8 @@ class Panel(Struct, omit_defaults=True):
     problems: list[tuple[str, str, tuple[str, ...]]] = []
     # On the review page, this says that the row publishes an earlier text, which the editor can withdraw.
     can_withdraw: bool = False
+    # In a comparison with known answers, this is "right" or "wrong".
+    mark: str = ""
 
 
 class Card(Struct, omit_defaults=True):

@@ -1,13 +1,20 @@
-"""Bar charts as plain values. The page draws them with CSS, so that they stay sharp and readable on a phone."""
+"""Charts as plain values. The page draws them with CSS, so that they stay sharp and readable on a phone."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from bulkgen.results import Candidate
+from bulkgen.text import format_usd
+
 MAX_BINS = 24
 # This keeps a value that is round except for a floating-point error from being rounded up further.
 FLOAT_TOLERANCE = 1e-9
+# Costs that differ by more than this factor get a logarithmic axis.
+MAX_LINEAR_RATIO = 10
+# Points that are closer than this fraction of each axis share a marker, so that none hides another.
+MIN_POINT_DISTANCE = 0.04
 
 
 class Segment(NamedTuple):
@@ -45,6 +52,69 @@ class Chart(NamedTuple):
     def axis_max(self) -> float:
         heights = [sum(segment.value for segment in bar.segments) for bar in self.bars]
         return _round_up(max(heights, default=0))
+
+
+class Tick(NamedTuple):
+    """A label on an axis, at a fraction of its length."""
+
+    offset: float
+    label: str
+
+
+class Point(NamedTuple):
+    """The marker of one or more candidates and the ends of its interval, as fractions of the axes."""
+
+    ranks: list[int]
+    x: float
+    y: float
+    low: float
+    high: float
+
+
+class AccuracyPlot(NamedTuple):
+    """A scatter plot of accuracy against projected cost."""
+
+    points: list[Point]
+    cost_ticks: list[Tick]
+    accuracy_ticks: list[Tick]
+    is_logarithmic: bool
+
+
+def plot_accuracy(ranking: list[Candidate]) -> AccuracyPlot | None:
+    """Plot the scored candidates, numbered from 1. Leave out those without a price, and return None if all are."""
+    costs = {rank: cost for rank, each in enumerate(ranking, 1) if (cost := each.projected_cost_usd) is not None}
+    if not costs:
+        return None
+    cheapest = min(costs.values())
+    dearest = max(costs.values())
+    is_logarithmic = cheapest > 0 and dearest > cheapest * MAX_LINEAR_RATIO
+    if is_logarithmic:
+        powers = range(math.floor(math.log10(cheapest)), math.ceil(math.log10(dearest)) + 1)
+        tick_costs = [10.0**power for power in powers]
+    else:
+        tick_costs = [_round_up(dearest) * fraction for fraction in (0, 0.5, 1)]
+    scale = math.log10 if is_logarithmic else float
+    # The accuracy axis starts at a multiple of 20% below every interval, so that small differences can be seen.
+    bottom = math.floor(min(candidate.accuracy_low or 0 for candidate in ranking) * 5) / 5
+
+    def to_x(cost: float) -> float:
+        return (scale(cost) - scale(tick_costs[0])) / (scale(tick_costs[-1]) - scale(tick_costs[0]))
+
+    def to_y(accuracy: float | None) -> float:
+        return ((accuracy or 0) - bottom) / (1 - bottom)
+
+    points: list[Point] = []
+    for rank, cost in costs.items():
+        each = ranking[rank - 1]
+        point = Point([rank], to_x(cost), to_y(each.accuracy), to_y(each.accuracy_low), to_y(each.accuracy_high))
+        near = (other for other in points if math.dist((other.x, other.y), (point.x, point.y)) < MIN_POINT_DISTANCE)
+        if neighbour := next(near, None):
+            neighbour.ranks.append(rank)
+        else:
+            points.append(point)
+    cost_ticks = [Tick(to_x(cost), format_usd(cost).removesuffix(".00")) for cost in tick_costs]
+    accuracy_ticks = [Tick(quarter / 4, f"{bottom + (1 - bottom) * quarter / 4:.0%}") for quarter in range(5)]
+    return AccuracyPlot(points, cost_ticks, accuracy_ticks, is_logarithmic)
 
 
 def histogram(title: str, values: Sequence[float], unit: str, min_bin_width: float) -> Chart:

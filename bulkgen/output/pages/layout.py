@@ -10,16 +10,18 @@ import jinja2
 
 from bulkgen.io.storage import get_storage
 from bulkgen.output.pages.cards import PageData
-from bulkgen.results import format_batch, format_ending, format_endpoint
+from bulkgen.results import format_batch, format_difference, format_ending, format_endpoint
 from bulkgen.text import format_cost, format_count, format_seconds, format_usd, shorten
 
 FILTERS: dict[str, Any] = {
     "batch": format_batch,
     "cost": format_cost,
+    "difference": format_difference,
     "dollars": format_usd,
     "ending": format_ending,
     "endpoint": format_endpoint,
     "number": "{:,}".format,
+    "percent": "{:.1%}".format,
     "quantity": format_count,
     "seconds": format_seconds,
     "shorten": shorten,

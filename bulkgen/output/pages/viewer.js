@@ -4,7 +4,7 @@ const MORE_ROWS = 200;
 const MAX_PRINTED_ROWS = 2000;
 const MAX_UNFOLDED_LENGTH = 700;
 const FIRST_INPUTS = 8;
-const TONES = { ok: "ok", approved: "ok", edited: "ok", failed: "failed", rejected: "failed", skipped: "skipped", changed: "plain", new: "plain", waiting: "waiting" };
+const TONES = { ok: "ok", approved: "ok", edited: "ok", failed: "failed", rejected: "failed", skipped: "skipped", changed: "plain", new: "plain", waiting: "waiting", right: "ok", wrong: "failed" };
 const byId = (id) => document.getElementById(id);
 const formatNumber = (number) => number.toLocaleString("en");
 const formatRows = (number) => `${formatNumber(number)} ${number === 1 ? "row" : "rows"}`;
@@ -45,7 +45,7 @@ const panelElement = (panel) =>
   createElement(
     "div",
     { className: "panel" },
-    panel.title && createElement("h4", {}, panel.title),
+    panel.title && createElement("h4", {}, panel.title, panel.mark && tagElement(panel.mark)),
     panel.error && createElement("p", { className: "error" }, panel.error),
     panel.fields ? listElement(panel.fields, "fields") : panel.text && textElement(panel.text),
     panel.note && createElement("small", {}, panel.note),

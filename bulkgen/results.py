@@ -242,6 +242,8 @@ class PreviewRow(Result):
     judge_reason: str | None = None
     # This is the last reply of a row that failed validation, was cut off or was refused.
     failed_text: str | None = None
+    # Whether the answer or the error is that of the second model of `[escalate]`.
+    escalated: bool = False
     steps: dict[str, "PreviewRow"] = field(default_factory=dict)
 
     @property

@@ -283,6 +283,8 @@ def _print_preview_row(terminal: Terminal, row: PreviewRow, indent: int) -> None
         terminal.print(row.error or "not answered", color="red", indent=indent)
     if row.failed_text:
         terminal.print(row.failed_text, label="It said: ", color="dim", indent=indent)
+    if row.escalated:
+        terminal.print("Escalated to the second model.", color="dim", indent=indent)
     if row.status == "ok" and row.judge_reason:
         terminal.print(row.judge_reason, label="Judge: ", color="dim", indent=indent)
 

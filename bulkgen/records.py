@@ -210,6 +210,13 @@ class Attempt(Struct, array_like=True, omit_defaults=True, gc=False):
         return 1 if not self.call or self.call == self.number else 0
 
     @property
+    def route(self) -> str:
+        """Return the name of the route that it took, which is empty for the job's own."""
+        if self.purpose == JUDGE:
+            return JUDGE
+        return ESCALATE if self.is_escalated else ""
+
+    @property
     def has_other_prompt(self) -> bool:
         return self.other_prompt is not None
 

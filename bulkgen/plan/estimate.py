@@ -10,6 +10,7 @@ from msgspec import structs
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import command_name
 from bulkgen.plan.planner import Plan
+from bulkgen.prompts.request import replace_chat_fields
 from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, EndpointConfig, endpoint_configs
 from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
@@ -25,11 +26,11 @@ from bulkgen.providers.prices import (
 from bulkgen.providers.provider_tools import count_allowed_uses
 from bulkgen.providers.request_body import build_judge_body
 from bulkgen.providers.routes import route_endpoints
-from bulkgen.records import JUDGE, Attempt, Json, LearnedLimits, Request, Usage, decode_request
+from bulkgen.records import ESCALATE, JUDGE, Attempt, Json, LearnedLimits, Request, Usage, decode_request
 from bulkgen.results import PackSaving, Projection
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import recent_answers, total_usage
-from bulkgen.text import encode_json, format_count
+from bulkgen.text import encode_json, format_count, format_usd
 
 if TYPE_CHECKING:
     from bulkgen.plan.pack_estimate import PackForecast
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
 SAMPLE_ROWS = 500
 # A verdict is a sentence or two in a JSON object.
 ASSUMED_VERDICT_TOKENS = 80
+# For each later route, these are what an estimate calls its model and its requests.
+ROUTE_MODELS = {JUDGE: "The judge", ESCALATE: "The second model"}
+ROUTE_REQUESTS = {JUDGE: "Verdicts", ESCALATE: "Escalations"}
 # `plan` suggests packs of at most this many rows, and with replies of at most this many tokens.
 SUGGESTED_PACK = 25
 SUGGESTED_PACK_TOKENS = 4000
@@ -141,12 +145,17 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None, *, pack: int
     request_bytes = plan.counts.bytes_to_send / plan.counts.to_send
     history = list(recent_answers(journal, SAMPLE_ROWS))
     answered_rows = min(rows, round(rows * plan.counts.to_judge / plan.counts.to_send))
-    pack = pack or config.costs.pack
-    packs = _forecast_packs(plan, rows - answered_rows, pack, history)
-    answers = _expect_answers(plan, request, request_bytes, rows - answered_rows, history, packs)
-    loads = [answers] if answers.rows else []
+    escalated_rows = min(rows - answered_rows, round(rows * plan.counts.to_escalate / plan.counts.to_send))
+    new_rows = rows - answered_rows - escalated_rows
+    packs = _forecast_packs(plan, new_rows, pack or config.costs.pack, history)
+    answers = _expect_answers(plan, request, request_bytes, new_rows, history, packs)
+    loads = [answers]
+    if config.validation.escalate:
+        loads.append(_expect_escalations(plan, answers, request_bytes, escalated_rows, history))
     if config.validation.judge:
         loads.append(_expect_verdicts(plan, journal, answers, request_bytes, rows, history))
+    notes = [load.note for load in loads if load.rows or (load.route and answers.rows)]
+    loads = [load for load in loads if load.rows]
 
     costs, cost_notes = zip(*(_estimate_cost(config, load) for load in loads), strict=True)
     batch_factors = [_find_batch_factor(config, load) for load in loads]
@@ -154,8 +163,9 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None, *, pack: int
     if config.batches.batch and loads[0].can_be_batched:
         seconds = None
         time_note = f"It is {batch_factors[0]:.2g} of the live price, and a batch may take up to 24 hours."
-        if len(loads) > 1:
-            time_note += " Verdicts take another batch." if loads[1].can_be_batched else " Verdicts are sent live."
+        for load in loads[1:]:
+            sent_how = "take another batch" if load.can_be_batched else "are sent live"
+            time_note += f" {ROUTE_REQUESTS[load.route]} {sent_how}."
     else:
         seconds, time_note = _estimate_time(config, journal, loads)
         saving_usd = sum((cost or 0.0) * (1 - factor) for cost, factor in zip(costs, batch_factors, strict=True))
@@ -166,7 +176,7 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None, *, pack: int
         completion_tokens=sum(load.usage.completion_tokens or 0 for load in loads),
         cost_usd=None if None in costs else sum(costs),
         seconds=seconds,
-        basis=" ".join([*(load.note for load in loads), *_choose_cost_notes(costs, cost_notes), time_note]),
+        basis=" ".join([*notes, *_choose_cost_notes(loads, costs, cost_notes), time_note]),
         batch_saving_usd=batch_saving_usd,
         packs=packs,
     )
@@ -174,7 +184,7 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None, *, pack: int
 
 def suggest_pack(plan: Plan, journal: Journal, alone: Estimate) -> PackSaving | None:
     """Return what `pack` would save a job that does not use it, if its shared instructions are most of the bill."""
-    rows = plan.counts.to_send - plan.counts.to_judge
+    rows = plan.counts.to_send - plan.counts.to_judge - plan.counts.to_escalate
     request = request_at(plan, plan.table.first_queued_for_answer())
     if plan.prepared.config.costs.pack > 1 or request is None or rows < SUGGESTED_PACK:
         return None
@@ -221,7 +231,7 @@ def _expect_answers(
 ) -> _RouteLoad:
     """Return what the job's own model will be sent for this many rows, which includes tool turns and repairs."""
     endpoints = endpoint_configs(plan.prepared.config)
-    history = [([attempt for attempt in attempts if attempt.purpose != JUDGE], body) for attempts, body in history]
+    history = [([attempt for attempt in attempts if not attempt.route], body) for attempts, body in history]
     answers = _summarise_past((packs.convert(attempts) if packs else attempts, body) for attempts, body in history)
     same_model = [answer for answer in answers if answer.attempts[-1].model_requested == request.model]
     if answers:
@@ -243,6 +253,37 @@ def _expect_answers(
     if packs and packs.size > 1:
         note = f"{packs.describe()} {note}"
     return _RouteLoad(endpoints, request, rows, per_row, same_model, note, packs.effect.requests if packs else 1.0)
+
+
+def _expect_escalations(
+    plan: Plan, answers: _RouteLoad, request_bytes: float, known_rows: int, history: _History
+) -> _RouteLoad:
+    """Return what the second model will be sent, for the rows that are known to need it and a share of `answers`."""
+    config = plan.prepared.config
+    escalate = config.validation.escalate
+    assert escalate
+    endpoints = route_endpoints(config, ESCALATE)
+    request = replace_chat_fields(answers.request, {**escalate.params, "model": endpoints[0].model or escalate.model})
+    escalations = [([attempt for attempt in attempts if attempt.is_escalated], body) for attempts, body in history]
+    past = [each for each in _summarise_past(escalations) if each.attempts[-1].model_requested == request.model]
+    if past:
+        per_row = _tokens_from_answers(past, request_bytes)
+    else:
+        body = plan.prepared.build_body(request, [], endpoints[0].profile)
+        per_row = _tokens_from_request(request, body, request_bytes)
+        if answers.past and answers.requests_per_row == 1:  # A packed answer's tokens include the pack's JSON.
+            per_row = per_row._replace(completion=answers.per_row.completion)
+
+    share = fmean(bool(attempts) for attempts, _ in escalations) if escalations else 0.0
+    load = _RouteLoad(endpoints, request, known_rows + round(share * answers.rows), per_row, past, "")
+    notes = [f"The second model is included for {format_count(load.rows, 'row')}."] if load.rows else []
+    if answers.rows and share:
+        notes.append(f"It was needed for {share:.0%} of {format_count(len(history), 'earlier row')}.")
+    elif answers.rows:
+        added_usd, _ = _estimate_cost(config, load._replace(rows=answers.rows))
+        at_most = f"; if all did, that would add {format_usd(added_usd)}" if added_usd else ""
+        notes.append(f"No {'other ' if known_rows else ''}row is assumed to need the second model{at_most}.")
+    return load._replace(note=" ".join(notes))
 
 
 def _expect_verdicts(
@@ -344,11 +385,13 @@ def _estimate_cost(config: JobConfig, load: _RouteLoad) -> tuple[float | None, s
     return None, f'The cost is unknown: add [prices."{model}"] to the job.'
 
 
-def _choose_cost_notes(costs: Sequence[float | None], notes: Sequence[str]) -> list[str]:
+def _choose_cost_notes(loads: list[_RouteLoad], costs: Sequence[float | None], notes: Sequence[str]) -> list[str]:
     """Return the sentences about the unknown costs if there are any, or else those about all, without repeats."""
     unknown = [note for cost, note in zip(costs, notes, strict=True) if cost is None]
-    first, *others = dict.fromkeys(unknown or notes)
-    return [first, *(note.replace("Cost is", "The judge's cost is") for note in others)]
+    if unknown:
+        return list(dict.fromkeys(unknown))
+    others = [(load, note) for load, note in zip(loads, notes, strict=True) if note != notes[0]]
+    return [notes[0], *(note.replace("Cost is", f"{ROUTE_MODELS[load.route]}'s cost is") for load, note in others)]
 
 
 def _find_batch_factor(config: JobConfig, load: _RouteLoad) -> float:

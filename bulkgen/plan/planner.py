@@ -87,6 +87,8 @@ class PlanCounts:
     to_send: int = 0
     # Those of the rows to send that need only the judge's verdict.
     to_judge: int = 0
+    # Those of them that go straight to the second model.
+    to_escalate: int = 0
     # Rows that are waiting for a batch that is already open.
     in_batches: int = 0
     # Rows that need no request, because they share an equal one.
@@ -314,6 +316,8 @@ class Planner:
         self._apply_limit()
         if self._prepared.judge:
             self.counts.to_judge = self._table.count_queued_for_verdict()
+        if self._prepared.rules.escalation:
+            self.counts.to_escalate = self._table.count_queued_for_second_model()
         if self._counts_waiting_rows:
             self.counts.unmatched_withdrawals = 0
         for history in staging.removed_rows():

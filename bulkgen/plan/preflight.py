@@ -1,7 +1,8 @@
 """Checks a job against its endpoints and its scanned input, before any request is sent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
+from typing import Any
 
 from bulkgen.config.settings import CHAT_FIELDS, JobConfig
 from bulkgen.errors import JobError, suggest, uses_flags
@@ -12,7 +13,7 @@ from bulkgen.providers.model_names import can_turn_off_reasoning, is_gpt_from
 from bulkgen.providers.prices import Prices
 from bulkgen.providers.profiles import LIVE_ONLY_PARAMS, Profile, require_batches
 from bulkgen.providers.routes import route_endpoints
-from bulkgen.records import JUDGE, InputSummary
+from bulkgen.records import ESCALATE, JUDGE, InputSummary
 from bulkgen.runtime import Observer
 
 
@@ -22,7 +23,7 @@ def check_job(prepared: PreparedJob, input_summary: InputSummary, observer: Obse
     param_names = {*config.prompts.params, *config.prompts.flag_params, *(prepared.overrides or {})}
     warnings = [
         *_check_endpoints(prepared, input_summary),
-        *_check_judge(config, input_summary),
+        *_check_routes(prepared, input_summary),
         *_request_warnings(input_summary),
         *_param_warnings(param_names, input_summary.overridden_fields),
     ]
@@ -74,24 +75,39 @@ def _check_endpoints(prepared: PreparedJob, input_summary: InputSummary) -> list
         if config.connection.prompt_cache and endpoint.profile.name == "anthropic" and endpoint.profile.api == "chat":
             warnings.append('Anthropic caches nothing over chat completions. Remove api, or set it to "messages".')
         warnings += _provider_warnings(endpoint.profile, endpoint_models, fields)
-        warnings += _tool_warnings(prepared, endpoint.profile, endpoint_models, fields)
+        warnings += _tool_warnings(prepared, endpoint.profile, endpoint_models, fields, {})
     return list(dict.fromkeys(warnings))
 
 
-def _check_judge(config: JobConfig, input_summary: InputSummary) -> list[str]:
-    """Raise JobError if the judge's endpoints cannot serve it. Otherwise return their warnings, without repeats."""
-    judge = config.validation.judge
-    if judge is None:
-        return []
-    models = [config.judge_model] if config.judge_model else sorted(input_summary.models)
-    warnings = list(_param_warnings(set(judge.params), set()))
-    for endpoint in route_endpoints(config, JUDGE):
+def _check_routes(prepared: PreparedJob, input_summary: InputSummary) -> Iterator[str]:
+    config = prepared.config
+    if judge := config.validation.judge:
+        models = [config.judge_model] if config.judge_model else sorted(input_summary.models)
+        yield from _check_route(prepared, JUDGE, models, judge.params, set())
+    if escalate := config.validation.escalate:
+        yield from _check_route(prepared, ESCALATE, [escalate.model], escalate.params, input_summary.fields_used)
+
+
+def _check_route(
+    prepared: PreparedJob, route: str, models: list[str], params: Mapping[str, Any], job_fields: set[str]
+) -> list[str]:
+    """Raise JobError if a route's endpoints cannot serve it. Otherwise return their warnings, without repeats.
+
+    `job_fields` are the fields of the job's own requests that the route is sent too.
+    """
+    config = prepared.config
+    warnings = list(_param_warnings(set(params), set()))
+    for endpoint in route_endpoints(config, route):
         endpoint_models = [endpoint.model] if endpoint.model else models
         _require_prices(config, endpoint.profile, endpoint_models)
-        # An unknown model that the judge takes from the job has been reported already.
-        named_models = endpoint_models if judge.model or endpoint.shared_index is None else []
-        warnings += _provider_warnings(endpoint.profile, named_models, set(judge.params))
-    return [f"[judge]: {warning}" for warning in dict.fromkeys(warnings)]
+        # What the route takes from the job, and sends to the job's address, has been reported already.
+        has_own_address = endpoint.shared_index is None
+        named_models = endpoint_models if has_own_address or "model" in config.connection.routes[route] else []
+        fields = {*params, *job_fields} if has_own_address else set(params)
+        warnings += _provider_warnings(endpoint.profile, named_models, fields)
+        if route == ESCALATE:
+            warnings += _tool_warnings(prepared, endpoint.profile, endpoint_models, {*params, *job_fields}, params)
+    return [f"[{route}]: {warning}" for warning in dict.fromkeys(warnings)]
 
 
 def _require_prices(config: JobConfig, profile: Profile, models: list[str]) -> None:
@@ -122,10 +138,12 @@ def _ignored_fields(profile: Profile, fields: set[str]) -> list[str]:
     return sorted(ignored)
 
 
-def _tool_warnings(prepared: PreparedJob, profile: Profile, models: list[str], fields: set[str]) -> Iterator[str]:
+def _tool_warnings(
+    prepared: PreparedJob, profile: Profile, models: list[str], fields: set[str], route_params: Mapping[str, Any]
+) -> Iterator[str]:
     """Warn where a model is known to refuse tools. A refusal is free and the rule may be lifted, so the job runs."""
     template = prepared.request_template
-    params = template.params | template.flag_params | (prepared.overrides or {})
+    params = template.params | template.flag_params | dict(route_params) | (prepared.overrides or {})
     if not (template.tools or "tools" in fields):
         return
     for model in models:

@@ -172,13 +172,17 @@ class PlanTable:
         requests = f"SELECT request FROM planned WHERE {IS_OVER_LIMIT} AND NOT is_private"
         return int(self._journal.scalar(f"SELECT count(*) FROM planned WHERE is_follower AND request IN ({requests})"))
 
+    def count_queued_for_second_model(self) -> int:
+        query = "SELECT count(*) FROM planned WHERE is_queued AND is_escalated AND NOT unjudged_request"
+        return int(self._journal.scalar(query))
+
     def count_queued_for_verdict(self) -> int:
         """Return the number of queued rows that need only the judge's verdict."""
         return int(self._journal.scalar("SELECT count(*) FROM planned WHERE is_queued AND unjudged_request"))
 
     def first_queued_for_answer(self) -> int | None:
-        """Return the position of the first queued row that needs more than the judge's verdict."""
-        query = "SELECT min(position) FROM planned WHERE is_queued AND NOT unjudged_request"
+        """Return the position of the first queued row that needs an answer from the job's own model."""
+        query = "SELECT min(position) FROM planned WHERE is_queued AND NOT (unjudged_request OR is_escalated)"
         position: int | None = self._journal.scalar(query)
         return position
 

@@ -10,9 +10,8 @@ from msgspec import structs
 
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import primary_profile
-from bulkgen.providers.packs import pack_key, pack_request, pack_schema, why_alone
+from bulkgen.providers.packs import pack_key, pack_request, why_alone
 from bulkgen.providers.prices import size_as_text
-from bulkgen.providers.request_body import build_body
 from bulkgen.records import Attempt, Json, Request
 from bulkgen.text import encode_json, format_count
 
@@ -151,15 +150,7 @@ class PackForecast:
         return Effect(requests, packed_bytes / overhead.mean_request, packed * ITEM_TOKENS)
 
     def _build_pack_body(self, requests: list[Request]) -> Json:
-        prepared = self._prepared
-        return build_body(
-            pack_request(requests),
-            [],
-            primary_profile(prepared.config),
-            prepared.request_template,
-            pack_schema(prepared.code.validators.schema),
-            prompt_cache=prepared.config.connection.prompt_cache,
-        )
+        return self._prepared.build_pack_body(pack_request(requests), primary_profile(self._prepared.config))
 
 
 def _measure(body: Json) -> int:

@@ -112,6 +112,14 @@ class PreparedJob(NamedTuple):
         prompt_cache = self.config.connection.prompt_cache
         return build_body(request, later_messages, profile, self.request_template, schema, prompt_cache=prompt_cache)
 
+    def build_pack_body(self, request: Request, profile: Profile) -> Json:
+        """Build the body for a request that stands for several rows, and asks for a list of their answers."""
+        from bulkgen.providers.packs import pack_schema  # Most jobs have no packs.
+
+        schema = pack_schema(self.code.validators.schema)
+        prompt_cache = self.config.connection.prompt_cache
+        return build_body(request, [], profile, self.request_template, schema, prompt_cache=prompt_cache)
+
 
 @contextmanager
 def prepare_job(

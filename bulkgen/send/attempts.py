@@ -31,7 +31,10 @@ class AttemptTracker:
     def start_attempt(
         self, item: WorkItem, endpoint: Endpoint, estimate: Usage, reservation: Reservation | None, now: float
     ) -> Attempt:
-        """Reserve budget for a live request, and record its attempt as interrupted in case no reply ever arrives."""
+        """Reserve budget for a live request, and record its attempt as interrupted in case no reply ever arrives.
+
+        For a pack, each row's share is recorded, and the attempt that is returned stands for the whole call.
+        """
         self.latest_attempt += 1
         attempt = Attempt(
             self.latest_attempt,
@@ -53,10 +56,22 @@ class AttemptTracker:
             attempt.endpoint = endpoint.config.name
             attempt.provider = endpoint.profile.name
         self._cost_tracker.reserve_attempt(item, endpoint, attempt, reservation)
+        if item.members:
+            self._start_shares(item, attempt)
+            return attempt
         self._writer.start_attempt(item.planned.request, attempt)
         if item.is_private:
             self._writer.claim_attempt(item.planned.row, attempt.number)
         return attempt
+
+    def _start_shares(self, pack: WorkItem, whole: Attempt) -> None:
+        from bulkgen.send.packing import split_attempt  # Most jobs have no packs.
+
+        for row, share in zip(pack.members, split_attempt(pack, whole), strict=True):
+            self.latest_attempt = share.number
+            self._writer.start_attempt(row.planned.request, share)
+            if row.is_private:
+                self._writer.claim_attempt(row.planned.row, share.number)
 
     def finish_attempt(
         self, item: WorkItem, endpoint: Endpoint, started: Attempt, reply: Reply, *, is_fallback: bool

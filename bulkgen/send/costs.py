@@ -89,7 +89,8 @@ class CostTracker:
     def estimate_usage(self, item: WorkItem) -> Usage:
         """Return the number of tokens that the encoded request is likely to use."""
         prompt_tokens = estimate_prompt_tokens(item.payload.text_bytes, item.payload.images)
-        completion_tokens = round(self._mean_completion_tokens.get(item.payload.route, ASSUMED_COMPLETION_TOKENS))
+        row_tokens = self._mean_completion_tokens.get(item.payload.route, ASSUMED_COMPLETION_TOKENS)
+        completion_tokens = round(row_tokens * len(item.members) if item.members else row_tokens)
         if max_tokens := item.outgoing_request.max_tokens:
             completion_tokens = min(completion_tokens, max_tokens)
         return Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
@@ -167,7 +168,7 @@ class CostTracker:
     ) -> None:
         """Set the cost of a finished attempt, and replace the reservation of `started` with what was spent."""
         if reply.usage:
-            self._update_estimates(item.route, reply.usage)
+            self._update_estimates(item.route, reply.usage, len(item.members) or 1)
         elif reply.maybe_billed:
             attempt.usage = _estimate_billed_usage(started.usage, reply)
             attempt.usage_estimated = True
@@ -281,10 +282,11 @@ class CostTracker:
         output_rate = min(HIGHEST_PRICE.output, max(earlier.output, output_rate))
         self._learned_prices[key] = Price(input_rate, output_rate, input_rate)
 
-    def _update_estimates(self, route: str, usage: Usage) -> None:
+    def _update_estimates(self, route: str, usage: Usage, rows: int) -> None:
         if usage.completion_tokens:
-            mean = self._mean_completion_tokens.get(route, usage.completion_tokens)
-            self._mean_completion_tokens[route] = mean + (usage.completion_tokens - mean) * SMOOTHING_FACTOR
+            row_tokens = usage.completion_tokens / rows
+            mean = self._mean_completion_tokens.get(route, row_tokens)
+            self._mean_completion_tokens[route] = mean + (row_tokens - mean) * SMOOTHING_FACTOR
         if usage.cost_usd and usage.total_tokens:
             self._usd_per_token[route] = usage.cost_usd / usage.total_tokens
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict, deque
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
 
@@ -31,8 +32,11 @@ from bulkgen.send.worker import Worker
 from bulkgen.state.journal import Journal
 from bulkgen.state.judgements import JudgementStore
 
+if TYPE_CHECKING:
+    from bulkgen.send.packing import Packer
+
 # To bound memory, no new row is started while this many rows are waiting to be sent again, are running tools or
-# validators, or are blocked on particular endpoints.
+# validators, or are blocked on particular endpoints. Whatever waits to be sent is assumed to be a full pack.
 MAX_DELAYED_ROWS = 4096
 MAX_PROCESSING_ROWS = 1024
 MAX_BLOCKED_ROWS = 1024
@@ -71,6 +75,7 @@ class Dispatcher:
         stop_controller: StopController,
         progress: Progress,
         clock: Clock,
+        packer: "Packer | None",
     ) -> None:
         self._job = job
         self._worker = worker
@@ -88,6 +93,10 @@ class Dispatcher:
         self._stop_controller = stop_controller
         self._progress = progress
         self._clock = clock
+        pack_size = job.config.costs.pack
+        self._packer = packer
+        self._max_delayed_calls = MAX_DELAYED_ROWS // pack_size
+        self._max_blocked_calls = MAX_BLOCKED_ROWS // pack_size
         self._has_several_endpoints = len(routes.endpoints) > 1
         self._rows_may_have_stopped_last_run = _last_stop_reason(journal) in stops.REASONS_ROWS_CAN_CAUSE
         max_in_flight = min(progress.total, job.config.rate_limits.concurrency or progress.total)
@@ -135,7 +144,7 @@ class Dispatcher:
         return 0.0 if self._resolve_ambiguous_errors() else wait_s
 
     def has_rows_left(self) -> bool:
-        return bool(self._next_items or self._queue or any(self._blocked.values()))
+        return bool(self._next_items or self._queue or self._packer or any(self._blocked.values()))
 
     # Choosing the next row
 
@@ -152,7 +161,10 @@ class Dispatcher:
             if not delay_s:
                 continue
             wait_s = min(wait_s, delay_s)
-            if not pool.has_active_besides(candidates) or sum(map(len, self._blocked.values())) >= MAX_BLOCKED_ROWS:
+            if (
+                not pool.has_active_besides(candidates)
+                or sum(map(len, self._blocked.values())) >= self._max_blocked_calls
+            ):
                 self._next_items[route] = item
                 return wait_s
             indexes = tuple(sorted(endpoint.index for endpoint in candidates))
@@ -174,16 +186,20 @@ class Dispatcher:
         return self._retry_policy.ambiguous_errors[endpoint.index].allows_request(endpoint.in_flight)
 
     def _take_item(self, route: str, now: float) -> WorkItem | None:
-        """Return the next row that needs a request on this route.
+        """Return the next row or pack that needs a request on this route.
 
         On the way, start processing any row that has a stored reply, and fail any that has no attempts left.
         """
         while not self._stop_controller.is_stopping:
+            is_probe = not route and self._needs_probe()
             if route:
                 item = self._queue.take_delayed(route, now)
             else:
-                item = self._queue.take(now, probe=self._needs_probe(), max_delayed=self._max_delayed_rows())
+                item = self._queue.take(now, probe=is_probe, max_delayed=self._max_delayed_rows())
             if item is None:
+                # Rows that are held for a pack wait for as long as like rows may still come.
+                if self._packer and not (route or self._queue.has_unstarted_rows):
+                    return self._packer.flush()
                 break
             if item.unprocessed_reply:
                 self.resume(item)
@@ -192,8 +208,14 @@ class Dispatcher:
                 self._tasks.wake()  # That route has had its turn in this iteration.
             elif item.retries.last_failure and self._retry_policy.is_exhausted(item):
                 self._outcomes.fail(item, item.retries.last_failure)
-            else:
+            elif self._packer is None:
                 return item
+            elif is_probe:
+                # A probe goes alone, because one bad row in every pack would look like a fault of the endpoint.
+                item.max_pack_size = 1
+                return item
+            elif call := self._packer.add(item):
+                return call
         return None
 
     def resume(self, item: WorkItem) -> None:
@@ -222,7 +244,7 @@ class Dispatcher:
         if self._routes.later_routes and (self._is_budget_needed or self._find_full_route()):
             return 0
         if self._outcomes.job_has_answers or self._routes.job_pool.are_all_down:
-            return MAX_DELAYED_ROWS
+            return self._max_delayed_calls
         # Until a job has had one good answer, it risks only as many rows as it takes to see that they all fail.
         return MAX_FAILURES_BEFORE_FIRST_ANSWER
 
@@ -357,18 +379,27 @@ class Dispatcher:
         return False
 
     def _handle_over_budget(self, item: WorkItem, reservations: list[Reservation], wall_time: float) -> float:
-        """Skip the row, wait for the requests in flight to release their reservations, or stop if there are none."""
+        """Skip the row, wait for the requests in flight to release their reservations, or stop if there are none.
+
+        A pack is split where a row would be skipped or would stop the run.
+        """
         budget = self._cost_tracker.budget
         assert budget
+        # The rest may still cover the requests of the later routes, which finish rows that have been paid for.
+        must_wait = bool(self._tasks) or (not item.route and any(map(self._backlog, self._routes.later_routes)))
+        if item.members:
+            if must_wait and not all(map(budget.is_exceeded_by, reservations)):
+                return math.inf
+            assert self._packer is not None
+            self._packer.split(item)
+            return 0.0
         if self._cost_tracker.skip_if_unaffordable(item, *reservations):
             if item.route:
                 self._is_budget_needed = False
             else:
                 self._outcomes.add_rows(self._queue.admit_over_limit())
             return 0.0
-        # The rest may still cover the requests of the later routes, which finish rows that have been paid for.
-        waits_for_routes = not item.route and any(map(self._backlog, self._routes.later_routes))
-        if not (self._tasks or waits_for_routes):
+        if not must_wait:
             self._stop_controller.request_stop(stops.for_budget(self._job.config.costs, budget, wall_time))
         return math.inf
 

@@ -5,7 +5,9 @@ a Ray actor or in a batch. Each reply, tool result and verdict is in the journal
 begins, so a resumed run repeats neither a paid request nor a finished tool call.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import structs
 
 from bulkgen.config.settings import ConnectionConfig
 from bulkgen.providers.errors import EMPTY_ANSWER, TRUNCATED
@@ -34,12 +36,16 @@ from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.judge_trial import JudgeTrial
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.processor import ReplyProcessor, called_tools, get_function, needs_another_turn
+from bulkgen.send.reply_limits import CUT_OFF_BY_BUDGET
 from bulkgen.send.retries import RetryPolicy
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.writer import JournalWriter
 from bulkgen.text import shorten
 from bulkgen.validation.judge import read_judgement
+
+if TYPE_CHECKING:
+    from bulkgen.send.packing import Packer
 
 TRUNCATED_WITHOUT_TEXT = CallFailure(
     TRUNCATED.kind, TRUNCATED.code, "The reply was cut off in its reasoning or its tool calls. Raise max_tokens."
@@ -63,7 +69,9 @@ class ReplyHandler:
         outcomes: OutcomeTracker,
         stop_controller: StopController,
         observer: Observer,
+        packer: "Packer | None",
     ) -> None:
+        self._packer = packer
         self._connection = config
         self._recorder = recorder
         self.processor = processor
@@ -80,7 +88,11 @@ class ReplyHandler:
 
         `started` is the attempt as it was recorded before the request was sent. Return the completed attempt.
         """
-        summary, attempt = self._recorder.record(item, started, reply, endpoint)
+        if item.members:
+            attempt, results = self._recorder.record_pack(item, started, reply, endpoint)
+            summary = results[0].summary
+        else:
+            summary, attempt = self._recorder.record(item, started, reply, endpoint)
         if reply.billing_source not in (None, self._billing_source):
             self._check_billing_source(reply.billing_source or "")
 
@@ -96,7 +108,9 @@ class ReplyHandler:
             self._retry_policy.ambiguous_errors[endpoint.index].record_answer(attempt.number, sent_at)
             self._retry_policy.workarounds.record_answer(item, endpoint)
             is_answer = summary.kind == ANSWER
-            if summary.kind == JUDGEMENT:
+            if item.members:
+                self._continue_rows(item, results, endpoint)
+            elif summary.kind == JUDGEMENT:
                 assert item.judged_reply
                 self.processor.start(item, item.judged_reply, endpoint)
             elif is_answer and not summary.needs_verdict:
@@ -104,6 +118,16 @@ class ReplyHandler:
             elif is_answer or not self._stop_controller.is_stopping:  # A run that is stopping starts no tools.
                 self.processor.start(item, attempt, endpoint)
         return attempt
+
+    def _continue_rows(self, pack: WorkItem, results: list["RowResult"], endpoint: Endpoint) -> None:
+        """Finish or validate the rows that a pack's reply has answered, and queue the others again."""
+        assert self._packer is not None
+        for row, summary, attempt, failure in results:
+            if failure is None and summary.needs_verdict:
+                self.processor.start(row, attempt, endpoint)
+            elif failure is None:
+                self._outcomes.succeed(row, endpoint)
+        self._packer.requeue_unanswered(pack, [result.failure for result in results])
 
     def _check_billing_source(self, source: str) -> None:
         """Stop the run if the job does not allow this billing source. Otherwise warn if it is a new one."""
@@ -124,11 +148,21 @@ class ReplyContent(NamedTuple):
     needs_verdict: int = 0
 
 
+class RowResult(NamedTuple):
+    """What the reply to a pack holds for one of its rows."""
+
+    row: WorkItem
+    summary: AttemptSummary
+    attempt: Attempt
+    failure: CallFailure | None
+
+
 class ReplyRecorder:
     """Turns a reply into a completed attempt in the journal.
 
     It is separate from `ReplyHandler` because a batch can return paid results that no row is waiting for any more.
-    `job_tools` are the definitions of the tools that the job has Python functions for.
+    `job_tools` are the definitions of the tools that the job has Python functions for, and `schema` is that of an
+    answer.
     """
 
     def __init__(
@@ -140,7 +174,9 @@ class ReplyRecorder:
         job_tools: list[Json],
         *,
         has_validators: bool,
+        schema: Json | None = None,
     ) -> None:
+        self._schema = schema
         self._run = run
         self._rules = rules
         self._writer = writer
@@ -159,11 +195,46 @@ class ReplyRecorder:
         attempt = self._attempt_tracker.finish_attempt(
             item, endpoint, started, reply, is_fallback=bool(summary.used_fallback)
         )
+        self._write(item, summary, attempt)
+        return summary, attempt
+
+    def record_pack(
+        self, pack: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint
+    ) -> tuple[Attempt, list[RowResult]]:
+        """Write an attempt for each row of a pack, and return these with the attempt that stands for the whole call.
+
+        A reply that was cut off loses its failure, because its whole items are used.
+        """
+        from bulkgen.providers.packs import unpack  # Most jobs have no packs.
+        from bulkgen.send.packing import split_attempt
+
+        used_fallback = is_fallback(endpoint.profile, started.model_requested or "", reply)
+        # The call is priced as a whole, because a price can depend on the length of the prompt.
+        whole = self._attempt_tracker.finish_attempt(pack, endpoint, started, reply, is_fallback=used_fallback)
+        pack.latest_attempt = whole.number
+        is_cut_off = reply.failure in (TRUNCATED, CUT_OFF_BY_BUDGET)
+        parts = unpack(
+            structs.replace(reply, failure=TRUNCATED) if is_cut_off else reply, len(pack.members), self._schema
+        )
+        if is_cut_off:
+            reply.failure = None
+
+        results = []
+        for row, attempt, part in zip(pack.members, split_attempt(pack, whole), parts, strict=True):
+            attempt.text = part.text
+            attempt.finish_reason = part.finish_reason
+            attempt.error_code = part.failure.code if part.failure else None
+            attempt.error_message = part.failure.message if part.failure else None
+            summary = self._summarise(row, attempt, part, endpoint)
+            self._write(row, summary, attempt)
+            results.append(RowResult(row, summary, attempt, part.failure))
+        return whole, results
+
+    def _write(self, item: WorkItem, summary: AttemptSummary, attempt: Attempt) -> None:
         if summary.used_fallback and not self._rules.allow_fallback:
-            attempt.error_message = f"Not used: the provider served another model than {started.model_requested}."
+            attempt.error_message = f"Not used: the provider served another model than {attempt.model_requested}."
         self._writer.finish_attempt(item.planned.request, summary, attempt)
         item.latest_attempt = attempt.number
-        return summary, attempt
 
     def _read_answer(self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint) -> AttemptSummary:
         """Summarise a reply from the row's own model, and set or clear its failure."""

@@ -1,7 +1,7 @@
 """Records that a row has succeeded or failed, and stops the run when the failures point to the job or the account."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
@@ -16,6 +16,9 @@ from bulkgen.send.work_item import WorkItem
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import count_billed_failures
 from bulkgen.state.writer import JournalWriter
+
+if TYPE_CHECKING:
+    from bulkgen.send.packing import Packer
 
 # A job that has never had an answer stops when this many rows have failed with the same code.
 MAX_FAILURES_BEFORE_FIRST_ANSWER = 20
@@ -46,7 +49,9 @@ class OutcomeTracker:
         progress: Progress,
         observer: Observer,
         job_has_answers: bool,
+        packer: "Packer | None",
     ) -> None:
+        self._packer = packer
         self._run = run
         self._rules = rules
         self._max_billed_failures = MAX_BILLED_RUNS * attempts_per_run
@@ -83,7 +88,14 @@ class OutcomeTracker:
     def fail(
         self, item: WorkItem, failure: CallFailure, http_status: int | None = None, *, is_conclusive: bool = True
     ) -> None:
-        """Give up on the row. The next run tries it again, unless the failure is permanent and conclusive."""
+        """Give up on the row. The next run tries it again, unless the failure is permanent and conclusive.
+
+        A pack's failure is not that of its rows, which go again in smaller packs.
+        """
+        if item.members:
+            assert self._packer is not None
+            self._packer.requeue_unanswered(item, [failure] * len(item.members))
+            return
         failure = self._record_failure(item, failure, http_status, is_conclusive=is_conclusive)
         is_flagged = self._rules.review == REVIEW_FLAGGED and failure.code == INVALID_OUTPUT
         self._progress.failed += not is_flagged

@@ -44,18 +44,21 @@ class SendQueue:
         self._set_aside = DiskQueue[WorkItem](journal, "set_aside")
         self._live_fallback = DiskQueue[WorkItem](journal, "live_fallback")
         self._new_rows = PlanQueue(journal)
-        # For each route, a heap of the rows that were put back, ordered by when they may be sent and then by when they
-        # were added.
-        self._delayed: dict[str, list[tuple[float, int, WorkItem]]] = defaultdict(list)
+        # For each route, a heap of the rows that were put back, ordered by when they may be sent, by their repairs so
+        # far, and then by when they were added.
+        self._delayed: dict[str, list[tuple[float, int, int, WorkItem]]] = defaultdict(list)
         self._sequence = count()
         self._followers: deque[Iterator[WorkItem]] = deque()
         self._follower_count = 0
 
     def __bool__(self) -> bool:
         """Return whether any row is waiting to be sent live."""
-        if any(self._delayed.values()) or self._follower_count or self._live_fallback:
-            return True
-        return not self._use_batches and bool(self._new_rows)
+        return any(self._delayed.values()) or bool(self._follower_count) or self.has_unstarted_rows
+
+    @property
+    def has_unstarted_rows(self) -> bool:
+        """Whether any row is left that is to be sent live, and has not been taken yet."""
+        return bool(self._live_fallback) or (not self._use_batches and bool(self._new_rows))
 
     @property
     def has_rows_for_batches(self) -> bool:
@@ -87,7 +90,9 @@ class SendQueue:
             item.returns_to_batches = False
             item.is_batched = True
         if not item.is_batched:
-            heapq.heappush(self._delayed[item.route], (ready_at, next(self._sequence), item))
+            # Some rows finish their repairs first, so a broken rule stops the run before whole packs are repaired.
+            repairs = item.conversation.repairs if item.conversation else 0
+            heapq.heappush(self._delayed[item.route], (ready_at, -repairs, next(self._sequence), item))
         elif item.route in self._live_routes:
             item.returns_to_batches = True
             self.put_live(item)
@@ -141,7 +146,7 @@ class SendQueue:
     def take_delayed(self, route: str, now: float) -> WorkItem | None:
         """Return the next row that was put back for this route, if its time has come."""
         delayed = self._delayed[route]
-        return heapq.heappop(delayed)[2] if delayed and delayed[0][0] <= now else None
+        return heapq.heappop(delayed)[-1] if delayed and delayed[0][0] <= now else None
 
     def take_verdict_for_batch(self) -> WorkItem | None:
         return self._next_verdicts.take() if self._next_verdicts else None

@@ -2,7 +2,7 @@
 
 from bulkgen.config.settings import RetryConfig
 from bulkgen.providers.batch_api import CANCELLED, EXPIRED
-from bulkgen.providers.errors import EMPTY_ANSWER
+from bulkgen.providers.errors import BAD_GENERATION_CODES, EMPTY_ANSWER
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
 from bulkgen.records import Attempt, SentBatch
 from bulkgen.runtime import Clock, Observer, Stop
@@ -49,7 +49,8 @@ class RetryPolicy:
     - A job failure retires the endpoint, and the run stops when no endpoint is left.
     - A failure that could be either of the last two waits in `AmbiguousErrors` until other rows show which it is.
 
-    The same holds for every route, each of which has endpoints of its own.
+    The same holds for every route, each of which has endpoints of its own. It also holds for a pack, which
+    `OutcomeTracker.fail` splits.
 
     A line of a batch is retried without backoff, and the batch's other lines show what an ambiguous error means.
     """
@@ -87,6 +88,9 @@ class RetryPolicy:
     ) -> None:
         failure = reply.failure
         assert failure
+        if item.members and _may_be_due_to_rows(failure):
+            failure = with_kind(failure, FailureKind.ROW_FAILURE)
+            reply.failure = failure
         if item.workarounds and not item.conversation:
             item.routing.pinned_endpoint = None
         if self.workarounds.try_another_form(item, reply, endpoint):
@@ -261,3 +265,10 @@ class RetryPolicy:
                 self._outcomes.fail(item, failure)
             else:
                 self._queue.put(item)
+
+
+def _may_be_due_to_rows(failure: CallFailure) -> bool:
+    """Return whether a pack's failure calls for smaller packs, where a row's would call for a retry or for waiting."""
+    if failure.is_ambiguous:
+        return failure.stop_reason not in ("credit", "model", "endpoint")
+    return failure.code == EMPTY_ANSWER.code or failure.code in BAD_GENERATION_CODES

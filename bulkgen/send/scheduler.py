@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from bulkgen.send.batch.client import BatchClient
     from bulkgen.send.batch.submitter import BatchSubmitter
     from bulkgen.send.batch.tracker import BatchTracker
+    from bulkgen.send.packing import Packer
 
 
 def send_rows(
@@ -120,6 +121,7 @@ class Scheduler:
         self._tasks = TaskQueue(self._stop_controller.abort)
         live_routes = [route for route in config.connection.routes if not is_batched_route(config, route)]
         self._queue = SendQueue(journal, job.overrides, use_batches=self._submits_batches, live_routes=live_routes)
+        self._packer = self._create_packer() if config.costs.pack > 1 or self._has_batches else None
         self._workarounds = Workarounds(job, self._observer)
         self._encoder = RequestEncoder(job, self._workarounds)
         configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
@@ -162,6 +164,7 @@ class Scheduler:
             progress=self._progress,
             observer=self._observer,
             job_has_answers=run.command != "run" or plan.counts.kinds["unchanged"] > 0,
+            packer=self._packer,
         )
         self._retry_policy = RetryPolicy(
             config.retries,
@@ -191,6 +194,7 @@ class Scheduler:
             self._attempt_tracker,
             job.request_template.tools,
             has_validators=job.code.validators.has_validators,
+            schema=job.request_template.schema,
         )
         self._judge_trial = JudgeTrial(
             self._queue, self._outcomes, self._stop_controller, has_open_verdicts=BatchStore(journal).has_verdict_lines
@@ -204,6 +208,7 @@ class Scheduler:
             outcomes=self._outcomes,
             stop_controller=self._stop_controller,
             observer=self._observer,
+            packer=self._packer,
         )
 
         self._dispatcher = Dispatcher(
@@ -223,9 +228,16 @@ class Scheduler:
             stop_controller=self._stop_controller,
             progress=self._progress,
             clock=self._clock,
+            packer=self._packer,
         )
         # How often each cause of waiting has been reported.
         self._held_by_counts: Counter[str] = Counter()
+
+    def _create_packer(self) -> "Packer":
+        """Return what makes packs and splits them. An open batch may hold packs even if the job makes none now."""
+        from bulkgen.send.packing import Packer, PackSize  # Most jobs have no packs.
+
+        return Packer(self._job, self._queue, PackSize(self._job.config.costs.pack, self._observer))
 
     async def run(self) -> SendResult:
         """Send rows until all are done or the run stops."""

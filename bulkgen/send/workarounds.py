@@ -111,7 +111,7 @@ class Workarounds:
     def record_answer(self, item: WorkItem, endpoint: Endpoint) -> None:
         """Take note that the endpoint accepted the row's request in the form in which it was sent."""
         payload = item.payload
-        if not (payload.workarounds or self._schema or payload.route):
+        if not (payload.workarounds or self._schema or payload.route or item.members):
             return
         key = (payload.route, endpoint.index, payload.model)
         if SCHEMA_AS_TEXT not in payload.workarounds:
@@ -165,6 +165,8 @@ def build_item_body(job: PreparedJob, item: WorkItem, request: Request, profile:
     """Build the body of a row's next request. `request` is its `outgoing_request`, as adapted for the endpoint."""
     if item.purpose == JUDGE:
         return build_judge_body(request, profile)
+    if item.members:
+        return job.build_pack_body(request, profile)
     return job.build_body(request, item.conversation.messages if item.conversation else [], profile)
 
 

@@ -41,8 +41,8 @@ def count_billed_failures(journal: Journal, request: int) -> int:
     query = f"SELECT record FROM attempts WHERE request = ? AND offers != {JUDGEMENT} ORDER BY number DESC"
     for (record,) in journal.db.execute(query, (request,)).fetchall():
         attempt = journal.decode_record(record)
-        # A kill and a budget that ran out say nothing about the request.
-        if attempt.was_billed and attempt.error_code not in (None, "interrupted", "budget"):
+        # A pack's failure, a kill and a budget that ran out say nothing about the request.
+        if attempt.was_billed and attempt.pack_size == 1 and attempt.error_code not in (None, "interrupted", "budget"):
             failures += attempt.attempt_count
         if attempt.includes_earlier_usage or (attempt.error_code is None and attempt.was_sent):
             break

@@ -99,6 +99,8 @@ class Overview(RowTotals):
     error_examples: dict[str, dict[str, str]]
     # For each rule of `[checks]`, and for the judge, this is the number of rows whose latest answer fails it.
     failed_checks: dict[str, int] = field(default_factory=dict)
+    # This many rows have gone to the second model of `[escalate]`, whether or not it has answered them.
+    escalated: int = 0
     output: str
     requests: int
     prompt_tokens: int

@@ -299,6 +299,8 @@ def _print_overview(
     terminal.print_field("All runs" if seconds is None else "Sent", _format_usage(overview, seconds))
     if overview.models:
         terminal.print_field("Models", ", ".join(f"{name} ({count:,})" for name, count in overview.models.items()))
+    if overview.escalated:
+        terminal.print_field("Escalated", f"{format_count(overview.escalated, 'row')} went to the second model")
     if overview.billing_sources:
         sources = [f"{name} ({tokens:,} tokens)" for name, tokens in overview.billing_sources.items()]
         terminal.print_field("Billed to", ", ".join(sources))
@@ -463,6 +465,8 @@ def _format_attempt(attempt: Json) -> str:
     parts = [f"{attempt['started_at']:%Y-%m-%d %H:%M:%S} UTC", f"run {attempt['run']}", attempt["error_code"] or "ok"]
     if attempt["purpose"] == JUDGE:
         parts.insert(2, "the judge")
+    elif attempt["escalated"]:
+        parts.insert(2, "the second model")
     if attempt["http_status"]:
         parts.append(f"HTTP {attempt['http_status']}")
     if attempt["endpoint"]:

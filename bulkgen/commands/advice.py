@@ -18,6 +18,9 @@ from bulkgen.state.journal import Journal
 # Only the tokens that a model writes are billed, so the limit that is suggested for truncated answers is generous.
 MAX_TOKENS_FACTOR = 4
 MIN_SUGGESTED_MAX_TOKENS = 1000
+# The first model is of little use once this fraction of the rows need the second, if there are enough rows to tell.
+HIGH_ESCALATED_FRACTION = 0.8
+MIN_ESCALATED_ROWS = 20
 
 
 class Fix(NamedTuple):
@@ -50,6 +53,17 @@ def suggest_next_step(session: Session, counts: RowCounts, invocation: Invocatio
             fix = suggest_fix_for_pending(session, counts)
         return fix.describe(invocation)
     return suggest_review(session.files.output, invocation) if counts.statuses["waiting"] else None
+
+
+def describe_wasted_first_model(counts: RowCounts) -> str | None:
+    """Return a warning if so many rows have gone to the second model that it would probably cost less alone."""
+    finished = sum(counts.statuses[status] for status in ("ok", "waiting", "failed"))
+    if counts.escalated < max(MIN_ESCALATED_ROWS, HIGH_ESCALATED_FRACTION * finished):
+        return None
+    return (
+        f"{counts.escalated:,} of {max(finished, counts.escalated):,} rows went to the second model of [escalate], "
+        "after the first was paid for. For new rows, the second model alone would probably cost less."
+    )
 
 
 def suggest_review(output: str, invocation: Invocation) -> str:

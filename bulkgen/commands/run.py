@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bulkgen.cancellation import CancelCheck
-from bulkgen.commands.advice import suggest_next_step
+from bulkgen.commands.advice import describe_wasted_first_model, suggest_next_step
 from bulkgen.commands.refused_inputs import record_refusal
 from bulkgen.commands.run_records import close_run
 from bulkgen.commands.sending import create_checkpointer, save_send_result, send_queued
@@ -218,6 +218,8 @@ class Runner:
             pace=result.rate_limits or {},
         )
         summary = add_exit_status(summary, result.stop, max_failed, self._context)
+        if summary.requests and (warning := describe_wasted_first_model(counts)):
+            self._context.observer.warn(warning)
 
         message = summary.stop_message
         if summary.exit_code == EXIT_FAILED_ROWS:

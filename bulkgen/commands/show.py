@@ -80,6 +80,7 @@ def _list_attempts(journal: Journal, row_number: int) -> list[Json]:
     providers = {run.number: run.provider for run in journal.runs()}
     return [
         to_ledger_row(attempt, providers)
+        | {"escalated": attempt.is_escalated}
         | {"error_message": attempt.error_message, "text": attempt.text, "other_choices": attempt.other_choices}
         for attempt in attempts_for_row(journal, row_number)
     ]

@@ -65,6 +65,7 @@ def summarize(session: Session, totals: UsageTotals, counts: RowCounts) -> Summa
         errors=dict(counts.errors.most_common()),
         error_examples=counts.examples,
         failed_checks=dict(counts.failed_checks.most_common()),
+        escalated=counts.escalated,
         output=session.files.output,
         requests=totals.requests,
         prompt_tokens=totals.prompt_tokens,

@@ -23,6 +23,8 @@ class RowCounts:
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
     # For each rule of `[checks]`, and for the judge, the number of rows whose latest answer fails it.
     failed_checks: Counter[str] = field(default_factory=Counter)
+    # The number of rows whose answer is the second model's, or that have no answer although it was asked.
+    escalated: int = 0
     # The number of rows that the next run would send if nothing changed, and the number that an undo holds back.
     to_send: int = 0
     undone: int = 0
@@ -38,6 +40,8 @@ def count_rows(journal: Journal) -> RowCounts:
     ok, skipped, stale = count_clean_rows(journal)
     counts = RowCounts(Counter(ok=ok, skipped=skipped), stale)
     rules = journal.state().last_run.rules
+    if rules.escalation:
+        counts.escalated = _count_clean_escalated_rows(journal)
     for row in load_dirty_rows(journal):
         decision = decide(row, rules)
         counts.statuses[decision.status] += 1
@@ -47,6 +51,8 @@ def count_rows(journal: Journal) -> RowCounts:
         if decision.should_send:
             counts.to_send += 1
         counts.undone += decision.is_undone
+        if rules.escalation and not row.scanned.exclusion:
+            counts.escalated += _is_escalated(row, decision)
         if not (decision.is_final or row.scanned.exclusion):
             counts.failed_checks.update(_find_failed_rules(row, decision))
         if failure := decision.failure:
@@ -57,6 +63,19 @@ def count_rows(journal: Journal) -> RowCounts:
                 counts.truncated_max_tokens = max(counts.truncated_max_tokens, row.scanned.max_tokens)
                 counts.last_truncated_attempt = max(counts.last_truncated_attempt, link.attempts[-1].attempt)
     return counts
+
+
+def _count_clean_escalated_rows(journal: Journal) -> int:
+    query = "SELECT count(*) FROM lines JOIN attempts ON number = answer WHERE settled = 'ok' AND escalated"
+    return int(journal.scalar(query))
+
+
+def _is_escalated(row: RowHistory, decision: Decision) -> bool:
+    if decision.answer and decision.is_answered:
+        return bool(decision.answer.summary.escalated)
+    link = row.current_link
+    attempts = link.effective_attempts() if link else []
+    return bool(link and attempts and attempts[-1].escalated and attempts[-1].attempt > last_withdrawn_attempt(link))
 
 
 def _find_failed_rules(row: RowHistory, decision: Decision) -> list[str]:

@@ -27,6 +27,7 @@ def combine_summaries(sessions: StepSessions, steps: Mapping[str, Summary], join
         errors=dict(joined_counts.errors.most_common()),
         error_examples=joined_counts.examples,
         failed_checks=_add_counts(part.failed_checks for part in parts),
+        escalated=sum(part.escalated for part in parts),
         output=sessions.files.output,
         requests=sum(part.requests for part in parts),
         prompt_tokens=sum(part.prompt_tokens for part in parts),

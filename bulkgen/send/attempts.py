@@ -2,7 +2,17 @@
 
 from bulkgen.prompts.request import read_prompt
 from bulkgen.providers.reply import Reply
-from bulkgen.records import JUDGE, Attempt, BatchLine, Run, SentBatch, Usage, conversation_purpose
+from bulkgen.records import (
+    ESCALATION,
+    FIRST_ANSWER,
+    JUDGE,
+    Attempt,
+    BatchLine,
+    Run,
+    SentBatch,
+    Usage,
+    conversation_purpose,
+)
 from bulkgen.send.budget import Reservation
 from bulkgen.send.costs import CostTracker
 from bulkgen.send.endpoints import Endpoint
@@ -47,9 +57,8 @@ class AttemptTracker:
             usage_estimated=True,
             first_batched_at=item.first_batched_at,
         )
-        if item.purpose or item.conversation:
-            # The record has no conversation until its reply arrives, nor after `prune`.
-            attempt.purpose = item.purpose or conversation_purpose(item.conversation)
+        if item.purpose or item.conversation or item.is_escalated:
+            _record_purpose(attempt, item)
         if self._has_other_prompt and item.purpose != JUDGE:
             attempt.other_prompt = read_prompt(item.request)
         if endpoint.config.name or endpoint.config.route:
@@ -102,6 +111,7 @@ class AttemptTracker:
             logprobs=reply.logprobs,
             other_choices=reply.other_choices,
             purpose=started.purpose,
+            is_escalated=started.is_escalated,
             other_prompt=started.other_prompt,
         )
         if reply.failure:
@@ -125,7 +135,8 @@ class AttemptTracker:
         attempt.first_batched_at = line.first_batched_at
         attempt.endpoint = batch.endpoint
         attempt.provider = batch.provider
-        attempt.purpose = line.purpose
+        if item.purpose or item.conversation or item.is_escalated:
+            _record_purpose(attempt, item)
         attempt.other_prompt = line.other_prompt
         item.payload = Payload(
             model=batch.model, text_bytes=line.size, images=line.images, workarounds=line.workarounds, route=item.route
@@ -139,3 +150,10 @@ class AttemptTracker:
         """Delete a line that the provider never accepted, and release its reservation."""
         self._writer.finish_batch_line(line)
         self._cost_tracker.release_batch_line(line)
+
+
+def _record_purpose(attempt: Attempt, item: WorkItem) -> None:
+    """Note why an attempt is sent. Its record has no conversation until its reply arrives, nor after `prune`."""
+    purpose = item.purpose or conversation_purpose(item.conversation)
+    attempt.is_escalated = item.asks_second_model
+    attempt.purpose = ESCALATION if attempt.is_escalated and purpose == FIRST_ANSWER else purpose

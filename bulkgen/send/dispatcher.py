@@ -222,7 +222,7 @@ class Dispatcher:
         """Start the tools or validators for a row's stored reply, and go on at the endpoint that gave it."""
         reply = item.unprocessed_reply
         assert reply
-        endpoint = self._routes.job_pool.find_origin(reply)
+        endpoint = self._routes.find_origin(reply)
         is_origin = reply.endpoint and reply.provider in (None, endpoint.profile.name)
         reply = structs.replace(reply, endpoint=endpoint.config.name if is_origin else None)
         self._processor.start(item, reply, endpoint)
@@ -464,7 +464,11 @@ class Dispatcher:
         if self._outcomes.run_has_answers:
             endpoint.limiter.end_warmup()
             if judged_reply:
-                self._routes.job_pool.find_origin(judged_reply).limiter.end_warmup()
+                self._routes.find_origin(judged_reply).limiter.end_warmup()
+            if judged_reply is None or judged_reply.is_escalated:
+                # The first model must keep up even if every row needs the second.
+                for first in self._routes.job_pool.endpoints:
+                    first.limiter.end_warmup()
 
     def _resolve_ambiguous_errors(self) -> bool:
         """Resolve ambiguous errors wherever no other row can be tried. Return whether an endpoint was retired."""

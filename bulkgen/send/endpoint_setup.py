@@ -8,7 +8,7 @@ from bulkgen.providers.endpoints import EndpointConfig
 from bulkgen.providers.prices import Prices
 from bulkgen.providers.profiles import build_url
 from bulkgen.providers.request_body import get_dialect
-from bulkgen.records import LearnedLimits, PrimaryEndpointLimits, digest
+from bulkgen.records import JUDGE, LearnedLimits, PrimaryEndpointLimits, digest
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.health import EndpointHealth
 from bulkgen.send.rate_limit.adaptive import AdaptiveLimiter
@@ -93,6 +93,6 @@ def create_endpoints(
         fixed_limits = FixedLimits(config.rpm, config.tpm, wake, parent=parent_limits)
         health = EndpointHealth(retries.patience)
         endpoint = Endpoint(index, config, Prices(costs, config.profile), limiter, health, fixed_limits)
-        endpoint.is_warming_cache = prompt_cache and not config.route
+        endpoint.is_warming_cache = prompt_cache and config.route != JUDGE
         endpoints.append(endpoint)
     return endpoints

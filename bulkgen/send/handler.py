@@ -237,7 +237,7 @@ class ReplyRecorder:
         item.latest_attempt = attempt.number
 
     def _read_answer(self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint) -> AttemptSummary:
-        """Summarise a reply from the row's own model, and set or clear its failure."""
+        """Summarise a reply in the row's conversation, and set or clear its failure."""
         if item.conversation and not reply.used_provider_tools:
             _add_text_before_pause(reply, item.conversation.messages)
         if reply.message and reply.failure is None:
@@ -296,6 +296,8 @@ class ReplyRecorder:
     def _summarise(self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint) -> AttemptSummary:
         summary = AttemptSummary(started.number, preview_run=self._run.preview_run, max_tokens=item.max_tokens)
         summary.private = int(item.is_private)
+        if item.is_escalated:
+            summary.escalated = 1
         if is_fallback(endpoint.profile, started.model_requested or "", reply):
             summary.used_fallback = 1
         if reply.failure is None:

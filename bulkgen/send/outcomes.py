@@ -1,20 +1,22 @@
 """Records that a row has succeeded or failed, and stops the run when the failures point to the job or the account."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
 from bulkgen.providers.reply import CallFailure, FailureKind
-from bulkgen.records import GAVE_UP, INVALID_OUTPUT, JUDGE, JUDGE_ERROR, REVIEW_FLAGGED, Rules, Run, Verdict
+from bulkgen.records import ESCALATE, GAVE_UP, INVALID_OUTPUT, JUDGE, JUDGE_ERROR, REVIEW_FLAGGED, Rules, Run, Verdict
 from bulkgen.runtime import Observer, Progress
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
+from bulkgen.send.queue import SendQueue
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.journal import Journal
 from bulkgen.state.ledger import count_billed_failures
+from bulkgen.state.next_action import should_escalate
 from bulkgen.state.writer import JournalWriter
 
 if TYPE_CHECKING:
@@ -44,6 +46,7 @@ class OutcomeTracker:
         attempts_per_run: int,
         journal: Journal,
         writer: JournalWriter,
+        queue: SendQueue,
         attempt_tracker: AttemptTracker,
         stop_controller: StopController,
         progress: Progress,
@@ -57,6 +60,7 @@ class OutcomeTracker:
         self._max_billed_failures = MAX_BILLED_RUNS * attempts_per_run
         self._journal = journal
         self._writer = writer
+        self._queue = queue
         self._attempt_tracker = attempt_tracker
         self._stop_controller = stop_controller
         self._progress = progress
@@ -64,8 +68,8 @@ class OutcomeTracker:
         self.job_has_answers = job_has_answers
         self.run_has_answers = False
         self._failures_by_code: Counter[str] = Counter()
-        # The latest rows that were refused with the same code, with no answer between them.
-        self._refusals: list[_Refusal] = []
+        # For each route, the latest rows that were refused with the same code, with no answer between them.
+        self._refusals: dict[str, list[_Refusal]] = defaultdict(list)
         # An error code that has turned out to be about the account, and not about the rows that got it.
         self._account_error_code: str | None = None
 
@@ -78,11 +82,10 @@ class OutcomeTracker:
         self._progress.done += 1
         self.job_has_answers = True
         self.run_has_answers = True
-        if self._refusals:
-            # Refusals come back sooner than answers, so what counts is the order in which the requests were sent.
-            self._refusals = [
-                refusal for refusal in self._refusals if refusal.item.latest_attempt > item.latest_attempt
-            ]
+        for route, refusals in self._refusals.items():
+            if refusals and route in ("", item.route):
+                # Refusals come back sooner than answers, so what counts is the order in which the requests were sent.
+                refusals[:] = [refusal for refusal in refusals if refusal.item.latest_attempt > item.latest_attempt]
         endpoint.limiter.end_warmup()
 
     def fail(
@@ -90,11 +93,18 @@ class OutcomeTracker:
     ) -> None:
         """Give up on the row. The next run tries it again, unless the failure is permanent and conclusive.
 
-        A pack's failure is not that of its rows, which go again in smaller packs.
+        A pack's failure is not that of its rows, which go again in smaller packs. A failure of the first model that
+        `should_escalate` accepts sends the row to the second.
         """
         if item.members:
             assert self._packer is not None
             self._packer.requeue_unanswered(item, [failure] * len(item.members))
+            return
+        is_permanent = failure.kind is FailureKind.ROW_FAILURE and is_conclusive
+        if is_permanent and not (item.purpose or item.is_escalated) and self._calls_for_second_model(failure):
+            if not item.planned.has_answer:
+                self._write_verdict(item, failure, is_permanent=True)
+            self._queue.put_from_start(item, is_escalated=True)
             return
         failure = self._record_failure(item, failure, http_status, is_conclusive=is_conclusive)
         is_flagged = self._rules.review == REVIEW_FLAGGED and failure.code == INVALID_OUTPUT
@@ -103,12 +113,16 @@ class OutcomeTracker:
             return  # Even if the rules are wrong, no money is being wasted on repairs.
         self._failures_by_code[failure.code] += 1
         if not self.job_has_answers and self._failures_by_code[failure.code] >= MAX_FAILURES_BEFORE_FIRST_ANSWER:
-            self._stop_controller.request_stop(stops.for_all_failing("Every row so far", failure))
+            stop = stops.for_all_failing("Every row so far", failure)
+            self._stop_controller.request_stop(stops.for_route(stop, ESCALATE) if item.route == ESCALATE else stop)
 
     def fail_unjudged(self, item: WorkItem, failure: CallFailure) -> None:
         """Give up on a row because the judge is of no use. The caller stops the run, once all such rows have failed."""
         self._record_failure(item, failure, None, is_conclusive=False)
         self._progress.failed += 1
+
+    def _calls_for_second_model(self, failure: CallFailure) -> bool:
+        return should_escalate(self._rules, failure.code, failure.message)
 
     def _record_failure(
         self, item: WorkItem, failure: CallFailure, http_status: int | None, *, is_conclusive: bool
@@ -129,7 +143,9 @@ class OutcomeTracker:
         elif is_permanent or not item.retries.has_permanent_failure:
             verdict = self._write_verdict(item, failure, is_permanent=is_permanent)
             is_client_error = 400 <= (http_status or 0) < 500
-            if is_row_failure and is_client_error and not item.planned.has_failed:
+            # The second model gets only the hard rows, so a series that is too long for it is no sign of a fault.
+            is_hard_row = item.planned.has_failed or self._calls_for_second_model(failure)
+            if is_row_failure and is_client_error and not is_hard_row:
                 self._count_refusal(item, verdict, failure)
 
         self._progress.done += 1
@@ -150,20 +166,24 @@ class OutcomeTracker:
             attempt_number, GAVE_UP, self._run.number, self._run.preview_run, failure.code, failure.message
         )
         if is_permanent:
-            verdict.rules_fingerprint = self._rules.failure_fingerprint(failure.code, item.max_tokens)
+            verdict.rules_fingerprint = self._rules.failure_fingerprint(
+                failure.code, item.max_tokens, is_escalated=item.is_escalated
+            )
         self._writer.add_verdict(item.failure_scope, item.planned.request, verdict)
         return verdict
 
     def _count_refusal(self, item: WorkItem, verdict: Verdict, failure: CallFailure) -> None:
         """Stop the run after too many identical refusals, which are more likely about the account than the rows."""
-        if self._refusals and self._refusals[-1].verdict.code != verdict.code:
-            self._refusals.clear()
-        self._refusals.append(_Refusal(item, verdict))
-        if len(self._refusals) < MAX_CONSECUTIVE_REFUSALS:
+        refusals = self._refusals[item.route]
+        if refusals and refusals[-1].verdict.code != verdict.code:
+            refusals.clear()
+        refusals.append(_Refusal(item, verdict))
+        if len(refusals) < MAX_CONSECUTIVE_REFUSALS:
             return
-        for refusal in self._refusals:
+        for refusal in refusals:
             # A verdict that names no rules is not permanent, so the next run sends these rows again.
             transient = structs.replace(refusal.verdict, rules_fingerprint="")
             self._writer.add_verdict(refusal.item.failure_scope, refusal.item.planned.request, transient)
         self._account_error_code = failure.code
-        self._stop_controller.request_stop(stops.for_all_failing(f"{MAX_CONSECUTIVE_REFUSALS} rows in a row", failure))
+        stop = stops.for_all_failing(f"{MAX_CONSECUTIVE_REFUSALS} rows in a row", failure)
+        self._stop_controller.request_stop(stops.for_route(stop, item.route))

@@ -2,13 +2,28 @@
 
 import asyncio
 
+from msgspec import structs
+
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.prompts.request import replace_prompt
 from bulkgen.providers.profiles import PROFILES
 from bulkgen.providers.provider_tools import is_paused_turn
 from bulkgen.providers.reply import CallFailure, FailureKind
-from bulkgen.records import FIRST_ANSWER, JUDGE, PASSED, REJECTED, Attempt, Conversation, Json, Request, Run, Verdict
+from bulkgen.records import (
+    ESCALATED,
+    ESCALATION,
+    FIRST_ANSWER,
+    JUDGE,
+    PASSED,
+    REJECTED,
+    Attempt,
+    Conversation,
+    Json,
+    Request,
+    Run,
+    Verdict,
+)
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.judging import AnswerJudge
 from bulkgen.send.outcomes import OutcomeTracker
@@ -27,6 +42,8 @@ from bulkgen.validation.validators import ValidationInput
 REPAIR_PROMPT = "That answer cannot be used. {problem}\nSend the whole answer again, corrected."
 TOO_MANY_TURNS = "The model was still calling tools after {turns} turns. Raise turns, or fix the prompt."
 NO_CONVERSATION = Conversation()
+# An answer with one of these verdicts is not the row's text, so another request or a failure follows.
+TURNED_DOWN = (REJECTED, ESCALATED)
 
 
 class ReplyProcessor:
@@ -72,6 +89,7 @@ class ReplyProcessor:
 
     async def _advance(self, item: WorkItem, attempt: Attempt, endpoint: Endpoint) -> None:
         """Follow `next_action` for a reply, until its row is finished or has another request to send."""
+        item.is_escalated = attempt.is_escalated
         was_shared = self._dedupe and not item.is_private
         conversation = attempt.conversation or NO_CONVERSATION
         is_tool_turn = bool(attempt.message and needs_another_turn(item, attempt.message, self._job_tools))
@@ -86,6 +104,7 @@ class ReplyProcessor:
                     has_tool_results=bool(tool_turn),
                     verdict=verdict,
                     is_from_kept_request=item.planned.request_of(attempt.number) != item.planned.request,
+                    is_escalated=attempt.is_escalated,
                 )
                 if step.action is Action.RUN_TOOLS:
                     tool_turn = await self._run_tools(attempt)
@@ -110,9 +129,8 @@ class ReplyProcessor:
             turns = conversation.turns + 1
             problem = verdict.message if verdict else TOO_MANY_TURNS.format(turns=turns)
             self._outcomes.fail(item, CallFailure(FailureKind.ROW_FAILURE, step.error_code, problem))
-        elif step.purpose == FIRST_ANSWER:
-            item.unprocessed_reply = None
-            self._queue.put(item)
+        elif step.purpose in (FIRST_ANSWER, ESCALATION):
+            self._queue.put_from_start(item, is_escalated=step.purpose == ESCALATION)
         else:
             repair = self._build_repair(item, attempt, verdict) if verdict else []
             messages = [*conversation.messages, *tool_turn, *repair]
@@ -123,6 +141,7 @@ class ReplyProcessor:
     async def _validate(self, item: WorkItem, attempt: Attempt) -> Verdict:
         """Record and return what the validators, and then the judge, say about an answer."""
         planned = item.planned
+        given = ValidationInput(item.input_row, is_escalated=attempt.is_escalated)
         earlier = self._judge.find_earlier_verdict(item, attempt) if self._judge else None
         was_planned = planned.needs_only_verdict and attempt.number == planned.resume_from
         if earlier and (was_planned or item.judge_request):  # This run has validated it already.
@@ -131,10 +150,10 @@ class ReplyProcessor:
             # An answer to a kept request was made from another prompt, and was validated against it during planning.
             is_current = planned.request_of(attempt.number) == planned.request
             request = self._find_sent_request(item, attempt) if is_current else None
-            given = ValidationInput(item.input_row, request, attempt.conversation or NO_CONVERSATION)
+            given = structs.replace(given, request=request, conversation=attempt.conversation or NO_CONVERSATION)
             validation = await self._worker.validate(given, attempt.text or "")
         else:
-            validation = await self._worker.validate(ValidationInput(item.input_row), attempt.text or "")
+            validation = await self._worker.validate(given, attempt.text or "")
 
         verdict = make_verdict(validation, attempt, self._run.number, self._run.preview_run)
         if self._judge and verdict.kind == PASSED:
@@ -143,11 +162,11 @@ class ReplyProcessor:
         else:
             self._writer.add_verdict(planned.row, planned.request_of(attempt.number), verdict)
             is_row_specific = validation.is_row_specific
-            if verdict.kind == REJECTED and self._dedupe and not (is_row_specific or item.is_private):
-                # The rows that share the request share the repair or the failure too, and never validate this answer.
+            if verdict.kind in TURNED_DOWN and self._dedupe and not (is_row_specific or item.is_private):
+                # The rows that share the request share what follows too, and never validate this answer.
                 for follower in self._planned_rows.followers(planned.request):
                     self._writer.add_verdict(follower.planned.row, planned.request, verdict)
-        if verdict.kind == REJECTED and is_row_specific and self._rows_may_share_requests:
+        if verdict.kind in TURNED_DOWN and is_row_specific and self._rows_may_share_requests:
             item.is_private = True
         return verdict
 

@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from itertools import count
 
+from bulkgen.config.settings import EscalateConfig
 from bulkgen.prompts.request import replace_chat_fields
 from bulkgen.records import JUDGE, Attempt, BatchLine, Conversation, Json, decode_request
 from bulkgen.send.reply_limits import find_earlier_cut_off
@@ -31,10 +32,20 @@ class SendQueue:
     """
 
     def __init__(
-        self, journal: Journal, overrides: Json | None, *, use_batches: bool, live_routes: Collection[str]
+        self,
+        journal: Journal,
+        overrides: Json | None,
+        escalate: EscalateConfig | None,
+        *,
+        use_batches: bool,
+        live_routes: Collection[str],
     ) -> None:
         self._journal = journal
         self._overrides = overrides
+        # What a retry changes holds for the second model too, or a higher max_tokens might never reach it.
+        self._escalation_fields = (
+            {**escalate.params, **(overrides or {}), "model": escalate.model} if escalate else None
+        )
         self._use_batches = use_batches
         self._live_routes = live_routes
         # A batch can return any number of rows at once, so these queues are kept on disk.
@@ -86,6 +97,9 @@ class SendQueue:
             # A batch line does not keep the judge's request. Validating the answer again builds it.
             item.unprocessed_reply = item.judged_reply
             item.purpose = ""
+        elif item.is_escalated and not (self._escalation_fields or item.purpose):
+            # The line was written for a second model that has left the job since.
+            item.start_again(self._first_conversation(item.planned), is_escalated=False)
         if item.returns_to_batches and item.route not in self._live_routes:
             item.returns_to_batches = False
             item.is_batched = True
@@ -100,6 +114,11 @@ class SendQueue:
             (self._next_verdicts if item.judged_reply else self._next_batch).add(item)
         else:
             self.put_live(item)
+
+    def put_from_start(self, item: WorkItem, *, is_escalated: bool) -> None:
+        """Put a row back to start a new conversation, with the first model or the second."""
+        item.start_again(self._first_conversation(item.planned), is_escalated=is_escalated)
+        self.put(item)
 
     def put_live(self, item: WorkItem) -> None:
         """Queue a row that was meant for a batch to be sent live instead."""
@@ -203,6 +222,7 @@ class SendQueue:
         item.first_batched_at = line.first_batched_at
         item.workarounds = line.workarounds
         item.retries.failures_before_streak = line.failures
+        item.is_escalated = line.is_escalated
         item.purpose = line.purpose
         item.judge_key = line.judge_key
         if line.judged_attempt:
@@ -213,7 +233,8 @@ class SendQueue:
         """Build the work item for a planned row, including any progress that earlier runs made with it."""
         planned = queued.planned
         request = decode_request(self._journal.decompress(queued.body))
-        item = WorkItem(planned, queued.id, request, queued.max_tokens, queued.pickled_row)
+        item = WorkItem(planned, queued.id, request, queued.max_tokens, queued.pickled_row, self._escalation_fields)
+        item.is_escalated = bool(planned.is_escalated)
         item.is_private = bool(planned.is_private)
         item.is_batched = self._use_batches
         retries = item.retries
@@ -227,7 +248,7 @@ class SendQueue:
             earlier = self._journal.attempt(planned.last_attempt)
             retries.earlier_error_code = earlier.error_code
             retries.failed_in_earlier_run |= _may_have_failed(earlier)
-            starts_again = planned.has_failed or planned.has_answer
+            starts_again = planned.has_failed or planned.has_answer or (item.is_escalated and not earlier.is_escalated)
             if not (planned.has_answer or planned.is_failure_permanent):
                 retries.cut_off_at = find_earlier_cut_off(earlier)
             if not starts_again and (planned.resume_from or earlier.error_code):
@@ -238,12 +259,16 @@ class SendQueue:
         if planned.resume_from:
             item.unprocessed_reply = self._load_reply(planned.resume_from, planned)
         elif planned.rejected_attempt:
-            rejected_text = self._journal.attempt(planned.rejected_attempt).text
-            if rejected_text:
-                item.conversation = _conversation_after_rejection(
-                    rejected_text, self._journal.rejection_note(planned.rejected_attempt)
-                )
+            item.conversation = self._first_conversation(planned)
         return item
+
+    def _first_conversation(self, planned: PlannedRow) -> Conversation | None:
+        """Return the messages that tell a model about an editor's rejection, if the row has one."""
+        attempt = planned.rejected_attempt
+        rejected_text = self._journal.attempt(attempt).text if attempt else None
+        if not rejected_text:
+            return None
+        return _conversation_after_rejection(rejected_text, self._journal.rejection_note(attempt))
 
     def _load_reply(self, attempt_number: int, planned: PlannedRow) -> Attempt:
         reply = self._journal.attempt(attempt_number)

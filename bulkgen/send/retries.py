@@ -4,7 +4,7 @@ from bulkgen.config.settings import RetryConfig
 from bulkgen.providers.batch_api import CANCELLED, EXPIRED
 from bulkgen.providers.errors import BAD_GENERATION_CODES, EMPTY_ANSWER
 from bulkgen.providers.reply import CallFailure, FailureKind, Reply
-from bulkgen.records import Attempt, SentBatch
+from bulkgen.records import JUDGE, Attempt, SentBatch
 from bulkgen.runtime import Clock, Observer, Stop
 from bulkgen.send import stops
 from bulkgen.send.ambiguous_errors import (
@@ -107,7 +107,7 @@ class RetryPolicy:
             self.fail_over(endpoint, stops.for_job_failure(failure, endpoint.profile), item)
         elif failure.kind is FailureKind.ROW_FAILURE:
             endpoint.health.on_request_handled()
-            if item.route:
+            if item.purpose == JUDGE:
                 self._routes.record_unusable_reply(item, failure)
             self.refusal_router.handle_row_failure(item, reply, endpoint)
         else:
@@ -169,8 +169,8 @@ class RetryPolicy:
             retries.lost_workers += 1
             delay_s = 0.0
         else:
-            # A whole reply that a route has no use for, such as a judge's prose, is no sign of an outage.
-            is_unusable = bool(item.route and reply.finish_reason)
+            # A whole reply that holds no verdict, such as a judge's prose, is no sign of an outage.
+            is_unusable = bool(item.purpose == JUDGE and reply.finish_reason)
             if is_unusable:
                 self._routes.record_unusable_reply(item, failure)
             self._count_failure(item, failure, endpoint, now, sent_at, may_be_outage=not is_unusable)

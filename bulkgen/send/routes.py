@@ -6,6 +6,7 @@ same for all routes.
 
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.reply import CallFailure
+from bulkgen.records import ESCALATE, JUDGE, Attempt
 from bulkgen.send import stops
 from bulkgen.send.endpoints import Endpoint, EndpointPool
 from bulkgen.send.outcomes import MAX_CONSECUTIVE_REFUSALS, MAX_FAILURES_BEFORE_FIRST_ANSWER
@@ -22,10 +23,12 @@ class Routes:
     def __init__(self, job: PreparedJob, endpoints: list[Endpoint], stop_controller: StopController) -> None:
         self.endpoints = endpoints
         self._stop_controller = stop_controller
-        # The job's own pool comes last, so that rows which have been started are finished first.
+        # The pools get the budget and the shared limits in this order, so that started rows are finished first.
         self.pools: dict[str, EndpointPool] = {}
-        for route in dict.fromkeys(endpoint.config.route for endpoint in reversed(endpoints)):
+        for route in (JUDGE, ESCALATE, ""):
             members = [endpoint for endpoint in endpoints if endpoint.config.route == route]
+            if not members:
+                continue
             is_default_model = job.is_default_model if not route else lambda model: model == job.config.prompts.model
             self.pools[route] = EndpointPool(members, stop_controller, is_default_model)
         self.job_pool = self.pools[""]
@@ -33,6 +36,10 @@ class Routes:
         self._has_answered: set[str] = set()
         # The rows that each route has given an unusable reply since its last usable one.
         self._unanswered_rows: dict[str, set[int]] = {route: set() for route in self.later_routes}
+
+    def find_origin(self, reply: Attempt) -> Endpoint:
+        """Return the endpoint that gave a stored answer or tool call, or else the one that is most like it."""
+        return self.pools.get(ESCALATE if reply.is_escalated else "", self.job_pool).find_origin(reply)
 
     def max_backlog(self, route: str) -> int:
         """Return how many rows may wait for a route before the run starts no more."""

@@ -120,7 +120,13 @@ class Scheduler:
         self._writer = JournalWriter(journal, job.request_template.name)
         self._tasks = TaskQueue(self._stop_controller.abort)
         live_routes = [route for route in config.connection.routes if not is_batched_route(config, route)]
-        self._queue = SendQueue(journal, job.overrides, use_batches=self._submits_batches, live_routes=live_routes)
+        self._queue = SendQueue(
+            journal,
+            job.overrides,
+            config.validation.escalate,
+            use_batches=self._submits_batches,
+            live_routes=live_routes,
+        )
         self._packer = self._create_packer() if config.costs.pack > 1 or self._has_batches else None
         self._workarounds = Workarounds(job, self._observer)
         self._encoder = RequestEncoder(job, self._workarounds)
@@ -159,6 +165,7 @@ class Scheduler:
             attempts_per_run=config.retries.attempts,
             journal=journal,
             writer=self._writer,
+            queue=self._queue,
             attempt_tracker=self._attempt_tracker,
             stop_controller=self._stop_controller,
             progress=self._progress,

@@ -5,8 +5,9 @@ A `WorkItem` is made for every row, so these are plain structs that the garbage 
 
 from msgspec import Struct, field
 
+from bulkgen.prompts.request import replace_chat_fields
 from bulkgen.providers.reply import CallFailure
-from bulkgen.records import ALL_ROWS, JUDGE, Attempt, Conversation, Request
+from bulkgen.records import ALL_ROWS, ESCALATE, JUDGE, Attempt, Conversation, Json, Request
 from bulkgen.send.health import FailureStreak
 from bulkgen.state.plan_table import PlannedRow
 
@@ -127,6 +128,8 @@ class WorkItem(Struct, gc=False):
     max_tokens: int
     # The pickled input row, for the validators.
     input_row: bytes | None = None
+    # If the job has a second model, these chat fields turn `request` into the one that it is sent.
+    escalation_fields: Json | None = None
 
     # The reply handler changes these.
     conversation: Conversation | None = None
@@ -136,7 +139,9 @@ class WorkItem(Struct, gc=False):
     latest_attempt: int = 0
     # Whether the row's further attempts are not shared with the other rows that have the same request.
     is_private: bool = False
-    # Why the next request is sent. It is empty for a request to the row's own model.
+    # Whether the row's conversation is with the second model.
+    is_escalated: bool = False
+    # Why the next request is sent. It is empty for a request that is part of the row's conversation.
     purpose: str = ""
     # For a request to the judge, these are what is sent in place of `request`, and the key of the verdict it buys.
     judge_request: Request | None = None
@@ -171,12 +176,23 @@ class WorkItem(Struct, gc=False):
     @property
     def route(self) -> str:
         """The name of the route that the next request takes. It is empty for the job's own endpoints."""
-        return JUDGE if self.purpose == JUDGE else ""
+        if self.purpose == JUDGE:
+            return JUDGE
+        return ESCALATE if self.is_escalated and self.escalation_fields else ""
 
     @property
     def outgoing_request(self) -> Request:
         """The request that is sent next, whose model and params decide its endpoint and its price."""
-        return (self.judge_request or UNKNOWN_REQUEST) if self.purpose == JUDGE else self.request
+        if self.purpose == JUDGE:
+            return self.judge_request or UNKNOWN_REQUEST
+        if self.is_escalated and self.escalation_fields:
+            return replace_chat_fields(self.request, self.escalation_fields)
+        return self.request
+
+    @property
+    def asks_second_model(self) -> bool:
+        """Whether the next request is the second model's, and not a verdict on its answer."""
+        return self.is_escalated and self.purpose != JUDGE
 
     @property
     def outgoing_conversation(self) -> Conversation | None:
@@ -201,6 +217,13 @@ class WorkItem(Struct, gc=False):
             self.judge_request = None
             self.judge_key = ""
             self.judged_reply = None
+
+    def start_again(self, conversation: Conversation | None, *, is_escalated: bool) -> None:
+        """Prepare to start a new conversation, with the first model or the second."""
+        self._change_route()
+        self.is_escalated = is_escalated
+        self.conversation = conversation
+        self.unprocessed_reply = None
 
     def start_next_turn(self, conversation: Conversation, endpoint_name: str | None) -> None:
         """Prepare to send tool results or a repair prompt to the endpoint that gave the last reply."""

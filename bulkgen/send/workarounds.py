@@ -152,7 +152,7 @@ class Workarounds:
         return {model: proven for model, proven in by_model.items() if now < proven.proven_at + WORKAROUND_LIFETIME_S}
 
     def _storage_key(self, profile: Profile, route: str) -> str:
-        if route:
+        if route == JUDGE:
             return digest((build_url(profile, ""), route))
         return digest((build_url(profile, ""), self._schema.document if self._schema else None))
 

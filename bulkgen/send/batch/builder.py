@@ -13,7 +13,8 @@ from bulkgen.prompts.request import read_prompt
 from bulkgen.providers.batch_api import Framing, batch_file_name
 from bulkgen.providers.profiles import require_batches
 from bulkgen.providers.reply import CallFailure
-from bulkgen.records import JUDGE, BatchLine, SentBatch
+from bulkgen.providers.routes import is_batched_route, route_endpoints
+from bulkgen.records import ESCALATE, JUDGE, BatchLine, SentBatch
 from bulkgen.runtime import Clock, Stop
 from bulkgen.send import stops
 from bulkgen.send.batch.capacity import QueueCapacity
@@ -106,6 +107,13 @@ class BatchBuilder:
         self._protocol = connection.protocol
         self._endpoint = connection.endpoint
         self._encoder = encoder
+        # A route's model takes the place of any that the job's endpoint names.
+        self._configs_by_route = {"": self._endpoint.config} | {
+            route: self._endpoint.config._replace(model=route_endpoints(job.config, route)[0].model)
+            for route in job.config.connection.routes
+            if is_batched_route(job.config, route)
+        }
+        self._escalates_live = bool(job.rules.escalation) and ESCALATE not in self._configs_by_route
         self.size_limit = SizeLimit(require_batches(client.profile).max_bytes)
         # A row that needs an answer and was taken from the queue, but for which there was no room.
         self._deferred_item: WorkItem | None = None
@@ -131,6 +139,8 @@ class BatchBuilder:
         Each file is appended to `files` when it is started, so that the caller can clean up if this is interrupted.
         """
         self._is_out_of_budget = False
+        if self._escalates_live and self._cost_tracker.budget and self._queue.rows_leaving_batches:
+            return  # Another batch could reserve all of the budget that these rows need.
         verdicts = self._verdicts
         if verdicts:
             verdicts.begin_submission()
@@ -217,7 +227,10 @@ class BatchBuilder:
 
             if item.unprocessed_reply:
                 self._collector.process_stored_reply(item)
-            elif not item.route and self._must_wait_for_verdicts():
+            elif item.route not in self._configs_by_route:
+                item.first_batched_at = self._previous_first_batched_at
+                self._queue.put(item)
+            elif item.purpose != JUDGE and self._must_wait_for_verdicts():
                 self._defer(item)
                 await self._collector.flush()
             elif is_overdue or not (item.route or self._serves(item.request.model)):
@@ -262,7 +275,7 @@ class BatchBuilder:
         request = item.judge_request
         if request and not request.max_tokens and self._cost_tracker.budget:
             item.judge_request = structs.replace(request, max_tokens=MAX_VERDICT_TOKENS)
-        return self._encoder.encode(item, self._endpoint.config, self._endpoint.index)
+        return self._encoder.encode(item, self._configs_by_route[item.route], self._endpoint.index)
 
     def _may_try_suspect(self) -> bool:
         """Return whether a row that was set aside may go now.

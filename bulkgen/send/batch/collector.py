@@ -50,6 +50,7 @@ class JournalCollector:
             line.max_tokens,
             conversation=line.conversation,
             is_private=line.is_private,
+            is_escalated=line.is_escalated,
             purpose=line.purpose,
             judge_key=line.judge_key,
         )
@@ -63,7 +64,7 @@ class JournalCollector:
 
         failure = resolve_batch_failure(reply.failure, batch_has_answers=self._batch_has_answers)
         if failure.kind is FailureKind.ROW_FAILURE and (self._batch_has_answers or reply.usage):
-            rules = self._rules.failure_fingerprint(failure.code, line.max_tokens)
+            rules = self._rules.failure_fingerprint(failure.code, line.max_tokens, is_escalated=line.is_escalated)
             verdict = Verdict(attempt.number, GAVE_UP, self._run.number, 0, failure.code, failure.message, rules)
             self._writer.add_verdict(item.failure_scope, line.request, verdict)
 

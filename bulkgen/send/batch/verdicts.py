@@ -75,7 +75,7 @@ class BatchVerdicts:
         endpoint = self._live_endpoint or batch_endpoint
         max_tokens = LIVE_VERDICT_TOKENS if self._live_endpoint else MAX_VERDICT_TOKENS
         request = replace_chat_fields(Request(rubric.model, [], {}, max_tokens), self._params)
-        answer_tokens = item.request.max_tokens or ASSUMED_COMPLETION_TOKENS
+        answer_tokens = item.outgoing_request.max_tokens or ASSUMED_COMPLETION_TOKENS
         added_bytes = PROMPT_OVERHEAD_BYTES + len(rubric.criteria.encode()) + answer_tokens * BYTES_PER_TOKEN
         payload = Payload(
             endpoint_index=endpoint.index,

@@ -86,6 +86,8 @@ class RequestTemplate(Struct, omit_defaults=True):
     data: dict[str, DataTable] = {}
     # If this is set, it replaces the digest of the schema's text in a request's hash.
     schema_identity: str | None = None
+    # `compare` sets this to a candidate's pack size. It goes into the hash, so no run or other size sees the answers.
+    compared_pack: int = 0
 
     @property
     def name(self) -> str:

@@ -27,6 +27,7 @@ OPTIONAL_FIELDS: Json = {
     "after_review": None,
     "budget": None,
     "fits_budget": None,
+    "pack": None,
     **dict.fromkeys(("gold", "differences", "right", "accuracy", "accuracy_low", "accuracy_high", "confusions")),
 }
 
@@ -334,6 +335,8 @@ class Candidate(Result):
     requests: int
     stopped: str | None
     stop_message: str | None
+    # If pack sizes are compared, the answers were bought at this one, and a run does not reuse them.
+    pack: int | None = None
     # With `gold`, these cover the rows that are ok or failed. The interval is a 95% Wilson interval.
     right: int | None = None
     accuracy: float | None = None

@@ -9,6 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
@@ -31,11 +32,12 @@ from bulkgen.api.options import (
 )
 from bulkgen.config import parsers
 from bulkgen.config.load import is_job_file, load_config, load_paths
-from bulkgen.config.settings import JobConfig
+from bulkgen.config.settings import MAX_PACK, JobConfig
 from bulkgen.config.steps import check_selected_step
 from bulkgen.errors import JobError, option_name, uses_flags
 from bulkgen.io.sources import IN_MEMORY_NAME, STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
+from bulkgen.records import Json
 from bulkgen.results import (
     STATUSES,
     ApplyResult,
@@ -590,34 +592,43 @@ def compare(
     *,
     page: PathName = "compare.html",
     model: Iterable[str] | None = None,
+    pack: Iterable[int] | int | None = None,
     gold: str | None = None,
     **options: Unpack[CommonOptions],
 ) -> Comparison:
     """Answer the same `n` rows with several jobs or models, and write a page that shows the answers side by side.
 
-    Each job is tried with each name in `model`, and `options` apply to them all. No output changes, and a later run of
-    any candidate reuses its answers. With `gold`, which is "COLUMN" or "FIELD=COLUMN", each candidate is scored against
-    the known answers in that column.
+    Each job is tried with each name in `model` and each size in `pack`, and `options` apply to them all. No output
+    changes. A later run of any candidate reuses its answers, unless they were bought to compare pack sizes. With
+    `gold`, which is "COLUMN" or "FIELD=COLUMN", each candidate is scored against the known answers in that column.
     """
     count = parse_count("n", n, MAX_PREVIEW_ROWS)
     targets = [jobs] if isinstance(jobs, Job | str | os.PathLike) else jobs
     job_list = [target if isinstance(target, Job) else Job(target) for target in targets]
     models = list(dict.fromkeys(parse_list(model)))
+    given_sizes = [] if pack is None else pack if isinstance(pack, Iterable) and not isinstance(pack, str) else [pack]
+    sizes = list(dict.fromkeys(parse_count("pack", size, MAX_PACK) for size in given_sizes))
     if not isinstance(gold, str | None):
         raise JobError('gold must be the name of a column, or a text such as "FIELD=COLUMN".')
-    if len(job_list) * max(1, len(models)) < (2 if gold is None else 1):
-        advice = "Name two job files, or repeat --model" if uses_flags.get() else "Give two jobs, or two names in model"
+    if len(job_list) * max(1, len(models)) * max(1, len(sizes)) < (2 if gold is None else 1):
+        if uses_flags.get():
+            advice = "Name two job files, or repeat --model or --pack"
+        else:
+            advice = "Give two jobs, two names in model or two sizes in pack"
         raise JobError(f"There is only one candidate. {advice}. With {option_name('gold')}, one is enough.")
 
     names = []
     loaders = []
-    for job in job_list:
-        for model_options in [{"model": name} for name in models] or [{}]:
-            name_parts = [job._target] if len(job_list) > 1 else []
-            if len(models) > 1:
-                name_parts.append(model_options["model"])
-            names.append(", ".join(name_parts) or model_options.get("model", job._target))
-            loaders.append(partial(job._load_config, job._merge_options({**options, **model_options})))
+    model_options: list[Json] = [{"model": name} for name in models] or [{}]
+    pack_options: list[Json] = [{"pack": size} for size in sizes] or [{}]
+    for job, model_option, pack_option in product(job_list, model_options, pack_options):
+        name_parts = [job._target] if len(job_list) > 1 else []
+        if len(models) > 1:
+            name_parts.append(model_option["model"])
+        if len(sizes) > 1:
+            name_parts.append(f"pack {pack_option['pack']}")
+        names.append(", ".join(name_parts) or model_option.get("model", job._target))
+        loaders.append(partial(job._load_config, job._merge_options({**options, **model_option, **pack_option})))
     destination = job_list[0]._resolve_path(page)
 
     def command(context: RunContext) -> Comparison:
@@ -626,7 +637,8 @@ def compare(
         configs = [load() for load in loaders]
         deadlines = [config.stopping.deadline for config in configs if config.stopping.deadline is not None]
         context.set_deadline(min(deadlines, default=None))
-        return compare_jobs(dict(zip(_make_unique(names), configs, strict=True)), count, destination, context, gold)
+        candidates = dict(zip(_make_unique(names), configs, strict=True))
+        return compare_jobs(candidates, count, destination, context, gold, has_pack_option=bool(sizes))
 
     return job_list[0]._execute(command)
 

@@ -61,7 +61,7 @@ Time = date | str
 
 
 class CommonOptions(TypedDict, total=False):
-    """Every option except `model`, which `compare` takes as a list."""
+    """Every option except `model` and `pack`, which `compare` takes as lists."""
 
     input: PathName | Rows | None
     output: PathName | None
@@ -87,7 +87,6 @@ class CommonOptions(TypedDict, total=False):
     group: str | None
     samples: int | None
     dedupe: bool | None
-    pack: int | None
     review: Literal["optional", "flagged", "required"] | None
     api: Literal["chat", "messages"] | None
     batch: bool | None
@@ -138,6 +137,7 @@ class Options(CommonOptions, total=False):
     """The options of a job. None leaves an option unset."""
 
     model: str | None
+    pack: int | None
 
 
 def describe_options() -> list[str]:

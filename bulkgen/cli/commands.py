@@ -67,16 +67,17 @@ def preview(console: Console, /, target: str, n: int, **flags: Any) -> int:
     epilog=format_examples(
         "bulkgen compare short.toml warm.toml",
         "bulkgen compare job.toml --model A --model B",
-        "bulkgen compare job.toml --gold label -n 200",
+        "bulkgen compare job.toml --gold label --pack 1 --pack 25 -n 200",
     ),
 )
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True, type=click.Path())
 @click.option("-n", type=ROW_COUNT, default=20, metavar="N", help="Rows to answer. [20]")
 @click.option("--model", multiple=True, metavar="NAME", help="A model to try. Repeats.")
+@click.option("--pack", multiple=True, type=int, metavar="N", help="A number of rows in one request to try. Repeats.")
 @click.option("--gold", metavar="[FIELD=]COLUMN", help="Measure accuracy against this column of known answers.")
 @click.option("--page", default="compare.html", type=click.Path(), help="Page to write. [compare.html]")
 @options.as_json
-@options.job_flags(exclude=("model",))
+@options.job_flags(exclude=("model", "pack"))
 @click.pass_obj
 def compare(
     console: Console,
@@ -84,6 +85,7 @@ def compare(
     jobs: tuple[str, ...],
     n: int,
     model: tuple[str, ...],
+    pack: tuple[int, ...],
     gold: str | None,
     page: str,
     **flags: Any,
@@ -93,7 +95,7 @@ def compare(
     from bulkgen.api.job import compare as compare_jobs
 
     distinct_jobs = [console.create_job(target, flags) for target in dict.fromkeys(jobs)]
-    result = compare_jobs(distinct_jobs, n, page=page, model=model, gold=gold)
+    result = compare_jobs(distinct_jobs, n, page=page, model=model, pack=pack, gold=gold)
     if console.as_json:
         console.print_json(result)
     else:

@@ -120,7 +120,11 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
                 terminal.print(text, label=f"  {label:<9} ", color="dim")
     _print_list(terminal, "Result", [format_difference(difference) for difference in comparison.differences or ()])
     requests = format_count(sum(candidate.requests for candidate in comparison.candidates), "request")
-    terminal.print_field("Sent", f"{requests}. A run of any of these reuses its answers.")
+    if any(candidate.pack for candidate in comparison.candidates):
+        reuse = "A later comparison reuses these answers, but a run buys its own."
+    else:
+        reuse = "A run of any of these reuses its answers."
+    terminal.print_field("Sent", f"{requests}. {reuse}")
     terminal.print_field("Page", comparison.page)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -21,12 +22,19 @@ from bulkgen.plan.planner import Plan
 from bulkgen.records import Attempt, UsageTotals
 from bulkgen.results import Candidate, Comparison
 from bulkgen.runtime import RunContext
+from bulkgen.text import format_count
 
 DEFAULT_PAGE = "compare.html"
 
 
 def compare_jobs(
-    configs: dict[str, JobConfig], count: int, page: str, context: RunContext, gold_option: str | None
+    configs: dict[str, JobConfig],
+    count: int,
+    page: str,
+    context: RunContext,
+    gold_option: str | None,
+    *,
+    has_pack_option: bool,
 ) -> Comparison:
     """Compare the jobs, which are given by name, on `count` rows, and score them if `gold_option` names a column.
 
@@ -35,11 +43,19 @@ def compare_jobs(
     """
     validate_page_name(page, is_default=Path(page).name == DEFAULT_PAGE)
     gold = None if gold_option is None else Gold(gold_option)
+    if has_pack_option or len({_compared_config(config).costs.pack for config in configs.values()}) > 1:
+        configs = {name: _with_own_answers(config) for name, config in configs.items()}
+    sizes = {name: _compared_config(config).prompts.compared_pack for name, config in configs.items()}
     ids: list[str] = []
     for name, config in configs.items():
         ids = _choose_ids(name, config, ids, count, page, context, gold)
     if gold and gold.warning:
         context.observer.warn(gold.warning)
+    if (largest := max(sizes.values())) > len(ids):
+        context.observer.warn(
+            f"A pack of {largest} cannot be filled from {format_count(len(ids), 'row')}, so the results and the "
+            "projected cost are those of a smaller one."
+        )
 
     samples: dict[str, Sample] = {}
     for name, config in configs.items():
@@ -51,13 +67,26 @@ def compare_jobs(
 
     marks = {name: gold.mark(name, [row.result for row in samples[name].rows]) if gold else {} for name in samples}
     candidates = [
-        with_accuracy(_summarize_candidate(name, sample), marks[name].values()) for name, sample in samples.items()
+        with_accuracy(_summarize_candidate(name, sample, sizes[name]), marks[name].values())
+        for name, sample in samples.items()
     ]
     step = next(filter(None, (config.selected_step for config in configs.values())), None)
     differences = find_differences(marks) if gold else None
     comparison = Comparison(candidates=candidates, page=page, step=step, gold=gold_option, differences=differences)
     write_comparison_page(comparison, ids, samples, gold, marks)
     return comparison
+
+
+def _compared_config(config: JobConfig) -> JobConfig:
+    """Return the config of the step that is compared, or that of a job without steps."""
+    return config.steps[config.selected_step] if config.selected_step else config
+
+
+def _with_own_answers(config: JobConfig) -> JobConfig:
+    """Return a candidate that sees only the answers that a comparison has bought at its pack size."""
+    if name := config.selected_step:
+        return replace(config, steps={**config.steps, name: _with_own_answers(config.steps[name])})
+    return config.with_settings(compared_pack=config.costs.pack)
 
 
 def _share_budget(first: JobConfig, second: JobConfig) -> bool:
@@ -113,7 +142,7 @@ def _preview_candidate(config: JobConfig, context: RunContext, ids: list[str]) -
         return preview_job(session, config, credentials, ids)
 
 
-def _summarize_candidate(name: str, sample: Sample) -> Candidate:
+def _summarize_candidate(name: str, sample: Sample, compared_pack: int) -> Candidate:
     finished = [row for row in sample.rows if row.result.status != "pending"]
     attempted = [row for row in finished if row.attempts]
     ok = sum(row.result.status == "ok" for row in finished)
@@ -125,6 +154,7 @@ def _summarize_candidate(name: str, sample: Sample) -> Candidate:
 
     return Candidate(
         name=name,
+        pack=compared_pack or None,
         ok=ok,
         failed=len(finished) - ok,
         pending=len(sample.rows) - len(finished),

@@ -165,6 +165,8 @@ class PromptConfig:
     tools: tuple[str | Callable[..., Any], ...] = _setting(
         parsers.parse_function_list, "FILE:FUNCTION", "Function that the model may call.", ()
     )
+    # This is set for a candidate of `compare` that needs answers of its own, bought at this pack size.
+    compared_pack: int = 0
 
 
 class JudgeConfig(NamedTuple):

@@ -88,6 +88,7 @@ class HistoryLoader:
         on_change = prepared.config.reruns.on_change
         self._judge = StoredTextJudge(prepared.judge, on_change, journal, staging) if prepared.judge else None
         self._template_name = prepared.request_template.name
+        self._compares_pack = bool(prepared.request_template.compared_pack)
         self._run_number = journal.next_run_number()
         self._redoes_undone = prepared.config.reruns.redoes_undone and not prepared.cancel
         self._retry_ids = prepared.retry.ids if prepared.retry else frozenset()
@@ -126,6 +127,8 @@ class HistoryLoader:
             row.inherited_links = [link for link in predecessor.links if link.hash not in stored_hashes]
         wanted_link = None
         for stored_link in (*row.inherited_links, *stored_links):
+            if self._compares_pack and stored_link.hash != current.scanned.hash:
+                continue  # An editor's text or a kept answer says nothing about a pack size.
             # The link is copied because the previous history must stay as the last run left it.
             link = structs.replace(stored_link, verdicts=list(stored_link.verdicts))
             if link.hash == current.scanned.hash and not current.scanned.exclusion:

@@ -112,6 +112,7 @@ class PackForecast:
 
     def _read_sample(self, plan: Plan) -> None:
         template = self._prepared.request_template
+        samples = self._prepared.config.reading.samples or 1
         occurrences: Counter[tuple[str, bytes]] = Counter()
         count = min(self._rows, ceil(SAMPLE_ROWS / self.size) * self.size)
         with closing(plan.staging.wanted_answers()) as wanted:
@@ -119,10 +120,10 @@ class PackForecast:
                 self._sampled += 1
                 self._sampled_bytes += size
                 if key := is_first_answer and pack_key(request, template):
-                    # Equal requests, such as the samples of one row, never share a pack.
+                    # The samples of one row never share a pack.
                     identity = (key, encode_json(request.messages[-1]))
+                    self._groups.setdefault((key, occurrences[identity] % samples), []).append(request)
                     occurrences[identity] += 1
-                    self._groups.setdefault((key, occurrences[identity]), []).append(request)
                 else:
                     self._first_obstacle = self._first_obstacle or why_alone(request, template)
                 if self._sampled_bytes > SAMPLE_BYTES:

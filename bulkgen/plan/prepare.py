@@ -252,6 +252,7 @@ def _build_request_template(config: JobConfig, code: JobCode, tables: dict[str, 
         images=list(config.prompts.images),
         messages=[dict(message) for message in config.prompts.messages],
         data=tables,
+        compared_pack=config.prompts.compared_pack,
     )
     # Compiling a Jinja template stores the files that it includes in the request template.
     for key, text in _template_texts(request_template):

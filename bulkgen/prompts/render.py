@@ -69,6 +69,8 @@ class Renderer:
         self._image_part = context.image_part
         self._default_fields: Json = {"model": request_template.model} | request_template.params
         self._schema_digest = _schema_digest(request_template)
+        if request_template.compared_pack:
+            self._schema_digest = digest((self._schema_digest, request_template.compared_pack))
         self._request_finder = ColumnFinder(
             name for name in (*REQUEST_COLUMNS, *CHAT_FIELDS) if name not in context.reserved_columns
         )

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from provider import MockAnswer
 from workspace import PRICES, prompt_rows
 
 INSTRUCTIONS = "Name the topic in one word. " * 80
@@ -83,3 +84,23 @@ def test_the_suggested_saving_is_what_a_plan_with_packs_shows(ws):
 def test_packing_is_not_suggested_where_it_would_save_little(ws, keys):
     write_job(ws, prompt_rows(100), **keys)
     assert ws.plan().pack_saving is None
+
+
+def answer_briefly(request):
+    if not request.prompt.startswith('{"items"'):
+        return MockAnswer("garden")
+    items = json.loads(request.prompt)["items"]
+    return MockAnswer(json.dumps({"items": [{"id": item["id"], "answer": "garden"} for item in items]}))
+
+
+@pytest.mark.parametrize(("previewed", "sent"), [(1, 20), (4, 20), (20, 20), (10, 1)])
+def test_a_preview_at_one_size_predicts_a_run_at_another(ws, provider, previewed, sent):
+    provider.script = answer_briefly
+    write_job(ws, prompt_rows(60))
+    preview = ws.preview(20, pack=previewed)
+    assert (preview.requests, preview.remaining.requests) == (20 / previewed, 40 / previewed)
+    plan = ws.plan(pack=sent)
+    summary = ws.run(pack=sent)
+    assert plan.requests == summary.requests
+    assert plan.prompt_tokens == pytest.approx(summary.prompt_tokens, rel=0.3)
+    assert plan.cost_usd == pytest.approx(summary.cost_usd, rel=0.3)

@@ -56,6 +56,23 @@ def test_the_questions_job_grades_an_answer_to_each_question(ws, provider, check
     assert len(provider.requests) == 6 + 18 + 18
 
 
+def test_the_topics_job_is_compared_and_then_sent_in_packs(ws, provider, checkout):
+    labels = {row["message"]: row["label"] for row in ws.table(checkout / "sample_data/messages.csv")}
+
+    def script(request):
+        if request.prompt in labels:
+            return MockAnswer(json.dumps({"topic": labels[request.prompt]}))
+        items = json.loads(request.prompt)["items"]
+        answers = [{"id": item["id"], "answer": {"topic": labels[item["prompt"]]}} for item in items]
+        return MockAnswer(json.dumps({"items": answers}))
+
+    provider.script = script
+    for line in re.findall(r"^# +bulkgen (.+)", (checkout / "jobs/topics.toml").read_text(), re.M):
+        ws.cli(*line.split(), cwd=checkout)
+    assert ws.column("topic", checkout / "out/topics.parquet") == list(labels.values())
+    assert len(provider.requests) == 20 + 2 + 8
+
+
 def test_the_prompts(ws, provider, checkout):
     provider.script = lambda request: MockAnswer(usage={"cost": 0.001})
     assert ws.run(checkout / "jobs/prompts.toml").cost_usd == pytest.approx(0.008)

@@ -475,6 +475,8 @@ def _format_attempt(attempt: Json) -> str:
         parts.append(f"HTTP {attempt['http_status']}")
     if attempt["endpoint"]:
         parts.append(f"at {attempt['endpoint']}")
+    if attempt["pack_size"] > 1:
+        parts.append(f"in a pack of {attempt['pack_size']}")
     if attempt["batch_id"]:
         parts.append(attempt["batch_id"])
     if attempt["request_id"]:

@@ -127,12 +127,14 @@ def list_changing_runs(journal: Journal) -> list[int]:
 
 
 def build_timeline(attempts: Iterable[Attempt]) -> Timeline:
-    """Count a run's attempts in equal intervals, which double in length whenever there would be too many."""
+    """Count a run's requests in equal intervals, which double in length whenever there would be too many."""
     counts: Counter[tuple[int, str]] = Counter()
     latencies_s = _Reservoir()
     started_at = None
     interval_s = MIN_INTERVAL_S
     for attempt in attempts:
+        if not attempt.requests:
+            continue
         started_at = started_at or attempt.started_at
         elapsed_s = max(0, attempt.started_at - started_at)
         while elapsed_s / interval_s >= MAX_INTERVALS:

@@ -13,7 +13,15 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.errors import option_name
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.prompts.request import read_prompt
-from bulkgen.providers.packs import ITEM_MISSING, pack_key, pack_request, split_count, split_usage
+from bulkgen.providers.packs import (
+    ITEM_MISSING,
+    PACK_CUT_OFF,
+    PACK_UNREADABLE,
+    pack_key,
+    pack_request,
+    split_count,
+    split_usage,
+)
 from bulkgen.providers.reply import CallFailure
 from bulkgen.records import Attempt
 from bulkgen.runtime import Observer
@@ -42,6 +50,7 @@ class PackSize:
         self._observer = observer
         self._size = configured
         self._recent_failures: deque[bool] = deque(maxlen=RECENT_PACKS)
+        self._has_answers = False
         self._has_warned = False
         self._trial: WorkItem | None = None
         self._requests_between_trials = REQUESTS_BETWEEN_TRIALS
@@ -62,17 +71,21 @@ class PackSize:
         elif self._size < self._configured:
             self._requests_since_trial += 1
 
-    def record_result(self, pack: WorkItem, failure: CallFailure | None) -> None:
+    def record_result(self, pack: WorkItem, failure: CallFailure | None, *, has_answers: bool) -> None:
+        """Learn from a pack's result. It may have failed although some of its rows have answers."""
         rows = len(pack.members)
+        self._has_answers |= has_answers
+        # A smaller pack is usually in search of a bad row, and so says little, unless the model has never managed one.
+        is_never_answered = not self._has_answers and failure in (PACK_UNREADABLE, PACK_CUT_OFF)
         if pack is self._trial and failure is None:
             self._requests_between_trials = REQUESTS_BETWEEN_TRIALS
             self._resize(max(rows, self._size))
-        elif self._size / 2 < rows <= self._size:  # Any other pack says little about the current size.
+        elif rows <= self._size and (rows > self._size / 2 or is_never_answered):
             self._recent_failures.append(failure is not None)
             failed = sum(self._recent_failures)
             if failure and failed >= MIN_FAILED_PACKS and failed > len(self._recent_failures) / 2:
                 self._warn_once(failure)
-                self._resize(_halve(self._size))
+                self._resize(_halve(rows))
 
     def _resize(self, size: int) -> None:
         self._size = size
@@ -137,7 +150,7 @@ class Packer:
         causes = [
             failure for _, failure in unanswered if failure != ITEM_MISSING or 2 * len(unanswered) > len(failures)
         ]
-        self.size.record_result(pack, causes[0] if causes else None)
+        self.size.record_result(pack, causes[0] if causes else None, has_answers=len(unanswered) < len(failures))
 
     def split(self, pack: WorkItem) -> None:
         """Queue the rows of a pack that has not been sent, to go in smaller ones."""

@@ -108,11 +108,11 @@ class StepRun:
             share_budget(self._sessions, self.name)
             context.already_spent = self.runner.result.totals
         started_at = context.clock.monotonic()
-        earlier_requests = self._count_requests()
+        earlier_attempts = self._count_attempts()
         self.runner.execute(planned, held_by=held_by)
         self._seconds += context.clock.monotonic() - started_at
         if planned.plan and not planned.is_up_to_date:
-            self._rows_sent += min(planned.plan.counts.to_send, max(0, self._count_requests() - earlier_requests))
+            self._rows_sent += min(planned.plan.counts.to_send, max(0, self._count_attempts() - earlier_attempts))
             self.session.reload_output()
 
     def write_without_sending(self, planned: RunPlan) -> None:
@@ -125,7 +125,7 @@ class StepRun:
         max_failed = self.config.reruns.max_failed if self.credentials and not self._cancel else None
         return replace(self.runner.finish(max_failed), seconds=round(self._seconds, 3))
 
-    def _count_requests(self) -> int:
-        """Return the requests that this run has made, plus those in open batches."""
-        batches = BatchStore(self.session.journal).open_batches()
-        return self.runner.result.totals.requests + sum(batch.requests for batch in batches)
+    def _count_attempts(self) -> int:
+        """Return a count that grows by one for each row in a request, whether that is live or in an open batch."""
+        journal = self.session.journal
+        return journal.next_attempt_number() + BatchStore(journal).count_answer_lines()

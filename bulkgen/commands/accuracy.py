@@ -35,11 +35,16 @@ def with_accuracy(candidate: Candidate, marks: Collection[Mark]) -> Candidate:
     )
 
 
-def find_differences(marks: dict[str, dict[str, Mark]]) -> list[Difference]:
+def rank_candidates(candidates: list[Candidate]) -> list[Candidate]:
+    """Return the candidates that have a score, with the most accurate first, and the cheaper of two equal ones."""
+    scored = [candidate for candidate in candidates if candidate.accuracy is not None]
+    return sorted(scored, key=lambda candidate: (-(candidate.accuracy or 0), candidate.projected_cost_usd or 0))
+
+
+def find_differences(candidates: list[Candidate], marks: dict[str, dict[str, Mark]]) -> list[Difference]:
     """Test each pair of candidates on the rows that both finished. The most accurate candidate's pairs come first."""
-    accuracy = {name: sum(mark.is_right for mark in rows.values()) / len(rows) for name, rows in marks.items() if rows}
     differences = []
-    for first, second in combinations(sorted(accuracy, key=lambda name: -accuracy[name]), 2):
+    for first, second in combinations((candidate.name for candidate in rank_candidates(candidates)), 2):
         pairs = [(mark, marks[second][row_id]) for row_id, mark in marks[first].items() if row_id in marks[second]]
         if not pairs:
             continue

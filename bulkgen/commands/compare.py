@@ -42,6 +42,7 @@ def compare_jobs(
     checked before anything is sent.
     """
     validate_page_name(page, is_default=Path(page).name == DEFAULT_PAGE)
+    configs = {name: _without_keep(config) for name, config in configs.items()}
     gold = None if gold_option is None else Gold(gold_option)
     if has_pack_option or len({_compared_config(config).costs.pack for config in configs.values()}) > 1:
         configs = {name: _with_own_answers(config) for name, config in configs.items()}
@@ -49,8 +50,8 @@ def compare_jobs(
     ids: list[str] = []
     for name, config in configs.items():
         ids = _choose_ids(name, config, ids, count, page, context, gold)
-    if gold and gold.warning:
-        context.observer.warn(gold.warning)
+    for warning in gold.list_warnings() if gold else ():
+        context.observer.warn(warning)
     if (largest := max(sizes.values())) > len(ids):
         context.observer.warn(
             f"A pack of {largest} cannot be filled from {format_count(len(ids), 'row')}, so the results and the "
@@ -71,7 +72,7 @@ def compare_jobs(
         for name, sample in samples.items()
     ]
     step = next(filter(None, (config.selected_step for config in configs.values())), None)
-    differences = find_differences(marks) if gold else None
+    differences = find_differences(candidates, marks) if gold else None
     comparison = Comparison(candidates=candidates, page=page, step=step, gold=gold_option, differences=differences)
     write_comparison_page(comparison, ids, samples, gold, marks)
     return comparison
@@ -87,6 +88,13 @@ def _with_own_answers(config: JobConfig) -> JobConfig:
     if name := config.selected_step:
         return replace(config, steps={**config.steps, name: _with_own_answers(config.steps[name])})
     return config.with_settings(compared_pack=config.costs.pack)
+
+
+def _without_keep(config: JobConfig) -> JobConfig:
+    """Turn off `on_change = "keep"`, under which every candidate would be shown with the published answers."""
+    if config.reruns.on_change == "keep":
+        config = config.with_settings(on_change="stop")
+    return replace(config, steps={name: _without_keep(step) for name, step in config.steps.items()})
 
 
 def _share_budget(first: JobConfig, second: JobConfig) -> bool:
@@ -112,7 +120,7 @@ def _choose_ids(
             problem = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
             raise JobError(f"{name} has {problem}.")
         if gold:
-            gold.add_candidate(name, plan, positions)
+            positions = gold.add_candidate(name, plan, positions)
         return [plan.staging.row_at(position).scanned.id for position in positions]
 
 

@@ -1,5 +1,6 @@
 """Builds the page that `compare` writes."""
 
+from bulkgen.commands.accuracy import rank_candidates
 from bulkgen.commands.gold import Gold, Mark
 from bulkgen.commands.preview import Sample, SampledRow
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs, truncate
@@ -32,8 +33,7 @@ def write_comparison_page(
         cards.append(card)
     cards.sort(key=lambda card: -sum(panel.mark == "wrong" for panel in card.panels))
 
-    scored = [candidate for candidate in comparison.candidates if candidate.accuracy is not None]
-    ranking = sorted(scored, key=lambda candidate: (-(candidate.accuracy or 0), candidate.projected_cost_usd or 0))
+    ranking = rank_candidates(comparison.candidates)
     write_page(
         comparison.page,
         "compare.html",
@@ -42,7 +42,7 @@ def write_comparison_page(
         row_count=len(ids),
         ranking=ranking,
         plot=plot_accuracy(ranking),
-        warning=gold and gold.warning,
+        warnings=gold.list_warnings() if gold else [],
     )
 
 

@@ -16,14 +16,18 @@ from bulkgen.io.columns import find_column
 from bulkgen.io.spellings import has_decimal_commas
 from bulkgen.output.schema_columns import list_properties, resolve_subschema
 from bulkgen.plan.grouping import GroupRows, with_group_support
+from bulkgen.plan.history import HistoryLoader
 from bulkgen.plan.planner import Plan
 from bulkgen.plan.reshape import GROUP_ROWS
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.render import RenderContext, Renderer
 from bulkgen.records import STATE_COLUMN, Json, digest
 from bulkgen.results import PreviewRow
+from bulkgen.state.decide import Decision, decide
+from bulkgen.text import format_count
 
 CONTENT = "content"
+HELD_TEXT = "was written by an editor, undone, or kept from an earlier prompt or model"
 
 
 class Mark(NamedTuple):
@@ -50,6 +54,7 @@ class Gold:
         self._has_decimal_commas = False
         self._answer_paths: dict[str, list[str]] = {}
         self._leaking_candidates: list[str] = []
+        self._held_count = 0
 
     def choose_positions(self, plan: Plan, count: int) -> list[int]:
         """Choose up to `count` rows that have a known answer, and return their positions in order.
@@ -77,21 +82,34 @@ class Gold:
         self._has_decimal_commas = has_decimal_commas([self.expected.values()])
         return sorted(position for position, _, _ in chosen)
 
-    def add_candidate(self, name: str, plan: Plan, positions: list[int]) -> None:
-        """Check that a candidate's answers can be scored, and note whether its prompt gives them away."""
+    def add_candidate(self, name: str, plan: Plan, positions: list[int]) -> list[int]:
+        """Check that a candidate's answers can be scored, and return the positions of the rows to score."""
         self._answer_paths[name] = self._find_answer_path(name, plan)
         if _prompt_depends_on(plan, self.column, sorted(positions)):
             self._leaking_candidates.append(name)
+        loader = HistoryLoader(plan.prepared, plan.staging.journal, plan.staging, plan.shared_requests, never_cancelled)
+        histories = (row.current for row in loader.load([plan.staging.row_at(position) for position in positions]))
+        scorable = [row.scanned.position for row in histories if not _is_held(decide(row, plan.prepared.rules))]
+        if not scorable:
+            advice = f"Compare with another {option_name('output')}"
+            raise self._error(f"cannot score {name}, because the text of every chosen row {HELD_TEXT}. {advice}.")
+        self._held_count += len(positions) - len(scorable)
+        return scorable
 
-    @property
-    def warning(self) -> str | None:
-        """A warning about the candidates that can read the known answer in their prompt."""
-        if not self._leaking_candidates:
-            return None
-        return (
-            f'The prompt of {" and ".join(self._leaking_candidates)} prints the column "{self.column}", so the model '
-            "sees the known answer, and the accuracy will be too high."
-        )
+    def list_warnings(self) -> list[str]:
+        """Return the reasons why the accuracy may be too high."""
+        warnings = []
+        if self._leaking_candidates:
+            warnings.append(
+                f'The prompt of {" and ".join(self._leaking_candidates)} prints the column "{self.column}", so the '
+                "model sees the known answer, and the accuracy will be too high."
+            )
+        if self._held_count:
+            warnings.append(
+                f"The accuracy leaves out {format_count(self._held_count, 'row')} whose text {HELD_TEXT}, so it "
+                f"may be too high. To score every row, compare with another {option_name('output')}."
+            )
+        return warnings
 
     def mark(self, name: str, rows: list[PreviewRow]) -> dict[str, Mark]:
         """Score a candidate's rows, by id. A row that was left pending says nothing about it, and is left out."""
@@ -135,11 +153,17 @@ class Gold:
         return path
 
     def _error(self, problem: str) -> JobError:
-        return JobError(f"{option_name('gold')} {problem}".strip())
+        return JobError(f"{option_name('gold')} {problem}".rstrip())
 
 
 def _list_columns(plan: Plan) -> list[str]:
     return [name for name in plan.input_columns.schema.names if name != STATE_COLUMN]
+
+
+def _is_held(decision: Decision) -> bool:
+    """Return whether a row is not sent although it has no answer from the candidate."""
+    is_kept = decision.is_answered and decision.stale
+    return not decision.should_send and (decision.is_edited or decision.is_undone or is_kept)
 
 
 def _holds_object(value: Any) -> bool:

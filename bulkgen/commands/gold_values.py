@@ -17,6 +17,8 @@ from bulkgen.text import load_json
 NULL_WORDS = ("null", "none")
 # The first of these that a text contains separates its items, so the items may contain the later ones.
 LIST_SEPARATORS = ("\n", "|", ";", ",")
+# Spreadsheets and pandas save a date in this way.
+DATE_AT_MIDNIGHT = re.compile(r"(?P<date>\d{4}-\d\d-\d\d)[t ]00:00:00")
 
 
 def is_blank(value: Any) -> bool:
@@ -91,8 +93,9 @@ def is_same_answer(answer: Any, expected: Any, *, decimal_commas: bool = False) 
 
 
 def fold_text(value: Any) -> str:
-    """Return a value as text in lower case, without the white space around it."""
-    return unicodedata.normalize("NFC", unescape_formula(format_value(value)).strip().casefold())
+    """Return a value as text in lower case, without the white space around it or the time of midnight after a date."""
+    text = unicodedata.normalize("NFC", unescape_formula(format_value(value)).strip().casefold())
+    return match["date"] if (match := DATE_AT_MIDNIGHT.fullmatch(text)) else text
 
 
 def _read_as_lists(value: Any) -> list[list[Any]]:

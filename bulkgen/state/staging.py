@@ -119,6 +119,10 @@ class StagingTable:
         self.matcher = RowMatcher(journal)
         self.earlier_hashes = EarlierHashes(journal)
 
+    @property
+    def journal(self) -> Journal:
+        return self._journal
+
     def add(self, rows: Iterable[RenderedRow]) -> None:
         self._journal.insert_rows(
             """WITH rendered (

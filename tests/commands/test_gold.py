@@ -50,6 +50,7 @@ def use_plant_schema(ws, provider):
         (12, "$12.00"),
         ("1e3", "1 000"),
         ("15%", 0.15),
+        ("2026-03-01", "2026-03-01 00:00:00"),
         (True, "Yes"),
         ("FALSE", 0),
         (None, "none"),
@@ -197,6 +198,38 @@ def test_rows_that_a_stop_left_pending_are_not_scored(ws, provider):
     result = compare(ws, model=[MODEL, QUICK, "third"], token_budget=4500)
     assert [(each.pending, each.accuracy) for each in result.candidates] == [(0, 1), (2, 1), (3, None)]
     assert [(each.wins, each.losses) for each in result.differences] == [(0, 0)]
+
+
+@pytest.mark.parametrize("step", [None, "classify"])
+def test_a_candidate_is_not_scored_on_the_kept_answers_of_another(ws, provider, step):
+    provider.script = lambda request: MockAnswer("fern" if request.body["model"] == MODEL else "palm")
+    keys = {"prompt": "{{ name }}", "on_change": "keep"}
+    ws.job([{"id": "A", "name": "a", "kind": "fern"}], **({"steps": {step: keys}} if step else keys))
+    ws.run()
+    result = compare(ws, model=[MODEL, QUICK], **({"step": step} if step else {}))
+    assert [(each.accuracy, each.requests) for each in result.candidates] == [(1, 0), (0, 1)]
+    assert ws.run().requests == 0
+
+
+def test_rows_that_a_run_has_kept_from_an_earlier_prompt_are_not_scored(ws, provider):
+    labelled_job(ws, ["fern"])
+    ws.run()
+    labelled_job(ws, ["fern"], system="Be brief.", on_change="keep")
+    ws.run()
+    assert "kept from an earlier prompt" in ws.cli("compare", "job.toml", "--gold", "kind", code=2).stderr
+
+
+def test_an_editors_text_is_not_scored(ws, provider):
+    provider.script = lambda request: MockAnswer("palm")
+    labelled_job(ws, ["fern"] * 3)
+    ws.run()
+    ws.cli("review", "job.toml", "sheet.csv")
+    sheet = ws.folder / "sheet.csv"
+    sheet.write_text(sheet.read_text().replace("palm", "fern", 1))
+    ws.cli("apply", "job.toml", "sheet.csv")
+    result = ws.cli("compare", "job.toml", "--gold", "kind")
+    assert "(0 of 2 right" in result.stdout and "leaves out 1 row" in result.stderr
+    assert "(0 of 3 right" in ws.cli("compare", "job.toml", "--gold", "kind", "--output", "trial.parquet").stdout
 
 
 def test_the_page_ranks_the_candidates_and_shows_the_wrong_rows_first(ws, provider, page):

@@ -489,6 +489,8 @@ def _format_attempt(attempt: Json) -> str:
     lines = [", ".join(parts)]
     if attempt["error_message"]:
         lines.append(attempt["error_message"])
-    if attempt["error_code"] and attempt["text"]:
+    if attempt["met_when"]:
+        lines.append("`when` in [escalate] is true of this answer.")
+    if (attempt["error_code"] or attempt["met_when"]) and attempt["text"]:
         lines.append(f"It said: {shorten(attempt['text'], 500)}")
     return "\n".join(lines)

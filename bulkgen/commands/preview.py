@@ -24,7 +24,7 @@ from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.routes import is_batched_route
-from bulkgen.records import ESCALATE, STATE_COLUMN, Attempt, Json, UsageTotals
+from bulkgen.records import STATE_COLUMN, Attempt, Json, UsageTotals
 from bulkgen.results import Preview, PreviewRow, Projection
 from bulkgen.state.decide import decide, find_failed_text, judge_reason
 from bulkgen.state.history import RowHistory
@@ -105,9 +105,8 @@ def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[Sampl
         for attempt in row.attempts:
             if attempt.usage.cost_usd and not attempt.batch_id:
                 ratio = batch_cost_ratio(config.costs, profile, attempt.model_requested or "", attempt.usage, variant)
-                route = ESCALATE if attempt.is_escalated else attempt.purpose
                 live_usd += attempt.usage.cost_usd
-                batch_usd += attempt.usage.cost_usd * (1.0 if route in live_routes else ratio)
+                batch_usd += attempt.usage.cost_usd * (1.0 if attempt.route in live_routes else ratio)
     return batch_usd / live_usd if live_usd else 1.0
 
 

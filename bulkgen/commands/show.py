@@ -47,7 +47,7 @@ def describe_row(journal: Journal, row: RowHistory) -> RowDetails:
         request=_request_to_json(request) if request else None,
         conversation=_list_messages(last_reply) if last_reply else [],
         content=answer.text if answer else None,
-        attempts=_list_attempts(journal, row.number),
+        attempts=_list_attempts(journal, row),
         draft=load_answer_text(journal, decision.draft) if decision.draft else None,
         review=review,
         review_note=review_note,
@@ -76,11 +76,14 @@ def _list_messages(last_reply: Attempt) -> list[Json]:
     return [*earlier, last_reply.message or {"role": "assistant", "content": last_reply.text}]
 
 
-def _list_attempts(journal: Journal, row_number: int) -> list[Json]:
+def _list_attempts(journal: Journal, row: RowHistory) -> list[Json]:
+    met_when = {
+        summary.attempt for link in row.links for summary in link.attempts if link.is_escalated_by_when(summary)
+    }
     providers = {run.number: run.provider for run in journal.runs()}
     return [
         to_ledger_row(attempt, providers)
-        | {"escalated": attempt.is_escalated}
+        | {"escalated": attempt.is_escalated, "met_when": attempt.number in met_when}
         | {"error_message": attempt.error_message, "text": attempt.text, "other_choices": attempt.other_choices}
-        for attempt in attempts_for_row(journal, row_number)
+        for attempt in attempts_for_row(journal, row.number)
     ]

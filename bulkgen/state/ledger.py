@@ -58,8 +58,12 @@ def attempts_in_flight(journal: Journal) -> dict[int, list[Attempt]]:
 
 
 def recent_answers(journal: Journal, limit: int) -> Iterator[tuple[list[Attempt], bytes]]:
-    """Yield the attempts and the JSON of each of the most recently answered requests. A pruned request has no JSON."""
-    answered = f"SELECT DISTINCT request FROM attempts WHERE offers = {ANSWER} AND NOT disallowed ORDER BY number DESC"
+    """Yield the attempts and the JSON of each of the most recently answered requests. A pruned request has no JSON.
+
+    A request that the second model has failed counts too, or an estimate would expect too few rows to go there.
+    """
+    answered = f"""SELECT DISTINCT request FROM attempts
+        WHERE (offers = {ANSWER} AND NOT disallowed) OR escalated ORDER BY number DESC"""
     query = f"SELECT number, body FROM requests WHERE number IN ({answered} LIMIT {limit})"
     for request, body in journal.db.execute(query):
         records = journal.db.execute("SELECT record FROM attempts WHERE request = ? ORDER BY number", (request,))

@@ -129,6 +129,16 @@ def test_actors_ask_a_judge_with_its_own_key(ws, provider, cluster, monkeypatch)
     }
 
 
+def test_actors_apply_when_and_ask_the_second_model_with_its_own_key(ws, provider, cluster, monkeypatch):
+    monkeypatch.setenv("EXPERT_KEY", "expert-0123456789")
+    ws.job(prompt_rows(3), escalate={"model": "Expert", "when": "row.id == 'q1'", "api_key_env": "EXPERT_KEY"})
+    assert ws.run(ray=cluster[0].address, workers=1).escalated == 1
+    sent = [(request.body["model"], request.headers["authorization"]) for request in provider.requests]
+    assert len(sent) == 4 and [pair for pair in sent if API_KEY not in pair[1]] == [
+        ("Expert", "Bearer expert-0123456789")
+    ]
+
+
 def test_each_step_runs_on_actors_and_its_check_sees_the_earlier_fields(ws, provider, cluster):
     provider.script = lambda request: MockAnswer('{"town": "Leeds"}' if request.prompt == "Where?" else "In Leeds.")
     ws.write("place.json", '{"type": "object", "properties": {"town": {"type": "string"}}}')

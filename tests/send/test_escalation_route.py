@@ -1,16 +1,20 @@
 """Tests where the second model's requests go, what they cost, and what a run does when that model fails."""
 
 import json
+import threading
 
 import pytest
 from judges import JUDGE_MODEL, give_verdict, is_for_judge, judge_table
 from provider import MockAnswer, MockError, MockProvider, make_tool_call
-from workspace import MODEL, PRICES, prompt_rows
+from workspace import MODEL, PRICES, prompt_rows, wait_for
+
+from bulkgen import JobError
 
 EXPERT = "Expert"
 ALL_PRICES = PRICES | {EXPERT: {"input": 20.0, "output": 100.0}, JUDGE_MODEL: {"input": 1.0, "output": 1.0}}
 CUT_OFF = MockAnswer("So far", finish_reason="length")
 REFUSAL = MockAnswer("", finish_reason="content_filter")
+UNSURE = MockAnswer("unsure")
 TOO_LONG = MockError(400, "context_length_exceeded", "Too many tokens.")
 TOOL = 'def stock() -> int:\n    "How many."\n    return 3\n'
 NO_MAGIC = {"forbid": ["magic"]}
@@ -63,12 +67,13 @@ def other():
     server.stop()
 
 
-@pytest.mark.parametrize("reply", [CUT_OFF, REFUSAL, TOO_LONG, MockAnswer("magic"), MockAnswer("unsure")])
+@pytest.mark.parametrize("reply", [CUT_OFF, REFUSAL, TOO_LONG, MockAnswer("magic"), UNSURE])
 def test_a_hard_row_goes_to_the_second_model_once(ws, provider, reply, maybe_lose_journal):
     models = TwoModels(provider, for_odd_rows(reply))
     ws.job(prompt_rows(4), escalate=escalate(when="content == 'unsure'"), checks=NO_MAGIC, limits={"repairs": 0})
     assert ws.run().escalated == 2
     assert ws.columns("content", "model") == [("first", MODEL), ("second", EXPERT)] * 2
+    assert [attempt["met_when"] for attempt in ws.open_job().show("q1").attempts] == [reply == UNSURE, False]
     maybe_lose_journal()
     assert (ws.run().escalated, ws.status().escalated, models.counts) == (2, 2, (4, 2))
 
@@ -152,7 +157,7 @@ def test_the_max_tokens_of_a_retry_reaches_the_second_model(ws, provider):
     assert ws.retry(max_tokens=500).ok == 1
 
 
-@pytest.mark.parametrize("reply", [CUT_OFF, MockAnswer("unsure")])
+@pytest.mark.parametrize("reply", [CUT_OFF, UNSURE])
 def test_rows_that_share_a_request_share_its_escalation(ws, provider, reply):
     models = TwoModels(provider, lambda request: reply)
     rows = [{"id": name, "prompt": "topic 1"} for name in "abc"]
@@ -199,7 +204,7 @@ def test_batches_leave_the_budget_to_live_escalations(ws, batches, other):
 
 
 def test_plan_names_the_worst_case_until_it_knows_how_many_rows_escalate(ws, provider):
-    TwoModels(provider, for_odd_rows(CUT_OFF))
+    TwoModels(provider, for_odd_rows(CUT_OFF), lambda request: CUT_OFF if topic(request) == "1" else None)
     keys = {"provider": "openai", "prices": ALL_PRICES, "params": {"max_tokens": 10}}
     ws.job(prompt_rows(20), **keys)
     alone = ws.plan()
@@ -227,3 +232,99 @@ def test_steps_count_their_escalated_rows(ws, provider):
     ws.job(prompt_rows(2), steps=steps)
     summary = ws.run()
     assert (summary.ok, summary.escalated, summary.steps["short"].escalated, ws.status().escalated) == (2, 1, 0, 1)
+
+
+def submit_escalations(ws, batches, **keys):
+    """Leave a batch open that has the second model's requests for the odd ones of four rows."""
+    batches.keeps_batches_open = True
+    ws.batch_job(prompt_rows(4), {"wait": 0}, escalate=escalate(), **keys)
+    ws.run()
+    batches.process_batches(ending="completed")
+    assert ws.run().stopped == "batch" and batches.sizes == [4, 2]
+    batches.keeps_batches_open = False
+
+
+@pytest.mark.parametrize("table", [escalate(), escalate(model="Other"), None])
+def test_escalations_in_an_open_batch_are_collected_whatever_the_table_says(ws, batches, table, maybe_lose_journal):
+    models = TwoModels(batches, for_odd_rows(CUT_OFF))
+    submit_escalations(ws, batches)
+    maybe_lose_journal()
+    ws.batch_job(escalate=table)
+    assert (ws.run().ok, ws.column("content"), models.counts) == (4, ["first", "second"] * 2, (4, 2))
+
+
+@pytest.mark.parametrize("reply", [MockError(500), MockAnswer("magic")])
+def test_nothing_more_is_sent_to_a_second_model_that_has_left_the_job(ws, batches, reply):
+    models = TwoModels(batches, for_odd_rows(CUT_OFF), lambda request: reply)
+    submit_escalations(ws, batches, checks=NO_MAGIC)
+    models.first = lambda request: None
+    ws.batch_job(checks=NO_MAGIC)
+    assert (ws.run().ok, models.counts) == (4, (6, 2)) and len(models.asked[-1].messages) == 1
+
+
+def test_a_refused_run_stores_the_second_model_s_failures_as_its_own(ws, batches):
+    models = TwoModels(batches, for_odd_rows(CUT_OFF), lambda request: REFUSAL if topic(request) == "1" else CUT_OFF)
+    submit_escalations(ws, batches)
+    ws.input([])
+    with pytest.raises(JobError):
+        ws.run()
+    ws.input(prompt_rows(4))
+    assert (ws.run().failed, models.counts) == (2, (4, 2))
+
+
+@pytest.mark.parametrize("live_route", [None, "judge", "escalate"])
+def test_the_judge_and_the_second_model_take_turns_in_batches(ws, batches, other, live_route):
+    def second(request):
+        return MockAnswer("magic too") if len(request.messages) == 1 else None
+
+    other.script = TwoModels(batches, for_odd_rows(CUT_OFF), second)
+    tables = {"judge": judge_table(), "escalate": escalate()}
+    if live_route:
+        tables[live_route]["base_url"] = other.url
+    ws.batch_job(prompt_rows(4), prices=ALL_PRICES, **tables)
+    assert (ws.run(budget=1).requests, ws.column("content")) == (14, ["first", "second"] * 2)
+    assert (len(batches.live), len(other.requests)) == (0, {None: 0, "judge": 6, "escalate": 4}[live_route])
+
+
+def test_an_endpoint_s_own_model_does_not_replace_the_second_in_a_batch(ws, batches):
+    models = TwoModels(batches, lambda request: CUT_OFF)
+    endpoints = [{"provider": batches.name, "base_url": batches.url, "model": "deployment"}]
+    ws.batch_job(prompt_rows(1), endpoints=endpoints, escalate=escalate(provider=batches.name))
+    assert (ws.run().ok, models.counts, batches.sizes) == (1, (1, 1), [1, 1])
+
+
+def test_a_repair_by_the_second_model_continues_after_a_kill(ws, provider):
+    gate = threading.Event()
+
+    def second(request):
+        return MockAnswer("magic") if len(request.messages) == 1 else MockAnswer("second", gate=gate)
+
+    models = TwoModels(provider, lambda request: CUT_OFF, second)
+    ws.job(prompt_rows(1), escalate=escalate(), checks=NO_MAGIC)
+    process = ws.start("run", "job.toml")
+    wait_for(lambda: models.counts == (1, 2))
+    process.kill()
+    process.wait()
+    gate.set()
+    assert (ws.run().escalated, models.counts, len(models.escalated[-1].messages)) == (1, (1, 3), 3)
+
+
+def test_a_pack_that_is_too_long_is_split_and_only_its_hard_row_escalates(ws, provider):
+    def first(request):
+        if "topic 3" in request.prompt:
+            return TOO_LONG
+        if not request.prompt.startswith("{"):
+            return None
+        items = [{"id": item["id"], "answer": "first"} for item in json.loads(request.prompt)["items"]]
+        return MockAnswer(json.dumps({"items": items}))
+
+    models = TwoModels(provider, first)
+    ws.job(prompt_rows(8), escalate=escalate(), pack=8)
+    assert ws.run().ok == 8 and [request.prompt for request in models.escalated] == ["topic 3"]
+
+
+def test_a_slow_second_model_does_not_use_up_the_first_one_s_rows(ws, provider, monkeypatch):
+    monkeypatch.setattr("bulkgen.send.routes.MAX_BACKLOG_ROWS", 5)
+    models = TwoModels(provider, lambda request: CUT_OFF)
+    ws.job(prompt_rows(200), escalate=escalate(rpm=1))
+    assert ws.run(deadline="3m").stopped == "deadline" and len(models.asked) < 100

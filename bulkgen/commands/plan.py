@@ -91,4 +91,6 @@ def open_plan(
         fingerprint = Fingerprint(prepared, journal.state())
         with build_plan(prepared, fingerprint, journal, check_cancelled, render_all=render_all) as plan:
             check_job(prepared, plan.input_summary, session.context.observer if warn else Observer())
+            if warn and plan.counts.when_error:
+                session.context.observer.warn(plan.counts.when_error)
             yield plan

@@ -159,6 +159,8 @@ class Runner:
         observer = self._context.observer
         check_job(plan.prepared, plan.input_summary, observer)
         require_bounded_batches(plan)
+        if plan.counts.when_error:
+            observer.warn(plan.counts.when_error)
         for row_id in plan.counts.edited_ids:
             observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
 

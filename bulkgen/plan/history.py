@@ -345,12 +345,18 @@ def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_r
     verdict = Verdict(attempt.number, PASSED, run, preview_run, text=corrected_text)
     if result.escalates:
         verdict.kind = ESCALATED
+        verdict.message = result.when_error
     elif message := result.problem:
         verdict.kind = REJECTED
         verdict.code = INVALID_OUTPUT
         verdict.message = message
         verdict.problems = tuple(result.problems)
     return verdict
+
+
+def describe_when_error(row_id: str, verdict: Verdict) -> str:
+    """Return the warning for an ESCALATED verdict that has a message."""
+    return f"[escalate] when cannot be evaluated for row {row_id}: {verdict.message}. Such rows go to the second model."
 
 
 def _asks_something_else(rule: str, old: Verdict, new: Verdict) -> bool:

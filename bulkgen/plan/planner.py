@@ -15,7 +15,7 @@ from bulkgen.io.column_store import ColumnStore
 from bulkgen.output.parquet import select_optional_columns
 from bulkgen.output.writer import JobPaths, OutputSpec
 from bulkgen.plan.fingerprint import Fingerprint
-from bulkgen.plan.history import HistoryLoader, LoadedRow
+from bulkgen.plan.history import HistoryLoader, LoadedRow, describe_when_error
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reader import InputReader
 from bulkgen.plan.scan import Scanner, require_template_names
@@ -74,6 +74,8 @@ class PlanCounts:
     unjudged: int = 0
     # Replaced rows whose answer `when` sends to the second model.
     escalated: int = 0
+    # The warning about the first stored answer for which `when` cannot be evaluated.
+    when_error: str = ""
     # Replaced rows that an undo left pending.
     undone: int = 0
     # Rows that the last run left with an answer which needs an editor's approval, now or once it has its verdict.
@@ -119,6 +121,9 @@ class PlanCounts:
         scanned = row.current.scanned
         if scanned.source == NO_SOURCE and scanned.key != scanned.id:
             self.unmatched_withdrawals += 1
+        if decision.is_escalated and not self.when_error:
+            errors = (verdict for _, verdict in row.new_verdicts if verdict.kind == ESCALATED and verdict.message)
+            self.when_error = next((describe_when_error(scanned.id, verdict) for verdict in errors), "")
         if _changes_journal(row):
             self.journal_changes += 1
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
+from bulkgen.plan.history import describe_when_error
 from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import ESCALATE, GAVE_UP, INVALID_OUTPUT, JUDGE, JUDGE_ERROR, REVIEW_FLAGGED, Rules, Run, Verdict
 from bulkgen.runtime import Observer, Progress
@@ -67,6 +68,7 @@ class OutcomeTracker:
         self._observer = observer
         self.job_has_answers = job_has_answers
         self.run_has_answers = False
+        self._has_when_error = False
         self._failures_by_code: Counter[str] = Counter()
         # For each route, the latest rows that were refused with the same code, with no answer between them.
         self._refusals: dict[str, list[_Refusal]] = defaultdict(list)
@@ -76,6 +78,12 @@ class OutcomeTracker:
     def add_rows(self, count: int) -> None:
         """Count rows that have joined the run since it started."""
         self._progress.total += count
+
+    def warn_of_when_error(self, item: WorkItem, verdict: Verdict) -> None:
+        """Warn of the run's first answer for which `when` in `[escalate]` cannot be evaluated."""
+        if not self._has_when_error:
+            self._has_when_error = True
+            self._observer.warn(describe_when_error(item.id, verdict))
 
     def succeed(self, item: WorkItem, endpoint: Endpoint) -> None:
         """Count the row as answered. Nothing is written, because its attempt and any verdict already show that."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bulkgen.errors import JobError, RowError, RunError, suggest
+from bulkgen.errors import JobError, suggest
 from bulkgen.io.cells import BLANK, convert_value
 from bulkgen.io.columns import RowView, find_column
 from bulkgen.prompts.comparisons import is_true
@@ -35,17 +35,14 @@ class EscalationCondition:
         return CellSelector(template, convert)
 
     def is_true_for(self, given: ValidationInput, answer: ParsedAnswer) -> bool:
-        """Evaluate the expression. Raise RunError if it fails, because the answer may be fine."""
+        """Evaluate the expression, or raise RowError."""
         if self.needs_row and not given.row:
             return False
         cells = load_row_values(given.row).when_cells if self.needs_row and given.row else {}
         # The methods of a Pydantic model's answer give way to its fields, so it is copied into a plain dict.
         values = dict(dict.items(answer.value)) if isinstance(answer.value, dict) else {}
         variables = {"content": answer.text} | {name: values.get(name) for name in self._fields}
-        try:
-            return is_true(self._template.evaluate(variables, RowView(cells, _restore_blank)))
-        except RowError as error:
-            raise RunError(f"{error}.\nFix the expression and run again: no answer is lost.") from None
+        return is_true(self._template.evaluate(variables, RowView(cells, _restore_blank)))
 
 
 class CellSelector:

@@ -7,7 +7,7 @@ from msgspec import structs
 from bulkgen.cancellation import CancelCheck
 from bulkgen.config.pydantic_models import PydanticModel
 from bulkgen.config.secrets import TextRedactor
-from bulkgen.errors import RunError
+from bulkgen.errors import RowError, RunError
 from bulkgen.records import Problem
 from bulkgen.validation.schema import ParsedAnswer, Schema
 from bulkgen.validation.validators import PydanticValidator, SchemaValidator, ValidationInput, Validator
@@ -28,6 +28,8 @@ class ValidationResult(NamedTuple):
     is_row_specific: bool = False
     # Whether the answer is valid, and `when` sends its row to the second model.
     escalates: bool = False
+    # If the row escalates because `when` could not be evaluated, this says why.
+    when_error: str = ""
 
     @property
     def passes(self) -> bool:
@@ -110,9 +112,13 @@ class ValidatorPipeline:
 
     def _accept(self, given: ValidationInput, answer: ParsedAnswer) -> ValidationResult:
         when = self.when
-        if when and not (given.is_escalated or given.is_editors_text) and when.is_true_for(given, answer):
-            return ValidationResult(answer.text, [], when.needs_row, escalates=True)
-        return ValidationResult(answer.text, [])
+        if not when or given.is_escalated or given.is_editors_text:
+            return ValidationResult(answer.text, [])
+        try:
+            return ValidationResult(answer.text, [], when.needs_row, when.is_true_for(given, answer))
+        except RowError as error:
+            # One odd answer or cell must not stop the job, and an answer that cannot be tested is not trusted.
+            return ValidationResult(answer.text, [], when.needs_row, True, self._redactor.redact_content(str(error)))
 
     def _reject(self, answer: ParsedAnswer, validator: Validator) -> ValidationResult:
         problems = answer.problems or [Problem(validator.rule, answer.problem or "")]

@@ -10,6 +10,7 @@ from bulkgen.cancellation import never_cancelled
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.user_code import source_digest
 from bulkgen.validation.job_code import load_job_code, load_validators
+from bulkgen.validation.pipeline import ValidationResult
 from bulkgen.validation.schema import Schema
 from bulkgen.validation.validators import RowValues, ValidationInput
 
@@ -63,7 +64,7 @@ def test_the_first_validator_that_finds_a_problem_decides_the_result(validate, t
     [('Here: {"name": "fern"}', '{"name":"FERN"}'), ('Here: {"name": "FERN"}', '{"name": "FERN"}')],
 )
 def test_a_valid_answer_keeps_the_corrections_of_every_validator(validate, text, expected):
-    assert validate(ROW, text) == (expected, [], False, False)
+    assert validate(ROW, text) == ValidationResult(expected, [])
 
 
 def test_the_check_is_skipped_without_a_row(validate):

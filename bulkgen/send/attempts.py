@@ -120,17 +120,18 @@ class AttemptTracker:
         self._cost_tracker.charge_attempt(item, endpoint, started, attempt, reply, is_fallback=is_fallback)
         return attempt
 
-    def start_batch_attempt(self, item: WorkItem, batch: SentBatch, line: BatchLine) -> Attempt:
-        """Turn a batch line whose result has arrived into an attempt.
+    def start_batch_attempt(self, item: WorkItem, batch: SentBatch, lines: list[BatchLine]) -> Attempt:
+        """Turn a batch line whose result has arrived into an attempt. `lines` has a record for each of its rows.
 
         The attempt is dated from the batch's submission, but it is counted in the run that collects it.
         """
-        self.latest_attempt += 1
-        attempt = Attempt(
-            self.latest_attempt, self._run_number, item.id, batch.submitted_at, batch.model, line.estimated_usage
-        )
-        attempt.reserved_usd = line.reserved_usd
-        attempt.reserved_tokens = line.reserved_tokens
+        line = lines[0]
+        prompt_tokens = sum(each.estimated_usage.prompt_tokens or 0 for each in lines)
+        completion_tokens = sum(each.estimated_usage.completion_tokens or 0 for each in lines)
+        estimate = Usage(prompt_tokens, completion_tokens, prompt_tokens + completion_tokens)
+        attempt = Attempt(self.latest_attempt + 1, self._run_number, item.id, batch.submitted_at, batch.model, estimate)
+        attempt.reserved_usd = sum(each.reserved_usd for each in lines)
+        attempt.reserved_tokens = sum(each.reserved_tokens for each in lines)
         attempt.batch_id = batch.id
         attempt.first_batched_at = line.first_batched_at
         attempt.endpoint = batch.endpoint
@@ -139,11 +140,18 @@ class AttemptTracker:
             _record_purpose(attempt, item)
         attempt.other_prompt = line.other_prompt
         item.payload = Payload(
-            model=batch.model, text_bytes=line.size, images=line.images, workarounds=line.workarounds, route=item.route
+            model=batch.model,
+            text_bytes=line.size,
+            images=line.images,
+            workarounds=line.workarounds,
+            route=item.route,
+            batch_lines=lines,
         )
-        self._writer.finish_batch_line(line)
-        if item.is_private:
-            self._writer.claim_attempt(item.planned.row, attempt.number)
+        for row, row_line in zip(item.members or (item,), lines, strict=True):
+            self.latest_attempt += 1
+            self._writer.finish_batch_line(row_line)
+            if row.is_private:
+                self._writer.claim_attempt(row.planned.row, self.latest_attempt)
         return attempt
 
     def release_batch_line(self, line: BatchLine) -> None:

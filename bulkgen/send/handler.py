@@ -123,9 +123,11 @@ class ReplyHandler:
         """Finish or validate the rows that a pack's reply has answered, and queue the others again."""
         assert self._packer is not None
         for row, summary, attempt, failure in results:
-            if failure is None and summary.needs_verdict:
+            if failure or not row.is_planned:
+                continue
+            if summary.needs_verdict:
                 self.processor.start(row, attempt, endpoint)
-            elif failure is None:
+            else:
                 self._outcomes.succeed(row, endpoint)
         self._packer.requeue_unanswered(pack, [result.failure for result in results])
 
@@ -213,9 +215,11 @@ class ReplyRecorder:
         whole = self._attempt_tracker.finish_attempt(pack, endpoint, started, reply, is_fallback=used_fallback)
         pack.latest_attempt = whole.number
         is_cut_off = reply.failure in (TRUNCATED, CUT_OFF_BY_BUDGET)
-        parts = unpack(
-            structs.replace(reply, failure=TRUNCATED) if is_cut_off else reply, len(pack.members), self._schema
-        )
+        lines = pack.payload.batch_lines
+        size = lines[0].pack_size if lines else len(pack.members)
+        parts = unpack(structs.replace(reply, failure=TRUNCATED) if is_cut_off else reply, size, self._schema)
+        if lines:  # A journal that was restored from an output may not have all the rows that were sent.
+            parts = [parts[line.pack_position] for line in lines]
         if is_cut_off:
             reply.failure = None
 

@@ -23,7 +23,7 @@ from bulkgen.providers.packs import (
     split_usage,
 )
 from bulkgen.providers.reply import CallFailure
-from bulkgen.records import Attempt
+from bulkgen.records import Attempt, BatchLine
 from bulkgen.runtime import Observer
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.work_item import WorkItem
@@ -160,7 +160,8 @@ class Packer:
     def _requeue(self, row: WorkItem, pack: WorkItem, max_pack_size: int) -> None:
         row.max_pack_size = max_pack_size
         row.is_batched = pack.is_batched
-        self._queue.put(row)
+        if row.is_planned:
+            self._queue.put(row)
 
     def _take(self, key: _GroupKey) -> WorkItem:
         group = self._groups[key]
@@ -184,6 +185,7 @@ def make_pack(rows: Sequence[WorkItem]) -> WorkItem:
     request = pack_request([row.request for row in rows])
     pack = WorkItem(first.planned, f"{first.id} and {len(rows) - 1} more", request, 0, members=tuple(rows))
     pack.is_batched = first.is_batched
+    pack.first_batched_at = min((row.first_batched_at for row in rows if row.first_batched_at), default=None)
     pack.retries.failed_in_earlier_run = any(row.retries.failed_in_earlier_run for row in rows)
     return pack
 
@@ -195,7 +197,12 @@ def split_attempt(pack: WorkItem, whole: Attempt) -> list[Attempt]:
     shared.text = None
     shared.reasoning = None
     shared.message = None
-    shares = zip(pack.members, split_usage(whole.usage, size), split_count(whole.reserved_tokens, size), strict=True)
+    # A batch may be collected by a run that has other prompts than the one that submitted it.
+    prompts = [line.other_prompt for line in pack.payload.batch_lines] or [
+        whole.other_prompt and read_prompt(row.request) for row in pack.members
+    ]
+    usages = split_usage(whole.usage, size)
+    shares = zip(pack.members, prompts, usages, split_count(whole.reserved_tokens, size), strict=True)
     return [
         structs.replace(
             shared,
@@ -204,9 +211,33 @@ def split_attempt(pack: WorkItem, whole: Attempt) -> list[Attempt]:
             usage=usage,
             reserved_tokens=reserved_tokens,
             first_batched_at=row.first_batched_at,
-            other_prompt=whole.other_prompt and read_prompt(row.request),
+            other_prompt=prompt,
         )
-        for number, (row, usage, reserved_tokens) in enumerate(shares, whole.number)
+        for number, (row, prompt, usage, reserved_tokens) in enumerate(shares, whole.number)
+    ]
+
+
+def split_line(pack: WorkItem, whole: BatchLine) -> list[BatchLine]:
+    """Return a record for each row of a pack in a batch, with its share of the estimate and of the reservation."""
+    size = len(pack.members)
+    usages = split_usage(whole.estimated_usage, size)
+    shares = zip(pack.members, usages, split_count(whole.reserved_tokens, size), strict=True)
+    return [
+        structs.replace(
+            whole,
+            request=row.planned.request,
+            row=row.planned.row,
+            row_id=row.id,
+            is_private=row.is_private,
+            max_tokens=row.max_tokens,
+            first_batched_at=row.first_batched_at or whole.first_batched_at,
+            estimated_usage=usage,
+            reserved_usd=whole.reserved_usd / size,
+            reserved_tokens=reserved_tokens,
+            pack_position=position,
+            pack_size=size,
+        )
+        for position, (row, usage, reserved_tokens) in enumerate(shares)
     ]
 
 

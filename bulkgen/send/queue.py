@@ -91,8 +91,14 @@ class SendQueue:
         return len(self._delayed[route])
 
     def put(self, item: WorkItem, ready_at: float = IMMEDIATELY) -> None:
-        """Put a row back, to be sent again live or in the next batch."""
+        """Put a row or a pack back, to be sent again live or in the next batch."""
         item.payload = NO_PAYLOAD
+        if item.members and not item.request.messages:
+            # A pack from a batch has no request if its rows can no longer go together.
+            for row in item.members:
+                if row.is_planned:
+                    self.put(row)
+            return
         if item.purpose == JUDGE and item.judge_request is None:
             # A batch line does not keep the judge's request. Validating the answer again builds it.
             item.unprocessed_reply = item.judged_reply
@@ -121,10 +127,12 @@ class SendQueue:
         self.put(item)
 
     def put_live(self, item: WorkItem) -> None:
-        """Queue a row that was meant for a batch to be sent live instead."""
-        item.payload = NO_PAYLOAD
-        item.is_batched = False
-        self._live_fallback.add(item)
+        """Queue a row that was meant for a batch to be sent live instead. A pack's rows are packed again later."""
+        for row in item.members or (item,):
+            row.payload = NO_PAYLOAD
+            row.is_batched = False
+            row.first_batched_at = row.first_batched_at or item.first_batched_at
+            self._live_fallback.add(row)
 
     def set_aside(self, item: WorkItem) -> None:
         """Keep a row out of batches until `take_set_aside` asks for it."""
@@ -220,8 +228,7 @@ class SendQueue:
         item.is_private = line.is_private
         item.is_batched = True
         item.first_batched_at = line.first_batched_at
-        item.workarounds = line.workarounds
-        item.retries.failures_before_streak = line.failures
+        item.max_pack_size = line.max_pack_size
         item.is_escalated = line.is_escalated
         item.purpose = line.purpose
         item.judge_key = line.judge_key

@@ -371,6 +371,7 @@ class Scheduler:
             handler=self._handler,
             retry_policy=self._retry_policy,
             resume=self._dispatcher.resume,
+            pack_size=job.config.costs.pack,
         )
         tracker = BatchTracker(client, store, collector, self._clock, due_s=config.due, cancel=job.cancel)
         if not config.batch or tracker.cancels_all:
@@ -382,6 +383,7 @@ class Scheduler:
         verdicts = None
         if judge_pool := self._routes.pools.get(JUDGE):
             verdicts = BatchVerdicts(job, self._journal, self._queue, self._cost_tracker, judge_pool.endpoints[0])
+        assert self._packer is not None
         builder = BatchBuilder(
             job,
             client,
@@ -389,6 +391,7 @@ class Scheduler:
             capacity=capacity,
             collector=collector,
             verdicts=verdicts,
+            pack_size=self._packer.size,
             judge_trial=self._judge_trial,
             queue=self._queue,
             encoder=self._encoder,

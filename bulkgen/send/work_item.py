@@ -3,11 +3,13 @@
 A `WorkItem` is made for every row, so these are plain structs that the garbage collector does not track.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from bulkgen.prompts.request import replace_chat_fields
 from bulkgen.providers.reply import CallFailure
-from bulkgen.records import ALL_ROWS, ESCALATE, JUDGE, Attempt, Conversation, Json, Request
+from bulkgen.records import ALL_ROWS, ESCALATE, JUDGE, Attempt, BatchLine, Conversation, Json, Request
 from bulkgen.send.health import FailureStreak
 from bulkgen.state.plan_table import PlannedRow
 
@@ -107,6 +109,8 @@ class Payload(Struct, frozen=True, gc=False):
     # The names of the workarounds that the body was built with.
     workarounds: tuple[str, ...] = ()
     route: str = ""
+    # For a request whose result has come from a batch, this has the record of each of its rows.
+    batch_lines: Sequence[BatchLine] = ()
 
 
 NO_PAYLOAD = Payload()
@@ -167,6 +171,11 @@ class WorkItem(Struct, gc=False):
     retries: RetryState = field(default_factory=RetryState)
     routing: RoutingState = field(default_factory=RoutingState)
     payload: Payload = NO_PAYLOAD
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether the row is part of this run. Any other item only records a result that a batch has returned."""
+        return bool(self.planned.position)
 
     @property
     def failure_scope(self) -> int:

@@ -1,7 +1,9 @@
 """Stores the batches that bulkgen sends to a provider, and decides what to do next with an open one.
 
 A batch's line is in the journal from the moment it is written until its result is recorded. While a request has a line,
-nothing else sends it. A kill can leave a batch at any stage, and the next run continues from there:
+nothing else sends it. A line with a pack has a record for each of its rows, and these are deleted together.
+
+A kill can leave a batch at any stage, and the next run continues from there:
 
     DRAFTED      The lines exist, and the provider has nothing. The lines are released.
     SUBMITTING   The upload may exist, and so may the batch. A remote output records this stage too. The run looks
@@ -15,6 +17,7 @@ nothing else sends it. A kill can leave a batch at any stage, and the next run c
 
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
+from itertools import groupby
 
 import msgspec
 
@@ -22,7 +25,7 @@ from bulkgen.records import BatchLine, SentBatch
 from bulkgen.state.journal import Journal
 from bulkgen.text import encode_json
 
-PAGE_LINES = 500
+PAGE_ROWS = 500
 
 _decode_line = msgspec.json.Decoder(BatchLine).decode
 
@@ -113,7 +116,7 @@ class BatchStore:
         return bool(self._journal.scalar("SELECT 1 FROM batch_lines WHERE judge_key != '' LIMIT 1"))
 
     def count_answer_lines(self) -> int:
-        """Return the number of lines that are not for the judge."""
+        """Return the number of rows in the lines that are not for the judge."""
         return int(self._journal.scalar("SELECT count(*) FROM batch_lines WHERE judge_key = ''"))
 
     def find_batch_with_verdict(self, key: str) -> str | None:
@@ -132,14 +135,26 @@ class BatchStore:
         stored = self._journal.scalar(query, token, number, pack_position)
         return _decode_line(stored) if stored else None
 
-    def pages(self, token: str) -> Iterator[list[BatchLine]]:
-        """Yield a batch's lines in pages. No query stays open between pages, so the caller may commit."""
-        query = f"SELECT line FROM batch_lines WHERE token = ? AND number > ? ORDER BY number LIMIT {PAGE_LINES}"
+    def get_records(self, token: str, number: int) -> list[BatchLine]:
+        """Return the record of each row in a line."""
+        query = "SELECT line FROM batch_lines WHERE token = ? AND number = ? ORDER BY pack_position"
+        return [_decode_line(line) for (line,) in self._db.execute(query, (token, number))]
+
+    def find_pack_numbers(self, token: str) -> list[int]:
+        """Return the numbers of a batch's lines that have packs."""
+        query = "SELECT DISTINCT number FROM batch_lines WHERE token = ? AND pack_position > 0"
+        return [number for (number,) in self._db.execute(query, (token,))]
+
+    def pages(self, token: str) -> Iterator[list[list[BatchLine]]]:
+        """Yield pages of a batch's lines, each with all its records. The caller may commit between pages."""
+        query = f"""SELECT line FROM batch_lines WHERE token = ?1 AND number IN (
+                SELECT number FROM batch_lines WHERE token = ?1 AND number > ?2 ORDER BY number LIMIT {PAGE_ROWS}
+            ) ORDER BY number, pack_position"""
         last_number = 0
         while stored := self._db.execute(query, (token, last_number)).fetchall():
-            lines = [_decode_line(line) for (line,) in stored]
-            yield lines
-            last_number = lines[-1].number
+            records = [_decode_line(line) for (line,) in stored]
+            yield [list(group) for _, group in groupby(records, lambda record: record.number)]
+            last_number = records[-1].number
 
     def find_line(self, row: int, request: int) -> BatchLine | None:
         """Return a line that would answer the row, preferring a private one."""

@@ -27,6 +27,7 @@ from bulkgen.send.costs import CostTracker
 from bulkgen.send.encoder import RequestEncoder, invalid_input
 from bulkgen.send.judge_trial import JudgeTrial
 from bulkgen.send.outcomes import OutcomeTracker
+from bulkgen.send.packing import Packer, PackSize, split_line
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
@@ -50,15 +51,17 @@ class BatchFile:
         self._buffer = [framing.start]
         self._unsaved_lines: list[BatchLine] = []
 
-    def add(self, encoded_line: bytes, line: BatchLine) -> None:
+    def add(self, encoded_line: bytes, lines: list[BatchLine]) -> None:
+        """Add one request, with the record of each of its rows."""
         if self.rows:
             self._buffer.append(self._framing.between)
         self._buffer.append(encoded_line)
-        self._unsaved_lines.append(line)
+        self._unsaved_lines += lines
         self.rows += 1
         self.size += len(encoded_line) + len(self._framing.between)
-        self.batch.prompt_tokens += line.estimated_usage.prompt_tokens or 0
-        self.batch.first_batched_at = min(self.batch.first_batched_at, line.first_batched_at)
+        for line in lines:
+            self.batch.prompt_tokens += line.estimated_usage.prompt_tokens or 0
+            self.batch.first_batched_at = min(self.batch.first_batched_at, line.first_batched_at)
 
     def flush(self, store: BatchStore, *, is_last: bool = False) -> None:
         """Append the buffered lines to the file, and record them in the journal."""
@@ -83,6 +86,7 @@ class BatchBuilder:
         capacity: QueueCapacity,
         collector: BatchCollector,
         verdicts: BatchVerdicts | None,
+        pack_size: PackSize,
         judge_trial: JudgeTrial,
         queue: SendQueue,
         cost_tracker: CostTracker,
@@ -97,6 +101,9 @@ class BatchBuilder:
         self._capacity = capacity
         self._collector = collector
         self._verdicts = verdicts
+        # The rows that it holds are for batches, so live requests have another packer.
+        self._packer = Packer(job, queue, pack_size)
+        self._makes_packs = job.config.costs.pack > 1
         self._judge_trial = judge_trial
         self._queue = queue
         self._cost_tracker = cost_tracker
@@ -121,10 +128,12 @@ class BatchBuilder:
         self._previous_first_batched_at: float | None = None
         self._is_out_of_budget = False
         self._has_tried_suspect = False
+        # The tokens of the last pack that was split because the provider's queue had refused it.
+        self._split_tokens = 0
 
     @property
     def has_rows(self) -> bool:
-        return bool(self._deferred_item) or self._queue.has_rows_for_batches
+        return bool(self._deferred_item or self._packer) or self._queue.has_rows_for_batches
 
     def budget_stop(self) -> Stop | None:
         """Return a stop if the budget kept rows out of the last files that were written."""
@@ -153,9 +162,13 @@ class BatchBuilder:
             other_verdicts = Reservation()
             if reservation and verdicts and item.purpose != JUDGE:
                 own_verdict = verdicts.worst_case(item, self._endpoint)
-                other_verdicts = verdicts.needed_by_other_rows(own_verdict)
+                other_verdicts = verdicts.needed_by_other_rows(item, own_verdict)
             if reservation and not self._budget_covers(reservation + own_verdict + other_verdicts):
-                if self._cost_tracker.skip_if_unaffordable(item, reservation + own_verdict):
+                if item.members and not self._store.open_batches():
+                    # No reservation is left to be released, but the rest of the budget may cover a smaller pack.
+                    self._packer.split(item)
+                    continue
+                if not item.members and self._cost_tracker.skip_if_unaffordable(item, reservation + own_verdict):
                     self._outcomes.add_rows(0 if item.route else self._queue.admit_over_limit())
                     continue
                 self._defer(item)
@@ -174,9 +187,12 @@ class BatchBuilder:
 
             batch = file.batch
             line = self._cost_tracker.reserve_batch_line(item, self._endpoint, batch.token, file.rows + 1, reservation)
-            if self._job.retry_template and item.purpose != JUDGE:
-                line.other_prompt = read_prompt(item.request)
-            file.add(self._protocol.encode_entry(batch.custom_id(line.number), item.payload.body), line)
+            lines = split_line(item, line) if item.members else [line]
+            for row, row_line in zip(item.members or (item,), lines, strict=True):
+                row_line.max_pack_size = row.max_pack_size
+                if self._job.retry_template and row.purpose != JUDGE:
+                    row_line.other_prompt = read_prompt(row.request)
+            file.add(self._protocol.encode_entry(batch.custom_id(line.number), item.payload.body), lines)
             file.request_bytes += len(item.payload.body)
             if verdicts:
                 verdicts.add_line(item, batch.token, own_verdict)
@@ -184,7 +200,7 @@ class BatchBuilder:
                 self._has_tried_suspect = True
                 break  # It goes alone, so that a refusal is about this row and delays no other.
 
-            buffered_rows += 1
+            buffered_rows += len(lines)
             buffered_bytes += len(item.payload.body)
             if is_chunk_full(buffered_rows, buffered_bytes):
                 for file in files:
@@ -198,7 +214,7 @@ class BatchBuilder:
             file.flush(self._store, is_last=True)
 
     async def _take_item(self, *, is_first: bool) -> WorkItem | None:
-        """Return the next row for a batch, encoded. Rows that need something else are dealt with on the way.
+        """Return the next row or pack for a batch, encoded. Rows that need something else are dealt with on the way.
 
         A row that may be too large for the provider's queue is returned only when no other is left, and only as the
         first row of a submission.
@@ -211,6 +227,7 @@ class BatchBuilder:
             if taken % FLUSH_INTERVAL_ROWS == 0 or self._collector.is_saturated or awaits_tasks:
                 await self._collector.flush()
                 item = item or self._take_queued()
+            item = item or self._packer.flush()
             was_set_aside = item is None and (not token_limit.known.suspected or (is_first and self._may_try_suspect()))
             if was_set_aside:
                 item = self._queue.take_set_aside()
@@ -220,10 +237,13 @@ class BatchBuilder:
                 continue
 
             now = self._clock.wall()
-            waiting_since = item.first_batched_at or self._capacity.waiting_since
-            is_overdue = waiting_since and is_due(waiting_since, self._job.config.batches.due, now)
+            if self._makes_packs and not (was_set_aside or item.unprocessed_reply or self._is_overdue(item, now)):
+                item = self._packer.add(item)
+                if item is None:
+                    continue
+            is_overdue = self._is_overdue(item, now)
             self._previous_first_batched_at = item.first_batched_at
-            item.first_batched_at = waiting_since or now
+            item.first_batched_at = item.first_batched_at or self._capacity.waiting_since or now
 
             if item.unprocessed_reply:
                 self._collector.process_stored_reply(item)
@@ -241,6 +261,10 @@ class BatchBuilder:
                 self._give_up_batching(item, self.size_limit.explanation)
             elif problem := token_limit.explain_too_large(item.payload.model, self._estimate_tokens(item)):
                 self._give_up_batching(item, problem)
+            elif item.members and self._estimate_tokens(item) == token_limit.known.suspected != self._split_tokens:
+                # Such a pack was refused alone. One is halved, to tell a pack that is too large from a full queue.
+                self._split_tokens = token_limit.known.suspected
+                self._packer.split(item)
             elif was_set_aside or not token_limit.is_suspected(self._estimate_tokens(item)):
                 return item
             else:
@@ -257,6 +281,10 @@ class BatchBuilder:
         item = self._deferred_item or self._queue.take_for_batch()
         self._deferred_item = None
         return item
+
+    def _is_overdue(self, item: WorkItem, now: float) -> bool:
+        waiting_since = item.first_batched_at or self._capacity.waiting_since
+        return bool(waiting_since and is_due(waiting_since, self._job.config.batches.due, now))
 
     def _must_wait_for_verdicts(self) -> bool:
         """Return whether the answers that are being validated have to be dealt with before another is bought."""
@@ -288,8 +316,10 @@ class BatchBuilder:
         return self._cost_tracker.estimate_usage(item).prompt_tokens or 0
 
     def _give_up_batching(self, item: WorkItem, problem: str) -> None:
-        """Fail a row that no batch can take, unless the job allows live requests by setting `due`."""
-        if self._job.config.batches.due is None:
+        """Fail a row that no batch can take, unless the job allows live requests by setting `due`. Split a pack."""
+        if item.members:
+            self._packer.split(item)
+        elif self._job.config.batches.due is None:
             self._outcomes.fail(item, invalid_input(problem))
         else:
             self._queue.put_live(item)

@@ -116,8 +116,8 @@ class BatchTracker:
     async def release_lines(self, batch: SentBatch) -> None:
         """Close a batch that was never run, so that its remaining requests can be sent again."""
         for page in self._store.pages(batch.token):
-            for line in page:
-                self._collector.release_line(line)
+            for lines in page:
+                self._collector.release_line(batch, lines)
             await self._collector.flush()
         self._mark_collected(batch)
 
@@ -209,9 +209,11 @@ class BatchTracker:
                     answered += 1
                 if reply.http_status not in (None, 429):
                     any_was_run = True
-                if line := self._store.get_line(batch.token, batch.parse_custom_id(custom_id) or 0):
+                if lines := self._store.get_records(batch.token, batch.parse_custom_id(custom_id) or 0):
                     redacted = connection.http.redactor.redact_reply(reply)
-                    self._collector.add_result(batch, line, redacted, connection.endpoint)
+                    self._collector.add_result(batch, lines, redacted, connection.endpoint)
+                if self._collector.is_saturated:
+                    await self._collector.flush()
             await self._collector.flush()
         return answered, any_was_run
 
@@ -227,6 +229,10 @@ class BatchTracker:
         if BatchRefusal.TOO_LARGE in refusals and batch.requests == 1:
             line_failures = {1: refusals.pop(BatchRefusal.TOO_LARGE)}
         many_lines_all_failed = len(line_failures) == batch.requests and batch.requests >= MAX_AMBIGUOUS_ERRORS
+        if many_lines_all_failed and (packs := self._store.find_pack_numbers(batch.token)):
+            # Each pack may be too large or have a bad row, so only rows that go alone can show a fault of the job.
+            line_failures = {number: line_failures[number] for number in packs}
+            many_lines_all_failed = False
         if BatchRefusal.QUEUE_FULL in refusals:
             result.refused.append((batch, refusals[BatchRefusal.QUEUE_FULL]))
         elif BatchRefusal.TOO_LARGE in refusals:
@@ -243,8 +249,10 @@ class BatchTracker:
             endpoint = self._client.connection(batch.api).endpoint
             self._collector.begin_batch(batch, has_answers=False)
             for number, failure in line_failures.items():
-                if line := self._store.get_line(batch.token, number):
-                    self._collector.add_result(batch, line, _to_line_refusal(failure), endpoint)
+                if lines := self._store.get_records(batch.token, number):
+                    self._collector.add_result(batch, lines, _to_line_refusal(failure), endpoint)
+                if self._collector.is_saturated:
+                    await self._collector.flush()
             await self._collector.flush()
         await self.release_lines(batch)
 
@@ -253,16 +261,16 @@ class BatchTracker:
         endpoint = self._client.connection(batch.api).endpoint
         any_was_queued = False
         for page in self._store.pages(batch.token):
-            for line in page:
-                any_was_queued |= self._collector.resend_in_another_form(batch, line, refusal, endpoint)
+            for lines in page:
+                any_was_queued |= self._collector.resend_in_another_form(batch, lines, refusal, endpoint)
             await self._collector.flush()
         return any_was_queued
 
     async def _fail_remaining_lines(self, batch: SentBatch, failure: CallFailure, *, maybe_billed: bool) -> None:
         endpoint = self._client.connection(batch.api).endpoint
         for page in self._store.pages(batch.token):
-            for line in page:
-                self._collector.add_result(batch, line, Reply(failure, maybe_billed=maybe_billed), endpoint)
+            for lines in page:
+                self._collector.add_result(batch, lines, Reply(failure, maybe_billed=maybe_billed), endpoint)
             await self._collector.flush()
 
     def _mark_collected(self, batch: SentBatch) -> None:

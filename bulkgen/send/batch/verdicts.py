@@ -16,6 +16,7 @@ from bulkgen.state.batches import BatchStore
 from bulkgen.state.journal import Journal
 from bulkgen.state.judgements import JudgementStore
 from bulkgen.state.temp_tables import DiskQueue
+from bulkgen.text import encode_json
 from bulkgen.validation.judge import PROMPT_OVERHEAD_BYTES
 
 # A batch cannot be stopped halfway, so under a budget a judge without max_tokens gets this limit.
@@ -69,7 +70,13 @@ class BatchVerdicts:
         return bool(token)
 
     def worst_case(self, item: WorkItem, batch_endpoint: Endpoint) -> Reservation:
-        """Return what the verdict on the answer to an encoded request will have to reserve."""
+        """Return what the verdicts on the answers to an encoded request will have to reserve."""
+        if not item.members:
+            return self._worst_case_for_row(item, item.payload.text_bytes, batch_endpoint)
+        sizes = ((row, len(encode_json(row.request.messages))) for row in item.members)
+        return sum((self._worst_case_for_row(row, size, batch_endpoint) for row, size in sizes), Reservation())
+
+    def _worst_case_for_row(self, item: WorkItem, prompt_bytes: int, batch_endpoint: Endpoint) -> Reservation:
         rubric = self._judgements.rubric(item.planned.position)
         assert rubric  # A row that is sent has been rendered.
         endpoint = self._live_endpoint or batch_endpoint
@@ -80,17 +87,17 @@ class BatchVerdicts:
         payload = Payload(
             endpoint_index=endpoint.index,
             model=request.model,
-            text_bytes=item.payload.text_bytes + added_bytes,
+            text_bytes=prompt_bytes + added_bytes,
             images=item.payload.images,
             route=JUDGE,
         )
         verdict_item = structs.replace(item, purpose=JUDGE, judge_request=request, payload=payload)
         return self._cost_tracker.worst_case(verdict_item, endpoint) or Reservation()
 
-    def needed_by_other_rows(self, verdict: Reservation) -> Reservation:
-        """Return the budget to leave for other rows' verdicts. Those of earlier submissions count like `verdict`."""
-        rows = self._earlier_answers + self._queue.rows_leaving_batches
-        return self._needed + Reservation(verdict.usd * rows, verdict.tokens * rows)
+    def needed_by_other_rows(self, item: WorkItem, verdicts: Reservation) -> Reservation:
+        """Return the budget to leave for other rows' verdicts. Those of earlier submissions count like the item's."""
+        factor = (self._earlier_answers + self._queue.rows_leaving_batches) / (len(item.members) or 1)
+        return self._needed + Reservation(verdicts.usd * factor, round(verdicts.tokens * factor))
 
     def add_line(self, item: WorkItem, token: str, verdict: Reservation) -> None:
         """Record that a row has gone into a batch, and will need this much for a later verdict."""

@@ -768,8 +768,8 @@ class BatchLine(Struct, array_like=True, omit_defaults=True, gc=False):
     judged_attempt: int = 0
     # This mirrors `Attempt.other_prompt`.
     other_prompt: Prompt | None = None
-    # Whether the row was with the second model of `[escalate]`.
-    is_escalated: bool = False
+    # For a request to the second model, this is `Rules.escalation` as it was. The table may change while a batch runs.
+    escalation: str = ""
     # The rows of a pack have a record each, with the same `number`, and a share of its estimate and reservation.
     pack_position: int = 0
     pack_size: int = 1

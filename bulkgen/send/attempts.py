@@ -145,6 +145,7 @@ class AttemptTracker:
             images=line.images,
             workarounds=line.workarounds,
             route=item.route,
+            escalation=line.escalation,
             batch_lines=lines,
         )
         for row, row_line in zip(item.members or (item,), lines, strict=True):
@@ -163,5 +164,5 @@ class AttemptTracker:
 def _record_purpose(attempt: Attempt, item: WorkItem) -> None:
     """Note why an attempt is sent. Its record has no conversation until its reply arrives, nor after `prune`."""
     purpose = item.purpose or conversation_purpose(item.conversation)
-    attempt.is_escalated = item.asks_second_model
+    attempt.is_escalated = item.is_escalated and item.purpose != JUDGE
     attempt.purpose = ESCALATION if attempt.is_escalated and purpose == FIRST_ANSWER else purpose

@@ -226,7 +226,6 @@ class CostTracker:
             conversation=item.outgoing_conversation,
             workarounds=payload.workarounds,
             purpose=item.purpose,
-            is_escalated=item.asks_second_model,
             judge_key=item.judge_key,
             judged_attempt=item.judged_reply.number if item.judged_reply else 0,
         )

@@ -174,7 +174,8 @@ class OutcomeTracker:
             attempt_number, GAVE_UP, self._run.number, self._run.preview_run, failure.code, failure.message
         )
         if is_permanent:
-            verdict.rules_fingerprint = self._rules.failure_fingerprint(
+            rules = structs.replace(self._rules, escalation=item.payload.escalation or self._rules.escalation)
+            verdict.rules_fingerprint = rules.failure_fingerprint(
                 failure.code, item.max_tokens, is_escalated=item.is_escalated
             )
         self._writer.add_verdict(item.failure_scope, item.planned.request, verdict)

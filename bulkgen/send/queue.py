@@ -229,7 +229,7 @@ class SendQueue:
         item.is_batched = True
         item.first_batched_at = line.first_batched_at
         item.max_pack_size = line.max_pack_size
-        item.is_escalated = line.is_escalated
+        item.is_escalated = bool(line.escalation)
         item.purpose = line.purpose
         item.judge_key = line.judge_key
         if line.judged_attempt:

@@ -109,6 +109,8 @@ class Payload(Struct, frozen=True, gc=False):
     # The names of the workarounds that the body was built with.
     workarounds: tuple[str, ...] = ()
     route: str = ""
+    # For a batch's result, this mirrors `BatchLine.escalation`.
+    escalation: str = ""
     # For a request whose result has come from a batch, this has the record of each of its rows.
     batch_lines: Sequence[BatchLine] = ()
 
@@ -197,11 +199,6 @@ class WorkItem(Struct, gc=False):
         if self.is_escalated and self.escalation_fields:
             return replace_chat_fields(self.request, self.escalation_fields)
         return self.request
-
-    @property
-    def asks_second_model(self) -> bool:
-        """Whether the next request is the second model's, and not a verdict on its answer."""
-        return self.is_escalated and self.purpose != JUDGE
 
     @property
     def outgoing_conversation(self) -> Conversation | None:

@@ -68,13 +68,13 @@ def other():
 
 
 @pytest.mark.parametrize("reply", [CUT_OFF, REFUSAL, TOO_LONG, MockAnswer("magic"), UNSURE])
-def test_a_hard_row_goes_to_the_second_model_once(ws, provider, reply, maybe_lose_journal):
+def test_a_hard_row_goes_to_the_second_model_once(ws, provider, reply):
     models = TwoModels(provider, for_odd_rows(reply))
     ws.job(prompt_rows(4), escalate=escalate(when="content == 'unsure'"), checks=NO_MAGIC, limits={"repairs": 0})
     assert ws.run().escalated == 2
     assert ws.columns("content", "model") == [("first", MODEL), ("second", EXPERT)] * 2
     assert [attempt["met_when"] for attempt in ws.open_job().show("q1").attempts] == [reply == UNSURE, False]
-    maybe_lose_journal()
+    ws.lose_journal()
     assert (ws.run().escalated, ws.status().escalated, models.counts) == (2, 2, (4, 2))
 
 
@@ -245,10 +245,10 @@ def submit_escalations(ws, batches, **keys):
 
 
 @pytest.mark.parametrize("table", [escalate(), escalate(model="Other"), None])
-def test_escalations_in_an_open_batch_are_collected_whatever_the_table_says(ws, batches, table, maybe_lose_journal):
+def test_escalations_in_an_open_batch_are_collected_whatever_the_table_says(ws, batches, table):
     models = TwoModels(batches, for_odd_rows(CUT_OFF))
     submit_escalations(ws, batches)
-    maybe_lose_journal()
+    ws.lose_journal()
     ws.batch_job(escalate=table)
     assert (ws.run().ok, ws.column("content"), models.counts) == (4, ["first", "second"] * 2, (4, 2))
 
@@ -260,6 +260,15 @@ def test_nothing_more_is_sent_to_a_second_model_that_has_left_the_job(ws, batche
     models.first = lambda request: None
     ws.batch_job(checks=NO_MAGIC)
     assert (ws.run().ok, models.counts) == (4, (6, 2)) and len(models.asked[-1].messages) == 1
+
+
+def test_a_new_second_model_is_asked_about_rows_that_the_old_one_fails_in_a_batch(ws, batches):
+    models = TwoModels(batches, for_odd_rows(CUT_OFF), lambda request: CUT_OFF)
+    submit_escalations(ws, batches)
+    models.first = lambda request: None
+    ws.batch_job(escalate=escalate(model="Other"))
+    ws.run()
+    assert ws.run().ok == 4 and ws.column("model") == [MODEL, "Other"] * 2
 
 
 def test_a_refused_run_stores_the_second_model_s_failures_as_its_own(ws, batches):

@@ -187,6 +187,8 @@ class BatchBuilder:
 
             batch = file.batch
             line = self._cost_tracker.reserve_batch_line(item, self._endpoint, batch.token, file.rows + 1, reservation)
+            if item.route == ESCALATE:
+                line.escalation = self._job.rules.escalation
             lines = split_line(item, line) if item.members else [line]
             for row, row_line in zip(item.members or (item,), lines, strict=True):
                 row_line.max_pack_size = row.max_pack_size

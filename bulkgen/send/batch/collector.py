@@ -77,8 +77,9 @@ class JournalCollector:
 
         failure = resolve_batch_failure(reply.failure, batch_has_answers=self._batch_has_answers)
         if failure.kind is FailureKind.ROW_FAILURE and (self._batch_has_answers or reply.usage):
-            rules = self._rules.failure_fingerprint(failure.code, line.max_tokens, is_escalated=line.is_escalated)
-            verdict = Verdict(attempt.number, GAVE_UP, self._run.number, 0, failure.code, failure.message, rules)
+            rules = structs.replace(self._rules, escalation=line.escalation)
+            fingerprint = rules.failure_fingerprint(failure.code, line.max_tokens, is_escalated=item.is_escalated)
+            verdict = Verdict(attempt.number, GAVE_UP, self._run.number, 0, failure.code, failure.message, fingerprint)
             self._writer.add_verdict(item.failure_scope, line.request, verdict)
 
     def release_line(self, batch: SentBatch, lines: list[BatchLine]) -> None:
@@ -116,7 +117,7 @@ class JournalCollector:
             purpose=line.purpose,
             judge_key=line.judge_key,
             first_batched_at=line.first_batched_at,
-            is_escalated=line.is_escalated,
+            is_escalated=bool(line.escalation),
         )
 
 

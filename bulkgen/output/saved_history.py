@@ -292,4 +292,6 @@ def _strip_ledger_fields(attempt: Attempt) -> Attempt:
         reasoning=None,
         logprobs=None,
         other_choices=None,
+        call=0,
+        pack_size=1,
     )

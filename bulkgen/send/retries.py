@@ -179,6 +179,8 @@ class RetryPolicy:
                 return
             # A refusal to retry ends only this row. It takes many rows to show an outage.
             is_refused = failure.forbids_retry or retry_after_s > self._config.patience
+            # A pack that timed out may have been billed, and would take as long again.
+            is_refused |= bool(item.members) and failure.code == "timeout"
             retries.is_retry_refused = is_refused and not pool.has_alternative(item, endpoint)
             delay_s = backoff_s(max(1, retries.attempts_used))
             if self.is_exhausted(item) and endpoint.health.streak.rows > 1 and pool.has_standby(item):
@@ -203,7 +205,9 @@ class RetryPolicy:
             delay_s = max(delay_s, retry_after_s)
         self._queue.put(item, now + delay_s)
 
-        next_action = "out of attempts" if is_exhausted else f"trying again in {delay_s:.1f} s"
+        next_action = f"trying again in {delay_s:.1f} s"
+        if is_exhausted:
+            next_action = "splitting the pack" if item.members else "out of attempts"
         request_id = attempt.request_id or "none"
         where = f" at [{item.route}]" if item.route else ""
         self._observer.on_retry(f"Row {item.id}: {failure.code}{where}, request id {request_id}; {next_action}.")

@@ -9,6 +9,7 @@ from itertools import pairwise
 import pytest
 import ray_sandbox
 from judges import WriterAndJudge, is_for_judge, judge_table
+from packed import with_packs
 from provider import API_KEY, MockAnswer, MockError, default_answer, make_tool_call
 from workspace import PRICES, prompt_rows, wait_for
 
@@ -115,6 +116,14 @@ def test_a_refused_form_of_request_is_worked_around_on_actors(ws, provider, clus
     assert ws.run(ray=cluster[0].address, workers=2).ok == 30
     assert sum(bool(request.usage) for request in provider.requests) == 30
     assert ws.warnings.count("refused") == 2
+
+
+def test_actors_send_packs_and_check_their_rows(ws, provider, cluster):
+    provider.script = with_packs(lambda request: MockAnswer("Repaired") if len(request.messages) > 1 else None)
+    ws.job(prompt_rows(12), pack=6, checks={"forbid": ["topic 3"]})
+    summary = ws.run(ray=cluster[0].address, workers=2)
+    assert (summary.ok, summary.requests) == (12, 3)
+    assert ws.column("content")[2:4] == [default_answer("topic 2"), "Repaired"]
 
 
 def test_actors_ask_a_judge_with_its_own_key(ws, provider, cluster, monkeypatch):

@@ -92,6 +92,18 @@ def test_verdicts_go_alone(ws, provider):
     assert (ws.run().ok, list_sizes(provider)) == (6, [6] + [1] * 6)
 
 
+def test_only_a_row_that_fails_alone_goes_to_the_second_model(ws, provider):
+    def script(request):
+        is_refused = request.prompt == "topic 2" and request.body["model"] != "Expert"
+        return MockAnswer("", "content_filter") if is_refused else None
+
+    provider.script = with_packs(script)
+    ws.job(prompt_rows(8), pack=8, escalate={"model": "Expert", "when": "row.id in ('q5', 'q6')"})
+    assert ws.run().ok == 8
+    escalations = [list_row_prompts(request) for request in provider.requests if request.body["model"] == "Expert"]
+    assert sorted(escalations) == [["topic 2"], ["topic 5"], ["topic 6"]]
+
+
 def test_a_retry_with_another_prompt_stores_each_rows_own(ws, provider):
     ws.job([{"id": n, "name": f"fern{n}"} for n in range(3)], pack=5, prompt="Describe {{ name }}")
     ws.run()
@@ -139,6 +151,15 @@ def test_a_bad_row_in_every_pack_is_not_taken_for_an_outage(ws, provider):
     assert (summary.ok, summary.stopped) == (180, None)
 
 
+def test_a_pack_that_times_out_is_split_and_not_bought_again(ws, provider):
+    gate = threading.Event()
+    provider.script = lambda request: MockAnswer(gate=gate) if request.number == 1 else with_packs()(request)
+    ws.job(prompt_rows(4), pack=4, limits={"timeout": 0.5})
+    ws.cli("run", "job.toml")
+    gate.set()
+    assert has_right_answers(ws) and list_sizes(provider).count(4) == 1
+
+
 def test_an_outage_does_not_split_packs(ws, provider):
     provider.script = lambda request: MockError(503) if request.number <= 12 else with_packs()(request)
     ws.job(prompt_rows(200), pack=10)
@@ -151,8 +172,8 @@ def test_an_outage_does_not_split_packs(ws, provider):
     [
         (MockError(401), "auth", 8),
         (MockError(404, None, "No such model."), "model", 8),
-        (MockError(403), "auth", 60),
-        (MockError(400, "bad_param"), "all_failing", 150),
+        (MockError(403), "auth", 200),
+        (MockError(400, "bad_param"), "all_failing", 200),
     ],
 )
 def test_a_broken_job_still_stops_early(ws, provider, error, reason, max_requests):

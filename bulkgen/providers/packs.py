@@ -163,7 +163,8 @@ class _Value(NamedTuple):
 def unpack(reply: Reply, size: int, schema: Json | None) -> list[Reply]:
     """Return a reply for each row of a pack, in the order of their requests. `schema` is that of one answer.
 
-    If the call failed, each has its failure. The reasoning is left out, because it is about other rows too.
+    If the call failed, each has its failure. The reasoning is left out, because it is about other rows too. So is the
+    usage, which is priced as a whole before `split_usage` divides it.
     """
     is_cut_off = reply.failure == TRUNCATED
     results: Sequence[str | CallFailure]
@@ -171,14 +172,13 @@ def unpack(reply: Reply, size: int, schema: Json | None) -> list[Reply]:
         results = [reply.failure] * size
     else:
         results = _read_answers(reply.text or "", ITEM_IDS[:size], schema, is_cut_off=is_cut_off)
-    usages: Sequence[Usage | None] = split_usage(reply.usage, size) if reply.usage else [None] * size
-    shared = structs.replace(reply, text=None, reasoning=None, message=None, logprobs=None, other_choices=None)
+    shared = structs.replace(reply, text=None, reasoning=None, message=None, usage=None)
     finish_reason = "stop" if is_cut_off else reply.finish_reason
     return [
-        structs.replace(shared, usage=usage, failure=None, text=result, finish_reason=finish_reason)
+        structs.replace(shared, failure=None, text=result, finish_reason=finish_reason)
         if isinstance(result, str)
-        else structs.replace(shared, usage=usage, failure=result)
-        for result, usage in zip(results, usages, strict=True)
+        else structs.replace(shared, failure=result)
+        for result in results
     ]
 
 

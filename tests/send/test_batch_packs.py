@@ -282,3 +282,41 @@ def test_a_kill_after_any_batch_call_loses_and_repeats_no_pack(ws, batches, api_
     assert process.wait(60) == -9
     ws.run(pack=3)
     assert is_each_bought_once(ws, batches, 8) and len(ws.ledger()) == 8 and not batches.files
+
+
+@only_files
+def test_a_pack_is_read_with_the_schema_that_it_was_sent_with(ws, batches, maybe_lose_journal):
+    ws.write("s.json", '{"type": "string"}')
+    submit(ws, batches, 4, schema="s.json")
+    maybe_lose_journal()
+    job(ws, batches, 4)
+    assert ws.run(wait="1h").ok == 4
+    job(ws, batches, 4, schema="s.json")
+    assert ws.run().requests == 0
+    assert ws.column("content") == [json.dumps(default_answer(f"topic {n}")) for n in range(4)]
+
+
+@only_files
+def test_the_packs_of_a_retry_keep_each_rows_other_prompt_for_the_judge(ws, batches, maybe_lose_journal):
+    job(ws, batches, 2, {"wait": 0}, prompt="{{ prompt }}", judge=judge_table())
+    batches.script = lambda request: give_verdict(request) if is_for_judge(request) else reply(request, lambda _: "Hm.")
+    ws.run(wait="1h")
+    batches.keeps_batches_open = True
+    ws.retry(ids=["q0", "q1"], prompt="More on {{ prompt }}")
+    maybe_lose_journal()
+    batches.keeps_batches_open = False
+    ws.run(wait="1h")
+    shown = [re.findall(r"More on topic \d", request.prompt) for request in batches.requests[-2:]]
+    assert sorted(shown) == [["More on topic 0"], ["More on topic 1"]] and shapes(batches) == [[2], [1, 1]] * 2
+
+
+@only_files
+def test_a_row_escalates_only_once_it_has_been_refused_alone(ws, batches):
+    def script(request):
+        is_refused = request.body["model"] != "Better" and "topic 1" in list_row_prompts(request)
+        return MockAnswer("", "content_filter") if is_refused else reply(request)
+
+    job(ws, batches, 4, escalate={"model": "Better"})
+    batches.script = script
+    summary = ws.run()
+    assert (summary.ok, summary.escalated) == (4, 1) and shapes(batches) == [[4], [2, 2], [1, 1], [1]]

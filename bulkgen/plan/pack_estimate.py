@@ -151,7 +151,8 @@ class PackForecast:
         return Effect(requests, packed_bytes / overhead.mean_request, packed * ITEM_TOKENS)
 
     def _build_pack_body(self, requests: list[Request]) -> Json:
-        return self._prepared.build_pack_body(pack_request(requests), primary_profile(self._prepared.config))
+        profile = primary_profile(self._prepared.config)
+        return self._prepared.build_pack_body(pack_request(requests), len(requests), profile)
 
 
 def _measure(body: Json) -> int:

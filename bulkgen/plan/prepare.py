@@ -112,11 +112,13 @@ class PreparedJob(NamedTuple):
         prompt_cache = self.config.connection.prompt_cache
         return build_body(request, later_messages, profile, self.request_template, schema, prompt_cache=prompt_cache)
 
-    def build_pack_body(self, request: Request, profile: Profile) -> Json:
+    def build_pack_body(self, request: Request, rows: int, profile: Profile) -> Json:
         """Build the body for a request that stands for several rows, and asks for a list of their answers."""
         from bulkgen.providers.packs import pack_schema  # Most jobs have no packs.
 
-        schema = pack_schema(self.code.validators.schema)
+        # Such a provider would enforce no schema at all if it had a bound.
+        max_items = None if profile.response_format == "plain schema" else rows
+        schema = pack_schema(self.code.validators.schema, max_items)
         prompt_cache = self.config.connection.prompt_cache
         return build_body(request, [], profile, self.request_template, schema, prompt_cache=prompt_cache)
 

@@ -95,12 +95,16 @@ def pack_request(requests: Sequence[Request]) -> Request:
     return Request(first.model, messages, first.params, max_tokens)
 
 
-@lru_cache(16)
-def pack_schema(schema: Schema | None) -> Schema:
-    """Return the schema of a pack's reply, for a job whose answers have this schema or are text."""
+@lru_cache(64)
+def pack_schema(schema: Schema | None, max_items: int | None = None) -> Schema:
+    """Return the schema of a pack's reply, for a job whose answers have this schema or are text.
+
+    Without `max_items`, a small model may start the list again and again until it is cut off.
+    """
     answer, root_keywords = _nest(schema.document) if schema else ({"type": "string"}, {})
     item = _closed_object(id={"type": "string"}, answer=answer)
-    document = _closed_object(items={"type": "array", "items": item}) | root_keywords
+    bound = {"maxItems": max_items} if max_items else {}
+    document = _closed_object(items={"type": "array", "items": item} | bound) | root_keywords
     return Schema(document, is_from_model=bool(schema and schema.may_forbid_extra_properties))
 
 

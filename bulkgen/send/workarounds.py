@@ -166,7 +166,7 @@ def build_item_body(job: PreparedJob, item: WorkItem, request: Request, profile:
     if item.purpose == JUDGE:
         return build_judge_body(request, profile)
     if item.members:
-        return job.build_pack_body(request, profile)
+        return job.build_pack_body(request, len(item.members), profile)
     return job.build_body(request, item.conversation.messages if item.conversation else [], profile)
 
 

@@ -75,6 +75,15 @@ def test_examples_and_params_that_are_off_do_not_keep_a_request_alone():
     assert why_alone(request(n=1, logprobs=False, stop=[], tools=[]), PLAIN) is None
 
 
+def test_the_reply_is_limited_to_the_number_of_rows_unless_that_would_lose_the_schema(ws):
+    ws.job([{"prompt": name} for name in ("ash", "elm", "oak")], pack=10, provider="openai")
+    schema = ws.plan().first_request["response_format"]["json_schema"]
+    assert schema["strict"] and schema["schema"]["properties"]["items"]["maxItems"] == 3
+    ws.job(pack=10, provider="anthropic", api="messages")
+    body = ws.plan().first_request
+    assert "maxItems" not in json.dumps(body) and body["output_config"]["format"]["type"] == "json_schema"
+
+
 @pytest.mark.parametrize("provider", sorted(PROFILES))
 def test_every_provider_is_sent_the_items_and_told_the_format(provider):
     packed = pack_request([request(text, [message("system", "Be kind.")]) for text in ("chêne", 'a"b')])

@@ -43,6 +43,7 @@ from bulkgen.state.history import (
     RequestLink,
     RowHistory,
     find_editor_rejection,
+    find_escalation_start,
     is_held_by_undo,
     is_reviewed,
     last_withdrawn_attempt,
@@ -105,6 +106,8 @@ class HistoryTrimmer:
         # These are stored without their texts, because a verdict or the row's usage refers to them.
         lasting = list(self._list_lasting_verdicts())
         referenced = {verdict.attempt for verdict in lasting}
+        if history.current_link and not decision.is_answered:  # This tells the two models' failures apart.
+            referenced.add(find_escalation_start(history.current_link))
         # An undo holds the row even if it is of a text that only another row of the request could see.
         self._lasting_undos = [verdict for verdict in lasting if verdict.kind == UNDONE]
         visible = {summary.attempt for link in history.links for summary in link.texts}

@@ -39,6 +39,7 @@ from bulkgen.state.history import (
     RowHistory,
     find_active_edit,
     find_editor_rejection,
+    find_escalation_start,
     find_judge_reason,
     find_review_verdict,
     has_withdrawn_source,
@@ -394,9 +395,9 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
     """
     replies = _list_replies(link)
     gave_up = _find_give_up_verdict(link, replies)
-    if start := _find_escalation_start(link):
+    if start := find_escalation_start(link):
         second_replies = [reply for reply in replies if reply.attempt >= start]
-        second_gave_up = gave_up if gave_up and gave_up.attempt >= start else None
+        second_gave_up = gave_up if gave_up and _is_of_second_model(gave_up, start) else None
         # If the second model has left the job before it got anywhere, the first model's outcome stands.
         if rules.escalation or second_replies or second_gave_up:
             replies = second_replies
@@ -434,21 +435,11 @@ def _apply_earlier_attempts(decision: Decision, link: RequestLink, rules: Rules,
         decision.resets_repairs = ran_out_of_repairs or was_valid_answer
 
 
-def _find_escalation_start(link: RequestLink) -> int:
-    """Return the attempt since which the second model has had the request, or 0 if the first model has it.
-
-    The request starts again with the first model after an undo or a retry. A text that an editor has rejected goes back
-    to the model that wrote it.
-    """
-    restart_after = last_withdrawn_attempt(link)
-    is_rejected = any(verdict.kind == EDITOR_REJECTED and verdict.attempt == restart_after for verdict in link.verdicts)
-    first_counted = restart_after if is_rejected else restart_after + 1
-    start = 0
-    for summary in reversed(link.effective_attempts()):
-        if summary.attempt < first_counted or not summary.escalated:
-            break
-        start = summary.attempt
-    return start
+def _is_of_second_model(gave_up: Verdict, escalation_start: int) -> bool:
+    """Return whether a failure is the second model's. A permanent one says so itself, since a restore may move it."""
+    if gave_up.rules_fingerprint and ESCALATION_SEPARATOR not in gave_up.rules_fingerprint:
+        return False
+    return gave_up.attempt >= escalation_start
 
 
 def _needs_second_model(decision: Decision, link: RequestLink, rules: Rules, reply: AttemptSummary | None) -> bool:

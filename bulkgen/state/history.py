@@ -299,6 +299,25 @@ def last_withdrawn_attempt(link: RequestLink) -> int:
     return max((verdict.attempt for verdict in link.verdicts if verdict.kind in (EDITOR_REJECTED, UNDONE)), default=0)
 
 
+def find_escalation_start(link: RequestLink) -> int:
+    """Return the attempt since which the second model has had the request, or 0 if the first model has it.
+
+    The request starts again with the first model after an undo. A text that an editor has rejected goes back to the
+    model that wrote it.
+    """
+    start = 0
+    for summary in reversed(link.effective_attempts()):
+        if not summary.escalated:
+            break
+        kinds = {verdict.kind for verdict in link.verdicts if verdict.attempt == summary.attempt}
+        if EDITOR_REJECTED in kinds:
+            return summary.attempt
+        if UNDONE in kinds:
+            break
+        start = summary.attempt
+    return start
+
+
 def is_held_by_undo(link: RequestLink) -> bool:
     """Return whether an answer was undone, and neither a run nor an editor has asked for a new one since.
 

@@ -10,6 +10,7 @@ import json
 import shutil
 import sqlite3
 import tempfile
+from collections import Counter
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
@@ -22,7 +23,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from judges import give_verdict, is_for_judge, judge_table
 from provider import MockAnswer, MockError, MockProvider, make_tool_call
-from workspace import Workspace
+from workspace import MODEL, PRICES, Workspace
 
 from bulkgen import JobError
 from bulkgen.output.parquet import read_manifest
@@ -45,6 +46,13 @@ FILL = {"body{% if lang != 'fr' %}_{{ lang }}{% endif %}": "<p>{{ content }}</p>
 FILL_WITHOUT_EACH = {"body": "<p>{{ content }}</p>"}
 # These are what the judge's criteria ban. The last one fails the first try of some rows only.
 BANNED_TEXTS = ["never said", "try 1", "try", "{{ 'try 1' if version or stock % 2 else 'never said' }}"]
+# These are the values of `[escalate]`. The last condition is true of some of the rows that share a request.
+ESCALATIONS = [
+    None,
+    {"model": "Large"},
+    {"model": "Larger", "when": "content.startswith(('a', 'c'))"},
+    {"model": "Large", "when": "row.version or row.stock % 2 or row.get('lang', '') == 'de'"},
+]
 
 SKUS = st.sampled_from("abcde")
 INDEXES = st.integers(0, 5)
@@ -186,6 +194,7 @@ class CacheComparison(RuleBasedStateMachine):
         self.banned_text = None
         # The ledger has no record of requests that were sent before the journal was lost.
         self.ledger_start = 0
+        self.has_lost_journal = False
         # These record the editor's texts by row id, the (id, text) pairs rejected, the texts that an editor has
         # written or decided on, and the texts fit to publish.
         self.edits = {}
@@ -251,6 +260,7 @@ class CacheComparison(RuleBasedStateMachine):
     @rule()
     def lose_journal(self):
         self.ledger_start = len(self.cached.provider.requests)
+        self.has_lost_journal = True
         ids = {row["id"] for row in self.cached.rows()}
         self.edits = {row_id: text for row_id, text in self.edits.items() if row_id in ids}
         for folder in self.folders:
@@ -545,7 +555,7 @@ class BatchJob(ShopJob):
     def check_ledger(self):
         """Check the ledger by its length, since it lists a batch's lines only once they are collected."""
         recorded = self.cached.ws.ledger()
-        if not self.ledger_start and not self.cached.ws.status().batches:
+        if not self.has_lost_journal and not self.cached.ws.status().batches:
             assert len(recorded) == len(self.cached.live_requests()) + len(self.cached.batch_requests())
 
 
@@ -631,6 +641,64 @@ def test_the_cache_changes_nothing_in_random_histories(machine):
 
 @pytest.mark.parametrize("machine", [JudgedPlainJob, JudgedShopJob, JudgedBatchJob])
 def test_a_judge_keeps_its_promises_in_random_histories(machine):
+    options = settings(max_examples=settings().max_examples // 50, stateful_step_count=15, phases=["generate"])
+    run_state_machine_as_test(machine, settings=options)
+
+
+class EscalationRules:
+    """These add a second model that comes, goes and changes to a `CacheComparison`.
+
+    They check that no row is ok with an answer of the first model that `when` is true of.
+    """
+
+    def create_folders(self, protocol=None):
+        super().create_folders(protocol)
+        self.options["escalate"] = ESCALATIONS[-1]
+        self.options["prices"] = dict.fromkeys((MODEL, "Large", "Larger"), PRICES[MODEL])
+        for folder in self.folders:
+            folder.provider.script = lambda request, folder=folder: self.reply(folder, request)
+
+    def reply(self, folder, request):
+        """Fail as the folder says, except that the second model is never cut off. It signs its answers."""
+        reply = folder.reply(request)
+        if request.body["model"] == MODEL or isinstance(reply, MockError) or reply.tool_calls:
+            return reply
+        return MockAnswer(f"{request.prompt} signed in command {folder.command_count}")
+
+    @rule(table=st.sampled_from(ESCALATIONS), on_change=st.sampled_from(["redo", "redo", "keep", "stop", None]))
+    def edit_escalate(self, table, on_change):
+        self.options["escalate"] = table
+        if on_change:
+            self.plan_and_run({}, on_change)
+
+    def count_first_requests(self, sent):
+        """Count a row's first requests to both models as one."""
+        counts = Counter(str(messages) for messages in sent if len(messages) == 1)
+        return sum((count + 1) // 2 for count in counts.values())
+
+    def check_output(self, rows):
+        super().check_output(rows)
+        when = jinja2.Environment().compile_expression((self.options["escalate"] or {}).get("when", "false"))
+        for row in rows:
+            if row["status"] == "ok" and row["content"] not in self.decided:
+                assert (row["model"] != MODEL) == ("signed" in row["content"]), "The model must be the writer."
+                assert row["model"] != MODEL or not when(content=row["content"], row=row), "The row must escalate."
+
+
+class EscalatedPlainJob(EscalationRules, PlainJob):
+    pass
+
+
+class EscalatedShopJob(EscalationRules, ShopJob):
+    pass
+
+
+class EscalatedBatchJob(EscalationRules, BatchJob):
+    pass
+
+
+@pytest.mark.parametrize("machine", [EscalatedPlainJob, EscalatedShopJob, EscalatedBatchJob])
+def test_escalation_keeps_its_promises_in_random_histories(machine):
     options = settings(max_examples=settings().max_examples // 50, stateful_step_count=15, phases=["generate"])
     run_state_machine_as_test(machine, settings=options)
 

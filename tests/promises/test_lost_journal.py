@@ -25,6 +25,8 @@ from bulkgen.state.decide import decide, find_failed_text
 from bulkgen.state.queries import load_current_rows
 
 SEEDS = range(int(os.environ.get("LOST_JOURNAL_SEEDS", "6")))
+# Every other seed gives a second history, in which `[escalate]` changes too.
+CASES = [(seed, False) for seed in SEEDS] + [(seed, True) for seed in SEEDS[1::2]]
 STEPS = 12
 JOURNAL = "out.parquet.journal"
 EARLIER_JOURNAL = "earlier.sqlite"
@@ -43,6 +45,12 @@ SETTINGS = {
     "checks": [None, {"numbers": True}, {"numbers": True, "forbid": ["loud"]}, {"max_length": 18}],
     "judge": [None, None, judge_table("loud"), judge_table("kk"), judge_table("{{ 'loud' if sku < 'd' else 'p' }}")],
 }
+ESCALATIONS = [
+    None,
+    {"model": "Large"},
+    {"model": "Larger", "when": "'plain' in content"},
+    {"model": "Large", "when": "row.sku < 'd' and 'k' in content"},
+]
 REPLIES = {
     "plain": 8,
     "loud": 4,
@@ -63,12 +71,13 @@ RESULT_NAMES = ("id", "status", "content", "draft", "review", "error_code", "nex
 class History:
     """A job folder, and the random things that happen to it."""
 
-    def __init__(self, ws, seed):
+    def __init__(self, ws, seed, *, escalates):
         self.ws = ws
+        self.choices = SETTINGS | {"escalate": ESCALATIONS} if escalates else SETTINGS
         self.seed = seed
         self.random = random.Random(seed)
         self.step = 0
-        self.settings = {name: self.random.choice(values) for name, values in SETTINGS.items()}
+        self.settings = {name: self.random.choice(values) for name, values in self.choices.items()}
         self.has_tools = self.random.random() < 0.25
         self.rows = {sku: self.make_row(sku) for sku in SKUS}
         self.style = 0
@@ -82,6 +91,8 @@ class History:
     def reply(self, request):
         """Reply at random, but alike to equal requests in the same step."""
         chance = random.Random(f"{self.seed} {self.step} {request.messages}")
+        if request.body["model"].startswith("Large"):
+            chance.seed(chance.random())
         if is_for_judge(request):
             return chance.choice([MockError(500), MockAnswer("No verdict."), *[give_verdict(request)] * 10])
         if "tools" in request.body and len(request.messages) == 1:
@@ -119,8 +130,10 @@ class History:
         elif change == "prompt":
             self.style = self.random.randrange(3)
         elif change == "setting":
-            name = self.random.choice(list(SETTINGS))
-            self.settings[name] = self.random.choice(SETTINGS[name])
+            name = self.random.choice(list(self.choices))
+            if "escalate" in self.choices:
+                name = self.random.choice([name, "escalate"])
+            self.settings[name] = self.random.choice(self.choices[name])
         elif change == "check":
             self.banned = {"word": self.random.choice(["loud", "plain", "k"]), "exempt": sku}
         elif change == "repairs":
@@ -163,7 +176,7 @@ def describe_rows(journal, manifest):
         failed = find_failed_text(history, decision)
         resumed = journal.attempt(decision.resume_from) if decision.resume_from and decision.should_send else None
         row["failed_text"] = failed and failed.summary.attempt and journal.attempt(failed.summary.attempt).text
-        row["next"] = (decision.should_send, decision.is_undone, bool(decision.unjudged))
+        row["next"] = (decision.should_send, decision.is_undone, bool(decision.unjudged), decision.is_escalated)
         row["resumes"] = resumed and (resumed.text, resumed.conversation, decision.resets_repairs)
         rows.append(row)
     return rows
@@ -193,7 +206,7 @@ def observe_run(ws):
     request_count = len(ws.provider.requests)
     with suppress(JobError):
         ws.run()
-    sent = sorted(str(request.messages) for request in ws.provider.requests[request_count:])
+    sent = sorted(f"{request.body['model']} {request.messages}" for request in ws.provider.requests[request_count:])
     return sent, [row | dict.fromkeys(VARYING_COLUMNS) for row in ws.rows()]
 
 
@@ -209,9 +222,11 @@ def check_next_run(ws, folder):
         assert row == original | {"cost_usd": pytest.approx(original["cost_usd"])}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_losing_the_journal_changes_no_result_and_buys_nothing_again(ws, tmp_path_factory, monkeypatch, seed):
-    history = History(ws, seed)
+@pytest.mark.parametrize("seed, escalates", CASES)
+def test_losing_the_journal_changes_no_result_and_buys_nothing_again(
+    ws, tmp_path_factory, monkeypatch, seed, escalates
+):
+    history = History(ws, seed, escalates=escalates)
     history.run()
     for step in range(1, STEPS + 1):
         shutil.copy(ws.folder / JOURNAL, ws.folder / EARLIER_JOURNAL)

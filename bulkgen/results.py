@@ -335,6 +335,8 @@ class Candidate(Result):
     requests: int
     stopped: str | None
     stop_message: str | None
+    # This many of the finished rows went to the second model of `[escalate]`, whose answers and cost are included.
+    escalated: int = 0
     # If pack sizes are compared, the answers were bought at this one, and a run does not reuse them.
     pack: int | None = None
     # With `gold`, these cover the rows that are ok or failed. The interval is a 95% Wilson interval.

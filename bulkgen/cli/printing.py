@@ -106,6 +106,8 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
             answered += f", {candidate.failed:,} failed"
         if candidate.pending:
             answered += f", {candidate.pending:,} pending"
+        if candidate.escalated:
+            answered += f"; {candidate.escalated:,} went to the second model of [escalate]"
         tokens = f"{candidate.prompt_tokens:,} in and {candidate.completion_tokens:,} out"
         if candidate.latency_s is not None:
             tokens += f", {format_seconds(candidate.latency_s)} a row"

@@ -52,11 +52,6 @@ def compare_jobs(
         ids = _choose_ids(name, config, ids, count, page, context, gold)
     for warning in gold.list_warnings() if gold else ():
         context.observer.warn(warning)
-    if (largest := max(sizes.values())) > len(ids):
-        context.observer.warn(
-            f"A pack of {largest} cannot be filled from {format_count(len(ids), 'row')}, so the results and the "
-            "projected cost are those of a smaller one."
-        )
 
     samples: dict[str, Sample] = {}
     for name, config in configs.items():
@@ -65,6 +60,11 @@ def compare_jobs(
         earlier = (samples[other].totals for other in samples if _share_budget(configs[other], config))
         context.already_spent = UsageTotals.total(earlier)
         samples[name] = _preview_candidate(config, context, ids)
+    if largest := max(_find_unfilled_pack(configs[name], sample) for name, sample in samples.items()):
+        context.observer.warn(
+            f"A pack of {largest} cannot be filled from {format_count(len(ids), 'row')}, so the results and the "
+            "projected cost are those of a smaller one."
+        )
 
     marks = {name: gold.mark(name, [row.result for row in samples[name].rows]) if gold else {} for name in samples}
     candidates = [
@@ -150,6 +150,13 @@ def _preview_candidate(config: JobConfig, context: RunContext, ids: list[str]) -
         return preview_job(session, config, credentials, ids)
 
 
+def _find_unfilled_pack(config: JobConfig, sample: Sample) -> int:
+    """Return a candidate's pack size if it has too few rows for that, and no run has answered them in packs. Else 0."""
+    size = _compared_config(config).costs.pack
+    largest_sent = max((attempt.pack_size for row in sample.rows for attempt in row.attempts), default=0)
+    return size if 0 < largest_sent <= len(sample.rows) < size else 0
+
+
 def _summarize_candidate(name: str, sample: Sample, compared_pack: int) -> Candidate:
     finished = [row for row in sample.rows if row.result.status != "pending"]
     attempted = [row for row in finished if row.attempts]
@@ -166,6 +173,7 @@ def _summarize_candidate(name: str, sample: Sample, compared_pack: int) -> Candi
         ok=ok,
         failed=len(finished) - ok,
         pending=len(sample.rows) - len(finished),
+        escalated=sum(row.result.escalated for row in finished),
         prompt_tokens=totals.prompt_tokens,
         completion_tokens=totals.completion_tokens,
         latency_s=median(latencies_s) if latencies_s else None,

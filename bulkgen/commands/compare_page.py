@@ -65,6 +65,8 @@ def _build_candidate_panel(name: str, row: SampledRow) -> Panel:
     panel = build_panel(name, result.content or to_json_text(result.tool_calls), has_fields=result.fields is not None)
     tokens = sum(attempt.usage.completion_tokens or 0 for attempt in row.attempts)
     panel.note = f"{format_count(tokens, 'token')} out, {format_count(len(row.attempts), 'request')}"
+    if result.escalated:
+        panel.note += ". Answered by the second model"
     if result.judge_reason:
         panel.note += f". Judge: {result.judge_reason}"
     return panel

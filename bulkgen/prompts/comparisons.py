@@ -215,7 +215,7 @@ def _ambiguity_error(text: str) -> RowError:
 
 
 def _not_a_number_error(text: str) -> RowError:
-    return RowError(f'"{shorten(text, 40)}" is used as a number. Write it in the input as a plain number')
+    return RowError(f'"{shorten(text, 40)}" is used as a number, so it must be a plain one, such as 12.5')
 
 
 def _is_date(value: Any) -> bool:

@@ -191,11 +191,10 @@ class Dispatcher:
         On the way, start processing any row that has a stored reply, and fail any that has no attempts left.
         """
         while not self._stop_controller.is_stopping:
-            is_probe = not route and self._needs_probe()
             if route:
                 item = self._queue.take_delayed(route, now)
             else:
-                item = self._queue.take(now, probe=is_probe, max_delayed=self._max_delayed_rows())
+                item = self._queue.take(now, probe=self._needs_probe(), max_delayed=self._max_delayed_rows())
             if item is None:
                 # Rows that are held for a pack wait for as long as like rows may still come.
                 if self._packer and not (route or self._queue.has_unstarted_rows):
@@ -210,8 +209,8 @@ class Dispatcher:
                 self._outcomes.fail(item, item.retries.last_failure)
             elif self._packer is None:
                 return item
-            elif is_probe:
-                # A probe goes alone, because one bad row in every pack would look like a fault of the endpoint.
+            elif not route and self._routes.job_pool.are_all_down:
+                # A probe goes alone, because one bad row in every pack would look like an outage.
                 item.max_pack_size = 1
                 return item
             elif call := self._packer.add(item):

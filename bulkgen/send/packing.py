@@ -247,7 +247,7 @@ def _may_be_packed(item: WorkItem) -> bool:
         return False
     # A row that ran out of attempts may well cause the same fault again, which would hold up its whole pack.
     has_run_out_of_attempts = item.planned.has_failed and not item.planned.is_failure_permanent
-    return not (has_run_out_of_attempts or item.retries.cut_off_at or item.retries.attempts_used)
+    return not (has_run_out_of_attempts or item.retries.attempts_used)
 
 
 def _find_sample_indexes(config: JobConfig) -> list[int]:

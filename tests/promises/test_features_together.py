@@ -22,6 +22,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from judges import give_verdict, is_for_judge, judge_table
+from packed import read_items, split_request, with_packs
 from provider import MockAnswer, MockError, MockProvider, make_tool_call
 from workspace import MODEL, PRICES, Workspace
 
@@ -699,6 +700,56 @@ class EscalatedBatchJob(EscalationRules, BatchJob):
 
 @pytest.mark.parametrize("machine", [EscalatedPlainJob, EscalatedShopJob, EscalatedBatchJob])
 def test_escalation_keeps_its_promises_in_random_histories(machine):
+    options = settings(max_examples=settings().max_examples // 50, stateful_step_count=15, phases=["generate"])
+    run_state_machine_as_test(machine, settings=options)
+
+
+class PackRules:
+    """These add packs of a changing size to a `CacheComparison`, whose checks show an answer on the wrong row."""
+
+    def create_folders(self, protocol=None):
+        super().create_folders(protocol)
+        self.options["pack"] = 3
+        for folder in self.folders:
+            folder.provider.script = with_packs(folder.reply)
+
+    @rule(size=st.sampled_from([1, 2, 3, 200]))
+    def edit_pack(self, size):
+        self.options["pack"] = size
+
+    def count_first_requests(self, sent):
+        """Count each prompt once, because a row of a failed pack is sent again."""
+        return len({prompt for messages in sent for prompt in list_first_prompts(messages)})
+
+    def check_ledger(self):
+        """Check that the ledger has a line for each row of each live request."""
+        if not self.cached.has_batches:
+            recorded = [line["request_id"] for line in self.cached.ws.ledger()]
+            received = self.cached.provider.requests[self.ledger_start :]
+            assert recorded == [row.request_id for request in received for row in split_request(request)]
+
+
+def list_first_prompts(messages):
+    """Return the prompts that a request asks for a first answer to."""
+    if items := read_items(messages):
+        return [item["prompt"] for item in items]
+    return [messages[0]["content"]] if len(messages) == 1 else []
+
+
+class PackedPlainJob(PackRules, PlainJob):
+    pass
+
+
+class PackedShopJob(PackRules, ShopJob):
+    pass
+
+
+class PackedBatchJob(PackRules, BatchJob):
+    pass
+
+
+@pytest.mark.parametrize("machine", [PackedPlainJob, PackedShopJob, PackedBatchJob])
+def test_packs_keep_their_promises_in_random_histories(machine):
     options = settings(max_examples=settings().max_examples // 50, stateful_step_count=15, phases=["generate"])
     run_state_machine_as_test(machine, settings=options)
 

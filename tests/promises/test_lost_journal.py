@@ -13,6 +13,7 @@ from contextlib import suppress
 import pytest
 from judges import give_verdict, is_for_judge, judge_table
 from msgspec import structs
+from packed import with_packs
 from provider import MockAnswer, MockError, make_tool_call
 from workspace import Workspace
 
@@ -39,6 +40,7 @@ CHECK = (
 SETTINGS = {
     "review": [None, "optional", "required", "flagged", "flagged"],
     "dedupe": [False, True],
+    "pack": [1, 2, 4],
     "where": [None, None, "version != 1"],
     "allow_truncated": [False, False, True],
     "check": [None, "rules.py:check", "rules.py:check"],
@@ -83,7 +85,7 @@ class History:
         self.style = 0
         self.repairs = 1
         self.banned = {"word": "loud", "exempt": ""}
-        ws.provider.script = self.reply
+        ws.provider.script = with_packs(self.reply)
 
     def make_row(self, sku):
         return {"sku": sku, "name": self.random.choice(["fern", "moss", "rose"]), "version": self.random.randrange(2)}
@@ -205,7 +207,7 @@ def observe_run(ws):
     """Run the job, and return the requests that it sends and the rows that it writes."""
     request_count = len(ws.provider.requests)
     with suppress(JobError):
-        ws.run()
+        ws.run(pack=1)  # Which rows share a pack depends on their order, which a journal's last stop can change.
     sent = sorted(f"{request.body['model']} {request.messages}" for request in ws.provider.requests[request_count:])
     return sent, [row | dict.fromkeys(VARYING_COLUMNS) for row in ws.rows()]
 

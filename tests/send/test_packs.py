@@ -160,6 +160,14 @@ def test_a_pack_that_times_out_is_split_and_not_bought_again(ws, provider):
     assert has_right_answers(ws) and list_sizes(provider).count(4) == 1
 
 
+def test_the_run_after_a_refused_key_starts_with_full_packs(ws, provider):
+    provider.script = lambda request: MockError(401)
+    ws.job(prompt_rows(20), pack=10)
+    ws.run()
+    provider.script = with_packs()
+    assert ws.run().requests == 2 and has_right_answers(ws)
+
+
 def test_an_outage_does_not_split_packs(ws, provider):
     provider.script = lambda request: MockError(503) if request.number <= 12 else with_packs()(request)
     ws.job(prompt_rows(200), pack=10)

@@ -9,8 +9,12 @@ PACK_START = '{"items": ['
 
 
 def list_items(request):
+    return read_items(request.messages)
+
+
+def read_items(messages):
     """Return the items of a pack, or an empty list for any other request."""
-    content = request.messages[-1]["content"]
+    content = messages[-1]["content"]
     text = content if isinstance(content, str) else content[0].get("text", "")
     return json.loads(text)["items"] if text.startswith(PACK_START) else []
 

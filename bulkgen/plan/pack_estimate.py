@@ -81,8 +81,8 @@ class PackForecast:
 
     def convert(self, attempts: list[Attempt]) -> list[Attempt]:
         """Return a request's earlier attempts, with the usage that they would have had at today's pack size."""
-        if self.largest_pack == 1:
-            attempts = [attempt for attempt in attempts if attempt.pack_size == 1 or not attempt.error_code]
+        # That a larger pack failed says nothing about these.
+        attempts = [attempt for attempt in attempts if attempt.pack_size <= self.largest_pack or not attempt.error_code]
         # Only a row's first answer is packed. What was spent on it after that is expected to be spent again.
         for index, attempt in enumerate(attempts):
             if attempt.usage.prompt_tokens and attempt.usage.completion_tokens is not None:

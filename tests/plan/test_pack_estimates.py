@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from packed import list_items, with_packs
 from provider import MockAnswer
 from workspace import PRICES, prompt_rows
 
@@ -86,16 +87,9 @@ def test_packing_is_not_suggested_where_it_would_save_little(ws, keys):
     assert ws.plan().pack_saving is None
 
 
-def answer_briefly(request):
-    if not request.prompt.startswith('{"items"'):
-        return MockAnswer("garden")
-    items = json.loads(request.prompt)["items"]
-    return MockAnswer(json.dumps({"items": [{"id": item["id"], "answer": "garden"} for item in items]}))
-
-
 @pytest.mark.parametrize(("previewed", "sent"), [(1, 20), (4, 20), (20, 20), (10, 1)])
 def test_a_preview_at_one_size_predicts_a_run_at_another(ws, provider, previewed, sent):
-    provider.script = answer_briefly
+    provider.script = with_packs(lambda request: MockAnswer("garden"))
     write_job(ws, prompt_rows(60))
     preview = ws.preview(20, pack=previewed)
     assert (preview.requests, preview.remaining.requests) == (20 / previewed, 40 / previewed)
@@ -104,3 +98,12 @@ def test_a_preview_at_one_size_predicts_a_run_at_another(ws, provider, previewed
     assert plan.requests == summary.requests
     assert plan.prompt_tokens == pytest.approx(summary.prompt_tokens, rel=0.3)
     assert plan.cost_usd == pytest.approx(summary.cost_usd, rel=0.3)
+
+
+def test_what_larger_packs_wasted_is_not_expected_of_smaller_ones(ws, provider):
+    answer = with_packs(lambda request: MockAnswer("garden"))
+    provider.script = lambda request: MockAnswer("Sorry. " * 200) if len(list_items(request)) > 5 else answer(request)
+    write_job(ws, prompt_rows(60))
+    ws.preview(20, pack=20)
+    assert ws.plan(pack=20).completion_tokens > 2 * ws.plan(pack=5).completion_tokens
+    assert ws.plan(pack=5).cost_usd == pytest.approx(ws.run(pack=5).cost_usd, rel=0.3)

@@ -18,6 +18,7 @@ WORDS_IN_ANSWER = 100
 DISTINCT_ANSWERS = 400
 # The rate limit allows a burst of this many seconds' worth of requests.
 BURST_S = 0.3
+BYTES_PER_TOKEN = 4
 
 
 class CannedAnswer(NamedTuple):
@@ -71,6 +72,22 @@ def make_answer(rng: random.Random) -> CannedAnswer:
     )
 
 
+def answer_with_labels(body: bytes) -> bytes:
+    """Return a response that has one word for each row of a request, with usage that follows the texts' length."""
+    request = json.loads(body)
+    last_message = request["messages"][-1]["content"]
+    content = "positive"
+    if last_message.startswith('{"items"'):
+        answers = [{"id": item["id"], "answer": content} for item in json.loads(last_message)["items"]]
+        content = json.dumps({"items": answers})
+    prompt = "".join(message["content"] for message in request["messages"])
+    prompt += json.dumps(request.get("response_format", ""))
+    usage = {"prompt_tokens": len(prompt) // BYTES_PER_TOKEN, "completion_tokens": len(content) // BYTES_PER_TOKEN}
+    choice = {"message": {"role": "assistant", "content": content}, "finish_reason": "stop"}
+    completion = {"model": "bench", "choices": [choice], "usage": usage}
+    return encode_response("200 OK", "application/json", json.dumps(completion))
+
+
 async def serve(options: argparse.Namespace) -> None:
     loop = asyncio.get_running_loop()
     rng = random.Random(0)
@@ -92,8 +109,11 @@ async def serve(options: argparse.Namespace) -> None:
             if len(body) < content_length:
                 return
             self.buffer = b""
-            answer = rng.choice(answers)
-            response = answer.streamed if b'"stream":true' in body else answer.unstreamed
+            if options.labels:
+                response = answer_with_labels(body)
+            else:
+                answer = rng.choice(answers)
+                response = answer.streamed if b'"stream":true' in body else answer.unstreamed
             if not bucket.try_acquire():
                 self.transport.write(refusal)
             elif options.latency:
@@ -112,4 +132,5 @@ if __name__ == "__main__":
     parser.add_argument("--rates", type=float, nargs="*", default=[], help="requests per second, one for each step")
     parser.add_argument("--step", type=float, default=15, help="seconds for which each rate applies")
     parser.add_argument("--latency", type=float, default=0, help="mean seconds before an answer")
+    parser.add_argument("--labels", action="store_true", help="answer each row with one word, also in a pack")
     uvloop.run(serve(parser.parse_args()))

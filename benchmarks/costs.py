@@ -1,10 +1,10 @@
-"""Measures what one catalogue costs with each of the options that save money."""
+"""Measures what a job costs with each of the options that save money."""
 
 import json
 import subprocess
 from pathlib import Path
 
-from harness import BULKGEN, start_server
+from harness import BULKGEN, bulkgen_command, measure, start_server
 
 PRODUCTS = 500
 SIZES_PER_PRODUCT = 4
@@ -40,6 +40,35 @@ def costs() -> None:
             result = subprocess.run([*command, *flags], capture_output=True, check=True)
         reported = json.loads(result.stdout)["cost_usd"]
         print(f"  {' '.join(flags) or 'live'}: billed ${_compute_bill(billed_tokens):.4f}, reported ${reported:.4f}")
+
+
+def pack() -> None:
+    """Label short rows at several pack sizes, and then time a packed job under a limit on requests."""
+    flags = ["--system", "Say if the review is kind. " * 89, "--prompt", "{{ review }}", "--json"]
+    source = _write_reviews(2_000)
+    for size in (1, 5, 25, 100):
+        with start_server("--labels") as (url, _):
+            command = bulkgen_command(url, source, *flags, "--pack", str(size), "-o", f"{size}.parquet")
+            summary = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        tokens_in = summary["prompt_tokens"]
+        tokens_out = summary["completion_tokens"]
+        cost = _compute_bill({"live": {"input_tokens": tokens_in, "output_tokens": tokens_out}})
+        print(f"  pack = {size}: {summary['requests']:,} requests, {tokens_in:,} in, {tokens_out:,} out, ${cost:.2f}")
+
+    rows = 40_000
+    rate = 40
+    with start_server("--labels", "--rates", rate, "--latency", 0.3) as (url, _):
+        result = measure(bulkgen_command(url, _write_reviews(rows), *flags, "--pack", 25))
+    speed = f"{rows / result.seconds:,.0f} rows a second"
+    print(f"  pack = 25, at {rate} requests a second: {speed}, {result.megabytes:.0f} MB")
+
+
+def _write_reviews(rows: int) -> Path:
+    """Write a CSV file whose rows have about 25 tokens each, and return its path."""
+    text = "The plants came on time and were well wrapped. Two have flowered and one has not yet done so."
+    path = Path(f"reviews-{rows}.csv")
+    path.write_text("id,review\n" + "".join(f"{n},{n}: {text}\n" for n in range(rows)))
+    return path
 
 
 def _compute_bill(billed_tokens: dict[str, dict[str, int]]) -> float:

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
-from costs import costs
+from costs import costs, pack
 from harness import (
     BENCHMARKS_DIR,
     BULKGEN,
@@ -230,7 +230,21 @@ def _stream_flags(stream: bool) -> list[str]:
 # A benchmark is selected by its function's name, and its docstring is printed as its title.
 BENCHMARKS = {
     benchmark.__name__: benchmark
-    for benchmark in (overhead, peer, startup, pacing, simulated, ray, scale, nightly, steps, inputs, batches, costs)
+    for benchmark in (
+        overhead,
+        peer,
+        startup,
+        pacing,
+        simulated,
+        ray,
+        scale,
+        nightly,
+        steps,
+        inputs,
+        batches,
+        costs,
+        pack,
+    )
 }
 
 

@@ -1,5 +1,7 @@
 """Numbers the attempts of a run, and creates and completes the record of each."""
 
+from msgspec import structs
+
 from bulkgen.prompts.request import read_prompt
 from bulkgen.providers.reply import Reply
 from bulkgen.records import (
@@ -7,6 +9,7 @@ from bulkgen.records import (
     FIRST_ANSWER,
     JUDGE,
     Attempt,
+    AttemptSummary,
     BatchLine,
     Run,
     SentBatch,
@@ -18,6 +21,26 @@ from bulkgen.send.costs import CostTracker
 from bulkgen.send.endpoints import Endpoint
 from bulkgen.send.work_item import Payload, WorkItem
 from bulkgen.state.writer import JournalWriter
+
+# These fields of an attempt say what the reply is and how it came about, and not what it cost.
+REPLY_FIELDS = (
+    "error_code",
+    "error_message",
+    "http_status",
+    "model",
+    "finish_reason",
+    "text",
+    "reasoning",
+    "message",
+    "conversation",
+    "endpoint",
+    "provider",
+    "logprobs",
+    "other_choices",
+    "purpose",
+    "other_prompt",
+    "is_escalated",
+)
 
 
 class AttemptTracker:
@@ -72,6 +95,24 @@ class AttemptTracker:
         if item.is_private:
             self._writer.claim_attempt(item.planned.row, attempt.number)
         return attempt
+
+    def copy_attempt(self, item: WorkItem, summary: AttemptSummary, source: Attempt) -> Attempt:
+        """Give the row a private copy of another row's attempt. It has no usage, and is not in the ledger."""
+        self.latest_attempt += 1
+        item.latest_attempt = self.latest_attempt
+        copy = Attempt(
+            self.latest_attempt,
+            self._run_number,
+            item.id,
+            source.started_at,
+            source.model_requested,
+            Usage(),
+            restored_attempts=0,
+            **{name: getattr(source, name) for name in REPLY_FIELDS},
+        )
+        self._writer.finish_attempt(item.planned.request, structs.replace(summary, attempt=copy.number), copy)
+        self._writer.claim_attempt(item.planned.row, copy.number)
+        return copy
 
     def _start_shares(self, pack: WorkItem, whole: Attempt) -> None:
         from bulkgen.send.packing import split_attempt  # Most jobs have no packs.

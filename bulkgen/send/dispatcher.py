@@ -205,6 +205,8 @@ class Dispatcher:
             elif item.route != route:
                 self._queue.put(item)
                 self._tasks.wake()  # That route has had its turn in this iteration.
+            elif item.is_escalated and self._outcomes.shares_escalation(item):
+                continue
             elif item.retries.last_failure and self._retry_policy.is_exhausted(item):
                 self._outcomes.fail(item, item.retries.last_failure)
             elif self._packer is None:

@@ -22,6 +22,7 @@ from bulkgen.state.writer import JournalWriter
 
 if TYPE_CHECKING:
     from bulkgen.send.packing import Packer
+    from bulkgen.send.shared_escalations import SharedEscalations
 
 # A job that has never had an answer stops when this many rows have failed with the same code.
 MAX_FAILURES_BEFORE_FIRST_ANSWER = 20
@@ -54,7 +55,9 @@ class OutcomeTracker:
         observer: Observer,
         job_has_answers: bool,
         packer: "Packer | None",
+        shared_escalations: "SharedEscalations | None",
     ) -> None:
+        self._shared_escalations = shared_escalations
         self._packer = packer
         self._run = run
         self._rules = rules
@@ -85,11 +88,23 @@ class OutcomeTracker:
             self._has_when_error = True
             self._observer.warn(describe_when_error(item.id, verdict))
 
+    def shares_escalation(self, item: WorkItem) -> bool:
+        """Deal with a row that can use what an equal row asks the second model, and return whether it is one."""
+        is_first_request = not (item.purpose or item.conversation or item.unprocessed_reply)
+        if not (self._shared_escalations and item.is_private and is_first_request):
+            return False
+        shared = self._shared_escalations.share(item)
+        if isinstance(shared, CallFailure):
+            self.fail(item, shared)
+        return shared is not False
+
     def succeed(self, item: WorkItem, endpoint: Endpoint) -> None:
         """Count the row as answered. Nothing is written, because its attempt and any verdict already show that."""
         self._progress.done += 1
         self.job_has_answers = True
         self.run_has_answers = True
+        if self._shared_escalations:
+            self._shared_escalations.release(item)
         for route, refusals in self._refusals.items():
             if refusals and route in ("", item.route):
                 # Refusals come back sooner than answers, so what counts is the order in which the requests were sent.
@@ -157,6 +172,8 @@ class OutcomeTracker:
                 self._count_refusal(item, verdict, failure)
 
         self._progress.done += 1
+        if self._shared_escalations:
+            self._shared_escalations.release(item)
         return failure
 
     def _keeps_being_billed(self, item: WorkItem) -> bool:

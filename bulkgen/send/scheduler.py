@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from bulkgen.send.batch.submitter import BatchSubmitter
     from bulkgen.send.batch.tracker import BatchTracker
     from bulkgen.send.packing import Packer
+    from bulkgen.send.shared_escalations import SharedEscalations
 
 
 def send_rows(
@@ -172,6 +173,7 @@ class Scheduler:
             observer=self._observer,
             job_has_answers=run.command != "run" or plan.counts.kinds["unchanged"] > 0,
             packer=self._packer,
+            shared_escalations=self._create_shared_escalations(),
         )
         self._retry_policy = RetryPolicy(
             config.retries,
@@ -239,6 +241,14 @@ class Scheduler:
         )
         # How often each cause of waiting has been reported.
         self._held_by_counts: Counter[str] = Counter()
+
+    def _create_shared_escalations(self) -> "SharedEscalations | None":
+        rules = self._job.rules
+        if not (rules.escalation and self._job.config.costs.dedupe):
+            return None
+        from bulkgen.send.shared_escalations import SharedEscalations  # Most jobs have no second model.
+
+        return SharedEscalations(self._run, rules, self._journal, self._writer, self._queue, self._attempt_tracker)
 
     def _create_packer(self) -> "Packer":
         """Return what makes packs and splits them. An open batch may hold packs even if the job makes none now."""

@@ -252,6 +252,8 @@ class BatchBuilder:
             elif item.route not in self._configs_by_route:
                 item.first_batched_at = self._previous_first_batched_at
                 self._queue.put(item)
+            elif item.is_escalated and self._outcomes.shares_escalation(item):
+                continue
             elif item.purpose != JUDGE and self._must_wait_for_verdicts():
                 self._defer(item)
                 await self._collector.flush()

@@ -24,6 +24,7 @@ from bulkgen.output.exports import EXPORT_SUFFIXES, Destination, write_export, w
 from bulkgen.output.parquet import LEDGER_SCHEMA, OUTPUT_COLUMNS, read_schema, read_tables, table_from_rows
 from bulkgen.plan.prepare import input_folder
 from bulkgen.prompts.images import ImageLoader
+from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import STATE_COLUMN, Attempt, Json, conversation_purpose, digest
 from bulkgen.runtime import RunContext
 from bulkgen.state.ledger import attempts_for_run
@@ -268,11 +269,12 @@ def _to_conversations(rows: Iterable[Json], session: Session) -> Iterator[Json]:
     for row in rows:
         if row["status"] != "ok" or row["stale"]:
             continue
-        request = find_request(row["id"])
+        request, other_prompt = find_request(row["id"])
         if request is None:
             raise JobError(
                 f"The request of row {row['id']} was lost with a journal. Run the job, which restores it for free."
             )
+        request = replace_prompt(request, other_prompt)
         try:
             conversation: Json = {"messages": [*images.inline_files(request.messages), _to_message(row)]}
         except RowError as error:

@@ -63,16 +63,17 @@ def list_attachments(request: Request) -> list[Json]:
 
 
 def replace_prompt(request: Request, prompt: Prompt | None) -> Request:
-    """Return the request as it was with another prompt, if there is one, for the validators and the judge."""
+    """Return the request as it was with another prompt, if there is one."""
     if prompt is None:
         return request
     messages = [message for message in request.messages if message["role"] != "system"]
     last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
     if last_user is not None:
-        parts = [{"type": "text", "text": prompt.user}, *list_attachments(request)]
-        messages[last_user] = {"role": "user", "content": parts}
-    system = {"role": "system", "content": prompt.system}
-    return Request(request.model, [system, *messages], request.params, request.max_tokens)
+        attachments = list_attachments(request)
+        content = [{"type": "text", "text": prompt.user}, *attachments] if attachments else prompt.user
+        messages[last_user] = {"role": "user", "content": content}
+    system = [{"role": "system", "content": prompt.system}] if prompt.system else []
+    return Request(request.model, [*system, *messages], request.params, request.max_tokens)
 
 
 def merge_system_messages(messages: list[Json], before: str | None = None, after: str | None = None) -> list[Json]:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from bulkgen.io.chunks import chunk_by_count
-from bulkgen.records import ALL_ROWS, EDIT, NOTED, AttemptSummary, Request, ScannedRow, Verdict
+from bulkgen.records import ALL_ROWS, EDIT, NOTED, AttemptSummary, Prompt, Request, ScannedRow, Verdict
 from bulkgen.state.history import RequestLink, RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import decode_verdict
@@ -155,16 +155,22 @@ def templates_in_output(journal: Journal) -> list[str]:
     return [name for (name,) in journal.db.execute(query)]
 
 
-def index_current_requests(journal: Journal) -> Callable[[str], Request | None]:
-    """Index the current rows, and return a function that looks up a row's current request by the row's id."""
-    journal.db.execute("CREATE TEMP TABLE current_requests (id TEXT PRIMARY KEY, request INTEGER) WITHOUT ROWID")
+def index_current_requests(journal: Journal) -> Callable[[str], tuple[Request | None, Prompt | None]]:
+    """Index the current rows, and return a function that looks up a row's current request by the row's id.
+
+    It also returns the other prompt with which `retry` bought the row's content, if there is one.
+    """
+    journal.db.execute("CREATE TEMP TABLE current_requests (id TEXT PRIMARY KEY, request, shown) WITHOUT ROWID")
     journal.db.execute(
-        """INSERT OR IGNORE INTO current_requests SELECT id, request FROM rows JOIN links ON row = rows.number
+        """INSERT OR IGNORE INTO current_requests SELECT id, request, shown FROM rows
+        JOIN links ON links.row = rows.number LEFT JOIN lines ON lines.row = rows.number
         JOIN requests ON requests.number = request AND requests.hash = rows.hash WHERE position"""
     )
 
-    def find_request(row_id: str) -> Request | None:
-        return journal.request(journal.scalar("SELECT request FROM current_requests WHERE id = ?", row_id))
+    def find_request(row_id: str) -> tuple[Request | None, Prompt | None]:
+        query = "SELECT request, shown FROM current_requests WHERE id = ?"
+        request, shown = journal.db.execute(query, (row_id,)).fetchone() or (0, 0)
+        return journal.request(request), journal.attempt(shown).other_prompt if shown else None
 
     return find_request
 

@@ -117,6 +117,8 @@ class Dispatcher:
         self._uncommitted_keys: set[str] = set()
         # Whether the budget holds back a later route's request. What is left must then not go to a new row.
         self._is_budget_needed = False
+        # Whether the last dispatch ended at a row that needs what an open batch has reserved of the budget.
+        self.awaits_batches = False
         # The stop to report at the end if rows were left pending because their only endpoints are unavailable.
         self.deferred_stop: Stop | None = None
         # What is making rows wait at the moment.
@@ -132,6 +134,7 @@ class Dispatcher:
         wait_s = math.inf
         pools = self._routes.pools
         self._is_budget_needed = False
+        self.awaits_batches = False
         for items in self._blocked.values():
             while items:
                 if delay_s := self._try_send(items[0], pools[items[0].route].candidates(items[0]), now, wall_time):
@@ -364,7 +367,8 @@ class Dispatcher:
         if cost_tracker.budget is None:
             return None
         # It is better to wait for the requests in flight than to make do with what they have not reserved.
-        affordable = cost_tracker.affordable_reply_tokens(item, endpoint, wall_time, is_alone=not self.in_flight)
+        is_alone = not (self.in_flight or self._can_await_batches(item))
+        affordable = cost_tracker.affordable_reply_tokens(item, endpoint, wall_time, is_alone=is_alone)
         if affordable is None:
             return cost_tracker.worst_case(item, endpoint)
         return cost_tracker.worst_case(item, endpoint, self._reply_limits[item.route].choose(item, affordable))
@@ -400,9 +404,15 @@ class Dispatcher:
             else:
                 self._outcomes.add_rows(self._queue.admit_over_limit())
             return 0.0
-        if not must_wait:
+        if self._can_await_batches(item):
+            self.awaits_batches = True
+        elif not must_wait:
             self._stop_controller.request_stop(stops.for_budget(self._job.config.costs, budget, wall_time))
         return math.inf
+
+    def _can_await_batches(self, item: WorkItem) -> bool:
+        """Return whether the request is for a later route, and an open batch will release a part of the budget."""
+        return bool(item.route and self._progress.open_batches)
 
     def _start_call(
         self,

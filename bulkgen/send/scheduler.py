@@ -284,7 +284,9 @@ class Scheduler:
 
     # The loop
 
-    async def _run_live(self) -> None:
+    async def _run_live(self) -> bool:
+        """Send the live rows, and return whether some are left that wait for the budget which open batches hold."""
+        self._dispatcher.awaits_batches = False
         try:
             await self._loop()
         finally:
@@ -302,6 +304,7 @@ class Scheduler:
         self._report_progress()
         if self._stop_controller.error:
             raise self._stop_controller.error
+        return self._dispatcher.awaits_batches
 
     async def _loop(self) -> None:
         stop_controller = self._stop_controller
@@ -318,7 +321,9 @@ class Scheduler:
             if now - reported_at >= TICK_S:
                 reported_at = now
                 self._report_progress()
-            is_finished = not self._tasks and (stop_controller.is_stopping or not self._dispatcher.has_rows_left())
+            is_finished = not self._tasks and (
+                stop_controller.is_stopping or self._dispatcher.awaits_batches or not self._dispatcher.has_rows_left()
+            )
             if is_finished or stop_controller.is_grace_over(now):
                 return
             await self._tasks.wait(min(wait_s, TICK_S))

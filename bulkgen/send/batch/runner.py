@@ -63,6 +63,7 @@ class BatchRunner:
         self._clock = clock
 
         self._poll_interval_s = MIN_POLL_INTERVAL_S
+        self._live_rows_wait = False
         # The number of consecutive batches that have ended without running any line.
         self._batches_not_run = 0
         # Each of these times is infinite while the run is not waiting for that reason.
@@ -70,15 +71,19 @@ class BatchRunner:
         self._cancelling_since = math.inf
         self._no_batch_accepted_since = math.inf
 
-    async def run(self, send_live: Callable[[], Awaitable[None]], report_progress: Callable[[], None]) -> None:
-        """Run rounds until every row is done or the run stops. `send_live` sends the rows that cannot be batched."""
+    async def run(self, send_live: Callable[[], Awaitable[bool]], report_progress: Callable[[], None]) -> None:
+        """Run rounds until every row is done or the run stops. `send_live` sends the rows that cannot be batched.
+
+        It returns whether some of them wait for the part of the budget that the open batches have reserved.
+        """
         while not self._stop_controller.is_stopping:
             await self._run_interruptibly(self._poll_and_submit(), report_progress)
             if self._stop_controller.is_stopping:
                 break
-            if self._queue and not self._tracker.cancels_all:
-                await send_live()
-                continue
+            if (self._queue or self._live_rows_wait) and not self._tracker.cancels_all:
+                self._live_rows_wait = await send_live()
+                if self._stop_controller.is_stopping or not self._live_rows_wait:
+                    continue
             delay_s = self._delay_before_next_round()
             if delay_s is None:
                 break
@@ -87,6 +92,8 @@ class BatchRunner:
     async def _poll_and_submit(self) -> None:
         try:
             self._handle_poll(await self._tracker.poll())
+            if self._live_rows_wait:
+                return  # Another batch would reserve the budget that those rows wait for.
             while self._submitter and not self._stop_controller.is_stopping and await self._submitter.submit():
                 self._poll_interval_s = MIN_POLL_INTERVAL_S
                 self._handle_poll(await self._tracker.poll())

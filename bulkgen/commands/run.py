@@ -30,7 +30,7 @@ from bulkgen.plan.commit import commit_plan
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import find_refusal
 from bulkgen.plan.planner import Plan, PlanCounts, build_plan
-from bulkgen.plan.preflight import check_job, require_bounded_batches
+from bulkgen.plan.preflight import check_job, require_bounded_batches, require_working_when
 from bulkgen.plan.prepare import CancelOptions, PreparedJob, RetrySelection, prepare_job
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.records import Run, UsageTotals
@@ -159,6 +159,7 @@ class Runner:
         observer = self._context.observer
         check_job(plan.prepared, plan.input_summary, observer)
         require_bounded_batches(plan)
+        require_working_when(plan)
         if plan.counts.when_error:
             observer.warn(plan.counts.when_error)
         for row_id in plan.counts.edited_ids:

@@ -48,6 +48,9 @@ from bulkgen.state.staging import StagedRow, StagingTable
 from bulkgen.validation.pipeline import ValidationResult
 from bulkgen.validation.validators import ValidationInput
 
+# `when` has a mistake if it cannot be evaluated for this many answers, and can for none.
+MAX_WHEN_ERRORS = 20
+
 
 class LoadedRow(Struct, gc=False):
     """A staged row with its history, both as the last run left it and as this run sees it."""
@@ -257,6 +260,8 @@ class HistoryLoader:
         is_rejected = verdict.kind == REJECTED if verdict else bool(summary.needs_verdict)
         if is_rejected != bool(result.problems) or link.is_escalated_by_when(summary) != result.escalates:
             return True
+        if result.escalates and verdict and verdict.message != result.when_error:
+            return True
         if result.problems and (verdict is None or list(verdict.problems) != result.problems):
             return True
         return self._has_new_text(history, link, summary, result)
@@ -357,6 +362,14 @@ def make_verdict(result: ValidationResult, attempt: Attempt, run: int, preview_r
 def describe_when_error(row_id: str, verdict: Verdict) -> str:
     """Return the warning for an ESCALATED verdict that has a message."""
     return f"[escalate] when cannot be evaluated for row {row_id}: {verdict.message}. Such rows go to the second model."
+
+
+def describe_broken_when(count: int, error: str) -> str:
+    """Return the message for a `when` that has failed for this many answers, and has worked for none."""
+    return (
+        f"[escalate] when cannot be evaluated for any of {count} answers, so every row would go to the second model: "
+        f"{error}. Fix it, and run again. The first model's answers are kept."
+    )
 
 
 def _asks_something_else(rule: str, old: Verdict, new: Verdict) -> bool:

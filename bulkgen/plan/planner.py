@@ -76,6 +76,10 @@ class PlanCounts:
     escalated: int = 0
     # The warning about the first stored answer for which `when` cannot be evaluated.
     when_error: str = ""
+    # The rows that escalate because `when` cannot be evaluated for their stored answers, by the error.
+    when_errors: Counter[str] = field(default_factory=Counter)
+    # Whether `when` can be evaluated for some stored answer.
+    has_working_when: bool = False
     # Replaced rows that an undo left pending.
     undone: int = 0
     # Rows that the last run left with an answer which needs an editor's approval, now or once it has its verdict.
@@ -121,11 +125,25 @@ class PlanCounts:
         scanned = row.current.scanned
         if scanned.source == NO_SOURCE and scanned.key != scanned.id:
             self.unmatched_withdrawals += 1
-        if decision.is_escalated and not self.when_error:
-            errors = (verdict for _, verdict in row.new_verdicts if verdict.kind == ESCALATED and verdict.message)
-            self.when_error = next((describe_when_error(scanned.id, verdict) for verdict in errors), "")
+        if decision.is_escalated:
+            self._add_escalated(row)
         if _changes_journal(row):
             self.journal_changes += 1
+
+    def _add_escalated(self, row: LoadedRow) -> None:
+        """Note what `when` says of the first model's last answer, if that is why the row escalates."""
+        link = row.current.current_link
+        assert link
+        first = next((summary for summary in reversed(link.attempts) if summary.kind and not summary.escalated), None)
+        verdict = link.validation_verdict(first.attempt) if first else None
+        if verdict is None or verdict.kind != ESCALATED:
+            return
+        if not verdict.message:
+            self.has_working_when = True
+            return
+        self.when_errors[verdict.message] += 1
+        if not self.when_error and (link.request, verdict) in row.new_verdicts:
+            self.when_error = describe_when_error(row.current.scanned.id, verdict)
 
     def add_replaced(self, row: LoadedRow, previous: Decision | None, decision: Decision) -> None:
         self.replaced += 1
@@ -323,6 +341,8 @@ class Planner:
             self.counts.to_judge = self._table.count_queued_for_verdict()
         if self._prepared.rules.escalation:
             self.counts.to_escalate = self._table.count_queued_for_second_model()
+        if self._prepared.code.validators.when and not self.counts.has_working_when:
+            self.counts.has_working_when = self._table.has_row_settled_by_when()
         if self._counts_waiting_rows:
             self.counts.unmatched_withdrawals = 0
         for history in staging.removed_rows():

@@ -6,6 +6,7 @@ from typing import Any
 
 from bulkgen.config.settings import CHAT_FIELDS, JobConfig
 from bulkgen.errors import JobError, suggest, uses_flags
+from bulkgen.plan.history import MAX_WHEN_ERRORS, describe_broken_when
 from bulkgen.plan.planner import Plan
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.providers.endpoints import endpoint_configs
@@ -44,6 +45,13 @@ def require_bounded_batches(plan: Plan) -> None:
     has_no_limit = not (plan.prepared.request_template.max_tokens or plan.rows_are_requests)
     if plan.table.has_queued_row_without_max_tokens() or (has_no_limit and plan.staging.has_row_that_awaits_step()):
         raise JobError("A batch cannot be stopped halfway, so a budget needs max_tokens. Set it under [params].")
+
+
+def require_working_when(plan: Plan) -> None:
+    """Raise JobError if `when` in `[escalate]` fails for many stored answers, and works for none."""
+    errors = plan.counts.when_errors
+    if errors.total() >= MAX_WHEN_ERRORS and not (plan.counts.has_working_when or plan.prepared.cancel):
+        raise JobError(describe_broken_when(errors.total(), next(iter(errors))))
 
 
 def _check_endpoints(prepared: PreparedJob, input_summary: InputSummary) -> list[str]:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import structs
 
-from bulkgen.plan.history import describe_when_error
+from bulkgen.plan.history import MAX_WHEN_ERRORS, describe_broken_when, describe_when_error
 from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import ESCALATE, GAVE_UP, INVALID_OUTPUT, JUDGE, JUDGE_ERROR, REVIEW_FLAGGED, Rules, Run, Verdict
-from bulkgen.runtime import Observer, Progress
+from bulkgen.runtime import Observer, Progress, Stop
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
 from bulkgen.send.endpoints import Endpoint
@@ -54,6 +54,7 @@ class OutcomeTracker:
         progress: Progress,
         observer: Observer,
         job_has_answers: bool,
+        has_working_when: bool,
         packer: "Packer | None",
         shared_escalations: "SharedEscalations | None",
     ) -> None:
@@ -71,7 +72,9 @@ class OutcomeTracker:
         self._observer = observer
         self.job_has_answers = job_has_answers
         self.run_has_answers = False
-        self._has_when_error = False
+        # Whether `when` in `[escalate]` has been evaluated for some answer, and the number for which it has failed.
+        self.has_working_when = has_working_when
+        self._when_errors = 0
         self._failures_by_code: Counter[str] = Counter()
         # For each route, the latest rows that were refused with the same code, with no answer between them.
         self._refusals: dict[str, list[_Refusal]] = defaultdict(list)
@@ -82,11 +85,14 @@ class OutcomeTracker:
         """Count rows that have joined the run since it started."""
         self._progress.total += count
 
-    def warn_of_when_error(self, item: WorkItem, verdict: Verdict) -> None:
-        """Warn of the run's first answer for which `when` in `[escalate]` cannot be evaluated."""
-        if not self._has_when_error:
-            self._has_when_error = True
+    def count_when_error(self, item: WorkItem, verdict: Verdict) -> None:
+        """Warn of the run's first answer for which `when` cannot be evaluated. Stop if none can be."""
+        self._when_errors += 1
+        if self._when_errors == 1:
             self._observer.warn(describe_when_error(item.id, verdict))
+        if self._when_errors == MAX_WHEN_ERRORS and not self.has_working_when:
+            message = describe_broken_when(self._when_errors, verdict.message)
+            self._stop_controller.request_stop(Stop("all_failing", message))
 
     def shares_escalation(self, item: WorkItem) -> bool:
         """Deal with a row that can use what an equal row asks the second model, and return whether it is one."""

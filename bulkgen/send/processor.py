@@ -157,7 +157,9 @@ class ReplyProcessor:
 
         verdict = make_verdict(validation, attempt, self._run.number, self._run.preview_run)
         if validation.when_error:
-            self._outcomes.warn_of_when_error(item, verdict)
+            self._outcomes.count_when_error(item, verdict)
+        elif not (validation.problems or attempt.is_escalated):
+            self._outcomes.has_working_when = True
         if self._judge and verdict.kind == PASSED:
             verdict = self._judge.judge(item, attempt, self._find_sent_request(item, attempt), verdict, earlier)
             is_row_specific = self._is_judge_row_specific

@@ -172,6 +172,7 @@ class Scheduler:
             progress=self._progress,
             observer=self._observer,
             job_has_answers=run.command != "run" or plan.counts.kinds["unchanged"] > 0,
+            has_working_when=plan.counts.has_working_when,
             packer=self._packer,
             shared_escalations=self._create_shared_escalations(),
         )

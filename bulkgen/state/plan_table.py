@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from bulkgen.records import NO_SOURCE, BatchLine, Run, Verdict
+from bulkgen.records import ANSWER, ESCALATED, NO_SOURCE, BatchLine, Run, Verdict
 from bulkgen.state.dedupe import assign_costs
 from bulkgen.state.history import HASH_PREFIX_LENGTH
 from bulkgen.state.journal import Journal
@@ -175,6 +175,17 @@ class PlanTable:
     def count_queued_for_second_model(self) -> int:
         query = "SELECT count(*) FROM planned WHERE is_queued AND is_escalated AND NOT unjudged_request"
         return int(self._journal.scalar(query))
+
+    def has_row_settled_by_when(self) -> bool:
+        """Return whether `when` has let a row keep the first model's answer, or has picked a row that is clean."""
+        query = """SELECT 1 FROM staged JOIN lines ON lines.row = staged.row JOIN attempts ON attempts.number = shown
+            JOIN requests ON requests.number = attempts.request AND requests.hash = staged.hash
+            WHERE set_aside = '' AND offers = ?
+                AND staged.position NOT IN (SELECT position FROM planned WHERE needs_request OR is_in_batch)
+                AND (NOT escalated OR is_clean AND EXISTS (
+                    SELECT 1 FROM verdicts WHERE verdicts.request = attempts.request AND says = ? AND message = ''
+                )) LIMIT 1"""
+        return bool(self._journal.scalar(query, ANSWER, ESCALATED))
 
     def count_queued_for_verdict(self) -> int:
         """Return the number of queued rows that need only the judge's verdict."""

@@ -1,7 +1,11 @@
 """Tests that equal rows buy the second model's answer once, although `when` reads the row."""
 
+import threading
+
 import pytest
+from judges import give_verdict, is_for_judge, judge_table
 from provider import MockAnswer, MockError
+from workspace import wait_for
 
 EXPERT = "Expert"
 
@@ -15,6 +19,8 @@ class Models:
         self.escalations = 0
 
     def __call__(self, request):
+        if is_for_judge(request):
+            return give_verdict(request)
         if request.body["model"] != EXPERT:
             return MockAnswer("first")
         self.escalations += 1
@@ -86,3 +92,22 @@ def test_a_stopped_run_leaves_one_request_to_send(ws, provider):
     assert ws.run().stopped
     ws.run()
     assert (ws.column("content"), models.escalations) == (["second"] * 3, 2)
+
+
+def test_the_judge_is_asked_once_about_the_shared_answer(ws, provider):
+    Models(provider)
+    write_job(ws.job, (9, 9, 9), judge=judge_table())
+    assert (ws.run().requests, ws.column("content")) == (3, ["second"] * 3)
+
+
+def test_a_kill_loses_only_the_request_in_flight(ws, provider):
+    gate = threading.Event()
+    replies = MockAnswer("magic"), MockAnswer("lost", gate=gate), MockAnswer("second")
+    models = Models(provider, *replies)
+    write_job(ws.job, (1, 9, 9, 9), checks={"forbid": ["magic"]})
+    process = ws.start("run", "job.toml")
+    wait_for(lambda: models.escalations == 2)
+    process.kill()
+    process.wait()
+    gate.set()
+    assert (ws.run().requests, ws.column("content")) == (1, ["first", "second", "second", "second"])

@@ -1,8 +1,10 @@
 import os
+import uuid
 
 import pytest
 from batches import MockBatchProvider
 from browser import open_narrow_page
+from buckets import Bucket, run_moto, try_request
 from hypothesis import HealthCheck, settings
 from provider import API_KEY, MockAnswer, MockProvider
 from workspace import Workspace
@@ -67,3 +69,22 @@ def batches(request, ws, monkeypatch):
     ws.provider = MockBatchProvider(request.param)
     yield ws.provider
     ws.provider.stop()
+
+
+@pytest.fixture(scope="session")
+def endpoint():
+    with run_moto() as url:
+        yield url
+
+
+@pytest.fixture
+def bucket(endpoint, monkeypatch, only_loopback):
+    settings = {"ENDPOINT_URL": endpoint, "REGION": "us-east-1", "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    # If bulkgen wrongly looks for instance credentials, it must ask the mock and not a real metadata service.
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
+    monkeypatch.setattr("bulkgen.io.lease.MISSING_LEASE_WAIT_S", 0)
+    name = uuid.uuid4().hex
+    assert try_request("PUT", f"{endpoint}/{name}")
+    return Bucket(name)

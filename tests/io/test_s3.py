@@ -4,81 +4,19 @@ import io
 import json
 import os
 import signal
-import socket
-import subprocess
-import sys
 import threading
-import urllib.request
-import uuid
-from contextlib import suppress
-from pathlib import Path
 from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from judges import WriterAndJudge, give_verdict, judge_table, judged_text
-from obstore.store import S3Store
 from provider import MockAnswer, default_answer
 from relay import LOSE_REPLY, REFUSE, FlakyProxy
 from workspace import PRICES, product_rows, prompt_rows, wait_for
 
 from bulkgen import BulkgenError, LockedError
 from bulkgen.io.s3 import PART_BYTES, S3Storage
-
-
-def try_request(method, url):
-    """Send an HTTP request without any proxy, and return whether it succeeded."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), opener.open(urllib.request.Request(url, method=method), timeout=5):
-        return True
-    return False
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name("moto_server"), "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            wait_for(lambda: try_request("GET", f"http://127.0.0.1:{port}/"))
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
-
-
-class Bucket:
-    """Direct access to a bucket, for setting up and inspecting a test."""
-
-    def __init__(self, name):
-        self.name = name
-        self.store = S3Store(name, client_options={"allow_http": True})
-        self.output = self.url("out.parquet")
-
-    def url(self, key):
-        return f"s3://{self.name}/{key}"
-
-    def read(self, key):
-        return bytes(self.store.get(key).bytes())
-
-    def column(self, name):
-        with suppress(FileNotFoundError):
-            return pq.read_table(io.BytesIO(self.read("out.parquet")))[name].to_pylist()
-        return []
-
-
-@pytest.fixture
-def bucket(endpoint, monkeypatch, only_loopback):
-    settings = {"ENDPOINT_URL": endpoint, "REGION": "us-east-1", "ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test"}
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    # If bulkgen wrongly looks for instance credentials, it must ask the mock and not a real metadata service.
-    monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
-    monkeypatch.setattr("bulkgen.io.lease.MISSING_LEASE_WAIT_S", 0)
-    name = uuid.uuid4().hex
-    assert try_request("PUT", f"{endpoint}/{name}")
-    return Bucket(name)
 
 
 @pytest.fixture

@@ -36,6 +36,7 @@ TABLE_HELP = {
     "data": "Files of rows that templates can read, by name.",
     "each": "Lists that multiply each row, by name.",
     "fill": "Templates of the cells that `fill` writes, by heading.",
+    "publish": "A folder of decisions that a run applies first, and the fill, review, export and report it writes.",
     "headers": "HTTP headers to send with each request.",
     "endpoints": "Several addresses or keys to spread the requests over.",
     "checks": "Rules that each answer must meet, such as numbers or max_length. A nested dict has a field's rules.",
@@ -124,6 +125,7 @@ class CommonOptions(TypedDict, total=False):
     data: Mapping[str, PathName] | None
     each: Mapping[str, Any] | None
     fill: Mapping[str, str] | None
+    publish: Mapping[str, PathName | None] | None
     headers: Mapping[str, str] | None
     endpoints: Sequence[Mapping[str, Any]] | None
     checks: Mapping[str, Any] | None
@@ -189,8 +191,9 @@ def resolve_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     resolved = {name: resolve(value) if name in PATH_OPTIONS else value for name, value in options.items()}
     if isinstance(options.get("tools"), list | tuple):
         resolved["tools"] = [resolve(tool) for tool in options["tools"]]
-    if isinstance(options.get("data"), Mapping):
-        resolved["data"] = {name: resolve(file) for name, file in options["data"].items()}
+    for table in ("data", "publish"):
+        if isinstance(options.get(table), Mapping):
+            resolved[table] = {name: resolve(file) for name, file in options[table].items()}
     if isinstance(options.get("steps"), Mapping):
         resolved["steps"] = {
             name: resolve_paths(step, folder) if isinstance(step, Mapping) else step

@@ -159,8 +159,8 @@ def _pop_params(options: Json) -> Json:
 def _pop_tables(values: Json, folder: Path) -> Json:
     """Remove the tables from `values`, and return them parsed."""
     tables = {name: parse(values.pop(name)) for name, parse in TABLE_PARSERS.items() if name in values}
-    if "data" in tables:
-        tables["data"] = {name: resolve_job_path(file, folder) for name, file in tables["data"].items()}
+    for table in tables.keys() & {"data", "publish"}:
+        tables[table] = {name: resolve_job_path(file, folder) for name, file in tables[table].items()}
     return tables
 
 

@@ -17,7 +17,18 @@ from bulkgen.io.storage import is_remote
 from bulkgen.records import Invocation
 
 ONE_RUN_OPTIONS = ("limit", "on_change")
-TABLES_WITHOUT_FLAGS = ("prices", "messages", "data", "each", "fill", "endpoints", "checks", *ROUTE_TABLES, "steps")
+TABLES_WITHOUT_FLAGS = (
+    "prices",
+    "messages",
+    "data",
+    "each",
+    "fill",
+    "publish",
+    "endpoints",
+    "checks",
+    *ROUTE_TABLES,
+    "steps",
+)
 PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools")
 
 # Suggested commands are stored and emailed, so they leave out any header value or URL that may hold a secret.

@@ -307,6 +307,14 @@ class FillConfig:
     fill: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class PublishConfig:
+    """What `run` and `retry` apply before they send, and write afterwards."""
+
+    # This maps each key of `[publish]` that the job sets to its path or URL.
+    publish: Mapping[str, str] = field(default_factory=dict)
+
+
 class EarlierStep(NamedTuple):
     """What a step knows about a step that runs before it."""
 
@@ -343,6 +351,7 @@ class JobConfig:
     batches: BatchConfig = field(default_factory=BatchConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     filling: FillConfig = field(default_factory=FillConfig)
+    publishing: PublishConfig = field(default_factory=PublishConfig)
     # The commands that bulkgen suggests repeat the way that the job was started.
     invocation: Invocation = field(default_factory=Invocation)
     # A job with steps has an ordinary config for each of them, in order, and its own output is the joined output.

@@ -16,7 +16,19 @@ from bulkgen.io.storage import is_same_location
 from bulkgen.records import Json
 
 # No step may set these. A step's `output` is a file of its own, and does not replace the job's.
-JOB_KEYS = ("input", "id", "group", "data", "fill", "prices", "budget", "token_budget", "budget_per", "deadline")
+JOB_KEYS = (
+    "input",
+    "id",
+    "group",
+    "data",
+    "fill",
+    "publish",
+    "prices",
+    "budget",
+    "token_budget",
+    "budget_per",
+    "deadline",
+)
 # These cannot be defaults for all steps.
 STEP_KEYS = ("prompt", "messages", "schema", "check", "tools", "images", "each", "samples")
 # These options say which job is meant and how its input is read, so `--step` does not narrow them.

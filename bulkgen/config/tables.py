@@ -38,6 +38,7 @@ ROLES = ("system", "developer", "user", "assistant")
 
 MAX_TOKENS_SETTING = Setting(parsers.integer_parser(1))
 PRICE_SETTING = Setting(parsers.parse_non_negative)
+PUBLISH_KEYS = ("decisions", "fill", "review", "export", "report")
 DATA_FILE_SETTING = Setting(parsers.parse_path)
 TEMPLATE_SETTING = Setting(parsers.parse_text)
 
@@ -137,6 +138,19 @@ def parse_fill(table: object) -> dict[str, str]:
     return {heading: normalize_value(make_json_safe(template)) for heading, template in templates.items()}
 
 
+def parse_publish(table: object) -> dict[str, str]:
+    """Parse `[publish]`. A key whose value is None is unset."""
+    paths = {}
+    for name, value in parse_table(table, "publish").items():
+        if name not in PUBLISH_KEYS:
+            if name in SETTINGS:
+                raise misplaced_key_error(name)
+            raise JobError(f'[publish] has no key "{name}". {suggest(str(name), PUBLISH_KEYS)}')
+        if value is not None:
+            paths[name] = Setting(parsers.parse_path).parse_value(f"[publish] {name}", value)
+    return paths
+
+
 def parse_headers(table: object) -> dict[str, str]:
     """Parse `[headers]`. A value may be a secret, so no error message quotes one."""
     headers = parse_table(table, "headers")
@@ -220,6 +234,7 @@ TABLE_PARSERS: dict[str, Callable[[object], Any]] = {
     "data": parse_data,
     "each": parse_each,
     "fill": parse_fill,
+    "publish": parse_publish,
     "headers": parse_headers,
     "endpoints": parse_endpoints,
     "checks": parse_checks,

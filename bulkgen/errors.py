@@ -29,6 +29,14 @@ class JobError(BulkgenError):
     exit_code = 2
 
 
+class GuardError(JobError):
+    """The guard has refused the run."""
+
+
+class OldInputError(JobError):
+    """The input is older than `max_input_age`."""
+
+
 class LockedError(BulkgenError):
     """Another run holds this output."""
 

@@ -7,6 +7,7 @@ from browser import open_narrow_page
 from buckets import Bucket, run_moto, try_request
 from hypothesis import HealthCheck, settings
 from provider import API_KEY, MockAnswer, MockProvider
+from webhook import MockWebhook
 from workspace import Workspace
 
 # Seeded and quick by default. `--hypothesis-profile fuzz` searches afresh, and for longer.
@@ -41,6 +42,14 @@ def ws(tmp_path, provider):
     workspace = Workspace(tmp_path, provider)
     yield workspace
     workspace.close()
+
+
+@pytest.fixture
+def webhook(monkeypatch):
+    monkeypatch.setattr("bulkgen.commands.webhooks.PAUSES_S", (0, 0, 0))
+    server = MockWebhook()
+    yield server
+    server.stop()
 
 
 @pytest.fixture

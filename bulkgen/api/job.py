@@ -32,6 +32,7 @@ from bulkgen.api.options import (
 )
 from bulkgen.config import parsers
 from bulkgen.config.load import is_job_file, load_config, load_paths
+from bulkgen.config.notify import expand_webhook_url, load_webhook_urls
 from bulkgen.config.settings import MAX_PACK, JobConfig
 from bulkgen.config.steps import check_selected_step
 from bulkgen.errors import JobError, option_name, uses_flags
@@ -146,11 +147,11 @@ class Job:
 
     def run(self, **options: Unpack[Options]) -> Summary:
         """Send the requests that have no answer yet, and write the output. This also resumes a run that stopped."""
-        return self._execute(partial(self._run, self._merge_options(options)))
+        return self._execute(partial(self._run_and_notify, self._merge_options(options)))
 
     async def arun(self, **options: Unpack[Options]) -> Summary:
         """Do what `run` does, in async code. Cancelling the task stops the run as Ctrl-C would."""
-        return await background.execute_async(partial(self._run, self._merge_options(options)))
+        return await background.execute_async(partial(self._run_and_notify, self._merge_options(options)))
 
     def retry(
         self, *, code: Iterable[str] | None = None, row: Iterable[str] | None = None, **options: Unpack[Options]
@@ -160,7 +161,8 @@ class Job:
         `code` selects only the rows that failed with these error codes. `row` selects rows by id, even if they are ok.
         """
         merged = self._merge_options(options)
-        return self._execute(partial(self._run, merged, name="retry", codes=parse_list(code), ids=parse_list(row)))
+        command = partial(self._run_and_notify, merged, name="retry", codes=parse_list(code), ids=parse_list(row))
+        return self._execute(command)
 
     def cancel(self, *, forget: bool = False, **options: Unpack[Options]) -> Summary:
         """Cancel the open batches, and collect the answers that they have so far.
@@ -540,6 +542,16 @@ class Job:
         found = find_joined_output(job) if isinstance(job, str) and step is None else None
         return self._find_steps(*found or (job, step))
 
+    def _run_and_notify(self, options: Mapping[str, Any], context: RunContext, **arguments: Any) -> Summary:
+        run = partial(self._run, options, context, **arguments)
+        urls = load_webhook_urls(self._target, options, self._folder)
+        if not urls:
+            return run()
+
+        from bulkgen.commands.notify import run_and_notify
+
+        return run_and_notify(run, urls, self._target, context)
+
     def _run(
         self,
         options: Mapping[str, Any],
@@ -553,6 +565,8 @@ class Job:
         # A mistake in the job is recorded in its journal too, so that `status` shows why the last run did nothing.
         with record_errors(lambda: load_paths(self._target, options, self._folder), name, context.clock):
             config = self._load_config(options)
+            for key, url in config.connection.notify.items():
+                expand_webhook_url(key, url)  # A notice that can never be sent must not wait for a failure to show.
 
         from bulkgen.commands.run import run_job
         from bulkgen.commands.sending import open_session_to_send

@@ -24,7 +24,7 @@ from bulkgen.text import shorten
 MERGED_TABLES = ("params", "headers", "prices")
 # These are meant for one address, so a call that names another address does not inherit them.
 ADDRESS_OPTIONS = ("headers", "endpoints")
-SECRET_OPTIONS = ("base_url", *ADDRESS_OPTIONS, *ROUTE_TABLES, "steps")
+SECRET_OPTIONS = ("base_url", *ADDRESS_OPTIONS, *ROUTE_TABLES, "steps", "notify")
 PATH_OPTIONS = ("input", "output", "journal", "schema", "check", "tools")
 MAX_REPR_LENGTH = 80
 # The settings have their own help, which the command line shows too.
@@ -37,6 +37,7 @@ TABLE_HELP = {
     "each": "Lists that multiply each row, by name.",
     "fill": "Templates of the cells that `fill` writes, by heading.",
     "publish": "A folder of decisions that a run applies first, and the fill, review, export and report it writes.",
+    "notify": "The URLs on_success and on_failure, one of which is told how a run ended.",
     "headers": "HTTP headers to send with each request.",
     "endpoints": "Several addresses or keys to spread the requests over.",
     "checks": "Rules that each answer must meet, such as numbers or max_length. A nested dict has a field's rules.",
@@ -116,6 +117,7 @@ class CommonOptions(TypedDict, total=False):
     due: Duration | None
     poll: Duration | None
     batch_rows: int | None
+    max_input_age: Duration | None
     publish_every: Duration | None
     lease: Duration | None
     max_tokens: int | None
@@ -126,6 +128,7 @@ class CommonOptions(TypedDict, total=False):
     each: Mapping[str, Any] | None
     fill: Mapping[str, str] | None
     publish: Mapping[str, PathName | None] | None
+    notify: Mapping[str, str | None] | None
     headers: Mapping[str, str] | None
     endpoints: Sequence[Mapping[str, Any]] | None
     checks: Mapping[str, Any] | None

@@ -22,7 +22,7 @@ HELP_SECTIONS = {
     "Answers": "schema check repairs tools turns tool_timeout allow_truncated review",
     "Money": "budget token_budget budget_per billing_source limit dedupe pack prompt_cache",
     "Batches": "batch wait due poll batch_rows",
-    "Reruns": "on_change max_changed max_failed",
+    "Reruns": "on_change max_changed max_failed max_input_age",
     "Rate and time": "rpm tpm concurrency attempts timeout patience deadline grace",
     "Beyond one machine": "ray workers publish_every lease",
 }

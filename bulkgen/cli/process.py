@@ -9,13 +9,14 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import click
 
 from bulkgen.cli.commands import bulkgen
 from bulkgen.cli.console import Console
 from bulkgen.cli.terminal import redirect_to_devnull
-from bulkgen.errors import BulkgenError, uses_flags
+from bulkgen.errors import BulkgenError, JobError, uses_flags
 
 EXIT_TIMEOUT_S = 3
 
@@ -48,6 +49,7 @@ def _run_command(console: Console) -> int:
     except click.ClickException as error:
         with suppress(OSError):
             error.show()
+        _notify_of_usage_error(console, sys.argv[1:])
         return error.exit_code
     except click.Abort:
         return 128 + signal.SIGINT
@@ -60,3 +62,18 @@ def _run_command(console: Console) -> int:
         exit_code = 1
     console.print_error(message, exit_code)
     return exit_code
+
+
+def _notify_of_usage_error(console: Console, arguments: list[str]) -> None:
+    """Send the notice of a `run` or `retry` whose flags could not be parsed, if they name a job file."""
+    if arguments[:1] not in (["run"], ["retry"]):
+        return
+
+    from bulkgen.commands.notify import notify_of_error
+    from bulkgen.config.notify import load_webhook_urls
+
+    for argument in arguments[1:]:
+        if urls := load_webhook_urls(argument, {}, Path()):
+            with console.open_context() as context:
+                notify_of_error(JobError(), urls, argument, context)
+            return

@@ -10,6 +10,7 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.plan.estimate import estimate, request_at, suggest_pack
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import find_refusal
+from bulkgen.plan.input_age import describe_old_input
 from bulkgen.plan.planner import Plan, build_plan
 from bulkgen.plan.preflight import check_job, require_bounded_batches
 from bulkgen.plan.prepare import prepare_job
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 def plan_job(session: Session, config: JobConfig) -> PlanResult:
     """Plan a run without committing the plan, and return its counts and estimates."""
     with open_plan(session, config, render_all=False) as plan:
-        return describe_plan(plan, session.journal, find_refusal(plan, session.journal, session.output_path))
+        refusal = describe_old_input(config.files, plan.prepared.input_path, session.context)
+        refusal = refusal or find_refusal(plan, session.journal, session.output_path)
+        return describe_plan(plan, session.journal, refusal)
 
 
 def describe_plan(plan: Plan, journal: Journal, guard: str | None) -> PlanResult:

@@ -24,11 +24,12 @@ from bulkgen.commands.session import Session
 from bulkgen.commands.status import summarize, summarize_endpoints
 from bulkgen.config.parsers import CountOrPercent
 from bulkgen.config.settings import JobConfig
-from bulkgen.errors import BulkgenError, JobError, LockedError, command_name, suggest
+from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError, command_name, suggest
 from bulkgen.io.storage import is_remote
 from bulkgen.plan.commit import commit_plan
 from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.guard import find_refusal
+from bulkgen.plan.input_age import require_recent_input
 from bulkgen.plan.planner import Plan, PlanCounts, build_plan
 from bulkgen.plan.preflight import check_job, require_bounded_batches, require_working_when
 from bulkgen.plan.prepare import CancelOptions, PreparedJob, RetrySelection, prepare_job
@@ -122,17 +123,18 @@ class Runner:
     def run(self, *, retry: RetrySelection | None = None, cancel: CancelOptions | None = None) -> Summary:
         """Plan, send and write. `retry` narrows the rows that are sent, and with `cancel` only the batches end."""
         context = self._context
+        check_interrupted = context.interrupts.raise_if_interrupted
         try:
-            with (
-                prepare_job(self._config, self._journal, context.interrupts.raise_if_interrupted, retry, cancel) as job,
-                self.plan(job, context.check_cancelled) as planned,
-            ):
-                if retry and planned.plan:
-                    check_retry(retry, [planned.plan.counts], self._config.files.input, context.observer)
-                self.check(planned)
-                if refusal := self.find_refusal(planned):
-                    raise JobError(refusal)
-                self.execute(planned)
+            with prepare_job(self._config, self._journal, check_interrupted, retry, cancel) as job:
+                if self._command == "run":
+                    require_recent_input(self._config.files, job.input_path, context)
+                with self.plan(job, context.check_cancelled) as planned:
+                    if retry and planned.plan:
+                        check_retry(retry, [planned.plan.counts], self._config.files.input, context.observer)
+                    self.check(planned)
+                    if refusal := self.find_refusal(planned):
+                        raise GuardError(refusal)
+                    self.execute(planned)
         except StoppedEarlyError as error:
             self.record_stop(Stop(error.reason, str(error)))
         return self.finish(None if cancel else self._config.reruns.max_failed)

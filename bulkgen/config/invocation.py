@@ -24,6 +24,7 @@ TABLES_WITHOUT_FLAGS = (
     "each",
     "fill",
     "publish",
+    "notify",
     "endpoints",
     "checks",
     *ROUTE_TABLES,

@@ -95,6 +95,7 @@ class FileConfig:
     rows: Any = field(default=None, repr=False, compare=False)
     # Templates may include the files under this folder.
     folder: str = "."
+    max_input_age: float | None = _limit(parsers.parse_positive_duration, "TIME", "Refuse to run on an older input.")
     publish_every: float | None = _limit(parsers.parse_positive_duration, "TIME", "Time between writes of the output.")
     lease: float = _limit(parsers.parse_positive_duration, "TIME", "Time until a dead run's S3 lock ends.", 30)
 
@@ -140,6 +141,8 @@ class ConnectionConfig:
     # A route says where the requests for another purpose than the answer go. It has the name of its table, such as
     # "judge", and holds the ROUTE_SETTINGS that the table sets, and perhaps headers.
     routes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # This maps each key of `[notify]` that the job sets to its URL, in which any ${VARIABLE} is not expanded yet.
+    notify: Mapping[str, str] = field(default_factory=dict, repr=False)
     prompt_cache: bool = _setting(parsers.parse_boolean, "", "Use Anthropic's prompt cache.", False)
     allow_fallback: bool = _setting(parsers.parse_boolean, "", "Accept a substituted model.", False)
     # In a job with steps, these are the connections of all steps. They serve only to redact each other's secrets.

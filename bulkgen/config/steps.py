@@ -23,11 +23,13 @@ JOB_KEYS = (
     "data",
     "fill",
     "publish",
+    "notify",
     "prices",
     "budget",
     "token_budget",
     "budget_per",
     "deadline",
+    "max_input_age",
 )
 # These cannot be defaults for all steps.
 STEP_KEYS = ("prompt", "messages", "schema", "check", "tools", "images", "each", "samples")

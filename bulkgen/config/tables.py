@@ -39,6 +39,7 @@ ROLES = ("system", "developer", "user", "assistant")
 MAX_TOKENS_SETTING = Setting(parsers.integer_parser(1))
 PRICE_SETTING = Setting(parsers.parse_non_negative)
 PUBLISH_KEYS = ("decisions", "fill", "review", "export", "report")
+NOTIFY_KEYS = ("on_success", "on_failure")
 DATA_FILE_SETTING = Setting(parsers.parse_path)
 TEMPLATE_SETTING = Setting(parsers.parse_text)
 
@@ -151,6 +152,20 @@ def parse_publish(table: object) -> dict[str, str]:
     return paths
 
 
+def parse_notify(table: object) -> dict[str, str]:
+    """Parse `[notify]`. A key whose value is None is unset. A URL is a secret, so no error message quotes a value."""
+    urls = parse_table(table, "notify")
+    for name, url in urls.items():
+        if name in SETTINGS:
+            raise misplaced_key_error(name)
+        if name not in NOTIFY_KEYS:
+            key = f'no key "{name}"' if str(name).isidentifier() else "no such key"
+            raise JobError(f"[notify] has {key}. {suggest(str(name), NOTIFY_KEYS)}")
+        if not isinstance(url, str | None):
+            raise JobError(f'[notify] {name} must be one URL, as in {name} = "${{WEBHOOK_URL}}".')
+    return {name: url for name, url in urls.items() if url is not None}
+
+
 def parse_headers(table: object) -> dict[str, str]:
     """Parse `[headers]`. A value may be a secret, so no error message quotes one."""
     headers = parse_table(table, "headers")
@@ -235,6 +250,7 @@ TABLE_PARSERS: dict[str, Callable[[object], Any]] = {
     "each": parse_each,
     "fill": parse_fill,
     "publish": parse_publish,
+    "notify": parse_notify,
     "headers": parse_headers,
     "endpoints": parse_endpoints,
     "checks": parse_checks,

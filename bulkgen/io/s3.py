@@ -1,5 +1,6 @@
 """Storage on S3 or a compatible server, configured by the usual AWS environment variables and profiles."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -151,14 +152,16 @@ class S3Storage:
             self._download_object(key, folder / Path(key).relative_to(prefix))
 
     def _download_object(self, key: str, path: Path) -> bool:
-        """Download one object. Return False if it does not exist."""
+        """Download one object, and keep its modification time. Return False if it does not exist."""
         try:
             result = self._store.get(key)
         except FileNotFoundError:
             return False
+        modified_at = result.meta["last_modified"].timestamp()
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
             file.writelines(result.stream(PART_BYTES))
+        os.utime(path, (modified_at, modified_at))
         return True
 
     def _upload(self, path: Path) -> None:

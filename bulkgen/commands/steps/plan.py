@@ -25,6 +25,7 @@ from bulkgen.plan.estimate import estimate
 from bulkgen.plan.fingerprint import digest_input
 from bulkgen.plan.forecast import CurrentResults, ExpectedResults
 from bulkgen.plan.guard import find_refusal
+from bulkgen.plan.input_age import describe_old_input
 from bulkgen.plan.placeholders import shorten_placeholders
 from bulkgen.plan.planner import Plan
 from bulkgen.records import AWAITS_STEP, UsageTotals
@@ -66,6 +67,8 @@ class StepsPlanner:
         results = {name: self._plan_step(name) for name in self._lookahead.names}
         steps = {name: results[name] for name in self._sessions.selected}
         refusals = [name_step(name, result.guard) for name, result in results.items() if result.guard]
+        if too_old := describe_old_input(self._config.files, self._input_path, self._sessions.context):
+            refusals.insert(0, too_old)
         if renamed := check_for_renames(self._sessions, self._config):
             refusals.insert(0, renamed)
         total = replace(_add_up(steps), guard=" ".join(refusals) or None)

@@ -27,10 +27,11 @@ from bulkgen.commands.steps.summary import add_ending, combine_summaries
 from bulkgen.commands.steps.update import update_later_steps
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
-from bulkgen.errors import BulkgenError, JobError, LockedError
+from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError
 from bulkgen.io.sources import fetch_input, is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.output.parquet import read_joined_manifest
+from bulkgen.plan.input_age import require_recent_input
 from bulkgen.plan.planner import PlanCounts
 from bulkgen.plan.prepare import CancelOptions, RetrySelection
 from bulkgen.providers.endpoints import Credentials
@@ -157,6 +158,8 @@ class StepsRunner:
         files = self._config.files
         check_interrupted = self._context.interrupts.raise_if_interrupted
         self._input_path = stack.enter_context(fetch_input(files.input, files.rows, check_interrupted))
+        if self._command == "run":
+            require_recent_input(files, self._input_path, self._context)
         input_digests = set()
         retry_counts: list[PlanCounts] = []
         will_write = False
@@ -236,7 +239,7 @@ class StepsRunner:
             return
         sending = [other.name for other in self._steps if other.credentials]
         if refusal_stops_job(self._sessions, step.name, sending, planned.fingerprint.input_digest):
-            raise JobError(refusal)
+            raise GuardError(refusal)
         self._refused.add(step.name)
         step.session.context.observer.warn(f"It is left as it was, because the guard refuses it. {refusal}")
 

@@ -16,7 +16,7 @@ from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.records import Json
 from bulkgen.results import EXIT_FAILED_ROWS, STATUSES, Summary
-from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON, RunContext
+from bulkgen.runtime import RunContext
 from bulkgen.text import format_cost, format_count
 
 SUMMARY_FIELDS = ("exit_code", "stopped", "rows", *STATUSES, "stale", "cost_usd")
@@ -76,8 +76,7 @@ def run_and_notify(run: Callable[[], Summary], urls: Mapping[str, str], target: 
     except BaseException as error:
         notify_of_error(error, urls, target, context)
         raise
-    only_waits = summary.stopped == "batch" and summary.exit_code == EXIT_CODE_BY_STOP_REASON["batch"]
-    key = ON_SUCCESS if summary.exit_code == 0 or only_waits else ON_FAILURE
+    key = ON_SUCCESS if summary.exit_code == 0 or summary.stopped == "batch" else ON_FAILURE
     notice = {"text": describe_summary(summary, target)} | {name: getattr(summary, name) for name in SUMMARY_FIELDS}
     _send(notice, urls, key, context)
     return summary
@@ -97,10 +96,7 @@ def notify_of_error(error: BaseException, urls: Mapping[str, str], target: str, 
 
 def describe_summary(summary: Summary, target: str) -> str:
     """Say in two sentences how a run ended, and what to do next."""
-    if summary.exit_code == BulkgenError.exit_code:
-        event = "could not write one of its files"
-        advice = "The answers are saved, so fix the problem that its log names and run it again."
-    elif summary.stopped:
+    if summary.stopped:
         event, advice = ENDING_BY_STOP_REASON[summary.stopped]
     elif summary.exit_code == EXIT_FAILED_ROWS:
         event = "finished with failed rows"

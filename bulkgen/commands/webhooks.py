@@ -65,6 +65,12 @@ def adapt_notice(url: str, notice: Json) -> Json:
         return {"text": notice["text"]}  # Google Chat refuses an object with any field that it does not know.
     if f".{host}".endswith((".discord.com", ".discordapp.com")):
         return notice | {"content": notice["text"]}
+    if host.endswith((".logic.azure.com", ".api.powerplatform.com")):
+        # The workflows of Microsoft Teams post only cards.
+        block = {"type": "TextBlock", "text": notice["text"], "wrap": True}
+        card = {"type": "AdaptiveCard", "version": "1.2", "body": [block]}
+        attachment = {"contentType": "application/vnd.microsoft.card.adaptive", "content": card}
+        return notice | {"type": "message", "attachments": [attachment]}
     return notice
 
 

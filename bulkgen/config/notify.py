@@ -1,6 +1,5 @@
 """Finds the URLs of `[notify]`. They are secrets, so no error message quotes one."""
 
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 
 from bulkgen.config.documents import read_toml, resolve_job_path
 from bulkgen.config.load import is_job_file
+from bulkgen.config.variables import expand, list_names
 from bulkgen.errors import JobError
 
 ON_SUCCESS = "on_success"
@@ -27,20 +27,13 @@ def load_webhook_urls(target: str, options: Mapping[str, Any], folder: Path) -> 
 
 def expand_webhook_url(key: str, template: str) -> str | None:
     """Return the URL that a key of `[notify]` gives now, or None if the job asks for no notice."""
-
-    def expand(match: re.Match[str]) -> str:
-        if match[2] is None and match[1] not in os.environ:
-            raise JobError(f"[notify] {key} needs the variable {match[1]}, which is not set.")
-        return os.environ.get(match[1]) or match[2] or ""
-
-    url = re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", expand, template).strip()
-    # A container often gets an empty variable by accident, so only an empty default turns the notice off.
-    if not url and (not template or template.endswith(":-}")):
+    url = expand(template, f"[notify] {key}").strip()
+    if not url:
         return None
     with suppress(ValueError):
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not re.search(r"\s", url):
             return url
-    variable = re.fullmatch(r"\$\{(\w+)\}", template)
-    advice = f" Check the variable {variable[1]}." if variable else ""
+    names = list_names(template)
+    advice = f" Check {' and '.join(names)}." if names else ""
     raise JobError(f"[notify] {key} must be a URL that starts with https:// or http://, and has no spaces.{advice}")

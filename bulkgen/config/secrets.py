@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes, urlsplit
 
 from bulkgen.config.settings import PROVIDER_SETTINGS, ConnectionConfig
+from bulkgen.config.variables import try_expand
 from bulkgen.errors import BulkgenError
 from bulkgen.text import encode_json, fix_surrogates
 
@@ -84,10 +85,12 @@ def redact_errors(connection: ConnectionConfig) -> Iterator[None]:
 def find_job_secrets(connection: ConnectionConfig) -> Secrets:
     """Return the secrets that the job's own code could come across.
 
-    These are the secrets of every step, endpoint and route, and the variables that are named like one, since a tool
-    often has a key of its own. A variable that is not set is no error here.
+    These are the secrets of every step, endpoint, route and webhook, and the variables that are named like one, since
+    a tool often has a key of its own. A variable that is not set is no error here.
     """
     secrets = _find_environment_secrets().plus(find_proxy_secrets())
+    for url in map(try_expand, connection.notify.values()):
+        secrets = secrets.plus(Secrets((url.strip(),))).plus(find_url_secrets(url))
     for table in _iter_addresses(connection):
         key = os.environ.get(str(table.get("api_key_env")), "").strip()
         headers = table.get("headers")

@@ -1018,6 +1018,8 @@ class JobState(Struct):
     step_outputs: dict[str, str] = {}
     # This maps each output that `step_outputs` has ever listed to the name of its step.
     known_steps: dict[str, str] = {}
+    # For the files that `[publish]` has lately moved to `applied`, this maps the name to the digest of what was read.
+    applied_files: dict[str, str] = {}
 
 
 # ---- The output's private column and metadata, which make the output alone enough to resume ----

@@ -15,6 +15,7 @@ from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
 from bulkgen.text import format_cost, format_count, shorten
 
 STATUSES = ("ok", "waiting", "failed", "pending", "skipped")
+DECISION_KINDS = ("approved", "edited", "rejected", "noted", "outdated", "invalid")
 EXIT_FAILED_ROWS = 3
 MAX_HTML_TEXT = 2000
 MAX_HTML_ITEMS = 100
@@ -28,6 +29,8 @@ OPTIONAL_FIELDS: Json = {
     "budget": None,
     "fits_budget": None,
     "pack": None,
+    "applied": None,
+    "published": None,
     **dict.fromkeys(("gold", "differences", "right", "accuracy", "accuracy_low", "accuracy_high", "confusions")),
 }
 
@@ -135,6 +138,9 @@ class Summary(Overview, TableResult):
     exit_code: int = 0
     seconds: float | None = None
     pace: dict[str, float | str | None] = field(default_factory=dict)
+    # With `[publish]`, these are the editors' files, oldest first, and the path of each file that was written, by key.
+    applied: "list[DecisionFile] | None" = None
+    published: dict[str, str] | None = None
     steps: dict[str, "Summary"] = field(default_factory=dict)
 
 
@@ -421,6 +427,24 @@ class ApplyResult(RowTotals):
     @property
     def exit_code(self) -> int:
         return EXIT_FAILED_ROWS if self.problems else 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecisionFile(Result):
+    """What a run has done with a file in the folder of `[publish] decisions`. The counts are those of `ApplyResult`."""
+
+    file: str
+    # This is None if the file stays in the folder.
+    moved_to: str | None = None
+    # This is set if the file stays until someone corrects or removes it.
+    problem: str | None = None
+    approved: int = 0
+    edited: int = 0
+    rejected: int = 0
+    noted: int = 0
+    outdated: int = 0
+    invalid: int = 0
+    problems: list[SheetProblem] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

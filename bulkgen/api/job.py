@@ -574,6 +574,10 @@ class Job:
 
         retry = RetrySelection(frozenset(codes), frozenset(ids)) if name == "retry" else None
         context.set_deadline(config.stopping.deadline)
+        if config.publishing.publish:
+            from bulkgen.commands.publish import run_and_publish
+
+            return run_and_publish(config, context, name, retry)
         if config.steps:
             from bulkgen.commands.steps.run import open_steps_to_send, run_steps
             from bulkgen.commands.steps.tables import with_tables

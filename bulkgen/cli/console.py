@@ -64,7 +64,9 @@ class Console:
     @contextmanager
     def open_context(self) -> Iterator[RunContext]:
         """Yield the context for a command, and remove its progress bar afterwards."""
-        self._observer = ConsoleObserver(self.stdout, self.stderr, quiet=self.quiet, verbose=self.verbose)
+        # With `--json`, standard output holds nothing but the result.
+        messages = self.stderr if self.as_json else self.stdout
+        self._observer = ConsoleObserver(messages, self.stderr, quiet=self.quiet, verbose=self.verbose)
         try:
             # Whatever the job's tools print must not get mixed into the result.
             with redirect_stdout(sys.stderr):

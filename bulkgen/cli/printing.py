@@ -8,9 +8,11 @@ from itertools import takewhile
 from bulkgen.cli.terminal import Terminal
 from bulkgen.records import JUDGE, Json
 from bulkgen.results import (
+    DECISION_KINDS,
     ApplyResult,
     Candidate,
     Comparison,
+    DecisionFile,
     Overview,
     PackSaving,
     PlanResult,
@@ -181,7 +183,7 @@ def _print_row_details(terminal: Terminal, row: RowDetails) -> None:
 
 
 def print_apply_result(terminal: Terminal, result: ApplyResult) -> None:
-    counts = _format_counts(result, ("approved", "edited", "rejected", "noted", "outdated", "invalid"))
+    counts = _format_counts(result, DECISION_KINDS)
     terminal.print_field("Decisions", ", ".join(counts) or "none that is new", "yellow" if result.problems else "green")
     for problem in result.problems:
         location = ", ".join(filter(None, (problem.step, shorten(problem.id, 60), f"line {problem.line}")))
@@ -324,8 +326,16 @@ def _print_overview(
         failures = [f"{rule} fails {format_count(count, 'row')}" for rule, count in overview.failed_checks.items()]
         terminal.print_field("Checks", ", ".join(failures), "yellow")
     terminal.print_field("Output", overview.output)
+    if isinstance(overview, Summary):
+        _print_list(terminal, "Decisions", map(_format_decision_file, overview.applied or ()))
+        _print_list(terminal, "Published", (overview.published or {}).values())
     if overview.next_step:
         terminal.print_field("Next", overview.next_step, wrap=False)
+
+
+def _format_decision_file(result: DecisionFile) -> str:
+    counts = ", ".join(_format_counts(result, DECISION_KINDS)) or "nothing applied"
+    return f"{result.file}: {counts}; {f'moved to {result.moved_to}' if result.moved_to else 'left in place'}"
 
 
 def _print_row_totals(terminal: Terminal, totals: RowTotals) -> None:

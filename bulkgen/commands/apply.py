@@ -13,14 +13,14 @@ from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.storage import get_storage, require_file
-from bulkgen.output.review_cells import AnswerCells
+from bulkgen.output.review_cells import AnswerCells, hash_cells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_reader import ReturnedSheet, SheetLine, read_sheet
 from bulkgen.output.review_selection import find_text_to_review
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import load_data_tables, load_job_checks
 from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, DataTable, Problem, Run, Verdict
-from bulkgen.results import ApplyResult, SheetProblem
+from bulkgen.results import DECISION_KINDS, ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import Content, decide
@@ -32,7 +32,10 @@ from bulkgen.validation.pipeline import ValidationResult, ValidatorPipeline
 from bulkgen.validation.validators import ValidationInput
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
-DECISION_KINDS = ("approved", "edited", "rejected", "noted", "outdated", "invalid")
+
+# When several files are applied, newest first, this gathers the texts that they have decided on. Each is known by the
+# hashes of its output, its row and itself.
+DecidedTexts = set[tuple[str, str, str]]
 
 
 class RecordedDecisions(NamedTuple):
@@ -50,7 +53,7 @@ def validate_apply(file: str) -> None:
         raise JobError(f"apply reads .xlsx or .csv, and not {file}. The page has a button that saves a CSV.")
 
 
-def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
+def apply_sheet(session: Session, config: JobConfig, file: str, decided: DecidedTexts | None = None) -> ApplyResult:
     """Apply a sheet that has passed `validate_apply`. An edited or failed text must pass the job's validators."""
     with get_storage(file).fetch() as path:
         require_file(path, "sheet")
@@ -59,7 +62,7 @@ def apply_sheet(session: Session, config: JobConfig, file: str) -> ApplyResult:
     if sheet.is_empty:
         require_nothing_waiting(session, file)
     with session.journal.transaction():
-        recorded = record_decisions(session, config, sheet, file)
+        recorded = record_decisions(session, config, sheet, file, decided)
     write_amendment(session, recorded.run, describe_problems(recorded.problems))
     if recorded.run and (joined := find_joined_output(session.files.output)):
         session.context.observer.warn(
@@ -75,7 +78,9 @@ def require_nothing_waiting(session: Session, file: str) -> None:
         raise JobError(f"{file} has headings and no lines, although texts await an editor. Ask for it again.")
 
 
-def record_decisions(session: Session, config: JobConfig, sheet: ReturnedSheet, file: str) -> RecordedDecisions:
+def record_decisions(
+    session: Session, config: JobConfig, sheet: ReturnedSheet, file: str, decided: DecidedTexts | None
+) -> RecordedDecisions:
     """Add a sheet's decisions to the journal, in the caller's transaction. Raise JobError if it cannot be trusted."""
     journal = session.journal
     schema = load_last_schema(journal)
@@ -90,7 +95,8 @@ def record_decisions(session: Session, config: JobConfig, sheet: ReturnedSheet, 
     with load_validators(config, schema, checks) as validators:
         _require_validators(session, config, validators)
         writer = ReviewWriter(journal, session.context.clock.wall())
-        kinds, problems = _DecisionRecorder(session, config, tables, importer, validators, writer).record_all(lines)
+        recorder = _DecisionRecorder(session, config, tables, importer, validators, writer)
+        kinds, problems = recorder.record_all(lines, set() if decided is None else decided)
         return RecordedDecisions(kinds, problems, writer.finish("apply"))
 
 
@@ -115,6 +121,14 @@ def _require_validators(session: Session, config: JobConfig, validators: Validat
         )
 
 
+def _identify_decided_text(line: SheetLine) -> tuple[str, str, str] | None:
+    """Return the line's entry for `DecidedTexts`, or None if it has neither a decision nor an edit."""
+    token = line.token
+    if token and (line.decision or hash_cells(line.cells) != token.text_hash):
+        return token.output_hash, token.row_hash, token.text_hash
+    return None
+
+
 class _DecisionRecorder:
     """Validates the lines of a sheet, and adds their decisions to the journal."""
 
@@ -136,7 +150,7 @@ class _DecisionRecorder:
         self._check_cancelled = session.context.interrupts.raise_if_interrupted
         self._writer = writer
 
-    def record_all(self, lines: list[SheetLine]) -> tuple[Counter[str], list[SheetProblem]]:
+    def record_all(self, lines: list[SheetLine], decided: DecidedTexts) -> tuple[Counter[str], list[SheetProblem]]:
         """Return the number of lines with each kind of decision, and the lines that could not be accepted."""
         row_numbers = self._importer.find_row_numbers(lines)
         sharing_rows = self._find_rows_sharing_answers(set(row_numbers.values()))
@@ -147,6 +161,7 @@ class _DecisionRecorder:
         still_published = []
         kinds: Counter[str] = Counter()
         problems = []
+        decided_by_newer_files = frozenset(decided)
         for line in lines:
             self._check_cancelled()
             number = row_numbers.get(line.token.row_hash) if line.token else None
@@ -156,6 +171,9 @@ class _DecisionRecorder:
                 # An edit is stored as the validators left it, so that is how a repeated one is recognised.
                 corrected = self._validate_text(decision.text, check_inputs.get(rows[0].scanned.id)).text
                 decision = ReviewDecision() if self._importer.has_edit(rows[0], corrected) else decision
+            text = _identify_decided_text(line)
+            if text in decided_by_newer_files and decision.kind in ("approved", "edited", "rejected"):
+                decision = ReviewDecision("outdated", "A newer file has decided on this text.")
             if number and decision.kind in ("approved", "edited", "rejected", "noted"):
                 others = [other for other in sharing_rows.get(number, ()) if other != number]
                 rows += load_history(self._journal, others)
@@ -167,6 +185,8 @@ class _DecisionRecorder:
                     still_published.append(rows[0].scanned.id)
             elif rows and decision.kind == "outdated":
                 self._record(line, self._importer.evaluate_note(line, rows[0]), rows)
+            if text and decision.kind not in ("outdated", "invalid"):
+                decided.add(text)
             kinds[decision.kind] += 1
             if decision.reason:
                 row_id = rows[0].scanned.id if rows else line.id

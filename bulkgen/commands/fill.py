@@ -1,7 +1,7 @@
 """`fill`: write the answers into the input's cells, as a file for a shop to import."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from bulkgen.commands.import_file import FillOptions, FillSource, ImportFile
@@ -35,8 +35,13 @@ def validate_fill(config: JobConfig, file: str) -> None:
         raise JobError('The job has no [fill]. Add that line, and under it one such as: "Body" = "{{ content }}"')
 
 
-def fill_input(session: Session, config: JobConfig, file: str, options: FillOptions) -> None:
-    """Write the filled rows to a file that has passed `validate_fill`, and record which cells were filled."""
+def fill_input(
+    session: Session, config: JobConfig, file: str, options: FillOptions, input_path: Path | None = None
+) -> None:
+    """Write the filled rows to a file that has passed `validate_fill`, and record which cells were filled.
+
+    The input is fetched, unless `input_path` gives a local copy.
+    """
     journal = session.journal
 
     def save_records(filled_cells: FilledCells) -> None:
@@ -46,7 +51,7 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
                 flag_unwritten_changes(journal)
         rewrite_output(session)
 
-    with open_source(session, config) as source, open_results(session, config, source) as reader:
+    with open_source(session, config, input_path) as source, open_results(session, config, source) as reader:
         session.files.validate_destination(file)
         answers = JobAnswers(config.filling.fill, source.context, reader)
         import_file = ImportFile(config, session.context, journal, source, answers, options)
@@ -54,9 +59,9 @@ def fill_input(session: Session, config: JobConfig, file: str, options: FillOpti
 
 
 @contextmanager
-def open_source(session: Session, config: JobConfig) -> Iterator[FillSource]:
+def open_source(session: Session, config: JobConfig, input_path: Path | None) -> Iterator[FillSource]:
     """Fetch the file to fill, which can differ from the input that the job was run on."""
-    with fetch_input(config.files.input, config.files.rows) as path:
+    with nullcontext(input_path) if input_path else fetch_input(config.files.input, config.files.rows) as path:
         is_other_file = _is_other_file(session, config)
         if source_manifest := read_manifest(path):
             require_usable(ChainedOutput(config.files.input, path, source_manifest))

@@ -45,6 +45,10 @@ class UnknownColumnError(JobError):
     """The expression that selects rows uses a column that the output does not have."""
 
 
+class UnappliedDecisionsError(JobError):
+    """The sheet that would be replaced may hold an editor's work."""
+
+
 def validate_review(file: str) -> None:
     if Path(file).suffix.lower() not in (*SHEET_SUFFIXES, *PAGE_SUFFIXES):
         raise JobError(f"Cannot tell what to write from the name {file}. End it in .xlsx, .csv or .html.")
@@ -160,7 +164,7 @@ def require_no_unapplied_decisions(
         except JobError as error:
             if isinstance(error, NotAReviewSheetError) and not is_review_sheet(path):
                 return
-            raise JobError(
+            raise UnappliedDecisionsError(
                 f"{file} may hold an editor's work, and is left alone. {error} Or name another file."
             ) from None
     for session, lines in parts:
@@ -178,7 +182,7 @@ def _require_applied(file: str, session: Session, lines: list[SheetLine]) -> Non
         if decision.kind == "outdated" and not decision.text:
             decision = importer.evaluate_note(line, row) if row else ReviewDecision()
         if decision.kind:
-            raise JobError(
+            raise UnappliedDecisionsError(
                 f"{file} holds decisions or notes that are not applied, as on line {line.number}, and is left alone. "
                 "Apply it, or name another file."
             )

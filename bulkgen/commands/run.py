@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from bulkgen.cancellation import CancelCheck
 from bulkgen.commands.advice import describe_wasted_first_model, suggest_next_step
+from bulkgen.commands.fixed_input import KeepInput
 from bulkgen.commands.refused_inputs import record_refusal
 from bulkgen.commands.run_records import close_run
 from bulkgen.commands.sending import create_checkpointer, save_send_result, send_queued
@@ -47,12 +48,16 @@ from bulkgen.text import format_count
 
 
 def run_job(
-    session: Session, config: JobConfig, credentials: list[Credentials], retry: RetrySelection | None = None
+    session: Session,
+    config: JobConfig,
+    credentials: list[Credentials],
+    retry: RetrySelection | None = None,
+    keep_input: KeepInput | None = None,
 ) -> Summary:
     """Run the job, or with `retry`, send the rows that it selects again."""
     runner = Runner(session, config, credentials, "retry" if retry else "run")
     try:
-        return runner.run(retry=retry)
+        return runner.run(retry=retry, keep_input=keep_input)
     except JobError:
         runner.collect_ended_batches()
         raise
@@ -120,7 +125,13 @@ class Runner:
         """Whether the journal has a record of this run."""
         return self._run is not None
 
-    def run(self, *, retry: RetrySelection | None = None, cancel: CancelOptions | None = None) -> Summary:
+    def run(
+        self,
+        *,
+        retry: RetrySelection | None = None,
+        cancel: CancelOptions | None = None,
+        keep_input: KeepInput | None = None,
+    ) -> Summary:
         """Plan, send and write. `retry` narrows the rows that are sent, and with `cancel` only the batches end."""
         context = self._context
         check_interrupted = context.interrupts.raise_if_interrupted
@@ -134,6 +145,8 @@ class Runner:
                     self.check(planned)
                     if refusal := self.find_refusal(planned):
                         raise GuardError(refusal)
+                    if keep_input:
+                        keep_input(job.input_path, planned.fingerprint.input_digest)
                     self.execute(planned)
         except StoppedEarlyError as error:
             self.record_stop(Stop(error.reason, str(error)))

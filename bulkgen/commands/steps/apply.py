@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bulkgen.commands.apply import (
-    DECISION_KINDS,
+    DecidedTexts,
     RecordedDecisions,
     describe_problems,
     record_decisions,
@@ -24,10 +24,12 @@ from bulkgen.io.storage import get_storage, require_file
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_reader import ReturnedSheet, find_step_parts, is_review_sheet, read_sheet
 from bulkgen.output.review_token import hash_output_identity
-from bulkgen.results import ApplyResult
+from bulkgen.results import DECISION_KINDS, ApplyResult
 
 
-def apply_to_steps(sessions: StepSessions, config: JobConfig, file: str) -> ApplyResult:
+def apply_to_steps(
+    sessions: StepSessions, config: JobConfig, file: str, decided: DecidedTexts | None = None
+) -> ApplyResult:
     """Apply a file that has passed `validate_apply`. Each line says which step it belongs to.
 
     Every line is judged by the texts that the editor saw, before any decision reaches a later step.
@@ -43,7 +45,7 @@ def apply_to_steps(sessions: StepSessions, config: JobConfig, file: str) -> Appl
             session = sessions.steps[name]
             with name_step_in_errors(name):
                 session.require_output_with_ids()
-                recorded[name] = record_decisions(session, config.steps[name], sheet, file)
+                recorded[name] = record_decisions(session, config.steps[name], sheet, file, decided)
     problems = [replace(problem, step=name) for name, step in recorded.items() for problem in step.problems]
     counts = write_amendments(
         sessions, {name: step.run for name, step in recorded.items()}, describe_problems(problems)

@@ -1,6 +1,7 @@
 """`fill` for a job with steps."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 from bulkgen.commands.fill import open_results, open_source
 from bulkgen.commands.import_file import FillOptions, ImportFile
@@ -19,7 +20,9 @@ from bulkgen.state.filled import FilledCells
 from bulkgen.state.step_fills import copy_records, merge_records
 
 
-def fill_from_steps(sessions: StepSessions, config: JobConfig, file: str, options: FillOptions) -> None:
+def fill_from_steps(
+    sessions: StepSessions, config: JobConfig, file: str, options: FillOptions, input_path: Path | None = None
+) -> None:
     """Write the filled rows to a file that has passed `validate_fill`, and record the cells in every step."""
     sessions.validate_destination(file)
     prepare_amendment(sessions)
@@ -38,7 +41,7 @@ def fill_from_steps(sessions: StepSessions, config: JobConfig, file: str, option
             update_later_steps(sessions)
             write_joined_output(sessions)
 
-        source = stack.enter_context(open_source(next(iter(written.values())), config))
+        source = stack.enter_context(open_source(next(iter(written.values())), config, input_path))
         readers: dict[str, ResultReader] = {}
         for name, session in written.items():
             with name_step_in_errors(name):

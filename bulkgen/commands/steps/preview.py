@@ -16,11 +16,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from bulkgen.commands.fixed_input import copy_input
 from bulkgen.commands.preview import preview_rows, read_inputs
 from bulkgen.commands.result_tables import PreviewTable
 from bulkgen.commands.steps.budget import share_budget
 from bulkgen.commands.steps.clusters import require_clusters
-from bulkgen.commands.steps.fixed_input import copy_input
 from bulkgen.commands.steps.lookahead import (
     Lookahead,
     add_sentences,

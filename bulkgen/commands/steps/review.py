@@ -26,12 +26,7 @@ from bulkgen.text import format_count
 
 def write_step_review(sessions: StepSessions, file: str, options: ReviewOptions) -> None:
     """Write the texts to a file that has passed `validate_review`. The options apply to each step separately."""
-    names = _list_reviewed_steps(sessions)
-    if Path(file).suffix.lower() == ".csv" and len(names) > 1:
-        raise JobError(
-            f"A CSV file holds the texts of one step, and this job has {', '.join(names)}. "
-            f"Choose one, as in {option_name('step', names[0])}, or name a .xlsx or .html file."
-        )
+    names = choose_reviewed_steps(sessions, file, can_select_step=True)
     sessions.validate_destination(file, may_replace_sheet=is_sheet_name(file))
     with ExitStack() as stack:
         steps = _select_all_texts(sessions, names, options, stack)
@@ -47,15 +42,29 @@ def write_step_review(sessions: StepSessions, file: str, options: ReviewOptions)
     sessions.context.observer.info(f"Wrote {format_count(count, 'text')} to {file}")
 
 
-def _list_reviewed_steps(sessions: StepSessions) -> list[str]:
-    """Return the step that the command names, or else those that set `review`, or else all."""
+def choose_reviewed_steps(sessions: StepSessions, file: str, *, can_select_step: bool) -> list[str]:
+    """Return the step that the command names, or else those that set `review`, or else all.
+
+    Raise JobError if the file cannot hold them.
+    """
 
     def sets_review(name: str) -> bool:
         if sessions.config:
             return bool(sessions.config.steps[name].validation.review)
         return bool(sessions.steps[name].journal.state().last_run.rules.review)
 
-    return list(filter(sets_review, sessions.selected)) or list(sessions.selected)
+    names = list(filter(sets_review, sessions.selected)) or list(sessions.selected)
+    if Path(file).suffix.lower() == ".csv" and len(names) > 1:
+        advice = (
+            f"Choose one, as in {option_name('step', names[0])}, or name"
+            if can_select_step
+            else f"In place of {file}, name"
+        )
+        raise JobError(
+            f"A CSV file holds the texts of one step, and this job has {', '.join(names)}. "
+            f"{advice} a .xlsx or .html file."
+        )
+    return names
 
 
 def _select_all_texts(

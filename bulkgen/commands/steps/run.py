@@ -12,11 +12,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bulkgen.commands.files import has_job_files
+from bulkgen.commands.fixed_input import KeepInput, changed_input_error, copy_input
 from bulkgen.commands.run import RunPlan, check_retry
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.sending import load_job_credentials, require_readable_input
 from bulkgen.commands.steps.clusters import require_clusters
-from bulkgen.commands.steps.fixed_input import changed_input_error, copy_input
 from bulkgen.commands.steps.joined import write_joined_output
 from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.retry import select_for_step
@@ -68,11 +68,16 @@ def open_steps_to_send(
             yield sessions, credentials
 
 
-def run_steps(sessions: StepSessions, credentials: CredentialsByStep, retry: RetrySelection | None = None) -> Summary:
+def run_steps(
+    sessions: StepSessions,
+    credentials: CredentialsByStep,
+    retry: RetrySelection | None = None,
+    keep_input: KeepInput | None = None,
+) -> Summary:
     """Run the steps that have credentials, or with `retry`, send the rows that it selects again."""
     runner = StepsRunner(sessions, credentials, retry=retry)
     try:
-        return runner.run()
+        return runner.run(keep_input)
     except BulkgenError as error:
         if not isinstance(error, LockedError):
             runner.clean_up(error)
@@ -118,12 +123,12 @@ class StepsRunner:
     def has_started(self) -> bool:
         return any(step.runner.has_started for step in self._steps)
 
-    def run(self) -> Summary:
+    def run(self, keep_input: KeepInput | None = None) -> Summary:
         early_stop = None
         try:
             update_later_steps(self._sessions)  # A killed command may have left an output behind the others.
             with ExitStack() as stack:
-                self._examine_all(stack)
+                self._examine_all(stack, keep_input)
                 self._restore_lost_outputs()
                 self._execute_all()
         except StoppedEarlyError as error:
@@ -151,7 +156,7 @@ class StepsRunner:
                 update_later_steps(self._sessions)
                 write_joined_output(self._sessions)
 
-    def _examine_all(self, stack: ExitStack) -> None:
+    def _examine_all(self, stack: ExitStack, keep_input: KeepInput | None) -> None:
         """Plan every step, and raise JobError if any must not go ahead. Then fix the input for the rest of the run."""
         if refusal := check_for_renames(self._sessions, self._config):
             raise JobError(refusal)
@@ -200,7 +205,9 @@ class StepsRunner:
 
         # Any other input has been copied already.
         is_local = is_rereadable(files.input) and not is_remote(files.input)
-        if is_local and len(self._kept_plans) + len(self._refused) < len(self._steps):
+        if keep_input:
+            self._input_path = keep_input(self._input_path, input_digests.pop())
+        elif is_local and len(self._kept_plans) + len(self._refused) < len(self._steps):
             copy = copy_input(files.input, self._input_path, input_digests.pop(), check_interrupted)
             self._input_path = stack.enter_context(copy)
 

@@ -1,8 +1,8 @@
-"""Keep a job's input the same for all the steps of a run, which may start hours apart."""
+"""Keep a job's input the same for all the steps of a run and for its import file, which may be hours apart."""
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,6 +10,9 @@ from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.globs import expand_path
 from bulkgen.plan.fingerprint import digest_input
+
+# A run calls this with its local input and that input's digest once the guard has passed it. It returns a lasting copy.
+KeepInput = Callable[[Path, str], Path]
 
 
 @contextmanager
@@ -28,7 +31,7 @@ def copy_input(name: str, path: Path, input_digest: str, check_cancelled: Cancel
         except FileNotFoundError:
             raise changed_input_error(name) from None
         except OSError as error:
-            problem = f"Cannot copy {name} for the later steps: {error.strerror or error}."
+            problem = f"Cannot copy {name} for the rest of the run: {error.strerror or error}."
             raise RunError(f"{problem} Free some space in the temporary folder, or set TMPDIR.") from error
         copied_path = folder / path.relative_to(base)
         if digest_input(copied_path) != input_digest:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import datetime
 from typing import Any, Protocol, Self
 
+from bulkgen.errors import RunError
 from bulkgen.records import Json
 from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
 from bulkgen.text import format_cost, format_count, shorten
@@ -142,6 +143,12 @@ class Summary(Overview, TableResult):
     applied: "list[DecisionFile] | None" = None
     published: dict[str, str] | None = None
     steps: dict[str, "Summary"] = field(default_factory=dict)
+
+
+class PublishError(RunError):
+    """A run has ended, but could not write all the files of `[publish]`. Its summary says which it did write."""
+
+    summary: Summary
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ A command's flags have the names of the arguments of the method that it calls. A
 for 0.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -11,7 +12,7 @@ import click
 from bulkgen.cli import options, printing
 from bulkgen.cli.console import Console
 from bulkgen.cli.options import JobCommand, format_examples
-from bulkgen.results import STATUSES, Summary
+from bulkgen.results import STATUSES, PublishError, Summary
 
 ROW_COUNT = click.IntRange(1, 1000)
 
@@ -121,7 +122,7 @@ def run(console: Console, /, target: str, **flags: Any) -> int:
     console.catch_signals()
     job = console.create_job(target, flags)
     job.avoid_numpy = True
-    return _finish_run(console, job.run())
+    return _finish_run(console, job.run)
 
 
 @click.command(cls=JobCommand, epilog=format_examples("bulkgen retry job.toml --code truncated --max-tokens 800"))
@@ -138,7 +139,7 @@ def retry(console: Console, /, target: str, code: tuple[str, ...], row: tuple[st
     console.catch_signals()
     job = console.create_job(target, flags)
     job.avoid_numpy = True
-    return _finish_run(console, job.retry(code=code, row=row))
+    return _finish_run(console, lambda: job.retry(code=code, row=row))
 
 
 @click.command(cls=JobCommand, epilog=format_examples("bulkgen cancel job.toml"))
@@ -377,8 +378,15 @@ def bulkgen() -> None:
     """
 
 
-def _finish_run(console: Console, summary: Summary) -> int:
-    """Print the result of `run` or `retry`, and return its exit code."""
+def _finish_run(console: Console, run_job: Callable[[], Summary]) -> int:
+    """Do a `run` or a `retry`, print its result, and return its exit code."""
+    try:
+        summary = run_job()
+    except PublishError as error:
+        if not console.as_json:
+            _print_summary(console, error.summary)
+        console.print_error(str(error), error.exit_code, error.summary)
+        return error.exit_code
     # Under cron, a run that only waits for its batches has gone well, and must not cause an email.
     is_silent = console.quiet and not console.as_json and summary.stopped == "batch"
     if not is_silent:

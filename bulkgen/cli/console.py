@@ -7,13 +7,13 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 
 from bulkgen.cli.progress import ConsoleObserver
 from bulkgen.cli.terminal import Terminal, redirect_to_devnull
-from bulkgen.results import to_json_fields
+from bulkgen.results import Summary, to_json_fields
 from bulkgen.runtime import Interrupts, RunContext
 
 if TYPE_CHECKING:
@@ -85,12 +85,13 @@ class Console:
     def print_stop(self, reason: str, message: str | None) -> None:
         self.stderr.print(message or "", label=f"stopped ({reason}): ", color="red")
 
-    def print_error(self, message: str, exit_code: int) -> None:
+    def print_error(self, message: str, exit_code: int, summary: Summary | None = None) -> None:
         self.flush_warnings()
         self.stderr.print(message, label="error: ", color="red")
         if self.as_json:
             stopped = "signal" if self.signal_exit_code else None
-            self.print_json({"error": message, "exit_code": exit_code, "stopped": stopped})
+            fields = cast(dict[str, object], to_json_fields(summary)) if summary else {}
+            self.print_json({"error": message, "exit_code": exit_code, "stopped": stopped} | fields)
 
 
 def _prepare_standard_streams() -> None:

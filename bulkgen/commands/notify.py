@@ -15,7 +15,7 @@ from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError, OldI
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.records import Json
-from bulkgen.results import EXIT_FAILED_ROWS, STATUSES, Summary
+from bulkgen.results import EXIT_FAILED_ROWS, STATUSES, PublishError, Summary
 from bulkgen.runtime import RunContext
 from bulkgen.text import format_cost, format_count
 
@@ -73,13 +73,20 @@ def run_and_notify(run: Callable[[], Summary], urls: Mapping[str, str], target: 
     """Call `run`, and send one notice of its result or its error. The variables in `urls` are not expanded yet."""
     try:
         summary = run()
+    except PublishError as error:
+        _notify_of_summary(error.summary, urls, target, context)
+        raise
     except BaseException as error:
         notify_of_error(error, urls, target, context)
         raise
+    _notify_of_summary(summary, urls, target, context)
+    return summary
+
+
+def _notify_of_summary(summary: Summary, urls: Mapping[str, str], target: str, context: RunContext) -> None:
     key = ON_SUCCESS if summary.exit_code == 0 or summary.stopped == "batch" else ON_FAILURE
     notice = {"text": describe_summary(summary, target)} | {name: getattr(summary, name) for name in SUMMARY_FIELDS}
     _send(notice, urls, key, context)
-    return summary
 
 
 def notify_of_error(error: BaseException, urls: Mapping[str, str], target: str, context: RunContext) -> None:
@@ -98,6 +105,9 @@ def describe_summary(summary: Summary, target: str) -> str:
     """Say in two sentences how a run ended, and what to do next."""
     if summary.stopped:
         event, advice = ENDING_BY_STOP_REASON[summary.stopped]
+    elif any(file.problem for file in summary.applied or ()):
+        event = "finished, but could not apply all the editors' decisions"
+        advice = "Correct or remove the files that are still in its folder of decisions."
     elif summary.exit_code == EXIT_FAILED_ROWS:
         event = "finished with failed rows"
         advice = "Its report says why they failed, and the retry command sends them again."

@@ -42,7 +42,7 @@ from bulkgen.config.variables import require_expanded
 from bulkgen.errors import BulkgenError, JobError, LockedError, RunError
 from bulkgen.io.storage import is_inside, is_remote, is_same_location
 from bulkgen.plan.prepare import RetrySelection
-from bulkgen.results import EXIT_FAILED_ROWS, ApplyResult, DecisionFile, Summary
+from bulkgen.results import EXIT_FAILED_ROWS, ApplyResult, DecisionFile, PublishError, Summary
 from bulkgen.runtime import RunContext, StoppedEarlyError
 from bulkgen.state.output_rows import record_unwritten_answers
 
@@ -68,7 +68,7 @@ class OpenJob(NamedTuple):
 
 
 def run_and_publish(config: JobConfig, context: RunContext, command: str, retry: RetrySelection | None) -> Summary:
-    """Do the three stages of `[publish]`. Raise RunError at the end if any file could not be written."""
+    """Do the three stages of `[publish]`. Raise PublishError at the end if any file could not be written."""
     open_job = _open_steps if config.steps else _open_single_job
     try:
         with record_errors(lambda: config, command, context.clock):
@@ -81,7 +81,9 @@ def run_and_publish(config: JobConfig, context: RunContext, command: str, retry:
         raise
     # This comes after the block, which would record the error as another run.
     if publisher.failure:
-        raise RunError(publisher.failure)
+        error = PublishError(publisher.failure)
+        error.summary = replace(summary, exit_code=error.exit_code).with_source(summary)
+        raise error
     return summary
 
 

@@ -89,6 +89,15 @@ def add_exit_status(
     return summary
 
 
+def _require_ids_to_publish(plan: Plan) -> None:
+    """Raise JobError now if a file of `[publish]` could not be written after the answers have been paid for."""
+    keys = plan.prepared.config.publishing.publish.keys() & {"fill", "review"}
+    if keys and not plan.input_summary.has_ids:
+        raise JobError(
+            f"[publish] {min(keys)} needs rows that have ids, so that they can be known again. Set id or group."
+        )
+
+
 class RunPlan(NamedTuple):
     """A job that has been planned, and may still be refused."""
 
@@ -175,6 +184,8 @@ class Runner:
         check_job(plan.prepared, plan.input_summary, observer)
         require_bounded_batches(plan)
         require_working_when(plan)
+        if self._command in ("run", "retry"):
+            _require_ids_to_publish(plan)
         if plan.counts.when_error:
             observer.warn(plan.counts.when_error)
         for row_id in plan.counts.edited_ids:

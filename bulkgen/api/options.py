@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, TypedDict
 
 from bulkgen.config.secrets import adapt_route, inherit_key_variable
-from bulkgen.config.settings import MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, ROUTE_TABLES, SETTINGS
+from bulkgen.config.settings import KEY_SETTINGS, MAX_TOKENS_FIELDS, PROVIDER_SETTINGS, ROUTE_TABLES, SETTINGS
 from bulkgen.config.steps import split_keyword_steps
+from bulkgen.config.variables import Unexpanded, escape, try_expand
 from bulkgen.errors import JobError, option_name, suggest
 from bulkgen.io.sources import STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
@@ -25,7 +26,7 @@ MERGED_TABLES = ("params", "headers", "prices")
 # These are meant for one address, so a call that names another address does not inherit them.
 ADDRESS_OPTIONS = ("headers", "endpoints")
 SECRET_OPTIONS = ("base_url", *ADDRESS_OPTIONS, *ROUTE_TABLES, "steps", "notify")
-PATH_OPTIONS = ("input", "output", "journal", "schema", "check", "tools")
+PATH_OPTIONS = ("input", "output", "journal", "schema", "check", "tools", "api_key_file")
 MAX_REPR_LENGTH = 80
 # The settings have their own help, which the command line shows too.
 TABLE_HELP = {
@@ -71,6 +72,7 @@ class CommonOptions(TypedDict, total=False):
     provider: str | None
     base_url: str | None
     api_key_env: str | None
+    api_key_file: PathName | None
     system: str | None
     prompt: str | None
     stream: bool | None
@@ -172,8 +174,10 @@ def merge_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     inherited = dict(defaults)
     for name in _superseded_options(defaults, overrides):
         inherited.pop(name, None)
-    if "base_url" in overrides and "api_key_env" in inherited:
-        inherited["api_key_env"] = inherit_key_variable(defaults, overrides["base_url"])
+    if "base_url" in overrides and inherited.keys() & KEY_SETTINGS:
+        key_source = inherit_key_variable(defaults, overrides["base_url"])
+        if not key_source or key_source != inherited.get("api_key_file"):
+            inherited |= {"api_key_env": key_source, "api_key_file": None}
     if "provider" in overrides or "base_url" in overrides:
         for name in ROUTE_TABLES:
             if isinstance(inherited.get(name), Mapping):
@@ -189,7 +193,11 @@ def resolve_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Return the options with their relative paths resolved against a folder."""
 
     def resolve(value: Any) -> Any:
-        return resolve_path(value, folder) if value and isinstance(value, str | os.PathLike) else value
+        if not (value and isinstance(value, str | os.PathLike)):
+            return value
+        # Only the expanded path shows whether it is relative. It is escaped because loading expands it again.
+        path = try_expand(os.fsdecode(value))
+        return value if isinstance(path, Unexpanded) else escape(resolve_path(path, folder))
 
     resolved = {name: resolve(value) if name in PATH_OPTIONS else value for name, value in options.items()}
     if isinstance(options.get("tools"), list | tuple):
@@ -197,6 +205,13 @@ def resolve_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for table in ("data", "publish"):
         if isinstance(options.get(table), Mapping):
             resolved[table] = {name: resolve(file) for name, file in options[table].items()}
+    for table in ROUTE_TABLES:
+        if isinstance(options.get(table), Mapping):
+            resolved[table] = resolve_paths(options[table], folder)
+    if isinstance(options.get("endpoints"), list | tuple):
+        resolved["endpoints"] = [
+            resolve_paths(table, folder) if isinstance(table, Mapping) else table for table in options["endpoints"]
+        ]
     if isinstance(options.get("steps"), Mapping):
         resolved["steps"] = {
             name: resolve_paths(step, folder) if isinstance(step, Mapping) else step
@@ -254,6 +269,8 @@ def _superseded_options(defaults: Mapping[str, Any], overrides: Mapping[str, Any
         names += [*PROVIDER_SETTINGS, *ADDRESS_OPTIONS]
     if is_changed("base_url"):
         names += ADDRESS_OPTIONS
+    if any(overrides.get(name) is not None for name in KEY_SETTINGS):
+        names += KEY_SETTINGS
     # `max_tokens` normally beats `params`, but the call's choice must beat the constructor's.
     params = overrides.get("params")
     if isinstance(params, Mapping) and any(name in params for name in MAX_TOKENS_FIELDS):

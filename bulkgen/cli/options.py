@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 FLAG_WIDTH = 26
 HELP_SECTIONS = {
     "Files": "input output journal id where encoding delimiter sheet",
-    "Provider": "provider model base_url api_key_env api header stream allow_fallback",
+    "Provider": "provider model base_url api_key_env api_key_file api header stream allow_fallback",
     "Prompt": "prompt system images max_tokens param group samples",
     "Answers": "schema check repairs tools turns tool_timeout allow_truncated review",
     "Money": "budget token_budget budget_per billing_source limit dedupe pack prompt_cache",

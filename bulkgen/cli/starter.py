@@ -9,6 +9,7 @@ from pathlib import Path
 from bulkgen.cli.terminal import UNSAFE_CHARACTER, escape_controls
 from bulkgen.commands.init import InputSample, sample_input
 from bulkgen.config.load import load_config
+from bulkgen.config.variables import escape
 from bulkgen.io.chunks import ReadOptions
 from bulkgen.io.columns import normalize_name
 from bulkgen.text import shorten
@@ -27,8 +28,8 @@ def create_starter_job(source: str, flags: Mapping[str, str | None]) -> str:
     output = f"{stem}.next.out.parquet" if sample.is_output else f"{stem}.out.parquet"
     lines = [
         "# Paths are relative to this file. Next: bulkgen plan, then preview, then run.",
-        f"input = {_quote(config.files.input)}",
-        f"output = {_quote(output)}",
+        f"input = {_quote(escape(config.files.input))}",
+        f"output = {_quote(escape(output))}",
         *(f"{key} = {_quote(value)}" for key, value in read_options._asdict().items() if isinstance(value, str)),
         _format_id_line(sample),
         "",

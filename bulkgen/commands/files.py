@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.config.job_files import list_job_files
+from bulkgen.config.job_files import list_job_files, require_variables_to_plan
 from bulkgen.config.settings import FileConfig, JobConfig
+from bulkgen.config.variables import Unexpanded
 from bulkgen.errors import BulkgenError, JobError, command_name, option_name
 from bulkgen.io.formats import FORMATS_BY_SUFFIX, PARQUET_SUFFIXES, detect_format
 from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_location, require_file
@@ -75,6 +76,8 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
     if isinstance(job, JobConfig):
         template = manifest.request_templates.get(manifest.last_run.request_template or "") if manifest else None
         files = JobFiles.from_config(job, template.files if template else ())
+        if manifest and isinstance(files.input, Unexpanded):
+            files = files._replace(input=resolve_against_output(files.output, manifest.input))
     else:
         input_name = resolve_against_output(job, manifest.input if manifest else job)
         files = JobFiles(input_name, job, find_journal(job, manifest), Invocation())
@@ -180,7 +183,8 @@ def never_run_error(files: FileConfig | JobFiles) -> JobError:
 
 
 def validate_locations(config: JobConfig) -> None:
-    """Raise JobError if the job's files would get in each other's way."""
+    """Raise JobError if the job's files would get in each other's way, or if a variable is missing."""
+    require_variables_to_plan(config)
     files = config.files
     for name in list_job_files(config):
         if is_same_location(name, files.output) or is_same_location(name, files.journal):

@@ -7,6 +7,7 @@ from pathlib import Path
 from bulkgen.commands.files import never_run_error, require_job_files
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.session import Session, open_session
+from bulkgen.config.job_files import require_variables_to_plan
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.formats import detect_format
 from bulkgen.io.sources import is_rereadable
@@ -53,7 +54,8 @@ def load_job_credentials(config: JobConfig) -> list[Credentials]:
 
 
 def require_readable_input(config: JobConfig) -> None:
-    """Raise JobError if the input is local, and is missing or of no known format."""
+    """Raise JobError if the input is local, and is missing or of no known format, or if a variable is missing."""
+    require_variables_to_plan(config)
     if is_rereadable(config.files.input) and not is_remote(config.files.input):
         detect_format(Path(config.files.input))
 

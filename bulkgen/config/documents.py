@@ -4,13 +4,15 @@ import json
 import os
 import tomllib
 from collections.abc import Callable, Mapping
+from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
 from bulkgen.config.parsers import split_reference
-from bulkgen.config.settings import CHAT_FIELDS, SETTINGS
+from bulkgen.config.settings import CHAT_FIELDS, ROUTE_TABLES, SETTINGS, KeyFile
 from bulkgen.config.steps import check_step_keys, check_step_name, name_step_in_errors
 from bulkgen.config.tables import TABLE_PARSERS, misplaced_key_error, parse_params, parse_table
+from bulkgen.config.variables import Unexpanded, try_expand
 from bulkgen.errors import JobError, suggest
 from bulkgen.io.cells import normalize_value
 from bulkgen.io.json_files import MAX_JSON_DEPTH, is_too_deep
@@ -45,7 +47,7 @@ def parse_options(options: Mapping[str, Any], folder: Path) -> Json:
         tables["rows"] = remaining["input"]
         remaining["input"] = IN_MEMORY_NAME
     if params := _pop_params(remaining):
-        tables["params"] = params
+        tables["params"] = _expand_model(params)
     tables |= _pop_tables(remaining, folder)
     _check_option_names(remaining)
     return parse_settings(remaining, folder) | tables
@@ -84,21 +86,23 @@ def read_toml(path: Path) -> Json:
 
 
 def parse_settings(values: Json, folder: Path) -> Json:
-    """Parse each setting, and resolve relative paths against `folder`."""
+    """Parse each setting, expand its variables, and resolve relative paths against `folder`."""
     settings = {name: SETTINGS[name].parse_value(name, value) for name, value in values.items()}
-    for name in ("system", "prompt", "model", "where"):
+    for name in ("system", "prompt", "where"):
         if name in settings:
             settings[name] = normalize_value(make_json_safe(settings[name]))
-    if settings.get("output", "").endswith(("/", os.sep)):
-        raise JobError(f"output must name a file, such as {settings['output']}answers.parquet.")
+    if (output := try_expand(settings.get("output", ""))).endswith(("/", os.sep)):
+        raise JobError(f"output must name a file, such as {output}answers.parquet.")
     for name in ("input", "output", "journal", "schema"):
         if isinstance(settings.get(name), str):
-            settings[name] = resolve_job_path(settings[name], folder)
+            settings[name] = _expand_path(settings[name], name, folder)
     if "check" in settings:
-        settings["check"] = _resolve_reference(settings["check"], folder)
+        settings["check"] = _resolve_reference(settings["check"], "check", folder)
     if "tools" in settings:
-        settings["tools"] = tuple(_resolve_reference(reference, folder) for reference in settings["tools"])
-    return settings
+        settings["tools"] = tuple(_resolve_reference(reference, "tools", folder) for reference in settings["tools"])
+    if "ray" in settings:
+        settings["ray"] = try_expand(settings["ray"], "ray")
+    return _expand_address(settings, "", folder)
 
 
 def resolve_job_path(name: str, folder: Path) -> str:
@@ -108,6 +112,52 @@ def resolve_job_path(name: str, folder: Path) -> str:
     # Messages read better with "out" than with "jobs/../out", but a symbolic link can make them different files.
     normalized = os.path.normpath(path)
     return normalized if Path(normalized).resolve() == path.resolve() else str(path)
+
+
+def default_journal_path(output: str, folder: Path) -> str:
+    """Return the path of the journal for a job that does not set one.
+
+    A journal is always local. For a remote output it goes in `folder`, with a hash of the URL in its name so that two
+    outputs never share a journal.
+    """
+    if not is_remote(output):
+        return f"{output}.journal"
+    url_hash = blake2b(output.encode(), digest_size=4).hexdigest()
+    return str(folder / f"{Path(output).name}.{url_hash}.journal")
+
+
+def _expand_path(text: str, setting: str, folder: Path) -> str:
+    """Expand the variables in a path, and resolve it against `folder`."""
+    literal = resolve_job_path(text, folder)
+    if "${" not in text:
+        return literal
+    # Version 0.2.0 took such a path literally. To use another file in its place could mean paying for the job again.
+    for path in (literal, default_journal_path(literal, folder)):
+        if os.path.lexists(path):
+            problem = f"{setting} names a variable, but {path} exists. To keep using it, write $${{ for each ${{."
+            return Unexpanded.because(text, f"{problem} Otherwise move it away.")
+    name = try_expand(text, setting)
+    return name if isinstance(name, Unexpanded) else resolve_job_path(name, folder)
+
+
+def _expand_address(table: Json, prefix: str, folder: Path) -> Json:
+    """Expand the model, URL and key file of the job, an endpoint or a route. Errors put `prefix` before a key."""
+    expanded = _expand_model(table, prefix)
+    if "base_url" in table:
+        expanded["base_url"] = try_expand(table["base_url"], f"{prefix}base_url")
+    if "api_key_file" in table:
+        if "api_key_env" in table:
+            raise JobError(f"{prefix}api_key_env and api_key_file both say where the key is. Remove one.")
+        expanded["api_key_env"] = KeyFile(_expand_path(expanded.pop("api_key_file"), f"{prefix}api_key_file", folder))
+    return expanded
+
+
+def _expand_model(table: Json, prefix: str = "") -> Json:
+    """Return a copy of the table in which its model, if it names one, is expanded."""
+    if not isinstance(table.get("model"), str):
+        return dict(table)
+    model = try_expand(table["model"], f"{prefix}model")
+    return table | {"model": model if isinstance(model, Unexpanded) else normalize_value(make_json_safe(model))}
 
 
 def _parse_steps(tables: object, parse: Callable[[str, Json], Json]) -> dict[str, Json]:
@@ -143,7 +193,7 @@ def _check_key_names(section: Json, step: str | None, *, in_limits: bool) -> Non
             table = f"steps.{step}.params" if step else "params"
             raise JobError(f'"{name}" belongs under [{table}].')
         elif name.lower() in ("api_key", "key"):
-            raise JobError("the key comes only from the environment. Name its variable with api_key_env.")
+            raise JobError("the key cannot be in the job file. Say where it is with api_key_env or api_key_file.")
         else:
             raise JobError(f'there is no key "{name}". {suggest(name, [*SETTINGS, *TABLES])}')
 
@@ -160,7 +210,15 @@ def _pop_tables(values: Json, folder: Path) -> Json:
     """Remove the tables from `values`, and return them parsed."""
     tables = {name: parse(values.pop(name)) for name, parse in TABLE_PARSERS.items() if name in values}
     for table in tables.keys() & {"data", "publish"}:
-        tables[table] = {name: resolve_job_path(file, folder) for name, file in tables[table].items()}
+        tables[table] = {name: _expand_path(file, f"[{table}] {name}", folder) for name, file in tables[table].items()}
+    for table in tables.keys() & ROUTE_TABLES:
+        tables[table] = _expand_address(tables[table], f"[{table}] ", folder)
+    if "endpoints" in tables:
+        tables["endpoints"] = tuple(
+            _expand_address(endpoint, f"Endpoint {endpoint['name']}: ", folder) for endpoint in tables["endpoints"]
+        )
+    if "params" in tables:
+        tables["params"] = _expand_model(tables["params"])
     return tables
 
 
@@ -178,9 +236,12 @@ def _check_option_names(options: Json) -> None:
     raise JobError(f'There is no option "{name}". {hint}')
 
 
-def _resolve_reference(reference: Any, folder: Path) -> Any:
+def _resolve_reference(reference: Any, setting: str, folder: Path) -> Any:
     """Resolve the path in a FILE:FUNCTION reference. Return a function as it is."""
     if callable(reference):
         return reference
-    file, name = split_reference(reference)
+    expanded = try_expand(reference, setting)
+    if isinstance(expanded, Unexpanded):
+        return expanded
+    file, name = split_reference(expanded)
     return f"{resolve_job_path(str(file), folder)}:{name}"

@@ -30,11 +30,11 @@ TABLES_WITHOUT_FLAGS = (
     *ROUTE_TABLES,
     "steps",
 )
-PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools")
+PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools", "api_key_file")
 
 # Suggested commands are stored and emailed, so they leave out any header value or URL that may hold a secret.
 MAX_SAFE_HEADER_LENGTH = 11
-VARIABLE_HEADER_VALUE = re.compile(r"(\w+ )?\$\{\w+\}")
+VARIABLE_VALUE = re.compile(r"(\w+ )?\$\{\w+\}")
 SAFE_URL = re.compile(r"https?://[\w.:-]+(/(v\d+|api|openai))*/?")
 
 
@@ -92,7 +92,7 @@ def _format_flags(name: str, value: Any) -> Iterator[str]:
     elif name == "headers":
         for header, header_value in value.items():
             yield _format_header_flag(header, str(header_value))
-    elif name == "base_url" and not SAFE_URL.fullmatch(value):
+    elif name == "base_url" and not (SAFE_URL.fullmatch(value) or VARIABLE_VALUE.fullmatch(value)):
         yield "--base-url URL"
     else:
         items = value if isinstance(value, list | tuple) else [value]
@@ -104,6 +104,6 @@ def _format_flags(name: str, value: Any) -> Iterator[str]:
 def _format_header_flag(name: str, value: str) -> str:
     """Return the flag for a header, with a placeholder for a value that may be a secret."""
     looks_harmless = len(value) <= MAX_SAFE_HEADER_LENGTH and not SECRET_HEADER.search(name)
-    if looks_harmless or VARIABLE_HEADER_VALUE.fullmatch(value):
+    if looks_harmless or VARIABLE_VALUE.fullmatch(value):
         return "--header " + shlex.quote(f"{name}={value}")
     return f"--header {name}=VALUE"

@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from bulkgen.config.documents import (
+    default_journal_path,
     parse_options,
     parse_settings,
     parse_step_options,
@@ -33,6 +33,7 @@ from bulkgen.config.steps import (
     split_keyword_steps,
 )
 from bulkgen.config.tables import split_prices, split_routes
+from bulkgen.config.variables import require_expanded
 from bulkgen.errors import JobError, option_name
 from bulkgen.io.globs import WILDCARD, split_glob
 from bulkgen.io.sources import IN_MEMORY_NAME, is_rereadable
@@ -97,18 +98,6 @@ def is_job_file(target: str) -> bool:
     return target.lower().endswith(".toml")
 
 
-def default_journal_path(output: str, folder: Path) -> str:
-    """Return the path of the journal for a job that does not set one.
-
-    A journal is always local. For a remote output it goes in `folder`, with a hash of the URL in its name so that two
-    outputs never share a journal.
-    """
-    if not is_remote(output):
-        return f"{output}.journal"
-    url_hash = blake2b(output.encode(), digest_size=4).hexdigest()
-    return str(folder / f"{Path(output).name}.{url_hash}.journal")
-
-
 def _build_config(job: _Target, file_settings: Json, options: Mapping[str, Any], **files: str) -> JobConfig:
     """Apply the options to the settings of a job or a step. `files` has a step's output and journal."""
     overrides = parse_options(options, job.working_folder)
@@ -121,6 +110,7 @@ def _build_config(job: _Target, file_settings: Json, options: Mapping[str, Any],
     settings["redoes_undone"] = overrides.get("on_change") == "redo"
     if "input" not in settings:
         raise JobError(f'{job.path} names no input. Add a line such as: input = "products.parquet"')
+    require_expanded(settings.get("output"), settings.get("journal"))
     settings["output"] = settings.get("output") or _default_output(job.path)
     settings.setdefault("journal", default_journal_path(settings["output"], job.job_folder))
     if "rows" in settings:
@@ -167,7 +157,9 @@ def _locate_step(job: _Target, name: str, own: Json, job_output: str, job_journa
 
 
 def _parse_paths(values: Mapping[str, Any], folder: Path) -> Json:
-    return parse_settings({key: values[key] for key in ("output", "journal") if values.get(key) is not None}, folder)
+    paths = parse_settings({key: values[key] for key in ("output", "journal") if values.get(key) is not None}, folder)
+    require_expanded(paths)
+    return paths
 
 
 def _default_output(target: str) -> str:

@@ -6,12 +6,13 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_plus, unquote_to_bytes, urlsplit
 
-from bulkgen.config.settings import PROVIDER_SETTINGS, ConnectionConfig
-from bulkgen.config.variables import try_expand
-from bulkgen.errors import BulkgenError
+from bulkgen.config.settings import KEY_SETTINGS, PROVIDER_SETTINGS, ConnectionConfig, KeyFile
+from bulkgen.config.variables import list_names, require_expanded, try_expand
+from bulkgen.errors import BulkgenError, JobError
 from bulkgen.text import encode_json, fix_surrogates
 
 REDACTED = "[key]"
@@ -21,8 +22,8 @@ NO_KEY = ""
 MIN_SECRET_LENGTH = 8
 # No word is this long. A shorter key counts as a placeholder, such as "anything", unless it mixes letters and digits.
 MIN_NON_WORD_LENGTH = 20
+MAX_KEY_FILE_BYTES = 16 << 10
 
-ENV_REFERENCE = re.compile(r"\$\{(\w+)\}")
 SECRET_HEADER = re.compile(r"auth|key|token|secret|cookie", re.I)
 SECRET_PARAMETER = re.compile(r"auth|key|token|secret|pass|sig|code", re.I)
 SECRET_VARIABLE = re.compile(r"(^|_)(API)?(KEY|TOKEN|SECRET|PASSWORD)$", re.I)
@@ -92,7 +93,7 @@ def find_job_secrets(connection: ConnectionConfig) -> Secrets:
     for url in map(try_expand, connection.notify.values()):
         secrets = secrets.plus(Secrets((url.strip(),))).plus(find_url_secrets(url))
     for table in _iter_addresses(connection):
-        key = os.environ.get(str(table.get("api_key_env")), "").strip()
+        key = _find_key(table.get("api_key_env"))
         headers = table.get("headers")
         secrets = secrets.plus(Secrets((key,))).plus(find_url_secrets(str(table.get("base_url") or "")))
         if isinstance(headers, Mapping):
@@ -100,14 +101,32 @@ def find_job_secrets(connection: ConnectionConfig) -> Secrets:
     return secrets
 
 
+def read_key_file(file: KeyFile) -> str:
+    """Return the key in a file, without the white space around it. Raise JobError if there is none."""
+    require_expanded(file.path)
+    path = Path(file.path)
+    try:
+        # A pipe cannot be used, because the key is read again wherever it must be redacted.
+        if not path.is_file():
+            name = "api_key_file" if _is_token(path.name) else file
+            raise JobError(f"{name} is not a file. Set api_key_file to the path of a file that holds the key.")
+        if path.stat().st_size > MAX_KEY_FILE_BYTES:
+            raise JobError(f"{file} is too large to be a key. Check api_key_file.")
+        key = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise JobError(f"The key in {file} cannot be read: {error.strerror}.") from None
+    if not key:
+        raise JobError(f"{file} is empty. Put your key in it.")
+    return key
+
+
 def find_header_secrets(headers: Mapping[str, str]) -> Secrets:
     """Return the values of the variables that these headers use, and of the headers that are named like a secret."""
     known = []
     for name, template in headers.items():
-        known += [os.environ.get(variable, "").strip() for variable in ENV_REFERENCE.findall(template)]
+        known += [os.environ.get(variable, "").strip() for variable in list_names(template)]
         if SECRET_HEADER.search(name):
-            value = ENV_REFERENCE.sub(lambda match: os.environ.get(match[1], "").strip(), template)
-            known += value.split()[-1:]  # This leaves out a scheme such as "Bearer".
+            known += try_expand(template).split()[-1:]  # This leaves out a scheme such as "Bearer".
     return Secrets(tuple(known))
 
 
@@ -139,24 +158,24 @@ def find_proxy_secrets() -> Secrets:
     return Secrets(tuple(known))
 
 
-def inherit_key_variable(settings: Mapping[str, Any], new_url: object) -> str | None:
-    """Return the `api_key_env` that still holds when another address replaces those in these settings.
+def inherit_key_variable(settings: Mapping[str, Any], new_url: object) -> Any:
+    """Return the `api_key_env` or `api_key_file` that still holds when another address replaces those given here.
 
     A key that is named beside an address is for that server alone. Another server gets no key, since the provider's
     usual one is not meant for it either. `new_url` is None for the provider's own address.
     """
-    variable: str | None = settings.get("api_key_env")
+    variable = _key_source(settings)
     endpoints = settings.get("endpoints")  # The options of a Python call have not been parsed yet.
     tables = [table for table in endpoints if isinstance(table, Mapping)] if isinstance(endpoints, Iterable) else []
     provider = str(settings.get("provider") or "").lower()
     tables = [table for table in tables if not provider or str(table.get("provider", provider)).lower() == provider]
     job_url = settings.get("base_url")
-    urls = [table.get("base_url") or job_url for table in tables if table.get("api_key_env", variable) == variable]
+    urls = [table.get("base_url") or job_url for table in tables if _key_source(table, variable) == variable]
     if variable is None or not (job_url or any(urls)):
         return variable
     if job_url or not all(urls):
         # The job has an address of its own, so an endpoint at another one gets the key only by naming it.
-        named = [table for table in tables if table.get("api_key_env") == variable]
+        named = [table for table in tables if _key_source(table) == variable]
         urls = [job_url, *(table.get("base_url") or job_url for table in named)]
     if any(is_same_server(url, new_url) for url in urls):
         return variable
@@ -173,14 +192,15 @@ def adapt_route(route: Mapping[str, Any], settings: Mapping[str, Any], overrides
         return dict(route)
     endpoints = settings.get("endpoints")  # The options of a Python call have not been parsed yet.
     tables = [table for table in endpoints if isinstance(table, Mapping)] if isinstance(endpoints, Iterable) else []
-    addresses = [{**settings, **table} for table in tables] or [dict(settings)]
+    addresses = [_overlay(settings, table) for table in tables] or [dict(settings)]
     named = str(route.get("provider") or "").lower()
     old = next((address for address in addresses if named in ("", _provider_name(address))), None)
     provider = _provider_name(overrides) or _provider_name(settings)
     if named and named != provider:
         if old is None or _provider_name(settings) not in ("", named):
             return dict(route)
-        return {name: old[name] for name in (*PROVIDER_SETTINGS, "headers") if old.get(name) is not None} | dict(route)
+        kept = {name: old[name] for name in (*PROVIDER_SETTINGS, "headers") if old.get(name) is not None}
+        return _overlay(kept, route)
     is_same_provider = old is not None and _provider_name(old) == provider
     if (
         old
@@ -192,7 +212,7 @@ def adapt_route(route: Mapping[str, Any], settings: Mapping[str, Any], overrides
 
 
 def is_secret_header(name: str, template: str) -> bool:
-    return bool(SECRET_HEADER.search(name) or ENV_REFERENCE.search(template))
+    return bool(SECRET_HEADER.search(name) or list_names(template))
 
 
 def is_same_server(first_url: object, second_url: object) -> bool:
@@ -211,13 +231,34 @@ def _iter_addresses(connection: ConnectionConfig) -> Iterator[Mapping[str, Any]]
         yield from _iter_addresses(other)
 
 
+def _find_key(source: object) -> str:
+    """Return the key in a variable or a file, or "" if there is none."""
+    if not isinstance(source, KeyFile):
+        return os.environ.get(str(source), "").strip()
+    try:
+        return read_key_file(source)
+    except JobError:
+        return ""
+
+
+def _key_source(table: Mapping[str, Any], default: object = None) -> Any:
+    """Return where a table says that its key is. Only one that has not been parsed yet has `api_key_file`."""
+    return table.get("api_key_file") or table.get("api_key_env", default)
+
+
+def _overlay(inherited: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the inherited settings with a table's own. Either way of naming a key replaces the other."""
+    replaced = () if _key_source(own) is None else KEY_SETTINGS
+    return {name: value for name, value in inherited.items() if name not in replaced} | dict(own)
+
+
 def _provider_name(settings: Mapping[str, Any]) -> str:
     return str(settings.get("provider") or "").lower()
 
 
 def _origin(url: str) -> tuple[str, str | None, int]:
-    parts = urlsplit(url.strip())
-    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    parts = urlsplit(try_expand(url).strip())  # The options of a Python call have not been expanded yet.
+    return parts.scheme, parts.hostname or url, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _find_environment_secrets() -> Secrets:

@@ -54,6 +54,15 @@ class Setting(NamedTuple):
             raise JobError(f"{name} must be {expected}, not {value!r}.") from None
 
 
+class KeyFile(NamedTuple):
+    """A file that holds an API key."""
+
+    path: str
+
+    def __str__(self) -> str:
+        return self.path
+
+
 class Price(NamedTuple):
     """A model's prices, in USD per million tokens."""
 
@@ -129,7 +138,9 @@ class ConnectionConfig:
 
     provider: str | None = _setting(parsers.parse_text, "NAME", "syntic, synaps, openai and others.")
     base_url: str | None = _setting(parsers.parse_text, "URL", "Any OpenAI-compatible server.")
-    api_key_env: str | None = _setting(parsers.parse_text, "NAME", "Variable that holds the key.")
+    api_key_env: str | KeyFile | None = _setting(parsers.parse_text, "NAME", "Variable that holds the key.")
+    # Parsing moves this into `api_key_env` as a `KeyFile`, so that either replaces the other wherever it is inherited.
+    api_key_file: None = _setting(parsers.parse_path, "PATH", "File that holds the key.")
     api: str | None = _setting(
         parsers.choice_parser("chat", "messages"), "chat|messages", "Chat completions, or Messages."
     )
@@ -406,8 +417,9 @@ _GROUP_BY_FIELD = {member.name: group for group, member in _FIELDS}
 SETTINGS: dict[str, Setting] = {member.name: member.metadata["setting"] for _, member in _FIELDS if member.metadata}
 
 
+KEY_SETTINGS = ("api_key_env", "api_key_file")
 # These settings are meant for one provider, so another provider never inherits them.
-PROVIDER_SETTINGS = ("base_url", "api_key_env", "api", "stream")
+PROVIDER_SETTINGS = ("base_url", *KEY_SETTINGS, "api", "stream")
 # These keys, and `headers`, say where a request goes.
 ROUTE_SETTINGS = {
     name: SETTINGS[name] for name in ("provider", *PROVIDER_SETTINGS, "model", "rpm", "tpm", "concurrency")

@@ -301,7 +301,7 @@ def _parse_route(table: object, table_name: str, other_settings: Mapping[str, Se
         elif name in CHAT_FIELDS:
             raise JobError(f'"{name}" belongs under [{table_name}.params].')
         elif str(name).lower() in ("api_key", "key"):
-            raise JobError(f"the key of [{table_name}] comes only from the environment. Name it with api_key_env.")
+            raise JobError(f"the key of [{table_name}] cannot be in the job file. Use api_key_env or api_key_file.")
         else:
             raise JobError(f'[{table_name}] has no key "{name}". {suggest(str(name), [*settings, *subtables])}')
     return route

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bulkgen.config.load import default_journal_path
+from bulkgen.config.documents import default_journal_path
 from bulkgen.io.sources import is_rereadable
 from bulkgen.io.storage import is_remote
 from bulkgen.records import Manifest

@@ -9,7 +9,9 @@ from msgspec import structs
 
 from bulkgen.cancellation import CancelCheck
 from bulkgen.config.invocation import has_flag
+from bulkgen.config.job_files import require_variables_to_plan
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.variables import Unexpanded
 from bulkgen.io.cells import convert_value
 from bulkgen.io.globs import split_glob
 from bulkgen.io.sources import fetch_input, is_rereadable
@@ -147,6 +149,9 @@ def prepare_job(
         # sent.
         overrides = dict(config.prompts.flag_params)
         config = with_last_run_flags(config, journal)
+    require_variables_to_plan(config)
+    if isinstance(config.prompts.model, Unexpanded):
+        config = config.with_settings(model=None)  # A flag replaces it.
     tables, table_warnings = load_data_tables(config)
     with (
         load_job_code(config, checks=load_job_checks(config, tables, check_cancelled)) as code,

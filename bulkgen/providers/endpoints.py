@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from bulkgen.config.secrets import (
-    ENV_REFERENCE,
     NO_KEY,
     Secrets,
     find_header_secrets,
@@ -17,8 +16,10 @@ from bulkgen.config.secrets import (
     find_url_secrets,
     is_same_server,
     is_secret_header,
+    read_key_file,
 )
-from bulkgen.config.settings import PROVIDER_SETTINGS, ConnectionConfig, JobConfig
+from bulkgen.config.settings import PROVIDER_SETTINGS, ConnectionConfig, JobConfig, KeyFile
+from bulkgen.config.variables import expand, list_names
 from bulkgen.errors import JobError
 from bulkgen.providers.profiles import PROFILES, Profile, resolve_profile
 
@@ -112,13 +113,10 @@ def resolve_address(
 
 
 def load_credentials(endpoint: EndpointConfig) -> Credentials:
-    """Read the endpoint's key and its headers' variables from the environment. Raise JobError if one is unusable."""
+    """Read the endpoint's key and its headers' variables. Raise JobError if one is unusable."""
     try:
         key = _read_api_key(endpoint.profile)
-        headers = {
-            name: ENV_REFERENCE.sub(lambda match: _read_header_variable(match[1]), template)
-            for name, template in endpoint.headers.items()
-        }
+        headers = {name: _expand_header(name, template) for name, template in endpoint.headers.items()}
     except JobError as error:
         if endpoint.route:
             raise JobError(f"[{endpoint.route}]: {error}") from None
@@ -177,9 +175,12 @@ def _find_job_url(connection: ConnectionConfig, provider: str) -> str | None:
 def _read_api_key(profile: Profile) -> str | None:
     if profile.key_env is None:
         return None
-    if not re.fullmatch(r"[A-Za-z_]\w{0,63}", profile.key_env):
+    if isinstance(profile.key_env, KeyFile):
+        key = read_key_file(profile.key_env)
+    elif re.fullmatch(r"[A-Za-z_]\w{0,63}", profile.key_env):
+        key = os.environ.get(profile.key_env, "").strip()
+    else:
         raise JobError("api_key_env must be the name of a variable, such as MY_API_KEY, and not the key itself.")
-    key = os.environ.get(profile.key_env, "").strip()
     if not key and not profile.key_optional:
         raise JobError(f"{profile.key_env} is not set. Put your key in it: export {profile.key_env}=…")
     if not (key.isascii() and key.isprintable()):
@@ -187,12 +188,11 @@ def _read_api_key(profile: Profile) -> str | None:
     return key or None
 
 
-def _read_header_variable(name: str) -> str:
-    value = os.environ.get(name, "").strip(" ")
-    if not value:
-        raise JobError(f"A header needs {name}, which is not set. Put its value in it: export {name}=…")
+def _expand_header(name: str, template: str) -> str:
+    value = expand(template, f"The header {name}")
     if not value.isprintable():
-        raise JobError(f"{name} holds a line break or another character that no header may. Set it again.")
+        variables = " or ".join(list_names(template))
+        raise JobError(f"{variables} holds a line break or another character that no header may. Set it again.")
     return value
 
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit, urlunsplit
 
 from bulkgen.config.secrets import NO_KEY
-from bulkgen.config.settings import JobConfig
+from bulkgen.config.settings import JobConfig, KeyFile
+from bulkgen.config.variables import require_expanded
 from bulkgen.errors import JobError, option_name, suggest
 
 # These are the chat completion parameters that Anthropic's Messages API has no equivalent for.
@@ -45,8 +46,8 @@ class Profile(NamedTuple):
 
     name: str
     base_url: str | None = None
-    # This is the name of the environment variable that holds the API key.
-    key_env: str | None = None
+    # This is the name of the environment variable that holds the API key, or the file that does.
+    key_env: str | KeyFile | None = None
     key_optional: bool = False
     key_header: str = "Authorization"
     streams: bool = False
@@ -216,6 +217,7 @@ PROFILES = {profile.name: profile for profile in _PROFILES}
 def resolve_profile(config: JobConfig) -> Profile:
     """Return the profile of the job's top-level provider, with the job's address, key variable and dialect applied."""
     connection = config.connection
+    require_expanded(connection.base_url)
     if connection.provider is None:
         if connection.base_url is None:
             example = option_name("provider", "syntic")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from bulkgen.cancellation import run_in_background
+from bulkgen.config.variables import require_expanded
 from bulkgen.errors import JobError
 from bulkgen.runtime import Interrupts
 from bulkgen.text import shorten
@@ -21,6 +22,7 @@ NOT_INSTALLED = "Ray is not installed. Install bulkgen with its ray extra."
 
 def require_ray(address: str) -> None:
     """Raise JobError for the mistakes that can be found without connecting."""
+    require_expanded(address)
     if address == "local":
         raise JobError('ray joins a cluster that is running. Start one with `ray start --head`, and pass "auto".')
     if find_spec("ray") is None:

@@ -512,6 +512,10 @@ class UsageTotals(Struct):
         """Return the difference. No figure falls below zero, and each maximum is the greater of the two."""
         return self._combine(other, sign=-1)
 
+    def at_least(self, other: "UsageTotals") -> "UsageTotals":
+        """Return the greater of each pair of figures."""
+        return self.plus(other.minus(self))
+
     def _combine(self, other: "UsageTotals", *, sign: int) -> "UsageTotals":
         result = UsageTotals(
             max_request_usd=max(self.max_request_usd, other.max_request_usd),
@@ -992,6 +996,27 @@ class OutputVersions(Struct):
         self.unconfirmed = {}
 
 
+class CopyHeader(Struct):
+    """What can be known of the journal's copy on S3 without downloading it. See `state/journal_copy.py`."""
+
+    format: int
+    generation: int
+    revision: str
+    output_id: str | None
+    next_run: int
+    # This names the version of the output that lacks an `apply` or an `undo` which the copy has.
+    outdated_output: str | None
+
+
+class SharedCopy(Struct):
+    """The last copy on S3 that a journal has uploaded or taken in."""
+
+    generation: int = 0
+    revision: str = ""
+    # Any output that another machine has written since includes this spend.
+    totals: UsageTotals = field(default_factory=UsageTotals)
+
+
 class JobState(Struct):
     """Everything that a journal remembers between runs, apart from rows and attempts."""
 
@@ -1018,6 +1043,7 @@ class JobState(Struct):
     step_outputs: dict[str, str] = {}
     # This maps each output that `step_outputs` has ever listed to the name of its step.
     known_steps: dict[str, str] = {}
+    shared_copy: SharedCopy = field(default_factory=SharedCopy)
     # For the files that `[publish]` has lately moved to `applied`, this maps the name to the digest of what was read.
     applied_files: dict[str, str] = {}
 

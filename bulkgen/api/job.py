@@ -33,6 +33,7 @@ from bulkgen.api.options import (
 from bulkgen.config import parsers
 from bulkgen.config.load import is_job_file, load_config, load_paths
 from bulkgen.config.notify import expand_webhook_url, load_webhook_urls
+from bulkgen.config.publish import load_publish_paths
 from bulkgen.config.settings import MAX_PACK, JobConfig
 from bulkgen.config.steps import check_selected_step
 from bulkgen.errors import JobError, option_name, uses_flags
@@ -563,10 +564,17 @@ class Job:
         from bulkgen.commands.run_records import record_errors
 
         # A mistake in the job is recorded in its journal too, so that `status` shows why the last run did nothing.
-        with record_errors(lambda: load_paths(self._target, options, self._folder), name, context.clock):
-            config = self._load_config(options)
-            for key, url in config.connection.notify.items():
-                expand_webhook_url(key, url)  # A notice that can never be sent must not wait for a failure to show.
+        try:
+            with record_errors(lambda: load_paths(self._target, options, self._folder), name, context.clock):
+                config = self._load_config(options)
+                for key, url in config.connection.notify.items():
+                    expand_webhook_url(key, url)  # A URL that cannot work must not wait for a failure to show.
+        except JobError:
+            if paths := load_publish_paths(self._target, options, self._folder):
+                from bulkgen.commands.publish import report_refusal
+
+                report_refusal(paths, context)
+            raise
 
         from bulkgen.commands.run import run_job
         from bulkgen.commands.sending import open_session_to_send

@@ -100,9 +100,10 @@ def report_refusal(config: JobConfig, context: RunContext) -> None:
         require_expanded(file)
         _require_separate_files(config)
         if config.steps:
-            with open_steps_to_read(replace(config, selected_step=None), context) as sessions:
+            with open_steps_to_read(config, context) as sessions:
                 if not sessions.is_running and any(session.manifest for session in sessions.steps.values()):
-                    write_steps_report(sessions, file)
+                    # The outputs describe the steps, since the config may have nothing but their paths.
+                    write_steps_report(replace(sessions, config=None, selected_step=None), file)
         else:
             with open_session_to_read(config, context) as session:
                 if not session.is_running and session.manifest:

@@ -73,18 +73,19 @@ def run_and_notify(run: Callable[[], Summary], urls: Mapping[str, str], target: 
     """Call `run`, and send one notice of its result or its error. The variables in `urls` are not expanded yet."""
     try:
         summary = run()
-    except PublishError as error:
-        _notify_of_summary(error.summary, urls, target, context)
-        raise
     except BaseException as error:
-        notify_of_error(error, urls, target, context)
+        if isinstance(error, PublishError) and not context.interrupts.count:
+            _notify_of_summary(error.summary, urls, target, context)
+        else:
+            notify_of_error(error, urls, target, context)
         raise
     _notify_of_summary(summary, urls, target, context)
     return summary
 
 
 def _notify_of_summary(summary: Summary, urls: Mapping[str, str], target: str, context: RunContext) -> None:
-    key = ON_SUCCESS if summary.exit_code == 0 or summary.stopped == "batch" else ON_FAILURE
+    only_waits = summary.stopped == "batch" and summary.exit_code != PublishError.exit_code
+    key = ON_SUCCESS if summary.exit_code == 0 or only_waits else ON_FAILURE
     notice = {"text": describe_summary(summary, target)} | {name: getattr(summary, name) for name in SUMMARY_FIELDS}
     _send(notice, urls, key, context)
 
@@ -103,28 +104,34 @@ def notify_of_error(error: BaseException, urls: Mapping[str, str], target: str, 
 
 def describe_summary(summary: Summary, target: str) -> str:
     """Say in two sentences how a run ended, and what to do next."""
-    if summary.stopped:
-        event, advice = ENDING_BY_STOP_REASON[summary.stopped]
-    elif any(file.problem for file in summary.applied or ()):
-        event = "finished, but could not apply all the editors' decisions"
-        advice = "Correct or remove the files that are still in its folder of decisions."
-    elif summary.exit_code == EXIT_FAILED_ROWS:
-        event = "finished with failed rows"
-        advice = "Its report says why they failed, and the retry command sends them again."
-    else:
-        event = "finished"
-        advice = "Have an editor review the waiting texts." if summary.waiting else "There is nothing to do."
-    counts = [f"{summary.ok:,} of {format_count(summary.rows, 'row')} ready"]
-    for count, label in (
-        (summary.waiting, "waiting for review"),
-        (summary.failed, "failed"),
-        (summary.pending, "to do"),
-    ):
-        if count:
-            counts.append(f"{count:,} {label}")
+    event, advice = _describe_ending(summary)
+    other_rows = {"waiting for review": summary.waiting, "failed": summary.failed, "not answered yet": summary.pending}
+    facts = [f"{summary.ok:,} of {format_count(summary.rows, 'row')} ready"]
+    facts += [f"{count:,} {label}" for label, count in other_rows.items() if count]
     if summary.requests and summary.cost_usd is not None:
-        counts.append(f"at a cost of {format_cost(summary.cost_usd, summary.unpriced_requests)}")
-    return f"{name_job(target)} {event}: {', '.join(counts)}. {advice}"
+        facts.append(f"at a cost of {format_cost(summary.cost_usd, summary.unpriced_requests)}")
+    return f"{name_job(target)} {event}: {', '.join(facts)}. {advice}"
+
+
+def _describe_ending(summary: Summary) -> tuple[str, str]:
+    if summary.exit_code == PublishError.exit_code:
+        advice = "The answers are saved, so fix the problem that its log names and run it again before you import."
+        return "could not write all of its files", advice
+    event, advice = ENDING_BY_STOP_REASON[summary.stopped] if summary.stopped else ("finished", "")
+    # A wait for a batch needs no action, so it must not hide something that does.
+    if summary.stopped in (None, "batch") and any(file.problem for file in summary.applied or ()):
+        advice = "Correct or remove the files that are still in its folder of decisions."
+        return f"{event}, but could not apply all the editors' decisions", advice
+    if summary.stopped:
+        return event, advice
+    if summary.exit_code == EXIT_FAILED_ROWS:
+        advice = "Its report says why they failed, and the retry command sends them again."
+        return "finished with failed rows", advice
+    if summary.waiting:
+        return event, "Have an editor review the waiting texts."
+    if summary.failed:
+        return event, "Its report says why rows failed."
+    return event, "A later run sends the rest." if summary.pending else "There is nothing to do."
 
 
 def name_job(target: str) -> str:

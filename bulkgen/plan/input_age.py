@@ -10,6 +10,8 @@ from bulkgen.io.sources import is_rereadable
 from bulkgen.runtime import RunContext
 from bulkgen.text import format_seconds
 
+SECONDS_PER_DAY = 86_400
+
 
 def require_recent_input(files: FileConfig, path: Path, context: RunContext) -> None:
     """Raise OldInputError if the input is too old. `path` is what `fetch_input` gave."""
@@ -35,7 +37,11 @@ def describe_old_input(files: FileConfig, path: Path, context: RunContext) -> st
         return None
     subject = files.input if listing.files == [path] else f"The newest file of {files.input}"
     return (
-        f"{subject} was last modified {format_seconds(age_s)} ago, and max_input_age allows "
-        f"{format_seconds(files.max_input_age)}. Check the export or the job that writes it. "
+        f"{subject} was last modified {_format_age(age_s)} ago, and max_input_age allows "
+        f"{_format_age(files.max_input_age)}. Check the export or the job that writes it. "
         f"To use it as it is, pass a longer {option_name('max_input_age')}."
     )
+
+
+def _format_age(seconds: float) -> str:
+    return f"{seconds / SECONDS_PER_DAY:,.1f} days" if seconds >= 2 * SECONDS_PER_DAY else format_seconds(seconds)

@@ -154,6 +154,24 @@ def test_waiting_for_a_batch_is_a_success_and_another_stop_is_not(ws, batches, w
     assert webhook.take("on_success")["stopped"] == "batch"
 
 
+def test_a_wait_for_a_batch_hides_neither_a_bad_sheet_nor_an_unwritten_file(ws, batches, webhook):
+    batches.keeps_batches_open = True
+    ws.batch_job(prompt_rows(2), {"wait": 0}, notify=webhook.table)
+    ws.write("inbox/notes.pdf", "")
+    ws.run(publish={"decisions": "inbox"})
+    assert "editors' decisions" in webhook.take("on_success")["text"]
+    with pytest.raises(bulkgen.BulkgenError):
+        ws.run(publish={"export": "in.jsonl/rows.csv"})
+    notice = webhook.take("on_failure")
+    assert (notice["exit_code"], notice["pending"]) == (1, 2) and "could not write" in notice["text"]
+
+
+def test_a_run_that_leaves_rows_says_so(ws, webhook):
+    ws.job(prompt_rows(2), notify=webhook.table)
+    ws.run(limit=1)
+    assert webhook.take("on_success")["text"].endswith("1 not answered yet. A later run sends the rest.")
+
+
 def test_every_reason_to_stop_has_its_words():
     assert ENDING_BY_STOP_REASON.keys() == EXIT_CODE_BY_STOP_REASON.keys()
 

@@ -127,7 +127,7 @@ def read_ledger(session: Session) -> Iterator[Any]:
     runs = session.journal.runs()
     if is_remote(session.files.output) and any(run.command == "restore" for run in runs):
         session.context.observer.warn(
-            "The ledger lacks the attempts that were made with another journal, as in other containers."
+            "The ledger may lack attempts, because a command ended without uploading its journal."
         )
     providers = {run.number: run.provider for run in runs}
     for run in runs:

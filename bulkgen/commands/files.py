@@ -18,6 +18,7 @@ from bulkgen.output.parquet import JOINED_COLUMNS, looks_like_output, read_joine
 from bulkgen.output.review_reader import is_review_sheet
 from bulkgen.records import Invocation, Manifest
 from bulkgen.state.database import has_journal, open_to_read
+from bulkgen.state.journal_copy import peek_at_copy
 
 # If a web page is given one of these names, the arguments were mixed up.
 NON_PAGE_SUFFIXES = (".toml", ".py", ".journal", ".md", *FORMATS_BY_SUFFIX)
@@ -88,7 +89,7 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
         )
         return files._replace(others=(*files.others, *last_read))
     reject_joined_output(files.output, output_path)
-    if has_journal(Path(files.journal)):
+    if has_history(files):
         return files
 
     has_config = isinstance(job, JobConfig)
@@ -159,9 +160,14 @@ def require_replaceable_by_joined(output: str, path: Path) -> None:
         raise JobError(f"{output} exists, and is not a joined output, so it is left alone. Move it, or set output.")
 
 
+def has_history(files: FileConfig | JobFiles) -> bool:
+    """Return whether the job has a journal, or a copy of one beside its output."""
+    return has_journal(Path(files.journal)) or peek_at_copy(files.output) is not None
+
+
 def has_job_files(files: FileConfig) -> bool:
     """Return whether the job has a journal or an output. This creates nothing, not even a lock."""
-    if has_journal(Path(files.journal)):
+    if has_history(files):
         return True
     with get_storage(files.output).fetch() as output_path:
         return output_path.exists()

@@ -2,17 +2,19 @@
 
 There are four ways to open a session. `open_session` and `open_session_to_amend` take the lock and may write.
 `open_session_to_plan` and `open_session_to_read` take no lock and write nothing, so they work during a run. In every
-case, a journal that is missing or older than the output is first brought up to date from the output.
+case, a journal that is missing or older than the output is first brought up to date from the output. For an
+output on S3, the journal's copy is consulted before that, and a session that writes uploads the copy as it closes.
 """
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bulkgen.commands.files import JobFiles, locate_files, reject_joined_output, validate_locations
+from bulkgen.commands.files import JobFiles, has_history, locate_files, reject_joined_output, validate_locations
+from bulkgen.commands.journal_sync import JournalSync
 from bulkgen.config.invocation import has_path_flags
 from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
@@ -116,7 +118,7 @@ def open_session_to_plan(config: JobConfig, context: RunContext) -> Iterator[Ses
     storage = get_storage(files.output)
     with storage.fetch(context.interrupts.raise_if_interrupted) as output_path:
         manifest = _read_replaceable_manifest(output_path, files)
-        with _read_journal(Path(files.journal), output_path, manifest, context) as journal:
+        with _read_journal(files, storage, output_path, manifest, context) as journal:
             yield Session(context, files, journal, storage, output_path)
 
 
@@ -150,7 +152,7 @@ def open_snapshot(
         context.observer.warn(_lost_journal_warning(journal_path))
     is_running = storage.is_locked()
     opened = (
-        _read_journal(journal_path, output_path, manifest, context, min_run_number)
+        _read_journal(files, storage, output_path, manifest, context, min_run_number)
         if with_journal
         else open_temporary()
     )
@@ -196,6 +198,9 @@ def open_under_lock(
             stack.enter_context(hold_lock(journal_path))
         output_path = stack.enter_context(storage.fetch(check_cancelled))
         manifest = _read_replaceable_manifest(output_path, files)
+        if is_remote(files.output):
+            sync = JournalSync(files, storage, output_path, manifest, context, min_run_number)
+            stack.enter_context(sync.keep_in_step())
         had_journal = has_journal(journal_path)
         output_permissions = None if is_remote(files.output) else read_permissions(output_path)
         journal = stack.enter_context(open_to_write(journal_path, on_migration, like=output_permissions))
@@ -214,10 +219,20 @@ def open_under_lock(
 
 @contextmanager
 def _read_journal(
-    path: Path, output_path: Path, manifest: Manifest | None, context: RunContext, min_run_number: int = 1
+    files: JobFiles,
+    storage: Storage,
+    output_path: Path,
+    manifest: Manifest | None,
+    context: RunContext,
+    min_run_number: int = 1,
 ) -> Iterator[Journal]:
     """Open the journal to read. If it is missing or behind the output, restore the output into a temporary copy."""
-    with open_to_read(path, context.observer.on_migration) if has_journal(path) else nullcontext() as stored:
+    path = Path(files.journal)
+    with ExitStack() as stack:
+        stored = stack.enter_context(open_to_read(path, context.observer.on_migration)) if has_journal(path) else None
+        if is_remote(files.output):
+            sync = JournalSync(files, storage, output_path, manifest, context, min_run_number)
+            stored = stack.enter_context(sync.open_newest(stored))
         if stored and (manifest is None or _is_up_to_date(stored, manifest)):
             yield stored
             return
@@ -238,7 +253,7 @@ def _read_replaceable_manifest(output_path: Path, files: JobFiles) -> Manifest |
         raise JobError(
             f"{files.output} exists, and is not an output of bulkgen, so it is left alone. Move it, or set output."
         )
-    if not has_journal(Path(files.journal)):
+    if not has_history(files):
         raise JobError(
             f"{files.output} is not an output as bulkgen wrote it, and there is no journal to write one from. "
             "It is left alone: put the original back, or move it away to start afresh."

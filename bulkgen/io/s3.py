@@ -1,5 +1,6 @@
 """Storage on S3 or a compatible server, configured by the usual AWS environment variables and profiles."""
 
+import copy
 import os
 import re
 import tempfile
@@ -19,6 +20,7 @@ from bulkgen.io.aws import load_store_options
 from bulkgen.io.globs import WILDCARD, may_match
 from bulkgen.io.lease import Lease
 from bulkgen.io.permissions import Permissions
+from bulkgen.io.storage import JOURNAL_COPY_SUFFIX
 from bulkgen.text import shorten
 
 PART_BYTES = 8 << 20
@@ -45,6 +47,13 @@ class S3Storage:
             self._store = self._create_store(TRANSFER_TIMEOUT_S, retries=5)
         self._lease: Lease | None = None
 
+    def with_suffix(self, suffix: str) -> "S3Storage":
+        """Return the storage of an object beside this one, which has the same settings and is guarded by its lease."""
+        other = copy.copy(self)
+        other._url = self._url.rstrip("/") + suffix
+        other._key = self._key + suffix
+        return other
+
     @contextmanager
     def fetch(self, check_cancelled: CancelCheck = never_cancelled) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="bulkgen-") as folder:
@@ -52,6 +61,19 @@ class S3Storage:
             with self._translate_errors():
                 path = run_in_background(lambda: self._download(destination), check_cancelled)
             yield path
+
+    def read_start(self, size: int, check_cancelled: CancelCheck) -> bytes | None:
+        """Return up to `size` bytes from the start of the object, or None if it does not exist."""
+
+        def read() -> bytes | None:
+            with suppress(FileNotFoundError):
+                # S3 refuses any range of an empty object.
+                end = min(size, self._store.head(self._key)["size"])
+                return bytes(self._store.get(self._key, options={"range": (0, end)}).bytes()) if end else b""
+            return None
+
+        with self._translate_errors():
+            return run_in_background(read, check_cancelled)
 
     def read_end(self, size: int) -> bytes:
         # A server that cannot be reached is reported by the download that follows, so this does not try for long.
@@ -145,7 +167,8 @@ class S3Storage:
 
     def _list_keys(self, prefix: str) -> list[str]:
         pages = self._store.list(f"{prefix}/" if prefix else None)
-        return [metadata["path"] for page in pages for metadata in page]
+        keys = (metadata["path"] for page in pages for metadata in page)
+        return [key for key in keys if not key.endswith(JOURNAL_COPY_SUFFIX)]
 
     def _download_objects(self, keys: list[str], prefix: str, folder: Path) -> None:
         for key in keys:

@@ -18,6 +18,9 @@ from bulkgen.io.globs import matches_glob, may_match, split_glob
 from bulkgen.io.locks import LockFile, hold_lock, is_locked
 from bulkgen.io.permissions import Permissions, apply_permissions, create_file, read_permissions
 
+# The journal's copy has the URL of its output, followed by this.
+JOURNAL_COPY_SUFFIX = ".journal.zst"
+
 
 class Storage(Protocol):
     """One location, which is either a local path or an s3:// URL."""

@@ -97,7 +97,8 @@ def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> 
         restored_versions = manifest.last_run.restored_from or []
         run = journal.start_run("restore", None, now)
         run.ended_at = now
-        run.totals = manifest.totals.minus(_already_counted(job_state.output_versions, restored_versions))
+        counted = _already_counted(job_state.output_versions, restored_versions)
+        run.totals = manifest.totals.minus(counted.at_least(job_state.shared_copy.totals))
         journal.save_run(run)
         for name, template in manifest.request_templates.items():
             journal.save_request_template(name, template)

@@ -13,26 +13,30 @@ from bulkgen.output.locations import find_journal
 from bulkgen.output.parquet import read_tables
 from bulkgen.records import OUTPUT_FORMAT, Manifest
 from bulkgen.state.database import has_journal, open_to_read
+from bulkgen.state.journal_copy import peek_at_copy
 from bulkgen.state.rereading import is_misread
 
 
 def require_decisions_written(output: str, manifest: Manifest, journal_name: str | None = None) -> None:
     """Raise JobError if the journal has decisions that this output lacks. The manifest names the default journal."""
     journal_path = Path(journal_name or find_journal(output, manifest))
-    if not has_journal(journal_path):
-        return
-    lacks_decisions = False
+    header = peek_at_copy(output)
+    lacks_decisions = header is not None and header.outdated_output == manifest.version
+    if lacks_decisions or (has_journal(journal_path) and _has_unwritten_decisions(journal_path, manifest)):
+        raise JobError(
+            f"{output} may hold withdrawn texts, because `{command_name('apply')}` or `{command_name('undo')}` has not "
+            "finished writing it. Repeat that command, or run the job that it belongs to."
+        )
+
+
+def _has_unwritten_decisions(journal_path: Path, manifest: Manifest) -> bool:
     # An output can be read without its journal, so a journal that cannot be opened is no obstacle.
     with suppress(BulkgenError), open_to_read(journal_path, lambda _: None) as journal:
         job_state = journal.state()
         # An unconfirmed version was written just before a kill, and has the decisions.
         confirmed = (*job_state.output_versions.earlier, job_state.output_versions.current)
-        lacks_decisions = job_state.has_unwritten_decisions and manifest.version in confirmed
-    if lacks_decisions:
-        raise JobError(
-            f"{output} may hold withdrawn texts, because `{command_name('apply')}` or `{command_name('undo')}` has not "
-            "finished writing it. Repeat that command, or run the job that it belongs to."
-        )
+        return job_state.has_unwritten_decisions and manifest.version in confirmed
+    return False
 
 
 def has_misread_answers(path: Path, manifest: Manifest) -> bool:

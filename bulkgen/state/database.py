@@ -89,6 +89,15 @@ def open_temporary(source: Journal | None = None) -> Iterator[Journal]:
         yield Journal(db)
 
 
+def save_journal(journal: Journal, path: Path) -> None:
+    """Write the journal to a new file. Raise RunError if it is damaged, so that it replaces no good copy."""
+    with _translate_errors("in the temporary folder"), closing(sqlite3.connect(path)) as copy:
+        copy.execute("PRAGMA synchronous = OFF")
+        journal.db.backup(copy)
+        if copy.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise RunError("The journal is damaged. Move it away to resume without it.")
+
+
 def _connect(path: Path | None, mode: str) -> sqlite3.Connection:
     """Connect to the file, or to a temporary database if there is no path."""
     if sqlite3.sqlite_version_info < MIN_SQLITE_VERSION:

@@ -93,7 +93,7 @@ def test_a_killed_container_is_resumed_by_one_with_an_empty_disk(ws, provider, b
     gate.set()
     second = container_job(ws, "b", bucket)
     assert ws.run(second).requests == 20
-    assert "ledger lacks" in ws.cli("export", second, "ledger.csv", "--attempts").stderr
+    assert "ledger may lack" in ws.cli("export", second, "ledger.csv", "--attempts").stderr
     assert bucket.column("content") == [default_answer(f"topic {n}") for n in range(50)]
     status = ws.json("status", bucket.output)
     assert (status["requests"], status["estimated_requests"], status["running"]) == (len(provider.requests), 4, False)

@@ -12,7 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.files import JobFiles, locate_files, require_replaceable_by_joined, validate_locations
+from bulkgen.commands.files import (
+    JobFiles,
+    has_history,
+    locate_files,
+    require_replaceable_by_joined,
+    validate_locations,
+)
 from bulkgen.commands.session import Session, open_session_to_plan, open_snapshot, open_under_lock
 from bulkgen.commands.steps.messages import create_step_context
 from bulkgen.config.settings import JobConfig
@@ -27,6 +33,7 @@ from bulkgen.records import Invocation
 from bulkgen.runtime import RunContext
 from bulkgen.state.database import has_journal, open_to_read
 from bulkgen.state.journal import Journal
+from bulkgen.state.journal_copy import peek_at_copy
 from bulkgen.state.output_rows import record_unwritten_answers
 from bulkgen.state.step_fills import align_records
 
@@ -166,7 +173,7 @@ def _fetch_outputs(job: JobConfig | StepFiles, context: RunContext, stack: ExitS
             files = JobFiles(step, step, find_journal(step, None), Invocation())
         else:
             files = JobFiles.from_config(step)
-        if path.exists() or has_journal(Path(files.journal)):
+        if path.exists() or has_history(files):
             has_been_run = True
             with name_step_in_errors(name):
                 files = locate_files(step, path, read_manifest(path))
@@ -249,9 +256,11 @@ def _record_steps(sessions: StepSessions) -> None:
 
 
 def _find_next_run_number(step_files: Iterable[JobFiles]) -> int:
-    """Return one more than the highest number of a run in any of these journals."""
+    """Return one more than the highest number of a run in any of these journals or their copies."""
     number = 1
     for files in step_files:
+        if header := peek_at_copy(files.output):
+            number = max(number, header.next_run)
         if has_journal(Path(files.journal)):
             with open_to_read(Path(files.journal), lambda _: None) as journal:
                 number = max(number, journal.next_run_number())

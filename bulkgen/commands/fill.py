@@ -9,6 +9,7 @@ from bulkgen.commands.refused_inputs import require_accepted_input
 from bulkgen.commands.rewrite import open_publishable_output, rewrite_output
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.variables import require_expanded
 from bulkgen.errors import JobError
 from bulkgen.io.formats import detect_format
 from bulkgen.io.sources import fetch_input
@@ -29,6 +30,7 @@ from bulkgen.state.writer import flag_unwritten_changes
 
 
 def validate_fill(config: JobConfig, file: str) -> None:
+    require_expanded(config.files.input)
     if Path(file).suffix.lower() not in FILL_SUFFIXES:
         raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(FILL_SUFFIXES)}.")
     if not config.filling.fill:

@@ -7,11 +7,14 @@ from pathlib import Path
 from bulkgen.commands.files import never_run_error, require_job_files
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.session import Session, open_session
+from bulkgen.config.documents import describe_literal_path
 from bulkgen.config.job_files import require_variables_to_plan
 from bulkgen.config.settings import JobConfig
+from bulkgen.config.variables import list_names
+from bulkgen.errors import JobError
 from bulkgen.io.formats import detect_format
 from bulkgen.io.sources import is_rereadable
-from bulkgen.io.storage import is_remote
+from bulkgen.io.storage import get_storage, is_remote
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials, find_proxy, load_credentials
 from bulkgen.providers.profiles import build_url
@@ -47,6 +50,7 @@ def load_job_credentials(config: JobConfig) -> list[Credentials]:
     This also raises JobError for an unreadable input or a bad proxy, which can be found before taking the lock.
     """
     require_readable_input(config)
+    _reject_literal_remote_output(config.files.literal_output)
     endpoints = all_endpoint_configs(config)
     for endpoint in endpoints:
         find_proxy(build_url(endpoint.profile, ""))
@@ -108,3 +112,15 @@ def save_send_result(journal: Journal, run: Run, result: SendResult, now: float,
     run.stop_message = result.stop.message if result.stop else None
     run.budget_renews_at = next_period_start(budget_per, now) if run.stopped == "budget" else None
     journal.save_run(run)
+
+
+def _reject_literal_remote_output(url: str) -> None:
+    """Raise JobError if version 0.2.0, which expanded nothing, wrote to this URL. Loading has checked local paths."""
+    if not (is_remote(url) and list_names(url)):
+        return
+    try:
+        exists = bool(get_storage(url).read_end(1))
+    except JobError:
+        return  # The text is no valid URL, as when the variable is in the bucket's name.
+    if exists:
+        raise JobError(describe_literal_path("output", url))

@@ -93,6 +93,8 @@ def parse_settings(values: Json, folder: Path) -> Json:
             settings[name] = normalize_value(make_json_safe(settings[name]))
     if (output := try_expand(settings.get("output", ""))).endswith(("/", os.sep)):
         raise JobError(f"output must name a file, such as {output}answers.parquet.")
+    if "output" in settings:
+        settings["literal_output"] = settings["output"]
     for name in ("input", "output", "journal", "schema"):
         if isinstance(settings.get(name), str):
             settings[name] = _expand_path(settings[name], name, folder)
@@ -126,6 +128,11 @@ def default_journal_path(output: str, folder: Path) -> str:
     return str(folder / f"{Path(output).name}.{url_hash}.journal")
 
 
+def describe_literal_path(setting: str, path: str) -> str:
+    """Return the error message for a setting with a variable, whose unexpanded text names a file that exists."""
+    return f"{setting} names a variable, but {path} exists. Write $${{ for each ${{ to keep using it, or move it away."
+
+
 def _expand_path(text: str, setting: str, folder: Path) -> str:
     """Expand the variables in a path, and resolve it against `folder`."""
     literal = resolve_job_path(text, folder)
@@ -134,8 +141,7 @@ def _expand_path(text: str, setting: str, folder: Path) -> str:
     # Version 0.2.0 took such a path literally. To use another file in its place could mean paying for the job again.
     for path in (literal, default_journal_path(literal, folder)):
         if os.path.lexists(path):
-            problem = f"{setting} names a variable, but {path} exists. To keep using it, write $${{ for each ${{."
-            return Unexpanded.because(text, f"{problem} Otherwise move it away.")
+            return Unexpanded.because(text, describe_literal_path(setting, path))
     name = try_expand(text, setting)
     return name if isinstance(name, Unexpanded) else resolve_job_path(name, folder)
 

@@ -100,6 +100,8 @@ class FileConfig:
     input: str = _setting(parsers.parse_path, "PATH", "File, folder or glob to read; - is stdin.", "")
     output: str = _setting(parsers.parse_path, "PATH", "Parquet file to write.", "")
     journal: str = _setting(parsers.parse_path, "PATH", "Journal file, which stores every request and reply.", "")
+    # This is `output` as it was written, before any variable in it was expanded.
+    literal_output: str = field(default="", compare=False)
     # From Python, a list of dicts or a table can take the place of the input file.
     rows: Any = field(default=None, repr=False, compare=False)
     # Templates may include the files under this folder.

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from provider import API_KEY
+from provider import API_KEY, MockError
 from workspace import MODEL, prompt_rows
 
 import bulkgen
@@ -112,7 +112,7 @@ def test_a_path_that_really_holds_a_reference_is_not_abandoned(ws, provider, los
     ws.job(prompt_rows(1), output="$${REGION}.parquet")
     ws.run()
     (ws.folder / f"${{REGION}}.parquet{lost}").unlink()
-    assert "write $${" in ws.refusal(output="${REGION}.parquet")
+    assert "Write $${" in ws.refusal(output="${REGION}.parquet")
     assert ws.run().ok == len(provider.requests) == 1
 
 
@@ -171,3 +171,37 @@ def test_a_call_keeps_the_constructor_s_key_file_only_for_its_server(monkeypatch
     assert merge_options(defaults, {"base_url": "http://127.0.0.1:8/v2"})["api_key_file"] == "key"
     assert merge_options(defaults, {"base_url": "${SECOND}"})["api_key_file"] is None
     assert "api_key_file" not in merge_options(defaults, {"api_key_env": "REGION"})
+
+
+def test_a_remote_output_that_really_holds_a_reference_is_not_abandoned(ws, bucket):
+    ws.job(prompt_rows(1), output=bucket.url("${REGION}.parquet"))
+    assert ws.run().ok == 1 and bucket.read("north.parquet")
+    bucket.store.put("${REGION}.parquet", bucket.read("north.parquet"))
+    assert "Write $${" in ws.refusal()
+
+
+def test_fill_needs_the_input_s_variable_and_not_the_model_s(ws):
+    ws.write("in.csv", "id,prompt,body\na,fern,\n")
+    ws.job(input="in.csv", fill={"body": "{{ content }}"})
+    ws.run()
+    assert "fern" in ws.fill(model="${ABSENT}", base_url="${ABSENT}")
+    with pytest.raises(bulkgen.JobError, match="input needs ABSENT"):
+        ws.fill(input="${ABSENT}/in.csv")
+
+
+def test_a_batch_uses_the_key_file(ws, batches, monkeypatch):
+    ws.write("key", API_KEY)
+    monkeypatch.delenv(f"{batches.name.upper()}_API_KEY")
+    ws.batch_job(prompt_rows(2), api_key_file="key")
+    assert ws.run().ok == 2
+
+
+def test_a_token_in_a_url_s_variable_is_stored_nowhere(ws, provider, monkeypatch):
+    token = "9c41e07ab35d28f6e1"
+    monkeypatch.setenv("SERVER", f"{provider.url}?token={token}")
+    provider.script = lambda request: MockError(400, None, f"Bad {token}")
+    ws.job(prompt_rows(1))
+    ws.run(base_url="${SERVER}")
+    assert ws.column("error_message") == ["Bad [key]"]
+    assert ws.load(base_url="${SERVER}").invocation.flags == ("--base-url '${SERVER}'",)
+    assert not any(token.encode() in path.read_bytes() for path in ws.folder.iterdir())

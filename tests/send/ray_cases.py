@@ -76,14 +76,17 @@ def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, 
     assert not [path for path in logs.rglob("*") if path.is_file() and API_KEY.encode() in path.read_bytes()]
 
 
-def test_a_key_that_only_the_driver_has_is_redacted_on_actors(ws, provider, cluster, monkeypatch):
+@pytest.mark.parametrize("source", [{"api_key_env": "SHOP_KEY"}, {"api_key_file": "${SHOP_FOLDER}/key.txt"}])
+def test_a_key_that_only_the_driver_has_is_redacted_on_actors(ws, provider, cluster, monkeypatch, source):
     key = "shop-4e7a19c0b2d8"
-    monkeypatch.setenv("SHOP_KEY", key)
+    monkeypatch.setenv("SHOP_FOLDER", str(ws.folder))
+    if "api_key_env" in source:
+        monkeypatch.setenv("SHOP_KEY", key)
     ws.write("key.txt", key)
     ws.write("shop.py", LEAKING_TOOL)
     replies = {1: MockAnswer(tool_calls=[make_tool_call("c", "count", "{}")]), 2: MockAnswer(f"It is {key}.")}
     provider.script = lambda request: replies.get(request.occurrence, MockError(400, "denied", key))
-    ws.job(prompt_rows(1), api_key_env="SHOP_KEY", tools=["shop.py:count"], check="shop.py:check")
+    ws.job(prompt_rows(1), tools=["shop.py:count"], check="shop.py:check", **source)
     ws.cli("run", "job.toml", "--ray", cluster[0].address, code=3)
     assert [message["content"].count("[key]") for message in provider.requests[2].messages[2:]] == [1, 1, 1]
     assert key not in str(ws.open_job().show("q0"))

@@ -271,6 +271,7 @@ class _Publisher:
     def _prepare_sessions(self) -> None:
         """Make the sessions what they would be if the next command had opened them itself."""
         for session in self._job.sessions:
+            session.journal.drop_temporary_tables()
             session.reload_output()
             record_unwritten_answers(session.journal, self._context.clock.wall())
 

@@ -69,11 +69,7 @@ class FilledCells:
     def stage(self, key: str, base_id: str, cells: list[FilledCell]) -> None:
         """Stage new records for a row."""
         if not self._has_changes:
-            # With [publish], the run and then `fill` stage their changes on the same connection.
-            self._db.execute(
-                "CREATE TEMP TABLE IF NOT EXISTS staged_fills (product, key, cells, PRIMARY KEY (product, key))"
-            )
-            self._db.execute("DELETE FROM staged_fills")
+            self._db.execute("CREATE TEMP TABLE staged_fills (product, key, cells, PRIMARY KEY (product, key))")
             self._has_changes = True
         self._db.execute("REPLACE INTO staged_fills VALUES (?, ?, ?)", (base_id, key, encode_json(cells)))
 

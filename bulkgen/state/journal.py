@@ -1,7 +1,7 @@
 """An open journal, with its transactions and access to single records."""
 
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -66,11 +66,17 @@ class Journal:
     @contextmanager
     def temporary_tables(self) -> Iterator[None]:
         """Drop the temporary tables that the block has created, so that another plan can be built afterwards."""
-        query = "SELECT name FROM sqlite_temp_master WHERE type = 'table'"
-        existing = set(self.db.execute(query))
+        existing = self._list_temporary_tables()
         yield
-        for (name,) in set(self.db.execute(query)) - existing:
+        self.drop_temporary_tables(keep=existing)
+
+    def drop_temporary_tables(self, keep: Collection[str] = ()) -> None:
+        """Drop the tables that a command has left on this connection, so that another command can create its own."""
+        for name in self._list_temporary_tables().difference(keep):
             self.db.execute(f"DROP TABLE temp.{name}")
+
+    def _list_temporary_tables(self) -> set[str]:
+        return {name for (name,) in self.db.execute("SELECT name FROM sqlite_temp_master WHERE type = 'table'")}
 
     def require_file_present(self) -> None:
         """Raise RunError if the journal's file has been deleted or moved since it was opened."""

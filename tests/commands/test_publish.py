@@ -319,3 +319,12 @@ def test_the_report_after_a_mistake_in_the_job_still_counts_the_rows_of_a_step_w
         ws.open_job().run()
     expected = ws.open_job("out.parquet").report("expected.html").read_text()
     assert re.findall(r">\d+<", (ws.folder / "page.html").read_text()) == re.findall(r">\d+<", expected)
+
+
+def test_a_variable_in_a_name_is_needed_only_to_run(ws, write_job, monkeypatch):
+    write_job(publish={"export": "${EXPORT_FOLDER}/all.csv"})
+    assert ws.plan().to_send
+    assert "EXPORT_FOLDER" in ws.refusal()
+    monkeypatch.setenv("EXPORT_FOLDER", "exports")
+    ws.run()
+    assert len(ws.table("exports/all.csv")) == 3

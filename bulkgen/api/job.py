@@ -184,12 +184,12 @@ class Job:
                 from bulkgen.commands.steps.tables import with_tables
 
                 with (
-                    record_errors(lambda: config, "cancel", context.clock),
+                    record_errors(lambda: config, "cancel", context),
                     open_steps_to_amend(config, context) as sessions,
                 ):
                     return with_tables(cancel_steps(sessions, forget=forget), sessions)
             with (
-                record_errors(lambda: config, "cancel", context.clock),
+                record_errors(lambda: config, "cancel", context),
                 open_session_to_amend(config, context) as session,
             ):
                 return _with_output_table(cancel_batches(session, config, forget=forget), config, session)
@@ -565,7 +565,7 @@ class Job:
 
         # A mistake in the job is recorded in its journal too, so that `status` shows why the last run did nothing.
         try:
-            with record_errors(lambda: load_paths(self._target, options, self._folder), name, context.clock):
+            with record_errors(lambda: load_paths(self._target, options, self._folder), name, context):
                 config = self._load_config(options)
                 for key, url in config.connection.notify.items():
                     expand_webhook_url(key, url)  # A URL that cannot work must not wait for a failure to show.

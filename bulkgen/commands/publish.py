@@ -71,7 +71,7 @@ def run_and_publish(config: JobConfig, context: RunContext, command: str, retry:
     """Do the three stages of `[publish]`. Raise PublishError at the end if any file could not be written."""
     open_job = _open_steps if config.steps else _open_single_job
     try:
-        with record_errors(lambda: config, command, context.clock):
+        with record_errors(lambda: config, command, context):
             require_expanded(config.publishing.publish)
         with open_job(config, context, command, retry) as job:
             publisher = _Publisher(job, config, context)

@@ -8,18 +8,22 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from bulkgen.cancellation import never_cancelled
 from bulkgen.commands.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.sources import is_rereadable
+from bulkgen.io.storage import get_storage
 from bulkgen.output.chain import ChainedOutput
 from bulkgen.output.locations import find_journal
 from bulkgen.plan.fingerprint import Fingerprint, digest_input
 from bulkgen.plan.guard import find_refusal
 from bulkgen.plan.planner import build_plan
 from bulkgen.plan.prepare import prepare_job
+from bulkgen.records import JobState
 from bulkgen.state.database import has_journal, open_second_connection, open_to_read
 from bulkgen.state.journal import Journal
+from bulkgen.state.journal_copy import DamagedCopyError, JournalCopy, peek_at_copy
 
 MAX_REFUSED_INPUTS = 20
 
@@ -56,10 +60,16 @@ def require_accepted_input(
 
 def _was_refused(output: ChainedOutput, input_digest: str) -> bool:
     journal_path = Path(find_journal(output.name, output.manifest))
+    job_state = JobState()
     if has_journal(journal_path):
         with suppress(RunError), open_to_read(journal_path, lambda _: None) as journal:
-            return input_digest in journal.state().refused_inputs
-    return False
+            job_state = journal.state()
+    header = peek_at_copy(output.name)
+    if header and header.generation > job_state.shared_copy.generation:
+        copy = JournalCopy(output.name, get_storage(output.name))
+        with suppress(DamagedCopyError), copy.download(never_cancelled) as journal:
+            job_state = journal.state()
+    return input_digest in job_state.refused_inputs
 
 
 def _predict_refusal(session: Session, config: JobConfig) -> str | None:

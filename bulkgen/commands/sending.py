@@ -33,7 +33,7 @@ def open_session_to_send(
     config: JobConfig, context: RunContext, command: str
 ) -> Iterator[tuple[Session, list[Credentials]]]:
     """Load the credentials and open the session. An error in either, or in the block, is recorded in the journal."""
-    with record_errors(lambda: config, command, context.clock):
+    with record_errors(lambda: config, command, context):
         if command == "retry":
             require_job_files(config.files)
         credentials = load_job_credentials(config)

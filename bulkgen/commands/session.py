@@ -95,7 +95,7 @@ class Session:
 def open_session(config: JobConfig, context: RunContext) -> Iterator[Session]:
     """Take the job's lock and open its journal, creating, migrating or restoring the journal as needed."""
     validate_locations(config)
-    with _open_locked(JobFiles.from_config(config), config.files.lease, context) as session:
+    with open_locked(JobFiles.from_config(config), config.files.lease, context) as session:
         yield session
 
 
@@ -105,7 +105,7 @@ def open_session_to_amend(job: JobConfig | str, context: RunContext) -> Iterator
     with get_storage(_output_name(job)).fetch() as output_path:
         files = locate_files(job, output_path, read_manifest(output_path))
     config = job if isinstance(job, JobConfig) else JobConfig()
-    with _open_locked(files, config.files.lease, context) as session:
+    with open_locked(files, config.files.lease, context) as session:
         record_unwritten_answers(session.journal, context.clock.wall())
         yield session
 
@@ -172,7 +172,8 @@ def load_schema(template: RequestTemplate | None) -> Schema | None:
 
 
 @contextmanager
-def _open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterator[Session]:
+def open_locked(files: JobFiles, lease_s: float, context: RunContext) -> Iterator[Session]:
+    """Take the output's lock, and open these files to write."""
     storage = get_storage(files.output)
     with (
         storage.lock(lease_s, context.interrupts.raise_if_interrupted),

@@ -1,5 +1,6 @@
 """Finds the files that an output's manifest names."""
 
+import os
 from pathlib import Path
 
 from bulkgen.config.documents import default_journal_path
@@ -19,4 +20,6 @@ def find_journal(output: str, manifest: Manifest | None) -> str:
     default = default_journal_path(output, Path())
     if manifest is None or Path(default).exists():
         return default
-    return resolve_against_output(output, manifest.journal)
+    journal = resolve_against_output(output, manifest.journal)
+    # A remote output names a path on the machine that wrote it.
+    return default if is_remote(output) and not os.access(journal, os.R_OK) else journal

@@ -198,3 +198,32 @@ def test_a_glob_does_not_read_the_copy(ws, bucket, machine):
     machine().run()
     with S3Storage(bucket.url("out.*")).fetch() as pattern:
         assert not list(pattern.parent.glob("*.zst"))
+
+
+@pytest.mark.parametrize("keys", [{}, {"steps": STEPS}], ids=["single", "steps"])
+def test_a_refusal_reaches_the_copy_whenever_it_comes(ws, machine, keys):
+    ws.input(prompt_rows(120))
+    machine(keys=keys).run()
+    ws.input([row | {"prompt": f"new {row['id']}"} for row in prompt_rows(120)])
+    for mistake in ({}, {"input": ws.at("gone.jsonl")}, {"modle": "m"}):
+        with pytest.raises(JobError):
+            machine(keys=keys | mistake).run()
+    assert sorted(run.exit_code for run in machine(keys=keys).runs()) == [0, 2, 2, 2]
+
+
+def test_an_output_s_url_is_enough_when_its_journal_was_on_another_machine(ws, bucket, machine, monkeypatch):
+    monkeypatch.chdir(ws.folder)
+    machine("a").run()
+    shutil.rmtree(ws.folder / "a")
+    journal = ws.open_job(bucket.output).prune().journal
+    assert not (ws.folder / "a").exists() and journal.endswith(".journal")
+
+
+def test_an_open_batch_is_collected_by_another_container(ws, batches, bucket):
+    ws.batch_job(prompt_rows(3), output=bucket.output)
+    batches.keeps_batches_open = True
+    assert ws.run(wait=0).stopped == "batch"
+    ws.lose_journal()
+    batches.process_batches(ending="completed")
+    assert ws.run().ok == 3
+    assert (batches.sizes, len(ws.ledger()), ws.warnings) == ([3], 3, "")

@@ -263,6 +263,33 @@ def test_signals_end_a_stalled_transfer(ws, bucket, relay, method):
     assert "Traceback" not in run.stderr.read()
 
 
+def test_a_signal_leaves_a_copy_of_the_journal_and_a_kill_during_its_upload_loses_no_answer(
+    ws, provider, bucket, relay
+):
+    def kill_during_upload(method, path):
+        if method == "PUT" and path.endswith(".journal.zst"):
+            run.kill()
+            return REFUSE
+        return None
+
+    gate = threading.Event()
+    provider.script = lambda request: MockAnswer(gate=gate)
+    upload_input(bucket, prompt_rows(200))
+    run = ws.start("run", container_job(ws, "a", bucket, concurrency=1))
+    wait_for(lambda: provider.requests)
+    run.send_signal(signal.SIGTERM)
+    gate.set()
+    assert run.wait(60) == 143
+    relay.script = kill_during_upload
+    run = ws.start("run", container_job(ws, "b", bucket, lease=2))
+    assert run.wait(60) == -9
+    relay.script = lambda *request: None
+    job = ws.open_job(container_job(ws, "c", bucket))
+    assert job.run().requests == 0
+    assert {run.command for run in job.runs() if run.exit_code == 143} == {"run"}
+    assert job.status().requests == len(provider.requests) == 200
+
+
 @pytest.mark.parametrize(
     "name, mistype",
     [

@@ -51,7 +51,7 @@ def open_steps_to_send(
     An error in either, or in the block, is recorded in the journals.
     """
     never_run = JobError(f"No step of {config.files.output} has an output yet. Run the job first.")
-    with record_errors(lambda: config, command, context.clock):
+    with record_errors(lambda: config, command, context):
         if command == "retry" and not any(has_job_files(step.files) for step in config.steps.values()):
             raise never_run
         require_readable_input(config)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import zstandard
+from judges import WriterAndJudge, judge_table
 from workspace import PRICES, prompt_rows
 
 from bulkgen import BulkgenError, JobError
@@ -227,3 +228,34 @@ def test_an_open_batch_is_collected_by_another_container(ws, batches, bucket):
     batches.process_batches(ending="completed")
     assert ws.run().ok == 3
     assert (batches.sizes, len(ws.ledger()), ws.warnings) == ([3], 3, "")
+
+
+@pytest.mark.parametrize("keys", [{"judge": judge_table()}, {"steps": STEPS}], ids=["judge", "steps"])
+def test_verdicts_repairs_and_steps_survive_a_merge(provider, bucket, machine, keys):
+    if "judge" in keys:
+        WriterAndJudge(provider).boasts = {"topic 2 #1"}
+    machine("a", keys, limit=1).run()
+    run_without_uploads(machine("a", keys))
+    machine("b", keys, limit=0).run()
+    assert machine("a", keys).run().ok == 4
+    assert machine(keys=keys).status().requests == len(provider.requests) == (10 if "judge" in keys else 8)
+    assert "magic" not in str(bucket.column("content" if "judge" in keys else "short"))
+
+
+@pytest.mark.usefixtures("numbered")
+def test_the_replacement_of_a_rejected_text_survives_a_merge(ws, provider, bucket, machine):
+    ws.job(output=bucket.output, review="optional", limits={"patience": 0.01})
+    ws.run()
+    ws.decide(q0="reject")
+    run_without_uploads(ws.open_job())
+    machine("b", {"review": "optional"}, limit=0).run()
+    assert ws.run().requests == 0
+    assert bucket.column("content")[0] == "topic 0 #2"
+
+
+def test_a_copy_that_may_not_be_read_is_not_replaced(ws, bucket, machine):
+    machine(limit=1).run()
+    before = bucket.read(COPY)
+    with mock.patch.object(S3Storage, "read_start", side_effect=JobError("Access is denied.")):
+        assert machine().run().requests == 3
+    assert "Access is denied" in ws.warnings and bucket.read(COPY) == before

@@ -5,6 +5,7 @@ for 0.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -400,6 +401,7 @@ def _print_summary(console: Console, summary: Summary) -> None:
     if console.as_json:
         console.print_json(summary)
     elif summary.exit_code or not console.quiet:
-        printing.print_summary(console.stdout, summary)
+        # Unless the command is quiet, each published file has been announced already.
+        printing.print_summary(console.stdout, summary if console.quiet else replace(summary, published=None))
     if summary.stopped:
         console.print_stop(summary.stopped, summary.stop_message)

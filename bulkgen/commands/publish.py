@@ -191,6 +191,12 @@ def _require_separate_files(config: JobConfig) -> None:
         raise JobError(f"{folder} lies in the input folder, and would be read as input. Choose another place.")
 
 
+def _describe_error(error: BulkgenError | OSError) -> str:
+    if isinstance(error, FileExistsError):
+        return f"{error.filename} is not a folder."
+    return f"{error.strerror or error}." if isinstance(error, OSError) else str(error)
+
+
 class _Publisher:
     """The three stages of one run."""
 
@@ -229,10 +235,17 @@ class _Publisher:
 
         if "fill" not in published:
             self._warn_of_old_import_file(decisions)
+        if "review" in published and result.waiting and result.next_step and not (result.errors or result.pending):
+            result = replace(result, next_step=self._suggest_review())
         result = add_exit_status(replace(result, published=published), None, None, self._context)
         if result.stopped != summary.stopped and not self.failure:
             self._record_ending(result.exit_code, result.stop_message)
         return result.with_source(summary)
+
+    def _suggest_review(self) -> str:
+        folder = self._paths.get("decisions")
+        destination = f"put the decisions into {folder}" if folder else "apply the decisions"
+        return f"Have an editor go through {self._paths['review']}, and {destination}."
 
     def _validate_names(self) -> None:
         """Raise JobError for a name that its command would refuse."""
@@ -304,9 +317,8 @@ class _Publisher:
             except LockedError:
                 raise
             except (BulkgenError, OSError) as error:
-                reason = f"{error.strerror or error}." if isinstance(error, OSError) else error
                 earlier = self.failure or "The answers are safe in the output, and the next run writes the files again."
-                self.failure = f"Cannot write {file}: {reason} {earlier}"
+                self.failure = f"Cannot write {file}: {_describe_error(error)} {earlier}"
                 self._record_ending(RunError.exit_code, self.failure)
         return published
 

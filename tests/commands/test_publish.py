@@ -328,3 +328,8 @@ def test_a_variable_in_a_name_is_needed_only_to_run(ws, write_job, monkeypatch):
     monkeypatch.setenv("EXPORT_FOLDER", "exports")
     ws.run()
     assert len(ws.table("exports/all.csv")) == 3
+
+
+def test_the_next_step_points_to_the_published_sheet(ws):
+    write_single_job(ws, review="required")
+    assert ws.at("drafts.csv") in ws.run().next_step

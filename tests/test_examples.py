@@ -1,6 +1,7 @@
 """The jobs in jobs/, run from a copy that points them at a test server."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -21,6 +22,10 @@ def checkout(ws, provider):
     for job in folder.glob("jobs/*.toml"):
         job.write_text(f'base_url = "{provider.url}"\n{job.read_text()}')
     return folder
+
+
+def webhook_variables(webhook):
+    return {"HEARTBEAT_URL": webhook.table["on_success"], "CHAT_WEBHOOK_URL": webhook.table["on_failure"]}
 
 
 def test_the_catalogue_and_its_translation(ws, checkout):
@@ -106,18 +111,49 @@ def test_the_stock_tool(ws, provider, checkout):
     assert answers < set((checkout / "sample_data/stock.csv").read_text().splitlines())
 
 
-def test_the_crontab_line_runs_as_cron_would_run_it(ws, checkout):
-    ws.write(".config/bulkgen.env", f"SYNTIC_API_KEY={API_KEY}\n")
+@pytest.mark.parametrize("scheduler", ["cron", "systemd"])
+def test_the_nightly_job_runs_as_its_scheduler_would_run_it(ws, checkout, webhook, scheduler):
+    variables = {"SYNTIC_API_KEY": API_KEY} | webhook_variables(webhook)
     (checkout / ".venv").symlink_to(COMMAND.parent.parent)
-    line = (checkout / "jobs/nightly.crontab").read_text().splitlines()[-1]
-    assert "%" not in line, "cron would turn it into a newline"
-    bare = {"HOME": str(ws.folder), "PATH": "/usr/bin:/bin"}
-    command = ["/bin/sh", "-c", line.split(None, 5)[5]]
+    environment = {"HOME": str(ws.folder), "PATH": "/usr/bin:/bin"}
+    if scheduler == "cron":
+        ws.write(".config/bulkgen.env", "".join(f"{name}='{value}'\n" for name, value in variables.items()))
+        line = (checkout / "jobs/nightly.crontab").read_text().splitlines()[-1]
+        assert "%" not in line, "cron would turn it into a newline"
+        command = ["/bin/sh", "-c", line.split(None, 5)[5]]
+    else:
+        environment |= variables
+        line = re.search(r"^ExecStart=(.*)", (checkout / "jobs/nightly.service").read_text(), re.M)[1]
+        command = [word.replace("%h", str(ws.folder)) for word in line.split()]
     done = subprocess.run(
-        command, env=bare, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
+        command, env=environment, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
-    assert ws.column("status", checkout / "out/nightly.parquet").count("ok") == 196
+    assert webhook.take("on_success")["ok"] == len(ws.table(checkout / "out/nightly/import.csv")) == 196
+
+
+def test_the_container_job_takes_decisions_that_another_machine_applied(ws, checkout, webhook, bucket, monkeypatch):
+    dockerfile = (checkout / "jobs/Dockerfile").read_text()
+    job, name = re.search(r"^COPY (jobs/\S+) (\S+)", dockerfile, re.M).groups()
+    shutil.copy(checkout / job, ws.folder / name)
+    bucket.store.put("shop/shop.csv", (checkout / "sample_data/shop.csv").read_bytes())
+    monkeypatch.setenv("SHOP_URL", bucket.url("shop"))
+    variables = webhook_variables(webhook) | {"KEY_FILE": str(ws.write("syntic.key", API_KEY))}
+
+    def run_container(state_folder):
+        arguments = json.loads(re.search(r"^CMD (.*)", dockerfile, re.M)[1])
+        done = ws.cli(*arguments, env=os.environ | variables | {"STATE_DIR": ws.at(state_folder)})
+        assert done.stdout + done.stderr == ""
+        return webhook.take("on_success")
+
+    assert run_container("monday")["waiting"] == 6 and b"</html>" in bucket.read("shop/review.html")
+    editor = ws.open_job(checkout / job)
+    editor.review("sheet.csv")
+    line = ws.table("sheet.csv")[0]
+    ws.write("sheet.csv", f"id,content,decision,seen\n{line['id']},Waxed and warm.,,{line['seen']}\n")
+    editor.apply("sheet.csv")
+    assert run_container("tuesday")["ok"] == 1 and b"<p>Waxed and warm.</p>" in bucket.read("shop/import.csv")
+    assert len(ws.provider.requests) == 6
 
 
 def test_the_readme_s_example(ws, provider, checkout):

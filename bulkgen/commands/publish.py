@@ -244,7 +244,7 @@ class _Publisher:
 
     def _suggest_review(self) -> str:
         folder = self._paths.get("decisions")
-        destination = f"put the decisions into {folder}" if folder else "apply the decisions"
+        destination = f"put their file into the folder {folder}" if folder else "apply the decisions"
         return f"Have an editor go through {self._paths['review']}, and {destination}."
 
     def _validate_names(self) -> None:
@@ -311,7 +311,8 @@ class _Publisher:
                 writers[key](file)
                 published[key] = file
             except UnappliedDecisionsError as error:
-                self._context.observer.warn(str(error))
+                # No new text reaches an editor until someone deals with the sheet.
+                self._context.observer.alert(str(error))
             except StoppedEarlyError:
                 break
             except LockedError:

@@ -333,3 +333,11 @@ def test_a_variable_in_a_name_is_needed_only_to_run(ws, write_job, monkeypatch):
 def test_the_next_step_points_to_the_published_sheet(ws):
     write_single_job(ws, review="required")
     assert ws.at("drafts.csv") in ws.run().next_step
+
+
+def test_a_sheet_that_was_edited_in_place_is_kept_with_a_warning_even_in_a_quiet_run(ws):
+    write_single_job(ws)
+    ws.run()
+    line = ws.table("drafts.csv")[0]
+    sheet = ws.write("drafts.csv", f"id,content,decision,seen\n{line['id']},Our own text,,{line['seen']}\n")
+    assert "drafts.csv" in ws.cli("run", "job.toml", "--quiet").stderr and "Our own text" in sheet.read_text()

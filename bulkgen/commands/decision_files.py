@@ -8,15 +8,20 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+import msgspec
+
 from bulkgen.commands.apply import DecidedTexts, validate_apply
-from bulkgen.errors import JobError
-from bulkgen.io.storage import file_digest
+from bulkgen.errors import BulkgenError, JobError
+from bulkgen.io.storage import file_digest, get_storage
 from bulkgen.results import DECISION_KINDS, ApplyResult, DecisionFile
 from bulkgen.runtime import Observer, StoppedEarlyError
 from bulkgen.state.journal import Journal
 from bulkgen.text import format_count, shorten
 
 APPLIED_FOLDER = "applied"
+# A file that stays is applied again after the newer files that overruled it have been moved. This maps its digest to
+# the texts that they decided on. It is kept in the folder, because the file that stays can outlive the journal.
+OVERRULED_FILE = ".overruled.json"
 # These are hidden files, the lock files of spreadsheets, and the files that Windows hides by an attribute.
 IGNORED_PREFIXES = (".", "~$")
 IGNORED_NAMES = ("thumbs.db", "desktop.ini")
@@ -38,20 +43,50 @@ def apply_folder(
         return [DecisionFile(file=str(folder), problem=problem)]
 
     decided: DecidedTexts = set()
+    overruled_before = _read_overruled(folder)
+    overruled: dict[str, DecidedTexts] = {}
     results: list[tuple[Path, str | None, ApplyResult | Exception]] = []
     try:
         for path in paths:
             digest = file_digest(path)
+            decided |= overruled_before.get(digest or "", set())
+            decided_by_newer_files = set(decided)
             try:
                 validate_apply(str(path))
-                results.append((path, digest, apply(str(path), decided)))
+                result = apply(str(path), decided)
+                results.append((path, digest, result))
+                if digest and decided_by_newer_files and result.invalid and result.outdated:
+                    overruled[digest] = decided_by_newer_files
             except (JobError, OSError) as error:
                 results.append((path, digest, error))
     except StoppedEarlyError:
         # The run records the signal. Every file stays, so that the newest decision wins the next time too.
         return []
+    digests = {digest for _, digest, _ in results}
+    overruled = {digest: texts for digest, texts in overruled_before.items() if digest in digests} | overruled
+    if overruled != overruled_before:
+        _write_overruled(folder, overruled, observer)
     # The oldest is moved first, so that a kill cannot leave it to be applied without the files that overrule it.
     return [_finish_file(path, digest, result, journal, observer) for path, digest, result in reversed(results)]
+
+
+def _read_overruled(folder: Path) -> dict[str, DecidedTexts]:
+    try:
+        return msgspec.json.decode((folder / OVERRULED_FILE).read_bytes(), type=dict[str, DecidedTexts])
+    except (OSError, msgspec.DecodeError, UnicodeError):
+        return {}
+
+
+def _write_overruled(folder: Path, overruled: dict[str, DecidedTexts], observer: Observer) -> None:
+    path = folder / OVERRULED_FILE
+    try:
+        if overruled:
+            with get_storage(str(path)).replace() as temporary:
+                temporary.write_bytes(msgspec.json.encode(overruled))
+        else:
+            path.unlink()
+    except (BulkgenError, OSError) as error:
+        observer.alert(f"Cannot write {path}, so a file that stays may overrule a newer one in the next run. {error}")
 
 
 def _list_newest_first(folder: Path) -> list[Path]:

@@ -30,6 +30,7 @@ OPTIONAL_FIELDS: Json = {
     "budget": None,
     "fits_budget": None,
     "pack": None,
+    "also_exceeds_max_failed": False,
     "applied": None,
     "published": None,
     **dict.fromkeys(("gold", "differences", "right", "accuracy", "accuracy_low", "accuracy_high", "confusions")),
@@ -137,6 +138,8 @@ class Summary(Overview, TableResult):
     stopped: str | None = None
     stop_message: str | None = None
     exit_code: int = 0
+    # This is set if the exit code would be 3 but for a wait for a batch. With steps, it is set in the step's summary.
+    also_exceeds_max_failed: bool = False
     seconds: float | None = None
     pace: dict[str, float | str | None] = field(default_factory=dict)
     # With `[publish]`, these are the editors' files, oldest first, and the path of each file that was written, by key.
@@ -504,7 +507,7 @@ def format_ending(run: RunInfo) -> str:
     """Describe how a run went wrong, in words that complete "The last run ..."."""
     if run.stopped == "batch" and run.exit_code is not None:
         return "left batches open"
-    endings = {None: "was cut off", 1: "failed", 2: "was refused", EXIT_FAILED_ROWS: "left failed rows"}
+    endings = {None: "was cut off", 1: "failed", 2: "was refused", EXIT_FAILED_ROWS: "left problems"}
     return endings.get(run.exit_code, "stopped early")
 
 

@@ -84,10 +84,21 @@ def run_and_notify(run: Callable[[], Summary], urls: Mapping[str, str], target: 
 
 
 def _notify_of_summary(summary: Summary, urls: Mapping[str, str], target: str, context: RunContext) -> None:
-    only_waits = summary.stopped == "batch" and summary.exit_code != PublishError.exit_code
+    only_waits = summary.stopped == "batch" and not (
+        summary.exit_code == PublishError.exit_code or _has_unapplied_file(summary) or _has_too_many_failed(summary)
+    )
     key = ON_SUCCESS if summary.exit_code == 0 or only_waits else ON_FAILURE
     notice = {"text": describe_summary(summary, target)} | {name: getattr(summary, name) for name in SUMMARY_FIELDS}
     _send(notice, urls, key, context)
+
+
+def _has_unapplied_file(summary: Summary) -> bool:
+    return any(file.problem for file in summary.applied or ())
+
+
+def _has_too_many_failed(summary: Summary) -> bool:
+    parts = summary.steps.values() or [summary]
+    return any(part.exit_code == EXIT_FAILED_ROWS or part.also_exceeds_max_failed for part in parts)
 
 
 def notify_of_error(error: BaseException, urls: Mapping[str, str], target: str, context: RunContext) -> None:
@@ -99,7 +110,7 @@ def notify_of_error(error: BaseException, urls: Mapping[str, str], target: str, 
     else:
         event, advice = next(ending for kind, ending in ENDING_BY_ERROR.items() if isinstance(error, kind))
         fields["exit_code"] = error.exit_code if isinstance(error, BulkgenError) else BulkgenError.exit_code
-    _send({"text": f"{name_job(target)} {event}. {advice}"} | fields, urls, ON_FAILURE, context)
+    _send({"text": f"{name_job(target)} {event}. {advice}"} | fields, urls, ON_FAILURE, context, error)
 
 
 def describe_summary(summary: Summary, target: str) -> str:
@@ -119,14 +130,14 @@ def _describe_ending(summary: Summary) -> tuple[str, str]:
         return "could not write all of its files", advice
     event, advice = ENDING_BY_STOP_REASON[summary.stopped] if summary.stopped else ("finished", "")
     # A wait for a batch needs no action, so it must not hide something that does.
-    if summary.stopped in (None, "batch") and any(file.problem for file in summary.applied or ()):
+    if summary.stopped in (None, "batch") and _has_unapplied_file(summary):
         advice = "Correct or remove the files that are still in its folder of decisions."
         return f"{event}, but could not apply all the editors' decisions", advice
+    if summary.stopped in (None, "batch") and _has_too_many_failed(summary):
+        advice = "Its report says why they failed, and the retry command sends them again."
+        return f"{event}, and has failed rows" if summary.stopped else "finished with failed rows", advice
     if summary.stopped:
         return event, advice
-    if summary.exit_code == EXIT_FAILED_ROWS:
-        advice = "Its report says why they failed, and the retry command sends them again."
-        return "finished with failed rows", advice
     if summary.waiting:
         return event, "Have an editor review the waiting texts."
     if summary.failed:
@@ -145,11 +156,15 @@ def name_job(target: str) -> str:
     return f"The bulkgen job {stem}{'-' if stem.lower().endswith('www') else '.'}toml"
 
 
-def _send(notice: Json, urls: Mapping[str, str], key: str, context: RunContext) -> None:
+def _send(
+    notice: Json, urls: Mapping[str, str], key: str, context: RunContext, run_error: BaseException | None = None
+) -> None:
     try:
         url = expand_webhook_url(key, urls.get(key, ""))
     except JobError as error:
-        context.observer.alert(f"No notice was sent. {error}")
+        # If this URL is why the run was refused, the run's own error says so.
+        if error.args != (run_error and run_error.args):
+            context.observer.alert(f"No notice was sent. {error}")
         return
     if url and (problem := post_to_webhook(url, notice, context.interrupts.create_upload_cancel_check())):
         context.observer.alert(f"The notice for [notify] {key} was not delivered: {problem}. Check its URL.")

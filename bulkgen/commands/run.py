@@ -42,7 +42,7 @@ from bulkgen.send import stops
 from bulkgen.send.checkpoint import Checkpointer
 from bulkgen.send.stops import SendResult
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.counts import RowCounts, count_rows
+from bulkgen.state.counts import RowCounts, count_failed_outside_batches, count_rows
 from bulkgen.state.ledger import close_killed_runs
 from bulkgen.text import format_count
 
@@ -247,6 +247,9 @@ class Runner:
             pace=result.rate_limits or {},
         )
         summary = add_exit_status(summary, result.stop, max_failed, self._context)
+        if summary.stopped == "batch" and summary.failed and max_failed is not None:
+            failed = count_failed_outside_batches(self._journal)
+            summary = replace(summary, also_exceeds_max_failed=failed > max_failed.resolve(summary.rows))
         if summary.requests and (warning := describe_wasted_first_model(counts)):
             self._context.observer.warn(warning)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import ANSWER, PYTHON_CHECK_RULE, SCHEMA_RULE
+from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, decide
 from bulkgen.state.history import RowHistory, last_withdrawn_attempt
 from bulkgen.state.journal import Journal
@@ -63,6 +64,14 @@ def count_rows(journal: Journal) -> RowCounts:
                 counts.truncated_max_tokens = max(counts.truncated_max_tokens, row.scanned.max_tokens)
                 counts.last_truncated_attempt = max(counts.last_truncated_attempt, link.attempts[-1].attempt)
     return counts
+
+
+def count_failed_outside_batches(journal: Journal) -> int:
+    """Count the failed rows, apart from those that an open batch is trying again."""
+    store = BatchStore(journal)
+    rules = journal.state().last_run.rules
+    failed = (row for row in load_dirty_rows(journal) if decide(row, rules).status == "failed")
+    return sum(not (row.current_link and store.find_line(row.number, row.current_link.request)) for row in failed)
 
 
 def _count_clean_escalated_rows(journal: Journal) -> int:

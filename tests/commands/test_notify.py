@@ -159,11 +159,35 @@ def test_a_wait_for_a_batch_hides_neither_a_bad_sheet_nor_an_unwritten_file(ws, 
     ws.batch_job(prompt_rows(2), {"wait": 0}, notify=webhook.table)
     ws.write("inbox/notes.pdf", "")
     ws.run(publish={"decisions": "inbox"})
-    assert "editors' decisions" in webhook.take("on_success")["text"]
+    assert "editors' decisions" in webhook.take("on_failure")["text"]
     with pytest.raises(bulkgen.BulkgenError):
         ws.run(publish={"export": "in.jsonl/rows.csv"})
     notice = webhook.take("on_failure")
     assert (notice["exit_code"], notice["pending"]) == (1, 2) and "could not write" in notice["text"]
+
+
+@pytest.mark.parametrize("keys", [{"prompt": "{{ name }}"}, {"steps": STEPS}])
+def test_a_wait_for_a_batch_does_not_hide_failed_rows(ws, batches, webhook, keys):
+    batches.script = lambda request: MockError(400, "bad", "No.") if request.prompt == "plant 0" else MockAnswer()
+    ws.batch_job(product_rows(2), id="sku", **keys)
+    ws.run()
+    batches.keeps_batches_open = True
+    ws.batch_job(product_rows(3), {"wait": 0}, id="sku", notify=webhook.table, **keys)
+    assert ws.run().stopped == "batch"
+    assert "has failed rows" in webhook.take("on_failure")["text"]
+    ws.run(max_failed=1)
+    webhook.take("on_success")
+    ws.retry()
+    webhook.take("on_success")
+
+
+def test_a_missing_variable_of_on_failure_is_named_once(ws):
+    ws.job(prompt_rows(1), notify={"on_failure": "${ABSENT_HOOK}"})
+    assert "ABSENT_HOOK" in ws.refusal() and not ws.warnings
+    ws.job(modle="x", notify={"on_failure": "${ABSENT_HOOK}"})
+    with pytest.raises(bulkgen.JobError, match="modle"):
+        ws.open_job().run()
+    assert "ABSENT_HOOK" in ws.warnings
 
 
 def test_a_run_that_leaves_rows_says_so(ws, webhook):

@@ -46,17 +46,21 @@ class AnswerCells:
         """Return the hash of the cells that show an answer."""
         return hash_cells(self.to_cells(text))
 
-    def apply_edits(self, original: str | None, cells: list[str], are_text: list[bool]) -> str | None:
+    def apply_edits(
+        self, original: str | None, cells: list[str], are_text: list[bool], *, is_exact: bool = False
+    ) -> str | None:
         """Return the answer that results from the cells that came back, or None if they do not change the original.
 
         `original` is None if the text that the editor saw is no longer known. `are_text` marks the cells that no
-        spreadsheet can have reformatted. Raise ValueError, with a message for the user, if the cells cannot be used.
+        spreadsheet can have reformatted, and `is_exact` says that every difference is the editor's. Raise ValueError,
+        with a message for the user, if the cells cannot be used.
         """
         if original is None:
             is_changed = [True] * len(cells)
         else:
             is_changed = [
-                not _is_unchanged(*cell) for cell in zip(self.to_cells(original), cells, are_text, strict=True)
+                not _is_unchanged(*cell, is_exact=is_exact)
+                for cell in zip(self.to_cells(original), cells, are_text, strict=True)
             ]
         if not any(is_changed):
             return None
@@ -89,7 +93,7 @@ class AnswerCells:
         """Return the values, with the fields of the changed cells read from those cells."""
         for (name, column), cell in compress(zip(self._fields.items(), cells, strict=True), is_changed):
             if text := clean_cell(cell):
-                values[name] = _parse_field(name, text, column)
+                values[name] = _parse_field(name, text, column, values.get(name))
             else:
                 values = self._clear_field(values, name, column)
         return values
@@ -119,12 +123,12 @@ def normalize_cell(cell: str) -> str:
     return unicodedata.normalize("NFC", "\n".join(line.rstrip() for line in lines))
 
 
-def _is_unchanged(original: str, returned: str, is_text: bool) -> bool:
+def _is_unchanged(original: str, returned: str, is_text: bool, *, is_exact: bool) -> bool:
     original = normalize_cell(original)
     returned = normalize_cell(returned)
     # A date becomes its serial number even in a text cell, if it is pasted there.
     is_same = is_serial_number if is_text else is_reformatted
-    return original == returned or is_same(original, returned)
+    return original == returned or (not is_exact and is_same(original, returned))
 
 
 def _parse_object(text: str) -> Json | None:
@@ -150,12 +154,35 @@ def _format_field(value: Any, column: SchemaColumn) -> str:
     return value if isinstance(value, str) else to_json_text(value)
 
 
-def _parse_field(name: str, cell: str, column: SchemaColumn) -> Any:
+def _parse_list(cell: str, original: list[Any]) -> list[str]:
+    """Return the strings in a cell, which has a JSON array of them, as the page saves it, or else one on each line.
+
+    An original item that has several lines stays one item, as long as those lines are together and unchanged.
+    """
+    with suppress(ValueError):
+        values = load_json(cell)
+        if isinstance(values, list) and all(isinstance(value, str) for value in values):
+            return [item for value in values if (item := value if value in original else value.strip()).strip()]
+    long_items = {tuple(lines): item for item in map(format_value, original) if len(lines := _split_lines(item)) > 1}
+    lines = _split_lines(cell)
+    items = []
+    while lines:
+        taken = max((key for key in long_items if tuple(lines[: len(key)]) == key), key=len, default=(lines[0],))
+        items.append(long_items.get(taken, lines[0]))
+        del lines[: len(taken)]
+    return items
+
+
+def _split_lines(text: str) -> list[str]:
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def _parse_field(name: str, cell: str, column: SchemaColumn, original: Any) -> Any:
     """Convert a cell to its field's type. A cell that does not parse stays a string, for the schema to validate."""
     if column is SCALAR_COLUMNS["string"]:
         return cell
     if _is_string_list(column):
-        return [line.strip() for line in cell.split("\n") if line.strip()]
+        return _parse_list(cell, original if isinstance(original, list) else [])
     if column is SCALAR_COLUMNS["boolean"]:
         return BOOLEANS.get(cell.lower(), cell)
     if column in (SCALAR_COLUMNS["integer"], SCALAR_COLUMNS["number"]):

@@ -19,7 +19,7 @@ from bulkgen.output.review_token import (
 )
 from bulkgen.output.rows import load_answer_text
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.records import APPROVED, INVALID_OUTPUT, PYTHON_CHECK_RULE, REJECTED, REVIEW_FLAGGED, Json, Problem
+from bulkgen.records import APPROVED, EDIT, INVALID_OUTPUT, PYTHON_CHECK_RULE, REJECTED, REVIEW_FLAGGED, Json, Problem
 from bulkgen.state.decide import (
     Content,
     Decision,
@@ -75,6 +75,9 @@ class ReviewItem(NamedTuple):
     note: str
     # Whether the row publishes an earlier text than this one.
     has_published_text: bool
+    # This is "approved" or "edited" if an editor's decision stands, so that the text does not need another.
+    decided: str = ""
+    decided_note: str = ""
 
 
 class ReviewSelector:
@@ -168,6 +171,7 @@ class ReviewSelector:
             self._find_previous_text(row, decision, reviewed),
             find_open_note(row),
             has_published_text,
+            *_describe_standing_decision(decision, reviewed),
         )
 
     def _find_previous_text(self, row: RowHistory, decision: Decision, reviewed: ReviewText) -> str:
@@ -214,6 +218,14 @@ def _describe_unusable_reply(failure: Failure) -> Problem:
     if failure.code == TRUNCATED.code:
         return Problem(failure.code, "The answer was cut off. Finish it, or write another.")
     return Problem(failure.code, f"The model refused, so write the text yourself. ({failure.message})")
+
+
+def _describe_standing_decision(decision: Decision, text: ReviewText) -> tuple[str, str]:
+    """Return an editor's decision on a text and its note. Both are empty if there is none, or it needs another."""
+    verdict = find_review_verdict(text.answer.link, text.answer.summary.attempt)
+    if verdict is None or verdict.kind != APPROVED or text.problems or _explain_review(decision):
+        return "", ""
+    return "edited" if text.answer.summary.kind == EDIT else "approved", verdict.message
 
 
 def _explain_review(decision: Decision) -> str:

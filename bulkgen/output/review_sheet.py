@@ -95,15 +95,18 @@ class _SheetTable:
         self._has_previous = False
         self._has_remarks = False
         self._has_problems = False
+        self._has_decided = False
         for item in texts.list_items():
             self.count += 1
             self.has_published_texts |= item.has_published_text
             self._has_previous |= bool(item.previous_text)
             self._has_problems |= bool(item.problems)
+            self._has_decided |= bool(item.decided)
             # A workbook shows a remark as a comment on the text.
             self._has_remarks |= bool(item.remark) and not has_comments
         reserved = [*FIXED_HEADINGS, *texts.answer_cells.headings]
         extras = ["replaces"] * self._has_previous + ["remark"] * self._has_remarks + ["problems"] * self._has_problems
+        extras += ["decided"] * self._has_decided
         extra_headings = list(make_unique_names(extras, reserved, "review_").values())
         input_headings = make_unique_names(texts.input_names, [*reserved, *extra_headings], "input_").values()
         context_headings = ["id", *input_headings, *extra_headings]
@@ -121,6 +124,8 @@ class _SheetTable:
                 context.append(item.remark)
             if self._has_problems:
                 context.append("\n".join(problem.describe() for problem in item.problems))
+            if self._has_decided:
+                context.append(": ".join(filter(None, (item.decided, item.decided_note))))
             context = [cell[:MAX_CONTEXT_CHARACTERS] for cell in context]
             yield [item.id, *context, *answer_cells.to_cells(item.text), "", item.note, str(item.token)], item.remark
 

@@ -13,6 +13,7 @@ from bulkgen.output.pages.cards import PageData
 from bulkgen.results import format_batch, format_difference, format_ending, format_endpoint
 from bulkgen.text import format_cost, format_count, format_seconds, format_usd, shorten
 
+FOLDER = Path(__file__).parent
 FILTERS: dict[str, Any] = {
     "batch": format_batch,
     "cost": format_cost,
@@ -30,12 +31,13 @@ FILTERS: dict[str, Any] = {
 
 def write_page(file: str, template: str, card_groups: Iterable[PageData], /, **variables: Any) -> None:
     """Render one of this folder's templates with these cards and variables, and replace the file with the result."""
-    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    loader = jinja2.FileSystemLoader(FOLDER)
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(FILTERS)
     html = environment.get_template(template).render(
         encoded_cards=[base64.b64encode(group.compressed).decode() for group in card_groups if group.card_count],
         created_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        read_source=lambda name: (FOLDER / name).read_text("utf-8"),
         **variables,
     )
     with get_storage(file).replace() as temporary_path:

@@ -128,12 +128,3 @@ async function showRows({ getFilters = (row) => row.tags, filters = [], decorate
   document.body.classList.add("ready");
   return viewer;
 }
-
-for (const button of document.querySelectorAll(".copy")) {
-  button.onclick = async () => {
-    const command = button.previousElementSibling;
-    getSelection().selectAllChildren(command);
-    await navigator.clipboard.writeText(command.textContent).catch(() => document.execCommand("copy"));
-    button.textContent = "Copied";
-  };
-}

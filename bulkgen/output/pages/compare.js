@@ -1,0 +1,2 @@
+// This lists the rows that were compared.
+showRows();

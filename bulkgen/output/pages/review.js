@@ -1,169 +1,176 @@
-// The editor's work is stored by each row's token: its decision, its note and, if any were edited, its cells.
-const STORAGE_KEY = `bulkgen review ${PAGE.token}`;
+// Starts the review page, and keeps its bar, its announcements and its cards in step with the editor's work.
 const STATES = ["undecided", "approved", "edited", "rejected"];
-
-function loadWork() {
-  try {
-    return JSON.parse(localStorage.getItem(STORAGE_KEY)) ?? {};
-  } catch {
-    return {};
-  }
-}
-
-let work = loadWork();
+const TO_CORRECT = "to correct";
+const WITH_PROBLEMS = "with problems";
+const WITH_NOTE = "with a note";
+const ANNOUNCEMENT_MS = 6000;
+const rowsByKey = new Map();
+const cardsByKey = new Map();
 let viewer;
+let announcementTimer;
 
-function updateWork(rows, changes) {
-  for (const row of rows) work[row.token] = { ...work[row.token], ...changes };
-  try {
-    localStorage.setItem(STORAGE_KEY, JSON.stringify(work));
-  } catch {
-    byId("storage-error").textContent = "This browser cannot keep your work. Save your decisions before you leave.";
-  }
-  showTally();
+const formatCount = (number, noun) => `${formatNumber(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+function announceAndKeep(...sentences) {
+  clearTimeout(announcementTimer);
+  const text = sentences.filter(Boolean).join(" ");
+  // A screen reader would repeat the same words at each keystroke.
+  if (byId("announcement").textContent !== text) byId("announcement").textContent = text;
 }
 
-const headings = (row) => row.panels[0].fields.map(([heading]) => heading);
-const shownCells = (row) => row.panels[0].fields.map(([, text]) => text.replace(/\r\n?/g, "\n"));
-const getWork = (row) => ({ note: row.panels[0].note, ...work[row.token] });
-
-const isRejection = (decision) => decision === "reject" || decision === "withdraw";
-
-function getState(row) {
-  const { decision, cells } = getWork(row);
-  return isRejection(decision) ? "rejected" : cells ? "edited" : decision ? "approved" : "undecided";
+function announce(...sentences) {
+  announceAndKeep(...sentences);
+  announcementTimer = setTimeout(announceAndKeep, ANNOUNCEMENT_MS);
 }
 
-// An approval overrules a text's problems, so such a text is never approved along with the rest.
-const approvable = (rows) => rows.filter((row) => getState(row) === "undecided" && !row.panels[0].problems);
+// The tally is made at each keystroke, so the answers are kept. A change makes a new object of the row's work.
+const checkedWork = new WeakMap();
 
-function showTally() {
+function isRefused(row) {
+  const work = getStoredWork(row.token);
+  const key = work?.fields ? work : row;
+  if (!checkedWork.has(key)) checkedWork.set(key, findProblems(row, getWork(row).cells).length > 0);
+  return checkedWork.get(key);
+}
+
+// Return whether `apply` would refuse the editor's edit or approval.
+function needsCorrection(row) {
+  const { decision, fields } = getStoredWork(row.token) ?? {};
+  return Boolean(decision || fields) && !isRejection(decision) && isRefused(row);
+}
+
+const hasProblems = (row) => Boolean(row.panels[0].problems?.length);
+const listUndecided = () => viewer.matches.filter((row) => getState(row) === "undecided");
+// An approval overrules a text's problems, and a note or a rewrite shows a doubt, so these are decided one by one.
+const isApprovable = (row) => !(hasProblems(row) || getWork(row).note || hasEarlierRewrite(row) || isRefused(row));
+const countUnsaved = () => viewer.rows.filter((row) => isUnsaved(getStoredWork(row.token))).length;
+
+function listFilters(row) {
+  const marks = [needsCorrection(row) && TO_CORRECT, hasProblems(row) && WITH_PROBLEMS, getWork(row).note && WITH_NOTE];
+  return [getState(row), ...marks, hasEarlierRewrite(row) && EARLIER_REWRITE, ...row.tags].filter(Boolean);
+}
+
+function showProgress() {
+  retryUnstored();
   const states = viewer.rows.map(getState);
-  byId("tally").textContent = STATES.map((state) => `${formatNumber(states.filter((other) => other === state).length)} ${state}`).join(", ");
-  const left = approvable(viewer.matches).length;
-  Object.assign(byId("approve-all"), { textContent: `Approve the ${formatNumber(left)} undecided shown`, disabled: !left });
+  const counts = STATES.map((state) => [states.filter((other) => other === state).length, state]);
+  const refusedCount = viewer.rows.filter(needsCorrection).length;
+  if (refusedCount) counts.push([refusedCount, TO_CORRECT]);
+  byId("tally").textContent = counts.map(([count, name]) => `${formatNumber(count)} ${name}`).join(", ");
+  const unsavedCount = countUnsaved();
+  byId("unsaved").textContent = unsavedCount ? `${formatNumber(unsavedCount)} not saved` : "";
+  byId("storage-error").hidden = !unstoredKeys.size;
+  const approvableCount = listUndecided().filter(isApprovable).length;
+  byId("approve-all").textContent = `Approve ${formatCount(approvableCount, "undecided text")}`;
+  byId("approve-all").disabled = !approvableCount;
+  // A button that became `disabled` would lose the keyboard's focus.
+  for (const direction of ["undo", "redo"]) {
+    byId(direction).ariaDisabled = String(!steps[direction].length);
+    byId(direction).title = steps[direction].at(-1)?.description ?? "";
+  }
+  const earlierCount = viewer.rows.filter(hasEarlierRewrite).length;
+  byId("earlier").hidden = !earlierCount;
+  byId("earlier-count").textContent = formatCount(earlierCount, "text");
 }
 
-function addEditor(element, row) {
-  const texts = (getWork(row).cells ?? shownCells(row)).map((value) => createElement("textarea", { value, rows: 2 + Math.floor(value.length / 60) }));
-  const note = createElement("input", { value: getWork(row).note ?? "" });
-  const approve = createElement("button", { type: "button", className: "ok" }, "Approve");
-  const reject = createElement("button", { type: "button", className: "failed" }, "Reject");
-  const withdraw = createElement("button", { type: "button", className: "failed" }, "Withdraw the published text too");
-  const revert = createElement("button", { type: "button" }, "Undo my edit");
-  const tag = element.querySelector("header").appendChild(createElement("span"));
+function decorateCard(element, row) {
+  element.row = row;
+  cardsByKey.set(getRowKey(row.token), element);
+  addEditor(element, row);
+  showEarlierWork(element, row);
+}
 
-  function show() {
-    const state = getState(row);
-    approve.ariaPressed = state === "approved" || state === "edited";
-    reject.ariaPressed = state === "rejected";
-    withdraw.ariaPressed = getWork(row).decision === "withdraw";
-    revert.hidden = !getWork(row).cells;
-    tag.replaceChildren(state === "undecided" ? "" : tagElement(state));
+// Cards are redrawn where they stand, and stay listed until the filters change, so that nothing moves unexpectedly.
+function refreshCards(keys) {
+  for (const element of [...keys].map((key) => cardsByKey.get(key)).filter((card) => card?.isConnected)) {
+    element.refresh();
+    showEarlierWork(element, element.row);
   }
+}
 
-  function update(changes) {
-    updateWork([row], changes);
-    show();
-  }
+function revertAndShow(direction) {
+  const keys = new Set(revertStep(direction).map(getRowKey));
+  refreshCards(keys);
+  const row = keys.size === 1 && rowsByKey.get([...keys][0]);
+  if (row) goToRow(row);
+}
 
-  const toggle = (decision) => update({ decision: getWork(row).decision === decision ? undefined : decision });
-  approve.onclick = () => toggle("approve");
-  reject.onclick = () => {
-    toggle("reject");
-    if (getState(row) === "rejected") note.focus();
-  };
-  withdraw.onclick = () => toggle("withdraw");
-  note.oninput = () => update({ note: note.value });
-  for (const text of texts) {
-    text.oninput = () => {
-      const cells = texts.map((textarea) => textarea.value);
-      const isChanged = cells.some((cell, index) => cell.trim() !== shownCells(row)[index].trim());
-      update(isChanged ? { cells, decision: undefined } : { cells: undefined });
-    };
-  }
-  revert.onclick = () => {
-    shownCells(row).forEach((cell, index) => (texts[index].value = cell));
-    update({ cells: undefined });
-    texts[0].focus();
-  };
-  element.keys = {
-    a: () => (approve.click(), moveFocus(element, 1)),
-    r: () => reject.click(),
-    e: () => texts[0].focus(),
-  };
-  element.querySelector(".panel").replaceWith(
-    createElement(
-      "div",
-      { className: "panel editor" },
-      row.panels[0].error && createElement("p", { className: "error" }, row.panels[0].error),
-      ...(row.panels[0].problems ?? []).map(([, description]) => createElement("p", { className: "error text" }, description)),
-      ...texts.map((text, index) => createElement("label", {}, headings(row)[index] === "content" ? "Text" : headings(row)[index], text)),
-      createElement("div", { className: "choices" }, approve, reject, ...(row.panels[0].can_withdraw ? [withdraw] : []), revert),
-      createElement("label", {}, "Note", note),
-    ),
+function approveAll() {
+  const undecided = listUndecided();
+  const rows = undecided.filter(isApprovable);
+  const description = `Approved ${formatCount(rows.length, "text")}`;
+  // Another tab may have decided on a row a moment ago.
+  const approve = (work) => (work?.decision || work?.fields ? work : { ...work, decision: "approve", isUnsaved: true });
+  recordStep(description, rows.map((row) => storeWork(row.token, approve)));
+  refreshCards(cardsByKey.keys());
+  const leftCount = undecided.length - rows.length;
+  announceAndKeep(
+    `${description}. Undo takes that back.`,
+    leftCount && `Left for you to decide: ${formatCount(leftCount, "text")} with a problem, a note or an earlier rewrite.`,
   );
-  show();
-}
-
-function moveFocus(element, direction) {
-  const next = element ? (direction > 0 ? element.nextElementSibling : element.previousElementSibling) : byId("rows").firstElementChild;
-  if (next) next.focus();
-  else if (direction > 0 && !byId("more").hidden) byId("more").click();
-}
-
-addEventListener("keydown", (event) => {
-  const element = event.target.closest(".row");
-  const key = event.key.toLowerCase();
-  if (key === "escape") return element?.focus();
-  if (event.target.matches("input, textarea, select") || event.ctrlKey || event.metaKey || event.altKey) return;
-  const action = { j: () => moveFocus(element, 1), k: () => moveFocus(element, -1), ...element?.keys }[key];
-  if (action) {
-    event.preventDefault();
-    action();
-  }
-});
-
-// The leading quote keeps a spreadsheet from running a cell as a formula.
-const csvCell = (text) => `"${text.replace(/^(?=[\t\r]|\s*[=+\-@])/, "'").replaceAll('"', '""')}"`;
-
-function toCsv(rows) {
-  const lines = rows.map((row) => {
-    const { decision = "", note = "", cells } = getWork(row);
-    const texts = (!isRejection(decision) && cells) || shownCells(row);
-    // The steps of a job may have different fields, and the file has a column for each.
-    return [row.id, ...PAGE.headings.map((heading) => texts[headings(row).indexOf(heading)] ?? ""), decision, note, row.token];
-  });
-  return "\ufeff" + [["id", ...PAGE.headings, "decision", "note", "seen"], ...lines].map((cells) => `${cells.map(csvCell)}\r\n`).join("");
-}
-
-byId("save").onclick = () => {
-  const file = new Blob([toCsv(viewer.rows.filter((row) => getState(row) !== "undecided" || getWork(row).note))], { type: "text/csv" });
-  createElement("a", { href: URL.createObjectURL(file), download: `${PAGE.name}-decisions.csv` }).click();
-};
-
-function redraw() {
-  viewer.update(byId("rows").childElementCount);
-}
-
-byId("approve-all").onclick = () => {
-  updateWork(approvable(viewer.matches), { decision: "approve" });
-  redraw();
   byId("save").focus();
-};
+}
 
-// The page may be open twice.
-addEventListener("storage", () => {
-  work = loadWork();
-  redraw();
-});
+// A bulk action in another tab sends an event for each row, so the page is redrawn once for many of them.
+const changedElsewhere = new Set();
 
+function showOtherTabsChange(key) {
+  if (!changedElsewhere.size) {
+    setTimeout(() => {
+      refreshCards(changedElsewhere);
+      changedElsewhere.clear();
+      showWorkElsewhere(rowsByKey);
+      if (viewer) showProgress();
+    });
+  }
+  changedElsewhere.add(key);
+}
+
+function connectControls() {
+  byId("save").onclick = () => saveDecisions(viewer.rows);
+  byId("undo").onclick = () => revertAndShow("undo");
+  byId("redo").onclick = () => revertAndShow("redo");
+  byId("approve-all").onclick = approveAll;
+  byId("announcement").onclick = () => announceAndKeep();
+  byId("load").onclick = () => byId("load-file").click();
+  byId("load-file").onchange = async ({ target }) => {
+    for (const file of [...target.files]) await loadDecisions(file, rowsByKey);
+    target.value = "";
+    refreshCards(cardsByKey.keys());
+  };
+  byId("show-earlier").onclick = () => {
+    byId("search").value = "";
+    byId("filter").value = EARLIER_REWRITE;
+    viewer.update();
+    goToRow(viewer.matches[0]);
+  };
+  addEventListener("keydown", handleKey);
+  addEventListener("pagehide", rememberPlace);
+  // A phone may discard a tab without `pagehide`.
+  document.addEventListener("visibilitychange", rememberPlace);
+  addEventListener("beforeunload", (event) => countUnsaved() && event.preventDefault());
+  const keepClearOfBar = () => (document.documentElement.style.scrollPaddingTop = `${byId("saving").offsetHeight + 8}px`);
+  new ResizeObserver(keepClearOfBar).observe(byId("saving"));
+  keepClearOfBar();
+}
+
+function start() {
+  for (const row of viewer.rows) rowsByKey.set(getRowKey(row.token), row);
+  if (importOldWork(viewer.rows)) viewer.update(Math.max(FIRST_ROWS, byId("rows").childElementCount));
+  showWorkElsewhere(rowsByKey);
+  showProgress();
+  connectControls();
+  restorePlace();
+  showProgress();
+}
+
+openStorage(showOtherTabsChange);
 showRows({
-  getFilters: (row) => [getState(row), ...row.tags],
-  filters: STATES,
-  decorate: addEditor,
+  getFilters: listFilters,
+  filters: [...STATES, TO_CORRECT, WITH_PROBLEMS, WITH_NOTE, EARLIER_REWRITE],
+  decorate: decorateCard,
   onSearch(current) {
     viewer = current;
-    showTally();
+    showProgress();
   },
-});
+}).then(start);

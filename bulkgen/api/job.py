@@ -355,7 +355,7 @@ class Job:
                 with open_steps_to_read(steps, context) as sessions:
                     return write_step_review(sessions, destination, selection)
             with open_session_to_read(job, context) as session:
-                return write_review(session, destination, selection)
+                return write_review(session, destination, selection, job if isinstance(job, JobConfig) else None)
 
         self._execute(command)
         return _as_path(destination)

@@ -6,18 +6,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.commands.files import PAGE_SUFFIXES
+from bulkgen.commands.review_rules import load_page_rules
 from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.io.storage import get_storage
 from bulkgen.output.chain import ChainedOutput, require_withdrawals_written
-from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs
+from bulkgen.output.pages.cards import compress_cards
+from bulkgen.output.pages.review_cards import PageRules, build_review_card
 from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.restore import restore_journal
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_reader import NotAReviewSheetError, SheetLine, is_review_sheet, read_sheet
-from bulkgen.output.review_selection import ReviewItem, ReviewSelector
+from bulkgen.output.review_selection import ReviewSelector
 from bulkgen.output.review_sheet import SHEET_NAME, SelectedTexts, write_sheet
 from bulkgen.output.review_token import hash_output_identity
 from bulkgen.records import Json, Manifest
@@ -54,8 +57,8 @@ def validate_review(file: str) -> None:
         raise JobError(f"Cannot tell what to write from the name {file}. End it in .xlsx, .csv or .html.")
 
 
-def write_review(session: Session, file: str, options: ReviewOptions) -> None:
-    """Write the texts to a file that has passed `validate_review`."""
+def write_review(session: Session, file: str, options: ReviewOptions, config: JobConfig | None = None) -> None:
+    """Write the texts to a file that has passed `validate_review`. A page shows the limits that `config` sets."""
     output = session.files.output
     session.require_output()
     session.files.validate_destination(file, may_replace_sheet=is_sheet_name(file))
@@ -65,7 +68,7 @@ def write_review(session: Session, file: str, options: ReviewOptions) -> None:
             count = write_review_sheet(file, {SHEET_NAME: texts})
         else:
             token = hash_output_identity(session.require_output().last_run, output)
-            count = write_review_page(file, output, token, {"": texts})
+            count = write_review_page(file, output, token, {"": texts}, {"": load_page_rules(session, config, texts)})
     session.context.observer.info(f"Wrote {format_count(count, 'text')} to {file}")
 
 
@@ -99,20 +102,24 @@ def write_review_sheet(file: str, worksheets: Mapping[str, SelectedTexts]) -> in
         return write_sheet(temporary_path, Path(file).suffix.lower(), worksheets)
 
 
-def write_review_page(file: str, output: str, token: str, steps: Mapping[str, SelectedTexts]) -> int:
+def write_review_page(
+    file: str, output: str, token: str, steps: Mapping[str, SelectedTexts], rules: Mapping[str, PageRules]
+) -> int:
     """Replace the file with a page of these texts, and return their number.
 
-    The texts are given by the name of their step, which is "" in a single job. The browser stores the editor's work
-    under `token`.
+    The texts and rules are given by the name of their step, which is "" in a single job. The browser stores the
+    editor's work under `token`.
     """
     from bulkgen.output.pages.layout import write_page  # Jinja is slow to load
 
     items = ((step, item) for step, texts in steps.items() for item in texts.list_items())
     cards = compress_cards(
-        _build_card(position, item, steps[step].answer_cells, step) for position, (step, item) in enumerate(items)
+        build_review_card(position, item, steps[step].answer_cells, step, rules[step])
+        for position, (step, item) in enumerate(items)
     )
     headings = dict.fromkeys(heading for texts in steps.values() for heading in texts.answer_cells.headings)
-    page = {"name": Path(output).stem, "token": token, "headings": list(headings)}
+    shared_rules = {step: step_rules.shared for step, step_rules in rules.items()}
+    page = {"name": Path(output).stem, "token": token, "headings": list(headings), "rules": shared_rules}
     write_page(file, "review.html", [cards], page=page, text_count=cards.card_count)
     return cards.card_count
 
@@ -186,14 +193,3 @@ def _require_applied(file: str, session: Session, lines: list[SheetLine]) -> Non
                 f"{file} holds decisions or notes that are not applied, as on line {line.number}, and is left alone. "
                 "Apply it, or name another file."
             )
-
-
-def _build_card(position: int, line: ReviewItem, cells: AnswerCells, step: str) -> Card:
-    fields: list[tuple[str, str | list[str]]] = list(zip(cells.headings, cells.to_cells(line.text), strict=True))
-    problems = [(problem.rule, problem.describe(), problem.excerpts) for problem in line.problems]
-    panels = [
-        Panel(fields=fields, error=line.remark, note=line.note, problems=problems, can_withdraw=line.has_published_text)
-    ]
-    if line.previous_text:
-        panels.append(build_panel("It replaces", line.previous_text, has_fields=cells.headings != ["content"]))
-    return Card(position, line.id, format_inputs(line.inputs), panels, [step] if step else [], token=str(line.token))

@@ -13,6 +13,7 @@ from bulkgen.commands.review import (
     write_review_page,
     write_review_sheet,
 )
+from bulkgen.commands.review_rules import load_page_rules
 from bulkgen.commands.session import Session
 from bulkgen.commands.steps.apply import read_step_sheets
 from bulkgen.commands.steps.session import StepSessions
@@ -38,7 +39,9 @@ def write_step_review(sessions: StepSessions, file: str, options: ReviewOptions)
             # The token must not depend on which steps the page has, or the browser would lose the editor's work.
             first = next(session for session in sessions.steps.values() if session.manifest)
             token = hash_output_identity(first.require_output().last_run, first.files.output)
-            count = write_review_page(file, sessions.files.output, token, steps)
+            configs = sessions.config.steps if sessions.config else {}
+            rules = {name: load_page_rules(sessions.steps[name], configs.get(name), steps[name]) for name in steps}
+            count = write_review_page(file, sessions.files.output, token, steps, rules)
     sessions.context.observer.info(f"Wrote {format_count(count, 'text')} to {file}")
 
 

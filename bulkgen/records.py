@@ -296,6 +296,8 @@ AUTO_APPROVED: Final = "stands"
 UNDONE: Final = "undone"
 # An editor left a note on a text, and no decision.
 NOTED: Final = "noted"
+# Later decisions have replaced the lines of editors' files whose ids `code` lists, with spaces. `attempt` is 0.
+SUPERSEDED: Final = "superseded"
 
 # This replaces the row number in a verdict that applies to all the rows that share a request.
 ALL_ROWS: Final = 0

@@ -1,7 +1,7 @@
 """`apply`: record an editor's decisions from a sheet, and write the output."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from bulkgen.commands.files import find_joined_output
@@ -13,18 +13,19 @@ from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.storage import get_storage, require_file
-from bulkgen.output.review_cells import AnswerCells, hash_cells
+from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_import import ReviewDecision, ReviewImporter
 from bulkgen.output.review_reader import ReturnedSheet, SheetLine, read_sheet
 from bulkgen.output.review_selection import find_text_to_review
+from bulkgen.output.review_token import ReviewToken
 from bulkgen.plan.history import make_verdict
 from bulkgen.plan.prepare import load_data_tables, load_job_checks
-from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, DataTable, Problem, Run, Verdict
+from bulkgen.records import ALL_ROWS, APPROVED, EDITOR_REJECTED, NOTED, SUPERSEDED, DataTable, Problem, Run, Verdict
 from bulkgen.results import DECISION_KINDS, ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import Content, decide
-from bulkgen.state.history import RowHistory
+from bulkgen.state.history import RowHistory, list_superseded_lines
 from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.text import format_count
 from bulkgen.validation.job_code import load_validators
@@ -33,9 +34,14 @@ from bulkgen.validation.validators import ValidationInput
 
 SHEET_SUFFIXES = (".xlsx", ".xlsm", ".csv", ".tsv", ".txt")
 
-# When several files are applied, newest first, this gathers the texts that they have decided on. Each is known by the
-# hashes of its output, its row and itself.
-DecidedTexts = set[tuple[str, str, str]]
+
+class FolderPosition(NamedTuple):
+    """What is known of a file that is applied along with others, newest first."""
+
+    file_digest: str
+    # This gathers the texts that the files have decided on, each with the `source` of its line. A text is known by the
+    # hashes of its output, its row and itself.
+    decided: dict[tuple[str, str, str], str]
 
 
 class RecordedDecisions(NamedTuple):
@@ -53,7 +59,7 @@ def validate_apply(file: str) -> None:
         raise JobError(f"apply reads .xlsx or .csv, and not {file}. The page has a button that saves a CSV.")
 
 
-def apply_sheet(session: Session, config: JobConfig, file: str, decided: DecidedTexts | None = None) -> ApplyResult:
+def apply_sheet(session: Session, config: JobConfig, file: str, position: FolderPosition | None = None) -> ApplyResult:
     """Apply a sheet that has passed `validate_apply`. An edited or failed text must pass the job's validators."""
     with get_storage(file).fetch() as path:
         require_file(path, "sheet")
@@ -62,7 +68,7 @@ def apply_sheet(session: Session, config: JobConfig, file: str, decided: Decided
     if sheet.is_empty:
         require_nothing_waiting(session, file)
     with session.journal.transaction():
-        recorded = record_decisions(session, config, sheet, file, decided)
+        recorded = record_decisions(session, config, sheet, file, position)
     write_amendment(session, recorded.run, describe_problems(recorded.problems))
     if recorded.run and (joined := find_joined_output(session.files.output)):
         session.context.observer.warn(
@@ -79,7 +85,7 @@ def require_nothing_waiting(session: Session, file: str) -> None:
 
 
 def record_decisions(
-    session: Session, config: JobConfig, sheet: ReturnedSheet, file: str, decided: DecidedTexts | None
+    session: Session, config: JobConfig, sheet: ReturnedSheet, file: str, position: FolderPosition | None
 ) -> RecordedDecisions:
     """Add a sheet's decisions to the journal, in the caller's transaction. Raise JobError if it cannot be trusted."""
     journal = session.journal
@@ -96,7 +102,7 @@ def record_decisions(
         _require_validators(session, config, validators)
         writer = ReviewWriter(journal, session.context.clock.wall())
         recorder = _DecisionRecorder(session, config, tables, importer, validators, writer)
-        kinds, problems = recorder.record_all(lines, set() if decided is None else decided)
+        kinds, problems = recorder.record_all(lines, position)
         return RecordedDecisions(kinds, problems, writer.finish("apply"))
 
 
@@ -121,12 +127,8 @@ def _require_validators(session: Session, config: JobConfig, validators: Validat
         )
 
 
-def _identify_decided_text(line: SheetLine) -> tuple[str, str, str] | None:
-    """Return the line's entry for `DecidedTexts`, or None if it has neither a decision nor an edit."""
-    token = line.token
-    if token and (line.decision or hash_cells(line.cells) != token.text_hash):
-        return token.output_hash, token.row_hash, token.text_hash
-    return None
+def _identify_text(token: ReviewToken) -> tuple[str, str, str]:
+    return token.output_hash, token.row_hash, token.text_hash
 
 
 class _DecisionRecorder:
@@ -150,7 +152,9 @@ class _DecisionRecorder:
         self._check_cancelled = session.context.interrupts.raise_if_interrupted
         self._writer = writer
 
-    def record_all(self, lines: list[SheetLine], decided: DecidedTexts) -> tuple[Counter[str], list[SheetProblem]]:
+    def record_all(
+        self, lines: list[SheetLine], position: FolderPosition | None
+    ) -> tuple[Counter[str], list[SheetProblem]]:
         """Return the number of lines with each kind of decision, and the lines that could not be accepted."""
         row_numbers = self._importer.find_row_numbers(lines)
         sharing_rows = self._find_rows_sharing_answers(set(row_numbers.values()))
@@ -161,7 +165,7 @@ class _DecisionRecorder:
         still_published = []
         kinds: Counter[str] = Counter()
         problems = []
-        decided_by_newer_files = frozenset(decided)
+        decided = {}
         for line in lines:
             self._check_cancelled()
             number = row_numbers.get(line.token.row_hash) if line.token else None
@@ -171,9 +175,8 @@ class _DecisionRecorder:
                 # An edit is stored as the validators left it, so that is how a repeated one is recognised.
                 corrected = self._validate_text(decision.text, check_inputs.get(rows[0].scanned.id)).text
                 decision = ReviewDecision() if self._importer.has_edit(rows[0], corrected) else decision
-            text = _identify_decided_text(line)
-            if text in decided_by_newer_files and decision.kind in ("approved", "edited", "rejected"):
-                decision = ReviewDecision("outdated", "A newer file has decided on this text.")
+            if position and rows:
+                decision = self._defer_to_newer_files(line, decision, rows[0], position)
             if number and decision.kind in ("approved", "edited", "rejected", "noted"):
                 others = [other for other in sharing_rows.get(number, ()) if other != number]
                 rows += load_history(self._journal, others)
@@ -185,12 +188,16 @@ class _DecisionRecorder:
                     still_published.append(rows[0].scanned.id)
             elif rows and decision.kind == "outdated":
                 self._record(line, self._importer.evaluate_note(line, rows[0]), rows)
-            if text and decision.kind not in ("outdated", "invalid"):
-                decided.add(text)
+            if rows and line.token and line.token.output_hash == self._importer.output_hash:
+                self._supersede(rows[0], line.earlier_saves)
+            if line.token and line.has_decision and decision.kind not in ("outdated", "invalid"):
+                decided[_identify_text(line.token)] = line.source
             kinds[decision.kind] += 1
             if decision.reason:
                 row_id = rows[0].scanned.id if rows else line.id
                 problems.append(SheetProblem(id=row_id, line=line.number, kind=decision.kind, reason=decision.reason))
+        if position:
+            position.decided.update(decided)
         if still_published:
             others_count = len(still_published) - 1
             subject = f"Row {still_published[0]}" + (f", like {others_count:,} more," if others_count else "")
@@ -199,6 +206,28 @@ class _DecisionRecorder:
                 "decision to withdraw and apply the sheet again."
             )
         return kinds, problems
+
+    def _defer_to_newer_files(
+        self, line: SheetLine, decision: ReviewDecision, row: RowHistory, position: FolderPosition
+    ) -> ReviewDecision:
+        """Return the decision, or an outdated one if a newer file has decided on its text, now or in an earlier run."""
+        if not line.token or decision.kind not in ("approved", "edited", "rejected"):
+            return decision
+        line_id = line.token.identify_line(position.file_digest)
+        newer_source = position.decided.get(_identify_text(line.token))
+        # The order of the page's saves counts for more than the files' times.
+        is_overruled = newer_source is not None and newer_source not in line.earlier_saves
+        if not (is_overruled or line_id in list_superseded_lines(row)):
+            return decision
+        # A file that stays in the folder is applied again after the newer one has been moved.
+        self._supersede(row, [line_id])
+        return ReviewDecision("outdated", "A newer file has decided on this text.")
+
+    def _supersede(self, row: RowHistory, line_ids: Iterable[str]) -> None:
+        """Record that these lines are outdated from now on."""
+        new_ids = sorted(set(line_ids) - list_superseded_lines(row))
+        if new_ids and (link := next((link for link in row.links if link.texts), None)):
+            self._writer.add_verdict(ALL_ROWS, link.request, 0, SUPERSEDED, code=" ".join(new_ids))
 
     def _find_rows_sharing_answers(self, numbers: set[int]) -> dict[int, list[int]]:
         """For each of these rows, list all the rows that have the same answer, including itself."""
@@ -265,17 +294,21 @@ class _DecisionRecorder:
 
     def _withdraw_published_texts(self, line: SheetLine, rows: list[RowHistory]) -> None:
         """Reject what these rows publish, and then each earlier text that would take its place."""
-        source = line.token.line_hash if line.token else ""
         for row in rows:
             while text := self._find_published_text(row.number):
                 attempt = text.summary.attempt
                 self._writer.add_verdict(
-                    ALL_ROWS, text.link.request, attempt, EDITOR_REJECTED, note=line.note, code=source
+                    ALL_ROWS, text.link.request, attempt, EDITOR_REJECTED, note=line.note, code=line.source
                 )
 
     def _record(self, line: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:
         amendments = self._writer
-        source = line.token.line_hash if line.token else ""
+        source = line.source
+        for replaced in decision.replaced:
+            attempt = replaced.summary.attempt
+            amendments.add_verdict(
+                ALL_ROWS, replaced.link.request, attempt, EDITOR_REJECTED, note=line.note, code=source
+            )
         if decision.text is not None:
             amendments.add_edit(rows, decision.request_hash, decision.text, line.note, source)
         elif answer := decision.answer:

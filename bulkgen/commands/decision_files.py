@@ -8,20 +8,16 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-import msgspec
-
-from bulkgen.commands.apply import DecidedTexts, validate_apply
-from bulkgen.errors import BulkgenError, JobError
-from bulkgen.io.storage import file_digest, get_storage
+from bulkgen.commands.apply import FolderPosition, validate_apply
+from bulkgen.errors import JobError
+from bulkgen.io.storage import file_digest
+from bulkgen.output.review_reader import list_saved_lines
 from bulkgen.results import DECISION_KINDS, ApplyResult, DecisionFile
 from bulkgen.runtime import Observer, StoppedEarlyError
 from bulkgen.state.journal import Journal
 from bulkgen.text import format_count, shorten
 
 APPLIED_FOLDER = "applied"
-# A file that stays is applied again after the newer files that overruled it have been moved. This maps its digest to
-# the texts that they decided on. It is kept in the folder, because the file that stays can outlive the journal.
-OVERRULED_FILE = ".overruled.json"
 # These are hidden files, the lock files of spreadsheets, and the files that Windows hides by an attribute.
 IGNORED_PREFIXES = (".", "~$")
 IGNORED_NAMES = ("thumbs.db", "desktop.ini")
@@ -30,7 +26,7 @@ MAX_REMEMBERED_FILES = 20
 
 
 def apply_folder(
-    folder: Path, apply: Callable[[str, DecidedTexts], ApplyResult], journal: Journal, observer: Observer
+    folder: Path, apply: Callable[[str, FolderPosition], ApplyResult], journal: Journal, observer: Observer
 ) -> list[DecisionFile]:
     """Apply each file in the folder, and say what has become of it. `journal` remembers the files that were moved."""
     try:
@@ -42,60 +38,38 @@ def apply_folder(
         observer.alert(f"{folder}: {problem}")
         return [DecisionFile(file=str(folder), problem=problem)]
 
-    decided: DecidedTexts = set()
-    overruled_before = _read_overruled(folder)
-    overruled: dict[str, DecidedTexts] = {}
+    position = FolderPosition("", {})
     results: list[tuple[Path, str | None, ApplyResult | Exception]] = []
     try:
         for path in paths:
             digest = file_digest(path)
-            decided |= overruled_before.get(digest or "", set())
-            decided_by_newer_files = set(decided)
             try:
                 validate_apply(str(path))
-                result = apply(str(path), decided)
-                results.append((path, digest, result))
-                if digest and decided_by_newer_files and result.invalid and result.outdated:
-                    overruled[digest] = decided_by_newer_files
+                results.append((path, digest, apply(str(path), position._replace(file_digest=digest or ""))))
             except (JobError, OSError) as error:
                 results.append((path, digest, error))
     except StoppedEarlyError:
         # The run records the signal. Every file stays, so that the newest decision wins the next time too.
         return []
-    digests = {digest for _, digest, _ in results}
-    overruled = {digest: texts for digest, texts in overruled_before.items() if digest in digests} | overruled
-    if overruled != overruled_before:
-        _write_overruled(folder, overruled, observer)
     # The oldest is moved first, so that a kill cannot leave it to be applied without the files that overrule it.
     return [_finish_file(path, digest, result, journal, observer) for path, digest, result in reversed(results)]
 
 
-def _read_overruled(folder: Path) -> dict[str, DecidedTexts]:
-    try:
-        return msgspec.json.decode((folder / OVERRULED_FILE).read_bytes(), type=dict[str, DecidedTexts])
-    except (OSError, msgspec.DecodeError, UnicodeError):
-        return {}
-
-
-def _write_overruled(folder: Path, overruled: dict[str, DecidedTexts], observer: Observer) -> None:
-    path = folder / OVERRULED_FILE
-    try:
-        if overruled:
-            with get_storage(str(path)).replace() as temporary:
-                temporary.write_bytes(msgspec.json.encode(overruled))
-        else:
-            path.unlink()
-    except (BulkgenError, OSError) as error:
-        observer.alert(f"Cannot write {path}, so a file that stays may overrule a newer one in the next run. {error}")
-
-
 def _list_newest_first(folder: Path) -> list[Path]:
+    """List the files by their times, except that a save of the page always comes before the saves that it replaces."""
     times = {}
     for path in folder.iterdir():
         if not (path.name.startswith(IGNORED_PREFIXES) or path.name.lower() in IGNORED_NAMES) and path.is_file():
             with suppress(FileNotFoundError):
                 times[path] = path.stat().st_mtime_ns
-    return sorted(times, key=lambda path: (times[path], path.name), reverse=True)
+    saved_lines = {path: list_saved_lines(path) for path in times}
+
+    def rank(path: Path) -> tuple[int, int, int, str]:
+        replaced_ids = {line_id for saves in saved_lines[path] for line_id in saves[:-1]}
+        replaced = [other for other in times if any(saves[-1] in replaced_ids for saves in saved_lines[other])]
+        return max(times[other] for other in (path, *replaced)), len(replaced), times[path], path.name
+
+    return sorted(times, key=rank, reverse=True)
 
 
 def _finish_file(
@@ -120,7 +94,7 @@ def _finish_file(
     if problem:
         observer.alert(f"{path} stays where it is. {problem}")
     if result.outdated:
-        observer.warn(
+        observer.alert(
             f"{path} has {format_count(result.outdated, 'outdated line')}. {_describe_lines(result, 'outdated')}"
         )
     kinds = {kind: getattr(result, kind) for kind in DECISION_KINDS}

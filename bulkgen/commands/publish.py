@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.apply import DecidedTexts, apply_sheet
+from bulkgen.commands.apply import FolderPosition, apply_sheet
 from bulkgen.commands.decision_files import apply_folder
 from bulkgen.commands.export import STDOUT, ExportOptions, export, validate_export
 from bulkgen.commands.files import locate_files, validate_page_name
@@ -24,7 +24,7 @@ from bulkgen.commands.review import (
     validate_review,
     write_review,
 )
-from bulkgen.commands.run import add_exit_status, run_job
+from bulkgen.commands.run import Runner, add_exit_status, run_job
 from bulkgen.commands.run_records import close_run, record_errors
 from bulkgen.commands.sending import open_session_to_send
 from bulkgen.commands.session import Session, open_session_to_read
@@ -41,6 +41,7 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.config.variables import require_expanded
 from bulkgen.errors import BulkgenError, JobError, LockedError, RunError
 from bulkgen.io.storage import is_inside, is_remote, is_same_location
+from bulkgen.output.checksum import is_modified
 from bulkgen.plan.prepare import RetrySelection
 from bulkgen.results import EXIT_FAILED_ROWS, ApplyResult, DecisionFile, PublishError, Summary
 from bulkgen.runtime import RunContext, StoppedEarlyError
@@ -58,7 +59,9 @@ class OpenJob(NamedTuple):
     # There is one for each step, or one for a single job.
     sessions: list[Session]
     validate_destination: Callable[..., None]
-    apply: Callable[[str, DecidedTexts], ApplyResult]
+    apply: Callable[[str, FolderPosition], ApplyResult]
+    # This is a run that sends nothing, and so only writes the outputs from the journals and the input.
+    write_outputs: Callable[[], object]
     run: Callable[[KeepInput | None], Summary]
     # The second argument is the local copy of the input to fill.
     fill: Callable[[str, Path | None], None]
@@ -125,6 +128,7 @@ def _open_single_job(
             [session],
             session.files.validate_destination,
             apply=partial(apply_sheet, session, config),
+            write_outputs=lambda: Runner(session, config, [], command).run(),
             run=run,
             fill=lambda file, input_path: fill_input(session, config, file, CHANGED_ROWS, input_path),
             review=lambda file: write_review(session, file, ReviewOptions()),
@@ -142,9 +146,9 @@ def _open_steps(
         whole_config = replace(config, selected_step=None)
         whole = replace(sessions, config=whole_config, selected_step=None)
 
-        def apply(file: str, decided: DecidedTexts) -> ApplyResult:
+        def apply(file: str, position: FolderPosition) -> ApplyResult:
             whole.align_run_numbers()
-            return apply_to_steps(whole, whole_config, file, decided)
+            return apply_to_steps(whole, whole_config, file, position)
 
         if "review" in config.publishing.publish:
             choose_reviewed_steps(whole, config.publishing.publish["review"], can_select_step=False)
@@ -154,6 +158,7 @@ def _open_steps(
             list(sessions.steps.values()),
             whole.validate_destination,
             apply=apply,
+            write_outputs=lambda: run_steps(whole, {}),
             run=lambda keep_input: with_tables(run_steps(sessions, credentials, retry, keep_input), sessions),
             fill=lambda file, input_path: fill_from_steps(whole, whole_config, file, CHANGED_ROWS, input_path),
             review=lambda file: write_step_review(whole, file, ReviewOptions()),
@@ -189,6 +194,13 @@ def _require_separate_files(config: JobConfig) -> None:
             raise JobError(f"{file} would be taken for an editor's file. Give [publish] decisions a folder of its own.")
     if is_inside(folder, config.files.input):
         raise JobError(f"{folder} lies in the input folder, and would be read as input. Choose another place.")
+
+
+def _has_lost_output(session: Session) -> bool:
+    """Return whether an output that the journal knows of has been deleted or changed."""
+    if session.is_output_intact or not session.journal.state().output_versions.current:
+        return False
+    return session.manifest is None or is_modified(session.output_path)
 
 
 def _describe_error(error: BulkgenError | OSError) -> str:
@@ -269,9 +281,13 @@ class _Publisher:
         return [(key, self._paths[key]) for key in FILE_KEYS if key in self._paths]
 
     def _apply_decisions(self) -> list[DecisionFile]:
-        def apply(file: str, decided: DecidedTexts) -> ApplyResult:
+        def apply(file: str, position: FolderPosition) -> ApplyResult:
             self._prepare_sessions()
-            return self._job.apply(file, decided)
+            if any(map(_has_lost_output, self._job.sessions)):
+                # Decisions need the output, and the run must not publish a text that an editor has rejected.
+                self._job.write_outputs()
+                self._prepare_sessions()
+            return self._job.apply(file, position)
 
         if "decisions" not in self._paths:
             return []

@@ -65,7 +65,7 @@ class AnswerCells:
         if not any(is_changed):
             return None
         for heading, cell in compress(zip(self.headings, map(clean_cell, cells), strict=True), is_changed):
-            if is_error_value(cell):
+            if is_error_value(cell) and not is_exact:
                 raise ValueError(
                     f"{heading} holds the error {cell}, because the spreadsheet took the text for a formula. "
                     "Type the text again with a ' before it."
@@ -85,7 +85,8 @@ class AnswerCells:
         if self._schema.count_errors(values):
             # A failed answer may have an extra field, or one of the wrong type, which the cells do not show.
             with suppress(ValueError):
-                rebuilt = self._set_fields({}, self.to_cells(to_json_text(values)), [True] * len(cells))
+                known = {name: value for name, value in values.items() if name in self._fields}
+                rebuilt = self._set_fields(known, self.to_cells(to_json_text(values)), [True] * len(cells))
                 values = min(values, rebuilt, key=self._schema.count_errors)
         return to_json_text(values)
 

@@ -15,11 +15,13 @@ from bulkgen.io.formats import detect_format, read_chunks
 from bulkgen.io.text_files import ENCODING_ADVICE
 from bulkgen.output.review_cells import AnswerCells, clean_cell, hash_cells, normalize_cell
 from bulkgen.output.review_sheet import SHEET_NAME, name_worksheets
-from bulkgen.output.review_token import TOKEN_PATTERN, ReviewToken
+from bulkgen.output.review_token import SAVES_PATTERN, TOKEN_PATTERN, ReviewToken, parse_saves
 
 # Every line of a sheet has a token, so this much of a file is enough to recognise one.
 SEARCHED_BYTES = 4 << 20
 SEEN_HEADING = re.compile(r"\bseen\b", re.I)
+# The page writes this decision for a text that the editor has changed.
+TYPED_EDIT = "edit"
 
 
 class NotAReviewSheetError(JobError):
@@ -39,10 +41,34 @@ class SheetLine(NamedTuple):
     token: ReviewToken | None
     # This is set if the line cannot be read, and gives the reason.
     problem: str = ""
+    # If the page saved the line, these are its ids in the saves that changed it. The last is that of this version.
+    saves: tuple[str, ...] = ()
+
+    @property
+    def earlier_saves(self) -> tuple[str, ...]:
+        """The ids of the versions of the line that this one replaces."""
+        return self.saves[:-1]
+
+    @property
+    def source(self) -> str:
+        """What is stored with the line's decision, to recognise the line and its later versions."""
+        if self.saves:
+            return self.saves[-1]
+        return self.token.line_hash if self.token else ""
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether every difference in the cells is the editor's, and none is a spreadsheet's."""
+        return self.decision.lower() == TYPED_EDIT
+
+    @property
+    def has_decision(self) -> bool:
+        """Whether the line has a decision, or a text that may have been edited."""
+        return bool(self.decision or (self.token and hash_cells(self.cells) != self.token.text_hash))
 
 
 class ReturnedSheet(NamedTuple):
-    # These lines are unreadable, or have a decision, a note or a text that may have been edited.
+    # These lines are unreadable, replace an earlier save, or have a decision, a note or what may be an edit.
     lines: list[SheetLine]
     # The hashes of the cells on the lines whose text has not changed.
     untouched_cells: set[int]
@@ -73,7 +99,7 @@ def read_sheet(path: Path, answer_cells: AnswerCells, part: SheetPart = WHOLE_SH
         may_be_edited = (
             hash_cells(line.cells) != line.token.text_hash if line.token else any(map(clean_cell, line.cells))
         )
-        if line.problem or line.decision or line.note or may_be_edited:
+        if line.problem or line.decision or line.note or may_be_edited or line.earlier_saves:
             sheet.lines.append(line)
         if line.token and not may_be_edited:
             sheet.untouched_cells.update(hash(normalize_cell(cell)) for cell in line.cells)
@@ -111,6 +137,15 @@ def find_step_parts(path: Path, output_hashes: Mapping[str, str]) -> dict[str, S
 def is_review_sheet(path: Path) -> bool:
     """Return whether a file has a line of any job's review sheet, even if it is too damaged to be read as one."""
     return _search_file(path, TOKEN_PATTERN)
+
+
+def list_saved_lines(path: Path) -> list[tuple[str, ...]]:
+    """Return the `saves` of each line in a file that the page has saved. Any other file has none."""
+    try:
+        text = path.read_bytes().decode("latin-1") if is_review_sheet(path) else ""
+    except OSError:
+        return []
+    return [parse_saves(match.group()) for match in SAVES_PATTERN.finditer(text)]
 
 
 def _search_file(path: Path, pattern: re.Pattern[str]) -> bool:
@@ -178,6 +213,7 @@ def _read_lines(path: Path, answer_cells: AnswerCells, worksheet: str) -> Iterat
                 clean_cell(texts["note"]),
                 ReviewToken.parse(texts["seen"]),
                 problem,
+                parse_saves(texts["seen"]),
             )
 
 

@@ -26,6 +26,7 @@ from bulkgen.records import (
     REJECTED,
     REPAIR,
     STAYS_PUBLISHED,
+    SUPERSEDED,
     TOOL_TURN,
     UNDONE,
     Attempt,
@@ -118,7 +119,13 @@ class HistoryTrimmer:
     def trim(self) -> list[SavedLink]:
         """Return the links that matter, the least recently wanted first."""
         links = ((link, self._save_link(link)) for link in reversed(self._history.links))
-        return [saved for link, saved in links if saved.attempts or link is self._history.current_link]
+        return [
+            saved
+            for link, saved in links
+            if saved.attempts
+            or link is self._history.current_link
+            or any(verdict.kind == SUPERSEDED for verdict in saved.verdicts)
+        ]
 
     def renumber(self, attempt: int) -> int:
         """Return the stored number of an attempt, or of the latest one before it that is stored."""
@@ -254,6 +261,8 @@ def _list_roles(verdict: Verdict) -> list[Hashable]:
     """Return the questions that a verdict answers. It is not needed if later verdicts answer them all."""
     if verdict.kind == GAVE_UP:
         return [(GAVE_UP, verdict.code == JUDGE_ERROR)]
+    if verdict.kind == SUPERSEDED:
+        return [(SUPERSEDED, verdict.code)]
     if verdict.kind not in VALIDATION_KINDS:
         return [(verdict.kind, verdict.attempt, verdict.judge_key)]
     roles: list[Hashable] = [("outcome", verdict.attempt)]

@@ -25,17 +25,22 @@ class ChangedLine(NamedTuple):
     number: int
     shown: list[str]
     returned: list[str]
+    # Whether the page has marked the changes as an editor's own.
+    is_typed: bool = False
 
 
 def is_error_value(cell: str) -> bool:
     return bool(ERROR_VALUE.fullmatch(cell)) and cell == (cell.upper() if cell.startswith("#") else cell)
 
 
-def find_encoding_damage(shown: str, returned: str) -> str | None:
-    """Return what a wrong encoding has done to a cell, or None if there is no sign of one."""
+def find_encoding_damage(shown: str, returned: str, *, is_typed: bool = False) -> str | None:
+    """Return what a wrong encoding has done to a cell, or None if there is no sign of one.
+
+    If an editor is known to have typed in the cell, question marks count only where they replace a letter.
+    """
     marks = returned.replace("\ufffd", LOST_CHARACTER)
     if returned.count("\ufffd") > shown.count("\ufffd") or (
-        marks.count(LOST_CHARACTER) > shown.count(LOST_CHARACTER) and _has_lost_characters(shown, marks)
+        marks.count(LOST_CHARACTER) > shown.count(LOST_CHARACTER) and _has_lost_characters(shown, marks, is_typed)
     ):
         return "has question marks in place of letters"
     for character in set(shown):
@@ -60,7 +65,7 @@ def find_moved_text(lines: Sequence[ChangedLine], untouched: set[int]) -> tuple[
     }
     for line in lines:
         for cell in enumerate(line.returned):
-            if cell in lost_by:
+            if cell in lost_by and not line.is_typed:
                 return line.number, lost_by[cell]
     return None
 
@@ -70,8 +75,8 @@ def _is_prose(cell: str) -> bool:
     return len(cell.split()) > 1 or (len(cell) > 8 and not cell.isascii())
 
 
-def _has_lost_characters(shown: str, returned: str) -> bool:
-    if len(STRAY_QUESTION_MARKS.findall(returned)) > len(STRAY_QUESTION_MARKS.findall(shown)):
+def _has_lost_characters(shown: str, returned: str, is_typed: bool) -> bool:
+    if not is_typed and len(STRAY_QUESTION_MARKS.findall(returned)) > len(STRAY_QUESTION_MARKS.findall(shown)):
         return True
     lost = {character for character in shown if not character.isascii()} - set(returned) - set(SENTENCE_ENDINGS)
     if not lost:

@@ -24,6 +24,7 @@ from bulkgen.records import (
     PASSED,
     REJECTED,
     STAYS_PUBLISHED,
+    SUPERSEDED,
     THIS_ROW_ONLY,
     UNDONE,
     UNJUDGED,
@@ -35,7 +36,7 @@ from bulkgen.records import (
 
 # These are the kinds of review verdict. An editor's decision overrides an undo, whichever came first.
 REVIEW_PRIORITY = {AUTO_APPROVED: 0, UNDONE: 1, APPROVED: 2, EDITOR_REJECTED: 2}
-REVIEW_KINDS = {*REVIEW_PRIORITY, NOTED}
+REVIEW_KINDS = {*REVIEW_PRIORITY, NOTED, SUPERSEDED}
 EDITOR_KINDS = (APPROVED, EDITOR_REJECTED, NOTED)
 VALIDATION_KINDS = (PASSED, REJECTED, UNJUDGED, ESCALATED)
 # A review sheet holds this much of a request's hash.
@@ -252,6 +253,12 @@ def find_open_note(row: RowHistory) -> str:
     """Return an editor's note that no decision has followed, or "". It stays with the row if the text is replaced."""
     verdicts = list_editor_verdicts(row)
     return verdicts[-1].message if verdicts and verdicts[-1].kind == NOTED else ""
+
+
+def list_superseded_lines(row: RowHistory) -> set[str]:
+    """Return the ids of the lines in editors' files that later decisions on the row have replaced."""
+    verdicts = (verdict for link in row.links for verdict in link.verdicts if verdict.kind == SUPERSEDED)
+    return {line_id for verdict in verdicts for line_id in verdict.code.split()}
 
 
 def is_withdrawn(row: RowHistory, link: RequestLink, summary: AttemptSummary) -> bool:

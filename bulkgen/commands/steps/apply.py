@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bulkgen.commands.apply import (
-    DecidedTexts,
+    FolderPosition,
     RecordedDecisions,
     describe_problems,
     record_decisions,
@@ -28,7 +28,7 @@ from bulkgen.results import DECISION_KINDS, ApplyResult
 
 
 def apply_to_steps(
-    sessions: StepSessions, config: JobConfig, file: str, decided: DecidedTexts | None = None
+    sessions: StepSessions, config: JobConfig, file: str, position: FolderPosition | None = None
 ) -> ApplyResult:
     """Apply a file that has passed `validate_apply`. Each line says which step it belongs to.
 
@@ -45,7 +45,7 @@ def apply_to_steps(
             session = sessions.steps[name]
             with name_step_in_errors(name):
                 session.require_output_with_ids()
-                recorded[name] = record_decisions(session, config.steps[name], sheet, file, decided)
+                recorded[name] = record_decisions(session, config.steps[name], sheet, file, position)
     problems = [replace(problem, step=name) for name, step in recorded.items() for problem in step.problems]
     counts = write_amendments(
         sessions, {name: step.run for name, step in recorded.items()}, describe_problems(problems)

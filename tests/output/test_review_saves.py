@@ -188,3 +188,23 @@ def test_the_order_of_saves_beats_the_times_of_their_files(ws, newer):
     summary = ws.run()
     assert (summary.requests, [file.outdated for file in summary.applied]) == (0, [1, 0])
     assert ws.columns("review") == [("approved" if newer else None,)]
+
+
+def test_a_correction_reaches_a_later_step_after_an_output_is_deleted(ws, provider):
+    steps = {
+        "describe": {"prompt": "{{ name }}", "review": "required"},
+        "shorten": {"prompt": "Shorten {{ describe }}"},
+    }
+    ws.job(product_rows(1), id="sku", steps=steps, publish={"decisions": "inbox"})
+    ws.run()
+    (line,) = ws.review()
+    apply(ws, saved(line, "1", edit("One.")))
+    ws.run()
+    next(ws.folder.rglob("*describe*.parquet")).unlink()
+    version = saved(line, "12", edit("Two."))
+    with (ws.folder / "inbox/kim.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([version.keys(), version.values()])
+    summary = ws.run()
+    assert (summary.exit_code, summary.requests, summary.applied[0].edited) == (0, 1, 1)
+    assert provider.requests[-1].messages[-1]["content"] == "Shorten Two."
+    assert apply(ws, saved(line, "1", edit("One."))) == ["outdated"]

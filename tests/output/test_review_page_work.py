@@ -151,7 +151,7 @@ def test_a_rewrite_is_kept_beside_a_changed_text_and_is_saved_only_if_it_is_chos
     change_texts(ws, 3)
     visit(page, ws.review("review.html"))
     assert tally(page) == (3, 0, 0, 0) and UNSAFE_HTML in card(page, "q0").locator(".earlier").inner_text()
-    assert "Of a row that goes" in page.text_content("#elsewhere")
+    assert "Of a row that goes" in page.text_content("#elsewhere") and page.is_disabled("#undo")
     page.click("#approve-all")
     assert list(save(ws, page)) == ["q2"] and "Not in the file: 2 rewrites" in page.inner_text("#announcement")
     page.click("#show-earlier")
@@ -163,6 +163,41 @@ def test_a_rewrite_is_kept_beside_a_changed_text_and_is_saved_only_if_it_is_chos
     assert "Second thoughts" in card(page, "q1").inner_text()
     save(ws, page)
     assert ws.apply(name="saved.csv").problems == [] and ws.column("content")[:2] == [UNSAFE_HTML, None]
+
+
+def test_an_edit_is_corrected_in_the_same_page_and_an_older_file_is_outdated(ws, page):
+    start(ws, page)
+    text_box(page, "q0").fill("First")
+    click(page, "q1", "Approve")
+    save(ws, page, "first.csv")
+    assert ws.apply(name="first.csv").edited == 1
+    text_box(page, "q0").fill("Second")
+    click(page, "q2", "Approve")
+    save(ws, page, "second.csv")
+    page.click("#undo")
+    assert warns_before_closing(page)
+    save(ws, page, "third.csv")
+    assert ws.apply(name="third.csv").edited == 1 and ws.apply(name="second.csv").outdated == 1
+    assert ws.columns("content", "review")[::2] == [("Second", "edited"), (None, None)]
+
+
+def test_decided_texts_show_their_decision_and_are_not_saved_again(ws, page):
+    start(ws, page)
+    text_box(page, "q0").fill("Mine")
+    click(page, "q1", "Approve")
+    save(ws, page)
+    ws.apply(name="saved.csv")
+    visit(page, ws.review("review.html", with_decided=True))
+    assert page.locator(".earlier").count() == 0
+    ws.decide(q0={"content": "A colleague's"}, q2="approve")
+    visit(page, ws.review("review.html", with_decided=True))
+    assert page.locator(".earlier").count() == 0
+    forget_everything(page)
+    assert tally(page) == (1, 2, 1, 0) and not warns_before_closing(page)
+    assert "edited" in card(page, "q0").locator("header").inner_text()
+    page.click("#approve-all")
+    click(page, "q1", "Reject")
+    assert {row_id: line["decision"] for row_id, line in save(ws, page).items()} == {"q1": "reject", "q3": "approve"}
 
 
 def test_a_saved_file_brings_the_work_to_another_browser(ws, page):
@@ -185,7 +220,7 @@ def test_a_saved_file_brings_the_work_to_another_browser(ws, page):
     change_texts(ws)
     visit(page, ws.review("review.html", with_decided=True))
     forget_everything(page)
-    assert "to be decided again" in load(ws, page) and not page.inner_text("#unsaved")
+    assert "has changed since" in load(ws, page) and not page.inner_text("#unsaved")
 
 
 def test_loading_keeps_newer_work_and_what_the_file_replaces(ws, page):

@@ -157,6 +157,7 @@ function connectControls() {
 function start() {
   for (const row of viewer.rows) rowsByKey.set(getRowKey(row.token), row);
   if (importOldWork(viewer.rows)) viewer.update(Math.max(FIRST_ROWS, byId("rows").childElementCount));
+  retirePublishedRewrites(viewer.rows);
   showWorkElsewhere(rowsByKey);
   showProgress();
   connectControls();

@@ -2,20 +2,29 @@
 // decision unless she chooses to use it.
 const EARLIER_REWRITE = "earlier rewrite";
 
+const differsFromShown = (row, fields) => fields.some(([heading]) => !listHeadings(row).includes(heading)) || isEdit(row, toCells(row, fields));
+
 // Return the rewrites and notes on the row's other texts, without those that the card has anyway.
 function listEarlierWork(row) {
   return Object.entries(getEntry(row.token)).flatMap(([token, work]) => {
     if (token === row.token || work.isDismissed) return [];
     const current = getWork(row);
-    const cells = work.fields && toCells(row, work.fields);
-    const hasOtherFields = work.fields?.some(([heading]) => !listHeadings(row).includes(heading));
-    const isNew = cells && (hasOtherFields || (isEdit(row, cells) && !isSameJson(cells, current.cells)));
+    const isNew = work.fields && differsFromShown(row, work.fields) && !isSameJson(work.fields, getStoredWork(row.token)?.fields);
     const note = [current.note, row.decided_note].includes(work.note) ? "" : work.note;
     return isNew || note ? [{ token, fields: isNew ? work.fields : undefined, note }] : [];
   });
 }
 
 const hasEarlierRewrite = (row) => listEarlierWork(row).some(({ fields }) => fields);
+
+// A rewrite that has become the row's text has done its job, and must not be offered again when that text changes.
+function retirePublishedRewrites(rows) {
+  for (const row of rows) {
+    for (const [token, { fields, isDismissed }] of Object.entries(getEntry(row.token))) {
+      if (token !== row.token && fields && !isDismissed && !differsFromShown(row, fields)) changeWork(token, { isDismissed: true });
+    }
+  }
+}
 
 // An edited list is stored as a JSON array.
 function parseListCell(cell) {

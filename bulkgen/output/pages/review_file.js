@@ -23,7 +23,7 @@ function formatLine(row) {
   // The steps of a job may have different fields, and the file has a column for each.
   const texts = new Map(toFields(row, isEdited ? cells : shownCells(row)));
   const seen = `${row.token} ${["saves", ...getStoredWork(row.token).saves].join("-")}`;
-  return [row.id, ...PAGE.headings.map((heading) => texts.get(heading) ?? ""), decision, note, seen];
+  return [row.id, ...PAGE.headings.map((heading) => texts.get(heading) ?? ""), isEdited ? "edit" : decision, note, seen];
 }
 
 function markSaved(token, saveId) {
@@ -99,7 +99,7 @@ function readLineContent(row, line) {
   const decision = FILE_DECISIONS.get(line.choice);
   const cells = toCells(row, line.fields);
   // Sheets and the pages of earlier versions do not mark their edits.
-  const mayBeEdited = !isRejection(decision);
+  const mayBeEdited = line.choice === "edit" || !(line.saves.length || isRejection(decision));
   const fields = mayBeEdited && isEdit(row, cells) ? toFields(row, cells) : undefined;
   return { decision, fields, note: line.note === getShownNote(row) ? undefined : line.note };
 }
@@ -142,7 +142,7 @@ async function loadDecisions(file, rowsByKey) {
   announceAndKeep(
     `${description}.`,
     replacedCount && `It replaced what you had here for ${formatCount(replacedCount, "text")}.`,
-    changedCount && `Changed since, and to be decided again: ${formatCount(changedCount, "text")}.`,
+    changedCount && `Not decided by the file, because the text has changed since: ${formatCount(changedCount, "text")}.`,
     loaded.length < listed.length && `This page has the same or newer for ${formatCount(listed.length - loaded.length, "text")}.`,
     listed.length < lines.length && `Not on this page: ${formatCount(lines.length - listed.length, "text")}. Send that file back too.`,
   );

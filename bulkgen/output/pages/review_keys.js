@@ -1,5 +1,10 @@
 // The keyboard, the focus, and the editor's place in the list.
 const TEXT_BOXES = "textarea, input:not([type=checkbox], [type=radio], [type=file]), [contenteditable]";
+const SESSION_KEY = `${STORAGE_PREFIX}session`;
+// Gzipped data ends with its checksum, which tells this page from a newer one that is opened in the same tab.
+const PAGE_CHECKSUM = document.querySelector(".cards")?.textContent.slice(-16);
+let lastCard;
+addEventListener("focusin", (event) => (lastCard = event.target.closest?.(".row") ?? lastCard));
 
 const getBarBottom = () => byId("saving").getBoundingClientRect().bottom;
 
@@ -22,11 +27,12 @@ function getFocusedCard() {
   return element && isOnScreen(element) ? element : undefined;
 }
 
-const getFirstCardOnScreen = () => [...byId("rows").children].find(isOnScreen);
+// Return the card that the editor last worked on, or the first in sight if she has scrolled away from it.
+const getCurrentCard = () => (lastCard?.isConnected && isOnScreen(lastCard) ? lastCard : [...byId("rows").children].find(isOnScreen));
 
 function moveFocus(element, direction) {
   if (!element) {
-    focusCard(getFirstCardOnScreen() ?? byId("rows").firstElementChild);
+    focusCard(getCurrentCard() ?? byId("rows").firstElementChild);
     return;
   }
   if (direction > 0 && !element.nextElementSibling && !byId("more").hidden) byId("more").click();
@@ -80,6 +86,7 @@ function handleKey(event) {
     handleShortcut(event, key);
   } else if (key === "escape") {
     event.target.closest(".row")?.focus({ preventScroll: true });
+    if (!event.target.matches(TEXT_BOXES)) announceAndKeep();
   } else if (!event.target.matches(`${TEXT_BOXES}, select`) && (MOVING_KEYS[key] || CARD_KEYS[key])) {
     event.preventDefault();
     const element = getFocusedCard();
@@ -92,15 +99,16 @@ function handleKey(event) {
 
 // The place and the steps to undo belong to one tab, and outlast a reload.
 function rememberPlace() {
-  const element = getFocusedCard() ?? (byId("saving").getBoundingClientRect().top <= 0 && getFirstCardOnScreen());
-  writeItem("sessionStorage", `${STORAGE_PREFIX}place`, { token: element?.row?.token });
-  if (!writeItem("sessionStorage", `${STORAGE_PREFIX}steps`, steps)) writeItem("sessionStorage", `${STORAGE_PREFIX}steps`, {});
+  const hasBegun = lastCard || byId("saving").getBoundingClientRect().top <= 0;
+  const place = { checksum: PAGE_CHECKSUM, token: hasBegun && getCurrentCard()?.row.token };
+  if (!writeItem("sessionStorage", SESSION_KEY, { ...place, steps })) writeItem("sessionStorage", SESSION_KEY, place);
 }
 
 function restorePlace() {
-  Object.assign(steps, readItem("sessionStorage", `${STORAGE_PREFIX}steps`));
-  const { token } = readItem("sessionStorage", `${STORAGE_PREFIX}place`) ?? {};
-  const row = token && rowsByKey.get(getRowKey(token));
+  const session = readItem("sessionStorage", SESSION_KEY);
+  if (!session || session.checksum !== PAGE_CHECKSUM) return;
+  Object.assign(steps, session.steps);
+  const row = session.token && rowsByKey.get(getRowKey(session.token));
   if (!row) return;
   history.scrollRestoration = "manual";
   // A row that has been decided may no longer pass the filter.

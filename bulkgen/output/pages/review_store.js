@@ -50,9 +50,9 @@ function recordStep(description, results, typingPlace) {
   if (changes.length) {
     const last = steps.undo.at(-1);
     const time = Date.now();
-    if (typingPlace && last?.typingPlace === typingPlace && time - last.time < TYPING_PAUSE_MS && !steps.redo.length) {
-      changes[0].before = steps.undo.pop().changes[0].before;
-    }
+    const goesOnTyping = typingPlace && last?.typingPlace === typingPlace && time - last.time < TYPING_PAUSE_MS;
+    // A save or another tab may have come between.
+    if (goesOnTyping && isSameJson(last.changes[0].after, changes[0].before)) changes[0].before = steps.undo.pop().changes[0].before;
     steps.undo.push({ description, changes, typingPlace, time });
     steps.undo.splice(0, steps.undo.length - MAX_UNDO_STEPS);
     steps.redo = [];

@@ -17,6 +17,7 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/lint_pages.py
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/run.py $(BENCH_FLAGS)

@@ -347,6 +347,8 @@ class Candidate(Result):
     cost_usd: float | None
     unpriced_requests: int
     projected_cost_usd: float | None
+    # The projection covers this many rows: all that the job answers, whether or not they have an answer yet.
+    projected_rows: int
     # This counts only what the comparison itself sent.
     requests: int
     stopped: str | None

@@ -117,6 +117,7 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
         if candidate.projected_cost_usd is not None:
             scope = "step" if comparison.step else "job"
             cost += f"; about {format_usd(candidate.projected_cost_usd)} for the whole {scope}"
+            cost += f" ({format_count(candidate.projected_rows, 'row')})"
         terminal.print(candidate.name, color="bold")
         lines = {"Accuracy": _format_accuracy(candidate), "Answered": answered, "Tokens": tokens, "Cost": cost}
         for label, text in lines.items():

@@ -74,7 +74,8 @@ def compare_jobs(
     step = next(filter(None, (config.selected_step for config in configs.values())), None)
     differences = find_differences(candidates, marks) if gold else None
     comparison = Comparison(candidates=candidates, page=page, step=step, gold=gold_option, differences=differences)
-    write_comparison_page(comparison, ids, samples, gold, marks)
+    compared_configs = {name: _compared_config(config) for name, config in configs.items()}
+    write_comparison_page(comparison, ids, samples, compared_configs, gold, marks)
     return comparison
 
 
@@ -180,6 +181,7 @@ def _summarize_candidate(name: str, sample: Sample, compared_pack: int) -> Candi
         cost_usd=totals.cost_usd,
         unpriced_requests=totals.unpriced,
         projected_cost_usd=_project_cost(representative, sample),
+        projected_rows=sample.total_rows,
         requests=sample.result.requests,
         stopped=sample.result.stopped,
         stop_message=sample.result.stop_message,

@@ -3,9 +3,11 @@
 from bulkgen.commands.accuracy import rank_candidates
 from bulkgen.commands.gold import Gold, Mark
 from bulkgen.commands.preview import Sample, SampledRow
+from bulkgen.config.settings import JobConfig
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs, truncate
 from bulkgen.output.pages.charts import plot_accuracy
 from bulkgen.output.pages.layout import write_page
+from bulkgen.output.pages.prompt_diff import compare_requests, describe_request
 from bulkgen.results import Comparison, PreviewRow
 from bulkgen.text import format_count, to_json_text
 
@@ -14,6 +16,7 @@ def write_comparison_page(
     comparison: Comparison,
     ids: list[str],
     samples: dict[str, Sample],
+    configs: dict[str, JobConfig],
     gold: Gold | None,
     marks: dict[str, dict[str, Mark]],
 ) -> None:
@@ -34,12 +37,14 @@ def write_comparison_page(
     cards.sort(key=lambda card: -sum(panel.mark == "wrong" for panel in card.panels))
 
     ranking = rank_candidates(comparison.candidates)
+    requests = {name: describe_request(sample.template, configs[name]) for name, sample in samples.items()}
     write_page(
         comparison.page,
         "compare.html",
         [compress_cards(cards)],
         comparison=comparison,
         row_count=len(ids),
+        prompt_parts=compare_requests(requests),
         ranking=ranking,
         plot=plot_accuracy(ranking),
         warnings=gold.list_warnings() if gold else [],

@@ -24,7 +24,7 @@ from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.routes import is_batched_route
-from bulkgen.records import STATE_COLUMN, Attempt, Json, UsageTotals
+from bulkgen.records import STATE_COLUMN, Attempt, Json, RequestTemplate, UsageTotals
 from bulkgen.results import Preview, PreviewRow, Projection
 from bulkgen.state.decide import decide, find_failed_text, judge_reason
 from bulkgen.state.history import RowHistory
@@ -47,7 +47,9 @@ class Sample(NamedTuple):
 
     result: Preview
     rows: list[SampledRow]
-    # This is the number of requests that the whole job needs.
+    template: RequestTemplate
+    # These are the rows that the whole job answers, and the requests that it needs for them.
+    total_rows: int
     total_requests: int
     # A preview is sent live. This is the fraction of that price which a run of the job would pay.
     price_factor: float
@@ -89,10 +91,12 @@ def preview_rows(session: Session, plan: Plan, credentials: list[Credentials], p
         stopped=sent.stop.reason if sent.stop else None,
         stop_message=sent.stop.message if sent.stop else None,
     ).with_source(_build_table(plan, results, inputs, positions))
+    total_rows = plan.staging.count_requests(dedupe=False)
     total_requests = plan.staging.count_requests(dedupe=config.costs.dedupe)
     price_factor = _find_batch_cost_ratio(config, profile, sampled_rows) if config.batches.batch else 1.0
     close_run(journal, journal.runs()[-1], preview.exit_code, preview.stop_message, context.clock.wall())
-    return Sample(preview, sampled_rows, total_requests, price_factor, sent.totals)
+    template = plan.prepared.request_template
+    return Sample(preview, sampled_rows, template, total_rows, total_requests, price_factor, sent.totals)
 
 
 def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[SampledRow]) -> float:

@@ -128,7 +128,8 @@ def read_inputs(plan: Plan, positions: list[int]) -> Any:
 
 
 def _load_rows(plan: Plan, journal: Journal, positions: list[int], inputs: Any) -> list[SampledRow]:
-    columns = {name: python_values(inputs[name]) for name in plan.input_summary.columns_used}
+    names = inputs.column_names if plan.reads_any_column else plan.input_summary.columns_used
+    columns = {name: python_values(inputs[name]) for name in names}
     loader = HistoryLoader(plan.prepared, journal, plan.staging, plan.shared_requests, never_cancelled)
     rows = []
     for index, joined in enumerate(loader.load([plan.staging.row_at(position) for position in positions])):

@@ -34,6 +34,14 @@ def test_the_page_warns_if_the_projections_cover_different_numbers_of_rows(ws):
     assert "different numbers of rows" in (ws.folder / "compare.html").read_text("utf-8")
 
 
+def test_a_prompt_that_prints_the_whole_row_has_every_column_beside_its_answers(ws, page):
+    for name in "ab":
+        ws.job([{"sku": "P1", "height": "40 cm"}], f"{name}.toml", id="sku", prompt=name + "{{ row | tojson }}")
+    ws.cli("compare", "a.toml", "b.toml")
+    visit(page, ws.folder / "compare.html")
+    assert "40 cm" in page.inner_text(".inputs")
+
+
 @given(st.lists(st.text("ab .-'\n<é"), min_size=1, max_size=3))
 def test_marking_keeps_every_text_whole(texts):
     assert ["".join(piece for piece, _ in pieces) for pieces in mark_differences(texts)] == texts

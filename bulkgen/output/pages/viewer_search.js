@@ -81,7 +81,7 @@ function showConditions(container, { rows, columns, conditions, getCells, onChan
   }
 
   function columnMenu(index) {
-    const prompt = new Option(index ? "And by column…" : "Filter by column…");
+    const prompt = new Option(index ? "Add a filter…" : "Filter by…");
     const menu = createElement("select", { ariaLabel: `Column of filter ${index + 1}` }, prompt, ...columns.map((name) => new Option(name)));
     menu.selectedIndex = columns.indexOf(conditions[index]?.[0]) + 1;
     menu.onchange = () => (menu.selectedIndex ? change(index, [columns[menu.selectedIndex - 1], null]) : change(index));

@@ -8,6 +8,7 @@ from bulkgen.plan.fingerprint import Fingerprint
 from bulkgen.plan.planner import Plan
 from bulkgen.records import LastRun, Run
 from bulkgen.state.journal import Journal
+from bulkgen.state.variants import commit_variants
 
 
 def commit_plan(plan: Plan, journal: Journal, run: Run, fingerprint: Fingerprint) -> None:
@@ -22,6 +23,7 @@ def commit_plan(plan: Plan, journal: Journal, run: Run, fingerprint: Fingerprint
         for row_id in plan.prepared.retry.ids if plan.prepared.retry else ():
             plan.filled.forget_changed_columns(row_id)
         plan.filled.commit()
+        commit_variants(journal)
         with journal.update_state() as job_state:
             _update_last_run(job_state.last_run, plan)
             if job_state.last_run.shares_requests:

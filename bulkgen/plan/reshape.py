@@ -35,6 +35,7 @@ from bulkgen.plan.grouping import (
     note_ending,
     split_chunk,
 )
+from bulkgen.plan.variants import note_variants
 from bulkgen.prompts.render import RenderContext
 from bulkgen.records import Json, Shape, digest
 from bulkgen.state.journal import Journal
@@ -109,6 +110,7 @@ class Reshaper:
         groups = self._split_chunks(chunks)
         if self._group_by:
             groups = note_ending(merge_groups(groups, self._group_by, Grouper(self._journal)), self._notes)
+            groups = note_variants(groups, self._journal)
         if self._restorer:
             groups = map(self._restorer.restore_group, groups)
         for rows in chunk_by_size(chain.from_iterable(map(self._expand, groups)), attrgetter("size")):

@@ -38,6 +38,21 @@ class Change(NamedTuple):
     after: int
 
 
+class RunChange(NamedTuple):
+    """A change that a run made to a row's answer. `before` and `after` are as in `Change`."""
+
+    run: int
+    before: int
+    after: int
+
+
+class RowChanges(NamedTuple):
+    """The attempt that is a row's answer now, or 0, and the row's changes, oldest first."""
+
+    answer: int
+    entries: list[RunChange]
+
+
 class OutputTracker:
     """Supplies the rows for one write of the output, and stages the record of what was written for them.
 
@@ -134,21 +149,25 @@ def changes_for_run(journal: Journal, run: int) -> Iterator[Change]:
     return starmap(Change, journal.db.execute(query, (run,)))
 
 
-def index_changes(journal: Journal, run: int) -> Callable[[int, int], dict[int, Change]]:
-    """Index the changes of text that a run made and that are still in the output.
+def index_changes(journal: Journal, first_run: int | None) -> Callable[[int, int], dict[int, RowChanges]]:
+    """Index the changes of text that this run and the later ones made to the output's rows. None selects no run.
 
     Return a function that takes a half-open range of output positions, and returns the changes in it by position.
     """
-    journal.db.execute("CREATE TEMP TABLE changes_by_position (position INTEGER PRIMARY KEY, row, before, after)")
     journal.db.execute(
-        """INSERT OR IGNORE INTO changes_by_position SELECT line, row, before, after FROM changes JOIN lines USING (row)
-        JOIN rows ON number = row WHERE run = ? AND is_news AND position AND after = answer""",
-        (run,),
+        """CREATE TEMP TABLE changes_by_position AS SELECT line, answer, run, at, before, after
+        FROM changes JOIN lines USING (row) JOIN rows ON number = row WHERE run >= ? AND is_news AND position""",
+        (first_run,),
     )
+    journal.db.execute("CREATE INDEX temp.changes_in_order ON changes_by_position (line, run, at)")
 
-    def find_changes(start: int, end: int) -> dict[int, Change]:
-        query = "SELECT * FROM changes_by_position WHERE position >= ? AND position < ?"
-        return {position: Change(*change) for position, *change in journal.db.execute(query, (start, end))}
+    def find_changes(start: int, end: int) -> dict[int, RowChanges]:
+        query = """SELECT line, answer, run, before, after FROM changes_by_position
+            WHERE line >= ? AND line < ? ORDER BY line, run, at"""
+        found: dict[int, RowChanges] = {}
+        for position, answer, *entry in journal.db.execute(query, (start, end)):
+            found.setdefault(position, RowChanges(answer, [])).entries.append(RunChange(*entry))
+        return found
 
     return find_changes
 

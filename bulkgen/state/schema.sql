@@ -93,6 +93,10 @@ CREATE TABLE changes (
 CREATE TABLE filled (key TEXT PRIMARY KEY, product TEXT, cells BLOB);
 CREATE INDEX filled_by_product ON filled (product);
 
+-- `cells` has the values in which the input rows of a group differ, as a JSON list for each column. `product` is their
+-- value of `group`. Only the report reads this table, and every scan of the input replaces its contents.
+CREATE TABLE variants (product TEXT PRIMARY KEY, cells TEXT);
+
 -- These hold each `SentBatch`, and each `BatchLine` that has no attempt yet, as JSON. See batches.py.
 CREATE TABLE batches (token TEXT PRIMARY KEY, batch BLOB);
 CREATE TABLE batch_lines (

@@ -204,8 +204,8 @@ def test_show_and_the_report_have_each_row_s_steps_in_order(ws):
     ws.input([*product_rows(1, name="fern"), *product_rows(3)[1:]])
     ws.run()
     cards = read_cards(job.report())
-    assert [card["tags"] for card in cards[::2]] == [["failed: nope"], ["ok", "changed"], ["ok", "new"]]
-    assert [panel["title"] for panel in cards[2]["panels"]][:2] == ["write: now", "write: before"]
+    assert [card["tags"] for card in cards[::2]] == [["failed: nope"], ["ok"], ["ok"]]
+    assert [card["panels"][0]["changes"][-1] for card in cards[2::2]] == [[2, 1, 0], [2, None, 0]]
 
 
 def test_the_commands_that_read_need_no_journal(ws):

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from bulkgen.text import encode_json, load_json
 
 MAX_TEXT_LENGTH = 20_000
 MAX_NAME_LENGTH = 60
+LABEL_SEPARATOR = " \N{SINGLE RIGHT-POINTING ANGLE QUOTATION MARK} "
 # A browser has to hold the cards uncompressed, however well they compress.
 MAX_COMPRESSION_RATIO = 12
 GZIP_WBITS = 16 + zlib.MAX_WBITS
@@ -48,6 +49,8 @@ class Card(Struct, omit_defaults=True):
     note: str = ""
     # On the review page, this identifies the text that the editor was shown.
     token: str = ""
+    # A search also finds the row by these, which are the values that tell the rows of its group apart.
+    names: list[str] = []
 
 
 class PageData(NamedTuple):
@@ -81,14 +84,14 @@ def build_panel(title: str, text: str | None, max_length: int = MAX_TEXT_LENGTH,
     """Return a panel for a text. With `has_fields`, a text that is a JSON object is shown field by field."""
     with suppress(ValueError):
         if has_fields and isinstance(answer := load_json(text or ""), dict):
-            fields = [(name, _format_field(value, max_length)) for name, value in answer.items() if value is not None]
+            fields = [field for name, value in answer.items() for field in _format_field(name, value, max_length)]
             return Panel(title, fields=fields)
     return Panel(title, truncate(text or "", max_length))
 
 
 def format_inputs(row: Json, max_length: int = MAX_TEXT_LENGTH) -> list[tuple[str, str]]:
     """Return the name and the text of each cell that is not blank."""
-    texts = ((name, format_value(value)) for name, value in row.items())
+    texts = ((name, _format_lines(value)) for name, value in row.items())
     return [(truncate(name, MAX_NAME_LENGTH), truncate(text, max_length)) for name, text in texts if text]
 
 
@@ -97,7 +100,36 @@ def truncate(text: str, max_length: int = MAX_TEXT_LENGTH) -> str:
     return text if len(text) <= max_length else f"{text[:max_length]}… ({len(text):,} characters)"
 
 
-def _format_field(value: Any, max_length: int) -> str | list[str]:
-    if isinstance(value, list) and sum(len(format_value(item)) + 1 for item in value) <= max_length:
-        return [format_value(item) for item in value]
-    return truncate(format_value(value), max_length)
+def _format_field(name: str, value: Any, max_length: int) -> list[tuple[str, str | list[str]]]:
+    """Return a field's labelled parts, or one truncated text if they are too long together."""
+    parts = list(_flatten(name, value))
+    if sum(len(text if isinstance(text, str) else "\n".join(text)) for _, text in parts) <= max_length:
+        return parts
+    return [(name, truncate(_format_lines(value), max_length))]
+
+
+def _format_lines(value: Any) -> str:
+    """Return a value as text, with a line for each item of a list or an object."""
+    if not isinstance(value, list | dict):
+        return format_value(value)
+    lines = []
+    for label, part in _flatten("", value):
+        items = [part] if isinstance(part, str) else part
+        lines += [f"{label}: {', '.join(items)}"] if label else items
+    return "\n".join(lines)
+
+
+def _flatten(name: str, value: Any) -> Iterator[tuple[str, str | list[str]]]:
+    """Yield each plain value, or list of them, with a label that names the fields and items that lead to it."""
+    stack = [(name, value)]
+    while stack:
+        label, part = stack.pop()
+        if isinstance(part, dict):
+            prefix = label + LABEL_SEPARATOR if label else ""
+            stack += reversed([(f"{prefix}{key}", item) for key, item in part.items()])
+        elif isinstance(part, list) and any(isinstance(item, list | dict) for item in part):
+            stack += reversed([(f"{label} {number}".lstrip(), item) for number, item in enumerate(part, 1)])
+        elif isinstance(part, list):
+            yield label, [format_value(item) for item in part]
+        elif part is not None:
+            yield label, format_value(part)

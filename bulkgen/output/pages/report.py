@@ -8,8 +8,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
 from bulkgen.io.storage import is_remote
-from bulkgen.output.pages.cards import MAX_TEXT_LENGTH, PageData
+from bulkgen.output.pages.cards import MAX_TEXT_LENGTH, PageData, Panel
 from bulkgen.output.pages.charts import AxisLabels, Bar, Chart, Segment, histogram
 from bulkgen.output.pages.layout import write_page
 from bulkgen.records import Run, UsageTotals
@@ -37,6 +39,41 @@ class Timeline(NamedTuple):
     latencies_s: Sequence[float] = ()
 
 
+class Period(NamedTuple):
+    """Consecutive runs whose changes the reader can choose to see."""
+
+    name: str
+    note: str
+    first_run: int
+    last_run: int
+
+
+class TextChange(NamedTuple):
+    """A run's change of a text. 0 stands for the current text, 1 and up for the earlier ones, and None for no text."""
+
+    run: int
+    before: int | None
+    after: int | None
+
+
+class HistoryPanel(Panel, omit_defaults=True):
+    """A row's latest text with its changes, oldest first, from which the page works out what any period changed."""
+
+    changes: list[TextChange] = msgspec.field(default_factory=list)
+    earlier: list[Panel] = msgspec.field(default_factory=list)
+    step: str = ""
+
+
+class Detail(NamedTuple):
+    """How much the cards hold. The lengths are in characters, and a length of 0 leaves the columns out."""
+
+    answer_length: int = MAX_TEXT_LENGTH
+    input_length: int = MAX_TEXT_LENGTH
+    unused_input_length: int = MAX_TEXT_LENGTH
+    # Whether the cards have the changes from before the default period.
+    has_all_periods: bool = True
+
+
 @dataclass
 class ReportRows:
     """The rows that the page holds."""
@@ -44,9 +81,11 @@ class ReportRows:
     groups: list[PageData] = field(default_factory=list)
     # This counts all the rows of the output, including those that did not fit.
     statuses: Counter[str] = field(default_factory=Counter)
-    max_text_length: int = MAX_TEXT_LENGTH
-    # The page marks the rows that this run changed.
-    changed_in_run: int = 0
+    detail: Detail = field(default_factory=Detail)
+    # The first of these is the default.
+    periods: list[Period] = field(default_factory=list)
+    # Whether the journal was rebuilt from the output, which has no record of changes.
+    is_restored: bool = False
 
     @property
     def card_count(self) -> int:
@@ -94,7 +133,11 @@ def write_report_page(file: str, report: Report) -> None:
         name=Path(output).name,
         quoted_output=shlex.quote(output if is_remote(output) else str(Path(output).absolute())),
         is_output_behind=any(report.rows.statuses[status] != getattr(report.summary, status) for status in STATUSES),
-        is_truncated=report.rows.max_text_length < MAX_TEXT_LENGTH,
+        full_detail=Detail(),
+        page={
+            "periods": [period._asdict() for period in report.rows.periods],
+            "has_all_rows": report.rows.card_count == report.rows.statuses.total(),
+        },
         statuses=STATUSES,
         charts=[
             _chart_throughput(report.timeline),

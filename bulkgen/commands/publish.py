@@ -131,7 +131,7 @@ def _open_single_job(
             write_outputs=lambda: Runner(session, config, [], command).run(),
             run=run,
             fill=lambda file, input_path: fill_input(session, config, file, CHANGED_ROWS, input_path),
-            review=lambda file: write_review(session, file, ReviewOptions()),
+            review=lambda file: write_review(session, file, ReviewOptions(), config),
             export=lambda file: export(session, file, ALL_ROWS),
             report=partial(write_report, session),
         )

@@ -351,7 +351,7 @@ def test_one_page_holds_steps_with_different_fields(ws, page):
         page.click("#save")
     download.value.save_as(ws.folder / "sheet.csv")
     assert ws.apply().edited == 2
-    assert ws.columns("facts", "slogan") == [({"title": "fern", "items": ["b", "c"]}, "Mine.")]
+    assert ws.columns("facts", "slogan") == [({"title": "fern", "items": ["b\nc"]}, "Mine.")]
 
 
 def test_worksheets_get_names_that_excel_accepts():

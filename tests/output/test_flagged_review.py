@@ -322,6 +322,6 @@ def test_the_page_shows_problems_as_text_and_does_not_approve_them_with_the_rest
     ws.write("rules.py", CHECK.replace("'Be kind.'", repr(UNSAFE_HTML)))
     ws.run()
     visit(page, ws.review("review.html"))
-    assert page.text_content(".row:first-child .error") == UNSAFE_HTML
+    assert page.text_content(".row:first-child .problems li") == UNSAFE_HTML
     page.click("#approve-all")
     assert page.inner_text("#tally").startswith("1 undecided, 2 approved")

@@ -59,7 +59,7 @@ function createBox(value, label, schema, checks, oninput) {
 // Return the controls for one cell: a box, or for a list a box for each item.
 function createField(row, index, cell, onChange) {
   const { name, kind, schema: fieldSchema } = getRules(row).fields[index];
-  const label = name ? headings(row)[index] : "Text";
+  const label = name ? listHeadings(row)[index] : "Text";
   const schema = resolveSchema(fieldSchema, getRules(row).schema);
   // The lengths of a cell with JSON are not those that the rules count.
   const checks = kind === "json" ? [] : getChecks(row).filter((check) => check.field.join(".") === name);
@@ -67,6 +67,7 @@ function createField(row, index, cell, onChange) {
   const title = createElement("div", { className: "field-name" }, label);
   const element = createElement("div", { className: `field ${kind}` }, title);
   const boxes = [];
+  const problemList = createElement("ul", { className: "problems" });
   const itemCount = createElement("div", { className: "limits" });
 
   function addItem(value) {
@@ -80,7 +81,7 @@ function createField(row, index, cell, onChange) {
     });
     box.element.append(box.remove);
     boxes.push(box);
-    element.lastElementChild.before(box.element);
+    element.querySelector(".list-end").before(box.element);
     return box;
   }
 
@@ -96,6 +97,7 @@ function createField(row, index, cell, onChange) {
     boxes.push(createBox(cell, label, schema, checks, onChange));
     element.append(boxes[0].element);
   }
+  element.append(problemList);
 
   function show(problems, flags) {
     const excerpts = [...problems, ...flags].filter(({ field }) => !field || field === name).flatMap((problem) => problem.excerpts ?? []);
@@ -113,7 +115,7 @@ function createField(row, index, cell, onChange) {
   }
 
   const read = () => (items ? toListCell(row, index, boxes.map((box) => box.input.value)) : boxes[0].input.value);
-  return { element, name, boxes, read, show };
+  return { element, name, boxes, problemList, read, show };
 }
 
 // Select an excerpt, so that typing replaces it.
@@ -134,7 +136,7 @@ function showProductData(element, row) {
   for (const details of element.querySelectorAll("details:has(.inputs)")) details.open = true;
   if (!row.flags.some((flag) => flag.rule.split(".").at(-1) === "numbers")) return;
   for (const text of element.querySelectorAll(".inputs .text")) {
-    const numbers = [...text.textContent.matchAll(/\p{Nd}+(?:[.,]\p{Nd}+)*/gu)];
+    const numbers = [...text.textContent.matchAll(/(?<![A-Z\p{Nd}])\p{Nd}+(?:[.,]\p{Nd}+)*/gu)];
     showMarked(text, text.textContent, numbers.map((match) => [match.index, match.index + match[0].length]));
   }
 }
@@ -213,10 +215,11 @@ function addEditor(element, row) {
     const doubts = flags.filter((flag) => !cells || flagRemains(row, cells, flag));
     for (const field of fields) field.show(problems, doubts);
     showTotals(cells ?? shownCells(row));
-    problemList.replaceChildren(
-      ...problems.map((problem) => problemElement(problem, "binding")),
-      ...flags.map((flag) => problemElement(flag, doubts.includes(flag) ? "doubt" : "earlier")),
-    );
+    for (const list of [problemList, ...fields.map((field) => field.problemList)]) list.replaceChildren();
+    for (const problem of [...problems, ...flags]) {
+      const list = fields.find(({ name }) => name === problem.field)?.problemList ?? problemList;
+      list.append(problemElement(problem, problems.includes(problem) ? "binding" : doubts.includes(problem) ? "doubt" : "earlier"));
+    }
     const sentence = describeOutcome(row, cells, problems, readCells());
     if (outcome.textContent !== sentence) outcome.textContent = sentence;
     approve.disabled = problems.length > 0;

@@ -3,6 +3,8 @@ const CHARACTER_WORD = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}][^\s\p{L}\p{N}
 const UNSPACED_SCRIPT = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Thai}\p{sc=Lao}\p{sc=Khmer}\p{sc=Myanmar}\p{sc=Tibetan}ー\p{VS}]/u;
 const KOREAN_PARTICLE = /^\p{sc=Hangul}(?:[의은는이가을를에와과도만로인]|으로|에서|이다|입니다|예요|이에요)(?!\p{L})/u;
 const BLOCK_TAG = /<\/?(?:p|br|hr|div|li|ul|ol|dl|dt|dd|h[1-6]|table|tr|td|th|blockquote|section)\b[^<>]*>/gi;
+const ENTITIES = new Map(Object.entries({ amp: "&", lt: "<", gt: ">", quot: '"', apos: "'", nbsp: " ", rsquo: "’", ndash: "–", mdash: "—", szlig: "ß", reg: "®", trade: "™", deg: "°", euro: "€", times: "×" }));
+const ACCENTS = { acute: "\u0301", grave: "\u0300", uml: "\u0308", circ: "\u0302", tilde: "\u0303", cedil: "\u0327", ring: "\u030a" };
 
 const countWords = (text) => (text.replace(CHARACTER_WORD, " x ").match(/\S+/g) ?? []).length;
 const isWordCharacter = (character = "") => /[\p{L}\p{M}\p{Nd}]/u.test(character) && !UNSPACED_SCRIPT.test(character);
@@ -30,8 +32,12 @@ function foldText(text) {
   return plain.replace(/[\u00ad\u200b]/g, "").replaceAll("i\u0307", "i").replace(/\s+/g, " ").trim();
 }
 
-// Only an entity reaches the parser, and in a document that is never shown.
-const decodeEntities = (text) => text.replace(/&#?\w+;/g, (entity) => new DOMParser().parseFromString(`<p>${entity}`, "text/html").body.textContent);
+function decodeEntities(text) {
+  return text.replace(/&(?:#(\d{1,6})|#x([\da-f]{1,5})|([a-z])(acute|grave|uml|circ|tilde|cedil|ring)|(\w+));/gi, (entity, decimal, hex, letter, accent, name) => {
+    if (name) return ENTITIES.get(name) ?? entity;
+    return letter ? letter + (ACCENTS[accent] ?? "") : String.fromCodePoint(decimal ? Number(decimal) : parseInt(hex, 16));
+  });
+}
 
 // Return a function that gives the folded forms of a text in which a phrase is looked for.
 function listForms(text) {

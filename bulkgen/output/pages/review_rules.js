@@ -6,7 +6,6 @@ const TYPED_NUMBER = /^([-+]?)[$£€]?([\d.,]*\d)(e[-+]?\d{1,3})?\s?(%?)$/i;
 const LEADING_QUOTE = /^\s*'(?=\t|\s*[=+\-@])/;
 
 const getRules = (row) => PAGE.rules[row.step ?? ""];
-const headings = (row) => row.panels[0].fields.map(([heading]) => heading);
 const unifyLineBreaks = (text) => text.replace(/\r\n?/g, "\n");
 const shownCells = (row) => row.panels[0].fields.map(([, text]) => unifyLineBreaks(text));
 const trimCell = (cell) => cell.replace(/^[\s\x85]+|[\s\x85]+$/g, "");

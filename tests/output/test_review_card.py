@@ -1,0 +1,198 @@
+"""Tests the review page's card in a browser: its boxes, limits and marks, and that it agrees with `apply`."""
+
+import json
+import random
+
+import pytest
+from browser import UNSAFE_HTML, visit
+from provider import MockAnswer
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "title": {"type": "string", "minLength": 3, "maxLength": 30},
+        "body": {"type": "string"},
+        "bullets": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3, "uniqueItems": True},
+        "size": {"type": "string"},
+        "weight": {"anyOf": [{"type": "number", "exclusiveMinimum": 0, "maximum": 2000}, {"type": "null"}]},
+        "stock": {"type": "integer"},
+        "hardy": {"type": "boolean"},
+        "light": {"$ref": "#/$defs/light"},
+        "code": {"type": "string", "pattern": "^[A-Z]\\d+$"},
+        "care": {"type": "object", "properties": {"water": {"type": "string"}}, "required": ["water"]},
+    },
+    "required": ["title", "body", "bullets", "weight", "light"],
+    "additionalProperties": False,
+    "$defs": {"light": {"enum": ["sun", "shade"]}},
+}
+ANSWER = {
+    "title": "Fern",
+    "body": "A fern for a dark corner.",
+    "bullets": ["Green\nall year", "Hardy"],
+    "size": "12.5",
+    "weight": 12.5,
+    "stock": 3,
+    "hardy": True,
+    "light": "shade",
+    "code": "F1",
+    "care": {"water": "weekly"},
+}
+CHECKS = {
+    "forbid": ["best", "top pick"],
+    "max_length": 120,
+    "body": {"max_words": 8, "min_length": 4, "require": ["{{ kind }}"]},
+    "care": {"water": {"one_of": ["weekly", "daily"]}},
+    "size": {"forbid": False},
+}
+TEXTS = [
+    *("", " ", "12.50", "012.5", "1,5", "1,500", "$3", "3.0", "50%", "-4", "1e3", "2026-03-01", "TRUE", "false"),
+    *("sun", "Sun", "F22", "#N/A", "=1+1", "'=1", "- a fern", "Why??", "Fern ", "Fe\u0301rn", "Fern\x07", "ab", "null"),
+    *("The BEST fern", "A bestseller fern", "fern, top\npick", "<b>be</b>st fern", "Fern &amp; best", "🌿" * 30),
+    *(
+        "🌿" * 31,
+        "fern 蕨は日陰でよく育つ",
+        "fern a b c d e f g",
+        "fern a b c d e f g h",
+        "fern" * 25,
+        '["a"]',
+        "Hardy",
+    ),
+    *('{"water": "Daily."}', '{"water": "never"}', '{"water":"weekly"}', '{"water": 1}', "{}", "{", 'A "fern",\nok'),
+]
+# This types into each card's boxes, or adds an item, and returns what the card then says.
+TYPE_ALL = """(edits) => [...document.querySelectorAll(".row")].map((card) => {
+  for (const [label, text] of edits[card.querySelector("h3").textContent]) {
+    if (!label) card.querySelector(".add-item").click();
+    const box = label ? card.querySelector(`textarea[aria-label="${label}"]`) : document.activeElement;
+    box.value = text;
+    box.dispatchEvent(new Event("input", { bubbles: true }));
+  }
+  return [card.querySelector("h3").textContent, card.querySelector("header .tag")?.textContent ?? ""];
+})"""
+
+
+def open_review(ws, page, answers, target="job.toml", **keys):
+    """Run a job that gets these answers for the rows P0, P1 and so on, and open its review page."""
+    texts = [answer if isinstance(answer, str) else json.dumps(answer) for answer in answers]
+    ws.provider.script = lambda request: MockAnswer(texts[int(request.prompt.split()[0][1:])])
+    ws.write("schema.json", json.dumps(SCHEMA))
+    rows = [{"sku": f"P{number}", "facts": "40 cm, pot 2.5 l", "kind": "fern"} for number in range(len(texts))]
+    ws.job(rows, **{"id": "sku", "prompt": "{{ sku }} {{ facts }}", "limits": {"repairs": 0}} | keys)
+    ws.run()
+    visit(page, ws.open_job(target).review("page.html"))
+    return page.locator(".row").first
+
+
+def save_and_apply(ws, page):
+    with page.expect_download() as download:
+        page.click("#save")
+    download.value.save_as(ws.folder / "saved.csv")
+    return ws.apply(name="saved.csv")
+
+
+def read_answers(ws):
+    return {row_id: json.loads(content) for row_id, content in ws.columns("id", "content")}
+
+
+def test_each_item_has_a_box_and_limits_are_counted_while_typing(ws, page):
+    card = open_review(ws, page, [ANSWER], schema="schema.json", checks=CHECKS)
+    assert card.get_by_label("bullets 1", exact=True).input_value() == "Green\nall year"
+    for shown in ("4 / 30 characters, at least 3", "6 / 8 words", "2 / 3 items", "must contain “fern”", "/ 120"):
+        assert shown in card.inner_text()
+
+    title = card.get_by_label("title", exact=True)
+    title.fill("x" * 31)
+    assert card.locator(".over").all_inner_texts() == ["31 / 30 characters, at least 3"]
+    assert card.locator(".problems li").all_inner_texts() == ["title: It has 31 characters, and may have at most 30."]
+    assert (title.get_attribute("aria-invalid"), card.locator("header .tag").inner_text()) == (
+        "true",
+        "edited, with a problem",
+    )
+    card.get_by_role("button", name="Undo my edit").click()
+    card.get_by_label("weight").fill("12.50")
+    assert "not an edit" in card.locator(".outcome").inner_text()
+
+    card.get_by_label("size").fill("12.50")
+    card.get_by_role("button", name="Remove item 2 of bullets").click()
+    card.get_by_role("button", name="Add an item to bullets").click()
+    page.keyboard.type("Likes\nrain")
+    visit(page, ws.folder / "page.html")
+    assert card.get_by_label("bullets 2", exact=True).input_value() == "Likes\nrain"
+    assert save_and_apply(ws, page).edited == 1
+    assert read_answers(ws)["P0"] == ANSWER | {"size": "12.50", "bullets": ["Green\nall year", "Likes\nrain"]}
+
+
+def test_a_flagged_number_or_word_is_marked_beside_the_products_data(ws, page):
+    answers = ["It is 45 cm tall, in a 2.5 l pot.", f"The Best bestseller. {UNSAFE_HTML}".replace("1", "x"), "45 cm"]
+    checks = {"numbers": True, "forbid": ["best"]}
+    number = open_review(ws, page, answers, review="flagged", checks=checks)
+    word = page.locator(".row").nth(1)
+    assert number.locator(".editor mark").all_inner_texts() == ["45"]
+    assert number.locator(".inputs mark").all_inner_texts() == ["40", "2.5"]
+    assert word.locator(".editor mark").all_inner_texts() == ["Best"]
+    assert word.get_by_role("button", name="Approve").is_disabled()
+
+    for card, excerpt, correction in ((number, "45", "40"), (word, "Best", "new")):
+        card.get_by_role("button", name=f"Select {excerpt}").click()
+        page.keyboard.type(correction)
+        assert card.locator(".editor mark, .problem-binding, .problem-doubt").count() == 0
+    page.locator(".row").nth(2).get_by_role("button", name="Approve").click()
+    result = save_and_apply(ws, page)
+    assert (result.edited, result.approved, result.problems) == (2, 1, [])
+    assert ws.columns("id", "content")[0] == ("P0", "It is 40 cm tall, in a 2.5 l pot.")
+
+
+def test_an_edit_names_the_rules_that_the_page_cannot_test(ws, page):
+    ws.write("rules.py", "def check(row, answer):\n    return None\n")
+    card = open_review(ws, page, ["A fern."], check="rules.py:check", checks={"markup": []})
+    card.get_by_label("Text").fill("A <b>fern")
+    assert "the job's own checks; the rules for HTML" in card.locator(".outcome").inner_text()
+
+    ws.decide(P0={"decision": "approve", "note": "Good."})
+    visit(page, ws.open_job("out.parquet").review("all.html", all=True))
+    card.get_by_role("button", name="Undo my edit").click()
+    assert card.locator("header .tag").inner_text() == "approved earlier"
+    assert "Earlier note: Good." in card.inner_text()
+
+
+def test_a_rewrite_of_a_list_is_shown_beside_the_new_text(ws, page):
+    card = open_review(ws, page, [ANSWER], schema="schema.json")
+    card.get_by_label("bullets 2", exact=True).fill("Mine,\nin two lines")
+    with page.expect_download():
+        page.click("#save")
+    open_review(ws, page, [ANSWER | {"title": "New fern"}], schema="schema.json", prompt="{{ sku }} again")
+    assert card.get_by_label("title", exact=True).input_value() == "New fern"
+    assert card.locator(".earlier li").all_inner_texts() == ["Green\nall year", "Mine,\nin two lines"]
+    card.get_by_role("button", name="Use my rewrite").click()
+    assert card.get_by_label("bullets 2", exact=True).input_value() == "Mine,\nin two lines"
+
+
+@pytest.mark.parametrize("has_schema", [True, False])
+def test_apply_accepts_exactly_the_edits_that_the_page_does(ws, page, has_schema, seed=1):
+    generator = random.Random(seed)
+    if has_schema:
+        labels = ["", "bullets 1", "bullets 2", *(name for name in ANSWER if name != "bullets")]
+        answers = [ANSWER] * 130 + [ANSWER | {"title": "x"}, ANSWER | {"stock": "3", "extra": 1}] * 10
+        open_review(ws, page, answers, schema="schema.json", checks=CHECKS)
+    else:
+        labels = ["Text"]
+        answers = ["12.5", "Fern"] * 25
+        open_review(ws, page, answers, checks={"forbid": CHECKS["forbid"], "max_words": 8, "max_length": 30})
+    while page.is_visible("#more"):
+        page.click("#more")
+    edits = {
+        f"P{number}": [(generator.choice(labels), generator.choice(TEXTS)) for _ in range(generator.choice((1, 1, 2)))]
+        for number in range(len(answers))
+    }
+    before = dict(ws.columns("id", "content"))
+    tags = dict(page.evaluate(TYPE_ALL, edits))
+    refusals = {problem.id: problem.reason for problem in save_and_apply(ws, page).problems}
+    outcomes = {
+        row_id: "edited, with a problem" if row_id in refusals else "edited" if content != before[row_id] else ""
+        for row_id, content in ws.columns("id", "content")
+    }
+    # The page warns of a leading quote because `apply` would drop it, and not because it would refuse the text.
+    has_quote = {row_id for row_id, typed in edits.items() if any(text == "'=1" for _, text in typed)}
+    differing = [row_id for row_id in tags.keys() - has_quote if tags[row_id] != outcomes[row_id]]
+    assert not differing, "\n".join(f"{edits[row_id]} {tags[row_id]!r} {refusals.get(row_id)}" for row_id in differing)
+    assert set(tags.values()) == {"", "edited", "edited, with a problem"}

@@ -10,6 +10,7 @@ from bulkgen.commands.report_periods import list_periods
 from bulkgen.commands.runs import list_runs
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.io.arrow import python_rows
+from bulkgen.io.cells import format_value
 from bulkgen.output.pages.cards import (
     Card,
     PageData,
@@ -105,7 +106,8 @@ def add_cards(rows: ReportRows, builder: CardSource) -> None:
             cards = builder.build_cards(group, detail)
             data = whole_groups.get(group) or compress_cards(cards, free_bytes // 2 if takes_half else free_bytes)
             is_small = data.is_complete and len(data.compressed) <= MAX_BYTES // 4
-            if is_small and group is not RowGroup.OTHER and not detail.has_all_periods:
+            # An empty group is kept too, which saves reading the whole output again.
+            if is_small and (not data.card_count or (group is not RowGroup.OTHER and not detail.has_all_periods)):
                 whole_groups[group] = data
             rows.groups.append(data)
             free_bytes -= len(data.compressed)
@@ -237,11 +239,14 @@ def select_input_columns(columns: dict[str, InputColumn], detail: Detail) -> dic
 def add_inputs(
     card: Card, cells: Json, variants: dict[str, list[str]], columns: dict[str, InputColumn], detail: Detail
 ) -> None:
-    """Give a card its input cells. A column in which a group's rows differ shows the values of them all."""
+    """Give a card its input cells. A group's cell has the first value, and the other rows' values follow it."""
     for name, column in columns.items():
-        value = ", ".join(variants[name]) if name in variants else cells[name]
         max_length = detail.input_length if column.is_needed else detail.unused_input_length
-        card.inputs += format_inputs({name: value}, max_length)
+        shown = {name: cells[name]}
+        if name in variants:
+            first = format_value(cells[name])
+            shown[f"{name} (other rows)"] = ", ".join(value for value in variants[name] if value != first)
+        card.inputs += format_inputs(shown, max_length)
     card.names = [value for values in variants.values() for value in values]
 
 

@@ -152,7 +152,7 @@ def test_a_variant_is_found_by_its_sku_and_an_exact_name_comes_first(ws, page):
     for query, found in (("iv-2", ["ivy/fr", "ivy-pot/fr"]), ("red", ["y/fr", "x/fr"]), ("IV-3", ["ivy/fr"])):
         page.fill("#search", query)
         assert visible_row_ids(page) == found
-    assert page.locator(".inputs dd").all_inner_texts()[:2] == ["Ivy", "IV-1, IV-2, IV-3"]
+    assert page.locator(".inputs dd").all_inner_texts()[:3] == ["Ivy", "IV-1", "IV-2, IV-3"]
 
 
 def test_each_step_shows_its_own_change_and_variants_are_found(ws, numbered, page):

@@ -79,17 +79,22 @@ def warns_before_closing(page):
 
 
 def test_a_bulk_approval_says_what_it_covers_and_is_one_step_to_undo(ws, page):
-    start(ws, page, 70)
+    rows = [{"sku": f"q{n}", "kind": "Tools" if n < 70 else "Tools for children"} for n in range(75)]
+    ws.job(rows, id="sku", prompt="{{ sku }} {{ kind }}", review="required")
+    ws.run()
+    visit(page, ws.review("review.html"))
+    page.get_by_label("Column of filter 1").select_option("kind")
+    page.get_by_label("Value of kind").select_option("Tools (70)")
     card(page, "q0").locator(".editor-note").fill("Ask the buyer")
     click(page, "q1", "Reject")
     assert page.inner_text("#approve-all") == "Approve 68 undecided texts"
     page.click("#approve-all")
-    assert "Approved 68 texts" in page.inner_text("#announcement") and tally(page) == (1, 68, 0, 1)
+    assert "Approved 68 texts" in page.inner_text("#announcement") and tally(page) == (6, 68, 0, 1)
     assert "1 text with a problem, a note" in page.inner_text("#announcement")
     page.click("#undo")
-    assert tally(page) == (69, 0, 0, 1) and page.inner_text("#announcement") == "Undone: Approved 68 texts."
+    assert tally(page) == (74, 0, 0, 1) and page.inner_text("#announcement") == "Undone: Approved 68 texts."
     page.click("#redo")
-    assert tally(page) == (1, 68, 0, 1)
+    assert tally(page) == (6, 68, 0, 1)
 
 
 def test_stray_letters_are_announced_and_can_be_undone_even_after_a_reload(ws, page):
@@ -131,6 +136,17 @@ def test_a_reload_keeps_the_place_and_a_key_means_one_thing(ws, page):
     page.evaluate("scrollBy(0, 3000)")
     press(page, "a")
     assert tally(page) == (66, 3, 0, 1)
+
+
+def test_an_edit_that_would_be_refused_is_counted_and_named_on_saving(ws, page):
+    start(ws, page)
+    text_box(page, "q1").fill("")
+    press(page, "Escape", "a")
+    assert "cannot be approved" in page.inner_text("#announcement") and focused_id(page) == "q1"
+    save(ws, page)
+    assert "until you correct them: 1 text" in page.inner_text("#announcement")
+    page.select_option("#filter", "to correct")
+    assert visible_row_ids(page) == ["q1"] and page.inner_text("#tally").endswith("1 to correct")
 
 
 def test_the_keyboard_shows_the_top_of_a_tall_card(ws, provider, page):

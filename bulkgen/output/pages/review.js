@@ -149,29 +149,27 @@ function connectControls() {
   // A phone may discard a tab without `pagehide`.
   document.addEventListener("visibilitychange", rememberPlace);
   addEventListener("beforeunload", (event) => countUnsaved() && event.preventDefault());
-  const keepClearOfBar = () => (document.documentElement.style.scrollPaddingTop = `${byId("saving").offsetHeight + 8}px`);
-  new ResizeObserver(keepClearOfBar).observe(byId("saving"));
-  keepClearOfBar();
 }
 
-function start() {
-  for (const row of viewer.rows) rowsByKey.set(getRowKey(row.token), row);
-  if (importOldWork(viewer.rows)) viewer.update(Math.max(FIRST_ROWS, byId("rows").childElementCount));
-  retirePublishedRewrites(viewer.rows);
+function prepareWork(rows) {
+  for (const row of rows) rowsByKey.set(getRowKey(row.token), row);
+  importOldWork(rows);
+  retirePublishedRewrites(rows);
   showWorkElsewhere(rowsByKey);
-  showProgress();
-  connectControls();
-  restorePlace();
-  showProgress();
 }
 
 openStorage(showOtherTabsChange);
 showRows({
   getFilters: listFilters,
   filters: [...STATES, TO_CORRECT, WITH_PROBLEMS, WITH_NOTE, EARLIER_REWRITE],
+  prepare: prepareWork,
   decorate: decorateCard,
   onSearch(current) {
     viewer = current;
     showProgress();
   },
-}).then(start);
+}).then(() => {
+  connectControls();
+  restorePlace();
+  showProgress();
+});

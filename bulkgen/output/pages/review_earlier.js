@@ -44,7 +44,7 @@ function earlierElement(row, { token, fields, note }) {
     const onclick = () => {
       recordStep(`${description} ${row.id}`, [changeWork(row.token, changes()), changeWork(token, { isDismissed: true })]);
       refreshCards([getRowKey(token)]);
-      focusCard(cardsByKey.get(getRowKey(token)));
+      focusRow(cardsByKey.get(getRowKey(token)));
     };
     return createElement("button", { type: "button", onclick }, label);
   }

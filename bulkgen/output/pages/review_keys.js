@@ -13,14 +13,6 @@ function isOnScreen(element) {
   return bottom > getBarBottom() && top < innerHeight;
 }
 
-// A browser does not scroll to an element of which any part is on screen, so a tall card could start behind the bar.
-function focusCard(element) {
-  if (!element) return;
-  element.focus({ preventScroll: true });
-  element.scrollIntoView({ block: "nearest" });
-  if (element.getBoundingClientRect().top < getBarBottom()) element.scrollIntoView({ block: "start" });
-}
-
 // Return the card that has the focus, unless the editor has scrolled away from it.
 function getFocusedCard() {
   const element = document.activeElement?.closest(".row");
@@ -32,18 +24,19 @@ const getCurrentCard = () => (lastCard?.isConnected && isOnScreen(lastCard) ? la
 
 function moveFocus(element, direction) {
   if (!element) {
-    focusCard(getCurrentCard() ?? byId("rows").firstElementChild);
+    const current = getCurrentCard() ?? byId("rows").firstElementChild;
+    if (current) focusRow(current);
     return;
   }
   if (direction > 0 && !element.nextElementSibling && !byId("more").hidden) byId("more").click();
-  focusCard((direction > 0 ? element.nextElementSibling : element.previousElementSibling) ?? element);
+  focusRow((direction > 0 ? element.nextElementSibling : element.previousElementSibling) ?? element);
 }
 
 // Focus a row's card, listing more cards if it needs that. Return false if the filters leave the row out.
 function goToRow(row) {
   const index = viewer.matches.indexOf(row);
   while (index >= byId("rows").childElementCount) byId("more").click();
-  focusCard(byId("rows").children[index]);
+  if (index >= 0) focusRow(byId("rows").children[index]);
   return index >= 0;
 }
 

@@ -76,11 +76,11 @@ function listStorageKeys() {
 }
 
 // The pages of version 0.2.0 keep all work under one key. Such a page may still be in use, so the key is left alone,
-// and a copy shows which of its items have been taken over. Return whether there is such a key.
+// and a copy shows which of its items have been taken over.
 function importOldWork(rows) {
   const key = `bulkgen review ${PAGE.token}`;
   const oldWork = readItem("localStorage", key);
-  if (!oldWork) return false;
+  if (!oldWork) return;
   const imported = readItem("localStorage", `${key} imported`) ?? {};
   const tokens = new Set(rows.map((row) => row.token));
   const rowKeys = new Set([...tokens].map(getRowKey));
@@ -92,7 +92,6 @@ function importOldWork(rows) {
     imported[token] = work;
   }
   if (!unstoredKeys.size) writeItem("localStorage", `${key} imported`, imported);
-  return true;
 }
 
 // Read the stored work. `onChange` is called with a row's key when another tab changes that row.

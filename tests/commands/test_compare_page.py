@@ -1,5 +1,6 @@
 """The prompts and the projection on the page that `compare` writes."""
 
+import pytest
 from browser import visit
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,7 +19,7 @@ def test_the_page_marks_how_the_prompts_differ_and_says_how_many_rows_the_projec
     assert ws.cli("compare", "a.toml", "b.toml", "-n", 2).stdout.count("for the whole job (40 rows)") == 2
     visit(page, ws.folder / "compare.html")
     assert page.inner_text(".candidates").count("for 40 rows") == 2
-    assert page.locator(".prompts .text mark").all_text_contents() == ["short ", "warm, friendly ", "0", "1"]
+    assert page.locator(".prompts .text mark").all_text_contents() == ["short", "warm, friendly", "0", "1"]
     assert page.locator(".prompts .text").nth(1).inner_text() == prompt
     assert page.inner_text(".prompts").count("You sell plants.") == 1
     page.click("text=Included file voice.txt")
@@ -40,6 +41,18 @@ def test_a_prompt_that_prints_the_whole_row_has_every_column_beside_its_answers(
     ws.cli("compare", "a.toml", "b.toml")
     visit(page, ws.folder / "compare.html")
     assert "40 cm" in page.inner_text(".inputs")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "marked"),
+    [
+        ("Be brief.\nName: x", "Be brief. Use no jargon.\nName: x", ["Use no jargon."]),
+        ("Be brief.", "Be brief.\n", ["\n"]),
+        ("red,green", "red, green", [",", ","]),
+    ],
+)
+def test_a_mark_covers_a_whole_sentence_and_shows_a_difference_in_spacing(first, second, marked):
+    assert [text for pieces in mark_differences([first, second]) for text, is_marked in pieces if is_marked] == marked
 
 
 @given(st.lists(st.text("ab .-'\n<é"), min_size=1, max_size=3))

@@ -45,6 +45,8 @@ def test_rows_are_found_by_exact_values_and_by_search(ws, page):
     for query in ("p5", "RAKE 5"):
         page.fill("#search", query)
         assert visible_row_ids(page)[0] == "P5" and len(visible_row_ids(page)) > 10
+    page.emulate_media(media="print")
+    assert "Search: “RAKE 5”" in page.locator("#count").evaluate("count => getComputedStyle(count, '::after').content")
 
 
 def test_the_keyboard_never_moves_the_focus_behind_the_bar(ws, page):

@@ -12,6 +12,7 @@ from bulkgen.output.pages.cards import truncate
 from bulkgen.records import RequestTemplate
 
 MAX_PROMPT_LENGTH = 100_000
+MODEL = "Model"
 PROMPT = "Prompt"
 SYSTEM = "System message"
 # A word takes the space after it, because spaces by themselves would match all over two unrelated sentences.
@@ -34,13 +35,13 @@ class PromptPart(NamedTuple):
 
     @property
     def is_shown_open(self) -> bool:
-        return len(self.versions) > 1 or self.title in (PROMPT, SYSTEM)
+        return len(self.versions) > 1 or self.title in (MODEL, PROMPT, SYSTEM)
 
 
 def describe_request(template: RequestTemplate, config: JobConfig) -> dict[str, str]:
     """Return the text of each part of a candidate's requests, by title."""
     params = template.params | template.flag_params
-    parts = {"Model": str(params.pop("model", None) or template.model or ""), SYSTEM: template.system or ""}
+    parts = {MODEL: str(params.pop("model", None) or template.model or ""), SYSTEM: template.system or ""}
     for number, message in enumerate(template.messages, 1):
         parts[f"Message {number} ({message['role']})"] = message["content"]
     parts[PROMPT] = template.prompt or ("" if template.messages else "(Each row of the input has its own.)")
@@ -74,17 +75,36 @@ def mark_differences(texts: list[str]) -> list[list[tuple[str, bool]]]:
     words = [[token.removesuffix(" ") for token in text] for text in tokens]
     marked: list[set[int]] = [set() for _ in texts]
     for index in range(1, len(texts)):
-        for edit in Indel.editops(words[0], words[index]):
-            if edit.tag == "delete":
-                marked[0].add(edit.src_pos)
-            else:
-                marked[index].add(edit.dest_pos)
+        # Spaces count only where nothing else differs.
+        edits = Indel.editops(words[0], words[index]) or Indel.editops(tokens[0], tokens[index])
+        marked[0] |= _move_marks_forward(words[0], {edit.src_pos for edit in edits if edit.tag == "delete"})
+        marked[index] = _move_marks_forward(words[index], {edit.dest_pos for edit in edits if edit.tag == "insert"})
     return list(map(_join_tokens, tokens, marked))
 
 
+def _move_marks_forward(words: list[str], marked: set[int]) -> set[int]:
+    """Make the mark of an added sentence cover its own full stop instead of the one before it."""
+    moved = set(marked)
+    for start in sorted(marked):
+        if start - 1 in moved or words[start].isalnum():
+            continue
+        end = start
+        while end in moved:
+            end += 1
+        if end < len(words) and words[end] == words[start]:
+            moved ^= {start, end}
+    return moved
+
+
 def _join_tokens(tokens: list[str], marked: set[int]) -> list[tuple[str, bool]]:
-    runs = groupby(range(len(tokens)), key=marked.__contains__)
-    return [("".join(tokens[position] for position in run), is_marked) for is_marked, run in runs]
+    pieces = []
+    for is_marked, run in groupby(range(len(tokens)), key=marked.__contains__):
+        text = "".join(tokens[position] for position in run)
+        if is_marked and text.endswith(" ") and not text.isspace():
+            pieces += [(text[:-1], True), (" ", False)]
+        else:
+            pieces.append((text, is_marked))
+    return pieces
 
 
 def _format_json(value: Any) -> str:

@@ -53,6 +53,7 @@ async function showRows({ getFilters = (row) => row.tags, filters = [], getCells
   const viewer = { rows, matches: rows, update };
   let conditions = [];
   filter.append(...[...new Set([...filters, ...rows.flatMap(getFilters)])].map((name) => createElement("option", { value: name }, name)));
+  filter.hidden = filter.length === 1;
 
   function showUpTo(limit) {
     const { matches } = viewer;
@@ -63,6 +64,9 @@ async function showRows({ getFilters = (row) => row.tags, filters = [], getCells
     count.textContent = shown < matches.length ? `The first ${formatNumber(shown)} of ${narrowed}` : narrowed;
     if (chosen.length) count.append(`, where ${chosen.join(" and ")}`);
     if (!matches.length) count.textContent = rows.length ? "No row matches. Try fewer words, or show all rows." : "";
+    // A printed page has no search box or menus to show why rows are missing.
+    const printed = [filter.value && `Showing: ${filter.value}`, search.value.trim() && `Search: “${search.value.trim()}”`];
+    count.dataset.printed = printed.filter(Boolean).map((text) => ` · ${text}`).join("");
     more.hidden = shown >= matches.length;
     history.replaceState({ ...history.state, search: search.value, filter: filter.value, conditions, shown }, "");
   }

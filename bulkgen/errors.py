@@ -7,7 +7,7 @@ that the caller can type.
 
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 
 MAX_CHOICES = 30
@@ -57,8 +57,10 @@ class RowError(Exception):
 
 def option_name(name: str, value: object = None) -> str:
     """Spell an option, with its value if one is given, as a flag or as a keyword argument."""
-    if uses_flags.get():
-        return format_flag(name, value)
+    return format_flag(name, value) if uses_flags.get() else _format_keyword(name, value)
+
+
+def _format_keyword(name: str, value: object) -> str:
     if value is None:
         return name
     literal = repr(value) if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
@@ -67,10 +69,13 @@ def option_name(name: str, value: object = None) -> str:
 
 def command_name(name: str, **options: object) -> str:
     """Spell a command and its options as a command line, or as a call of the method of `Job`."""
-    arguments = [option_name(option, value) for option, value in options.items()]
     if uses_flags.get():
-        return " ".join(["bulkgen", name, *arguments])
-    return f"job.{name}({', '.join(arguments)})"
+        return " ".join(["bulkgen", name, *(format_flag(option, value) for option, value in options.items())])
+    return python_call(name, options)
+
+
+def python_call(name: str, options: Mapping[str, object]) -> str:
+    return f"job.{name}({', '.join(_format_keyword(option, value) for option, value in options.items())})"
 
 
 def format_flag(name: str, value: object = None) -> str:

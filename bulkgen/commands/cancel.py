@@ -63,4 +63,4 @@ def cancel_without_plan(
         rewrite_output(session, mark_clean=False)
     if summary.stopped:
         return summary
-    return replace(summary, next_step=suggest_next_step(session, counts, session.last_invocation))
+    return replace(summary, next_step=suggest_next_step(session, counts))

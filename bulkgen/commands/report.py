@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from bulkgen.commands.advice import Fix, suggest_fix_for_error, suggest_fix_for_pending
 from bulkgen.commands.files import validate_page_name
+from bulkgen.commands.report_advice import build_advice
 from bulkgen.commands.report_rows import select_rows
 from bulkgen.commands.rewrite import open_publishable_output
 from bulkgen.commands.runs import find_last_run, list_runs
 from bulkgen.commands.session import Session
 from bulkgen.commands.status import summarize_all_runs
-from bulkgen.output.pages.report import Report, Suggestion, Timeline, write_report_page
+from bulkgen.output.pages.report import Report, Timeline, write_report_page
 from bulkgen.output.parquet import read_tables
 from bulkgen.records import Attempt, UsageTotals
 from bulkgen.state.counts import count_rows
@@ -26,7 +26,6 @@ SAMPLE_SIZE = 20_000
 MAX_INTERVALS = 48
 MIN_INTERVAL_S = 0.125
 MAX_RUNS = 30
-MAX_ERROR_CODES = 20
 
 
 def write_report(session: Session, file: str | None) -> str:
@@ -48,23 +47,16 @@ def choose_page(file: str | None, output: str, validate_destination: Callable[[s
 
 def _build_report(session: Session) -> Report:
     counts = count_rows(session.journal)
-    invocation = session.last_invocation
     runs = usage_by_run(session.journal, live=session.is_running)
     paid_runs = [(run, totals) for run, totals in runs if totals.requests]
     last_sending_run = next((run for run, _ in reversed(paid_runs) if run.command != "restore"), None)
     attempts = attempts_for_run(session.journal, last_sending_run, live=session.is_running) if last_sending_run else ()
-
-    def to_suggestion(fix: Fix) -> Suggestion:
-        return Suggestion(fix.precondition, fix.format_for_shell(invocation))
-
-    error_codes = [code for code, _ in counts.errors.most_common(MAX_ERROR_CODES)]
     return Report(
         summary=summarize_all_runs(session, counts),
         last_run=find_last_run(list_runs(session)),
         is_running=session.is_running,
         stale_by_status=counts.stale_by_status,
-        error_fixes={code: to_suggestion(suggest_fix_for_error(session, counts, code)) for code in error_codes},
-        pending_fix=to_suggestion(suggest_fix_for_pending(session, counts)),
+        advice=build_advice(session, counts),
         totals=UsageTotals.total(totals for _, totals in runs),
         paid_runs=paid_runs[-MAX_RUNS:],
         timeline=build_timeline(attempts),

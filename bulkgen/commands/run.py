@@ -259,9 +259,7 @@ class Runner:
         close_run(self._journal, self._run, summary.exit_code, message, self._context.clock.wall())
         if summary.stopped:
             return summary
-        # The flags of a retry or a cancel hold for that command alone, so the suggestion repeats the last run's.
-        invocation = self._config.invocation if self._sets_flags else self._session.last_invocation
-        return replace(summary, next_step=suggest_next_step(self._session, counts, invocation))
+        return replace(summary, next_step=suggest_next_step(self._session, counts))
 
     def collect_ended_batches(self) -> None:
         """Collect the batches that have ended. A refused run does this, since providers keep results only briefly."""

@@ -17,12 +17,14 @@ from bulkgen.commands.files import JobFiles, has_history, locate_files, reject_j
 from bulkgen.commands.journal_sync import JournalSync
 from bulkgen.config.invocation import has_path_flags
 from bulkgen.config.load import is_job_file
+from bulkgen.config.relocation import may_have_steps, relocate_invocation
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.locks import hold_lock
 from bulkgen.io.permissions import read_permissions
-from bulkgen.io.storage import Storage, get_storage, is_remote
+from bulkgen.io.storage import Storage, get_storage, is_remote, is_same_location
 from bulkgen.output.checksum import is_modified, read_verified_checksum
+from bulkgen.output.locations import resolve_against_output
 from bulkgen.output.parquet import looks_like_output, read_manifest
 from bulkgen.output.restore import restore_journal
 from bulkgen.records import Invocation, Manifest, RequestTemplate
@@ -55,14 +57,41 @@ class Session:
 
     @property
     def last_invocation(self) -> Invocation:
-        """Return the last `run` as it would have to be typed again."""
+        """Return the last `run` as it would have to be typed again, for the files where they are now."""
         current = self.files.invocation
         last = self.journal.state().last_run.invocation or current
         depends_on_folder = last.folder and has_path_flags(last)
         if is_job_file(last.target) and is_job_file(current.target) and not depends_on_folder:
             # The job file may have moved since, so use the name that it was given just now.
-            return current._replace(flags=tuple(last.flags))
-        return last
+            last = current._replace(flags=tuple(last.flags))
+        return relocate_invocation(last, self.files.output, self._joined_output)
+
+    @property
+    def step_name(self) -> str | None:
+        """Return the name of the step whose session this is, or None in a job without steps."""
+        joined = self._joined_output
+        # A job without steps can go on with the output of a former step.
+        if not (joined and may_have_steps(self.last_invocation)):
+            return None
+        outputs = self.journal.state().step_outputs.items()
+        return next(
+            (
+                name
+                for name, step in outputs
+                if is_same_location(resolve_against_output(joined, step), self.files.output)
+            ),
+            None,
+        )
+
+    @property
+    def job_output(self) -> str:
+        """Return the output of the whole job, which for a step is the joined output."""
+        return (self.step_name and self._joined_output) or self.files.output
+
+    @property
+    def _joined_output(self) -> str | None:
+        relative = self.journal.state().joined_output
+        return resolve_against_output(self.files.output, relative) if relative else None
 
     def require_output(self) -> Manifest:
         """Return the output's manifest. Raise JobError if the output is missing or has been changed."""

@@ -53,7 +53,7 @@ def summarize_all_runs(session: Session, counts: RowCounts) -> Summary:
     return replace(
         summarize(session, totals, counts),
         endpoints=summarize_endpoints(journal.state().last_run.endpoints, totals, retired),
-        next_step=suggest_next_step(session, counts, session.last_invocation),
+        next_step=suggest_next_step(session, counts),
     )
 
 

@@ -17,20 +17,19 @@ from bulkgen.io.storage import is_remote
 from bulkgen.records import Invocation
 
 ONE_RUN_OPTIONS = ("limit", "on_change")
+# A command that lacks these tables still sends the same requests.
+TABLES_AFTER_SENDING = ("fill", "publish", "notify")
 TABLES_WITHOUT_FLAGS = (
     "prices",
     "messages",
     "data",
     "each",
-    "fill",
-    "publish",
-    "notify",
     "endpoints",
     "checks",
     *ROUTE_TABLES,
     "steps",
 )
-PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools", "api_key_file")
+PATH_FLAGS = ("input", "output", "journal", "schema", "check", "tools", "api-key-file")
 
 # Suggested commands are stored and emailed, so they leave out any header value or URL that may hold a secret.
 MAX_SAFE_HEADER_LENGTH = 11
@@ -46,8 +45,40 @@ def record_invocation(target: str, options: Mapping[str, Any], folder: Path) -> 
     return Invocation(target, flags, str(folder.absolute()))
 
 
+def list_flags(invocation: Invocation) -> list[str]:
+    """Return the names of the flags, without their leading dashes."""
+    return [_flag_name(flag).removeprefix("--") for flag in invocation.flags]
+
+
 def has_flag(invocation: Invocation, key: str) -> bool:
-    return any(_flag_name(flag) == f"--{key}" for flag in invocation.flags)
+    return key in list_flags(invocation)
+
+
+def read_flag(invocation: Invocation, key: str) -> str | None:
+    return next((shlex.split(flag)[1] for flag in invocation.flags if _flag_name(flag) == f"--{key}"), None)
+
+
+def without_flags(invocation: Invocation, *keys: str) -> Invocation:
+    return invocation._replace(flags=tuple(flag for flag in invocation.flags if _flag_name(flag)[2:] not in keys))
+
+
+def needs_python(invocation: Invocation) -> bool:
+    """Return whether the job was given rows, tables or objects that no shell command can repeat."""
+    return invocation.target == IN_MEMORY_NAME or any(IN_MEMORY_NAME in flag for flag in invocation.flags)
+
+
+def describe_missing_parts(invocation: Invocation) -> str:
+    """Return a sentence for each part of the command line that was not recorded, and that the user must supply."""
+    sentences = []
+    if invocation.target == Invocation().target:
+        sentences.append("Put the job file in place of TARGET. ")
+    if "--base-url URL" in invocation.flags:
+        sentences.append("Put the address in place of URL. ")
+    if any(flag.startswith("--header ") and flag.endswith("=VALUE") for flag in invocation.flags):
+        sentences.append("Put the header's value in place of VALUE. ")
+    if not is_rereadable(read_flag(invocation, "input") or invocation.target):
+        sentences.append("Pipe the same input into the command. ")
+    return "".join(sentences)
 
 
 def has_path_flags(invocation: Invocation) -> bool:
@@ -60,8 +91,6 @@ def shell_command(invocation: Invocation, subcommand: str, *extra_flags: str, cw
     A flag in `extra_flags` replaces the recorded flag of the same name. The command works from any directory, unless
     the given working directory is the one in which the job was started. Its paths then stay relative.
     """
-    if invocation.target == IN_MEMORY_NAME or any(IN_MEMORY_NAME in flag for flag in invocation.flags):
-        return "call bulkgen.run again from Python"
     replaced = {_flag_name(flag) for flag in extra_flags}
     flags = [flag for flag in invocation.flags if _flag_name(flag) not in replaced]
     target = invocation.target
@@ -80,10 +109,14 @@ def _flag_name(flag: str) -> str:
 
 def _format_flags(name: str, value: Any) -> Iterator[str]:
     """Yield the flags that repeat one option, each with its value quoted for a shell."""
-    if value is None or name in ONE_RUN_OPTIONS or name in TABLES_WITHOUT_FLAGS:
+    if value is None or name in ONE_RUN_OPTIONS or name in TABLES_AFTER_SENDING:
         return
     flag = name.replace("_", "-")
-    if isinstance(value, bool):
+    python_only = f"--{flag} {shlex.quote(IN_MEMORY_NAME)}"
+    if name in TABLES_WITHOUT_FLAGS:
+        if value:
+            yield python_only
+    elif isinstance(value, bool):
         yield f"--{flag}" if value else f"--no-{flag}"
     elif name == "params":
         for key, param in value.items():
@@ -97,8 +130,8 @@ def _format_flags(name: str, value: Any) -> Iterator[str]:
     else:
         items = value if isinstance(value, list | tuple) else [value]
         for item in items:
-            if not (callable(item) or isinstance(item, dict)):  # A shell cannot pass a Python object.
-                yield f"--{flag} {shlex.quote(str(item))}"
+            is_object = callable(item) or isinstance(item, dict)
+            yield python_only if is_object else f"--{flag} {shlex.quote(str(item))}"
 
 
 def _format_header_flag(name: str, value: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import ANSWER, PYTHON_CHECK_RULE, SCHEMA_RULE
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.decide import Decision, decide
+from bulkgen.state.decide import Decision, Failure, decide
 from bulkgen.state.history import RowHistory, last_withdrawn_attempt
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import count_clean_rows, load_dirty_rows
@@ -22,8 +22,13 @@ class RowCounts:
     errors: Counter[str] = field(default_factory=Counter)
     # The id and the message of the first row with each error code.
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
+    first_failures: dict[str, Failure] = field(default_factory=dict)
+    # The number of rows that have failed because the text that an editor wrote does not pass validation.
+    failed_edits: int = 0
     # For each rule of `[checks]`, and for the judge, the number of rows whose latest answer fails it.
     failed_checks: Counter[str] = field(default_factory=Counter)
+    # The id of the first row that fails each of those rules, and its problem.
+    check_examples: dict[str, tuple[str, str]] = field(default_factory=dict)
     # The number of rows whose answer is the second model's, or that have no answer although it was asked.
     escalated: int = 0
     # The number of rows that the next run would send if nothing changed, and the number that an undo holds back.
@@ -34,6 +39,10 @@ class RowCounts:
     # The highest max_tokens of a truncated row, and the number of the last truncated attempt.
     truncated_max_tokens: int = 0
     last_truncated_attempt: int = 0
+
+    @property
+    def finished(self) -> int:
+        return sum(self.statuses[status] for status in ("ok", "waiting", "failed"))
 
 
 def count_rows(journal: Journal) -> RowCounts:
@@ -55,10 +64,14 @@ def count_rows(journal: Journal) -> RowCounts:
         if rules.escalation and not row.scanned.exclusion:
             counts.escalated += _is_escalated(row, decision)
         if not (decision.is_final or row.scanned.exclusion):
-            counts.failed_checks.update(_find_failed_rules(row, decision))
+            for rule, message in _find_failed_rules(row, decision).items():
+                counts.failed_checks[rule] += 1
+                counts.check_examples.setdefault(rule, (row.scanned.id, message))
         if failure := decision.failure:
             counts.errors[failure.code] += 1
             counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
+            counts.first_failures.setdefault(failure.code, failure)
+            counts.failed_edits += decision.is_edited and not row.scanned.exclusion
             link = row.current_link if failure.code == TRUNCATED.code else None
             if link and link.attempts:
                 counts.truncated_max_tokens = max(counts.truncated_max_tokens, row.scanned.max_tokens)
@@ -87,8 +100,8 @@ def _is_escalated(row: RowHistory, decision: Decision) -> bool:
     return bool(link and attempts and attempts[-1].escalated and attempts[-1].attempt > last_withdrawn_attempt(link))
 
 
-def _find_failed_rules(row: RowHistory, decision: Decision) -> list[str]:
-    """Return the rules that the row's draft fails, or else the last answer to its current request."""
+def _find_failed_rules(row: RowHistory, decision: Decision) -> dict[str, str]:
+    """Return a problem for each rule that the row's draft fails, or else the last answer to its current request."""
     if decision.draft:
         link = decision.draft.link
         attempt = decision.draft.summary.attempt
@@ -96,9 +109,11 @@ def _find_failed_rules(row: RowHistory, decision: Decision) -> list[str]:
         link = current
         attempt = max((reply.attempt for reply in link.effective_attempts() if reply.kind == ANSWER), default=0)
         if attempt <= last_withdrawn_attempt(link):
-            return []
+            return {}
     else:
-        return []
+        return {}
     verdict = link.validation_verdict(attempt)
-    rules = dict.fromkeys(problem.rule for problem in verdict.problems) if verdict else {}
-    return [rule for rule in rules if rule not in (SCHEMA_RULE, PYTHON_CHECK_RULE)]
+    problems = verdict.problems if verdict else ()
+    return {
+        problem.rule: problem.message for problem in problems if problem.rule not in (SCHEMA_RULE, PYTHON_CHECK_RULE)
+    }

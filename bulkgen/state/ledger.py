@@ -29,6 +29,10 @@ def attempts_for_run(journal: Journal, run: Run, *, live: bool = False) -> Itera
         yield attempt
 
 
+def count_attempts(journal: Journal) -> int:
+    return int(journal.scalar("SELECT count(*) FROM attempts"))
+
+
 def attempts_for_row(journal: Journal, row: int) -> list[Attempt]:
     """Return the attempts that were sent for a row's current and earlier requests."""
     condition = "request IN (SELECT request FROM links WHERE row = ?)"

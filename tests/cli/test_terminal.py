@@ -49,15 +49,15 @@ def test_quiet_is_silent_on_success_only(ws, provider):
     ws.job(prompt_rows(1), params={"seed": 1})
     process = ws.cli("run", "job.toml", "--quiet")
     assert process.stdout + process.stderr == ""
-    provider.script = lambda request: MockError(400, "too_many_messages")
+    provider.script = lambda request: MockError(400, "odd_row")
     ws.input(prompt_rows(2))
     process = ws.cli("run", "job.toml", "--quiet", code=3)
-    assert "ignores seed" in process.stderr and "bulkgen retry job.toml --code too_many_messages" in process.stdout
+    assert "ignores seed" in process.stderr and "bulkgen retry job.toml --code odd_row" in process.stdout
     assert ws.cli("run", "job.toml", "--quiet", "--max-failed", "50%").stdout == ""
 
 
 def test_the_suggested_command_fixes_the_same_job(ws, provider):
-    provider.script = lambda request: MockError(400, "too_many_messages") if request.number == 1 else None
+    provider.script = lambda request: MockError(400, "odd_row") if request.number == 1 else None
     ws.input(prompt_rows(3))
     flags = ["--provider", "syntic", "--base-url", provider.url, "--model", "Amara S1.2", "-o", "my answers.parquet"]
     shown = run_on_terminal(ws, "run", "in.jsonl", *flags, "--param", "stop=END", "--no-stream", "--limit", 3)

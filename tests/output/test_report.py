@@ -17,7 +17,7 @@ def write_report(ws):
 
 def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):
     replies = {
-        "topic 70": MockError(400, "too_many_messages", UNSAFE_HTML),
+        "topic 70": MockError(400, "odd_row", UNSAFE_HTML),
         "topic 1": MockAnswer(f"Crème d\u2019or {UNSAFE_HTML}"),
     }
     provider.script = lambda request: replies.get(request.prompt)
@@ -25,7 +25,7 @@ def test_the_page_searches_filters_and_keeps_markup_as_text(ws, provider, page):
     ws.job([row | columns | {"last": f"name{row['id']}"} for row in prompt_rows(80)], prices=PRICES)
     ws.run(limit=78)
     visit(page, write_report(ws))
-    assert "3 of 80 rows" in page.inner_text("h1") and "--code too_many_messages" in page.inner_text(".fixes")
+    assert "3 of 80 rows" in page.inner_text("h1") and "--code odd_row" in page.inner_text(".fixes")
     assert (visible_row_ids(page)[:2], len(visible_row_ids(page)), page.locator("figure").count()) == (
         ["q70", "q0"],
         50,

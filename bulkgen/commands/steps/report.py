@@ -4,17 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
-from bulkgen.commands.advice import Fix, suggest_fix_for_error, suggest_fix_for_pending
-from bulkgen.commands.report import (
-    MAX_ERROR_CODES,
-    MAX_RUNS,
-    build_timeline,
-    choose_page,
-    sample_answer_lengths,
-    write_report,
-)
+from bulkgen.commands.report import MAX_RUNS, build_timeline, choose_page, sample_answer_lengths, write_report
 from bulkgen.commands.report_rows import CARD_COLUMNS
 from bulkgen.commands.runs import find_last_run
+from bulkgen.commands.steps.advice import build_steps_advice
 from bulkgen.commands.steps.joined import open_joined_rows
 from bulkgen.commands.steps.report_rows import select_joined_rows
 from bulkgen.commands.steps.runs import list_step_runs
@@ -22,10 +15,8 @@ from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.status import count_joined_rows, summarize_steps
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.output.joined import JoinedRows
-from bulkgen.output.pages.report import Report, Suggestion, write_report_page
-from bulkgen.providers.errors import TRUNCATED
+from bulkgen.output.pages.report import Report, write_report_page
 from bulkgen.records import Attempt, Run, UsageTotals
-from bulkgen.state.counts import count_rows
 from bulkgen.state.ledger import attempts_for_run, usage_by_run
 
 STEP_COLUMNS = (*CARD_COLUMNS, "draft", "review", "review_note")
@@ -51,27 +42,12 @@ def _build_report(sessions: StepSessions, rows: JoinedRows) -> Report:
     runs = _add_up_runs(sessions)
     paid_runs = [(run, totals) for run, totals in runs if totals.requests]
     last_sending_run = next((run.number for run, _ in reversed(paid_runs) if run.command != "restore"), 0)
-
-    def suggest_fix(name: str, code: str | None = None) -> Suggestion:
-        session = sessions.steps[name]
-        step_counts = count_rows(session.journal)
-        if code is None:
-            fix: Fix = suggest_fix_for_pending(session, step_counts)
-        else:
-            fix = suggest_fix_for_error(session, step_counts, code)
-        if code == TRUNCATED.code:  # Its limit on tokens must not hold for the other steps.
-            fix = fix._replace(options={"step": name, **fix.options})
-        return Suggestion(fix.precondition, fix.format_for_shell(session.last_invocation))
-
-    error_codes = [code for code, _ in counts.errors.most_common(MAX_ERROR_CODES)]
-    pending_step = next((name for name, step in summary.steps.items() if step.pending), rows.step_names[0])
     return Report(
         summary=summary,
         last_run=find_last_run(list_step_runs(sessions)),
         is_running=sessions.is_running,
         stale_by_status=counts.stale_by_status,
-        error_fixes={code: suggest_fix(counts.examples[code]["step"], code) for code in error_codes},
-        pending_fix=suggest_fix(pending_step),
+        advice=build_steps_advice(sessions, counts),
         totals=UsageTotals.total(totals for _, totals in runs),
         paid_runs=paid_runs[-MAX_RUNS:],
         timeline=build_timeline(_list_attempts(sessions, last_sending_run)),

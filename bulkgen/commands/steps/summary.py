@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bulkgen.commands.advice import suggest_fix_for_error, suggest_fix_for_pending, suggest_review
+from bulkgen.commands.advice import suggest_fix_for_pending
 from bulkgen.commands.status import total_rows
+from bulkgen.commands.steps.advice import suggest_step_fixes
 from bulkgen.commands.steps.session import StepSessions
 from bulkgen.config.steps import name_step
 from bulkgen.providers.errors import TRUNCATED
@@ -77,19 +78,9 @@ def _suggest_next_step(sessions: StepSessions, steps: Mapping[str, Summary]) -> 
     if not names:
         return None
     name = next((name for name in names if steps[name].errors), names[0])
-    session = sessions.steps[name]
-    if steps[name].next_step == suggest_review(session.files.output, session.last_invocation):
-        return suggest_review(sessions.files.output, session.last_invocation)
     if next(iter(steps[name].errors), None) != TRUNCATED.code:
         return steps[name].next_step
-    fix = suggest_fix_for_error(session, count_rows(session.journal), TRUNCATED.code)
-    # The flag would hold for the other steps too, and must not cut off answers that may be longer.
-    templates = (other.journal.last_request_template() for other in sessions.steps.values() if other is not session)
-    max_tokens = fix.options["max_tokens"]
-    assert isinstance(max_tokens, int)
-    if any(template and not 0 < (template.max_tokens or 0) <= max_tokens for template in templates):
-        fix = fix._replace(options={"step": name, **fix.options})
-    return fix.describe(session.last_invocation)
+    return suggest_step_fixes(sessions, name, count_rows(sessions.steps[name].journal), TRUNCATED.code)[0].describe()
 
 
 def _suggest_other_step(sessions: StepSessions, summary: Summary) -> str | None:
@@ -97,7 +88,7 @@ def _suggest_other_step(sessions: StepSessions, summary: Summary) -> str | None:
     for name, session in sessions.steps.items():
         if name not in sessions.selected and summary.steps[name].pending:
             fix = suggest_fix_for_pending(session, count_rows(session.journal))
-            return fix._replace(options={"step": name, **fix.options}).describe(session.last_invocation)
+            return fix.for_step(name).describe()
     return None
 
 

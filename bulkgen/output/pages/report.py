@@ -14,19 +14,13 @@ from bulkgen.io.storage import is_remote
 from bulkgen.output.pages.cards import MAX_TEXT_LENGTH, PageData, Panel
 from bulkgen.output.pages.charts import AxisLabels, Bar, Chart, Segment, histogram
 from bulkgen.output.pages.layout import write_page
+from bulkgen.output.pages.report_advice import Advice
 from bulkgen.records import Run, UsageTotals
 from bulkgen.results import STATUSES, RunInfo, Summary
 from bulkgen.text import format_cost, format_seconds, format_usd
 
 OUTCOMES = ("answered", "throttled", "failed")
 MAX_BILLING_SOURCES = 20
-
-
-class Suggestion(NamedTuple):
-    """A command line to copy, and what has to happen before it is run."""
-
-    precondition: str
-    command: str
 
 
 class Timeline(NamedTuple):
@@ -102,9 +96,7 @@ class Report:
     is_running: bool
     # This counts the stale rows that are neither ok nor skipped.
     stale_by_status: Mapping[str, int]
-    # This has a suggestion for each of the most common error codes.
-    error_fixes: dict[str, Suggestion]
-    pending_fix: Suggestion
+    advice: Advice
     totals: UsageTotals
     # These are the latest runs that sent anything, and the timeline is that of the last one.
     paid_runs: list[tuple[Run, UsageTotals]]

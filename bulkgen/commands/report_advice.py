@@ -1,0 +1,93 @@
+"""Gather the report's sections on what is wrong, what to do about it, and what packing and escalation did."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from bulkgen.commands.advice import (
+    Fix,
+    describe_wasted_first_model,
+    suggest_fix_for_pending,
+    suggest_fixes_for_error,
+    suggest_review,
+)
+from bulkgen.commands.session import Session
+from bulkgen.output.pages.report_advice import Advice, Escalation, FailedCheck, OpenRows, Packing, Suggestion
+from bulkgen.records import Attempt, UsageTotals
+from bulkgen.state.counts import RowCounts
+from bulkgen.state.ledger import attempts_for_run, count_attempts, total_usage_of_runs
+from bulkgen.text import shorten
+
+MAX_ERROR_CODES = 20
+
+
+def build_advice(session: Session, counts: RowCounts) -> Advice:
+    advice = Advice()
+    add_job(advice, session, counts, lambda code: suggest_fixes_for_error(session, counts, code))
+    add_unfinished_rows(advice, counts, suggest_fix_for_pending(session, counts), suggest_review(session))
+    return advice
+
+
+def add_job(
+    advice: Advice, session: Session, counts: RowCounts, suggest_fixes: Callable[[str], list[Fix]], step: str = ""
+) -> None:
+    """Add the failures, the packs and the escalations of a job, or of one of its steps."""
+    for code, rows in counts.errors.most_common(MAX_ERROR_CODES):
+        example = counts.examples[code]
+        description = f"{shorten(example['id'], 60)}: {shorten(example['message'], 240)}"
+        advice.open_rows.append(OpenRows("failed", code, rows, description, _format(suggest_fixes(code)), step))
+    advice.omitted_codes += max(0, len(counts.errors) - MAX_ERROR_CODES)
+    for rule, rows in counts.failed_checks.most_common():
+        advice.failed_checks.append(FailedCheck(step, rule, rows, *counts.check_examples[rule]))
+    if packing := _count_packs(session, step):
+        advice.packing.append(packing)
+    if session.journal.state().last_run.rules.escalation:
+        advice.escalation.append(_count_escalations(session, counts, step))
+
+
+def add_unfinished_rows(advice: Advice, counts: RowCounts, send: Fix, review: Fix) -> None:
+    """Add the rows that are pending, and those that wait for an editor."""
+    if rows := counts.statuses["pending"]:
+        advice.open_rows.append(OpenRows("pending", "pending", rows, "They have no answer yet.", _format([send])))
+    if rows := counts.statuses["waiting"]:
+        review = review._replace(precondition="Have an editor go through this sheet, and apply it: ")
+        description = "Their new texts are not published until an editor has decided."
+        advice.open_rows.append(OpenRows("waiting", "waiting", rows, description, _format([review])))
+
+
+def _format(fixes: Iterable[Fix]) -> list[Suggestion]:
+    formatted = (fix.format_for_shell() for fix in fixes)
+    return [Suggestion(precondition or "To ask for their answers: ", command) for precondition, command in formatted]
+
+
+def _list_attempts(session: Session) -> Iterator[Attempt]:
+    runs = session.journal.runs()
+    for run in runs:
+        yield from attempts_for_run(session.journal, run, live=session.is_running and run is runs[-1])
+
+
+def _count_packs(session: Session, step: str) -> Packing | None:
+    """Return what the packs did, or None if there were none."""
+    journal = session.journal
+    # A pack has several attempts for one request. This spares most other jobs a pass over the ledger.
+    has_restored_totals = any(run.command == "restore" for run in journal.runs())
+    requests = total_usage_of_runs(journal, live=session.is_running).requests
+    if count_attempts(journal) <= requests and not has_restored_totals:
+        return None
+    packing = Packing(step)
+    for attempt in _list_attempts(session):
+        if attempt.pack_size > 1:
+            packing.packs += attempt.requests
+            packing.rows += 1
+            packing.unanswered += attempt.error_code is not None
+        else:
+            packing.single_requests += 1
+    return packing if packing.packs else None
+
+
+def _count_escalations(session: Session, counts: RowCounts, step: str) -> Escalation:
+    usage: dict[tuple[str, str], UsageTotals] = defaultdict(UsageTotals)
+    for attempt in _list_attempts(session):
+        usage[attempt.route, attempt.model_requested or ""].record(attempt)
+    finished = max(counts.escalated, counts.finished)
+    is_wasted = describe_wasted_first_model(counts) is not None
+    return Escalation(step, counts.escalated, finished, is_wasted, dict(sorted(usage.items())))

@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from bulkgen.validation.checks.table import Check
     from bulkgen.validation.checks.templates import LoadedChecks
 
-# review_checks.js repeats these rules in full.
-PAGE_CHECKS = {"min_length", "max_length", "min_words", "max_words", "forbid", "require", "one_of"}
+# review_checks.js repeats these rules.
+PAGE_CHECKS = {
+    *("min_length", "max_length", "min_words", "max_words"),
+    *("forbid", "require", "one_of", "markup", "same_markup"),
+}
 # These keywords restrict a value, and review_schema.js does not know them.
 UNTESTED_KEYWORDS = {
     *("format", "if", "contains", "propertyNames", "patternProperties", "minProperties", "maxProperties"),
@@ -58,9 +61,11 @@ def load_page_rules(session: Session, config: JobConfig | None, texts: SelectedT
             if loaded:
                 checks = _describe_checks(loaded.checks)
                 binding = [check for check in loaded.checks if not check.rule_class.editor_may_overrule]
-                untested += ["the rules for HTML and Markdown" for check in binding if check.key not in PAGE_CHECKS]
+                untested += [OWN_CHECKS for check in binding if check.key not in PAGE_CHECKS]
                 if any("entries_index" in check for check in checks):
                     entries_by_row = _render_row_entries(session, config, tables, loaded, texts)
+                    if session.journal.state().last_run.shares_requests:
+                        untested.append("the rules for other products that have the same text")
     shared = {
         "fields": fields,
         "schema": schema and schema.document,

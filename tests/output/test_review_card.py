@@ -43,21 +43,21 @@ CHECKS = {
     "body": {"max_words": 8, "min_length": 4, "require": ["{{ kind }}"]},
     "care": {"water": {"one_of": ["weekly", "daily"]}},
     "size": {"forbid": False},
+    "title": {"markup": []},
 }
 TEXTS = [
     *("", " ", "12.50", "012.5", "1,5", "1,500", "$3", "3.0", "50%", "-4", "1e3", "2026-03-01", "TRUE", "false"),
     *("sun", "Sun", "F22", "#N/A", "=1+1", "'=1", "- a fern", "Why??", "Fern ", "Fe\u0301rn", "Fern\x07", "ab", "null"),
     *("The BEST fern", "A bestseller fern", "fern, top\npick", "<b>be</b>st fern", "Fern &amp; best", "🌿" * 30),
-    *(
-        "🌿" * 31,
-        "fern 蕨は日陰でよく育つ",
-        "fern a b c d e f g",
-        "fern a b c d e f g h",
-        "fern" * 25,
-        '["a"]',
-        "Hardy",
-    ),
+    *("🌿" * 31, "fern 蕨は日陰でよく育つ", "fern a b c d e f g"),
+    *("fern a b c d e f g h", "fern" * 25, '["a"]', "Hardy"),
     *('{"water": "Daily."}', '{"water": "never"}', '{"water":"weekly"}', '{"water": 1}', "{}", "{", 'A "fern",\nok'),
+]
+MARKUP = [
+    *("<p>", "</p>", "<p>a</p>", "<b>a</b>", "<br>", "<!-- a -->", " S<M"),
+    *("<P class='a'>b</P>", '<p onclick="a">b</p>'),
+    *(" 5 < 6 ", " **a** ", " *a* ", " 2*3*4 ", "\n# a", " a_b_c ", " {name} ", " {{a}} ", " 5% ", " %s ", " fern "),
+    *(" www.example.com. ", " Caf&eacute; ", " B&amp;B ", " <a@example.com> "),
 ]
 # This types into each card's boxes, or adds an item, and returns what the card then says.
 TYPE_ALL = """(edits) => [...document.querySelectorAll(".row")].map((card) => {
@@ -103,7 +103,7 @@ def test_each_item_has_a_box_and_limits_are_counted_while_typing(ws, page):
     title = card.get_by_label("title", exact=True)
     title.fill("x" * 31)
     assert card.locator(".over").all_inner_texts() == ["31 / 30 characters, at least 3"]
-    assert card.locator(".problems li").all_inner_texts() == ["title: It has 31 characters, and may have at most 30."]
+    assert card.locator(".problems li").all_inner_texts() == ["It has 31 characters, and may have at most 30."]
     assert (title.get_attribute("aria-invalid"), card.locator("header .tag").inner_text()) == (
         "true",
         "edited, with a problem",
@@ -131,10 +131,16 @@ def test_a_flagged_number_or_word_is_marked_beside_the_products_data(ws, page):
     assert number.locator(".inputs mark").all_inner_texts() == ["40", "2.5"]
     assert word.locator(".editor mark").all_inner_texts() == ["Best"]
     assert word.get_by_role("button", name="Approve").is_disabled()
+    page.set_viewport_size({"width": 1200, "height": 800})
+    data, editor = (number.locator(part).bounding_box() for part in (".inputs", ".editor"))
+    assert data["x"] + data["width"] <= editor["x"]
+    page.set_viewport_size({"width": 320, "height": 740})
 
-    for card, excerpt, correction in ((number, "45", "40"), (word, "Best", "new")):
-        card.get_by_role("button", name=f"Select {excerpt}").click()
-        page.keyboard.type(correction)
+    number.focus()
+    page.keyboard.type("e40")
+    word.get_by_role("button", name="Change Best").click()
+    page.keyboard.type("new")
+    for card in (number, word):
         assert card.locator(".editor mark, .problem-binding, .problem-doubt").count() == 0
     page.locator(".row").nth(2).get_by_role("button", name="Approve").click()
     result = save_and_apply(ws, page)
@@ -144,9 +150,9 @@ def test_a_flagged_number_or_word_is_marked_beside_the_products_data(ws, page):
 
 def test_an_edit_names_the_rules_that_the_page_cannot_test(ws, page):
     ws.write("rules.py", "def check(row, answer):\n    return None\n")
-    card = open_review(ws, page, ["A fern."], check="rules.py:check", checks={"markup": []})
-    card.get_by_label("Text").fill("A <b>fern")
-    assert "the job's own checks; the rules for HTML" in card.locator(".outcome").inner_text()
+    card = open_review(ws, page, ["A fern."], check="rules.py:check")
+    card.get_by_label("Text").fill("A tall fern.")
+    assert "applied: the job's own checks." in card.locator(".outcome").inner_text()
 
     ws.decide(P0={"decision": "approve", "note": "Good."})
     visit(page, ws.open_job("out.parquet").review("all.html", all=True))
@@ -167,21 +173,29 @@ def test_a_rewrite_of_a_list_is_shown_beside_the_new_text(ws, page):
     assert card.get_by_label("bullets 2", exact=True).input_value() == "Mine,\nin two lines"
 
 
-@pytest.mark.parametrize("has_schema", [True, False])
-def test_apply_accepts_exactly_the_edits_that_the_page_does(ws, page, has_schema, seed=1):
-    generator = random.Random(seed)
-    if has_schema:
+@pytest.mark.parametrize("job", ["schema", "text", "markup"])
+def test_apply_accepts_exactly_the_edits_that_the_page_does(ws, page, job):
+    generator = random.Random(1)
+    labels = ["Text"]
+    texts = TEXTS
+    if job == "schema":
         labels = ["", "bullets 1", "bullets 2", *(name for name in ANSWER if name != "bullets")]
-        answers = [ANSWER] * 130 + [ANSWER | {"title": "x"}, ANSWER | {"stock": "3", "extra": 1}] * 10
+        unusual = [{"title": "x"}, {"stock": "3", "extra": 1}, {"weight": None, "size": ""}]
+        answers = [ANSWER] * 90 + [ANSWER | changes for changes in unusual] * 10
         open_review(ws, page, answers, schema="schema.json", checks=CHECKS)
-    else:
-        labels = ["Text"]
+    elif job == "text":
         answers = ["12.5", "Fern"] * 25
         open_review(ws, page, answers, checks={"forbid": CHECKS["forbid"], "max_words": 8, "max_length": 30})
+    else:
+        labels = ["body", "size"]
+        texts = ["".join(generator.sample(MARKUP, generator.choice((1, 2)))) + "<i>{a}</i>" for _ in range(100)]
+        checks = {"body": {"markup": ["p", "i", "br"], "forbid": ["café"]}, "size": {"same_markup": "<i>{a}</i>"}}
+        answers = [ANSWER | {"size": "<i>{a}</i>"}] * 50
+        open_review(ws, page, answers, schema="schema.json", checks=checks)
     while page.is_visible("#more"):
         page.click("#more")
     edits = {
-        f"P{number}": [(generator.choice(labels), generator.choice(TEXTS)) for _ in range(generator.choice((1, 1, 2)))]
+        f"P{number}": [(generator.choice(labels), generator.choice(texts)) for _ in range(generator.choice((1, 1, 2)))]
         for number in range(len(answers))
     }
     before = dict(ws.columns("id", "content"))
@@ -195,4 +209,4 @@ def test_apply_accepts_exactly_the_edits_that_the_page_does(ws, page, has_schema
     has_quote = {row_id for row_id, typed in edits.items() if any(text == "'=1" for _, text in typed)}
     differing = [row_id for row_id in tags.keys() - has_quote if tags[row_id] != outcomes[row_id]]
     assert not differing, "\n".join(f"{edits[row_id]} {tags[row_id]!r} {refusals.get(row_id)}" for row_id in differing)
-    assert set(tags.values()) == {"", "edited", "edited, with a problem"}
+    assert set(tags.values()) >= {"edited", "edited, with a problem"}

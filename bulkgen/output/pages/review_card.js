@@ -190,8 +190,10 @@ function addEditor(element, row) {
 
   function problemElement(problem, className) {
     const excerpts = className === "earlier" ? [] : (problem.excerpts ?? []).filter((excerpt) => flagRemains(row, readCells(), { ...problem, excerpts: [excerpt] }));
-    const buttons = excerpts.map((excerpt) => cardButton(excerpt, () => selectExcerpt(fields, problem, excerpt), { className: "excerpt", ariaLabel: `Select ${excerpt}` }));
-    return createElement("li", { className: `problem-${className}` }, className === "earlier" && "Before your edit: ", problem.message, ...buttons);
+    const buttons = excerpts.map((excerpt) => cardButton(`Change ${excerpt}`, () => selectExcerpt(fields, problem, excerpt), { className: "link excerpt" }));
+    // A field's problem is shown under that field, so it need not name it.
+    const message = problem.field ? problem.message.replace(new RegExp(`^(In )?${escapePattern(problem.field)}: `), "") : problem.message;
+    return createElement("li", { className: `problem-${className}` }, createElement("span", {}, className === "earlier" && "Before your edit: ", message), ...buttons);
   }
 
   // A rule at the top of `[checks]` counts all the fields of a schema together.
@@ -234,6 +236,13 @@ function addEditor(element, row) {
     label.append(suffix);
     tag.replaceChildren(state === "undecided" ? "" : label);
   }
+
+  // Editing starts at the first marked number or word, if there is one.
+  element.startEditing = () => {
+    const excerpt = element.querySelector(".excerpt");
+    if (excerpt) excerpt.click();
+    else fields[0].boxes[0]?.input.focus();
+  };
 
   element.refresh = () => {
     const work = getWork(row);

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from bulkgen.io.cells import format_value
 from bulkgen.output.pages.cards import Card, Panel, build_panel, format_inputs
 from bulkgen.output.review_cells import AnswerCells
 from bulkgen.output.review_selection import ReviewItem
@@ -42,8 +41,8 @@ class ReviewCard(Card, omit_defaults=True):
 
     step: str = ""
     flags: list[Flag] = msgspec.field(default_factory=list)
-    # These are the items of the lists that cannot be had by splitting their cell into lines, by the field's name.
-    lists: dict[str, list[str]] = msgspec.field(default_factory=dict)
+    # These are the values of a schema's fields. A cell does not show their types, or where a list's items end.
+    values: Json | None = None
     check_entries: list[tuple[str, ...] | None] = msgspec.field(default_factory=list)
     decided: str = ""
     decided_note: str = ""
@@ -67,22 +66,18 @@ def build_review_card(position: int, item: ReviewItem, cells: AnswerCells, step:
         token=str(item.token),
         step=step,
         flags=[_build_flag(problem, names) for problem in item.problems],
-        lists=_find_lists_with_line_breaks(item.text, rules.shared["fields"]),
+        values=_parse_values(item.text) if names[0] else None,
         check_entries=rules.entries_by_row.get(item.id, []),
         decided=item.decided,
         decided_note=item.decided_note,
     )
 
 
-def _find_lists_with_line_breaks(text: str, fields: list[Json]) -> dict[str, list[str]]:
-    names = [field["name"] for field in fields if field["kind"] == "list"]
+def _parse_values(text: str) -> Json | None:
     with suppress(ValueError):
-        if names and isinstance(answer := load_json(text), dict):
-            lists = {
-                name: list(map(format_value, answer[name])) for name in names if isinstance(answer.get(name), list)
-            }
-            return {name: items for name, items in lists.items() if any("\n" in item for item in items)}
-    return {}
+        if isinstance(values := load_json(text), dict):
+            return values
+    return None
 
 
 def _build_flag(problem: Problem, field_names: list[str]) -> Flag:

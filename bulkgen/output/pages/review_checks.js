@@ -79,6 +79,8 @@ const CHECK_RULES = {
   forbid: checkForbidden,
   require: checkRequired,
   one_of: checkOneOf,
+  markup: checkMarkup,
+  same_markup: checkSameMarkup,
 };
 
 // Return the values of a field that are not null, with their paths. Each item of a list is one.
@@ -107,7 +109,7 @@ function findCheckErrors(answer, { key, field, setting, exempt }) {
   return parts.filter(({ path }) => !isExempt(path, exempt)).flatMap(({ path, value }) => {
     const strings = listStrings(value, exempt, path);
     const joined = field.length && typeof value !== "string" && !isObject(value) ? JSON.stringify(value) : strings.map((part) => part.value).join(" ");
-    const texts = key === "forbid" ? strings : [{ path, value: joined }];
+    const texts = key === "forbid" || key === "markup" ? strings : [{ path, value: joined }];
     return texts.map((text) => ({ path: text.path, ...CHECK_RULES[key](text.value, setting) })).filter((error) => error.message);
   });
 }

@@ -61,7 +61,7 @@ function rejectAndAskWhy(element) {
 }
 
 const MOVING_KEYS = { j: (element) => moveFocus(element, 1), k: (element) => moveFocus(element, -1) };
-const CARD_KEYS = { a: approveAndMoveOn, r: rejectAndAskWhy, e: (element) => element.querySelector(".editor textarea")?.focus() };
+const CARD_KEYS = { a: approveAndMoveOn, r: rejectAndAskWhy, e: (element) => element.startEditing() };
 
 // Undo has no plain letter, because stray typing could then take back work and drop the step that redoes it.
 function handleShortcut(event, key) {

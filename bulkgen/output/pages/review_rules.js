@@ -10,7 +10,7 @@ const unifyLineBreaks = (text) => text.replace(/\r\n?/g, "\n");
 const shownCells = (row) => row.panels[0].fields.map(([, text]) => unifyLineBreaks(text));
 const trimCell = (cell) => cell.replace(/^[\s\x85]+|[\s\x85]+$/g, "");
 const normalizeCell = (cell) => trimCell(cell.replace(INVISIBLE_CHARACTERS, "")).split("\n").map((line) => line.replace(/[\s\x85]+$/, "")).join("\n").normalize("NFC");
-const breaksSchema = (row) => (row.flags ?? []).some((flag) => flag.rule === "schema");
+const getShownValue = (row, index) => row.values?.[getRules(row).fields[index].name];
 
 function parseJson(text) {
   try {
@@ -23,7 +23,9 @@ function parseJson(text) {
 // Return the items in a cell, including empty ones, or undefined if its field is not a list of texts.
 function listItems(row, index, cell) {
   if (getRules(row).fields[index].kind !== "list") return undefined;
-  if (cell === shownCells(row)[index]) return row.lists?.[getRules(row).fields[index].name] ?? (cell ? cell.split("\n") : []);
+  const shown = getShownValue(row, index);
+  if (cell === shownCells(row)[index] && Array.isArray(shown)) return shown.map((item) => (typeof item === "string" ? unifyLineBreaks(item) : JSON.stringify(item)));
+  if (!cell) return [];
   const items = parseJson(cell);
   return Array.isArray(items) && items.every((item) => typeof item === "string") ? items : cell.split("\n");
 }
@@ -63,22 +65,22 @@ function parseCell(row, index, cell) {
 
 function isChanged(row, index, cell) {
   const shown = shownCells(row)[index];
-  const { kind, name } = getRules(row).fields[index];
+  const { kind } = getRules(row).fields[index];
   if (kind === "list") return !hasShownItems(row, index, listItems(row, index, cell));
   if (normalizeCell(cell) === normalizeCell(shown)) return false;
-  if (kind === "text" || !name || breaksSchema(row)) return true;
   // In a field for a number, 12.50 is the same as 12.5.
-  return !isSameValue(parseCell(row, index, cell), parseCell(row, index, shown));
+  return !row.values || !isSameValue(parseCell(row, index, cell).value, getShownValue(row, index) ?? null);
 }
 
 const isEdit = (row, cells) => cells.some((cell, index) => isChanged(row, index, cell));
 
-// Return each field as `apply` would have it. It keeps the original of a cell that is not changed.
+// Return each field as `apply` would have it. It keeps the value of an unchanged cell, unless that breaks the schema.
 function readFields(row, cells) {
   return getRules(row).fields.map((field, index) => {
     if (isChanged(row, index, cells[index])) return { ...field, ...parseCell(row, index, cells[index]), isChanged: true };
-    const shown = row.panels[0].fields[index][1];
-    return { ...field, ...(field.kind === "text" && shown ? { value: shown } : parseCell(row, index, shownCells(row)[index])) };
+    const value = getShownValue(row, index);
+    const isKept = value !== undefined && !findSchemaErrors(value, field.schema, getRules(row).schema).length;
+    return { ...field, ...(isKept ? { value } : parseCell(row, index, shownCells(row)[index])) };
   });
 }
 
@@ -101,14 +103,13 @@ function listUntested(row) {
   return getChecks(row).length < checks.length ? [...untested, "the words that this product needs or must avoid"] : untested;
 }
 
-function findFieldErrors(row, { name, kind, schema, is_required: isRequired, value, error, isChanged: isTyped }, cell) {
+function findFieldErrors(row, { name, schema, is_required: isRequired, value, error, isChanged: isTyped }, cell) {
   const path = name ? [name] : [];
   const test = (candidate) => findSchemaErrors(candidate, schema, getRules(row).schema, path);
   if (error) return [{ path, message: error }];
-  if (!isTyped && !breaksSchema(row) && !row.flags?.some((flag) => !flag.may_overrule && !flag.field)) return [];
   if (isTyped && LEADING_QUOTE.test(cell)) return [{ path, message: "A ' before = + - or @ would be lost. Remove it, or use ’." }];
   if (value !== undefined) return test(value);
-  const mayBeEmpty = !isRequired || !test(null).length || (kind === "list" && !test([]).length);
+  const mayBeEmpty = !isRequired || !test(null).length || !test([]).length;
   return mayBeEmpty ? [] : [{ path, message: "It must not be empty." }];
 }
 

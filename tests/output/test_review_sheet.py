@@ -193,3 +193,15 @@ def test_applying_a_file_that_is_not_a_sheet_exits_with_2(ws, provider):
     run_awkward_texts_job(ws, provider)
     ws.write("feed.csv", "sku,name\nA,tee\n")
     assert "not a sheet" in ws.cli("apply", "job.toml", "feed.csv", code=2).stderr
+
+
+def test_a_sheet_of_all_texts_shows_earlier_decisions_and_does_not_repeat_them(ws):
+    ws.job(prompt_rows(3), review="required")
+    ws.run()
+    assert "decided" not in ws.review()[0]
+    ws.decide(q0={"decision": "approve", "note": "Good"}, q1={"content": "Mine"})
+    ws.cli("review", "job.toml", "all.csv", "--all")
+    shown = {line["id"]: (line["decided"], line["decision"]) for line in ws.table("all.csv")}
+    assert shown == {"q0": ("approved: Good", ""), "q1": ("edited", ""), "q2": ("", "")}
+    applied = ws.apply(name="all.csv")
+    assert (applied.approved, applied.edited, applied.problems) == (0, 0, [])

@@ -138,6 +138,15 @@ def test_a_reload_keeps_the_place_and_a_key_means_one_thing(ws, page):
     assert tally(page) == (66, 3, 0, 1)
 
 
+def test_a_copy_under_another_name_has_its_own_place_and_steps_to_undo(ws, page):
+    start(ws, page)
+    press(page, "j", "a")
+    visit(page, ws.write("copy.html", (ws.folder / "review.html").read_bytes()))
+    assert focused_id(page) is None and page.is_disabled("#undo")
+    visit(page, ws.folder / "review.html")
+    assert focused_id(page) == "q1" and page.is_enabled("#undo")
+
+
 def test_an_edit_that_would_be_refused_is_counted_and_named_on_saving(ws, page):
     start(ws, page)
     text_box(page, "q1").fill("")

@@ -1,6 +1,7 @@
 // The keyboard, the focus, and the editor's place in the list.
 const TEXT_BOXES = "textarea, input:not([type=checkbox], [type=radio], [type=file]), [contenteditable]";
-const SESSION_KEY = `${STORAGE_PREFIX}session`;
+// Firefox keeps the work apart for each file, but a tab's session reaches them all.
+const SESSION_KEY = `${STORAGE_PREFIX}session ${location.pathname}`;
 // Gzipped data ends with its checksum, which tells this page from a newer one that is opened in the same tab.
 const PAGE_CHECKSUM = document.querySelector(".cards")?.textContent.slice(-16);
 let lastCard;

@@ -3,10 +3,12 @@
 import json
 import random
 import sqlite3
+import tracemalloc
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from browser import UNSAFE_HTML, visible_row_ids, visit
 from provider import MockAnswer, MockError
 from workspace import product_rows, prompt_rows
@@ -168,3 +170,41 @@ def test_each_step_shows_its_own_change_and_variants_are_found(ws, numbered, pag
         ["shorten", "Cut Ivy #1 #2"],
         ["shorten: before", "Cut Ivy #1 #1"],
     ]
+
+
+def test_steps_have_periods_nested_fields_and_stale_labels(ws, provider, page):
+    def answer(request):
+        if request.prompt == "Tag Moss":
+            return MockError(400)
+        return MockAnswer(json.dumps({"seo": {"title": "T"}}) if "Tag" in request.prompt else request.prompt)
+
+    provider.script = answer
+    ws.write("s.json", '{"type": "object"}')
+    steps = {"write": {"prompt": "{{ name }}"}, "tag": {"prompt": "Tag {{ write }}", "schema": "s.json"}}
+    ws.job(steps=steps)
+    for names in (["Ivy", "Box"], ["Fern", "Box"], ["Fern", "Moss"]):
+        ws.input([{"id": row_id, "name": name} for row_id, name in zip("ab", names, strict=True)])
+        ws.run(max_changed="100%")
+    show_report(ws, page)
+    assert (get_counts(page), visible_row_ids(page)) == (["2 changed"], ["b", "a"])
+    assert page.locator(".fields dt").first.inner_text().split()[::2] == ["seo", "title"]
+    assert page.locator(".panel", has_text="written before").locator("h4").all_text_contents() == ["tag: publishedstale"]
+    choose_run(page, 2)
+    assert get_counts(page) == ["1 changed"]
+    assert get_panels(page, "a")[:2] == [["write", "Fern"], ["write: before", "Ivy"]]
+
+
+@pytest.mark.parametrize("keys", [{"prompt": "{{ name }}"}, {"steps": {"write": {"prompt": "{{ name }}"}}}])
+def test_a_large_job_is_never_held_in_memory(ws, page, monkeypatch, keys):
+    rows = [row | {"html": random.Random(row["sku"]).randbytes(5000).hex()} for row in product_rows(1500)]
+    ws.job(rows, id="sku", **keys)
+    ws.run(stream=False)
+    monkeypatch.setattr("bulkgen.commands.report_rows.MAX_BYTES", 100_000)
+    show_report(ws, page)
+    assert "answers are whole" in page.inner_text("#cuts") and "of 1,500 rows" in page.inner_text("#count")
+    tracemalloc.start()
+    try:
+        ws.open_job().report()
+        assert tracemalloc.get_traced_memory()[1] < (ws.folder / "in.jsonl").stat().st_size / 2
+    finally:
+        tracemalloc.stop()

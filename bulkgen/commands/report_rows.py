@@ -122,10 +122,9 @@ def add_cards(rows: ReportRows, builder: CardSource) -> None:
 class CardBuilder:
     """This turns the output's rows into cards, with their changes in these periods."""
 
-    def __init__(self, session: Session, manifest: Manifest, periods: Sequence[Period], step: str = "") -> None:
+    def __init__(self, session: Session, manifest: Manifest, periods: Sequence[Period]) -> None:
         journal = session.journal
         self._session = session
-        self._step = step
         self._optional_columns = manifest.optional_columns
         self._schema = load_last_schema(journal)
         self.filled = FilledCells(journal)
@@ -212,7 +211,7 @@ class CardBuilder:
     def _add_history(self, panel: Panel, changes: RowChanges, detail: Detail) -> HistoryPanel:
         """Add a row's changes to the panel of its answer, with one copy of each text that they name."""
         entries = [entry for entry in changes.entries if detail.has_all_periods or entry.run >= self._first_recent_run]
-        history = HistoryPanel(**structs.asdict(panel), step=self._step)
+        history = HistoryPanel(**structs.asdict(panel))
         versions: dict[int, int | None] = {changes.answer: 0, 0: None}
         attempts = sorted({attempt for entry in entries for attempt in (entry.before, entry.after)} - versions.keys())
         versions_by_text = {self._load_text(changes.answer): 0} if attempts and changes.answer else {}

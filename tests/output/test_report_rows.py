@@ -58,6 +58,8 @@ def test_the_reader_chooses_a_period_or_a_run_and_a_retry_hides_nothing(ws, numb
     assert (get_counts(page), visible_row_ids(page)) == (["2 changed", "1 new"], ["P2", "P3", "P4", "P0", "P1"])
     assert get_panels(page, "P2") == [["Now", "fern #2"], ["Before", "plant 2 #1"]]
     page.fill("#search", "nowhere")
+    page.get_by_label("Column of filter 1").select_option("name")
+    page.get_by_label("Value of name").select_option(index=1)
     page.press("#change-counts button", "Enter")
     assert visible_row_ids(page) == ["P2", "P3"]
 
@@ -81,6 +83,20 @@ def test_the_reader_chooses_a_period_or_a_run_and_a_retry_hides_nothing(ws, numb
     ws.run(max_changed="100%")
     show_report(ws, page)
     assert "No text changed" in page.inner_text("#changes") and "not known" in page.inner_text("#changes")
+
+
+def test_changed_words_are_marked_unless_the_text_was_rewritten(ws, provider, page):
+    provider.script = lambda request: MockAnswer(request.prompt)
+    before = ["A small\nplant of 30 cm for a pot.", "Likes sun."]
+    after = ["A very <b>tall</b>\nplant of 90 cm for a pot.", "Grows in shade."]
+    ws.job()
+    for prompts in (before, after):
+        ws.input([{"id": row_id, "prompt": prompt} for row_id, prompt in zip("ab", prompts, strict=True)])
+        ws.run(max_changed="100%")
+    show_report(ws, page)
+    assert page.locator("del").all_inner_texts() == ["small", "30"]
+    assert page.locator("ins").all_inner_texts() == ["very <b>tall</b>", "90"]
+    assert get_panels(page, "a") == [["Now", after[0]], ["Before", before[0]]]
 
 
 def test_a_day_of_activity_has_one_nightly_run_and_a_batch_that_has_just_ended(ws):
@@ -188,7 +204,9 @@ def test_steps_have_periods_nested_fields_and_stale_labels(ws, provider, page):
     show_report(ws, page)
     assert (get_counts(page), visible_row_ids(page)) == (["2 changed"], ["b", "a"])
     assert page.locator(".fields dt").first.inner_text().split()[::2] == ["seo", "title"]
-    assert page.locator(".panel", has_text="written before").locator("h4").all_text_contents() == ["tag: publishedstale"]
+    assert page.locator(".panel h4", has_text="stale").all_text_contents() == ["tag: publishedstale"]
+    lines = page.locator(".row").first.locator(".panels")
+    assert [line.locator(".panel").count() for line in lines.all()] == [2, 2]
     choose_run(page, 2)
     assert get_counts(page) == ["1 changed"]
     assert get_panels(page, "a")[:2] == [["write", "Fern"], ["write: before", "Ivy"]]
@@ -196,12 +214,12 @@ def test_steps_have_periods_nested_fields_and_stale_labels(ws, provider, page):
 
 @pytest.mark.parametrize("keys", [{"prompt": "{{ name }}"}, {"steps": {"write": {"prompt": "{{ name }}"}}}])
 def test_a_large_job_is_never_held_in_memory(ws, page, monkeypatch, keys):
-    rows = [row | {"html": random.Random(row["sku"]).randbytes(5000).hex()} for row in product_rows(1500)]
+    rows = [row | {"html": random.Random(row["sku"]).randbytes(25_000).hex()} for row in product_rows(300)]
     ws.job(rows, id="sku", **keys)
     ws.run(stream=False)
     monkeypatch.setattr("bulkgen.commands.report_rows.MAX_BYTES", 100_000)
     show_report(ws, page)
-    assert "answers are whole" in page.inner_text("#cuts") and "of 1,500 rows" in page.inner_text("#count")
+    assert "answers are whole" in page.inner_text("#cuts") and "of 300 rows" in page.inner_text("#count")
     tracemalloc.start()
     try:
         ws.open_job().report()

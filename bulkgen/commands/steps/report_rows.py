@@ -40,7 +40,7 @@ class _JoinedCardBuilder:
         self._sessions = sessions
         self._rows = rows
         self._builders = {
-            name: CardBuilder(session, session.manifest, periods, name)
+            name: CardBuilder(session, session.manifest, periods)
             for name, session in sessions.steps.items()
             if session.manifest
         }
@@ -121,9 +121,10 @@ class _JoinedCardBuilder:
         """Return a step's panels, with its name and any status but ok in their titles."""
         status = step.status if step else "pending"
         if not (step and step.cells) or step.is_withheld:
-            return [Panel(f"{name} ({status})")]
+            return [Panel(f"{name} ({status})", step=name)]
         panels = self._builders[name].build_panels(step.cells | {"stale": step.stale}, changes, detail)
         for panel in panels:
+            panel.step = name
             panel.title = f"{name}: {panel.title.lower()}" if panel.title else name
         if status != "ok":
             panels[0].title += f" ({status})"

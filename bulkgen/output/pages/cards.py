@@ -35,6 +35,8 @@ class Panel(Struct, omit_defaults=True):
     can_withdraw: bool = False
     # In a comparison with known answers, this is "right" or "wrong".
     mark: str = ""
+    # In the report of a job with steps, this is the step that the text belongs to.
+    step: str = ""
 
 
 class Card(Struct, omit_defaults=True):

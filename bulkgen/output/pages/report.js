@@ -1,6 +1,7 @@
 // This lists the report's rows, and says what changed in the period that the reader has chosen.
 const CHANGE_LABELS = { changed: "changed", new: "new", withdrawn: "withdrawn", reviewed: "approved or withdrawn by an editor" };
 const periodChoice = byId("period");
+let viewer;
 
 const getFilters = (row) => row.tags.flatMap((tag) => (tag.startsWith("failed: ") ? ["failed", tag] : tag));
 const findPlace = (row) => (row.tags[0].startsWith("failed") ? 0 : row.change ? 1 : 2);
@@ -18,23 +19,25 @@ function showPeriod(rows) {
 }
 
 function countButton(tag, count) {
-  function showThoseRows() {
-    const [form, search, filter] = ["filters", "search", "filter"].map(byId);
-    search.value = "";
-    filter.value = tag;
-    filter.dispatchEvent(new Event("input", { bubbles: true }));
-    filter.focus();
-    form.scrollIntoView();
-  }
-  return createElement("button", { type: "button", onclick: showThoseRows }, createElement("b", {}, formatNumber(count)), ` ${CHANGE_LABELS[tag]}`);
+  return createElement("button", { type: "button", onclick: () => viewer.showOnly(tag) }, createElement("b", {}, formatNumber(count)), ` ${CHANGE_LABELS[tag]}`);
+}
+
+function decorate(element, row) {
+  const panels = [...element.querySelectorAll(".panel")];
+  row.panels.forEach((panel, index) => panel.isOldest && markDifferences(panels[index], panels[index - 1]));
+  // If a step has several texts, each step gets a line, so that the texts to compare are side by side.
+  const steps = [...new Set(row.panels.map((panel) => panel.step))];
+  if (steps.length === 1 || steps.length === panels.length) return;
+  const lines = steps.map((step) => createElement("div", { className: "panels" }, ...panels.filter((_, index) => row.panels[index].step === step)));
+  element.querySelector(".panels").replaceWith(createElement("div", { className: "steps-apart" }, ...lines));
 }
 
 async function showReport() {
-  if (!periodChoice) return showRows({ getFilters });
+  if (!periodChoice) return showRows({ getFilters, decorate });
   // The address keeps the choice, so that it outlasts a reload.
   const addresses = PAGE.periods.map((period, index) => `#${index}-runs-${period.first_run}-${period.last_run}`);
   periodChoice.selectedIndex = Math.max(0, addresses.indexOf(location.hash));
-  const viewer = await showRows({ getFilters, filters: CHANGE_TAGS, prepare: showPeriod });
+  viewer = await showRows({ getFilters, decorate, filters: CHANGE_TAGS, prepare: showPeriod });
   periodChoice.onchange = () => {
     history.replaceState(history.state, "", addresses[periodChoice.selectedIndex]);
     showPeriod(viewer.rows);

@@ -55,7 +55,6 @@ class HistoryPanel(Panel, omit_defaults=True):
 
     changes: list[TextChange] = msgspec.field(default_factory=list)
     earlier: list[Panel] = msgspec.field(default_factory=list)
-    step: str = ""
 
 
 class Detail(NamedTuple):

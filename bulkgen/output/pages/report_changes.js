@@ -20,10 +20,11 @@ function listVersions(panel, { before, after }, others) {
   const spell = ({ text, fields }) => JSON.stringify([text, fields]);
   const earlier = [[after, "After this run"], [before, "Before"]]
     .filter(([version]) => version)
-    .map(([version, title]) => ({ ...panel.earlier[version - 1], title: name(title) }))
+    .map(([version, title]) => ({ ...panel.earlier[version - 1], title: name(title), step: panel.step }))
     // Beside a draft, the text from before is usually on the card already, as the published one.
     .filter((version) => !others.some((other) => other !== panel && spell(other) === spell(version)));
   if (!earlier.length) return [panel];
+  earlier.at(-1).isOldest = true;
   const hasText = panel.text || panel.fields;
   return [{ ...panel, title: panel.title || "Now", text: hasText ? panel.text : "No text" }, ...earlier];
 }

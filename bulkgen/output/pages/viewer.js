@@ -50,7 +50,7 @@ async function showRows({ getFilters = (row) => row.tags, filters = [], getCells
   const rows = await loadRows();
   prepare(rows);
   const columns = findFilterColumns(rows, getCells);
-  const viewer = { rows, matches: rows, update };
+  const viewer = { rows, matches: rows, showOnly, update };
   let conditions = [];
   filter.append(...[...new Set([...filters, ...rows.flatMap(getFilters)])].map((name) => createElement("option", { value: name }, name)));
   filter.hidden = filter.length === 1;
@@ -88,6 +88,14 @@ async function showRows({ getFilters = (row) => row.tags, filters = [], getCells
     conditions = (before.conditions ?? []).filter(([column]) => columns.includes(column));
     showConditions(byId("conditions"), { rows, columns, conditions, getCells, onChange: update });
     update(Math.max(FIRST_ROWS, before.shown ?? 0));
+  }
+
+  // Show all the rows that match one filter, whatever the reader had searched for.
+  function showOnly(name) {
+    history.replaceState({ ...history.state, search: "", filter: name, conditions: [], shown: 0 }, "");
+    restoreState();
+    filter.focus();
+    form.scrollIntoView();
   }
 
   form.hidden = !rows.length;

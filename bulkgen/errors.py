@@ -74,8 +74,9 @@ def command_name(name: str, **options: object) -> str:
     return python_call(name, options)
 
 
-def python_call(name: str, options: Mapping[str, object]) -> str:
-    return f"job.{name}({', '.join(_format_keyword(option, value) for option, value in options.items())})"
+def python_call(name: str, options: Mapping[str, object], arguments: Iterable[str] = ()) -> str:
+    keywords = (_format_keyword(option, value) for option, value in options.items())
+    return f"job.{name}({', '.join([*map(json.dumps, arguments), *keywords])})"
 
 
 def format_flag(name: str, value: object = None) -> str:

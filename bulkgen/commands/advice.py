@@ -52,8 +52,8 @@ class Fix(NamedTuple):
         """Return the precondition and the command line. Without `working_folder`, the command works anywhere."""
         if needs_python(self.invocation):
             return f"{self.precondition}In the Python code that runs this job: ", self._format_call()
-        flags = [self.file] if self.file else [format_flag(name, value) for name, value in self.options.items()]
-        command = shell_command(self.invocation, self.command, *flags, cwd=working_folder)
+        flags = [format_flag(name, value) for name, value in self.options.items()]
+        command = shell_command(self.invocation, self.command, *self._arguments, *flags, cwd=working_folder)
         return describe_missing_parts(self.invocation) + self.precondition, command
 
     def describe(self) -> str:
@@ -65,8 +65,12 @@ class Fix(NamedTuple):
     def for_step(self, name: str) -> "Fix":
         return self._replace(options={"step": name, **self.options})
 
+    @property
+    def _arguments(self) -> list[str]:
+        return [self.file] if self.file else []
+
     def _format_call(self) -> str:
-        return f'job.{self.command}("{self.file}")' if self.file else python_call(self.command, self.options)
+        return python_call(self.command, self.options, self._arguments)
 
 
 def suggest_next_step(session: Session, counts: RowCounts) -> str | None:
@@ -111,11 +115,16 @@ def suggest_fixes_for_error(session: Session, counts: RowCounts, code: str) -> l
     def run_after(change: str) -> Fix:
         return Fix(f"{change}, then: ", "run", {}, invocation)
 
+    # Without `--step`, a sheet leaves out a step that does not set `review`, if another step does.
+    def review(precondition: str) -> Fix:
+        fix = suggest_review(session, precondition)
+        return fix.for_step(step) if (step := session.step_name) else fix
+
     if code in (INVALID, DUPLICATE):
         return [run_after("Fix those rows of the input")]
     if code == INVALID_OUTPUT and counts.failed_edits:
         # Nothing is ever sent for a row that an editor has written.
-        correct = suggest_review(session, "Have an editor correct the edited texts, and apply the sheet: ")
+        correct = review("Have an editor correct the edited texts, and apply the sheet: ")
         return [correct] if counts.failed_edits == counts.errors[code] else [retry(), correct]
     if is_prompt_too_long(code, failure.message):
         return [run_after("Shorten those rows of the input")]
@@ -143,7 +152,7 @@ def suggest_fixes_for_error(session: Session, counts: RowCounts, code: str) -> l
     else:
         fixes = [retry()]
     if code in TEXT_FAILURES:
-        fixes.append(suggest_review(session, "Or have an editor write the texts, and apply the sheet: "))
+        fixes.append(review("Or have an editor write the texts, and apply the sheet: "))
     return fixes
 
 

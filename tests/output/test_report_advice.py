@@ -168,13 +168,12 @@ def test_a_failed_check_is_mended_by_a_new_answer_or_by_a_new_rule(ws, provider)
 
 
 def write_texts(ws, suggestion, text):
-    """Follow a suggestion to review, write this text on each line of the sheet, and apply it."""
+    """Follow a suggestion to review, write this text on the first line of the sheet, and apply it."""
     path = follow(ws, suggestion) / "sheet.xlsx"
     workbook = openpyxl.load_workbook(path)
     sheet = workbook.active
     column = [cell.value for cell in sheet[1]].index("content")
-    for line in sheet.iter_rows(min_row=2):
-        line[column].value = text
+    sheet[2][column].value = text
     workbook.save(path)
     ws.open_job().apply(path)
 
@@ -282,6 +281,14 @@ def test_the_steps_after_one_that_was_run_alone_are_run_without_paying_again(ws,
     assert [request.body.get("max_tokens") for request in provider.requests[2:]] == [None, None]
 
 
+def test_an_editor_can_finish_a_step_from_the_suggested_sheet(ws, provider):
+    provider.script = lambda request: CUT if request.prompt.startswith("Dutch") else None
+    ws.job(product_rows(1), id="sku", steps=STEPS)
+    ws.run()
+    write_texts(ws, read_suggestions(ws)["truncated"][-1], "Mine")
+    assert is_complete(ws)
+
+
 # Copies
 
 
@@ -322,6 +329,20 @@ def test_an_output_that_was_copied_alone_is_mended_with_the_original_job(ws, pro
     fail_one(provider, None)
     follow(ws, read_suggestions(ws, "kept/out.parquet")["odd_row"][0])
     assert (ws.column("status", "kept/out.parquet"), ws.column("status")) == (["ok", "ok"], ["ok", "failed"])
+
+
+def test_the_report_of_a_stopped_run_in_a_copied_folder_never_names_the_original(ws, provider):
+    original = Workspace(ws.folder / "original", provider)
+    copy = Workspace(ws.folder / "copy", provider)
+    original.job(prompt_rows(2))
+    provider.script = lambda request: MockError(401, "invalid_api_key")
+    original.cli("run", original.at("job.toml"), code=4)
+    shutil.copytree(original.folder, copy.folder)
+    provider.script = lambda request: None
+    (suggestion,) = read_suggestions(copy)["pending"]
+    assert str(original.folder) not in (copy.folder / "page.html").read_text()
+    follow(ws, suggestion)
+    assert is_complete(copy) and not is_complete(original)
 
 
 # Sections

@@ -25,7 +25,7 @@ from bulkgen.results import DECISION_KINDS, ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import Content, decide
-from bulkgen.state.history import RowHistory, list_superseded_lines
+from bulkgen.state.history import RowHistory, list_editor_verdicts, list_superseded_lines
 from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.text import format_count
 from bulkgen.validation.job_code import load_validators
@@ -39,9 +39,9 @@ class FolderPosition(NamedTuple):
     """What is known of a file that is applied along with others, newest first."""
 
     file_digest: str
-    # This gathers the texts that the files have decided on, each with the `source` of its line. A text is known by the
-    # hashes of its output, its row and itself.
-    decided: dict[tuple[str, str, str], str]
+    # This gathers the texts that the files have decided on, each with its newest line. A text is known by the hashes of
+    # its output, its row and itself.
+    decided: dict[tuple[str, str, str], SheetLine]
 
 
 class RecordedDecisions(NamedTuple):
@@ -191,13 +191,13 @@ class _DecisionRecorder:
             if rows and line.token and line.token.output_hash == self._importer.output_hash:
                 self._supersede(rows[0], line.earlier_saves)
             if line.token and line.has_decision and decision.kind not in ("outdated", "invalid"):
-                decided[_identify_text(line.token)] = line.source
+                decided[_identify_text(line.token)] = line
             kinds[decision.kind] += 1
             if decision.reason:
                 row_id = rows[0].scanned.id if rows else line.id
                 problems.append(SheetProblem(id=row_id, line=line.number, kind=decision.kind, reason=decision.reason))
         if position:
-            position.decided.update(decided)
+            position.decided.update(decided | position.decided)
         if still_published:
             others_count = len(still_published) - 1
             subject = f"Row {still_published[0]}" + (f", like {others_count:,} more," if others_count else "")
@@ -214,9 +214,10 @@ class _DecisionRecorder:
         if not line.token or decision.kind not in ("approved", "edited", "rejected"):
             return decision
         line_id = line.token.identify_line(position.file_digest)
-        newer_source = position.decided.get(_identify_text(line.token))
-        # The order of the page's saves counts for more than the files' times.
-        is_overruled = newer_source is not None and newer_source not in line.earlier_saves
+        newer = position.decided.get(_identify_text(line.token))
+        # The page's saves carry their own order. If neither replaces the other, they are two editors' work, and a bulk
+        # approval must not displace a rewrite or a rejection just because it arrived later.
+        is_overruled = newer is not None and not (line.saves and newer.saves and line.source != newer.source)
         if not (is_overruled or line_id in list_superseded_lines(row)):
             return decision
         # A file that stays in the folder is applied again after the newer one has been moved.
@@ -301,7 +302,21 @@ class _DecisionRecorder:
                     ALL_ROWS, text.link.request, attempt, EDITOR_REJECTED, note=line.note, code=line.source
                 )
 
+    def _report_displaced_note(self, line: SheetLine, row: RowHistory) -> None:
+        """Quote another editor's open note that this line closes, because its page may be older than the note."""
+        verdicts = list_editor_verdicts(row)
+        if not (line.saves and verdicts):
+            return
+        last = verdicts[-1]
+        if last.kind == NOTED and last.code not in line.saves and last.message and last.message not in line.note:
+            self._session.context.observer.alert(
+                f"Row {row.scanned.id} had another editor's note, which line {line.number} has closed, perhaps "
+                f'without its editor having seen it: "{last.message}"'
+            )
+
     def _record(self, line: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:
+        if decision.answer or decision.text is not None:
+            self._report_displaced_note(line, rows[0])
         amendments = self._writer
         source = line.source
         for replaced in decision.replaced:

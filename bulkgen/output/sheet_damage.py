@@ -36,10 +36,11 @@ def is_error_value(cell: str) -> bool:
 def find_encoding_damage(shown: str, returned: str, *, is_typed: bool = False) -> str | None:
     """Return what a wrong encoding has done to a cell, or None if there is no sign of one.
 
-    If an editor is known to have typed in the cell, question marks count only where they replace a letter.
+    If an editor is known to have typed in the cell, question marks and replacement characters count only where they
+    replace a letter. A feed may have such characters, and an editor may copy from it.
     """
     marks = returned.replace("\ufffd", LOST_CHARACTER)
-    if returned.count("\ufffd") > shown.count("\ufffd") or (
+    if (not is_typed and returned.count("\ufffd") > shown.count("\ufffd")) or (
         marks.count(LOST_CHARACTER) > shown.count(LOST_CHARACTER) and _has_lost_characters(shown, marks, is_typed)
     ):
         return "has question marks in place of letters"

@@ -150,7 +150,7 @@ def test_a_correction_reaches_the_rows_that_share_the_text(ws, maybe_lose_journa
     assert ws.columns("content") == [("Two.",)] * 2
 
 
-@pytest.mark.parametrize("text", ["12.50", "#WOW!", "12.5 ??"])
+@pytest.mark.parametrize("text", ["12.50", "#WOW!", "12.5 ??", "12.5 \ufffdC"])
 def test_what_the_page_calls_an_edit_is_applied_as_typed(ws, provider, text):
     provider.script = lambda request: MockAnswer("12.5")
     assert apply(ws, saved(start(ws), "1", edit(text))) == ["edited"]
@@ -188,6 +188,48 @@ def test_the_order_of_saves_beats_the_times_of_their_files(ws, newer):
     summary = ws.run()
     assert (summary.requests, [file.outdated for file in summary.applied]) == (0, [1, 0])
     assert ws.columns("review") == [("approved" if newer else None,)]
+
+
+@pytest.mark.parametrize(
+    ("older", "newer", "expected"),
+    [
+        (edit("Ann's."), APPROVE, ("Ann's.", "edited")),
+        (edit("Ann's."), REJECT, ("Ann's.", "edited")),
+        (edit("Ann's."), edit("Bob's."), ("Bob's.", "edited")),
+        (APPROVE, edit("Bob's."), ("Bob's.", "edited")),
+        (REJECT, edit("Bob's."), ("Bob's.", "edited")),
+        (REJECT, APPROVE, (None, None)),
+        (APPROVE, REJECT, (None, None)),
+    ],
+)
+def test_between_two_editors_saves_an_edit_wins_and_then_a_rejection(ws, older, newer, expected):
+    line = start(ws, publish={"decisions": "inbox"})
+    for time, version in ((1000, saved(line, "a", older)), (2000, saved(line, "b", newer))):
+        path = ws.folder / "inbox" / f"{time}.csv"
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([version.keys(), version.values()])
+        os.utime(path, (time, time))
+    assert ws.run().requests == (0 if expected[0] else 1)
+    assert ws.columns("content", "review") == [expected]
+
+
+@pytest.mark.parametrize(
+    ("saves", "cells", "is_quoted"),
+    [
+        ("b", APPROVE, True),
+        ("b", edit("Bob's."), True),
+        ("b", {"note": "Ask Lee."}, True),
+        ("b", APPROVE | {"note": "Wrong size? No."}, False),
+        ("ab", APPROVE, False),
+    ],
+)
+def test_closing_another_editors_note_is_reported(ws, maybe_lose_journal, saves, cells, is_quoted):
+    line = start(ws)
+    apply(ws, saved(line, "a", {"note": "Wrong size?"}))
+    maybe_lose_journal()
+    for _ in range(2):
+        apply(ws, saved(line, saves, cells))
+    assert ws.warnings.count("Wrong size?") == is_quoted
 
 
 def test_a_correction_reaches_a_later_step_after_an_output_is_deleted(ws, provider):

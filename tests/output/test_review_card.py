@@ -122,6 +122,55 @@ def test_each_item_has_a_box_and_limits_are_counted_while_typing(ws, page):
     assert read_answers(ws)["P0"] == ANSWER | {"size": "12.50", "bullets": ["Green\nall year", "Likes\nrain"]}
 
 
+def test_each_nested_value_has_a_box_and_the_cell_stays_json(ws, page):
+    parts = {
+        "description": {"type": "string", "maxLength": 12},
+        "rank": {"type": "integer"},
+        "slug": {"type": "string"},
+    }
+    schema = {"type": "object", "properties": {"seo": {"type": "object", "properties": parts}}}
+    ws.write("nested.json", json.dumps(schema))
+    seo = {"description": " A fern", "rank": 1, "faq": [{"question": "Why?"}]}
+    checks = {"seo": {"description": {"max_words": 3}}}
+    card = open_review(ws, page, [{"seo": seo}] * 3, schema="nested.json", checks=checks)
+    description = card.get_by_label("seo \u203a description")
+    assert card.get_by_label("seo \u203a faq 1 \u203a question").input_value() == "Why?"
+    description.fill("A very tall fern")
+    assert card.locator(".over").all_inner_texts() == ["16 / 12 characters", "4 / 3 words"]
+    assert description.get_attribute("aria-invalid") == "true"
+    description.fill('A "fern"')
+    card.get_by_label("seo \u203a rank").fill("2")
+    page.reload()
+    card.get_by_label("seo \u203a slug").fill("fern")
+
+    untouched = page.locator(".row").nth(1)
+    for text in ("Other", "A fern"):
+        untouched.get_by_label("seo \u203a description").fill(text)
+    untouched.get_by_role("button", name="Approve").click()
+    assert untouched.locator("header .tag").inner_text() == "approved"
+    as_json = page.locator(".row").nth(2)
+    as_json.get_by_label("seo \u203a slug").fill("kept")
+    as_json.get_by_role("button", name="Edit seo as JSON").click()
+    box = as_json.get_by_label("seo", exact=True)
+    box.fill(box.input_value().replace("Why?", "How?"))
+    assert not save_and_apply(ws, page).problems
+    assert [answer["seo"] for answer in read_answers(ws).values()] == [
+        seo | {"description": 'A "fern"', "rank": 2, "slug": "fern"},
+        seo,
+        seo | {"faq": [{"question": "How?"}], "slug": "kept"},
+    ]
+
+
+@pytest.mark.parametrize(("sku", "facts"), [("GH-1002", "GH-1002 is 40 cm"), ("40", "40 cm")])
+def test_the_digits_of_an_id_are_not_marked_as_numbers(ws, page, sku, facts):
+    ws.provider.script = lambda request: MockAnswer("It is 45 cm tall.")
+    keys = {"review": "flagged", "checks": {"numbers": True}, "limits": {"repairs": 0}}
+    ws.job([{"sku": sku, "facts": facts}], id="sku", prompt="{{ sku }} {{ facts }}", **keys)
+    ws.run()
+    visit(page, ws.open_job().review("page.html"))
+    assert page.locator(".inputs mark").all_inner_texts() == ["40"]
+
+
 def test_a_flagged_number_or_word_is_marked_beside_the_products_data(ws, page):
     answers = ["It is 45 cm tall, in a 2.5 l pot.", f"The Best bestseller. {UNSAFE_HTML}".replace("1", "x"), "45 cm"]
     checks = {"numbers": True, "forbid": ["best"]}
@@ -152,13 +201,13 @@ def test_an_edit_names_the_rules_that_the_page_cannot_test(ws, page):
     ws.write("rules.py", "def check(row, answer):\n    return None\n")
     card = open_review(ws, page, ["A fern."], check="rules.py:check")
     card.get_by_label("Text").fill("A tall fern.")
-    assert "applied: the job's own checks." in card.locator(".outcome").inner_text()
+    assert "tested against the job's own checks." in card.locator(".outcome").inner_text()
 
     ws.decide(P0={"decision": "approve", "note": "Good."})
     visit(page, ws.open_job("out.parquet").review("all.html", all=True))
     card.get_by_role("button", name="Undo my edit").click()
     assert card.locator("header .tag").inner_text() == "approved earlier"
-    assert "Earlier note: Good." in card.inner_text()
+    assert "this note earlier: Good." in card.inner_text()
 
 
 def test_a_rewrite_of_a_list_is_shown_beside_the_new_text(ws, page):
@@ -179,7 +228,8 @@ def test_apply_accepts_exactly_the_edits_that_the_page_does(ws, page, job):
     labels = ["Text"]
     texts = TEXTS
     if job == "schema":
-        labels = ["", "bullets 1", "bullets 2", *(name for name in ANSWER if name != "bullets")]
+        labels = ["", "bullets 1", "bullets 2", "care \u203a water", *(ANSWER.keys() - {"bullets", "care"})]
+        labels.sort()
         unusual = [{"title": "x"}, {"stock": "3", "extra": 1}, {"weight": None, "size": ""}]
         answers = [ANSWER] * 90 + [ANSWER | changes for changes in unusual] * 10
         open_review(ws, page, answers, schema="schema.json", checks=CHECKS)

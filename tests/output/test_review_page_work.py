@@ -153,7 +153,7 @@ def test_an_edit_that_would_be_refused_is_counted_and_named_on_saving(ws, page):
     press(page, "Escape", "a")
     assert "cannot be approved" in page.inner_text("#announcement") and focused_id(page) == "q1"
     save(ws, page)
-    assert "until you correct them: 1 text" in page.inner_text("#announcement")
+    assert "have to correct 1 text" in page.inner_text("#announcement")
     page.select_option("#filter", "to correct")
     assert visible_row_ids(page) == ["q1"] and page.inner_text("#tally").endswith("1 to correct")
 
@@ -178,7 +178,7 @@ def test_a_rewrite_is_kept_beside_a_changed_text_and_is_saved_only_if_it_is_chos
     assert tally(page) == (3, 0, 0, 0) and UNSAFE_HTML in card(page, "q0").locator(".earlier").inner_text()
     assert "Of a row that goes" in page.text_content("#elsewhere") and page.is_disabled("#undo")
     page.click("#approve-all")
-    assert list(save(ws, page)) == ["q2"] and "Not in the file: 2 rewrites" in page.inner_text("#announcement")
+    assert list(save(ws, page)) == ["q2"] and "leaves out 2 rewrites" in page.inner_text("#announcement")
     page.click("#show-earlier")
     assert visible_row_ids(page) == ["q0", "q1"]
     click(page, "q0", "Use my rewrite")
@@ -245,7 +245,7 @@ def test_a_saved_file_brings_the_work_to_another_browser(ws, page):
     change_texts(ws)
     visit(page, ws.review("review.html", with_decided=True))
     forget_everything(page)
-    assert "has changed since" in load(ws, page) and not page.inner_text("#unsaved")
+    assert "changed after" in load(ws, page) and not page.inner_text("#unsaved")
 
 
 def test_loading_keeps_newer_work_and_what_the_file_replaces(ws, page):
@@ -258,7 +258,7 @@ def test_loading_keeps_newer_work_and_what_the_file_replaces(ws, page):
     click(page, "q1", "Clear decision")
     newer = save(ws, page, "newer.csv")
     assert newer["q0"]["seen"].startswith(older["q0"]["seen"] + "-") and newer["q2"] == older["q2"]
-    assert newer["q1"]["decision"] == "" and "same or newer for 3 texts" in load(ws, page, "older.csv")
+    assert newer["q1"]["decision"] == "" and "same or newer work for 3 texts" in load(ws, page, "older.csv")
     assert text_box(page, "q0").input_value() == "Second" and tally(page) == (2, 1, 1, 0)
     forget_everything(page)
     text_box(page, "q0").fill("Typed here")
@@ -278,7 +278,7 @@ def test_a_sheet_loads_and_other_files_change_nothing(ws, page):
     for name in ("feed.csv", "cut.csv", ws.review("sheet.xlsx")):
         assert load(ws, page, name).startswith("Nothing was loaded")
     ws.write("other.csv", f"id,content,decision,note,seen\nq2,Text,approve,,seen-000000{lines[2]['seen'][11:]}\n")
-    assert "Not on this page: 1 text" in load(ws, page, "other.csv") and tally(page) == (2, 0, 1, 1)
+    assert "also has 1 text" in load(ws, page, "other.csv") and tally(page) == (2, 0, 1, 1)
 
 
 def test_two_tabs_keep_each_others_work(ws, page):

@@ -106,7 +106,7 @@ function approveAll() {
   const leftCount = undecided.length - rows.length;
   announceAndKeep(
     `${description}. Undo takes that back.`,
-    leftCount && `Left for you to decide: ${formatCount(leftCount, "text")} with a problem, a note or an earlier rewrite.`,
+    leftCount && `You still have to decide on ${formatCount(leftCount, "text")} with a problem, a note or an earlier rewrite.`,
   );
   byId("save").focus();
 }

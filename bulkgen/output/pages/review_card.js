@@ -56,6 +56,43 @@ function createBox(value, label, schema, checks, oninput) {
   return { element, input, show };
 }
 
+const listExcerpts = (problems, name) => problems.filter(({ field }) => !field || field === name).flatMap((problem) => problem.excerpts ?? []);
+
+// Return the controls for a cell with nested values: a box for each. Parts are added or removed in the cell's JSON.
+function createNestedField(row, index, cell, leaves, onChange) {
+  const { name } = getRules(row).fields[index];
+  const paths = leaves.map(({ path }) => (name ? [name, ...path] : path));
+  const element = createElement("div", { className: "field nested" });
+  const boxes = leaves.map(({ text, schema }, position) => {
+    const label = describePath(paths[position]);
+    const names = paths[position].filter((key) => typeof key === "string");
+    const checks = getChecks(row).filter((check) => names.length && isSameValue(check.field, names));
+    const box = createBox(text, label, schema, checks, onChange);
+    element.append(createElement("div", { className: "field-name" }, label), box.element);
+    return box;
+  });
+  const problemList = createElement("ul", { className: "problems" });
+
+  function show(problems, flags) {
+    for (const [position, box] of boxes.entries()) {
+      box.show(listExcerpts([...problems, ...flags], name), problems.some(({ path }) => isSameValue(path, paths[position])));
+    }
+  }
+
+  const read = () => joinCell(cell, leaves, boxes.map((box) => box.input.value));
+  const field = { element, name, boxes, problemList, read, show };
+
+  function editAsJson() {
+    Object.assign(field, createField(row, index, read(), onChange));
+    element.replaceWith(field.element);
+    field.boxes[0].input.focus();
+    onChange();
+  }
+
+  element.append(cardButton(`Edit ${name || "the answer"} as JSON`, editAsJson, { className: "link as-json" }), problemList);
+  return field;
+}
+
 // Return the controls for one cell: a box, or for a list a box for each item.
 function createField(row, index, cell, onChange) {
   const { name, kind, schema: fieldSchema } = getRules(row).fields[index];
@@ -100,7 +137,7 @@ function createField(row, index, cell, onChange) {
   element.append(problemList);
 
   function show(problems, flags) {
-    const excerpts = [...problems, ...flags].filter(({ field }) => !field || field === name).flatMap((problem) => problem.excerpts ?? []);
+    const excerpts = listExcerpts([...problems, ...flags], name);
     const own = problems.filter(({ field }) => (field || "") === name);
     // An empty item is left out of the answer, so it has no place in a problem's path.
     const filled = boxes.filter((box) => box.input.value.trim());
@@ -135,8 +172,15 @@ function showProductData(element, row) {
   element.classList.add("flagged");
   for (const details of element.querySelectorAll("details:has(.inputs)")) details.open = true;
   if (!row.flags.some((flag) => flag.rule.split(".").at(-1) === "numbers")) return;
-  for (const text of element.querySelectorAll(".inputs .text")) {
-    const numbers = [...text.textContent.matchAll(/(?<![A-Z\p{Nd}])\p{Nd}+(?:[.,]\p{Nd}+)*/gu)];
+  const texts = [...element.querySelectorAll(".inputs .text")];
+  // `[each]` adds suffixes to the id that the data has.
+  const idCell = texts.find((text) => text.textContent && `${row.id}/`.startsWith(`${text.textContent}/`));
+  const id = idCell?.textContent ?? row.id;
+  for (const text of texts.filter((other) => other !== idCell)) {
+    // An id that is only a number cannot be told from a quantity in another cell.
+    const idSpans = /\p{L}/u.test(id) ? findWholeWords(text.textContent, escapePattern(id)) : [];
+    const isInId = ({ index }) => idSpans.some(([start, end]) => start <= index && index < end);
+    const numbers = [...text.textContent.matchAll(/(?<![A-Z\p{Nd}])\p{Nd}+(?:[.,]\p{Nd}+)*/gu)].filter((match) => !isInId(match));
     showMarked(text, text.textContent, numbers.map((match) => [match.index, match.index + match[0].length]));
   }
 }
@@ -144,8 +188,8 @@ function showProductData(element, row) {
 // Return the sentence that tells an editor what will become of her work, if that is not obvious.
 function describeOutcome(row, cells, problems, typed) {
   if (getState(row) === "rejected") return cells ? "Your edit is left out, because you rejected the text." : "";
-  if (problems.length) return cells ? "Your edit is kept, but it cannot be published until this is put right." : "This text cannot be approved as it is. Correct it, or reject it.";
-  if (cells) return listUntested(row).length ? `Still to be tested when your decisions are applied: ${listUntested(row).join("; ")}.` : "";
+  if (problems.length) return cells ? "Your edit is kept, but it cannot be published until you correct the problem." : "This text cannot be approved as it is. Correct it, or reject it.";
+  if (cells) return listUntested(row).length ? `When your decisions are applied, your edit will also be tested against ${listUntested(row).join("; ")}.` : "";
   if (typed.some((cell, index) => cell.trim() !== shownCells(row)[index].trim())) return "That is the same value as before, so it is not an edit.";
   return row.flags && getState(row) === "undecided" ? "Correct the text, or approve it if it is right." : "";
 }
@@ -250,7 +294,10 @@ function addEditor(element, row) {
     // The boxes stay if they already show these cells, so that a change in another tab does not move the cursor.
     if (!fields.length || readCells().some((cell, index) => cell !== cells[index])) {
       const hadFocus = fieldList.contains(document.activeElement);
-      fields = cells.map((cell, index) => createField(row, index, cell, onTyping));
+      fields = cells.map((cell, index) => {
+        const leaves = splitCell(row, index, cell);
+        return leaves ? createNestedField(row, index, cell, leaves, onTyping) : createField(row, index, cell, onTyping);
+      });
       fieldList.replaceChildren(...fields.map((field) => field.element));
       if (hadFocus) element.focus();
     }
@@ -268,7 +315,7 @@ function addEditor(element, row) {
     problemList,
     outcome,
     createElement("div", { className: "choices" }, approve, reject, canWithdraw && withdraw, clear, revert),
-    row.decided_note && createElement("p", { className: "outcome" }, `Earlier note: ${row.decided_note}`),
+    row.decided_note && createElement("p", { className: "outcome" }, `An editor left this note earlier: ${row.decided_note}`),
     createElement("label", {}, "Note", note),
   );
   element.querySelector(".panel").replaceWith(panel);

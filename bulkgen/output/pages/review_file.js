@@ -53,8 +53,8 @@ function saveDecisions(rows) {
   showProgress();
   announceAndKeep(
     `Saved your work on ${formatCount(saved.length, "text")} as ${name}. Look in your downloads, and send that file back.`,
-    refusedCount && `Not accepted until you correct them: ${formatCount(refusedCount, "text")}, under “${TO_CORRECT}”.`,
-    earlierCount && `Not in the file: ${formatCount(earlierCount, "rewrite")}, under “${EARLIER_REWRITE}”.`,
+    refusedCount && `You have to correct ${formatCount(refusedCount, "text")} that cannot be published yet. Look under “${TO_CORRECT}”.`,
+    earlierCount && `The file leaves out ${formatCount(earlierCount, "rewrite")}. Look under “${EARLIER_REWRITE}”.`,
   );
 }
 
@@ -142,8 +142,8 @@ async function loadDecisions(file, rowsByKey) {
   announceAndKeep(
     `${description}.`,
     replacedCount && `It replaced what you had here for ${formatCount(replacedCount, "text")}.`,
-    changedCount && `Not decided by the file, because the text has changed since: ${formatCount(changedCount, "text")}.`,
-    loaded.length < listed.length && `This page has the same or newer for ${formatCount(listed.length - loaded.length, "text")}.`,
-    listed.length < lines.length && `Not on this page: ${formatCount(lines.length - listed.length, "text")}. Send that file back too.`,
+    changedCount && `The file does not decide ${formatCount(changedCount, "text")} that changed after it was saved.`,
+    loaded.length < listed.length && `This page has the same or newer work for ${formatCount(listed.length - loaded.length, "text")}.`,
+    listed.length < lines.length && `The file also has ${formatCount(lines.length - listed.length, "text")} that this page does not list. Send that file back too.`,
   );
 }

@@ -115,7 +115,7 @@ function findFieldErrors(row, { name, schema, is_required: isRequired, value, er
 
 // Return whether the cells still have any of the numbers or words that a run objected to.
 function flagRemains(row, cells, flag) {
-  const texts = getRules(row).fields.flatMap(({ name }, index) => (flag.field && flag.field !== name ? [] : (listItems(row, index, cells[index]) ?? [cells[index]])));
+  const texts = getRules(row).fields.flatMap(({ name }, index) => (flag.field && flag.field !== name ? [] : (listItems(row, index, cells[index]) ?? splitCell(row, index, cells[index])?.map(({ text }) => text) ?? [cells[index]])));
   return (flag.excerpts ?? []).some((excerpt) => texts.some((text) => findExcerpt(text, excerpt).length));
 }
 

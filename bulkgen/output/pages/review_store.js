@@ -102,7 +102,7 @@ function revertStep(direction) {
   showProgress();
   announce(
     changes.length && `${direction === "undo" ? "Undone" : "Redone"}: ${step.description}.`,
-    keptCount && `Left alone, because of a later change in another tab: ${formatCount(keptCount, "text")}.`,
+    keptCount && `This does not affect ${formatCount(keptCount, "text")} that you changed later in another tab.`,
   );
   return changes.map(({ token }) => token);
 }

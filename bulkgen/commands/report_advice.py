@@ -1,5 +1,6 @@
 """Gather the report's sections on what is wrong, what to do about it, and what packing and escalation did."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -18,6 +19,8 @@ from bulkgen.state.ledger import attempts_for_run, count_attempts, total_usage_o
 from bulkgen.text import shorten
 
 MAX_ERROR_CODES = 20
+# `[checks]` starts a message in this way to name a field. A row's error has the rule's name before that.
+MESSAGE_WITH_PLACE = re.compile(r"(?:[\w.]+: )?In ([^\s:]+): (.+)", re.DOTALL)
 
 
 def build_advice(session: Session, counts: RowCounts) -> Advice:
@@ -33,11 +36,17 @@ def add_job(
     """Add the failures, the packs and the escalations of a job, or of one of its steps."""
     for code, rows in counts.errors.most_common(MAX_ERROR_CODES):
         example = counts.examples[code]
-        description = f"{shorten(example['id'], 60)}: {shorten(example['message'], 240)}"
-        advice.open_rows.append(OpenRows("failed", code, rows, description, _format(suggest_fixes(code)), step))
+        # Steps that fail with the same code share an entry, because one command often mends them all.
+        group = next((group for group in advice.open_rows if group.label == code), None)
+        if group is None:
+            group = OpenRows("failed", code, {}, [], [])
+            advice.open_rows.append(group)
+        group.rows_by_step[step] = rows
+        group.descriptions.append(_describe_example(example["id"], example["message"]))
+        group.suggestions.extend(new for new in _format(suggest_fixes(code)) if new not in group.suggestions)
     advice.omitted_codes += max(0, len(counts.errors) - MAX_ERROR_CODES)
     for rule, rows in counts.failed_checks.most_common():
-        advice.failed_checks.append(FailedCheck(step, rule, rows, *counts.check_examples[rule]))
+        advice.failed_checks.append(FailedCheck(step, rule, rows, _describe_example(*counts.check_examples[rule])))
     if packing := _count_packs(session, step):
         advice.packing.append(packing)
     if session.journal.state().last_run.rules.escalation:
@@ -47,16 +56,29 @@ def add_job(
 def add_unfinished_rows(advice: Advice, counts: RowCounts, send: Fix, review: Fix) -> None:
     """Add the rows that are pending, and those that wait for an editor."""
     if rows := counts.statuses["pending"]:
-        advice.open_rows.append(OpenRows("pending", "pending", rows, "They have no answer yet.", _format([send])))
+        advice.open_rows.append(
+            OpenRows("pending", "pending", {"": rows}, ["These rows have no answer yet."], _format([send]))
+        )
     if rows := counts.statuses["waiting"]:
         review = review._replace(precondition="Have an editor go through this sheet, and apply it: ")
-        description = "Their new texts are not published until an editor has decided."
-        advice.open_rows.append(OpenRows("waiting", "waiting", rows, description, _format([review])))
+        description = "The new texts are not published until an editor has decided."
+        advice.open_rows.append(OpenRows("waiting", "waiting", {"": rows}, [description], _format([review])))
+
+
+def _describe_example(row_id: str, message: str) -> str:
+    place = ""
+    if match := MESSAGE_WITH_PLACE.fullmatch(message):
+        place = f" in the field {shorten(match[1], 60)}"
+        message = match[2]
+    return f"For example, row {shorten(row_id, 60)} has this problem{place}: {shorten(message, 240)}"
 
 
 def _format(fixes: Iterable[Fix]) -> list[Suggestion]:
     formatted = (fix.format_for_shell() for fix in fixes)
-    return [Suggestion(precondition or "To ask for their answers: ", command) for precondition, command in formatted]
+    return [
+        Suggestion(precondition or "Run this command to send these rows to the model: ", command)
+        for precondition, command in formatted
+    ]
 
 
 def _list_attempts(session: Session) -> Iterator[Attempt]:

@@ -32,16 +32,16 @@ def list_periods(runs: Sequence[RunInfo]) -> list[Period]:
     for name, length_s in PERIOD_LENGTHS_S.items():
         first = next((run for run in later_runs if _find_time(run) > end - length_s), last)
         if not periods or first.run < periods[-1].first_run:
-            span = f"Run {last.run}" if first is last else f"Runs {first.run} to {last.run}"
-            note = f"{span}, from {_format_start(first)}"
+            span = f"run {last.run}" if first is last else f"runs {first.run} to {last.run}"
+            note = f"This covers {span}, from {_format_start(first)}"
             if first is later_runs[0] and not is_restored:
-                note += f", compared with the job's first texts, of run {first_texts_run}"
+                note += f". The texts are compared with the job's first ones, from run {first_texts_run}"
             periods.append(Period(f"The last {name} of activity", note, first.run, last.run))
     for run in reversed([run for run in runs if run.changed][-MAX_SINGLE_RUNS:]):
         name = f"Run {run.run}, {run.started_at:%d %b %H:%M}"
         if run.command != "run":
             name += f" ({COMMAND_NAMES.get(run.command, run.command)})"
-        note = f"Run {run.run}, from {_format_start(run)}{', which was undone' if run.undone else ''}"
+        note = f"Run {run.run} started at {_format_start(run)}{', and was undone' if run.undone else ''}"
         periods.append(Period(name, note, run.run, run.run))
     return periods
 

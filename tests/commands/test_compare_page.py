@@ -19,6 +19,7 @@ def test_the_page_marks_how_the_prompts_differ_and_says_how_many_rows_the_projec
     assert ws.cli("compare", "a.toml", "b.toml", "-n", 2).stdout.count("for the whole job (40 rows)") == 2
     visit(page, ws.folder / "compare.html")
     assert page.inner_text(".candidates").count("for 40 rows") == 2
+    assert "0.0 s" not in page.inner_text(".candidates")
     assert page.locator(".prompts .text mark").all_text_contents() == ["short", "warm, friendly", "0", "1"]
     assert page.locator(".prompts .text").nth(1).inner_text() == prompt
     assert page.inner_text(".prompts").count("You sell plants.") == 1

@@ -35,6 +35,10 @@ def read_suggestions(ws, where="out.parquet"):
     return suggestions
 
 
+def read_report_text(ws):
+    return " ".join(re.sub(r"<[^>]*>", " ", ws.open_job().report("page.html").read_text()).split())
+
+
 def follow(ws, suggestion):
     """Run a suggested command from a folder that has nothing to do with the job."""
     folder = ws.folder / "elsewhere"
@@ -255,6 +259,38 @@ def test_a_job_that_python_added_to_gets_no_shell_command_that_lacks_the_additio
 # Steps
 
 
+def test_a_command_that_mends_two_steps_is_suggested_once(ws, provider):
+    def script(request):
+        is_bad = request.prompt in ("Blurb plant 0", "Dutch Blurb plant 1")
+        return MockError(400, "odd_row") if is_bad else MockAnswer(request.prompt)
+
+    provider.script = script
+    ws.job(product_rows(2), id="sku", steps=STEPS)
+    ws.run()
+    suggestions = read_suggestions(ws)["odd_row"]
+    assert len(suggestions) == len(set(suggestions))
+    assert "1 row in blurb and 1 row in dutch" in read_report_text(ws)
+    provider.script = lambda request: None
+    follow(ws, suggestions[0])
+    assert is_complete(ws)
+
+
+def test_rows_that_wait_for_an_earlier_step_are_not_called_skipped(ws):
+    steps = STEPS | {"blurb": STEPS["blurb"] | {"where": "name != 'plant 4'"}}
+    ws.job(product_rows(5), id="sku", steps=steps)
+    ws.run(limit=1)
+    assert "1 ok 1 skipped 3 waiting for an earlier step" in read_report_text(ws)
+
+
+def test_an_example_of_a_failed_check_names_its_row_and_field_in_a_sentence(ws, provider):
+    provider.script = lambda request: MockAnswer('{"body": "The best"}')
+    ws.write("schema.json", '{"type": "object", "properties": {"body": {"type": "string"}}}')
+    keys = {"schema": "schema.json", "checks": {"forbid": ["best"]}, "limits": {"repairs": 0}}
+    ws.job([{"sku": "P1"}], id="sku", prompt="{{ sku }}", **keys)
+    ws.run()
+    assert read_report_text(ws).count("For example, row P1 has this problem in the field body: ") == 2
+
+
 def test_the_same_failure_in_two_steps_has_a_command_for_each(ws, provider):
     def script(request):
         is_cut = request.prompt in ("Blurb plant 0", "Dutch Blurb plant 1") and "max_tokens" not in request.body
@@ -376,7 +412,7 @@ def test_the_sections_show_checks_steps_packs_and_escalations(ws, provider):
         text = {
             name: " ".join(page.inner_text(f"#{name}").split()) for name in ("checks", "steps", "packing", "escalation")
         }
-    assert "max_words fails 1 row in dutch Such as </script>" in text["checks"]
+    assert "max_words fails 1 row in dutch For example, row </script>" in text["checks"]
     assert "1. blurb 2 requests" in text["steps"] and "3 ok 1 failed" in text["steps"]
     assert "1 pack of 4 rows on average in blurb" in text["packing"]
     assert "3 answered in a pack 1 had to be sent again" in text["packing"]

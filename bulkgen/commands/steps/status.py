@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, takewhile
 
 from bulkgen.commands.period import Period
 from bulkgen.commands.runs import find_last_run
@@ -67,6 +68,23 @@ def count_joined_rows(sessions: StepSessions) -> RowCounts:
     row_counts = to_row_counts(counts)
     row_counts.stale_by_status = stale_by_status
     return row_counts
+
+
+def count_awaiting_rows(sessions: StepSessions, name: str) -> int:
+    """Count the rows that a step skips only until an earlier step has a text, and not those that it skips for good."""
+    session = sessions.steps[name]
+    rows = (row for row in _read_rows(session) if row.awaits_text)
+    first = next(rows, None)
+    if first is None:
+        return 0
+    earlier = list(takewhile(lambda other: other != name, sessions.steps))
+    count = 0
+    with open_temporary() as scratch, scratch.transaction():
+        finders = [_StatusFinder(sessions.steps[other], session, scratch) for other in earlier]
+        for row in chain([first], rows):
+            result = join_results(row.id, [*earlier, name], [*(finder.find(row) for finder in finders), row])
+            count += result.status not in ("ok", "skipped")
+    return count
 
 
 def find_last_session(sessions: StepSessions) -> Session:

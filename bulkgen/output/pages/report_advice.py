@@ -19,20 +19,19 @@ class OpenRows(NamedTuple):
     status: str
     # This is the error code, or else the status.
     label: str
-    rows: int
-    description: str
+    # The key is empty if the rows are not those of one step.
+    rows_by_step: dict[str, int]
+    descriptions: list[str]
     suggestions: list[Suggestion]
-    step: str = ""
 
 
 class FailedCheck(NamedTuple):
-    """A rule, the number of rows whose latest answer fails it, and the first of them."""
+    """A rule, the number of rows whose latest answer fails it, and the problem of the first of them."""
 
     step: str
     rule: str
     rows: int
-    example_id: str
-    message: str
+    description: str
 
 
 @dataclass
@@ -69,5 +68,7 @@ class Advice:
     # This many of the rarest error codes are not listed.
     omitted_codes: int = 0
     failed_checks: list[FailedCheck] = field(default_factory=list)
+    # For each step, this many of its skipped rows are only waiting for a text from an earlier step.
+    awaiting_rows: dict[str, int] = field(default_factory=dict)
     packing: list[Packing] = field(default_factory=list)
     escalation: list[Escalation] = field(default_factory=list)

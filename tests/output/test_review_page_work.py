@@ -333,3 +333,12 @@ def test_work_that_a_page_of_version_0_2_left_is_taken_over_once(ws, page):
     reload(page)
     lines = save(ws, page)
     assert (lines["q0"]["content"], lines["q1"]["note"], len(lines)) == ("New", "Dull", 2)
+
+
+def test_a_bulk_approval_leaves_an_edit_whose_row_has_changed(ws, page):
+    start(ws, page)
+    ws.decide(q1={"content": "It is 11 cm long."})
+    change_texts(ws)
+    visit(page, ws.review("next.html"))
+    page.click("#approve-all")
+    assert sorted(save(ws, page)) == ["q0", "q2", "q3"]

@@ -41,8 +41,10 @@ function needsCorrection(row) {
 
 const hasProblems = (row) => Boolean(row.panels[0].problems?.length);
 const listUndecided = () => viewer.matches.filter((row) => getState(row) === "undecided");
-// An approval overrules a text's problems, and a note or a rewrite shows a doubt, so these are decided one by one.
-const isApprovable = (row) => !(hasProblems(row) || getWork(row).note || hasEarlierRewrite(row) || isRefused(row));
+// An approval overrules a text's problems, or the remark that its row has changed since an edit. A note or a rewrite
+// shows a doubt. So all of these are decided one by one.
+const isApprovable = (row) =>
+  !(hasProblems(row) || row.panels[0].error || getWork(row).note || hasEarlierRewrite(row) || isRefused(row));
 const countUnsaved = () => viewer.rows.filter((row) => isUnsaved(getStoredWork(row.token))).length;
 
 function listFilters(row) {

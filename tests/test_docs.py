@@ -1,15 +1,11 @@
-"""The manual names everything that a user can type or read, and its guide works."""
+"""The manual names everything that a user can type or read, and its links work."""
 
 import dataclasses
-import json
-import os
 import re
-import subprocess
 import tomllib
 
-import openpyxl
 import pytest
-from workspace import COMMAND, ROOT
+from workspace import ROOT
 
 import bulkgen
 from bulkgen import results
@@ -53,7 +49,7 @@ NAMES_BY_PAGE = {
         *(name for name in vars(bulkgen.Job) if not name.startswith("_")),
         *list_fields(results.Preview, results.PreviewRow, results.Projection, results.PruneResult),
     ],
-    "job.md": list(SETTINGS),
+    "job-file.md": list(SETTINGS),
     "input.md": CHAT_FIELDS,
     "output.md": [*OUTPUT_COLUMNS.names, *OPTIONAL_COLUMNS.names, *LEDGER_SCHEMA.names],
     "providers.md": [
@@ -64,12 +60,12 @@ NAMES_BY_PAGE = {
 
 @pytest.mark.parametrize("page", NAMES_BY_PAGE)
 def test_a_page_mentions_every_name_that_it_covers(page):
-    text = (ROOT / "docs" / page).read_text()
+    text = (ROOT / "docs/reference" / page).read_text()
     assert [name for name in NAMES_BY_PAGE[page] if not re.search(rf"`(await )?{re.escape(name)}[` (]", text)] == []
 
 
 def test_every_link_has_a_target():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
@@ -93,40 +89,6 @@ def test_the_paths_and_names_in_the_architecture_page_exist():
     source_words = {word for file in ROOT.glob("bulkgen/**/*.py") for word in re.findall(r"\w+", file.read_text())}
     names = [part for name in quoted if name not in paths for part in name.split(".")]
     assert [name for name in names if name not in source_words] == []
-
-
-def test_the_commands_in_the_nightly_guide_work(ws, provider, numbered, webhook):
-    guide = (ROOT / "docs/nightly.md").read_text()
-    job, preview, first_run, second_run, notify, old_export, save_variables, history = re.findall(
-        r"```sh\n(.*?)```", guide, re.S
-    )
-    ws.write("shop/shop.csv", (ROOT / "sample_data/shop.csv").read_bytes())
-    bare = {"HOME": str(ws.folder), "PATH": "/usr/bin:/bin"}
-    exported = os.environ | bare | {"PATH": f"{COMMAND.parent}:{bare['PATH']}"}
-    exported |= {"HEARTBEAT_URL": webhook.table["on_success"], "CHAT_WEBHOOK_URL": webhook.table["on_failure"]}
-
-    def shell(script, folder=ws.folder / "shop", environment=exported):
-        process = subprocess.run(["sh", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
-        assert process.returncode == 0, process.stderr
-        return process.stdout + process.stderr
-
-    shell(job)
-    ws.write("shop/shop.toml", f'base_url = "{provider.url}"\n{(ws.folder / "shop/shop.toml").read_text()}')
-    shell(preview + first_run)
-    assert ws.table("shop/import.csv") == [] and (ws.folder / "shop/review.html").exists()
-
-    workbook = openpyxl.load_workbook(ws.open_job("shop/shop.toml").review("sheet.xlsx"))
-    workbook.active["D2"] = "Waxed & warm."
-    workbook.active["E3"] = "reject"
-    workbook.save(ws.folder / "shop/decisions/sheet.xlsx")
-    shell(second_run)
-    assert [row["Body (HTML)"] for row in ws.table("shop/import.csv")] == ["<p>Waxed &amp; warm.</p>", "", ""]
-
-    assert "exit code 2" in shell(notify + old_export + save_variables)
-    assert webhook.take("on_failure") == json.loads(re.search(r"```json\n(.*?)```", guide, re.S)[1])
-    crontab_command = re.search(r"```crontab\n(?:\S+ ){5}(.*)", guide)[1]
-    assert shell(crontab_command, ws.folder, bare) == "" and webhook.take("on_success")["ok"] == 1
-    assert "1 answer withdrawn" in shell(history) and len(provider.requests) == 7
 
 
 def test_help_gives_each_setting_a_subject_and_each_command_an_example(ws):

@@ -37,7 +37,7 @@ class Place(pydantic.BaseModel):
 
 
 def read_manual_examples():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/python.md").read_text(), re.S)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ from bulkgen.results import DECISION_KINDS, ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import Content, decide
-from bulkgen.state.history import RowHistory, list_editor_verdicts, list_superseded_lines
+from bulkgen.state.history import RowHistory, find_review_verdict, list_editor_verdicts, list_superseded_lines
 from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.text import format_count
 from bulkgen.validation.job_code import load_validators
@@ -314,9 +314,20 @@ class _DecisionRecorder:
                 f'without its editor having seen it: "{last.message}"'
             )
 
+    def _report_late_note(self, line: SheetLine, row: RowHistory, answer: Content) -> None:
+        """Quote a note from the page on a text that is already approved, which the next page does not list."""
+        verdict = find_review_verdict(answer.link, answer.summary.attempt)
+        if line.saves and line.note and verdict and verdict.kind == APPROVED:
+            self._session.context.observer.alert(
+                f"Row {row.scanned.id} is already approved, so the next page does not list it. "
+                f'Line {line.number} has a note on it: "{line.note}"'
+            )
+
     def _record(self, line: SheetLine, decision: ReviewDecision, rows: list[RowHistory]) -> None:
         if decision.answer or decision.text is not None:
             self._report_displaced_note(line, rows[0])
+        if decision.kind == "noted" and decision.answer:
+            self._report_late_note(line, rows[0], decision.answer)
         amendments = self._writer
         source = line.source
         for replaced in decision.replaced:

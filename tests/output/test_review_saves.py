@@ -232,6 +232,15 @@ def test_closing_another_editors_note_is_reported(ws, maybe_lose_journal, saves,
     assert ws.warnings.count("Wrong size?") == is_quoted
 
 
+def test_a_note_on_a_text_that_another_editor_has_approved_is_reported(ws):
+    line = start(ws)
+    apply(ws, saved(line, "b", APPROVE))
+    for _ in range(2):
+        apply(ws, saved(line, "a", {"note": "Wrong size?"}))
+    assert ws.warnings.count("Wrong size?") == 1
+    assert ws.review("all.csv", with_decided=True)[0]["note"] == "Wrong size?"
+
+
 def test_a_correction_reaches_a_later_step_after_an_output_is_deleted(ws, provider):
     steps = {
         "describe": {"prompt": "{{ name }}", "review": "required"},

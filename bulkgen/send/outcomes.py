@@ -99,10 +99,10 @@ class OutcomeTracker:
         is_first_request = not (item.purpose or item.conversation or item.unprocessed_reply)
         if not (self._shared_escalations and item.is_private and is_first_request):
             return False
-        shared = self._shared_escalations.share(item)
-        if isinstance(shared, CallFailure):
-            self.fail(item, shared)
-        return shared is not False
+        sharing = self._shared_escalations.share(item)
+        if sharing.failure:
+            self.fail(item, sharing.failure)
+        return not sharing.must_ask
 
     def succeed(self, item: WorkItem, endpoint: Endpoint) -> None:
         """Count the row as answered. Nothing is written, because its attempt and any verdict already show that."""

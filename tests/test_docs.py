@@ -11,11 +11,13 @@ import bulkgen
 from bulkgen import results
 from bulkgen.cli.commands import bulkgen as group
 from bulkgen.cli.options import HELP_SECTIONS
+from bulkgen.config.documents import read_job_file
 from bulkgen.config.settings import CHAT_FIELDS, SETTINGS
 from bulkgen.output.parquet import LEDGER_SCHEMA, OPTIONAL_COLUMNS, OUTPUT_COLUMNS
 from bulkgen.providers.profiles import PROFILES
 from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
 
+REFERENCE_PAGES = sorted(ROOT.glob("docs/reference/*.md"))
 COMMAND_FLAGS = [
     param.opts[-1] for command in group.commands.values() for param in command.params if param.name not in SETTINGS
 ]
@@ -40,7 +42,6 @@ JSON_FIELDS = list_fields(
 NAMES_BY_PAGE = {
     "commands.md": [
         *(f"bulkgen {name}" for name in group.commands),
-        *(flag for flag in COMMAND_FLAGS if flag.startswith("-")),
         *JSON_FIELDS,
         *EXIT_CODE_BY_STOP_REASON,
     ],
@@ -64,15 +65,32 @@ def test_a_page_mentions_every_name_that_it_covers(page):
     assert [name for name in NAMES_BY_PAGE[page] if not re.search(rf"`(await )?{re.escape(name)}[` (]", text)] == []
 
 
+def test_the_reference_mentions_every_flag_of_a_command():
+    words = {word for page in REFERENCE_PAGES for word in re.findall(r"[\w-]+", page.read_text())}
+    assert {flag for flag in COMMAND_FLAGS if flag.startswith("-")} - words == set()
+
+
+def test_every_toml_example_is_a_valid_part_of_a_job_file(tmp_path):
+    job_file = tmp_path / "job.toml"
+    for page in REFERENCE_PAGES:
+        for example in re.findall(r"^```toml\n(.*?)^```", page.read_text(), re.M | re.S):
+            job_file.write_text(example)
+            read_job_file(job_file)
+
+
+def list_anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
+
+
 def test_every_link_has_a_target():
+    broken = []
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
-            assert target.exists(), (page.name, file)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
-                anchors = [re.sub(r"[^\w-]", "", heading.lower().replace(" ", "-")) for heading in headings]
-                assert anchor in anchors, (page.name, anchor)
+            if not target.exists() or (anchor and anchor not in list_anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken, "\n".join(broken)
 
 
 def test_the_changelog_starts_with_the_current_version():

@@ -1,8 +1,8 @@
 """`Job`, which has a method for each command, and the functions `run`, `arun` and `compare`.
 
-Each method checks its arguments, loads the job, opens a session and calls one function of `bulkgen.commands`. The
-commands are imported only when they are called, because they are slow to load, and because the command line has to
-act between loading a job and importing Arrow.
+Each method checks its arguments, loads the job and calls one command through `commands/dispatch.py`. The commands are
+imported only when they are called, because they are slow to load, and because the command line has to act between
+loading a job and importing Arrow.
 """
 
 import os
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
+from typing import Any, Literal, TypeVar, Unpack
 
 from bulkgen.api import background
 from bulkgen.api.options import (
@@ -30,12 +30,12 @@ from bulkgen.api.options import (
     resolve_path,
     resolve_paths,
 )
+from bulkgen.commands.dispatch import Commands, choose_commands
 from bulkgen.config import parsers
 from bulkgen.config.load import is_job_file, load_config, load_paths
 from bulkgen.config.notify import expand_webhook_url, load_webhook_urls
 from bulkgen.config.publish import load_publish_paths
 from bulkgen.config.settings import MAX_PACK, JobConfig
-from bulkgen.config.steps import check_selected_step
 from bulkgen.errors import JobError, option_name, uses_flags
 from bulkgen.io.sources import IN_MEMORY_NAME, STDIN, is_in_memory_data
 from bulkgen.io.storage import is_remote
@@ -54,10 +54,6 @@ from bulkgen.results import (
     UndoResult,
 )
 from bulkgen.runtime import RunContext
-
-if TYPE_CHECKING:
-    from bulkgen.commands.session import Session
-    from bulkgen.commands.steps.session import StepFiles
 
 T = TypeVar("T")
 
@@ -104,22 +100,7 @@ class Job:
     def plan(self, **options: Unpack[Options]) -> PlanResult:
         """Return what a run would send and cost. This needs no key, sends nothing and writes nothing."""
         merged = self._merge_options(options)
-
-        def command(context: RunContext) -> PlanResult:
-            from bulkgen.commands.plan import plan_job
-            from bulkgen.commands.session import open_session_to_plan
-
-            config = self._load_config(merged)
-            if config.steps:
-                from bulkgen.commands.steps.plan import plan_steps
-                from bulkgen.commands.steps.session import open_steps_to_plan
-
-                with open_steps_to_plan(config, context) as sessions:
-                    return plan_steps(sessions)
-            with open_session_to_plan(config, context) as session:
-                return plan_job(session, config)
-
-        return self._execute(command)
+        return self._execute(lambda context: choose_commands(self._load_config(merged), context).plan())
 
     def preview(self, n: int = 3, **options: Unpack[Options]) -> Preview:
         """Answer `n` rows that are spread over the input, and project the cost of the rest.
@@ -128,23 +109,7 @@ class Job:
         """
         count = parse_count("n", n, MAX_PREVIEW_ROWS)
         merged = self._merge_options(options)
-
-        def command(context: RunContext) -> Preview:
-            from bulkgen.commands.preview import preview_job
-            from bulkgen.commands.sending import open_session_to_send
-
-            config = self._load_config(merged)
-            context.set_deadline(config.stopping.deadline)
-            if config.steps:
-                from bulkgen.commands.steps.preview import preview_steps
-                from bulkgen.commands.steps.run import open_steps_to_send
-
-                with open_steps_to_send(config, context, "preview") as (sessions, credentials_by_step):
-                    return preview_steps(sessions, credentials_by_step, count)
-            with open_session_to_send(config, context, "preview") as (session, credentials):
-                return preview_job(session, config, credentials, count).result
-
-        return self._execute(command)
+        return self._execute(lambda context: choose_commands(self._load_config(merged), context).preview(count))
 
     def run(self, **options: Unpack[Options]) -> Summary:
         """Send the requests that have no answer yet, and write the output. This also resumes a run that stopped."""
@@ -173,26 +138,11 @@ class Job:
         merged = self._merge_options(options)
 
         def command(context: RunContext) -> Summary:
-            from bulkgen.commands.cancel import cancel_batches
             from bulkgen.commands.run_records import record_errors
-            from bulkgen.commands.session import open_session_to_amend
 
             config = self._load_config(merged)
-            if config.steps:
-                from bulkgen.commands.steps.cancel import cancel_steps
-                from bulkgen.commands.steps.session import open_steps_to_amend
-                from bulkgen.commands.steps.tables import with_tables
-
-                with (
-                    record_errors(lambda: config, "cancel", context),
-                    open_steps_to_amend(config, context) as sessions,
-                ):
-                    return with_tables(cancel_steps(sessions, forget=forget), sessions)
-            with (
-                record_errors(lambda: config, "cancel", context),
-                open_session_to_amend(config, context) as session,
-            ):
-                return _with_output_table(cancel_batches(session, config, forget=forget), config, session)
+            with record_errors(lambda: config, "cancel", context):
+                return choose_commands(config, context).cancel(forget=forget)
 
         return self._execute(command)
 
@@ -211,41 +161,17 @@ class Job:
 
         def command(context: RunContext) -> Status:
             from bulkgen.commands.period import Period
-            from bulkgen.commands.session import open_session_to_read
-            from bulkgen.commands.status import SPEND_KEYS, load_status
+            from bulkgen.commands.status import SPEND_KEYS
 
             keys = parse_choices("by", by, list(SPEND_KEYS))
             period = Period.parse(since, until, context.clock.wall())
-            job = self._config_or_output(step)
-            if steps := self._find_steps(job, step):
-                from bulkgen.commands.steps.session import open_steps_to_read
-                from bulkgen.commands.steps.status import load_steps_status
-
-                with open_steps_to_read(steps, context) as sessions:
-                    return load_steps_status(sessions, keys, period)
-            with open_session_to_read(job, context) as session:
-                return load_status(session, keys, period)
+            return self._find_commands(context, step).status(keys, period)
 
         return self._execute(command)
 
     def show(self, id: str | int, *, step: str | None = None) -> RowDetails:
         """Return one row's request, its whole conversation and every attempt."""
-
-        def command(context: RunContext) -> RowDetails:
-            from bulkgen.commands.session import open_session_to_read
-            from bulkgen.commands.show import show_row
-
-            job = self._config_or_output(step)
-            if steps := self._find_steps(job, step):
-                from bulkgen.commands.steps.session import open_steps_to_read
-                from bulkgen.commands.steps.show import show_steps
-
-                with open_steps_to_read(steps, context) as sessions:
-                    return show_steps(sessions, str(id))
-            with open_session_to_read(job, context) as session:
-                return show_row(session, str(id))
-
-        return self._execute(command)
+        return self._execute(lambda context: self._find_commands(context, step).show(str(id)))
 
     def export(
         self,
@@ -268,9 +194,8 @@ class Job:
         destination = self._resolve_path(file)
 
         def command(context: RunContext) -> None:
-            from bulkgen.commands.export import JSONL_FORMATS, ExportOptions, export, validate_export
+            from bulkgen.commands.export import JSONL_FORMATS, ExportOptions, validate_export
             from bulkgen.commands.period import Period
-            from bulkgen.commands.session import open_session_to_read
 
             selection = ExportOptions(
                 statuses=parse_choices("status", status, STATUSES),
@@ -281,15 +206,7 @@ class Job:
                 raw=raw,
             )
             validate_export(destination, selection)
-            job = self._config_or_output(step)
-            if steps := self._find_whole_job(job, step):
-                from bulkgen.commands.steps.export import export_steps
-                from bulkgen.commands.steps.session import open_steps_to_read
-
-                with open_steps_to_read(steps, context, with_journal=selection.needs_journal) as sessions:
-                    return export_steps(sessions, destination, selection)
-            with open_session_to_read(job, context, with_journal=selection.needs_journal) as session:
-                return export(session, destination, selection)
+            self._find_commands(context, step, whole_job=True).export(destination, selection)
 
         self._execute(command)
         return _as_path(destination)
@@ -302,22 +219,8 @@ class Job:
                 example = f'Job("job.toml").report("{self._target}")'
             raise JobError(f"Name the job file or the output first, as in: {example}")
         destination = self._resolve_path(file) if file else None
-
-        def command(context: RunContext) -> str:
-            from bulkgen.commands.report import write_report
-            from bulkgen.commands.session import open_session_to_read
-
-            job = self._config_or_output(step)
-            if steps := self._find_whole_job(job, step):
-                from bulkgen.commands.steps.report import write_steps_report
-                from bulkgen.commands.steps.session import open_steps_to_read
-
-                with open_steps_to_read(steps, context) as sessions:
-                    return write_steps_report(sessions, destination)
-            with open_session_to_read(job, context) as session:
-                return write_report(session, destination)
-
-        return _as_path(self._execute(command))
+        written = self._execute(lambda context: self._find_commands(context, step, whole_job=True).report(destination))
+        return _as_path(written)
 
     def review(
         self,
@@ -342,20 +245,11 @@ class Job:
             raise JobError(f'{option_name("where")} must be an expression in a string, such as "stock > 0".')
 
         def command(context: RunContext) -> None:
-            from bulkgen.commands.review import ReviewOptions, validate_review, write_review
-            from bulkgen.commands.session import open_session_to_read
+            from bulkgen.commands.review import ReviewOptions, validate_review
 
             validate_review(destination)
             selection = ReviewOptions(all, sample_size, max_rows, where)
-            job = self._config_or_output(step)
-            if steps := self._find_steps(job, step):
-                from bulkgen.commands.steps.review import write_step_review
-                from bulkgen.commands.steps.session import open_steps_to_read
-
-                with open_steps_to_read(steps, context) as sessions:
-                    return write_step_review(sessions, destination, selection)
-            with open_session_to_read(job, context) as session:
-                return write_review(session, destination, selection, job if isinstance(job, JobConfig) else None)
+            self._find_commands(context, step).review(destination, selection)
 
         self._execute(command)
         return _as_path(destination)
@@ -366,19 +260,11 @@ class Job:
         merged = self._merge_options(options)
 
         def command(context: RunContext) -> ApplyResult:
-            from bulkgen.commands.apply import apply_sheet, validate_apply
-            from bulkgen.commands.session import open_session_to_amend
+            from bulkgen.commands.apply import validate_apply
 
             config = self._load_config(merged)
             validate_apply(sheet)
-            if config.steps:
-                from bulkgen.commands.steps.apply import apply_to_steps
-                from bulkgen.commands.steps.session import open_steps_to_amend
-
-                with open_steps_to_amend(config, context) as sessions:
-                    return apply_to_steps(sessions, config, sheet)
-            with open_session_to_amend(config, context) as session:
-                return apply_sheet(session, config, sheet)
+            return choose_commands(config, context).apply(sheet)
 
         return self._execute(command)
 
@@ -402,43 +288,20 @@ class Job:
         merged = self._merge_options(options)
 
         def command(context: RunContext) -> None:
-            from bulkgen.commands.fill import fill_input, validate_fill
+            from bulkgen.commands.fill import validate_fill
             from bulkgen.commands.import_file import FillOptions
-            from bulkgen.commands.session import open_session_to_amend
 
             config = self._load_config(merged)
             validate_fill(config, destination)
             selection = FillOptions(changed, raw, parse_list(columns), all_columns)
-            if config.steps:
-                from bulkgen.commands.steps.fill import fill_from_steps
-                from bulkgen.commands.steps.session import open_steps_to_amend
-
-                with open_steps_to_amend(config, context) as sessions:
-                    return fill_from_steps(sessions, config, destination, selection)
-            with open_session_to_amend(config, context) as session:
-                return fill_input(session, config, destination, selection)
+            choose_commands(config, context).fill(destination, selection)
 
         self._execute(command)
         return _as_path(destination)
 
     def runs(self, *, step: str | None = None) -> list[RunInfo]:
         """List the runs, oldest first, with how each ended and what it cost."""
-
-        def command(context: RunContext) -> list[RunInfo]:
-            from bulkgen.commands.runs import list_runs
-            from bulkgen.commands.session import open_session_to_read
-
-            job = self._config_or_output(step)
-            if steps := self._find_steps(job, step):
-                from bulkgen.commands.steps.runs import list_step_runs
-                from bulkgen.commands.steps.session import open_steps_to_read
-
-                with open_steps_to_read(steps, context) as sessions:
-                    return list_step_runs(sessions)
-            with open_session_to_read(job, context) as session:
-                return list_runs(session)
-
-        return self._execute(command)
+        return self._execute(lambda context: self._find_commands(context, step).runs())
 
     def undo(self, *, run: int | None = None, step: str | None = None) -> UndoResult:
         """Withdraw the answers of a run, and go back to the earlier texts.
@@ -446,22 +309,7 @@ class Job:
         `run` is the run's number. By default it is the last run that changed any row.
         """
         number = None if run is None else parse_count("run", run)
-
-        def command(context: RunContext) -> UndoResult:
-            from bulkgen.commands.session import open_session_to_amend
-            from bulkgen.commands.undo import undo_run
-
-            job = self._config_or_output(step)
-            if steps := self._find_whole_job(job, step):
-                from bulkgen.commands.steps.session import open_steps_to_amend
-                from bulkgen.commands.steps.undo import undo_steps
-
-                with open_steps_to_amend(steps, context) as sessions:
-                    return undo_steps(sessions, number)
-            with open_session_to_amend(job, context) as session:
-                return undo_run(session, number)
-
-        return self._execute(command)
+        return self._execute(lambda context: self._find_commands(context, step, whole_job=True).undo(number))
 
     def prune(self, *, keep: Duration = "90d", step: str | None = None) -> PruneResult:
         """Delete the journal's texts that no row has used within the time `keep`, and shrink the file."""
@@ -470,21 +318,7 @@ class Job:
         except ValueError as expected:
             raise JobError(f"{option_name('keep')} must be {expected}, not {keep!r}.") from None
 
-        def command(context: RunContext) -> PruneResult:
-            from bulkgen.commands.prune import prune_journal
-            from bulkgen.commands.session import open_session_to_amend
-
-            job = self._config_or_output(step)
-            if steps := self._find_steps(job, step):
-                from bulkgen.commands.steps.prune import prune_steps
-                from bulkgen.commands.steps.session import open_steps_to_amend
-
-                with open_steps_to_amend(steps, context) as sessions:
-                    return prune_steps(sessions, keep_s)
-            with open_session_to_amend(job, context) as session:
-                return prune_journal(session, keep_s)
-
-        return self._execute(command)
+        return self._execute(lambda context: self._find_commands(context, step).prune(keep_s))
 
     # The command line and the tests override the next three methods.
 
@@ -509,39 +343,13 @@ class Job:
             overrides = resolve_paths(overrides, folder)
         return merge_options(self._options, overrides)
 
-    def _config_or_output(self, step: str | None) -> JobConfig | str:
-        """Load the job, or return the target's path if the target can only be an output."""
+    def _find_commands(self, context: RunContext, step: str | None, *, whole_job: bool = False) -> Commands:
+        """Return the commands that need no input, for a target that may be only an output."""
         has_options = any(value is not None for value in self._options.values())
         if has_options or is_job_file(self._target):
-            return self._load_config(merge_options(self._options, {} if step is None else {"step": step}))
-        return resolve_path(self._target, self._folder)
-
-    def _find_steps(self, job: JobConfig | str, step: str | None) -> "JobConfig | StepFiles | None":
-        """Return what `_config_or_output` gave as a job with steps, or None if it is a job without."""
-        if isinstance(job, JobConfig):
-            return job if job.steps else None
-
-        from bulkgen.commands.files import find_step_outputs
-
-        outputs = find_step_outputs(job)
-        if step is not None:
-            check_selected_step(step, list(outputs))
-        if not outputs:
-            return None
-
-        from bulkgen.commands.steps.session import StepFiles
-
-        return StepFiles(job, outputs, step)
-
-    def _find_whole_job(self, job: JobConfig | str, step: str | None) -> "JobConfig | StepFiles | None":
-        """Do what `_find_steps` does, and also take a step's own output to mean that step of its job.
-
-        This is for the commands that withdraw or publish texts, which depend on the other steps.
-        """
-        from bulkgen.commands.files import find_joined_output
-
-        found = find_joined_output(job) if isinstance(job, str) and step is None else None
-        return self._find_steps(*found or (job, step))
+            config = self._load_config(merge_options(self._options, {} if step is None else {"step": step}))
+            return choose_commands(config, context)
+        return choose_commands(resolve_path(self._target, self._folder), context, step, whole_job=whole_job)
 
     def _run_and_notify(self, options: Mapping[str, Any], context: RunContext, **arguments: Any) -> Summary:
         run = partial(self._run, options, context, **arguments)
@@ -576,24 +384,15 @@ class Job:
                 report_refusal(paths, context)
             raise
 
-        from bulkgen.commands.run import run_job
-        from bulkgen.commands.sending import open_session_to_send
         from bulkgen.plan.prepare import RetrySelection
 
         retry = RetrySelection(frozenset(codes), frozenset(ids)) if name == "retry" else None
-        context.set_deadline(config.stopping.deadline)
         if config.publishing.publish:
             from bulkgen.commands.publish import run_and_publish
 
+            context.set_deadline(config.stopping.deadline)
             return run_and_publish(config, context, name, retry)
-        if config.steps:
-            from bulkgen.commands.steps.run import open_steps_to_send, run_steps
-            from bulkgen.commands.steps.tables import with_tables
-
-            with open_steps_to_send(config, context, name) as (sessions, credentials_by_step):
-                return with_tables(run_steps(sessions, credentials_by_step, retry), sessions)
-        with open_session_to_send(config, context, name) as (session, credentials):
-            return _with_output_table(run_job(session, config, credentials, retry), config, session)
+        return choose_commands(config, context).run(name, retry)
 
 
 if Job.__doc__:
@@ -677,12 +476,6 @@ def _make_unique(names: list[str]) -> list[str]:
         seen[name] += 1
         unique.append(f"{name} #{seen[name]}" if names.count(name) > 1 else name)
     return unique
-
-
-def _with_output_table(summary: Summary, config: JobConfig, session: "Session") -> Summary:
-    from bulkgen.commands.result_tables import OutputTable
-
-    return summary.with_source(OutputTable(config, session.journal))
 
 
 def _as_path(file: str) -> Path | str:

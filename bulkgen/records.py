@@ -1231,6 +1231,10 @@ class Manifest(Struct):
     # The records of the rows that editors have written for and that have been removed from the input, by key.
     removed_row_links: dict[str, list[SavedLink]] = {}
 
+    @property
+    def last_request_template(self) -> RequestTemplate | None:
+        return self.request_templates.get(self.last_run.request_template or "")
+
 
 # ---- The joined output's metadata, which leads to the steps' outputs ----
 

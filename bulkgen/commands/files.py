@@ -75,7 +75,7 @@ class JobFiles(NamedTuple):
 def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | None) -> JobFiles:
     """Return the files of a job, given its config or its output. Raise JobError if it has never been run."""
     if isinstance(job, JobConfig):
-        template = manifest.request_templates.get(manifest.last_run.request_template or "") if manifest else None
+        template = manifest.last_request_template if manifest else None
         files = JobFiles.from_config(job, template.files if template else ())
         if manifest and isinstance(files.input, Unexpanded):
             files = files._replace(input=resolve_against_output(files.output, manifest.input))

@@ -52,7 +52,7 @@ def _is_same_file(name: str, local_copy: Path, other_name: str) -> bool:
 def _find_printed_column(output: ChainedOutput, columns: list[str], check_cancelled: CancelCheck) -> str | None:
     """Return the first of the columns that the output's job prints, by its name or through `row` or `rows`."""
     manifest = output.manifest
-    request_template = manifest.request_templates.get(manifest.last_run.request_template or "", RequestTemplate())
+    request_template = manifest.last_request_template or RequestTemplate()
     context = RenderContext(
         with_group_support(convert_value),
         ImageLoader(None).message_part,

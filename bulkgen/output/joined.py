@@ -181,7 +181,7 @@ class _StepReader:
         self.dimensions = (manifest.last_run.shape or Shape()).each
         self.needed_steps = manifest.last_run.needed_steps
         self._cell_columns = [name for name in columns if name in (*OUTPUT_COLUMNS.names, *manifest.optional_columns)]
-        template = manifest.request_templates.get(manifest.last_run.request_template or "")
+        template = manifest.last_request_template
         names = build_schema_columns(template.schema) if template and template.schema else {}
         # This maps each field of the step's schema to its column.
         self._fields = make_unique_names(names, [*OUTPUT_COLUMNS.names, *manifest.optional_columns], "output_")

@@ -63,7 +63,7 @@ class StepColumn:
 
 def read_step_texts(path: Path, manifest: Manifest) -> Iterator[tuple[str, StepText | None]]:
     """Yield the id of every row of a step's output, with the text that later steps may use, if it has one."""
-    template = manifest.request_templates.get(manifest.last_run.request_template or "")
+    template = manifest.last_request_template
     schema = Schema(template.schema) if template and template.schema else None
     for table in read_tables(path, ["id", "status", "stale", "content", "tool_calls", STATE_COLUMN]):
         for row_id, status, is_stale, content, tool_calls, encoded_state in python_rows(table):

@@ -69,7 +69,7 @@ class StepLists:
         last_run = manifest.last_run
         if config.step is None or not manifest.has_ids or job_shape(config) != last_run.shape:
             return None
-        template = manifest.request_templates.get(last_run.request_template or "", RequestTemplate())
+        template = manifest.last_request_template or RequestTemplate()
         context = RenderContext(
             with_step_support(convert_cell if last_run.has_text_cells else convert_value),
             lambda _: {},

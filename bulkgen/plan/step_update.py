@@ -149,9 +149,9 @@ class _TextFinder:
         self._suffix_count = step.suffix_count
         self._has_ids = later.has_ids
         self._has_same_ids = _has_same_ids(output.manifest, later, step.suffix_count)
-        template = output.manifest.request_templates.get(output.manifest.last_run.request_template or "")
+        template = output.manifest.last_request_template
         self.column = StepColumn(Schema(template.schema) if template and template.schema else None)
-        later_template = later.request_templates.get(later.last_run.request_template or "", RequestTemplate())
+        later_template = later.last_request_template or RequestTemplate()
         self._printed_fields = _find_used_fields(later_template, step.name, self.column.type)
 
     def find(self, row: ScannedRow, dimension_values: tuple[Any, ...], old_cell: Any) -> _Found:

@@ -123,7 +123,7 @@ def _read_step(sessions: StepSessions, name: str, output: str) -> FormerStep | N
             return FormerStep(name, output, template, totals, _count_open(batches.all()), job_state.last_run.output_id)
     if manifest is None:
         return None
-    template = manifest.request_templates.get(manifest.last_run.request_template or "")
+    template = manifest.last_request_template
     return FormerStep(
         name, output, template, manifest.totals, _count_open(manifest.batches), manifest.last_run.output_id
     )

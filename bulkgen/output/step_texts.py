@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 from msgspec import Struct
 
@@ -37,6 +38,11 @@ class StepText(Struct, array_like=True, gc=False):
 
     def __post_init__(self) -> None:
         self.text_hash = self.text_hash or hash_text(self.text, None)
+
+
+# These keep a text, or the lack of one, in a temporary table.
+encode_step_text = msgspec.msgpack.Encoder().encode
+decode_step_text = msgspec.msgpack.Decoder(StepText | None).decode
 
 
 class StepColumn:

@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from bulkgen.cancellation import CancelCheck
 from bulkgen.config.settings import ReadConfig, StepConfig
 from bulkgen.io.arrow import is_text_type, python_rows
@@ -16,15 +14,12 @@ from bulkgen.io.column_store import mixed_cell_text
 from bulkgen.io.storage import get_storage
 from bulkgen.output.chain import hash_source, is_output_table
 from bulkgen.output.parquet import OUTPUT_COLUMNS, read_manifest, read_schema, read_tables
-from bulkgen.output.step_texts import StepText, read_step_texts
+from bulkgen.output.step_texts import StepText, decode_step_text, encode_step_text, read_step_texts
 from bulkgen.output.withdrawals import has_misread_answers
 from bulkgen.records import NO_SOURCE, Json, LastRun, Manifest, Shape, digest
 from bulkgen.state.journal import Journal
 from bulkgen.state.sources import SourceSet
 from bulkgen.state.temp_tables import KeyedRecords
-
-_encode_text = msgspec.msgpack.Encoder().encode
-_decode_text = msgspec.msgpack.Decoder(StepText | None).decode
 
 
 class EarlierResults:
@@ -88,17 +83,17 @@ class TextFinder:
             record = self._records.find(self._hash_cells([cells.get(name) for name in self._columns]), remove=True)
         else:
             record = self._records.find(row_id)
-        text: StepText | None = _decode_text(record) if record else None
+        text: StepText | None = decode_step_text(record) if record else None
         return text
 
     def _list_records(self, first_cells: Json) -> Iterator[tuple[str, bytes]]:
         texts = read_step_texts(self._path, self._manifest)
         if not self._matches_cells:
-            return ((row_id, _encode_text(text)) for row_id, text in texts if text)
+            return ((row_id, encode_step_text(text)) for row_id, text in texts if text)
         schema = read_schema(self._path)
         self._columns = _select_key_columns(self._manifest, first_cells)
         self._text_columns = {name for name, column in self._columns.items() if is_text_type(schema.field(column).type)}
-        return ((key, _encode_text(text)) for key, (_, text) in zip(self._read_keys(), texts, strict=True))
+        return ((key, encode_step_text(text)) for key, (_, text) in zip(self._read_keys(), texts, strict=True))
 
     def _read_keys(self) -> Iterator[str]:
         columns = ["id", *self._columns.values()]

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-import msgspec
 import pyarrow as pa
 from jinja2 import nodes
 
@@ -18,16 +17,21 @@ from bulkgen.io.arrow import python_rows
 from bulkgen.io.cells import format_value
 from bulkgen.output.parquet import InputColumnsReader
 from bulkgen.output.restore import read_scanned_rows
-from bulkgen.output.step_texts import StepColumn, StepText, earlier_id, join_sources, read_step_texts
+from bulkgen.output.step_texts import (
+    StepColumn,
+    StepText,
+    decode_step_text,
+    earlier_id,
+    encode_step_text,
+    join_sources,
+    read_step_texts,
+)
 from bulkgen.plan.step_lists import OutputChunk, StepLists
 from bulkgen.records import NO_SOURCE, Manifest, RequestTemplate, ScannedRow, Shape, UsedStep, digest
 from bulkgen.state.journal import Journal
 from bulkgen.state.step_sources import StepSources
 from bulkgen.state.temp_tables import KeyedRecords
 from bulkgen.validation.schema import Schema
-
-_encode_text = msgspec.msgpack.Encoder().encode
-_decode_text = msgspec.msgpack.Decoder(StepText | None).decode
 
 
 class StepOutputFile(NamedTuple):
@@ -173,13 +177,13 @@ class _TextFinder:
         record = self._texts_by_id.find(row_id) if self._has_same_ids else None
         if record is None:
             raise LookupError(row_id)
-        text: StepText | None = _decode_text(record)
+        text: StepText | None = decode_step_text(record)
         return text
 
     @cached_property
     def _texts_by_id(self) -> KeyedRecords:
         texts = read_step_texts(*self._output)
-        return KeyedRecords(self._scratch, ((row_id, _encode_text(text)) for row_id, text in texts))
+        return KeyedRecords(self._scratch, ((row_id, encode_step_text(text)) for row_id, text in texts))
 
     @cached_property
     def _published_cells(self) -> KeyedRecords:

@@ -36,6 +36,7 @@ from bulkgen.errors import JobError, command_name
 from bulkgen.io.columns import make_unique_names
 from bulkgen.io.sources import fetch_input, is_rereadable
 from bulkgen.io.storage import is_remote
+from bulkgen.output.joined_results import STATUS_PRECEDENCE
 from bulkgen.output.step_texts import StepColumn
 from bulkgen.plan.estimate import estimate
 from bulkgen.plan.fingerprint import digest_input
@@ -46,8 +47,6 @@ from bulkgen.results import Preview, PreviewRow, Projection
 from bulkgen.state.database import open_temporary
 from bulkgen.state.journal import Journal
 from bulkgen.state.staging import RowChoice
-
-STATUS_PRECEDENCE = ("failed", "pending", "ok", "skipped")
 
 
 @dataclass

@@ -165,8 +165,7 @@ def inherit_key_variable(settings: Mapping[str, Any], new_url: object) -> Any:
     usual one is not meant for it either. `new_url` is None for the provider's own address.
     """
     variable = _key_source(settings)
-    endpoints = settings.get("endpoints")  # The options of a Python call have not been parsed yet.
-    tables = [table for table in endpoints if isinstance(table, Mapping)] if isinstance(endpoints, Iterable) else []
+    tables = _list_endpoint_tables(settings)
     provider = str(settings.get("provider") or "").lower()
     tables = [table for table in tables if not provider or str(table.get("provider", provider)).lower() == provider]
     job_url = settings.get("base_url")
@@ -190,8 +189,7 @@ def adapt_route(route: Mapping[str, Any], settings: Mapping[str, Any], overrides
     """
     if route.get("base_url"):
         return dict(route)
-    endpoints = settings.get("endpoints")  # The options of a Python call have not been parsed yet.
-    tables = [table for table in endpoints if isinstance(table, Mapping)] if isinstance(endpoints, Iterable) else []
+    tables = _list_endpoint_tables(settings)
     addresses = [_overlay(settings, table) for table in tables] or [dict(settings)]
     named = str(route.get("provider") or "").lower()
     old = next((address for address in addresses if named in ("", _provider_name(address))), None)
@@ -239,6 +237,11 @@ def _find_key(source: object) -> str:
         return read_key_file(source)
     except JobError:
         return ""
+
+
+def _list_endpoint_tables(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    endpoints = settings.get("endpoints")  # The options of a Python call have not been parsed yet.
+    return [table for table in endpoints if isinstance(table, Mapping)] if isinstance(endpoints, Iterable) else []
 
 
 def _key_source(table: Mapping[str, Any], default: object = None) -> Any:

@@ -24,7 +24,7 @@ from bulkgen.output.withdrawals import has_misread_answers, require_decisions_wr
 from bulkgen.records import NO_SOURCE, STATE_COLUMN, JoinedManifest, Manifest, RowState, decode_row_state
 from bulkgen.state.database import open_temporary
 from bulkgen.state.journal import Journal
-from bulkgen.state.sources import SourceSet
+from bulkgen.state.temp_tables import SourceSet
 
 
 class ChainedOutput(NamedTuple):

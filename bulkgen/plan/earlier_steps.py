@@ -18,8 +18,7 @@ from bulkgen.output.step_texts import StepText, decode_step_text, encode_step_te
 from bulkgen.output.withdrawals import has_misread_answers
 from bulkgen.records import NO_SOURCE, Json, LastRun, Manifest, Shape, digest
 from bulkgen.state.journal import Journal
-from bulkgen.state.sources import SourceSet
-from bulkgen.state.temp_tables import KeyedRecords
+from bulkgen.state.temp_tables import KeyedRecords, SourceSet
 
 
 class EarlierResults:

@@ -113,6 +113,20 @@ class KeyedRecords:
         return bytes(record)
 
 
+class SourceSet:
+    """The sources in an earlier job's or step's output."""
+
+    def __init__(self, journal: Journal, sources: Iterable[str]) -> None:
+        self._journal = journal
+        self._table = f"sources_{next(_table_numbers)}"
+        journal.db.execute(f"CREATE TEMP TABLE {self._table} (source TEXT PRIMARY KEY) WITHOUT ROWID")
+        with journal.transaction():
+            journal.db.executemany(f"INSERT OR IGNORE INTO {self._table} VALUES (?)", zip(sources))
+
+    def __contains__(self, source: str) -> bool:
+        return bool(self._journal.scalar(f"SELECT 1 FROM {self._table} WHERE source = ?", source))
+
+
 class FillLevel(IntEnum):
     """How far `fill` affects an input row. Each level includes the one before it."""
 

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 
 from bulkgen.output.pages.report import Period
+from bulkgen.records import DAY_S
 from bulkgen.results import RunInfo
 
-HOUR_S = 3600
-DAY_S = 24 * HOUR_S
 PERIOD_LENGTHS_S = {"24 hours": DAY_S, "7 days": 7 * DAY_S, "30 days": 30 * DAY_S}
 MAX_SINGLE_RUNS = 30
 COMMAND_NAMES = {"apply": "editors' decisions"}

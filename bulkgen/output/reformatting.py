@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 
 from bulkgen.io.spellings import BOOLEANS
+from bulkgen.records import DAY_S
 
 NUMBER = re.compile(r"(?P<sign>[-+]?)[$£€]?(?P<digits>[\d.,]*\d)(?P<power>e[-+]?\d{1,3})?\s?(?P<percent>%?)", re.I)
 CURRENCY_SYMBOLS = set("$£€")
@@ -24,7 +25,6 @@ MIN_ADDED_YEAR = 20
 
 # A spreadsheet counts days from this moment, and a time of day is a fraction.
 SERIAL_EPOCH = datetime(1899, 12, 30)
-SECONDS_PER_DAY = 86_400
 TIME_OF_DAY = re.compile(r"(\d\d?):(\d\d)(?::(\d\d))?")
 
 
@@ -106,7 +106,7 @@ def is_serial_number(original: str, returned: str) -> bool:
             elapsed = datetime.fromisoformat(original).replace(tzinfo=None) - SERIAL_EPOCH
         except ValueError:
             return False
-    return any(abs(float(days) * SECONDS_PER_DAY - elapsed.total_seconds()) < 1 for days in parse_numbers(returned))
+    return any(abs(float(days) * DAY_S - elapsed.total_seconds()) < 1 for days in parse_numbers(returned))
 
 
 def _mask_digits(text: str) -> str:

@@ -7,10 +7,9 @@ from bulkgen.config.settings import FileConfig
 from bulkgen.errors import OldInputError, option_name
 from bulkgen.io.formats import list_input
 from bulkgen.io.sources import is_rereadable
+from bulkgen.records import DAY_S
 from bulkgen.runtime import RunContext
 from bulkgen.text import format_seconds
-
-SECONDS_PER_DAY = 86_400
 
 
 def require_recent_input(files: FileConfig, path: Path, context: RunContext) -> None:
@@ -44,4 +43,4 @@ def describe_old_input(files: FileConfig, path: Path, context: RunContext) -> st
 
 
 def _format_age(seconds: float) -> str:
-    return f"{seconds / SECONDS_PER_DAY:,.1f} days" if seconds >= 2 * SECONDS_PER_DAY else format_seconds(seconds)
+    return f"{seconds / DAY_S:,.1f} days" if seconds >= 2 * DAY_S else format_seconds(seconds)

@@ -8,7 +8,7 @@ FROM python:3.11-slim
 
 COPY pyproject.toml requirements-dev.txt README.md LICENSE /src/
 COPY bulkgen /src/bulkgen
-# The lock file only chooses the versions. It installs no development tools.
+# As a constraint, the lock file pins the versions without installing the development tools.
 RUN pip install --no-cache-dir --constraint /src/requirements-dev.txt "/src[s3]"
 
 WORKDIR /job
@@ -16,6 +16,6 @@ COPY jobs/container.toml shop.toml
 ENV STATE_DIR=/tmp
 USER 10001:10001
 
-# Without a shell in between, bulkgen receives SIGTERM itself and keeps the replies in flight.
+# This form starts no shell, so bulkgen receives SIGTERM and can save the replies in flight before it stops.
 ENTRYPOINT ["bulkgen"]
 CMD ["run", "shop.toml", "--quiet"]

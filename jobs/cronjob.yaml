@@ -15,7 +15,7 @@ spec:
   startingDeadlineSeconds: 3600
   jobTemplate:
     spec:
-      # bulkgen retries whatever is worth retrying. A restart would meet the same refusal or budget, and notify again.
+      # bulkgen does its own retries. A restarted pod would stop for the same reason, and send a second notice.
       backoffLimit: 0
       # This is an hour more than the job's deadline, so that a pod that is stuck cannot block the following nights.
       activeDeadlineSeconds: 14400
@@ -66,6 +66,6 @@ spec:
               secret:
                 secretName: bulkgen-key
                 defaultMode: 0440
-            # This holds the journal, and the objects on their way to and from the bucket.
+            # This holds the journal, and temporary copies of the files in the bucket.
             - name: tmp
               emptyDir: {}

@@ -1,6 +1,7 @@
-"""Checks what `[checks]` cannot: how the fields of a listing relate to each other and to the product's data.
+"""An example of a Python check. It compares the fields of a listing with each other and with the product's data.
 
-A returned message goes to the model, and to the editor if the repairs fail, so it says what is wrong.
+Return None to accept the answer, or a message that says what is wrong. The model sees the message and tries again. If
+the answer still fails, the editor sees the message too.
 """
 
 from typing import Any

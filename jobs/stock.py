@@ -1,4 +1,4 @@
-"""An example tool. The model's description of it is built from its signature and its docstring."""
+"""An example tool. bulkgen describes the function to the model from its signature and its docstring."""
 
 import csv
 from functools import cache

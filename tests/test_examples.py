@@ -156,10 +156,10 @@ def test_the_container_job_takes_decisions_that_another_machine_applied(ws, chec
     assert len(ws.provider.requests) == 6
 
 
-def test_the_readme_s_example(ws, provider, checkout):
+def test_the_shop_job_from_drafts_to_the_import_file(ws, provider, checkout):
     texts = ["A waxed apron.", "Un tablier de jardin.", "Eine Gartenschürze."]
     provider.script = lambda request: MockAnswer(texts[("French" in request.prompt) + 2 * ("German" in request.prompt)])
-    for line in re.findall(r"^bulkgen ([^#\n]+)", (ROOT / "README.md").read_text(), re.M):
+    for line in re.findall(r"^# +bulkgen (.+?)  ", (checkout / "jobs/shop.toml").read_text(), re.M):
         printed = ws.cli(*line.split(), cwd=checkout).stdout
         assert ("Run the job again" in printed) == line.startswith("apply")
         if line.startswith("review"):

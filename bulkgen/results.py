@@ -123,6 +123,8 @@ class Overview(RowTotals):
     endpoints: list[Json] = field(default_factory=list)
     # This suggests a command, if some rows have failed or are waiting for an editor.
     next_step: str | None = None
+    # In a step, this many of the skipped rows only wait for an earlier step's text. `--json` leaves this out.
+    awaiting: int = field(default=0, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,6 +40,13 @@ MAX_REQUEST_LENGTH = 4000
 MIN_REPEATS_FRACTION = 0.05
 # In a shorter run, what held it back says nothing about the job.
 MIN_SECONDS_FOR_BOTTLENECK = 3
+# These values of `held_by` are too short to be understood in a sentence.
+BOTTLENECK_NAMES = {
+    "the first reply": "the wait for the first reply",
+    "the most in flight": "bulkgen's limit on concurrent requests",
+    "the provider's cap in flight": "the provider's limit on concurrent requests",
+    "concurrency": "the concurrency setting",
+}
 
 
 def print_summary(terminal: Terminal, summary: Summary) -> None:
@@ -54,7 +61,7 @@ def print_status(terminal: Terminal, status: Status) -> None:
         terminal.print_field("Last run", text, "red")
     _print_overview(terminal, status)
     if status.running:
-        terminal.print_field("Running", "A run holds this output now.")
+        terminal.print_field("Running", "A run is in progress on this output.")
     if status.spend is not None:
         terminal.print()
         _print_spend(terminal, status.spend)
@@ -126,9 +133,9 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
     _print_list(terminal, "Result", [format_difference(difference) for difference in comparison.differences or ()])
     requests = format_count(sum(candidate.requests for candidate in comparison.candidates), "request")
     if any(candidate.pack for candidate in comparison.candidates):
-        reuse = "A later comparison reuses these answers, but a run buys its own."
+        reuse = "A later comparison reuses these answers, but a run pays for new ones."
     else:
-        reuse = "A run of any of these reuses its answers."
+        reuse = "If you run one of these candidates, it reuses its answers."
     terminal.print_field("Sent", f"{requests}. {reuse}")
     terminal.print_field("Page", comparison.page)
 
@@ -185,7 +192,7 @@ def _print_row_details(terminal: Terminal, row: RowDetails) -> None:
 
 def print_apply_result(terminal: Terminal, result: ApplyResult) -> None:
     counts = _format_counts(result, DECISION_KINDS)
-    terminal.print_field("Decisions", ", ".join(counts) or "none that is new", "yellow" if result.problems else "green")
+    terminal.print_field("Decisions", ", ".join(counts) or "no new decisions", "yellow" if result.problems else "green")
     for problem in result.problems:
         location = ", ".join(filter(None, (problem.step, shorten(problem.id, 60), f"line {problem.line}")))
         terminal.print_field(problem.kind.title(), f"{location}: {shorten(problem.reason, 400)}", "red")
@@ -193,11 +200,11 @@ def print_apply_result(terminal: Terminal, result: ApplyResult) -> None:
     if result.rejected:
         terminal.print_field("Next", "The next run buys a new answer for each rejected text.")
     elif result.steps and result.pending:
-        terminal.print_field("Next", "Run the job again, to take the pending rows through the later steps.")
+        terminal.print_field("Next", "Run the job again to send the pending rows through the later steps.")
 
 
 def print_runs(terminal: Terminal, runs: list[RunInfo]) -> None:
-    command_notes = {"run": "", "restore": "taken over from the output"}
+    command_notes = {"run": "", "restore": "restored from the output"}
     table = [["Run", "Started (UTC)", "Took", "Exit", "Requests", "Cost", "Changed", ""]]
     for run in runs:
         notes = [
@@ -221,11 +228,11 @@ def print_runs(terminal: Terminal, runs: list[RunInfo]) -> None:
 
 
 def print_undo_result(terminal: Terminal, result: UndoResult) -> None:
-    run = f"Run {result.run}, of {result.started_at:%Y-%m-%d %H:%M} UTC"
+    run = f"Run {result.run}, started {result.started_at:%Y-%m-%d %H:%M} UTC"
     withdrawn = (
-        "it was undone before" if result.already_undone else f"{format_count(result.withdrawn, 'answer')} withdrawn"
+        "it was already undone" if result.already_undone else f"{format_count(result.withdrawn, 'answer')} withdrawn"
     )
-    kept = f"; {result.kept:,} stay, since an editor has decided on them" if result.kept else ""
+    kept = f"; {result.kept:,} kept because of an editor's decision" if result.kept else ""
     terminal.print_field("Undone", f"{run}: {withdrawn}{kept}")
     _print_row_totals(terminal, result)
     terminal.print_field("Next", result.next_step)
@@ -251,14 +258,16 @@ def _print_one_plan(terminal: Terminal, plan: PlanResult) -> None:
         terminal.print_field("Later", f"{_format_estimate(plan.after_review)}, {AFTER_REVIEW}")
         terminal.print_field("Basis", plan.after_review.basis)
     if plan.to_judge:
-        terminal.print_field("To judge", f"Only a verdict is needed for {format_count(plan.to_judge, 'row')}.")
+        terminal.print_field(
+            "To judge", f"Only the judge's verdict is needed for {format_count(plan.to_judge, 'row')}."
+        )
     without_dedupe = plan.to_send + (plan.repeats if plan.dedupe else 0)
     if plan.repeats > MIN_REPEATS_FRACTION * without_dedupe:
         saves = "dedupe saves" if plan.dedupe else "dedupe = true would save"
         requests = format_count(without_dedupe, "request")
         terminal.print_field("Repeats", f"{saves} {plan.repeats:,} of {requests} ({plan.repeats / without_dedupe:.0%})")
     if plan.in_batches:
-        terminal.print_field("Batches", f"{format_count(plan.in_batches, 'row')} in open ones")
+        terminal.print_field("Batches", f"{format_count(plan.in_batches, 'row')} waiting in open batches")
     if plan.batch_saving_usd:
         terminal.print_field("Batches", f"batch = true would save about {format_usd(plan.batch_saving_usd)}")
     if plan.pack_saving:
@@ -267,7 +276,7 @@ def _print_one_plan(terminal: Terminal, plan: PlanResult) -> None:
     if plan.first_request:
         text = json.dumps(plan.first_request, indent=2, ensure_ascii=False)
         if len(text) > MAX_REQUEST_LENGTH:
-            text = f"{text[:MAX_REQUEST_LENGTH]}\n… --json has it whole"
+            text = f"{text[:MAX_REQUEST_LENGTH]}\n… Use --json to see the whole request."
         terminal.print("\nThe first request:", color="bold")
         terminal.print(text)
 
@@ -291,7 +300,7 @@ def _print_preview_row(terminal: Terminal, row: PreviewRow, indent: int) -> None
     else:
         terminal.print(row.error or "not answered", color="red", indent=indent)
     if row.failed_text:
-        terminal.print(row.failed_text, label="It said: ", color="dim", indent=indent)
+        terminal.print(row.failed_text, label="The model said: ", color="dim", indent=indent)
     if row.escalated:
         terminal.print("Escalated to the second model.", color="dim", indent=indent)
     if row.status == "ok" and row.judge_reason:
@@ -316,13 +325,15 @@ def _print_overview(
     _print_list(terminal, "Endpoints", map(format_endpoint, overview.endpoints))
     _print_list(terminal, "Batches", map(format_batch, overview.batches[:MAX_LISTED_ITEMS]))
     if len(overview.batches) > MAX_LISTED_ITEMS:
-        terminal.print_field("", f"and {len(overview.batches) - MAX_LISTED_ITEMS:,} more; --json lists all")
+        terminal.print_field("", f"and {len(overview.batches) - MAX_LISTED_ITEMS:,} more. Use --json to list them all.")
     if rate_limits:
         terminal.print_field("Pace", rate_limits)
     codes = list(overview.errors)
     _print_list(terminal, "Errors", [_format_error(overview, code) for code in codes[:MAX_LISTED_ITEMS]], "red")
     if len(codes) > MAX_LISTED_ITEMS:
-        terminal.print_field("", f"and {format_count(len(codes) - MAX_LISTED_ITEMS, 'more code')}; --json lists all")
+        terminal.print_field(
+            "", f"and {format_count(len(codes) - MAX_LISTED_ITEMS, 'more code')}. Use --json to list them all."
+        )
     if overview.failed_checks:
         failures = [f"{rule} fails {format_count(count, 'row')}" for rule, count in overview.failed_checks.items()]
         terminal.print_field("Checks", ", ".join(failures), "yellow")
@@ -359,7 +370,7 @@ def _print_estimate(terminal: Terminal, label: str, estimate: PlanResult | Proje
 
 def _print_spend(terminal: Terminal, spend: list[Json]) -> None:
     if not spend:
-        terminal.print("No request was made in that time.")
+        terminal.print("No requests were made in that period.")
         return
     # Each group starts with the keys that the spend was grouped by, and its figures follow.
     keys = list(takewhile(lambda name: name != "requests", spend[0]))
@@ -382,7 +393,8 @@ def _format_pack_saving(plan: PlanResult, saving: PackSaving) -> str:
     money = f"{format_usd(saving.cost_usd)}, " if saving.cost_usd else ""
     return (
         f"pack = {saving.pack} would save about {money}{token_fraction:.0%} of the tokens and {saving.requests:,} of "
-        f"{format_count(plan.requests, 'request')}. It can lower accuracy, which `compare --gold` measures."
+        f"{format_count(plan.requests, 'request')}. Packing can lower accuracy, so measure it first with `bulkgen "
+        "compare --gold`."
     )
 
 
@@ -416,7 +428,10 @@ def _format_statuses(totals: RowTotals) -> str:
 
 
 def _format_step(name: str, step: Overview) -> str:
-    parts = [_format_statuses(step) if step.rows else "no rows yet"]
+    statuses = _format_statuses(replace(step, skipped=step.skipped - step.awaiting))
+    if step.awaiting:
+        statuses += f", {step.awaiting:,} waiting for an earlier step"
+    parts = [statuses if step.rows else "no rows yet"]
     if step.requests:
         parts.append(f"{format_count(step.requests, 'request')}, {format_cost(step.cost_usd, step.unpriced_requests)}")
     if isinstance(step, Summary) and step.stopped not in (None, "signal"):
@@ -426,7 +441,9 @@ def _format_step(name: str, step: Overview) -> str:
 
 def _format_usage(overview: Overview, seconds: float | None) -> str:
     if not overview.requests:
-        return "batches only, which count once they are collected" if overview.batches else "nothing"
+        return (
+            "only batches, whose usage is counted when their results are collected" if overview.batches else "nothing"
+        )
     duration = "" if seconds is None else f" in {format_seconds(seconds)}"
     tokens = f"{overview.prompt_tokens:,} tokens in and {overview.completion_tokens:,} out"
     cost = format_cost(overview.cost_usd, overview.unpriced_requests)
@@ -442,12 +459,12 @@ def _format_rate_limits(summary: Summary) -> str:
     if isinstance(rate := limits.get("per_second"), float):
         parts.append(f"the provider allows about {format_rate(rate)}")
     if limits.get("cap"):
-        parts.append(f"the provider allows about {limits['cap']} in flight")
-    elif limits.get("in_flight"):
-        parts.append(f"up to {limits['in_flight']} in flight")
+        parts.append(f"the provider allows about {limits['cap']} requests at once")
+    elif in_flight := limits.get("in_flight"):
+        parts.append(f"up to {format_count(int(in_flight), 'request')} at once")
     bottleneck = limits.get("held_by")
     if bottleneck and bottleneck != "ramping up" and (summary.seconds or 0) > MIN_SECONDS_FOR_BOTTLENECK:
-        parts.append(f"held back mostly by {bottleneck}")
+        parts.append(f"held back mostly by {BOTTLENECK_NAMES.get(str(bottleneck), bottleneck)}")
     return "; ".join(parts)
 
 
@@ -456,7 +473,9 @@ def _format_error(overview: Overview, code: str) -> str:
     row = shorten(example["id"], 40)
     if "step" in example:
         row += f" in {example['step']}"
-    return f"{code}: {overview.errors[code]:,}, such as {row}: {shorten(example['message'], 240)}"
+    return (
+        f"{code}: {format_count(overview.errors[code], 'row')}, such as row {row}: {shorten(example['message'], 240)}"
+    )
 
 
 def _format_message(message: Json) -> str:
@@ -503,7 +522,7 @@ def _format_attempt(attempt: Json) -> str:
     if attempt["error_message"]:
         lines.append(attempt["error_message"])
     if attempt["met_when"]:
-        lines.append("`when` in [escalate] is true of this answer.")
+        lines.append("This answer meets the `when` condition of [escalate].")
     if (attempt["error_code"] or attempt["met_when"]) and attempt["text"]:
-        lines.append(f"It said: {shorten(attempt['text'], 500)}")
+        lines.append(f"The model said: {shorten(attempt['text'], 500)}")
     return "\n".join(lines)

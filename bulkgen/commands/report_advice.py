@@ -35,14 +35,13 @@ def add_job(
 ) -> None:
     """Add the failures, the packs and the escalations of a job, or of one of its steps."""
     for code, rows in counts.errors.most_common(MAX_ERROR_CODES):
-        example = counts.examples[code]
         # Steps that fail with the same code share an entry, because one command often mends them all.
         group = next((group for group in advice.open_rows if group.label == code), None)
         if group is None:
             group = OpenRows("failed", code, {}, [], [])
             advice.open_rows.append(group)
         group.rows_by_step[step] = rows
-        group.descriptions.append(_describe_example(example["id"], example["message"]))
+        group.descriptions.append(_describe_example(counts.examples[code]["id"], counts.plain_messages[code]))
         group.suggestions.extend(new for new in _format(suggest_fixes(code)) if new not in group.suggestions)
     advice.omitted_codes += max(0, len(counts.errors) - MAX_ERROR_CODES)
     for rule, rows in counts.failed_checks.most_common():

@@ -1,10 +1,11 @@
 """Applies `decide` to the journal's dirty rows, to count the rows by status."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.records import ANSWER, PYTHON_CHECK_RULE, SCHEMA_RULE
+from bulkgen.records import ANSWER, PYTHON_CHECK_RULE, SCHEMA_RULE, Problem
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.decide import Decision, Failure, decide
 from bulkgen.state.history import RowHistory, last_withdrawn_attempt
@@ -23,6 +24,8 @@ class RowCounts:
     # The id and the message of the first row with each error code.
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
     first_failures: dict[str, Failure] = field(default_factory=dict)
+    # The messages of `examples`, without the sentences that address the model.
+    plain_messages: dict[str, str] = field(default_factory=dict)
     # The number of rows that have failed because the text that an editor wrote does not pass validation.
     failed_edits: int = 0
     # For each rule of `[checks]`, and for the judge, the number of rows whose latest answer fails it.
@@ -71,6 +74,8 @@ def count_rows(journal: Journal) -> RowCounts:
             counts.errors[failure.code] += 1
             counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
             counts.first_failures.setdefault(failure.code, failure)
+            if failure.code not in counts.plain_messages:
+                counts.plain_messages[failure.code] = _remove_advice(failure.message, _find_problems(row, decision))
             counts.failed_edits += decision.is_edited and not row.scanned.exclusion
             link = row.current_link if failure.code == TRUNCATED.code else None
             if link and link.attempts:
@@ -100,8 +105,22 @@ def _is_escalated(row: RowHistory, decision: Decision) -> bool:
     return bool(link and attempts and attempts[-1].escalated and attempts[-1].attempt > last_withdrawn_attempt(link))
 
 
+def _remove_advice(message: str, problems: Iterable[Problem]) -> str:
+    for problem in problems:
+        message = message.replace(problem.describe_for_repair(), problem.describe())
+    return message
+
+
 def _find_failed_rules(row: RowHistory, decision: Decision) -> dict[str, str]:
-    """Return a problem for each rule that the row's draft fails, or else the last answer to its current request."""
+    """Return a problem for each rule of `[checks]`, or the judge, that the row fails."""
+    problems = _find_problems(row, decision)
+    return {
+        problem.rule: problem.message for problem in problems if problem.rule not in (SCHEMA_RULE, PYTHON_CHECK_RULE)
+    }
+
+
+def _find_problems(row: RowHistory, decision: Decision) -> tuple[Problem, ...]:
+    """Return the problems of the row's draft, or else those of the last answer to its current request."""
     if decision.draft:
         link = decision.draft.link
         attempt = decision.draft.summary.attempt
@@ -109,11 +128,8 @@ def _find_failed_rules(row: RowHistory, decision: Decision) -> dict[str, str]:
         link = current
         attempt = max((reply.attempt for reply in link.effective_attempts() if reply.kind == ANSWER), default=0)
         if attempt <= last_withdrawn_attempt(link):
-            return {}
+            return ()
     else:
-        return {}
+        return ()
     verdict = link.validation_verdict(attempt)
-    problems = verdict.problems if verdict else ()
-    return {
-        problem.rule: problem.message for problem in problems if problem.rule not in (SCHEMA_RULE, PYTHON_CHECK_RULE)
-    }
+    return verdict.problems if verdict else ()

@@ -278,8 +278,18 @@ def test_a_command_that_mends_two_steps_is_suggested_once(ws, provider):
 def test_rows_that_wait_for_an_earlier_step_are_not_called_skipped(ws):
     steps = STEPS | {"blurb": STEPS["blurb"] | {"where": "name != 'plant 4'"}}
     ws.job(product_rows(5), id="sku", steps=steps)
-    ws.run(limit=1)
+    summary = ws.run(limit=1)
+    assert (summary.steps["dutch"].skipped, summary.steps["dutch"].awaiting) == (4, 3)
     assert "1 ok 1 skipped 3 waiting for an earlier step" in read_report_text(ws)
+    assert "dutch: 1 ok, 1 skipped, 3 waiting for an earlier step" in ws.cli("status", "job.toml").stdout
+
+
+def test_an_example_of_a_failed_check_leaves_out_the_advice_for_the_model(ws, provider):
+    provider.script = lambda request: MockAnswer("It grows to 987 cm.")
+    ws.job(product_rows(1), id="sku", prompt="Describe {{ name }}", checks={"numbers": True})
+    assert "Use only the given numbers" in ws.run().error_examples["invalid_output"]["message"]
+    examples = re.findall(r"For example, row P0 .{0,100}?987\S*\.(.{10})", read_report_text(ws))
+    assert len(examples) == 2 and not any("Use only" in following for following in examples)
 
 
 def test_an_example_of_a_failed_check_names_its_row_and_field_in_a_sentence(ws, provider):

@@ -12,7 +12,7 @@ from bulkgen.commands.steps.joined import open_joined_rows
 from bulkgen.commands.steps.report_rows import select_joined_rows
 from bulkgen.commands.steps.runs import list_step_runs
 from bulkgen.commands.steps.session import StepSessions
-from bulkgen.commands.steps.status import count_awaiting_rows, count_joined_rows, summarize_steps
+from bulkgen.commands.steps.status import count_joined_rows, summarize_steps
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.output.joined import JoinedRows
 from bulkgen.output.pages.report import Report, write_report_page
@@ -42,14 +42,12 @@ def _build_report(sessions: StepSessions, rows: JoinedRows) -> Report:
     runs = _add_up_runs(sessions)
     paid_runs = [(run, totals) for run, totals in runs if totals.requests]
     last_sending_run = next((run.number for run, _ in reversed(paid_runs) if run.command != "restore"), 0)
-    advice = build_steps_advice(sessions, counts)
-    advice.awaiting_rows = {name: count_awaiting_rows(sessions, name) for name in summary.steps}
     return Report(
         summary=summary,
         last_run=find_last_run(list_step_runs(sessions)),
         is_running=sessions.is_running,
         stale_by_status=counts.stale_by_status,
-        advice=advice,
+        advice=build_steps_advice(sessions, counts),
         totals=UsageTotals.total(totals for _, totals in runs),
         paid_runs=paid_runs[-MAX_RUNS:],
         timeline=build_timeline(_list_attempts(sessions, last_sending_run)),

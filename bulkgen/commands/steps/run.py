@@ -21,6 +21,7 @@ from bulkgen.commands.steps.joined import write_joined_output
 from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.retry import select_for_step
 from bulkgen.commands.steps.session import StepSessions, open_steps
+from bulkgen.commands.steps.status import add_awaiting_rows
 from bulkgen.commands.steps.step import StepRun
 from bulkgen.commands.steps.stops import find_holding_stop, refusal_stops_job
 from bulkgen.commands.steps.summary import add_ending, combine_summaries
@@ -138,7 +139,7 @@ class StepsRunner:
                 step.runner.record_stop(step.stop or (early_stop if step.credentials else None))
         update_later_steps(self._sessions)
         counts = write_joined_output(self._sessions)
-        summaries = {step.name: step.finish() for step in self._steps}
+        summaries = add_awaiting_rows(self._sessions, {step.name: step.finish() for step in self._steps})
         return add_ending(combine_summaries(self._sessions, summaries, counts), self._sessions)
 
     def clean_up(self, error: BulkgenError) -> None:

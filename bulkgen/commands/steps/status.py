@@ -1,7 +1,7 @@
 """`status` for a job with steps. The joined rows are counted from the journals, so this works during a run."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, takewhile
 
@@ -50,7 +50,15 @@ def summarize_steps(sessions: StepSessions, counts: RowCounts) -> Summary:
     steps = {
         name: summarize_all_runs(session, count_rows(session.journal)) for name, session in sessions.selected.items()
     }
-    return combine_summaries(sessions, steps, counts)
+    return combine_summaries(sessions, add_awaiting_rows(sessions, steps), counts)
+
+
+def add_awaiting_rows(sessions: StepSessions, steps: Mapping[str, Summary]) -> dict[str, Summary]:
+    """Return the steps' summaries, each with the number of its skipped rows that wait for an earlier step."""
+    return {
+        name: replace(step, awaiting=_count_awaiting_rows(sessions, name)) if step.skipped else step
+        for name, step in steps.items()
+    }
 
 
 def count_joined_rows(sessions: StepSessions) -> RowCounts:
@@ -70,7 +78,7 @@ def count_joined_rows(sessions: StepSessions) -> RowCounts:
     return row_counts
 
 
-def count_awaiting_rows(sessions: StepSessions, name: str) -> int:
+def _count_awaiting_rows(sessions: StepSessions, name: str) -> int:
     """Count the rows that a step skips only until an earlier step has a text, and not those that it skips for good."""
     session = sessions.steps[name]
     rows = (row for row in _read_rows(session) if row.awaits_text)

@@ -68,7 +68,5 @@ class Advice:
     # This many of the rarest error codes are not listed.
     omitted_codes: int = 0
     failed_checks: list[FailedCheck] = field(default_factory=list)
-    # For each step, this many of its skipped rows are only waiting for a text from an earlier step.
-    awaiting_rows: dict[str, int] = field(default_factory=dict)
     packing: list[Packing] = field(default_factory=list)
     escalation: list[Escalation] = field(default_factory=list)

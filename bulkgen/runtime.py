@@ -183,5 +183,8 @@ class RunContext:
         """Raise `StoppedEarlyError` after an interrupt or the deadline. Long work that precedes sending calls this."""
         self.interrupts.raise_if_interrupted()
         if self.clock.monotonic() >= self.deadline_at:
-            problem = "The deadline came while the input and the stored answers were looked at, so nothing was sent."
-            raise StoppedEarlyError("deadline", f"{problem} Allow more time.")
+            problem = (
+                "The run reached its deadline while it was still reading the input and the stored answers, so nothing "
+                "was sent."
+            )
+            raise StoppedEarlyError("deadline", f"{problem} Set a longer deadline.")

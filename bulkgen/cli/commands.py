@@ -24,7 +24,7 @@ ROW_COUNT = click.IntRange(1, 1000)
 @options.setting_flag("delimiter")
 @options.setting_flag("sheet")
 def init(source: str, **flags: str | None) -> None:
-    """Print a job file made from an input's columns."""
+    """Print a starter job file, based on the columns of an input file."""
     from bulkgen.cli.starter import create_starter_job
 
     click.echo(create_starter_job(source, flags).encode())
@@ -36,7 +36,7 @@ def init(source: str, **flags: str | None) -> None:
 @options.job_flags()
 @click.pass_obj
 def plan(console: Console, /, target: str, **flags: Any) -> None:
-    """Say what a run would send and cost. Sends nothing."""
+    """Show what a run would send and cost, without sending anything."""
     result = console.create_job(target, flags).plan()
     if console.as_json:
         console.print_json(result)
@@ -46,13 +46,13 @@ def plan(console: Console, /, target: str, **flags: Any) -> None:
 
 @click.command(cls=JobCommand, epilog=format_examples("bulkgen preview job.toml -n 5"))
 @options.target
-@click.option("-n", type=ROW_COUNT, default=3, metavar="N", help="Rows to answer. [3]")
+@click.option("-n", type=ROW_COUNT, default=3, metavar="N", help="Number of rows to answer. [default: 3]")
 @options.as_json
 @options.verbose
 @options.job_flags()
 @click.pass_obj
 def preview(console: Console, /, target: str, n: int, **flags: Any) -> int:
-    """Answer a few rows, and project the cost of the rest."""
+    """Answer a few rows, and estimate the cost of the rest."""
     console.catch_signals()
     result = console.create_job(target, flags).preview(n)
     if console.as_json:
@@ -73,11 +73,13 @@ def preview(console: Console, /, target: str, n: int, **flags: Any) -> int:
     ),
 )
 @click.argument("jobs", metavar="JOB...", nargs=-1, required=True, type=click.Path())
-@click.option("-n", type=ROW_COUNT, default=20, metavar="N", help="Rows to answer. [20]")
-@click.option("--model", multiple=True, metavar="NAME", help="A model to try. Repeats.")
-@click.option("--pack", multiple=True, type=int, metavar="N", help="A number of rows in one request to try. Repeats.")
+@click.option("-n", type=ROW_COUNT, default=20, metavar="N", help="Number of rows to answer. [default: 20]")
+@click.option("--model", multiple=True, metavar="NAME", help="A model to try. Can be repeated.")
+@click.option(
+    "--pack", multiple=True, type=int, metavar="N", help="A number of rows per request to try. Can be repeated."
+)
 @click.option("--gold", metavar="[FIELD=]COLUMN", help="Measure accuracy against this column of known answers.")
-@click.option("--page", default="compare.html", type=click.Path(), help="Page to write. [compare.html]")
+@click.option("--page", default="compare.html", type=click.Path(), help="HTML page to write. [default: compare.html]")
 @options.as_json
 @options.job_flags(exclude=("model", "pack"))
 @click.pass_obj
@@ -92,7 +94,7 @@ def compare(
     page: str,
     **flags: Any,
 ) -> int:
-    """Answer the same rows under several jobs or models."""
+    """Compare the answers of several jobs or models on the same rows."""
     console.catch_signals()
     from bulkgen.api.job import compare as compare_jobs
 
@@ -119,7 +121,7 @@ def compare(
 @options.job_flags()
 @click.pass_obj
 def run(console: Console, /, target: str, **flags: Any) -> int:
-    """Send what is missing, and write the output. Also resumes."""
+    """Run or resume a job: send the unanswered rows and write the output."""
     console.catch_signals()
     job = console.create_job(target, flags)
     job.avoid_numpy = True
@@ -128,8 +130,13 @@ def run(console: Console, /, target: str, **flags: Any) -> int:
 
 @click.command(cls=JobCommand, epilog=format_examples("bulkgen retry job.toml --code truncated --max-tokens 800"))
 @options.target
-@click.option("--code", multiple=True, metavar="CODE", help="Only rows that failed with this code. Repeats.")
-@click.option("--row", multiple=True, metavar="ID", help="This row, even if it is ok. Repeats.")
+@click.option(
+    "--code",
+    multiple=True,
+    metavar="CODE",
+    help="Send only the rows that failed with this error code. Can be repeated.",
+)
+@click.option("--row", multiple=True, metavar="ID", help="Send this row again, even if it is ok. Can be repeated.")
 @options.as_json
 @options.quiet
 @options.verbose
@@ -145,13 +152,13 @@ def retry(console: Console, /, target: str, code: tuple[str, ...], row: tuple[st
 
 @click.command(cls=JobCommand, epilog=format_examples("bulkgen cancel job.toml"))
 @options.target
-@click.option("--forget", is_flag=True, help="Give up batches that the provider does not know.")
+@click.option("--forget", is_flag=True, help="Stop tracking batches that the provider cannot find.")
 @options.as_json
 @options.quiet
 @options.job_flags()
 @click.pass_obj
 def cancel(console: Console, /, target: str, forget: bool, **flags: Any) -> int:
-    """Cancel open batches, and collect what they had done."""
+    """Cancel open batches, and collect the answers they have finished."""
     console.catch_signals()
     summary = console.create_job(target, flags).cancel(forget=forget)
     _print_summary(console, summary)
@@ -164,7 +171,7 @@ def cancel(console: Console, /, target: str, forget: bool, **flags: Any) -> int:
     "--by",
     multiple=True,
     type=click.Choice(("day", "month", "model", "run"), case_sensitive=False),
-    help="Add up the spend by this. Repeats.",
+    help="Add a table of the spend, grouped in this way. Can be repeated.",
 )
 @options.since
 @options.until
@@ -172,7 +179,7 @@ def cancel(console: Console, /, target: str, forget: bool, **flags: Any) -> int:
 @options.step
 @click.pass_obj
 def status(console: Console, /, where: str, **flags: Any) -> None:
-    """Show counts, spend and errors. Works during a run."""
+    """Show row counts, spend and errors, even while a run is in progress."""
     result = console.create_job(where).status(**flags)
     if console.as_json:
         console.print_json(result)
@@ -202,7 +209,7 @@ def show(console: Console, /, where: str, id: str, step: str | None) -> None:
 @options.step
 @click.pass_obj
 def report(console: Console, /, where: str, file: str | None, step: str | None) -> None:
-    """Write one HTML page that works offline."""
+    """Write a report on the job as one self-contained HTML page."""
     console.create_job(where).report(file, step=step)
 
 
@@ -218,19 +225,23 @@ def report(console: Console, /, where: str, file: str | None, step: str | None) 
     "--status",
     multiple=True,
     type=click.Choice(STATUSES, case_sensitive=False),
-    help="Only rows with this status. Repeats.",
+    help="Export only the rows with this status. Can be repeated.",
 )
 @options.since
 @options.until
-@click.option("--columns", metavar="A,B", help="Only these columns, in this order.")
-@click.option("--attempts", is_flag=True, help="Write the ledger: a row for each attempt.")
-@click.option("--format", type=click.Choice(("openai-batch", "messages")), help="JSONL in another program's shape.")
+@click.option("--columns", metavar="A,B", help="Export only these columns, in this order.")
+@click.option("--attempts", is_flag=True, help="Export the ledger, which has a row for each attempt.")
+@click.option(
+    "--format",
+    type=click.Choice(("openai-batch", "messages")),
+    help="Write JSONL as OpenAI batch results or as chat messages.",
+)
 @options.raw
 @options.quiet
 @options.step
 @click.pass_obj
 def export(console: Console, /, where: str, file: str, **flags: Any) -> None:
-    """Write results as .csv, .xlsx, .jsonl or .parquet; - is stdout."""
+    """Export results to .csv, .xlsx, .jsonl or .parquet, or - for stdout."""
     console.create_job(where).export(file, **flags)
 
 
@@ -239,7 +250,7 @@ def export(console: Console, /, where: str, file: str, **flags: Any) -> None:
 )
 @click.argument("target", type=click.Path(), metavar="WHERE")
 @options.file
-@click.option("--all", is_flag=True, help="Every row with a text, decided or not.")
+@click.option("--all", is_flag=True, help="List every row that has a text, even if it was reviewed.")
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="Add N random texts that nobody has reviewed.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="List at most N rows.")
 @click.option("--where", metavar="EXPRESSION", help="List only the rows where this is true.")
@@ -247,7 +258,7 @@ def export(console: Console, /, where: str, file: str, **flags: Any) -> None:
 @options.step
 @click.pass_obj
 def review(console: Console, /, target: str, file: str, **flags: Any) -> None:
-    """Write texts for an editor, as .xlsx, .csv or .html."""
+    """Write texts for an editor to review, as .xlsx, .csv or .html."""
     console.create_job(target).review(file, **flags)
 
 
@@ -259,7 +270,7 @@ def review(console: Console, /, target: str, file: str, **flags: Any) -> None:
 @options.job_flags()
 @click.pass_obj
 def apply(console: Console, /, target: str, file: str, **flags: Any) -> int:
-    """Take an editor's decisions from .xlsx or .csv."""
+    """Apply an editor's decisions from an .xlsx or .csv review sheet."""
     console.catch_signals()
     result = console.create_job(target, flags).apply(file)
     if console.as_json:
@@ -277,7 +288,7 @@ def apply(console: Console, /, target: str, file: str, **flags: Any) -> int:
 )
 @options.target
 @options.file
-@click.option("--changed", is_flag=True, help="Only rows that differ from the input.")
+@click.option("--changed", is_flag=True, help="Write only the rows that differ from the input.")
 @click.option("--columns", metavar="A,B", multiple=True, help="Also write these columns of the input.")
 @click.option("--all-columns", is_flag=True, help="Write a full copy of the input.")
 @options.raw
@@ -295,7 +306,7 @@ def fill(
     raw: bool,
     **flags: Any,
 ) -> None:
-    """Write an import file with the answers in the input's cells."""
+    """Write an import file, with the answers in the input's own columns."""
     console.catch_signals()
     console.create_job(target, flags).fill(file, changed=changed, columns=columns, all_columns=all_columns, raw=raw)
 
@@ -316,13 +327,18 @@ def runs(console: Console, /, where: str, step: str | None) -> None:
 
 @click.command(epilog=format_examples("bulkgen undo job.toml", "bulkgen undo job.toml --run 12"))
 @options.where
-@click.option("--run", type=click.IntRange(1), metavar="N", help="The run. [the last that changed any row]")
+@click.option(
+    "--run",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Number of the run to undo. [default: the last run that changed a row]",
+)
 @options.as_json
 @options.quiet
 @options.step
 @click.pass_obj
 def undo(console: Console, /, where: str, run: int | None, step: str | None) -> None:
-    """Withdraw a run's answers, and go back to the texts before."""
+    """Withdraw a run's answers, and restore the earlier texts."""
     console.catch_signals()
     result = console.create_job(where).undo(run=run, step=step)
     if console.as_json:
@@ -333,12 +349,14 @@ def undo(console: Console, /, where: str, run: int | None, step: str | None) -> 
 
 @click.command(epilog=format_examples("bulkgen prune job.toml --keep 30d"))
 @options.where
-@click.option("--keep", default="90d", metavar="TIME", help="Keep texts that were in use within this time. [90d]")
+@click.option(
+    "--keep", default="90d", metavar="TIME", help="Keep texts that were in use within this time. [default: 90d]"
+)
 @options.quiet
 @options.step
 @click.pass_obj
 def prune(console: Console, /, where: str, keep: str, step: str | None) -> None:
-    """Free old texts in the journal, and shrink it."""
+    """Delete old prompts and answers from the journal to save disk space."""
     console.catch_signals()
     result = console.create_job(where).prune(keep=keep, step=step)
     if not console.quiet:
@@ -348,7 +366,7 @@ def prune(console: Console, /, where: str, keep: str, step: str | None) -> None:
 COMMANDS_BY_TASK = {
     "Prepare": (init, plan, preview, compare),
     "Run": (run, retry, cancel),
-    "Look": (status, show, report, export),
+    "Inspect": (status, show, report, export),
     "Edit and publish": (review, apply, fill),
     "History": (runs, undo, prune),
 }

@@ -24,7 +24,7 @@ HELP_SECTIONS = {
     "Batches": "batch wait due poll batch_rows",
     "Reruns": "on_change max_changed max_failed max_input_age",
     "Rate and time": "rpm tpm concurrency attempts timeout patience deadline grace",
-    "Beyond one machine": "ray workers publish_every lease",
+    "Ray and S3": "ray workers publish_every lease",
 }
 DEFAULT_CONFIG = JobConfig()
 
@@ -53,9 +53,19 @@ def job_flags(*, exclude: tuple[str, ...] = ()) -> Callable[[F], F]:
     """Return a decorator that adds a flag for each of the job's settings."""
     decorators: list[Callable[[F], F]] = [step, *(setting_flag(name) for name in SETTINGS if name not in exclude)]
     decorators += [
-        click.option("--max-tokens", metavar="N", help="Longest answer."),
-        click.option("--header", multiple=True, metavar="NAME=VALUE", help="Sent with each request. Repeats."),
-        click.option("--param", multiple=True, metavar="KEY=VALUE", help="A chat field. Repeats."),
+        click.option("--max-tokens", metavar="N", help="Maximum tokens in each answer."),
+        click.option(
+            "--header",
+            multiple=True,
+            metavar="NAME=VALUE",
+            help="HTTP header to send with each request. Can be repeated.",
+        ),
+        click.option(
+            "--param",
+            multiple=True,
+            metavar="KEY=VALUE",
+            help="Request parameter, such as temperature=0.2. Can be repeated.",
+        ),
     ]
 
     def add_flags(function: F) -> F:
@@ -79,7 +89,7 @@ def setting_flag(name: str) -> Callable[[F], F]:
         metavar=setting.metavar,
         type=click.Path() if setting.parse in (parsers.parse_path, parsers.parse_schema) else None,
         multiple=setting.parse in (parsers.parse_text_list, parsers.parse_function_list),
-        help=f"{setting.help} [{default}]" if default else setting.help,
+        help=f"{setting.help} [default: {default}]" if default else setting.help,
     )
 
 
@@ -96,11 +106,11 @@ target = click.argument("target", type=click.Path())
 where = click.argument("where", type=click.Path())
 file = click.argument("file", type=click.Path())
 
-step = click.option("--step", metavar="NAME", help="Only this step, in a job with steps.")
-raw = click.option("--raw", is_flag=True, help="Leave CSV cells unescaped, for a program.")
-since = click.option("--since", metavar="TIME", help="From a date, a time or an age such as 24h.")
-until = click.option("--until", metavar="TIME", help="Up to a time, or to the end of a date.")
+step = click.option("--step", metavar="NAME", help="In a job with steps, work on this step only.")
+raw = click.option("--raw", is_flag=True, help="Do not escape CSV cells that look like spreadsheet formulas.")
+since = click.option("--since", metavar="TIME", help="Start at this date, time or age, such as 2026-03-31 or 24h.")
+until = click.option("--until", metavar="TIME", help="End at this time or age, or at the end of this date.")
 
-as_json: Callable[[F], F] = _console_flag("--json", "as_json", help="Print one JSON object.")
+as_json: Callable[[F], F] = _console_flag("--json", "as_json", help="Print the result as one JSON object.")
 quiet: Callable[[F], F] = _console_flag("-q", "--quiet", help="Print nothing unless the exit code is not 0.")
 verbose: Callable[[F], F] = _console_flag("-v", "--verbose", help="Log each retry with its request id.")

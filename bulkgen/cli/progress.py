@@ -64,7 +64,7 @@ class ConsoleObserver(Observer):
 
     def on_migration(self, fraction_done: float) -> None:
         if not self._quiet and self._is_line_due(MIGRATION_LINE_INTERVAL_S):
-            self._write_line(f"Bringing the journal to this version's format: {fraction_done:.0%}")
+            self._write_line(f"Upgrading the journal to this version's format: {fraction_done:.0%}")
 
     def flush_warnings(self) -> None:
         while self._held_warnings:

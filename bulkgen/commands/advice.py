@@ -147,7 +147,7 @@ def suggest_fixes_for_error(session: Session, counts: RowCounts, code: str) -> l
         # The same request would fail in the same way, unless something has changed at the provider.
         fixes = [
             retry("If the cause was at the provider: "),
-            run_after("If it is in those rows or in the job, correct it"),
+            run_after("If the cause is in those rows or in the job, correct it"),
         ]
     else:
         fixes = [retry()]
@@ -167,7 +167,7 @@ def _describe_precondition(session: Session) -> str:
     """Say what has to happen before any request can succeed, given how the last run ended."""
     last = next((run for run in reversed(session.journal.runs()) if run.command in ("run", "retry")), None)
     if session.is_running:
-        return "When the run that is going on has ended: "
+        return "When the current run has ended: "
     if last is None:
         return ""
     # A budget in the command line overrules the job's, so raising the job's would not help.
@@ -186,7 +186,7 @@ def _describe_precondition(session: Session) -> str:
         return "When the provider takes requests again: "
     # These are the exit codes for a failure, a refusal and a stop that needs a person.
     if last.exit_code in (1, 2, 4):
-        return "When what stopped the last run is fixed: "
+        return "Fix the problem that stopped the last run, then: "
     return ""
 
 

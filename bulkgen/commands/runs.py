@@ -9,7 +9,7 @@ from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON
 from bulkgen.state.ledger import usage_by_run
 from bulkgen.state.output_rows import count_changed_rows
 
-KILLED_MESSAGE = "It was killed, or its machine went down."
+KILLED_MESSAGE = "The run was killed, or its machine went down."
 
 
 def list_runs(session: Session) -> list[RunInfo]:

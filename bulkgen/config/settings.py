@@ -97,7 +97,7 @@ def _limit(parse: Callable[[object], Any], metavar: str, help: str, default: Any
 class FileConfig:
     """Where the job's input, output and journal are, and how the output is written."""
 
-    input: str = _setting(parsers.parse_path, "PATH", "File, folder or glob to read; - is stdin.", "")
+    input: str = _setting(parsers.parse_path, "PATH", "File, folder or glob to read, or - for stdin.", "")
     output: str = _setting(parsers.parse_path, "PATH", "Parquet file to write.", "")
     journal: str = _setting(parsers.parse_path, "PATH", "Journal file, which stores every request and reply.", "")
     # This is `output` as it was written, before any variable in it was expanded.
@@ -106,22 +106,28 @@ class FileConfig:
     rows: Any = field(default=None, repr=False, compare=False)
     # Templates may include the files under this folder.
     folder: str = "."
-    max_input_age: float | None = _limit(parsers.parse_positive_duration, "TIME", "Refuse to run on an older input.")
-    publish_every: float | None = _limit(parsers.parse_positive_duration, "TIME", "Time between writes of the output.")
-    lease: float = _limit(parsers.parse_positive_duration, "TIME", "Time until a dead run's S3 lock ends.", 30)
+    max_input_age: float | None = _limit(
+        parsers.parse_positive_duration, "TIME", "Refuse to run if the input is older than this."
+    )
+    publish_every: float | None = _limit(
+        parsers.parse_positive_duration, "TIME", "How often to write the output during a run."
+    )
+    lease: float = _limit(parsers.parse_positive_duration, "TIME", "How long the S3 lock of a killed run lasts.", 30)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadConfig:
     """How the input is read and turned into rows."""
 
-    id: str | None = _setting(parsers.parse_text, "COLUMN", "Column that names each row.")
+    id: str | None = _setting(parsers.parse_text, "COLUMN", "Column that identifies each row.")
     encoding: str | None = _setting(parsers.parse_encoding, "NAME", "Encoding of a text input.")
     delimiter: str | None = _setting(parsers.parse_delimiter, "CHARACTER", "Separator of a CSV input.")
     sheet: str | None = _setting(parsers.parse_text, "NAME", "Sheet of an xlsx input.")
     where: str | None = _setting(parsers.parse_text, "EXPRESSION", "Skip rows where this is false.")
-    group: str | None = _setting(parsers.parse_text, "COLUMN", "Rows with the same value share one answer.")
-    samples: int | None = _setting(parsers.integer_parser(1), "N", "Answers for each row.")
+    group: str | None = _setting(
+        parsers.parse_text, "COLUMN", "Rows with the same value in this column share one answer."
+    )
+    samples: int | None = _setting(parsers.integer_parser(1), "N", "Number of answers to get for each row.")
     # Each name maps to a list of values, or to an expression that gives one.
     each: Mapping[str, Any] = field(default_factory=dict)
 
@@ -138,13 +144,17 @@ class ReadConfig:
 class ConnectionConfig:
     """Where requests go, and what the provider may do with them."""
 
-    provider: str | None = _setting(parsers.parse_text, "NAME", "syntic, synaps, openai and others.")
-    base_url: str | None = _setting(parsers.parse_text, "URL", "Any OpenAI-compatible server.")
-    api_key_env: str | KeyFile | None = _setting(parsers.parse_text, "NAME", "Variable that holds the key.")
+    provider: str | None = _setting(parsers.parse_text, "NAME", "Provider to use, such as openai, syntic or synaps.")
+    base_url: str | None = _setting(parsers.parse_text, "URL", "URL of an OpenAI-compatible server.")
+    api_key_env: str | KeyFile | None = _setting(
+        parsers.parse_text, "NAME", "Environment variable that holds the API key."
+    )
     # Parsing moves this into `api_key_env` as a `KeyFile`, so that either replaces the other wherever it is inherited.
-    api_key_file: None = _setting(parsers.parse_path, "PATH", "File that holds the key.")
+    api_key_file: None = _setting(parsers.parse_path, "PATH", "File that holds the API key.")
     api: str | None = _setting(
-        parsers.choice_parser("chat", "messages"), "chat|messages", "Chat completions, or Messages."
+        parsers.choice_parser("chat", "messages"),
+        "chat|messages",
+        "API to call: Chat Completions, or Anthropic's Messages.",
     )
     stream: bool | None = _setting(parsers.parse_boolean, "", "Ask for streamed replies.")
     # Any ${VARIABLE} in a value is not expanded yet.
@@ -157,10 +167,14 @@ class ConnectionConfig:
     # This maps each key of `[notify]` that the job sets to its URL, in which any ${VARIABLE} is not expanded yet.
     notify: Mapping[str, str] = field(default_factory=dict, repr=False)
     prompt_cache: bool = _setting(parsers.parse_boolean, "", "Use Anthropic's prompt cache.", False)
-    allow_fallback: bool = _setting(parsers.parse_boolean, "", "Accept a substituted model.", False)
+    allow_fallback: bool = _setting(
+        parsers.parse_boolean, "", "Accept answers from a different model than the one requested.", False
+    )
     # In a job with steps, these are the connections of all steps. They serve only to redact each other's secrets.
     step_connections: tuple["ConnectionConfig", ...] = field(default=(), repr=False, compare=False)
-    billing_source: str | None = _limit(parsers.parse_text, "VALUE", "Stop if Syntic bills another source.")
+    billing_source: str | None = _limit(
+        parsers.parse_text, "VALUE", "Stop if Syntic bills any source other than this one."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,7 +183,7 @@ class PromptConfig:
 
     model: str | None = _setting(parsers.parse_text, "NAME", "Model to ask.")
     system: str | None = _setting(parsers.parse_text, "TEXT", "System message.")
-    prompt: str | None = _setting(parsers.parse_text, "TEMPLATE", "Jinja template for each row.")
+    prompt: str | None = _setting(parsers.parse_text, "TEMPLATE", "Jinja template of each row's prompt.")
     # Each message has a role, and a template as its content.
     messages: tuple[Mapping[str, str], ...] = ()
     images: tuple[str, ...] = _setting(parsers.parse_text_list, "TEMPLATE", "An image file or URL for each row.", ())
@@ -212,19 +226,25 @@ class ValidationConfig:
     checks: Mapping[str, Any] = field(default_factory=dict)
     judge: JudgeConfig | None = None
     escalate: EscalateConfig | None = None
-    schema: Any = _setting(parsers.parse_schema, "PATH", "JSON Schema, or FILE:MODEL, for answers.")
+    schema: Any = _setting(
+        parsers.parse_schema, "PATH", "JSON Schema file, or Pydantic FILE:MODEL, that answers must fit."
+    )
     check: str | Callable[..., Any] | None = _setting(
         parsers.parse_function, "FILE:FUNCTION", "Function that validates answers."
     )
-    repairs: int = _limit(parsers.integer_parser(0), "N", "Tries to repair an invalid answer.", 2)
+    repairs: int = _limit(
+        parsers.integer_parser(0), "N", "How many times to ask the model to correct an invalid answer.", 2
+    )
     allow_truncated: bool = _setting(parsers.parse_boolean, "", "Accept answers cut off by max_tokens.", False)
     review: str | None = _setting(
         parsers.choice_parser("optional", "flagged", "required"),
         "optional|flagged|required",
-        "Which texts editors review.",
+        "Which texts need an editor's approval.",
     )
-    turns: int = _limit(parsers.integer_parser(1), "N", "Maximum replies in a tool loop.", 8)
-    tool_timeout: float = _limit(parsers.parse_positive_duration, "TIME", "Longest call of a tool or check.", 60)
+    turns: int = _limit(parsers.integer_parser(1), "N", "Maximum model replies for a row that calls tools.", 8)
+    tool_timeout: float = _limit(
+        parsers.parse_positive_duration, "TIME", "Time limit for one call of a tool or check function.", 60
+    )
 
     @property
     def has_pydantic_model(self) -> bool:
@@ -243,7 +263,7 @@ class CostConfig:
     budget: float | None = _limit(parsers.parse_non_negative, "USD", "Maximum to spend.")
     token_budget: int | None = _limit(parsers.integer_parser(0), "N", "Maximum tokens to use.")
     budget_per: str = _limit(
-        parsers.choice_parser("run", "day", "month"), "run|day|month", "What a budget covers.", "run"
+        parsers.choice_parser("run", "day", "month"), "run|day|month", "Period that a budget applies to.", "run"
     )
     limit: int | None = _limit(parsers.integer_parser(0), "N", "Maximum rows to send in this run.")
     dedupe: bool = _setting(parsers.parse_boolean, "", "Send identical requests once.", False)
@@ -259,16 +279,18 @@ class RateLimitConfig:
 
     rpm: float | None = _limit(parsers.parse_positive, "N", "Maximum requests per minute.")
     tpm: float | None = _limit(parsers.parse_positive, "N", "Maximum tokens per minute.")
-    concurrency: int | None = _limit(parsers.integer_parser(1), "N", "Requests in flight.")
+    concurrency: int | None = _limit(parsers.integer_parser(1), "N", "Maximum requests in progress at once.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RetryConfig:
     """How long and how often a request is tried."""
 
-    attempts: int = _limit(parsers.integer_parser(1), "N", "Tries for a transient error.", 5)
-    timeout: float = _limit(parsers.parse_positive_duration, "TIME", "Longest attempt, in seconds.", 600)
-    patience: float = _limit(parsers.parse_positive_duration, "TIME", "Longest time with no success.", 300)
+    attempts: int = _limit(parsers.integer_parser(1), "N", "Maximum tries for a request that gets temporary errors.", 5)
+    timeout: float = _limit(parsers.parse_positive_duration, "TIME", "Time limit for one request.", 600)
+    patience: float = _limit(
+        parsers.parse_positive_duration, "TIME", "Stop the run if no request succeeds for this long.", 300
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -276,7 +298,7 @@ class StopConfig:
     """When a run stops, and how long it then waits for replies."""
 
     deadline: float | None = _limit(parsers.parse_duration, "TIME", "Send nothing new after this long.")
-    grace: float = _limit(parsers.parse_duration, "TIME", "Wait for replies after a stop.", 25)
+    grace: float = _limit(parsers.parse_duration, "TIME", "How long a stopping run waits for outstanding replies.", 25)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,15 +306,24 @@ class RerunConfig:
     """How much a run may change, and how much of it may fail."""
 
     on_change: str = _setting(
-        parsers.choice_parser("stop", "redo", "keep"), "stop|redo|keep", "When many rows change.", "stop"
+        parsers.choice_parser("stop", "redo", "keep"),
+        "stop|redo|keep",
+        "What to do when many answered rows have changed.",
+        "stop",
     )
     # Whether the command itself has `on_change = "redo"`. In a job file, that would cancel every undo the next night.
     redoes_undone: bool = False
     max_changed: CountOrPercent = _limit(
-        parsers.parse_count_or_percent, "N|N%", "Answered rows a run may replace.", CountOrPercent(20, is_percent=True)
+        parsers.parse_count_or_percent,
+        "N|N%",
+        "Maximum answered rows that a run may replace or remove.",
+        CountOrPercent(20, is_percent=True),
     )
     max_failed: CountOrPercent = _limit(
-        parsers.parse_count_or_percent, "N|N%", "Failed rows that still give exit 0.", CountOrPercent(0)
+        parsers.parse_count_or_percent,
+        "N|N%",
+        "Maximum failed rows for the run to still exit with 0.",
+        CountOrPercent(0),
     )
 
 
@@ -301,9 +332,13 @@ class BatchConfig:
     """How the provider's batch endpoint is used."""
 
     batch: bool = _setting(parsers.parse_boolean, "", "Use the provider's batch endpoint.", False)
-    wait: float | None = _limit(parsers.parse_duration, "TIME", "Longest wait for open batches.")
-    due: float | None = _limit(parsers.parse_duration, "TIME", "Finish live after this long.")
-    poll: float | None = _limit(parsers.parse_positive_duration, "TIME", "Time between polls of a batch.")
+    wait: float | None = _limit(parsers.parse_duration, "TIME", "How long to wait for open batches before exiting.")
+    due: float | None = _limit(
+        parsers.parse_duration, "TIME", "After this long, cancel open batches and send the rest as live requests."
+    )
+    poll: float | None = _limit(
+        parsers.parse_positive_duration, "TIME", "How often to check whether a batch has finished."
+    )
     batch_rows: int | None = _limit(parsers.integer_parser(1), "N", "Maximum requests in a batch.")
 
 
@@ -311,8 +346,8 @@ class BatchConfig:
 class ClusterConfig:
     """The Ray cluster that sends the requests, if there is one."""
 
-    ray: str | None = _setting(parsers.parse_text, "ADDRESS", "Work on this Ray cluster, or auto.")
-    workers: int | None = _setting(parsers.integer_parser(1), "N", "Ray actors to use.")
+    ray: str | None = _setting(parsers.parse_text, "ADDRESS", "Address of a Ray cluster to run on, or auto.")
+    workers: int | None = _setting(parsers.integer_parser(1), "N", "Number of Ray actors to use.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -162,7 +162,7 @@ def estimate(plan: Plan, journal: Journal, rows: int | None = None, *, pack: int
     batch_saving_usd = None
     if config.batches.batch and loads[0].can_be_batched:
         seconds = None
-        time_note = f"It is {batch_factors[0]:.2g} of the live price, and a batch may take up to 24 hours."
+        time_note = f"A batch costs {batch_factors[0]:.0%} of the live price, and may take up to 24 hours."
         for load in loads[1:]:
             sent_how = "take another batch" if load.can_be_batched else "are sent live"
             time_note += f" {ROUTE_REQUESTS[load.route]} {sent_how}."
@@ -242,10 +242,10 @@ def _expect_answers(
     else:
         body = plan.prepared.build_body(request, [], endpoints[0].profile)
         per_row = _tokens_from_request(request, body, request_bytes)
-        length = "all of max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
+        length = "the full max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
         note = (
-            f"Tokens are based on the prompts' length, and {length} for each answer; "
-            f"`{command_name('preview')}` measures them."
+            f"Tokens are based on the length of the prompts, and {length} for each answer. Use "
+            f"`{command_name('preview')}` to measure real answers."
         )
         if packs:
             completion_tokens = per_row.completion + packs.effect.added_completion_tokens
@@ -372,13 +372,13 @@ def _estimate_cost(config: JobConfig, load: _RouteLoad) -> tuple[float | None, s
     billed = [answer.usage for answer in load.past if answer.usage.cost_usd is not None and answer.usage.total_tokens]
     web_searches = count_allowed_uses(request.params).web_searches
     if billed and web_searches:
-        return fmean(usage.cost_usd or 0 for usage in billed) * rows, "Cost is based on what those cost."
+        return fmean(usage.cost_usd or 0 for usage in billed) * rows, "Cost is based on what the earlier answers cost."
     if billed and (profile.reports_cost or not price):
         usd_per_token = sum(usage.cost_usd or 0 for usage in billed) / sum(usage.total_tokens or 0 for usage in billed)
         tokens = (total.prompt_tokens or 0) + (total.completion_tokens or 0)
-        return usd_per_token * tokens, "Cost is based on what those cost."
+        return usd_per_token * tokens, "Cost is based on what the earlier answers cost."
     if price:
-        source = "the job's prices" if model in config.costs.prices else "the offline price table"
+        source = "the job's prices" if model in config.costs.prices else "bulkgen's built-in price table"
         cost_usd = (calculate_cost(total, price) or 0.0) + calculate_search_fees(web_searches * rows, price)
         searches = f", with {web_searches} of the provider's searches for each row" if web_searches else ""
         return cost_usd, f"Cost is based on {source}{searches}."
@@ -411,9 +411,9 @@ def _estimate_time(config: JobConfig, journal: Journal, loads: list[_RouteLoad])
     learned = last_rates.limits if last_rates else LearnedLimits()
     seconds_by_limit: dict[str, float] = {}
     if limits.rpm:
-        seconds_by_limit["rpm"] = sum(load.requests for load in loads) / limits.rpm * 60
+        seconds_by_limit["the rpm limit"] = sum(load.requests for load in loads) / limits.rpm * 60
     if limits.tpm:
-        seconds_by_limit["tpm"] = sum(load.tokens for load in loads) / limits.tpm * 60
+        seconds_by_limit["the tpm limit"] = sum(load.tokens for load in loads) / limits.tpm * 60
     at_job_address = [load for load in loads if not load.route or load.endpoints[0].shared_index is not None]
     requests = sum(load.requests for load in at_job_address)
     if published_rpm := _published_rpm(endpoint_configs(config)):
@@ -425,11 +425,11 @@ def _estimate_time(config: JobConfig, journal: Journal, loads: list[_RouteLoad])
             seconds_by_limit |= _time_under_route_limits(load)
     if any(load.past for load in loads):
         in_flight = limits.concurrency or max(INITIAL_CONCURRENCY, learned.cap or learned.in_flight or 0)
-        seconds_by_limit[f"earlier latency, with {in_flight} in flight"] = sum(
+        seconds_by_limit[f"earlier response times, with {format_count(in_flight, 'request')} at once"] = sum(
             _mean_latency_s(load.past) * max(1, load.requests / in_flight) for load in loads if load.past
         )
     if not any(seconds_by_limit.values()):
-        return None, "The time depends on the provider's limit."
+        return None, "The time depends on the provider's rate limit."
     tightest = max(seconds_by_limit, key=seconds_by_limit.__getitem__)
     return seconds_by_limit[tightest], f"Time is based on {tightest}."
 

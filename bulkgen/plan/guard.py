@@ -33,8 +33,8 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
     counts = plan.counts
     if counts.drafts and not config.validation.review:
         return (
-            f"The job has no review now, and {format_count(counts.drafts, 'draft')} would be published unapproved. "
-            'Put it back and apply an editor\'s decisions, or set review = "optional" to publish them.'
+            f"The job no longer sets review, so {format_count(counts.drafts, 'draft')} would be published unapproved. "
+            'Restore the setting and apply an editor\'s decisions, or set review = "optional" to publish them.'
         )
     allowed = max(ALWAYS_ALLOWED_CHANGES, config.reruns.max_changed.resolve(counts.answered_before))
     if config.reruns.on_change == "redo" or not (counts.replaced or counts.dropped):
@@ -54,16 +54,18 @@ def find_refusal(plan: Plan, journal: Journal, last_output: Path) -> str | None:
         changed_settings.append("judge")
     causes = _describe_causes(plan, changed_settings, last_output)
     sentences = [
-        f"This run would {' and '.join(effects)} of {counts.answered_before:,} answered rows, and max_changed allows "
-        f"{allowed:,}: {', and '.join(causes)}."
+        f"This run would {' and '.join(effects)} of {counts.answered_before:,} answered rows, but max_changed allows "
+        f"{allowed:,}. The likely cause is that {', and '.join(causes)}."
     ]
     if counts.to_send:
         sentences.append(
             f"Sending {format_count(counts.to_send, 'row')} would cost about {_describe_cost(plan, journal)}."
         )
     if counts.undone:
-        sentences.append("To go back for free, put back the job and the input from before the undone run.")
-    advice = f"If that is meant, pass {option_name('on_change', 'redo')}"
+        sentences.append(
+            "To get the earlier texts back for free, restore the job and the input from before the undone run."
+        )
+    advice = f"To go ahead, pass {option_name('on_change', 'redo')}"
     has_new_requests = old_template is not None and _may_change_requests(old_template, plan.prepared.request_template)
     replaced_despite_keep = counts.rejected_despite_keep + counts.escalated
     keep_helps = (has_new_requests or "judge" in changed_settings) and replaced_despite_keep <= allowed
@@ -85,13 +87,13 @@ def _describe_causes(plan: Plan, changed_settings: list[str], last_output: Path)
     if counts.undone:
         causes.append(f"an undo withdrew {format_count(counts.undone, 'answer')}")
     if counts.rejected:
-        causes.append(f"the check now turns down {format_count(counts.rejected, 'answer')}")
+        causes.append(f"the checks now reject {format_count(counts.rejected, 'answer')}")
     if counts.escalated:
-        causes.append(f"[escalate] when is now true of {format_count(counts.escalated, 'answer')}")
+        causes.append(f"the `when` condition of [escalate] now matches {format_count(counts.escalated, 'answer')}")
     # Without ids, a row whose request has changed also counts as dropped, which another cause explains better.
     if counts.dropped and (plan.input_summary.has_ids or not causes):
         causes.append(f"{format_count(counts.dropped, 'row')} left the input, or changed id")
-    return causes or ["their requests changed, or the rules that their answers must meet"]
+    return causes or ["their requests or the rules for their answers changed"]
 
 
 def _describe_cost(plan: Plan, journal: Journal) -> str:

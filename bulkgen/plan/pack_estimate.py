@@ -67,9 +67,9 @@ class PackForecast:
         requests = format_count(ceil(round(self._rows * self.effect.requests, 6)), "request")
         sentence = f"With pack = {self.size}, the answers take about {requests}."
         if self._first_obstacle:
-            return f"{sentence} A row that {self._first_obstacle} goes alone."
+            return f"{sentence} A row that {self._first_obstacle} is sent on its own."
         if self._sampled > 1 and self.largest_pack == 1:
-            return f"{sentence} Only rows with the same system text, examples and params can share one."
+            return f"{sentence} Only rows with the same system text, examples and params can share a request."
         return sentence
 
     def build_first_body(self, first: Request) -> Json | None:

@@ -20,11 +20,17 @@ from bulkgen.text import format_count, format_usd, shorten
 # A waiting loop wakes at least this often, to check for a reason to stop and to report progress.
 TICK_S = 0.1
 
-SIGNAL = Stop("signal", "Stopped on request. Run the same command to go on.")
-DEADLINE = Stop("deadline", "The deadline came. Run the same command to go on.")
-LEASE_EXPIRED = Stop("outage", "The output's lease could not be renewed. Check the storage, and run again.")
-CANCEL_TIMED_OUT = Stop("batch", "A cancelled batch has not ended yet. Run again later, which collects it.")
-BATCHES_NOT_RUN = Stop("outage", "Batch after batch ended with nothing run. Run again later, or set due.")
+SIGNAL = Stop("signal", "The run was interrupted. Run the same command to continue.")
+DEADLINE = Stop("deadline", "The run reached its deadline. Run the same command to continue.")
+LEASE_EXPIRED = Stop(
+    "outage", "The lease that locks the output could not be renewed. Check the storage, and run again."
+)
+CANCEL_TIMED_OUT = Stop("batch", "A cancelled batch has not ended yet. Run again later to collect its results.")
+BATCHES_NOT_RUN = Stop(
+    "outage",
+    "The provider ended several batches without running any of their requests. Run again later, or set due to fall "
+    "back to live requests.",
+)
 
 # These reasons only explain why rows were left unsent, so they are dropped if every row is done.
 REASONS_FOR_UNSENT_ROWS = ("deadline", "budget", "quota", "outage")
@@ -103,7 +109,7 @@ class StopController:
             self._grace_ends_at = now + self._grace_s
             if self._context.interrupts.count and in_flight:
                 waiting = f"Waiting up to {self._grace_s:g} s for {format_count(in_flight, 'request')}"
-                self._context.observer.warn(f"Stopping. {waiting}; stop again to give up.")
+                self._context.observer.warn(f"Stopping. {waiting}. Interrupt again to stop without waiting.")
 
     def is_grace_over(self, now: float) -> bool:
         """Return whether to stop waiting for the replies in flight. A second signal ends the wait at once."""
@@ -135,11 +141,15 @@ def for_failure(reason: str, failure: CallFailure, profile: Profile) -> Stop:
     """Return a stop with advice for this reason, followed by the provider's error."""
     if failure.code == "connection" and reason == "endpoint":
         return Stop(reason, shorten(failure.message, 400))
-    key = f"Check the key in {profile.key_env}." if profile.key_env else "Name the key's variable with api_key_env."
+    key = (
+        f"Check the key in {profile.key_env}."
+        if profile.key_env
+        else "Set api_key_env to the name of the variable that holds your key."
+    )
     advice = {
         "auth": f"The provider refused the key. {key}",
         "credit": "The account is out of credit. Top it up, and run again.",
-        "model": "The provider will not serve this model. Check model.",
+        "model": "The provider will not serve this model. Check the model's name.",
         "endpoint": "That address does not serve chat completions. Check base_url, which often ends in /v1.",
         "quota": "The provider's quota is used up for now. Run again later.",
         "outage": "The provider is not answering. Check base_url, or run again later.",
@@ -168,26 +178,38 @@ def for_all_failing(which_rows: str, failure: CallFailure) -> Stop:
 
 def for_unusable_verdicts(rows: int, failure: CallFailure) -> Stop:
     if failure.code == TRUNCATED.code:
-        advice = "Give it room to finish its reply"
+        advice = "Give the judge enough tokens to finish its reply"
     else:
-        advice = "Choose a model that can reply in JSON, or take what asks for another form out of the criteria"
+        advice = "Choose a model that can reply in JSON, or remove any request for another format from the criteria"
     message = f"The judge gave no usable verdict for {rows} rows. {advice}, and run again. The answers are kept."
     return for_route(Stop("all_failing", f"{message} ({failure.code}: {shorten(failure.message, 300)})"), JUDGE)
 
 
 def for_fallback(requested: str, served: str | None) -> Stop:
     other = f'"{served}"' if served and served != requested else "another model"
-    return Stop("model", f'The provider served {other} in place of "{requested}". Fix model, or set allow_fallback.')
+    return Stop(
+        "model",
+        f'The provider served {other} in place of "{requested}". Check the model\'s name, or set allow_fallback to '
+        "accept other models.",
+    )
 
 
 def for_billing_source(allowed: str, actual: str) -> Stop:
-    return Stop("billing_source", f'Requests are now billed to "{actual}", and billing_source allows only "{allowed}".')
+    return Stop(
+        "billing_source",
+        f'Requests are now billed to "{actual}", but billing_source allows only "{allowed}". Check your account, or '
+        "change billing_source.",
+    )
 
 
 def for_budget(config: CostConfig, budget: Budget, now: float) -> Stop:
     """Return the stop for a budget that cannot cover the next request."""
     if budget.is_unenforceable:
-        return Stop("budget", "Replies do not say what they cost, so no budget can be held. Add prices to the job.")
+        return Stop(
+            "budget",
+            "The provider's replies do not say what they cost, so the budget cannot be enforced. Add prices to the "
+            "job.",
+        )
     usd, tokens = budget.spent(now)
     amounts = []
     if config.budget is not None:
@@ -196,13 +218,18 @@ def for_budget(config: CostConfig, budget: Budget, now: float) -> Stop:
         amounts.append(f"{tokens:,} of {config.token_budget:,} tokens")
     used = f"{' and '.join(amounts)} used this {config.budget_per}"
     later = "run again" if config.budget_per == "run" else f"run again next {config.budget_per} (UTC)"
-    reason = " The results of the provider's tools could cost more than the rest." if budget.reserves_for_tools else ""
-    return Stop("budget", f"The budget cannot cover the next request: {used}.{reason} Raise it, or {later}.")
+    reason = (
+        " The results of the provider's tools could cost more than what is left." if budget.reserves_for_tools else ""
+    )
+    return Stop("budget", f"The budget cannot cover the next request: {used}.{reason} Raise the budget, or {later}.")
 
 
 def for_unaffordable_rows(row_ids: list[str]) -> Stop:
     rows = f"row {row_ids[0]} and {len(row_ids) - 1} more" if len(row_ids) > 1 else f"row {row_ids[0]}"
-    return Stop("budget", f"The worst case of {rows} is above the whole budget. Raise it, or set a low max_tokens.")
+    return Stop(
+        "budget",
+        f"The highest possible cost of {rows} is above the whole budget. Raise the budget, or set a low max_tokens.",
+    )
 
 
 def for_open_batches(batches: list[SentBatch]) -> Stop:
@@ -213,8 +240,8 @@ def for_open_batches(batches: list[SentBatch]) -> Stop:
     requests = format_count(sum(batch.requests for batch in batches), "request")
     message = f"{subject} open, with {requests}."
     if any(batch.candidate_ids for batch in batches):
-        message += " One whose create was not answered cannot be cancelled."
-    return Stop("batch", f"{message} Run again later, which collects what has ended.")
+        message += " A batch cannot be cancelled if the provider never confirmed that it was created."
+    return Stop("batch", f"{message} Run again later to collect the results.")
 
 
 def describe_refused_cancel(batch: SentBatch, failure: CallFailure) -> str:

@@ -76,7 +76,7 @@ def test_the_flag_repeats_with_models_and_says_that_a_run_pays_again(ws, rows):
     ws.job(rows, prices=PRICES)
     result = ws.cli("compare", "job.toml", "--model", MODEL, "--model", "Other", "--pack", 1, "--pack", 10)
     assert all(f"{model}, pack {size}\n" in result.stdout for model in (MODEL, "Other") for size in (1, 10))
-    assert "a run buys its own" in result.stdout and "A pack of 10 cannot be filled from 6 rows" in result.stderr
+    assert "a run pays for new ones" in result.stdout and "A pack of 10 cannot be filled from 6 rows" in result.stderr
 
 
 @pytest.mark.parametrize("sizes", [[1, 0], [1, 201], [1, "many"], [5, 5]])

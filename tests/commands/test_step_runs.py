@@ -75,7 +75,7 @@ def test_the_printed_next_steps_mend_a_truncated_row_in_every_step(ws, provider)
     answer_except(provider, {"Blurb plant 1": MockAnswer("Cut", "length")})
     write_job(ws, blurb=BLURB | {"params": {"max_tokens": 20}})
     printed = ws.cli("run", "job.toml", code=3).stdout
-    assert "blurb: 1 ok, 1 failed; 2 requests" in printed and "such as P1 in blurb" in printed
+    assert "blurb: 1 ok, 1 failed; 2 requests" in printed and "such as row P1 in blurb" in printed
     answer_except(provider, {})
     retried = follow(ws, printed[printed.index("bulkgen retry") :])
     assert follow(ws, retried["next_step"])["ok"] == 2

@@ -98,7 +98,7 @@ def test_a_preview_shows_the_text_that_failed(ws):
     ws.job(product_rows(1), id="sku", prompt="{{ name }}", checks={"forbid": ["weed"]})
     (row,) = ws.preview().rows
     assert (row.status, row.content, row.failed_text) == ("failed", None, BAD)
-    assert f"It said: {BAD}" in ws.cli("preview", "job.toml", "--output", "other.parquet", code=3).stdout
+    assert f"The model said: {BAD}" in ws.cli("preview", "job.toml", "--output", "other.parquet", code=3).stdout
 
 
 @pytest.mark.parametrize("selection", [{"ids": ["P1"]}, {"codes": ["invalid_output"]}])

@@ -125,7 +125,7 @@ def test_the_page_is_accurate_before_during_and_after_a_stopped_run(ws, provider
     assert "Not run yet" in write_report(ws).read_text()
     ws.run(budget=0, stream=False)
     html = write_report(ws).read_text()
-    assert "Raise it" in html and "--budget 0 --no-stream" in html and "last written" not in html
+    assert "Raise the budget" in html and "--budget 0 --no-stream" in html and "last written" not in html
     gate = threading.Event()
     provider.script = lambda request: MockAnswer(gate=gate if request.number > 3 else None)
     ws.start("run", "job.toml", "--concurrency", 1)

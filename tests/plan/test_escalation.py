@@ -173,7 +173,7 @@ def test_the_guard_names_when_and_does_not_count_failed_rows(ws, models, monkeyp
     ws.run()
     write_job(ws, names)
     message = ws.refusal()
-    assert "replace 2 of 2" in message and "[escalate] when is now true of 2 answers" in message
+    assert "replace 2 of 2" in message and "[escalate] now matches 2 answers" in message
     assert "keep" not in message
     write_job(ws, names, escalate={"model": LARGE})
     assert ws.run().requests == 2

@@ -34,7 +34,7 @@ def test_a_job_larger_than_the_sample_is_scaled_from_it(ws):
     ("rows", "keys", "requests", "note"),
     [
         (prompt_rows(12), {"system": "You know {{ id }}."}, 12, "same system text"),
-        (prompt_rows(12), {"params": {"stop": ["."]}}, 12, "A row that sets stop goes alone"),
+        (prompt_rows(12), {"params": {"stop": ["."]}}, 12, "A row that sets stop is sent on its own"),
         ([{"prompt": f"p{n}", "temperature": n % 2} for n in range(12)], {}, 2, ""),
         (prompt_rows(2), {"samples": 3}, 3, ""),
         ([{"prompt": f"p{n % 10}"} for n in range(40)], {"dedupe": True}, 1, ""),

@@ -70,7 +70,7 @@ def test_rows_that_fail_or_are_skipped_keep_their_earlier_content(answered, prov
         (product_rows(120), NEW_JOB, "job's prompt"),
         (product_rows(120), OLD_JOB | {"params": {"temperature": 1}}, "params.temperature"),
         (product_rows(10), OLD_JOB, "110 rows left the input"),
-        (product_rows(120), OLD_JOB | {"check": "strict.py:check"}, "turns down 120"),
+        (product_rows(120), OLD_JOB | {"check": "strict.py:check"}, "reject 120"),
     ],
 )
 def test_the_guard_names_what_changed(answered, rows, keys, cause):

@@ -200,9 +200,9 @@ def _compare_with_budget(plan: PlanResult, sessions: StepSessions) -> PlanResult
 
     fits = False if False in outcomes else (None if None in outcomes else True)
     verdict = {
-        True: "The estimate fits in that.",
-        False: "The estimate is above that, so the run may stop early. Earlier steps spend first.",
-        None: "The cost is unknown, so it cannot be compared.",
+        True: "The estimate fits in that budget.",
+        False: "The estimate is above that budget, so the run may stop early. Earlier steps use the budget first.",
+        None: "The cost is unknown, so it cannot be compared with the budget.",
     }[fits]
     available = f"All steps share {' and '.join(amounts)} for {PERIOD_NAMES[costs.budget_per]}."
     return replace(plan, budget=f"{available} {verdict}", fits_budget=fits)

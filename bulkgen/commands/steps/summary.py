@@ -63,7 +63,9 @@ def add_ending(summary: Summary, sessions: StepSessions) -> Summary:
     for other_name, other in stopped:
         if other.stopped != "batch" and other.stop_message not in reported:
             reported.add(other.stop_message)
-            sessions.steps[other_name].context.observer.warn(f"It stopped too ({other.stopped}). {other.stop_message}")
+            sessions.steps[other_name].context.observer.warn(
+                f"This step stopped too ({other.stopped}). {other.stop_message}"
+            )
     message = step.stop_message or ""
     if step.stopped not in JOB_STOP_REASONS:
         message = name_step(name, message)

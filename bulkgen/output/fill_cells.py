@@ -175,7 +175,8 @@ class Filler:
                 value = row[cell.column]
                 if cell.ever_held_generated_text or find_text_hash(cell, value):
                     return True
-                has_original |= not cell.is_overwritten and hash_wording(value) == hash_wording(cell.original)
+                if not cell.is_overwritten and hash_wording(value) == hash_wording(cell.original):
+                    has_original = True
                 if len(products) < MIN_FEED_PRODUCTS and not resembles_text(cell, value):
                     products.add(product)
         return not has_original and len(products) < MIN_FEED_PRODUCTS

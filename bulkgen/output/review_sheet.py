@@ -98,12 +98,13 @@ class _SheetTable:
         self._has_decided = False
         for item in texts.list_items():
             self.count += 1
-            self.has_published_texts |= item.has_published_text
-            self._has_previous |= bool(item.previous_text)
-            self._has_problems |= bool(item.problems)
-            self._has_decided |= bool(item.decided)
+            self.has_published_texts = self.has_published_texts or item.has_published_text
+            self._has_previous = self._has_previous or bool(item.previous_text)
+            self._has_problems = self._has_problems or bool(item.problems)
+            self._has_decided = self._has_decided or bool(item.decided)
             # A workbook shows a remark as a comment on the text.
-            self._has_remarks |= bool(item.remark) and not has_comments
+            if item.remark and not has_comments:
+                self._has_remarks = True
         reserved = [*FIXED_HEADINGS, *texts.answer_cells.headings]
         extras = ["replaces"] * self._has_previous + ["remark"] * self._has_remarks + ["problems"] * self._has_problems
         extras += ["decided"] * self._has_decided

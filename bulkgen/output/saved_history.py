@@ -243,7 +243,8 @@ class HistoryTrimmer:
             if is_needed and not filled_roles.issuperset(roles):
                 selected.append(verdict)
                 filled_roles.update(roles)
-            has_moved_on |= verdict.kind in (PASSED, EDITOR_REJECTED, UNDONE)
+            if verdict.kind in (PASSED, EDITOR_REJECTED, UNDONE):
+                has_moved_on = True
         return selected[::-1]
 
     def _save_verdict(self, link: RequestLink, link_run: int, verdict: Verdict) -> Verdict:

@@ -74,4 +74,5 @@ def _update_last_run(last_run: LastRun, plan: Plan) -> None:
     last_run.input_ending = plan.read_notes.ending
     last_run.shape = plan.input_summary.shape
     last_run.upstream = plan.input_summary.upstream
-    last_run.shares_requests |= config.costs.dedupe or plan.staging.matcher.has_shared_predecessor()
+    if config.costs.dedupe or plan.staging.matcher.has_shared_predecessor():
+        last_run.shares_requests = True

@@ -113,7 +113,7 @@ class StepForecast:
         elif decision.is_answered and not decision.is_edited:
             row.draft = self._load(decision.draft, is_skipped)
         row.needs_approval = self._rules.review == REVIEW_REQUIRED and bool(row.draft or row.request_hash)
-        self.has_drafts |= row.needs_approval
+        self.has_drafts = self.has_drafts or row.needs_approval
         self.has_changes = True
         return row
 

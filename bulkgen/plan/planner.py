@@ -387,7 +387,7 @@ class Planner:
             is_private = self._needs_private_attempts(row, decision)
         else:
             is_private = False
-        is_selected |= batch_line is not None
+        is_selected = is_selected or batch_line is not None
         shared_request = link.request if link and self._dedupe and not is_private else 0
         is_duplicate = bool(is_selected and shared_request and self._shared_requests.is_queued(shared_request))
         is_queued = is_selected and not is_duplicate and not batch_line

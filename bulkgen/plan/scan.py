@@ -161,7 +161,7 @@ class Scanner:
         positions = self._staging.add_cache_hits(first_position, lines, row_hashes, last_scan.has_ids)
         if positions:
             self._summary.id_columns |= last_scan.id_columns
-            self._summary.asks_logprobs |= last_scan.asks_logprobs
+            self._summary.asks_logprobs = self._summary.asks_logprobs or last_scan.asks_logprobs
         return positions
 
     def _render(self, rendered: RenderedRow, row: Json, origin: RowOrigin, chunk: RowChunk) -> RenderedRow:
@@ -315,8 +315,10 @@ class Scanner:
         summary.overridden_fields = renderer.overridden_fields
         has_fixed_prompt = all(template.is_constant for template in renderer.templates)
         summary.has_fixed_prompt = has_fixed_prompt and not renderer.rows_are_requests
-        summary.asks_logprobs |= renderer.requests_logprobs or bool(overrides.get("logprobs"))
-        summary.asks_choices |= renderer.requests_multiple_choices or overrides.get("n", 1) != 1
+        if renderer.requests_logprobs or overrides.get("logprobs"):
+            summary.asks_logprobs = True
+        if renderer.requests_multiple_choices or overrides.get("n", 1) != 1:
+            summary.asks_choices = True
         summary.reader_warning = self.reader.warning
         summary.has_text_cells = self._format.convert is convert_cell
         summary.columns_used = renderer.columns_used(columns)

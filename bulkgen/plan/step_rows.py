@@ -182,7 +182,8 @@ class StepReshaper(Reshaper):
             for name, (_, text) in variant.texts.items():
                 if text:
                     size += len(text.text)
-                    origin.is_skipped |= text.is_skipped and name in self.needed_steps
+                    if text.is_skipped and name in self.needed_steps:
+                        origin.is_skipped = True
                     if text.is_estimate and name in self.visible_steps:
                         origin.estimated_columns |= self._find_estimated_columns(name)
             origin.problem = variant.problem

@@ -103,7 +103,8 @@ class JsonPrinter:
         if self.escapes:
             return htmlsafe_json_dumps(value, sort_keys=True, indent=indent)
         text = json.dumps(value, ensure_ascii=False, sort_keys=True, indent=indent)
-        self.has_unescaped_text |= not text.isascii() or any(character in text for character in "<>&'\x7f")
+        if not text.isascii() or any(character in text for character in "<>&'\x7f"):
+            self.has_unescaped_text = True
         return text
 
 

@@ -155,8 +155,10 @@ class Renderer:
             raise RowError(f"no model is named. Set model in the job, or pass {option_name('model', 'NAME')}")
         max_tokens = fields.pop("max_tokens", None)
         if fields:
-            self.requests_logprobs |= bool(fields.get("logprobs"))
-            self.requests_multiple_choices |= fields.get("n", 1) != 1
+            if fields.get("logprobs"):
+                self.requests_logprobs = True
+            if fields.get("n", 1) != 1:
+                self.requests_multiple_choices = True
         if sample > 1 and isinstance(fields.get("seed"), int):
             fields["seed"] += sample - 1  # With the same seed, every sample would get the same answer.
         return Request(model, messages, fields, max_tokens)

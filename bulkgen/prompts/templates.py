@@ -154,10 +154,13 @@ class Template:
         self.finder.add(columns, optional=variables & self._assigned_names)
         self._printed_fields += find_printed_fields(tree, variables - self._assigned_names)
         self._assigned_names |= _find_assigned_names(tree)
-        self._uses_row |= "row" in variables
-        self.has_dynamic_includes |= None in meta.find_referenced_templates(tree)
+        if "row" in variables:
+            self._uses_row = True
+        if None in meta.find_referenced_templates(tree):
+            self.has_dynamic_includes = True
         row_references = sum(map(_is_row_variable, tree.find_all(nodes.Name)))
-        self.reads_any_column |= self.has_dynamic_includes or row_references > len(columns_through_row)
+        if self.has_dynamic_includes or row_references > len(columns_through_row):
+            self.reads_any_column = True
         if row_references > len(columns_through_row):
             self.possible_columns.update(filter(None, map(_string_literal, tree.find_all(nodes.Const))))
         self._includes.preload(tree, self._sandbox)

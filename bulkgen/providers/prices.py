@@ -72,7 +72,7 @@ class Prices:
     def add_published(self, prices: Mapping[str, Price]) -> None:
         """Use the provider's own list for the models that the job has no price for."""
         self._published = prices
-        self.has_prices |= bool(prices)
+        self.has_prices = self.has_prices or bool(prices)
 
     def for_model(self, model: str, prompt_tokens: int = 0, variant: PriceVariant = STANDARD) -> Price | None:
         """Return the model's price for a prompt of this length, or None if it is unknown."""

@@ -74,7 +74,7 @@ class PackSize:
     def record_result(self, pack: WorkItem, failure: CallFailure | None, *, has_answers: bool) -> None:
         """Learn from a pack's result. It may have failed although some of its rows have answers."""
         rows = len(pack.members)
-        self._has_answers |= has_answers
+        self._has_answers = self._has_answers or has_answers
         # A smaller pack is usually in search of a bad row, and so says little, unless the model has never managed one.
         is_never_answered = not self._has_answers and failure in (PACK_UNREADABLE, PACK_CUT_OFF)
         if pack is self._trial and failure is None:

@@ -254,7 +254,8 @@ class SendQueue:
         if planned.last_attempt:
             earlier = self._journal.attempt(planned.last_attempt)
             retries.earlier_error_code = earlier.error_code
-            retries.failed_in_earlier_run |= _may_have_failed(earlier)
+            if _may_have_failed(earlier):
+                retries.failed_in_earlier_run = True
             starts_again = planned.has_failed or planned.has_answer or (item.is_escalated and not earlier.is_escalated)
             if not (planned.has_answer or planned.is_failure_permanent):
                 retries.cut_off_at = find_earlier_cut_off(earlier)

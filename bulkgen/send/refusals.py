@@ -58,7 +58,7 @@ class RefusalRouter:
         routing = item.routing
         if refusal.was_billed and routing.has_billed_refusal:
             return False
-        routing.has_billed_refusal |= refusal.was_billed
+        routing.has_billed_refusal = routing.has_billed_refusal or refusal.was_billed
         routing.refusal = refusal
         routing.refused_by = tried
         routing.avoided_endpoint = tried[-1]

@@ -180,7 +180,7 @@ class RetryPolicy:
             # A refusal to retry ends only this row. It takes many rows to show an outage.
             is_refused = failure.forbids_retry or retry_after_s > self._config.patience
             # A pack that timed out may have been billed, and would take as long again.
-            is_refused |= bool(item.members) and failure.code == "timeout"
+            is_refused = is_refused or (bool(item.members) and failure.code == "timeout")
             retries.is_retry_refused = is_refused and not pool.has_alternative(item, endpoint)
             delay_s = backoff_s(max(1, retries.attempts_used))
             if self.is_exhausted(item) and endpoint.health.streak.rows > 1 and pool.has_standby(item):

@@ -210,7 +210,8 @@ def observe_value(cells: list[FilledCell], cell: FilledCell, value: Any) -> bool
     elif cell.holds_generated_text or hash_cell(value) != hash_cell(cell.original):
         # The original value is no edit if the shop has only respelled it, or if `fill` has put it back.
         has_replaced_text = cell.holds_generated_text and bool(cell.content_hash)
-        cell.is_overwritten |= has_replaced_text or hash_wording(value) != hash_wording(cell.original)
+        if has_replaced_text or hash_wording(value) != hash_wording(cell.original):
+            cell.is_overwritten = True
         cell.holds_generated_text = False
         _set_original(cell, normalize_value(value))
 

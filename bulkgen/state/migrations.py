@@ -98,7 +98,7 @@ def migrate_format_2(old_db: sqlite3.Connection, journal: Journal, on_progress: 
     _copy_tables(old_db, journal, on_progress)
     with journal.update_state() as job_state:
         # Format 2 did not record which command had left its changes unwritten, so assume the worst.
-        job_state.has_unwritten_decisions |= job_state.has_unwritten_changes
+        job_state.has_unwritten_decisions = job_state.has_unwritten_decisions or job_state.has_unwritten_changes
     reread_answers(journal, time.time(), on_page=lambda: on_progress(1.0))
 
 

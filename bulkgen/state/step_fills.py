@@ -127,10 +127,11 @@ def _merge_copies(copies: list[_Copy]) -> FilledCell:
     best = max(copies, key=lambda copy: (copy.version, not copy.cell.is_copy, bool(copy.cell.content_hash)))
     cell = best.cell
     for other, step, version in copies:
-        cell.ever_held_generated_text |= other.ever_held_generated_text
+        cell.ever_held_generated_text = cell.ever_held_generated_text or other.ever_held_generated_text
         if version == best.version and step in cell.step_texts:
             # A change is still to be answered while any step that the text is made from has not been run on it.
-            cell.has_unplanned_change |= other.has_unplanned_change or other.original != cell.original
+            has_change = other.has_unplanned_change or other.original != cell.original
+            cell.has_unplanned_change = cell.has_unplanned_change or has_change
         for text_hash in other.text_hashes:
             if text_hash not in cell.text_hashes:
                 cell.text_hashes = [*cell.text_hashes, text_hash]

@@ -153,12 +153,13 @@ class BatchTracker:
             has_ended=remote.has_ended, is_cancelling=remote.is_cancelling, is_unwanted=should_cancel
         )
         if action is BatchAction.CANCEL:
-            result.is_cancelling |= await self._canceller.cancel(batch, remote)
+            if await self._canceller.cancel(batch, remote):
+                result.is_cancelling = True
             return None
         self._canceller.clear(batch)
         if action is BatchAction.COLLECT:
             return remote
-        result.is_cancelling |= should_cancel
+        result.is_cancelling = result.is_cancelling or should_cancel
         return None
 
     def _should_wait_for_files(self, batch: SentBatch, remote: BatchInfo) -> bool:
@@ -262,7 +263,8 @@ class BatchTracker:
         any_was_queued = False
         for page in self._store.pages(batch.token):
             for lines in page:
-                any_was_queued |= self._collector.resend_in_another_form(batch, lines, refusal, endpoint)
+                if self._collector.resend_in_another_form(batch, lines, refusal, endpoint):
+                    any_was_queued = True
             await self._collector.flush()
         return any_was_queued
 

@@ -23,7 +23,7 @@ from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials
 from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
 from bulkgen.providers.profiles import Profile
-from bulkgen.providers.routes import is_batched_route
+from bulkgen.providers.routes import list_live_routes
 from bulkgen.records import STATE_COLUMN, Attempt, Json, RequestTemplate, UsageTotals
 from bulkgen.results import Preview, PreviewRow, Projection
 from bulkgen.state.decide import decide, find_failed_text, judge_reason
@@ -102,7 +102,7 @@ def preview_rows(session: Session, plan: Plan, credentials: list[Credentials], p
 def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[SampledRow]) -> float:
     """Return the fraction of their cost that the rows' live attempts would have cost in a batch."""
     variant = PriceVariant.from_params({**config.prompts.params, **config.prompts.flag_params})
-    live_routes = [route for route in config.connection.routes if not is_batched_route(config, route)]
+    live_routes = list_live_routes(config)
     live_usd = 0.0
     batch_usd = 0.0
     for row in rows:

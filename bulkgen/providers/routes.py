@@ -34,6 +34,11 @@ def route_endpoints(config: JobConfig, route: str) -> list[EndpointConfig]:
     return [endpoint._replace(route=route, **limits) for endpoint in endpoints]
 
 
+def list_live_routes(config: JobConfig) -> list[str]:
+    """Return the routes whose requests are sent live even if the job uses batches."""
+    return [route for route in config.connection.routes if not is_batched_route(config, route)]
+
+
 def is_batched_route(config: JobConfig, route: str) -> bool:
     """Return whether a route's requests go into the job's batches, which only the job's first endpoint takes."""
     return config.batches.batch and route_endpoints(config, route)[0].shared_index == 0

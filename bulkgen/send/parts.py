@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials
-from bulkgen.providers.routes import is_batched_route
+from bulkgen.providers.routes import list_live_routes
 from bulkgen.records import JUDGE, Run
 from bulkgen.runtime import Progress, RunContext
 from bulkgen.send.attempts import AttemptTracker
@@ -75,7 +75,7 @@ class SendParts:
         )
         self.writer = JournalWriter(journal, job.request_template.name)
         self.tasks = TaskQueue(self.stop_controller.abort)
-        live_routes = [route for route in config.connection.routes if not is_batched_route(config, route)]
+        live_routes = list_live_routes(config)
         self.queue = SendQueue(
             journal,
             job.overrides,

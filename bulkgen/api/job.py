@@ -440,7 +440,10 @@ def compare(
             advice = "Name two job files, or repeat --model or --pack"
         else:
             advice = "Give two jobs, two names in model or two sizes in pack"
-        raise JobError(f"There is only one candidate. {advice}. With {option_name('gold')}, one is enough.")
+        raise JobError(
+            f"There is only one candidate, so there is nothing to compare. {advice}. With {option_name('gold')}, one "
+            "is enough."
+        )
 
     names = []
     loaders = []

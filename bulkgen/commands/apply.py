@@ -56,7 +56,10 @@ class RecordedDecisions(NamedTuple):
 
 def validate_apply(file: str) -> None:
     if not file.lower().endswith(SHEET_SUFFIXES):
-        raise JobError(f"apply reads .xlsx or .csv, and not {file}. The page has a button that saves a CSV.")
+        raise JobError(
+            f"apply reads .xlsx or .csv, and not {file}. If the editor used the review page, have them save a CSV "
+            "file with the page's button."
+        )
 
 
 def apply_sheet(session: Session, config: JobConfig, file: str, position: FolderPosition | None = None) -> ApplyResult:
@@ -81,7 +84,9 @@ def apply_sheet(session: Session, config: JobConfig, file: str, position: Folder
 def require_nothing_waiting(session: Session, file: str) -> None:
     """Raise JobError if a file that has no lines should have some."""
     if count_rows(session.journal).statuses["waiting"]:
-        raise JobError(f"{file} has headings and no lines, although texts await an editor. Ask for it again.")
+        raise JobError(
+            f"{file} has headings and no lines, although texts await an editor. Ask the editor to send it again."
+        )
 
 
 def record_decisions(
@@ -93,7 +98,10 @@ def record_decisions(
     lines = sheet.lines
     importer = ReviewImporter(journal, AnswerCells(schema), session.files.output)
     if lines and all(line.token and line.token.output_hash != importer.output_hash for line in lines):
-        raise JobError(f"{file} was made for another output than {session.files.output}. Name the job that it is from.")
+        raise JobError(
+            f"{file} was made for another output than {session.files.output}. Apply it with the job that it was made "
+            "for."
+        )
     importer.require_undamaged(sheet, file)
 
     tables = load_data_tables(config)[0] if config.validation.checks else {}
@@ -310,7 +318,7 @@ class _DecisionRecorder:
         last = verdicts[-1]
         if last.kind == NOTED and last.code not in line.saves and last.message and last.message not in line.note:
             self._session.context.observer.alert(
-                f"Row {row.scanned.id} had another editor's note, which line {line.number} has closed, perhaps "
+                f"Row {row.scanned.id} had another editor's note. Line {line.number} has closed that note, perhaps "
                 f'without its editor having seen it: "{last.message}"'
             )
 

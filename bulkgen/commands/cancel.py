@@ -20,7 +20,9 @@ from bulkgen.state.counts import count_rows
 from bulkgen.state.ledger import close_killed_runs
 from bulkgen.state.writer import flag_unwritten_changes
 
-UNVALIDATED_ANSWERS = "Answers that need the schema or the check are left for the next run."
+UNVALIDATED_ANSWERS = (
+    "Some answers still have to be validated against the schema or the check function. The next run does that."
+)
 
 
 def cancel_batches(session: Session, config: JobConfig, *, forget: bool) -> Summary:

@@ -118,7 +118,9 @@ def _choose_ids(
         else:
             positions = plan.table.sample_positions(count, with_failed=True)
         if not positions:
-            problem = "none of the first job's rows. They need the same ids" if chosen else "no row to answer"
+            problem = (
+                "none of the first job's rows. The jobs must use the same row ids" if chosen else "no row to answer"
+            )
             raise JobError(f"{name} has {problem}.")
         if gold:
             positions = gold.add_candidate(name, plan, positions)

@@ -77,7 +77,10 @@ def validate_export(file: str, options: ExportOptions) -> None:
     """Raise JobError if the file's name and the options do not go together."""
     suffix = _suffix(file)
     if suffix not in EXPORT_SUFFIXES:
-        raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(EXPORT_SUFFIXES)}.")
+        raise JobError(
+            f"Cannot tell what to write from the name {file}. Use a name that ends in one of "
+            f"{', '.join(EXPORT_SUFFIXES)}."
+        )
     if options.format and (suffix != ".jsonl" or options.attempts or options.columns):
         raise JobError(
             f"{option_name('format')} writes whole rows as JSONL. Name a .jsonl file or -, "
@@ -262,7 +265,8 @@ def _to_conversations(rows: Iterable[Json], session: Session) -> Iterator[Json]:
     """Yield the request and the answer of each row that is ok and not stale. The requests come from the journal."""
     if session.journal.state().has_unwritten_rows and session.manifest and session.manifest.format > 1:
         raise JobError(
-            "A run is going on, or was cut off, so the requests may not be the output's. Run the job to its end."
+            "A run is in progress or was cut off, so the stored requests may not match the output. Run the job to "
+            "its end, and export again."
         )
     images = ImageLoader(input_folder(session.files.input))
     find_request = index_current_requests(session.journal)
@@ -272,7 +276,8 @@ def _to_conversations(rows: Iterable[Json], session: Session) -> Iterator[Json]:
         request, other_prompt = find_request(row["id"])
         if request is None:
             raise JobError(
-                f"The request of row {row['id']} was lost with a journal. Run the job, which restores it for free."
+                f"The request of row {row['id']} was lost with an earlier journal. Run the job to restore it, "
+                "which costs nothing."
             )
         request = replace_prompt(request, other_prompt)
         try:

@@ -62,12 +62,12 @@ class JobFiles(NamedTuple):
         if _would_be_read_as_input(file, self.input):
             raise JobError(f"{file} lies in the input folder, and would be read as input. Choose another place.")
         if any(is_same_location(file, name) or _would_be_read_as_input(file, name) for name in self.others):
-            raise JobError(f"{file} is read by the job, and is left alone. Choose another name.")
+            raise JobError(f"{file} is read by the job, so it was not overwritten. Choose another name.")
         with get_storage(file).fetch() as path:
             if not path.is_file():
                 return
             if read_manifest(path) or read_joined_manifest(path):
-                raise JobError(f"{file} is the output of another job, and is left alone. Choose another name.")
+                raise JobError(f"{file} is the output of another job, so it was not overwritten. Choose another name.")
             if not may_replace_sheet and is_review_sheet(path):
                 raise JobError(f"{file} is a review sheet, which may hold an editor's work. Choose another name.")
 
@@ -97,8 +97,8 @@ def locate_files(job: JobConfig | str, output_path: Path, manifest: Manifest | N
         raise never_run_error(files)
     if has_config and Path(files.input).is_file() and read_manifest(Path(files.input)):
         raise JobError(
-            f"There is no output at {files.output}. "
-            f"For the output {files.input} itself, add {option_name('output', files.input)}."
+            f"There is no output at {files.output}. If {files.input} is the output that you mean, add "
+            f"{option_name('output', files.input)}."
         )
     if has_config or is_remote(files.output):
         raise JobError(f"There is no output at {files.output} yet. Run the job first.")
@@ -141,8 +141,8 @@ def reject_joined_output(output: str, path: Path) -> None:
     if manifest := read_joined_manifest(path):
         example = resolve_against_output(output, manifest.steps[0].output)
         raise JobError(
-            f"{output} is the joined output of a job with steps, so it is left alone. Set another output. To go on "
-            f"with one of those steps alone, set that step's output, such as {example}."
+            f"{output} is the joined output of a job with steps, so it was not overwritten. Set another output. To "
+            f"continue with one of those steps alone, set that step's output, such as {example}."
         )
 
 
@@ -157,7 +157,10 @@ def require_replaceable_by_joined(output: str, path: Path) -> None:
         )
     # A joined output that was changed or damaged is kept as a copy. With a journal, it may be a single job's output.
     if not looks_like_output(path, JOINED_COLUMNS.names) or has_journal(Path(find_journal(output, None))):
-        raise JobError(f"{output} exists, and is not a joined output, so it is left alone. Move it, or set output.")
+        raise JobError(
+            f"{output} exists, and is not a joined output of a job with steps, so it was not overwritten. Move it, or "
+            "set output to another file."
+        )
 
 
 def has_history(files: FileConfig | JobFiles) -> bool:
@@ -194,12 +197,18 @@ def validate_locations(config: JobConfig) -> None:
     files = config.files
     for name in list_job_files(config):
         if is_same_location(name, files.output) or is_same_location(name, files.journal):
-            raise JobError(f"{name} is read by the job, so it cannot be its output or its journal. Set output.")
+            raise JobError(
+                f"{name} is read by the job, so it cannot be its output or its journal. Set output or journal to "
+                "another file."
+            )
     if is_remote(files.journal):
         raise JobError("The journal must be a local file. Set journal to a path on this machine.")
     pairs = [(files.input, files.output), (files.journal, files.output), (files.journal, files.input)]
     if any(is_same_location(first, second) for first, second in pairs):
-        raise JobError("The input, the output and the journal must be three different files. Set output.")
+        raise JobError(
+            "The input, the output and the journal must be three different files. Set output or journal to another "
+            "file."
+        )
     glob_matches_journal = not Path(files.input).is_dir() and is_inside(files.journal, files.input)
     if is_inside(files.output, files.input) or glob_matches_journal:
         raise JobError("The output lies in the input folder, and would be read as input. Set output to another place.")

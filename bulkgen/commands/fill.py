@@ -32,9 +32,15 @@ from bulkgen.state.writer import flag_unwritten_changes
 def validate_fill(config: JobConfig, file: str) -> None:
     require_expanded(config.files.input)
     if Path(file).suffix.lower() not in FILL_SUFFIXES:
-        raise JobError(f"Cannot tell what to write from the name {file}. End it in {', '.join(FILL_SUFFIXES)}.")
+        raise JobError(
+            f"Cannot tell what to write from the name {file}. Use a name that ends in one of "
+            f"{', '.join(FILL_SUFFIXES)}."
+        )
     if not config.filling.fill:
-        raise JobError('The job has no [fill]. Add that line, and under it one such as: "Body" = "{{ content }}"')
+        raise JobError(
+            "The job has no [fill] table. Add one, with a line for each column to fill, such as: "
+            '"Body" = "{{ content }}"'
+        )
 
 
 def fill_input(

@@ -198,11 +198,13 @@ class ImportFile:
         """Tell the observer what was written, and what was left out."""
         observer = self._context.observer
         if not self._answered_rows:
-            observer.warn(f"No row of {self._input_name} has an id that the output has. Check id or group.")
+            observer.warn(
+                f"No row of {self._input_name} has an id that the output has. Check the job's id or group setting."
+            )
         if self._escaped_cells:
             observer.warn(
-                f"{format_count(self._escaped_cells, 'filled cell')} would be a formula in a spreadsheet, "
-                f"and got a leading quote. For a shop's import, pass {option_name('raw', True)}."
+                f"{format_count(self._escaped_cells, 'filled cell')} got a leading quote, because a spreadsheet would "
+                f"read the text as a formula. For a shop's import, pass {option_name('raw', True)}."
             )
         observer.info(
             f"Wrote {format_count(self._written_rows, 'row')} to {file}, of which {self._changed_rows:,} changed"
@@ -364,4 +366,4 @@ class ImportFile:
         for name in finder.names:
             column = find_column(name, columns)
             if column in self._layout.filled_columns.values():
-                raise JobError(f'[fill] cannot write "{column}", since rows are matched by it.')
+                raise JobError(f'[fill] cannot write "{column}", since rows are matched by it. Fill another column.')

@@ -62,7 +62,7 @@ class OutputTable:
                 raise JobError(f"There is no output at {self._output}. Run the job again.")
             manifest = read_manifest(path)
             if manifest is None:
-                raise JobError(f"{self._output} was changed or damaged. Run the job, which writes it anew.")
+                raise JobError(f"{self._output} was changed or damaged. Run the job to write it again.")
             require_decisions_written(self._output, manifest, self._journal_name)
             require_withdrawals_written(ChainedOutput(self._output, path, manifest), lambda: None)
             table = pq.read_table(path, partitioning=None).replace_schema_metadata().drop_columns(STATE_COLUMN)
@@ -79,7 +79,9 @@ class OutputTable:
 
     def _match_rows(self, output: ReadOutput, source: PandasInput) -> list[int]:
         """Return the position of each row's input row, or no positions if the rows are groups."""
-        mismatch = JobError(f"{self._output} has other rows than this run was given. Run it again.")
+        mismatch = JobError(
+            f"{self._output} now holds different rows from those that this run was given. Run the job again."
+        )
         if output.requests_digest != self._requests_digest:
             raise mismatch
         if source.is_grouped:

@@ -54,7 +54,7 @@ class UnappliedDecisionsError(JobError):
 
 def validate_review(file: str) -> None:
     if Path(file).suffix.lower() not in (*SHEET_SUFFIXES, *PAGE_SUFFIXES):
-        raise JobError(f"Cannot tell what to write from the name {file}. End it in .xlsx, .csv or .html.")
+        raise JobError(f"Cannot tell what to write from the name {file}. Use a name that ends in .xlsx, .csv or .html.")
 
 
 def write_review(session: Session, file: str, options: ReviewOptions, config: JobConfig | None = None) -> None:
@@ -172,7 +172,7 @@ def require_no_unapplied_decisions(
             if isinstance(error, NotAReviewSheetError) and not is_review_sheet(path):
                 return
             raise UnappliedDecisionsError(
-                f"{file} may hold an editor's work, and is left alone. {error} Or name another file."
+                f"{file} may hold an editor's work, so it was not overwritten. {error} You can also name another file."
             ) from None
     for session, lines in parts:
         _require_applied(file, session, lines)
@@ -190,6 +190,6 @@ def _require_applied(file: str, session: Session, lines: list[SheetLine]) -> Non
             decision = importer.evaluate_note(line, row) if row else ReviewDecision()
         if decision.kind:
             raise UnappliedDecisionsError(
-                f"{file} holds decisions or notes that are not applied, as on line {line.number}, and is left alone. "
-                "Apply it, or name another file."
+                f"{file} holds decisions or notes that are not applied yet, as on line {line.number}, so it was not "
+                "overwritten. Apply it, or name another file."
             )

@@ -94,7 +94,8 @@ def _require_ids_to_publish(plan: Plan) -> None:
     keys = plan.prepared.config.publishing.publish.keys() & {"fill", "review"}
     if keys and not plan.input_summary.has_ids:
         raise JobError(
-            f"[publish] {min(keys)} needs rows that have ids, so that they can be known again. Set id or group."
+            f"[publish] {min(keys)} needs rows that have ids, to recognise them from one run to the next. Set id "
+            "or group."
         )
 
 
@@ -189,7 +190,10 @@ class Runner:
         if plan.counts.when_error:
             observer.warn(plan.counts.when_error)
         for row_id in plan.counts.edited_ids:
-            observer.warn(f"Row {row_id} has an editor's text, which no run replaces. Reject it to have a new one.")
+            observer.warn(
+                f"Row {row_id} has an editor's text, which no run replaces. To get a new answer, reject the text in a "
+                "review sheet."
+            )
 
     def find_refusal(self, planned: RunPlan) -> str | None:
         """Return the guard's reason to refuse the plan, if it has one, and remember the input that it refused."""

@@ -98,14 +98,17 @@ class Session:
         if not self.output_path.exists():
             raise self.missing_output_error()
         if self.manifest is None or is_modified(self.output_path):
-            raise JobError(f"{self.files.output} was changed or damaged. Run the job, which writes it anew.")
+            raise JobError(f"{self.files.output} was changed or damaged. Run the job to write it again.")
         return self.manifest
 
     def require_output_with_ids(self) -> Manifest:
         """Do what `require_output` does, and also require that the rows have ids."""
         manifest = self.require_output()
         if not manifest.has_ids:
-            raise JobError("The job's rows have no ids, so they cannot be known again. Set id or group, and run it.")
+            raise JobError(
+                "The job's rows have no ids, so they cannot be recognised from one run to the next. Set id or group, "
+                "and run the job."
+            )
         return manifest
 
     def reload_output(self) -> None:
@@ -240,7 +243,8 @@ def open_under_lock(
             restore_journal(journal, output_path, manifest, context.clock.wall())
             if had_journal:
                 context.observer.warn(
-                    f"Another run wrote {files.output} since this journal did. Its answers and spend are taken over."
+                    f"Another run wrote {files.output} with a different journal. Its answers and spend are taken "
+                    "over into this journal."
                 )
             else:
                 context.observer.warn(_lost_journal_warning(journal_path))
@@ -281,12 +285,13 @@ def _read_replaceable_manifest(output_path: Path, files: JobFiles) -> Manifest |
     reject_joined_output(files.output, output_path)
     if not looks_like_output(output_path):
         raise JobError(
-            f"{files.output} exists, and is not an output of bulkgen, so it is left alone. Move it, or set output."
+            f"{files.output} exists, and is not an output of bulkgen, so it was not overwritten. Move it, or set "
+            "output to another file."
         )
     if not has_history(files):
         raise JobError(
-            f"{files.output} is not an output as bulkgen wrote it, and there is no journal to write one from. "
-            "It is left alone: put the original back, or move it away to start afresh."
+            f"{files.output} is not an output as bulkgen wrote it, and there is no journal to rebuild it from. It was "
+            "not overwritten. Put the original back, or move it away to start afresh."
         )
     return None
 

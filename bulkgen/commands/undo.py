@@ -105,7 +105,10 @@ def find_run(journals: Sequence[Journal], number: int | None) -> Run:
         raise JobError("The earlier texts were lost with the journal that had them, so that run cannot be undone.")
     if not any(number in runs_with_answers(journal) for journal in journals):
         subject = f"Run {number} has no" if number else "No run has"
-        raise JobError(f"{subject} answers to withdraw, or is from before bulkgen kept what each replaced.")
+        raise JobError(
+            f"{subject} answers to withdraw. A run from a version of bulkgen that did not record the replaced texts "
+            "cannot be undone."
+        )
     return runs[number]
 
 
@@ -142,7 +145,7 @@ def _choose_run(journals: Sequence[Journal]) -> int:
     sentences = [f"Run {later} put no new answer into the output, so nothing is undone."]
     if _has_open_batch(journals):
         sentences.append(
-            f"A batch is open: `{command_name('cancel')}` ends it, and an undo then withdraws its answers."
+            f"A batch is open. To withdraw its answers, end it with `{command_name('cancel')}` and undo again."
         )
     sentences.append(f"To withdraw the answers of run {number}, pass {option_name('run', number)}.")
     raise JobError(" ".join(sentences))
@@ -260,14 +263,15 @@ def describe_next_step(journals: Sequence[Journal], pending: int, kept: int) -> 
     sentences = []
     if _has_open_batch(journals):
         sentences.append(
-            f"A batch is open, and the next run would publish its answers: `{command_name('cancel')}`, and undo again."
+            "A batch is open, and the next run would publish its answers. To prevent that, use "
+            f"`{command_name('cancel')}` and undo again."
         )
     if pending or kept:
-        sentences.append("Put the earlier job or input back and run, which brings the earlier texts back for free.")
+        sentences.append("To get the earlier texts back for free, restore the earlier job or input and run the job.")
     if pending:
         sentences.append(
             "Otherwise the rows stay pending until their request changes, "
             f"or until you run with {option_name('on_change', 'redo')}."
         )
-    sentences.append("A shop keeps what it has imported, until you fill and import again.")
+    sentences.append("If you have imported the withdrawn texts into a shop, fill and import again to replace them.")
     return " ".join(sentences)

@@ -22,7 +22,7 @@ from bulkgen.records import Json
 from bulkgen.text import make_json_safe
 
 TABLES = ("limits", "steps", *TABLE_PARSERS)
-TOML_HINT = 'Text, times ("2h") and model names need straight quotes, and paths need / for \\.'
+TOML_HINT = 'Put text, times ("2h") and model names in straight quotes, and write / in place of \\ in paths.'
 MAX_JOB_FILE_BYTES = 1 << 20
 
 
@@ -173,7 +173,7 @@ def _parse_steps(tables: object, parse: Callable[[str, Json], Json]) -> dict[str
     for name, table in tables.items():
         check_step_name(name, steps)
         if not isinstance(table, Mapping):
-            raise JobError(f'"{name}" stands directly under [steps]. Put it under a step, such as [steps.describe].')
+            raise JobError(f'"{name}" is directly under [steps]. Put it under a step, such as [steps.describe].')
         with name_step_in_errors(name):
             check_step_keys(table)
             steps[name] = parse(name, dict(table))

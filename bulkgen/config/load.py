@@ -176,16 +176,18 @@ def _check_conflicts(config: JobConfig) -> None:
     reading = config.reading
     if config.cluster.workers and not config.cluster.ray:
         raise JobError(
-            f"workers counts Ray actors. Add {option_name('ray', 'auto')}, "
+            f"workers is the number of Ray actors, and this job does not use Ray. Add {option_name('ray', 'auto')}, "
             f"or use {option_name('concurrency')} for requests in flight."
         )
     if reading.id and reading.group:
         raise JobError("A group's value is its id, so id and group do not go together. Remove id.")
     if reading.samples and "sample" in reading.each:
-        raise JobError('samples makes the column "sample". Give [each] another name.')
+        raise JobError('samples and [each] both make the column "sample". Rename it in [each].')
     if duplicates := config.prompts.data.keys() & reading.dimensions.keys():
         raise JobError(f'"{min(duplicates)}" is both in [data] and in [each]. Rename one of them.')
     # A string is an expression, whose length is known only once a row is read.
     combinations = math.prod(len(values) for values in reading.dimensions.values() if not isinstance(values, str))
     if combinations > MAX_COMBINATIONS:
-        raise JobError(f"[each] and samples make {combinations:,} rows of each row. The limit is {MAX_COMBINATIONS:,}.")
+        raise JobError(
+            f"[each] and samples make {combinations:,} rows from each input row. The limit is {MAX_COMBINATIONS:,}."
+        )

@@ -167,7 +167,10 @@ def _check_dimensions(steps: Mapping[str, JobConfig]) -> None:
             for column in dimensions:
                 source = "[each]" if column in config.reading.each else "samples"
                 if column in steps:
-                    raise JobError(f'{source} makes the column "{column}", which is the name of a step. Rename that.')
+                    raise JobError(
+                        f'{source} makes the column "{column}", which is the name of a step. Rename the column or the '
+                        "step."
+                    )
                 if column in owners:
                     advice = "choose another name" if source == "[each]" else "use each = { variant = [1, 2] }"
                     raise JobError(
@@ -179,8 +182,8 @@ def _check_dimensions(steps: Mapping[str, JobConfig]) -> None:
             row_count *= math.prod(len(values) for values in dimensions.values() if not isinstance(values, str))
             if row_count > MAX_COMBINATIONS:
                 raise JobError(
-                    f"[each] and samples make {row_count:,} rows of each row, with those of the earlier steps. "
-                    f"The limit is {MAX_COMBINATIONS:,}."
+                    f"[each] and samples make {row_count:,} rows from each input row, counting those of the earlier "
+                    f"steps. The limit is {MAX_COMBINATIONS:,}."
                 )
 
 

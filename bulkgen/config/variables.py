@@ -35,7 +35,10 @@ def expand(text: str, setting: str) -> str:
         if match[0] == "$${":
             return "${"
         if name is None:
-            raise JobError(f"In {setting}, write ${{NAME}} or ${{NAME:-default}}, or a plain ${{ as $${{.")
+            raise JobError(
+                f"In {setting}, a variable is not written correctly. Write ${{NAME}} or ${{NAME:-default}}. For a "
+                "literal ${, write $${."
+            )
         if value := os.environ.get(name, "").strip(" "):
             return value
         if match["default"] is not None:

@@ -83,7 +83,10 @@ class ColumnStore:
         if chunk.table is not None:
             self._table_schema = chunk.table.schema
         elif len(self._inferred_types.keys() | chunk.column_names) > MAX_COLUMNS:
-            raise JobError(f"The input has more than {MAX_COLUMNS:,} columns. Put varying keys under one column.")
+            raise JobError(
+                f"The input has more than {MAX_COLUMNS:,} columns. If the rows have different keys, nest those under "
+                "one key."
+            )
         else:
             self._declared_types.update(chunk.arrow_types)
             columns = {name: self._add_column(name, chunk.column(name)) for name in chunk.column_names}

@@ -288,8 +288,8 @@ class LenientParser:
         elif len(record.cells) != self._dialect.header_width:
             return self._reparse_first_line(record)
         raise JobError(
-            f"A quote on line {self.next_line_number} of the input would swallow the rows after it. "
-            'Close it, or write "".'
+            f"A quote on line {self.next_line_number} of the input is not closed, and would swallow the rows after "
+            'it. Close it, or write a literal quote as "".'
         )
 
     def _are_whole_tsv_rows(self, lines: list[str]) -> bool:

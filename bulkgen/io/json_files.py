@@ -244,7 +244,7 @@ class _ArrayParser:
                 raise self._error("a comma is missing" if separator else "the file ends early")
         self._position += 1
         if self._peek():
-            raise self._error("more follows the array's end")
+            raise self._error("there is more text after the end of the array")
 
     def _peek(self) -> str:
         """Skip whitespace, and return the next character without consuming it. Return "" at the end of the file."""

@@ -73,7 +73,7 @@ class Lease:
 
     def acquire(self, check_cancelled: CancelCheck) -> None:
         """Take the lease, first waiting out the term of any earlier one. Raise LockedError if its holder is alive."""
-        locked_error = LockedError(f"Another run holds {self._output_url}. Wait for it to end.")
+        locked_error = LockedError(f"Another run holds the lock on {self._output_url}. Wait for it to end.")
         existing = self._read()
         expires_at = time.monotonic() + (existing.wait_s if existing else MISSING_LEASE_WAIT_S)
         while time.monotonic() < expires_at:
@@ -94,7 +94,10 @@ class Lease:
     def has_lapsed(self) -> bool:
         """Return whether the last renewal is too old to rely on. Raise LockedError if another run has taken over."""
         if self._is_lost:
-            raise LockedError(f"This run lost its lease on {self._output_url}, so it stopped and wrote nothing more.")
+            raise LockedError(
+                f"This run lost its lease on {self._output_url}, so it stopped and wrote nothing more. Check whether "
+                "another run has taken over, and otherwise run again."
+            )
         return time.monotonic() >= self._valid_until
 
     def renew(self) -> None:
@@ -139,7 +142,8 @@ class Lease:
                 written_at=metadata["last_modified"],
             )
         raise JobError(
-            f"{self._output_url}.lease is not a lease of bulkgen, and is left alone. Move it, or set output."
+            f"{self._output_url}.lease is not a lease of bulkgen, so it was not overwritten. Move it, or set "
+            "output to another file."
         )
 
     def _write(self, term_s: float) -> bool:

@@ -62,7 +62,7 @@ class LockFile:
 def hold_lock(path: Path) -> Iterator[LockFile]:
     """Hold the lock of a local file, or raise LockedError."""
     locked = LockedError(
-        f"Another run holds {path}. Wait for it to end; `{command_name('status')}` shows its progress."
+        f"Another run holds the lock on {path}. Wait for it to end; `{command_name('status')}` shows its progress."
     )
     with ExitStack() as stack:
         try:

@@ -284,8 +284,8 @@ def require_usable(output: ChainedOutput) -> None:
     require_decisions_written(output.name, output.manifest)
     if has_misread_answers(output.path, output.manifest):
         raise JobError(
-            f"An older bulkgen left reasoning or filtered replies in the content of {output.name}. "
-            "Run its job first, which corrects them."
+            f"An older bulkgen left reasoning or filtered replies in the content of {output.name}. Run its job first "
+            "to correct them."
         )
 
 

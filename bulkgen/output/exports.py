@@ -74,7 +74,7 @@ def write_xlsx(path: Path, names: list[str], rows: Iterable[Iterable[Any]], advi
         datetime_style = workbook.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"})
         for row, cells in enumerate(rows):
             if row >= MAX_SHEET_ROWS:
-                raise JobError(f"A sheet holds {MAX_SHEET_ROWS - 1:,} rows. {advice}")
+                raise JobError(f"A sheet holds at most {MAX_SHEET_ROWS - 1:,} rows. {advice}")
             for column, value in enumerate(cells):
                 if isinstance(value, bool):
                     sheet.write_boolean(row, column, value)
@@ -108,7 +108,8 @@ def check_cell_length(text: str, heading: str, row: int, advice: str) -> None:
     length = len(text.encode("utf-16-le")) // 2
     if length > MAX_CELL_CHARACTERS:
         raise JobError(
-            f'"{heading}" in row {row} has {length:,} characters, and a cell holds {MAX_CELL_CHARACTERS:,}. {advice}'
+            f'"{heading}" in row {row} has {length:,} characters, but a cell holds at most '
+            f"{MAX_CELL_CHARACTERS:,}. {advice}"
         )
 
 

@@ -159,7 +159,10 @@ class ReviewImporter:
         token = line.token
         verdict = VERDICTS.get(line.decision.lower())
         if line.problem or token is None:
-            return _invalid(line.problem or "Its seen cell is missing or changed, so its row is not known.")
+            return _invalid(
+                line.problem
+                or 'Its cell in the column "seen" is missing or changed, so the line cannot be matched to a row.'
+            )
         if token.output_hash != self.output_hash:
             return _invalid("The line is from a sheet of another output.")
         if line.decision and not verdict:

@@ -104,7 +104,9 @@ def read_sheet(path: Path, answer_cells: AnswerCells, part: SheetPart = WHOLE_SH
         if line.token and not may_be_edited:
             sheet.untouched_cells.update(hash(normalize_cell(cell)) for cell in line.cells)
     if sheet.is_empty and not _search_file(path, SEEN_HEADING):
-        raise NotAReviewSheetError(f"{path} is empty, so it is not the sheet that an editor saved. Ask for it again.")
+        raise NotAReviewSheetError(
+            f"{path} is empty, so it is not the sheet that an editor saved. Ask the editor to send it again."
+        )
     return sheet
 
 

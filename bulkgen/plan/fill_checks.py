@@ -27,13 +27,13 @@ def check_fill(config: JobConfig) -> None:
     matched_by = config.reading.group or config.reading.id
     for (heading, text), names, cell in zip(fill.items(), templates.names, templates.cells, strict=True):
         if matched_by and find_column(heading, [matched_by]):
-            raise JobError(f'[fill] cannot write "{heading}", since rows are matched by it.')
+            raise JobError(f'[fill] cannot write "{heading}", since rows are matched by it. Fill another column.')
         if cell.plain.required_fields:
             schemas = {step: load_answer_schema(config.steps[step].validation.schema) for step in names.steps}
             require_fields([cell.plain], {step: StepColumn(schema) for step, schema in schemas.items()})
         if not (names.dimensions or CONDITION.search(text)) and (name := _find_long_list(config, names.steps)):
             raise JobError(
-                f'[fill] "{heading}" would have a text for each "{name}", and is one column. Put the name in the '
+                f'[fill] "{heading}" is one column, but would have a text for each "{name}". Put the name in the '
                 f'heading, as in "{heading} ({{{{ {name} }}}})", or fill for one value with an if.'
             )
 

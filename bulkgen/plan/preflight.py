@@ -132,7 +132,10 @@ def _provider_warnings(profile: Profile, models: list[str], fields: set[str]) ->
     for model in models:
         if profile.known_models and model not in profile.known_models:
             hint = suggest(model, profile.known_models)
-            yield f'"{model}" is not a model that {profile.name} is known to have, so it may serve another. {hint}'
+            yield (
+                f'"{model}" is not a model that {profile.name} is known to have, so the provider may serve another '
+                f"model. {hint}"
+            )
     if ignored := _ignored_fields(profile, fields):
         yield f"{profile.name} ignores {', '.join(ignored)}."
 
@@ -161,8 +164,8 @@ def _tool_warnings(
             yield f"{model} takes tools only in the Responses API, which bulkgen does not use. Choose another model."
         elif "reasoning_effort" in fields and params.get("reasoning_effort") != "none":
             yield (
-                f'{model} refuses tools unless reasoning_effort is "none", and an effort that is set is not lowered. '
-                "Remove reasoning_effort, or choose another model."
+                f'{model} refuses tools unless reasoning_effort is "none", and bulkgen does not lower an effort that '
+                "you have set. Remove reasoning_effort, or choose another model."
             )
 
 
@@ -170,11 +173,14 @@ def _request_warnings(summary: InputSummary) -> Iterator[str]:
     if summary.asks_choices:
         show = "bulkgen show --json" if uses_flags.get() else "job.show(id).attempts"
         yield (
-            f"With n above 1 every choice is paid for, and all but the first are only in `{show}`. "
-            "Use samples for a row each."
+            f"With n above 1 every choice is paid for, and only the first goes into the output. `{show}` prints the "
+            "others. To get a row for each answer, use samples."
         )
     if summary.has_fixed_prompt and summary.rows > 1:
-        yield "The prompt prints no column, so every row asks the same. A column is written {{ name }}."
+        yield (
+            "The prompt prints no column, so every row sends the same request. To include a column, write {{ name }} "
+            "in the prompt."
+        )
     for name in summary.absent_names:
         yield f"A template prints {name}, and no row has it."
     for name in summary.blank_names:

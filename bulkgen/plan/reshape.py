@@ -192,7 +192,7 @@ class Dimensions:
         lists = [self._fixed_values.get(name) or _add_id_suffixes(self._evaluate(name, row)) for name in self.names]
         count = math.prod(map(len, lists))
         if count > MAX_COMBINATIONS:
-            raise RowError(f"[each] would make {count:,} rows of it, and the limit is {MAX_COMBINATIONS:,}")
+            raise RowError(f"[each] would make {count:,} rows from it, and the limit is {MAX_COMBINATIONS:,}")
         return list(product(*lists))
 
     def _evaluate(self, name: str, row: Json) -> list[Any]:

@@ -184,7 +184,7 @@ def _read_api_key(profile: Profile) -> str | None:
     if not key and not profile.key_optional:
         raise JobError(f"{profile.key_env} is not set. Put your key in it: export {profile.key_env}=…")
     if not (key.isascii() and key.isprintable()):
-        raise JobError(f"{profile.key_env} holds characters that no key has. Copy the key again.")
+        raise JobError(f"{profile.key_env} holds characters that cannot be part of an API key. Copy the key again.")
     return key or None
 
 
@@ -192,7 +192,9 @@ def _expand_header(name: str, template: str) -> str:
     value = expand(template, f"The header {name}")
     if not value.isprintable():
         variables = " or ".join(list_names(template))
-        raise JobError(f"{variables} holds a line break or another character that no header may. Set it again.")
+        raise JobError(
+            f"{variables} holds a line break or another character that is not allowed in a header. Set it again."
+        )
     return value
 
 

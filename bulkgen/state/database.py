@@ -214,4 +214,6 @@ def _translate_errors(location: object) -> Iterator[None]:
 
 
 def _not_a_journal_error(path: Path | None) -> JobError:
-    return JobError(f"{path} is not a bulkgen journal, and is left alone. Move it, or set journal.")
+    return JobError(
+        f"{path} is not a bulkgen journal, so it was not overwritten. Move it, or set journal to another file."
+    )

@@ -81,7 +81,9 @@ class Journal:
     def require_file_present(self) -> None:
         """Raise RunError if the journal's file has been deleted or moved since it was opened."""
         if not self._is_file_present():
-            raise RunError("The journal was deleted or moved during the run, and is written again. Run again to go on.")
+            raise RunError(
+                "The journal was deleted or moved during the run, and is written again. Run again to continue."
+            )
 
     def scalar(self, query: str, *parameters: object) -> Any:
         """Return the first column of the query's first result, or None if there is no result."""

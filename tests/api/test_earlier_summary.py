@@ -14,5 +14,5 @@ def test_a_summary_follows_new_answers_but_not_other_rows(ws):
     job.retry(row=["a"])
     assert first.to_pandas()["content"].to_dict() == {7: "oak #2"}
     ws.open_job(input=pd.DataFrame({"id": ["a"], "prompt": ["elm"]}, index=[8])).run()
-    with pytest.raises(JobError, match="other rows"):
+    with pytest.raises(JobError, match="different rows"):
         first.to_pandas()

@@ -44,7 +44,7 @@ def test_a_run_of_one_of_the_compared_models_reuses_its_answers(ws, provider):
     [
         ([], "only one"),
         (["bad.toml"], "colour"),
-        (["other.toml"], "same ids"),
+        (["other.toml"], "same row ids"),
         (["bad.toml", "--page", "in.jsonl"], ".html"),
     ],
 )

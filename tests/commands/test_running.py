@@ -122,7 +122,7 @@ def test_a_wrong_job_sends_nothing_and_gives_the_way_out(ws, keys, hint):
 def test_a_file_that_bulkgen_did_not_write_is_left_alone(ws, name):
     path = ws.write(name, "precious words, and enough of them to be taken for a header")
     ws.job(prompt_rows(1))
-    assert "left alone" in ws.refusal() and path.read_text().startswith("precious")
+    assert "not overwritten" in ws.refusal() and path.read_text().startswith("precious")
 
 
 def test_an_empty_feed_leaves_the_earlier_output(ws):

@@ -167,7 +167,7 @@ def test_a_model_that_is_not_served_does_not_hold_back_the_other_steps(ws, provi
     [
         ({"prompt": "{{ blurb }} {{ colour }}"}, "colour"),
         (DUTCH | {"model": "Unpriced"}, "needs prices"),
-        (DUTCH | {"ray": "local"}, "a cluster that is running"),
+        (DUTCH | {"ray": "local"}, "a cluster that is already running"),
         (DUTCH | {"provider": "openai", "api_key_env": "ABSENT_KEY"}, "ABSENT_KEY"),
     ],
 )
@@ -201,7 +201,7 @@ def test_the_guard_of_another_step_stops_a_named_step_only_for_a_broken_input(ws
     ws.run()
     write_job(ws, blurb={"prompt": "New {{ name }}"}, dutch={"prompt": "Flemish {{ blurb }}"}, label=LABEL)
     assert requests_by_step(ws.run(step="label")) == [0, 0, 2]
-    assert "Step dutch: It is left as it was" in ws.warnings and ws.column("status") == ["ok", "ok"]
+    assert "Step dutch: This step is left as it was" in ws.warnings and ws.column("status") == ["ok", "ok"]
     write_job(ws, 1, label=LABEL)
     assert ws.refusal(step="label").startswith("Step blurb: ")
 

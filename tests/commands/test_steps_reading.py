@@ -281,7 +281,7 @@ def test_result_tables_line_up_with_a_pandas_input(ws):
     assert list(summary.steps["write"].to_pandas().index) == ["x", "y"]
     assert list(summary.steps["localise"].to_pandas()["content"]) == list(joined["localise"])
     ws.run(input=frame.iloc[::-1])
-    with pytest.raises(JobError, match="other rows"):
+    with pytest.raises(JobError, match="different rows"):
         summary.to_pandas()
 
 

@@ -142,7 +142,11 @@ def test_an_unusable_key_file_is_refused_without_showing_it(ws):
     assert API_KEY not in ws.refusal(api_key_file=API_KEY)
     os.mkfifo(ws.folder / "pipe")
     assert "not a file" in ws.refusal(api_key_file="pipe")
-    for content, cause in [("\n", "empty"), (f"{API_KEY}\nmore", "no key has"), ("a" * 20_000, "too large")]:
+    for content, cause in [
+        ("\n", "empty"),
+        (f"{API_KEY}\nmore", "cannot be part of an API key"),
+        ("a" * 20_000, "too large"),
+    ]:
         ws.write("key", content)
         message = ws.refusal()
         assert cause in message and API_KEY not in message

@@ -78,7 +78,7 @@ def test_a_truncated_file_is_refused(ws, name):
     [
         ('[{"prompt": "a"}, {"prompt": "b"', "item 2"),
         ('[{"prompt": "a"} {"prompt": "b"}]', "a comma is missing"),
-        ('[{"prompt": "a"}] [{"prompt": "b"}]', "more follows"),
+        ('[{"prompt": "a"}] [{"prompt": "b"}]', "more text after"),
         ('[{"prompt": ' + "[" * 100_000, "nested too deeply"),
         ('[{"prompt": "' + "x" * (33 << 20), "32 MB"),
     ],

@@ -324,7 +324,7 @@ def test_each_mistake_in_the_setup_is_named_in_the_error(ws, bucket, monkeypatch
     assert "no-such-bucket" in ws.refusal()
     bucket.store.put("out.parquet", b"precious")
     ws.job(output=bucket.output)
-    assert "left alone" in ws.refusal()
+    assert "not overwritten" in ws.refusal()
     assert bucket.read("out.parquet") == b"precious"
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     assert "AWS_ACCESS_KEY_ID" in ws.refusal()

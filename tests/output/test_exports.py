@@ -96,7 +96,7 @@ def test_an_export_never_replaces_the_input_output_or_journal(ws, target):
 def test_an_exported_parquet_file_is_not_taken_for_an_output(ws):
     ws.job(prompt_rows(1))
     ws.run()
-    assert "left alone" in ws.refusal(output=export_to(ws, "copy.parquet"))
+    assert "not overwritten" in ws.refusal(output=export_to(ws, "copy.parquet"))
 
 
 def test_since_and_until_accept_durations_and_unambiguous_dates():

@@ -143,7 +143,7 @@ def test_breakpoints_at_openai_follow_the_shared_messages_only():
 
 @pytest.mark.parametrize(
     ("model", "effort", "warning"),
-    [("gpt-5.6", "low", "not lowered"), ("gpt-6-astra", None, "Responses API"), ("gpt-5.6", "none", None)],
+    [("gpt-5.6", "low", "does not lower"), ("gpt-6-astra", None, "Responses API"), ("gpt-5.6", "none", None)],
 )
 def test_tools_that_openai_will_refuse_get_a_warning(ws, model, effort, warning):
     params = {"tools": [STOCK]} | ({"reasoning_effort": effort} if effort else {})

@@ -75,7 +75,10 @@ def _read_selected_sheets(sessions: StepSessions, path: Path, file: str) -> dict
     if not sheets:
         if is_review_sheet(path):
             owner = "step" if len(selected) < len(sessions.steps) else "job"
-            raise JobError(f"{file} was made for another output than this {owner}'s. Name the {owner} that it is from.")
+            raise JobError(
+                f"{file} was made for another output than this {owner}'s. Apply it with the {owner} that it was made "
+                "for."
+            )
         # Without a single token, any step's reader can say what is wrong with the file.
         name, session = next(iter(selected.items()))
         sheets = {name: read_sheet(path, _load_cells(session))}

@@ -77,9 +77,9 @@ def _open_step_plan(sessions: StepSessions, name: str, *, render_all: bool, warn
 def _advise(config: JobConfig, needed_steps: list[str]) -> str:
     """Say how to get a few published texts from the steps that the compared one needs."""
     commands = " and ".join(f"`{command_name('run', step=name, limit=SUGGESTED_ROWS)}`" for name in needed_steps)
-    advice = f"Get some with {commands}"
+    advice = f"Get a few texts with {commands}"
     if len(needed_steps) <= list(config.steps).index(needed_steps[-1]):
-        advice += ", after doing the same for any step that is needed before"
+        advice += ", after doing the same for any earlier step that it needs"
     if any(config.steps[name].validation.review == REVIEW_REQUIRED for name in needed_steps):
         advice += ", and have an editor approve the drafts"
     return f"{advice}."

@@ -49,7 +49,7 @@ def write_joined_output(sessions: StepSessions) -> RowCounts:
         if previous is None or not read_verified_checksum(sessions.output_path):
             backup = back_up_modified_output(sessions.output_path, output)
             sessions.context.observer.warn(
-                f"{output} was changed or damaged, and is written anew. It is kept as {backup}."
+                f"{output} was changed or damaged, and is written anew. The earlier file is kept as {backup}."
             )
         elif (previous.name, previous.steps, previous.former_spend) == (Path(output).name, steps, former.totals):
             sessions.storage.touch()

@@ -21,9 +21,9 @@ def check_for_renames(sessions: StepSessions, config: JobConfig) -> str | None:
     for step in former_steps:
         if step.in_batches:
             observer.warn(
-                f"{step.output} is no step's output any more, and has {format_count(step.in_batches, 'request')} in "
-                f"open batches, which the provider will still bill. Put its step back, and use `{command_name('run')}` "
-                f"to collect them or `{command_name('cancel')}` to end them."
+                f"{step.output} no longer belongs to a step, but has {format_count(step.in_batches, 'request')} in "
+                "open batches, which the provider will still bill. Put its step back, and use "
+                f"`{command_name('run')}` to collect them or `{command_name('cancel')}` to end them."
             )
     new_names = [
         name for name, session in sessions.steps.items() if not session.journal.state().last_run.request_template

@@ -249,7 +249,7 @@ class StepsRunner:
         if refusal_stops_job(self._sessions, step.name, sending, planned.fingerprint.input_digest):
             raise GuardError(refusal)
         self._refused.add(step.name)
-        step.session.context.observer.warn(f"It is left as it was, because the guard refuses it. {refusal}")
+        step.session.context.observer.warn(f"This step is left as it was, because the guard refuses it. {refusal}")
 
     def _execute_all(self) -> None:
         if self._command != "cancel":

@@ -38,7 +38,9 @@ class BatchFinder:
             await asyncio.sleep(LISTING_LAG_S)
             await self._search(batch)
         if batch.stage is BatchStage.SUBMITTING and batch.account != self._client.account_hash:
-            raise UnknownBatchError("its create was not answered, and the address or the key has changed since")
+            raise UnknownBatchError(
+                "the provider never confirmed that it was created, and the address or the key has changed since"
+            )
         if batch.candidate_ids:
             batch.status = "unconfirmed"
         self._store.save(batch)

@@ -253,7 +253,9 @@ def delete_batch_files(config: JobConfig, credentials: Credentials, journal: Jou
 
     stop = _run_standalone(_delete, config, credentials, context)
     if stop and stop != stops.SIGNAL:
-        context.observer.warn(f"Batch files could not be deleted yet, so the next run will. {stop.message}")
+        context.observer.warn(
+            f"Batch files could not be deleted at the provider, so the next run will try again. {stop.message}"
+        )
 
 
 def _run_standalone(

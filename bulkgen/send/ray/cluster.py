@@ -24,7 +24,10 @@ def require_ray(address: str) -> None:
     """Raise JobError for the mistakes that can be found without connecting."""
     require_expanded(address)
     if address == "local":
-        raise JobError('ray joins a cluster that is running. Start one with `ray start --head`, and pass "auto".')
+        raise JobError(
+            "The ray setting needs a cluster that is already running. Start one with `ray start --head`, and pass "
+            '"auto".'
+        )
     if find_spec("ray") is None:
         raise JobError(NOT_INSTALLED)
 

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.cells import convert_value
-from bulkgen.prompts.files import TemplateFiles
+from bulkgen.prompts.files import TemplateFiles, select_named_tables
 from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import (
     ESCALATED,
@@ -69,7 +69,7 @@ def prepare_judge(config: JobConfig, tables: dict[str, DataTable], last_run: Las
     files = TemplateFiles(sources, Path(config.files.folder))
     template = Template(CRITERIA_KEY, judge.criteria, convert_value, template_files=files)
     texts = [judge.criteria, *sources.files.values()]
-    used_tables = {name: table for name, table in tables.items() if any(name in text for text in texts)}
+    used_tables = select_named_tables(tables, texts)
     on_change = config.reruns.on_change
     return PreparedJudge(
         judge.criteria,

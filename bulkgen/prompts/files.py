@@ -4,6 +4,7 @@ Their contents are kept in the job's `RequestTemplate`, so a row can be rendered
 """
 
 from collections import deque
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -95,6 +96,11 @@ def find_table_warnings(name: str, path: Path, table: DataTable) -> list[str]:
             f'If the table is on "{notes.unread_sheets[0]}", move that sheet to the front.'
         )
     return warnings
+
+
+def select_named_tables(tables: Mapping[str, DataTable], templates: Sequence[str]) -> dict[str, DataTable]:
+    """Return the tables that any of these templates may read, because it holds their name."""
+    return {name: table for name, table in tables.items() if any(name in text for text in templates)}
 
 
 def _convert_table(table: DataTable) -> list[RowView]:

@@ -15,7 +15,7 @@ from bulkgen.cancellation import CancelCheck
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError
 from bulkgen.io.cells import convert_value
-from bulkgen.prompts.files import TemplateFiles
+from bulkgen.prompts.files import TemplateFiles, select_named_tables
 from bulkgen.prompts.images import ImageLoader
 from bulkgen.prompts.render import RenderContext
 from bulkgen.records import DataTable, Json, RequestTemplate, digest
@@ -226,5 +226,5 @@ def _hash_checks(checks: list[Check], files: dict[str, str], tables: Mapping[str
     sources = [template.source for check in checks for template in check.templates]
     used_files = files if any("{%" in source for source in sources) else {}
     texts = [*sources, *used_files.values()]
-    used_tables = {name: table for name, table in tables.items() if any(name in text for text in texts)}
+    used_tables = select_named_tables(tables, texts)
     return digest((sorted(map(digest, checks)), used_files, used_tables))

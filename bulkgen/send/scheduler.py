@@ -202,7 +202,9 @@ class Scheduler:
         all_done = parts.progress.done >= parts.progress.total
         if stop is None:
             if not all_done and not parts.has_batches:
-                raise RunError("Work on some rows was cancelled, perhaps by a tool or the check. Run again to go on.")
+                raise RunError(
+                    "Work on some rows was cancelled, perhaps by a tool or the check. Run again to continue."
+                )
             return None
         if stop.reason in stops.REASONS_FOR_UNSENT_ROWS and all_done and not BatchStore(parts.journal).open_batches():
             return None
@@ -214,7 +216,7 @@ class Scheduler:
         named = [endpoint for endpoint in parts.routes.endpoints if endpoint.config.name]
         for endpoint in named:
             if endpoint.retired and endpoint.retired != stop:
-                parts.observer.alert(f"Retired for this run. {endpoint.retired.message}")
+                parts.observer.alert(f"This run stopped using an endpoint. {endpoint.retired.message}")
         for endpoint in named:
             if endpoint.health.is_down and not stop:
                 parts.observer.warn(f"{_describe_endpoint(endpoint)} was not answering.")

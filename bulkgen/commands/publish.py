@@ -41,7 +41,6 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.config.variables import require_expanded
 from bulkgen.errors import BulkgenError, JobError, LockedError, RunError
 from bulkgen.io.storage import is_inside, is_remote, is_same_location
-from bulkgen.output.checksum import is_modified
 from bulkgen.plan.prepare import RetrySelection
 from bulkgen.results import EXIT_FAILED_ROWS, ApplyResult, DecisionFile, PublishError, Summary
 from bulkgen.runtime import RunContext, StoppedEarlyError
@@ -196,13 +195,6 @@ def _require_separate_files(config: JobConfig) -> None:
         raise JobError(f"{folder} lies in the input folder, and would be read as input. Choose another place.")
 
 
-def _has_lost_output(session: Session) -> bool:
-    """Return whether an output that the journal knows of has been deleted or changed."""
-    if session.is_output_intact or not session.journal.state().output_versions.current:
-        return False
-    return session.manifest is None or is_modified(session.output_path)
-
-
 def _describe_error(error: BulkgenError | OSError) -> str:
     if isinstance(error, FileExistsError):
         return f"{error.filename} is not a folder."
@@ -283,7 +275,7 @@ class _Publisher:
     def _apply_decisions(self) -> list[DecisionFile]:
         def apply(file: str, position: FolderPosition) -> ApplyResult:
             self._prepare_sessions()
-            if any(map(_has_lost_output, self._job.sessions)):
+            if any(session.has_lost_output for session in self._job.sessions):
                 # Decisions need the output, and the run must not publish a text that an editor has rejected.
                 self._job.write_outputs()
                 self._prepare_sessions()

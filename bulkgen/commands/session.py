@@ -56,6 +56,13 @@ class Session:
         return read_manifest(self.output_path)
 
     @property
+    def has_lost_output(self) -> bool:
+        """Whether the journal has written an output, and that is now missing or damaged."""
+        if self.is_output_intact or not self.journal.state().output_versions.current:
+            return False
+        return self.manifest is None or is_modified(self.output_path)
+
+    @property
     def last_invocation(self) -> Invocation:
         """Return the last `run` as it would have to be typed again, for the files where they are now."""
         current = self.files.invocation

@@ -179,7 +179,7 @@ class StepsRunner:
                 planned = plan_stack.enter_context(step.plan(self._input_path, self._context.check_cancelled))
                 step.runner.check(planned)
                 # Without an earlier step's texts, the plan says nothing about what the run will do.
-                lost_steps = [other.name for other in self._steps[:index] if other.has_lost_output]
+                lost_steps = [other.name for other in self._steps[:index] if other.session.has_lost_output]
                 if set(lost_steps) & set(step.needed_steps):
                     self._unexamined.append(step)
                 else:
@@ -192,7 +192,7 @@ class StepsRunner:
                 raise changed_input_error(files.input)
             if step.retry and planned.plan:
                 retry_counts.append(planned.plan.counts)
-            if will_write or step.name in self._refused or step.has_lost_output:
+            if will_write or step.name in self._refused or step.session.has_lost_output:
                 if step.name not in self._refused:
                     will_write = True
                 plan_stack.close()
@@ -219,12 +219,12 @@ class StepsRunner:
                 return
             if step in self._unexamined:
                 self._unexamined.remove(step)
-            elif not step.has_lost_output:
+            elif not step.session.has_lost_output:
                 continue
             if step.name in self._refused:
                 continue
             with name_step_in_errors(step.name), self._plan_again(step) as planned:
-                if step.has_lost_output and self._unexamined and step.name not in self._refused:
+                if step.session.has_lost_output and self._unexamined and step.name not in self._refused:
                     step.write_without_sending(planned)
 
     @contextmanager

@@ -9,7 +9,6 @@ from bulkgen.cancellation import CancelCheck
 from bulkgen.commands.run import Runner, RunPlan
 from bulkgen.commands.steps.budget import share_budget
 from bulkgen.commands.steps.session import StepSessions
-from bulkgen.output.checksum import is_modified
 from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.prepare import CancelOptions, RetrySelection, prepare_job, with_last_run_flags
 from bulkgen.providers.endpoints import Credentials
@@ -58,14 +57,6 @@ class StepRun:
     @property
     def has_open_batches(self) -> bool:
         return bool(BatchStore(self.session.journal).open_batches())
-
-    @property
-    def has_lost_output(self) -> bool:
-        """Whether the step has written an output, and that is now missing or damaged."""
-        session = self.session
-        if session.is_output_intact or not session.journal.state().output_versions.current:
-            return False
-        return session.manifest is None or is_modified(session.output_path)
 
     @contextmanager
     def plan(self, input_path: Path, check_cancelled: CancelCheck, *, only_collects: bool = False) -> Iterator[RunPlan]:

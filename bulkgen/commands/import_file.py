@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from bulkgen.commands.fill_feedback import require_no_feedback
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
-from bulkgen.io.cells import ErrorCell, convert_cell, format_value
+from bulkgen.io.cells import ErrorCell, format_value, to_comparable_text
 from bulkgen.io.chunks import MAX_COLUMNS, ReadOptions, RowChunk
 from bulkgen.io.columns import find_column
 from bulkgen.io.formats import detect_format, read_chunks
@@ -63,11 +63,6 @@ class Answers(Protocol):
 
     def read(self) -> Iterator[tuple[str, FillAnswer]]:
         """Yield each answer with its base id."""
-
-
-def _to_comparable(value: object) -> str:
-    """Return a cell as text that is the same whether its column is typed or holds text."""
-    return format_value(convert_cell(format_value(value)))
 
 
 class ImportFile:
@@ -326,7 +321,7 @@ class ImportFile:
             base_id = self._find_product(row)
             expected = answered.pop(base_id, {})
             found = self._filled_cells.original_values(base_id, row) if expected else {}
-            if any(_to_comparable(found.get(name)) != _to_comparable(cell) for name, cell in expected.items()):
+            if any(to_comparable_text(found.get(name)) != to_comparable_text(cell) for name, cell in expected.items()):
                 raise JobError(
                     f'Several rows of {self._input_name} have had the id "{shorten(base_id, 60)}", and its text was '
                     "written for another of them. Give each row its own id, and run the job."

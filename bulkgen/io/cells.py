@@ -313,3 +313,8 @@ def _normalize_number(value: float | Decimal) -> int | float | str | None:
     if isinstance(value, Decimal) and Decimal(repr(float(value))) != value:
         return str(value)  # A float would lose digits.
     return float(value)
+
+
+def to_comparable_text(value: object) -> str:
+    """Return a cell as text that is the same whether its column is typed or holds text."""
+    return format_value(convert_cell(format_value(value)))

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from bulkgen.errors import option_name
 from bulkgen.io.arrow import python_rows
-from bulkgen.io.cells import convert_cell, format_value
+from bulkgen.io.cells import to_comparable_text
 from bulkgen.output.checksum import is_modified
 from bulkgen.output.parquet import read_manifest, read_tables
 from bulkgen.plan.estimate import estimate
@@ -161,15 +161,12 @@ def _changed_columns(plan: Plan, last_output: Path) -> list[str]:
             row_id, old_cells = sample[position]
             old = restore_originals(row_id, old_cells)
             new = restore_originals(row_id, new_cells)
-            differences.update(name for name in columns if _normalize_cell(old[name]) != _normalize_cell(new[name]))
+            differences.update(
+                name for name in columns if to_comparable_text(old[name]) != to_comparable_text(new[name])
+            )
     return [f'"{name}"' for name, count in differences.most_common(3) if count * 4 >= len(sample)]
 
 
 def _iter_rows(tables: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     for table in tables:
         yield from python_rows(table)
-
-
-def _normalize_cell(value: object) -> str:
-    """Return a cell as text that is the same whether its column is typed or holds text."""
-    return format_value(convert_cell(format_value(value)))

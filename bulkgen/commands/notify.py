@@ -12,8 +12,7 @@ from bulkgen.commands.webhooks import post_to_webhook
 from bulkgen.config.load import is_job_file
 from bulkgen.config.notify import ON_FAILURE, ON_SUCCESS, expand_webhook_url
 from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError, OldInputError
-from bulkgen.io.sources import is_rereadable
-from bulkgen.io.storage import is_remote
+from bulkgen.io.sources import is_local_path
 from bulkgen.records import Json
 from bulkgen.results import EXIT_FAILED_ROWS, STATUSES, PublishError, Summary
 from bulkgen.runtime import RunContext
@@ -147,7 +146,7 @@ def _describe_ending(summary: Summary) -> tuple[str, str]:
 
 def name_job(target: str) -> str:
     """Name the job by its file, without any character that a chat tool reads as a mention, a link or markup."""
-    if is_remote(target) or not is_rereadable(target):
+    if not is_local_path(target):
         return "The bulkgen job"
     # Dots go too, because a name such as shop.com would become a link. No domain ends in .toml.
     stem = re.sub(r"[^\w -]+|(?<![^\W_])_+", "-", PurePath(target).stem[:MAX_NAME_LENGTH])

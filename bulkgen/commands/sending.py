@@ -13,7 +13,7 @@ from bulkgen.config.settings import JobConfig
 from bulkgen.config.variables import list_names
 from bulkgen.errors import JobError
 from bulkgen.io.formats import detect_format
-from bulkgen.io.sources import is_rereadable
+from bulkgen.io.sources import is_local_path
 from bulkgen.io.storage import get_storage, is_remote
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials, find_proxy, load_credentials
@@ -60,7 +60,7 @@ def load_job_credentials(config: JobConfig) -> list[Credentials]:
 def require_readable_input(config: JobConfig) -> None:
     """Raise JobError if the input is local, and is missing or of no known format, or if a variable is missing."""
     require_variables_to_plan(config)
-    if is_rereadable(config.files.input) and not is_remote(config.files.input):
+    if is_local_path(config.files.input):
         detect_format(Path(config.files.input))
 
 

@@ -12,8 +12,7 @@ from typing import Any
 
 from bulkgen.config.secrets import SECRET_HEADER
 from bulkgen.config.settings import ROUTE_TABLES
-from bulkgen.io.sources import IN_MEMORY_NAME, is_rereadable
-from bulkgen.io.storage import is_remote
+from bulkgen.io.sources import IN_MEMORY_NAME, is_local_path, is_rereadable
 from bulkgen.records import Invocation
 
 ONE_RUN_OPTIONS = ("limit", "on_change")
@@ -96,7 +95,7 @@ def shell_command(invocation: Invocation, subcommand: str, *extra_flags: str, cw
     target = invocation.target
     prefix = []
     if invocation.folder and invocation.folder != cwd:
-        if has_path_flags(invocation) or is_remote(target) or not is_rereadable(target):
+        if has_path_flags(invocation) or not is_local_path(target):
             prefix = ["cd", shlex.quote(invocation.folder), "&&"]
         else:
             target = str(Path(invocation.folder, target))

@@ -8,7 +8,7 @@ from bulkgen.config.invocation import PATH_FLAGS, needs_python, read_flag, witho
 from bulkgen.config.load import is_job_file, load_paths
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
-from bulkgen.io.sources import is_rereadable
+from bulkgen.io.sources import is_local_path
 from bulkgen.io.storage import is_remote, is_same_location
 from bulkgen.records import Invocation
 
@@ -95,7 +95,7 @@ def _move_paths(invocation: Invocation, old_root: Path, new_root: Path) -> Invoc
     moved = invocation._replace(folder=str(move(Path(invocation.folder))))
 
     def rename(name: str) -> str:
-        if is_remote(name) or not is_rereadable(name):
+        if not is_local_path(name):
             return name
         path = move(_locate(invocation, name))
         return name if path == _locate(moved, name) else str(path)

@@ -51,6 +51,11 @@ def is_rereadable(name: str) -> bool:
     return name != IN_MEMORY_NAME and not _is_pipe(name)
 
 
+def is_local_path(name: str) -> bool:
+    """Return whether a name is a path on this machine that can be read again, and not a URL, a pipe or rows."""
+    return is_rereadable(name) and not is_remote(name)
+
+
 def _is_pipe(name: str) -> bool:
     return name in (STDIN, "/dev/stdin") or Path(name).is_fifo()
 

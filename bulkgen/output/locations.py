@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 
 from bulkgen.config.documents import default_journal_path
-from bulkgen.io.sources import is_rereadable
+from bulkgen.io.sources import is_local_path
 from bulkgen.io.storage import is_remote
 from bulkgen.records import Manifest
 
 
 def resolve_against_output(output: str, name: str) -> str:
     """Resolve a path from an output's manifest, which is relative to the output's folder."""
-    if is_remote(name) or is_remote(output) or not is_rereadable(name):
+    if is_remote(output) or not is_local_path(name):
         return name
     return str(Path(output).parent / name)
 

@@ -16,7 +16,7 @@ from msgspec import structs
 from bulkgen.cancellation import CancelCheck
 from bulkgen.errors import RunError
 from bulkgen.io.permissions import read_permissions
-from bulkgen.io.sources import is_rereadable
+from bulkgen.io.sources import is_local_path
 from bulkgen.io.storage import Storage, file_digest, get_storage, is_remote
 from bulkgen.output.checksum import PLACEHOLDER_METADATA, read_verified_checksum, write_checksum
 from bulkgen.output.parquet import write_parquet
@@ -184,7 +184,7 @@ def _select_request_templates(journal: Journal, last_run: LastRun) -> dict[str, 
 
 def relative_to_output(location: str, output: str) -> str:
     """Return a local file's path relative to the output's folder. Any other location is returned unchanged."""
-    if is_remote(location) or is_remote(output) or not is_rereadable(location):
+    if is_remote(output) or not is_local_path(location):
         return location
     try:
         return os.path.relpath(location, Path(output).parent)

@@ -34,8 +34,7 @@ from bulkgen.commands.steps.session import StepSessions
 from bulkgen.config.steps import name_step
 from bulkgen.errors import JobError, command_name
 from bulkgen.io.columns import make_unique_names
-from bulkgen.io.sources import fetch_input, is_rereadable
-from bulkgen.io.storage import is_remote
+from bulkgen.io.sources import fetch_input, is_local_path
 from bulkgen.output.joined_results import STATUS_PRECEDENCE
 from bulkgen.output.step_texts import StepColumn
 from bulkgen.plan.estimate import estimate
@@ -67,7 +66,7 @@ def preview_steps(sessions: StepSessions, credentials: CredentialsByStep, count:
     with ExitStack() as stack:
         input_path = stack.enter_context(fetch_input(files.input, files.rows, check_cancelled))
         # Any other input has been copied already.
-        if is_rereadable(files.input) and not is_remote(files.input):
+        if is_local_path(files.input):
             copy = copy_input(files.input, input_path, digest_input(input_path), check_cancelled)
             input_path = stack.enter_context(copy)
         return StepsPreview(sessions, credentials, input_path, stack.enter_context(open_temporary())).run(count)

@@ -29,8 +29,7 @@ from bulkgen.commands.steps.update import update_later_steps
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError
-from bulkgen.io.sources import fetch_input, is_rereadable
-from bulkgen.io.storage import is_remote
+from bulkgen.io.sources import fetch_input, is_local_path
 from bulkgen.output.parquet import read_joined_manifest
 from bulkgen.plan.input_age import require_recent_input
 from bulkgen.plan.planner import PlanCounts
@@ -205,7 +204,7 @@ class StepsRunner:
             require_clusters(self._sessions, sending)
 
         # Any other input has been copied already.
-        is_local = is_rereadable(files.input) and not is_remote(files.input)
+        is_local = is_local_path(files.input)
         if keep_input:
             self._input_path = keep_input(self._input_path, input_digests.pop())
         elif is_local and len(self._kept_plans) + len(self._refused) < len(self._steps):

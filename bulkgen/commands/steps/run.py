@@ -9,6 +9,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from bulkgen.commands.files import has_job_files
@@ -82,6 +83,28 @@ def run_steps(
         if not isinstance(error, LockedError):
             runner.clean_up(error)
         raise
+
+
+@dataclass
+class _Findings:
+    """What the first plans of the steps have shown so far."""
+
+    input_digests: set[str] = field(default_factory=set)
+    retry_counts: list[PlanCounts] = field(default_factory=list)
+    # These steps may get new texts in this run.
+    sending: list[str] = field(default_factory=list)
+    # Whether a step will write its output, so that the steps after it have to be planned again.
+    will_write: bool = False
+
+    def add(self, step: StepRun, planned: RunPlan, *, needs_lost_output: bool) -> None:
+        self.input_digests.add(planned.fingerprint.input_digest)
+        counts = planned.plan.counts if planned.plan else None
+        has_rows = counts is not None and (counts.to_send or counts.in_batches)
+        needs_new_texts = needs_lost_output or any(name in self.sending for name in step.needed_steps)
+        if step.credentials and (has_rows or needs_new_texts):
+            self.sending.append(step.name)
+        if step.retry and counts is not None:
+            self.retry_counts.append(counts)
 
 
 class StepsRunner:
@@ -165,50 +188,52 @@ class StepsRunner:
         self._input_path = stack.enter_context(fetch_input(files.input, files.rows, check_interrupted))
         if self._command == "run":
             require_recent_input(files, self._input_path, self._context)
-        input_digests = set()
-        retry_counts: list[PlanCounts] = []
-        will_write = False
-        # These steps may get new texts in this run.
-        sending: list[str] = []
-        for index, step in enumerate(self._steps):
-            if self._retry and step.credentials:
-                step.retry = select_for_step(self._retry, step, self._steps, with_mended_rows=False)
-            plan_stack = stack.enter_context(ExitStack())
-            with name_step_in_errors(step.name):
-                planned = plan_stack.enter_context(step.plan(self._input_path, self._context.check_cancelled))
-                step.runner.check(planned)
-                # Without an earlier step's texts, the plan says nothing about what the run will do.
-                lost_steps = [other.name for other in self._steps[:index] if other.session.has_lost_output]
-                if set(lost_steps) & set(step.needed_steps):
-                    self._unexamined.append(step)
-                else:
-                    self._apply_guard(step, planned)
-            has_rows = planned.plan and (planned.plan.counts.to_send or planned.plan.counts.in_batches)
-            if step.credentials and (has_rows or {*sending, *lost_steps} & set(step.needed_steps)):
-                sending.append(step.name)
-            input_digests.add(planned.fingerprint.input_digest)
-            if len(input_digests) > 1:
-                raise changed_input_error(files.input)
-            if step.retry and planned.plan:
-                retry_counts.append(planned.plan.counts)
-            if will_write or step.name in self._refused or step.session.has_lost_output:
-                if step.name not in self._refused:
-                    will_write = True
-                plan_stack.close()
-            else:
-                self._kept_plans[step.name] = (planned, plan_stack)
-                will_write = not planned.is_up_to_date
-        if self._retry:
-            check_retry(self._retry, retry_counts, files.input, self._context.observer)
-        if self._command != "cancel":
-            require_clusters(self._sessions, sending)
 
-        # Any other input has been copied already.
-        is_local = is_local_path(files.input)
+        findings = _Findings()
+        for step in self._steps:
+            self._examine(step, findings, stack.enter_context(ExitStack()))
+        if self._retry:
+            check_retry(self._retry, findings.retry_counts, files.input, self._context.observer)
+        if self._command != "cancel":
+            require_clusters(self._sessions, findings.sending)
+        self._fix_input(findings.input_digests.pop(), stack, keep_input)
+
+    def _examine(self, step: StepRun, findings: _Findings, plan_stack: ExitStack) -> None:
+        """Plan one step and apply the guard. `plan_stack` keeps the plan open if it will still hold in its turn."""
+        if self._retry and step.credentials:
+            step.retry = select_for_step(self._retry, step, self._steps, with_mended_rows=False)
+        with name_step_in_errors(step.name):
+            planned = plan_stack.enter_context(step.plan(self._input_path, self._context.check_cancelled))
+            step.runner.check(planned)
+            # Without an earlier step's texts, the plan says nothing about what the run will do.
+            earlier_steps = self._steps[: self._steps.index(step)]
+            needs_lost_output = any(
+                other.name in step.needed_steps and other.session.has_lost_output for other in earlier_steps
+            )
+            if needs_lost_output:
+                self._unexamined.append(step)
+            else:
+                self._apply_guard(step, planned)
+
+        findings.add(step, planned, needs_lost_output=needs_lost_output)
+        if len(findings.input_digests) > 1:
+            raise changed_input_error(self._config.files.input)
+        if step.name in self._refused:
+            plan_stack.close()
+        elif findings.will_write or step.session.has_lost_output:
+            findings.will_write = True
+            plan_stack.close()
+        else:
+            self._kept_plans[step.name] = (planned, plan_stack)
+            findings.will_write = not planned.is_up_to_date
+
+    def _fix_input(self, input_digest: str, stack: ExitStack, keep_input: KeepInput | None) -> None:
+        """Copy a local input that will be read again. Any other input has been copied already."""
+        name = self._config.files.input
         if keep_input:
-            self._input_path = keep_input(self._input_path, input_digests.pop())
-        elif is_local and len(self._kept_plans) + len(self._refused) < len(self._steps):
-            copy = copy_input(files.input, self._input_path, input_digests.pop(), check_interrupted)
+            self._input_path = keep_input(self._input_path, input_digest)
+        elif is_local_path(name) and len(self._kept_plans) + len(self._refused) < len(self._steps):
+            copy = copy_input(name, self._input_path, input_digest, self._context.interrupts.raise_if_interrupted)
             self._input_path = stack.enter_context(copy)
 
     def _restore_lost_outputs(self) -> None:

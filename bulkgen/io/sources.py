@@ -53,7 +53,7 @@ def is_rereadable(name: str) -> bool:
 
 def is_local_path(name: str) -> bool:
     """Return whether a name is a path on this machine that can be read again, and not a URL, a pipe or rows."""
-    return is_rereadable(name) and not is_remote(name)
+    return not is_remote(name) and is_rereadable(name)
 
 
 def _is_pipe(name: str) -> bool:

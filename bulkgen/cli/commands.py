@@ -18,6 +18,14 @@ from bulkgen.results import STATUSES, PublishError, Summary
 ROW_COUNT = click.IntRange(1, 1000)
 
 
+class JsonlFormat(click.Choice[str]):
+    """The choices of `export --format`, which is easily mistaken for the type of the file."""
+
+    def get_invalid_choice_message(self, value: Any, ctx: click.Context | None) -> str:
+        advice = "To choose the type of file, end its name in .csv, .xlsx, .jsonl or .parquet. The name - prints JSONL."
+        return f"{super().get_invalid_choice_message(value, ctx)} {advice}"
+
+
 @click.command(epilog=format_examples("bulkgen init products.csv > job.toml"))
 @click.argument("source", metavar="INPUT", type=click.Path())
 @options.setting_flag("encoding")
@@ -233,7 +241,7 @@ def report(console: Console, /, where: str, file: str | None, step: str | None) 
 @click.option("--attempts", is_flag=True, help="Export the ledger, which has a row for each attempt.")
 @click.option(
     "--format",
-    type=click.Choice(("openai-batch", "messages")),
+    type=JsonlFormat(("openai-batch", "messages")),
     help="Write JSONL as OpenAI batch results or as chat messages.",
 )
 @options.raw

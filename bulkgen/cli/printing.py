@@ -38,7 +38,7 @@ MAX_LISTED_ITEMS = 10
 MAX_REQUEST_LENGTH = 4000
 # A smaller saving from `dedupe` is not worth mentioning.
 MIN_REPEATS_FRACTION = 0.05
-# In a shorter run, what held it back says nothing about the job.
+# In a shorter run, the concurrency and what held it back say nothing about the job.
 MIN_SECONDS_FOR_BOTTLENECK = 3
 # These values of `held_by` are too short to be understood in a sentence.
 BOTTLENECK_NAMES = {
@@ -408,7 +408,7 @@ def _format_estimate(estimate: PlanResult | Projection) -> str:
     if estimate.cost_usd is not None:
         parts.append(format_usd(estimate.cost_usd))
     if estimate.seconds is not None:
-        parts.append(format_seconds(estimate.seconds))
+        parts.append(format_seconds(estimate.seconds) if estimate.seconds >= 1 else "under 1 s")
     return ", ".join(parts)
 
 
@@ -455,15 +455,16 @@ def _format_usage(overview: Overview, seconds: float | None) -> str:
 def _format_rate_limits(summary: Summary) -> str:
     """Describe the provider's limits that the run found, and what held the run back."""
     limits = summary.pace
+    is_long = (summary.seconds or 0) > MIN_SECONDS_FOR_BOTTLENECK
     parts = []
     if isinstance(rate := limits.get("per_second"), float):
         parts.append(f"the provider allows about {format_rate(rate)}")
     if limits.get("cap"):
         parts.append(f"the provider allows about {limits['cap']} requests at once")
-    elif in_flight := limits.get("in_flight"):
+    elif is_long and (in_flight := limits.get("in_flight")):
         parts.append(f"up to {format_count(int(in_flight), 'request')} at once")
     bottleneck = limits.get("held_by")
-    if bottleneck and bottleneck != "ramping up" and (summary.seconds or 0) > MIN_SECONDS_FOR_BOTTLENECK:
+    if bottleneck and bottleneck != "ramping up" and is_long:
         parts.append(f"held back mostly by {BOTTLENECK_NAMES.get(str(bottleneck), bottleneck)}")
     return "; ".join(parts)
 

@@ -43,4 +43,5 @@ def describe_old_input(files: FileConfig, path: Path, context: RunContext) -> st
 
 
 def _format_age(seconds: float) -> str:
-    return f"{seconds / DAY_S:,.1f} days" if seconds >= 2 * DAY_S else format_seconds(seconds)
+    text = f"{seconds / DAY_S:,.1f} days" if seconds >= 2 * DAY_S else format_seconds(seconds)
+    return text.replace(".0 ", " ")

@@ -26,7 +26,7 @@ def test_an_unchanged_input_is_refused_once_it_is_too_old(ws, webhook, keys):
     ws.run()
     set_age(ws, "in.jsonl", 3)
     message = ws.refusal(notify=webhook.table)
-    assert "in.jsonl was last modified 3.0 days ago, and max_input_age allows 2.0 days" in message
+    assert "in.jsonl was last modified 3 days ago, and max_input_age allows 2 days" in message
     assert "too old" in webhook.take("on_failure")["text"]
     assert ws.status().last_run.exit_code == 2 and ws.plan().guard == message
     assert ws.retry(ids=["P0"]).requests and ws.run(max_input_age="4d").ok == 2
@@ -50,7 +50,7 @@ def test_an_object_is_as_old_as_its_upload(ws, bucket, key):
     ws.job(input=bucket.url(key), limits=LIMITS)
     assert ws.run().ok == 1
     later = REAL_TIME._replace(wall=lambda: time.time() + 3 * 86_400)
-    with pytest.raises(JobError, match=r"s3://.* was last modified 3.0 days ago"):
+    with pytest.raises(JobError, match=r"s3://.* was last modified 3 days ago"):
         WorkspaceJob(ws, "job.toml", {}, later).run()
 
 

@@ -28,6 +28,7 @@ from bulkgen.providers.profiles import PROFILES
 
 CODE_BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.S | re.M)
 TIME = re.compile(r"\d{4}-\d\d(-\d\d)?([ T][\d:]+)?|\b\d[\d,.]* (ms|s|min|h|days)\b")
+IS_UPDATING = bool(os.environ.get("UPDATE_GUIDES"))
 END_OF_BLOCK = "--- end of block ---\n"
 
 # This is the real command, except that OpenAI is at the mock's address and no other provider exists.
@@ -116,11 +117,11 @@ class Reader:
         for block in blocks:
             if block[1] in outputs:
                 printed = next(outputs[block[1]]).replace(str(self.home), "/home/you")
-            elif block[1] == "text" and without_times(block[2]) != without_times(printed):
+            elif block[1] == "text" and (IS_UPDATING or without_times(block[2]) != without_times(printed)):
                 updated += source[position : block.start(2)] + re.sub(r" +$", "", printed, flags=re.M)
                 position = block.end(2)
         updated += source[position:]
-        if os.environ.get("UPDATE_GUIDES"):
+        if IS_UPDATING:
             page.write_text(updated)
         else:
             assert source == updated, "If the new output is right, run this test with UPDATE_GUIDES=1."

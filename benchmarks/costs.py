@@ -2,9 +2,11 @@
 
 import json
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
-from harness import BULKGEN, bulkgen_command, measure, start_server
+from harness import BULKGEN, bulkgen_command, measure, scale_rows, start_server
+from tables import Bill, PackBill, Speed, compare_speeds
 
 PRODUCTS = 500
 SIZES_PER_PRODUCT = 4
@@ -28,10 +30,11 @@ prompt = "Describe {{{{ name }}}}. It likes sun, flowers in June and needs littl
 """ + "".join(f"{name} = {price}\n" for name, price in PRICES.values())
 
 
-def costs() -> None:
+def costs(size: float) -> Iterator[Bill]:
     """Compare a mock provider's bill for one catalogue with the cost that bulkgen reports."""
     Path("job.toml").write_text(JOB)
-    rows = (f"{n}-{size},Plant {n}\n" for n in range(PRODUCTS) for size in range(SIZES_PER_PRODUCT))
+    products = range(scale_rows(PRODUCTS, size))
+    rows = (f"{n}-{variant},Plant {n}\n" for n in products for variant in range(SIZES_PER_PRODUCT))
     Path("feed.csv").write_text("id,name\n" + "".join(rows))
     flag_sets = [[], *([flag] for flag in SAVING_FLAGS), SAVING_FLAGS]
     for number, flags in enumerate(flag_sets):
@@ -39,28 +42,27 @@ def costs() -> None:
             command = [BULKGEN, "run", "job.toml", "--base-url", f"{url}/v1", "-o", f"{number}.parquet", "--json"]
             result = subprocess.run([*command, *flags], capture_output=True, check=True)
         reported = json.loads(result.stdout)["cost_usd"]
-        print(f"  {' '.join(flags) or 'live'}: billed ${_compute_bill(billed_tokens):.4f}, reported ${reported:.4f}")
+        yield Bill(" ".join(flags) or "None", f"${_compute_bill(billed_tokens):.2f}", f"${reported:.2f}")
 
 
-def pack() -> None:
+def pack(size: float) -> Iterator[PackBill | Speed]:
     """Label short rows at several pack sizes, and then time a packed job under a limit on requests."""
     flags = ["--system", "Say if the review is kind. " * 89, "--prompt", "{{ review }}", "--json"]
-    source = _write_reviews(2_000)
-    for size in (1, 5, 25, 100):
+    source = _write_reviews(scale_rows(2_000, size))
+    for pack_size in ("1", "5", "25", "100"):
         with start_server("--labels") as (url, _):
-            command = bulkgen_command(url, source, *flags, "--pack", str(size), "-o", f"{size}.parquet")
+            command = bulkgen_command(url, source, *flags, "--pack", pack_size, "-o", f"{pack_size}.parquet")
             summary = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
         tokens_in = summary["prompt_tokens"]
         tokens_out = summary["completion_tokens"]
         cost = _compute_bill({"live": {"input_tokens": tokens_in, "output_tokens": tokens_out}})
-        print(f"  pack = {size}: {summary['requests']:,} requests, {tokens_in:,} in, {tokens_out:,} out, ${cost:.2f}")
+        yield PackBill(pack_size, f"{summary['requests']:,}", f"{tokens_in:,}", f"{tokens_out:,}", f"${cost:.2f}")
 
-    rows = 40_000
+    rows = scale_rows(40_000, size)
     rate = 40
     with start_server("--labels", "--rates", rate, "--latency", 0.3) as (url, _):
         result = measure(bulkgen_command(url, _write_reviews(rows), *flags, "--pack", 25))
-    speed = f"{rows / result.seconds:,.0f} rows a second"
-    print(f"  pack = 25, at {rate} requests a second: {speed}, {result.megabytes:.0f} MB")
+    yield compare_speeds("pack", "`pack = 25`", rows / result.seconds, "The limit without packing", rate)
 
 
 def _write_reviews(rows: int) -> Path:

@@ -64,6 +64,10 @@ def measure_together(commands: list[list], core: int | None = None) -> list[Meas
     return measurements
 
 
+def scale_rows(rows: int, size: float) -> int:
+    return max(1, round(rows * size))
+
+
 def write_prompts(rows: int) -> Path:
     """Write a JSONL file of prompts into a new folder, and return its path."""
     path = Path(tempfile.mkdtemp(dir=Path.cwd()), "in.jsonl")

@@ -1,12 +1,12 @@
 """The benchmarks of the rate limiter, for a job that sets no limits."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import fmean, median
 
-from harness import ROOT, bulkgen_command, measure, start_server, write_prompts
+from harness import bulkgen_command, measure, start_server, write_prompts
 from tables import Pacing
 
+CHART = "pacing.png"
 # The server allows each of these numbers of requests a second in turn.
 RATES = [100, 40, 160]
 SIMULATED_LIMITS = {
@@ -19,14 +19,14 @@ SIMULATED_LIMITS = {
 
 
 def pacing(size: float) -> Iterator[Pacing]:
-    """Run a job against a hidden rate limit that changes. At full size, also draw docs/pacing.png."""
+    """Run a job against a hidden rate limit that changes, and draw a chart of it."""
     step_s = max(1, round(20 * size))
     limits = [rate for rate in RATES for _ in range(step_s)]
     with start_server("--rates", *RATES, "--step", step_s, "--latency", 0.3) as (url, counts):
         measure(bulkgen_command(url, write_prompts(sum(limits))))
     accepted = [counts["accepted"].get(str(second), 0) for second in range(len(limits))]
     refused = [counts["refused"].get(str(second), 0) for second in range(len(limits))]
-    _draw_chart(limits, accepted, refused, ROOT / "docs/pacing.png" if size == 1 else Path("pacing.png"))
+    _draw_chart(limits, accepted, refused)
     share_used = sum(accepted) / sum(limits)
     yield Pacing("`pacing`", "Changing rate", f"{share_used:.2f}", "", "", f"{sum(refused) / sum(accepted):.3f}", "")
 
@@ -44,7 +44,7 @@ def simulated(size: float) -> Iterator[Pacing]:
         yield Pacing("`simulated`", name, *share_cells, f"{fmean(throttles):.3f}", f"{max(throttles):.2f}")
 
 
-def _draw_chart(limits: list[int], accepted: list[int], refused: list[int], path: Path) -> None:
+def _draw_chart(limits: list[int], accepted: list[int], refused: list[int]) -> None:
     """Draw the requests of each second."""
     import matplotlib.pyplot as plt
 
@@ -56,4 +56,4 @@ def _draw_chart(limits: list[int], accepted: list[int], refused: list[int], path
     axes.set(xlabel="seconds", ylabel="requests a second", xlim=(0, len(limits)))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper center")
-    figure.savefig(path, dpi=110)
+    figure.savefig(CHART, dpi=110)

@@ -6,18 +6,21 @@ It needs Linux, two cores and an otherwise idle machine.
 import argparse
 import compileall
 import os
+import shutil
 import sys
 import tempfile
 import time
 from contextlib import chdir
+from pathlib import Path
 
 from costs import costs, pack
 from harness import ROOT
-from rate_limits import pacing, simulated
+from rate_limits import CHART, pacing, simulated
 from speed import checks, overhead, peer, ray
-from tables import Row, format_tables
+from tables import Row, format_tables, replace_rows
 from usage import batches, inputs, nightly, scale, startup, steps
 
+PAGE = ROOT / "docs/performance.md"
 # A benchmark is selected by its function's name. Those that report memory come before those that load libraries into
 # this process, because Linux counts a parent's memory in the peak of a new process.
 BENCHMARKS = {
@@ -35,7 +38,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default")
     parser.add_argument("--size", type=float, default=1, help="a factor for each job's size, such as 0.01 for a trial")
+    parser.add_argument("--write", action="store_true", help="also put the results into docs/performance.md")
     options = parser.parse_args()
+    if options.write and options.size != 1:
+        parser.error("--write needs the full size")
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no benchmark is named {unknown.pop()}")
     os.environ |= {"no_proxy": "127.0.0.1", "OPENAI_API_KEY": "none", "ANTHROPIC_API_KEY": "none"}
@@ -48,7 +54,12 @@ def main() -> None:
             if name in options.names or not options.names:
                 started_at = time.monotonic()
                 with tempfile.TemporaryDirectory() as folder, chdir(folder):
-                    rows += benchmark(options.size)
+                    results = list(benchmark(options.size))
+                    if options.write and Path(CHART).exists():
+                        shutil.copyfile(CHART, PAGE.with_name(CHART))
+                rows += results
+                if options.write:
+                    PAGE.write_text(replace_rows(PAGE.read_text(), name, results))
                 print(f"{name} took {time.monotonic() - started_at:.0f} s", file=sys.stderr)
     finally:
         print(f"\n{format_tables(rows)}")

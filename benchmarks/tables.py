@@ -1,5 +1,6 @@
 """The tables of results. A benchmark yields rows of these types, and their field names become the headings."""
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -66,3 +67,9 @@ def format_tables(rows: list[Row]) -> str:
             headings = [name.replace("_", " ").capitalize() for name in row_type._fields]
             tables.append("\n".join([format_row(headings), "|---" * len(headings) + "|", *lines]))
     return "\n\n".join(tables)
+
+
+def replace_rows(page: str, benchmark: str, rows: list[Row]) -> str:
+    """Return a Markdown page with these rows in place of the benchmark's earlier ones. Bills are left out."""
+    lines = "".join(f"{format_row(row)}\n" for row in rows if not isinstance(row, Bill | PackBill))
+    return re.sub(rf"(?m)(^\| `{benchmark}` \|.*\n)+", lambda _: lines, page)

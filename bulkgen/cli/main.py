@@ -12,5 +12,7 @@ def main() -> None:
     gc.set_threshold(100_000, 20, 100)
     from bulkgen.cli.process import run_and_exit
 
+    # What has been imported stays for good, so no collection needs to visit it.
+    gc.freeze()
     signal.signal(signal.SIGINT, previous_handler)
     run_and_exit()

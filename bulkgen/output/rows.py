@@ -57,14 +57,14 @@ class OutputRow(Struct, kw_only=True, gc=False):
     request_id: str | None
     completion_id: str | None
     billing_source: str | None
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    total_tokens: int | None
-    cached_tokens: int | None
-    reasoning_tokens: int | None
-    cost_usd: float | None
-    usage_estimated: bool
-    attempts: int
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost_usd: float | None = None
+    usage_estimated: bool = False
+    attempts: int = 0
     latency_ms: int | None
     changed_at: int | None
     bulkgen_state: bytes = b""
@@ -75,6 +75,24 @@ class OutputRow(Struct, kw_only=True, gc=False):
     endpoint: str | None = None
     token_logprobs: str | None = None
     judge_reason: str | None = None
+
+    def set_usage(self, attempts: list[Attempt], last: Attempt) -> None:
+        """Fill in the columns that add up the row's attempts."""
+        # This is the usual case, and it needs no sums.
+        if len(attempts) == 1 and attempts[0] is last and last.was_sent:
+            usage = last.usage
+            self.usage_estimated = last.usage_estimated
+            self.attempts = 1
+        else:
+            usage = total_usage(attempts)
+            self.usage_estimated = any(attempt.usage_estimated for attempt in attempts)
+            self.attempts = sum(attempt.attempt_count for attempt in attempts)
+        self.prompt_tokens = usage.prompt_tokens
+        self.completion_tokens = usage.completion_tokens
+        self.total_tokens = usage.total_tokens
+        self.cached_tokens = usage.cached_tokens
+        self.reasoning_tokens = usage.reasoning_tokens
+        self.cost_usd = usage.cost_usd
 
     def text_size(self) -> int:
         """Return the total length of the fields that can be long."""
@@ -126,16 +144,6 @@ class OutputRowBuilder:
         # The model and the endpoint are those of the content, even if it is stale. An editor's text has neither.
         reported = answer if content and content.summary.kind != EDIT else last
 
-        # This is the usual case, and it needs no sums.
-        if len(attempts) == 1 and attempts[0] is last and last.was_sent:
-            usage = last.usage
-            is_estimated = last.usage_estimated
-            attempt_count = 1
-        else:
-            usage = total_usage(attempts)
-            is_estimated = any(attempt.usage_estimated for attempt in attempts)
-            attempt_count = sum(attempt.attempt_count for attempt in attempts)
-
         row = OutputRow(
             id=history.scanned.id,
             status=decision.status,
@@ -151,17 +159,10 @@ class OutputRowBuilder:
             token_logprobs=to_json_text(answer.logprobs) if answer.logprobs else None,
             completion_id=last.completion_id,
             billing_source=last.billing_source,
-            prompt_tokens=usage.prompt_tokens,
-            completion_tokens=usage.completion_tokens,
-            total_tokens=usage.total_tokens,
-            cached_tokens=usage.cached_tokens,
-            reasoning_tokens=usage.reasoning_tokens,
-            cost_usd=usage.cost_usd,
-            usage_estimated=is_estimated,
-            attempts=attempt_count,
             latency_ms=last.latency_ms,
             changed_at=self._find_changed_at(history, answer, text),
         )
+        row.set_usage(attempts, last)
         if link and link.shared_with and not attempts:
             row.shared_with = link.shared_with
         if self._last_run.rules.review:

@@ -93,9 +93,10 @@ class _TextDelta(Struct, gc=False):
     tool_calls: None = None
 
 
-class _TextChoice(Struct, gc=False):
-    delta: _TextDelta
+class _TextChoice(Struct, gc=False, kw_only=True):
+    # The fields are in the order in which servers send them, because msgspec finds them fastest that way.
     index: Literal[0] = 0
+    delta: _TextDelta
     finish_reason: None = None
     logprobs: None = None
     error: None = None

@@ -134,27 +134,28 @@ class AttemptTracker:
             started.started_at,
             started.model_requested,
             reply.usage or Usage(),
-            latency_ms=None if started.batch_id else round(reply.latency_s * 1000),
-            http_status=reply.http_status,
-            request_id=reply.request_id,
-            completion_id=reply.completion_id,
-            model=reply.model,
-            billing_source=reply.billing_source,
-            finish_reason=reply.finish_reason,
-            text=reply.text,
-            reasoning=reply.reasoning,
-            message=reply.message,
             conversation=item.outgoing_conversation,
             batch_id=started.batch_id,
             first_batched_at=started.first_batched_at,
             endpoint=started.endpoint,
             provider=started.provider,
-            logprobs=reply.logprobs,
-            other_choices=reply.other_choices,
             purpose=started.purpose,
             is_escalated=started.is_escalated,
             other_prompt=started.other_prompt,
         )
+        # These are not keywords, because Python builds a dict for a call that has so many.
+        attempt.latency_ms = None if started.batch_id else round(reply.latency_s * 1000)
+        attempt.http_status = reply.http_status
+        attempt.request_id = reply.request_id
+        attempt.completion_id = reply.completion_id
+        attempt.model = reply.model
+        attempt.billing_source = reply.billing_source
+        attempt.finish_reason = reply.finish_reason
+        attempt.text = reply.text
+        attempt.reasoning = reply.reasoning
+        attempt.message = reply.message
+        attempt.logprobs = reply.logprobs
+        attempt.other_choices = reply.other_choices
         if reply.failure:
             attempt.error_code = reply.failure.code
             attempt.error_message = reply.failure.message

@@ -34,7 +34,6 @@ from bulkgen.commands.dispatch import Commands, choose_commands
 from bulkgen.config import parsers
 from bulkgen.config.load import is_job_file, load_config, load_paths
 from bulkgen.config.notify import expand_webhook_url, load_webhook_urls
-from bulkgen.config.publish import load_publish_paths
 from bulkgen.config.settings import MAX_PACK, JobConfig
 from bulkgen.errors import JobError, option_name, uses_flags
 from bulkgen.io.sources import IN_MEMORY_NAME, STDIN, is_in_memory_data
@@ -378,6 +377,8 @@ class Job:
                 for key, url in config.connection.notify.items():
                     expand_webhook_url(key, url)  # A URL that cannot work must not wait for a failure to show.
         except JobError:
+            from bulkgen.config.publish import load_publish_paths
+
             if paths := load_publish_paths(self._target, options, self._folder):
                 from bulkgen.commands.publish import report_refusal
 

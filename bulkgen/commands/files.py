@@ -15,7 +15,6 @@ from bulkgen.io.storage import get_storage, is_inside, is_remote, is_same_locati
 from bulkgen.output.checksum import TRAILER_BYTES
 from bulkgen.output.locations import find_journal, resolve_against_output
 from bulkgen.output.parquet import JOINED_COLUMNS, looks_like_output, read_joined_manifest, read_manifest
-from bulkgen.output.review_reader import is_review_sheet
 from bulkgen.records import Invocation, Manifest
 from bulkgen.state.database import has_journal, open_to_read
 from bulkgen.state.journal_copy import peek_at_copy
@@ -68,6 +67,9 @@ class JobFiles(NamedTuple):
                 return
             if read_manifest(path) or read_joined_manifest(path):
                 raise JobError(f"{file} is the output of another job, so it was not overwritten. Choose another name.")
+
+            from bulkgen.output.review_reader import is_review_sheet  # A plain run needs none of the review modules.
+
             if not may_replace_sheet and is_review_sheet(path):
                 raise JobError(f"{file} is a review sheet, which may hold an editor's work. Choose another name.")
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct, structs
 
 from bulkgen.errors import RunError
-from bulkgen.plan.judging import StoredTextJudge, has_passed_validators
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import (
@@ -36,6 +35,7 @@ from bulkgen.state.history import (
     RequestLink,
     RowHistory,
     find_review_verdict,
+    has_passed_validators,
     is_approved,
     is_editors_text,
     is_held_by_undo,
@@ -89,7 +89,11 @@ class HistoryLoader:
         self._dedupe = prepared.config.costs.dedupe
         self._validators = prepared.code.validators
         on_change = prepared.config.reruns.on_change
-        self._judge = StoredTextJudge(prepared.judge, on_change, journal, staging) if prepared.judge else None
+        self._judge = None
+        if prepared.judge:
+            from bulkgen.plan.judging import StoredTextJudge  # Most jobs have no judge.
+
+            self._judge = StoredTextJudge(prepared.judge, on_change, journal, staging)
         self._template_name = prepared.request_template.name
         self._compares_pack = bool(prepared.request_template.compared_pack)
         self._run_number = journal.next_run_number()

@@ -15,7 +15,6 @@ from bulkgen.io.cells import convert_value
 from bulkgen.prompts.files import TemplateFiles, select_named_tables
 from bulkgen.prompts.request import replace_prompt
 from bulkgen.records import (
-    ESCALATED,
     INVALID_OUTPUT,
     JUDGE,
     JUDGE_PASSED,
@@ -32,7 +31,7 @@ from bulkgen.records import (
     Verdict,
     digest,
 )
-from bulkgen.state.history import VALIDATION_KINDS, RequestLink, RowHistory, is_up_to_date
+from bulkgen.state.history import VALIDATION_KINDS, RequestLink, RowHistory, has_passed_validators, is_up_to_date
 from bulkgen.state.journal import Journal
 from bulkgen.state.judgements import FoundJudgement, JudgementStore
 from bulkgen.state.staging import StagingTable
@@ -58,13 +57,12 @@ class PreparedJudge(NamedTuple):
     keeps_waivers: bool
 
 
-def prepare_judge(config: JobConfig, tables: dict[str, DataTable], last_run: LastRun) -> PreparedJudge | None:
-    """Return the job's judge, if it has one. Raise JobError if its criteria are not a valid template."""
-    judge = config.validation.judge
-    if judge is None:
-        return None
+def prepare_judge(config: JobConfig, tables: dict[str, DataTable], last_run: LastRun) -> PreparedJudge:
+    """Return the judge of a job that has one. Raise JobError if its criteria are not a valid template."""
     from bulkgen.prompts.templates import Template  # Jinja is slow to load.
 
+    judge = config.validation.judge
+    assert judge
     sources = RequestTemplate(data=tables)
     files = TemplateFiles(sources, Path(config.files.folder))
     template = Template(CRITERIA_KEY, judge.criteria, convert_value, template_files=files)
@@ -94,14 +92,6 @@ def apply_judgement(passed: Verdict, key: str, judgement: Verdict | None) -> Ver
         verdict.message = problem.describe()
         verdict.problems = (problem,)
     return verdict
-
-
-def has_passed_validators(link: RequestLink, summary: AttemptSummary) -> bool:
-    """Return whether a text passed everything that comes before the judge, when it was last validated."""
-    verdict = link.validation_verdict(summary.attempt)
-    if verdict is None:
-        return not summary.needs_verdict
-    return verdict.kind not in (REJECTED, ESCALATED) or bool(verdict.judge_key)
 
 
 class StoredTextJudge:

@@ -16,7 +16,6 @@ from bulkgen.io.cells import convert_value
 from bulkgen.io.globs import split_glob
 from bulkgen.io.sources import fetch_input, is_rereadable
 from bulkgen.io.storage import get_storage, is_remote
-from bulkgen.plan.judging import PreparedJudge, prepare_judge
 from bulkgen.plan.upstream import UpstreamOutput, open_upstream
 from bulkgen.prompts.files import TemplateFiles, find_table_warnings, read_data_table
 from bulkgen.prompts.images import ImageLoader
@@ -31,6 +30,7 @@ from bulkgen.validation.job_code import JobCode, load_job_code
 
 if TYPE_CHECKING:
     from bulkgen.plan.earlier_steps import EarlierResults
+    from bulkgen.plan.judging import PreparedJudge
     from bulkgen.validation.checks.templates import LoadedChecks
 
 
@@ -83,7 +83,7 @@ class PreparedJob(NamedTuple):
     # The template whose messages a retry sends instead of the job's. It does not affect the request hash either.
     retry_template: RequestTemplate | None = None
     cancel: CancelOptions | None = None
-    judge: PreparedJudge | None = None
+    judge: "PreparedJudge | None" = None
     # This is set for a step that has other steps before it.
     earlier: "EarlierResults | None" = None
 
@@ -161,7 +161,11 @@ def prepare_job(
     ):
         request_template = _build_request_template(config, code, tables)
         delivery = delivery_fields(request_template.params | request_template.flag_params)
-        judge = prepare_judge(config, tables, last_run)
+        judge = None
+        if config.validation.judge:
+            from bulkgen.plan.judging import prepare_judge  # Most jobs have no judge.
+
+            judge = prepare_judge(config, tables, last_run)
         escalate = config.validation.escalate
         rules = Rules(
             config.validation.allow_truncated,

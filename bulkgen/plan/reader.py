@@ -14,7 +14,6 @@ from bulkgen.io.columns import ColumnFinder, find_column
 from bulkgen.io.formats import list_input, read_chunks
 from bulkgen.output.parquet import OUTPUT_COLUMNS
 from bulkgen.plan.grouping import OriginalValueRestorer, with_group_support
-from bulkgen.plan.judging import CRITERIA_KEY
 from bulkgen.plan.prepare import PreparedJob
 from bulkgen.plan.reshape import GROUP_ROWS, Reshaper, job_shape
 from bulkgen.plan.upstream import SOURCE_COLUMNS
@@ -78,6 +77,8 @@ class InputReader:
             self.validation_templates += self.check_renderer.templates
         self.criteria = None
         if judge := prepared.judge:
+            from bulkgen.plan.judging import CRITERIA_KEY  # Most jobs have no judge.
+
             context = self.render_context._replace(
                 template_files=TemplateFiles(judge.sources, Path(config.files.folder))
             )

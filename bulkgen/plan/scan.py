@@ -20,10 +20,8 @@ from bulkgen.providers.prices import size_as_text
 from bulkgen.records import AWAITS_STEP, INVALID, NO_SOURCE, SKIPPED, STATE_COLUMN, InputSummary, Json, Request, Shape
 from bulkgen.state.filled import FilledCells
 from bulkgen.state.journal import Journal
-from bulkgen.state.judgements import JudgementStore
 from bulkgen.state.staging import RenderedRow, StagingTable
 from bulkgen.text import encode_json, fix_surrogates
-from bulkgen.validation.judge import Rubric
 from bulkgen.validation.validators import RowValues
 
 # The input summary lists at most this many of the models that rows ask for.
@@ -50,7 +48,11 @@ class Scanner:
         self._needs_row_values = prepared.code.validators.needs_row
         self._staging = staging
         self._earlier_hashes = staging.earlier_hashes
-        self._judgements = JudgementStore(journal)
+        self._judgements = None
+        if prepared.judge:
+            from bulkgen.state.judgements import JudgementStore  # Most jobs have no judge.
+
+            self._judgements = JudgementStore(journal)
         self._check_cancelled = check_cancelled
         self.reader = reader
         self._format = reader.format
@@ -255,6 +257,9 @@ class Scanner:
 
     def _stage_rubric(self, position: int, row: Json, model: str) -> None:
         """Render the judge's criteria for a row, or raise RowError."""
+        from bulkgen.validation.judge import Rubric
+
+        assert self._judgements
         criteria = self.reader.criteria.render(row).strip() if self.reader.criteria else ""
         if not criteria:
             raise RowError("its criteria for the judge are blank")

@@ -30,7 +30,6 @@ from bulkgen.send.tasks import TaskQueue
 from bulkgen.send.work_item import WorkItem
 from bulkgen.send.worker import Worker
 from bulkgen.state.journal import Journal
-from bulkgen.state.judgements import JudgementStore
 
 if TYPE_CHECKING:
     from bulkgen.send.packing import Packer
@@ -109,7 +108,11 @@ class Dispatcher:
         self._next_items: dict[str, WorkItem] = {}
         # Rows that wait for particular endpoints while other rows go ahead, by the indexes of those endpoints.
         self._blocked: dict[tuple[int, ...], deque[WorkItem]] = defaultdict(deque)
-        self._judgements = JudgementStore(journal)
+        self._judgements = None
+        if job.judge:
+            from bulkgen.state.judgements import JudgementStore  # Most jobs have no judge.
+
+            self._judgements = JudgementStore(journal)
         # For each verdict that is in flight, the other rows that need it, by its key.
         self._rows_by_verdict: dict[str, list[WorkItem]] = {}
         self._rows_sharing_verdicts = 0
@@ -317,11 +320,14 @@ class Dispatcher:
         if key in self._rows_by_verdict:
             self._rows_by_verdict[key].append(item)
             self._rows_sharing_verdicts += 1
-        elif key in self._uncommitted_keys or self._judgements.find(key, item.planned.row, item.planned.request):
+        elif key in self._uncommitted_keys or self._has_stored_verdict(item):
             self._resume_judged(item)
         else:
             return False
         return True
+
+    def _has_stored_verdict(self, item: WorkItem) -> bool:
+        return bool(self._judgements and self._judgements.find(item.judge_key, item.planned.row, item.planned.request))
 
     def _resume_judged(self, item: WorkItem) -> None:
         """Look up a row's verdict again. If there is still none, the row returns to the judge's queue."""

@@ -42,7 +42,6 @@ from bulkgen.send.stops import StopController
 from bulkgen.send.work_item import WorkItem
 from bulkgen.state.writer import JournalWriter
 from bulkgen.text import shorten
-from bulkgen.validation.judge import read_judgement
 
 if TYPE_CHECKING:
     from bulkgen.send.packing import Packer
@@ -255,6 +254,8 @@ class ReplyRecorder:
 
     def _record_judgement(self, item: WorkItem, started: Attempt, reply: Reply, endpoint: Endpoint) -> AttemptSummary:
         """Summarise a judge's reply. Store its verdict, or else give the reply a failure."""
+        from bulkgen.validation.judge import read_judgement  # Most jobs have no judge.
+
         summary = AttemptSummary(started.number, JUDGEMENT, preview_run=self._run.preview_run)
         summary.private = int(item.is_private)
         summary.used_fallback = int(is_fallback(endpoint.profile, started.model_requested or "", reply))

@@ -25,7 +25,6 @@ from bulkgen.records import (
     Verdict,
 )
 from bulkgen.send.endpoints import Endpoint
-from bulkgen.send.judging import AnswerJudge
 from bulkgen.send.outcomes import OutcomeTracker
 from bulkgen.send.queue import SendQueue
 from bulkgen.send.tasks import TaskQueue
@@ -63,7 +62,11 @@ class ReplyProcessor:
         outcomes: OutcomeTracker,
     ) -> None:
         self._rules = job.rules
-        self._judge = AnswerJudge(job.judge, run, journal, writer) if job.judge else None
+        self._judge = None
+        if job.judge:
+            from bulkgen.send.judging import AnswerJudge  # Most jobs have no judge.
+
+            self._judge = AnswerJudge(job.judge, run, journal, writer)
         self._is_judge_row_specific = bool(job.judge and job.judge.is_row_specific)
         self._needs_request = job.code.validators.needs_request
         self._has_other_prompt = job.retry_template is not None

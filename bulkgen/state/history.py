@@ -168,6 +168,14 @@ def format_1_rejection(attempt: int) -> Verdict:
     return Verdict(attempt, REJECTED, run=0, code=INVALID_OUTPUT, message="The check turned it down.")
 
 
+def has_passed_validators(link: RequestLink, summary: AttemptSummary) -> bool:
+    """Return whether a text passed everything that comes before the judge, when it was last validated."""
+    verdict = link.validation_verdict(summary.attempt)
+    if verdict is None:
+        return not summary.needs_verdict
+    return verdict.kind not in (REJECTED, ESCALATED) or bool(verdict.judge_key)
+
+
 def find_judge_reason(link: RequestLink, attempt: int = 0) -> str | None:
     """Return the reason of the judge's verdict on an attempt, or else that of its latest verdict under this request."""
     reasons = {verdict.judge_key: verdict.message for verdict in link.verdicts if verdict.kind == JUDGED}

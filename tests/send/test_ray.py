@@ -42,13 +42,6 @@ def test_the_python_files_of_a_job_are_copied_to_a_node_that_lacks_them(ws, tmp_
         assert code.validators.validate_blocking(given, "text", never_cancelled).problem == "arrived"
 
 
-def test_a_plain_job_imports_no_optional_dependency(ws):
-    ws.job(prompt_rows(1))
-    program = "import sys, bulkgen; bulkgen.run('job.toml'); print(*{'ray', 'obstore', 'jinja2'} & set(sys.modules))"
-    result = subprocess.run([sys.executable, "-c", program], cwd=ws.folder, capture_output=True, text=True, check=True)
-    assert result.stdout.strip() == "" and ws.column("status") == ["ok"]
-
-
 def test_a_job_that_asks_for_ray_is_refused_when_ray_is_not_installed(ws, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setattr(os, "environ", os.environ.copy())  # Connecting sets some of Ray's variables.

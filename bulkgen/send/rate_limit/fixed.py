@@ -3,8 +3,6 @@
 import asyncio
 from collections.abc import Callable
 
-from aiolimiter import AsyncLimiter
-
 # A slice of time is short enough to give an even rate, and long enough for a timer to be accurate.
 SLICE_S = 0.02
 # Refunds accumulate to at most this many seconds of quota, because credit is spent in a burst.
@@ -55,6 +53,8 @@ class FixedLimiter:
     """
 
     def __init__(self, name: str, per_minute: float, wake: Callable[[], None]) -> None:
+        from aiolimiter import AsyncLimiter  # It is slow to load, and most jobs set neither limit.
+
         self.name = name
         self._wake = wake
         self._slice = per_minute / 60 * SLICE_S

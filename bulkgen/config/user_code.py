@@ -133,7 +133,8 @@ def _unload_earlier_jobs() -> None:
 
 def _is_imported_from(folder: Path, name: str, module: object) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
-    if not isinstance(file, str):
+    # Comparing strings first is much quicker than building paths for the thousands of modules that a host may have.
+    if not isinstance(file, str) or not file.startswith(str(folder)):
         return False
     top_level = folder / name.partition(".")[0]
     return Path(file) == top_level.with_suffix(".py") or Path(file).is_relative_to(top_level)

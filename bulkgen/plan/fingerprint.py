@@ -17,6 +17,7 @@ import pickle
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from hashlib import blake2b
 from operator import attrgetter
 from pathlib import Path
@@ -137,6 +138,7 @@ def _hash_job(prepared: PreparedJob) -> str:
     return digest((_hash_program(), prepared.request_template, rules, kept_names, read_options, shape_options))
 
 
+@cache
 def _hash_program() -> str:
     """Hash bulkgen's source code, with the versions of Python and of the libraries that affect results."""
     from importlib.metadata import version

@@ -9,8 +9,9 @@ install: .venv/installed
 demo: .venv/demo
 	@$(BIN)/python scripts/demo.py $(DEMO_FLAGS)
 
+# Four workers keep two cores busy, because many tests wait for a lease or a server. tests/conftest.py sets the order.
 test: .venv/dev
-	$(BIN)/pytest -q -n 3 $(TEST_FLAGS)
+	$(BIN)/pytest -q -n 4 --dist loadgroup --no-loadscope-reorder $(TEST_FLAGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

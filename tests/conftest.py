@@ -1,20 +1,79 @@
+import compileall
+import gc
 import os
 import uuid
 
 import pytest
 from batches import MockBatchProvider
-from browser import open_narrow_page
+from browser import CHROMIUM, open_narrow_page
 from buckets import Bucket, run_moto, try_request
 from hypothesis import HealthCheck, settings
 from provider import API_KEY, MockAnswer, MockProvider
 from webhook import MockWebhook
-from workspace import Workspace
+from workspace import FORK_SERVER, ROOT, Workspace
 
 # Seeded and quick by default. `--hypothesis-profile fuzz` searches afresh, and for longer.
 unhurried = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=150, **unhurried)
 settings.register_profile("fuzz", derandomize=False, max_examples=20_000, **unhurried)
 settings.load_profile("quick")
+
+# These files have tests that keep a worker busy for long, and which must therefore not be the last to start.
+SLOW_FILES = (
+    "test_ray.py",
+    "test_real_model.py",
+    "test_aws_profile.py",
+    "test_features_together.py",
+    "test_promises.py",
+)
+
+
+def pytest_configure(config):
+    # The command sets the same threshold, because frequent garbage collection only costs time.
+    gc.set_threshold(100_000, 20, 100)
+    if not hasattr(config, "workerinput"):
+        # Where PYTHONDONTWRITEBYTECODE is set, every subprocess would otherwise compile the package again.
+        compileall.compile_dir(ROOT / "bulkgen", quiet=2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Start with the slow tests, and give the tests that share Chromium or the real model to one worker."""
+
+    def rank(item):
+        if item.path.name in SLOW_FILES:
+            return SLOW_FILES.index(item.path.name)
+        return len(SLOW_FILES) + (0 if uses_browser(item) else 1)
+
+    items.sort(key=rank)
+    for item in items:
+        if uses_browser(item):
+            item.add_marker(pytest.mark.xdist_group("browser"))
+        elif item.path.name == "test_real_model.py":
+            item.add_marker(pytest.mark.xdist_group("model"))
+
+
+def pytest_collection_finish():
+    # The modules and tests live until the end, so garbage collections need not visit them.
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    try:
+        return (yield)
+    finally:
+        if not (nextitem and uses_browser(nextitem)):
+            CHROMIUM.close()
+
+
+def pytest_unconfigure():
+    CHROMIUM.close()
+    FORK_SERVER.stop()
+
+
+def uses_browser(item):
+    return "page" in item.fixturenames
 
 
 @pytest.fixture(autouse=True)

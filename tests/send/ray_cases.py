@@ -68,7 +68,7 @@ def test_tools_and_checks_run_on_actors_and_the_key_is_not_logged(ws, provider, 
     ws.write("helper.py", "UNITS = 38")
     ws.write("town.txt", "Leeds")
     ws.job(prompt_rows(6), tools=["shop.py:count"], check="shop.py:check", stream=True)
-    process = ws.cli("run", "job.toml", "--ray", running.address, "--workers", 2, "--quiet")
+    process = ws.cli("run", "job.toml", "--ray", running.address, "--workers", 2, "--quiet", fresh=True)
     assert ws.column("content") == ["38 in Leeds."] * 6 and process.stdout + process.stderr == ""
     results = [json.loads(request.messages[2]["content"]) for request in provider.requests if request.occurrence == 2]
     assert {(result["units"], result["town"]) for result in results} == {(38, "Leeds")}

@@ -1,7 +1,7 @@
 """Opens the HTML pages in Chromium, with no access to the network."""
 
 import shutil
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from playwright.sync_api import sync_playwright
 from workspace import require_program
@@ -19,22 +19,46 @@ FLAGS = [
 UNSAFE_HTML = '</script><img src=x onerror="document.title=1"><b id=injected>'
 
 
+class SharedChromium:
+    """One Chromium for consecutive tests, because starting it takes longer than most of them do.
+
+    While it is open, Playwright's event loop counts as running on this thread, and `asyncio.run` fails.
+    """
+
+    def __init__(self):
+        self._stack = ExitStack()
+        self._browser = None
+
+    def open(self):
+        if self._browser is None:
+            path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+            require_program(path, "Chromium")
+            playwright = self._stack.enter_context(sync_playwright())
+            self._browser = self._stack.enter_context(playwright.chromium.launch(executable_path=path, args=FLAGS))
+        return self._browser
+
+    def close(self):
+        self._browser = None
+        self._stack.close()
+
+
+CHROMIUM = SharedChromium()
+
+
 @contextmanager
 def open_narrow_page():
-    """Yield a browser page as narrow as a small phone.
+    """Yield a browser page as narrow as a small phone, with its own empty storage.
 
     Afterwards, assert that it requested only local files, logged no errors, ran no injected markup and fits its width.
     """
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    require_program(chromium, "Chromium")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
+    with CHROMIUM.open().new_context(viewport={"width": 320, "height": 740}) as context:
         problems = []
 
         def check_request(request):
             if not request.url.startswith(("file:", "blob:")):
                 problems.append(request.url)
 
-        page = browser.new_page(viewport={"width": 320, "height": 740})
+        page = context.new_page()
         page.on("request", check_request)
         page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error))

@@ -10,6 +10,10 @@ from bulkgen.runtime import Clock
 TURN_S = 1e-6
 # `is_busy` is called again after this long, because its result can change without waking the loop.
 POLL_S = 0.005
+# A waiting run wakes ten times a second, so hours of waiting would take seconds to step through. A run's clock
+# therefore lets a timer fire late, by this share of the time since anything was in progress, up to the maximum.
+RUN_LATENESS = 0.02
+MAX_LATENESS_S = 2.0
 # The coroutines of the sending loop that wait for a socket or a thread.
 IO_COROUTINE_NAMES = (
     "_send",
@@ -26,11 +30,12 @@ class SteppedLoop(asyncio.SelectorEventLoop):
     """A loop whose time starts at 0, and jumps to the next timer whenever nothing is ready to run.
 
     While `is_busy()` is true, real I/O or a thread is in progress, so the loop does not jump and its time follows
-    real time. Only `loop.time()` is virtual, not `time.monotonic()`.
+    real time. Only `loop.time()` is virtual, not `time.monotonic()`. A jump is at least `lateness` times as long as
+    the loop has been idle.
     """
 
-    def __init__(self, is_busy=None):
-        self._stepping_selector = _SteppingSelector(is_busy or (lambda: False))
+    def __init__(self, is_busy=None, lateness=0.0):
+        self._stepping_selector = _SteppingSelector(is_busy or (lambda: False), lateness)
         super().__init__(self._stepping_selector)
 
     def time(self):
@@ -40,14 +45,17 @@ class SteppedLoop(asyncio.SelectorEventLoop):
 class _SteppingSelector(selectors.DefaultSelector):
     """A selector that keeps the virtual time, because the loop passes it the time until the next timer."""
 
-    def __init__(self, is_busy):
+    def __init__(self, is_busy, lateness):
         super().__init__()
         self.now = 0.0
         self._is_busy = is_busy
+        self._lateness = lateness
+        self._idle_since = 0.0
         self._turn_started_at = None
 
     def select(self, timeout=None):
-        if self._is_busy():
+        is_busy = self._is_busy()
+        if is_busy:
             events = super().select(POLL_S if timeout is None else min(timeout, POLL_S))
             elapsed_s = time.monotonic() - self._turn_started_at if self._turn_started_at else 0.0
         elif timeout is None:  # There is no timer to jump to, so only I/O or a thread can wake the loop.
@@ -55,8 +63,11 @@ class _SteppingSelector(selectors.DefaultSelector):
             elapsed_s = 0.0
         else:
             events = super().select(0)
-            elapsed_s = 0.0 if events else timeout
+            shortest_jump_s = min((self.now - self._idle_since) * self._lateness, MAX_LATENESS_S)
+            elapsed_s = 0.0 if events or timeout == 0 else max(timeout, shortest_jump_s)
         self.now += max(elapsed_s, TURN_S)
+        if is_busy or events:
+            self._idle_since = self.now
         self._turn_started_at = time.monotonic()
         return events
 
@@ -76,7 +87,7 @@ class SteppedClock:
 
     def _new_loop(self):
         self._offset_s = self.monotonic()
-        self._loop = SteppedLoop(self._is_busy)
+        self._loop = SteppedLoop(self._is_busy, RUN_LATENESS)
         return self._loop
 
     def _is_busy(self):

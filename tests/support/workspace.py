@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from fork_server import ForkServer
 from stepped import SteppedClock
 
 import bulkgen
@@ -20,6 +21,8 @@ from bulkgen.runtime import REAL_TIME, Interrupts, Observer, RunContext
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("bulkgen")
+COMMAND_TIMEOUT_S = 180
+FORK_SERVER = ForkServer()
 MODEL = "Amara S1.2"
 PRICES = {MODEL: {"input": 2.0, "cached": 0.5, "output": 10.0}}
 
@@ -220,13 +223,21 @@ class Workspace:
         self.processes.append(process)
         return process
 
-    def cli(self, *arguments, code=0, **popen_options):
-        """Run the command to its end, and check its exit code."""
-        process = self.start(*arguments, **popen_options)
-        stdout, stderr = process.communicate(timeout=180)
-        assert process.returncode == code, stdout + stderr
-        assert "Traceback" not in stderr, stdout + stderr
-        return subprocess.CompletedProcess(arguments, code, stdout, stderr)
+    def cli(self, *arguments, code=0, fresh=False, **popen_options):
+        """Run the command to its end, and check its exit code.
+
+        It runs in a fork that has done the imports, unless `fresh` or an option of Popen asks for a new interpreter.
+        """
+        result = None
+        if not (fresh or popen_options):
+            result = FORK_SERVER.run([COMMAND, *map(str, arguments)], self.folder, COMMAND_TIMEOUT_S)
+        if result is None:
+            process = self.start(*arguments, **popen_options)
+            stdout, stderr = process.communicate(timeout=COMMAND_TIMEOUT_S)
+            result = subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        assert result.returncode == code, result.stdout + result.stderr
+        assert "Traceback" not in result.stderr, result.stdout + result.stderr
+        return result
 
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)

@@ -32,7 +32,8 @@ def test_a_run_leaves_the_host_program_as_it_was(ws, capsys):
     assert (summary.ok, summary.pending) == (1, 1)
     assert host_state() == before
     assert capsys.readouterr() == ("", "")
-    assert dataclasses.asdict(summary).keys() - {"steps"} == ws.json("run", "job.toml").keys()
+    optional_fields = {"steps", "awaiting", "applied", "published", "also_exceeds_max_failed"}
+    assert dataclasses.asdict(summary).keys() - optional_fields == ws.json("run", "job.toml").keys()
 
 
 def test_an_exit_from_a_signal_handler_of_the_host_stops_the_job_first(ws, provider, caplog):

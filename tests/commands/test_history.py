@@ -163,8 +163,8 @@ def test_undo_says_what_is_left_to_do_and_never_slips_to_an_earlier_run(ws):
         run_feed(ws, name, review="optional")
     ws.decide(P0="approve", P1="approve")
     for _ in range(2):
-        output = ws.cli("undo", "job.toml").stdout
-        assert "Run 2" in output and "2 stay" in output and "earlier job or input" in " ".join(output.split())
+        output = " ".join(ws.cli("undo", "job.toml").stdout.split())
+        assert "Run 2" in output and "2 kept" in output and "earlier job or input" in output
 
 
 def test_a_preview_that_fails_is_not_listed_as_killed(ws):

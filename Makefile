@@ -4,7 +4,9 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 
 .PHONY: install demo test lint bench lock
 
+# pip does not compile an editable install. Where PYTHONDONTWRITEBYTECODE is set, every command would do that again.
 install: .venv/installed
+	@$(BIN)/python -m compileall -q bulkgen
 
 demo: .venv/demo
 	@$(BIN)/python scripts/demo.py $(DEMO_FLAGS)

@@ -58,7 +58,7 @@ def nightly(size: float) -> Iterator[Usage]:
 
 def steps(size: float) -> Iterator[Usage]:
     """Measure a job of three steps, each of whose prompts has the text of the step before it."""
-    rows = scale_rows(50_000, size)
+    rows = scale_rows(30_000, size)
     source = write_prompts(rows)
     job = source.with_name("job.toml")
     job.write_text(STEPS_JOB)
@@ -75,7 +75,7 @@ def inputs(size: float) -> Iterator[Usage]:
         # `plan` sends nothing, so no server listens at this address.
         return bulkgen_command("http://127.0.0.1:9", source, "-o", "out.parquet", command="plan")
 
-    rows = scale_rows(200_000, size)
+    rows = scale_rows(100_000, size)
     source = write_prompts(rows)
     array = source.with_suffix(".json")
     with source.open() as lines, array.open("w") as file:
@@ -93,7 +93,7 @@ def inputs(size: float) -> Iterator[Usage]:
 
 def batches(size: float) -> Iterator[Usage]:
     """Measure a whole job against a mock of each batch protocol. Only CPU time counts, since the job also waits."""
-    rows = scale_rows(50_000, size)
+    rows = scale_rows(30_000, size)
     for provider in ("OpenAI", "Anthropic"):
         with start_server(provider.lower(), script="batch_server.py") as (url, _):
             flags = ["--provider", provider.lower(), "--batch"]

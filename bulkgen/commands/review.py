@@ -139,7 +139,7 @@ def _evaluate_where(expression: str, session: Session, journal: Journal, manifes
     reader = InputColumnsReader(session.output_path, manifest)
     for row_id, cells in reader.rows(available if template.reads_any_column else used):
         try:
-            yield bool(template.evaluate({"id": row_id} | filled.original_inputs(row_id, cells)))
+            yield template.is_true_for({"id": row_id} | filled.original_inputs(row_id, cells))
         except RowError as error:
             raise JobError(f"In row {row_id}, {error}.") from None
 

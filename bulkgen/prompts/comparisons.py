@@ -26,6 +26,7 @@ from bulkgen.text import shorten
 FACTOR_FILTER = "as factor"
 CONDITION_FILTER = "as condition"
 TRUTH_TEST = "is true"
+YES_TEST = "is yes"
 # Each of these filters tests for truth if it has only this many arguments.
 SELECTING_FILTERS = {"select": 0, "reject": 0, "selectattr": 1, "rejectattr": 1}
 ISO_DATE = re.compile(r"[12]\d{3}-(?:0[1-9]|1[0-2])(?P<day>-\d\d(?:[T ]\d\d:\d\d.*)?)?")
@@ -96,14 +97,32 @@ class ComparisonTransformer(NodeTransformer):
 
     def visit_Filter(self, node: nodes.Filter) -> nodes.Node:
         self.generic_visit(node)
-        if SELECTING_FILTERS.get(node.name) == len(node.args) and not node.dyn_args:
+        if _selects_by_truth(node):
             node.args.append(nodes.Const(TRUTH_TEST, lineno=node.lineno))
         return node
 
 
-def is_true(value: Any) -> bool:
-    """Return whether a value counts as true in a condition."""
-    return bool(_as_condition(value))
+def read_boolean_words(node: nodes.Expr) -> nodes.Expr:
+    """Rewrite a condition so that a text such as "no" or "0" is false, as it is when compared with `true`.
+
+    Only the parts whose truth decides the result are rewritten, so `(lang or "en") == "no"` still compares texts.
+    Prompts do not get this reading, because the text that they render must never change.
+    """
+    if isinstance(node, nodes.And | nodes.Or):
+        node.left = read_boolean_words(node.left)
+        node.right = read_boolean_words(node.right)
+        return node
+    if isinstance(node, nodes.Not):
+        node.node = read_boolean_words(node.node)
+        return node
+    for part in (node, *node.find_all((nodes.CondExpr, nodes.Filter))):
+        if isinstance(part, nodes.CondExpr):
+            part.test = read_boolean_words(part.test)
+        elif isinstance(part, nodes.Filter) and _selects_by_truth(part):
+            part.args.append(nodes.Const(YES_TEST, lineno=part.lineno))
+    if isinstance(node, nodes.Compare | nodes.Test):
+        return node
+    return nodes.Test(node, YES_TEST, [], [], None, None, lineno=node.lineno)
 
 
 def compare(operation: Operation, left: Any, right: Any) -> Any:
@@ -150,6 +169,19 @@ def _to_condition(node: nodes.Node) -> nodes.Expr:
     if isinstance(node, nodes.Test | nodes.Not):
         return node
     return nodes.Filter(node, CONDITION_FILTER, [], [], None, None, lineno=node.lineno)
+
+
+def _selects_by_truth(node: nodes.Filter) -> bool:
+    return SELECTING_FILTERS.get(node.name) == len(node.args) and not node.dyn_args
+
+
+def _is_true(value: Any) -> bool:
+    return bool(_as_condition(value))
+
+
+def _is_yes(value: Any) -> bool:
+    """Return whether a value counts as true in `where`. A filter's lazy result is true if it has an item."""
+    return bool(list(value) if isinstance(value, Iterator) else _as_boolean(value))
 
 
 def _is_in(value: Any, seq: Any) -> bool:
@@ -290,7 +322,8 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "max": jinja2.pass_environment(partial(_find_extreme, operation=operator.gt)),
 }
 TESTS: dict[str, Callable[..., Any]] = {
-    TRUTH_TEST: is_true,
+    TRUTH_TEST: _is_true,
+    YES_TEST: _is_yes,
     "in": _is_in,
     **{name: partial(compare, operation) for operation, names in OPERATOR_NAMES.items() for name in names},
 }

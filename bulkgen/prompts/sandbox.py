@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 from jinja2 import nodes
@@ -47,7 +47,17 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def compile_template(self, source: str, *, is_included: bool = False) -> jinja2.Template:
         """Compile a template so that its output and its loops pass through the limiter."""
-        tree = comparisons.ComparisonTransformer().visit(self._transform(self.parse(source)))
+        return self._compile_tree(self.parse(source), is_included=is_included)
+
+    def compile_condition(self, source: str) -> jinja2.Template:
+        """Compile a template that is one assignment, so that it assigns the truth of its expression."""
+        tree = self.parse(source)
+        for assignment in tree.find_all(nodes.Assign):
+            assignment.node = comparisons.read_boolean_words(cast(nodes.Expr, assignment.node))
+        return self._compile_tree(tree, is_included=False)
+
+    def _compile_tree(self, tree: nodes.Template, *, is_included: bool) -> jinja2.Template:
+        tree = comparisons.ComparisonTransformer().visit(self._transform(tree))
         imports: Any = tree.find_all((nodes.Import, nodes.FromImport))
         for statement in imports:
             statement.with_context = True  # Otherwise a column in an imported macro would print as nothing.

@@ -5,6 +5,7 @@ The text in a row is only ever used as a value. It is never compiled as a templa
 
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -15,7 +16,6 @@ from bulkgen.cancellation import CancelCheck, never_cancelled
 from bulkgen.errors import BulkgenError, JobError, RowError
 from bulkgen.io.cells import BLANK, format_value
 from bulkgen.io.columns import ColumnFinder, RowView
-from bulkgen.prompts.comparisons import is_true
 from bulkgen.prompts.field_usage import FieldPath, FieldUsage, PrintedField, find_printed_fields, find_read_fields
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.filters import is_missing
@@ -82,6 +82,7 @@ class Template:
                 source = source.strip().removeprefix("{{").removesuffix("}}")
                 self._sandbox.compile_expression(source)  # This rejects anything but a single expression.
                 source = f"{{% set {RESULT_VARIABLE} = ({source}) %}}"
+            self._source = source
             self._template = self._sandbox.compile_template(source)
             tree = self._sandbox.parse(source)
             self._analyze(tree)
@@ -125,7 +126,7 @@ class Template:
             return "".join(texts)
         files_before = self._includes.loaded_count
         try:
-            text = self._execute(row, row_view).text
+            text = self._execute(self._template, row, row_view).text
         except RowError:
             if self._includes.loaded_count == files_before:
                 raise
@@ -134,16 +135,21 @@ class Template:
 
     def evaluate(self, row: Json, row_view: RowView | None = None) -> Any:
         """Evaluate an expression for a row, or raise RowError. `row_view` is as for `render`."""
-        return self._execute(row, row_view).value
+        return self._execute(self._template, row, row_view).value
 
-    def is_true_for(self, row: Json) -> bool:
-        """Evaluate an expression for a row as a condition, or raise RowError."""
-        return is_true(self.evaluate(row))
+    def is_true_for(self, row: Json, row_view: RowView | None = None) -> bool:
+        """Evaluate an expression for a row as a condition, in which "no" and "0" are false, or raise RowError."""
+        return bool(self._execute(self._condition, row, row_view).value)
 
     def evaluate_or_none(self, row: Json) -> Any:
         """Evaluate an expression for a row, and return None if the result is blank or undefined."""
         result = self.evaluate(row)
         return None if is_missing(result) else result
+
+    @cached_property
+    def _condition(self) -> jinja2.Template:
+        with _translate_compile_errors(self.key, is_expression=True):
+            return self._sandbox.compile_condition(self._source)
 
     def _analyze(self, tree: nodes.Template) -> None:
         """Record the names that a syntax tree uses. This runs for the template and for each file that it includes."""
@@ -169,7 +175,7 @@ class Template:
         columns = self.finder.resolve(row)
         return {name: self._convert(row[columns[name]]) if name in columns else BLANK for name in self._variables}
 
-    def _execute(self, row: Json, row_view: RowView | None = None) -> _RenderResult:
+    def _execute(self, template: jinja2.Template, row: Json, row_view: RowView | None) -> _RenderResult:
         context = self._build_context(row)
         if self._uses_row:
             context["row"] = RowView(row, self._convert) if row_view is None else row_view
@@ -177,8 +183,8 @@ class Template:
         self._includes.requested_names.clear()
         try:
             # Jinja's `render` would copy the context twice, and would rewrite a traceback that is never shown.
-            jinja_context = self._template.new_context(context | self._tables if self._tables else context, shared=True)
-            text = "".join(self._template.root_render_func(jinja_context))
+            jinja_context = template.new_context(context | self._tables if self._tables else context, shared=True)
+            text = "".join(template.root_render_func(jinja_context))
             value = jinja_context.vars.get(RESULT_VARIABLE)
             return _RenderResult(text, list(value) if isinstance(value, Iterator) else value)
         except (BulkgenError, RowError):

@@ -6,7 +6,6 @@ from typing import Any
 from bulkgen.errors import JobError, suggest
 from bulkgen.io.cells import BLANK, convert_value
 from bulkgen.io.columns import RowView, find_column
-from bulkgen.prompts.comparisons import is_true
 from bulkgen.prompts.templates import Template
 from bulkgen.records import Json
 from bulkgen.validation.checks.table import find_fields
@@ -42,7 +41,7 @@ class EscalationCondition:
         # The methods of a Pydantic model's answer give way to its fields, so it is copied into a plain dict.
         values = dict(dict.items(answer.value)) if isinstance(answer.value, dict) else {}
         variables = {"content": answer.text} | {name: values.get(name) for name in self._fields}
-        return is_true(self._template.evaluate(variables, RowView(cells, _restore_blank)))
+        return self._template.is_true_for(variables, RowView(cells, _restore_blank))
 
 
 class CellSelector:

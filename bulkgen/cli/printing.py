@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
 
+from bulkgen.cli.progress import describe_bottleneck
 from bulkgen.cli.terminal import Terminal
 from bulkgen.records import JUDGE, Json
 from bulkgen.results import (
@@ -40,13 +41,6 @@ MAX_REQUEST_LENGTH = 4000
 MIN_REPEATS_FRACTION = 0.05
 # In a shorter run, the concurrency and what held it back say nothing about the job.
 MIN_SECONDS_FOR_BOTTLENECK = 3
-# These values of `held_by` are too short to be understood in a sentence.
-BOTTLENECK_NAMES = {
-    "the first reply": "the wait for the first reply",
-    "the most in flight": "bulkgen's limit on concurrent requests",
-    "the provider's cap in flight": "the provider's limit on concurrent requests",
-    "concurrency": "the concurrency setting",
-}
 
 
 def print_summary(terminal: Terminal, summary: Summary) -> None:
@@ -465,7 +459,7 @@ def _format_rate_limits(summary: Summary) -> str:
         parts.append(f"up to {format_count(int(in_flight), 'request')} at once")
     bottleneck = limits.get("held_by")
     if bottleneck and bottleneck != "ramping up" and is_long:
-        parts.append(f"held back mostly by {BOTTLENECK_NAMES.get(str(bottleneck), bottleneck)}")
+        parts.append(f"held back mostly by {describe_bottleneck(str(bottleneck))}")
     return "; ".join(parts)
 
 

@@ -10,6 +10,13 @@ from bulkgen.text import format_cost, format_count, format_rate, format_seconds
 PROGRESS_LINE_INTERVAL_S = 30
 MIGRATION_LINE_INTERVAL_S = 3
 BAR_FORMAT = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{remaining} left, {rate_noinv_fmt}{postfix}]"
+# These values of `held_by` are too short to be understood in a sentence.
+BOTTLENECK_NAMES = {
+    "the first reply": "the wait for the first reply",
+    "the most in flight": "bulkgen's limit on concurrent requests",
+    "the provider's cap in flight": "the provider's limit on concurrent requests",
+    "concurrency": "the concurrency setting",
+}
 
 
 class ConsoleObserver(Observer):
@@ -107,6 +114,10 @@ class ConsoleObserver(Observer):
         self._status_line.set_description_str(_format_step(progress) + _format_activity(progress))
 
 
+def describe_bottleneck(held_by: str) -> str:
+    return BOTTLENECK_NAMES.get(held_by, held_by)
+
+
 def _format_step(progress: Progress) -> str:
     return f"{progress.step}: " if progress.step else ""
 
@@ -126,6 +137,8 @@ def _format_activity(progress: Progress) -> str:
     parts = [f"{progress.in_flight} in flight"]
     if progress.learned_per_second:
         parts.append(f"limit about {format_rate(progress.learned_per_second)}")
-    if progress.bottleneck:
-        parts.append(f"held by {progress.bottleneck}")
+    if progress.bottleneck == "ramping up":
+        parts.append(progress.bottleneck)
+    elif progress.bottleneck:
+        parts.append(f"held back by {describe_bottleneck(progress.bottleneck)}")
     return ", ".join(parts)

@@ -201,9 +201,12 @@ class ImportFile:
                 f"{format_count(self._escaped_cells, 'filled cell')} got a leading quote, because a spreadsheet would "
                 f"read the text as a formula. For a shop's import, pass {option_name('raw', True)}."
             )
-        observer.info(
-            f"Wrote {format_count(self._written_rows, 'row')} to {file}, of which {self._changed_rows:,} changed"
-        )
+        if self._written_rows:
+            observer.info(
+                f"Wrote {format_count(self._written_rows, 'row')} to {file}, of which {self._changed_rows:,} changed"
+            )
+        else:
+            observer.info(f"Wrote {file} with no rows, because there is nothing to import")
         if self._filler.left_alone:
             example = shorten(self._filler.first_left_alone, 120)
             observer.info(

@@ -177,3 +177,11 @@ def test_an_edit_stays_when_its_row_moves_within_the_product(ws, views, maybe_lo
     export(*((view, texts[view]) for view in views))
     assert ws.run().requests == 0
     assert ws.fill(only_changed=True, all_columns=False).splitlines()[1:] == []
+
+
+def test_a_file_without_rows_is_reported_as_such(ws):
+    run_job(ws, review="required")
+    messages = []
+    ws.observer.info = messages.append
+    assert import_lines(ws)[1:] == []
+    assert messages[0].endswith("shop.csv with no rows, because there is nothing to import")

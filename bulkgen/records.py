@@ -368,6 +368,10 @@ class Verdict(Struct, omit_defaults=True, gc=False):
     # A digest of what a judge was asked.
     judge_key: str = ""
 
+    def describe_for_user(self) -> str:
+        """Return the message without the sentences that address the model."""
+        return "\n".join(problem.describe() for problem in self.problems) or self.message
+
 
 # In the fingerprint of the second model's failure, this follows `Rules.escalation`.
 ESCALATION_SEPARATOR: Final = ">"

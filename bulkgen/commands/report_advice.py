@@ -41,7 +41,7 @@ def add_job(
             group = OpenRows("failed", code, {}, [], [])
             advice.open_rows.append(group)
         group.rows_by_step[step] = rows
-        group.descriptions.append(_describe_example(counts.examples[code]["id"], counts.plain_messages[code]))
+        group.descriptions.append(_describe_example(counts.examples[code]["id"], counts.examples[code]["message"]))
         group.suggestions.extend(new for new in _format(suggest_fixes(code)) if new not in group.suggestions)
     advice.omitted_codes += max(0, len(counts.errors) - MAX_ERROR_CODES)
     for rule, rows in counts.failed_checks.most_common():

@@ -232,7 +232,8 @@ class HistoryLoader:
         old = old_link.validation_verdict(text.summary.attempt)
         new = text.link.validation_verdict(text.summary.attempt)
         if old and new and any(_asks_something_else(rule, old, new) for rule in row_check_names):
-            temporary = Verdict(failure.attempt, GAVE_UP, self._run_number, code=failure.code, message=new.message)
+            message = new.describe_for_user()
+            temporary = Verdict(failure.attempt, GAVE_UP, self._run_number, code=failure.code, message=message)
             _add_verdict(row, text.link, temporary)
 
     def _apply_judge(

@@ -130,7 +130,7 @@ class ReplyProcessor:
             self._outcomes.succeed(item, endpoint)
         elif step.action is Action.FAIL:
             turns = conversation.turns + 1
-            problem = verdict.message if verdict else TOO_MANY_TURNS.format(turns=turns)
+            problem = verdict.describe_for_user() if verdict else TOO_MANY_TURNS.format(turns=turns)
             self._outcomes.fail(item, CallFailure(FailureKind.ROW_FAILURE, step.error_code, problem))
         elif step.purpose in (FIRST_ANSWER, ESCALATION):
             self._queue.put_from_start(item, is_escalated=step.purpose == ESCALATION)

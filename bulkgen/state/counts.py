@@ -1,7 +1,6 @@
 """Applies `decide` to the journal's dirty rows, to count the rows by status."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from bulkgen.providers.errors import TRUNCATED
@@ -24,8 +23,6 @@ class RowCounts:
     # The id and the message of the first row with each error code.
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
     first_failures: dict[str, Failure] = field(default_factory=dict)
-    # The messages of `examples`, without the sentences that address the model.
-    plain_messages: dict[str, str] = field(default_factory=dict)
     # The number of rows that have failed because the text that an editor wrote does not pass validation.
     failed_edits: int = 0
     # For each rule of `[checks]`, and for the judge, the number of rows whose latest answer fails it.
@@ -74,8 +71,6 @@ def count_rows(journal: Journal) -> RowCounts:
             counts.errors[failure.code] += 1
             counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
             counts.first_failures.setdefault(failure.code, failure)
-            if failure.code not in counts.plain_messages:
-                counts.plain_messages[failure.code] = _remove_advice(failure.message, _find_problems(row, decision))
             counts.failed_edits += decision.is_edited and not row.scanned.exclusion
             link = row.current_link if failure.code == TRUNCATED.code else None
             if link and link.attempts:
@@ -103,12 +98,6 @@ def _is_escalated(row: RowHistory, decision: Decision) -> bool:
     link = row.current_link
     attempts = link.effective_attempts() if link else []
     return bool(link and attempts and attempts[-1].escalated and attempts[-1].attempt > last_withdrawn_attempt(link))
-
-
-def _remove_advice(message: str, problems: Iterable[Problem]) -> str:
-    for problem in problems:
-        message = message.replace(problem.describe_for_repair(), problem.describe())
-    return message
 
 
 def _find_failed_rules(row: RowHistory, decision: Decision) -> dict[str, str]:

@@ -248,7 +248,7 @@ def billed_link(row: RowHistory, decision: Decision) -> RequestLink | None:
 def validation_problem(content: Content) -> str:
     """Return the problem that validation found in a text, or "" if there is none."""
     verdict = content.link.validation_verdict(content.summary.attempt)
-    return verdict.message if verdict and verdict.kind == REJECTED else ""
+    return verdict.describe_for_user() if verdict and verdict.kind == REJECTED else ""
 
 
 def _flag_failed_text(row: RowHistory, decision: Decision) -> None:

@@ -287,7 +287,10 @@ def test_rows_that_wait_for_an_earlier_step_are_not_called_skipped(ws):
 def test_an_example_of_a_failed_check_leaves_out_the_advice_for_the_model(ws, provider):
     provider.script = lambda request: MockAnswer("It grows to 987 cm.")
     ws.job(product_rows(1), id="sku", prompt="Describe {{ name }}", checks={"numbers": True})
-    assert "Use only the given numbers" in ws.run().error_examples["invalid_output"]["message"]
+    assert ws.run().error_examples["invalid_output"]["message"].endswith('"987".')
+    assert "Use only the given numbers" in provider.requests[-1].messages[-1]["content"]
+    # The report's cards and the summary of a job with steps show this column.
+    assert ws.column("error_message")[0].endswith('"987".')
     examples = re.findall(r"For example, row P0 .{0,100}?987\S*\.(.{10})", read_report_text(ws))
     assert len(examples) == 2 and not any("Use only" in following for following in examples)
 

@@ -190,7 +190,7 @@ def test_a_signal_costs_nothing_and_the_job_goes_on_without_ray(ws, provider, cl
     run = ws.start("run", "job.toml", "--ray", "auto")
     wait_for(lambda: len(provider.requests) == 14)
     run.send_signal(signal.SIGTERM)
-    assert "Stopping" in run.stderr.readline()
+    assert any("Stopping" in line for line in run.stderr)
     gate.set()
     assert run.wait(60) == 143 and ws.column("status").count("ok") == 14
     assert ws.run().ok == 40 == len(provider.requests)

@@ -288,7 +288,7 @@ class Job:
 
         def command(context: RunContext) -> None:
             from bulkgen.commands.fill import validate_fill
-            from bulkgen.commands.import_file import FillOptions
+            from bulkgen.commands.filling.import_file import FillOptions
 
             config = self._load_config(merged)
             validate_fill(config, destination)

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from bulkgen.commands.accuracy import find_differences, with_accuracy
-from bulkgen.commands.compare_page import write_comparison_page
+from bulkgen.commands.comparing.accuracy import find_differences, with_accuracy
+from bulkgen.commands.comparing.gold import Gold
+from bulkgen.commands.comparing.page import write_comparison_page
 from bulkgen.commands.files import JobFiles, validate_page_name
-from bulkgen.commands.gold import Gold
 from bulkgen.commands.plan import open_plan
 from bulkgen.commands.preview import Sample, SampledRow, preview_job
 from bulkgen.commands.sending import load_job_credentials, open_session_to_send

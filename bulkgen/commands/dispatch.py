@@ -25,10 +25,10 @@ from bulkgen.runtime import RunContext
 
 if TYPE_CHECKING:
     from bulkgen.commands.export import ExportOptions
-    from bulkgen.commands.import_file import FillOptions
+    from bulkgen.commands.filling.import_file import FillOptions
     from bulkgen.commands.period import Period
     from bulkgen.commands.review import ReviewOptions
-    from bulkgen.commands.steps.session import StepFiles
+    from bulkgen.commands.steps.support.session import StepFiles
     from bulkgen.plan.prepare import RetrySelection
 
 
@@ -53,7 +53,7 @@ def choose_commands(
     if not step_outputs:
         return SingleJobCommands(job, context)
 
-    from bulkgen.commands.steps.session import StepFiles
+    from bulkgen.commands.steps.support.session import StepFiles
 
     return StepCommands(StepFiles(output, step_outputs, step), context)
 
@@ -184,7 +184,7 @@ class StepCommands:
 
     def plan(self) -> PlanResult:
         from bulkgen.commands.steps.plan import plan_steps
-        from bulkgen.commands.steps.session import open_steps_to_plan
+        from bulkgen.commands.steps.support.session import open_steps_to_plan
 
         with open_steps_to_plan(self._config, self.context) as sessions:
             return plan_steps(sessions)
@@ -199,7 +199,7 @@ class StepCommands:
 
     def run(self, command: str, retry: "RetrySelection | None") -> Summary:
         from bulkgen.commands.steps.run import open_steps_to_send, run_steps
-        from bulkgen.commands.steps.tables import with_tables
+        from bulkgen.commands.steps.support.tables import with_tables
 
         self.context.set_deadline(self._config.stopping.deadline)
         with open_steps_to_send(self._config, self.context, command) as (sessions, credentials):
@@ -207,70 +207,70 @@ class StepCommands:
 
     def cancel(self, *, forget: bool) -> Summary:
         from bulkgen.commands.steps.cancel import cancel_steps
-        from bulkgen.commands.steps.session import open_steps_to_amend
-        from bulkgen.commands.steps.tables import with_tables
+        from bulkgen.commands.steps.support.session import open_steps_to_amend
+        from bulkgen.commands.steps.support.tables import with_tables
 
         with open_steps_to_amend(self.job, self.context) as sessions:
             return with_tables(cancel_steps(sessions, forget=forget), sessions)
 
     def status(self, keys: Sequence[str], period: "Period") -> Status:
-        from bulkgen.commands.steps.session import open_steps_to_read
         from bulkgen.commands.steps.status import load_steps_status
+        from bulkgen.commands.steps.support.session import open_steps_to_read
 
         with open_steps_to_read(self.job, self.context) as sessions:
             return load_steps_status(sessions, keys, period)
 
     def show(self, row_id: str) -> RowDetails:
-        from bulkgen.commands.steps.session import open_steps_to_read
         from bulkgen.commands.steps.show import show_steps
+        from bulkgen.commands.steps.support.session import open_steps_to_read
 
         with open_steps_to_read(self.job, self.context) as sessions:
             return show_steps(sessions, row_id)
 
     def export(self, file: str, options: "ExportOptions") -> None:
         from bulkgen.commands.steps.export import export_steps
-        from bulkgen.commands.steps.session import open_steps_to_read
+        from bulkgen.commands.steps.support.session import open_steps_to_read
 
         with open_steps_to_read(self.job, self.context, with_journal=options.needs_journal) as sessions:
             export_steps(sessions, file, options)
 
     def report(self, file: str | None) -> str:
         from bulkgen.commands.steps.report import write_steps_report
-        from bulkgen.commands.steps.session import open_steps_to_read
+        from bulkgen.commands.steps.support.session import open_steps_to_read
 
         with open_steps_to_read(self.job, self.context) as sessions:
             return write_steps_report(sessions, file)
 
     def review(self, file: str, options: "ReviewOptions") -> None:
         from bulkgen.commands.steps.review import write_step_review
-        from bulkgen.commands.steps.session import open_steps_to_read
+        from bulkgen.commands.steps.support.session import open_steps_to_read
 
         with open_steps_to_read(self.job, self.context) as sessions:
             write_step_review(sessions, file, options)
 
     def apply(self, file: str) -> ApplyResult:
         from bulkgen.commands.steps.apply import apply_to_steps
-        from bulkgen.commands.steps.session import open_steps_to_amend
+        from bulkgen.commands.steps.support.session import open_steps_to_amend
 
         with open_steps_to_amend(self.job, self.context) as sessions:
             return apply_to_steps(sessions, self._config, file)
 
     def fill(self, file: str, options: "FillOptions") -> None:
         from bulkgen.commands.steps.fill import fill_from_steps
-        from bulkgen.commands.steps.session import open_steps_to_amend
+        from bulkgen.commands.steps.support.session import open_steps_to_amend
 
         with open_steps_to_amend(self.job, self.context) as sessions:
             fill_from_steps(sessions, self._config, file, options)
 
     def runs(self) -> list[RunInfo]:
         from bulkgen.commands.steps.runs import list_step_runs
-        from bulkgen.commands.steps.session import open_steps_to_read
+        from bulkgen.commands.steps.support.session import open_steps_to_read
 
         with open_steps_to_read(self.job, self.context) as sessions:
             return list_step_runs(sessions)
 
     def undo(self, run_number: int | None) -> UndoResult:
-        from bulkgen.commands.steps.session import open_steps_to_amend
+        from bulkgen.commands.steps.support.session import open_steps_to_amend
         from bulkgen.commands.steps.undo import undo_steps
 
         with open_steps_to_amend(self.job, self.context) as sessions:
@@ -278,7 +278,7 @@ class StepCommands:
 
     def prune(self, keep_s: float) -> PruneResult:
         from bulkgen.commands.steps.prune import prune_steps
-        from bulkgen.commands.steps.session import open_steps_to_amend
+        from bulkgen.commands.steps.support.session import open_steps_to_amend
 
         with open_steps_to_amend(self.job, self.context) as sessions:
             return prune_steps(sessions, keep_s)

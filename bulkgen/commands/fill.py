@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from bulkgen.commands.import_file import FillOptions, FillSource, ImportFile
+from bulkgen.commands.filling.import_file import FillOptions, FillSource, ImportFile
 from bulkgen.commands.refused_inputs import require_accepted_input
 from bulkgen.commands.rewrite import open_publishable_output, rewrite_output
 from bulkgen.commands.session import Session, load_last_schema

@@ -12,8 +12,8 @@ from bulkgen.commands.decision_files import apply_folder
 from bulkgen.commands.export import STDOUT, ExportOptions, export, validate_export
 from bulkgen.commands.files import locate_files, validate_page_name
 from bulkgen.commands.fill import fill_input, validate_fill
+from bulkgen.commands.filling.import_file import FillOptions
 from bulkgen.commands.fixed_input import KeepInput, copy_input
-from bulkgen.commands.import_file import FillOptions
 from bulkgen.commands.period import Period
 from bulkgen.commands.report import write_report
 from bulkgen.commands.result_tables import OutputTable
@@ -34,8 +34,8 @@ from bulkgen.commands.steps.fill import fill_from_steps
 from bulkgen.commands.steps.report import write_steps_report
 from bulkgen.commands.steps.review import choose_reviewed_steps, write_step_review
 from bulkgen.commands.steps.run import open_steps_to_send, run_steps
-from bulkgen.commands.steps.session import open_steps_to_read
-from bulkgen.commands.steps.tables import with_tables
+from bulkgen.commands.steps.support.session import open_steps_to_read
+from bulkgen.commands.steps.support.tables import with_tables
 from bulkgen.config.job_files import list_job_files
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.variables import require_expanded

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from bulkgen.commands.files import validate_page_name
-from bulkgen.commands.report_advice import build_advice
-from bulkgen.commands.report_rows import select_rows
+from bulkgen.commands.reporting.advice import build_advice
+from bulkgen.commands.reporting.rows import select_rows
 from bulkgen.commands.rewrite import open_publishable_output
 from bulkgen.commands.runs import find_last_run, list_runs
 from bulkgen.commands.session import Session

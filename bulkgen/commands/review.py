@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.commands.files import PAGE_SUFFIXES
-from bulkgen.commands.review_rules import load_page_rules
+from bulkgen.commands.reviewing.page_rules import load_page_rules
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest

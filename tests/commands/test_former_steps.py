@@ -15,7 +15,7 @@ LABEL = {"prompt": "Label {{ sku }}"}
 
 @pytest.fixture(autouse=True)
 def _strict_guard(monkeypatch):
-    monkeypatch.setattr("bulkgen.commands.steps.renames.ALWAYS_ALLOWED_CHANGES", 1)
+    monkeypatch.setattr("bulkgen.commands.steps.support.renames.ALWAYS_ALLOWED_CHANGES", 1)
 
 
 def write_job(ws, keys=None, **steps):

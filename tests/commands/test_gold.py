@@ -8,8 +8,8 @@ from provider import MockAnswer, MockError
 from workspace import MODEL
 
 import bulkgen
-from bulkgen.commands.accuracy import mcnemar_p_value, wilson_interval
-from bulkgen.commands.gold_values import is_same_answer
+from bulkgen.commands.comparing.accuracy import mcnemar_p_value, wilson_interval
+from bulkgen.commands.comparing.gold_values import is_same_answer
 
 QUICK = "Amara Quick"
 TWO_PRICES = {MODEL: {"input": 30, "output": 150}, QUICK: {"input": 1, "output": 2}}

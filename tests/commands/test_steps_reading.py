@@ -286,7 +286,7 @@ def test_result_tables_line_up_with_a_pandas_input(ws):
 
 
 def test_a_renamed_step_does_not_buy_its_answers_again_unnoticed(ws, monkeypatch):
-    monkeypatch.setattr("bulkgen.commands.steps.renames.ALWAYS_ALLOWED_CHANGES", 1)
+    monkeypatch.setattr("bulkgen.commands.steps.support.renames.ALWAYS_ALLOWED_CHANGES", 1)
     write_job(ws, product_rows(2))
     ws.run()
     localise = LOCALISE | {"prompt": "{{ lang }} {{ draft_text }}"}

@@ -10,7 +10,7 @@ from provider import MockAnswer, MockError
 
 from bulkgen import JobError
 from bulkgen.commands.steps import fill as fill_command
-from bulkgen.commands.steps import update
+from bulkgen.commands.steps.support import update
 
 pytestmark = pytest.mark.usefixtures("numbered")
 

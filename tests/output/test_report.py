@@ -88,7 +88,7 @@ def test_changed_rows_show_both_texts_and_stale_failures_count_as_failed(ws, pro
 def test_a_large_report_truncates_texts_and_then_leaves_out_ordinary_rows(
     ws, provider, page, monkeypatch, max_bytes, has_all_rows
 ):
-    monkeypatch.setattr("bulkgen.commands.report_rows.MAX_BYTES", max_bytes)
+    monkeypatch.setattr("bulkgen.commands.reporting.rows.MAX_BYTES", max_bytes)
     run_twice(ws, provider, 900)
     visit(page, write_report(ws))
     assert visible_row_ids(page)[:3] == ["q899", "q898", "q0"] and "texts are cut" in page.inner_text("body")

@@ -13,7 +13,7 @@ from browser import UNSAFE_HTML, visible_row_ids, visit
 from provider import MockAnswer, MockError
 from workspace import product_rows, prompt_rows
 
-from bulkgen.commands.report_periods import list_periods
+from bulkgen.commands.reporting.periods import list_periods
 
 
 def show_report(ws, page):
@@ -146,11 +146,11 @@ def test_a_page_that_must_be_cut_keeps_answers_before_inputs_and_changed_rows_be
     ws.run()
     ws.retry(ids=["P9"])
     contents = ws.column("content")
-    monkeypatch.setattr("bulkgen.commands.report_rows.MAX_BYTES", 90_000)
+    monkeypatch.setattr("bulkgen.commands.reporting.rows.MAX_BYTES", 90_000)
     show_report(ws, page)
     assert get_panels(page, "P0") == [[None, contents[0]]] and "answers are whole" in page.inner_text("#cuts")
 
-    monkeypatch.setattr("bulkgen.commands.report_rows.MAX_BYTES", 20_000)
+    monkeypatch.setattr("bulkgen.commands.reporting.rows.MAX_BYTES", 20_000)
     show_report(ws, page)
     assert set(page.locator(".inputs dt").all_inner_texts()) == {"name"}
     assert get_panels(page, "P9")[0] == ["Now", contents[9]] and len(get_panels(page, "P0")[0][1]) < 300
@@ -217,7 +217,7 @@ def test_a_large_job_is_never_held_in_memory(ws, page, monkeypatch, keys):
     rows = [row | {"html": random.Random(row["sku"]).randbytes(25_000).hex()} for row in product_rows(300)]
     ws.job(rows, id="sku", **keys)
     ws.run(stream=False)
-    monkeypatch.setattr("bulkgen.commands.report_rows.MAX_BYTES", 100_000)
+    monkeypatch.setattr("bulkgen.commands.reporting.rows.MAX_BYTES", 100_000)
     show_report(ws, page)
     assert "answers are whole" in page.inner_text("#cuts") and "of 300 rows" in page.inner_text("#count")
     tracemalloc.start()

@@ -14,7 +14,7 @@ import pytest
 from provider import MockAnswer
 
 from bulkgen import JobError
-from bulkgen.commands.steps import joined
+from bulkgen.commands.steps.support import joined
 from bulkgen.output import writer
 from bulkgen.state.output_rows import OutputTracker
 

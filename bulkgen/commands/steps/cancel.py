@@ -2,11 +2,11 @@
 
 from bulkgen.commands.cancel import UNVALIDATED_ANSWERS, cancel_without_plan
 from bulkgen.commands.status import summarize, summarize_all_runs
-from bulkgen.commands.steps.joined import write_joined_output
 from bulkgen.commands.steps.run import StepsRunner
-from bulkgen.commands.steps.session import StepSessions
-from bulkgen.commands.steps.summary import add_ending, combine_summaries
-from bulkgen.commands.steps.update import update_later_steps
+from bulkgen.commands.steps.support.joined import write_joined_output
+from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.steps.support.summary import add_ending, combine_summaries
+from bulkgen.commands.steps.support.update import update_later_steps
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError
 from bulkgen.plan.prepare import CancelOptions

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 
 from bulkgen.commands.export import STDOUT, ExportOptions, export, export_tables, read_ledger
-from bulkgen.commands.steps.joined import open_joined_rows
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.joined import open_joined_rows
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError, option_name
 from bulkgen.io.columns import make_unique_names

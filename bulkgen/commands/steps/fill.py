@@ -4,10 +4,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bulkgen.commands.fill import open_results, open_source
-from bulkgen.commands.import_file import FillOptions, ImportFile
-from bulkgen.commands.steps.joined import write_joined_output
-from bulkgen.commands.steps.session import StepSessions
-from bulkgen.commands.steps.update import prepare_amendment, update_later_steps
+from bulkgen.commands.filling.import_file import FillOptions, ImportFile
+from bulkgen.commands.steps.support.joined import write_joined_output
+from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.steps.support.update import prepare_amendment, update_later_steps
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError, option_name

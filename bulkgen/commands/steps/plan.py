@@ -8,17 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from bulkgen.commands.plan import describe_plan
-from bulkgen.commands.steps.budget import total_budget_use
-from bulkgen.commands.steps.lookahead import (
+from bulkgen.commands.steps.support.budget import total_budget_use
+from bulkgen.commands.steps.support.lookahead import (
     Lookahead,
     add_sentences,
     describe_placeholders,
     describe_unknown_rows,
     total_projections,
 )
-from bulkgen.commands.steps.renames import check_for_renames
-from bulkgen.commands.steps.session import StepSessions
-from bulkgen.commands.steps.stops import refusal_stops_job
+from bulkgen.commands.steps.support.renames import check_for_renames
+from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.steps.support.stops import refusal_stops_job
 from bulkgen.config.steps import name_step
 from bulkgen.io.sources import fetch_input
 from bulkgen.plan.estimate import estimate

@@ -1,8 +1,8 @@
 """`prune` for a job with steps: prune the journal of each step."""
 
 from bulkgen.commands.prune import prune_journal
-from bulkgen.commands.steps.session import StepSessions
-from bulkgen.commands.steps.update import finish_killed_writes
+from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.steps.support.update import finish_killed_writes
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.results import PruneResult
 

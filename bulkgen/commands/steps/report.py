@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from itertools import chain
 
 from bulkgen.commands.report import MAX_RUNS, build_timeline, choose_page, sample_answer_lengths, write_report
-from bulkgen.commands.report_rows import CARD_COLUMNS
+from bulkgen.commands.reporting.rows import CARD_COLUMNS
 from bulkgen.commands.runs import find_last_run
-from bulkgen.commands.steps.advice import build_steps_advice
-from bulkgen.commands.steps.joined import open_joined_rows
-from bulkgen.commands.steps.report_rows import select_joined_rows
 from bulkgen.commands.steps.runs import list_step_runs
-from bulkgen.commands.steps.session import StepSessions
 from bulkgen.commands.steps.status import count_joined_rows, summarize_steps
+from bulkgen.commands.steps.support.advice import build_steps_advice
+from bulkgen.commands.steps.support.joined import open_joined_rows
+from bulkgen.commands.steps.support.report_rows import select_joined_rows
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.output.joined import JoinedRows
 from bulkgen.output.pages.report import Report, write_report_page

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from bulkgen.commands.steps.step import StepRun
+from bulkgen.commands.steps.support.step import StepRun
 from bulkgen.plan.prepare import RetrySelection
 from bulkgen.records import ScannedRow
 from bulkgen.state.decide import Decision

@@ -17,16 +17,16 @@ from bulkgen.commands.fixed_input import KeepInput, changed_input_error, copy_in
 from bulkgen.commands.run import RunPlan, check_retry
 from bulkgen.commands.run_records import record_errors
 from bulkgen.commands.sending import load_job_credentials, require_readable_input
-from bulkgen.commands.steps.clusters import require_clusters
-from bulkgen.commands.steps.joined import write_joined_output
-from bulkgen.commands.steps.renames import check_for_renames
 from bulkgen.commands.steps.retry import select_for_step
-from bulkgen.commands.steps.session import StepSessions, open_steps
 from bulkgen.commands.steps.status import add_awaiting_rows
-from bulkgen.commands.steps.step import StepRun
-from bulkgen.commands.steps.stops import find_holding_stop, refusal_stops_job
-from bulkgen.commands.steps.summary import add_ending, combine_summaries
-from bulkgen.commands.steps.update import update_later_steps
+from bulkgen.commands.steps.support.clusters import require_clusters
+from bulkgen.commands.steps.support.joined import write_joined_output
+from bulkgen.commands.steps.support.renames import check_for_renames
+from bulkgen.commands.steps.support.session import StepSessions, open_steps
+from bulkgen.commands.steps.support.step import StepRun
+from bulkgen.commands.steps.support.stops import find_holding_stop, refusal_stops_job
+from bulkgen.commands.steps.support.summary import add_ending, combine_summaries
+from bulkgen.commands.steps.support.update import update_later_steps
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from bulkgen.commands.runs import list_runs
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.config.steps import name_step
 from bulkgen.results import EXIT_FAILED_ROWS, RunInfo
 

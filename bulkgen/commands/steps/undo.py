@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from bulkgen.commands.status import total_rows
-from bulkgen.commands.steps.renames import require_linked_steps
-from bulkgen.commands.steps.session import StepSessions
-from bulkgen.commands.steps.update import prepare_amendment, recording_amendments, write_amendments
+from bulkgen.commands.steps.support.renames import require_linked_steps
+from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.steps.support.update import prepare_amendment, recording_amendments, write_amendments
 from bulkgen.commands.undo import Undo, describe_next_step, find_run
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.results import UndoResult

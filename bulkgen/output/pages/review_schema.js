@@ -1,4 +1,4 @@
-// This tests a value against the common keywords of a JSON Schema. commands/review_rules.py lists those that it lacks.
+// This tests a value against the common keywords of a JSON Schema. commands/reviewing/page_rules.py lists those that it lacks.
 const TYPE_NAMES = { string: "a text", integer: "a whole number", number: "a number", boolean: "true or false", array: "a list", object: "an object in { }", null: "empty" };
 const MAX_QUOTED = 12;
 // A reference may lead back to itself.

@@ -1,7 +1,7 @@
 """Make one budget cover all the steps of a job, although each has its own ledger."""
 
-from bulkgen.commands.steps.former import find_former_spend
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.former import find_former_spend
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.records import UsageTotals
 from bulkgen.runtime import OtherSteps
 from bulkgen.send.spend_dates import total_with_corrected_days

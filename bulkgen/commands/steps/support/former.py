@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.errors import BulkgenError
 from bulkgen.io.storage import get_storage, is_remote, is_same_location
 from bulkgen.output.locations import find_journal, resolve_against_output

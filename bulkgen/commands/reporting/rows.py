@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
-from bulkgen.commands.report_periods import list_periods
+from bulkgen.commands.reporting.periods import list_periods
 from bulkgen.commands.runs import list_runs
 from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.io.arrow import python_rows

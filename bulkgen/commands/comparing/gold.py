@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bulkgen.cancellation import never_cancelled
-from bulkgen.commands.gold_values import find_key, follow_path, is_blank, is_same_answer, parse_container, split_path
+from bulkgen.commands.comparing.gold_values import (
+    find_key,
+    follow_path,
+    is_blank,
+    is_same_answer,
+    parse_container,
+    split_path,
+)
 from bulkgen.commands.preview import read_inputs
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.arrow import python_values

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bulkgen.cancellation import CancelCheck
 from bulkgen.commands.run import Runner, RunPlan
-from bulkgen.commands.steps.budget import share_budget
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.budget import share_budget
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.prepare import CancelOptions, RetrySelection, prepare_job, with_last_run_flags
 from bulkgen.providers.endpoints import Credentials

@@ -11,8 +11,8 @@ from msgspec import structs
 
 from bulkgen.commands.rewrite import OutputRows, closing_amendment, rewrite_output
 from bulkgen.commands.session import Session
-from bulkgen.commands.steps.joined import write_joined_output
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.joined import write_joined_output
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.output.checksum import is_modified

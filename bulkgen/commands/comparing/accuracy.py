@@ -8,8 +8,8 @@ from itertools import combinations
 from statistics import NormalDist
 from typing import Any
 
-from bulkgen.commands.gold import Mark
-from bulkgen.commands.gold_values import fold_text
+from bulkgen.commands.comparing.gold import Mark
+from bulkgen.commands.comparing.gold_values import fold_text
 from bulkgen.io.cells import format_value
 from bulkgen.results import Candidate, Confusion, Difference
 from bulkgen.text import shorten

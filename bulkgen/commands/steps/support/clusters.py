@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.send.ray import cluster
 

@@ -20,7 +20,7 @@ from bulkgen.commands.files import (
     validate_locations,
 )
 from bulkgen.commands.session import Session, open_session_to_plan, open_snapshot, open_under_lock
-from bulkgen.commands.steps.messages import create_step_context
+from bulkgen.commands.steps.support.messages import create_step_context
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError

@@ -1,7 +1,7 @@
 """Builds the page that `compare` writes."""
 
-from bulkgen.commands.accuracy import rank_candidates
-from bulkgen.commands.gold import Gold, Mark
+from bulkgen.commands.comparing.accuracy import rank_candidates
+from bulkgen.commands.comparing.gold import Gold, Mark
 from bulkgen.commands.preview import Sample, SampledRow
 from bulkgen.config.settings import JobConfig
 from bulkgen.output.pages.cards import Card, Panel, build_panel, compress_cards, format_inputs, truncate

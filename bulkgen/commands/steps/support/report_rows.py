@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from bulkgen.commands.report_rows import (
+from bulkgen.commands.reporting.rows import (
     CardBuilder,
     InputColumn,
     RowGroup,
@@ -14,7 +14,7 @@ from bulkgen.commands.report_rows import (
     select_input_columns,
 )
 from bulkgen.commands.steps.runs import list_step_runs
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.io.arrow import python_rows
 from bulkgen.output.joined import JoinedChunk, JoinedRows
 from bulkgen.output.joined_results import StepRow

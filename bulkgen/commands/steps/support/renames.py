@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from bulkgen.commands.steps.former import FormerStep, find_former_steps
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.former import FormerStep, find_former_steps
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, command_name, option_name
 from bulkgen.output.parquet import read_joined_manifest

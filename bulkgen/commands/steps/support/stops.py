@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
-from bulkgen.commands.steps.session import StepSessions
-from bulkgen.commands.steps.step import StepRun
+from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.steps.support.step import StepRun
 from bulkgen.providers.profiles import build_url
 from bulkgen.runtime import Stop
 from bulkgen.send.stops import DEADLINE, LEASE_EXPIRED

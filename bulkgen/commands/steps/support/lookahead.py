@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bulkgen.commands.plan import open_plan
-from bulkgen.commands.steps.session import StepSessions
+from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.plan.earlier_steps import EarlierResults
 from bulkgen.plan.forecast import ExpectedResults, StepForecast

@@ -10,7 +10,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from bulkgen.commands.fill_feedback import require_no_feedback
+from bulkgen.commands.filling.feedback import require_no_feedback
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.cells import ErrorCell, format_value, to_comparable_text

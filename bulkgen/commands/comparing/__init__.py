@@ -1,0 +1,1 @@
+"""The page that `compare` writes, and its scoring against known answers."""

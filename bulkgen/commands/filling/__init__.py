@@ -1,0 +1,1 @@
+"""The import file that `fill` writes, for a single job or for one with steps."""

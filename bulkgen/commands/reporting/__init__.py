@@ -1,0 +1,1 @@
+"""The sections and rows that `report` gathers for its page."""

@@ -1,18 +1,34 @@
 """Installed outside the checkout, with its libraries taken from this environment."""
 
+import re
 import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 
 import pytest
 from workspace import ROOT, prompt_rows
 
-PARTS = ["pyproject.toml", "README.md", "LICENSE"]
+# The build leaves out the files that .gitignore matches.
+PARTS = ["pyproject.toml", "README.md", "LICENSE", ".gitignore"]
 
 
 def call(*command, **options):
     return subprocess.run(command, check=True, capture_output=True, text=True, **options).stdout
+
+
+def list_package_files(folder):
+    paths = (path for path in (folder / "bulkgen").rglob("*") if path.is_file() and "__pycache__" not in path.parts)
+    return {path.relative_to(folder).as_posix() for path in paths}
+
+
+def test_the_wheel_has_every_file_of_the_package_and_the_version_of_the_changelog(tmp_path):
+    call(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--skip-dependency-check", "-o", tmp_path, ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == list_package_files(ROOT)
+    assert wheel.name.split("-")[1] == re.search(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1]
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])

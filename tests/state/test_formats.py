@@ -5,8 +5,10 @@ attribute, so that renaming an attribute without pinning its key makes them fail
 """
 
 import json
+import re
 import sqlite3
 import time
+import zipfile
 from collections import defaultdict
 from contextlib import closing
 from hashlib import blake2b
@@ -14,20 +16,28 @@ from hashlib import blake2b
 import msgspec
 import pyarrow.parquet as pq
 import pytest
+import zstandard
+from judges import is_for_judge
+from packed import list_row_prompts
 from provider import API_KEY, MockAnswer, MockError, make_tool_call
 from stored import (
+    BUCKET,
     FORMATS,
     JOURNAL,
     NO_SHOUTING,
     STOCK_TOOL,
+    TITLE_SCHEMA,
     answer_with_listing,
     answer_with_title,
     as_plain_json,
     named_rows,
     start_provider,
+    unpack_archive,
     unpack_scenario,
     unpack_small_job,
 )
+from stored_features import answer_or_judge, answer_without_schema, refuse_large_batch
+from stored_layout import describe_layout
 from workspace import MODEL
 
 from bulkgen.prompts.request import request_hash
@@ -36,10 +46,13 @@ from bulkgen.records import (
     OUTPUT_FORMAT,
     Attempt,
     BatchLine,
+    CopyHeader,
     FilledCell,
     JobState,
+    JoinedManifest,
     Manifest,
     OldRowState,
+    Problem,
     Request,
     RequestTemplate,
     RowState,
@@ -48,6 +61,7 @@ from bulkgen.records import (
 )
 from bulkgen.state.cell_hashes import hash_cell
 from bulkgen.state.compression import Dictionaries
+from bulkgen.state.journal_copy import HEADER_BYTES, HEADER_PREFIX
 
 VERSIONS = sorted(path.name for path in FORMATS.glob("[0-9]*"))
 ARCHIVES = sorted(f"{path.parent.name}/{path.name.removesuffix('.tar.gz')}" for path in FORMATS.glob("*/*.tar.gz"))
@@ -64,17 +78,31 @@ JSON_COLUMNS = {
     ("filled", "cells"): list[FilledCell],
     ("batches", "batch"): SentBatch,
     ("batch_lines", "line"): BatchLine,
+    ("verdicts", "problems"): list[Problem],
 }
 COMPRESSED_JSON_COLUMNS = {
     ("requests", "body"): Request,
     ("attempts", "record"): Attempt,
 }
-# These fields have their default in every archive. Each is given by its type, and its key or position.
+# These fields have their default in every archive, so layout.json is what pins them. Each has its key or position.
 UNUSED_FIELDS = {
-    (Attempt, 23),  # Only format 1 kept the results of tools in the attempt. Its own fixture has some.
+    # Only format 1 kept the results of tools in the attempt, at 23. Its own fixture has some.
+    "Attempt": {23, 33},
+    "AttemptSummary": {"preview_run", "record", "substituted"},
+    "CopyHeader": {"outdated_output"},
+    "FilledCell": {13, 14, 15},
+    "InputEnding": {"lacks_line_break"},
+    "JobState": {"has_unwritten_decisions"},
+    "JoinedCounts": {"stale"},
+    "RequestTemplate": {"compared_pack"},
+    "SavedAttempt": {"tool_results"},
+    "SavedLink": {"run"},
+    "UsedStep": {"suffix_count"},
+    "Verdict": {"preview_run", "text"},
 }
 # A release may reword a message, so the comparisons of reports and of outputs leave these keys out.
 MESSAGE_KEYS = ("message", "error_message")
+COLUMNS_QUERY = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
 DAY_S = 24 * 60 * 60
 
 
@@ -87,6 +115,12 @@ def stored(request, ws, provider):
 
 def test_the_format_of_a_released_version_is_stored():
     assert IS_CURRENT_FORMAT_STORED or "(unreleased)" in (FORMATS.parents[1] / "CHANGELOG.md").read_text()
+
+
+@pytest.mark.skipif(not IS_CURRENT_FORMAT_STORED, reason="The current format has no archives yet.")
+def test_the_stored_types_and_tables_change_only_with_a_new_format():
+    """If this fails, raise the format's number and add a migration. Renew a format only if it is not released."""
+    assert describe_layout() == json.loads((FORMATS / VERSIONS[-1] / "layout.json").read_text())
 
 
 def test_the_request_hash_never_changes():
@@ -109,11 +143,14 @@ def test_a_journal_keeps_its_ledger(stored):
 @pytest.mark.parametrize("has_journal", [True, False])
 def test_a_run_resumes_a_stored_job(stored, provider, has_journal):
     before = stored.rows()
+    # From format 3 on, the output keeps an unfinished tool loop too.
+    manifest = json.loads(pq.read_schema(stored.at("out.parquet")).metadata[b"bulkgen"])
+    last_role = "tool" if has_journal or manifest["format"] >= 3 else "user"
     if not has_journal:
         stored.lose_journal()
     stored.run(base_url=provider.url)
     last_roles = {request.prompt.split(",")[0]: request.messages[-1]["role"] for request in provider.requests}
-    assert (len(provider.requests), last_roles) == (2, {"Fern": "tool" if has_journal else "user", "Thyme": "user"})
+    assert (len(provider.requests), last_roles) == (2, {"Fern": last_role, "Thyme": "user"})
     private = {"bulkgen_state": None}
     assert [row | private for row in stored.rows()[:3]] == [row | private for row in before[:3]]
     assert stored.column("title") == ["Rose Félicité", None, None, "Fern", "Thyme"]
@@ -126,7 +163,7 @@ def unpack(ws, monkeypatch):
     real_time = time.time
     providers = []
 
-    def unpack_archive(archive, *, days_later=1):
+    def unpack_and_set_clock(archive, *, days_later=1):
         version, scenario = archive.split("/")
         ws.provider = start_provider(scenario)
         providers.append(ws.provider)
@@ -136,13 +173,13 @@ def unpack(ws, monkeypatch):
         monkeypatch.setattr(time, "time", lambda: real_time() + shift_s)
         return recorded
 
-    yield unpack_archive
+    yield unpack_and_set_clock
     for provider in providers:
         provider.stop()
 
 
-def query_journal(ws, query):
-    with closing(sqlite3.connect(ws.folder / JOURNAL)) as db:
+def query_journal(ws, query, name=JOURNAL):
+    with closing(sqlite3.connect(ws.folder / name)) as db:
         return db.execute(query).fetchall()
 
 
@@ -162,17 +199,50 @@ def list_sent(ws):
 
 
 def read_stored_json(folder):
-    """Yield each JSON text in a job's journal and output, with the type that the product decodes it with."""
-    with closing(sqlite3.connect(folder / JOURNAL)) as db:
-        dictionaries = Dictionaries(db)
-        for (table, column), stored_type in (JSON_COLUMNS | COMPRESSED_JSON_COLUMNS).items():
-            is_compressed = (table, column) in COMPRESSED_JSON_COLUMNS
-            for (value,) in db.execute(f"SELECT {column} FROM {table} WHERE {column} NOT NULL").fetchall():
-                yield dictionaries.decompress(value) if is_compressed else value, stored_type
-    output = pq.read_table(folder / "out.parquet")
-    yield output.schema.metadata[b"bulkgen"], Manifest
-    for state in output["bulkgen_state"].to_pylist():
-        yield state, OldRowState if state.startswith("[") else RowState
+    """Yield each JSON text in a job's journals and outputs, with the type that the product decodes it with."""
+    for journal in folder.glob("*.journal"):
+        with closing(sqlite3.connect(journal)) as db:
+            dictionaries = Dictionaries(db)
+            columns = db.execute(COLUMNS_QUERY).fetchall()
+            for (table, column), stored_type in (JSON_COLUMNS | COMPRESSED_JSON_COLUMNS).items():
+                is_compressed = (table, column) in COMPRESSED_JSON_COLUMNS
+                query = f"SELECT {column} FROM {table} WHERE length({column})"
+                for (value,) in db.execute(query).fetchall() if (table, column) in columns else ():
+                    yield dictionaries.decompress(value) if is_compressed else value, stored_type
+    for output in folder.glob("*.parquet"):
+        metadata = pq.read_metadata(output).metadata
+        if b"bulkgen_steps" in metadata:
+            yield metadata[b"bulkgen_steps"], JoinedManifest
+            continue
+        yield metadata[b"bulkgen"], Manifest
+        for state in pq.read_table(output)["bulkgen_state"].to_pylist():
+            yield state, OldRowState if state.startswith("[") else RowState
+    for copy in folder.glob("*.journal.zst"):
+        yield copy.read_bytes()[len(HEADER_PREFIX) : HEADER_BYTES], CopyHeader
+
+
+def unpack_bucket(ws):
+    """Put the objects of the stored job on S3 into the workspace, with the journal that its copy holds."""
+    unpack_archive(ws, FORMATS / "3/bucket.tgz")
+    copy = (ws.folder / f"{JOURNAL}.zst").read_bytes()
+    with zstandard.ZstdDecompressor().stream_reader(copy, read_across_frames=True) as reader:
+        ws.write(JOURNAL, reader.read())
+
+
+@pytest.fixture
+def unpack_each(ws, unpack):
+    """Return a generator that puts each stored job into the workspace in turn, and yields its name."""
+
+    def unpack_in_turn():
+        for archive in ARCHIVES:
+            unpack(archive)
+            yield archive
+            for path in ws.folder.glob("*.parquet*"):
+                path.unlink()
+        unpack_bucket(ws)
+        yield "3/bucket"
+
+    return unpack_in_turn()
 
 
 def find_differences(old, new, path=""):
@@ -251,36 +321,45 @@ def read_stored_records(folder):
         yield from walk_records(msgspec.json.decode(text, type=stored_type), json.loads(text))
 
 
-@pytest.mark.parametrize("archive", ARCHIVES)
-def test_every_stored_field_survives_decoding_and_encoding(ws, unpack, archive):
-    unpack(archive)
-    records = read_stored_records(ws.folder)
-    lost = {(type(record), key) for record, stored in records for key in find_lost_fields(record, stored)}
-    assert lost == set()
+def test_every_stored_field_survives_decoding_and_encoding(ws, unpack_each):
+    for archive in unpack_each:
+        records = read_stored_records(ws.folder)
+        lost = {(type(record), key) for record, stored in records for key in find_lost_fields(record, stored)}
+        assert lost == set(), archive
 
 
 @pytest.mark.skipif(not IS_CURRENT_FORMAT_STORED, reason="The current format has no archives yet.")
-def test_every_field_of_every_stored_type_is_used_in_some_archive(ws, unpack):
-    """A field that only ever held its default could be renamed or moved without any test noticing."""
+def test_every_field_of_every_stored_type_is_used_in_some_archive(ws, unpack_each):
+    """A field that only ever held its default is not shown to be read back as it was written."""
     is_used = defaultdict(bool)
-    for archive in ARCHIVES:
-        unpack(archive)
+    for _ in unpack_each:
         for record, stored in read_stored_records(ws.folder):
             for key, default in find_defaults(record).items():
                 value = by_key(stored).get(key)
                 differs = bool(value) if default is msgspec.NODEFAULT else value != as_json(default)
-                is_used[type(record), key] |= key in by_key(stored) and differs
-    assert {field for field, used in is_used.items() if not used} == UNUSED_FIELDS
+                is_used[type(record).__name__, key] |= key in by_key(stored) and differs
+    expected = {(name, key) for name, keys in UNUSED_FIELDS.items() for key in keys}
+    assert {field for field, used in is_used.items() if not used} == expected
 
 
-def test_every_column_of_the_journal_is_used_in_some_archive(ws, unpack):
+def test_every_column_of_the_journal_is_used_in_some_archive(ws, unpack_each):
     is_used = defaultdict(bool)
-    columns_query = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table'"
-    for archive in ARCHIVES:
-        unpack(archive)
-        for table, column in query_journal(ws, columns_query):
-            is_used[table, column] |= any(value for (value,) in query_journal(ws, f"SELECT {column} FROM {table}"))
+    for _ in unpack_each:
+        for journal in ws.folder.glob("*.journal"):
+            for table, column in query_journal(ws, COLUMNS_QUERY, journal):
+                values = query_journal(ws, f"SELECT {column} FROM {table}", journal)
+                is_used[table, column] |= any(value for (value,) in values)
     assert [column for column, used in is_used.items() if not used] == []
+
+
+def test_no_archive_names_a_folder_of_the_machine_that_made_it(ws, unpack_each):
+    for archive in unpack_each:
+        texts = [text if isinstance(text, bytes) else text.encode() for text, _ in read_stored_json(ws.folder)]
+        texts += [path.read_bytes() for path in ws.folder.rglob("*") if path.is_file()]
+        for path in ws.folder.glob("*.xlsx"):
+            with zipfile.ZipFile(path) as workbook:
+                texts += map(workbook.read, workbook.namelist())
+        assert re.findall(rb"/(?:tmp|home|root|work|Users|var)/[\w./-]*", b" ".join(texts)) == [], archive
 
 
 @pytest.mark.parametrize("archive", ARCHIVES)
@@ -365,6 +444,72 @@ def test_an_open_anthropic_batch_is_recognised_and_not_created_again(ws, unpack,
     assert (summary.stopped, ws.provider.sizes, ws.provider.live) == ("endpoint", [2], [])
     titles = [content and json.loads(content)["title"] for content in ws.column("content")]
     assert titles == ["answered 1", "rose 1", "fern 1", None, None]
+
+
+def test_open_batches_of_packs_verdicts_and_escalations_are_collected(ws, unpack, maybe_lose_journal):
+    unpack("3/mixed_openai_batch")
+    maybe_lose_journal()
+    ws.provider.script = answer_without_schema
+    ws.provider.validate = refuse_large_batch
+    assert ws.run().stopped is None
+    titles = [content and json.loads(content)["title"] for content in ws.column("content")]
+    by_first_model = [f"{name} by {MODEL}" for name in ("dropped", "fern", "yew", "box")]
+    assert titles == [None, f"Briefly rose by {MODEL}", "unsure by Expert", *by_first_model]
+
+    # Each answer is billed once, and so is the verdict on each of the six.
+    billed = [request for request in ws.provider.requests if request.usage]
+    written = [prompt for request in billed if not is_for_judge(request) for prompt in list_row_prompts(request)]
+    assert sorted(written) == ["Briefly rose", "box", "dropped", "unsure", "yew"]
+    assert (sum(map(is_for_judge, billed)), ws.provider.live) == (6, [])
+
+
+def test_a_stored_workbook_and_a_file_saved_from_the_page_still_apply(ws, unpack, maybe_lose_journal):
+    unpack("3/judged")
+    maybe_lose_journal()
+    for name in ("sheet.xlsx", "saved.csv", "inbox/applied/first.csv"):
+        ws.apply(name=name)
+    assert {row["id"]: (row["review"], row["content"]) for row in ws.rows() if row["review"]} == {
+        "rose": ("approved", "About rose, take I"),
+        "fern": ("edited", "By hand"),
+        "box": ("rejected", None),
+        "numbered": ("edited", "A tall plant"),
+        "boastful": ("approved", "About boastful with magic, take II"),
+        "tool": ("rejected", None),
+    }
+    assert ws.provider.requests == []
+
+
+def test_stored_answers_and_verdicts_outlive_a_change_of_delivery_fields(ws, unpack, maybe_lose_journal):
+    unpack("3/judged")
+    maybe_lose_journal()
+    ws.provider.script = answer_or_judge
+    ws.write("job.toml", (ws.folder / "job.toml").read_text().replace('"flex"', '"priority"'))
+    assert (ws.run().waiting, ws.provider.requests) == (2, [])
+
+
+def test_the_filled_file_of_a_job_with_steps_coming_back_is_no_change(ws, unpack, maybe_lose_journal):
+    unpack("3/steps")
+    before = read_public_rows(ws)
+    maybe_lose_journal()
+    ws.write("products.csv", (ws.folder / "import.csv").read_bytes())
+    ws.run()
+    assert ws.provider.requests == []
+    assert ws.column("blurb") == [row["blurb"] for row in before]
+    ws.fill("again.csv")
+    assert ws.table("again.csv") == ws.table("import.csv")
+
+
+def test_a_stored_copy_on_s3_gives_a_new_machine_the_history(ws, bucket):
+    unpack_archive(ws, FORMATS / "3/bucket.tgz")
+    for key in ("in.jsonl", "out.parquet", f"{JOURNAL}.zst"):
+        bucket.store.put(key, (ws.folder / key).read_bytes())
+        (ws.folder / key).unlink()
+    ws.write("job.toml", (ws.folder / "job.toml").read_text().replace(BUCKET, bucket.name))
+    assert ws.run().stopped is None
+    assert len(ws.ledger()) == 3
+    ws.undo(2)
+    assert bucket.column("content") == ['{"title": "rose 1"}', '{"title": "fern 1"}']
+    assert (ws.provider.requests, ws.warnings) == ([], "")
 
 
 def test_an_old_review_sheet_still_applies(ws, unpack, maybe_lose_journal):
@@ -480,7 +625,7 @@ def test_the_hash_of_a_filled_cell_never_changes(cell, expected_hash):
 
 
 def compute_digest(*parts):
-    return blake2b(json.dumps(parts, separators=(",", ":")).encode(), digest_size=16).hexdigest()
+    return blake2b(json.dumps(parts, separators=(",", ":"), sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
 def test_the_account_hash_of_a_batch_never_changes(ws, unpack):
@@ -503,3 +648,22 @@ def test_the_key_of_a_learned_rate_limit_never_changes(ws, unpack):
     ws.input(named_rows("new"))
     ws.run(on_change="redo")
     assert query_journal(ws, query) == [(compute_digest(f"{ws.provider.url}/chat/completions", [MODEL], None),)]
+
+
+@pytest.mark.parametrize(
+    ("archive", "field", "subject"),
+    [
+        ("3/mixed_openai_batch", "batch_workarounds", json.loads(TITLE_SCHEMA)),
+        ("3/upgraded", "learned_prices", "new/model"),
+    ],
+)
+def test_the_keys_of_workarounds_and_learned_prices_never_change(ws, unpack, archive, field, subject):
+    """These cover the mock's port too, so a new row has to store them again under the same formula."""
+    query = f"SELECT found.key FROM memory, json_each(CAST(memory.value AS TEXT), '$.last_run.{field}') found"
+    recorded = unpack(archive)
+    assert query_journal(ws, query) == [(compute_digest(recorded["url"], subject),)]
+    is_batch = bool(recorded["batches"])
+    ws.provider.script = answer_without_schema if is_batch else lambda request: MockAnswer(usage={"cost": 0.001})
+    ws.input(named_rows("new"))
+    ws.run(on_change="redo")
+    assert (compute_digest(ws.provider.url, subject),) in query_journal(ws, query)

@@ -1,33 +1,26 @@
-"""Write and unpack the files that each version of the stored formats left behind.
-
-Run `python tests/support/stored.py N` once to add the fixtures of version N. It never replaces a file that exists.
+"""Unpack the files that each version of the stored formats left behind, and make the jobs of versions 1 and 2.
 
 Each version has the journal and the output of the small job in tests/formats/job. From version 2 on, it also has an
-archive for each function in `SCENARIOS`. An archive holds a job's whole folder, and `recorded.json`, which says what
-that version reported about the job and what the mock provider held for it.
+archive for each of its scenarios. An archive holds a job's whole folder, and `recorded.json`, which says what that
+version reported about the job and what the mock provider held for it. `store_format.py` writes them.
 """
 
 import base64
 import csv
 import gzip
-import io
 import json
-import os
 import shutil
 import sqlite3
-import sys
 import tarfile
-import tempfile
-import time
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from unittest import mock
 
 from batches import MockBatch, MockBatchProvider
-from provider import API_KEY, MockAnswer, MockError, MockProvider, RawResponse, make_chunk, make_tool_call, sse
-from workspace import MODEL, PRICES, Workspace
+from provider import MockAnswer, MockError, MockProvider, RawResponse, make_chunk, make_tool_call, sse
+from workspace import MODEL, PRICES
 
 FORMATS = Path(__file__).parents[1] / "formats"
 USAGE = {"prompt_tokens": 100, "completion_tokens": 10}
@@ -47,22 +40,6 @@ def answer_with_failures(request):
     return MockError(401) if "Full sun" in request.prompt else answer_with_listing(request)
 
 
-def store_small_job(version):
-    """Leave a row in each state: answered, refused, skipped, between two turns, and stale."""
-    with tempfile.TemporaryDirectory() as folder:
-        ws = Workspace(Path(folder), MockProvider())
-        shutil.copytree(FORMATS / "job", folder, dirs_exist_ok=True)
-        ws.provider.script = answer_with_failures
-        feed = (ws.folder / "plants.csv").read_bytes()
-        for version_of_feed in (feed.replace(b"Full sun", b"Sun"), feed):
-            ws.write("plants.csv", version_of_feed)
-            ws.run(base_url=ws.provider.url, attempts=1)
-        (FORMATS / version).mkdir()
-        shutil.copy(ws.folder / "out.parquet", FORMATS / version)
-        stored = (ws.folder / "out.parquet.journal").read_bytes()
-        (FORMATS / version / "journal.gz").write_bytes(gzip.compress(stored, mtime=0))
-
-
 def unpack_small_job(ws, version):
     """Put the small job into the workspace, with the journal and the output that this version stored."""
     shutil.copytree(FORMATS / "job", ws.folder, dirs_exist_ok=True)
@@ -73,8 +50,10 @@ def unpack_small_job(ws, version):
 JOURNAL = "out.parquet.journal"
 # A stored job file has this in place of each address, so that it can only ever reach a test's own server.
 URL_PLACEHOLDER = "MOCK_PROVIDER_URL"
-# A journal records the folder that a command was edits in. The fixtures name this one instead of the real one.
+# A journal records the folder that a command was run in. The fixtures name this one instead of the real one.
 MADE_UP_FOLDER = "/srv/nursery"
+# A stored job on S3 names this bucket.
+BUCKET = "nursery"
 PIXEL = base64.b64decode("R0lGODlhAQABAAAAACwAAAAAAQABAAACAkQBADs=")
 TITLE_SCHEMA = json.dumps({"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]})
 NO_SHOUTING = """def check(row, answer):
@@ -95,14 +74,6 @@ class Listing(BaseModel):
 
 class KilledError(Exception):
     """This stands in for a kill. The product does not catch it, so it records nothing more."""
-
-
-class PortableWorkspace(Workspace):
-    """A workspace whose runs do not record where its folder is."""
-
-    def load(self, name="job.toml", **options):
-        config = super().load(name, **options)
-        return replace(config, invocation=config.invocation._replace(folder=MADE_UP_FOLDER))
 
 
 def named_rows(*names):
@@ -504,65 +475,24 @@ SCENARIOS = {
 
 
 def start_provider(scenario):
-    return MockBatchProvider(scenario.removesuffix("_batch")) if scenario.endswith("_batch") else MockProvider()
+    return MockBatchProvider(scenario.split("_")[-2]) if scenario.endswith("_batch") else MockProvider()
 
 
 def as_plain_json(value):
     return json.loads(json.dumps(value, default=str))
 
 
-def read_reports(ws):
-    """Return what `status`, `runs`, `show` and the ledger say about a job, as plain JSON values."""
-    ids = list(dict.fromkeys(ws.column("id")))
-    status = ws.json("status", "job.toml")
-    del status["output"]
-    reports = {
-        "status": status,
-        "runs": ws.json("runs", "job.toml"),
-        "show": {row_id: ws.json("show", "job.toml", row_id) for row_id in ids[:3]},
-        "ledger": ws.ledger(),
-    }
-    (ws.folder / "ledger.parquet").unlink()
-    return as_plain_json(reports)
-
-
-def store_scenario(scenario, archive):
-    with tempfile.TemporaryDirectory() as folder:
-        provider = start_provider(scenario)
-        ws = PortableWorkspace(Path(folder), provider)
-        recorded = {"made_at": time.time(), "url": provider.url, "options": {}, "batches": [], "files": {}}
-        recorded |= SCENARIOS[scenario](ws) or {}
-        recorded |= read_reports(ws)
-        if isinstance(provider, MockBatchProvider):
-            recorded["batches"] = [asdict(batch) for batch in provider.batches.values() if not batch.ending]
-            recorded["files"] = {key: [name, data.decode()] for key, (name, data) in provider.files.items()}
-        provider.stop()
-        ws.write("recorded.json", json.dumps(recorded, indent=1))
-        ws.write("job.toml", (ws.folder / "job.toml").read_text().replace(provider.url, URL_PLACEHOLDER))
-        write_archive(ws.folder, archive)
-
-
-def write_archive(folder, archive):
-    """Pack the files of a folder, without their owners and times."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
-        for path in sorted(
-            path for path in folder.rglob("*") if path.is_file() and path.suffix not in (".lock", ".pyc")
-        ):
-            content = path.read_bytes()
-            assert str(folder).encode() not in content, f"{path.name} names the folder that it was made in."
-            member = tarfile.TarInfo(path.relative_to(folder).as_posix())
-            member.size = len(content)
-            tar.addfile(member, io.BytesIO(content))
-    archive.write_bytes(gzip.compress(buffer.getvalue(), mtime=0))
+def unpack_archive(ws, archive):
+    """Put an archive's files into the workspace, and point its job at the workspace's provider."""
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            ws.write(member.name, tar.extractfile(member).read())
+    ws.write("job.toml", (ws.folder / "job.toml").read_text().replace(URL_PLACEHOLDER, ws.provider.url))
 
 
 def unpack_scenario(ws, version, scenario):
     """Put a stored job into the workspace, and its open batches into the provider. Return what was recorded."""
-    with tarfile.open(FORMATS / version / f"{scenario}.tar.gz") as tar:
-        for member in tar:
-            ws.write(member.name, tar.extractfile(member).read())
-    ws.write("job.toml", (ws.folder / "job.toml").read_text().replace(URL_PLACEHOLDER, ws.provider.url))
+    unpack_archive(ws, FORMATS / version / f"{scenario}.tar.gz")
     recorded = json.loads((ws.folder / "recorded.json").read_text())
     for batch in recorded["batches"]:
         ws.provider.batches[batch["id"]] = MockBatch(**batch)
@@ -572,18 +502,3 @@ def unpack_scenario(ws, version, scenario):
         # The ids that the mock gives out from now on must differ from the stored ones.
         ws.provider._numbers = count(100)
     return recorded
-
-
-def main(version):
-    for provider in ("SYNTIC", "OPENAI", "ANTHROPIC"):
-        os.environ[f"{provider}_API_KEY"] = API_KEY
-    if not (FORMATS / version).exists():
-        store_small_job(version)
-    for scenario in SCENARIOS:
-        archive = FORMATS / version / f"{scenario}.tar.gz"
-        if not archive.exists():
-            store_scenario(scenario, archive)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

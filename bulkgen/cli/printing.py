@@ -41,6 +41,8 @@ MAX_REQUEST_LENGTH = 4000
 MIN_REPEATS_FRACTION = 0.05
 # In a shorter run, the concurrency and what held it back say nothing about the job.
 MIN_SECONDS_FOR_BOTTLENECK = 3
+# With fewer requests, the concurrency shows only how little there was to send.
+MIN_REQUESTS_FOR_CONCURRENCY = 10
 
 
 def print_summary(terminal: Terminal, summary: Summary) -> None:
@@ -113,7 +115,8 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
             answered += f"; {candidate.escalated:,} went to the second model of [escalate]"
         tokens = f"{candidate.prompt_tokens:,} in and {candidate.completion_tokens:,} out"
         if candidate.latency_s is not None:
-            tokens += f", {format_seconds(candidate.latency_s)} a row"
+            latency = format_seconds(candidate.latency_s) if candidate.latency_s >= 0.1 else "less than 0.1 s"
+            tokens += f"; {latency} per row"
         cost = format_cost(candidate.cost_usd, candidate.unpriced_requests)
         if candidate.projected_cost_usd is not None:
             scope = "step" if comparison.step else "job"
@@ -206,6 +209,7 @@ def print_runs(terminal: Terminal, runs: list[RunInfo]) -> None:
             "undone" if run.undone else "",
             shorten(run.message or "", 160),
         ]
+        was_billed = run.requests and (run.cost_usd is not None or run.unpriced_requests)
         table.append(
             [
                 str(run.run),
@@ -213,7 +217,7 @@ def print_runs(terminal: Terminal, runs: list[RunInfo]) -> None:
                 "" if run.seconds is None else format_seconds(run.seconds),
                 "" if run.exit_code is None else str(run.exit_code),
                 f"{run.requests:,}",
-                format_cost(run.cost_usd, run.unpriced_requests) if run.requests else "",
+                format_cost(run.cost_usd, run.unpriced_requests) if was_billed else "",
                 f"{run.changed:,}",
                 "; ".join(filter(None, notes)),
             ]
@@ -438,6 +442,9 @@ def _format_usage(overview: Overview, seconds: float | None) -> str:
         return (
             "only batches, whose usage is counted when their results are collected" if overview.batches else "nothing"
         )
+    used_tokens = overview.prompt_tokens or overview.completion_tokens or overview.estimated_requests
+    if not (used_tokens or overview.cost_usd or overview.unpriced_requests or overview.models):
+        return f"{format_count(overview.requests, 'request')}, with no answer and no charge"
     duration = "" if seconds is None else f" in {format_seconds(seconds)}"
     tokens = f"{overview.prompt_tokens:,} tokens in and {overview.completion_tokens:,} out"
     cost = format_cost(overview.cost_usd, overview.unpriced_requests)
@@ -455,7 +462,7 @@ def _format_rate_limits(summary: Summary) -> str:
         parts.append(f"the provider allows about {format_rate(rate)}")
     if limits.get("cap"):
         parts.append(f"the provider allows about {limits['cap']} requests at once")
-    elif is_long and (in_flight := limits.get("in_flight")):
+    elif is_long and summary.requests >= MIN_REQUESTS_FOR_CONCURRENCY and (in_flight := limits.get("in_flight")):
         parts.append(f"up to {format_count(int(in_flight), 'request')} at once")
     bottleneck = limits.get("held_by")
     if bottleneck and bottleneck != "ramping up" and is_long:

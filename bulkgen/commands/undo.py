@@ -266,12 +266,12 @@ def describe_next_step(journals: Sequence[Journal], pending: int, kept: int) -> 
             "A batch is open, and the next run would publish its answers. To prevent that, use "
             f"`{command_name('cancel')}` and undo again."
         )
-    if pending or kept:
-        sentences.append("To get the earlier texts back for free, restore the earlier job or input and run the job.")
     if pending:
         sentences.append(
-            "Otherwise the rows stay pending until their request changes, "
+            "The undone rows stay pending until their request changes, "
             f"or until you run with {option_name('on_change', 'redo')}."
         )
+    if pending or kept:
+        sentences.append("To get any earlier texts back for free, restore the earlier job or input and run the job.")
     sentences.append("If you have imported the withdrawn texts into a shop, fill and import again to replace them.")
     return " ".join(sentences)

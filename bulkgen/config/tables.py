@@ -87,8 +87,9 @@ def parse_prices(table: object) -> dict[str, dict[str, float]]:
         is_full_price = {"input", "output"} <= names <= {*Price._fields, "batch_factor"}
         if not is_full_price and names != {"batch_factor"}:
             raise JobError(
-                'prices go under [prices."MODEL"], in quotes, as input, output, cached, cache_write, web_search and '
-                f'batch_factor. See "{model}".'
+                f'The prices of "{model}" are not valid. Write them under [prices."MODEL"], with the name in quotes. '
+                "Give input and output, and optionally cached, cache_write, cache_write_1h, web_search and "
+                "batch_factor. batch_factor can also be the only key."
             )
         prices[model] = {
             name: PRICE_SETTING.parse_value(f'the price "{name}" of {model}', value) for name, value in entry.items()

@@ -12,13 +12,29 @@ from bulkgen.commands.files import JobFiles
 from bulkgen.errors import BulkgenError, JobError
 from bulkgen.io.storage import Storage
 from bulkgen.output.restore import restore_journal
-from bulkgen.records import CopyHeader, Manifest
+from bulkgen.records import CopyHeader, LastRun, Manifest
 from bulkgen.runtime import RunContext
 from bulkgen.state.database import has_journal, open_temporary, open_to_write
 from bulkgen.state.journal import Journal
 from bulkgen.state.journal_copy import DamagedCopyError, JournalCopy, build_header, calculate_revision, record_copy
 from bulkgen.state.ledger import close_killed_runs
 from bulkgen.state.merging import merge_journals
+
+
+def _is_of_other_output(header: CopyHeader, last_run: LastRun) -> bool:
+    return bool(header.output_id) and last_run.output_id not in (None, header.output_id)
+
+
+def _is_copy_later(header: CopyHeader, local: Journal) -> bool:
+    """Return whether the copy's history is the one to keep."""
+    job_state = local.state()
+    if _is_of_other_output(header, job_state.last_run):
+        # The job was started afresh on another machine, where the generations and the runs count from 1 again.
+        return True
+    if generation := job_state.shared_copy.generation:
+        return header.generation >= generation
+    # A journal that has never met a copy may be that of an earlier version, with the job's whole history.
+    return header.next_run > local.next_number("runs")
 
 
 class JournalSync:
@@ -76,18 +92,14 @@ class JournalSync:
             yield newest
 
     def _choose(self, local: Journal | None, stack: ExitStack) -> Journal | None:
-        header = self._header = self._read_header(local)
+        header = self._header = self._read_header()
         if header is None or (local and local.state().shared_copy.revision == header.revision):
             return local
         copy = stack.enter_context(self._copy.download(self._context.interrupts.raise_if_interrupted))
         if local is None:
             return copy
-        shared = local.state().shared_copy
-        # A journal that has never met a copy may be that of an earlier version, with the job's whole history.
-        is_copy_later = (
-            header.generation >= shared.generation if shared.generation else header.next_run > local.next_number("runs")
-        )
-        if is_copy_later and calculate_revision(local) == shared.revision:
+        is_copy_later = _is_copy_later(header, local)
+        if is_copy_later and calculate_revision(local) == local.state().shared_copy.revision:
             return copy
         target = copy if is_copy_later else stack.enter_context(open_temporary(local))
         self._merge(target, local if is_copy_later else copy)
@@ -95,7 +107,7 @@ class JournalSync:
             record_copy(target, header, copy)
         return target
 
-    def _read_header(self, local: Journal | None) -> CopyHeader | None:
+    def _read_header(self) -> CopyHeader | None:
         try:
             header = self._copy.read_header(self._context.interrupts.raise_if_interrupted)
         except JobError as error:
@@ -103,8 +115,7 @@ class JournalSync:
             self._may_upload = False
             self._context.observer.alert(f"The journal's copy is not used. {error}")
             return None
-        last_run = self._manifest.last_run if self._manifest else local.state().last_run if local else None
-        if header and header.output_id and last_run and last_run.output_id not in (None, header.output_id):
+        if header and self._manifest and _is_of_other_output(header, self._manifest.last_run):
             self._warn(f"{self._copy.url} belongs to another output, so it is not used.")
             return None
         return header

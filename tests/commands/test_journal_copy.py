@@ -186,6 +186,19 @@ def test_a_job_starts_afresh_only_without_its_output_and_the_copy(ws, bucket, ma
     assert machine().run().requests == 4
 
 
+@pytest.mark.parametrize("has_output", [True, False])
+def test_a_journal_from_before_a_fresh_start_gives_way_to_the_copy(bucket, machine, numbered, has_output):
+    for _ in range(3):
+        machine("old", limit=1).run()
+    bucket.store.delete(["out.parquet", COPY])
+    machine().run()
+    texts = bucket.column("content")
+    if not has_output:
+        bucket.store.delete("out.parquet")
+    assert (machine("old").run().requests, bucket.column("content")) == (0, texts)
+    assert ([run.command for run in machine().runs()], machine().status().requests) == (["run", "run"], 4)
+
+
 def test_a_run_that_lost_its_lease_leaves_the_copy_alone(provider, bucket, machine):
     machine(limit=1).run()
     before = bucket.read(COPY)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from bulkgen.records import ALL_ROWS, ANSWER, EDIT, AttemptSummary
+from bulkgen.records import ALL_ROWS, ANSWER, EDIT, EDITOR_REJECTED, AttemptSummary
 from bulkgen.state.history import RequestLink
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import SUMMARY_COLUMNS
@@ -21,6 +21,11 @@ IS_SHARED_EDIT = f"""(offers = {EDIT} AND EXISTS (
         WHERE claims.row = editor.row AND own.request = attempts.request AND own.offers = {ANSWER}
     )
 ))"""
+# These are the verdicts that a row gets by joining a request. The rejection of a text that it cannot see is left out.
+SHARED_VERDICTS = f"""SELECT {VERDICT_FIELDS} FROM verdicts WHERE request = ? AND row = {ALL_ROWS} AND (
+    says != '{EDITOR_REJECTED}'
+    OR NOT EXISTS (SELECT 1 FROM attempts WHERE attempts.number = verdicts.attempt AND private AND NOT {IS_SHARED_EDIT})
+) ORDER BY number"""
 # This ranks the stored requests for each wanted hash. An edited request is best, then an answered one, then one that is
 # in a batch, then one that has been tried, and then the oldest.
 RANKED_REQUESTS = f"""
@@ -87,10 +92,9 @@ class SharedRequests:
             link = links.setdefault(request_hash, RequestLink(request, request_hash, 0, "", [], []))
             if summary[0]:  # The attempt's number is NULL if the request has no attempts.
                 link.add(AttemptSummary(*summary))
-        verdicts_query = f"SELECT {VERDICT_FIELDS} FROM verdicts WHERE request = ? AND row = {ALL_ROWS} ORDER BY number"
         for link in links.values():
             if link.attempts or link.edits:
-                stored = self._db.execute(verdicts_query, (link.request,))
+                stored = self._db.execute(SHARED_VERDICTS, (link.request,))
                 link.verdicts = [decode_verdict(values, self._journal.decompress) for values in stored]
         return links
 

@@ -20,8 +20,10 @@ SELECT_ATTEMPTS = f"""SELECT request, {SUMMARY_COLUMNS} FROM attempts
     WHERE {IS_EQUAL} AND number >= ?2 AND escalated AND private AND NOT EXISTS (
         SELECT 1 FROM verdicts WHERE verdicts.request = attempts.request AND (
             (says = '{UNDONE}' AND verdicts.attempt >= attempts.number)
-            OR (says = '{EDITOR_REJECTED}'
-                AND EXISTS (SELECT 1 FROM claims WHERE claims.row = verdicts.row AND claims.attempt = attempts.number))
+            OR (says = '{EDITOR_REJECTED}' AND EXISTS (
+                SELECT 1 FROM claims rejected CROSS JOIN claims own USING (row)
+                WHERE rejected.attempt = verdicts.attempt AND own.attempt = attempts.number
+            ))
         )
     ) ORDER BY number DESC"""
 SELECT_OUTCOMES = "SELECT says FROM verdicts WHERE request = ? AND attempt = ?"

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from bulkgen.io.chunks import chunk_by_count
-from bulkgen.records import ALL_ROWS, EDIT, NOTED, AttemptSummary, Prompt, Request, ScannedRow, Verdict
+from bulkgen.records import ALL_ROWS, EDIT, EDITOR_REJECTED, NOTED, AttemptSummary, Prompt, Request, ScannedRow, Verdict
 from bulkgen.state.history import RequestLink, RowHistory
 from bulkgen.state.journal import Journal
 from bulkgen.state.writer import decode_verdict
@@ -38,11 +38,17 @@ SCANNED_SLICE = slice(3, 13)
 LINK_SLICE = slice(13, 19)
 SUMMARY_SLICE = slice(19, 30)
 
+# An editor's rejection is stored for all the rows of a request. If it is of another row's private text, it is left out,
+# because it would make this row start its request again.
 SELECT_VERDICTS = f"""
 SELECT links.row, verdicts.request, attempt, says, verdicts.run, preview_run, code, message, rules, text,
     problems, judge_key
 FROM json_each(?) wanted CROSS JOIN links ON links.row = wanted.value
 CROSS JOIN verdicts ON verdicts.request = links.request AND verdicts.row IN (links.row, {ALL_ROWS})
+WHERE says != '{EDITOR_REJECTED}' OR NOT EXISTS (
+    SELECT 1 FROM attempts WHERE attempts.number = verdicts.attempt AND private
+        AND NOT EXISTS (SELECT 1 FROM claims WHERE claims.row = links.row AND claims.attempt = attempts.number)
+)
 ORDER BY verdicts.number
 """
 

@@ -241,7 +241,7 @@ class _Restorer:
         """Insert a row's records, and return the journal's numbers for its texts, by their stored numbers."""
         offset = self._last_attempt
         billed_hash = _find_billed_hash(links, state) if self._shares_requests else ""
-        shared_requests = self._find_shared_requests(row, links, billed_hash) if self._shares_requests else {}
+        shared_requests = self._find_shared_requests(row, links, state) if self._shares_requests else {}
         numbers: dict[int, int] = {}
         for link in links:
             shared_with = (row.get("shared_with") or "") if link.hash == billed_hash else ""
@@ -256,8 +256,9 @@ class _Restorer:
             numbers.update(zip((saved.summary.attempt for saved in _list_texts(link)), restored.texts, strict=True))
         return numbers
 
-    def _find_shared_requests(self, row: Json, links: list[SavedLink], billed_hash: str) -> dict[str, RestoredRequest]:
+    def _find_shared_requests(self, row: Json, links: list[SavedLink], state: RowState) -> dict[str, RestoredRequest]:
         """Return the requests, by hash, that have been restored for other rows with the same records as this row's."""
+        billed_hash = _find_billed_hash(links, state)
         found = {}
         for link in links:
             has_own_usage = row["attempts"] and link.hash == billed_hash
@@ -266,11 +267,9 @@ class _Restorer:
                 continue
             if restored := self._restored_requests.find(_digest(link, row)):
                 found[link.hash] = restored
-        # The row's other requests get later attempt numbers than these, which would make an old edit or rejection new.
+        shared = [link for link in links if link.hash in found]
         others = [link for link in links if link.hash not in found]
-        has_edit = any(saved.summary.kind == EDIT for saved in _list_texts(*others))
-        has_rejection = any(verdict.kind == EDITOR_REJECTED for link in links for verdict in link.verdicts)
-        return {} if others and (has_edit or has_rejection) else found
+        return found if _may_renumber_after(shared, others, state.hash) else {}
 
     def _add_request(self, row_number: int, row: Json, link: SavedLink, offset: int) -> RestoredRequest:
         if self._shares_requests:
@@ -383,6 +382,28 @@ def _copy_usage(attempt: Attempt, row: Json) -> None:
 
 def _list_texts(*links: SavedLink) -> list[SavedAttempt]:
     return [saved for link in links for saved in link.attempts if saved.summary.kind not in (NO_CONTENT, JUDGEMENT)]
+
+
+def _may_renumber_after(shared: list[SavedLink], others: list[SavedLink], current_hash: str) -> bool:
+    """Return whether a row's other requests can get later attempt numbers than those that it shares.
+
+    That would make an old edit or rejection look new, unless the current request waits for a new answer in any case.
+    """
+    if not others:
+        return True
+    if any(link.hash == current_hash and _ends_with_rejection(link) for link in shared):
+        return not (_has_edit(shared) and _has_edit(others))
+    has_rejection = any(verdict.kind == EDITOR_REJECTED for link in (*shared, *others) for verdict in link.verdicts)
+    return not (has_rejection or _has_edit(others))
+
+
+def _has_edit(links: list[SavedLink]) -> bool:
+    return any(saved.summary.kind == EDIT for saved in _list_texts(*links))
+
+
+def _ends_with_rejection(link: SavedLink) -> bool:
+    rejected = {verdict.attempt for verdict in link.verdicts if verdict.kind == EDITOR_REJECTED}
+    return any(saved.summary.attempt in rejected for saved in _list_texts(link)[-1:])
 
 
 def _find_billed_hash(links: list[SavedLink], state: RowState) -> str:

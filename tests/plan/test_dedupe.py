@@ -121,3 +121,15 @@ def test_a_rejection_applies_to_all_rows_that_share_the_text(ws, where, maybe_lo
     maybe_lose_journal()
     assert ws.apply(rejections).rejected == 1
     assert "p0 take 1" not in ws.column("content")
+
+
+def test_a_row_with_an_older_edit_shares_the_replacement_of_a_rejected_text(ws, maybe_lose_journal):
+    ws.job(repeated_rows(2), dedupe=True)
+    ws.run()
+    ws.decide(r1={"content": "Edited"})
+    ws.decide(r1="reject")
+    ws.input(repeated_rows(2, prompts=1))
+    ws.run()
+    ws.decide(r0="reject")
+    maybe_lose_journal()
+    assert (ws.run().requests, ws.column("content")) == (1, ["p0 take 2"] * 2)

@@ -80,6 +80,14 @@ class Checkpointer:
         if is_remote(self._files.output):
             await asyncio.to_thread(self.write_with_retries, is_final=False)
 
+    async def write_after_batch(self) -> None:
+        """Write a local output before the wait for a batch, so that a kill and a lost journal do not lose that batch.
+
+        A local journal is seldom lost, so this is not done ahead of every submission, which the provider may refuse.
+        """
+        if not is_remote(self._files.output):
+            await self._write_checkpoint()
+
     def write_with_retries(self, *, is_final: bool = True) -> None:
         """Write the output, and retry a failed upload for as long as the job's patience allows.
 

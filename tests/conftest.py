@@ -105,7 +105,7 @@ def ws(tmp_path, provider):
 
 @pytest.fixture
 def webhook(monkeypatch):
-    monkeypatch.setattr("bulkgen.commands.webhooks.PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr("bulkgen.commands.unattended.webhooks.PAUSES_S", (0, 0, 0))
     server = MockWebhook()
     yield server
     server.stop()

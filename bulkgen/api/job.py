@@ -137,7 +137,7 @@ class Job:
         merged = self._merge_options(options)
 
         def command(context: RunContext) -> Summary:
-            from bulkgen.commands.run_records import record_errors
+            from bulkgen.commands.support.run_records import record_errors
 
             config = self._load_config(merged)
             with record_errors(lambda: config, "cancel", context):
@@ -159,8 +159,8 @@ class Job:
         """
 
         def command(context: RunContext) -> Status:
-            from bulkgen.commands.period import Period
             from bulkgen.commands.status import SPEND_KEYS
+            from bulkgen.commands.support.period import Period
 
             keys = parse_choices("by", by, list(SPEND_KEYS))
             period = Period.parse(since, until, context.clock.wall())
@@ -194,7 +194,7 @@ class Job:
 
         def command(context: RunContext) -> None:
             from bulkgen.commands.export import JSONL_FORMATS, ExportOptions, validate_export
-            from bulkgen.commands.period import Period
+            from bulkgen.commands.support.period import Period
 
             selection = ExportOptions(
                 statuses=parse_choices("status", status, STATUSES),
@@ -356,7 +356,7 @@ class Job:
         if not urls:
             return run()
 
-        from bulkgen.commands.notify import run_and_notify
+        from bulkgen.commands.unattended.notify import run_and_notify
 
         return run_and_notify(run, urls, self._target, context)
 
@@ -368,7 +368,7 @@ class Job:
         codes: Iterable[str] = (),
         ids: Iterable[str] = (),
     ) -> Summary:
-        from bulkgen.commands.run_records import record_errors
+        from bulkgen.commands.support.run_records import record_errors
 
         # A mistake in the job is recorded in its journal too, so that `status` shows why the last run did nothing.
         try:
@@ -380,7 +380,7 @@ class Job:
             from bulkgen.config.publish import load_publish_paths
 
             if paths := load_publish_paths(self._target, options, self._folder):
-                from bulkgen.commands.publish import report_refusal
+                from bulkgen.commands.unattended.publish import report_refusal
 
                 report_refusal(paths, context)
             raise
@@ -389,7 +389,7 @@ class Job:
 
         retry = RetrySelection(frozenset(codes), frozenset(ids)) if name == "retry" else None
         if config.publishing.publish:
-            from bulkgen.commands.publish import run_and_publish
+            from bulkgen.commands.unattended.publish import run_and_publish
 
             context.set_deadline(config.stopping.deadline)
             return run_and_publish(config, context, name, retry)

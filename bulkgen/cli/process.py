@@ -69,7 +69,7 @@ def _notify_of_usage_error(console: Console, arguments: list[str]) -> None:
     if arguments[:1] not in (["run"], ["retry"]):
         return
 
-    from bulkgen.commands.notify import notify_of_error
+    from bulkgen.commands.unattended.notify import notify_of_error
     from bulkgen.config.notify import load_webhook_urls
 
     for argument in arguments[1:]:

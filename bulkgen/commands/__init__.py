@@ -1,1 +1,4 @@
-"""One function for each command, and the session that locks and opens a job for them."""
+"""A module for each command, and `dispatch`, which chooses between these and their versions in `steps`.
+
+The other packages here hold the commands' helpers.
+"""

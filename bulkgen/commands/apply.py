@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from bulkgen.commands.files import find_joined_output
 from bulkgen.commands.reviewing.validation_rows import UntestableTextError, ValidationRows
-from bulkgen.commands.rewrite import write_amendment
-from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
+from bulkgen.commands.support.files import find_joined_output
+from bulkgen.commands.support.rewrite import write_amendment
+from bulkgen.commands.support.session import Session, load_last_schema
 from bulkgen.config.load import is_job_file
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from bulkgen.commands.advice import suggest_next_step
-from bulkgen.commands.files import validate_locations
-from bulkgen.commands.rewrite import rewrite_output
 from bulkgen.commands.run import Runner, add_exit_status
-from bulkgen.commands.run_records import close_run
-from bulkgen.commands.session import Session
 from bulkgen.commands.status import summarize, summarize_all_runs
+from bulkgen.commands.support.advice import suggest_next_step
+from bulkgen.commands.support.files import validate_locations
+from bulkgen.commands.support.rewrite import rewrite_output
+from bulkgen.commands.support.run_records import close_run
+from bulkgen.commands.support.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.plan.prepare import CancelOptions

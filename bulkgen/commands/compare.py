@@ -9,11 +9,11 @@ from statistics import median
 from bulkgen.commands.comparing.accuracy import find_differences, with_accuracy
 from bulkgen.commands.comparing.gold import Gold
 from bulkgen.commands.comparing.page import write_comparison_page
-from bulkgen.commands.files import JobFiles, validate_page_name
 from bulkgen.commands.plan import open_plan
 from bulkgen.commands.preview import Sample, SampledRow, preview_job
-from bulkgen.commands.sending import load_job_credentials, open_session_to_send
-from bulkgen.commands.session import open_session_to_plan
+from bulkgen.commands.support.files import JobFiles, validate_page_name
+from bulkgen.commands.support.sending import load_job_credentials, open_session_to_send
+from bulkgen.commands.support.session import open_session_to_plan
 from bulkgen.config.invocation import has_flag
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError

@@ -26,9 +26,9 @@ from bulkgen.runtime import RunContext
 if TYPE_CHECKING:
     from bulkgen.commands.export import ExportOptions
     from bulkgen.commands.filling.import_file import FillOptions
-    from bulkgen.commands.period import Period
     from bulkgen.commands.review import ReviewOptions
     from bulkgen.commands.steps.support.session import StepFiles
+    from bulkgen.commands.support.period import Period
     from bulkgen.plan.prepare import RetrySelection
 
 
@@ -43,7 +43,7 @@ def choose_commands(
     if isinstance(job, JobConfig):
         return StepCommands(job, context) if job.steps else SingleJobCommands(job, context)
 
-    from bulkgen.commands.files import find_joined_output, find_step_outputs
+    from bulkgen.commands.support.files import find_joined_output, find_step_outputs
 
     found = find_joined_output(job) if whole_job and step is None else None
     output, step = found or (job, step)
@@ -67,23 +67,23 @@ class SingleJobCommands:
 
     def plan(self) -> PlanResult:
         from bulkgen.commands.plan import plan_job
-        from bulkgen.commands.session import open_session_to_plan
+        from bulkgen.commands.support.session import open_session_to_plan
 
         with open_session_to_plan(self._config, self.context) as session:
             return plan_job(session, self._config)
 
     def preview(self, count: int) -> Preview:
         from bulkgen.commands.preview import preview_job
-        from bulkgen.commands.sending import open_session_to_send
+        from bulkgen.commands.support.sending import open_session_to_send
 
         self.context.set_deadline(self._config.stopping.deadline)
         with open_session_to_send(self._config, self.context, "preview") as (session, credentials):
             return preview_job(session, self._config, credentials, count).result
 
     def run(self, command: str, retry: "RetrySelection | None") -> Summary:
-        from bulkgen.commands.result_tables import OutputTable
         from bulkgen.commands.run import run_job
-        from bulkgen.commands.sending import open_session_to_send
+        from bulkgen.commands.support.result_tables import OutputTable
+        from bulkgen.commands.support.sending import open_session_to_send
 
         self.context.set_deadline(self._config.stopping.deadline)
         with open_session_to_send(self._config, self.context, command) as (session, credentials):
@@ -92,71 +92,71 @@ class SingleJobCommands:
 
     def cancel(self, *, forget: bool) -> Summary:
         from bulkgen.commands.cancel import cancel_batches
-        from bulkgen.commands.result_tables import OutputTable
-        from bulkgen.commands.session import open_session_to_amend
+        from bulkgen.commands.support.result_tables import OutputTable
+        from bulkgen.commands.support.session import open_session_to_amend
 
         with open_session_to_amend(self.job, self.context) as session:
             summary = cancel_batches(session, self._config, forget=forget)
             return summary.with_source(OutputTable(self._config, session.journal))
 
     def status(self, keys: Sequence[str], period: "Period") -> Status:
-        from bulkgen.commands.session import open_session_to_read
         from bulkgen.commands.status import load_status
+        from bulkgen.commands.support.session import open_session_to_read
 
         with open_session_to_read(self.job, self.context) as session:
             return load_status(session, keys, period)
 
     def show(self, row_id: str) -> RowDetails:
-        from bulkgen.commands.session import open_session_to_read
         from bulkgen.commands.show import show_row
+        from bulkgen.commands.support.session import open_session_to_read
 
         with open_session_to_read(self.job, self.context) as session:
             return show_row(session, row_id)
 
     def export(self, file: str, options: "ExportOptions") -> None:
         from bulkgen.commands.export import export
-        from bulkgen.commands.session import open_session_to_read
+        from bulkgen.commands.support.session import open_session_to_read
 
         with open_session_to_read(self.job, self.context, with_journal=options.needs_journal) as session:
             export(session, file, options)
 
     def report(self, file: str | None) -> str:
         from bulkgen.commands.report import write_report
-        from bulkgen.commands.session import open_session_to_read
+        from bulkgen.commands.support.session import open_session_to_read
 
         with open_session_to_read(self.job, self.context) as session:
             return write_report(session, file)
 
     def review(self, file: str, options: "ReviewOptions") -> None:
         from bulkgen.commands.review import write_review
-        from bulkgen.commands.session import open_session_to_read
+        from bulkgen.commands.support.session import open_session_to_read
 
         with open_session_to_read(self.job, self.context) as session:
             write_review(session, file, options, self.job if isinstance(self.job, JobConfig) else None)
 
     def apply(self, file: str) -> ApplyResult:
         from bulkgen.commands.apply import apply_sheet
-        from bulkgen.commands.session import open_session_to_amend
+        from bulkgen.commands.support.session import open_session_to_amend
 
         with open_session_to_amend(self.job, self.context) as session:
             return apply_sheet(session, self._config, file)
 
     def fill(self, file: str, options: "FillOptions") -> None:
         from bulkgen.commands.fill import fill_input
-        from bulkgen.commands.session import open_session_to_amend
+        from bulkgen.commands.support.session import open_session_to_amend
 
         with open_session_to_amend(self.job, self.context) as session:
             fill_input(session, self._config, file, options)
 
     def runs(self) -> list[RunInfo]:
         from bulkgen.commands.runs import list_runs
-        from bulkgen.commands.session import open_session_to_read
+        from bulkgen.commands.support.session import open_session_to_read
 
         with open_session_to_read(self.job, self.context) as session:
             return list_runs(session)
 
     def undo(self, run_number: int | None) -> UndoResult:
-        from bulkgen.commands.session import open_session_to_amend
+        from bulkgen.commands.support.session import open_session_to_amend
         from bulkgen.commands.undo import undo_run
 
         with open_session_to_amend(self.job, self.context) as session:
@@ -164,7 +164,7 @@ class SingleJobCommands:
 
     def prune(self, keep_s: float) -> PruneResult:
         from bulkgen.commands.prune import prune_journal
-        from bulkgen.commands.session import open_session_to_amend
+        from bulkgen.commands.support.session import open_session_to_amend
 
         with open_session_to_amend(self.job, self.context) as session:
             return prune_journal(session, keep_s)

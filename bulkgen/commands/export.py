@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from bulkgen.commands.period import Period
-from bulkgen.commands.rewrite import open_publishable_output
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.period import Period
+from bulkgen.commands.support.rewrite import open_publishable_output
+from bulkgen.commands.support.session import Session
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.chunks import CountingIterable, chunk_by_count
 from bulkgen.io.columns import find_column

@@ -5,9 +5,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from bulkgen.commands.filling.import_file import FillOptions, FillSource, ImportFile
-from bulkgen.commands.refused_inputs import require_accepted_input
-from bulkgen.commands.rewrite import open_publishable_output, rewrite_output
-from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.commands.support.refused_inputs import require_accepted_input
+from bulkgen.commands.support.rewrite import open_publishable_output, rewrite_output
+from bulkgen.commands.support.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.variables import require_expanded
 from bulkgen.errors import JobError

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.plan.estimate import estimate, request_at, suggest_pack
 from bulkgen.plan.fingerprint import Fingerprint

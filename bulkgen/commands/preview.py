@@ -6,11 +6,11 @@ import pyarrow as pa
 
 from bulkgen.cancellation import never_cancelled
 from bulkgen.commands.plan import open_plan
-from bulkgen.commands.result_tables import PreviewTable
-from bulkgen.commands.run_records import close_run
-from bulkgen.commands.sending import create_checkpointer, send_queued
-from bulkgen.commands.session import Session
 from bulkgen.commands.show import load_answer
+from bulkgen.commands.support.result_tables import PreviewTable
+from bulkgen.commands.support.run_records import close_run
+from bulkgen.commands.support.sending import create_checkpointer, send_queued
+from bulkgen.commands.support.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.io.arrow import python_values
 from bulkgen.io.columns import make_unique_names

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.session import Session
 from bulkgen.records import Rules
 from bulkgen.results import PruneResult
 from bulkgen.state.decide import decide, find_last_approved

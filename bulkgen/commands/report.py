@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from bulkgen.commands.files import validate_page_name
 from bulkgen.commands.reporting.advice import build_advice
 from bulkgen.commands.reporting.rows import select_rows
-from bulkgen.commands.rewrite import open_publishable_output
 from bulkgen.commands.runs import find_last_run, list_runs
-from bulkgen.commands.session import Session
 from bulkgen.commands.status import summarize_all_runs
+from bulkgen.commands.support.files import validate_page_name
+from bulkgen.commands.support.rewrite import open_publishable_output
+from bulkgen.commands.support.session import Session
 from bulkgen.output.pages.report import Report, Timeline, write_report_page
 from bulkgen.output.parquet import read_tables
 from bulkgen.records import Attempt, UsageTotals

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.files import PAGE_SUFFIXES
 from bulkgen.commands.reviewing.page_rules import load_page_rules
-from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.commands.support.files import PAGE_SUFFIXES
+from bulkgen.commands.support.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.cells import convert_cell, convert_value

@@ -16,13 +16,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from bulkgen.cancellation import CancelCheck
-from bulkgen.commands.advice import describe_wasted_first_model, suggest_next_step
-from bulkgen.commands.fixed_input import KeepInput
-from bulkgen.commands.refused_inputs import record_refusal
-from bulkgen.commands.run_records import close_run
-from bulkgen.commands.sending import create_checkpointer, save_send_result, send_queued
-from bulkgen.commands.session import Session
 from bulkgen.commands.status import summarize, summarize_endpoints
+from bulkgen.commands.support.advice import describe_wasted_first_model, suggest_next_step
+from bulkgen.commands.support.fixed_input import KeepInput
+from bulkgen.commands.support.refused_inputs import record_refusal
+from bulkgen.commands.support.run_records import close_run
+from bulkgen.commands.support.sending import create_checkpointer, save_send_result, send_queued
+from bulkgen.commands.support.session import Session
 from bulkgen.config.parsers import CountOrPercent
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError, command_name, suggest

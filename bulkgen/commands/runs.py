@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.session import Session
 from bulkgen.records import Run, UsageTotals
 from bulkgen.results import RunInfo
 from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from bulkgen.commands.export import to_ledger_row
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.session import Session
 from bulkgen.errors import JobError, suggest
 from bulkgen.output.rows import load_answer_text
 from bulkgen.records import Attempt, Json, Request

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from bulkgen.commands.advice import suggest_next_step
-from bulkgen.commands.period import Period
 from bulkgen.commands.runs import find_last_run, list_runs
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.advice import suggest_next_step
+from bulkgen.commands.support.period import Period
+from bulkgen.commands.support.session import Session
 from bulkgen.records import Attempt, Json, SentBatch, UsageTotals
 from bulkgen.results import STATUSES, Overview, Status, Summary
 from bulkgen.state.batches import BatchStore

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 
 from msgspec import structs
 
-from bulkgen.commands.rewrite import write_amendment
-from bulkgen.commands.session import Session
 from bulkgen.commands.status import total_rows
+from bulkgen.commands.support.rewrite import write_amendment
+from bulkgen.commands.support.session import Session
 from bulkgen.errors import JobError, RunError, command_name, option_name
 from bulkgen.io.chunks import chunk_by_count
 from bulkgen.records import ALL_ROWS, NO_SOURCE, STAYS_PUBLISHED, THIS_ROW_ONLY, UNDONE, Rules, Run

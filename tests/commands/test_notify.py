@@ -12,8 +12,8 @@ from webhook import WEBHOOK_TOKEN
 from workspace import MODEL, PRICES, WorkspaceJob, product_rows, prompt_rows
 
 import bulkgen
-from bulkgen.commands.notify import ENDING_BY_STOP_REASON, name_job
-from bulkgen.commands.webhooks import adapt_notice
+from bulkgen.commands.unattended.notify import ENDING_BY_STOP_REASON, name_job
+from bulkgen.commands.unattended.webhooks import adapt_notice
 from bulkgen.io.locks import hold_lock
 from bulkgen.runtime import EXIT_CODE_BY_STOP_REASON, Interrupts
 
@@ -226,7 +226,7 @@ def test_a_delivery_is_tried_three_times(ws, webhook, statuses, warns):
 
 
 def test_a_server_that_never_answers_or_is_gone_only_gives_a_warning(ws, webhook, monkeypatch):
-    monkeypatch.setattr("bulkgen.commands.webhooks.TIMEOUT_S", 0.05)
+    monkeypatch.setattr("bulkgen.commands.unattended.webhooks.TIMEOUT_S", 0.05)
     released = threading.Event()
     webhook.respond = lambda: released.wait() and 200
     ws.job(prompt_rows(1))

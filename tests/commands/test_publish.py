@@ -10,7 +10,7 @@ from provider import MockAnswer
 from workspace import product_rows
 
 import bulkgen
-from bulkgen.commands import publish
+from bulkgen.commands.unattended import publish
 from bulkgen.io.locks import hold_lock
 from bulkgen.runtime import Interrupts
 

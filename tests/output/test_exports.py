@@ -16,7 +16,7 @@ from provider import MockAnswer, MockError
 from workspace import prompt_rows
 
 from bulkgen import JobError
-from bulkgen.commands.period import Period
+from bulkgen.commands.support.period import Period
 from bulkgen.io.cells import escape_formula
 from bulkgen.output import exports
 from bulkgen.output.exports import format_cell, write_export

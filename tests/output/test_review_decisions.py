@@ -224,7 +224,7 @@ def test_an_edit_to_a_removed_row_applies_when_the_row_returns(ws):
 def test_decisions_survive_a_kill_before_the_output_is_written(ws, monkeypatch):
     run_plants_job(ws)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("bulkgen.commands.rewrite.write_output", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("bulkgen.commands.support.rewrite.write_output", mock.Mock(side_effect=KeyboardInterrupt))
         ws.decide(P0={"content": "Edited."})
     assert ws.run().requests == 0
     assert ws.column("content")[0] == "Edited."

@@ -136,7 +136,7 @@ def test_a_summary_of_a_group_is_withdrawn_with_any_of_its_sources(ws, provider)
 @pytest.mark.usefixtures("chain")
 def test_an_output_that_a_kill_kept_a_rejection_from_is_refused(ws, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("bulkgen.commands.rewrite.rewrite_output", lambda session: None)
+        patch.setattr("bulkgen.commands.support.rewrite.rewrite_output", lambda session: None)
         ws.decide(A="reject")
     assert "out.parquet may hold withdrawn texts" in ws.refusal("de.toml")
     # A third job reads the second job's output, and finds the first job's decisions by following the chain.

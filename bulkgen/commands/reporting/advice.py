@@ -4,14 +4,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from bulkgen.commands.advice import (
+from bulkgen.commands.support.advice import (
     Fix,
     describe_wasted_first_model,
     suggest_fix_for_pending,
     suggest_fixes_for_error,
     suggest_review,
 )
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.session import Session
 from bulkgen.output.pages.report_advice import Advice, Escalation, FailedCheck, OpenRows, Packing, Suggestion
 from bulkgen.records import Attempt, UsageTotals
 from bulkgen.state.counts import RowCounts

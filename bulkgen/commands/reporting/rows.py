@@ -8,7 +8,7 @@ from msgspec import structs
 
 from bulkgen.commands.reporting.periods import list_periods
 from bulkgen.commands.runs import list_runs
-from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.commands.support.session import Session, load_last_schema
 from bulkgen.io.arrow import python_rows
 from bulkgen.io.cells import format_value
 from bulkgen.output.pages.cards import (

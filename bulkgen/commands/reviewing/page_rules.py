@@ -6,7 +6,7 @@ The page's scripts repeat the common rules. The page names the others, so that a
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from bulkgen.commands.session import Session, load_last_schema
+from bulkgen.commands.support.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.cells import convert_cell, convert_value

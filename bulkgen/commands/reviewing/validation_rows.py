@@ -7,7 +7,7 @@ than that copy.
 import pickle
 from collections.abc import Iterator
 
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError
 from bulkgen.io.cells import convert_cell, convert_value

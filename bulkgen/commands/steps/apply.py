@@ -12,11 +12,11 @@ from bulkgen.commands.apply import (
     require_nothing_waiting,
     summarize_decisions,
 )
-from bulkgen.commands.session import Session, load_last_schema
 from bulkgen.commands.status import total_rows
 from bulkgen.commands.steps.support.renames import require_linked_steps
 from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.commands.steps.support.update import prepare_amendment, recording_amendments, write_amendments
+from bulkgen.commands.support.session import Session, load_last_schema
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError

@@ -5,10 +5,10 @@ from contextlib import ExitStack, contextmanager
 
 from bulkgen.commands.plan import open_plan
 from bulkgen.commands.preview import Sample, preview_rows
-from bulkgen.commands.sending import load_job_credentials
 from bulkgen.commands.steps.run import open_steps_to_send
 from bulkgen.commands.steps.support.budget import share_budget
 from bulkgen.commands.steps.support.session import StepSessions, open_steps_to_plan
+from bulkgen.commands.support.sending import load_job_credentials
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError, command_name, option_name

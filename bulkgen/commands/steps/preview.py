@@ -16,9 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from bulkgen.commands.fixed_input import copy_input
 from bulkgen.commands.preview import preview_rows, read_inputs
-from bulkgen.commands.result_tables import PreviewTable
 from bulkgen.commands.steps.run import CredentialsByStep
 from bulkgen.commands.steps.support.budget import share_budget
 from bulkgen.commands.steps.support.clusters import require_clusters
@@ -31,6 +29,8 @@ from bulkgen.commands.steps.support.lookahead import (
 )
 from bulkgen.commands.steps.support.preview_choice import choose_input_rows, mark_answerable_inputs
 from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.support.fixed_input import copy_input
+from bulkgen.commands.support.result_tables import PreviewTable
 from bulkgen.config.steps import name_step
 from bulkgen.errors import JobError, command_name
 from bulkgen.io.columns import make_unique_names

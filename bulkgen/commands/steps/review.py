@@ -14,9 +14,9 @@ from bulkgen.commands.review import (
     write_review_sheet,
 )
 from bulkgen.commands.reviewing.page_rules import load_page_rules
-from bulkgen.commands.session import Session
 from bulkgen.commands.steps.apply import read_step_sheets
 from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.support.session import Session
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError, option_name
 from bulkgen.output.review_reader import NotAReviewSheetError, SheetLine

@@ -12,11 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bulkgen.commands.files import has_job_files
-from bulkgen.commands.fixed_input import KeepInput, changed_input_error, copy_input
 from bulkgen.commands.run import RunPlan, check_retry
-from bulkgen.commands.run_records import record_errors
-from bulkgen.commands.sending import load_job_credentials, require_readable_input
 from bulkgen.commands.steps.retry import select_for_step
 from bulkgen.commands.steps.status import add_awaiting_rows
 from bulkgen.commands.steps.support.clusters import require_clusters
@@ -27,6 +23,10 @@ from bulkgen.commands.steps.support.step import StepRun
 from bulkgen.commands.steps.support.stops import find_holding_stop, refusal_stops_job
 from bulkgen.commands.steps.support.summary import add_ending, combine_summaries
 from bulkgen.commands.steps.support.update import update_later_steps
+from bulkgen.commands.support.files import has_job_files
+from bulkgen.commands.support.fixed_input import KeepInput, changed_input_error, copy_input
+from bulkgen.commands.support.run_records import record_errors
+from bulkgen.commands.support.sending import load_job_credentials, require_readable_input
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError

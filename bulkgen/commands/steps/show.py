@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from bulkgen.commands.session import Session
 from bulkgen.commands.show import describe_row, load_answer, unknown_id_error
 from bulkgen.commands.steps.status import count_added_suffixes, find_last_session, has_ids, list_earlier_ids
 from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.support.session import Session
 from bulkgen.output.chain import hash_source, hash_text
 from bulkgen.output.joined_results import StepRow, join_results
 from bulkgen.records import AWAITS_STEP, NO_SOURCE

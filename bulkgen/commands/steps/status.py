@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, takewhile
 
-from bulkgen.commands.period import Period
 from bulkgen.commands.runs import find_last_run
-from bulkgen.commands.session import Session
 from bulkgen.commands.status import overview_fields, summarize_all_runs, to_status, total_spend
 from bulkgen.commands.steps.runs import list_step_runs
 from bulkgen.commands.steps.support.joined import to_row_counts
 from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.commands.steps.support.summary import combine_summaries
+from bulkgen.commands.support.period import Period
+from bulkgen.commands.support.session import Session
 from bulkgen.output.joined_results import (
     StepRow,
     count_result,

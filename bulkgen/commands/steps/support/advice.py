@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-from bulkgen.commands.advice import Fix, suggest_fix_for_pending, suggest_fixes_for_error, suggest_review
 from bulkgen.commands.reporting.advice import add_job, add_unfinished_rows
 from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.support.advice import Fix, suggest_fix_for_pending, suggest_fixes_for_error, suggest_review
 from bulkgen.config.invocation import list_flags, without_flags
 from bulkgen.config.steps import WHOLE_JOB_OPTIONS
 from bulkgen.output.pages.report_advice import Advice

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from bulkgen.commands.session import Session
 from bulkgen.commands.steps.support.former import FormerSpend, find_former_spend
 from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.support.session import Session
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import RunError
 from bulkgen.io.permissions import read_permissions

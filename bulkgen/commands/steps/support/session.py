@@ -1,7 +1,7 @@
 """Open a job with steps for a command: a `Session` for each step, and the place of the joined output.
 
-The four ways to open one are those of `commands/session.py`. The joined output's lock is the lock of the whole job.
-Each step's own lock is taken as well, because a single job may name the same file.
+The four ways to open one are those of `commands/support/session.py`. The joined output's lock is the lock of the whole
+job. Each step's own lock is taken as well, because a single job may name the same file.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.files import (
+from bulkgen.commands.steps.support.messages import create_step_context
+from bulkgen.commands.support.files import (
     JobFiles,
     has_history,
     locate_files,
     require_replaceable_by_joined,
     validate_locations,
 )
-from bulkgen.commands.session import Session, open_session_to_plan, open_snapshot, open_under_lock
-from bulkgen.commands.steps.support.messages import create_step_context
+from bulkgen.commands.support.session import Session, open_session_to_plan, open_snapshot, open_under_lock
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.errors import JobError

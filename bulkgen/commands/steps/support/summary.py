@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bulkgen.commands.advice import suggest_fix_for_pending
 from bulkgen.commands.status import total_rows
 from bulkgen.commands.steps.support.advice import suggest_step_fixes
 from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.support.advice import suggest_fix_for_pending
 from bulkgen.config.steps import name_step
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import Json

@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from bulkgen.commands.result_tables import OutputTable, ReadOutput, read_request_hashes
 from bulkgen.commands.steps.support.joined import open_joined_rows
 from bulkgen.commands.steps.support.session import StepSessions, open_steps_to_read
+from bulkgen.commands.support.result_tables import OutputTable, ReadOutput, read_request_hashes
 from bulkgen.config.settings import JobConfig
 from bulkgen.results import Summary
 from bulkgen.runtime import Interrupts, Observer, RunContext

@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager
 
 from msgspec import structs
 
-from bulkgen.commands.rewrite import OutputRows, closing_amendment, rewrite_output
-from bulkgen.commands.session import Session
 from bulkgen.commands.steps.support.joined import write_joined_output
 from bulkgen.commands.steps.support.session import StepSessions
+from bulkgen.commands.support.rewrite import OutputRows, closing_amendment, rewrite_output
+from bulkgen.commands.support.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.steps import name_step_in_errors
 from bulkgen.output.checksum import is_modified

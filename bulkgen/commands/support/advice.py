@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.session import Session
 from bulkgen.config.invocation import (
     describe_missing_parts,
     has_flag,

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bulkgen.commands.files import never_run_error, require_job_files
-from bulkgen.commands.run_records import record_errors
-from bulkgen.commands.session import Session, open_session
+from bulkgen.commands.support.files import never_run_error, require_job_files
+from bulkgen.commands.support.run_records import record_errors
+from bulkgen.commands.support.session import Session, open_session
 from bulkgen.config.documents import describe_literal_path
 from bulkgen.config.job_files import require_variables_to_plan
 from bulkgen.config.settings import JobConfig

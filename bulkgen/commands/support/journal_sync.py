@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
-from bulkgen.commands.files import JobFiles
+from bulkgen.commands.support.files import JobFiles
 from bulkgen.errors import BulkgenError, JobError
 from bulkgen.io.storage import Storage
 from bulkgen.output.restore import restore_journal

@@ -8,8 +8,8 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkgen.commands.run_records import close_run
-from bulkgen.commands.session import Session, load_schema
+from bulkgen.commands.support.run_records import close_run
+from bulkgen.commands.support.session import Session, load_schema
 from bulkgen.errors import BulkgenError
 from bulkgen.io.storage import get_storage
 from bulkgen.output.chain import ChainedOutput, require_withdrawals_written

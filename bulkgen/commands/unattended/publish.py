@@ -8,15 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bulkgen.commands.apply import FolderPosition, apply_sheet
-from bulkgen.commands.decision_files import apply_folder
 from bulkgen.commands.export import STDOUT, ExportOptions, export, validate_export
-from bulkgen.commands.files import locate_files, validate_page_name
 from bulkgen.commands.fill import fill_input, validate_fill
 from bulkgen.commands.filling.import_file import FillOptions
-from bulkgen.commands.fixed_input import KeepInput, copy_input
-from bulkgen.commands.period import Period
 from bulkgen.commands.report import write_report
-from bulkgen.commands.result_tables import OutputTable
 from bulkgen.commands.review import (
     ReviewOptions,
     UnappliedDecisionsError,
@@ -25,9 +20,6 @@ from bulkgen.commands.review import (
     write_review,
 )
 from bulkgen.commands.run import Runner, add_exit_status, run_job
-from bulkgen.commands.run_records import close_run, record_errors
-from bulkgen.commands.sending import open_session_to_send
-from bulkgen.commands.session import Session, open_session_to_read
 from bulkgen.commands.steps.apply import apply_to_steps
 from bulkgen.commands.steps.export import export_steps
 from bulkgen.commands.steps.fill import fill_from_steps
@@ -36,6 +28,14 @@ from bulkgen.commands.steps.review import choose_reviewed_steps, write_step_revi
 from bulkgen.commands.steps.run import open_steps_to_send, run_steps
 from bulkgen.commands.steps.support.session import open_steps_to_read
 from bulkgen.commands.steps.support.tables import with_tables
+from bulkgen.commands.support.files import locate_files, validate_page_name
+from bulkgen.commands.support.fixed_input import KeepInput, copy_input
+from bulkgen.commands.support.period import Period
+from bulkgen.commands.support.result_tables import OutputTable
+from bulkgen.commands.support.run_records import close_run, record_errors
+from bulkgen.commands.support.sending import open_session_to_send
+from bulkgen.commands.support.session import Session, open_session_to_read
+from bulkgen.commands.unattended.decision_files import apply_folder
 from bulkgen.config.job_files import list_job_files
 from bulkgen.config.settings import JobConfig
 from bulkgen.config.variables import require_expanded

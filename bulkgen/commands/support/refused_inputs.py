@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bulkgen.cancellation import never_cancelled
-from bulkgen.commands.session import Session
+from bulkgen.commands.support.session import Session
 from bulkgen.config.settings import JobConfig
 from bulkgen.errors import JobError, RunError
 from bulkgen.io.sources import is_rereadable

@@ -72,8 +72,8 @@ def _open_with_copy(files: FileConfig, context: RunContext, stack: ExitStack) ->
     """Open a journal whose copy on S3 is uploaded afterwards. Return None if there is no copy, or it is in use."""
     if not is_remote(files.output) or context.interrupts.count:
         return None
-    from bulkgen.commands.files import JobFiles
-    from bulkgen.commands.session import open_locked
+    from bulkgen.commands.support.files import JobFiles
+    from bulkgen.commands.support.session import open_locked
     from bulkgen.state.journal_copy import peek_at_copy
 
     # The command has given its warnings already.

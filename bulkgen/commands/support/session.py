@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bulkgen.commands.files import JobFiles, has_history, locate_files, reject_joined_output, validate_locations
-from bulkgen.commands.journal_sync import JournalSync
+from bulkgen.commands.support.files import JobFiles, has_history, locate_files, reject_joined_output, validate_locations
+from bulkgen.commands.support.journal_sync import JournalSync
 from bulkgen.config.invocation import has_path_flags
 from bulkgen.config.load import is_job_file
 from bulkgen.config.relocation import may_have_steps, relocate_invocation

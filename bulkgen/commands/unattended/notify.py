@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
 
-from bulkgen.commands.webhooks import post_to_webhook
+from bulkgen.commands.unattended.webhooks import post_to_webhook
 from bulkgen.config.load import is_job_file
 from bulkgen.config.notify import ON_FAILURE, ON_SUCCESS, expand_webhook_url
 from bulkgen.errors import BulkgenError, GuardError, JobError, LockedError, OldInputError

@@ -1,0 +1,1 @@
+"""What `[publish]` and `[notify]` add around a run."""

@@ -117,7 +117,7 @@ def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
         if candidate.latency_s is not None:
             latency = format_seconds(candidate.latency_s) if candidate.latency_s >= 0.1 else "less than 0.1 s"
             tokens += f"; {latency} per row"
-        cost = format_cost(candidate.cost_usd, candidate.unpriced_requests)
+        cost = "unknown" if candidate.cost_usd is None else format_cost(candidate.cost_usd, candidate.unpriced_requests)
         if candidate.projected_cost_usd is not None:
             scope = "step" if comparison.step else "job"
             cost += f"; about {format_usd(candidate.projected_cost_usd)} for the whole {scope}"

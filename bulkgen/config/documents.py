@@ -199,7 +199,10 @@ def _check_key_names(section: Json, step: str | None, *, in_limits: bool) -> Non
             table = f"steps.{step}.params" if step else "params"
             raise JobError(f'"{name}" belongs under [{table}].')
         elif name.lower() in ("api_key", "key"):
-            raise JobError("the key cannot be in the job file. Say where it is with api_key_env or api_key_file.")
+            raise JobError(
+                "the API key cannot be in the job file. Put it in an environment variable and name that with "
+                "api_key_env, or put it in a file and name that with api_key_file."
+            )
         else:
             raise JobError(f'there is no key "{name}". {suggest(name, [*SETTINGS, *TABLES])}')
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bulkgen.config.invocation import needs_python
 from bulkgen.config.load import load_config
 from bulkgen.config.secrets import find_job_secrets
 from bulkgen.config.settings import JudgeConfig
@@ -20,10 +21,10 @@ def test_the_table_gives_the_question_and_the_route(tmp_path):
     assert config.connection.routes == {"judge": {"model": "reader", "rpm": 5}}
 
 
-def test_a_keyword_replaces_the_table_and_is_not_repeated_as_a_flag(tmp_path):
+def test_a_keyword_replaces_the_table_and_no_shell_command_can_repeat_it(tmp_path):
     config = load(tmp_path, 'criteria = "Kind."\nmodel = "reader"', judge={"criteria": "Brief.", "model": None})
     assert config.validation.judge == JudgeConfig("Brief.")
-    assert config.invocation.flags == ()
+    assert needs_python(config.invocation)
 
 
 def test_the_model_option_changes_only_a_judge_that_names_no_model(tmp_path):

@@ -1,4 +1,4 @@
-"""Tells a single job from one with steps, and gives both the same methods, one for each command.
+"""Chooses between the commands for a single job and those for a job with steps. Both classes have the same methods.
 
 Each method opens the job in the way that its command needs, and calls the command's function. It imports them only
 then, because the commands are slow to load.

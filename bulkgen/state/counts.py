@@ -60,9 +60,10 @@ def count_rows(journal: Journal) -> RowCounts:
             counts.stale_by_status[decision.status] += 1
         if decision.should_send:
             counts.to_send += 1
-        counts.undone += decision.is_undone
-        if rules.escalation and not row.scanned.exclusion:
-            counts.escalated += _is_escalated(row, decision)
+        if decision.is_undone:
+            counts.undone += 1
+        if rules.escalation and not row.scanned.exclusion and _is_escalated(row, decision):
+            counts.escalated += 1
         if not (decision.is_final or row.scanned.exclusion):
             for rule, message in _find_failed_rules(row, decision).items():
                 counts.failed_checks[rule] += 1
@@ -71,7 +72,8 @@ def count_rows(journal: Journal) -> RowCounts:
             counts.errors[failure.code] += 1
             counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
             counts.first_failures.setdefault(failure.code, failure)
-            counts.failed_edits += decision.is_edited and not row.scanned.exclusion
+            if decision.is_edited and not row.scanned.exclusion:
+                counts.failed_edits += 1
             link = row.current_link if failure.code == TRUNCATED.code else None
             if link and link.attempts:
                 counts.truncated_max_tokens = max(counts.truncated_max_tokens, row.scanned.max_tokens)

@@ -99,7 +99,8 @@ def _count_packs(session: Session, step: str) -> Packing | None:
         if attempt.pack_size > 1:
             packing.packs += attempt.requests
             packing.rows += 1
-            packing.unanswered += attempt.error_code is not None
+            if attempt.error_code is not None:
+                packing.unanswered += 1
         else:
             packing.single_requests += 1
     return packing if packing.packs else None

@@ -91,7 +91,8 @@ def _count_awaiting_rows(sessions: StepSessions, name: str) -> int:
         finders = [_StatusFinder(sessions.steps[other], session, scratch) for other in earlier]
         for row in chain([first], rows):
             result = join_results(row.id, [*earlier, name], [*(finder.find(row) for finder in finders), row])
-            count += result.status not in ("ok", "skipped")
+            if result.status not in ("ok", "skipped"):
+                count += 1
     return count
 
 

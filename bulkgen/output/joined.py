@@ -1,8 +1,8 @@
 """Joins the outputs of a job's steps into one table, which has a row for each row of the last step.
 
 A row's id is that of its row in an earlier step, followed by the suffixes that `[each]` has added since. A run can be
-stopped between two steps, so the outputs need not have the same rows, and a later one may still hold a text that was
-made from a withdrawn one. Such a text is left out.
+stopped between two steps, so the outputs need not have the same rows, and a later one may not have seen an earlier
+one's texts. Its results are then those that it will have once it has.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ from bulkgen.io.columns import make_unique_names
 from bulkgen.output.chain import hash_source, hash_text
 from bulkgen.output.joined_results import (
     StepRow,
+    catch_up,
     count_result,
     decode_step_row,
     encode_step_row,
@@ -24,9 +25,11 @@ from bulkgen.output.joined_results import (
     make_key,
 )
 from bulkgen.output.parquet import JOINED_COLUMNS, OUTPUT_COLUMNS, TIMESTAMP, read_schema, read_tables, table_from_rows
+from bulkgen.output.restore import HISTORY_COLUMNS, read_history
 from bulkgen.output.schema_columns import build_schema_columns
 from bulkgen.output.step_texts import earlier_id
 from bulkgen.records import AWAITS_STEP, STATE_COLUMN, JoinedCounts, Manifest, Shape, decode_row_state, digest
+from bulkgen.state.decide import Decision, decide
 from bulkgen.state.journal import Journal
 from bulkgen.state.temp_tables import KeyedRecords
 
@@ -86,9 +89,12 @@ class JoinedRows:
         self._scratch = scratch
         self.step_names = [step.name for step in steps]
         self._are_out_of_step = are_out_of_step(steps)
-        with_sources = with_sources or self._are_out_of_step
         self._readers = [
-            _StepReader(step.path, step.manifest, step_columns, with_sources=with_sources) if step.manifest else None
+            _StepReader(
+                step.path, step.manifest, step_columns, with_sources=with_sources, will_catch_up=self._are_out_of_step
+            )
+            if step.manifest
+            else None
             for step in steps
         ]
         self._last = next(filter(None, reversed(self._readers)), None)
@@ -132,7 +138,7 @@ class JoinedRows:
             results = []
             for last_row, rows in zip(last_rows, steps, strict=True):
                 if self._are_out_of_step:
-                    self._follow_earlier_texts(rows)
+                    self._catch_up(rows)
                 result = join_results(last_row.id, self.step_names, rows)
                 count_result(self.counts, result)
                 results.append((*result, _add_costs(rows, charged), *[row and row.value for row in rows]))
@@ -149,37 +155,29 @@ class JoinedRows:
             return None
         return _RowFinder(reader, last, self._scratch)
 
-    def _follow_earlier_texts(self, rows: Sequence[StepRow | None]) -> None:
+    def _catch_up(self, rows: Sequence[StepRow | None]) -> None:
         """Change one row's results as the later steps will once they have seen the earlier steps' texts."""
-        by_name = dict(zip(self.step_names, rows, strict=True))
+        by_name = {name: row for name, row in zip(self.step_names, rows, strict=True) if row}
         for reader, row in zip(self._readers, rows, strict=True):
-            if not (reader and row and row.sources):
-                continue
-            for name, source in zip(reader.needed_steps, row.made_from, strict=False):
-                earlier = by_name.get(name)
-                if earlier is None or earlier.sources[:1] == [source]:
-                    continue
-                if source not in earlier.sources:
-                    row.value = None
-                    row.sources = []
-                    row.is_withheld = True
-                row.stale = not row.is_withheld
-                if not earlier.sources:
-                    row.status = "skipped"
-                elif row.status == "ok":
-                    row.status = "pending"
+            if reader and row and row.history:
+                last_run = reader.manifest.last_run
+                history = catch_up(row.history, by_name, last_run)
+                if history is not row.history:
+                    _change_result(row, decide(row.history, last_run.rules), decide(history, last_run.rules))
 
 
 class _StepReader:
     """Reads the results from the output of one step."""
 
-    def __init__(self, path: Path, manifest: Manifest, columns: Sequence[str], *, with_sources: bool) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest, columns: Sequence[str], *, with_sources: bool, will_catch_up: bool
+    ) -> None:
         self._path = path
-        self._with_sources = with_sources
+        self._with_sources = with_sources or will_catch_up
+        self._with_history = will_catch_up and bool(manifest.last_run.needed_steps)
         self.manifest = manifest
         self.schema = read_schema(path)
         self.dimensions = (manifest.last_run.shape or Shape()).each
-        self.needed_steps = manifest.last_run.needed_steps
         self._cell_columns = [name for name in columns if name in (*OUTPUT_COLUMNS.names, *manifest.optional_columns)]
         template = manifest.last_request_template
         names = build_schema_columns(template.schema) if template and template.schema else {}
@@ -195,7 +193,7 @@ class _StepReader:
 
     def read(self, other_columns: list[str]) -> Iterator[tuple[Any, list[StepRow]]]:
         """Yield the rows a chunk at a time, as a table that includes these columns and as results."""
-        columns = [*RESULT_COLUMNS, "changed_at", "content", "tool_calls", STATE_COLUMN, *self._fields.values()]
+        columns = [*RESULT_COLUMNS, *HISTORY_COLUMNS, "changed_at", STATE_COLUMN, *self._fields.values()]
         position = 1
         for table in read_tables(self._path, list(dict.fromkeys([*columns, *self._cell_columns, *other_columns]))):
             values = zip(
@@ -225,17 +223,15 @@ class _StepReader:
         if not self._with_sources and all(row.status == "ok" for row in rows):
             return
         has_ids = self.manifest.has_ids
-        cells = python_rows(table.select([STATE_COLUMN, "content", "tool_calls"]))
-        for row, (encoded_state, content, tool_calls) in zip(rows, cells, strict=True):
-            state = decode_row_state(encoded_state)
+        for row, cells in zip(rows, table.select([STATE_COLUMN, *HISTORY_COLUMNS]).to_pylist(), strict=True):
+            state = decode_row_state(cells[STATE_COLUMN])
             row.awaits_text = state.exclusion == AWAITS_STEP
             row.is_repeat = has_ids and state.key == ""
-            if self._with_sources and (content or tool_calls):
-                hashes = (hash_text(content, tool_calls), *state.replaced_texts)
+            if self._with_sources and (cells["content"] or cells["tool_calls"]):
+                hashes = (hash_text(cells["content"], cells["tool_calls"]), *state.replaced_texts)
                 row.sources = [hash_source(row.id if has_ids else "", text_hash) for text_hash in hashes]
-                sources = (state.content_source or state.source).split()
-                # Any sources before those of the steps come from the job's input.
-                row.made_from = sources[len(sources) - len(self.needed_steps) :]
+            if self._with_history:
+                row.history = read_history(cells | {"position": row.position}, state)
 
 
 class _RowFinder:
@@ -288,6 +284,21 @@ class _RowFinder:
             return []
         rows = python_rows(table.select([reader.manifest.input_columns[name] for name in self._cell_names]))
         return [digest(list(map(format_value, row))) for row in rows]
+
+
+def _change_result(row: StepRow, old: Decision, new: Decision) -> None:
+    """Give a step's result the new decision in place of the old one, from which its output was written."""
+    row.status = new.status
+    row.stale = new.stale
+    row.error_code = new.failure.code if new.failure else None
+    row.error_message = new.failure.message if new.failure else None
+    row.is_withheld = (new.content, new.draft) != (old.content, old.draft)
+    if new.content != old.content:
+        # The output has no other text for the row. One that the row goes back to appears when its step is written.
+        row.value = None
+        row.sources = []
+        row.stale = False
+        row.status = "pending" if new.status == "ok" else new.status
 
 
 def _add_costs(rows: Sequence[StepRow | None], charged: list[int]) -> float | None:

@@ -1,12 +1,18 @@
-"""Sums up the results that the steps of a job have for one row, and counts the joined rows."""
+"""Sums up the results that the steps of a job have for one row, and counts the joined rows.
 
-from collections.abc import Sequence
+A run can be stopped between two steps, so a later step may not have seen an earlier step's new text. `catch_up` gives
+a reader the history that the later step's row will have once it has, and `decide` does the rest.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from bulkgen.records import JoinedCounts, Json
+from bulkgen.records import NO_SOURCE, JoinedCounts, Json, LastRun
+from bulkgen.state.history import RowHistory
+from bulkgen.state.step_sources import StepSources, follow_sources
 
 # A joined row has the first of these that any of its steps has.
 STATUS_PRECEDENCE = ("failed", "pending", "waiting", "ok", "skipped")
@@ -32,10 +38,10 @@ class StepRow(Struct, array_like=True, gc=False):
     # Whether an earlier row has the same id.
     is_repeat: bool = False
     # These two are read only when they are needed. The first has the source that stands for the row's text, followed by
-    # those of its older texts that were not withdrawn. The second has the sources that the text was made from.
+    # those of its older texts that were not withdrawn. It is empty if the row has no text.
     sources: list[str] = []
-    made_from: list[str] = []
-    # Whether the step's output has a text for the row that is left out here, because its source has been withdrawn.
+    history: RowHistory | None = None
+    # Whether the step's output has a text or a draft for the row that is left out here, because its source is gone.
     is_withheld: bool = False
     # These are the other columns of the step's output that the reader asked for.
     cells: Json | None = None
@@ -54,6 +60,28 @@ class JoinedResult(NamedTuple):
     error_step: str | None = None
     error_code: str | None = None
     error_message: str | None = None
+
+
+def catch_up(row: RowHistory, earlier: Mapping[str, StepRow], last_run: LastRun) -> RowHistory:
+    """Return a later step's row with the sources that these earlier steps have now. Nothing is stored.
+
+    The row is returned as it is if nothing has changed, or if it still awaits a text and so has none of its own.
+    """
+    needed = last_run.needed_steps
+    if row.scanned.source in ("", NO_SOURCE) or earlier.keys().isdisjoint(needed):
+        return row
+    # The last sources of a row are those of the steps that it needs. A step that lacks the row counts as unchanged.
+    seen = row.scanned.source.split()[-len(needed) :]
+    by_step = [earlier[name].sources if name in earlier else [old] for name, old in zip(needed, seen, strict=False)]
+    new = StepSources(NO_SOURCE)
+    if all(by_step):
+        new = StepSources(
+            " ".join(sources[0] for sources in by_step),
+            " ".join(source for sources in by_step for source in sources[1:]),
+            is_skipped=any(earlier[name].status == "skipped" for name in needed if name in earlier),
+        )
+    scanned = follow_sources(row.scanned, row.links, new, last_run)
+    return row if scanned == row.scanned else structs.replace(row, scanned=scanned)
 
 
 def join_results(row_id: str, names: Sequence[str], rows: Sequence[StepRow | None]) -> JoinedResult:

@@ -52,7 +52,7 @@ from bulkgen.records import (
 )
 from bulkgen.state.batches import BatchStore
 from bulkgen.state.filled import FilledCells
-from bulkgen.state.history import RequestLink
+from bulkgen.state.history import RequestLink, RowHistory
 from bulkgen.state.importing import (
     RestoredRequest,
     RestoredRequests,
@@ -69,6 +69,8 @@ from bulkgen.state.takeover import withdraw_outdated_texts
 from bulkgen.state.writer import JournalWriter, link_row, share_request, unlink_row
 from bulkgen.text import load_json, shorten
 
+# `read_history` needs these columns, and the row's position.
+HISTORY_COLUMNS = ("id", "content", "tool_calls", "attempts", "error_message")
 # These columns describe the row's last attempt, and are copied to its fields of the same names.
 LAST_ATTEMPT_COLUMNS = ("latency_ms", "request_id", "completion_id", "billing_source", "error_code", "usage_estimated")
 
@@ -90,6 +92,23 @@ def read_scanned_rows(output: Path, manifest: Manifest) -> Iterator[ScannedRow]:
     rows = (row for table in read_tables(output, ["id", "error_message", STATE_COLUMN]) for row in table.to_pylist())
     for position, row in enumerate(rows, 1):
         yield _build_scanned_row(row | {"position": position}, decode_row_state(row[STATE_COLUMN]), max_tokens)
+
+
+def read_history(row: Json, state: RowState) -> RowHistory:
+    """Return the history that a row would have once it was restored, without a journal and so without its texts."""
+    scanned = _build_scanned_row(row, state, {})
+    history = RowHistory(0, scanned, [])
+    saved_links = _read_links_from_columns(row, state, scanned) if state.links is None else state.links
+    for number, saved in enumerate(saved_links, 1):
+        # Stored runs count back from 0, and a link's run must not be negative.
+        verdicts = [structs.replace(verdict, run=verdict.run + 1) for verdict in saved.verdicts]
+        source = state.source if saved.source is None else saved.source
+        link = RequestLink(number, saved.hash, saved.run + 1, saved.request_template, [], verdicts, source=source)
+        for attempt in saved.attempts:
+            link.add(attempt.summary)
+        history.links.append(link)
+    history.sort_links()
+    return history
 
 
 def _restore(journal: Journal, output: Path, manifest: Manifest, now: float) -> None:

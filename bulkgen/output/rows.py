@@ -234,7 +234,9 @@ class OutputRowBuilder:
             if text and is_from_older_source and text.link.source != scanned.source:
                 state.content_source = text.link.source
         if decision.content and (answer.replaced_texts or len(history.links) > 1 or len(history.links[0].texts) > 1):
-            state.replaced_texts = self._hash_replaced_texts(history, decision.content, answer)
+            state.replaced_texts = hash_replaced_texts(
+                self._journal, history, decision.content, answer, self._last_run.rules
+            )
         return state
 
     def _add_records(
@@ -265,23 +267,25 @@ class OutputRowBuilder:
         if answer and answer.link.hash != scanned.hash and not (decision.is_edited and decision.is_answered):
             state.content_hash = answer.link.hash
 
-    def _hash_replaced_texts(self, history: RowHistory, content: Content, answer: Attempt) -> list[str]:
-        """Hash the latest of the row's other texts that are still fit to publish."""
-        rules = self._last_run.rules
-        texts = (
-            summary
-            for link, summary in candidate_texts(history, rules)
-            if summary is not content.summary and link.passes(summary)
-            if rules.review != REVIEW_REQUIRED or is_approved(link, summary)
-        )
-        hashes = []
-        lost_hashes = list(answer.replaced_texts or ())
-        for summary in islice(texts, MAX_REPLACED_TEXTS):
-            attempt = self._journal.attempt(summary.attempt)
-            text = history.corrected_text(summary.attempt) or attempt.text
-            hashes.append(hash_text(text, attempt.tool_calls and to_json_text(attempt.tool_calls)))
-            lost_hashes += attempt.replaced_texts or ()
-        return list(dict.fromkeys([*hashes, *lost_hashes]))[:MAX_REPLACED_TEXTS]
+
+def hash_replaced_texts(
+    journal: Journal, history: RowHistory, content: Content, answer: Attempt, rules: Rules
+) -> list[str]:
+    """Hash the latest of the row's other texts that are still fit to publish. `answer` is the attempt of `content`."""
+    texts = (
+        summary
+        for link, summary in candidate_texts(history, rules)
+        if summary is not content.summary and link.passes(summary)
+        if rules.review != REVIEW_REQUIRED or is_approved(link, summary)
+    )
+    hashes = []
+    lost_hashes = list(answer.replaced_texts or ())
+    for summary in islice(texts, MAX_REPLACED_TEXTS):
+        attempt = journal.attempt(summary.attempt)
+        text = history.corrected_text(summary.attempt) or attempt.text
+        hashes.append(hash_text(text, attempt.tool_calls and to_json_text(attempt.tool_calls)))
+        lost_hashes += attempt.replaced_texts or ()
+    return list(dict.fromkeys([*hashes, *lost_hashes]))[:MAX_REPLACED_TEXTS]
 
 
 def load_answer_text(journal: Journal, answer: Content) -> str:

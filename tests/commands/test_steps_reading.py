@@ -248,6 +248,42 @@ def test_no_command_shows_a_text_whose_source_a_killed_run_has_withdrawn(ws):
             read()
 
 
+def test_show_and_the_joined_rows_agree_with_a_step_that_has_yet_to_catch_up(ws):
+    steps = {"write": WRITE, "localise": LOCALISE | {"review": "optional"}, "shorten": {"prompt": "S {{ localise }}"}}
+    write_job(ws, product_rows(6), steps)
+    fail_on(ws, "fr Write plant 4")
+    ws.run()
+    job = ws.open_job()
+    job.review("sheet.csv", all=True)
+    ws.apply([line | {"content": "Corrigé"} for line in ws.table("sheet.csv") if line["id"] == "P5/fr"])
+
+    # The first text stays, the second is withdrawn, the third is withdrawn for another, and the rest are replaced.
+    rows = product_rows(6)
+    ws.input([*rows[:2], *(row | {"name": f"fern {row['sku']}"} for row in rows[2:])])
+    ws.provider.script = lambda request: MockAnswer(request.prompt)
+    checks = {"forbid": ["plant 1", "plant 2"]}
+    run_first_step_alone(ws, checks=checks)
+
+    def read():
+        joined = [(row["status"], row["stale"], row["localise"], row["shorten"]) for row in exported(ws)[::2]]
+        shown = [job.show(f"P{number}/fr") for number in range(6)]
+        assert joined == [(row.status, row.stale, row.steps["localise"].content, row.content) for row in shown]
+        return joined
+
+    expected = [
+        ("ok", False, "fr Write plant 0 #1 #1", "S fr Write plant 0 #1 #1 #1"),
+        ("failed", False, None, None),
+        ("pending", False, None, None),
+        ("pending", True, "fr Write plant 3 #1 #1", "S fr Write plant 3 #1 #1 #1"),
+        ("pending", False, None, None),
+        ("pending", True, "Corrigé", "S fr Write plant 5 #1 #1 #1"),
+    ]
+    assert read() == expected
+    write_job(ws, steps=steps | {"write": WRITE | {"checks": checks}})
+    ws.run(limit=0)
+    assert read() == expected
+
+
 def test_without_ids_rows_of_different_inputs_are_matched_by_their_cells(ws):
     write_job(ws, product_rows(2), id=None)
     ws.run()

@@ -7,8 +7,9 @@ from bulkgen.commands.steps.status import count_added_suffixes, find_last_sessio
 from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.commands.support.session import Session
 from bulkgen.output.chain import hash_source, hash_text
-from bulkgen.output.joined_results import StepRow, join_results
-from bulkgen.records import AWAITS_STEP, NO_SOURCE
+from bulkgen.output.joined_results import StepRow, catch_up, join_results
+from bulkgen.output.rows import hash_replaced_texts
+from bulkgen.records import AWAITS_STEP
 from bulkgen.results import RowDetails
 from bulkgen.state.decide import decide
 from bulkgen.state.history import RowHistory
@@ -21,8 +22,10 @@ MAX_LISTED_IDS = 5
 
 def show_steps(sessions: StepSessions, row_id: str) -> RowDetails:
     """Describe the row that has this id in any step. The result is that of its last step, with the joined status."""
-    rows = _find_rows(sessions, row_id)
-    steps = {name: step for name, step in _describe_rows(sessions, rows).items() if name in sessions.selected}
+    rows = _catch_up_all(sessions, _find_rows(sessions, row_id))
+    steps = {
+        name: describe_row(sessions.steps[name].journal, row) for name, row in rows.items() if name in sessions.selected
+    }
     if not steps:
         raise unknown_id_error(find_last_session(sessions).journal, row_id)
 
@@ -72,29 +75,25 @@ def _list_ids(earlier: Session, later: Session, row: RowHistory) -> list[str]:
     return list_earlier_ids(row.scanned.id, added_suffixes, is_expanded=not row.scanned.exclusion)
 
 
-def _describe_rows(sessions: StepSessions, rows: dict[str, RowHistory]) -> dict[str, RowDetails]:
-    """Describe each step's row. A text is left out until its step has seen the earlier texts as they are now."""
-    steps = {}
-    sources: dict[str, str] = {}
+def _catch_up_all(sessions: StepSessions, rows: dict[str, RowHistory]) -> dict[str, RowHistory]:
+    """Return each step's row as it will be once the step has seen the earlier steps' texts."""
+    caught_up = {}
+    earlier: dict[str, StepRow] = {}
     for name, row in rows.items():
-        journal = sessions.steps[name].journal
-        steps[name] = describe_row(journal, row)
-        sources[name] = _find_source(sessions.steps[name], row)
-        # The last sources of a row are those of the steps that it needs.
-        seen = zip(reversed(journal.state().last_run.needed_steps), reversed(row.scanned.source.split()), strict=False)
-        changed = [sources[step] for step, source in seen if sources.get(step, source) != source]
-        if changed and row.scanned.source != NO_SOURCE:
-            status = "skipped" if NO_SOURCE in changed or steps[name].status == "skipped" else "pending"
-            steps[name] = replace(steps[name], status=status, stale=False, conversation=[], content=None, draft=None)
-            sources[name] = NO_SOURCE
-    return steps
+        session = sessions.steps[name]
+        caught_up[name] = catch_up(row, earlier, session.journal.state().last_run)
+        earlier[name] = _read_result(session, caught_up[name])
+    return caught_up
 
 
-def _find_source(session: Session, row: RowHistory) -> str:
-    """Return the source that stands for the row's published text."""
+def _read_result(session: Session, row: RowHistory) -> StepRow:
+    """Return the row's status and sources, as the step's output would have them."""
     journal = session.journal
-    answer = load_answer(journal, decide(row, journal.state().last_run.rules).content)
-    if answer is None:
-        return NO_SOURCE
-    text_hash = hash_text(answer.text, answer.tool_calls and to_json_text(answer.tool_calls))
-    return hash_source(row.scanned.id if has_ids(session) else "", text_hash)
+    rules = journal.state().last_run.rules
+    decision = decide(row, rules)
+    result = StepRow(row.scanned.id, decision.status)
+    if decision.content and (answer := load_answer(journal, decision.content)):
+        hashes = [hash_text(answer.text, answer.tool_calls and to_json_text(answer.tool_calls))]
+        hashes += hash_replaced_texts(journal, row, decision.content, answer, rules)
+        result.sources = [hash_source(result.id if has_ids(session) else "", text_hash) for text_hash in hashes]
+    return result

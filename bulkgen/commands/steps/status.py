@@ -62,7 +62,11 @@ def add_awaiting_rows(sessions: StepSessions, steps: Mapping[str, Summary]) -> d
 
 
 def count_joined_rows(sessions: StepSessions) -> RowCounts:
-    """Count the rows that joining the selected steps would give, if each wrote its output now."""
+    """Count the joined rows of the selected steps, from the status that each step's journal has for them.
+
+    A step's row counts as it is until the step has seen an earlier step's new text. Using `catch_up` would mean reading
+    every text of the job.
+    """
     names = list(sessions.selected)
     last = find_last_session(sessions)
     counts = JoinedCounts()

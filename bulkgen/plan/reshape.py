@@ -132,25 +132,19 @@ class Reshaper:
         merged = merge_members(group.members)
         members = [member.prompt_cells for member in group.members]
         group_variables = {GROUP_ROWS: GroupRows(members)} if self._group_by else {}
-        problem = group.problem
-        if problem and self._group_by and len(members) == 1:
+        if group.problem and self._group_by and len(members) == 1:
             self._notes.ungrouped_line = self._notes.ungrouped_line or group.line
         size = len(pickle.dumps(members))
-        try:
-            combinations = self._dimensions.combinations(merged.prompt_cells | group_variables)
-        except RowError as error:
-            combinations = []
-            problem = problem or str(error)
         prompt_cells = rename_columns(merged.prompt_cells, self._reserved_names) | group_variables
         output_cells = rename_columns(merged.output_cells, self._reserved_names)
-        if not combinations:
-            blanks = dict.fromkeys(self._dimensions.names)
-            origin = RowOrigin(group.number, members, group.key, is_empty=not problem)
-            yield ReshapedRow(group.line, origin, RowCells(prompt_cells | blanks, output_cells | blanks), problem, size)
-        for combination in combinations:
-            values = {name: item.value for name, item in zip(self._dimensions.names, combination, strict=True)}
-            suffix = "".join([item.id_suffix for item in combination])
-            origin = RowOrigin(group.number, members, group.key, suffix, values["sample"] if self._has_samples else 1)
+        for combination in self._dimensions.expand(merged.prompt_cells | group_variables):
+            values = combination.values
+            problem = group.problem or combination.problem
+            origin = RowOrigin(group.number, members, group.key, combination.id_suffix)
+            if combination.is_blank:
+                origin.is_empty = not problem
+            elif self._has_samples:
+                origin.sample = values["sample"]
             yield ReshapedRow(group.line, origin, RowCells(prompt_cells | values, output_cells | values), problem, size)
 
     def _describe_columns(self, input_types: Json) -> Json:
@@ -174,6 +168,16 @@ class DimensionValue(NamedTuple):
     id_suffix: str
 
 
+class Combination(Struct, gc=False):
+    """The values that one row gets from `[each]` and `samples`, by their names."""
+
+    values: Json
+    id_suffix: str = ""
+    # Whether the values are all null, because the lists give no rows. If they are invalid, `problem` says why.
+    is_blank: bool = False
+    problem: str = ""
+
+
 class Dimensions:
     """The lists over which `[each]` and `samples` expand a row. A list is either fixed or computed from the row."""
 
@@ -187,13 +191,26 @@ class Dimensions:
             else:
                 self._fixed_values[name] = _add_id_suffixes(setting)
 
-    def combinations(self, row: Json) -> list[tuple[DimensionValue, ...]]:
-        """Return every combination of values for a row. Raise RowError if a list is invalid or there are too many."""
-        lists = [self._fixed_values.get(name) or _add_id_suffixes(self._evaluate(name, row)) for name in self.names]
+    def expand(self, row: Json) -> list[Combination]:
+        """Return every combination of values for a row, or a blank one if a list is empty, invalid or too long."""
+        try:
+            lists = [self._fixed_values.get(name) or _add_id_suffixes(self._evaluate(name, row)) for name in self.names]
+        except RowError as error:
+            return [self.blank(str(error))]
         count = math.prod(map(len, lists))
         if count > MAX_COMBINATIONS:
-            raise RowError(f"[each] would make {count:,} rows from it, and the limit is {MAX_COMBINATIONS:,}")
-        return list(product(*lists))
+            return [self.blank(f"[each] would make {count:,} rows from it, and the limit is {MAX_COMBINATIONS:,}")]
+        return [
+            Combination(
+                {name: item.value for name, item in zip(self.names, items, strict=True)},
+                "".join([item.id_suffix for item in items]),
+            )
+            for items in product(*lists)
+        ] or [self.blank()]
+
+    def blank(self, problem: str = "") -> Combination:
+        """Return the combination for the one row that stands for a row which cannot be expanded."""
+        return Combination(dict.fromkeys(self.names), is_blank=True, problem=problem)
 
     def _evaluate(self, name: str, row: Json) -> list[Any]:
         """Compute one dimension's list from a row, as plain JSON values."""

@@ -7,19 +7,19 @@ next run then corrects them.
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import pyarrow as pa
 from msgspec import structs
 
 from bulkgen.cancellation import never_cancelled
-from bulkgen.config.settings import MAX_COMBINATIONS, JobConfig
-from bulkgen.errors import RowError
+from bulkgen.config.settings import JobConfig
 from bulkgen.io.cells import convert_cell, convert_value
 from bulkgen.output.step_texts import earlier_id
+from bulkgen.plan.grouping import RowCells
 from bulkgen.plan.reshape import GROUP_ROWS, Dimensions, job_shape
-from bulkgen.plan.step_names import StepNames
 from bulkgen.plan.step_rows import StepString, with_step_support
+from bulkgen.plan.step_stages import PartialRow, Stage, build_stages
 from bulkgen.prompts.files import TemplateFiles
 from bulkgen.prompts.render import RenderContext
 from bulkgen.records import INVALID, NO_SOURCE, SKIPPED, Json, Manifest, RequestTemplate, ScannedRow
@@ -38,24 +38,10 @@ class EarlierTexts(Protocol):
         """Return, for each row, whether an earlier text differs from the output's copy of it."""
 
 
-class _Stage(NamedTuple):
-    # This is None for the step whose output it is.
-    step: str | None
-    dimensions: Dimensions
-    needed_steps: set[str]
-
-
-class _Variant(NamedTuple):
-    id: str
-    cells: Json
-    has_stopped: bool = False
-    problem: str = ""
-
-
 class StepLists:
     """The `[each]` of a step and of the steps before it, from the first list that is computed from a step's text."""
 
-    def __init__(self, stages: list[_Stage], first: int, manifest: Manifest) -> None:
+    def __init__(self, stages: list[Stage], first: int, manifest: Manifest) -> None:
         self._earlier_stages = stages[:first]
         self._stages = stages[first:]
         self._needed_steps = {name for stage in stages for name in stage.needed_steps}
@@ -77,14 +63,10 @@ class StepLists:
             (),
             TemplateFiles(template, Path(config.files.folder)),
         )
-        settings = [*((step.name, step.dimensions) for step in config.step.earlier), (None, config.reading.dimensions)]
-        stages = []
-        for name, lists in settings:
-            dimensions = Dimensions(lists, context)
-            expressions = dimensions.expressions.values()
-            if config.reading.group and any(GROUP_ROWS in expression.names for expression in expressions):
-                return None
-            stages.append(_Stage(name, dimensions, StepNames(config.step).find_in_expressions(expressions)))
+        stages = build_stages(config.step, Dimensions(config.reading.dimensions, context), context)
+        expressions = (expression for stage in stages for expression in stage.dimensions.expressions.values())
+        if config.reading.group and any(GROUP_ROWS in expression.names for expression in expressions):
+            return None
         first = next((index for index, stage in enumerate(stages) if stage.needed_steps), None)
         return None if first is None else cls(stages, first, manifest)
 
@@ -100,18 +82,18 @@ class StepLists:
             for parent_id, group in groupby(range(len(rows)), parent_ids.__getitem__):
                 siblings = list(group)
                 old_indexes = {rows[index].id: index for index in siblings}
-                variants = None
+                expanded = None
                 if any(has_changed[index] for index in siblings) and all(rows[index].key for index in siblings):
-                    variants = self._expand(parent_id, cells[siblings[0]], inputs.schema, texts)
-                if variants is None:
+                    expanded = self._expand(parent_id, cells[siblings[0]], inputs.schema, texts)
+                if expanded is None:
                     pairs = [(rows[index], index, cells[index]) for index in siblings]
                 else:
                     is_skipped = all(self._is_left_out(rows[index], cells[index]) for index in siblings)
                     pairs = [
-                        (rows[old_indexes[variant.id]], old_indexes[variant.id], variant.cells)
-                        if variant.id in old_indexes and not variant.has_stopped
-                        else (self._create_row(variant, is_skipped=is_skipped), siblings[0], variant.cells)
-                        for variant in variants
+                        (rows[old_indexes[row_id]], old_indexes[row_id], new.cells.prompt_cells)
+                        if row_id in old_indexes and not new.has_stopped
+                        else (self._create_row(row_id, new, is_skipped=is_skipped), siblings[0], new.cells.prompt_cells)
+                        for row_id, new in expanded.items()
                     ]
                 for row, index, values in pairs:
                     position += 1
@@ -147,33 +129,31 @@ class StepLists:
         if rows:
             yield rows, table, parent_ids
 
-    def _expand(self, parent_id: str, cells: Json, schema: Any, texts: EarlierTexts) -> list[_Variant] | None:
-        """Return the variants of one row, or None if they cannot be worked out or do not fit the output's columns."""
+    def _expand(self, parent_id: str, cells: Json, schema: Any, texts: EarlierTexts) -> dict[str, PartialRow] | None:
+        """Return what one row becomes, by id, or None if that cannot be worked out or does not fit the columns."""
         earlier_values = [cells[name] for stage in self._earlier_stages for name in stage.dimensions.names]
         if None in earlier_values:
             return None
         try:
-            cells = dict(cells)
+            cells = {name: value for name, value in cells.items() if name not in self._names}
             suffix_count = 0
             for stage in self._earlier_stages:
                 suffix_count += len(stage.dimensions.names)
                 cells |= self._find_text(stage, earlier_id(parent_id, earlier_values, suffix_count), texts)
-            variants = [_Variant(parent_id, cells)]
+            rows = [PartialRow(RowCells(cells, {}))]
             for stage in self._stages:
-                variants = [result for variant in variants for result in _multiply(variant, stage)]
-                if len(variants) > MAX_COMBINATIONS:
-                    return None
-                for variant in variants:
-                    variant.cells.update(self._find_text(stage, variant.id, texts))
+                rows = stage.multiply(rows)
+                for row in rows:
+                    row.cells.prompt_cells.update(self._find_text(stage, parent_id + row.id_suffix, texts))
             for name in self._names:
-                values = [variant.cells[name] for variant in variants]
+                values = [row.cells.prompt_cells[name] for row in rows]
                 if pa.array(values, schema.field(name).type).to_pylist() != values:
                     return None
         except (LookupError, TypeError, OverflowError, pa.ArrowException):
             return None
-        return variants
+        return {parent_id + row.id_suffix: row for row in rows}
 
-    def _find_text(self, stage: _Stage, row_id: str, texts: EarlierTexts) -> Json:
+    def _find_text(self, stage: Stage, row_id: str, texts: EarlierTexts) -> Json:
         if stage.step is None or stage.step not in self._needed_steps:
             return {}
         value = texts.find_value(stage.step, row_id)
@@ -183,33 +163,12 @@ class StepLists:
         """Return whether `where` skips a row, as opposed to an empty list."""
         return row.exclusion == SKIPPED and (row.source == NO_SOURCE or cells[self._names[-1]] is not None)
 
-    def _create_row(self, variant: _Variant, *, is_skipped: bool) -> ScannedRow:
+    def _create_row(self, row_id: str, new: PartialRow, *, is_skipped: bool) -> ScannedRow:
         """Return a row without sources. One that stands for an empty list is skipped, and for an invalid one fails."""
-        row = ScannedRow(0, variant.id, variant.id, max_tokens=self._max_tokens)
-        if variant.problem:
+        row = ScannedRow(0, row_id, row_id, max_tokens=self._max_tokens)
+        if new.problem:
             row.exclusion = INVALID
-            row.problem = f"{variant.problem}."
-        elif is_skipped or (variant.has_stopped and None not in (variant.cells[name] for name in self._needed_steps)):
+            row.problem = f"{new.problem}."
+        elif is_skipped or (new.has_stopped and not new.lacks_text(self._needed_steps)):
             row.exclusion = SKIPPED
         return row
-
-
-def _multiply(variant: _Variant, stage: _Stage) -> list[_Variant]:
-    """Apply one step's lists. If one is empty, invalid or without its text, a single variant stands for it."""
-    names = stage.dimensions.names
-    if not names:
-        return [variant]
-    stopped = variant._replace(cells=variant.cells | dict.fromkeys(names), has_stopped=True)
-    if variant.has_stopped or any(variant.cells[name] is None for name in stage.needed_steps):
-        return [stopped]
-    try:
-        combinations = stage.dimensions.combinations(variant.cells)
-    except RowError as error:
-        return [stopped._replace(problem=str(error))]
-    return [
-        _Variant(
-            variant.id + "".join(item.id_suffix for item in combination),
-            variant.cells | {name: item.value for name, item in zip(names, combination, strict=True)},
-        )
-        for combination in combinations
-    ] or [stopped]

@@ -1,25 +1,19 @@
-"""Builds the rows of a job's later step, from the job's input and the texts of the earlier steps.
-
-An input row passes through one stage for each step up to this one. A stage multiplies the row by that step's `[each]`
-and `samples`, and then adds that step's text, which the lists of the next stage may use.
-"""
+"""Builds the rows of a job's later step, from the job's input and the texts of the earlier steps."""
 
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec import Struct
-
-from bulkgen.config.settings import MAX_COMBINATIONS, EarlierStep, ReadConfig, StepConfig
-from bulkgen.errors import RowError
+from bulkgen.config.settings import ReadConfig, StepConfig
 from bulkgen.io.cells import convert_value
 from bulkgen.io.chunks import ReadNotes, RowChunk, RowOrigin
-from bulkgen.output.step_texts import StepColumn, StepText, join_sources
+from bulkgen.output.step_texts import StepColumn, join_sources
 from bulkgen.output.writer import relative_to_output
 from bulkgen.plan.earlier_steps import EarlierResults, TextFinder, can_match_ids
 from bulkgen.plan.grouping import GroupRows, InputGroup, OriginalValueRestorer, RowCells, merge_members
-from bulkgen.plan.reshape import GROUP_ROWS, Dimensions, ReshapedRow, Reshaper, rename_columns
+from bulkgen.plan.reshape import GROUP_ROWS, ReshapedRow, Reshaper, rename_columns
 from bulkgen.plan.step_names import StepNames, require_fields
+from bulkgen.plan.step_stages import PartialRow, build_stages
 from bulkgen.prompts.render import RenderContext
 from bulkgen.records import NO_SOURCE, Json, UsedStep
 from bulkgen.state.database import open_temporary
@@ -29,29 +23,6 @@ from bulkgen.validation.job_code import load_answer_schema
 
 class StepString(str):
     """An earlier step's text. Unlike a cell of a CSV file, it stays text whatever it spells."""
-
-
-class Stage(NamedTuple):
-    """One step's part in building the rows. `step` is None for the last stage, which is that of the step itself."""
-
-    step: EarlierStep | None
-    dimensions: Dimensions
-    # The earlier steps that the stage's lists are computed from.
-    needed_steps: set[str]
-
-
-class Variant(Struct, gc=False):
-    """An input row or a group, as the stages so far have left it."""
-
-    cells: RowCells
-    # The cells as the earlier steps' outputs hold them, by which a row without an id finds its texts.
-    key_cells: Json
-    # Each earlier step's text, with the id that its source is made from.
-    texts: dict[str, tuple[str, StepText | None]]
-    suffix: str = ""
-    # Whether a list was empty, invalid or still without its text, so that no later stage multiplies the row.
-    has_stopped: bool = False
-    problem: str = ""
 
 
 def with_step_support(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -84,9 +55,8 @@ class StepReshaper(Reshaper):
         self._results = results
         self._get_id = get_id
         self._names = StepNames(step)
-        self._stages = [self._build_stage(earlier, Dimensions(earlier.dimensions, source)) for earlier in step.earlier]
-        self.expressions += [item for stage in self._stages for item in stage.dimensions.expressions.values()]
-        self._stages.append(self._build_stage(None, self._dimensions))
+        self._stages = build_stages(step, self._dimensions, source)
+        self.expressions += [item for stage in self._stages[:-1] for item in stage.dimensions.expressions.values()]
         self._manifests = {name: results.manifest(name) for name in self._names.earlier}
         self._finders: dict[str, TextFinder] = {}
         self.columns: dict[str, StepColumn] = {}
@@ -141,9 +111,6 @@ class StepReshaper(Reshaper):
                     self._check_cancelled()
             yield from super().reshape(chunks)
 
-    def _build_stage(self, step: EarlierStep | None, dimensions: Dimensions) -> Stage:
-        return Stage(step, dimensions, self._names.find_in_expressions(dimensions.expressions.values()))
-
     def _describe_columns(self, input_types: Json) -> Json:
         types = rename_columns(input_types, [GROUP_ROWS] if self._group_by else [])
         for stage in self._stages:
@@ -161,33 +128,32 @@ class StepReshaper(Reshaper):
             cells = RowCells(prompt_cells, rename_columns(merged.output_cells, [GROUP_ROWS]))
         base_id = self._get_id(merged.prompt_cells) if group.key is None else group.key
 
-        variants = [Variant(cells, cells.prompt_cells if self._matches_cells else {}, {})]
+        rows = [PartialRow(cells, cells.prompt_cells if self._matches_cells else {})]
         for stage in self._stages:
-            if stage.dimensions.names:
-                variants = self._multiply_all(variants, stage)
-            if stage.step and stage.step.name in self.columns:
-                for variant in variants:
-                    self._add_text(variant, stage.step.name, base_id, group.number)
+            rows = stage.multiply(rows)
+            if stage.step and stage.step in self.columns:
+                for row in rows:
+                    self._add_text(row, stage.step, base_id, group.number)
 
         input_size = len(pickle.dumps(members))
-        for variant in variants:
-            problem = group.problem or variant.problem
+        for row in rows:
+            problem = group.problem or row.problem
             # The id is passed on, because a step's column could be taken for the id's if the two differ only in case.
-            origin = RowOrigin(group.number, members, base_id, variant.suffix)
-            origin.source, origin.replaced_sources = join_sources([variant.texts[name] for name in self.needed_steps])
-            origin.is_empty = variant.has_stopped and not problem and origin.source != NO_SOURCE
-            if self._has_samples and not variant.has_stopped:
-                origin.sample = variant.cells.prompt_cells["sample"]
+            origin = RowOrigin(group.number, members, base_id, row.id_suffix)
+            origin.source, origin.replaced_sources = join_sources([row.texts[name] for name in self.needed_steps])
+            origin.is_empty = row.has_stopped and not problem and origin.source != NO_SOURCE
+            if self._has_samples and not row.has_stopped:
+                origin.sample = row.cells.prompt_cells["sample"]
             size = input_size
-            for name, (_, text) in variant.texts.items():
+            for name, (_, text) in row.texts.items():
                 if text:
                     size += len(text.text)
                     if text.is_skipped and name in self.needed_steps:
                         origin.is_skipped = True
                     if text.is_estimate and name in self.visible_steps:
                         origin.estimated_columns |= self._find_estimated_columns(name)
-            origin.problem = variant.problem
-            yield ReshapedRow(group.line, origin, variant.cells, group.problem, size)
+            origin.problem = row.problem
+            yield ReshapedRow(group.line, origin, row.cells, group.problem, size)
 
     def _find_estimated_columns(self, step: str) -> set[str]:
         """Return the columns that a placeholder for this step's text fills, and note the step's own lists in them."""
@@ -200,65 +166,20 @@ class StepReshaper(Reshaper):
                     self._notes.estimates.guessed_lists.update(names)
         return columns
 
-    def _multiply_all(self, variants: list[Variant], stage: Stage) -> list[Variant]:
-        """Apply a stage's lists to the variants of one input row. The limit on rows holds for all stages together."""
-        results: list[Variant] = []
-        for index, variant in enumerate(variants):
-            results += self._multiply(variant, stage)
-            if len(results) + len(variants) - index - 1 > MAX_COMBINATIONS:
-                problem = f"the [each] of its steps would make more than {MAX_COMBINATIONS:,} rows of it"
-                return [_stop(variant, stage, problem) for variant in variants]
-        return results
-
-    def _multiply(self, variant: Variant, stage: Stage) -> list[Variant]:
-        if variant.has_stopped or any(variant.texts[name][1] is None for name in stage.needed_steps):
-            return [_stop(variant, stage)]
-        try:
-            combinations = stage.dimensions.combinations(variant.cells.prompt_cells)
-        except RowError as error:
-            return [_stop(variant, stage, str(error))]
-        names = stage.dimensions.names
-        return [
-            _with_values(
-                variant,
-                {name: item.value for name, item in zip(names, combination, strict=True)},
-                "".join([item.id_suffix for item in combination]),
-            )
-            for combination in combinations
-        ] or [_stop(variant, stage)]
-
-    def _add_text(self, variant: Variant, step: str, base_id: str, number: int) -> None:
-        """Look up an earlier step's text for a variant, and add it to the variant's cells."""
-        row_id = base_id + variant.suffix if base_id and self._has_ids else ""
+    def _add_text(self, row: PartialRow, step: str, base_id: str, number: int) -> None:
+        """Look up an earlier step's text for a row, and add it to the row's cells."""
+        row_id = base_id + row.id_suffix if base_id and self._has_ids else ""
         text = None
-        if not variant.has_stopped:
+        if not row.has_stopped:
             finder = self._finders.get(step)
-            published = finder.find(row_id, variant.key_cells) if finder else None
-            text = self._results.replace(step, f"{base_id or number}{variant.suffix}", published)
+            published = finder.find(row_id, row.key_cells) if finder else None
+            text = self._results.replace(step, f"{base_id or number}{row.id_suffix}", published)
         column = self.columns[step]
         value = column.value(text.text) if text else None
-        variant.texts[step] = (row_id, None if value is None else text)
+        row.texts[step] = (row_id, None if value is None else text)
         cell = column.to_cell(value)
         if self._matches_cells:
-            variant.key_cells = variant.key_cells | {step: cell}
+            row.key_cells = row.key_cells | {step: cell}
         if step in self.visible_steps:
-            prompt_cells = variant.cells.prompt_cells | {step: StepString(value) if type(value) is str else value}
-            variant.cells = RowCells(prompt_cells, variant.cells.output_cells | {step: cell})
-
-
-def _with_values(variant: Variant, values: Json, suffix: str) -> Variant:
-    """Return a copy of a variant with one combination of a stage's values."""
-    prompt_cells, output_cells, key_cells = (
-        rename_columns(cells, values) | values
-        for cells in (variant.cells.prompt_cells, variant.cells.output_cells, variant.key_cells)
-    )
-    cells = RowCells(prompt_cells, output_cells)
-    return Variant(cells, key_cells, dict(variant.texts), variant.suffix + suffix, variant.has_stopped, variant.problem)
-
-
-def _stop(variant: Variant, stage: Stage, problem: str = "") -> Variant:
-    """Return the one row that stands for a variant which a stage cannot multiply."""
-    stopped = _with_values(variant, dict.fromkeys(stage.dimensions.names), "")
-    stopped.has_stopped = True
-    stopped.problem = variant.problem or problem
-    return stopped
+            prompt_cells = row.cells.prompt_cells | {step: StepString(value) if type(value) is str else value}
+            row.cells = RowCells(prompt_cells, row.cells.output_cells | {step: cell})

@@ -52,7 +52,6 @@ class SendParts:
         row_count: int,
     ) -> None:
         job = plan.prepared
-        config = job.config
         self.job = job
         self.journal = journal
         self.run = run
@@ -60,52 +59,76 @@ class SendParts:
         self.clock = context.clock
         self.observer = context.observer
         self.checkpointer = checkpointer
+        self._worker = worker
 
+        uses_batches = job.config.batches.batch
         self.is_preview = run.command == "preview"
-        self.submits_batches = config.batches.batch and not self.is_preview
-        self.has_batches = not self.is_preview and (config.batches.batch or bool(BatchStore(journal).open_batches()))
-
+        self.submits_batches = uses_batches and not self.is_preview
+        self.has_batches = not self.is_preview and (uses_batches or bool(BatchStore(journal).open_batches()))
         self.progress = Progress(row_count)
+
+        # Each group uses those before it.
+        self._set_up_stops(context, checkpointer, worker)
+        self._set_up_requests()
+        self._set_up_ledger(context)
+        self._set_up_routes(plan, max_in_flight_per_endpoint)
+        self._set_up_outcomes(plan)
+        self._set_up_replies(plan)
+        self._set_up_dispatcher()
+
+    def _set_up_stops(self, context: RunContext, checkpointer: Checkpointer, worker: Worker) -> None:
+        """Create what stops the run, and the queue of tasks, whose errors stop it too."""
+        config = self.job.config
         self.stop_controller = StopController(
             context,
             grace_s=config.stopping.grace,
             patience_s=config.retries.patience,
             find_blocker=lambda: checkpointer.blocker() or worker.blocker(),
-            check_journal=journal.require_file_present,
+            check_journal=self.journal.require_file_present,
         )
-        self.writer = JournalWriter(journal, job.request_template.name)
         self.tasks = TaskQueue(self.stop_controller.abort)
-        live_routes = list_live_routes(config)
+
+    def _set_up_requests(self) -> None:
+        """Create the queue of rows, and what turns them into the bodies of requests."""
+        config = self.job.config
         self.queue = SendQueue(
-            journal,
-            job.overrides,
+            self.journal,
+            self.job.overrides,
             config.validation.escalate,
             use_batches=self.submits_batches,
-            live_routes=live_routes,
+            live_routes=list_live_routes(config),
         )
         self._packer = self._create_packer() if config.costs.pack > 1 or self.has_batches else None
-        self.workarounds = Workarounds(job, self.observer)
-        self._encoder = RequestEncoder(job, self.workarounds)
-        configs = [endpoint_credentials.endpoint for endpoint_credentials in credentials]
+        self.workarounds = Workarounds(self.job, self.observer)
+        self._encoder = RequestEncoder(self.job, self.workarounds)
+
+    def _set_up_ledger(self, context: RunContext) -> None:
+        """Create what records each attempt and its cost."""
+        config = self.job.config
+        self.writer = JournalWriter(self.journal, self.job.request_template.name)
         self.cost_tracker = CostTracker(
             config.costs,
-            run,
-            journal,
-            endpoints=configs,
+            self.run,
+            self.journal,
+            endpoints=[credentials.endpoint for credentials in self.credentials],
             allow_fallback=config.connection.allow_fallback,
             already_spent=context.already_spent,
             other_steps=context.other_steps,
         )
         self._attempt_tracker = AttemptTracker(
-            run,
-            journal.next_attempt_number(),
+            self.run,
+            self.journal.next_attempt_number(),
             self.writer,
             self.cost_tracker,
-            has_other_prompt=job.retry_template is not None,
+            has_other_prompt=self.job.retry_template is not None,
         )
-        self.limits_store = LearnedLimitsStore(plan, journal)
+
+    def _set_up_routes(self, plan: Plan, max_in_flight_per_endpoint: int) -> None:
+        """Create the endpoints, with the rate limits that the last run learned."""
+        config = self.job.config
+        self.limits_store = LearnedLimitsStore(plan, self.journal)
         endpoints = create_endpoints(
-            configs,
+            [credentials.endpoint for credentials in self.credentials],
             self.limits_store,
             max_in_flight_per_endpoint,
             self.tasks.wake,
@@ -114,25 +137,29 @@ class SendParts:
             costs=config.costs,
             prompt_cache=config.connection.prompt_cache,
         )
-        self.routes = Routes(job, endpoints, self.stop_controller)
+        self.routes = Routes(self.job, endpoints, self.stop_controller)
+
+    def _set_up_outcomes(self, plan: Plan) -> None:
+        """Create what finishes a row, or sends it again after a failure."""
+        retries = self.job.config.retries
         self._outcomes = OutcomeTracker(
-            run=run,
-            rules=job.rules,
-            attempts_per_run=config.retries.attempts,
-            journal=journal,
+            run=self.run,
+            rules=self.job.rules,
+            attempts_per_run=retries.attempts,
+            journal=self.journal,
             writer=self.writer,
             queue=self.queue,
             attempt_tracker=self._attempt_tracker,
             stop_controller=self.stop_controller,
             progress=self.progress,
             observer=self.observer,
-            job_has_answers=run.command != "run" or plan.counts.kinds["unchanged"] > 0,
+            job_has_answers=self.run.command != "run" or plan.counts.kinds["unchanged"] > 0,
             has_working_when=plan.counts.has_working_when,
             packer=self._packer,
             shared_escalations=self._create_shared_escalations(),
         )
         self._retry_policy = RetryPolicy(
-            config.retries,
+            retries,
             queue=self.queue,
             routes=self.routes,
             workarounds=self.workarounds,
@@ -141,19 +168,16 @@ class SendParts:
             clock=self.clock,
             observer=self.observer,
         )
-        self._processor = ReplyProcessor(
-            job,
-            run=run,
-            journal=journal,
-            staging=plan.staging,
-            writer=self.writer,
-            worker=worker,
-            queue=self.queue,
-            tasks=self.tasks,
-            outcomes=self._outcomes,
+        has_open_verdicts = BatchStore(self.journal).has_verdict_lines
+        self.judge_trial = JudgeTrial(
+            self.queue, self._outcomes, self.stop_controller, has_open_verdicts=has_open_verdicts
         )
+
+    def _set_up_replies(self, plan: Plan) -> None:
+        """Create the handler, which records each reply and then validates it or runs its tools."""
+        job = self.job
         recorder = ReplyRecorder(
-            run,
+            self.run,
             job.rules,
             self.writer,
             self._attempt_tracker,
@@ -161,13 +185,21 @@ class SendParts:
             has_validators=job.code.validators.has_validators,
             schema=job.request_template.schema,
         )
-        self.judge_trial = JudgeTrial(
-            self.queue, self._outcomes, self.stop_controller, has_open_verdicts=BatchStore(journal).has_verdict_lines
+        processor = ReplyProcessor(
+            job,
+            run=self.run,
+            journal=self.journal,
+            staging=plan.staging,
+            writer=self.writer,
+            worker=self._worker,
+            queue=self.queue,
+            tasks=self.tasks,
+            outcomes=self._outcomes,
         )
         self._handler = ReplyHandler(
-            config.connection,
+            job.config.connection,
             recorder=recorder,
-            processor=self._processor,
+            processor=processor,
             retry_policy=self._retry_policy,
             judge_trial=self.judge_trial,
             outcomes=self._outcomes,
@@ -176,10 +208,11 @@ class SendParts:
             packer=self._packer,
         )
 
+    def _set_up_dispatcher(self) -> None:
         self.dispatcher = Dispatcher(
-            job,
-            journal,
-            worker=worker,
+            self.job,
+            self.journal,
+            worker=self._worker,
             routes=self.routes,
             queue=self.queue,
             tasks=self.tasks,

@@ -1,8 +1,10 @@
 """`apply`: record an editor's decisions from a sheet, and write the output."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
+
+from msgspec import structs
 
 from bulkgen.commands.reviewing.validation_rows import UntestableTextError, ValidationRows
 from bulkgen.commands.status import total_rows
@@ -25,6 +27,7 @@ from bulkgen.results import DECISION_KINDS, ApplyResult, SheetProblem
 from bulkgen.state.amendments import ReviewWriter
 from bulkgen.state.counts import count_rows
 from bulkgen.state.decide import Content, decide
+from bulkgen.state.dedupe import find_rows_with_equal_requests
 from bulkgen.state.history import RowHistory, find_review_verdict, list_editor_verdicts, list_superseded_lines
 from bulkgen.state.queries import load_current_rows, load_history
 from bulkgen.text import format_count
@@ -159,13 +162,18 @@ class _DecisionRecorder:
         self._validators = validators
         self._check_cancelled = session.context.interrupts.raise_if_interrupted
         self._writer = writer
+        # If the job has had `dedupe`, these are the rows that have had each request of the sheet's rows, by its hash.
+        self._equal_rows: dict[str, list[int]] = {}
 
     def record_all(
         self, lines: list[SheetLine], position: FolderPosition | None
     ) -> tuple[Counter[str], list[SheetProblem]]:
         """Return the number of lines with each kind of decision, and the lines that could not be accepted."""
         row_numbers = self._importer.find_row_numbers(lines)
-        sharing_rows = self._find_rows_sharing_answers(set(row_numbers.values()))
+        sharing_rows = {}
+        if self._journal.state().last_run.shares_requests:
+            self._equal_rows = find_rows_with_equal_requests(self._journal, row_numbers.values())
+            sharing_rows = self._find_rows_sharing_answers(set(row_numbers.values()))
         affected = {other for number in row_numbers.values() for other in sharing_rows.get(number, [number])}
         histories = load_history(self._journal, list(affected)) if self._validators.needs_row else ()
         ids = {row.scanned.id for row in histories}
@@ -240,12 +248,10 @@ class _DecisionRecorder:
 
     def _find_rows_sharing_answers(self, numbers: set[int]) -> dict[int, list[int]]:
         """For each of these rows, list all the rows that have the same answer, including itself."""
-        if not self._journal.state().last_run.shares_requests:
-            return {}
 
         def identify_text(row: RowHistory) -> Hashable:
             text = find_text_to_review(row, decide(row, self._importer.rules))
-            return text and text.identity
+            return text.identify(self._journal) if text and text.answer.link.hash in self._equal_rows else None
 
         texts = {row.number: identify_text(row) for row in load_history(self._journal, list(numbers))}
         rows_by_text: dict[Hashable, list[int]] = {text: [] for text in texts.values() if text}
@@ -277,13 +283,13 @@ class _DecisionRecorder:
         """Record that a failed text passes now that it is approved, or return an invalid decision if it does not."""
         answer = decision.answer
         assert answer
-        attempt = self._journal.attempt(answer.summary.attempt)
-        text = attempt.text or ""
+        text = self._journal.attempt(answer.summary.attempt).text or ""
         results = [self._validate_text(text, inputs.require(row.scanned.id), decision.problems) for row in rows]
         if problem := next((result.problem for result in results if result.problems), None):
             return ReviewDecision("invalid", f"The text must be edited, not just approved. {problem}")
-        for row, result in zip(rows, results, strict=True):
-            self._writer.record(row.number, answer.link.request, make_verdict(result, attempt, self._writer.run_number))
+        for row, copy, result in zip(rows, self._list_copies(answer, rows), results, strict=True):
+            attempt = self._journal.attempt(copy.summary.attempt)
+            self._writer.record(row.number, copy.link.request, make_verdict(result, attempt, self._writer.run_number))
         return decision
 
     def _validate_edit(
@@ -305,10 +311,7 @@ class _DecisionRecorder:
         """Reject what these rows publish, and then each earlier text that would take its place."""
         for row in rows:
             while text := self._find_published_text(row.number):
-                attempt = text.summary.attempt
-                self._writer.add_verdict(
-                    ALL_ROWS, text.link.request, attempt, EDITOR_REJECTED, note=line.note, code=line.source
-                )
+                self._reject(line, text)
 
     def _report_displaced_note(self, line: SheetLine, row: RowHistory) -> None:
         """Quote another editor's open note that this line closes, because its page may be older than the note."""
@@ -336,26 +339,54 @@ class _DecisionRecorder:
             self._report_displaced_note(line, rows[0])
         if decision.kind == "noted" and decision.answer:
             self._report_late_note(line, rows[0], decision.answer)
-        amendments = self._writer
-        source = line.source
         for replaced in decision.replaced:
-            attempt = replaced.summary.attempt
-            amendments.add_verdict(
-                ALL_ROWS, replaced.link.request, attempt, EDITOR_REJECTED, note=line.note, code=source
-            )
+            self._reject(line, replaced)
         if decision.text is not None:
-            amendments.add_edit(rows, decision.request_hash, decision.text, line.note, source)
+            self._writer.add_edit(rows, decision.request_hash, decision.text, line.note, line.source)
         elif answer := decision.answer:
-            requests = [answer.link.request]
-            if decision.kind == "rejected":
-                # If a row's request has changed since this answer, the new request is the one to answer again.
-                for request_hash in {row.scanned.hash for row in rows} - {"", answer.link.hash}:
-                    requests += amendments.link_rows(
-                        [row for row in rows if row.scanned.hash == request_hash], request_hash
-                    )
             kind = {"approved": APPROVED, "rejected": EDITOR_REJECTED, "noted": NOTED}[decision.kind]
-            verdict = Verdict(answer.summary.attempt, kind, amendments.run_number, code=source, message=line.note)
+            verdict = Verdict(0, kind, self._writer.run_number, code=line.source, message=line.note)
+            copies = self._list_copies(answer, rows)
+            targets = [(copy.link.request, copy.summary.attempt) for copy in copies]
             if kind == EDITOR_REJECTED:
                 verdict.problems = decision.problems
-            for request in requests:
-                amendments.record(ALL_ROWS, request, verdict)
+                targets += self._link_new_requests(rows, copies)
+            for request, attempt in dict.fromkeys(targets):
+                self._writer.record(ALL_ROWS, request, structs.replace(verdict, attempt=attempt))
+            if kind == EDITOR_REJECTED:
+                self._reject_other_copies(line, answer)
+
+    def _list_copies(self, answer: Content, rows: list[RowHistory]) -> list[Content]:
+        """Return the first row's answer as each of the rows that share its line holds it."""
+        return [answer, *(self._importer.find_copy(row, answer) or answer for row in rows[1:])]
+
+    def _link_new_requests(self, rows: list[RowHistory], copies: list[Content]) -> Iterator[tuple[int, int]]:
+        """Yield each request that has replaced that of a rejected text, with the text's attempt. It is sent again."""
+        attempts = {row.number: copy.summary.attempt for row, copy in zip(rows, copies, strict=True)}
+        for request_hash in {row.scanned.hash for row in rows} - {"", copies[0].link.hash}:
+            changed_rows = [row for row in rows if row.scanned.hash == request_hash]
+            for request, numbers in self._writer.link_rows(changed_rows, request_hash).items():
+                yield from ((request, attempts[number]) for number in numbers)
+
+    def _reject(self, line: SheetLine, text: Content) -> None:
+        self._add_rejection(line, text)
+        self._reject_other_copies(line, text)
+
+    def _reject_other_copies(self, line: SheetLine, text: Content) -> None:
+        """Reject a text for every equal row that still holds it. Even a row that has left the input may return."""
+        if not text.summary.kind:
+            return
+        copies = {}
+        for row in load_history(self._journal, self._equal_rows.get(text.link.hash, [])):
+            copy = self._importer.find_copy(row, text)
+            verdict = find_review_verdict(copy.link, copy.summary.attempt) if copy else None
+            if copy and not (verdict and verdict.kind == EDITOR_REJECTED):
+                copies[copy.summary.attempt] = copy
+        for copy in copies.values():
+            self._add_rejection(line, copy)
+
+    def _add_rejection(self, line: SheetLine, text: Content) -> None:
+        attempt = text.summary.attempt
+        self._writer.add_verdict(
+            ALL_ROWS, text.link.request, attempt, EDITOR_REJECTED, note=line.note, code=line.source
+        )

@@ -347,6 +347,15 @@ class ReviewImporter:
                 return ReviewText(answer)
         return None
 
+    def find_copy(self, row: RowHistory, answer: Content) -> Content | None:
+        """Return the row's most recent text that is the same as another row's answer, and is for an equal request."""
+        text = load_answer_text(self._journal, answer) if answer.summary.attempt else ""
+        for other in _all_texts(row):
+            is_alike = other.link.hash == answer.link.hash and other.summary.kind == answer.summary.kind
+            if is_alike and load_answer_text(self._journal, other) == text:
+                return other
+        return None
+
     def _find_text(self, row: RowHistory, text_hash: str) -> Content | None:
         """Return the most recent text in the row's history that has this hash."""
         return next((text for text in _all_texts(row) if self._hash_answer(text) == text_hash), None)

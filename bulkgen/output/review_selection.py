@@ -19,7 +19,17 @@ from bulkgen.output.review_token import (
 )
 from bulkgen.output.rows import load_answer_text
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.records import APPROVED, EDIT, INVALID_OUTPUT, PYTHON_CHECK_RULE, REJECTED, REVIEW_FLAGGED, Json, Problem
+from bulkgen.records import (
+    APPROVED,
+    EDIT,
+    INVALID_OUTPUT,
+    PYTHON_CHECK_RULE,
+    REJECTED,
+    REVIEW_FLAGGED,
+    Json,
+    Problem,
+    digest,
+)
 from bulkgen.state.decide import (
     Content,
     Decision,
@@ -49,10 +59,16 @@ class ReviewText(NamedTuple):
     # Whether the text is cut off, refused or lost, so that an approval is not enough.
     must_be_edited: bool = False
 
-    @property
-    def identity(self) -> tuple[int, int, bool]:
-        """Return a value that is equal for the rows that share one line of a sheet."""
-        return self.answer.link.request, self.answer.summary.attempt, bool(self.problems)
+    def identify(self, journal: Journal) -> str:
+        """Return a value that is equal for the rows that share one line of a sheet, in a job that has had `dedupe`.
+
+        It goes by the text and not by its attempt, since an escalation or a restore gives equal rows their own copies.
+        """
+        link = self.answer.link
+        summary = self.answer.summary
+        # Rows whose own answers have failed in different ways may need different edits.
+        failure = self.problems if summary.private else bool(self.problems)
+        return digest((link.hash, self.load(journal), summary.kind, is_editors_text(link, summary), failure or None))
 
     def load(self, journal: Journal) -> str:
         """Return the text, which is empty if it was lost with a journal."""
@@ -103,25 +119,29 @@ class ReviewSelector:
         with_problems = array("q")
         others = array("q")
         unreviewed = array("q")
-        shown: set[tuple[int, int, bool]] = set()
+        shown: set[str] = set()
         rows = load_current_rows(self._journal)
         for row, is_match in zip(rows, matches or repeat(True), strict=matches is not None):
             if not is_match:
                 continue
             decision = decide(row, self._last_run.rules)
             text = find_text_to_review(row, decision)
-            if text is None or text.identity in shown:
+            if text is None:
                 continue
             if text.problems:
-                with_problems.append(row.number)
+                section = with_problems
             elif include_decided or _explain_review(decision) or self._awaits_decision(row, text.answer):
-                others.append(row.number)
+                section = others
             elif sample and not is_editors_text(text.answer.link, text.answer.summary):
-                unreviewed.append(row.number)
+                section = unreviewed
             else:
                 continue
             if self._last_run.shares_requests:
-                shown.add(text.identity)
+                identity = text.identify(self._journal)
+                if identity in shown:
+                    continue
+                shown.add(identity)
+            section.append(row.number)
 
         if limit is not None:
             del with_problems[limit:]

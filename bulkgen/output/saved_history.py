@@ -14,6 +14,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from msgspec import structs
 
 from bulkgen.records import (
+    ANSWER,
     EDIT,
     EDITOR_REJECTED,
     FIRST_ANSWER,
@@ -103,7 +104,7 @@ class HistoryTrimmer:
         self._billed_link = billed_link(history, decision) if last else None
         # These are stored with their texts. An unfinished one keeps its conversation too, so that it can continue.
         self._unfinished = {*self._list_unfinished(), *in_batches}
-        self._with_texts = {*self._list_usable(rules), *self._unfinished}
+        self._with_texts = {*self._list_usable(rules), *self._list_for_equal_rows(), *self._unfinished}
         # These are stored without their texts, because a verdict or the row's usage refers to them.
         lasting = list(self._list_lasting_verdicts())
         referenced = {verdict.attempt for verdict in lasting}
@@ -141,6 +142,18 @@ class HistoryTrimmer:
         yield from (text.summary.attempt for text in texts if text)
         if decision.rejection:  # The text is sent back to the model with the editor's note.
             yield decision.rejection.attempt
+
+    def _list_for_equal_rows(self) -> Iterator[int]:
+        """Yield the answers that a later row with an equal request depends on, if this row has parted from the others.
+
+        That row starts from the shared answer. This row's own answer shows that its edit is not of the shared one.
+        """
+        link = self._history.current_link
+        answers = [summary for summary in link.attempts if summary.kind == ANSWER] if link else []
+        if link and answers and answers[-1].private:
+            yield from [summary.attempt for summary in answers if not summary.private][-1:]
+            if link.edits:
+                yield answers[-1].attempt
 
     def _list_unfinished(self) -> Iterator[int]:
         """Yield the replies that are paid for, and that a later run, a changed rule or an editor may still use."""

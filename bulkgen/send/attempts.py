@@ -27,6 +27,7 @@ REPLY_FIELDS = (
     "error_code",
     "error_message",
     "http_status",
+    "completion_id",
     "model",
     "finish_reason",
     "text",

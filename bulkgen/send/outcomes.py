@@ -7,7 +7,19 @@ from msgspec import structs
 
 from bulkgen.plan.history import MAX_WHEN_ERRORS, describe_broken_when, describe_when_error
 from bulkgen.providers.reply import CallFailure, FailureKind
-from bulkgen.records import ESCALATE, GAVE_UP, INVALID_OUTPUT, JUDGE, JUDGE_ERROR, REVIEW_FLAGGED, Rules, Run, Verdict
+from bulkgen.records import (
+    ESCALATE,
+    FIRST_ANSWER,
+    GAVE_UP,
+    INVALID_OUTPUT,
+    JUDGE,
+    JUDGE_ERROR,
+    REVIEW_FLAGGED,
+    Rules,
+    Run,
+    Verdict,
+    conversation_purpose,
+)
 from bulkgen.runtime import Observer, Progress, Stop
 from bulkgen.send import stops
 from bulkgen.send.attempts import AttemptTracker
@@ -96,7 +108,8 @@ class OutcomeTracker:
 
     def shares_escalation(self, item: WorkItem) -> bool:
         """Deal with a row that can use what an equal row asks the second model, and return whether it is one."""
-        is_first_request = not (item.purpose or item.conversation or item.unprocessed_reply)
+        is_started = item.purpose or item.unprocessed_reply
+        is_first_request = not is_started and conversation_purpose(item.conversation) == FIRST_ANSWER
         if not (self._shared_escalations and item.is_private and is_first_request):
             return False
         sharing = self._shared_escalations.share(item)

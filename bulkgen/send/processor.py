@@ -11,6 +11,7 @@ from bulkgen.providers.profiles import PROFILES
 from bulkgen.providers.provider_tools import is_paused_turn
 from bulkgen.providers.reply import CallFailure, FailureKind
 from bulkgen.records import (
+    EDIT,
     ESCALATED,
     ESCALATION,
     FIRST_ANSWER,
@@ -126,7 +127,8 @@ class ReplyProcessor:
         if was_shared and (step.action is Action.DONE or item.is_private):
             # What remains depends on rules that see the row, which each row that shares the request applies for itself.
             self._outcomes.add_rows(self._queue.release_followers(item.planned.request, attempt))
-        if step.action is Action.DONE:
+        # No run replaces an edit. If it has failed for this row, `decide` says so.
+        if step.action is Action.DONE or (item.editors_text and item.editors_text.kind == EDIT):
             self._outcomes.succeed(item, endpoint)
         elif step.action is Action.FAIL:
             turns = conversation.turns + 1
@@ -144,7 +146,8 @@ class ReplyProcessor:
     async def _validate(self, item: WorkItem, attempt: Attempt) -> Verdict:
         """Record and return what the validators, and then the judge, say about an answer."""
         planned = item.planned
-        given = ValidationInput(item.input_row, is_escalated=attempt.is_escalated)
+        is_editors_text = item.editors_text is not None and item.editors_text.attempt == attempt.number
+        given = ValidationInput(item.input_row, is_editors_text=is_editors_text, is_escalated=attempt.is_escalated)
         earlier = self._judge.find_earlier_verdict(item, attempt) if self._judge else None
         was_planned = planned.needs_only_verdict and attempt.number == planned.resume_from
         if earlier and (was_planned or item.judge_request):  # This run has validated it already.
@@ -161,9 +164,9 @@ class ReplyProcessor:
         verdict = make_verdict(validation, attempt, self._run.number, self._run.preview_run)
         if validation.when_error:
             self._outcomes.count_when_error(item, verdict)
-        elif not (validation.problems or attempt.is_escalated):
+        elif not (validation.problems or attempt.is_escalated or is_editors_text):
             self._outcomes.has_working_when = True
-        if self._judge and verdict.kind == PASSED:
+        if self._judge and verdict.kind == PASSED and not is_editors_text:
             verdict = self._judge.judge(item, attempt, self._find_sent_request(item, attempt), verdict, earlier)
             is_row_specific = self._is_judge_row_specific
         else:

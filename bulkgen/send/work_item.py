@@ -9,7 +9,7 @@ from msgspec import Struct, field
 
 from bulkgen.prompts.request import replace_chat_fields
 from bulkgen.providers.reply import CallFailure
-from bulkgen.records import ALL_ROWS, ESCALATE, JUDGE, Attempt, BatchLine, Conversation, Json, Request
+from bulkgen.records import ALL_ROWS, ESCALATE, JUDGE, Attempt, AttemptSummary, BatchLine, Conversation, Json, Request
 from bulkgen.send.health import FailureStreak
 from bulkgen.state.plan_table import PlannedRow
 
@@ -141,6 +141,8 @@ class WorkItem(Struct, gc=False):
     conversation: Conversation | None = None
     # A stored reply whose tools have not been run, or whose text has not been validated.
     unprocessed_reply: Attempt | None = None
+    # This is set if the row has been given an equal row's text that an editor has written or approved.
+    editors_text: AttemptSummary | None = None
     # The number of the row's latest attempt in this run.
     latest_attempt: int = 0
     # Whether the row's further attempts are not shared with the other rows that have the same request.

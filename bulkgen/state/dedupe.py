@@ -106,6 +106,17 @@ class SharedRequests:
         self._db.execute("INSERT INTO queued_requests VALUES (?)", (request,))
 
 
+def find_rows_with_equal_requests(journal: Journal, numbers: Iterable[int]) -> dict[str, list[int]]:
+    """For the hash of each request that these rows have had, list all the rows that have had it, current or not."""
+    query = """SELECT DISTINCT hash, row FROM links JOIN requests ON number = request WHERE hash IN (
+        SELECT hash FROM json_each(?) wanted CROSS JOIN links ON row = wanted.value JOIN requests ON number = request
+    )"""
+    rows_by_hash: dict[str, list[int]] = {}
+    for request_hash, row in journal.db.execute(query, (to_json_text(list(numbers)),)):
+        rows_by_hash.setdefault(request_hash, []).append(row)
+    return rows_by_hash
+
+
 def count_queued_duplicates(journal: Journal) -> int:
     """Return how many of the queued rows would not need a request of their own if equal requests were shared."""
     answered_hashes = f"""SELECT hash FROM requests JOIN attempts ON request = requests.number

@@ -1,34 +1,45 @@
 """Finds what the second model of `[escalate]` has been asked, and has answered, for rows that have equal requests."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from bulkgen.records import EDITOR_REJECTED, GAVE_UP, PASSED, REJECTED, UNDONE, AttemptSummary
+from bulkgen.records import GAVE_UP, PASSED, REJECTED, AttemptSummary
+from bulkgen.state.history import RequestLink, RowHistory, last_withdrawn_attempt
 from bulkgen.state.journal import Journal
-from bulkgen.state.queries import SUMMARY_COLUMNS
+from bulkgen.state.queries import load_history
 
 # Requests are matched by hash, because a restore gives each row that has private attempts a request of its own.
-CREATE_INDEX = "CREATE TEMP TABLE requests_by_hash (hash TEXT, number INT, PRIMARY KEY (hash, number)) WITHOUT ROWID"
-FILL_INDEX = "INSERT INTO requests_by_hash SELECT hash, number FROM requests ORDER BY hash"
-IS_EQUAL = "request IN (SELECT number FROM requests_by_hash WHERE hash = ?1)"
-# These are the rows that an earlier run left in a conversation with the second model, or in a batch for it.
+CREATE_INDEX = """CREATE TEMP TABLE links_by_hash (hash TEXT, row INT, request INT, PRIMARY KEY (hash, row, request))
+    WITHOUT ROWID"""
+FILL_INDEX = """INSERT INTO links_by_hash
+    SELECT hash, row, request FROM links JOIN requests ON number = request ORDER BY hash"""
+# These are the rows that an earlier run left in a batch for the second model or in a conversation with it, and those
+# that will send it an editor's rejection. If a request has several, the one that the others should wait for comes last.
 SELECT_SENDERS = """SELECT hash, row FROM planned JOIN requests ON number = request
-    WHERE is_escalated AND is_private AND NOT rejected_attempt AND (is_in_batch OR (is_queued AND resume_from))"""
+    WHERE is_escalated AND is_private AND (is_in_batch OR (is_queued AND (resume_from OR rejected_attempt)))
+    ORDER BY is_in_batch, resume_from > 0, position DESC"""
 SELECT_OWN_REPLY = """SELECT 1 FROM attempts JOIN claims ON attempt = number
-    WHERE request = ? AND row = ? AND escalated AND offers"""
-# An answer that was withdrawn is left out, and so is one that was written after an editor's note to another row.
-SELECT_ATTEMPTS = f"""SELECT request, {SUMMARY_COLUMNS} FROM attempts
-    WHERE {IS_EQUAL} AND number >= ?2 AND escalated AND private AND NOT EXISTS (
-        SELECT 1 FROM verdicts WHERE verdicts.request = attempts.request AND (
-            (says = '{UNDONE}' AND verdicts.attempt >= attempts.number)
-            OR (says = '{EDITOR_REJECTED}' AND EXISTS (
-                SELECT 1 FROM claims rejected CROSS JOIN claims own USING (row)
-                WHERE rejected.attempt = verdicts.attempt AND own.attempt = attempts.number
-            ))
-        )
-    ) ORDER BY number DESC"""
-SELECT_OUTCOMES = "SELECT says FROM verdicts WHERE request = ? AND attempt = ?"
+    WHERE request = ? AND row = ? AND number > ? AND escalated AND offers"""
+SELECT_ATTEMPTS = """SELECT row, attempt FROM links_by_hash CROSS JOIN claims USING (row)
+    CROSS JOIN attempts ON number = attempt AND attempts.request = links_by_hash.request
+    WHERE hash = ? AND attempt >= ? AND escalated ORDER BY attempt DESC"""
 SELECT_FAILURE = f"""SELECT code, message, rules FROM verdicts
-    WHERE {IS_EQUAL} AND says = '{GAVE_UP}' AND run >= ?2 ORDER BY number DESC LIMIT 1"""
+    WHERE request IN (SELECT request FROM links_by_hash WHERE hash = ?) AND says = '{GAVE_UP}' AND run >= ?
+    ORDER BY number DESC LIMIT 1"""
+
+
+class StoredAttempt(NamedTuple):
+    """An attempt of the second model, with a row that has it."""
+
+    row: RowHistory
+    link: RequestLink
+    summary: AttemptSummary
+
+    @property
+    def has_failed_validation(self) -> bool:
+        """Return whether validation has rejected the answer, and has never passed it."""
+        outcomes = {verdict.kind for verdict in self.link.verdicts if verdict.attempt == self.summary.attempt}
+        return REJECTED in outcomes and PASSED not in outcomes
 
 
 class StoredFailure(NamedTuple):
@@ -51,24 +62,23 @@ class EscalationStore:
     def find_hash(self, request: int) -> str:
         return str(self._journal.scalar("SELECT hash FROM requests WHERE number = ?", request))
 
-    def has_own_reply(self, request: int, row: int) -> bool:
-        return bool(self._journal.scalar(SELECT_OWN_REPLY, request, row))
+    def has_own_reply(self, request: int, row: int, after_attempt: int) -> bool:
+        return bool(self._journal.scalar(SELECT_OWN_REPLY, request, row, after_attempt))
 
-    def list_attempts(self, request_hash: str, since_attempt: int) -> list[tuple[int, AttemptSummary]]:
-        """Return the second model's attempts that may be shared, newest first, each with its request's number."""
+    def list_attempts(self, request_hash: str, since_attempt: int) -> Iterator[StoredAttempt]:
+        """Yield the second model's private attempts, newest first, without those that have been withdrawn."""
         self._ensure_index()
-        stored = self._journal.db.execute(SELECT_ATTEMPTS, (request_hash, since_attempt))
-        return [(request, AttemptSummary(*values)) for request, *values in stored]
+        for number, attempt in self._journal.db.execute(SELECT_ATTEMPTS, (request_hash, since_attempt)).fetchall():
+            (row,) = load_history(self._journal, [number])
+            for link in row.links:
+                for summary in link.attempts:
+                    if summary.attempt == attempt > last_withdrawn_attempt(link):
+                        yield StoredAttempt(row, link, summary)
 
     def find_latest_failure(self, request_hash: str, since_run: int) -> StoredFailure | None:
         self._ensure_index()
         found = self._journal.db.execute(SELECT_FAILURE, (request_hash, since_run)).fetchall()
         return StoredFailure(*found[0]) if found else None
-
-    def was_rejected(self, request: int, attempt: int) -> bool:
-        """Return whether validation has rejected an answer, and has never passed it."""
-        outcomes = {kind for (kind,) in self._journal.db.execute(SELECT_OUTCOMES, (request, attempt))}
-        return REJECTED in outcomes and PASSED not in outcomes
 
     def _ensure_index(self) -> None:
         if not self._has_index:

@@ -83,7 +83,7 @@ class ValidatorPipeline:
         answer = ParsedAnswer(text, value=text)
         for validator in self._validators:
             try:
-                answer = await validator.validate(given, answer)
+                answer = _overrule(given, await validator.validate(given, answer))
             except RunError as error:
                 self._redactor.redact_exception(error)
                 raise
@@ -92,20 +92,14 @@ class ValidatorPipeline:
         return self._accept(given, answer)
 
     def validate_blocking(self, given: ValidationInput, text: str, check_cancelled: CancelCheck) -> ValidationResult:
-        """Do the same as `validate`, for a caller that has no running event loop.
-
-        Stored texts come here, so this is also where an editor's text passes the rules that the editor may overrule.
-        """
+        """Do the same as `validate`, for a caller that has no running event loop."""
         answer = ParsedAnswer(text, value=text)
         for validator in self._validators:
             try:
-                answer = validator.validate_blocking(given, answer, check_cancelled)
+                answer = _overrule(given, validator.validate_blocking(given, answer, check_cancelled))
             except RunError as error:
                 self._redactor.redact_exception(error)
                 raise
-            if answer.problems and given.is_editors_text:
-                binding = tuple(problem for problem in answer.problems if not problem.editor_may_overrule)
-                answer = structs.replace(answer, problems=binding)
             if answer.problem or answer.problems:
                 return self._reject(answer, validator)
         return self._accept(given, answer)
@@ -140,3 +134,11 @@ class ValidatorPipeline:
         if self.check:
             validators.append(self.check)
         return validators
+
+
+def _overrule(given: ValidationInput, answer: ParsedAnswer) -> ParsedAnswer:
+    """Let an editor's text pass the rules that an editor may overrule."""
+    if not (answer.problems and given.is_editors_text):
+        return answer
+    binding = tuple(problem for problem in answer.problems if not problem.editor_may_overrule)
+    return structs.replace(answer, problems=binding)

@@ -57,39 +57,38 @@ def test_a_row_that_qualifies_later_gets_the_stored_answer(ws, provider, loses_j
     assert (ws.column("content"), models.escalations) == (["second", "second", "first", "second"], 1)
 
 
-@pytest.mark.parametrize("is_replaced_first", [False, True])
-def test_a_later_row_gets_neither_a_rejected_answer_nor_its_replacement(
-    ws, provider, maybe_lose_journal, is_replaced_first
-):
-    Models(provider, *map(MockAnswer, ("rejected", "second", "third")))
-    write_job(ws.job, (9, 1))
-    ws.run()
-    ws.decide(r0="reject")
-    if is_replaced_first:
-        ws.run()
-    maybe_lose_journal()
-    write_job(ws.job, (9, 1, 9))
-    ws.run()
-    assert sorted(ws.column("content")) == ["first", "second", "third"]
-    assert len(provider.requests) == 4
-
-
 def test_a_rejection_does_not_make_an_equal_row_ask_the_first_model_again(ws, provider):
-    Models(provider, *map(MockAnswer, ("rejected", "second", "third")))
+    Models(provider, *map(MockAnswer, ("rejected", "second")))
     write_job(ws.job, (9, 1))
     ws.run()
     ws.decide(r0="reject")
     write_job(ws.job, (9, 9))
-    assert ws.run().requests == 2
-    assert sorted(ws.column("content")) == ["second", "third"]
+    assert (ws.run().requests, ws.column("content")) == (1, ["second"] * 2)
 
 
-def test_each_row_s_copy_of_the_answer_can_be_rejected(ws, provider):
+def test_a_row_that_does_not_qualify_gets_no_edit_of_the_second_answer(ws, provider, maybe_lose_journal):
     Models(provider)
-    write_job(ws.job, (9, 9))
+    write_job(ws.job, (9,))
     ws.run()
-    assert ws.decide(r0="reject", r1="reject").rejected == 2
-    assert ws.column("content") == [None, None]
+    ws.decide(r0={"content": "Edited"})
+    maybe_lose_journal()
+    write_job(ws.job, (9, 1))
+    assert (ws.run().requests, ws.column("content")) == (0, ["Edited", "first"])
+
+
+def test_rows_wait_for_the_batch_that_replaces_a_rejected_answer(ws, batches):
+    models = Models(batches, *map(MockAnswer, ("rejected", "second")))
+    write_job(ws.batch_job, (1, 9, 9))
+    ws.run()
+    ws.decide(r1="reject")
+    batches.keeps_batches_open = True
+    ws.run(wait=0)
+    ws.lose_journal()
+    write_job(ws.batch_job, (9, 9, 9))
+    ws.run(wait=0)
+    batches.keeps_batches_open = False
+    ws.run()
+    assert (ws.column("content"), models.escalations) == (["second"] * 3, 2)
 
 
 def test_rows_wait_for_a_batch_that_an_earlier_run_left_open(ws, batches):

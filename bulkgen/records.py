@@ -590,7 +590,8 @@ DUPLICATE: Final = "duplicate_id"
 SKIPPED: Final = "skipped"
 # The row is skipped only because an earlier step that it needs has no text for it.
 AWAITS_STEP: Final = "awaits_step"
-# This is the source of a chained job's row when the earlier job has no text for it.
+# A source is a hash that identifies one text of an earlier job or step, from which a row's request was made. A row has
+# this in place of its sources while such a text is missing.
 NO_SOURCE: Final = "-"
 
 
@@ -610,8 +611,8 @@ class ScannedRow(Struct, gc=False):
     max_tokens: int = 0
     # The row's hashes under the earlier templates that `on_change = "keep"` has kept, separated by spaces.
     kept_hashes: str = ""
-    # In a chained job, these stand for the earlier job's text, and for its older texts that were not withdrawn. Each
-    # is a list of hashes, separated by spaces. See `output/chain.py`.
+    # In a chained job or a later step, these are the sources of the earlier texts that the row needs, and of their
+    # older versions that were not withdrawn. Each is a list that is separated by spaces. See `output/chain.py`.
     source: str = ""
     replaced_sources: str = ""
 

@@ -160,11 +160,11 @@ class Job:
 
         def command(context: RunContext) -> Status:
             from bulkgen.commands.status import SPEND_KEYS
-            from bulkgen.commands.support.period import Period
+            from bulkgen.commands.support.time_range import TimeRange
 
             keys = parse_choices("by", by, list(SPEND_KEYS))
-            period = Period.parse(since, until, context.clock.wall())
-            return self._find_commands(context, step).status(keys, period)
+            time_range = TimeRange.parse(since, until, context.clock.wall())
+            return self._find_commands(context, step).status(keys, time_range)
 
         return self._execute(command)
 
@@ -194,11 +194,11 @@ class Job:
 
         def command(context: RunContext) -> None:
             from bulkgen.commands.export import JSONL_FORMATS, ExportOptions, validate_export
-            from bulkgen.commands.support.period import Period
+            from bulkgen.commands.support.time_range import TimeRange
 
             selection = ExportOptions(
                 statuses=parse_choices("status", status, STATUSES),
-                period=Period.parse(since, until, context.clock.wall()),
+                time_range=TimeRange.parse(since, until, context.clock.wall()),
                 columns=columns if isinstance(columns, str) else parse_list(columns),
                 attempts=attempts,
                 format=None if format is None else parse_choices("format", str(format), JSONL_FORMATS)[0],

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from bulkgen.commands.filling.import_file import FillOptions
     from bulkgen.commands.review import ReviewOptions
     from bulkgen.commands.steps.support.session import StepFiles
-    from bulkgen.commands.support.period import Period
+    from bulkgen.commands.support.time_range import TimeRange
     from bulkgen.plan.prepare import RetrySelection
 
 
@@ -99,12 +99,12 @@ class SingleJobCommands:
             summary = cancel_batches(session, self._config, forget=forget)
             return summary.with_source(OutputTable(self._config, session.journal))
 
-    def status(self, keys: Sequence[str], period: "Period") -> Status:
+    def status(self, keys: Sequence[str], time_range: "TimeRange") -> Status:
         from bulkgen.commands.status import load_status
         from bulkgen.commands.support.session import open_session_to_read
 
         with open_session_to_read(self.job, self.context) as session:
-            return load_status(session, keys, period)
+            return load_status(session, keys, time_range)
 
     def show(self, row_id: str) -> RowDetails:
         from bulkgen.commands.show import show_row
@@ -213,12 +213,12 @@ class StepCommands:
         with open_steps_to_amend(self.job, self.context) as sessions:
             return with_tables(cancel_steps(sessions, forget=forget), sessions)
 
-    def status(self, keys: Sequence[str], period: "Period") -> Status:
+    def status(self, keys: Sequence[str], time_range: "TimeRange") -> Status:
         from bulkgen.commands.steps.status import load_steps_status
         from bulkgen.commands.steps.support.session import open_steps_to_read
 
         with open_steps_to_read(self.job, self.context) as sessions:
-            return load_steps_status(sessions, keys, period)
+            return load_steps_status(sessions, keys, time_range)
 
     def show(self, row_id: str) -> RowDetails:
         from bulkgen.commands.steps.show import show_steps

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from msgspec import structs
 
-from bulkgen.commands.support.period import Period
 from bulkgen.commands.support.rewrite import open_publishable_output
 from bulkgen.commands.support.session import Session
+from bulkgen.commands.support.time_range import TimeRange
 from bulkgen.errors import JobError, RowError, option_name, suggest
 from bulkgen.io.chunks import CountingIterable, chunk_by_count
 from bulkgen.io.columns import find_column
@@ -60,7 +60,7 @@ class ExportOptions(NamedTuple):
     """Which rows and columns to export, and in what form."""
 
     statuses: Sequence[str]
-    period: Period
+    time_range: TimeRange
     # This is a list of names, or one text with commas between the names. If it is empty, all columns are exported.
     columns: str | Sequence[str]
     attempts: bool
@@ -109,7 +109,7 @@ def export(session: Session, file: str, options: ExportOptions) -> None:
 def export_tables(
     context: RunContext, file: str, options: ExportOptions, schema: Any, tables: Iterable[Any], time_column: str
 ) -> None:
-    """Write the rows and the columns that the options select. The period applies to the tables' `time_column`."""
+    """Write the rows and the columns that the options select. The time range applies to the tables' `time_column`."""
     names = _select_columns(options.columns, [name for name in schema.names if name != STATE_COLUMN])
     row_count = 0
 
@@ -197,10 +197,10 @@ def _filter_rows(table: Any, options: ExportOptions, time_column: str) -> Any:
 
     if options.statuses:
         table = table.filter(pc.is_in(table["status"], pa.array(options.statuses)))
-    if options.period.since:
-        table = table.filter(pc.greater_equal(table[time_column], options.period.since))
-    if options.period.until:
-        table = table.filter(pc.less(table[time_column], options.period.until))
+    if options.time_range.since:
+        table = table.filter(pc.greater_equal(table[time_column], options.time_range.since))
+    if options.time_range.until:
+        table = table.filter(pc.less(table[time_column], options.time_range.until))
     return table
 
 

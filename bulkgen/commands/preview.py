@@ -21,7 +21,7 @@ from bulkgen.plan.estimate import estimate
 from bulkgen.plan.history import HistoryLoader
 from bulkgen.plan.planner import Plan
 from bulkgen.providers.endpoints import Credentials
-from bulkgen.providers.prices import PriceVariant, batch_cost_ratio
+from bulkgen.providers.prices import PriceOptions, batch_cost_ratio
 from bulkgen.providers.profiles import Profile
 from bulkgen.providers.routes import list_live_routes
 from bulkgen.records import STATE_COLUMN, Attempt, Json, RequestTemplate, UsageTotals
@@ -101,14 +101,14 @@ def preview_rows(session: Session, plan: Plan, credentials: list[Credentials], p
 
 def _find_batch_cost_ratio(config: JobConfig, profile: Profile, rows: list[SampledRow]) -> float:
     """Return the fraction of their cost that the rows' live attempts would have cost in a batch."""
-    variant = PriceVariant.from_params({**config.prompts.params, **config.prompts.flag_params})
+    options = PriceOptions.from_params({**config.prompts.params, **config.prompts.flag_params})
     live_routes = list_live_routes(config)
     live_usd = 0.0
     batch_usd = 0.0
     for row in rows:
         for attempt in row.attempts:
             if attempt.usage.cost_usd and not attempt.batch_id:
-                ratio = batch_cost_ratio(config.costs, profile, attempt.model_requested or "", attempt.usage, variant)
+                ratio = batch_cost_ratio(config.costs, profile, attempt.model_requested or "", attempt.usage, options)
                 live_usd += attempt.usage.cost_usd
                 batch_usd += attempt.usage.cost_usd * (1.0 if attempt.route in live_routes else ratio)
     return batch_usd / live_usd if live_usd else 1.0

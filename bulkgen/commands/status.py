@@ -8,8 +8,8 @@ from typing import Any
 
 from bulkgen.commands.runs import find_last_run, list_runs
 from bulkgen.commands.support.advice import suggest_next_step
-from bulkgen.commands.support.period import Period
 from bulkgen.commands.support.session import Session
+from bulkgen.commands.support.time_range import TimeRange
 from bulkgen.records import Attempt, Json, SentBatch, UsageTotals
 from bulkgen.results import STATUSES, Overview, Status, Summary
 from bulkgen.state.batches import BatchStore
@@ -26,18 +26,18 @@ SPEND_KEYS: dict[str, Callable[[Attempt], Any]] = {
 }
 
 
-def load_status(session: Session, by: Sequence[str], period: Period) -> Status:
-    """Return the job's status. It includes the spend if `by` has keys to group it by, or the period has a limit."""
-    return to_status(session, summarize_all_runs(session, count_rows(session.journal)), by, period)
+def load_status(session: Session, by: Sequence[str], time_range: TimeRange) -> Status:
+    """Return the job's status. It includes the spend if `by` has keys to group it by, or the time range has a limit."""
+    return to_status(session, summarize_all_runs(session, count_rows(session.journal)), by, time_range)
 
 
-def to_status(session: Session, summary: Summary, by: Sequence[str], period: Period) -> Status:
+def to_status(session: Session, summary: Summary, by: Sequence[str], time_range: TimeRange) -> Status:
     """Return the status of a job that has this summary of all its runs."""
     return Status(
         **overview_fields(summary),
         running=session.is_running,
         last_run=find_last_run(list_runs(session)),
-        spend=total_spend([session], by, period),
+        spend=total_spend([session], by, time_range),
     )
 
 
@@ -104,27 +104,29 @@ def _summarize_batch(batch: SentBatch) -> Json:
     return {"id": batch.id, "status": batch.status, "requests": batch.requests, "submitted_at": submitted_at}
 
 
-def total_spend(sessions: Iterable[Session], by: Sequence[str], period: Period) -> list[Json] | None:
-    """Add up these ledgers by these keys, or return None if there is neither a key nor a limit to the period."""
-    if not (by or period.is_bounded):
+def total_spend(sessions: Iterable[Session], by: Sequence[str], time_range: TimeRange) -> list[Json] | None:
+    """Add up these ledgers by these keys, or return None if there is neither a key nor a limit to the time range."""
+    if not (by or time_range.is_bounded):
         return None
     groups: dict[tuple[Any, ...], UsageTotals] = defaultdict(UsageTotals)
     for session in sessions:
-        _add_spend(groups, session, by, period)
+        _add_spend(groups, session, by, time_range)
     sorted_keys = sorted(groups, key=lambda key: [(value is not None, value) for value in key])
     return [dict(zip(by, key, strict=True)) | _spend_figures(groups[key]) for key in sorted_keys]
 
 
-def _add_spend(groups: dict[tuple[Any, ...], UsageTotals], session: Session, by: Sequence[str], period: Period) -> None:
+def _add_spend(
+    groups: dict[tuple[Any, ...], UsageTotals], session: Session, by: Sequence[str], time_range: TimeRange
+) -> None:
     """Add one ledger to the groups. Spend that was restored from an output has None for its day and its model."""
     runs = session.journal.runs()
     for run in runs:
         if run.command != "restore":
             for attempt in attempts_for_run(session.journal, run, live=session.is_running and run is runs[-1]):
-                if period.includes(attempt.started_at):
+                if time_range.includes(attempt.started_at):
                     groups[tuple(SPEND_KEYS[name](attempt) for name in by)].record(attempt)
         elif run.totals and run.totals.requests:
-            if period.is_bounded:
+            if time_range.is_bounded:
                 requests = format_count(run.totals.requests, "request")
                 session.context.observer.warn(
                     f"{requests} made with another journal cannot be dated, and are left out."

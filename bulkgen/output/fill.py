@@ -54,11 +54,11 @@ class FillAnswer(NamedTuple):
 class CellTemplate:
     """The template of a cell. It escapes the answer if it has HTML tags, or if a file that the row includes has any."""
 
-    def __init__(self, key: str, source: str, context: RenderContext) -> None:
+    def __init__(self, key: str, text: str, context: RenderContext) -> None:
         files = context.template_files
-        self.plain = context.compile(key, source)
-        self._escaping = context.compile(key, source, escapes_html=True)
-        self._is_html = has_html_tags(source, files)
+        self.plain = context.compile(key, text)
+        self._escaping = context.compile(key, text, escapes_html=True)
+        self._is_html = has_html_tags(text, files)
         self._is_html_file = cache(lambda name: has_html_tags(files.read(name) or "", files))
 
     def render(self, variables: Json, row: RowView) -> str:
@@ -76,11 +76,11 @@ class FillTemplates:
     """
 
     def __init__(
-        self, fill: Mapping[str, str], source: RenderContext, answer_names: list[str], each_names: list[str]
+        self, fill: Mapping[str, str], context: RenderContext, answer_names: list[str], each_names: list[str]
     ) -> None:
-        source = source._replace(convert=convert_value)
-        self.headings = [source.compile(f'The heading of [fill] "{heading}"', heading) for heading in fill]
-        self.cells = [CellTemplate(f'[fill] "{heading}"', text, source) for heading, text in fill.items()]
+        context = context._replace(convert=convert_value)
+        self.headings = [context.compile(f'The heading of [fill] "{heading}"', heading) for heading in fill]
+        self.cells = [CellTemplate(f'[fill] "{heading}"', text, context) for heading, text in fill.items()]
         for template in self.headings:
             _check_variables(template, each_names)
         for cell_template in self.cells:

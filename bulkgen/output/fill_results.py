@@ -13,7 +13,7 @@ from bulkgen.records import DUPLICATE, STATE_COLUMN, Json, Shape, decode_row_sta
 from bulkgen.validation.schema import Schema
 
 
-class RowResult(NamedTuple):
+class PublishedRow(NamedTuple):
     """What `fill` uses of one row of an output."""
 
     id: str
@@ -38,7 +38,7 @@ class ResultReader:
         # This counts the texts that were made from what an earlier job has withdrawn.
         self.withdrawn_rows = 0
 
-    def read(self) -> Iterator[RowResult]:
+    def read(self) -> Iterator[PublishedRow]:
         manifest = self.output.manifest
         each_columns = {name: manifest.input_columns[name] for name in self.shape.each}
         columns = ["id", "content", "error_code", "stale", STATE_COLUMN, *each_columns.values()]
@@ -58,7 +58,7 @@ class ResultReader:
                     row["content"] = None
                     self.withdrawn_rows += 1
                 each_values = {name: row[column] for name, column in each_columns.items()}
-                yield RowResult(row["id"], row["content"], source, each_values, state.replaced_texts)
+                yield PublishedRow(row["id"], row["content"], source, each_values, state.replaced_texts)
 
 
 class JobAnswers:

@@ -12,7 +12,7 @@ from bulkgen.errors import JobError
 from bulkgen.io.columns import RowView, find_column
 from bulkgen.output.chain import hash_text
 from bulkgen.output.fill import AnswerSource, FillAnswer, FillTemplates
-from bulkgen.output.fill_results import ResultReader, RowResult
+from bulkgen.output.fill_results import PublishedRow, ResultReader
 from bulkgen.output.step_texts import StepColumn, earlier_id
 from bulkgen.prompts.render import RenderContext
 from bulkgen.prompts.templates import Template
@@ -77,9 +77,9 @@ class _ProductResults:
         self.base_id = base_id
         self._readers = readers
         # Each step's results are keyed by their ids.
-        self.by_step: dict[str, dict[str, RowResult]] = {step: {} for step in readers}
+        self.by_step: dict[str, dict[str, PublishedRow]] = {step: {} for step in readers}
 
-    def list_rows(self, step: str) -> Iterator[tuple[RowResult, dict[str, str]]]:
+    def list_rows(self, step: str) -> Iterator[tuple[PublishedRow, dict[str, str]]]:
         """Yield a step's results, each with the part that every list has added to its id.
 
         A row is left out if a list has not multiplied it, because that was empty or still waits for a text.
@@ -90,14 +90,14 @@ class _ProductResults:
             if len(parts) == len(dimensions):
                 yield result, dict(zip(dimensions, parts, strict=True))
 
-    def find(self, step: str, id_parts: Mapping[str, str]) -> RowResult | None:
+    def find(self, step: str, id_parts: Mapping[str, str]) -> PublishedRow | None:
         """Return a step's result for the row whose id has these parts."""
         reader = self._readers.get(step)
         if reader is None or any(name not in id_parts for name in reader.shape.each):
             return None
         return self.by_step[step].get("/".join([self.base_id, *(id_parts[name] for name in reader.shape.each)]))
 
-    def find_any_text(self) -> dict[str, RowResult]:
+    def find_any_text(self) -> dict[str, PublishedRow]:
         """Return the first result that has a text, by its step, or nothing."""
         for step, results in self.by_step.items():
             for result in results.values():
@@ -206,7 +206,7 @@ class StepAnswers:
                 yield answer
 
     def _add_texts(
-        self, answer: FillAnswer, named_steps: Sequence[str], results: dict[str, RowResult], each_values: Json
+        self, answer: FillAnswer, named_steps: Sequence[str], results: dict[str, PublishedRow], each_values: Json
     ) -> FillAnswer:
         """Return the answer with the texts of the named steps, or unchanged if one of them has none."""
         variables = dict(each_values)
@@ -246,7 +246,7 @@ class StepAnswers:
         return self._has_varying_headings and is_selected and may_be_in_shop
 
 
-def _list_texts(results: Mapping[str, RowResult]) -> dict[str, tuple[str, str]]:
+def _list_texts(results: Mapping[str, PublishedRow]) -> dict[str, tuple[str, str]]:
     return {
         step: (result.id, hash_text(result.content, None))
         for step, result in results.items()
@@ -254,7 +254,7 @@ def _list_texts(results: Mapping[str, RowResult]) -> dict[str, tuple[str, str]]:
     }
 
 
-def _combine_sources(results: Mapping[str, RowResult], named_steps: Sequence[str]) -> AnswerSource:
+def _combine_sources(results: Mapping[str, PublishedRow], named_steps: Sequence[str]) -> AnswerSource:
     """Describe the named steps' texts as one. A change that an earlier step prints reaches them too."""
     named = [results[step].source for step in named_steps]
     printed = [result.source.prompt_columns for result in results.values()]

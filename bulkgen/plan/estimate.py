@@ -15,8 +15,8 @@ from bulkgen.providers.endpoints import INITIAL_CONCURRENCY, EndpointConfig, end
 from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,
+    PriceOptions,
     Prices,
-    PriceVariant,
     batch_cost_ratio,
     calculate_cost,
     calculate_search_fees,
@@ -368,7 +368,7 @@ def _estimate_cost(config: JobConfig, load: _RouteLoad) -> tuple[float | None, s
     total = load.usage
     prices = Prices(config.costs, profile, in_batches=config.batches.batch and load.can_be_batched)
     prompt_tokens_per_request = int(load.per_row.prompt / load.requests_per_row)
-    price = prices.for_model(model, prompt_tokens_per_request, PriceVariant.from_params(request.params))
+    price = prices.for_model(model, prompt_tokens_per_request, PriceOptions.from_params(request.params))
     billed = [answer.usage for answer in load.past if answer.usage.cost_usd is not None and answer.usage.total_tokens]
     web_searches = count_allowed_uses(request.params).web_searches
     if billed and web_searches:
@@ -400,8 +400,8 @@ def _find_batch_factor(config: JobConfig, load: _RouteLoad) -> float:
     if not (load.can_be_batched and (profile.batches or config.batches.batch)):
         return 1.0
     prompt, completion, cached = map(round, load.per_row)
-    variant = PriceVariant.from_params(load.request.params)
-    return batch_cost_ratio(config.costs, profile, load.request.model, Usage(prompt, completion, None, cached), variant)
+    options = PriceOptions.from_params(load.request.params)
+    return batch_cost_ratio(config.costs, profile, load.request.model, Usage(prompt, completion, None, cached), options)
 
 
 def _estimate_time(config: JobConfig, journal: Journal, loads: list[_RouteLoad]) -> tuple[float | None, str]:

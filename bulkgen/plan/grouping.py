@@ -59,13 +59,13 @@ class GroupRows(NamedTuple):
 class Expression:
     """A setting that is either the name of a column or a Jinja expression."""
 
-    def __init__(self, key: str, text: str, source: RenderContext) -> None:
+    def __init__(self, key: str, text: str, context: RenderContext) -> None:
         self.key = key
         self.text = text
         self._column_finder = ColumnFinder([text])
         self._is_column = False
         try:
-            self.template: Template | None = source.compile(key, text, is_expression=True)
+            self.template: Template | None = context.compile(key, text, is_expression=True)
         except JobError:  # A column name such as "Product ID" is not a valid expression.
             self.template = None
 

@@ -86,7 +86,7 @@ class Reshaper:
     def __init__(
         self,
         reading: ReadConfig,
-        source: RenderContext,
+        context: RenderContext,
         journal: Journal,
         restorer: OriginalValueRestorer | None,
         notes: ReadNotes,
@@ -94,10 +94,10 @@ class Reshaper:
         self._notes = notes
         self._journal = journal
         self._restorer = restorer
-        self._check_cancelled = source.check_cancelled
+        self._check_cancelled = context.check_cancelled
         self._has_samples = bool(reading.samples)
-        self._group_by = Expression("group", reading.group, source) if reading.group else None
-        self._dimensions = Dimensions(reading.dimensions, source)
+        self._group_by = Expression("group", reading.group, context) if reading.group else None
+        self._dimensions = Dimensions(reading.dimensions, context)
         self._column_types: Json = {}
         self._reserved_names = list(self._dimensions.names)
         self.expressions = list(self._dimensions.expressions.values())
@@ -181,13 +181,13 @@ class Combination(Struct, gc=False):
 class Dimensions:
     """The lists over which `[each]` and `samples` expand a row. A list is either fixed or computed from the row."""
 
-    def __init__(self, dimensions: Mapping[str, Sequence[Any]], source: RenderContext) -> None:
+    def __init__(self, dimensions: Mapping[str, Sequence[Any]], context: RenderContext) -> None:
         self.names = list(dimensions)
         self.expressions: dict[str, Expression] = {}
         self._fixed_values: dict[str, list[DimensionValue]] = {}
         for name, setting in dimensions.items():
             if isinstance(setting, str):
-                self.expressions[name] = Expression(f"[each] {name}", setting, source)
+                self.expressions[name] = Expression(f"[each] {name}", setting, context)
             else:
                 self._fixed_values[name] = _add_id_suffixes(setting)
 
@@ -229,9 +229,9 @@ class Dimensions:
 class PreviousIds:
     """Computes the ids that input rows had under the job's previous shape."""
 
-    def __init__(self, previous_shape: Shape, source: RenderContext) -> None:
+    def __init__(self, previous_shape: Shape, context: RenderContext) -> None:
         self._id_finder = ColumnFinder([previous_shape.id]) if previous_shape.id else None
-        self._group_by = Expression("group", previous_shape.group, source) if previous_shape.group else None
+        self._group_by = Expression("group", previous_shape.group, context) if previous_shape.group else None
 
     def find(self, input_rows: list[Json]) -> set[str]:
         """Return the ids that these rows may have had, without the suffixes that `each` added."""

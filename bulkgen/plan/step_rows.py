@@ -40,7 +40,7 @@ class StepReshaper(Reshaper):
     def __init__(
         self,
         reading: ReadConfig,
-        source: RenderContext,
+        context: RenderContext,
         journal: Journal,
         restorer: OriginalValueRestorer | None,
         notes: ReadNotes,
@@ -49,13 +49,13 @@ class StepReshaper(Reshaper):
         results: EarlierResults,
         get_id: Callable[[Json], str],
     ) -> None:
-        super().__init__(reading, source, journal, restorer, notes)
+        super().__init__(reading, context, journal, restorer, notes)
         self._reading = reading
         self._earlier = step.earlier
         self._results = results
         self._get_id = get_id
         self._names = StepNames(step)
-        self._stages = build_stages(step, self._dimensions, source)
+        self._stages = build_stages(step, self._dimensions, context)
         self.expressions += [item for stage in self._stages[:-1] for item in stage.dimensions.expressions.values()]
         self._manifests = {name: results.manifest(name) for name in self._names.earlier}
         self._finders: dict[str, TextFinder] = {}

@@ -41,21 +41,21 @@ DATE_SUFFIX_PATTERN = re.compile(r"-\d{4}-?\d\d-?\d\d$")
 BATCH_CONTEXT = (("processing", "batch"),)
 
 
-class PriceVariant(NamedTuple):
+class PriceOptions(NamedTuple):
     """The options of a live request that change its price in the offline table. They do not affect a job's prices."""
 
     service_tier: str | None = None
     speed: str | None = None
 
     @classmethod
-    def from_params(cls, params: Mapping[str, Any]) -> "PriceVariant":
-        """Return the variant that a request asks for. Its reply may report that another was served."""
+    def from_params(cls, params: Mapping[str, Any]) -> "PriceOptions":
+        """Return the options that a request asks for. Its reply may report that others were served."""
         tier = params.get("service_tier")
         speed = params.get("speed")
         return cls(tier if isinstance(tier, str) else None, speed if isinstance(speed, str) else None)
 
 
-STANDARD = PriceVariant()
+STANDARD = PriceOptions()
 
 
 class Prices:
@@ -74,9 +74,9 @@ class Prices:
         self._published = prices
         self.has_prices = self.has_prices or bool(prices)
 
-    def for_model(self, model: str, prompt_tokens: int = 0, variant: PriceVariant = STANDARD) -> Price | None:
+    def for_model(self, model: str, prompt_tokens: int = 0, options: PriceOptions = STANDARD) -> Price | None:
         """Return the model's price for a prompt of this length, or None if it is unknown."""
-        return self._find_price(model, model, prompt_tokens, variant)
+        return self._find_price(model, model, prompt_tokens, options)
 
     def for_reply(
         self,
@@ -85,7 +85,7 @@ class Prices:
         prompt_tokens: int,
         *,
         is_fallback: bool,
-        variant: PriceVariant = STANDARD,
+        options: PriceOptions = STANDARD,
     ) -> Price | None:
         """Return the price of the model that answered.
 
@@ -94,18 +94,18 @@ class Prices:
         """
         if served != requested and served is not None:
             if is_fallback or served in self._configured or served in self._profile.known_models:
-                return self.for_model(served, prompt_tokens, variant)
+                return self.for_model(served, prompt_tokens, options)
             if requested not in self._configured and (
-                price := self._find_price(served, requested, prompt_tokens, variant)
+                price := self._find_price(served, requested, prompt_tokens, options)
             ):
                 return price
-        return None if is_fallback else self.for_model(requested, prompt_tokens, variant)
+        return None if is_fallback else self.for_model(requested, prompt_tokens, options)
 
     def worst_case(
         self,
         model: str,
         prompt_tokens: int,
-        variant: PriceVariant,
+        options: PriceOptions,
         *,
         allow_fallback: bool,
         caches_for_1h: bool = False,
@@ -114,11 +114,11 @@ class Prices:
 
         It assumes that the most expensive possible model answers, and that the whole prompt is written to the cache.
         """
-        price = self.for_model(model, prompt_tokens, variant)
+        price = self.for_model(model, prompt_tokens, options)
         if price is None:
             return None
         candidates = [price]
-        if variant != STANDARD:  # A request for a cheaper tier may be served at the standard one.
+        if options != STANDARD:  # A request for a cheaper tier may be served at the standard one.
             candidates.append(self.for_model(model, prompt_tokens) or price)
         if allow_fallback or self._profile.known_models:
             candidates += filter(None, map(self.for_model, self._configured))
@@ -142,13 +142,13 @@ class Prices:
             return factor
         return self._profile.batches.price_factor if self._profile.batches else 1.0
 
-    def _find_price(self, model: str, requested: str, prompt_tokens: int, variant: PriceVariant) -> Price | None:
+    def _find_price(self, model: str, requested: str, prompt_tokens: int, options: PriceOptions) -> Price | None:
         """Return the price of `model`. The job may set its `batch_factor` under the name that was `requested`."""
         if not self._in_batches:
-            context = tuple((name, value) for name, value in zip(variant._fields, variant, strict=True) if value)
+            context = tuple((name, value) for name, value in zip(options._fields, options, strict=True) if value)
             return self._find_listed_price(model, prompt_tokens, context)
 
-        # The variant is ignored, because a batch has no tiers and no fast mode.
+        # The options are ignored, because a batch has no tiers and no fast mode.
         live_price = self._find_listed_price(model, prompt_tokens, ())
         if live_price is None:
             return None
@@ -190,11 +190,11 @@ def calculate_cost(usage: Usage, price: Price) -> float | None:
     return micro_usd / 1e6
 
 
-def batch_cost_ratio(config: CostConfig, profile: Profile, model: str, usage: Usage, variant: PriceVariant) -> float:
+def batch_cost_ratio(config: CostConfig, profile: Profile, model: str, usage: Usage, options: PriceOptions) -> float:
     """Return what a request with this usage costs in a batch, as a fraction of what it costs live."""
     prompt_tokens = usage.prompt_tokens or 0
     batch_prices = Prices(config, profile, in_batches=True)
-    live_price = Prices(config, profile).for_model(model, prompt_tokens, variant)
+    live_price = Prices(config, profile).for_model(model, prompt_tokens, options)
     batch_price = batch_prices.for_model(model, prompt_tokens)
     if live_price and batch_price and (live_cost := calculate_cost(usage, live_price)):
         return (calculate_cost(usage, batch_price) or 0.0) / live_cost

@@ -8,8 +8,8 @@ from bulkgen.providers.prices import (
     ASSUMED_COMPLETION_TOKENS,
     BYTES_PER_TOKEN,
     HIGHEST_PRICE,
+    PriceOptions,
     Prices,
-    PriceVariant,
     calculate_cost,
     calculate_search_fees,
     count_output_tokens,
@@ -157,7 +157,7 @@ class CostTracker:
     ) -> None:
         """Set the estimated cost of an attempt that is about to be sent, and reserve budget for it."""
         if endpoint.prices.has_prices or self._usd_per_token:
-            self._set_cost(attempt, item.route, endpoint.prices, _requested_variant(item))
+            self._set_cost(attempt, item.route, endpoint.prices, _requested_options(item))
         if self.budget and reservation:
             self.budget.reserve(reservation)
             attempt.reserved_usd = reservation.usd
@@ -182,7 +182,7 @@ class CostTracker:
                 attempt,
                 item.route,
                 endpoint.prices,
-                _served_variant(item, reply),
+                _served_options(item, reply),
                 is_fallback=is_fallback,
                 web_searches=_count_web_searches(item, reply),
             )
@@ -252,7 +252,7 @@ class CostTracker:
         price = endpoint.prices.worst_case(
             payload.model,
             prompt_tokens + tool_uses.result_tokens,
-            _requested_variant(item),
+            _requested_options(item),
             allow_fallback=self._allow_fallback,
             caches_for_1h=ONE_HOUR_CACHE_FIELD in payload.body,
         )
@@ -295,7 +295,7 @@ class CostTracker:
         attempt: Attempt,
         route: str,
         prices: Prices,
-        variant: PriceVariant,
+        options: PriceOptions,
         *,
         is_fallback: bool = False,
         web_searches: int = 0,
@@ -306,7 +306,7 @@ class CostTracker:
             attempt.model,
             usage.prompt_tokens or 0,
             is_fallback=is_fallback,
-            variant=variant,
+            options=options,
         )
         if price:
             usage.cost_usd = calculate_cost(usage, price)
@@ -337,7 +337,7 @@ class CostTracker:
         if tokens_are_unknown or cost_is_unknown:
             estimate = _estimate_billed_usage(started.usage, reply)
             estimated_attempt = structs.replace(attempt, usage=estimate, usage_estimated=True, model=None)
-            self._set_cost(estimated_attempt, item.route, prices, _requested_variant(item))
+            self._set_cost(estimated_attempt, item.route, prices, _requested_options(item))
             if tokens_are_unknown:
                 attempt.reserved_tokens = max(started.reserved_tokens, estimate.total_tokens or 0)
             if cost_is_unknown:
@@ -363,13 +363,13 @@ def _count_choices(item: WorkItem) -> int:
     return max(1, choices) if isinstance(choices, int) else 1
 
 
-def _requested_variant(item: WorkItem) -> PriceVariant:
-    return PriceVariant.from_params(item.outgoing_request.params)
+def _requested_options(item: WorkItem) -> PriceOptions:
+    return PriceOptions.from_params(item.outgoing_request.params)
 
 
-def _served_variant(item: WorkItem, reply: Reply) -> PriceVariant:
-    requested = _requested_variant(item)
-    return PriceVariant(reply.service_tier or requested.service_tier, reply.speed or requested.speed)
+def _served_options(item: WorkItem, reply: Reply) -> PriceOptions:
+    requested = _requested_options(item)
+    return PriceOptions(reply.service_tier or requested.service_tier, reply.speed or requested.speed)
 
 
 def _estimate_billed_usage(estimate: Usage, reply: Reply) -> Usage:

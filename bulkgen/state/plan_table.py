@@ -220,11 +220,11 @@ class PlanTable:
         count = min(count, total)
         # Take the middle row of each of `count` equal slices.
         indexes = [total * (2 * sample + 1) // (2 * count) for sample in range(count)]
-        variants = self._journal.scalar("SELECT count(DISTINCT suffix) FROM staged")
-        if count * variants <= total:
-            # Equal intervals could land on the same variant of every product, so rotate through the variants.
+        suffixes = self._journal.scalar("SELECT count(DISTINCT suffix) FROM staged")
+        if count * suffixes <= total:
+            # Equal intervals could land on the same value of `[each]` in every product, so rotate through the values.
             indexes = [
-                min(total - 1, index - index % variants + sample % variants) for sample, index in enumerate(indexes)
+                min(total - 1, index - index % suffixes + sample % suffixes) for sample, index in enumerate(indexes)
             ]
         chosen = set(indexes)
         positions = self._db.execute(f"SELECT position FROM {eligible} ORDER BY position")

@@ -16,7 +16,7 @@ from provider import MockAnswer, MockError
 from workspace import prompt_rows
 
 from bulkgen import JobError
-from bulkgen.commands.support.period import Period
+from bulkgen.commands.support.time_range import TimeRange
 from bulkgen.io.cells import escape_formula
 from bulkgen.output import exports
 from bulkgen.output.exports import format_cell, write_export
@@ -102,14 +102,14 @@ def test_an_exported_parquet_file_is_not_taken_for_an_output(ws):
 def test_since_and_until_accept_durations_and_unambiguous_dates():
     now = datetime(2026, 3, 2, tzinfo=UTC)
     for text in ("24h", "1d", "2026-03-01", "2026/03/01", "2026-03-01 01:00+01:00", "2026-03-01t00:00z"):
-        assert Period.parse(text, None, now.timestamp()).since == datetime(2026, 3, 1, tzinfo=UTC)
+        assert TimeRange.parse(text, None, now.timestamp()).since == datetime(2026, 3, 1, tzinfo=UTC)
     for text in ("01/03/2026", "2026", "yesterday"):
         with pytest.raises(JobError, match="2026-03-31"):
-            Period.parse(text, None, now.timestamp())
-    assert Period.parse(None, "2026-03-01", now.timestamp()).until == now, "A date alone includes the whole day."
-    assert Period.parse(None, "2026-03-01T06:00", now.timestamp()).until == datetime(2026, 3, 1, 6, tzinfo=UTC)
+            TimeRange.parse(text, None, now.timestamp())
+    assert TimeRange.parse(None, "2026-03-01", now.timestamp()).until == now, "A date alone includes the whole day."
+    assert TimeRange.parse(None, "2026-03-01T06:00", now.timestamp()).until == datetime(2026, 3, 1, 6, tzinfo=UTC)
     with pytest.raises(JobError, match="not before"):
-        Period.parse("2026-03-02", "2026-03-01", now.timestamp())
+        TimeRange.parse("2026-03-02", "2026-03-01", now.timestamp())
 
 
 @pytest.mark.parametrize(

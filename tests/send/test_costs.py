@@ -7,7 +7,7 @@ from provider import MockAnswer, RawResponse, make_chunk, sse
 from workspace import MODEL, PRICES, prompt_rows
 
 from bulkgen.config.settings import CostConfig, JobConfig, Price
-from bulkgen.providers.prices import Prices, PriceVariant, calculate_cost
+from bulkgen.providers.prices import PriceOptions, Prices, calculate_cost
 from bulkgen.providers.profiles import PROFILES
 from bulkgen.records import DAY_S, Usage, UsageTotals
 from bulkgen.send.budget import Budget, Reservation
@@ -112,9 +112,9 @@ def test_prices_cover_service_tiers_cache_writes_and_gemini_model_prefixes():
     openai = Prices(CostConfig(), PROFILES["openai"])
     gemini = Prices(CostConfig(), PROFILES["gemini"])
     assert (
-        openai.for_model("gpt-5", variant=PriceVariant("priority")).output
+        openai.for_model("gpt-5", options=PriceOptions("priority")).output
         > openai.for_model("gpt-5").output
-        > openai.for_model("gpt-5", variant=PriceVariant("flex")).output
+        > openai.for_model("gpt-5", options=PriceOptions("flex")).output
     )
     assert gemini.for_model("models/gemini-2.5-flash") == gemini.for_model("gemini-2.5-flash") is not None
     usage = Usage(1000, 0, 1000, 100, cache_write_tokens=600, cache_write_1h_tokens=200)

@@ -11,8 +11,8 @@ from bulkgen.commands.steps.runs import list_step_runs
 from bulkgen.commands.steps.support.joined import to_row_counts
 from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.commands.steps.support.summary import combine_summaries
-from bulkgen.commands.support.period import Period
 from bulkgen.commands.support.session import Session
+from bulkgen.commands.support.time_range import TimeRange
 from bulkgen.output.joined_results import (
     StepRow,
     count_result,
@@ -30,17 +30,19 @@ from bulkgen.state.step_results import list_row_statuses
 from bulkgen.state.temp_tables import KeyedRecords
 
 
-def load_steps_status(sessions: StepSessions, by: Sequence[str], period: Period) -> Status:
+def load_steps_status(sessions: StepSessions, by: Sequence[str], time_range: TimeRange) -> Status:
     """Return the status of the selected steps, with that of each one."""
     summary = summarize_steps(sessions, count_joined_rows(sessions))
-    steps = {name: to_status(session, summary.steps[name], by, period) for name, session in sessions.selected.items()}
+    steps = {
+        name: to_status(session, summary.steps[name], by, time_range) for name, session in sessions.selected.items()
+    }
     if sessions.selected_step:
         summary = replace(summary, output=steps[sessions.selected_step].output)
     return Status(
         **overview_fields(summary),
         running=sessions.is_running or any(step.running for step in steps.values()),
         last_run=find_last_run(list_step_runs(sessions)),
-        spend=total_spend(sessions.selected.values(), by, period),
+        spend=total_spend(sessions.selected.values(), by, time_range),
         steps=steps,
     )
 

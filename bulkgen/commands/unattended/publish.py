@@ -30,11 +30,11 @@ from bulkgen.commands.steps.support.session import open_steps_to_read
 from bulkgen.commands.steps.support.tables import with_tables
 from bulkgen.commands.support.files import locate_files, validate_page_name
 from bulkgen.commands.support.fixed_input import KeepInput, copy_input
-from bulkgen.commands.support.period import Period
 from bulkgen.commands.support.result_tables import OutputTable
 from bulkgen.commands.support.run_records import close_run, record_errors
 from bulkgen.commands.support.sending import open_session_to_send
 from bulkgen.commands.support.session import Session, open_session_to_read
+from bulkgen.commands.support.time_range import TimeRange
 from bulkgen.commands.unattended.decision_files import apply_folder
 from bulkgen.config.job_files import list_job_files
 from bulkgen.config.settings import JobConfig
@@ -49,7 +49,7 @@ from bulkgen.state.output_rows import record_unwritten_answers
 # The report comes last, so that it can show the failure of any other file.
 FILE_KEYS = ("fill", "review", "export", "report")
 CHANGED_ROWS = FillOptions(only_changed=True)
-ALL_ROWS = ExportOptions(statuses=(), period=Period(), columns=(), attempts=False, format=None, raw=False)
+ALL_ROWS = ExportOptions(statuses=(), time_range=TimeRange(), columns=(), attempts=False, format=None, raw=False)
 
 
 class OpenJob(NamedTuple):

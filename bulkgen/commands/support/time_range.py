@@ -1,4 +1,4 @@
-"""The period between the options `since` and `until`."""
+"""The time range between the options `since` and `until`."""
 
 import re
 from contextlib import suppress
@@ -11,15 +11,15 @@ from bulkgen.errors import JobError, option_name
 DATE_ONLY = re.compile(r"\d{4}[-/.]?\d\d[-/.]?\d\d")
 
 
-class Period(NamedTuple):
+class TimeRange(NamedTuple):
     """The time from `since` up to, but not including, `until`. Either end can be open."""
 
     since: datetime | None = None
     until: datetime | None = None
 
     @classmethod
-    def parse(cls, since: date | str | None, until: date | str | None, now: float) -> "Period":
-        """Read each end as a date, a time or an age. If `until` is a date, the period includes all of that day."""
+    def parse(cls, since: date | str | None, until: date | str | None, now: float) -> "TimeRange":
+        """Read each end as a date, a time or an age. If `until` is a date, the time range includes all of that day."""
         start = _parse_time("since", str(since), now) if since else None
         end = _parse_time("until", str(until), now) if until else None
         if end and DATE_ONLY.fullmatch(str(until).strip()):

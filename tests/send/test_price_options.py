@@ -6,7 +6,7 @@ from workspace import prompt_rows
 
 import bulkgen
 from bulkgen.config.settings import CostConfig, Price
-from bulkgen.providers.prices import Prices, PriceVariant
+from bulkgen.providers.prices import PriceOptions, Prices
 from bulkgen.providers.profiles import PROFILES
 
 only_files = pytest.mark.parametrize("batches", ["openai"], indirect=True)
@@ -26,7 +26,7 @@ def fast_job(ws, **keys):
 
 def test_a_batch_has_the_rates_of_the_table_or_else_half_of_the_live_ones():
     live = prices("openai").for_model("gpt-4.1")
-    batch = prices("openai", in_batches=True).for_model("gpt-4.1", variant=PriceVariant("priority"))
+    batch = prices("openai", in_batches=True).for_model("gpt-4.1", options=PriceOptions("priority"))
     assert (batch.input, batch.cached) == (live.input / 2, live.cached)
     assert prices("azure", in_batches=True).for_model("gpt-4.1") == prices("azure").for_model("gpt-4.1").scale(0.5)
 
@@ -41,7 +41,7 @@ def test_the_prices_and_the_batch_factor_of_a_job_come_before_the_table():
 
 def test_a_cheaper_tier_reserves_the_standard_price():
     openai = prices("openai")
-    worst_case = openai.worst_case("gpt-5", 10, PriceVariant("flex"), allow_fallback=False)
+    worst_case = openai.worst_case("gpt-5", 10, PriceOptions("flex"), allow_fallback=False)
     assert worst_case.output == openai.for_model("gpt-5").output
 
 

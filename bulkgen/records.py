@@ -1256,15 +1256,25 @@ class JoinedStep(Struct):
     version: str
 
 
+class RowExample(Struct, omit_defaults=True):
+    """The first row that has a certain error or fails a certain rule, with its problem."""
+
+    id: str
+    message: str
+    # For a joined row, this is the step that has failed.
+    step: str = ""
+    # Whether the same request would fail again. This is not known for a joined row.
+    is_permanent: bool = False
+
+
 class JoinedCounts(Struct):
     """Counts over the joined rows."""
 
     statuses: dict[str, int] = {}
     stale: int = 0
-    # The number of failed rows for each error code.
+    # The number of failed rows for each error code, and the first of them.
     errors: dict[str, int] = {}
-    # The id, the step and the message of the first row with each error code.
-    examples: dict[str, dict[str, str]] = {}
+    examples: dict[str, RowExample] = {}
 
 
 class JoinedManifest(Struct):

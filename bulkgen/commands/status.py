@@ -63,7 +63,7 @@ def summarize(session: Session, totals: UsageTotals, counts: RowCounts) -> Summa
     return Summary(
         **row_totals,
         errors=dict(counts.errors.most_common()),
-        error_examples=counts.examples,
+        error_examples=counts.examples_as_json(),
         failed_checks=dict(counts.failed_checks.most_common()),
         escalated=counts.escalated,
         output=session.files.output,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct, structs
 
-from bulkgen.records import NO_SOURCE, JoinedCounts, Json, LastRun
+from bulkgen.records import NO_SOURCE, JoinedCounts, Json, LastRun, RowExample
 from bulkgen.state.history import RowHistory
 from bulkgen.state.step_sources import StepSources, follow_sources
 
@@ -112,8 +112,7 @@ def count_result(counts: JoinedCounts, result: JoinedResult) -> None:
     if code := result.error_code:
         counts.errors[code] = counts.errors.get(code, 0) + 1
         if code not in counts.examples:
-            step = result.error_step or ""
-            counts.examples[code] = {"id": result.id, "step": step, "message": result.error_message or ""}
+            counts.examples[code] = RowExample(result.id, result.error_message or "", result.error_step or "")
 
 
 def make_key(row_id: str, *, is_repeat: bool) -> str:

@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from bulkgen.providers.errors import TRUNCATED
-from bulkgen.records import ANSWER, PYTHON_CHECK_RULE, SCHEMA_RULE, Problem
+from bulkgen.records import ANSWER, PYTHON_CHECK_RULE, SCHEMA_RULE, Problem, RowExample
 from bulkgen.state.batches import BatchStore
-from bulkgen.state.decide import Decision, Failure, decide
+from bulkgen.state.decide import Decision, decide
 from bulkgen.state.history import RowHistory, last_withdrawn_attempt
 from bulkgen.state.journal import Journal
 from bulkgen.state.queries import count_clean_rows, load_dirty_rows
@@ -18,17 +18,14 @@ class RowCounts:
 
     statuses: Counter[str]
     stale: int
-    # The number of failed rows for each error code.
+    # The number of failed rows for each error code, and the first of them.
     errors: Counter[str] = field(default_factory=Counter)
-    # The id and the message of the first row with each error code.
-    examples: dict[str, dict[str, str]] = field(default_factory=dict)
-    first_failures: dict[str, Failure] = field(default_factory=dict)
+    examples: dict[str, RowExample] = field(default_factory=dict)
     # The number of rows that have failed because the text that an editor wrote does not pass validation.
     failed_edits: int = 0
-    # For each rule of `[checks]`, and for the judge, the number of rows whose latest answer fails it.
+    # For each rule of `[checks]`, and for the judge, the number of rows whose latest answer fails it, and the first.
     failed_checks: Counter[str] = field(default_factory=Counter)
-    # The id of the first row that fails each of those rules, and its problem.
-    check_examples: dict[str, tuple[str, str]] = field(default_factory=dict)
+    check_examples: dict[str, RowExample] = field(default_factory=dict)
     # The number of rows whose answer is the second model's, or that have no answer although it was asked.
     escalated: int = 0
     # The number of rows that the next run would send if nothing changed, and the number that an undo holds back.
@@ -43,6 +40,13 @@ class RowCounts:
     @property
     def finished(self) -> int:
         return sum(self.statuses[status] for status in ("ok", "waiting", "failed"))
+
+    def examples_as_json(self) -> dict[str, dict[str, str]]:
+        """Return the value of a summary's `error_examples`."""
+        return {
+            code: {"id": example.id, **({"step": example.step} if example.step else {}), "message": example.message}
+            for code, example in self.examples.items()
+        }
 
 
 def count_rows(journal: Journal) -> RowCounts:
@@ -67,11 +71,11 @@ def count_rows(journal: Journal) -> RowCounts:
         if not (decision.is_final or row.scanned.exclusion):
             for rule, message in _find_failed_rules(row, decision).items():
                 counts.failed_checks[rule] += 1
-                counts.check_examples.setdefault(rule, (row.scanned.id, message))
+                counts.check_examples.setdefault(rule, RowExample(row.scanned.id, message))
         if failure := decision.failure:
             counts.errors[failure.code] += 1
-            counts.examples.setdefault(failure.code, {"id": row.scanned.id, "message": failure.message})
-            counts.first_failures.setdefault(failure.code, failure)
+            example = RowExample(row.scanned.id, failure.message, is_permanent=bool(failure.rules_fingerprint))
+            counts.examples.setdefault(failure.code, example)
             if decision.is_edited and not row.scanned.exclusion:
                 counts.failed_edits += 1
             link = row.current_link if failure.code == TRUNCATED.code else None

@@ -13,7 +13,7 @@ from bulkgen.commands.support.advice import (
 )
 from bulkgen.commands.support.session import Session
 from bulkgen.output.pages.report_advice import Advice, Escalation, FailedCheck, OpenRows, Packing, Suggestion
-from bulkgen.records import Attempt, UsageTotals
+from bulkgen.records import Attempt, RowExample, UsageTotals
 from bulkgen.state.counts import RowCounts
 from bulkgen.state.ledger import attempts_for_run, count_attempts, total_usage_of_runs
 from bulkgen.text import shorten
@@ -41,11 +41,11 @@ def add_job(
             group = OpenRows("failed", code, {}, [], [])
             advice.open_rows.append(group)
         group.rows_by_step[step] = rows
-        group.descriptions.append(_describe_example(counts.examples[code]["id"], counts.examples[code]["message"]))
+        group.descriptions.append(_describe_example(counts.examples[code]))
         group.suggestions.extend(new for new in _format(suggest_fixes(code)) if new not in group.suggestions)
     advice.omitted_codes += max(0, len(counts.errors) - MAX_ERROR_CODES)
     for rule, rows in counts.failed_checks.most_common():
-        advice.failed_checks.append(FailedCheck(step, rule, rows, _describe_example(*counts.check_examples[rule])))
+        advice.failed_checks.append(FailedCheck(step, rule, rows, _describe_example(counts.check_examples[rule])))
     if packing := _count_packs(session, step):
         advice.packing.append(packing)
     if session.journal.state().last_run.rules.escalation:
@@ -64,12 +64,13 @@ def add_unfinished_rows(advice: Advice, counts: RowCounts, send: Fix, review: Fi
         advice.open_rows.append(OpenRows("waiting", "waiting", {"": rows}, [description], _format([review])))
 
 
-def _describe_example(row_id: str, message: str) -> str:
+def _describe_example(example: RowExample) -> str:
     place = ""
+    message = example.message
     if match := MESSAGE_WITH_PLACE.fullmatch(message):
         place = f" in the field {shorten(match[1], 60)}"
         message = match[2]
-    return f"For example, row {shorten(row_id, 60)} has this problem{place}: {shorten(message, 240)}"
+    return f"For example, row {shorten(example.id, 60)} has this problem{place}: {shorten(message, 240)}"
 
 
 def _format(fixes: Iterable[Fix]) -> list[Suggestion]:

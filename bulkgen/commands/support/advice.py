@@ -106,7 +106,7 @@ def suggest_fixes_for_error(session: Session, counts: RowCounts, code: str) -> l
     """Return the ways to fix the rows that have this error code, with the likeliest first."""
     invocation = session.last_invocation
     wait = _describe_precondition(session)
-    failure = counts.first_failures[code]
+    example = counts.examples[code]
 
     def retry(precondition: str = "", **options: object) -> Fix:
         return Fix(wait or precondition, "retry", {"code": [code], **options}, invocation)
@@ -126,7 +126,7 @@ def suggest_fixes_for_error(session: Session, counts: RowCounts, code: str) -> l
         # Nothing is ever sent for a row that an editor has written.
         correct = review("Have an editor correct the edited texts, and apply the sheet: ")
         return [correct] if counts.failed_edits == counts.errors[code] else [retry(), correct]
-    if is_prompt_too_long(code, failure.message):
+    if is_prompt_too_long(code, example.message):
         return [run_after("Shorten those rows of the input")]
 
     if code == TRUNCATED.code:
@@ -137,13 +137,13 @@ def suggest_fixes_for_error(session: Session, counts: RowCounts, code: str) -> l
         fixes = [run_after("Reword those rows of the input")]
     elif code == "too_many_turns":
         fixes = [retry(turns=LIMIT_FACTOR * max(1, session.journal.state().last_run.rules.turns))]
-    elif code == "timeout" and (timeout := TIMEOUT_IN_MESSAGE.search(failure.message)):
+    elif code == "timeout" and (timeout := TIMEOUT_IN_MESSAGE.search(example.message)):
         fixes = [retry(timeout=math.ceil(LIMIT_FACTOR * float(timeout[1])))]
-    elif code == JUDGE_ERROR and f"({TRUNCATED.code})" in failure.message:
+    elif code == JUDGE_ERROR and f"({TRUNCATED.code})" in example.message:
         fixes = [retry("Raise max_tokens in [judge.params], then: ")]
     elif code == INVALID_OUTPUT:
         fixes = [retry(), run_after("If a rule is too strict, change it")]
-    elif failure.rules_fingerprint:
+    elif example.is_permanent:
         # The same request would fail in the same way, unless something has changed at the provider.
         fixes = [
             retry("If the cause was at the provider: "),

@@ -26,7 +26,7 @@ def combine_summaries(sessions: StepSessions, steps: Mapping[str, Summary], join
     return Summary(
         **row_totals,
         errors=dict(joined_counts.errors.most_common()),
-        error_examples=joined_counts.examples,
+        error_examples=joined_counts.examples_as_json(),
         failed_checks=_add_counts(part.failed_checks for part in parts),
         escalated=sum(part.escalated for part in parts),
         output=sessions.files.output,

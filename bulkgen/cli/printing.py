@@ -1,6 +1,7 @@
 """Print the result of each command for a person to read."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import takewhile
@@ -101,7 +102,7 @@ def print_preview(terminal: Terminal, preview: Preview) -> None:
     terminal.print_field("Left", _format_estimate(preview.remaining))
     left = {name: step.remaining for name, step in preview.steps.items()}
     _print_list(terminal, "Steps", [f"{name}: {_format_estimate(step)}" for name, step in left.items()])
-    _print_list(terminal, "Basis", [f"{name}: {step.basis}" for name, step in left.items() if step.to_send])
+    _print_basis(terminal, *(f"{name}: {step.basis}" for name, step in left.items() if step.to_send))
 
 
 def print_comparison(terminal: Terminal, comparison: Comparison) -> None:
@@ -254,7 +255,7 @@ def _print_one_plan(terminal: Terminal, plan: PlanResult) -> None:
     _print_list(terminal, "Note", plan.notes, "yellow")
     if plan.after_review:
         terminal.print_field("Later", f"{_format_estimate(plan.after_review)}, {AFTER_REVIEW}")
-        terminal.print_field("Basis", plan.after_review.basis)
+        _print_basis(terminal, plan.after_review.basis)
     if plan.to_judge:
         terminal.print_field(
             "To judge", f"Only the judge's verdict is needed for {format_count(plan.to_judge, 'row')}."
@@ -363,7 +364,12 @@ def _print_list(terminal: Terminal, label: str, lines: Iterable[str], color: str
 def _print_estimate(terminal: Terminal, label: str, estimate: PlanResult | Projection) -> None:
     terminal.print_field(label, _format_estimate(estimate))
     if estimate.to_send:
-        terminal.print_field("Basis", estimate.basis)
+        _print_basis(terminal, estimate.basis)
+
+
+def _print_basis(terminal: Terminal, *texts: str) -> None:
+    """Print what estimates are based on, with each sentence on its own line."""
+    _print_list(terminal, "Basis", [sentence for text in texts for sentence in re.split(r"(?<=\.) (?=[A-Z])", text)])
 
 
 def _print_spend(terminal: Terminal, spend: list[Json]) -> None:

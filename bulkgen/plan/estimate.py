@@ -242,11 +242,8 @@ def _expect_answers(
     else:
         body = plan.prepared.build_body(request, [], endpoints[0].profile)
         per_row = _tokens_from_request(request, body, request_bytes)
-        length = "the full max_tokens" if request.max_tokens else f"a guess of {per_row.completion} tokens"
-        note = (
-            f"Tokens are based on the length of the prompts, and {length} for each answer. Use "
-            f"`{command_name('preview')}` to measure real answers."
-        )
+        length = "all of max_tokens" if request.max_tokens else f"{per_row.completion} tokens, which is a guess"
+        note = f"Each answer is assumed to use {length}. Use `{command_name('preview')}` to measure real answers."
         if packs:
             completion_tokens = per_row.completion + packs.effect.added_completion_tokens
             per_row = _TokensPerRow(per_row.prompt * packs.effect.prompt_factor, completion_tokens, 0)

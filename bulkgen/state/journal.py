@@ -82,7 +82,8 @@ class Journal:
         """Raise RunError if the journal's file has been deleted or moved since it was opened."""
         if not self._is_file_present():
             raise RunError(
-                "The journal was deleted or moved during the run, and is written again. Run again to continue."
+                "The run stopped because its journal was deleted or moved. bulkgen has put the journal back, with the "
+                "answers so far. Run the same command again to continue, and leave the journal in place until it ends."
             )
 
     def scalar(self, query: str, *parameters: object) -> Any:

@@ -570,6 +570,8 @@ class Run(Struct):
     retired: dict[str, str] = {}
     # For an undo, this is the number of the run that it takes back.
     undoes: int = 0
+    # This is the duration in the command's summary, if it had one. It includes the planning before `started_at`.
+    seconds: float | None = None
 
     @property
     def preview_run(self) -> int:

@@ -59,6 +59,7 @@ def cancel_without_plan(
     counts = count_rows(journal)
     summary = add_exit_status(summarize(session, run.totals or UsageTotals(), counts), stop, None, context)
     run.stopped = summary.stopped
+    run.seconds = summary.seconds
     close_run(journal, run, summary.exit_code, summary.stop_message, context.clock.wall())
     if session.manifest:
         flag_unwritten_changes(journal)

@@ -260,6 +260,7 @@ class Runner:
         message = summary.stop_message
         if summary.exit_code == EXIT_FAILED_ROWS:
             message = f"{format_count(summary.failed, 'row')} failed."
+        self._run.seconds = summary.seconds
         close_run(self._journal, self._run, summary.exit_code, message, self._context.clock.wall())
         if summary.stopped:
             return summary

@@ -35,7 +35,7 @@ def _describe_run(run: Run, totals: UsageTotals, changed: int, *, is_active: boo
         run=run.number,
         command=run.command,
         started_at=datetime.fromtimestamp(int(run.started_at), UTC),
-        seconds=None if run.ended_at is None else round(run.ended_at - run.started_at, 3),
+        seconds=None if run.ended_at is None else run.seconds or round(run.ended_at - run.started_at, 3),
         exit_code=exit_code,
         stopped=run.stopped,
         message=KILLED_MESSAGE if was_killed else run.stop_message,

@@ -14,7 +14,7 @@ def test_runs_say_how_each_ended(ws, provider):
     run_feed(ws)
     run_feed(ws, "new", budget=0)
     provider.script = lambda request: MockError(400) if request.prompt == "new 0" else None
-    ws.run()
+    summary = ws.run()
     ws.write("job.toml", 'output = "out.parquet"\nmodle = "x"')
     ws.cli("run", "job.toml", code=2)
     assert ws.cli("status", "out.parquet").stdout.startswith("Last run")
@@ -25,6 +25,7 @@ def test_runs_say_how_each_ended(ws, provider):
         (3, 2, 1),
         (2, 0, 0),
     ]
+    assert runs[2]["seconds"] == summary.seconds
     assert "modle" in runs[3]["message"] and ws.json("status", "out.parquet")["last_run"] == runs[3]
     assert len(ws.cli("runs", "out.parquet").stdout.splitlines()) == 5
 

@@ -76,6 +76,7 @@ def test_one_run_applies_several_files_replaces_a_rejected_text_and_writes_all_f
         ("b.csv", 0, 1),
     ]
     assert summary.exit_code == 0
+    assert ws.open_job().runs()[-1].seconds == summary.seconds
     assert summary.to_arrow().num_rows == 3
     assert "By hand." in (ws.folder / "all.csv").read_text()
     assert [run.command for run in ws.runs()][-3:] == ["apply", "apply", "run"]

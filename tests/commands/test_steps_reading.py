@@ -145,6 +145,7 @@ def test_status_and_runs_cover_all_steps_or_one(ws, where):
     assert [(line["run"], line["requests"]) for line in status.spend] == [(1, 7)]
     assert {name: step.rows for name, step in status.steps.items()} == {"write": 3, "localise": 6}
     assert [(run.run, run.exit_code, run.requests, list(run.steps)) for run in job.runs()] == [(1, 3, 7, list(STEPS))]
+    assert job.runs()[0].seconds == summary.seconds
 
     narrowed = job.status(step="localise")
     assert (narrowed.failed, narrowed.skipped, narrowed.requests, list(narrowed.steps)) == (0, 2, 4, ["localise"])

@@ -3,7 +3,7 @@
 This module must not import Arrow, because it is used while the job is still being loaded.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -25,6 +25,18 @@ def close_run(journal: Journal, run: Run, exit_code: int, message: str | None, n
     run.stop_message = message
     run.ended_at = now
     journal.save_run(run)
+
+
+def extend_last_run(journals: Iterable[Journal], seconds: float | None) -> None:
+    """Record the duration of a command that has gone on after closing its run in some or all of these journals."""
+    last_runs = [(journal, run) for journal in journals for run in journal.runs()[-1:]]
+    number = max((run.number for _, run in last_runs), default=0)
+    for journal, run in last_runs:
+        if run.number == number:
+            run.seconds = seconds
+            # The disk may be full, which must not hide how the command has ended.
+            with suppress(Exception):
+                journal.save_run(run)
 
 
 @contextmanager

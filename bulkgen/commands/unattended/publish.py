@@ -31,7 +31,7 @@ from bulkgen.commands.steps.support.tables import with_tables
 from bulkgen.commands.support.files import locate_files, validate_page_name
 from bulkgen.commands.support.fixed_input import KeepInput, copy_input
 from bulkgen.commands.support.result_tables import OutputTable
-from bulkgen.commands.support.run_records import close_run, record_errors
+from bulkgen.commands.support.run_records import close_run, extend_last_run, record_errors
 from bulkgen.commands.support.sending import open_session_to_send
 from bulkgen.commands.support.session import Session, open_session_to_read
 from bulkgen.commands.support.time_range import TimeRange
@@ -244,6 +244,7 @@ class _Publisher:
         result = add_exit_status(replace(result, published=published), None, None, self._context)
         if result.stopped != summary.stopped and not self.failure:
             self._record_ending(result.exit_code, result.stop_message)
+        extend_last_run((session.journal for session in self._job.sessions), result.seconds)
         return result.with_source(summary)
 
     def _suggest_review(self) -> str:

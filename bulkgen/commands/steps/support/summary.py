@@ -9,6 +9,7 @@ from bulkgen.commands.status import total_rows
 from bulkgen.commands.steps.support.advice import suggest_step_fixes
 from bulkgen.commands.steps.support.session import StepSessions
 from bulkgen.commands.support.advice import suggest_fix_for_pending
+from bulkgen.commands.support.run_records import extend_last_run
 from bulkgen.config.steps import name_step
 from bulkgen.providers.errors import TRUNCATED
 from bulkgen.records import Json
@@ -47,8 +48,12 @@ def combine_summaries(sessions: StepSessions, steps: Mapping[str, Summary], join
 
 
 def add_ending(summary: Summary, sessions: StepSessions) -> Summary:
-    """Return the summary of a run with its duration, and with the stop and the exit code that matter most."""
+    """Return the summary of a run with its duration, and with the stop and the exit code that matter most.
+
+    The duration is also recorded in the steps' journals.
+    """
     summary = replace(summary, seconds=round(sessions.context.elapsed_s(), 3))
+    extend_last_run(sessions.journals.values(), summary.seconds)
     stopped = [(name, step) for name, step in summary.steps.items() if step.stopped]
     if not stopped:
         exit_code = max(step.exit_code for step in summary.steps.values())
